@@ -1,0 +1,137 @@
+//! The command line: a file for each subcommand.
+
+/// `println!` without the panic when the reader has gone, as in `usher status | head -1`.
+macro_rules! say {
+    ($($text:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stdout(), $($text)*);
+    }};
+}
+
+mod check;
+mod demo;
+mod engine;
+mod load;
+mod parsers;
+mod progress;
+mod serve;
+mod signals;
+mod status;
+mod worker;
+
+use std::{ffi::OsString, io::Write, process::ExitCode, time::Duration};
+
+use clap::{Parser, Subcommand, ValueEnum};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tracing::level_filters::LevelFilter;
+
+use crate::telemetry::logs;
+
+/// The front door of a pool of GPU inference workers. New here? Try `usher demo`.
+#[derive(Parser)]
+#[command(name = "usher", version, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// off, error, warn, info or debug [default: info for servers, else warn]
+    #[arg(long, global = true, env = "USHER_LOG", value_name = "LEVEL", help_heading = "Logs")]
+    log: Option<LevelFilter>,
+    /// How log lines are written, on standard error
+    #[arg(
+        long,
+        global = true,
+        env = "USHER_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true,
+        help_heading = "Logs"
+    )]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a gateway, three simulated workers and a load test, with nothing to download
+    Demo(demo::Args),
+    /// Run the gateway
+    Serve(serve::Args),
+    /// Run a sidecar in front of an engine
+    Worker(Box<worker::Args>),
+    /// Benchmark a pool through signed tickets, or an engine directly
+    Load(Box<load::Args>),
+    /// Run a simulated batching engine
+    Engine(engine::Args),
+    /// Show a gateway's workers
+    Status(status::Args),
+    /// Check a config file
+    Check(check::Args),
+    #[command(name = crate::worker::TETHER, hide = true)]
+    Tether {
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+}
+
+/// Runs the `usher` command. The first argument is the program's name, as in [`std::env::args_os`].
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let cli = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(usage.exit_code() as u8);
+        }
+    };
+    cli.execute().unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+impl Cli {
+    fn execute(self) -> anyhow::Result<ExitCode> {
+        let is_server = matches!(self.command, Command::Serve(_) | Command::Worker(_) | Command::Engine(_));
+        let level = self.log.unwrap_or(if is_server { LevelFilter::INFO } else { LevelFilter::WARN });
+        let format = match self.log_format {
+            LogFormat::Text => logs::Format::Text,
+            LogFormat::Json => logs::Format::Json,
+        };
+        let _flush_on_return = logs::init(level, format);
+        // Each stream is a socket or two, and the usual soft limit is 1,024.
+        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+        }
+        let runtime = tokio::runtime::Runtime::new()?;
+        let result = runtime.block_on(self.command.execute());
+        // Not waiting for a name lookup that hangs.
+        runtime.shutdown_timeout(Duration::from_secs(1));
+        result
+    }
+}
+
+impl Command {
+    async fn execute(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Demo(args) => signals::until_stopped(|stop| demo::run(args, stop)).await,
+            Self::Serve(args) => signals::until_stopped(|stop| serve::run(args, stop)).await,
+            Self::Worker(args) => signals::until_stopped(|stop| worker::run(*args, stop)).await,
+            Self::Load(args) => signals::until_stopped(|stop| load::run(*args, stop)).await,
+            Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
+            Self::Status(args) => status::run(args).await,
+            Self::Check(args) => check::run(&args),
+            Self::Tether { command } => match crate::worker::tether(&command)? {},
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_flags_are_consistent() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
+}

@@ -1,0 +1,174 @@
+//! `usher serve`.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::{Context, bail};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    check::{DEFAULT_CONFIG, read_config},
+    parsers::discreet,
+};
+use crate::{
+    config::{BareWorker, Config, Endpoint, EngineSettings, Key, values},
+    gateway::Server,
+    net::unix_ms,
+    store::Store,
+    wire::{base_url::BaseUrl, secret::Secret},
+};
+
+const NO_CONFIG: &str = "Without a config file";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The config file [default: usher.toml if it is there and no --worker is given]
+    #[arg(long, env = "USHER_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The address for clients and workers [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDRESS", value_parser = values::address)]
+    listen: Option<SocketAddr>,
+    /// The address for /metrics and `usher status` [default: 127.0.0.1:8081]
+    #[arg(long, value_name = "ADDRESS", value_parser = values::address)]
+    admin_listen: Option<SocketAddr>,
+    /// What the admin address asks for; needed off loopback
+    #[arg(long, env = "USHER_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    admin_token: Option<Secret>,
+    /// The SQLite file that keeps the signing key [default: usher.db]
+    #[arg(long, env = "USHER_STATE", hide_env_values = true, value_name = "PATH")]
+    state: Option<String>,
+    /// A running engine, to be reached through the gateway; may be repeated
+    #[arg(long = "worker", value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    workers: Vec<BaseUrl>,
+    /// The API key of those engines
+    #[arg(long, env = "USHER_ENGINE_KEY", hide_env_values = true, value_name = "KEY", value_parser = discreet::<Secret>())]
+    engine_key: Option<Secret>,
+    /// The endpoint that those engines serve [default: the config's only one, or else "default"]
+    #[arg(long, value_name = "NAME", value_parser = values::endpoint_name)]
+    endpoint: Option<Arc<str>>,
+    /// The key for clients [default: made up and printed]
+    #[arg(long, env = "USHER_API_KEY", hide_env_values = true, value_name = "KEY", value_parser = discreet::<Secret>(), help_heading = NO_CONFIG)]
+    api_key: Option<Secret>,
+    /// The token for sidecars [default: made up and printed]
+    #[arg(long, env = "USHER_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>(), help_heading = NO_CONFIG)]
+    join_token: Option<Secret>,
+}
+
+pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+    let default_file = Some(Path::new(DEFAULT_CONFIG)).filter(|file| args.workers.is_empty() && file.exists());
+    let (mut config, introduction) = match args.config.as_deref().or(default_file) {
+        Some(path) => (read_config(path)?, None),
+        None => {
+            let introduction = Introduction::new(&args);
+            (introduction.config(), Some(introduction))
+        }
+    };
+    args.apply(&mut config)?;
+    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+
+    let state = config.state.display();
+    let seed = signing_seed(&config.state).await.with_context(|| format!("cannot use {state} as the --state file"))?;
+    let server = Server::bind(config, &seed)?;
+    if let Some(introduction) = introduction {
+        introduction.print(&args, &server);
+    }
+    server.run(stop).await;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn signing_seed(path: &Path) -> anyhow::Result<[u8; 32]> {
+    let mut store = Store::open(path).await?;
+    let seed = store.signing_seed(rand::random(), (unix_ms() / 1000) as i64).await?;
+    store.close().await.map(|()| seed)
+}
+
+impl Args {
+    /// Flags win over the file.
+    fn apply(&self, config: &mut Config) -> anyhow::Result<()> {
+        config.listen = self.listen.unwrap_or(config.listen);
+        config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
+        config.admin_token = self.admin_token.as_ref().map(Secret::digest).or(config.admin_token);
+        if let Some(state) = &self.state {
+            config.state = values::state(state).map_err(anyhow::Error::msg).context("--state")?;
+        }
+        for url in &self.workers {
+            url.ip().map_or(Ok(()), |ip| config.worker_networks.check(ip)).map_err(anyhow::Error::msg)?;
+            let mut named =
+                config.endpoints.iter_mut().filter(|e| self.endpoint.as_ref().is_none_or(|name| e.name == *name));
+            let (Some(endpoint), None) = (named.next(), named.next()) else {
+                bail!("--worker needs --endpoint with the name of one of the config's endpoints");
+            };
+            let engine = EngineSettings { key: self.engine_key.clone(), ..EngineSettings::at(url) };
+            if endpoint.workers.iter().all(|worker| worker.engine.url != engine.url) {
+                endpoint.workers.push(BareWorker { id: endpoint.next_worker_id(), price: 0.0, engine });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A gateway without a config file, and what its user needs to be told.
+struct Introduction {
+    endpoint: Arc<str>,
+    api_key: Secret,
+    join_token: Secret,
+}
+
+impl Introduction {
+    fn new(args: &Args) -> Self {
+        let given_or_new = |given: &Option<Secret>, prefix| {
+            given.clone().unwrap_or_else(|| Secret::from_random(prefix, rand::random()))
+        };
+        Self {
+            endpoint: args.endpoint.clone().unwrap_or_else(|| "default".into()),
+            api_key: given_or_new(&args.api_key, "usher-"),
+            join_token: given_or_new(&args.join_token, "join-"),
+        }
+    }
+
+    fn config(&self) -> Config {
+        let key = Key { name: "default".into(), digest: self.api_key.digest(), endpoints: None };
+        let endpoint = Endpoint { join_token: Some(self.join_token.digest()), ..Endpoint::new(self.endpoint.clone()) };
+        Config { keys: vec![key], endpoints: vec![endpoint], ..Config::default() }
+    }
+
+    /// Shows a secret only if it was made here, since this is the one way to learn it.
+    fn print(&self, args: &Args, server: &Server) {
+        let (url, endpoint) = (server.url(), &self.endpoint);
+        let key = if args.api_key.is_some() { "$USHER_API_KEY" } else { self.api_key.expose() };
+        say!("usher is serving endpoint \"{endpoint}\" at {url}\n");
+        if args.api_key.is_none() {
+            say!("API key: {key}\n(new at each start; set USHER_API_KEY to keep one)\n");
+        }
+        if args.workers.is_empty() {
+            let token = if args.join_token.is_some() { "$USHER_JOIN_TOKEN" } else { self.join_token.expose() };
+            say!(
+                "Add a worker:\n  USHER_JOIN_TOKEN={token} usher worker --gateway {url} --endpoint {endpoint} --engine http://127.0.0.1:8000\n"
+            );
+        }
+        say!("{}", things_to_try(&url, &server.admin_url(), endpoint, key));
+    }
+}
+
+/// Commands to paste. They need only curl and sed.
+pub fn things_to_try(url: &BaseUrl, admin: &BaseUrl, endpoint: &str, key: &str) -> String {
+    format!(
+        r#"Get a ticket:
+  curl -s {url}/route/ -H "Authorization: Bearer {key}" -d '{{"endpoint": "{endpoint}"}}'
+
+Get one and spend it:
+  ticket=$(curl -s {url}/route/ -H "Authorization: Bearer {key}" -d '{{"endpoint": "{endpoint}"}}')
+  curl -N "$(echo "$ticket" | sed 's/.*"url":"\([^"]*\)".*/\1/')/generate_stream" \
+    -d '{{"auth_data": '"$ticket"', "payload": {{"inputs": "Once upon a time", "parameters": {{"max_new_tokens": 12}}}}}}'
+
+Look at the pool, and measure it:
+  usher status --admin {admin}
+  USHER_API_KEY={key} usher load --gateway {url} --endpoint {endpoint}
+  curl -s {admin}/metrics
+"#
+    )
+}

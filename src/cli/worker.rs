@@ -1,0 +1,96 @@
+//! `usher worker`.
+
+use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
+
+use tokio_util::sync::CancellationToken;
+
+use super::parsers::discreet;
+use crate::{
+    config::{EngineSettings, values},
+    dialect::Backend,
+    wire::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
+    worker::{self, EngineCommand, Settings},
+};
+
+const ENGINE: &str = "Engine";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The gateway to join; may be repeated
+    #[arg(long = "gateway", env = "USHER_GATEWAY", required = true, num_args = 1.., value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    gateways: Vec<BaseUrl>,
+    /// The endpoint to serve
+    #[arg(long, env = "USHER_ENDPOINT", value_name = "NAME", value_parser = values::endpoint_name)]
+    endpoint: Arc<str>,
+    /// That endpoint's join_token
+    #[arg(long, env = "USHER_JOIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    join_token: Secret,
+    /// The address for clients and the gateway
+    #[arg(long, default_value = "0.0.0.0:9001", value_name = "ADDRESS", value_parser = values::address)]
+    listen: SocketAddr,
+    /// The URL at which they reach it [default: the address that the gateway sees]
+    #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    advertise: Option<BaseUrl>,
+    /// Have clients come through the gateway, for a worker that only the gateway can reach
+    #[arg(long)]
+    relay: bool,
+    /// Dollars per hour
+    #[arg(long, default_value = "0", value_parser = values::price)]
+    price: f64,
+    /// The start of this worker's id, for status, logs and metrics
+    #[arg(long, default_value = "w")]
+    name: WorkerId,
+    /// Also admit requests whose `token` field is this, as old clients send in place of a ticket
+    #[arg(long, env = "USHER_STATIC_TOKEN", hide_env_values = true, conflicts_with = "relay", value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    static_token: Option<Secret>,
+    /// After SIGTERM, how long open requests may take to finish
+    #[arg(long, default_value = "2m", value_name = "TIME", value_parser = values::duration)]
+    drain_timeout: Duration,
+
+    /// The engine's URL
+    #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>(), help_heading = ENGINE)]
+    engine: BaseUrl,
+    /// The engine's API [default: detected]
+    #[arg(long, help_heading = ENGINE)]
+    backend: Option<Backend>,
+    /// The engine's name for its model [default: detected]
+    #[arg(long, help_heading = ENGINE)]
+    model: Option<String>,
+    /// The engine's own API key
+    #[arg(long, env = "USHER_ENGINE_KEY", hide_env_values = true, value_name = "KEY", value_parser = discreet::<Secret>(), help_heading = ENGINE)]
+    engine_key: Option<Secret>,
+    /// Requests that the engine runs at once [default: asked of it, else unbounded]
+    #[arg(long, value_name = "N", value_parser = values::positive_count, help_heading = ENGINE)]
+    slots: Option<u32>,
+    /// Requests that are held beyond the slots
+    #[arg(long, default_value_t = EngineSettings::DEFAULT_MAX_WAITING, value_name = "N", help_heading = ENGINE)]
+    max_waiting: u32,
+    /// Starts the engine and keeps it running. {port} stands for the port in --engine
+    #[arg(last = true, value_name = "ENGINE COMMAND")]
+    command: Vec<String>,
+}
+
+pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+    let port = args.engine.port().unwrap_or_default();
+    let command = (!args.command.is_empty()).then(|| EngineCommand::new(&args.command, port)).transpose()?;
+    let Args {
+        name, gateways, endpoint, join_token, listen, advertise, relay, price, static_token, drain_timeout, ..
+    } = args;
+    let Args { engine_key: key, backend, model, slots, max_waiting, .. } = args;
+    let engine = EngineSettings { url: args.engine.engine_root(), key, backend, model, slots, max_waiting };
+    let settings = Settings {
+        name,
+        gateways,
+        endpoint,
+        join_token,
+        listen,
+        advertise,
+        relay,
+        price,
+        static_token,
+        drain_timeout,
+        engine,
+        command,
+    };
+    worker::run(settings, stop).await.map(|()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,246 @@
+//! The keys of `usher.toml`, and the rules between them.
+
+use std::{collections::HashSet, fmt, hash::Hash, str::FromStr, sync::Arc};
+
+use serde::{Deserialize, Deserializer, de};
+use toml::Spanned;
+
+use super::{
+    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key,
+    source::{self, ConfigError, Env, Problem},
+    values,
+};
+use crate::wire::{base_url::BaseUrl, choice::suggest, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret};
+
+pub fn parse(bytes: &[u8], env: Env) -> Result<Config, ConfigError> {
+    let text = source::decode(bytes);
+    source::read(&text, env).and_then(|file: File| file.check(env)).map_err(|problem| problem.locate(&text))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    listen: Option<Scalar>,
+    admin_listen: Option<Scalar>,
+    admin_token: Option<Scalar>,
+    state: Option<Scalar>,
+    public_url: Option<Scalar>,
+    worker_networks: Option<Vec<Scalar>>,
+    drain_timeout: Option<Scalar>,
+    #[serde(default)]
+    limits: Limits,
+    #[serde(default)]
+    keys: Vec<KeyTable>,
+    #[serde(default)]
+    endpoints: Vec<EndpointTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [limits] table")]
+struct Limits {
+    body: Option<Scalar>,
+    route_body: Option<Scalar>,
+    event: Option<Scalar>,
+    workers: Option<Scalar>,
+    waiting: Option<Scalar>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [[keys]] table")]
+struct KeyTable {
+    name: Scalar,
+    secret: Option<Scalar>,
+    secret_sha256: Option<Scalar>,
+    endpoints: Option<Vec<Scalar>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[endpoints]] table")]
+struct EndpointTable {
+    name: Scalar,
+    backend: Option<Scalar>,
+    join_token: Option<Scalar>,
+    policy: Option<Scalar>,
+    latency_target: Option<Scalar>,
+    ticket_ttl: Option<Scalar>,
+    ticket_hold: Option<Scalar>,
+    max_queue_time: Option<Scalar>,
+    stall_timeout: Option<Scalar>,
+    probe_interval: Option<Scalar>,
+    report_timeout: Option<Scalar>,
+    #[serde(default)]
+    workers: Vec<WorkerTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [[endpoints.workers]] table")]
+struct WorkerTable {
+    url: Scalar,
+    name: Option<Scalar>,
+    price: Option<Scalar>,
+    slots: Option<Scalar>,
+    max_waiting: Option<Scalar>,
+    backend: Option<Scalar>,
+    model: Option<Scalar>,
+    engine_key: Option<Scalar>,
+}
+
+/// Reads an optional key with a parser, naming the key in the refusal.
+macro_rules! read {
+    ($table:ident . $key:ident, $parser:expr) => {
+        $table.$key.as_ref().map(|scalar| scalar.read(stringify!($key), $parser)).transpose()?
+    };
+    ($table:ident . $key:ident, $parser:expr => $default:expr) => {
+        if let Some(value) = read!($table.$key, $parser) {
+            $default = value;
+        }
+    };
+}
+
+/// What may stand only once in a file.
+#[derive(Default)]
+struct Taken {
+    endpoints: HashSet<Arc<str>>,
+    workers: HashSet<WorkerId>,
+}
+
+impl File {
+    fn check(self, env: Env) -> Result<Config, Problem> {
+        let (file, limits) = (&self, &self.limits);
+        let mut config = Config::default();
+        read!(file.listen, values::address => config.listen);
+        read!(file.admin_listen, values::address => config.admin_listen);
+        read!(file.state, values::state => config.state);
+        read!(file.drain_timeout, values::duration => config.drain_timeout);
+        read!(limits.route_body, values::size => config.max_route_body);
+        read!(limits.workers, usize_count => config.max_workers);
+        config.public_url = read!(file.public_url, BaseUrl::from_str);
+        let admin_token = read!(file.admin_token, Secret::from_str).or_else(|| env("USHER_ADMIN_TOKEN")?.parse().ok());
+        config.admin_token = admin_token.map(|token| token.digest());
+        if let Some(address) = file.admin_listen.as_ref().or(file.listen.as_ref()) {
+            config.check_addresses().map_err(|why| address.problem(why))?;
+        }
+        if let Some(networks) = &file.worker_networks {
+            let networks = networks.iter().map(|network| network.read("worker_networks", AllowList::network));
+            config.worker_networks = AllowList::only(networks.collect::<Result<Vec<_>, _>>()?);
+        }
+
+        let mut taken = Taken::default();
+        for table in &file.endpoints {
+            config.endpoints.push(table.check(limits, &config.worker_networks, &mut taken)?);
+        }
+        if config.endpoints.is_empty() {
+            return Err(Problem::at(0..0, "there is nothing to serve; add an [[endpoints]] table with a name"));
+        }
+        let (mut names, mut digests) = (HashSet::new(), HashSet::new());
+        for table in &file.keys {
+            let key = table.check(&config.endpoints)?;
+            table.name.claim(&mut names, key.name.clone(), "another key has this name")?;
+            table.name.claim(&mut digests, key.digest, "another key has the same secret")?;
+            config.keys.push(key);
+        }
+        Ok(config)
+    }
+}
+
+impl KeyTable {
+    fn check(&self, endpoints: &[Endpoint]) -> Result<Key, Problem> {
+        let table = self;
+        let digest = match (read!(table.secret, Secret::from_str), read!(table.secret_sha256, str::parse)) {
+            (Some(secret), None) => secret.digest(),
+            (None, Some(digest)) => digest,
+            _ => return Err(table.name.problem("a key needs `secret` or `secret_sha256`, and not both")),
+        };
+        let known = |name: &str| match endpoints.iter().find(|endpoint| *endpoint.name == *name) {
+            Some(endpoint) => Ok(endpoint.name.clone()),
+            None => {
+                let names: Vec<_> = endpoints.iter().map(|endpoint| &*endpoint.name).collect();
+                Err(format!("there is no endpoint of this name; {}", suggest(name, &names)))
+            }
+        };
+        let scope = table.endpoints.as_ref().map(|names| names.iter().map(|n| n.read("endpoints", known)).collect());
+        Ok(Key { name: table.name.read("name", values::key_name)?, digest, endpoints: scope.transpose()? })
+    }
+}
+
+impl EndpointTable {
+    fn check(&self, limits: &Limits, allowed: &AllowList, taken: &mut Taken) -> Result<Endpoint, Problem> {
+        let table = self;
+        let mut endpoint = Endpoint::new(table.name.read("name", values::endpoint_name)?);
+        table.name.claim(&mut taken.endpoints, endpoint.name.clone(), "another endpoint has this name")?;
+        endpoint.join_token = read!(table.join_token, Secret::from_str).map(|token| token.digest());
+
+        let Endpoint { scheduling, terms, .. } = &mut endpoint;
+        let at_least = |floor: std::time::Duration| {
+            move |text: &str| {
+                Some(values::duration(text)?).filter(|d| *d >= floor).ok_or(format!("must be at least {floor:?}"))
+            }
+        };
+        read!(table.policy, str::parse => scheduling.policy);
+        read!(table.latency_target, values::duration => scheduling.latency_target);
+        read!(table.ticket_hold, values::positive_duration => scheduling.ticket_hold);
+        read!(table.max_queue_time, values::duration => scheduling.max_queue_time);
+        read!(table.report_timeout, at_least(2 * REPORT_INTERVAL) => scheduling.report_timeout);
+        read!(table.ticket_ttl, at_least(std::time::Duration::from_secs(1)) => terms.ticket_ttl);
+        read!(table.stall_timeout, values::positive_duration => terms.stall_timeout);
+        read!(table.probe_interval, values::positive_duration => terms.probe_interval);
+        read!(limits.waiting, usize_count => scheduling.max_waiting);
+        read!(limits.body, values::size => terms.max_body);
+        read!(limits.event, values::size => terms.max_event);
+        terms.max_queue_time = scheduling.max_queue_time;
+
+        let backend = read!(table.backend, str::parse);
+        let mut urls = HashSet::new();
+        for worker in &table.workers {
+            let mut engine = EngineSettings::at(&worker.url.read("url", BaseUrl::from_str)?);
+            engine.url.ip().map_or(Ok(()), |ip| allowed.check(ip)).map_err(|why| worker.url.problem(why))?;
+            worker.url.claim(&mut urls, engine.url.clone(), "this endpoint lists that URL twice")?;
+            engine.key = read!(worker.engine_key, Secret::from_str);
+            engine.backend = read!(worker.backend, str::parse).or(backend);
+            engine.model = read!(worker.model, String::from_str);
+            engine.slots = read!(worker.slots, values::positive_count);
+            read!(worker.max_waiting, values::count => engine.max_waiting);
+            let id = read!(worker.name, str::parse).unwrap_or_else(|| endpoint.next_worker_id());
+            let clash = format!("another worker is named `{id}`; give this one a `name` of its own");
+            worker.name.as_ref().unwrap_or(&worker.url).claim(&mut taken.workers, id.clone(), &clash)?;
+            endpoint.workers.push(BareWorker { id, price: read!(worker.price, values::price).unwrap_or(0.0), engine });
+        }
+        Ok(endpoint)
+    }
+}
+
+fn usize_count(text: &str) -> Result<usize, String> {
+    values::positive_count(text).map(|count| count as usize)
+}
+
+/// A string or a number, as text with its place. Any value can therefore come from a `${VARIABLE}`.
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Scalar(Spanned<Text>);
+
+struct Text(String);
+
+impl Scalar {
+    fn read<T, E: fmt::Display>(&self, key: &str, parser: impl Fn(&str) -> Result<T, E>) -> Result<T, Problem> {
+        parser(&self.0.get_ref().0).map_err(|why| self.problem(format!("{key}: {why}")))
+    }
+
+    fn claim<T: Eq + Hash>(&self, taken: &mut HashSet<T>, value: T, clash: &str) -> Result<(), Problem> {
+        if taken.insert(value) { Ok(()) } else { Err(self.problem(clash)) }
+    }
+
+    fn problem(&self, message: impl Into<String>) -> Problem {
+        Problem::at(self.0.span(), message)
+    }
+}
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => Ok(Self(text)),
+            toml::Value::Integer(number) => Ok(Self(number.to_string())),
+            toml::Value::Float(number) => Ok(Self(number.to_string())),
+            other => Err(de::Error::custom(format!("expected a string or a number, not this {}", other.type_str()))),
+        }
+    }
+}

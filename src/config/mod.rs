@@ -1,0 +1,205 @@
+//! A gateway's configuration, checked once and then trusted.
+
+mod allow_list;
+mod file;
+mod source;
+pub mod values;
+
+use std::{net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
+
+pub use self::{allow_list::AllowList, file::parse};
+use crate::{
+    dialect::Backend,
+    wire::{
+        base_url::BaseUrl,
+        choice::choose,
+        control::Terms,
+        ids::WorkerId,
+        secret::{Digest, Secret},
+    },
+};
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    pub admin_token: Option<Digest>,
+    pub state: PathBuf,
+    pub public_url: Option<BaseUrl>,
+    pub worker_networks: AllowList,
+    pub drain_timeout: Duration,
+    pub max_route_body: usize,
+    pub max_workers: usize,
+    pub keys: Vec<Key>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 8080).into(),
+            admin_listen: ([127, 0, 0, 1], 8081).into(),
+            admin_token: None,
+            state: "usher.db".into(),
+            public_url: None,
+            worker_networks: AllowList::default(),
+            drain_timeout: Duration::from_secs(120),
+            max_route_body: 64 << 10,
+            max_workers: 10_000,
+            keys: Vec::new(),
+            endpoints: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    /// The rules about the two addresses. Flags can change those, so this runs again after them.
+    pub fn check_addresses(&self) -> Result<(), String> {
+        let admin = self.admin_listen;
+        if !admin.ip().is_loopback() && self.admin_token.is_none() {
+            Err(format!(
+                "the admin address {admin} is open to other machines, so it needs a token: \
+                 set admin_token or USHER_ADMIN_TOKEN, or keep it on 127.0.0.1"
+            ))
+        } else if admin == self.listen && admin.port() != 0 {
+            Err(format!("listen and admin_listen are both {admin}; give each a port of its own"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// What is allowed, but probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for Endpoint { name, join_token, workers, .. } in &self.endpoints {
+            if join_token.is_none() && workers.is_empty() {
+                warnings
+                    .push(format!("endpoint `{name}` can get no workers; add a join_token or [[endpoints.workers]]"));
+            }
+            if !self.keys.iter().any(|key| key.may_use(name)) {
+                warnings.push(format!("no key may use endpoint `{name}`; add one under [[keys]]"));
+            }
+        }
+        warnings
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Key {
+    pub name: Arc<str>,
+    pub digest: Digest,
+    /// `None` allows all.
+    pub endpoints: Option<Vec<Arc<str>>>,
+}
+
+impl Key {
+    pub fn may_use(&self, endpoint: &str) -> bool {
+        self.endpoints.as_ref().is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Endpoint {
+    pub name: Arc<str>,
+    /// `None` lets no sidecar join.
+    pub join_token: Option<Digest>,
+    pub scheduling: Scheduling,
+    pub terms: Terms,
+    pub workers: Vec<BareWorker>,
+}
+
+impl Endpoint {
+    pub fn new(name: Arc<str>) -> Self {
+        Self { name, join_token: None, scheduling: Scheduling::default(), terms: Terms::default(), workers: Vec::new() }
+    }
+
+    /// The name of the next bare worker, if it is given none.
+    pub fn next_worker_id(&self) -> WorkerId {
+        WorkerId::lossy(&format!("{}-{}", self.name, self.workers.len() + 1))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Scheduling {
+    pub policy: Policy,
+    /// The delay from other requests that `cheapest` accepts.
+    pub latency_target: Duration,
+    pub max_queue_time: Duration,
+    pub max_waiting: usize,
+    /// How long an unused ticket reserves capacity.
+    pub ticket_hold: Duration,
+    /// How long a sidecar may be silent and still get tickets.
+    pub report_timeout: Duration,
+}
+
+impl Default for Scheduling {
+    fn default() -> Self {
+        Self {
+            policy: Policy::Balanced,
+            latency_target: Duration::from_secs(2),
+            max_queue_time: Terms::default().max_queue_time,
+            max_waiting: 10_000,
+            ticket_hold: Duration::from_secs(5),
+            report_timeout: Duration::from_secs(4),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Policy {
+    Balanced,
+    Cheapest,
+    LeastLoad,
+    RoundRobin,
+}
+
+impl Policy {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Balanced => "balanced",
+            Self::Cheapest => "cheapest",
+            Self::LeastLoad => "least-load",
+            Self::RoundRobin => "round-robin",
+        }
+    }
+}
+
+impl FromStr for Policy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        choose("policy", text, &[Self::Balanced, Self::Cheapest, Self::LeastLoad, Self::RoundRobin], Self::name)
+    }
+}
+
+/// An engine that has no sidecar.
+#[derive(Debug, Clone)]
+pub struct BareWorker {
+    pub id: WorkerId,
+    pub price: f64,
+    pub engine: EngineSettings,
+}
+
+/// How to reach an engine. What is `None` is asked of it.
+#[derive(Debug, Clone)]
+pub struct EngineSettings {
+    pub url: BaseUrl,
+    pub key: Option<Secret>,
+    pub backend: Option<Backend>,
+    pub model: Option<String>,
+    pub slots: Option<u32>,
+    /// How many requests are held beyond the slots.
+    pub max_waiting: u32,
+}
+
+impl EngineSettings {
+    pub const DEFAULT_MAX_WAITING: u32 = 256;
+
+    pub fn at(url: &BaseUrl) -> Self {
+        let max_waiting = Self::DEFAULT_MAX_WAITING;
+        Self { url: url.engine_root(), key: None, backend: None, model: None, slots: None, max_waiting }
+    }
+}
+
+#[cfg(test)]
+mod tests;

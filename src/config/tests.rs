@@ -1,0 +1,99 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+const EXAMPLE: &str = include_str!("../../config/usher.toml");
+const MINIMAL: &str = "[[endpoints]]\nname = \"llama\"\n";
+
+fn read(text: impl AsRef<[u8]>) -> Result<Config, String> {
+    let env = |name: &str| ["APP_KEY", "JOIN_TOKEN"].contains(&name).then(|| format!("value-of-{name}"));
+    parse(text.as_ref(), &env).map_err(|error| error.to_string())
+}
+
+#[test]
+fn the_example_is_valid_and_its_commented_values_are_the_defaults() {
+    let example = read(EXAMPLE).unwrap();
+    assert!(example.keys[0].digest.matches(Some("value-of-APP_KEY")));
+    assert_eq!(example.warnings(), [""; 0]);
+
+    // `#key = value` shows a default, and `# key = value` an example.
+    let is_default = |line: &&str| line.starts_with(|c: char| c.is_ascii_lowercase());
+    let lines: Vec<_> = EXAMPLE.lines().map(|line| line.strip_prefix('#').filter(is_default).unwrap_or(line)).collect();
+    assert_eq!(format!("{:?}", read(lines.join("\n")).unwrap()), format!("{example:?}"));
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let clean = format!("{:?}", read(EXAMPLE).unwrap());
+    let windows = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin1 = [b"# caf\xe9\n", EXAMPLE.as_bytes()].concat();
+    for saved in [windows.into_bytes(), utf16, latin1, EXAMPLE.replace('\n', "\r").into_bytes()] {
+        assert_eq!(format!("{:?}", read(saved).unwrap()), clean);
+    }
+}
+
+#[test]
+fn each_mistake_is_named_at_its_line() {
+    let cases = [
+        ("polcy = \"balanced\"", "3:1: unknown key `polcy`; did you mean `policy`?"),
+        ("Ticket-TTL = \"5s\"", "3:1: unknown key `Ticket-TTL`; did you mean `ticket_ttl`?"),
+        ("policy = \"cheepest\"", "3:10: policy: unknown policy `cheepest`; did you mean `cheapest`?"),
+        ("ticket_ttl = \"soon\"", "3:14: ticket_ttl: not a duration"),
+        ("ticket_ttl = \"10ms\"", "3:14: ticket_ttl: must be at least 1s"),
+        ("join_token = \"${NOPE}\"", "3:14: the environment variable NOPE is not set"),
+        ("join_token = true", "3:14: expected a string or a number"),
+        ("policy = “balanced”", "replace the curly quotes"),
+        ("\n[[endpoints]]\nname = \"llama\"", "5:8: another endpoint has this name"),
+        ("[endpoints.workers]\nurl = \"gpu1\"", "3:1: expected a list: [[double brackets]]"),
+        ("[[endpoints.workers]]\nprice = 1", "3:1: this table needs a key `url`"),
+        ("[[endpoints.workers]]\nurl = \"gpu1\"\nslots = 0", "5:9: slots: must be a whole number from 1"),
+        ("[[endpoints.workers]]\nurl = \"gpu1\"\nprice = -1", "5:9: price: not a price"),
+        ("[[endpoints.workers]]\nurl = \"http://169.254.169.254\"", "4:7: 169.254.169.254 is a link-local"),
+        ("[[keys]]\nname = \"a\"", "4:8: a key needs `secret` or `secret_sha256`"),
+        ("[[keys]]\nname = \"a\"\nsecret = \"s\"\nendpoints = [\"lama\"]", "6:14: endpoints: there is no endpoint of"),
+    ];
+    for (lines, expected) in cases {
+        let error = read(format!("{MINIMAL}{lines}")).unwrap_err();
+        assert!(error.contains(expected), "{lines}: {error}");
+    }
+}
+
+#[test]
+fn an_exposed_admin_address_needs_a_token() {
+    let exposed = format!("admin_listen = \"0.0.0.0:8081\"\n{MINIMAL}");
+    assert!(read(&exposed).unwrap_err().starts_with("1:16: the admin address 0.0.0.0:8081 is open"));
+    assert!(read(format!("admin_token = \"t\"\n{exposed}")).is_ok());
+}
+
+#[test]
+fn no_error_repeats_a_secret() {
+    for line in
+        ["keys = \"hunter2\"", "keys = [\"hunter2\"]", "admin_token = hunter2", "state = \"postgres://me:hunter2@db\""]
+    {
+        let error = read(format!("{line}\n{MINIMAL}")).unwrap_err();
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
+fn variables_have_defaults_and_an_escape() {
+    let config = read(format!("state = \"${{DIR:-/var}}/$${{x}}-${{APP_KEY}}\"\n{MINIMAL}")).unwrap();
+    assert_eq!(config.state.to_str(), Some("/var/${x}-value-of-APP_KEY"));
+}
+
+proptest! {
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn a_damaged_file_is_read_or_refused_at_a_line_that_it_has(at: prop::sample::Index, patch in "[\\[\\]\"=$\\{\\}\né0-9]{1,4}") {
+        let live: Vec<_> = EXAMPLE.lines().filter(|line| !line.starts_with('#')).collect();
+        let mut bytes = live.join("\n").into_bytes();
+        let at = at.index(bytes.len());
+        bytes.splice(at..=at, patch.bytes());
+        if let Err(error) = parse(&bytes, &|_| Some("x".into())) {
+            prop_assert!((1..=live.len() + 4).contains(&error.line) && !error.message.is_empty());
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Single values, read the same way from a flag and from a file.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use jiff::fmt::friendly::SpanParser;
+
+/// Long enough for anything, and short enough that adding it to an instant cannot overflow.
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// `500ms`, `90s`, `1h 30m`, or a bare number of seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => SpanParser::new().parse_unsigned_duration(&text).ok(),
+    };
+    parsed
+        .filter(|span| *span <= MAX_DURATION)
+        .ok_or_else(|| "not a duration; write it like 500ms, 30s, 5m or 2h".into())
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|span| span.as_millis() > 0).ok_or_else(|| "must be at least 1ms".into())
+}
+
+/// `HOST:PORT`, or a bare port for loopback.
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let on = |ip: IpAddr, port: &str| port.parse().ok().map(|port| SocketAddr::new(ip, port));
+    let parsed = match text.split_once(':') {
+        None => on([127, 0, 0, 1].into(), text),
+        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => on([127, 0, 0, 1].into(), port),
+        Some(_) => text.parse().ok(),
+    };
+    parsed.ok_or_else(|| "not an address; write it like 127.0.0.1:8080, or 0.0.0.0:8080 for every interface".into())
+}
+
+/// Dollars per hour.
+pub fn price(text: &str) -> Result<f64, String> {
+    let price = text.trim().trim_start_matches('$').parse().ok().filter(|&price| is_price(price));
+    price.ok_or_else(|| "not a price; write dollars per hour, like 0.40".into())
+}
+
+pub fn is_price(price: f64) -> bool {
+    (0.0..=1e6).contains(&price)
+}
+
+pub fn count(text: &str) -> Result<u32, String> {
+    text.trim().parse().map_err(|_| format!("must be a whole number from 0 to {}", u32::MAX))
+}
+
+pub fn positive_count(text: &str) -> Result<u32, String> {
+    count(text).ok().filter(|&n| n > 0).ok_or_else(|| format!("must be a whole number from 1 to {}", u32::MAX))
+}
+
+pub fn positive_number(text: &str) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|number| (1e-6..=1e9).contains(number));
+    number.ok_or_else(|| "must be a number above 0, like 2.5".into())
+}
+
+/// `64KiB`, `32 MB`, or a bare number of bytes.
+pub fn size(text: &str) -> Result<usize, String> {
+    let size = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64());
+    let size = size.filter(|size| (1 << 10..=1 << 30).contains(size));
+    size.map(|size| size as usize).ok_or_else(|| "must be a size from 1KiB to 1GiB, like 32MiB".into())
+}
+
+/// An endpoint is named like a model, so `org/Model-7B:latest` has to fit.
+pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
+    name(text, 128)
+}
+
+/// A key's name rides in every ticket and report.
+pub fn key_name(text: &str) -> Result<Arc<str>, String> {
+    name(text, 64)
+}
+
+fn name(text: &str, max_len: usize) -> Result<Arc<str>, String> {
+    let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:/@+".contains(&b));
+    if plain && (1..=max_len).contains(&text.len()) {
+        Ok(text.into())
+    } else {
+        Err(format!("a name is 1 to {max_len} letters, digits or any of - _ . : / @ +"))
+    }
+}
+
+pub fn state(text: &str) -> Result<PathBuf, String> {
+    if text.contains("://") || text.trim().is_empty() {
+        return Err("must be the path of a SQLite file, like usher.db; this release supports no other database".into());
+    }
+    Ok(text.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations() {
+        for (text, millis) in [("500ms", 500), ("0.8s", 800), ("5M", 300_000), ("1h 30m", 5_400_000), (" 2.5", 2500)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["", "-1s", "-1", "soon", "inf", "NaN", "1e30", "99999999h"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn addresses() {
+        for text in ["8080", "localhost:8080", "127.0.0.1:8080"] {
+            assert_eq!(address(text), Ok(([127, 0, 0, 1], 8080).into()));
+        }
+        assert!(address("[::]:80").is_ok());
+        assert!(address(":8080").is_err(), "it could mean loopback or everywhere");
+    }
+
+    #[test]
+    fn prices() {
+        assert_eq!(price("$0.40"), Ok(0.4));
+        assert!(["-1", "nan", "inf", "0,40"].iter().all(|text| price(text).is_err()));
+    }
+}

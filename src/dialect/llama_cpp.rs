@@ -1,0 +1,80 @@
+//! llama.cpp's own `/completion`.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Dialect, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse};
+use crate::wire::object::Object;
+
+pub struct LlamaCpp;
+
+impl Generator for LlamaCpp {
+    fn path(&self, _stream: bool) -> &'static str {
+        "/completion"
+    }
+
+    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+        let options = &request.options;
+        Fields::default()
+            .with("prompt", request.prompt.as_str())
+            .with("n_predict", request.max_tokens)
+            .with("stream", request.stream)
+            .with("temperature", options.temperature)
+            .with("top_p", options.top_p)
+            .with("top_k", options.top_k)
+            .with("seed", options.seed)
+            .with("repeat_penalty", options.repetition_penalty)
+            .with("frequency_penalty", options.frequency_penalty)
+            .with("stop", options.stop.as_slice())
+            .flag("ignore_eos", options.ignore_eos)
+    }
+
+    fn owns(&self, body: &Object) -> bool {
+        body.has("n_predict")
+    }
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    content: Option<String>,
+    #[serde(default)]
+    tokens: Vec<u32>,
+    #[serde(default)]
+    stop: bool,
+    stop_type: Option<String>,
+    tokens_evaluated: Option<u32>,
+    tokens_predicted: Option<u32>,
+    timings: Option<Timings>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Timings {
+    /// Prompt tokens that were reused. The top-level `tokens_cached` is the size of the slot's cache afterwards.
+    cache_n: Option<u32>,
+}
+
+impl Dialect for LlamaCpp {
+    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
+        let reply: Reply = parse(frame)?;
+        no_error(reply.error)?;
+        let cached = reply.timings.and_then(|timings| timings.cache_n);
+        Ok(Frame {
+            text: reply.content.ok_or_else(|| ReplyError::Malformed("it has no `content`".into()))?,
+            aside: false,
+            token_id: reply.tokens.last().copied(),
+            usage: Usage { prompt: reply.tokens_evaluated, cached, output: reply.tokens_predicted },
+            finish: match reply.stop_type.as_deref() {
+                Some("limit") => Some(Finish::Length),
+                Some("word") => Some(Finish::StopWord),
+                Some("eos") => Some(Finish::EndOfText),
+                _ => None,
+            },
+            last: reply.stop,
+        })
+    }
+
+    fn output_limit(&self, body: &Object) -> Option<u32> {
+        body.peek("n_predict")
+    }
+}

@@ -1,0 +1,197 @@
+//! The engines' APIs, a file each: how to ask for text, and how to read the reply.
+//!
+//! The load tester and the sidecar share them, so what one can measure the other can serve.
+
+mod backend;
+mod framing;
+mod llama_cpp;
+pub mod ooba;
+mod opaque;
+mod openai;
+mod reader;
+pub mod tgi;
+
+use http::HeaderMap;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+pub use self::{
+    backend::Backend,
+    framing::{Framing, sse_event},
+    reader::{Reader, Tokens},
+};
+use crate::wire::{excerpt, object::Object};
+
+/// How to read the requests and replies of one route.
+pub trait Dialect: Sync {
+    fn framing(&self) -> Framing {
+        Framing::Sse
+    }
+
+    /// Reads one frame of a stream.
+    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError>;
+
+    /// Reads a reply that was not streamed.
+    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+        self.decode(body)
+    }
+
+    /// Whether a good stream says that it is over. If not, a cleanly ended body has to do.
+    fn marks_its_end(&self) -> bool {
+        true
+    }
+
+    fn usage_in_headers(&self, _headers: &HeaderMap) -> Usage {
+        Usage::default()
+    }
+
+    /// The most output that a request allows.
+    fn output_limit(&self, body: &Object) -> Option<u32>;
+}
+
+/// A dialect in which usher can also ask for text.
+pub trait Generator: Dialect {
+    fn path(&self, stream: bool) -> &'static str;
+
+    fn encode(&self, request: &Generation, model: Option<&str>) -> Fields;
+
+    /// The first of these options that the API cannot express.
+    fn lacks(&self, _options: &Options) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether a body sent to `/generate` is already in this dialect.
+    fn owns(&self, body: &Object) -> bool;
+
+    /// Makes such a body ask for a stream.
+    fn ask_for_stream(&self, body: &mut Object) {
+        body.set("stream", true);
+    }
+}
+
+/// A request for text, in no engine's words.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Generation {
+    pub prompt: String,
+    pub max_tokens: u32,
+    pub stream: bool,
+    pub options: Options,
+}
+
+/// `None` leaves the choice to the engine.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Options {
+    /// 0 is greedy.
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub top_k: Option<u32>,
+    pub seed: Option<u64>,
+    pub repetition_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+}
+
+/// What one frame adds to a reply.
+#[derive(Debug, Default, PartialEq)]
+pub struct Frame {
+    pub text: String,
+    /// Output that is not part of the text: reasoning, a tool call or a special token.
+    pub aside: bool,
+    pub token_id: Option<u32>,
+    pub usage: Usage,
+    pub finish: Option<Finish>,
+    /// The end marker.
+    pub last: bool,
+}
+
+impl Frame {
+    /// False for a role, a ping or a usage frame, none of which stops the first-token clock.
+    pub fn has_output(&self) -> bool {
+        self.aside || !self.text.is_empty()
+    }
+}
+
+/// The engine's own counts. They are running totals.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt: Option<u32>,
+    pub cached: Option<u32>,
+    pub output: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finish {
+    Length,
+    EndOfText,
+    StopWord,
+}
+
+/// Why a reply with status 200 is not a success.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum ReplyError {
+    #[error("the engine reported an error: {0}")]
+    Engine(String),
+    #[error("the reply is not in the backend's format: {0}")]
+    Malformed(String),
+    #[error("one event of the reply is larger than the limit of {0} bytes")]
+    TooLarge(usize),
+    #[error("the reply ended before its end marker")]
+    Unfinished,
+}
+
+/// A JSON object under construction, which leaves out what is unset: strict servers refuse `null`.
+#[derive(Debug, Default)]
+pub struct Fields(Map<String, Value>);
+
+impl Fields {
+    fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
+        match value.into() {
+            Value::Null => {}
+            Value::Array(list) if list.is_empty() => {}
+            value => drop(self.0.insert(name.into(), value)),
+        }
+        self
+    }
+
+    fn flag(self, name: &str, on: bool) -> Self {
+        self.with(name, on.then_some(true))
+    }
+}
+
+impl From<Fields> for Value {
+    fn from(fields: Fields) -> Self {
+        Self::Object(fields.0)
+    }
+}
+
+fn parse<'a, T: Deserialize<'a>>(frame: &'a [u8]) -> Result<T, ReplyError> {
+    serde_json::from_slice(frame).map_err(|error| {
+        let start = String::from_utf8_lossy(&frame[..frame.len().min(400)]);
+        ReplyError::Malformed(format!("{} in `{}`", excerpt(&error.to_string(), 120), excerpt(&start, 80)))
+    })
+}
+
+/// Fails if a frame's `error` field is set.
+fn no_error(error: Option<Value>) -> Result<(), ReplyError> {
+    error.map_or(Ok(()), |error| Err(ReplyError::Engine(message_of(&error))))
+}
+
+/// The sentence in an error reply, whichever engine wrote it.
+pub fn error_message(body: &[u8]) -> String {
+    match serde_json::from_slice(body) {
+        Ok(json) => message_of(&json),
+        Err(_) => excerpt(&String::from_utf8_lossy(body), 300),
+    }
+}
+
+fn message_of(error: &Value) -> String {
+    match (error, ["error", "message", "detail"].iter().find_map(|name| error.get(name))) {
+        (_, Some(inner)) => message_of(inner),
+        (Value::String(text), None) => excerpt(text, 300),
+        (other, None) => excerpt(&other.to_string(), 300),
+    }
+}
+
+#[cfg(test)]
+mod tests;

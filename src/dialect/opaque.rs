@@ -1,0 +1,42 @@
+//! Inference routes that usher forwards but never writes: embeddings, OpenAI's responses, Anthropic's messages.
+//!
+//! Only their counts and errors are read.
+
+use serde_json::Value;
+
+use super::{Dialect, Frame, ReplyError, Usage, no_error, parse};
+use crate::wire::object::Object;
+
+pub struct Opaque;
+
+impl Dialect for Opaque {
+    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
+        if frame == b"[DONE]" {
+            return Ok(Frame::default());
+        }
+        let event: Value = parse(frame)?;
+        // The first event of messages, and the last of responses, wrap the reply so far.
+        let reply = ["message", "response"].iter().map(|name| &event[name]).find(|v| v.is_object()).unwrap_or(&event);
+        no_error(reply.get("error").filter(|error| !error.is_null()).cloned())?;
+        let count = |paths: [&str; 3]| paths.iter().find_map(|path| reply.pointer(path)?.as_u64()?.try_into().ok());
+        let usage = Usage {
+            prompt: count(["/usage/prompt_tokens", "/usage/input_tokens", "/tokens_evaluated"]),
+            cached: None,
+            output: count(["/usage/completion_tokens", "/usage/output_tokens", "/tokens_predicted"]),
+        };
+        let is_embedding = reply["object"] == "list";
+        let usage = Usage { output: usage.output.or(is_embedding.then_some(0)), ..usage };
+        let aside = event["type"]
+            .as_str()
+            .map_or(event["content"].is_string(), |kind| kind.ends_with(".delta") || kind == "content_block_delta");
+        Ok(Frame { aside, usage, ..Frame::default() })
+    }
+
+    fn marks_its_end(&self) -> bool {
+        false
+    }
+
+    fn output_limit(&self, body: &Object) -> Option<u32> {
+        ["max_tokens", "max_output_tokens", "n_predict"].iter().find_map(|name| body.peek(name))
+    }
+}

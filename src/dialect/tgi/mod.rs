@@ -1,0 +1,138 @@
+//! Hugging Face's text-generation-inference.
+//!
+//! This file is the client's side. Sidecars also answer in this dialect for other engines: see [`serve`].
+
+pub mod serve;
+
+use http::HeaderMap;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Dialect, Fields, Finish, Frame, Generation, Generator, Options, ReplyError, Usage, no_error, parse};
+use crate::wire::object::Object;
+
+pub const PLAIN_PATH: &str = "/generate";
+pub const STREAM_PATH: &str = "/generate_stream";
+pub const PROMPT_TOKENS_HEADER: &str = "x-prompt-tokens";
+pub const OUTPUT_TOKENS_HEADER: &str = "x-generated-tokens";
+
+pub struct Tgi {
+    can_ignore_eos: bool,
+}
+
+impl Tgi {
+    pub const PLAIN: Self = Self { can_ignore_eos: false };
+    /// With `ignore_eos_token`, as every worker serves it.
+    pub const EXTENDED: Self = Self { can_ignore_eos: true };
+}
+
+impl Generator for Tgi {
+    fn path(&self, stream: bool) -> &'static str {
+        if stream { STREAM_PATH } else { PLAIN_PATH }
+    }
+
+    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+        let options = &request.options;
+        let mut parameters = Fields::default()
+            .with("max_new_tokens", request.max_tokens)
+            .with("details", true)
+            .with("seed", options.seed)
+            .with("repetition_penalty", options.repetition_penalty)
+            .with("frequency_penalty", options.frequency_penalty)
+            .with("stop", options.stop.as_slice())
+            .flag("ignore_eos_token", options.ignore_eos);
+        // TGI refuses a temperature of 0 and a top_p of 1. It is greedy when no sampling field is there.
+        if options.temperature != Some(0.0) {
+            parameters = parameters
+                .with("do_sample", true)
+                .with("temperature", options.temperature)
+                .with("top_p", options.top_p.filter(|&p| p < 1.0))
+                .with("top_k", options.top_k);
+        }
+        Fields::default().with("inputs", request.prompt.as_str()).with("parameters", parameters)
+    }
+
+    fn lacks(&self, options: &Options) -> Option<&'static str> {
+        (options.ignore_eos && !self.can_ignore_eos).then_some("ignoring the end-of-text token")
+    }
+
+    fn owns(&self, body: &Object) -> bool {
+        body.has("inputs")
+    }
+
+    fn ask_for_stream(&self, _body: &mut Object) {}
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    token: Option<Token>,
+    generated_text: Option<String>,
+    details: Option<Details>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Token {
+    id: Option<u32>,
+    text: String,
+    #[serde(default)]
+    special: bool,
+}
+
+#[derive(Default, Deserialize)]
+struct Details {
+    finish_reason: Option<String>,
+    generated_tokens: Option<u32>,
+    input_length: Option<u32>,
+    /// LoRAX's name for `input_length`.
+    prompt_tokens: Option<u32>,
+    /// A sidecar's word that the engine behind it gave no counts.
+    #[serde(default)]
+    estimated: bool,
+}
+
+impl Reply {
+    fn read(bytes: &[u8]) -> Result<(Self, Frame), ReplyError> {
+        let mut reply: Self = parse(bytes)?;
+        no_error(reply.error.take())?;
+        let details = reply.details.take().unwrap_or_default();
+        let prompt = details.input_length.or(details.prompt_tokens);
+        let usage = Usage { prompt, cached: None, output: details.generated_tokens };
+        let frame = Frame {
+            usage: if details.estimated { Usage::default() } else { usage },
+            finish: details.finish_reason.map(|reason| match reason.as_str() {
+                "length" => Finish::Length,
+                "stop_sequence" => Finish::StopWord,
+                _ => Finish::EndOfText,
+            }),
+            last: reply.generated_text.is_some(),
+            ..Frame::default()
+        };
+        Ok((reply, frame))
+    }
+}
+
+impl Dialect for Tgi {
+    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
+        let (reply, frame) = Reply::read(frame)?;
+        let token = reply.token.ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;
+        let (text, aside) = if token.special { (String::new(), !token.text.is_empty()) } else { (token.text, false) };
+        Ok(Frame { text, aside, token_id: token.id, ..frame })
+    }
+
+    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+        let (reply, frame) = Reply::read(body)?;
+        let text = reply.generated_text.ok_or_else(|| ReplyError::Malformed("it has no `generated_text`".into()))?;
+        Ok(Frame { text, ..frame })
+    }
+
+    /// A plain reply has its prompt count nowhere else.
+    fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
+        let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
+        Usage { prompt: count(PROMPT_TOKENS_HEADER), cached: None, output: count(OUTPUT_TOKENS_HEADER) }
+    }
+
+    fn output_limit(&self, body: &Object) -> Option<u32> {
+        body.child("parameters").ok()??.peek("max_new_tokens")
+    }
+}

@@ -1,0 +1,135 @@
+//! Where sidecars join and report. A report with the state `stopped` is a farewell.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::{Request, State},
+};
+use http::HeaderMap;
+use serde::de::DeserializeOwned;
+
+use super::{
+    Gateway,
+    members::{Link, Member},
+};
+use crate::{
+    config::values::is_price,
+    net::request::{Caller, bearer, read_body},
+    pool::{WorkerKind, WorkerSpec},
+    wire::{
+        base_url::BaseUrl,
+        control::{Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
+        error::{ApiError, Cause},
+        excerpt,
+        object::Object,
+        secret::Secret,
+        status::WorkerState,
+    },
+};
+
+const MAX_JOIN: usize = 16 << 10;
+
+pub async fn join(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Welcome>, ApiError> {
+    let body = Object::parse(read_body(&headers, body, MAX_JOIN).await?)?;
+    if let Some(protocol) = body.peek("protocol").filter(|&protocol| !speaks(protocol)) {
+        let message =
+            format!("the sidecar speaks protocol {protocol} and the gateway {PROTOCOL}; upgrade the older one");
+        return Err(Cause::InvalidRequest.because(message));
+    }
+    let join: Join = decode(&body.into_bytes())?;
+
+    let opens = |endpoint: &&Arc<super::Endpoint>| endpoint.join_token.is_some_and(|t| t.matches(bearer(&headers)));
+    let Some(endpoint) = gateway.endpoints.get(join.endpoint.as_str()).filter(opens) else {
+        let asked = excerpt(&join.endpoint, 60);
+        // Only someone who holds a token is told a name.
+        return Err(Cause::InvalidJoinToken.because(match gateway.endpoints.values().find(opens) {
+            Some(other) => {
+                format!("this join token is for endpoint `{}`, not `{asked}`; correct --endpoint", other.name)
+            }
+            None => {
+                format!("the join token is wrong; use the join_token of endpoint `{asked}` in the gateway's config")
+            }
+        }));
+    };
+    if !is_price(join.price) {
+        return Err(Cause::InvalidRequest.because("the price must be dollars per hour, from 0 to 1000000"));
+    }
+    let url = join.advertise.clone().unwrap_or_else(|| seen_url(caller.peer, join.listen));
+    let allowed = url.ip().map_or(Ok(()), |ip| gateway.config.worker_networks.check(ip));
+    allowed.map_err(|why| Cause::AddressNotAllowed.because(why))?;
+
+    let kind = if join.relay { WorkerKind::RelayedSidecar } else { WorkerKind::Sidecar };
+    let link = Link::Sidecar { claim: join.claim.digest(), secret: Secret::from_random("", rand::random()) };
+    let spec = WorkerSpec { id: join.worker, url, price: join.price, kind };
+    let (member, is_new) = gateway.members.add(gateway.member(spec, endpoint, link), gateway.config.max_workers)?;
+    let secret = match &member.link {
+        Link::Sidecar { claim, secret } if *claim == join.claim.digest() => secret.clone(),
+        _ => return Err(Cause::WorkerIdTaken.because("another worker has this id; restart the sidecar for a new one")),
+    };
+    if is_new {
+        let Member { spec, endpoint, .. } = &*member;
+        tracing::info!(endpoint = &*endpoint.name, worker = %spec.id, url = %spec.url, price = spec.price, "joined");
+        gateway.watch_sidecar(member.clone(), join.listen);
+    }
+    Ok(Json(Welcome {
+        gateway: gateway.id.clone(),
+        secret,
+        url: member.spec.url.clone(),
+        keys: gateway.signer.keys(),
+        now_ms: gateway.now_ms(),
+        terms: member.endpoint.terms,
+    }))
+}
+
+pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<Json<Receipt>, ApiError> {
+    let (head, body) = request.into_parts();
+    let unknown = || Cause::UnknownWorker.because("the gateway does not know this worker; join again");
+    let is_caller = |member: &Arc<Member>| match &member.link {
+        Link::Sidecar { secret, .. } => secret.digest().matches(bearer(&head.headers)),
+        Link::Bare(_) => false,
+    };
+    let member = head.uri.path().split('/').nth(2).and_then(|id| gateway.members.get(id));
+    let member = member.filter(is_caller).ok_or_else(unknown)?;
+    let report: Report = decode(&read_body(&head.headers, body, MAX_REPORT).await?)?;
+
+    let standing = member.endpoint.report(&member.spec.id, &report).ok_or_else(unknown)?;
+    if report.condition.state == WorkerState::Stopped {
+        gateway.members.remove(&member.spec.id, "it has left");
+    }
+    let (acknowledged, condition, reserved) = (standing.acknowledged, standing.condition, standing.reserved);
+    Ok(Json(Receipt { acknowledged, now_ms: gateway.now_ms(), condition, reserved }))
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+    let refuse =
+        |error: serde_json::Error| format!("this is not a sidecar's message: {}", excerpt(&error.to_string(), 200));
+    serde_json::from_slice(body).map_err(|error| Cause::InvalidRequest.because(refuse(error)))
+}
+
+/// A sidecar's URL, from where its call came from.
+fn seen_url(peer: SocketAddr, listen: SocketAddr) -> BaseUrl {
+    // On one machine, calls come from 127.0.0.1 whichever address the sidecar listens on.
+    let same_machine = peer.ip().to_canonical().is_loopback() && !listen.ip().is_unspecified();
+    if same_machine { listen } else { SocketAddr::new(peer.ip(), listen.port()) }.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_url_is_the_callers_address_with_its_listening_port() {
+        let seen = |peer: &str, listen: &str| seen_url(peer.parse().unwrap(), listen.parse().unwrap()).to_string();
+        assert_eq!(seen("10.0.0.5:51000", "0.0.0.0:9001"), "http://10.0.0.5:9001");
+        assert_eq!(seen("[::ffff:10.0.0.5]:51000", "192.168.1.2:9001"), "http://10.0.0.5:9001");
+        assert_eq!(seen("[fd00::5]:51000", "[::]:9001"), "http://[fd00::5]:9001");
+        assert_eq!(seen("127.0.0.1:51000", "127.0.0.7:9001"), "http://127.0.0.7:9001");
+    }
+}

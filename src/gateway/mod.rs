@@ -1,0 +1,150 @@
+//! The gateway: hands out tickets, keeps track of workers, and relays to those that clients cannot reach.
+
+mod admin;
+mod control;
+mod endpoint;
+mod members;
+mod public;
+mod relay;
+mod route;
+mod watch;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, atomic::AtomicU64},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use sha2::{Digest as _, Sha256};
+use tokio::time::{MissedTickBehavior, interval};
+use tokio_util::sync::CancellationToken;
+
+use self::{endpoint::Endpoint, members::Members};
+use crate::{
+    config::{Config, Key},
+    net::{client::guarded_client, server::Listener, unix_ms},
+    pool::Silence,
+    telemetry::metrics::{Metrics, NO_ENDPOINT, RouteCounters},
+    ticket::{ForwardClock, Signer},
+    wire::{base_url::BaseUrl, secret::Digest, status::Status},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Gateway {
+    config: Config,
+    /// The `iss` of its tickets. It survives a restart, so requests that span one are still recorded.
+    id: Arc<str>,
+    /// New at each start. Tickets for the relay carry it, since the memory of spent ones is lost with the process.
+    boot: u64,
+    /// Where it listens, for a client that sent no usable `Host`.
+    local_url: BaseUrl,
+    signer: Signer,
+    clock: Mutex<ForwardClock>,
+    keys: HashMap<Digest, Key>,
+    endpoints: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    members: Members,
+    tickets: AtomicU64,
+    metrics: Metrics,
+    unrouted: RouteCounters,
+    /// Calls only the allowed addresses.
+    http: reqwest::Client,
+}
+
+/// A gateway that has its ports, and is ready to run.
+pub struct Server {
+    gateway: Arc<Gateway>,
+    public: Listener,
+    admin: Listener,
+}
+
+impl Server {
+    pub fn bind(config: Config, signing_seed: &[u8; 32]) -> anyhow::Result<Self> {
+        config.check_addresses().map_err(anyhow::Error::msg)?;
+        let public = Listener::bind(config.listen, "--listen")?;
+        let admin = Listener::bind(config.admin_listen, "--admin-listen")?;
+        let metrics = Metrics::new()?;
+        let place = Sha256::digest(format!("{:?} {}", nix::unistd::gethostname(), public.address));
+        let id: Arc<str> = format!("usher-{:02x}{:02x}{:02x}{:02x}", place[0], place[1], place[2], place[3]).into();
+        let endpoint = |settings: &crate::config::Endpoint| Arc::new(Endpoint::new(settings, id.clone(), &metrics));
+        let gateway = Gateway {
+            endpoints: config.endpoints.iter().map(|settings| (settings.name.clone(), endpoint(settings))).collect(),
+            keys: config.keys.iter().map(|key| (key.digest, key.clone())).collect(),
+            http: guarded_client(&config.worker_networks)?,
+            unrouted: metrics.route_counters(NO_ENDPOINT),
+            boot: rand::random(),
+            local_url: public.local_url(),
+            signer: Signer::new(signing_seed),
+            clock: Mutex::new(ForwardClock::unset(Instant::now())),
+            members: Members::default(),
+            tickets: AtomicU64::new(0),
+            id,
+            metrics,
+            config,
+        };
+        Ok(Self { gateway: Arc::new(gateway), public, admin })
+    }
+
+    pub fn url(&self) -> BaseUrl {
+        self.public.local_url()
+    }
+
+    pub fn admin_url(&self) -> BaseUrl {
+        self.admin.local_url()
+    }
+
+    pub fn gateway(&self) -> Arc<Gateway> {
+        self.gateway.clone()
+    }
+
+    /// Serves until `stop`, and then until relayed requests have finished or `drain_timeout` is up.
+    pub async fn run(self, stop: CancellationToken) {
+        let Self { gateway, public, admin } = self;
+        tracing::info!(listen = %public.address, admin = %admin.address, id = &*gateway.id, "the gateway is up");
+        gateway.add_bare_workers();
+        let overdue = async {
+            stop.cancelled().await;
+            tracing::info!("stopping once relayed requests have finished");
+            tokio::time::sleep(gateway.config.drain_timeout).await;
+        };
+        // Metrics stay up while streams drain.
+        let admin_stop = CancellationToken::new();
+        let _stop_admin = admin_stop.drop_guard_ref();
+        tokio::spawn(admin.serve(admin::router(gateway.clone()), admin_stop.clone()));
+        let _stop_watchers = gateway.members.all_gone.drop_guard_ref();
+        tokio::select! {
+            () = public.serve(public::router(gateway.clone()), stop.clone()) => {}
+            () = gateway.keep_time() => {}
+            () = overdue => tracing::warn!("drain_timeout is up; cutting the requests that are left"),
+        }
+    }
+}
+
+impl Gateway {
+    pub fn status(&self) -> Status {
+        let endpoints = self.endpoints.values().map(|endpoint| endpoint.status()).collect();
+        Status { version: env!("CARGO_PKG_VERSION").into(), endpoints }
+    }
+
+    fn now_ms(&self) -> u64 {
+        let (mut clock, now) = (self.clock.lock(), Instant::now());
+        clock.follow(unix_ms(), now);
+        clock.unix_ms(now)
+    }
+
+    async fn keep_time(&self) {
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            for silence in self.endpoints.values().flat_map(|endpoint| endpoint.with_pool(|pool, now| pool.tick(now))) {
+                match silence {
+                    Silence::Began(worker) => tracing::warn!(%worker, "unhealthy: its sidecar has stopped reporting"),
+                    Silence::Lasted(worker) => self.members.remove(&worker, "it has been silent for a minute"),
+                }
+            }
+            self.metrics.upkeep();
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The routes on the public address.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::State,
+    response::IntoResponse,
+    routing::{get, post},
+};
+use http::{Uri, header::CONTENT_TYPE};
+use serde_json::{Value, json};
+
+use super::{Gateway, control, relay, route};
+use crate::{
+    net::server::no_such_route,
+    ticket::KeySet,
+    wire::{
+        control::JOIN_PATH,
+        error::{ApiError, Cause},
+    },
+};
+
+pub fn router(gateway: Arc<Gateway>) -> Router {
+    Router::new()
+        .route("/route/", post(route::route))
+        .route("/route", post(route::route))
+        .route("/w/{worker}/{*route}", post(relay::relay))
+        .route(JOIN_PATH, post(control::join))
+        .route("/workers/{worker}/report", post(control::report))
+        .route("/.well-known/jwks.json", get(jwks))
+        .route("/pubkey/", get(pem))
+        .route("/pubkey", get(pem))
+        .route("/healthz", get(ok))
+        // Not tied to workers: behind a load balancer, they could not join a gateway that waits for them.
+        .route("/readyz", get(ok))
+        .route("/readyz/{*endpoint}", get(endpoint_ready))
+        .fallback(unknown)
+        .with_state(gateway)
+}
+
+async fn ok() -> Json<Value> {
+    Json(json!({"status": "ok"}))
+}
+
+async fn endpoint_ready(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Json<Value>, ApiError> {
+    let endpoint = gateway.endpoints.get(uri.path().trim_start_matches("/readyz/"));
+    // An unknown name gets the same answer, since this route takes no key.
+    if endpoint.is_some_and(|endpoint| endpoint.with_pool(|pool, _| pool.has_ready_worker())) {
+        return Ok(ok().await);
+    }
+    Err(Cause::NoWorkers.because("no endpoint of this name has a ready worker; `usher status` says why"))
+}
+
+async fn jwks(State(gateway): State<Arc<Gateway>>) -> Json<KeySet> {
+    Json(gateway.signer.keys())
+}
+
+async fn pem(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
+    ([(CONTENT_TYPE, "text/plain; charset=utf-8")], gateway.signer.public_pem())
+}
+
+async fn unknown(uri: Uri) -> ApiError {
+    let hint = match uri.path() {
+        "/metrics" | crate::wire::status::STATUS_PATH => "that is on the admin address (admin_listen)",
+        _ => "POST /route/ for a ticket, then send the request to the `url` in it",
+    };
+    no_such_route(uri.path(), hint)
+}

@@ -1,0 +1,99 @@
+//! The task that a gateway runs for each worker: calling a sidecar's URL, or standing in for a bare engine's sidecar.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
+
+use super::{
+    Gateway,
+    endpoint::Endpoint,
+    members::{Link, Member},
+};
+use crate::{
+    net::client::call,
+    pool::{WorkerKind, WorkerSpec},
+    relay::{Door, Relay, Reporter},
+    ticket::TicketVerifier,
+    wire::control::{Hello, hello_path},
+};
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
+/// Reports already show that a sidecar lives, so this is only for a path that breaks one way. It is short enough to
+/// keep the connection open.
+const HELLO_INTERVAL: Duration = Duration::from_secs(3);
+const HELLO_RETRY: Duration = Duration::from_millis(700);
+
+impl Gateway {
+    pub(super) fn member(&self, spec: WorkerSpec, endpoint: &Arc<Endpoint>, link: Link) -> Member {
+        let door = (spec.kind != WorkerKind::Sidecar).then(|| Door {
+            verifier: TicketVerifier::new(self.relay_audience(&spec.id), &self.signer.keys()),
+            static_token: None,
+        });
+        Member { spec, endpoint: endpoint.clone(), door, link, gone: self.members.all_gone.child_token() }
+    }
+
+    pub(super) fn add_bare_workers(&self) {
+        for (settings, endpoint) in self.config.endpoints.iter().filter_map(|s| Some((s, self.endpoints.get(&s.name)?)))
+        {
+            for bare in &settings.workers {
+                let relay = Relay::new(self.http.clone(), bare.engine.clone(), endpoint.name.clone(), endpoint.terms);
+                let (id, url) = (bare.id.clone(), bare.engine.url.clone());
+                let spec = WorkerSpec { id, url, price: bare.price, kind: WorkerKind::Bare };
+                if let Ok((member, _)) =
+                    self.members.add(self.member(spec, endpoint, Link::Bare(relay.clone())), usize::MAX)
+                {
+                    tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
+                        tokio::join!(relay.monitor(), feed_ledger(&member, Reporter::new(relay.clone())));
+                    }));
+                }
+            }
+        }
+    }
+
+    pub(super) fn watch_sidecar(self: &Arc<Self>, member: Arc<Member>, listen: SocketAddr) {
+        let gateway = self.clone();
+        tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
+            let mut passes = 0u8;
+            loop {
+                let began = Instant::now();
+                let result = gateway.greet(&member.spec, listen).await;
+                if result.is_ok() && passes == 0 {
+                    gateway.members.proved_at_url(&member);
+                }
+                passes = if result.is_ok() { passes.saturating_add(1) } else { 0 };
+                member.endpoint.reached(&member.spec.id, result);
+                sleep_until(began + if passes >= 2 { HELLO_INTERVAL } else { HELLO_RETRY }).await;
+            }
+        }));
+    }
+
+    /// Checks that this very sidecar answers at its URL. The reason for a failure goes to the sidecar too, so it
+    /// repeats nothing that a third party at that URL said.
+    async fn greet(&self, worker: &WorkerSpec, listen: SocketAddr) -> Result<(), String> {
+        use crate::net::client::CallError::{Refused, Unreadable};
+
+        let (url, nonce) = (&worker.url, format!("{:016x}", rand::random::<u64>()));
+        let answer = call::<Hello>(self.http.get(url.join(&hello_path(&nonce))).timeout(HELLO_TIMEOUT)).await;
+        let advertise = "start the sidecar with --advertise and a URL that reaches it";
+        match answer {
+            Ok(hello) if hello == Hello { worker: worker.id.clone(), nonce } => Ok(()),
+            Ok(_) => Err(format!("another sidecar answers at {url}; {advertise}")),
+            Err(Refused { .. } | Unreadable) => {
+                Err(format!("something other than a sidecar answers at {url}; {advertise}"))
+            }
+            Err(why) if listen.ip().is_loopback() && url.ip().is_some_and(|ip| !ip.is_loopback()) => Err(format!(
+                "the gateway cannot reach {url} ({why}); the sidecar listens on loopback only, so start it with \
+                 --listen 0.0.0.0:{}",
+                listen.port()
+            )),
+            Err(why) => Err(format!("the gateway cannot reach {url} ({why}); open that port to it, or {advertise}")),
+        }
+    }
+}
+
+async fn feed_ledger(member: &Member, mut reporter: Reporter) {
+    while let Some(standing) = member.endpoint.report(&member.spec.id, &reporter.report()) {
+        reporter.acknowledge(standing.acknowledged);
+        reporter.due().await;
+    }
+}

@@ -1,0 +1,17 @@
+//! HTTP, with the defaults that long streams need.
+
+pub mod client;
+pub mod request;
+pub mod route_client;
+pub mod server;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub const REQUEST_ID: http::HeaderName = http::HeaderName::from_static("x-request-id");
+/// The last one keeps an nginx in front from holding tokens back.
+pub const EVENT_STREAM_HEADERS: [(&str, &str); 3] =
+    [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
+
+pub fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}

@@ -1,0 +1,181 @@
+//! Learns how fast a worker is from the requests that it finishes.
+//!
+//! A batching engine makes one token for every running request in each step, and a step takes longer as the batch
+//! grows. So the time per token is fitted as a straight line over the batch size, with recent requests counting most.
+
+use std::time::Instant;
+
+use crate::wire::control::Measure;
+
+/// All in seconds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Speed {
+    /// A step with one request running.
+    pub alone: f64,
+    /// What each further request adds to a step.
+    pub per_neighbour: f64,
+    /// Reading one prompt token.
+    pub prefill: f64,
+}
+
+impl Speed {
+    /// A mid-sized model on a mid-range GPU. It matters only until one worker of the pool has been measured.
+    pub const ASSUMED: Self = Self { alone: 0.025, per_neighbour: 0.025 * ASSUMED_SLOWDOWN, prefill: 0.000_25 };
+
+    pub fn step(self, batch: f64) -> f64 {
+        self.alone + self.per_neighbour * (batch - 1.0).max(0.0)
+    }
+
+    /// The point `share` of the way from this speed to the other.
+    pub fn toward(self, other: Self, share: f64) -> Self {
+        let mix = |from: f64, to: f64| from + (to - from) * share;
+        Self {
+            alone: mix(self.alone, other.alone),
+            per_neighbour: mix(self.per_neighbour, other.per_neighbour),
+            prefill: mix(self.prefill, other.prefill),
+        }
+    }
+}
+
+/// Each further request slows a step by 5%, until samples at different batch sizes say otherwise.
+const ASSUMED_SLOWDOWN: f64 = 0.05;
+/// How much spread in batch size (a weighted sum of squares) it takes to half overrule that.
+const SLOWDOWN_INERTIA: f64 = 16.0;
+/// A sample's weight falls by this factor with each later one, and by half in [`HALF_LIFE`] seconds.
+const KEEP: f64 = 0.97;
+const HALF_LIFE: f64 = 30.0;
+/// The pool's typical speed counts as this many samples, so that one slow first request does not brand a worker.
+const TYPICAL_WEIGHT: f64 = 1.0;
+/// Below this many tokens, a time per token is mostly noise.
+const FULL_WEIGHT_TOKENS: f64 = 16.0;
+
+#[derive(Debug, Default)]
+pub struct SpeedLearner {
+    /// Weighted sums over samples of x = neighbours and y = seconds per token.
+    weight: f64,
+    x: f64,
+    y: f64,
+    xx: f64,
+    xy: f64,
+    prefill_tokens: f64,
+    prefill_seconds: f64,
+    last_sample: Option<Instant>,
+    fitted: Option<Speed>,
+}
+
+impl SpeedLearner {
+    /// What the samples alone say.
+    pub fn measured(&self) -> Option<Speed> {
+        self.fitted
+    }
+
+    /// What to expect: the measurements, or the pool's `typical` speed as far as they are few.
+    pub fn expected(&self, typical: Speed) -> Speed {
+        self.fitted.map_or(typical, |own| typical.toward(own, self.weight / (self.weight + TYPICAL_WEIGHT)))
+    }
+
+    pub fn learn(&mut self, sample: &Measure, now: Instant) {
+        let seconds = |micros: u64| micros as f64 / 1e6;
+        let ran = seconds(sample.ran_us);
+        let read = f64::from(sample.prompt_tokens.saturating_sub(sample.cached_tokens));
+        let (steps, decoding) = match sample.first_output_us.map(seconds) {
+            Some(first) => (sample.output_tokens.saturating_sub(1), ran - first),
+            // Without a stream, the two phases cannot be told apart: take the prompt's expected share off.
+            None => (sample.output_tokens, (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 2.0)),
+        };
+        if steps == 0 || decoding <= 0.0 || !sample.batch.is_finite() {
+            return;
+        }
+        self.fade(now);
+        let (x, y) = ((f64::from(sample.batch) - 1.0).max(0.0), decoding / f64::from(steps));
+        let weight = (f64::from(steps) / FULL_WEIGHT_TOKENS).min(1.0);
+        self.weight += weight;
+        self.x += weight * x;
+        self.y += weight * y;
+        self.xx += weight * x * x;
+        self.xy += weight * x * y;
+        if let Some(first) = sample.first_output_us {
+            self.prefill_tokens += read;
+            self.prefill_seconds += (seconds(first) - y).max(0.0);
+        }
+        self.fitted = Some(self.fit());
+    }
+
+    fn fade(&mut self, now: Instant) {
+        let pause = self.last_sample.replace(now).map_or(0.0, |last| now.saturating_duration_since(last).as_secs_f64());
+        let keep = KEEP * 0.5f64.powf(pause / HALF_LIFE);
+        let Self { weight, x, y, xx, xy, prefill_tokens, prefill_seconds, .. } = self;
+        for sum in [weight, x, y, xx, xy, prefill_tokens, prefill_seconds] {
+            *sum *= keep;
+        }
+    }
+
+    fn fit(&self) -> Speed {
+        let (mean_x, mean_y) = (self.x / self.weight, self.y / self.weight);
+        let slope_for = |slowdown: f64| mean_y * slowdown / (1.0 + slowdown * mean_x);
+        let (spread, covariance) = (self.xx - self.x * mean_x, self.xy - self.x * mean_y);
+        let slope = (covariance + SLOWDOWN_INERTIA * slope_for(ASSUMED_SLOWDOWN)) / (spread + SLOWDOWN_INERTIA);
+        // A neighbour is never free, and never worse than waiting for its token first.
+        let per_neighbour = slope.max(slope_for(0.005)).min(slope_for(1.0));
+        let alone = mean_y - per_neighbour * mean_x;
+        // A hundred assumed tokens, so that the fixed delay of a short prompt is not taken for the rate.
+        let prefill = (self.prefill_seconds + alone) / (self.prefill_tokens + 100.0);
+        Speed { alone, per_neighbour, prefill }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn sample(truth: Speed, batch: u8) -> Measure {
+        let step = truth.step(batch.into());
+        let first = 1000.0 * truth.prefill + step;
+        Measure {
+            prompt_tokens: 1000,
+            output_tokens: 101,
+            first_output_us: Some((first * 1e6) as u64),
+            ran_us: ((first + 100.0 * step) * 1e6) as u64,
+            batch: batch.into(),
+            ..Measure::default()
+        }
+    }
+
+    #[track_caller]
+    fn assert_near(value: f64, truth: f64) {
+        assert!((value / truth - 1.0).abs() < 0.05, "{value} is not within 5% of {truth}");
+    }
+
+    #[test]
+    fn it_finds_all_three_figures() {
+        let truth = Speed { alone: 0.04, per_neighbour: 0.006, prefill: 0.001 };
+        let (mut learner, now) = (SpeedLearner::default(), Instant::now());
+        (0..64).for_each(|i| learner.learn(&sample(truth, 1 + i % 16), now));
+        let found = learner.measured().unwrap();
+        assert_near(found.alone, truth.alone);
+        assert_near(found.per_neighbour, truth.per_neighbour);
+        assert_near(found.prefill, truth.prefill);
+    }
+
+    #[test]
+    fn old_samples_give_way_to_a_new_one() {
+        let (mut learner, now) = (SpeedLearner::default(), Instant::now());
+        (0..50).for_each(|_| learner.learn(&sample(Speed { alone: 0.1, ..Speed::ASSUMED }, 1), now));
+        learner.learn(&sample(Speed::ASSUMED, 1), now + Duration::from_secs(600));
+        assert_near(learner.measured().unwrap().alone, Speed::ASSUMED.alone);
+    }
+
+    #[test]
+    fn nonsense_teaches_nothing() {
+        let mut learner = SpeedLearner::default();
+        let good = sample(Speed::ASSUMED, 1);
+        for bad in
+            [Measure { output_tokens: 1, ..good }, Measure { ran_us: 0, ..good }, Measure { batch: f32::NAN, ..good }]
+        {
+            learner.learn(&bad, Instant::now());
+        }
+        assert_eq!(learner.measured(), None);
+    }
+}

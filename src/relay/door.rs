@@ -1,0 +1,82 @@
+//! Lets a request in on a ticket, in any of its three forms, and takes the ticket out of it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{
+    ticket::{Claims, TicketError, TicketVerifier, take_ticket},
+    wire::{
+        error::{ApiError, Cause},
+        ids::TicketId,
+        object::Object,
+        route::DEFAULT_COST,
+        secret::Digest,
+    },
+};
+
+/// The key under which requests with the static token are booked. No API key can have this name.
+const STATIC_KEY: &str = "(static token)";
+
+pub struct Door {
+    pub verifier: TicketVerifier,
+    /// Old clients send a fixed `token` field in place of a ticket.
+    pub static_token: Option<Digest>,
+}
+
+/// A request that may enter. A ticket in the header is spent even on a broken body, so that its slot is given back.
+pub struct Entrant {
+    pub grant: Grant,
+    pub body: Result<Object, ApiError>,
+}
+
+#[derive(Debug)]
+pub struct Grant {
+    pub ticket: TicketId,
+    pub key: Arc<str>,
+    pub issuer: Arc<str>,
+    pub cost: u32,
+}
+
+impl From<&Claims> for Grant {
+    fn from(claims: &Claims) -> Self {
+        Self { ticket: claims.jti, key: claims.sub.clone(), issuer: claims.iss.clone(), cost: claims.cost }
+    }
+}
+
+impl Door {
+    /// `now` is in Unix seconds, by the gateway's clock. The claims are `None` for the static token, whose grant
+    /// has an empty issuer.
+    pub fn admit(
+        &self,
+        bearer: Option<&str>,
+        body: Result<Bytes, ApiError>,
+        now: u64,
+    ) -> Result<(Entrant, Option<Claims>), ApiError> {
+        let (in_body, mut body) = match body.and_then(Object::parse).and_then(take_ticket) {
+            Ok((signature, body)) => (signature, Ok(body)),
+            Err(error) if bearer.is_some() && error.cause != Cause::InvalidTicket => (None, Err(error)),
+            Err(error) => return Err(error),
+        };
+        let token = body.as_ref().ok().and_then(|body| body.peek::<String>("token"));
+        let has_static_token = self.static_token.is_some_and(|digest| digest.matches(token.as_deref()));
+        if has_static_token && let Ok(body) = &mut body {
+            body.remove("token");
+        }
+        match in_body.as_deref().or(bearer.filter(|_| !has_static_token)).map(|s| self.verifier.redeem(s, now)) {
+            Some(Ok(claims)) => Ok((Entrant { grant: Grant::from(&claims), body }, Some(claims))),
+            Some(Err(error @ TicketError::TooManySpent)) => Err(Cause::WorkerBusy.because(error.to_string())),
+            // The real ticket may be in the body that could not be read, behind a header that holds an API key.
+            Some(Err(error)) => Err(body.err().unwrap_or_else(|| Cause::InvalidTicket.because(error.to_string()))),
+            None if has_static_token => {
+                let (ticket, key) = (TicketId(rand::random()), STATIC_KEY.into());
+                Ok((Entrant { grant: Grant { ticket, key, issuer: "".into(), cost: DEFAULT_COST }, body }, None))
+            }
+            None => Err(Cause::InvalidTicket.because(match (token, self.static_token) {
+                (None, _) => "there is no ticket; get one from /route/ and send its `signature` as a Bearer token",
+                (Some(_), None) => "this worker takes no fixed `token`; send a ticket, or start it with --static-token",
+                (Some(_), Some(_)) => "the `token` is not this worker's static token",
+            })),
+        }
+    }
+}

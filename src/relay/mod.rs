@@ -1,0 +1,181 @@
+//! Stands in front of one engine: holds requests to its slots, forwards them, meters them and watches its health.
+//!
+//! A sidecar runs one relay. A gateway runs one for each bare engine, and reads its reports like a sidecar's.
+
+mod call;
+mod door;
+mod engine;
+mod exchange;
+mod lease;
+mod monitor;
+mod pass;
+mod reporter;
+mod translate;
+
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Instant,
+};
+
+use axum::response::Response;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot, watch};
+
+use self::{call::Call, exchange::Exchange, lease::Lease};
+pub use self::{
+    door::{Door, Entrant, Grant},
+    engine::{Engine, Identity},
+    pass::pass_unread,
+    reporter::Reporter,
+};
+use crate::{
+    config::EngineSettings,
+    net::request::Caller,
+    pool::{Entry, Health, Journal},
+    wire::{
+        control::{Outcome, Terms},
+        error::{ApiError, Cause},
+        status::{Condition, WorkerState},
+    },
+};
+
+pub struct Relay {
+    engine: Engine,
+    endpoint: Arc<str>,
+    state: Mutex<State>,
+    /// Rung on every change that a report would show.
+    changed: watch::Sender<()>,
+    /// Set by any output, so that an engine that is too busy for a probe is not taken for dead.
+    output_seen: AtomicBool,
+    probe_now: Notify,
+}
+
+struct State {
+    journal: Journal<oneshot::Sender<()>>,
+    health: Health,
+    identity: Option<Arc<Identity>>,
+    terms: Terms,
+    phase: Phase,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Serving,
+    /// Asks for no more tickets, but honours those that are on their way.
+    Draining,
+    /// Only finishes what it has.
+    Closed,
+}
+
+impl Relay {
+    pub fn new(http: reqwest::Client, settings: EngineSettings, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
+        let state = State {
+            journal: Journal::new(settings.max_waiting, Instant::now()),
+            health: Health::starting(format!("the engine at {} has not answered yet", settings.url)),
+            identity: None,
+            terms,
+            phase: Phase::Serving,
+        };
+        Arc::new(Self {
+            engine: Engine::new(http, settings),
+            endpoint,
+            state: Mutex::new(state),
+            changed: watch::Sender::new(()),
+            output_seen: AtomicBool::new(false),
+            probe_now: Notify::new(),
+        })
+    }
+
+    /// Runs a request that the door has let in. However it ends, its ticket appears in a report as finished.
+    pub async fn forward(self: &Arc<Self>, entrant: Entrant, path: &str, caller: Caller) -> Result<Response, ApiError> {
+        let Entrant { grant, body } = entrant;
+        let prepared = self.identity().and_then(|identity| {
+            let call = Call::plan(&identity, &self.endpoint, path, body?)?;
+            Ok((identity, call))
+        });
+        let (identity, call) = prepared.inspect_err(|error| {
+            self.change(|state| state.journal.turn_away(grant.ticket, grant.issuer.clone(), outcome_of(error)));
+        })?;
+        let Grant { ticket, key, issuer, cost } = grant;
+        let entry =
+            Entry { ticket, key, issuer, prompt: call.prompt_estimate, output: call.output_limit.unwrap_or(cost) };
+        let lease = Lease::acquire(self, entry, caller).await?;
+        let exchange = Exchange::open(lease, &identity, &call).await?;
+        match call.translation {
+            None => Ok(pass::respond(exchange)),
+            Some(translation) => translate::respond(exchange, translation).await,
+        }
+    }
+
+    pub fn condition(&self) -> Condition {
+        self.state.lock().condition()
+    }
+
+    pub fn terms(&self) -> Terms {
+        self.state.lock().terms
+    }
+
+    pub fn set_terms(&self, terms: Terms) {
+        self.state.lock().terms = terms;
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.change(|state| state.phase = phase);
+    }
+
+    /// Takes the engine out of service without waiting for probes to fail.
+    pub fn engine_exited(&self, reason: String) {
+        self.change(|state| state.health.condemn(reason));
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.state.lock().journal.open_count()
+    }
+
+    pub async fn idle(&self) {
+        let mut changes = self.changed.subscribe();
+        while self.open_requests() > 0 && changes.changed().await.is_ok() {}
+    }
+
+    fn identity(&self) -> Result<Arc<Identity>, ApiError> {
+        let state = self.state.lock();
+        let refusal = match &state.identity {
+            _ if state.phase == Phase::Closed => {
+                Cause::WorkerBusy.because("this worker is shutting down; ask /route/ for another")
+            }
+            Some(identity) => return Ok(identity.clone()),
+            None => Cause::NoWorkers.because("this worker's engine is still starting; try again shortly"),
+        };
+        Err(refusal.retry_after(std::time::Duration::from_secs(1)))
+    }
+
+    /// Changes the state, hands any slot that is now free to a waiting request, and calls for a report.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        while let Some(waiter) = state.journal.promote(Instant::now()) {
+            // If the request has just left, its lease is about to give the slot back.
+            let _ = waiter.send(());
+        }
+        drop(state);
+        self.changed.send_replace(());
+        result
+    }
+}
+
+impl State {
+    fn condition(&self) -> Condition {
+        match self.phase {
+            Phase::Serving => self.health.condition().clone(),
+            Phase::Draining | Phase::Closed => Condition::new(WorkerState::Draining, "it was asked to stop"),
+        }
+    }
+}
+
+fn outcome_of(error: &ApiError) -> Outcome {
+    match error.cause.status().as_u16() {
+        429 | 503 => Outcome::Refused,
+        400..500 => Outcome::Invalid,
+        _ => Outcome::Failed,
+    }
+}

@@ -1,0 +1,70 @@
+//! Probes the engine for as long as the relay lives.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep_until};
+
+use super::{Identity, Relay, engine::ProbeError};
+
+/// The pause between probes while the verdict is in doubt or bad, so that a change is confirmed quickly.
+const EAGER_INTERVAL: Duration = Duration::from_millis(400);
+
+impl Relay {
+    /// Never returns: drop it to stop.
+    pub async fn monitor(&self) {
+        let mut trusted: Option<Arc<Identity>> = None;
+        loop {
+            let began = Instant::now();
+            self.output_seen.store(false, Ordering::Relaxed);
+            // After any failure the engine is identified anew, since it may come back with another model.
+            let result = match trusted.clone() {
+                Some(identity) => match self.engine.probe(&identity).await {
+                    Err(ProbeError::TimedOut) if self.output_seen.load(Ordering::Relaxed) => Ok(identity),
+                    result => result.map(|()| identity),
+                },
+                None => match (self.engine.identify(Some(&self.endpoint)).await, self.identity()) {
+                    (Err(ProbeError::TimedOut), Ok(known)) if self.output_seen.load(Ordering::Relaxed) => Ok(known),
+                    (result, _) => result.map(Arc::new),
+                },
+            };
+            trusted = result.as_ref().ok().cloned();
+            self.observe(result);
+
+            let interval = self.terms().probe_interval;
+            sleep_until(began + interval.min(EAGER_INTERVAL)).await;
+            if trusted.is_some() && self.state.lock().health.condition().is_ready() {
+                tokio::select! {
+                    () = sleep_until(began + interval) => {}
+                    () = self.probe_now.notified() => {}
+                }
+            }
+        }
+    }
+
+    fn observe(&self, result: Result<Arc<Identity>, ProbeError>) {
+        let mut state = self.state.lock();
+        let before = (state.health.condition().clone(), state.identity.clone());
+        let url = self.engine.url();
+        state.health.observe(result.as_ref().map(drop).map_err(|error| format!("the engine at {url} {error}")));
+        if let Ok(identity) = result {
+            state.journal.set_slots(identity.slots);
+            state.identity = Some(identity);
+        }
+        let after = (state.health.condition().clone(), state.identity.clone());
+        drop(state);
+        if after == before {
+            return;
+        }
+        self.change(|_| ());
+        match after {
+            (condition, Some(engine)) if condition.is_ready() => {
+                let Identity { backend, model, slots, .. } = &*engine;
+                tracing::info!(%backend, model, slots, "the engine at {url} is ready");
+            }
+            (condition, _) => tracing::warn!("{}", condition.reason),
+        }
+    }
+}

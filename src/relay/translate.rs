@@ -1,0 +1,130 @@
+//! Answers in TGI's shape, whatever the engine speaks.
+
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures_util::stream::try_unfold;
+use http::{HeaderMap, StatusCode};
+
+use super::exchange::{Exchange, honest_body};
+use crate::{
+    dialect::{
+        Finish, Frame, ReplyError,
+        tgi::{
+            OUTPUT_TOKENS_HEADER, PROMPT_TOKENS_HEADER,
+            serve::{Ending, Writer},
+        },
+    },
+    net::{
+        EVENT_STREAM_HEADERS,
+        client::{CallError, succeed},
+    },
+    wire::{
+        control::Outcome,
+        error::{ApiError, Cause},
+    },
+};
+
+pub struct Translation {
+    pub stream: bool,
+    /// Stands before the output in `generated_text`.
+    pub lead: String,
+    pub max_tokens: u32,
+}
+
+pub async fn respond(mut exchange: Exchange, translation: Translation) -> Result<Response, ApiError> {
+    exchange.upstream = succeed(exchange.upstream).await.map_err(|error| exchange.lease.fail(refusal(error)))?;
+    let writer = Writer::new(translation.lead, exchange.terms.max_event);
+    let mut translator =
+        Translator { exchange, writer, max_tokens: translation.max_tokens, at_end: false, done: false };
+    if translation.stream {
+        return Ok((EVENT_STREAM_HEADERS, honest_body(try_unfold(translator, Translator::next), true)).into_response());
+    }
+    let ending = loop {
+        if let (_, Some(ending)) = translator.next_piece().await? {
+            break ending;
+        }
+    };
+    translator.exchange.read().await?;
+    let mut headers = HeaderMap::new();
+    for (name, tokens) in [(PROMPT_TOKENS_HEADER, ending.prompt), (OUTPUT_TOKENS_HEADER, ending.output)] {
+        if !tokens.estimated {
+            headers.insert(name, tokens.count.into());
+        }
+    }
+    Ok((headers, Json(translator.writer.whole(ending))).into_response())
+}
+
+/// The client is to blame for most of an engine's 4xx, but not for its key or for its routes.
+fn refusal(error: CallError) -> ApiError {
+    match error {
+        CallError::Refused { status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, .. } => {
+            Cause::WorkerFailed.because("the engine refused this worker's engine key")
+        }
+        CallError::Refused { status, message, .. } if status.is_client_error() && status != StatusCode::NOT_FOUND => {
+            Cause::EngineRefused(status).because(format!("the engine refused the request: {message}"))
+        }
+        other => Cause::WorkerFailed.because(format!("the engine failed: {other}")),
+    }
+}
+
+struct Translator {
+    exchange: Exchange,
+    writer: Writer,
+    max_tokens: u32,
+    /// The engine's body is over.
+    at_end: bool,
+    /// The last event has been written.
+    done: bool,
+}
+
+impl Translator {
+    async fn next(mut self) -> Result<Option<(Bytes, Self)>, ApiError> {
+        if self.done {
+            return self.exchange.read().await.map(|_| None);
+        }
+        let event = match self.next_piece().await? {
+            (frame, None) => self.writer.token_event(&frame),
+            (frame, Some(ending)) => self.writer.last_event(&frame, ending),
+        };
+        Ok(Some((event, self)))
+    }
+
+    /// The next frame with text, or the last one with how the reply ended.
+    async fn next_piece(&mut self) -> Result<(Frame, Option<Ending>), ApiError> {
+        loop {
+            if let Some(piece) = self.buffered_piece().map_err(|error| self.exchange.fail(error))? {
+                return Ok(piece);
+            }
+            let chunk = self.exchange.read().await?;
+            self.at_end = chunk.is_none();
+            self.exchange.reader.feed(chunk.as_deref());
+        }
+    }
+
+    fn buffered_piece(&mut self) -> Result<Option<(Frame, Option<Ending>)>, ReplyError> {
+        while let Some(frame) = self.exchange.next_frame()? {
+            self.writer.note(&frame)?;
+            if self.exchange.reader.has_ended() {
+                return Ok(Some((frame, Some(self.end()))));
+            } else if !frame.text.is_empty() {
+                return Ok(Some((frame, None)));
+            }
+        }
+        if !self.at_end {
+            return Ok(None);
+        }
+        self.exchange.reader.verdict()?;
+        Ok(Some((Frame::default(), Some(self.end()))))
+    }
+
+    fn end(&mut self) -> Ending {
+        self.done = true;
+        self.exchange.lease.settle(Outcome::Completed);
+        let (prompt, output) = self.exchange.tokens();
+        let likely = if output.count >= self.max_tokens { Finish::Length } else { Finish::EndOfText };
+        Ending { finish: self.exchange.reader.finish().unwrap_or(likely), prompt, output }
+    }
+}

@@ -1,0 +1,172 @@
+//! The gateway's metrics.
+//!
+//! Counters and histograms are made once, from the configuration, so no request can add a series. Gauges are made
+//! anew for each scrape from the pool as it stands, so a worker's series leave with it.
+
+use std::time::Duration;
+
+use metrics::{Counter, Histogram, counter, gauge, histogram, with_local_recorder};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+
+use crate::wire::{
+    control::{FinishedRequest, Outcome},
+    error::Cause,
+    status::{EndpointStatus, WorkerState},
+};
+
+/// The `endpoint` label of requests that named none that exists. No endpoint can have this name.
+pub const NO_ENDPOINT: &str = "(unknown)";
+
+const BUCKETS: [f64; 19] = [
+    0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 30.0, 60.0, 120.0,
+    300.0,
+];
+
+const COUNTERS: [(&str, &str); 4] = [
+    ("usher_route_requests_total", "Calls to /route/, by outcome."),
+    ("usher_requests_total", "Requests that reached a worker, by outcome."),
+    ("usher_tokens_total", "Tokens that workers read (prompt) and wrote (completion)."),
+    ("usher_estimated_tokens_total", "The part of usher_tokens_total for which the engine gave no count."),
+];
+const HISTOGRAMS: [(&str, &str); 3] = [
+    ("usher_route_duration_seconds", "Time to answer /route/, waiting for a slot included."),
+    ("usher_time_to_first_token_seconds", "Time from a streamed request reaching its worker to its first output."),
+    ("usher_request_duration_seconds", "Time from a completed request reaching its worker to its end."),
+];
+const GAUGES: [(&str, &str); 6] = [
+    ("usher_workers", "Workers, by state."),
+    ("usher_queue_depth", "Calls to /route/ that are waiting for a slot."),
+    ("usher_price_per_hour", "The summed price of the endpoint's workers, in dollars."),
+    ("usher_worker_in_flight", "Requests that are running, waiting or ticketed on the worker."),
+    ("usher_worker_open_tokens", "The work that those requests have left."),
+    ("usher_worker_tokens_per_second", "The learned output speed of a request that runs alone."),
+];
+
+/// How `/route/` can refuse. Any other cause counts as the first.
+const ROUTE_REFUSALS: [Cause; 7] = [
+    Cause::InvalidRequest,
+    Cause::TooLarge,
+    Cause::InvalidKey,
+    Cause::KeyNotAllowed,
+    Cause::EndpointNotFound,
+    Cause::NoWorkers,
+    Cause::NoRoom,
+];
+
+pub struct Metrics {
+    recorder: PrometheusRecorder,
+    route_duration: Histogram,
+}
+
+impl Metrics {
+    pub fn new() -> anyhow::Result<Self> {
+        let recorder = PrometheusBuilder::new().set_buckets(&BUCKETS)?.build_recorder();
+        let route_duration = with_local_recorder(&recorder, || {
+            COUNTERS.iter().for_each(|&(name, help)| metrics::describe_counter!(name, help));
+            HISTOGRAMS.iter().for_each(|&(name, help)| metrics::describe_histogram!(name, help));
+            histogram!("usher_route_duration_seconds")
+        });
+        Ok(Self { recorder, route_duration })
+    }
+
+    pub fn route_counters(&self, endpoint: &str) -> RouteCounters {
+        let count = |outcome| {
+            let labels = [("endpoint", endpoint.to_owned()), ("outcome", outcome)];
+            with_local_recorder(&self.recorder, || counter!("usher_route_requests_total", &labels))
+        };
+        RouteCounters {
+            ok: count("ok".into()),
+            refused: ROUTE_REFUSALS.map(|cause| count(cause.code().into())),
+            duration: self.route_duration.clone(),
+        }
+    }
+
+    pub fn usage_counters(&self, endpoint: &str) -> UsageCounters {
+        let endpoint = || endpoint.to_owned();
+        with_local_recorder(&self.recorder, || {
+            let tokens = |name| ["prompt", "completion"].map(|k| counter!(name, "endpoint" => endpoint(), "kind" => k));
+            UsageCounters {
+                requests: Outcome::ALL
+                    .map(|o| (o, counter!("usher_requests_total", "endpoint" => endpoint(), "outcome" => o.name()))),
+                tokens: tokens("usher_tokens_total"),
+                estimated: tokens("usher_estimated_tokens_total"),
+                first_token: histogram!("usher_time_to_first_token_seconds", "endpoint" => endpoint()),
+                duration: histogram!("usher_request_duration_seconds", "endpoint" => endpoint()),
+            }
+        })
+    }
+
+    /// Folds raw samples into buckets. Without this, they pile up until the next scrape.
+    pub fn upkeep(&self) {
+        self.recorder.handle().run_upkeep();
+    }
+
+    pub fn render(&self, endpoints: &[EndpointStatus]) -> String {
+        let gauges = PrometheusBuilder::new().build_recorder();
+        with_local_recorder(&gauges, || {
+            GAUGES.iter().for_each(|&(name, help)| metrics::describe_gauge!(name, help));
+            endpoints.iter().for_each(set_gauges);
+        });
+        self.recorder.handle().render() + &gauges.handle().render()
+    }
+}
+
+fn set_gauges(endpoint: &EndpointStatus) {
+    let name = || endpoint.name.clone();
+    gauge!("usher_queue_depth", "endpoint" => name()).set(endpoint.queue_depth as f64);
+    gauge!("usher_price_per_hour", "endpoint" => name()).set(endpoint.price_per_hour);
+    for state in WorkerState::ALL {
+        let count = endpoint.workers.iter().filter(|worker| worker.condition.state == state).count();
+        gauge!("usher_workers", "endpoint" => name(), "state" => state.name()).set(count as f64);
+    }
+    for worker in &endpoint.workers {
+        let labels = [("endpoint", name()), ("worker", worker.id.to_string())];
+        gauge!("usher_worker_in_flight", &labels).set(worker.in_flight);
+        gauge!("usher_worker_open_tokens", &labels).set(worker.open_cost as f64);
+        if let Some(speed) = worker.tokens_per_second {
+            gauge!("usher_worker_tokens_per_second", &labels).set(speed);
+        }
+    }
+}
+
+pub struct RouteCounters {
+    ok: Counter,
+    refused: [Counter; ROUTE_REFUSALS.len()],
+    duration: Histogram,
+}
+
+impl RouteCounters {
+    pub fn record(&self, refusal: Option<Cause>, took: Duration) {
+        let index = |cause| ROUTE_REFUSALS.iter().position(|&known| known == cause).unwrap_or(0);
+        refusal.map_or(&self.ok, |cause| &self.refused[index(cause)]).increment(1);
+        self.duration.record(took);
+    }
+}
+
+pub struct UsageCounters {
+    requests: [(Outcome, Counter); Outcome::ALL.len()],
+    /// Prompt, then completion.
+    tokens: [Counter; 2],
+    estimated: [Counter; 2],
+    first_token: Histogram,
+    duration: Histogram,
+}
+
+impl UsageCounters {
+    pub fn record(&self, FinishedRequest { outcome, measure, .. }: &FinishedRequest) {
+        self.requests.iter().filter(|(known, _)| known == outcome).for_each(|(_, counter)| counter.increment(1));
+        let counts =
+            [(measure.prompt_tokens, measure.prompt_estimated), (measure.output_tokens, measure.output_estimated)];
+        for (kind, (count, estimated)) in counts.into_iter().enumerate() {
+            self.tokens[kind].increment(count.into());
+            self.estimated[kind].increment(if estimated { count.into() } else { 0 });
+        }
+        let since_arrival = |micros| Duration::from_micros(measure.waited_us.saturating_add(micros));
+        if let Some(first) = measure.first_output_us {
+            self.first_token.record(since_arrival(first));
+        }
+        if *outcome == Outcome::Completed {
+            self.duration.record(since_arrival(measure.ran_us));
+        }
+    }
+}

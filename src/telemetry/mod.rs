@@ -1,0 +1,5 @@
+//! What usher tells about itself: logs, metrics for Prometheus, and tables for the terminal.
+
+pub mod logs;
+pub mod metrics;
+pub mod table;

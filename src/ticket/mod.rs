@@ -1,0 +1,52 @@
+//! Tickets: signed, single-use rights to run one request on one worker.
+//!
+//! A ticket is a compact JWS (RFC 7515) signed with Ed25519 (RFC 8037), so stock JWT libraries read it.
+
+mod clock;
+mod envelope;
+mod keys;
+mod signer;
+mod verifier;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    clock::ForwardClock,
+    envelope::take_ticket,
+    keys::KeySet,
+    signer::Signer,
+    verifier::{TicketError, TicketVerifier},
+};
+use crate::wire::ids::TicketId;
+
+/// What a ticket says, under its signature.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Claims {
+    /// The worker that may accept it.
+    pub aud: Arc<str>,
+    /// The gateway that issued it.
+    pub iss: Arc<str>,
+    /// The name of the API key that asked for it.
+    pub sub: Arc<str>,
+    /// Unique to this ticket.
+    pub jti: TicketId,
+    /// When it was issued, in Unix seconds.
+    pub iat: u64,
+    /// The first Unix second in which it is no longer valid.
+    pub exp: u64,
+    /// The endpoint that was asked for.
+    pub endpoint: Arc<str>,
+    /// The client's estimate of the work, in tokens.
+    pub cost: u32,
+}
+
+impl Claims {
+    /// The id of the worker that a ticket names. Nothing is verified, so this is for display only.
+    pub(crate) fn worker_of(signature: &str) -> Option<Arc<str>> {
+        let claims: Self = verifier::decode(signature.split('.').nth(1)?).ok()?;
+        Some(crate::wire::excerpt(claims.aud.split('@').next()?, 64).into())
+    }
+}

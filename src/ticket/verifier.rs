@@ -1,0 +1,203 @@
+//! Checks tickets, and remembers which are spent.
+
+use std::collections::{BTreeSet, HashMap};
+
+use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
+use ed25519_dalek::{Signature, VerifyingKey};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::{Claims, KeySet};
+use crate::wire::ids::TicketId;
+
+const MAX_TICKET_LEN: usize = 4096;
+/// About 60 MB, and 17,000 tickets a second on one worker at the default lifetime.
+const MAX_SPENT: usize = 1 << 20;
+
+/// Why a ticket was turned down.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TicketError {
+    /// It is not a compact JWS with usher's header and claims.
+    #[error("this is not a ticket; send the `signature` that /route/ returned, unchanged")]
+    Malformed,
+    /// Its `kid` is not among the trusted keys.
+    #[error("the ticket was signed by a gateway that this worker has not joined")]
+    UnknownKey,
+    /// It was altered or forged.
+    #[error("the ticket's signature does not match; send it as /route/ returned it")]
+    BadSignature,
+    /// Its `aud` is another worker.
+    #[error("the ticket is for another worker, or from before a restart; use a new one at the `url` that it names")]
+    WrongWorker,
+    /// Its `exp` has come.
+    #[error("the ticket has expired; ask /route/ for a new one")]
+    Expired,
+    /// It has been redeemed before.
+    #[error("the ticket has been used; ask /route/ for a new one for each request")]
+    Spent,
+    /// So many unexpired tickets are spent that no more can be remembered.
+    #[error("this worker remembers its limit of {MAX_SPENT} spent tickets; shorten the endpoint's ticket_ttl")]
+    TooManySpent,
+}
+
+/// Admits each valid ticket for one worker, once. Threads may share it.
+#[derive(Debug)]
+pub struct TicketVerifier {
+    audience: String,
+    keys: RwLock<HashMap<String, VerifyingKey>>,
+    spent: Mutex<Spent>,
+}
+
+#[derive(Debug, Default)]
+struct Spent {
+    /// Ordered by expiry, which is signed along with the id, so the oldest are forgotten first.
+    tickets: BTreeSet<(u64, TicketId)>,
+    /// The latest time seen. An earlier one would revive tickets that have been forgotten.
+    now: u64,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    alg: String,
+    kid: String,
+}
+
+impl TicketVerifier {
+    /// A verifier for the worker whose id is `audience`.
+    pub fn new(audience: impl Into<String>, keys: &KeySet) -> Self {
+        Self { audience: audience.into(), keys: RwLock::new(keys.usable().collect()), spent: Mutex::default() }
+    }
+
+    /// Trusts these keys from now on, in place of the earlier ones.
+    pub fn trust(&self, keys: &KeySet) {
+        *self.keys.write() = keys.usable().collect();
+    }
+
+    /// Checks a ticket's `signature` at `now`, in Unix seconds by the gateway's clock, and spends it.
+    pub fn redeem(&self, signature: &str, now: u64) -> Result<Claims, TicketError> {
+        let claims = self.authenticate(signature)?;
+        if *claims.aud != self.audience {
+            return Err(TicketError::WrongWorker);
+        }
+        self.spent.lock().spend(&claims, now)?;
+        Ok(claims)
+    }
+
+    fn authenticate(&self, token: &str) -> Result<Claims, TicketError> {
+        if token.len() > MAX_TICKET_LEN {
+            return Err(TicketError::Malformed);
+        }
+        let (signed, signature) = token.rsplit_once('.').ok_or(TicketError::Malformed)?;
+        let (header, claims) = signed.split_once('.').ok_or(TicketError::Malformed)?;
+        let header: Header = decode(header)?;
+        if header.alg != "EdDSA" {
+            return Err(TicketError::Malformed);
+        }
+        let key = self.keys.read().get(&header.kid).copied().ok_or(TicketError::UnknownKey)?;
+        let signature = URL_SAFE_NO_PAD.decode(signature).ok().and_then(|bytes| Signature::from_slice(&bytes).ok());
+        match signature {
+            Some(signature) if key.verify_strict(signed.as_bytes(), &signature).is_ok() => decode(claims),
+            _ => Err(TicketError::BadSignature),
+        }
+    }
+}
+
+impl Spent {
+    fn spend(&mut self, claims: &Claims, now: u64) -> Result<(), TicketError> {
+        self.now = self.now.max(now);
+        while self.tickets.first().is_some_and(|&(exp, _)| exp <= self.now) {
+            self.tickets.pop_first();
+        }
+        if claims.exp <= self.now {
+            Err(TicketError::Expired)
+        } else if self.tickets.len() >= MAX_SPENT {
+            Err(TicketError::TooManySpent)
+        } else if self.tickets.insert((claims.exp, claims.jti)) {
+            Ok(())
+        } else {
+            Err(TicketError::Spent)
+        }
+    }
+}
+
+pub(super) fn decode<T: DeserializeOwned>(part: &str) -> Result<T, TicketError> {
+    let json = URL_SAFE_NO_PAD.decode(part).map_err(|_| TicketError::Malformed)?;
+    serde_json::from_slice(&json).map_err(|_| TicketError::Malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{testing::seeded, ticket::Signer};
+
+    fn claims(id: u128, exp: u64) -> Claims {
+        let (aud, iss, sub, endpoint) = ("w1".into(), "gateway".into(), "app".into(), "llama".into());
+        Claims { aud, iss, sub, jti: TicketId(id), iat: 100, exp, endpoint, cost: 256 }
+    }
+
+    fn pair() -> (Signer, TicketVerifier) {
+        let signer = Signer::new(&[7; 32]);
+        let verifier = TicketVerifier::new("w1", &signer.keys());
+        (signer, verifier)
+    }
+
+    #[test]
+    fn a_ticket_is_good_once_until_it_expires() {
+        let (signer, verifier) = pair();
+        let ticket = signer.sign(&claims(1, 160));
+        assert_eq!(verifier.redeem(&ticket, 159), Ok(claims(1, 160)));
+        assert_eq!(verifier.redeem(&ticket, 159), Err(TicketError::Spent));
+        assert_eq!(verifier.redeem(&signer.sign(&claims(2, 160)), 160), Err(TicketError::Expired));
+    }
+
+    #[test]
+    fn turning_the_clock_back_does_not_revive_a_forgotten_ticket() {
+        let (signer, verifier) = pair();
+        let ticket = signer.sign(&claims(1, 160));
+        verifier.redeem(&ticket, 100).unwrap();
+        verifier.redeem(&signer.sign(&claims(2, 300)), 200).unwrap();
+        assert_eq!(verifier.spent.lock().tickets.len(), 1);
+        assert_eq!(verifier.redeem(&ticket, 100), Err(TicketError::Expired));
+    }
+
+    #[test]
+    fn other_workers_and_other_gateways_are_told_apart() {
+        let (signer, verifier) = pair();
+        let elsewhere = signer.sign(&Claims { aud: "w2".into(), ..claims(1, 160) });
+        assert_eq!(verifier.redeem(&elsewhere, 100), Err(TicketError::WrongWorker));
+
+        let stranger = Signer::new(&[8; 32]);
+        assert_eq!(verifier.redeem(&stranger.sign(&claims(1, 160)), 100), Err(TicketError::UnknownKey));
+        verifier.trust(&stranger.keys());
+        assert!(verifier.redeem(&stranger.sign(&claims(1, 160)), 100).is_ok());
+        assert_eq!(verifier.redeem(&signer.sign(&claims(2, 160)), 100), Err(TicketError::UnknownKey));
+    }
+
+    #[test]
+    fn an_unsigned_token_is_not_a_ticket() {
+        let (signer, verifier) = pair();
+        let ticket = signer.sign(&claims(1, 160));
+        let header = format!(r#"{{"alg":"none","kid":"{}"}}"#, signer.keys().usable().next().unwrap().0);
+        let unsigned = format!("{}.{}.", URL_SAFE_NO_PAD.encode(header), ticket.split('.').nth(1).unwrap());
+        assert_eq!(verifier.redeem(&unsigned, 100), Err(TicketError::Malformed));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(512))]
+
+        #[test]
+        fn any_change_voids_a_ticket_without_spending_it(at: prop::sample::Index, patch in "[ -~é]{0,2}") {
+            let (signer, verifier) = pair();
+            let ticket = signer.sign(&claims(1, 160));
+            let mut altered = ticket.clone();
+            let at = at.index(ticket.len());
+            altered.replace_range(at..=at, &patch);
+            prop_assume!(altered != ticket);
+            prop_assert!(verifier.redeem(&altered, 100).is_err());
+            prop_assert!(verifier.redeem(&ticket, 100).is_ok());
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The address of a server, to which routes are appended.
+
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use url::{Host, Url};
+
+/// An `http` or `https` URL with no trailing slash, query or password, so it is safe to extend and to log.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct BaseUrl(Arc<str>);
+
+impl BaseUrl {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn join(&self, route: &str) -> String {
+        format!("{self}{route}")
+    }
+
+    /// OpenAI clients are configured with `…/v1`, and people paste that where an engine's root is asked for.
+    pub fn engine_root(&self) -> Self {
+        Self(self.0.strip_suffix("/v1").filter(|root| !root.ends_with('/')).unwrap_or(&self.0).into())
+    }
+
+    /// The host, if it is an address and not a name.
+    pub fn ip(&self) -> Option<IpAddr> {
+        match Url::parse(&self.0).ok()?.host()? {
+            Host::Ipv4(ip) => Some(ip.into()),
+            Host::Ipv6(ip) => Some(ip.into()),
+            Host::Domain(_) => None,
+        }
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        Url::parse(&self.0).ok()?.port_or_known_default()
+    }
+}
+
+impl From<SocketAddr> for BaseUrl {
+    fn from(address: SocketAddr) -> Self {
+        Self(format!("http://{}", SocketAddr::new(address.ip().to_canonical(), address.port())).into())
+    }
+}
+
+impl FromStr for BaseUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("http://{text}")) };
+        let url = url.map_err(|error| format!("not a URL ({error}); write it like http://10.0.0.5:8000"))?;
+        let problem = if !matches!(url.scheme(), "http" | "https") {
+            "the URL must start with http:// or https://"
+        } else if !url.username().is_empty() || url.password().is_some() {
+            "the URL must not hold a user or password; keys have settings of their own"
+        } else if url.query().is_some() || url.fragment().is_some() {
+            "the URL must not hold `?` or `#`, since routes are appended to it"
+        } else if url.as_str().len() > 512 {
+            "the URL is longer than 512 characters"
+        } else {
+            return Ok(Self(url.as_str().trim_end_matches('/').into()));
+        };
+        Err(problem.into())
+    }
+}
+
+impl TryFrom<String> for BaseUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for BaseUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn url(text: &str) -> BaseUrl {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn urls_are_read_as_people_type_them() {
+        assert_eq!(url(" gpu1:8000/ ").as_str(), "http://gpu1:8000");
+        assert_eq!(url("HTTPS://GPU1/llm/").join("/health"), "https://gpu1/llm/health");
+        assert_eq!(url("http://gpu1:8000/v1/").engine_root().as_str(), "http://gpu1:8000");
+        assert_eq!(url("http://v1").engine_root().as_str(), "http://v1");
+    }
+
+    #[test]
+    fn an_address_is_recognised_however_it_is_spelled() {
+        for text in ["http://127.0.0.1", "http://2130706433", "http://0x7f.1", "http://0177.0.0.1"] {
+            assert_eq!(url(text).ip(), Some([127, 0, 0, 1].into()), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_password_is_refused_without_being_repeated() {
+        assert!(!"http://me:hunter2@gpu1".parse::<BaseUrl>().unwrap_err().contains("hunter2"));
+    }
+}

@@ -1,0 +1,186 @@
+//! The protocol between a sidecar and a gateway: join, prove the address, report, leave.
+//!
+//! Both sides ignore unknown fields, so a release may add optional ones. Anything else raises [`PROTOCOL`].
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    base_url::BaseUrl,
+    ids::{TicketId, WorkerId},
+    secret::Secret,
+    status::{Condition, EngineFacts},
+};
+use crate::ticket::KeySet;
+
+pub const PROTOCOL: u32 = 1;
+pub const JOIN_PATH: &str = "/workers/join";
+pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// The most requests that one worker holds, even with unbounded slots. It keeps a report under [`MAX_REPORT`].
+pub const MAX_OPEN: u32 = 65_536;
+pub const MAX_REPORT: usize = 16 << 20;
+
+pub fn report_path(worker: &str) -> String {
+    format!("/workers/{worker}/report")
+}
+
+pub fn hello_path(nonce: &str) -> String {
+    format!("/usher/hello/{nonce}")
+}
+
+/// Whether a peer's protocol is at most one release away from ours.
+pub fn speaks(protocol: u32) -> bool {
+    protocol.abs_diff(PROTOCOL) <= 1
+}
+
+/// Sent with the endpoint's join token as the bearer.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Join {
+    pub protocol: u32,
+    pub endpoint: String,
+    pub worker: WorkerId,
+    /// Known only to this sidecar. Worker ids are public, and this keeps a neighbour from joining under one.
+    pub claim: Secret,
+    pub listen: SocketAddr,
+    pub advertise: Option<BaseUrl>,
+    pub relay: bool,
+    pub price: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    /// The `iss` of this gateway's tickets.
+    pub gateway: Arc<str>,
+    /// The bearer for this worker's reports.
+    pub secret: Secret,
+    pub url: BaseUrl,
+    pub keys: KeySet,
+    pub now_ms: u64,
+    pub terms: Terms,
+}
+
+/// The endpoint's settings that a worker has to follow.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub ticket_ttl: Duration,
+    pub max_queue_time: Duration,
+    pub stall_timeout: Duration,
+    pub probe_interval: Duration,
+    pub max_body: usize,
+    pub max_event: usize,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            ticket_ttl: Duration::from_secs(60),
+            max_queue_time: Duration::from_secs(30),
+            stall_timeout: Duration::from_secs(600),
+            probe_interval: Duration::from_secs(1),
+            max_body: 32 << 20,
+            max_event: 8 << 20,
+        }
+    }
+}
+
+/// A sidecar's answer at its advertised URL.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub worker: WorkerId,
+    pub nonce: String,
+}
+
+/// A snapshot, not a list of changes, so the next one mends whatever became of this one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Report {
+    pub number: u64,
+    pub condition: Condition,
+    pub engine: Option<EngineFacts>,
+    /// How many requests the worker holds beyond its slots.
+    pub max_waiting: u32,
+    pub open: Vec<OpenRequest>,
+    /// Every finished request that this gateway has not acknowledged, oldest first.
+    pub finished: Vec<FinishedRequest>,
+}
+
+/// A request that is running or waiting, with the work that it has left.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct OpenRequest {
+    pub ticket: TicketId,
+    pub key: Arc<str>,
+    pub prompt_left: u32,
+    pub output_left: u32,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FinishedRequest {
+    /// Counts the worker's finished requests, from 1.
+    pub number: u64,
+    pub ticket: TicketId,
+    /// The gateway that records this request's usage.
+    pub issuer: Arc<str>,
+    pub outcome: Outcome,
+    pub measure: Measure,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Completed,
+    /// The client left.
+    Cancelled,
+    /// The client's mistake.
+    Invalid,
+    /// The worker had no room.
+    Refused,
+    #[serde(other)]
+    Failed,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 5] = [Self::Completed, Self::Cancelled, Self::Invalid, Self::Refused, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::Invalid => "invalid",
+            Self::Refused => "refused",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+/// What a request used, and how long it took.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Measure {
+    pub prompt_tokens: u32,
+    pub cached_tokens: u32,
+    pub output_tokens: u32,
+    /// The engine did not give this count.
+    pub prompt_estimated: bool,
+    pub output_estimated: bool,
+    /// The output that the request was expected to make.
+    pub output_limit: u32,
+    /// Microseconds spent waiting for a slot.
+    pub waited_us: u64,
+    /// Microseconds from getting the slot to the first output, if it was streamed.
+    pub first_output_us: Option<u64>,
+    /// Microseconds from getting the slot to the end.
+    pub ran_us: u64,
+    /// The mean number of requests that ran meanwhile, this one included.
+    pub batch: f32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Receipt {
+    /// The highest finished request that need not be sent again.
+    pub acknowledged: u64,
+    pub now_ms: u64,
+    /// How the gateway sees the worker.
+    pub condition: Condition,
+    /// Tickets that are on their way to the worker. A draining sidecar waits for them.
+    pub reserved: u32,
+}

@@ -1,0 +1,111 @@
+//! The one shape that every refusal takes, and the one mapping from cause to status.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    InvalidRequest,
+    InvalidKey,
+    InvalidTicket,
+    InvalidJoinToken,
+    UnknownWorker,
+    KeyNotAllowed,
+    AddressNotAllowed,
+    EndpointNotFound,
+    RouteNotFound,
+    MethodNotAllowed,
+    RequestTimeout,
+    WorkerIdTaken,
+    TooLarge,
+    WorkerBusy,
+    /// The engine turned down a translated request, with this 4xx status.
+    EngineRefused(StatusCode),
+    WorkerFailed,
+    WorkerStalled,
+    NoWorkers,
+    NoRoom,
+}
+
+impl Cause {
+    fn meaning(self) -> (StatusCode, &'static str) {
+        match self {
+            Self::InvalidRequest => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::InvalidKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::InvalidTicket => (StatusCode::UNAUTHORIZED, "invalid_ticket"),
+            Self::InvalidJoinToken => (StatusCode::UNAUTHORIZED, "invalid_join_token"),
+            Self::UnknownWorker => (StatusCode::UNAUTHORIZED, "unknown_worker"),
+            Self::KeyNotAllowed => (StatusCode::FORBIDDEN, "key_not_allowed"),
+            Self::AddressNotAllowed => (StatusCode::FORBIDDEN, "address_not_allowed"),
+            Self::EndpointNotFound => (StatusCode::NOT_FOUND, "endpoint_not_found"),
+            Self::RouteNotFound => (StatusCode::NOT_FOUND, "route_not_found"),
+            Self::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
+            Self::RequestTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
+            Self::WorkerIdTaken => (StatusCode::CONFLICT, "worker_id_taken"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::WorkerBusy => (StatusCode::TOO_MANY_REQUESTS, "worker_busy"),
+            Self::EngineRefused(status) => (status, "engine_refused"),
+            Self::WorkerFailed => (StatusCode::BAD_GATEWAY, "worker_failed"),
+            Self::WorkerStalled => (StatusCode::GATEWAY_TIMEOUT, "worker_stalled"),
+            Self::NoWorkers => (StatusCode::SERVICE_UNAVAILABLE, "no_workers"),
+            Self::NoRoom => (StatusCode::SERVICE_UNAVAILABLE, "no_room"),
+        }
+    }
+
+    pub fn status(self) -> StatusCode {
+        self.meaning().0
+    }
+
+    pub fn code(self) -> &'static str {
+        self.meaning().1
+    }
+
+    pub fn because(self, message: impl Into<String>) -> ApiError {
+        ApiError { cause: self, message: message.into(), retry_after: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub cause: Cause,
+    pub message: String,
+    pub retry_after: Option<Duration>,
+}
+
+impl ApiError {
+    pub fn retry_after(self, pause: Duration) -> Self {
+        Self { retry_after: Some(pause), ..self }
+    }
+
+    pub fn body(&self) -> ErrorBody {
+        // The families that OpenAI's and Anthropic's SDKs know.
+        let family = match self.cause.status().as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        let error =
+            ErrorDetail { code: self.cause.code().into(), message: self.message.clone(), family: family.into() };
+        ErrorBody { error }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ErrorBody {
+    pub error: ErrorDetail,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ErrorDetail {
+    pub code: String,
+    pub message: String,
+    #[serde(rename = "type")]
+    pub family: String,
+}

@@ -1,0 +1,222 @@
+//! A JSON object whose top-level fields can be read and edited while the rest stays byte for byte.
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{self, MapAccess},
+};
+use serde_json::value::RawValue;
+
+use super::error::{ApiError, Cause};
+
+const MAX_NESTING: usize = 128;
+/// Each field costs some 60 bytes here, so a body of tiny fields would otherwise grow tenfold.
+const MAX_FIELDS: usize = 1024;
+
+#[derive(Debug)]
+pub struct Object {
+    fields: Vec<(String, Bytes)>,
+    /// The bytes as they came, until the first edit.
+    untouched: Option<Bytes>,
+}
+
+impl Object {
+    pub fn parse(body: Bytes) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).map_or_else(|| body.clone(), |rest| body.slice_ref(rest));
+        if !body.trim_ascii_start().starts_with(b"{") {
+            return Err(Cause::InvalidRequest.because("the body must be a JSON object, in UTF-8"));
+        }
+        if nests_too_deep(&body) {
+            return Err(Cause::InvalidRequest.because(format!("the JSON nests deeper than the limit of {MAX_NESTING}")));
+        }
+        let RawFields(raw) = serde_json::from_slice(&body)
+            .map_err(|error| Cause::InvalidRequest.because(format!("the body is not valid JSON: {error}")))?;
+        let fields = raw.into_iter().map(|(name, value)| (name, body.slice_ref(value.get().as_bytes()))).collect();
+        Ok(Self { fields, untouched: Some(body) })
+    }
+
+    /// A field's JSON text. `null` counts as absent, and of a repeated name the last wins, as in the engines.
+    pub fn raw(&self, name: &str) -> Option<&Bytes> {
+        self.fields.iter().rfind(|(field, _)| field == name).map(|(_, value)| value).filter(|value| *value != "null")
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.raw(name).is_some()
+    }
+
+    /// A field's value, if it is there and of this type.
+    pub fn peek<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Option<T> {
+        serde_json::from_slice(self.raw(name)?).ok()
+    }
+
+    /// A field's value. The refusal says what was `expected`, and never quotes the value, which may be a secret.
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str, expected: &str) -> Result<Option<T>, ApiError> {
+        let value = self.raw(name).map(|raw| serde_json::from_slice(raw)).transpose();
+        value.map_err(|_| Cause::InvalidRequest.because(format!("`{name}` must be {expected}")))
+    }
+
+    /// A field that is itself an object.
+    pub fn child(&self, name: &str) -> Result<Option<Self>, ApiError> {
+        match self.raw(name) {
+            Some(raw) if raw.starts_with(b"{") => Self::parse(raw.clone()).map(Some),
+            Some(_) => Err(Cause::InvalidRequest.because(format!("`{name}` must be a JSON object"))),
+            None => Ok(None),
+        }
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        if self.fields.extract_if(.., |(field, _)| field == name).count() > 0 {
+            self.untouched = None;
+        }
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<serde_json::Value>) {
+        let value = to_json(&value.into());
+        if self.raw(name).is_none_or(|old| *old != value) {
+            self.remove(name);
+            self.fields.push((name.into(), value.into()));
+            self.untouched = None;
+        }
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        self.untouched.unwrap_or_else(|| {
+            let size: usize = self.fields.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
+            let mut json = Vec::with_capacity(size + 2);
+            json.push(b'{');
+            for (index, (name, value)) in self.fields.iter().enumerate() {
+                json.extend((index > 0).then_some(b','));
+                json.extend(to_json(name));
+                json.push(b':');
+                json.extend_from_slice(value);
+            }
+            json.push(b'}');
+            json.into()
+        })
+    }
+}
+
+/// Serialises one of usher's own types. That fails only for maps whose keys are not text, and it has none.
+pub fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
+}
+
+/// serde_json skips over raw values without counting their depth, and an engine's parser may well recurse.
+fn nests_too_deep(mut json: &[u8]) -> bool {
+    let mut depth = 0usize;
+    while let Some((&byte, rest)) = json.split_first() {
+        json = rest;
+        match byte {
+            b'"' => json = after_string(json),
+            b'{' | b'[' if depth == MAX_NESTING => return true,
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    false
+}
+
+fn after_string(mut json: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', json) {
+        if json[at] == b'"' {
+            return &json[at + 1..];
+        }
+        json = json.get(at + 2..).unwrap_or_default();
+    }
+    &[]
+}
+
+struct RawFields<'a>(Vec<(String, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for RawFields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(RawFields(Vec::new()))
+    }
+}
+
+impl<'de> de::Visitor<'de> for RawFields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(field) = map.next_entry()? {
+            if self.0.len() == MAX_FIELDS {
+                return Err(de::Error::custom(format_args!("more top-level fields than the limit of {MAX_FIELDS}")));
+            }
+            self.0.push(field);
+        }
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn parse(text: &str) -> Result<Object, ApiError> {
+        Object::parse(Bytes::copy_from_slice(text.as_bytes()))
+    }
+
+    #[test]
+    fn an_unedited_body_keeps_its_bytes() {
+        let text = "{ \"a\" : 1.50,\r\n \"b\":[ 1e3 ] }";
+        let mut object = parse(text).unwrap();
+        object.remove("absent");
+        assert_eq!(object.into_bytes(), text);
+    }
+
+    #[test]
+    fn an_edit_leaves_other_values_as_written() {
+        let mut object = parse(r#"{"x":1,"big":123456789012345678901234567890,"x":2,"n":{"a": 1.0}}"#).unwrap();
+        assert_eq!(object.peek("x"), Some(2));
+        object.remove("x");
+        object.set("model", "m");
+        assert_eq!(object.into_bytes(), r#"{"big":123456789012345678901234567890,"n":{"a": 1.0},"model":"m"}"#);
+    }
+
+    #[test]
+    fn a_byte_order_mark_is_dropped() {
+        assert_eq!(parse("\u{feff}{\"a\":1}").unwrap().into_bytes(), r#"{"a":1}"#);
+    }
+
+    #[test]
+    fn nesting_is_limited_but_brackets_in_strings_do_not_count() {
+        let nested = |depth: usize| format!("{{\"a\":{}{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1));
+        assert!(parse(&nested(128)).is_ok());
+        assert!(parse(&nested(129)).unwrap_err().message.contains("128"));
+        assert!(parse(&json!({"a": format!("\\\"{}", "[".repeat(500))}).to_string()).is_ok());
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn edits_agree_with_a_full_parse(
+            mut map in prop::collection::btree_map("(?s).{0,4}", prop::collection::vec("(?s).{0,8}", 0..3), 0..5),
+            name in "(?s).{0,4}",
+        ) {
+            let mut object = parse(&json!(map).to_string()).unwrap();
+            if let Some((first, _)) = map.pop_first() {
+                object.remove(&first);
+            }
+            object.set(&name, json!([name]));
+            map.insert(name.clone(), vec![name]);
+            prop_assert_eq!(serde_json::from_slice::<Value>(&object.into_bytes()).unwrap(), json!(map));
+        }
+
+        #[test]
+        fn it_accepts_what_a_full_parse_accepts(text in r#"\{("a"|[\[\]{}:,"\\1 ]){0,12}"#) {
+            prop_assert_eq!(parse(&text).is_ok(), serde_json::from_str::<Value>(&text).is_ok());
+        }
+    }
+}

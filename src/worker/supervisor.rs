@@ -1,0 +1,108 @@
+//! Starts the engine, starts it again when it exits, and stops it last of all.
+
+use std::{
+    convert::Infallible,
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail};
+use nix::{
+    sys::signal::{Signal, killpg},
+    unistd::Pid,
+};
+use tokio::{
+    process::Command,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::relay::Relay;
+
+/// The hidden subcommand that runs [`tether`].
+pub const TETHER: &str = "tether";
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// An engine that ran this long was not in a crash loop.
+const STABLE_AFTER: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct EngineCommand(Vec<OsString>);
+
+impl EngineCommand {
+    /// Replaces `{port}`. Other braces stay, since engines take JSON as arguments.
+    pub fn new(words: &[String], port: u16) -> anyhow::Result<Self> {
+        let program = words.first().context("there is no engine command after `--`")?;
+        if which::which(program).is_err() {
+            bail!(
+                "cannot run `{program}`: it is not an executable file or on the PATH; correct the command after `--`"
+            );
+        }
+        Ok(Self(words.iter().map(|word| word.replace("{port}", &port.to_string()).into()).collect()))
+    }
+
+    pub(super) async fn supervise(&self, relay: &Relay, stop: &CancellationToken) -> anyhow::Result<()> {
+        let usher = std::env::current_exe().context("cannot find usher's own executable")?;
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let mut command = Command::new(&usher);
+            command.args([TETHER, "--"]).args(&self.0).stdin(Stdio::null()).process_group(0);
+            for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"USHER_")) {
+                command.env_remove(name);
+            }
+            let mut child = command.spawn().context("cannot start the engine")?;
+            let (group, started) =
+                (Group(child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw)), Instant::now());
+            tracing::info!(pid = child.id(), "started the engine");
+
+            let Some(status) = stop.run_until_cancelled(child.wait()).await else {
+                group.signal(Signal::SIGTERM);
+                if timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
+                    tracing::warn!("the engine has not stopped {STOP_TIMEOUT:?} after SIGTERM; killing it");
+                }
+                return Ok(());
+            };
+            drop(group);
+            if started.elapsed() >= STABLE_AFTER {
+                pause = FIRST_PAUSE;
+            }
+            let reason = format!("the engine ended ({}); starting it again in {pause:?}", status?);
+            tracing::warn!("{reason}");
+            relay.engine_exited(reason);
+            if stop.run_until_cancelled(sleep(pause)).await.is_none() {
+                return Ok(());
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+}
+
+/// The engine's process group. Dropping it kills what is left, since an engine's helpers would keep the GPU's memory.
+struct Group(Option<Pid>);
+
+impl Group {
+    fn signal(&self, signal: Signal) {
+        // It fails when the group is empty, which is the aim.
+        let _ = self.0.map(|group| killpg(group, signal));
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGKILL);
+    }
+}
+
+/// Becomes the engine, having asked Linux to stop it when the sidecar dies, even by `kill -9`.
+///
+/// Doing that between fork and exec would take `unsafe`, so the sidecar starts its engine through this subcommand.
+pub fn tether(words: &[OsString]) -> anyhow::Result<Infallible> {
+    let (program, arguments) = words.split_first().context("there is no command to run")?;
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
+    let error = std::process::Command::new(program).args(arguments).exec();
+    bail!("cannot run `{}`: {error}", program.display())
+}
