@@ -162,7 +162,7 @@ pub fn things_to_try(url: &BaseUrl, admin: &BaseUrl, endpoint: &str, key: &str) 
 
 Get one and spend it:
   ticket=$(curl -s {url}/route/ -H "Authorization: Bearer {key}" -d '{{"endpoint": "{endpoint}"}}')
-  curl -N "$(echo "$ticket" | sed 's/.*"url":"\([^"]*\)".*/\1/')/generate_stream" \
+  curl -sN "$(echo "$ticket" | sed 's/.*"url":"\([^"]*\)".*/\1/')/generate_stream" \
     -d '{{"auth_data": '"$ticket"', "payload": {{"inputs": "Once upon a time", "parameters": {{"max_new_tokens": 12}}}}}}'
 
 Look at the pool, and measure it:

@@ -1,0 +1,11 @@
+//! The built binary, on real sockets. Tests wait for conditions, and trust an engine's own record over usher's.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod commands;
+mod faults;
+mod load;
+mod route;
+mod sidecar;
+mod support;
+mod tickets;
+mod workers;
