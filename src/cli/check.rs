@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::config::{self, Config};
+use crate::{
+    config::{self, Config},
+    wire::secret::Secret,
+};
 
 pub const DEFAULT_CONFIG: &str = "usher.toml";
 /// Room for the limit of 10,000 workers many times over.
@@ -27,7 +30,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let path = args.file.as_deref().or(args.config.as_deref()).unwrap_or(DEFAULT_CONFIG.as_ref());
-    let config = read_config(path)?;
+    let config = read_config(path, None)?;
     say!("{} is valid", path.display());
     for endpoint in &config.endpoints {
         let keys = config.keys.iter().filter(|key| key.may_use(&endpoint.name)).count();
@@ -43,10 +46,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn read_config(path: &Path) -> anyhow::Result<Config> {
+/// `admin_token` is the flag, which stands in for its variable.
+pub fn read_config(path: &Path, admin_token: Option<&Secret>) -> anyhow::Result<Config> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let read = File::open(path).and_then(|file| file.take(MAX_CONFIG + 1).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read the config file {name}"))?;
     ensure!(bytes.len() as u64 <= MAX_CONFIG, "{name} is larger than the limit of 16 MiB; is it the config file?");
-    config::parse(&bytes, &|name| std::env::var(name).ok()).map_err(|error| anyhow!("{name}:{error}"))
+    let flag = |name: &str| admin_token.filter(|_| name == "USHER_ADMIN_TOKEN").map(|token| token.expose().into());
+    config::parse(&bytes, &|name| flag(name).or_else(|| std::env::var(name).ok()))
+        .map_err(|error| anyhow!("{name}:{error}"))
 }

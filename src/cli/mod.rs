@@ -123,7 +123,7 @@ impl Command {
             Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Check(args) => check::run(&args),
-            Self::Tether { command } => match crate::worker::tether(&command)? {},
+            Self::Tether { command } => crate::worker::tether(&command).await,
         }
     }
 }

@@ -61,7 +61,15 @@ pub struct Args {
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
     let default_file = Some(Path::new(DEFAULT_CONFIG)).filter(|file| args.workers.is_empty() && file.exists());
     let (mut config, introduction) = match args.config.as_deref().or(default_file) {
-        Some(path) => (read_config(path)?, None),
+        Some(path) => {
+            if args.api_key.is_some() || args.join_token.is_some() {
+                tracing::warn!(
+                    "only the keys and join tokens in {} count, not --api-key or --join-token",
+                    path.display()
+                );
+            }
+            (read_config(path, args.admin_token.as_ref())?, None)
+        }
         None => {
             let introduction = Introduction::new(&args);
             (introduction.config(), Some(introduction))
@@ -97,6 +105,7 @@ impl Args {
         }
         for url in &self.workers {
             url.ip().map_or(Ok(()), |ip| config.worker_networks.check(ip)).map_err(anyhow::Error::msg)?;
+            let taken: Vec<_> = config.endpoints.iter().flat_map(|e| &e.workers).map(|w| w.id.clone()).collect();
             let mut named =
                 config.endpoints.iter_mut().filter(|e| self.endpoint.as_ref().is_none_or(|name| e.name == *name));
             let (Some(endpoint), None) = (named.next(), named.next()) else {
@@ -104,7 +113,9 @@ impl Args {
             };
             let engine = EngineSettings { key: self.engine_key.clone(), ..EngineSettings::at(url) };
             if endpoint.workers.iter().all(|worker| worker.engine.url != engine.url) {
-                endpoint.workers.push(BareWorker { id: endpoint.next_worker_id(), price: 0.0, engine });
+                let id = endpoint.next_worker_id();
+                let id = if taken.contains(&id) { id.with_suffix(rand::random()) } else { id };
+                endpoint.workers.push(BareWorker { id, price: 0.0, engine });
             }
         }
         Ok(())
@@ -147,7 +158,7 @@ impl Introduction {
         if args.workers.is_empty() {
             let token = if args.join_token.is_some() { "$USHER_JOIN_TOKEN" } else { self.join_token.expose() };
             say!(
-                "Add a worker:\n  USHER_JOIN_TOKEN={token} usher worker --gateway {url} --endpoint {endpoint} --engine http://127.0.0.1:8000\n"
+                "Add a worker (for a token that survives a restart, set USHER_JOIN_TOKEN here too):\n  USHER_JOIN_TOKEN={token} usher worker --gateway {url} --endpoint {endpoint} --engine http://127.0.0.1:8000\n"
             );
         }
         say!("{}", things_to_try(&url, &server.admin_url(), endpoint, key));

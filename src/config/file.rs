@@ -187,16 +187,16 @@ impl EndpointTable {
         read!(limits.waiting, usize_count => scheduling.max_waiting);
         read!(limits.body, values::size => terms.max_body);
         read!(limits.event, values::size => terms.max_event);
+        terms.backend = read!(table.backend, str::parse);
         terms.max_queue_time = scheduling.max_queue_time;
 
-        let backend = read!(table.backend, str::parse);
         let mut urls = HashSet::new();
         for worker in &table.workers {
             let mut engine = EngineSettings::at(&worker.url.read("url", BaseUrl::from_str)?);
             engine.url.ip().map_or(Ok(()), |ip| allowed.check(ip)).map_err(|why| worker.url.problem(why))?;
             worker.url.claim(&mut urls, engine.url.clone(), "this endpoint lists that URL twice")?;
             engine.key = read!(worker.engine_key, Secret::from_str);
-            engine.backend = read!(worker.backend, str::parse).or(backend);
+            engine.backend = read!(worker.backend, str::parse);
             engine.model = read!(worker.model, String::from_str);
             engine.slots = read!(worker.slots, values::positive_count);
             read!(worker.max_waiting, values::count => engine.max_waiting);

@@ -77,3 +77,9 @@ impl fmt::Display for Backend {
         f.write_str(self.name())
     }
 }
+
+impl serde::Serialize for Backend {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}

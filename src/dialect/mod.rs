@@ -132,6 +132,9 @@ pub enum Finish {
 pub enum ReplyError {
     #[error("the engine reported an error: {0}")]
     Engine(String),
+    /// TGI sends as an event what would be this 4xx on a plain request.
+    #[error("the engine refused the request: {1}")]
+    Refused(http::StatusCode, String),
     #[error("the reply is not in the backend's format: {0}")]
     Malformed(String),
     #[error("one event of the reply is larger than the limit of {0} bytes")]

@@ -89,7 +89,12 @@ fn tgi() {
     );
     check(&Tgi::PLAIN, true, stream, counted("Hé", 5, 2, Finish::EndOfText));
     let overloaded = "data:{\"error\":\"Model is overloaded\",\"error_type\":\"overloaded\"}\n\n";
-    check(&Tgi::PLAIN, true, overloaded, Err(ReplyError::Engine("Model is overloaded".into())));
+    check(
+        &Tgi::PLAIN,
+        true,
+        overloaded,
+        Err(ReplyError::Refused(http::StatusCode::TOO_MANY_REQUESTS, "Model is overloaded".into())),
+    );
 }
 
 #[test]

@@ -54,7 +54,7 @@ pub async fn join(
                 format!("this join token is for endpoint `{}`, not `{asked}`; correct --endpoint", other.name)
             }
             None => {
-                format!("the join token is wrong; use the join_token of endpoint `{asked}` in the gateway's config")
+                format!("the join token is wrong; use the one that the gateway has for endpoint `{asked}`")
             }
         }));
     };

@@ -11,7 +11,10 @@ mod watch;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -27,7 +30,12 @@ use crate::{
     pool::Silence,
     telemetry::metrics::{Metrics, NO_ENDPOINT, RouteCounters},
     ticket::{ForwardClock, Signer},
-    wire::{base_url::BaseUrl, secret::Digest, status::Status},
+    wire::{
+        base_url::BaseUrl,
+        error::{ApiError, Cause},
+        secret::Digest,
+        status::Status,
+    },
 };
 
 const TICK: Duration = Duration::from_millis(100);
@@ -46,6 +54,7 @@ pub struct Gateway {
     endpoints: BTreeMap<Arc<str>, Arc<Endpoint>>,
     members: Members,
     tickets: AtomicU64,
+    stopping: AtomicBool,
     metrics: Metrics,
     unrouted: RouteCounters,
     /// Calls only the allowed addresses.
@@ -79,6 +88,7 @@ impl Server {
             clock: Mutex::new(ForwardClock::unset(Instant::now())),
             members: Members::default(),
             tickets: AtomicU64::new(0),
+            stopping: AtomicBool::new(false),
             id,
             metrics,
             config,
@@ -103,10 +113,17 @@ impl Server {
         let Self { gateway, public, admin } = self;
         tracing::info!(listen = %public.address, admin = %admin.address, id = &*gateway.id, "the gateway is up");
         gateway.add_bare_workers();
+        let close = CancellationToken::new();
         let overdue = async {
             stop.cancelled().await;
             tracing::info!("stopping once relayed requests have finished");
-            tokio::time::sleep(gateway.config.drain_timeout).await;
+            gateway.stopping.store(true, Ordering::Relaxed);
+            let last_tickets = async {
+                gateway.relay_tickets_spent().await;
+                close.cancel();
+                std::future::pending::<()>().await;
+            };
+            let _ = tokio::time::timeout(gateway.config.drain_timeout, last_tickets).await;
         };
         // Metrics stay up while streams drain.
         let admin_stop = CancellationToken::new();
@@ -114,7 +131,7 @@ impl Server {
         tokio::spawn(admin.serve(admin::router(gateway.clone()), admin_stop.clone()));
         let _stop_watchers = gateway.members.all_gone.drop_guard_ref();
         tokio::select! {
-            () = public.serve(public::router(gateway.clone()), stop.clone()) => {}
+            () = public.serve(public::router(gateway.clone()), close.clone()) => {}
             () = gateway.keep_time() => {}
             () = overdue => tracing::warn!("drain_timeout is up; cutting the requests that are left"),
         }
@@ -125,6 +142,26 @@ impl Gateway {
     pub fn status(&self) -> Status {
         let endpoints = self.endpoints.values().map(|endpoint| endpoint.status()).collect();
         Status { version: env!("CARGO_PKG_VERSION").into(), endpoints }
+    }
+
+    fn check_serving(&self) -> Result<(), ApiError> {
+        if self.stopping.load(Ordering::Relaxed) {
+            return Err(Cause::NoRoom.because("this gateway is shutting down; try again").retry_after(TICK));
+        }
+        Ok(())
+    }
+
+    /// Returns once no ticket that points at this gateway reserves a slot any more.
+    async fn relay_tickets_spent(&self) {
+        while self
+            .status()
+            .endpoints
+            .iter()
+            .flat_map(|e| &e.workers)
+            .any(|worker| worker.relayed && worker.reserved > 0)
+        {
+            tokio::time::sleep(TICK).await;
+        }
     }
 
     fn now_ms(&self) -> u64 {

@@ -33,7 +33,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/pubkey", get(pem))
         .route("/healthz", get(ok))
         // Not tied to workers: behind a load balancer, they could not join a gateway that waits for them.
-        .route("/readyz", get(ok))
+        .route("/readyz", get(ready))
         .route("/readyz/{*endpoint}", get(endpoint_ready))
         .fallback(unknown)
         .with_state(gateway)
@@ -43,11 +43,16 @@ async fn ok() -> Json<Value> {
     Json(json!({"status": "ok"}))
 }
 
+async fn ready(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, ApiError> {
+    gateway.check_serving()?;
+    Ok(ok().await)
+}
+
 async fn endpoint_ready(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Json<Value>, ApiError> {
     let endpoint = gateway.endpoints.get(uri.path().trim_start_matches("/readyz/"));
     // An unknown name gets the same answer, since this route takes no key.
     if endpoint.is_some_and(|endpoint| endpoint.with_pool(|pool, _| pool.has_ready_worker())) {
-        return Ok(ok().await);
+        return ready(State(gateway)).await;
     }
     Err(Cause::NoWorkers.because("no endpoint of this name has a ready worker; `usher status` says why"))
 }

@@ -1,6 +1,6 @@
 //! `POST /w/WORKER/…`: the way to a worker that clients cannot reach themselves.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Extension,
@@ -8,6 +8,7 @@ use axum::{
     response::Response,
 };
 use http::header::CONTENT_TYPE;
+use tokio::time::{sleep, timeout};
 
 use super::{
     Gateway,
@@ -28,6 +29,9 @@ use crate::{
         ids::WorkerId,
     },
 };
+
+/// A sidecar's farewell, or its own timeout, may be just ahead of the last bytes of its reply.
+const LAST_BYTES: Duration = Duration::from_secs(2);
 
 pub async fn relay(
     State(gateway): State<Arc<Gateway>>,
@@ -75,10 +79,33 @@ impl Gateway {
             ));
         }
         let ticket = self.signer.sign(&Claims { aud: member.spec.id.as_str().into(), ..claims });
-        let request = self.http.post(member.spec.url.join(path)).bearer_auth(ticket);
-        let request = request.header(CONTENT_TYPE, "application/json").header(REQUEST_ID, caller.request_id());
-        let sent = request.body(entrant.body?.into_bytes()).send().await;
+        let body = entrant.body?;
+        let (terms, streams) = (member.endpoint.terms, path.ends_with("_stream") || body.peek("stream") == Some(true));
+        let request = self.http.post(member.spec.url.join(path)).header(CONTENT_TYPE, "application/json");
+        let request = match body.has("signature") || body.has("auth_data") {
+            // Outside an envelope, the sidecar would take those fields for the ticket.
+            true => {
+                let opening = format!(r#"{{"auth_data":{{"signature":"{ticket}"}},"payload":"#);
+                request.body([opening.as_bytes(), &body.into_bytes(), b"}"].concat())
+            }
+            false => request.bearer_auth(ticket).body(body.into_bytes()),
+        };
+
+        // The sidecar keeps the endpoint's time limits itself. These are for one that has frozen.
+        let (gone, patience) = (member.gone.clone(), terms.max_queue_time + terms.patience(streams));
+        let give_up = move || {
+            let gone = gone.clone();
+            async move {
+                let _ = timeout(patience, gone.cancelled()).await;
+                sleep(LAST_BYTES).await;
+                Cause::WorkerStalled.because("the worker has stopped answering")
+            }
+        };
+        let sent = tokio::select! {
+            sent = request.header(REQUEST_ID, caller.request_id()).send() => sent,
+            error = give_up() => return Err(error),
+        };
         let failed = |error| Cause::WorkerFailed.because(format!("the worker did not answer ({})", root_cause(&error)));
-        sent.map(pass_unread).map_err(failed)
+        Ok(pass_unread(sent.map_err(failed)?, give_up))
     }
 }

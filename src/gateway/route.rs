@@ -65,6 +65,7 @@ impl Gateway {
                 format!("key `{}` may not use `{}`; add it to the key's `endpoints`", key.name, endpoint.name);
             return Err(Cause::KeyNotAllowed.because(message));
         }
+        self.check_serving()?;
         let demand = Demand { ticket: TicketId(rand::random()), key: key.name.clone(), cost: question.cost };
         let assignment = endpoint.acquire(&demand).await.map_err(|refusal| explain(refusal, endpoint))?;
         let (request_id, worker, ticket) = (caller.request_id(), assignment.worker.id.as_str(), demand.ticket);

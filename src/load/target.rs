@@ -69,7 +69,7 @@ impl Target {
                     };
                     let engine = Engine::new(http.clone(), settings);
                     // The run goes ahead regardless, so that its failures are counted and its file is written.
-                    let identity = engine.identify(None).await.unwrap_or_else(|error| {
+                    let identity = engine.identify(None, None).await.unwrap_or_else(|error| {
                         if backend.is_none() {
                             tracing::warn!("the engine at {url} {error}; assuming --backend openai");
                         }

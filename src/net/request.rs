@@ -1,6 +1,10 @@
 //! Reads the parts of a request, within bounds.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
+};
 
 use axum::body::{Body, HttpBody};
 use bytes::{Bytes, BytesMut};
@@ -9,13 +13,18 @@ use http::{
     HeaderMap, HeaderValue,
     header::{AUTHORIZATION, EXPECT},
 };
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::REQUEST_ID;
 use crate::wire::error::{ApiError, Cause};
 
-/// The longest pause inside a body.
+/// A body gets this long, and a second more for each `SMALL` that has come.
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+const SMALL: usize = 64 << 10;
+/// A ticket may be anywhere in a body, so strangers' bodies are read too. Large ones share this much memory, and small
+/// ones are not counted, so that a flood of the first cannot lock out the second.
+const UPLOAD_BUDGET: usize = 256 << 20;
+static UPLOADING: AtomicUsize = AtomicUsize::new(0);
 /// How long a refused body is read and thrown away. Closing at once would reset the connection, and many clients,
 /// still writing, would never see the refusal.
 const LINGER: Duration = Duration::from_secs(2);
@@ -55,13 +64,18 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
 pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<Bytes, ApiError> {
     let announced_too_much = body.size_hint().lower() > limit as u64;
     let mut chunks = body.into_data_stream();
-    let mut whole = BytesMut::new();
+    let (mut whole, mut share, began) = (BytesMut::new(), UploadShare(0), Instant::now());
     while !announced_too_much && whole.len() <= limit {
-        match timeout(BODY_TIMEOUT, chunks.next()).await {
+        if whole.len() > SMALL && !share.grow_to(whole.len()) {
+            let message = "too many large bodies are being uploaded at once; try again";
+            return Err(Cause::WorkerBusy.because(message).retry_after(LINGER));
+        }
+        let deadline = began + BODY_TIMEOUT + Duration::from_secs((whole.len() / SMALL) as u64);
+        match timeout_at(deadline, chunks.next()).await {
             Ok(None) => return Ok(whole.freeze()),
             Ok(Some(Ok(chunk))) => whole.extend_from_slice(&chunk),
             Ok(Some(Err(_))) => return Err(Cause::InvalidRequest.because("the request's body was cut short")),
-            Err(_) => return Err(Cause::RequestTimeout.because(format!("the body stopped for {BODY_TIMEOUT:?}"))),
+            Err(_) => return Err(Cause::RequestTimeout.because("the body came too slowly; the least is 64 KiB/s")),
         }
     }
     // A client that asked for leave to send has sent nothing, and reading would give it that leave.
@@ -70,4 +84,43 @@ pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<
     }
     let limit = bytesize::ByteSize(limit as u64);
     Err(Cause::TooLarge.because(format!("the body is larger than the limit of {limit}; send less, or raise [limits]")))
+}
+
+/// One body's part of [`UPLOADING`].
+struct UploadShare(usize);
+
+impl UploadShare {
+    /// Whether the other uploads leave room for this one.
+    fn grow_to(&mut self, size: usize) -> bool {
+        let own = std::mem::replace(&mut self.0, size);
+        UPLOADING.fetch_add(size - own, Ordering::Relaxed) - own < UPLOAD_BUDGET
+    }
+}
+
+impl Drop for UploadShare {
+    fn drop(&mut self) {
+        UPLOADING.fetch_sub(self.0, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, stream};
+
+    use super::*;
+
+    async fn read(size: usize, finishes: bool) -> Result<usize, Cause> {
+        let start = stream::iter([Ok::<_, ApiError>(vec![0; size])]);
+        let body = Body::from_stream(start.chain(stream::pending().take(usize::from(!finishes))));
+        read_body(&HeaderMap::new(), body, 1 << 30).await.map(|body| body.len()).map_err(|error| error.cause)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn unfinished_uploads_hold_bounded_memory_for_a_bounded_time() {
+        let mut stalled = Box::pin(read(UPLOAD_BUDGET, false));
+        assert_eq!((&mut stalled).now_or_never(), None);
+        assert_eq!((read(SMALL + 1, true).await, read(SMALL, true).await), (Err(Cause::WorkerBusy), Ok(SMALL)));
+        assert_eq!(stalled.await, Err(Cause::RequestTimeout));
+        assert_eq!(read(SMALL + 1, true).await, Ok(SMALL + 1));
+    }
 }

@@ -59,6 +59,8 @@ pub enum ProbeError {
     NotReady(CallError),
     #[error("answers, but not like an engine that usher knows; check the URL, or name its backend")]
     Unknown,
+    #[error("answers, but has no health route; check the URL and the backend")]
+    NoHealthRoute,
 }
 
 impl From<CallError> for ProbeError {
@@ -81,8 +83,9 @@ impl Engine {
         &self.settings.url
     }
 
-    /// Asks the engine for whatever the settings leave open. Of several models, `preferred` is taken if it is there.
-    pub async fn identify(&self, preferred: Option<&str>) -> Result<Identity, ProbeError> {
+    /// Asks the engine for whatever the settings, and then `backend`, leave open.
+    /// Of several models, `preferred` is taken if it is there.
+    pub async fn identify(&self, preferred: Option<&str>, backend: Option<Backend>) -> Result<Identity, ProbeError> {
         let has_health = if_served(self.check("/health").await)?.is_some();
         let models = self.ask("/v1/models").await?;
         let listed = models["data"].as_array().map(Vec::as_slice).unwrap_or_default();
@@ -92,7 +95,7 @@ impl Engine {
         let (detected, about) = match card["owned_by"].as_str() {
             Some("llamacpp") => (Some(Backend::LlamaCpp), self.ask("/props").await?),
             Some("vllm") => (Some(Backend::Vllm), Value::Null),
-            _ => match self.ask("/info").await? {
+            _ => match self.ask("/info").await.unwrap_or_default() {
                 info if info["max_concurrent_requests"].is_u64() => (Some(Backend::Tgi), info),
                 _ => (models["data"].is_array().then_some(Backend::OpenAi), Value::Null),
             },
@@ -102,10 +105,10 @@ impl Engine {
         let model = card["id"].as_str().or(about["model_id"].as_str()).map(String::from);
         let health_path = if has_health { Some("/health") } else { models["data"].is_array().then_some("/v1/models") };
         Ok(Identity {
-            backend: self.settings.backend.or(detected).filter(|_| health_path.is_some()).ok_or(ProbeError::Unknown)?,
+            backend: self.settings.backend.or(backend).or(detected).ok_or(ProbeError::Unknown)?,
             model: self.settings.model.clone().or(model),
             slots: self.settings.slots.or(slots),
-            health_path,
+            health_path: Some(health_path.ok_or(ProbeError::NoHealthRoute)?),
             closes_after_stream: detected == Some(Backend::LlamaCpp),
         })
     }

@@ -29,18 +29,22 @@ pub struct Exchange {
     pub reader: Reader,
     pub terms: Terms,
     prompt_estimate: u32,
-    /// `None` for a plain reply, whose silence is the whole generation.
-    patience: Option<Duration>,
+    patience: Duration,
 }
 
 impl Exchange {
     pub async fn open(mut lease: Lease, identity: &Identity, call: &Call) -> Result<Self, ApiError> {
         let terms = lease.relay.terms();
-        let patience = call.stream.then_some(terms.stall_timeout);
+        let patience = terms.patience(call.stream);
         let request = lease.relay.engine.post(identity, call.path, call.body.clone(), call.stream);
-        let sent = within(patience, request.header(REQUEST_ID, lease.caller.request_id()).send()).await;
+        let sent = timeout(patience, request.header(REQUEST_ID, lease.caller.request_id()).send()).await;
         let upstream = judge(&mut lease, sent, "did not answer")?;
-        let reader = Reader::new(call.dialect, call.stream, upstream.headers(), terms.max_event);
+        let limit = if call.stream { terms.max_event } else { terms.max_event.max(terms.max_body) };
+        let reader = Reader::new(call.dialect, call.stream, upstream.headers(), limit);
+        if upstream.status().is_success() {
+            // In case the reply is left early, or cannot be read.
+            lease.note_counts(reader.prompt_tokens(call.prompt_estimate), None, reader.output_tokens());
+        }
         Ok(Self { upstream, lease, reader, terms, prompt_estimate: call.prompt_estimate, patience })
     }
 
@@ -49,7 +53,7 @@ impl Exchange {
         if self.reader.has_ended() {
             return Ok(timeout(EPILOGUE, self.upstream.chunk()).await.ok().and_then(Result::ok).flatten());
         }
-        let read = within(self.patience, self.upstream.chunk()).await;
+        let read = timeout(self.patience, self.upstream.chunk()).await;
         judge(&mut self.lease, read, "broke off its reply")
     }
 
@@ -69,14 +73,9 @@ impl Exchange {
     }
 
     pub fn fail(&mut self, error: ReplyError) -> ApiError {
-        self.lease.fail(Cause::WorkerFailed.because(error.to_string()))
-    }
-}
-
-async fn within<T>(patience: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Elapsed> {
-    match patience {
-        Some(patience) => timeout(patience, work).await,
-        None => Ok(work.await),
+        let cause =
+            if let ReplyError::Refused(status, _) = error { Cause::EngineRefused(status) } else { Cause::WorkerFailed };
+        self.lease.fail(cause.because(error.to_string()))
     }
 }
 

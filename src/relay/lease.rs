@@ -71,7 +71,11 @@ impl Lease {
     }
 
     pub fn fail(&mut self, error: ApiError) -> ApiError {
-        self.settle(outcome_of(&error));
+        let outcome = outcome_of(&error);
+        if outcome == Outcome::Failed {
+            tracing::warn!(request_id = self.caller.request_id(), "{error}");
+        }
+        self.settle(outcome);
         error
     }
 

@@ -116,7 +116,12 @@ impl Relay {
     }
 
     pub fn set_terms(&self, terms: Terms) {
-        self.state.lock().terms = terms;
+        self.change(|state| {
+            if std::mem::replace(&mut state.terms, terms).backend != terms.backend {
+                state.health = Health::starting("the engine is being looked at again, with the endpoint's backend");
+            }
+        });
+        self.probe_now.notify_one();
     }
 
     pub fn enter(&self, phase: Phase) {

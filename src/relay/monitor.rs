@@ -20,28 +20,35 @@ impl Relay {
             let began = Instant::now();
             self.output_seen.store(false, Ordering::Relaxed);
             // After any failure the engine is identified anew, since it may come back with another model.
-            let result = match trusted.clone() {
+            let (was_ready, backend) = (self.is_healthy(), self.terms().backend);
+            let result = match trusted.filter(|_| was_ready) {
                 Some(identity) => match self.engine.probe(&identity).await {
                     Err(ProbeError::TimedOut) if self.output_seen.load(Ordering::Relaxed) => Ok(identity),
                     result => result.map(|()| identity),
                 },
-                None => match (self.engine.identify(Some(&self.endpoint)).await, self.identity()) {
+                None => match (self.engine.identify(Some(&self.endpoint), backend).await, self.identity()) {
                     (Err(ProbeError::TimedOut), Ok(known)) if self.output_seen.load(Ordering::Relaxed) => Ok(known),
                     (result, _) => result.map(Arc::new),
                 },
             };
             trusted = result.as_ref().ok().cloned();
-            self.observe(result);
+            if self.terms().backend == backend {
+                self.observe(result);
+            }
 
             let interval = self.terms().probe_interval;
             sleep_until(began + interval.min(EAGER_INTERVAL)).await;
-            if trusted.is_some() && self.state.lock().health.condition().is_ready() {
+            if trusted.is_some() && self.is_healthy() {
                 tokio::select! {
                     () = sleep_until(began + interval) => {}
                     () = self.probe_now.notified() => {}
                 }
             }
         }
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.state.lock().health.condition().is_ready()
     }
 
     fn observe(&self, result: Result<Arc<Identity>, ProbeError>) {

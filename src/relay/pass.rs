@@ -32,13 +32,25 @@ pub fn respond(mut exchange: Exchange) -> Response {
     (status, headers, honest_body(chunks, is_sse)).into_response()
 }
 
-/// Hands on a sidecar's reply, which that sidecar has metered already.
-pub fn pass_unread(upstream: reqwest::Response) -> Response {
+/// Hands on a sidecar's reply, which that sidecar has metered already. `give_up` times each wait for it.
+pub fn pass_unread<F>(upstream: reqwest::Response, give_up: impl Fn() -> F + Send + 'static) -> Response
+where
+    F: Future<Output = ApiError> + Send + 'static,
+{
     let (status, headers) = head_of(&upstream);
     let is_sse = is_event_stream(&headers);
-    let chunks = try_unfold(upstream, async |mut upstream| match upstream.chunk().await {
-        Ok(chunk) => Ok(chunk.map(|chunk| (chunk, upstream))),
-        Err(error) => Err(Cause::WorkerFailed.because(format!("the worker broke off ({})", root_cause(&error)))),
+    let chunks = try_unfold(upstream, move |mut upstream| {
+        let give_up = give_up();
+        async move {
+            let chunk = tokio::select! {
+                biased;
+                chunk = upstream.chunk() => chunk,
+                error = give_up => return Err(error),
+            };
+            let broke_off =
+                |error| Cause::WorkerFailed.because(format!("the worker broke off ({})", root_cause(&error)));
+            Ok(chunk.map_err(broke_off)?.map(|chunk| (chunk, upstream)))
+        }
     });
     (status, headers, honest_body(chunks, is_sse)).into_response()
 }
@@ -56,11 +68,11 @@ impl Passage {
             match self.meter(chunk.as_deref()) {
                 Ok(()) => {}
                 Err(error @ ReplyError::Unfinished) => return Err(self.exchange.fail(error)),
+                Err(ReplyError::Malformed(_) | ReplyError::TooLarge(_)) => self.metering = false,
+                // The engine's own error event goes to the client as it is.
                 Err(error) => {
                     self.metering = false;
-                    if matches!(error, ReplyError::Engine(_)) {
-                        self.exchange.lease.settle(Outcome::Failed);
-                    }
+                    self.exchange.fail(error);
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! What a gateway keeps between starts, in SQLite.
 
 use std::{
-    fs::{OpenOptions, Permissions},
+    fs::{File, OpenOptions, Permissions},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::Path,
 };
@@ -16,6 +16,8 @@ use sqlx::{
 
 pub struct Store {
     connection: SqliteConnection,
+    /// Outlives the connection: closing any handle to a file drops the locks that SQLite holds on it.
+    _file: File,
 }
 
 impl Store {
@@ -23,6 +25,8 @@ impl Store {
     pub async fn open(path: &Path) -> anyhow::Result<Self> {
         // SQLite would make the file readable by all. It gives its journal files the mode of the main one.
         let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+        // Two gateways that start together would both run the migrations.
+        file.lock()?;
         let options = SqliteConnectOptions::new().filename(path).journal_mode(SqliteJournalMode::Wal);
         let mut connection = SqliteConnection::connect_with(&options)
             .await
@@ -31,7 +35,7 @@ impl Store {
             file.set_permissions(Permissions::from_mode(0o600)).context("other users can read it")?;
         }
         match sqlx::migrate!("src/store/migrations").run(&mut connection).await {
-            Ok(()) => Ok(Self { connection }),
+            Ok(()) => Ok(file.unlock().map(|()| Self { connection, _file: file })?),
             Err(MigrateError::VersionMissing(_)) => bail!("a later release of usher has upgraded it"),
             Err(error) => bail!("{error}"),
         }

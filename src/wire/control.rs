@@ -12,7 +12,7 @@ use super::{
     secret::Secret,
     status::{Condition, EngineFacts},
 };
-use crate::ticket::KeySet;
+use crate::{dialect::Backend, ticket::KeySet};
 
 pub const PROTOCOL: u32 = 1;
 pub const JOIN_PATH: &str = "/workers/join";
@@ -69,6 +69,21 @@ pub struct Terms {
     pub probe_interval: Duration,
     pub max_body: usize,
     pub max_event: usize,
+    /// For a worker that names none.
+    #[serde(default, deserialize_with = "known_backend")]
+    pub backend: Option<Backend>,
+}
+
+/// A backend from a later release is left to detection.
+fn known_backend<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Backend>, D::Error> {
+    Ok(Option::<String>::deserialize(deserializer)?.and_then(|name| name.parse().ok()))
+}
+
+impl Terms {
+    /// How long an engine may be silent. On a plain request, that silence is the whole generation.
+    pub fn patience(&self, streamed: bool) -> Duration {
+        if streamed { self.stall_timeout } else { self.stall_timeout.max(Duration::from_secs(3600)) }
+    }
 }
 
 impl Default for Terms {
@@ -80,6 +95,7 @@ impl Default for Terms {
             probe_interval: Duration::from_secs(1),
             max_body: 32 << 20,
             max_event: 8 << 20,
+            backend: None,
         }
     }
 }

@@ -1,10 +1,9 @@
 //! Starts the engine, starts it again when it exits, and stops it last of all.
 
 use std::{
-    convert::Infallible,
     ffi::OsString,
-    os::unix::process::CommandExt,
-    process::Stdio,
+    os::unix::process::ExitStatusExt,
+    process::{ExitCode, Stdio},
     time::{Duration, Instant},
 };
 
@@ -15,6 +14,7 @@ use nix::{
 };
 use tokio::{
     process::Command,
+    signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
@@ -60,7 +60,7 @@ impl EngineCommand {
 
             let Some(status) = stop.run_until_cancelled(child.wait()).await else {
                 group.signal(Signal::SIGTERM);
-                if timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
+                if timeout(STOP_TIMEOUT, async { tokio::join!(child.wait(), group.emptied()) }).await.is_err() {
                     tracing::warn!("the engine has not stopped {STOP_TIMEOUT:?} after SIGTERM; killing it");
                 }
                 return Ok(());
@@ -84,6 +84,13 @@ impl EngineCommand {
 struct Group(Option<Pid>);
 
 impl Group {
+    /// A wrapper script goes at once, and the engine that it started may still be cleaning up.
+    async fn emptied(&self) {
+        while self.0.is_some_and(|group| killpg(group, None).is_ok()) {
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
     fn signal(&self, signal: Signal) {
         // It fails when the group is empty, which is the aim.
         let _ = self.0.map(|group| killpg(group, signal));
@@ -96,13 +103,27 @@ impl Drop for Group {
     }
 }
 
-/// Becomes the engine, having asked Linux to stop it when the sidecar dies, even by `kill -9`.
+/// Runs the engine, and stops its whole process group if the sidecar dies, even by `kill -9`.
 ///
-/// Doing that between fork and exec would take `unsafe`, so the sidecar starts its engine through this subcommand.
-pub fn tether(words: &[OsString]) -> anyhow::Result<Infallible> {
+/// A killed sidecar can do nothing, so it starts its engine through this subcommand, which Linux tells with a SIGHUP.
+pub async fn tether(words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (program, arguments) = words.split_first().context("there is no command to run")?;
+    // SIGTERM is for the engine, and this process stays to pass its exit status on.
+    let (mut orphaned, _term) = (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?);
     #[cfg(target_os = "linux")]
-    nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?;
-    let error = std::process::Command::new(program).args(arguments).exec();
-    bail!("cannot run `{}`: {error}", program.display())
+    nix::sys::prctl::set_pdeathsig(Signal::SIGHUP)?;
+    let mut engine =
+        Command::new(program).args(arguments).spawn().with_context(|| format!("cannot run {program:?}"))?;
+    tokio::select! {
+        status = engine.wait() => {
+            let status = status?;
+            Ok(ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8))
+        }
+        _ = orphaned.recv() => {
+            let group = Group(Some(Pid::this()));
+            group.signal(Signal::SIGTERM);
+            let _ = timeout(STOP_TIMEOUT, engine.wait()).await;
+            Ok(ExitCode::FAILURE)
+        }
+    }
 }

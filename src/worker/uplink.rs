@@ -26,6 +26,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Default)]
 pub struct Link {
     keys: Option<KeySet>,
+    has_refused: bool,
     /// Its last word, while it answers.
     standing: Option<(WorkerState, u32)>,
 }
@@ -54,7 +55,7 @@ impl<'a> Uplink<'a> {
         Self { sidecar, index, gateway, reporter, welcome: None, clock_trouble: None, said: String::new() }
     }
 
-    /// Returns only if a gateway turns down a sidecar that none has ever accepted, since waiting will not mend that.
+    /// Returns only if every gateway turns down a sidecar that none has ever accepted, since waiting will not mend that.
     /// One that has been serving goes on: it may have streams open, and the mistake may be the gateway's.
     pub async fn keep_up(&mut self) -> anyhow::Result<()> {
         loop {
@@ -73,7 +74,8 @@ impl<'a> Uplink<'a> {
                 }
                 CallError::Refused { status, code: Some(_), message } => {
                     let refusal = format!("the gateway at {gateway} refused this worker: {message}");
-                    if status.is_client_error() && self.sidecar.links.borrow().iter().all(|link| link.keys.is_none()) {
+                    self.sidecar.links.send_modify(|links| links[self.index].has_refused = status.is_client_error());
+                    if self.sidecar.links.borrow().iter().all(|link| link.has_refused && link.keys.is_none()) {
                         bail!(refusal);
                     }
                     self.warn(refusal);

@@ -93,7 +93,8 @@ async fn a_caller_waits_for_a_slot_and_one_that_leaves_holds_nothing() {
     let running = in_background(spend(&gateway.ticket().await, "/generate_stream", &tgi(1)));
     engine.until("open", 1).await;
 
-    let leaver = tokio::spawn(gateway.ask().send());
+    let ask = gateway.ask();
+    let leaver = tokio::spawn(async move { while ask.try_clone().unwrap().send().await.is_ok() {} });
     gateway.until_metric("usher_queue_depth{endpoint=\"llm\"} 1").await;
     leaver.abort();
     gateway.until_metric("usher_queue_depth{endpoint=\"llm\"} 0").await;

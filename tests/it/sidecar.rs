@@ -226,6 +226,7 @@ async fn a_sidecar_starts_its_engine_restarts_it_and_takes_it_along() {
     sidecar.process.says("starting it again").await;
     eventually("it is back", async || sidecar.process.output().matches("the simulated engine is up").count() == 2)
         .await;
+    gateway.until_ready(1).await;
     assert_eq!(status_of(spend(&gateway.ticket().await, "/generate", &tgi(1))).await, 200);
 
     sidecar.process.signal(Signal::SIGTERM);

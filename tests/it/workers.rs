@@ -105,7 +105,7 @@ async fn a_worker_that_cannot_be_reached_is_named_with_the_fix_on_both_sides() {
         let lost = Sidecar::start(&gateway.url, &engine.url, &format!("--name b --advertise {advertised}"));
         for process in [&lost.process, &gateway.process] {
             process.says(words).await;
-            process.says("--advertise").await;
+            assert!(process.output().lines().any(|line| line.contains(words) && line.contains("--advertise")));
         }
         gateway.until("state", &["ready", "unhealthy"]).await;
         lost.process.signal(Signal::SIGTERM);
@@ -144,4 +144,46 @@ async fn only_a_worker_itself_can_speak_for_it() {
     assert_refused(post(&format!("/workers/{}/report", id.as_str().unwrap()), json!({})), 401, "does not know").await;
     assert_refused(post("/workers/join", join(2)), 409, "another worker has this id").await;
     assert_refused(post("/workers/join", join(3)), 400, "upgrade the older one").await;
+}
+
+#[tokio::test]
+async fn a_sidecar_takes_the_endpoints_backend_unless_it_names_its_own() {
+    let (engine, gateway) = tokio::join!(Engine::start(""), Gateway::start("backend = 'openai-chat'"));
+    let _sidecars =
+        ["--name a", "--name b --backend tgi"].map(|flags| Sidecar::start(&gateway.url, &engine.url, flags));
+    gateway.until_ready(2).await;
+    let engines = gateway.workers("engine").await;
+    assert_eq!([&engines[0]["backend"], &engines[1]["backend"]], ["openai-chat", "tgi"]);
+}
+
+#[tokio::test]
+async fn one_gateways_refusal_does_not_keep_a_sidecar_from_another() {
+    let (strict, late) =
+        (Gateway::start_at(own_address(), "worker_networks = ['10.0.0.0/8']", "").await, own_address());
+    let engine = Engine::start("").await;
+    let sidecar = Sidecar::start(&format!("{} {late}", strict.url), &engine.url, "");
+    sidecar.process.says("refused this worker").await;
+    Gateway::start_at(late, "", "").await.until_ready(1).await;
+}
+
+#[tokio::test]
+async fn a_frozen_relayed_sidecar_gives_504() {
+    let engine = Engine::start("").await;
+    let (gateway, sidecar) =
+        Way::RelayedSidecar.to(&engine.url, "stall_timeout = '100ms'\nmax_queue_time = '0s'").await;
+    let ticket = gateway.ticket().await;
+    sidecar.as_ref().unwrap().process.signal(Signal::SIGSTOP);
+    assert_refused(spend(&ticket, "/generate_stream", &tgi(1)), 504, "stopped answering").await;
+}
+
+#[tokio::test]
+async fn a_stopping_gateway_honours_its_relay_tickets_and_issues_no_more() {
+    let engine = Engine::start("").await;
+    let (mut gateway, _) = Way::Bare.to(&engine.url, "ticket_hold = '1m'").await;
+    let ticket = gateway.ticket().await;
+    gateway.process.signal(Signal::SIGTERM);
+    eventually("it is not ready", async || status_of(HTTP.get(format!("{}/readyz", gateway.url))).await == 503).await;
+    assert_refused(gateway.ask(), 503, "shutting down").await;
+    assert!(in_background(spend(&ticket, "/generate_stream", &tgi(30))).await.unwrap().1);
+    assert_eq!(gateway.process.exit_code().await, Some(0));
 }

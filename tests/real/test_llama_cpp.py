@@ -45,7 +45,7 @@ def spend(pool, path, body, **options):
 @pytest.mark.parametrize("backend", ["llama-cpp", "openai", "openai-chat", "vllm"])
 def test_each_backend_translates_text_and_refusals(pool, llamas, backend):
     pool.add_worker(llamas[0], "--backend", backend)
-    body = {"inputs": "What is the capital of France?", "parameters": {"max_new_tokens": 8}}
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 8}}
     whole = spend(pool, "/generate", body).json()
     lines = spend(pool, "/generate_stream", body).content.splitlines()
     events = [json.loads(line.removeprefix(b"data:")) for line in lines if line]

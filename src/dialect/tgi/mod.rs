@@ -4,7 +4,7 @@
 
 pub mod serve;
 
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -69,6 +69,7 @@ struct Reply {
     generated_text: Option<String>,
     details: Option<Details>,
     error: Option<Value>,
+    error_type: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -94,7 +95,11 @@ struct Details {
 impl Reply {
     fn read(bytes: &[u8]) -> Result<(Self, Frame), ReplyError> {
         let mut reply: Self = parse(bytes)?;
-        no_error(reply.error.take())?;
+        no_error(reply.error.take()).map_err(|error| match (error, reply.error_type.as_deref()) {
+            (ReplyError::Engine(why), Some("validation")) => ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, why),
+            (ReplyError::Engine(why), Some("overloaded")) => ReplyError::Refused(StatusCode::TOO_MANY_REQUESTS, why),
+            (error, _) => error,
+        })?;
         let details = reply.details.take().unwrap_or_default();
         let prompt = details.input_length.or(details.prompt_tokens);
         let usage = Usage { prompt, cached: None, output: details.generated_tokens };
