@@ -10,15 +10,18 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    load::{any_succeeded, measure},
+    load::{Terminal, any_succeeded},
     serve::things_to_try,
     status,
 };
 use crate::{
     config::{Config, Endpoint, EngineSettings, Key, values},
-    dialect::Options,
     gateway::{Gateway, Server},
-    load::{Destination, Pace, Plan, Prompts, Target},
+    load::{
+        Arrivals, Pace, Plan, Run,
+        target::{Destination, Manner, Target},
+        workload::{Lengths, Prompts, Workload},
+    },
     net::server::Listener,
     sim::{self, Hardware},
     wire::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
@@ -29,7 +32,8 @@ use crate::{
 const DEMO: &str = "demo";
 /// Name, speed, and dollars per hour.
 const WORKERS: [(&str, f64, f64); 3] = [("fast", 2.0, 2.50), ("medium", 1.0, 0.80), ("slow", 0.6, 0.35)];
-const LOAD: Pace = Pace { rate: None, concurrency: Some(32), requests: None, duration: Some(Duration::from_secs(10)) };
+const LOAD: Pace =
+    Pace { arrivals: Arrivals::CLOSED, concurrency: Some(32), requests: None, duration: Some(Duration::from_secs(10)) };
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,20 +84,15 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     }
 
     say!("Measuring the pool for 10 s. Each request gets a signed ticket from /route/ and streams from its worker.\n");
-    let options = Options::default();
     let destination = Destination::Gateway { url: url.clone(), endpoint: DEMO.into(), api_key: key };
-    let plan = Plan {
-        target: Target::prepare(destination, None, None, &options).await?,
-        stages: vec![LOAD],
-        prompts: Prompts::MadeUp { tokens: 64 },
-        max_tokens: 64,
-        options,
-        stream: true,
-        warmup: 0,
-        timeout: Duration::from_secs(60),
-        seed: 0,
-    };
-    any_succeeded(&measure(&Arc::new(plan), &stop).await)?;
+    let prompts = Prompts::MadeUp { lengths: Lengths::Fixed(64), prefixes: 0, prefix_tokens: 0 };
+    let (plan, terminal) = (Arc::new(Plan::new(Workload::new(prompts, None), 0)), Arc::new(Terminal::new()));
+    let sender = Arc::new(Target::prepare(destination, Manner::default()).await?);
+    let stages = Run { plan, sender, observer: terminal.clone(), label: String::new(), stop: stop.clone() }
+        .stages(&[LOAD], 0)
+        .await;
+    terminal.finish()?;
+    any_succeeded(&stages)?;
     // The last reports are a few milliseconds behind the last tokens.
     sleep(Duration::from_millis(100)).await;
     say!("What the gateway has learned of them:\n{}\n", status::render(&gateway.status()));

@@ -13,7 +13,6 @@ mod demo;
 mod engine;
 mod load;
 mod parsers;
-mod progress;
 mod serve;
 mod signals;
 mod status;

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use super::parsers::discreet;
 use crate::{
     config::{EngineSettings, values},
-    dialect::Backend,
+    dialect::{Backend, StreamText},
     wire::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
     worker::{self, EngineCommand, Settings},
 };
@@ -56,6 +56,12 @@ pub struct Args {
     /// The engine's name for its model [default: detected]
     #[arg(long, help_heading = ENGINE)]
     model: Option<String>,
+    /// delta or cumulative, for a Triton or SGLang server that was set to the other one
+    #[arg(long, value_name = "MODE", help_heading = ENGINE)]
+    stream_text: Option<StreamText>,
+    /// oobabooga's WebSocket server [default: five ports above --engine]
+    #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>(), help_heading = ENGINE)]
+    stream_url: Option<BaseUrl>,
     /// The engine's own API key
     #[arg(long, env = "USHER_ENGINE_KEY", hide_env_values = true, value_name = "KEY", value_parser = discreet::<Secret>(), help_heading = ENGINE)]
     engine_key: Option<Secret>,
@@ -76,8 +82,17 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     let Args {
         name, gateways, endpoint, join_token, listen, advertise, relay, price, static_token, drain_timeout, ..
     } = args;
-    let Args { engine_key: key, backend, model, slots, max_waiting, .. } = args;
-    let engine = EngineSettings { url: args.engine.engine_root(), key, backend, model, slots, max_waiting };
+    let Args { engine_key: key, backend, model, slots, stream_text, stream_url, max_waiting, .. } = args;
+    let engine = EngineSettings {
+        url: args.engine.engine_root(),
+        key,
+        backend,
+        model,
+        slots,
+        stream_text,
+        stream_url,
+        max_waiting,
+    };
     let settings = Settings {
         name,
         gateways,

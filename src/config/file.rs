@@ -60,6 +60,8 @@ struct EndpointTable {
     name: Scalar,
     backend: Option<Scalar>,
     join_token: Option<Scalar>,
+    #[serde(default)]
+    hide_prices: bool,
     policy: Option<Scalar>,
     latency_target: Option<Scalar>,
     ticket_ttl: Option<Scalar>,
@@ -83,6 +85,8 @@ struct WorkerTable {
     backend: Option<Scalar>,
     model: Option<Scalar>,
     engine_key: Option<Scalar>,
+    stream_text: Option<Scalar>,
+    stream_url: Option<Scalar>,
 }
 
 /// Reads an optional key with a parser, naming the key in the refusal.
@@ -170,6 +174,8 @@ impl EndpointTable {
         table.name.claim(&mut taken.endpoints, endpoint.name.clone(), "another endpoint has this name")?;
         endpoint.join_token = read!(table.join_token, Secret::from_str).map(|token| token.digest());
 
+        endpoint.hide_prices = table.hide_prices;
+
         let Endpoint { scheduling, terms, .. } = &mut endpoint;
         let at_least = |floor: std::time::Duration| {
             move |text: &str| {
@@ -198,6 +204,8 @@ impl EndpointTable {
             engine.key = read!(worker.engine_key, Secret::from_str);
             engine.backend = read!(worker.backend, str::parse);
             engine.model = read!(worker.model, String::from_str);
+            engine.stream_text = read!(worker.stream_text, str::parse);
+            engine.stream_url = read!(worker.stream_url, BaseUrl::from_str);
             engine.slots = read!(worker.slots, values::positive_count);
             read!(worker.max_waiting, values::count => engine.max_waiting);
             let id = read!(worker.name, str::parse).unwrap_or_else(|| endpoint.next_worker_id());

@@ -9,7 +9,7 @@ use std::{net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duratio
 
 pub use self::{allow_list::AllowList, file::parse};
 use crate::{
-    dialect::Backend,
+    dialect::{Backend, StreamText},
     wire::{
         base_url::BaseUrl,
         choice::choose,
@@ -103,6 +103,8 @@ pub struct Endpoint {
     pub name: Arc<str>,
     /// `None` lets no sidecar join.
     pub join_token: Option<Digest>,
+    /// Keeps workers' prices out of tickets.
+    pub hide_prices: bool,
     pub scheduling: Scheduling,
     pub terms: Terms,
     pub workers: Vec<BareWorker>,
@@ -110,7 +112,14 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn new(name: Arc<str>) -> Self {
-        Self { name, join_token: None, scheduling: Scheduling::default(), terms: Terms::default(), workers: Vec::new() }
+        Self {
+            name,
+            join_token: None,
+            hide_prices: false,
+            scheduling: Scheduling::default(),
+            terms: Terms::default(),
+            workers: Vec::new(),
+        }
     }
 
     /// The name of the next bare worker, if it is given none.
@@ -188,6 +197,9 @@ pub struct EngineSettings {
     pub backend: Option<Backend>,
     pub model: Option<String>,
     pub slots: Option<u32>,
+    pub stream_text: Option<StreamText>,
+    /// Where oobabooga streams.
+    pub stream_url: Option<BaseUrl>,
     /// How many requests are held beyond the slots.
     pub max_waiting: u32,
 }
@@ -197,7 +209,16 @@ impl EngineSettings {
 
     pub fn at(url: &BaseUrl) -> Self {
         let max_waiting = Self::DEFAULT_MAX_WAITING;
-        Self { url: url.engine_root(), key: None, backend: None, model: None, slots: None, max_waiting }
+        Self {
+            url: url.engine_root(),
+            key: None,
+            backend: None,
+            model: None,
+            slots: None,
+            stream_text: None,
+            stream_url: None,
+            max_waiting,
+        }
     }
 }
 

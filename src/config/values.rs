@@ -63,6 +63,17 @@ pub fn positive_number(text: &str) -> Result<f64, String> {
     number.ok_or_else(|| "must be a number above 0, like 2.5".into())
 }
 
+pub fn number_in(text: &str, range: std::ops::RangeInclusive<f64>) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("must be a number from {} to {}", range.start(), range.end()))
+}
+
+/// `95%`, as a share. The sign is needed, since a bare 0.5 could be either.
+pub fn percent(text: &str) -> Result<f64, String> {
+    let percent = text.trim().strip_suffix('%').and_then(|number| number_in(number, 0.0..=100.0).ok());
+    percent.map(|percent| percent / 100.0).ok_or_else(|| "must be from 0% to 100%, with the sign".into())
+}
+
 /// `64KiB`, `32 MB`, or a bare number of bytes.
 pub fn size(text: &str) -> Result<usize, String> {
     let size = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.as_u64());

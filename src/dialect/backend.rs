@@ -1,13 +1,20 @@
 //! The kinds of engine, by name, and the routes of each that clients may reach.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr};
 
 use super::{
     Dialect, Generator,
+    deepspeed_mii::DeepSpeedMii,
+    fastchat::FastChat,
     llama_cpp::LlamaCpp,
+    lorax::LORAX,
+    ooba::Ooba,
     opaque::Opaque,
     openai::{Chat, Completions},
-    tgi::{STREAM_PATH, Tgi},
+    sglang::Sglang,
+    tensorrt_llm::TensorRtLlm,
+    tgi::Tgi,
+    vllm_legacy::VllmLegacy,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,20 +22,55 @@ pub enum Backend {
     OpenAi,
     OpenAiChat,
     Vllm,
+    VllmLegacy,
     Tgi,
+    Lorax,
+    FastChat,
+    TensorRtLlm,
+    DeepSpeedMii,
+    Ooba,
+    Sglang,
     LlamaCpp,
 }
 
 impl Backend {
-    pub const ALL: [Self; 5] = [Self::OpenAi, Self::OpenAiChat, Self::Vllm, Self::Tgi, Self::LlamaCpp];
+    pub const ALL: [Self; 12] = {
+        use Backend::*;
+        [OpenAi, OpenAiChat, Vllm, VllmLegacy, Tgi, Lorax, FastChat, TensorRtLlm, DeepSpeedMii, Ooba, Sglang, LlamaCpp]
+    };
 
     pub fn name(self) -> &'static str {
         match self {
             Self::OpenAi => "openai",
             Self::OpenAiChat => "openai-chat",
             Self::Vllm => "vllm",
+            Self::VllmLegacy => "vllm-legacy",
             Self::Tgi => "tgi",
+            Self::Lorax => "lorax",
+            Self::FastChat => "fastchat",
+            Self::TensorRtLlm => "tensorrt-llm",
+            Self::DeepSpeedMii => "deepspeed-mii",
+            Self::Ooba => "ooba",
+            Self::Sglang => "sglang",
             Self::LlamaCpp => "llama-cpp",
+        }
+    }
+
+    /// Every dialect in which the engine writes text, its own first.
+    pub fn generators(self) -> &'static [&'static dyn Generator] {
+        match self {
+            Self::OpenAi => &[&Completions::OPENAI, &Chat],
+            Self::OpenAiChat => &[&Chat, &Completions::OPENAI],
+            Self::Vllm => &[&Completions::VLLM, &Chat],
+            Self::VllmLegacy => &[&VllmLegacy],
+            Self::Tgi => &[&Tgi::PLAIN, &Completions::OPENAI, &Chat],
+            Self::Lorax => &[&LORAX, &Completions::OPENAI, &Chat],
+            Self::FastChat => &[&FastChat],
+            Self::TensorRtLlm => &[&TensorRtLlm],
+            Self::DeepSpeedMii => &[&DeepSpeedMii],
+            Self::Ooba => &[&Ooba::Native],
+            Self::Sglang => &[&Sglang, &Completions::OPENAI, &Chat],
+            Self::LlamaCpp => &[&LlamaCpp, &Completions::OPENAI, &Chat],
         }
     }
 
@@ -37,30 +79,37 @@ impl Backend {
         self.generators()[0]
     }
 
-    /// Every dialect in which the engine writes text, its own first.
-    pub fn generators(self) -> &'static [&'static dyn Generator] {
-        match self {
-            Self::OpenAi | Self::Vllm => &[&Completions, &Chat],
-            Self::OpenAiChat => &[&Chat, &Completions],
-            Self::Tgi => &[&Tgi::PLAIN, &Completions, &Chat],
-            Self::LlamaCpp => &[&LlamaCpp, &Completions, &Chat],
-        }
+    /// The same, for a client that speaks to the engine's sidecar, which has no WebSocket.
+    pub fn via_sidecar(self) -> &'static dyn Generator {
+        if self == Self::Ooba { &Ooba::ViaSidecar } else { self.generator() }
     }
 
-    /// Whether a worker with some backend would take this path.
-    pub fn any_serves(path: &str) -> bool {
-        path == STREAM_PATH || Self::ALL.iter().any(|backend| backend.routes().any(|(known, _)| known == path))
+    pub fn is_openai_style(self) -> bool {
+        matches!(self, Self::OpenAi | Self::OpenAiChat | Self::Vllm | Self::Sglang | Self::LlamaCpp)
     }
 
     /// The allow-list of POST routes. Paths are exact, because engines keep admin routes under `/v1` too.
-    pub fn routes(self) -> impl Iterator<Item = (&'static str, &'static dyn Dialect)> {
-        let others: &[&str] = match self {
-            Self::OpenAi | Self::OpenAiChat | Self::Vllm => &["/v1/embeddings", "/v1/responses", "/v1/messages"],
-            Self::LlamaCpp => &["/v1/embeddings", "/v1/responses", "/v1/messages", "/infill"],
-            Self::Tgi => &[],
-        };
-        let generators = self.generators().iter().map(|&dialect| (dialect.path(false), dialect as &dyn Dialect));
-        generators.chain(others.iter().map(|&path| (path, &Opaque as &dyn Dialect)))
+    pub fn routes(self, model: Option<&str>) -> impl Iterator<Item = (Cow<'static, str>, &'static dyn Dialect)> {
+        let common: &[&str] =
+            if self.is_openai_style() { &["/v1/embeddings", "/v1/responses", "/v1/messages"] } else { &[] };
+        let others = common.iter().copied().chain((self == Self::LlamaCpp).then_some("/infill"));
+        let generators = self.generators().iter().flat_map(move |&dialect| {
+            let streamed = dialect.streams_by_path() && !dialect.streams_over_socket() && dialect.can_stream();
+            let paths =
+                [false].into_iter().chain(streamed.then_some(true)).map(move |stream| dialect.path(stream, model));
+            paths.map(move |path| (path, dialect as &dyn Dialect))
+        });
+        generators.chain(others.map(|path| (path.into(), &Opaque as &dyn Dialect)))
+    }
+
+    /// Whether a worker with some backend and model would take this path.
+    pub fn any_serves(path: &str) -> bool {
+        let in_triton = || Some(path.strip_prefix("/v2/models/")?.rsplit_once('/')?.0);
+        let model = path
+            .strip_prefix("/mii/")
+            .or_else(in_triton)
+            .filter(|model| !model.contains("..") && !model.contains(['%', '\\']));
+        Self::ALL.iter().any(|backend| backend.routes(model).any(|(known, _)| known == path))
     }
 }
 

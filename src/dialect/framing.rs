@@ -10,6 +10,8 @@ use crate::wire::object::to_json;
 pub enum Framing {
     /// Server-sent events; a frame is an event's data.
     Sse,
+    /// A frame ends with a NUL or a line feed, neither of which JSON holds raw.
+    Delimited,
     /// The whole body is one frame.
     Whole,
 }
@@ -52,6 +54,7 @@ impl Splitter {
     pub fn next(&mut self) -> Result<Option<BytesMut>, ReplyError> {
         let frame = match self.framing {
             Framing::Sse => self.next_event(),
+            Framing::Delimited => self.next_delimited(),
             Framing::Whole => (self.closed && !self.buffer.is_empty()).then(|| self.buffer.split()),
         };
         if frame.as_ref().map_or(self.event.len() + self.buffer.len(), BytesMut::len) > self.limit {
@@ -74,8 +77,19 @@ impl Splitter {
         (self.closed && !self.event.is_empty()).then(|| self.event.split())
     }
 
+    fn next_delimited(&mut self) -> Option<BytesMut> {
+        loop {
+            let mut line = self.next_line()?;
+            line.truncate(line.strip_suffix(b"\0").unwrap_or(&line).trim_ascii_end().len());
+            if !line.is_empty() {
+                return Some(line);
+            }
+        }
+    }
+
     fn next_line(&mut self) -> Option<BytesMut> {
-        let end = match memchr::memchr(b'\n', &self.buffer[self.scanned..]) {
+        let other_end = if self.framing == Framing::Delimited { b'\0' } else { b'\n' };
+        let end = match memchr::memchr2(b'\n', other_end, &self.buffer[self.scanned..]) {
             Some(at) => self.scanned + at + 1,
             None if self.closed && !self.buffer.is_empty() => self.buffer.len(),
             None => {

@@ -1,32 +1,32 @@
 //! llama.cpp's own `/completion`.
 
+use std::borrow::Cow;
+
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Dialect, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse};
+use super::{
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse,
+};
 use crate::wire::object::Object;
 
 pub struct LlamaCpp;
 
 impl Generator for LlamaCpp {
-    fn path(&self, _stream: bool) -> &'static str {
-        "/completion"
+    fn path(&self, _stream: bool, _model: Option<&str>) -> Cow<'static, str> {
+        "/completion".into()
     }
 
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
-        let options = &request.options;
         Fields::default()
             .with("prompt", request.prompt.as_str())
             .with("n_predict", request.max_tokens)
             .with("stream", request.stream)
-            .with("temperature", options.temperature)
-            .with("top_p", options.top_p)
-            .with("top_k", options.top_k)
-            .with("seed", options.seed)
-            .with("repeat_penalty", options.repetition_penalty)
-            .with("frequency_penalty", options.frequency_penalty)
-            .with("stop", options.stop.as_slice())
-            .flag("ignore_eos", options.ignore_eos)
+            .sampling(&request.options, ["seed", "repeat_penalty", "stop", "ignore_eos"])
+    }
+
+    fn features(&self) -> &'static [Feature] {
+        &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos]
     }
 
     fn owns(&self, body: &Object) -> bool {

@@ -3,13 +3,22 @@
 //! The load tester and the sidecar share them, so what one can measure the other can serve.
 
 mod backend;
+mod deepspeed_mii;
+mod fastchat;
 mod framing;
 mod llama_cpp;
+mod lorax;
 pub mod ooba;
 mod opaque;
 mod openai;
+mod options;
 mod reader;
+mod sglang;
+mod tensorrt_llm;
 pub mod tgi;
+mod vllm_legacy;
+
+use std::borrow::Cow;
 
 use http::HeaderMap;
 use serde::Deserialize;
@@ -18,7 +27,8 @@ use serde_json::{Map, Value};
 pub use self::{
     backend::Backend,
     framing::{Framing, sse_event},
-    reader::{Reader, Tokens},
+    options::{Feature, Options},
+    reader::{Reader, Reading, StreamText, Tokens},
 };
 use crate::wire::{excerpt, object::Object};
 
@@ -26,6 +36,28 @@ use crate::wire::{excerpt, object::Object};
 pub trait Dialect: Sync {
     fn framing(&self) -> Framing {
         Framing::Sse
+    }
+
+    fn stream_text(&self) -> StreamText {
+        StreamText::Delta
+    }
+
+    /// Whether a reply's text starts with the prompt.
+    fn echoes_prompt(&self) -> bool {
+        false
+    }
+
+    /// Whether the route, and not a `stream` field, decides that a reply is streamed.
+    fn streams_by_path(&self) -> bool {
+        false
+    }
+
+    fn streams_over_socket(&self) -> bool {
+        false
+    }
+
+    fn can_stream(&self) -> bool {
+        self.framing() != Framing::Whole
     }
 
     /// Reads one frame of a stream.
@@ -51,13 +83,20 @@ pub trait Dialect: Sync {
 
 /// A dialect in which usher can also ask for text.
 pub trait Generator: Dialect {
-    fn path(&self, stream: bool) -> &'static str;
+    fn path(&self, stream: bool, model: Option<&str>) -> Cow<'static, str>;
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields;
 
+    fn features(&self) -> &'static [Feature];
+
     /// The first of these options that the API cannot express.
-    fn lacks(&self, _options: &Options) -> Option<&'static str> {
-        None
+    fn lacks(&self, options: &Options, stream: bool) -> Option<Feature> {
+        options.needs(stream).find(|feature| !self.features().contains(feature))
+    }
+
+    /// Whether it takes a request's `history`.
+    fn is_chat(&self) -> bool {
+        false
     }
 
     /// Whether a body sent to `/generate` is already in this dialect.
@@ -65,31 +104,21 @@ pub trait Generator: Dialect {
 
     /// Makes such a body ask for a stream.
     fn ask_for_stream(&self, body: &mut Object) {
-        body.set("stream", true);
+        if !self.streams_by_path() {
+            body.set("stream", true);
+        }
     }
 }
 
 /// A request for text, in no engine's words.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Generation {
+    /// Earlier prompts, each with its reply.
+    pub history: Vec<(String, String)>,
     pub prompt: String,
     pub max_tokens: u32,
     pub stream: bool,
     pub options: Options,
-}
-
-/// `None` leaves the choice to the engine.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Options {
-    /// 0 is greedy.
-    pub temperature: Option<f64>,
-    pub top_p: Option<f64>,
-    pub top_k: Option<u32>,
-    pub seed: Option<u64>,
-    pub repetition_penalty: Option<f64>,
-    pub frequency_penalty: Option<f64>,
-    pub stop: Vec<String>,
-    pub ignore_eos: bool,
 }
 
 /// What one frame adds to a reply.
@@ -127,6 +156,17 @@ pub enum Finish {
     StopWord,
 }
 
+impl Finish {
+    /// Reads the `finish_reason` that most engines have taken from OpenAI.
+    fn named(reason: &str) -> Result<Self, ReplyError> {
+        match reason {
+            "abort" | "error" => Err(ReplyError::Engine(format!("finish_reason `{reason}`"))),
+            "length" => Ok(Self::Length),
+            _ => Ok(Self::EndOfText),
+        }
+    }
+}
+
 /// Why a reply with status 200 is not a success.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ReplyError {
@@ -157,6 +197,18 @@ impl Fields {
         self
     }
 
+    /// The sampling options. Engines agree on four names, and differ on these. An empty `ignore_eos` leaves it out.
+    fn sampling(self, options: &Options, [seed, repetition_penalty, stop, ignore_eos]: [&str; 4]) -> Self {
+        self.with("temperature", options.temperature)
+            .with("top_p", options.top_p)
+            .with("top_k", options.top_k)
+            .with("frequency_penalty", options.frequency_penalty)
+            .with(seed, options.seed)
+            .with(repetition_penalty, options.repetition_penalty)
+            .with(stop, options.stop.as_slice())
+            .flag(ignore_eos, options.ignore_eos && !ignore_eos.is_empty())
+    }
+
     fn flag(self, name: &str, on: bool) -> Self {
         self.with(name, on.then_some(true))
     }
@@ -182,7 +234,8 @@ fn no_error(error: Option<Value>) -> Result<(), ReplyError> {
 
 /// The sentence in an error reply, whichever engine wrote it.
 pub fn error_message(body: &[u8]) -> String {
-    match serde_json::from_slice(body) {
+    // Triton writes even its refusals as events.
+    match serde_json::from_slice(body.strip_prefix(b"data:").unwrap_or(body)) {
         Ok(json) => message_of(&json),
         Err(_) => excerpt(&String::from_utf8_lossy(body), 300),
     }

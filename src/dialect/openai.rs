@@ -1,21 +1,41 @@
 //! OpenAI's completions and chat APIs, as vLLM, SGLang and llama.cpp serve them.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{Dialect, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse};
+use super::{
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse,
+};
 use crate::wire::object::Object;
 
-pub struct Completions;
+pub struct Completions {
+    features: &'static [Feature],
+}
+
 pub struct Chat;
 
+impl Completions {
+    pub const OPENAI: Self =
+        Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos, BestOf, StreamedSearch] };
+    /// vLLM now ignores `best_of`, and takes a beam's width from `n`.
+    pub const VLLM: Self = Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos, BeamSearch] };
+}
+
 impl Generator for Completions {
-    fn path(&self, _stream: bool) -> &'static str {
-        "/v1/completions"
+    fn path(&self, _stream: bool, _model: Option<&str>) -> Cow<'static, str> {
+        "/v1/completions".into()
     }
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
-        encode(request, model).with("prompt", request.prompt.as_str())
+        let (best_of, beam_search) = (request.options.best_of, request.options.beam_search);
+        let body = encode(request, model).with("prompt", request.prompt.as_str());
+        body.with(if beam_search { "n" } else { "best_of" }, best_of).flag("use_beam_search", beam_search)
+    }
+
+    fn features(&self) -> &'static [Feature] {
+        self.features
     }
 
     fn owns(&self, body: &Object) -> bool {
@@ -24,12 +44,23 @@ impl Generator for Completions {
 }
 
 impl Generator for Chat {
-    fn path(&self, _stream: bool) -> &'static str {
-        "/v1/chat/completions"
+    fn path(&self, _stream: bool, _model: Option<&str>) -> Cow<'static, str> {
+        "/v1/chat/completions".into()
     }
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
-        encode(request, model).with("messages", json!([{"role": "user", "content": request.prompt}]))
+        let earlier = request.history.iter().flat_map(|(said, reply)| [("user", said), ("assistant", reply)]);
+        let messages =
+            earlier.chain([("user", &request.prompt)]).map(|(role, text)| json!({"role": role, "content": text}));
+        encode(request, model).with("messages", messages.collect::<Value>())
+    }
+
+    fn features(&self) -> &'static [Feature] {
+        &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos]
+    }
+
+    fn is_chat(&self) -> bool {
+        true
     }
 
     fn owns(&self, body: &Object) -> bool {
@@ -58,21 +89,13 @@ impl Dialect for Chat {
 }
 
 fn encode(request: &Generation, model: Option<&str>) -> Fields {
-    let options = &request.options;
     Fields::default()
         .with("model", model)
         .with("max_tokens", request.max_tokens)
         .with("stream", request.stream)
         // vLLM refuses this on a request that does not stream.
         .with("stream_options", request.stream.then(|| json!({"include_usage": true})))
-        .with("temperature", options.temperature)
-        .with("top_p", options.top_p)
-        .with("top_k", options.top_k)
-        .with("seed", options.seed)
-        .with("repetition_penalty", options.repetition_penalty)
-        .with("frequency_penalty", options.frequency_penalty)
-        .with("stop", options.stop.as_slice())
-        .flag("ignore_eos", options.ignore_eos)
+        .sampling(&request.options, ["seed", "repetition_penalty", "stop", "ignore_eos"])
 }
 
 #[derive(Deserialize)]
@@ -145,10 +168,8 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
         frame.text = text;
         frame.finish = match choice.finish_reason.as_deref() {
             None | Some("") => None,
-            Some(reason @ ("abort" | "error")) => return Err(ReplyError::Engine(format!("finish_reason `{reason}`"))),
-            Some("length") => Some(Finish::Length),
             Some(_) if choice.stop_reason.is_some_and(|matched| matched.is_string()) => Some(Finish::StopWord),
-            Some(_) => Some(Finish::EndOfText),
+            Some(reason) => Some(Finish::named(reason)?),
         };
     }
     Ok(frame)

@@ -22,7 +22,40 @@ impl Tokens {
     }
 }
 
+/// What the text of a frame is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StreamText {
+    /// What is new.
+    Delta,
+    /// All so far.
+    Cumulative,
+}
+
+impl std::str::FromStr for StreamText {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = |mode| if mode == Self::Delta { "delta" } else { "cumulative" };
+        crate::wire::choice::choose("mode", text, &[Self::Delta, Self::Cumulative], name)
+    }
+}
+
+/// What a reader needs to know of the request.
+#[derive(Debug, Clone, Copy)]
+pub struct Reading {
+    /// What was asked for. A server that ignores it gives itself away by its content type.
+    pub stream: bool,
+    pub prompt_bytes: usize,
+    /// For a server that was set to another mode than its dialect's usual one.
+    pub text: Option<StreamText>,
+    /// The largest frame.
+    pub limit: usize,
+}
+
 pub struct Reader {
+    echo_bytes: usize,
+    /// For a cumulative stream: its latest text, and how much of that has been handed out.
+    cumulative: Option<(String, usize)>,
     dialect: &'static dyn Dialect,
     splitter: Splitter,
     streamed: bool,
@@ -30,12 +63,16 @@ pub struct Reader {
     output_frames: u32,
     text_bytes: usize,
     finish: Option<Finish>,
+    has_frames: bool,
     ended: bool,
 }
 
 impl Reader {
-    /// `stream` is what was asked for. A server that ignores it gives itself away by its content type.
-    pub fn new(dialect: &'static dyn Dialect, stream: bool, headers: &HeaderMap, max_event: usize) -> Self {
+    pub fn new(
+        dialect: &'static dyn Dialect,
+        Reading { stream, prompt_bytes, text, limit }: Reading,
+        headers: &HeaderMap,
+    ) -> Self {
         let plain_json = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
         let framing = match dialect.framing() {
             Framing::Sse if plain_json => Framing::Whole,
@@ -44,12 +81,16 @@ impl Reader {
         };
         Self {
             dialect,
-            splitter: Splitter::new(framing, max_event),
+            echo_bytes: if dialect.echoes_prompt() { prompt_bytes } else { 0 },
+            cumulative: (text.unwrap_or(dialect.stream_text()) == StreamText::Cumulative && framing != Framing::Whole)
+                .then(Default::default),
+            splitter: Splitter::new(framing, limit),
             streamed: framing != Framing::Whole,
             usage: dialect.usage_in_headers(headers),
             output_frames: 0,
             text_bytes: 0,
             finish: None,
+            has_frames: false,
             ended: false,
         }
     }
@@ -65,10 +106,12 @@ impl Reader {
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
         let Some(bytes) = self.splitter.next()? else { return Ok(None) };
         let frame = if self.streamed { self.dialect.decode(&bytes) } else { self.dialect.decode_whole(&bytes) };
-        let frame = frame.map_err(|error| match error {
+        let mut frame = frame.map_err(|error| match error {
             ReplyError::Malformed(_) if self.splitter.ran_out() => ReplyError::Unfinished,
             error => error,
         })?;
+        frame.text.drain(..frame.text.floor_char_boundary(self.echo_bytes));
+        self.keep_only_news(&mut frame);
         self.usage = Usage {
             prompt: frame.usage.prompt.or(self.usage.prompt),
             cached: frame.usage.cached.or(self.usage.cached),
@@ -77,8 +120,26 @@ impl Reader {
         self.output_frames = self.output_frames.saturating_add(frame.has_output().into());
         self.text_bytes += frame.text.len();
         self.finish = frame.finish.or(self.finish);
+        self.has_frames = true;
         self.ended |= frame.last || !self.streamed;
         Ok(Some(frame))
+    }
+
+    /// A frame need not extend the one before: a stop word gets trimmed, and half a character gets completed.
+    fn keep_only_news(&mut self, frame: &mut Frame) {
+        let is_bare_marker = frame.last && frame.text.is_empty() && frame.finish.is_none();
+        let Some((latest, handed_out)) = self.cumulative.as_mut().filter(|_| !is_bare_marker) else { return };
+        let text = std::mem::take(&mut frame.text);
+        let settled = if frame.last { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
+        frame.text = settled[settled.floor_char_boundary(*handed_out)..].into();
+        frame.aside = frame.text.is_empty() && text != *latest && text.len() >= latest.len();
+        *handed_out = settled.len().max(*handed_out);
+        *latest = text;
+    }
+
+    /// The whole text of a cumulative stream. Its last frame is the answer, whatever the pieces add up to.
+    pub fn revised_text(&self) -> Option<&str> {
+        self.cumulative.as_ref().map(|(latest, _)| latest.as_str())
     }
 
     pub fn is_streamed(&self) -> bool {
@@ -92,7 +153,8 @@ impl Reader {
 
     /// Once the body is over and no frame has failed: whether the reply was whole.
     pub fn verdict(&self) -> Result<(), ReplyError> {
-        let needs_marker = !self.streamed || self.dialect.marks_its_end();
+        // Even without a marker, a body with no frame at all is not an answer.
+        let needs_marker = !self.streamed || self.dialect.marks_its_end() || !self.has_frames;
         if self.ended || !needs_marker { Ok(()) } else { Err(ReplyError::Unfinished) }
     }
 

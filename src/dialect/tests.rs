@@ -19,12 +19,25 @@ fn counted(text: &str, prompt: u32, output: u32, finish: Finish) -> Result<Answe
     Ok(Answer { text: text.into(), prompt: Some(prompt), output, finish: Some(finish) })
 }
 
+/// The prompt is "Say".
+fn reading(stream: bool) -> Reading {
+    Reading { stream, prompt_bytes: 3, text: None, limit: 1 << 20 }
+}
+
+fn estimated(text: &str, count: u32) -> Result<Answer, ReplyError> {
+    Ok(Answer { text: text.into(), prompt: None, output: Tokens { count, estimated: true }, finish: None })
+}
+
+fn engine_error(message: &str) -> Result<Answer, ReplyError> {
+    Err(ReplyError::Engine(message.into()))
+}
+
 fn read<'a>(
     dialect: &'static dyn Dialect,
     stream: bool,
     reads: impl IntoIterator<Item = &'a [u8]>,
 ) -> Result<Answer, ReplyError> {
-    let mut reader = Reader::new(dialect, stream, &HeaderMap::new(), 1 << 20);
+    let mut reader = Reader::new(dialect, reading(stream), &HeaderMap::new());
     let mut text = String::new();
     for bytes in reads.into_iter().map(Some).chain([None]) {
         reader.feed(bytes);
@@ -97,11 +110,150 @@ fn tgi() {
     );
 }
 
+macro_rules! written {
+    ($name:literal) => {
+        include_bytes!(concat!("../../tests/replies/", $name))
+    };
+}
+
+#[test]
+fn lorax() {
+    let dialect = Backend::Lorax.generator();
+    check(dialect, true, written!("lorax.stream"), counted("Héllo", 1, 2, Finish::Length));
+    check(dialect, false, written!("lorax.plain"), counted("Héllo", 1, 2, Finish::Length));
+}
+
+#[test]
+fn vllm_legacy() {
+    let (dialect, stream) = (Backend::VllmLegacy.generator(), written!("vllm-legacy.stream"));
+    check(dialect, true, stream, estimated("Héllo", 2));
+    check(dialect, true, stream.map(|byte| if byte == b'\n' { 0 } else { byte }), estimated("Héllo", 2));
+    check(dialect, false, written!("vllm-legacy.plain"), estimated("Héllo", 2));
+    check(dialect, true, &stream[..stream.len() - 4], Err(ReplyError::Unfinished));
+    check(dialect, true, "", Err(ReplyError::Unfinished));
+}
+
+#[test]
+fn fastchat() {
+    let dialect = Backend::FastChat.generator();
+    check(dialect, true, written!("fastchat.stream"), counted("Héllo", 1, 2, Finish::Length));
+    check(dialect, false, written!("fastchat.plain"), counted("Héllo", 1, 2, Finish::Length));
+    check(
+        dialect,
+        true,
+        "{\"text\": \"**BUSY**\\n\\n(boom)\", \"error_code\": 50001}\0",
+        engine_error("**BUSY**  (boom) (code 50001)"),
+    );
+    check(dialect, true, "{\"text\": \"H\", \"finish_reason\": \"abort\"}\0", engine_error("finish_reason `abort`"));
+    check(dialect, true, "{\"text\": \"H\", \"finish_reason\": null}\0", Err(ReplyError::Unfinished));
+}
+
+#[test]
+fn tensorrt_llm() {
+    let dialect = Backend::TensorRtLlm.generator();
+    check(dialect, true, written!("tensorrt-llm.stream"), estimated("Héllo", 2));
+    check(dialect, false, written!("tensorrt-llm.plain"), estimated("Héllo", 2));
+    check(dialect, true, "data: {\"text_output\":\"H\"}\n\ndata: {\"error\":\"boom\"}\n\n", engine_error("boom"));
+    assert_eq!(error_message(b"data: {\"error\":\"boom\"}\n\n"), "boom");
+}
+
+#[test]
+fn deepspeed_mii() {
+    let (dialect, plain) = (Backend::DeepSpeedMii.generator(), written!("deepspeed-mii.plain"));
+    check(dialect, true, plain, counted("Héllo", 1, 2, Finish::Length));
+    check(dialect, false, json!(str::from_utf8(plain).unwrap()).to_string(), counted("Héllo", 1, 2, Finish::Length));
+}
+
+#[test]
+fn ooba() {
+    let (dialect, messages) = (Backend::Ooba.generator(), str::from_utf8(written!("ooba.stream")).unwrap());
+    check(dialect, true, messages, estimated("Héllo", 2));
+    check(dialect, true, messages.lines().next().unwrap(), Err(ReplyError::Unfinished));
+    check(dialect, false, written!("ooba.plain"), estimated("Héllo", 2));
+    // Its 200 goes out before it starts, so this is how it fails.
+    check(dialect, false, "", Err(ReplyError::Unfinished));
+}
+
+#[test]
+fn sglang() {
+    let dialect = Backend::Sglang.generator();
+    check(dialect, true, written!("sglang.stream"), counted("Héllo", 1, 2, Finish::Length));
+    check(dialect, false, written!("sglang.plain"), counted("Héllo", 1, 2, Finish::Length));
+    let abort = r#"{"text":"","meta_info":{"finish_reason":{"type":"abort","message":"The request queue is full.","status_code":503}}}"#;
+    check(dialect, true, format!("data: {abort}\n\ndata: [DONE]\n\n"), engine_error("The request queue is full."));
+}
+
+#[test]
+fn a_cumulative_frame_may_take_back_what_the_one_before_said() {
+    let reading = Reading { text: Some(StreamText::Cumulative), ..reading(true) };
+    let mut reader = Reader::new(Backend::TensorRtLlm.generator(), reading, &HeaderMap::new());
+    let pieces = ["a\u{fffd}", "a語", "a語 ST", "a語"].map(|text| {
+        reader.feed(Some(&sse_event(&json!({"text_output": text}))));
+        reader.next_frame().unwrap().unwrap().text
+    });
+    assert_eq!((pieces, reader.revised_text()), (["a", "語", " ST", ""].map(String::from), Some("a語")));
+}
+
+#[test]
+fn each_backend_is_asked_in_its_own_words() {
+    let options = Options { temperature: Some(0.0), stop: vec!["x".into()], ignore_eos: true, ..Options::default() };
+    let request = Generation { history: Vec::new(), prompt: "Say".into(), max_tokens: 2, stream: true, options };
+    let cases = [
+        (
+            Backend::Lorax,
+            "/generate_stream",
+            json!({"inputs": "Say", "parameters": {"max_new_tokens": 2, "details": true, "stop": ["x"], "ignore_eos_token": true}}),
+        ),
+        (
+            Backend::VllmLegacy,
+            "/generate",
+            json!({"prompt": "Say", "max_tokens": 2, "stream": true, "temperature": 0.0, "stop": ["x"], "ignore_eos": true}),
+        ),
+        (
+            Backend::TensorRtLlm,
+            "/v2/models/m/generate_stream",
+            json!({"text_input": "Say", "max_tokens": 2, "stream": true, "exclude_input_in_output": true, "temperature": 0.0, "stop_words": ["x"], "min_tokens": 2, "min_length": 2}),
+        ),
+        (
+            Backend::DeepSpeedMii,
+            "/mii/m",
+            json!({"prompts": "Say", "max_new_tokens": 2, "do_sample": true, "temperature": 0.01, "top_p": 1.0, "stop": ["x"], "ignore_eos": true}),
+        ),
+        (
+            Backend::Ooba,
+            "/api/v1/stream",
+            json!({"prompt": "Say", "max_new_tokens": 2, "do_sample": false, "stopping_strings": ["x"], "ban_eos_token": true}),
+        ),
+        (
+            Backend::Sglang,
+            "/generate",
+            json!({"text": "Say", "stream": true, "sampling_params": {"max_new_tokens": 2, "temperature": 0.0, "stop": ["x"], "ignore_eos": true}}),
+        ),
+    ];
+    for (backend, path, body) in cases {
+        let dialect = backend.generator();
+        assert_eq!(dialect.lacks(&request.options, true), None);
+        assert_eq!((&*dialect.path(true, Some("m")), Value::from(dialect.encode(&request, Some("m")))), (path, body));
+    }
+}
+
+#[test]
+fn search_options_are_refused_where_they_would_be_ignored() {
+    let able = |beam_search, stream| {
+        let options = Options { best_of: Some(2), beam_search, ..Options::default() };
+        let able = Backend::ALL.into_iter().filter(|backend| backend.generator().lacks(&options, stream).is_none());
+        able.map(Backend::name).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(able(false, false), "openai vllm-legacy tgi lorax fastchat");
+    assert_eq!(able(false, true), "openai vllm-legacy fastchat");
+    assert_eq!(able(true, false), "vllm vllm-legacy fastchat ooba");
+}
+
 #[test]
 fn a_plain_tgi_reply_has_its_counts_in_headers() {
     let headers = [("x-prompt-tokens", "5"), ("x-generated-tokens", "9")];
     let headers = headers.into_iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
-    let reader = Reader::new(&Tgi::PLAIN, false, &headers, 100);
+    let reader = Reader::new(&Tgi::PLAIN, reading(false), &headers);
     assert_eq!((reader.prompt_tokens(0).count, reader.output_tokens().count), (5, 9));
 }
 
@@ -118,7 +270,7 @@ fn a_stream_without_usage_is_counted_by_its_frames_and_says_so() {
 fn an_error_is_an_error_even_before_done() {
     for error in [r#"{"error":{"message":"boom","code":500}}"#, r#"{"object":"error","message":"boom"}"#] {
         let stream = format!("data: {error}\n\ndata: [DONE]\n\n");
-        check(&openai::Completions, true, stream, Err(ReplyError::Engine("boom".into())));
+        check(&openai::Completions::OPENAI, true, stream, Err(ReplyError::Engine("boom".into())));
     }
     assert!(error_message(capture!("error_context.json").as_bytes()).starts_with("request (2101 tokens) exceeds"));
 }
@@ -127,7 +279,11 @@ fn an_error_is_an_error_even_before_done() {
 fn a_stream_that_stops_short_is_unfinished() {
     let stream = capture!("completions_stream.sse").trim_end().as_bytes();
     for length in 0..stream.len() {
-        assert_eq!(read(&openai::Completions, true, [&stream[..length]]), Err(ReplyError::Unfinished), "{length}");
+        assert_eq!(
+            read(&openai::Completions::OPENAI, true, [&stream[..length]]),
+            Err(ReplyError::Unfinished),
+            "{length}"
+        );
     }
 }
 
@@ -164,8 +320,19 @@ fn an_ooba_body_becomes_one_that_tgi_accepts() {
 #[test]
 fn admin_routes_are_on_no_allow_list() {
     let admin = ["/", "/metrics", "/info", "/props", "/slots", "/invocations", "/sleep", "/v1/load_lora_adapter"];
+    let more = [
+        "/v2/models/m/config",
+        "/v2/models/../repository/generate",
+        "/v2/repository/index",
+        "/terminate",
+        "/api/v1/model",
+        "/api/v1/stream",
+        "/worker_get_status",
+        "/flush_cache",
+    ];
+    assert!(!admin.iter().chain(&more).any(|path| Backend::any_serves(path)));
     for backend in Backend::ALL {
-        assert!(backend.routes().all(|(path, _)| !admin.contains(&path)), "{backend}");
+        assert!(backend.routes(Some("m")).all(|(path, _)| !admin.contains(&&*path)), "{backend}");
     }
 }
 

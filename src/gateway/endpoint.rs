@@ -28,6 +28,7 @@ type WaitingPool = Pool<oneshot::Sender<Assignment>>;
 pub struct Endpoint {
     pub name: Arc<str>,
     pub join_token: Option<Digest>,
+    pub hide_prices: bool,
     pub terms: Terms,
     pub routed: RouteCounters,
     pub max_waiting: usize,
@@ -42,6 +43,7 @@ impl Endpoint {
         Self {
             name: settings.name.clone(),
             join_token: settings.join_token,
+            hide_prices: settings.hide_prices,
             terms: settings.terms,
             routed: metrics.route_counters(&settings.name),
             max_waiting: settings.scheduling.max_waiting,

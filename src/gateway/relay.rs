@@ -106,6 +106,6 @@ impl Gateway {
             error = give_up() => return Err(error),
         };
         let failed = |error| Cause::WorkerFailed.because(format!("the worker did not answer ({})", root_cause(&error)));
-        Ok(pass_unread(sent.map_err(failed)?, give_up))
+        Ok(pass_unread(sent.map_err(failed)?.into(), give_up))
     }
 }

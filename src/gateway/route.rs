@@ -97,7 +97,9 @@ impl Gateway {
         // Claims are in whole seconds, so `iat + 1` may be only a millisecond away.
         let exp = iat + endpoint.terms.ticket_ttl.as_secs().max(2);
         let Demand { ticket: jti, key: sub, cost } = demand;
-        let claims = Claims { aud, iss: self.id.clone(), sub, jti, iat, exp, endpoint: endpoint.name.clone(), cost };
+        let price = Some(worker.price).filter(|&price| price > 0.0 && !endpoint.hide_prices);
+        let claims =
+            Claims { aud, iss: self.id.clone(), sub, jti, iat, exp, endpoint: endpoint.name.clone(), cost, price };
         Ticket {
             url,
             endpoint: endpoint.name.to_string(),

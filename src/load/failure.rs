@@ -2,11 +2,11 @@
 
 use crate::{
     dialect::ReplyError,
-    net::{
-        client::{CallError, root_cause},
-        route_client::RouteError,
-    },
+    net::{client::CallError, route_client::RouteError},
 };
+
+/// The cause of a failure that is the tester's machine's, not the server's.
+pub const OUT_OF_SOCKETS: &str = "tester out of sockets";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Failure {
@@ -20,13 +20,12 @@ impl Failure {
         Self { cause: cause.into(), detail: detail.to_string() }
     }
 
-    pub fn broken_body(error: reqwest::Error) -> Self {
-        Self::new("cut stream", format!("the connection broke in mid-reply ({})", root_cause(&error)))
-    }
-
     pub fn of_call(url: &str, error: CallError) -> Self {
         match error {
             CallError::Refused { status, message, .. } => Self::new(format!("HTTP {}", status.as_u16()), message),
+            CallError::Unreachable(why) if why.contains("open files") || why.contains("assign requested address") => {
+                Self::new(OUT_OF_SOCKETS, format!("{why}; raise `ulimit -n` or ip_local_port_range"))
+            }
             other => Self::new("no connection", format!("{url} does not answer ({other})")),
         }
     }

@@ -1,150 +1,268 @@
 //! Sends one request, by way of a ticket or not, and reads its reply to the end.
 
-use std::{sync::Arc, time::Instant};
+use std::{borrow::Cow, io::Write, sync::Arc, time::Duration};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use serde_json::Value;
+use http::{HeaderMap, header::CONTENT_TYPE};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
 
-use super::{failure::Failure, sample::Sample};
+use super::{Sender, failure::Failure, listen::listen, sample::Sample};
 use crate::{
     config::EngineSettings,
-    dialect::{Backend, Generation, Generator, Options, Reader, tgi::Tgi},
+    dialect::{Backend, Generation, Generator, Options, Reader, Reading, StreamText, tgi::Tgi},
     net::{
-        client::{client, succeed},
+        client::{CallError, client},
         route_client::RouteClient,
+        upstream::Upstream,
     },
     relay::{Engine, Identity},
     ticket::Claims,
-    wire::{base_url::BaseUrl, control::Terms, object::to_json, secret::Secret},
+    wire::{base_url::BaseUrl, control::Terms, object::to_json, route::Ticket, secret::Secret},
 };
 
+#[derive(Clone)]
 pub enum Destination {
-    Gateway { url: BaseUrl, endpoint: Arc<str>, api_key: Secret },
-    Engines { urls: Vec<BaseUrl>, api_key: Option<Secret> },
+    Gateway {
+        url: BaseUrl,
+        endpoint: Arc<str>,
+        api_key: Secret,
+    },
+    /// They take turns.
+    Engines {
+        urls: Vec<BaseUrl>,
+        api_key: Option<Secret>,
+    },
+}
+
+/// How to speak. What is `None` is detected, or left out.
+#[derive(Clone, Default)]
+pub struct Manner {
+    pub backend: Option<Backend>,
+    pub model: Option<String>,
+    pub stream_text: Option<StreamText>,
+    pub stream_url: Option<BaseUrl>,
+    /// Merged into each body.
+    pub extra_body: Option<Value>,
+    pub headers: HeaderMap,
+    pub ticket_form: TicketForm,
+    /// The longest random wait between getting a ticket and using it.
+    pub ticket_delay: Duration,
+    /// Sent to a sidecar in place of a ticket.
+    pub static_token: Option<Secret>,
+    /// Prints each body and each read.
+    pub show_frames: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum TicketForm {
+    #[default]
+    Header,
+    Flat,
+    Envelope,
 }
 
 pub struct Target {
     way: Way,
-    /// For the report.
+    manner: Manner,
     pub backend: Backend,
     pub model: Option<String>,
+    /// For the report.
+    pub place: String,
 }
 
 enum Way {
     Tickets { gateway: RouteClient, endpoint: Arc<str>, http: reqwest::Client, dialect: &'static dyn Generator },
-    Direct(Vec<(Engine, Identity)>),
+    Direct(Vec<Direct>),
+}
+
+struct Direct {
+    engine: Engine,
+    identity: Identity,
+    dialect: &'static dyn Generator,
+    name: Arc<str>,
 }
 
 impl Target {
-    /// Finds out what the engines are, where that is not given, and checks that they know the options.
-    pub async fn prepare(
-        destination: Destination,
-        backend: Option<Backend>,
-        model: Option<String>,
-        options: &Options,
-    ) -> anyhow::Result<Self> {
+    /// Finds out what the engines are, where that is not given.
+    pub async fn prepare(destination: Destination, manner: Manner) -> anyhow::Result<Self> {
         let http = client()?;
-        let target = match destination {
+        // Every sidecar serves TGI's routes, whatever its engine.
+        let via_sidecar = manner.backend.map_or(&Tgi::EXTENDED as &dyn Generator, Backend::via_sidecar);
+        let (urls, key) = match destination {
+            Destination::Engines { urls, api_key } => (urls, api_key),
             Destination::Gateway { url, endpoint, api_key } => {
-                // Every worker serves TGI's routes, whatever its engine.
-                let dialect = backend.map_or(&Tgi::EXTENDED as &dyn Generator, Backend::generator);
-                let (gateway, model) =
-                    (RouteClient::new(url.as_str(), api_key.expose())?, model.or(Some(endpoint.to_string())));
-                Self {
-                    way: Way::Tickets { gateway, endpoint, http, dialect },
-                    backend: backend.unwrap_or(Backend::Tgi),
+                let (gateway, place) =
+                    (RouteClient::new(url.as_str(), api_key.expose())?, format!("{endpoint} at {url}"));
+                let (backend, model) =
+                    (manner.backend.unwrap_or(Backend::Tgi), manner.model.clone().or(Some(endpoint.to_string())));
+                return Ok(Self {
+                    way: Way::Tickets { gateway, endpoint, http, dialect: via_sidecar },
+                    manner,
+                    backend,
                     model,
-                }
-            }
-            Destination::Engines { urls, api_key } => {
-                let mut engines = Vec::new();
-                for url in &urls {
-                    let settings = EngineSettings {
-                        key: api_key.clone(),
-                        backend,
-                        model: model.clone(),
-                        ..EngineSettings::at(url)
-                    };
-                    let engine = Engine::new(http.clone(), settings);
-                    // The run goes ahead regardless, so that its failures are counted and its file is written.
-                    let identity = engine.identify(None, None).await.unwrap_or_else(|error| {
-                        if backend.is_none() {
-                            tracing::warn!("the engine at {url} {error}; assuming --backend openai");
-                        }
-                        Identity::assumed(backend.unwrap_or(Backend::OpenAi), model.clone())
-                    });
-                    engines.push((engine, identity));
-                }
-                let Some((_, first)) = engines.first() else { bail!("there is no --url to test") };
-                Self { backend: first.backend, model: first.model.clone(), way: Way::Direct(engines) }
+                    place,
+                });
             }
         };
-        let lacking = match &target.way {
-            Way::Tickets { dialect, .. } => dialect.lacks(options),
-            Way::Direct(engines) => engines.iter().find_map(|(_, engine)| engine.backend.generator().lacks(options)),
-        };
-        match lacking {
-            Some(option) => bail!("the {} backend has no way of {option}; leave that option out", target.backend),
-            None => Ok(target),
+        let (is_sidecar, mut engines) = (manner.static_token.is_some(), Vec::new());
+        for url in &urls {
+            let Manner { backend, model, stream_url, .. } = manner.clone();
+            let settings = EngineSettings {
+                key: key.clone(),
+                backend,
+                model: model.clone(),
+                stream_url,
+                ..EngineSettings::at(url)
+            };
+            let engine = Engine::new(http.clone(), settings);
+            let assumed =
+                Identity::assumed(backend.unwrap_or(if is_sidecar { Backend::Tgi } else { Backend::OpenAi }), model);
+            // The run goes ahead regardless, so that its failures are counted and its file is written.
+            let identity = match if is_sidecar { Ok(assumed.clone()) } else { engine.identify(None, None).await } {
+                Ok(identity) => identity,
+                Err(_) if backend.is_some() => assumed,
+                Err(error) => {
+                    tracing::warn!("the engine at {url} {error}; assuming --backend openai");
+                    assumed
+                }
+            };
+            if identity.backend == Backend::DeepSpeedMii && identity.model.is_none() {
+                bail!("the deepspeed-mii backend needs --model, with the deployment's name");
+            }
+            let dialect = if is_sidecar { via_sidecar } else { identity.backend.generator() };
+            engines.push(Direct { name: engine.url().as_str().into(), engine, identity, dialect });
+        }
+        let Identity { backend, model, .. } = engines.first().context("there is no --url to test")?.identity.clone();
+        let place = engines.iter().map(|direct| &*direct.name).collect::<Vec<_>>().join(", ");
+        Ok(Self { way: Way::Direct(engines), manner, backend, model, place })
+    }
+
+    fn dialects(&self) -> Vec<(Backend, &'static dyn Generator)> {
+        match &self.way {
+            Way::Tickets { dialect, .. } => vec![(self.backend, *dialect)],
+            Way::Direct(engines) => engines.iter().map(|direct| (direct.identity.backend, direct.dialect)).collect(),
         }
     }
 
-    /// Fills in `sample` as things happen, so that it holds what there was even if this is cut short.
-    pub(super) async fn send(
+    pub fn all_dialects(&self, are: impl Fn(&dyn Generator) -> bool) -> bool {
+        self.dialects().into_iter().all(|(_, dialect)| are(dialect))
+    }
+
+    /// Refuses an option that would be dropped or would fail every request.
+    pub fn check(&self, options: &Options, stream: bool) -> anyhow::Result<()> {
+        match self
+            .dialects()
+            .into_iter()
+            .find_map(|(backend, dialect)| Some((backend, dialect.lacks(options, stream)?)))
+        {
+            Some((backend, feature)) => {
+                bail!("the {backend} backend cannot be asked for {feature}; leave that option out")
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn body(
         &self,
-        number: u64,
+        dialect: &dyn Generator,
         request: &Generation,
-        estimate: u32,
+        model: Option<&str>,
+        ticket: Option<&Ticket>,
+    ) -> Bytes {
+        let mut body = Value::from(dialect.encode(request, model));
+        self.manner.extra_body.iter().for_each(|extra| merge(&mut body, extra));
+        // Before any secret is added.
+        self.show("sent", || to_json(&body).into());
+        match (&self.manner.static_token, ticket, self.manner.ticket_form) {
+            (Some(token), ..) => body["token"] = token.expose().into(),
+            (None, Some(ticket), TicketForm::Flat) => merge(&mut body, &json!(ticket)),
+            (None, Some(ticket), TicketForm::Envelope) => body = json!({"auth_data": ticket, "payload": body}),
+            _ => {}
+        }
+        to_json(&body).into()
+    }
+
+    fn show<'a>(&self, what: &str, bytes: impl FnOnce() -> Cow<'a, [u8]>) {
+        if self.manner.show_frames {
+            let _ = writeln!(
+                std::io::stdout(),
+                "{what}: {}",
+                String::from_utf8_lossy(&bytes()).escape_debug().to_string().replace("\\\"", "\"")
+            );
+        }
+    }
+
+    async fn open(
+        &self,
+        request: &Generation,
         sample: &mut Sample,
-    ) -> Result<(), Failure> {
-        let encode =
-            |dialect: &dyn Generator, model| Bytes::from(to_json(&Value::from(dialect.encode(request, model))));
-        let (url, dialect, post) = match &self.way {
+    ) -> Result<(Upstream, &'static dyn Generator), Failure> {
+        let headers = self.manner.headers.clone();
+        match &self.way {
+            Way::Direct(engines) => {
+                let Direct { engine, identity, dialect, name } =
+                    &engines[(sample.number % engines.len() as u64) as usize];
+                sample.worker = Some(name.clone());
+                let (model, stream) = (identity.model.as_deref(), request.stream);
+                let (path, body) = (dialect.path(stream, model), self.body(*dialect, request, model, None));
+                let answered =
+                    async { engine.send(identity, *dialect, &path, body, stream, headers).await?.succeed().await };
+                Ok((answered.await.map_err(|error| Failure::of_call(name, error))?, *dialect))
+            }
             Way::Tickets { gateway, endpoint, http, dialect } => {
                 let ticket = gateway.route(endpoint, request.max_tokens).await?;
                 sample.routed = Some(Instant::now());
-                sample.worker =
-                    Some(Claims::worker_of(&ticket.signature).unwrap_or_else(|| ticket.url.as_str().into()));
-                let post =
-                    http.post(format!("{}{}", ticket.url, dialect.path(request.stream))).bearer_auth(&ticket.signature);
-                (
-                    ticket.url,
-                    *dialect,
-                    post.header(CONTENT_TYPE, "application/json").body(encode(*dialect, self.model.as_deref())),
-                )
-            }
-            Way::Direct(engines) => {
-                let (engine, identity) = &engines[(number % engines.len() as u64) as usize];
-                let dialect = identity.backend.generator();
-                sample.worker = Some(engine.url().as_str().into());
-                let body = encode(dialect, identity.model.as_deref());
-                (
-                    engine.url().to_string(),
-                    dialect,
-                    engine.post(identity, dialect.path(request.stream), body, request.stream),
-                )
-            }
-        };
-        let answered = async { succeed(post.send().await?).await };
-        let mut response = answered.await.map_err(|error| Failure::of_call(&url, error))?;
-
-        let mut reader = Reader::new(dialect, request.stream, response.headers(), Terms::default().max_event);
-        loop {
-            let chunk = response.chunk().await.map_err(Failure::broken_body)?;
-            let now = Instant::now();
-            reader.feed(chunk.as_deref());
-            while let Some(frame) = reader.next_frame()? {
-                if frame.has_output() && reader.is_streamed() {
-                    sample.tick(now);
+                let (worker, price) =
+                    Claims::worker_of(&ticket.signature).unwrap_or_else(|| (ticket.url.as_str().into(), None));
+                (sample.worker, sample.price) = (Some(worker), price);
+                if !self.manner.ticket_delay.is_zero() {
+                    sleep(self.manner.ticket_delay.mul_f64(SmallRng::seed_from_u64(sample.number).random())).await;
                 }
+                let model = self.model.as_deref();
+                let mut post = http.post(format!("{}{}", ticket.url, dialect.path(request.stream, model)));
+                post = post.header(CONTENT_TYPE, "application/json").headers(headers);
+                if self.manner.ticket_form == TicketForm::Header && self.manner.static_token.is_none() {
+                    post = post.bearer_auth(&ticket.signature);
+                }
+                let post = post.body(self.body(*dialect, request, model, Some(&ticket)));
+                let answered = async { Upstream::from(post.send().await.map_err(CallError::from)?).succeed().await };
+                Ok((answered.await.map_err(|error| Failure::of_call(&ticket.url, error))?, *dialect))
             }
-            (sample.prompt, sample.cached, sample.output) =
-                (reader.prompt_tokens(estimate), reader.cached_tokens(), reader.output_tokens());
-            if chunk.is_none() {
-                return Ok(reader.verdict()?);
+        }
+    }
+}
+
+impl Sender for Target {
+    async fn send(&self, request: &Generation, sample: &mut Sample) -> Result<(), Failure> {
+        // Boxed, so that each of many open streams does not keep room for how it was opened.
+        let (mut upstream, dialect) = Box::pin(self.open(request, sample)).await?;
+        let (stream, prompt_bytes, text) = (request.stream, request.prompt.len(), self.manner.stream_text);
+        let mut reader = Reader::new(
+            dialect,
+            Reading { stream, prompt_bytes, text, limit: Terms::default().max_event },
+            &upstream.headers,
+        );
+        loop {
+            let chunk = upstream.read(reader.has_ended()).await;
+            chunk.iter().flatten().for_each(|chunk| self.show("read", || chunk[..].into()));
+            if listen(chunk, &mut reader, sample)?.is_break() {
+                return Ok(());
             }
+        }
+    }
+}
+
+/// Objects merge key by key, and `null` removes a key, as in RFC 7396.
+fn merge(body: &mut Value, extra: &Value) {
+    let (Some(fields), Some(extra)) = (body.as_object_mut(), extra.as_object()) else { return *body = extra.clone() };
+    for (name, value) in extra {
+        if value.is_null() {
+            fields.shift_remove(name);
+        } else {
+            merge(fields.entry(name).or_insert(Value::Null), value);
         }
     }
 }

@@ -4,6 +4,7 @@ pub mod client;
 pub mod request;
 pub mod route_client;
 pub mod server;
+pub mod upstream;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

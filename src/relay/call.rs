@@ -1,11 +1,13 @@
 //! Decides what to send to the engine for a request: the same bytes, or a translation.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use serde_json::Value;
 
 use super::{Identity, translate::Translation};
 use crate::{
-    dialect::{Dialect, Generation, Tokens, ooba, tgi},
+    dialect::{Dialect, Generation, StreamText, Tokens, ooba, tgi},
     net::server::no_such_route,
     wire::{
         error::{ApiError, Cause},
@@ -14,11 +16,13 @@ use crate::{
 };
 
 pub struct Call {
-    pub path: &'static str,
+    pub path: Cow<'static, str>,
     pub body: Bytes,
     /// How to read the engine's reply.
     pub dialect: &'static dyn Dialect,
     pub stream: bool,
+    /// For an engine that repeats the prompt in its reply.
+    pub prompt_bytes: usize,
     pub prompt_estimate: u32,
     pub output_limit: Option<u32>,
     /// `None` passes the reply through.
@@ -28,19 +32,28 @@ pub struct Call {
 impl Call {
     pub fn plan(engine: &Identity, endpoint: &str, path: &str, mut body: Object) -> Result<Self, ApiError> {
         let stream = path == tgi::STREAM_PATH;
+        let model = engine.model_or(endpoint);
         if !stream && path != tgi::PLAIN_PATH {
-            let (path, dialect) = engine.backend.routes().find(|(known, _)| *known == path).ok_or_else(|| {
-                let others = engine.backend.routes().map(|(path, _)| path).filter(|path| *path != tgi::PLAIN_PATH);
-                let others = others.collect::<Vec<_>>().join(", ");
-                no_such_route(path, &format!("this worker serves /generate, /generate_stream, {others}"))
-            })?;
+            // Where the model is part of the path, the endpoint's name stands for it there too.
+            let mut routes = engine.backend.routes(model).zip(engine.backend.routes(Some(endpoint)));
+            let ((path, dialect), _) =
+                routes.find(|(own, alias)| own.0 == path || alias.0 == path).ok_or_else(|| {
+                    let others = engine
+                        .backend
+                        .routes(model)
+                        .map(|(path, _)| path)
+                        .filter(|path| !path.starts_with(tgi::PLAIN_PATH));
+                    let all: Vec<_> =
+                        [tgi::PLAIN_PATH.into(), tgi::STREAM_PATH.into()].into_iter().chain(others).collect();
+                    no_such_route(path, &format!("this worker serves {}", all.join(", ")))
+                })?;
             return Ok(Self::unchanged(engine, endpoint, path, dialect, body));
         }
         if let Some(&dialect) = engine.backend.generators().iter().find(|dialect| dialect.owns(&body)) {
             if stream {
                 dialect.ask_for_stream(&mut body);
             }
-            return Ok(Self::unchanged(engine, endpoint, dialect.path(stream), dialect, body));
+            return Ok(Self::unchanged(engine, endpoint, dialect.path(stream, model), dialect, body));
         }
         let (request, full_text) = if body.has("inputs") {
             tgi::serve::read(&body, stream)?
@@ -56,7 +69,7 @@ impl Call {
     fn unchanged(
         engine: &Identity,
         endpoint: &str,
-        path: &'static str,
+        path: Cow<'static, str>,
         dialect: &'static dyn Dialect,
         mut body: Object,
     ) -> Self {
@@ -65,26 +78,46 @@ impl Call {
         if let Some(model) = engine.model.as_deref().filter(|_| asks_for_endpoint && path.starts_with("/v1/")) {
             body.set("model", model);
         }
-        let stream = path == tgi::STREAM_PATH || (path != tgi::PLAIN_PATH && body.peek("stream") == Some(true));
-        let prompt = ["inputs", "prompt", "messages", "input"].iter().find_map(|name| body.raw(name));
+        let stream =
+            if dialect.streams_by_path() { path.ends_with("_stream") } else { body.peek("stream") == Some(true) };
+        let prompt_bytes =
+            dialect.echoes_prompt().then(|| body.peek::<String>("prompt")).flatten().map_or(0, |prompt| prompt.len());
+        let prompt = ["inputs", "prompt", "messages", "input", "text", "text_input", "prompts"]
+            .iter()
+            .find_map(|name| body.raw(name));
         let prompt_estimate = Tokens::guess(prompt.map_or(0, Bytes::len));
         let output_limit = dialect.output_limit(&body);
-        Self { path, body: body.into_bytes(), dialect, stream, prompt_estimate, output_limit, translation: None }
+        Self {
+            path,
+            body: body.into_bytes(),
+            dialect,
+            stream,
+            prompt_bytes,
+            prompt_estimate,
+            output_limit,
+            translation: None,
+        }
     }
 
     fn translated(engine: &Identity, endpoint: &str, request: Generation, full_text: bool) -> Result<Self, ApiError> {
         let dialect = engine.backend.generator();
-        if let Some(option) = dialect.lacks(&request.options) {
-            return Err(tgi::serve::untranslatable(option));
+        let client_streams = request.stream;
+        // Where it costs nothing, the engine streams even for a plain request. That shows when its first token comes,
+        // and it notices a closed connection sooner.
+        let streams_freely =
+            dialect.stream_text() == StreamText::Delta && dialect.marks_its_end() && !dialect.streams_over_socket();
+        let stream = (client_streams || streams_freely) && dialect.can_stream() && request.options.best_of.is_none();
+        if let Some(feature) = dialect.lacks(&request.options, stream) {
+            return Err(tgi::serve::untranslatable(feature));
         }
-        // The engine always streams. That shows when its first token comes, and it notices a closed connection sooner.
-        let (client_streams, request) = (request.stream, Generation { stream: true, ..request });
-        let body = Value::from(dialect.encode(&request, Some(engine.model.as_deref().unwrap_or(endpoint))));
+        let (request, model) = (Generation { stream, ..request }, engine.model_or(endpoint));
+        let body = Value::from(dialect.encode(&request, model));
         Ok(Self {
-            path: dialect.path(true),
+            path: dialect.path(stream, model),
+            prompt_bytes: request.prompt.len(),
             body: to_json(&body).into(),
             dialect,
-            stream: true,
+            stream,
             prompt_estimate: Tokens::guess(request.prompt.len()),
             output_limit: Some(request.max_tokens),
             translation: Some(Translation {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{
-    Method, StatusCode,
+    HeaderMap, Method, StatusCode,
     header::{CONNECTION, CONTENT_TYPE},
 };
 use reqwest::RequestBuilder;
@@ -12,13 +12,26 @@ use serde_json::Value;
 
 use crate::{
     config::EngineSettings,
-    dialect::Backend,
-    net::client::{CallError, call, read_start, succeed},
+    dialect::{Backend, Dialect, StreamText},
+    net::{
+        client::{CallError, call, read_start, succeed},
+        upstream::Upstream,
+    },
     wire::{base_url::BaseUrl, status::EngineFacts},
 };
 
 /// Two failures in a row and the pause before them stay under 5 s, so even a frozen engine is out by then.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(1800);
+
+type Route = (Method, &'static str);
+
+/// Engines that have neither `/health` nor `/v1/models`: where to probe them, and where the answer has the model.
+const OWN_PROBES: [(Backend, Route, &str); 4] = [
+    (Backend::FastChat, (Method::POST, "/worker_get_status"), "/model_names/0"),
+    (Backend::TensorRtLlm, (Method::GET, "/v2/health/ready"), ""),
+    (Backend::Ooba, (Method::GET, "/api/v1/model"), "/result"),
+    (Backend::DeepSpeedMii, (Method::GET, "/healthz"), ""),
+];
 
 pub struct Engine {
     http: reqwest::Client,
@@ -31,7 +44,7 @@ pub struct Identity {
     pub model: Option<String>,
     pub slots: Option<u32>,
     /// `None` if it has no route to probe.
-    health_path: Option<&'static str>,
+    health: Option<Route>,
     /// llama.cpp closes the socket after a stream although it announced keep-alive, which loses the next request.
     closes_after_stream: bool,
 }
@@ -39,7 +52,12 @@ pub struct Identity {
 impl Identity {
     /// What is left to go by when an engine does not say what it is.
     pub fn assumed(backend: Backend, model: Option<String>) -> Self {
-        Self { backend, model, slots: None, health_path: None, closes_after_stream: false }
+        Self { backend, model, slots: None, health: None, closes_after_stream: false }
+    }
+
+    /// The name to ask for. Triton's models have customary names, which are seldom an endpoint's.
+    pub fn model_or<'a>(&'a self, endpoint: &'a str) -> Option<&'a str> {
+        self.model.as_deref().or((self.backend != Backend::TensorRtLlm).then_some(endpoint))
     }
 
     pub fn facts(&self) -> EngineFacts {
@@ -86,7 +104,57 @@ impl Engine {
     /// Asks the engine for whatever the settings, and then `backend`, leave open.
     /// Of several models, `preferred` is taken if it is there.
     pub async fn identify(&self, preferred: Option<&str>, backend: Option<Backend>) -> Result<Identity, ProbeError> {
-        let has_health = if_served(self.check("/health").await)?.is_some();
+        let named = self.settings.backend.or(backend);
+        let found = match OWN_PROBES.iter().find(|(known, ..)| Some(*known) == named) {
+            Some(probe) => self.identify_by_own_probe(probe).await?,
+            None => match self.identify_by_common_routes(preferred, named).await {
+                Err(ProbeError::Unknown) => self.try_own_probes().await?,
+                found => found?,
+            },
+        };
+        let (model, slots) = (self.settings.model.clone().or(found.model), self.settings.slots.or(found.slots));
+        Ok(Identity { model, slots, ..found })
+    }
+
+    pub async fn probe(&self, identity: &Identity) -> Result<(), ProbeError> {
+        Ok(self.check(identity.health.clone().ok_or(ProbeError::NoHealthRoute)?).await.map(drop)?)
+    }
+
+    pub fn stream_text(&self) -> Option<StreamText> {
+        self.settings.stream_text
+    }
+
+    /// `headers` replace usher's own of the same names.
+    pub async fn send(
+        &self,
+        identity: &Identity,
+        dialect: &dyn Dialect,
+        path: &str,
+        body: Bytes,
+        stream: bool,
+        headers: HeaderMap,
+    ) -> Result<Upstream, CallError> {
+        if stream && dialect.streams_over_socket() {
+            // oobabooga serves HTTP on port 5000 and streams on 5005.
+            let beside = || self.settings.url.with_port(self.settings.url.port()?.checked_add(5)?);
+            let url = self.settings.stream_url.clone().or_else(beside).unwrap_or_else(|| self.settings.url.clone());
+            return Box::pin(Upstream::over_socket(self.request(Method::GET, url.join(path)).headers(headers), body))
+                .await;
+        }
+        let mut request =
+            self.request(Method::POST, self.url().join(path)).header(CONTENT_TYPE, "application/json").body(body);
+        if stream && identity.closes_after_stream {
+            request = request.header(CONNECTION, "close");
+        }
+        Ok(request.headers(headers).send().await?.into())
+    }
+
+    async fn identify_by_common_routes(
+        &self,
+        preferred: Option<&str>,
+        named: Option<Backend>,
+    ) -> Result<Identity, ProbeError> {
+        let has_health = if_served(self.check((Method::GET, "/health")).await)?.is_some();
         let models = self.ask("/v1/models").await?;
         let listed = models["data"].as_array().map(Vec::as_slice).unwrap_or_default();
         let card =
@@ -95,46 +163,62 @@ impl Engine {
         let (detected, about) = match card["owned_by"].as_str() {
             Some("llamacpp") => (Some(Backend::LlamaCpp), self.ask("/props").await?),
             Some("vllm") => (Some(Backend::Vllm), Value::Null),
+            Some("sglang") => (Some(Backend::Sglang), Value::Null),
             _ => match self.ask("/info").await.unwrap_or_default() {
+                info if info.get("request_logger_url").is_some() => (Some(Backend::Lorax), info),
                 info if info["max_concurrent_requests"].is_u64() => (Some(Backend::Tgi), info),
                 _ => (models["data"].is_array().then_some(Backend::OpenAi), Value::Null),
             },
         };
         let limits = ["total_slots", "max_batch_size", "max_concurrent_requests"].map(|name| about[name].as_u64());
-        let slots = limits.into_iter().flatten().filter(|&n| n > 0).min().and_then(|n| n.try_into().ok());
-        let model = card["id"].as_str().or(about["model_id"].as_str()).map(String::from);
-        let health_path = if has_health { Some("/health") } else { models["data"].is_array().then_some("/v1/models") };
+        let health = if has_health { Some("/health") } else { models["data"].is_array().then_some("/v1/models") };
         Ok(Identity {
-            backend: self.settings.backend.or(backend).or(detected).ok_or(ProbeError::Unknown)?,
-            model: self.settings.model.clone().or(model),
-            slots: self.settings.slots.or(slots),
-            health_path: Some(health_path.ok_or(ProbeError::NoHealthRoute)?),
+            backend: named.or(detected).ok_or(ProbeError::Unknown)?,
+            model: card["id"].as_str().or(about["model_id"].as_str()).map(String::from),
+            slots: limits.into_iter().flatten().filter(|&n| n > 0).min().and_then(|n| n.try_into().ok()),
+            health: Some((Method::GET, health.ok_or(ProbeError::NoHealthRoute)?)),
             closes_after_stream: detected == Some(Backend::LlamaCpp),
         })
     }
 
-    pub async fn probe(&self, identity: &Identity) -> Result<(), ProbeError> {
-        Ok(self.check(identity.health_path.ok_or(ProbeError::Unknown)?).await?)
+    async fn try_own_probes(&self) -> Result<Identity, ProbeError> {
+        // Half the world answers at /healthz, so that is no sign of MII.
+        for probe in OWN_PROBES.iter().filter(|(backend, ..)| *backend != Backend::DeepSpeedMii) {
+            if let Ok(identity) = self.identify_by_own_probe(probe).await
+                && (identity.model.is_some() || identity.backend == Backend::TensorRtLlm)
+            {
+                return Ok(identity);
+            }
+        }
+        Err(ProbeError::Unknown)
     }
 
-    pub fn post(&self, identity: &Identity, path: &str, body: Bytes, stream: bool) -> RequestBuilder {
-        let request = self.request(Method::POST, path).header(CONTENT_TYPE, "application/json").body(body);
-        if stream && identity.closes_after_stream { request.header(CONNECTION, "close") } else { request }
+    async fn identify_by_own_probe(
+        &self,
+        (backend, route, model_at): &(Backend, Route, &str),
+    ) -> Result<Identity, CallError> {
+        let answer: Value = serde_json::from_slice(&self.check(route.clone()).await?).unwrap_or_default();
+        let model = answer.pointer(model_at).and_then(Value::as_str).filter(|_| !model_at.is_empty()).map(String::from);
+        // oobabooga runs one generation at a time, behind a lock.
+        let slots = (*backend == Backend::Ooba).then_some(1);
+        Ok(Identity { slots, health: Some(route.clone()), ..Identity::assumed(*backend, model) })
     }
 
-    async fn check(&self, path: &str) -> Result<(), CallError> {
-        let response = succeed(self.request(Method::GET, path).timeout(PROBE_TIMEOUT).send().await?).await?;
+    async fn check(&self, (method, path): Route) -> Result<Bytes, CallError> {
+        let response =
+            succeed(self.request(method, self.url().join(path)).timeout(PROBE_TIMEOUT).send().await?).await?;
         // Only a connection whose reply was read to the end is used again.
-        Ok(read_start(response, 1 << 20).await.map(drop)?)
+        Ok(read_start(response, 1 << 20).await?)
     }
 
     /// A JSON document, or `null` if the engine has none there.
     async fn ask(&self, path: &str) -> Result<Value, CallError> {
-        Ok(if_served(call(self.request(Method::GET, path).timeout(PROBE_TIMEOUT)).await)?.unwrap_or_default())
+        Ok(if_served(call(self.request(Method::GET, self.url().join(path)).timeout(PROBE_TIMEOUT)).await)?
+            .unwrap_or_default())
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let request = self.http.request(method, self.settings.url.join(path));
+    fn request(&self, method: Method, url: String) -> RequestBuilder {
+        let request = self.http.request(method, url);
         match &self.settings.key {
             Some(key) => request.bearer_auth(key.expose()),
             None => request,

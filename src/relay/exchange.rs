@@ -12,19 +12,16 @@ use tokio::time::{error::Elapsed, timeout};
 
 use super::{Identity, call::Call, lease::Lease};
 use crate::{
-    dialect::{Frame, Reader, ReplyError, Tokens, sse_event},
-    net::{REQUEST_ID, client::root_cause},
+    dialect::{Frame, Reader, Reading, ReplyError, Tokens, sse_event},
+    net::{REQUEST_ID, upstream::Upstream},
     wire::{
         control::Terms,
         error::{ApiError, Cause},
     },
 };
 
-/// After its end marker, how long a reply gets to end properly, which keeps the connection fit for reuse.
-const EPILOGUE: Duration = Duration::from_secs(1);
-
 pub struct Exchange {
-    pub upstream: reqwest::Response,
+    pub upstream: Upstream,
     pub lease: Lease,
     pub reader: Reader,
     pub terms: Terms,
@@ -36,12 +33,17 @@ impl Exchange {
     pub async fn open(mut lease: Lease, identity: &Identity, call: &Call) -> Result<Self, ApiError> {
         let terms = lease.relay.terms();
         let patience = terms.patience(call.stream);
-        let request = lease.relay.engine.post(identity, call.path, call.body.clone(), call.stream);
-        let sent = timeout(patience, request.header(REQUEST_ID, lease.caller.request_id()).send()).await;
+        let (engine, headers) =
+            (&lease.relay.engine, [(REQUEST_ID, lease.caller.clone().into_header())].into_iter().collect());
+        let sent =
+            timeout(patience, engine.send(identity, call.dialect, &call.path, call.body.clone(), call.stream, headers))
+                .await;
+        let (text, limit) =
+            (engine.stream_text(), if call.stream { terms.max_event } else { terms.max_event.max(terms.max_body) });
         let upstream = judge(&mut lease, sent, "did not answer")?;
-        let limit = if call.stream { terms.max_event } else { terms.max_event.max(terms.max_body) };
-        let reader = Reader::new(call.dialect, call.stream, upstream.headers(), limit);
-        if upstream.status().is_success() {
+        let reading = Reading { stream: call.stream, prompt_bytes: call.prompt_bytes, text, limit };
+        let reader = Reader::new(call.dialect, reading, &upstream.headers);
+        if upstream.status.is_success() {
             // In case the reply is left early, or cannot be read.
             lease.note_counts(reader.prompt_tokens(call.prompt_estimate), None, reader.output_tokens());
         }
@@ -50,10 +52,7 @@ impl Exchange {
 
     /// The next bytes of the reply, or `None` at its end.
     pub async fn read(&mut self) -> Result<Option<Bytes>, ApiError> {
-        if self.reader.has_ended() {
-            return Ok(timeout(EPILOGUE, self.upstream.chunk()).await.ok().and_then(Result::ok).flatten());
-        }
-        let read = timeout(self.patience, self.upstream.chunk()).await;
+        let read = timeout(self.patience, self.upstream.read(self.reader.has_ended())).await;
         judge(&mut self.lease, read, "broke off its reply")
     }
 
@@ -79,10 +78,14 @@ impl Exchange {
     }
 }
 
-fn judge<T>(lease: &mut Lease, result: Result<reqwest::Result<T>, Elapsed>, failed: &str) -> Result<T, ApiError> {
+fn judge<T>(
+    lease: &mut Lease,
+    result: Result<Result<T, impl std::fmt::Display>, Elapsed>,
+    failed: &str,
+) -> Result<T, ApiError> {
     let error = match result {
         Ok(Ok(value)) => return Ok(value),
-        Ok(Err(error)) => Cause::WorkerFailed.because(format!("the engine {failed} ({})", root_cause(&error))),
+        Ok(Err(error)) => Cause::WorkerFailed.because(format!("the engine {failed} ({error})")),
         Err(_) => Cause::WorkerStalled.because("the engine said nothing for the endpoint's stall_timeout"),
     };
     lease.relay.probe_now.notify_one();

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     dialect::ReplyError,
-    net::client::root_cause,
+    net::upstream::Upstream,
     wire::{
         control::Outcome,
         error::{ApiError, Cause},
@@ -33,7 +33,7 @@ pub fn respond(mut exchange: Exchange) -> Response {
 }
 
 /// Hands on a sidecar's reply, which that sidecar has metered already. `give_up` times each wait for it.
-pub fn pass_unread<F>(upstream: reqwest::Response, give_up: impl Fn() -> F + Send + 'static) -> Response
+pub fn pass_unread<F>(upstream: Upstream, give_up: impl Fn() -> F + Send + 'static) -> Response
 where
     F: Future<Output = ApiError> + Send + 'static,
 {
@@ -44,11 +44,10 @@ where
         async move {
             let chunk = tokio::select! {
                 biased;
-                chunk = upstream.chunk() => chunk,
+                chunk = upstream.read(false) => chunk,
                 error = give_up => return Err(error),
             };
-            let broke_off =
-                |error| Cause::WorkerFailed.because(format!("the worker broke off ({})", root_cause(&error)));
+            let broke_off = |error| Cause::WorkerFailed.because(format!("the worker broke off ({error})"));
             Ok(chunk.map_err(broke_off)?.map(|chunk| (chunk, upstream)))
         }
     });
@@ -90,9 +89,9 @@ impl Passage {
     }
 }
 
-fn head_of(upstream: &reqwest::Response) -> (StatusCode, HeaderMap) {
-    let passed = upstream.headers().iter().filter(|(name, _)| !NOT_PASSED.contains(&name.as_str()));
-    (upstream.status(), passed.map(|(name, value)| (name.clone(), value.clone())).collect())
+fn head_of(upstream: &Upstream) -> (StatusCode, HeaderMap) {
+    let passed = upstream.headers.iter().filter(|(name, _)| !NOT_PASSED.contains(&name.as_str()));
+    (upstream.status, passed.map(|(name, value)| (name.clone(), value.clone())).collect())
 }
 
 fn is_event_stream(headers: &HeaderMap) -> bool {

@@ -17,10 +17,7 @@ use crate::{
             serve::{Ending, Writer},
         },
     },
-    net::{
-        EVENT_STREAM_HEADERS,
-        client::{CallError, succeed},
-    },
+    net::{EVENT_STREAM_HEADERS, client::CallError},
     wire::{
         control::Outcome,
         error::{ApiError, Cause},
@@ -35,7 +32,7 @@ pub struct Translation {
 }
 
 pub async fn respond(mut exchange: Exchange, translation: Translation) -> Result<Response, ApiError> {
-    exchange.upstream = succeed(exchange.upstream).await.map_err(|error| exchange.lease.fail(refusal(error)))?;
+    exchange.upstream = exchange.upstream.succeed().await.map_err(|error| exchange.lease.fail(refusal(error)))?;
     let writer = Writer::new(translation.lead, exchange.terms.max_event);
     let mut translator =
         Translator { exchange, writer, max_tokens: translation.max_tokens, at_end: false, done: false };
@@ -122,6 +119,9 @@ impl Translator {
 
     fn end(&mut self) -> Ending {
         self.done = true;
+        if let Some(answer) = self.exchange.reader.revised_text() {
+            self.writer.revise(answer);
+        }
         self.exchange.lease.settle(Outcome::Completed);
         let (prompt, output) = self.exchange.tokens();
         let likely = if output.count >= self.max_tokens { Finish::Length } else { Finish::EndOfText };

@@ -22,7 +22,7 @@ pub use self::{
 use crate::wire::ids::TicketId;
 
 /// What a ticket says, under its signature.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Claims {
     /// The worker that may accept it.
@@ -41,12 +41,15 @@ pub struct Claims {
     pub endpoint: Arc<str>,
     /// The client's estimate of the work, in tokens.
     pub cost: u32,
+    /// The worker's dollars per hour, unless it has no price or the endpoint hides it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub price: Option<f64>,
 }
 
 impl Claims {
-    /// The id of the worker that a ticket names. Nothing is verified, so this is for display only.
-    pub(crate) fn worker_of(signature: &str) -> Option<Arc<str>> {
+    /// The id and price of the worker that a ticket names. Nothing is verified, so this is for display only.
+    pub(crate) fn worker_of(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
         let claims: Self = verifier::decode(signature.split('.').nth(1)?).ok()?;
-        Some(crate::wire::excerpt(claims.aud.split('@').next()?, 64).into())
+        Some((crate::wire::excerpt(claims.aud.split('@').next()?, 64).into(), claims.price))
     }
 }

@@ -38,6 +38,12 @@ impl BaseUrl {
         }
     }
 
+    pub fn with_port(&self, port: u16) -> Option<Self> {
+        let mut url = Url::parse(&self.0).ok()?;
+        url.set_port(Some(port)).ok()?;
+        url.as_str().parse().ok()
+    }
+
     pub fn port(&self) -> Option<u16> {
         Url::parse(&self.0).ok()?.port_or_known_default()
     }
@@ -53,8 +59,9 @@ impl FromStr for BaseUrl {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("http://{text}")) };
+        // A WebSocket starts as an HTTP request to the same place.
+        let text = text.trim().replacen("ws://", "http://", 1).replacen("wss://", "https://", 1);
+        let url = if text.contains("://") { Url::parse(&text) } else { Url::parse(&format!("http://{text}")) };
         let url = url.map_err(|error| format!("not a URL ({error}); write it like http://10.0.0.5:8000"))?;
         let problem = if !matches!(url.scheme(), "http" | "https") {
             "the URL must start with http:// or https://"

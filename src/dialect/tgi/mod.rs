@@ -4,11 +4,15 @@
 
 pub mod serve;
 
+use std::borrow::Cow;
+
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Dialect, Fields, Finish, Frame, Generation, Generator, Options, ReplyError, Usage, no_error, parse};
+use super::{
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse,
+};
 use crate::wire::object::Object;
 
 pub const PLAIN_PATH: &str = "/generate";
@@ -17,18 +21,18 @@ pub const PROMPT_TOKENS_HEADER: &str = "x-prompt-tokens";
 pub const OUTPUT_TOKENS_HEADER: &str = "x-generated-tokens";
 
 pub struct Tgi {
-    can_ignore_eos: bool,
+    pub(super) features: &'static [Feature],
 }
 
 impl Tgi {
-    pub const PLAIN: Self = Self { can_ignore_eos: false };
+    pub const PLAIN: Self = Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf] };
     /// With `ignore_eos_token`, as every worker serves it.
-    pub const EXTENDED: Self = Self { can_ignore_eos: true };
+    pub const EXTENDED: Self = Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf, IgnoreEos] };
 }
 
 impl Generator for Tgi {
-    fn path(&self, stream: bool) -> &'static str {
-        if stream { STREAM_PATH } else { PLAIN_PATH }
+    fn path(&self, stream: bool, _model: Option<&str>) -> Cow<'static, str> {
+        if stream { STREAM_PATH } else { PLAIN_PATH }.into()
     }
 
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
@@ -36,6 +40,7 @@ impl Generator for Tgi {
         let mut parameters = Fields::default()
             .with("max_new_tokens", request.max_tokens)
             .with("details", true)
+            .with("best_of", options.best_of)
             .with("seed", options.seed)
             .with("repetition_penalty", options.repetition_penalty)
             .with("frequency_penalty", options.frequency_penalty)
@@ -52,15 +57,13 @@ impl Generator for Tgi {
         Fields::default().with("inputs", request.prompt.as_str()).with("parameters", parameters)
     }
 
-    fn lacks(&self, options: &Options) -> Option<&'static str> {
-        (options.ignore_eos && !self.can_ignore_eos).then_some("ignoring the end-of-text token")
+    fn features(&self) -> &'static [Feature] {
+        self.features
     }
 
     fn owns(&self, body: &Object) -> bool {
         body.has("inputs")
     }
-
-    fn ask_for_stream(&self, _body: &mut Object) {}
 }
 
 #[derive(Deserialize)]
@@ -118,6 +121,10 @@ impl Reply {
 }
 
 impl Dialect for Tgi {
+    fn streams_by_path(&self) -> bool {
+        true
+    }
+
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         let (reply, frame) = Reply::read(frame)?;
         let token = reply.token.ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;

@@ -20,8 +20,7 @@ pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError>
     let flag = |name| parameters.get::<bool>(name, "true or false").map(Option::unwrap_or_default);
 
     // Dropping one of these would answer another question than the one that was asked.
-    let several = number("best_of")?.is_some_and(|n| n > 1.0).then_some("best_of");
-    if let Some(name) = ["grammar", "adapter_id"].into_iter().find(|name| parameters.has(name)).or(several) {
+    if let Some(name) = ["grammar", "adapter_id"].into_iter().find(|name| parameters.has(name)) {
         return Err(untranslatable(name));
     }
 
@@ -34,13 +33,15 @@ pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError>
         frequency_penalty: number("frequency_penalty")?,
         stop: parameters.get("stop", "a list of strings")?.unwrap_or_default(),
         ignore_eos: flag("ignore_eos_token")?,
+        best_of: parameters.get("best_of", "a whole number")?.filter(|&count| count > 1),
+        beam_search: false,
     };
     // TGI is greedy unless asked to sample, and other engines sample unless asked not to.
     if !flag("do_sample")? && options.top_p.is_none() && options.top_k.is_none() {
         options.temperature.get_or_insert(0.0);
     }
     let max_tokens = max_new_tokens(&parameters)?;
-    Ok((Generation { prompt, max_tokens, stream, options }, flag("return_full_text")?))
+    Ok((Generation { history: Vec::new(), prompt, max_tokens, stream, options }, flag("return_full_text")?))
 }
 
 pub(in crate::dialect) fn max_new_tokens(fields: &Object) -> Result<u32, ApiError> {
@@ -48,7 +49,7 @@ pub(in crate::dialect) fn max_new_tokens(fields: &Object) -> Result<u32, ApiErro
     Ok(limit.map_or(DEFAULT_COST, Into::into))
 }
 
-pub fn untranslatable(option: &str) -> ApiError {
+pub fn untranslatable(option: impl std::fmt::Display) -> ApiError {
     Cause::InvalidRequest.because(format!(
         "this worker's engine cannot be asked for {option} through a translated body; \
          leave it out, or use the engine's own route"
@@ -68,6 +69,7 @@ pub struct Ending {
 pub struct Writer {
     /// The last frame repeats the whole text, so it is kept, up to the size of one event.
     text: String,
+    lead: usize,
     room: usize,
     limit: usize,
     frames: u32,
@@ -76,13 +78,18 @@ pub struct Writer {
 impl Writer {
     /// `lead` stands before the output in `generated_text`.
     pub fn new(lead: String, limit: usize) -> Self {
-        Self { text: lead, room: limit, limit, frames: 0 }
+        Self { lead: lead.len(), text: lead, room: limit, limit, frames: 0 }
     }
 
     pub fn note(&mut self, frame: &Frame) -> Result<(), ReplyError> {
         self.room = self.room.checked_sub(frame.text.len()).ok_or(ReplyError::TooLarge(self.limit))?;
         self.text.push_str(&frame.text);
         Ok(())
+    }
+
+    /// Replaces the output so far.
+    pub fn revise(&mut self, output: &str) {
+        self.text.replace_range(self.lead.., output);
     }
 
     pub fn token_event(&mut self, frame: &Frame) -> Bytes {

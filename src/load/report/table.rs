@@ -1,7 +1,6 @@
 //! The report in the terminal.
 
-use std::cmp::Reverse;
-
+use super::{Report, optional};
 use crate::{
     load::Stage,
     telemetry::table::{figure, table},
@@ -10,30 +9,17 @@ use crate::{
 /// A large pool's other workers are in the JSON.
 const MAX_WORKER_ROWS: usize = 20;
 
-pub fn render(stage: &Stage) -> String {
+pub(super) const OVERVIEW: [&str; 8] =
+    ["stage", ">requests/s", ">tokens/s", ">first token p50", ">p99", ">per token p50", ">end to end p99", ">failed"];
+
+pub fn stage(stage: &Stage) -> String {
     let stats = &stage.stats;
-    let estimated = |requests| if requests > 0 { " (estimated)" } else { "" };
-    let mut lines = vec![format!(
-        "{}: {} completed, {} failed, in {:.1} s{}",
-        stage.pace,
-        stats.completed,
-        stats.failed,
-        stage.duration.as_secs_f64(),
-        if stage.interrupted { " (interrupted)" } else { "" },
-    )];
-    if stats.completed > 0 {
-        lines.push(format!(
-            "{} requests/s, {} output tokens/s; {} tokens in{}, {} out{}",
-            figure(stage.per_second(stats.completed)),
-            figure(stage.per_second(stats.output_tokens)),
-            stats.input_tokens,
-            estimated(stats.input_estimated),
-            stats.output_tokens,
-            estimated(stats.output_estimated),
-        ));
-        lines.push(latencies(stage));
+    let mut lines = vec![format!("{}: {}", stage.name, stage.outcome())];
+    lines.extend(stage.facts());
+    if stats.completed + stats.cut > 0 {
+        lines.push(table(["ms", ">mean", ">p50", ">p90", ">p99"], stage.latency_rows()));
     }
-    if !stats.workers.is_empty() {
+    if stats.workers.len() > 1 || stats.route.mean_ms().is_some() {
         lines.push(workers(stage));
     }
     if stats.failed > 0 {
@@ -41,30 +27,53 @@ pub fn render(stage: &Stage) -> String {
             stats.failures.iter().map(|(cause, all)| [cause.clone(), all.count.to_string(), all.example.clone()]);
         lines.push(table(["failure", ">count", "example"], rows));
     }
+    lines.extend(stage.invalid_because().map(|reason| format!("INVALID: {reason}")));
     lines.join("\n")
 }
 
-fn latencies(stage: &Stage) -> String {
-    let rows = stage.latencies().into_iter().filter_map(|(_, name, summary)| {
-        let at = |percent| summary.percentile_ms(percent).map(figure);
-        Some([name.into(), figure(summary.mean_ms()?), at(50.0)?, at(90.0)?, at(99.0)?])
-    });
-    table(["ms", ">mean", ">p50", ">p90", ">p99"], rows)
+/// What follows the last stage.
+pub fn conclusion(report: &Report) -> Vec<String> {
+    let mut parts = Vec::new();
+    if report.stages.len() > 1 {
+        parts.push(format!("All stages, with times in ms:\n{}", table(OVERVIEW, report.stages.iter().map(overview))));
+    }
+    parts.extend(report.finding.map(|finding| finding.sentence()));
+    if !report.checks.is_empty() {
+        let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
+        let rows = report.checks.iter().map(|c| [c.stage.clone(), c.check.clone(), c.found.clone(), verdict(c.passed)]);
+        parts.push(table(["stage", "check", "found", ""], rows));
+    }
+    parts
+}
+
+pub(super) fn overview(stage: &Stage) -> [String; 8] {
+    let stats = &stage.stats;
+    [
+        format!("{}{}", stage.name, if stage.invalid_because().is_some() { " (invalid)" } else { "" }),
+        figure(stage.per_second(stats.completed)),
+        figure(stage.per_second(stats.output_tokens)),
+        optional(stats.ttft.percentile_ms(50.0)),
+        optional(stats.ttft.percentile_ms(99.0)),
+        optional(stats.tpot.percentile_ms(50.0)),
+        optional(stats.end_to_end.percentile_ms(99.0)),
+        stats.failed.to_string(),
+    ]
 }
 
 fn workers(stage: &Stage) -> String {
-    let mut workers: Vec<_> = stage.stats.workers.iter().collect();
-    workers.sort_by_key(|(_, worker)| Reverse(worker.completed));
-    let rows = workers.iter().take(MAX_WORKER_ROWS).map(|(name, worker)| {
+    let workers = stage.workers();
+    let rows = workers.iter().take(MAX_WORKER_ROWS).map(|row| {
         [
-            name.to_string(),
-            worker.completed.to_string(),
-            format!("{:.0}%", 100.0 * worker.completed as f64 / stage.stats.completed.max(1) as f64),
-            worker.failed.to_string(),
-            figure(stage.per_second(worker.output_tokens)),
+            row.worker.into(),
+            format!("{:.0}%", 100.0 * row.share),
+            row.completed.to_string(),
+            row.failed.to_string(),
+            figure(row.output_throughput),
+            optional(row.request_tokens_per_s),
+            optional(row.dollars_per_million_tokens),
         ]
     });
-    let table = table(["worker", ">completed", ">share", ">failed", ">tokens/s"], rows);
+    let table = table(["worker", ">share", ">completed", ">failed", ">tokens/s", ">per request", ">$/M tokens"], rows);
     match workers.len().saturating_sub(MAX_WORKER_ROWS) {
         0 => table,
         more => format!("{table}\nand {more} more workers; --json has them all"),

@@ -174,7 +174,13 @@ pub async fn behind_sidecar(engine: &str, flags: &str) -> (Gateway, Sidecar) {
 
 /// Runs `usher load` to its end. Returns the process and the stages of its JSON.
 pub async fn load(arguments: &str) -> (Process, Vec<Value>) {
-    let mut process = Process::start(&format!("load --json result.json {arguments}"));
+    load_with(arguments, &[], &[]).await
+}
+
+/// The same, with arguments that hold spaces, and with files in its folder.
+pub async fn load_with(arguments: &str, more: &[&str], files: &[(&str, &str)]) -> (Process, Vec<Value>) {
+    let words = ["load", "--json", "result.json"].into_iter().chain(arguments.split_whitespace());
+    let mut process = Process::start_with(words.chain(more.iter().copied()), files);
     process.exit_code().await;
     let result: Value = serde_json::from_str(&process.read("result.json")).unwrap();
     (process, result["stages"].as_array().unwrap().clone())

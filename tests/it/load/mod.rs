@@ -1,5 +1,10 @@
 //! `usher load`.
 
+mod backends;
+mod honesty;
+mod patterns;
+mod reports;
+
 use nix::sys::signal::Signal;
 
 use crate::support::*;

@@ -1,0 +1,269 @@
+//! The flags of `usher load`.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use clap::ValueEnum;
+
+use crate::{
+    cli::parsers::discreet,
+    config::values,
+    dialect::{Backend, StreamText},
+    load::{
+        Slo,
+        checks::Threshold,
+        target::TicketForm,
+        workload::{Lengths, MAX_TOKENS, Template},
+    },
+    wire::{base_url::BaseUrl, secret::Secret},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten, next_help_heading = "Where")]
+    pub place: Place,
+    #[command(flatten, next_help_heading = "When")]
+    pub timing: Timing,
+    #[command(flatten, next_help_heading = "Prompts")]
+    pub prompts: PromptArgs,
+    #[command(flatten, next_help_heading = "Sampling")]
+    pub sampling: Sampling,
+    #[command(flatten, next_help_heading = "Verdicts")]
+    pub verdicts: Verdicts,
+    #[command(flatten, next_help_heading = "Output")]
+    pub output: Output,
+}
+
+#[derive(clap::Args)]
+pub struct Place {
+    /// Go through this gateway's tickets
+    #[arg(long, required_unless_present_any = ["urls", "dry_run"], conflicts_with = "urls", value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    pub gateway: Option<BaseUrl>,
+    /// The gateway's endpoint
+    #[arg(long, env = "USHER_ENDPOINT", value_name = "NAME", value_parser = values::endpoint_name)]
+    pub endpoint: Option<Arc<str>>,
+    /// Go straight to this engine; several take turns
+    #[arg(long = "url", num_args = 1.., value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    pub urls: Vec<BaseUrl>,
+    /// The key [default: USHER_API_KEY for a gateway, OPENAI_API_KEY for an engine]
+    #[arg(long, value_name = "KEY", value_parser = discreet::<Secret>())]
+    pub api_key: Option<Secret>,
+    /// The API to speak [default: detected, or through a gateway /generate and /generate_stream]
+    #[arg(long)]
+    pub backend: Option<Backend>,
+    /// The model to ask for [default: detected]
+    #[arg(long)]
+    pub model: Option<String>,
+    /// delta or cumulative, for a Triton or SGLang server that was set to the other one
+    #[arg(long, value_name = "MODE")]
+    pub stream_text: Option<StreamText>,
+    /// oobabooga's WebSocket server [default: five ports above --url]
+    #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    pub stream_url: Option<BaseUrl>,
+    /// One more header, as 'Name: value'; may be repeated
+    #[arg(long = "header", value_name = "HEADER")]
+    pub headers: Vec<String>,
+    /// Open a new connection for each request
+    #[arg(long)]
+    pub new_connections: bool,
+    /// Where the ticket goes
+    #[arg(long, default_value = "header", ignore_case = true, value_name = "FORM")]
+    pub ticket_form: TicketForm,
+    /// Wait a random time, up to this, before using each ticket
+    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
+    pub ticket_delay: Duration,
+    /// Send a sidecar's static token in place of a ticket
+    #[arg(long, env = "USHER_STATIC_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    pub static_token: Option<Secret>,
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("by_rate").multiple(true))]
+pub struct Timing {
+    /// Requests in each stage [default: 100, unless there is a --duration or a trace]
+    #[arg(long, value_name = "N", value_parser = values::positive_count)]
+    pub requests: Option<u32>,
+    /// How long each stage sends
+    #[arg(long, value_name = "TIME", value_parser = values::positive_duration)]
+    pub duration: Option<Duration>,
+    /// Requests at once; a list makes a stage of each [default: 8, or no cap with --rate or a trace]
+    #[arg(long, value_delimiter = ',', value_name = "N,…", value_parser = values::positive_count)]
+    pub concurrency: Vec<u32>,
+    /// Requests per second, whether or not earlier ones have finished; a list makes a stage of each
+    #[arg(long, value_delimiter = ',', value_name = "R,…", value_parser = values::positive_number, group = "by_rate")]
+    pub rate: Vec<f64>,
+    /// How a rate's requests are spaced
+    #[arg(long, requires = "by_rate", ignore_case = true, value_name = "SHAPE")]
+    pub arrivals: Option<Spacing>,
+    /// The same as a number: 1 is Poisson, and lower is burstier
+    #[arg(long, requires = "by_rate", value_name = "X", value_parser = values::positive_number)]
+    pub burstiness: Option<f64>,
+    /// Move the rate to this in a straight line over the stage
+    #[arg(long, requires = "rate", conflicts_with = "find_max", value_name = "R", value_parser = values::positive_number)]
+    pub ramp_to: Option<f64>,
+    /// Start at most one request in this time, while there is room under --concurrency
+    #[arg(long, conflicts_with = "by_rate", value_name = "TIME", value_parser = values::duration)]
+    pub stagger: Option<Duration>,
+    /// Replay a trace this many times as fast [default: 1]
+    #[arg(long, requires = "dataset", conflicts_with_all = ["by_rate", "stagger", "no_replay"], value_name = "X", value_parser = values::positive_number)]
+    pub speed: Option<f64>,
+    /// Take only a trace's lengths, not its times
+    #[arg(long, requires = "dataset")]
+    pub no_replay: bool,
+    /// Search for the highest rate that meets --slo, from --rate or 1 [default --duration: 20s]
+    #[arg(long, requires = "slo", group = "by_rate")]
+    pub find_max: bool,
+    /// Requests before each stage that are kept out of its figures
+    #[arg(long, default_value = "0", value_name = "N")]
+    pub warmup: u64,
+    /// A pause between stages
+    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
+    pub rest: Duration,
+    /// Drop open requests when --duration is up, and count their tokens so far
+    #[arg(long, requires = "duration", conflicts_with = "find_max")]
+    pub cut_at_deadline: bool,
+    /// Deal the stages out to the URLs, which run theirs at the same time and in random order
+    #[arg(long, requires = "urls", conflicts_with = "find_max")]
+    pub split_stages: bool,
+    /// The longest that one request may take
+    #[arg(long, default_value = "10m", value_name = "TIME", value_parser = values::positive_duration)]
+    pub timeout: Duration,
+    /// Repeats an earlier run's prompts and arrivals, and so may hit its caches [default: random]
+    #[arg(long)]
+    pub seed: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Spacing {
+    /// The default
+    Even,
+    Poisson,
+    /// A burstiness of 0.25
+    Bursty,
+}
+
+#[derive(clap::Args)]
+pub struct PromptArgs {
+    /// Send this text every time [default: made-up prompts that all differ]
+    #[arg(long, conflicts_with_all = ["dataset", "input_tokens", "prefixes"], allow_hyphen_values = true, value_name = "TEXT")]
+    pub prompt: Option<String>,
+    /// ShareGPT, JSON lines, CSV or plain text, or an Azure, BurstGPT or Mooncake trace
+    #[arg(long, conflicts_with_all = ["input_tokens", "prefixes"], value_name = "FILE")]
+    pub dataset: Option<PathBuf>,
+    /// Count malformed rows and go on, where otherwise the first is an error
+    #[arg(long, requires = "dataset")]
+    pub skip_bad_rows: bool,
+    /// Multiply a trace's prompt lengths and block size, to fit a small model
+    #[arg(long, requires = "dataset", value_name = "X", value_parser = values::positive_number)]
+    pub scale_prompts: Option<f64>,
+    /// The length of made-up prompts: N, MIN-MAX, normal:MEAN,SD or lognormal:MU,SIGMA
+    #[arg(long, default_value = "64", value_name = "LENGTH")]
+    pub input_tokens: Lengths,
+    /// The output limit, in the same forms [default: the dataset's, or 64]
+    #[arg(long, value_name = "LENGTH")]
+    pub max_tokens: Option<Lengths>,
+    /// Put one of this many shared prefixes before each made-up prompt
+    #[arg(long, default_value = "0", value_name = "N")]
+    pub prefixes: u32,
+    /// The length of each prefix
+    #[arg(long, default_value = "1024", requires = "prefixes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_TOKENS)))]
+    pub prefix_tokens: u32,
+    /// Requests in a conversation; each repeats the earlier prompts and replies
+    #[arg(long, default_value = "1", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub turns: u32,
+    /// The pause before a conversation's next turn
+    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
+    pub think_time: Duration,
+    /// Wrap prompts in a chat template: qwen or llama
+    #[arg(long, value_name = "NAME")]
+    pub template: Option<Template>,
+    /// Counts tokens where the engine does not: a tokenizer.json, or a model's name on Hugging Face
+    #[arg(long, value_name = "FILE|NAME")]
+    pub tokenizer: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Sampling {
+    /// Ask for whole replies; there is then no time to first token
+    #[arg(long)]
+    pub no_stream: bool,
+    /// Make the engine write up to the limit [default: with a trace, if the backend can]
+    #[arg(long)]
+    pub ignore_eos: bool,
+    /// [default: 0, or the engine's own with --top-p, --top-k or --best-of]
+    #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 0.0..=100.0))]
+    pub temperature: Option<f64>,
+    #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 1e-6..=1.0))]
+    pub top_p: Option<f64>,
+    #[arg(long, value_name = "N", value_parser = values::positive_count)]
+    pub top_k: Option<u32>,
+    #[arg(long, value_name = "X", value_parser = values::positive_number)]
+    pub repetition_penalty: Option<f64>,
+    #[arg(long, allow_negative_numbers = true, value_name = "X", value_parser = |text: &str| values::number_in(text, -2.0..=2.0))]
+    pub frequency_penalty: Option<f64>,
+    /// The engine's seed for sampling
+    #[arg(long, value_name = "N")]
+    pub sampling_seed: Option<u64>,
+    /// A stop word; may be repeated
+    #[arg(long, allow_hyphen_values = true, value_name = "TEXT")]
+    pub stop: Vec<String>,
+    /// Have the engine write this many replies, and return the best
+    #[arg(long, default_value = "1", value_name = "N", value_parser = values::positive_count)]
+    pub best_of: u32,
+    /// Use beam search, as wide as --best-of
+    #[arg(long)]
+    pub beam_search: bool,
+    /// A JSON object to merge into each body; null removes a field
+    #[arg(long, value_name = "JSON")]
+    pub extra_body: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Verdicts {
+    /// The limits of a good request, like ttft=500ms,tpot=50ms,e2el=10s
+    #[arg(long, value_name = "LIMITS")]
+    pub slo: Option<Slo>,
+    /// The share of requests that have to be good, for --find-max
+    #[arg(long, default_value = "95%", value_name = "PERCENT", value_parser = values::percent)]
+    pub slo_target: f64,
+    /// Exit with 3 unless every stage meets this, like 'p99_ttft_ms<=500'; may be repeated
+    #[arg(long = "require", value_name = "RULE")]
+    pub thresholds: Vec<Threshold>,
+    /// Exit with 3 if a stage is worse than in this earlier --json result
+    #[arg(long, value_name = "FILE")]
+    pub baseline: Option<PathBuf>,
+    /// How much worse it may be
+    #[arg(long, default_value = "10%", value_name = "PERCENT", value_parser = values::percent)]
+    pub tolerance: f64,
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Write the results, under the keys of `vllm bench serve`
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    /// Write a page with charts
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Write a line for each request: CSV if the name ends in .csv, else JSON lines
+    #[arg(long, value_name = "FILE")]
+    pub per_request: Option<PathBuf>,
+    /// Write a timestamped file with every frame's time into this folder
+    #[arg(long, value_name = "FOLDER")]
+    pub result_dir: Option<PathBuf>,
+    /// Also print, as requests end
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_name = "WHAT,…")]
+    pub print: Vec<Print>,
+    /// Show how the prompts were read, and send nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Print {
+    /// A line of figures for each
+    Requests,
+    /// Each reply, which --per-request then holds too
+    Text,
+    /// Each body and each read, raw
+    Frames,
+}

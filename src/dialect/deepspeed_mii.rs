@@ -1,0 +1,77 @@
+//! DeepSpeed-MII's REST gateway. It cannot stream.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+
+use super::{Dialect, Feature, Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage, parse};
+use crate::wire::object::Object;
+
+pub struct DeepSpeedMii;
+
+impl Generator for DeepSpeedMii {
+    fn path(&self, _stream: bool, model: Option<&str>) -> Cow<'static, str> {
+        format!("/mii/{}", model.unwrap_or_default()).into()
+    }
+
+    /// It refuses unknown keys, and a temperature of 0, for which 0.01 is the custom.
+    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+        let options = &request.options;
+        Fields::default()
+            .with("prompts", request.prompt.as_str())
+            .with("max_new_tokens", request.max_tokens)
+            .with("do_sample", true)
+            .with("temperature", options.temperature.map(|temperature| temperature.max(0.01)))
+            .with("top_p", options.top_p.unwrap_or(1.0))
+            .with("top_k", options.top_k)
+            .with("stop", options.stop.as_slice())
+            .flag("ignore_eos", options.ignore_eos)
+    }
+
+    fn features(&self) -> &'static [Feature] {
+        &[Feature::Stop, Feature::IgnoreEos]
+    }
+
+    fn owns(&self, body: &Object) -> bool {
+        body.has("prompts")
+    }
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    generated_text: String,
+    prompt_length: Option<u32>,
+    generated_length: Option<u32>,
+    finish_reason: Option<String>,
+}
+
+impl Dialect for DeepSpeedMii {
+    fn framing(&self) -> Framing {
+        Framing::Whole
+    }
+
+    fn streams_by_path(&self) -> bool {
+        true
+    }
+
+    fn decode(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+        // One release wraps the array in a JSON string.
+        let replies: Vec<Reply> =
+            if body.starts_with(b"\"") { parse(parse::<String>(body)?.as_bytes()) } else { parse(body) }?;
+        let sum = |count: fn(&Reply) -> Option<u32>| {
+            replies.iter().try_fold(0u32, |sum, reply| sum.checked_add(count(reply)?))
+        };
+        let usage = Usage {
+            prompt: sum(|reply| reply.prompt_length),
+            cached: None,
+            output: sum(|reply| reply.generated_length),
+        };
+        let first = replies.into_iter().next().ok_or_else(|| ReplyError::Malformed("it is an empty list".into()))?;
+        let finish = first.finish_reason.as_deref().map(Finish::named).transpose()?;
+        Ok(Frame { text: first.generated_text, usage, finish, ..Frame::default() })
+    }
+
+    fn output_limit(&self, body: &Object) -> Option<u32> {
+        body.peek("max_new_tokens")
+    }
+}

@@ -1,0 +1,66 @@
+//! What a request may ask for beyond its prompt, and which of that an API can express.
+
+use std::fmt;
+
+/// `None` leaves the choice to the engine.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Options {
+    /// 0 is greedy.
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub top_k: Option<u32>,
+    pub seed: Option<u64>,
+    pub repetition_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub stop: Vec<String>,
+    pub ignore_eos: bool,
+    /// Above 1. With `beam_search`, the beam's width.
+    pub best_of: Option<u32>,
+    pub beam_search: bool,
+}
+
+/// An option that only some APIs have. All have `temperature`, `top_p` and `top_k`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Feature {
+    Seed,
+    RepetitionPenalty,
+    FrequencyPenalty,
+    Stop,
+    IgnoreEos,
+    BestOf,
+    BeamSearch,
+    /// Either of those two in a stream.
+    StreamedSearch,
+}
+
+impl Options {
+    pub(super) fn needs(&self, stream: bool) -> impl Iterator<Item = Feature> {
+        let needs = [
+            (Feature::Seed, self.seed.is_some()),
+            // Clients often spell out the value that does nothing.
+            (Feature::RepetitionPenalty, self.repetition_penalty.is_some_and(|penalty| penalty != 1.0)),
+            (Feature::FrequencyPenalty, self.frequency_penalty.is_some_and(|penalty| penalty != 0.0)),
+            (Feature::Stop, !self.stop.is_empty()),
+            (Feature::IgnoreEos, self.ignore_eos),
+            (Feature::BestOf, self.best_of.is_some() && !self.beam_search),
+            (Feature::BeamSearch, self.beam_search),
+            (Feature::StreamedSearch, self.best_of.is_some() && stream),
+        ];
+        needs.into_iter().filter_map(|(feature, needed)| needed.then_some(feature))
+    }
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Seed => "a seed",
+            Self::RepetitionPenalty => "a repetition penalty",
+            Self::FrequencyPenalty => "a frequency penalty",
+            Self::Stop => "stop words",
+            Self::IgnoreEos => "ignoring the end-of-text token",
+            Self::BestOf => "best_of",
+            Self::BeamSearch => "beam search",
+            Self::StreamedSearch => "best_of or beam search in a stream",
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! Watches the tester itself, and says when it, and not the server, is what was measured.
+
+use std::{sync::Arc, time::Duration};
+
+use nix::sys::{
+    resource::{UsageWho, getrusage},
+    time::TimeValLike,
+};
+use parking_lot::Mutex;
+use tokio::time::{Instant, interval};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Stats, summary::Summary};
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(20);
+/// The tester may add this much to nine requests in ten: a share of the usual latency, or a floor for timer slack.
+const TOLERATED_SHARE: f64 = 0.03;
+const TOLERATED_MS: f64 = 3.0;
+/// For the worst in a hundred, this many times as much.
+const TAIL_FACTOR: f64 = 20.0;
+const MAX_CPU_SHARE: f64 = 0.9;
+
+pub struct Watchdog {
+    start: Instant,
+    cpu_at_start: Duration,
+    read_lag: Arc<Mutex<Summary>>,
+    _probe: AbortOnDropHandle<()>,
+}
+
+#[derive(Debug, Default)]
+pub struct Strain {
+    /// How long a task that is ready waits for its turn, as the bytes of a reply do.
+    pub read_lag: Summary,
+    pub cpu: Duration,
+    /// The share of its threads' time that it used.
+    pub cpu_share: f64,
+}
+
+impl Watchdog {
+    pub fn start() -> Self {
+        let read_lag = Arc::new(Mutex::new(Summary::default()));
+        let lag = read_lag.clone();
+        let probe = tokio::spawn(async move {
+            // Missed ticks all fire afterwards, so a long stall counts as many samples and not as one.
+            let mut ticks = interval(PROBE_INTERVAL);
+            loop {
+                let due = ticks.tick().await;
+                lag.lock().add(due.elapsed());
+            }
+        });
+        Self { start: Instant::now(), cpu_at_start: cpu_time(), read_lag, _probe: AbortOnDropHandle::new(probe) }
+    }
+
+    pub fn stop(self) -> Strain {
+        let (cpu, threads) =
+            (cpu_time().saturating_sub(self.cpu_at_start), tokio::runtime::Handle::current().metrics().num_workers());
+        // Over less than a second, the share says more about starting up than about the load.
+        let cpu_share = cpu.div_duration_f64(self.start.elapsed().max(Duration::from_secs(1))) / threads as f64;
+        Strain { read_lag: std::mem::take(&mut self.read_lag.lock()), cpu, cpu_share }
+    }
+}
+
+impl Strain {
+    /// Why the tester was the bottleneck, if it was.
+    pub fn verdict(&self, stats: &Stats) -> Option<String> {
+        let usual = stats.service_ttft.percentile_ms(50.0).or(stats.service.percentile_ms(50.0)).unwrap_or(0.0);
+        let tolerated = (usual * TOLERATED_SHARE).max(TOLERATED_MS);
+        let too_late = |what: &str, lag: &Summary| {
+            [(90.0, tolerated), (99.0, tolerated * TAIL_FACTOR)].into_iter().find_map(|(percent, limit)| {
+                let late = lag.percentile_ms(percent).filter(|&late| late > limit)?;
+                Some(format!("it {what} {late:.1} ms late at p{percent}, and {limit:.1} ms is tolerated"))
+            })
+        };
+        let cpu =
+            (self.cpu_share > MAX_CPU_SHARE).then(|| format!("it used {:.0}% of its cores", self.cpu_share * 100.0));
+        let ports = stats.failures.contains_key(super::failure::OUT_OF_SOCKETS).then(|| "it ran out of sockets".into());
+        let reason = too_late("sent requests", &stats.send_lag).or_else(|| too_late("read replies", &self.read_lag));
+        let reason = reason.or(cpu).or(ports)?;
+        Some(format!("limited by the tester, not the server: {reason}. Give it a machine of its own, or less load"))
+    }
+}
+
+fn cpu_time() -> Duration {
+    let micros =
+        getrusage(UsageWho::RUSAGE_SELF).map_or(0, |used| (used.user_time() + used.system_time()).num_microseconds());
+    Duration::from_micros(micros as u64)
+}
