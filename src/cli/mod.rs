@@ -104,7 +104,11 @@ impl Cli {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let runtime = tokio::runtime::Runtime::new()?;
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        if let Command::Load(args) = &self.command {
+            runtime.worker_threads(args.threads(std::thread::available_parallelism().map_or(1, usize::from)));
+        }
+        let runtime = runtime.enable_all().build()?;
         let result = runtime.block_on(self.command.execute());
         // Not waiting for a name lookup that hangs.
         runtime.shutdown_timeout(Duration::from_secs(1));
@@ -118,7 +122,7 @@ impl Command {
             Self::Demo(args) => signals::until_stopped(|stop| demo::run(args, stop)).await,
             Self::Serve(args) => signals::until_stopped(|stop| serve::run(args, stop)).await,
             Self::Worker(args) => signals::until_stopped(|stop| worker::run(*args, stop)).await,
-            Self::Load(args) => signals::until_stopped(|stop| load::run(*args, stop)).await,
+            Self::Load(args) => load::run(*args).await,
             Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Check(args) => check::run(&args),

@@ -349,7 +349,7 @@ proptest! {
             stream.extend(writer.token_event(&frame));
         }
         let tokens = |count| Tokens { count, estimated: false };
-        let ending = tgi::serve::Ending { finish: Finish::StopWord, prompt: tokens(3), output: tokens(output) };
+        let ending = tgi::serve::Ending { finish: Finish::StopWord, prompt: tokens(3), cached: None, output: tokens(output) };
         stream.extend(writer.last_event(&Frame::default(), ending));
         prop_assert_eq!(read(&Tgi::PLAIN, true, [&stream[..]]), counted(&pieces.concat(), 3, output, Finish::StopWord));
     }

@@ -152,14 +152,14 @@ impl Baseline {
     }
 }
 
-/// Every check of every stage. With any check at all, a stage also has to be valid and to have run to its end.
+/// Every check of every stage. With any check at all, a stage also has to be valid.
 pub fn run(stages: &[Value], thresholds: &[Threshold], baseline: Option<&Baseline>) -> Vec<Check> {
     let mut checks = Vec::new();
     for stage in stages.iter().filter(|_| !thresholds.is_empty() || baseline.is_some()) {
         checks.extend(thresholds.iter().map(|threshold| threshold.apply(stage)));
         checks.extend(baseline.into_iter().flat_map(|baseline| baseline.compare(stage)));
-        if stage["valid"] != true || stage["interrupted"] == true {
-            let found = stage["invalid_reason"].as_str().unwrap_or("interrupted").into();
+        if stage["valid"] != true {
+            let found = stage["invalid_reason"].as_str().unwrap_or_default().into();
             checks.push(Check { stage: name_of(stage), check: "the run is valid".into(), found, passed: false });
         }
     }

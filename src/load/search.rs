@@ -23,6 +23,8 @@ pub struct Finding {
     /// The lowest that did not.
     pub failed_rate: Option<f64>,
     pub limited_by_tester: bool,
+    /// The search came to its own end.
+    pub settled: bool,
     /// The share of requests that had to meet it.
     pub target: f64,
 }
@@ -62,7 +64,13 @@ impl Search {
     }
 
     pub fn finding(&self, target: f64) -> Finding {
-        Finding { max_rate: self.passed, failed_rate: self.failed, limited_by_tester: self.limited_by_tester, target }
+        Finding {
+            max_rate: self.passed,
+            failed_rate: self.failed,
+            limited_by_tester: self.limited_by_tester,
+            settled: self.next_rate().is_none(),
+            target,
+        }
     }
 }
 

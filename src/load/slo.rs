@@ -12,9 +12,9 @@ const NAMES: [&str; 3] = ["ttft", "tpot", "e2el"];
 pub struct Slo([Option<Duration>; 3]);
 
 impl Slo {
-    /// A figure that a request does not have, such as the time per token of a single token, cannot miss its limit.
+    /// A reply that was not streamed had its first token at its end. A single token has no time per token to miss with.
     pub fn is_met_by(&self, sample: &Sample) -> bool {
-        let figures = [sample.ttft(), sample.tpot(), Some(sample.end_to_end())];
+        let figures = [sample.ttft().or(Some(sample.end_to_end())), sample.tpot(), Some(sample.end_to_end())];
         figures
             .into_iter()
             .zip(self.0)

@@ -78,6 +78,7 @@ impl<S: Sender> Run<S> {
             never = self.show_progress(&shared, pace) => match never {},
         };
         let (name, stats) = (shared.name.clone(), std::mem::take(&mut *shared.stats.lock()));
+        let sending = sending.max(stats.last_sent);
         Stage {
             name,
             pace,
@@ -109,7 +110,9 @@ impl<S: Sender> Shared<S> {
         let (mut left, mut earliest) = (pace.requests.unwrap_or(u64::MAX), self.start);
 
         // Each conversation is made before its time comes, so that making it does not delay it.
-        while let Some(mut conversation) = source.next().filter(|_| left > 0) {
+        while left > 0
+            && let Some(mut conversation) = source.next()
+        {
             conversation.turns.truncate(left.try_into().unwrap_or(usize::MAX));
             let scheduled = schedule.next(conversation.at, conversation.turns.len()).map(|at| self.start + at);
             if self.is_past_deadline(scheduled.unwrap_or(earliest)) || self.stats.lock().is_hopeless(HOPELESS_AFTER) {

@@ -25,6 +25,12 @@ pub struct Stats {
     pub completed: u64,
     pub failed: u64,
     pub cut: u64,
+    /// Cut before their first token, and cut when they had already missed the SLO.
+    pub starved: u64,
+    cut_too_late: u64,
+    /// Completed without any output.
+    pub empty: u64,
+    pub last_sent: Duration,
     /// Due before the deadline, but not sent by then.
     pub unsent: u64,
     /// Completed within the SLO.
@@ -91,6 +97,7 @@ impl Stats {
     /// Returns the request's number.
     pub fn open(&mut self, at: Duration) -> u64 {
         self.second(at);
+        self.last_sent = at;
         self.open += 1;
         self.peak_open = self.peak_open.max(self.open);
         self.sent += 1;
@@ -112,9 +119,14 @@ impl Stats {
                     1;
                 return self.open;
             }
-            Ending::Cut => self.cut += 1,
+            Ending::Cut => {
+                self.cut += 1;
+                self.starved += u64::from(sample.ticks.is_empty());
+                self.cut_too_late += u64::from(self.slo.is_some_and(|slo| !slo.is_met_by(sample)));
+            }
             Ending::Completed => {
                 self.completed += 1;
+                self.empty += u64::from(sample.output.tokens == 0);
                 self.good += u64::from(self.slo.is_some_and(|slo| slo.is_met_by(sample)));
                 self.end_to_end.add(sample.end_to_end());
                 self.service.add(sample.service_time());
@@ -128,7 +140,7 @@ impl Stats {
 
     /// The share of requests that met the SLO. A failed or unsent one did not.
     pub fn attainment(&self) -> f64 {
-        self.good as f64 / (self.completed + self.failed + self.unsent).max(1) as f64
+        self.good as f64 / (self.completed + self.failed + self.unsent + self.cut_too_late).max(1) as f64
     }
 
     pub fn has_slo(&self) -> bool {

@@ -7,21 +7,23 @@ use bytes::Bytes;
 use http::{HeaderMap, header::CONTENT_TYPE};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Sender, failure::Failure, listen::listen, sample::Sample};
 use crate::{
     config::EngineSettings,
     dialect::{Backend, Generation, Generator, Options, Reader, Reading, StreamText, tgi::Tgi},
     net::{
-        client::{CallError, client},
+        client::{CallError, client_with},
         route_client::RouteClient,
         upstream::Upstream,
     },
-    relay::{Engine, Identity},
+    relay::{Engine, Identity, ProbeError},
     ticket::Claims,
     wire::{base_url::BaseUrl, control::Terms, object::to_json, route::Ticket, secret::Secret},
 };
+
+const PROMPT_CLOSE: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub enum Destination {
@@ -30,10 +32,11 @@ pub enum Destination {
         endpoint: Arc<str>,
         api_key: Secret,
     },
-    /// They take turns.
+    /// They take turns. Without an `api_key`, those of OpenAI's kind get `openai_key`.
     Engines {
         urls: Vec<BaseUrl>,
         api_key: Option<Secret>,
+        openai_key: Option<Secret>,
     },
 }
 
@@ -67,6 +70,8 @@ pub enum TicketForm {
 pub struct Target {
     way: Way,
     manner: Manner,
+    /// Servers quote requests in their errors, and those go into reports.
+    secrets: Vec<String>,
     pub backend: Backend,
     pub model: Option<String>,
     /// For the report.
@@ -88,11 +93,12 @@ struct Direct {
 impl Target {
     /// Finds out what the engines are, where that is not given.
     pub async fn prepare(destination: Destination, manner: Manner) -> anyhow::Result<Self> {
-        let http = client()?;
+        let http = client_with(&manner.headers)?;
+        let secrets = secrets_of(&destination, &manner);
         // Every sidecar serves TGI's routes, whatever its engine.
         let via_sidecar = manner.backend.map_or(&Tgi::EXTENDED as &dyn Generator, Backend::via_sidecar);
-        let (urls, key) = match destination {
-            Destination::Engines { urls, api_key } => (urls, api_key),
+        let (urls, api_key, openai_key) = match destination {
+            Destination::Engines { urls, api_key, openai_key } => (urls, api_key, openai_key),
             Destination::Gateway { url, endpoint, api_key } => {
                 let (gateway, place) =
                     (RouteClient::new(url.as_str(), api_key.expose())?, format!("{endpoint} at {url}"));
@@ -101,6 +107,7 @@ impl Target {
                 return Ok(Self {
                     way: Way::Tickets { gateway, endpoint, http, dialect: via_sidecar },
                     manner,
+                    secrets,
                     backend,
                     model,
                     place,
@@ -110,34 +117,42 @@ impl Target {
         let (is_sidecar, mut engines) = (manner.static_token.is_some(), Vec::new());
         for url in &urls {
             let Manner { backend, model, stream_url, .. } = manner.clone();
-            let settings = EngineSettings {
-                key: key.clone(),
-                backend,
-                model: model.clone(),
-                stream_url,
-                ..EngineSettings::at(url)
+            // LoRAX would pass a bearer token on to wherever it downloads adapters from.
+            let engine_for = |backend: Option<Backend>| {
+                let key = api_key
+                    .clone()
+                    .or(openai_key.clone().filter(|_| backend.is_none_or(Backend::is_openai_style) && !is_sidecar));
+                let (model, stream_url) = (model.clone(), stream_url.clone());
+                Engine::new(http.clone(), EngineSettings { key, backend, model, stream_url, ..EngineSettings::at(url) })
             };
-            let engine = Engine::new(http.clone(), settings);
-            let assumed =
-                Identity::assumed(backend.unwrap_or(if is_sidecar { Backend::Tgi } else { Backend::OpenAi }), model);
+            let assumed = Identity::assumed(
+                backend.unwrap_or(if is_sidecar { Backend::Tgi } else { Backend::OpenAi }),
+                model.clone(),
+            );
             // The run goes ahead regardless, so that its failures are counted and its file is written.
-            let identity = match if is_sidecar { Ok(assumed.clone()) } else { engine.identify(None, None).await } {
-                Ok(identity) => identity,
-                Err(_) if backend.is_some() => assumed,
-                Err(error) => {
-                    tracing::warn!("the engine at {url} {error}; assuming --backend openai");
-                    assumed
-                }
-            };
+            let identity =
+                match if is_sidecar { Ok(assumed.clone()) } else { engine_for(backend).identify(None, None).await } {
+                    Ok(identity) => identity,
+                    Err(ProbeError::Unauthorized) => {
+                        tracing::warn!("the engine at {url} wants a key; give --api-key, or set OPENAI_API_KEY");
+                        assumed
+                    }
+                    Err(_) if backend.is_some() => assumed,
+                    Err(error) => {
+                        tracing::warn!("the engine at {url} {error}; assuming --backend openai");
+                        assumed
+                    }
+                };
             if identity.backend == Backend::DeepSpeedMii && identity.model.is_none() {
                 bail!("the deepspeed-mii backend needs --model, with the deployment's name");
             }
             let dialect = if is_sidecar { via_sidecar } else { identity.backend.generator() };
+            let engine = engine_for(Some(identity.backend));
             engines.push(Direct { name: engine.url().as_str().into(), engine, identity, dialect });
         }
         let Identity { backend, model, .. } = engines.first().context("there is no --url to test")?.identity.clone();
         let place = engines.iter().map(|direct| &*direct.name).collect::<Vec<_>>().join(", ");
-        Ok(Self { way: Way::Direct(engines), manner, backend, model, place })
+        Ok(Self { way: Way::Direct(engines), manner, secrets, backend, model, place })
     }
 
     fn dialects(&self) -> Vec<(Backend, &'static dyn Generator)> {
@@ -187,12 +202,13 @@ impl Target {
 
     fn show<'a>(&self, what: &str, bytes: impl FnOnce() -> Cow<'a, [u8]>) {
         if self.manner.show_frames {
-            let _ = writeln!(
-                std::io::stdout(),
-                "{what}: {}",
-                String::from_utf8_lossy(&bytes()).escape_debug().to_string().replace("\\\"", "\"")
-            );
+            let text = self.scrub(String::from_utf8_lossy(&bytes()).escape_debug().to_string().replace("\\\"", "\""));
+            let _ = writeln!(std::io::stdout(), "{what}: {text}");
         }
+    }
+
+    fn scrub(&self, text: String) -> String {
+        self.secrets.iter().fold(text, |text, secret| text.replace(secret, "[secret]"))
     }
 
     async fn open(
@@ -200,6 +216,7 @@ impl Target {
         request: &Generation,
         sample: &mut Sample,
     ) -> Result<(Upstream, &'static dyn Generator), Failure> {
+        // They are the client's defaults too, for probes, but here they also replace usher's own.
         let headers = self.manner.headers.clone();
         match &self.way {
             Way::Direct(engines) => {
@@ -237,6 +254,13 @@ impl Target {
 
 impl Sender for Target {
     async fn send(&self, request: &Generation, sample: &mut Sample) -> Result<(), Failure> {
+        let result = self.exchange(request, sample).await;
+        result.map_err(|failure| Failure { detail: self.scrub(failure.detail), ..failure })
+    }
+}
+
+impl Target {
+    async fn exchange(&self, request: &Generation, sample: &mut Sample) -> Result<(), Failure> {
         // Boxed, so that each of many open streams does not keep room for how it was opened.
         let (mut upstream, dialect) = Box::pin(self.open(request, sample)).await?;
         let (stream, prompt_bytes, text) = (request.stream, request.prompt.len(), self.manner.stream_text);
@@ -245,14 +269,32 @@ impl Sender for Target {
             Reading { stream, prompt_bytes, text, limit: Terms::default().max_event },
             &upstream.headers,
         );
-        loop {
-            let chunk = upstream.read(reader.has_ended()).await;
+        while !reader.has_ended() {
+            let chunk = upstream.read(false).await;
             chunk.iter().flatten().for_each(|chunk| self.show("read", || chunk[..].into()));
             if listen(chunk, &mut reader, sample)?.is_break() {
                 return Ok(());
             }
         }
+        // The body's end usually follows its marker at once, and frees the connection for this client's next request.
+        // A server that takes longer must not hold the client up.
+        let mut epilogue = Box::pin(async move { drop(upstream.read(true).await) });
+        if timeout(PROMPT_CLOSE, &mut epilogue).await.is_err() {
+            tokio::spawn(epilogue);
+        }
+        listen(Ok(None), &mut reader, sample).map(drop)
     }
+}
+
+fn secrets_of(destination: &Destination, manner: &Manner) -> Vec<String> {
+    let keys = match destination {
+        Destination::Gateway { api_key, .. } => [Some(api_key), None],
+        Destination::Engines { api_key, openai_key, .. } => [api_key.as_ref(), openai_key.as_ref()],
+    };
+    let keys = keys.into_iter().flatten().chain(&manner.static_token).map(Secret::expose);
+    let headers = manner.headers.values().filter_map(|value| value.to_str().ok()?.rsplit(' ').next());
+    // Anything shorter would also match ordinary words.
+    keys.chain(headers).filter(|secret| secret.len() >= 8).map(String::from).collect()
 }
 
 /// Objects merge key by key, and `null` removes a key, as in RFC 7396.

@@ -139,6 +139,17 @@ async fn streams_that_are_cut_at_the_deadline_count_as_far_as_they_got() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_request_that_is_cut_while_it_starves_has_missed_the_slo() {
+    let start = Instant::now();
+    let plan = Plan { cut_at_deadline: true, slo: "ttft=300ms".parse().ok(), ..plan() };
+    let pace = Pace { requests: None, duration: Some(ms(1000)), ..closed(1, 0) };
+    let stage =
+        measure(plan, pace, Scripted(move |_: &_| vec![text(if start.elapsed().is_zero() { 10 } else { 5000 }, "a")]))
+            .await;
+    assert_eq!((stage.stats.starved, stage.stats.attainment()), (1, 0.5));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_conversation_repeats_what_was_said_and_waits_between_turns() {
     let seen = Arc::new(parking_lot::Mutex::new(Vec::new()));
     let record = seen.clone();
@@ -158,7 +169,7 @@ async fn a_conversation_repeats_what_was_said_and_waits_between_turns() {
 
 #[tokio::test(start_paused = true)]
 async fn a_trace_is_replayed_on_its_own_times() {
-    let mut trace = dataset::Trace::default();
+    let mut trace = workload::Trace::default();
     [0, 4000, 4000, 10_000].into_iter().for_each(|at| trace.push(ms(at), 5, 1, &[]));
     let plan = Plan { keep_ticks: true, ..Plan::new(Workload::new(Prompts::Trace { trace, scale: 1.0 }, None), 1) };
     let pace = Pace { arrivals: Arrivals::Replay { speed: 4.0 }, concurrency: None, requests: None, duration: None };
@@ -188,4 +199,10 @@ async fn the_search_finds_a_servers_capacity() {
     let run = run(Plan { slo: "e2el=300ms".parse().ok(), ..plan() }, OneAtATime(Instant::now().into()));
     let (stages, finding) = run.find_max(even(1.0, 20), 0.95).await;
     assert!((9.4..=10.2).contains(&finding.max_rate.unwrap()) && stages.len() < 10, "{finding:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_concurrency_stays_up_after_the_first_wave() {
+    let stage = measure(plan(), closed(320, 1280), Scripted(|_: &_| vec![text(5000, "a")])).await;
+    assert!(stage.stats.timeline[..20].iter().all(|second| second.open == 320.0));
 }

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Stats, summary::Summary};
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(20);
-/// The tester may add this much to nine requests in ten: a share of the usual latency, or a floor for timer slack.
+/// The tester may add this much to nine requests in ten: a share of the latency, or a floor for timer slack.
 const TOLERATED_SHARE: f64 = 0.03;
 const TOLERATED_MS: f64 = 3.0;
 /// For the worst in a hundred, this many times as much.
@@ -63,19 +63,22 @@ impl Watchdog {
 impl Strain {
     /// Why the tester was the bottleneck, if it was.
     pub fn verdict(&self, stats: &Stats) -> Option<String> {
-        let usual = stats.service_ttft.percentile_ms(50.0).or(stats.service.percentile_ms(50.0)).unwrap_or(0.0);
-        let tolerated = (usual * TOLERATED_SHARE).max(TOLERATED_MS);
-        let too_late = |what: &str, lag: &Summary| {
-            [(90.0, tolerated), (99.0, tolerated * TAIL_FACTOR)].into_iter().find_map(|(percent, limit)| {
-                let late = lag.percentile_ms(percent).filter(|&late| late > limit)?;
-                Some(format!("it {what} {late:.1} ms late at p{percent}, and {limit:.1} ms is tolerated"))
-            })
+        let too_late = |what: &str, lag: &Summary, percent: f64, against: f64, factor: f64| {
+            let latency = stats.service_ttft.percentile_ms(against).or(stats.service.percentile_ms(against));
+            let limit = (latency.unwrap_or(0.0) * TOLERATED_SHARE).max(TOLERATED_MS) * factor;
+            let late = lag.percentile_ms(percent).filter(|&late| late > limit)?;
+            Some(format!("it {what} {late:.2} ms late at p{percent}, and {limit:.2} ms is tolerated"))
         };
-        let cpu =
-            (self.cpu_share > MAX_CPU_SHARE).then(|| format!("it used {:.0}% of its cores", self.cpu_share * 100.0));
+        // A stage's opening burst is both sent latest and answered slowest, so sends are held against their own
+        // percentile. Slow reading touches every reply, so it is held against the median.
+        let sent = |percent, factor| too_late("sent requests", &stats.send_lag, percent, percent, factor);
+        let read = |percent, factor| too_late("read replies", &self.read_lag, percent, 50.0, factor);
+        let lags =
+            [sent(50.0, 1.0), sent(90.0, 1.0), sent(99.0, TAIL_FACTOR), read(90.0, 1.0), read(99.0, TAIL_FACTOR)];
+        let cpu = (self.cpu_share > MAX_CPU_SHARE)
+            .then(|| format!("it used {:.0}% of its threads' time (see --threads)", self.cpu_share * 100.0));
         let ports = stats.failures.contains_key(super::failure::OUT_OF_SOCKETS).then(|| "it ran out of sockets".into());
-        let reason = too_late("sent requests", &stats.send_lag).or_else(|| too_late("read replies", &self.read_lag));
-        let reason = reason.or(cpu).or(ports)?;
+        let reason = lags.into_iter().chain([cpu, ports]).flatten().next()?;
         Some(format!("limited by the tester, not the server: {reason}. Give it a machine of its own, or less load"))
     }
 }

@@ -28,6 +28,10 @@ pub fn client() -> anyhow::Result<Client> {
     build(|builder| builder)
 }
 
+pub fn client_with(headers: &http::HeaderMap) -> anyhow::Result<Client> {
+    build(|builder| builder.default_headers(headers.clone()))
+}
+
 /// A client that resolves names only to allowed addresses. The check is part of each connection, so a name cannot
 /// pass it and then change. Literal addresses are not resolved: check those beforehand.
 pub fn guarded_client(allowed: &AllowList) -> anyhow::Result<Client> {

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::{Identity, translate::Translation};
+use super::Identity;
 use crate::{
     dialect::{Dialect, Generation, StreamText, Tokens, ooba, tgi},
     net::server::no_such_route,
@@ -27,6 +27,13 @@ pub struct Call {
     pub output_limit: Option<u32>,
     /// `None` passes the reply through.
     pub translation: Option<Translation>,
+}
+
+pub struct Translation {
+    pub stream: bool,
+    /// Stands before the output in `generated_text`.
+    pub lead: String,
+    pub max_tokens: u32,
 }
 
 impl Call {

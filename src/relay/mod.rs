@@ -24,7 +24,7 @@ use tokio::sync::{Notify, oneshot, watch};
 use self::{call::Call, exchange::Exchange, lease::Lease};
 pub use self::{
     door::{Door, Entrant, Grant},
-    engine::{Engine, Identity},
+    engine::{Engine, Identity, ProbeError},
     pass::pass_unread,
     reporter::Reporter,
 };

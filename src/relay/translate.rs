@@ -8,7 +8,10 @@ use bytes::Bytes;
 use futures_util::stream::try_unfold;
 use http::{HeaderMap, StatusCode};
 
-use super::exchange::{Exchange, honest_body};
+use super::{
+    call::Translation,
+    exchange::{Exchange, honest_body},
+};
 use crate::{
     dialect::{
         Finish, Frame, ReplyError,
@@ -23,13 +26,6 @@ use crate::{
         error::{ApiError, Cause},
     },
 };
-
-pub struct Translation {
-    pub stream: bool,
-    /// Stands before the output in `generated_text`.
-    pub lead: String,
-    pub max_tokens: u32,
-}
 
 pub async fn respond(mut exchange: Exchange, translation: Translation) -> Result<Response, ApiError> {
     exchange.upstream = exchange.upstream.succeed().await.map_err(|error| exchange.lease.fail(refusal(error)))?;
@@ -89,7 +85,7 @@ impl Translator {
         Ok(Some((event, self)))
     }
 
-    /// The next frame with text, or the last one with how the reply ended.
+    /// The next frame with output, or the last one with how the reply ended.
     async fn next_piece(&mut self) -> Result<(Frame, Option<Ending>), ApiError> {
         loop {
             if let Some(piece) = self.buffered_piece().map_err(|error| self.exchange.fail(error))? {
@@ -106,7 +102,7 @@ impl Translator {
             self.writer.note(&frame)?;
             if self.exchange.reader.has_ended() {
                 return Ok(Some((frame, Some(self.end()))));
-            } else if !frame.text.is_empty() {
+            } else if frame.has_output() {
                 return Ok(Some((frame, None)));
             }
         }
@@ -125,6 +121,11 @@ impl Translator {
         self.exchange.lease.settle(Outcome::Completed);
         let (prompt, output) = self.exchange.tokens();
         let likely = if output.count >= self.max_tokens { Finish::Length } else { Finish::EndOfText };
-        Ending { finish: self.exchange.reader.finish().unwrap_or(likely), prompt, output }
+        Ending {
+            finish: self.exchange.reader.finish().unwrap_or(likely),
+            prompt,
+            cached: self.exchange.reader.cached_tokens(),
+            output,
+        }
     }
 }

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import requests
-from conftest import eventually, metric
+from conftest import eventually, metric, needed_file
 
 REQUESTS = int(os.environ.get("LLAMA_REQUESTS", "8"))
 PROMPT = "Once upon a time there was"
@@ -76,3 +76,26 @@ def test_a_client_that_leaves_frees_the_engines_slot(pool, llamas):
         next(reply.iter_content(None))
     eventually(lambda: metric(llamas[0], "llamacpp:requests_processing") == 0)
     assert metric(llamas[0], "llamacpp:n_decode_total") - steps_before < 200
+
+
+@pytest.mark.parametrize("mode", [[], ["--no-stream"]], ids=["streamed", "plain"])
+@pytest.mark.parametrize("backend", ["llama-cpp", "openai", "openai-chat"])
+def test_each_dialect_counts_like_the_engine_direct_and_through_tickets(pool, llamas, load, backend, mode):
+    pool.add_worker(llamas[0])
+    for target in [["--url", llamas[0]], pool.target]:
+        before = written(llamas)[0]
+        flags = ["--requests", 4, "--concurrency", 2, "--input-tokens", 6, "--max-tokens", 4, "--ignore-eos"]
+        stage = load(*target, "--backend", backend, *flags, *mode)
+        assert (stage["completed"], stage["output_tokens_source"]) == (4, "engine")
+        assert stage["total_output_tokens"] == written(llamas)[0] - before == 16
+
+
+def test_made_up_prompts_have_their_length_and_the_tokenizer_agrees(llamas, load):
+    flags = ["--url", llamas[0], "--requests", 3, "--input-tokens", 40, "--max-tokens", 3, "--ignore-eos"]
+    flags += ["--tokenizer", needed_file("SMOLLM2_TOKENIZER")]
+    stage = load(*flags)
+    assert (stage["total_input_tokens"], stage["input_tokens_source"]) == (120, "engine")
+
+    # Without the usage frame, chat has no counts of its own.
+    stage = load(*flags, "--backend", "openai-chat", "--extra-body", '{"stream_options": null}')
+    assert (stage["total_input_tokens"], stage["input_tokens_source"]) == (120, "tokenizer")

@@ -72,14 +72,14 @@ pub struct Place {
     #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
     pub ticket_delay: Duration,
     /// Send a sidecar's static token in place of a ticket
-    #[arg(long, env = "USHER_STATIC_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    #[arg(long, value_name = "TOKEN", value_parser = discreet::<Secret>())]
     pub static_token: Option<Secret>,
 }
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("by_rate").multiple(true))]
 pub struct Timing {
-    /// Requests in each stage [default: 100, unless there is a --duration or a trace]
+    /// Requests in each stage [default: 100 or four for each client, unless there is a --duration or a trace]
     #[arg(long, value_name = "N", value_parser = values::positive_count)]
     pub requests: Option<u32>,
     /// How long each stage sends
@@ -127,6 +127,9 @@ pub struct Timing {
     /// The longest that one request may take
     #[arg(long, default_value = "10m", value_name = "TIME", value_parser = values::positive_duration)]
     pub timeout: Duration,
+    /// The tester's threads [default: one for each 512 of --concurrency, or one a core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    pub threads: Option<u32>,
     /// Repeats an earlier run's prompts and arrivals, and so may hit its caches [default: random]
     #[arg(long)]
     pub seed: Option<u64>,
@@ -223,7 +226,7 @@ pub struct Verdicts {
     #[arg(long, value_name = "LIMITS")]
     pub slo: Option<Slo>,
     /// The share of requests that have to be good, for --find-max
-    #[arg(long, default_value = "95%", value_name = "PERCENT", value_parser = values::percent)]
+    #[arg(long, default_value = "95%", requires = "find_max", value_name = "PERCENT", value_parser = values::percent)]
     pub slo_target: f64,
     /// Exit with 3 unless every stage meets this, like 'p99_ttft_ms<=500'; may be repeated
     #[arg(long = "require", value_name = "RULE")]

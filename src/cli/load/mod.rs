@@ -29,10 +29,10 @@ use crate::{
     wire::excerpt,
 };
 
-/// The run worked, but missed a threshold, its baseline or its SLO. 1 is an error, and 2 a wrong flag.
+/// The run worked, but missed a threshold or its baseline, or no rate met its SLO. 1 is an error, and 2 a wrong flag.
 const MISSED: u8 = 3;
 
-pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let tokenizer = match &args.prompts.tokenizer {
         Some(name) => {
             Some(Tokenizer::load(name).await.with_context(|| format!("cannot use {name} as the --tokenizer"))?)
@@ -51,10 +51,21 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         "--find-max chooses its own stages; give one --rate and one --concurrency at most"
     );
 
-    let (baseline, targets) = (args.baseline()?, args.targets().await?);
+    // Until here a signal simply ends the process, which a long read of a dataset would otherwise not notice.
+    super::signals::until_stopped(|stop| measure(&args, base, &prompts, paces, stop)).await
+}
+
+async fn measure(
+    args: &Args,
+    base: Plan,
+    prompts: &str,
+    paces: Vec<Pace>,
+    stop: CancellationToken,
+) -> anyhow::Result<ExitCode> {
+    let (seed, baseline, targets) = (base.seed, args.baseline()?, args.targets().await?);
     let (plan, targets) = (Arc::new(args.plan(base, &targets)?), targets.into_iter().map(Arc::new).collect::<Vec<_>>());
     let target = targets.first().context("there is nothing to test")?;
-    let mut report = Report { plan: &plan, target, prompts: &prompts, stages: &[], finding: None, checks: Vec::new() };
+    let mut report = Report { plan: &plan, target, prompts, stages: &[], finding: None, checks: Vec::new() };
     let example = json::example(&report);
     args.verdicts
         .thresholds
@@ -94,6 +105,10 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         .filter(|stage| report.finding.is_none_or(|finding| finding.max_rate == stage.pace.arrivals.rate()));
     let figures: Vec<_> = judged.map(|stage| json::figures(&report, stage)).collect();
     report.checks = checks::run(&figures, &args.verdicts.thresholds, baseline.as_ref());
+    if stop.is_cancelled() && (!report.checks.is_empty() || report.finding.is_some()) {
+        let (stage, check, found) = ("all".into(), "the run came to its end".into(), "interrupted".into());
+        report.checks.push(checks::Check { stage, check, found, passed: false });
+    }
     table::conclusion(&report).iter().for_each(|part| say!("{part}\n"));
     args.output.write(&report).and(requests_written).and(any_succeeded(&stages))?;
     let missed =

@@ -12,7 +12,7 @@ use crate::{
     load::{
         Arrivals, Pace, Plan,
         checks::Baseline,
-        dataset::{self, Content, Wants},
+        dataset::{self, Content, Format, Wants},
         target::{Destination, Manner, Target},
         workload::{Lengths, Prompts, Template, Tokenizer, Words, Workload},
     },
@@ -24,7 +24,18 @@ const SEARCH_STAGE: Duration = Duration::from_secs(20);
 /// How many of a dataset's rows are kept for a run whose length is not known in requests.
 const OPEN_ENDED_ROWS: usize = 50_000;
 
+/// One thread reads about this many streams at 100 tokens a second.
+const STREAMS_PER_THREAD: usize = 512;
+
 impl Args {
+    /// No more than the load needs: threads with little to do spend more on waking each other than on the work.
+    pub fn threads(&self, cores: usize) -> usize {
+        let engines = if self.timing.split_stages { self.place.urls.len() } else { 1 };
+        let streams = self.timing.concurrency.iter().max().map(|&most| most as usize * engines);
+        let needed = streams.map_or(cores, |streams| streams.div_ceil(STREAMS_PER_THREAD).clamp(1, cores));
+        self.timing.threads.map_or(needed, |threads| threads as usize)
+    }
+
     /// One target, or with --split-stages one for each URL.
     pub(super) async fn targets(&self) -> anyhow::Result<Vec<Target>> {
         let place = &self.place;
@@ -38,14 +49,16 @@ impl Args {
                 api_key: api_key.context("--gateway needs --api-key, or USHER_API_KEY")?,
             }]
         } else {
-            // LoRAX would pass a bearer token on to wherever it downloads adapters from.
-            let takes_openai_key = place.backend.is_none_or(Backend::is_openai_style) && place.static_token.is_none();
-            let api_key = place.api_key.clone().or_else(|| from_env("OPENAI_API_KEY").filter(|_| takes_openai_key));
+            let (api_key, openai_key) = (&place.api_key, from_env("OPENAI_API_KEY"));
             let together = if self.timing.split_stages { 1 } else { place.urls.len() };
             place
                 .urls
                 .chunks(together)
-                .map(|urls| Destination::Engines { urls: urls.into(), api_key: api_key.clone() })
+                .map(|urls| Destination::Engines {
+                    urls: urls.into(),
+                    api_key: api_key.clone(),
+                    openai_key: openai_key.clone(),
+                })
                 .collect()
         };
         let (manner, mut targets) = (self.manner()?, Vec::new());
@@ -99,8 +112,26 @@ impl Args {
                 Wants { rows: self.rows_needed(), turns: args.turns, fixed_output, skip_bad_rows, tokenizer, seed };
             let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
             let dataset = dataset::read(file, wants).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+            let is_named_as_data = path
+                .extension()
+                .is_some_and(|end| ["csv", "tsv", "json", "jsonl"].iter().any(|data| end.eq_ignore_ascii_case(data)));
+            ensure!(
+                dataset.format != Format::Text || !is_named_as_data,
+                "{} has no `prompt` column, trace header or JSON rows; if each line is a prompt, name it .txt",
+                path.display()
+            );
             let description = format!("{} is {dataset}", path.display());
+            ensure!(
+                args.turns == 1 || dataset.format == Format::ShareGpt,
+                "--turns needs conversations, and {description}"
+            );
             match dataset.content {
+                Content::Texts(rows) if rows.len() < wants.rows && wants.rows != OPEN_ENDED_ROWS && args.turns == 1 => {
+                    (
+                        Prompts::Texts(rows),
+                        format!("{description}\n  the run needs more, so they repeat, and may hit the engine's cache"),
+                    )
+                }
                 Content::Texts(rows) => (Prompts::Texts(rows), description),
                 Content::Trace(trace) => {
                     (Prompts::Trace { trace, scale: args.scale_prompts.unwrap_or(1.0) }, description)
@@ -117,7 +148,6 @@ impl Args {
             (Prompts::MadeUp { lengths, prefixes, prefix_tokens }, format!("made up, of {length} tokens{shared}"))
         };
         let is_trace = matches!(prompts, Prompts::Trace { .. });
-        ensure!(!is_trace || args.turns == 1, "a trace has no conversations; leave --turns out");
         ensure!(
             is_trace || self.timing.speed.or(args.scale_prompts).is_none(),
             "--speed and --scale-prompts need a trace, and {description}"
@@ -160,9 +190,10 @@ impl Args {
             timing.concurrency.iter().copied().map(Some).collect()
         };
         let duration = timing.duration.or((timing.find_max && timing.requests.is_none()).then_some(SEARCH_STAGE));
-        let pace = |arrivals, concurrency| {
+        let pace = |arrivals, concurrency: Option<u32>| {
+            let enough = DEFAULT_REQUESTS.max(4 * u64::from(concurrency.unwrap_or(0)));
             let has_an_end = duration.is_some() || matches!(arrivals, Arrivals::Replay { .. });
-            let requests = timing.requests.map(u64::from).or((!has_an_end).then_some(DEFAULT_REQUESTS));
+            let requests = timing.requests.map(u64::from).or((!has_an_end).then_some(enough));
             Pace { arrivals, concurrency, requests, duration }
         };
         arrivals.into_iter().flat_map(|arrivals| caps.iter().map(move |&cap| pace(arrivals, cap))).collect()

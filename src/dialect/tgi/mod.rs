@@ -90,6 +90,8 @@ struct Details {
     input_length: Option<u32>,
     /// LoRAX's name for `input_length`.
     prompt_tokens: Option<u32>,
+    /// Only a sidecar sends this.
+    cached_tokens: Option<u32>,
     /// A sidecar's word that the engine behind it gave no counts.
     #[serde(default)]
     estimated: bool,
@@ -105,7 +107,7 @@ impl Reply {
         })?;
         let details = reply.details.take().unwrap_or_default();
         let prompt = details.input_length.or(details.prompt_tokens);
-        let usage = Usage { prompt, cached: None, output: details.generated_tokens };
+        let usage = Usage { prompt, cached: details.cached_tokens, output: details.generated_tokens };
         let frame = Frame {
             usage: if details.estimated { Usage::default() } else { usage },
             finish: details.finish_reason.map(|reason| match reason.as_str() {
@@ -128,7 +130,9 @@ impl Dialect for Tgi {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         let (reply, frame) = Reply::read(frame)?;
         let token = reply.token.ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;
-        let (text, aside) = if token.special { (String::new(), !token.text.is_empty()) } else { (token.text, false) };
+        // A sidecar sends reasoning as empty special tokens, and ends on one that stands for nothing.
+        let (text, aside) =
+            if token.special { (String::new(), !(frame.last && token.text.is_empty())) } else { (token.text, false) };
         Ok(Frame { text, aside, token_id: token.id, ..frame })
     }
 

@@ -61,6 +61,7 @@ pub fn untranslatable(option: impl std::fmt::Display) -> ApiError {
 pub struct Ending {
     pub finish: Finish,
     pub prompt: Tokens,
+    pub cached: Option<u32>,
     pub output: Tokens,
 }
 
@@ -118,7 +119,7 @@ impl Writer {
     }
 }
 
-fn details(Ending { finish, prompt, output }: Ending) -> Value {
+fn details(Ending { finish, prompt, cached, output }: Ending) -> Value {
     let finish_reason = match finish {
         Finish::Length => "length",
         Finish::EndOfText => "eos_token",
@@ -127,6 +128,9 @@ fn details(Ending { finish, prompt, output }: Ending) -> Value {
     let mut details = json!({
         "finish_reason": finish_reason, "generated_tokens": output.count, "input_length": prompt.count, "seed": null,
     });
+    if let Some(cached) = cached {
+        details["cached_tokens"] = cached.into();
+    }
     if prompt.estimated || output.estimated {
         details["estimated"] = true.into();
     }

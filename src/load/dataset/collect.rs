@@ -18,7 +18,7 @@ pub struct Collector<'a> {
     format: Option<Format>,
     rows: u64,
     skipped: BTreeMap<&'static str, (u64, u64)>,
-    /// By line or, for conversations, by a random lot. The lowest are kept, so these are a fair sample in random order.
+    /// By their place in the file or, for conversations, by a random lot. The lowest are kept, so these are a fair sample in random order.
     texts: BTreeMap<u64, Vec<TextTurn>>,
     text_bytes: usize,
     /// The lowest lot that has been dropped for want of room.
@@ -52,13 +52,13 @@ impl<'a> Collector<'a> {
             Ok(Row::Prompt { max_tokens: Some(0), .. }) if !self.wants.fixed_output => Err("have no output"),
             Ok(Row::Prompt { text, max_tokens }) => {
                 let tokens = Tokens::guess(text.len());
-                self.keep_text(line, vec![TextTurn { text, tokens, max_tokens }]);
+                self.keep_text(self.rows, vec![TextTurn { text, tokens, max_tokens }]);
                 Ok(())
             }
             // In BurstGPT, these are requests that failed.
             Ok(Row::Arrival { output: 0, .. }) => Err("have no output"),
             Ok(Row::Arrival { at, input, output, blocks }) => {
-                if self.trace.rows.len() == MAX_TRACE_ROWS || self.trace.blocks.len() > MAX_TRACE_BLOCKS {
+                if self.trace.rows.len() == MAX_TRACE_ROWS || self.trace.block_count() > MAX_TRACE_BLOCKS {
                     let limit =
                         "the trace is past the limit of 20 million rows or 50 million blocks; cut it with `head`";
                     return Err(DatasetError::Unusable(format!("line {line}: {limit}")));
@@ -80,9 +80,7 @@ impl<'a> Collector<'a> {
                 skipped.collect::<String>()
             )));
         };
-        self.trace.rows.sort_by_key(|row| row.micros);
-        let start = self.trace.rows.first().map_or(0, |row| row.micros);
-        self.trace.rows.iter_mut().for_each(|row| row.micros -= start);
+        self.trace.normalise();
         let content = if self.texts.is_empty() {
             Content::Trace(self.trace)
         } else {

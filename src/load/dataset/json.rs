@@ -15,20 +15,26 @@ pub fn row(bytes: &[u8]) -> Result<(Format, Row), String> {
     if let Value::String(text) = row {
         return Ok((Format::Prompts, Row::Prompt { text, max_tokens: None }));
     }
-    let max_tokens = ["outputtokens", "outputlength", "maxtokens"];
+    let max_tokens = ["outputtokens", "outputlength", "maxtokens", "maxnewtokens", "maxcompletiontokens"];
+    let max_tokens = take(&mut row, &max_tokens).map(plain);
+    let limit = || max_tokens.as_deref().map(|count| values::tokens("output_tokens", count)).transpose();
+    let is_request = row.get("messages").is_some();
     if let Some(turns) = take(&mut row, &["conversations", "conversation", "messages"]) {
         let Value::Array(turns) = turns else { return Err("`conversations` is not a list".into()) };
         let spoken = turns.into_iter().filter(|turn| turn["from"] != "system" && turn["role"] != "system");
         let said = spoken.map(|mut turn| string(take(&mut turn, &["value", "content"]), "a turn's `value`"));
-        Ok((Format::ShareGpt, Row::Conversation(said.collect::<Result<_, _>>()?)))
+        let mut said: Vec<String> = said.collect::<Result<_, _>>()?;
+        // A chat request has no reply yet.
+        Ok(match said.len() {
+            1 if is_request => (Format::ShareGpt, Row::Prompt { text: said.remove(0), max_tokens: limit()? }),
+            _ => (Format::ShareGpt, Row::Conversation(said)),
+        })
     } else if let Some(text) = take(&mut row, &["prompt", "text", "inputs"]) {
-        let max_tokens =
-            take(&mut row, &max_tokens).map(|count| values::tokens("output_tokens", &plain(count))).transpose()?;
-        Ok((Format::Prompts, Row::Prompt { text: string(Some(text), "the prompt")?, max_tokens }))
+        Ok((Format::Prompts, Row::Prompt { text: string(Some(text), "the prompt")?, max_tokens: limit()? }))
     } else if let Some(input) = take(&mut row, &["inputlength"]) {
-        let mut needed = |key, name| take(&mut row, &[key]).map(plain).ok_or(format!("it has no `{name}`"));
-        let at = values::offset("timestamp", &needed("timestamp", "timestamp")?, Duration::from_millis(1))?;
-        let output = values::tokens("output_length", &needed("outputlength", "output_length")?)?;
+        let at = take(&mut row, &["timestamp"]).map(plain).ok_or("it has no `timestamp`")?;
+        let at = values::offset("timestamp", &at, Duration::from_millis(1))?;
+        let output = values::tokens("output_length", &max_tokens.ok_or("it has no `output_length`")?)?;
         let blocks = match take(&mut row, &["hashids"]).unwrap_or(Value::Array(Vec::new())) {
             Value::Array(ids) => ids
                 .into_iter()

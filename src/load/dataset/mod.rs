@@ -17,7 +17,7 @@ use std::{
 };
 
 use self::{collect::Collector, sniff::Layout};
-use super::workload::{TextTurn, Tokenizer};
+use super::workload::{TextTurn, Tokenizer, Trace, TraceRow};
 
 /// How much of a file's start decides its format.
 const HEAD: u64 = 256 << 10;
@@ -59,46 +59,6 @@ pub struct Dataset {
 pub enum Content {
     Texts(Vec<Vec<TextTurn>>),
     Trace(Trace),
-}
-
-/// Times and lengths without text, in the order of time, from zero.
-#[derive(Debug, Default, PartialEq)]
-pub struct Trace {
-    pub rows: Vec<TraceRow>,
-    blocks: Vec<u64>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct TraceRow {
-    micros: u64,
-    pub input: u32,
-    pub output: u32,
-    /// Where its blocks start and end in the trace's list.
-    blocks: (u32, u32),
-}
-
-impl Trace {
-    pub fn push(&mut self, at: Duration, input: u32, output: u32, blocks: &[u64]) {
-        let start = self.blocks.len() as u32;
-        self.blocks.extend(blocks);
-        self.rows.push(TraceRow {
-            micros: at.as_micros() as u64,
-            input,
-            output,
-            blocks: (start, self.blocks.len() as u32),
-        });
-    }
-
-    /// An id for each block of the prompt. Equal ids mean an equal prefix.
-    pub fn blocks(&self, row: TraceRow) -> &[u64] {
-        &self.blocks[row.blocks.0 as usize..row.blocks.1 as usize]
-    }
-}
-
-impl TraceRow {
-    pub fn at(self) -> Duration {
-        Duration::from_micros(self.micros)
-    }
 }
 
 /// One row of any format.

@@ -42,7 +42,7 @@ pub fn layout(head: &[u8]) -> Result<(Layout, u64), String> {
         };
         // Among prompts, one line of JSON is a prompt like any other.
         let is_data = index == 0 || next.is_none_or(|next| next.starts_with(['{', '"']));
-        if is_data && opens('[', &['{', '"', ']']) {
+        if is_data && opens('[', &['{', '"', '[', ']']) {
             return Ok((Layout::JsonValues, above));
         } else if is_data && opens('{', &['"', '\'']) {
             let spans_lines =

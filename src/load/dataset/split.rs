@@ -12,6 +12,11 @@ pub fn too_long(line: u64) -> DatasetError {
     ))
 }
 
+/// Nothing, DOS's end-of-file mark, or the fence that closes a pasted code block.
+pub fn is_filler(text: &[u8]) -> bool {
+    matches!(text, b"" | b"\x1a" | b"\x1a\x1a" | b"```")
+}
+
 /// Every line that is not blank.
 pub fn lines(
     mut text: impl BufRead,
@@ -27,7 +32,7 @@ pub fn lines(
             length if length > MAX_ROW => return Err(too_long(line)),
             // Files that were joined with `cat` have a mark at the start of each part.
             _ => match row.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&row).trim_ascii() {
-                [] | [0x1a] => {}
+                row if is_filler(row) => {}
                 row => take(line, row)?,
             },
         }
@@ -61,7 +66,7 @@ pub fn values(
                 row_line = line;
                 match byte {
                     b'[' | b']' if in_array != (byte == b'[') => in_array = byte == b'[',
-                    b',' | b' ' | b'\t' | b'\r' | b'\n' | 0x1a => {}
+                    b',' | b' ' | b'\t' | b'\r' | b'\n' | 0x1a | b'`' => {}
                     b'{' | b'"' => row.push(byte),
                     _ => return Err(DatasetError::Unusable(format!("line {line}: expected a JSON object here"))),
                 }

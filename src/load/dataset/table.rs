@@ -50,7 +50,8 @@ impl Table {
         // Further down a text file, the word "prompt" may well stand alone or between commas.
         let is_header =
             |_: &usize| (is_first && header.iter().all(|name| name.split(' ').count() <= 3)) || max_tokens.is_some();
-        let columns = find("prompt")?.filter(is_header).map(|text| Columns::Prompts { text, max_tokens });
+        let text = if header.len() > 1 && is_first { find("text")?.or(find("inputs")?) } else { None };
+        let columns = find("prompt")?.or(text).filter(is_header).map(|text| Columns::Prompts { text, max_tokens });
         Ok(columns.map(|columns| Self { separator, header, columns }))
     }
 
@@ -62,6 +63,8 @@ impl Table {
         first_line: u64,
         mut take: impl FnMut(u64, Result<(Format, Row), String>) -> Result<(), DatasetError>,
     ) -> Result<(), DatasetError> {
+        // A quote that is never closed swallows the rest of the file without an error, and this line with it.
+        let end_mark = [line_end, 0x1a, 0x1a];
         let mut builder = csv::ReaderBuilder::new();
         // With one column there is nothing to separate, and people leave its commas unquoted.
         builder.delimiter(if self.header.len() > 1 { self.separator } else { 0x1f });
@@ -69,17 +72,20 @@ impl Table {
             .terminator(csv::Terminator::Any(line_end))
             .flexible(true)
             .has_headers(false)
-            .from_reader(Lines::new(text, line_end));
+            .from_reader(Lines::new(text.chain(&end_mark[..]), line_end));
         let mut record = csv::ByteRecord::new();
         while reader.read_byte_record(&mut record).map_err(|error| DatasetError::Unusable(error.to_string()))? {
             let end = reader.position().byte();
             let line = first_line + reader.get_mut().line_of_row(end, &record);
+            if record.iter().any(|cell| cell.ends_with(&end_mark)) {
+                return Err(DatasetError::Unusable(format!("line {line}: a quote is opened and never closed")));
+            }
             record.trim();
             let is_header = record
                 .iter()
                 .zip(&self.header)
                 .all(|(cell, name)| cell.trim_ascii().ends_with(name.as_bytes()) && cell.len() <= name.len() + 3);
-            if !is_header && record.iter().any(|cell| !matches!(cell, [] | [0x1a])) {
+            if !is_header && !record.iter().all(super::split::is_filler) {
                 take(line, self.row(&record))?;
             }
         }

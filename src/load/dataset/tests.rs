@@ -31,6 +31,7 @@ fn every_trace_reads_the_same_however_it_was_saved() {
         AZURE.replace('\n', "\r"),
         format!("sep=;\nMy trace;;\n\n{}\n;;\n", AZURE.to_lowercase().replace(',', " ; ").replace("4808", "4.808")),
         AZURE.replace("4808", "\"4,808\"").replace(",12,", ",12.0,").replace(' ', "T"),
+ format!("```csv\n{}\n```\n", AZURE.replace("4808", "4.808E+03")),
         "GeneratedTokens,TIMESTAMP,ContextTokens\n3,2023-11-17 01:00:01+01:00,12\n10,2023/11/16 23:59:59.5,4808".into(),
         "Timestamp,Session ID,Model,Request tokens,Response tokens\n5,a,GPT-4,4808,10\n6,b,GPT-4,9,0\n6.5,c,ChatGPT,12,3\n".into(),
         "{\"timestamp\":7,\"input_length\":4808,\"output_length\":10}\n\n{\"Timestamp\":1507.0,\"input_length\":\"12\",\"output_length\":3}".into(),
@@ -47,6 +48,8 @@ fn prompts_read_the_same_from_every_layout() {
         "# My prompts\n{\"prompt\": \"a, \\\"b\\\" }\", \"output_tokens\": 5}\n{\"prompt\": \"é\"}",
         "[\n {\n  \"prompt\": \"a, \\\"b\\\" }\",\n  \"output_tokens\": 5\n },\n \"é\"\n]\n",
         "{\n  \"prompt\": \"a, \\\"b\\\" }\",\n  \"output_tokens\": 5\n}\n{\n  \"prompt\": \"é\"\n}",
+        "[{\"inputs\": \"a, \\\"b\\\" }\", \"max_new_tokens\": 5}, \"é\"]",
+        "{\"messages\": [{\"content\": \"a, \\\"b\\\" }\"}], \"max_tokens\": 5}\n{\"messages\": [{\"role\": \"system\"}, {\"content\": \"é\"}]}",
         "id,Prompt,output_tokens\r\n1,\"a, \"\"b\"\" }\",5\r\n2,é,\r\n",
     ];
     for text in layouts {
@@ -83,7 +86,9 @@ fn a_bad_row_is_named_by_its_line_or_skipped_aloud() {
 
 #[test]
 fn a_file_that_is_something_else_says_what() {
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 9] = [
+        (b"id,text\n1,first\n2,\"broken\n3,third\n", "line 3: a quote is opened and never closed"),
+        (b"[\n[\"a\"]\n]", "line 2: expected a JSON object"),
         (b"", "no row"),
         (b"\x1f\x8b\x08", "gzip"),
         (b"caf\xe9", "line 1: it is not UTF-8"),

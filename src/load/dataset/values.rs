@@ -20,6 +20,12 @@ pub fn text(bytes: &[u8]) -> Result<&str, String> {
 pub fn tokens(name: &str, text: &str) -> Result<u32, String> {
     let text = text.trim();
     let refusal = || format!("{name} is `{}`, which is not plainly a count from 0 to {MAX_TOKENS}", excerpt(text, 40));
+    // A spreadsheet's 4.808E+03.
+    if let Some(count) = text.parse::<f64>().ok().filter(|_| text.contains(['e', 'E'])) {
+        return (count.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(&count))
+            .then_some(count as u32)
+            .ok_or_else(refusal);
+    }
     let whole = match text.rsplit_once(['.', ',']) {
         Some((whole, "000")) if text.contains('.') && whole.len() <= 3 => return Err(refusal()),
         Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|digit| digit == b'0') => whole,

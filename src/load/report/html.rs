@@ -28,8 +28,10 @@ pub fn page(report: &Report) -> String {
     let found = stages
         .iter()
         .find(|stage| report.finding.is_some_and(|f| f.max_rate.is_some() && f.max_rate == stage.pace.arrivals.rate()));
-    let standing =
-        |stage: &&Stage| (stage.invalid_because().is_none(), stage.per_second(stage.stats.output_tokens) as u64);
+    let standing = |stage: &&Stage| {
+        let rates = [stage.stats.good, stage.stats.output_tokens].map(|count| stage.per_second(count).to_bits());
+        (stage.invalid_because().is_none(), rates)
+    };
     let best = found.or(stages.iter().max_by_key(standing));
     let page = html! {
         (DOCTYPE)
@@ -99,7 +101,10 @@ fn verdicts(report: &Report) -> Markup {
 fn tiles(stage: &Stage, is_one_of_many: bool) -> Markup {
     let stats = &stage.stats;
     let tiles = [
-        (Some(stage.per_second(stats.output_tokens)), "output tokens/s"),
+        (
+            Some(stage.per_second(stats.output_tokens)),
+            if stage.roughly().is_empty() { "output tokens/s" } else { "output tokens/s, estimated" },
+        ),
         (Some(stage.per_second(stats.completed)), "requests/s"),
         (stats.ttft.percentile_ms(50.0), "ms to first token, p50"),
         (stats.tpot.percentile_ms(50.0), "ms per token, p50"),
@@ -108,7 +113,7 @@ fn tiles(stage: &Stage, is_one_of_many: bool) -> Markup {
         (stage.pool_token_price(), "$ per million tokens"),
     ];
     html! {
-        h2 { @if is_one_of_many { "Best stage: " } (stage.name) }
+        h2 { @if is_one_of_many { "The highest " (if stats.good > 0 { "goodput" } else { "throughput" }) ": " } (stage.name) }
         div.tiles {
             @for (value, label) in tiles { @if let Some(value) = value { div { b { (figure(value)) } span { (label) } } } }
             div { b.bad[stats.failed > 0] { (stats.failed) } span { "failed, of " (stats.sent) } }

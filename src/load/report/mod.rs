@@ -63,8 +63,8 @@ impl Stage {
     }
 
     fn pool_token_price(&self) -> Option<f64> {
-        let prices = self.stats.workers.values().filter_map(|worker| worker.price);
-        self.token_price(prices.reduce(|a, b| a + b)?, self.stats.output_tokens)
+        let prices = self.stats.workers.values().map(|worker| worker.price);
+        self.token_price(prices.reduce(|a, b| Some(a? + b?))??, self.stats.output_tokens)
     }
 
     /// Each latency with its name in JSON and its name for people.
@@ -126,12 +126,20 @@ impl Stage {
                 format!("{requests} requests/s, {tokens} output tokens/s; {tokens_in} tokens in{input}, {tokens_out} out{output}")
             }),
             self.pace.arrivals.rate().map(|_| format!("sent {} requests/s, with at most {} open", figure(self.achieved_rate()), stats.peak_open)),
+            (self.pace.arrivals.rate().is_none() && self.pace.concurrency.is_some_and(|cap| stats.peak_open < cap.into())).then(|| format!("only {} were ever open at once", stats.peak_open)),
+            (stats.starved > 0).then(|| format!("{} were cut before a first token, so the latencies understate", stats.starved)),
+            (stats.empty > 0).then(|| format!("{} replies had no output", stats.empty)),
             (stats.unsent > 0).then(|| format!("{} more were due but never sent, so the latencies understate", stats.unsent)),
             stats.has_slo().then(|| format!("goodput {good} requests/s: {:.1}% met the SLO", stats.attainment() * 100.0)),
             self.cached_share().filter(|&share| share > 0.0).map(|share| format!("{:.1}% of prompt tokens were cached", share * 100.0)),
-            self.pool_token_price().map(|dollars| format!("${} per million output tokens", figure(dollars))),
+            self.pool_token_price().map(|dollars| format!("${} per million output tokens, over the workers used", figure(dollars))),
         ];
         facts.into_iter().flatten().collect()
+    }
+
+    /// What stands before a figure that rests on estimated output counts.
+    fn roughly(&self) -> &'static str {
+        if self.stats.output_source == CountedBy::Estimate { "≈" } else { "" }
     }
 
     fn outcome(&self) -> String {
@@ -148,13 +156,13 @@ impl Finding {
         let share = format!("{}% of requests", self.target * 100.0);
         match (self.max_rate, self.failed_rate) {
             (None, _) => format!("No rate that was tried had {share} within the SLO."),
-            (Some(rate), Some(failed)) if !self.limited_by_tester => {
+            (Some(rate), Some(failed)) if !self.limited_by_tester && self.settled => {
                 format!("The highest rate with {share} within the SLO is {rate} requests/s; {failed} was too many.")
             }
-            (Some(rate), Some(_)) => {
+            (Some(rate), _) if self.limited_by_tester => {
                 format!("At least {rate} requests/s have {share} within the SLO; the tester could not go higher.")
             }
-            (Some(rate), None) => {
+            (Some(rate), _) => {
                 format!("At least {rate} requests/s have {share} within the SLO; the search ended there.")
             }
         }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Report;
-use crate::load::Stage;
+use crate::load::{Stage, sample::CountedBy};
 
 #[derive(Serialize)]
 struct Sweep<'a> {
@@ -19,6 +19,7 @@ struct Sweep<'a> {
 struct Level<'a> {
     batch: Option<u32>,
     total_token: u64,
+    total_token_source: CountedBy,
     token_per_s: f64,
     avg_first_token_latency: Option<f64>,
     min_token_latency: Option<f64>,
@@ -57,6 +58,7 @@ fn level(stage: &Stage) -> Level<'_> {
     Level {
         batch: stage.pace.concurrency,
         total_token: stats.output_tokens,
+        total_token_source: stats.output_source,
         token_per_s: stage.per_second(stats.output_tokens),
         avg_first_token_latency: seconds(stats.ttft.mean_ms()),
         min_token_latency: seconds(stats.itl.percentile_ms(0.0)),

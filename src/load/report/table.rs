@@ -51,7 +51,7 @@ pub(super) fn overview(stage: &Stage) -> [String; 8] {
     [
         format!("{}{}", stage.name, if stage.invalid_because().is_some() { " (invalid)" } else { "" }),
         figure(stage.per_second(stats.completed)),
-        figure(stage.per_second(stats.output_tokens)),
+        format!("{}{}", stage.roughly(), figure(stage.per_second(stats.output_tokens))),
         optional(stats.ttft.percentile_ms(50.0)),
         optional(stats.ttft.percentile_ms(99.0)),
         optional(stats.tpot.percentile_ms(50.0)),

@@ -3,6 +3,7 @@
 mod lengths;
 mod template;
 mod tokenizer;
+mod trace;
 mod words;
 
 use std::time::Duration;
@@ -13,9 +14,9 @@ pub use self::{
     lengths::{Lengths, MAX_TOKENS},
     template::Template,
     tokenizer::Tokenizer,
+    trace::{Trace, TraceRow},
     words::Words,
 };
-use super::dataset::{Trace, TraceRow};
 
 const DEFAULT_MAX_TOKENS: u32 = 64;
 /// The size of a Mooncake trace's blocks.

@@ -22,18 +22,18 @@ async fn the_concurrency_that_is_asked_for_is_delivered() {
 async fn a_tester_that_falls_behind_says_so() {
     let engine = Engine::start("--speed 20").await;
     let mut tester =
-        Process::start(&format!("load --url {} --rate 200 --duration 2s --max-tokens 1 --json r.json", engine.url));
+        Process::start(&format!("load --url {} --rate 200 --duration 5s --max-tokens 1 --json r.json", engine.url));
     eventually("it has begun", async || engine.stat("received").await > 0).await;
     // Not a wait but the fault itself: the tester gets no time until its stage is over.
     tester.signal(Signal::SIGSTOP);
-    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    tokio::time::sleep(std::time::Duration::from_secs(6)).await;
     tester.signal(Signal::SIGCONT);
     tester.exit_code().await;
 
     let stage = &serde_json::from_str::<Value>(&tester.read("r.json")).unwrap()["stages"][0];
     assert!(stage["valid"] == false && stage["invalid_reason"].as_str().unwrap().starts_with("limited by the tester"));
     assert!(stage["request_rate"] == 200.0 && stage["achieved_request_rate"].as_f64() < Some(150.0), "{stage}");
-    assert_eq!(stage["num_prompts"].as_u64().unwrap() + stage["unsent"].as_u64().unwrap(), 400);
+    assert_eq!(stage["num_prompts"].as_u64().unwrap() + stage["unsent"].as_u64().unwrap(), 1000);
     assert!(stage["p99_send_lag_ms"].is_f64() && tester.output().contains("INVALID: limited by the tester"));
 }
 
@@ -102,4 +102,26 @@ async fn a_trace_is_replayed_with_its_own_lengths_and_sharing() {
     let record =
         [engine.stat("prompt_tokens").await, engine.stat("cached_tokens").await, engine.stat("output_tokens").await];
     assert_eq!(record, [1300, 512, 7]);
+}
+
+#[tokio::test]
+async fn stages_take_a_datasets_rows_in_order_and_none_twice() {
+    let engine = Mock::start(|_| event_stream(stream::iter([b"data: [DONE]\n\n".to_vec()]))).await;
+    let rows: Vec<String> = (0..30).map(|row| format!("row {row}")).collect();
+    let arguments = format!("--url {} --dataset d.json --concurrency 1,1,1 --requests 2 --warmup 1", engine.url);
+    let (process, _) = load_with(&arguments, &[], &[("d.json", &json!(rows).to_string())]).await;
+    let prompt = |request: &Received| serde_json::from_slice::<Value>(&request.body).unwrap()["prompt"].clone();
+    assert_eq!(engine.received.lock().iter().map(prompt).collect::<Vec<_>>(), rows[..9]);
+    assert!(process.output().contains("2 replies had no output"));
+}
+
+#[tokio::test]
+async fn a_role_frame_stops_neither_the_testers_clock_nor_the_gateways() {
+    let engine = Engine::start("--api openai --first-token-delay 300ms").await;
+    let (gateway, _sidecar) = behind_sidecar(&engine.url, "").await;
+    let (_, stages) =
+        load(&format!("{} --backend openai-chat --requests 20 --max-tokens 1", gateway.as_target())).await;
+    assert!(stages[0]["p50_service_ttft_ms"].as_f64() >= Some(300.0));
+    gateway.until_metric("usher_time_to_first_token_seconds_count{endpoint=\"llm\"} 20").await;
+    gateway.until_metric("usher_time_to_first_token_seconds_bucket{endpoint=\"llm\",le=\"0.25\"} 0").await;
 }

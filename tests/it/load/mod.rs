@@ -55,7 +55,7 @@ async fn each_level_is_a_stage_and_warm_up_is_left_out() {
 async fn a_rate_does_not_wait_for_replies() {
     let engine = Engine::start("").await;
     engine.pause().await;
-    let arguments = format!("--url {} --rate 40 --duration 500ms --max-tokens 2", engine.url);
+    let arguments = format!("--url {} --rate 40 --requests 20 --max-tokens 2", engine.url);
     let ((_, stages), ()) = tokio::join!(load(&arguments), async {
         engine.until("open", 20).await;
         engine.resume().await;

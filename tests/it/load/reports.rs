@@ -46,7 +46,6 @@ async fn a_token_is_priced_from_the_tickets_unless_they_hide_it() {
 
 #[tokio::test]
 async fn thresholds_a_baseline_and_a_search_set_the_exit_code() {
-    // So slow that no hiccup of the tester makes the run invalid.
     let engine = Engine::start("--first-token-delay 3s").await;
     let baseline = |throughput| json!({"completed": 1, "request_rate": "inf", "max_concurrency": 8, "output_throughput": throughput});
     let (slow, fast) = (baseline(0.001).to_string(), baseline(1e6).to_string());
@@ -57,7 +56,15 @@ async fn thresholds_a_baseline_and_a_search_set_the_exit_code() {
     ];
     let run = async |(flags, code)| {
         let arguments = format!("--url {} --requests 1 --max-tokens 1 {flags}", engine.url);
-        let (mut process, _) = load_with(&arguments, &[], &[("slow.json", &slow), ("fast.json", &fast)]).await;
+        // A run that a busy machine has made invalid rightly fails every check.
+        let mut valid = None;
+        eventually("a run is valid", async || {
+            let (process, stages) = load_with(&arguments, &[], &[("slow.json", &slow), ("fast.json", &fast)]).await;
+            valid = (stages[0]["valid"] == true).then_some(process);
+            valid.is_some()
+        })
+        .await;
+        let mut process = valid.unwrap();
         assert_eq!(
             (process.exit_code().await, process.output().contains("FAILED")),
             (Some(code), code == 3),
@@ -77,16 +84,21 @@ async fn the_servers_words_and_the_users_stay_text() {
     let hostile = "=1+1</script><img src=x>";
     let engine = Mock::start(move |number| match number {
         0 => Json(json!({"choices": [{"text": hostile}]})).into_response(),
-        _ => (StatusCode::BAD_REQUEST, Json(json!({"error": hostile}))).into_response(),
+        _ => (StatusCode::BAD_REQUEST, Json(json!({"error": format!("{hostile} with sk-12345678")}))).into_response(),
     })
     .await;
-    let arguments =
-        format!("--url {} --requests 2 --concurrency 1 --html r.html --per-request r.csv --print text", engine.url);
+    let arguments = format!(
+        "--url {} --requests 2 --concurrency 1 --html r.html --per-request r.csv --api-key sk-12345678 --print text",
+        engine.url
+    );
     let (process, _) = load_with(&arguments, &["--prompt", hostile, "--model", hostile], &[]).await;
 
     let page = process.read("r.html");
     assert_eq!(page.matches("=1+1&lt;/script&gt;&lt;img src=x&gt;").count(), 4, "title, heading, error and prompt");
     assert!(page.contains("<svg") && !page.contains("<script") && !page.contains("<img") && !page.contains("href="));
+    assert!(
+        ["r.html", "r.csv", "result.json", "output"].iter().all(|file| !process.read(file).contains("sk-12345678"))
+    );
     let table = process.read("r.csv");
     assert!(table.starts_with("stage,number,") && table.lines().count() == 3, "{table}");
     assert_eq!(table.matches(&format!(",'{hostile}")).count(), 2, "{table}");

@@ -1,0 +1,61 @@
+"""What the benchmark scripts share. They run on Linux, with the release binary, and only on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+USHER = os.environ.get("USHER", str(ROOT / "target/release/usher"))
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+Process = subprocess.Popen[bytes]
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def call(url: str, body: object = None) -> Any:
+    with LOOPBACK.open(url, None if body is None else json.dumps(body).encode(), timeout=60) as reply:
+        return json.load(reply)
+
+
+def seconds_until(condition: Callable[[], object], limit: float = 120, pause: float = 0.002) -> float:
+    start = time.monotonic()
+    while time.monotonic() - start < limit:
+        with contextlib.suppress(OSError):
+            if condition():
+                return time.monotonic() - start
+        time.sleep(pause)
+    raise TimeoutError
+
+
+@contextlib.contextmanager
+def running(*command: str, folder: str | None = None, log: Path | None = None) -> Iterator[Process]:
+    """A process in a group of its own, all of which is killed afterwards."""
+    with open(log or os.devnull, "w") as output:
+        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output, process_group=0)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*names: str) -> None:
+    row(*names)
+    row(*["---"] * len(names))

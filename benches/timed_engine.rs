@@ -1,0 +1,114 @@
+//! An OpenAI-style engine with known timing, for `benches/load.py`: a first token after 100 ms, then one every 10 ms.
+//!
+//! It shares no code with usher, and does little but write, so that it leaves the machine to the tester. `GET /record`
+//! gives its own account: tokens written so far, and the median times of the streams that it has finished.
+#![allow(clippy::unwrap_used)]
+
+use std::{
+    collections::BTreeMap,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    sync::{Arc, Mutex, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+const TOKENS: u32 = 200;
+const FIRST_TOKEN: Duration = Duration::from_millis(100);
+const PER_TOKEN: Duration = Duration::from_millis(10);
+
+struct Stream {
+    socket: Arc<TcpStream>,
+    asked: Instant,
+    first_written: Instant,
+    written: u32,
+    /// Dropped when the stream is over, which lets its connection read the next request.
+    _done: mpsc::Sender<()>,
+}
+
+#[derive(Default)]
+struct Record {
+    tokens: u64,
+    ttft_ms: Vec<f64>,
+    tpot_ms: Vec<f64>,
+}
+
+fn main() {
+    let listener = TcpListener::bind(std::env::args().nth(1).unwrap()).unwrap();
+    let ((streams, arrivals), record) = (mpsc::channel(), &*Box::leak(Box::default()));
+    thread::spawn(move || write_tokens(&arrivals, record));
+    for socket in listener.incoming().flatten() {
+        let streams = streams.clone();
+        thread::spawn(move || converse(Arc::new(socket), &streams, record));
+    }
+}
+
+fn converse(socket: Arc<TcpStream>, streams: &mpsc::Sender<Stream>, record: &Mutex<Record>) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let mut reader = BufReader::new(&*socket);
+    loop {
+        let head: Vec<String> =
+            reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let Some(request) = head.first() else { return Ok(()) };
+        let length = head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+        io::copy(&mut reader.by_ref().take(length.unwrap_or(0)), &mut io::sink())?;
+        if request.starts_with("POST") {
+            let (asked, (_done, over)) = (Instant::now(), mpsc::channel());
+            (&*socket).write_all(
+                b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n",
+            )?;
+            streams.send(Stream { socket: socket.clone(), asked, first_written: asked, written: 0, _done }).unwrap();
+            let _ = over.recv();
+            continue;
+        }
+        let Record { tokens, ttft_ms, tpot_ms } = &mut *record.lock().unwrap();
+        let [ttft, tpot] = [ttft_ms, tpot_ms].map(|all| {
+            all.sort_by(f64::total_cmp);
+            all.get(all.len() / 2).copied().unwrap_or(0.0)
+        });
+        // One answer does for /record, /health and /v1/models.
+        let json = format!(r#"{{"tokens":{tokens},"ttft_ms":{ttft},"tpot_ms":{tpot},"data":[{{"id":"timed"}}]}}"#);
+        let head =
+            format!("HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n", json.len());
+        (&*socket).write_all((head + &json).as_bytes())?;
+    }
+}
+
+fn write_tokens(arrivals: &mpsc::Receiver<Stream>, record: &Mutex<Record>) {
+    let chunk = |text: String| format!("{:x}\r\n{text}\r\n", text.len());
+    let event = |rest: &str| {
+        format!(r#"data: {{"id":"t","object":"chat.completion.chunk","created":0,"model":"timed",{rest}}}"#) + "\n\n"
+    };
+    let token =
+        |finish| event(&format!(r#""choices":[{{"index":0,"delta":{{"content":" word"}},"finish_reason":{finish}}}]"#));
+    let usage = event(&format!(
+        r#""choices":[],"usage":{{"prompt_tokens":64,"completion_tokens":{TOKENS},"total_tokens":{}}}"#,
+        TOKENS + 64
+    ));
+    let (middle, last) = (chunk(token("null")), chunk(token("\"length\"") + &usage + "data: [DONE]\n\n") + "0\r\n\r\n");
+
+    let (mut due, mut ids) = (BTreeMap::new(), 0u64..);
+    loop {
+        thread::sleep(Duration::from_micros(500));
+        due.extend(arrivals.try_iter().zip(&mut ids).map(|(stream, id)| ((stream.asked + FIRST_TOKEN, id), stream)));
+        let round = Instant::now();
+        while let Some(next) = due.first_entry().filter(|next| next.key().0 <= round) {
+            let (((at, id), mut stream), now) = (next.remove_entry(), Instant::now());
+            stream.written += 1;
+            if stream.written == 1 {
+                stream.first_written = now;
+            }
+            if (&*stream.socket).write_all(if stream.written == TOKENS { &last } else { &middle }.as_bytes()).is_err() {
+                continue;
+            }
+            let mut record = record.lock().unwrap();
+            record.tokens += 1;
+            if stream.written < TOKENS {
+                due.insert((at + PER_TOKEN, id), stream);
+            } else {
+                record.ttft_ms.push((stream.first_written - stream.asked).as_secs_f64() * 1e3);
+                record.tpot_ms.push((now - stream.first_written).as_secs_f64() * 1e3 / f64::from(TOKENS - 1));
+            }
+        }
+    }
+}
