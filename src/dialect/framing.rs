@@ -1,6 +1,8 @@
 //! Cuts a byte stream into frames. Nothing is decoded here, so a read may end anywhere, even inside a character.
 
-use bytes::{Bytes, BytesMut};
+use std::ops::Range;
+
+use bytes::Bytes;
 use serde::Serialize;
 
 use super::ReplyError;
@@ -20,24 +22,31 @@ pub fn sse_event(data: &impl Serialize) -> Bytes {
     [b"data: ", to_json(data).as_slice(), b"\n\n"].concat().into()
 }
 
+/// It writes over the same few bytes for every frame. With thousands of streams, fresh memory would be a cache miss.
 #[derive(Debug)]
 pub struct Splitter {
     framing: Framing,
     limit: usize,
-    buffer: BytesMut,
-    /// How much of the buffer is known to hold no line end, so that a long frame is scanned once.
+    buffer: Vec<u8>,
+    /// Where the next line starts.
+    start: usize,
+    /// How far the buffer is known to hold no line end, so that a long frame is scanned once.
     scanned: usize,
-    /// The data lines of the event so far.
-    event: BytesMut,
+    /// The data lines of the event so far, or of the one that was last returned.
+    event: Vec<u8>,
+    event_is_out: bool,
     closed: bool,
 }
 
 impl Splitter {
     pub fn new(framing: Framing, limit: usize) -> Self {
-        Self { framing, limit, buffer: BytesMut::new(), scanned: 0, event: BytesMut::new(), closed: false }
+        let (buffer, event) = Default::default();
+        Self { framing, limit, buffer, start: 0, scanned: 0, event, event_is_out: false, closed: false }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..self.start);
+        self.scanned -= std::mem::take(&mut self.start);
         self.buffer.extend_from_slice(bytes);
     }
 
@@ -51,54 +60,60 @@ impl Splitter {
         self.closed && self.framing != Framing::Whole
     }
 
-    pub fn next(&mut self) -> Result<Option<BytesMut>, ReplyError> {
+    pub fn next(&mut self) -> Result<Option<&[u8]>, ReplyError> {
         let frame = match self.framing {
-            Framing::Sse => self.next_event(),
-            Framing::Delimited => self.next_delimited(),
-            Framing::Whole => (self.closed && !self.buffer.is_empty()).then(|| self.buffer.split()),
+            Framing::Sse => self.read_event().then_some(&self.event[..]),
+            Framing::Delimited => self.next_delimited().map(|frame| &self.buffer[frame]),
+            Framing::Whole => self.rest().map(|frame| &self.buffer[frame]),
         };
-        if frame.as_ref().map_or(self.event.len() + self.buffer.len(), BytesMut::len) > self.limit {
+        if frame.map_or(self.event.len() + self.buffer.len() - self.start, <[u8]>::len) > self.limit {
             return Err(ReplyError::TooLarge(self.limit));
         }
         Ok(frame)
     }
 
-    fn next_event(&mut self) -> Option<BytesMut> {
-        while let Some(line) = self.next_line() {
-            if let Some(data) = line.strip_prefix(b"data:") {
-                if !self.event.is_empty() {
-                    self.event.extend_from_slice(b"\n");
-                }
-                self.event.extend_from_slice(data.trim_ascii());
-            } else if line.trim_ascii().is_empty() && !self.event.is_empty() {
-                return Some(self.event.split());
-            }
+    /// Returns whether `event` now holds a whole one.
+    fn read_event(&mut self) -> bool {
+        if self.event_is_out {
+            self.event.clear();
         }
-        (self.closed && !self.event.is_empty()).then(|| self.event.split())
+        self.event_is_out = loop {
+            let Some(line) = self.next_line(b'\n') else { break self.closed && !self.event.is_empty() };
+            if let Some(data) = self.buffer[line.clone()].strip_prefix(b"data:") {
+                self.event.extend((!self.event.is_empty()).then_some(b'\n'));
+                self.event.extend_from_slice(data.trim_ascii());
+            } else if self.buffer[line].trim_ascii().is_empty() && !self.event.is_empty() {
+                break true;
+            }
+        };
+        self.event_is_out
     }
 
-    fn next_delimited(&mut self) -> Option<BytesMut> {
+    fn next_delimited(&mut self) -> Option<Range<usize>> {
         loop {
-            let mut line = self.next_line()?;
-            line.truncate(line.strip_suffix(b"\0").unwrap_or(&line).trim_ascii_end().len());
-            if !line.is_empty() {
+            let line = self.next_line(b'\0')?;
+            if !self.buffer[line.clone()].trim_ascii().is_empty() {
                 return Some(line);
             }
         }
     }
 
-    fn next_line(&mut self) -> Option<BytesMut> {
-        let other_end = if self.framing == Framing::Delimited { b'\0' } else { b'\n' };
-        let end = match memchr::memchr2(b'\n', other_end, &self.buffer[self.scanned..]) {
-            Some(at) => self.scanned + at + 1,
-            None if self.closed && !self.buffer.is_empty() => self.buffer.len(),
-            None => {
-                self.scanned = self.buffer.len();
-                return None;
-            }
+    /// Up to the next line feed or `other_end`, without it.
+    fn next_line(&mut self, other_end: u8) -> Option<Range<usize>> {
+        let Some(at) = memchr::memchr2(b'\n', other_end, &self.buffer[self.scanned..]) else {
+            self.scanned = self.buffer.len();
+            return self.rest();
         };
-        self.scanned = 0;
-        Some(self.buffer.split_to(end))
+        let line = self.start..self.scanned + at;
+        (self.start, self.scanned) = (line.end + 1, line.end + 1);
+        Some(line)
+    }
+
+    /// All that is left, once no more can come.
+    fn rest(&mut self) -> Option<Range<usize>> {
+        let rest = Some(self.start..self.buffer.len()).filter(|rest| self.closed && !rest.is_empty())?;
+        (self.start, self.scanned) = (rest.end, rest.end);
+        Some(rest)
     }
 }
 
@@ -109,7 +124,7 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
-    fn frames(bytes: &[u8], read_size: usize, limit: usize) -> Result<Vec<BytesMut>, ReplyError> {
+    fn frames(bytes: &[u8], read_size: usize, limit: usize) -> Result<Vec<String>, ReplyError> {
         let mut splitter = Splitter::new(Framing::Sse, limit);
         let mut frames = Vec::new();
         for read in bytes.chunks(read_size).map(Some).chain([None]) {
@@ -118,7 +133,7 @@ mod tests {
                 None => splitter.close(),
             }
             while let Some(frame) = splitter.next()? {
-                frames.push(frame);
+                frames.push(String::from_utf8_lossy(frame).into_owned());
             }
         }
         Ok(frames)

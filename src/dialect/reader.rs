@@ -105,7 +105,7 @@ impl Reader {
 
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
         let Some(bytes) = self.splitter.next()? else { return Ok(None) };
-        let frame = if self.streamed { self.dialect.decode(&bytes) } else { self.dialect.decode_whole(&bytes) };
+        let frame = if self.streamed { self.dialect.decode(bytes) } else { self.dialect.decode_whole(bytes) };
         let mut frame = frame.map_err(|error| match error {
             ReplyError::Malformed(_) if self.splitter.ran_out() => ReplyError::Unfinished,
             error => error,
