@@ -18,9 +18,8 @@ use crate::{
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
-/// Reports already show that a sidecar lives, so this is only for a path that breaks one way. It is short enough to
-/// keep the connection open.
-const HELLO_INTERVAL: Duration = Duration::from_secs(3);
+/// Reports already show that a sidecar lives, so this is only for a path that breaks one way.
+const HELLO_INTERVAL: Duration = Duration::from_secs(15);
 const HELLO_RETRY: Duration = Duration::from_millis(700);
 
 impl Gateway {
@@ -73,7 +72,9 @@ impl Gateway {
         use crate::net::client::CallError::{Refused, Unreadable};
 
         let (url, nonce) = (&worker.url, format!("{:016x}", rand::random::<u64>()));
-        let answer = call::<Hello>(self.http.get(url.join(&hello_path(&nonce))).timeout(HELLO_TIMEOUT)).await;
+        // A new connection each time, as a client would make, and none that idles for each of a thousand workers.
+        let request = self.http.get(url.join(&hello_path(&nonce))).header(http::header::CONNECTION, "close");
+        let answer = call::<Hello>(request.timeout(HELLO_TIMEOUT)).await;
         let advertise = "start the sidecar with --advertise and a URL that reaches it";
         match answer {
             Ok(hello) if hello == Hello { worker: worker.id.clone(), nonce } => Ok(()),
