@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 USHER = os.environ.get("USHER", str(ROOT / "target/release/usher"))
+CACHE = Path(os.environ.get("USHER_CI_CACHE", Path.home() / ".cache/usher-ci"))
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 Process = subprocess.Popen[bytes]
@@ -24,9 +26,20 @@ def free_address() -> str:
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def call(url: str, body: object = None) -> Any:
-    with LOOPBACK.open(url, None if body is None else json.dumps(body).encode(), timeout=60) as reply:
+def call(url: str, body: object = None, key: str = "") -> Any:
+    headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
+    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
+    with LOOPBACK.open(request, timeout=60) as reply:
         return json.load(reply)
+
+
+def installed(package: str, version: str) -> str:
+    """The program of a package from PyPI, in an environment of its own."""
+    program = CACHE / package / "bin" / package
+    if not program.exists():
+        subprocess.run([sys.executable, "-m", "venv", CACHE / package], check=True)
+        subprocess.run([program.with_name("pip"), "install", "--quiet", f"{package}=={version}"], check=True)
+    return str(program)
 
 
 def seconds_until(condition: Callable[[], object], limit: float = 120, pause: float = 0.002) -> float:

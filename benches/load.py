@@ -12,11 +12,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import ROOT, USHER, call, free_address, heading, row, running, seconds_until
+from common import ROOT, USHER, call, free_address, heading, installed, row, running, seconds_until
 
 ENGINE = os.environ.get("TIMED_ENGINE", str(ROOT / "target/release/examples/timed_engine"))
-CACHE = Path(os.environ.get("USHER_CI_CACHE", Path.home() / ".cache/usher-ci"))
-PEERS = {"guidellm": "0.8.1", "aiperf": "0.13.0"}
 # The peers need one to make their prompts. It is the only thing that they may download.
 TOKENIZER = os.environ.get("TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SECONDS = 14
@@ -28,14 +26,6 @@ SETTLE, WINDOW = 5, 7
 # Median TTFT and TPOT in ms, and a remark.
 Figures = tuple[float, float, str]
 Tester = tuple[list[str], Callable[[Path], Figures]]
-
-
-def installed(peer: str) -> str:
-    program = CACHE / peer / "bin" / peer
-    if not program.exists():
-        subprocess.run([sys.executable, "-m", "venv", CACHE / peer], check=True)
-        subprocess.run([program.with_name("pip"), "install", "--quiet", f"{peer}=={PEERS[peer]}"], check=True)
-    return str(program)
 
 
 def usher(url: str, streams: int) -> Tester:
@@ -59,7 +49,7 @@ def guidellm(url: str, streams: int) -> Tester:
         --profile kind=concurrent,streams={streams},rampup_duration={SPREAD}
         --constraint kind=max_duration,seconds={SECONDS} --tokenizer kind=huggingface_auto,model={TOKENIZER}
         --data kind=synthetic_text,prompt_tokens=64,output_tokens=200 --output kind=json,path=result.json"""
-    return [installed("guidellm"), *flags.split()], read
+    return [installed("guidellm", "0.8.1"), *flags.split()], read
 
 
 def aiperf(url: str, streams: int) -> Tester:
@@ -70,7 +60,7 @@ def aiperf(url: str, streams: int) -> Tester:
     flags = f"""profile --url {url} --model timed --endpoint-type chat --streaming --tokenizer {TOKENIZER}
         --concurrency {streams} --concurrency-ramp-duration {SPREAD} --benchmark-duration {SECONDS} --isl 64 --osl 200
         --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui none --artifact-dir ."""
-    return [installed("aiperf"), *flags.split()], read
+    return [installed("aiperf", "0.13.0"), *flags.split()], read
 
 
 def cpu_seconds(root: int) -> float:

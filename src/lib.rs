@@ -26,3 +26,9 @@ pub use self::{
     ticket::{Claims, KeySet, TicketError, TicketVerifier},
     wire::{ids::TicketId, route::Ticket},
 };
+
+/// For `benches/routing` only. It is no part of the API, and may change at any time.
+#[doc(hidden)]
+pub mod bench {
+    pub use crate::sim::{Hardware, Output, fleet::*};
+}

@@ -58,7 +58,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         listen: args.listen,
         admin_listen: args.admin_listen,
         admin_token: args.admin_token.as_ref().map(Secret::digest),
-        keys: vec![Key { name: DEMO.into(), digest: key.digest(), endpoints: None }],
+        keys: vec![Key::unlimited(DEMO.into(), key.digest())],
         endpoints: vec![Endpoint { join_token: Some(join_token.digest()), ..Endpoint::new(DEMO.into()) }],
         ..Config::default()
     };
@@ -122,6 +122,7 @@ fn sidecar(
         relay,
         price,
         static_token: None,
+        cors_origins: Vec::new(),
         drain_timeout: Duration::ZERO,
         engine: EngineSettings::at(engine),
         command: None,

@@ -8,8 +8,10 @@ macro_rules! say {
     }};
 }
 
+mod admin;
 mod check;
 mod demo;
+mod drain;
 mod engine;
 mod load;
 mod parsers;
@@ -65,8 +67,10 @@ enum Command {
     Load(Box<load::Args>),
     /// Run a simulated batching engine
     Engine(engine::Args),
-    /// Show a gateway's workers
+    /// Show a gateway's workers, or why a request went where it did
     Status(status::Args),
+    /// Take a worker out gently: it finishes its requests and gets no more
+    Drain(drain::Args),
     /// Check a config file
     Check(check::Args),
     #[command(name = crate::worker::TETHER, hide = true)]
@@ -125,6 +129,7 @@ impl Command {
             Self::Load(args) => load::run(*args).await,
             Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
+            Self::Drain(args) => drain::run(args).await,
             Self::Check(args) => check::run(&args),
             Self::Tether { command } => crate::worker::tether(&command).await,
         }

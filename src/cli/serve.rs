@@ -15,7 +15,7 @@ use super::{
     parsers::discreet,
 };
 use crate::{
-    config::{BareWorker, Config, Endpoint, EngineSettings, Key, values},
+    config::{BareWorker, Config, Endpoint, EngineSettings, Key, Origin, values},
     gateway::Server,
     net::unix_ms,
     store::Store,
@@ -41,6 +41,9 @@ pub struct Args {
     /// The SQLite file that keeps the signing key [default: usher.db]
     #[arg(long, env = "USHER_STATE", hide_env_values = true, value_name = "PATH")]
     state: Option<String>,
+    /// Let web pages of this origin call the gateway, or * for all; may be repeated
+    #[arg(long = "cors-origin", value_name = "ORIGIN")]
+    cors_origins: Vec<Origin>,
     /// A running engine, to be reached through the gateway; may be repeated
     #[arg(long = "worker", value_name = "URL", value_parser = discreet::<BaseUrl>())]
     workers: Vec<BaseUrl>,
@@ -100,6 +103,7 @@ impl Args {
         config.listen = self.listen.unwrap_or(config.listen);
         config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
         config.admin_token = self.admin_token.as_ref().map(Secret::digest).or(config.admin_token);
+        config.cors_origins.extend_from_slice(&self.cors_origins);
         if let Some(state) = &self.state {
             config.state = values::state(state).map_err(anyhow::Error::msg).context("--state")?;
         }
@@ -142,7 +146,7 @@ impl Introduction {
     }
 
     fn config(&self) -> Config {
-        let key = Key { name: "default".into(), digest: self.api_key.digest(), endpoints: None };
+        let key = Key::unlimited("default".into(), self.api_key.digest());
         let endpoint = Endpoint { join_token: Some(self.join_token.digest()), ..Endpoint::new(self.endpoint.clone()) };
         Config { keys: vec![key], endpoints: vec![endpoint], ..Config::default() }
     }
@@ -168,7 +172,11 @@ impl Introduction {
 /// Commands to paste. They need only curl and sed.
 pub fn things_to_try(url: &BaseUrl, admin: &BaseUrl, endpoint: &str, key: &str) -> String {
     format!(
-        r#"Get a ticket:
+        r#"Point any OpenAI client at {url}/v1, with "{endpoint}" as the model:
+  curl -sN {url}/v1/chat/completions -H "Authorization: Bearer {key}" \
+    -d '{{"model": "{endpoint}", "messages": [{{"role": "user", "content": "Hi"}}], "max_tokens": 12}}'
+
+Or get a ticket, so that tokens need not cross the gateway:
   curl -s {url}/route/ -H "Authorization: Bearer {key}" -d '{{"endpoint": "{endpoint}"}}'
 
 Get one and spend it:

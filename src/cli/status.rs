@@ -1,49 +1,45 @@
 //! `usher status`.
 
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
-use anyhow::anyhow;
-use http::StatusCode;
+use http::Method;
 
-use super::parsers::discreet;
+use super::admin::Admin;
 use crate::{
-    net::client::{CallError, call, client},
     telemetry::table::{figure, table},
     wire::{
-        base_url::BaseUrl,
+        decision::{Candidate, Decision, request_path},
         excerpt,
-        secret::Secret,
         status::{EndpointStatus, STATUS_PATH, Status, WorkerStatus},
     },
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The gateway's admin address
-    #[arg(long, visible_alias = "admin-listen", env = "USHER_ADMIN", default_value = "http://127.0.0.1:8081", value_name = "URL", value_parser = discreet::<BaseUrl>())]
-    admin: BaseUrl,
-    /// Its admin_token, if it has one
-    #[arg(long, env = "USHER_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
-    admin_token: Option<Secret>,
+    /// Tell why this request got its worker: the X-Request-Id of the gateway's reply, or a ticket's jti
+    #[arg(long, value_name = "ID")]
+    request: Option<String>,
     /// Print the admin API's JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    admin: Admin,
 }
 
-pub async fn run(Args { admin, admin_token, json }: Args) -> anyhow::Result<ExitCode> {
-    let mut request = client()?.get(admin.join(STATUS_PATH)).timeout(Duration::from_secs(10));
-    if let Some(token) = admin_token {
-        request = request.bearer_auth(token.expose());
-    }
-    let status: Status = call(request).await.map_err(|error| match error {
-        CallError::Refused { status: StatusCode::UNAUTHORIZED, .. } => {
-            anyhow!("{admin} needs its admin token; set USHER_ADMIN_TOKEN to the gateway's admin_token")
+pub async fn run(Args { request, json, admin }: Args) -> anyhow::Result<ExitCode> {
+    let text = match request {
+        None => {
+            let status: Status = admin.call(Method::GET, STATUS_PATH).await?;
+            if json { serde_json::to_string_pretty(&status)? } else { render(&status) }
         }
-        other => {
-            anyhow!("no gateway's admin address answers at {admin} ({other}); start `usher serve`, or set --admin")
+        Some(id) => {
+            let id: String = url::form_urlencoded::byte_serialize(id.trim().as_bytes()).collect();
+            let decisions: Vec<Decision> = admin.call(Method::GET, &request_path(&id)).await?;
+            let told = || decisions.iter().map(render_decision).collect::<Vec<_>>().join("\n\n");
+            if json { serde_json::to_string_pretty(&decisions)? } else { told() }
         }
-    })?;
-    say!("{}", if json { serde_json::to_string_pretty(&status)? } else { render(&status) });
+    };
+    say!("{text}");
     Ok(ExitCode::SUCCESS)
 }
 
@@ -51,7 +47,9 @@ pub fn render(status: &Status) -> String {
     status.endpoints.iter().map(render_endpoint).collect::<Vec<_>>().join("\n\n")
 }
 
-fn render_endpoint(EndpointStatus { name, policy, queue_depth, price_per_hour, workers }: &EndpointStatus) -> String {
+fn render_endpoint(
+    EndpointStatus { name, policy, queue_depth, price_per_hour, workers, .. }: &EndpointStatus,
+) -> String {
     let (ready, others): (Vec<_>, Vec<_>) = workers.iter().partition(|worker| worker.condition.is_ready());
     let (ready, all) = (ready.len(), workers.len());
     let mut lines = vec![format!(
@@ -68,10 +66,11 @@ fn render_endpoint(EndpointStatus { name, policy, queue_depth, price_per_hour, w
 fn row(worker: &WorkerStatus) -> [String; 8] {
     let engine = worker.engine.as_ref();
     let slots = engine.and_then(|engine| engine.slots).map(|slots| format!("/{slots}"));
+    let foreign = (worker.foreign > 0).then(|| format!(" +{} foreign", worker.foreign));
     [
         worker.id.to_string(),
         worker.condition.state.name().into(),
-        format!("{}{}", worker.in_flight, slots.unwrap_or_default()),
+        format!("{}{}{}", worker.in_flight, slots.unwrap_or_default(), foreign.unwrap_or_default()),
         worker.completed.to_string(),
         worker.tokens_per_second.map(figure).unwrap_or_default(),
         format!("{:.2}", worker.price),
@@ -80,4 +79,27 @@ fn row(worker: &WorkerStatus) -> [String; 8] {
             .unwrap_or_default(),
         format!("{}{}", worker.url, if worker.relayed { " (relayed)" } else { "" }),
     ]
+}
+
+fn render_decision(decision: &Decision) -> String {
+    let Decision { endpoint, key, policy, queued_ms, prompt_tokens, output_tokens, reason, .. } = decision;
+    let at = jiff::Timestamp::from_millisecond(decision.unix_ms.cast_signed()).unwrap_or_default();
+    let mut lines = vec![
+        format!("{at}: key {key} asked {endpoint} for {output_tokens} tokens, on a prompt of about {prompt_tokens}."),
+        match &decision.worker {
+            Some(worker) => format!("After {queued_ms} ms in the queue, {policy} chose {worker}: {reason}."),
+            None => format!("After {queued_ms} ms in the queue, it was refused: {reason}."),
+        },
+    ];
+    if !decision.candidates.is_empty() {
+        let headings = ["worker", "slot", ">score", ">wait s", ">finish s", ">load", ">warm tokens"];
+        lines.push(table(headings, decision.candidates.iter().map(candidate_row)));
+    }
+    lines.extend(decision.failure.iter().map(|failure| format!("That attempt failed: {}", excerpt(failure, 600))));
+    lines.join("\n")
+}
+
+fn candidate_row(Candidate { worker, tier, score, wait, finish, in_flight, warm_tokens }: &Candidate) -> [String; 7] {
+    let [score, wait, finish] = [score, wait, finish].map(|value| format!("{value:.3}"));
+    [worker.to_string(), tier.name().into(), score, wait, finish, in_flight.to_string(), warm_tokens.to_string()]
 }

@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::parsers::discreet;
 use crate::{
-    config::{EngineSettings, values},
+    config::{EngineSettings, Origin, values},
     dialect::{Backend, StreamText},
     wire::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
     worker::{self, EngineCommand, Settings},
@@ -43,6 +43,9 @@ pub struct Args {
     /// Also admit requests whose `token` field is this, as old clients send in place of a ticket
     #[arg(long, env = "USHER_STATIC_TOKEN", hide_env_values = true, conflicts_with = "relay", value_name = "TOKEN", value_parser = discreet::<Secret>())]
     static_token: Option<Secret>,
+    /// Let web pages of this origin call the sidecar, or * for all; may be repeated
+    #[arg(long = "cors-origin", value_name = "ORIGIN")]
+    cors_origins: Vec<Origin>,
     /// After SIGTERM, how long open requests may take to finish
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = values::duration)]
     drain_timeout: Duration,
@@ -103,6 +106,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         relay,
         price,
         static_token,
+        cors_origins: args.cors_origins,
         drain_timeout,
         engine,
         command,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, de};
 use toml::Spanned;
 
 use super::{
-    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key,
+    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key, KeyLimits,
     source::{self, ConfigError, Env, Problem},
     values,
 };
@@ -26,6 +26,8 @@ struct File {
     state: Option<Scalar>,
     public_url: Option<Scalar>,
     worker_networks: Option<Vec<Scalar>>,
+    #[serde(default)]
+    cors_origins: Vec<Scalar>,
     drain_timeout: Option<Scalar>,
     #[serde(default)]
     limits: Limits,
@@ -43,6 +45,7 @@ struct Limits {
     event: Option<Scalar>,
     workers: Option<Scalar>,
     waiting: Option<Scalar>,
+    waiting_bodies: Option<Scalar>,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +55,11 @@ struct KeyTable {
     secret: Option<Scalar>,
     secret_sha256: Option<Scalar>,
     endpoints: Option<Vec<Scalar>>,
+    priority: Option<Scalar>,
+    requests_per_minute: Option<Scalar>,
+    tokens_per_minute: Option<Scalar>,
+    max_concurrent: Option<Scalar>,
+    max_unused_tickets: Option<Scalar>,
 }
 
 #[derive(Deserialize)]
@@ -62,6 +70,12 @@ struct EndpointTable {
     join_token: Option<Scalar>,
     #[serde(default)]
     hide_prices: bool,
+    #[serde(default)]
+    models: Vec<Scalar>,
+    retries: Option<Scalar>,
+    eject: Option<bool>,
+    #[serde(default)]
+    ask_for_usage: bool,
     policy: Option<Scalar>,
     latency_target: Option<Scalar>,
     ticket_ttl: Option<Scalar>,
@@ -129,6 +143,10 @@ impl File {
             config.worker_networks = AllowList::only(networks.collect::<Result<Vec<_>, _>>()?);
         }
 
+        for origin in &file.cors_origins {
+            config.cors_origins.push(origin.read("cors_origins", str::parse)?);
+        }
+
         let mut taken = Taken::default();
         for table in &file.endpoints {
             config.endpoints.push(table.check(limits, &config.worker_networks, &mut taken)?);
@@ -163,7 +181,20 @@ impl KeyTable {
             }
         };
         let scope = table.endpoints.as_ref().map(|names| names.iter().map(|n| n.read("endpoints", known)).collect());
-        Ok(Key { name: table.name.read("name", values::key_name)?, digest, endpoints: scope.transpose()? })
+        let limits = KeyLimits {
+            requests_per_minute: read!(table.requests_per_minute, values::positive_count),
+            tokens_per_minute: read!(table.tokens_per_minute, values::positive_count),
+            max_concurrent: read!(table.max_concurrent, values::positive_count),
+            max_unused_tickets: read!(table.max_unused_tickets, values::positive_count),
+        };
+        let priority = read!(table.priority, values::priority).unwrap_or(0);
+        Ok(Key {
+            name: table.name.read("name", values::key_name)?,
+            digest,
+            endpoints: scope.transpose()?,
+            priority,
+            limits,
+        })
     }
 }
 
@@ -174,7 +205,13 @@ impl EndpointTable {
         table.name.claim(&mut taken.endpoints, endpoint.name.clone(), "another endpoint has this name")?;
         endpoint.join_token = read!(table.join_token, Secret::from_str).map(|token| token.digest());
 
-        endpoint.hide_prices = table.hide_prices;
+        (endpoint.hide_prices, endpoint.ask_for_usage) = (table.hide_prices, table.ask_for_usage);
+        read!(table.retries, values::count => endpoint.retries);
+        for model in &table.models {
+            let name = model.read("models", values::endpoint_name)?;
+            model.claim(&mut taken.endpoints, name.clone(), "an endpoint or a model has this name already")?;
+            endpoint.models.push(name);
+        }
 
         let Endpoint { scheduling, terms, .. } = &mut endpoint;
         let at_least = |floor: std::time::Duration| {
@@ -188,9 +225,11 @@ impl EndpointTable {
         read!(table.max_queue_time, values::duration => scheduling.max_queue_time);
         read!(table.report_timeout, at_least(2 * REPORT_INTERVAL) => scheduling.report_timeout);
         read!(table.ticket_ttl, at_least(std::time::Duration::from_secs(1)) => terms.ticket_ttl);
-        read!(table.stall_timeout, values::positive_duration => terms.stall_timeout);
+        terms.stall_timeout = read!(table.stall_timeout, values::positive_duration);
         read!(table.probe_interval, values::positive_duration => terms.probe_interval);
         read!(limits.waiting, usize_count => scheduling.max_waiting);
+        read!(limits.waiting_bodies, values::size => scheduling.max_waiting_bytes);
+        scheduling.eject = table.eject.unwrap_or(scheduling.eject);
         read!(limits.body, values::size => terms.max_body);
         read!(limits.event, values::size => terms.max_event);
         terms.backend = read!(table.backend, str::parse);

@@ -2,12 +2,13 @@
 
 mod allow_list;
 mod file;
+mod origin;
 mod source;
 pub mod values;
 
 use std::{net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
-pub use self::{allow_list::AllowList, file::parse};
+pub use self::{allow_list::AllowList, file::parse, origin::Origin};
 use crate::{
     dialect::{Backend, StreamText},
     wire::{
@@ -27,6 +28,7 @@ pub struct Config {
     pub state: PathBuf,
     pub public_url: Option<BaseUrl>,
     pub worker_networks: AllowList,
+    pub cors_origins: Vec<Origin>,
     pub drain_timeout: Duration,
     pub max_route_body: usize,
     pub max_workers: usize,
@@ -43,6 +45,7 @@ impl Default for Config {
             state: "usher.db".into(),
             public_url: None,
             worker_networks: AllowList::default(),
+            cors_origins: Vec::new(),
             drain_timeout: Duration::from_secs(120),
             max_route_body: 64 << 10,
             max_workers: 10_000,
@@ -90,9 +93,25 @@ pub struct Key {
     pub digest: Digest,
     /// `None` allows all.
     pub endpoints: Option<Vec<Arc<str>>>,
+    /// Higher goes first in the queue.
+    pub priority: i8,
+    pub limits: KeyLimits,
+}
+
+/// What one key may use, over all endpoints. `None` is no limit.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct KeyLimits {
+    pub requests_per_minute: Option<u32>,
+    pub tokens_per_minute: Option<u32>,
+    pub max_concurrent: Option<u32>,
+    pub max_unused_tickets: Option<u32>,
 }
 
 impl Key {
+    pub fn unlimited(name: Arc<str>, digest: Digest) -> Self {
+        Self { name, digest, endpoints: None, priority: 0, limits: KeyLimits::default() }
+    }
+
     pub fn may_use(&self, endpoint: &str) -> bool {
         self.endpoints.as_ref().is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))
     }
@@ -105,6 +124,12 @@ pub struct Endpoint {
     pub join_token: Option<Digest>,
     /// Keeps workers' prices out of tickets.
     pub hide_prices: bool,
+    /// Further names that clients may ask for as `model`. They reach the engine unchanged.
+    pub models: Vec<Arc<str>>,
+    /// How many more workers the proxy may try for one request.
+    pub retries: u32,
+    /// Has the proxy ask for usage on streams that do not.
+    pub ask_for_usage: bool,
     pub scheduling: Scheduling,
     pub terms: Terms,
     pub workers: Vec<BareWorker>,
@@ -116,6 +141,9 @@ impl Endpoint {
             name,
             join_token: None,
             hide_prices: false,
+            models: Vec::new(),
+            retries: 2,
+            ask_for_usage: false,
             scheduling: Scheduling::default(),
             terms: Terms::default(),
             workers: Vec::new(),
@@ -131,14 +159,18 @@ impl Endpoint {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Scheduling {
     pub policy: Policy,
-    /// The delay from other requests that `cheapest` accepts.
+    /// The delay from other requests that `cheapest` accepts, and the scale of any wait for a better worker.
     pub latency_target: Duration,
     pub max_queue_time: Duration,
     pub max_waiting: usize,
+    /// The bodies of the waiting requests, together.
+    pub max_waiting_bytes: usize,
     /// How long an unused ticket reserves capacity.
     pub ticket_hold: Duration,
     /// How long a sidecar may be silent and still get tickets.
     pub report_timeout: Duration,
+    /// Whether real traffic can take a worker out.
+    pub eject: bool,
 }
 
 impl Default for Scheduling {
@@ -148,8 +180,10 @@ impl Default for Scheduling {
             latency_target: Duration::from_secs(2),
             max_queue_time: Terms::default().max_queue_time,
             max_waiting: 10_000,
+            max_waiting_bytes: 1 << 30,
             ticket_hold: Duration::from_secs(5),
             report_timeout: Duration::from_secs(4),
+            eject: true,
         }
     }
 }

@@ -58,6 +58,11 @@ pub fn positive_count(text: &str) -> Result<u32, String> {
     count(text).ok().filter(|&n| n > 0).ok_or_else(|| format!("must be a whole number from 1 to {}", u32::MAX))
 }
 
+pub fn priority(text: &str) -> Result<i8, String> {
+    let priority = text.trim().parse().ok().filter(|priority| (-100..=100).contains(priority));
+    priority.ok_or_else(|| "must be a whole number from -100 to 100".into())
+}
+
 pub fn positive_number(text: &str) -> Result<f64, String> {
     let number = text.trim().parse().ok().filter(|number| (1e-6..=1e9).contains(number));
     number.ok_or_else(|| "must be a number above 0, like 2.5".into())

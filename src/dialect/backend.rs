@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt, str::FromStr};
 
 use super::{
-    Dialect, Generator,
+    Dialect, EMBEDDINGS_PATH, Generator,
     deepspeed_mii::DeepSpeedMii,
     fastchat::FastChat,
     llama_cpp::LlamaCpp,
@@ -91,7 +91,7 @@ impl Backend {
     /// The allow-list of POST routes. Paths are exact, because engines keep admin routes under `/v1` too.
     pub fn routes(self, model: Option<&str>) -> impl Iterator<Item = (Cow<'static, str>, &'static dyn Dialect)> {
         let common: &[&str] =
-            if self.is_openai_style() { &["/v1/embeddings", "/v1/responses", "/v1/messages"] } else { &[] };
+            if self.is_openai_style() { &[EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"] } else { &[] };
         let others = common.iter().copied().chain((self == Self::LlamaCpp).then_some("/infill"));
         let generators = self.generators().iter().flat_map(move |&dialect| {
             let streamed = dialect.streams_by_path() && !dialect.streams_over_socket() && dialect.can_stream();

@@ -6,12 +6,14 @@ mod backend;
 mod deepspeed_mii;
 mod fastchat;
 mod framing;
+mod gauges;
 mod llama_cpp;
 mod lorax;
 pub mod ooba;
 mod opaque;
 mod openai;
 mod options;
+pub mod prompt;
 mod reader;
 mod sglang;
 mod tensorrt_llm;
@@ -27,10 +29,13 @@ use serde_json::{Map, Value};
 pub use self::{
     backend::Backend,
     framing::{Framing, sse_event},
+    gauges::Gauges,
     options::{Feature, Options},
     reader::{Reader, Reading, StreamText, Tokens},
 };
 use crate::wire::{excerpt, object::Object};
+
+pub const EMBEDDINGS_PATH: &str = "/v1/embeddings";
 
 /// How to read the requests and replies of one route.
 pub trait Dialect: Sync {

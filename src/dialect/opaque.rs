@@ -7,21 +7,31 @@ use serde_json::Value;
 use super::{Dialect, Frame, ReplyError, Usage, no_error, parse};
 use crate::wire::object::Object;
 
+const END_EVENTS: [&str; 3] = ["message_stop", "response.completed", "response.incomplete"];
+
 pub struct Opaque;
 
 impl Dialect for Opaque {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         if frame == b"[DONE]" {
-            return Ok(Frame::default());
+            return Ok(Frame { last: true, ..Frame::default() });
         }
         let event: Value = parse(frame)?;
         // The first event of messages, and the last of responses, wrap the reply so far.
         let reply = ["message", "response"].iter().map(|name| &event[name]).find(|v| v.is_object()).unwrap_or(&event);
-        no_error(reply.get("error").filter(|error| !error.is_null()).cloned())?;
+        let error = reply.get("error").filter(|error| !error.is_null());
+        no_error(error.or((event["type"] == "error").then_some(&event)).cloned())?;
         let count = |paths: [&str; 3]| paths.iter().find_map(|path| reply.pointer(path)?.as_u64()?.try_into().ok());
+        let prompt = count(["/usage/prompt_tokens", "/usage/input_tokens", "/tokens_evaluated"]);
+        // Anthropic's `input_tokens` leaves out what was cached.
+        let cache_read = reply["usage"]["cache_read_input_tokens"].as_u64().and_then(|read| read.try_into().ok());
         let usage = Usage {
-            prompt: count(["/usage/prompt_tokens", "/usage/input_tokens", "/tokens_evaluated"]),
-            cached: None,
+            prompt: prompt.map(|prompt: u32| prompt.saturating_add(cache_read.unwrap_or(0))),
+            cached: count([
+                "/usage/cache_read_input_tokens",
+                "/usage/input_tokens_details/cached_tokens",
+                "/timings/cache_n",
+            ]),
             output: count(["/usage/completion_tokens", "/usage/output_tokens", "/tokens_predicted"]),
         };
         let is_embedding = reply["object"] == "list";
@@ -29,11 +39,8 @@ impl Dialect for Opaque {
         let aside = event["type"]
             .as_str()
             .map_or(event["content"].is_string(), |kind| kind.ends_with(".delta") || kind == "content_block_delta");
-        Ok(Frame { aside, usage, ..Frame::default() })
-    }
-
-    fn marks_its_end(&self) -> bool {
-        false
+        let last = event["stop"] == true || event["type"].as_str().is_some_and(|kind| END_EVENTS.contains(&kind));
+        Ok(Frame { aside, usage, last, ..Frame::default() })
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

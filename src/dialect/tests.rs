@@ -291,6 +291,8 @@ fn a_stream_that_stops_short_is_unfinished() {
 fn counts_are_found_in_routes_that_only_pass_through() {
     let messages = "event: message_start\ndata: {\"type\":\"message_start\",\"message\":{\"usage\":{\"input_tokens\":9}}}\n\n\
         data: {\"type\":\"message_delta\",\"usage\":{\"output_tokens\":3}}\n\n";
+    assert_eq!(read(&opaque::Opaque, true, [messages.as_bytes()]), Err(ReplyError::Unfinished));
+    let messages = format!("{messages}data: {{\"type\":\"message_stop\"}}\n\n");
     let answer = read(&opaque::Opaque, true, [messages.as_bytes()]).unwrap();
     assert_eq!((answer.prompt, answer.output.count), (Some(9), 3));
     let embedding = br#"{"object":"list","data":[],"usage":{"prompt_tokens":4}}"#;

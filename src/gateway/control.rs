@@ -17,7 +17,7 @@ use super::{
 use crate::{
     config::values::is_price,
     net::request::{Caller, bearer, read_body},
-    pool::{WorkerKind, WorkerSpec},
+    pool::{Standing, WorkerKind, WorkerSpec},
     wire::{
         base_url::BaseUrl,
         control::{Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
@@ -103,8 +103,8 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     if report.condition.state == WorkerState::Stopped {
         gateway.members.remove(&member.spec.id, "it has left");
     }
-    let (acknowledged, condition, reserved) = (standing.acknowledged, standing.condition, standing.reserved);
-    Ok(Json(Receipt { acknowledged, now_ms: gateway.now_ms(), condition, reserved }))
+    let Standing { acknowledged, condition, reserved, wants_trial } = standing;
+    Ok(Json(Receipt { acknowledged, now_ms: gateway.now_ms(), condition, reserved, wants_trial }))
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {

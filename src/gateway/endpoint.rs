@@ -1,27 +1,23 @@
 //! One endpoint's pool behind its lock: feeds it events and the time, and wakes the requests that it has served.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
-use tokio::{sync::oneshot, time::timeout};
+use tokio::sync::oneshot;
 
+use super::accounts::Accounts;
 use crate::{
-    config::{self, Policy},
-    pool::{Assignment, Demand, Place, Pool, Refusal, Standing},
-    telemetry::metrics::{Metrics, RouteCounters, UsageCounters},
+    config::{self, Scheduling},
+    pool::{Assignment, Pool, RetryBudget, Standing},
+    telemetry::metrics::{EndpointCounters, Metrics},
     wire::{
         control::{Report, Terms},
-        ids::{TicketId, WorkerId},
+        decision::Decision,
+        ids::WorkerId,
         secret::Digest,
-        status::{EndpointStatus, WorkerState},
+        status::{EndpointStatus, WorkerState, WorkerStatus},
     },
 };
-
-/// Clients give up on `/route/` after 4 s and never retry, so it answers within 3.
-const ROUTE_WAIT: Duration = Duration::from_millis(2500);
 
 type WaitingPool = Pool<oneshot::Sender<Assignment>>;
 
@@ -29,32 +25,44 @@ pub struct Endpoint {
     pub name: Arc<str>,
     pub join_token: Option<Digest>,
     pub hide_prices: bool,
+    pub ask_for_usage: bool,
+    pub retries: u32,
     pub terms: Terms,
-    pub routed: RouteCounters,
-    pub max_waiting: usize,
-    policy: Policy,
+    pub scheduling: Scheduling,
+    pub counters: EndpointCounters,
+    pub retry_budget: Mutex<RetryBudget>,
+    /// The latest, oldest first.
+    pub decisions: Mutex<VecDeque<Decision>>,
     gateway_id: Arc<str>,
-    usage: UsageCounters,
+    accounts: Arc<Accounts>,
     pool: Mutex<WaitingPool>,
 }
 
 impl Endpoint {
-    pub fn new(settings: &config::Endpoint, gateway_id: Arc<str>, metrics: &Metrics) -> Self {
+    pub fn new(settings: &config::Endpoint, gateway_id: Arc<str>, accounts: Arc<Accounts>, metrics: &Metrics) -> Self {
+        let config::Endpoint { join_token, hide_prices, ask_for_usage, retries, terms, scheduling, .. } = *settings;
         Self {
             name: settings.name.clone(),
-            join_token: settings.join_token,
-            hide_prices: settings.hide_prices,
-            terms: settings.terms,
-            routed: metrics.route_counters(&settings.name),
-            max_waiting: settings.scheduling.max_waiting,
-            policy: settings.scheduling.policy,
+            counters: metrics.endpoint_counters(&settings.name),
+            retry_budget: Mutex::default(),
+            decisions: Mutex::default(),
+            pool: Mutex::new(Pool::new(scheduling)),
+            join_token,
+            hide_prices,
+            ask_for_usage,
+            retries,
+            terms,
+            scheduling,
             gateway_id,
-            usage: metrics.usage_counters(&settings.name),
-            pool: Mutex::new(Pool::new(settings.scheduling)),
+            accounts,
         }
     }
 
-    /// Every use of the pool goes through here, so no change can free a slot without the queue getting it.
+    pub fn read_pool<T>(&self, look: impl FnOnce(&WaitingPool, Instant) -> T) -> T {
+        look(&self.pool.lock(), Instant::now())
+    }
+
+    /// Every change to the pool goes through here, so none can free a slot without the queue getting it.
     pub fn with_pool<T>(&self, change: impl FnOnce(&mut WaitingPool, Instant) -> T) -> T {
         let (mut pool, now) = (self.pool.lock(), Instant::now());
         let result = change(&mut pool, now);
@@ -65,23 +73,14 @@ impl Endpoint {
         result
     }
 
-    pub async fn acquire(&self, demand: &Demand) -> Result<Assignment, Refusal> {
-        if let Some(assignment) = self.with_pool(|pool, now| pool.assign(demand, now)) {
-            return Ok(assignment);
-        }
-        let (waiter, answer) = oneshot::channel();
-        let place = self.with_pool(|pool, _| pool.enqueue(demand.clone(), waiter))?;
-        let mut waiting = Waiting { endpoint: self, place, ticket: demand.ticket, answer };
-        match timeout(ROUTE_WAIT.min(self.terms.max_queue_time), &mut waiting.answer).await {
-            Ok(Ok(assignment)) => Ok(assignment),
-            _ => self.with_pool(|pool, now| waiting.leave(pool).map_or_else(|| pool.overbook(demand, now), Ok)),
-        }
-    }
-
     /// Takes in a report. `None` if the worker is not in the pool.
     pub fn report(&self, worker: &WorkerId, report: &Report) -> Option<Standing> {
         let (finished, standing) = self.observe(worker, |pool, now| pool.report(worker, report, now))?;
-        finished.iter().filter(|done| done.issuer == self.gateway_id).for_each(|done| self.usage.record(done));
+        for done in finished.iter().filter(|done| done.issuer == self.gateway_id) {
+            self.counters.finished(done);
+            let tokens = u64::from(done.measure.prompt_tokens) + u64::from(done.measure.output_tokens);
+            self.accounts.settle(&done.key, done.ticket, tokens);
+        }
         Some(standing)
     }
 
@@ -89,12 +88,23 @@ impl Endpoint {
         self.observe(worker, |pool, _| pool.reached(worker, result));
     }
 
+    /// The gateway did not get a request through to a sidecar.
+    pub fn blame(&self, worker: &WorkerId, error: String) {
+        self.observe(worker, |pool, now| pool.blame(worker, error, now));
+    }
+
+    pub fn drain(&self, worker: &WorkerId, drained: bool) -> Option<WorkerStatus> {
+        self.observe(worker, |pool, _| pool.drain(worker, drained))?;
+        self.read_pool(|pool, _| pool.status(worker))
+    }
+
     pub fn status(&self) -> EndpointStatus {
-        let (mut workers, queue_depth) = self.with_pool(|pool, _| (pool.statuses(), pool.queue_depth()));
+        let (mut workers, queue_depth, ejections) =
+            self.read_pool(|pool, _| (pool.statuses(), pool.queue_depth(), pool.ejections()));
         workers.sort_unstable_by(|a, b| a.id.cmp(&b.id));
         let price_per_hour = workers.iter().fold(0.0, |sum, worker| sum + worker.price);
-        let (name, policy) = (self.name.to_string(), self.policy.name().into());
-        EndpointStatus { name, policy, queue_depth, price_per_hour, workers }
+        let (name, policy) = (self.name.to_string(), self.scheduling.policy.name().into());
+        EndpointStatus { name, policy, queue_depth, price_per_hour, ejections, workers }
     }
 
     /// Applies news of a worker, and logs it if that changes its state.
@@ -103,8 +113,8 @@ impl Endpoint {
         worker: &WorkerId,
         news: impl FnOnce(&mut WaitingPool, Instant) -> T,
     ) -> Option<(T, Standing)> {
-        let (before, result, after) =
-            self.with_pool(|pool, now| Some((pool.standing(worker)?, news(pool, now), pool.standing(worker)?)))?;
+        let (before, result, after) = self
+            .with_pool(|pool, now| Some((pool.standing(worker, now)?, news(pool, now), pool.standing(worker, now)?)))?;
         let (endpoint, state, reason) = (&*self.name, after.condition.state, &after.condition.reason);
         match state {
             _ if state == before.condition.state => {}
@@ -113,31 +123,5 @@ impl Endpoint {
             _ => tracing::info!(endpoint, %worker, "{}: {reason}", state.name()),
         }
         Some((result, after))
-    }
-}
-
-/// A place in the queue. A client that hangs up drops it, and so gives up the place and any slot that it just got.
-struct Waiting<'a> {
-    endpoint: &'a Endpoint,
-    place: Place,
-    ticket: TicketId,
-    answer: oneshot::Receiver<Assignment>,
-}
-
-impl Waiting<'_> {
-    /// Leaves the queue. Returns the assignment if one came at the last moment.
-    fn leave(&mut self, pool: &mut WaitingPool) -> Option<Assignment> {
-        pool.withdraw(&self.place);
-        self.answer.try_recv().ok()
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.endpoint.with_pool(|pool, _| {
-            if let Some(unwanted) = self.leave(pool) {
-                pool.release(&unwanted.worker.id, self.ticket);
-            }
-        });
     }
 }

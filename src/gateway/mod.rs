@@ -1,16 +1,19 @@
-//! The gateway: hands out tickets, keeps track of workers, and relays to those that clients cannot reach.
+//! The gateway: hands out tickets, proxies requests, keeps track of workers, and relays to those that clients cannot reach.
 
+mod accounts;
+mod acquire;
 mod admin;
 mod control;
 mod endpoint;
 mod members;
+mod proxy;
 mod public;
 mod relay;
 mod route;
 mod watch;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -23,17 +26,16 @@ use sha2::{Digest as _, Sha256};
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::sync::CancellationToken;
 
-use self::{endpoint::Endpoint, members::Members};
+use self::{accounts::Accounts, endpoint::Endpoint, members::Members};
 use crate::{
-    config::{Config, Key},
-    net::{client::guarded_client, server::Listener, unix_ms},
+    config::Config,
+    net::{client::guarded_client, cors, server::Listener, unix_ms},
     pool::Silence,
-    telemetry::metrics::{Metrics, NO_ENDPOINT, RouteCounters},
+    telemetry::metrics::{Doors, Metrics, NO_ENDPOINT},
     ticket::{ForwardClock, Signer},
     wire::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
-        secret::Digest,
         status::Status,
     },
 };
@@ -50,13 +52,16 @@ pub struct Gateway {
     local_url: BaseUrl,
     signer: Signer,
     clock: Mutex<ForwardClock>,
-    keys: HashMap<Digest, Key>,
+    accounts: Arc<Accounts>,
     endpoints: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    /// The same, by every name that a client may ask for.
+    by_model: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    max_body: usize,
     members: Members,
     tickets: AtomicU64,
     stopping: AtomicBool,
     metrics: Metrics,
-    unrouted: RouteCounters,
+    unrouted: Doors,
     /// Calls only the allowed addresses.
     http: reqwest::Client,
 }
@@ -76,12 +81,18 @@ impl Server {
         let metrics = Metrics::new()?;
         let place = Sha256::digest(format!("{:?} {}", nix::unistd::gethostname(), public.address));
         let id: Arc<str> = format!("usher-{:02x}{:02x}{:02x}{:02x}", place[0], place[1], place[2], place[3]).into();
-        let endpoint = |settings: &crate::config::Endpoint| Arc::new(Endpoint::new(settings, id.clone(), &metrics));
+        let accounts = Arc::new(Accounts::new(&config.keys));
+        let (mut endpoints, mut by_model) = (BTreeMap::new(), BTreeMap::new());
+        for settings in &config.endpoints {
+            let endpoint = Arc::new(Endpoint::new(settings, id.clone(), accounts.clone(), &metrics));
+            by_model
+                .extend(settings.models.iter().chain([&settings.name]).map(|name| (name.clone(), endpoint.clone())));
+            endpoints.insert(settings.name.clone(), endpoint);
+        }
         let gateway = Gateway {
-            endpoints: config.endpoints.iter().map(|settings| (settings.name.clone(), endpoint(settings))).collect(),
-            keys: config.keys.iter().map(|key| (key.digest, key.clone())).collect(),
+            max_body: config.endpoints.iter().map(|settings| settings.terms.max_body).max().unwrap_or(0),
             http: guarded_client(&config.worker_networks)?,
-            unrouted: metrics.route_counters(NO_ENDPOINT),
+            unrouted: metrics.doors(NO_ENDPOINT),
             boot: rand::random(),
             local_url: public.local_url(),
             signer: Signer::new(signing_seed),
@@ -90,6 +101,9 @@ impl Server {
             tickets: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
             id,
+            accounts,
+            endpoints,
+            by_model,
             metrics,
             config,
         };
@@ -116,7 +130,7 @@ impl Server {
         let close = CancellationToken::new();
         let overdue = async {
             stop.cancelled().await;
-            tracing::info!("stopping once relayed requests have finished");
+            tracing::info!("stopping once proxied and relayed requests have finished");
             gateway.stopping.store(true, Ordering::Relaxed);
             let last_tickets = async {
                 gateway.relay_tickets_spent().await;
@@ -131,7 +145,7 @@ impl Server {
         tokio::spawn(admin.serve(admin::router(gateway.clone()), admin_stop.clone()));
         let _stop_watchers = gateway.members.all_gone.drop_guard_ref();
         tokio::select! {
-            () = public.serve(public::router(gateway.clone()), close.clone()) => {}
+            () = public.serve(cors::allow(&gateway.config.cors_origins, public::router(gateway.clone())), close.clone()) => {}
             () = gateway.keep_time() => {}
             () = overdue => tracing::warn!("drain_timeout is up; cutting the requests that are left"),
         }

@@ -11,7 +11,7 @@ use axum::{
 use http::{Uri, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 
-use super::{Gateway, control, relay, route};
+use super::{Gateway, control, proxy, relay, route};
 use crate::{
     net::server::no_such_route,
     ticket::KeySet,
@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub fn router(gateway: Arc<Gateway>) -> Router {
-    Router::new()
+    proxy::router()
         .route("/route/", post(route::route))
         .route("/route", post(route::route))
         .route("/w/{worker}/{*route}", post(relay::relay))
@@ -51,7 +51,7 @@ async fn ready(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, ApiEr
 async fn endpoint_ready(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Json<Value>, ApiError> {
     let endpoint = gateway.endpoints.get(uri.path().trim_start_matches("/readyz/"));
     // An unknown name gets the same answer, since this route takes no key.
-    if endpoint.is_some_and(|endpoint| endpoint.with_pool(|pool, _| pool.has_ready_worker())) {
+    if endpoint.is_some_and(|endpoint| endpoint.read_pool(|pool, _| pool.has_ready_worker())) {
         return ready(State(gateway)).await;
     }
     Err(Cause::NoWorkers.because("no endpoint of this name has a ready worker; `usher status` says why"))
@@ -68,7 +68,7 @@ async fn pem(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
 async fn unknown(uri: Uri) -> ApiError {
     let hint = match uri.path() {
         "/metrics" | crate::wire::status::STATUS_PATH => "that is on the admin address (admin_listen)",
-        _ => "POST /route/ for a ticket, then send the request to the `url` in it",
+        _ => "OpenAI clients need a base URL that ends in /v1, and /route/ gives out tickets",
     };
     no_such_route(uri.path(), hint)
 }

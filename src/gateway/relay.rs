@@ -8,7 +8,7 @@ use axum::{
     response::Response,
 };
 use http::header::CONTENT_TYPE;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{
     Gateway,
@@ -17,21 +17,23 @@ use super::{
 use crate::{
     dialect::Backend,
     net::{
-        REQUEST_ID,
         client::root_cause,
         request::{Caller, bearer, read_body},
         server::no_such_route,
     },
-    relay::{Entrant, pass_unread},
+    pool::DEFAULT_PATIENCE,
+    relay::pass_unread,
     ticket::{Claims, TicketError},
     wire::{
         error::{ApiError, Cause},
         ids::WorkerId,
+        object::Object,
     },
 };
 
 /// A sidecar's farewell, or its own timeout, may be just ahead of the last bytes of its reply.
 const LAST_BYTES: Duration = Duration::from_secs(2);
+const FROZEN_CHECK: Duration = Duration::from_secs(1);
 
 pub async fn relay(
     State(gateway): State<Arc<Gateway>>,
@@ -51,8 +53,8 @@ pub async fn relay(
         Link::Bare(relay) => relay.forward(entrant, path, caller).await,
         Link::Sidecar { .. } => {
             let ticket = entrant.grant.ticket;
-            let reply =
-                gateway.hand_to_sidecar(&member, entrant, claims.ok_or_else(wrong_worker)?, path, &caller).await;
+            let claims = Claims { aud: member.spec.id.as_str().into(), ..claims.ok_or_else(wrong_worker)? };
+            let reply = async { gateway.hand_to_sidecar(&member, claims, entrant.body?, path, &caller).await }.await;
             reply.inspect_err(|_| member.endpoint.with_pool(|pool, _| pool.release(&member.spec.id, ticket)))
         }
     }
@@ -63,12 +65,12 @@ impl Gateway {
         format!("{worker}@{:016x}", self.boot)
     }
 
-    /// The sidecar gets the same ticket made out to itself, so it needs no second way in and its report matches.
-    async fn hand_to_sidecar(
+    /// The sidecar gets a ticket made out to itself, so it needs no second way in and its report matches.
+    pub(super) async fn hand_to_sidecar(
         &self,
-        member: &Member,
-        entrant: Entrant,
+        member: &Arc<Member>,
         claims: Claims,
+        body: Object,
         path: &str,
         caller: &Caller,
     ) -> Result<Response, ApiError> {
@@ -78,9 +80,7 @@ impl Gateway {
                 "workers serve /generate, /generate_stream and their engine's inference routes",
             ));
         }
-        let ticket = self.signer.sign(&Claims { aud: member.spec.id.as_str().into(), ..claims });
-        let body = entrant.body?;
-        let (terms, streams) = (member.endpoint.terms, path.ends_with("_stream") || body.peek("stream") == Some(true));
+        let ticket = self.signer.sign(&claims);
         let request = self.http.post(member.spec.url.join(path)).header(CONTENT_TYPE, "application/json");
         let request = match body.has("signature") || body.has("auth_data") {
             // Outside an envelope, the sidecar would take those fields for the ticket.
@@ -91,21 +91,29 @@ impl Gateway {
             false => request.bearer_auth(ticket).body(body.into_bytes()),
         };
 
-        // The sidecar keeps the endpoint's time limits itself. These are for one that has frozen.
-        let (gone, patience) = (member.gone.clone(), terms.max_queue_time + terms.patience(streams));
-        let give_up = move || {
-            let gone = gone.clone();
-            async move {
-                let _ = timeout(patience, gone.cancelled()).await;
-                sleep(LAST_BYTES).await;
-                Cause::WorkerStalled.because("the worker has stopped answering")
-            }
-        };
         let sent = tokio::select! {
-            sent = request.header(REQUEST_ID, caller.request_id()).send() => sent,
-            error = give_up() => return Err(error),
+        sent = request.headers(caller.headers()).send() => sent,
+        error = frozen(member.clone()) => return Err(error),
         };
-        let failed = |error| Cause::WorkerFailed.because(format!("the worker did not answer ({})", root_cause(&error)));
-        Ok(pass_unread(sent.map_err(failed)?.into(), give_up))
+        let reply = sent.map_err(|error| {
+            let message = format!("the worker did not answer ({})", root_cause(&error));
+            member.endpoint.blame(&member.spec.id, message.clone());
+            Cause::WorkerFailed.because(message)
+        })?;
+        let member = member.clone();
+        Ok(pass_unread(reply.into(), move || frozen(member.clone())))
+    }
+}
+
+/// Returns once a sidecar has frozen or left. While it reports, it keeps the endpoint's time limits itself.
+async fn frozen(member: Arc<Member>) -> ApiError {
+    let Member { endpoint, spec, .. } = &*member;
+    let patience = endpoint.terms.stall_timeout.unwrap_or(DEFAULT_PATIENCE).max(endpoint.scheduling.report_timeout);
+    loop {
+        sleep(FROZEN_CHECK).await;
+        if endpoint.read_pool(|pool, now| pool.silence(&spec.id, now)).is_none_or(|silence| silence >= patience) {
+            sleep(LAST_BYTES).await;
+            return Cause::WorkerStalled.because("the worker has stopped answering");
+        }
     }
 }

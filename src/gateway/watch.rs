@@ -94,7 +94,7 @@ impl Gateway {
 
 async fn feed_ledger(member: &Member, mut reporter: Reporter) {
     while let Some(standing) = member.endpoint.report(&member.spec.id, &reporter.report()) {
-        reporter.acknowledge(standing.acknowledged);
+        reporter.follow(standing.acknowledged, standing.wants_trial);
         reporter.due().await;
     }
 }

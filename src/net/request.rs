@@ -10,7 +10,7 @@ use axum::body::{Body, HttpBody};
 use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
 use http::{
-    HeaderMap, HeaderValue,
+    HeaderMap, HeaderName, HeaderValue,
     header::{AUTHORIZATION, EXPECT},
 };
 use tokio::time::{Instant, timeout, timeout_at};
@@ -29,11 +29,15 @@ static UPLOADING: AtomicUsize = AtomicUsize::new(0);
 /// still writing, would never see the refusal.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// The only headers of a client that reach an engine. Its key and its cookies never do.
+const PASSED_ON: [&str; 5] = ["anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate"];
+
 /// Who sent a request. The server puts one in the extensions of each.
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub peer: SocketAddr,
     request_id: HeaderValue,
+    passed_on: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl Caller {
@@ -44,7 +48,19 @@ impl Caller {
                 && id.as_bytes().iter().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(b))
         };
         let request_id = headers.get(REQUEST_ID).filter(is_plain).cloned();
-        Self { peer, request_id: request_id.unwrap_or_else(|| rand::random::<u64>().into()) }
+        let passed_on = headers.iter().filter(|(name, _)| PASSED_ON.contains(&name.as_str()));
+        let passed_on = passed_on.map(|(name, value)| (name.clone(), value.clone())).collect();
+        Self { peer, request_id: request_id.unwrap_or_else(|| rand::random::<u64>().into()), passed_on }
+    }
+
+    /// A worker itself, trying its engine.
+    pub fn trial() -> Self {
+        Self { peer: ([0; 4], 0).into(), request_id: HeaderValue::from_static("trial"), passed_on: Vec::new() }
+    }
+
+    /// For the next hop.
+    pub fn headers(&self) -> HeaderMap {
+        self.passed_on.iter().cloned().chain([(REQUEST_ID, self.request_id.clone())]).collect()
     }
 
     pub fn request_id(&self) -> &str {
@@ -62,10 +78,13 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
 }
 
 pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<Bytes, ApiError> {
-    let announced_too_much = body.size_hint().lower() > limit as u64;
+    if body.size_hint().lower() > limit as u64 {
+        discard_body(headers, body);
+        return Err(too_large(limit));
+    }
     let mut chunks = body.into_data_stream();
     let (mut whole, mut share, began) = (BytesMut::new(), UploadShare(0), Instant::now());
-    while !announced_too_much && whole.len() <= limit {
+    while whole.len() <= limit {
         if whole.len() > SMALL && !share.grow_to(whole.len()) {
             let message = "too many large bodies are being uploaded at once; try again";
             return Err(Cause::WorkerBusy.because(message).retry_after(LINGER));
@@ -78,12 +97,22 @@ pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<
             Err(_) => return Err(Cause::RequestTimeout.because("the body came too slowly; the least is 64 KiB/s")),
         }
     }
+    discard_body(&HeaderMap::new(), Body::from_stream(chunks));
+    Err(too_large(limit))
+}
+
+/// For a request that is refused unread.
+pub fn discard_body(headers: &HeaderMap, body: Body) {
     // A client that asked for leave to send has sent nothing, and reading would give it that leave.
-    if !(announced_too_much && headers.contains_key(EXPECT)) {
+    if !headers.contains_key(EXPECT) {
+        let mut chunks = body.into_data_stream();
         tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
     }
+}
+
+fn too_large(limit: usize) -> ApiError {
     let limit = bytesize::ByteSize(limit as u64);
-    Err(Cause::TooLarge.because(format!("the body is larger than the limit of {limit}; send less, or raise [limits]")))
+    Cause::TooLarge.because(format!("the body is larger than the limit of {limit}; send less, or raise [limits]"))
 }
 
 /// One body's part of [`UPLOADING`].

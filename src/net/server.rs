@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tower::ServiceExt;
 
-use super::{REQUEST_ID, request::Caller};
+use super::{REQUEST_ID, TRY_ELSEWHERE, request::Caller};
 use crate::wire::{
     base_url::BaseUrl,
     error::{ApiError, Cause},
@@ -115,7 +115,7 @@ async fn answer(mut request: Request<Incoming>, peer: SocketAddr, router: Router
     Ok(response)
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+pub(super) async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     let (path, method) = (excerpt(uri.path(), 100), excerpt(method.as_str(), 20));
     Cause::MethodNotAllowed.because(format!("{path} does not take {method}; see the Allow header"))
 }
@@ -129,7 +129,12 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.cause.status(), Json(self.body())).into_response();
         if let Some(pause) = self.retry_after {
-            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(pause.as_secs().clamp(1, 60)));
+            response
+                .headers_mut()
+                .insert(RETRY_AFTER, HeaderValue::from(pause.as_secs_f64().ceil().clamp(1.0, 3600.0) as u64));
+        }
+        if matches!(self.cause, Cause::WorkerBusy | Cause::InvalidTicket) {
+            response.headers_mut().insert(TRY_ELSEWHERE.0, HeaderValue::from_static(TRY_ELSEWHERE.1));
         }
         response.extensions_mut().insert(self);
         response

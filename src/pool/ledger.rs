@@ -4,6 +4,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use super::warmth::Bet;
 use crate::wire::{
     control::{FinishedRequest, MAX_OPEN, OpenRequest, Report},
     ids::TicketId,
@@ -11,7 +12,7 @@ use crate::wire::{
 
 /// No request is booked at more tokens than this, so one caller cannot block a worker with a number.
 pub const MAX_BOOKED_OUTPUT: u32 = 4096;
-const MAX_BOOKED_PROMPT: u32 = 131_072;
+pub const MAX_BOOKED_PROMPT: u32 = 131_072;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Load {
@@ -22,28 +23,86 @@ pub struct Load {
     pub output: u64,
 }
 
+/// A request that this gateway has sent the worker's way.
+#[derive(Debug)]
+pub struct Booking {
+    pub key: Arc<str>,
+    pub proxied: bool,
+    /// The prompt tokens that are not expected to be cached.
+    pub unread: u32,
+    pub output: u32,
+    pub bet: Bet,
+}
+
+/// One key's open requests.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Holdings {
+    pub requests: u32,
+    /// Those of them that are on a client's ticket, and those tickets that no worker has seen.
+    pub tickets: u32,
+    pub unused_tickets: u32,
+}
+
+impl Holdings {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            requests: self.requests + other.requests,
+            tickets: self.tickets + other.tickets,
+            unused_tickets: self.unused_tickets + other.unused_tickets,
+        }
+    }
+}
+
+/// Holdings by key. A key with none has no entry.
+#[derive(Debug, Default)]
+pub struct Tally(HashMap<Arc<str>, Holdings>);
+
+impl Tally {
+    pub fn of(&self, key: &str) -> Holdings {
+        self.0.get(key).copied().unwrap_or_default()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Holdings)> {
+        self.0.iter().map(|(key, &holdings)| (&**key, holdings))
+    }
+
+    /// Adds another tally, or with a `sign` of -1 takes it off.
+    pub fn merge(&mut self, other: &Self, sign: i32) {
+        other.0.iter().for_each(|(key, &holdings)| self.add(key, holdings, sign));
+    }
+
+    fn count(&mut self, key: &Arc<str>, proxied: bool, seen: bool, sign: i32) {
+        let (tickets, unused_tickets) = ((!proxied).into(), (!proxied && !seen).into());
+        self.add(key, Holdings { requests: 1, tickets, unused_tickets }, sign);
+    }
+
+    fn add(&mut self, key: &Arc<str>, change: Holdings, sign: i32) {
+        let held = self.0.entry(key.clone()).or_default();
+        let add = |count: &mut u32, by: u32| *count = count.saturating_add_signed(sign * by.cast_signed());
+        add(&mut held.requests, change.requests);
+        add(&mut held.tickets, change.tickets);
+        add(&mut held.unused_tickets, change.unused_tickets);
+        if held.requests == 0 {
+            self.0.remove(key);
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Ledger {
-    reserved: HashMap<TicketId, Reservation>,
-    reserved_output: u64,
-    snapshot: Load,
-    /// Open requests by key, in the snapshot and in the reservations. A key with none has no entry.
-    snapshot_keys: HashMap<Arc<str>, u32>,
-    reserved_keys: HashMap<Arc<str>, u32>,
+    reserved: HashMap<TicketId, Booking>,
+    /// What was expected of the caches for the requests in the snapshot.
+    bets: HashMap<TicketId, Bet>,
+    /// The snapshot and the reservations together.
+    load: Load,
+    tally: Tally,
     last_report: u64,
     last_finished: u64,
 }
 
-#[derive(Debug)]
-struct Reservation {
-    key: Arc<str>,
-    output: u32,
-}
-
 impl Ledger {
     pub fn load(&self) -> Load {
-        let Load { requests, prompt, output } = self.snapshot;
-        Load { requests: requests + self.reserved(), prompt, output: output + self.reserved_output }
+        self.load
     }
 
     pub fn reserved(&self) -> u32 {
@@ -55,50 +114,68 @@ impl Ledger {
         self.last_finished
     }
 
-    /// Open requests by key. A key may come twice.
-    pub fn keys(&self) -> impl Iterator<Item = (&str, u32)> {
-        self.snapshot_keys.iter().chain(&self.reserved_keys).map(|(key, &count)| (&**key, count))
+    pub fn tally(&self) -> &Tally {
+        &self.tally
     }
 
-    pub fn reserve(&mut self, ticket: TicketId, key: Arc<str>, cost: u32) {
-        self.release(ticket);
-        let output = cost.clamp(1, MAX_BOOKED_OUTPUT);
-        self.reserved_output += u64::from(output);
-        *self.reserved_keys.entry(key.clone()).or_default() += 1;
-        self.reserved.insert(ticket, Reservation { key, output });
+    /// Here and below, `total` is the tally of the whole pool.
+    pub fn reserve(&mut self, ticket: TicketId, booking: Booking, total: &mut Tally) {
+        self.release(ticket, total);
+        booking.count(&mut self.load, &mut self.tally, 1);
+        total.count(&booking.key, booking.proxied, false, 1);
+        self.reserved.insert(ticket, booking);
     }
 
     /// Drops a reservation, if it still is one. Work that the worker has shown ends only when the worker says so.
-    pub fn release(&mut self, ticket: TicketId) -> bool {
-        let Some(Reservation { key, output }) = self.reserved.remove(&ticket) else { return false };
-        self.reserved_output -= u64::from(output);
-        match self.reserved_keys.get_mut(&key) {
-            Some(count) if *count > 1 => *count -= 1,
-            _ => drop(self.reserved_keys.remove(&key)),
+    pub fn release(&mut self, ticket: TicketId, total: &mut Tally) {
+        if let Some(booking) = self.reserved.remove(&ticket) {
+            booking.count(&mut self.load, &mut self.tally, -1);
+            total.count(&booking.key, booking.proxied, false, -1);
         }
-        true
     }
 
     /// Takes in a report, and returns the finished requests that are news. `None` means that a later one came first.
-    pub fn apply<'r>(&mut self, report: &'r Report) -> Option<&'r [FinishedRequest]> {
+    /// `settle` gets each of those, with the bet that this gateway made on it.
+    pub fn apply<'r>(
+        &mut self,
+        report: &'r Report,
+        total: &mut Tally,
+        mut settle: impl FnMut(&FinishedRequest, Option<Bet>),
+    ) -> Option<&'r [FinishedRequest]> {
         if report.number <= self.last_report {
             return None;
         }
         self.last_report = report.number;
-        self.snapshot = Load::default();
-        self.snapshot_keys.clear();
-        for OpenRequest { ticket, key, prompt_left, output_left } in report.open.iter().take(MAX_OPEN as usize) {
-            self.release(*ticket);
-            self.snapshot.requests += 1;
-            self.snapshot.prompt += u64::from(*prompt_left.min(&MAX_BOOKED_PROMPT));
-            self.snapshot.output += u64::from(*output_left.clamp(&1, &MAX_BOOKED_OUTPUT));
-            *self.snapshot_keys.entry(key.clone()).or_default() += 1;
+        let mut earlier = std::mem::take(&mut self.bets);
+        let mut take_bet = |ticket| earlier.remove(&ticket).or_else(|| Some(self.reserved.remove(&ticket)?.bet));
+        self.load = Load::default();
+        total.merge(&self.tally, -1);
+        self.tally.0.clear();
+        for open in report.open.iter().take(MAX_OPEN as usize) {
+            let OpenRequest { ticket, ref key, prompt_left, output_left, proxied } = *open;
+            let bet = take_bet(ticket).inspect(|&bet| _ = self.bets.insert(ticket, bet));
+            self.load.requests += 1;
+            self.load.prompt += u64::from(prompt_left.saturating_sub(bet.map_or(0, |b| b.warm)).min(MAX_BOOKED_PROMPT));
+            self.load.output += u64::from(output_left.clamp(1, MAX_BOOKED_OUTPUT));
+            self.tally.count(key, proxied, true, 1);
         }
         let news = &report.finished[report.finished.partition_point(|done| done.number <= self.last_finished)..];
         for done in news {
-            self.release(done.ticket);
+            settle(done, take_bet(done.ticket));
             self.last_finished = self.last_finished.max(done.number);
         }
+        self.reserved.values().for_each(|booking| booking.count(&mut self.load, &mut self.tally, 1));
+        total.merge(&self.tally, 1);
         Some(news)
+    }
+}
+
+impl Booking {
+    fn count(&self, load: &mut Load, tally: &mut Tally, sign: i32) {
+        let signed = |tokens: u32| i64::from(sign) * i64::from(tokens);
+        load.requests = load.requests.saturating_add_signed(sign);
+        load.prompt = load.prompt.saturating_add_signed(signed(self.unread.min(MAX_BOOKED_PROMPT)));
+        load.output = load.output.saturating_add_signed(signed(self.output.clamp(1, MAX_BOOKED_OUTPUT)));
+        tally.count(&self.key, self.proxied, false, sign);
     }
 }

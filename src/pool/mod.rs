@@ -2,6 +2,9 @@
 //!
 //! Nothing here reads a clock or touches a socket: time is an argument, so the same code runs in virtual time.
 
+mod breaker;
+mod budget;
+mod ejection;
 mod forecast;
 mod health;
 mod journal;
@@ -9,7 +12,10 @@ mod ledger;
 mod pick;
 mod policy;
 mod queue;
+mod quota;
 mod speed;
+mod waiting;
+mod warmth;
 mod worker;
 
 use std::{
@@ -18,23 +24,24 @@ use std::{
 };
 
 pub use self::{
+    budget::RetryBudget,
     health::Health,
-    journal::{Admission, Entry, Journal, Subscriber},
-    pick::{Assignment, Demand, Refusal},
+    journal::{Admission, DEFAULT_PATIENCE, Ending, Entry, Journal, Stall, Subscriber},
+    ledger::Holdings,
+    pick::{Assignment, Demand},
     queue::Place,
+    quota::{Excess, Quota},
+    waiting::Refusal,
     worker::{WorkerKind, WorkerSpec},
 };
 use self::{
-    policy::{Norms, Rank},
-    queue::FairQueue,
-    speed::Speed,
+    forecast::Norms, ledger::Tally, policy::Rank, queue::FairQueue, speed::Speed, waiting::Waiter, warmth::Warmth,
     worker::Worker,
 };
 use crate::config::Scheduling;
 use crate::wire::{
-    control::{FinishedRequest, Outcome, Report},
+    control::{FinishedRequest, Outcome, Report, TRIAL},
     ids::{TicketId, WorkerId},
-    route::DEFAULT_COST,
     status::{Condition, WorkerStatus},
 };
 
@@ -47,6 +54,7 @@ pub struct Standing {
     pub condition: Condition,
     pub acknowledged: u64,
     pub reserved: u32,
+    pub wants_trial: bool,
 }
 
 /// A worker whose sidecar has not been heard from.
@@ -63,30 +71,35 @@ pub struct Pool<W> {
     settings: Scheduling,
     norms: Norms,
     workers: HashMap<WorkerId, Worker>,
-    /// The workers that can take work, ranked for a request of the default cost. A pick looks only at the first few,
-    /// so it takes about the same time in a pool of any size.
+    /// The workers that can take work, ranked for a typical request. A pick looks only at the first few and at the warm
+    /// ones, so it takes about the same time in a pool of any size.
     ranking: BTreeMap<Rank, WorkerId>,
     /// When each ticket's reservation lapses, soonest first.
     holds: VecDeque<(Instant, WorkerId, TicketId)>,
-    queue: FairQueue<(Demand, W)>,
+    queue: FairQueue<Waiter<W>>,
+    warmth: Warmth,
+    tally: Tally,
+    ejections: u64,
     /// An idle worker whose speed is unknown or old news.
     neglected: Option<WorkerId>,
-    last_trial_turn: u64,
+    last_refresh_turn: u64,
     turns: u64,
 }
 
 impl<W> Pool<W> {
     pub fn new(settings: Scheduling) -> Self {
-        let latency_target = settings.latency_target;
         Self {
             settings,
-            norms: Norms { speed: Speed::ASSUMED, price_per_token: 0.0, fill: 1.0, latency_target },
+            norms: Norms::new(settings.latency_target),
             workers: HashMap::new(),
             ranking: BTreeMap::new(),
             holds: VecDeque::new(),
             queue: FairQueue::default(),
+            warmth: Warmth::default(),
+            tally: Tally::default(),
+            ejections: 0,
             neglected: None,
-            last_trial_turn: 0,
+            last_refresh_turn: 0,
             turns: 0,
         }
     }
@@ -98,18 +111,23 @@ impl<W> Pool<W> {
     }
 
     pub fn remove(&mut self, id: &WorkerId) {
-        if let Some(rank) = self.workers.remove(id).and_then(|worker| worker.rank) {
-            self.ranking.remove(&rank);
-        }
+        let Some(worker) = self.workers.remove(id) else { return };
+        worker.rank.and_then(|rank| self.ranking.remove(&rank));
+        self.tally.merge(worker.ledger.tally(), -1);
+        self.warmth.forget(id);
     }
 
     /// Takes in a worker's report, and returns the finished requests that are news.
     pub fn report<'r>(&mut self, id: &WorkerId, report: &'r Report, now: Instant) -> &'r [FinishedRequest] {
-        let finished = self.update(id, |worker| worker.hear(report, now)).unwrap_or_default();
-        for done in finished.iter().filter(|done| done.outcome == Outcome::Completed) {
-            let fill = f64::from(done.measure.output_tokens) / f64::from(done.measure.output_limit.max(1));
-            self.norms.fill += (fill.min(1.0) - self.norms.fill) * 0.05;
+        let Some(worker) = self.workers.get_mut(id) else { return &[] };
+        let (finished, fault) = worker.hear(report, &mut self.warmth, &mut self.tally, now);
+        for done in finished.iter().filter(|done| done.outcome == Outcome::Completed && *done.issuer != *TRIAL) {
+            self.norms.learn(&done.measure);
         }
+        if let Some(fault) = fault {
+            self.consider_ejecting(id, &fault, now);
+        }
+        self.rerank(id);
         // The first measurement replaces a guess that may be tenfold off, so it cannot wait for the next tick.
         if self.norms.speed == Speed::ASSUMED && self.workers.get(id).is_some_and(|w| w.speed.measured().is_some()) {
             self.survey();
@@ -119,16 +137,26 @@ impl<W> Pool<W> {
 
     /// Takes in the result of a call to a sidecar's advertised URL.
     pub fn reached(&mut self, id: &WorkerId, result: Result<(), String>) {
-        self.update(id, |worker| match result {
+        let Some(Worker { reach, .. }) = self.workers.get_mut(id) else { return };
+        match result {
             // An engine may take minutes to start, but a sidecar listens before it joins.
-            Err(reason) if !worker.reach.condition().is_ready() => worker.reach.condemn(reason),
-            result => worker.reach.observe(result),
-        });
+            Err(reason) if !reach.condition().is_ready() => reach.condemn(reason),
+            result => reach.observe(result),
+        }
+        self.rerank(id);
+    }
+
+    /// Takes a worker out, so that it only finishes what it has, or puts it back.
+    pub fn drain(&mut self, id: &WorkerId, drained: bool) {
+        self.workers.entry(id.clone()).and_modify(|worker| worker.drained = drained);
+        self.rerank(id);
     }
 
     /// Gives up a ticket that will never reach its worker.
     pub fn release(&mut self, id: &WorkerId, ticket: TicketId) {
-        self.update(id, |worker| worker.ledger.release(ticket));
+        let Some(worker) = self.workers.get_mut(id) else { return };
+        worker.ledger.release(ticket, &mut self.tally);
+        self.rerank(id);
     }
 
     /// Lets time pass. Call it several times a second.
@@ -147,15 +175,34 @@ impl<W> Pool<W> {
                 silences.push(Silence::Lasted(worker.spec.id.clone()));
             }
         }
+        self.readmit_if_none_is_left(now);
         self.survey();
         self.find_neglected(now);
         silences
     }
 
-    pub fn standing(&self, id: &WorkerId) -> Option<Standing> {
+    pub fn standing(&self, id: &WorkerId, now: Instant) -> Option<Standing> {
         let worker = self.workers.get(id)?;
         let (acknowledged, reserved) = (worker.ledger.acknowledged(), worker.ledger.reserved());
-        Some(Standing { condition: worker.condition(), acknowledged, reserved })
+        let wants_trial = worker.is_up() && worker.breaker.wants_trial(now);
+        Some(Standing { condition: worker.condition(), acknowledged, reserved, wants_trial })
+    }
+
+    /// How long it is since a worker's last report.
+    pub fn silence(&self, id: &WorkerId, now: Instant) -> Option<Duration> {
+        self.workers.get(id).map(|worker| now.saturating_duration_since(worker.last_heard))
+    }
+
+    pub fn holdings(&self, key: &str) -> Holdings {
+        self.tally.of(key)
+    }
+
+    pub fn ejections(&self) -> u64 {
+        self.ejections
+    }
+
+    pub fn has_ready_worker_but(&self, tried: &[WorkerId]) -> bool {
+        self.workers.values().any(|worker| worker.is_ready() && !tried.contains(&worker.spec.id))
     }
 
     pub fn has_ready_worker(&self) -> bool {
@@ -166,23 +213,25 @@ impl<W> Pool<W> {
         self.queue.len()
     }
 
+    pub fn status(&self, id: &WorkerId) -> Option<WorkerStatus> {
+        self.workers.get(id).map(Worker::status)
+    }
+
     pub fn statuses(&self) -> Vec<WorkerStatus> {
         self.workers.values().map(Worker::status).collect()
     }
 
-    /// Changes a worker, and moves it to its new place in the ranking.
-    fn update<T>(&mut self, id: &WorkerId, change: impl FnOnce(&mut Worker) -> T) -> Option<T> {
-        let worker = self.workers.get_mut(id)?;
-        let result = change(worker);
+    /// Moves a worker that has changed to its new place in the ranking.
+    fn rerank(&mut self, id: &WorkerId) {
+        let Some(worker) = self.workers.get_mut(id) else { return };
         let rank = worker.has_room().then(|| {
-            let forecast = worker.forecast(self.norms.speed);
-            self.settings.policy.rank(&forecast, worker.turn, DEFAULT_COST.into(), &self.norms)
+            let forecast = worker.forecast(&self.norms);
+            self.settings.policy.rank(&forecast, self.norms.typical_work(), worker.turn, &self.norms)
         });
         if rank != worker.rank {
             std::mem::replace(&mut worker.rank, rank).and_then(|old| self.ranking.remove(&old));
             self.ranking.extend(rank.map(|rank| (rank, id.clone())));
         }
-        Some(result)
     }
 
     /// Works out the norms anew. Ranks follow with each worker's next report, at most a second later.
@@ -190,11 +239,17 @@ impl<W> Pool<W> {
         for (seen, speed) in self.workers.values().filter_map(|worker| worker.speed.measured()).enumerate() {
             self.norms.speed = self.norms.speed.toward(speed, 1.0 / (seen + 1) as f64);
         }
-        let ready = self.workers.values().filter(|worker| worker.is_ready());
-        let prices = ready.map(|worker| worker.forecast(self.norms.speed).price_per_token());
-        let (sum, count) = prices.fold((0.0, 0.0), |(sum, count), price| (sum + price, count + 1.0));
-        self.norms.price_per_token = sum / f64::max(count, 1.0);
+        let ready = || self.workers.values().filter(|worker| worker.is_ready());
+        self.norms.price_per_token = mean(ready().map(|worker| worker.forecast(&self.norms).price_per_token()));
+        self.norms.waiting = self.queue.len() as f64 / ready().count().max(1) as f64;
+        let established = ready().filter(|worker| worker.is_established());
+        self.norms.established_load = mean(established.map(|worker| worker.ledger.load().requests.into()));
     }
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> f64 {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / f64::max(count, 1.0)
 }
 
 #[cfg(test)]

@@ -1,33 +1,51 @@
-//! Finds a worker for a request: at once, after a wait, or behind other work on a full worker.
+//! Weighs the few workers that may be best for a request, and books it on one.
 
 use std::{
-    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
-    Place, Pool, WorkerSpec,
-    ledger::MAX_BOOKED_OUTPUT,
-    policy::{Rank, Tier},
+    Pool, WorkerSpec,
+    forecast::{Forecast, Work},
+    ledger::{Booking, MAX_BOOKED_OUTPUT, MAX_BOOKED_PROMPT},
+    policy::Rank,
+    warmth::Matches,
     worker::Worker,
 };
 use crate::{
     config::Policy,
-    wire::ids::{TicketId, WorkerId},
+    wire::{
+        decision::{Candidate, Tier},
+        ids::{TicketId, WorkerId},
+        prefix::Prefix,
+    },
 };
 
-/// How many of the best-ranked workers are weighed for the request at hand.
+/// How many of the best-ranked workers are weighed for the request at hand, of the free ones and of the full ones.
 const SHORTLIST: usize = 4;
 /// `balanced` spends at most one pick in this many on a neglected worker, to learn whether it deserves more.
-const TRIAL_EVERY: u64 = 20;
+const REFRESH_EVERY: u64 = 20;
 const NEGLECTED_AFTER: Duration = Duration::from_secs(60);
+/// A client that names a prefix shows no prompt. It counts as at least this long, and half of it as shared.
+const MIN_NAMED_PROMPT: u32 = 1024;
 
 #[derive(Debug, Clone)]
 pub struct Demand {
     pub ticket: TicketId,
     pub key: Arc<str>,
+    pub priority: i8,
+    /// Expected tokens, and the most output.
+    pub prompt: u32,
     pub cost: u32,
+    pub prefix: Prefix,
+    pub arrived: Instant,
+    /// When it has to have started.
+    pub deadline: Instant,
+    /// The size of the body that the proxy holds for it. `None` for a call to `/route/`.
+    pub body: Option<usize>,
+    /// Workers that have failed it.
+    pub tried: Vec<WorkerId>,
 }
 
 #[derive(Debug, Clone)]
@@ -35,63 +53,83 @@ pub struct Assignment {
     pub worker: WorkerSpec,
     /// Counts the worker's tickets.
     pub reqnum: u64,
+    pub reason: &'static str,
+    /// The winner, and then the runners-up.
+    pub candidates: Vec<Candidate>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Refusal {
-    NoWorkerReady,
-    QueueFull,
-    /// Every worker holds all the requests that it will.
-    WorkersFull,
-    /// The work could not start within `max_queue_time`.
-    TooLong(Duration),
-    /// It could, but only by crowding out other keys.
-    OverFairShare(Duration),
+/// The workers that were weighed for a request, the best first.
+pub(super) struct Weighing {
+    pub offers: Vec<Offer>,
+    matches: Matches,
+}
+
+pub(super) struct Offer {
+    pub worker: WorkerId,
+    pub rank: Rank,
+    pub forecast: Forecast,
+    pub work: Work,
+}
+
+impl Demand {
+    pub fn new(ticket: TicketId, key: Arc<str>, cost: u32, arrived: Instant, patience: Duration) -> Self {
+        let (prefix, tried, deadline) = (Prefix::default(), Vec::new(), arrived + patience);
+        Self { ticket, key, priority: 0, prompt: 0, cost, prefix, arrived, deadline, body: None, tried }
+    }
 }
 
 impl<W> Pool<W> {
-    /// Books a free slot, unless others are waiting for one.
-    pub fn assign(&mut self, demand: &Demand, now: Instant) -> Option<Assignment> {
-        if self.queue.is_empty() { self.book_free_slot(demand, now) } else { None }
+    /// Gives a demand the prefix that its client has named.
+    pub fn name_prefix(&self, demand: &mut Demand, name: &str) {
+        demand.prompt = (self.norms.prompt as u32).max(MIN_NAMED_PROMPT);
+        demand.prefix = Prefix::named(name, demand.prompt / 2);
     }
 
-    pub fn enqueue(&mut self, demand: Demand, waiter: W) -> Result<Place, Refusal> {
-        if self.queue.len() >= self.settings.max_waiting {
-            return Err(Refusal::QueueFull);
+    pub(super) fn weigh(&self, demand: &Demand) -> Weighing {
+        let policy = self.settings.policy;
+        let matches = self.warmth.find(&demand.prefix);
+        let untried = |id: &&WorkerId| !demand.tried.contains(id);
+        let free = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id).filter(untried).take(SHORTLIST);
+        let full = self.ranking.range(Rank::FIRST_FULL..).map(|(_, id)| id).filter(untried).take(SHORTLIST);
+        let mut offers: Vec<Offer> = Vec::with_capacity(2 * SHORTLIST);
+        for id in free.chain(full).chain(matches.warm_workers().filter(untried)) {
+            let is_new = |worker: &&Worker| worker.rank.is_some() && offers.iter().all(|offer| offer.worker != *id);
+            if let Some(worker) = self.workers.get(id).filter(is_new) {
+                offers.push(self.offer(worker, demand, &matches, policy));
+            }
         }
-        Ok(self.queue.push(demand.key.clone(), (demand, waiter)))
+        offers.sort_unstable_by_key(|offer| offer.rank);
+        Weighing { offers, matches }
     }
 
-    /// Takes a request out of the queue. `None` means that it has been dispatched.
-    pub fn withdraw(&mut self, place: &Place) -> Option<W> {
-        self.queue.remove(place).map(|(_, waiter)| waiter)
-    }
-
-    /// Books a free slot for the next waiting request. Call it until `None` after anything that may free one.
-    pub fn dispatch(&mut self, now: Instant) -> Option<(W, Assignment)> {
-        self.ranking.first_key_value().filter(|(rank, _)| rank.tier != Tier::Full)?;
-        let (demand, waiter) = self.queue.pop()?;
-        Some((waiter, self.book_free_slot(&demand, now)?))
-    }
-
-    /// Books a place in a full worker's own queue, for a request that can wait here no longer.
-    pub fn overbook(&mut self, demand: &Demand, now: Instant) -> Result<Assignment, Refusal> {
-        let Some((_, worker)) = self.best(demand) else {
-            return Err(if self.has_ready_worker() { Refusal::WorkersFull } else { Refusal::NoWorkerReady });
+    /// Books a request on the first of the workers that were weighed for it.
+    pub(super) fn book(&mut self, demand: &Demand, mut weighing: Weighing, now: Instant) -> Option<Assignment> {
+        let refresh = self.take_neglected(demand, &weighing);
+        let reason = match (&refresh, weighing.offers.first()?) {
+            (Some(_), _) => "its speed was not known, or old news",
+            (None, best) if best.rank.tier == Tier::Full => "no slot was free, and its own queue was the shortest",
+            (None, _) => "it had the best score among the workers with a free slot",
         };
-        let wait = worker.forecast(self.norms.speed).wait(self.norms.fill);
-        let wait = Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX);
-        if wait > self.settings.max_queue_time {
-            return Err(Refusal::TooLong(wait));
+        if let Some(offer) = refresh {
+            weighing.offers.retain(|other| other.worker != offer.worker);
+            weighing.offers.insert(0, offer);
         }
-        // Of two keys, each may cause half of the longest wait, so the lighter one always finds room.
-        let own: u32 = worker.ledger.keys().filter(|(key, _)| **key == *demand.key).map(|(_, count)| count).sum();
-        let keys = worker.ledger.keys().map(|(key, _)| key).chain(self.queue.keys()).chain([&*demand.key]);
-        let own_wait = wait.mul_f64(f64::from(own) / f64::from(worker.ledger.load().requests.max(1)));
-        if own_wait > self.settings.max_queue_time / keys.collect::<HashSet<_>>().len() as u32 {
-            return Err(Refusal::OverFairShare(wait));
-        }
-        self.book(&worker.spec.id.clone(), demand, now).ok_or(Refusal::NoWorkerReady)
+        let Weighing { offers, matches } = weighing;
+        let candidates: Vec<_> = offers.iter().take(SHORTLIST).map(|offer| self.describe(offer, &matches)).collect();
+        let id = &offers.first()?.worker;
+
+        let worker = self.workers.get_mut(id)?;
+        let bet = self.warmth.visit(id, &demand.prefix, demand.prompt, worker.ledger.load().prompt, &matches);
+        let (key, proxied, unread) = (demand.key.clone(), demand.body.is_some(), demand.prompt - bet.warm);
+        let booking = Booking { key, proxied, unread, output: demand.cost, bet };
+        worker.ledger.reserve(demand.ticket, booking, &mut self.tally);
+        self.turns += 1;
+        (worker.turn, worker.last_picked) = (self.turns, Some(now));
+        worker.tickets += 1;
+        let assignment = Assignment { worker: worker.spec.clone(), reqnum: worker.tickets, reason, candidates };
+        self.holds.push_back((now + self.settings.ticket_hold, id.clone(), demand.ticket));
+        self.rerank(id);
+        Some(assignment)
     }
 
     pub(super) fn find_neglected(&mut self, now: Instant) {
@@ -105,37 +143,37 @@ impl<W> Pool<W> {
         }
     }
 
-    fn book_free_slot(&mut self, demand: &Demand, now: Instant) -> Option<Assignment> {
-        let id = match self.take_trial() {
-            Some(id) => id,
-            None => self.best(demand).filter(|(rank, _)| rank.tier != Tier::Full)?.1.spec.id.clone(),
+    /// Not for a request that has a warm worker to lose.
+    fn take_neglected(&mut self, demand: &Demand, Weighing { matches, .. }: &Weighing) -> Option<Offer> {
+        let is_due = self.turns >= self.last_refresh_turn + REFRESH_EVERY && demand.tried.is_empty();
+        let id = self.neglected.take_if(|id| is_due && matches.warm(id) + MIN_NAMED_PROMPT / 2 > matches.warmest())?;
+        let worker = self.workers.get(&id).filter(|worker| worker.is_ready() && worker.ledger.load().requests == 0)?;
+        self.last_refresh_turn = self.turns;
+        Some(self.offer(worker, demand, matches, Policy::Balanced))
+    }
+
+    fn offer(&self, worker: &Worker, demand: &Demand, matches: &Matches, policy: Policy) -> Offer {
+        let warm = matches.warm(&worker.spec.id);
+        let work = Work {
+            unread: demand.prompt.saturating_sub(warm).min(MAX_BOOKED_PROMPT).into(),
+            copied: (matches.warmest() - warm).min(MAX_BOOKED_PROMPT).into(),
+            output: f64::from(demand.cost.clamp(1, MAX_BOOKED_OUTPUT)) * self.norms.fill(),
         };
-        self.book(&id, demand, now)
+        let forecast = worker.forecast(&self.norms);
+        let rank = policy.rank(&forecast, work, worker.turn, &self.norms);
+        Offer { worker: worker.spec.id.clone(), rank, forecast, work }
     }
 
-    fn take_trial(&mut self) -> Option<WorkerId> {
-        let id = self.neglected.take_if(|_| self.turns >= self.last_trial_turn + TRIAL_EVERY)?;
-        self.workers.get(&id).filter(|worker| worker.is_ready() && worker.ledger.load().requests == 0)?;
-        self.last_trial_turn = self.turns;
-        Some(id)
-    }
-
-    fn best(&self, demand: &Demand) -> Option<(Rank, &Worker)> {
-        let cost = demand.cost.clamp(1, MAX_BOOKED_OUTPUT).into();
-        let shortlist = self.ranking.values().take(SHORTLIST).filter_map(|id| self.workers.get(id));
-        let rank = |w: &Worker| self.settings.policy.rank(&w.forecast(self.norms.speed), w.turn, cost, &self.norms);
-        shortlist.map(|worker| (rank(worker), worker)).min_by_key(|(rank, _)| *rank)
-    }
-
-    fn book(&mut self, id: &WorkerId, demand: &Demand, now: Instant) -> Option<Assignment> {
-        self.turns += 1;
-        self.holds.push_back((now + self.settings.ticket_hold, id.clone(), demand.ticket));
-        let turn = self.turns;
-        self.update(id, |worker| {
-            worker.ledger.reserve(demand.ticket, demand.key.clone(), demand.cost);
-            (worker.turn, worker.last_picked) = (turn, Some(now));
-            worker.tickets += 1;
-            Assignment { worker: worker.spec.clone(), reqnum: worker.tickets }
-        })
+    fn describe(&self, Offer { worker, rank, forecast, work }: &Offer, matches: &Matches) -> Candidate {
+        let wait = forecast.wait(0, &self.norms);
+        Candidate {
+            worker: worker.clone(),
+            tier: rank.tier,
+            score: rank.score(),
+            wait,
+            finish: wait + forecast.run(*work, &self.norms),
+            in_flight: forecast.load.requests + forecast.foreign,
+            warm_tokens: matches.warm(worker),
+        }
     }
 }

@@ -48,6 +48,8 @@ const HALF_LIFE: f64 = 30.0;
 const TYPICAL_WEIGHT: f64 = 1.0;
 /// Below this many tokens, a time per token is mostly noise.
 const FULL_WEIGHT_TOKENS: f64 = 16.0;
+/// A prompt that was read beside others has their time in its own, so it counts only for want of better.
+const SHARED_READ_WEIGHT: f64 = 0.01;
 
 #[derive(Debug, Default)]
 pub struct SpeedLearner {
@@ -74,17 +76,23 @@ impl SpeedLearner {
         self.fitted.map_or(typical, |own| typical.toward(own, self.weight / (self.weight + TYPICAL_WEIGHT)))
     }
 
-    pub fn learn(&mut self, sample: &Measure, now: Instant) {
+    /// `cached` is how much of the prompt the engine did not have to read. Returns the sample's time per token, if it
+    /// has enough tokens to tell.
+    pub fn learn(&mut self, sample: &Measure, cached: u32, now: Instant) -> Option<f64> {
         let seconds = |micros: u64| micros as f64 / 1e6;
         let ran = seconds(sample.ran_us);
-        let read = f64::from(sample.prompt_tokens.saturating_sub(sample.cached_tokens));
+        let read = f64::from(sample.prompt_tokens.saturating_sub(cached));
         let (steps, decoding) = match sample.first_output_us.map(seconds) {
+            // Without the pauses for others' prompts, which say nothing of this worker.
+            Some(_) if sample.quiet_tokens > 0 && sample.quiet_tokens >= sample.output_tokens / 4 => {
+                (sample.quiet_tokens, seconds(sample.quiet_us))
+            }
             Some(first) => (sample.output_tokens.saturating_sub(1), ran - first),
             // Without a stream, the two phases cannot be told apart: take the prompt's expected share off.
             None => (sample.output_tokens, (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 2.0)),
         };
         if steps == 0 || decoding <= 0.0 || !sample.batch.is_finite() {
-            return;
+            return None;
         }
         self.fade(now);
         let (x, y) = ((f64::from(sample.batch) - 1.0).max(0.0), decoding / f64::from(steps));
@@ -95,10 +103,13 @@ impl SpeedLearner {
         self.xx += weight * x * x;
         self.xy += weight * x * y;
         if let Some(first) = sample.first_output_us {
-            self.prefill_tokens += read;
-            self.prefill_seconds += (seconds(first) - y).max(0.0);
+            let weight = if sample.read_alone { 1.0 } else { SHARED_READ_WEIGHT };
+            // On a busy engine it first waits for half of the step that is under way.
+            self.prefill_seconds += weight * (seconds(first) - y * (1.0 + x.min(1.0) / 2.0)).max(0.0);
+            self.prefill_tokens += weight * read;
         }
         self.fitted = Some(self.fit());
+        (weight == 1.0).then_some(y)
     }
 
     fn fade(&mut self, now: Instant) {
@@ -141,6 +152,7 @@ mod tests {
             first_output_us: Some((first * 1e6) as u64),
             ran_us: ((first + 100.0 * step) * 1e6) as u64,
             batch: batch.into(),
+            read_alone: true,
             ..Measure::default()
         }
     }
@@ -154,7 +166,7 @@ mod tests {
     fn it_finds_all_three_figures() {
         let truth = Speed { alone: 0.04, per_neighbour: 0.006, prefill: 0.001 };
         let (mut learner, now) = (SpeedLearner::default(), Instant::now());
-        (0..64).for_each(|i| learner.learn(&sample(truth, 1 + i % 16), now));
+        (0..64).for_each(|i| _ = learner.learn(&sample(truth, 1 + i % 16), 0, now));
         let found = learner.measured().unwrap();
         assert_near(found.alone, truth.alone);
         assert_near(found.per_neighbour, truth.per_neighbour);
@@ -164,8 +176,8 @@ mod tests {
     #[test]
     fn old_samples_give_way_to_a_new_one() {
         let (mut learner, now) = (SpeedLearner::default(), Instant::now());
-        (0..50).for_each(|_| learner.learn(&sample(Speed { alone: 0.1, ..Speed::ASSUMED }, 1), now));
-        learner.learn(&sample(Speed::ASSUMED, 1), now + Duration::from_secs(600));
+        (0..50).for_each(|_| _ = learner.learn(&sample(Speed { alone: 0.1, ..Speed::ASSUMED }, 1), 0, now));
+        learner.learn(&sample(Speed::ASSUMED, 1), 0, now + Duration::from_secs(600));
         assert_near(learner.measured().unwrap().alone, Speed::ASSUMED.alone);
     }
 
@@ -176,7 +188,7 @@ mod tests {
         for bad in
             [Measure { output_tokens: 1, ..good }, Measure { ran_us: 0, ..good }, Measure { batch: f32::NAN, ..good }]
         {
-            learner.learn(&bad, Instant::now());
+            learner.learn(&bad, 0, Instant::now());
         }
         assert_eq!(learner.measured(), None);
     }

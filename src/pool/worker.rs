@@ -1,21 +1,26 @@
 //! Everything that the pool knows of one worker.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{
-    forecast::Forecast,
+    breaker::{Breaker, Fault},
+    forecast::{Forecast, Norms},
     health::Health,
-    ledger::Ledger,
+    ledger::{Ledger, Tally},
     policy::Rank,
-    speed::{Speed, SpeedLearner},
+    speed::SpeedLearner,
+    warmth::Warmth,
 };
 use crate::wire::{
     base_url::BaseUrl,
-    control::{FinishedRequest, MAX_OPEN, Outcome, Report},
+    control::{FinishedRequest, MAX_OPEN, Outcome, Report, TRIAL},
     excerpt,
     ids::WorkerId,
     status::{Condition, EngineFacts, WorkerState, WorkerStatus},
 };
+
+/// A worker that has just become ready counts as being as busy as the others, less and less over this time.
+const EASE_IN: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone)]
 pub struct WorkerSpec {
@@ -40,12 +45,16 @@ pub(super) struct Worker {
     pub spec: WorkerSpec,
     pub ledger: Ledger,
     pub speed: SpeedLearner,
+    pub breaker: Breaker,
+    /// An operator has taken it out.
+    pub drained: bool,
     /// Whether the gateway gets through to the advertised URL.
     pub reach: Health,
     pub last_heard: Instant,
     pub silent: bool,
     pub last_picked: Option<Instant>,
     pub turn: u64,
+
     pub tickets: u64,
     /// Its key in the pool's ranking, while it can take work.
     pub rank: Option<Rank>,
@@ -53,6 +62,10 @@ pub(super) struct Worker {
     own_word: Condition,
     engine: Option<EngineFacts>,
     max_waiting: u32,
+    foreign: u32,
+    /// While it is ready: since when, and the share of [`EASE_IN`] that is left.
+    ready_since: Option<Instant>,
+    freshness: f64,
     completed: u64,
 }
 
@@ -66,26 +79,55 @@ impl Worker {
             spec,
             ledger: Ledger::default(),
             speed: SpeedLearner::default(),
+            breaker: Breaker::default(),
+            drained: false,
             reach,
             last_heard: now,
             silent: false,
             last_picked: None,
+
             turn,
             tickets: 0,
             rank: None,
             own_word: Condition::new(WorkerState::Starting, "it has not reported yet"),
             engine: None,
             max_waiting: 0,
+            foreign: 0,
+            ready_since: None,
+            freshness: 1.0,
             completed: 0,
         }
     }
 
-    /// Takes in a report, and returns the finished requests that are news.
-    pub fn hear<'r>(&mut self, report: &'r Report, now: Instant) -> &'r [FinishedRequest] {
-        let Some(finished) = self.ledger.apply(report) else { return &[] };
+    /// Takes in a report. Returns the finished requests that are news, and any fault that they prove.
+    pub fn hear<'r>(
+        &mut self,
+        report: &'r Report,
+        warmth: &mut Warmth,
+        total: &mut Tally,
+        now: Instant,
+    ) -> (&'r [FinishedRequest], Option<Fault>) {
+        let Self { spec, ledger, speed, breaker, completed, .. } = self;
+        let mut fault = None;
+        let finished = ledger.apply(report, total, |done, bet| {
+            fault = breaker.hear(done, now).or(fault.take());
+            if done.outcome != Outcome::Completed || *done.issuer == *TRIAL {
+                return;
+            }
+            *completed += 1;
+            let cached = warmth.settle(&spec.id, bet, &done.measure, speed.measured());
+            if let (Some(step), Some(learned)) = (speed.learn(&done.measure, cached, now), speed.measured()) {
+                fault = fault.take().or(breaker.time(step, done.measure.batch.into(), learned));
+            }
+        });
+        let Some(finished) = finished else { return (&[], None) };
         (self.last_heard, self.silent) = (now, false);
+        if self.own_word.is_ready() && !report.condition.is_ready() {
+            // Most likely its engine is restarting, and will have an empty cache.
+            warmth.forget(&self.spec.id);
+        }
         self.own_word = Condition::new(report.condition.state, excerpt(&report.condition.reason, 500));
-        self.max_waiting = report.max_waiting;
+        (self.max_waiting, self.foreign) = (report.max_waiting, report.foreign.min(MAX_OPEN));
         if self.engine != report.engine {
             self.engine = report.engine.as_ref().map(|engine| EngineFacts {
                 backend: excerpt(&engine.backend, 50),
@@ -93,25 +135,42 @@ impl Worker {
                 slots: engine.slots,
             });
         }
-        for done in finished.iter().filter(|done| done.outcome == Outcome::Completed) {
-            self.completed += 1;
-            self.speed.learn(&done.measure, now);
-        }
-        finished
+        self.age(now);
+        (finished, fault)
+    }
+
+    /// Follows the ease-in.
+    pub fn age(&mut self, now: Instant) {
+        self.ready_since = self.is_ready().then(|| self.ready_since.unwrap_or(now));
+        let ready_for = self.ready_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
+        self.freshness = EASE_IN.saturating_sub(ready_for).div_duration_f64(EASE_IN);
     }
 
     pub fn condition(&self) -> Condition {
         if self.silent {
             Condition::new(WorkerState::Unhealthy, "its sidecar has stopped reporting")
-        } else if self.reach.condition().is_ready() || self.own_word.state == WorkerState::Draining {
-            self.own_word.clone()
-        } else {
+        } else if self.drained {
+            Condition::new(WorkerState::Draining, "an operator has drained it; `usher drain --undo` brings it back")
+        } else if !self.reach.condition().is_ready() && self.own_word.state != WorkerState::Draining {
             self.reach.condition().clone()
+        } else if let Some(reason) = self.breaker.ejected().filter(|_| self.own_word.is_ready()) {
+            Condition::new(WorkerState::Unhealthy, reason)
+        } else {
+            self.own_word.clone()
         }
     }
 
+    /// Whether all is well as far as probes can tell.
+    pub fn is_up(&self) -> bool {
+        !self.silent && !self.drained && self.own_word.is_ready() && self.reach.condition().is_ready()
+    }
+
     pub fn is_ready(&self) -> bool {
-        !self.silent && self.own_word.is_ready() && self.reach.condition().is_ready()
+        self.is_up() && self.breaker.ejected().is_none()
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.freshness == 0.0
     }
 
     /// Whether it would run or hold one more request.
@@ -119,9 +178,16 @@ impl Worker {
         self.is_ready() && self.ledger.load().requests < self.slots().saturating_add(self.max_waiting).min(MAX_OPEN)
     }
 
-    pub fn forecast(&self, typical: Speed) -> Forecast {
-        let speed = self.speed.expected(typical);
-        Forecast { load: self.ledger.load(), slots: self.slots(), speed, price: self.spec.price }
+    pub fn forecast(&self, norms: &Norms) -> Forecast {
+        Forecast {
+            load: self.ledger.load(),
+            foreign: self.foreign,
+            handicap: self.freshness * norms.established_load,
+            slots: self.slots(),
+            speed: self.speed.expected(norms.speed),
+            price: self.spec.price,
+            failure_rate: self.breaker.failure_rate(),
+        }
     }
 
     pub fn status(&self) -> WorkerStatus {
@@ -135,13 +201,15 @@ impl Worker {
             price: self.spec.price,
             in_flight: load.requests,
             reserved: self.ledger.reserved(),
+            easing_in: self.is_ready() && !self.is_established(),
+            foreign: self.foreign,
             open_cost: load.prompt + load.output,
             completed: self.completed,
             tokens_per_second: self.speed.measured().map(|speed| speed.alone.recip()),
         }
     }
 
-    fn slots(&self) -> u32 {
+    pub fn slots(&self) -> u32 {
         self.engine.as_ref().and_then(|engine| engine.slots).unwrap_or(MAX_OPEN).max(1)
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Identity;
 use crate::{
-    dialect::{Dialect, Generation, StreamText, Tokens, ooba, tgi},
+    dialect::{Dialect, Generation, StreamText, Tokens, ooba, prompt, tgi},
     net::server::no_such_route,
     wire::{
         error::{ApiError, Cause},
@@ -89,10 +89,7 @@ impl Call {
             if dialect.streams_by_path() { path.ends_with("_stream") } else { body.peek("stream") == Some(true) };
         let prompt_bytes =
             dialect.echoes_prompt().then(|| body.peek::<String>("prompt")).flatten().map_or(0, |prompt| prompt.len());
-        let prompt = ["inputs", "prompt", "messages", "input", "text", "text_input", "prompts"]
-            .iter()
-            .find_map(|name| body.raw(name));
-        let prompt_estimate = Tokens::guess(prompt.map_or(0, Bytes::len));
+        let prompt_estimate = prompt::tokens(&body);
         let output_limit = dialect.output_limit(&body);
         Self {
             path,

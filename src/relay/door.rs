@@ -36,11 +36,14 @@ pub struct Grant {
     pub key: Arc<str>,
     pub issuer: Arc<str>,
     pub cost: u32,
+    /// The reply is held until its first output, so that the gateway can still try another worker.
+    pub proxied: bool,
 }
 
 impl From<&Claims> for Grant {
     fn from(claims: &Claims) -> Self {
-        Self { ticket: claims.jti, key: claims.sub.clone(), issuer: claims.iss.clone(), cost: claims.cost }
+        let Claims { jti: ticket, cost, proxied, .. } = *claims;
+        Self { ticket, key: claims.sub.clone(), issuer: claims.iss.clone(), cost, proxied }
     }
 }
 
@@ -70,7 +73,13 @@ impl Door {
             Some(Err(error)) => Err(body.err().unwrap_or_else(|| Cause::InvalidTicket.because(error.to_string()))),
             None if has_static_token => {
                 let (ticket, key) = (TicketId(rand::random()), STATIC_KEY.into());
-                Ok((Entrant { grant: Grant { ticket, key, issuer: "".into(), cost: DEFAULT_COST }, body }, None))
+                Ok((
+                    Entrant {
+                        grant: Grant { ticket, key, issuer: "".into(), cost: DEFAULT_COST, proxied: false },
+                        body,
+                    },
+                    None,
+                ))
             }
             None => Err(Cause::InvalidTicket.because(match (token, self.static_token) {
                 (None, _) => "there is no ticket; get one from /route/ and send its `signature` as a Bearer token",

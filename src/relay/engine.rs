@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::{
     config::EngineSettings,
-    dialect::{Backend, Dialect, StreamText},
+    dialect::{Backend, Dialect, Gauges, StreamText},
     net::{
         client::{CallError, call, read_start, succeed},
         upstream::Upstream,
@@ -118,6 +118,10 @@ impl Engine {
 
     pub async fn probe(&self, identity: &Identity) -> Result<(), ProbeError> {
         Ok(self.check(identity.health.clone().ok_or(ProbeError::NoHealthRoute)?).await.map(drop)?)
+    }
+
+    pub async fn gauges(&self) -> Option<Gauges> {
+        Gauges::read(&String::from_utf8_lossy(&self.check((Method::GET, "/metrics")).await.ok()?))
     }
 
     pub fn stream_text(&self) -> Option<StreamText> {

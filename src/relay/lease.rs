@@ -3,7 +3,7 @@
 //! The response body owns the lease, so finishing, failing and a client that hangs up all give the slot back.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -13,28 +13,35 @@ use super::{Relay, outcome_of};
 use crate::{
     dialect::Tokens,
     net::request::Caller,
-    pool::{Admission, Entry},
+    pool::{Admission, DEFAULT_PATIENCE, Ending, Entry, Stall},
     wire::{
         control::{Measure, Outcome},
         error::{ApiError, Cause},
+        excerpt,
         ids::TicketId,
     },
 };
 
 /// A ticket for a free slot can arrive just before that slot is given back, even where no queueing is allowed.
 const MIN_WAIT: Duration = Duration::from_secs(1);
+/// How often a silent engine is judged.
+const STALL_CHECK: Duration = Duration::from_millis(250);
+/// A prompt of this many tokens weighs enough that its end is worth a report.
+const LONG_PROMPT: u32 = 256;
 
 pub struct Lease {
     pub relay: Arc<Relay>,
     pub caller: Caller,
     /// `None` once it is settled.
     ticket: Option<TicketId>,
-    started: Instant,
     counts: Measure,
+    written: u32,
+    /// How long the engine has kept it waiting since its last output. Time spent waiting for the client is not in it.
+    silence: Duration,
 }
 
 impl Lease {
-    /// Waits for a slot, in order of arrival.
+    /// Waits for a slot. Keys take turns.
     pub async fn acquire(relay: &Arc<Relay>, entry: Entry, caller: Caller) -> Result<Self, ApiError> {
         let (waker, woken) = oneshot::channel();
         let (ticket, now) = (Some(entry.ticket), Instant::now());
@@ -43,46 +50,96 @@ impl Lease {
             let message = "this worker's slots and queue are full; ask /route/ for another";
             return Err(Cause::WorkerBusy.because(message).retry_after(MIN_WAIT));
         }
-        let mut lease = Self { relay: relay.clone(), caller, ticket, started: now, counts: Measure::default() };
+        let mut lease = Self {
+            relay: relay.clone(),
+            caller,
+            ticket,
+            counts: Measure::default(),
+            written: 0,
+            silence: Duration::ZERO,
+        };
         if admission == Admission::Waiting {
             let patience = relay.terms().max_queue_time.max(MIN_WAIT);
             if timeout(patience, woken).await.is_err() {
                 let message = format!("no slot came free within max_queue_time ({patience:?}); ask /route/ again");
                 return Err(lease.fail(Cause::NoRoom.because(message).retry_after(MIN_WAIT)));
             }
-            lease.started = Instant::now();
         }
         Ok(lease)
     }
 
-    pub fn note_first_output(&mut self) {
-        self.counts.first_output_us.get_or_insert_with(|| self.started.elapsed().as_micros() as u64);
+    /// Waits for the engine, unless it stalls.
+    pub async fn wait_for<T>(&mut self, engine: impl Future<Output = T>) -> Result<T, ApiError> {
+        let (mut engine, began) = (std::pin::pin!(engine), Instant::now());
+        let since = began.checked_sub(self.silence).unwrap_or(began);
+        loop {
+            if let Ok(answer) = timeout(STALL_CHECK, &mut engine).await {
+                self.silence = since.elapsed();
+                return Ok(answer);
+            }
+            let stall = match self.ticket {
+                Some(ticket) => {
+                    let state = &mut *self.relay.state.lock();
+                    state.journal.stall(ticket, since, state.terms.stall_timeout, Instant::now())
+                }
+                // Only the rest of an error's body is to come.
+                None => Some(since.elapsed()).filter(|&silence| silence > DEFAULT_PATIENCE).map(Stall::Request),
+            };
+            let (outcome, message) = match stall {
+                None => continue,
+                Some(Stall::Engine(silence)) => {
+                    (Outcome::Stalled, format!("the engine made no token for {silence:.1?}"))
+                }
+                Some(Stall::Request(silence)) => {
+                    (Outcome::Failed, format!("the engine gave this request nothing for {silence:.1?}"))
+                }
+            };
+            let error = Cause::WorkerStalled.because(format!("{message}; if it needs that long, raise stall_timeout"));
+            self.relay.probe_now.notify_one();
+            return Err(self.end_with(outcome, error));
+        }
+    }
+
+    /// Notes a frame of output, with which the reply has got to at least `tokens`.
+    pub fn note_output(&mut self, tokens: u32) {
+        (self.written, self.silence) = (tokens.max(self.written.saturating_add(1)), Duration::ZERO);
+        let Some(ticket) = self.ticket else { return };
+        let is_first = self.relay.state.lock().journal.progress(ticket, self.written, Instant::now());
+        if is_first && self.counts.prompt_tokens >= LONG_PROMPT {
+            self.relay.change(|_| ());
+        }
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.written > 0
     }
 
     pub fn note_counts(&mut self, prompt: Tokens, cached: Option<u32>, output: Tokens) {
         let counts = &mut self.counts;
-        if let Some(ticket) = self.ticket.filter(|_| output.count != counts.output_tokens) {
-            self.relay.output_seen.store(true, Ordering::Relaxed);
-            self.relay.state.lock().journal.progress(ticket, output.count);
-        }
         (counts.prompt_tokens, counts.prompt_estimated) = (prompt.count, prompt.estimated);
         (counts.output_tokens, counts.output_estimated) = (output.count, output.estimated);
-        counts.cached_tokens = cached.unwrap_or(0);
+        counts.cached_tokens = cached;
     }
 
     pub fn fail(&mut self, error: ApiError) -> ApiError {
-        let outcome = outcome_of(&error);
-        if outcome == Outcome::Failed {
+        self.end_with(outcome_of(error.cause), error)
+    }
+
+    fn end_with(&mut self, outcome: Outcome, error: ApiError) -> ApiError {
+        let is_to_blame = matches!(outcome, Outcome::Failed | Outcome::Stalled);
+        if is_to_blame {
             tracing::warn!(request_id = self.caller.request_id(), "{error}");
         }
-        self.settle(outcome);
+        self.settle(Ending { outcome, error: is_to_blame.then(|| excerpt(&error.message, 300).into()) });
         error
     }
 
     /// Gives the slot back. Only the first call counts.
-    pub fn settle(&mut self, outcome: Outcome) {
+    pub fn settle(&mut self, ending: impl Into<Ending>) {
         let Some(ticket) = self.ticket.take() else { return };
-        let measure = self.relay.change(|state| state.journal.finish(ticket, outcome, self.counts, Instant::now()));
+        let ending = ending.into();
+        let outcome = ending.outcome;
+        let measure = self.relay.change(|state| state.journal.finish(ticket, ending, self.counts, Instant::now()));
         let Measure { prompt_tokens, output_tokens, waited_us, ran_us, .. } = measure.unwrap_or_default();
         let (request_id, waited_ms, ran_ms) = (self.caller.request_id(), waited_us / 1000, ran_us / 1000);
         tracing::info!(request_id, %ticket, prompt_tokens, output_tokens, waited_ms, ran_ms, "{}", outcome.name());

@@ -6,11 +6,13 @@ mod call;
 mod door;
 mod engine;
 mod exchange;
+mod gauges;
 mod lease;
 mod monitor;
 mod pass;
 mod reporter;
 mod translate;
+mod trial;
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
@@ -30,10 +32,11 @@ pub use self::{
 };
 use crate::{
     config::EngineSettings,
+    dialect::EMBEDDINGS_PATH,
     net::request::Caller,
     pool::{Entry, Health, Journal},
     wire::{
-        control::{Outcome, Terms},
+        control::{Outcome, TRIAL, Terms},
         error::{ApiError, Cause},
         status::{Condition, WorkerState},
     },
@@ -45,8 +48,8 @@ pub struct Relay {
     state: Mutex<State>,
     /// Rung on every change that a report would show.
     changed: watch::Sender<()>,
-    /// Set by any output, so that an engine that is too busy for a probe is not taken for dead.
-    output_seen: AtomicBool,
+    /// A trial is running.
+    trying: AtomicBool,
     probe_now: Notify,
 }
 
@@ -56,6 +59,11 @@ struct State {
     identity: Option<Arc<Identity>>,
     terms: Terms,
     phase: Phase,
+    /// The most requests that ran since the engine's gauges were read, and those that the gauges had beyond that.
+    peak_running: u32,
+    foreign: u32,
+    /// Whether all requests so far were for embeddings. Such an engine may be unable to write.
+    only_embeds: Option<bool>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,35 +83,41 @@ impl Relay {
             identity: None,
             terms,
             phase: Phase::Serving,
+            peak_running: 0,
+            foreign: 0,
+            only_embeds: None,
         };
         Arc::new(Self {
             engine: Engine::new(http, settings),
             endpoint,
             state: Mutex::new(state),
             changed: watch::Sender::new(()),
-            output_seen: AtomicBool::new(false),
+            trying: AtomicBool::new(false),
             probe_now: Notify::new(),
         })
     }
 
     /// Runs a request that the door has let in. However it ends, its ticket appears in a report as finished.
     pub async fn forward(self: &Arc<Self>, entrant: Entrant, path: &str, caller: Caller) -> Result<Response, ApiError> {
-        let Entrant { grant, body } = entrant;
+        let Entrant { grant: Grant { ticket, key, issuer, cost, proxied }, body } = entrant;
+        let entry = Entry { ticket, key, issuer, prompt: 0, output: cost, bounded: false, streamed: false, proxied };
         let prepared = self.identity().and_then(|identity| {
             let call = Call::plan(&identity, &self.endpoint, path, body?)?;
             Ok((identity, call))
         });
         let (identity, call) = prepared.inspect_err(|error| {
-            self.change(|state| state.journal.turn_away(grant.ticket, grant.issuer.clone(), outcome_of(error)));
+            self.change(|state| state.journal.turn_away(entry.clone(), outcome_of(error.cause)));
         })?;
-        let Grant { ticket, key, issuer, cost } = grant;
-        let entry =
-            Entry { ticket, key, issuer, prompt: call.prompt_estimate, output: call.output_limit.unwrap_or(cost) };
+        if *entry.issuer != *TRIAL {
+            *self.state.lock().only_embeds.get_or_insert(true) &= path == EMBEDDINGS_PATH;
+        }
+        let (output, bounded) = (call.output_limit.unwrap_or(cost), call.output_limit.is_some());
+        let entry = Entry { prompt: call.prompt_estimate, output, bounded, streamed: call.stream, ..entry };
         let lease = Lease::acquire(self, entry, caller).await?;
         let exchange = Exchange::open(lease, &identity, &call).await?;
         match call.translation {
-            None => Ok(pass::respond(exchange)),
-            Some(translation) => translate::respond(exchange, translation).await,
+            None => pass::respond(exchange, proxied).await,
+            Some(translation) => translate::respond(exchange, translation, proxied).await,
         }
     }
 
@@ -162,6 +176,7 @@ impl Relay {
             // If the request has just left, its lease is about to give the slot back.
             let _ = waiter.send(());
         }
+        state.peak_running = state.peak_running.max(state.journal.running());
         drop(state);
         self.changed.send_replace(());
         result
@@ -177,10 +192,11 @@ impl State {
     }
 }
 
-fn outcome_of(error: &ApiError) -> Outcome {
-    match error.cause.status().as_u16() {
-        429 | 503 => Outcome::Refused,
-        400..500 => Outcome::Invalid,
+fn outcome_of(cause: Cause) -> Outcome {
+    match (cause, cause.status().as_u16()) {
+        (Cause::NoRoom | Cause::NoWorkers, _) | (_, 429) => Outcome::Refused,
+        // llama.cpp answers 501 to a request for what it was not started to do.
+        (_, 400..=499 | 501) => Outcome::Invalid,
         _ => Outcome::Failed,
     }
 }

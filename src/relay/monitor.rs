@@ -1,33 +1,36 @@
 //! Probes the engine for as long as the relay lives.
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until};
 
 use super::{Identity, Relay, engine::ProbeError};
+use crate::wire::control::Terms;
 
 /// The pause between probes while the verdict is in doubt or bad, so that a change is confirmed quickly.
 const EAGER_INTERVAL: Duration = Duration::from_millis(400);
 
 impl Relay {
     /// Never returns: drop it to stop.
-    pub async fn monitor(&self) {
+    pub async fn monitor(self: &Arc<Self>) {
+        tokio::join!(self.keep_probing(), self.follow_gauges());
+    }
+
+    async fn keep_probing(self: &Arc<Self>) {
         let mut trusted: Option<Arc<Identity>> = None;
         loop {
             let began = Instant::now();
-            self.output_seen.store(false, Ordering::Relaxed);
+            // An engine that is too busy for a probe is not dead.
+            let is_working = || self.state.lock().journal.last_output() > began.into_std();
             // After any failure the engine is identified anew, since it may come back with another model.
             let (was_ready, backend) = (self.is_healthy(), self.terms().backend);
             let result = match trusted.filter(|_| was_ready) {
                 Some(identity) => match self.engine.probe(&identity).await {
-                    Err(ProbeError::TimedOut) if self.output_seen.load(Ordering::Relaxed) => Ok(identity),
+                    Err(ProbeError::TimedOut) if is_working() => Ok(identity),
                     result => result.map(|()| identity),
                 },
                 None => match (self.engine.identify(Some(&self.endpoint), backend).await, self.identity()) {
-                    (Err(ProbeError::TimedOut), Ok(known)) if self.output_seen.load(Ordering::Relaxed) => Ok(known),
+                    (Err(ProbeError::TimedOut), Ok(known)) if is_working() => Ok(known),
                     (result, _) => result.map(Arc::new),
                 },
             };
@@ -36,7 +39,10 @@ impl Relay {
                 self.observe(result);
             }
 
-            let interval = self.terms().probe_interval;
+            let Terms { probe_interval: interval, stall_timeout, .. } = self.terms();
+            if self.state.lock().journal.needs_canary(stall_timeout, Instant::now().into_std()) {
+                self.start_trial();
+            }
             sleep_until(began + interval.min(EAGER_INTERVAL)).await;
             if trusted.is_some() && self.is_healthy() {
                 tokio::select! {
@@ -47,7 +53,7 @@ impl Relay {
         }
     }
 
-    fn is_healthy(&self) -> bool {
+    pub(super) fn is_healthy(&self) -> bool {
         self.state.lock().health.condition().is_ready()
     }
 

@@ -10,13 +10,8 @@ use tokio::{
 use super::Relay;
 use crate::{
     pool::Subscriber,
-    wire::control::{REPORT_INTERVAL, Report},
+    wire::control::{REPORT_INTERVAL, Report, report_gap},
 };
-
-/// Changes that come closer together than this share a report. The gap grows with the snapshot, which keeps a busy
-/// worker's reports to a fixed share of the gateway's time.
-const MIN_GAP: Duration = Duration::from_millis(5);
-const GAP_PER_OPEN_REQUEST: Duration = Duration::from_micros(200);
 
 pub struct Reporter {
     relay: Arc<Relay>,
@@ -30,28 +25,40 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(relay: Arc<Relay>) -> Self {
         let subscriber = relay.state.lock().journal.subscribe();
-        Self { changes: relay.changed.subscribe(), relay, subscriber, number: 0, last: Instant::now(), gap: MIN_GAP }
+        Self {
+            changes: relay.changed.subscribe(),
+            relay,
+            subscriber,
+            number: 0,
+            last: Instant::now(),
+            gap: report_gap(0),
+        }
     }
 
     pub fn report(&mut self) -> Report {
         self.changes.mark_unchanged();
         let state = self.relay.state.lock();
-        let (open, finished) = state.journal.snapshot(self.subscriber);
+        let (open, finished) = state.journal.snapshot(self.subscriber, Instant::now().into_std());
         self.number += 1;
         self.last = Instant::now();
-        self.gap = (MIN_GAP + GAP_PER_OPEN_REQUEST * open.len() as u32).min(REPORT_INTERVAL);
+        self.gap = report_gap(open.len());
         Report {
             number: self.number,
             condition: state.condition(),
             engine: state.identity.as_ref().map(|identity| identity.facts()),
             max_waiting: state.journal.max_waiting(),
+            foreign: state.foreign,
             open,
             finished,
         }
     }
 
-    pub fn acknowledge(&self, number: u64) {
-        self.relay.state.lock().journal.acknowledge(self.subscriber, number);
+    /// Takes in the gateway's answer to a report.
+    pub fn follow(&self, acknowledged: u64, wants_trial: bool) {
+        self.relay.state.lock().journal.acknowledge(self.subscriber, acknowledged);
+        if wants_trial {
+            self.relay.start_trial();
+        }
     }
 
     /// Returns once something has changed, or a second has passed since the last report.

@@ -5,7 +5,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures_util::stream::try_unfold;
+use futures_util::stream::{self, StreamExt, try_unfold};
 use http::{HeaderMap, StatusCode};
 
 use super::{
@@ -27,13 +27,18 @@ use crate::{
     },
 };
 
-pub async fn respond(mut exchange: Exchange, translation: Translation) -> Result<Response, ApiError> {
+/// With `hold`, a stream starts only once it has its first event.
+pub async fn respond(mut exchange: Exchange, translation: Translation, hold: bool) -> Result<Response, ApiError> {
     exchange.upstream = exchange.upstream.succeed().await.map_err(|error| exchange.lease.fail(refusal(error)))?;
     let writer = Writer::new(translation.lead, exchange.terms.max_event);
     let mut translator =
         Translator { exchange, writer, max_tokens: translation.max_tokens, at_end: false, done: false };
     if translation.stream {
-        return Ok((EVENT_STREAM_HEADERS, honest_body(try_unfold(translator, Translator::next), true)).into_response());
+        let first = if hold { translator.next().await? } else { None };
+        let rest = try_unfold(translator, |mut translator| async {
+            Ok(translator.next().await?.map(|event| (event, translator)))
+        });
+        return Ok((EVENT_STREAM_HEADERS, honest_body(stream::iter(first.map(Ok)).chain(rest), true)).into_response());
     }
     let ending = loop {
         if let (_, Some(ending)) = translator.next_piece().await? {
@@ -74,7 +79,7 @@ struct Translator {
 }
 
 impl Translator {
-    async fn next(mut self) -> Result<Option<(Bytes, Self)>, ApiError> {
+    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         if self.done {
             return self.exchange.read().await.map(|_| None);
         }
@@ -82,7 +87,7 @@ impl Translator {
             (frame, None) => self.writer.token_event(&frame),
             (frame, Some(ending)) => self.writer.last_event(&frame, ending),
         };
-        Ok(Some((event, self)))
+        Ok(Some(event))
     }
 
     /// The next frame with output, or the last one with how the reply ended.

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 pub struct Faults {
     /// Makes no tokens, but accepts requests and passes probes.
     pub hang: bool,
+    /// Makes every step this many times longer.
+    pub slowdown: Option<std::num::NonZeroU16>,
     /// Fails this many of the next probes.
     pub failing_probes: u32,
     pub probe_delay_ms: u32,

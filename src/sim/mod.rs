@@ -3,6 +3,7 @@
 //! It writes its replies by hand and not through `dialect`, so that a mistake there cannot cancel itself out.
 
 mod faults;
+pub mod fleet;
 mod model;
 mod replies;
 mod routes;
@@ -17,8 +18,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::model::{Job, Model, Output};
-pub use self::{faults::Faults, model::Hardware};
+use self::model::{Job, Model};
+pub use self::{
+    faults::Faults,
+    model::{Hardware, Output},
+};
 use crate::net::server::Listener;
 
 /// Requests beyond this, running and waiting together, are refused.
@@ -107,6 +111,7 @@ impl Engine {
                 clock = Instant::now();
                 continue;
             };
+            let step = step * faults.borrow().slowdown.map_or(1, |factor| factor.get().into());
             clock = if clock.elapsed() > MAX_CATCH_UP { Instant::now() } else { clock } + step;
             sleep_until(clock).await;
             tokio::task::consume_budget().await;

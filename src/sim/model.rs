@@ -1,24 +1,32 @@
 //! A batching GPU server as arithmetic. It has no clock: it says how long each step takes, and the caller waits.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::VecDeque,
     hash::{DefaultHasher, Hash, Hasher},
     time::Duration,
 };
 
+use hashlink::LinkedHashSet;
+
 /// Prompts are cached in blocks of this many tokens.
 pub const BLOCK_TOKENS: u32 = 16;
 
+/// What an engine is made of.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Hardware {
     /// Divides every time below.
     pub speed: f64,
+    /// Requests that run at once.
     pub slots: u32,
+    /// The fixed time of a step.
     pub step: Duration,
+    /// What each running request adds to it.
     pub per_request: Duration,
+    /// What each prompt token that it reads adds to it.
     pub per_prefill_token: Duration,
     /// The most prompt tokens that one step reads.
     pub prefill_chunk: u32,
+    /// The size of the prefix cache.
     pub cache_tokens: u32,
 }
 
@@ -59,9 +67,13 @@ impl Job {
 /// A job's new token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Output {
+    /// The job's id.
     pub job: u64,
+    /// Its tokens so far.
     pub written: u32,
+    /// The part of its prompt that was cached.
     pub cached_tokens: u32,
+    /// Whether that ends it.
     pub is_last: bool,
 }
 
@@ -143,27 +155,22 @@ impl Model {
 #[derive(Debug, Default)]
 struct Cache {
     capacity: usize,
-    last_use: HashMap<u64, u64>,
-    by_use: BTreeMap<u64, u64>,
-    uses: u64,
+    /// The least recently used comes first.
+    blocks: LinkedHashSet<u64>,
 }
 
 impl Cache {
     fn warm_blocks(&self, blocks: &[u64]) -> u32 {
-        blocks.iter().take_while(|block| self.last_use.contains_key(block)).count() as u32
+        blocks.iter().take_while(|block| self.blocks.contains(*block)).count() as u32
     }
 
     fn store(&mut self, blocks: &[u64]) {
         // Back to front, so that a prompt loses its end first: a block is of no use without those before it.
         for &block in blocks.iter().take(self.capacity).rev() {
-            self.uses += 1;
-            self.last_use.insert(block, self.uses).and_then(|earlier| self.by_use.remove(&earlier));
-            self.by_use.insert(self.uses, block);
+            self.blocks.insert(block);
         }
-        while self.last_use.len() > self.capacity
-            && let Some((_, block)) = self.by_use.pop_first()
-        {
-            self.last_use.remove(&block);
+        while self.blocks.len() > self.capacity {
+            self.blocks.pop_front();
         }
     }
 }

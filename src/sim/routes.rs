@@ -31,6 +31,7 @@ pub fn router(engine: Arc<Engine>) -> Router {
     let generate = |api, stream| post(move |State(engine): Shared, body| generate(engine, api, stream, body));
     let mut router = Router::new()
         .route("/health", get(health))
+        .route("/metrics", get(gauges))
         .route("/sim/stats", get(stats))
         .route("/sim/faults", post(set_faults));
     if engine.settings.serves_tgi {
@@ -74,6 +75,15 @@ async fn info(State(engine): Shared) -> Json<Value> {
 
 async fn models(State(engine): Shared) -> Json<Value> {
     Json(json!({"object": "list", "data": [{"id": engine.settings.model, "object": "model", "owned_by": "usher"}]}))
+}
+
+/// Under vLLM's names.
+async fn gauges(State(engine): Shared) -> String {
+    let state = engine.state.lock();
+    let (running, waiting, tokens) = (state.model.running(), state.model.waiting(), state.record.output_tokens);
+    format!(
+        "vllm:num_requests_running {running}\nvllm:num_requests_waiting {waiting}\nvllm:generation_tokens_total {tokens}\n"
+    )
 }
 
 async fn stats(State(engine): Shared) -> Json<Value> {

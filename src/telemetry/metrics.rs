@@ -22,28 +22,33 @@ const BUCKETS: [f64; 19] = [
     300.0,
 ];
 
-const COUNTERS: [(&str, &str); 4] = [
+const COUNTERS: [(&str, &str); 7] = [
     ("usher_route_requests_total", "Calls to /route/, by outcome."),
+    ("usher_proxy_requests_total", "Requests to the proxy, by outcome. Any answer of a worker counts as ok."),
+    ("usher_retries_total", "Attempts that the proxy made on another worker, or had no budget for."),
+    ("usher_cached_tokens_total", "The prompt tokens that engines said they had cached."),
     ("usher_requests_total", "Requests that reached a worker, by outcome."),
     ("usher_tokens_total", "Tokens that workers read (prompt) and wrote (completion)."),
     ("usher_estimated_tokens_total", "The part of usher_tokens_total for which the engine gave no count."),
 ];
-const HISTOGRAMS: [(&str, &str); 3] = [
+const HISTOGRAMS: [(&str, &str); 4] = [
+    ("usher_queue_wait_seconds", "Time that a request waited at the gateway for a worker or a refusal."),
     ("usher_route_duration_seconds", "Time to answer /route/, waiting for a slot included."),
     ("usher_time_to_first_token_seconds", "Time from a streamed request reaching its worker to its first output."),
     ("usher_request_duration_seconds", "Time from a completed request reaching its worker to its end."),
 ];
-const GAUGES: [(&str, &str); 6] = [
+const GAUGES: [(&str, &str); 7] = [
+    ("usher_worker_foreign_requests", "Requests that the worker's engine has from elsewhere."),
     ("usher_workers", "Workers, by state."),
-    ("usher_queue_depth", "Calls to /route/ that are waiting for a slot."),
+    ("usher_queue_depth", "Requests that are waiting at the gateway for a slot."),
     ("usher_price_per_hour", "The summed price of the endpoint's workers, in dollars."),
     ("usher_worker_in_flight", "Requests that are running, waiting or ticketed on the worker."),
     ("usher_worker_open_tokens", "The work that those requests have left."),
     ("usher_worker_tokens_per_second", "The learned output speed of a request that runs alone."),
 ];
 
-/// How `/route/` can refuse. Any other cause counts as the first.
-const ROUTE_REFUSALS: [Cause; 7] = [
+/// How a request can be refused. Any other cause counts as the first. Only the proxy has the last three.
+const REFUSALS: [Cause; 11] = [
     Cause::InvalidRequest,
     Cause::TooLarge,
     Cause::InvalidKey,
@@ -51,11 +56,15 @@ const ROUTE_REFUSALS: [Cause; 7] = [
     Cause::EndpointNotFound,
     Cause::NoWorkers,
     Cause::NoRoom,
+    Cause::OverLimit,
+    Cause::WorkerBusy,
+    Cause::WorkerFailed,
+    Cause::WorkerStalled,
 ];
 
 pub struct Metrics {
     recorder: PrometheusRecorder,
-    route_duration: Histogram,
+    pub route_duration: Histogram,
 }
 
 impl Metrics {
@@ -69,23 +78,33 @@ impl Metrics {
         Ok(Self { recorder, route_duration })
     }
 
-    pub fn route_counters(&self, endpoint: &str) -> RouteCounters {
-        let count = |outcome| {
-            let labels = [("endpoint", endpoint.to_owned()), ("outcome", outcome)];
-            with_local_recorder(&self.recorder, || counter!("usher_route_requests_total", &labels))
+    pub fn doors(&self, endpoint: &str) -> Doors {
+        let door = |name: &'static str, refusals: &[Cause]| {
+            let count = |outcome: &'static str| {
+                with_local_recorder(
+                    &self.recorder,
+                    || counter!(name, "endpoint" => endpoint.to_owned(), "outcome" => outcome),
+                )
+            };
+            Door { ok: count("ok"), refused: refusals.iter().map(|cause| count(cause.code())).collect() }
         };
-        RouteCounters {
-            ok: count("ok".into()),
-            refused: ROUTE_REFUSALS.map(|cause| count(cause.code().into())),
-            duration: self.route_duration.clone(),
+        Doors {
+            routed: door("usher_route_requests_total", &REFUSALS[..REFUSALS.len() - 3]),
+            proxied: door("usher_proxy_requests_total", &REFUSALS),
         }
     }
 
-    pub fn usage_counters(&self, endpoint: &str) -> UsageCounters {
+    pub fn endpoint_counters(&self, endpoint: &str) -> EndpointCounters {
+        let doors = self.doors(endpoint);
         let endpoint = || endpoint.to_owned();
         with_local_recorder(&self.recorder, || {
             let tokens = |name| ["prompt", "completion"].map(|k| counter!(name, "endpoint" => endpoint(), "kind" => k));
-            UsageCounters {
+            EndpointCounters {
+                doors,
+                retries: ["over_budget", "made"]
+                    .map(|o| counter!("usher_retries_total", "endpoint" => endpoint(), "outcome" => o)),
+                queue_wait: histogram!("usher_queue_wait_seconds", "endpoint" => endpoint()),
+                cached: counter!("usher_cached_tokens_total", "endpoint" => endpoint()),
                 requests: Outcome::ALL
                     .map(|o| (o, counter!("usher_requests_total", "endpoint" => endpoint(), "outcome" => o.name()))),
                 tokens: tokens("usher_tokens_total"),
@@ -105,6 +124,7 @@ impl Metrics {
         let gauges = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&gauges, || {
             GAUGES.iter().for_each(|&(name, help)| metrics::describe_gauge!(name, help));
+            metrics::describe_counter!("usher_ejections_total", "Times that real traffic took a worker out.");
             endpoints.iter().for_each(set_gauges);
         });
         self.recorder.handle().render() + &gauges.handle().render()
@@ -115,6 +135,7 @@ fn set_gauges(endpoint: &EndpointStatus) {
     let name = || endpoint.name.clone();
     gauge!("usher_queue_depth", "endpoint" => name()).set(endpoint.queue_depth as f64);
     gauge!("usher_price_per_hour", "endpoint" => name()).set(endpoint.price_per_hour);
+    counter!("usher_ejections_total", "endpoint" => name()).absolute(endpoint.ejections);
     for state in WorkerState::ALL {
         let count = endpoint.workers.iter().filter(|worker| worker.condition.state == state).count();
         gauge!("usher_workers", "endpoint" => name(), "state" => state.name()).set(count as f64);
@@ -123,27 +144,39 @@ fn set_gauges(endpoint: &EndpointStatus) {
         let labels = [("endpoint", name()), ("worker", worker.id.to_string())];
         gauge!("usher_worker_in_flight", &labels).set(worker.in_flight);
         gauge!("usher_worker_open_tokens", &labels).set(worker.open_cost as f64);
+        if worker.foreign > 0 {
+            gauge!("usher_worker_foreign_requests", &labels).set(worker.foreign);
+        }
         if let Some(speed) = worker.tokens_per_second {
             gauge!("usher_worker_tokens_per_second", &labels).set(speed);
         }
     }
 }
 
-pub struct RouteCounters {
-    ok: Counter,
-    refused: [Counter; ROUTE_REFUSALS.len()],
-    duration: Histogram,
+/// Requests by the way that they came in.
+pub struct Doors {
+    pub routed: Door,
+    pub proxied: Door,
 }
 
-impl RouteCounters {
-    pub fn record(&self, refusal: Option<Cause>, took: Duration) {
-        let index = |cause| ROUTE_REFUSALS.iter().position(|&known| known == cause).unwrap_or(0);
+pub struct Door {
+    ok: Counter,
+    /// In the order of [`REFUSALS`].
+    refused: Vec<Counter>,
+}
+
+impl Door {
+    pub fn record(&self, refusal: Option<Cause>) {
+        let index = |cause| REFUSALS.iter().take(self.refused.len()).position(|&known| known == cause).unwrap_or(0);
         refusal.map_or(&self.ok, |cause| &self.refused[index(cause)]).increment(1);
-        self.duration.record(took);
     }
 }
 
-pub struct UsageCounters {
+pub struct EndpointCounters {
+    pub doors: Doors,
+    retries: [Counter; 2],
+    queue_wait: Histogram,
+    cached: Counter,
     requests: [(Outcome, Counter); Outcome::ALL.len()],
     /// Prompt, then completion.
     tokens: [Counter; 2],
@@ -152,8 +185,17 @@ pub struct UsageCounters {
     duration: Histogram,
 }
 
-impl UsageCounters {
-    pub fn record(&self, FinishedRequest { outcome, measure, .. }: &FinishedRequest) {
+impl EndpointCounters {
+    pub fn queued(&self, waited: Duration) {
+        self.queue_wait.record(waited);
+    }
+
+    pub fn retry(&self, made: bool) {
+        self.retries[usize::from(made)].increment(1);
+    }
+
+    pub fn finished(&self, FinishedRequest { outcome, measure, .. }: &FinishedRequest) {
+        self.cached.increment(measure.cached_tokens.unwrap_or(0).into());
         self.requests.iter().filter(|(known, _)| known == outcome).for_each(|(_, counter)| counter.increment(1));
         let counts =
             [(measure.prompt_tokens, measure.prompt_estimated), (measure.output_tokens, measure.output_estimated)];

@@ -44,6 +44,9 @@ pub struct Claims {
     /// The worker's dollars per hour, unless it has no price or the endpoint hides it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub price: Option<f64>,
+    /// The gateway spends this ticket itself, for a client of its proxy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub proxied: bool,
 }
 
 impl Claims {

@@ -135,7 +135,7 @@ mod tests {
 
     fn claims(id: u128, exp: u64) -> Claims {
         let (aud, iss, sub, endpoint) = ("w1".into(), "gateway".into(), "app".into(), "llama".into());
-        Claims { aud, iss, sub, jti: TicketId(id), iat: 100, exp, endpoint, cost: 256, price: None }
+        Claims { aud, iss, sub, jti: TicketId(id), iat: 100, exp, endpoint, cost: 256, price: None, proxied: false }
     }
 
     fn pair() -> (Signer, TicketVerifier) {

@@ -20,6 +20,14 @@ pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// The most requests that one worker holds, even with unbounded slots. It keeps a report under [`MAX_REPORT`].
 pub const MAX_OPEN: u32 = 65_536;
 pub const MAX_REPORT: usize = 16 << 20;
+/// The `issuer` and key of a worker's own one-token requests. No gateway and no key can have this name.
+pub const TRIAL: &str = "(trial)";
+
+/// Changes that come closer together than this share a report. The gap grows with the snapshot, which keeps a busy
+/// worker's reports to a fixed share of the gateway's time.
+pub fn report_gap(open_requests: usize) -> Duration {
+    Duration::from_micros(5000 + 200 * open_requests as u64).min(REPORT_INTERVAL)
+}
 
 pub fn report_path(worker: &str) -> String {
     format!("/workers/{worker}/report")
@@ -65,7 +73,8 @@ pub struct Welcome {
 pub struct Terms {
     pub ticket_ttl: Duration,
     pub max_queue_time: Duration,
-    pub stall_timeout: Duration,
+    /// `None` leaves it to what the worker has learned of its speed.
+    pub stall_timeout: Option<Duration>,
     pub probe_interval: Duration,
     pub max_body: usize,
     pub max_event: usize,
@@ -79,19 +88,12 @@ fn known_backend<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Op
     Ok(Option::<String>::deserialize(deserializer)?.and_then(|name| name.parse().ok()))
 }
 
-impl Terms {
-    /// How long an engine may be silent. On a plain request, that silence is the whole generation.
-    pub fn patience(&self, streamed: bool) -> Duration {
-        if streamed { self.stall_timeout } else { self.stall_timeout.max(Duration::from_secs(3600)) }
-    }
-}
-
 impl Default for Terms {
     fn default() -> Self {
         Self {
             ticket_ttl: Duration::from_secs(60),
             max_queue_time: Duration::from_secs(30),
-            stall_timeout: Duration::from_secs(600),
+            stall_timeout: None,
             probe_interval: Duration::from_secs(1),
             max_body: 32 << 20,
             max_event: 8 << 20,
@@ -115,6 +117,9 @@ pub struct Report {
     pub engine: Option<EngineFacts>,
     /// How many requests the worker holds beyond its slots.
     pub max_waiting: u32,
+    /// Requests that the engine's own gauges show, and that did not come through this worker.
+    #[serde(default)]
+    pub foreign: u32,
     pub open: Vec<OpenRequest>,
     /// Every finished request that this gateway has not acknowledged, oldest first.
     pub finished: Vec<FinishedRequest>,
@@ -127,6 +132,9 @@ pub struct OpenRequest {
     pub key: Arc<str>,
     pub prompt_left: u32,
     pub output_left: u32,
+    /// It came through a gateway's proxy, not on a client's ticket.
+    #[serde(default)]
+    pub proxied: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -134,10 +142,14 @@ pub struct FinishedRequest {
     /// Counts the worker's finished requests, from 1.
     pub number: u64,
     pub ticket: TicketId,
+    pub key: Arc<str>,
     /// The gateway that records this request's usage.
     pub issuer: Arc<str>,
     pub outcome: Outcome,
     pub measure: Measure,
+    /// What went wrong, if the worker is to blame.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<Arc<str>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,12 +162,15 @@ pub enum Outcome {
     Invalid,
     /// The worker had no room.
     Refused,
+    /// The engine has stopped making tokens, for this request and all others.
+    Stalled,
     #[serde(other)]
     Failed,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 5] = [Self::Completed, Self::Cancelled, Self::Invalid, Self::Refused, Self::Failed];
+    pub const ALL: [Self; 6] =
+        [Self::Completed, Self::Cancelled, Self::Invalid, Self::Refused, Self::Stalled, Self::Failed];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -163,6 +178,7 @@ impl Outcome {
             Self::Cancelled => "cancelled",
             Self::Invalid => "invalid",
             Self::Refused => "refused",
+            Self::Stalled => "stalled",
             Self::Failed => "failed",
         }
     }
@@ -173,7 +189,8 @@ impl Outcome {
 #[serde(default)]
 pub struct Measure {
     pub prompt_tokens: u32,
-    pub cached_tokens: u32,
+    /// `None` if the engine did not say.
+    pub cached_tokens: Option<u32>,
     pub output_tokens: u32,
     /// The engine did not give this count.
     pub prompt_estimated: bool,
@@ -188,6 +205,11 @@ pub struct Measure {
     pub ran_us: u64,
     /// The mean number of requests that ran meanwhile, this one included.
     pub batch: f32,
+    /// No other prompt was being read while this one was, so `first_output_us` is all its own.
+    pub read_alone: bool,
+    /// The tokens that came while no prompt was being read, and the microseconds that they took.
+    pub quiet_tokens: u32,
+    pub quiet_us: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -199,4 +221,7 @@ pub struct Receipt {
     pub condition: Condition,
     /// Tickets that are on their way to the worker. A draining sidecar waits for them.
     pub reserved: u32,
+    /// The worker has been ejected, and may now prove itself with a one-token request.
+    #[serde(default)]
+    pub wants_trial: bool,
 }

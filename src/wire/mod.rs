@@ -3,9 +3,11 @@
 pub mod base_url;
 pub mod choice;
 pub mod control;
+pub mod decision;
 pub mod error;
 pub mod ids;
 pub mod object;
+pub mod prefix;
 pub mod route;
 pub mod secret;
 pub mod status;

@@ -1,6 +1,6 @@
 //! A JSON object whose top-level fields can be read and edited while the rest stays byte for byte.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use bytes::Bytes;
 use serde::{
@@ -15,12 +15,15 @@ const MAX_NESTING: usize = 128;
 /// Each field costs some 60 bytes here, so a body of tiny fields would otherwise grow tenfold.
 const MAX_FIELDS: usize = 1024;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Object {
     fields: Vec<(String, Bytes)>,
-    /// The bytes as they came, until the first edit.
-    untouched: Option<Bytes>,
+    /// The bytes as they came, and what has been set in them. `None` once a field is removed.
+    original: Option<(Bytes, Vec<Patch>)>,
 }
+
+/// A range of the original, and what stands there now.
+type Patch = (Range<usize>, Vec<u8>);
 
 impl Object {
     pub fn parse(body: Bytes) -> Result<Self, ApiError> {
@@ -34,7 +37,7 @@ impl Object {
         let RawFields(raw) = serde_json::from_slice(&body)
             .map_err(|error| Cause::InvalidRequest.because(format!("the body is not valid JSON: {error}")))?;
         let fields = raw.into_iter().map(|(name, value)| (name, body.slice_ref(value.get().as_bytes()))).collect();
-        Ok(Self { fields, untouched: Some(body) })
+        Ok(Self { fields, original: Some((body, Vec::new())) })
     }
 
     /// A field's JSON text. `null` counts as absent, and of a repeated name the last wins, as in the engines.
@@ -68,21 +71,39 @@ impl Object {
 
     pub fn remove(&mut self, name: &str) {
         if self.fields.extract_if(.., |(field, _)| field == name).count() > 0 {
-            self.untouched = None;
+            self.original = None;
         }
     }
 
     pub fn set(&mut self, name: &str, value: impl Into<serde_json::Value>) {
-        let value = to_json(&value.into());
-        if self.raw(name).is_none_or(|old| *old != value) {
-            self.remove(name);
-            self.fields.push((name.into(), value.into()));
-            self.untouched = None;
+        self.set_raw(name, to_json(&value.into()).into());
+    }
+
+    /// Sets a field to this JSON text. No other byte of the object changes.
+    pub fn set_raw(&mut self, name: &str, value: Bytes) {
+        let lead = if self.fields.is_empty() { "" } else { "," };
+        let old = self.fields.iter_mut().rfind(|(field, _)| field == name).map(|(_, old)| old);
+        if old.as_deref() == Some(&value) {
+            return;
+        }
+        self.original = self.original.take().and_then(|(bytes, mut patches)| {
+            patches.push(match &old {
+                Some(old) => (place_in(&bytes, old)?, value.to_vec()),
+                None => {
+                    let end = bytes.trim_ascii_end().len() - 1;
+                    (end..end, [lead.as_bytes(), &to_json(&name), b":", &value].concat())
+                }
+            });
+            Some((bytes, patches))
+        });
+        match old {
+            Some(old) => *old = value,
+            None => self.fields.push((name.into(), value)),
         }
     }
 
     pub fn into_bytes(self) -> Bytes {
-        self.untouched.unwrap_or_else(|| {
+        self.original.map(|(bytes, patches)| patch(bytes, patches)).unwrap_or_else(|| {
             let size: usize = self.fields.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
             let mut json = Vec::with_capacity(size + 2);
             json.push(b'{');
@@ -96,6 +117,26 @@ impl Object {
             json.into()
         })
     }
+}
+
+/// Where a slice lies in the bytes that it was cut from. `None` for a value that was set since.
+fn place_in(whole: &[u8], part: &[u8]) -> Option<Range<usize>> {
+    let start = part.as_ptr().addr().checked_sub(whole.as_ptr().addr()).filter(|&start| start < whole.len())?;
+    Some(start..start + part.len())
+}
+
+fn patch(original: Bytes, mut patches: Vec<Patch>) -> Bytes {
+    if patches.is_empty() {
+        return original;
+    }
+    patches.sort_by_key(|(range, _)| range.start);
+    let (mut pieces, mut copied) = (Vec::new(), 0);
+    for (range, new) in &patches {
+        pieces.extend([&original[copied..range.start], new]);
+        copied = range.end;
+    }
+    pieces.push(&original[copied..]);
+    pieces.concat().into()
 }
 
 /// Serialises one of usher's own types. That fails only for maps whose keys are not text, and it has none.
@@ -185,6 +226,19 @@ mod tests {
     }
 
     #[test]
+    fn setting_a_field_changes_no_other_byte() {
+        let mut object = parse("{ \"model\" : \"a\",\r\n \"\\u0062\":[ 1e3 ] }\n").unwrap();
+        object.set("stream", true);
+        object.set("model", "longer");
+        assert_eq!(
+            object.clone().into_bytes(),
+            "{ \"model\" : \"longer\",\r\n \"\\u0062\":[ 1e3 ] ,\"stream\":true}\n"
+        );
+        object.set("model", "again");
+        assert_eq!(object.into_bytes(), r#"{"model":"again","b":[ 1e3 ],"stream":true}"#);
+    }
+
+    #[test]
     fn a_byte_order_mark_is_dropped() {
         assert_eq!(parse("\u{feff}{\"a\":1}").unwrap().into_bytes(), r#"{"a":1}"#);
     }
@@ -206,7 +260,7 @@ mod tests {
             name in "(?s).{0,4}",
         ) {
             let mut object = parse(&json!(map).to_string()).unwrap();
-            if let Some((first, _)) = map.pop_first() {
+            if let Some((first, _)) = (map.len() % 2 == 1).then(|| map.pop_first()).flatten() {
                 object.remove(&first);
             }
             object.set(&name, json!([name]));

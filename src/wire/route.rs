@@ -1,6 +1,6 @@
 //! `POST /route/`: the question and the answer.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,15 @@ pub struct RouteRequest {
     pub endpoint: String,
     pub api_key: Option<String>,
     pub cost: u32,
+    pub prefix: Option<String>,
+    pub urgency: Urgency,
+}
+
+/// What a request asks of the queue. It can only ask for less than its key and its endpoint allow.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Urgency {
+    pub priority: Option<i8>,
+    pub max_wait: Option<Duration>,
 }
 
 impl RouteRequest {
@@ -30,7 +39,13 @@ impl RouteRequest {
             Some(cost) if (0.0..=MAX_COST).contains(&cost) => cost.ceil() as u32,
             Some(_) => return Err(invalid("`cost` must be between 0 and the limit of 1000000000")),
         };
-        Ok(Self { endpoint, api_key: body.get("api_key", "a string")?, cost })
+        let max_wait = body.get::<f64>("max_wait", "a number of seconds")?.map(Duration::try_from_secs_f64).transpose();
+        let urgency = Urgency {
+            priority: body.get("priority", "a whole number from -100 to 100")?,
+            max_wait: max_wait.map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?,
+        };
+        let prefix = body.get::<String>("prefix", "a string")?.filter(|name| !name.is_empty());
+        Ok(Self { endpoint, api_key: body.get("api_key", "a string")?, cost, prefix, urgency })
     }
 }
 

@@ -6,6 +6,10 @@ use super::{base_url::BaseUrl, ids::WorkerId};
 
 pub const STATUS_PATH: &str = "/api/status";
 
+pub fn drain_path(worker: &str) -> String {
+    format!("/api/workers/{worker}/drain")
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum WorkerState {
@@ -70,6 +74,8 @@ pub struct EndpointStatus {
     pub policy: String,
     pub queue_depth: usize,
     pub price_per_hour: f64,
+    /// How often real traffic has taken a worker out, since the gateway started.
+    pub ejections: u64,
     pub workers: Vec<WorkerStatus>,
 }
 
@@ -87,6 +93,10 @@ pub struct WorkerStatus {
     pub in_flight: u32,
     /// Tickets that the worker has not seen yet.
     pub reserved: u32,
+    /// Requests that its engine has from elsewhere.
+    pub foreign: u32,
+    /// It has just become ready, and gets less than its share while the others are busy.
+    pub easing_in: bool,
     /// The tokens that those requests have left.
     pub open_cost: u64,
     pub completed: u64,

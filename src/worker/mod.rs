@@ -18,8 +18,8 @@ use tokio_util::sync::CancellationToken;
 pub use self::supervisor::{EngineCommand, TETHER, tether};
 use self::uplink::{Link, Uplink};
 use crate::{
-    config::EngineSettings,
-    net::{client::client, server::Listener},
+    config::{EngineSettings, Origin},
+    net::{client::client, cors, server::Listener},
     relay::{Door, Phase, Relay},
     ticket::{ForwardClock, KeySet, TicketVerifier},
     wire::{base_url::BaseUrl, control::Terms, ids::WorkerId, secret::Secret},
@@ -40,6 +40,7 @@ pub struct Settings {
     pub relay: bool,
     pub price: f64,
     pub static_token: Option<Secret>,
+    pub cors_origins: Vec<Origin>,
     pub drain_timeout: Duration,
     pub engine: EngineSettings,
     pub command: Option<EngineCommand>,
@@ -95,7 +96,8 @@ impl Sidecar {
     async fn serve(self: &Arc<Self>, listener: Listener, stop: &CancellationToken) -> anyhow::Result<()> {
         let close = CancellationToken::new();
         let _close_on_any_return = close.drop_guard_ref();
-        let server = tokio::spawn(listener.serve(routes::router(self.clone()), close.clone()));
+        let router = cors::allow(&self.settings.cors_origins, routes::router(self.clone()));
+        let server = tokio::spawn(listener.serve(router, close.clone()));
         let mut uplinks: Vec<_> = (0..self.settings.gateways.len()).map(|index| Uplink::new(self, index)).collect();
         tokio::select! {
             refused = try_join_all(uplinks.iter_mut().map(Uplink::keep_up)) => drop(refused?),

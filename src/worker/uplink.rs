@@ -111,7 +111,7 @@ impl<'a> Uplink<'a> {
         let Some(welcome) = &self.welcome else { return Ok(()) };
         let receipt = self.send(welcome, report).await?;
 
-        self.reporter.acknowledge(receipt.acknowledged);
+        self.reporter.follow(receipt.acknowledged, receipt.wants_trial);
         self.follow_clock(receipt.now_ms);
         let standing = Some((receipt.condition.state, receipt.reserved));
         self.sidecar.links.send_modify(|links| links[self.index].standing = standing);
@@ -120,7 +120,9 @@ impl<'a> Uplink<'a> {
                 tracing::info!(gateway = %self.gateway, "in the pool and ready")
             }
             // The monitor has logged what is wrong with the engine. This is for what only the gateway can see.
-            WorkerState::Unhealthy if receipt.condition != engine_condition => self.warn(receipt.condition.reason),
+            WorkerState::Unhealthy | WorkerState::Draining if receipt.condition != engine_condition => {
+                self.warn(receipt.condition.reason)
+            }
             _ => {}
         }
         Ok(())

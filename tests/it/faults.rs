@@ -46,6 +46,7 @@ async fn callers_that_leave_leak_no_load() {
     engines.push(Engine::start(ROOMY).await);
     sidecars.push(Sidecar::start(&gateway.url, &engines[2].url, ""));
     gateway.until_ready(3).await;
+    gateway.until("easing_in", &[false; 3]).await;
     let _held = hold(&gateway, 30, 1).await;
     let open = until_open(&engines, 30).await;
     assert!(open.iter().all(|count| count.abs_diff(10) <= 1), "{open:?}");

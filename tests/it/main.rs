@@ -4,6 +4,7 @@
 mod commands;
 mod faults;
 mod load;
+mod proxy;
 mod route;
 mod sidecar;
 mod support;

@@ -114,7 +114,7 @@ async fn work_that_could_not_start_in_time_is_told_when_to_come_back() {
     let (gateway, _) = Way::Bare.to(&engine.url, "max_queue_time = '100ms'\nticket_hold = '1m'").await;
     gateway.ticket().await;
     let reply = gateway.ask().send().await.unwrap();
-    assert_eq!((reply.status().as_u16(), reply.headers()["retry-after"].to_str().unwrap()), (503, "6"));
+    assert_eq!((reply.status().as_u16(), reply.headers()["retry-after"].to_str().unwrap()), (503, "7"));
 }
 
 #[tokio::test]

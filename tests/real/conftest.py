@@ -111,16 +111,20 @@ def load(tmp_path):
     return run
 
 
-@pytest.fixture(scope="session")
-def llamas(tmp_path_factory):
-    """The URLs of two llama.cpp servers that run SmolLM2."""
+def start_llama(servers, *more):
+    """The URL of a new llama.cpp server that runs SmolLM2."""
     command = [needed_file("LLAMA_SERVER"), "-m", needed_file("SMOLLM2_GGUF"), "-a", "smollm2", "--host", "127.0.0.1"]
     flags = "--offline --no-ui -t 1 -c 8192 -np 4 --metrics --cache-ram 0".split()
-    servers, urls = Processes(tmp_path_factory.mktemp("llama")), [f"http://{free_address()}" for _ in range(2)]
+    url = f"http://{free_address()}"
+    servers.start(*command, "--port", url.rsplit(":", 1)[1], *flags, *more)
+    eventually(lambda: requests.get(f"{url}/health").ok)
+    return url
+
+
+@pytest.fixture(scope="session")
+def llamas(tmp_path_factory):
+    servers = Processes(tmp_path_factory.mktemp("llama"))
     try:
-        for url in urls:
-            servers.start(*command, "--port", url.rsplit(":", 1)[1], *flags)
-        eventually(lambda: all(requests.get(f"{url}/health").ok for url in urls))
-        yield urls
+        yield [start_llama(servers) for _ in range(2)]
     finally:
         servers.stop()

@@ -39,6 +39,7 @@ impl Mock {
         };
         let router = Router::new()
             .route("/health", get(async || "ok"))
+            .route("/metrics", get(async || ""))
             .route("/v1/models", get(async || Json(json!({"data": [{"id": "engine-model", "owned_by": "vllm"}]}))))
             .fallback(infer)
             .layer(DefaultBodyLimit::disable());

@@ -1,0 +1,127 @@
+//! Who is calling, what they may use, and whether they are within their limits.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Gateway, endpoint::Endpoint};
+use crate::{
+    config::{Key, KeyLimits},
+    pool::{Demand, Excess, Holdings, Quota},
+    wire::{
+        choice::suggest,
+        error::{ApiError, Cause},
+        excerpt,
+        ids::TicketId,
+        secret::Digest,
+    },
+};
+
+/// A client may see a request end just before the gateway does, so a refusal for too many at once waits this long.
+const GRACE: Duration = Duration::from_millis(100);
+
+pub struct Accounts {
+    keys: HashMap<Digest, Key>,
+    /// By name, for the keys that have limits.
+    quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
+}
+
+/// Counts one request against its key for as long as it lives.
+pub struct Pass {
+    quota: Option<Arc<Mutex<Quota>>>,
+    proxied: bool,
+    /// Until the request has a worker, whose report will settle its tokens.
+    unspent: Option<TicketId>,
+}
+
+impl Accounts {
+    pub fn new(keys: &[Key]) -> Self {
+        let limited = keys.iter().filter(|key| key.limits != KeyLimits::default());
+        let quota = |key: &Key| Arc::new(Mutex::new(Quota::new(key.limits, Instant::now())));
+        Self {
+            quotas: limited.map(|key| (key.name.clone(), quota(key))).collect(),
+            keys: keys.iter().map(|key| (key.digest, key.clone())).collect(),
+        }
+    }
+
+    pub fn authenticate(&self, secret: Option<&str>) -> Result<&Key, ApiError> {
+        let missing = || Cause::InvalidKey.because("there is no API key; send it as a Bearer token");
+        let key = self.keys.get(&Digest::of(secret.ok_or_else(missing)?));
+        key.ok_or_else(|| Cause::InvalidKey.because("the API key is not one of this gateway's"))
+    }
+
+    pub fn settle(&self, key: &str, ticket: TicketId, tokens: u64) {
+        if let Some(quota) = self.quotas.get(key) {
+            quota.lock().correct(ticket, tokens, Instant::now());
+        }
+    }
+}
+
+impl Gateway {
+    /// The endpoints and further model names that a key may ask for.
+    pub(super) fn names_for(&self, key: &Key) -> Vec<&str> {
+        let usable = self.by_model.iter().filter(|(_, endpoint)| key.may_use(&endpoint.name));
+        usable.map(|(name, _)| &**name).collect()
+    }
+
+    pub(super) fn endpoint_for(&self, name: &str, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
+        let Some(endpoint) = self.by_model.get(name) else {
+            let usable = self.names_for(key);
+            let hint = if usable.is_empty() { "this key may use none".into() } else { suggest(name, &usable) };
+            return Err(
+                Cause::EndpointNotFound.because(format!("there is no endpoint `{}`; {hint}", excerpt(name, 60)))
+            );
+        };
+        if !key.may_use(&endpoint.name) {
+            let message = format!("key `{}` may not use `{name}`; add its endpoint to the key's `endpoints`", key.name);
+            return Err(Cause::KeyNotAllowed.because(message));
+        }
+        Ok(endpoint)
+    }
+
+    pub(super) async fn admit(&self, demand: &Demand) -> Result<Pass, ApiError> {
+        self.check_serving()?;
+        let (Demand { key, ticket, .. }, proxied) = (demand, demand.body.is_some());
+        let quota = self.accounts.quotas.get(key).cloned();
+        while let Some(quota) = &quota {
+            let (out, now) = (self.tickets_of(key), Instant::now());
+            let entered = quota.lock().enter(*ticket, demand.prompt.saturating_add(demand.cost), proxied, out, now);
+            match entered {
+                Ok(()) => break,
+                Err(Excess { retry_after: None, .. }) if now < demand.arrived + GRACE => {
+                    tokio::time::sleep(GRACE / 10).await
+                }
+                Err(Excess { limit, value, retry_after }) => {
+                    let message = format!("key `{key}` is at its {limit} of {value}; try again later, or raise it");
+                    return Err(Cause::OverLimit.because(message).retry_after(retry_after.unwrap_or(GRACE)));
+                }
+            }
+        }
+        Ok(Pass { quota, proxied, unspent: Some(*ticket) })
+    }
+
+    fn tickets_of(&self, key: &str) -> Holdings {
+        self.endpoints
+            .values()
+            .map(|endpoint| endpoint.read_pool(|pool, _| pool.holdings(key)))
+            .fold(Holdings::default(), Holdings::plus)
+    }
+}
+
+impl Pass {
+    pub fn spend(&mut self) {
+        self.unspent = None;
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        let Some(mut quota) = self.quota.as_deref().map(Mutex::lock) else { return };
+        quota.leave(self.proxied);
+        self.unspent.inspect(|&ticket| quota.correct(ticket, 0, Instant::now()));
+    }
+}

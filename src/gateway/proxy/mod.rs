@@ -1,0 +1,159 @@
+//! The front door: OpenAI's, Anthropic's and TGI's routes, on one URL. The gateway gets the ticket and spends it.
+
+mod attempts;
+mod models;
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Router,
+    body::Body,
+    extract::{Request, State},
+    response::Response,
+    routing::{get, post},
+};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{HeaderMap, request::Parts};
+
+use super::{Gateway, endpoint::Endpoint};
+use crate::{
+    config::{Key, values},
+    dialect::{EMBEDDINGS_PATH, prompt, tgi},
+    net::request::{Caller, bearer, discard_body, read_body},
+    pool::Demand,
+    wire::{
+        error::{ApiError, Cause},
+        object::Object,
+        prefix::Prefix,
+        route::{DEFAULT_COST, Urgency},
+    },
+};
+
+const CHAT_PATH: &str = "/v1/chat/completions";
+const COMPLETIONS_PATH: &str = "/v1/completions";
+/// TGI's bodies name no model, so its routes are also served under this and an endpoint's name.
+const BY_NAME: &str = "/models/";
+
+pub fn router() -> Router<Arc<Gateway>> {
+    let openai = [CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"];
+    let tgi = ["/", tgi::PLAIN_PATH, tgi::STREAM_PATH, "/models/{*endpoint}"];
+    let router = openai.into_iter().chain(tgi).fold(Router::new(), |router, path| router.route(path, post(proxy)));
+    router.route("/v1/models", get(models::list)).route("/v1/models/{*model}", get(models::describe))
+}
+
+/// A request on its way to a worker.
+struct Job<'a> {
+    /// On the worker.
+    path: &'a str,
+    body: Object,
+    demand: Demand,
+    caller: Caller,
+}
+
+async fn proxy(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let (counters, answer) = match gateway.receive(&head, body, caller).await {
+        Ok((endpoint, job, as_list)) => {
+            let answer = gateway.run(endpoint, job).await;
+            (&endpoint.counters.doors.proxied, answer.map(|reply| if as_list { in_a_list(reply) } else { reply }))
+        }
+        Err(error) => (&gateway.unrouted.proxied, Err(error)),
+    };
+    counters.record(answer.as_ref().err().map(|error| error.cause));
+    answer
+}
+
+impl Gateway {
+    /// Also returns whether the answer is to be a list of one, as TGI's is at its root.
+    async fn receive<'a>(
+        &self,
+        head: &'a Parts,
+        body: Body,
+        caller: Caller,
+    ) -> Result<(&Arc<Endpoint>, Job<'a>, bool), ApiError> {
+        // The key comes first, so that a stranger's body takes no memory.
+        let key = match self.accounts.authenticate(api_key(&head.headers)) {
+            Ok(key) => key,
+            Err(error) => {
+                discard_body(&head.headers, body);
+                return Err(error);
+            }
+        };
+        let bytes = read_body(&head.headers, body, self.max_body).await?;
+        let (size, mut body) = (bytes.len(), Object::parse(bytes)?);
+        let (named, path) = split(head.uri.path());
+        let endpoint = self.choose_endpoint(named, &body, key)?;
+        let streams = body.peek("stream") == Some(true);
+        let (path, as_list) = match path {
+            "/" if streams => (tgi::STREAM_PATH, false),
+            "/" => (tgi::PLAIN_PATH, true),
+            path => (path, false),
+        };
+        if endpoint.ask_for_usage && streams && [CHAT_PATH, COMPLETIONS_PATH].contains(&path) {
+            let mut options = body.child("stream_options")?.map_or_else(|| Object::parse("{}".into()), Ok)?;
+            options.set("include_usage", true);
+            body.set_raw("stream_options", options.into_bytes());
+        }
+
+        let embeds = path == EMBEDDINGS_PATH;
+        let cost = if embeds { 1 } else { prompt::output_limit(&body).unwrap_or(DEFAULT_COST) };
+        let demand = Demand {
+            prompt: prompt::tokens(&body),
+            prefix: if embeds { Prefix::default() } else { prompt::prefix(&body) },
+            body: Some(size),
+            ..endpoint.demand(key, cost, urgency(&head.headers)?)
+        };
+        Ok((endpoint, Job { path, body, demand, caller }, as_list))
+    }
+
+    /// A request that names no endpoint gets the only one that its key may use.
+    fn choose_endpoint(&self, in_path: Option<&str>, body: &Object, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
+        let model = body.get::<String>("model", "a string")?;
+        if let Some(name) = in_path.or(model.as_deref()) {
+            return self.endpoint_for(name, key);
+        }
+        let mut usable = self.endpoints.values().filter(|endpoint| key.may_use(&endpoint.name));
+        usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| {
+            let hint = format!("name one as `model`, or call TGI's routes under {BY_NAME}NAME; /v1/models lists them");
+            Cause::InvalidRequest.because(format!("this key may use several endpoints, or none: {hint}"))
+        })
+    }
+}
+
+/// The endpoint that a path names, and the rest of it.
+fn split(path: &str) -> (Option<&str>, &str) {
+    let Some(rest) = path.strip_prefix(BY_NAME).map(|rest| rest.trim_end_matches('/')) else { return (None, path) };
+    let routed =
+        [tgi::PLAIN_PATH, tgi::STREAM_PATH].into_iter().find_map(|route| Some((rest.strip_suffix(route)?, route)));
+    let (name, route) = routed.unwrap_or((rest, "/"));
+    (Some(name), route)
+}
+
+/// Anthropic's SDKs send the key in a header of their own.
+fn api_key(headers: &HeaderMap) -> Option<&str> {
+    bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
+}
+
+fn urgency(headers: &HeaderMap) -> Result<Urgency, ApiError> {
+    fn read<T>(headers: &HeaderMap, name: &str, parser: fn(&str) -> Result<T, String>) -> Result<Option<T>, ApiError> {
+        let value = headers.get(name).map(|value| parser(value.to_str().unwrap_or_default())).transpose();
+        value.map_err(|why| Cause::InvalidRequest.because(format!("the header {name}: {why}")))
+    }
+    Ok(Urgency {
+        priority: read(headers, "x-usher-priority", values::priority)?,
+        max_wait: read(headers, "x-usher-max-wait", values::duration)?,
+    })
+}
+
+fn in_a_list(reply: Response) -> Response {
+    if !reply.status().is_success() {
+        return reply;
+    }
+    let bracket = |text: &'static str| stream::iter([Ok(Bytes::from(text))]);
+    reply.map(|body| Body::from_stream(bracket("[").chain(body.into_data_stream()).chain(bracket("]"))))
+}

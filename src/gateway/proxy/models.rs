@@ -1,0 +1,31 @@
+//! `GET /v1/models`: the endpoints that a key may use.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{Path, State},
+};
+use http::HeaderMap;
+use serde_json::{Value, json};
+
+use super::{Gateway, api_key};
+use crate::wire::error::ApiError;
+
+pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Result<Json<Value>, ApiError> {
+    let names = gateway.names_for(gateway.accounts.authenticate(api_key(&headers))?);
+    Ok(Json(json!({"object": "list", "data": names.into_iter().map(card).collect::<Value>()})))
+}
+
+pub async fn describe(
+    State(gateway): State<Arc<Gateway>>,
+    Path(name): Path<String>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, ApiError> {
+    gateway.endpoint_for(&name, gateway.accounts.authenticate(api_key(&headers))?)?;
+    Ok(Json(card(&name)))
+}
+
+fn card(name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": 0, "owned_by": "usher"})
+}

@@ -1,0 +1,211 @@
+//! The prefix index: a mirror of each engine's prompt cache, made from what was sent there.
+//!
+//! Engines keep what was used last, so the mirror does too. No engine says how much it holds: that is learned from
+//! requests that turn out cold although they were thought warm, and the reverse.
+
+mod cache;
+
+use std::collections::{HashMap, VecDeque};
+
+pub use self::cache::Bet;
+use self::cache::{Cache, Visit};
+use super::speed::Speed;
+use crate::wire::{
+    control::Measure,
+    ids::WorkerId,
+    prefix::{Mark, Prefix},
+};
+
+/// Over all workers. The oldest requests are forgotten first.
+const MAX_MARKS: usize = 1 << 18;
+/// A prefix that this many workers have read is taken to be warm on all, like a system prompt that every request has.
+const MAX_HOLDERS: usize = 16;
+#[derive(Debug, Default)]
+pub struct Warmth {
+    holders: HashMap<u64, Vec<Holder>>,
+    caches: HashMap<WorkerId, Cache>,
+    /// Whose each remembered visit is, oldest first.
+    order: VecDeque<WorkerId>,
+
+    marks: usize,
+}
+
+#[derive(Debug, PartialEq)]
+struct Holder {
+    worker: WorkerId,
+    /// The last one that used the mark.
+    visit: u64,
+}
+
+/// How much of one prompt each worker has.
+#[derive(Debug, Default)]
+pub struct Matches {
+    /// Tokens that are warm everywhere.
+    common: u32,
+    found: Vec<Match>,
+}
+
+#[derive(Debug)]
+struct Match {
+    worker: WorkerId,
+    warm: u32,
+    seen: u32,
+    /// The last visits that used the end of each.
+    warm_visit: u64,
+    seen_visit: u64,
+}
+
+impl Matches {
+    pub fn warm(&self, worker: &WorkerId) -> u32 {
+        self.on(worker).map_or(0, |found| found.warm).max(self.common)
+    }
+
+    /// The workers that have more of the prompt than any worker does.
+    pub fn warm_workers(&self) -> impl Iterator<Item = &WorkerId> {
+        self.found.iter().filter(|found| found.warm > self.common).map(|found| &found.worker)
+    }
+
+    /// The most that any worker has.
+    pub fn warmest(&self) -> u32 {
+        self.found.iter().map(|found| found.warm).fold(self.common, u32::max)
+    }
+
+    /// Notes that a worker has had the prompt up to `depth`.
+    fn extend(&mut self, Holder { worker, visit }: &Holder, depth: u32, is_warm: bool) {
+        let Some(found) = self.found.iter_mut().find(|found| found.worker == *worker) else {
+            let warm = if is_warm { depth } else { 0 };
+            return self.found.push(Match {
+                worker: worker.clone(),
+                warm,
+                seen: depth,
+                warm_visit: *visit,
+                seen_visit: *visit,
+            });
+        };
+        (found.seen, found.seen_visit) = (depth, *visit);
+        if is_warm {
+            (found.warm, found.warm_visit) = (depth, *visit);
+        }
+    }
+
+    fn on(&self, worker: &WorkerId) -> Option<&Match> {
+        self.found.iter().find(|found| found.worker == *worker)
+    }
+}
+
+impl Warmth {
+    pub fn find(&self, prefix: &Prefix) -> Matches {
+        let (mut matches, mut depth) = (Matches::default(), 0);
+        let mut marks = prefix.marks().iter().map_while(|mark| Some((mark, self.holders.get(&mark.hash)?))).peekable();
+        while let Some((mark, holders)) = marks.next() {
+            depth += mark.tokens;
+            if holders.len() == MAX_HOLDERS && holders.iter().all(|holder| holder.is_warm(&self.caches)) {
+                matches.common = depth;
+                continue;
+            } else if marks.peek().is_some_and(|(_, next)| *next == holders) {
+                continue;
+            }
+            holders.iter().for_each(|holder| matches.extend(holder, depth, holder.is_warm(&self.caches)));
+        }
+        matches
+    }
+
+    /// Notes that a prompt of `tokens` has been sent to a worker, which has a `backlog` of tokens to read.
+    pub fn visit(&mut self, worker: &WorkerId, prefix: &Prefix, tokens: u32, backlog: u64, matches: &Matches) -> Bet {
+        if prefix.marks().is_empty() && !self.caches.contains_key(worker) {
+            return Bet { prompt: tokens, ..Bet::default() };
+        }
+        for mark in prefix.marks() {
+            let Some(holders) = self.holders.get_mut(&mark.hash) else { break };
+            if holders.len() == MAX_HOLDERS {
+                holders.retain(|holder| holder.is_warm(&self.caches));
+            }
+        }
+        let cache = self.caches.entry(worker.clone()).or_insert_with(Cache::new);
+        let (warm, seen) = (matches.warm(worker).min(tokens), matches.on(worker).map_or(0, |found| found.seen));
+
+        let last_use = matches
+            .on(worker)
+            .map(|found| if found.warm > found.seen / 2 { found.warm_visit } else { found.seen_visit });
+        // What is thought warm may still be in that backlog.
+        let depth = last_use.filter(|_| backlog < u64::from(seen) / 4).map(|visit| cache.depth_of(visit));
+        let bet = Bet { prompt: tokens, warm, seen: seen.max(warm), depth };
+        let visit = cache.next_visit();
+        let mut unlisted = 0;
+        for Mark { hash, tokens } in prefix.marks() {
+            let holders = self.holders.entry(*hash).or_insert_with(|| Vec::with_capacity(1));
+            if let Some(earlier) = holders.iter_mut().find(|holder| holder.worker == *worker) {
+                cache.disown(std::mem::replace(&mut earlier.visit, visit), *tokens);
+            } else if holders.len() < MAX_HOLDERS {
+                holders.push(Holder { worker: worker.clone(), visit });
+            } else {
+                // With no place to note the last use, each visit would seem to add these tokens anew.
+                unlisted += tokens;
+            }
+        }
+        cache.write(Visit { prefix: prefix.clone(), tokens: tokens.saturating_sub(unlisted) });
+        self.order.push_back(worker.clone());
+        self.marks += prefix.marks().len() + 1;
+        while self.marks > MAX_MARKS
+            && let Some(oldest) = self.order.pop_front()
+        {
+            self.forget_oldest(&oldest);
+        }
+        bet
+    }
+
+    /// Learns from a completed request, and returns how many tokens of its prompt were cached.
+    pub fn settle(&mut self, worker: &WorkerId, bet: Option<Bet>, measure: &Measure, speed: Option<Speed>) -> u32 {
+        let (Some(bet), Some(cache)) = (bet, self.caches.get_mut(worker)) else {
+            return measure.cached_tokens.unwrap_or(0);
+        };
+        // The bet is in guessed tokens, and the engine counts real ones.
+        let scale = f64::from(measure.prompt_tokens.max(1)) / f64::from(bet.prompt.max(1));
+        let Some(cached) = measure.cached_tokens.or_else(|| cached_by_timing(measure, speed?)) else {
+            return (f64::from(bet.warm) * scale) as u32;
+        };
+        cache.learn(bet, (f64::from(cached) / scale) as u32);
+        // A count from the timing rests on the learned speed, so it must not teach that speed in turn.
+        let all_or_nothing = if cached < measure.prompt_tokens / 2 { 0 } else { (f64::from(bet.seen) * scale) as u32 };
+        measure.cached_tokens.unwrap_or(all_or_nothing)
+    }
+
+    /// For a worker that has left, or whose engine has restarted.
+    pub fn forget(&mut self, worker: &WorkerId) {
+        if self.caches.contains_key(worker) {
+            while self.forget_oldest(worker).is_some() {}
+            self.caches.remove(worker);
+            self.order.retain(|owner| owner != worker);
+        }
+    }
+
+    fn forget_oldest(&mut self, worker: &WorkerId) -> Option<()> {
+        let (visit, prefix) = self.caches.get_mut(worker)?.forget_oldest()?;
+        self.marks -= prefix.marks().len() + 1;
+        for mark in prefix.marks() {
+            let Some(holders) = self.holders.get_mut(&mark.hash) else { continue };
+            holders.retain(|holder| holder.visit != visit || holder.worker != *worker);
+            if holders.is_empty() {
+                self.holders.remove(&mark.hash);
+            }
+        }
+        Some(())
+    }
+}
+
+/// Most engines do not say what they had cached, but the time to the first token shows it.
+fn cached_by_timing(measure: &Measure, speed: Speed) -> Option<u32> {
+    let first = measure.first_output_us.filter(|_| measure.read_alone)? as f64 / 1e6;
+    let step = speed.step(measure.batch.into());
+    let is_telling = f64::from(measure.prompt_tokens) * speed.prefill > 4.0 * step;
+    is_telling.then(|| measure.prompt_tokens.saturating_sub(((first - step) / speed.prefill) as u32))
+}
+
+impl Holder {
+    fn is_warm(&self, caches: &HashMap<WorkerId, Cache>) -> bool {
+        caches.get(&self.worker).is_some_and(|cache| cache.holds(self.visit))
+    }
+}
+
+#[cfg(test)]
+mod tests;

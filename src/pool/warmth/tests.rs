@@ -1,0 +1,90 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+fn worker(number: usize) -> WorkerId {
+    WorkerId::lossy(&format!("w{number}"))
+}
+
+/// A prompt of these parts, of 1,000 tokens each.
+fn prompt(parts: &[u32]) -> Prefix {
+    let text: Vec<u8> = parts.iter().flat_map(|part| part.to_le_bytes().repeat(1000)).collect();
+    Prefix::of([&text[..]])
+}
+
+fn send(warmth: &mut Warmth, to: usize, parts: &[u32]) -> Bet {
+    let prefix = prompt(parts);
+    warmth.visit(&worker(to), &prefix, 1000 * parts.len() as u32, 0, &warmth.find(&prefix))
+}
+
+/// Thousands of tokens.
+fn warm(warmth: &Warmth, on: usize, parts: &[u32]) -> u32 {
+    (warmth.find(&prompt(parts)).warm(&worker(on)) + 500) / 1000
+}
+
+#[test]
+fn each_worker_is_as_warm_as_the_longest_start_that_it_has_read() {
+    let mut warmth = Warmth::default();
+    send(&mut warmth, 0, &[1, 2, 3]);
+    send(&mut warmth, 1, &[1, 4]);
+    assert_eq!([0, 1, 2].map(|on| warm(&warmth, on, &[1, 2, 3, 5])), [3, 1, 0]);
+    warmth.forget(&worker(0));
+    assert_eq!([0, 1].map(|on| warm(&warmth, on, &[1, 2, 3])), [0, 1]);
+}
+
+#[test]
+fn a_start_that_many_workers_have_favours_none() {
+    let mut warmth = Warmth::default();
+    (0..40).for_each(|on| _ = send(&mut warmth, on, &[1, 100 + on as u32]));
+    let matches = warmth.find(&prompt(&[1, 130, 2]));
+    assert_eq!(matches.warm_workers().collect::<Vec<_>>(), [&worker(30)]);
+    assert_eq!(warm(&warmth, 99, &[1, 130, 2]), 1);
+}
+
+#[test]
+fn a_miss_shows_how_little_a_cache_holds_whether_the_engine_counts_or_only_takes_its_time() {
+    let cold = Measure { prompt_tokens: 1000, batch: 1.0, ..Measure::default() };
+    let counted = Measure { cached_tokens: Some(0), ..cold };
+    let timed = Measure { first_output_us: Some(275_000), read_alone: true, ..cold };
+    for measure in [counted, timed] {
+        let mut warmth = Warmth::default();
+        (0..10).for_each(|part| _ = send(&mut warmth, 0, &[part]));
+        let bet = send(&mut warmth, 0, &[4]);
+        assert_eq!(warmth.settle(&worker(0), Some(bet), &measure, Some(Speed::ASSUMED)), 0);
+        assert_eq!([3, 4, 5, 6, 9].map(|part| warm(&warmth, 0, &[part])), [0, 1, 0, 1, 1]);
+    }
+}
+
+#[test]
+fn the_index_is_bounded() {
+    let mut warmth = Warmth::default();
+    for number in 0..MAX_MARKS {
+        let prefix = Prefix::named(&number.to_string(), 1);
+        warmth.visit(&worker(0), &prefix, 1, 0, &Matches::default());
+    }
+    assert!(warmth.holders.len() <= MAX_MARKS / 2 && warmth.order.len() <= MAX_MARKS / 2);
+    assert_eq!(warmth.find(&Prefix::named("0", 1)).warmest(), 0);
+}
+
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    #[test]
+    fn nothing_is_left_once_every_worker_is_forgotten(
+        requests in prop::collection::vec((0..20usize, prop::collection::vec(0..2u32, 0..4), 0..4000u32), 0..150),
+    ) {
+        let mut warmth = Warmth::default();
+        for (to, parts, cached) in requests {
+            let bet = send(&mut warmth, to, &parts);
+            prop_assert!(bet.warm <= bet.prompt);
+            let measure = Measure { prompt_tokens: bet.prompt, cached_tokens: Some(cached), ..Measure::default() };
+            warmth.settle(&worker(to), Some(bet), &measure, None);
+            if cached % 16 == 0 {
+                warmth.forget(&worker(to));
+            }
+        }
+        (0..20).for_each(|number| warmth.forget(&worker(number)));
+        prop_assert!(warmth.holders.is_empty() && warmth.order.is_empty() && warmth.marks == 0);
+    }
+}

@@ -1,0 +1,139 @@
+"""Official clients, unchanged, through the proxy to real llama.cpp."""
+
+import json
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from conftest import KEY, Processes, eventually, metric, start_llama
+from huggingface_hub import InferenceClient
+
+TOOL_TEMPLATE = str(Path(__file__).with_name("tools.jinja"))
+HELLO = [{"role": "user", "content": "Say hello."}]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "The weather in a city",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "enum": ["Paris", "Rome"]}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+def openai_of(url, key=KEY):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+@pytest.fixture
+def client(pool, llamas):
+    pool.add_worker(llamas[0])
+    return openai_of(pool.url)
+
+
+@pytest.fixture
+def servers(tmp_path_factory):
+    servers = Processes(tmp_path_factory.mktemp("own-llama"))
+    yield servers
+    servers.stop()
+
+
+def test_openai_plain_and_streamed_say_what_the_engine_says_directly(pool, llamas, client):
+    options = {"messages": HELLO, "max_tokens": 8, "temperature": 0, "extra_body": {"cache_prompt": False}}
+    direct = openai_of(llamas[0]).chat.completions.create(model="smollm2", **options)
+    plain = client.chat.completions.create(model="llm", **options)
+    chunks = list(client.chat.completions.create(model="llm", stream=True, **options))
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert direct.choices[0].message.content == plain.choices[0].message.content == text != ""
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("llm").id] == ["llm"]
+
+    completion = client.completions.create(model="llm", prompt="Once upon a", max_tokens=4)
+    assert completion.choices[0].text and completion.usage.completion_tokens <= 4
+    events = list(client.responses.create(model="llm", input="Say hello.", max_output_tokens=4, stream=True))
+    assert events[-1].type == "response.completed" and events[-1].response.output_text
+    eventually(lambda: metric(pool.admin, 'usher_requests_total{endpoint="llm",outcome="completed"}') == 4)
+
+
+def test_openai_errors_raise_their_own_types(pool, client):
+    with pytest.raises(openai.AuthenticationError):
+        openai_of(pool.url, "wrong").models.list()
+    with pytest.raises(openai.NotFoundError, match="no endpoint `gpt`"):
+        client.chat.completions.create(model="gpt", messages=HELLO)
+    for stream in [False, True]:
+        with pytest.raises(openai.BadRequestError, match="context size"):
+            client.completions.create(model="llm", prompt="a " * 2100, stream=stream)
+
+
+def test_openai_tool_calls(pool, servers):
+    # SmolLM2's own chat template knows no tools, and so small a model needs to see a call before it makes one.
+    pool.add_worker(start_llama(servers, "--jinja", "--chat-template-file", TOOL_TEMPLATE))
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    options = {"model": "llm", "messages": messages, "tools": [WEATHER], "tool_choice": "required", "temperature": 0}
+    options |= {"max_tokens": 60, "parallel_tool_calls": False}
+    chat = openai_of(pool.url).chat.completions
+    with chat.stream(**options) as stream:
+        streamed = stream.get_final_completion()
+    for reply in [chat.create(**options), streamed]:
+        call = reply.choices[0].message.tool_calls[0].function
+        assert call.name == "get_weather" and json.loads(call.arguments)["city"] in ["Paris", "Rome"]
+
+
+def test_openai_embeddings(pool, servers):
+    pool.add_worker(start_llama(servers, "--embeddings", "--pooling", "mean"))
+    reply = openai_of(pool.url).embeddings.create(model="llm", input=["one", "two words"])
+    assert [len(item.embedding) for item in reply.data] == [576, 576]
+    eventually(
+        lambda: metric(pool.admin, 'usher_tokens_total{endpoint="llm",kind="prompt"}') == reply.usage.prompt_tokens
+    )
+
+
+def test_anthropic_messages(pool, client):
+    messages = anthropic.Anthropic(base_url=pool.url, api_key=KEY, max_retries=0).messages
+    with messages.stream(model="llm", messages=HELLO, max_tokens=4) as stream:
+        assert stream.get_final_text()
+    assert messages.create(model="llm", messages=HELLO, max_tokens=4).content[0].text
+
+
+@pytest.mark.parametrize("path", ["", "/models/llm"])
+def test_huggingface_text_generation(pool, client, path):
+    generate = InferenceClient(model=pool.url + path, token=KEY).text_generation
+    whole = generate("Once upon a", max_new_tokens=5, details=True)
+    assert whole.details.generated_tokens == 5
+    assert "".join(generate("Once upon a", max_new_tokens=5, stream=True)) == whole.generated_text != ""
+
+
+@pytest.mark.parametrize("sdk", ["openai", "anthropic", "huggingface"])
+def test_an_engine_that_is_killed_in_a_stream_makes_each_sdk_raise(pool, servers, sdk):
+    pool.add_worker(start_llama(servers))
+    options = {
+        "model": "llm",
+        "messages": HELLO,
+        "max_tokens": 1000,
+        "stream": True,
+        "extra_body": {"ignore_eos": True},
+    }
+    if sdk == "openai":
+        stream = openai_of(pool.url).chat.completions.create(**options)
+    elif sdk == "anthropic":
+        story = [{"role": "user", "content": "Tell me a very long story."}]
+        stream = anthropic.Anthropic(base_url=pool.url, api_key=KEY).messages.create(**options | {"messages": story})
+    else:
+        stream = InferenceClient(model=pool.url, token=KEY).text_generation(
+            "1, 2, 3,", max_new_tokens=1000, stream=True
+        )
+    next(iter(stream))
+    servers.stop()
+    with pytest.raises(Exception, match="the engine broke off"):
+        list(stream)
+
+
+def test_llama_cpps_gauges_show_load_that_bypasses_usher(pool, llamas, client):
+    with openai_of(llamas[0]).completions.create(
+        model="smollm2", prompt="Hi", max_tokens=1900, stream=True, extra_body={"ignore_eos": True}
+    ):
+        eventually(lambda: pool.workers()[0]["foreign"] == 1)
+    eventually(lambda: pool.workers()[0]["foreign"] == 0)
