@@ -44,7 +44,7 @@ impl Scenario {
             first_token: Duration::from_secs(if prompts == Prompts::Mooncake { 30 } else { 2 }),
             per_token: Duration::from_millis(60),
             tells_length: false,
-            reports_usage: true,
+            reports_usage: false,
         }
     }
 
@@ -77,8 +77,8 @@ impl Scenario {
             self.on("slots ÷ 4", 1.0, |engine| engine.slots /= 4),
             self.on("cache × 4", 1.0, |engine| engine.cache_tokens *= 4),
             self.on("cache ÷ 4", 1.0, |engine| engine.cache_tokens /= 4),
-            self.with("lengths told, no usage", |scenario| {
-                (scenario.tells_length, scenario.reports_usage) = (true, false)
+            self.with("with lengths and usage", |scenario| {
+                (scenario.tells_length, scenario.reports_usage) = (true, true)
             }),
         ]
     }

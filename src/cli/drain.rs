@@ -52,7 +52,7 @@ pub async fn run(Args { worker, undo, wait, admin }: Args) -> anyhow::Result<Exi
         in_flight = workers(&admin).await?.iter().find(|worker| worker.id == id).map_or(0, |worker| worker.in_flight);
     }
     if in_flight == 0 {
-        say!("It is idle, and can be stopped. `usher drain --undo {id}` puts it back.");
+        say!("It is idle, but for any ticket that a client still holds. `usher drain --undo {id}` puts it back.");
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,25 +1,20 @@
 //! What an engine's own Prometheus page says of its load.
 
-/// Requests that are running or waiting, as vLLM, SGLang, llama.cpp, TGI and LoRAX name them.
-const REQUESTS: [&str; 10] = [
-    "vllm:num_requests_running",
-    "vllm:num_requests_waiting",
-    "sglang:num_running_reqs",
-    "sglang:num_queue_reqs",
-    "llamacpp:requests_processing",
-    "llamacpp:requests_deferred",
-    "tgi_batch_current_size",
-    "tgi_queue_size",
-    "lorax_batch_current_size",
-    "lorax_queue_length",
+/// Running and waiting requests, as vLLM, SGLang, llama.cpp, TGI and LoRAX name them.
+const REQUESTS: [[&str; 2]; 5] = [
+    ["vllm:num_requests_running", "vllm:num_requests_waiting"],
+    ["sglang:num_running_reqs", "sglang:num_queue_reqs"],
+    ["llamacpp:requests_processing", "llamacpp:requests_deferred"],
+    ["tgi_batch_current_size", "tgi_queue_size"],
+    ["lorax_batch_current_size", "lorax_queue_length"],
 ];
-/// Counters that move only while the engine works.
-const PROGRESS: [&str; 3] =
-    ["vllm:generation_tokens_total", "sglang:generation_tokens_total", "llamacpp:n_decode_total"];
+/// Counters that move with every step, and not only when a request ends.
+const PROGRESS: [&str; 2] = ["vllm:generation_tokens_total", "llamacpp:n_decode_total"];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Gauges {
-    pub requests: u32,
+    pub running: u32,
+    pub waiting: u32,
     pub progress: f64,
 }
 
@@ -33,13 +28,13 @@ impl Gauges {
                 let value: f64 = rest.rsplit('}').next()?.split_whitespace().next()?.parse().ok()?;
                 Some(value).filter(|value| value.is_finite() && *value >= 0.0)
             };
-            if REQUESTS.contains(&name) {
-                *requests.get_or_insert(0.0) += value().unwrap_or(0.0);
+            if let Some(kind) = REQUESTS.iter().find_map(|names| names.iter().position(|known| *known == name)) {
+                requests.get_or_insert([0.0; 2])[kind] += value().unwrap_or(0.0);
             } else if PROGRESS.contains(&name) {
                 progress += value().unwrap_or(0.0);
             }
         }
-        Some(Self { requests: requests? as u32, progress })
+        requests.map(|[running, waiting]| Self { running: running as u32, waiting: waiting as u32, progress })
     }
 }
 
@@ -55,7 +50,7 @@ mod tests {
                     vllm:num_requests_waiting NaN\n\
                     vllm:num_requests_waiting_by_reason{reason=\"capacity\"} 9\n\
                     vllm:generation_tokens_total 1e3";
-        assert_eq!(Gauges::read(page), Some(Gauges { requests: 5, progress: 1000.0 }));
+        assert_eq!(Gauges::read(page), Some(Gauges { running: 5, waiting: 0, progress: 1000.0 }));
         assert_eq!(Gauges::read("<html>é</html>\nprocess_open_fds 7"), None);
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::speed::Speed;
 use crate::wire::{
-    control::{FinishedRequest, Outcome, TRIAL},
+    control::{FinishedRequest, Measure, Outcome, TRIAL},
     excerpt,
 };
 
@@ -12,6 +12,8 @@ const FAILURES_IN_A_ROW: u32 = 5;
 /// Each request moves the failure rate by this share, so half of some twenty have to fail.
 const RATE_STEP: f64 = 0.08;
 const MAX_FAILURE_RATE: f64 = 0.5;
+const RELUCTANCE_STEP: f64 = 0.2;
+const RELUCTANCE_HALF_LIFE: Duration = Duration::from_secs(10);
 /// Far slower is this many times the usual time per token, and this much more, for this many requests in a row.
 const SLOWDOWN: f64 = 4.0;
 const MIN_SLOWDOWN_SECONDS: f64 = 0.02;
@@ -36,7 +38,10 @@ pub enum Fault {
 pub struct Breaker {
     failures: u32,
     failure_rate: f64,
+    /// The share of its last requests that it turned away or failed, and when that last changed.
+    reluctance: Option<(f64, Instant)>,
     slow_requests: u32,
+    last_slow: Option<Instant>,
     usual: Option<Usual>,
     ejection: Option<Ejection>,
     pause: Duration,
@@ -76,14 +81,20 @@ impl Breaker {
         }
     }
 
-    pub fn failure_rate(&self) -> f64 {
-        self.failure_rate
+    /// It fades by itself, since a worker that is avoided gets no chance to lower it.
+    pub fn reluctance(&self, now: Instant) -> f64 {
+        self.reluctance.map_or(0.0, |(share, at)| {
+            share * 0.5f64.powf(now.saturating_duration_since(at).div_duration_f64(RELUCTANCE_HALF_LIFE))
+        })
     }
 
     /// Takes in a finished request, and returns what it proves. A client's mistake, or its leaving, proves nothing.
     pub fn hear(&mut self, done: &FinishedRequest, now: Instant) -> Option<Fault> {
         let error = || excerpt(done.error.as_deref().unwrap_or("no reason given"), 300);
         let is_trial = *done.issuer == *TRIAL;
+        if done.error.is_some() || done.outcome == Outcome::Completed {
+            self.note_answer(done.error.is_some(), now);
+        }
         match (done.outcome, &mut self.ejection) {
             // An engine that turns the trial down, such as one for embeddings only, has still answered.
             (Outcome::Completed | Outcome::Invalid, Some(_)) if is_trial => self.readmit(now),
@@ -103,21 +114,34 @@ impl Breaker {
         None
     }
 
+    pub fn note_answer(&mut self, is_bad: bool, now: Instant) {
+        let share = self.reluctance(now);
+        self.reluctance = Some((share + (f64::from(u8::from(is_bad)) - share) * RELUCTANCE_STEP, now));
+    }
+
     pub fn fail(&mut self, error: String) -> Option<Fault> {
         self.failures += 1;
         self.failure_rate += (1.0 - self.failure_rate) * RATE_STEP;
         (self.failures >= FAILURES_IN_A_ROW || self.failure_rate >= MAX_FAILURE_RATE).then_some(Fault::Failing(error))
     }
 
-    /// Takes in a request's seconds per token, at its batch size. `learned` is the worker's speed with that request.
-    pub fn time(&mut self, step: f64, batch: f64, learned: Speed) -> Option<Fault> {
+    /// Takes in a request's seconds per token. `learned` is the worker's speed with that request.
+    pub fn time(&mut self, step: f64, measure: &Measure, learned: Speed, now: Instant) -> Option<Fault> {
+        let batch = f64::from(measure.batch);
         let usual = self.usual.get_or_insert(Usual { speed: learned, largest_batch: batch.max(1.0), samples: 0 });
         // Beyond the batches that it has been seen at, the worst is that requests simply take turns.
         let expected = usual.speed.step(batch.min(usual.largest_batch)) * (batch / usual.largest_batch).max(1.0);
         if usual.samples >= USUAL_SAMPLES && step > (expected * SLOWDOWN).max(expected + MIN_SLOWDOWN_SECONDS) {
-            self.slow_requests += 1;
+            // Requests that ran side by side may have shared one pause, so they count once.
+            if self
+                .last_slow
+                .is_some_and(|at| now.saturating_duration_since(at) < Duration::from_micros(measure.ran_us))
+            {
+                return None;
+            }
+            (self.slow_requests, self.last_slow) = (self.slow_requests + 1, Some(now));
             // What lasts becomes usual, so a worker that stays slower is let back in as a slow one.
-            usual.speed = usual.speed.toward(learned, 0.02);
+            usual.speed = usual.speed.toward(learned, 0.03);
             return (self.slow_requests >= SLOW_IN_A_ROW).then_some(Fault::Slow(step / expected));
         }
         self.slow_requests = 0;

@@ -8,7 +8,10 @@ use crate::wire::ids::WorkerId;
 impl<W> Pool<W> {
     /// Takes in a failure that the worker cannot report itself: the gateway did not get through to it.
     pub fn blame(&mut self, id: &WorkerId, error: String, now: Instant) {
-        if let Some(fault) = self.workers.get_mut(id).and_then(|worker| worker.breaker.fail(error)) {
+        let Some(worker) = self.workers.get_mut(id) else { return };
+        worker.breaker.note_answer(true, now);
+        worker.age(now);
+        if let Some(fault) = worker.breaker.fail(error) {
             self.consider_ejecting(id, &fault, now);
         }
         self.rerank(id);

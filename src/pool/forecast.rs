@@ -10,9 +10,11 @@ use crate::wire::{control::Measure, route::DEFAULT_COST};
 
 /// The batch at which prices per token are compared, for a worker with more slots than that.
 const PRICING_BATCH: u32 = 32;
-/// A second copy of a prefix pushes something else out of a cache. It is charged as this many readings of it, by which
-/// all of a worker's requests are held up.
-const REREADS: f64 = 2.0;
+/// A second copy of a prefix pushes something else out of a cache. It is charged as this many readings of it, each of
+/// which holds up a worker's requests: few while the caches have room, and the most once 1.35% of reuse is lost.
+const MIN_REREADS: f64 = 0.3;
+const MAX_REREADS: f64 = 3.0;
+const REREADS_PER_SCARCITY: f64 = 200.0;
 /// The norms follow about this many of the last requests.
 const MEMORY: f64 = 200.0;
 
@@ -27,6 +29,8 @@ pub struct Norms {
     pub established_load: f64,
     /// Requests in the queue, for each worker.
     pub waiting: f64,
+    /// Of the prompt tokens that come again, the share that no cache has kept.
+    pub scarcity: f64,
     pub latency_target: Duration,
     /// Mean tokens of a request: its prompt, the part of that which was read, its output, and its booked output.
     pub prompt: f64,
@@ -44,6 +48,7 @@ impl Norms {
             price_per_token: 0.0,
             established_load: 0.0,
             waiting: 0.0,
+            scarcity: 0.0,
             latency_target,
             prompt: 0.0,
             read: 0.0,
@@ -53,12 +58,12 @@ impl Norms {
         }
     }
 
-    pub fn learn(&mut self, measure: &Measure) {
+    pub fn learn(&mut self, measure: &Measure, cached: u32) {
         self.samples = (self.samples + 1.0).min(MEMORY);
         let prompt = measure.prompt_tokens.min(MAX_BOOKED_PROMPT);
         for (mean, sample) in [
             (&mut self.prompt, prompt),
-            (&mut self.read, prompt.saturating_sub(measure.cached_tokens.unwrap_or(0))),
+            (&mut self.read, prompt.saturating_sub(cached)),
             (&mut self.output, measure.output_tokens.clamp(1, MAX_BOOKED_OUTPUT)),
             (&mut self.booked, measure.output_limit.clamp(1, MAX_BOOKED_OUTPUT)),
         ] {
@@ -101,7 +106,8 @@ pub struct Forecast {
     pub speed: Speed,
     /// Dollars per hour.
     pub price: f64,
-    pub failure_rate: f64,
+    /// The share of its last requests that it turned away or failed.
+    pub reluctance: f64,
 }
 
 impl Forecast {
@@ -144,7 +150,8 @@ impl Forecast {
     /// How much later all other requests would finish, those of the future included.
     pub fn harm(&self, work: Work, norms: &Norms) -> f64 {
         let occupies = self.reading(work) + work.output * self.speed.per_neighbour;
-        let rereading = work.copied * self.speed.prefill * REREADS;
+        let rereads = (MIN_REREADS + REREADS_PER_SCARCITY * norms.scarcity).min(MAX_REREADS);
+        let rereading = work.copied * self.speed.prefill * rereads;
         self.neighbours(work, norms) * occupies + (1.0 + norms.established_load + norms.waiting) * rereading
     }
 

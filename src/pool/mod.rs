@@ -13,6 +13,7 @@ mod pick;
 mod policy;
 mod queue;
 mod quota;
+mod slot_guess;
 mod speed;
 mod waiting;
 mod warmth;
@@ -31,6 +32,7 @@ pub use self::{
     pick::{Assignment, Demand},
     queue::Place,
     quota::{Excess, Quota},
+    slot_guess::SlotGuess,
     waiting::Refusal,
     worker::{WorkerKind, WorkerSpec},
 };
@@ -40,7 +42,7 @@ use self::{
 };
 use crate::config::Scheduling;
 use crate::wire::{
-    control::{FinishedRequest, Outcome, Report, TRIAL},
+    control::{FinishedRequest, Report},
     ids::{TicketId, WorkerId},
     status::{Condition, WorkerStatus},
 };
@@ -120,10 +122,7 @@ impl<W> Pool<W> {
     /// Takes in a worker's report, and returns the finished requests that are news.
     pub fn report<'r>(&mut self, id: &WorkerId, report: &'r Report, now: Instant) -> &'r [FinishedRequest] {
         let Some(worker) = self.workers.get_mut(id) else { return &[] };
-        let (finished, fault) = worker.hear(report, &mut self.warmth, &mut self.tally, now);
-        for done in finished.iter().filter(|done| done.outcome == Outcome::Completed && *done.issuer != *TRIAL) {
-            self.norms.learn(&done.measure);
-        }
+        let (finished, fault) = worker.hear(report, &mut self.warmth, &mut self.norms, &mut self.tally, now);
         if let Some(fault) = fault {
             self.consider_ejecting(id, &fault, now);
         }
@@ -242,6 +241,7 @@ impl<W> Pool<W> {
         let ready = || self.workers.values().filter(|worker| worker.is_ready());
         self.norms.price_per_token = mean(ready().map(|worker| worker.forecast(&self.norms).price_per_token()));
         self.norms.waiting = self.queue.len() as f64 / ready().count().max(1) as f64;
+        self.norms.scarcity = self.warmth.scarcity();
         let established = ready().filter(|worker| worker.is_established());
         self.norms.established_load = mean(established.map(|worker| worker.ledger.load().requests.into()));
     }

@@ -27,8 +27,10 @@ const SHORTLIST: usize = 4;
 /// `balanced` spends at most one pick in this many on a neglected worker, to learn whether it deserves more.
 const REFRESH_EVERY: u64 = 20;
 const NEGLECTED_AFTER: Duration = Duration::from_secs(60);
-/// A client that names a prefix shows no prompt. It counts as at least this long, and half of it as shared.
-const MIN_NAMED_PROMPT: u32 = 1024;
+/// A client that names a prefix shows no prompt. It counts as at least this long, and three quarters as shared.
+const MIN_NAMED_PROMPT: u32 = 2048;
+/// It has also said that more will come, so a second copy counts this many times.
+const NAMED_COPY_WEIGHT: u32 = 4;
 
 #[derive(Debug, Clone)]
 pub struct Demand {
@@ -82,7 +84,7 @@ impl<W> Pool<W> {
     /// Gives a demand the prefix that its client has named.
     pub fn name_prefix(&self, demand: &mut Demand, name: &str) {
         demand.prompt = (self.norms.prompt as u32).max(MIN_NAMED_PROMPT);
-        demand.prefix = Prefix::named(name, demand.prompt / 2);
+        demand.prefix = Prefix::named(name, demand.prompt / 4 * 3);
     }
 
     pub(super) fn weigh(&self, demand: &Demand) -> Weighing {
@@ -146,7 +148,7 @@ impl<W> Pool<W> {
     /// Not for a request that has a warm worker to lose.
     fn take_neglected(&mut self, demand: &Demand, Weighing { matches, .. }: &Weighing) -> Option<Offer> {
         let is_due = self.turns >= self.last_refresh_turn + REFRESH_EVERY && demand.tried.is_empty();
-        let id = self.neglected.take_if(|id| is_due && matches.warm(id) + MIN_NAMED_PROMPT / 2 > matches.warmest())?;
+        let id = self.neglected.take_if(|id| is_due && matches.warm(id) + MIN_NAMED_PROMPT / 4 > matches.warmest())?;
         let worker = self.workers.get(&id).filter(|worker| worker.is_ready() && worker.ledger.load().requests == 0)?;
         self.last_refresh_turn = self.turns;
         Some(self.offer(worker, demand, matches, Policy::Balanced))
@@ -154,9 +156,10 @@ impl<W> Pool<W> {
 
     fn offer(&self, worker: &Worker, demand: &Demand, matches: &Matches, policy: Policy) -> Offer {
         let warm = matches.warm(&worker.spec.id);
+        let copy_weight = if demand.body.is_none() { NAMED_COPY_WEIGHT } else { 1 };
         let work = Work {
             unread: demand.prompt.saturating_sub(warm).min(MAX_BOOKED_PROMPT).into(),
-            copied: (matches.warmest() - warm).min(MAX_BOOKED_PROMPT).into(),
+            copied: (copy_weight * (matches.warmest() - warm).min(MAX_BOOKED_PROMPT)).into(),
             output: f64::from(demand.cost.clamp(1, MAX_BOOKED_OUTPUT)) * self.norms.fill(),
         };
         let forecast = worker.forecast(&self.norms);

@@ -71,9 +71,9 @@ pub struct Wait {
 impl Wait {
     /// A second of waiting weighs more than a second of running, and more and more as the first token gets late.
     fn weight(self, norms: &Norms) -> f64 {
-        let target = norms.latency_target.as_secs_f64();
+        let (target, service) = (norms.latency_target.as_secs_f64(), norms.service_time());
         // Waiting for a worker that is merely faster leaves a slot idle for nothing, so it has to be brief.
-        let patience = if self.saves_work { target } else { target.min(norms.service_time() / 8.0) };
+        let patience = if self.saves_work { target.max(service / 2.0) } else { target.min(service / 8.0) };
         let lateness = (self.so_far + self.more) / patience.max(1e-6);
         // Letting another request go first idles no slot, and under overload it is what keeps the caches warm.
         if self.saves_work && self.is_contested { 1.0 + 0.7 * lateness } else { 2.0 + 6.0 * lateness * lateness }
@@ -83,12 +83,12 @@ impl Wait {
 /// The seconds that a request would take on this worker and add to all others, weighted by its price and its failures.
 fn burden(worker: &Forecast, work: Work, wait: f64, norms: &Norms) -> f64 {
     let seconds = wait + worker.run(work, norms) + worker.harm(work, norms);
-    // A worker that fails at once always looks idle.
-    seconds * price_effect(worker, norms) * (1.0 + 2.0 * worker.failure_rate)
+    // A worker that turns requests away at once always looks idle.
+    seconds * price_effect(worker, norms) / (1.0 - 0.99 * worker.reluctance).powi(2)
 }
 
 fn meets_target(worker: &Forecast, work: Work, wait: f64, norms: &Norms) -> bool {
-    wait + worker.delay(work, norms) <= norms.latency_target.as_secs_f64()
+    worker.reluctance < 0.5 && wait + worker.delay(work, norms) <= norms.latency_target.as_secs_f64()
 }
 
 /// What the request would cost on a worker that is kept full, in millionths.

@@ -50,6 +50,8 @@ struct Level<T> {
 #[derive(Debug)]
 struct Line<T> {
     served: u64,
+    /// The clock at its last turn.
+    last_turn: u64,
     bytes: usize,
     items: BTreeMap<(Instant, u64), Item<T>>,
 }
@@ -92,9 +94,15 @@ impl<T> FairQueue<T> {
         let place = Place { key: key.clone(), priority: Reverse(priority), order: (deadline, self.issued) };
         let empty = || Level { lines: HashMap::new(), turns: BTreeSet::new(), clock: 0 };
         let level = self.levels.entry(place.priority).or_insert_with(empty);
-        let line = level.lines.entry(key.clone()).or_insert(Line { served: 0, bytes: 0, items: BTreeMap::new() });
+        let line = level.lines.entry(key.clone()).or_insert(Line {
+            served: 0,
+            last_turn: 0,
+            bytes: 0,
+            items: BTreeMap::new(),
+        });
         if line.items.is_empty() {
-            line.served = line.served.max(level.clock);
+            // Once the others have had a turn, one request is made up for, however large its estimate was.
+            line.served = if level.clock > line.last_turn { level.clock } else { line.served.max(level.clock) };
             level.turns.insert((line.served, key));
         }
         line.bytes += bytes;
@@ -154,6 +162,7 @@ impl<T> FairQueue<T> {
         self.len -= 1;
         if served {
             level.clock = level.turns.first().map_or(0, |&(least, _)| least);
+            line.last_turn = level.clock;
         }
         level.turns.remove(&(line.served, place.key.clone()));
         line.served += if served { item.tokens.max(1).into() } else { 0 };
@@ -222,7 +231,7 @@ mod tests {
     fn a_newcomer_is_next_but_cannot_starve_a_flood_by_coming_back() {
         let mut rig = Rig::new();
         (0..100).for_each(|_| drop(rig.push("flood", 0, 0, 10)));
-        (0..10).for_each(|_| drop(rig.0.pop()));
+        (0..10).for_each(|_| _ = rig.0.pop());
         rig.push("light", 0, 0, 10);
         let mut order = String::new();
         for _ in 0..8 {
@@ -231,6 +240,17 @@ mod tests {
             (item == "light").then(|| rig.push("light", 0, 0, 10));
         }
         assert_eq!(order, "lflflflf");
+    }
+
+    #[test]
+    fn a_light_key_is_not_held_to_a_large_estimate() {
+        let mut rig = Rig::new();
+        (0..100).for_each(|_| drop(rig.push("flood", 0, 0, 10)));
+        for _ in 0..5 {
+            (0..2).for_each(|_| assert_eq!(rig.0.pop(), Some("flood")));
+            rig.push("light", 0, 0, 4096);
+            assert_eq!(rig.0.pop(), Some("light"));
+        }
     }
 
     #[test]

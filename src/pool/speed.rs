@@ -76,8 +76,8 @@ impl SpeedLearner {
         self.fitted.map_or(typical, |own| typical.toward(own, self.weight / (self.weight + TYPICAL_WEIGHT)))
     }
 
-    /// `cached` is how much of the prompt the engine did not have to read. Returns the sample's time per token, if it
-    /// has enough tokens to tell.
+    /// `cached` is how much of the prompt the engine did not have to read. Returns the sample's time per token, if that
+    /// is sure enough to judge the worker by.
     pub fn learn(&mut self, sample: &Measure, cached: u32, now: Instant) -> Option<f64> {
         let seconds = |micros: u64| micros as f64 / 1e6;
         let ran = seconds(sample.ran_us);
@@ -109,7 +109,9 @@ impl SpeedLearner {
             self.prefill_tokens += weight * read;
         }
         self.fitted = Some(self.fit());
-        (weight == 1.0).then_some(y)
+        // Without a stream, only a request that ran alone on a short prompt is free of time spent reading.
+        let is_clean = steps == sample.quiet_tokens || (x < 1.0 && read <= 10.0 * f64::from(steps));
+        (weight == 1.0 && is_clean).then_some(y)
     }
 
     fn fade(&mut self, now: Instant) {

@@ -10,11 +10,12 @@ use std::{
 
 use super::{
     Assignment, Demand, Place, Pool,
+    ledger::MAX_BOOKED_PROMPT,
     pick::{Offer, Weighing},
     policy::Wait,
     queue::Claim,
 };
-use crate::wire::{decision::Tier, ids::WorkerId};
+use crate::wire::{decision::Tier, ids::WorkerId, route::DEFAULT_COST};
 
 /// A free slot is offered to this many requests. If all would rather wait, the first has to take it.
 const WINDOW: usize = 64;
@@ -51,7 +52,9 @@ impl<W> Pool<W> {
     /// Returns the request's place, and the requests that have to go to make room, which may be that very one.
     pub fn enqueue(&mut self, demand: Demand, waker: W) -> (Place, Vec<W>) {
         let Demand { priority, deadline, prompt, cost, body, .. } = demand;
-        let (tokens, bytes) = (prompt.saturating_add(cost).min(1 << 16), body.unwrap_or(0));
+        // A high limit is more often a habit than a plan.
+        let output = cost.min(DEFAULT_COST.max(2 * self.norms.typical_work().output as u32));
+        let (tokens, bytes) = (prompt.min(MAX_BOOKED_PROMPT) + output, body.unwrap_or(0));
         let claim = Claim { key: demand.key.clone(), priority, deadline, tokens, bytes };
         let place = self.queue.push(claim, Waiter { demand, waker });
         let shed = std::iter::from_fn(|| match self.queue.len() > self.settings.max_waiting {
@@ -151,16 +154,22 @@ impl<W> Pool<W> {
     /// Tickets that wait at a worker get its slots before anything in this queue. Keys take turns there too, so a key
     /// with little at that worker joins them and need not sit out another's backlog.
     fn light_key_past_backlog(&self, now: Instant) -> Option<(Place, Weighing)> {
-        let worker = self.workers.get(self.ranking.values().next()?)?;
+        let is_light = |demand: &Demand, worker: &WorkerId| {
+            let Some(worker) = self.workers.get(worker).filter(|worker| worker.ledger.load().requests > worker.slots())
+            else {
+                return false;
+            };
+            let own = worker.ledger.tally().of(&demand.key).requests;
+            worker.ledger.tally().iter().any(|(_, other)| other.tickets > 2 * own + 1)
+        };
+        let shortest = self.ranking.values().next()?;
         let (place, Waiter { demand, .. }) =
-            self.queue.iter(1).next().filter(|_| worker.ledger.load().requests > worker.slots())?;
+            self.queue.iter(1).take(WINDOW).find(|(_, waiter)| is_light(&waiter.demand, shortest))?;
         let weighing = self.weigh(demand);
-        let best = weighing.offers.first()?;
-        let tally = self.workers.get(&best.worker)?.ledger.tally();
-        let is_light = tally.iter().any(|(_, other)| other.tickets > 2 * tally.of(&demand.key).requests + 1);
+        let best = weighing.offers.first().filter(|best| is_light(demand, &best.worker))?;
         // It gets the next slot, whatever the backlog.
         let wait = self.wait_at(best) / (best.forecast.load.requests.saturating_sub(best.forecast.slots) + 1);
-        (is_light && wait <= demand.deadline.saturating_duration_since(now)).then_some((place, weighing))
+        (wait <= demand.deadline.saturating_duration_since(now)).then_some((place, weighing))
     }
 
     /// Whether the proxy holds an older request whose turn comes first. Tickets that went on taking places at the

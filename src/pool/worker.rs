@@ -66,6 +66,7 @@ pub(super) struct Worker {
     /// While it is ready: since when, and the share of [`EASE_IN`] that is left.
     ready_since: Option<Instant>,
     freshness: f64,
+    reluctance: f64,
     completed: u64,
 }
 
@@ -95,6 +96,7 @@ impl Worker {
             foreign: 0,
             ready_since: None,
             freshness: 1.0,
+            reluctance: 0.0,
             completed: 0,
         }
     }
@@ -104,6 +106,7 @@ impl Worker {
         &mut self,
         report: &'r Report,
         warmth: &mut Warmth,
+        norms: &mut Norms,
         total: &mut Tally,
         now: Instant,
     ) -> (&'r [FinishedRequest], Option<Fault>) {
@@ -116,8 +119,9 @@ impl Worker {
             }
             *completed += 1;
             let cached = warmth.settle(&spec.id, bet, &done.measure, speed.measured());
+            norms.learn(&done.measure, cached);
             if let (Some(step), Some(learned)) = (speed.learn(&done.measure, cached, now), speed.measured()) {
-                fault = fault.take().or(breaker.time(step, done.measure.batch.into(), learned));
+                fault = fault.take().or(breaker.time(step, &done.measure, learned, now));
             }
         });
         let Some(finished) = finished else { return (&[], None) };
@@ -139,8 +143,9 @@ impl Worker {
         (finished, fault)
     }
 
-    /// Follows the ease-in.
+    /// Updates what fades with time.
     pub fn age(&mut self, now: Instant) {
+        self.reluctance = self.breaker.reluctance(now);
         self.ready_since = self.is_ready().then(|| self.ready_since.unwrap_or(now));
         let ready_for = self.ready_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
         self.freshness = EASE_IN.saturating_sub(ready_for).div_duration_f64(EASE_IN);
@@ -182,11 +187,12 @@ impl Worker {
         Forecast {
             load: self.ledger.load(),
             foreign: self.foreign,
-            handicap: self.freshness * norms.established_load,
+            // Squared, so that workers that started a second apart stay even.
+            handicap: self.freshness.powi(2) * norms.established_load,
             slots: self.slots(),
             speed: self.speed.expected(norms.speed),
             price: self.spec.price,
-            failure_rate: self.breaker.failure_rate(),
+            reluctance: self.reluctance,
         }
     }
 

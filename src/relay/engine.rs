@@ -60,8 +60,12 @@ impl Identity {
         self.model.as_deref().or((self.backend != Backend::TensorRtLlm).then_some(endpoint))
     }
 
-    pub fn facts(&self) -> EngineFacts {
-        EngineFacts { backend: self.backend.name().into(), model: self.model.clone(), slots: self.slots }
+    pub fn facts(&self, guessed_slots: Option<u32>) -> EngineFacts {
+        EngineFacts {
+            backend: self.backend.name().into(),
+            model: self.model.clone(),
+            slots: self.slots.or(guessed_slots),
+        }
     }
 }
 

@@ -3,13 +3,11 @@
 //! Nothing is read until the client wants more, which is the back-pressure. Dropping the exchange closes the
 //! connection, which is how engines are told to stop.
 
-use axum::body::Body;
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
 
 use super::{Identity, call::Call, lease::Lease};
 use crate::{
-    dialect::{Frame, Reader, Reading, ReplyError, Tokens, sse_event},
+    dialect::{Frame, Reader, Reading, ReplyError, Tokens},
     net::upstream::Upstream,
     wire::{
         control::Terms,
@@ -19,8 +17,6 @@ use crate::{
 
 /// APIs open a stream with a few frames that hold no output. Any more must hold a kind that usher cannot read.
 const OPENING_FRAMES: u32 = 8;
-/// The blank line ends an event that was cut in the middle. Anthropic's SDKs go by the event's name.
-const ERROR_EVENT: &[u8] = b"\n\nevent: error\n";
 
 pub struct Exchange {
     pub upstream: Upstream,
@@ -35,6 +31,8 @@ impl Exchange {
     pub async fn open(mut lease: Lease, identity: &Identity, call: &Call) -> Result<Self, ApiError> {
         let (relay, headers) = (lease.relay.clone(), lease.caller.headers());
         let (engine, terms) = (&relay.engine, relay.terms());
+        // A client that leaves before any answer has still had its prompt read.
+        lease.note_counts(Tokens { count: call.prompt_estimate, estimated: true }, None, Tokens::default());
         let sent = engine.send(identity, call.dialect, &call.path, call.body.clone(), call.stream, headers);
         let sent = lease.wait_for(sent).await?;
         let (text, limit) =
@@ -83,24 +81,4 @@ fn judge<T>(lease: &mut Lease, result: Result<T, impl std::fmt::Display>, failed
         lease.relay.probe_now.notify_one();
         lease.fail(Cause::WorkerFailed.because(format!("the engine {failed} ({error})")))
     })
-}
-
-/// A response body that cannot be mistaken for a whole one if it fails.
-///
-/// SDKs raise on an error event, and simpler clients notice only a broken body, so an event stream gets both.
-pub fn honest_body(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static, is_sse: bool) -> Body {
-    let mut has_told = !is_sse;
-    Body::from_stream(chunks.flat_map(move |chunk| {
-        // A sidecar's own error event needs no second one from the gateway.
-        has_told |= chunk.as_ref().is_ok_and(|bytes| bytes.starts_with(ERROR_EVENT));
-        let (bytes, failure) = match chunk {
-            Ok(bytes) => (Some(bytes), None),
-            Err(error) => ((!has_told).then(|| [ERROR_EVENT, &sse_event(&error.body())].concat().into()), Some(error)),
-        };
-        stream::iter(bytes.map(Ok)).chain(stream::iter(failure).then(|error| async {
-            // hyper drops what it has not flushed when a body fails, and flushes when one is not ready.
-            tokio::task::yield_now().await;
-            Err::<Bytes, _>(error)
-        }))
-    }))
 }

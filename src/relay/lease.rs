@@ -73,31 +73,39 @@ impl Lease {
         let (mut engine, began) = (std::pin::pin!(engine), Instant::now());
         let since = began.checked_sub(self.silence).unwrap_or(began);
         loop {
-            if let Ok(answer) = timeout(STALL_CHECK, &mut engine).await {
-                self.silence = since.elapsed();
+            // Also between reads, since keep-alives may come more often than the check.
+            if self.silence >= STALL_CHECK {
+                self.judge_silence(since)?;
+            }
+            let answer = timeout(STALL_CHECK, &mut engine).await;
+            self.silence = since.elapsed();
+            if let Ok(answer) = answer {
                 return Ok(answer);
             }
-            let stall = match self.ticket {
-                Some(ticket) => {
-                    let state = &mut *self.relay.state.lock();
-                    state.journal.stall(ticket, since, state.terms.stall_timeout, Instant::now())
-                }
-                // Only the rest of an error's body is to come.
-                None => Some(since.elapsed()).filter(|&silence| silence > DEFAULT_PATIENCE).map(Stall::Request),
-            };
-            let (outcome, message) = match stall {
-                None => continue,
-                Some(Stall::Engine(silence)) => {
-                    (Outcome::Stalled, format!("the engine made no token for {silence:.1?}"))
-                }
-                Some(Stall::Request(silence)) => {
-                    (Outcome::Failed, format!("the engine gave this request nothing for {silence:.1?}"))
-                }
-            };
-            let error = Cause::WorkerStalled.because(format!("{message}; if it needs that long, raise stall_timeout"));
-            self.relay.probe_now.notify_one();
-            return Err(self.end_with(outcome, error));
         }
+    }
+
+    fn judge_silence(&mut self, since: Instant) -> Result<(), ApiError> {
+        let stall = match self.ticket {
+            Some(ticket) => {
+                let state = &mut *self.relay.state.lock();
+                state.journal.stall(ticket, since, state.terms.stall_timeout, Instant::now())
+            }
+            // Only the rest of an error's body is to come.
+            None => (self.silence > DEFAULT_PATIENCE).then_some(Stall::Request(self.silence)),
+        };
+        let (outcome, message) = match stall {
+            None => return Ok(()),
+            Some(Stall::Engine(silence)) => (Outcome::Stalled, format!("the engine made no token for {silence:.1?}")),
+            Some(Stall::Request(silence)) => {
+                (Outcome::Failed, format!("the engine gave this request nothing for {silence:.1?}"))
+            }
+        };
+        self.relay.probe_now.notify_one();
+        Err(self.end_with(
+            outcome,
+            Cause::WorkerStalled.because(format!("{message}; if it needs that long, raise stall_timeout")),
+        ))
     }
 
     /// Notes a frame of output, with which the reply has got to at least `tokens`.
@@ -126,16 +134,21 @@ impl Lease {
     }
 
     fn end_with(&mut self, outcome: Outcome, error: ApiError) -> ApiError {
-        let is_to_blame = matches!(outcome, Outcome::Failed | Outcome::Stalled);
-        if is_to_blame {
+        if matches!(outcome, Outcome::Failed | Outcome::Stalled) {
             tracing::warn!(request_id = self.caller.request_id(), "{error}");
         }
-        self.settle(Ending { outcome, error: is_to_blame.then(|| excerpt(&error.message, 300).into()) });
+        if !self.has_output() {
+            self.counts = Measure::default();
+        }
+        // A wrong engine key or model looks like the client's mistake.
+        let may_be_to_blame = outcome != Outcome::Invalid || matches!(error.cause.status().as_u16(), 401 | 403 | 404);
+        self.settle(Ending { outcome, error: may_be_to_blame.then(|| excerpt(&error.message, 300).into()) });
         error
     }
 
     /// Gives the slot back. Only the first call counts.
     pub fn settle(&mut self, ending: impl Into<Ending>) {
+        self.silence = Duration::ZERO;
         let Some(ticket) = self.ticket.take() else { return };
         let ending = ending.into();
         let outcome = ending.outcome;

@@ -2,6 +2,7 @@
 //!
 //! A sidecar runs one relay. A gateway runs one for each bare engine, and reads its reports like a sidecar's.
 
+mod body;
 mod call;
 mod door;
 mod engine;
@@ -34,7 +35,7 @@ use crate::{
     config::EngineSettings,
     dialect::EMBEDDINGS_PATH,
     net::request::Caller,
-    pool::{Entry, Health, Journal},
+    pool::{Entry, Health, Journal, SlotGuess},
     wire::{
         control::{Outcome, TRIAL, Terms},
         error::{ApiError, Cause},
@@ -62,6 +63,7 @@ struct State {
     /// The most requests that ran since the engine's gauges were read, and those that the gauges had beyond that.
     peak_running: u32,
     foreign: u32,
+    slot_guess: SlotGuess,
     /// Whether all requests so far were for embeddings. Such an engine may be unable to write.
     only_embeds: Option<bool>,
 }
@@ -85,6 +87,7 @@ impl Relay {
             phase: Phase::Serving,
             peak_running: 0,
             foreign: 0,
+            slot_guess: SlotGuess::default(),
             only_embeds: None,
         };
         Arc::new(Self {
@@ -111,7 +114,8 @@ impl Relay {
         if *entry.issuer != *TRIAL {
             *self.state.lock().only_embeds.get_or_insert(true) &= path == EMBEDDINGS_PATH;
         }
-        let (output, bounded) = (call.output_limit.unwrap_or(cost), call.output_limit.is_some());
+        let limit = if path == EMBEDDINGS_PATH { Some(1) } else { call.output_limit };
+        let (output, bounded) = (limit.unwrap_or(cost), limit.is_some());
         let entry = Entry { prompt: call.prompt_estimate, output, bounded, streamed: call.stream, ..entry };
         let lease = Lease::acquire(self, entry, caller).await?;
         let exchange = Exchange::open(lease, &identity, &call).await?;

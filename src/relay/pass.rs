@@ -5,7 +5,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::stream::{self, StreamExt, try_unfold};
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 
-use super::exchange::{Exchange, honest_body};
+use super::{body::honest_body, exchange::Exchange};
 use crate::{
     dialect::ReplyError,
     net::{TRY_ELSEWHERE, upstream::Upstream},
@@ -88,7 +88,8 @@ impl Passage {
                 Err(ReplyError::Malformed(_) | ReplyError::TooLarge(_)) => self.metering = false,
                 // The engine's own error event goes to the client as it is.
                 Err(error) => {
-                    (self.metering, self.has_failed) = (false, matches!(error, ReplyError::Engine(_)));
+                    (self.metering, self.has_failed) =
+                        (false, !matches!(error, ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, _)));
                     self.exchange.fail(error);
                 }
             }

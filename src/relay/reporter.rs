@@ -45,7 +45,7 @@ impl Reporter {
         Report {
             number: self.number,
             condition: state.condition(),
-            engine: state.identity.as_ref().map(|identity| identity.facts()),
+            engine: state.identity.as_ref().map(|identity| identity.facts(state.slot_guess.slots())),
             max_waiting: state.journal.max_waiting(),
             foreign: state.foreign,
             open,

@@ -8,10 +8,7 @@ use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, try_unfold};
 use http::{HeaderMap, StatusCode};
 
-use super::{
-    call::Translation,
-    exchange::{Exchange, honest_body},
-};
+use super::{body::honest_body, call::Translation, exchange::Exchange};
 use crate::{
     dialect::{
         Finish, Frame, ReplyError,

@@ -147,7 +147,7 @@ pub struct FinishedRequest {
     pub issuer: Arc<str>,
     pub outcome: Outcome,
     pub measure: Measure,
-    /// What went wrong, if the worker is to blame.
+    /// What went wrong, if the worker may be to blame.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Arc<str>>,
 }
@@ -205,7 +205,8 @@ pub struct Measure {
     pub ran_us: u64,
     /// The mean number of requests that ran meanwhile, this one included.
     pub batch: f32,
-    /// No other prompt was being read while this one was, so `first_output_us` is all its own.
+    /// No other prompt was being read when it started, or at any time until its first output.
+    pub read_first: bool,
     pub read_alone: bool,
     /// The tokens that came while no prompt was being read, and the microseconds that they took.
     pub quiet_tokens: u32,

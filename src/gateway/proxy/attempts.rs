@@ -91,7 +91,7 @@ impl Endpoint {
 
 /// What went wrong, if another worker might do better.
 fn failure_of(answer: &mut Result<Response, ApiError>) -> Option<String> {
-    let is_the_workers = |status: StatusCode| status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED;
+    let is_the_workers = |status: StatusCode| matches!(status.as_u16(), 429 | 500 | 502..);
     match answer {
         Ok(reply) => match (reply.headers_mut().remove(TRY_ELSEWHERE.0), reply.status()) {
             (Some(_), StatusCode::OK) => Some("the engine sent an error in place of its first output".into()),
@@ -99,9 +99,7 @@ fn failure_of(answer: &mut Result<Response, ApiError>) -> Option<String> {
                 (mark.is_some() || is_the_workers(status)).then(|| format!("the worker answered {status}"))
             }
         },
-        Err(error) => {
-            (error.cause == Cause::WorkerBusy || is_the_workers(error.cause.status())).then(|| error.message.clone())
-        }
+        Err(error) => is_the_workers(error.cause.status()).then(|| error.message.clone()),
     }
 }
 

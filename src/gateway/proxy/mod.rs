@@ -32,13 +32,14 @@ use crate::{
 
 const CHAT_PATH: &str = "/v1/chat/completions";
 const COMPLETIONS_PATH: &str = "/v1/completions";
-/// TGI's bodies name no model, so its routes are also served under this and an endpoint's name.
+const PATHS: [&str; 7] =
+    [CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, "/v1/responses", "/v1/messages", tgi::PLAIN_PATH, tgi::STREAM_PATH];
+/// TGI's clients name no model, so every route is also served under this and an endpoint's name.
 const BY_NAME: &str = "/models/";
 
 pub fn router() -> Router<Arc<Gateway>> {
-    let openai = [CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"];
-    let tgi = ["/", tgi::PLAIN_PATH, tgi::STREAM_PATH, "/models/{*endpoint}"];
-    let router = openai.into_iter().chain(tgi).fold(Router::new(), |router, path| router.route(path, post(proxy)));
+    let paths = PATHS.into_iter().chain(["/", "/models/{*endpoint}"]);
+    let router = paths.fold(Router::new(), |router, path| router.route(path, post(proxy)));
     router.route("/v1/models", get(models::list)).route("/v1/models/{*model}", get(models::describe))
 }
 
@@ -88,6 +89,10 @@ impl Gateway {
         let (size, mut body) = (bytes.len(), Object::parse(bytes)?);
         let (named, path) = split(head.uri.path());
         let endpoint = self.choose_endpoint(named, &body, key)?;
+        // Any other name would reach the engine, which may have a model of that name that this key may not use.
+        if let Some(name) = named.filter(|_| body.has("model")) {
+            body.set("model", name);
+        }
         let streams = body.peek("stream") == Some(true);
         let (path, as_list) = match path {
             "/" if streams => (tgi::STREAM_PATH, false),
@@ -128,8 +133,7 @@ impl Gateway {
 /// The endpoint that a path names, and the rest of it.
 fn split(path: &str) -> (Option<&str>, &str) {
     let Some(rest) = path.strip_prefix(BY_NAME).map(|rest| rest.trim_end_matches('/')) else { return (None, path) };
-    let routed =
-        [tgi::PLAIN_PATH, tgi::STREAM_PATH].into_iter().find_map(|route| Some((rest.strip_suffix(route)?, route)));
+    let routed = PATHS.into_iter().find_map(|route| Some((rest.strip_suffix(route)?, route)));
     let (name, route) = routed.unwrap_or((rest, "/"));
     (Some(name), route)
 }

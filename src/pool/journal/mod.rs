@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use self::stall::Signs;
 pub use self::stall::{DEFAULT_PATIENCE, Stall};
 use super::{
     queue::{Claim, FairQueue, Place},
@@ -39,7 +40,7 @@ pub struct Entry {
 #[derive(Debug)]
 pub struct Ending {
     pub outcome: Outcome,
-    /// What went wrong, if the worker is to blame.
+    /// What went wrong, if the worker may be to blame.
     pub error: Option<Arc<str>>,
 }
 
@@ -70,11 +71,7 @@ pub struct Journal<W> {
     occupancy: Occupancy,
     reading: Reading,
     speed: SpeedLearner,
-    /// When the engine last showed that it works, and when it was last found hung.
-    last_output: Instant,
-    hung_at: Option<Instant>,
-    /// The most requests that the engine has been seen to run at once, if its slots are not known.
-    width: Option<u32>,
+    signs: Signs,
     finished: VecDeque<FinishedRequest>,
     finished_count: u64,
     acknowledged: Vec<u64>,
@@ -99,6 +96,8 @@ struct Open {
 struct Reading {
     count: u32,
     changes: u64,
+    /// A plain request does not show when its prompt has been read. This is when that should be.
+    plain_until: Option<Instant>,
 }
 
 impl Reading {
@@ -134,9 +133,7 @@ impl<W> Journal<W> {
             occupancy: Occupancy { running: 0, request_seconds: 0.0, at: now },
             reading: Reading::default(),
             speed: SpeedLearner::default(),
-            last_output: now,
-            hung_at: None,
-            width: Some(1),
+            signs: Signs::new(now),
             finished: VecDeque::new(),
             finished_count: 0,
             acknowledged: Vec::new(),
@@ -145,7 +142,7 @@ impl<W> Journal<W> {
 
     pub fn set_slots(&mut self, slots: Option<u32>) {
         self.slots = slots.unwrap_or(MAX_OPEN).max(1);
-        self.width = slots.is_none().then(|| self.width.unwrap_or(1));
+        self.signs.width = slots.is_none().then(|| self.signs.width.unwrap_or(1));
     }
 
     pub fn max_waiting(&self) -> u32 {
@@ -209,7 +206,8 @@ impl<W> Journal<W> {
         let Some(open) = self.open.get_mut(&ticket).filter(|open| open.entry.streamed && written > open.written) else {
             return false;
         };
-        let (since, undisturbed) = (open.last_step.0, open.last_step.1 == Some(self.reading.changes));
+        let (since, changes) = open.last_step;
+        let undisturbed = changes == Some(self.reading.changes) && self.reading.plain_until <= Some(since);
         let is_first = open.written == 0;
         if is_first {
             (open.timings.first_output_us, open.timings.read_alone) = (Some(micros(since, now)), undisturbed);
@@ -250,9 +248,8 @@ impl<W> Journal<W> {
             if entry.streamed && written == 0 {
                 self.reading.change(-1);
             }
+            self.note_ending(ending.outcome, &measure, started, now);
             if ending.outcome == Outcome::Completed {
-                self.saw_output(now);
-                self.note_width(started);
                 self.speed.learn(&measure, measure.cached_tokens.unwrap_or(0), now);
             }
         }
@@ -284,8 +281,13 @@ impl<W> Journal<W> {
         (open.place, open.started) = (None, Some((now, self.occupancy.change(1, now))));
         if open.entry.streamed {
             self.reading.change(1);
+        } else {
+            let seconds = f64::from(open.entry.prompt) * 2.0 * self.speed.measured().unwrap_or(Speed::ASSUMED).prefill;
+            self.reading.plain_until =
+                self.reading.plain_until.max(Some(now + Duration::from_secs_f64(seconds.min(600.0))));
         }
-        open.last_step = (now, (self.reading.count == 1).then_some(self.reading.changes));
+        open.timings.read_first = self.reading.count == 1 && self.reading.plain_until <= Some(now);
+        open.last_step = (now, open.timings.read_first.then_some(self.reading.changes));
     }
 
     fn record(&mut self, entry: Entry, Ending { outcome, error }: Ending, measure: Measure) {

@@ -157,3 +157,32 @@ fn the_pause_for_anothers_prompt_is_kept_out_of_the_time_per_token() {
     let Measure { quiet_tokens, quiet_us, read_alone, .. } = timed.finish(1, 10, 40, 112.25);
     assert_eq!((quiet_tokens, quiet_us, read_alone), (36, 4_500_000, true));
 }
+
+#[test]
+fn an_engines_own_counter_leaves_a_plain_request_no_excuse() {
+    let mut timed = Timed::new(Some(1));
+    timed.start(plain(1, None), 100.0);
+    timed.0.saw_no_output(timed.at(112.0));
+    assert_eq!(timed.gives_up(1, 100), (20, true));
+}
+
+#[test]
+fn clients_that_give_up_first_call_for_a_canary() {
+    let mut timed = Timed::new(Some(4));
+    for (id, needs_canary) in [(1, false), (2, false), (3, true)] {
+        let at = 100.0 + 4.0 * id as f64;
+        timed.start(entry(id), at);
+        timed.0.finish(TicketId(id), Outcome::Cancelled.into(), Measure::default(), timed.at(at + 4.0));
+        assert_eq!(timed.0.needs_canary(None, timed.at(at + 4.0)), needs_canary);
+    }
+}
+
+#[test]
+fn a_set_timeout_ends_a_stream_that_may_be_held_back_but_not_the_plain_request_before_it() {
+    let mut timed = Timed::new(None);
+    timed.start(plain(1, None), 100.0);
+    timed.start(entry(2), 101.0);
+    let mut stall =
+        |id, since| timed.0.stall(TicketId(id), timed.at(since), Some(Duration::from_secs(4)), timed.at(105.0));
+    assert_eq!([stall(2, 101.0), stall(1, 100.0)], [Some(Stall::Request(Duration::from_secs(4))), None]);
+}

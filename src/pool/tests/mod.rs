@@ -8,7 +8,10 @@ mod waiting;
 use super::*;
 use crate::{
     config::Policy,
-    wire::{control::Measure, status::EngineFacts},
+    wire::{
+        control::{Measure, Outcome, TRIAL},
+        status::EngineFacts,
+    },
 };
 
 struct Sidecar {

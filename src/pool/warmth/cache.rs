@@ -9,9 +9,9 @@ const ASSUMED_CAPACITY: f64 = 4e6;
 const MIN_CAPACITY: f64 = 1024.0;
 const MAX_CAPACITY: f64 = 64e6;
 /// The factors by which an expected hit raises the capacity, and a miss lowers it and what hits have proven.
-const CREEP: f64 = 1.0001;
-const SHORT_OF_A_MISS: f64 = 0.85;
-const DOUBT: f64 = 0.97;
+const CREEP: f64 = 1.0003;
+const SHORT_OF_A_MISS: f64 = 0.95;
+const DOUBT: f64 = 0.995;
 /// Below this many tokens, a hit cannot be told from a miss.
 const TELLING_TOKENS: u32 = 256;
 

@@ -20,6 +20,8 @@ use crate::wire::{
 const MAX_MARKS: usize = 1 << 18;
 /// A prefix that this many workers have read is taken to be warm on all, like a system prompt that every request has.
 const MAX_HOLDERS: usize = 16;
+/// Scarcity follows about the last 500 requests.
+const KEEP: f64 = 0.998;
 #[derive(Debug, Default)]
 pub struct Warmth {
     holders: HashMap<u64, Vec<Holder>>,
@@ -28,6 +30,9 @@ pub struct Warmth {
     order: VecDeque<WorkerId>,
 
     marks: usize,
+    /// Fading sums of the tokens that came again, and of those among them that no cache had kept.
+    repeated: f64,
+    lost: f64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -110,6 +115,11 @@ impl Warmth {
         matches
     }
 
+    /// Of the prompt tokens that come again, the share that has been evicted meanwhile.
+    pub fn scarcity(&self) -> f64 {
+        self.lost / self.repeated.max(1.0)
+    }
+
     /// Notes that a prompt of `tokens` has been sent to a worker, which has a `backlog` of tokens to read.
     pub fn visit(&mut self, worker: &WorkerId, prefix: &Prefix, tokens: u32, backlog: u64, matches: &Matches) -> Bet {
         if prefix.marks().is_empty() && !self.caches.contains_key(worker) {
@@ -121,6 +131,9 @@ impl Warmth {
                 holders.retain(|holder| holder.is_warm(&self.caches));
             }
         }
+        let repeated = matches.found.iter().map(|found| found.seen).fold(matches.common, u32::max);
+        self.repeated = self.repeated * KEEP + f64::from(repeated);
+        self.lost = self.lost * KEEP + f64::from(repeated - matches.warmest());
         let cache = self.caches.entry(worker.clone()).or_insert_with(Cache::new);
         let (warm, seen) = (matches.warm(worker).min(tokens), matches.on(worker).map_or(0, |found| found.seen));
 
@@ -164,7 +177,9 @@ impl Warmth {
         let Some(cached) = measure.cached_tokens.or_else(|| cached_by_timing(measure, speed?)) else {
             return (f64::from(bet.warm) * scale) as u32;
         };
-        cache.learn(bet, (f64::from(cached) / scale) as u32);
+        let as_guessed = (f64::from(cached) / scale) as u32;
+        cache.learn(bet, as_guessed);
+        self.lost += if as_guessed < bet.warm / 2 { f64::from(bet.warm) } else { 0.0 };
         // A count from the timing rests on the learned speed, so it must not teach that speed in turn.
         let all_or_nothing = if cached < measure.prompt_tokens / 2 { 0 } else { (f64::from(bet.seen) * scale) as u32 };
         measure.cached_tokens.unwrap_or(all_or_nothing)
@@ -195,7 +210,7 @@ impl Warmth {
 
 /// Most engines do not say what they had cached, but the time to the first token shows it.
 fn cached_by_timing(measure: &Measure, speed: Speed) -> Option<u32> {
-    let first = measure.first_output_us.filter(|_| measure.read_alone)? as f64 / 1e6;
+    let first = measure.first_output_us.filter(|_| measure.read_first)? as f64 / 1e6;
     let step = speed.step(measure.batch.into());
     let is_telling = f64::from(measure.prompt_tokens) * speed.prefill > 4.0 * step;
     is_telling.then(|| measure.prompt_tokens.saturating_sub(((first - step) / speed.prefill) as u32))

@@ -46,7 +46,7 @@ fn a_start_that_many_workers_have_favours_none() {
 fn a_miss_shows_how_little_a_cache_holds_whether_the_engine_counts_or_only_takes_its_time() {
     let cold = Measure { prompt_tokens: 1000, batch: 1.0, ..Measure::default() };
     let counted = Measure { cached_tokens: Some(0), ..cold };
-    let timed = Measure { first_output_us: Some(275_000), read_alone: true, ..cold };
+    let timed = Measure { first_output_us: Some(275_000), read_first: true, ..cold };
     for measure in [counted, timed] {
         let mut warmth = Warmth::default();
         (0..10).for_each(|part| _ = send(&mut warmth, 0, &[part]));

@@ -44,6 +44,8 @@ async fn every_byte_passes_but_the_models_name_and_the_clients_key_never_does() 
         }
         gateway.post_as(KEY, CHAT).body(body("adapter")).send().await.unwrap();
         assert_eq!(engine.last().body, body("adapter"));
+        gateway.post_as(KEY, &format!("/models/llm{CHAT}")).body(body("private")).send().await.unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&engine.last().body).unwrap()["model"], "engine-model");
     }
 }
 

@@ -125,7 +125,7 @@ async fn a_worker_that_fails_or_slows_down_is_ejected_with_the_reason() {
             json!({"fail_every": 1, "fail_status": 503}),
             "ejected for failing requests, the last with: the engine answered 503",
         ),
-        (1, json!({"slowdown": 150}), "ejected as slow"),
+        (1, json!({"slowdown": 100}), "ejected as slow"),
     ] {
         pool.engines[worker].misbehave(fault).await;
         eventually(reason, async || {
@@ -190,4 +190,35 @@ async fn a_request_on_a_frozen_sidecar_is_moved() {
     pool.sidecars[0].process.signal(Signal::SIGSTOP);
     pool.serve(4, 2).await;
     assert_eq!(pool.each("completed").await, [0, 4]);
+}
+
+#[tokio::test]
+async fn a_worker_that_turns_everything_away_at_once_does_not_draw_the_traffic() {
+    for (status, most_failed) in [(429, 0), (404, 15)] {
+        let refusing = format!(r#"--faults {{"fail_every":1,"fail_status":{status}}}"#);
+        let pool = Pool::start(Way::Bare, &[&refusing, ROOMY, ROOMY], "").await;
+        let mut replies = Vec::new();
+        for _ in 0..40 {
+            replies.push(pool.gateway.stream(100_000).send().await.unwrap());
+            let open = replies.iter().filter(|reply| reply.status() == 200).count();
+            eventually("the reports are in", async || {
+                pool.gateway.workers("in_flight").await.iter().filter_map(Value::as_u64).sum::<u64>() == open as u64
+            })
+            .await;
+        }
+        assert!(replies.iter().filter(|reply| reply.status() != 200).count() <= most_failed, "{status}");
+    }
+}
+
+#[tokio::test]
+async fn keep_alives_do_not_hide_a_hang() {
+    let ping = || {
+        stream::repeat(()).then(async |()| {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            b": ping\n\n".to_vec()
+        })
+    };
+    let engine = Mock::start(move |_| event_stream(ping())).await;
+    let (gateway, _) = Way::Bare.to(&engine.url, "stall_timeout = '500ms'").await;
+    assert_refused(gateway.stream(1), 504, "made no token").await;
 }

@@ -124,7 +124,7 @@ async fn conversations_and_named_prefixes_stay_on_their_warm_workers() {
         let request = pool.gateway.route(json!({"endpoint": "llm", "api_key": KEY, "cost": 1, "prefix": prefix}));
         request.send().await.unwrap().json::<Value>().await.unwrap()["url"].clone()
     };
-    let (first, _other) = (url_for("chat-1").await, url_for("chat-2").await);
+    let first = url_for("chat-1").await;
     assert_eq!([url_for("chat-1").await, url_for("chat-1").await], [first.clone(), first]);
 }
 

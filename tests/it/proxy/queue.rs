@@ -115,3 +115,12 @@ async fn each_limit_of_a_key_refuses_with_its_name_and_a_time_to_come_back() {
     gateway.until("in_flight", &[0]).await;
     assert_eq!(status_of(gateway.ask_as("tickets")).await, 200);
 }
+
+#[tokio::test]
+async fn an_engine_that_does_not_tell_its_slots_shows_them_by_its_queue() {
+    let pool = Pool::start(Way::Sidecar, &["--api openai --slots 8"], "").await;
+    let _flood: tokio::task::JoinSet<_> = (0..20).map(|_| pool.gateway.stream(1_000_000).send()).collect();
+    eventually("it has a limit", async || pool.gateway.workers("engine").await[0]["slots"] == 10).await;
+    let _next = in_background(pool.gateway.stream(1));
+    pool.gateway.until_waiting(1).await;
+}
