@@ -1,4 +1,4 @@
-//! Who is calling, what they may use, and whether they are within their limits.
+//! Who is calling, and whether they are within their limits.
 
 use std::{
     collections::HashMap,
@@ -8,14 +8,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Gateway, endpoint::Endpoint};
+use super::Gateway;
 use crate::{
     config::{Key, KeyLimits},
     pool::{Demand, Excess, Holdings, Quota},
     wire::{
-        choice::suggest,
         error::{ApiError, Cause},
-        excerpt,
         ids::TicketId,
         secret::Digest,
     },
@@ -62,27 +60,6 @@ impl Accounts {
 }
 
 impl Gateway {
-    /// The endpoints and further model names that a key may ask for.
-    pub(super) fn names_for(&self, key: &Key) -> Vec<&str> {
-        let usable = self.by_model.iter().filter(|(_, endpoint)| key.may_use(&endpoint.name));
-        usable.map(|(name, _)| &**name).collect()
-    }
-
-    pub(super) fn endpoint_for(&self, name: &str, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
-        let Some(endpoint) = self.by_model.get(name) else {
-            let usable = self.names_for(key);
-            let hint = if usable.is_empty() { "this key may use none".into() } else { suggest(name, &usable) };
-            return Err(
-                Cause::EndpointNotFound.because(format!("there is no endpoint `{}`; {hint}", excerpt(name, 60)))
-            );
-        };
-        if !key.may_use(&endpoint.name) {
-            let message = format!("key `{}` may not use `{name}`; add its endpoint to the key's `endpoints`", key.name);
-            return Err(Cause::KeyNotAllowed.because(message));
-        }
-        Ok(endpoint)
-    }
-
     pub(super) async fn admit(&self, demand: &Demand) -> Result<Pass, ApiError> {
         self.check_serving()?;
         let (Demand { key, ticket, .. }, proxied) = (demand, demand.body.is_some());

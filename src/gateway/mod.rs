@@ -4,6 +4,7 @@ mod accounts;
 mod acquire;
 mod admin;
 mod control;
+mod directory;
 mod endpoint;
 mod members;
 mod proxy;

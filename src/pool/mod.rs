@@ -9,6 +9,7 @@ mod forecast;
 mod health;
 mod journal;
 mod ledger;
+mod overbook;
 mod pick;
 mod policy;
 mod queue;

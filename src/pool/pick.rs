@@ -73,6 +73,12 @@ pub(super) struct Offer {
     pub work: Work,
 }
 
+impl Weighing {
+    pub fn has_free_slot(&self) -> bool {
+        self.offers.first().is_some_and(|offer| offer.rank.tier != Tier::Full)
+    }
+}
+
 impl Demand {
     pub fn new(ticket: TicketId, key: Arc<str>, cost: u32, arrived: Instant, patience: Duration) -> Self {
         let (prefix, tried, deadline) = (Prefix::default(), Vec::new(), arrived + patience);
@@ -122,7 +128,9 @@ impl<W> Pool<W> {
 
         let worker = self.workers.get_mut(id)?;
         let bet = self.warmth.visit(id, &demand.prefix, demand.prompt, worker.ledger.load().prompt, &matches);
-        let (key, proxied, unread) = (demand.key.clone(), demand.body.is_some(), demand.prompt - bet.warm);
+        let (key, proxied) = (demand.key.clone(), demand.body.is_some());
+        // A ticket's prompt is only a guess, and may never come.
+        let unread = if proxied { demand.prompt - bet.warm } else { 0 };
         let booking = Booking { key, proxied, unread, output: demand.cost, bet };
         worker.ledger.reserve(demand.ticket, booking, &mut self.tally);
         self.turns += 1;

@@ -118,9 +118,8 @@ impl<T> FairQueue<T> {
         })
     }
 
-    pub fn get_mut(&mut self, place: &Place) -> Option<&mut T> {
-        let line = self.levels.get_mut(&place.priority)?.lines.get_mut(&place.key)?;
-        line.items.get_mut(&place.order).map(|item| &mut item.value)
+    pub fn get(&self, place: &Place) -> Option<&T> {
+        Some(&self.levels.get(&place.priority)?.lines.get(&place.key)?.items.get(&place.order)?.value)
     }
 
     /// Takes a request out, and counts it against its key.

@@ -89,14 +89,17 @@ impl SpeedLearner {
             }
             Some(first) => (sample.output_tokens.saturating_sub(1), ran - first),
             // Without a stream, the two phases cannot be told apart: take the prompt's expected share off.
-            None => (sample.output_tokens, (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 2.0)),
+            None => (sample.output_tokens, (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 5.0)),
         };
         if steps == 0 || decoding <= 0.0 || !sample.batch.is_finite() {
             return None;
         }
         self.fade(now);
         let (x, y) = ((f64::from(sample.batch) - 1.0).max(0.0), decoding / f64::from(steps));
-        let weight = (f64::from(steps) / FULL_WEIGHT_TOKENS).min(1.0);
+        let is_long_enough = f64::from(steps) >= FULL_WEIGHT_TOKENS;
+        // The more of its time was put down to the prompt, the less a plain request says.
+        let certainty = if sample.first_output_us.is_some() { 1.0 } else { decoding / ran };
+        let weight = (f64::from(steps) / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
         self.weight += weight;
         self.x += weight * x;
         self.y += weight * y;
@@ -111,7 +114,7 @@ impl SpeedLearner {
         self.fitted = Some(self.fit());
         // Without a stream, only a request that ran alone on a short prompt is free of time spent reading.
         let is_clean = steps == sample.quiet_tokens || (x < 1.0 && read <= 10.0 * f64::from(steps));
-        (weight == 1.0 && is_clean).then_some(y)
+        (is_long_enough && is_clean).then_some(y)
     }
 
     fn fade(&mut self, now: Instant) {

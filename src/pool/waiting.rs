@@ -1,12 +1,9 @@
-//! When a request is bound to a worker: at once, when a slot frees, or behind other work on a full worker.
+//! When a request is bound to a worker: at once, or when a slot frees.
 //!
 //! A waiting request belongs to no worker. It may let a free slot go to another request, if a warm or much faster worker
 //! is about to have one, but that is weighed anew at every change.
 
-use std::{
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{
     Assignment, Demand, Place, Pool,
@@ -18,7 +15,7 @@ use super::{
 use crate::wire::{decision::Tier, ids::WorkerId, route::DEFAULT_COST};
 
 /// A free slot is offered to this many requests. If all would rather wait, the first has to take it.
-const WINDOW: usize = 64;
+pub(super) const WINDOW: usize = 64;
 /// A worker saves work if it has this many more tokens cached, or reads the prompt sooner by this share of a request.
 const WARMER_BY: f64 = 200.0;
 const SOONER_BY: f64 = 0.05;
@@ -37,7 +34,7 @@ pub enum Refusal {
 
 #[derive(Debug)]
 pub(super) struct Waiter<W> {
-    demand: Demand,
+    pub demand: Demand,
     waker: W,
 }
 
@@ -45,7 +42,7 @@ impl<W> Pool<W> {
     /// Books a free slot, unless others are waiting for one or this request had better wait.
     pub fn assign(&mut self, demand: &Demand, now: Instant) -> Option<Assignment> {
         let weighing = self.queue.is_empty().then(|| self.weigh(demand))?;
-        let takes_it = has_free_slot(&weighing) && self.worth_waiting_for(demand, &weighing, &[], false, now).is_none();
+        let takes_it = weighing.has_free_slot() && self.worth_waiting_for(demand, &weighing, &[], false, now).is_none();
         takes_it.then(|| self.book(demand, weighing, now))?
     }
 
@@ -80,33 +77,12 @@ impl<W> Pool<W> {
         Some((waker, self.book(&demand, weighing, now)?))
     }
 
-    /// For a request that can wait here no longer. It gets any free slot, or if `overbook` a place in a full worker's
-    /// own queue. `None` means that it has been dispatched or shed.
-    pub fn last_call(&mut self, place: &Place, overbook: bool, now: Instant) -> Option<Result<Assignment, Refusal>> {
-        let demand = self.queue.get_mut(place)?.demand.clone();
-        let weighing = self.weigh(&demand);
-        let verdict = match weighing.offers.first() {
-            None if self.has_ready_worker_but(&demand.tried) => Err(Refusal::WorkersFull),
-            None => Err(Refusal::NoWorkerReady),
-            Some(_) if has_free_slot(&weighing) => Ok(()),
-            Some(best) if !overbook => Err(Refusal::TooLong(self.wait_at(best))),
-            Some(best) if self.would_jump_the_queue(&demand) => Err(Refusal::OverFairShare(self.wait_at(best))),
-            Some(best) => self.may_overbook(&demand, best, now),
-        };
-        if verdict.is_ok() {
-            self.queue.serve(place)
-        } else {
-            self.queue.remove(place)
-        };
-        Some(verdict.and_then(|()| self.book(&demand, weighing, now).ok_or(Refusal::NoWorkerReady)))
-    }
-
     /// The first request that a free slot suits. Failing that, the first that had better take one than leave it idle.
     fn first_taker(&self, now: Instant) -> Option<(Place, Weighing)> {
         let (mut awaited, mut impatient, mut first) = (Vec::new(), None, None);
         for (place, Waiter { demand, .. }) in self.queue.iter(WINDOW).take(WINDOW) {
             let weighing = self.weigh(demand);
-            if !has_free_slot(&weighing) {
+            if !weighing.has_free_slot() {
                 continue;
             }
             let Some(worker) = self.worth_waiting_for(demand, &weighing, &awaited, true, now).cloned() else {
@@ -133,7 +109,7 @@ impl<W> Pool<W> {
         now: Instant,
     ) -> Option<&'w WorkerId> {
         let free = weighing.offers.first()?;
-        // Under overload every request is late. If that made each take any slot, the caches would thrash when needed most.
+        // Under overload every request is late. If that made each take any slot, the caches would thrash.
         let since = if is_contested { demand.arrived } else { now };
         let so_far = since.saturating_duration_since(demand.arrived).as_secs_f64();
         let time_left = demand.deadline.saturating_duration_since(since).as_secs_f64();
@@ -150,54 +126,4 @@ impl<W> Pool<W> {
         let (rank, worker) = ranked.min_by_key(|(rank, _)| *rank)?;
         (rank < free.rank).then_some(worker)
     }
-
-    /// Tickets that wait at a worker get its slots before anything in this queue. Keys take turns there too, so a key
-    /// with little at that worker joins them and need not sit out another's backlog.
-    fn light_key_past_backlog(&self, now: Instant) -> Option<(Place, Weighing)> {
-        let is_light = |demand: &Demand, worker: &WorkerId| {
-            let Some(worker) = self.workers.get(worker).filter(|worker| worker.ledger.load().requests > worker.slots())
-            else {
-                return false;
-            };
-            let own = worker.ledger.tally().of(&demand.key).requests;
-            worker.ledger.tally().iter().any(|(_, other)| other.tickets > 2 * own + 1)
-        };
-        let shortest = self.ranking.values().next()?;
-        let (place, Waiter { demand, .. }) =
-            self.queue.iter(1).take(WINDOW).find(|(_, waiter)| is_light(&waiter.demand, shortest))?;
-        let weighing = self.weigh(demand);
-        let best = weighing.offers.first().filter(|best| is_light(demand, &best.worker))?;
-        // It gets the next slot, whatever the backlog.
-        let wait = self.wait_at(best) / (best.forecast.load.requests.saturating_sub(best.forecast.slots) + 1);
-        (wait <= demand.deadline.saturating_duration_since(now)).then_some((place, weighing))
-    }
-
-    /// Whether the proxy holds an older request whose turn comes first. Tickets that went on taking places at the
-    /// workers would starve it.
-    fn would_jump_the_queue(&self, demand: &Demand) -> bool {
-        let before = self.queue.iter(WINDOW).take(WINDOW).map(|(_, waiter)| &waiter.demand);
-        before
-            .take_while(|other| other.ticket != demand.ticket)
-            .any(|other| other.body.is_some() && other.arrived < demand.arrived)
-    }
-
-    fn may_overbook(&self, demand: &Demand, offer: &Offer, now: Instant) -> Result<(), Refusal> {
-        let (wait, longest) = (self.wait_at(offer), self.settings.max_queue_time);
-        if wait > demand.deadline.saturating_duration_since(now) {
-            return Err(Refusal::TooLong(wait));
-        }
-        // Of two keys, each may cause half of the longest wait, so the lighter one always finds room.
-        let tally = self.workers.get(&offer.worker).ok_or(Refusal::NoWorkerReady)?.ledger.tally();
-        let keys = tally.iter().map(|(key, _)| key).chain(self.queue.keys()).collect::<HashSet<_>>().len().max(1);
-        let share = f64::from(tally.of(&demand.key).requests) / f64::from(offer.forecast.load.requests.max(1));
-        if wait.mul_f64(share) > longest / keys as u32 { Err(Refusal::OverFairShare(wait)) } else { Ok(()) }
-    }
-
-    fn wait_at(&self, offer: &Offer) -> Duration {
-        Duration::try_from_secs_f64(offer.forecast.wait(0, &self.norms)).unwrap_or(Duration::MAX)
-    }
-}
-
-fn has_free_slot(weighing: &Weighing) -> bool {
-    weighing.offers.first().is_some_and(|offer| offer.rank.tier != Tier::Full)
 }
