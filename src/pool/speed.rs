@@ -50,6 +50,7 @@ const TYPICAL_WEIGHT: f64 = 1.0;
 const FULL_WEIGHT_TOKENS: f64 = 16.0;
 /// A prompt that was read beside others has their time in its own, so it counts only for want of better.
 const SHARED_READ_WEIGHT: f64 = 0.01;
+const LONG_PROMPT: f64 = 2000.0;
 
 #[derive(Debug, Default)]
 pub struct SpeedLearner {
@@ -105,11 +106,17 @@ impl SpeedLearner {
         self.y += weight * y;
         self.xx += weight * x * x;
         self.xy += weight * x * y;
-        if let Some(first) = sample.first_output_us {
-            let weight = if sample.read_alone { 1.0 } else { SHARED_READ_WEIGHT };
+        // What was cached may be known only to a tenth, which says nothing of a short rest.
+        if let Some(first) =
+            sample.first_output_us.filter(|_| sample.cached_tokens.is_some() || read >= f64::from(cached))
+        {
             // On a busy engine it first waits for half of the step that is under way.
-            self.prefill_seconds += weight * (seconds(first) - y * (1.0 + x.min(1.0) / 2.0)).max(0.0);
-            self.prefill_tokens += weight * read;
+            let reading = (seconds(first) - y * (1.0 + x.min(1.0) / 2.0)).max(0.0);
+            // Prompts that came later share only the last step of a long one.
+            let is_own = sample.read_alone || (sample.read_first && read >= LONG_PROMPT);
+            let (weight, keep) = if is_own { (1.0, KEEP) } else { (SHARED_READ_WEIGHT, KEEP.powf(SHARED_READ_WEIGHT)) };
+            self.prefill_seconds = self.prefill_seconds * keep + weight * reading;
+            self.prefill_tokens = self.prefill_tokens * keep + weight * read;
         }
         self.fitted = Some(self.fit());
         // Without a stream, only a request that ran alone on a short prompt is free of time spent reading.
@@ -120,8 +127,8 @@ impl SpeedLearner {
     fn fade(&mut self, now: Instant) {
         let pause = self.last_sample.replace(now).map_or(0.0, |last| now.saturating_duration_since(last).as_secs_f64());
         let keep = KEEP * 0.5f64.powf(pause / HALF_LIFE);
-        let Self { weight, x, y, xx, xy, prefill_tokens, prefill_seconds, .. } = self;
-        for sum in [weight, x, y, xx, xy, prefill_tokens, prefill_seconds] {
+        let Self { weight, x, y, xx, xy, .. } = self;
+        for sum in [weight, x, y, xx, xy] {
             *sum *= keep;
         }
     }
