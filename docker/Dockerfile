@@ -11,9 +11,10 @@ COPY src src
 RUN cargo build --release --locked
 
 FROM ${RUN_IMAGE}
-# For gateways and engines that are reached over HTTPS.
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /build/target/release/usher /usr/local/bin/
+# For gateways and engines that are reached over HTTPS. It comes second: on a base that has the file already, Docker's
+# classic builder fails at the next COPY.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 RUN install -d -o 65532 -g 65532 /var/lib/usher
 USER 65532:65532
 # usher.db, with the signing key, is made here.
