@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use super::{Dialect, Frame, ReplyError, Usage, no_error, parse};
+use super::{Dialect, Frame, ReplyError, Usage, no_error, parse, prompt};
 use crate::wire::object::Object;
 
 const END_EVENTS: [&str; 3] = ["message_stop", "response.completed", "response.incomplete"];
@@ -44,6 +44,6 @@ impl Dialect for Opaque {
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
-        ["max_tokens", "max_output_tokens", "n_predict"].iter().find_map(|name| body.peek(name))
+        prompt::output_limit(body)
     }
 }
