@@ -10,7 +10,9 @@ mod gateway;
 mod load;
 mod net;
 mod pool;
+mod provider;
 mod relay;
+mod scaling;
 mod sim;
 mod store;
 mod telemetry;
@@ -27,8 +29,8 @@ pub use self::{
     wire::{ids::TicketId, route::Ticket},
 };
 
-/// For `benches/routing` only. It is no part of the API, and may change at any time.
+/// For `benches/routing` and `benches/scaling` only. It is no part of the API, and may change at any time.
 #[doc(hidden)]
 pub mod bench {
-    pub use crate::sim::{Hardware, Output, fleet::*};
+    pub use crate::sim::fleet::*;
 }

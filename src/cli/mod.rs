@@ -9,12 +9,14 @@ macro_rules! say {
 }
 
 mod admin;
+mod benchmark;
 mod check;
 mod demo;
 mod drain;
 mod engine;
 mod load;
 mod parsers;
+mod plan;
 mod serve;
 mod signals;
 mod status;
@@ -57,7 +59,7 @@ enum LogFormat {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a gateway, three simulated workers and a load test, with nothing to download
+    /// Run a gateway, a simulated pool that grows and shrinks, and a load test, with nothing to download
     Demo(demo::Args),
     /// Run the gateway
     Serve(serve::Args),
@@ -65,6 +67,8 @@ enum Command {
     Worker(Box<worker::Args>),
     /// Benchmark a pool through signed tickets, or an engine directly
     Load(Box<load::Args>),
+    /// Replay traffic against a config in virtual time, to see what it would cost
+    Plan(Box<plan::Args>),
     /// Run a simulated batching engine
     Engine(engine::Args),
     /// Show a gateway's workers, or why a request went where it did
@@ -130,6 +134,7 @@ impl Command {
             Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Drain(args) => drain::run(args).await,
+            Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args),
             Self::Tether { command } => crate::worker::tether(&command).await,
         }

@@ -1,10 +1,12 @@
 //! `usher serve`.
 
 use std::{
+    fs::File,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, bail};
@@ -16,9 +18,10 @@ use super::{
 };
 use crate::{
     config::{BareWorker, Config, Endpoint, EngineSettings, Key, Origin, values},
-    gateway::Server,
+    gateway::{Launcher, Server},
     net::unix_ms,
-    store::Store,
+    provider,
+    store::{Store, try_to_control},
     wire::{base_url::BaseUrl, secret::Secret},
 };
 
@@ -38,7 +41,7 @@ pub struct Args {
     /// What the admin address asks for; needed off loopback
     #[arg(long, env = "USHER_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
     admin_token: Option<Secret>,
-    /// The SQLite file that keeps the signing key [default: usher.db]
+    /// The SQLite file that keeps the signing key and the launched workers [default: usher.db]
     #[arg(long, env = "USHER_STATE", hide_env_values = true, value_name = "PATH")]
     state: Option<String>,
     /// Let web pages of this origin call the gateway, or * for all; may be repeated
@@ -82,8 +85,11 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 
     let state = config.state.display();
-    let seed = signing_seed(&config.state).await.with_context(|| format!("cannot use {state} as the --state file"))?;
-    let server = Server::bind(config, &seed)?;
+    let unusable = || format!("cannot use {state} as the --state file");
+    let mut store = Store::open(&config.state).await.with_context(unusable)?;
+    let seed = store.signing_seed(rand::random(), (unix_ms() / 1000) as i64).await.with_context(unusable)?;
+    let (_control, launcher) = launcher(store, &config).await.with_context(unusable)?.unzip();
+    let server = Server::bind(config, &seed, launcher)?;
     if let Some(introduction) = introduction {
         introduction.print(&args, &server);
     }
@@ -91,10 +97,31 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     Ok(ExitCode::SUCCESS)
 }
 
-async fn signing_seed(path: &Path) -> anyhow::Result<[u8; 32]> {
-    let mut store = Store::open(path).await?;
-    let seed = store.signing_seed(rand::random(), (unix_ms() / 1000) as i64).await?;
-    store.close().await.map(|()| seed)
+/// `None` if there are no workers to start, and none left over that another gateway is not looking after.
+async fn launcher(mut store: Store, config: &Config) -> anyhow::Result<Option<(File, Launcher)>> {
+    let has_groups = config.endpoints.iter().any(|endpoint| !endpoint.scaling.groups.is_empty());
+    let has_work = has_groups || !store.intents().await?.is_empty();
+    match if has_work { take_control(&config.state).await? } else { None } {
+        Some(control) => {
+            let logs = std::path::absolute(config.state.with_added_extension("logs"))?;
+            Ok(Some((control, Launcher::new(store, Box::new(move |site| provider::at(site, &logs))).await?)))
+        }
+        None if has_groups => bail!(
+            "another usher is starting and stopping its workers; stop that one, or give this one a state of its own"
+        ),
+        None => store.close().await.map(|()| None),
+    }
+}
+
+/// A gateway that has just been killed may hold the lock for a moment more.
+async fn take_control(state: &Path) -> anyhow::Result<Option<File>> {
+    for _ in 0..20 {
+        if let Some(control) = try_to_control(state)? {
+            return Ok(Some(control));
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(None)
 }
 
 impl Args {

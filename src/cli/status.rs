@@ -10,9 +10,12 @@ use crate::{
     wire::{
         decision::{Candidate, Decision, request_path},
         excerpt,
+        scaling::{GroupStatus, ScalingStatus},
         status::{EndpointStatus, STATUS_PATH, Status, WorkerStatus},
     },
 };
+
+const DECISIONS_SHOWN: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,10 +51,11 @@ pub fn render(status: &Status) -> String {
 }
 
 fn render_endpoint(
-    EndpointStatus { name, policy, queue_depth, price_per_hour, workers, .. }: &EndpointStatus,
+    EndpointStatus { name, policy, queue_depth, price_per_hour, workers, scaling, .. }: &EndpointStatus,
 ) -> String {
     let (ready, others): (Vec<_>, Vec<_>) = workers.iter().partition(|worker| worker.condition.is_ready());
-    let (ready, all) = (ready.len(), workers.len());
+    let unjoined = scaling.iter().flat_map(|scaling| &scaling.launches).filter(|launch| !launch.in_pool).count();
+    let (ready, all) = (ready.len(), workers.len() + unjoined);
     let mut lines = vec![format!(
         "{name}: {ready} of {all} workers ready, {queue_depth} waiting, ${price_per_hour:.2}/h, policy {policy}"
     )];
@@ -60,6 +64,7 @@ fn render_endpoint(
         lines.push(table(headings, workers.iter().map(row)));
     }
     lines.extend(others.iter().map(|worker| format!("{}: {}", worker.id, excerpt(&worker.condition.reason, 600))));
+    lines.extend(scaling.iter().map(render_scaling));
     lines.join("\n")
 }
 
@@ -79,6 +84,40 @@ fn row(worker: &WorkerStatus) -> [String; 8] {
             .unwrap_or_default(),
         format!("{}{}", worker.url, if worker.relayed { " (relayed)" } else { "" }),
     ]
+}
+
+fn render_scaling(scaling: &ScalingStatus) -> String {
+    let ScalingStatus { wanted, reason, groups, launches, decisions, .. } = scaling;
+    let unjoined = launches.iter().filter(|launch| !launch.in_pool);
+    let mut lines: Vec<_> =
+        unjoined.map(|it| format!("{}: {} for {:.0} s; {}", it.id, it.state.name(), it.seconds, it.reason)).collect();
+    let budget = scaling.max_price_per_hour.map(|budget| format!(", ${:.2} of ${budget:.2}/h", scaling.price_per_hour));
+    lines.push(format!("\nScaler: {wanted} wanted{}; {reason}", budget.unwrap_or_default()));
+    let row = |group: &GroupStatus| {
+        [
+            group.name.clone(),
+            group.provider.clone(),
+            format!("{}/{}", launches.iter().filter(|launch| launch.group == group.name).count(), group.max_workers),
+            group.capacity.map(figure).unwrap_or_default(),
+            group.start_seconds.map(|seconds| format!("{seconds:.1}")).unwrap_or_default(),
+            format!("{:.2}", group.price),
+            group.launched.to_string(),
+            group.failed.to_string(),
+            format!("{:.2}", group.dollars_spent),
+        ]
+    };
+    let headings =
+        ["group", "provider", ">workers", ">full tokens/s", ">start s", ">$/h", ">launched", ">failed", ">$ spent"];
+    lines.push(table(headings, groups.iter().map(row)));
+    for GroupStatus { name, last_failure, last_output, retry_in_seconds, list_error, .. } in groups {
+        let pause = retry_in_seconds.map(|seconds| format!(", and pauses for {seconds:.0} s more")).unwrap_or_default();
+        lines.extend(last_failure.iter().map(|why| format!("{name} has failed{pause}: {why}")));
+        lines.extend(last_output.iter().flat_map(|output| output.lines()).map(|line| format!("  | {line}")));
+        lines.extend(list_error.iter().map(|why| format!("{name} cannot be listed: {why}")));
+    }
+    let latest = &decisions[decisions.len().saturating_sub(DECISIONS_SHOWN)..];
+    lines.extend(latest.iter().map(|decision| format!("{:>5.0} s ago  {}", decision.seconds_ago, decision.text)));
+    lines.join("\n")
 }
 
 fn render_decision(decision: &Decision) -> String {

@@ -2,13 +2,19 @@
 
 use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
+use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
 use super::parsers::discreet;
 use crate::{
     config::{EngineSettings, Origin, values},
     dialect::{Backend, StreamText},
-    wire::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
+    net::server::free_port,
+    wire::{
+        base_url::BaseUrl,
+        ids::{LaunchId, WorkerId},
+        secret::Secret,
+    },
     worker::{self, EngineCommand, Settings},
 };
 
@@ -50,6 +56,13 @@ pub struct Args {
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = values::duration)]
     drain_timeout: Duration,
 
+    /// Measure the engine with a short load test once it is ready. The first real request ends that
+    #[arg(long)]
+    benchmark: bool,
+    /// Given by the gateway to the workers that it starts. Such a one exits when its engine does
+    #[arg(long, hide = true, conflicts_with = "name")]
+    launch: Option<LaunchId>,
+
     /// The engine's URL
     #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>(), help_heading = ENGINE)]
     engine: BaseUrl,
@@ -74,14 +87,23 @@ pub struct Args {
     /// Requests that are held beyond the slots
     #[arg(long, default_value_t = EngineSettings::DEFAULT_MAX_WAITING, value_name = "N", help_heading = ENGINE)]
     max_waiting: u32,
-    /// Starts the engine and keeps it running. {port} stands for the port in --engine
+    /// Starts the engine and keeps it running. {port} stands for the port in --engine, where 0 means any free one
     #[arg(last = true, value_name = "ENGINE COMMAND")]
     command: Vec<String>,
 }
 
-pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+    if let Some(LaunchId(name)) = &args.launch {
+        args.name = name.clone();
+        // It has to outlive the gateway's terminal. This fails only if it leads a process group already.
+        let _ = nix::unistd::setsid();
+    }
+    if args.engine.port() == Some(0) && !args.command.is_empty() {
+        args.engine = args.engine.with_port(free_port()?).context("--engine cannot take a port")?;
+    }
     let port = args.engine.port().unwrap_or_default();
-    let command = (!args.command.is_empty()).then(|| EngineCommand::new(&args.command, port)).transpose()?;
+    let command =
+        (!args.command.is_empty()).then(|| EngineCommand::new(&args.command, port, args.launch)).transpose()?;
     let Args {
         name, gateways, endpoint, join_token, listen, advertise, relay, price, static_token, drain_timeout, ..
     } = args;
@@ -110,6 +132,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         drain_timeout,
         engine,
         command,
+        benchmark: args.benchmark.then_some(super::benchmark::run),
     };
     worker::run(settings, stop).await.map(|()| ExitCode::SUCCESS)
 }

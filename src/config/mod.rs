@@ -3,12 +3,19 @@
 mod allow_list;
 mod file;
 mod origin;
+mod scaling;
 mod source;
 pub mod values;
 
 use std::{net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
-pub use self::{allow_list::AllowList, file::parse, origin::Origin};
+pub use self::{
+    allow_list::AllowList,
+    file::parse,
+    origin::Origin,
+    scaling::{Group, Hooks, Recipe, Scaling, Site},
+    source::Env,
+};
 use crate::{
     dialect::{Backend, StreamText},
     wire::{
@@ -74,10 +81,15 @@ impl Config {
     /// What is allowed, but probably not meant.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for Endpoint { name, join_token, workers, .. } in &self.endpoints {
-            if join_token.is_none() && workers.is_empty() {
-                warnings
-                    .push(format!("endpoint `{name}` can get no workers; add a join_token or [[endpoints.workers]]"));
+        for Endpoint { name, join_token, workers, scaling, .. } in &self.endpoints {
+            if join_token.is_none() && workers.is_empty() && scaling.groups.is_empty() {
+                warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
+            }
+            for Group { name, site, recipe, .. } in &scaling.groups {
+                let has_port = recipe.port.is_some() || recipe.command.iter().any(|word| word.contains("{port}"));
+                if !has_port && !matches!(site, Site::Hook(_)) {
+                    warnings.push(format!("group `{name}` has no {{port}} in its command and no `port`, so its engine has to listen on 8000"));
+                }
             }
             if !self.keys.iter().any(|key| key.may_use(name)) {
                 warnings.push(format!("no key may use endpoint `{name}`; add one under [[keys]]"));
@@ -133,6 +145,7 @@ pub struct Endpoint {
     pub scheduling: Scheduling,
     pub terms: Terms,
     pub workers: Vec<BareWorker>,
+    pub scaling: Scaling,
 }
 
 impl Endpoint {
@@ -147,6 +160,7 @@ impl Endpoint {
             scheduling: Scheduling::default(),
             terms: Terms::default(),
             workers: Vec::new(),
+            scaling: Scaling::default(),
         }
     }
 

@@ -9,7 +9,8 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use crate::wire::{choice::suggest, excerpt};
 
-pub type Env<'a> = &'a dyn Fn(&str) -> Option<String>;
+/// Gives a variable's value. The second argument says whether the file has a default for it.
+pub type Env<'a> = &'a dyn Fn(&str, bool) -> Option<String>;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{line}:{column}: {message}")]
@@ -119,7 +120,7 @@ fn expand(mut text: &str, env: Env) -> Result<String, String> {
         if name.is_empty() || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_') {
             return Err(malformed.into());
         }
-        let value = env(name).filter(|value| !value.is_empty()).or(default.map(String::from));
+        let value = env(name, default.is_some()).filter(|value| !value.is_empty()).or(default.map(String::from));
         let value = value.ok_or_else(|| format!("the environment variable {name} is not set; export it first"))?;
         expanded.extend([before, &value]);
         text = after;

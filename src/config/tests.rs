@@ -7,7 +7,7 @@ const EXAMPLE: &str = include_str!("../../config/usher.toml");
 const MINIMAL: &str = "[[endpoints]]\nname = \"llama\"\n";
 
 fn read(text: impl AsRef<[u8]>) -> Result<Config, String> {
-    let env = |name: &str| ["APP_KEY", "JOIN_TOKEN"].contains(&name).then(|| format!("value-of-{name}"));
+    let env = |name: &str, _| ["APP_KEY", "JOIN_TOKEN"].contains(&name).then(|| format!("value-of-{name}"));
     parse(text.as_ref(), &env).map_err(|error| error.to_string())
 }
 
@@ -92,7 +92,7 @@ proptest! {
         let mut bytes = live.join("\n").into_bytes();
         let at = at.index(bytes.len());
         bytes.splice(at..=at, patch.bytes());
-        if let Err(error) = parse(&bytes, &|_| Some("x".into())) {
+        if let Err(error) = parse(&bytes, &|_, _| Some("x".into())) {
             prop_assert!((1..=live.len() + 4).contains(&error.line) && !error.message.is_empty());
         }
     }

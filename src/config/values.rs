@@ -9,6 +9,8 @@ use std::{
 
 use jiff::fmt::friendly::SpanParser;
 
+use crate::wire::ids::WorkerId;
+
 /// Long enough for anything, and short enough that adding it to an instant cannot overflow.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -58,6 +60,29 @@ pub fn positive_count(text: &str) -> Result<u32, String> {
     count(text).ok().filter(|&n| n > 0).ok_or_else(|| format!("must be a whole number from 1 to {}", u32::MAX))
 }
 
+pub const MAX_WORKERS: u32 = 10_000;
+
+pub fn workers(text: &str) -> Result<u32, String> {
+    count(text)
+        .ok()
+        .filter(|&n| n <= MAX_WORKERS)
+        .ok_or_else(|| format!("must be a whole number from 0 to {MAX_WORKERS}"))
+}
+
+pub fn port(text: &str) -> Result<u16, String> {
+    text.trim().parse().ok().filter(|&port| port > 0).ok_or_else(|| "must be a port from 1 to 65535".into())
+}
+
+pub fn switch(text: &str) -> Result<bool, String> {
+    text.trim().to_ascii_lowercase().parse().map_err(|_| "must be true or false".into())
+}
+
+/// An index or a UUID, as `nvidia-smi -L` prints them.
+pub fn gpu(text: &str) -> Result<String, String> {
+    let plain = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-/:".contains(&b));
+    plain.then(|| text.into()).ok_or_else(|| "list each GPU by itself, by index or UUID, like [0, 1]".into())
+}
+
 pub fn priority(text: &str) -> Result<i8, String> {
     let priority = text.trim().parse().ok().filter(|priority| (-100..=100).contains(priority));
     priority.ok_or_else(|| "must be a whole number from -100 to 100".into())
@@ -94,6 +119,13 @@ pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
 /// A key's name rides in every ticket and report.
 pub fn key_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 64)
+}
+
+/// A group's name starts the names of its workers and containers.
+pub fn group_name(text: &str) -> Result<Arc<str>, String> {
+    let fits = text.len() <= 32 && text.parse::<WorkerId>().is_ok();
+    fits.then(|| text.into())
+        .ok_or_else(|| "a name is 1 to 32 letters, digits, `-`, `_` or `.`, and starts with a letter or digit".into())
 }
 
 fn name(text: &str, max_len: usize) -> Result<Arc<str>, String> {

@@ -103,6 +103,13 @@ impl Endpoint {
 
     fn explain(&self, refusal: Refusal, demand: &Demand) -> ApiError {
         let (name, patience) = (&self.name, demand.deadline - demand.arrived);
+        let has_waited = patience >= Duration::from_secs(1);
+        let fleet = self.fleet.as_ref().filter(|_| refusal == Refusal::NoWorkerReady && demand.tried.is_empty());
+        if let Some(pause) = fleet.and_then(|fleet| fleet.scaler.lock().invite_back(has_waited, Instant::now())) {
+            return Cause::Starting
+                .because(format!("a worker for `{name}` is starting; try again in {pause:?}"))
+                .retry_after(pause);
+        }
         let (cause, message) = match refusal {
             Refusal::NoWorkerReady => {
                 (Cause::NoWorkers, format!("`{name}` has no ready worker; `usher status` says why"))

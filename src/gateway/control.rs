@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Gateway,
+    endpoint::Endpoint,
     members::{Link, Member},
 };
 use crate::{
@@ -45,7 +46,10 @@ pub async fn join(
     }
     let join: Join = decode(&body.into_bytes())?;
 
-    let opens = |endpoint: &&Arc<super::Endpoint>| endpoint.join_token.is_some_and(|t| t.matches(bearer(&headers)));
+    let launch_at = |endpoint: &Endpoint| endpoint.fleet.as_ref()?.launch_of(bearer(&headers));
+    let opens = |endpoint: &&Arc<Endpoint>| {
+        endpoint.join_token.is_some_and(|t| t.matches(bearer(&headers))) || launch_at(endpoint).is_some()
+    };
     let Some(endpoint) = gateway.endpoints.get(join.endpoint.as_str()).filter(opens) else {
         let asked = excerpt(&join.endpoint, 60);
         // Only someone who holds a token is told a name.
@@ -67,7 +71,8 @@ pub async fn join(
 
     let kind = if join.relay { WorkerKind::RelayedSidecar } else { WorkerKind::Sidecar };
     let link = Link::Sidecar { claim: join.claim.digest(), secret: Secret::from_random("", rand::random()) };
-    let spec = WorkerSpec { id: join.worker, url, price: join.price, kind };
+    let (launch, price) = launch_at(endpoint).unzip();
+    let spec = WorkerSpec { id: join.worker, url, price: price.unwrap_or(join.price), kind, launch };
     let (member, is_new) = gateway.members.add(gateway.member(spec, endpoint, link), gateway.config.max_workers)?;
     let secret = match &member.link {
         Link::Sidecar { claim, secret } if *claim == join.claim.digest() => secret.clone(),
@@ -77,6 +82,11 @@ pub async fn join(
         let Member { spec, endpoint, .. } = &*member;
         tracing::info!(endpoint = &*endpoint.name, worker = %spec.id, url = %spec.url, price = spec.price, "joined");
         gateway.watch_sidecar(member.clone(), join.listen);
+        if let Some(earlier) =
+            endpoint.fleet.as_ref().zip(spec.launch.clone()).and_then(|(fleet, id)| fleet.joined(id, &spec.id))
+        {
+            gateway.members.remove(&earlier, &format!("{} has joined with its credential", spec.id));
+        }
     }
     Ok(Json(Welcome {
         gateway: gateway.id.clone(),
@@ -103,8 +113,8 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     if report.condition.state == WorkerState::Stopped {
         gateway.members.remove(&member.spec.id, "it has left");
     }
-    let Standing { acknowledged, condition, reserved, wants_trial } = standing;
-    Ok(Json(Receipt { acknowledged, now_ms: gateway.now_ms(), condition, reserved, wants_trial }))
+    let Standing { acknowledged, condition, reserved, wants_trial, retired } = standing;
+    Ok(Json(Receipt { acknowledged, now_ms: gateway.now_ms(), condition, reserved, wants_trial, retired }))
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::accounts::Accounts;
+use super::{accounts::Accounts, fleet::Fleet};
 use crate::{
     config::{self, Scheduling},
     pool::{Assignment, Pool, RetryBudget, Standing},
@@ -33,13 +33,21 @@ pub struct Endpoint {
     pub retry_budget: Mutex<RetryBudget>,
     /// The latest, oldest first.
     pub decisions: Mutex<VecDeque<Decision>>,
+    /// `None` if it starts no workers.
+    pub fleet: Option<Arc<Fleet>>,
     gateway_id: Arc<str>,
     accounts: Arc<Accounts>,
     pool: Mutex<WaitingPool>,
 }
 
 impl Endpoint {
-    pub fn new(settings: &config::Endpoint, gateway_id: Arc<str>, accounts: Arc<Accounts>, metrics: &Metrics) -> Self {
+    pub fn new(
+        settings: &config::Endpoint,
+        gateway_id: Arc<str>,
+        accounts: Arc<Accounts>,
+        metrics: &Metrics,
+        fleet: Option<Arc<Fleet>>,
+    ) -> Self {
         let config::Endpoint { join_token, hide_prices, ask_for_usage, retries, terms, scheduling, .. } = *settings;
         Self {
             name: settings.name.clone(),
@@ -53,6 +61,7 @@ impl Endpoint {
             retries,
             terms,
             scheduling,
+            fleet,
             gateway_id,
             accounts,
         }
@@ -98,13 +107,20 @@ impl Endpoint {
         self.read_pool(|pool, _| pool.status(worker))
     }
 
+    pub fn retire(&self, worker: &WorkerId, retired: bool) {
+        self.observe(worker, |pool, _| pool.retire(worker, retired));
+    }
+
     pub fn status(&self) -> EndpointStatus {
         let (mut workers, queue_depth, ejections) =
             self.read_pool(|pool, _| (pool.statuses(), pool.queue_depth(), pool.ejections()));
         workers.sort_unstable_by(|a, b| a.id.cmp(&b.id));
-        let price_per_hour = workers.iter().fold(0.0, |sum, worker| sum + worker.price);
+        let scaling = self.fleet.as_ref().map(|fleet| fleet.scaler.lock().status(Instant::now()));
+        let launched = scaling.as_ref().map_or(0.0, |scaling| scaling.price_per_hour);
+        let others = workers.iter().filter(|worker| worker.launch.is_none());
+        let price_per_hour = others.fold(launched, |sum, worker| sum + worker.price);
         let (name, policy) = (self.name.to_string(), self.scheduling.policy.name().into());
-        EndpointStatus { name, policy, queue_depth, price_per_hour, ejections, workers }
+        EndpointStatus { name, policy, queue_depth, price_per_hour, ejections, workers, scaling }
     }
 
     /// Applies news of a worker, and logs it if that changes its state.

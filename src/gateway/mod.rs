@@ -6,6 +6,7 @@ mod admin;
 mod control;
 mod directory;
 mod endpoint;
+mod fleet;
 mod members;
 mod proxy;
 mod public;
@@ -24,10 +25,14 @@ use std::{
 
 use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::{
+    task::JoinSet,
+    time::{MissedTickBehavior, interval},
+};
 use tokio_util::sync::CancellationToken;
 
-use self::{accounts::Accounts, endpoint::Endpoint, members::Members};
+pub use self::fleet::Launcher;
+use self::{accounts::Accounts, endpoint::Endpoint, fleet::Fleet, members::Members};
 use crate::{
     config::Config,
     net::{client::guarded_client, cors, server::Listener, unix_ms},
@@ -72,10 +77,11 @@ pub struct Server {
     gateway: Arc<Gateway>,
     public: Listener,
     admin: Listener,
+    fleets: Vec<Arc<Fleet>>,
 }
 
 impl Server {
-    pub fn bind(config: Config, signing_seed: &[u8; 32]) -> anyhow::Result<Self> {
+    pub fn bind(config: Config, signing_seed: &[u8; 32], launcher: Option<Launcher>) -> anyhow::Result<Self> {
         config.check_addresses().map_err(anyhow::Error::msg)?;
         let public = Listener::bind(config.listen, "--listen")?;
         let admin = Listener::bind(config.admin_listen, "--admin-listen")?;
@@ -83,9 +89,11 @@ impl Server {
         let place = Sha256::digest(format!("{:?} {}", nix::unistd::gethostname(), public.address));
         let id: Arc<str> = format!("usher-{:02x}{:02x}{:02x}{:02x}", place[0], place[1], place[2], place[3]).into();
         let accounts = Arc::new(Accounts::new(&config.keys));
+        let fleets = launcher.map(|launcher| launcher.fleets(&config, &public)).transpose()?.unwrap_or_default();
         let (mut endpoints, mut by_model) = (BTreeMap::new(), BTreeMap::new());
         for settings in &config.endpoints {
-            let endpoint = Arc::new(Endpoint::new(settings, id.clone(), accounts.clone(), &metrics));
+            let fleet = fleets.get(&settings.name).cloned();
+            let endpoint = Arc::new(Endpoint::new(settings, id.clone(), accounts.clone(), &metrics, fleet));
             by_model
                 .extend(settings.models.iter().chain([&settings.name]).map(|name| (name.clone(), endpoint.clone())));
             endpoints.insert(settings.name.clone(), endpoint);
@@ -108,7 +116,7 @@ impl Server {
             metrics,
             config,
         };
-        Ok(Self { gateway: Arc::new(gateway), public, admin })
+        Ok(Self { gateway: Arc::new(gateway), public, admin, fleets: fleets.into_values().collect() })
     }
 
     pub fn url(&self) -> BaseUrl {
@@ -125,20 +133,24 @@ impl Server {
 
     /// Serves until `stop`, and then until relayed requests have finished or `drain_timeout` is up.
     pub async fn run(self, stop: CancellationToken) {
-        let Self { gateway, public, admin } = self;
+        let Self { gateway, public, admin, fleets } = self;
         tracing::info!(listen = %public.address, admin = %admin.address, id = &*gateway.id, "the gateway is up");
         gateway.add_bare_workers();
+        let fleets: JoinSet<_> = fleets.into_iter().map(|fleet| fleet.run(gateway.clone(), stop.clone())).collect();
         let close = CancellationToken::new();
         let overdue = async {
             stop.cancelled().await;
             tracing::info!("stopping once proxied and relayed requests have finished");
             gateway.stopping.store(true, Ordering::Relaxed);
+            let deadline = tokio::time::Instant::now() + gateway.config.drain_timeout;
+            // Launched workers report to the public address until they have drained.
+            fleets.join_all().await;
             let last_tickets = async {
                 gateway.relay_tickets_spent().await;
                 close.cancel();
                 std::future::pending::<()>().await;
             };
-            let _ = tokio::time::timeout(gateway.config.drain_timeout, last_tickets).await;
+            let _ = tokio::time::timeout_at(deadline.max(tokio::time::Instant::now() + TICK), last_tickets).await;
         };
         // Metrics stay up while streams drain.
         let admin_stop = CancellationToken::new();

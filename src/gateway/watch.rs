@@ -27,6 +27,7 @@ impl Gateway {
         let door = (spec.kind != WorkerKind::Sidecar).then(|| Door {
             verifier: TicketVerifier::new(self.relay_audience(&spec.id), &self.signer.keys()),
             static_token: None,
+            benchmark_token: None,
         });
         Member { spec, endpoint: endpoint.clone(), door, link, gone: self.members.all_gone.child_token() }
     }
@@ -37,7 +38,7 @@ impl Gateway {
             for bare in &settings.workers {
                 let relay = Relay::new(self.http.clone(), bare.engine.clone(), endpoint.name.clone(), endpoint.terms);
                 let (id, url) = (bare.id.clone(), bare.engine.url.clone());
-                let spec = WorkerSpec { id, url, price: bare.price, kind: WorkerKind::Bare };
+                let spec = WorkerSpec { id, url, price: bare.price, kind: WorkerKind::Bare, launch: None };
                 if let Ok((member, _)) =
                     self.members.add(self.member(spec, endpoint, Link::Bare(relay.clone())), usize::MAX)
                 {

@@ -14,8 +14,11 @@ pub struct Slo([Option<Duration>; 3]);
 impl Slo {
     /// A reply that was not streamed had its first token at its end. A single token has no time per token to miss with.
     pub fn is_met_by(&self, sample: &Sample) -> bool {
-        let figures = [sample.ttft().or(Some(sample.end_to_end())), sample.tpot(), Some(sample.end_to_end())];
-        figures
+        self.is_met(sample.ttft().unwrap_or(sample.end_to_end()), sample.tpot(), sample.end_to_end())
+    }
+
+    pub fn is_met(&self, first_token: Duration, per_token: Option<Duration>, end_to_end: Duration) -> bool {
+        [Some(first_token), per_token, Some(end_to_end)]
             .into_iter()
             .zip(self.0)
             .all(|(figure, limit)| figure.zip(limit).is_none_or(|(figure, limit)| figure <= limit))

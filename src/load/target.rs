@@ -15,12 +15,12 @@ use crate::{
     dialect::{Backend, Generation, Generator, Options, Reader, Reading, StreamText, tgi::Tgi},
     net::{
         client::{CallError, client_with},
-        route_client::RouteClient,
+        route_client::{RouteClient, RouteError},
         upstream::Upstream,
     },
     relay::{Engine, Identity, ProbeError},
     ticket::Claims,
-    wire::{base_url::BaseUrl, control::Terms, object::to_json, route::Ticket, secret::Secret},
+    wire::{base_url::BaseUrl, control::Terms, error::Cause, object::to_json, route::Ticket, secret::Secret},
 };
 
 const PROMPT_CLOSE: Duration = Duration::from_millis(1);
@@ -230,7 +230,15 @@ impl Target {
                 Ok((answered.await.map_err(|error| Failure::of_call(name, error))?, *dialect))
             }
             Way::Tickets { gateway, endpoint, http, dialect } => {
-                let ticket = gateway.route(endpoint, request.max_tokens).await?;
+                let ticket = loop {
+                    match gateway.route(endpoint, request.max_tokens).await {
+                        // The wait for a pool that wakes is part of the request's time, and --timeout limits it.
+                        Err(RouteError::Refused { code, retry_after, .. }) if code == Cause::Starting.code() => {
+                            sleep(retry_after.unwrap_or_default().max(Duration::from_secs(1))).await
+                        }
+                        answer => break answer?,
+                    }
+                };
                 sample.routed = Some(Instant::now());
                 let (worker, price) =
                     Claims::worker_of(&ticket.signature).unwrap_or_else(|| (ticket.url.as_str().into(), None));

@@ -103,7 +103,11 @@ impl From<reqwest::Error> for CallError {
 }
 
 pub async fn call<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, CallError> {
-    let response = succeed(request.send().await?).await?;
+    read_json(request.send().await?).await
+}
+
+pub async fn read_json<T: DeserializeOwned>(response: Response) -> Result<T, CallError> {
+    let response = succeed(response).await?;
     serde_json::from_slice(&read_start(response, MAX_JSON_REPLY).await?).map_err(|_| CallError::Unreadable)
 }
 

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use http::header::RETRY_AFTER;
 use serde_json::json;
 
-use super::client::{CallError, call, client};
+use super::client::{CallError, client, read_json};
 use crate::wire::{base_url::BaseUrl, route::Ticket, secret::Secret};
 
 /// The gateway answers within 3 s; the rest is for the network.
@@ -52,6 +53,8 @@ pub enum RouteError {
         code: String,
         /// The cause and its fix, for people.
         message: String,
+        /// When to ask again. With the code `starting`, that is when a worker is expected.
+        retry_after: Option<Duration>,
     },
 }
 
@@ -68,10 +71,15 @@ impl RouteClient {
     /// Asks for a ticket to run about `cost` tokens of work on `endpoint`.
     pub async fn route(&self, endpoint: &str, cost: u32) -> Result<Ticket, RouteError> {
         let request = self.http.post(self.gateway.join("/route/")).bearer_auth(self.api_key.expose());
-        let answer = call(request.json(&json!({"endpoint": endpoint, "cost": cost})).timeout(TIMEOUT)).await;
+        let response = request.json(&json!({"endpoint": endpoint, "cost": cost})).timeout(TIMEOUT).send().await;
+        let seconds = response
+            .as_ref()
+            .ok()
+            .and_then(|response| response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok());
+        let (answer, retry_after) = (async { read_json(response?).await }.await, seconds.map(Duration::from_secs));
         answer.map_err(|error| match error {
             CallError::Refused { status, code: Some(code), message } => {
-                RouteError::Refused { status: status.as_u16(), code, message }
+                RouteError::Refused { status: status.as_u16(), code, message, retry_after }
             }
             other => RouteError::Unreachable(format!(
                 "no gateway answers at {} ({other}); check the URL, and that `usher serve` is running",

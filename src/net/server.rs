@@ -80,6 +80,11 @@ impl Listener {
     }
 }
 
+/// For a program that has to be told where to listen.
+pub fn free_port() -> std::io::Result<u16> {
+    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
 async fn converse(stream: TcpStream, peer: SocketAddr, router: Router, stop: CancellationToken) {
     // These fail only on a connection that is already gone.
     let _ = stream.set_nodelay(true);

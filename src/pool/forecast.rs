@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{
+    census::Traffic,
     ledger::{Load, MAX_BOOKED_OUTPUT, MAX_BOOKED_PROMPT},
     speed::Speed,
 };
@@ -32,6 +33,7 @@ pub struct Norms {
     /// Of the prompt tokens that come again, the share that no cache has kept.
     pub scarcity: f64,
     pub latency_target: Duration,
+    pub traffic: Traffic,
     /// Mean tokens of a request: its prompt, the part of that which was read, its output, and its booked output.
     pub prompt: f64,
     read: f64,
@@ -50,6 +52,7 @@ impl Norms {
             waiting: 0.0,
             scarcity: 0.0,
             latency_target,
+            traffic: Traffic::default(),
             prompt: 0.0,
             read: 0.0,
             output: cost,

@@ -4,6 +4,7 @@
 
 mod breaker;
 mod budget;
+mod census;
 mod ejection;
 mod forecast;
 mod health;
@@ -27,6 +28,7 @@ use std::{
 
 pub use self::{
     budget::RetryBudget,
+    census::{Census, Sighting, Traffic},
     health::Health,
     journal::{Admission, DEFAULT_PATIENCE, Ending, Entry, Journal, Stall, Subscriber},
     ledger::Holdings,
@@ -34,12 +36,12 @@ pub use self::{
     queue::Place,
     quota::{Excess, Quota},
     slot_guess::SlotGuess,
+    speed::Speed,
     waiting::Refusal,
     worker::{WorkerKind, WorkerSpec},
 };
 use self::{
-    forecast::Norms, ledger::Tally, policy::Rank, queue::FairQueue, speed::Speed, waiting::Waiter, warmth::Warmth,
-    worker::Worker,
+    forecast::Norms, ledger::Tally, policy::Rank, queue::FairQueue, waiting::Waiter, warmth::Warmth, worker::Worker,
 };
 use crate::config::Scheduling;
 use crate::wire::{
@@ -58,6 +60,7 @@ pub struct Standing {
     pub acknowledged: u64,
     pub reserved: u32,
     pub wants_trial: bool,
+    pub retired: bool,
 }
 
 /// A worker whose sidecar has not been heard from.
@@ -152,6 +155,12 @@ impl<W> Pool<W> {
         self.rerank(id);
     }
 
+    /// The same, on the scaler's word.
+    pub fn retire(&mut self, id: &WorkerId, retired: bool) {
+        self.workers.entry(id.clone()).and_modify(|worker| worker.retired = retired);
+        self.rerank(id);
+    }
+
     /// Gives up a ticket that will never reach its worker.
     pub fn release(&mut self, id: &WorkerId, ticket: TicketId) {
         let Some(worker) = self.workers.get_mut(id) else { return };
@@ -185,7 +194,7 @@ impl<W> Pool<W> {
         let worker = self.workers.get(id)?;
         let (acknowledged, reserved) = (worker.ledger.acknowledged(), worker.ledger.reserved());
         let wants_trial = worker.is_up() && worker.breaker.wants_trial(now);
-        Some(Standing { condition: worker.condition(), acknowledged, reserved, wants_trial })
+        Some(Standing { condition: worker.condition(), acknowledged, reserved, wants_trial, retired: worker.retired })
     }
 
     /// How long it is since a worker's last report.

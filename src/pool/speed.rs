@@ -26,6 +26,11 @@ impl Speed {
         self.alone + self.per_neighbour * (batch - 1.0).max(0.0)
     }
 
+    /// How long a request runs in a full batch of its like, each of which stops the others while its prompt is read.
+    pub fn run(self, read: f64, written: f64, batch: f64) -> f64 {
+        batch * read * self.prefill + written * self.step(batch)
+    }
+
     /// The point `share` of the way from this speed to the other.
     pub fn toward(self, other: Self, share: f64) -> Self {
         let mix = |from: f64, to: f64| from + (to - from) * share;

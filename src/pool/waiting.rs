@@ -41,6 +41,7 @@ pub(super) struct Waiter<W> {
 impl<W> Pool<W> {
     /// Books a free slot, unless others are waiting for one or this request had better wait.
     pub fn assign(&mut self, demand: &Demand, now: Instant) -> Option<Assignment> {
+        self.norms.traffic.asked += 1;
         let weighing = self.queue.is_empty().then(|| self.weigh(demand))?;
         let takes_it = weighing.has_free_slot() && self.worth_waiting_for(demand, &weighing, &[], false, now).is_none();
         takes_it.then(|| self.book(demand, weighing, now))?

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     breaker::{Breaker, Fault},
+    census::Sighting,
     forecast::{Forecast, Norms},
     health::Health,
     ledger::{Ledger, Tally},
@@ -13,9 +14,9 @@ use super::{
 };
 use crate::wire::{
     base_url::BaseUrl,
-    control::{FinishedRequest, MAX_OPEN, Outcome, Report, TRIAL},
+    control::{BENCHMARK, FinishedRequest, MAX_OPEN, Outcome, Report, TRIAL},
     excerpt,
-    ids::WorkerId,
+    ids::{LaunchId, WorkerId},
     status::{Condition, EngineFacts, WorkerState, WorkerStatus},
 };
 
@@ -29,6 +30,8 @@ pub struct WorkerSpec {
     /// Dollars per hour.
     pub price: f64,
     pub kind: WorkerKind,
+    /// Set if the scaler started it.
+    pub launch: Option<LaunchId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,6 +51,8 @@ pub(super) struct Worker {
     pub breaker: Breaker,
     /// An operator has taken it out.
     pub drained: bool,
+    /// The scaler has.
+    pub retired: bool,
     /// Whether the gateway gets through to the advertised URL.
     pub reach: Health,
     pub last_heard: Instant,
@@ -82,6 +87,7 @@ impl Worker {
             speed: SpeedLearner::default(),
             breaker: Breaker::default(),
             drained: false,
+            retired: false,
             reach,
             last_heard: now,
             silent: false,
@@ -113,13 +119,24 @@ impl Worker {
         let Self { spec, ledger, speed, breaker, completed, .. } = self;
         let mut fault = None;
         let finished = ledger.apply(report, total, |done, bet| {
+            if *done.issuer == *BENCHMARK {
+                if done.outcome == Outcome::Completed {
+                    speed.learn(&done.measure, done.measure.cached_tokens.unwrap_or(0), now);
+                }
+                return;
+            }
             fault = breaker.hear(done, now).or(fault.take());
+            let expected = speed.expected(norms.speed);
+            if done.outcome == Outcome::Cancelled && done.measure.ran_us > 0 {
+                norms.traffic.count(&done.measure, bet.map_or(0, |bet| bet.warm), expected);
+            }
             if done.outcome != Outcome::Completed || *done.issuer == *TRIAL {
                 return;
             }
             *completed += 1;
             let cached = warmth.settle(&spec.id, bet, &done.measure, speed.measured());
             norms.learn(&done.measure, cached);
+            norms.traffic.count(&done.measure, cached, expected);
             if let (Some(step), Some(learned)) = (speed.learn(&done.measure, cached, now), speed.measured()) {
                 fault = fault.take().or(breaker.time(step, &done.measure, learned, now));
             }
@@ -152,10 +169,18 @@ impl Worker {
     }
 
     pub fn condition(&self) -> Condition {
+        if self.retired && !self.silent {
+            Condition::new(WorkerState::Draining, "the scaler is releasing it")
+        } else if self.drained && !self.silent {
+            Condition::new(WorkerState::Draining, "an operator has drained it; `usher drain --undo` brings it back")
+        } else {
+            self.health()
+        }
+    }
+
+    fn health(&self) -> Condition {
         if self.silent {
             Condition::new(WorkerState::Unhealthy, "its sidecar has stopped reporting")
-        } else if self.drained {
-            Condition::new(WorkerState::Draining, "an operator has drained it; `usher drain --undo` brings it back")
         } else if !self.reach.condition().is_ready() && self.own_word.state != WorkerState::Draining {
             self.reach.condition().clone()
         } else if let Some(reason) = self.breaker.ejected().filter(|_| self.own_word.is_ready()) {
@@ -167,7 +192,7 @@ impl Worker {
 
     /// Whether all is well as far as probes can tell.
     pub fn is_up(&self) -> bool {
-        !self.silent && !self.drained && self.own_word.is_ready() && self.reach.condition().is_ready()
+        !self.silent && !self.drained && !self.retired && self.own_word.is_ready() && self.reach.condition().is_ready()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -201,6 +226,7 @@ impl Worker {
         WorkerStatus {
             id: self.spec.id.clone(),
             url: self.spec.url.clone(),
+            launch: self.spec.launch.clone(),
             relayed: self.spec.kind != WorkerKind::Sidecar,
             condition: self.condition(),
             engine: self.engine.clone(),
@@ -212,6 +238,20 @@ impl Worker {
             open_cost: load.prompt + load.output,
             completed: self.completed,
             tokens_per_second: self.speed.measured().map(|speed| speed.alone.recip()),
+        }
+    }
+
+    pub fn sighting(&self) -> Sighting {
+        Sighting {
+            id: self.spec.id.clone(),
+            launch: self.spec.launch.clone(),
+            condition: self.health(),
+            drained: self.drained,
+            retired: self.retired,
+            silent: self.silent,
+            open: self.ledger.load().requests,
+            slots: self.engine.as_ref().and_then(|engine| engine.slots),
+            speed: self.speed.measured(),
         }
     }
 

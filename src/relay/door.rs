@@ -7,6 +7,7 @@ use bytes::Bytes;
 use crate::{
     ticket::{Claims, TicketError, TicketVerifier, take_ticket},
     wire::{
+        control::BENCHMARK,
         error::{ApiError, Cause},
         ids::TicketId,
         object::Object,
@@ -22,6 +23,8 @@ pub struct Door {
     pub verifier: TicketVerifier,
     /// Old clients send a fixed `token` field in place of a ticket.
     pub static_token: Option<Digest>,
+    /// A sidecar's benchmark of itself sends this in the same field.
+    pub benchmark_token: Option<Digest>,
 }
 
 /// A request that may enter. A ticket in the header is spent even on a broken body, so that its slot is given back.
@@ -62,7 +65,9 @@ impl Door {
             Err(error) => return Err(error),
         };
         let token = body.as_ref().ok().and_then(|body| body.peek::<String>("token"));
-        let has_static_token = self.static_token.is_some_and(|digest| digest.matches(token.as_deref()));
+        let [is_static, is_benchmark] = [self.static_token, self.benchmark_token]
+            .map(|own| own.is_some_and(|digest| digest.matches(token.as_deref())));
+        let has_static_token = is_static || is_benchmark;
         if has_static_token && let Ok(body) = &mut body {
             body.remove("token");
         }
@@ -72,14 +77,9 @@ impl Door {
             // The real ticket may be in the body that could not be read, behind a header that holds an API key.
             Some(Err(error)) => Err(body.err().unwrap_or_else(|| Cause::InvalidTicket.because(error.to_string()))),
             None if has_static_token => {
-                let (ticket, key) = (TicketId(rand::random()), STATIC_KEY.into());
-                Ok((
-                    Entrant {
-                        grant: Grant { ticket, key, issuer: "".into(), cost: DEFAULT_COST, proxied: false },
-                        body,
-                    },
-                    None,
-                ))
+                let (key, issuer) = if is_benchmark { (BENCHMARK, BENCHMARK) } else { (STATIC_KEY, "") };
+                let (ticket, key, issuer) = (TicketId(rand::random()), key.into(), issuer.into());
+                Ok((Entrant { grant: Grant { ticket, key, issuer, cost: DEFAULT_COST, proxied: false }, body }, None))
             }
             None => Err(Cause::InvalidTicket.because(match (token, self.static_token) {
                 (None, _) => "there is no ticket; get one from /route/ and send its `signature` as a Bearer token",

@@ -37,7 +37,7 @@ use crate::{
     net::request::Caller,
     pool::{Entry, Health, Journal, SlotGuess},
     wire::{
-        control::{Outcome, TRIAL, Terms},
+        control::{BENCHMARK, Outcome, TRIAL, Terms},
         error::{ApiError, Cause},
         status::{Condition, WorkerState},
     },
@@ -111,7 +111,7 @@ impl Relay {
         let (identity, call) = prepared.inspect_err(|error| {
             self.change(|state| state.journal.turn_away(entry.clone(), outcome_of(error.cause)));
         })?;
-        if *entry.issuer != *TRIAL {
+        if ![TRIAL, BENCHMARK].contains(&&*entry.issuer) {
             *self.state.lock().only_embeds.get_or_insert(true) &= path == EMBEDDINGS_PATH;
         }
         let limit = if path == EMBEDDINGS_PATH { Some(1) } else { call.output_limit };
@@ -127,6 +127,10 @@ impl Relay {
 
     pub fn condition(&self) -> Condition {
         self.state.lock().condition()
+    }
+
+    pub fn slots(&self) -> Option<u32> {
+        self.state.lock().identity.as_ref()?.slots
     }
 
     pub fn terms(&self) -> Terms {

@@ -1,5 +1,7 @@
 //! What a gateway keeps between starts, in SQLite.
 
+mod launches;
+
 use std::{
     fs::{File, OpenOptions, Permissions},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
@@ -10,14 +12,18 @@ use anyhow::{Context, anyhow, bail};
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
 use sqlx::{
     Connection, SqliteConnection,
-    migrate::MigrateError,
+    migrate::{MigrateError, Migrator},
     sqlite::{SqliteConnectOptions, SqliteJournalMode},
 };
+
+pub use self::launches::{Intent, try_to_control};
+
+static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
 
 pub struct Store {
     connection: SqliteConnection,
     /// Outlives the connection: closing any handle to a file drops the locks that SQLite holds on it.
-    _file: File,
+    _file: Option<File>,
 }
 
 impl Store {
@@ -34,11 +40,17 @@ impl Store {
         if file.metadata()?.permissions().mode() & 0o077 != 0 {
             file.set_permissions(Permissions::from_mode(0o600)).context("other users can read it")?;
         }
-        match sqlx::migrate!("src/store/migrations").run(&mut connection).await {
-            Ok(()) => Ok(file.unlock().map(|()| Self { connection, _file: file })?),
+        match MIGRATIONS.run(&mut connection).await {
+            Ok(()) => Ok(file.unlock().map(|()| Self { connection, _file: Some(file) })?),
             Err(MigrateError::VersionMissing(_)) => bail!("a later release of usher has upgraded it"),
             Err(error) => bail!("{error}"),
         }
+    }
+
+    pub async fn in_memory() -> anyhow::Result<Self> {
+        let mut connection = SqliteConnection::connect("sqlite::memory:").await?;
+        MIGRATIONS.run(&mut connection).await?;
+        Ok(Self { connection, _file: None })
     }
 
     /// The signing key's seed. On the first start, `fresh` becomes it.
@@ -55,6 +67,12 @@ impl Store {
     }
 
     /// Folds the journal into the main file, so that copying that one file is a whole backup.
+    async fn fold_journal(&mut self) -> anyhow::Result<()> {
+        sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut self.connection).await?;
+        Ok(())
+    }
+
+    /// It also folds the journal.
     pub async fn close(self) -> anyhow::Result<()> {
         Ok(self.connection.close().await?)
     }

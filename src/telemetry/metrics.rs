@@ -48,13 +48,14 @@ const GAUGES: [(&str, &str); 7] = [
 ];
 
 /// How a request can be refused. Any other cause counts as the first. Only the proxy has the last three.
-const REFUSALS: [Cause; 11] = [
+const REFUSALS: [Cause; 12] = [
     Cause::InvalidRequest,
     Cause::TooLarge,
     Cause::InvalidKey,
     Cause::KeyNotAllowed,
     Cause::EndpointNotFound,
     Cause::NoWorkers,
+    Cause::Starting,
     Cause::NoRoom,
     Cause::OverLimit,
     Cause::WorkerBusy,
@@ -127,7 +128,7 @@ impl Metrics {
             metrics::describe_counter!("usher_ejections_total", "Times that real traffic took a worker out.");
             endpoints.iter().for_each(set_gauges);
         });
-        self.recorder.handle().render() + &gauges.handle().render()
+        self.recorder.handle().render() + &gauges.handle().render() + &super::scaling::render(endpoints)
     }
 }
 
@@ -137,7 +138,12 @@ fn set_gauges(endpoint: &EndpointStatus) {
     gauge!("usher_price_per_hour", "endpoint" => name()).set(endpoint.price_per_hour);
     counter!("usher_ejections_total", "endpoint" => name()).absolute(endpoint.ejections);
     for state in WorkerState::ALL {
-        let count = endpoint.workers.iter().filter(|worker| worker.condition.state == state).count();
+        let joined = endpoint.workers.iter().map(|worker| worker.condition.state);
+        let launches = endpoint.scaling.iter().flat_map(|scaling| &scaling.launches);
+        let count = joined
+            .chain(launches.filter(|launch| !launch.in_pool).map(|launch| launch.state))
+            .filter(|&other| other == state)
+            .count();
         gauge!("usher_workers", "endpoint" => name(), "state" => state.name()).set(count as f64);
     }
     for worker in &endpoint.workers {

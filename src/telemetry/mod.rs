@@ -2,4 +2,6 @@
 
 pub mod logs;
 pub mod metrics;
+pub mod page;
+mod scaling;
 pub mod table;

@@ -22,6 +22,10 @@ pub const MAX_OPEN: u32 = 65_536;
 pub const MAX_REPORT: usize = 16 << 20;
 /// The `issuer` and key of a worker's own one-token requests. No gateway and no key can have this name.
 pub const TRIAL: &str = "(trial)";
+/// The same for the requests with which a new worker measures itself. They give way to real ones, so they are no load.
+pub const BENCHMARK: &str = "(benchmark)";
+/// A launched sidecar gives its engine this variable, by which the engine can be found if the sidecar is killed.
+pub const LAUNCH_VARIABLE: &str = "USHER_LAUNCH";
 
 /// Changes that come closer together than this share a report. The gap grows with the snapshot, which keeps a busy
 /// worker's reports to a fixed share of the gateway's time.
@@ -225,4 +229,7 @@ pub struct Receipt {
     /// The worker has been ejected, and may now prove itself with a one-token request.
     #[serde(default)]
     pub wants_trial: bool,
+    /// The scaler is draining the worker, and keeps the time limit for that. A signal to stop then means at once.
+    #[serde(default)]
+    pub retired: bool,
 }

@@ -28,6 +28,8 @@ pub enum Cause {
     WorkerFailed,
     WorkerStalled,
     NoWorkers,
+    /// No worker is ready, but one is on its way.
+    Starting,
     NoRoom,
 }
 
@@ -54,6 +56,7 @@ impl Cause {
             Self::WorkerFailed => (StatusCode::BAD_GATEWAY, "worker_failed"),
             Self::WorkerStalled => (StatusCode::GATEWAY_TIMEOUT, "worker_stalled"),
             Self::NoWorkers => (StatusCode::SERVICE_UNAVAILABLE, "no_workers"),
+            Self::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
             Self::NoRoom => (StatusCode::SERVICE_UNAVAILABLE, "no_room"),
         }
     }

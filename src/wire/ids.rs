@@ -64,6 +64,42 @@ impl fmt::Display for WorkerId {
     }
 }
 
+/// Names one launch of a worker: `GROUP-`, the mark of the endpoint and state that own it, and a serial number.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LaunchId(pub WorkerId);
+
+impl LaunchId {
+    const SERIAL_DIGITS: usize = 6;
+
+    pub fn new(group: &str, mark: u32, serial: u32) -> Self {
+        Self(WorkerId(format!("{group}-{mark:08x}{:06x}", serial & 0xff_ffff).into()))
+    }
+
+    /// Its group, if it has this mark.
+    pub fn group_under(&self, mark: u32) -> Option<&str> {
+        let (group, tail) = self.as_str().rsplit_once('-')?;
+        tail.strip_prefix(&format!("{mark:08x}")).filter(|serial| serial.len() == Self::SERIAL_DIGITS).map(|_| group)
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+}
+
+impl FromStr for LaunchId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().map(Self)
+    }
+}
+
+impl fmt::Display for LaunchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// A ticket's `jti`, and the name of the request that it admits: 128 random bits, written in hex.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TicketId(pub(crate) u128);

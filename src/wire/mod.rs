@@ -9,6 +9,7 @@ pub mod ids;
 pub mod object;
 pub mod prefix;
 pub mod route;
+pub mod scaling;
 pub mod secret;
 pub mod status;
 

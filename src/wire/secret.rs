@@ -26,6 +26,12 @@ impl Secret {
     }
 }
 
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest() == other.digest()
+    }
+}
+
 impl FromStr for Secret {
     type Err = &'static str;
 
@@ -60,6 +66,10 @@ pub struct Digest([u8; 32]);
 impl Digest {
     pub fn of(secret: &str) -> Self {
         Self(Sha256::digest(secret).into())
+    }
+
+    pub fn hex(&self) -> String {
+        self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     pub fn matches(&self, secret: Option<&str>) -> bool {

@@ -2,7 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{base_url::BaseUrl, ids::WorkerId};
+use super::{
+    base_url::BaseUrl,
+    ids::{LaunchId, WorkerId},
+    scaling::ScalingStatus,
+};
 
 pub const STATUS_PATH: &str = "/api/status";
 
@@ -77,12 +81,18 @@ pub struct EndpointStatus {
     /// How often real traffic has taken a worker out, since the gateway started.
     pub ejections: u64,
     pub workers: Vec<WorkerStatus>,
+    /// `None` for an endpoint that starts no workers.
+    #[serde(default)]
+    pub scaling: Option<ScalingStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerStatus {
     pub id: WorkerId,
     pub url: BaseUrl,
+    /// Set if usher started it.
+    #[serde(default)]
+    pub launch: Option<LaunchId>,
     /// Clients reach it through the gateway.
     pub relayed: bool,
     #[serde(flatten)]

@@ -19,7 +19,7 @@ use crate::{
         server::no_such_route,
     },
     wire::{
-        control::Hello,
+        control::{BENCHMARK, Hello},
         error::{ApiError, Cause},
     },
 };
@@ -51,6 +51,9 @@ async fn infer(
     let body = read_body(&head.headers, body, sidecar.relay.terms().max_body).await;
     let now = sidecar.clock.lock().unix_ms(Instant::now()) / 1000;
     let (entrant, _) = sidecar.door.admit(bearer(&head.headers), body, now)?;
+    if *entrant.grant.issuer != *BENCHMARK {
+        sidecar.wanted_for_work.cancel();
+    }
     sidecar.relay.forward(entrant, path, caller).await
 }
 

@@ -19,7 +19,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::relay::Relay;
+use crate::{
+    provider::without_usher_variables,
+    relay::Relay,
+    wire::{control::LAUNCH_VARIABLE, ids::LaunchId},
+};
 
 /// The hidden subcommand that runs [`tether`].
 pub const TETHER: &str = "tether";
@@ -30,29 +34,31 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const STABLE_AFTER: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct EngineCommand(Vec<OsString>);
+pub struct EngineCommand {
+    words: Vec<OsString>,
+    /// Then it is the scaler that decides whether to try again, and where.
+    launch: Option<LaunchId>,
+}
 
 impl EngineCommand {
     /// Replaces `{port}`. Other braces stay, since engines take JSON as arguments.
-    pub fn new(words: &[String], port: u16) -> anyhow::Result<Self> {
+    pub fn new(words: &[String], port: u16, launch: Option<LaunchId>) -> anyhow::Result<Self> {
         let program = words.first().context("there is no engine command after `--`")?;
         if which::which(program).is_err() {
             bail!(
                 "cannot run `{program}`: it is not an executable file or on the PATH; correct the command after `--`"
             );
         }
-        Ok(Self(words.iter().map(|word| word.replace("{port}", &port.to_string()).into()).collect()))
+        Ok(Self { words: words.iter().map(|word| word.replace("{port}", &port.to_string()).into()).collect(), launch })
     }
 
     pub(super) async fn supervise(&self, relay: &Relay, stop: &CancellationToken) -> anyhow::Result<()> {
         let usher = std::env::current_exe().context("cannot find usher's own executable")?;
         let mut pause = FIRST_PAUSE;
         loop {
-            let mut command = Command::new(&usher);
-            command.args([TETHER, "--"]).args(&self.0).stdin(Stdio::null()).process_group(0);
-            for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"USHER_")) {
-                command.env_remove(name);
-            }
+            let mut command = without_usher_variables(&usher);
+            command.args([TETHER, "--"]).args(&self.words).stdin(Stdio::null()).process_group(0);
+            command.envs(self.launch.iter().map(|launch| (LAUNCH_VARIABLE, launch.as_str())));
             let mut child = command.spawn().context("cannot start the engine")?;
             let (group, started) =
                 (Group(child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw)), Instant::now());
@@ -66,6 +72,9 @@ impl EngineCommand {
                 return Ok(());
             };
             drop(group);
+            if self.launch.is_some() {
+                bail!("the engine ended ({})", status?);
+            }
             if started.elapsed() >= STABLE_AFTER {
                 pause = FIRST_PAUSE;
             }

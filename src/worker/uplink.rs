@@ -29,9 +29,14 @@ pub struct Link {
     has_refused: bool,
     /// Its last word, while it answers.
     standing: Option<(WorkerState, u32)>,
+    pub has_retired_it: bool,
 }
 
 impl Link {
+    pub fn sees_it_ready(&self) -> bool {
+        self.standing.is_some_and(|(state, _)| state == WorkerState::Ready)
+    }
+
     pub fn may_send_tickets(&self) -> bool {
         self.standing.is_some_and(|(state, reserved)| state == WorkerState::Ready || reserved > 0)
     }
@@ -114,13 +119,17 @@ impl<'a> Uplink<'a> {
         self.reporter.follow(receipt.acknowledged, receipt.wants_trial);
         self.follow_clock(receipt.now_ms);
         let standing = Some((receipt.condition.state, receipt.reserved));
-        self.sidecar.links.send_modify(|links| links[self.index].standing = standing);
+        self.sidecar.links.send_modify(|links| {
+            (links[self.index].standing, links[self.index].has_retired_it) = (standing, receipt.retired);
+        });
         match receipt.condition.state {
             WorkerState::Ready if self.is_news("ready") => {
                 tracing::info!(gateway = %self.gateway, "in the pool and ready")
             }
             // The monitor has logged what is wrong with the engine. This is for what only the gateway can see.
-            WorkerState::Unhealthy | WorkerState::Draining if receipt.condition != engine_condition => {
+            WorkerState::Unhealthy | WorkerState::Draining
+                if receipt.condition != engine_condition && !receipt.retired =>
+            {
                 self.warn(receipt.condition.reason)
             }
             _ => {}

@@ -18,7 +18,7 @@ use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 use tokio_util::sync::CancellationToken;
 
 use self::args::{Output, Print};
-pub use self::{args::Args, terminal::Terminal};
+pub use self::{args::Args, plan::read_dataset, terminal::Terminal};
 use crate::{
     load::{
         Pace, Plan, Run, Stage, checks,
@@ -183,7 +183,10 @@ impl Output {
     }
 }
 
-fn save(path: Option<&Path>, write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>) -> anyhow::Result<()> {
+pub fn save(
+    path: Option<&Path>,
+    write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>,
+) -> anyhow::Result<()> {
     let Some(path) = path else { return Ok(()) };
     let saved =
         File::create(path).map(BufWriter::new).and_then(|mut file| write(&mut file).and_then(|()| file.flush()));

@@ -1,6 +1,6 @@
 //! From flags to a plan. Whatever can be refused is refused here, before the first request.
 
-use std::{fs::File, io::BufReader, time::Duration};
+use std::{fs::File, io::BufReader, path::Path, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue, header::CONNECTION};
@@ -26,6 +26,23 @@ const OPEN_ENDED_ROWS: usize = 50_000;
 
 /// One thread reads about this many streams at 100 tokens a second.
 const STREAMS_PER_THREAD: usize = 512;
+
+/// With a description of it.
+pub fn read_dataset(path: &Path, wants: Wants) -> anyhow::Result<(Content, String)> {
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let dataset = dataset::read(file, wants).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+    let is_named_as_data = path
+        .extension()
+        .is_some_and(|end| ["csv", "tsv", "json", "jsonl"].iter().any(|data| end.eq_ignore_ascii_case(data)));
+    ensure!(
+        dataset.format != Format::Text || !is_named_as_data,
+        "{} has no `prompt` column, trace header or JSON rows; if each line is a prompt, name it .txt",
+        path.display()
+    );
+    let description = format!("{} is {dataset}", path.display());
+    ensure!(wants.turns == 1 || dataset.format == Format::ShareGpt, "--turns needs conversations, and {description}");
+    Ok((dataset.content, description))
+}
 
 impl Args {
     /// No more than the load needs: threads with little to do spend more on waking each other than on the work.
@@ -110,22 +127,8 @@ impl Args {
             let (fixed_output, skip_bad_rows) = (args.max_tokens.is_some(), args.skip_bad_rows);
             let wants =
                 Wants { rows: self.rows_needed(), turns: args.turns, fixed_output, skip_bad_rows, tokenizer, seed };
-            let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-            let dataset = dataset::read(file, wants).map_err(|error| anyhow!("{}: {error}", path.display()))?;
-            let is_named_as_data = path
-                .extension()
-                .is_some_and(|end| ["csv", "tsv", "json", "jsonl"].iter().any(|data| end.eq_ignore_ascii_case(data)));
-            ensure!(
-                dataset.format != Format::Text || !is_named_as_data,
-                "{} has no `prompt` column, trace header or JSON rows; if each line is a prompt, name it .txt",
-                path.display()
-            );
-            let description = format!("{} is {dataset}", path.display());
-            ensure!(
-                args.turns == 1 || dataset.format == Format::ShareGpt,
-                "--turns needs conversations, and {description}"
-            );
-            match dataset.content {
+            let (content, description) = read_dataset(path, wants)?;
+            match content {
                 Content::Texts(rows) if rows.len() < wants.rows && wants.rows != OPEN_ENDED_ROWS && args.turns == 1 => {
                     (
                         Prompts::Texts(rows),

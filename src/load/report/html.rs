@@ -1,16 +1,20 @@
-//! `--html`: one page that needs no network and runs no script. maud escapes everything that is put into it.
+//! `--html`: the run as one page.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use super::{
-    Report,
-    chart::{Chart, Series, legend},
-    optional,
+    Report, optional,
     table::{OVERVIEW, overview},
 };
 use crate::{
     load::{Stage, Stats, stats::Second, summary::Summary},
-    telemetry::table::figure,
+    telemetry::{
+        page::{
+            chart::{Chart, Series, legend},
+            document, table,
+        },
+        table::figure,
+    },
 };
 
 const PERCENTILES: [f64; 6] = [10.0, 50.0, 75.0, 90.0, 95.0, 99.0];
@@ -33,57 +37,45 @@ pub fn page(report: &Report) -> String {
         (stage.invalid_because().is_none(), rates)
     };
     let best = found.or(stages.iter().max_by_key(standing));
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                title { "usher load: " (model) }
-                style { (PreEscaped(include_str!("page.css"))) }
-            }
-            body {
-                header {
-                    h1 { "Load test of " (model) }
-                    p { (target.place) @if let Some(first) = stages.first() { " · " (first.began.strftime("%Y-%m-%d %H:%M UTC")) } }
-                }
-                (verdicts(report))
-                @if let Some(best) = best { (tiles(best, stages.len() > 1)) }
-                h2 { "Latency against throughput" }
-                div.charts { (against_throughput(stages)) }
-                div.card { (table(OVERVIEW, stages.iter().map(overview))) p.note { "Times are in ms, from when a request was due." } }
-                h2 { "Percentiles" }
-                (stage_legend(stages))
-                div.charts { @for latency in LATENCIES { (percentiles(stages, latency)) } }
-                h2 { "Timeline" }
-                (stage_legend(stages))
-                div.charts { (timeline(stages)) }
-                @if let Some(best) = best.filter(|best| !best.stats.workers.is_empty()) {
-                    h2 { "Workers" @if stages.len() > 1 { " at " (best.name) } }
-                    div.card { (workers(best)) }
-                }
-                (failures(stages))
-                h2 { "Details" }
-                @for stage in *stages {
-                    details open[stages.len() == 1] {
-                        summary { (stage.name) ": " (stage.outcome()) }
-                        @for fact in stage.facts() { p { (fact) } }
-                        (table(["ms", ">mean", ">p50", ">p90", ">p99"], stage.latency_rows()))
-                    }
-                }
-                dl.card {
-                    dt { "Backend" } dd { (target.backend) }
-                    dt { "Prompts" } dd { (report.prompts) }
-                    @if let Some(slo) = plan.slo { dt { "SLO" } dd { (slo) } }
-                    @if let Some(tokenizer) = &plan.tokenizer { dt { "Tokenizer" } dd { (tokenizer.name) } }
-                    dt { "Seed" } dd { (plan.seed) }
-                    dt { "usher" } dd { (env!("CARGO_PKG_VERSION")) }
-                }
+    let body = html! {
+        header {
+            h1 { "Load test of " (model) }
+            p { (target.place) @if let Some(first) = stages.first() { " · " (first.began.strftime("%Y-%m-%d %H:%M UTC")) } }
+        }
+        (verdicts(report))
+        @if let Some(best) = best { (tiles(best, stages.len() > 1)) }
+        h2 { "Latency against throughput" }
+        div.charts { (against_throughput(stages)) }
+        div.card { (table(OVERVIEW, stages.iter().map(overview))) p.note { "Times are in ms, from when a request was due." } }
+        h2 { "Percentiles" }
+        (stage_legend(stages))
+        div.charts { @for latency in LATENCIES { (percentiles(stages, latency)) } }
+        h2 { "Timeline" }
+        (stage_legend(stages))
+        div.charts { (timeline(stages)) }
+        @if let Some(best) = best.filter(|best| !best.stats.workers.is_empty()) {
+            h2 { "Workers" @if stages.len() > 1 { " at " (best.name) } }
+            div.card { (workers(best)) }
+        }
+        (failures(stages))
+        h2 { "Details" }
+        @for stage in *stages {
+            details open[stages.len() == 1] {
+                summary { (stage.name) ": " (stage.outcome()) }
+                @for fact in stage.facts() { p { (fact) } }
+                (table(["ms", ">mean", ">p50", ">p90", ">p99"], stage.latency_rows()))
             }
         }
+        dl.card {
+            dt { "Backend" } dd { (target.backend) }
+            dt { "Prompts" } dd { (report.prompts) }
+            @if let Some(slo) = plan.slo { dt { "SLO" } dd { (slo) } }
+            @if let Some(tokenizer) = &plan.tokenizer { dt { "Tokenizer" } dd { (tokenizer.name) } }
+            dt { "Seed" } dd { (plan.seed) }
+            dt { "usher" } dd { (env!("CARGO_PKG_VERSION")) }
+        }
     };
-    page.into_string()
+    document(&format!("usher load: {model}"), &body)
 }
 
 fn verdicts(report: &Report) -> Markup {
@@ -228,18 +220,6 @@ fn failures(stages: &[Stage]) -> Markup {
         @if stages.iter().any(|stage| stage.stats.failed > 0) {
             h2 { "Failures" }
             div.card { (table(["stage", "cause", ">count", "example"], rows)) }
-        }
-    }
-}
-
-/// As in the terminal, a heading that starts with `>` is over numbers.
-fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Markup {
-    html! {
-        table {
-            tr { @for heading in headings { th.number[heading.starts_with('>')] { (heading.trim_start_matches('>')) } } }
-            @for row in rows {
-                tr { @for (cell, heading) in row.iter().zip(headings) { td.number[heading.starts_with('>')] { (cell) } } }
-            }
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The results of a run, for people and for programs.
 
-mod chart;
 pub mod html;
 pub mod json;
 pub mod requests;

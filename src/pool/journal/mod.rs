@@ -19,7 +19,7 @@ use super::{
     speed::SpeedLearner,
 };
 use crate::wire::{
-    control::{FinishedRequest, MAX_OPEN, Measure, OpenRequest, Outcome},
+    control::{BENCHMARK, FinishedRequest, MAX_OPEN, Measure, OpenRequest, Outcome},
     ids::TicketId,
 };
 
@@ -206,7 +206,11 @@ impl<W> Journal<W> {
 
     /// The open requests, and the finished ones that this subscriber has not acknowledged.
     pub fn snapshot(&self, subscriber: Subscriber, now: Instant) -> (Vec<OpenRequest>, Vec<FinishedRequest>) {
-        let open = self.open.values().map(|open| open.left(self.speed.measured(), now));
+        let open = self
+            .open
+            .values()
+            .filter(|open| *open.entry.issuer != *BENCHMARK)
+            .map(|open| open.left(self.speed.measured(), now));
         let first_new = self.finished.partition_point(|done| done.number <= self.acknowledged[subscriber.0]);
         (open.collect(), self.finished.range(first_new..).cloned().collect())
     }

@@ -58,7 +58,7 @@ impl Rig {
         for (index, &price) in prices.iter().enumerate() {
             let id: WorkerId = format!("w{index:04}").parse().unwrap();
             let url = "http://worker".parse().unwrap();
-            rig.pool.add(WorkerSpec { id: id.clone(), url, price, kind: WorkerKind::Sidecar }, rig.now);
+            rig.pool.add(WorkerSpec { id: id.clone(), url, price, kind: WorkerKind::Sidecar, launch: None }, rig.now);
             rig.pool.reached(&id, Ok(()));
             let mut journal = Journal::new(1000, rig.now);
             rig.sidecars.push(Sidecar { id, slots, gateway: journal.subscribe(), journal, reports: 0, foreign: 0 });

@@ -3,7 +3,7 @@
 //! It learns only what a gateway would: each engine's slots, and then what the reports say, as late as they come.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     net::SocketAddr,
     time::{Duration, Instant},
 };
@@ -14,7 +14,7 @@ use crate::{
     pool::{Admission, Demand, Entry, Journal, Place, Pool, Subscriber, WorkerKind, WorkerSpec},
     wire::{
         control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
-        ids::{TicketId, WorkerId},
+        ids::{LaunchId, TicketId, WorkerId},
         route::DEFAULT_COST,
         status::{Condition, EngineFacts},
     },
@@ -22,20 +22,24 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// usher's own scheduler, with its default settings.
+/// usher's own scheduler.
 pub struct Scheduler {
     /// Virtual time counts from here.
     epoch: Instant,
     settings: Scheduling,
-    pool: Pool<usize>,
-    sidecars: Vec<Sidecar>,
+    pub(super) pool: Pool<usize>,
+    /// By engine. `None` once it has been removed.
+    sidecars: Vec<Option<Sidecar>>,
     index_of: HashMap<WorkerId, usize>,
     /// Until they finish or are refused.
     open: HashMap<usize, Entry>,
     deadlines: VecDeque<(Duration, Place, usize)>,
     to_send: VecDeque<(usize, usize)>,
     next_tick: Duration,
-    next_report: Duration,
+    /// When each engine reports next.
+    reports: BTreeSet<(Duration, usize)>,
+    /// Requests that were refused or cut.
+    pub(super) lost: Vec<usize>,
     reports_usage: bool,
 }
 
@@ -51,60 +55,100 @@ struct Sidecar {
 }
 
 impl Scheduler {
-    /// For engines with these slots. Without `reports_usage`, they do not say what they had cached.
+    /// With the default settings, for engines with these slots. Without `reports_usage`, they do not say what they had cached.
     pub fn new(slots: impl IntoIterator<Item = u32>, reports_usage: bool) -> Self {
-        let (epoch, settings, zero) = (Instant::now(), Scheduling::default(), Duration::ZERO);
-        let (mut pool, mut sidecars) = (Pool::new(settings), Vec::new());
+        let mut scheduler = Self::with(Scheduling::default(), reports_usage);
         for (index, slots) in slots.into_iter().enumerate() {
-            let (id, url) = (WorkerId::lossy(&format!("w{index}")), SocketAddr::from(([0; 4], 0)).into());
-            pool.add(WorkerSpec { id: id.clone(), url, price: 0.0, kind: WorkerKind::Bare }, epoch);
-            let mut journal = Journal::new(256, epoch);
-            journal.set_slots(Some(slots));
-            sidecars.push(Sidecar {
-                id,
-                slots,
-                gateway: journal.subscribe(),
-                journal,
-                reports: 0,
-                rested: zero,
-                due: zero,
-            });
+            scheduler.add(WorkerId::lossy(&format!("w{index}")), slots, 0.0, None, Duration::ZERO);
         }
+        scheduler
+    }
+
+    pub(super) fn with(settings: Scheduling, reports_usage: bool) -> Self {
         Self {
-            index_of: sidecars.iter().enumerate().map(|(index, sidecar)| (sidecar.id.clone(), index)).collect(),
+            epoch: Instant::now(),
+            pool: Pool::new(settings),
+            sidecars: Vec::new(),
+            index_of: HashMap::new(),
             open: HashMap::new(),
             deadlines: VecDeque::new(),
             to_send: VecDeque::new(),
-            next_tick: zero,
-            next_report: zero,
-            epoch,
+            next_tick: Duration::ZERO,
+            reports: BTreeSet::new(),
+            lost: Vec::new(),
             settings,
-            pool,
-            sidecars,
             reports_usage,
         }
     }
 
+    pub(super) fn instant(&self, now: Duration) -> Instant {
+        self.epoch + now
+    }
+
+    /// Its engine has the next index.
+    pub(super) fn add(&mut self, id: WorkerId, slots: u32, price: f64, launch: Option<LaunchId>, now: Duration) {
+        let (url, engine) = (SocketAddr::from(([0; 4], 0)).into(), self.sidecars.len());
+        self.pool.add(WorkerSpec { id: id.clone(), url, price, kind: WorkerKind::Bare, launch }, self.epoch + now);
+        let mut journal = Journal::new(256, self.epoch + now);
+        journal.set_slots(Some(slots));
+        self.index_of.insert(id.clone(), engine);
+        self.reports.insert((now, engine));
+        self.sidecars.push(Some(Sidecar {
+            id,
+            slots,
+            gateway: journal.subscribe(),
+            journal,
+            reports: 0,
+            rested: now,
+            due: now,
+        }));
+    }
+
+    pub(super) fn remove(&mut self, id: &WorkerId) -> Option<()> {
+        let engine = self.index_of.remove(id)?;
+        let Sidecar { journal, gateway, due, .. } = self.sidecars[engine].take()?;
+        self.pool.remove(id);
+        self.reports.remove(&(due, engine));
+        journal.snapshot(gateway, self.epoch + due).0.iter().for_each(|open| self.lose(open.ticket.0 as usize));
+        Some(())
+    }
+
+    fn lose(&mut self, request: usize) {
+        self.open.remove(&request);
+        self.lost.push(request);
+    }
+
+    fn next_report(&self) -> Duration {
+        self.reports.first().map_or(Duration::MAX, |&(due, _)| due)
+    }
+
     fn hand_over(&mut self, request: usize, worker: &WorkerId, now: Duration) -> Option<()> {
         let (engine, entry) = (*self.index_of.get(worker)?, self.open.get(&request)?.clone());
-        if self.sidecars[engine].journal.admit(entry, request, self.epoch + now) == Admission::Running {
-            self.to_send.push_back((request, engine));
+        match self.sidecars[engine].as_mut()?.journal.admit(entry, request, self.epoch + now) {
+            Admission::Running => self.to_send.push_back((request, engine)),
+            Admission::Waiting => {}
+            Admission::Full => self.lose(request),
         }
         self.call_for_report(engine, now);
         Some(())
     }
 
     fn call_for_report(&mut self, engine: usize, now: Duration) {
-        let sidecar = &mut self.sidecars[engine];
+        let Some(sidecar) = &mut self.sidecars[engine] else { return };
+        self.reports.remove(&(sidecar.due, engine));
         sidecar.due = sidecar.due.min(sidecar.rested.max(now + Duration::from_millis(1)));
-        self.next_report = self.next_report.min(sidecar.due);
+        self.reports.insert((sidecar.due, engine));
     }
 
     fn deliver_reports(&mut self, now: Duration) {
-        for sidecar in self.sidecars.iter_mut().filter(|sidecar| sidecar.due <= now) {
+        while self.next_report() <= now
+            && let Some((_, index)) = self.reports.pop_first()
+            && let Some(sidecar) = &mut self.sidecars[index]
+        {
             let (open, finished) = sidecar.journal.snapshot(sidecar.gateway, self.epoch + now);
             sidecar.reports += 1;
             (sidecar.rested, sidecar.due) = (now + report_gap(open.len()), now + REPORT_INTERVAL);
+            self.reports.insert((sidecar.due, index));
             let engine = Some(EngineFacts { backend: String::new(), model: None, slots: Some(sidecar.slots) });
             let (number, max_waiting) = (sidecar.reports, sidecar.journal.max_waiting());
             let report =
@@ -113,7 +157,6 @@ impl Scheduler {
                 sidecar.journal.acknowledge(sidecar.gateway, last.number);
             }
         }
-        self.next_report = self.sidecars.iter().map(|sidecar| sidecar.due).min().unwrap_or(Duration::MAX);
     }
 
     fn tick(&mut self, now: Duration) {
@@ -122,7 +165,7 @@ impl Scheduler {
         while let Some((_, place, request)) = self.deadlines.pop_front_if(|(deadline, ..)| *deadline <= now) {
             match self.pool.last_call(&place, false, self.epoch + now) {
                 Some(Ok(assignment)) => drop(self.hand_over(request, &assignment.worker.id, now)),
-                Some(Err(_)) => drop(self.open.remove(&request)),
+                Some(Err(_)) => self.lose(request),
                 None => {}
             }
         }
@@ -137,9 +180,7 @@ impl Scheduler {
 
 impl Router for Scheduler {
     fn arrive(&mut self, request: usize, body: &Request, now: Duration) {
-        if self.next_report <= now {
-            self.deliver_reports(now);
-        }
+        self.deliver_reports(now);
         let (ticket, key, cost) = (TicketId(request as u128), "app".into(), body.max_tokens.unwrap_or(DEFAULT_COST));
         let patience = self.settings.max_queue_time;
         let demand = Demand {
@@ -157,13 +198,14 @@ impl Router for Scheduler {
             return;
         }
         let (place, shed) = self.pool.enqueue(demand, request);
-        shed.iter().for_each(|request| drop(self.open.remove(request)));
+        shed.into_iter().for_each(|request| self.lose(request));
         self.deadlines.push_back((now + patience, place, request));
         self.dispatch(now);
     }
 
     fn output(&mut self, engine: usize, Output { job, written, cached_tokens, is_last }: Output, now: Duration) {
-        let (journal, ticket, at) = (&mut self.sidecars[engine].journal, TicketId(job.into()), self.epoch + now);
+        let Some(Sidecar { journal, .. }) = &mut self.sidecars[engine] else { return };
+        let (ticket, at) = (TicketId(job.into()), self.epoch + now);
         let was_first = journal.progress(ticket, written, at);
         if let Some(entry) = is_last.then(|| self.open.remove(&(job as usize))).flatten() {
             let cached_tokens = self.reports_usage.then_some(cached_tokens);
@@ -178,7 +220,7 @@ impl Router for Scheduler {
     }
 
     fn send(&mut self, now: Duration) -> Option<(usize, usize)> {
-        if self.next_report.min(self.next_tick) <= now {
+        if self.next_report().min(self.next_tick) <= now {
             self.deliver_reports(now);
             if self.next_tick <= now {
                 self.tick(now);
@@ -189,6 +231,6 @@ impl Router for Scheduler {
     }
 
     fn alarm(&self) -> Option<Duration> {
-        (!self.open.is_empty()).then(|| self.next_report.min(self.next_tick))
+        (!self.open.is_empty()).then(|| self.next_report().min(self.next_tick))
     }
 }

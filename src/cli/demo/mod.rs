@@ -1,5 +1,7 @@
 //! `usher demo`: a whole pool in one process. Only the engines are simulated; all else runs as in production.
 
+mod workers;
+
 use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::Context;
@@ -9,31 +11,31 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use self::workers::{Simulated, Tasks};
 use super::{
     load::{Terminal, any_succeeded},
     serve::things_to_try,
     status,
 };
 use crate::{
-    config::{Config, Endpoint, EngineSettings, Key, values},
-    gateway::{Gateway, Server},
+    config::{Config, Endpoint, Group, Key, Scaling, Site, values},
+    gateway::{Gateway, Launcher, Server},
     load::{
         Arrivals, Pace, Plan, Run,
         target::{Destination, Manner, Target},
         workload::{Lengths, Prompts, Workload},
     },
-    net::server::Listener,
-    sim::{self, Hardware},
-    wire::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
-    worker,
+    store::Store,
+    wire::{ids::WorkerId, secret::Secret, status::EndpointStatus},
 };
 
 /// The endpoint's name, and its key.
 const DEMO: &str = "demo";
 /// Name, speed, and dollars per hour.
 const WORKERS: [(&str, f64, f64); 3] = [("fast", 2.0, 2.50), ("medium", 1.0, 0.80), ("slow", 0.6, 0.35)];
-const LOAD: Pace =
-    Pace { arrivals: Arrivals::CLOSED, concurrency: Some(32), requests: None, duration: Some(Duration::from_secs(10)) };
+/// Clients and seconds: fewer than those three have slots, and then twice as many.
+const STAGES: [(u32, u64); 2] = [(24, 3), (96, 8)];
+const IDLE_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,43 +61,64 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         admin_listen: args.admin_listen,
         admin_token: args.admin_token.as_ref().map(Secret::digest),
         keys: vec![Key::unlimited(DEMO.into(), key.digest())],
-        endpoints: vec![Endpoint { join_token: Some(join_token.digest()), ..Endpoint::new(DEMO.into()) }],
+        endpoints: vec![Endpoint {
+            join_token: Some(join_token.digest()),
+            scaling: scaling(),
+            ..Endpoint::new(DEMO.into())
+        }],
         ..Config::default()
     };
-    let server = Server::bind(config, &rand::random())?;
+    let launcher = Launcher::new(Store::in_memory().await?, Box::new(|_| Ok(Arc::new(Tasks::default())))).await?;
+    let server = Server::bind(config, &rand::random(), Some(launcher))?;
     let (url, admin_url, gateway) = (server.url(), server.admin_url(), server.gateway());
     tokio::spawn(server.run(CancellationToken::new()));
     say!("A gateway is up at {url}, and three simulated workers are joining it.");
 
     let mut workers = JoinSet::new();
     for (name, speed, price) in WORKERS {
-        let engine = Listener::bind(([127, 0, 0, 1], 0).into(), "--listen")?;
         // The sidecars are on loopback, so clients from elsewhere, or outside a container, need the relay.
-        let sidecar = sidecar(name, price, &url, &join_token, &engine.local_url(), !args.listen.ip().is_loopback());
-        let hardware = Hardware { speed, ..Hardware::REFERENCE };
-        tokio::spawn(sim::run(sim::Settings::of(hardware), engine, CancellationToken::new()));
-        workers.spawn(worker::run(sidecar, CancellationToken::new()));
+        let relay = !args.listen.ip().is_loopback();
+        let worker = Simulated { name: WorkerId::lossy(name), speed, price, startup: Duration::ZERO, relay };
+        workers.spawn(worker.run(url.clone(), join_token.clone(), CancellationToken::new()));
     }
+    let all_ready =
+        |pool: &EndpointStatus| pool.workers.iter().filter(|w| w.condition.is_ready()).count() == WORKERS.len();
     tokio::select! {
-        ready = timeout(Duration::from_secs(30), all_ready(&gateway)) => {
+        ready = until(&gateway, all_ready) => {
             ready.with_context(|| format!("the workers did not get ready\n{}", status::render(&gateway.status())))?;
         }
         Some(ended) = workers.join_next() => ended??,
     }
 
-    say!("Measuring the pool for 10 s. Each request gets a signed ticket from /route/ and streams from its worker.\n");
+    say!("Measuring the pool with 24 clients, and then with 96, for which usher has to start more workers.");
+    say!("Each request gets a signed ticket from /route/ and streams from its worker.\n");
     let destination = Destination::Gateway { url: url.clone(), endpoint: DEMO.into(), api_key: key };
     let prompts = Prompts::MadeUp { lengths: Lengths::Fixed(64), prefixes: 0, prefix_tokens: 0 };
     let (plan, terminal) = (Arc::new(Plan::new(Workload::new(prompts, None), 0)), Arc::new(Terminal::new()));
     let sender = Arc::new(Target::prepare(destination, Manner::default()).await?);
+    let paces = STAGES.map(|(clients, seconds)| Pace {
+        arrivals: Arrivals::CLOSED,
+        concurrency: Some(clients),
+        requests: None,
+        duration: Some(Duration::from_secs(seconds)),
+    });
     let stages = Run { plan, sender, observer: terminal.clone(), label: String::new(), stop: stop.clone() }
-        .stages(&[LOAD], 0)
+        .stages(&paces, 0)
         .await;
     terminal.finish()?;
     any_succeeded(&stages)?;
     // The last reports are a few milliseconds behind the last tokens.
     sleep(Duration::from_millis(100)).await;
-    say!("What the gateway has learned of them:\n{}\n", status::render(&gateway.status()));
+    say!(
+        "The pool has grown, and the gateway has learned each worker's speed:\n{}\n",
+        status::render(&gateway.status())
+    );
+
+    let has_shrunk = |pool: &EndpointStatus| pool.scaling.iter().all(|scaling| scaling.launches.is_empty());
+    if let Some(shrunk) = stop.run_until_cancelled(until(&gateway, has_shrunk)).await {
+        shrunk.context("the pool did not shrink")?;
+        say!("After {IDLE_AFTER:?} without a request, it has shrunk again:\n{}\n", status::render(&gateway.status()));
+    }
 
     if !args.exit && !stop.is_cancelled() {
         say!("{}\nStill serving. Ctrl-C stops it.", things_to_try(&url, &admin_url, DEMO, DEMO));
@@ -104,35 +127,17 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     Ok(ExitCode::SUCCESS)
 }
 
-fn sidecar(
-    name: &str,
-    price: f64,
-    gateway: &BaseUrl,
-    token: &Secret,
-    engine: &BaseUrl,
-    relay: bool,
-) -> worker::Settings {
-    worker::Settings {
-        name: WorkerId::lossy(name),
-        gateways: vec![gateway.clone()],
-        endpoint: DEMO.into(),
-        join_token: token.clone(),
-        listen: (gateway.ip().unwrap_or([127, 0, 0, 1].into()), 0).into(),
-        advertise: None,
-        relay,
-        price,
-        static_token: None,
-        cors_origins: Vec::new(),
-        drain_timeout: Duration::ZERO,
-        engine: EngineSettings::at(engine),
-        command: None,
-    }
+fn scaling() -> Scaling {
+    let group = Group { price: 1.20, speed: 1.5, ..Group::new("extra".into(), Site::Process, 4) };
+    let target_queue_time = Duration::from_millis(500);
+    Scaling { target_queue_time, idle_after: IDLE_AFTER, groups: vec![group], ..Scaling::default() }
 }
 
-async fn all_ready(gateway: &Gateway) {
-    let ready =
-        || gateway.status().endpoints.iter().flat_map(|e| &e.workers).filter(|w| w.condition.is_ready()).count();
-    while ready() < WORKERS.len() {
-        sleep(Duration::from_millis(20)).await;
-    }
+async fn until(gateway: &Gateway, holds: impl Fn(&EndpointStatus) -> bool) -> Result<(), tokio::time::error::Elapsed> {
+    let waiting = async {
+        while !gateway.status().endpoints.iter().all(&holds) {
+            sleep(Duration::from_millis(20)).await;
+        }
+    };
+    timeout(Duration::from_secs(30), waiting).await
 }

@@ -1,12 +1,19 @@
 //! The keys of `usher.toml`, and the rules between them.
 
-use std::{collections::HashSet, fmt, hash::Hash, str::FromStr, sync::Arc};
+mod groups;
+mod scalar;
 
-use serde::{Deserialize, Deserializer, de};
-use toml::Spanned;
+use std::{collections::HashSet, str::FromStr, sync::Arc};
+
+use serde::Deserialize;
+
+use self::{
+    groups::{GroupTable, ScalingTable},
+    scalar::{Scalar, read},
+};
 
 use super::{
-    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key, KeyLimits,
+    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key, KeyLimits, Scaling,
     source::{self, ConfigError, Env, Problem},
     values,
 };
@@ -86,6 +93,9 @@ struct EndpointTable {
     report_timeout: Option<Scalar>,
     #[serde(default)]
     workers: Vec<WorkerTable>,
+    scaling: Option<ScalingTable>,
+    #[serde(default)]
+    groups: Vec<GroupTable>,
 }
 
 #[derive(Deserialize)]
@@ -101,18 +111,6 @@ struct WorkerTable {
     engine_key: Option<Scalar>,
     stream_text: Option<Scalar>,
     stream_url: Option<Scalar>,
-}
-
-/// Reads an optional key with a parser, naming the key in the refusal.
-macro_rules! read {
-    ($table:ident . $key:ident, $parser:expr) => {
-        $table.$key.as_ref().map(|scalar| scalar.read(stringify!($key), $parser)).transpose()?
-    };
-    ($table:ident . $key:ident, $parser:expr => $default:expr) => {
-        if let Some(value) = read!($table.$key, $parser) {
-            $default = value;
-        }
-    };
 }
 
 /// What may stand only once in a file.
@@ -133,7 +131,8 @@ impl File {
         read!(limits.route_body, values::size => config.max_route_body);
         read!(limits.workers, usize_count => config.max_workers);
         config.public_url = read!(file.public_url, BaseUrl::from_str);
-        let admin_token = read!(file.admin_token, Secret::from_str).or_else(|| env("USHER_ADMIN_TOKEN")?.parse().ok());
+        let admin_token =
+            read!(file.admin_token, Secret::from_str).or_else(|| env("USHER_ADMIN_TOKEN", true)?.parse().ok());
         config.admin_token = admin_token.map(|token| token.digest());
         if let Some(address) = file.admin_listen.as_ref().or(file.listen.as_ref()) {
             config.check_addresses().map_err(|why| address.problem(why))?;
@@ -234,6 +233,8 @@ impl EndpointTable {
         read!(limits.event, values::size => terms.max_event);
         terms.backend = read!(table.backend, str::parse);
         terms.max_queue_time = scheduling.max_queue_time;
+        let defaults = Scaling { target_queue_time: scheduling.latency_target, ..Scaling::default() };
+        endpoint.scaling = groups::check(defaults, table.scaling.as_ref(), &table.groups)?;
 
         let mut urls = HashSet::new();
         for worker in &table.workers {
@@ -258,36 +259,4 @@ impl EndpointTable {
 
 fn usize_count(text: &str) -> Result<usize, String> {
     values::positive_count(text).map(|count| count as usize)
-}
-
-/// A string or a number, as text with its place. Any value can therefore come from a `${VARIABLE}`.
-#[derive(Deserialize)]
-#[serde(transparent)]
-struct Scalar(Spanned<Text>);
-
-struct Text(String);
-
-impl Scalar {
-    fn read<T, E: fmt::Display>(&self, key: &str, parser: impl Fn(&str) -> Result<T, E>) -> Result<T, Problem> {
-        parser(&self.0.get_ref().0).map_err(|why| self.problem(format!("{key}: {why}")))
-    }
-
-    fn claim<T: Eq + Hash>(&self, taken: &mut HashSet<T>, value: T, clash: &str) -> Result<(), Problem> {
-        if taken.insert(value) { Ok(()) } else { Err(self.problem(clash)) }
-    }
-
-    fn problem(&self, message: impl Into<String>) -> Problem {
-        Problem::at(self.0.span(), message)
-    }
-}
-
-impl<'de> Deserialize<'de> for Text {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => Ok(Self(text)),
-            toml::Value::Integer(number) => Ok(Self(number.to_string())),
-            toml::Value::Float(number) => Ok(Self(number.to_string())),
-            other => Err(de::Error::custom(format!("expected a string or a number, not this {}", other.type_str()))),
-        }
-    }
 }

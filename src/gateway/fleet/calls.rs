@@ -1,0 +1,98 @@
+//! One call to a provider, with what has to be written down before it and cleared away after it.
+
+use std::{sync::Arc, time::Instant};
+
+use tokio::time::timeout;
+
+use super::{Fleet, Place, discreet::CREDENTIAL_PREFIX};
+use crate::{
+    config::Group,
+    gateway::Gateway,
+    net::unix_ms,
+    provider::Blueprint,
+    scaling::{Call, CallFailure},
+    store::Intent,
+    wire::{ids::LaunchId, secret::Secret},
+};
+
+impl Fleet {
+    pub(super) async fn call(
+        self: Arc<Self>,
+        gateway: Arc<Gateway>,
+        call: Call,
+        id: LaunchId,
+        site: usize,
+        group: Option<usize>,
+    ) {
+        let (_slot, Place { provider, call_timeout, .. }) = (self.call_slots.acquire().await, &self.places[site]);
+        let calling = async {
+            match (call, group) {
+                (Call::Start, Some(group)) => {
+                    let starting = async { provider.start(&self.prepare(&id, group).await?).await };
+                    let given_up = || Err(CallFailure::InDoubt("the gateway is stopping".into()));
+                    self.closing.run_until_cancelled(starting).await.unwrap_or_else(given_up)?
+                }
+                (Call::Resume, _) => provider.resume(&id).await?,
+                (Call::Suspend, _) => {
+                    provider.suspend(&id).await.map(|()| self.dismiss(&gateway, &id, "it is a spare"))?
+                }
+                (Call::Stop | Call::Start, _) => return provider.stop(&id).await,
+            }
+            Ok(String::new())
+        };
+        let result = match timeout(*call_timeout, calling).await {
+            Ok(Ok(output)) => Ok(self.discreet.last_lines(&output)),
+            Ok(Err(CallFailure::Refused(why))) => Err(CallFailure::Refused(self.discreet.line(&why))),
+            Ok(Err(CallFailure::InDoubt(why))) => Err(CallFailure::InDoubt(self.discreet.line(&why))),
+            Err(_) => {
+                Err(CallFailure::InDoubt(format!("its provider did not answer within call_timeout ({call_timeout:?})")))
+            }
+        };
+        self.scaler.lock().answered(&id, result, Instant::now());
+    }
+
+    pub(super) async fn forget(self: Arc<Self>, gateway: Arc<Gateway>, id: LaunchId) {
+        self.roll.lock().by_credential.retain(|_, (launch, _)| *launch != id);
+        self.dismiss(&gateway, &id, "it has been stopped");
+        // The next start finds it gone, and tries this again.
+        if let Err(error) = self.shared.store.lock().await.forget(&id).await {
+            tracing::warn!("cannot remove {id} from the state: {error:#}");
+        }
+    }
+
+    /// Whatever happens after this, a restarted gateway knows what to look for.
+    async fn prepare(&self, id: &LaunchId, index: usize) -> Result<Blueprint, CallFailure> {
+        let (group, (gateway, relay, revision)) = (self.settings.groups[index].clone(), self.ways[index].clone());
+        let (credential, gpus) = (Secret::from_random(CREDENTIAL_PREFIX, rand::random()), self.take_gpus(id, &group)?);
+        let intent = Intent {
+            id: id.clone(),
+            endpoint: self.name.clone(),
+            site: group.site.clone(),
+            credential: credential.digest(),
+            price: group.price,
+            gpus: gpus.clone(),
+            revision,
+        };
+        let recorded = self.shared.store.lock().await.record(&intent, (unix_ms() / 1000).cast_signed()).await;
+        recorded
+            .map_err(|error| CallFailure::Refused(format!("the launch cannot be recorded in the state: {error:#}")))?;
+        self.roll.lock().by_credential.insert(intent.credential, (id.clone(), group.price));
+        let (id, endpoint, benchmark) = (id.clone(), self.name.clone(), self.settings.benchmark);
+        Ok(Blueprint { id, endpoint, group, gateway, credential, gpus, relay, benchmark })
+    }
+
+    fn take_gpus(&self, id: &LaunchId, group: &Group) -> Result<Vec<String>, CallFailure> {
+        let (mut taken, wanted) = (self.shared.gpus.lock(), group.gpus.len().min(group.gpus_per_worker as usize));
+        let free: Vec<_> = group.gpus.iter().filter(|gpu| !taken.contains_key(*gpu)).take(wanted).cloned().collect();
+        if free.len() < wanted {
+            return Err(CallFailure::Refused("other workers have its GPUs".into()));
+        }
+        taken.extend(free.iter().map(|gpu| (gpu.clone(), id.clone())));
+        Ok(free)
+    }
+
+    fn dismiss(&self, gateway: &Gateway, id: &LaunchId, why: &str) {
+        let worker = self.roll.lock().joined.remove(id);
+        worker.inspect(|worker| gateway.members.remove(worker, why));
+    }
+}

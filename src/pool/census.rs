@@ -1,0 +1,71 @@
+//! What a scaler needs to know of a pool.
+
+use super::{Pool, Speed};
+use crate::wire::{
+    control::{MAX_OPEN, Measure},
+    ids::{LaunchId, WorkerId},
+    status::Condition,
+};
+
+/// Sums since the pool was made. Work counts when it ends, since only then is its size known and not merely claimed.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Traffic {
+    /// Requests that asked for a worker, whatever came of it.
+    pub asked: u64,
+    /// Requests that used a slot, the prompt tokens that were read for them, and their output.
+    pub served: f64,
+    pub read: f64,
+    pub written: f64,
+    /// Seconds that they ran, and that their workers' speeds would have had them run.
+    pub ran: f64,
+    pub foreseen: f64,
+}
+
+impl Traffic {
+    pub(super) fn count(&mut self, measure: &Measure, cached: u32, speed: Speed) {
+        let (read, written) =
+            (f64::from(measure.prompt_tokens.saturating_sub(cached)), measure.output_tokens.max(1).into());
+        let batch = if measure.batch >= 1.0 { f64::from(measure.batch).min(MAX_OPEN.into()) } else { 1.0 };
+        self.served += 1.0;
+        self.read += read;
+        self.written += written;
+        self.ran += measure.ran_us as f64 / 1e6;
+        self.foreseen += speed.run(read, written, batch);
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Census {
+    pub traffic: Traffic,
+    /// Requests at the gateway, and at workers beyond their slots.
+    pub waiting: u32,
+    pub running: u32,
+    /// The mean of the measured workers, or else an assumption.
+    pub speed: Speed,
+    pub workers: Vec<Sighting>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Sighting {
+    pub id: WorkerId,
+    pub launch: Option<LaunchId>,
+    /// Leaving aside that it may be `drained` by an operator or `retired` by the scaler.
+    pub condition: Condition,
+    pub drained: bool,
+    pub retired: bool,
+    /// Its sidecar has stopped reporting, so `open` is old news.
+    pub silent: bool,
+    pub open: u32,
+    pub slots: Option<u32>,
+    pub speed: Option<Speed>,
+}
+
+impl<W> Pool<W> {
+    pub fn census(&self) -> Census {
+        let workers: Vec<_> = self.workers.values().map(|worker| worker.sighting()).collect();
+        let heard = || workers.iter().filter(|worker| !worker.silent);
+        let running: u32 = heard().map(|worker| worker.open.min(worker.slots.unwrap_or(u32::MAX))).sum();
+        let waiting = heard().map(|worker| worker.open).sum::<u32>() - running + self.queue.len() as u32;
+        Census { traffic: self.norms.traffic, waiting, running, speed: self.norms.speed, workers }
+    }
+}
