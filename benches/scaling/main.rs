@@ -7,7 +7,7 @@ mod knative;
 
 use std::{cell::RefCell, env, error::Error, path::Path, time::Duration};
 
-use usher::bench::{Day, Outcome, Request, Rule, Setup, Timing};
+use usher::bench::{Day, Hardware, Outcome, Request, Rule, Setup, Timing};
 
 use self::knative::Knative;
 
@@ -55,6 +55,17 @@ impl Trace {
 
     fn day(&self) -> impl Iterator<Item = (Duration, Request)> {
         DAY.spread(self.0.iter().cycle().map(|&(gap, input, output)| (gap, Request::unrelated(input, output))))
+    }
+
+    /// For each minute, the full reference engines that its requests would occupy.
+    fn work(&self) -> Vec<f64> {
+        let Hardware { slots, step, per_request, per_prefill_token, .. } = Hardware::REFERENCE;
+        let mut minutes = vec![0.0; MINUTES];
+        for (at, &(_, input, output)) in DAY.spread(self.0.iter().cycle().map(|row| (row.0, row))) {
+            let time = per_prefill_token * input + (step / slots + per_request) * output;
+            minutes[at.as_secs() as usize / 60] += time.as_secs_f64() / 60.0;
+        }
+        minutes
     }
 
     fn play(&self, setup: &Setup, rule: Option<Rule>) -> Played {
@@ -121,11 +132,14 @@ fn compare(trace: &Trace, wanted: impl Fn(&str) -> bool) -> Result<(), Failure> 
         }
         fixed.iter().find(|played| played.passes()).inspect(|played| row("the best fixed fleet", played, &usher));
         let on_time: Vec<_> = fixed.iter().map(|played| &played.on_time[..]).collect();
-        let play = |requests_per_worker_minute| {
-            let sizes = foresight::schedule(&on_time, requests_per_worker_minute);
-            trace.play(&one_kind, Some(&mut |now, _, _| foresight::size_at(&sizes, now)))
+        let play = |sizes: Vec<u32>| {
+            trace.play(&one_kind, Some(&mut |now, _, _| foresight::size_at(&sizes, now).min(MAX_WORKERS)))
         };
-        bisect(0.5, 200.0, 8, play).inspect(|(_, played)| row("knows the future", played, &usher));
+        let by_path = bisect(0.5, 200.0, 8, |price| play(foresight::cheapest_path(&on_time, price)));
+        let by_work = bisect(0.1, 1.5, 7, |busy| play(foresight::following(&trace.work(), busy)));
+        let cheaper =
+            by_path.into_iter().chain(by_work).min_by(|a, b| a.1.outcome.dollars.total_cmp(&b.1.outcome.dollars));
+        cheaper.inspect(|(_, played)| row("knows the future", played, &usher));
     }
     for delay in [0, 60, 180, 600, 1800].map(Duration::from_secs).into_iter().filter(|_| wanted("knative")) {
         let play = |target| {

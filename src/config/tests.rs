@@ -61,6 +61,35 @@ fn each_mistake_is_named_at_its_line() {
 }
 
 #[test]
+fn groups_and_bounds_that_cannot_work_are_refused() {
+    let process = "provider = 'process'\ncommand = ['vllm']\nprice = 2";
+    let hook = "provider = 'hook'\nstart = ['a']\nstop = ['b']\nlist = ['c']\nmax_workers = 4";
+    let cases = [
+        ("min_workers = 3\nmax_workers = 2", process, "3:1: min_workers is 3 but max_workers is 2"),
+        ("min_workers = 3\nmax_price_per_hour = 5", process, "cost $6.00/h but max_price_per_hour is 5"),
+        ("max_price_per_hour = 1", process, "the cheapest worker costs $2.00/h"),
+        ("min_workers = 5", hook, "the groups' max_workers add up to 4"),
+        ("max_workers = 1", &format!("{hook}\nmin_workers = 2"), "the groups' min_workers add up to 2"),
+        ("", &format!("{hook}\nmin_workers = 5"), "min_workers is 5 but max_workers is 4"),
+        ("cold_workers = 1", hook, "give the hook `suspend` and `resume`"),
+        ("", &format!("{hook}\nsuspend = ['d']"), "provider hook needs `resume`"),
+        ("", process, "nothing limits this group"),
+        ("", &format!("{process}\ngpus = [0, 1]\nmax_workers = 3"), "its gpus hold 2 workers"),
+        ("", &format!("{process}\ngpus = ['0,1']"), "list each GPU by itself"),
+        ("", &format!("{process}\nvolumes = []"), "`volumes` is for provider docker"),
+        ("", "provider = 'Docker'", "provider docker needs `image`"),
+        ("", "provider = 'proces'", "did you mean `process`?"),
+        ("idle_afer = '1s'", hook, "4:1: unknown key `idle_afer`; did you mean `idle_after`?"),
+        ("target_util = 90", hook, "target_util: must be a number from 0 to 1"),
+    ];
+    for (scaling, group, expected) in cases {
+        let error = read(format!("{MINIMAL}[endpoints.scaling]\n{scaling}\n[[endpoints.groups]]\nname = 'g'\n{group}"))
+            .unwrap_err();
+        assert!(error.contains(expected), "{scaling} {group}: {error}");
+    }
+}
+
+#[test]
 fn an_exposed_admin_address_needs_a_token() {
     let exposed = format!("admin_listen = \"0.0.0.0:8081\"\n{MINIMAL}");
     assert!(read(&exposed).unwrap_err().starts_with("1:16: the admin address 0.0.0.0:8081 is open"));

@@ -2,7 +2,9 @@
 //!
 //! Nothing is counted up or down per event, so no lost or repeated message can leave a remainder.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::warmth::Bet;
 use crate::wire::{

@@ -22,9 +22,11 @@ mod warmth;
 mod worker;
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
+
+use foldhash::HashMap;
 
 pub use self::{
     budget::RetryBudget,
@@ -97,7 +99,7 @@ impl<W> Pool<W> {
         Self {
             settings,
             norms: Norms::new(settings.latency_target),
-            workers: HashMap::new(),
+            workers: HashMap::default(),
             ranking: BTreeMap::new(),
             holds: VecDeque::new(),
             queue: FairQueue::default(),

@@ -8,22 +8,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::yardstick::Yardstick;
+use super::{
+    arrivals::{Arrivals, Meter},
+    bursts::Bursts,
+    yardstick::Yardstick,
+};
 use crate::{config::Scaling, pool::Traffic};
 
-const SECOND: Duration = Duration::from_secs(1);
-/// Free slots take up a burst for about as long as a request runs, so arrivals are averaged over that, within these.
-const SHORTEST_SPAN: usize = 3;
-const LONGEST_SPAN: usize = 60;
 const QUANTILE: f64 = 0.8;
-/// Of `scale_down_after`, this share is spent making sure of a lower quantile, and the rest on the quantile itself.
+/// Of the time to scale down, this share is spent making sure of a lower quantile, and the rest on the quantile itself.
 const CALM_SHARE: f64 = 0.2;
 /// A backlog is to be worked off within a start time, but no faster than this.
 const SHORTEST_CATCH_UP: f64 = 30.0;
-/// Open requests that stay level for a span, or for this many seconds, come from callers who wait for their answers.
-const LEVEL_FOR: usize = 10;
 
-/// Output tokens a second.
+/// In standard workers.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Load {
     /// To grow for, and to shrink no further than.
@@ -31,6 +29,8 @@ pub struct Load {
     pub lately: f64,
     /// What the open requests would be if each had a slot. No more can be needed, whatever the rates seem to say.
     pub ceiling: f64,
+    /// It is that of bursts that have kept coming back.
+    pub is_for_bursts: bool,
 }
 
 /// The pool at one moment.
@@ -39,113 +39,52 @@ pub struct Moment {
     pub traffic: Traffic,
     pub running: u32,
     pub waiting: u32,
-    /// Output tokens a second, of the ready workers.
+    /// Of the ready workers, in standard workers.
     pub capacity: f64,
     pub start_time: Duration,
 }
 
-#[derive(Debug, Clone, Copy)]
-struct Second {
-    ended: Instant,
-    traffic: Traffic,
-    open: u32,
-    fewest: u32,
-    most: u32,
-    was_served: bool,
-}
-
-/// Arrivals a second over one span: the tokens of the requests that ended, and the growth in open requests.
-#[derive(Debug, Clone, Copy, Default)]
-struct Arrivals {
-    read: f64,
-    written: f64,
-    opened: f64,
-}
-
 #[derive(Debug, Default)]
 pub struct Demand {
-    seconds: VecDeque<Second>,
-    /// The fewest and the most open requests in the second that is under way.
-    range: Option<(u32, u32)>,
-    /// Each with the requests that stayed open.
-    history: VecDeque<(Instant, Arrivals, u32)>,
+    meter: Meter,
+    history: VecDeque<(Instant, Arrivals)>,
+    bursts: Bursts,
     recent_loads: VecDeque<(Instant, f64)>,
     pub load: Load,
 }
 
 impl Demand {
     pub fn observe(&mut self, moment: Moment, yardstick: &Yardstick, settings: &Scaling, now: Instant) {
-        let open = moment.running + moment.waiting;
-        let (fewest, most) = self.range.map_or((open, open), |(fewest, most)| (fewest.min(open), most.max(open)));
-        if self.seconds.back().is_some_and(|last| now < last.ended + SECOND) {
-            self.range = Some((fewest, most));
+        if !self.meter.observe(&moment, now) {
             return;
         }
-        self.range = None;
-        let was_served = moment.capacity > 0.0;
-        self.seconds.push_back(Second { ended: now, traffic: moment.traffic, open, fewest, most, was_served });
-        self.seconds.drain(..self.seconds.len().saturating_sub(LONGEST_SPAN + 1));
-        self.load = self.reckon(moment, yardstick, settings, now);
-    }
-
-    /// After `idle_after`, what went before says nothing of what is to come.
-    pub fn forget(&mut self) {
-        self.history.clear();
-        self.recent_loads.clear();
-        self.load = Load::default();
-    }
-
-    fn reckon(&mut self, moment: Moment, yardstick: &Yardstick, settings: &Scaling, now: Instant) -> Load {
-        let target = settings.target_queue_time.as_secs_f64();
-        let span = ((yardstick.run_time() + target) as usize).clamp(SHORTEST_SPAN, LONGEST_SPAN);
-        let calm = settings.scale_down_after.mul_f64(CALM_SHARE);
-        let tokens = |arrivals: Arrivals| yardstick.load(arrivals.read, arrivals.written, arrivals.opened).max(0.0);
-
-        let (arrivals, lasting) = (self.arrivals(span), self.last(2).map(|second| second.fewest).min().unwrap_or(0));
-        while self.history.pop_front_if(|(at, ..)| now - *at > settings.scale_down_after - calm).is_some() {}
-        self.history.push_back((now, arrivals, lasting));
-        let mut load = quantile(self.history.iter().map(|&(_, arrivals, _)| tokens(arrivals)));
+        let (target, memory) =
+            (settings.target_queue_time.as_secs_f64(), settings.scale_down_after.min(settings.idle_after));
+        // Free slots take up a burst for about as long as a request runs.
+        let (span, calm) = (yardstick.run_time() + target, memory.mul_f64(CALM_SHARE));
+        let arrivals = self.meter.arrivals(span);
+        while self.history.pop_front_if(|(at, _)| now - *at > memory - calm).is_some() {}
+        self.history.push_back((now, arrivals));
+        let usual = quantile(self.history.iter().map(|(_, arrivals)| arrivals.load(yardstick)));
+        let open = quantile(self.history.iter().map(|(_, arrivals)| arrivals.open.into())).max(arrivals.open.into());
+        let bursts = self.bursts.observe(arrivals, usual, yardstick, memory, moment.start_time, now);
 
         let backlog = yardstick.load(0.0, 0.0, moment.waiting.into());
-        if backlog > moment.capacity * target {
-            let catch_up = moment.start_time.as_secs_f64().max(SHORTEST_CATCH_UP);
-            load = load.max(tokens(self.arrivals((2 * span).min(LONGEST_SPAN))) + backlog / catch_up);
-        }
-        load = load.max(yardstick.per_slot * f64::from(self.level(span.min(LEVEL_FOR))));
+        let catch_up = moment.start_time.as_secs_f64().max(SHORTEST_CATCH_UP);
+        let is_late = backlog > moment.capacity * target && bursts.is_none();
+        let surge = if is_late { self.meter.arrivals(2.0 * span).load(yardstick) + backlog / catch_up } else { 0.0 };
+        let callers = yardstick.at_once(self.meter.level(span).into());
+        let load = usual.max(surge).max(callers).max(bursts.unwrap_or(0.0));
 
         while self.recent_loads.pop_front_if(|(at, _)| now - *at > calm).is_some() {}
-        self.recent_loads.push_back((now, load));
-        let open = quantile(self.history.iter().map(|&(.., open)| open.into())).max(lasting.into());
-        let lately = self.recent_loads.iter().map(|&(_, load)| load).fold(0.0, f64::max);
-        Load { now: load, lately, ceiling: yardstick.per_slot * open }
-    }
-
-    fn last(&self, seconds: usize) -> impl Iterator<Item = &Second> {
-        self.seconds.iter().rev().take(seconds)
-    }
-
-    /// What came is what ended plus what is newly open, so a retry or an inflated `cost` adds nothing.
-    fn arrivals(&self, span: usize) -> Arrivals {
-        let Some((end, start)) = self.seconds.back().zip(self.last(span + 1).last()) else {
-            return Arrivals::default();
+        // Slots that are in use, or that requests are waiting for, are not given up.
+        self.recent_loads.push_back((now, load.max(yardstick.at_once(arrivals.open.into()))));
+        self.load = Load {
+            now: load,
+            lately: self.recent_loads.iter().map(|&(_, load)| load).fold(0.0, f64::max),
+            ceiling: yardstick.at_once(open).max(bursts.unwrap_or(0.0)),
+            is_for_bursts: bursts == Some(load),
         };
-        let seconds = (end.ended - start.ended).as_secs_f64().max(span as f64);
-        Arrivals {
-            read: (end.traffic.read - start.traffic.read) / seconds,
-            written: (end.traffic.written - start.traffic.written) / seconds,
-            opened: (f64::from(end.open) - f64::from(start.open)) / seconds,
-        }
-    }
-
-    /// Callers who wait for each answer never arrive faster than they are served. Only their number shows their demand.
-    fn level(&self, span: usize) -> u32 {
-        let Some((end, start)) = self.seconds.back().zip(self.last(span + 1).nth(span)) else { return 0 };
-        let (fewest, most) =
-            self.last(span).fold((u32::MAX, 0), |(low, high), s| (low.min(s.fewest), high.max(s.most)));
-        // A caller is briefly counted twice or not at all between two requests.
-        let blur = 2.0 + 0.03 * (end.traffic.served - start.traffic.served);
-        let is_level = self.last(span).all(|second| second.was_served) && f64::from(most - fewest) <= blur;
-        if is_level { fewest } else { 0 }
     }
 }
 

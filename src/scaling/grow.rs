@@ -1,6 +1,6 @@
 //! Every reason to start a worker. Each start passes through [`Scaler::room`], so none can break a bound or the budget.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{
     Scaler,
@@ -10,8 +10,6 @@ use super::{
 };
 use crate::wire::ids::LaunchId;
 
-/// A worker of a new definition has to stay ready for this long before an old one goes.
-const PROVEN_AFTER: Duration = Duration::from_secs(10);
 /// One in so many workers is replaced at a time.
 const UPDATE_SHARE: u32 = 4;
 
@@ -61,7 +59,7 @@ impl Scaler {
             return;
         }
         let is_unsettled = |launch: &Launch| match launch.phase {
-            Phase::Serving => !launch.is_outdated && now - launch.since < PROVEN_AFTER,
+            Phase::Serving => !launch.is_outdated && !launch.is_proven(now),
             phase => phase != Phase::Stopped,
         };
         if let Some(new) = self.start(group, 1, &format!("to replace {old}, since {why}"), now) {
@@ -125,9 +123,11 @@ impl Scaler {
         let trusted = match &record.trouble {
             None => u32::MAX,
             Some(_) if record.retry_in(now).is_some() => 0,
-            // After a failure, one at a time, and one more for each that has come up since.
-            Some(trouble) => (1 + own(&|launch| launch.phase == Phase::Serving && launch.ordered >= trouble.since))
-                .saturating_sub(own(&|launch| launch.is_blamed || matches!(launch.phase, Phase::Starting(_)))),
+            // After a failure, one at a time, and one more for each that has proved itself since.
+            Some(trouble) => (1 + own(&|launch| launch.is_proven(now) && launch.ordered >= trouble.since))
+                .saturating_sub(own(&|launch| {
+                    launch.is_blamed || (launch.is_active() && !launch.is_proven(now) && !launch.is_outdated)
+                })),
         };
         self.limits()
             .affords(record.group.price)
@@ -196,10 +196,7 @@ impl Scaler {
             let old_serves = self.launches.get(&old).is_some_and(Launch::is_active);
             let Some(launch) = self.launches.get_mut(&new) else { continue };
             let is_trusted = launch.group.is_some_and(|group| self.records[group].trouble.is_none());
-            let is_proven = is_trusted
-                && launch.phase == Phase::Serving
-                && launch.is_healthy()
-                && now - launch.since >= PROVEN_AFTER;
+            let is_proven = is_trusted && launch.is_healthy() && launch.is_proven(now);
             launch
                 .replaces
                 .take_if(|_| is_proven || !old_serves || !matches!(launch.phase, Phase::Starting(_) | Phase::Serving));

@@ -11,6 +11,8 @@ use crate::{
 
 /// An unhealthy worker still counts as capacity for this long, since most are back sooner than a new one could start.
 const BLIP: Duration = Duration::from_secs(10);
+/// An engine that crashes on its first requests has done so by then.
+const PROVEN_AFTER: Duration = Duration::from_secs(10);
 /// How long the workers of a restarted gateway get to join it again.
 pub const REJOIN: Duration = Duration::from_secs(5);
 
@@ -154,6 +156,10 @@ impl Launch {
         self.is_active() && self.replaces.is_none() && self.unhealthy_since.is_none_or(|since| now - since < BLIP)
     }
 
+    pub fn is_proven(&self, now: Instant) -> bool {
+        self.phase == Phase::Serving && now - self.since >= PROVEN_AFTER
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.sighting.as_ref().is_some_and(|seen| seen.condition.is_ready() && !seen.drained)
     }
@@ -212,7 +218,7 @@ impl Launch {
         // A worker that reports is better proof than a list.
         let is_heard = self.sighting.as_ref().is_some_and(|seen| !seen.silent);
         let why = match (self.phase, presence) {
-            (Phase::Stopping, None) => return Some(Event::Gone),
+            (Phase::Stopping, None) if !is_heard => return Some(Event::Gone),
             (Phase::Stopping | Phase::Suspending, _) | (Phase::Stopped, Some(Presence::Stopped)) => return None,
             (Phase::Stopped, Some(Presence::Running)) => {
                 self.enter(Phase::Suspending, "it is a spare", now);

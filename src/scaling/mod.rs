@@ -2,6 +2,8 @@
 //!
 //! Like `pool/`, it reads no clock and calls nobody. It is given a census and its providers' answers, and gives orders.
 
+mod arrivals;
+mod bursts;
 mod demand;
 mod grow;
 mod launch;

@@ -11,7 +11,7 @@ pub enum Reason {
     Watching,
     Closing,
     Idle { workers: u32 },
-    Fits { load: f64, capacity: f64 },
+    Fits { load: f64, capacity: f64, is_for_bursts: bool },
     Starting { workers: u32 },
     Limited { lacking: u32, by: Limit },
 }
@@ -46,8 +46,9 @@ impl fmt::Display for Reason {
             Self::Idle { workers } => {
                 write!(f, "holding at {workers}: it is idle, and min_workers or min_load keeps them")
             }
-            Self::Fits { load, capacity } => {
-                write!(f, "holding: the workers can make {capacity:.0} tokens/s, for a load of {load:.0}")
+            Self::Fits { load, capacity, is_for_bursts } => {
+                let what = if *is_for_bursts { "recurring bursts" } else { "a load" };
+                write!(f, "holding: the workers can make {capacity:.0} tokens/s, for {what} of {load:.0}")
             }
             Self::Starting { workers } => write!(f, "holding: {workers} starting, which is enough"),
             Self::Limited { lacking, by } => {
@@ -77,7 +78,11 @@ impl Scaler {
             workers @ 1.. => Reason::Starting { workers },
             _ if need.is_idle => Reason::Idle { workers: have.workers },
             _ if self.is_watching(need, now) => Reason::Watching,
-            _ => Reason::Fits { load: need.load, capacity: self.outside + have.capacity },
+            _ => Reason::Fits {
+                load: need.load,
+                capacity: self.outside + have.capacity,
+                is_for_bursts: self.demand.load.is_for_bursts,
+            },
         }
     }
 
@@ -98,7 +103,7 @@ impl Scaler {
         match need.is_idle {
             true => format!("there has been no request for idle_after ({:?})", self.settings.idle_after),
             false => {
-                format!("the load has stayed at {:.0} tokens/s or less, of {capacity:.0}", self.demand.load.lately)
+                format!("the load has stayed at {:.0} tokens/s or less, of {capacity:.0}", need.lately)
             }
         }
     }

@@ -25,7 +25,7 @@ impl Scaler {
         ScalingStatus {
             wanted: self.wanted,
             reason: self.reason.to_string(),
-            load: self.demand.load.now.max(self.settings.min_load),
+            load: self.need(now.max(self.last_step)).load,
             capacity: self.outside + self.sum(|launch| launch.counts(now)).capacity,
             price_per_hour: self.sum(|_| true).price,
             max_price_per_hour: Some(self.settings.max_price_per_hour).filter(|budget| budget.is_finite()),

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Scaler,
-    demand::Moment,
+    demand::{Load, Moment},
     launch::{Launch, Phase},
     yardstick::ASSUMED_SLOTS,
 };
@@ -25,8 +25,9 @@ pub struct Need {
     pub to_have: f64,
     pub to_keep: f64,
     pub workers: u32,
-    /// The endpoint's whole load.
+    /// The endpoint's whole load, now and at its recent highest.
     pub load: f64,
+    pub lately: f64,
     pub is_idle: bool,
 }
 
@@ -64,6 +65,7 @@ impl Scaler {
         }
         self.outside = others.iter().fold(0.0, |sum, (capacity, _)| sum + capacity);
         self.rate_groups(speed);
+        self.yardstick.standard = self.records.first().map_or(1.0, |record| record.capacity);
         for launch in self.launches.values_mut() {
             let seen = launch.sighting.as_ref();
             let (record, slots) = (launch.group.map(|group| &self.records[group]), seen.and_then(|seen| seen.slots));
@@ -86,21 +88,22 @@ impl Scaler {
         let capacity = self.outside + self.sum(|launch| launch.phase == Phase::Serving && launch.is_healthy()).capacity;
         self.serving_since = (capacity > 0.0).then(|| self.serving_since.unwrap_or(now));
         let start_time = self.records.iter().filter_map(|record| record.start_time).min().unwrap_or_default();
-        Moment { traffic, running, waiting, capacity, start_time }
+        Moment { traffic, running, waiting, capacity: capacity / self.yardstick.standard, start_time }
     }
 
-    pub(super) fn need(&mut self, now: Instant) -> Need {
+    pub(super) fn need(&self, now: Instant) -> Need {
         let is_idle = self.last_request.is_none_or(|at| now - at >= self.settings.idle_after);
-        if is_idle {
-            self.demand.forget();
-        }
-        let (load, floor, util) = (self.demand.load, self.settings.min_load, self.settings.target_util);
+
+        let Load { now: load, lately, ceiling, .. } = self.demand.load;
+        let [load, lately, ceiling] =
+            [load, lately, ceiling].map(|load| if is_idle { 0.0 } else { load * self.yardstick.standard });
+        let (floor, util) = (self.settings.min_load, self.settings.target_util);
         let have = self.outside + self.sum(|launch| launch.counts(now)).capacity;
         let has_served = self.serving_since.is_some_and(|since| now - since >= FIRST_ANSWER);
         let knows_speed = self.records.iter().any(|record| record.speed.is_some());
         // Without data, a request wakes one worker and no more.
         let (to_have, to_keep) = if has_served || self.yardstick.has_seen_a_request() {
-            ((load.now / util).min(have.max(load.ceiling / util)).max(floor / util), load.lately.max(floor) / util)
+            ((load / util).min(have.max(ceiling / util)).max(floor / util), lately.max(floor) / util)
         } else {
             (if knows_speed { floor / util } else { 0.0 }, floor / util)
         };
@@ -109,7 +112,8 @@ impl Scaler {
             to_have: to_have - self.outside,
             to_keep: to_keep - self.outside,
             workers: self.settings.min_workers.max(needs_one.into()),
-            load: load.now.max(floor),
+            load: load.max(floor),
+            lately: lately.max(floor),
             is_idle,
         }
     }

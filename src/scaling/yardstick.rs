@@ -1,4 +1,7 @@
-//! The one unit of load and capacity: output tokens a second, with prompts as long as they have lately been.
+//! The units. Capacity is in output tokens a second, with prompts as long as they have lately been.
+//!
+//! That changes with the prompts and with each wobble of a learned speed, so a load that has to be remembered is in
+//! standard workers: those of the first group.
 
 use crate::{
     pool::{Speed, Traffic},
@@ -18,13 +21,15 @@ pub struct Yardstick {
     /// The pool's typical worker, and what one of its slots makes.
     speed: Speed,
     slots: f64,
-    pub per_slot: f64,
+    per_slot: f64,
+    /// A standard worker's capacity.
+    pub standard: f64,
 }
 
 impl Yardstick {
     pub fn new() -> Self {
         let (counted, recent) = Default::default();
-        Self { counted, recent, speed: Speed::ASSUMED, slots: ASSUMED_SLOTS.into(), per_slot: 1.0 }
+        Self { counted, recent, speed: Speed::ASSUMED, slots: ASSUMED_SLOTS.into(), per_slot: 1.0, standard: 1.0 }
     }
 
     pub fn learn(&mut self, traffic: Traffic) {
@@ -63,10 +68,15 @@ impl Yardstick {
         written * slots / (speed.run(read, written, slots) * drag)
     }
 
-    /// Weighs so many tokens, and so many typical requests.
+    /// The standard workers that it takes to serve so many tokens and so many typical requests a second.
     pub fn load(&self, read: f64, written: f64, requests: f64) -> f64 {
         let (run, typical) = (|read, written| self.speed.run(read, written, self.slots), self.request());
-        (run(read, written) / run(typical.0, typical.1) + requests) * typical.1
+        (run(read, written) / run(typical.0, typical.1) + requests) * typical.1 / self.standard
+    }
+
+    /// Those that it takes to run so many requests at once.
+    pub fn at_once(&self, requests: f64) -> f64 {
+        requests * self.per_slot / self.standard
     }
 
     /// Seconds that a typical request runs on a full worker.

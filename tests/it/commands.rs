@@ -7,10 +7,19 @@ fn addresses() -> String {
 }
 
 #[tokio::test]
-async fn the_demo_measures_three_workers_and_leaves_nothing_behind() {
+async fn the_demo_grows_shrinks_and_leaves_nothing_behind() {
     let mut demo = Process::start(&format!("demo --exit {}", addresses()));
     assert_eq!(demo.exit_code().await, Some(0));
-    for words in [" 0 failed, in ", "first token", "fast-", "medium-", "slow-", "3 of 3 workers ready"] {
+    for words in [
+        " 0 failed, in ",
+        "first token",
+        "fast-",
+        "medium-",
+        "slow-",
+        "3 of 3 workers ready",
+        "extra-",
+        "releasing extra-",
+    ] {
         assert!(demo.output().contains(words), "{words}");
     }
     assert_eq!(demo.folder.path().read_dir().unwrap().count(), 1, "only the test's own output file");

@@ -6,6 +6,7 @@ mod faults;
 mod load;
 mod proxy;
 mod route;
+mod scaling;
 mod sidecar;
 mod support;
 mod tickets;

@@ -3,11 +3,9 @@
 mod stall;
 mod timing;
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
+
+use foldhash::HashMap;
 
 pub use self::stall::{DEFAULT_PATIENCE, Stall};
 use self::{
@@ -86,7 +84,7 @@ impl<W> Journal<W> {
         Self {
             slots: MAX_OPEN,
             max_waiting,
-            open: HashMap::new(),
+            open: HashMap::default(),
             waiting: FairQueue::default(),
             occupancy: Occupancy { running: 0, request_seconds: 0.0, at: now },
             reading: Reading::default(),
