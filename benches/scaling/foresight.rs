@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::START_TIME;
+use super::{MINUTES, START_TIME};
 
 /// The cheapest path through the minutes, knowing how each size of pool fares in each.
 ///
@@ -11,11 +11,12 @@ use super::START_TIME;
 pub fn cheapest_path(on_time: &[&[u32]], price: f64) -> Vec<u32> {
     let (sizes, start) = (on_time.len(), price * START_TIME.as_secs_f64() / 60.0);
     let (mut costs, mut origins) = (vec![0.0; sizes], Vec::new());
-    for minute in 0..on_time[0].len() {
+    for minute in 0..MINUTES {
+        let served: Vec<_> = on_time.iter().map(|minutes| f64::from(minutes[minute])).collect();
         let step = |to: usize| {
             let ways = (0..sizes).map(|from| (costs[from] + start * to.saturating_sub(from) as f64, from));
             let (cost, from) = ways.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-            (cost + price * to as f64 - f64::from(on_time[to][minute]), from)
+            (cost + price * to as f64 - served[to], from)
         };
         let from: Vec<usize>;
         (costs, from) = (0..sizes).map(step).unzip();

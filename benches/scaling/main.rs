@@ -141,14 +141,14 @@ fn compare(trace: &Trace, wanted: impl Fn(&str) -> bool) -> Result<(), Failure> 
             by_path.into_iter().chain(by_work).min_by(|a, b| a.1.outcome.dollars.total_cmp(&b.1.outcome.dollars));
         cheaper.inspect(|(_, played)| row("knows the future", played, &usher));
     }
-    for delay in [0, 60, 180, 600, 1800].map(Duration::from_secs).into_iter().filter(|_| wanted("knative")) {
-        let play = |target| {
+    if wanted("knative") {
+        let play = |target, delay| {
             let mut knative = Knative::new(target, delay);
             trace.play(&one_kind, Some(&mut |now, open, ready| knative.size(now, open, ready).min(MAX_WORKERS)))
         };
-        if let Some((target, played)) = bisect(1.0, 32.0, 7, play) {
-            row(&format!("Knative, target {target:.1}, delay {delay:?}"), &played, &usher);
-        }
+        knative::tune(play).inspect(|(target, delay, played)| {
+            row(&format!("Knative, target {target:.1}, delay {delay:?}"), played, &usher)
+        });
     }
     Ok(())
 }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     config::{BareWorker, Config, Endpoint, EngineSettings, Key, Origin, values},
-    gateway::{Launcher, Server},
+    gateway::{Launcher, Server, VastKeys},
     net::unix_ms,
     provider,
     store::{Store, try_to_control},
@@ -88,8 +88,9 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     let unusable = || format!("cannot use {state} as the --state file");
     let mut store = Store::open(&config.state).await.with_context(unusable)?;
     let seed = store.signing_seed(rand::random(), (unix_ms() / 1000) as i64).await.with_context(unusable)?;
+    let vast_keys = VastKeys::load(&mut store, &config).await.with_context(unusable)?;
     let (_control, launcher) = launcher(store, &config).await.with_context(unusable)?.unzip();
-    let server = Server::bind(config, &seed, launcher)?;
+    let server = Server::bind(config, &seed, vast_keys, launcher)?;
     if let Some(introduction) = introduction {
         introduction.print(&args, &server);
     }

@@ -7,7 +7,7 @@ mod scaling;
 mod source;
 pub mod values;
 
-use std::{net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, str::FromStr, sync::Arc, time::Duration};
 
 pub use self::{
     allow_list::AllowList,
@@ -81,8 +81,8 @@ impl Config {
     /// What is allowed, but probably not meant.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
-        for Endpoint { name, join_token, workers, scaling, .. } in &self.endpoints {
-            if join_token.is_none() && workers.is_empty() && scaling.groups.is_empty() {
+        for Endpoint { name, join_token, workers, scaling, vast, .. } in &self.endpoints {
+            if join_token.is_none() && workers.is_empty() && scaling.groups.is_empty() && vast.is_none() {
                 warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
             }
             for Group { name, site, recipe, .. } in &scaling.groups {
@@ -146,6 +146,8 @@ pub struct Endpoint {
     pub terms: Terms,
     pub workers: Vec<BareWorker>,
     pub scaling: Scaling,
+    /// `None` lets none of Vast's stock workers join.
+    pub vast: Option<StockWorkers>,
 }
 
 impl Endpoint {
@@ -161,6 +163,7 @@ impl Endpoint {
             terms: Terms::default(),
             workers: Vec::new(),
             scaling: Scaling::default(),
+            vast: None,
         }
     }
 
@@ -235,6 +238,21 @@ pub struct BareWorker {
     pub id: WorkerId,
     pub price: f64,
     pub engine: EngineSettings,
+}
+
+/// Vast's own workers, in one endpoint.
+#[derive(Debug, Clone)]
+pub struct StockWorkers {
+    /// `None` admits only launched ones.
+    pub master_token: Option<Digest>,
+    pub price: f64,
+    /// By `CONTAINER_ID`.
+    pub prices: BTreeMap<u64, f64>,
+    pub slots: Option<u32>,
+    pub model: Option<String>,
+    pub direct_tickets: bool,
+    /// Another number is another key.
+    pub key_version: u32,
 }
 
 /// How to reach an engine. What is `None` is asked of it.

@@ -18,6 +18,7 @@ mod reader;
 mod sglang;
 mod tensorrt_llm;
 pub mod tgi;
+mod unknown;
 mod vllm_legacy;
 
 use std::borrow::Cow;
@@ -32,6 +33,7 @@ pub use self::{
     gauges::Gauges,
     options::{Feature, Options},
     reader::{Reader, Reading, StreamText, Tokens},
+    unknown::Unknown,
 };
 use crate::wire::{excerpt, object::Object};
 

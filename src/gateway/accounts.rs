@@ -24,6 +24,7 @@ const GRACE: Duration = Duration::from_millis(100);
 
 pub struct Accounts {
     keys: HashMap<Digest, Key>,
+    names: HashMap<Arc<str>, Digest>,
     /// By name, for the keys that have limits.
     quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
 }
@@ -43,6 +44,7 @@ impl Accounts {
         Self {
             quotas: limited.map(|key| (key.name.clone(), quota(key))).collect(),
             keys: keys.iter().map(|key| (key.digest, key.clone())).collect(),
+            names: keys.iter().map(|key| (key.name.clone(), key.digest)).collect(),
         }
     }
 
@@ -50,6 +52,10 @@ impl Accounts {
         let missing = || Cause::InvalidKey.because("there is no API key; send it as a Bearer token");
         let key = self.keys.get(&Digest::of(secret.ok_or_else(missing)?));
         key.ok_or_else(|| Cause::InvalidKey.because("the API key is not one of this gateway's"))
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Key> {
+        self.keys.get(self.names.get(name)?)
     }
 
     pub fn settle(&self, key: &str, ticket: TicketId, tokens: u64) {
@@ -90,6 +96,11 @@ impl Gateway {
 }
 
 impl Pass {
+    /// For a request that is going to ask again, and is to count only once.
+    pub fn refund(&self) {
+        self.quota.iter().for_each(|quota| quota.lock().refund_request(Instant::now()));
+    }
+
     pub fn spend(&mut self) {
         self.unspent = None;
     }

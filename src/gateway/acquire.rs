@@ -63,6 +63,11 @@ impl Endpoint {
         result
     }
 
+    /// Has a caller who was sent away count as waiting for so long.
+    pub fn expect_back(&self, ticket: TicketId, within: Duration) {
+        self.fleet.iter().for_each(|fleet| fleet.scaler.lock().expect_back(ticket, Instant::now() + within));
+    }
+
     /// Adds to the last decision about a request that its worker failed it.
     pub fn note_failure(&self, ticket: TicketId, failure: String) {
         if let Some(decision) = self.decisions.lock().iter_mut().rfind(|decision| decision.ticket == ticket) {
@@ -103,9 +108,12 @@ impl Endpoint {
 
     fn explain(&self, refusal: Refusal, demand: &Demand) -> ApiError {
         let (name, patience) = (&self.name, demand.deadline - demand.arrived);
-        let has_waited = patience >= Duration::from_secs(1);
         let fleet = self.fleet.as_ref().filter(|_| refusal == Refusal::NoWorkerReady && demand.tried.is_empty());
-        if let Some(pause) = fleet.and_then(|fleet| fleet.scaler.lock().invite_back(has_waited, Instant::now())) {
+        if let Some(pause) = fleet.and_then(|fleet| fleet.scaler.lock().ready_in()) {
+            // A caller that does not wait may ask a thousand times a second.
+            if patience >= Duration::from_secs(1) {
+                self.expect_back(demand.ticket, pause);
+            }
             return Cause::Starting
                 .because(format!("a worker for `{name}` is starting; try again in {pause:?}"))
                 .retry_after(pause);

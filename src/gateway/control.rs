@@ -79,14 +79,8 @@ pub async fn join(
         _ => return Err(Cause::WorkerIdTaken.because("another worker has this id; restart the sidecar for a new one")),
     };
     if is_new {
-        let Member { spec, endpoint, .. } = &*member;
-        tracing::info!(endpoint = &*endpoint.name, worker = %spec.id, url = %spec.url, price = spec.price, "joined");
+        gateway.welcome(&member);
         gateway.watch_sidecar(member.clone(), join.listen);
-        if let Some(earlier) =
-            endpoint.fleet.as_ref().zip(spec.launch.clone()).and_then(|(fleet, id)| fleet.joined(id, &spec.id))
-        {
-            gateway.members.remove(&earlier, &format!("{} has joined with its credential", spec.id));
-        }
     }
     Ok(Json(Welcome {
         gateway: gateway.id.clone(),

@@ -12,6 +12,7 @@ mod proxy;
 mod public;
 mod relay;
 mod route;
+mod vast;
 mod watch;
 
 use std::{
@@ -31,8 +32,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub use self::fleet::Launcher;
-use self::{accounts::Accounts, endpoint::Endpoint, fleet::Fleet, members::Members};
+use self::{accounts::Accounts, endpoint::Endpoint, fleet::Fleet, members::Members, vast::Vast};
+pub use self::{fleet::Launcher, vast::VastKeys};
 use crate::{
     config::Config,
     net::{client::guarded_client, cors, server::Listener, unix_ms},
@@ -64,6 +65,7 @@ pub struct Gateway {
     by_model: BTreeMap<Arc<str>, Arc<Endpoint>>,
     max_body: usize,
     members: Members,
+    vast: Vast,
     tickets: AtomicU64,
     stopping: AtomicBool,
     metrics: Metrics,
@@ -81,7 +83,12 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn bind(config: Config, signing_seed: &[u8; 32], launcher: Option<Launcher>) -> anyhow::Result<Self> {
+    pub fn bind(
+        config: Config,
+        signing_seed: &[u8; 32],
+        vast_keys: VastKeys,
+        launcher: Option<Launcher>,
+    ) -> anyhow::Result<Self> {
         config.check_addresses().map_err(anyhow::Error::msg)?;
         let public = Listener::bind(config.listen, "--listen")?;
         let admin = Listener::bind(config.admin_listen, "--admin-listen")?;
@@ -107,6 +114,7 @@ impl Server {
             signer: Signer::new(signing_seed),
             clock: Mutex::new(ForwardClock::unset(Instant::now())),
             members: Members::default(),
+            vast: Vast::new(vast_keys, &config),
             tickets: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
             id,

@@ -11,7 +11,7 @@ use axum::{
 use http::{Uri, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 
-use super::{Gateway, control, proxy, relay, route};
+use super::{Gateway, control, proxy, relay, route, vast};
 use crate::{
     net::server::no_such_route,
     ticket::KeySet,
@@ -23,6 +23,7 @@ use crate::{
 
 pub fn router(gateway: Arc<Gateway>) -> Router {
     proxy::router()
+        .merge(vast::router())
         .route("/route/", post(route::route))
         .route("/route", post(route::route))
         .route("/w/{worker}/{*route}", post(relay::relay))

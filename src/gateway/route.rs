@@ -8,60 +8,103 @@ use std::{
 use axum::{
     Extension, Json,
     extract::{Request, State},
+    response::{IntoResponse, Response},
 };
 use http::{HeaderMap, header::HOST};
 
-use super::{Gateway, endpoint::Endpoint};
+use super::{Gateway, endpoint::Endpoint, vast::SdkCaller};
 use crate::{
+    config::Key,
     net::request::{Caller, bearer, read_body},
     pool::{Assignment, Demand, WorkerKind, WorkerSpec},
     ticket::Claims,
     wire::{
         base_url::BaseUrl,
-        error::ApiError,
+        error::{ApiError, Cause},
         object::Object,
         route::{RouteRequest, Ticket},
     },
 };
 
+/// A call to `/route/` from a known key, for an endpoint that it may use.
+pub struct Question<'a> {
+    pub endpoint: &'a Arc<Endpoint>,
+    key: &'a Key,
+    request: &'a RouteRequest,
+    headers: &'a HeaderMap,
+    caller: &'a Caller,
+}
+
+impl Question<'_> {
+    pub fn demand(&self) -> Demand {
+        self.endpoint.demand(self.key, self.request.cost, self.request.urgency)
+    }
+}
+
 pub async fn route(
     State(gateway): State<Arc<Gateway>>,
     Extension(caller): Extension<Caller>,
     request: Request,
-) -> Result<Json<Ticket>, ApiError> {
+) -> Result<Response, ApiError> {
     let began = Instant::now();
     let (head, body) = request.into_parts();
     let body = read_body(&head.headers, body, gateway.config.max_route_body).await;
-    let question = body.and_then(Object::parse).and_then(|body| RouteRequest::read(&body));
-    let endpoint = question.as_ref().ok().and_then(|question| gateway.by_model.get(question.endpoint.as_str()));
+    let request =
+        body.and_then(Object::parse).and_then(|body| Ok((RouteRequest::read(&body)?, SdkCaller::read(&body)?)));
+    let endpoint = request.as_ref().ok().and_then(|(request, _)| gateway.by_model.get(request.endpoint.as_str()));
 
-    let answer = match question {
-        Ok(question) => gateway.answer(&question, &head.headers, &caller).await,
+    let answer = match request {
+        Ok((request, sdk)) => gateway.answer(&request, sdk, &head.headers, &caller).await,
         Err(error) => Err(error),
     };
     let counters = endpoint.map_or(&gateway.unrouted, |endpoint| &endpoint.counters.doors);
-    counters.routed.record(answer.as_ref().err().map(|error| error.cause));
+    counters.routed.record(answer.as_ref().map_or_else(|error| Some(error.cause), |(_, refusal)| *refusal));
     gateway.metrics.route_duration.record(began.elapsed());
-    answer.map(Json)
+    answer.map(|(response, _)| response)
 }
 
 impl Gateway {
-    async fn answer(&self, question: &RouteRequest, headers: &HeaderMap, caller: &Caller) -> Result<Ticket, ApiError> {
+    async fn answer(
+        &self,
+        request: &RouteRequest,
+        sdk: Option<SdkCaller>,
+        headers: &HeaderMap,
+        caller: &Caller,
+    ) -> Result<(Response, Option<Cause>), ApiError> {
         // The key comes first, so that a stranger learns nothing of which endpoints exist.
-        let key = self
-            .accounts
-            .authenticate(question.api_key.as_deref().filter(|key| !key.is_empty()).or(bearer(headers)))?;
-        let endpoint = self.endpoint_for(&question.endpoint, key)?;
-        let mut demand = endpoint.demand(key, question.cost, question.urgency);
-        let mut pass = self.admit(&demand).await?;
-        if let Some(name) = &question.prefix {
-            endpoint.read_pool(|pool, _| pool.name_prefix(&mut demand, name));
+        let secret = request.api_key.as_deref().filter(|key| !key.is_empty()).or(bearer(headers));
+        let stands_for_one = |error| secret.and_then(|secret| self.key_behind(secret, &request.endpoint)).ok_or(error);
+        let key = self.accounts.authenticate(secret).or_else(stands_for_one)?;
+        let question = Question { endpoint: self.endpoint_for(&request.endpoint, key)?, key, request, headers, caller };
+        if let Some(sdk) = sdk {
+            // Boxed, so that other callers' futures stay small.
+            return Box::pin(self.answer_sdk(&question, &sdk)).await;
         }
-        let assignment = endpoint.acquire(&demand, caller.request_id()).await?;
+        let mut demand = question.demand();
+        let assignment = self.assign(&question, &mut demand, false).await?;
+        Ok((Json(self.issue(&question, &demand, &assignment)).into_response(), None))
+    }
+
+    /// A caller who `polls` is charged only for the call that gets a worker.
+    pub(super) async fn assign(
+        &self,
+        question: &Question<'_>,
+        demand: &mut Demand,
+        polls: bool,
+    ) -> Result<Assignment, ApiError> {
+        let (Question { endpoint, key, request, caller, .. }, mut pass) = (question, self.admit(demand).await?);
+        if let Some(name) = &request.prefix {
+            endpoint.read_pool(|pool, _| pool.name_prefix(demand, name));
+        }
+        let assignment = endpoint.acquire(demand, caller.request_id()).await.inspect_err(|_| {
+            if polls {
+                pass.refund()
+            }
+        })?;
         pass.spend();
         let (request_id, worker, ticket) = (caller.request_id(), assignment.worker.id.as_str(), demand.ticket);
         tracing::info!(request_id, endpoint = &*endpoint.name, key = &*key.name, worker, %ticket, "routed");
-        Ok(self.issue(endpoint, &demand, &assignment, headers))
+        Ok(assignment)
     }
 
     /// For a ticket that goes straight to the worker.
@@ -82,7 +125,12 @@ impl Gateway {
         }
     }
 
-    fn issue(&self, endpoint: &Endpoint, demand: &Demand, assignment: &Assignment, headers: &HeaderMap) -> Ticket {
+    pub(super) fn issue(
+        &self,
+        Question { endpoint, headers, .. }: &Question,
+        demand: &Demand,
+        assignment: &Assignment,
+    ) -> Ticket {
         let worker = &assignment.worker;
         let mut claims = self.claims(endpoint, demand, worker);
         let url = match worker.kind {

@@ -42,11 +42,24 @@ impl Gateway {
                 if let Ok((member, _)) =
                     self.members.add(self.member(spec, endpoint, Link::Bare(relay.clone())), usize::MAX)
                 {
-                    tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
-                        tokio::join!(relay.monitor(), feed_ledger(&member, Reporter::new(relay.clone())));
-                    }));
+                    self.watch_engine(member, relay);
                 }
             }
+        }
+    }
+
+    pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>) {
+        tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
+            tokio::join!(relay.monitor(), feed_ledger(&member, Reporter::new(relay.clone())));
+        }));
+    }
+
+    pub(super) fn welcome(&self, Member { spec, endpoint, .. }: &Member) {
+        tracing::info!(endpoint = &*endpoint.name, worker = %spec.id, url = %spec.url, price = spec.price, "joined");
+        if let Some(earlier) =
+            endpoint.fleet.as_ref().zip(spec.launch.clone()).and_then(|(fleet, id)| fleet.joined(id, &spec.id))
+        {
+            self.members.remove(&earlier, &format!("{} has joined with its credential", spec.id));
         }
     }
 

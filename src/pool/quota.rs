@@ -111,6 +111,10 @@ impl Quota {
         *self.count(proxied) -= 1;
     }
 
+    pub fn refund_request(&mut self, now: Instant) {
+        self.requests.iter_mut().for_each(|bucket| bucket.add(1.0, now));
+    }
+
     /// Replaces a request's estimate with the tokens that it used. A retry's tokens come on top.
     pub fn correct(&mut self, ticket: TicketId, used: u64, now: Instant) {
         let estimate = self.estimates.iter_mut().find_map(|generation| generation.remove(&ticket)).unwrap_or(0);

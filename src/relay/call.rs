@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::Identity;
+use super::{Identity, engine::Routes};
 use crate::{
-    dialect::{Dialect, Generation, StreamText, Tokens, ooba, prompt, tgi},
+    dialect::{Dialect, Generation, StreamText, Tokens, Unknown, ooba, prompt, tgi},
     net::server::no_such_route,
     wire::{
         error::{ApiError, Cause},
@@ -40,6 +40,15 @@ impl Call {
     pub fn plan(engine: &Identity, endpoint: &str, path: &str, mut body: Object) -> Result<Self, ApiError> {
         let stream = path == tgi::STREAM_PATH;
         let model = engine.model_or(endpoint);
+        let is_known = match (engine.routes, stream || path == tgi::PLAIN_PATH) {
+            (Routes::Listed, _) => true,
+            (routes, true) => routes == Routes::Any && (body.has("inputs") || body.has("prompt")),
+            (_, false) => engine.backend.routes(model).any(|(known, _)| known == path),
+        };
+        if !is_known {
+            let call = Self::unchanged(engine, endpoint, path.to_owned().into(), &Unknown, body);
+            return Ok(Self { stream: call.stream || stream, ..call });
+        }
         if !stream && path != tgi::PLAIN_PATH {
             // Where the model is part of the path, the endpoint's name stands for it there too.
             let mut routes = engine.backend.routes(model).zip(engine.backend.routes(Some(endpoint)));

@@ -1,6 +1,6 @@
 //! Talks to one engine: finds out what it is, probes it, and sends it requests.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
@@ -10,6 +10,7 @@ use http::{
 use reqwest::RequestBuilder;
 use serde_json::Value;
 
+use super::Courier;
 use crate::{
     config::EngineSettings,
     dialect::{Backend, Dialect, Gauges, StreamText},
@@ -34,8 +35,9 @@ const OWN_PROBES: [(Backend, Route, &str); 4] = [
 ];
 
 pub struct Engine {
-    http: reqwest::Client,
-    settings: EngineSettings,
+    pub(super) http: reqwest::Client,
+    pub(super) settings: EngineSettings,
+    pub(super) courier: Option<Arc<dyn Courier>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -47,12 +49,23 @@ pub struct Identity {
     health: Option<Route>,
     /// llama.cpp closes the socket after a stream although it announced keep-alive, which loses the next request.
     closes_after_stream: bool,
+    pub(super) routes: Routes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Routes {
+    /// Only its backend's.
+    Listed,
+    /// Others too, which pass as they are.
+    Any,
+    /// The same, and its backend is a guess that holds only for the routes under `/v1`.
+    Unknown,
 }
 
 impl Identity {
     /// What is left to go by when an engine does not say what it is.
     pub fn assumed(backend: Backend, model: Option<String>) -> Self {
-        Self { backend, model, slots: None, health: None, closes_after_stream: false }
+        Self { backend, model, slots: None, health: None, closes_after_stream: false, routes: Routes::Listed }
     }
 
     /// The name to ask for. Triton's models have customary names, which are seldom an endpoint's.
@@ -62,7 +75,7 @@ impl Identity {
 
     pub fn facts(&self, guessed_slots: Option<u32>) -> EngineFacts {
         EngineFacts {
-            backend: self.backend.name().into(),
+            backend: if self.routes == Routes::Unknown { "unknown" } else { self.backend.name() }.into(),
             model: self.model.clone(),
             slots: self.slots.or(guessed_slots),
         }
@@ -83,6 +96,8 @@ pub enum ProbeError {
     Unknown,
     #[error("answers, but has no health route; check the URL and the backend")]
     NoHealthRoute,
+    #[error("{0}")]
+    ByCourier(String),
 }
 
 impl From<CallError> for ProbeError {
@@ -98,7 +113,7 @@ impl From<CallError> for ProbeError {
 
 impl Engine {
     pub fn new(http: reqwest::Client, settings: EngineSettings) -> Self {
-        Self { http, settings }
+        Self { http, settings, courier: None }
     }
 
     pub fn url(&self) -> &BaseUrl {
@@ -109,9 +124,14 @@ impl Engine {
     /// Of several models, `preferred` is taken if it is there.
     pub async fn identify(&self, preferred: Option<&str>, backend: Option<Backend>) -> Result<Identity, ProbeError> {
         let named = self.settings.backend.or(backend);
-        let found = match OWN_PROBES.iter().find(|(known, ..)| Some(*known) == named) {
-            Some(probe) => self.identify_by_own_probe(probe).await?,
-            None => match self.identify_by_common_routes(preferred, named).await {
+        let found = match (&self.courier, OWN_PROBES.iter().find(|(known, ..)| Some(*known) == named)) {
+            (Some(courier), _) => {
+                courier.probe().await.map_err(ProbeError::ByCourier)?;
+                let routes = if named.is_some() { Routes::Any } else { Routes::Unknown };
+                Identity { routes, ..Identity::assumed(named.unwrap_or(Backend::OpenAi), None) }
+            }
+            (None, Some(probe)) => self.identify_by_own_probe(probe).await?,
+            (None, None) => match self.identify_by_common_routes(preferred, named).await {
                 Err(ProbeError::Unknown) => self.try_own_probes().await?,
                 found => found?,
             },
@@ -121,6 +141,9 @@ impl Engine {
     }
 
     pub async fn probe(&self, identity: &Identity) -> Result<(), ProbeError> {
+        if let Some(courier) = &self.courier {
+            return courier.probe().await.map_err(ProbeError::ByCourier);
+        }
         Ok(self.check(identity.health.clone().ok_or(ProbeError::NoHealthRoute)?).await.map(drop)?)
     }
 
@@ -142,6 +165,9 @@ impl Engine {
         stream: bool,
         headers: HeaderMap,
     ) -> Result<Upstream, CallError> {
+        if let Some(courier) = &self.courier {
+            return courier.deliver(path, body, headers).await;
+        }
         if stream && dialect.streams_over_socket() {
             // oobabooga serves HTTP on port 5000 and streams on 5005.
             let beside = || self.settings.url.with_port(self.settings.url.port()?.checked_add(5)?);
@@ -186,6 +212,7 @@ impl Engine {
             slots: limits.into_iter().flatten().filter(|&n| n > 0).min().and_then(|n| n.try_into().ok()),
             health: Some((Method::GET, health.ok_or(ProbeError::NoHealthRoute)?)),
             closes_after_stream: detected == Some(Backend::LlamaCpp),
+            routes: Routes::Listed,
         })
     }
 

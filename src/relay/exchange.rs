@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::{Identity, call::Call, lease::Lease};
 use crate::{
     dialect::{Frame, Reader, Reading, ReplyError, Tokens},
-    net::upstream::Upstream,
+    net::{client::CallError, upstream::Upstream},
     wire::{
         control::Terms,
         error::{ApiError, Cause},
@@ -37,7 +37,12 @@ impl Exchange {
         let sent = lease.wait_for(sent).await?;
         let (text, limit) =
             (engine.stream_text(), if call.stream { terms.max_event } else { terms.max_event.max(terms.max_body) });
-        let upstream = judge(&mut lease, sent, "did not answer")?;
+        let upstream = match sent {
+            Err(CallError::Refused { status, message, .. }) => {
+                return Err(lease.fail(Cause::EngineRefused(status).because(message)));
+            }
+            sent => judge(&mut lease, sent, "did not answer")?,
+        };
         let reading = Reading { stream: call.stream, prompt_bytes: call.prompt_bytes, text, limit };
         let reader = Reader::new(call.dialect, reading, &upstream.headers);
         if upstream.status.is_success() {

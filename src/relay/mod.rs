@@ -4,6 +4,7 @@
 
 mod body;
 mod call;
+mod courier;
 mod door;
 mod engine;
 mod exchange;
@@ -26,6 +27,7 @@ use tokio::sync::{Notify, oneshot, watch};
 
 use self::{call::Call, exchange::Exchange, lease::Lease};
 pub use self::{
+    courier::Courier,
     door::{Door, Entrant, Grant},
     engine::{Engine, Identity, ProbeError},
     pass::pass_unread,
@@ -79,6 +81,21 @@ pub enum Phase {
 
 impl Relay {
     pub fn new(http: reqwest::Client, settings: EngineSettings, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
+        Self::of(Engine::new(http, settings), endpoint, terms)
+    }
+
+    pub fn by_courier(
+        courier: Arc<dyn Courier>,
+        http: reqwest::Client,
+        settings: EngineSettings,
+        endpoint: Arc<str>,
+        terms: Terms,
+    ) -> Arc<Self> {
+        Self::of(Engine { courier: Some(courier), ..Engine::new(http, settings) }, endpoint, terms)
+    }
+
+    fn of(engine: Engine, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
+        let settings = &engine.settings;
         let state = State {
             journal: Journal::new(settings.max_waiting, Instant::now()),
             health: Health::starting(format!("the engine at {} has not answered yet", settings.url)),
@@ -91,7 +108,7 @@ impl Relay {
             only_embeds: None,
         };
         Arc::new(Self {
-            engine: Engine::new(http, settings),
+            engine,
             endpoint,
             state: Mutex::new(state),
             changed: watch::Sender::new(()),

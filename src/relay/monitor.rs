@@ -13,7 +13,10 @@ const EAGER_INTERVAL: Duration = Duration::from_millis(400);
 impl Relay {
     /// Never returns: drop it to stop.
     pub async fn monitor(self: &Arc<Self>) {
-        tokio::join!(self.keep_probing(), self.follow_gauges());
+        match self.engine.courier {
+            Some(_) => self.keep_probing().await,
+            None => tokio::join!(self.keep_probing(), self.follow_gauges()).0,
+        }
     }
 
     async fn keep_probing(self: &Arc<Self>) {
@@ -40,7 +43,10 @@ impl Relay {
             }
 
             let Terms { probe_interval: interval, stall_timeout, .. } = self.terms();
-            if self.state.lock().journal.needs_canary(stall_timeout, Instant::now().into_std()) {
+            // Behind a courier, the engine may have no route for a canary.
+            if self.engine.courier.is_none()
+                && self.state.lock().journal.needs_canary(stall_timeout, Instant::now().into_std())
+            {
                 self.start_trial();
             }
             sleep_until(began + interval.min(EAGER_INTERVAL)).await;

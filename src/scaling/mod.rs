@@ -16,8 +16,7 @@ mod survey;
 mod yardstick;
 
 use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BinaryHeap, HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -32,7 +31,7 @@ use self::{
 use crate::{
     config::Scaling,
     pool::Census,
-    wire::ids::{LaunchId, WorkerId},
+    wire::ids::{LaunchId, TicketId, WorkerId},
 };
 
 /// How often [`Scaler::step`] is to be called.
@@ -83,7 +82,7 @@ pub struct Scaler {
     /// The capacity of the ready workers that others have started.
     outside: f64,
     /// When each caller who was sent away is expected back. Until then it counts as waiting.
-    returning: BinaryHeap<Reverse<Instant>>,
+    returning: HashMap<TicketId, Instant>,
     asked: u64,
     last_request: Option<Instant>,
     serving_since: Option<Instant>,
@@ -112,7 +111,7 @@ impl Scaler {
             yardstick: Yardstick::new(),
             demand: Demand::default(),
             outside: 0.0,
-            returning: BinaryHeap::new(),
+            returning: HashMap::new(),
             asked: 0,
             last_request: None,
             serving_since: None,
@@ -227,13 +226,14 @@ impl Scaler {
     }
 
     /// For a caller who has found no ready worker: when to come back, if one is on its way.
-    pub fn invite_back(&mut self, has_waited: bool, now: Instant) -> Option<Duration> {
-        let pause = self.next_ready?;
-        // One that does not wait may ask a thousand times a second.
-        if has_waited && self.returning.len() < MAX_RETURNING {
-            self.returning.push(Reverse(now + pause));
+    pub fn ready_in(&self) -> Option<Duration> {
+        self.next_ready
+    }
+
+    pub fn expect_back(&mut self, caller: TicketId, by: Instant) {
+        if self.returning.len() < MAX_RETURNING || self.returning.contains_key(&caller) {
+            self.returning.insert(caller, by);
         }
-        Some(pause)
     }
 
     /// From now on, every worker is drained and stopped.

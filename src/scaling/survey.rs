@@ -1,9 +1,6 @@
 //! From a census to capacities, and from the demand to what the launched workers have to cover.
 
-use std::{
-    cmp::Reverse,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{
     Scaler,
@@ -78,9 +75,7 @@ impl Scaler {
         }
         self.yardstick.set_typical(speed, others.into_iter());
 
-        while self.returning.peek().is_some_and(|Reverse(due)| *due <= now) {
-            self.returning.pop();
-        }
+        self.returning.retain(|_, due| now < *due);
         let waiting = waiting + self.returning.len() as u32;
         if std::mem::replace(&mut self.asked, traffic.asked) != traffic.asked || running + waiting > 0 {
             self.last_request = Some(now);

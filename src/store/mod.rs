@@ -66,6 +66,20 @@ impl Store {
         URL_SAFE_NO_PAD.decode(seed).ok().and_then(|seed| seed.try_into().ok()).context("its signing key is damaged")
     }
 
+    /// On the first call for a name, what `make` gives becomes it.
+    pub async fn secret(
+        &mut self,
+        name: &str,
+        make: impl FnOnce() -> anyhow::Result<Vec<u8>>,
+    ) -> anyhow::Result<Vec<u8>> {
+        let select = || sqlx::query_scalar::<_, String>("SELECT value FROM secrets WHERE name = $1").bind(name);
+        if select().fetch_optional(&mut self.connection).await?.is_none() {
+            let insert = sqlx::query("INSERT INTO secrets (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING");
+            insert.bind(name).bind(URL_SAFE_NO_PAD.encode(make()?)).execute(&mut self.connection).await?;
+        }
+        URL_SAFE_NO_PAD.decode(select().fetch_one(&mut self.connection).await?).context("one of its keys is damaged")
+    }
+
     /// Folds the journal into the main file, so that copying that one file is a whole backup.
     async fn fold_journal(&mut self) -> anyhow::Result<()> {
         sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut self.connection).await?;

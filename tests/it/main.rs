@@ -10,4 +10,5 @@ mod scaling;
 mod sidecar;
 mod support;
 mod tickets;
+mod vast;
 mod workers;

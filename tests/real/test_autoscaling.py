@@ -32,7 +32,12 @@ def test_llama_cpp_goes_from_zero_to_two_workers_and_back(tmp_path, load):
         [[endpoints]]
         name = "llm"
         scaling = {{ idle_after = "3s" }}
-        groups = [{{ name = "{group}", provider = "process", max_workers = 2, price = 1, command = {json.dumps(command)} }}]
+        [[endpoints.groups]]
+        name = "{group}"
+        provider = "process"
+        command = {json.dumps(command)}
+        max_workers = 2
+        price = 1
     """)
     servers = Processes(tmp_path)
     servers.start(USHER, "serve")

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     config::{Config, Endpoint, Group, Key, Scaling, Site, values},
-    gateway::{Gateway, Launcher, Server},
+    gateway::{Gateway, Launcher, Server, VastKeys},
     load::{
         Arrivals, Pace, Plan, Run,
         target::{Destination, Manner, Target},
@@ -68,8 +68,10 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         }],
         ..Config::default()
     };
-    let launcher = Launcher::new(Store::in_memory().await?, Box::new(|_| Ok(Arc::new(Tasks::default())))).await?;
-    let server = Server::bind(config, &rand::random(), Some(launcher))?;
+    let mut store = Store::in_memory().await?;
+    let vast_keys = VastKeys::load(&mut store, &config).await?;
+    let launcher = Launcher::new(store, Box::new(|_| Ok(Arc::new(Tasks::default())))).await?;
+    let server = Server::bind(config, &rand::random(), vast_keys, Some(launcher))?;
     let (url, admin_url, gateway) = (server.url(), server.admin_url(), server.gateway());
     tokio::spawn(server.run(CancellationToken::new()));
     say!("A gateway is up at {url}, and three simulated workers are joining it.");

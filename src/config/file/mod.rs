@@ -3,7 +3,11 @@
 mod groups;
 mod scalar;
 
-use std::{collections::HashSet, str::FromStr, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    str::FromStr,
+    sync::Arc,
+};
 
 use serde::Deserialize;
 
@@ -13,7 +17,7 @@ use self::{
 };
 
 use super::{
-    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key, KeyLimits, Scaling,
+    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key, KeyLimits, Scaling, StockWorkers,
     source::{self, ConfigError, Env, Problem},
     values,
 };
@@ -96,6 +100,7 @@ struct EndpointTable {
     scaling: Option<ScalingTable>,
     #[serde(default)]
     groups: Vec<GroupTable>,
+    vast: Option<VastTable>,
 }
 
 #[derive(Deserialize)]
@@ -111,6 +116,20 @@ struct WorkerTable {
     engine_key: Option<Scalar>,
     stream_text: Option<Scalar>,
     stream_url: Option<Scalar>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an [endpoints.vast] table")]
+struct VastTable {
+    master_token: Option<Scalar>,
+    price: Option<Scalar>,
+    #[serde(default)]
+    prices: BTreeMap<String, Scalar>,
+    slots: Option<Scalar>,
+    model: Option<Scalar>,
+    #[serde(default)]
+    direct_tickets: bool,
+    key_version: Option<Scalar>,
 }
 
 /// What may stand only once in a file.
@@ -235,6 +254,7 @@ impl EndpointTable {
         terms.max_queue_time = scheduling.max_queue_time;
         let defaults = Scaling { target_queue_time: scheduling.latency_target, ..Scaling::default() };
         endpoint.scaling = groups::check(defaults, table.scaling.as_ref(), &table.groups)?;
+        endpoint.vast = table.vast.as_ref().map(VastTable::check).transpose()?;
 
         let mut urls = HashSet::new();
         for worker in &table.workers {
@@ -254,6 +274,27 @@ impl EndpointTable {
             endpoint.workers.push(BareWorker { id, price: read!(worker.price, values::price).unwrap_or(0.0), engine });
         }
         Ok(endpoint)
+    }
+}
+
+impl VastTable {
+    fn check(&self) -> Result<StockWorkers, Problem> {
+        let table = self;
+        let price = |(id, price): (&String, &Scalar)| {
+            let id = id
+                .parse()
+                .map_err(|_| price.problem("prices: each key is a worker's CONTAINER_ID, like { 12 = 0.80 }"))?;
+            Ok((id, price.read("prices", values::price)?))
+        };
+        Ok(StockWorkers {
+            master_token: read!(table.master_token, Secret::from_str).map(|token| token.digest()),
+            price: read!(table.price, values::price).unwrap_or(0.0),
+            prices: table.prices.iter().map(price).collect::<Result<_, _>>()?,
+            slots: read!(table.slots, values::positive_count),
+            model: read!(table.model, String::from_str),
+            direct_tickets: table.direct_tickets,
+            key_version: read!(table.key_version, values::count).unwrap_or(1),
+        })
     }
 }
 

@@ -45,10 +45,7 @@ fn fault_6c_a_crash_loop_slows_down_and_shows_why() {
         world.run(60);
         let status = &world.status().groups[0];
         assert!((5..=7).contains(&world.starts) && status.last_failure.as_ref().unwrap().contains(why), "{status:?}");
-        assert_eq!(
-            (status.last_output.as_deref(), world.scaler.invite_back(true, world.now)),
-            (Some("out of memory"), None)
-        );
+        assert_eq!((status.last_output.as_deref(), world.scaler.ready_in()), (Some("out of memory"), None));
 
         world.moods[0] = Mood::Fine;
         world.run(130);
@@ -125,7 +122,6 @@ fn an_update_that_crashes_leaves_the_old_workers_serving() {
 fn a_caller_is_told_to_come_back_when_the_worker_is_due() {
     let mut world = World::new(&[Group { start_time: Some(Duration::from_secs(30)), ..group("a", 1.0, 1.0, 5) }], "");
     world.callers = 1;
-    let pauses =
-        [1, 24, 4].map(|seconds| (world.run(seconds), world.scaler.invite_back(true, world.now).unwrap().as_secs()).1);
+    let pauses = [1, 24, 4].map(|seconds| (world.run(seconds), world.scaler.ready_in().unwrap().as_secs()).1);
     assert_eq!(pauses, [15, 6, 2]);
 }
