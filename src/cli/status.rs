@@ -11,7 +11,7 @@ use crate::{
         decision::{Candidate, Decision, request_path},
         excerpt,
         scaling::{GroupStatus, ScalingStatus},
-        status::{EndpointStatus, STATUS_PATH, Status, WorkerStatus},
+        status::{EndpointStatus, STATUS_PATH, Status, WorkerState, WorkerStatus},
     },
 };
 
@@ -88,9 +88,9 @@ fn row(worker: &WorkerStatus) -> [String; 8] {
 
 fn render_scaling(scaling: &ScalingStatus) -> String {
     let ScalingStatus { wanted, reason, groups, launches, decisions, .. } = scaling;
-    let unjoined = launches.iter().filter(|launch| !launch.in_pool);
+    let untold = launches.iter().filter(|launch| !launch.in_pool || launch.state == WorkerState::Draining);
     let mut lines: Vec<_> =
-        unjoined.map(|it| format!("{}: {} for {:.0} s; {}", it.id, it.state.name(), it.seconds, it.reason)).collect();
+        untold.map(|it| format!("{}: {} for {:.0} s; {}", it.id, it.state.name(), it.seconds, it.reason)).collect();
     let budget = scaling.max_price_per_hour.map(|budget| format!(", ${:.2} of ${budget:.2}/h", scaling.price_per_hour));
     lines.push(format!("\nScaler: {wanted} wanted{}; {reason}", budget.unwrap_or_default()));
     let row = |group: &GroupStatus| {

@@ -85,7 +85,10 @@ impl Config {
             if join_token.is_none() && workers.is_empty() && scaling.groups.is_empty() && vast.is_none() {
                 warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
             }
-            for Group { name, site, recipe, .. } in &scaling.groups {
+            for Group { name, site, recipe, price, .. } in &scaling.groups {
+                if *price == 0.0 && scaling.max_price_per_hour.is_finite() {
+                    warnings.push(format!("group `{name}` has no price, so max_price_per_hour does not limit it"));
+                }
                 let has_port = recipe.port.is_some() || recipe.command.iter().any(|word| word.contains("{port}"));
                 if !has_port && !matches!(site, Site::Hook(_)) {
                     warnings.push(format!("group `{name}` has no {{port}} in its command and no `port`, so its engine has to listen on 8000"));

@@ -99,6 +99,7 @@ impl Scaling {
         let (least, room) = groups.iter().fold((0, 0), |(min, max), g| (min + g.min_workers, max + g.max_workers));
         let spare_room: u32 = groups.iter().filter(|group| group.site.can_suspend()).map(|g| g.max_workers).sum();
         let (floor, cheapest) = (self.least_price(), groups.iter().map(|g| g.price).fold(f64::INFINITY, f64::min));
+        let waking = groups.iter().map(|group| group.price - group.cold_price).fold(f64::INFINITY, f64::min);
         let either = "lower one or raise the other";
         Err(if min_workers > max_workers {
             format!("min_workers is {min_workers} but max_workers is {max_workers}; {either}")
@@ -114,6 +115,11 @@ impl Scaling {
             format!("min_workers and cold_workers cost ${floor:.2}/h but max_price_per_hour is {budget}; {either}")
         } else if !groups.is_empty() && cheapest > budget {
             format!("the cheapest worker costs ${cheapest:.2}/h but max_price_per_hour is {budget}; raise it")
+        } else if min_workers + least == 0 && cold_workers > 0 && floor + waking > budget + 1e-9 {
+            format!(
+                "one worker and the other spares cost ${:.2}/h but max_price_per_hour is {budget}; {either}",
+                floor + waking
+            )
         } else {
             return Ok(());
         })

@@ -77,6 +77,12 @@ fn groups_and_bounds_that_cannot_work_are_refused() {
         ("", &format!("{process}\ngpus = [0, 1]\nmax_workers = 3"), "its gpus hold 2 workers"),
         ("", &format!("{process}\ngpus = ['0,1']"), "list each GPU by itself"),
         ("", &format!("{process}\nvolumes = []"), "`volumes` is for provider docker"),
+        ("", &format!("{process}\nmax_workers = 2\nport = 80"), "only one could have this port"),
+        (
+            "cold_workers = 2\nmax_price_per_hour = 2",
+            &format!("{process}\ncold_price = 0.1\nmax_workers = 2"),
+            "the other spares cost $2.10/h",
+        ),
         ("", "provider = 'Docker'", "provider docker needs `image`"),
         ("", "provider = 'proces'", "did you mean `process`?"),
         ("idle_afer = '1s'", hook, "4:1: unknown key `idle_afer`; did you mean `idle_after`?"),

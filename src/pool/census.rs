@@ -55,6 +55,8 @@ pub struct Sighting {
     pub retired: bool,
     /// Its sidecar has stopped reporting, so `open` is old news.
     pub silent: bool,
+    /// Requests have failed on it, and none has ever succeeded.
+    pub only_fails: bool,
     pub open: u32,
     pub slots: Option<u32>,
     pub speed: Option<Speed>,

@@ -73,6 +73,8 @@ pub(super) struct Worker {
     freshness: f64,
     reluctance: f64,
     completed: u64,
+    /// Once a request has ended either way: whether none has succeeded.
+    only_fails: Option<bool>,
 }
 
 impl Worker {
@@ -104,6 +106,7 @@ impl Worker {
             freshness: 1.0,
             reluctance: 0.0,
             completed: 0,
+            only_fails: None,
         }
     }
 
@@ -116,9 +119,13 @@ impl Worker {
         total: &mut Tally,
         now: Instant,
     ) -> (&'r [FinishedRequest], Option<Fault>) {
-        let Self { spec, ledger, speed, breaker, completed, .. } = self;
+        let Self { spec, ledger, speed, breaker, completed, only_fails, .. } = self;
         let mut fault = None;
         let finished = ledger.apply(report, total, |done, bet| {
+            if matches!(done.outcome, Outcome::Completed | Outcome::Failed | Outcome::Stalled) && *done.issuer != *TRIAL
+            {
+                *only_fails.get_or_insert(true) &= done.outcome != Outcome::Completed;
+            }
             if *done.issuer == *BENCHMARK {
                 if done.outcome == Outcome::Completed {
                     speed.learn(&done.measure, done.measure.cached_tokens.unwrap_or(0), now);
@@ -249,6 +256,7 @@ impl Worker {
             drained: self.drained,
             retired: self.retired,
             silent: self.silent,
+            only_fails: self.only_fails == Some(true),
             open: self.ledger.load().requests,
             slots: self.engine.as_ref().and_then(|engine| engine.slots),
             speed: self.speed.measured(),

@@ -6,7 +6,7 @@ use nix::{
     sys::signal::{Signal, killpg},
     unistd::Pid,
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
@@ -20,27 +20,7 @@ const MAX_ANSWER: usize = 8 << 20;
 /// What a command has started in the background may keep its output open, so its exit is what ends a call.
 const LAST_BYTES: Duration = Duration::from_millis(200);
 
-#[derive(Default, Deserialize)]
-struct Reply {
-    /// With it, `start` says that it made nothing.
-    error: Option<String>,
-    #[serde(default)]
-    output: String,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    id: String,
-    state: Option<State>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum State {
-    Running,
-    Stopped,
-    Exited,
-}
+type Fields = serde_json::Map<String, Value>;
 
 impl Provider for Hooks {
     fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
@@ -70,16 +50,23 @@ impl Provider for Hooks {
 
     fn list(&self) -> Answer<'_, List> {
         Box::pin(async move {
-            let shape =
-                r#"a JSON list like [{"id": "…", "state": "running"}], with the states running, stopped and exited"#;
-            let entries: Vec<Entry> = read("list", &run("list", &self.list, json!({})).await?, shape)?;
-            let presence = |state| match state {
-                Some(State::Running) | None => Presence::Running,
-                Some(State::Stopped) => Presence::Stopped,
-                Some(State::Exited) => Presence::Exited,
+            let shape = r#"a JSON list like [{"id": "…", "state": "running"}]"#;
+            let entries: Vec<Fields> = read("list", &run("list", &self.list, json!({})).await?, shape)?;
+            if entries.iter().any(|entry| !entry.contains_key("id")) {
+                return Err(CallFailure::InDoubt(format!(
+                    "the list hook must print {shape}, and an entry has no `id`"
+                )));
+            }
+            let presence = |entry: &Fields| match entry.get("state").and_then(Value::as_str) {
+                Some("stopped") => Presence::Stopped,
+                Some("exited") => Presence::Exited,
+                _ => Presence::Running,
             };
-            // The account may hold machines with any kind of name.
-            Ok(entries.into_iter().filter_map(|entry| Some((entry.id.parse().ok()?, presence(entry.state)))).collect())
+            // The account may hold other machines, with any kind of id and state.
+            Ok(entries
+                .iter()
+                .filter_map(|entry| Some((entry["id"].as_str()?.parse().ok()?, presence(entry))))
+                .collect())
         })
     }
 
@@ -91,9 +78,11 @@ impl Provider for Hooks {
 async fn act(name: &str, command: &[String], input: Value) -> Result<String, CallFailure> {
     let printed = run(name, command, input).await?;
     let is_silent = printed.trim_ascii().is_empty();
-    match if is_silent { Reply::default() } else { read(name, &printed, "a JSON object, or nothing")? } {
-        Reply { error: Some(error), .. } => Err(CallFailure::Refused(format!("the {name} hook says: {error}"))),
-        Reply { output, .. } => Ok(output),
+    let reply: Fields = if is_silent { Fields::new() } else { read(name, &printed, "a JSON object, or nothing")? };
+    match reply.get("error").filter(|error| !error.is_null()) {
+        Some(Value::String(error)) => Err(CallFailure::Refused(format!("the {name} hook says: {error}"))),
+        Some(_) => Err(CallFailure::InDoubt(format!("the {name} hook printed an `error` that is not text"))),
+        None => Ok(reply.get("output").and_then(Value::as_str).unwrap_or_default().into()),
     }
 }
 

@@ -42,6 +42,7 @@ pub struct Moment {
     /// Of the ready workers, in standard workers.
     pub capacity: f64,
     pub start_time: Duration,
+    pub is_idle: bool,
 }
 
 #[derive(Debug, Default)]
@@ -58,8 +59,12 @@ impl Demand {
         if !self.meter.observe(&moment, now) {
             return;
         }
-        let (target, memory) =
-            (settings.target_queue_time.as_secs_f64(), settings.scale_down_after.min(settings.idle_after));
+        // One request after a pause is not the return of what came before it.
+        if moment.is_idle {
+            self.history.clear();
+            self.recent_loads.clear();
+        }
+        let (target, memory) = (settings.target_queue_time.as_secs_f64(), settings.scale_down_after);
         // Free slots take up a burst for about as long as a request runs.
         let (span, calm) = (yardstick.run_time() + target, memory.mul_f64(CALM_SHARE));
         let arrivals = self.meter.arrivals(span);

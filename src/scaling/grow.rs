@@ -110,6 +110,7 @@ impl Scaler {
             last = Some(id);
         }
         record.launched += u64::from(count);
+        record.gpu_room -= count;
         let name = &record.group.name;
         let text = format!("starting {count} of group {name}: {why}");
         last.inspect(|_| self.note(text, false, now))
@@ -133,6 +134,7 @@ impl Scaler {
             .affords(record.group.price)
             .min(record.group.max_workers.saturating_sub(own(&|_| true)))
             .min(trusted)
+            .min(record.gpu_room)
     }
 
     pub(super) fn offer(&self, group: usize, most: u32) -> Offer {
@@ -196,7 +198,7 @@ impl Scaler {
             let old_serves = self.launches.get(&old).is_some_and(Launch::is_active);
             let Some(launch) = self.launches.get_mut(&new) else { continue };
             let is_trusted = launch.group.is_some_and(|group| self.records[group].trouble.is_none());
-            let is_proven = is_trusted && launch.is_healthy() && launch.is_proven(now);
+            let is_proven = is_trusted && launch.is_proven(now);
             launch
                 .replaces
                 .take_if(|_| is_proven || !old_serves || !matches!(launch.phase, Phase::Starting(_) | Phase::Serving));

@@ -100,6 +100,8 @@ pub struct Launch {
     pub why: String,
     /// It failed, so its last output is of interest.
     pub is_blamed: bool,
+    /// Its provider has said that it is on its way.
+    pub is_confirmed: bool,
     pub sighting: Option<Sighting>,
     was_sighted: bool,
     unhealthy_since: Option<Instant>,
@@ -125,6 +127,7 @@ impl Launch {
             ordered: now,
             why: String::new(),
             is_blamed: false,
+            is_confirmed: false,
             sighting: None,
             was_sighted: false,
             unhealthy_since: None,
@@ -143,7 +146,7 @@ impl Launch {
             matches!(phase, Phase::Starting(Origin::Fresh | Origin::Resumed) | Phase::Suspending | Phase::Stopping);
         self.due = needs_call.then_some(now);
         if let Phase::Starting(_) = phase {
-            (self.ordered, self.was_sighted, self.was_listed) = (now, false, false);
+            (self.ordered, self.was_sighted, self.was_listed, self.is_confirmed) = (now, false, false, false);
         }
     }
 
@@ -157,7 +160,22 @@ impl Launch {
     }
 
     pub fn is_proven(&self, now: Instant) -> bool {
-        self.phase == Phase::Serving && now - self.since >= PROVEN_AFTER
+        self.phase == Phase::Serving && now - self.since >= PROVEN_AFTER && self.is_healthy() && !self.only_fails()
+    }
+
+    pub fn only_fails(&self) -> bool {
+        self.sighting.as_ref().is_some_and(|seen| seen.only_fails)
+    }
+
+    pub fn cannot_be_stopped(&self) -> bool {
+        self.pause.is_some()
+    }
+
+    /// A worker that is released while it is unhealthy has failed, or one that always hangs would be replaced forever.
+    pub fn give_up_if_sick(&mut self, now: Instant) -> Option<Event> {
+        self.unhealthy_since.filter(|_| self.phase == Phase::Serving && !self.counts(now))?;
+        let why = format!("it became unhealthy: {}", self.sighting.as_ref()?.condition.reason);
+        Some(self.lose(Phase::Draining(Fate::Unwanted), why, now))
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -193,6 +211,9 @@ impl Launch {
             }
             (Phase::Serving, _) if self.unhealthy_since.is_some_and(|at| now - at >= settings.unhealthy_timeout) => {
                 format!("it was unhealthy for {:?}: {}", settings.unhealthy_timeout, reason())
+            }
+            (Phase::Serving, _) if self.replaces.is_some() && self.only_fails() && age >= PROVEN_AFTER => {
+                "it passes its probes, but every request on it has failed".into()
             }
             (Phase::Draining(fate), _) => return self.drain(fate, age >= settings.drain_timeout, now),
             _ => return None,
@@ -264,6 +285,7 @@ impl Launch {
 
     pub fn answered(&mut self, result: Result<(), CallFailure>, now: Instant) -> Option<Event> {
         let call = std::mem::replace(&mut self.calling, Ok(now)).err()?;
+        self.is_confirmed |= matches!(call, Call::Start | Call::Resume) && result.is_ok();
         match (call, result) {
             (Call::Stop, Ok(())) => Some(Event::Gone),
             (Call::Stop, Err(failure)) => {
@@ -293,7 +315,10 @@ impl Launch {
             Phase::Starting(Origin::Adopted) | Phase::Draining(_) | Phase::Stopped if next == Phase::Stopping => {
                 Event::Note(format!("is cleaned up: {why}"))
             }
-            phase => Event::Lost { why: why.clone(), ready_for: (phase == Phase::Serving).then(|| now - self.since) },
+            phase => Event::Lost {
+                why: why.clone(),
+                ready_for: (phase == Phase::Serving).then(|| self.unhealthy_since.unwrap_or(now) - self.since),
+            },
         };
         self.enter(next, why, now);
         event

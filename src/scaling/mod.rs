@@ -84,6 +84,7 @@ pub struct Scaler {
     /// When each caller who was sent away is expected back. Until then it counts as waiting.
     returning: HashMap<TicketId, Instant>,
     asked: u64,
+    waiting: u32,
     last_request: Option<Instant>,
     serving_since: Option<Instant>,
     adopted_at: Option<Instant>,
@@ -113,6 +114,7 @@ impl Scaler {
             outside: 0.0,
             returning: HashMap::new(),
             asked: 0,
+            waiting: 0,
             last_request: None,
             serving_since: None,
             adopted_at: None,
@@ -236,6 +238,11 @@ impl Scaler {
         }
     }
 
+    /// GPUs may be shared with other groups and endpoints, so only the caller knows how many workers still fit.
+    pub fn set_gpu_room(&mut self, rooms: impl Iterator<Item = u32>) {
+        self.records.iter_mut().zip(rooms).for_each(|(record, room)| record.gpu_room = room);
+    }
+
     /// From now on, every worker is drained and stopped.
     pub fn close(&mut self) {
         self.is_closing = true;
@@ -274,7 +281,7 @@ impl Scaler {
             let record = launch.group.map(|group| &mut self.records[group]);
             let start_timeout = record.as_ref().map_or(REJOIN, |record| record.group.start_timeout);
             events.extend(launch.follow(start_timeout, &self.settings, now).map(|event| (id.clone(), event)));
-            if let Some(record) = record.filter(|_| launch.phase == Phase::Serving && launch.is_healthy()) {
+            if let Some(record) = record.filter(|_| launch.is_proven(now)) {
                 record.trouble.take_if(|trouble| launch.ordered >= trouble.since && now - launch.since >= STABLE_AFTER);
             }
         }
@@ -291,7 +298,7 @@ impl Scaler {
                 (format!("{id} is ready after {:.1} s", took.as_secs_f64()), false)
             }
             (Event::Lost { why, ready_for }, Some(record)) if ready_for < Some(STABLE_AFTER) => {
-                record.fail(why.clone(), launch.ordered, now);
+                record.fail(why.clone(), launch.is_confirmed, launch.ordered, now);
                 launch.is_blamed = true;
                 let pause = record.retry_in(now).unwrap_or_default().as_secs_f64();
                 (format!("{id} failed, and its group pauses for {pause:.0} s: {why}"), true)

@@ -20,6 +20,7 @@ pub enum Reason {
 pub enum Limit {
     MaxWorkers,
     Budget,
+    Gpus,
     Failing(Arc<str>),
 }
 
@@ -56,6 +57,7 @@ impl fmt::Display for Reason {
                 match by {
                     Limit::MaxWorkers => write!(f, "max_workers allows no more"),
                     Limit::Budget => write!(f, "max_price_per_hour allows no more"),
+                    Limit::Gpus => write!(f, "other workers have the GPUs"),
                     Limit::Failing(group) => write!(f, "group {group} is failing, and is tried slowly"),
                 }
             }
@@ -114,6 +116,7 @@ impl Scaler {
         match open().find(|(_, record)| record.trouble.is_some()) {
             Some((_, record)) => Limit::Failing(record.group.name.clone()),
             None if self.limits().max_workers == 0 || open().next().is_none() => Limit::MaxWorkers,
+            None if open().all(|(_, record)| record.gpu_room == 0) => Limit::Gpus,
             None => Limit::Budget,
         }
     }

@@ -18,6 +18,8 @@ pub struct Record {
     pub site: usize,
     pub speed: Option<Speed>,
     pub slots: Option<u32>,
+    /// How many more workers its free GPUs hold.
+    pub gpu_room: u32,
     /// One worker's, measured or else expected.
     pub capacity: f64,
     pub start_time: Option<Duration>,
@@ -36,6 +38,8 @@ pub struct Trouble {
     pub pause: Duration,
     pub why: String,
     pub output: Option<String>,
+    /// Of the failures, those in which a worker was made and then did not work.
+    pub crashes: u32,
 }
 
 impl Record {
@@ -44,6 +48,7 @@ impl Record {
             site,
             speed: None,
             slots: group.recipe.slots,
+            gpu_room: u32::MAX,
             capacity: 1.0,
             start_time: group.start_time,
             resume_time: group.resume_time,
@@ -66,14 +71,19 @@ impl Record {
     }
 
     /// `began` is when the failed worker was ordered. Workers that were ordered together count as one failure.
-    pub fn fail(&mut self, why: String, began: Instant, now: Instant) {
+    pub fn fail(&mut self, why: String, is_crash: bool, began: Instant, now: Instant) {
         self.failed += 1;
-        let (since, pause, output) = match self.trouble.take() {
-            Some(Trouble { since, pause, output, .. }) if began < since => (since, pause, output),
-            Some(Trouble { pause, output, .. }) => (now, next_pause(Some(pause)), output),
-            None => (now, next_pause(None), None),
-        };
-        self.trouble = Some(Trouble { since, pause, why, output });
+        self.trouble = Some(match self.trouble.take() {
+            Some(old) if began < old.since => Trouble { why, ..old },
+            Some(old) => Trouble {
+                since: now,
+                pause: next_pause(Some(old.pause)),
+                crashes: old.crashes + u32::from(is_crash),
+                why,
+                ..old
+            },
+            None => Trouble { since: now, pause: next_pause(None), crashes: is_crash.into(), why, output: None },
+        });
     }
 
     pub fn forgive(&mut self, now: Instant) {

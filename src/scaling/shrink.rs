@@ -65,6 +65,9 @@ impl Scaler {
 
     pub(super) fn release(&mut self, id: &LaunchId, fate: Fate, why: &str, now: Instant) {
         let Some(launch) = self.launches.get_mut(id) else { return };
+        if let Some(event) = launch.give_up_if_sick(now) {
+            return self.handle(id, event, now);
+        }
         let phase = match launch.phase {
             Phase::Stopped => Phase::Stopping,
             Phase::Starting(_) => Phase::Draining(Fate::Unwanted),
@@ -89,7 +92,7 @@ impl Scaler {
             let open = launch.sighting.as_ref().map_or(0, |seen| seen.open);
             let dearness = Reverse([launch.price / launch.capacity, launch.price].map(f64::to_bits));
             (
-                launch.counts(now),
+                launch.counts(now) && !launch.only_fails(),
                 !launch.is_outdated,
                 dearness,
                 launch.phase == Phase::Serving,

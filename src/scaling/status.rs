@@ -24,6 +24,7 @@ impl Scaler {
         };
         ScalingStatus {
             wanted: self.wanted,
+            waiting: self.waiting,
             reason: self.reason.to_string(),
             load: self.need(now.max(self.last_step)).load,
             capacity: self.outside + self.sum(|launch| launch.counts(now)).capacity,
@@ -38,7 +39,10 @@ impl Scaler {
     /// In whole seconds, as `Retry-After` has them. `None` if no worker is coming, or only ones that are likely to fail.
     pub(super) fn next_ready(&self, now: Instant) -> Option<Duration> {
         let wait = |launch: &Launch| {
-            let record = launch.group.map(|group| &self.records[group]).filter(|record| record.trouble.is_none())?;
+            let is_hopeful = |record: &&Record| {
+                record.trouble.as_ref().is_none_or(|trouble| launch.is_confirmed && trouble.crashes < 2)
+            };
+            let record = launch.group.map(|group| &self.records[group]).filter(is_hopeful)?;
             let usual = match launch.phase {
                 Phase::Starting(Origin::Fresh) => record.start_time,
                 Phase::Starting(_) => record.resume_time,
@@ -48,7 +52,8 @@ impl Scaler {
             let age = now - launch.since;
             Some(usual.and_then(|usual| usual.checked_sub(age)).unwrap_or(age / 8))
         };
-        let is_leaving = |launch: &Launch| !launch.is_active() && !launch.is_blamed && launch.phase != Phase::Stopped;
+        let is_leaving =
+            |launch: &Launch| !launch.is_active() && !launch.cannot_be_stopped() && launch.phase != Phase::Stopped;
         // The next worker may be waiting for the room that one still takes.
         let is_held_up = self.sum(is_leaving).workers > 0 && self.records.iter().all(|record| record.trouble.is_none());
         let soonest = self.launches.values().filter_map(wait).min().or(is_held_up.then_some(Duration::ZERO));

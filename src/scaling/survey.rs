@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 use super::{
     Scaler,
     demand::{Load, Moment},
-    launch::{Launch, Phase},
+    launch::{Launch, Origin, Phase},
     yardstick::ASSUMED_SLOTS,
 };
 use crate::pool::{Census, Speed};
 
 /// A group's speed moves this far toward its workers' at each step, which evens out about ten seconds.
 const SMOOTHING: f64 = 0.025;
+/// Learned speeds wobble, and each wobble would otherwise start or release a worker for `min_load`.
+const FLOOR_MARGIN: f64 = 1.15;
 /// If no request has ended this long after the first worker got ready, requests are long, and slots are what counts.
 const FIRST_ANSWER: Duration = Duration::from_secs(3);
 
@@ -62,7 +64,7 @@ impl Scaler {
         }
         self.outside = others.iter().fold(0.0, |sum, (capacity, _)| sum + capacity);
         self.rate_groups(speed);
-        self.yardstick.standard = self.records.first().map_or(1.0, |record| record.capacity);
+
         for launch in self.launches.values_mut() {
             let seen = launch.sighting.as_ref();
             let (record, slots) = (launch.group.map(|group| &self.records[group]), seen.and_then(|seen| seen.slots));
@@ -77,30 +79,45 @@ impl Scaler {
 
         self.returning.retain(|_, due| now < *due);
         let waiting = waiting + self.returning.len() as u32;
+        self.waiting = waiting;
         if std::mem::replace(&mut self.asked, traffic.asked) != traffic.asked || running + waiting > 0 {
             self.last_request = Some(now);
         }
         let capacity = self.outside + self.sum(|launch| launch.phase == Phase::Serving && launch.is_healthy()).capacity;
         self.serving_since = (capacity > 0.0).then(|| self.serving_since.unwrap_or(now));
+        // A start may take longer than `idle_after`, and the next request should not have to wait for another.
+        let is_coming = |launch: &Launch| {
+            let is_trusted = launch.group.is_some_and(|group| self.records[group].trouble.is_none());
+            is_trusted && matches!(launch.phase, Phase::Starting(Origin::Fresh | Origin::Resumed))
+        };
+        let is_idle = self.is_idle(now);
+        if !is_idle && capacity == 0.0 && self.launches.values().any(is_coming) {
+            self.last_request = Some(now);
+        }
         let start_time = self.records.iter().filter_map(|record| record.start_time).min().unwrap_or_default();
-        Moment { traffic, running, waiting, capacity: capacity / self.yardstick.standard, start_time }
+        Moment { traffic, running, waiting, capacity: capacity / self.yardstick.standard, start_time, is_idle }
+    }
+
+    fn is_idle(&self, now: Instant) -> bool {
+        self.last_request.is_none_or(|at| now - at >= self.settings.idle_after)
     }
 
     pub(super) fn need(&self, now: Instant) -> Need {
-        let is_idle = self.last_request.is_none_or(|at| now - at >= self.settings.idle_after);
+        let is_idle = self.is_idle(now);
 
         let Load { now: load, lately, ceiling, .. } = self.demand.load;
         let [load, lately, ceiling] =
             [load, lately, ceiling].map(|load| if is_idle { 0.0 } else { load * self.yardstick.standard });
-        let (floor, util) = (self.settings.min_load, self.settings.target_util);
+        let floor = self.settings.min_load / self.yardstick.standard_writing * self.yardstick.standard;
+        let util = self.settings.target_util;
         let have = self.outside + self.sum(|launch| launch.counts(now)).capacity;
         let has_served = self.serving_since.is_some_and(|since| now - since >= FIRST_ANSWER);
         let knows_speed = self.records.iter().any(|record| record.speed.is_some());
         // Without data, a request wakes one worker and no more.
         let (to_have, to_keep) = if has_served || self.yardstick.has_seen_a_request() {
-            ((load / util).min(have.max(ceiling / util)).max(floor / util), lately.max(floor) / util)
+            ((load / util).min(have.max(ceiling / util)).max(floor / util), lately.max(floor * FLOOR_MARGIN) / util)
         } else {
-            (if knows_speed { floor / util } else { 0.0 }, floor / util)
+            (if knows_speed { floor / util } else { 0.0 }, floor * FLOOR_MARGIN / util)
         };
         let needs_one = (!is_idle || floor > 0.0) && self.outside == 0.0;
         Need {
@@ -131,10 +148,14 @@ impl Scaler {
         let measured = self.records.iter().find_map(|record| Some((record.speed?, record.group.speed)));
         let (known, its_hint) = measured.unwrap_or((typical, 1.0));
         let usual_slots = self.records.iter().find_map(|record| record.slots).unwrap_or(ASSUMED_SLOTS);
-        for record in &mut self.records {
+        for (index, record) in self.records.iter_mut().enumerate() {
             let hinted = if record.speed.is_some() { 1.0 } else { record.group.speed / its_hint };
-            record.capacity =
-                hinted * self.yardstick.capacity(record.speed.unwrap_or(known), record.slots.unwrap_or(usual_slots));
+            let (speed, slots) = (record.speed.unwrap_or(known), record.slots.unwrap_or(usual_slots).max(1));
+            record.capacity = hinted * self.yardstick.capacity(speed, slots);
+            if index == 0 {
+                self.yardstick.standard = record.capacity;
+                self.yardstick.standard_writing = hinted * f64::from(slots) / speed.step(slots.into());
+            }
         }
     }
 }

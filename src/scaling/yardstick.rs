@@ -24,12 +24,22 @@ pub struct Yardstick {
     per_slot: f64,
     /// A standard worker's capacity.
     pub standard: f64,
+    /// The same with no prompts to read, which no odd request can change. `min_load` is measured by it.
+    pub standard_writing: f64,
 }
 
 impl Yardstick {
     pub fn new() -> Self {
         let (counted, recent) = Default::default();
-        Self { counted, recent, speed: Speed::ASSUMED, slots: ASSUMED_SLOTS.into(), per_slot: 1.0, standard: 1.0 }
+        Self {
+            counted,
+            recent,
+            speed: Speed::ASSUMED,
+            slots: ASSUMED_SLOTS.into(),
+            per_slot: 1.0,
+            standard: 1.0,
+            standard_writing: 1.0,
+        }
     }
 
     pub fn learn(&mut self, traffic: Traffic) {

@@ -12,6 +12,8 @@ pub struct ScalingStatus {
     /// The output tokens a second that are planned for, and that the ready and starting workers can make.
     pub load: f64,
     pub capacity: f64,
+    /// Requests without a slot, those of callers who were told to come back included.
+    pub waiting: u32,
     /// Of every launch, in whatever state.
     pub price_per_hour: f64,
     pub max_price_per_hour: Option<f64>,

@@ -189,3 +189,28 @@ async fn the_keys_outlast_a_restart_until_the_version_changes() {
     }
     assert!(keys[0].starts_with("-----BEGIN PUBLIC KEY-----\nMIIBIj") && keys[0] == keys[1] && keys[1] != keys[2]);
 }
+
+#[tokio::test]
+async fn a_hook_can_launch_a_stock_worker_and_pollers_count_once() {
+    let hooks = "provider = 'hook'\nstart = ['sh', '-c', 'cat > launch.json']\nstop = ['true']\nlist = ['echo', '[]']";
+    let gateway = Gateway::start(&format!(
+        "max_queue_time = '0s'\nvast = {{}}\n[[endpoints.groups]]\nname = 'g'\nprice = 3\nmax_workers = 1\n{hooks}"
+    ))
+    .await;
+    let index = sdk_route(&gateway, KEY, &json!(0)).await["request_idx"].take();
+    eventually("it is launched", async || gateway.process.read("launch.json").ends_with('\n')).await;
+    for _ in 0..3 {
+        sdk_route(&gateway, KEY, &index).await;
+    }
+    eventually("one is waiting", async || gateway.endpoint().await["scaling"]["waiting"] == 1).await;
+
+    let (launch, worker): (Value, _) = (
+        serde_json::from_str(&gateway.process.read("launch.json")).unwrap(),
+        Mock::start(|_| ().into_response()).await,
+    );
+    let mut message = status(1, &worker, &[]);
+    message["mtoken"] = launch["env"]["USHER_JOIN_TOKEN"].clone();
+    tell(&gateway, "worker_status", message).send().await.unwrap();
+    gateway.process.says(&format!("{} is ready after", launch["id"].as_str().unwrap())).await;
+    assert!(sdk_route(&gateway, KEY, &index).await["url"].is_string() && gateway.workers("price").await == [3.0]);
+}

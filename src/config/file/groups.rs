@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     str::FromStr,
+    time::Duration,
 };
 
 use serde::Deserialize;
@@ -16,6 +17,7 @@ use crate::{
 
 /// Every mix of the groups may have to be weighed.
 const MAX_GROUPS: usize = 32;
+const SHORTEST_LOCAL_CALL: Duration = Duration::from_secs(30);
 
 pub type ScalingTable = Spanned<BTreeMap<Spanned<String>, toml::Value>>;
 
@@ -111,6 +113,8 @@ impl GroupTable {
 
         let Group { min_workers, max_workers, gpus_per_worker, .. } = group;
         let at = |key: &Option<Scalar>, why: String| Err(key.as_ref().unwrap_or(&table.name).problem(why));
+        let shares_a_host = !matches!(group.site, Site::Hook(_)) && group.recipe.network.is_none();
+        let fixed_port = if table.port.is_some() { &table.port } else { &table.sidecar_port };
         match by_gpus {
             Some(fit) if fit < max_workers.max(1) => at(
                 &table.max_workers,
@@ -119,6 +123,13 @@ impl GroupTable {
             _ if min_workers > max_workers => at(
                 &table.min_workers,
                 format!("min_workers is {min_workers} but max_workers is {max_workers}; lower one or raise the other"),
+            ),
+            _ if shares_a_host && max_workers > 1 && fixed_port.is_some() => {
+                at(fixed_port, "its workers share a machine, so only one could have this port; use {port}".into())
+            }
+            _ if !matches!(group.site, Site::Hook(_)) && group.call_timeout < SHORTEST_LOCAL_CALL => at(
+                &table.call_timeout,
+                format!("call_timeout: an engine may take {SHORTEST_LOCAL_CALL:?} to stop; allow at least that"),
             ),
             _ if group.cold_price > group.price => at(&table.cold_price, "cold_price is above price".into()),
             _ => Ok(group),

@@ -16,19 +16,21 @@ use crate::{
 };
 
 impl Fleet {
+    /// A start comes with its group, and its GPUs if they were to be had.
     pub(super) async fn call(
         self: Arc<Self>,
         gateway: Arc<Gateway>,
         call: Call,
         id: LaunchId,
         site: usize,
-        group: Option<usize>,
+        start: Option<(usize, Option<Vec<String>>)>,
     ) {
         let (_slot, Place { provider, call_timeout, .. }) = (self.call_slots.acquire().await, &self.places[site]);
         let calling = async {
-            match (call, group) {
-                (Call::Start, Some(group)) => {
-                    let starting = async { provider.start(&self.prepare(&id, group).await?).await };
+            match (call, start) {
+                (Call::Start, Some((group, gpus))) => {
+                    let gpus = gpus.ok_or_else(|| CallFailure::Refused("other workers have its GPUs".into()))?;
+                    let starting = async { provider.start(&self.prepare(&id, group, gpus).await?).await };
                     let given_up = || Err(CallFailure::InDoubt("the gateway is stopping".into()));
                     self.closing.run_until_cancelled(starting).await.unwrap_or_else(given_up)?
                 }
@@ -61,9 +63,9 @@ impl Fleet {
     }
 
     /// Whatever happens after this, a restarted gateway knows what to look for.
-    async fn prepare(&self, id: &LaunchId, index: usize) -> Result<Blueprint, CallFailure> {
+    async fn prepare(&self, id: &LaunchId, index: usize, gpus: Vec<String>) -> Result<Blueprint, CallFailure> {
         let (group, (gateway, relay, revision)) = (self.settings.groups[index].clone(), self.ways[index].clone());
-        let (credential, gpus) = (Secret::from_random(CREDENTIAL_PREFIX, rand::random()), self.take_gpus(id, &group)?);
+        let credential = Secret::from_random(CREDENTIAL_PREFIX, rand::random());
         let intent = Intent {
             id: id.clone(),
             endpoint: self.name.clone(),
@@ -81,14 +83,19 @@ impl Fleet {
         Ok(Blueprint { id, endpoint, group, gateway, credential, gpus, relay, benchmark })
     }
 
-    fn take_gpus(&self, id: &LaunchId, group: &Group) -> Result<Vec<String>, CallFailure> {
-        let (mut taken, wanted) = (self.shared.gpus.lock(), group.gpus.len().min(group.gpus_per_worker as usize));
+    pub(super) fn gpu_room(&self, group: &Group) -> u32 {
+        let taken = self.shared.gpus.lock();
+        let free = group.gpus.iter().filter(|gpu| !taken.contains_key(*gpu)).count() as u32;
+        if group.gpus.is_empty() { u32::MAX } else { free / group.gpus_per_worker }
+    }
+
+    pub(super) fn take_gpus(&self, id: &LaunchId, group: usize) -> Option<Vec<String>> {
+        let (mut taken, group) = (self.shared.gpus.lock(), &self.settings.groups[group]);
+        let wanted = group.gpus.len().min(group.gpus_per_worker as usize);
         let free: Vec<_> = group.gpus.iter().filter(|gpu| !taken.contains_key(*gpu)).take(wanted).cloned().collect();
-        if free.len() < wanted {
-            return Err(CallFailure::Refused("other workers have its GPUs".into()));
-        }
+        let free = Some(free).filter(|free| free.len() == wanted)?;
         taken.extend(free.iter().map(|gpu| (gpu.clone(), id.clone())));
-        Ok(free)
+        Some(free)
     }
 
     fn dismiss(&self, gateway: &Gateway, id: &LaunchId, why: &str) {

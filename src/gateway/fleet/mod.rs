@@ -28,7 +28,7 @@ use crate::{
     config::{Scaling, Site},
     pool::{Census, Pool},
     provider::Provider,
-    scaling::{Order, STEP, Scaler},
+    scaling::{Call, Order, STEP, Scaler},
     wire::{
         base_url::BaseUrl,
         ids::{LaunchId, WorkerId},
@@ -106,6 +106,7 @@ impl Fleet {
     async fn keep_stepping(self: &Arc<Self>, gateway: &Arc<Gateway>, stop: &CancellationToken) {
         let (endpoint, mut calls, mut steps) = (gateway.endpoints.get(&self.name), JoinSet::new(), interval(STEP));
         steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut has_looked_for_strays = false;
         loop {
             steps.tick().await;
             while calls.try_join_next().is_some() {}
@@ -117,12 +118,16 @@ impl Fleet {
                     scaler.close();
                     self.closing.cancel();
                 }
+                scaler.set_gpu_room(self.settings.groups.iter().map(|group| self.gpu_room(group)));
                 (scaler.step(census, Instant::now()), scaler.is_empty())
             };
             for order in orders {
                 match order {
                     Order::Call { call, id, site, group } => {
-                        calls.spawn(self.clone().call(gateway.clone(), call, id, site, group));
+                        // At once, so that the next step knows.
+                        let start =
+                            group.filter(|_| call == Call::Start).map(|group| (group, self.take_gpus(&id, group)));
+                        calls.spawn(self.clone().call(gateway.clone(), call, id, site, start));
                     }
                     Order::Forget(id) => {
                         // At once, since a start among these very orders may be for the same GPUs.
@@ -137,22 +142,29 @@ impl Fleet {
                 }
             }
             if is_empty && self.closing.is_cancelled() {
-                return while calls.join_next().await.is_some() {};
+                while calls.join_next().await.is_some() {}
+                if std::mem::replace(&mut has_looked_for_strays, true) {
+                    return;
+                }
+                join_all((0..self.places.len()).map(|site| self.list(site))).await;
             }
         }
     }
 
     async fn keep_listing(&self, site: usize) {
-        let Place { provider, call_timeout, .. } = &self.places[site];
         loop {
-            let asked = Instant::now();
-            let list = match timeout(*call_timeout, provider.list()).await {
-                Ok(list) => list.map_err(|failure| self.discreet.line(&failure.to_string())),
-                Err(_) => Err(format!("there was no list within call_timeout ({call_timeout:?})")),
-            };
-            self.scaler.lock().listed(site, list, asked, Instant::now());
-            sleep(provider.list_interval()).await;
+            self.list(site).await;
+            sleep(self.places[site].provider.list_interval()).await;
         }
+    }
+
+    async fn list(&self, site: usize) {
+        let (Place { provider, call_timeout, .. }, asked) = (&self.places[site], Instant::now());
+        let list = match timeout(*call_timeout, provider.list()).await {
+            Ok(list) => list.map_err(|failure| self.discreet.line(&failure.to_string())),
+            Err(_) => Err(format!("there was no list within call_timeout ({call_timeout:?})")),
+        };
+        self.scaler.lock().listed(site, list, asked, Instant::now());
     }
 }
 

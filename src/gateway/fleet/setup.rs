@@ -84,11 +84,14 @@ impl Launcher {
         let hash = Sha256::digest(format!("{} {name}", self.owner));
         let mark = u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]);
         let mut scaler = Scaler::new(settings.clone(), &sites, mark, rand::random(), now);
-        for Intent { id, site, revision, credential, price, .. } in
+        for Intent { id, site, revision, credential, price, gpus, .. } in
             self.intents.iter().filter(|it| it.endpoint == name).cloned()
         {
             let index = settings.groups.iter().position(|group| Some(&*group.name) == id.group_under(mark));
-            let is_outdated = index.is_none_or(|index| ways[index].2 != revision);
+            let has_its_gpus =
+                |listed: &[String]| gpus.is_empty() == listed.is_empty() && gpus.iter().all(|gpu| listed.contains(gpu));
+            let is_outdated =
+                index.is_none_or(|index| ways[index].2 != revision || !has_its_gpus(&settings.groups[index].gpus));
             let price = index.filter(|_| !is_outdated).map_or(price, |index| settings.groups[index].price);
             // A hook's commands may have been mended or moved since, and the old ones may be gone.
             let same_provider = index.filter(|&index| settings.groups[index].site.provider() == site.provider());

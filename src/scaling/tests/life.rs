@@ -55,7 +55,7 @@ fn fault_6c_a_crash_loop_slows_down_and_shows_why() {
 
 #[test]
 fn a_failing_group_is_tried_one_worker_at_a_time() {
-    for mood in [Mood::NoCapacity, Mood::Hangs, Mood::Down, Mood::Crashes] {
+    for mood in [Mood::NoCapacity, Mood::Hangs, Mood::Down, Mood::Crashes, Mood::Sickens] {
         let mut world = World::new(&[group("a", 1.0, 1.0, 100)], "min_workers=20");
         world.moods[0] = mood;
         world.run(3600);
@@ -86,8 +86,15 @@ fn a_restart_adopts_what_runs_and_stops_only_its_own_strays() {
     world.run(200);
     let (own, foreign) = (LaunchId::new("a", MARK, 999), LaunchId::new("a", MARK + 1, 1));
     for id in [&own, &foreign] {
-        let machine =
-            Machine { group: 0, ready_at: world.now, exits_at: None, is_stopped: true, retired: false, held: 0 };
+        let machine = Machine {
+            group: 0,
+            mood: Mood::Fine,
+            ready_at: world.now,
+            exits_at: None,
+            is_stopped: true,
+            retired: false,
+            held: 0,
+        };
         world.machines.insert(id.clone(), machine);
     }
     world.intents.insert(LaunchId::new("a", MARK, 998));
@@ -109,12 +116,14 @@ fn an_update_keeps_the_pool_whole_if_there_is_room_and_loses_one_at_a_time_if_no
 }
 
 #[test]
-fn an_update_that_crashes_leaves_the_old_workers_serving() {
-    for (max_workers, fewest) in [(4, 3), (3, 2)] {
+fn an_update_that_fails_leaves_the_old_workers_serving() {
+    let moods = [Mood::Crashes, Mood::Sickens, Mood::FailsEveryRequest];
+    for (mood, (max_workers, fewest)) in moods.into_iter().flat_map(|mood| [(mood, (4, 3)), (mood, (3, 2))]) {
         let mut world = ready(3, max_workers, "");
-        world.moods[0] = Mood::Crashes;
+        world.moods[0] = mood;
         world.restart(true);
-        world.watch(7200, |world| assert!(world.serving() >= fewest));
+        world.run(3600);
+        assert_eq!(world.machines.values().filter(|machine| machine.mood == Mood::Fine).count(), fewest, "{mood:?}");
     }
 }
 
@@ -124,4 +133,21 @@ fn a_caller_is_told_to_come_back_when_the_worker_is_due() {
     world.callers = 1;
     let pauses = [1, 24, 4].map(|seconds| (world.run(seconds), world.scaler.ready_in().unwrap().as_secs()).1);
     assert_eq!(pauses, [15, 6, 2]);
+}
+
+#[test]
+fn a_start_that_outlasts_idle_after_or_follows_a_refusal_still_has_callers_invited() {
+    let mut world = World::new(&[group("a", 1.0, 1.0, 5)], "idle_after=5s");
+    world.callers = 1;
+    world.run(1);
+    world.callers = 0;
+    world.run(31);
+    assert_eq!(world.serving(), 1);
+    world.run(10);
+    (world.moods[0], world.callers) = (Mood::NoCapacity, 1);
+    world.run(6);
+    assert_eq!((world.machines.len(), world.scaler.ready_in()), (0, None));
+    world.moods[0] = Mood::Fine;
+    world.run(10);
+    assert!(world.scaler.ready_in().is_some());
 }

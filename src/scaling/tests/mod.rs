@@ -29,11 +29,15 @@ enum Mood {
     /// Each new worker passes one probe and exits a second later.
     Crashes,
     NeverReady,
+    /// Each new worker turns unhealthy a second after it is ready.
+    Sickens,
+    FailsEveryRequest,
 }
 
 #[derive(Debug)]
 struct Machine {
     group: usize,
+    mood: Mood,
     ready_at: Instant,
     exits_at: Option<Instant>,
     is_stopped: bool,
@@ -170,7 +174,8 @@ impl World {
                     let ready_at =
                         self.now + if mood == Mood::NeverReady { Duration::from_secs(1 << 20) } else { delay };
                     let exits_at = (mood == Mood::Crashes).then(|| ready_at + Duration::from_secs(1));
-                    let machine = Machine { group, ready_at, exits_at, is_stopped: false, retired: false, held: 0 };
+                    let machine =
+                        Machine { group, mood, ready_at, exits_at, is_stopped: false, retired: false, held: 0 };
                     let earlier = self.machines.insert(id.clone(), machine);
                     assert!(call == Call::Resume || earlier.is_none(), "{id} was started twice");
                     if mood == Mood::Hangs { doubt() } else { Ok(String::new()) }
@@ -209,7 +214,14 @@ impl World {
             (self.presence(machine) == Presence::Running).then(|| Sighting {
                 id: id.0.clone(),
                 launch: Some(id.clone()),
-                condition: if is_ready { Condition::READY } else { Condition::new(WorkerState::Starting, "loading") },
+                condition: match is_ready {
+                    true if machine.mood == Mood::Sickens && self.now > machine.ready_at + Duration::from_secs(1) => {
+                        Condition::new(WorkerState::Unhealthy, "hung")
+                    }
+                    true => Condition::READY,
+                    false => Condition::new(WorkerState::Starting, "loading"),
+                },
+                only_fails: is_ready && machine.mood == Mood::FailsEveryRequest,
                 drained: false,
                 retired: machine.retired,
                 silent: false,

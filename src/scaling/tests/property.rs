@@ -16,7 +16,7 @@ enum Happening {
 }
 
 fn happening() -> impl Strategy<Value = Happening> {
-    let moods = [Mood::Fine, Mood::NoCapacity, Mood::Hangs, Mood::Down, Mood::Crashes, Mood::NeverReady];
+    let moods = [Mood::Fine, Mood::NoCapacity, Mood::Hangs, Mood::Down, Mood::Crashes, Mood::NeverReady, Mood::Sickens];
     prop_oneof![
         (0..60u8).prop_map(Happening::Rate),
         (0..60u8).prop_map(Happening::Callers),

@@ -69,7 +69,10 @@ fn bursts_that_keep_coming_find_the_pool_ready() {
 #[test]
 fn min_load_is_planned_for_without_any_request() {
     let mut world = one_group("min_load=1000 target_util=1");
-    world.run(600);
+    world.run(300);
+    // One request with a long prompt and one token, which takes far longer than foreseen.
+    world.traffic = Traffic { asked: 1, served: 1.0, read: 5000.0, written: 1.0, ran: 2.0, foreseen: 0.01 };
+    world.run(300);
     assert_eq!((world.serving(), world.starts), (3, 3));
 }
 

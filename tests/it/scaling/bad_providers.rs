@@ -9,6 +9,7 @@ async fn a_broken_hook_neither_blocks_routing_nor_causes_a_storm() {
         ("echo $$ >> pids; exec sleep 600", "call_timeout"),
         ("echo quota exceeded >&2; exit 4", "exit status: 4): quota exceeded"),
         ("cat; echo '<html>'", "must print a JSON"),
+        (r#"echo '[\"i-0abc\", 1]'"#, "must print a JSON"),
         ("head -c 30000000 /dev/zero", "must print a JSON"),
         ("cat >&2; exit 1", "\"USHER_JOIN_TOKEN\":\"[secret]\""),
     ];

@@ -80,6 +80,7 @@ async fn a_crash_shows_the_engines_last_output(provider: Provider) {
     let mut pool =
         Scaled::start("min_workers = 1", &format!("{}\nmax_workers = 3", provider.keys("--speed ludicrous"))).await;
     pool.until_failure("last_output", "invalid value 'ludicrous'").await;
+    pool.gateway.process.says("pauses for 2 s").await;
     assert_refused(pool.gateway.ask(), 503, "`usher status` says why").await;
     pool.gateway.process.signal(Signal::SIGTERM);
     assert_eq!(pool.gateway.process.exit_code().await, Some(0));

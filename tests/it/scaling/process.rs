@@ -133,3 +133,14 @@ async fn a_stopping_gateway_finishes_its_streams_and_then_stops_its_workers() {
     assert!(is_whole && events.len() >= 200);
     assert!(pool.gateway.process.exit_code().await == Some(0) && pool.is_gone(&format!("{}-", pool.group)));
 }
+
+#[tokio::test]
+async fn a_renamed_group_takes_over_the_gpus_of_the_old_one() {
+    let mut pool = Scaled::start("min_workers = 1", &noting("gpus = [0]")).await;
+    pool.until_launches(&["ready"]).await;
+    let (old, new) = (pool.group.clone(), format!("{}-new", pool.group));
+    pool.restart_with(&old, &new).await;
+    eventually("the new group runs", async || pool.launches("group").await == [new.clone()]).await;
+    pool.until_launches(&["ready"]).await;
+    assert_eq!((noted(&pool, 1), pool.group_status("failed").await), (vec!["0".to_owned(); 2], json!(0)));
+}
