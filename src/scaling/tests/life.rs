@@ -59,7 +59,9 @@ fn a_failing_group_is_tried_one_worker_at_a_time() {
         let mut world = World::new(&[group("a", 1.0, 1.0, 100)], "min_workers=20");
         world.moods[0] = mood;
         world.run(3600);
-        assert!(world.starts <= 20 + 25, "{mood:?}: {}", world.starts);
+        // Unhealthy workers may recover, so they have failed only once a wave of successors has been ordered.
+        let waves = if mood == Mood::Sickens { 2 } else { 1 };
+        assert!(world.starts <= waves * 20 + 25, "{mood:?}: {}", world.starts);
     }
 }
 
