@@ -14,21 +14,28 @@ mod check;
 mod demo;
 mod drain;
 mod engine;
+mod keys;
 mod load;
 mod parsers;
 mod plan;
 mod serve;
 mod signals;
+mod state;
 mod status;
+mod tls;
 mod worker;
 
-use std::{ffi::OsString, io::Write, process::ExitCode, time::Duration};
+use std::{ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
-use clap::{Parser, Subcommand, ValueEnum};
+use anyhow::Context;
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
 
-use crate::telemetry::logs;
+use crate::{
+    net::{client::trust_everywhere, tls::read_pem},
+    telemetry::logs,
+};
 
 /// The front door of a pool of GPU inference workers. New here? Try `usher demo`.
 #[derive(Parser)]
@@ -36,6 +43,9 @@ use crate::telemetry::logs;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Trust the certificate authorities in this PEM file, besides the system's
+    #[arg(long, global = true, env = "USHER_CA_CERT", value_name = "FILE", help_heading = "TLS")]
+    ca_cert: Option<PathBuf>,
     /// off, error, warn, info or debug [default: info for servers, else warn]
     #[arg(long, global = true, env = "USHER_LOG", value_name = "LEVEL", help_heading = "Logs")]
     log: Option<LevelFilter>,
@@ -62,7 +72,7 @@ enum Command {
     /// Run a gateway, a simulated pool that grows and shrinks, and a load test, with nothing to download
     Demo(demo::Args),
     /// Run the gateway
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Run a sidecar in front of an engine
     Worker(Box<worker::Args>),
     /// Benchmark a pool through signed tickets, or an engine directly
@@ -75,6 +85,13 @@ enum Command {
     Status(status::Args),
     /// Take a worker out gently: it finishes its requests and gets no more
     Drain(drain::Args),
+    /// Create, change and revoke API keys, and export their usage
+    Keys(Box<keys::Args>),
+    /// Back up a state, or move it to PostgreSQL
+    #[command(subcommand)]
+    State(state::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Check a config file
     Check(check::Args),
     #[command(name = crate::worker::TETHER, hide = true)]
@@ -108,6 +125,12 @@ impl Cli {
             LogFormat::Json => logs::Format::Json,
         };
         let _flush_on_return = logs::init(level, format);
+        if let Some(path) = &self.ca_cert {
+            trust_everywhere(&read_pem(path)?)
+                .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;
+        }
+        // The database and Kubernetes clients take the process's provider. A program that embeds usher may have set one.
+        let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         // Each stream is a socket or two, and the usual soft limit is 1,024.
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
@@ -128,12 +151,20 @@ impl Command {
     async fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Demo(args) => signals::until_stopped(|stop| demo::run(args, stop)).await,
-            Self::Serve(args) => signals::until_stopped(|stop| serve::run(args, stop)).await,
+            Self::Serve(args) => signals::until_stopped(|stop| serve::run(*args, stop)).await,
             Self::Worker(args) => signals::until_stopped(|stop| worker::run(*args, stop)).await,
             Self::Load(args) => load::run(*args).await,
             Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Drain(args) => drain::run(args).await,
+            Self::Keys(args) => keys::run(*args).await,
+            Self::State(command) => state::run(command).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "usher", &mut script);
+                say!("{}", String::from_utf8_lossy(&script));
+                Ok(ExitCode::SUCCESS)
+            }
             Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args),
             Self::Tether { command } => crate::worker::tether(&command).await,

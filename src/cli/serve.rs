@@ -1,27 +1,26 @@
 //! `usher serve`.
 
 use std::{
-    fs::File,
     net::SocketAddr,
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, bail};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     check::{DEFAULT_CONFIG, read_config},
     parsers::discreet,
+    tls::CertificateArgs,
 };
 use crate::{
-    config::{BareWorker, Config, Endpoint, EngineSettings, Key, Origin, values},
-    gateway::{Launcher, Server, VastKeys},
-    net::unix_ms,
+    config::{BareWorker, Config, Database, Endpoint, EngineSettings, Key, Origin, values},
+    gateway::Server,
     provider,
-    store::{Store, try_to_control},
+    store::Store,
     wire::{base_url::BaseUrl, secret::Secret},
 };
 
@@ -35,15 +34,20 @@ pub struct Args {
     /// The address for clients and workers [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDRESS", value_parser = values::address)]
     listen: Option<SocketAddr>,
-    /// The address for /metrics and `usher status` [default: 127.0.0.1:8081]
+    /// The address for the dashboard, /metrics, `usher status` and `usher keys` [default: 127.0.0.1:8081]
     #[arg(long, value_name = "ADDRESS", value_parser = values::address)]
     admin_listen: Option<SocketAddr>,
     /// What the admin address asks for; needed off loopback
     #[arg(long, env = "USHER_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
     admin_token: Option<Secret>,
-    /// The SQLite file that keeps the signing key and the launched workers [default: usher.db]
-    #[arg(long, env = "USHER_STATE", hide_env_values = true, value_name = "PATH")]
-    state: Option<String>,
+    /// Where keys, usage and launched workers are kept: a SQLite file, or postgres://… [default: usher.db]
+    #[arg(long, env = "USHER_STATE", hide_env_values = true, value_name = "PATH|URL", value_parser = discreet::<Database>())]
+    state: Option<Database>,
+    /// Where workers reach this one of several gateways [default: --listen, if that is one address]
+    #[arg(long, env = "USHER_ADVERTISE", value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    advertise: Option<BaseUrl>,
+    #[command(flatten)]
+    certificate: CertificateArgs,
     /// Let web pages of this origin call the gateway, or * for all; may be repeated
     #[arg(long = "cors-origin", value_name = "ORIGIN")]
     cors_origins: Vec<Origin>,
@@ -65,8 +69,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+    // First, since until then this signal would end the process.
+    let mut hangups = signal(SignalKind::hangup())?;
     let default_file = Some(Path::new(DEFAULT_CONFIG)).filter(|file| args.workers.is_empty() && file.exists());
-    let (mut config, introduction) = match args.config.as_deref().or(default_file) {
+    let file = args.config.as_deref().or(default_file);
+    let (config, introduction) = match file {
         Some(path) => {
             if args.api_key.is_some() || args.join_token.is_some() {
                 tracing::warn!(
@@ -74,67 +81,52 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
                     path.display()
                 );
             }
-            (read_config(path, args.admin_token.as_ref())?, None)
+            (args.read(path)?, None)
         }
         None => {
             let introduction = Introduction::new(&args);
-            (introduction.config(), Some(introduction))
+            (args.apply(introduction.config())?, Some(introduction))
         }
     };
-    args.apply(&mut config)?;
     config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 
-    let state = config.state.display();
-    let unusable = || format!("cannot use {state} as the --state file");
-    let mut store = Store::open(&config.state).await.with_context(unusable)?;
-    let seed = store.signing_seed(rand::random(), (unix_ms() / 1000) as i64).await.with_context(unusable)?;
-    let vast_keys = VastKeys::load(&mut store, &config).await.with_context(unusable)?;
-    let (_control, launcher) = launcher(store, &config).await.with_context(unusable)?.unzip();
-    let server = Server::bind(config, &seed, vast_keys, launcher)?;
+    let store =
+        Store::open(&config.state).await.with_context(|| format!("cannot use {} as the --state", config.state))?;
+    let logs = std::path::absolute(config.state.logs())?;
+    let server = Server::bind(config, store, Box::new(move |site| provider::at(site, &logs))).await?;
     if let Some(introduction) = introduction {
         introduction.print(&args, &server);
     }
-    server.run(stop).await;
+    let gateway = server.gateway();
+    let reloading = async {
+        while hangups.recv().await.is_some() {
+            match file {
+                Some(path) => gateway.reload(args.read(path)),
+                None => tracing::warn!("there is no config file to reload"),
+            }
+        }
+    };
+    tokio::select! {
+        () = server.run(stop) => {}
+        () = reloading => {}
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-/// `None` if there are no workers to start, and none left over that another gateway is not looking after.
-async fn launcher(mut store: Store, config: &Config) -> anyhow::Result<Option<(File, Launcher)>> {
-    let has_groups = config.endpoints.iter().any(|endpoint| !endpoint.scaling.groups.is_empty());
-    let has_work = has_groups || !store.intents().await?.is_empty();
-    match if has_work { take_control(&config.state).await? } else { None } {
-        Some(control) => {
-            let logs = std::path::absolute(config.state.with_added_extension("logs"))?;
-            Ok(Some((control, Launcher::new(store, Box::new(move |site| provider::at(site, &logs))).await?)))
-        }
-        None if has_groups => bail!(
-            "another usher is starting and stopping its workers; stop that one, or give this one a state of its own"
-        ),
-        None => store.close().await.map(|()| None),
-    }
-}
-
-/// A gateway that has just been killed may hold the lock for a moment more.
-async fn take_control(state: &Path) -> anyhow::Result<Option<File>> {
-    for _ in 0..20 {
-        if let Some(control) = try_to_control(state)? {
-            return Ok(Some(control));
-        }
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-    Ok(None)
-}
-
 impl Args {
+    fn read(&self, path: &Path) -> anyhow::Result<Config> {
+        self.apply(read_config(path, self.admin_token.as_ref())?)
+    }
+
     /// Flags win over the file.
-    fn apply(&self, config: &mut Config) -> anyhow::Result<()> {
+    fn apply(&self, mut config: Config) -> anyhow::Result<Config> {
         config.listen = self.listen.unwrap_or(config.listen);
         config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
         config.admin_token = self.admin_token.as_ref().map(Secret::digest).or(config.admin_token);
         config.cors_origins.extend_from_slice(&self.cors_origins);
-        if let Some(state) = &self.state {
-            config.state = values::state(state).map_err(anyhow::Error::msg).context("--state")?;
-        }
+        config.state = self.state.clone().unwrap_or(config.state);
+        config.advertise = self.advertise.clone().or(config.advertise);
+        config.tls = self.certificate.files().or(config.tls);
         for url in &self.workers {
             url.ip().map_or(Ok(()), |ip| config.worker_networks.check(ip)).map_err(anyhow::Error::msg)?;
             let taken: Vec<_> = config.endpoints.iter().flat_map(|e| &e.workers).map(|w| w.id.clone()).collect();
@@ -150,7 +142,7 @@ impl Args {
                 endpoint.workers.push(BareWorker { id, price: 0.0, engine });
             }
         }
-        Ok(())
+        Ok(config)
     }
 }
 
@@ -212,7 +204,7 @@ Get one and spend it:
   curl -sN "$(echo "$ticket" | sed 's/.*"url":"\([^"]*\)".*/\1/')/generate_stream" \
     -d '{{"auth_data": '"$ticket"', "payload": {{"inputs": "Once upon a time", "parameters": {{"max_new_tokens": 12}}}}}}'
 
-Look at the pool, and measure it:
+Look at the pool, here or at {admin} in a browser, and measure it:
   usher status --admin {admin}
   USHER_API_KEY={key} usher load --gateway {url} --endpoint {endpoint}
   curl -s {admin}/metrics

@@ -4,14 +4,14 @@ use std::process::ExitCode;
 
 use http::Method;
 
-use super::admin::Admin;
+use super::admin::{Admin, escaped};
 use crate::{
     telemetry::table::{figure, table},
     wire::{
         decision::{Candidate, Decision, request_path},
         excerpt,
         scaling::{GroupStatus, ScalingStatus},
-        status::{EndpointStatus, STATUS_PATH, Status, WorkerState, WorkerStatus},
+        status::{EndpointStatus, GatewayStatus, PeerStatus, Role, STATUS_PATH, Status, WorkerState, WorkerStatus},
     },
 };
 
@@ -36,8 +36,7 @@ pub async fn run(Args { request, json, admin }: Args) -> anyhow::Result<ExitCode
             if json { serde_json::to_string_pretty(&status)? } else { render(&status) }
         }
         Some(id) => {
-            let id: String = url::form_urlencoded::byte_serialize(id.trim().as_bytes()).collect();
-            let decisions: Vec<Decision> = admin.call(Method::GET, &request_path(&id)).await?;
+            let decisions: Vec<Decision> = admin.call(Method::GET, &request_path(&escaped(&id))).await?;
             let told = || decisions.iter().map(render_decision).collect::<Vec<_>>().join("\n\n");
             if json { serde_json::to_string_pretty(&decisions)? } else { told() }
         }
@@ -47,7 +46,24 @@ pub async fn run(Args { request, json, admin }: Args) -> anyhow::Result<ExitCode
 }
 
 pub fn render(status: &Status) -> String {
-    status.endpoints.iter().map(render_endpoint).collect::<Vec<_>>().join("\n\n")
+    let own = Some(render_gateway(&status.gateway)).filter(|text| !text.is_empty());
+    own.into_iter().chain(status.endpoints.iter().map(render_endpoint)).collect::<Vec<_>>().join("\n\n")
+}
+
+/// Nothing, for one that is alone and well.
+fn render_gateway(GatewayStatus { id, role, store_error, reload_error, peers }: &GatewayStatus) -> String {
+    let mut lines = Vec::new();
+    if *role != Role::Alone {
+        let duty = |is_leader| if is_leader { "routes and scales" } else { "routes" };
+        lines.push(format!("Gateway {id} (this one) {}", duty(*role == Role::Leader)));
+        for PeerStatus { id, url, is_leader } in peers {
+            let place = url.as_ref().map(|url| format!(" at {url}")).unwrap_or_default();
+            lines.push(format!("Gateway {id}{place} {}", duty(*is_leader)));
+        }
+    }
+    lines.extend(store_error.iter().map(|why| format!("The state fails, and routing goes on: {why}")));
+    lines.extend(reload_error.iter().map(|why| format!("The last reload was refused: {why}")));
+    lines.join("\n")
 }
 
 fn render_endpoint(

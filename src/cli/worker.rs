@@ -5,9 +5,9 @@ use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
-use super::parsers::discreet;
+use super::{parsers::discreet, tls::CertificateArgs};
 use crate::{
-    config::{EngineSettings, Origin, values},
+    config::{ConnectionLimits, EngineSettings, Origin, values},
     dialect::{Backend, StreamText},
     net::server::free_port,
     wire::{
@@ -15,14 +15,14 @@ use crate::{
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    worker::{self, EngineCommand, Settings},
+    worker::{self, EngineCommand, Settings, Tls},
 };
 
 const ENGINE: &str = "Engine";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The gateway to join; may be repeated
+    /// The gateway to join; may be repeated. Gateways that share a state tell of each other
     #[arg(long = "gateway", env = "USHER_GATEWAY", required = true, num_args = 1.., value_name = "URL", value_parser = discreet::<BaseUrl>())]
     gateways: Vec<BaseUrl>,
     /// The endpoint to serve
@@ -37,6 +37,14 @@ pub struct Args {
     /// The URL at which they reach it [default: the address that the gateway sees]
     #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>())]
     advertise: Option<BaseUrl>,
+    /// Speak TLS, with a certificate from the gateway's own authority
+    #[arg(long, conflicts_with = "tls_cert")]
+    tls: bool,
+    #[command(flatten)]
+    certificate: CertificateArgs,
+    /// The most connections that are open at once
+    #[arg(long, default_value_t = ConnectionLimits::default().max as u32, value_name = "N", value_parser = values::positive_count)]
+    max_connections: u32,
     /// Have clients come through the gateway, for a worker that only the gateway can reach
     #[arg(long)]
     relay: bool,
@@ -101,6 +109,12 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
     if args.engine.port() == Some(0) && !args.command.is_empty() {
         args.engine = args.engine.with_port(free_port()?).context("--engine cannot take a port")?;
     }
+    let tls = args.certificate.files().map(Tls::Files).or(args.tls.then_some(Tls::Gateway));
+    let advertises_plain = args.advertise.as_ref().is_some_and(|url| !url.is_tls());
+    anyhow::ensure!(
+        tls.is_none() || !advertises_plain,
+        "this sidecar speaks TLS, so --advertise has to start with https://"
+    );
     let port = args.engine.port().unwrap_or_default();
     let command =
         (!args.command.is_empty()).then(|| EngineCommand::new(&args.command, port, args.launch)).transpose()?;
@@ -129,6 +143,8 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
         price,
         static_token,
         cors_origins: args.cors_origins,
+        tls,
+        connections: ConnectionLimits { max: args.max_connections as usize, ..ConnectionLimits::default() },
         drain_timeout,
         engine,
         command,

@@ -35,7 +35,7 @@ const fn v6(segments: [u16; 8], prefix: u8) -> IpNet {
 }
 
 /// The default allows every address that is not closed.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct AllowList(Option<Arc<[IpNet]>>);
 
 impl AllowList {

@@ -1,6 +1,7 @@
 //! A gateway's configuration, checked once and then trusted.
 
 mod allow_list;
+mod database;
 mod file;
 mod origin;
 mod scaling;
@@ -11,10 +12,11 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, str::FromStr, s
 
 pub use self::{
     allow_list::AllowList,
+    database::Database,
     file::parse,
     origin::Origin,
     scaling::{Group, Hooks, Recipe, Scaling, Site},
-    source::Env,
+    source::{Env, decode},
 };
 use crate::{
     dialect::{Backend, StreamText},
@@ -23,6 +25,7 @@ use crate::{
         choice::choose,
         control::Terms,
         ids::WorkerId,
+        keys::KeyTerms,
         secret::{Digest, Secret},
     },
 };
@@ -32,7 +35,13 @@ pub struct Config {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     pub admin_token: Option<Digest>,
-    pub state: PathBuf,
+    /// Further names under which a loopback admin address may be called.
+    pub admin_hosts: Vec<String>,
+    pub state: Database,
+    /// Where workers reach this one of several gateways.
+    pub advertise: Option<BaseUrl>,
+    pub tls: Option<CertificateFiles>,
+    pub connections: ConnectionLimits,
     pub public_url: Option<BaseUrl>,
     pub worker_networks: AllowList,
     pub cors_origins: Vec<Origin>,
@@ -49,7 +58,11 @@ impl Default for Config {
             listen: ([127, 0, 0, 1], 8080).into(),
             admin_listen: ([127, 0, 0, 1], 8081).into(),
             admin_token: None,
-            state: "usher.db".into(),
+            admin_hosts: Vec::new(),
+            state: Database::File("usher.db".into()),
+            advertise: None,
+            tls: None,
+            connections: ConnectionLimits::default(),
             public_url: None,
             worker_networks: AllowList::default(),
             cors_origins: Vec::new(),
@@ -78,9 +91,42 @@ impl Config {
         }
     }
 
+    /// The first key that differs, of those that are read only at the start.
+    pub fn needs_restart_for(&self, new: &Self) -> Option<&'static str> {
+        let stock_workers = |config: &Self| -> BTreeMap<_, _> {
+            config
+                .endpoints
+                .iter()
+                .filter_map(|endpoint| Some((endpoint.name.clone(), endpoint.vast.clone()?)))
+                .collect()
+        };
+        let keys = [
+            ("listen", self.listen == new.listen),
+            ("admin_listen", self.admin_listen == new.admin_listen),
+            ("state", self.state == new.state),
+            ("advertise", self.advertise == new.advertise),
+            ("[tls]", self.tls == new.tls),
+            ("worker_networks", self.worker_networks == new.worker_networks),
+            ("cors_origins", self.cors_origins == new.cors_origins),
+            ("limits.connections", self.connections.max == new.connections.max),
+            ("limits.header_timeout", self.connections.header_timeout == new.connections.header_timeout),
+            ("[endpoints.vast]", stock_workers(self) == stock_workers(new)),
+        ];
+        keys.into_iter().find(|(_, is_same)| !is_same).map(|(key, _)| key)
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.endpoints.iter().any(|endpoint| !endpoint.scaling.groups.is_empty())
+    }
+
     /// What is allowed, but probably not meant.
     pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let (mut warnings, is_shared) = (Vec::new(), matches!(self.state, Database::Postgres(_)));
+        if is_shared && self.advertise.is_none() && self.listen.ip().is_unspecified() {
+            warnings.push(
+                "`advertise` is not set, so only the workers that name this gateway themselves report to it".into(),
+            );
+        }
         for Endpoint { name, join_token, workers, scaling, vast, .. } in &self.endpoints {
             if join_token.is_none() && workers.is_empty() && scaling.groups.is_empty() && vast.is_none() {
                 warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
@@ -89,16 +135,41 @@ impl Config {
                 if *price == 0.0 && scaling.max_price_per_hour.is_finite() {
                     warnings.push(format!("group `{name}` has no price, so max_price_per_hour does not limit it"));
                 }
+                if is_shared && matches!(site, Site::Process | Site::Docker { .. }) {
+                    warnings.push(format!(
+                        "group `{name}` runs on the leader's machine, so all gateways have to be on that one"
+                    ));
+                }
                 let has_port = recipe.port.is_some() || recipe.command.iter().any(|word| word.contains("{port}"));
                 if !has_port && !matches!(site, Site::Hook(_)) {
                     warnings.push(format!("group `{name}` has no {{port}} in its command and no `port`, so its engine has to listen on 8000"));
                 }
             }
             if !self.keys.iter().any(|key| key.may_use(name)) {
-                warnings.push(format!("no key may use endpoint `{name}`; add one under [[keys]]"));
+                warnings.push(format!("no key in the config may use endpoint `{name}`; add one under [[keys]], or with `usher keys create`"));
             }
         }
         warnings
+    }
+}
+
+/// In PEM.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CertificateFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ConnectionLimits {
+    pub max: usize,
+    /// For a new connection's handshake and first headers.
+    pub header_timeout: Duration,
+}
+
+impl Default for ConnectionLimits {
+    fn default() -> Self {
+        Self { max: 50_000, header_timeout: Duration::from_secs(10) }
     }
 }
 
@@ -106,29 +177,16 @@ impl Config {
 pub struct Key {
     pub name: Arc<str>,
     pub digest: Digest,
-    /// `None` allows all.
-    pub endpoints: Option<Vec<Arc<str>>>,
-    /// Higher goes first in the queue.
-    pub priority: i8,
-    pub limits: KeyLimits,
-}
-
-/// What one key may use, over all endpoints. `None` is no limit.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct KeyLimits {
-    pub requests_per_minute: Option<u32>,
-    pub tokens_per_minute: Option<u32>,
-    pub max_concurrent: Option<u32>,
-    pub max_unused_tickets: Option<u32>,
+    pub terms: KeyTerms,
 }
 
 impl Key {
     pub fn unlimited(name: Arc<str>, digest: Digest) -> Self {
-        Self { name, digest, endpoints: None, priority: 0, limits: KeyLimits::default() }
+        Self { name, digest, terms: KeyTerms::default() }
     }
 
     pub fn may_use(&self, endpoint: &str) -> bool {
-        self.endpoints.as_ref().is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))
+        self.terms.endpoints.as_ref().is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))
     }
 }
 
@@ -236,7 +294,7 @@ impl FromStr for Policy {
 }
 
 /// An engine that has no sidecar.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct BareWorker {
     pub id: WorkerId,
     pub price: f64,
@@ -244,7 +302,7 @@ pub struct BareWorker {
 }
 
 /// Vast's own workers, in one endpoint.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct StockWorkers {
     /// `None` admits only launched ones.
     pub master_token: Option<Digest>,
@@ -259,7 +317,7 @@ pub struct StockWorkers {
 }
 
 /// How to reach an engine. What is `None` is asked of it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct EngineSettings {
     pub url: BaseUrl,
     pub key: Option<Secret>,

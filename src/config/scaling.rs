@@ -234,6 +234,8 @@ pub struct Recipe {
     pub engine_key: Option<Secret>,
     pub gateway_url: Option<BaseUrl>,
     pub relay: Option<bool>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tls: bool,
     pub image: Option<String>,
     pub sidecar_image: Option<String>,
     pub volumes: Vec<String>,

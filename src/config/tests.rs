@@ -115,7 +115,7 @@ fn no_error_repeats_a_secret() {
 #[test]
 fn variables_have_defaults_and_an_escape() {
     let config = read(format!("state = \"${{DIR:-/var}}/$${{x}}-${{APP_KEY}}\"\n{MINIMAL}")).unwrap();
-    assert_eq!(config.state.to_str(), Some("/var/${x}-value-of-APP_KEY"));
+    assert_eq!(config.state.to_string(), "/var/${x}-value-of-APP_KEY");
 }
 
 proptest! {

@@ -2,14 +2,13 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
-use jiff::fmt::friendly::SpanParser;
+use jiff::{Timestamp, civil::DateTime, fmt::friendly::SpanParser, tz::TimeZone};
 
-use crate::wire::ids::WorkerId;
+use crate::wire::{base_url::BaseUrl, ids::WorkerId};
 
 /// Long enough for anything, and short enough that adding it to an instant cannot overflow.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -30,6 +29,15 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|span| span.as_millis() > 0).ok_or_else(|| "must be at least 1ms".into())
 }
 
+/// `2027-01-31` (its start, in UTC), or `2027-01-31T18:00+01:00`. A time without an offset is in UTC too.
+pub fn moment(text: &str) -> Result<Timestamp, String> {
+    let in_utc = |_| text.trim().parse::<DateTime>()?.to_zoned_datetime(TimeZone::UTC).map(|time| time.timestamp());
+    text.trim()
+        .parse()
+        .or_else(in_utc)
+        .map_err(|_| "not a time; write it like 2027-01-31 or 2027-01-31T18:00:00Z".into())
+}
+
 /// `HOST:PORT`, or a bare port for loopback.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim();
@@ -40,6 +48,23 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
         Some(_) => text.parse().ok(),
     };
     parsed.ok_or_else(|| "not an address; write it like 127.0.0.1:8080, or 0.0.0.0:8080 for every interface".into())
+}
+
+/// A [`moment`], or a span like `30d` after `now` (`direction` 1) or before it (-1).
+pub fn moment_around(text: &str, now: Timestamp, direction: i64) -> Result<Timestamp, String> {
+    let span = SpanParser::new().parse_span(text.trim().to_ascii_lowercase()).ok().filter(|span| !span.is_negative());
+    let moved = span.and_then(|span| now.to_zoned_datetime(TimeZone::UTC).checked_add(span * direction).ok());
+    moved
+        .map_or_else(|| moment(text), |time| Ok(time.timestamp()))
+        .map_err(|why| format!("{why}, or as a span like 12h or 30d"))
+}
+
+/// A host's name, of which any scheme and port are dropped.
+pub fn host(text: &str) -> Result<String, String> {
+    text.parse::<BaseUrl>()
+        .ok()
+        .and_then(|url| url.host())
+        .ok_or_else(|| "not a host; write it like usher.example.com".into())
 }
 
 /// Dollars per hour.
@@ -137,13 +162,6 @@ fn name(text: &str, max_len: usize) -> Result<Arc<str>, String> {
     }
 }
 
-pub fn state(text: &str) -> Result<PathBuf, String> {
-    if text.contains("://") || text.trim().is_empty() {
-        return Err("must be the path of a SQLite file, like usher.db; this release supports no other database".into());
-    }
-    Ok(text.into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -156,6 +174,21 @@ mod tests {
         for text in ["", "-1s", "-1", "soon", "inf", "NaN", "1e30", "99999999h"] {
             assert!(duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn moments() {
+        let at = |text, direction| {
+            moment_around(text, "2027-01-31T00:00Z".parse().unwrap(), direction).map(|time| time.to_string())
+        };
+        assert_eq!(
+            [at("30D", 1), at("12h", -1)],
+            ["2027-03-02T00:00:00Z", "2027-01-30T12:00:00Z"].map(|text| Ok(text.into()))
+        );
+        for text in ["2027-02-01", "2027-02-01 00:00", "2027-02-01T01:00+01:00"] {
+            assert_eq!(at(text, 1).unwrap(), "2027-02-01T00:00:00Z", "{text}");
+        }
+        assert!(["", "30", "-1d", "01/02/2027", "19000y"].iter().all(|text| at(text, 1).is_err()));
     }
 
     #[test]

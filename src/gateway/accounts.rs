@@ -6,27 +6,52 @@ use std::{
     time::{Duration, Instant},
 };
 
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::Gateway;
+use super::{Gateway, usage::Meter};
 use crate::{
-    config::{Key, KeyLimits},
+    config::Key,
     pool::{Demand, Excess, Holdings, Quota},
+    store::StoredKey,
     wire::{
+        control::{FinishedRequest, Outcome},
         error::{ApiError, Cause},
         ids::TicketId,
+        keys::{KeyLimits, KeyState, KeyStatus},
         secret::Digest,
+        usage::Totals,
     },
 };
 
 /// A client may see a request end just before the gateway does, so a refusal for too many at once waits this long.
 const GRACE: Duration = Duration::from_millis(100);
 
+#[derive(Default)]
 pub struct Accounts {
-    keys: HashMap<Digest, Key>,
-    names: HashMap<Arc<str>, Digest>,
+    book: ArcSwap<Book>,
+    /// Those of the config file, and those of the state.
+    sources: Mutex<(Vec<Account>, Vec<Account>)>,
+    /// The state's, when its keys were read.
+    pub revision: tokio::sync::Mutex<Option<i64>>,
+    pub meter: Meter,
+}
+
+#[derive(Default)]
+struct Book {
+    by_digest: HashMap<Digest, Account>,
+    by_name: HashMap<Arc<str>, Account>,
     /// By name, for the keys that have limits.
     quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
+}
+
+#[derive(Clone)]
+pub struct Account {
+    key: Arc<Key>,
+    /// `None` for a key of the config file.
+    created_at: Option<Timestamp>,
+    revoked_at: Option<Timestamp>,
 }
 
 /// Counts one request against its key for as long as it lives.
@@ -37,31 +62,101 @@ pub struct Pass {
     unspent: Option<TicketId>,
 }
 
+impl From<StoredKey> for Account {
+    fn from(StoredKey { name, digest, terms, created_at, revoked_at }: StoredKey) -> Self {
+        Self { key: Arc::new(Key { name, digest, terms }), created_at: Some(created_at), revoked_at }
+    }
+}
+
+impl Account {
+    pub fn status(&self) -> KeyStatus {
+        let Self { ref key, created_at, revoked_at } = *self;
+        let (name, terms, in_config) = (key.name.clone(), key.terms.clone(), created_at.is_none());
+        KeyStatus { name, state: self.state(), in_config, terms, created_at, revoked_at, secret: None }
+    }
+
+    fn state(&self) -> KeyState {
+        match self.key.terms.expires_at {
+            _ if self.revoked_at.is_some() => KeyState::Revoked,
+            Some(end) if end <= Timestamp::now() => KeyState::Expired,
+            _ => KeyState::Active,
+        }
+    }
+
+    fn usable(&self) -> Result<Arc<Key>, ApiError> {
+        let fate = match self.state() {
+            KeyState::Active => return Ok(self.key.clone()),
+            KeyState::Expired => "has expired",
+            KeyState::Revoked => "has been revoked",
+        };
+        Err(Cause::InvalidKey.because(format!("the API key `{}` {fate}; ask for a new one", self.key.name)))
+    }
+}
+
 impl Accounts {
-    pub fn new(keys: &[Key]) -> Self {
-        let limited = keys.iter().filter(|key| key.limits != KeyLimits::default());
-        let quota = |key: &Key| Arc::new(Mutex::new(Quota::new(key.limits, Instant::now())));
-        Self {
-            quotas: limited.map(|key| (key.name.clone(), quota(key))).collect(),
-            keys: keys.iter().map(|key| (key.digest, key.clone())).collect(),
-            names: keys.iter().map(|key| (key.name.clone(), key.digest)).collect(),
-        }
+    pub fn set_configured(&self, keys: &[Key]) {
+        let account = |key: &Key| Account { key: Arc::new(key.clone()), created_at: None, revoked_at: None };
+        self.rewrite(|(configured, _)| *configured = keys.iter().map(account).collect());
     }
 
-    pub fn authenticate(&self, secret: Option<&str>) -> Result<&Key, ApiError> {
+    pub fn set_stored(&self, keys: Vec<StoredKey>) {
+        self.rewrite(|(_, stored)| *stored = keys.into_iter().map(Account::from).collect());
+    }
+
+    pub fn authenticate(&self, secret: Option<&str>) -> Result<Arc<Key>, ApiError> {
         let missing = || Cause::InvalidKey.because("there is no API key; send it as a Bearer token");
-        let key = self.keys.get(&Digest::of(secret.ok_or_else(missing)?));
-        key.ok_or_else(|| Cause::InvalidKey.because("the API key is not one of this gateway's"))
+        let unknown = || Cause::InvalidKey.because("the API key is not one of this gateway's");
+        self.book.load().by_digest.get(&Digest::of(secret.ok_or_else(missing)?)).ok_or_else(unknown)?.usable()
     }
 
-    pub fn named(&self, name: &str) -> Option<&Key> {
-        self.keys.get(self.names.get(name)?)
+    pub fn named(&self, name: &str) -> Option<Arc<Key>> {
+        self.book.load().by_name.get(name)?.usable().ok()
     }
 
-    pub fn settle(&self, key: &str, ticket: TicketId, tokens: u64) {
-        if let Some(quota) = self.quotas.get(key) {
-            quota.lock().correct(ticket, tokens, Instant::now());
+    pub fn is_in_config(&self, name: &str) -> bool {
+        self.book.load().by_name.get(name).is_some_and(|account| account.created_at.is_none())
+    }
+
+    pub fn count(&self) -> usize {
+        self.book.load().by_name.len()
+    }
+
+    pub fn statuses(&self) -> Vec<KeyStatus> {
+        let mut statuses: Vec<_> = self.book.load().by_name.values().map(Account::status).collect();
+        statuses.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        statuses
+    }
+
+    /// `price` is the worker's. A key is not billed for what a worker failed at.
+    pub fn settle(&self, done: &FinishedRequest, endpoint: &Arc<str>, price: f64) {
+        let used = Totals::of(&done.measure, price);
+        if let Some(quota) = self.book.load().quotas.get(&done.key) {
+            quota.lock().correct(done.ticket, used.prompt_tokens + used.completion_tokens, Instant::now());
         }
+        if matches!(done.outcome, Outcome::Completed | Outcome::Cancelled) {
+            self.meter.add(&done.key, endpoint, used);
+        }
+    }
+
+    /// A key of the config hides a stored one of the same name. What a key has used of its limits carries over.
+    fn rewrite(&self, change: impl FnOnce(&mut (Vec<Account>, Vec<Account>))) {
+        let (mut sources, now) = (self.sources.lock(), Instant::now());
+        change(&mut sources);
+        let ((configured, stored), old) = (&*sources, self.book.load());
+        let by_name: HashMap<_, _> =
+            stored.iter().chain(configured).map(|it| (it.key.name.clone(), it.clone())).collect();
+        let quota = |key: &Key| match old.quotas.get(&key.name) {
+            Some(quota) => Arc::clone(quota),
+            None => Arc::new(Mutex::new(Quota::new(key.terms.limits, now))),
+        };
+        let limited = by_name.values().map(|it| &it.key).filter(|key| key.terms.limits != KeyLimits::default());
+        let quotas = limited.map(|key| {
+            let quota = quota(key);
+            quota.lock().set_limits(key.terms.limits, now);
+            (key.name.clone(), quota)
+        });
+        let by_digest = by_name.values().map(|it| (it.key.digest, it.clone())).collect();
+        self.book.store(Arc::new(Book { quotas: quotas.collect(), by_digest, by_name }));
     }
 }
 
@@ -69,7 +164,7 @@ impl Gateway {
     pub(super) async fn admit(&self, demand: &Demand) -> Result<Pass, ApiError> {
         self.check_serving()?;
         let (Demand { key, ticket, .. }, proxied) = (demand, demand.body.is_some());
-        let quota = self.accounts.quotas.get(key).cloned();
+        let quota = self.accounts.book.load().quotas.get(key).cloned();
         while let Some(quota) = &quota {
             let (out, now) = (self.tickets_of(key), Instant::now());
             let entered = quota.lock().enter(*ticket, demand.prompt.saturating_add(demand.cost), proxied, out, now);
@@ -88,7 +183,8 @@ impl Gateway {
     }
 
     fn tickets_of(&self, key: &str) -> Holdings {
-        self.endpoints
+        self.directory()
+            .endpoints
             .values()
             .map(|endpoint| endpoint.read_pool(|pool, _| pool.holdings(key)))
             .fold(Holdings::default(), Holdings::plus)

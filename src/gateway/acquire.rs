@@ -28,9 +28,9 @@ const RECENT: usize = 10_000;
 
 impl Endpoint {
     pub fn demand(&self, key: &Key, cost: u32, urgency: Urgency) -> Demand {
-        let patience = urgency.max_wait.unwrap_or(Duration::MAX).min(self.terms.max_queue_time);
+        let patience = urgency.max_wait.unwrap_or(Duration::MAX).min(self.settings().terms.max_queue_time);
         let demand = Demand::new(TicketId(rand::random()), key.name.clone(), cost, Instant::now(), patience);
-        Demand { priority: urgency.priority.unwrap_or(i8::MAX).min(key.priority), ..demand }
+        Demand { priority: urgency.priority.unwrap_or(i8::MAX).min(key.terms.priority), ..demand }
     }
 
     pub async fn acquire(&self, demand: &Demand, request_id: &str) -> Result<Assignment, ApiError> {
@@ -47,7 +47,7 @@ impl Endpoint {
             ticket: demand.ticket,
             endpoint: self.name.clone(),
             key: demand.key.clone(),
-            policy: self.scheduling.policy.name().into(),
+            policy: self.settings().scheduling.policy.name().into(),
             unix_ms: unix_ms(),
             queued_ms: waited.as_millis() as u64,
             prompt_tokens: demand.prompt,
@@ -61,11 +61,6 @@ impl Endpoint {
         decisions.drain(..(decisions.len() + 1).saturating_sub(RECENT));
         decisions.push_back(decision);
         result
-    }
-
-    /// Has a caller who was sent away count as waiting for so long.
-    pub fn expect_back(&self, ticket: TicketId, within: Duration) {
-        self.fleet.iter().for_each(|fleet| fleet.scaler.lock().expect_back(ticket, Instant::now() + within));
     }
 
     /// Adds to the last decision about a request that its worker failed it.
@@ -108,8 +103,10 @@ impl Endpoint {
 
     fn explain(&self, refusal: Refusal, demand: &Demand) -> ApiError {
         let (name, patience) = (&self.name, demand.deadline - demand.arrived);
-        let fleet = self.fleet.as_ref().filter(|_| refusal == Refusal::NoWorkerReady && demand.tried.is_empty());
-        if let Some(pause) = fleet.and_then(|fleet| fleet.scaler.lock().ready_in()) {
+        if refusal == Refusal::NoWorkerReady
+            && demand.tried.is_empty()
+            && let Some(pause) = self.ready_in()
+        {
             // A caller that does not wait may ask a thousand times a second.
             if patience >= Duration::from_secs(1) {
                 self.expect_back(demand.ticket, pause);
@@ -123,8 +120,8 @@ impl Endpoint {
                 (Cause::NoWorkers, format!("`{name}` has no ready worker; `usher status` says why"))
             }
             Refusal::QueueFull => {
-                let (requests, bytes) =
-                    (self.scheduling.max_waiting, ByteSize(self.scheduling.max_waiting_bytes as u64));
+                let scheduling = self.settings().scheduling;
+                let (requests, bytes) = (scheduling.max_waiting, ByteSize(scheduling.max_waiting_bytes as u64));
                 (
                     Cause::NoRoom,
                     format!("the queue of `{name}` is at its limit of {requests} requests or {bytes}; try again later"),

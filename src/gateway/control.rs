@@ -1,6 +1,9 @@
 //! Where sidecars join and report. A report with the state `stopped` is a farewell.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+};
 
 use axum::{
     Extension, Json,
@@ -9,6 +12,7 @@ use axum::{
 };
 use http::HeaderMap;
 use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Gateway,
@@ -19,9 +23,10 @@ use crate::{
     config::values::is_price,
     net::request::{Caller, bearer, read_body},
     pool::{Standing, WorkerKind, WorkerSpec},
+    ticket::KeySet,
     wire::{
         base_url::BaseUrl,
-        control::{Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
+        control::{Briefing, Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
         error::{ApiError, Cause},
         excerpt,
         object::Object,
@@ -46,14 +51,15 @@ pub async fn join(
     }
     let join: Join = decode(&body.into_bytes())?;
 
-    let launch_at = |endpoint: &Endpoint| endpoint.fleet.as_ref()?.launch_of(bearer(&headers));
+    let directory = gateway.directory();
+    let launch_at = |endpoint: &Endpoint| gateway.roll.lock().launch_of(bearer(&headers), &endpoint.name);
     let opens = |endpoint: &&Arc<Endpoint>| {
-        endpoint.join_token.is_some_and(|t| t.matches(bearer(&headers))) || launch_at(endpoint).is_some()
+        endpoint.settings().join_token.is_some_and(|t| t.matches(bearer(&headers))) || launch_at(endpoint).is_some()
     };
-    let Some(endpoint) = gateway.endpoints.get(join.endpoint.as_str()).filter(opens) else {
+    let Some(endpoint) = directory.endpoints.get(join.endpoint.as_str()).filter(opens) else {
         let asked = excerpt(&join.endpoint, 60);
         // Only someone who holds a token is told a name.
-        return Err(Cause::InvalidJoinToken.because(match gateway.endpoints.values().find(opens) {
+        return Err(Cause::InvalidJoinToken.because(match directory.endpoints.values().find(opens) {
             Some(other) => {
                 format!("this join token is for endpoint `{}`, not `{asked}`; correct --endpoint", other.name)
             }
@@ -65,15 +71,20 @@ pub async fn join(
     if !is_price(join.price) {
         return Err(Cause::InvalidRequest.because("the price must be dollars per hour, from 0 to 1000000"));
     }
-    let url = join.advertise.clone().unwrap_or_else(|| seen_url(caller.peer, join.listen));
-    let allowed = url.ip().map_or(Ok(()), |ip| gateway.config.worker_networks.check(ip));
+    let url = join.advertise.clone().unwrap_or_else(|| seen_url(caller.peer, join.listen).over_tls(join.tls));
+    let allowed = url.ip().map_or(Ok(()), |ip| directory.config.worker_networks.check(ip));
     allowed.map_err(|why| Cause::AddressNotAllowed.because(why))?;
+
+    let certificate = match &join.public_key {
+        Some(key) => Some(gateway.authority.certify(key, &url, caller.peer.ip()).await?),
+        None => None,
+    };
 
     let kind = if join.relay { WorkerKind::RelayedSidecar } else { WorkerKind::Sidecar };
     let link = Link::Sidecar { claim: join.claim.digest(), secret: Secret::from_random("", rand::random()) };
     let (launch, price) = launch_at(endpoint).unzip();
     let spec = WorkerSpec { id: join.worker, url, price: price.unwrap_or(join.price), kind, launch };
-    let (member, is_new) = gateway.members.add(gateway.member(spec, endpoint, link), gateway.config.max_workers)?;
+    let (member, is_new) = gateway.members.add(gateway.member(spec, endpoint, link), directory.config.max_workers)?;
     let secret = match &member.link {
         Link::Sidecar { claim, secret } if *claim == join.claim.digest() => secret.clone(),
         _ => return Err(Cause::WorkerIdTaken.because("another worker has this id; restart the sidecar for a new one")),
@@ -86,9 +97,9 @@ pub async fn join(
         gateway: gateway.id.clone(),
         secret,
         url: member.spec.url.clone(),
-        keys: gateway.signer.keys(),
         now_ms: gateway.now_ms(),
-        terms: member.endpoint.terms,
+        certificate,
+        briefing: gateway.briefing_for(&member.endpoint),
     }))
 }
 
@@ -103,12 +114,38 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     let member = member.filter(is_caller).ok_or_else(unknown)?;
     let report: Report = decode(&read_body(&head.headers, body, MAX_REPORT).await?)?;
 
-    let standing = member.endpoint.report(&member.spec.id, &report).ok_or_else(unknown)?;
+    let standing = member.endpoint.report(&member.spec, &report).ok_or_else(unknown)?;
     if report.condition.state == WorkerState::Stopped {
         gateway.members.remove(&member.spec.id, "it has left");
     }
-    let Standing { acknowledged, condition, reserved, wants_trial, retired } = standing;
-    Ok(Json(Receipt { acknowledged, now_ms: gateway.now_ms(), condition, reserved, wants_trial, retired }))
+    let Standing { acknowledged, condition, reserved, wants_trial, retired, drained } = standing;
+    let is_behind = report.briefing != gateway.briefing.load(Ordering::Relaxed);
+    let briefing = is_behind.then(|| gateway.briefing_for(&member.endpoint));
+    Ok(Json(Receipt {
+        acknowledged,
+        now_ms: gateway.now_ms(),
+        condition,
+        reserved,
+        wants_trial,
+        retired,
+        drained,
+        briefing,
+    }))
+}
+
+impl Gateway {
+    fn briefing_for(&self, endpoint: &Endpoint) -> Briefing {
+        // First, so that it never claims to be newer than the rest.
+        let version = self.briefing.load(Ordering::Acquire);
+        let own_url = self.cluster.url.clone().filter(|_| self.store.is_shared());
+        Briefing {
+            version,
+            state: xxh3_64(self.cluster.owner.as_bytes()) >> 16,
+            keys: KeySet::clone(&self.signing.trusted()),
+            terms: endpoint.settings().terms,
+            gateways: own_url.into_iter().chain(self.cluster.peer_urls()).collect(),
+        }
+    }
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {

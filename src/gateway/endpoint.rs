@@ -2,19 +2,19 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
+use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{accounts::Accounts, fleet::Fleet};
+use super::{accounts::Accounts, helm::Helm, history::Recorder};
 use crate::{
-    config::{self, Scheduling},
-    pool::{Assignment, Pool, RetryBudget, Standing},
+    config,
+    pool::{Assignment, Pool, RetryBudget, Standing, WorkerSpec},
     telemetry::metrics::{EndpointCounters, Metrics},
     wire::{
-        control::{Report, Terms},
+        control::Report,
         decision::Decision,
         ids::WorkerId,
-        secret::Digest,
         status::{EndpointStatus, WorkerState, WorkerStatus},
     },
 };
@@ -23,48 +23,42 @@ type WaitingPool = Pool<oneshot::Sender<Assignment>>;
 
 pub struct Endpoint {
     pub name: Arc<str>,
-    pub join_token: Option<Digest>,
-    pub hide_prices: bool,
-    pub ask_for_usage: bool,
-    pub retries: u32,
-    pub terms: Terms,
-    pub scheduling: Scheduling,
+    settings: ArcSwap<config::Endpoint>,
     pub counters: EndpointCounters,
     pub retry_budget: Mutex<RetryBudget>,
     /// The latest, oldest first.
     pub decisions: Mutex<VecDeque<Decision>>,
-    /// `None` if it starts no workers.
-    pub fleet: Option<Arc<Fleet>>,
+    pub helm: Mutex<Helm>,
+    pub history: Mutex<Recorder>,
     gateway_id: Arc<str>,
     accounts: Arc<Accounts>,
     pool: Mutex<WaitingPool>,
 }
 
 impl Endpoint {
-    pub fn new(
-        settings: &config::Endpoint,
-        gateway_id: Arc<str>,
-        accounts: Arc<Accounts>,
-        metrics: &Metrics,
-        fleet: Option<Arc<Fleet>>,
-    ) -> Self {
-        let config::Endpoint { join_token, hide_prices, ask_for_usage, retries, terms, scheduling, .. } = *settings;
+    pub fn new(settings: &config::Endpoint, gateway_id: Arc<str>, accounts: Arc<Accounts>, metrics: &Metrics) -> Self {
         Self {
             name: settings.name.clone(),
+            settings: ArcSwap::from_pointee(settings.clone()),
             counters: metrics.endpoint_counters(&settings.name),
             retry_budget: Mutex::default(),
             decisions: Mutex::default(),
-            pool: Mutex::new(Pool::new(scheduling)),
-            join_token,
-            hide_prices,
-            ask_for_usage,
-            retries,
-            terms,
-            scheduling,
-            fleet,
+            helm: Mutex::default(),
+            history: Mutex::default(),
+            pool: Mutex::new(Pool::new(settings.scheduling)),
             gateway_id,
             accounts,
         }
+    }
+
+    /// Not to be held across an `await`.
+    pub fn settings(&self) -> Guard<Arc<config::Endpoint>> {
+        self.settings.load()
+    }
+
+    pub fn configure(&self, settings: &config::Endpoint) {
+        self.settings.store(Arc::new(settings.clone()));
+        self.with_pool(|pool, _| pool.configure(settings.scheduling));
     }
 
     pub fn read_pool<T>(&self, look: impl FnOnce(&WaitingPool, Instant) -> T) -> T {
@@ -83,12 +77,14 @@ impl Endpoint {
     }
 
     /// Takes in a report. `None` if the worker is not in the pool.
-    pub fn report(&self, worker: &WorkerId, report: &Report) -> Option<Standing> {
-        let (finished, standing) = self.observe(worker, |pool, now| pool.report(worker, report, now))?;
-        for done in finished.iter().filter(|done| done.issuer == self.gateway_id) {
-            self.counters.finished(done);
-            let tokens = u64::from(done.measure.prompt_tokens) + u64::from(done.measure.output_tokens);
-            self.accounts.settle(&done.key, done.ticket, tokens);
+    pub fn report(&self, worker: &WorkerSpec, report: &Report) -> Option<Standing> {
+        let (finished, standing) = self.observe(&worker.id, |pool, now| pool.report(&worker.id, report, now))?;
+        for done in finished {
+            self.history.lock().count(done);
+            if done.issuer == self.gateway_id {
+                self.counters.finished(done);
+                self.accounts.settle(done, &self.name, worker.price);
+            }
         }
         Some(standing)
     }
@@ -115,11 +111,11 @@ impl Endpoint {
         let (mut workers, queue_depth, ejections) =
             self.read_pool(|pool, _| (pool.statuses(), pool.queue_depth(), pool.ejections()));
         workers.sort_unstable_by(|a, b| a.id.cmp(&b.id));
-        let scaling = self.fleet.as_ref().map(|fleet| fleet.scaler.lock().status(Instant::now()));
+        let scaling = self.scaling_status(&workers);
         let launched = scaling.as_ref().map_or(0.0, |scaling| scaling.price_per_hour);
-        let others = workers.iter().filter(|worker| worker.launch.is_none());
+        let others = workers.iter().filter(|worker| worker.launch.is_none() || scaling.is_none());
         let price_per_hour = others.fold(launched, |sum, worker| sum + worker.price);
-        let (name, policy) = (self.name.to_string(), self.scheduling.policy.name().into());
+        let (name, policy) = (self.name.to_string(), self.settings().scheduling.policy.name().into());
         EndpointStatus { name, policy, queue_depth, price_per_hour, ejections, workers, scaling }
     }
 

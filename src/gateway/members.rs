@@ -10,6 +10,7 @@ use super::endpoint::Endpoint;
 use crate::{
     pool::WorkerSpec,
     relay::{Door, Relay},
+    ticket::KeySet,
     wire::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
@@ -23,6 +24,8 @@ pub struct Member {
     pub endpoint: Arc<Endpoint>,
     /// Checks tickets, if clients come through this gateway.
     pub door: Option<Door>,
+    /// The keys that the door was last given.
+    pub door_keys: Mutex<Arc<KeySet>>,
     pub link: Link,
     /// Cancelled when it leaves, which ends the task that watches it.
     pub gone: CancellationToken,
@@ -31,6 +34,24 @@ pub struct Member {
 pub enum Link {
     Sidecar { claim: Digest, secret: Secret },
     Bare(Arc<Relay>),
+}
+
+impl Member {
+    pub fn relay(&self) -> Option<&Arc<Relay>> {
+        match &self.link {
+            Link::Bare(relay) => Some(relay),
+            Link::Sidecar { .. } => None,
+        }
+    }
+
+    pub fn door_trusting(&self, keys: Arc<KeySet>) -> Option<&Door> {
+        let (door, mut given) = (self.door.as_ref()?, self.door_keys.lock());
+        if !Arc::ptr_eq(&given, &keys) {
+            door.verifier.trust(&keys);
+            *given = keys;
+        }
+        Some(door)
+    }
 }
 
 #[derive(Default)]
@@ -45,6 +66,10 @@ pub struct Members {
 impl Members {
     pub fn get(&self, id: &str) -> Option<Arc<Member>> {
         self.by_id.get(id).map(|member| member.clone())
+    }
+
+    pub fn all(&self) -> Vec<Arc<Member>> {
+        self.by_id.iter().map(|member| member.clone()).collect()
     }
 
     /// Adds a member unless its id is taken. Returns the one that has the id now, and whether that is the new one.

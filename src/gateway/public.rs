@@ -16,7 +16,7 @@ use crate::{
     net::server::no_such_route,
     ticket::KeySet,
     wire::{
-        control::JOIN_PATH,
+        control::{AUTHORITY_PATH, JOIN_PATH},
         error::{ApiError, Cause},
     },
 };
@@ -32,6 +32,8 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/.well-known/jwks.json", get(jwks))
         .route("/pubkey/", get(pem))
         .route("/pubkey", get(pem))
+        .route(AUTHORITY_PATH, get(authority))
+        .route("/openapi.json", get(([(CONTENT_TYPE, "application/json")], include_str!("openapi/public.json"))))
         .route("/healthz", get(ok))
         // Not tied to workers: behind a load balancer, they could not join a gateway that waits for them.
         .route("/readyz", get(ready))
@@ -50,7 +52,7 @@ async fn ready(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, ApiEr
 }
 
 async fn endpoint_ready(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Json<Value>, ApiError> {
-    let endpoint = gateway.endpoints.get(uri.path().trim_start_matches("/readyz/"));
+    let endpoint = gateway.directory().endpoints.get(uri.path().trim_start_matches("/readyz/")).cloned();
     // An unknown name gets the same answer, since this route takes no key.
     if endpoint.is_some_and(|endpoint| endpoint.read_pool(|pool, _| pool.has_ready_worker())) {
         return ready(State(gateway)).await;
@@ -58,12 +60,16 @@ async fn endpoint_ready(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result
     Err(Cause::NoWorkers.because("no endpoint of this name has a ready worker; `usher status` says why"))
 }
 
-async fn jwks(State(gateway): State<Arc<Gateway>>) -> Json<KeySet> {
-    Json(gateway.signer.keys())
+async fn jwks(State(gateway): State<Arc<Gateway>>) -> Json<Arc<KeySet>> {
+    Json(gateway.signing.trusted())
 }
 
 async fn pem(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, "text/plain; charset=utf-8")], gateway.signer.public_pem())
+    ([(CONTENT_TYPE, "text/plain; charset=utf-8")], gateway.public_pem())
+}
+
+async fn authority(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
+    ([(CONTENT_TYPE, "application/x-pem-file")], gateway.authority.pem.clone())
 }
 
 async fn unknown(uri: Uri) -> ApiError {

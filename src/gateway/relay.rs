@@ -15,6 +15,7 @@ use super::{
     members::{Link, Member},
 };
 use crate::{
+    config,
     dialect::Backend,
     net::{
         client::root_cause,
@@ -45,9 +46,10 @@ pub async fn relay(
     let (worker, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let wrong_worker = || Cause::InvalidTicket.because(TicketError::WrongWorker.to_string());
     let member = gateway.members.get(worker).ok_or_else(wrong_worker)?;
-    let door = member.door.as_ref().ok_or_else(wrong_worker)?;
+    let door = member.door_trusting(gateway.signing.trusted()).ok_or_else(wrong_worker)?;
 
-    let body = read_body(&head.headers, body, member.endpoint.terms.max_body).await;
+    let limit = member.endpoint.settings().terms.max_body;
+    let body = read_body(&head.headers, body, limit).await;
     let (entrant, claims) = door.admit(bearer(&head.headers), body, gateway.now_ms() / 1000)?;
     match &member.link {
         Link::Bare(relay) => relay.forward(entrant, path, caller).await,
@@ -80,7 +82,7 @@ impl Gateway {
                 "workers serve /generate, /generate_stream and their engine's inference routes",
             ));
         }
-        let ticket = self.signer.sign(&claims);
+        let ticket = self.signing.sign(&claims);
         let request = self.http.post(member.spec.url.join(path)).header(CONTENT_TYPE, "application/json");
         let request = match body.has("signature") || body.has("auth_data") {
             // Outside an envelope, the sidecar would take those fields for the ticket.
@@ -92,8 +94,8 @@ impl Gateway {
         };
 
         let sent = tokio::select! {
-        sent = request.headers(caller.headers()).send() => sent,
-        error = frozen(member.clone()) => return Err(error),
+            sent = request.headers(caller.headers()).send() => sent,
+            error = frozen(member.clone()) => return Err(error),
         };
         let reply = sent.map_err(|error| {
             let message = format!("the worker did not answer ({})", root_cause(&error));
@@ -108,7 +110,8 @@ impl Gateway {
 /// Returns once a sidecar has frozen or left. While it reports, it keeps the endpoint's time limits itself.
 async fn frozen(member: Arc<Member>) -> ApiError {
     let Member { endpoint, spec, .. } = &*member;
-    let patience = endpoint.terms.stall_timeout.unwrap_or(DEFAULT_PATIENCE).max(endpoint.scheduling.report_timeout);
+    let config::Endpoint { terms, scheduling, .. } = **endpoint.settings();
+    let patience = terms.stall_timeout.unwrap_or(DEFAULT_PATIENCE).max(scheduling.report_timeout);
     loop {
         sleep(FROZEN_CHECK).await;
         if endpoint.read_pool(|pool, now| pool.silence(&spec.id, now)).is_none_or(|silence| silence >= patience) {

@@ -12,7 +12,7 @@ use axum::{
 };
 use http::{HeaderMap, header::HOST};
 
-use super::{Gateway, endpoint::Endpoint, vast::SdkCaller};
+use super::{Directory, Gateway, endpoint::Endpoint, vast::SdkCaller};
 use crate::{
     config::Key,
     net::request::{Caller, bearer, read_body},
@@ -47,14 +47,14 @@ pub async fn route(
     request: Request,
 ) -> Result<Response, ApiError> {
     let began = Instant::now();
-    let (head, body) = request.into_parts();
-    let body = read_body(&head.headers, body, gateway.config.max_route_body).await;
+    let ((head, body), directory) = (request.into_parts(), gateway.directory());
+    let body = read_body(&head.headers, body, directory.config.max_route_body).await;
     let request =
         body.and_then(Object::parse).and_then(|body| Ok((RouteRequest::read(&body)?, SdkCaller::read(&body)?)));
-    let endpoint = request.as_ref().ok().and_then(|(request, _)| gateway.by_model.get(request.endpoint.as_str()));
+    let endpoint = request.as_ref().ok().and_then(|(request, _)| directory.by_model.get(request.endpoint.as_str()));
 
     let answer = match request {
-        Ok((request, sdk)) => gateway.answer(&request, sdk, &head.headers, &caller).await,
+        Ok((request, sdk)) => gateway.answer(&directory, &request, sdk, &head.headers, &caller).await,
         Err(error) => Err(error),
     };
     let counters = endpoint.map_or(&gateway.unrouted, |endpoint| &endpoint.counters.doors);
@@ -66,6 +66,7 @@ pub async fn route(
 impl Gateway {
     async fn answer(
         &self,
+        directory: &Directory,
         request: &RouteRequest,
         sdk: Option<SdkCaller>,
         headers: &HeaderMap,
@@ -74,8 +75,9 @@ impl Gateway {
         // The key comes first, so that a stranger learns nothing of which endpoints exist.
         let secret = request.api_key.as_deref().filter(|key| !key.is_empty()).or(bearer(headers));
         let stands_for_one = |error| secret.and_then(|secret| self.key_behind(secret, &request.endpoint)).ok_or(error);
-        let key = self.accounts.authenticate(secret).or_else(stands_for_one)?;
-        let question = Question { endpoint: self.endpoint_for(&request.endpoint, key)?, key, request, headers, caller };
+        let key = &*self.accounts.authenticate(secret).or_else(stands_for_one)?;
+        let question =
+            Question { endpoint: directory.endpoint_for(&request.endpoint, key)?, key, request, headers, caller };
         if let Some(sdk) = sdk {
             // Boxed, so that other callers' futures stay small.
             return Box::pin(self.answer_sdk(&question, &sdk)).await;
@@ -109,7 +111,7 @@ impl Gateway {
 
     /// For a ticket that goes straight to the worker.
     pub(super) fn claims(&self, endpoint: &Endpoint, demand: &Demand, worker: &WorkerSpec) -> Claims {
-        let iat = self.now_ms() / 1000;
+        let (iat, settings) = (self.now_ms() / 1000, endpoint.settings());
         Claims {
             aud: worker.id.as_str().into(),
             iss: self.id.clone(),
@@ -117,10 +119,10 @@ impl Gateway {
             jti: demand.ticket,
             iat,
             // Claims are in whole seconds, so `iat + 1` may be only a millisecond away.
-            exp: iat + endpoint.terms.ticket_ttl.as_secs().max(2),
+            exp: iat + settings.terms.ticket_ttl.as_secs().max(2),
             endpoint: endpoint.name.clone(),
             cost: demand.cost,
-            price: Some(worker.price).filter(|&price| price > 0.0 && !endpoint.hide_prices),
+            price: Some(worker.price).filter(|&price| price > 0.0 && !settings.hide_prices),
             proxied: false,
         }
     }
@@ -147,12 +149,15 @@ impl Gateway {
             reqnum: assignment.reqnum,
             request_idx: self.tickets.fetch_add(1, Ordering::Relaxed) + 1,
             expires_at: claims.exp,
-            signature: self.signer.sign(&claims),
+            signature: self.signing.sign(&claims),
         }
     }
 
     fn public_url(&self, headers: &HeaderMap) -> BaseUrl {
-        let from_host = || format!("http://{}", headers.get(HOST)?.to_str().ok()?).parse().ok();
-        self.config.public_url.clone().or_else(from_host).unwrap_or_else(|| self.local_url.clone())
+        let from_host = || format!("http://{}", headers.get(HOST)?.to_str().ok()?).parse::<BaseUrl>().ok();
+        let config = &self.directory().config;
+        // Only this gateway takes the ticket, so a name that several share will not do.
+        let own_url = config.public_url.clone().or_else(|| config.advertise.clone());
+        own_url.unwrap_or_else(|| from_host().unwrap_or_else(|| self.local_url.clone()).over_tls(config.tls.is_some()))
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     net::client::call,
     pool::{WorkerKind, WorkerSpec},
     relay::{Door, Relay, Reporter},
-    ticket::TicketVerifier,
+    ticket::{KeySet, TicketVerifier},
     wire::control::{Hello, hello_path},
 };
 
@@ -25,27 +25,12 @@ const HELLO_RETRY: Duration = Duration::from_millis(700);
 impl Gateway {
     pub(super) fn member(&self, spec: WorkerSpec, endpoint: &Arc<Endpoint>, link: Link) -> Member {
         let door = (spec.kind != WorkerKind::Sidecar).then(|| Door {
-            verifier: TicketVerifier::new(self.relay_audience(&spec.id), &self.signer.keys()),
+            verifier: TicketVerifier::new(self.relay_audience(&spec.id), &KeySet::default()),
             static_token: None,
             benchmark_token: None,
         });
-        Member { spec, endpoint: endpoint.clone(), door, link, gone: self.members.all_gone.child_token() }
-    }
-
-    pub(super) fn add_bare_workers(&self) {
-        for (settings, endpoint) in self.config.endpoints.iter().filter_map(|s| Some((s, self.endpoints.get(&s.name)?)))
-        {
-            for bare in &settings.workers {
-                let relay = Relay::new(self.http.clone(), bare.engine.clone(), endpoint.name.clone(), endpoint.terms);
-                let (id, url) = (bare.id.clone(), bare.engine.url.clone());
-                let spec = WorkerSpec { id, url, price: bare.price, kind: WorkerKind::Bare, launch: None };
-                if let Ok((member, _)) =
-                    self.members.add(self.member(spec, endpoint, Link::Bare(relay.clone())), usize::MAX)
-                {
-                    self.watch_engine(member, relay);
-                }
-            }
-        }
+        let gone = self.members.all_gone.child_token();
+        Member { spec, endpoint: endpoint.clone(), door, door_keys: Default::default(), link, gone }
     }
 
     pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>) {
@@ -56,9 +41,7 @@ impl Gateway {
 
     pub(super) fn welcome(&self, Member { spec, endpoint, .. }: &Member) {
         tracing::info!(endpoint = &*endpoint.name, worker = %spec.id, url = %spec.url, price = spec.price, "joined");
-        if let Some(earlier) =
-            endpoint.fleet.as_ref().zip(spec.launch.clone()).and_then(|(fleet, id)| fleet.joined(id, &spec.id))
-        {
+        if let Some(earlier) = spec.launch.clone().and_then(|id| self.roll.lock().joined(id, &spec.id)) {
             self.members.remove(&earlier, &format!("{} has joined with its credential", spec.id));
         }
     }
@@ -107,7 +90,7 @@ impl Gateway {
 }
 
 async fn feed_ledger(member: &Member, mut reporter: Reporter) {
-    while let Some(standing) = member.endpoint.report(&member.spec.id, &reporter.report()) {
+    while let Some(standing) = member.endpoint.report(&member.spec, &reporter.report()) {
         reporter.follow(standing.acknowledged, standing.wants_trial);
         reporter.due().await;
     }

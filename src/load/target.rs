@@ -93,7 +93,6 @@ struct Direct {
 impl Target {
     /// Finds out what the engines are, where that is not given.
     pub async fn prepare(destination: Destination, manner: Manner) -> anyhow::Result<Self> {
-        let http = client_with(&manner.headers)?;
         let secrets = secrets_of(&destination, &manner);
         // Every sidecar serves TGI's routes, whatever its engine.
         let via_sidecar = manner.backend.map_or(&Tgi::EXTENDED as &dyn Generator, Backend::via_sidecar);
@@ -102,6 +101,7 @@ impl Target {
             Destination::Gateway { url, endpoint, api_key } => {
                 let (gateway, place) =
                     (RouteClient::new(url.as_str(), api_key.expose())?, format!("{endpoint} at {url}"));
+                let http = client_with(&manner.headers, gateway.authority().await.as_deref())?;
                 let (backend, model) =
                     (manner.backend.unwrap_or(Backend::Tgi), manner.model.clone().or(Some(endpoint.to_string())));
                 return Ok(Self {
@@ -114,6 +114,7 @@ impl Target {
                 });
             }
         };
+        let http = client_with(&manner.headers, None)?;
         let (is_sidecar, mut engines) = (manner.static_token.is_some(), Vec::new());
         for url in &urls {
             let Manner { backend, model, stream_url, .. } = manner.clone();

@@ -1,16 +1,17 @@
 //! Calls to gateways, sidecars and engines.
 
-use std::{error::Error, net::SocketAddr, time::Duration};
+use std::{error::Error, net::SocketAddr, sync::OnceLock, time::Duration};
 
 use anyhow::Context;
 use bytes::{Bytes, BytesMut};
 use reqwest::{
-    Client, ClientBuilder, RequestBuilder, Response, StatusCode,
+    Certificate, Client, ClientBuilder, RequestBuilder, Response, StatusCode,
     dns::{Addrs, Name, Resolve, Resolving},
     redirect,
 };
 use serde::de::DeserializeOwned;
 
+use super::tls;
 use crate::{
     config::AllowList,
     dialect::error_message,
@@ -24,21 +25,30 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_JSON_REPLY: usize = 32 << 20;
 const MAX_ERROR_REPLY: usize = 64 << 10;
 
-pub fn client() -> anyhow::Result<Client> {
-    build(|builder| builder)
+/// What `--ca-cert` adds to the system's authorities, for every client of this process.
+static AUTHORITIES: OnceLock<Vec<Certificate>> = OnceLock::new();
+
+pub fn trust_everywhere(pem: &[u8]) -> anyhow::Result<()> {
+    let _ = AUTHORITIES.set(authorities(pem)?);
+    Ok(())
 }
 
-pub fn client_with(headers: &http::HeaderMap) -> anyhow::Result<Client> {
-    build(|builder| builder.default_headers(headers.clone()))
+pub fn client() -> anyhow::Result<Client> {
+    build(None, |builder| builder)
+}
+
+/// Here and below, `authority` is a gateway's own, in PEM.
+pub fn client_with(headers: &http::HeaderMap, authority: Option<&[u8]>) -> anyhow::Result<Client> {
+    build(authority, |builder| builder.default_headers(headers.clone()))
 }
 
 /// A client that resolves names only to allowed addresses. The check is part of each connection, so a name cannot
 /// pass it and then change. Literal addresses are not resolved: check those beforehand.
-pub fn guarded_client(allowed: &AllowList) -> anyhow::Result<Client> {
-    build(|builder| builder.dns_resolver(GuardedResolver(allowed.clone())))
+pub fn guarded_client(allowed: &AllowList, authority: &[u8]) -> anyhow::Result<Client> {
+    build(Some(authority), |builder| builder.dns_resolver(GuardedResolver(allowed.clone())))
 }
 
-fn build(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> anyhow::Result<Client> {
+fn build(authority: Option<&[u8]>, adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> anyhow::Result<Client> {
     let builder = || {
         adjust(Client::builder())
             .user_agent(concat!("usher/", env!("CARGO_PKG_VERSION")))
@@ -47,8 +57,15 @@ fn build(adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> anyhow::Result<Clie
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
     };
+    let mut more = authority.map(authorities).transpose()?.unwrap_or_default();
+    more.extend(AUTHORITIES.get().into_iter().flatten().cloned());
     // A machine without root certificates can still speak plain HTTP.
-    builder().build().or_else(|_| builder().tls_certs_only([]).build()).context("cannot set up an HTTP client")
+    let built = builder().tls_certs_merge(more.clone()).build().or_else(|_| builder().tls_certs_only(more).build());
+    built.context("cannot set up an HTTP client")
+}
+
+fn authorities(pem: &[u8]) -> anyhow::Result<Vec<Certificate>> {
+    tls::certificates(pem)?.iter().map(|der| Ok(Certificate::from_der(der)?)).collect()
 }
 
 struct GuardedResolver(AllowList);
@@ -79,6 +96,9 @@ pub fn root_cause(error: &reqwest::Error) -> String {
         cause = deeper;
     }
     let text = cause.to_string();
+    if text.contains("UnknownIssuer") || text.contains("CaUsedAsEndEntity") {
+        return "its certificate is not from a known authority; give that authority with --ca-cert".into();
+    }
     excerpt(text.split(" (os error").next().unwrap_or_default(), 300)
 }
 

@@ -1,10 +1,12 @@
 //! HTTP, with the defaults that long streams need.
 
 pub mod client;
+mod connection;
 pub mod cors;
 pub mod request;
 pub mod route_client;
 pub mod server;
+pub mod tls;
 pub mod upstream;
 
 use std::time::{SystemTime, UNIX_EPOCH};

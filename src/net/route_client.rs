@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::RETRY_AFTER;
 use serde_json::json;
 
-use super::client::{CallError, client, read_json};
-use crate::wire::{base_url::BaseUrl, route::Ticket, secret::Secret};
+use super::{
+    client::{CallError, client, read_json, read_start},
+    tls::certificates,
+};
+use crate::wire::{base_url::BaseUrl, control::AUTHORITY_PATH, route::Ticket, secret::Secret};
 
 /// The gateway answers within 3 s; the rest is for the network.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -66,6 +70,12 @@ impl RouteClient {
             api_key: api_key.parse().map_err(|why: &str| RouteError::Setup(why.into()))?,
             http: client().map_err(|error| RouteError::Setup(format!("{error:#}")))?,
         })
+    }
+
+    /// The certificate of the gateway's authority for workers, in PEM. It is as trustworthy as the tickets are.
+    pub(crate) async fn authority(&self) -> Option<Bytes> {
+        let response = self.http.get(self.gateway.join(AUTHORITY_PATH)).timeout(TIMEOUT / 5).send().await.ok()?;
+        read_start(response, 64 << 10).await.ok().filter(|pem| certificates(pem).is_ok())
     }
 
     /// Asks for a ticket to run about `cost` tokens of work on `endpoint`.

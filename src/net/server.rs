@@ -1,38 +1,69 @@
-//! Accepts connections, gives each request an id, and turns refusals into responses.
+//! Accepts connections up to a limit, and turns refusals into responses.
 
-use std::{convert::Infallible, io::ErrorKind, net::SocketAddr, time::Duration};
+use std::{
+    io::ErrorKind,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::anyhow;
 use axum::{
     Json, Router,
-    extract::Request,
     response::{IntoResponse, Response},
 };
-use http::{HeaderValue, Method, Uri, header::RETRY_AFTER};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use http::{
+    HeaderValue, Method, Uri,
+    header::{CONNECTION, RETRY_AFTER},
+};
+use nix::sys::resource::{Resource, getrlimit};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    time::Instant,
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tower::ServiceExt;
 
-use super::{REQUEST_ID, TRY_ELSEWHERE, request::Caller};
-use crate::wire::{
-    base_url::BaseUrl,
-    error::{ApiError, Cause},
-    excerpt,
+use super::{TRY_ELSEWHERE, connection::Connection, tls::Certificate};
+use crate::{
+    config::ConnectionLimits,
+    wire::{
+        base_url::BaseUrl,
+        error::{ApiError, Cause},
+        excerpt,
+    },
 };
 
-/// Also ends idle connections, and is longer than the 60 s for which load balancers commonly keep theirs.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
-/// A client that has vanished, or has read nothing for this long, loses its connection and with it its slot.
-const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
-/// What hyper may hold for a slow reader before back-pressure reaches the engine. It also bounds a request's headers.
-const CONNECTION_BUFFER: usize = 64 << 10;
+/// Past the limit, this many more at a time get a refusal that names it. The rest are closed unread.
+const POLITE_REFUSALS: usize = 64;
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
 
 pub struct Listener {
     socket: TcpListener,
     pub address: SocketAddr,
+    pub certificate: Option<Certificate>,
+    header_timeout: Duration,
+    crowd: Crowd,
+}
+
+/// A listener's connections.
+#[derive(Clone)]
+pub struct Crowd {
+    open: TaskTracker,
+    refused: Arc<AtomicU64>,
+    pub limit: usize,
+}
+
+impl Crowd {
+    pub fn open(&self) -> usize {
+        self.open.len()
+    }
+
+    pub fn refused(&self) -> u64 {
+        self.refused.load(Ordering::Relaxed)
+    }
 }
 
 impl Listener {
@@ -43,7 +74,15 @@ impl Listener {
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             let socket = socket.listen(4096)?;
-            Ok(Self { address: socket.local_addr()?, socket })
+            let crowd = Crowd { open: TaskTracker::new(), refused: Arc::default(), limit: 0 };
+            let listener = Self {
+                address: socket.local_addr()?,
+                socket,
+                certificate: None,
+                header_timeout: Duration::ZERO,
+                crowd,
+            };
+            Ok(listener.within(ConnectionLimits::default()))
         };
         open().map_err(|error: std::io::Error| match error.kind() {
             ErrorKind::AddrInUse => anyhow!("{address} is already in use; stop what listens there, or change {flag}"),
@@ -52,7 +91,22 @@ impl Listener {
         })
     }
 
-    /// The URL at which this machine reaches the listener.
+    /// Each connection may need a second one, to a worker, so the limit on open files can lower `max`.
+    pub fn within(mut self, ConnectionLimits { max, header_timeout }: ConnectionLimits) -> Self {
+        let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
+        (self.crowd.limit, self.header_timeout) = (max.min((files / 20 * 9).try_into().unwrap_or(max)), header_timeout);
+        self
+    }
+
+    pub fn with_tls(self, certificate: Option<Certificate>) -> Self {
+        Self { certificate, ..self }
+    }
+
+    pub fn crowd(&self) -> Crowd {
+        self.crowd.clone()
+    }
+
+    /// The plain URL at which this machine reaches the listener.
     pub fn local_url(&self) -> BaseUrl {
         let everywhere = self.address.ip().is_unspecified();
         if everywhere { SocketAddr::from(([127, 0, 0, 1], self.address.port())) } else { self.address }.into()
@@ -60,64 +114,42 @@ impl Listener {
 
     /// Serves until `stop`, and then until the requests under way have finished.
     pub async fn serve(self, router: Router, stop: CancellationToken) {
-        let router = router.method_not_allowed_fallback(wrong_method);
-        let connections = TaskTracker::new();
+        let (router, Crowd { open, refused, limit }) = (router.method_not_allowed_fallback(wrong_method), self.crowd);
+        let full =
+            Cause::NoRoom.because(format!("the server is at its limit of {limit} connections; try again, or raise it"));
+        let refusal = ([(CONNECTION, "close")], full.retry_after(REFUSAL_TIME));
+        let (refusing, refusals) = (Router::new().fallback(async || refusal), TaskTracker::new());
         while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
-            match accepted {
-                Ok((stream, peer)) => {
-                    drop(connections.spawn(converse(stream, peer, router.clone(), stop.child_token())))
-                }
-                Err(error) => {
-                    // Most likely out of file descriptors, which trying again at once would not mend.
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
+            let Ok((stream, peer)) =
+                accepted.inspect_err(|error| tracing::warn!("cannot accept a connection: {error}"))
+            else {
+                // Most likely out of file descriptors, which trying again at once would not mend.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let serve = |router: &Router, patience| {
+                let (router, first_request_by) = (router.clone(), Instant::now() + patience);
+                Connection { peer, router, first_request_by, stop: stop.child_token() }
+                    .serve(stream, self.certificate.clone())
+            };
+            if open.len() < limit {
+                open.spawn(serve(&router, self.header_timeout));
+                continue;
+            }
+            refused.fetch_add(1, Ordering::Relaxed);
+            if refusals.len() < POLITE_REFUSALS {
+                refusals.spawn(tokio::time::timeout(2 * REFUSAL_TIME, serve(&refusing, REFUSAL_TIME)));
             }
         }
         drop(self.socket);
-        connections.close();
-        connections.wait().await;
+        open.close();
+        open.wait().await;
     }
 }
 
 /// For a program that has to be told where to listen.
 pub fn free_port() -> std::io::Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
-}
-
-async fn converse(stream: TcpStream, peer: SocketAddr, router: Router, stop: CancellationToken) {
-    // These fail only on a connection that is already gone.
-    let _ = stream.set_nodelay(true);
-    let _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
-    #[cfg(target_os = "linux")]
-    let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT));
-
-    let service = service_fn(move |request| answer(request, peer, router.clone()));
-    let mut connection = std::pin::pin!(
-        http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_TIMEOUT)
-            .max_buf_size(CONNECTION_BUFFER)
-            .serve_connection(TokioIo::new(stream), service)
-    );
-    if stop.run_until_cancelled(&mut connection).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
-    }
-}
-
-async fn answer(mut request: Request<Incoming>, peer: SocketAddr, router: Router) -> Result<Response, Infallible> {
-    let caller = Caller::new(peer, request.headers());
-    let uri = request.uri().clone();
-    request.extensions_mut().insert(caller.clone());
-    let mut response = router.oneshot(request).await?;
-    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        // The path without its query, where some clients put their key.
-        let (path, status) = (excerpt(uri.path(), 100), response.status().as_u16());
-        tracing::info!(request_id = caller.request_id(), %peer, path, status, code = error.cause.code(), "{error}");
-    }
-    response.headers_mut().insert(REQUEST_ID, caller.into_header());
-    Ok(response)
 }
 
 pub(super) async fn wrong_method(method: Method, uri: Uri) -> ApiError {

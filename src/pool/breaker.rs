@@ -96,9 +96,10 @@ impl Breaker {
             self.note_answer(done.error.is_some(), now);
         }
         match (done.outcome, &mut self.ejection) {
-            // An engine that turns the trial down, such as one for embeddings only, has still answered.
-            (Outcome::Completed | Outcome::Invalid, Some(_)) if is_trial => self.readmit(now),
-            (Outcome::Failed | Outcome::Stalled | Outcome::Refused, Some(ejection)) if is_trial => {
+            (Outcome::Completed, Some(_)) if is_trial => self.readmit(now),
+            // A worker that has no route for the trial can never pass it, so it gets real requests again, but late.
+            (Outcome::Invalid, Some(_)) if is_trial && self.pause == LONGEST_PAUSE => self.readmit(now),
+            (Outcome::Failed | Outcome::Stalled | Outcome::Refused | Outcome::Invalid, Some(ejection)) if is_trial => {
                 self.pause = (self.pause * 2).min(LONGEST_PAUSE);
                 ejection.next_trial = now + self.pause.saturating_sub(Duration::from_micros(done.measure.ran_us));
             }

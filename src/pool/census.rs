@@ -63,6 +63,11 @@ pub struct Sighting {
 }
 
 impl<W> Pool<W> {
+    /// How many requests have asked for a worker so far.
+    pub fn asked(&self) -> u64 {
+        self.norms.traffic.asked
+    }
+
     pub fn census(&self) -> Census {
         let workers: Vec<_> = self.workers.values().map(|worker| worker.sighting()).collect();
         let heard = || workers.iter().filter(|worker| !worker.silent);

@@ -62,7 +62,9 @@ pub struct Standing {
     pub acknowledged: u64,
     pub reserved: u32,
     pub wants_trial: bool,
+    /// At this gateway.
     pub retired: bool,
+    pub drained: bool,
 }
 
 /// A worker whose sidecar has not been heard from.
@@ -110,6 +112,13 @@ impl<W> Pool<W> {
             last_refresh_turn: 0,
             turns: 0,
         }
+    }
+
+    /// Keeps all that has been learned. Waiting requests keep their deadlines.
+    pub fn configure(&mut self, settings: Scheduling) {
+        self.settings = settings;
+        self.norms.latency_target = settings.latency_target;
+        self.workers.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.rerank(id));
     }
 
     pub fn add(&mut self, spec: WorkerSpec, now: Instant) {
@@ -196,7 +205,8 @@ impl<W> Pool<W> {
         let worker = self.workers.get(id)?;
         let (acknowledged, reserved) = (worker.ledger.acknowledged(), worker.ledger.reserved());
         let wants_trial = worker.is_up() && worker.breaker.wants_trial(now);
-        Some(Standing { condition: worker.condition(), acknowledged, reserved, wants_trial, retired: worker.retired })
+        let Worker { retired, drained, .. } = *worker;
+        Some(Standing { condition: worker.condition(), acknowledged, reserved, wants_trial, retired, drained })
     }
 
     /// How long it is since a worker's last report.
@@ -214,6 +224,10 @@ impl<W> Pool<W> {
 
     pub fn has_ready_worker_but(&self, tried: &[WorkerId]) -> bool {
         self.workers.values().any(|worker| worker.is_ready() && !tried.contains(&worker.spec.id))
+    }
+
+    pub fn has_free_worker_but(&self, tried: &[WorkerId]) -> bool {
+        self.ranking.range(..Rank::FIRST_FULL).any(|(_, id)| !tried.contains(id))
     }
 
     pub fn has_ready_worker(&self) -> bool {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::Holdings;
-use crate::{config::KeyLimits, wire::ids::TicketId};
+use crate::wire::{ids::TicketId, keys::KeyLimits};
 
 const MINUTE: f64 = 60.0;
 /// Estimates that still wait for their request's end. If tickets go unused, the old ones stand as charged.
@@ -70,6 +70,18 @@ impl Quota {
         let bucket = |limit: Option<u32>| limit.map(|per_minute| Bucket::full(per_minute, now));
         let (requests, tokens) = (bucket(limits.requests_per_minute), bucket(limits.tokens_per_minute));
         Self { limits, requests, tokens, estimates: Default::default(), proxied: 0, asking: 0 }
+    }
+
+    /// What has been used of the old limits counts against the new.
+    pub fn set_limits(&mut self, limits: KeyLimits, now: Instant) {
+        for (bucket, limit) in
+            [(&mut self.requests, limits.requests_per_minute), (&mut self.tokens, limits.tokens_per_minute)]
+        {
+            bucket.iter_mut().for_each(|old| old.add(0.0, now));
+            let used = bucket.as_ref().map_or(0.0, |old| f64::from(old.per_minute) - old.level);
+            *bucket = limit.map(|per_minute| Bucket { per_minute, level: f64::from(per_minute) - used, at: now });
+        }
+        self.limits = limits;
     }
 
     /// Charges a request of about `tokens`, beside the tickets that the key has `out`. Pair it with [`Self::leave`].

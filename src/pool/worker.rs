@@ -14,7 +14,7 @@ use super::{
 };
 use crate::wire::{
     base_url::BaseUrl,
-    control::{BENCHMARK, FinishedRequest, MAX_OPEN, Outcome, Report, TRIAL},
+    control::{BENCHMARK, FinishedRequest, MAX_OPEN, Outcome, Report, Stance, TRIAL},
     excerpt,
     ids::{LaunchId, WorkerId},
     status::{Condition, EngineFacts, WorkerState, WorkerStatus},
@@ -53,6 +53,8 @@ pub(super) struct Worker {
     pub drained: bool,
     /// The scaler has.
     pub retired: bool,
+    /// What the other gateways do with it.
+    elsewhere: Stance,
     /// Whether the gateway gets through to the advertised URL.
     pub reach: Health,
     pub last_heard: Instant,
@@ -90,6 +92,7 @@ impl Worker {
             breaker: Breaker::default(),
             drained: false,
             retired: false,
+            elsewhere: Stance::default(),
             reach,
             last_heard: now,
             silent: false,
@@ -149,7 +152,7 @@ impl Worker {
             }
         });
         let Some(finished) = finished else { return (&[], None) };
-        (self.last_heard, self.silent) = (now, false);
+        (self.last_heard, self.silent, self.elsewhere) = (now, false, report.elsewhere);
         if self.own_word.is_ready() && !report.condition.is_ready() {
             // Most likely its engine is restarting, and will have an empty cache.
             warmth.forget(&self.spec.id);
@@ -176,10 +179,12 @@ impl Worker {
     }
 
     pub fn condition(&self) -> Condition {
-        if self.retired && !self.silent {
+        if (self.retired || self.elsewhere.retired) && !self.silent {
             Condition::new(WorkerState::Draining, "the scaler is releasing it")
         } else if self.drained && !self.silent {
             Condition::new(WorkerState::Draining, "an operator has drained it; `usher drain --undo` brings it back")
+        } else if self.elsewhere.drained && !self.silent {
+            Condition::new(WorkerState::Draining, "an operator has drained it at another gateway, which can undo that")
         } else {
             self.health()
         }
@@ -199,7 +204,8 @@ impl Worker {
 
     /// Whether all is well as far as probes can tell.
     pub fn is_up(&self) -> bool {
-        !self.silent && !self.drained && !self.retired && self.own_word.is_ready() && self.reach.condition().is_ready()
+        let is_out = self.drained || self.retired || self.elsewhere.drained || self.elsewhere.retired;
+        !self.silent && !is_out && self.own_word.is_ready() && self.reach.condition().is_ready()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -253,11 +259,12 @@ impl Worker {
             id: self.spec.id.clone(),
             launch: self.spec.launch.clone(),
             condition: self.health(),
-            drained: self.drained,
+            drained: self.drained || self.elsewhere.drained,
             retired: self.retired,
             silent: self.silent,
             only_fails: self.only_fails == Some(true),
-            open: self.ledger.load().requests,
+            // Until every gateway has heard that it is retired, it cannot be called idle.
+            open: self.ledger.load().requests.max((self.retired && self.elsewhere.may_send && !self.silent).into()),
             slots: self.engine.as_ref().and_then(|engine| engine.slots),
             speed: self.speed.measured(),
         }

@@ -15,6 +15,8 @@ pub struct Blueprint {
     pub endpoint: Arc<str>,
     pub group: Group,
     pub gateway: BaseUrl,
+    /// Where it can join if that gateway has died meanwhile.
+    pub other_gateways: Vec<BaseUrl>,
     /// Its own join token.
     pub credential: Secret,
     pub gpus: Vec<String>,
@@ -48,7 +50,8 @@ impl Blueprint {
             ("model", recipe.model.clone()),
         ];
         let values = values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        let switches = [("--relay", self.relay), ("--benchmark", self.benchmark)];
+        let values = values.chain(self.other_gateways.iter().map(|url| format!("--gateway={url}")));
+        let switches = [("--relay", self.relay), ("--tls", recipe.tls), ("--benchmark", self.benchmark)];
         let switches = switches.into_iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| flag.into());
         ["worker", "--launch", self.id.as_str()].map(String::from).into_iter().chain(values).chain(switches).collect()
     }

@@ -62,6 +62,8 @@ struct State {
     identity: Option<Arc<Identity>>,
     terms: Terms,
     phase: Phase,
+    /// One count for all reporters, since one may take over a gateway from another.
+    reports: u64,
     /// The most requests that ran since the engine's gauges were read, and those that the gauges had beyond that.
     peak_running: u32,
     foreign: u32,
@@ -102,6 +104,7 @@ impl Relay {
             identity: None,
             terms,
             phase: Phase::Serving,
+            reports: 0,
             peak_running: 0,
             foreign: 0,
             slot_guess: SlotGuess::default(),
@@ -161,6 +164,11 @@ impl Relay {
             }
         });
         self.probe_now.notify_one();
+    }
+
+    /// For news that the relay itself does not have.
+    pub fn call_for_reports(&self) {
+        self.changed.send_replace(());
     }
 
     pub fn enter(&self, phase: Phase) {

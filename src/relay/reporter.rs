@@ -10,14 +10,14 @@ use tokio::{
 use super::Relay;
 use crate::{
     pool::Subscriber,
-    wire::control::{REPORT_INTERVAL, Report, report_gap},
+    wire::control::{REPORT_INTERVAL, Report, Stance, report_gap},
 };
 
 pub struct Reporter {
     relay: Arc<Relay>,
     subscriber: Subscriber,
     changes: watch::Receiver<()>,
-    number: u64,
+
     last: Instant,
     gap: Duration,
 }
@@ -25,31 +25,26 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(relay: Arc<Relay>) -> Self {
         let subscriber = relay.state.lock().journal.subscribe();
-        Self {
-            changes: relay.changed.subscribe(),
-            relay,
-            subscriber,
-            number: 0,
-            last: Instant::now(),
-            gap: report_gap(0),
-        }
+        Self { changes: relay.changed.subscribe(), relay, subscriber, last: Instant::now(), gap: report_gap(0) }
     }
 
     pub fn report(&mut self) -> Report {
         self.changes.mark_unchanged();
-        let state = self.relay.state.lock();
+        let mut state = self.relay.state.lock();
         let (open, finished) = state.journal.snapshot(self.subscriber, Instant::now().into_std());
-        self.number += 1;
+        state.reports += 1;
         self.last = Instant::now();
         self.gap = report_gap(open.len());
         Report {
-            number: self.number,
+            number: state.reports,
             condition: state.condition(),
             engine: state.identity.as_ref().map(|identity| identity.facts(state.slot_guess.slots())),
             max_waiting: state.journal.max_waiting(),
             foreign: state.foreign,
             open,
             finished,
+            briefing: 0,
+            elsewhere: Stance::default(),
         }
     }
 
@@ -67,5 +62,11 @@ impl Reporter {
         if self.last.elapsed() < self.gap {
             sleep_until(self.last + self.gap).await;
         }
+    }
+}
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        self.relay.state.lock().journal.unsubscribe(self.subscriber);
     }
 }

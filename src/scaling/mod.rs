@@ -5,6 +5,7 @@
 mod arrivals;
 mod bursts;
 mod demand;
+mod election;
 mod grow;
 mod launch;
 mod mix;
@@ -20,7 +21,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use self::launch::{Call, CallFailure, Presence};
 use self::{
     demand::Demand,
     launch::{Event, Fate, Launch, Origin, Phase, REJOIN},
@@ -28,17 +28,20 @@ use self::{
     record::{Record, STABLE_AFTER},
     yardstick::Yardstick,
 };
+pub use self::{
+    election::{Election, Lease, Pulse, TENURE},
+    launch::{Call, CallFailure, Presence},
+};
 use crate::{
     config::Scaling,
     pool::Census,
-    wire::ids::{LaunchId, TicketId, WorkerId},
+    wire::ids::{LaunchId, WorkerId},
 };
 
 /// How often [`Scaler::step`] is to be called.
 pub const STEP: Duration = Duration::from_millis(250);
 const RECENT_DECISIONS: usize = 50;
-/// Callers who were told to come back, and launches that were found without a record.
-const MAX_RETURNING: usize = 10_000;
+/// Those that were found without a record included.
 const MAX_LAUNCHES: usize = 30_000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -81,8 +84,7 @@ pub struct Scaler {
     demand: Demand,
     /// The capacity of the ready workers that others have started.
     outside: f64,
-    /// When each caller who was sent away is expected back. Until then it counts as waiting.
-    returning: HashMap<TicketId, Instant>,
+
     asked: u64,
     waiting: u32,
     last_request: Option<Instant>,
@@ -112,7 +114,7 @@ impl Scaler {
             yardstick: Yardstick::new(),
             demand: Demand::default(),
             outside: 0.0,
-            returning: HashMap::new(),
+
             asked: 0,
             waiting: 0,
             last_request: None,
@@ -230,12 +232,6 @@ impl Scaler {
     /// For a caller who has found no ready worker: when to come back, if one is on its way.
     pub fn ready_in(&self) -> Option<Duration> {
         self.next_ready
-    }
-
-    pub fn expect_back(&mut self, caller: TicketId, by: Instant) {
-        if self.returning.len() < MAX_RETURNING || self.returning.contains_key(&caller) {
-            self.returning.insert(caller, by);
-        }
     }
 
     /// GPUs may be shared with other groups and endpoints, so only the caller knows how many workers still fit.

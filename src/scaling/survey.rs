@@ -77,8 +77,6 @@ impl Scaler {
         }
         self.yardstick.set_typical(speed, others.into_iter());
 
-        self.returning.retain(|_, due| now < *due);
-        let waiting = waiting + self.returning.len() as u32;
         self.waiting = waiting;
         if std::mem::replace(&mut self.asked, traffic.asked) != traffic.asked || running + waiting > 0 {
             self.last_request = Some(now);

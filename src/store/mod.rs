@@ -1,124 +1,105 @@
-//! What a gateway keeps between starts, in SQLite.
+//! What gateways keep between starts and share with each other. The same statements run on SQLite and PostgreSQL.
 
+mod cluster;
+mod connect;
+mod copy;
+mod keys;
 mod launches;
+mod secrets;
+mod usage;
 
-use std::{
-    fs::{File, OpenOptions, Permissions},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt},
-    path::Path,
-};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
-use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
-use sqlx::{
-    Connection, SqliteConnection,
-    migrate::{MigrateError, Migrator},
-    sqlite::{SqliteConnectOptions, SqliteJournalMode},
-};
+use anyhow::anyhow;
+use parking_lot::Mutex;
+use sqlx::{Any, AnyPool, Transaction};
 
-pub use self::launches::{Intent, try_to_control};
+use self::connect::Home;
+pub use self::{cluster::Heartbeat, keys::StoredKey, launches::Intent};
+use crate::wire::excerpt;
 
-static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
+/// The longest that one operation takes, and the same for one that may read a whole table.
+const TIMEOUT: Duration = Duration::from_secs(4);
+const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Clones share their connections.
+#[derive(Clone)]
 pub struct Store {
-    connection: SqliteConnection,
-    /// Outlives the connection: closing any handle to a file drops the locks that SQLite holds on it.
-    _file: Option<File>,
+    pool: Arc<Mutex<AnyPool>>,
+    home: Arc<Home>,
+}
+
+/// Tables that gateways keep a copy of.
+#[derive(Debug, Clone, Copy)]
+pub enum Subject {
+    /// API keys and signing keys.
+    Keys,
+    Launches,
+}
+
+impl Subject {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Keys => "keys",
+            Self::Launches => "launches",
+        }
+    }
 }
 
 impl Store {
-    /// Opens the file, making or upgrading it as needed.
-    pub async fn open(path: &Path) -> anyhow::Result<Self> {
-        // SQLite would make the file readable by all. It gives its journal files the mode of the main one.
-        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
-        // Two gateways that start together would both run the migrations.
-        file.lock()?;
-        let options = SqliteConnectOptions::new().filename(path).journal_mode(SqliteJournalMode::Wal);
-        let mut connection = SqliteConnection::connect_with(&options)
-            .await
-            .map_err(|error| anyhow!("SQLite cannot open it: {error}"))?;
-        if file.metadata()?.permissions().mode() & 0o077 != 0 {
-            file.set_permissions(Permissions::from_mode(0o600)).context("other users can read it")?;
-        }
-        match MIGRATIONS.run(&mut connection).await {
-            Ok(()) => Ok(file.unlock().map(|()| Self { connection, _file: Some(file) })?),
-            Err(MigrateError::VersionMissing(_)) => bail!("a later release of usher has upgraded it"),
-            Err(error) => bail!("{error}"),
-        }
+    /// It differs after every change to the subject. Read it before the subject itself.
+    pub async fn revision(&self, subject: Subject) -> anyhow::Result<i64> {
+        let select = sqlx::query_scalar("SELECT revision FROM revisions WHERE subject = $1").bind(subject.name());
+        self.timely(select.fetch_one(&self.pool())).await
     }
 
-    pub async fn in_memory() -> anyhow::Result<Self> {
-        let mut connection = SqliteConnection::connect("sqlite::memory:").await?;
-        MIGRATIONS.run(&mut connection).await?;
-        Ok(Self { connection, _file: None })
+    /// Changes to one subject take turns, since each begins by writing the same row.
+    async fn begin_change(&self, subject: Subject) -> sqlx::Result<Transaction<'static, Any>> {
+        let mut change = self.pool().begin().await?;
+        let raise = sqlx::query("UPDATE revisions SET revision = revision + 1 WHERE subject = $1");
+        raise.bind(subject.name()).execute(&mut *change).await?;
+        Ok(change)
     }
 
-    /// The signing key's seed. On the first start, `fresh` becomes it.
-    pub async fn signing_seed(&mut self, fresh: [u8; 32], unix_seconds: i64) -> anyhow::Result<[u8; 32]> {
-        sqlx::query("INSERT INTO signing_keys (id, seed, created_at) VALUES (1, $1, $2) ON CONFLICT DO NOTHING")
-            .bind(URL_SAFE_NO_PAD.encode(fresh))
-            .bind(unix_seconds)
-            .execute(&mut self.connection)
-            .await?;
-        let seed: String = sqlx::query_scalar("SELECT seed FROM signing_keys ORDER BY id DESC LIMIT 1")
-            .fetch_one(&mut self.connection)
-            .await?;
-        URL_SAFE_NO_PAD.decode(seed).ok().and_then(|seed| seed.try_into().ok()).context("its signing key is damaged")
-    }
-
-    /// On the first call for a name, what `make` gives becomes it.
-    pub async fn secret(
-        &mut self,
-        name: &str,
-        make: impl FnOnce() -> anyhow::Result<Vec<u8>>,
-    ) -> anyhow::Result<Vec<u8>> {
-        let select = || sqlx::query_scalar::<_, String>("SELECT value FROM secrets WHERE name = $1").bind(name);
-        if select().fetch_optional(&mut self.connection).await?.is_none() {
-            let insert = sqlx::query("INSERT INTO secrets (name, value) VALUES ($1, $2) ON CONFLICT DO NOTHING");
-            insert.bind(name).bind(URL_SAFE_NO_PAD.encode(make()?)).execute(&mut self.connection).await?;
-        }
-        URL_SAFE_NO_PAD.decode(select().fetch_one(&mut self.connection).await?).context("one of its keys is damaged")
-    }
-
-    /// Folds the journal into the main file, so that copying that one file is a whole backup.
-    async fn fold_journal(&mut self) -> anyhow::Result<()> {
-        sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(&mut self.connection).await?;
+    /// The change is on disk when this returns.
+    async fn commit(&self, change: Transaction<'static, Any>) -> sqlx::Result<()> {
+        change.commit().await?;
+        self.fold_journal().await;
         Ok(())
     }
 
-    /// It also folds the journal.
-    pub async fn close(self) -> anyhow::Result<()> {
-        Ok(self.connection.close().await?)
+    /// Folds SQLite's journal into the main file, so that a copy of that one file lacks no key or launch.
+    async fn fold_journal(&self) {
+        if !self.is_shared() {
+            // What is in the journal is safe there.
+            let _ = sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(&self.pool()).await;
+        }
+    }
+
+    fn pool(&self) -> AnyPool {
+        self.pool.lock().clone()
+    }
+
+    async fn timely<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> anyhow::Result<T> {
+        self.within(TIMEOUT, work).await
+    }
+
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = sqlx::Result<T>>) -> anyhow::Result<T> {
+        let result = tokio::time::timeout(limit, work).await.unwrap_or(Err(sqlx::Error::PoolTimedOut));
+        if matches!(result, Err(sqlx::Error::PoolTimedOut)) {
+            self.reconnect();
+        }
+        result.map_err(explain)
+    }
+}
+
+fn explain(error: sqlx::Error) -> anyhow::Error {
+    match error {
+        sqlx::Error::PoolTimedOut => anyhow!("the database does not answer"),
+        sqlx::Error::Database(error) => anyhow!("the database says: {}", excerpt(error.message(), 300)),
+        other => anyhow!("{}", excerpt(&other.to_string(), 300)),
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    async fn seed_of(path: &Path, fresh: u8) -> anyhow::Result<[u8; 32]> {
-        let mut store = Store::open(path).await?;
-        let seed = store.signing_seed([fresh; 32], 0).await?;
-        store.close().await.map(|()| seed)
-    }
-
-    #[tokio::test]
-    async fn the_first_key_stays_in_a_file_that_only_its_owner_reads() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("usher.db");
-        let mode = || path.metadata().unwrap().permissions().mode() & 0o777;
-        assert_eq!((seed_of(&path, 1).await.unwrap(), mode()), ([1; 32], 0o600));
-
-        std::fs::set_permissions(&path, Permissions::from_mode(0o644)).unwrap();
-        assert_eq!((seed_of(&path, 2).await.unwrap(), mode()), ([1; 32], 0o600));
-    }
-
-    #[tokio::test]
-    async fn a_file_that_is_something_else_is_left_alone() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let text = "listen = 8080\n".repeat(100);
-        std::fs::write(&file, &text).unwrap();
-        assert!(seed_of(file.path(), 1).await.unwrap_err().to_string().contains("not a database"));
-        assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
-    }
-}
+mod tests;

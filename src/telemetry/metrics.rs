@@ -8,10 +8,13 @@ use std::time::Duration;
 use metrics::{Counter, Histogram, counter, gauge, histogram, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
-use crate::wire::{
-    control::{FinishedRequest, Outcome},
-    error::Cause,
-    status::{EndpointStatus, WorkerState},
+use crate::{
+    net::server::Crowd,
+    wire::{
+        control::{FinishedRequest, Outcome},
+        error::Cause,
+        status::{EndpointStatus, GatewayStatus, Role, Status, WorkerState},
+    },
 };
 
 /// The `endpoint` label of requests that named none that exists. No endpoint can have this name.
@@ -121,15 +124,38 @@ impl Metrics {
         self.recorder.handle().run_upkeep();
     }
 
-    pub fn render(&self, endpoints: &[EndpointStatus]) -> String {
+    pub fn render(&self, Status { gateway, endpoints, .. }: &Status, crowd: &Crowd) -> String {
         let gauges = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&gauges, || {
             GAUGES.iter().for_each(|&(name, help)| metrics::describe_gauge!(name, help));
             metrics::describe_counter!("usher_ejections_total", "Times that real traffic took a worker out.");
             endpoints.iter().for_each(set_gauges);
+            set_own_gauges(gateway, crowd);
         });
-        self.recorder.handle().render() + &gauges.handle().render() + &super::scaling::render(endpoints)
+        // From the leader alone, or a sum over the gateways would count each dollar several times.
+        let scaling = super::scaling::render(if gateway.role == Role::Follower { &[] } else { endpoints });
+        self.recorder.handle().render() + &gauges.handle().render() + &scaling
     }
+}
+
+fn set_own_gauges(gateway: &GatewayStatus, crowd: &Crowd) {
+    for (name, help, value) in [
+        ("usher_store_up", "1 while the state can be read and written.", gateway.store_error.is_none().into()),
+        (
+            "usher_leader",
+            "1 on the gateway that scales, and on one that is alone.",
+            (gateway.role != Role::Follower).into(),
+        ),
+        ("usher_gateways", "Live gateways that share this one's state, itself included.", gateway.peers.len() + 1),
+        ("usher_config_reload_failed", "1 if the last reload was refused.", gateway.reload_error.is_some().into()),
+        ("usher_connections", "Open connections to the public address.", crowd.open()),
+        ("usher_max_connections", "Their limit.", crowd.limit),
+    ] {
+        metrics::describe_gauge!(name, help);
+        gauge!(name).set(value as f64);
+    }
+    metrics::describe_counter!("usher_connections_refused_total", "Connections that came past that limit.");
+    counter!("usher_connections_refused_total").absolute(crowd.refused());
 }
 
 fn set_gauges(endpoint: &EndpointStatus) {

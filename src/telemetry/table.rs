@@ -18,3 +18,8 @@ pub fn figure(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().position(|&floor| value.abs() >= floor).unwrap_or(3);
     format!("{value:.decimals$}")
 }
+
+/// A spreadsheet runs a cell that starts like a formula.
+pub fn spreadsheet_text(text: &str) -> String {
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text.to_owned() }
+}

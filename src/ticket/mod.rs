@@ -4,6 +4,7 @@
 
 mod clock;
 mod envelope;
+mod keyring;
 mod keys;
 mod signer;
 mod verifier;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     clock::ForwardClock,
     envelope::take_ticket,
+    keyring::{Keyring, SigningSeed},
     keys::KeySet,
     signer::Signer,
     verifier::{TicketError, TicketVerifier},

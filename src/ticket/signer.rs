@@ -33,6 +33,10 @@ impl Signer {
         token
     }
 
+    pub fn id(&self) -> String {
+        thumbprint(&self.key.verifying_key())
+    }
+
     pub fn keys(&self) -> KeySet {
         KeySet::of(&self.key.verifying_key())
     }

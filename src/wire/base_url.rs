@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 /// An `http` or `https` URL with no trailing slash, query or password, so it is safe to extend and to log.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct BaseUrl(Arc<str>);
 
@@ -36,6 +36,22 @@ impl BaseUrl {
             Host::Ipv6(ip) => Some(ip.into()),
             Host::Domain(_) => None,
         }
+    }
+
+    /// The host as a certificate names it, without the brackets of an IPv6 address.
+    pub fn host(&self) -> Option<String> {
+        Some(Url::parse(&self.0).ok()?.host_str()?.trim_matches(['[', ']']).into())
+    }
+
+    pub fn over_tls(&self, tls: bool) -> Self {
+        self.0
+            .strip_prefix("http://")
+            .filter(|_| tls)
+            .map_or_else(|| self.clone(), |rest| Self(format!("https://{rest}").into()))
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.0.starts_with("https://")
     }
 
     pub fn with_port(&self, port: u16) -> Option<Self> {

@@ -16,6 +16,7 @@ use crate::{dialect::Backend, ticket::KeySet};
 
 pub const PROTOCOL: u32 = 1;
 pub const JOIN_PATH: &str = "/workers/join";
+pub const AUTHORITY_PATH: &str = "/ca.pem";
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// The most requests that one worker holds, even with unbounded slots. It keeps a report under [`MAX_REPORT`].
 pub const MAX_OPEN: u32 = 65_536;
@@ -58,6 +59,12 @@ pub struct Join {
     pub advertise: Option<BaseUrl>,
     pub relay: bool,
     pub price: f64,
+    /// It speaks TLS.
+    #[serde(default)]
+    pub tls: bool,
+    /// A P-256 point in base64, if it wants a certificate from the gateway's authority.
+    #[serde(default)]
+    pub public_key: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,9 +74,27 @@ pub struct Welcome {
     /// The bearer for this worker's reports.
     pub secret: Secret,
     pub url: BaseUrl,
-    pub keys: KeySet,
     pub now_ms: u64,
+    /// In PEM.
+    #[serde(default)]
+    pub certificate: Option<String>,
+    #[serde(flatten)]
+    pub briefing: Briefing,
+}
+
+/// What a sidecar has to know, and is told again when it changes.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Briefing {
+    #[serde(default)]
+    pub version: u64,
+    /// The same for gateways that share their keys.
+    #[serde(default)]
+    pub state: u64,
+    pub keys: KeySet,
     pub terms: Terms,
+    /// Every gateway that shares this one's state, itself included.
+    #[serde(default)]
+    pub gateways: Vec<BaseUrl>,
 }
 
 /// The endpoint's settings that a worker has to follow.
@@ -127,6 +152,31 @@ pub struct Report {
     pub open: Vec<OpenRequest>,
     /// Every finished request that this gateway has not acknowledged, oldest first.
     pub finished: Vec<FinishedRequest>,
+    /// The version that the sidecar has.
+    #[serde(default)]
+    pub briefing: u64,
+    #[serde(default)]
+    pub elsewhere: Stance,
+}
+
+/// How gateways treat a worker. Its sidecar tells each one what the others do, sooner than their database could.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stance {
+    pub drained: bool,
+    pub retired: bool,
+    /// More requests may come.
+    pub may_send: bool,
+}
+
+impl Stance {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            drained: self.drained || other.drained,
+            retired: self.retired || other.retired,
+            may_send: self.may_send || other.may_send,
+        }
+    }
 }
 
 /// A request that is running or waiting, with the work that it has left.
@@ -232,4 +282,9 @@ pub struct Receipt {
     /// The scaler is draining the worker, and keeps the time limit for that. A signal to stop then means at once.
     #[serde(default)]
     pub retired: bool,
+    /// An operator has drained it at this gateway.
+    #[serde(default)]
+    pub drained: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub briefing: Option<Briefing>,
 }

@@ -14,12 +14,14 @@ pub enum Cause {
     UnknownWorker,
     KeyNotAllowed,
     AddressNotAllowed,
+    ForeignOrigin,
     EndpointNotFound,
     RouteNotFound,
     NotFound,
     MethodNotAllowed,
     RequestTimeout,
     WorkerIdTaken,
+    Conflict,
     TooLarge,
     WorkerBusy,
     /// The engine turned down a translated request, with this 4xx status.
@@ -31,6 +33,7 @@ pub enum Cause {
     /// No worker is ready, but one is on its way.
     Starting,
     NoRoom,
+    StoreDown,
 }
 
 impl Cause {
@@ -43,12 +46,14 @@ impl Cause {
             Self::UnknownWorker => (StatusCode::UNAUTHORIZED, "unknown_worker"),
             Self::KeyNotAllowed => (StatusCode::FORBIDDEN, "key_not_allowed"),
             Self::AddressNotAllowed => (StatusCode::FORBIDDEN, "address_not_allowed"),
+            Self::ForeignOrigin => (StatusCode::FORBIDDEN, "foreign_origin"),
             Self::EndpointNotFound => (StatusCode::NOT_FOUND, "endpoint_not_found"),
             Self::RouteNotFound => (StatusCode::NOT_FOUND, "route_not_found"),
             Self::NotFound => (StatusCode::NOT_FOUND, "not_found"),
             Self::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::RequestTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::WorkerIdTaken => (StatusCode::CONFLICT, "worker_id_taken"),
+            Self::Conflict => (StatusCode::CONFLICT, "conflict"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             Self::WorkerBusy => (StatusCode::TOO_MANY_REQUESTS, "worker_busy"),
             Self::OverLimit => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
@@ -58,6 +63,7 @@ impl Cause {
             Self::NoWorkers => (StatusCode::SERVICE_UNAVAILABLE, "no_workers"),
             Self::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
             Self::NoRoom => (StatusCode::SERVICE_UNAVAILABLE, "no_room"),
+            Self::StoreDown => (StatusCode::SERVICE_UNAVAILABLE, "store_down"),
         }
     }
 

@@ -75,6 +75,10 @@ impl LaunchId {
         Self(WorkerId(format!("{group}-{mark:08x}{:06x}", serial & 0xff_ffff).into()))
     }
 
+    pub fn group(&self) -> &str {
+        self.as_str().rsplit_once('-').map_or("", |(group, _)| group)
+    }
+
     /// Its group, if it has this mark.
     pub fn group_under(&self, mark: u32) -> Option<&str> {
         let (group, tail) = self.as_str().rsplit_once('-')?;

@@ -2,16 +2,20 @@
 
 pub mod base_url;
 pub mod choice;
+pub mod cluster;
 pub mod control;
 pub mod decision;
 pub mod error;
+pub mod history;
 pub mod ids;
+pub mod keys;
 pub mod object;
 pub mod prefix;
 pub mod route;
 pub mod scaling;
 pub mod secret;
 pub mod status;
+pub mod usage;
 
 /// Outside text made fit for one line of a message or a log: no control characters, and cut short.
 pub fn excerpt(text: &str, max_chars: usize) -> String {

@@ -1,5 +1,7 @@
 //! The state of a pool, as the admin API tells it.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -69,7 +71,36 @@ pub struct EngineFacts {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
+    pub gateway: GatewayStatus,
     pub endpoints: Vec<EndpointStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GatewayStatus {
+    pub id: Arc<str>,
+    pub role: Role,
+    /// Why the state cannot be read or written just now.
+    pub store_error: Option<String>,
+    /// Why the last reload was refused.
+    pub reload_error: Option<String>,
+    /// The other live gateways.
+    pub peers: Vec<PeerStatus>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// Its state is not shared.
+    Alone,
+    Leader,
+    Follower,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PeerStatus {
+    pub id: Arc<str>,
+    pub url: Option<BaseUrl>,
+    pub is_leader: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,7 +112,7 @@ pub struct EndpointStatus {
     /// How often real traffic has taken a worker out, since the gateway started.
     pub ejections: u64,
     pub workers: Vec<WorkerStatus>,
-    /// `None` for an endpoint that starts no workers.
+    /// `None` for an endpoint that starts no workers. On a follower it is the leader's word, while there is one.
     #[serde(default)]
     pub scaling: Option<ScalingStatus>,
 }

@@ -1,5 +1,7 @@
 //! The sidecar: stands in front of one engine, lets tickets in, and keeps its gateways informed.
 
+mod links;
+mod own_key;
 mod routes;
 mod supervisor;
 mod uplink;
@@ -10,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -19,10 +21,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use self::supervisor::{EngineCommand, TETHER, tether};
-use self::uplink::{Link, Uplink};
+use self::{links::Links, own_key::OwnKey, uplink::Uplink};
 use crate::{
-    config::{EngineSettings, Origin},
-    net::{client::client, cors, server::Listener},
+    config::{CertificateFiles, ConnectionLimits, EngineSettings, Origin},
+    net::{client::client, cors, server::Listener, tls::Certificate},
     relay::{Door, Phase, Relay},
     ticket::{ForwardClock, KeySet, TicketVerifier},
     wire::{base_url::BaseUrl, control::Terms, ids::WorkerId, secret::Secret},
@@ -44,6 +46,8 @@ pub struct Settings {
     pub join_token: Secret,
     pub listen: SocketAddr,
     pub advertise: Option<BaseUrl>,
+    pub tls: Option<Tls>,
+    pub connections: ConnectionLimits,
     pub relay: bool,
     pub price: f64,
     pub static_token: Option<Secret>,
@@ -52,6 +56,12 @@ pub struct Settings {
     pub engine: EngineSettings,
     pub command: Option<EngineCommand>,
     pub benchmark: Option<Benchmark>,
+}
+
+/// Where the certificate comes from.
+pub enum Tls {
+    Gateway,
+    Files(CertificateFiles),
 }
 
 type Benchmark = fn(Bench) -> BoxFuture<'static, anyhow::Result<()>>;
@@ -72,8 +82,10 @@ struct Sidecar {
     relay: Arc<Relay>,
     door: Door,
     clock: Mutex<ForwardClock>,
-    /// One for each gateway, in the order of the settings.
-    links: watch::Sender<Vec<Link>>,
+    links: watch::Sender<Links>,
+    /// Has the uplinks say farewell.
+    leaving: CancellationToken,
+    own_key: Option<OwnKey>,
     http: reqwest::Client,
     /// Cancelled by the first real request, which ends the benchmark.
     wanted_for_work: CancellationToken,
@@ -83,11 +95,16 @@ struct Sidecar {
 
 /// Serves until `stop`, then drains, leaves the pool and stops the engine if it started it.
 pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Result<()> {
-    let listener = Listener::bind(settings.listen, "--listen")?;
+    let own_key = matches!(settings.tls, Some(Tls::Gateway)).then(OwnKey::new).transpose()?;
+    let certificate = match &settings.tls {
+        Some(Tls::Files(files)) => Some(Certificate::following(files)?),
+        _ => own_key.as_ref().map(|key| key.certificate.clone()),
+    };
+    let listener = Listener::bind(settings.listen, "--listen")?.within(settings.connections).with_tls(certificate);
     settings.listen = listener.address;
     let (id, http) = (settings.name.with_suffix(rand::random()), client()?);
     tracing::info!(listen = %listener.address, worker = %id, "the sidecar is up");
-    let (own_url, token) = (listener.local_url(), Secret::from_random("", rand::random()));
+    let token = Secret::from_random("", rand::random());
     let sidecar = Arc::new(Sidecar {
         relay: Relay::new(http.clone(), settings.engine.clone(), settings.endpoint.clone(), Terms::default()),
         door: Door {
@@ -97,7 +114,9 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
         },
         claim: Secret::from_random("", rand::random()),
         clock: Mutex::new(ForwardClock::unset(Instant::now())),
-        links: watch::Sender::new(vec![Link::default(); settings.gateways.len()]),
+        links: watch::Sender::new(Links::given(&settings.gateways)),
+        leaving: CancellationToken::new(),
+        own_key,
         wanted_for_work: stop.child_token(),
         bereft: CancellationToken::new(),
         id,
@@ -109,8 +128,8 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
     let serving = async {
         let _then_stop_the_engine = finished.drop_guard_ref();
         tokio::select! {
-        served = sidecar.serve(listener, &stop) => served,
-        never = sidecar.benchmark(own_url, token) => match never {},
+            served = sidecar.serve(listener, &stop) => served,
+            never = sidecar.benchmark(token) => match never {},
         }
     };
     let supervising = async {
@@ -127,26 +146,50 @@ impl Sidecar {
         let _close_on_any_return = close.drop_guard_ref();
         let router = cors::allow(&self.settings.cors_origins, routes::router(self.clone()));
         let server = tokio::spawn(listener.serve(router, close.clone()));
-        let mut uplinks: Vec<_> = (0..self.settings.gateways.len()).map(|index| Uplink::new(self, index)).collect();
+        let mut uplinks = std::pin::pin!(self.keep_uplinks());
         tokio::select! {
-                    refused = try_join_all(uplinks.iter_mut().map(Uplink::keep_up)) => drop(refused?),
-                    () = self.relay.monitor() => {}
-        () = self.bereft.cancelled() => {}
-                    () = async { stop.cancelled().await; self.drain().await } => {}
-                }
+            refused = &mut uplinks => return refused,
+            () = self.relay.monitor() => {}
+            () = self.bereft.cancelled() => {}
+            () = async { stop.cancelled().await; self.drain().await } => {}
+        }
         close.cancel();
-        let farewells = futures_util::future::join_all(uplinks.iter_mut().map(Uplink::leave));
+        self.leaving.cancel();
         let last_replies = timeout(if self.relay.open_requests() > 0 { LAST_ERRORS } else { FAREWELL }, server);
-        let _ = tokio::join!(timeout(FAREWELL, farewells), last_replies);
+        let _ = tokio::join!(timeout(FAREWELL, uplinks), last_replies);
         Ok(())
     }
 
-    async fn benchmark(&self, sidecar: BaseUrl, token: Secret) -> std::convert::Infallible {
+    /// One for each gateway that was given, and for each that those tell of.
+    async fn keep_uplinks(&self) -> anyhow::Result<()> {
+        let (mut links, uplink) = (self.links.subscribe(), |url| Uplink::new(self, url).run());
+        let mut uplinks: FuturesUnordered<_> = links.borrow().urls().cloned().map(uplink).collect();
+        loop {
+            tokio::select! {
+                ended = uplinks.next() => match ended {
+                    Some(ended) => ended?,
+                    None => return Ok(()),
+                },
+                _ = async { links.wait_for(Links::has_news).await.map(drop) } => {
+                    self.links.send_modify(|links| uplinks.extend(links.add_named().into_iter().map(uplink)));
+                }
+            }
+        }
+    }
+
+    async fn benchmark(self: &Arc<Self>, token: Secret) -> std::convert::Infallible {
         if let Some(run) = self.settings.benchmark {
-            let _ = self.links.subscribe().wait_for(|links| links.iter().any(Link::sees_it_ready)).await.map(drop);
+            let _ = self.links.subscribe().wait_for(Links::any_sees_it_ready).await.map(drop);
             sleep(BENCHMARK_DELAY).await;
-            let bench = Bench { sidecar, token, slots: self.relay.slots(), stop: self.wanted_for_work.clone() };
-            if let Err(error) = run(bench).await {
+            let measuring = async {
+                // An address of its own, since the sidecar's may need a certificate that does not name loopback.
+                let (listener, close) =
+                    (Listener::bind(([127, 0, 0, 1], 0).into(), "--benchmark")?, CancellationToken::new());
+                let (sidecar, _close_after) = (listener.local_url(), close.drop_guard_ref());
+                tokio::spawn(listener.serve(routes::router(self.clone()), close.clone()));
+                run(Bench { sidecar, token, slots: self.relay.slots(), stop: self.wanted_for_work.clone() }).await
+            };
+            if let Err(error) = measuring.await {
                 tracing::warn!("the benchmark failed: {error:#}");
             }
         }
@@ -158,14 +201,14 @@ impl Sidecar {
         self.relay.enter(Phase::Draining);
         let finish = async {
             let mut links = self.links.subscribe();
-            let _ = timeout(LAST_TICKETS, links.wait_for(|links| !links.iter().any(Link::may_send_tickets))).await;
+            let _ = timeout(LAST_TICKETS, links.wait_for(|links| !links.stance(None).may_send)).await;
             self.relay.enter(Phase::Closed);
             self.relay.idle().await;
         };
         let mut links = self.links.subscribe();
         tokio::select! {
-        finished = timeout(self.settings.drain_timeout, finish) => if finished.is_ok() { return },
-        _ = links.wait_for(|links| links.iter().any(|link| link.has_retired_it)) => {}
+            finished = timeout(self.settings.drain_timeout, finish) => if finished.is_ok() { return },
+            _ = links.wait_for(|links| links.stance(None).retired) => {}
         }
         if self.relay.open_requests() > 0 {
             tracing::warn!(

@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::Sidecar;
+use super::{Sidecar, links::Link};
 use crate::{
     net::client::{CallError, call},
     relay::Reporter,
-    ticket::KeySet,
     wire::{
         base_url::BaseUrl,
-        control::{JOIN_PATH, Join, PROTOCOL, REPORT_INTERVAL, Receipt, Report, Welcome, report_path},
+        control::{Briefing, JOIN_PATH, Join, PROTOCOL, REPORT_INTERVAL, Receipt, Report, Welcome, report_path},
         error::Cause,
         secret::Secret,
         status::{Condition, WorkerState},
@@ -21,33 +20,18 @@ use crate::{
 
 /// Short enough that a second try still arrives before the gateway calls this worker silent.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// What the rest of the sidecar needs to know of one gateway.
-#[derive(Debug, Clone, Default)]
-pub struct Link {
-    keys: Option<KeySet>,
-    has_refused: bool,
-    /// Its last word, while it answers.
-    standing: Option<(WorkerState, u32)>,
-    pub has_retired_it: bool,
-}
-
-impl Link {
-    pub fn sees_it_ready(&self) -> bool {
-        self.standing.is_some_and(|(state, _)| state == WorkerState::Ready)
-    }
-
-    pub fn may_send_tickets(&self) -> bool {
-        self.standing.is_some_and(|(state, reserved)| state == WorkerState::Ready || reserved > 0)
-    }
-}
+/// After this many failures in a row it joins anew, which costs far less than a report that keeps growing.
+const MAX_FAILURES: u32 = 10;
+/// Joining again renews a certificate from the gateway.
+const REJOIN_EVERY: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Uplink<'a> {
     sidecar: &'a Sidecar,
-    index: usize,
-    gateway: &'a BaseUrl,
+    gateway: BaseUrl,
     reporter: Reporter,
     welcome: Option<Welcome>,
+    joined_at: Instant,
+    failures: u32,
     /// Set while this sidecar's clock is so far ahead of the gateway's that fresh tickets look old.
     clock_trouble: Option<Condition>,
     /// The last thing logged, so that a lasting problem is one line and not one a second.
@@ -55,22 +39,53 @@ pub struct Uplink<'a> {
 }
 
 impl<'a> Uplink<'a> {
-    pub fn new(sidecar: &'a Sidecar, index: usize) -> Self {
-        let (gateway, reporter) = (&sidecar.settings.gateways[index], Reporter::new(sidecar.relay.clone()));
-        Self { sidecar, index, gateway, reporter, welcome: None, clock_trouble: None, said: String::new() }
+    pub fn new(sidecar: &'a Sidecar, gateway: BaseUrl) -> Self {
+        let (reporter, joined_at) = (Reporter::new(sidecar.relay.clone()), Instant::now());
+        Self {
+            sidecar,
+            gateway,
+            reporter,
+            welcome: None,
+            joined_at,
+            failures: 0,
+            clock_trouble: None,
+            said: String::new(),
+        }
     }
 
-    /// Returns only if every gateway turns down a sidecar that none has ever accepted, since waiting will not mend that.
+    /// Until the sidecar leaves, or the gateway has gone for good.
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        if let Some(ended) = self.sidecar.leaving.run_until_cancelled(self.keep_up()).await {
+            return ended;
+        }
+        let report =
+            Report { condition: Condition::new(WorkerState::Stopped, "it is leaving"), ..self.reporter.report() };
+        if let Some(welcome) = &self.welcome
+            && self.send(welcome, report).await.is_ok()
+        {
+            tracing::info!(gateway = %self.gateway, "left the pool");
+        }
+        Ok(())
+    }
+
+    /// Fails only if every gateway turns down a sidecar that none has ever accepted, since waiting will not mend that.
     /// One that has been serving goes on: it may have streams open, and the mistake may be the gateway's.
-    pub async fn keep_up(&mut self) -> anyhow::Result<()> {
+    async fn keep_up(&mut self) -> anyhow::Result<()> {
         loop {
             let began = tokio::time::Instant::now();
             let Err(error) = self.exchange().await else {
+                self.failures = 0;
                 self.reporter.due().await;
                 continue;
             };
-            self.sidecar.links.send_modify(|links| links[self.index].standing = None);
-            let (gateway, mut pause) = (self.gateway, REPORT_INTERVAL);
+            let (gateway, mut pause) = (&self.gateway, REPORT_INTERVAL);
+            self.change_link(Link::lose);
+            if self.sidecar.links.send_if_modified(|links| links.give_up(gateway)) {
+                tracing::info!(%gateway, "this gateway has gone");
+                return Ok(());
+            }
+            self.failures += 1;
+            self.welcome.take_if(|_| self.failures >= MAX_FAILURES);
             match error {
                 CallError::Refused { code: Some(code), .. } if code == Cause::UnknownWorker.code() => {
                     // A restarted gateway has no workers until they join again, so this is not put off for long.
@@ -79,8 +94,8 @@ impl<'a> Uplink<'a> {
                 }
                 CallError::Refused { status, code: Some(_), message } => {
                     let refusal = format!("the gateway at {gateway} refused this worker: {message}");
-                    self.sidecar.links.send_modify(|links| links[self.index].has_refused = status.is_client_error());
-                    if self.sidecar.links.borrow().iter().all(|link| link.has_refused && link.keys.is_none()) {
+                    self.change_link(|link| link.has_refused = status.is_client_error());
+                    if self.sidecar.links.borrow().all_have_refused() {
                         bail!(refusal);
                     }
                     self.warn(refusal);
@@ -94,42 +109,34 @@ impl<'a> Uplink<'a> {
         }
     }
 
-    pub async fn leave(&mut self) {
-        let report =
-            Report { condition: Condition::new(WorkerState::Stopped, "it is leaving"), ..self.reporter.report() };
-        if let Some(welcome) = &self.welcome
-            && self.send(welcome, report).await.is_ok()
-        {
-            tracing::info!(gateway = %self.gateway, "left the pool");
-        }
-    }
-
     async fn exchange(&mut self) -> Result<(), CallError> {
         if self.welcome.is_none() {
             self.welcome = Some(self.join().await?);
+        } else if self.sidecar.own_key.is_some() && self.joined_at.elapsed() >= REJOIN_EVERY {
+            // If this fails, the certificate is good for many days yet.
+            self.joined_at = Instant::now();
+            self.welcome = self.join().await.ok().or(self.welcome.take());
         }
+        self.take_turn().await;
         let mut report = self.reporter.report();
         if let Some(trouble) = self.clock_trouble.clone().filter(|_| report.condition.is_ready()) {
             report.condition = trouble;
         }
         let engine_condition = self.sidecar.relay.condition();
         let Some(welcome) = &self.welcome else { return Ok(()) };
-        let receipt = self.send(welcome, report).await?;
+        let mut receipt = self.send(welcome, report).await?;
 
         self.reporter.follow(receipt.acknowledged, receipt.wants_trial);
         self.follow_clock(receipt.now_ms);
-        let standing = Some((receipt.condition.state, receipt.reserved));
-        self.sidecar.links.send_modify(|links| {
-            (links[self.index].standing, links[self.index].has_retired_it) = (standing, receipt.retired);
-        });
+        self.change_link(|link| link.hear(&receipt));
+        receipt.briefing.take().into_iter().for_each(|briefing| self.follow_briefing(briefing));
+        let is_retired = self.sidecar.links.borrow().stance(None).retired;
         match receipt.condition.state {
             WorkerState::Ready if self.is_news("ready") => {
                 tracing::info!(gateway = %self.gateway, "in the pool and ready")
             }
             // The monitor has logged what is wrong with the engine. This is for what only the gateway can see.
-            WorkerState::Unhealthy | WorkerState::Draining
-                if receipt.condition != engine_condition && !receipt.retired =>
-            {
+            WorkerState::Unhealthy | WorkerState::Draining if receipt.condition != engine_condition && !is_retired => {
                 self.warn(receipt.condition.reason)
             }
             _ => {}
@@ -137,8 +144,26 @@ impl<'a> Uplink<'a> {
         Ok(())
     }
 
+    /// Stands by while another link reports to the same gateway, and keeps step with it.
+    async fn take_turn(&self) {
+        let mut links = self.sidecar.links.subscribe();
+        loop {
+            let twin = links.borrow_and_update().twin_of(&self.gateway).map(|twin| twin.acknowledged);
+            let Some(acknowledged) = twin else { break };
+            self.reporter.follow(acknowledged, false);
+            let _ = links.changed().await;
+        }
+        if self
+            .sidecar
+            .links
+            .send_if_modified(|links| !std::mem::replace(&mut links.at(&self.gateway).is_reporting, true))
+        {
+            self.trust_keys();
+        }
+    }
+
     async fn join(&mut self) -> Result<Welcome, CallError> {
-        let Sidecar { id, settings, claim, links, door, relay, .. } = self.sidecar;
+        let Sidecar { id, settings, claim, own_key, .. } = self.sidecar;
         let join = Join {
             protocol: PROTOCOL,
             endpoint: settings.endpoint.to_string(),
@@ -148,22 +173,59 @@ impl<'a> Uplink<'a> {
             advertise: settings.advertise.clone(),
             relay: settings.relay,
             price: settings.price,
+            tls: settings.tls.is_some(),
+            public_key: own_key.as_ref().map(|key| key.public()),
         };
         let welcome: Welcome = self.post(JOIN_PATH, &settings.join_token, &join).await?;
-        relay.set_terms(welcome.terms);
+        if let Some(key) = own_key {
+            key.certified(welcome.certificate.as_deref())
+                .map_err(|error| CallError::Unreachable(format!("{error:#}")))?;
+        }
         self.follow_clock(welcome.now_ms);
-        links.send_modify(|links| {
-            links[self.index].keys = Some(welcome.keys.clone());
-            door.verifier.trust(&links.iter().filter_map(|link| link.keys.clone()).collect());
-        });
+        self.change_link(|link| link.leads_to = Some(welcome.secret.digest()));
+        self.follow_briefing(welcome.briefing.clone());
         tracing::info!(gateway = %self.gateway, endpoint = &*settings.endpoint, url = %welcome.url, "joined");
         Ok(welcome)
     }
 
+    fn follow_briefing(&self, briefing: Briefing) {
+        self.sidecar.relay.set_terms(briefing.terms);
+        self.change_link(|link| link.briefing = Some(briefing));
+        self.trust_keys();
+    }
+
+    fn trust_keys(&self) {
+        self.sidecar.door.verifier.trust(&self.sidecar.links.borrow().keys());
+    }
+
+    /// The other gateways hear at once if this one has changed its stance.
+    fn change_link(&self, change: impl FnOnce(&mut Link)) {
+        self.sidecar.links.send_modify(|links| {
+            let has_others = links.urls().count() > 1;
+            let link = links.at(&self.gateway);
+            let before = link.stance();
+            change(link);
+            if has_others && link.stance() != before {
+                self.sidecar.relay.call_for_reports();
+            }
+        });
+    }
+
     async fn send(&self, welcome: &Welcome, mut report: Report) -> Result<Receipt, CallError> {
-        // No gateway issued a request with the static token, so the first one records it.
-        for done in report.finished.iter_mut().filter(|done| self.index == 0 && done.issuer.is_empty()) {
-            done.issuer = welcome.gateway.clone();
+        {
+            let links = self.sidecar.links.borrow();
+            let briefing = links.get(&self.gateway).and_then(|link| link.briefing.as_ref());
+            (report.briefing, report.elsewhere) =
+                (briefing.map_or(0, |it| it.version), links.stance(Some(&self.gateway)));
+            // No gateway issued a request with the static token, so the first one records it.
+            let first = self.sidecar.settings.gateways.first().and_then(|url| links.get(url)?.leads_to);
+            for done in report
+                .finished
+                .iter_mut()
+                .filter(|done| done.issuer.is_empty() && first == Some(welcome.secret.digest()))
+            {
+                done.issuer = welcome.gateway.clone();
+            }
         }
         self.post(&report_path(self.sidecar.id.as_str()), &welcome.secret, &report).await
     }

@@ -3,12 +3,15 @@
 
 mod commands;
 mod faults;
+mod keys;
 mod load;
+mod operations;
 mod proxy;
 mod route;
 mod scaling;
 mod sidecar;
 mod support;
 mod tickets;
+mod tls;
 mod vast;
 mod workers;

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     config::{Config, Endpoint, Group, Key, Scaling, Site, values},
-    gateway::{Gateway, Launcher, Server, VastKeys},
+    gateway::{Gateway, Server},
     load::{
         Arrivals, Pace, Plan, Run,
         target::{Destination, Manner, Target},
@@ -42,7 +42,7 @@ pub struct Args {
     /// The gateway's address
     #[arg(long, default_value = "127.0.0.1:8080", value_name = "ADDRESS", value_parser = values::address)]
     listen: SocketAddr,
-    /// The address for /metrics and `usher status`
+    /// The address for the dashboard, /metrics and `usher status`
     #[arg(long, default_value = "127.0.0.1:8081", value_name = "ADDRESS", value_parser = values::address)]
     admin_listen: SocketAddr,
     /// What the admin address asks for; needed off loopback
@@ -68,13 +68,10 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         }],
         ..Config::default()
     };
-    let mut store = Store::in_memory().await?;
-    let vast_keys = VastKeys::load(&mut store, &config).await?;
-    let launcher = Launcher::new(store, Box::new(|_| Ok(Arc::new(Tasks::default())))).await?;
-    let server = Server::bind(config, &rand::random(), vast_keys, Some(launcher))?;
+    let server = Server::bind(config, Store::in_memory().await?, Box::new(|_| Ok(Arc::new(Tasks::default())))).await?;
     let (url, admin_url, gateway) = (server.url(), server.admin_url(), server.gateway());
     tokio::spawn(server.run(CancellationToken::new()));
-    say!("A gateway is up at {url}, and three simulated workers are joining it.");
+    say!("A gateway is up at {url}, with its dashboard at {admin_url}. Three simulated workers are joining it.");
 
     let mut workers = JoinSet::new();
     for (name, speed, price) in WORKERS {

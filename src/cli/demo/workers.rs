@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::DEMO;
 use crate::{
-    config::EngineSettings,
+    config::{ConnectionLimits, EngineSettings},
     net::server::Listener,
     provider::{Answer, Blueprint, CallFailure, List, Presence, Provider},
     sim::{self, Hardware},
@@ -41,6 +41,8 @@ impl Simulated {
             gateways: vec![gateway],
             endpoint: DEMO.into(),
             advertise: None,
+            tls: None,
+            connections: ConnectionLimits::default(),
             static_token: None,
             cors_origins: Vec::new(),
             drain_timeout: Duration::ZERO,

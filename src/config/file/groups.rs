@@ -46,6 +46,8 @@ pub struct GroupTable {
     engine_key: Option<Scalar>,
     gateway_url: Option<Scalar>,
     relay: Option<bool>,
+    #[serde(default)]
+    tls: bool,
     gpus: Option<Vec<Scalar>>,
     gpus_per_worker: Option<Scalar>,
     image: Option<Scalar>,
@@ -207,6 +209,7 @@ impl GroupTable {
             engine_key: read!(table.engine_key, Secret::from_str),
             gateway_url: read!(table.gateway_url, BaseUrl::from_str),
             relay: table.relay,
+            tls: table.tls,
             image: read!(table.image, String::from_str),
             sidecar_image: read!(table.sidecar_image, String::from_str),
             volumes: texts(&table.volumes),

@@ -17,11 +17,18 @@ use self::{
 };
 
 use super::{
-    AllowList, BareWorker, Config, Endpoint, EngineSettings, Key, KeyLimits, Scaling, StockWorkers,
+    AllowList, BareWorker, CertificateFiles, Config, Endpoint, EngineSettings, Key, Scaling, StockWorkers,
     source::{self, ConfigError, Env, Problem},
     values,
 };
-use crate::wire::{base_url::BaseUrl, choice::suggest, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret};
+use crate::wire::{
+    base_url::BaseUrl,
+    choice::suggest,
+    control::REPORT_INTERVAL,
+    ids::WorkerId,
+    keys::{KeyLimits, KeyTerms},
+    secret::Secret,
+};
 
 pub fn parse(bytes: &[u8], env: Env) -> Result<Config, ConfigError> {
     let text = source::decode(bytes);
@@ -34,7 +41,11 @@ struct File {
     listen: Option<Scalar>,
     admin_listen: Option<Scalar>,
     admin_token: Option<Scalar>,
+    #[serde(default)]
+    admin_hosts: Vec<Scalar>,
     state: Option<Scalar>,
+    advertise: Option<Scalar>,
+    tls: Option<TlsTable>,
     public_url: Option<Scalar>,
     worker_networks: Option<Vec<Scalar>>,
     #[serde(default)]
@@ -57,6 +68,15 @@ struct Limits {
     workers: Option<Scalar>,
     waiting: Option<Scalar>,
     waiting_bodies: Option<Scalar>,
+    connections: Option<Scalar>,
+    header_timeout: Option<Scalar>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [tls] table")]
+struct TlsTable {
+    cert: Scalar,
+    key: Scalar,
 }
 
 #[derive(Deserialize)]
@@ -71,6 +91,7 @@ struct KeyTable {
     tokens_per_minute: Option<Scalar>,
     max_concurrent: Option<Scalar>,
     max_unused_tickets: Option<Scalar>,
+    expires_at: Option<Scalar>,
 }
 
 #[derive(Deserialize)]
@@ -145,7 +166,14 @@ impl File {
         let mut config = Config::default();
         read!(file.listen, values::address => config.listen);
         read!(file.admin_listen, values::address => config.admin_listen);
-        read!(file.state, values::state => config.state);
+        read!(file.state, str::parse => config.state);
+        read!(limits.connections, usize_count => config.connections.max);
+        read!(limits.header_timeout, values::positive_duration => config.connections.header_timeout);
+        config.advertise = read!(file.advertise, BaseUrl::from_str);
+        config.tls =
+            file.tls.as_ref().map(|tls| CertificateFiles { cert: tls.cert.text().into(), key: tls.key.text().into() });
+        config.admin_hosts =
+            file.admin_hosts.iter().map(|host| host.read("admin_hosts", values::host)).collect::<Result<_, _>>()?;
         read!(file.drain_timeout, values::duration => config.drain_timeout);
         read!(limits.route_body, values::size => config.max_route_body);
         read!(limits.workers, usize_count => config.max_workers);
@@ -206,13 +234,13 @@ impl KeyTable {
             max_unused_tickets: read!(table.max_unused_tickets, values::positive_count),
         };
         let priority = read!(table.priority, values::priority).unwrap_or(0);
-        Ok(Key {
-            name: table.name.read("name", values::key_name)?,
-            digest,
+        let terms = KeyTerms {
             endpoints: scope.transpose()?,
             priority,
             limits,
-        })
+            expires_at: read!(table.expires_at, values::moment),
+        };
+        Ok(Key { name: table.name.read("name", values::key_name)?, digest, terms })
     }
 }
 

@@ -52,6 +52,7 @@ impl<'de> Deserialize<'de> for Text {
             toml::Value::String(text) => Ok(Self(text)),
             toml::Value::Integer(number) => Ok(Self(number.to_string())),
             toml::Value::Float(number) => Ok(Self(number.to_string())),
+            toml::Value::Datetime(time) => Ok(Self(time.to_string())),
             other => Err(de::Error::custom(format!("expected a string or a number, not this {}", other.type_str()))),
         }
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use tokio::time::timeout;
 
-use super::{Fleet, Place, discreet::CREDENTIAL_PREFIX};
+use super::{Fleet, Place, discreet::CREDENTIAL_PREFIX, setup::Way};
 use crate::{
     config::Group,
     gateway::Gateway,
@@ -26,18 +26,21 @@ impl Fleet {
         start: Option<(usize, Option<Vec<String>>)>,
     ) {
         let (_slot, Place { provider, call_timeout, .. }) = (self.call_slots.acquire().await, &self.places[site]);
+        self.until_it_may_act(&gateway).await;
         let calling = async {
             match (call, start) {
                 (Call::Start, Some((group, gpus))) => {
                     let gpus = gpus.ok_or_else(|| CallFailure::Refused("other workers have its GPUs".into()))?;
-                    let starting = async { provider.start(&self.prepare(&id, group, gpus).await?).await };
+                    let starting = async {
+                        let blueprint = self.prepare(&gateway, &id, group, gpus).await?;
+                        self.until_it_may_act(&gateway).await;
+                        provider.start(&blueprint).await
+                    };
                     let given_up = || Err(CallFailure::InDoubt("the gateway is stopping".into()));
                     self.closing.run_until_cancelled(starting).await.unwrap_or_else(given_up)?
                 }
                 (Call::Resume, _) => provider.resume(&id).await?,
-                (Call::Suspend, _) => {
-                    provider.suspend(&id).await.map(|()| self.dismiss(&gateway, &id, "it is a spare"))?
-                }
+                (Call::Suspend, _) => provider.suspend(&id).await.map(|()| gateway.dismiss(&id, "it is a spare"))?,
                 (Call::Stop | Call::Start, _) => return provider.stop(&id).await,
             }
             Ok(String::new())
@@ -54,17 +57,24 @@ impl Fleet {
     }
 
     pub(super) async fn forget(self: Arc<Self>, gateway: Arc<Gateway>, id: LaunchId) {
-        self.roll.lock().by_credential.retain(|_, (launch, _)| *launch != id);
-        self.dismiss(&gateway, &id, "it has been stopped");
+        gateway.roll.lock().remove(&id);
+        gateway.dismiss(&id, "it has been stopped");
         // The next start finds it gone, and tries this again.
-        if let Err(error) = self.shared.store.lock().await.forget(&id).await {
+        if let Err(error) = gateway.store.forget(&id, self.epoch).await {
             tracing::warn!("cannot remove {id} from the state: {error:#}");
         }
     }
 
     /// Whatever happens after this, a restarted gateway knows what to look for.
-    async fn prepare(&self, id: &LaunchId, index: usize, gpus: Vec<String>) -> Result<Blueprint, CallFailure> {
-        let (group, (gateway, relay, revision)) = (self.settings.groups[index].clone(), self.ways[index].clone());
+    async fn prepare(
+        &self,
+        own: &Gateway,
+        id: &LaunchId,
+        index: usize,
+        gpus: Vec<String>,
+    ) -> Result<Blueprint, CallFailure> {
+        let (group, Way { gateway, relay, revision }) =
+            (self.plan.settings.groups[index].clone(), self.plan.ways[index].clone());
         let credential = Secret::from_random(CREDENTIAL_PREFIX, rand::random());
         let intent = Intent {
             id: id.clone(),
@@ -75,31 +85,27 @@ impl Fleet {
             gpus: gpus.clone(),
             revision,
         };
-        let recorded = self.shared.store.lock().await.record(&intent, (unix_ms() / 1000).cast_signed()).await;
+        let recorded = own.store.record(&intent, (unix_ms() / 1000).cast_signed(), self.epoch).await;
         recorded
             .map_err(|error| CallFailure::Refused(format!("the launch cannot be recorded in the state: {error:#}")))?;
-        self.roll.lock().by_credential.insert(intent.credential, (id.clone(), group.price));
-        let (id, endpoint, benchmark) = (id.clone(), self.name.clone(), self.settings.benchmark);
-        Ok(Blueprint { id, endpoint, group, gateway, credential, gpus, relay, benchmark })
+        own.roll.lock().add(&intent);
+        let (id, endpoint, benchmark) = (id.clone(), self.name.clone(), self.plan.settings.benchmark);
+        let other_gateways = own.cluster.peer_urls();
+        Ok(Blueprint { id, endpoint, group, gateway, other_gateways, credential, gpus, relay, benchmark })
     }
 
     pub(super) fn gpu_room(&self, group: &Group) -> u32 {
-        let taken = self.shared.gpus.lock();
+        let taken = self.gpus.lock();
         let free = group.gpus.iter().filter(|gpu| !taken.contains_key(*gpu)).count() as u32;
         if group.gpus.is_empty() { u32::MAX } else { free / group.gpus_per_worker }
     }
 
     pub(super) fn take_gpus(&self, id: &LaunchId, group: usize) -> Option<Vec<String>> {
-        let (mut taken, group) = (self.shared.gpus.lock(), &self.settings.groups[group]);
+        let (mut taken, group) = (self.gpus.lock(), &self.plan.settings.groups[group]);
         let wanted = group.gpus.len().min(group.gpus_per_worker as usize);
         let free: Vec<_> = group.gpus.iter().filter(|gpu| !taken.contains_key(*gpu)).take(wanted).cloned().collect();
         let free = Some(free).filter(|free| free.len() == wanted)?;
-        taken.extend(free.iter().map(|gpu| (gpu.clone(), id.clone())));
+        taken.extend(free.iter().map(|gpu| (gpu.clone(), (id.clone(), self.name.clone()))));
         Some(free)
-    }
-
-    fn dismiss(&self, gateway: &Gateway, id: &LaunchId, why: &str) {
-        let worker = self.roll.lock().joined.remove(id);
-        worker.inspect(|worker| gateway.members.remove(worker, why));
     }
 }

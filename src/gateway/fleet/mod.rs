@@ -4,10 +4,11 @@
 
 mod calls;
 mod discreet;
+mod fleets;
+mod roll;
 mod setup;
 
 use std::{
-    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,41 +18,44 @@ use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
     task::JoinSet,
-    time::{MissedTickBehavior, interval, sleep, timeout},
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-pub use self::setup::Launcher;
-use self::{discreet::Discreet, setup::Shared};
-use super::{Gateway, endpoint::Endpoint};
+use self::{
+    discreet::Discreet,
+    setup::{Gpus, Plan},
+};
+pub use self::{fleets::Fleets, roll::Roll, setup::Providers};
+use super::{Gateway, chores::every, endpoint::Endpoint};
 use crate::{
-    config::{Scaling, Site},
+    config::Site,
     pool::{Census, Pool},
     provider::Provider,
     scaling::{Call, Order, STEP, Scaler},
-    wire::{
-        base_url::BaseUrl,
-        ids::{LaunchId, WorkerId},
-        secret::Digest,
-    },
 };
 
 /// How long a stopping gateway waits for its providers, beyond the workers' drain.
 const LAST_STOPS: Duration = Duration::from_secs(60);
+/// How long the calls that are under way get to end before another fleet takes over.
+const LAST_CALLS: Duration = Duration::from_secs(10);
 
 pub struct Fleet {
     name: Arc<str>,
-    settings: Scaling,
+    plan: Plan,
+    /// That of the lease under which it was made.
+    epoch: Option<i64>,
     pub scaler: Mutex<Scaler>,
     places: Vec<Place>,
-    /// For each group, where its workers find the gateway and whether they are relayed, and a digest of its definition.
-    ways: Vec<(BaseUrl, bool, String)>,
-    roll: Mutex<Roll>,
-    shared: Arc<Shared>,
+    gpus: Arc<Gpus>,
     discreet: Discreet,
     call_slots: Semaphore,
+    /// The gateway is stopping, and no other will look after the workers.
+    stopping: CancellationToken,
     /// Gives up the starts that are under way.
     closing: CancellationToken,
+    /// Another fleet is to adopt the workers.
+    handing_over: CancellationToken,
 }
 
 struct Place {
@@ -60,37 +64,25 @@ struct Place {
     call_timeout: Duration,
 }
 
-/// Who may join, and who has.
-#[derive(Default)]
-struct Roll {
-    by_credential: HashMap<Digest, (LaunchId, f64)>,
-    joined: HashMap<LaunchId, WorkerId>,
-}
-
 impl Fleet {
-    /// The launch whose join token this is, and its price.
-    pub fn launch_of(&self, token: Option<&str>) -> Option<(LaunchId, f64)> {
-        self.roll.lock().by_credential.get(&Digest::of(token?)).cloned()
-    }
-
-    /// A credential is good for one worker at a time. Returns the one that has to make way.
-    pub fn joined(&self, launch: LaunchId, worker: &WorkerId) -> Option<WorkerId> {
-        self.roll.lock().joined.insert(launch, worker.clone()).filter(|earlier| earlier != worker)
-    }
-
-    /// Returns after `stop`, once the workers are gone if they are to go.
-    pub async fn run(self: Arc<Self>, gateway: Arc<Gateway>, stop: CancellationToken) {
+    async fn run(self: Arc<Self>, gateway: Arc<Gateway>) {
+        let (settings, mut calls) = (&self.plan.settings, JoinSet::new());
         let patience = async {
-            stop.cancelled().await;
-            let queue_time = gateway.endpoints.get(&self.name).map(|endpoint| endpoint.terms.max_queue_time);
-            if self.settings.stop_on_exit {
-                sleep(queue_time.unwrap_or_default() + self.settings.drain_timeout + LAST_STOPS).await;
+            self.stopping.cancelled().await;
+            let queue_time = self.endpoint(&gateway).map(|endpoint| endpoint.settings().terms.max_queue_time);
+            if settings.stop_on_exit {
+                sleep(queue_time.unwrap_or_default() + settings.drain_timeout + LAST_STOPS).await;
             }
         };
         tokio::select! {
-            () = self.keep_stepping(&gateway, &stop) => {}
+            () = self.keep_stepping(&gateway, &mut calls) => {}
             _ = join_all((0..self.places.len()).map(|site| self.keep_listing(site))) => {}
             () = patience => {}
+            () = self.handing_over.cancelled() => {}
+        }
+        if self.handing_over.is_cancelled() {
+            let _ = timeout(if self.may_act(&gateway) { LAST_CALLS } else { Duration::ZERO }, calls.join_all()).await;
+            return;
         }
         let left = self.scaler.lock().status(Instant::now()).launches;
         if let Some(first) = left.first() {
@@ -103,22 +95,41 @@ impl Fleet {
         }
     }
 
-    async fn keep_stepping(self: &Arc<Self>, gateway: &Arc<Gateway>, stop: &CancellationToken) {
-        let (endpoint, mut calls, mut steps) = (gateway.endpoints.get(&self.name), JoinSet::new(), interval(STEP));
-        steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut has_looked_for_strays = false;
+    /// A leader that was frozen finds here that its time is up, before it has heard anything from the database.
+    fn may_act(&self, gateway: &Gateway) -> bool {
+        gateway.cluster.mandate().is_some_and(|mandate| mandate.epoch() == self.epoch && mandate.holds(Instant::now()))
+    }
+
+    async fn until_it_may_act(&self, gateway: &Gateway) {
+        while !self.may_act(gateway) {
+            sleep(STEP).await;
+        }
+    }
+
+    /// `None` if it has left the config.
+    fn endpoint(&self, gateway: &Gateway) -> Option<Arc<Endpoint>> {
+        gateway.directory().endpoints.get(&self.name).cloned()
+    }
+
+    async fn keep_stepping(self: &Arc<Self>, gateway: &Arc<Gateway>, calls: &mut JoinSet<()>) {
+        let (settings, mut steps, mut has_looked_for_strays) = (&self.plan.settings, every(STEP), false);
+        // Requests of long ago must not wake the pool. Those that are still waiting do.
+        let asked_before = census_of(self.endpoint(gateway).as_deref()).0.traffic.asked;
         loop {
             steps.tick().await;
+            self.until_it_may_act(gateway).await;
             while calls.try_join_next().is_some() {}
-            let (census, queued) = census_of(endpoint.map(Arc::as_ref));
+            let endpoint = self.endpoint(gateway);
+            let (mut census, queued) = census_of(endpoint.as_deref());
+            census.traffic.asked = census.traffic.asked.wrapping_sub(asked_before);
             let (orders, is_empty) = {
                 let mut scaler = self.scaler.lock();
                 // Requests that are waiting still get their workers.
-                if stop.is_cancelled() && self.settings.stop_on_exit && queued == 0 {
+                if self.stopping.is_cancelled() && settings.stop_on_exit && queued == 0 {
                     scaler.close();
                     self.closing.cancel();
                 }
-                scaler.set_gpu_room(self.settings.groups.iter().map(|group| self.gpu_room(group)));
+                scaler.set_gpu_room(settings.groups.iter().map(|group| self.gpu_room(group)));
                 (scaler.step(census, Instant::now()), scaler.is_empty())
             };
             for order in orders {
@@ -131,7 +142,7 @@ impl Fleet {
                     }
                     Order::Forget(id) => {
                         // At once, since a start among these very orders may be for the same GPUs.
-                        self.shared.gpus.lock().retain(|_, launch| *launch != id);
+                        self.gpus.lock().retain(|_, (launch, _)| *launch != id);
                         calls.spawn(self.clone().forget(gateway.clone(), id));
                     }
                     Order::Retire(worker, retired) => {
@@ -171,7 +182,7 @@ impl Fleet {
 /// With the depth of the queue. An endpoint that has left the config has no pool.
 fn census_of(endpoint: Option<&Endpoint>) -> (Census, usize) {
     match endpoint {
-        Some(endpoint) => endpoint.read_pool(|pool, _| (pool.census(), pool.queue_depth())),
+        Some(endpoint) => (endpoint.census(), endpoint.read_pool(|pool, _| pool.queue_depth())),
         None => (Pool::<()>::new(Default::default()).census(), 0),
     }
 }

@@ -1,73 +1,73 @@
-//! Makes the fleets from the config and from what the state says is already out there.
+//! Makes a fleet from the config and from what the state says is already out there.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::{Discreet, Fleet, Place, Roll};
+use super::{Discreet, Fleet, Place};
 use crate::{
     config::{Config, Group, Scaling, Site},
-    net::server::Listener,
+    gateway::Gateway,
     provider::Provider,
     scaling::{Inherited, Scaler},
-    store::{Intent, Store},
+    store::Intent,
     wire::{base_url::BaseUrl, ids::LaunchId, secret::Digest},
 };
 
 /// Of one endpoint, at a time.
 const MAX_CALLS: usize = 32;
 
-type Providers = Box<dyn Fn(&Site) -> anyhow::Result<Arc<dyn Provider>>>;
+pub type Providers = Box<dyn Fn(&Site) -> anyhow::Result<Arc<dyn Provider>> + Send + Sync>;
 
-/// What a gateway needs in order to start workers.
-pub struct Launcher {
-    owner: String,
-    intents: Vec<Intent>,
+/// Each GPU that is in use, with its launch and that launch's endpoint. Groups of any endpoint may list the same ones.
+pub(super) type Gpus = Mutex<HashMap<String, (LaunchId, Arc<str>)>>;
+
+pub(super) struct Launcher {
     providers: Providers,
-    shared: Arc<Shared>,
+    gpus: Arc<Gpus>,
+    listen: SocketAddr,
 }
 
-pub(super) struct Shared {
-    pub store: tokio::sync::Mutex<Store>,
-    /// Groups of any endpoint may list the same GPUs.
-    pub gpus: Mutex<HashMap<String, LaunchId>>,
+/// All that a fleet takes from the config.
+#[derive(PartialEq)]
+pub(super) struct Plan {
+    pub settings: Scaling,
+    /// One for each group.
+    pub ways: Vec<Way>,
+}
+
+/// Where a group's workers find the gateway and whether they are relayed, and a digest of the group's definition.
+#[derive(Clone, PartialEq)]
+pub(super) struct Way {
+    pub gateway: BaseUrl,
+    pub relay: bool,
+    pub revision: String,
 }
 
 impl Launcher {
-    pub async fn new(mut store: Store, providers: Providers) -> anyhow::Result<Self> {
-        let (owner, intents) =
-            (store.owner(&format!("{:032x}", rand::random::<u128>())).await?, store.intents().await?);
-        let gpus = intents.iter().flat_map(|intent| intent.gpus.iter().map(|gpu| (gpu.clone(), intent.id.clone())));
-        let shared = Arc::new(Shared { store: store.into(), gpus: Mutex::new(gpus.collect()) });
-        Ok(Self { owner, intents, providers, shared })
+    pub fn new(providers: Providers, listen: SocketAddr) -> Self {
+        Self { providers, gpus: Arc::default(), listen }
     }
 
-    /// One for each endpoint that has groups, or has workers from a config that did.
-    pub(in crate::gateway) fn fleets(
+    /// An endpoint that has left the config has no groups, so its workers are stopped.
+    pub fn plan(&self, gateway: &Gateway, config: &Config, endpoint: &str) -> Plan {
+        let settings =
+            config.endpoints.iter().find(|it| *it.name == *endpoint).map(|it| it.scaling.clone()).unwrap_or_default();
+        Plan { ways: settings.groups.iter().map(|group| self.way(group, gateway, config)).collect(), settings }
+    }
+
+    pub fn fleet(
         &self,
-        config: &Config,
-        public: &Listener,
-    ) -> anyhow::Result<BTreeMap<Arc<str>, Arc<Fleet>>> {
-        let grouped = config.endpoints.iter().filter(|endpoint| !endpoint.scaling.groups.is_empty());
-        let mut settings: BTreeMap<_, _> =
-            grouped.map(|endpoint| (endpoint.name.clone(), endpoint.scaling.clone())).collect();
-        self.intents.iter().for_each(|intent| _ = settings.entry(intent.endpoint.clone()).or_default());
-        let fleet = |(name, settings): (Arc<str>, Scaling)| {
-            let ways = settings.groups.iter().map(|group| way(group, config, public)).collect();
-            Ok((name.clone(), Arc::new(self.fleet(name, settings, ways)?)))
-        };
-        settings.into_iter().map(fleet).collect()
-    }
-
-    fn fleet(&self, name: Arc<str>, settings: Scaling, ways: Vec<(BaseUrl, bool, String)>) -> anyhow::Result<Fleet> {
-        let (mut places, mut roll, now) = (Vec::<Place>::new(), Roll::default(), Instant::now());
+        gateway: &Gateway,
+        name: Arc<str>,
+        plan: Plan,
+        epoch: Option<i64>,
+        intents: &[Intent],
+    ) -> anyhow::Result<Fleet> {
+        let (Plan { settings, ways }, mut places, now) = (&plan, Vec::<Place>::new(), Instant::now());
         let mut place_of = |group: &Group| {
             let known =
                 places.iter().position(|place| place.site == group.site && place.call_timeout >= group.call_timeout);
@@ -81,17 +81,18 @@ impl Launcher {
             )
         };
         let sites = settings.groups.iter().map(&mut place_of).collect::<Result<Vec<_>, _>>()?;
-        let hash = Sha256::digest(format!("{} {name}", self.owner));
+        let hash = Sha256::digest(format!("{} {name}", gateway.cluster.owner));
         let mark = u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]);
         let mut scaler = Scaler::new(settings.clone(), &sites, mark, rand::random(), now);
-        for Intent { id, site, revision, credential, price, gpus, .. } in
-            self.intents.iter().filter(|it| it.endpoint == name).cloned()
-        {
+        let mut own: Vec<_> = intents.iter().filter(|intent| intent.endpoint == name).cloned().collect();
+        self.gpus.lock().retain(|_, (_, endpoint)| *endpoint != name);
+        for intent in &mut own {
+            let Intent { id, site, revision, price, gpus, .. } = intent.clone();
             let index = settings.groups.iter().position(|group| Some(&*group.name) == id.group_under(mark));
             let has_its_gpus =
                 |listed: &[String]| gpus.is_empty() == listed.is_empty() && gpus.iter().all(|gpu| listed.contains(gpu));
-            let is_outdated =
-                index.is_none_or(|index| ways[index].2 != revision || !has_its_gpus(&settings.groups[index].gpus));
+            let is_outdated = index
+                .is_none_or(|index| ways[index].revision != revision || !has_its_gpus(&settings.groups[index].gpus));
             let price = index.filter(|_| !is_outdated).map_or(price, |index| settings.groups[index].price);
             // A hook's commands may have been mended or moved since, and the old ones may be gone.
             let same_provider = index.filter(|&index| settings.groups[index].site.provider() == site.provider());
@@ -99,40 +100,46 @@ impl Launcher {
                 Some(index) => sites[index],
                 None => place_of(&Group::new(name.clone(), site, 0))?,
             };
-            roll.by_credential.insert(credential, (id.clone(), price));
+            intent.price = price;
+            self.gpus.lock().extend(gpus.into_iter().map(|gpu| (gpu, (id.clone(), name.clone()))));
             scaler.adopt(Inherited { id, site, price, is_outdated }, now);
         }
+        gateway.set_roll(&own, Some(&name));
         Ok(Fleet {
             discreet: Discreet::about(
                 &settings.groups,
                 std::env::vars_os().filter_map(|(k, v)| k.into_string().ok().zip(v.into_string().ok())),
             ),
             scaler: Mutex::new(scaler),
-            roll: Mutex::new(roll),
-            shared: self.shared.clone(),
+            gpus: self.gpus.clone(),
             call_slots: Semaphore::new(MAX_CALLS),
+            stopping: CancellationToken::new(),
             closing: CancellationToken::new(),
+            handing_over: CancellationToken::new(),
             name,
-            settings,
+            plan,
+            epoch,
             places,
-            ways,
         })
+    }
+
+    fn way(&self, group: &Group, own: &Gateway, config: &Config) -> Way {
+        let recipe = &group.recipe;
+        let from_afar =
+            config.public_url.clone().or(config.advertise.clone()).filter(|_| matches!(group.site, Site::Hook(_)));
+        let gateway = recipe.gateway_url.clone().or(from_afar).unwrap_or_else(|| own.local_url.clone());
+        // Clients elsewhere can reach neither this machine's loopback nor a container's own network.
+        let is_hidden = gateway.ip().is_some_and(|ip| ip.is_loopback())
+            && (!self.listen.ip().is_loopback() || config.public_url.is_some());
+        let relay = recipe.relay.unwrap_or(is_hidden || recipe.network.is_some());
+        // Among several gateways a worker finds the others by itself, and a new leader must not replace it.
+        let known_gateway = Some(&gateway).filter(|_| !own.store.is_shared());
+        let definition = serde_json::json!([group.site, recipe, group.gpus_per_worker, known_gateway, relay]);
+        Way { revision: Digest::of(&definition.to_string()).hex(), gateway, relay }
     }
 }
 
 fn can_run(site: &Site) -> bool {
     let Site::Hook(hooks) = site else { return true };
     hooks.stop.first().is_some_and(|program| which::which(program).is_ok())
-}
-
-fn way(group: &Group, config: &Config, public: &Listener) -> (BaseUrl, bool, String) {
-    let recipe = &group.recipe;
-    let from_afar = config.public_url.clone().filter(|_| matches!(group.site, Site::Hook(_)));
-    let gateway = recipe.gateway_url.clone().or(from_afar).unwrap_or_else(|| public.local_url());
-    // Clients elsewhere can reach neither this machine's loopback nor a container's own network.
-    let is_hidden = gateway.ip().is_some_and(|ip| ip.is_loopback())
-        && (!public.address.ip().is_loopback() || config.public_url.is_some());
-    let relay = recipe.relay.unwrap_or(is_hidden || recipe.network.is_some());
-    let definition = serde_json::json!([group.site, recipe, group.gpus_per_worker, gateway, relay]);
-    (gateway, relay, Digest::of(&definition.to_string()).hex())
 }

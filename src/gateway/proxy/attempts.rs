@@ -79,8 +79,8 @@ impl Gateway {
 
 impl Endpoint {
     fn may_retry(&self, tried: &[WorkerId]) -> bool {
-        let wants_to =
-            tried.len() <= self.retries as usize && self.read_pool(|pool, _| pool.has_ready_worker_but(tried));
+        let wants_to = tried.len() <= self.settings().retries as usize
+            && self.read_pool(|pool, _| pool.has_ready_worker_but(tried));
         let may = wants_to && self.retry_budget.lock().spend(Instant::now());
         if wants_to {
             self.counters.retry(may);

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{HeaderMap, request::Parts};
 
-use super::{Gateway, endpoint::Endpoint};
+use super::{Directory, Gateway, endpoint::Endpoint};
 use crate::{
     config::{Key, values},
     dialect::{EMBEDDINGS_PATH, prompt, tgi},
@@ -57,8 +57,8 @@ async fn proxy(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, ApiError> {
-    let (head, body) = request.into_parts();
-    let (counters, answer) = match gateway.receive(&head, body, caller).await {
+    let ((head, body), directory) = (request.into_parts(), gateway.directory());
+    let (counters, answer) = match gateway.receive(&directory, &head, body, caller).await {
         Ok((endpoint, job, as_list)) => {
             let answer = gateway.run(endpoint, job).await;
             (&endpoint.counters.doors.proxied, answer.map(|reply| if as_list { in_a_list(reply) } else { reply }))
@@ -73,10 +73,11 @@ impl Gateway {
     /// Also returns whether the answer is to be a list of one, as TGI's is at its root.
     async fn receive<'a>(
         &self,
+        directory: &'a Directory,
         head: &'a Parts,
         body: Body,
         caller: Caller,
-    ) -> Result<(&Arc<Endpoint>, Job<'a>, bool), ApiError> {
+    ) -> Result<(&'a Arc<Endpoint>, Job<'a>, bool), ApiError> {
         // The key comes first, so that a stranger's body takes no memory.
         let key = match self.accounts.authenticate(api_key(&head.headers)) {
             Ok(key) => key,
@@ -85,10 +86,10 @@ impl Gateway {
                 return Err(error);
             }
         };
-        let bytes = read_body(&head.headers, body, self.max_body).await?;
+        let bytes = read_body(&head.headers, body, directory.max_body).await?;
         let (size, mut body) = (bytes.len(), Object::parse(bytes)?);
         let (named, path) = split(head.uri.path());
-        let endpoint = self.choose_endpoint(named, &body, key)?;
+        let endpoint = directory.choose_endpoint(named, &body, &key)?;
         // Any other name would reach the engine, which may have a model of that name that this key may not use.
         if let Some(name) = named.filter(|_| body.has("model")) {
             body.set("model", name);
@@ -99,7 +100,7 @@ impl Gateway {
             "/" => (tgi::PLAIN_PATH, true),
             path => (path, false),
         };
-        if endpoint.ask_for_usage && streams && [CHAT_PATH, COMPLETIONS_PATH].contains(&path) {
+        if endpoint.settings().ask_for_usage && streams && [CHAT_PATH, COMPLETIONS_PATH].contains(&path) {
             let mut options = body.child("stream_options")?.map_or_else(|| Object::parse("{}".into()), Ok)?;
             options.set("include_usage", true);
             body.set_raw("stream_options", options.into_bytes());
@@ -111,11 +112,13 @@ impl Gateway {
             prompt: prompt::tokens(&body),
             prefix: if embeds { Prefix::default() } else { prompt::prefix(&body) },
             body: Some(size),
-            ..endpoint.demand(key, cost, urgency(&head.headers)?)
+            ..endpoint.demand(&key, cost, urgency(&head.headers)?)
         };
         Ok((endpoint, Job { path, body, demand, caller }, as_list))
     }
+}
 
+impl Directory {
     /// A request that names no endpoint gets the only one that its key may use.
     fn choose_endpoint(&self, in_path: Option<&str>, body: &Object, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
         let model = body.get::<String>("model", "a string")?;

@@ -13,7 +13,8 @@ use super::{Gateway, api_key};
 use crate::wire::error::ApiError;
 
 pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Result<Json<Value>, ApiError> {
-    let names = gateway.names_for(gateway.accounts.authenticate(api_key(&headers))?);
+    let (key, directory) = (gateway.accounts.authenticate(api_key(&headers))?, gateway.directory());
+    let names = directory.names_for(&key);
     Ok(Json(json!({"object": "list", "data": names.into_iter().map(card).collect::<Value>()})))
 }
 
@@ -22,7 +23,7 @@ pub async fn describe(
     Path(name): Path<String>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
-    gateway.endpoint_for(&name, gateway.accounts.authenticate(api_key(&headers))?)?;
+    gateway.directory().endpoint_for(&name, &*gateway.accounts.authenticate(api_key(&headers))?)?;
     Ok(Json(card(&name)))
 }
 

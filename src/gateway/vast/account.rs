@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::stock::number_of;
 use crate::{
-    config::{self, Key},
+    config::{self, Config, Key},
     gateway::Gateway,
     net::request::{bearer, read_body},
     wire::{
@@ -23,8 +23,8 @@ use crate::{
 };
 
 pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap, uri: Uri) -> Result<Json<Value>, ApiError> {
-    let key = gateway.account(None, &headers, &uri)?;
-    Ok(Json(json!({"success": true, "results": Value::from_iter(gateway.usable(key).map(|it| gateway.row(key, it)))})))
+    let (key, config) = (&*gateway.account(None, &headers, &uri)?, &gateway.directory().config);
+    Ok(Json(json!({"success": true, "results": Value::from_iter(usable(config, key).map(|it| gateway.row(key, it)))})))
 }
 
 pub async fn describe(
@@ -33,16 +33,16 @@ pub async fn describe(
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
-    let key = gateway.account(None, &headers, &uri)?;
-    Ok(Json(json!({"success": true, "result": gateway.row(key, gateway.numbered(key, id.parse().ok())?)})))
+    let (key, config) = (&*gateway.account(None, &headers, &uri)?, &gateway.directory().config);
+    Ok(Json(json!({"success": true, "result": gateway.row(key, numbered(config, key, id.parse().ok())?)})))
 }
 
 pub async fn workers(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<Json<Vec<Value>>, ApiError> {
-    let (head, body) = request.into_parts();
-    let body = Object::parse(read_body(&head.headers, body, gateway.config.max_route_body).await?)?;
-    let key = gateway.account(body.get("api_key", "a string")?, &head.headers, &head.uri)?;
-    let name = &gateway.numbered(key, body.get("id", "an endpoint's number")?)?.name;
-    let status = gateway.endpoint_for(name, key)?.status();
+    let ((head, body), directory) = (request.into_parts(), gateway.directory());
+    let body = Object::parse(read_body(&head.headers, body, directory.config.max_route_body).await?)?;
+    let key = &*gateway.account(body.get("api_key", "a string")?, &head.headers, &head.uri)?;
+    let name = &numbered(&directory.config, key, body.get("id", "an endpoint's number")?)?.name;
+    let status = directory.endpoint_for(name, key)?.status();
     let joined = status.workers.iter().map(|worker| {
         let speed = worker.tokens_per_second.unwrap_or(0.0);
         json!({
@@ -60,21 +60,10 @@ pub async fn workers(State(gateway): State<Arc<Gateway>>, request: Request) -> R
 }
 
 impl Gateway {
-    fn account(&self, in_body: Option<String>, headers: &HeaderMap, uri: &Uri) -> Result<&Key, ApiError> {
+    fn account(&self, in_body: Option<String>, headers: &HeaderMap, uri: &Uri) -> Result<Arc<Key>, ApiError> {
         let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let in_query = query.find(|(name, _)| name == "api_key").map(|(_, key)| key);
         self.accounts.authenticate(in_body.as_deref().or(bearer(headers)).or(in_query.as_deref()))
-    }
-
-    fn usable<'a>(&'a self, key: &'a Key) -> impl Iterator<Item = &'a config::Endpoint> {
-        self.config.endpoints.iter().filter(|endpoint| key.may_use(&endpoint.name))
-    }
-
-    fn numbered<'a>(&'a self, key: &'a Key, id: Option<u64>) -> Result<&'a config::Endpoint, ApiError> {
-        let found = self.usable(key).find(|endpoint| Some(number(&endpoint.name)) == id);
-        found.ok_or_else(|| {
-            Cause::EndpointNotFound.because("this key has no endpoint of that id; /api/v0/endptjobs/ lists them")
-        })
     }
 
     fn row(&self, key: &Key, config::Endpoint { name, scaling, terms, .. }: &config::Endpoint) -> Value {
@@ -95,6 +84,17 @@ impl Gateway {
             "inactivity_timeout": scaling.idle_after.as_secs(),
         })
     }
+}
+
+fn usable<'a>(config: &'a Config, key: &'a Key) -> impl Iterator<Item = &'a config::Endpoint> {
+    config.endpoints.iter().filter(|endpoint| key.may_use(&endpoint.name))
+}
+
+fn numbered<'a>(config: &'a Config, key: &'a Key, id: Option<u64>) -> Result<&'a config::Endpoint, ApiError> {
+    let found = usable(config, key).find(|endpoint| Some(number(&endpoint.name)) == id);
+    found.ok_or_else(|| {
+        Cause::EndpointNotFound.because("this key has no endpoint of that id; /api/v0/endptjobs/ lists them")
+    })
 }
 
 /// Vast's ids are integers. This one is the same at every start, and fits a JSON number in any language.

@@ -14,7 +14,6 @@ use base64::{
     Engine as _,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
 };
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyUsagePurpose};
 
 use crate::{
     config::{Config, Key},
@@ -25,15 +24,12 @@ const ROUTE_KEY_PREFIX: &str = "route.";
 
 pub struct VastKeys {
     for_routing: hmac::Key,
-    /// A certificate in PEM.
-    pub(super) authority: String,
     pub(super) for_workers: HashMap<Arc<str>, WorkerKey>,
 }
 
 impl VastKeys {
-    pub async fn load(store: &mut Store, config: &Config) -> anyhow::Result<Self> {
+    pub async fn load(store: &Store, config: &Config) -> anyhow::Result<Self> {
         let for_routing = store.secret("route keys", || Ok(rand::random::<[u8; 32]>().into())).await?;
-        let authority = store.secret("authority", || Ok(rcgen::KeyPair::generate()?.serialize_der())).await?;
         let mut for_workers = HashMap::new();
         for (name, vast) in
             config.endpoints.iter().filter_map(|endpoint| Some((&endpoint.name, endpoint.vast.as_ref()?)))
@@ -42,8 +38,7 @@ impl VastKeys {
             let key = store.secret(&format!("vast {} {name}", vast.key_version), generate).await?;
             for_workers.insert(name.clone(), WorkerKey::read(&key).context("a key for Vast's workers is damaged")?);
         }
-        let (for_routing, authority) = (hmac::Key::new(hmac::HMAC_SHA256, &for_routing), certify(&authority)?);
-        Ok(Self { for_routing, authority, for_workers })
+        Ok(Self { for_routing: hmac::Key::new(hmac::HMAC_SHA256, &for_routing), for_workers })
     }
 
     /// The SDK hands its endpoint's key to every worker, so it is given one that is good for nothing but `/route/`
@@ -58,14 +53,6 @@ impl VastKeys {
         let (name, _) = route_key.strip_prefix(ROUTE_KEY_PREFIX)?.split_once('.')?;
         String::from_utf8(URL_SAFE_NO_PAD.decode(name).ok()?).ok()
     }
-}
-
-fn certify(key: &[u8]) -> anyhow::Result<String> {
-    let mut certificate = CertificateParams::default();
-    certificate.distinguished_name.push(DnType::CommonName, "usher");
-    certificate.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    certificate.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    Ok(certificate.self_signed(&rcgen::KeyPair::try_from(key)?)?.pem())
 }
 
 /// One endpoint's RSA key.

@@ -42,9 +42,9 @@ impl Caller {
 
 impl Gateway {
     /// The key that a route key for this endpoint stands for.
-    pub(in crate::gateway) fn key_behind(&self, route_key: &str, endpoint: &str) -> Option<&Key> {
+    pub(in crate::gateway) fn key_behind(&self, route_key: &str, endpoint: &str) -> Option<Arc<Key>> {
         let key = self.accounts.named(&VastKeys::claimed_by(route_key)?)?;
-        Digest::of(&self.vast.keys.route_key(key, &self.by_model.get(endpoint)?.name))
+        Digest::of(&self.vast.keys.route_key(&key, &self.directory().by_model.get(endpoint)?.name))
             .matches(Some(route_key))
             .then_some(key)
     }
@@ -66,8 +66,8 @@ impl Gateway {
         if !pause.is_zero() {
             tokio::time::sleep(pause).await;
         }
-        // Any other worker is better, and the latest to fail it is the worst.
-        while endpoint.read_pool(|pool, _| !tried.is_empty() && !pool.has_ready_worker_but(&tried)) {
+        // Any other worker with a free slot is better, and the latest to fail it is the worst.
+        while endpoint.read_pool(|pool, _| !tried.is_empty() && !pool.has_free_worker_but(&tried)) {
             tried.pop();
         }
         demand.tried = tried;
@@ -78,15 +78,20 @@ impl Gateway {
                 let worker = &assignment.worker.id;
                 self.vast.indexes.lock().answered(index, demand.ticket, Some(worker.clone()));
                 let ticket = Ticket { request_idx: index, ..self.issue(question, &demand, &assignment) };
-                let ticket = match self.stock_worker(&endpoint.name, worker).filter(|stock| stock.is_direct) {
-                    Some(stock) => stock.direct_ticket(ticket, &demand, &self.id).await?,
-                    None => ticket,
-                };
+                let ticket =
+                    match self.stock_worker(&endpoint.name, worker).filter(|stock| stock.takes_direct_tickets()) {
+                        Some(stock) => stock.direct_ticket(ticket, &demand, &self.id).await?,
+                        None => ticket,
+                    };
                 Ok((Json(ticket).into_response(), None))
             }
             Err(refusal) if matches!(refusal.cause, Cause::Starting | Cause::NoWorkers | Cause::NoRoom) => {
                 self.vast.indexes.lock().answered(index, demand.ticket, None);
                 endpoint.expect_back(demand.ticket, LONGEST_POLL);
+                Ok((wait(endpoint, index, &refusal), Some(refusal.cause)))
+            }
+            // A stock worker tells of a request's end up to a second late, which must not cost its caller an exception.
+            Err(refusal) if refusal.cause == Cause::OverLimit && refusal.retry_after < Some(Duration::from_secs(1)) => {
                 Ok((wait(endpoint, index, &refusal), Some(refusal.cause)))
             }
             Err(refusal) => Err(refusal),

@@ -10,6 +10,7 @@ use std::{
 use serde::Serialize;
 
 use super::optional;
+use crate::telemetry::table::spreadsheet_text;
 use crate::{
     load::sample::{CountedBy, Ending, Sample},
     telemetry::table::figure,
@@ -56,12 +57,9 @@ impl RequestFile {
     }
 
     pub fn write(&mut self, stage: &str, sample: &Sample) -> io::Result<()> {
-        // A spreadsheet runs a cell that starts like a formula, and replies and errors are the server's words.
+        // Replies and errors are the server's words.
         let is_csv = matches!(self, Self::Csv(_));
-        let cell = |text: &str| match is_csv && text.trim_start().starts_with(['=', '+', '-', '@']) {
-            true => format!("'{text}"),
-            false => text.to_owned(),
-        };
+        let cell = |text: &str| if is_csv { spreadsheet_text(text) } else { text.to_owned() };
         let (outcome, error) = outcome(sample);
         let line = Line {
             stage: cell(stage),

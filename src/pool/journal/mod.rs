@@ -76,7 +76,8 @@ pub struct Journal<W> {
     signs: Signs,
     finished: VecDeque<FinishedRequest>,
     finished_count: u64,
-    acknowledged: Vec<u64>,
+    /// By subscriber. The place of one that has left is `None`, until the next one takes it.
+    acknowledged: Vec<Option<u64>>,
 }
 
 impl<W> Journal<W> {
@@ -191,14 +192,20 @@ impl<W> Journal<W> {
     }
 
     pub fn subscribe(&mut self) -> Subscriber {
-        self.acknowledged.push(0);
-        Subscriber(self.acknowledged.len() - 1)
+        let place = self.acknowledged.iter().position(Option::is_none).unwrap_or(self.acknowledged.len());
+        self.acknowledged.resize(self.acknowledged.len().max(place + 1), None);
+        self.acknowledged[place] = Some(0);
+        Subscriber(place)
+    }
+
+    pub fn unsubscribe(&mut self, subscriber: Subscriber) {
+        self.acknowledged[subscriber.0] = None;
     }
 
     pub fn acknowledge(&mut self, subscriber: Subscriber, number: u64) {
         let acknowledged = &mut self.acknowledged[subscriber.0];
-        *acknowledged = number.min(self.finished_count).max(*acknowledged);
-        let by_all = self.acknowledged.iter().copied().min().unwrap_or(0);
+        *acknowledged = Some(number.min(self.finished_count)).max(*acknowledged);
+        let by_all = self.acknowledged.iter().flatten().copied().min().unwrap_or(0);
         while self.finished.pop_front_if(|done| done.number <= by_all).is_some() {}
     }
 
@@ -209,7 +216,7 @@ impl<W> Journal<W> {
             .values()
             .filter(|open| *open.entry.issuer != *BENCHMARK)
             .map(|open| open.left(self.speed.measured(), now));
-        let first_new = self.finished.partition_point(|done| done.number <= self.acknowledged[subscriber.0]);
+        let first_new = self.finished.partition_point(|done| Some(done.number) <= self.acknowledged[subscriber.0]);
         (open.collect(), self.finished.range(first_new..).cloned().collect())
     }
 

@@ -36,6 +36,8 @@ impl Sidecar {
             foreign: self.foreign,
             open,
             finished,
+            briefing: 0,
+            elsewhere: Default::default(),
         }
     }
 }

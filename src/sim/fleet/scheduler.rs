@@ -151,8 +151,17 @@ impl Scheduler {
             self.reports.insert((sidecar.due, index));
             let engine = Some(EngineFacts { backend: String::new(), model: None, slots: Some(sidecar.slots) });
             let (number, max_waiting) = (sidecar.reports, sidecar.journal.max_waiting());
-            let report =
-                Report { number, condition: Condition::READY, engine, max_waiting, foreign: 0, open, finished };
+            let report = Report {
+                number,
+                condition: Condition::READY,
+                engine,
+                max_waiting,
+                foreign: 0,
+                open,
+                finished,
+                briefing: 0,
+                elsewhere: Default::default(),
+            };
             if let Some(last) = self.pool.report(&sidecar.id, &report, self.epoch + now).last() {
                 sidecar.journal.acknowledge(sidecar.gateway, last.number);
             }

@@ -144,3 +144,19 @@ async fn a_renamed_group_takes_over_the_gpus_of_the_old_one() {
     pool.until_launches(&["ready"]).await;
     assert_eq!((noted(&pool, 1), pool.group_status("failed").await), (vec!["0".to_owned(); 2], json!(0)));
 }
+
+#[tokio::test]
+async fn a_reload_resizes_the_pool_and_replaces_workers_only_if_their_group_has_changed() {
+    let pool =
+        Scaled::start("min_workers = 1", &format!("{}\nmax_workers = 2", Provider::Process.keys("--speed 1"))).await;
+    pool.until_launches(&["ready"]).await;
+    let first = pool.launches("id").await.remove(0);
+    pool.gateway.reload_with("min_workers = 1", "min_workers = 2");
+    pool.gateway.until_ready(2).await;
+    pool.until_launches(&["ready"; 2]).await;
+    assert!(pool.launches("id").await.contains(&first));
+
+    pool.gateway.reload_with("'--speed', '1'", "'--speed', '2'");
+    eventually("the first worker has been replaced", async || pool.is_gone(&first)).await;
+    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+}

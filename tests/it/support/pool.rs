@@ -38,6 +38,25 @@ impl Gateway {
         self.process.says("the gateway is up").await;
     }
 
+    /// Changes its config file, and has it reload.
+    pub fn reload_with(&self, old: &str, new: &str) {
+        let config = self.process.read("gateway.toml");
+        assert!(config.contains(old), "{config}");
+        std::fs::write(self.process.folder.path().join("gateway.toml"), config.replace(old, new)).unwrap();
+        self.process.signal(nix::sys::signal::Signal::SIGHUP);
+    }
+
+    /// Runs a command against its admin address, and returns what that printed.
+    pub async fn operate(&self, command: &str) -> String {
+        let mut process = Process::start(&format!("{command} --admin {}", self.admin));
+        assert_eq!(process.exit_code().await, Some(0));
+        process.output()
+    }
+
+    pub async fn own_status(&self, field: &str) -> Value {
+        get_json(format!("{}/api/status", self.admin)).await["gateway"][field].take()
+    }
+
     pub fn route(&self, body: Value) -> RequestBuilder {
         HTTP.post(format!("{}/route/", self.url)).json(&body)
     }

@@ -7,19 +7,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hashlink::LinkedHashSet;
+use hashlink::LinkedHashMap;
 
-use crate::wire::ids::TicketId;
+use crate::wire::{control::Outcome, ids::TicketId};
 
 /// The index of every relayed request. The gateway sees those itself.
 pub const RELAYED: u64 = 0;
 const RECENTLY_CLOSED: usize = 1024;
+/// A status may be this much older than the deletions that came before it.
+const OVERTAKEN_BY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Open {
     pub ticket: TicketId,
     pub cost: u32,
     pub was_seen: bool,
+    /// The worker may yet tell of the end of an earlier attempt under this index.
+    is_retry: bool,
     /// Since it was issued, or since a status first left it out.
     missing_since: Option<Instant>,
 }
@@ -27,8 +31,7 @@ pub struct Open {
 #[derive(Debug, Default)]
 pub struct Book {
     open: HashMap<u64, Open>,
-    /// A status may be older than the deletions that came before it.
-    closed: LinkedHashSet<u64>,
+    closed: LinkedHashMap<u64, Instant>,
     /// Work on tickets that have lapsed, have been used again, or are from before a restart.
     unknown: HashSet<u64>,
 }
@@ -36,8 +39,8 @@ pub struct Book {
 impl Book {
     /// Returns the earlier ticket of that index.
     pub fn issue(&mut self, index: u64, ticket: TicketId, cost: u32, now: Instant) -> Option<Open> {
-        self.closed.remove(&index);
-        self.open.insert(index, Open { ticket, cost, was_seen: false, missing_since: Some(now) })
+        let is_retry = self.closed.remove(&index).is_some();
+        self.open.insert(index, Open { ticket, cost, was_seen: false, is_retry, missing_since: Some(now) })
     }
 
     pub fn hear(&mut self, working: &HashSet<u64>, now: Instant) {
@@ -45,23 +48,28 @@ impl Book {
             open.was_seen |= working.contains(index);
             open.missing_since = (!working.contains(index)).then(|| open.missing_since.unwrap_or(now));
         }
-        let is_unknown =
-            |index: &u64| *index != RELAYED && !self.open.contains_key(index) && !self.closed.contains(index);
+        let is_unknown = |index: &u64| {
+            *index != RELAYED
+                && !self.open.contains_key(index)
+                && self.closed.get(index).is_none_or(|at| now.saturating_duration_since(*at) >= OVERTAKEN_BY)
+        };
         self.unknown = working.iter().copied().filter(is_unknown).collect();
     }
 
-    pub fn delete(&mut self, index: u64) -> Option<Open> {
+    /// A retry that was itself cancelled lapses, once the statuses leave it out.
+    pub fn delete(&mut self, index: u64, outcome: Outcome, now: Instant) -> Option<Open> {
+        let may_be_earlier = outcome == Outcome::Cancelled && self.open.get(&index).is_some_and(|open| open.is_retry);
+        if may_be_earlier { None } else { self.withdraw(index, now) }
+    }
+
+    /// For a client that has asked again. If the worker is still at it, that shows as unknown work.
+    pub fn withdraw(&mut self, index: u64, now: Instant) -> Option<Open> {
         self.unknown.remove(&index);
-        self.closed.insert(index);
+        self.closed.insert(index, now);
         if self.closed.len() > RECENTLY_CLOSED {
             self.closed.pop_front();
         }
         self.open.remove(&index)
-    }
-
-    /// For a client that has asked again. What the worker has shown ends only when the worker says so.
-    pub fn withdraw(&mut self, index: u64) -> Option<Open> {
-        self.open.get(&index).is_some_and(|open| !open.was_seen).then(|| self.open.remove(&index))?
     }
 
     pub fn lapse(&mut self, hold: Duration, now: Instant) -> Vec<Open> {
@@ -88,10 +96,22 @@ mod tests {
     fn only_what_the_worker_does_not_show_lapses() {
         let (mut book, now) = (Book::default(), Instant::now());
         (1..=3).for_each(|index| _ = book.issue(index, TicketId(index.into()), 1, now));
-        book.delete(3);
+        book.delete(3, Outcome::Completed, now);
         book.hear(&[RELAYED, 1, 3, 9].into(), now);
         let lapsed: Vec<_> = book.lapse(HOLD, now + 100 * HOLD).iter().map(|open| open.ticket.0).collect();
-        assert_eq!((lapsed, book.unknown(), book.withdraw(1)), (vec![2], 1, None));
+        assert_eq!((lapsed, book.unknown()), (vec![2], 1));
+    }
+
+    #[test]
+    fn a_retry_on_the_same_worker_outlasts_the_end_of_its_first_attempt() {
+        let (mut book, now) = (Book::default(), Instant::now());
+        book.issue(1, TicketId(1), 1, now);
+        book.hear(&[1].into(), now);
+        assert!(book.withdraw(1, now).is_some_and(|open| open.was_seen));
+        book.issue(1, TicketId(2), 1, now);
+        let closed = [Outcome::Cancelled, Outcome::Completed]
+            .map(|outcome| book.delete(1, outcome, now).map(|open| open.ticket.0));
+        assert_eq!(closed, [None, Some(2)]);
     }
 
     proptest! {
@@ -107,8 +127,8 @@ mod tests {
                 match kind {
                     0 => (issued.push(number), closed.extend(book.issue(index, TicketId(number), 1, now))).1,
                     1 => book.hear(&working, now),
-                    2 => closed.extend(book.delete(index)),
-                    3 => closed.extend(book.withdraw(index)),
+                    2 => closed.extend(book.delete(index, Outcome::Cancelled, now)),
+                    3 => closed.extend(book.withdraw(index, now)),
                     _ => closed.extend(book.lapse(HOLD, now)),
                 }
             }

@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
     messages::{Deletions, Status},
-    signing::Notary,
+    signing::{Notary, Scheme},
     worker::{Post, Stock},
 };
 use super::keys::WorkerKey;
@@ -77,14 +77,14 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     let (endpoint, depot, route) = gateway.depot_at(head.uri.path())?;
     let body = Object::parse(read_body(&head.headers, body, MAX_MESSAGE).await?)?;
     let token = body.peek::<String>("mtoken");
-    let launch = endpoint.fleet.as_ref().and_then(|fleet| fleet.launch_of(token.as_deref()));
+    let launch = gateway.roll.lock().launch_of(token.as_deref(), &endpoint.name);
     if launch.is_none() && !depot.settings.master_token.is_some_and(|digest| digest.matches(token.as_deref())) {
         return Err(
             Cause::InvalidJoinToken.because("the mtoken is wrong; set MASTER_TOKEN to the endpoint's master_token")
         );
     }
     match route {
-        "worker_status" => gateway.hear_status(endpoint, depot, decode(body)?, launch)?,
+        "worker_status" => gateway.hear_status(&endpoint, depot, decode(body)?, launch)?,
         "delete_requests" => {
             let deletions: Deletions = decode(body)?;
             let worker = depot.workers.lock().get(&deletions.worker_id).cloned();
@@ -126,10 +126,11 @@ impl Gateway {
     }
 
     /// Also returns the path's last part. An endpoint's name may hold slashes.
-    fn depot_at<'a>(&self, path: &'a str) -> Result<(&Arc<Endpoint>, &Depot, &'a str), ApiError> {
+    fn depot_at<'a>(&self, path: &'a str) -> Result<(Arc<Endpoint>, &Depot, &'a str), ApiError> {
         let found = path.strip_prefix("/vast/").and_then(|rest| rest.trim_end_matches('/').rsplit_once('/'));
-        let found =
-            found.and_then(|(name, route)| Some((self.endpoints.get(name)?, self.vast.depots.get(name)?, route)));
+        let found = found.and_then(|(name, route)| {
+            Some((self.directory().endpoints.get(name)?.clone(), self.vast.depots.get(name)?, route))
+        });
         found.ok_or_else(|| {
             no_such_route(
                 path,
@@ -158,10 +159,12 @@ impl Gateway {
             }
             self.members.remove(&known.spec.id, "another has its CONTAINER_ID");
         }
-        let allowed = status.url.ip().map_or(Ok(()), |ip| self.config.worker_networks.check(ip));
+        let (config, settings) = (&self.directory().config, endpoint.settings());
+        let allowed = status.url.ip().map_or(Ok(()), |ip| config.worker_networks.check(ip));
         allowed.map_err(|why| Cause::AddressNotAllowed.because(why))?;
 
         let StockWorkers { slots, model, prices, .. } = depot.settings.clone();
+        let slots = slots.or(Scheme::of(status.version.as_deref()).default_slots());
         let place = xxh3_64(format!("{} {}", endpoint.name, status.url).as_bytes()) as u32;
         let spec = WorkerSpec {
             id: WorkerId::lossy(&format!("{NAME_PREFIX}{number}-{place:08x}")),
@@ -172,13 +175,13 @@ impl Gateway {
         };
         let post = Arc::new(Post::new(self.http.clone(), endpoint.name.clone(), depot.notary.clone(), &status));
         let engine = EngineSettings { url: spec.url.clone(), slots, model, ..EngineSettings::at(&spec.url) };
-        let relay = Relay::by_courier(post.clone(), self.http.clone(), engine, endpoint.name.clone(), endpoint.terms);
+        let relay = Relay::by_courier(post.clone(), self.http.clone(), engine, endpoint.name.clone(), settings.terms);
         let member = self.member(spec.clone(), endpoint, Link::Bare(relay.clone()));
-        let (member, true) = self.members.add(member, self.config.max_workers)? else {
+        let (member, true) = self.members.add(member, config.max_workers)? else {
             return Err(Cause::WorkerIdTaken.because(format!("another worker is named {}", spec.id)));
         };
         let (is_direct, ticket_hold, gone) =
-            (depot.settings.direct_tickets, endpoint.scheduling.ticket_hold, member.gone.clone());
+            (depot.settings.direct_tickets, settings.scheduling.ticket_hold, member.gone.clone());
         let worker =
             Arc::new(Stock { spec, relay: relay.clone(), is_direct, gone, post, ticket_hold, book: Mutex::default() });
         worker.hear(&status);

@@ -7,7 +7,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::{gateway::vast::keys::WorkerKey, wire::base_url::BaseUrl};
 
-/// A worker refuses a `reqnum` that is 100 behind its highest, so only a few are between numbering and sending.
+/// A worker refuses a `reqnum` that is 100 behind its highest, so only a few are between numbering and signing.
 const AT_ONCE: usize = 16;
 
 /// In the order in which they are signed. Names and URLs are ASCII, so Python escapes nothing else in them.
@@ -32,6 +32,11 @@ impl Scheme {
     pub fn of(version: Option<&str>) -> Self {
         let mut numbers = version.unwrap_or_default().split('.').map(|number| number.parse::<u32>().unwrap_or(0));
         if (numbers.next(), numbers.next()) >= (Some(1), Some(1)) { Self::UrlOnly } else { Self::AllFields }
+    }
+
+    /// What keeps the requests under way within that window.
+    pub fn default_slots(self) -> Option<u32> {
+        (self == Self::AllFields).then_some(64)
     }
 
     /// `json.dumps(fields, indent=4, sort_keys=True)`.

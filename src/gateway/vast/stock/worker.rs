@@ -4,7 +4,7 @@ use std::{
     collections::HashSet,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -43,6 +43,8 @@ use crate::{
 const SILENT_AFTER: Duration = Duration::from_secs(30);
 /// It logs every call, so it is called only this often while nothing is wrong.
 const KNOCK_EVERY: Duration = Duration::from_secs(3);
+/// In a burst, a request may fall behind the worker's window of `reqnum`s. It has not run, so it is sent again.
+const MAX_SENDS: usize = 4;
 const KNOCK_TIMEOUT: Duration = Duration::from_millis(1800);
 
 /// Gets requests to it.
@@ -54,6 +56,8 @@ pub struct Post {
     /// It has to rise for each worker, across the gateway's restarts too.
     reqnum: AtomicU64,
     url_signature: OnceCell<String>,
+    /// It has turned down a direct ticket, and has taken no relayed one since. Only the relay sees why it does.
+    is_in_doubt: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -77,7 +81,16 @@ impl State {
 impl Post {
     pub fn new(http: reqwest::Client, endpoint: Arc<str>, notary: Arc<Notary>, status: &Status) -> Self {
         let (reqnum, state) = (rising_start().into(), Mutex::new(State::after(status, None)));
-        Self { http, endpoint, url: status.url.clone(), notary, reqnum, url_signature: OnceCell::new(), state }
+        Self {
+            http,
+            endpoint,
+            url: status.url.clone(),
+            notary,
+            reqnum,
+            url_signature: OnceCell::new(),
+            is_in_doubt: false.into(),
+            state,
+        }
     }
 
     async fn ticket(&self, cost: u32, request_idx: u64) -> Option<(Fields, String)> {
@@ -123,20 +136,23 @@ impl Courier for Post {
             if !may_relay(path) {
                 return Err(refuse(StatusCode::NOT_FOUND, "usher does not relay this route; sessions are not offered"));
             }
-            let (fields, signature) =
-                self.ticket(DEFAULT_COST, RELAYED).await.ok_or(CallError::Unreachable("signing failed".into()))?;
-            let mut ticket = json!(fields);
-            ticket["signature"] = signature.into();
-            let envelope = [format!(r#"{{"auth_data":{ticket},"payload":"#).as_bytes(), &body, b"}"].concat();
-            let request = self.http.post(self.url.join(path)).header(CONTENT_TYPE, "application/json").headers(headers);
-            let response = request.body(envelope).send().await.inspect_err(|_| self.state.lock().answered = None)?;
-            // The engine's own 401 has a body.
-            if response.status() == StatusCode::UNAUTHORIZED && response.content_length() == Some(0) {
-                return Err(CallError::Unreachable(
-                    "its worker refuses usher's signature; restart it to fetch the key".into(),
-                ));
+            let sends = if self.state.lock().scheme == Scheme::AllFields { MAX_SENDS } else { 1 };
+            for _ in 0..sends {
+                let (fields, signature) =
+                    self.ticket(DEFAULT_COST, RELAYED).await.ok_or(CallError::Unreachable("signing failed".into()))?;
+                let mut ticket = json!(fields);
+                ticket["signature"] = signature.into();
+                let envelope = [format!(r#"{{"auth_data":{ticket},"payload":"#).as_bytes(), &body, b"}"].concat();
+                let request = self.http.post(self.url.join(path)).header(CONTENT_TYPE, "application/json");
+                let sent = request.headers(headers.clone()).body(envelope).send().await;
+                let response = sent.inspect_err(|_| self.state.lock().answered = None)?;
+                // The engine's own 401 has a body.
+                if response.status() != StatusCode::UNAUTHORIZED || response.content_length() != Some(0) {
+                    self.is_in_doubt.fetch_and(!response.status().is_success(), Ordering::Relaxed);
+                    return Ok(response.into());
+                }
             }
-            Ok(response.into())
+            Err(CallError::Unreachable("its worker refuses usher's signature; restart it to fetch the key".into()))
         })
     }
 }
@@ -152,7 +168,7 @@ fn may_relay(path: &str) -> bool {
 pub struct Stock {
     pub spec: WorkerSpec,
     pub relay: Arc<Relay>,
-    pub is_direct: bool,
+    pub(super) is_direct: bool,
     pub gone: CancellationToken,
     pub(super) post: Arc<Post>,
     pub(super) ticket_hold: Duration,
@@ -176,13 +192,20 @@ impl Stock {
     }
 
     pub fn delete(&self, deletions: &Deletions) {
-        deletions.outcomes().for_each(|(index, outcome)| self.settle(outcome, |book| book.delete(index)));
+        for (index, outcome) in deletions.outcomes().filter(|(index, _)| *index != RELAYED) {
+            self.post.is_in_doubt.fetch_or(outcome == Outcome::Refused, Ordering::Relaxed);
+            self.settle(outcome, |book| book.delete(index, outcome, Instant::now()));
+        }
+    }
+
+    pub fn takes_direct_tickets(&self) -> bool {
+        self.is_direct && !self.post.is_in_doubt.load(Ordering::Relaxed)
     }
 
     pub fn withdraw(&self, index: u64) {
         // Its client may have found it dead.
         self.post.state.lock().answered = None;
-        self.settle(Outcome::Cancelled, |book| book.withdraw(index));
+        self.settle(Outcome::Cancelled, |book| book.withdraw(index, Instant::now()));
     }
 
     /// Returns how long it has been silent.

@@ -1,0 +1,26 @@
+//! The dashboard's files, which are part of the binary. The page gets all its data from the admin API.
+
+use std::sync::Arc;
+
+use axum::{Router, routing::get};
+use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE};
+
+use super::Gateway;
+
+/// A worker's text could not run or load anything, even if a mistake let it in as markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+                      base-uri 'none'; frame-ancestors 'none'";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 5] = [
+    ("/", "text/html; charset=utf-8", include_str!("index.html")),
+    ("/dashboard/dashboard.css", "text/css; charset=utf-8", include_str!("dashboard.css")),
+    ("/dashboard/dashboard.js", SCRIPT, include_str!("dashboard.js")),
+    ("/dashboard/charts.js", SCRIPT, include_str!("charts.js")),
+    ("/dashboard/workers.js", SCRIPT, include_str!("workers.js")),
+];
+
+pub fn router() -> Router<Arc<Gateway>> {
+    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+        router.route(path, get(([(CONTENT_TYPE, kind), (CONTENT_SECURITY_POLICY, POLICY)], text)))
+    })
+}

@@ -1,0 +1,144 @@
+//! One connection, from its first byte: its handshake, its time limits, and an id for each request.
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use axum::{
+    Router,
+    extract::Request,
+    response::{IntoResponse, Response},
+};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::{Instant, timeout_at},
+};
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+use super::{REQUEST_ID, request::Caller, tls::Certificate};
+use crate::wire::{
+    error::{ApiError, Cause},
+    excerpt,
+};
+
+/// For the headers of every later request. It is longer than the 60 s for which load balancers keep idle connections.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+/// A client that has vanished, or has read nothing for this long, loses its connection and with it its slot.
+const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
+/// What hyper may hold for a slow reader before back-pressure reaches the engine. It also bounds a request's headers.
+const BUFFER: usize = 64 << 10;
+/// How long a stopping server waits for the request of a client that has only just connected.
+const LAST_HEADERS: Duration = Duration::from_secs(1);
+const TLS_HANDSHAKE: u8 = 0x16;
+/// No certificate names 127.0.0.1, so a TLS address takes these in plain HTTP from its own machine.
+const LOCAL_ERRANDS: [&str; 3] = ["/workers/", "/healthz", "/readyz"];
+
+pub(super) struct Connection {
+    pub peer: SocketAddr,
+    pub router: Router,
+    pub first_request_by: Instant,
+    pub stop: CancellationToken,
+}
+
+impl Connection {
+    pub async fn serve(self, stream: TcpStream, certificate: Option<Certificate>) {
+        // These fail only on a connection that is already gone.
+        let _ = stream.set_nodelay(true);
+        let _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
+        #[cfg(target_os = "linux")]
+        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT));
+        match certificate {
+            // Boxed, so that a plain connection does not pay for its size.
+            Some(certificate) => _ = Box::pin(self.serve_tls(stream, certificate)).await,
+            None => self.converse(stream, false).await,
+        }
+    }
+
+    async fn serve_tls(&self, stream: TcpStream, certificate: Certificate) -> Option<()> {
+        let mut first = [0];
+        self.at_the_start(stream.peek(&mut first)).await?.ok()?;
+        if first == [TLS_HANDSHAKE] {
+            self.converse(Box::new(self.at_the_start(certificate.accept(stream)).await??), false).await;
+        } else {
+            self.converse(stream, true).await;
+        }
+        Some(())
+    }
+
+    /// `None` once the first request is overdue.
+    async fn at_the_start<T>(&self, step: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            done = timeout_at(self.first_request_by, step) => done.ok(),
+            () = async { self.stop.cancelled().await; tokio::time::sleep(LAST_HEADERS).await } => None,
+        }
+    }
+
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, lacks_tls: bool) {
+        let has_asked = AtomicBool::new(false);
+        let service = service_fn(|request| {
+            has_asked.store(true, Ordering::Relaxed);
+            answer(request, self.peer, self.router.clone(), lacks_tls)
+        });
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER);
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let first_request = std::future::poll_fn(|context| match connection.as_mut().poll(context) {
+            std::task::Poll::Pending if has_asked.load(Ordering::Relaxed) => std::task::Poll::Ready(true),
+            polled => polled.map(|_| false),
+        });
+        let is_open = self.at_the_start(first_request).await == Some(true);
+        if is_open && self.stop.run_until_cancelled(&mut connection).await.is_none() {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+    }
+}
+
+async fn answer(
+    mut request: Request<Incoming>,
+    peer: SocketAddr,
+    router: Router,
+    lacks_tls: bool,
+) -> Result<Response, Infallible> {
+    let caller = Caller::new(peer, request.headers());
+    let uri = request.uri().clone();
+    request.extensions_mut().insert(caller.clone());
+    let mut response = if lacks_tls && !is_local_errand(peer, uri.path()) {
+        Cause::InvalidRequest.because("this address speaks TLS; use https://").into_response()
+    } else {
+        router.oneshot(request).await?
+    };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        // The path without its query, where some clients put their key.
+        let (path, status) = (excerpt(uri.path(), 100), response.status().as_u16());
+        tracing::info!(request_id = caller.request_id(), %peer, path, status, code = error.cause.code(), "{error}");
+    }
+    response.headers_mut().insert(REQUEST_ID, caller.into_header());
+    Ok(response)
+}
+
+fn is_local_errand(peer: SocketAddr, path: &str) -> bool {
+    peer.ip().to_canonical().is_loopback() && LOCAL_ERRANDS.iter().any(|start| path.starts_with(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_local_errand;
+
+    #[test]
+    fn only_this_machines_workers_and_probes_may_go_without_tls() {
+        let may = |peer: &str, path| is_local_errand(peer.parse().unwrap(), path);
+        assert!(may("127.0.0.1:1", "/workers/join") && may("[::ffff:127.0.0.1]:1", "/readyz"));
+        assert!(!may("10.0.0.5:1", "/workers/join") && !may("127.0.0.1:1", "/route/"));
+    }
+}
