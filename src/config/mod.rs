@@ -3,6 +3,7 @@
 mod allow_list;
 mod database;
 mod file;
+mod kubernetes;
 mod origin;
 mod scaling;
 mod source;
@@ -14,6 +15,7 @@ pub use self::{
     allow_list::AllowList,
     database::Database,
     file::parse,
+    kubernetes::{Cluster, Discovery, PodRecipe},
     origin::Origin,
     scaling::{Group, Hooks, Recipe, Scaling, Site},
     source::{Env, decode},
@@ -127,21 +129,26 @@ impl Config {
                 "`advertise` is not set, so only the workers that name this gateway themselves report to it".into(),
             );
         }
-        for Endpoint { name, join_token, workers, scaling, vast, .. } in &self.endpoints {
-            if join_token.is_none() && workers.is_empty() && scaling.groups.is_empty() && vast.is_none() {
+        for Endpoint { name, join_token, workers, discover, scaling, vast, .. } in &self.endpoints {
+            if join_token.is_none()
+                && workers.is_empty()
+                && discover.is_empty()
+                && scaling.groups.is_empty()
+                && vast.is_none()
+            {
                 warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
             }
             for Group { name, site, recipe, price, .. } in &scaling.groups {
                 if *price == 0.0 && scaling.max_price_per_hour.is_finite() {
                     warnings.push(format!("group `{name}` has no price, so max_price_per_hour does not limit it"));
                 }
-                if is_shared && matches!(site, Site::Process | Site::Docker { .. }) {
+                if is_shared && site.is_local() {
                     warnings.push(format!(
                         "group `{name}` runs on the leader's machine, so all gateways have to be on that one"
                     ));
                 }
                 let has_port = recipe.port.is_some() || recipe.command.iter().any(|word| word.contains("{port}"));
-                if !has_port && !matches!(site, Site::Hook(_)) {
+                if !has_port && site.is_local() {
                     warnings.push(format!("group `{name}` has no {{port}} in its command and no `port`, so its engine has to listen on 8000"));
                 }
             }
@@ -206,6 +213,7 @@ pub struct Endpoint {
     pub scheduling: Scheduling,
     pub terms: Terms,
     pub workers: Vec<BareWorker>,
+    pub discover: Vec<Discovery>,
     pub scaling: Scaling,
     /// `None` lets none of Vast's stock workers join.
     pub vast: Option<StockWorkers>,
@@ -223,6 +231,7 @@ impl Endpoint {
             scheduling: Scheduling::default(),
             terms: Terms::default(),
             workers: Vec::new(),
+            discover: Vec::new(),
             scaling: Scaling::default(),
             vast: None,
         }
@@ -333,6 +342,8 @@ pub struct EngineSettings {
 
 impl EngineSettings {
     pub const DEFAULT_MAX_WAITING: u32 = 256;
+    /// Where an engine is expected if nothing says otherwise.
+    pub const USUAL_PORT: u16 = 8000;
 
     pub fn at(url: &BaseUrl) -> Self {
         let max_waiting = Self::DEFAULT_MAX_WAITING;

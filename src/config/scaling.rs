@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::values;
+use super::{Cluster, PodRecipe, values};
 use crate::{
     dialect::Backend,
     wire::{base_url::BaseUrl, choice::suggest, excerpt, secret::Secret},
@@ -110,7 +110,9 @@ impl Scaling {
         } else if cold_workers > max_workers.min(room) {
             format!("cold_workers is {cold_workers} but max_workers allows {}; {either}", max_workers.min(room))
         } else if cold_workers > spare_room + min_workers.max(least) {
-            format!("cold_workers is {cold_workers}, and too few can be stopped; give the hook `suspend` and `resume`")
+            let has_pods = groups.iter().any(|group| matches!(group.site, Site::Kubernetes(_)));
+            let fix = if has_pods { "a pod cannot be, so lower it" } else { "give the hook `suspend` and `resume`" };
+            format!("cold_workers is {cold_workers}, and too few can be stopped; {fix}")
         } else if floor > budget + 1e-9 {
             format!("min_workers and cold_workers cost ${floor:.2}/h but max_price_per_hour is {budget}; {either}")
         } else if !groups.is_empty() && cheapest > budget {
@@ -193,6 +195,7 @@ impl Group {
 pub enum Site {
     Process,
     Docker { socket: PathBuf },
+    Kubernetes(Cluster),
     Hook(Hooks),
 }
 
@@ -211,12 +214,18 @@ impl Site {
         match self {
             Self::Process => "process",
             Self::Docker { .. } => "docker",
+            Self::Kubernetes(_) => "kubernetes",
             Self::Hook(_) => "hook",
         }
     }
 
     pub fn can_suspend(&self) -> bool {
-        !matches!(self, Self::Hook(hooks) if hooks.suspend.is_empty())
+        self.is_local() || matches!(self, Self::Hook(hooks) if !hooks.suspend.is_empty())
+    }
+
+    /// Whether its workers are on the gateway's machine.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Process | Self::Docker { .. })
     }
 }
 
@@ -240,4 +249,6 @@ pub struct Recipe {
     pub sidecar_image: Option<String>,
     pub volumes: Vec<String>,
     pub network: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodRecipe>,
 }

@@ -51,6 +51,8 @@ fn each_mistake_is_named_at_its_line() {
         ("[[endpoints.workers]]\nurl = \"gpu1\"\nslots = 0", "5:9: slots: must be a whole number from 1"),
         ("[[endpoints.workers]]\nurl = \"gpu1\"\nprice = -1", "5:9: price: not a price"),
         ("[[endpoints.workers]]\nurl = \"http://169.254.169.254\"", "4:7: 169.254.169.254 is a link-local"),
+        ("[[endpoints.discover]]\nselector = \" \"", "4:12: selector: write labels as"),
+        ("[[endpoints.discover]]\nselector = \"a\"\nnamespace = \"../x\"", "5:13: namespace: a name in Kubernetes"),
         ("[[keys]]\nname = \"a\"", "4:8: a key needs `secret` or `secret_sha256`"),
         ("[[keys]]\nname = \"a\"\nsecret = \"s\"\nendpoints = [\"lama\"]", "6:14: endpoints: there is no endpoint of"),
     ];
@@ -64,6 +66,7 @@ fn each_mistake_is_named_at_its_line() {
 fn groups_and_bounds_that_cannot_work_are_refused() {
     let process = "provider = 'process'\ncommand = ['vllm']\nprice = 2";
     let hook = "provider = 'hook'\nstart = ['a']\nstop = ['b']\nlist = ['c']\nmax_workers = 4";
+    let pods = "provider = 'kubernetes'\ntemplate = 'vllm'\ngateway_url = 'usher:8080'\nmax_workers = 4";
     let cases = [
         ("min_workers = 3\nmax_workers = 2", process, "3:1: min_workers is 3 but max_workers is 2"),
         ("min_workers = 3\nmax_price_per_hour = 5", process, "cost $6.00/h but max_price_per_hour is 5"),
@@ -84,6 +87,10 @@ fn groups_and_bounds_that_cannot_work_are_refused() {
             "the other spares cost $2.10/h",
         ),
         ("", "provider = 'Docker'", "provider docker needs `image`"),
+        ("", "provider = 'kubernetes'\nimage = 'vllm'", "provider kubernetes needs `template`"),
+        ("", "provider = 'kubernetes'\ntemplate = 'vllm'", "provider kubernetes needs `gateway_url`"),
+        ("", &format!("{pods}\nport = 9001"), "port and sidecar_port must differ"),
+        ("cold_workers = 1", pods, "a pod cannot be"),
         ("", "provider = 'proces'", "did you mean `process`?"),
         ("idle_afer = '1s'", hook, "4:1: unknown key `idle_afer`; did you mean `idle_after`?"),
         ("target_util = 90", hook, "target_util: must be a number from 0 to 1"),

@@ -3,12 +3,9 @@
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use crate::{
-    config::Group,
+    config::{EngineSettings, Group},
     wire::{base_url::BaseUrl, ids::LaunchId, secret::Secret},
 };
-
-/// Where an engine is expected if nothing says otherwise.
-pub(super) const USUAL_PORT: u16 = 8000;
 
 pub struct Blueprint {
     pub id: LaunchId,
@@ -29,7 +26,7 @@ impl Blueprint {
     pub(super) fn engine_port(&self) -> u16 {
         let recipe = &self.group.recipe;
         let takes_any = recipe.command.iter().any(|word| word.contains("{port}"));
-        recipe.port.unwrap_or(if takes_any { 0 } else { USUAL_PORT })
+        recipe.port.unwrap_or(if takes_any { 0 } else { EngineSettings::USUAL_PORT })
     }
 
     pub fn sidecar_address(&self) -> SocketAddr {

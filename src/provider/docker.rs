@@ -10,8 +10,9 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, blueprint::USUAL_PORT};
+use super::{Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider};
 use crate::{
+    config::EngineSettings,
     net::{
         client::{CallError, call, read_start, root_cause, succeed},
         server::free_port,
@@ -49,7 +50,7 @@ impl Provider for Docker {
                 .await
                 .map_err(|why| CallFailure::Refused(why.to_string()))?;
             let port = match blueprint.engine_port() {
-                0 if blueprint.group.recipe.network.is_some() => USUAL_PORT,
+                0 if blueprint.group.recipe.network.is_some() => EngineSettings::USUAL_PORT,
                 0 => free_port().map_err(|error| CallFailure::Refused(format!("no port is free: {error}")))?,
                 port => port,
             };

@@ -3,6 +3,7 @@
 mod blueprint;
 mod docker;
 mod hook;
+mod kubernetes;
 mod process;
 
 use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
@@ -10,6 +11,8 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 
 pub use self::blueprint::Blueprint;
+#[allow(unused_imports)]
+pub use self::kubernetes::Finder;
 pub use crate::scaling::{CallFailure, Presence};
 use crate::{config::Site, wire::ids::LaunchId};
 
@@ -45,6 +48,7 @@ pub fn at(site: &Site, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
     Ok(match site {
         Site::Process => Arc::new(process::Processes { usher, logs: logs.into() }),
         Site::Docker { socket } => Arc::new(docker::Docker::new(socket, usher)?),
+        Site::Kubernetes(cluster) => Arc::new(kubernetes::Kubernetes::new(cluster)),
         Site::Hook(hooks) => Arc::new(hooks.clone()),
     })
 }

@@ -36,11 +36,15 @@ pub enum CallFailure {
 }
 
 /// How a provider lists a launch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Presence {
     Running,
+    /// It runs, but the provider's own template for it has changed.
+    Outdated,
     Stopped,
     Exited,
+    /// It will never serve again, for this reason.
+    Failed(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -234,7 +238,7 @@ impl Launch {
     }
 
     /// Takes in a list that its provider began at `asked`.
-    pub fn listed(&mut self, presence: Option<Presence>, asked: Instant, now: Instant) -> Option<Event> {
+    pub fn listed(&mut self, presence: Option<&Presence>, asked: Instant, now: Instant) -> Option<Event> {
         self.calling.ok().filter(|answered| asked >= *answered && (self.due.is_none() || self.pause.is_some()))?;
         // A worker that reports is better proof than a list.
         let is_heard = self.sighting.as_ref().is_some_and(|seen| !seen.silent);
@@ -245,10 +249,12 @@ impl Launch {
                 self.enter(Phase::Suspending, "it is a spare", now);
                 return None;
             }
-            (_, Some(Presence::Running)) => {
+            (_, Some(presence @ (Presence::Running | Presence::Outdated))) => {
                 self.was_listed = true;
+                self.is_outdated |= *presence == Presence::Outdated;
                 return None;
             }
+            (_, Some(Presence::Failed(why))) => why,
             (_, Some(Presence::Exited)) if !self.is_healthy() => "it has exited",
             _ if is_heard => return None,
             (Phase::Starting(Origin::Adopted), Some(Presence::Stopped)) => {

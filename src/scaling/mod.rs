@@ -222,8 +222,7 @@ impl Scaler {
             }
         }
         let here = self.launches.iter_mut().filter(|(_, launch)| launch.site == site);
-        let events =
-            here.filter_map(|(id, launch)| Some((id.clone(), launch.listed(list.get(id).copied(), asked, now)?)));
+        let events = here.filter_map(|(id, launch)| Some((id.clone(), launch.listed(list.get(id), asked, now)?)));
         for (id, event) in events.collect::<Vec<_>>() {
             self.handle(&id, event, now);
         }

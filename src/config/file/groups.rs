@@ -9,15 +9,20 @@ use std::{
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::scalar::{Scalar, read};
+use super::{
+    kubernetes::{ClusterKeys, object_name},
+    scalar::{Scalar, read},
+};
 use crate::{
-    config::{Group, Hooks, Recipe, Scaling, Site, source::Problem, values},
+    config::{EngineSettings, Group, Hooks, PodRecipe, Recipe, Scaling, Site, source::Problem, values},
     wire::{base_url::BaseUrl, choice::choose, secret::Secret},
 };
 
 /// Every mix of the groups may have to be weighed.
 const MAX_GROUPS: usize = 32;
 const SHORTEST_LOCAL_CALL: Duration = Duration::from_secs(30);
+/// A pod has its ports to itself, and its spec has to name this one.
+const SIDECAR_PORT_IN_POD: u16 = 9001;
 
 pub type ScalingTable = Spanned<BTreeMap<Spanned<String>, toml::Value>>;
 
@@ -55,6 +60,11 @@ pub struct GroupTable {
     volumes: Option<Vec<Scalar>>,
     network: Option<Scalar>,
     socket: Option<Scalar>,
+    template: Option<Scalar>,
+    schedule_timeout: Option<Scalar>,
+    namespace: Option<Scalar>,
+    kubeconfig: Option<Scalar>,
+    context: Option<Scalar>,
     start: Option<Vec<Scalar>>,
     stop: Option<Vec<Scalar>>,
     list: Option<Vec<Scalar>>,
@@ -99,6 +109,9 @@ impl GroupTable {
         group.start_time = read!(table.start_time, values::duration);
         group.resume_time = read!(table.resume_time, values::duration);
         group.recipe = table.recipe()?;
+        if let Site::Kubernetes(_) = group.site {
+            table.fit_to_pods(&mut group)?;
+        }
 
         let mut gpus = HashSet::new();
         for gpu in table.gpus.iter().flatten() {
@@ -115,7 +128,7 @@ impl GroupTable {
 
         let Group { min_workers, max_workers, gpus_per_worker, .. } = group;
         let at = |key: &Option<Scalar>, why: String| Err(key.as_ref().unwrap_or(&table.name).problem(why));
-        let shares_a_host = !matches!(group.site, Site::Hook(_)) && group.recipe.network.is_none();
+        let shares_a_host = group.site.is_local() && group.recipe.network.is_none();
         let fixed_port = if table.port.is_some() { &table.port } else { &table.sidecar_port };
         match by_gpus {
             Some(fit) if fit < max_workers.max(1) => at(
@@ -139,15 +152,20 @@ impl GroupTable {
     }
 
     fn site(&self) -> Result<Site, Problem> {
-        let providers = ["process", "docker", "hook"];
+        let providers = ["process", "docker", "kubernetes", "hook"];
         let provider = self.provider.read("provider", |text| choose("provider", text, &providers, |name| name))?;
-        let owned: [(&str, bool, &[&str]); 11] = [
+        let owned: [(&str, bool, &[&str]); 16] = [
             ("gpus", self.gpus.is_some(), &["process", "docker"]),
-            ("image", self.image.is_some(), &["docker", "hook"]),
-            ("sidecar_image", self.sidecar_image.is_some(), &["docker"]),
+            ("image", self.image.is_some(), &["docker", "kubernetes", "hook"]),
+            ("sidecar_image", self.sidecar_image.is_some(), &["docker", "kubernetes"]),
             ("volumes", self.volumes.is_some(), &["docker"]),
             ("network", self.network.is_some(), &["docker"]),
             ("socket", self.socket.is_some(), &["docker"]),
+            ("template", self.template.is_some(), &["kubernetes"]),
+            ("schedule_timeout", self.schedule_timeout.is_some(), &["kubernetes"]),
+            ("namespace", self.namespace.is_some(), &["kubernetes"]),
+            ("kubeconfig", self.kubeconfig.is_some(), &["kubernetes"]),
+            ("context", self.context.is_some(), &["kubernetes"]),
             ("start", self.start.is_some(), &["hook"]),
             ("stop", self.stop.is_some(), &["hook"]),
             ("list", self.list.is_some(), &["hook"]),
@@ -177,6 +195,14 @@ impl GroupTable {
             "docker" => {
                 let socket = self.socket.as_ref().map_or("/var/run/docker.sock", Scalar::text);
                 Ok(Site::Docker { socket: socket.trim_start_matches("unix://").into() })
+            }
+            "kubernetes" if self.template.is_none() && (self.image.is_none() || self.sidecar_image.is_none()) => {
+                Err(lacks("template", r#""vllm" for a PodTemplate of that name, or `image` and `sidecar_image`"#))
+            }
+            "kubernetes" if self.gateway_url.is_none() => Err(lacks("gateway_url", r#""http://usher.usher.svc:8080""#)),
+            "kubernetes" => {
+                let Self { kubeconfig, context, namespace, .. } = self;
+                ClusterKeys { kubeconfig, context, namespace }.check().map(Site::Kubernetes)
             }
             _ => Ok(Site::Hook(Hooks {
                 start: hook("start", &self.start)?,
@@ -214,7 +240,25 @@ impl GroupTable {
             sidecar_image: read!(table.sidecar_image, String::from_str),
             volumes: texts(&table.volumes),
             network: read!(table.network, String::from_str).filter(|name| name != "host"),
+            pod: None,
         })
+    }
+
+    fn fit_to_pods(&self, group: &mut Group) -> Result<(), Problem> {
+        let (table, recipe) = (self, &mut group.recipe);
+        let pod = recipe.pod.insert(PodRecipe::default());
+        pod.template = read!(table.template, object_name);
+        pod.gpus = table.gpus_per_worker.is_some().then_some(group.gpus_per_worker);
+        read!(table.schedule_timeout, values::duration => pod.schedule_timeout);
+        recipe.sidecar_port = read!(table.sidecar_port, values::port).unwrap_or(SIDECAR_PORT_IN_POD);
+        // Clients outside the cluster cannot reach a pod.
+        recipe.relay.get_or_insert(true);
+        match table.port.as_ref().or(table.sidecar_port.as_ref()) {
+            Some(port) if recipe.port.unwrap_or(EngineSettings::USUAL_PORT) == recipe.sidecar_port => {
+                Err(port.problem("the engine and its sidecar share a pod, so port and sidecar_port must differ"))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The keys of `usher.toml`, and the rules between them.
 
 mod groups;
+mod kubernetes;
 mod scalar;
 
 use std::{
@@ -13,6 +14,7 @@ use serde::Deserialize;
 
 use self::{
     groups::{GroupTable, ScalingTable},
+    kubernetes::DiscoverTable,
     scalar::{Scalar, read},
 };
 
@@ -118,6 +120,8 @@ struct EndpointTable {
     report_timeout: Option<Scalar>,
     #[serde(default)]
     workers: Vec<WorkerTable>,
+    #[serde(default)]
+    discover: Vec<DiscoverTable>,
     scaling: Option<ScalingTable>,
     #[serde(default)]
     groups: Vec<GroupTable>,
@@ -282,6 +286,7 @@ impl EndpointTable {
         terms.max_queue_time = scheduling.max_queue_time;
         let defaults = Scaling { target_queue_time: scheduling.latency_target, ..Scaling::default() };
         endpoint.scaling = groups::check(defaults, table.scaling.as_ref(), &table.groups)?;
+        endpoint.discover = table.discover.iter().map(|it| it.check(&endpoint.name)).collect::<Result<_, _>>()?;
         endpoint.vast = table.vast.as_ref().map(VastTable::check).transpose()?;
 
         let mut urls = HashSet::new();
