@@ -4,11 +4,14 @@ use super::*;
 
 macro_rules! conforms {
     ($module:ident, $provider:expr $(, $ignored:meta)?) => {
+        conforms!(@module $module, $provider, [$($ignored)?], a_spare_outlasts_a_restart_and_resumes);
+    };
+    (@module $module:ident, $provider:expr, $ignored:tt $(, $more:ident)?) => {
         mod $module {
-            conforms!(@each $provider, [$($ignored)?], it_goes_from_zero_to_two_and_back_with_no_failed_request);
-            conforms!(@each $provider, [$($ignored)?], a_restart_adopts_what_runs_and_cleans_up_the_rest);
-            conforms!(@each $provider, [$($ignored)?], a_crash_shows_the_engines_last_output);
-            conforms!(@each $provider, [$($ignored)?], a_spare_outlasts_a_restart_and_resumes);
+            conforms!(@each $provider, $ignored, it_goes_from_zero_to_two_and_back_with_no_failed_request);
+            conforms!(@each $provider, $ignored, a_restart_adopts_what_runs_and_cleans_up_the_rest);
+            conforms!(@each $provider, $ignored, a_crash_shows_the_engines_last_output);
+            $(conforms!(@each $provider, $ignored, $more);)?
         }
     };
     (@each $provider:expr, [$($ignored:meta)?], $test:ident) => {
@@ -23,6 +26,8 @@ macro_rules! conforms {
 conforms!(process, super::Provider::Process);
 conforms!(hook, super::Provider::Hook);
 conforms!(docker, super::Provider::Docker, ignore = "needs Docker and USHER_TEST_IMAGE");
+// A pod cannot be a spare.
+conforms!(@module kubernetes, super::Provider::Kubernetes, [ignore = "needs .ci/kubernetes"]);
 
 async fn it_goes_from_zero_to_two_and_back_with_no_failed_request(provider: Provider) {
     let keys = format!("{}\nmax_workers = 2\nslots = 2\nprice = 1.5", provider.keys("--startup 3s"));

@@ -3,6 +3,7 @@
 mod bad_providers;
 mod conformance;
 mod faults;
+mod kubernetes;
 mod plan;
 mod process;
 
@@ -26,6 +27,7 @@ enum Provider {
     Process,
     Hook,
     Docker,
+    Kubernetes,
 }
 
 impl Provider {
@@ -47,6 +49,11 @@ impl Provider {
                     std::env::var("USHER_TEST_IMAGE").expect("USHER_TEST_IMAGE names an image from .ci/engine-image");
                 format!("provider = 'docker'\nimage = '{image}'\ncommand = [{engine}]")
             }
+            Self::Kubernetes => {
+                let (access, engine) = (kubernetes::access(), engine.replace("{port}", "127.0.0.1:{port}"));
+                let pod = "image = 'usher'\nsidecar_image = 'usher'\ngateway_url = '{gateway}'";
+                format!("provider = 'kubernetes'\n{access}\n{pod}\ncommand = [{engine}]")
+            }
         }
     }
 }
@@ -57,6 +64,7 @@ struct Scaled {
     /// No other test's group has this name.
     group: String,
     uses_docker: bool,
+    uses_kubernetes: bool,
 }
 
 impl Scaled {
@@ -65,9 +73,12 @@ impl Scaled {
         Self::named(format!("t{}x{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)), scaling, keys).await
     }
 
+    /// In `keys`, `{gateway}` stands for its address.
     async fn named(group: String, scaling: &str, keys: &str) -> Self {
         let tables = format!("[endpoints.scaling]\n{scaling}\n[[endpoints.groups]]\nname = '{group}'\n{keys}\n");
-        Self { gateway: Gateway::start(&tables).await, group, uses_docker: keys.contains("'docker'") }
+        let listen = own_address();
+        let gateway = Gateway::start_at(listen, "", &tables.replace("{gateway}", &listen.to_string())).await;
+        Self { gateway, group, uses_docker: keys.contains("'docker'"), uses_kubernetes: keys.contains("'kubernetes'") }
     }
 
     /// Kills the gateway, and starts it again with a change to its config.
@@ -136,7 +147,8 @@ impl Scaled {
     fn is_gone(&self, launch: &str) -> bool {
         let machines = std::fs::read_dir(self.file("hook-machines")).into_iter().flatten().flatten();
         let has_machine = { machines }.any(|machine| machine.file_name().to_str().unwrap().starts_with(launch));
-        self.processes(launch).is_empty() && self.containers(launch).is_empty() && !has_machine
+        let has_pod = self.uses_kubernetes && !kubernetes::objects("pods", launch).is_empty();
+        self.processes(launch).is_empty() && self.containers(launch).is_empty() && !has_machine && !has_pod
     }
 
     async fn until_nothing_is_left(&self) {
@@ -145,6 +157,9 @@ impl Scaled {
 
     /// As a power cut would.
     fn kill(&self, launch: &str) {
+        if self.uses_kubernetes {
+            kubernetes::force_delete(launch);
+        }
         self.containers(launch).iter().for_each(|id| drop(Command::new("docker").args(["rm", "-f", id]).output()));
         self.processes(launch).into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
     }
