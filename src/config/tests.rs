@@ -112,7 +112,7 @@ fn an_exposed_admin_address_needs_a_token() {
 #[test]
 fn no_error_repeats_a_secret() {
     for line in
-        ["keys = \"hunter2\"", "keys = [\"hunter2\"]", "admin_token = hunter2", "state = \"postgres://me:hunter2@db\""]
+        ["keys = \"hunter2\"", "keys = [\"hunter2\"]", "admin_token = hunter2", "state = \"mysql://me:hunter2@db\""]
     {
         let error = read(format!("{line}\n{MINIMAL}")).unwrap_err();
         assert!(!error.contains("hunter2"), "{error}");

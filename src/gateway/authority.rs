@@ -97,7 +97,7 @@ mod tests {
     #[tokio::test]
     async fn a_sidecar_is_certified_only_for_the_address_that_it_calls_from() {
         let authority = Authority::load(&Store::in_memory().await.unwrap()).await.unwrap();
-        let key = STANDARD.encode(KeyPair::generate().unwrap().public_key_raw());
+        let key = STANDARD.encode(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap().public_key_raw());
         let asks = async |url: &str, caller: &str| {
             authority
                 .certify(&key, &url.parse().unwrap(), caller.parse().unwrap())

@@ -1,7 +1,7 @@
-//! Keeps the bare engines in the pools in step with the config.
+//! Keeps the bare engines in the pools in step with the config, and with what discovery finds.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -13,26 +13,30 @@ use super::{
     chores::every,
     endpoint::Endpoint,
     members::{Link, Member},
+    search::Search,
 };
 use crate::{
-    config::BareWorker,
+    config::{BareWorker, Config},
     pool::{WorkerKind, WorkerSpec},
     relay::Relay,
     wire::base_url::BaseUrl,
 };
 
+/// Between the first probes of workers that come together. A thousand at once would all time out, and all try again.
+const STAGGER: Duration = Duration::from_millis(2);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub struct BareWorkers {
     gateway: Arc<Gateway>,
     /// By endpoint and URL.
     kept: HashMap<(Arc<str>, BaseUrl), (BareWorker, Arc<Member>)>,
+    searches: Vec<Search>,
     made_for: Weak<Directory>,
 }
 
 impl BareWorkers {
     pub fn start(gateway: Arc<Gateway>) -> Self {
-        let mut workers = Self { gateway, kept: HashMap::new(), made_for: Weak::new() };
+        let mut workers = Self { gateway, kept: HashMap::new(), searches: Vec::new(), made_for: Weak::new() };
         workers.align();
         workers
     }
@@ -46,39 +50,63 @@ impl BareWorkers {
     }
 
     fn align(&mut self) {
-        let (gateway, directory) = (&self.gateway, self.gateway.directory());
-        if std::mem::replace(&mut self.made_for, Arc::downgrade(&directory)).ptr_eq(&self.made_for) {
+        let directory = self.gateway.directory();
+        if !std::mem::replace(&mut self.made_for, Arc::downgrade(&directory)).ptr_eq(&self.made_for) {
+            self.restart_searches(&directory.config);
+        } else if !self.searches.iter().any(|search| search.found.has_changed().unwrap_or(false)) {
             return;
         }
-        let (mut earlier, mut new) = (std::mem::take(&mut self.kept), Vec::new());
+        let (gateway, mut earlier, mut listed) = (&self.gateway, std::mem::take(&mut self.kept), HashSet::new());
+        let mut to_add = Vec::new();
         for (name, endpoint) in &directory.endpoints {
-            for bare in &endpoint.settings().workers {
+            let searches = self.searches.iter_mut().filter(|search| search.settings.endpoint == *name);
+            let found = searches.flat_map(|search| search.found.borrow_and_update().clone());
+            for bare in endpoint.settings().workers.iter().cloned().chain(found) {
                 let place = (name.clone(), bare.engine.url.clone());
                 // Not by its name, which by default is its place in the list.
                 let is_same = |(old, member): &(BareWorker, Arc<Member>)| {
                     (&old.engine, old.price) == (&bare.engine, bare.price) && Arc::ptr_eq(&member.endpoint, endpoint)
                 };
-                match earlier.get(&place).is_some_and(is_same) {
-                    true => self.kept.extend(earlier.remove_entry(&place)),
-                    false => new.push((place, bare.clone(), endpoint)),
+                match (listed.insert(place.clone()), earlier.get(&place).is_some_and(is_same)) {
+                    (true, true) => self.kept.extend(earlier.remove_entry(&place)),
+                    (true, false) => to_add.push((place, bare, endpoint)),
+                    (false, _) => {}
                 }
             }
         }
         earlier.into_values().for_each(|(_, member)| gateway.see_off(member, "it is no longer listed"));
-        for (place, bare, endpoint) in new {
-            self.kept.extend(gateway.add_bare(&bare, endpoint).map(|member| (place, (bare, member))));
+        for (turn, (place, bare, endpoint)) in (0..).zip(to_add) {
+            self.kept.extend(gateway.add_bare(&bare, endpoint, turn * STAGGER).map(|member| (place, (bare, member))));
+        }
+    }
+
+    /// A table that has changed keeps the engines of the old one until it has found its own.
+    fn restart_searches(&mut self, config: &Config) {
+        let wanted = || config.endpoints.iter().flat_map(|endpoint| &endpoint.discover);
+        let ended: Vec<_> = self.searches.extract_if(.., |search| wanted().all(|it| *it != search.settings)).collect();
+        for settings in wanted() {
+            if self.searches.iter().all(|search| search.settings != *settings) {
+                let forerunners = ended.iter().filter(|search| search.settings.endpoint == settings.endpoint);
+                let so_far = forerunners.flat_map(|search| search.found.borrow().clone()).collect();
+                self.searches.push(Search::start(settings, &config.worker_networks, so_far));
+            }
         }
     }
 }
 
 impl Gateway {
-    fn add_bare(&self, BareWorker { id, price, engine }: &BareWorker, endpoint: &Arc<Endpoint>) -> Option<Arc<Member>> {
+    fn add_bare(
+        &self,
+        BareWorker { id, price, engine }: &BareWorker,
+        endpoint: &Arc<Endpoint>,
+        delay: Duration,
+    ) -> Option<Arc<Member>> {
         let relay = Relay::new(self.http.clone(), engine.clone(), endpoint.name.clone(), endpoint.settings().terms);
         // Its forerunner may still be draining.
         let id = if self.members.get(id.as_str()).is_some() { id.with_suffix(rand::random()) } else { id.clone() };
         let spec = WorkerSpec { id, url: engine.url.clone(), price: *price, kind: WorkerKind::Bare, launch: None };
         let (member, _) = self.members.add(self.member(spec, endpoint, Link::Bare(relay.clone())), usize::MAX).ok()?;
-        self.watch_engine(member.clone(), relay);
+        self.watch_engine(member.clone(), relay, delay);
         Some(member)
     }
 

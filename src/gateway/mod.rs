@@ -20,6 +20,7 @@ mod public;
 mod relay;
 mod reload;
 mod route;
+mod search;
 mod server;
 mod signing;
 mod usage;

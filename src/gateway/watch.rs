@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     Gateway,
@@ -33,8 +33,9 @@ impl Gateway {
         Member { spec, endpoint: endpoint.clone(), door, door_keys: Default::default(), link, gone }
     }
 
-    pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>) {
+    pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>, delay: Duration) {
         tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
+            sleep(delay).await;
             tokio::join!(relay.monitor(), feed_ledger(&member, Reporter::new(relay.clone())));
         }));
     }

@@ -11,7 +11,7 @@ use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 
 pub use self::blueprint::Blueprint;
-#[allow(unused_imports)]
+
 pub use self::kubernetes::Finder;
 pub use crate::scaling::{CallFailure, Presence};
 use crate::{config::Site, wire::ids::LaunchId};

@@ -48,7 +48,7 @@ async fn check_points_at_the_line() {
     let check = |text| Process::start_with(["check", "my.toml"], &[("my.toml", text)]);
     let mut good = check("[[endpoints]]\nname = 'a'");
     assert_eq!(good.exit_code().await, Some(0));
-    assert!(good.output().contains("warning: no key may use endpoint `a`"));
+    assert!(good.output().contains("warning: no key in the config may use endpoint `a`"));
     check("[[endpoints]]\nname = 'a'\npolcy = 1")
         .fails_with("my.toml:3:1: unknown key `polcy`; did you mean `policy`?")
         .await;

@@ -128,7 +128,7 @@ async fn hanging_up_stops_the_engine() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 16)]
 async fn a_burst_between_reports_does_not_herd() {
-    let gateway = Arc::new(Gateway::start("report_timeout = '10m'\nticket_hold = '10m'").await);
+    let gateway = Arc::new(Gateway::start("report_timeout = '10m'\nticket_hold = '10m'\nstall_timeout = '10m'").await);
     let (reports, engines) = (Valve::before(&gateway.url).await, join_all([ROOMY; 4].map(Engine::start)).await);
     let _sidecars: Vec<_> = engines.iter().map(|engine| Sidecar::start(&reports.url, &engine.url, "")).collect();
     gateway.until_ready(4).await;

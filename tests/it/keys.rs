@@ -56,7 +56,7 @@ async fn a_key_is_created_scoped_limited_expired_and_revoked_while_running() {
         ("update team/a --expires never", "revoked for good"),
         ("revoke app", "is in the config file"),
         (&format!("revoke {secret}"), "there is no key of this name"),
-        ("create b --endpoint lmm", "did you mean `llm`?"),
+        ("create b --endpoint othr", "did you mean `other`?"),
         ("create b --max-concurrent 0", "max_concurrent: must be a whole number from 1"),
         ("create =cmd", "name: a name is"),
     ] {
@@ -92,7 +92,8 @@ async fn usage_is_kept_for_each_key_across_restarts_and_exported() {
         "{csv}"
     );
     assert_eq!(gateway.operate("keys usage --to 2h --json").await.trim(), "[]");
-    assert_refused(HTTP.get(format!("{}/api/usage?form=2027-01-01", gateway.admin)), 400, "did you mean `from`?").await;
+    assert_refused(HTTP.get(format!("{}/api/usage?since=2027-01-01", gateway.admin)), 400, "unknown parameter `since`")
+        .await;
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 // Follows the gateway's admin API, and keeps the page up to date with it.
 
-import { Charts, byId, fill, fillList, formats, ifKnown, part } from "./charts.js";
+import { Charts, formats, ifKnown } from "./charts.js";
+import { byId, fill, fillList, part } from "./dom.js";
 import { WorkerTable, inState, rowsOf } from "./workers.js";
 
 /**

@@ -1,6 +1,7 @@
 // The table of an endpoint's workers: filter, order, pages, and draining.
 
-import { byId, fill, fillList, formats, ifKnown, part } from "./charts.js";
+import { formats, ifKnown } from "./charts.js";
+import { byId, fill, fillList, part } from "./dom.js";
 
 /**
  * @typedef {"unhealthy" | "draining" | "starting" | "ready" | "stopped"} State

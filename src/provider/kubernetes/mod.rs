@@ -5,7 +5,7 @@
 
 mod api;
 mod connect;
-#[allow(dead_code)]
+
 mod finder;
 mod manifest;
 mod standing;

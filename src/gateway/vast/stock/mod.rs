@@ -188,7 +188,7 @@ impl Gateway {
         workers.insert(number, worker.clone());
         self.welcome(&member);
         self.members.proved_at_url(&member);
-        self.watch_engine(member.clone(), relay);
+        self.watch_engine(member.clone(), relay, Duration::ZERO);
         tokio::spawn(self.clone().attend(member, worker, number));
         Ok(())
     }
