@@ -1,4 +1,4 @@
-"""Three gateways on a real PostgreSQL. What is printed is measured; `pytest -s` shows it."""
+"""Three gateways on a real PostgreSQL, and one on a full disk. What is printed is measured; `pytest -s` shows it."""
 
 import json
 import os
@@ -34,6 +34,9 @@ class Gateway:
     def states(self):
         return [worker["state"] for worker in self.status()["endpoints"][0]["workers"]]
 
+    def served(self):
+        return metric(self.admin, 'usher_requests_total{endpoint="llm",outcome="completed"}')
+
     def complete(self, key=KEY):
         body = {"model": "llm", "prompt": "Hi", "max_tokens": 2}
         return requests.post(f"{self.url}/v1/completions", json=body, headers={"x-api-key": key}).status_code
@@ -47,7 +50,7 @@ class Cluster(Processes):
         super().__init__(folder)
         self.state, self.group, self.loads = state, f"g{free_address().rsplit(':', 1)[1]}", []
 
-    def form(self, scaling=None):
+    def configure(self, scaling=None):
         group = f"""
             [endpoints.scaling]
             benchmark = false
@@ -66,6 +69,10 @@ class Cluster(Processes):
             join_token = "{JOIN_TOKEN}"
             {group if scaling else ""}
         """)
+
+    def form(self, scaling=None):
+        """Three gateways, the leader first."""
+        self.configure(scaling)
         gateways = [Gateway(self) for _ in range(3)]
         eventually(lambda: all(len(gateway.status()["gateway"]["peers"]) == 2 for gateway in gateways))
         if scaling:
@@ -81,7 +88,8 @@ class Cluster(Processes):
     def load(self, gateway, *pace):
         result = self.folder / f"load{len(self.running)}.json"
         target = ["--gateway", gateway.url, "--endpoint", "llm", "--api-key", KEY, "--json", result]
-        self.start(USHER, "load", *target, "--duration", "10m", "--max-tokens", "16", *(pace or ["--rate", "5"]))
+        size = ["--duration", "10m", "--input-tokens", "16", "--max-tokens", "16"]
+        self.start(USHER, "load", *target, *size, *(pace or ["--rate", "5"]))
         self.loads.append((self.running[-1], result))
 
     def finish_loads(self):
@@ -146,7 +154,7 @@ def test_a_killed_leader_is_replaced_with_no_double_launch_and_no_failed_request
     (kept, _), (_, idle) = cluster.sidecars().items()
     for gateway in others:
         cluster.load(gateway)
-    eventually(lambda: all(metric(it.admin, 'usher_route_requests_total{endpoint="llm",outcome="ok"}') for it in others))
+    eventually(lambda: all(gateway.served() for gateway in others))
 
     leader.process.kill()
     # Now there is something to scale for.
@@ -193,10 +201,13 @@ def test_a_request_at_a_follower_wakes_the_pool_and_a_release_fails_none(cluster
 
     # A drain at one gateway holds at all, and has the leader replace the worker.
     cluster.load(other, "--concurrency", "4")
+    eventually(other.served)
     until_ready([leader, follower, other], 1)
     [first] = cluster.sidecars()
     follower.operate("drain", first)
     eventually(lambda: first not in cluster.sidecars() and other.states() == ["ready"])
+    before = other.served()
+    eventually(lambda: other.served() > before)
     cluster.finish_loads()
 
 
@@ -226,7 +237,9 @@ def test_routing_goes_on_without_the_database_and_no_usage_is_lost(cluster, post
         series = 'usher_requests_total{{endpoint="llm",outcome="{}"}}'
         return sum(metric(it.admin, series.format(end)) for it in gateways for end in ["completed", "cancelled"])
 
-    eventually(lambda: sum(row["requests"] for row in requests.get(f"{gateways[1].admin}/api/usage").json()) == counted())
+    eventually(
+        lambda: sum(row["requests"] for row in requests.get(f"{gateways[1].admin}/api/usage").json()) == counted()
+    )
 
 
 def test_keys_hold_everywhere_and_load_is_even(cluster):
@@ -243,7 +256,9 @@ def test_keys_hold_everywhere_and_load_is_even(cluster):
     print(f"\na revoked key was refused everywhere after {took:.1f} s")
 
     new = json.loads(gateways[2].operate("keys", "rotate-signing-key", "--json"))["kid"]
-    eventually(lambda: all(requests.get(f"{it.url}/.well-known/jwks.json").json()["keys"][0]["kid"] == new for it in gateways))
+    eventually(
+        lambda: all(requests.get(f"{it.url}/.well-known/jwks.json").json()["keys"][0]["kid"] == new for it in gateways)
+    )
 
     def served():
         return [requests.get(f"{engine}/sim/stats").json()["completed"] for engine in engines]
@@ -259,10 +274,55 @@ def test_a_sqlite_state_moves_into_postgresql(cluster):
     fixtures = Path(__file__).parents[1] / "states"
     expected = json.loads((fixtures / "1.json").read_text())
     (cluster.folder / "usher.db").write_bytes((fixtures / "1.db").read_bytes())
-    subprocess.run([USHER, "state", "copy", "--from", "usher.db", "--to", cluster.state], cwd=cluster.folder, check=True)
+    subprocess.run(
+        [USHER, "state", "copy", "--from", "usher.db", "--to", cluster.state], cwd=cluster.folder, check=True
+    )
     gateway = cluster.form()[0]
     assert requests.get(f"{gateway.url}/.well-known/jwks.json").json() == expected["jwks"]
-    assert [requests.get(f"{gateway.admin}/api/{name}").json() for name in ["keys", "usage"]] == [expected["keys"], expected["usage"]]
+    assert [requests.get(f"{gateway.admin}/api/{name}").json() for name in ["keys", "usage"]] == [
+        expected["keys"],
+        expected["usage"],
+    ]
 
-    wrong = subprocess.run([USHER, "serve", "--state", cluster.state.replace("p%40", "x")], cwd=cluster.folder, capture_output=True, text=True)
+    wrong = subprocess.run(
+        [USHER, "serve", "--state", cluster.state.replace("p%40", "x")],
+        cwd=cluster.folder,
+        capture_output=True,
+        text=True,
+    )
     assert "password authentication failed" in wrong.stderr and "ss%2Fword" not in wrong.stderr
+
+
+def test_a_full_disk_stops_no_request(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("no small disk can be mounted")
+    cluster = Cluster(tmp_path, disk / "usher.db")
+    try:
+        cluster.configure()
+        gateway = Gateway(cluster)
+        cluster.add_worker(gateway)
+        until_ready([gateway], 1)
+        secret = gateway.operate("keys", "create", "team")
+        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
+
+        def create(number):
+            return requests.post(f"{gateway.admin}/api/keys", json={"name": f"{number:060}"})
+
+        refusal = next(reply for reply in map(create, range(1000)) if not reply.ok)
+        assert refusal.status_code == 503 and "disk is full" in refusal.text
+        assert gateway.complete(secret) == 200
+        # Nor does a restart need room.
+        gateway.process.kill()
+        gateway.process.wait()
+        gateway.start()
+        until_ready([gateway], 1)
+        assert gateway.complete(secret) == 200
+
+        (disk / "filler").unlink()
+        assert create(1000).ok
+        eventually(lambda: requests.get(f"{gateway.admin}/api/usage").json())
+    finally:
+        cluster.stop()
+        subprocess.run(["umount", disk], check=True)

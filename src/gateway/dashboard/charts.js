@@ -1,6 +1,6 @@
 // Figures, as text and as charts over time.
 
-import { fill, part } from "./dom.js";
+import { fill, fromTemplate, part } from "./dom.js";
 
 /**
  * @typedef {object} Sample An endpoint at one moment, as `api/history` tells it.

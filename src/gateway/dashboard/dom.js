@@ -11,7 +11,7 @@ export function byId(id) {
 }
 
 /** @type {(id: string) => HTMLElement} */
-function fromTemplate(id) {
+export function fromTemplate(id) {
   const { content } = /** @type {HTMLTemplateElement} */ (byId(id));
   return /** @type {HTMLElement} */ (document.importNode(content, true).firstElementChild);
 }
