@@ -1,0 +1,51 @@
+# Puts vLLM on one NVIDIA GPU in the place of the simulated workers. It needs the NVIDIA Container Toolkit. In this
+# folder:
+#
+#   (umask 077; for name in API_KEY JOIN_TOKEN ADMIN_TOKEN; do echo "USHER_$name=$(openssl rand -hex 24)"; done >.env)
+#   echo USHER_ENDPOINT=qwen >>.env              # the `model` that clients ask for
+#   docker compose -f compose.yaml -f compose.vllm.yaml up --detach
+#
+# MODEL chooses another model, and a gated one needs HF_TOKEN. For each further GPU, copy `vllm` and `worker` under new
+# names.
+
+services:
+  gateway:
+    # A real GPU does not go behind the demo's secrets.
+    environment:
+      USHER_API_KEY: ${USHER_API_KEY:?choose a key for clients}
+      USHER_JOIN_TOKEN: ${USHER_JOIN_TOKEN:?choose a token for workers}
+      USHER_ADMIN_TOKEN: ${USHER_ADMIN_TOKEN:?choose a token for the admin address}
+
+  worker:
+    # It joins at once and waits for the engine, so that `usher status` shows the model loading.
+    command: >-
+      worker --gateway http://gateway:8080 --relay --price ${PRICE:-0}
+      --engine http://vllm:8000 --backend vllm --slots ${SLOTS:-64}
+    deploy:
+      replicas: 1
+    healthcheck:
+      start_period: 30m
+
+  # It publishes no port, since it checks no ticket.
+  vllm:
+    image: ${VLLM_IMAGE:-vllm/vllm-openai:latest}
+    entrypoint: vllm serve
+    command: ${MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000 --max-num-seqs ${SLOTS:-64}
+    environment: [HF_TOKEN]
+    volumes:
+      - models:/root/.cache
+    # PyTorch's processes share tensors there.
+    shm_size: 8gb
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      start_period: 30m
+    restart: unless-stopped
+
+volumes:
+  models:
