@@ -92,8 +92,9 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
 
     let store =
         Store::open(&config.state).await.with_context(|| format!("cannot use {} as the --state", config.state))?;
-    let logs = std::path::absolute(config.state.logs())?;
-    let server = Server::bind(config, store, Box::new(move |site| provider::at(site, &logs))).await?;
+    // Now, since the executable has no name any more once an upgrade has replaced it.
+    let (usher, logs) = (std::env::current_exe()?, std::path::absolute(config.state.logs())?);
+    let server = Server::bind(config, store, Box::new(move |site| provider::at(site, usher.clone(), &logs))).await?;
     if let Some(introduction) = introduction {
         introduction.print(&args, &server);
     }

@@ -22,9 +22,9 @@ pub enum Command {
 
 pub async fn run(Command::Copy { from, to }: Command) -> anyhow::Result<ExitCode> {
     ensure!(from != to, "--from and --to are both {from}");
-    ensure!(!matches!(&from, Database::File(path) if !path.is_file()), "there is no file {from}; correct --from");
-    let source = Store::open(&from).await.with_context(|| format!("cannot read {from}"))?;
-    ensure!(source.has_been_used().await?, "no gateway has used {from}, so there is nothing to copy; correct --from");
+    let unreadable = || format!("cannot read {from}");
+    ensure!(Store::is_in(&from).await.with_context(unreadable)?, "{from} holds no state of usher's; correct --from");
+    let source = Store::open(&from).await.with_context(unreadable)?;
     let target = Store::open(&to).await.with_context(|| format!("cannot use {to}"))?;
     let copied = source.copy_into(&target).await.with_context(|| format!("cannot copy into {to}"));
     tokio::join!(source.close(), target.close());

@@ -70,6 +70,9 @@ pub struct Args {
     /// Given by the gateway to the workers that it starts. Such a one exits when its engine does
     #[arg(long, hide = true, conflicts_with = "name")]
     launch: Option<LaunchId>,
+    /// Also given by the gateway: the others that share its state
+    #[arg(long = "peer", hide = true, value_parser = discreet::<BaseUrl>())]
+    peers: Vec<BaseUrl>,
 
     /// The engine's URL
     #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>(), help_heading = ENGINE)]
@@ -143,6 +146,7 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
         price,
         static_token,
         cors_origins: args.cors_origins,
+        peers: args.peers,
         tls,
         connections: ConnectionLimits { max: args.max_connections as usize, ..ConnectionLimits::default() },
         drain_timeout,

@@ -129,6 +129,12 @@ impl Config {
                 "`advertise` is not set, so only the workers that name this gateway themselves report to it".into(),
             );
         }
+        if is_shared && self.tls.is_some() && !self.advertise.as_ref().is_some_and(BaseUrl::is_tls) {
+            warnings.push(
+                "workers check this gateway's certificate, so set `advertise` to https:// and a name that it has"
+                    .into(),
+            );
+        }
         for Endpoint { name, join_token, workers, discover, scaling, vast, .. } in &self.endpoints {
             if join_token.is_none()
                 && workers.is_empty()

@@ -32,10 +32,17 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
 /// `2027-01-31` (its start, in UTC), or `2027-01-31T18:00+01:00`. A time without an offset is in UTC too.
 pub fn moment(text: &str) -> Result<Timestamp, String> {
     let in_utc = |_| text.trim().parse::<DateTime>()?.to_zoned_datetime(TimeZone::UTC).map(|time| time.timestamp());
-    text.trim()
-        .parse()
-        .or_else(in_utc)
-        .map_err(|_| "not a time; write it like 2027-01-31 or 2027-01-31T18:00:00Z".into())
+    let time = text.trim().parse().or_else(in_utc).ok().filter(|time| *time >= Timestamp::UNIX_EPOCH);
+    time.ok_or_else(|| "not a time from 1970 to 9998; write it like 2027-01-31 or 2027-01-31T18:00:00Z".into())
+}
+
+/// A [`moment`], or a span like `30d` after `now` (`direction` 1) or before it (-1).
+pub fn moment_around(text: &str, now: Timestamp, direction: i64) -> Result<Timestamp, String> {
+    let span = SpanParser::new().parse_span(text.trim().to_ascii_lowercase()).ok().filter(|span| !span.is_negative());
+    let moved = span.and_then(|span| now.to_zoned_datetime(TimeZone::UTC).checked_add(span * direction).ok());
+    moved
+        .map_or_else(|| moment(text), |time| Ok(time.timestamp()))
+        .map_err(|why| format!("{why}, or as a span like 12h or 30d"))
 }
 
 /// `HOST:PORT`, or a bare port for loopback.
@@ -48,15 +55,6 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
         Some(_) => text.parse().ok(),
     };
     parsed.ok_or_else(|| "not an address; write it like 127.0.0.1:8080, or 0.0.0.0:8080 for every interface".into())
-}
-
-/// A [`moment`], or a span like `30d` after `now` (`direction` 1) or before it (-1).
-pub fn moment_around(text: &str, now: Timestamp, direction: i64) -> Result<Timestamp, String> {
-    let span = SpanParser::new().parse_span(text.trim().to_ascii_lowercase()).ok().filter(|span| !span.is_negative());
-    let moved = span.and_then(|span| now.to_zoned_datetime(TimeZone::UTC).checked_add(span * direction).ok());
-    moved
-        .map_or_else(|| moment(text), |time| Ok(time.timestamp()))
-        .map_err(|why| format!("{why}, or as a span like 12h or 30d"))
 }
 
 /// A host's name, of which any scheme and port are dropped.

@@ -53,6 +53,7 @@ impl Gateway {
             gateway.directory().endpoints.values().for_each(|endpoint| endpoint.take_sample(unix_ms()))
         }));
         chores.spawn(self.repeat(READ_KEYS_EVERY, async |gateway| {
+            gateway.troubles.note("delete an old signing key", gateway.delete_old_signing_keys().await);
             gateway.troubles.note("read the keys", gateway.read_keys().await)
         }));
         chores.spawn(

@@ -19,6 +19,8 @@ use crate::{
 };
 
 const BEAT: Duration = Duration::from_secs(1);
+/// When the database fails this gateway it fails the others too, so for this long their silence says nothing.
+const RECOVERY: Duration = Duration::from_secs(4);
 
 pub struct Cluster {
     /// Where workers reach this gateway.
@@ -51,6 +53,7 @@ struct Peer {
 struct Memory {
     election: Election,
     launches: Option<i64>,
+    failed_at: Option<Instant>,
 }
 
 impl Mandate {
@@ -115,7 +118,8 @@ impl Gateway {
             let (mut beats, mut memory) = (every(BEAT), Memory::default());
             loop {
                 beats.tick().await;
-                self.troubles.note("reach the other gateways", self.beat(&mut memory).await);
+                let beaten = self.beat(&mut memory).await.inspect_err(|_| memory.failed_at = Some(Instant::now()));
+                self.troubles.note("reach the other gateways", beaten);
             }
         };
         tokio::select! {
@@ -133,7 +137,11 @@ impl Gateway {
         let heartbeats = self.store.heartbeats().await?;
         let pulses = memory.election.pulses(heartbeats.iter().map(|it| (&it.gateway, it.beat)), Instant::now());
         let others = || heartbeats.iter().zip(&pulses).filter(|(it, _)| it.gateway != self.id);
-        self.hear_peers(&others().filter(|(_, pulse)| **pulse == Pulse::Alive).map(|(it, _)| it).collect::<Vec<_>>());
+        if memory.failed_at.is_none_or(|at| at.elapsed() >= RECOVERY) {
+            self.hear_peers(
+                &others().filter(|(_, pulse)| **pulse == Pulse::Alive).map(|(it, _)| it).collect::<Vec<_>>(),
+            );
+        }
         if self.cluster.mandate().is_none() {
             self.follow_launches(&mut memory.launches).await?;
         }
@@ -147,6 +155,7 @@ impl Gateway {
         self.store
             .publish(&self.id, &News { url, has_groups, is_leader, is_stopping: self.is_stopping(), endpoints })
             .await?;
+
         for (gone, _) in others().filter(|(_, pulse)| **pulse == Pulse::Gone) {
             self.store.forget_gateway(&gone.gateway).await?;
         }

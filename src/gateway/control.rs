@@ -17,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     Gateway,
     endpoint::Endpoint,
+    fleet::CREDENTIAL_PREFIX,
     members::{Link, Member},
 };
 use crate::{
@@ -43,7 +44,7 @@ pub async fn join(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<Welcome>, ApiError> {
-    let body = Object::parse(read_body(&headers, body, MAX_JOIN).await?)?;
+    let body = Object::parse(read_body(body, MAX_JOIN).await?)?;
     if let Some(protocol) = body.peek("protocol").filter(|&protocol| !speaks(protocol)) {
         let message =
             format!("the sidecar speaks protocol {protocol} and the gateway {PROTOCOL}; upgrade the older one");
@@ -57,6 +58,9 @@ pub async fn join(
         endpoint.settings().join_token.is_some_and(|t| t.matches(bearer(&headers))) || launch_at(endpoint).is_some()
     };
     let Some(endpoint) = directory.endpoints.get(join.endpoint.as_str()).filter(opens) else {
+        if gateway.store.is_shared() && bearer(&headers).is_some_and(|token| token.starts_with(CREDENTIAL_PREFIX)) {
+            return Err(Cause::Starting.because("this gateway has no record of this launch, or not yet"));
+        }
         let asked = excerpt(&join.endpoint, 60);
         // Only someone who holds a token is told a name.
         return Err(Cause::InvalidJoinToken.because(match directory.endpoints.values().find(opens) {
@@ -81,7 +85,8 @@ pub async fn join(
     };
 
     let kind = if join.relay { WorkerKind::RelayedSidecar } else { WorkerKind::Sidecar };
-    let link = Link::Sidecar { claim: join.claim.digest(), secret: Secret::from_random("", rand::random()) };
+    let secret = gateway.dismiss_if_misplaced(&join, &url).unwrap_or_else(|| Secret::from_random("", rand::random()));
+    let link = Link::Sidecar { claim: join.claim.digest(), secret };
     let (launch, price) = launch_at(endpoint).unzip();
     let spec = WorkerSpec { id: join.worker, url, price: price.unwrap_or(join.price), kind, launch };
     let (member, is_new) = gateway.members.add(gateway.member(spec, endpoint, link), directory.config.max_workers)?;
@@ -112,7 +117,7 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     };
     let member = head.uri.path().split('/').nth(2).and_then(|id| gateway.members.get(id));
     let member = member.filter(is_caller).ok_or_else(unknown)?;
-    let report: Report = decode(&read_body(&head.headers, body, MAX_REPORT).await?)?;
+    let report: Report = decode(&read_body(body, MAX_REPORT).await?)?;
 
     let standing = member.endpoint.report(&member.spec, &report).ok_or_else(unknown)?;
     if report.condition.state == WorkerState::Stopped {
@@ -134,6 +139,17 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
 }
 
 impl Gateway {
+    /// A sidecar that first came through a load balancer was taken to be at that one's address. Returns its secret.
+    fn dismiss_if_misplaced(&self, join: &Join, url: &BaseUrl) -> Option<Secret> {
+        let member =
+            self.members.get(join.worker.as_str()).filter(|member| join.is_direct && member.spec.url != *url)?;
+        let Link::Sidecar { claim, secret } = &member.link else { return None };
+        let is_misplaced = *claim == join.claim.digest() && !self.members.has_proved(&member);
+        is_misplaced
+            .then(|| self.members.remove(&join.worker, "it has called from its own address"))
+            .map(|()| secret.clone())
+    }
+
     fn briefing_for(&self, endpoint: &Endpoint) -> Briefing {
         // First, so that it never claims to be newer than the rest.
         let version = self.briefing.load(Ordering::Acquire);

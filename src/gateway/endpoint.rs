@@ -81,10 +81,10 @@ impl Endpoint {
         let (finished, standing) = self.observe(&worker.id, |pool, now| pool.report(&worker.id, report, now))?;
         for done in finished {
             self.history.lock().count(done);
-            if done.issuer == self.gateway_id {
-                self.counters.finished(done);
-                self.accounts.settle(done, &self.name, worker.price);
-            }
+        }
+        for done in finished.iter().filter(|done| done.issuer == self.gateway_id).chain(&report.bequeathed) {
+            self.counters.finished(done);
+            self.accounts.settle(done, &self.name, worker.price);
         }
         Some(standing)
     }

@@ -24,6 +24,8 @@ pub struct Member {
     pub endpoint: Arc<Endpoint>,
     /// Checks tickets, if clients come through this gateway.
     pub door: Option<Door>,
+    /// That of the door's tickets. It is new with each door, whose memory of spent tickets is too.
+    pub audience: Arc<str>,
     /// The keys that the door was last given.
     pub door_keys: Mutex<Arc<KeySet>>,
     pub link: Link,
@@ -96,6 +98,10 @@ impl Members {
         member.gone.cancel();
         member.endpoint.with_pool(|pool, _| pool.remove(id));
         tracing::info!(endpoint = &*member.endpoint.name, worker = %id, "removed: {why}");
+    }
+
+    pub fn has_proved(&self, member: &Member) -> bool {
+        self.by_url.lock().get(&member.spec.url) == Some(&member.spec.id)
     }
 
     /// A sidecar has answered at its URL, so any earlier one there is no more.

@@ -60,7 +60,7 @@ const TICK: Duration = Duration::from_millis(100);
 pub struct Gateway {
     /// The `iss` of its tickets. It survives a restart, so requests that span one are still recorded.
     id: Arc<str>,
-    /// New at each start. Tickets for the relay carry it, since the memory of spent ones is lost with the process.
+    /// New at each start. It names the rows of usage that this process writes.
     boot: u64,
     /// Where this machine reaches it, without TLS.
     local_url: BaseUrl,

@@ -27,7 +27,6 @@ use crate::{
     ticket::{Claims, TicketError},
     wire::{
         error::{ApiError, Cause},
-        ids::WorkerId,
         object::Object,
     },
 };
@@ -49,7 +48,7 @@ pub async fn relay(
     let door = member.door_trusting(gateway.signing.trusted()).ok_or_else(wrong_worker)?;
 
     let limit = member.endpoint.settings().terms.max_body;
-    let body = read_body(&head.headers, body, limit).await;
+    let body = read_body(body, limit).await;
     let (entrant, claims) = door.admit(bearer(&head.headers), body, gateway.now_ms() / 1000)?;
     match &member.link {
         Link::Bare(relay) => relay.forward(entrant, path, caller).await,
@@ -63,10 +62,6 @@ pub async fn relay(
 }
 
 impl Gateway {
-    pub(super) fn relay_audience(&self, worker: &WorkerId) -> String {
-        format!("{worker}@{:016x}", self.boot)
-    }
-
     /// The sidecar gets a ticket made out to itself, so it needs no second way in and its report matches.
     pub(super) async fn hand_to_sidecar(
         &self,

@@ -48,7 +48,7 @@ pub async fn route(
 ) -> Result<Response, ApiError> {
     let began = Instant::now();
     let ((head, body), directory) = (request.into_parts(), gateway.directory());
-    let body = read_body(&head.headers, body, directory.config.max_route_body).await;
+    let body = read_body(body, directory.config.max_route_body).await;
     let request =
         body.and_then(Object::parse).and_then(|body| Ok((RouteRequest::read(&body)?, SdkCaller::read(&body)?)));
     let endpoint = request.as_ref().ok().and_then(|(request, _)| directory.by_model.get(request.endpoint.as_str()));
@@ -138,7 +138,9 @@ impl Gateway {
         let url = match worker.kind {
             WorkerKind::Sidecar => worker.url.to_string(),
             WorkerKind::RelayedSidecar | WorkerKind::Bare => {
-                claims.aud = self.relay_audience(&worker.id).into();
+                // If it has left this very moment, the ticket opens nothing.
+                claims.aud =
+                    self.members.get(worker.id.as_str()).map_or_else(|| "".into(), |member| member.audience.clone());
                 format!("{}/w/{}", self.public_url(headers), worker.id)
             }
         };

@@ -58,6 +58,15 @@ impl Gateway {
         }
     }
 
+    /// So that neither a longer `ticket_ttl` nor a later backup brings one back.
+    pub(super) async fn delete_old_signing_keys(&self) -> anyhow::Result<()> {
+        let long_ago = (self.now_ms() / 1000).saturating_sub(self.key_overlap());
+        if self.signing.ring.load().has_one_that_stopped_by(long_ago) {
+            self.store.forget_signing_seeds(long_ago).await?;
+        }
+        Ok(())
+    }
+
     /// `None` while the last new key has not begun to sign.
     pub(super) async fn rotate_signing_key(&self) -> anyhow::Result<Option<Rotation>> {
         let (now, overlap) = (self.now_ms() / 1000, self.key_overlap());
@@ -67,7 +76,7 @@ impl Gateway {
         // A sidecar that has not heard of the key by then has been silent for so long that it gets no tickets.
         let signs_from = now + self.longest(|endpoint| endpoint.scheduling.report_timeout);
         let new = SigningSeed { seed: rand::random(), signs_from };
-        self.store.add_signing_seed(&new, now.saturating_sub(overlap)).await?;
+        self.store.add_signing_seed(&new).await?;
         let time = |seconds: u64| Timestamp::from_second(seconds.cast_signed());
         let kid = Signer::new(&new.seed).id();
         Ok(Some(Rotation { kid, signs_from: time(signs_from)?, earlier_keys_end: time(signs_from + overlap)? }))

@@ -24,13 +24,14 @@ const HELLO_RETRY: Duration = Duration::from_millis(700);
 
 impl Gateway {
     pub(super) fn member(&self, spec: WorkerSpec, endpoint: &Arc<Endpoint>, link: Link) -> Member {
+        let audience: Arc<str> = format!("{}@{:016x}", spec.id, rand::random::<u64>()).into();
         let door = (spec.kind != WorkerKind::Sidecar).then(|| Door {
-            verifier: TicketVerifier::new(self.relay_audience(&spec.id), &KeySet::default()),
+            verifier: TicketVerifier::new(&*audience, &KeySet::default()),
             static_token: None,
             benchmark_token: None,
         });
         let gone = self.members.all_gone.child_token();
-        Member { spec, endpoint: endpoint.clone(), door, door_keys: Default::default(), link, gone }
+        Member { spec, endpoint: endpoint.clone(), door, audience, door_keys: Default::default(), link, gone }
     }
 
     pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>, delay: Duration) {

@@ -2,7 +2,7 @@
 
 use std::{
     convert::Infallible,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     pin::pin,
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
@@ -13,7 +13,7 @@ use axum::{
     extract::Request,
     response::{IntoResponse, Response},
 };
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
@@ -24,10 +24,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{REQUEST_ID, request::Caller, tls::Certificate};
+use super::{REQUEST_ID, linger::Lingering, request::Caller, tls::Certificate};
 use crate::wire::{
     error::{ApiError, Cause},
     excerpt,
+    keys::KEYS_PATH,
 };
 
 /// For the headers of every later request. It is longer than the 60 s for which load balancers keep idle connections.
@@ -59,7 +60,7 @@ impl Connection {
         match certificate {
             // Boxed, so that a plain connection does not pay for its size.
             Some(certificate) => _ = Box::pin(self.serve_tls(stream, certificate)).await,
-            None => self.converse(stream, false).await,
+            None => self.converse(stream, Routes::All).await,
         }
     }
 
@@ -67,9 +68,10 @@ impl Connection {
         let mut first = [0];
         self.at_the_start(stream.peek(&mut first)).await?.ok()?;
         if first == [TLS_HANDSHAKE] {
-            self.converse(Box::new(self.at_the_start(certificate.accept(stream)).await??), false).await;
+            self.converse(Box::new(self.at_the_start(certificate.accept(stream)).await??), Routes::All).await;
         } else {
-            self.converse(stream, true).await;
+            let routes = Routes::without_tls(self.peer.ip(), stream.local_addr().ok()?.ip());
+            self.converse(stream, routes).await;
         }
         Some(())
     }
@@ -83,11 +85,11 @@ impl Connection {
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, lacks_tls: bool) {
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: Routes) {
         let has_asked = AtomicBool::new(false);
         let service = service_fn(|request| {
             has_asked.store(true, Ordering::Relaxed);
-            answer(request, self.peer, self.router.clone(), lacks_tls)
+            answer(Lingering::around(request), self.peer, self.router.clone(), routes)
         });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER);
@@ -105,40 +107,59 @@ impl Connection {
 }
 
 async fn answer(
-    mut request: Request<Incoming>,
+    mut request: Request<Lingering>,
     peer: SocketAddr,
     router: Router,
-    lacks_tls: bool,
+    routes: Routes,
 ) -> Result<Response, Infallible> {
     let caller = Caller::new(peer, request.headers());
     let uri = request.uri().clone();
     request.extensions_mut().insert(caller.clone());
-    let mut response = if lacks_tls && !is_local_errand(peer, uri.path()) {
+    let mut response = if !routes.include(uri.path()) {
         Cause::InvalidRequest.because("this address speaks TLS; use https://").into_response()
     } else {
         router.oneshot(request).await?
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        // The path without its query, where some clients put their key.
-        let (path, status) = (excerpt(uri.path(), 100), response.status().as_u16());
+        // Some clients put their key in the query, and people give a key's secret in place of its name.
+        let path = if uri.path().starts_with(KEYS_PATH) { KEYS_PATH } else { uri.path() };
+        let (path, status) = (excerpt(path, 100), response.status().as_u16());
         tracing::info!(request_id = caller.request_id(), %peer, path, status, code = error.cause.code(), "{error}");
     }
     response.headers_mut().insert(REQUEST_ID, caller.into_header());
     Ok(response)
 }
 
-fn is_local_errand(peer: SocketAddr, path: &str) -> bool {
-    peer.ip().to_canonical().is_loopback() && LOCAL_ERRANDS.iter().any(|start| path.starts_with(start))
+/// What a connection may ask for.
+#[derive(Clone, Copy)]
+enum Routes {
+    All,
+    LocalErrands,
+    None,
+}
+
+impl Routes {
+    fn without_tls(peer: IpAddr, own: IpAddr) -> Self {
+        if peer.to_canonical().is_loopback() || peer == own { Self::LocalErrands } else { Self::None }
+    }
+
+    fn include(self, path: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::LocalErrands => LOCAL_ERRANDS.iter().any(|start| path.starts_with(start)),
+            Self::None => false,
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::is_local_errand;
+    use super::Routes;
 
     #[test]
     fn only_this_machines_workers_and_probes_may_go_without_tls() {
-        let may = |peer: &str, path| is_local_errand(peer.parse().unwrap(), path);
-        assert!(may("127.0.0.1:1", "/workers/join") && may("[::ffff:127.0.0.1]:1", "/readyz"));
-        assert!(!may("10.0.0.5:1", "/workers/join") && !may("127.0.0.1:1", "/route/"));
+        let may = |peer: &str, path| Routes::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path);
+        assert!(may("10.0.0.1", "/workers/join") && may("::ffff:127.0.0.1", "/readyz"));
+        assert!(!may("10.0.0.5", "/workers/join") && !may("127.0.0.1", "/route/"));
     }
 }

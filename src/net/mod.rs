@@ -3,6 +3,7 @@
 pub mod client;
 mod connection;
 pub mod cors;
+mod linger;
 pub mod request;
 pub mod route_client;
 pub mod server;

@@ -6,14 +6,14 @@ use std::{
     time::Duration,
 };
 
-use axum::body::{Body, HttpBody};
+use axum::{
+    body::{Body, HttpBody},
+    extract::{FromRequestParts, Path},
+};
 use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
-use http::{
-    HeaderMap, HeaderName, HeaderValue,
-    header::{AUTHORIZATION, EXPECT},
-};
-use tokio::time::{Instant, timeout, timeout_at};
+use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION, request::Parts};
+use tokio::time::{Instant, timeout_at};
 
 use super::REQUEST_ID;
 use crate::wire::error::{ApiError, Cause};
@@ -25,9 +25,6 @@ const SMALL: usize = 64 << 10;
 /// ones are not counted, so that a flood of the first cannot lock out the second.
 const UPLOAD_BUDGET: usize = 256 << 20;
 static UPLOADING: AtomicUsize = AtomicUsize::new(0);
-/// How long a refused body is read and thrown away. Closing at once would reset the connection, and many clients,
-/// still writing, would never see the refusal.
-const LINGER: Duration = Duration::from_secs(2);
 
 /// The only headers of a client that reach an engine. Its key and its cookies never do.
 const PASSED_ON: [&str; 5] = ["anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate"];
@@ -72,14 +69,25 @@ impl Caller {
     }
 }
 
+/// The one variable part of a route's path. Unlike axum's `Path`, it refuses in usher's shape.
+pub struct Named(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Named {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let name = Path::from_request_parts(head, state).await.map(|Path(name)| Self(name));
+        name.map_err(|_| Cause::InvalidRequest.because("the path is not UTF-8 once its %-escapes are read"))
+    }
+}
+
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<Bytes, ApiError> {
+pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
     if body.size_hint().lower() > limit as u64 {
-        discard_body(headers, body);
         return Err(too_large(limit));
     }
     let mut chunks = body.into_data_stream();
@@ -87,7 +95,7 @@ pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<
     while whole.len() <= limit {
         if whole.len() > SMALL && !share.grow_to(whole.len()) {
             let message = "too many large bodies are being uploaded at once; try again";
-            return Err(Cause::WorkerBusy.because(message).retry_after(LINGER));
+            return Err(Cause::WorkerBusy.because(message).retry_after(Duration::from_secs(2)));
         }
         let deadline = began + BODY_TIMEOUT + Duration::from_secs((whole.len() / SMALL) as u64);
         match timeout_at(deadline, chunks.next()).await {
@@ -97,17 +105,8 @@ pub async fn read_body(headers: &HeaderMap, body: Body, limit: usize) -> Result<
             Err(_) => return Err(Cause::RequestTimeout.because("the body came too slowly; the least is 64 KiB/s")),
         }
     }
-    discard_body(&HeaderMap::new(), Body::from_stream(chunks));
-    Err(too_large(limit))
-}
 
-/// For a request that is refused unread.
-pub fn discard_body(headers: &HeaderMap, body: Body) {
-    // A client that asked for leave to send has sent nothing, and reading would give it that leave.
-    if !headers.contains_key(EXPECT) {
-        let mut chunks = body.into_data_stream();
-        tokio::spawn(timeout(LINGER, async move { while let Some(Ok(_)) = chunks.next().await {} }));
-    }
+    Err(too_large(limit))
 }
 
 fn too_large(limit: usize) -> ApiError {
@@ -141,7 +140,7 @@ mod tests {
     async fn read(size: usize, finishes: bool) -> Result<usize, Cause> {
         let start = stream::iter([Ok::<_, ApiError>(vec![0; size])]);
         let body = Body::from_stream(start.chain(stream::pending().take(usize::from(!finishes))));
-        read_body(&HeaderMap::new(), body, 1 << 30).await.map(|body| body.len()).map_err(|error| error.cause)
+        read_body(body, 1 << 30).await.map(|body| body.len()).map_err(|error| error.cause)
     }
 
     #[tokio::test(start_paused = true)]

@@ -47,7 +47,7 @@ impl Blueprint {
             ("model", recipe.model.clone()),
         ];
         let values = values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        let values = values.chain(self.other_gateways.iter().map(|url| format!("--gateway={url}")));
+        let values = values.chain(self.other_gateways.iter().map(|url| format!("--peer={url}")));
         let switches = [("--relay", self.relay), ("--tls", recipe.tls), ("--benchmark", self.benchmark)];
         let switches = switches.into_iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| flag.into());
         ["worker", "--launch", self.id.as_str()].map(String::from).into_iter().chain(values).chain(switches).collect()

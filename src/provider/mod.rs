@@ -6,7 +6,12 @@ mod hook;
 mod kubernetes;
 mod process;
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::BoxFuture;
 
@@ -41,10 +46,8 @@ pub trait Provider: Send + Sync {
     fn list_interval(&self) -> Duration;
 }
 
-/// `logs` is a folder for the output of local workers.
-pub fn at(site: &Site, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
-    // Once an upgrade has replaced the file, this no longer gives its name.
-    let usher = std::env::current_exe()?;
+/// `usher` is this program's file, and `logs` a folder for the output of local workers.
+pub fn at(site: &Site, usher: PathBuf, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
     Ok(match site {
         Site::Process => Arc::new(process::Processes { usher, logs: logs.into() }),
         Site::Docker { socket } => Arc::new(docker::Docker::new(socket, usher)?),

@@ -184,6 +184,10 @@ impl Relay {
         self.state.lock().journal.open_count()
     }
 
+    pub fn has_open_from(&self, issuer: &str) -> bool {
+        self.state.lock().journal.has_open_from(issuer)
+    }
+
     pub async fn idle(&self) {
         let mut changes = self.changed.subscribe();
         while self.open_requests() > 0 && changes.changed().await.is_ok() {}

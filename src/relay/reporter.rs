@@ -44,6 +44,7 @@ impl Reporter {
             open,
             finished,
             briefing: 0,
+            bequeathed: Vec::new(),
             elsewhere: Stance::default(),
         }
     }

@@ -44,12 +44,24 @@ impl Store {
             Database::File(path) => Self::open_file(path).await,
             Database::Postgres(url) => {
                 let options: AnyConnectOptions = url.as_str().parse().map_err(explain)?;
-                // A pool would keep trying, and then say only that its time is up.
-                let first = tokio::time::timeout(2 * TIMEOUT, AnyConnection::connect_with(&options)).await;
-                first.unwrap_or(Err(sqlx::Error::PoolTimedOut)).map_err(explain)?.close().await.map_err(explain)?;
+
+                connect(&options).await?.close().await.map_err(explain)?;
                 Self::migrated(postgres_pool(options.clone()), || Ok(Home::Postgres(options))).await
             }
         }
+    }
+
+    /// Whether a gateway has used it. Nothing is made or changed.
+    pub async fn is_in(database: &Database) -> anyhow::Result<bool> {
+        sqlx::any::install_default_drivers();
+        let options = match database {
+            Database::File(path) => file_options(&path.canonicalize()?)?,
+            Database::Postgres(url) => url.as_str().parse().map_err(explain)?,
+        };
+        let mut connection = connect(&options).await?;
+        let found = sqlx::query("SELECT seed FROM signing_keys").fetch_optional(&mut connection).await;
+        connection.close().await.map_err(explain)?;
+        Ok(found.is_ok_and(|row| row.is_some()))
     }
 
     pub async fn in_memory() -> anyhow::Result<Self> {
@@ -94,10 +106,8 @@ impl Store {
         let (handle, path) = (private_file(path)?, path.canonicalize()?);
         // Two gateways that start together would both run the migrations.
         handle.lock()?;
-        let url = Url::from_file_path(&path).map_err(|()| anyhow!("it is not the path of a file"))?;
-        let options = format!("sqlite://{}", url.path()).parse()?;
-        // Not through the pool, which would hide why it fails.
-        let mut first = AnyConnection::connect_with(&options).await.map_err(explain)?;
+        let options = file_options(&path)?;
+        let mut first = connect(&options).await?;
         sqlx::raw_sql(SQLITE_SETUP).execute(&mut first).await.map_err(explain)?;
         first.close().await.map_err(explain)?;
         if handle.metadata()?.permissions().mode() & 0o077 != 0 {
@@ -119,6 +129,17 @@ impl Store {
             Err(_) => bail!("another program has kept its tables locked for {LONG_TIMEOUT:?}"),
         }
     }
+}
+
+/// Not through a pool, which would keep trying and then say only that its time is up.
+async fn connect(options: &AnyConnectOptions) -> anyhow::Result<AnyConnection> {
+    let connected = tokio::time::timeout(2 * TIMEOUT, AnyConnection::connect_with(options)).await;
+    connected.unwrap_or(Err(sqlx::Error::PoolTimedOut)).map_err(explain)
+}
+
+fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
+    let url = Url::from_file_path(path).map_err(|()| anyhow!("it is not the path of a file"))?;
+    Ok(format!("sqlite://{}", url.path()).parse()?)
 }
 
 fn private_file(path: &Path) -> std::io::Result<File> {

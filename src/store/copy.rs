@@ -32,13 +32,6 @@ const TABLES: [(&str, &[Column]); 6] = [
 ];
 
 impl Store {
-    pub async fn has_been_used(&self) -> anyhow::Result<bool> {
-        Ok(self
-            .timely(sqlx::query("SELECT id FROM signing_keys LIMIT 1").fetch_optional(&self.pool()))
-            .await?
-            .is_some())
-    }
-
     /// All or nothing, as the state was at one moment. Returns each table's number of rows.
     pub async fn copy_into(&self, target: &Self) -> anyhow::Result<Vec<(&'static str, usize)>> {
         let (mut reading, mut writing) = (self.begin_copy().await?, target.begin_copy().await?);

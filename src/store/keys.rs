@@ -32,7 +32,7 @@ impl Store {
     pub async fn add_key(&self, key: &StoredKey) -> anyhow::Result<bool> {
         let insert = sqlx::query("INSERT INTO api_keys VALUES ($1, $2, $3, $4, NULL) ON CONFLICT DO NOTHING");
         let insert = insert.bind(&*key.name).bind(key.digest.hex()).bind(serde_json::to_string(&key.terms)?);
-        self.change_key(insert.bind(key.created_at.as_second())).await
+        self.change_keys(insert.bind(key.created_at.as_second())).await
     }
 
     /// `false` if the key has been revoked or changed since it was read.
@@ -54,10 +54,11 @@ impl Store {
 
     pub async fn revoke_key(&self, name: &str, now: Timestamp) -> anyhow::Result<()> {
         let update = sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE name = $2 AND revoked_at IS NULL");
-        self.change_key(update.bind(now.as_second()).bind(name)).await.map(drop)
+        self.change_keys(update.bind(now.as_second()).bind(name)).await.map(drop)
     }
 
-    async fn change_key(
+    /// Returns whether that changed one row.
+    pub(super) async fn change_keys(
         &self,
         statement: sqlx::query::Query<'_, sqlx::Any, sqlx::any::AnyArguments>,
     ) -> anyhow::Result<bool> {

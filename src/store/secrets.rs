@@ -3,7 +3,7 @@
 use anyhow::Context;
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
 
-use super::{Store, Subject};
+use super::Store;
 use crate::ticket::SigningSeed;
 
 impl Store {
@@ -26,22 +26,19 @@ impl Store {
         rows.into_iter().map(read).collect::<Option<_>>().context("a signing key is damaged")
     }
 
-    /// Also deletes the keys that had been succeeded by `forget_before`, in Unix seconds.
-    pub async fn add_signing_seed(&self, new: &SigningSeed, forget_before: u64) -> anyhow::Result<()> {
-        self.timely(async {
-            let mut change = self.begin_change(Subject::Keys).await?;
-            sqlx::query("INSERT INTO signing_keys SELECT COALESCE(MAX(id), 0) + 1, $1, $2 FROM signing_keys")
-                .bind(URL_SAFE_NO_PAD.encode(new.seed))
-                .bind(new.signs_from.cast_signed())
-                .execute(&mut *change)
-                .await?;
-            sqlx::query("DELETE FROM signing_keys WHERE id < (SELECT MAX(id) FROM signing_keys WHERE signs_from < $1)")
-                .bind(forget_before.cast_signed())
-                .execute(&mut *change)
-                .await?;
-            self.commit(change).await
-        })
-        .await
+    pub async fn add_signing_seed(&self, new: &SigningSeed) -> anyhow::Result<()> {
+        let insert = sqlx::query("INSERT INTO signing_keys SELECT COALESCE(MAX(id), 0) + 1, $1, $2 FROM signing_keys");
+        self.change_keys(insert.bind(URL_SAFE_NO_PAD.encode(new.seed)).bind(new.signs_from.cast_signed()))
+            .await
+            .map(drop)
+    }
+
+    /// Deletes the keys that had stopped signing by then, in Unix seconds.
+    pub async fn forget_signing_seeds(&self, by: u64) -> anyhow::Result<()> {
+        let delete = sqlx::query(
+            "DELETE FROM signing_keys WHERE id < (SELECT MAX(id) FROM signing_keys WHERE signs_from <= $1)",
+        );
+        self.change_keys(delete.bind(by.cast_signed())).await.map(drop)
     }
 
     /// On the first call for a name, what `make` gives becomes it.

@@ -131,7 +131,8 @@ async fn a_signing_key_goes_once_its_tickets_have(database: &Database) {
     let (store, mut kept) = (Store::open(database).await.unwrap(), Vec::new());
     store.signing_seeds().await.unwrap();
     for (signs_from, forget_before) in [(100, 30), (120, 50), (300, 110)] {
-        store.add_signing_seed(&SigningSeed { seed: rand::random(), signs_from }, forget_before).await.unwrap();
+        store.add_signing_seed(&SigningSeed { seed: rand::random(), signs_from }).await.unwrap();
+        store.forget_signing_seeds(forget_before).await.unwrap();
         kept.push(store.signing_seeds().await.unwrap().iter().map(|key| key.signs_from).collect::<Vec<_>>());
     }
     assert_eq!(kept, [&[0, 100][..], &[0, 100, 120], &[100, 120, 300]]);

@@ -3,7 +3,7 @@
 //! Counters and histograms are made once, from the configuration, so no request can add a series. Gauges are made
 //! anew for each scrape from the pool as it stands, so a worker's series leave with it.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use metrics::{Counter, Histogram, counter, gauge, histogram, with_local_recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
@@ -134,7 +134,15 @@ impl Metrics {
         });
         // From the leader alone, or a sum over the gateways would count each dollar several times.
         let scaling = super::scaling::render(if gateway.role == Role::Follower { &[] } else { endpoints });
-        self.recorder.handle().render() + &gauges.handle().render() + &scaling
+        // The recorder cannot forget an endpoint that a reload has removed.
+        let names: HashSet<_> = endpoints.iter().map(|endpoint| &*endpoint.name).chain([NO_ENDPOINT]).collect();
+        let is_current = |line: &&str| {
+            line.split_once("endpoint=\"")
+                .and_then(|(_, rest)| rest.split_once('"'))
+                .is_none_or(|(name, _)| names.contains(name))
+        };
+        let counters: String = self.recorder.handle().render().split_inclusive('\n').filter(is_current).collect();
+        counters + &gauges.handle().render() + &scaling
     }
 }
 

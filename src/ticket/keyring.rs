@@ -31,6 +31,10 @@ impl Keyring {
         self.0[signing..].iter().chain(&self.0[oldest..signing]).map(|(_, signer)| signer.keys()).collect()
     }
 
+    pub fn has_one_that_stopped_by(&self, time: u64) -> bool {
+        self.signing_at(time) > 0
+    }
+
     fn signing_at(&self, time: u64) -> usize {
         self.0.iter().rposition(|(from, _)| *from <= time).unwrap_or(0)
     }

@@ -59,6 +59,9 @@ pub struct Join {
     pub advertise: Option<BaseUrl>,
     pub relay: bool,
     pub price: f64,
+    /// It calls the URL that this gateway has published, so no load balancer hides its address.
+    #[serde(default)]
+    pub is_direct: bool,
     /// It speaks TLS.
     #[serde(default)]
     pub tls: bool,
@@ -157,6 +160,9 @@ pub struct Report {
     pub briefing: u64,
     #[serde(default)]
     pub elsewhere: Stance,
+    /// Finished requests of a gateway that has gone, whose usage this one is to record.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bequeathed: Vec<FinishedRequest>,
 }
 
 /// How gateways treat a worker. Its sidecar tells each one what the others do, sooner than their database could.

@@ -41,7 +41,7 @@ impl RouteRequest {
         };
         let max_wait = body.get::<f64>("max_wait", "a number of seconds")?.map(Duration::try_from_secs_f64).transpose();
         let urgency = Urgency {
-            priority: body.get("priority", "a whole number from -100 to 100")?,
+            priority: body.get::<i8>("priority", "a whole number from -100 to 100")?.map(|it| it.clamp(-100, 100)),
             max_wait: max_wait.map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?,
         };
         let prefix = body.get::<String>("prefix", "a string")?.filter(|name| !name.is_empty());

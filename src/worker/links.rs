@@ -2,7 +2,10 @@
 //!
 //! It is given some, and they tell it of the others. Two URLs may lead to one gateway, as a load balancer's does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
     ticket::KeySet,
@@ -24,8 +27,9 @@ pub struct Link {
     is_given: bool,
     pub briefing: Option<Briefing>,
     pub has_refused: bool,
-    /// Stands for the gateway that it leads to.
+    /// Stands for the process that it leads to.
     pub leads_to: Option<Digest>,
+    pub gateway_id: Option<Arc<str>>,
     /// Of the links to one gateway, one reports.
     pub is_reporting: bool,
     pub acknowledged: u64,
@@ -49,8 +53,9 @@ impl Link {
 }
 
 impl Links {
-    pub fn given(urls: &[BaseUrl]) -> Self {
-        Self(urls.iter().map(|url| (url.clone(), Link { is_given: true, ..Link::default() })).collect())
+    pub fn new(given: &[BaseUrl], peers: &[BaseUrl]) -> Self {
+        let link = |url: &BaseUrl| (url.clone(), Link { is_given: given.contains(url), ..Link::default() });
+        Self(given.iter().chain(peers).map(link).collect())
     }
 
     pub fn urls(&self) -> impl Iterator<Item = &BaseUrl> {
@@ -104,15 +109,28 @@ impl Links {
         self.0.values().all(|link| link.has_refused && link.briefing.is_none())
     }
 
-    /// A gateway that is down may have issued tickets. But what it last said must not keep a retired key trusted, so
-    /// it counts only while no gateway of the same state answers.
+    /// Whether a gateway has published this URL as its own.
+    pub fn is_direct(&self, url: &BaseUrl) -> bool {
+        self.0.get(url).is_some_and(|link| !link.is_given) || self.named().any(|named| named == url)
+    }
+
+    pub fn reaches(&self, gateway: &str) -> bool {
+        self.0.values().any(|link| link.is_reporting && link.gateway_id.as_deref() == Some(gateway))
+    }
+
+    /// The links to the same state that are not being heard get these keys too, so that none keeps a retired one.
+    pub fn brief(&mut self, url: &BaseUrl, briefing: Briefing) {
+        let unheard = self.0.values_mut().filter(|link| link.heard.is_none()).filter_map(|link| link.briefing.as_mut());
+        for old in unheard.filter(|old| old.state == briefing.state && old.keys != briefing.keys) {
+            // With no version, it is briefed anew once it is heard.
+            (old.keys, old.version) = (briefing.keys.clone(), 0);
+        }
+        self.at(url).briefing = Some(briefing);
+    }
+
+    /// Also of the gateways that are down, which may have issued tickets.
     pub fn keys(&self) -> KeySet {
-        let keys = |is_live: bool| {
-            let links = self.0.values().filter(move |link| link.is_reporting == is_live);
-            links.filter_map(|link| link.briefing.as_ref())
-        };
-        let is_replaced = |old: &&Briefing| keys(true).any(|live| live.state == old.state);
-        keys(true).chain(keys(false).filter(|old| !is_replaced(old))).map(|briefing| briefing.keys.clone()).collect()
+        self.0.values().filter_map(|link| Some(link.briefing.as_ref()?.keys.clone())).collect()
     }
 
     fn others(&self, but: Option<&BaseUrl>) -> impl Iterator<Item = &Link> {
@@ -120,7 +138,7 @@ impl Links {
     }
 
     fn named(&self) -> impl Iterator<Item = &BaseUrl> {
-        let live = self.0.values().filter(|link| link.is_reporting);
+        let live = self.0.values().filter(|link| link.heard.is_some());
         live.filter_map(|link| link.briefing.as_ref()).flat_map(|briefing| &briefing.gateways)
     }
 }

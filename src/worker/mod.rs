@@ -1,5 +1,6 @@
 //! The sidecar: stands in front of one engine, lets tickets in, and keeps its gateways informed.
 
+mod estate;
 mod links;
 mod own_key;
 mod routes;
@@ -21,7 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use self::supervisor::{EngineCommand, TETHER, tether};
-use self::{links::Links, own_key::OwnKey, uplink::Uplink};
+use self::{estate::Estate, links::Links, own_key::OwnKey, uplink::Uplink};
 use crate::{
     config::{CertificateFiles, ConnectionLimits, EngineSettings, Origin},
     net::{client::client, cors, server::Listener, tls::Certificate},
@@ -42,6 +43,8 @@ const BENCHMARK_DELAY: Duration = Duration::from_millis(500);
 pub struct Settings {
     pub name: WorkerId,
     pub gateways: Vec<BaseUrl>,
+    /// Further ones, which are forgotten once they have gone.
+    pub peers: Vec<BaseUrl>,
     pub endpoint: Arc<str>,
     pub join_token: Secret,
     pub listen: SocketAddr,
@@ -86,6 +89,7 @@ struct Sidecar {
     /// Has the uplinks say farewell.
     leaving: CancellationToken,
     own_key: Option<OwnKey>,
+    estate: Estate,
     http: reqwest::Client,
     /// Cancelled by the first real request, which ends the benchmark.
     wanted_for_work: CancellationToken,
@@ -114,8 +118,9 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
         },
         claim: Secret::from_random("", rand::random()),
         clock: Mutex::new(ForwardClock::unset(Instant::now())),
-        links: watch::Sender::new(Links::given(&settings.gateways)),
+        links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
         leaving: CancellationToken::new(),
+        estate: Estate::default(),
         own_key,
         wanted_for_work: stop.child_token(),
         bereft: CancellationToken::new(),

@@ -48,7 +48,7 @@ async fn infer(
     } else if head.method != Method::POST {
         return Err(Cause::MethodNotAllowed.because(format!("{path} takes POST")));
     }
-    let body = read_body(&head.headers, body, sidecar.relay.terms().max_body).await;
+    let body = read_body(body, sidecar.relay.terms().max_body).await;
     let now = sidecar.clock.lock().unix_ms(Instant::now()) / 1000;
     let (entrant, _) = sidecar.door.admit(bearer(&head.headers), body, now)?;
     if *entrant.grant.issuer != *BENCHMARK {

@@ -80,8 +80,14 @@ impl<'a> Uplink<'a> {
             };
             let (gateway, mut pause) = (&self.gateway, REPORT_INTERVAL);
             self.change_link(Link::lose);
+            let issuer = self.sidecar.links.borrow().get(gateway).and_then(|link| link.gateway_id.clone());
             if self.sidecar.links.send_if_modified(|links| links.give_up(gateway)) {
                 tracing::info!(%gateway, "this gateway has gone");
+                self.welcome = None;
+                self.trust_keys();
+                if let Some(issuer) = issuer {
+                    self.sidecar.wind_up(&issuer, &mut self.reporter).await;
+                }
                 return Ok(());
             }
             self.failures += 1;
@@ -153,13 +159,7 @@ impl<'a> Uplink<'a> {
             self.reporter.follow(acknowledged, false);
             let _ = links.changed().await;
         }
-        if self
-            .sidecar
-            .links
-            .send_if_modified(|links| !std::mem::replace(&mut links.at(&self.gateway).is_reporting, true))
-        {
-            self.trust_keys();
-        }
+        self.change_link(|link| link.is_reporting = true);
     }
 
     async fn join(&mut self) -> Result<Welcome, CallError> {
@@ -173,6 +173,7 @@ impl<'a> Uplink<'a> {
             advertise: settings.advertise.clone(),
             relay: settings.relay,
             price: settings.price,
+            is_direct: self.sidecar.links.borrow().is_direct(&self.gateway),
             tls: settings.tls.is_some(),
             public_key: own_key.as_ref().map(|key| key.public()),
         };
@@ -182,7 +183,9 @@ impl<'a> Uplink<'a> {
                 .map_err(|error| CallError::Unreachable(format!("{error:#}")))?;
         }
         self.follow_clock(welcome.now_ms);
-        self.change_link(|link| link.leads_to = Some(welcome.secret.digest()));
+        self.change_link(|link| {
+            (link.leads_to, link.gateway_id) = (Some(welcome.secret.digest()), Some(welcome.gateway.clone()))
+        });
         self.follow_briefing(welcome.briefing.clone());
         tracing::info!(gateway = %self.gateway, endpoint = &*settings.endpoint, url = %welcome.url, "joined");
         Ok(welcome)
@@ -190,7 +193,7 @@ impl<'a> Uplink<'a> {
 
     fn follow_briefing(&self, briefing: Briefing) {
         self.sidecar.relay.set_terms(briefing.terms);
-        self.change_link(|link| link.briefing = Some(briefing));
+        self.sidecar.links.send_modify(|links| links.brief(&self.gateway, briefing));
         self.trust_keys();
     }
 
@@ -217,6 +220,9 @@ impl<'a> Uplink<'a> {
             let briefing = links.get(&self.gateway).and_then(|link| link.briefing.as_ref());
             (report.briefing, report.elsewhere) =
                 (briefing.map_or(0, |it| it.version), links.stance(Some(&self.gateway)));
+            if self.failures == 0 {
+                report.bequeathed = self.sidecar.estate.take();
+            }
             // No gateway issued a request with the static token, so the first one records it.
             let first = self.sidecar.settings.gateways.first().and_then(|url| links.get(url)?.leads_to);
             for done in report

@@ -62,6 +62,8 @@ async fn a_key_is_created_scoped_limited_expired_and_revoked_while_running() {
     ] {
         Process::start(&format!("keys {command} --admin {}", gateway.admin)).fails_with(words).await;
     }
+    gateway.process.says("name: a name is").await;
+    assert!(!gateway.process.output().contains(&secret));
 }
 
 #[tokio::test]

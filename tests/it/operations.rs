@@ -35,6 +35,19 @@ async fn a_reload_swaps_workers_keys_and_endpoints_and_cuts_no_stream() {
     gateway.reload_with(&added, &format!("url = '{}'", new.url));
     eventually("the endpoint is gone", async || status_of(stream(&gateway, "added", "another-key")).await == 404).await;
     assert_eq!(gateway.workers("completed").await, [1], "a worker that has not changed is left alone");
+    assert!(!gateway.metrics().await.contains("added"));
+}
+
+#[tokio::test]
+async fn a_spent_ticket_stays_spent_when_a_reload_replaces_its_worker() {
+    let engine = Engine::start("").await;
+    let (gateway, _) = Way::Bare.to(&engine.url, "").await;
+    let ticket = gateway.ticket().await;
+    assert_eq!(status_of(spend(&ticket, "/generate", &tgi(1))).await, 200);
+    gateway.until("in_flight", &[0]).await;
+    gateway.reload_with("url = ", "price = 2\nurl = ");
+    gateway.until("price", &[2.0]).await;
+    assert_eq!(status_of(spend(&ticket, "/generate", &tgi(1))).await, 401);
 }
 
 #[tokio::test]

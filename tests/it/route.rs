@@ -130,16 +130,18 @@ async fn readiness_is_the_gateways_own_unless_an_endpoint_is_named() {
 
 #[tokio::test]
 async fn light_load_goes_to_the_cheap_worker_and_heavy_load_to_both() {
-    let (gateway, cheap, dear) = tokio::join!(Gateway::start(""), Engine::start(""), Engine::start(""));
+    // So slow that a busy machine does not make one of them look faster.
+    let [cheap, dear] = ["--step 60ms"; 2].map(Engine::start);
+    let (gateway, cheap, dear) = tokio::join!(Gateway::start(""), cheap, dear);
     let _sidecars =
         [(&dear, 3), (&cheap, 1)].map(|(e, price)| Sidecar::start(&gateway.url, &e.url, &format!("--price {price}")));
     gateway.until_ready(2).await;
 
-    load(&format!("{} --requests 20 --concurrency 2 --max-tokens 32 --input-tokens 8", gateway.as_target())).await;
+    load(&format!("{} --requests 20 --concurrency 2 --max-tokens 16 --input-tokens 8", gateway.as_target())).await;
     let light = (cheap.stat("completed").await, dear.stat("completed").await);
     assert!(light.0 >= 16 && light.0 + light.1 == 20, "{light:?}");
 
-    load(&format!("{} --requests 64 --concurrency 32 --max-tokens 32", gateway.as_target())).await;
+    load(&format!("{} --requests 64 --concurrency 32 --max-tokens 16", gateway.as_target())).await;
     let heavy = (cheap.stat("completed").await - light.0, dear.stat("completed").await - light.1);
     assert!(heavy.0 >= 16 && heavy.1 >= 16, "{heavy:?}");
 }

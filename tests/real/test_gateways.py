@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import requests
+from balancer import Balancer
 from conftest import JOIN_TOKEN, KEY, USHER, Processes, eventually, free_address, metric
 from postgres import Postgres
 
@@ -268,6 +270,31 @@ def test_keys_hold_everywhere_and_load_is_even(cluster):
     shares = [4 * count / sum(served()) for count in served()]
     print("shares of four equal workers:", " ".join(f"{share:.2f}" for share in shares))
     assert all(0.85 <= share <= 1.15 for share in shares)
+
+
+def test_a_sidecar_that_knows_only_a_load_balancer_serves_every_gateway_and_outlasts_one(cluster):
+    first, *others = gateways = cluster.form()
+    with Balancer(first.url[7:]) as balancer:
+        engine = cluster.add_worker(balancer)
+        until_ready(gateways, 1)
+        requests.post(f"{engine}/sim/faults", json={"hang": True})
+        body = {"model": "llm", "prompt": "Hi", "max_tokens": 9}
+        with ThreadPoolExecutor() as pool:
+            reply = pool.submit(requests.post, f"{first.url}/v1/completions", json=body, headers={"x-api-key": KEY})
+            eventually(lambda: requests.get(f"{engine}/sim/stats").json()["received"] == 1)
+            first.process.terminate()
+            eventually(lambda: "this gateway has gone" in (cluster.folder / "4.log").read_text())
+            requests.post(f"{engine}/sim/faults", json={})
+            assert reply.result().ok and first.process.wait(60) == 0
+        assert eventually(lambda: requests.get(f"{others[0].admin}/api/usage").json())[0]["completion_tokens"] == 9
+
+
+def test_gateways_that_stop_together_take_their_workers_along(cluster):
+    gateways = cluster.form("min_workers = 1")
+    until_ready(gateways, 1)
+    for gateway in gateways:
+        gateway.process.terminate()
+    assert [gateway.process.wait(60) for gateway in gateways] == [0] * 3 and cluster.sidecars() == {}
 
 
 def test_a_sqlite_state_moves_into_postgresql(cluster):

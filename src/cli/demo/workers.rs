@@ -39,6 +39,7 @@ impl Simulated {
         let sidecar = worker::Settings {
             listen: (gateway.ip().unwrap_or([127, 0, 0, 1].into()), 0).into(),
             gateways: vec![gateway],
+            peers: Vec::new(),
             endpoint: DEMO.into(),
             advertise: None,
             tls: None,

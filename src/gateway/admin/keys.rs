@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json,
-    extract::{Path, Request, State},
+    extract::{Request, State},
 };
 use http::StatusCode;
 use jiff::Timestamp;
@@ -14,7 +14,7 @@ use super::store_down;
 use crate::{
     config::values,
     gateway::{Gateway, accounts::Account},
-    net::request::read_body,
+    net::request::{Named, read_body},
     store::StoredKey,
     wire::{
         choice::suggest,
@@ -35,8 +35,8 @@ pub async fn list(State(gateway): State<Arc<Gateway>>) -> Json<Vec<KeyStatus>> {
     Json(gateway.accounts.statuses())
 }
 
-pub async fn show(State(gateway): State<Arc<Gateway>>, Path(name): Path<String>) -> Result<Json<KeyStatus>, ApiError> {
-    gateway.accounts.statuses().into_iter().find(|key| *key.name == name).map(Json).ok_or_else(|| no_such_key(&name))
+pub async fn show(State(gateway): State<Arc<Gateway>>, Named(name): Named) -> Result<Json<KeyStatus>, ApiError> {
+    gateway.accounts.statuses().into_iter().find(|key| *key.name == name).map(Json).ok_or_else(no_such_key)
 }
 
 pub async fn create(
@@ -64,7 +64,7 @@ pub async fn create(
 
 pub async fn update(
     State(gateway): State<Arc<Gateway>>,
-    Path(name): Path<String>,
+    Named(name): Named,
     request: Request,
 ) -> Result<Json<KeyStatus>, ApiError> {
     let (fields, key) = (fields_of(request).await?, gateway.stored_key(&name).await?);
@@ -77,10 +77,7 @@ pub async fn update(
     Ok(Json(gateway.acknowledge(StoredKey { terms, ..key }, "changed").await))
 }
 
-pub async fn revoke(
-    State(gateway): State<Arc<Gateway>>,
-    Path(name): Path<String>,
-) -> Result<Json<KeyStatus>, ApiError> {
+pub async fn revoke(State(gateway): State<Arc<Gateway>>, Named(name): Named) -> Result<Json<KeyStatus>, ApiError> {
     let (key, now) =
         (gateway.stored_key(&name).await?, Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
     gateway.store.revoke_key(&name, now).await.map_err(store_down)?;
@@ -97,12 +94,12 @@ pub async fn rotate(State(gateway): State<Arc<Gateway>>) -> Result<(StatusCode, 
 
 impl Gateway {
     async fn stored_key(&self, name: &str) -> Result<StoredKey, ApiError> {
-        values::key_name(name).map_err(|_| no_such_key(name))?;
+        values::key_name(name).map_err(|_| no_such_key())?;
         if self.accounts.is_in_config(name) {
             return Err(Cause::Conflict
                 .because(format!("the key `{name}` is in the config file; change it there, and send SIGHUP")));
         }
-        self.store.key(name).await.map_err(store_down)?.ok_or_else(|| no_such_key(name))
+        self.store.key(name).await.map_err(store_down)?.ok_or_else(no_such_key)
     }
 
     /// This gateway follows the change at once, and the others within a second.
@@ -149,8 +146,7 @@ fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTer
 }
 
 async fn fields_of(request: Request) -> Result<Fields, ApiError> {
-    let (head, body) = request.into_parts();
-    serde_json::from_slice(&read_body(&head.headers, body, MAX_BODY).await?)
+    serde_json::from_slice(&read_body(request.into_body(), MAX_BODY).await?)
         .map_err(|error| invalid(format!("the body must be a JSON object: {}", excerpt(&error.to_string(), 200))))
 }
 
@@ -158,8 +154,7 @@ fn invalid(message: String) -> ApiError {
     Cause::InvalidRequest.because(message)
 }
 
-fn no_such_key(name: &str) -> ApiError {
-    // Not repeated, since people give a key's secret in place of its name.
-    let name = if name.starts_with("usher-") { "of this name".into() } else { format!("`{}`", excerpt(name, 64)) };
-    Cause::NotFound.because(format!("there is no key {name}; `usher keys list` gives the names"))
+/// The name is not repeated, since people give a key's secret in its place.
+fn no_such_key() -> ApiError {
+    Cause::NotFound.because("there is no key of this name; `usher keys list` gives the names")
 }

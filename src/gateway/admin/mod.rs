@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{Path, State},
+    extract::State,
     middleware::from_fn_with_state,
     response::IntoResponse,
     routing::{get, post, put},
@@ -17,7 +17,7 @@ use http::{Method, Uri, header::CONTENT_TYPE};
 
 use super::{Gateway, dashboard};
 use crate::{
-    net::server::no_such_route,
+    net::{request::Named, server::no_such_route},
     wire::{
         choice::suggest,
         decision::{Decision, request_path},
@@ -66,10 +66,7 @@ async fn status(State(gateway): State<Arc<Gateway>>) -> Json<Status> {
     Json(gateway.status())
 }
 
-async fn decisions(
-    State(gateway): State<Arc<Gateway>>,
-    Path(id): Path<String>,
-) -> Result<Json<Vec<Decision>>, ApiError> {
+async fn decisions(State(gateway): State<Arc<Gateway>>, Named(id): Named) -> Result<Json<Vec<Decision>>, ApiError> {
     let decisions: Vec<_> =
         gateway.directory().endpoints.values().flat_map(|endpoint| endpoint.decisions_about(&id)).collect();
     if decisions.is_empty() {
@@ -82,7 +79,7 @@ async fn decisions(
 
 async fn drain(
     State(gateway): State<Arc<Gateway>>,
-    Path(id): Path<String>,
+    Named(id): Named,
     method: Method,
 ) -> Result<Json<WorkerStatus>, ApiError> {
     let status =

@@ -2,7 +2,7 @@
 //!
 //! A new leader and a changed config are both handled like a restart: a new fleet adopts what the state has on record.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{task::JoinHandle, time::sleep};
@@ -16,6 +16,9 @@ use crate::{
     gateway::{Gateway, directory::Directory},
     scaling::STEP,
 };
+
+/// Gateways are often stopped together, and an heir that is stopping too has said so by then.
+const SECOND_THOUGHTS: Duration = Duration::from_millis(2500);
 
 pub struct Fleets {
     gateway: Arc<Gateway>,
@@ -50,11 +53,18 @@ impl Fleets {
             let aligned = self.align().await;
             self.gateway.troubles.note("take over the launched workers", aligned);
         }
+        if !self.running.is_empty() && self.gateway.cluster.has_heir() {
+            sleep(SECOND_THOUGHTS).await;
+        }
         let has_heir = self.gateway.cluster.has_heir();
         for Running { fleet, .. } in self.running.values() {
             if has_heir || !fleet.may_act(&self.gateway) { &fleet.handing_over } else { &fleet.stopping }.cancel();
         }
         join_all(self.running.into_values().filter_map(|running| running.task)).await;
+        let left = self.gateway.roll.lock().len();
+        if left > 0 && !has_heir {
+            tracing::warn!("{left} launched worker(s) are left; the next gateway to start adopts them");
+        }
     }
 
     async fn align(&mut self) -> anyhow::Result<()> {

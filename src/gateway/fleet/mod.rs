@@ -22,11 +22,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use self::{discreet::CREDENTIAL_PREFIX, fleets::Fleets, roll::Roll, setup::Providers};
 use self::{
     discreet::Discreet,
     setup::{Gpus, Plan},
 };
-pub use self::{fleets::Fleets, roll::Roll, setup::Providers};
 use super::{Gateway, chores::every, endpoint::Endpoint};
 use crate::{
     config::Site,
@@ -82,16 +82,6 @@ impl Fleet {
         }
         if self.handing_over.is_cancelled() {
             let _ = timeout(if self.may_act(&gateway) { LAST_CALLS } else { Duration::ZERO }, calls.join_all()).await;
-            return;
-        }
-        let left = self.scaler.lock().status(Instant::now()).launches;
-        if let Some(first) = left.first() {
-            let (endpoint, count) = (&*self.name, left.len());
-            tracing::warn!(
-                endpoint,
-                "{count} launched worker(s) are left, such as {}; the next start adopts them",
-                first.id
-            );
         }
     }
 

@@ -37,6 +37,10 @@ impl Roll {
         roll
     }
 
+    pub fn len(&self) -> usize {
+        self.by_credential.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.by_credential.is_empty()
     }

@@ -20,7 +20,7 @@ use super::{Directory, Gateway, endpoint::Endpoint};
 use crate::{
     config::{Key, values},
     dialect::{EMBEDDINGS_PATH, prompt, tgi},
-    net::request::{Caller, bearer, discard_body, read_body},
+    net::request::{Caller, bearer, read_body},
     pool::Demand,
     wire::{
         error::{ApiError, Cause},
@@ -79,14 +79,8 @@ impl Gateway {
         caller: Caller,
     ) -> Result<(&'a Arc<Endpoint>, Job<'a>, bool), ApiError> {
         // The key comes first, so that a stranger's body takes no memory.
-        let key = match self.accounts.authenticate(api_key(&head.headers)) {
-            Ok(key) => key,
-            Err(error) => {
-                discard_body(&head.headers, body);
-                return Err(error);
-            }
-        };
-        let bytes = read_body(&head.headers, body, directory.max_body).await?;
+        let key = self.accounts.authenticate(api_key(&head.headers))?;
+        let bytes = read_body(body, directory.max_body).await?;
         let (size, mut body) = (bytes.len(), Object::parse(bytes)?);
         let (named, path) = split(head.uri.path());
         let endpoint = directory.choose_endpoint(named, &body, &key)?;

@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use axum::{
-    Json,
-    extract::{Path, State},
-};
+use axum::{Json, extract::State};
 use http::HeaderMap;
 use serde_json::{Value, json};
 
 use super::{Gateway, api_key};
-use crate::wire::error::ApiError;
+use crate::{net::request::Named, wire::error::ApiError};
 
 pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Result<Json<Value>, ApiError> {
     let (key, directory) = (gateway.accounts.authenticate(api_key(&headers))?, gateway.directory());
@@ -20,7 +17,7 @@ pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Re
 
 pub async fn describe(
     State(gateway): State<Arc<Gateway>>,
-    Path(name): Path<String>,
+    Named(name): Named,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     gateway.directory().endpoint_for(&name, &*gateway.accounts.authenticate(api_key(&headers))?)?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json,
-    extract::{Path, Request, State},
+    extract::{Request, State},
 };
 use http::{HeaderMap, Uri};
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use super::stock::number_of;
 use crate::{
     config::{self, Config, Key},
     gateway::Gateway,
-    net::request::{bearer, read_body},
+    net::request::{Named, bearer, read_body},
     wire::{
         error::{ApiError, Cause},
         object::Object,
@@ -29,7 +29,7 @@ pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap, uri: 
 
 pub async fn describe(
     State(gateway): State<Arc<Gateway>>,
-    Path(id): Path<String>,
+    Named(id): Named,
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
@@ -39,7 +39,7 @@ pub async fn describe(
 
 pub async fn workers(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<Json<Vec<Value>>, ApiError> {
     let ((head, body), directory) = (request.into_parts(), gateway.directory());
-    let body = Object::parse(read_body(&head.headers, body, directory.config.max_route_body).await?)?;
+    let body = Object::parse(read_body(body, directory.config.max_route_body).await?)?;
     let key = &*gateway.account(body.get("api_key", "a string")?, &head.headers, &head.uri)?;
     let name = &numbered(&directory.config, key, body.get("id", "an endpoint's number")?)?.name;
     let status = directory.endpoint_for(name, key)?.status();

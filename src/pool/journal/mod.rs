@@ -110,6 +110,10 @@ impl<W> Journal<W> {
         self.open.len()
     }
 
+    pub fn has_open_from(&self, issuer: &str) -> bool {
+        self.open.values().any(|open| *open.entry.issuer == *issuer)
+    }
+
     pub fn running(&self) -> u32 {
         self.occupancy.running
     }

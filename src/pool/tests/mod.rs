@@ -37,6 +37,7 @@ impl Sidecar {
             open,
             finished,
             briefing: 0,
+            bequeathed: Vec::new(),
             elsewhere: Default::default(),
         }
     }

@@ -115,7 +115,8 @@ fn sidecar_container(blueprint: &Blueprint, mut container: Map<String, Value>) -
     let (recipe, port) = (&blueprint.group.recipe, blueprint.group.recipe.sidecar_port);
     container.extend(recipe.sidecar_image.as_deref().map(|image| ("image".into(), image.into())));
     // The address that the gateway sees may be that of a node or of a mesh's proxy.
-    let own = [format!("--listen=0.0.0.0:{port}"), format!("--advertise=http://$({POD_IP}):{port}")];
+    let scheme = if recipe.tls { "https" } else { "http" };
+    let own = [format!("--listen=0.0.0.0:{port}"), format!("--advertise={scheme}://$({POD_IP}):{port}")];
     let given = container.get("args").map(items).unwrap_or_default();
     let given = given.iter().filter_map(Value::as_str).map(String::from).collect();
     let arguments = overlay(overlay(blueprint.sidecar_arguments(engine_port(blueprint)), own.into()), given);

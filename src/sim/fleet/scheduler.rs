@@ -160,6 +160,7 @@ impl Scheduler {
                 open,
                 finished,
                 briefing: 0,
+                bequeathed: Vec::new(),
                 elsewhere: Default::default(),
             };
             if let Some(last) = self.pool.report(&sidecar.id, &report, self.epoch + now).last() {

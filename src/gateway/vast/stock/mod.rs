@@ -75,7 +75,7 @@ pub async fn public_key(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result
 pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<impl IntoResponse, ApiError> {
     let (head, body) = request.into_parts();
     let (endpoint, depot, route) = gateway.depot_at(head.uri.path())?;
-    let body = Object::parse(read_body(&head.headers, body, MAX_MESSAGE).await?)?;
+    let body = Object::parse(read_body(body, MAX_MESSAGE).await?)?;
     let token = body.peek::<String>("mtoken");
     let launch = gateway.roll.lock().launch_of(token.as_deref(), &endpoint.name);
     if launch.is_none() && !depot.settings.master_token.is_some_and(|digest| digest.matches(token.as_deref())) {
