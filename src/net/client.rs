@@ -96,8 +96,11 @@ pub fn root_cause(error: &reqwest::Error) -> String {
         cause = deeper;
     }
     let text = cause.to_string();
-    if text.contains("UnknownIssuer") || text.contains("CaUsedAsEndEntity") {
+    if text.contains("UnknownIssuer") {
         return "its certificate is not from a known authority; give that authority with --ca-cert".into();
+    } else if text.contains("CaUsedAsEndEntity") {
+        return "its certificate is an authority's; make one with `openssl req … -addext basicConstraints=CA:FALSE`"
+            .into();
     }
     excerpt(text.split(" (os error").next().unwrap_or_default(), 300)
 }

@@ -26,6 +26,8 @@ pub fn init(level: LevelFilter, format: Format) -> WorkerGuard {
         .buffered_lines_limit(MAX_BUFFERED_LINES)
         .finish(Batches(BufWriter::new(io::stderr())));
     let filter = Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("usher", level);
+    // It would repeat, at each attempt, what usher says once.
+    let filter = filter.with_target("rustls_platform_verifier", LevelFilter::OFF);
     let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
     let registry = tracing_subscriber::registry().with(filter);
     // Fails only if a program that embeds usher has a subscriber already, and then that one should win.

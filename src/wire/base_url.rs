@@ -77,6 +77,8 @@ impl FromStr for BaseUrl {
     fn from_str(text: &str) -> Result<Self, String> {
         // A WebSocket starts as an HTTP request to the same place.
         let text = text.trim().replacen("ws://", "http://", 1).replacen("wss://", "https://", 1);
+        // A bare port, as --listen takes it. As a host, 8000 would be the address 0.0.31.64.
+        let text = if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text };
         let url = if text.contains("://") { Url::parse(&text) } else { Url::parse(&format!("http://{text}")) };
         let url = url.map_err(|error| format!("not a URL ({error}); write it like http://10.0.0.5:8000"))?;
         let problem = if !matches!(url.scheme(), "http" | "https") {
@@ -119,6 +121,7 @@ mod tests {
     #[test]
     fn urls_are_read_as_people_type_them() {
         assert_eq!(url(" gpu1:8000/ ").as_str(), "http://gpu1:8000");
+        assert_eq!(url("8000").as_str(), "http://127.0.0.1:8000");
         assert_eq!(url("HTTPS://GPU1/llm/").join("/health"), "https://gpu1/llm/health");
         assert_eq!(url("http://gpu1:8000/v1/").engine_root().as_str(), "http://gpu1:8000");
         assert_eq!(url("http://v1").engine_root().as_str(), "http://v1");
