@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from datetime import datetime, timedelta
+from itertools import product
 from pathlib import Path
 
 from common import USHER, call, free_address, heading, row, running, seconds_until
@@ -29,7 +30,7 @@ def write_wave(trace: Path, first_row: int, path: Path) -> None:
     path.write_text("\n".join(lines))
 
 
-def compare(trace: Path, first_row: int, min_workers: int, folder: str) -> None:
+def compare(trace: Path, first_row: int, min_workers: int, target_util: float, folder: str) -> None:
     listen, admin = free_address(), free_address()
     write_wave(trace, first_row, Path(folder, "wave.csv"))
     Path(folder, "usher.toml").write_text(f"""
@@ -38,7 +39,7 @@ def compare(trace: Path, first_row: int, min_workers: int, folder: str) -> None:
         keys = [{{ name = "app", secret = "key" }}]
         [[endpoints]]
         name = "llm"
-        scaling = {{ min_workers = {min_workers}, scale_down_after = "30s" }}
+        scaling = {{ min_workers = {min_workers}, target_util = {target_util}, scale_down_after = "30s" }}
         [[endpoints.groups]]
         name = "sim"
         provider = "process"
@@ -70,7 +71,7 @@ def compare(trace: Path, first_row: int, min_workers: int, folder: str) -> None:
             gateway.wait()
     real = json.loads(Path(folder, "load.json").read_text())["stages"][0]
     row(
-        f"from {min_workers}, {plan['requests']} requests",
+        f"{target_util}, from {min_workers}, {plan['requests']} requests",
         f"{plan['dollars']:.3f} / {dollars:.3f} ({plan['dollars'] / dollars - 1:+.1%})",
         f"{100 * plan['slo_attainment']:.1f} / {100 * real['slo_attainment']:.1f}",
         f"{plan['cold_starts']} / {starts:.0f}",
@@ -78,7 +79,7 @@ def compare(trace: Path, first_row: int, min_workers: int, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    heading("workers", "dollars, planned / real", f"{SLO}, %", "starts")
-    for first_row, min_workers in [(2000, 0), (8000, 2), (14000, 1)]:
+    heading("target_util, workers", "dollars, planned / real", f"{SLO}, %", "starts")
+    for target_util, (first_row, min_workers) in product([0.6, 0.9], [(2000, 0), (8000, 2), (14000, 1)]):
         with tempfile.TemporaryDirectory() as folder:
-            compare(Path(sys.argv[1]), first_row, min_workers, folder)
+            compare(Path(sys.argv[1]), first_row, min_workers, target_util, folder)

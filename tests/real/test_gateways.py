@@ -87,10 +87,10 @@ class Cluster(Processes):
         self.start(USHER, "worker", "--gateway", gateway.url, "--engine", engine, *place)
         return f"http://{engine}"
 
-    def load(self, gateway, *pace):
+    def load(self, gateway, *pace, tokens=16):
         result = self.folder / f"load{len(self.running)}.json"
         target = ["--gateway", gateway.url, "--endpoint", "llm", "--api-key", KEY, "--json", result]
-        size = ["--duration", "10m", "--input-tokens", "16", "--max-tokens", "16"]
+        size = ["--duration", "10m", "--input-tokens", "16", "--max-tokens", str(tokens)]
         self.start(USHER, "load", *target, *size, *(pace or ["--rate", "5"]))
         self.loads.append((self.running[-1], result))
 
@@ -249,7 +249,7 @@ def test_keys_hold_everywhere_and_load_is_even(cluster):
     engines = [cluster.add_worker(gateways[0]) for _ in range(4)]
     until_ready(gateways, 4)
     for gateway in gateways:
-        cluster.load(gateway, "--rate", "20")
+        cluster.load(gateway, "--rate", "20", tokens=32)
 
     secret = gateways[0].operate("keys", "create", "team")
     eventually(lambda: all(gateway.complete(secret) == 200 for gateway in gateways))
@@ -265,7 +265,7 @@ def test_keys_hold_everywhere_and_load_is_even(cluster):
     def served():
         return [requests.get(f"{engine}/sim/stats").json()["completed"] for engine in engines]
 
-    eventually(lambda: sum(served()) >= 1000)
+    eventually(lambda: sum(served()) >= 2000)
     cluster.finish_loads()
     shares = [4 * count / sum(served()) for count in served()]
     print("shares of four equal workers:", " ".join(f"{share:.2f}" for share in shares))
