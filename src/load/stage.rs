@@ -133,6 +133,7 @@ impl<S: Sender> Shared<S> {
             // One that is only a moment late is still sent, or an even rate would lose its last request to timer slack.
             let in_time = !self.is_past_deadline(Instant::now() - PROGRESS_INTERVAL);
             let Some((client, free_since)) = client.filter(|_| in_time) else {
+                self.stats.lock().overslept = !in_time;
                 return self.count_unsent(scheduled, schedule, source, left);
             };
             let due = scheduled.unwrap_or(earliest.max(free_since));

@@ -44,6 +44,8 @@ pub struct Stats {
     pub service: Summary,
     /// Of all requests.
     pub send_lag: Summary,
+    /// The tester got no time until well after the stage was over. No lag shows that, since nothing more was sent.
+    pub overslept: bool,
     pub input_tokens: u64,
     pub output_tokens: u64,
     /// The least trustworthy source that any request needed.

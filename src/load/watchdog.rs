@@ -78,7 +78,9 @@ impl Strain {
         let cpu = (self.cpu_share > MAX_CPU_SHARE)
             .then(|| format!("it used {:.0}% of its threads' time (see --threads)", self.cpu_share * 100.0));
         let ports = stats.failures.contains_key(super::failure::OUT_OF_SOCKETS).then(|| "it ran out of sockets".into());
-        let reason = lags.into_iter().chain([cpu, ports]).flatten().next()?;
+        let stalled = (stats.overslept && stats.unsent > 0)
+            .then(|| format!("it stalled, and never sent {} requests", stats.unsent));
+        let reason = lags.into_iter().chain([cpu, ports, stalled]).flatten().next()?;
         Some(format!("limited by the tester, not the server: {reason}. Give it a machine of its own, or less load"))
     }
 }

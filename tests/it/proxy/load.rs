@@ -107,7 +107,8 @@ async fn one_shared_prefix_fills_every_worker_and_overfills_none_on_any_path() {
 
 #[tokio::test]
 async fn conversations_and_named_prefixes_stay_on_their_warm_workers() {
-    let pool = Pool::start(Way::Sidecar, &["--step 1ms --per-prefill-token 0.05ms"; 3], "").await;
+    // A miss has to cost far more than a busy machine can add to a request, or moving could look like a gain.
+    let pool = Pool::start(Way::Sidecar, &["--step 20ms --per-prefill-token 0.5ms"; 3], "").await;
     let turn = async |conversation: u32, turns: usize| {
         let said = |turn| json!({"role": "user", "content": format!("c{conversation}t{turn} ").repeat(800)});
         let body = json!({"messages": (0..turns).map(said).collect::<Value>(), "max_tokens": 2});
