@@ -4,6 +4,7 @@
 mod commands;
 mod faults;
 mod keys;
+mod layers;
 mod load;
 mod operations;
 mod proxy;
