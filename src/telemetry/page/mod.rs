@@ -4,6 +4,8 @@ pub mod chart;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+const STYLE: &str = concat!(include_str!("palette.css"), include_str!("page.css"));
+
 pub fn document(title: &str, body: &Markup) -> String {
     let page = html! {
         (DOCTYPE)
@@ -13,7 +15,7 @@ pub fn document(title: &str, body: &Markup) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
                 title { (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(STYLE)) }
             }
             body { (body) }
         }
