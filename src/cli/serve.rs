@@ -129,7 +129,7 @@ impl Args {
         config.advertise = self.advertise.clone().or(config.advertise);
         config.tls = self.certificate.files().or(config.tls);
         for url in &self.workers {
-            url.ip().map_or(Ok(()), |ip| config.worker_networks.check(ip)).map_err(anyhow::Error::msg)?;
+            config.worker_networks.check_url(url).map_err(anyhow::Error::msg)?;
             let taken: Vec<_> = config.endpoints.iter().flat_map(|e| &e.workers).map(|w| w.id.clone()).collect();
             let mut named =
                 config.endpoints.iter_mut().filter(|e| self.endpoint.as_ref().is_none_or(|name| e.name == *name));

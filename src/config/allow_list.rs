@@ -10,6 +10,8 @@ use std::{
 
 use ipnet::IpNet;
 
+use crate::wire::base_url::BaseUrl;
+
 /// Closed unless a listed network lies wholly inside one of them, so `0.0.0.0/0` does not open them.
 const CLOSED: [IpNet; 9] = [
     v4([169, 254, 0, 0], 16),
@@ -46,6 +48,11 @@ impl AllowList {
     pub fn network(text: &str) -> Result<IpNet, String> {
         let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
         network.map_err(|_| "not a network; write it like 10.0.0.0/8".into())
+    }
+
+    /// A URL with a name passes, since a name is checked each time that it is resolved.
+    pub fn check_url(&self, url: &BaseUrl) -> Result<(), String> {
+        url.ip().map_or(Ok(()), |ip| self.check(ip))
     }
 
     pub fn check(&self, ip: IpAddr) -> Result<(), String> {

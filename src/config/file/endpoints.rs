@@ -133,7 +133,7 @@ impl EndpointTable {
         let mut urls = HashSet::new();
         for worker in &table.workers {
             let mut engine = EngineSettings::at(&worker.url.read("url", BaseUrl::from_str)?);
-            engine.url.ip().map_or(Ok(()), |ip| allowed.check(ip)).map_err(|why| worker.url.problem(why))?;
+            allowed.check_url(&engine.url).map_err(|why| worker.url.problem(why))?;
             worker.url.claim(&mut urls, engine.url.clone(), "this endpoint lists that URL twice")?;
             engine.key = read!(worker.engine_key, Secret::from_str);
             engine.backend = read!(worker.backend, str::parse);
