@@ -1,28 +1,27 @@
 //! `usher load`.
 
 mod args;
+mod output;
 mod plan;
 mod terminal;
 
-use std::{
-    fs::{File, OpenOptions},
-    io::{BufWriter, Write},
-    path::Path,
-    process::ExitCode,
-    sync::Arc,
-};
+use std::{process::ExitCode, sync::Arc};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::future::join_all;
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 use tokio_util::sync::CancellationToken;
 
-use self::args::{Output, Print};
-pub use self::{args::Args, plan::read_dataset, terminal::Terminal};
+pub use self::{
+    args::Args,
+    output::{check_writable, save},
+    plan::read_dataset,
+    terminal::Terminal,
+};
 use crate::{
     load::{
         Pace, Plan, Run, Stage, checks,
-        report::{Report, html, json, requests::RequestFile, sweep, table},
+        report::{Report, json, table},
         target::Target,
         workload::{Prompts, Tokenizer},
     },
@@ -150,47 +149,4 @@ pub fn any_succeeded(stages: &[Stage]) -> anyhow::Result<()> {
         Some(failures) => bail!("no request succeeded: {}", failures.example),
         None => bail!("no request had finished"),
     }
-}
-
-impl Output {
-    /// Tries every file now, and not after an hour's run. An earlier result stays until there is a new one.
-    fn prepare(&self) -> anyhow::Result<Terminal> {
-        let cannot_write = |path: &Path| format!("cannot write {}", path.display());
-        for path in self.json.iter().chain(&self.html) {
-            OpenOptions::new().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
-        }
-        self.result_dir
-            .iter()
-            .try_for_each(|folder| std::fs::create_dir_all(folder).with_context(|| cannot_write(folder)))?;
-        let requests =
-            self.per_request.as_deref().map(|path| RequestFile::create(path).with_context(|| cannot_write(path)));
-        let mut terminal = Terminal::new();
-        terminal.requests = requests.transpose()?.map(|file| Ok(file).into());
-        (terminal.print_requests, terminal.print_text) =
-            (self.print.contains(&Print::Requests), self.print.contains(&Print::Text));
-        Ok(terminal)
-    }
-
-    /// Writes all that it can, and then returns the first error.
-    fn write(&self, report: &Report) -> anyhow::Result<()> {
-        let sweep_file = self.result_dir.as_ref().map(|folder| folder.join(sweep::file_name(report)));
-        let results = [
-            save(self.json.as_deref(), |file| Ok(serde_json::to_writer_pretty(file, &json::document(report))?)),
-            save(self.html.as_deref(), |file| file.write_all(html::page(report).as_bytes())),
-            save(sweep_file.as_deref(), |file| Ok(serde_json::to_writer(file, &sweep::document(report))?)),
-        ];
-        results.into_iter().collect()
-    }
-}
-
-pub fn save(
-    path: Option<&Path>,
-    write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>,
-) -> anyhow::Result<()> {
-    let Some(path) = path else { return Ok(()) };
-    let saved =
-        File::create(path).map(BufWriter::new).and_then(|mut file| write(&mut file).and_then(|()| file.flush()));
-    saved.with_context(|| format!("cannot write {}", path.display()))?;
-    say!("Wrote {}", path.display());
-    Ok(())
 }

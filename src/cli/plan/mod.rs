@@ -5,7 +5,6 @@ mod speeds;
 mod traffic;
 
 use std::{
-    fs::OpenOptions,
     io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -17,7 +16,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use self::{report::Report, traffic::Traffic};
 use super::{
     check::{DEFAULT_CONFIG, read_config_with},
-    load::save,
+    load::{check_writable, save},
 };
 use crate::{
     config::values,
@@ -57,13 +56,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (scenarios, traffic) = (args.scenarios()?, Traffic::read(&args.traffic)?);
-    for path in args.json.iter().chain(&args.html) {
-        OpenOptions::new()
-            .append(true)
-            .create(true)
-            .open(path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    args.json.iter().chain(&args.html).try_for_each(|path| check_writable(path))?;
     let (_, first) = scenarios.first().context("there is no --config")?;
     // One yardstick for all, or a longer target_queue_time would look like better service.
     let target = first.scaling.target_queue_time;
