@@ -18,7 +18,7 @@ impl Scaler {
     pub(super) fn grow(&mut self, need: &Need, now: Instant) -> Goal {
         for group in 0..self.records.len() {
             let (least, why) = (self.records[group].group.min_workers, "its group's min_workers");
-            while self.sum(|launch| launch.group == Some(group) && launch.counts(now)).workers < least
+            while self.counted_in(group, now) < least
                 && (self.reuse(Some(group), why, now) || self.start(group, 1, why, now).is_some())
             {}
         }
@@ -155,7 +155,7 @@ impl Scaler {
     }
 
     fn lack(&self, need: &Need, now: Instant) -> Goal {
-        let have = self.sum(|launch| launch.counts(now));
+        let have = self.counted(now);
         Goal {
             capacity: need.to_have - have.capacity,
             workers: need.workers.saturating_sub(have.workers),

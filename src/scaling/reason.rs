@@ -67,10 +67,10 @@ impl fmt::Display for Reason {
 
 impl Scaler {
     pub(super) fn explain(&mut self, need: &Need, lack: Goal, now: Instant) -> Reason {
-        let have = self.sum(|launch| launch.counts(now));
+        let have = self.counted(now);
         let best = self.cheapest_group(|_| true).map_or(f64::INFINITY, |group| self.records[group].capacity);
         let short = |(index, record): (usize, &super::Record)| {
-            record.group.min_workers.saturating_sub(self.sum(|l| l.group == Some(index) && l.counts(now)).workers)
+            record.group.min_workers.saturating_sub(self.counted_in(index, now))
         };
         let by_load = if lack.is_met() { 0 } else { ((lack.capacity / best).ceil() as u32).max(lack.workers) };
         let lacking = by_load.max(self.records.iter().enumerate().map(short).sum());
@@ -89,7 +89,7 @@ impl Scaler {
     }
 
     pub(super) fn why_grow(&self, need: &Need, now: Instant) -> String {
-        let have = self.sum(|launch| launch.counts(now));
+        let have = self.counted(now);
         let (load, capacity, util) = (need.load, self.outside + have.capacity, self.settings.target_util * 100.0);
         if have.workers < self.settings.min_workers {
             format!("min_workers is {}", self.settings.min_workers)
@@ -101,7 +101,7 @@ impl Scaler {
     }
 
     pub(super) fn why_shrink(&self, need: &Need, now: Instant) -> String {
-        let capacity = self.outside + self.sum(|launch| launch.counts(now)).capacity;
+        let capacity = self.outside + self.counted(now).capacity;
         match need.is_idle {
             true => format!("there has been no request for idle_after ({:?})", self.settings.idle_after),
             false => {

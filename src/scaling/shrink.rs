@@ -32,7 +32,7 @@ impl Scaler {
         }
         if self.bargain_since.take_if(|since| now - *since >= self.settings.scale_down_after).is_some() {
             for (group, count) in bargain.into_iter().flatten().enumerate() {
-                let missing = count.saturating_sub(self.counted(group, now));
+                let missing = count.saturating_sub(self.counted_in(group, now));
                 self.start(group, missing, "it is cheaper than what is running", now);
             }
         }
@@ -83,10 +83,6 @@ impl Scaler {
         !need.is_idle && self.adopted_at.is_some_and(|at| now - at < self.settings.scale_down_after)
     }
 
-    fn counted(&self, group: usize, now: Instant) -> u32 {
-        self.sum(|launch| launch.group == Some(group) && launch.counts(now)).workers
-    }
-
     fn first_to_go(&self, which: impl Fn(&Launch) -> bool, now: Instant) -> Option<LaunchId> {
         let standing = |launch: &Launch| {
             let open = launch.sighting.as_ref().map_or(0, |seen| seen.open);
@@ -133,7 +129,7 @@ impl Scaler {
         let mut offers = Vec::new();
         for (index, record) in self.records.iter().enumerate() {
             let is_open = record.retry_in(now).is_none() && record.shunned_until.is_none();
-            let most = if is_open { record.group.max_workers } else { self.counted(index, now) };
+            let most = if is_open { record.group.max_workers } else { self.counted_in(index, now) };
             let offer = self.offer(index, most.saturating_sub(record.group.min_workers));
             goal = goal.less(&offer, record.group.min_workers);
             offers.push(offer);
@@ -142,7 +138,7 @@ impl Scaler {
         for (index, (count, offer)) in counts.iter_mut().zip(&offers).enumerate() {
             goal = goal.less(offer, *count);
             *count += self.records[index].group.min_workers;
-            let change = offer.price * (f64::from(*count) - f64::from(self.counted(index, now)));
+            let change = offer.price * (f64::from(*count) - f64::from(self.counted_in(index, now)));
             (saving, outlay) = (saving - change, outlay + change.max(0.0));
         }
         (goal.is_met() && saving > WORTH_A_SWAP * outlay + EPSILON).then_some(counts)

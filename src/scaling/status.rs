@@ -27,7 +27,7 @@ impl Scaler {
             waiting: self.waiting,
             reason: self.reason.to_string(),
             load: self.need(now.max(self.last_step)).load,
-            capacity: self.outside + self.sum(|launch| launch.counts(now)).capacity,
+            capacity: self.outside + self.counted(now).capacity,
             price_per_hour: self.sum(|_| true).price,
             max_price_per_hour: Some(self.settings.max_price_per_hour).filter(|budget| budget.is_finite()),
             groups: self.records.iter().map(|record| self.group_status(record, now)).collect(),

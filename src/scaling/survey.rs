@@ -47,6 +47,16 @@ impl Scaler {
         })
     }
 
+    /// The launches whose capacity can be planned with.
+    pub(super) fn counted(&self, now: Instant) -> Sum {
+        self.sum(|launch| launch.counts(now))
+    }
+
+    /// How many of those are of this group.
+    pub(super) fn counted_in(&self, group: usize, now: Instant) -> u32 {
+        self.sum(|launch| launch.group == Some(group) && launch.counts(now)).workers
+    }
+
     pub(super) fn survey(&mut self, census: Census, now: Instant) -> Moment {
         let Census { traffic, running, waiting, speed, workers } = census;
         self.yardstick.learn(traffic);
@@ -108,7 +118,7 @@ impl Scaler {
             [load, lately, ceiling].map(|load| if is_idle { 0.0 } else { load * self.yardstick.standard });
         let floor = self.settings.min_load / self.yardstick.standard_writing * self.yardstick.standard;
         let util = self.settings.target_util;
-        let have = self.outside + self.sum(|launch| launch.counts(now)).capacity;
+        let have = self.outside + self.counted(now).capacity;
         let has_served = self.serving_since.is_some_and(|since| now - since >= FIRST_ANSWER);
         let knows_speed = self.records.iter().any(|record| record.speed.is_some());
         // Without data, a request wakes one worker and no more.
