@@ -80,7 +80,7 @@ impl Provider for Processes {
                 sleep(POLL).await;
                 family = Family::of(id).await?;
             }
-            let (log, group) = (self.log(id), id.as_str().rsplit_once('-').map_or("", |(group, _)| group));
+            let (log, group) = (self.log(id), id.group());
             let output = tail(&log, OUTPUT_BYTES as u64).unwrap_or_default();
             let _ = fs::rename(&log, self.logs.join(format!("{group}.last")));
             Ok(String::from_utf8_lossy(&output).into())

@@ -22,8 +22,6 @@ const MAX_DURATION: Duration = Duration::from_secs(31 * 24 * 3600);
 const MAX_REQUESTS: f64 = 50e6;
 /// Of a dataset of prompts, whose lengths are drawn from.
 const ROWS: usize = 50_000;
-/// The size of a Mooncake trace's blocks.
-const BLOCK_TOKENS: usize = 512;
 
 #[derive(clap::Args)]
 #[group(id = "traffic")]
@@ -156,8 +154,9 @@ fn traced(trace: &Trace, row: TraceRow, lap: usize) -> Request {
     if trace.blocks(row).is_empty() {
         return Request::unrelated(row.input, row.output);
     }
-    let text_of =
-        |block: &u64| (block ^ (lap as u64).rotate_right(16)).to_le_bytes().repeat(BLOCK_TOKENS * TOKEN_BYTES / 8);
+    let text_of = |block: &u64| {
+        (block ^ (lap as u64).rotate_right(16)).to_le_bytes().repeat(Trace::BLOCK_TOKENS as usize * TOKEN_BYTES / 8)
+    };
     let mut text: Vec<u8> = trace.blocks(row).iter().flat_map(text_of).collect();
     text.resize(row.input as usize * TOKEN_BYTES, 0);
     Request::new(&text, row.output, Some(row.output))

@@ -53,7 +53,7 @@ pub async fn create(
         return Err(Cause::Conflict.because(format!("the state has its limit of {MAX_KEYS} keys")));
     }
     let (terms, secret) = (gateway.amend(&KeyTerms::default(), fields)?, Secret::from_random("usher-", rand::random()));
-    let created_at = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
+    let created_at = this_second();
     let key = StoredKey { name, digest: secret.digest(), terms, created_at, revoked_at: None };
     if gateway.accounts.is_in_config(&key.name) || !gateway.store.add_key(&key).await.map_err(store_down)? {
         return Err(Cause::Conflict.because(format!("there is or was a key `{}`; choose another name", key.name)));
@@ -78,8 +78,7 @@ pub async fn update(
 }
 
 pub async fn revoke(State(gateway): State<Arc<Gateway>>, Named(name): Named) -> Result<Json<KeyStatus>, ApiError> {
-    let (key, now) =
-        (gateway.stored_key(&name).await?, Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default());
+    let (key, now) = (gateway.stored_key(&name).await?, this_second());
     gateway.store.revoke_key(&name, now).await.map_err(store_down)?;
     Ok(Json(gateway.acknowledge(StoredKey { revoked_at: key.revoked_at.or(Some(now)), ..key }, "revoked").await))
 }
@@ -148,6 +147,11 @@ fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTer
 async fn fields_of(request: Request) -> Result<Fields, ApiError> {
     serde_json::from_slice(&read_body(request.into_body(), MAX_BODY).await?)
         .map_err(|error| invalid(format!("the body must be a JSON object: {}", excerpt(&error.to_string(), 200))))
+}
+
+/// The state keeps whole seconds, and an answer should show what will be read back.
+fn this_second() -> Timestamp {
+    Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default()
 }
 
 fn invalid(message: String) -> ApiError {

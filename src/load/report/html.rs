@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::{
-    Report, optional,
+    LATENCY_HEADINGS, Report, optional,
     table::{OVERVIEW, overview},
 };
 use crate::{
@@ -63,7 +63,7 @@ pub fn page(report: &Report) -> String {
             details open[stages.len() == 1] {
                 summary { (stage.name) ": " (stage.outcome()) }
                 @for fact in stage.facts() { p { (fact) } }
-                (table(["ms", ">mean", ">p50", ">p90", ">p99"], stage.latency_rows()))
+                (table(LATENCY_HEADINGS, stage.latency_rows()))
             }
         }
         dl.card {

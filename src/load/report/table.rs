@@ -1,6 +1,6 @@
 //! The report in the terminal.
 
-use super::{Report, optional};
+use super::{LATENCY_HEADINGS, Report, optional};
 use crate::{
     load::Stage,
     telemetry::table::{figure, table},
@@ -17,7 +17,7 @@ pub fn stage(stage: &Stage) -> String {
     let mut lines = vec![format!("{}: {}", stage.name, stage.outcome())];
     lines.extend(stage.facts());
     if stats.completed + stats.cut > 0 {
-        lines.push(table(["ms", ">mean", ">p50", ">p90", ">p99"], stage.latency_rows()));
+        lines.push(table(LATENCY_HEADINGS, stage.latency_rows()));
     }
     if stats.workers.len() > 1 || stats.route.mean_ms().is_some() {
         lines.push(workers(stage));

@@ -19,8 +19,6 @@ pub use self::{
 };
 
 const DEFAULT_MAX_TOKENS: u32 = 64;
-/// The size of a Mooncake trace's blocks.
-const BLOCK_TOKENS: f64 = 512.0;
 
 pub struct Workload {
     pub prompts: Prompts,
@@ -155,7 +153,7 @@ impl Source<'_> {
         let (words, tokens, mut text) = (&self.workload.words, scaled(row.input.into()), String::new());
         let mut left = tokens;
         for &block in trace.blocks(row) {
-            let share = left.min(scaled(BLOCK_TOKENS));
+            let share = left.min(scaled(Trace::BLOCK_TOKENS.into()));
             words.write(&mut text, share, &mut self.shared_rng(block));
             left -= share;
         }

@@ -18,6 +18,9 @@ pub struct TraceRow {
 }
 
 impl Trace {
+    /// The size of a Mooncake trace's blocks.
+    pub const BLOCK_TOKENS: u32 = 512;
+
     /// Puts the rows in the order of time, and starts them at zero.
     pub fn normalise(&mut self) {
         self.rows.sort_by_key(|row| row.micros);

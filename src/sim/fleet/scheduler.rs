@@ -10,7 +10,7 @@ use std::{
 
 use super::{Output, Request, Router};
 use crate::{
-    config::Scheduling,
+    config::{EngineSettings, Scheduling},
     pool::{Admission, Demand, Entry, Journal, Place, Pool, Subscriber, WorkerKind, WorkerSpec},
     wire::{
         control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
@@ -89,7 +89,7 @@ impl Scheduler {
     pub(super) fn add(&mut self, id: WorkerId, slots: u32, price: f64, launch: Option<LaunchId>, now: Duration) {
         let (url, engine) = (SocketAddr::from(([0; 4], 0)).into(), self.sidecars.len());
         self.pool.add(WorkerSpec { id: id.clone(), url, price, kind: WorkerKind::Bare, launch }, self.epoch + now);
-        let mut journal = Journal::new(256, self.epoch + now);
+        let mut journal = Journal::new(EngineSettings::DEFAULT_MAX_WAITING, self.epoch + now);
         journal.set_slots(Some(slots));
         self.index_of.insert(id.clone(), engine);
         self.reports.insert((now, engine));
