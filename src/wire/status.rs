@@ -138,7 +138,7 @@ pub struct WorkerStatus {
     pub foreign: u32,
     /// It has just become ready, and gets less than its share while the others are busy.
     pub easing_in: bool,
-    /// The tokens that those requests have left.
+    /// The tokens that its open requests have left.
     pub open_cost: u64,
     pub completed: u64,
     /// Learned output speed of a request that runs alone.

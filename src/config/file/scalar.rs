@@ -21,7 +21,7 @@ macro_rules! read {
 
 pub(super) use read;
 
-/// A string or a number, as text with its place. Any value can therefore come from a `${VARIABLE}`.
+/// A string or a number, as text with its place. Either can therefore come from a `${VARIABLE}`.
 #[derive(Deserialize)]
 #[serde(transparent)]
 pub struct Scalar(Spanned<Text>);
