@@ -43,6 +43,10 @@ impl Link {
         (self.heard, self.acknowledged) = (Some((condition.is_ready(), stance)), *acknowledged);
     }
 
+    pub fn is_heard(&self) -> bool {
+        self.heard.is_some()
+    }
+
     pub fn lose(&mut self) {
         (self.heard, self.is_reporting) = (None, false);
     }
@@ -114,13 +118,14 @@ impl Links {
         self.0.get(url).is_some_and(|link| !link.is_given) || self.named().any(|named| named == url)
     }
 
+    /// A link that is only trying does not count.
     pub fn reaches(&self, gateway: &str) -> bool {
-        self.0.values().any(|link| link.is_reporting && link.gateway_id.as_deref() == Some(gateway))
+        self.0.values().any(|link| link.is_heard() && link.gateway_id.as_deref() == Some(gateway))
     }
 
     /// The links to the same state that are not being heard get these keys too, so that none keeps a retired one.
     pub fn brief(&mut self, url: &BaseUrl, briefing: Briefing) {
-        let unheard = self.0.values_mut().filter(|link| link.heard.is_none()).filter_map(|link| link.briefing.as_mut());
+        let unheard = self.0.values_mut().filter(|link| !link.is_heard()).filter_map(|link| link.briefing.as_mut());
         for old in unheard.filter(|old| old.state == briefing.state && old.keys != briefing.keys) {
             // With no version, it is briefed anew once it is heard.
             (old.keys, old.version) = (briefing.keys.clone(), 0);
@@ -138,7 +143,7 @@ impl Links {
     }
 
     fn named(&self) -> impl Iterator<Item = &BaseUrl> {
-        let live = self.0.values().filter(|link| link.heard.is_some());
+        let live = self.0.values().filter(|link| link.is_heard());
         live.filter_map(|link| link.briefing.as_ref()).flat_map(|briefing| &briefing.gateways)
     }
 }
