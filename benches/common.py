@@ -65,6 +65,26 @@ def running(*command: str, folder: str | None = None, log: Path | None = None) -
         process.wait()
 
 
+def family(pid: int) -> list[int]:
+    """A process and all that descend from it."""
+    children = (child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split())
+    return [pid, *(member for child in children for member in family(int(child)))]
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of all threads, to the nanosecond."""
+    return time.clock_gettime(~pid << 3 | 2)  # Linux's id for the CPU clock of another process.
+
+
+def resident_megabytes(pid: int, peak: bool = False) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:" if peak else "VmRSS:")[1].split()[0]) * 1024 / 1e6
+
+
+def descriptors(pid: int) -> int:
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 

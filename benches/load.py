@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import ROOT, USHER, call, free_address, heading, installed, row, running, seconds_until
+from common import cpu_seconds, family, ROOT, USHER, call, free_address, heading, installed, row, running, seconds_until
 
 ENGINE = os.environ.get("TIMED_ENGINE", str(ROOT / "target/release/examples/timed_engine"))
 # The peers need one to make their prompts. It is the only thing that they may download.
@@ -45,7 +45,7 @@ def guidellm(url: str, streams: int) -> Tester:
         )
         return ttft, tpot, ""
 
-    flags = f"""run --backend kind=openai_http,target={url},model=timed --disable-console
+    flags = f"""run --backend kind=openai_http,target={url},model=simulated --disable-console
         --profile kind=concurrent,streams={streams},rampup_duration={SPREAD}
         --constraint kind=max_duration,seconds={SECONDS} --tokenizer kind=huggingface_auto,model={TOKENIZER}
         --data kind=synthetic_text,prompt_tokens=64,output_tokens=200 --output kind=json,path=result.json"""
@@ -57,27 +57,10 @@ def aiperf(url: str, streams: int) -> Tester:
         metrics = json.loads((folder / "profile_export_aiperf.json").read_text())
         return metrics["time_to_first_token"]["p50"], metrics["inter_token_latency"]["p50"], ""
 
-    flags = f"""profile --url {url} --model timed --endpoint-type chat --streaming --tokenizer {TOKENIZER}
+    flags = f"""profile --url {url} --model simulated --endpoint-type chat --streaming --tokenizer {TOKENIZER}
         --concurrency {streams} --concurrency-ramp-duration {SPREAD} --benchmark-duration {SECONDS} --isl 64 --osl 200
         --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui none --artifact-dir ."""
     return [installed("aiperf", "0.13.0"), *flags.split()], read
-
-
-def cpu_seconds(root: int) -> float:
-    """Of a process and all that descend from it."""
-    children: dict[int, list[int]] = {}
-    ticks = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            fields = (folder / "stat").read_text().rsplit(") ", 1)[1].split()
-        except OSError:
-            continue
-        children.setdefault(int(fields[1]), []).append(int(folder.name))
-        ticks[int(folder.name)] = int(fields[11]) + int(fields[12])
-    family = [root]
-    for member in family:
-        family += children.get(member, [])
-    return sum(ticks.get(member, 0) for member in family) / os.sysconf("SC_CLK_TCK")
 
 
 def measure(tester: Callable[[str, int], Tester], streams: int) -> None:
@@ -93,7 +76,7 @@ def measure(tester: Callable[[str, int], Tester], streams: int) -> None:
                 samples = []
                 for pause in [SETTLE, WINDOW]:
                     time.sleep(pause)
-                    samples.append((cpu_seconds(process.pid), call(f"{url}/record")["tokens"]))
+                    samples.append((sum(map(cpu_seconds, family(process.pid))), call(f"{url}/record")["tokens"]))
                 process.wait(300)
                 ttft, tpot, remark = read(Path(folder))
             except (OSError, KeyError, subprocess.TimeoutExpired):

@@ -10,72 +10,35 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from common import USHER, call, free_address, heading, installed, row, running, seconds_until
+import peers
+from common import USHER, call, free_address, heading, row, running, seconds_until
+from peers import KEY, MODEL, Router
 
 SPEEDS = [2, 2, 1, 1, 1, 0.5, 0.5, 0.5]
-MODEL, KEY = "simulated", "key"
 WARM_UP_SECONDS, SECONDS = 25, 50
 # Requests a second, and the flags that make the prompts.
 WORKLOADS = {"unrelated": (14.5, ""), "shared": (10.5, "--prefixes 64 --prefix-tokens 3000")}
 
-Router = Callable[[str, list[str], Path], list[str]]
-
-
-def usher(address: str, engines: list[str], _: Path) -> list[str]:
-    flags = f"serve --listen {address} --admin-listen {free_address()} --endpoint {MODEL} --api-key {KEY}"
-    return [USHER, *flags.split(), *(f"--worker={engine}" for engine in engines)]
-
-
-def nginx(address: str, engines: list[str], folder: Path) -> list[str]:
-    servers = " ".join(f"server {engine};" for engine in engines)
-    (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid nginx.pid; events {{ worker_connections 4096; }}
-        http {{
-            access_log off; client_body_buffer_size 1m;
-            upstream engines {{ least_conn; {servers} keepalive 64; }}
-            server {{
-                listen {address};
-                location / {{
-                    proxy_pass http://engines; proxy_http_version 1.1; proxy_set_header Connection "";
-                    proxy_buffering off;
-                }}
-            }}
-        }}""")
-    return ["nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
-
-
-def llm_router(package: str, version: str, subcommand: list[str], policy: str) -> Router:
-    def command(address: str, engines: list[str], _: Path) -> list[str]:
-        port, metrics_port = (place.split(":")[1] for place in [address, free_address()])
-        flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
-        urls = [f"http://{engine}" for engine in engines]
-        return [installed(package, version), *subcommand, *flags.split(), "--policy", policy, "--worker-urls", *urls]
-
-    return command
-
-
 ROUTERS: dict[str, Router] = {
-    "nginx least_conn": nginx,
-    **{f"smg {p}": llm_router("smg", "1.13.0", ["launch"], p) for p in ["cache_aware", "power_of_two", "least_load"]},
-    **{f"vllm-router {p}": llm_router("vllm-router", "0.1.17", [], p) for p in ["cache_aware", "power_of_two"]},
-    "usher": usher,
+    "nginx least_conn": peers.nginx("least_conn;"),
+    **{f"smg {policy}": peers.smg(policy) for policy in ["cache_aware", "power_of_two", "least_load"]},
+    **{f"vllm-router {policy}": peers.vllm_router(policy) for policy in ["cache_aware", "power_of_two"]},
+    "usher": peers.usher,
 }
 
 
 def measure(router: Router, rate: float, prompts: str) -> Any:
-    address, engines = free_address(), [free_address() for _ in SPEEDS]
+    engines = [free_address() for _ in SPEEDS]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         for engine, speed in zip(engines, SPEEDS, strict=True):
             stack.enter_context(running(USHER, "engine", "--listen", engine, "--speed", str(speed)))
         seconds_until(lambda: all(call(f"http://{engine}/health") for engine in engines))
-        stack.enter_context(running(*router(address, engines, Path(folder)), folder=folder))
-        hello = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-        seconds_until(lambda: call(f"http://{address}/v1/chat/completions", hello, KEY), pause=0.2)
+        address, _ = peers.start(router, engines, Path(folder), stack)
+        peers.until_serving(address)
         flags = f"""load --url {address} --api-key {KEY} --backend openai-chat --model {MODEL} --seed 1 {prompts}
             --input-tokens lognormal:5,1 --max-tokens lognormal:4.6,0.9 --rate {rate} --arrivals poisson
             --warmup {rate * WARM_UP_SECONDS:.0f} --duration {SECONDS}s --json result.json"""

@@ -1,32 +1,29 @@
-//! What `/route/` costs the gateway, beside a bare axum JSON handler with and without one signature.
+//! What `/route/` and workers' reports cost the gateway, beside a bare axum JSON handler with and without one signature.
 //!
 //! `cargo bench --bench route`, on Linux. Each server is a process of its own, and they take turns under the same load.
 #![allow(clippy::unwrap_used)]
+
+mod sidecars;
 
 use std::{
     fs::File,
     net::{SocketAddr, TcpListener},
     path::Path,
     process::{Child, Command},
+    sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
-use axum::{
-    Json, Router,
-    extract::Path as PathParts,
-    routing::{get, post},
-    serve::ListenerExt,
-};
+use axum::{Json, Router, routing::post, serve::ListenerExt};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use ed25519_dalek::{Signer, SigningKey};
 use futures_util::future::join_all;
 use hdrhistogram::Histogram;
 use reqwest::Client;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use tokio::{task::JoinSet, time::sleep};
+use tokio::time::sleep;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const CONNECTIONS: usize = 16;
 /// Longer than a reservation, so that tickets lapse as fast as they are issued while the clock runs.
 const WARM_UP: Duration = Duration::from_millis(1500);
@@ -36,11 +33,16 @@ const MEASURED: Duration = Duration::from_secs(3);
 enum Subject {
     Bare,
     BareSigning,
-    Usher { workers: usize },
+    Usher { workers: usize, are_busy: bool },
 }
 
 struct Figures {
+    /// With what the reports take meanwhile, and without.
     cpu_micros: f64,
+    net_micros: f64,
+    /// While nobody calls `/route/`.
+    reports_a_second: f64,
+    idle_cores: f64,
     p99_millis: f64,
     idle_megabytes: f64,
 }
@@ -57,8 +59,10 @@ async fn main() {
     let subjects = [
         ("bare axum", Subject::Bare),
         ("bare axum + one signature", Subject::BareSigning),
-        ("usher, 10 workers", Subject::Usher { workers: 10 }),
-        ("usher, 1,000 workers", Subject::Usher { workers: 1000 }),
+        ("usher, 10 workers", Subject::Usher { workers: 10, are_busy: false }),
+        ("usher, 1,000 workers", Subject::Usher { workers: 1000, are_busy: false }),
+        ("usher, 1,000 busy workers", Subject::Usher { workers: 1000, are_busy: true }),
+        ("usher, 10,000 workers", Subject::Usher { workers: 10_000, are_busy: false }),
     ];
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
@@ -69,20 +73,24 @@ async fn main() {
         rounds.push(round);
     }
     println!("Medians of {ROUNDS} rounds, {CONNECTIONS} connections.\n");
-    println!("| server | CPU a call | calls per CPU-second | against axum + signature | p99 | idle memory |");
-    println!("| --- | --- | --- | --- | --- | --- |");
+    println!(
+        "| server | CPU a call | less reports | ÷ axum and a signature | p99 | reports a second | their cores | memory |"
+    );
+    println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
     for (index, (name, _)) in subjects.iter().enumerate() {
         let median = |figure: &dyn Fn(&[Figures]) -> f64| {
             let mut values: Vec<f64> = rounds.iter().map(|round| figure(round)).collect();
             values.sort_by(f64::total_cmp);
             values[ROUNDS / 2]
         };
-        let cpu = median(&|round| round[index].cpu_micros);
         println!(
-            "| {name} | {cpu:.0} µs | {:.0} | {:.2}× | {:.1} ms | {:.0} MB |",
-            1e6 / cpu,
-            median(&|round| round[index].cpu_micros / round[1].cpu_micros),
+            "| {name} | {:.1} µs | {:.1} µs | {:.2} | {:.1} ms | {:.0} | {:.2} | {:.0} MB |",
+            median(&|round| round[index].cpu_micros),
+            median(&|round| round[index].net_micros),
+            median(&|round| round[index].net_micros / round[1].net_micros),
             median(&|round| round[index].p99_millis),
+            median(&|round| round[index].reports_a_second),
+            median(&|round| round[index].idle_cores),
             median(&|round| round[index].idle_megabytes),
         );
     }
@@ -95,16 +103,31 @@ async fn measure(subject: Subject) -> Figures {
     while tokio::net::TcpStream::connect(address).await.is_err() {
         sleep(Duration::from_millis(10)).await;
     }
-    let workers = if let Subject::Usher { workers } = subject { workers } else { 0 };
-    let _sidecars = join_sidecars(&http, address, workers).await;
-    sleep(Duration::from_secs(2)).await;
+    let (mut stand_ins, mut reports_a_second, mut idle_cores) = (tokio::task::JoinSet::new(), 0.0, 0.0);
+    if let Subject::Usher { workers, are_busy } = subject {
+        stand_ins = sidecars::join(address, workers, are_busy).await;
+        sleep(MEASURED).await;
+        sidecars::REPORTS.store(0, Ordering::Relaxed);
+        let before = server.cpu_seconds();
+        sleep(MEASURED).await;
+        reports_a_second = sidecars::REPORTS.load(Ordering::Relaxed) as f64 / MEASURED.as_secs_f64();
+        idle_cores = (server.cpu_seconds() - before) / MEASURED.as_secs_f64();
+    }
     let idle_megabytes = server.resident_megabytes();
 
     call_for(&http, address, WARM_UP).await;
     let before = server.cpu_seconds();
     let latencies = call_for(&http, address, MEASURED).await;
-    let cpu_micros = (server.cpu_seconds() - before) * 1e6 / latencies.len() as f64;
-    Figures { cpu_micros, p99_millis: latencies.value_at_quantile(0.99) as f64 / 1e3, idle_megabytes }
+    let (cpu, calls) = (server.cpu_seconds() - before, latencies.len() as f64);
+    assert!(stand_ins.try_join_next().is_none(), "a stand-in's report has failed");
+    Figures {
+        cpu_micros: cpu * 1e6 / calls,
+        net_micros: (cpu - idle_cores * MEASURED.as_secs_f64()) * 1e6 / calls,
+        reports_a_second,
+        idle_cores,
+        p99_millis: latencies.value_at_quantile(0.99) as f64 / 1e3,
+        idle_megabytes,
+    }
 }
 
 async fn call_for(http: &Client, gateway: SocketAddr, span: Duration) -> Histogram<u64> {
@@ -120,41 +143,6 @@ async fn call_for(http: &Client, gateway: SocketAddr, span: Duration) -> Histogr
         latencies
     };
     join_all((0..CONNECTIONS).map(connection)).await.into_iter().sum()
-}
-
-/// Stand-ins that speak the sidecar's protocol: they join, answer the gateway's checks, and report every second.
-async fn join_sidecars(http: &Client, gateway: SocketAddr, count: usize) -> JoinSet<()> {
-    let (listener, mut tasks) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), JoinSet::new());
-    let listen = listener.local_addr().unwrap();
-    let hello =
-        async |PathParts((worker, nonce)): PathParts<(String, String)>| Json(json!({"worker": worker, "nonce": nonce}));
-    let router = Router::new().route("/{worker}/usher/hello/{nonce}", get(hello));
-    tasks.spawn(async { axum::serve(listener, router).await.unwrap() });
-    for index in 0..count {
-        let (worker, advertise) = (format!("w{index}"), format!("http://{listen}/w{index}"));
-        let join = json!({
-            "protocol": 1, "endpoint": "llm", "worker": worker, "claim": worker, "listen": listen,
-            "advertise": advertise, "relay": false, "price": 1 + index % 3,
-        });
-        let welcome = http.post(format!("http://{gateway}/workers/join")).bearer_auth("token").json(&join).send().await;
-        let welcome: Value = welcome.unwrap().error_for_status().unwrap().json().await.unwrap();
-        // A client each, since each real sidecar has a connection of its own.
-        let http = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-        tasks.spawn(async move {
-            sleep(Duration::from_secs(1).mul_f64(index as f64 / count as f64)).await;
-            let mut seconds = tokio::time::interval(Duration::from_secs(1));
-            for number in 1u64.. {
-                seconds.tick().await;
-                let condition = json!({"state": "ready", "reason": ""});
-                let report =
-                    json!({"number": number, "condition": condition, "max_waiting": 0, "open": [], "finished": []});
-                let request = http.post(format!("http://{gateway}/workers/{worker}/report")).json(&report);
-                let reply = request.bearer_auth(welcome["secret"].as_str().unwrap()).send().await;
-                reply.unwrap().error_for_status().unwrap().bytes().await.unwrap();
-            }
-        });
-    }
-    tasks
 }
 
 /// The least that any `/route/` has to do: read the question, and write an answer of the same size.
