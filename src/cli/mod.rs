@@ -28,7 +28,7 @@ mod worker;
 use std::{ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Context;
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
 
@@ -58,13 +58,7 @@ struct Cli {
         ignore_case = true,
         help_heading = "Logs"
     )]
-    log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    log_format: logs::Format,
 }
 
 #[derive(Subcommand)]
@@ -120,11 +114,7 @@ impl Cli {
     fn execute(self) -> anyhow::Result<ExitCode> {
         let is_server = matches!(self.command, Command::Serve(_) | Command::Worker(_) | Command::Engine(_));
         let level = self.log.unwrap_or(if is_server { LevelFilter::INFO } else { LevelFilter::WARN });
-        let format = match self.log_format {
-            LogFormat::Text => logs::Format::Text,
-            LogFormat::Json => logs::Format::Json,
-        };
-        let _flush_on_return = logs::init(level, format);
+        let _flush_on_return = logs::init(level, self.log_format);
         if let Some(path) = &self.ca_cert {
             trust_everywhere(&read_pem(path)?)
                 .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;

@@ -43,11 +43,17 @@ fn media_excess(json: &[u8]) -> usize {
 
 /// Where each large piece of media starts, and its length.
 fn media(json: &[u8]) -> impl Iterator<Item = (usize, usize)> {
-    let leads = if json.len() > MEDIA_BYTES { &MEDIA_LEADS[..] } else { &[] };
+    // Prose has a space in its first few bytes, wherever one looks, so it is hardly read at all.
+    let has_long_word = json.chunks_exact(MEDIA_BYTES / 2).any(|block| end_of_media(block).is_none());
+    let leads = if has_long_word { &MEDIA_LEADS[..] } else { &[] };
     let starts = leads.iter().flat_map(move |lead| memmem::find_iter(json, lead).map(|at| at + lead.len()));
-    // Base64 has none of these, and stopping at them keeps the search linear whatever the text.
-    let length = move |start: usize| memchr::memchr3(b'"', b';', b' ', &json[start..]).unwrap_or(0);
+    let length = move |start: usize| end_of_media(&json[start..]).unwrap_or(0);
     starts.map(move |start| (start, length(start))).filter(|&(_, length)| length > MEDIA_BYTES)
+}
+
+/// Base64 has none of these, and stopping at them keeps the search linear whatever the text.
+fn end_of_media(json: &[u8]) -> Option<usize> {
+    memchr::memchr3(b'"', b';', b' ', json)
 }
 
 #[cfg(test)]

@@ -121,6 +121,10 @@ impl Accounts {
         self.book.load().by_name.len()
     }
 
+    pub fn status(&self, name: &str) -> Option<KeyStatus> {
+        self.book.load().by_name.get(name).map(Account::status)
+    }
+
     pub fn statuses(&self) -> Vec<KeyStatus> {
         let mut statuses: Vec<_> = self.book.load().by_name.values().map(Account::status).collect();
         statuses.sort_unstable_by(|a, b| a.name.cmp(&b.name));
@@ -166,7 +170,8 @@ impl Gateway {
         let (Demand { key, ticket, .. }, proxied) = (demand, demand.body.is_some());
         let quota = self.accounts.book.load().quotas.get(key).cloned();
         while let Some(quota) = &quota {
-            let (out, now) = (self.tickets_of(key), Instant::now());
+            let counts_tickets = quota.lock().counts_tickets(proxied);
+            let (out, now) = (if counts_tickets { self.tickets_of(key) } else { Holdings::default() }, Instant::now());
             let entered = quota.lock().enter(*ticket, demand.prompt.saturating_add(demand.cost), proxied, out, now);
             match entered {
                 Ok(()) => break,
@@ -182,10 +187,13 @@ impl Gateway {
         Ok(Pass { quota, proxied, unspent: Some(*ticket) })
     }
 
+    /// It takes one pool's lock at a time, and only those of the key's own endpoints.
     fn tickets_of(&self, key: &str) -> Holdings {
+        let scope = self.accounts.named(key);
         self.directory()
             .endpoints
             .values()
+            .filter(|endpoint| scope.as_ref().is_none_or(|key| key.may_use(&endpoint.name)))
             .map(|endpoint| endpoint.read_pool(|pool, _| pool.holdings(key)))
             .fold(Holdings::default(), Holdings::plus)
     }

@@ -10,8 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Directory, Gateway, TICK,
-    chores::every,
     endpoint::Endpoint,
+    every,
     members::{Link, Member},
     search::Search,
 };

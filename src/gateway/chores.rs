@@ -3,12 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{
-    task::JoinSet,
-    time::{Interval, MissedTickBehavior, interval},
-};
+use tokio::task::JoinSet;
 
-use super::{Gateway, TICK, bare::BareWorkers, history};
+use super::{Gateway, TICK, bare::BareWorkers, every, history};
 use crate::{net::unix_ms, pool::Silence, store::Subject};
 
 const READ_KEYS_EVERY: Duration = Duration::from_secs(1);
@@ -35,12 +32,6 @@ impl Troubles {
     pub fn first(&self) -> Option<String> {
         self.0.lock().first_key_value().map(|(chore, why)| format!("cannot {chore}: {why}"))
     }
-}
-
-pub fn every(period: Duration) -> Interval {
-    let mut ticks = interval(period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    ticks
 }
 
 impl Gateway {

@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Gateway, chores::every};
+use super::{Gateway, every};
 use crate::{
     scaling::{Election, Pulse, TENURE},
     store::{Heartbeat, Subject},

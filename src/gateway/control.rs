@@ -27,7 +27,7 @@ use crate::{
     ticket::KeySet,
     wire::{
         base_url::BaseUrl,
-        control::{Briefing, Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
+        control::{Briefing, Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, report_pace, speaks},
         error::{ApiError, Cause},
         excerpt,
         object::Object,
@@ -76,8 +76,7 @@ pub async fn join(
         return Err(Cause::InvalidRequest.because("the price must be dollars per hour, from 0 to 1000000"));
     }
     let url = join.advertise.clone().unwrap_or_else(|| seen_url(caller.peer, join.listen).over_tls(join.tls));
-    let allowed = url.ip().map_or(Ok(()), |ip| directory.config.worker_networks.check(ip));
-    allowed.map_err(|why| Cause::AddressNotAllowed.because(why))?;
+    directory.config.worker_networks.check_url(&url).map_err(|why| Cause::AddressNotAllowed.because(why))?;
 
     let certificate = match &join.public_key {
         Some(key) => Some(gateway.authority.certify(key, &url, caller.peer.ip()).await?),
@@ -134,6 +133,7 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
         wants_trial,
         retired,
         drained,
+        pace_ms: report_pace(gateway.members.count()).as_millis() as u64,
         briefing,
     }))
 }

@@ -37,6 +37,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use tokio::time::{Interval, MissedTickBehavior, interval};
 
 pub use self::server::Server;
 use self::{
@@ -44,7 +45,7 @@ use self::{
     members::Members, signing::Signing, vast::Vast,
 };
 use crate::{
-    net::{server::Crowd, unix_ms},
+    net::{client::Client, server::Crowd, unix_ms},
     store::Store,
     telemetry::metrics::{Doors, Metrics},
     ticket::ForwardClock,
@@ -56,6 +57,12 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(100);
+
+fn every(period: Duration) -> Interval {
+    let mut ticks = interval(period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
 
 pub struct Gateway {
     /// The `iss` of its tickets. It survives a restart, so requests that span one are still recorded.
@@ -73,7 +80,7 @@ pub struct Gateway {
     cluster: Cluster,
     signing: Signing,
     authority: Authority,
-    clock: Mutex<ForwardClock>,
+    clock: ForwardClock,
     accounts: Arc<Accounts>,
     members: Members,
     roll: Mutex<Roll>,
@@ -86,7 +93,7 @@ pub struct Gateway {
     unrouted: Doors,
     crowd: Crowd,
     /// Calls only the allowed addresses.
-    http: reqwest::Client,
+    http: Client,
 }
 
 impl Gateway {
@@ -122,8 +129,6 @@ impl Gateway {
     }
 
     fn now_ms(&self) -> u64 {
-        let (mut clock, now) = (self.clock.lock(), Instant::now());
-        clock.follow(unix_ms(), now);
-        clock.unix_ms(now)
+        self.clock.follow(unix_ms(), Instant::now())
     }
 }

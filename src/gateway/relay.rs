@@ -7,7 +7,7 @@ use axum::{
     extract::{Request, State},
     response::Response,
 };
-use http::header::CONTENT_TYPE;
+use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
@@ -16,15 +16,10 @@ use super::{
 };
 use crate::{
     config,
-    dialect::Backend,
-    net::{
-        client::root_cause,
-        request::{Caller, bearer, read_body},
-        server::no_such_route,
-    },
+    net::request::{Caller, authorization, bearer, read_body},
     pool::DEFAULT_PATIENCE,
-    relay::pass_unread,
-    ticket::{Claims, TicketError},
+    relay::{check_route, pass_unread},
+    ticket::{Claims, TicketError, envelope},
     wire::{
         error::{ApiError, Cause},
         object::Object,
@@ -71,34 +66,27 @@ impl Gateway {
         path: &str,
         caller: &Caller,
     ) -> Result<Response, ApiError> {
-        if !Backend::any_serves(path) {
-            return Err(no_such_route(
-                path,
-                "workers serve /generate, /generate_stream and their engine's inference routes",
-            ));
-        }
-        let ticket = self.signing.sign(&claims);
-        let request = self.http.post(member.spec.url.join(path)).header(CONTENT_TYPE, "application/json");
-        let request = match body.has("signature") || body.has("auth_data") {
-            // Outside an envelope, the sidecar would take those fields for the ticket.
-            true => {
-                let opening = format!(r#"{{"auth_data":{{"signature":"{ticket}"}},"payload":"#);
-                request.body([opening.as_bytes(), &body.into_bytes(), b"}"].concat())
-            }
-            false => request.bearer_auth(ticket).body(body.into_bytes()),
+        check_route(path)?;
+        let (signature, mut headers) = (self.signing.sign(&claims), caller.headers());
+        // Outside an envelope, the sidecar would take those fields for the ticket.
+        let body = if body.has("signature") || body.has("auth_data") {
+            envelope(&json!({"signature": signature}), body.into_pieces())
+        } else {
+            headers.extend(authorization(&signature));
+            body.into_pieces()
         };
-
         let sent = tokio::select! {
-            sent = request.headers(caller.headers()).send() => sent,
+            biased;
+            sent = self.http.carrier.post(&member.spec.url, path, headers, body) => sent,
             error = frozen(member.clone()) => return Err(error),
         };
         let reply = sent.map_err(|error| {
-            let message = format!("the worker did not answer ({})", root_cause(&error));
+            let message = format!("the worker did not answer ({error})");
             member.endpoint.blame(&member.spec.id, message.clone());
             Cause::WorkerFailed.because(message)
         })?;
         let member = member.clone();
-        Ok(pass_unread(reply.into(), move || frozen(member.clone())))
+        Ok(pass_unread(reply, move || frozen(member.clone())))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::chores::every;
+use super::every;
 use crate::{
     config::{AllowList, BareWorker, Discovery},
     provider::Finder,
@@ -33,7 +33,7 @@ impl Search {
                 let complaint = match finder.find().await {
                     Ok(mut engines) => {
                         let mut refusal = None;
-                        let check = |engine: &BareWorker| engine.engine.url.ip().map_or(Ok(()), |ip| allowed.check(ip));
+                        let check = |engine: &BareWorker| allowed.check_url(&engine.engine.url);
                         engines.retain(|engine| check(engine).map_err(|why| refusal = Some(why)).is_ok());
                         sender.send_if_modified(|known| std::mem::replace(known, engines) != *known);
                         refusal

@@ -127,7 +127,7 @@ impl Gateway {
             local_url: public.local_url(),
             cluster: Cluster::new(config.advertise.clone().or(own_url), store.owner().await?),
             signing: Signing::new(&store.signing_seeds().await?)?,
-            clock: Mutex::new(ForwardClock::unset(Instant::now())),
+            clock: ForwardClock::unset(Instant::now()),
             roll: Mutex::new(Roll::of(&store.intents().await?)),
             vast: Vast::load(&store, &config).await?,
             directory: ArcSwap::from_pointee(Directory::new(config, None, &id, &accounts, &metrics)),

@@ -4,7 +4,7 @@ use std::{borrow::Cow, io::Write, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
-use http::{HeaderMap, header::CONTENT_TYPE};
+use http::HeaderMap;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
@@ -14,7 +14,8 @@ use crate::{
     config::EngineSettings,
     dialect::{Backend, Generation, Generator, Options, Reader, Reading, StreamText, tgi::Tgi},
     net::{
-        client::{CallError, client_with},
+        client::{CallError, Client, client_with},
+        request::authorization,
         route_client::{RouteClient, RouteError},
         upstream::Upstream,
     },
@@ -79,7 +80,7 @@ pub struct Target {
 }
 
 enum Way {
-    Tickets { gateway: RouteClient, endpoint: Arc<str>, http: reqwest::Client, dialect: &'static dyn Generator },
+    Tickets { gateway: RouteClient, endpoint: Arc<str>, http: Client, dialect: &'static dyn Generator },
     Direct(Vec<Direct>),
 }
 
@@ -187,7 +188,7 @@ impl Target {
         request: &Generation,
         model: Option<&str>,
         ticket: Option<&Ticket>,
-    ) -> Bytes {
+    ) -> Vec<Bytes> {
         let mut body = Value::from(dialect.encode(request, model));
         self.manner.extra_body.iter().for_each(|extra| merge(&mut body, extra));
         // Before any secret is added.
@@ -198,7 +199,7 @@ impl Target {
             (None, Some(ticket), TicketForm::Envelope) => body = json!({"auth_data": ticket, "payload": body}),
             _ => {}
         }
-        to_json(&body).into()
+        vec![to_json(&body).into()]
     }
 
     fn show<'a>(&self, what: &str, bytes: impl FnOnce() -> Cow<'a, [u8]>) {
@@ -218,7 +219,7 @@ impl Target {
         sample: &mut Sample,
     ) -> Result<(Upstream, &'static dyn Generator), Failure> {
         // They are the client's defaults too, for probes, but here they also replace usher's own.
-        let headers = self.manner.headers.clone();
+        let mut headers = self.manner.headers.clone();
         match &self.way {
             Way::Direct(engines) => {
                 let Direct { engine, identity, dialect, name } =
@@ -248,13 +249,15 @@ impl Target {
                     sleep(self.manner.ticket_delay.mul_f64(SmallRng::seed_from_u64(sample.number).random())).await;
                 }
                 let model = self.model.as_deref();
-                let mut post = http.post(format!("{}{}", ticket.url, dialect.path(request.stream, model)));
-                post = post.header(CONTENT_TYPE, "application/json").headers(headers);
                 if self.manner.ticket_form == TicketForm::Header && self.manner.static_token.is_none() {
-                    post = post.bearer_auth(&ticket.signature);
+                    headers.extend(authorization(&ticket.signature));
                 }
-                let post = post.body(self.body(*dialect, request, model, Some(&ticket)));
-                let answered = async { Upstream::from(post.send().await.map_err(CallError::from)?).succeed().await };
+                let (path, body) =
+                    (dialect.path(request.stream, model), self.body(*dialect, request, model, Some(&ticket)));
+                let answered = async {
+                    let worker = ticket.url.parse().map_err(CallError::Unreachable)?;
+                    http.carrier.post(&worker, &path, headers, body).await?.succeed().await
+                };
                 Ok((answered.await.map_err(|error| Failure::of_call(&ticket.url, error))?, *dialect))
             }
         }

@@ -1,82 +1,130 @@
 //! Calls to gateways, sidecars and engines.
 
-use std::{error::Error, net::SocketAddr, sync::OnceLock, time::Duration};
+use std::{
+    error::Error,
+    fmt, io,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::Context;
 use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, Method, StatusCode};
 use reqwest::{
-    Certificate, Client, ClientBuilder, RequestBuilder, Response, StatusCode,
+    RequestBuilder, Response,
     dns::{Addrs, Name, Resolve, Resolving},
     redirect,
 };
+use rustls::pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 
-use super::tls;
+use super::{
+    carrier::{Carrier, Dialer},
+    tls,
+};
 use crate::{
     config::AllowList,
     dialect::error_message,
-    wire::{error::ErrorBody, excerpt},
+    wire::{AGENT, error::ErrorBody, excerpt},
 };
 
 /// uvicorn and llama.cpp close an idle connection after 5 s. Reusing one just then would lose the request.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Enough for the status of the largest pool.
 const MAX_JSON_REPLY: usize = 32 << 20;
-const MAX_ERROR_REPLY: usize = 64 << 10;
+pub(super) const MAX_ERROR_REPLY: usize = 64 << 10;
 
 /// What `--ca-cert` adds to the system's authorities, for every client of this process.
-static AUTHORITIES: OnceLock<Vec<Certificate>> = OnceLock::new();
+static AUTHORITIES: OnceLock<Vec<CertificateDer>> = OnceLock::new();
 
 pub fn trust_everywhere(pem: &[u8]) -> anyhow::Result<()> {
-    let _ = AUTHORITIES.set(authorities(pem)?);
+    let _ = AUTHORITIES.set(tls::certificates(pem)?);
     Ok(())
 }
 
-pub fn client() -> anyhow::Result<Client> {
-    build(None, |builder| builder)
+#[derive(Clone)]
+pub struct Client {
+    calls: reqwest::Client,
+    /// For inference.
+    pub carrier: Arc<Carrier>,
 }
 
-/// Here and below, `authority` is a gateway's own, in PEM.
-pub fn client_with(headers: &http::HeaderMap, authority: Option<&[u8]>) -> anyhow::Result<Client> {
-    build(authority, |builder| builder.default_headers(headers.clone()))
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+pub fn client() -> anyhow::Result<Client> {
+    client_with(&HeaderMap::new(), None)
+}
+
+/// `headers` go with every call but the carrier's. Here and below, `authority` is a gateway's own, in PEM.
+pub fn client_with(headers: &HeaderMap, authority: Option<&[u8]>) -> anyhow::Result<Client> {
+    Client::new(headers.clone(), authority, Resolver(None))
 }
 
 /// A client that resolves names only to allowed addresses. The check is part of each connection, so a name cannot
 /// pass it and then change. Literal addresses are not resolved: check those beforehand.
 pub fn guarded_client(allowed: &AllowList, authority: &[u8]) -> anyhow::Result<Client> {
-    build(Some(authority), |builder| builder.dns_resolver(GuardedResolver(allowed.clone())))
+    Client::new(HeaderMap::new(), Some(authority), Resolver(Some(allowed.clone())))
 }
 
-fn build(authority: Option<&[u8]>, adjust: impl Fn(ClientBuilder) -> ClientBuilder) -> anyhow::Result<Client> {
-    let builder = || {
-        adjust(Client::builder())
-            .user_agent(concat!("usher/", env!("CARGO_PKG_VERSION")))
+impl Client {
+    fn new(headers: HeaderMap, authority: Option<&[u8]>, resolver: Resolver) -> anyhow::Result<Self> {
+        let mut more = authority.map(tls::certificates).transpose()?.unwrap_or_default();
+        more.extend(AUTHORITIES.get().into_iter().flatten().cloned());
+        let tls = tls::client_config(more).context("cannot set up an HTTP client")?;
+        let calls = reqwest::Client::builder()
+            .user_agent(AGENT)
+            .default_headers(headers)
             .no_proxy()
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)
-    };
-    let mut more = authority.map(authorities).transpose()?.unwrap_or_default();
-    more.extend(AUTHORITIES.get().into_iter().flatten().cloned());
-    // A machine without root certificates can still speak plain HTTP.
-    let built = builder().tls_certs_merge(more.clone()).build().or_else(|_| builder().tls_certs_only(more).build());
-    built.context("cannot set up an HTTP client")
+            .dns_resolver(resolver.clone())
+            .tls_backend_preconfigured(tls.clone())
+            .build()?;
+        Ok(Self { calls, carrier: Carrier::new(Dialer { tls: tls.into(), resolver }).into() })
+    }
+
+    pub fn request(&self, method: Method, url: String) -> RequestBuilder {
+        self.calls.request(method, url)
+    }
+
+    pub fn get(&self, url: String) -> RequestBuilder {
+        self.calls.get(url)
+    }
+
+    pub fn post(&self, url: String) -> RequestBuilder {
+        self.calls.post(url)
+    }
 }
 
-fn authorities(pem: &[u8]) -> anyhow::Result<Vec<Certificate>> {
-    tls::certificates(pem)?.iter().map(|der| Ok(Certificate::from_der(der)?)).collect()
-}
+/// Without a list, every address is allowed.
+#[derive(Clone)]
+pub(super) struct Resolver(Option<AllowList>);
 
-struct GuardedResolver(AllowList);
-
-impl Resolve for GuardedResolver {
-    fn resolve(&self, name: Name) -> Resolving {
-        let allowed = self.0.clone();
+impl Resolver {
+    pub fn find(&self, name: &str) -> BoxFuture<'static, io::Result<std::vec::IntoIter<SocketAddr>>> {
+        let (name, allowed) = (name.to_owned(), self.0.clone());
         Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
-            Ok(Box::new(keep_allowed(found.collect(), &allowed)?.into_iter()) as Addrs)
+            let found = tokio::net::lookup_host((name, 0)).await?.collect();
+            Ok(match allowed {
+                Some(allowed) => keep_allowed(found, &allowed).map_err(io::Error::other)?.into_iter(),
+                None => found.into_iter(),
+            })
         })
+    }
+}
+
+impl Resolve for Resolver {
+    fn resolve(&self, name: Name) -> Resolving {
+        let found = self.find(name.as_str());
+        Box::pin(async { Ok(Box::new(found.await?) as Addrs) })
     }
 }
 
@@ -86,12 +134,12 @@ fn keep_allowed(mut found: Vec<SocketAddr>, allowed: &AllowList) -> Result<Vec<S
     refusal.filter(|_| found.is_empty()).map_or(Ok(found), Err)
 }
 
-/// What went wrong at the bottom of an error, without the URL and the layers above it.
 pub fn root_cause(error: &reqwest::Error) -> String {
-    if error.is_timeout() {
-        return "no answer in time".into();
-    }
-    let mut cause: &dyn Error = error;
+    if error.is_timeout() { CallError::TimedOut.to_string() } else { bottom_of(error) }
+}
+
+/// What went wrong at the bottom of an error, without the URL and the layers above it.
+pub(super) fn bottom_of(mut cause: &dyn Error) -> String {
     while let Some(deeper) = cause.source() {
         cause = deeper;
     }
@@ -119,6 +167,21 @@ pub enum CallError {
     Unreadable,
 }
 
+impl CallError {
+    pub(super) fn refusal(status: StatusCode, body: &[u8]) -> Self {
+        if let Ok(ErrorBody { error }) = serde_json::from_slice(body) {
+            return Self::Refused {
+                status,
+                code: Some(excerpt(&error.code, 40)),
+                message: excerpt(&error.message, 600),
+            };
+        }
+        let message = Some(error_message(body)).filter(|text| !text.is_empty() && !text.starts_with('<'));
+        let message = message.unwrap_or_else(|| status.canonical_reason().unwrap_or("refused").into());
+        Self::Refused { status, code: None, message }
+    }
+}
+
 impl From<reqwest::Error> for CallError {
     fn from(error: reqwest::Error) -> Self {
         if error.is_timeout() { Self::TimedOut } else { Self::Unreachable(root_cause(&error)) }
@@ -140,17 +203,7 @@ pub async fn succeed(response: Response) -> Result<Response, CallError> {
     if status.is_success() {
         return Ok(response);
     }
-    let body = read_start(response, MAX_ERROR_REPLY).await.unwrap_or_default();
-    Err(match serde_json::from_slice(&body) {
-        Ok(ErrorBody { error }) => {
-            CallError::Refused { status, code: Some(excerpt(&error.code, 40)), message: excerpt(&error.message, 600) }
-        }
-        Err(_) => {
-            let message = Some(error_message(&body)).filter(|text| !text.is_empty() && !text.starts_with('<'));
-            let message = message.unwrap_or_else(|| status.canonical_reason().unwrap_or("refused").into());
-            CallError::Refused { status, code: None, message }
-        }
-    })
+    Err(CallError::refusal(status, &read_start(response, MAX_ERROR_REPLY).await.unwrap_or_default()))
 }
 
 /// Reads a body until it ends or has passed `limit`.

@@ -1,5 +1,6 @@
 //! HTTP, with the defaults that long streams need.
 
+pub mod carrier;
 pub mod client;
 mod connection;
 pub mod cors;

@@ -81,6 +81,13 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
     }
 }
 
+/// The header that [`bearer`] reads. A token that no header can hold is left out, so the server asks for one.
+pub fn authorization(token: &str) -> Option<(HeaderName, HeaderValue)> {
+    let mut value = HeaderValue::from_maybe_shared(Bytes::from(["Bearer ", token].concat())).ok()?;
+    value.set_sensitive(true);
+    Some((AUTHORIZATION, value))
+}
+
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
@@ -90,6 +97,7 @@ pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
     if body.size_hint().lower() > limit as u64 {
         return Err(too_large(limit));
     }
+    let expected = body.size_hint().exact().and_then(|size| usize::try_from(size).ok());
     let mut chunks = body.into_data_stream();
     let (mut whole, mut share, began) = (BytesMut::new(), UploadShare(0), Instant::now());
     while whole.len() <= limit {
@@ -100,7 +108,12 @@ pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
         let deadline = began + BODY_TIMEOUT + Duration::from_secs((whole.len() / SMALL) as u64);
         match timeout_at(deadline, chunks.next()).await {
             Ok(None) => return Ok(whole.freeze()),
-            Ok(Some(Ok(chunk))) => whole.extend_from_slice(&chunk),
+            // Most bodies come in one read, and stay where that put them.
+            Ok(Some(Ok(chunk))) if whole.is_empty() && Some(chunk.len()) == expected => return Ok(chunk),
+            Ok(Some(Ok(chunk))) => {
+                whole.reserve(expected.unwrap_or(0).min(SMALL).saturating_sub(whole.len()));
+                whole.extend_from_slice(&chunk);
+            }
             Ok(Some(Err(_))) => return Err(Cause::InvalidRequest.because("the request's body was cut short")),
             Err(_) => return Err(Cause::RequestTimeout.because("the body came too slowly; the least is 64 KiB/s")),
         }

@@ -7,7 +7,7 @@ use http::header::RETRY_AFTER;
 use serde_json::json;
 
 use super::{
-    client::{CallError, client, read_json, read_start},
+    client::{CallError, Client, client, read_json, read_start},
     tls::certificates,
 };
 use crate::wire::{base_url::BaseUrl, control::AUTHORITY_PATH, route::Ticket, secret::Secret};
@@ -32,7 +32,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// ```
 #[derive(Debug, Clone)]
 pub struct RouteClient {
-    http: reqwest::Client,
+    http: Client,
     gateway: BaseUrl,
     api_key: Secret,
 }

@@ -1,14 +1,15 @@
-//! A server's certificate, which can be replaced while it serves.
+//! A server's certificate, which can be replaced while it serves, and the authorities that clients trust.
 
 use std::{fs::File, io::Read, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use rustls::{
-    ServerConfig,
+    ClientConfig, RootCertStore, ServerConfig,
     crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
+use rustls_platform_verifier::Verifier;
 use tokio::{net::TcpStream, sync::watch};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
@@ -81,6 +82,24 @@ impl Certificate {
 }
 
 type Contents = Option<(Vec<u8>, Vec<u8>)>;
+
+/// Trusts the system's authorities, and `more`.
+pub(super) fn client_config(more: Vec<CertificateDer<'static>>) -> anyhow::Result<ClientConfig> {
+    let provider = Arc::new(default_provider());
+    let builder = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+    let builder = match Verifier::new_with_extra_roots(more.clone(), provider) {
+        Ok(verifier) => builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)),
+        // A machine without root certificates can still speak plain HTTP.
+        Err(_) => {
+            let mut roots = RootCertStore::empty();
+            more.into_iter().try_for_each(|authority| roots.add(authority))?;
+            builder.with_root_certificates(roots)
+        }
+    };
+    let mut config = builder.with_no_client_auth();
+    config.alpn_protocols = vec![b"http/1.1".into()];
+    Ok(config)
+}
 
 pub fn certificates(pem: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let found: Vec<_> = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>().context("its PEM is damaged")?;

@@ -1,91 +1,102 @@
 //! A reply that is being received: an HTTP body, or the messages of a WebSocket.
 
-use std::time::Duration;
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use http::{
-    HeaderMap, HeaderValue, StatusCode,
-    header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE},
-};
-use reqwest::{RequestBuilder, Response, Upgraded};
-use tokio::time::timeout;
-use tokio_tungstenite::{
-    WebSocketStream,
-    tungstenite::{
-        Message,
-        handshake::client::generate_key,
-        protocol::{Role, WebSocketConfig},
-    },
-};
+use http::{HeaderMap, StatusCode};
+use tokio::time::{Sleep, sleep};
+use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
-use super::client::{CallError, root_cause, succeed};
+use super::{
+    carrier::{Reply, Socket},
+    client::{CallError, MAX_ERROR_REPLY},
+};
 
 /// After its end marker, how long a reply gets to end properly, which keeps the connection fit for reuse.
 const EPILOGUE: Duration = Duration::from_secs(1);
+
+/// The next bytes, or `None` at the end.
+type Read = Result<Option<Bytes>, String>;
 
 pub struct Upstream {
     pub status: StatusCode,
     pub headers: HeaderMap,
     source: Source,
+    epilogue: Option<Pin<Box<Sleep>>>,
 }
 
 enum Source {
-    Body(Response),
-    Socket(Box<WebSocketStream<Upgraded>>),
-}
-
-impl From<Response> for Upstream {
-    fn from(mut response: Response) -> Self {
-        Self {
-            status: response.status(),
-            headers: std::mem::take(response.headers_mut()),
-            source: Source::Body(response),
-        }
-    }
+    Body(Reply),
+    Socket(Box<WebSocketStream<Socket>>),
 }
 
 impl Upstream {
-    /// Upgrades a GET to a WebSocket, and sends one message. Going through reqwest keeps its address guard and its TLS.
-    pub async fn over_socket(request: RequestBuilder, message: Bytes) -> Result<Self, CallError> {
-        let upgrade = [(CONNECTION, "Upgrade"), (UPGRADE, "websocket"), (SEC_WEBSOCKET_VERSION, "13")];
-        let upgrade = upgrade.into_iter().map(|(name, value)| (name, HeaderValue::from_static(value))).collect();
-        let response = request.headers(upgrade).header(SEC_WEBSOCKET_KEY, generate_key()).send().await?;
-        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            let status = response.status().as_u16();
-            return Err(CallError::Unreachable(format!("HTTP {status} in place of a WebSocket; check the stream URL")));
+    pub(super) fn of_body(status: StatusCode, headers: HeaderMap, reply: Reply) -> Self {
+        Self { status, headers, source: Source::Body(reply), epilogue: None }
+    }
+
+    pub(super) fn of_socket(socket: WebSocketStream<Socket>) -> Self {
+        Self {
+            status: StatusCode::OK,
+            headers: HeaderMap::new(),
+            source: Source::Socket(socket.into()),
+            epilogue: None,
         }
-        let config = WebSocketConfig::default().read_buffer_size(4096);
-        let mut socket = WebSocketStream::from_raw_socket(response.upgrade().await?, Role::Client, Some(config)).await;
-        let message = Message::text(String::from_utf8_lossy(&message).into_owned());
-        socket.send(message).await.map_err(|error| CallError::Unreachable(error.to_string()))?;
-        Ok(Self { status: StatusCode::OK, headers: HeaderMap::new(), source: Source::Socket(socket.into()) })
+    }
+
+    /// Whether it is known that no more will come.
+    pub fn is_over(&self) -> bool {
+        matches!(&self.source, Source::Body(reply) if reply.is_over())
     }
 
     /// Passes a 2xx reply on, and reads the reason out of any other.
     pub async fn succeed(mut self) -> Result<Self, CallError> {
-        if let Source::Body(response) = self.source {
-            self.source = Source::Body(succeed(response).await?);
+        if self.status.is_success() {
+            return Ok(self);
         }
-        Ok(self)
+        let mut body = Vec::new();
+        while body.len() <= MAX_ERROR_REPLY
+            && let Ok(Some(chunk)) = self.read(false).await
+        {
+            body.extend_from_slice(&chunk);
+        }
+        Err(CallError::refusal(self.status, &body))
     }
 
-    /// The next bytes, or `None` at the end. Each message of a socket is followed by a NUL.
-    pub async fn read(&mut self, past_end_marker: bool) -> Result<Option<Bytes>, String> {
-        match (&mut self.source, past_end_marker) {
-            (Source::Body(body), false) => body.chunk().await.map_err(|error| root_cause(&error)),
-            (Source::Body(body), true) => Ok(timeout(EPILOGUE, body.chunk()).await.ok().and_then(Result::ok).flatten()),
-            (Source::Socket(socket), false) => loop {
-                match socket.next().await.transpose().map_err(|error| error.to_string())? {
-                    None | Some(Message::Close(_)) => return Ok(None),
-                    Some(message) if message.is_text() || message.is_binary() => {
-                        return Ok(Some([&message.into_data()[..], b"\0"].concat().into()));
-                    }
-                    Some(_) => {}
-                }
-            },
+    pub async fn read(&mut self, past_end_marker: bool) -> Read {
+        poll_fn(|context| self.poll_read(context, past_end_marker)).await
+    }
+
+    /// Each message of a socket is followed by a NUL.
+    pub fn poll_read(&mut self, context: &mut Context<'_>, past_end_marker: bool) -> Poll<Read> {
+        let last_bytes = match (&mut self.source, past_end_marker) {
+            (Source::Body(reply), false) => return reply.poll_read(context),
+            (Source::Socket(socket), false) => return poll_message(socket, context),
+            (Source::Body(reply), true) => reply.poll_read(context).map(|read| read.ok().flatten()),
             // The server would keep it open for another request.
-            (Source::Socket(socket), true) => Ok(timeout(EPILOGUE, socket.as_mut().close(None)).await.ok().and(None)),
+            (Source::Socket(socket), true) => socket.poll_close_unpin(context).map(|_| None),
+        };
+        if last_bytes.is_ready() {
+            return last_bytes.map(Ok);
+        }
+        self.epilogue.get_or_insert_with(|| Box::pin(sleep(EPILOGUE))).as_mut().poll(context).map(|()| Ok(None))
+    }
+}
+
+fn poll_message(socket: &mut WebSocketStream<Socket>, context: &mut Context<'_>) -> Poll<Read> {
+    loop {
+        match ready!(socket.poll_next_unpin(context)).transpose().map_err(|error| error.to_string())? {
+            None | Some(Message::Close(_)) => return Poll::Ready(Ok(None)),
+            Some(message) if message.is_text() || message.is_binary() => {
+                return Poll::Ready(Ok(Some([&message.into_data()[..], b"\0"].concat().into())));
+            }
+            Some(_) => {}
         }
     }
 }

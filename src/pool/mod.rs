@@ -55,6 +55,9 @@ use crate::wire::{
 /// A silent sidecar is dropped after this long. If it was only cut off, it joins again.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
+/// A survey holds the pool while it visits every worker, so each worker puts the next one off by this much.
+const SURVEY_PAUSE: Duration = Duration::from_micros(100);
+
 /// What the ledger tells a worker in return for a report.
 #[derive(Debug)]
 pub struct Standing {
@@ -92,6 +95,7 @@ pub struct Pool<W> {
     ejections: u64,
     /// An idle worker whose speed is unknown or old news.
     neglected: Option<WorkerId>,
+    next_survey: Option<Instant>,
     last_refresh_turn: u64,
     turns: u64,
 }
@@ -109,6 +113,7 @@ impl<W> Pool<W> {
             tally: Tally::default(),
             ejections: 0,
             neglected: None,
+            next_survey: None,
             last_refresh_turn: 0,
             turns: 0,
         }
@@ -196,8 +201,11 @@ impl<W> Pool<W> {
             }
         }
         self.readmit_if_none_is_left(now);
-        self.survey();
-        self.find_neglected(now);
+        if self.next_survey.is_none_or(|due| now >= due) {
+            self.next_survey = Some(now + SURVEY_PAUSE * self.workers.len() as u32);
+            self.survey();
+            self.find_neglected(now);
+        }
         silences
     }
 

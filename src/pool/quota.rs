@@ -84,6 +84,11 @@ impl Quota {
         self.limits = limits;
     }
 
+    /// Whether [`Self::enter`] looks at the tickets that are out.
+    pub fn counts_tickets(&self, proxied: bool) -> bool {
+        self.limits.max_concurrent.is_some() || !proxied && self.limits.max_unused_tickets.is_some()
+    }
+
     /// Charges a request of about `tokens`, beside the tickets that the key has `out`. Pair it with [`Self::leave`].
     pub fn enter(
         &mut self,

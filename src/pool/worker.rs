@@ -247,6 +247,7 @@ impl Worker {
             in_flight: load.requests,
             reserved: self.ledger.reserved(),
             easing_in: self.is_ready() && !self.is_established(),
+            drained: self.drained && !self.retired && !self.elsewhere.retired,
             foreign: self.foreign,
             open_cost: load.prompt + load.output,
             completed: self.completed,

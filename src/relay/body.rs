@@ -2,6 +2,8 @@
 //!
 //! SDKs raise on an error event, and simpler clients notice only a broken body, so an event stream gets both.
 
+use std::task::{Poll, ready};
+
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
@@ -13,21 +15,29 @@ const ERROR_EVENT: &[u8] = b"\n\nevent: error\n";
 /// A longer line is passed on in pieces.
 const MAX_HELD_LINE: usize = 64 << 10;
 
-pub fn honest_body(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + 'static, is_sse: bool) -> Body {
-    let mut events = is_sse.then(Events::default);
-    let with_end = chunks.map(|chunk| chunk.map(Some)).chain(stream::iter([Ok(None)]));
-    Body::from_stream(with_end.flat_map(move |chunk| {
-        let bytes = match &mut events {
-            Some(events) => Some(events.next(&chunk)),
-            None => chunk.clone().ok().flatten(),
-        };
-        stream::iter(bytes.filter(|bytes| !bytes.is_empty()).map(Ok)).chain(stream::iter(chunk.err()).then(
-            |error| async {
-                // hyper drops what it has not flushed when a body fails, and flushes when one is not ready.
-                tokio::task::yield_now().await;
-                Err::<Bytes, _>(error)
-            },
-        ))
+pub fn honest_body(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + Unpin + 'static, is_sse: bool) -> Body {
+    let (mut chunks, mut events) = (Some(chunks), is_sse.then(Events::default));
+    let (mut failure, mut is_flushed) = (None, false);
+    Body::from_stream(stream::poll_fn(move |context| {
+        while let Some(source) = &mut chunks {
+            let chunk = ready!(source.poll_next_unpin(context)).transpose();
+            if !matches!(chunk, Ok(Some(_))) {
+                (chunks, failure) = (None, chunk.as_ref().err().cloned());
+            }
+            let bytes = match &mut events {
+                Some(events) => events.next(chunk),
+                None => chunk.ok().flatten().unwrap_or_default(),
+            };
+            if !bytes.is_empty() {
+                return Poll::Ready(Some(Ok(bytes)));
+            }
+        }
+        // hyper drops what it has not flushed when a body fails, and flushes when one is not ready.
+        if failure.is_some() && !std::mem::replace(&mut is_flushed, true) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(failure.take().map(Err))
     }))
 }
 
@@ -40,15 +50,15 @@ struct Events {
 }
 
 impl Events {
-    fn next(&mut self, chunk: &Result<Option<Bytes>, ApiError>) -> Bytes {
+    fn next(&mut self, chunk: Result<Option<Bytes>, ApiError>) -> Bytes {
         match chunk {
             Ok(Some(bytes)) if self.unfinished.is_empty() && bytes.ends_with(b"\n") => {
                 self.has_told |= bytes.starts_with(ERROR_EVENT);
-                bytes.clone()
+                bytes
             }
             Ok(Some(bytes)) => {
-                let whole = memchr::memrchr2(b'\n', b'\r', bytes).map_or(0, |at| self.unfinished.len() + at + 1);
-                self.unfinished.extend_from_slice(bytes);
+                let whole = memchr::memrchr2(b'\n', b'\r', &bytes).map_or(0, |at| self.unfinished.len() + at + 1);
+                self.unfinished.extend_from_slice(&bytes);
                 let length = self.unfinished.len();
                 self.unfinished.split_to(if length - whole > MAX_HELD_LINE { length } else { whole }).freeze()
             }
@@ -69,7 +79,7 @@ mod tests {
         let text = |end| {
             let mut events = Events::default();
             let chunks = ["data: 1\n\nda", "ta: 2", "\n\ndata: {"].map(|text| Ok(Some(text.into())));
-            String::from_utf8(chunks.iter().chain([&end]).flat_map(|chunk| events.next(chunk)).collect()).unwrap()
+            String::from_utf8(chunks.into_iter().chain([end]).flat_map(|chunk| events.next(chunk)).collect()).unwrap()
         };
         assert_eq!(text(Ok(None)), "data: 1\n\ndata: 2\n\ndata: {");
         assert!(

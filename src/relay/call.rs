@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Identity, engine::Routes};
 use crate::{
-    dialect::{Dialect, Generation, StreamText, Tokens, Unknown, ooba, prompt, tgi},
+    dialect::{Backend, Dialect, Generation, StreamText, Tokens, Unknown, ooba, prompt, tgi},
     net::server::no_such_route,
     wire::{
         error::{ApiError, Cause},
@@ -17,7 +17,8 @@ use crate::{
 
 pub struct Call {
     pub path: Cow<'static, str>,
-    pub body: Bytes,
+    /// In pieces. It is taken out when it is sent.
+    pub body: Vec<Bytes>,
     /// How to read the engine's reply.
     pub dialect: &'static dyn Dialect,
     pub stream: bool,
@@ -34,6 +35,12 @@ pub struct Translation {
     /// Stands before the output in `generated_text`.
     pub lead: String,
     pub max_tokens: u32,
+}
+
+/// Refuses a route that no engine has, before a ticket is spent on it.
+pub fn check_route(path: &str) -> Result<(), ApiError> {
+    let hint = "workers serve /generate, /generate_stream and their engine's inference routes";
+    if Backend::any_serves(path) { Ok(()) } else { Err(no_such_route(path, hint)) }
 }
 
 impl Call {
@@ -102,7 +109,7 @@ impl Call {
         let output_limit = dialect.output_limit(&body);
         Self {
             path,
-            body: body.into_bytes(),
+            body: body.into_pieces(),
             dialect,
             stream,
             prompt_bytes,
@@ -128,7 +135,7 @@ impl Call {
         Ok(Self {
             path: dialect.path(stream, model),
             prompt_bytes: request.prompt.len(),
-            body: to_json(&body).into(),
+            body: vec![to_json(&body).into()],
             dialect,
             stream,
             prompt_estimate: Tokens::guess(request.prompt.len()),

@@ -19,7 +19,7 @@ pub trait Courier: Send + Sync {
     fn deliver<'a>(
         &'a self,
         path: &'a str,
-        body: Bytes,
+        body: Vec<Bytes>,
         headers: HeaderMap,
     ) -> BoxFuture<'a, Result<Upstream, CallError>>;
 }

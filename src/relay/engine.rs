@@ -3,10 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{
-    HeaderMap, Method, StatusCode,
-    header::{CONNECTION, CONTENT_TYPE},
-};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header::CONNECTION};
 use reqwest::RequestBuilder;
 use serde_json::Value;
 
@@ -15,7 +12,8 @@ use crate::{
     config::EngineSettings,
     dialect::{Backend, Dialect, Gauges, StreamText},
     net::{
-        client::{CallError, call, read_start, succeed},
+        client::{CallError, Client, call, read_start, succeed},
+        request::authorization,
         upstream::Upstream,
     },
     wire::{base_url::BaseUrl, status::EngineFacts},
@@ -35,7 +33,7 @@ const OWN_PROBES: [(Backend, Route, &str); 4] = [
 ];
 
 pub struct Engine {
-    pub(super) http: reqwest::Client,
+    pub(super) http: Client,
     pub(super) settings: EngineSettings,
     pub(super) courier: Option<Arc<dyn Courier>>,
 }
@@ -112,7 +110,7 @@ impl From<CallError> for ProbeError {
 }
 
 impl Engine {
-    pub fn new(http: reqwest::Client, settings: EngineSettings) -> Self {
+    pub fn new(http: Client, settings: EngineSettings) -> Self {
         Self { http, settings, courier: None }
     }
 
@@ -161,26 +159,26 @@ impl Engine {
         identity: &Identity,
         dialect: &dyn Dialect,
         path: &str,
-        body: Bytes,
+        body: Vec<Bytes>,
         stream: bool,
-        headers: HeaderMap,
+        mut headers: HeaderMap,
     ) -> Result<Upstream, CallError> {
         if let Some(courier) = &self.courier {
             return courier.deliver(path, body, headers).await;
+        }
+        if let Some((name, key)) = self.settings.key.as_ref().and_then(|key| authorization(key.expose())) {
+            headers.entry(name).or_insert(key);
         }
         if stream && dialect.streams_over_socket() {
             // oobabooga serves HTTP on port 5000 and streams on 5005.
             let beside = || self.settings.url.with_port(self.settings.url.port()?.checked_add(5)?);
             let url = self.settings.stream_url.clone().or_else(beside).unwrap_or_else(|| self.settings.url.clone());
-            return Box::pin(Upstream::over_socket(self.request(Method::GET, url.join(path)).headers(headers), body))
-                .await;
+            return Box::pin(self.http.carrier.post_over_socket(&url, path, headers, body)).await;
         }
-        let mut request =
-            self.request(Method::POST, self.url().join(path)).header(CONTENT_TYPE, "application/json").body(body);
         if stream && identity.closes_after_stream {
-            request = request.header(CONNECTION, "close");
+            headers.entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
         }
-        Ok(request.headers(headers).send().await?.into())
+        self.http.carrier.post(self.url(), path, headers, body).await
     }
 
     async fn identify_by_common_routes(

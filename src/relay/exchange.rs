@@ -3,6 +3,11 @@
 //! Nothing is read until the client wants more, which is the back-pressure. Dropping the exchange closes the
 //! connection, which is how engines are told to stop.
 
+use std::{
+    future::poll_fn,
+    task::{Context, Poll, ready},
+};
+
 use bytes::Bytes;
 
 use super::{Identity, call::Call, lease::Lease};
@@ -28,12 +33,13 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub async fn open(mut lease: Lease, identity: &Identity, call: &Call) -> Result<Self, ApiError> {
+    pub async fn open(mut lease: Lease, identity: &Identity, call: &mut Call) -> Result<Self, ApiError> {
         let (relay, headers) = (lease.relay.clone(), lease.caller.headers());
         let (engine, terms) = (&relay.engine, relay.terms());
         // A client that leaves before any answer has still had its prompt read.
         lease.note_counts(Tokens { count: call.prompt_estimate, estimated: true }, None, Tokens::default());
-        let sent = engine.send(identity, call.dialect, &call.path, call.body.clone(), call.stream, headers);
+        let sent =
+            engine.send(identity, call.dialect, &call.path, std::mem::take(&mut call.body), call.stream, headers);
         let sent = lease.wait_for(sent).await?;
         let (text, limit) =
             (engine.stream_text(), if call.stream { terms.max_event } else { terms.max_event.max(terms.max_body) });
@@ -54,8 +60,12 @@ impl Exchange {
 
     /// The next bytes of the reply, or `None` at its end.
     pub async fn read(&mut self) -> Result<Option<Bytes>, ApiError> {
-        let read = self.lease.wait_for(self.upstream.read(self.reader.has_ended())).await?;
-        judge(&mut self.lease, read, "broke off its reply")
+        poll_fn(|context| self.poll_read(context)).await
+    }
+
+    pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ApiError>> {
+        let read = ready!(self.lease.watch(self.upstream.poll_read(context, self.reader.has_ended()), context))?;
+        Poll::Ready(judge(&mut self.lease, read, "broke off its reply"))
     }
 
     /// The next frame of what the reader has been fed, metered.

@@ -3,11 +3,17 @@
 //! The response body owns the lease, so finishing, failing and a client that hangs up all give the slot back.
 
 use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
     sync::Arc,
+    task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Sleep, sleep, timeout},
+};
 
 use super::{Relay, outcome_of};
 use crate::{
@@ -38,6 +44,10 @@ pub struct Lease {
     written: u32,
     /// How long the engine has kept it waiting since its last output. Time spent waiting for the client is not in it.
     silence: Duration,
+    /// The start of the present wait, which is not in `silence` yet.
+    waits_since: Option<Instant>,
+    /// It is set anew only when it has rung, so a token costs no timer.
+    alarm: Pin<Box<Sleep>>,
 }
 
 impl Lease {
@@ -57,6 +67,8 @@ impl Lease {
             counts: Measure::default(),
             written: 0,
             silence: Duration::ZERO,
+            waits_since: None,
+            alarm: Box::pin(sleep(STALL_CHECK)),
         };
         if admission == Admission::Waiting {
             let patience = relay.terms().max_queue_time.max(MIN_WAIT);
@@ -70,29 +82,38 @@ impl Lease {
 
     /// Waits for the engine, unless it stalls.
     pub async fn wait_for<T>(&mut self, engine: impl Future<Output = T>) -> Result<T, ApiError> {
-        let (mut engine, began) = (std::pin::pin!(engine), Instant::now());
-        let since = began.checked_sub(self.silence).unwrap_or(began);
-        loop {
-            // Also between reads, since keep-alives may come more often than the check.
-            if self.silence >= STALL_CHECK {
-                self.judge_silence(since)?;
-            }
-            let answer = timeout(STALL_CHECK, &mut engine).await;
-            self.silence = since.elapsed();
-            if let Ok(answer) = answer {
-                return Ok(answer);
-            }
-        }
+        let mut engine = pin!(engine);
+        poll_fn(|context| self.watch(engine.as_mut().poll(context), context)).await
     }
 
-    fn judge_silence(&mut self, since: Instant) -> Result<(), ApiError> {
+    /// The same, for one poll of the engine.
+    pub fn watch<T>(&mut self, engine: Poll<T>, context: &mut Context<'_>) -> Poll<Result<T, ApiError>> {
+        if engine.is_ready() {
+            self.silence += self.waits_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+            return engine.map(Ok);
+        }
+        let waits_since = *self.waits_since.get_or_insert_with(Instant::now);
+        while self.alarm.as_mut().poll(context).is_ready() {
+            let silence = self.silence + waits_since.elapsed();
+            let patience = self.relay.terms().stall_timeout.unwrap_or(DEFAULT_PATIENCE);
+            // No verdict can fall on a stream until its last token is `patience` old.
+            let is_flowing = self.has_output() && silence < patience / 2;
+            if !is_flowing && silence >= STALL_CHECK {
+                self.judge(silence)?;
+            }
+            self.alarm.set(sleep(if is_flowing { STALL_CHECK.max(patience / 2) } else { STALL_CHECK }));
+        }
+        Poll::Pending
+    }
+
+    fn judge(&mut self, silence: Duration) -> Result<(), ApiError> {
         let stall = match self.ticket {
             Some(ticket) => {
-                let state = &mut *self.relay.state.lock();
-                state.journal.stall(ticket, since, state.terms.stall_timeout, Instant::now())
+                let (state, now) = (&mut *self.relay.state.lock(), Instant::now());
+                state.journal.stall(ticket, now.checked_sub(silence).unwrap_or(now), state.terms.stall_timeout, now)
             }
             // Only the rest of an error's body is to come.
-            None => (self.silence > DEFAULT_PATIENCE).then_some(Stall::Request(self.silence)),
+            None => (silence > DEFAULT_PATIENCE).then_some(Stall::Request(silence)),
         };
         let (outcome, message) = match stall {
             None => return Ok(()),

@@ -27,6 +27,7 @@ use tokio::sync::{Notify, oneshot, watch};
 
 use self::{call::Call, exchange::Exchange, lease::Lease};
 pub use self::{
+    call::check_route,
     courier::Courier,
     door::{Door, Entrant, Grant},
     engine::{Engine, Identity, ProbeError},
@@ -36,7 +37,7 @@ pub use self::{
 use crate::{
     config::EngineSettings,
     dialect::EMBEDDINGS_PATH,
-    net::request::Caller,
+    net::{client::Client, request::Caller},
     pool::{Entry, Health, Journal, SlotGuess},
     wire::{
         control::{BENCHMARK, Outcome, TRIAL, Terms},
@@ -82,13 +83,13 @@ pub enum Phase {
 }
 
 impl Relay {
-    pub fn new(http: reqwest::Client, settings: EngineSettings, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
+    pub fn new(http: Client, settings: EngineSettings, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
         Self::of(Engine::new(http, settings), endpoint, terms)
     }
 
     pub fn by_courier(
         courier: Arc<dyn Courier>,
-        http: reqwest::Client,
+        http: Client,
         settings: EngineSettings,
         endpoint: Arc<str>,
         terms: Terms,
@@ -128,7 +129,7 @@ impl Relay {
             let call = Call::plan(&identity, &self.endpoint, path, body?)?;
             Ok((identity, call))
         });
-        let (identity, call) = prepared.inspect_err(|error| {
+        let (identity, mut call) = prepared.inspect_err(|error| {
             self.change(|state| state.journal.turn_away(entry.clone(), outcome_of(error.cause)));
         })?;
         if ![TRIAL, BENCHMARK].contains(&&*entry.issuer) {
@@ -138,7 +139,7 @@ impl Relay {
         let (output, bounded) = (limit.unwrap_or(cost), limit.is_some());
         let entry = Entry { prompt: call.prompt_estimate, output, bounded, streamed: call.stream, ..entry };
         let lease = Lease::acquire(self, entry, caller).await?;
-        let exchange = Exchange::open(lease, &identity, &call).await?;
+        let exchange = Exchange::open(lease, &identity, &mut call).await?;
         match call.translation {
             None => pass::respond(exchange, proxied).await,
             Some(translation) => translate::respond(exchange, translation, proxied).await,

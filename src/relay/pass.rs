@@ -1,8 +1,17 @@
 //! Hands a reply on unchanged: status, headers and bytes, each as soon as it comes.
 
-use axum::response::{IntoResponse, Response};
-use bytes::{Bytes, BytesMut};
-use futures_util::stream::{self, StreamExt, try_unfold};
+use std::{
+    future::poll_fn,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures_util::stream::{self, StreamExt};
 use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 
 use super::{body::honest_body, exchange::Exchange};
@@ -15,55 +24,58 @@ use crate::{
     },
 };
 
-/// Headers that describe one connection or one server, not the reply.
-const NOT_PASSED: [&str; 8] =
-    ["connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "trailer", "server", "date"];
-
 const MAX_HELD: usize = 64 << 10;
+/// A sidecar that has sent bytes this lately is not given up on, whatever else is known of it.
+const STILL_WRITING: Duration = Duration::from_secs(2);
 
 /// With `hold`, nothing leaves before the first output, so until then a failure is still an error that can be retried.
 pub async fn respond(mut exchange: Exchange, hold: bool) -> Result<Response, ApiError> {
-    let (status, headers) = head_of(&exchange.upstream);
+    let (status, headers) = take_head(&mut exchange.upstream);
     if !status.is_success() {
         exchange.lease.fail(Cause::EngineRefused(status).because(format!("the engine answered {status}")));
     }
     let mut passage = Passage { exchange, metering: status.is_success(), has_failed: false };
-    let (mut held, mut is_over) = (BytesMut::new(), false);
-    while hold && !is_over && passage.is_opening() && held.len() < MAX_HELD {
-        let chunk = passage.next().await?;
-        is_over = chunk.is_none();
-        held.extend(chunk);
+    let (mut held, mut is_over) = (Vec::new(), false);
+    // What has come whole is answered whole, with its length.
+    while !is_over && (passage.exchange.upstream.is_over() || hold && passage.is_opening() && held.len() < MAX_HELD) {
+        match poll_fn(|context| passage.poll_next(context)).await? {
+            Some(chunk) if held.is_empty() => held = chunk.into(),
+            Some(chunk) => held.extend_from_slice(&chunk),
+            None => is_over = true,
+        }
     }
     let retry = (passage.has_failed && !passage.exchange.lease.has_output()).then_some([TRY_ELSEWHERE]);
-    let rest = try_unfold(passage, move |mut passage| async move {
-        let chunk = if is_over { None } else { passage.next().await? };
-        Ok(chunk.map(|chunk| (chunk, passage)))
-    });
-    let chunks = stream::iter((!held.is_empty()).then(|| Ok(held.freeze()))).chain(rest);
-    let body = honest_body(chunks, is_event_stream(&headers));
-    Ok((status, headers, retry, body).into_response())
+    let body = if is_over {
+        Body::from(held)
+    } else {
+        let rest = stream::poll_fn(move |context| passage.poll_next(context).map(Result::transpose));
+        honest_body(stream::iter([Ok(held.into())]).chain(rest), is_event_stream(&headers))
+    };
+    Ok((status, retry, with_headers(body, headers)).into_response())
 }
 
-/// Hands on a sidecar's reply, which that sidecar has metered already. `give_up` times each wait for it.
-pub fn pass_unread<F>(upstream: Upstream, give_up: impl Fn() -> F + Send + 'static) -> Response
+/// Hands on a sidecar's reply, which that sidecar has metered already. `give_up` ends when it seems to be gone.
+pub fn pass_unread<F>(mut upstream: Upstream, give_up: impl Fn() -> F + Send + 'static) -> Response
 where
     F: Future<Output = ApiError> + Send + 'static,
 {
-    let (status, headers) = head_of(&upstream);
-    let is_sse = is_event_stream(&headers);
-    let chunks = try_unfold(upstream, move |mut upstream| {
-        let give_up = give_up();
-        async move {
-            let chunk = tokio::select! {
-                biased;
-                chunk = upstream.read(false) => chunk,
-                error = give_up => return Err(error),
-            };
+    let (status, headers) = take_head(&mut upstream);
+    let (mut giving_up, mut last_read) = (None, Instant::now());
+    let chunks = stream::poll_fn(move |context| {
+        if let Poll::Ready(chunk) = upstream.poll_read(context, false) {
+            last_read = Instant::now();
             let broke_off = |error| Cause::WorkerFailed.because(format!("the worker broke off ({error})"));
-            Ok(chunk.map_err(broke_off)?.map(|chunk| (chunk, upstream)))
+            return Poll::Ready(chunk.map_err(broke_off).transpose());
+        }
+        loop {
+            let error = ready!(giving_up.get_or_insert_with(|| Box::pin(give_up())).as_mut().poll(context));
+            giving_up = None;
+            if last_read.elapsed() >= STILL_WRITING {
+                return Poll::Ready(Some(Err(error)));
+            }
         }
     });
-    (status, headers, honest_body(chunks, is_sse)).into_response()
+    (status, with_headers(honest_body(chunks, is_event_stream(&headers)), headers)).into_response()
 }
 
 struct Passage {
@@ -79,12 +91,12 @@ impl Passage {
         self.metering && !self.exchange.lease.has_output() && !self.exchange.reader.has_ended()
     }
 
-    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
-        let chunk = self.exchange.read().await?;
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ApiError>> {
+        let chunk = ready!(self.exchange.poll_read(context))?;
         if self.metering {
             match self.meter(chunk.as_deref()) {
                 Ok(()) => {}
-                Err(error @ ReplyError::Unfinished) => return Err(self.exchange.fail(error)),
+                Err(error @ ReplyError::Unfinished) => return Poll::Ready(Err(self.exchange.fail(error))),
                 Err(ReplyError::Malformed(_) | ReplyError::TooLarge(_)) => self.metering = false,
                 // The engine's own error event goes to the client as it is.
                 Err(error) => {
@@ -100,7 +112,7 @@ impl Passage {
         if chunk.is_none() || self.exchange.reader.has_ended() {
             self.exchange.lease.settle(Outcome::Completed);
         }
-        Ok(chunk)
+        Poll::Ready(Ok(chunk))
     }
 
     fn meter(&mut self, chunk: Option<&[u8]>) -> Result<(), ReplyError> {
@@ -110,12 +122,19 @@ impl Passage {
     }
 }
 
-fn head_of(upstream: &Upstream) -> (StatusCode, HeaderMap) {
-    let passed = upstream.headers.iter().filter(|(name, _)| {
-        // Which pages may read the reply is for usher's own settings to say.
-        !NOT_PASSED.contains(&name.as_str()) && !name.as_str().starts_with("access-control-")
-    });
-    (upstream.status, passed.map(|(name, value)| (name.clone(), value.clone())).collect())
+fn take_head(upstream: &mut Upstream) -> (StatusCode, HeaderMap) {
+    let mut headers = std::mem::take(&mut upstream.headers);
+    // Which pages may read the reply is for usher's own settings to say.
+    while let Some(name) = headers.keys().find(|name| name.as_str().starts_with("access-control-")).cloned() {
+        headers.remove(name);
+    }
+    (upstream.status, headers)
+}
+
+fn with_headers(body: Body, headers: HeaderMap) -> Response {
+    let mut response = Response::new(body);
+    *response.headers_mut() = headers;
+    response
 }
 
 fn is_event_stream(headers: &HeaderMap) -> bool {

@@ -10,7 +10,7 @@ use tokio::{
 use super::Relay;
 use crate::{
     pool::Subscriber,
-    wire::control::{REPORT_INTERVAL, Report, Stance, report_gap},
+    wire::control::{REPORT_INTERVAL, Report, report_gap},
 };
 
 pub struct Reporter {
@@ -35,18 +35,9 @@ impl Reporter {
         state.reports += 1;
         self.last = Instant::now();
         self.gap = report_gap(open.len());
-        Report {
-            number: state.reports,
-            condition: state.condition(),
-            engine: state.identity.as_ref().map(|identity| identity.facts(state.slot_guess.slots())),
-            max_waiting: state.journal.max_waiting(),
-            foreign: state.foreign,
-            open,
-            finished,
-            briefing: 0,
-            bequeathed: Vec::new(),
-            elsewhere: Stance::default(),
-        }
+        let engine = state.identity.as_ref().map(|identity| identity.facts(state.slot_guess.slots()));
+        let report = Report::new(state.reports, engine, state.journal.max_waiting(), (open, finished));
+        Report { condition: state.condition(), foreign: state.foreign, ..report }
     }
 
     /// Takes in the gateway's answer to a report.
@@ -55,6 +46,11 @@ impl Reporter {
         if wants_trial {
             self.relay.start_trial();
         }
+    }
+
+    /// Puts the next report off until `pace` after the last.
+    pub fn slow_to(&mut self, pace: Duration) {
+        self.gap = self.gap.max(pace).min(REPORT_INTERVAL);
     }
 
     /// Returns once something has changed, or a second has passed since the last report.

@@ -35,7 +35,8 @@ pub async fn respond(mut exchange: Exchange, translation: Translation, hold: boo
         let rest = try_unfold(translator, |mut translator| async {
             Ok(translator.next().await?.map(|event| (event, translator)))
         });
-        return Ok((EVENT_STREAM_HEADERS, honest_body(stream::iter(first.map(Ok)).chain(rest), true)).into_response());
+        return Ok((EVENT_STREAM_HEADERS, honest_body(stream::iter(first.map(Ok)).chain(Box::pin(rest)), true))
+            .into_response());
     }
     let ending = loop {
         if let (_, Some(ending)) = translator.next_piece().await? {

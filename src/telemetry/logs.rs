@@ -14,7 +14,7 @@ const MAX_BUFFERED_LINES: usize = 8192;
 
 const BATCH_INTERVAL: Duration = Duration::from_millis(10);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,

@@ -46,7 +46,7 @@ const GAUGES: [(&str, &str); 7] = [
     ("usher_queue_depth", "Requests that are waiting at the gateway for a slot."),
     ("usher_price_per_hour", "The summed price of the endpoint's workers, in dollars."),
     ("usher_worker_in_flight", "Requests that are running, waiting or ticketed on the worker."),
-    ("usher_worker_open_tokens", "The work that those requests have left."),
+    ("usher_worker_open_tokens", "The tokens that the worker's open requests have left."),
     ("usher_worker_tokens_per_second", "The learned output speed of a request that runs alone."),
 ];
 
@@ -157,6 +157,7 @@ fn set_own_gauges(gateway: &GatewayStatus, crowd: &Crowd) {
         ("usher_gateways", "Live gateways that share this one's state, itself included.", gateway.peers.len() + 1),
         ("usher_config_reload_failed", "1 if the last reload was refused.", gateway.reload_error.is_some().into()),
         ("usher_connections", "Open connections to the public address.", crowd.open()),
+        ("usher_tasks", "Live async tasks.", tokio::runtime::Handle::current().metrics().num_alive_tasks()),
         ("usher_max_connections", "Their limit.", crowd.limit),
     ] {
         metrics::describe_gauge!(name, help);

@@ -1,10 +1,19 @@
 //! The two ways in which a ticket rides in a request body.
 
+use bytes::Bytes;
+
 use crate::wire::{
     error::{ApiError, Cause},
     object::Object,
     route::Ticket,
 };
+
+/// Wraps the pieces of a request's body.
+pub fn envelope(ticket: &serde_json::Value, mut payload: Vec<Bytes>) -> Vec<Bytes> {
+    payload.insert(0, format!(r#"{{"auth_data":{ticket},"payload":"#).into());
+    payload.push("}".into());
+    payload
+}
 
 /// Splits a body into the ticket's signature, if it holds one, and what is left for the engine.
 pub fn take_ticket(mut body: Object) -> Result<(Option<String>, Object), ApiError> {
@@ -27,7 +36,7 @@ fn signature(ticket: &Object) -> Result<Option<String>, ApiError> {
 mod tests {
     use super::*;
 
-    fn take(body: &'static str) -> Result<(Option<String>, bytes::Bytes), Cause> {
+    fn take(body: &'static str) -> Result<(Option<String>, Bytes), Cause> {
         let (signature, rest) = take_ticket(Object::parse(body.into()).unwrap()).map_err(|error| error.cause)?;
         Ok((signature, rest.into_bytes()))
     }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     clock::ForwardClock,
-    envelope::take_ticket,
+    envelope::{envelope, take_ticket},
     keyring::{Keyring, SigningSeed},
     keys::KeySet,
     signer::Signer,

@@ -24,6 +24,12 @@ impl BaseUrl {
         format!("{self}{route}")
     }
 
+    /// The host with any port, and the path.
+    pub fn split(&self) -> (&str, &str) {
+        let rest = &self.0[if self.is_tls() { "https://" } else { "http://" }.len()..];
+        rest.split_at(rest.find('/').unwrap_or(rest.len()))
+    }
+
     /// OpenAI clients are configured with `…/v1`, and people paste that where an engine's root is asked for.
     pub fn engine_root(&self) -> Self {
         Self(self.0.strip_suffix("/v1").filter(|root| !root.ends_with('/')).unwrap_or(&self.0).into())

@@ -34,6 +34,11 @@ pub fn report_gap(open_requests: usize) -> Duration {
     Duration::from_micros(5000 + 200 * open_requests as u64).min(REPORT_INTERVAL)
 }
 
+/// The least gap that a gateway with this many workers asks for, so that it gets about 8,000 reports a second at most.
+pub fn report_pace(workers: usize) -> Duration {
+    Duration::from_micros(125 * workers as u64).min(REPORT_INTERVAL)
+}
+
 pub fn report_path(worker: &str) -> String {
     format!("/workers/{worker}/report")
 }
@@ -165,6 +170,30 @@ pub struct Report {
     pub bequeathed: Vec<FinishedRequest>,
 }
 
+impl Report {
+    /// Of a ready worker that has nothing else to tell.
+    pub fn new(
+        number: u64,
+        engine: Option<EngineFacts>,
+        max_waiting: u32,
+        (open, finished): (Vec<OpenRequest>, Vec<FinishedRequest>),
+    ) -> Self {
+        let (foreign, briefing, elsewhere, bequeathed) = Default::default();
+        Self {
+            number,
+            condition: Condition::READY,
+            engine,
+            max_waiting,
+            foreign,
+            open,
+            finished,
+            briefing,
+            elsewhere,
+            bequeathed,
+        }
+    }
+}
+
 /// How gateways treat a worker. Its sidecar tells each one what the others do, sooner than their database could.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -291,6 +320,9 @@ pub struct Receipt {
     /// An operator has drained it at this gateway.
     #[serde(default)]
     pub drained: bool,
+    /// See [`report_pace`].
+    #[serde(default)]
+    pub pace_ms: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub briefing: Option<Briefing>,
 }

@@ -17,6 +17,8 @@ pub mod secret;
 pub mod status;
 pub mod usage;
 
+pub const AGENT: &str = concat!("usher/", env!("CARGO_PKG_VERSION"));
+
 /// Outside text made fit for one line of a message or a log: no control characters, and cut short.
 pub fn excerpt(text: &str, max_chars: usize) -> String {
     let mut chars = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });

@@ -14,6 +14,8 @@ use super::error::{ApiError, Cause};
 const MAX_NESTING: usize = 128;
 /// Each field costs some 60 bytes here, so a body of tiny fields would otherwise grow tenfold.
 const MAX_FIELDS: usize = 1024;
+/// A shorter value is quicker to copy than to keep as a piece of its own.
+const LONG_VALUE: usize = 1024;
 
 #[derive(Debug, Clone)]
 pub struct Object {
@@ -23,7 +25,7 @@ pub struct Object {
 }
 
 /// A range of the original, and what stands there now.
-type Patch = (Range<usize>, Vec<u8>);
+type Patch = (Range<usize>, Bytes);
 
 impl Object {
     pub fn parse(body: Bytes) -> Result<Self, ApiError> {
@@ -88,10 +90,10 @@ impl Object {
         }
         self.original = self.original.take().and_then(|(bytes, mut patches)| {
             patches.push(match &old {
-                Some(old) => (place_in(&bytes, old)?, value.to_vec()),
+                Some(old) => (place_in(&bytes, old)?, value.clone()),
                 None => {
                     let end = bytes.trim_ascii_end().len() - 1;
-                    (end..end, [lead.as_bytes(), &to_json(&name), b":", &value].concat())
+                    (end..end, [lead.as_bytes(), &to_json(&name), b":", &value].concat().into())
                 }
             });
             Some((bytes, patches))
@@ -103,19 +105,27 @@ impl Object {
     }
 
     pub fn into_bytes(self) -> Bytes {
-        self.original.map(|(bytes, patches)| patch(bytes, patches)).unwrap_or_else(|| {
-            let size: usize = self.fields.iter().map(|(name, value)| name.len() + value.len() + 4).sum();
-            let mut json = Vec::with_capacity(size + 2);
-            json.push(b'{');
-            for (index, (name, value)) in self.fields.iter().enumerate() {
-                json.extend((index > 0).then_some(b','));
-                json.extend(to_json(name));
-                json.push(b':');
-                json.extend_from_slice(value);
+        <[Bytes; 1]>::try_from(self.into_pieces()).map_or_else(|pieces| pieces.concat().into(), |[whole]| whole)
+    }
+
+    /// Its JSON, with no long value copied.
+    pub fn into_pieces(self) -> Vec<Bytes> {
+        if let Some((original, patches)) = self.original {
+            return patch(original, patches);
+        }
+        let (mut pieces, mut between) = (Vec::new(), vec![b'{']);
+        for (index, (name, value)) in self.fields.into_iter().enumerate() {
+            between.extend((index > 0).then_some(b','));
+            between.extend(to_json(&name));
+            between.push(b':');
+            match value.len() {
+                ..LONG_VALUE => between.extend_from_slice(&value),
+                _ => pieces.extend([std::mem::take(&mut between).into(), value]),
             }
-            json.push(b'}');
-            json.into()
-        })
+        }
+        between.push(b'}');
+        pieces.push(between.into());
+        pieces
     }
 }
 
@@ -125,18 +135,16 @@ fn place_in(whole: &[u8], part: &[u8]) -> Option<Range<usize>> {
     Some(start..start + part.len())
 }
 
-fn patch(original: Bytes, mut patches: Vec<Patch>) -> Bytes {
-    if patches.is_empty() {
-        return original;
-    }
+fn patch(original: Bytes, mut patches: Vec<Patch>) -> Vec<Bytes> {
     patches.sort_by_key(|(range, _)| range.start);
-    let (mut pieces, mut copied) = (Vec::new(), 0);
-    for (range, new) in &patches {
-        pieces.extend([&original[copied..range.start], new]);
-        copied = range.end;
+    // One more, for the head of the request that carries them.
+    let (mut pieces, mut done) = (Vec::with_capacity(2 * patches.len() + 2), 0);
+    for (range, new) in patches {
+        pieces.extend([original.slice(done..range.start), new]);
+        done = range.end;
     }
-    pieces.push(&original[copied..]);
-    pieces.concat().into()
+    pieces.push(original.slice(done..));
+    pieces
 }
 
 /// Serialises one of usher's own types. That fails only for maps whose keys are not text, and it has none.
@@ -146,6 +154,10 @@ pub fn to_json(value: &impl Serialize) -> Vec<u8> {
 
 /// serde_json skips over raw values without counting their depth, and an engine's parser may well recurse.
 fn nests_too_deep(mut json: &[u8]) -> bool {
+    // Counting is many times quicker than walking, and nearly always settles it.
+    if memchr::memchr_iter(b'{', json).count() + memchr::memchr_iter(b'[', json).count() <= MAX_NESTING {
+        return false;
+    }
     let mut depth = 0usize;
     while let Some((&byte, rest)) = json.split_first() {
         json = rest;
@@ -236,6 +248,19 @@ mod tests {
         );
         object.set("model", "again");
         assert_eq!(object.into_bytes(), r#"{"model":"again","b":[ 1e3 ],"stream":true}"#);
+    }
+
+    #[test]
+    fn a_long_value_is_not_copied_whatever_is_edited() {
+        let mut object = parse(&json!({"model": "a", "prompt": "word ".repeat(300), "url": 1}).to_string()).unwrap();
+        let prompt = object.raw("prompt").unwrap().clone();
+        object.set("model", "b");
+        for (removed, fields) in [("absent", 3), ("url", 2)] {
+            object.remove(removed);
+            let pieces = object.clone().into_pieces();
+            assert!(pieces.iter().any(|piece| place_in(piece, &prompt).is_some()));
+            assert_eq!(serde_json::from_slice::<Value>(&pieces.concat()).unwrap().as_object().unwrap().len(), fields);
+        }
     }
 
     #[test]

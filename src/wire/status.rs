@@ -138,6 +138,9 @@ pub struct WorkerStatus {
     pub foreign: u32,
     /// It has just become ready, and gets less than its share while the others are busy.
     pub easing_in: bool,
+    /// An operator has drained it at this gateway, which can be undone.
+    #[serde(default)]
+    pub drained: bool,
     /// The tokens that its open requests have left.
     pub open_cost: u64,
     pub completed: u64,

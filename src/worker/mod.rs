@@ -14,7 +14,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use parking_lot::Mutex;
+
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -25,7 +25,12 @@ pub use self::supervisor::{EngineCommand, TETHER, tether};
 use self::{estate::Estate, links::Links, own_key::OwnKey, uplink::Uplink};
 use crate::{
     config::{CertificateFiles, ConnectionLimits, EngineSettings, Origin},
-    net::{client::client, cors, server::Listener, tls::Certificate},
+    net::{
+        client::{Client, client},
+        cors,
+        server::Listener,
+        tls::Certificate,
+    },
     relay::{Door, Phase, Relay},
     ticket::{ForwardClock, KeySet, TicketVerifier},
     wire::{base_url::BaseUrl, control::Terms, ids::WorkerId, secret::Secret},
@@ -84,13 +89,13 @@ struct Sidecar {
     claim: Secret,
     relay: Arc<Relay>,
     door: Door,
-    clock: Mutex<ForwardClock>,
+    clock: ForwardClock,
     links: watch::Sender<Links>,
     /// Has the uplinks say farewell.
     leaving: CancellationToken,
     own_key: Option<OwnKey>,
     estate: Estate,
-    http: reqwest::Client,
+    http: Client,
     /// Cancelled by the first real request, which ends the benchmark.
     wanted_for_work: CancellationToken,
     /// Its engine has ended, and is not to be started again.
@@ -117,7 +122,7 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
             benchmark_token: settings.benchmark.map(|_| token.digest()),
         },
         claim: Secret::from_random("", rand::random()),
-        clock: Mutex::new(ForwardClock::unset(Instant::now())),
+        clock: ForwardClock::unset(Instant::now()),
         links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
         leaving: CancellationToken::new(),
         estate: Estate::default(),

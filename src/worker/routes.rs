@@ -13,11 +13,8 @@ use serde_json::{Value, json};
 
 use super::Sidecar;
 use crate::{
-    dialect::Backend,
-    net::{
-        request::{Caller, bearer, read_body},
-        server::no_such_route,
-    },
+    net::request::{Caller, bearer, read_body},
+    relay::check_route,
     wire::{
         control::{BENCHMARK, Hello},
         error::{ApiError, Cause},
@@ -40,16 +37,12 @@ async fn infer(
 ) -> Result<Response, ApiError> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
-    if !Backend::any_serves(path) {
-        return Err(no_such_route(
-            path,
-            "workers serve /generate, /generate_stream and their engine's inference routes",
-        ));
-    } else if head.method != Method::POST {
+    check_route(path)?;
+    if head.method != Method::POST {
         return Err(Cause::MethodNotAllowed.because(format!("{path} takes POST")));
     }
     let body = read_body(body, sidecar.relay.terms().max_body).await;
-    let now = sidecar.clock.lock().unix_ms(Instant::now()) / 1000;
+    let now = sidecar.clock.unix_ms(Instant::now()) / 1000;
     let (entrant, _) = sidecar.door.admit(bearer(&head.headers), body, now)?;
     if *entrant.grant.issuer != *BENCHMARK {
         sidecar.wanted_for_work.cancel();

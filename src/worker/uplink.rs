@@ -133,6 +133,7 @@ impl<'a> Uplink<'a> {
         let mut receipt = self.send(welcome, report).await?;
 
         self.reporter.follow(receipt.acknowledged, receipt.wants_trial);
+        self.reporter.slow_to(Duration::from_millis(receipt.pace_ms));
         self.follow_clock(receipt.now_ms);
         self.change_link(|link| link.hear(&receipt));
         receipt.briefing.take().into_iter().for_each(|briefing| self.follow_briefing(briefing));
@@ -220,7 +221,7 @@ impl<'a> Uplink<'a> {
             let briefing = links.get(&self.gateway).and_then(|link| link.briefing.as_ref());
             (report.briefing, report.elsewhere) =
                 (briefing.map_or(0, |it| it.version), links.stance(Some(&self.gateway)));
-            if self.failures == 0 {
+            if links.get(&self.gateway).is_some_and(Link::is_heard) {
                 report.bequeathed = self.sidecar.estate.take();
             }
             // No gateway issued a request with the static token, so the first one records it.
@@ -247,9 +248,8 @@ impl<'a> Uplink<'a> {
     }
 
     fn follow_clock(&mut self, gateway_ms: u64) {
-        let (mut clock, now) = (self.sidecar.clock.lock(), Instant::now());
-        clock.follow(gateway_ms, now);
-        let ahead = Duration::from_millis(clock.unix_ms(now) - gateway_ms).saturating_sub(CALL_TIMEOUT);
+        let own_ms = self.sidecar.clock.follow(gateway_ms, Instant::now());
+        let ahead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(CALL_TIMEOUT);
         self.clock_trouble = (ahead > self.sidecar.relay.terms().ticket_ttl / 2).then(|| {
             let reason = "the gateway's clock is behind the one that this sidecar follows, so its tickets would look \
                           expired; set the gateways' clocks right, then restart the sidecar";

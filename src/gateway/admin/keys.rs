@@ -36,7 +36,7 @@ pub async fn list(State(gateway): State<Arc<Gateway>>) -> Json<Vec<KeyStatus>> {
 }
 
 pub async fn show(State(gateway): State<Arc<Gateway>>, Named(name): Named) -> Result<Json<KeyStatus>, ApiError> {
-    gateway.accounts.statuses().into_iter().find(|key| *key.name == name).map(Json).ok_or_else(no_such_key)
+    gateway.accounts.status(&name).map(Json).ok_or_else(no_such_key)
 }
 
 pub async fn create(

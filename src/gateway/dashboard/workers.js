@@ -18,6 +18,7 @@ import { byId, fill, fillList, part } from "./dom.js";
  * @property {number} in_flight
  * @property {number} foreign
  * @property {boolean} easing_in
+ * @property {boolean} drained
  * @property {number} completed
  * @property {number | null} tokens_per_second
  *
@@ -268,12 +269,11 @@ function reasonOf({ url, reason, easing_in, launch }) {
 }
 
 /**
- * Only a drain that an operator made at this gateway can be undone, which its reason tells. The scaler stops a
- * launched worker that is drained.
+ * The scaler stops a launched worker that is drained, so that cannot be undone.
  * @param {Row} row
  */
-function actionFor({ url, state, reason, isLaunched }) {
+function actionFor({ url, state, drained, isLaunched }) {
   if (!url || state === "stopped") return "";
   if (state !== "draining") return "Drain";
-  return !isLaunched && reason.includes("drain --undo") ? "Undo" : "";
+  return !isLaunched && drained ? "Undo" : "";
 }

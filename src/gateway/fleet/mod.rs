@@ -27,7 +27,7 @@ use self::{
     discreet::Discreet,
     setup::{Gpus, Plan},
 };
-use super::{Gateway, chores::every, endpoint::Endpoint};
+use super::{Gateway, endpoint::Endpoint, every};
 use crate::{
     config::Site,
     pool::{Census, Pool},

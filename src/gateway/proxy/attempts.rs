@@ -6,14 +6,14 @@ use std::{
 };
 
 use axum::{body::Body, response::Response};
-use futures_util::StreamExt;
 use http::StatusCode;
+use http_body_util::BodyExt;
 
 use super::Job;
 use crate::{
     gateway::{Gateway, endpoint::Endpoint, members::Link},
     net::TRY_ELSEWHERE,
-    pool::WorkerSpec,
+    pool::{Demand, WorkerSpec},
     relay::{Entrant, Grant},
     ticket::Claims,
     wire::{
@@ -63,14 +63,17 @@ impl Gateway {
     async fn attempt(&self, endpoint: &Endpoint, worker: &WorkerSpec, job: &Job<'_>) -> Result<Response, ApiError> {
         let gone = || Cause::WorkerFailed.because("the worker has just left the pool");
         let member = self.members.get(worker.id.as_str()).ok_or_else(gone)?;
-        let claims = Claims { proxied: true, ..self.claims(endpoint, &job.demand, worker) };
+
         match &member.link {
             // The relay is in this process, so it needs no signature.
             Link::Bare(relay) => {
-                let entrant = Entrant { grant: Grant::from(&claims), body: Ok(job.body.clone()) };
+                let Demand { ticket, ref key, cost, .. } = job.demand;
+                let grant = Grant { ticket, key: key.clone(), issuer: self.id.clone(), cost, proxied: true };
+                let entrant = Entrant { grant, body: Ok(job.body.clone()) };
                 relay.forward(entrant, job.path, job.caller.clone()).await
             }
             Link::Sidecar { .. } => {
+                let claims = Claims { proxied: true, ..self.claims(endpoint, &job.demand, worker) };
                 self.hand_to_sidecar(&member, claims, job.body.clone(), job.path, &job.caller).await
             }
         }
@@ -105,8 +108,9 @@ fn failure_of(answer: &mut Result<Response, ApiError>) -> Option<String> {
 
 /// A body that keeps `guards` until it is over or dropped.
 fn holding(body: Body, guards: impl Send + 'static) -> Body {
-    Body::from_stream(body.into_data_stream().inspect(move |_| {
+    Body::new(body.map_err(move |error| {
         let _held = &guards;
+        error
     }))
 }
 

@@ -28,18 +28,7 @@ impl Sidecar {
         self.reports += 1;
         let (open, finished) = self.journal.snapshot(self.gateway, now);
         let engine = Some(EngineFacts { backend: "tgi".into(), model: None, slots: self.slots });
-        Report {
-            number: self.reports,
-            condition: Condition::READY,
-            engine,
-            max_waiting: 1000,
-            foreign: self.foreign,
-            open,
-            finished,
-            briefing: 0,
-            bequeathed: Vec::new(),
-            elsewhere: Default::default(),
-        }
+        Report { foreign: self.foreign, ..Report::new(self.reports, engine, 1000, (open, finished)) }
     }
 }
 

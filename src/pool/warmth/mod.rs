@@ -5,7 +5,10 @@
 
 mod cache;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
 pub use self::cache::Bet;
 use self::cache::{Cache, Visit};
@@ -24,7 +27,8 @@ const MAX_HOLDERS: usize = 16;
 const KEEP: f64 = 0.998;
 #[derive(Debug, Default)]
 pub struct Warmth {
-    holders: HashMap<u64, Vec<Holder>>,
+    /// By mark. Most have one, which takes no allocation.
+    holders: HashMap<u64, SmallVec<[Holder; 1]>>,
     caches: HashMap<WorkerId, Cache>,
     /// Whose each remembered visit is, oldest first.
     order: VecDeque<WorkerId>,
@@ -146,7 +150,7 @@ impl Warmth {
         let visit = cache.next_visit();
         let mut unlisted = 0;
         for Mark { hash, tokens } in prefix.marks() {
-            let holders = self.holders.entry(*hash).or_insert_with(|| Vec::with_capacity(1));
+            let holders = self.holders.entry(*hash).or_default();
             if let Some(earlier) = holders.iter_mut().find(|holder| holder.worker == *worker) {
                 cache.disown(std::mem::replace(&mut earlier.visit, visit), *tokens);
             } else if holders.len() < MAX_HOLDERS {

@@ -16,7 +16,7 @@ use crate::{
         control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
         ids::{LaunchId, TicketId, WorkerId},
         route::DEFAULT_COST,
-        status::{Condition, EngineFacts},
+        status::EngineFacts,
     },
 };
 
@@ -151,18 +151,7 @@ impl Scheduler {
             self.reports.insert((sidecar.due, index));
             let engine = Some(EngineFacts { backend: String::new(), model: None, slots: Some(sidecar.slots) });
             let (number, max_waiting) = (sidecar.reports, sidecar.journal.max_waiting());
-            let report = Report {
-                number,
-                condition: Condition::READY,
-                engine,
-                max_waiting,
-                foreign: 0,
-                open,
-                finished,
-                briefing: 0,
-                bequeathed: Vec::new(),
-                elsewhere: Default::default(),
-            };
+            let report = Report::new(number, engine, max_waiting, (open, finished));
             if let Some(last) = self.pool.report(&sidecar.id, &report, self.epoch + now).last() {
                 sidecar.journal.acknowledge(sidecar.gateway, last.number);
             }

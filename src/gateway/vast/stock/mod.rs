@@ -160,8 +160,7 @@ impl Gateway {
             self.members.remove(&known.spec.id, "another has its CONTAINER_ID");
         }
         let (config, settings) = (&self.directory().config, endpoint.settings());
-        let allowed = status.url.ip().map_or(Ok(()), |ip| config.worker_networks.check(ip));
-        allowed.map_err(|why| Cause::AddressNotAllowed.because(why))?;
+        config.worker_networks.check_url(&status.url).map_err(|why| Cause::AddressNotAllowed.because(why))?;
 
         let StockWorkers { slots, model, prices, .. } = depot.settings.clone();
         let slots = slots.or(Scheme::of(status.version.as_deref()).default_slots());

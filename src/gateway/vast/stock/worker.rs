@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, Method, StatusCode};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -25,11 +25,12 @@ use super::{
 use crate::{
     gateway::vast::rising_start,
     net::{
-        client::{CallError, root_cause},
+        client::{CallError, Client, root_cause},
         upstream::Upstream,
     },
     pool::{Demand, Ending, Entry, WorkerSpec},
     relay::{Courier, Relay},
+    ticket::envelope,
     wire::{
         base_url::BaseUrl,
         control::{MAX_OPEN, Measure, Outcome},
@@ -49,7 +50,7 @@ const KNOCK_TIMEOUT: Duration = Duration::from_millis(1800);
 
 /// Gets requests to it.
 pub struct Post {
-    http: reqwest::Client,
+    http: Client,
     endpoint: Arc<str>,
     url: BaseUrl,
     notary: Arc<Notary>,
@@ -79,7 +80,7 @@ impl State {
 }
 
 impl Post {
-    pub fn new(http: reqwest::Client, endpoint: Arc<str>, notary: Arc<Notary>, status: &Status) -> Self {
+    pub fn new(http: Client, endpoint: Arc<str>, notary: Arc<Notary>, status: &Status) -> Self {
         let (reqnum, state) = (rising_start().into(), Mutex::new(State::after(status, None)));
         Self {
             http,
@@ -118,7 +119,7 @@ impl Courier for Post {
                 _ => {}
             }
             // It has no health route, but any answer shows that it can be reached.
-            let answer = self.http.head(self.url.join("/")).timeout(KNOCK_TIMEOUT).send().await;
+            let answer = self.http.request(Method::HEAD, self.url.join("/")).timeout(KNOCK_TIMEOUT).send().await;
             self.state.lock().answered = answer.is_ok().then(Instant::now);
             let advice = "check its worker's PUBLIC_IPADDR and port";
             answer.map(drop).map_err(|error| format!("does not answer ({}); {advice}", root_cause(&error)))
@@ -128,7 +129,7 @@ impl Courier for Post {
     fn deliver<'a>(
         &'a self,
         path: &'a str,
-        body: Bytes,
+        body: Vec<Bytes>,
         headers: HeaderMap,
     ) -> BoxFuture<'a, Result<Upstream, CallError>> {
         Box::pin(async move {
@@ -142,14 +143,13 @@ impl Courier for Post {
                     self.ticket(DEFAULT_COST, RELAYED).await.ok_or(CallError::Unreachable("signing failed".into()))?;
                 let mut ticket = json!(fields);
                 ticket["signature"] = signature.into();
-                let envelope = [format!(r#"{{"auth_data":{ticket},"payload":"#).as_bytes(), &body, b"}"].concat();
-                let request = self.http.post(self.url.join(path)).header(CONTENT_TYPE, "application/json");
-                let sent = request.headers(headers.clone()).body(envelope).send().await;
-                let response = sent.inspect_err(|_| self.state.lock().answered = None)?;
+                let sent =
+                    self.http.carrier.post(&self.url, path, headers.clone(), envelope(&ticket, body.clone())).await;
+                let reply = sent.inspect_err(|_| self.state.lock().answered = None)?;
                 // The engine's own 401 has a body.
-                if response.status() != StatusCode::UNAUTHORIZED || response.content_length() != Some(0) {
-                    self.is_in_doubt.fetch_and(!response.status().is_success(), Ordering::Relaxed);
-                    return Ok(response.into());
+                if reply.status != StatusCode::UNAUTHORIZED || !reply.is_over() {
+                    self.is_in_doubt.fetch_and(!reply.status.is_success(), Ordering::Relaxed);
+                    return Ok(reply);
                 }
             }
             Err(CallError::Unreachable("its worker refuses usher's signature; restart it to fetch the key".into()))
