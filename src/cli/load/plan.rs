@@ -12,7 +12,7 @@ use crate::{
     load::{
         Arrivals, Pace, Plan,
         checks::Baseline,
-        dataset::{self, Content, Format, Wants},
+        dataset::{self, Content, CountTokens, Format, Wants},
         target::{Destination, Manner, Target},
         workload::{Lengths, Prompts, Template, Tokenizer, Words, Workload},
     },
@@ -125,6 +125,7 @@ impl Args {
             (Prompts::Fixed(text.clone()), format!("the same text each time: {}", excerpt(text, 300)))
         } else if let Some(path) = &args.dataset {
             let (fixed_output, skip_bad_rows) = (args.max_tokens.is_some(), args.skip_bad_rows);
+            let tokenizer = tokenizer.map(|tokenizer| tokenizer as &dyn CountTokens);
             let wants =
                 Wants { rows: self.rows_needed(), turns: args.turns, fixed_output, skip_bad_rows, tokenizer, seed };
             let (content, description) = read_dataset(path, wants)?;

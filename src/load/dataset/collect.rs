@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{Content, Dataset, DatasetError, Format, Row, Trace, Wants};
-use crate::{dialect::Tokens, load::workload::TextTurn};
+use super::{Content, Dataset, DatasetError, Format, Row, TextTurn, Trace, Wants};
+use crate::dialect::Tokens;
 
 const MAX_TEXT_BYTES: usize = 64 << 20;
 /// What a kept turn costs beside its text.

@@ -17,7 +17,7 @@ use std::{
 };
 
 use self::{collect::Collector, sniff::Layout};
-use super::workload::{TextTurn, Tokenizer, Trace, TraceRow};
+use super::workload::{Trace, TraceRow};
 
 /// How much of a file's start decides its format.
 const HEAD: u64 = 256 << 10;
@@ -31,8 +31,12 @@ pub struct Wants<'a> {
     /// The run sets its own output limit.
     pub fixed_output: bool,
     pub skip_bad_rows: bool,
-    pub tokenizer: Option<&'a Tokenizer>,
+    pub tokenizer: Option<&'a dyn CountTokens>,
     pub seed: u64,
+}
+
+pub trait CountTokens {
+    fn count(&self, text: &str) -> Option<u32>;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,6 +63,13 @@ pub struct Dataset {
 pub enum Content {
     Texts(Vec<Vec<TextTurn>>),
     Trace(Trace),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TextTurn {
+    pub text: String,
+    pub tokens: u32,
+    pub max_tokens: Option<u32>,
 }
 
 /// One row of any format.

@@ -17,6 +17,7 @@ pub use self::{
     trace::{Trace, TraceRow},
     words::Words,
 };
+pub use super::dataset::TextTurn;
 
 const DEFAULT_MAX_TOKENS: u32 = 64;
 
@@ -44,13 +45,6 @@ pub enum Prompts {
         trace: Trace,
         scale: f64,
     },
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct TextTurn {
-    pub text: String,
-    pub tokens: u32,
-    pub max_tokens: Option<u32>,
 }
 
 pub struct Conversation {

@@ -11,7 +11,10 @@ use anyhow::{Context, anyhow, ensure};
 
 use crate::{
     dialect::Generation,
-    load::sample::{Count, CountedBy, Ending, Sample},
+    load::{
+        dataset::CountTokens,
+        sample::{Count, CountedBy, Ending, Sample},
+    },
     net::client::{CallError, read_start, succeed},
 };
 
@@ -72,6 +75,12 @@ impl Tokenizer {
 
     fn encode(&self, text: &str, with_special_tokens: bool) -> Option<u32> {
         self.inner.encode_fast(text, with_special_tokens).ok()?.len().try_into().ok()
+    }
+}
+
+impl CountTokens for Tokenizer {
+    fn count(&self, text: &str) -> Option<u32> {
+        Self::count(self, text)
     }
 }
 
