@@ -101,12 +101,14 @@ pub enum DatasetError {
 
 pub fn read(file: impl Read, wants: Wants) -> Result<Dataset, DatasetError> {
     // UTF-16 is recognised by its mark. Anything else has to be UTF-8, which each row is checked for.
-    let mut text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    let text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    // Asked for under four bytes at the end of a damaged file, the decoder gives only part of a character.
+    let mut text = BufReader::with_capacity(1 << 18, text);
     let mut head = Vec::new();
     text.by_ref().take(HEAD).read_to_end(&mut head)?;
     let (layout, title_lines) = sniff::layout(&head).map_err(DatasetError::Unusable)?;
     let line_end = if head.contains(&b'\n') || !head.contains(&b'\r') { b'\n' } else { b'\r' };
-    let mut text = BufReader::with_capacity(1 << 18, Cursor::new(head).chain(text));
+    let mut text = Cursor::new(head).chain(text);
 
     let mut collector = Collector::new(wants);
     for line in 1..=title_lines {

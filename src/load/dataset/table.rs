@@ -3,6 +3,7 @@
 use std::{io::Read, time::Duration};
 
 use super::{DatasetError, Format, Row, values};
+use crate::wire::excerpt;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The time, the prompt's length and the reply's.
@@ -28,13 +29,19 @@ impl Table {
         let separator =
             SEPARATORS.into_iter().rev().max_by_key(|&separator| line.bytes().filter(|&b| b == separator).count());
         let separator = separator.unwrap_or(b',');
-        let header: Vec<String> =
-            line.split(char::from(separator)).map(|name| name.trim().trim_matches('"').into()).collect();
+        let mut in_quotes = false;
+        let ends_cell = |c: char| {
+            in_quotes ^= c == '"';
+            c == char::from(separator) && !in_quotes
+        };
+        let header: Vec<String> = line.split(ends_cell).map(|cell| column_name(cell).into()).collect();
         let find = |wanted: &str| {
             let wanted = wanted.replace([' ', '_'], "").to_lowercase();
             let mut found = (0..header.len()).filter(|&column| values::is_named(&header[column], &wanted));
             match (found.next(), found.next()) {
-                (Some(column), Some(_)) => Err(format!("two columns are named `{}`; remove one", header[column])),
+                (Some(column), Some(_)) => {
+                    Err(format!("two columns are named `{}`; remove one", excerpt(&header[column], 40)))
+                }
                 (column, _) => Ok(column),
             }
         };
@@ -81,10 +88,8 @@ impl Table {
                 return Err(DatasetError::Unusable(format!("line {line}: a quote is opened and never closed")));
             }
             record.trim();
-            let is_header = record
-                .iter()
-                .zip(&self.header)
-                .all(|(cell, name)| cell.trim_ascii().ends_with(name.as_bytes()) && cell.len() <= name.len() + 3);
+            let is_header =
+                record.iter().zip(&self.header).all(|(cell, name)| column_name(&String::from_utf8_lossy(cell)) == name);
             if !is_header && !record.iter().all(super::split::is_filler) {
                 take(line, self.row(&record))?;
             }
@@ -120,6 +125,11 @@ impl Table {
             }
         }
     }
+}
+
+/// Files that were joined with `cat` repeat their header, with a byte order mark before it.
+fn column_name(cell: &str) -> &str {
+    cell.trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\u{feff}')
 }
 
 /// Notes where lines end as the CSV reader goes by, since that one's own count is off after a blank line. It also puts

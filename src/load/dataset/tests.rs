@@ -58,6 +58,33 @@ fn prompts_read_the_same_from_every_layout() {
 }
 
 #[test]
+fn only_the_header_itself_is_passed_over() {
+    let joined = "prompt\nMy prompt\n\u{feff}\"prompt\"\nreprompt";
+    assert_eq!(prompts(parse(joined).unwrap()), [("My prompt".into(), None), ("reprompt".into(), None)]);
+}
+
+#[test]
+fn a_separator_in_a_quoted_name_shifts_no_column() {
+    let file = "\"size, bytes\",prompt,notes\n2,Hi,none";
+    assert_eq!(prompts(parse(file).unwrap()), [("Hi".into(), None)]);
+}
+
+#[test]
+fn a_refusal_quotes_no_control_character_of_a_header() {
+    for file in ["prompt,max_tokens\x1b\na,b", "prompt\x1b,prompt"] {
+        assert!(!parse(file).unwrap_err().contains('\x1b'), "{file:?}");
+    }
+}
+
+#[test]
+fn utf16_that_ends_in_half_a_character_reads_the_same_at_any_length() {
+    for text in (1..130).map(|length| "a".repeat(length)) {
+        let file: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).chain(*b"a").collect();
+        assert_eq!(prompts(parse(file).unwrap()), [(text + "\u{fffd}", None)]);
+    }
+}
+
+#[test]
 fn text_that_only_resembles_data_stays_text() {
     let lines =
         ["[INST] Hello [/INST]", "{name} is here", "{\"fix\": this}", "Write a poem, prompt, and quick", "1, 2, 3"];

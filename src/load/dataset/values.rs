@@ -19,7 +19,7 @@ pub fn text(bytes: &[u8]) -> Result<&str, String> {
 /// cannot mean anything else. `4.000` could, and is refused.
 pub fn tokens(name: &str, text: &str) -> Result<u32, String> {
     let text = text.trim();
-    let refusal = || format!("{name} is `{}`, which is not plainly a count from 0 to {MAX_TOKENS}", excerpt(text, 40));
+    let refusal = || complaint(name, text, &format!("plainly a count from 0 to {MAX_TOKENS}"));
     // A spreadsheet's 4.808E+03.
     if let Some(count) = text.parse::<f64>().ok().filter(|_| text.contains(['e', 'E'])) {
         return (count.fract() == 0.0 && (0.0..=MAX_TOKENS.into()).contains(&count))
@@ -47,9 +47,7 @@ pub fn offset(name: &str, text: &str, unit: Duration) -> Result<Duration, String
         _ => text.parse(),
     };
     let seconds = number.ok().map(|number| number * unit.as_secs_f64()).filter(|seconds| (0.0..1e12).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| format!("{name} is `{}`, which is not a plain number like 1234.5", excerpt(text, 40)))
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| complaint(name, text, "a plain number like 1234.5"))
 }
 
 /// `2023-11-16 18:17:03.9799600`, with or without a zone, as time since 1970.
@@ -59,5 +57,10 @@ pub fn date(name: &str, text: &str) -> Result<Duration, String> {
     let time = iso.parse::<Timestamp>().ok().or_else(|| Offset::UTC.to_timestamp(iso.parse::<DateTime>().ok()?).ok());
     // A spreadsheet that drops the seconds would turn a trace into one burst a minute.
     let time = time.filter(|_| iso.matches(':').count() >= 2).and_then(|time| time.as_duration().try_into().ok());
-    time.ok_or_else(|| format!("{name} is `{}`, which is not a time like 2023-11-16 18:17:03.98", excerpt(text, 40)))
+    time.ok_or_else(|| complaint(name, text, "a time like 2023-11-16 18:17:03.98"))
+}
+
+/// A column's name comes from the file too.
+fn complaint(name: &str, text: &str, expected: &str) -> String {
+    format!("{} is `{}`, which is not {expected}", excerpt(name, 40), excerpt(text, 40))
 }
