@@ -88,6 +88,8 @@ impl Object {
         if old.as_deref() == Some(&value) {
             return;
         }
+        // A slice of the body would pass for this field's place in it, were the field set again.
+        let value = Bytes::copy_from_slice(&value);
         self.original = self.original.take().and_then(|(bytes, mut patches)| {
             patches.push(match &old {
                 Some(old) => (place_in(&bytes, old)?, value.clone()),
@@ -261,6 +263,14 @@ mod tests {
             assert!(pieces.iter().any(|piece| place_in(piece, &prompt).is_some()));
             assert_eq!(serde_json::from_slice::<Value>(&pieces.concat()).unwrap().as_object().unwrap().len(), fields);
         }
+    }
+
+    #[test]
+    fn a_value_taken_from_another_field_can_be_replaced() {
+        let mut object = parse(r#"{"a":1,"b":2}"#).unwrap();
+        object.set_raw("b", object.raw("a").unwrap().clone());
+        object.set("b", 3);
+        assert_eq!(object.into_bytes(), r#"{"a":1,"b":3}"#);
     }
 
     #[test]
