@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    ops::ControlFlow::{Break, Continue},
     time::{Duration, Instant},
 };
 
@@ -78,19 +79,21 @@ impl Endpoint {
     }
 
     async fn find_slot(&self, demand: &Demand) -> Result<Assignment, Refusal> {
-        let at_once = self.with_pool(|pool, now| {
-            pool.assign(demand, now).ok_or_else(|| {
-                let (waker, answer) = oneshot::channel();
-                // A request that is shed to make room learns of it when its waker is dropped.
-                (pool.enqueue(demand.clone(), waker).0, answer)
-            })
-        });
-        let mut waiting = match at_once {
-            Ok(assignment) => return Ok(assignment),
-            Err((place, answer)) => Waiting { endpoint: self, place, ticket: demand.ticket, answer },
-        };
         let is_ticket = demand.body.is_none();
         let until = if is_ticket { demand.deadline.min(demand.arrived + ROUTE_WAIT) } else { demand.deadline };
+        let at_once = self.with_pool(|pool, now| {
+            if let Some(assignment) = pool.assign(demand, now) {
+                return Ok(Break(assignment));
+            }
+            pool.check_hope(demand, until.saturating_duration_since(now))?;
+            let (waker, answer) = oneshot::channel();
+            // A request that is shed to make room learns of it when its waker is dropped.
+            Ok(Continue((pool.enqueue(demand.clone(), waker).0, answer)))
+        });
+        let mut waiting = match at_once? {
+            Break(assignment) => return Ok(assignment),
+            Continue((place, answer)) => Waiting { endpoint: self, place, ticket: demand.ticket, answer },
+        };
         let answer = match timeout_at(until.into(), &mut waiting.answer).await {
             Ok(answer) => answer.ok(),
             Err(_) => match self.with_pool(|pool, now| pool.last_call(&waiting.place, is_ticket, now)) {

@@ -29,7 +29,7 @@ impl<W> Pool<W> {
         if verdict.is_ok() {
             self.queue.serve(place)
         } else {
-            self.queue.remove(place)
+            self.queue.expire(place, now.saturating_duration_since(demand.arrived))
         };
         Some(verdict.and_then(|()| self.book(&demand, weighing, now).ok_or(Refusal::NoWorkerReady)))
     }

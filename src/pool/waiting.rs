@@ -47,6 +47,13 @@ impl<W> Pool<W> {
         takes_it.then(|| self.book(demand, weighing, now))?
     }
 
+    /// Refuses a request that would wait in vain, if it can wait here for `patience`.
+    pub fn check_hope(&self, demand: &Demand, patience: Duration) -> Result<(), Refusal> {
+        let wait = self.queue.hopeless_wait(&demand.key, demand.priority, demand.deadline, patience);
+        // A retry has waited once already.
+        wait.filter(|_| demand.tried.is_empty()).map_or(Ok(()), |wait| Err(Refusal::TooLong(wait)))
+    }
+
     /// Returns the request's place, and the requests that have to go to make room, which may be that very one.
     pub fn enqueue(&mut self, demand: Demand, waker: W) -> (Place, Vec<W>) {
         let Demand { priority, deadline, prompt, cost, body, .. } = demand;
@@ -64,9 +71,9 @@ impl<W> Pool<W> {
         (place, shed.map(|waiter| waiter.waker).collect())
     }
 
-    /// Takes a request out of the queue. `None` means that it has been dispatched or shed.
+    /// Takes out a request whose client has left. `None` means that it has been dispatched or shed.
     pub fn withdraw(&mut self, place: &Place) -> Option<W> {
-        self.queue.remove(place).map(|waiter| waiter.waker)
+        self.queue.abandon(place).map(|waiter| waiter.waker)
     }
 
     /// Books the next waiting request that can go. Call it until `None` after anything that may free a slot.

@@ -1,14 +1,19 @@
 //! Requests that wait for a slot.
 //!
 //! A higher priority goes first. Within one, the key that has been served the fewest tokens goes first, so a flood
-//! from one key does not starve another. Within a key, the earliest deadline goes first.
+//! from one key does not starve another. Within a key, the earliest deadline goes first, unless its clients are
+//! giving up (`strain.rs`).
+
+mod strain;
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
+
+use self::strain::Strain;
 
 /// What the queue needs to know of a request.
 #[derive(Debug, Clone)]
@@ -49,6 +54,7 @@ struct Level<T> {
 
 #[derive(Debug)]
 struct Line<T> {
+    strain: Strain,
     served: u64,
     /// The clock at its last turn.
     last_turn: u64,
@@ -58,6 +64,8 @@ struct Line<T> {
 
 #[derive(Debug)]
 struct Item<T> {
+    /// How far the line had moved when it came.
+    moved_then: u64,
     tokens: u32,
     bytes: usize,
     value: T,
@@ -95,25 +103,29 @@ impl<T> FairQueue<T> {
         let empty = || Level { lines: HashMap::new(), turns: BTreeSet::new(), clock: 0 };
         let level = self.levels.entry(place.priority).or_insert_with(empty);
         let line = level.lines.entry(key.clone()).or_insert(Line {
+            strain: Strain::default(),
             served: 0,
             last_turn: 0,
             bytes: 0,
             items: BTreeMap::new(),
         });
         if line.items.is_empty() {
+            line.strain = Strain::default();
             // Once the others have had a turn, one request is made up for, however large its estimate was.
             line.served = if level.clock > line.last_turn { level.clock } else { line.served.max(level.clock) };
             level.turns.insert((line.served, key));
         }
         line.bytes += bytes;
-        line.items.insert(place.order, Item { tokens, bytes, value });
+        line.items.insert(place.order, Item { moved_then: line.strain.moved(), tokens, bytes, value });
         place
     }
 
     /// Line by line, starting with the one whose turn it is, and at most `depth` from each.
     pub fn iter(&self, depth: usize) -> impl Iterator<Item = (Place, &T)> {
         self.lines().flat_map(move |(priority, key, line)| {
-            let items = line.items.iter().take(depth);
+            let mut items = line.items.iter();
+            let next = move || if line.strain.serves_newest_first() { items.next_back() } else { items.next() };
+            let items = std::iter::from_fn(next).take(depth);
             items.map(move |(&order, item)| (Place { key: key.clone(), priority, order }, &item.value))
         })
     }
@@ -132,8 +144,28 @@ impl<T> FairQueue<T> {
         self.serve(&first)
     }
 
-    pub fn remove(&mut self, place: &Place) -> Option<T> {
+    /// Takes out a request whose client has left.
+    pub fn abandon(&mut self, place: &Place) -> Option<T> {
+        let line = self.line_mut(place)?;
+        if line.items.keys().next() == Some(&place.order) {
+            line.strain.note_deserter();
+        }
         self.take(place, false)
+    }
+
+    /// Takes out a request that has `waited` in vain.
+    pub fn expire(&mut self, place: &Place, waited: Duration) -> Option<T> {
+        let line = self.line_mut(place)?;
+        line.strain.note_expiry(line.items.get(&place.order)?.moved_then, waited);
+        self.take(place, false)
+    }
+
+    /// The wait of a request that would be the last in its line, if that line has shown it to be too slow for `patience`.
+    pub fn hopeless_wait(&self, key: &str, priority: i8, deadline: Instant, patience: Duration) -> Option<Duration> {
+        let line = self.levels.get(&Reverse(priority))?.lines.get(key)?;
+        // Requests that were made at once may come in any order.
+        let is_last = line.items.keys().next_back()?.0 <= deadline + patience / 10;
+        line.strain.hopeless_wait(line.items.len(), patience).filter(|_| is_last)
     }
 
     /// Takes out the request with the least right to a place: the last of the longest line of the lowest priority.
@@ -143,13 +175,17 @@ impl<T> FairQueue<T> {
         let (priority, key, line) = self
             .lines()
             .max_by_key(|(priority, _, line)| (*priority, size(line.items.len(), line.bytes), newest(line)))?;
-        self.remove(&Place { key: key.clone(), priority, order: newest(line)? })
+        self.take(&Place { key: key.clone(), priority, order: newest(line)? }, false)
     }
 
     fn lines(&self) -> impl Iterator<Item = (Reverse<i8>, &Arc<str>, &Line<T>)> {
         self.levels.iter().flat_map(|(&priority, level)| {
             level.turns.iter().filter_map(move |(_, key)| Some((priority, key, level.lines.get(key)?)))
         })
+    }
+
+    fn line_mut(&mut self, place: &Place) -> Option<&mut Line<T>> {
+        self.levels.get_mut(&place.priority)?.lines.get_mut(&place.key)
     }
 
     fn take(&mut self, place: &Place, served: bool) -> Option<T> {
@@ -162,6 +198,7 @@ impl<T> FairQueue<T> {
         if served {
             level.clock = level.turns.first().map_or(0, |&(least, _)| least);
             line.last_turn = level.clock;
+            line.strain.note_served();
         }
         level.turns.remove(&(line.served, place.key.clone()));
         line.served += if served { item.tokens.max(1).into() } else { 0 };
@@ -175,89 +212,4 @@ impl<T> FairQueue<T> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    struct Rig(FairQueue<&'static str>, Instant);
-
-    impl Rig {
-        fn new() -> Self {
-            Self(FairQueue::default(), Instant::now())
-        }
-
-        /// The item's first letter is its key.
-        fn push(&mut self, item: &'static str, priority: i8, deadline: u64, tokens: u32) -> Place {
-            let deadline = self.1 + Duration::from_secs(deadline);
-            self.0.push(Claim { key: item[..1].into(), priority, deadline, tokens, bytes: 1 }, item)
-        }
-
-        fn drain(&mut self) -> String {
-            std::iter::from_fn(|| self.0.pop()).collect::<Vec<_>>().join(" ")
-        }
-    }
-
-    #[test]
-    fn keys_take_turns_and_keep_their_own_order() {
-        let mut rig = Rig::new();
-        let places = ["a1", "a2", "a3", "a4", "b1", "c1", "b2"].map(|item| rig.push(item, 0, 0, 1));
-        assert_eq!((rig.0.remove(&places[1]), rig.0.remove(&places[5])), (Some("a2"), Some("c1")));
-        assert_eq!(rig.drain(), "a1 b1 a3 b2 a4");
-        assert_eq!(rig.0.remove(&places[0]), None);
-        assert!(rig.0.is_empty() && rig.0.levels.is_empty() && rig.0.bytes() == 0);
-    }
-
-    #[test]
-    fn turns_are_measured_in_tokens() {
-        let mut rig = Rig::new();
-        for (item, tokens) in [("a1", 250), ("a2", 250), ("b1", 100), ("b2", 100), ("b3", 100), ("b4", 100)] {
-            rig.push(item, 0, 0, tokens);
-        }
-        assert_eq!(rig.drain(), "a1 b1 b2 b3 a2 b4");
-    }
-
-    #[test]
-    fn priority_comes_first_and_a_deadline_counts_only_within_its_key() {
-        let mut rig = Rig::new();
-        for (item, priority, deadline) in [("a1", 0, 9), ("b1", 0, 2), ("b2", 0, 1), ("c1", 1, 9), ("d1", -1, 0)] {
-            rig.push(item, priority, deadline, 1);
-        }
-        assert_eq!(rig.drain(), "c1 a1 b2 b1 d1");
-    }
-
-    #[test]
-    fn a_newcomer_is_next_but_cannot_starve_a_flood_by_coming_back() {
-        let mut rig = Rig::new();
-        (0..100).for_each(|_| drop(rig.push("flood", 0, 0, 10)));
-        (0..10).for_each(|_| _ = rig.0.pop());
-        rig.push("light", 0, 0, 10);
-        let mut order = String::new();
-        for _ in 0..8 {
-            let item = rig.0.pop().unwrap();
-            order += &item[..1];
-            (item == "light").then(|| rig.push("light", 0, 0, 10));
-        }
-        assert_eq!(order, "lflflflf");
-    }
-
-    #[test]
-    fn a_light_key_is_not_held_to_a_large_estimate() {
-        let mut rig = Rig::new();
-        (0..100).for_each(|_| drop(rig.push("flood", 0, 0, 10)));
-        for _ in 0..5 {
-            (0..2).for_each(|_| assert_eq!(rig.0.pop(), Some("flood")));
-            rig.push("light", 0, 0, 4096);
-            assert_eq!(rig.0.pop(), Some("light"));
-        }
-    }
-
-    #[test]
-    fn shedding_takes_the_lowest_priority_and_then_the_longest_line() {
-        let mut rig = Rig::new();
-        for (item, priority) in [("a1", 0), ("a2", 0), ("b1", 0), ("c1", -1)] {
-            rig.push(item, priority, 0, 1);
-        }
-        assert_eq!([(); 3].map(|()| rig.0.shed(|len, _| len).unwrap()), ["c1", "a2", "b1"]);
-    }
-}
+mod tests;
