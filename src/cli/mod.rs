@@ -90,6 +90,7 @@ enum Command {
     Check(check::Args),
     #[command(name = crate::worker::TETHER, hide = true)]
     Tether {
+        sidecar: i32,
         #[arg(last = true)]
         command: Vec<OsString>,
     },
@@ -125,11 +126,8 @@ impl Cli {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        if let Command::Load(args) = &self.command {
-            runtime.worker_threads(args.threads(std::thread::available_parallelism().map_or(1, usize::from)));
-        }
-        let runtime = runtime.enable_all().build()?;
+        let threads = self.command.threads(std::thread::available_parallelism().map_or(1, usize::from));
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
         let result = runtime.block_on(self.command.execute());
         // Not waiting for a name lookup that hangs.
         runtime.shutdown_timeout(Duration::from_secs(1));
@@ -138,6 +136,18 @@ impl Cli {
 }
 
 impl Command {
+    /// Threads with little to do spend more on waking each other than on the work, so none has more than it needs.
+    fn threads(&self, cores: usize) -> usize {
+        match self {
+            // Half of a proxy's work is the kernel's, and network cards and log readers want cores too.
+            Self::Serve(args) => args.threads.map_or(cores.div_ceil(2), usize::from),
+            Self::Worker(args) => args.threads.into(),
+            Self::Load(args) => args.threads(cores),
+            Self::Tether { .. } => 1,
+            _ => cores,
+        }
+    }
+
     async fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Demo(args) => signals::until_stopped(|stop| demo::run(args, stop)).await,
@@ -157,7 +167,7 @@ impl Command {
             }
             Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args),
-            Self::Tether { command } => crate::worker::tether(&command).await,
+            Self::Tether { sidecar, command } => crate::worker::tether(sidecar, &command).await,
         }
     }
 }

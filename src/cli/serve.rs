@@ -46,6 +46,9 @@ pub struct Args {
     /// Where workers reach this one of several gateways [default: --listen, if that is one address]
     #[arg(long, env = "USHER_ADVERTISE", value_name = "URL", value_parser = discreet::<BaseUrl>())]
     advertise: Option<BaseUrl>,
+    /// Threads that serve requests [default: one for each two cores]
+    #[arg(long, env = "USHER_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
     #[command(flatten)]
     certificate: CertificateArgs,
     /// Let web pages of this origin call the gateway, or * for all; may be repeated

@@ -45,6 +45,9 @@ pub struct Args {
     /// The most connections that are open at once
     #[arg(long, default_value_t = ConnectionLimits::default().max as u32, value_name = "N", value_parser = values::positive_count)]
     max_connections: u32,
+    /// Threads that serve requests
+    #[arg(long, default_value_t = 1, env = "USHER_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: u16,
     /// Have clients come through the gateway, for a worker that only the gateway can reach
     #[arg(long)]
     relay: bool,
