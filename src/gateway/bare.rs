@@ -105,7 +105,11 @@ impl Gateway {
         // Its forerunner may still be draining.
         let id = if self.members.get(id.as_str()).is_some() { id.with_suffix(rand::random()) } else { id.clone() };
         let spec = WorkerSpec { id, url: engine.url.clone(), price: *price, kind: WorkerKind::Bare, launch: None };
-        let (member, _) = self.members.add(self.member(spec, endpoint, Link::Bare(relay.clone())), usize::MAX).ok()?;
+        let added = self
+            .members
+            .add(self.member(spec, endpoint, Link::Bare(relay.clone())), self.directory().config.max_workers);
+        let (member, _) =
+            added.inspect_err(|error| tracing::warn!("leaving out the engine at {}: {error}", engine.url)).ok()?;
         self.watch_engine(member.clone(), relay, delay);
         Some(member)
     }

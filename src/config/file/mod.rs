@@ -126,6 +126,12 @@ impl File {
         for table in &file.endpoints {
             config.endpoints.push(table.check(limits, &config.worker_networks, &mut taken)?);
         }
+        let (listed, most) = (config.endpoints.iter().map(|it| it.workers.len()).sum::<usize>(), config.max_workers);
+        if listed > most {
+            let message =
+                format!("{listed} workers are listed, above the limit of {most}; raise `workers` in [limits]");
+            return Err(Problem::at(0..0, message));
+        }
         if config.endpoints.is_empty() {
             return Err(Problem::at(0..0, "there is nothing to serve; add an [[endpoints]] table with a name"));
         }
