@@ -36,7 +36,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// A client that has vanished, or has read nothing for this long, loses its connection and with it its slot.
 const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
 /// What hyper may hold for a slow reader before back-pressure reaches the engine. It also bounds a request's headers.
-const BUFFER: usize = 64 << 10;
+const BUFFER: usize = 32 << 10;
 /// How long a stopping server waits for the request of a client that has only just connected.
 const LAST_HEADERS: Duration = Duration::from_secs(1);
 const TLS_HANDSHAKE: u8 = 0x16;

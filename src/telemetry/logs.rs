@@ -32,7 +32,9 @@ pub fn init(level: LevelFilter, format: Format) -> WorkerGuard {
     let registry = tracing_subscriber::registry().with(filter);
     // Fails only if a program that embeds usher has a subscriber already, and then that one should win.
     let _ = match format {
-        Format::Text => registry.with(lines.with_ansi(io::stderr().is_terminal())).try_init(),
+        Format::Text => {
+            registry.with(lines.fmt_fields(super::fields::Fields).with_ansi(io::stderr().is_terminal())).try_init()
+        }
         Format::Json => registry.with(lines.json().flatten_event(true)).try_init(),
     };
     guard

@@ -1,5 +1,6 @@
 //! What usher tells about itself: logs, metrics for Prometheus, and tables for the terminal.
 
+mod fields;
 pub mod logs;
 pub mod metrics;
 pub mod page;

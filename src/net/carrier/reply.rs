@@ -21,8 +21,9 @@ use super::{
 };
 use crate::{net::client::bottom_of, wire::base_url::BaseUrl};
 
-/// It bounds what is held for a client that has stopped reading.
-const READ_SIZE: usize = 8 << 10;
+const READ_SIZE: usize = 16 << 10;
+/// For a stream. It bounds what is held for a client that has stopped reading.
+const STREAM_READ_SIZE: usize = 4 << 10;
 const PIECES_A_WRITE: usize = 16;
 const CLOSED_EARLY: &str = "connection closed before message completed";
 
@@ -85,7 +86,8 @@ impl Reply {
             self.unsent = None;
         }
         let mut space = [MaybeUninit::uninit(); READ_SIZE];
-        let mut read = ReadBuf::uninit(&mut space);
+        let size = if matches!(self.body, Body::Rest(_) | Body::UntilClose) { READ_SIZE } else { STREAM_READ_SIZE };
+        let mut read = ReadBuf::uninit(&mut space[..size]);
         ready!(Pin::new(socket).poll_read(context, &mut read)).map_err(|error| bottom_of(&error))?;
         self.unread.extend_from_slice(read.filled());
         Poll::Ready(Ok(!read.filled().is_empty()))
