@@ -90,7 +90,7 @@ enum Command {
     Check(check::Args),
     #[command(name = crate::worker::TETHER, hide = true)]
     Tether {
-        sidecar: i32,
+        sidecar: Option<i32>,
         #[arg(last = true)]
         command: Vec<OsString>,
     },

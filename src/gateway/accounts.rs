@@ -175,7 +175,7 @@ impl Gateway {
             let entered = quota.lock().enter(*ticket, demand.prompt.saturating_add(demand.cost), proxied, out, now);
             match entered {
                 Ok(()) => break,
-                Err(Excess { retry_after: None, .. }) if now < demand.arrived + GRACE => {
+                Err(Excess { retry_after: None, .. }) if now < demand.arrived + GRACE + self.pace.get() => {
                     tokio::time::sleep(GRACE / 10).await
                 }
                 Err(Excess { limit, value, retry_after }) => {

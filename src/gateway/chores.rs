@@ -92,6 +92,7 @@ impl Gateway {
             }
         }
         self.turn_keys();
+        self.pace.adjust();
         self.metrics.upkeep();
     }
 }

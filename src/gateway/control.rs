@@ -27,7 +27,7 @@ use crate::{
     ticket::KeySet,
     wire::{
         base_url::BaseUrl,
-        control::{Briefing, Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, report_pace, speaks},
+        control::{Briefing, Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
         error::{ApiError, Cause},
         excerpt,
         object::Object,
@@ -118,6 +118,7 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
     let member = member.filter(is_caller).ok_or_else(unknown)?;
     let report: Report = decode(&read_body(body, MAX_REPORT).await?)?;
 
+    gateway.pace.count_report();
     let standing = member.endpoint.report(&member.spec, &report).ok_or_else(unknown)?;
     if report.condition.state == WorkerState::Stopped {
         gateway.members.remove(&member.spec.id, "it has left");
@@ -133,7 +134,7 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
         wants_trial,
         retired,
         drained,
-        pace_ms: report_pace(gateway.members.count()).as_millis() as u64,
+        pace_ms: gateway.pace.get().as_millis() as u64,
         briefing,
     }))
 }

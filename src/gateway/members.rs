@@ -1,12 +1,6 @@
 //! The workers that a gateway knows, across its endpoints.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-};
+use std::{collections::HashMap, sync::Arc};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -68,18 +62,12 @@ pub struct Members {
     /// The sidecar that last proved itself at each URL. Joining and leaving hold this lock, which keeps `by_id` and
     /// the pools in step.
     by_url: Mutex<HashMap<BaseUrl, WorkerId>>,
-    /// The length of `by_id`, which would take a lock on each of its shards to tell.
-    count: AtomicUsize,
     pub all_gone: CancellationToken,
 }
 
 impl Members {
     pub fn get(&self, id: &str) -> Option<Arc<Member>> {
         self.by_id.get(id).map(|member| member.clone())
-    }
-
-    pub fn count(&self) -> usize {
-        self.count.load(Ordering::Relaxed)
     }
 
     pub fn all(&self) -> Vec<Arc<Member>> {
@@ -92,13 +80,12 @@ impl Members {
         if let Some(earlier) = self.get(member.spec.id.as_str()) {
             return Ok((earlier, false));
         }
-        if self.count() >= limit {
+        if self.by_id.len() >= limit {
             return Err(Cause::NoRoom.because(format!("the gateway has its limit of {limit} workers; raise [limits]")));
         }
         let member = Arc::new(member);
         member.endpoint.with_pool(|pool, now| pool.add(member.spec.clone(), now));
         self.by_id.insert(member.spec.id.clone(), member.clone());
-        self.count.fetch_add(1, Ordering::Relaxed);
         Ok((member, true))
     }
 
@@ -108,7 +95,6 @@ impl Members {
         if by_url.get(&member.spec.url) == Some(id) {
             by_url.remove(&member.spec.url);
         }
-        self.count.fetch_sub(1, Ordering::Relaxed);
         member.gone.cancel();
         member.endpoint.with_pool(|pool, _| pool.remove(id));
         tracing::info!(endpoint = &*member.endpoint.name, worker = %id, "removed: {why}");

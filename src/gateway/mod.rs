@@ -15,6 +15,7 @@ mod fleet;
 mod helm;
 mod history;
 mod members;
+mod pace;
 mod proxy;
 mod public;
 mod relay;
@@ -42,7 +43,7 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 pub use self::server::Server;
 use self::{
     accounts::Accounts, authority::Authority, chores::Troubles, cluster::Cluster, directory::Directory, fleet::Roll,
-    members::Members, signing::Signing, vast::Vast,
+    members::Members, pace::Pace, signing::Signing, vast::Vast,
 };
 use crate::{
     net::{client::Client, server::Crowd, unix_ms},
@@ -83,6 +84,7 @@ pub struct Gateway {
     clock: ForwardClock,
     accounts: Arc<Accounts>,
     members: Members,
+    pace: Pace,
     roll: Mutex<Roll>,
     /// Raised after anything in a sidecar's briefing has changed.
     briefing: AtomicU64,

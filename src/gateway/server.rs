@@ -135,6 +135,7 @@ impl Gateway {
             reload_error: Default::default(),
             troubles: Default::default(),
             members: Default::default(),
+            pace: Default::default(),
             briefing: Default::default(),
             tickets: Default::default(),
             stopping: Default::default(),

@@ -26,8 +26,12 @@ impl<W> Pool<W> {
             Some(best) if self.would_jump_the_queue(&demand) => Err(Refusal::OverFairShare(self.wait_at(best))),
             Some(best) => self.may_overbook(&demand, best, now),
         };
+        // A ticket that is refused for its own haste does not show that the workers' queues are full.
+        let is_hasty = overbook && demand.deadline < demand.arrived + self.settings.max_queue_time;
         if verdict.is_ok() {
             self.queue.serve(place)
+        } else if is_hasty {
+            self.queue.remove(place)
         } else {
             self.queue.expire(place, now.saturating_duration_since(demand.arrived))
         };

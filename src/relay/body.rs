@@ -2,7 +2,10 @@
 //!
 //! SDKs raise on an error event, and simpler clients notice only a broken body, so an event stream gets both.
 
-use std::task::{Poll, ready};
+use std::{
+    sync::LazyLock,
+    task::{Poll, ready},
+};
 
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
@@ -12,6 +15,7 @@ use crate::{dialect::sse_event, wire::error::ApiError};
 
 /// The blank line ends any event that was open. Anthropic's SDKs go by the event's name.
 const ERROR_EVENT: &[u8] = b"\n\nevent: error\n";
+static ERROR_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(ERROR_EVENT));
 /// A longer line is passed on in pieces.
 const MAX_HELD_LINE: usize = 64 << 10;
 
@@ -53,7 +57,7 @@ impl Events {
     fn next(&mut self, chunk: Result<Option<Bytes>, ApiError>) -> Bytes {
         match chunk {
             Ok(Some(bytes)) if self.unfinished.is_empty() && bytes.ends_with(b"\n") => {
-                self.has_told |= bytes.starts_with(ERROR_EVENT);
+                self.has_told |= ERROR_FINDER.find(&bytes).is_some();
                 bytes
             }
             Ok(Some(bytes)) => {

@@ -105,7 +105,7 @@ impl Passage {
                     self.exchange.fail(error);
                 }
             }
-        } else {
+        } else if chunk.is_some() {
             self.exchange.lease.note_output(0);
         }
         // Settled before the last bytes leave, so a client that hangs up on the end marker has not cancelled anything.

@@ -34,11 +34,6 @@ pub fn report_gap(open_requests: usize) -> Duration {
     Duration::from_micros(5000 + 200 * open_requests as u64).min(REPORT_INTERVAL)
 }
 
-/// The least gap that a gateway with this many workers asks for, so that it gets about 8,000 reports a second at most.
-pub fn report_pace(workers: usize) -> Duration {
-    Duration::from_micros(125 * workers as u64).min(REPORT_INTERVAL)
-}
-
 pub fn report_path(worker: &str) -> String {
     format!("/workers/{worker}/report")
 }
@@ -320,7 +315,7 @@ pub struct Receipt {
     /// An operator has drained it at this gateway.
     #[serde(default)]
     pub drained: bool,
-    /// See [`report_pace`].
+    /// The least gap before the next report, while the gateway gets too many.
     #[serde(default)]
     pub pace_ms: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]

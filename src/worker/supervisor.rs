@@ -116,14 +116,14 @@ impl Drop for Group {
 /// Runs the engine, and stops its whole process group if the sidecar dies, even by `kill -9`.
 ///
 /// A killed sidecar can do nothing, so it starts its engine through this subcommand, which Linux tells with a SIGHUP.
-pub async fn tether(sidecar: i32, words: &[OsString]) -> anyhow::Result<ExitCode> {
+pub async fn tether(sidecar: Option<i32>, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (program, arguments) = words.split_first().context("there is no command to run")?;
     // SIGTERM is for the engine, and this process stays to pass its exit status on.
     let (mut orphaned, _term) = (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?);
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(Signal::SIGHUP)?;
     // If it died before that, no signal will come.
-    anyhow::ensure!(Pid::parent().as_raw() == sidecar, "the sidecar has already ended");
+    anyhow::ensure!(sidecar.is_none_or(|pid| pid == Pid::parent().as_raw()), "the sidecar has already ended");
     let mut engine =
         Command::new(program).args(arguments).spawn().with_context(|| format!("cannot run {program:?}"))?;
     tokio::select! {

@@ -14,7 +14,7 @@ use crate::{
     wire::base_url::BaseUrl,
 };
 
-/// Three probes this far apart find out that a silent server's machine has gone.
+/// A silent server is probed this often, to find out if its machine has gone.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
 pub type Socket = Either<TcpStream, Box<TlsStream<TcpStream>>>;
@@ -35,10 +35,14 @@ impl Dialer {
         let mut connector =
             HttpConnector::new_with_resolver(service_fn(move |name: Name| resolver.find(name.as_str())));
         connector.enforce_http(false);
+        // Each of a name's addresses gets its share of this.
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         connector.set_nodelay(true);
         connector.set_keepalive(Some(KEEPALIVE));
         connector.set_keepalive_interval(Some(KEEPALIVE));
         connector.set_keepalive_retries(Some(3));
+        #[cfg(target_os = "linux")]
+        connector.set_tcp_user_timeout(Some(2 * KEEPALIVE));
         let stream = connector.oneshot(server.as_str().parse()?).await?.into_inner();
         if !server.is_tls() {
             return Ok(Either::Left(stream));

@@ -164,7 +164,10 @@ impl<W> Journal<W> {
     /// Closes a request. `counts` has its tokens; the times are filled in and returned.
     pub fn finish(&mut self, ticket: TicketId, ending: Ending, counts: Measure, now: Instant) -> Option<Measure> {
         let Open { entry, place, arrived, started, written, timings, .. } = self.open.remove(&ticket)?;
-        place.and_then(|place| self.waiting.abandon(&place));
+        place.and_then(|place| match ending.outcome {
+            Outcome::Cancelled => self.waiting.abandon(&place),
+            _ => self.waiting.remove(&place),
+        });
         let Measure { prompt_tokens, cached_tokens, output_tokens, prompt_estimated, output_estimated, .. } = counts;
         let waited_us = micros(arrived, started.map_or(now, |(at, _)| at));
         let mut measure = Measure {

@@ -144,20 +144,24 @@ impl<T> FairQueue<T> {
         self.serve(&first)
     }
 
+    pub fn remove(&mut self, place: &Place) -> Option<T> {
+        self.take(place, false)
+    }
+
     /// Takes out a request whose client has left.
     pub fn abandon(&mut self, place: &Place) -> Option<T> {
         let line = self.line_mut(place)?;
         if line.items.keys().next() == Some(&place.order) {
             line.strain.note_deserter();
         }
-        self.take(place, false)
+        self.remove(place)
     }
 
     /// Takes out a request that has `waited` in vain.
     pub fn expire(&mut self, place: &Place, waited: Duration) -> Option<T> {
         let line = self.line_mut(place)?;
         line.strain.note_expiry(line.items.get(&place.order)?.moved_then, waited);
-        self.take(place, false)
+        self.remove(place)
     }
 
     /// The wait of a request that would be the last in its line, if that line has shown it to be too slow for `patience`.
@@ -175,7 +179,7 @@ impl<T> FairQueue<T> {
         let (priority, key, line) = self
             .lines()
             .max_by_key(|(priority, _, line)| (*priority, size(line.items.len(), line.bytes), newest(line)))?;
-        self.take(&Place { key: key.clone(), priority, order: newest(line)? }, false)
+        self.remove(&Place { key: key.clone(), priority, order: newest(line)? })
     }
 
     fn lines(&self) -> impl Iterator<Item = (Reverse<i8>, &Arc<str>, &Line<T>)> {

@@ -1,4 +1,3 @@
-
 use super::*;
 
 struct Rig(FairQueue<&'static str>, Instant);

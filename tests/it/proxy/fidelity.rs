@@ -86,7 +86,7 @@ async fn each_event_arrives_before_the_engine_writes_the_next() {
         let gate = allowed.clone();
         let engine = Mock::start(move |_| {
             let gate = gate.clone();
-            event_stream(stream::iter(0..50).then(move |n| {
+            event_stream(stream::iter(0..).then(move |n| {
                 let gate = gate.clone();
                 async move {
                     gate.acquire().await.unwrap().forget();

@@ -55,7 +55,11 @@ impl Mock {
     }
 }
 
-/// Each piece is an HTTP chunk of its own, so the reader gets them one by one.
+/// Each piece is an HTTP chunk and a write of its own.
 pub fn event_stream(pieces: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
+    let pieces = pieces.then(async |piece| {
+        tokio::task::yield_now().await;
+        piece
+    });
     ([("content-type", "text/event-stream")], Body::from_stream(pieces.map(Ok::<_, Infallible>))).into_response()
 }
