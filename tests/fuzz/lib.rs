@@ -5,6 +5,9 @@
 #[path = "../../src/dialect/mod.rs"]
 pub mod dialect;
 
+#[path = "../../src/net/carrier/http1.rs"]
+pub mod http1;
+
 #[path = "../../src/load"]
 pub mod load {
     pub mod dataset;
@@ -22,6 +25,7 @@ pub mod ticket;
 
 #[path = "../../src/wire"]
 pub mod wire {
+    pub mod base_url;
     pub mod choice;
     pub mod error;
     mod excerpt;
@@ -31,6 +35,8 @@ pub mod wire {
     pub mod route;
 
     pub use self::excerpt::excerpt;
+
+    pub const AGENT: &str = "usher";
 }
 
 use std::sync::Arc;
