@@ -10,6 +10,7 @@ use std::{
 use axum::body::Body;
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
+use memchr::memmem::Finder;
 
 use crate::{dialect::sse_event, wire::error::ApiError};
 
