@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from common import call, resident_megabytes, seconds_until
-from rig import COMPLETIONS, KEY, Rig, Server, Table, bare_worker, chunk, post
+from scene import COMPLETIONS, KEY, Scene, Server, Table, bare_worker, chunk, post
 
 KIB, MIB = 2**10, 2**20
 CAP = 256 * MIB
@@ -111,25 +111,25 @@ class Events:
 
 @dataclass
 class Target:
-    rig: Rig
+    scene: Scene
     server: Server
     events: Events
     needs_tickets: bool
 
     def ask(self, path: str, body: bytes, chunked: bool = False) -> Reply:
-        bearer = self.rig.ticket()["signature"] if self.needs_tickets else KEY
-        return exchange(self.rig.connect(self.server.address), post(path, body, bearer, chunked))
+        bearer = self.scene.ticket()["signature"] if self.needs_tickets else KEY
+        return exchange(self.scene.connect(self.server.address), post(path, body, bearer, chunked))
 
 
 @contextlib.contextmanager
 def target(place: str) -> Iterator[Target]:
-    with Rig(CAP) as rig:
+    with Scene(CAP) as scene:
         events, is_sidecar = Events(), place == "sidecar"
-        engine = rig.mock_engine(events)
-        gateway = rig.gateway("" if is_sidecar else bare_worker(engine))
-        server = rig.sidecar(engine) if is_sidecar else gateway
-        rig.await_workers(1)
-        yield Target(rig, server, events, is_sidecar)
+        engine = scene.mock_engine(events)
+        gateway = scene.gateway("" if is_sidecar else bare_worker(engine))
+        server = scene.sidecar(engine) if is_sidecar else gateway
+        scene.await_workers(1)
+        yield Target(scene, server, events, is_sidecar)
 
 
 def bodies(name: str, place: str, path: str, at: bytes, above: bytes, limit: str, chunked: bool = False) -> Trial:
@@ -189,13 +189,13 @@ def event() -> Trials:
             name, passes = f"event of 8 MiB {name}", request == plain
             yield Trial(name, is_accepted, replies[1], limit, peak_of(it.server), passes_above=passes)
 
-    with Rig(CAP) as rig:
+    with Scene(CAP) as scene:
         events, replies, peaks = Events(), [], []
-        engine = rig.mock_engine(events)
+        engine = scene.mock_engine(events)
         for events.size in [size, size + 1]:
-            tester = rig.start(f"load --url {engine} --backend openai --prompt x --requests 1 --per-request r")
+            tester = scene.start(f"load --url {engine} --backend openai --prompt x --requests 1 --per-request r")
             peaks.append(peak_until_exit(tester.pid))
-            line = json.loads((rig.folder / "r").read_text())
+            line = json.loads((scene.folder / "r").read_text())
             replies.append(
                 Reply(200, str(line["error"]).encode(), line["e2el_ms"] / 1e3, line["outcome"] == "completed")
             )
@@ -223,14 +223,14 @@ def answer_as_sidecars(listener: socket.socket) -> None:
 
 def workers() -> Trials:
     count = 10_000
-    with Rig(CROWD_CAP) as rig:
-        listener = rig.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4096))
+    with Scene(CROWD_CAP) as scene:
+        listener = scene.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4096))
         answering = multiprocessing.Process(target=answer_as_sidecars, args=[listener])
         answering.start()
-        rig.callback(answering.kill)
+        scene.callback(answering.kill)
         # One script cannot report for all of them each second.
-        gateway, sidecars = rig.gateway("report_timeout = '10m'"), f"127.0.0.1:{listener.getsockname()[1]}"
-        clients = [rig.connect(gateway.address) for _ in range(100)]
+        gateway, sidecars = scene.gateway("report_timeout = '10m'"), f"127.0.0.1:{listener.getsockname()[1]}"
+        clients = [scene.connect(gateway.address) for _ in range(100)]
 
         def join(name: str) -> bytes:
             message = {"protocol": 1, "endpoint": "llm", "worker": name, "claim": name, "relay": False, "price": 1}
@@ -253,16 +253,18 @@ def workers() -> Trials:
             at_once(map(report, names, at_once(map(join, names))))
             # Faster, and the gateway's calls would time out and come again.
             time.sleep(0.2)
-        is_accepted = comes_true(lambda: rig.metric("usher_workers", '"ready"') == count and rig.ticket())
+        is_accepted = comes_true(lambda: scene.metric("usher_workers", '"ready"') == count and scene.ticket())
         refusal = exchange(clients[0], join("last"))
         yield Trial("10,000 sidecars", is_accepted, refusal, "limit of 10000 workers", peak_of(gateway), CROWD_CAP)
 
-    with Rig(CAP) as rig:
+    with Scene(CAP) as scene:
         replies, peaks = [], []
         for size in [count, count + 1]:
-            rig.configure("".join(bare_worker(f"127.0.0.1:1/w{index}") for index in range(size)))
-            start, command = time.monotonic(), [*rig.usher, "check", "usher.toml"]
-            with subprocess.Popen(command, cwd=rig.folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as check:
+            scene.configure("".join(bare_worker(f"127.0.0.1:1/w{index}") for index in range(size)))
+            start, command = time.monotonic(), [*scene.usher, "check", "usher.toml"]
+            with subprocess.Popen(
+                command, cwd=scene.folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+            ) as check:
                 peaks.append(peak_until_exit(check.pid))
                 replies.append(Reply(200, check.communicate()[1], time.monotonic() - start, check.returncode == 0))
         name = "10,000 bare workers, in `usher check`"
@@ -276,21 +278,21 @@ def waiting() -> Trials:
     name, setting = f"{count:,} waiting requests", ""
     if count < 10_000:
         name, setting = f"{name} (`limits.waiting`, since {files:,} open files hold no more)", f"waiting = {count}"
-    with Rig(CROWD_CAP) as rig:
+    with Scene(CROWD_CAP) as scene:
         # The one slot stays taken.
-        worker = bare_worker(rig.engine("--step 1s"), "slots = 1")
-        gateway = rig.gateway(f"max_queue_time = '10m'\n{worker}[limits]\n{setting}")
-        rig.await_workers(1)
+        worker = bare_worker(scene.engine("--step 1s"), "slots = 1")
+        gateway = scene.gateway(f"max_queue_time = '10m'\n{worker}[limits]\n{setting}")
+        scene.await_workers(1)
         request = post(COMPLETIONS, padded('{"model":"llm","stream":true,"max_tokens":1000,"prompt":"…"}', KIB))
-        first, answered = rig.connect(gateway.address), select.poll()
+        first, answered = scene.connect(gateway.address), select.poll()
         first.sendall(request)
         first.recv(1)
         for _ in range(count):
-            client = rig.connect(gateway.address)
+            client = scene.connect(gateway.address)
             client.sendall(request)
             answered.register(client, select.POLLIN)
-        is_full = comes_true(lambda: rig.metric("usher_queue_depth") == count)
-        refusal = exchange(rig.connect(gateway.address), request)
+        is_full = comes_true(lambda: scene.metric("usher_queue_depth") == count)
+        refusal = exchange(scene.connect(gateway.address), request)
         is_accepted = is_full and not answered.poll(0)
         yield Trial(name, is_accepted, refusal, f"limit of {count} requests", peak_of(gateway), CROWD_CAP)
 

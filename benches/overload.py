@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from common import resident_megabytes, seconds_until
-from rig import COMPLETIONS, KEY, Rig, Table, bare_worker, chunk, post
+from scene import COMPLETIONS, KEY, Scene, Table, bare_worker, chunk, post
 
 ENGINES, SLOTS, TOKENS, STEP_MS = 2, 8, 20, 20
 CAPACITY = ENGINES * SLOTS * 1000 / (TOKENS * STEP_MS)
@@ -54,20 +54,20 @@ class Result:
 
 
 def flood(case: Case, door: str) -> Result:
-    with Rig() as rig:
-        gateway = rig.gateway(case.setting.replace("limits.", "[limits]\n"))
+    with Scene() as scene:
+        gateway = scene.gateway(case.setting.replace("limits.", "[limits]\n"))
         for _ in range(ENGINES):
-            engine = rig.engine(f"--api openai --slots {SLOTS} --step {STEP_MS}ms --tokens-per-event 5")
-            rig.sidecar(engine, f"--slots {SLOTS}")
-        rig.await_workers(ENGINES)
+            engine = scene.engine(f"--api openai --slots {SLOTS} --step {STEP_MS}ms --tokens-per-event 5")
+            scene.sidecar(engine, f"--slots {SLOTS}")
+        scene.await_workers(ENGINES)
         flags = f"--rate {case.load * CAPACITY} --duration {case.seconds}s --timeout {case.gives_up_after or 600}s"
-        tester = rig.load(door, f"{flags} --input-tokens 100 --max-tokens {TOKENS} --cut-at-deadline --per-request r")
+        tester = scene.load(door, f"{flags} --input-tokens 100 --max-tokens {TOKENS} --cut-at-deadline --per-request r")
         start, megabytes = time.monotonic(), [0.0] * 6
         while (part := int((time.monotonic() - start) / case.seconds * 6)) < 6:
             megabytes[part] = max(megabytes[part], resident_megabytes(gateway.process.pid))
             time.sleep(0.25)
         tester.wait(30)
-        requests = [json.loads(line) for line in (rig.folder / "r").read_text().splitlines()]
+        requests = [json.loads(line) for line in (scene.folder / "r").read_text().splitlines()]
     on_time = sum(request["sent_s"] - request["due_s"] < 0.1 for request in requests)
     is_behind = on_time < 0.95 * case.load * CAPACITY * case.seconds
 
@@ -146,18 +146,18 @@ class Firehose:
 
 
 def stalled_readers(table: Table, name: str, has_sidecar: bool) -> None:
-    with Rig() as rig:
+    with Scene() as scene:
         firehose = Firehose()
-        engine = rig.mock_engine(firehose)
-        gateway = rig.gateway("" if has_sidecar else bare_worker(engine))
-        server = rig.sidecar(engine) if has_sidecar else gateway
-        rig.await_workers(1)
+        engine = scene.mock_engine(firehose)
+        gateway = scene.gateway("" if has_sidecar else bare_worker(engine))
+        server = scene.sidecar(engine) if has_sidecar else gateway
+        scene.await_workers(1)
         before = resident_megabytes(server.process.pid)
         body = json.dumps({"model": "llm", "prompt": "Go on", "stream": True, "max_tokens": 10**6}).encode()
         for _ in range(READERS):
             # With loopback's 64 KB segments, the kernel would take 4 MB for each client before it pushed back.
-            client = rig.connect(server.address, (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460))
-            client.sendall(post(COMPLETIONS, body, rig.ticket()["signature"] if has_sidecar else KEY))
+            client = scene.connect(server.address, (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460))
+            client.sendall(post(COMPLETIONS, body, scene.ticket()["signature"] if has_sidecar else KEY))
             if not client.recv(4096).startswith(b"HTTP/1.1 200"):
                 raise RuntimeError("a stream was refused")
         seconds_until(lambda: time.monotonic() - firehose.last_write > 2, 60, 0.1)

@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 
 from common import Process, call, descriptors, family, resident_megabytes, seconds_until
-from rig import COMPLETIONS, KEY, Rig, Table, bare_worker
+from scene import COMPLETIONS, KEY, Scene, Table, bare_worker
 
 CYCLE = 30
 # The workers that stay are the faster, so they get most prompts. One that leaves takes its share of the prefix index.
@@ -39,18 +39,18 @@ Sample = dict[str, float]
 
 
 class Soak:
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
-        self.bare, self.visitor = rig.engine(STAYING), rig.engine(VISITING)
-        self.gateway = rig.gateway(self.config([self.bare])).process
-        rig.callback(stop_with_launches, self.gateway)
-        failing = rig.engine(STAYING + ' --faults {"fail_every":50}')
-        self.sidecar = rig.sidecar(failing, "--slots 16").process
-        self.spares = [rig.engine(VISITING) for _ in range(2)]
-        rig.await_workers(2)
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.bare, self.visitor = scene.engine(STAYING), scene.engine(VISITING)
+        self.gateway = scene.gateway(self.config([self.bare])).process
+        scene.callback(stop_with_launches, self.gateway)
+        failing = scene.engine(STAYING + ' --faults {"fail_every":50}')
+        self.sidecar = scene.sidecar(failing, "--slots 16").process
+        self.spares = [scene.engine(VISITING) for _ in range(2)]
+        scene.await_workers(2)
 
     def config(self, engines: list[str]) -> str:
-        command = [*self.rig.usher, "engine", "--listen", "127.0.0.1:{port}", "--tokens-per-event", "8"]
+        command = [*self.scene.usher, "engine", "--listen", "127.0.0.1:{port}", "--tokens-per-event", "8"]
         return "".join(bare_worker(engine, "slots = 16") for engine in engines) + (
             "[[endpoints]]\nname = 'elastic'\n"
             "[endpoints.scaling]\nidle_after = '5s'\nscale_down_after = '5s'\nbenchmark = false\n"
@@ -59,16 +59,16 @@ class Soak:
         )
 
     def reload(self, *visitors: str) -> None:
-        self.rig.configure(self.config([self.bare, *visitors]))
+        self.scene.configure(self.config([self.bare, *visitors]))
         self.gateway.send_signal(signal.SIGHUP)
 
     def cycle(self) -> Iterator[int]:
         """Yields the second of the cycle at which to go on."""
         with contextlib.ExitStack() as guests:
-            self.rig.load("proxy", "--rate 55 --duration 15s --input-tokens 20 --max-tokens 4", "elastic", guests)
-            leaver = self.rig.sidecar(self.spares[0], "--slots 16", guests).process
+            self.scene.load("proxy", "--rate 55 --duration 15s --input-tokens 20 --max-tokens 4", "elastic", guests)
+            leaver = self.scene.sidecar(self.spares[0], "--slots 16", guests).process
             yield 3
-            victim = self.rig.sidecar(self.spares[1], "--slots 16 --relay", guests).process
+            victim = self.scene.sidecar(self.spares[1], "--slots 16 --relay", guests).process
             yield 6
             self.reload(self.visitor)
             yield 12
@@ -96,10 +96,10 @@ class Soak:
             (f"/{name}", {}, KEY),
         ]:
             with contextlib.suppress(OSError):
-                call(f"http://{self.rig.address}{path}", body, key)
+                call(f"http://{self.scene.address}{path}", body, key)
 
     def sample(self) -> Sample:
-        metrics, sample = self.rig.metrics(), {}
+        metrics, sample = self.scene.metrics(), {}
         for name, process in [("gateway", self.gateway), ("sidecar", self.sidecar)]:
             sample[f"{name}: MB"] = resident_megabytes(process.pid)
             sample[f"{name}: descriptors"] = descriptors(process.pid)
@@ -113,7 +113,7 @@ class Soak:
         samples: list[Sample] = []
         with contextlib.ExitStack() as testers:
             duration = f"--duration {(cycles + 1) * CYCLE}s"
-            loads = [self.rig.load(door, f"{flags} {duration}", owner=testers) for door, flags in LOADS]
+            loads = [self.scene.load(door, f"{flags} {duration}", owner=testers) for door, flags in LOADS]
             start = time.monotonic()
             for second in (number * CYCLE + second for number in range(cycles) for second in self.cycle()):
                 while len(samples) < second:
@@ -126,7 +126,7 @@ class Soak:
 
     def leftovers(self) -> int:
         """Open requests, departed workers, and series that name one."""
-        workers, series = self.rig.workers(), "".join(self.rig.metrics())
+        workers, series = self.scene.workers(), "".join(self.scene.metrics())
         named = set(re.findall(r'worker="(.*?)"', series)) - {worker["id"] for worker in workers}
         return int(sum(worker["in_flight"] for worker in workers)) + abs(len(workers) - 2) + len(named)
 
@@ -160,8 +160,8 @@ def judge(table: Table, name: str, samples: list[Sample], before: Sample, after:
 
 def main() -> None:
     cycles = max(4, round(float(sys.argv[1] if sys.argv[1:] else 20) * 60 / CYCLE))
-    with Rig() as rig:
-        soak = Soak(rig)
+    with Scene() as scene:
+        soak = Soak(scene)
         time.sleep(2)
         before, samples = soak.sample(), soak.run(cycles)
         # The gateway forgets a killed sidecar after a minute.
@@ -181,7 +181,7 @@ def main() -> None:
             ("retried", "usher_retries_total", '"made"'),
             ("workers launched", "usher_group_launches_total", ""),
         ]:
-            count = rig.metric(metric, label)
+            count = scene.metric(metric, label)
             work.row(name, f"{count:,.0f}", misses={"too few to show anything": count < cycles / 2})
         left = soak.leftovers()
         work.row("open requests, departed workers and their series, at rest", left, misses={"left over": left > 0})

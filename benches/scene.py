@@ -47,7 +47,7 @@ class Server:
     process: Process
 
 
-class Rig(contextlib.ExitStack):
+class Scene(contextlib.ExitStack):
     """Everything that it starts ends with it. The endpoint is `llm`."""
 
     def __init__(self, memory_cap: int | None = None) -> None:
