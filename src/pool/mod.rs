@@ -47,7 +47,7 @@ use self::{
 };
 use crate::config::Scheduling;
 use crate::wire::{
-    control::{FinishedRequest, Report},
+    control::{FinishedRequest, Outcome, Report},
     ids::{TicketId, WorkerId},
     status::{Condition, WorkerStatus},
 };
@@ -143,6 +143,8 @@ impl<W> Pool<W> {
     pub fn report<'r>(&mut self, id: &WorkerId, report: &'r Report, now: Instant) -> &'r [FinishedRequest] {
         let Some(worker) = self.workers.get_mut(id) else { return &[] };
         let (finished, fault) = worker.hear(report, &mut self.warmth, &mut self.norms, &mut self.tally, now);
+        let cancelled = finished.iter().filter(|done| done.outcome == Outcome::Cancelled);
+        cancelled.for_each(|done| self.queue.note_cancel(&done.key));
         if let Some(fault) = fault {
             self.consider_ejecting(id, &fault, now);
         }

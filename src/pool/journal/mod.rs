@@ -190,7 +190,9 @@ impl<W> Journal<W> {
                 self.reading.change(-1);
             }
             self.note_ending(ending.outcome, &measure, started, now);
-            if ending.outcome == Outcome::Completed {
+            if ending.outcome == Outcome::Cancelled {
+                self.waiting.note_cancel(&entry.key);
+            } else if ending.outcome == Outcome::Completed {
                 self.speed.learn(&measure, measure.cached_tokens.unwrap_or(0), now);
             }
         }

@@ -157,6 +157,14 @@ impl<T> FairQueue<T> {
         self.remove(place)
     }
 
+    /// A request of this key has been left while it ran.
+    pub fn note_cancel(&mut self, key: &str) {
+        self.levels
+            .values_mut()
+            .filter_map(|level| level.lines.get_mut(key))
+            .for_each(|line| line.strain.note_cancel());
+    }
+
     /// Takes out a request that has `waited` in vain.
     pub fn expire(&mut self, place: &Place, waited: Duration) -> Option<T> {
         let line = self.line_mut(place)?;

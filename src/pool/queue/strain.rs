@@ -4,7 +4,9 @@ use std::time::Duration;
 
 /// A client that gives up at the front outweighs this many that are served, so a few percent of them turn the line.
 const PER_DESERTER: u32 = 16;
-/// It takes four to turn it, and this many requests served with none to turn it back.
+/// One that leaves during its answer weighs less, since some do that with no queue at all.
+const PER_CANCEL: u32 = 4;
+/// It takes four deserters to turn it, and this many requests served with none to turn it back.
 const TURNED: u32 = 4 * PER_DESERTER;
 /// A line that has moved by fewer places says too little of its pace.
 const TELLING_PLACES: u64 = 8;
@@ -35,6 +37,11 @@ impl Strain {
         self.desertion = (self.desertion + PER_DESERTER).min(2 * TURNED);
     }
 
+    /// A client has got its turn, and has hung up before the end.
+    pub fn note_cancel(&mut self) {
+        self.desertion = (self.desertion + PER_CANCEL).min(2 * TURNED);
+    }
+
     /// A request has `waited` in vain, since the line had moved so far.
     pub fn note_expiry(&mut self, moved_then: u64, waited: Duration) {
         let places = self.moved - moved_then;
@@ -43,7 +50,7 @@ impl Strain {
         }
     }
 
-    /// Where clients give up before their turn, the oldest would take a slot and leave before its answer was done.
+    /// Where clients give up, the oldest would take a slot and leave before its answer was done.
     pub fn serves_newest_first(&self) -> bool {
         self.desertion >= TURNED
     }
@@ -51,6 +58,6 @@ impl Strain {
     /// The wait behind so many, if that is too long for one with this `patience`.
     pub fn hopeless_wait(&self, ahead: usize, patience: Duration) -> Option<Duration> {
         let wait = Duration::try_from_secs_f64(ahead as f64 / self.pace?).unwrap_or(Duration::MAX);
-        (!self.serves_newest_first() && wait > patience.mul_f64(MARGIN)).then_some(wait)
+        (wait > patience.mul_f64(MARGIN)).then_some(wait)
     }
 }

@@ -107,3 +107,17 @@ fn once_a_request_has_run_out_of_time_the_next_learn_it_at_once() {
     (0..30).for_each(|_| _ = rig.push("a", 0, 10, 1));
     assert_eq!(wait(&rig, "a", 10), None, "a new burst gets its chance");
 }
+
+#[test]
+fn clients_that_leave_during_their_answers_turn_the_line_only_if_many_do() {
+    let first_after = |cancels_every| {
+        let mut rig = Rig::new();
+        (0..200).for_each(|deadline| _ = rig.push(if deadline < 150 { "a-old" } else { "a-new" }, 0, deadline, 1));
+        for served in 0..40 {
+            rig.0.pop();
+            (served % cancels_every == 0).then(|| rig.0.note_cancel("a"));
+        }
+        rig.0.pop().unwrap()
+    };
+    assert_eq!([1, 5].map(first_after), ["a-new", "a-old"]);
+}
