@@ -85,6 +85,9 @@ class Bench:
             counted, after = self.recorded(count) - counted, self.read(cpu_seconds)
         return {name: (after[name] - before[name]) * 1e6 / counted for name in after}
 
+    def microseconds_for_a_chunk(self) -> Figures:
+        return self.microseconds_for_each("tokens", 256, 1 << 10, True)
+
     def megabytes_with(self, streams: int) -> Figures:
         with self.load(streams, 1024, True, 14):
             time.sleep(12)
@@ -99,16 +102,18 @@ class Bench:
 @dataclass
 class Job:
     unit: str
-    milliseconds_a_token: int
+    pace: str
+    """The engines' arguments."""
     measure: Callable[[Bench], Figures]
 
 
 JOBS = {
-    "1 KB request": Job("µs", 0, lambda bench: bench.microseconds_for_each("requests", 32, 1 << 10, False)),
-    "32 KB request": Job("µs", 0, lambda bench: bench.microseconds_for_each("requests", 32, 32 << 10, False)),
-    "streamed chunk": Job("µs", 25, lambda bench: bench.microseconds_for_each("tokens", 256, 1 << 10, True)),
-    "5,000 streams": Job("MB", 1000, partial(Bench.megabytes_with, streams=5000)),
-    "idle": Job("MB", 0, Bench.megabytes_idle),
+    "1 KB request": Job("µs", "", lambda bench: bench.microseconds_for_each("requests", 32, 1 << 10, False)),
+    "32 KB request": Job("µs", "", lambda bench: bench.microseconds_for_each("requests", 32, 32 << 10, False)),
+    "chunk, in batches": Job("µs", "25 in-steps", Bench.microseconds_for_a_chunk),
+    "chunk, scattered": Job("µs", "25", Bench.microseconds_for_a_chunk),
+    "5,000 streams": Job("MB", "1000", partial(Bench.megabytes_with, streams=5000)),
+    "idle": Job("MB", "", Bench.megabytes_idle),
 }
 
 
@@ -124,7 +129,7 @@ def measure(name: str, job: Job) -> Figures:
     engines = [free_address() for _ in range(ENGINES)]
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         for engine in engines:
-            stack.enter_context(running(ENGINE, engine, str(job.milliseconds_a_token)))
+            stack.enter_context(running(ENGINE, engine, *job.pace.split()))
         address, pid = peers.start(ROUTERS[name], engines, Path(scratch), stack)
         processes = {}
         if name == BEFORE_SIDECARS:

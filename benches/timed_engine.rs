@@ -1,6 +1,7 @@
-//! An OpenAI-style engine with known timing: `timed_engine ADDRESS [MILLISECONDS]`.
+//! An OpenAI-style engine with known timing: `timed_engine ADDRESS [MILLISECONDS [in-steps]]`.
 //!
 //! A stream gets its first token after 100 ms, and then one every 10 ms or as given. A plain request is answered at once.
+//! With `in-steps`, all streams get their tokens together, as from an engine that batches.
 //! It shares no code with usher, and does little but write, so that it leaves the machine to what is measured.
 //! `GET /record` gives its own account: requests and tokens so far, and the median times of the finished streams.
 #![allow(clippy::unwrap_used)]
@@ -107,7 +108,12 @@ fn write_tokens(arrivals: &mpsc::Receiver<Stream>, per_token: Duration, record: 
     ));
     let (middle, last) = (chunk(token("null")), chunk(token("\"length\"") + &usage + "data: [DONE]\n\n") + "0\r\n\r\n");
 
-    let schedule = |(stream, id): (Stream, u64)| ((stream.asked + FIRST_TOKEN, id), stream);
+    let (start, is_in_steps) = (Instant::now(), std::env::args().any(|word| word == "in-steps"));
+    let schedule = |(stream, id): (Stream, u64)| {
+        let due = stream.asked + FIRST_TOKEN;
+        let step = (due - start).div_duration_f64(per_token).ceil() as u32;
+        ((if is_in_steps { start + per_token * step } else { due }, id), stream)
+    };
     let (mut due, mut ids) = (BTreeMap::new(), 0u64..);
     loop {
         if due.is_empty() {

@@ -115,7 +115,7 @@ impl Cli {
     fn execute(self) -> anyhow::Result<ExitCode> {
         let is_server = matches!(self.command, Command::Serve(_) | Command::Worker(_) | Command::Engine(_));
         let level = self.log.unwrap_or(if is_server { LevelFilter::INFO } else { LevelFilter::WARN });
-        let _flush_on_return = logs::init(level, self.log_format);
+        let _flush_on_return = logs::init(level, self.log_format).context("cannot start a thread")?;
         if let Some(path) = &self.ca_cert {
             trust_everywhere(&read_pem(path)?)
                 .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;

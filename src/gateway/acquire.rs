@@ -36,15 +36,15 @@ impl Endpoint {
 
     pub async fn acquire(&self, demand: &Demand, request_id: &str) -> Result<Assignment, ApiError> {
         let began = Instant::now();
-        let mut result = self.find_slot(demand).await.map_err(|refusal| self.explain(refusal, demand));
+        let result = self.find_slot(demand).await.map_err(|refusal| self.explain(refusal, demand));
         let waited = began.elapsed();
-        let (worker, reason, candidates) = match &mut result {
-            Ok(won) => (Some(won.worker.id.clone()), won.reason.into(), std::mem::take(&mut won.candidates)),
-            Err(refusal) => (None, refusal.message.clone().into(), Vec::new()),
+        let (worker, reason, candidates) = match &result {
+            Ok(won) => (Some(won.worker.id.clone()), won.reason.into(), &won.candidates[..]),
+            Err(refusal) => (None, refusal.message.clone().into(), &[][..]),
         };
         self.counters.queued(waited);
-        let decision = Decision {
-            request_id: request_id.into(),
+        let mut decision = Decision {
+            request_id: String::new(),
             ticket: demand.ticket,
             endpoint: self.name.clone(),
             key: demand.key.clone(),
@@ -55,11 +55,16 @@ impl Endpoint {
             output_tokens: demand.cost,
             worker,
             reason,
-            candidates,
+            candidates: Vec::new(),
             failure: None,
         };
         let decisions: &mut VecDeque<_> = &mut self.decisions.lock();
-        decisions.drain(..(decisions.len() + 1).saturating_sub(RECENT));
+        // Its memory is used again. Freed, it would be handed to the next requests, long after it has left the caches.
+        if let Some(oldest) = (decisions.len() == RECENT).then(|| decisions.pop_front()).flatten() {
+            (decision.request_id, decision.candidates) = (oldest.request_id, oldest.candidates);
+        }
+        request_id.clone_into(&mut decision.request_id);
+        candidates.clone_into(&mut decision.candidates);
         decisions.push_back(decision);
         result
     }

@@ -5,4 +5,5 @@ pub mod logs;
 pub mod metrics;
 pub mod page;
 mod scaling;
+mod spool;
 pub mod table;
