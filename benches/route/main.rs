@@ -21,6 +21,7 @@ use futures_util::future::join_all;
 use hdrhistogram::Histogram;
 use reqwest::Client;
 use serde::{Deserialize, Serialize};
+use sidecars::Manner;
 use tokio::time::sleep;
 
 const ROUNDS: usize = 3;
@@ -28,12 +29,14 @@ const CONNECTIONS: usize = 16;
 /// Longer than a reservation, so that tickets lapse as fast as they are issued while the clock runs.
 const WARM_UP: Duration = Duration::from_millis(1500);
 const MEASURED: Duration = Duration::from_secs(3);
+/// A gateway calls each worker this often. In a large pool that weighs, so a whole period is measured.
+const HELLO_PERIOD: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy)]
 enum Subject {
     Bare,
     BareSigning,
-    Usher { workers: usize, are_busy: bool },
+    Usher { workers: usize, manner: Manner },
 }
 
 struct Figures {
@@ -59,10 +62,12 @@ async fn main() {
     let subjects = [
         ("bare axum", Subject::Bare),
         ("bare axum + one signature", Subject::BareSigning),
-        ("usher, 10 workers", Subject::Usher { workers: 10, are_busy: false }),
-        ("usher, 1,000 workers", Subject::Usher { workers: 1000, are_busy: false }),
-        ("usher, 1,000 busy workers", Subject::Usher { workers: 1000, are_busy: true }),
-        ("usher, 10,000 workers", Subject::Usher { workers: 10_000, are_busy: false }),
+        ("usher, 10 workers", Subject::Usher { workers: 10, manner: Manner::Idle }),
+        ("usher, 1,000 workers", Subject::Usher { workers: 1000, manner: Manner::Idle }),
+        ("usher, 1,000 busy workers", Subject::Usher { workers: 1000, manner: Manner::Busy }),
+        ("usher, 10,000 workers", Subject::Usher { workers: 10_000, manner: Manner::Idle }),
+        // So many stand-ins' reports take most of a small machine, which then makes few calls. This row has the calls alone.
+        ("usher, 10,000 silent workers", Subject::Usher { workers: 10_000, manner: Manner::Silent }),
     ];
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
@@ -103,26 +108,27 @@ async fn measure(subject: Subject) -> Figures {
     while tokio::net::TcpStream::connect(address).await.is_err() {
         sleep(Duration::from_millis(10)).await;
     }
+    let span = if let Subject::Usher { workers: 2000.., .. } = subject { HELLO_PERIOD } else { MEASURED };
     let (mut stand_ins, mut reports_a_second, mut idle_cores) = (tokio::task::JoinSet::new(), 0.0, 0.0);
-    if let Subject::Usher { workers, are_busy } = subject {
-        stand_ins = sidecars::join(address, workers, are_busy).await;
+    if let Subject::Usher { workers, manner } = subject {
+        stand_ins = sidecars::join(address, workers, manner).await;
         sleep(MEASURED).await;
         sidecars::REPORTS.store(0, Ordering::Relaxed);
         let before = server.cpu_seconds();
-        sleep(MEASURED).await;
-        reports_a_second = sidecars::REPORTS.load(Ordering::Relaxed) as f64 / MEASURED.as_secs_f64();
-        idle_cores = (server.cpu_seconds() - before) / MEASURED.as_secs_f64();
+        sleep(span).await;
+        reports_a_second = sidecars::REPORTS.load(Ordering::Relaxed) as f64 / span.as_secs_f64();
+        idle_cores = (server.cpu_seconds() - before) / span.as_secs_f64();
     }
     let idle_megabytes = server.resident_megabytes();
 
     call_for(&http, address, WARM_UP).await;
     let before = server.cpu_seconds();
-    let latencies = call_for(&http, address, MEASURED).await;
+    let latencies = call_for(&http, address, span).await;
     let (cpu, calls) = (server.cpu_seconds() - before, latencies.len() as f64);
     assert!(stand_ins.try_join_next().is_none(), "a stand-in's report has failed");
     Figures {
         cpu_micros: cpu * 1e6 / calls,
-        net_micros: (cpu - idle_cores * MEASURED.as_secs_f64()) * 1e6 / calls,
+        net_micros: (cpu - idle_cores * span.as_secs_f64()) * 1e6 / calls,
         reports_a_second,
         idle_cores,
         p99_millis: latencies.value_at_quantile(0.99) as f64 / 1e3,
@@ -185,7 +191,7 @@ impl Server {
         if let Subject::Usher { .. } = subject {
             let config = format!(
                 "listen = '{address}'\nadmin_listen = '127.0.0.1:0'\n[[keys]]\nname = 'app'\nsecret = 'key'\n\
-                 [[endpoints]]\nname = 'llm'\njoin_token = 'token'\nticket_hold = '1s'"
+                 [[endpoints]]\nname = 'llm'\njoin_token = 'token'\nticket_hold = '1s'\nreport_timeout = '5m'"
             );
             std::fs::write(folder.join("usher.toml"), config).unwrap();
             command = Command::new(env!("CARGO_BIN_EXE_usher"));

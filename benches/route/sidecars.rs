@@ -26,9 +26,17 @@ const OWN_GAP: Duration = Duration::from_micros(8200);
 /// Beyond this many, workers share connections, to stay within a usual limit on open files.
 const CONNECTIONS: usize = 1000;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Manner {
+    Idle,
+    Busy,
+    /// After its first report.
+    Silent,
+}
+
 pub static REPORTS: AtomicU64 = AtomicU64::new(0);
 
-pub async fn join(gateway: SocketAddr, count: usize, are_busy: bool) -> JoinSet<()> {
+pub async fn join(gateway: SocketAddr, count: usize, manner: Manner) -> JoinSet<()> {
     let (listener, mut tasks) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), JoinSet::new());
     let listen = listener.local_addr().unwrap();
     let hello = async |Path((worker, nonce)): Path<(String, String)>| Json(json!({"worker": worker, "nonce": nonce}));
@@ -46,14 +54,14 @@ pub async fn join(gateway: SocketAddr, count: usize, are_busy: bool) -> JoinSet<
         let welcome = http.post(format!("http://{gateway}/workers/join")).bearer_auth("token").json(&join).send().await;
         let welcome = welcome.unwrap().error_for_status().unwrap().json().await.unwrap();
         let url = format!("http://{gateway}/workers/{worker}/report");
-        tasks.spawn(keep_reporting(http, url, welcome, are_busy, SmallRng::seed_from_u64(index)));
+        tasks.spawn(keep_reporting(http, url, welcome, manner, SmallRng::seed_from_u64(index)));
     }
     tasks
 }
 
-async fn keep_reporting(http: Client, url: String, welcome: Value, is_busy: bool, mut rng: SmallRng) {
+async fn keep_reporting(http: Client, url: String, welcome: Value, manner: Manner, mut rng: SmallRng) {
     sleep(SECOND.mul_f64(rng.random())).await;
-    let (began, mut acknowledged) = (Instant::now(), 0);
+    let (began, mut acknowledged, is_busy) = (Instant::now(), 0, manner == Manner::Busy);
     for number in 1u64.. {
         let sent = Instant::now();
         let finished = if is_busy { (began.elapsed().as_secs_f64() * CHANGES_A_SECOND / 3.0) as u64 } else { 0 };
@@ -63,6 +71,10 @@ async fn keep_reporting(http: Client, url: String, welcome: Value, is_busy: bool
         let receipt: Value = reply.unwrap().error_for_status().unwrap().json().await.unwrap();
         REPORTS.fetch_add(1, Ordering::Relaxed);
         acknowledged = receipt["acknowledged"].as_u64().unwrap();
+
+        if manner == Manner::Silent {
+            std::future::pending::<()>().await;
+        }
 
         let next_change = SECOND.mul_f64(-(1.0 - rng.random::<f64>()).ln() / CHANGES_A_SECOND);
         let pace = Duration::from_millis(receipt["pace_ms"].as_u64().unwrap_or(0)).max(OWN_GAP);

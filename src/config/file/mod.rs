@@ -128,8 +128,7 @@ impl File {
         }
         let (listed, most) = (config.endpoints.iter().map(|it| it.workers.len()).sum::<usize>(), config.max_workers);
         if listed > most {
-            let message =
-                format!("{listed} workers are listed, above the limit of {most}; raise `workers` in [limits]");
+            let message = format!("{listed} workers are listed, above the limit of {most} workers; raise [limits]");
             return Err(Problem::at(0..0, message));
         }
         if config.endpoints.is_empty() {
