@@ -31,9 +31,9 @@ LOADS = [
     ("proxy", "--rate 40 --input-tokens 3000 --max-tokens 8"),
     ("tickets", "--rate 10 --input-tokens 50 --max-tokens 8"),
     ("tickets", "--rate 2 --input-tokens 50 --max-tokens 8 --no-stream --ticket-form flat"),
-    # These leave in mid-stream.
-    ("proxy", "--rate 2 --input-tokens 50 --max-tokens 1000 --timeout 300ms"),
-    ("tickets", "--rate 2 --input-tokens 50 --max-tokens 1000 --timeout 300ms"),
+    # Most of these leave in mid-stream. A tester with no success at all would give up.
+    ("proxy", "--rate 2 --input-tokens 50 --max-tokens lognormal:4,1.2 --timeout 300ms"),
+    ("tickets", "--rate 2 --input-tokens 50 --max-tokens lognormal:4,1.2 --timeout 300ms"),
 ]
 Sample = dict[str, float]
 
