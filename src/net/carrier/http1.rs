@@ -68,17 +68,31 @@ pub struct Head {
 }
 
 /// Takes a reply's head off the start of `unread`, once it is whole. Interim replies are passed over.
-pub fn take_head(unread: &mut Vec<u8>) -> Result<Option<Head>, Malformed> {
+///
+/// The first `seen` bytes were there at the last call. Only a new line's end is worth another parse, so a head that
+/// trickles in is parsed once for each header and not for each byte.
+pub fn take_head(unread: &mut Vec<u8>, mut seen: usize) -> Result<Option<Head>, Malformed> {
     loop {
+        // httparse would pass over any number of empty lines.
+        if unread.first().is_some_and(|&byte| byte != b'H') {
+            return Err(Malformed::Head);
+        }
+        let Some(end) = memchr::memrchr(b'\n', &unread[seen..]).map(|at| seen + at) else {
+            return if unread.len() <= MAX_HEAD { Ok(None) } else { Err(Malformed::TooLarge) };
+        };
         let (mut lines, mut reply) = ([MaybeUninit::uninit(); MAX_HEADERS], httparse::Response::new(&mut []));
-        let parsed =
-            httparse::ParserConfig::default().parse_response_with_uninit_headers(&mut reply, unread, &mut lines);
+        let parsed = httparse::ParserConfig::default().parse_response_with_uninit_headers(
+            &mut reply,
+            &unread[..=end],
+            &mut lines,
+        );
         let (size, head) = match parsed.map_err(|_| Malformed::Head)? {
             Status::Complete(size) if size <= MAX_HEAD => (size, Head::of(&reply)?),
             Status::Partial if unread.len() <= MAX_HEAD => return Ok(None),
             _ => return Err(Malformed::TooLarge),
         };
         unread.drain(..size);
+        seen = 0;
         if !head.status.is_informational() {
             return Ok(Some(head));
         }

@@ -44,13 +44,15 @@ impl Reply {
     }
 
     pub(super) async fn head(&mut self) -> Result<(StatusCode, HeaderMap), String> {
+        let mut seen = 0;
         while poll_fn(|context| self.poll_more(context)).await? {
-            if let Some(head) = take_head(&mut self.unread).map_err(|fault| fault.to_string())? {
+            if let Some(head) = take_head(&mut self.unread, seen).map_err(|fault| fault.to_string())? {
                 let Head { status, headers, keeps_alive, body } = head;
                 self.home.take_if(|_| !keeps_alive);
                 self.body = body;
                 return Ok((status, headers));
             }
+            seen = self.unread.len();
         }
         Err(CLOSED_EARLY.into())
     }

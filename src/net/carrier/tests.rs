@@ -17,9 +17,10 @@ const EMPTY: &str = "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 fn decode(reply: &str, read_size: usize) -> (String, Result<Option<Body>, Malformed>) {
     let (mut unread, mut body, mut content) = (Vec::new(), None::<Body>, Vec::new());
     let ending = reply.as_bytes().chunks(read_size).chain([&[][..]]).try_for_each(|read| {
+        let seen = unread.len();
         unread.extend_from_slice(read);
         if body.is_none() {
-            body = take_head(&mut unread)?.map(|head| head.body);
+            body = take_head(&mut unread, seen)?.map(|head| head.body);
         }
         body.iter_mut().try_for_each(|body| body.take(&mut unread).map(|more| content.extend(more)))
     });
@@ -54,6 +55,13 @@ fn what_is_broken_never_passes_for_an_end() {
     let endless = "1".repeat(70_000);
     assert_eq!(decode(&format!("HTTP/1.1 200 OK\r\nx: {endless}"), 8192).1, Err(Malformed::TooLarge));
     assert_eq!(decode(&format!("{CHUNKED}{endless}"), 8192).1, Err(Malformed::Chunk));
+}
+
+#[test]
+fn a_head_that_trickles_in_is_parsed_only_where_a_line_ends() {
+    assert_eq!(decode("HTTP/1.1 200 OK\r\n\0", 1).1, Ok(None));
+    assert_eq!(decode("HTTP/1.1 200 OK\r\n\0\n", 1).1, Err(Malformed::Head));
+    assert_eq!(decode("\n", 1).1, Err(Malformed::Head));
 }
 
 #[test]

@@ -27,9 +27,10 @@ fn read(reads: &[&[u8]]) -> (Result<Option<Head>, Malformed>, Vec<u8>) {
     let (mut unread, mut head, mut content) = (Vec::new(), None::<Head>, Vec::new());
     // One more, since a fault is told after the content before it.
     let ending = reads.iter().chain([&&[][..]]).try_for_each(|bytes| {
+        let seen = unread.len();
         unread.extend_from_slice(bytes);
         if head.is_none() {
-            head = take_head(&mut unread)?;
+            head = take_head(&mut unread, seen)?;
         }
         head.iter_mut().try_for_each(|head| head.body.take(&mut unread).map(|more| content.extend(more)))
     });
