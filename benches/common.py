@@ -15,6 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 USHER = os.environ.get("USHER", str(ROOT / "target/release/usher"))
+ENGINE = os.environ.get("TIMED_ENGINE", str(ROOT / "target/release/examples/timed_engine"))
 CACHE = Path(os.environ.get("USHER_CI_CACHE", Path.home() / ".cache/usher-ci"))
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -25,10 +25,21 @@ from functools import partial
 from pathlib import Path
 
 import peers
-from common import ROOT, USHER, call, cpu_seconds, family, free_address, heading, resident_megabytes, row, running
+from common import (
+    ENGINE,
+    ROOT,
+    USHER,
+    call,
+    cpu_seconds,
+    family,
+    free_address,
+    heading,
+    resident_megabytes,
+    row,
+    running,
+)
 from peers import KEY, MODEL, Router
 
-ENGINE = os.environ.get("TIMED_ENGINE", str(ROOT / "target/release/examples/timed_engine"))
 ENGINES, WARM_UP, SECONDS = 4, 2, 3
 BEFORE_SIDECARS, SIDECARS = "usher, before sidecars", "those sidecars"
 LLM_ROUTERS = ["vllm-router", "smg"]

@@ -12,9 +12,20 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import ROOT, USHER, call, cpu_seconds, family, free_address, heading, installed, row, running, seconds_until
+from common import (
+    ENGINE,
+    USHER,
+    call,
+    cpu_seconds,
+    family,
+    free_address,
+    heading,
+    installed,
+    row,
+    running,
+    seconds_until,
+)
 
-ENGINE = os.environ.get("TIMED_ENGINE", str(ROOT / "target/release/examples/timed_engine"))
 # The peers need one to make their prompts. It is the only thing that they may download.
 TOKENIZER = os.environ.get("TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SECONDS = 14

@@ -1,7 +1,6 @@
 //! The `usher` command.
 
-/// A request makes about a hundred small allocations, and an open stream keeps a dozen. The system's allocator is
-/// slower at the first, and wastes more around the second.
+/// A request makes many small allocations, and the system's allocator is slower at them.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
