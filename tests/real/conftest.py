@@ -13,6 +13,7 @@ import requests
 
 USHER = os.environ.get("USHER", str(Path(__file__).parents[2] / "target/release/usher"))
 KEY, JOIN_TOKEN = "the-api-key", "the-join-token"
+JOINABLE = f'name = "llm"\njoin_token = "{JOIN_TOKEN}"'
 # Everything here is on loopback, whatever proxy the machine has.
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
 
@@ -98,6 +99,65 @@ def pool(tmp_path):
     pool = Pool(tmp_path)
     yield pool
     pool.stop()
+
+
+class Gateway(Processes):
+    """A gateway that reads usher.toml. `endpoint` continues the table of its first endpoint, which `first` opens."""
+
+    stop_seconds = 60
+
+    def __init__(self, folder, first='name = "llm"'):
+        super().__init__(folder)
+        self.listen, self.first, self.process = free_address(), first, None
+        self.url, self.admin = f"http://{self.listen}", f"http://{free_address()}"
+
+    def configure(self, endpoint="", top=""):
+        (self.folder / "usher.toml").write_text(f"""
+            listen = "{self.listen}"
+            admin_listen = "{self.admin.removeprefix("http://")}"
+            keys = [{{ name = "app", secret = "{KEY}" }}]
+            {top}
+            [[endpoints]]
+            {self.first}
+            {endpoint}
+        """)
+
+    def serve(self, endpoint="", top=""):
+        """Kills the last gateway if it still runs, as a crash would."""
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        self.configure(endpoint, top)
+        self.start(USHER, "serve")
+        self.process = self.running[-1]
+        eventually(lambda: requests.get(self.admin) is not None)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        """By SIGTERM first, so that the gateway stops the workers that it launched."""
+        try:
+            if self.process:
+                self.process.terminate()
+                self.process.wait(self.stop_seconds)
+        finally:
+            super().stop()
+
+    def start_engine(self, *flags):
+        address = free_address()
+        self.start(USHER, "engine", "--listen", address, *flags)
+        eventually(lambda: requests.get(f"http://{address}/health").ok)
+        return f"http://{address}"
+
+    def status(self):
+        return requests.get(f"{self.admin}/api/status").json()["endpoints"][0]
+
+    def workers(self, field):
+        return [worker[field] for worker in self.status()["workers"]]
 
 
 @pytest.fixture

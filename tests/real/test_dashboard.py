@@ -10,53 +10,13 @@ import threading
 
 import pytest
 import requests
-from conftest import JOIN_TOKEN, KEY, USHER, Processes, eventually, free_address, needed_program
+from conftest import JOIN_TOKEN, JOINABLE, KEY, USHER, Gateway, needed_program
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = "<img src=//127.0.0.1:9/x onerror=alert(1)><script>alert(2)</script>"
 TOKEN = "the-admin-token"
 
 expect.set_options(timeout=30_000)
-
-
-class Gateway(Processes):
-    """A gateway whose first endpoint is `llm`."""
-
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.listen, self.admin, self.process = free_address(), f"http://{free_address()}", None
-
-    def configure(self, endpoint="", top=""):
-        (self.folder / "usher.toml").write_text(f"""
-            listen = "{self.listen}"
-            admin_listen = "{self.admin.removeprefix("http://")}"
-            keys = [{{ name = "app", secret = "{KEY}" }}]
-            {top}
-            [[endpoints]]
-            name = "llm"
-            join_token = "{JOIN_TOKEN}"
-            {endpoint}
-        """)
-
-    def serve(self, endpoint="", top=""):
-        self.configure(endpoint, top)
-        self.start(USHER, "serve")
-        self.process = self.running[-1]
-        eventually(lambda: requests.get(self.admin) is not None)
-
-    def shut_down(self):
-        """By SIGTERM, so that it stops the workers that it launched."""
-        self.process.terminate()
-        self.process.wait(60)
-
-    def start_engine(self):
-        address = free_address()
-        self.start(USHER, "engine", "--listen", address)
-        return f"http://{address}"
-
-    def states(self):
-        workers = requests.get(f"{self.admin}/api/status").json()["endpoints"][0]["workers"]
-        return [worker["state"] for worker in workers]
 
 
 class Engines(asyncio.Protocol):
@@ -99,12 +59,8 @@ def engines():
 
 @pytest.fixture
 def gateway(tmp_path):
-    gateway = Gateway(tmp_path)
-    yield gateway
-    try:
-        gateway.shut_down()
-    finally:
-        gateway.stop()
+    with Gateway(tmp_path, JOINABLE) as gateway:
+        yield gateway
 
 
 @pytest.fixture(scope="module")
@@ -228,13 +184,13 @@ def test_a_drain_and_its_undoing_need_confirming_and_keep_the_focus(gateway, pag
 
     button.click()
     dialog.get_by_role("button", name="Cancel").click()
-    assert gateway.states() == ["ready", "ready"]
+    assert gateway.workers("state") == ["ready", "ready"]
 
     button.click()
     dialog.get_by_role("button", name="Drain").click()
     expect(rows(page).first).to_contain_text(re.compile("second.*draining", re.DOTALL))
     expect(button).to_be_focused()
-    assert gateway.states() == ["ready", "draining"]
+    assert gateway.workers("state") == ["ready", "draining"]
 
     rows(page, "first").get_by_role("button").click()
     expect(dialog).to_contain_text("It is the last ready worker of llm.")
@@ -244,7 +200,7 @@ def test_a_drain_and_its_undoing_need_confirming_and_keep_the_focus(gateway, pag
     for key in "Enter", "Tab", "Enter":
         page.keyboard.press(key)
     expect(text(rows(page), "state")).to_have_text(["ready", "ready"])
-    assert gateway.states() == ["ready", "ready"]
+    assert gateway.workers("state") == ["ready", "ready"]
 
 
 def test_a_launch_shows_before_it_joins_and_its_drain_is_called_final(gateway, page):
@@ -320,7 +276,7 @@ def test_it_tells_of_a_refused_reload_and_a_gateway_that_is_gone_and_recovers(ga
     gateway.process.send_signal(signal.SIGHUP)
     expect(notices).to_contain_text(re.compile("new one was refused.*polcy", re.DOTALL))
 
-    gateway.shut_down()
+    gateway.stop()
     expect(notices).to_contain_text("The gateway does not answer.")
     rows(page).get_by_role("button").click()
     page.get_by_role("dialog").get_by_role("button", name="Drain").click()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import requests
 import yaml
-from conftest import KEY, USHER, Processes, eventually, free_address, needed_program
+from conftest import KEY, USHER, Gateway, eventually, needed_program
 
 CONFIG = Path(__file__).parents[2] / "config"
 RULE_TESTS = Path(__file__).with_name("alerts.test.yml")
@@ -32,38 +32,27 @@ def grafana_queries():
 @pytest.fixture
 def series(tmp_path, load):
     """The label sets of each metric, from a gateway that has launched a worker and served requests."""
-    listen, admin = free_address(), free_address()
-    (tmp_path / "usher.toml").write_text(f"""
-        listen = "{listen}"
-        admin_listen = "{admin}"
-        keys = [{{ name = "app", secret = "{KEY}" }}]
-        [[endpoints]]
-        name = "llm"
+    tables = f"""
         scaling = {{ min_workers = 1, max_price_per_hour = 2, benchmark = false }}
         [[endpoints.groups]]
         name = "local"
         provider = "process"
         command = {json.dumps([USHER, "engine", "--listen", "{port}"])}
         price = 1
-    """)
-    servers = Processes(tmp_path)
-    servers.start(USHER, "serve")
+    """
 
     def scrape():
         found = {}
-        for name, labels in re.findall(r"^(\w+)(\S*) ", requests.get(f"http://{admin}/metrics").text, re.MULTILINE):
+        for name, labels in re.findall(r"^(\w+)(\S*) ", requests.get(f"{gateway.admin}/metrics").text, re.MULTILINE):
             found.setdefault(name, []).append(dict(re.findall(r'(\w+)="(.*?)"', labels)))
         return found
 
-    try:
-        eventually(lambda: requests.get(f"http://{listen}/readyz/llm").ok)
-        load("--gateway", listen, "--endpoint", "llm", "--api-key", KEY, "--requests", 8, "--max-tokens", 16)
+    with Gateway(tmp_path) as gateway:
+        gateway.serve(tables)
+        eventually(lambda: requests.get(f"{gateway.url}/readyz/llm").ok)
+        load("--gateway", gateway.listen, "--endpoint", "llm", "--api-key", KEY, "--requests", 8, "--max-tokens", 16)
         eventually(lambda: {"usher_worker_tokens_per_second", "usher_group_start_seconds"} <= scrape().keys())
         return scrape()
-    finally:
-        # SIGTERM, so that it stops the worker that it launched.
-        servers.running[0].terminate()
-        servers.running[0].wait(60)
 
 
 def test_the_rules_are_valid_and_pass_their_own_tests():

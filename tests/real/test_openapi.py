@@ -18,7 +18,7 @@ import hypothesis
 import pytest
 import requests
 import schemathesis
-from conftest import KEY, USHER, Processes, eventually, free_address
+from conftest import KEY, USHER, Gateway, eventually
 from hypothesis.configuration import set_hypothesis_home_dir
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
@@ -52,23 +52,18 @@ def load(side):
 PUBLIC, ADMIN = load("public"), load("admin")
 
 
-class Gateway(Processes):
+class FuzzedGateway(Gateway):
+    stop_seconds = 30
+
     def start_all(self):
-        listen, admin, bare = free_address(), free_address(), free_address()
-        self.urls = {"public": f"http://{listen}", "admin": f"http://{admin}"}
+        self.urls = {"public": self.url, "admin": self.admin}
         self.session, self.fuzzed_session, self.successes = requests.Session(), requests.Session(), Counter()
         self.session.trust_env = self.fuzzed_session.trust_env = False
         # Unused tickets hold slots, of which there must be no shortage.
-        engine = [USHER, "engine", "--speed", "1000", "--slots", "4096"]
-        (self.folder / "usher.toml").write_text(f"""
-            listen = "{listen}"
-            admin_listen = "{admin}"
-            admin_token = "{ADMIN_TOKEN}"
-            drain_timeout = "1s"
-            keys = [{{ name = "configured", secret = "{KEY}" }}]
-            [[endpoints]]
-            name = "llama"
-            workers = [{{ url = "http://{bare}", price = 0.4 }}]
+        flags = ["--speed", "1000", "--slots", "4096"]
+        bare = self.start_engine(*flags)
+        tables = f"""
+            workers = [{{ url = "{bare}", price = 0.4 }}]
             [[endpoints]]
             name = "org/translated"
             ask_for_usage = true
@@ -76,26 +71,17 @@ class Gateway(Processes):
             [[endpoints.groups]]
             name = "fuzzed"
             provider = "process"
-            command = {json.dumps([*engine, "--api", "openai", "--listen", "{port}"])}
+            command = {json.dumps([USHER, "engine", *flags, "--api", "openai", "--listen", "{port}"])}
             relay = true
             slots = 4096
             max_workers = 1
             [[endpoints]]
             name = "drained"
-            workers = [{{ url = "http://{bare}", name = "spare" }}]
-        """)
-        self.start(USHER, "serve")
-        self.start(*engine, "--listen", bare)
+            workers = [{{ url = "{bare}", name = "spare" }}]
+        """
+        self.serve(tables, top=f'admin_token = "{ADMIN_TOKEN}"\ndrain_timeout = "1s"')
         eventually(lambda: all(self.ask("public", "GET", f"/readyz/{name}").ok for name in ENDPOINTS), 30)
         self.vast_id = self.ask("public", "GET", "/api/v0/endptjobs/").json()["results"][0]["id"]
-
-    def stop(self):
-        # Only a gateway that is asked to stop takes its launched worker along.
-        self.running[0].terminate()
-        try:
-            self.running[0].wait(30)
-        finally:
-            super().stop()
 
     def ask(self, side, method, path, **more):
         return self.session.request(method, self.urls[side] + path, headers=bearer(side), timeout=10, **more)
@@ -118,12 +104,9 @@ def bearer(side):
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    gateway = Gateway(tmp_path_factory.mktemp("openapi"))
-    try:
+    with FuzzedGateway(tmp_path_factory.mktemp("openapi"), 'name = "llama"') as gateway:
         gateway.start_all()
         yield gateway
-    finally:
-        gateway.stop()
 
 
 def dice(case):
@@ -186,7 +169,7 @@ def test_the_admin_address(gateway, request_id, case):
         elif roll % 8 > 2:
             replace(case.body, name=f"new-{roll}")
         replace(case.path_parameters, name=name, worker="spare", id=request_id)
-        replace(case.query, key="configured")
+        replace(case.query, key="app")
         replace(case.body, endpoints=ENDPOINTS[: roll % 3])
     gateway.fuzz("admin", case, bearer("admin"))
 

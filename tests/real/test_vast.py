@@ -8,42 +8,16 @@ from pathlib import Path
 
 import pytest
 import requests
-from conftest import JOIN_TOKEN, KEY, USHER, Processes, eventually, free_address, metric, needed_file
+from conftest import JOIN_TOKEN, JOINABLE, KEY, USHER, Gateway, eventually, free_address, metric, needed_file
 
 SCRIPTS = Path(__file__).parent / "vast"
 VERSIONS = ["VASTAI_PYTHON", "VASTAI_SDK_PYTHON"]
 MASTER_TOKEN = "the-master-token"
 
 
-class Gateway(Processes):
-    def __init__(self, folder):
-        super().__init__(folder)
-        listen, admin = free_address(), free_address()
-        self.url, self.admin = f"http://{listen}", f"http://{admin}"
-        self.head = f'listen = "{listen}"\nadmin_listen = "{admin}"\nkeys = [{{ name = "app", secret = "{KEY}" }}]\n'
-        self.process = None
-
-    def serve(self, tables=""):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-        endpoint = f'[[endpoints]]\nname = "llm"\njoin_token = "{JOIN_TOKEN}"\n{tables}'
-        (self.folder / "usher.toml").write_text(self.head + endpoint)
-        self.start(USHER, "serve")
-        self.process = self.running[-1]
-        eventually(lambda: requests.get(f"{self.admin}/api/status").ok)
-
-    def workers(self, field):
-        return [it[field] for it in requests.get(f"{self.admin}/api/status").json()["endpoints"][0]["workers"]]
-
+class VastGateway(Gateway):
     def until(self, field, values):
         eventually(lambda: self.workers(field) == values)
-
-    def add_simulated_engine(self):
-        address = free_address()
-        self.start(USHER, "engine", "--listen", address)
-        eventually(lambda: requests.get(f"http://{address}/health").ok)
-        return f"http://{address}"
 
     def add_sidecar(self, engine):
         place = ["--gateway", self.url, "--endpoint", "llm", "--join-token", JOIN_TOKEN, "--listen", "127.0.0.1:0"]
@@ -85,12 +59,8 @@ def result_of(client):
 
 @pytest.fixture
 def gateway(tmp_path):
-    gateway = Gateway(tmp_path)
-    yield gateway
-    # A clean stop takes launched workers with it.
-    gateway.process.terminate()
-    gateway.process.wait(60)
-    gateway.stop()
+    with VastGateway(tmp_path, JOINABLE) as gateway:
+        yield gateway
 
 
 def test_both_sdks_wake_llama_cpp_from_zero_and_then_use_it_warm(gateway):
@@ -145,7 +115,7 @@ def test_both_stock_workers_serve_every_client_from_llama_cpp_and_outlast_a_rest
 
 
 def test_both_stock_workers_serve_the_2023_client(gateway):
-    client, engine = needed_file("OUTSIDE_DATA", "clients", "test_LLM.py"), gateway.add_simulated_engine()
+    client, engine = needed_file("OUTSIDE_DATA", "clients", "test_LLM.py"), gateway.start_engine()
     gateway.serve(f'policy = "round-robin"\nbackend = "tgi"\nvast = {{ master_token = "{MASTER_TOKEN}" }}')
     for version in VERSIONS:
         gateway.add_stock_worker(version, engine)
@@ -160,10 +130,8 @@ def test_both_stock_workers_serve_the_2023_client(gateway):
 
 
 def test_direct_tickets_open_both_stock_workers_before_and_after_a_restart(gateway):
-    engine, tables = (
-        gateway.add_simulated_engine(),
-        f'vast = {{ master_token = "{MASTER_TOKEN}", direct_tickets = true }}',
-    )
+    engine = gateway.start_engine()
+    tables = f'vast = {{ master_token = "{MASTER_TOKEN}", direct_tickets = true }}'
     gateway.serve(f'policy = "round-robin"\n{tables}')
     for version in VERSIONS:
         gateway.add_stock_worker(version, engine)
@@ -179,7 +147,7 @@ def test_direct_tickets_open_both_stock_workers_before_and_after_a_restart(gatew
 
 @pytest.mark.parametrize("kind", ["sidecar", "relayed", "direct"])
 def test_requests_of_a_killed_worker_finish_on_another_without_spinning(gateway, kind):
-    engine = gateway.add_simulated_engine()
+    engine = gateway.start_engine()
     gateway.serve(f'vast = {{ master_token = "{MASTER_TOKEN}", direct_tickets = {json.dumps(kind == "direct")} }}')
     add = {"sidecar": lambda _, engine: gateway.add_sidecar(engine)}.get(kind, gateway.add_stock_worker)
     victim, _ = [add(version, engine) for version in VERSIONS]
