@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::wire::prefix::Prefix;
+use crate::wire::prefix::{Mark, Prefix};
 
 /// Until a miss shows that it is less.
 const ASSUMED_CAPACITY: f64 = 4e6;
@@ -41,6 +41,8 @@ pub struct Cache {
 #[derive(Debug)]
 pub struct Visit {
     pub prefix: Prefix,
+    /// How many of its marks are in the index.
+    pub listed: u32,
     /// Those that no later visit has used.
     pub tokens: u32,
 }
@@ -59,14 +61,24 @@ impl Cache {
         visit >= self.horizon
     }
 
-    /// Returns the oldest visit's number and prefix.
-    pub fn forget_oldest(&mut self) -> Option<(u64, Prefix)> {
-        let Visit { prefix, tokens } = self.visits.pop_front()?;
+    pub fn visit(&self, visit: u64) -> Option<&Visit> {
+        self.visits.get((visit - self.first) as usize)
+    }
+
+    /// Counts a visit's mark as listed and returns it, if it is the first that is not.
+    pub fn list(&mut self, visit: u64, mark: usize) -> Option<Mark> {
+        let visit = self.visits.get_mut((visit - self.first) as usize).filter(|visit| visit.listed as usize == mark)?;
+        visit.prefix.marks().get(mark).copied().inspect(|_| visit.listed += 1)
+    }
+
+    /// Returns the oldest visit, and its number.
+    pub fn forget_oldest(&mut self) -> Option<(u64, Visit)> {
+        let oldest = self.visits.pop_front()?;
         self.first += 1;
         if self.horizon < self.first {
-            (self.horizon, self.resident) = (self.first, self.resident - u64::from(tokens));
+            (self.horizon, self.resident) = (self.first, self.resident - u64::from(oldest.tokens));
         }
-        Some((self.first - 1, prefix))
+        Some((self.first - 1, oldest))
     }
 
     pub fn write(&mut self, visit: Visit) {
@@ -104,7 +116,6 @@ impl Cache {
         let Some(owner) = self.visits.get_mut((visit - self.first) as usize) else { return };
         let tokens = tokens.min(owner.tokens);
         owner.tokens -= tokens;
-
         self.resident -= if visit >= self.horizon { tokens.into() } else { 0 };
     }
 

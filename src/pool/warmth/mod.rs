@@ -2,13 +2,16 @@
 //!
 //! Engines keep what was used last, so the mirror does too. No engine says how much it holds: that is learned from
 //! requests that turn out cold although they were thought warm, and the reverse.
+//!
+//! A prompt is listed up to its first mark that no other has. The rest is read from the prompt itself, until another
+//! comes the same way. So the part that never comes again, which is most of most prompts, costs one entry.
 
 mod cache;
 
-use std::collections::VecDeque;
+use std::collections::{VecDeque, hash_map::Entry};
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 pub use self::cache::Bet;
 use self::cache::{Cache, Visit};
@@ -25,6 +28,7 @@ const MAX_MARKS: usize = 1 << 18;
 const MAX_HOLDERS: usize = 16;
 /// Scarcity follows about the last 500 requests.
 const KEEP: f64 = 0.998;
+
 #[derive(Debug, Default)]
 pub struct Warmth {
     /// By mark. Most have one, which takes no allocation.
@@ -32,14 +36,13 @@ pub struct Warmth {
     caches: HashMap<WorkerId, Cache>,
     /// Whose each remembered visit is, oldest first.
     order: VecDeque<WorkerId>,
-
     marks: usize,
     /// Fading sums of the tokens that came again, and of those among them that no cache had kept.
     repeated: f64,
     lost: f64,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 struct Holder {
     worker: WorkerId,
     /// The last one that used the mark.
@@ -105,18 +108,29 @@ impl Matches {
 impl Warmth {
     pub fn find(&self, prefix: &Prefix) -> Matches {
         let (mut matches, mut depth) = (Matches::default(), 0);
-        let mut marks = prefix.marks().iter().map_while(|mark| Some((mark, self.holders.get(&mark.hash)?))).peekable();
-        while let Some((mark, holders)) = marks.next() {
+        let listed = prefix.marks().iter().map_while(|mark| Some((mark, self.holders.get(&mark.hash)?)));
+        let mut marks = listed.enumerate().peekable();
+        while let Some((at, (mark, holders))) = marks.next() {
             depth += mark.tokens;
             if holders.len() == MAX_HOLDERS && holders.iter().all(|holder| holder.is_warm(&self.caches)) {
                 matches.common = depth;
                 continue;
-            } else if marks.peek().is_some_and(|(_, next)| *next == holders) {
-                continue;
+            }
+            match (marks.peek(), &holders[..]) {
+                (Some((_, (_, next))), _) if *next == holders => continue,
+                (None, [only]) => depth += self.shared_from(at + 1, only, prefix),
+                _ => {}
             }
             holders.iter().for_each(|holder| matches.extend(holder, depth, holder.is_warm(&self.caches)));
         }
         matches
+    }
+
+    /// The tokens that a holder's prompt and this one share from their mark `from` on.
+    fn shared_from(&self, from: usize, holder: &Holder, prefix: &Prefix) -> u32 {
+        let Some(visit) = self.caches.get(&holder.worker).and_then(|cache| cache.visit(holder.visit)) else { return 0 };
+        let pairs = visit.prefix.marks().iter().zip(prefix.marks()).skip(from);
+        pairs.take_while(|(theirs, own)| theirs == own).map(|(mark, _)| mark.tokens).sum()
     }
 
     /// Of the prompt tokens that come again, the share that has been evicted meanwhile.
@@ -129,12 +143,7 @@ impl Warmth {
         if prefix.marks().is_empty() && !self.caches.contains_key(worker) {
             return Bet { prompt: tokens, ..Bet::default() };
         }
-        for mark in prefix.marks() {
-            let Some(holders) = self.holders.get_mut(&mark.hash) else { break };
-            if holders.len() == MAX_HOLDERS {
-                holders.retain(|holder| holder.is_warm(&self.caches));
-            }
-        }
+        self.clear_the_way(prefix);
         let repeated = matches.found.iter().map(|found| found.seen).fold(matches.common, u32::max);
         self.repeated = self.repeated * KEEP + f64::from(repeated);
         self.lost = self.lost * KEEP + f64::from(repeated - matches.warmest());
@@ -148,19 +157,26 @@ impl Warmth {
         let depth = last_use.filter(|_| backlog < u64::from(seen) / 4).map(|visit| cache.depth_of(visit));
         let bet = Bet { prompt: tokens, warm, seen: seen.max(warm), depth };
         let visit = cache.next_visit();
-        let mut unlisted = 0;
+        let (mut listed, mut crowded_out) = (0, 0);
         for Mark { hash, tokens } in prefix.marks() {
-            let holders = self.holders.entry(*hash).or_default();
+            listed += 1;
+            let holders = match self.holders.entry(*hash) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert(smallvec![Holder { worker: worker.clone(), visit }]);
+                    break;
+                }
+            };
             if let Some(earlier) = holders.iter_mut().find(|holder| holder.worker == *worker) {
                 cache.disown(std::mem::replace(&mut earlier.visit, visit), *tokens);
             } else if holders.len() < MAX_HOLDERS {
                 holders.push(Holder { worker: worker.clone(), visit });
             } else {
                 // With no place to note the last use, each visit would seem to add these tokens anew.
-                unlisted += tokens;
+                crowded_out += tokens;
             }
         }
-        cache.write(Visit { prefix: prefix.clone(), tokens: tokens.saturating_sub(unlisted) });
+        cache.write(Visit { prefix: prefix.clone(), listed, tokens: tokens.saturating_sub(crowded_out) });
         self.order.push_back(worker.clone());
         self.marks += prefix.marks().len() + 1;
         while self.marks > MAX_MARKS
@@ -169,6 +185,23 @@ impl Warmth {
             self.forget_oldest(&oldest);
         }
         bet
+    }
+
+    /// Lists earlier prompts up to where this one parts from them, and frees the places of holders that have gone cold.
+    fn clear_the_way(&mut self, prefix: &Prefix) {
+        for (at, mark) in prefix.marks().iter().enumerate() {
+            let Some(holders) = self.holders.get_mut(&mark.hash) else { break };
+            if holders.len() == MAX_HOLDERS {
+                holders.retain(|holder| holder.is_warm(&self.caches));
+            } else if let [only] = &holders[..]
+                && let Some(cache) = self.caches.get_mut(&only.worker)
+                && let Some(next) = cache.list(only.visit, at + 1)
+            {
+                // A mark that has outlived the ones before it keeps its holders. This one is then underrated for a while.
+                let only = only.clone();
+                self.holders.entry(next.hash).or_insert_with(|| smallvec![only]);
+            }
+        }
     }
 
     /// Learns from a completed request, and returns how many tokens of its prompt were cached.
@@ -199,13 +232,13 @@ impl Warmth {
     }
 
     fn forget_oldest(&mut self, worker: &WorkerId) -> Option<()> {
-        let (visit, prefix) = self.caches.get_mut(worker)?.forget_oldest()?;
+        let (visit, Visit { prefix, listed, .. }) = self.caches.get_mut(worker)?.forget_oldest()?;
         self.marks -= prefix.marks().len() + 1;
-        for mark in prefix.marks() {
-            let Some(holders) = self.holders.get_mut(&mark.hash) else { continue };
-            holders.retain(|holder| holder.visit != visit || holder.worker != *worker);
-            if holders.is_empty() {
-                self.holders.remove(&mark.hash);
+        for mark in prefix.marks().iter().take(listed as usize) {
+            let Entry::Occupied(mut holders) = self.holders.entry(mark.hash) else { continue };
+            holders.get_mut().retain(|holder| holder.visit != visit || holder.worker != *worker);
+            if holders.get().is_empty() {
+                holders.remove();
             }
         }
         Some(())

@@ -67,8 +67,40 @@ fn the_index_is_bounded() {
     assert_eq!(warmth.find(&Prefix::named("0", 1)).warmest(), 0);
 }
 
+#[test]
+fn a_prompt_takes_one_entry_beyond_what_it_shares() {
+    let mut warmth = Warmth::default();
+    send(&mut warmth, 0, &[1, 2, 3, 4]);
+    assert_eq!(warmth.holders.len(), 1);
+    send(&mut warmth, 1, &[1, 5, 6, 7]);
+    assert_eq!(warmth.holders.len(), prompt(&[1]).marks().len() + 2);
+}
+
 proptest! {
     #![proptest_config(seeded(64))]
+
+    #[test]
+    fn it_finds_what_a_search_of_every_prompt_finds(
+        requests in prop::collection::vec((0..4usize, prop::collection::vec(0..3u32, 0..5), 0..8u8), 0..60),
+    ) {
+        let (mut warmth, mut sent) = (Warmth::default(), <[VecDeque<Prefix>; 4]>::default());
+        for (to, parts, fate) in requests {
+            let (prefix, matches) = (prompt(&parts), warmth.find(&prompt(&parts)));
+            let shared = |earlier: &Prefix| -> u32 {
+                earlier.marks().iter().zip(prefix.marks()).take_while(|(a, b)| a == b).map(|(a, _)| a.tokens).sum()
+            };
+            for (on, earlier) in sent.iter().enumerate() {
+                prop_assert_eq!(matches.warm(&worker(on)), earlier.iter().map(shared).max().unwrap_or(0));
+            }
+            if fate < 2 {
+                warmth.forget_oldest(&worker(to));
+                sent[to].pop_front();
+            } else if !parts.is_empty() {
+                send(&mut warmth, to, &parts);
+                sent[to].push_back(prefix);
+            }
+        }
+    }
 
     #[test]
     fn nothing_is_left_once_every_worker_is_forgotten(
