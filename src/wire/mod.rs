@@ -16,6 +16,7 @@ pub mod route;
 pub mod scaling;
 pub mod secret;
 pub mod status;
+mod syntax;
 pub mod usage;
 
 pub use self::excerpt::excerpt;

@@ -1,19 +1,15 @@
 //! A JSON object whose top-level fields can be read and edited while the rest stays byte for byte.
 
-use std::{fmt, ops::Range};
+use std::ops::Range;
 
 use bytes::Bytes;
-use serde::{
-    Deserialize, Deserializer, Serialize,
-    de::{self, MapAccess},
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+
+use super::{
+    error::{ApiError, Cause},
+    syntax::{self, Fault},
 };
-use serde_json::value::RawValue;
 
-use super::error::{ApiError, Cause};
-
-const MAX_NESTING: usize = 128;
-/// Each field costs some 60 bytes here, so a body of tiny fields would otherwise grow tenfold.
-const MAX_FIELDS: usize = 1024;
 /// A shorter value is quicker to copy than to keep as a piece of its own.
 const LONG_VALUE: usize = 1024;
 
@@ -30,15 +26,8 @@ type Patch = (Range<usize>, Bytes);
 impl Object {
     pub fn parse(body: Bytes) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).map_or_else(|| body.clone(), |rest| body.slice_ref(rest));
-        if !body.trim_ascii_start().starts_with(b"{") {
-            return Err(Cause::InvalidRequest.because("the body must be a JSON object, in UTF-8"));
-        }
-        if nests_too_deep(&body) {
-            return Err(Cause::InvalidRequest.because(format!("the JSON nests deeper than the limit of {MAX_NESTING}")));
-        }
-        let RawFields(raw) = serde_json::from_slice(&body)
-            .map_err(|error| Cause::InvalidRequest.because(format!("the body is not valid JSON: {error}")))?;
-        let fields = raw.into_iter().map(|(name, value)| (name, body.slice_ref(value.get().as_bytes()))).collect();
+        let fields = syntax::fields(&body).map_err(|fault| refusal(fault, &body))?;
+        let fields = fields.into_iter().map(|(name, value)| (name, body.slice_ref(value))).collect();
         Ok(Self { fields, original: Some((body, Vec::new())) })
     }
 
@@ -154,60 +143,10 @@ pub fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).unwrap_or_default()
 }
 
-/// serde_json skips over raw values without counting their depth, and an engine's parser may well recurse.
-fn nests_too_deep(mut json: &[u8]) -> bool {
-    // Counting is many times quicker than walking, and nearly always settles it.
-    if memchr::memchr_iter(b'{', json).count() + memchr::memchr_iter(b'[', json).count() <= MAX_NESTING {
-        return false;
-    }
-    let mut depth = 0usize;
-    while let Some((&byte, rest)) = json.split_first() {
-        json = rest;
-        match byte {
-            b'"' => json = after_string(json),
-            b'{' | b'[' if depth == MAX_NESTING => return true,
-            b'{' | b'[' => depth += 1,
-            b'}' | b']' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    false
-}
-
-fn after_string(mut json: &[u8]) -> &[u8] {
-    while let Some(at) = memchr::memchr2(b'"', b'\\', json) {
-        if json[at] == b'"' {
-            return &json[at + 1..];
-        }
-        json = json.get(at + 2..).unwrap_or_default();
-    }
-    &[]
-}
-
-struct RawFields<'a>(Vec<(String, &'a RawValue)>);
-
-impl<'de> Deserialize<'de> for RawFields<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(RawFields(Vec::new()))
-    }
-}
-
-impl<'de> de::Visitor<'de> for RawFields<'de> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a JSON object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(field) = map.next_entry()? {
-            if self.0.len() == MAX_FIELDS {
-                return Err(de::Error::custom(format_args!("more top-level fields than the limit of {MAX_FIELDS}")));
-            }
-            self.0.push(field);
-        }
-        Ok(self)
-    }
+/// serde_json can say what is wrong with the syntax, and where.
+fn refusal(fault: Fault, body: &[u8]) -> ApiError {
+    let detail = (fault == Fault::Syntax).then(|| serde_json::from_slice::<IgnoredAny>(body).err()).flatten();
+    Cause::InvalidRequest.because(detail.map_or_else(|| fault.to_string(), |error| format!("{fault}: {error}")))
 }
 
 #[cfg(test)]
@@ -279,11 +218,9 @@ mod tests {
     }
 
     #[test]
-    fn nesting_is_limited_but_brackets_in_strings_do_not_count() {
-        let nested = |depth: usize| format!("{{\"a\":{}{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1));
-        assert!(parse(&nested(128)).is_ok());
-        assert!(parse(&nested(129)).unwrap_err().message.contains("128"));
-        assert!(parse(&json!({"a": format!("\\\"{}", "[".repeat(500))}).to_string()).is_ok());
+    fn a_mistake_is_named_with_its_place() {
+        let message = parse("{\n\"a\": [1 2]}").unwrap_err().message;
+        assert_eq!(message, "the body is not valid JSON: expected `,` or `]` at line 2 column 9");
     }
 
     proptest! {
@@ -301,11 +238,6 @@ mod tests {
             object.set(&name, json!([name]));
             map.insert(name.clone(), vec![name]);
             prop_assert_eq!(serde_json::from_slice::<Value>(&object.into_bytes()).unwrap(), json!(map));
-        }
-
-        #[test]
-        fn it_accepts_what_a_full_parse_accepts(text in r#"\{("a"|[\[\]{}:,"\\1 ]){0,12}"#) {
-            prop_assert_eq!(parse(&text).is_ok(), serde_json::from_str::<Value>(&text).is_ok());
         }
     }
 }

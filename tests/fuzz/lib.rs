@@ -33,6 +33,7 @@ pub mod wire {
     pub mod object;
     pub mod prefix;
     pub mod route;
+    mod syntax;
 
     pub use self::excerpt::excerpt;
 
