@@ -49,6 +49,14 @@ impl Spool {
         Ok(spool)
     }
 
+    pub fn add(&self, line: &[u8]) {
+        let mut state = self.state.lock();
+        if state.lines.len() < MAX_BYTES {
+            state.lines.extend_from_slice(line);
+            self.changed.notify_all();
+        }
+    }
+
     /// Waits until all is written, but not for a reader that has stalled.
     pub fn drain(&self) {
         let is_behind = |state: &mut State| state.is_writing || !state.lines.is_empty();
@@ -59,11 +67,7 @@ impl Spool {
 /// Each write is one whole line.
 impl Write for &Spool {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut state = self.state.lock();
-        if state.lines.len() < MAX_BYTES {
-            state.lines.extend_from_slice(line);
-            self.changed.notify_all();
-        }
+        self.add(line);
         Ok(line.len())
     }
 
@@ -82,7 +86,7 @@ mod tests {
     fn a_reader_that_stalls_loses_whole_lines_and_holds_up_nobody() {
         let (reader, writer) = io::pipe().unwrap();
         let (spool, line) = (Spool::to(writer).unwrap(), "x".repeat(999) + "\n");
-        (0..10_000).for_each(|_| (&*spool).write_all(line.as_bytes()).unwrap());
+        (0..10_000).for_each(|_| spool.add(line.as_bytes()));
         assert!(spool.state.lock().lines.len() < MAX_BYTES + line.len());
         assert!(BufReader::new(reader).lines().take(2000).all(|read| read.unwrap().len() == 999));
     }
