@@ -16,6 +16,7 @@ mod options;
 pub mod prompt;
 mod reader;
 mod sglang;
+mod stencil;
 mod tensorrt_llm;
 pub mod tgi;
 mod unknown;

@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, header::CONTENT_TYPE};
 
-use super::{Dialect, Finish, Frame, Framing, ReplyError, Usage, framing::Splitter};
+use super::{Dialect, Finish, Frame, Framing, ReplyError, Usage, framing::Splitter, stencil::Stencil};
 
 /// A number of tokens, and whether the engine stands behind it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -58,6 +58,7 @@ pub struct Reader {
     cumulative: Option<(String, usize)>,
     dialect: &'static dyn Dialect,
     splitter: Splitter,
+    stencil: Stencil,
     streamed: bool,
     usage: Usage,
     output_frames: u32,
@@ -85,6 +86,7 @@ impl Reader {
             cumulative: (text.unwrap_or(dialect.stream_text()) == StreamText::Cumulative && framing != Framing::Whole)
                 .then(Default::default),
             splitter: Splitter::new(framing, limit),
+            stencil: Stencil::default(),
             streamed: framing != Framing::Whole,
             usage: dialect.usage_in_headers(headers),
             output_frames: 0,
@@ -105,7 +107,8 @@ impl Reader {
 
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
         let Some(bytes) = self.splitter.next()? else { return Ok(None) };
-        let frame = if self.streamed { self.dialect.decode(bytes) } else { self.dialect.decode_whole(bytes) };
+        let frame =
+            if self.streamed { self.stencil.decode(self.dialect, bytes) } else { self.dialect.decode_whole(bytes) };
         let mut frame = frame.map_err(|error| match error {
             ReplyError::Malformed(_) if self.splitter.ran_out() => ReplyError::Unfinished,
             error => error,
