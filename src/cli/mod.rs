@@ -30,6 +30,7 @@ use std::{ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Dura
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
@@ -127,7 +128,11 @@ impl Cli {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
         let threads = self.command.threads(std::thread::available_parallelism().map_or(1, usize::from));
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+        let runtime = match (&self.command, threads) {
+            // It has no other thread to wake or to steal from, which saves a tenth.
+            (Command::Serve(_) | Command::Worker(_), 1) => Builder::new_current_thread().enable_all().build(),
+            _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+        }?;
         let result = runtime.block_on(self.command.execute());
         // Not waiting for a name lookup that hangs.
         runtime.shutdown_timeout(Duration::from_secs(1));

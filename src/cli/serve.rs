@@ -8,7 +8,10 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::spawn_blocking,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -74,6 +77,7 @@ pub struct Args {
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
     // First, since until then this signal would end the process.
     let mut hangups = signal(SignalKind::hangup())?;
+    let args = Arc::new(args);
     let default_file = Some(Path::new(DEFAULT_CONFIG)).filter(|file| args.workers.is_empty() && file.exists());
     let file = args.config.as_deref().or(default_file);
     let (config, introduction) = match file {
@@ -83,6 +87,9 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
                     "only the keys and join tokens in {} count, not --api-key or --join-token",
                     path.display()
                 );
+            }
+            if args.endpoint.is_some() && args.workers.is_empty() {
+                tracing::warn!("--endpoint is only for --worker; {} names the endpoints", path.display());
             }
             (args.read(path)?, None)
         }
@@ -104,10 +111,13 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     let gateway = server.gateway();
     let reloading = async {
         while hangups.recv().await.is_some() {
-            match file {
-                Some(path) => gateway.reload(args.read(path)),
-                None => tracing::warn!("there is no config file to reload"),
-            }
+            let Some(path) = file.map(Path::to_owned) else {
+                tracing::warn!("there is no config file to reload");
+                continue;
+            };
+            // A large file, or a mount that hangs, must not hold up the thread that serves.
+            let args = args.clone();
+            gateway.reload(spawn_blocking(move || args.read(&path)).await.unwrap_or_else(|error| Err(error.into())));
         }
     };
     tokio::select! {

@@ -2,9 +2,14 @@
 
 use std::{
     convert::Infallible,
+    future::poll_fn,
     net::{IpAddr, SocketAddr},
     pin::pin,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::Poll,
     time::Duration,
 };
 
@@ -13,6 +18,7 @@ use axum::{
     extract::Request,
     response::{IntoResponse, Response},
 };
+use futures_util::future::{Either, select};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
@@ -24,7 +30,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{REQUEST_ID, linger::Lingering, request::Caller, tls::Certificate};
+use super::{REQUEST_ID, linger::Lingering, request::Caller, tls::Certificate, turns::after_the_others};
 use crate::wire::{
     error::{ApiError, Cause},
     excerpt,
@@ -47,7 +53,31 @@ pub(super) struct Connection {
     pub peer: SocketAddr,
     pub router: Router,
     pub first_request_by: Instant,
-    pub stop: CancellationToken,
+    pub stop: Arc<Stop>,
+}
+
+/// Tells a listener's connections to finish.
+#[derive(Default)]
+pub(super) struct Stop {
+    token: CancellationToken,
+    is_given: AtomicBool,
+}
+
+impl Stop {
+    pub fn give(&self) {
+        self.is_given.store(true, Ordering::SeqCst);
+        self.token.cancel();
+    }
+
+    /// A stream polls this for every token, and the token takes a lock. So it is asked only once to wake the task.
+    async fn given(&self) {
+        let (mut cancelled, mut will_wake) = (pin!(self.token.cancelled()), false);
+        poll_fn(|context| match std::mem::replace(&mut will_wake, true) && !self.is_given.load(Ordering::SeqCst) {
+            true => Poll::Pending,
+            false => cancelled.as_mut().poll(context),
+        })
+        .await;
+    }
 }
 
 impl Connection {
@@ -81,7 +111,7 @@ impl Connection {
         tokio::select! {
             biased;
             done = timeout_at(self.first_request_by, step) => done.ok(),
-            () = async { self.stop.cancelled().await; tokio::time::sleep(LAST_HEADERS).await } => None,
+            () = async { self.stop.given().await; tokio::time::sleep(LAST_HEADERS).await } => None,
         }
     }
 
@@ -94,12 +124,12 @@ impl Connection {
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-        let first_request = std::future::poll_fn(|context| match connection.as_mut().poll(context) {
-            std::task::Poll::Pending if has_asked.load(Ordering::Relaxed) => std::task::Poll::Ready(true),
+        let first_request = poll_fn(|context| match connection.as_mut().poll(context) {
+            Poll::Pending if has_asked.load(Ordering::Relaxed) => Poll::Ready(true),
             polled => polled.map(|_| false),
         });
         let is_open = self.at_the_start(first_request).await == Some(true);
-        if is_open && self.stop.run_until_cancelled(&mut connection).await.is_none() {
+        if is_open && matches!(select(&mut connection, pin!(self.stop.given())).await, Either::Right(_)) {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
         }
@@ -127,6 +157,7 @@ async fn answer(
         tracing::info!(request_id = caller.request_id(), %peer, path, status, code = error.cause.code(), "{error}");
     }
     response.headers_mut().insert(REQUEST_ID, caller.into_header());
+    after_the_others().await;
     Ok(response)
 }
 

@@ -9,6 +9,7 @@ pub mod request;
 pub mod route_client;
 pub mod server;
 pub mod tls;
+mod turns;
 pub mod upstream;
 
 use std::time::{SystemTime, UNIX_EPOCH};

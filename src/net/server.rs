@@ -26,7 +26,11 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{TRY_ELSEWHERE, connection::Connection, tls::Certificate};
+use super::{
+    TRY_ELSEWHERE,
+    connection::{Connection, Stop},
+    tls::Certificate,
+};
 use crate::{
     config::ConnectionLimits,
     wire::{
@@ -119,6 +123,7 @@ impl Listener {
             Cause::NoRoom.because(format!("the server is at its limit of {limit} connections; try again, or raise it"));
         let refusal = ([(CONNECTION, "close")], full.retry_after(REFUSAL_TIME));
         let (refusing, refusals) = (Router::new().fallback(async || refusal), TaskTracker::new());
+        let finish = Arc::<Stop>::default();
         while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
             let Ok((stream, peer)) =
                 accepted.inspect_err(|error| tracing::warn!("cannot accept a connection: {error}"))
@@ -129,7 +134,7 @@ impl Listener {
             };
             let serve = |router: &Router, patience| {
                 let (router, first_request_by) = (router.clone(), Instant::now() + patience);
-                Connection { peer, router, first_request_by, stop: stop.child_token() }
+                Connection { peer, router, first_request_by, stop: finish.clone() }
                     .serve(stream, self.certificate.clone())
             };
             if open.len() < limit {
@@ -142,6 +147,7 @@ impl Listener {
             }
         }
         drop(self.socket);
+        finish.give();
         open.close();
         open.wait().await;
     }

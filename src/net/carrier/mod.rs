@@ -22,7 +22,7 @@ pub(super) use self::{
     dial::{Dialer, Socket},
     reply::Reply,
 };
-use super::{client::CallError, upstream::Upstream};
+use super::{client::CallError, turns::after_the_others, upstream::Upstream};
 use crate::wire::base_url::BaseUrl;
 
 pub struct Carrier {
@@ -45,6 +45,7 @@ impl Carrier {
     ) -> Result<Upstream, CallError> {
         let request = http1::post(server, path, &headers, body);
         let may_keep = headers.get(CONNECTION).is_none_or(|wish| !wish.as_bytes().eq_ignore_ascii_case(b"close"));
+        after_the_others().await;
         let socket = match self.idle.take(server) {
             Some(socket) => socket,
             // Boxed, so that a request on a kept connection does not pay for the size of a handshake.
