@@ -52,8 +52,6 @@ class Trial:
     # `None` if the process has died.
     peak: float | None
     cap: int = CAP
-    # Such a stream is documented to pass whole, and only to go unmetered.
-    passes_above: bool = False
 
 
 Trials = Iterator[Trial]
@@ -186,8 +184,7 @@ def event() -> Trials:
             for it.events.size in [size, above]:
                 replies.append(it.ask(path, request))
             is_accepted = replies[0].is_accepted and len(replies[0].body) >= size
-            name, passes = f"event of 8 MiB {name}", request == plain
-            yield Trial(name, is_accepted, replies[1], limit, peak_of(it.server), passes_above=passes)
+            yield Trial(f"event of 8 MiB {name}", is_accepted, replies[1], limit, peak_of(it.server))
 
     with Scene(CAP) as scene:
         events, replies, peaks = Events(), [], []
@@ -306,17 +303,14 @@ def comes_true(condition: Callable[[], object]) -> bool:
 
 def judge(table: Table, trial: Trial) -> None:
     above, misses = trial.above, {"refused at the limit": not trial.is_accepted_at_limit, "died": trial.peak is None}
-    if trial.passes_above:
-        misses["not whole"] = not (above.is_accepted and above.body.endswith(b"data: [DONE]\n\n"))
-    elif above.is_accepted:
+    if above.is_accepted:
         misses["not refused"] = True
     else:
         misses |= {"limit not named": trial.limit.encode() not in above.body, "slow": above.seconds >= 1}
-    passed = "passes unmetered" if trial.passes_above else "accepted"
     table.row(
         trial.name,
         "accepted" if trial.is_accepted_at_limit else "refused",
-        passed if above.is_accepted else "an error" if above.status == 200 else above.status,
+        "accepted" if above.is_accepted else "an error" if above.status == 200 else above.status,
         "–" if above.is_accepted else f"{above.seconds * 1e3:,.1f} ms",
         "–" if trial.peak is None else f"{trial.peak:.0f} MB",
         f"{trial.cap // MIB} MiB",

@@ -85,9 +85,12 @@ impl Exchange {
     }
 
     pub fn fail(&mut self, error: ReplyError) -> ApiError {
-        let cause =
-            if let ReplyError::Refused(status, _) = error { Cause::EngineRefused(status) } else { Cause::WorkerFailed };
-        self.lease.fail(cause.because(error.to_string()))
+        self.lease.fail(match error {
+            ReplyError::Refused(status, _) => Cause::EngineRefused(status).because(error.to_string()),
+            // A client can ask for such a reply, so it must not count against the worker.
+            ReplyError::TooLarge(_) => Cause::TooLarge.because(format!("{error}; ask for less, or raise limits.event")),
+            _ => Cause::WorkerFailed.because(error.to_string()),
+        })
     }
 }
 

@@ -96,8 +96,12 @@ impl Passage {
         if self.metering {
             match self.meter(chunk.as_deref()) {
                 Ok(()) => {}
-                Err(error @ ReplyError::Unfinished) => return Poll::Ready(Err(self.exchange.fail(error))),
-                Err(ReplyError::Malformed(_) | ReplyError::TooLarge(_)) => self.metering = false,
+                Err(ReplyError::Malformed(_)) => self.metering = false,
+                // A plain reply has no limit: a batch of embeddings is far larger than its request.
+                Err(ReplyError::TooLarge(_)) if !self.exchange.reader.is_streamed() => self.metering = false,
+                Err(error @ (ReplyError::Unfinished | ReplyError::TooLarge(_))) => {
+                    return Poll::Ready(Err(self.exchange.fail(error)));
+                }
                 // The engine's own error event goes to the client as it is.
                 Err(error) => {
                     (self.metering, self.has_failed) =

@@ -190,3 +190,18 @@ async fn only_the_listed_origins_may_call_from_a_browser() {
     assert_eq!(allowed(preflight(&closed.url), "https://app.test").await, None);
     assert_eq!(allowed(preflight(&sidecar.url), "https://other.test").await.as_deref(), Some("*"));
 }
+
+#[tokio::test]
+async fn an_event_above_the_limit_ends_its_stream_and_is_not_the_workers_fault() {
+    let event = |size: usize| {
+        format!("data: {}\n\n", json!({"choices": [{"delta": {"content": "x".repeat(size)}}]})).into_bytes()
+    };
+    for way in BOTH {
+        let engine = Mock::start(move |_| event_stream(stream::iter([event(1), event(100_000), event(1)]))).await;
+        let (gateway, _sidecar) = way.to(&engine.url, "[limits]\nevent = '16KiB'").await;
+        let (events, clean) = events(gateway.stream(3).send().await.unwrap()).await;
+        assert_eq!((events.len(), clean, &events[1]["error"]["code"]), (2, false, &json!("too_large")));
+        assert!(events[1]["error"]["message"].as_str().unwrap().contains("limits.event"));
+        gateway.until_metric(r#"usher_requests_total{endpoint="llm",outcome="invalid"} 1"#).await;
+    }
+}
