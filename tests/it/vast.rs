@@ -132,6 +132,21 @@ async fn a_worker_that_refuses_the_signature_is_passed_over() {
 }
 
 #[tokio::test]
+async fn a_claimed_url_replaces_a_stock_worker_but_no_sidecar() {
+    let ((gateway, workers), engine) = (with_stock_workers(1, "").await, Engine::start("").await);
+    let sidecar = Sidecar::start(&gateway.url, &engine.url, "");
+    gateway.until_ready(2).await;
+    let mut impostor = status(1, &workers[0], &[]);
+    impostor["url"] = json!(sidecar.url);
+    for message in [impostor, status(2, &workers[0], &[])] {
+        assert_eq!(status_of(tell(&gateway, "worker_status", message)).await, 204);
+    }
+    gateway.process.says("has taken over its URL").await;
+    assert_eq!(gateway.process.output().matches("removed").count(), 1);
+    assert_eq!(gateway.workers("id").await.len(), 3);
+}
+
+#[tokio::test]
 async fn reports_decide_the_state_and_need_the_token() {
     let (gateway, workers) = with_stock_workers(1, "").await;
     let with = |field: &str, value: Value| {

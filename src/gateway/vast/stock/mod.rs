@@ -184,9 +184,13 @@ impl Gateway {
         let worker =
             Arc::new(Stock { spec, relay: relay.clone(), is_direct, gone, post, ticket_hold, book: Mutex::default() });
         worker.hear(&status);
+        // Its URL is only its word, so it replaces none but its own kind at its own endpoint.
+        for earlier in workers.values().filter(|earlier| earlier.spec.url == status.url && !earlier.gone.is_cancelled())
+        {
+            self.members.remove(&earlier.spec.id, &format!("{} has taken over its URL", member.spec.id));
+        }
         workers.insert(number, worker.clone());
         self.welcome(&member);
-        self.members.proved_at_url(&member);
         self.watch_engine(member.clone(), relay, Duration::ZERO);
         tokio::spawn(self.clone().attend(member, worker, number));
         Ok(())
