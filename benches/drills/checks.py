@@ -67,10 +67,7 @@ class Checks:
             if status["gateway"]["store_error"] or len(status["gateway"]["peers"]) != len(statuses) - 1:
                 yield f"{gateway} has not recovered: {status['gateway']}"
             for endpoint in status["endpoints"]:
-                # A sidecar that died before its gateway had reached it stays listed for a minute, beside its successor.
-                taken = {worker["url"] for worker in endpoint["workers"] if worker["state"] == "ready"}
-                live = [it for it in endpoint["workers"] if it["state"] == "ready" or it["url"] not in taken]
-                states = [(worker["id"], worker["state"], worker["reason"]) for worker in live]
+                states = [(worker["id"], worker["state"], worker["reason"]) for worker in endpoint["workers"]]
                 if [state for _, state, _ in states] != ["ready"] * WORKERS[endpoint["name"]]:
                     yield f"{endpoint['name']} has not recovered at {gateway}: {states}"
 

@@ -46,6 +46,11 @@ impl Member {
         }
     }
 
+    pub fn is_silent(&self) -> bool {
+        let silence = self.endpoint.read_pool(|pool, now| pool.silence(&self.spec.id, now));
+        silence >= Some(self.endpoint.settings().scheduling.report_timeout)
+    }
+
     pub fn door_trusting(&self, keys: Arc<KeySet>) -> Option<&Door> {
         let (door, mut given) = (self.door.as_ref()?, self.door_keys.lock());
         if !Arc::ptr_eq(&given, &keys) {
@@ -102,6 +107,12 @@ impl Members {
 
     pub fn has_proved(&self, member: &Member) -> bool {
         self.by_url.lock().get(&member.spec.url) == Some(&member.spec.id)
+    }
+
+    /// The other sidecar that has proved itself at this one's URL, and still reports.
+    pub fn rival_of(&self, member: &Member) -> Option<WorkerId> {
+        let id = self.by_url.lock().get(&member.spec.url).filter(|id| **id != member.spec.id).cloned()?;
+        self.get(id.as_str()).is_some_and(|rival| !rival.is_silent()).then_some(id)
     }
 
     /// A sidecar has answered at its URL, so any earlier one there is no more.

@@ -8,7 +8,7 @@ use std::{
 use super::TICK;
 use crate::wire::control::{REPORT_INTERVAL, report_gap};
 
-const REPORTS_A_SECOND: f64 = 8000.0;
+const REPORTS_A_SECOND: f64 = 6000.0;
 
 /// The least gap that each sidecar is asked to leave between two reports.
 #[derive(Default)]
@@ -50,8 +50,8 @@ mod tests {
 
     #[test]
     fn only_a_pool_that_reports_too_much_is_slowed_and_never_below_once_a_second() {
-        assert_eq!([400.0, 20_000.0].map(|busy| settled(Duration::ZERO, busy)), [0, 1000]);
-        assert!((120..=130).contains(&settled(Duration::ZERO, 1000.0)));
+        assert_eq!([300.0, 20_000.0].map(|busy| settled(Duration::ZERO, busy)), [0, 1000]);
+        assert!((160..=175).contains(&settled(Duration::ZERO, 1000.0)));
         assert_eq!(settled(REPORT_INTERVAL, 10.0), 0);
     }
 }

@@ -57,6 +57,12 @@ impl Gateway {
                 let result = gateway.greet(&member.spec, listen).await;
                 if result.is_ok() && passes == 0 {
                     gateway.members.proved_at_url(&member);
+                } else if result.is_err()
+                    && member.is_silent()
+                    && let Some(rival) = gateway.members.rival_of(&member)
+                {
+                    // It died before it had proved itself. One that lives stays listed, with what is wrong.
+                    return gateway.members.remove(&member.spec.id, &format!("{rival} has taken over its URL"));
                 }
                 passes = if result.is_ok() { passes.saturating_add(1) } else { 0 };
                 member.endpoint.reached(&member.spec.id, result);

@@ -114,6 +114,17 @@ async fn a_worker_that_cannot_be_reached_is_named_with_the_fix_on_both_sides() {
 }
 
 #[tokio::test]
+async fn a_sidecar_that_died_unreached_gives_way_to_the_one_at_its_url() {
+    let engine = Engine::start("").await;
+    let (gateway, good) = behind_sidecar(&engine.url, "").await;
+    let mut lost = Sidecar::start(&gateway.url, &engine.url, &format!("--advertise {}", good.url));
+    gateway.process.says("another sidecar answers").await;
+    lost.process.kill();
+    gateway.process.says("has taken over its URL").await;
+    assert_eq!(gateway.workers("state").await, ["ready"]);
+}
+
+#[tokio::test]
 async fn a_sidecar_that_is_turned_down_says_why_and_exits() {
     let gateway = Gateway::start_at(own_address(), "worker_networks = ['10.0.0.0/8']", "").await;
     let start =
