@@ -78,6 +78,7 @@ fn groups_and_bounds_that_cannot_work_are_refused() {
         ("", &format!("{hook}\nsuspend = ['d']"), "provider hook needs `resume`"),
         ("", process, "nothing limits this group"),
         ("", &format!("{process}\ngpus = [0, 1]\nmax_workers = 3"), "its gpus hold 2 workers"),
+        ("", &format!("{process}\ngpus_per_worker = 2\nmax_workers = 3"), "no `gpus` to hand out"),
         ("", &format!("{process}\ngpus = ['0,1']"), "list each GPU by itself"),
         ("", &format!("{process}\nvolumes = []"), "`volumes` is for provider docker"),
         ("", &format!("{process}\nmax_workers = 2\nport = 80"), "only one could have this port"),

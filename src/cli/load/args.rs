@@ -235,7 +235,7 @@ pub struct Verdicts {
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
     /// How much worse it may be
-    #[arg(long, default_value = "10%", value_name = "PERCENT", value_parser = values::percent)]
+    #[arg(long, default_value = "10%", value_name = "PERCENT", value_parser = values::percent, requires = "baseline")]
     pub tolerance: f64,
 }
 

@@ -135,6 +135,9 @@ impl GroupTable {
                 &table.max_workers,
                 format!("its gpus hold {fit} workers of {gpus_per_worker} each; list more, or lower max_workers"),
             ),
+            None if table.gpus_per_worker.is_some() && !matches!(group.site, Site::Kubernetes(_)) => {
+                at(&table.gpus_per_worker, "gpus_per_worker has no `gpus` to hand out; list them, or remove it".into())
+            }
             _ if min_workers > max_workers => at(
                 &table.min_workers,
                 format!("min_workers is {min_workers} but max_workers is {max_workers}; lower one or raise the other"),
