@@ -44,11 +44,11 @@ ENGINES, WARM_UP, SECONDS = 4, 2, 3
 BEFORE_SIDECARS, SIDECARS = "usher, before sidecars", "those sidecars"
 LLM_ROUTERS = ["vllm-router", "smg"]
 
-# The peers are at their cheapest: round-robin, no key and no line of log. usher is as it ships.
+# The peers are at their cheapest: round-robin, no key, no limit and no line of log. usher is as it ships.
 ROUTERS: dict[str, Router] = {
     "nginx": peers.nginx(),
     "vllm-router": peers.vllm_router("round_robin", "--log-level", "warning"),
-    "smg": peers.smg("round_robin", "--log-level", "warn"),
+    "smg": peers.smg("round_robin", "--log-level", "warn", "--max-concurrent-requests", "0"),
     "usher": peers.usher,
     BEFORE_SIDECARS: lambda address, _, folder: [*peers.usher(address, [], folder), "--join-token", KEY],
 }
