@@ -1,6 +1,7 @@
 """What the benchmark scripts share. They run on Linux, with the release binary, and only on loopback."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -15,7 +16,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 USHER = os.environ.get("USHER", str(ROOT / "target/release/usher"))
-ENGINE = os.environ.get("TIMED_ENGINE", str(ROOT / "target/release/examples/timed_engine"))
 CACHE = Path(os.environ.get("USHER_CI_CACHE", Path.home() / ".cache/usher-ci"))
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -41,6 +41,15 @@ def installed(package: str, version: str) -> str:
         subprocess.run([sys.executable, "-m", "venv", CACHE / package], check=True)
         subprocess.run([program.with_name("pip"), "install", "--quiet", f"{package}=={version}"], check=True)
     return str(program)
+
+
+@functools.cache
+def timed_engine() -> str:
+    """Built by itself, since `cargo build --examples` would build usher again, with the tests' features."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    program = str(CACHE / "timed_engine")
+    subprocess.run(["rustc", "-O", "--edition=2024", "benches/timed_engine.rs", "-o", program], cwd=ROOT, check=True)
+    return program
 
 
 def seconds_until(condition: Callable[[], object], limit: float = 120, pause: float = 0.002) -> float:

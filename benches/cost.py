@@ -26,7 +26,6 @@ from pathlib import Path
 
 import peers
 from common import (
-    ENGINE,
     ROOT,
     USHER,
     call,
@@ -37,6 +36,7 @@ from common import (
     resident_megabytes,
     row,
     running,
+    timed_engine,
 )
 from peers import KEY, MODEL, Router
 
@@ -140,7 +140,7 @@ def measure(name: str, job: Job) -> Figures:
     engines = [free_address() for _ in range(ENGINES)]
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         for engine in engines:
-            stack.enter_context(running(ENGINE, engine, *job.pace.split()))
+            stack.enter_context(running(timed_engine(), engine, *job.pace.split()))
         address, pid = peers.start(ROUTERS[name], engines, Path(scratch), stack)
         processes = {}
         if name == BEFORE_SIDECARS:
@@ -156,7 +156,7 @@ def prepare() -> None:
     if missing := [package for package in ["nginx", "wrk"] if not shutil.which(package)]:
         subprocess.run(["apt-get", "install", "-qq", "-y", "--no-install-recommends", *missing], check=True)
     if "USHER" not in os.environ:
-        subprocess.run(["cargo", "build", "--release", "--locked", "--bins", "--examples"], cwd=ROOT, check=True)
+        subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 

@@ -1,6 +1,6 @@
 """How true `usher load`'s timings are, and what they cost, beside GuideLLM and AIPerf from PyPI.
 
-cargo build --release --bins --examples && python3 benches/load.py [STREAMS,…] [TESTER,…]
+cargo build --release && python3 benches/load.py [STREAMS,…] [TESTER,…]
 """
 
 import json
@@ -13,7 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from common import (
-    ENGINE,
     USHER,
     call,
     cpu_seconds,
@@ -24,6 +23,7 @@ from common import (
     row,
     running,
     seconds_until,
+    timed_engine,
 )
 
 # The peers need one to make their prompts. It is the only thing that they may download.
@@ -78,7 +78,7 @@ def measure(tester: Callable[[str, int], Tester], streams: int) -> None:
     address = free_address()
     url = f"http://{address}"
     command, read = tester(url, streams)
-    with tempfile.TemporaryDirectory() as folder, running(ENGINE, address):
+    with tempfile.TemporaryDirectory() as folder, running(timed_engine(), address):
         seconds_until(lambda: call(f"{url}/record"))
         log = Path(folder, "log")
         with running(*command, folder=folder, log=log) as process:
