@@ -64,12 +64,15 @@ impl Reply {
     /// All of the body that has come since the last call, or `None` at its end.
     pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, String>> {
         loop {
-            let content = self.body.take(&mut self.unread).map_err(|fault| fault.to_string())?;
-            if self.is_over() {
-                self.hand_back();
-            }
-            if !content.is_empty() || self.is_over() {
-                return Poll::Ready(Ok((!content.is_empty()).then(|| content.into())));
+            // A stream is polled three times for each token, and mostly there is nothing to take.
+            if !self.unread.is_empty() || self.is_over() {
+                let content = self.body.take(&mut self.unread).map_err(|fault| fault.to_string())?;
+                if self.is_over() {
+                    self.hand_back();
+                }
+                if !content.is_empty() || self.is_over() {
+                    return Poll::Ready(Ok((!content.is_empty()).then(|| content.into())));
+                }
             }
             match (ready!(self.poll_more(context))?, self.body) {
                 (true, _) => {}
