@@ -1,6 +1,7 @@
 //! What `/route/` and workers' reports cost the gateway, beside a bare axum JSON handler with and without one signature.
 //!
 //! `cargo bench --bench route`, on Linux. Each server is a process of its own, and they take turns under the same load.
+//! `USHER` names another binary. Cargo builds this one with the tests' features, which make tokio's clock slower.
 #![allow(clippy::unwrap_used)]
 
 mod sidecars;
@@ -10,10 +11,11 @@ use std::{
     net::{SocketAddr, TcpListener},
     path::Path,
     process::{Child, Command},
-    sync::atomic::Ordering,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
+use aws_lc_rs::signature::Ed25519KeyPair;
 use axum::{Json, Router, routing::post, serve::ListenerExt};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use ed25519_dalek::{Signer, SigningKey};
@@ -34,10 +36,11 @@ const HELLO_PERIOD: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy)]
 enum Subject {
-    Bare,
-    BareSigning,
+    Bare { signs_with: &'static str },
     Usher { workers: usize, manner: Manner },
 }
+
+type Sign = Arc<dyn Fn(&[u8]) -> [u8; 64] + Send + Sync>;
 
 struct Figures {
     /// With what the reports take meanwhile, and without.
@@ -54,14 +57,15 @@ struct Figures {
 async fn main() {
     let arguments: Vec<String> = std::env::args().collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [_, "baseline", address, signs] => return baseline(address.parse().unwrap(), signs == "true").await,
+        [_, "baseline", address, signs_with] => return baseline(address.parse().unwrap(), signs_with).await,
         // `cargo test --all-targets` runs this too, unoptimised.
         _ if !arguments.iter().any(|argument| argument == "--bench") => return,
         _ => {}
     }
     let subjects = [
-        ("bare axum", Subject::Bare),
-        ("bare axum + one signature", Subject::BareSigning),
+        ("bare axum", Subject::Bare { signs_with: "nothing" }),
+        ("bare axum + one signature by ed25519-dalek", Subject::Bare { signs_with: "dalek" }),
+        ("bare axum + one signature by AWS-LC, as usher's", Subject::Bare { signs_with: "aws-lc" }),
         ("usher, 10 workers", Subject::Usher { workers: 10, manner: Manner::Idle }),
         ("usher, 1,000 workers", Subject::Usher { workers: 1000, manner: Manner::Idle }),
         ("usher, 1,000 busy workers", Subject::Usher { workers: 1000, manner: Manner::Busy }),
@@ -79,9 +83,9 @@ async fn main() {
     }
     println!("Medians of {ROUNDS} rounds, {CONNECTIONS} connections.\n");
     println!(
-        "| server | CPU a call | less reports | ÷ axum and a signature | p99 | reports a second | their cores | memory |"
+        "| server | CPU a call | less reports | ÷ axum and dalek | ÷ axum and AWS-LC | p99 | reports a second | their cores | memory |"
     );
-    println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
+    println!("| --- | --- | --- | --- | --- | --- | --- | --- | --- |");
     for (index, (name, _)) in subjects.iter().enumerate() {
         let median = |figure: &dyn Fn(&[Figures]) -> f64| {
             let mut values: Vec<f64> = rounds.iter().map(|round| figure(round)).collect();
@@ -89,10 +93,11 @@ async fn main() {
             values[ROUNDS / 2]
         };
         println!(
-            "| {name} | {:.1} µs | {:.1} µs | {:.2} | {:.1} ms | {:.0} | {:.2} | {:.0} MB |",
+            "| {name} | {:.1} µs | {:.1} µs | {:.2} | {:.2} | {:.1} ms | {:.0} | {:.2} | {:.0} MB |",
             median(&|round| round[index].cpu_micros),
             median(&|round| round[index].net_micros),
             median(&|round| round[index].net_micros / round[1].net_micros),
+            median(&|round| round[index].net_micros / round[2].net_micros),
             median(&|round| round[index].p99_millis),
             median(&|round| round[index].reports_a_second),
             median(&|round| round[index].idle_cores),
@@ -152,7 +157,7 @@ async fn call_for(http: &Client, gateway: SocketAddr, span: Duration) -> Histogr
 }
 
 /// The least that any `/route/` has to do: read the question, and write an answer of the same size.
-async fn baseline(address: SocketAddr, signs: bool) {
+async fn baseline(address: SocketAddr, signs_with: &str) {
     #[derive(Deserialize)]
     struct Question {
         endpoint: String,
@@ -165,11 +170,15 @@ async fn baseline(address: SocketAddr, signs: bool) {
         cost: u32,
         signature: String,
     }
-    let key: &'static SigningKey = Box::leak(Box::new(SigningKey::from_bytes(&[1; 32])));
+    let (dalek, aws_lc) = (SigningKey::from_bytes(&[1; 32]), Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap());
+    let sign: Sign = match signs_with {
+        "dalek" => Arc::new(move |message| dalek.sign(message).to_bytes()),
+        "aws-lc" => Arc::new(move |message| aws_lc.sign(message).as_ref().try_into().unwrap()),
+        _ => Arc::new(|_| [0; 64]),
+    };
     let route = async move |Json(Question { endpoint, cost }): Json<Question>| {
         let mut signature = "x".repeat(320);
-        let bytes = if signs { key.sign(signature.as_bytes()).to_bytes() } else { [0; 64] };
-        URL_SAFE_NO_PAD.encode_string(bytes, &mut signature);
+        URL_SAFE_NO_PAD.encode_string(sign(signature.as_bytes()), &mut signature);
         Json(Answer { url: "http://127.0.0.1:9001", endpoint, cost, signature })
     };
     let listener =
@@ -187,14 +196,15 @@ impl Server {
     /// usher runs as it ships: key check, `balanced`, metrics, and a log line for each call.
     fn start(subject: Subject, address: SocketAddr, folder: &Path) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["baseline", &address.to_string(), &matches!(subject, Subject::BareSigning).to_string()]);
-        if let Subject::Usher { .. } = subject {
+        if let Subject::Bare { signs_with } = subject {
+            command.args(["baseline", &address.to_string(), signs_with]);
+        } else {
             let config = format!(
                 "listen = '{address}'\nadmin_listen = '127.0.0.1:0'\n[[keys]]\nname = 'app'\nsecret = 'key'\n\
                  [[endpoints]]\nname = 'llm'\njoin_token = 'token'\nticket_hold = '1s'\nreport_timeout = '5m'"
             );
             std::fs::write(folder.join("usher.toml"), config).unwrap();
-            command = Command::new(env!("CARGO_BIN_EXE_usher"));
+            command = Command::new(std::env::var_os("USHER").unwrap_or(env!("CARGO_BIN_EXE_usher").into()));
             command.arg("serve");
         }
         Self(command.current_dir(folder).stderr(File::create(folder.join("log")).unwrap()).spawn().unwrap())

@@ -3,7 +3,10 @@
 use std::{
     net::SocketAddr,
     ops::Range,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -12,6 +15,7 @@ use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use reqwest::Client;
 use serde_json::{Value, json};
 use tokio::{
+    sync::Mutex,
     task::JoinSet,
     time::{Instant, sleep, sleep_until},
 };
@@ -23,7 +27,7 @@ const OPEN: u64 = 16;
 const CHANGES_A_SECOND: f64 = 16.0;
 /// A real sidecar's least gap between reports, with that many open.
 const OWN_GAP: Duration = Duration::from_micros(8200);
-/// Beyond this many, workers share connections, to stay within a usual limit on open files.
+/// Beyond this many, workers take turns on a connection, to stay within a usual limit on open files.
 const CONNECTIONS: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +40,21 @@ pub enum Manner {
 
 pub static REPORTS: AtomicU64 = AtomicU64::new(0);
 
+/// One connection. Without the lock, the client would open more whenever the gateway lags.
+struct Line(Mutex<Client>);
+
+impl Line {
+    fn new() -> Self {
+        Self(Client::builder().no_proxy().tls_certs_only([]).build().unwrap().into())
+    }
+
+    async fn post(&self, url: &str, token: &str, body: String) -> Value {
+        let http = self.0.lock().await;
+        let reply = http.post(url).bearer_auth(token).body(body).send().await;
+        reply.unwrap().error_for_status().unwrap().json().await.unwrap()
+    }
+}
+
 pub async fn join(gateway: SocketAddr, count: usize, manner: Manner) -> JoinSet<()> {
     let (listener, mut tasks) = (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), JoinSet::new());
     let listen = listener.local_addr().unwrap();
@@ -43,23 +62,21 @@ pub async fn join(gateway: SocketAddr, count: usize, manner: Manner) -> JoinSet<
     let router = Router::new().route("/{worker}/usher/hello/{nonce}", get(hello));
     tasks.spawn(async { axum::serve(listener, router).await.unwrap() });
 
-    let client = |_| Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-    let clients: Vec<_> = (0..count.min(CONNECTIONS)).map(client).collect();
-    for (index, http) in (0..count as u64).zip(clients.iter().cycle().cloned()) {
+    let lines: Vec<_> = (0..count.min(CONNECTIONS)).map(|_| Arc::new(Line::new())).collect();
+    for (index, line) in (0..count as u64).zip(lines.iter().cycle().cloned()) {
         let (worker, advertise) = (format!("w{index}"), format!("http://{listen}/w{index}"));
         let join = json!({
             "protocol": 1, "endpoint": "llm", "worker": worker, "claim": worker, "listen": listen,
             "advertise": advertise, "relay": false, "price": 1 + index % 3,
         });
-        let welcome = http.post(format!("http://{gateway}/workers/join")).bearer_auth("token").json(&join).send().await;
-        let welcome = welcome.unwrap().error_for_status().unwrap().json().await.unwrap();
+        let welcome = line.post(&format!("http://{gateway}/workers/join"), "token", join.to_string()).await;
         let url = format!("http://{gateway}/workers/{worker}/report");
-        tasks.spawn(keep_reporting(http, url, welcome, manner, SmallRng::seed_from_u64(index)));
+        tasks.spawn(keep_reporting(line, url, welcome, manner, SmallRng::seed_from_u64(index)));
     }
     tasks
 }
 
-async fn keep_reporting(http: Client, url: String, welcome: Value, manner: Manner, mut rng: SmallRng) {
+async fn keep_reporting(line: Arc<Line>, url: String, welcome: Value, manner: Manner, mut rng: SmallRng) {
     sleep(SECOND.mul_f64(rng.random())).await;
     let (began, mut acknowledged, is_busy) = (Instant::now(), 0, manner == Manner::Busy);
     for number in 1u64.. {
@@ -67,8 +84,7 @@ async fn keep_reporting(http: Client, url: String, welcome: Value, manner: Manne
         let finished = if is_busy { (began.elapsed().as_secs_f64() * CHANGES_A_SECOND / 3.0) as u64 } else { 0 };
         let open = finished + 1..finished + 1 + if is_busy { OPEN } else { 0 };
         let report = report(&welcome, number, open, acknowledged + 1..finished + 1);
-        let reply = http.post(&url).bearer_auth(welcome["secret"].as_str().unwrap()).body(report).send().await;
-        let receipt: Value = reply.unwrap().error_for_status().unwrap().json().await.unwrap();
+        let receipt = line.post(&url, welcome["secret"].as_str().unwrap(), report).await;
         REPORTS.fetch_add(1, Ordering::Relaxed);
         acknowledged = receipt["acknowledged"].as_u64().unwrap();
 
