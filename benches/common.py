@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -18,13 +19,17 @@ ROOT = Path(__file__).resolve().parents[1]
 USHER = os.environ.get("USHER", str(ROOT / "target/release/usher"))
 CACHE = Path(os.environ.get("USHER_CI_CACHE", Path.home() / ".cache/usher-ci"))
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Below those that the system hands out, so that nothing takes one before its program has started.
+PORTS = iter(random.sample(range(10_000, 32_000), 22_000))
 
 Process = subprocess.Popen[bytes]
 
 
 def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise OSError("no port is free")
 
 
 def call(url: str, body: object = None, key: str = "") -> Any:

@@ -16,6 +16,7 @@ import resource
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -147,7 +148,10 @@ def measure(name: str, job: Job) -> Figures:
             flags = f"worker --gateway {address} --endpoint {MODEL} --join-token {KEY} --listen 127.0.0.1:0".split()
             sidecars = (running(USHER, *flags, "--engine", at, log=Path(scratch, at)) for at in engines)
             processes[SIDECARS] = [stack.enter_context(sidecar).pid for sidecar in sidecars]
-        peers.until_serving(address)
+        try:
+            peers.until_serving(address)
+        except TimeoutError:
+            sys.exit(f"{name} does not serve. Its log ends:\n{Path(scratch, 'log').read_text()[-2000:]}")
         time.sleep(1)  # For the other engines to be found too.
         return job.measure(Bench(address, engines, Path(scratch), {name: family(pid), **processes}))
 
@@ -174,6 +178,7 @@ def main() -> None:
     for job, name in [(job, name) for _ in range(options.rounds) for job in jobs for name in names]:
         for measured, figure in measure(name, JOBS[job]).items():
             samples[measured][job].append(figure)
+            print(f"{measured}, {job}: {figure:.1f} {JOBS[job].unit}", file=sys.stderr)
     medians = {name: [statistics.median(figures[job]) for job in jobs] for name, figures in samples.items()}
 
     heading("", *(f"{job}, {JOBS[job].unit}" for job in jobs))
