@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
-import random
 import signal
 import socket
 import subprocess
@@ -16,20 +16,26 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-USHER = os.environ.get("USHER", str(ROOT / "target/release/usher"))
+USHER = os.path.abspath(os.environ.get("USHER", ROOT / "target/release/usher"))
 CACHE = Path(os.environ.get("USHER_CI_CACHE", Path.home() / ".cache/usher-ci"))
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Below those that the system hands out, so that nothing takes one before its program has started.
-PORTS = iter(random.sample(range(10_000, 32_000), 22_000))
+FIRST_EPHEMERAL = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+PORTS = itertools.count(os.getpid() * 50)
 
 Process = subprocess.Popen[bytes]
 
 
-def free_address() -> str:
-    for port in PORTS:
+def lasting_port() -> int:
+    """One that the system gives to no other socket before its owner has started, or while that is down."""
+    count = FIRST_EPHEMERAL - 1025
+    for port in (1025 + number % count for number in itertools.islice(PORTS, max(count, 0))):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return f"127.0.0.1:{port}"
-    raise OSError("no port is free")
+            return port
+    raise OSError("no port is free below net.ipv4.ip_local_port_range; raise its start")
+
+
+def free_address() -> str:
+    return f"127.0.0.1:{lasting_port()}"
 
 
 def call(url: str, body: object = None, key: str = "") -> Any:

@@ -9,7 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from wires import Wire, lasting_port
+from common import lasting_port
+from wires import Wire
 
 INITDB = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
 

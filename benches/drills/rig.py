@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import USHER, call, seconds_until
+from common import USHER, call, lasting_port, seconds_until
 from processes import Clock, Found, Service, census, send
-from wires import Wire, lasting_port
+from wires import Wire
 
 KEY, JOIN_TOKEN = "drill-key", "drill-join-token"
 WORKERS = {"own": 3, "launched": 2}

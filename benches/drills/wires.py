@@ -1,23 +1,11 @@
 """TCP forwarders on loopback that can be cut or stalled."""
 
 import contextlib
-import itertools
-import os
 import socket
 import struct
 import threading
-from pathlib import Path
 
-FIRST_EPHEMERAL = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
-PORTS = itertools.count(os.getpid() * 50)
-
-
-def lasting_port() -> int:
-    """One that the system gives to no other socket while its owner is down."""
-    while True:
-        port = 1025 + next(PORTS) % (FIRST_EPHEMERAL - 1025)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+from common import lasting_port
 
 
 class Wire:
