@@ -34,6 +34,7 @@ const MIN_WAIT: Duration = Duration::from_secs(1);
 const STALL_CHECK: Duration = Duration::from_millis(250);
 /// A prompt of this many tokens weighs enough that its end is worth a report.
 const LONG_PROMPT: u32 = 256;
+const WARNING_GAP: Duration = Duration::from_secs(1);
 
 pub struct Lease {
     pub relay: Arc<Relay>,
@@ -156,7 +157,7 @@ impl Lease {
 
     fn end_with(&mut self, outcome: Outcome, error: ApiError) -> ApiError {
         if matches!(outcome, Outcome::Failed | Outcome::Stalled) {
-            tracing::warn!(request_id = self.caller.request_id(), "{error}");
+            self.log_failure(&error);
         }
         if !self.has_output() {
             self.counts = Measure::default();
@@ -165,6 +166,18 @@ impl Lease {
         let may_be_to_blame = outcome != Outcome::Invalid || matches!(error.cause.status().as_u16(), 401 | 403 | 404);
         self.settle(Ending { outcome, error: may_be_to_blame.then(|| excerpt(&error.message, 300).into()) });
         error
+    }
+
+    /// An engine that dies fails all its requests at once, and a warning for each would bury its last words.
+    fn log_failure(&self, error: &ApiError) {
+        let (request_id, now) = (self.caller.request_id(), Instant::now());
+        let mut state = self.relay.state.lock();
+        if state.warned_at.is_none_or(|at| now.duration_since(at) >= WARNING_GAP) {
+            state.warned_at = Some(now);
+            tracing::warn!(request_id, "{error}");
+        } else {
+            tracing::info!(request_id, "{error}");
+        }
     }
 
     /// Gives the slot back. Only the first call counts.

@@ -71,6 +71,8 @@ struct State {
     slot_guess: SlotGuess,
     /// Whether all requests so far were for embeddings. Such an engine may be unable to write.
     only_embeds: Option<bool>,
+    /// When a failed request was last logged as a warning.
+    warned_at: Option<Instant>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -110,6 +112,7 @@ impl Relay {
             foreign: 0,
             slot_guess: SlotGuess::default(),
             only_embeds: None,
+            warned_at: None,
         };
         Arc::new(Self {
             engine,
