@@ -41,8 +41,9 @@ async fn shrink_under_streams(
 #[tokio::test]
 async fn scaling_down_lets_every_stream_finish() {
     let (pool, streams) = shrink_under_streams("30s", 700).await;
-    eventually("two drain", async || {
-        pool.gateway.workers("state").await.iter().filter(|it| *it == "draining").count() == 2
+    eventually("two drain, and the third has been greeted", async || {
+        let states = pool.gateway.workers("state").await;
+        ["draining", "ready"].map(|state| states.iter().filter(|it| *it == state).count()) == [2, 1]
     })
     .await;
     let staying =
