@@ -204,7 +204,8 @@ impl Server {
                  [[endpoints]]\nname = 'llm'\njoin_token = 'token'\nticket_hold = '1s'\nreport_timeout = '5m'"
             );
             std::fs::write(folder.join("usher.toml"), config).unwrap();
-            command = Command::new(std::env::var_os("USHER").unwrap_or(env!("CARGO_BIN_EXE_usher").into()));
+            let usher = std::env::var_os("USHER").unwrap_or(env!("CARGO_BIN_EXE_usher").into());
+            command = Command::new(std::path::absolute(usher).unwrap());
             command.arg("serve");
         }
         Self(command.current_dir(folder).stderr(File::create(folder.join("log")).unwrap()).spawn().unwrap())
