@@ -34,7 +34,6 @@ const MIN_WAIT: Duration = Duration::from_secs(1);
 const STALL_CHECK: Duration = Duration::from_millis(250);
 /// A prompt of this many tokens weighs enough that its end is worth a report.
 const LONG_PROMPT: u32 = 256;
-const WARNING_GAP: Duration = Duration::from_secs(1);
 
 pub struct Lease {
     pub relay: Arc<Relay>,
@@ -168,12 +167,9 @@ impl Lease {
         error
     }
 
-    /// An engine that dies fails all its requests at once, and a warning for each would bury its last words.
     fn log_failure(&self, error: &ApiError) {
         let (request_id, now) = (self.caller.request_id(), Instant::now());
-        let mut state = self.relay.state.lock();
-        if state.warned_at.is_none_or(|at| now.duration_since(at) >= WARNING_GAP) {
-            state.warned_at = Some(now);
+        if self.relay.state.lock().may_warn(now) {
             tracing::warn!(request_id, "{error}");
         } else {
             tracing::info!(request_id, "{error}");

@@ -18,7 +18,7 @@ mod trial;
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use axum::response::Response;
@@ -45,6 +45,8 @@ use crate::{
         status::{Condition, WorkerState},
     },
 };
+
+const WARNING_GAP: Duration = Duration::from_secs(1);
 
 pub struct Relay {
     engine: Engine,
@@ -206,7 +208,7 @@ impl Relay {
             Some(identity) => return Ok(identity.clone()),
             None => Cause::NoWorkers.because("this worker's engine is still starting; try again shortly"),
         };
-        Err(refusal.retry_after(std::time::Duration::from_secs(1)))
+        Err(refusal.retry_after(Duration::from_secs(1)))
     }
 
     /// Changes the state, hands any slot that is now free to a waiting request, and calls for a report.
@@ -230,6 +232,15 @@ impl State {
             Phase::Serving => self.health.condition().clone(),
             Phase::Draining | Phase::Closed => Condition::new(WorkerState::Draining, "it was asked to stop"),
         }
+    }
+
+    /// An engine that dies fails all its requests at once, and a warning for each would bury its last words.
+    fn may_warn(&mut self, now: Instant) -> bool {
+        let is_due = self.warned_at.is_none_or(|at| now.duration_since(at) >= WARNING_GAP);
+        if is_due {
+            self.warned_at = Some(now);
+        }
+        is_due
     }
 }
 
