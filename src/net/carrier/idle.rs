@@ -1,14 +1,13 @@
 //! Connections that wait for their next request.
 
 use std::{
-    pin::Pin,
     sync::{Arc, Once, Weak},
-    task::{Context, Waker},
     time::Instant,
 };
 
 use dashmap::DashMap;
-use tokio::io::{AsyncRead, ReadBuf};
+use futures_util::FutureExt;
+use tokio::{io::AsyncReadExt, task::unconstrained};
 
 use super::Socket;
 use crate::{net::client::IDLE_TIMEOUT, wire::base_url::BaseUrl};
@@ -50,7 +49,8 @@ impl Idle {
 
 /// Anything that it has to read is a farewell, or bytes that must not be taken for the next caller's reply.
 fn is_quiet(socket: &mut Socket) -> bool {
-    Pin::new(socket).poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0])).is_pending()
+    // Once a task has used up its turn, as on many dead sockets, tokio would call every socket pending.
+    unconstrained(socket.read(&mut [0])).now_or_never().is_none()
 }
 
 async fn sweep(idle: Weak<Idle>) {

@@ -139,3 +139,15 @@ async fn a_refusal_is_heard_while_the_request_is_still_being_sent() {
     let post = http.carrier.post(&url, "/", HeaderMap::new(), vec![vec![b' '; 32 << 20].into()]);
     assert_eq!(tokio::join!(refuse_unread, post).1.unwrap().status, 413);
 }
+
+#[tokio::test]
+async fn no_number_of_closed_idle_connections_lets_one_pass_for_open() {
+    let ((listener, url), idle) = (server().await, Arc::new(idle::Idle::default()));
+    for _ in 0..200 {
+        let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        drop(listener.accept().await.unwrap());
+        socket.readable().await.unwrap();
+        idle.keep(url.clone(), Socket::Left(socket));
+    }
+    assert!(idle.take(&url).is_none());
+}
