@@ -92,14 +92,14 @@ impl Backend {
     pub fn routes(self, model: Option<&str>) -> impl Iterator<Item = (Cow<'static, str>, &'static dyn Dialect)> {
         let common: &[&str] =
             if self.is_openai_style() { &[EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"] } else { &[] };
-        let others = common.iter().copied().chain((self == Self::LlamaCpp).then_some("/infill"));
+        let infill = (self == Self::LlamaCpp).then_some(("/infill".into(), &LlamaCpp as &dyn Dialect));
         let generators = self.generators().iter().flat_map(move |&dialect| {
             let streamed = dialect.streams_by_path() && !dialect.streams_over_socket() && dialect.can_stream();
             let paths =
                 [false].into_iter().chain(streamed.then_some(true)).map(move |stream| dialect.path(stream, model));
             paths.map(move |path| (path, dialect as &dyn Dialect))
         });
-        generators.chain(others.map(|path| (path.into(), &Opaque as &dyn Dialect)))
+        generators.chain(common.iter().map(|&path| (path.into(), &Opaque as &dyn Dialect))).chain(infill)
     }
 
     /// Whether a worker with some backend and model would take this path.

@@ -1,4 +1,4 @@
-//! llama.cpp's own `/completion`.
+//! llama.cpp's own `/completion` and `/infill`.
 
 use std::borrow::Cow;
 
@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse,
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error,
+    one_or_several, parse,
 };
 use crate::wire::object::Object;
 
@@ -55,6 +56,13 @@ struct Timings {
 }
 
 impl Dialect for LlamaCpp {
+    fn variant_for(&self, body: &Object) -> Option<&'static dyn Dialect> {
+        // A list of numbers is the tokens of one prompt.
+        let first_item = body.raw("prompt").and_then(|prompt| prompt.strip_prefix(b"[")?.trim_ascii_start().first());
+        let has_copies = ["n_cmpl", "n"].iter().any(|name| body.raw(name).is_some_and(|count| count != "1"));
+        (has_copies || first_item.is_some_and(|start| !start.is_ascii_digit())).then_some(&Batch)
+    }
+
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         let reply: Reply = parse(frame)?;
         no_error(reply.error)?;
@@ -76,5 +84,26 @@ impl Dialect for LlamaCpp {
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
         body.peek("n_predict")
+    }
+}
+
+/// Several completions in one reply. In a stream each has its own counts and end marker, and neither is the reply's.
+struct Batch;
+
+impl Dialect for Batch {
+    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
+        LlamaCpp.decode(frame).map(|frame| Frame { usage: Usage::default(), last: false, ..frame })
+    }
+
+    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+        one_or_several(&LlamaCpp, body)
+    }
+
+    fn marks_its_end(&self) -> bool {
+        false
+    }
+
+    fn output_limit(&self, body: &Object) -> Option<u32> {
+        LlamaCpp.output_limit(body)
     }
 }

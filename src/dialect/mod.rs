@@ -36,7 +36,10 @@ pub use self::{
     reader::{Reader, Reading, StreamText, Tokens},
     unknown::Unknown,
 };
-use crate::wire::{excerpt, object::Object};
+use crate::wire::{
+    excerpt,
+    object::{Object, to_json},
+};
 
 pub const EMBEDDINGS_PATH: &str = "/v1/embeddings";
 
@@ -66,6 +69,11 @@ pub trait Dialect: Sync {
 
     fn can_stream(&self) -> bool {
         self.framing() != Framing::Whole
+    }
+
+    /// For a request that makes the engine reply in another way.
+    fn variant_for(&self, _body: &Object) -> Option<&'static dyn Dialect> {
+        None
     }
 
     /// Reads one frame of a stream.
@@ -157,6 +165,17 @@ pub struct Usage {
     pub output: Option<u32>,
 }
 
+impl Usage {
+    fn plus(self, other: Self) -> Self {
+        let sum = |one: Option<u32>, other: Option<u32>| Some(one?.saturating_add(other?));
+        Self {
+            prompt: sum(self.prompt, other.prompt),
+            cached: sum(self.cached, other.cached),
+            output: sum(self.output, other.output),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Finish {
     Length,
@@ -232,6 +251,19 @@ fn parse<'a, T: Deserialize<'a>>(frame: &'a [u8]) -> Result<T, ReplyError> {
     serde_json::from_slice(frame).map_err(|error| {
         let start = String::from_utf8_lossy(&frame[..frame.len().min(400)]);
         ReplyError::Malformed(format!("{} in `{}`", excerpt(&error.to_string(), 120), excerpt(&start, 80)))
+    })
+}
+
+/// Reads a plain reply, or adds up the list of them that answers a batch.
+fn one_or_several(dialect: &dyn Dialect, body: &[u8]) -> Result<Frame, ReplyError> {
+    if !body.trim_ascii_start().starts_with(b"[") {
+        return dialect.decode(body);
+    }
+    let replies: Vec<Value> = parse(body)?;
+    let mut frames = replies.iter().map(|reply| dialect.decode(&to_json(reply)));
+    let first = frames.next().ok_or_else(|| ReplyError::Malformed("it is an empty list".into()))??;
+    frames.try_fold(first, |all, next| {
+        next.map(|Frame { text, usage, .. }| Frame { text: all.text + &text, usage: all.usage.plus(usage), ..all })
     })
 }
 

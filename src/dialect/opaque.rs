@@ -36,11 +36,9 @@ impl Dialect for Opaque {
         };
         let is_embedding = reply["object"] == "list";
         let usage = Usage { output: usage.output.or(is_embedding.then_some(0)), ..usage };
-        let aside = event["type"]
-            .as_str()
-            .map_or(event["content"].is_string(), |kind| kind.ends_with(".delta") || kind == "content_block_delta");
-        let last = event["stop"] == true || event["type"].as_str().is_some_and(|kind| END_EVENTS.contains(&kind));
-        Ok(Frame { aside, usage, last, ..Frame::default() })
+        let kind = event["type"].as_str().unwrap_or_default();
+        let aside = kind.ends_with(".delta") || kind == "content_block_delta";
+        Ok(Frame { aside, usage, last: END_EVENTS.contains(&kind), ..Frame::default() })
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

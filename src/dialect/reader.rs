@@ -74,9 +74,10 @@ impl Reader {
         Reading { stream, prompt_bytes, text, limit }: Reading,
         headers: &HeaderMap,
     ) -> Self {
-        let plain_json = headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
+        let comes_as = |kind: &[u8]| headers.get(CONTENT_TYPE).is_some_and(|given| given.as_bytes().starts_with(kind));
         let framing = match dialect.framing() {
-            Framing::Sse if plain_json => Framing::Whole,
+            Framing::Sse if comes_as(b"application/json") => Framing::Whole,
+            Framing::Sse if comes_as(b"text/event-stream") => Framing::Sse,
             framing if stream => framing,
             _ => Framing::Whole,
         };
@@ -109,8 +110,10 @@ impl Reader {
         let Some(bytes) = self.splitter.next()? else { return Ok(None) };
         let frame =
             if self.streamed { self.stencil.decode(self.dialect, bytes) } else { self.dialect.decode_whole(bytes) };
+        // A server that gives no length and then dies leaves no other sign.
+        let is_half = !self.streamed && frame.is_err() && is_half_of_json(bytes);
         let mut frame = frame.map_err(|error| match error {
-            ReplyError::Malformed(_) if self.splitter.ran_out() => ReplyError::Unfinished,
+            ReplyError::Malformed(_) if is_half || self.splitter.ran_out() => ReplyError::Unfinished,
             error => error,
         })?;
         frame.text.drain(..frame.text.floor_char_boundary(self.echo_bytes));
@@ -177,4 +180,8 @@ impl Reader {
         let estimate = if self.streamed { self.output_frames } else { Tokens::guess(self.text_bytes) };
         Tokens::counted_or(self.usage.output, estimate)
     }
+}
+
+fn is_half_of_json(bytes: &[u8]) -> bool {
+    serde_json::from_slice::<serde_json::Value>(bytes).is_err_and(|error| error.is_eof())
 }

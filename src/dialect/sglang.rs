@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, StreamText, Usage,
-    no_error, parse,
+    no_error, one_or_several, parse,
 };
 use crate::wire::object::Object;
 
@@ -73,6 +73,10 @@ impl Dialect for Sglang {
         let text = text.ok_or_else(|| ReplyError::Malformed("it has no `text`".into()))?;
         let usage = Usage { prompt: meta.prompt_tokens, cached: meta.cached_tokens, output: meta.completion_tokens };
         Ok(Frame { text, usage, finish, ..Frame::default() })
+    }
+
+    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+        one_or_several(self, body)
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

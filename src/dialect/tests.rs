@@ -76,6 +76,33 @@ fn llama_cpp_native() {
 }
 
 #[test]
+fn a_batch_is_counted_whole_and_outlasts_its_first_end_marker() {
+    let variant = |body: Value| llama_cpp::LlamaCpp.variant_for(&Object::parse(body.to_string().into()).unwrap());
+    assert!([json!({"prompt": "[a]", "n": 1}), json!({"prompt": [1, 2]})].map(variant).iter().all(Option::is_none));
+    let part = |text, stop| json!({"content": text, "stop": stop, "tokens_evaluated": 3, "tokens_predicted": 2});
+    let stream = [part("a", false), part("", true), part("b", false), part("c", false), part("", true)];
+    let summed = || {
+        Ok(Answer { text: "ab".into(), prompt: Some(6), output: Tokens { count: 4, estimated: false }, finish: None })
+    };
+    for body in [json!({"prompt": ["a", "b"]}), json!({"prompt": [[1], [2]]}), json!({"n_cmpl": 2}), json!({"n": 2})] {
+        let batch = variant(body).unwrap();
+        check(batch, true, stream.each_ref().map(sse_event).concat(), estimated("abc", 3));
+        check(batch, false, json!([part("a", true), part("b", true)]).to_string(), summed());
+    }
+    let part = |text| json!({"text": text, "meta_info": {"prompt_tokens": 3, "completion_tokens": 2}});
+    check(&sglang::Sglang, false, json!([part("a"), part("b")]).to_string(), summed());
+}
+
+#[test]
+fn half_a_plain_reply_is_unfinished() {
+    let whole = capture!("completions_plain.json").trim_end();
+    for end in 0..whole.len() {
+        let half = read(Backend::OpenAi.generator(), false, [&whole.as_bytes()[..end]]);
+        assert_eq!(half, Err(ReplyError::Unfinished), "cut at {end}");
+    }
+}
+
+#[test]
 fn openai_completions() {
     let dialect = Backend::OpenAi.generator();
     check(dialect, true, capture!("completions_stream.sse"), counted(YOUNG_MAN, 4, 8, Finish::Length));

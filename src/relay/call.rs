@@ -56,6 +56,8 @@ impl Call {
             let call = Self::unchanged(engine, endpoint, path.to_owned().into(), &Unknown, body);
             return Ok(Self { stream: call.stream || stream, ..call });
         }
+        // Engines disagree on what `1` or `"true"` means, and a reply that is read the wrong way goes uncounted.
+        body.get::<bool>("stream", "true or false")?;
         if !stream && path != tgi::PLAIN_PATH {
             // Where the model is part of the path, the endpoint's name stands for it there too.
             let mut routes = engine.backend.routes(model).zip(engine.backend.routes(Some(endpoint)));
@@ -103,6 +105,7 @@ impl Call {
         }
         let stream =
             if dialect.streams_by_path() { path.ends_with("_stream") } else { body.peek("stream") == Some(true) };
+        let dialect = dialect.variant_for(&body).unwrap_or(dialect);
         let prompt_bytes =
             dialect.echoes_prompt().then(|| body.peek::<String>("prompt")).flatten().map_or(0, |prompt| prompt.len());
         let prompt_estimate = prompt::tokens(&body);

@@ -68,6 +68,16 @@ def test_other_routes_pass_by_allow_list(pool, llamas):
     assert [spend(pool, path, {}).status_code for path in ["/props", "/slots", "/lora-adapters"]] == [404] * 3
 
 
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "plain"])
+@pytest.mark.parametrize("batch", [{"prompt": [PROMPT, "The sky is"]}, {"prompt": PROMPT, "n_cmpl": 2}], ids=str)
+def test_every_completion_of_a_batch_arrives_and_is_counted(pool, llamas, batch, stream):
+    pool.add_worker(llamas[0])
+    reply = spend(pool, "/completion", {**batch, "n_predict": 5, "ignore_eos": True, "top_k": 1, "stream": stream})
+    parts = [json.loads(line[5:]) for line in reply.content.splitlines() if line] if stream else reply.json()
+    assert sorted((part["index"], part["tokens_predicted"]) for part in parts if part["stop"]) == [(0, 5), (1, 5)]
+    eventually(lambda: metric(pool.admin, 'usher_tokens_total{endpoint="llm",kind="completion"}') == 10)
+
+
 def test_a_client_that_leaves_frees_the_engines_slot(pool, llamas):
     pool.add_worker(llamas[0])
     body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 2000, "ignore_eos_token": True}}

@@ -22,7 +22,8 @@ const READING: Reading = Reading { stream: true, prompt_bytes: 0, text: None, li
 static DIALECTS: LazyLock<Vec<&dyn Dialect>> = LazyLock::new(|| {
     let own = Backend::ALL.map(|backend| backend.generator() as &dyn Dialect);
     let opaque = Backend::OpenAi.routes(None).last().unwrap().1;
-    own.into_iter().chain([Backend::Ooba.via_sidecar(), opaque, &Unknown]).collect()
+    let batch = Backend::LlamaCpp.generator().variant_for(&Object::parse(r#"{"n":2}"#.into()).unwrap()).unwrap();
+    own.into_iter().chain([Backend::Ooba.via_sidecar(), opaque, batch, &Unknown]).collect()
 });
 
 libfuzzer_sys::fuzz_target!(|case: &[u8]| {

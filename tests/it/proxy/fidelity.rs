@@ -205,3 +205,16 @@ async fn an_event_above_the_limit_ends_its_stream_and_is_not_the_workers_fault()
         gateway.until_metric(r#"usher_requests_total{endpoint="llm",outcome="invalid"} 1"#).await;
     }
 }
+
+#[tokio::test]
+async fn a_stream_is_counted_however_it_came_to_be_one() {
+    let reply = [delta("a"), delta("b"), b"data: [DONE]\n\n".into()];
+    for way in BOTH {
+        let reply = reply.clone();
+        let engine = Mock::start(move |_| event_stream(stream::iter(reply.clone()))).await;
+        let (gateway, _sidecar) = way.to(&engine.url, "").await;
+        assert_refused(gateway.post(CHAT, &json!({"stream": 1})), 400, "`stream` must be true or false").await;
+        assert_eq!(events(gateway.post(CHAT, &chat(2, false)).send().await.unwrap()).await.0.len(), 2);
+        gateway.until_metric(r#"usher_tokens_total{endpoint="llm",kind="completion"} 2"#).await;
+    }
+}
