@@ -26,7 +26,8 @@ use crate::{
 
 /// With `hold`, a stream starts only once it has its first event.
 pub async fn respond(mut exchange: Exchange, translation: Translation, hold: bool) -> Result<Response, ApiError> {
-    exchange.upstream = exchange.upstream.succeed().await.map_err(|error| exchange.lease.fail(refusal(error)))?;
+    let accepted = exchange.lease.wait_for(exchange.upstream.succeed()).await?;
+    exchange.upstream = accepted.map_err(|error| exchange.lease.fail(refusal(error)))?;
     let writer = Writer::new(translation.lead, exchange.terms.max_event);
     let mut translator =
         Translator { exchange, writer, max_tokens: translation.max_tokens, at_end: false, done: false };

@@ -9,16 +9,6 @@ use crate::support::*;
 
 const ROOMY: &str = "--slots 256 --per-request 0ms --step 50ms";
 
-async fn open_at(engines: &[Engine]) -> Vec<u64> {
-    join_all(engines.iter().map(|engine| engine.stat("open"))).await
-}
-
-async fn until_open(engines: &[Engine], total: u64) -> Vec<u64> {
-    eventually(&format!("{total} requests are open"), async || open_at(engines).await.iter().sum::<u64>() == total)
-        .await;
-    open_at(engines).await
-}
-
 /// Opens long streams, `at_once` at a time. Dropping the result hangs up on them all.
 async fn hold(gateway: &Gateway, count: usize, at_once: usize) -> Vec<reqwest::Response> {
     let open = async |_| spend(&gateway.ticket().await, "/generate_stream", &tgi(100_000)).send().await.unwrap();

@@ -161,7 +161,7 @@ async fn killing_one_of_three_workers_fails_only_the_streams_that_had_begun() {
         let begun = join_all((0..9).map(|_| pool.gateway.stream(1000).send())).await;
         join_all(pool.engines.iter().map(Engine::pause)).await;
         let waiting: Vec<_> = (0..9).map(|_| tokio::spawn(pool.gateway.stream(3).send())).collect();
-        assert_eq!(pool.until_open(18).await, [6; 3]);
+        assert_eq!(until_open(&pool.engines, 18).await, [6; 3]);
 
         if kills_sidecar { &mut pool.sidecars[0].process } else { &mut pool.engines[0].process }.kill();
         for engine in &pool.engines[1..] {
@@ -221,4 +221,13 @@ async fn keep_alives_do_not_hide_a_hang() {
     let engine = Mock::start(move |_| event_stream(ping())).await;
     let (gateway, _) = Way::Bare.to(&engine.url, "stall_timeout = '500ms'").await;
     assert_refused(gateway.stream(1), 504, "made no token").await;
+}
+
+#[tokio::test]
+async fn an_engine_that_freezes_inside_its_refusal_has_stalled() {
+    let engine =
+        Mock::start(|_| (StatusCode::INTERNAL_SERVER_ERROR, event_stream(stream::pending())).into_response()).await;
+    let (gateway, _) = Way::Bare.to(&engine.url, "stall_timeout = '1s'").await;
+    assert_refused(gateway.post("/generate_stream", &tgi(1)), 504, "stall_timeout").await;
+    gateway.until("in_flight", &[0]).await;
 }

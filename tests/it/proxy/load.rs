@@ -15,10 +15,10 @@ async fn callers_that_leave_leak_no_load() {
     let mid_stream = join_all((0..100).map(|_| pool.gateway.stream(ENDLESS).send())).await;
     join_all(pool.engines.iter().map(Engine::pause)).await;
     let before_headers: JoinSet<_> = (0..100).map(|_| pool.gateway.stream(ENDLESS).send()).collect();
-    pool.until_open(200).await;
+    until_open(&pool.engines, 200).await;
     drop((before_headers, mid_stream));
     pool.gateway.until("in_flight", &[0, 0]).await;
-    pool.until_open(0).await;
+    until_open(&pool.engines, 0).await;
 
     pool.engines.push(Engine::start(ROOMY).await);
     pool.sidecars.push(Sidecar::start(&pool.gateway.url, &pool.engines[2].url, "--name w2"));
@@ -26,7 +26,7 @@ async fn callers_that_leave_leak_no_load() {
     pool.gateway.until("easing_in", &[false; 3]).await;
     join_all(pool.engines.iter().map(Engine::pause)).await;
     let _held: JoinSet<_> = (0..30).map(|_| pool.gateway.stream(ENDLESS).send()).collect();
-    let open = pool.until_open(30).await;
+    let open = until_open(&pool.engines, 30).await;
     assert!(open.iter().all(|count| count.abs_diff(10) <= 1), "{open:?}");
 }
 
@@ -61,16 +61,18 @@ async fn a_burst_between_reports_does_not_herd() {
     let _sidecars: Vec<_> = engines.iter().map(|engine| Sidecar::start(&reports.url, &engine.url, "")).collect();
     gateway.until_ready(4).await;
     join_all(engines.iter().map(Engine::pause)).await;
-    let open = async || join_all(engines.iter().map(|engine| engine.stat("open"))).await;
 
     for round in 0..20 {
         reports.set_open(false);
         let held: JoinSet<_> = (0..100).map(|_| gateway.stream(1000).send()).collect();
-        eventually("all are open", async || open().await.iter().sum::<u64>() == 100).await;
-        assert!(open().await.iter().all(|count| count.abs_diff(25) <= 2), "round {round}: {:?}", open().await);
+        let open = until_open(&engines, 100).await;
+        assert!(open.iter().all(|count| count.abs_diff(25) <= 2), "round {round}: {open:?}");
         drop(held);
-        eventually("none is open", async || open().await == [0; 4]).await;
+        until_open(&engines, 0).await;
         reports.set_open(true);
+        // The ledger is at zero already, but a report that was held back is about to show old requests as open.
+        let ended = (round + 1) * 100;
+        gateway.until_metric(&format!(r#"usher_requests_total{{endpoint="llm",outcome="cancelled"}} {ended}"#)).await;
         gateway.until("in_flight", &[0; 4]).await;
     }
 }

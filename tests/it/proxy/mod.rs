@@ -71,9 +71,4 @@ impl Pool {
     async fn total(&self, stat: &str) -> u64 {
         self.each(stat).await.iter().sum()
     }
-
-    async fn until_open(&self, total: u64) -> Vec<u64> {
-        eventually(&format!("{total} requests are open"), async || self.total("open").await == total).await;
-        self.each("open").await
-    }
 }

@@ -45,7 +45,7 @@ async fn priority_goes_first_then_a_light_key_and_within_a_key_the_earlier_deadl
     for (waiting, request) in requests.into_iter().enumerate() {
         replies
             .push(tokio::spawn(async { request.send().await.unwrap().json::<Value>().await.unwrap()["id"].clone() }));
-        pool.until_open(1).await;
+        until_open(&pool.engines, 1).await;
         gateway.until_waiting(waiting).await;
     }
     pool.engines[0].resume().await;

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use futures_util::future::join_all;
 use reqwest::RequestBuilder;
 
 use super::{HTTP, Process, Value, eventually, get_json, json, own_address};
@@ -143,6 +144,16 @@ impl Engine {
     pub async fn resume(&self) {
         self.misbehave(json!({})).await;
     }
+}
+
+async fn open_at(engines: &[Engine]) -> Vec<u64> {
+    join_all(engines.iter().map(|engine| engine.stat("open"))).await
+}
+
+pub async fn until_open(engines: &[Engine], total: u64) -> Vec<u64> {
+    eventually(&format!("{total} requests are open"), async || open_at(engines).await.iter().sum::<u64>() == total)
+        .await;
+    open_at(engines).await
 }
 
 pub struct Sidecar {
