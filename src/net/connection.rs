@@ -122,7 +122,7 @@ impl Connection {
             answer(Lingering::around(request), self.peer, self.router.clone(), routes)
         });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER);
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER).max_header_size(BUFFER);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         let first_request = poll_fn(|context| match connection.as_mut().poll(context) {
             Poll::Pending if has_asked.load(Ordering::Relaxed) => Poll::Ready(true),

@@ -104,6 +104,18 @@ async fn past_the_limit_a_connection_is_refused_until_another_has_gone() {
 }
 
 #[tokio::test]
+async fn headers_above_the_limit_are_refused() {
+    let gateway = Gateway::start("").await;
+    for (size, status) in [((32 << 10) - 1, "HTTP/1.1 200"), ((32 << 10) + 1, "HTTP/1.1 431")] {
+        let head = format!("{:x<1$}\r\n\r\n", "GET /healthz HTTP/1.1\r\nhost: usher\r\npadding: ", size - 4);
+        let (mut client, mut reply) = (TcpStream::connect(&gateway.url["http://".len()..]).await.unwrap(), [0; 12]);
+        client.write_all(head.as_bytes()).await.unwrap();
+        client.read_exact(&mut reply).await.unwrap();
+        assert_eq!(String::from_utf8_lossy(&reply), status);
+    }
+}
+
+#[tokio::test]
 async fn headers_that_never_end_hold_neither_a_connection_nor_a_shutdown() {
     for (timeout, stops) in [("200ms", false), ("10m", true)] {
         let top = format!("drain_timeout = '10m'\n[limits]\nheader_timeout = '{timeout}'");

@@ -30,6 +30,14 @@ fn requests_beyond_the_slots_wait_in_order_up_to_the_bound() {
 }
 
 #[test]
+fn no_setting_lets_a_worker_have_more_than_the_most_open() {
+    let now = Instant::now();
+    let mut journal = Journal::new(u32::MAX, now);
+    assert!((0..65_536).all(|id| journal.admit(entry(id), (), now) != Admission::Full));
+    assert_eq!(journal.admit(entry(65_536), (), now), Admission::Full);
+}
+
+#[test]
 fn the_batch_is_the_mean_over_the_time_that_the_request_ran() {
     let start = Instant::now();
     let at = |seconds| start + Duration::from_secs(seconds);

@@ -72,6 +72,13 @@ fn a_full_queue_sheds_the_flood_and_not_the_newcomer() {
 }
 
 #[test]
+fn by_default_ten_thousand_may_wait() {
+    let mut rig = Rig::new(Policy::Balanced, Some(1), &[]);
+    assert!((0..10_000).all(|_| rig.queue("app", Some(1024), "fits").1.is_empty()));
+    assert_eq!(rig.queue("app", Some(1024), "one more").1, ["one more"]);
+}
+
+#[test]
 fn tickets_that_wait_at_a_worker_starve_neither_a_light_key_nor_the_proxy() {
     let mut rig = Rig::new(Policy::Balanced, Some(1), &[1.0]);
     let ticket = |rig: &mut Rig| {
