@@ -47,6 +47,7 @@ use self::{
 };
 use crate::{
     net::{client::Client, server::Crowd, unix_ms},
+    pool::TICK,
     store::Store,
     telemetry::metrics::{Doors, Metrics},
     ticket::ForwardClock,
@@ -56,8 +57,6 @@ use crate::{
         status::{GatewayStatus, Status},
     },
 };
-
-const TICK: Duration = Duration::from_millis(100);
 
 fn every(period: Duration) -> Interval {
     let mut ticks = interval(period);

@@ -52,6 +52,9 @@ use crate::wire::{
     status::{Condition, WorkerStatus},
 };
 
+/// How often a pool is told that time has passed.
+pub const TICK: Duration = Duration::from_millis(100);
+
 /// A silent sidecar is dropped after this long. If it was only cut off, it joins again.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
@@ -186,7 +189,7 @@ impl<W> Pool<W> {
         self.rerank(id);
     }
 
-    /// Lets time pass. Call it several times a second.
+    /// Lets time pass. Call it once a [`TICK`].
     pub fn tick(&mut self, now: Instant) -> Vec<Silence> {
         while let Some((_, id, ticket)) = self.holds.pop_front_if(|(lapses, ..)| *lapses <= now) {
             self.release(&id, ticket);

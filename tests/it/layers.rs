@@ -22,7 +22,7 @@ const LAYERS: [(Layer, &[&str]); 5] = [
     (Vocabulary, &["ticket", "dialect", "config", "wire", "testing"]),
 ];
 
-/// What the decisions may not touch. Each counts wherever it stands in a path, and a leading dot makes it a method.
+/// What the two lowest layers may not touch. Each counts anywhere in a path, and a leading dot makes it a method.
 const OUTSIDE: [(&str, &[&str]); 5] = [
     ("the runtime", &["tokio", "tokio_util", "std::thread"]),
     ("sockets", &["TcpListener", "TcpStream", "UdpSocket", "ToSocketAddrs", "axum", "hyper", "reqwest", "socket2"]),
@@ -110,7 +110,7 @@ fn check(module: &str, source: &str) -> Vec<String> {
         }
         let is_named = |name: &&str| format!("::{path}::").contains(&format!("::{name}::"));
         let (what, _) = OUTSIDE.iter().find(|(_, names)| names.iter().any(is_named))?;
-        (layer == Decisions && !in_test).then(|| format!("{module} touches {what}: {path}"))
+        (layer <= Decisions && !in_test).then(|| format!("{module} touches {what}: {path}"))
     };
     mentions(module, &tokens(source)).into_iter().filter_map(judge).collect()
 }

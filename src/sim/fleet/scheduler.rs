@@ -11,7 +11,7 @@ use std::{
 use super::{Output, Request, Router};
 use crate::{
     config::{EngineSettings, Scheduling},
-    pool::{Admission, Demand, Entry, Journal, Place, Pool, Subscriber, WorkerKind, WorkerSpec},
+    pool::{Admission, Demand, Entry, Journal, Place, Pool, Subscriber, TICK, WorkerKind, WorkerSpec},
     wire::{
         control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
         ids::{LaunchId, TicketId, WorkerId},
@@ -19,8 +19,6 @@ use crate::{
         status::EngineFacts,
     },
 };
-
-const TICK: Duration = Duration::from_millis(100);
 
 /// usher's own scheduler.
 pub struct Scheduler {
