@@ -24,7 +24,7 @@ use hdrhistogram::Histogram;
 use reqwest::Client;
 use serde::{Deserialize, Serialize};
 use sidecars::Manner;
-use tokio::time::sleep;
+use tokio::{task::JoinSet, time::sleep};
 
 const ROUNDS: usize = 3;
 const CONNECTIONS: usize = 16;
@@ -46,6 +46,7 @@ struct Figures {
     /// With what the reports take meanwhile, and without.
     cpu_micros: f64,
     net_micros: f64,
+    calls_a_second: f64,
     /// While nobody calls `/route/`.
     reports_a_second: f64,
     idle_cores: f64,
@@ -70,22 +71,24 @@ async fn main() {
         ("usher, 1,000 workers", Subject::Usher { workers: 1000, manner: Manner::Idle }),
         ("usher, 1,000 busy workers", Subject::Usher { workers: 1000, manner: Manner::Busy }),
         ("usher, 10,000 workers", Subject::Usher { workers: 10_000, manner: Manner::Idle }),
-        // So many stand-ins' reports take most of a small machine, which then makes few calls. This row has the calls alone.
+        // The row above is a difference of two large figures. This one has the calls nearly alone.
         ("usher, 10,000 silent workers", Subject::Usher { workers: 10_000, manner: Manner::Silent }),
     ];
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         let mut round = Vec::new();
-        for (_, subject) in subjects {
-            round.push(measure(subject).await);
+        for (name, subject) in subjects {
+            let figures = measure(subject).await;
+            eprintln!("{name}: {:.1} µs, less reports", figures.net_micros);
+            round.push(figures);
         }
         rounds.push(round);
     }
     println!("Medians of {ROUNDS} rounds, {CONNECTIONS} connections.\n");
     println!(
-        "| server | CPU a call | less reports | ÷ axum and dalek | ÷ axum and AWS-LC | p99 | reports a second | their cores | memory |"
+        "| server | CPU a call | less reports | ÷ axum and dalek | ÷ axum and AWS-LC | ÷ 10 workers | calls a second | p99 | reports a second | their cores | memory |"
     );
-    println!("| --- | --- | --- | --- | --- | --- | --- | --- | --- |");
+    println!("| --- | --- | --- | --- | --- | --- | --- | --- | --- | --- | --- |");
     for (index, (name, _)) in subjects.iter().enumerate() {
         let median = |figure: &dyn Fn(&[Figures]) -> f64| {
             let mut values: Vec<f64> = rounds.iter().map(|round| figure(round)).collect();
@@ -93,11 +96,13 @@ async fn main() {
             values[ROUNDS / 2]
         };
         println!(
-            "| {name} | {:.1} µs | {:.1} µs | {:.2} | {:.2} | {:.1} ms | {:.0} | {:.2} | {:.0} MB |",
+            "| {name} | {:.1} µs | {:.1} µs | {:.2} | {:.2} | {:.2} | {:.0} | {:.1} ms | {:.0} | {:.2} | {:.0} MB |",
             median(&|round| round[index].cpu_micros),
             median(&|round| round[index].net_micros),
             median(&|round| round[index].net_micros / round[1].net_micros),
             median(&|round| round[index].net_micros / round[2].net_micros),
+            median(&|round| round[index].net_micros / round[3].net_micros),
+            median(&|round| round[index].calls_a_second),
             median(&|round| round[index].p99_millis),
             median(&|round| round[index].reports_a_second),
             median(&|round| round[index].idle_cores),
@@ -107,33 +112,35 @@ async fn main() {
 }
 
 async fn measure(subject: Subject) -> Figures {
-    let (folder, address, http) =
-        (tempfile::tempdir().unwrap(), free_address(), Client::builder().no_proxy().build().unwrap());
+    let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
     let server = Server::start(subject, address, folder.path());
     while tokio::net::TcpStream::connect(address).await.is_err() {
         sleep(Duration::from_millis(10)).await;
     }
     let span = if let Subject::Usher { workers: 2000.., .. } = subject { HELLO_PERIOD } else { MEASURED };
-    let (mut stand_ins, mut reports_a_second, mut idle_cores) = (tokio::task::JoinSet::new(), 0.0, 0.0);
+    let mut stand_ins = JoinSet::new();
     if let Subject::Usher { workers, manner } = subject {
         stand_ins = sidecars::join(address, workers, manner).await;
         sleep(MEASURED).await;
-        sidecars::REPORTS.store(0, Ordering::Relaxed);
-        let before = server.cpu_seconds();
-        sleep(span).await;
-        reports_a_second = sidecars::REPORTS.load(Ordering::Relaxed) as f64 / span.as_secs_f64();
-        idle_cores = (server.cpu_seconds() - before) / span.as_secs_f64();
     }
+    let ((), before) = server.work_during(sleep(span)).await;
     let idle_megabytes = server.resident_megabytes();
-
-    call_for(&http, address, WARM_UP).await;
-    let before = server.cpu_seconds();
-    let latencies = call_for(&http, address, span).await;
-    let (cpu, calls) = (server.cpu_seconds() - before, latencies.len() as f64);
+    call_for(address, WARM_UP).await;
+    let (latencies, called) = server.work_during(call_for(address, span)).await;
+    // On both sides of the calls, since the speed of a shared machine drifts.
+    sleep(WARM_UP).await;
+    let ((), after) = server.work_during(sleep(span)).await;
     assert!(stand_ins.try_join_next().is_none(), "a stand-in's report has failed");
+
+    let idle_cores = before.cores.midpoint(after.cores);
+    let reports_a_second = before.reports_a_second.midpoint(after.reports_a_second);
+    // Reports that the calls have crowded out must not be taken off.
+    let reports_kept = if reports_a_second > 0.0 { (called.reports_a_second / reports_a_second).min(1.0) } else { 1.0 };
+    let calls_a_second = latencies.len() as f64 / span.as_secs_f64();
     Figures {
-        cpu_micros: cpu * 1e6 / calls,
-        net_micros: (cpu - idle_cores * span.as_secs_f64()) * 1e6 / calls,
+        cpu_micros: called.cores * 1e6 / calls_a_second,
+        net_micros: (called.cores - reports_kept * idle_cores) * 1e6 / calls_a_second,
+        calls_a_second,
         reports_a_second,
         idle_cores,
         p99_millis: latencies.value_at_quantile(0.99) as f64 / 1e3,
@@ -141,7 +148,17 @@ async fn measure(subject: Subject) -> Figures {
     }
 }
 
-async fn call_for(http: &Client, gateway: SocketAddr, span: Duration) -> Histogram<u64> {
+/// On a thread of their own, so that the calls do not queue behind the stand-ins.
+async fn call_for(gateway: SocketAddr, span: Duration) -> Histogram<u64> {
+    let calls = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(keep_calling(gateway, span))
+    };
+    tokio::task::spawn_blocking(calls).await.unwrap()
+}
+
+async fn keep_calling(gateway: SocketAddr, span: Duration) -> Histogram<u64> {
+    let http = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
     let (url, end) = (reqwest::Url::parse(&format!("http://{gateway}/route/")).unwrap(), Instant::now() + span);
     let connection = async |_| {
         let mut latencies = Histogram::<u64>::new(3).unwrap();
@@ -192,6 +209,11 @@ fn free_address() -> SocketAddr {
 
 struct Server(Child);
 
+struct Work {
+    cores: f64,
+    reports_a_second: f64,
+}
+
 impl Server {
     /// usher runs as it ships: key check, `balanced`, metrics, and a log line for each call.
     fn start(subject: Subject, address: SocketAddr, folder: &Path) -> Self {
@@ -209,6 +231,14 @@ impl Server {
             command.arg("serve");
         }
         Self(command.current_dir(folder).stderr(File::create(folder.join("log")).unwrap()).spawn().unwrap())
+    }
+
+    async fn work_during<T>(&self, activity: impl Future<Output = T>) -> (T, Work) {
+        sidecars::REPORTS.store(0, Ordering::Relaxed);
+        let (began, before) = (Instant::now(), self.cpu_seconds());
+        let result = activity.await;
+        let (seconds, reports) = (began.elapsed().as_secs_f64(), sidecars::REPORTS.load(Ordering::Relaxed) as f64);
+        (result, Work { cores: (self.cpu_seconds() - before) / seconds, reports_a_second: reports / seconds })
     }
 
     /// User and system time of all threads, which Linux counts in hundredths of a second.
