@@ -33,7 +33,7 @@ WARM_UP = 0.5
 
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benches/drills", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=17, help="17 have each fault once (default)")
+    parser.add_argument("--rounds", type=int, default=len(DECK), help="by default, one for each fault")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="random by default")
     parser.add_argument("--gateways", type=int, choices=[1, 2], default=2, help="1 on SQLite, or 2 (default)")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the faults with this in their name")

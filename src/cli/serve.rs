@@ -194,9 +194,14 @@ impl Introduction {
             say!("API key: {key}\n(new at each start; set USHER_API_KEY to keep one)\n");
         }
         if args.workers.is_empty() {
-            let token = if args.join_token.is_some() { "$USHER_JOIN_TOKEN" } else { self.join_token.expose() };
+            let (token, advice) = match args.join_token {
+                Some(_) => ("$USHER_JOIN_TOKEN", ""),
+                None => {
+                    (self.join_token.expose(), " (for a token that survives a restart, set USHER_JOIN_TOKEN here too)")
+                }
+            };
             say!(
-                "Add a worker (for a token that survives a restart, set USHER_JOIN_TOKEN here too):\n  USHER_JOIN_TOKEN={token} usher worker --gateway {url} --endpoint {endpoint} --engine http://127.0.0.1:8000\n"
+                "Add a worker{advice}:\n  USHER_JOIN_TOKEN={token} usher worker --gateway {url} --endpoint {endpoint} --engine http://127.0.0.1:8000\n"
             );
         }
         say!("{}", things_to_try(&url, &server.admin_url(), endpoint, key));
