@@ -8,7 +8,8 @@ use std::{
 use super::TICK;
 use crate::wire::control::{REPORT_INTERVAL, report_gap};
 
-const REPORTS_A_SECOND: f64 = 6000.0;
+/// On a slow core a report takes 90 µs, so this many stay under half of it.
+const REPORTS_A_SECOND: f64 = 5000.0;
 
 /// The least gap that each sidecar is asked to leave between two reports.
 #[derive(Default)]
@@ -51,7 +52,7 @@ mod tests {
     #[test]
     fn only_a_pool_that_reports_too_much_is_slowed_and_never_below_once_a_second() {
         assert_eq!([300.0, 20_000.0].map(|busy| settled(Duration::ZERO, busy)), [0, 1000]);
-        assert!((160..=175).contains(&settled(Duration::ZERO, 1000.0)));
+        assert!((192..=210).contains(&settled(Duration::ZERO, 1000.0)));
         assert_eq!(settled(REPORT_INTERVAL, 10.0), 0);
     }
 }
