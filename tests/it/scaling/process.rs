@@ -74,6 +74,8 @@ async fn gpus_are_handed_out_once_across_restarts_and_come_back() {
     parents.iter().rev().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
     eventually("a third has started", async || noted(&pool, 1) == ["0,1", "0,1", "2,3"]).await;
     assert!(pool.is_gone(&first));
+    // The clean-up could miss an engine that is just starting.
+    pool.until_launches(&["ready"; 2]).await;
 }
 
 #[tokio::test]
