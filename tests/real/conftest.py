@@ -3,19 +3,32 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import requests
+from common import free_address
 
 USHER = os.environ.get("USHER", str(Path(__file__).parents[2] / "target/release/usher"))
 KEY, JOIN_TOKEN = "the-api-key", "the-join-token"
 JOINABLE = f'name = "llm"\njoin_token = "{JOIN_TOKEN}"'
 # Everything here is on loopback, whatever proxy the machine has.
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Shows how each server's log ended when a test fails, since CI keeps no files."""
+    report = yield
+    if report.failed and (folder := item.funcargs.get("tmp_path")):
+        report.sections += [(f"end of {log.name}", end_of(log)) for log in sorted(folder.glob("*.log"))]
+    return report
+
+
+def end_of(log):
+    return "\n".join(log.read_text(errors="replace").splitlines()[-5:])
 
 
 def needed_file(variable, *parts):
@@ -27,11 +40,6 @@ def needed_file(variable, *parts):
 
 def needed_program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 def eventually(condition, seconds=120):
@@ -130,7 +138,8 @@ class Gateway(Processes):
         self.configure(endpoint, top)
         self.start(USHER, "serve")
         self.process = self.running[-1]
-        eventually(lambda: requests.get(self.admin) is not None)
+        eventually(lambda: self.process.poll() is not None or requests.get(self.admin) is not None)
+        assert self.process.returncode is None, "the gateway ended as it started"
 
     def __enter__(self):
         return self

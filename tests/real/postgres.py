@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from conftest import free_address
+from common import free_address
 
 PASSWORD = "p@ss/word"
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import requests
 from balancer import Balancer
-from conftest import JOIN_TOKEN, KEY, USHER, Processes, eventually, free_address, metric
+from common import free_address
+from conftest import JOIN_TOKEN, KEY, USHER, Processes, eventually, metric
 from postgres import Postgres
 
 OUTAGE_SECONDS = float(os.environ.get("OUTAGE_SECONDS", "12"))

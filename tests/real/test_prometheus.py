@@ -4,7 +4,8 @@ import json
 import subprocess
 
 import requests
-from conftest import eventually, free_address, needed_program
+from common import free_address
+from conftest import eventually, needed_program
 
 
 def test_the_page_passes_the_linter_and_is_scraped(pool, load):

@@ -4,7 +4,8 @@ import re
 import subprocess
 
 import requests
-from conftest import USHER, eventually, free_address, needed_program
+from common import free_address
+from conftest import USHER, eventually, needed_program
 
 HOSTILE = "</script></dd><script>document.title='broken'</script><img src=//127.0.0.1:9/x>"
 

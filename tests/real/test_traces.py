@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import requests
-from conftest import USHER, eventually, free_address, needed_file
+from common import free_address
+from conftest import USHER, eventually, needed_file
 
 # Mooncake's prompts add up to 145 million tokens, so they are shrunk unless TRACE_SCALE=1.
 SCALE = float(os.environ.get("TRACE_SCALE", "0.125"))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import requests
-from conftest import JOIN_TOKEN, JOINABLE, KEY, USHER, Gateway, eventually, free_address, metric, needed_file
+from common import free_address
+from conftest import JOIN_TOKEN, JOINABLE, KEY, USHER, Gateway, eventually, metric, needed_file
 
 SCRIPTS = Path(__file__).parent / "vast"
 VERSIONS = ["VASTAI_PYTHON", "VASTAI_SDK_PYTHON"]
