@@ -13,7 +13,7 @@ use crate::{
         cluster::{EndpointNews, Word},
         ids::TicketId,
         scaling::{LaunchStatus, ScalingStatus},
-        status::{WorkerState, WorkerStatus},
+        status::WorkerStatus,
     },
 };
 
@@ -91,12 +91,7 @@ impl Endpoint {
         if asked != helm.last_asked.map_or(0, |(count, _)| count) {
             helm.last_asked = Some((asked, now));
         }
-        let word = helm.fleet.as_ref().map(|fleet| {
-            let scaler = fleet.scaler.lock();
-            let mut scaling = scaler.status(now);
-            scaling.launches.retain(|launch| launch.state != WorkerState::Ready);
-            Word { scaling, ready_in: scaler.ready_in() }
-        });
+        let word = helm.fleet.as_ref().map(|fleet| fleet.scaler.lock().word(now));
         let was_asked = helm.last_asked.is_some_and(|(_, at)| now - at < NEWS_FOR);
         EndpointNews { waiting: queued as u32 + helm.returning(now), was_asked, word }
     }

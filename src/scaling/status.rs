@@ -1,4 +1,4 @@
-//! What the scaler tells operators, and callers who find no worker.
+//! What the scaler tells operators, the other gateways, and callers who find no worker.
 
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use super::{
     record::Record,
 };
 use crate::wire::{
+    cluster::Word,
     ids::LaunchId,
     scaling::{GroupStatus, LaunchStatus, ScalingDecision, ScalingStatus},
     status::WorkerState,
@@ -15,6 +16,8 @@ use crate::wire::{
 
 /// A start may be much quicker than the last, so no caller is sent away for longer than this.
 const LONGEST_INVITATION: f64 = 15.0;
+/// A follower has to read of a launch before it lets the worker join, so it may have it this much later than the leader.
+const SECONDS_TO_REACH_ALL: f64 = 5.0;
 
 impl Scaler {
     pub fn status(&self, now: Instant) -> ScalingStatus {
@@ -34,6 +37,14 @@ impl Scaler {
             launches: self.launches.iter().map(|(id, launch)| self.launch_status(id, launch, now)).collect(),
             decisions: self.decisions.iter().map(decision).collect(),
         }
+    }
+
+    /// For the gateways that follow this one.
+    pub fn word(&self, now: Instant) -> Word {
+        let mut scaling = self.status(now);
+        let ready = scaling.launches.extract_if(.., |launch| launch.state == WorkerState::Ready);
+        let newcomers = ready.filter(|launch| launch.seconds < SECONDS_TO_REACH_ALL).count();
+        Word { scaling, ready_in: if newcomers > 0 { Some(Duration::from_secs(1)) } else { self.ready_in() } }
     }
 
     /// In whole seconds, as `Retry-After` has them. `None` if no worker is coming, or only ones that are likely to fail.

@@ -19,13 +19,14 @@ OUTAGE_SECONDS = float(os.environ.get("OUTAGE_SECONDS", "12"))
 
 
 class Gateway:
-    def __init__(self, cluster):
+    def __init__(self, cluster, *flags):
         self.cluster, self.url, self.admin = cluster, f"http://{free_address()}", f"http://{free_address()}"
+        self.flags = flags
         self.start()
 
     def start(self):
         self.log = self.cluster.folder / f"{len(self.cluster.running)}.log"
-        self.cluster.start(USHER, "serve", "--listen", self.url[7:], "--admin-listen", self.admin[7:])
+        self.cluster.start(USHER, "serve", "--listen", self.url[7:], "--admin-listen", self.admin[7:], *self.flags)
         self.process = self.cluster.running[-1]
 
     def status(self):
@@ -212,6 +213,23 @@ def test_a_request_at_a_follower_wakes_the_pool_and_a_release_fails_none(cluster
     before = other.served()
     eventually(lambda: other.served() > before)
     cluster.finish_loads()
+
+
+def test_a_follower_has_callers_come_back_while_a_new_worker_has_yet_to_reach_it(cluster):
+    cluster.configure('idle_after = "10m"')
+    leader = Gateway(cluster)
+    eventually(leader.leads)
+    # No sidecar reaches it there, so the moment lasts in which only the leader has the worker.
+    follower = Gateway(cluster, "--advertise", f"http://{free_address()}")
+    eventually(lambda: follower.status()["endpoints"][0]["scaling"])
+
+    def refusal():
+        return requests.post(f"{follower.url}/route/", json={"endpoint": "llm", "api_key": KEY}).json()["error"]["code"]
+
+    assert refusal() == "starting"
+    eventually(lambda: refusal() == "no_workers")
+    [launch] = leader.status()["endpoints"][0]["scaling"]["launches"]
+    assert launch["state"] == "ready" and launch["seconds"] >= 5
 
 
 def test_routing_goes_on_without_the_database_and_no_usage_is_lost(cluster, postgres):

@@ -54,6 +54,21 @@ fn fault_6c_a_crash_loop_slows_down_and_shows_why() {
 }
 
 #[test]
+fn followers_are_told_to_expect_a_worker_until_it_has_had_time_to_reach_them() {
+    let mut world = World::new(&[group("a", 1.0, 1.0, 1)], "min_workers=1");
+    let told = |world: &World| {
+        let word = world.scaler.word(world.now);
+        (word.scaling.launches.len(), word.ready_in.map(|pause| pause.as_secs()))
+    };
+    world.run(29);
+    assert_eq!((world.serving(), told(&world)), (0, (1, Some(4))));
+    world.run(5);
+    assert_eq!((world.serving(), world.scaler.ready_in(), told(&world)), (1, None, (0, Some(1))));
+    world.run(2);
+    assert_eq!(told(&world), (0, None));
+}
+
+#[test]
 fn a_failing_group_is_tried_one_worker_at_a_time() {
     for mood in [Mood::NoCapacity, Mood::Hangs, Mood::Down, Mood::Crashes, Mood::Sickens] {
         let mut world = World::new(&[group("a", 1.0, 1.0, 100)], "min_workers=20");
