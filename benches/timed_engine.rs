@@ -41,7 +41,11 @@ struct Record {
 fn main() {
     let listener = TcpListener::bind(std::env::args().nth(1).unwrap()).unwrap();
     let ((streams, arrivals), record) = (mpsc::channel(), &*Box::leak(Box::default()));
-    let per_token = Duration::from_millis(std::env::args().nth(2).map_or(10, |text| text.parse().unwrap()));
+    let per_token = Duration::from_millis(
+        std::env::args()
+            .nth(2)
+            .map_or(10, |text| text.parse().unwrap()),
+    );
     thread::spawn(move || write_tokens(&arrivals, per_token, record));
     for socket in listener.incoming().flatten() {
         let streams = streams.clone();
@@ -49,14 +53,29 @@ fn main() {
     }
 }
 
-fn converse(socket: Arc<TcpStream>, streams: &mpsc::Sender<Stream>, record: &Mutex<Record>) -> io::Result<()> {
+fn converse(
+    socket: Arc<TcpStream>,
+    streams: &mpsc::Sender<Stream>,
+    record: &Mutex<Record>,
+) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let mut reader = BufReader::new(&*socket);
     loop {
-        let head: Vec<String> =
-            reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-        let Some(request) = head.first() else { return Ok(()) };
-        let length = head.iter().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+        let head: Vec<String> = reader
+            .by_ref()
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let Some(request) = head.first() else {
+            return Ok(());
+        };
+        let length = head.iter().find_map(|line| {
+            line.to_lowercase()
+                .strip_prefix("content-length: ")?
+                .parse()
+                .ok()
+        });
         let mut body = vec![0; length.unwrap_or(0)];
         reader.read_exact(&mut body)?;
         if request.starts_with("POST") {
@@ -69,18 +88,35 @@ fn converse(socket: Arc<TcpStream>, streams: &mpsc::Sender<Stream>, record: &Mut
             (&*socket).write_all(
                 b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n",
             )?;
-            streams.send(Stream { socket: socket.clone(), asked, first_written: asked, written: 0, _done }).unwrap();
+            streams
+                .send(Stream {
+                    socket: socket.clone(),
+                    asked,
+                    first_written: asked,
+                    written: 0,
+                    _done,
+                })
+                .unwrap();
             let _ = over.recv();
             continue;
         }
-        let Record { requests, tokens, ttft_ms, tpot_ms } = &mut *record.lock().unwrap();
+        let Record {
+            requests,
+            tokens,
+            ttft_ms,
+            tpot_ms,
+        } = &mut *record.lock().unwrap();
         let [ttft, tpot] = [ttft_ms, tpot_ms].map(|all| {
             all.sort_by(f64::total_cmp);
             all.get(all.len() / 2).copied().unwrap_or(0.0)
         });
         // One answer does for /record, /health and /v1/models.
-        let counts = format!(r#""requests":{requests},"tokens":{tokens},"ttft_ms":{ttft},"tpot_ms":{tpot}"#);
-        send_json(&socket, &format!(r#"{{{counts},"data":[{{"id":"simulated"}}]}}"#))?;
+        let counts =
+            format!(r#""requests":{requests},"tokens":{tokens},"ttft_ms":{ttft},"tpot_ms":{tpot}"#);
+        send_json(
+            &socket,
+            &format!(r#"{{{counts},"data":[{{"id":"simulated"}}]}}"#),
+        )?;
     }
 }
 
@@ -90,29 +126,52 @@ fn asks_for_stream(body: &[u8]) -> bool {
 }
 
 fn send_json(mut socket: &TcpStream, json: &str) -> io::Result<()> {
-    let head = format!("HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n", json.len());
+    let head = format!(
+        "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+        json.len()
+    );
     socket.write_all((head + json).as_bytes())
 }
 
 fn write_tokens(arrivals: &mpsc::Receiver<Stream>, per_token: Duration, record: &Mutex<Record>) {
     let chunk = |text: String| format!("{:x}\r\n{text}\r\n", text.len());
     let event = |rest: &str| {
-        format!(r#"data: {{"id":"t","object":"chat.completion.chunk","created":0,"model":"simulated",{rest}}}"#)
-            + "\n\n"
+        format!(
+            r#"data: {{"id":"t","object":"chat.completion.chunk","created":0,"model":"simulated",{rest}}}"#
+        ) + "\n\n"
     };
-    let token =
-        |finish| event(&format!(r#""choices":[{{"index":0,"delta":{{"content":" word"}},"finish_reason":{finish}}}]"#));
+    let token = |finish| {
+        event(&format!(
+            r#""choices":[{{"index":0,"delta":{{"content":" word"}},"finish_reason":{finish}}}]"#
+        ))
+    };
     let usage = event(&format!(
         r#""choices":[],"usage":{{"prompt_tokens":64,"completion_tokens":{TOKENS},"total_tokens":{}}}"#,
         TOKENS + 64
     ));
-    let (middle, last) = (chunk(token("null")), chunk(token("\"length\"") + &usage + "data: [DONE]\n\n") + "0\r\n\r\n");
+    let (middle, last) = (
+        chunk(token("null")),
+        chunk(token("\"length\"") + &usage + "data: [DONE]\n\n") + "0\r\n\r\n",
+    );
 
-    let (start, is_in_steps) = (Instant::now(), std::env::args().any(|word| word == "in-steps"));
+    let (start, is_in_steps) = (
+        Instant::now(),
+        std::env::args().any(|word| word == "in-steps"),
+    );
     let schedule = |(stream, id): (Stream, u64)| {
         let due = stream.asked + FIRST_TOKEN;
         let step = (due - start).div_duration_f64(per_token).ceil() as u32;
-        ((if is_in_steps { start + per_token * step } else { due }, id), stream)
+        (
+            (
+                if is_in_steps {
+                    start + per_token * step
+                } else {
+                    due
+                },
+                id,
+            ),
+            stream,
+        )
     };
     let (mut due, mut ids) = (BTreeMap::new(), 0u64..);
     loop {
@@ -128,7 +187,17 @@ fn write_tokens(arrivals: &mpsc::Receiver<Stream>, per_token: Duration, record: 
             if stream.written == 1 {
                 stream.first_written = now;
             }
-            if (&*stream.socket).write_all(if stream.written == TOKENS { &last } else { &middle }.as_bytes()).is_err() {
+            if (&*stream.socket)
+                .write_all(
+                    if stream.written == TOKENS {
+                        &last
+                    } else {
+                        &middle
+                    }
+                    .as_bytes(),
+                )
+                .is_err()
+            {
                 continue;
             }
             let mut record = record.lock().unwrap();
@@ -136,8 +205,12 @@ fn write_tokens(arrivals: &mpsc::Receiver<Stream>, per_token: Duration, record: 
             if stream.written < TOKENS {
                 due.insert((at + per_token, id), stream);
             } else {
-                record.ttft_ms.push((stream.first_written - stream.asked).as_secs_f64() * 1e3);
-                record.tpot_ms.push((now - stream.first_written).as_secs_f64() * 1e3 / f64::from(TOKENS - 1));
+                record
+                    .ttft_ms
+                    .push((stream.first_written - stream.asked).as_secs_f64() * 1e3);
+                record
+                    .tpot_ms
+                    .push((now - stream.first_written).as_secs_f64() * 1e3 / f64::from(TOKENS - 1));
             }
         }
     }

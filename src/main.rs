@@ -8,7 +8,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     // Without the thread, usher only keeps more memory.
-    let _ = thread::Builder::new().name("usher-memory".into()).spawn(return_freed_memory);
+    let _ = thread::Builder::new()
+        .name("usher-memory".into())
+        .spawn(return_freed_memory);
     usher::run(std::env::args_os())
 }
 

@@ -58,21 +58,68 @@ struct Figures {
 async fn main() {
     let arguments: Vec<String> = std::env::args().collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [_, "baseline", address, signs_with] => return baseline(address.parse().unwrap(), signs_with).await,
+        [_, "baseline", address, signs_with] => {
+            return baseline(address.parse().unwrap(), signs_with).await;
+        }
         // `cargo test --all-targets` runs this too, unoptimised.
         _ if !arguments.iter().any(|argument| argument == "--bench") => return,
         _ => {}
     }
     let subjects = [
-        ("bare axum", Subject::Bare { signs_with: "nothing" }),
-        ("bare axum + one signature by ed25519-dalek", Subject::Bare { signs_with: "dalek" }),
-        ("bare axum + one signature by AWS-LC, as usher's", Subject::Bare { signs_with: "aws-lc" }),
-        ("usher, 10 workers", Subject::Usher { workers: 10, manner: Manner::Idle }),
-        ("usher, 1,000 workers", Subject::Usher { workers: 1000, manner: Manner::Idle }),
-        ("usher, 1,000 busy workers", Subject::Usher { workers: 1000, manner: Manner::Busy }),
-        ("usher, 10,000 workers", Subject::Usher { workers: 10_000, manner: Manner::Idle }),
+        (
+            "bare axum",
+            Subject::Bare {
+                signs_with: "nothing",
+            },
+        ),
+        (
+            "bare axum + one signature by ed25519-dalek",
+            Subject::Bare {
+                signs_with: "dalek",
+            },
+        ),
+        (
+            "bare axum + one signature by AWS-LC, as usher's",
+            Subject::Bare {
+                signs_with: "aws-lc",
+            },
+        ),
+        (
+            "usher, 10 workers",
+            Subject::Usher {
+                workers: 10,
+                manner: Manner::Idle,
+            },
+        ),
+        (
+            "usher, 1,000 workers",
+            Subject::Usher {
+                workers: 1000,
+                manner: Manner::Idle,
+            },
+        ),
+        (
+            "usher, 1,000 busy workers",
+            Subject::Usher {
+                workers: 1000,
+                manner: Manner::Busy,
+            },
+        ),
+        (
+            "usher, 10,000 workers",
+            Subject::Usher {
+                workers: 10_000,
+                manner: Manner::Idle,
+            },
+        ),
         // The row above is a difference of two large figures. This one has the calls nearly alone.
-        ("usher, 10,000 silent workers", Subject::Usher { workers: 10_000, manner: Manner::Silent }),
+        (
+            "usher, 10,000 silent workers",
+            Subject::Usher {
+                workers: 10_000,
+                manner: Manner::Silent,
+            },
+        ),
     ];
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
@@ -117,7 +164,14 @@ async fn measure(subject: Subject) -> Figures {
     while tokio::net::TcpStream::connect(address).await.is_err() {
         sleep(Duration::from_millis(10)).await;
     }
-    let span = if let Subject::Usher { workers: 2000.., .. } = subject { HELLO_PERIOD } else { MEASURED };
+    let span = if let Subject::Usher {
+        workers: 2000.., ..
+    } = subject
+    {
+        HELLO_PERIOD
+    } else {
+        MEASURED
+    };
     let mut stand_ins = JoinSet::new();
     if let Subject::Usher { workers, manner } = subject {
         stand_ins = sidecars::join(address, workers, manner).await;
@@ -130,12 +184,19 @@ async fn measure(subject: Subject) -> Figures {
     // On both sides of the calls, since the speed of a shared machine drifts.
     sleep(WARM_UP).await;
     let ((), after) = server.work_during(sleep(span)).await;
-    assert!(stand_ins.try_join_next().is_none(), "a stand-in's report has failed");
+    assert!(
+        stand_ins.try_join_next().is_none(),
+        "a stand-in's report has failed"
+    );
 
     let idle_cores = before.cores.midpoint(after.cores);
     let reports_a_second = before.reports_a_second.midpoint(after.reports_a_second);
     // Reports that the calls have crowded out must not be taken off.
-    let reports_kept = if reports_a_second > 0.0 { (called.reports_a_second / reports_a_second).min(1.0) } else { 1.0 };
+    let reports_kept = if reports_a_second > 0.0 {
+        (called.reports_a_second / reports_a_second).min(1.0)
+    } else {
+        1.0
+    };
     let calls_a_second = latencies.len() as f64 / span.as_secs_f64();
     Figures {
         cpu_micros: called.cores * 1e6 / calls_a_second,
@@ -151,26 +212,47 @@ async fn measure(subject: Subject) -> Figures {
 /// On a thread of their own, so that the calls do not queue behind the stand-ins.
 async fn call_for(gateway: SocketAddr, span: Duration) -> Histogram<u64> {
     let calls = move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         runtime.block_on(keep_calling(gateway, span))
     };
     tokio::task::spawn_blocking(calls).await.unwrap()
 }
 
 async fn keep_calling(gateway: SocketAddr, span: Duration) -> Histogram<u64> {
-    let http = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-    let (url, end) = (reqwest::Url::parse(&format!("http://{gateway}/route/")).unwrap(), Instant::now() + span);
+    let http = Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()
+        .unwrap();
+    let (url, end) = (
+        reqwest::Url::parse(&format!("http://{gateway}/route/")).unwrap(),
+        Instant::now() + span,
+    );
     let connection = async |_| {
         let mut latencies = Histogram::<u64>::new(3).unwrap();
         while let Some(began) = Some(Instant::now()).filter(|now| *now < end) {
-            let request = http.post(url.clone()).header("content-type", "application/json");
-            let reply = request.body(r#"{"endpoint":"llm","api_key":"key","cost":256}"#).send().await.unwrap();
+            let request = http
+                .post(url.clone())
+                .header("content-type", "application/json");
+            let reply = request
+                .body(r#"{"endpoint":"llm","api_key":"key","cost":256}"#)
+                .send()
+                .await
+                .unwrap();
             reply.error_for_status().unwrap().bytes().await.unwrap();
-            latencies.record(began.elapsed().as_micros() as u64).unwrap();
+            latencies
+                .record(began.elapsed().as_micros() as u64)
+                .unwrap();
         }
         latencies
     };
-    join_all((0..CONNECTIONS).map(connection)).await.into_iter().sum()
+    join_all((0..CONNECTIONS).map(connection))
+        .await
+        .into_iter()
+        .sum()
 }
 
 /// The least that any `/route/` has to do: read the question, and write an answer of the same size.
@@ -187,7 +269,10 @@ async fn baseline(address: SocketAddr, signs_with: &str) {
         cost: u32,
         signature: String,
     }
-    let (dalek, aws_lc) = (SigningKey::from_bytes(&[1; 32]), Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap());
+    let (dalek, aws_lc) = (
+        SigningKey::from_bytes(&[1; 32]),
+        Ed25519KeyPair::from_seed_unchecked(&[1; 32]).unwrap(),
+    );
     let sign: Sign = match signs_with {
         "dalek" => Arc::new(move |message| dalek.sign(message).to_bytes()),
         "aws-lc" => Arc::new(move |message| aws_lc.sign(message).as_ref().try_into().unwrap()),
@@ -196,15 +281,27 @@ async fn baseline(address: SocketAddr, signs_with: &str) {
     let route = async move |Json(Question { endpoint, cost }): Json<Question>| {
         let mut signature = "x".repeat(320);
         URL_SAFE_NO_PAD.encode_string(sign(signature.as_bytes()), &mut signature);
-        Json(Answer { url: "http://127.0.0.1:9001", endpoint, cost, signature })
+        Json(Answer {
+            url: "http://127.0.0.1:9001",
+            endpoint,
+            cost,
+            signature,
+        })
     };
-    let listener =
-        tokio::net::TcpListener::bind(address).await.unwrap().tap_io(|stream| stream.set_nodelay(true).unwrap());
-    axum::serve(listener, Router::new().route("/route/", post(route))).await.unwrap();
+    let listener = tokio::net::TcpListener::bind(address)
+        .await
+        .unwrap()
+        .tap_io(|stream| stream.set_nodelay(true).unwrap());
+    axum::serve(listener, Router::new().route("/route/", post(route)))
+        .await
+        .unwrap();
 }
 
 fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 struct Server(Child);
@@ -230,27 +327,51 @@ impl Server {
             command = Command::new(std::path::absolute(usher).unwrap());
             command.arg("serve");
         }
-        Self(command.current_dir(folder).stderr(File::create(folder.join("log")).unwrap()).spawn().unwrap())
+        Self(
+            command
+                .current_dir(folder)
+                .stderr(File::create(folder.join("log")).unwrap())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     async fn work_during<T>(&self, activity: impl Future<Output = T>) -> (T, Work) {
         sidecars::REPORTS.store(0, Ordering::Relaxed);
         let (began, before) = (Instant::now(), self.cpu_seconds());
         let result = activity.await;
-        let (seconds, reports) = (began.elapsed().as_secs_f64(), sidecars::REPORTS.load(Ordering::Relaxed) as f64);
-        (result, Work { cores: (self.cpu_seconds() - before) / seconds, reports_a_second: reports / seconds })
+        let (seconds, reports) = (
+            began.elapsed().as_secs_f64(),
+            sidecars::REPORTS.load(Ordering::Relaxed) as f64,
+        );
+        (
+            result,
+            Work {
+                cores: (self.cpu_seconds() - before) / seconds,
+                reports_a_second: reports / seconds,
+            },
+        )
     }
 
     /// User and system time of all threads, which Linux counts in hundredths of a second.
     fn cpu_seconds(&self) -> f64 {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
         let after_name = stat.rsplit(") ").next().unwrap();
-        after_name.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+        after_name
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(|ticks| ticks.parse::<f64>().unwrap())
+            .sum::<f64>()
+            / 100.0
     }
 
     fn resident_megabytes(&self) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:"))
+            .unwrap();
         line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0 / 1e6
     }
 }

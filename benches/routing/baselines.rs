@@ -40,12 +40,29 @@ pub enum Home {
 impl Rule {
     /// Each baseline's name, with all the settings from which its best is taken.
     pub fn all() -> [(&'static str, Vec<Self>); 5] {
-        let homes = [Home::Hashed, Home::Remembered { moves: false }, Home::Remembered { moves: true }];
-        let bounds = [(1.0, 1.0), (1.25, 1.0), (1.5, 1.0), (2.0, 1.0), (1.0, 4.0), (1.0, 8.0), (1.0, 16.0)];
-        let sticky = homes.iter().flat_map(|&home| bounds.map(|(bound, slack)| Self::Sticky { home, bound, slack }));
-        let product = [1.0, 4.0]
-            .into_iter()
-            .flat_map(|index| [false, true].map(|counts_queued| Self::TokensTimesBatch { index, counts_queued }));
+        let homes = [
+            Home::Hashed,
+            Home::Remembered { moves: false },
+            Home::Remembered { moves: true },
+        ];
+        let bounds = [
+            (1.0, 1.0),
+            (1.25, 1.0),
+            (1.5, 1.0),
+            (2.0, 1.0),
+            (1.0, 4.0),
+            (1.0, 8.0),
+            (1.0, 16.0),
+        ];
+        let sticky = homes
+            .iter()
+            .flat_map(|&home| bounds.map(|(bound, slack)| Self::Sticky { home, bound, slack }));
+        let product = [1.0, 4.0].into_iter().flat_map(|index| {
+            [false, true].map(|counts_queued| Self::TokensTimesBatch {
+                index,
+                counts_queued,
+            })
+        });
         [
             ("round-robin", vec![Self::RoundRobin]),
             ("least-connections", vec![Self::LeastConnections]),
@@ -77,7 +94,13 @@ struct Engine {
 
 impl Baseline {
     pub fn new(rule: Rule, fleet: &[Hardware]) -> Self {
-        let engines = fleet.iter().map(|one| Engine { cache_tokens: one.cache_tokens, ..Engine::default() }).collect();
+        let engines = fleet
+            .iter()
+            .map(|one| Engine {
+                cache_tokens: one.cache_tokens,
+                ..Engine::default()
+            })
+            .collect();
         Self {
             rule,
             engines,
@@ -91,17 +114,30 @@ impl Baseline {
     /// Equals take turns.
     fn least(&self, score: impl Fn(&Engine) -> u64) -> usize {
         let count = self.engines.len();
-        (0..count).map(|at| (at + self.turn) % count).min_by_key(|&at| score(&self.engines[at])).unwrap_or(0)
+        (0..count)
+            .map(|at| (at + self.turn) % count)
+            .min_by_key(|&at| score(&self.engines[at]))
+            .unwrap_or(0)
     }
 
     fn sticky(&mut self, body: &Request, home: Home, bound: f64, slack: f64) -> usize {
         let (least, (blocks, size)) = (self.least(|engine| engine.open.into()), body.blocks());
-        let Some(&key) = blocks.get(1024 / size as usize - 1) else { return least };
+        let Some(&key) = blocks.get(1024 / size as usize - 1) else {
+            return least;
+        };
         let count = self.engines.len();
-        let mean = self.engines.iter().map(|engine| f64::from(engine.open)).sum::<f64>() / count as f64;
+        let mean = self
+            .engines
+            .iter()
+            .map(|engine| f64::from(engine.open))
+            .sum::<f64>()
+            / count as f64;
         let fits = |at: &usize| f64::from(self.engines[*at].open) < bound * mean + slack;
         match home {
-            Home::Hashed => (0..count).filter(fits).max_by_key(|at| hash((key, at))).unwrap_or(least),
+            Home::Hashed => (0..count)
+                .filter(fits)
+                .max_by_key(|at| hash((key, at)))
+                .unwrap_or(least),
             Home::Remembered { moves } => {
                 let home = self.homes.entry(key).or_insert(least);
                 let chosen = Some(*home).filter(fits).unwrap_or(least);
@@ -115,13 +151,19 @@ impl Baseline {
 impl Engine {
     fn uncached(&self, body: &Request) -> u32 {
         let (blocks, size) = body.blocks();
-        (body.prompt_tokens() - blocks.partition_point(|block| self.index.contains(block)) as u32 * size).max(1)
+        (body.prompt_tokens()
+            - blocks.partition_point(|block| self.index.contains(block)) as u32 * size)
+            .max(1)
     }
 
     fn remember(&mut self, body: &Request, index: f64) {
         let (blocks, size) = body.blocks();
         let capacity = (index * f64::from(self.cache_tokens / size)) as usize;
-        blocks.iter().take(capacity).rev().for_each(|&block| _ = self.index.insert(block));
+        blocks
+            .iter()
+            .take(capacity)
+            .rev()
+            .for_each(|&block| _ = self.index.insert(block));
         while self.index.len() > capacity {
             self.index.pop_front();
         }
@@ -138,12 +180,26 @@ impl Router for Baseline {
             Rule::PowerOfTwo => {
                 let first = self.random.random_range(0..count);
                 let second = (first + self.random.random_range(1..count)) % count;
-                if self.engines[second].open < self.engines[first].open { second } else { first }
+                if self.engines[second].open < self.engines[first].open {
+                    second
+                } else {
+                    first
+                }
             }
             Rule::Sticky { home, bound, slack } => self.sticky(body, home, bound, slack),
-            Rule::TokensTimesBatch { index, counts_queued } => {
-                let queued = |engine: &Engine| engine.unread.values().filter(|_| counts_queued).sum::<u32>();
-                let at = self.least(|e| u64::from(queued(e) + e.uncached(body)) * u64::from(e.open + 1));
+            Rule::TokensTimesBatch {
+                index,
+                counts_queued,
+            } => {
+                let queued = |engine: &Engine| {
+                    engine
+                        .unread
+                        .values()
+                        .filter(|_| counts_queued)
+                        .sum::<u32>()
+                };
+                let at =
+                    self.least(|e| u64::from(queued(e) + e.uncached(body)) * u64::from(e.open + 1));
                 let engine = &mut self.engines[at];
                 engine.unread.insert(request, engine.uncached(body));
                 engine.remember(body, index);

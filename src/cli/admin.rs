@@ -37,34 +37,57 @@ impl Admin {
         body: Option<&Value>,
     ) -> anyhow::Result<T> {
         let request = self.request(method, path)?;
-        call(if let Some(body) = body { request.json(body) } else { request })
-            .await
-            .map_err(|error| self.explain(error))
+        call(if let Some(body) = body {
+            request.json(body)
+        } else {
+            request
+        })
+        .await
+        .map_err(|error| self.explain(error))
     }
 
     pub async fn download(&self, path: &str) -> anyhow::Result<Bytes> {
         let request = self.request(Method::GET, path)?;
-        async { Ok(succeed(request.send().await?).await?.bytes().await?) }.await.map_err(|error| self.explain(error))
+        async { Ok(succeed(request.send().await?).await?.bytes().await?) }
+            .await
+            .map_err(|error| self.explain(error))
     }
 
     fn request(&self, method: Method, path: &str) -> anyhow::Result<RequestBuilder> {
         // Only an export may take long. Any other call outlasts the gateway's own patience with its database.
         let timeout = Duration::from_secs(if path.starts_with(USAGE_PATH) { 90 } else { 20 });
-        let request = client()?.request(method, self.admin.join(path)).timeout(timeout);
-        Ok(if let Some(token) = &self.admin_token { request.bearer_auth(token.expose()) } else { request })
+        let request = client()?
+            .request(method, self.admin.join(path))
+            .timeout(timeout);
+        Ok(if let Some(token) = &self.admin_token {
+            request.bearer_auth(token.expose())
+        } else {
+            request
+        })
     }
 
     fn explain(&self, error: CallError) -> anyhow::Error {
         let admin = &self.admin;
         match error {
-            CallError::Refused { status: StatusCode::UNAUTHORIZED, .. } => {
-                anyhow!("{admin} needs its admin token; set USHER_ADMIN_TOKEN to the gateway's admin_token")
+            CallError::Refused {
+                status: StatusCode::UNAUTHORIZED,
+                ..
+            } => {
+                anyhow!(
+                    "{admin} needs its admin token; set USHER_ADMIN_TOKEN to the gateway's admin_token"
+                )
             }
-            CallError::Refused { code: Some(code), message, .. } if code != Cause::RouteNotFound.code() => {
+            CallError::Refused {
+                code: Some(code),
+                message,
+                ..
+            } if code != Cause::RouteNotFound.code() => {
                 anyhow!(message)
             }
             other => {
-                anyhow!("no gateway's admin address answers at {admin} ({other}); start `usher serve`, or set --admin")
+                anyhow!(
+                    "no gateway's admin address answers at {admin} ({other}); start `usher serve`, or set --admin"
+                )
             }
         }
     }

@@ -22,23 +22,60 @@ struct Unobserved;
 
 impl Observer for Unobserved {}
 
-pub fn run(Bench { sidecar, token, slots, stop }: Bench) -> BoxFuture<'static, anyhow::Result<()>> {
+pub fn run(
+    Bench {
+        sidecar,
+        token,
+        slots,
+        stop,
+    }: Bench,
+) -> BoxFuture<'static, anyhow::Result<()>> {
     Box::pin(async move {
-        let destination = Destination::Engines { urls: vec![sidecar], api_key: None, openai_key: None };
-        let sender =
-            Arc::new(Target::prepare(destination, Manner { static_token: Some(token), ..Manner::default() }).await?);
+        let destination = Destination::Engines {
+            urls: vec![sidecar],
+            api_key: None,
+            openai_key: None,
+        };
+        let sender = Arc::new(
+            Target::prepare(
+                destination,
+                Manner {
+                    static_token: Some(token),
+                    ..Manner::default()
+                },
+            )
+            .await?,
+        );
         let batch = slots.unwrap_or(LARGEST_BATCH).min(LARGEST_BATCH);
         // Long prompts alone give the speed of reading, and short ones together that of a batch.
         for (prompt, concurrency, requests) in [(256, 1, 3), (8, batch, batch)] {
-            let prompts = Prompts::MadeUp { lengths: Lengths::Fixed(prompt), prefixes: 0, prefix_tokens: 0 };
-            let mut plan = Plan::new(Workload::new(prompts, Some(Lengths::Fixed(OUTPUT_TOKENS))), rand::random());
+            let prompts = Prompts::MadeUp {
+                lengths: Lengths::Fixed(prompt),
+                prefixes: 0,
+                prefix_tokens: 0,
+            };
+            let mut plan = Plan::new(
+                Workload::new(prompts, Some(Lengths::Fixed(OUTPUT_TOKENS))),
+                rand::random(),
+            );
             (plan.options.ignore_eos, plan.cut_at_deadline) = (true, true);
             let (concurrency, requests) = (Some(concurrency), Some(requests.into()));
-            let pace = Pace { arrivals: Arrivals::CLOSED, concurrency, requests, duration: Some(STAGE_LIMIT) };
+            let pace = Pace {
+                arrivals: Arrivals::CLOSED,
+                concurrency,
+                requests,
+                duration: Some(STAGE_LIMIT),
+            };
             let (plan, observer) = (Arc::new(plan), Arc::new(Unobserved));
-            Run { plan, sender: sender.clone(), observer, label: String::new(), stop: stop.clone() }
-                .stages(&[pace], 0)
-                .await;
+            Run {
+                plan,
+                sender: sender.clone(),
+                observer,
+                label: String::new(),
+                stop: stop.clone(),
+            }
+            .stages(&[pace], 0)
+            .await;
         }
         Ok(())
     })

@@ -32,10 +32,21 @@ pub struct Args {
     admin: Admin,
 }
 
-pub async fn run(Args { worker, undo, wait, admin }: Args) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    Args {
+        worker,
+        undo,
+        wait,
+        admin,
+    }: Args,
+) -> anyhow::Result<ExitCode> {
     let id = find(&workers(&admin).await?, &worker)?;
     let method = if undo { Method::DELETE } else { Method::PUT };
-    let WorkerStatus { mut in_flight, condition, .. } = admin.call(method, &drain_path(id.as_str())).await?;
+    let WorkerStatus {
+        mut in_flight,
+        condition,
+        ..
+    } = admin.call(method, &drain_path(id.as_str())).await?;
     if undo {
         say!("{id} is back in the pool, and {}.", condition.state.name());
         return Ok(ExitCode::SUCCESS);
@@ -49,17 +60,27 @@ pub async fn run(Args { worker, undo, wait, admin }: Args) -> anyhow::Result<Exi
             );
         }
         sleep(POLL).await;
-        in_flight = workers(&admin).await?.iter().find(|worker| worker.id == id).map_or(0, |worker| worker.in_flight);
+        in_flight = workers(&admin)
+            .await?
+            .iter()
+            .find(|worker| worker.id == id)
+            .map_or(0, |worker| worker.in_flight);
     }
     if in_flight == 0 {
-        say!("It is idle, but for any ticket that a client still holds. `usher drain --undo {id}` puts it back.");
+        say!(
+            "It is idle, but for any ticket that a client still holds. `usher drain --undo {id}` puts it back."
+        );
     }
     Ok(ExitCode::SUCCESS)
 }
 
 async fn workers(admin: &Admin) -> anyhow::Result<Vec<WorkerStatus>> {
     let status: Status = admin.call(Method::GET, STATUS_PATH).await?;
-    Ok(status.endpoints.into_iter().flat_map(|endpoint| endpoint.workers).collect())
+    Ok(status
+        .endpoints
+        .into_iter()
+        .flat_map(|endpoint| endpoint.workers)
+        .collect())
 }
 
 fn find(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Result<WorkerId> {
@@ -73,7 +94,10 @@ fn find(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Result<WorkerId> {
         _ if workers.is_empty() => bail!("the gateway has no workers"),
         _ => bail!(
             "there is no worker `{name}`; {}",
-            suggest(name.as_str(), &ids().map(WorkerId::as_str).collect::<Vec<_>>())
+            suggest(
+                name.as_str(),
+                &ids().map(WorkerId::as_str).collect::<Vec<_>>()
+            )
         ),
     }
 }

@@ -63,7 +63,17 @@ enum Api {
 }
 
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
-    let Args { speed, slots, cache_tokens, model, startup, first_token_delay, tokens_per_event, faults, .. } = args;
+    let Args {
+        speed,
+        slots,
+        cache_tokens,
+        model,
+        startup,
+        first_token_delay,
+        tokens_per_event,
+        faults,
+        ..
+    } = args;
     let reference = Hardware::REFERENCE;
     let hardware = Hardware {
         speed,
@@ -71,12 +81,22 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         cache_tokens,
         step: args.step.unwrap_or(reference.step),
         per_request: args.per_request.unwrap_or(reference.per_request),
-        per_prefill_token: args.per_prefill_token.unwrap_or(reference.per_prefill_token),
+        per_prefill_token: args
+            .per_prefill_token
+            .unwrap_or(reference.per_prefill_token),
         ..reference
     };
     let (serves_tgi, serves_openai) = (args.api != Some(Api::Openai), args.api != Some(Api::Tgi));
-    let settings =
-        Settings { hardware, model, startup, first_token_delay, tokens_per_event, serves_tgi, serves_openai, faults };
+    let settings = Settings {
+        hardware,
+        model,
+        startup,
+        first_token_delay,
+        tokens_per_event,
+        serves_tgi,
+        serves_openai,
+        faults,
+    };
     sim::run(settings, Listener::bind(args.listen, "--listen")?, stop).await;
     Ok(ExitCode::SUCCESS)
 }

@@ -45,10 +45,22 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     /// Trust the certificate authorities in this PEM file, besides the system's
-    #[arg(long, global = true, env = "USHER_CA_CERT", value_name = "FILE", help_heading = "TLS")]
+    #[arg(
+        long,
+        global = true,
+        env = "USHER_CA_CERT",
+        value_name = "FILE",
+        help_heading = "TLS"
+    )]
     ca_cert: Option<PathBuf>,
     /// off, error, warn, info or debug [default: info for servers, else warn]
-    #[arg(long, global = true, env = "USHER_LOG", value_name = "LEVEL", help_heading = "Logs")]
+    #[arg(
+        long,
+        global = true,
+        env = "USHER_LOG",
+        value_name = "LEVEL",
+        help_heading = "Logs"
+    )]
     log: Option<LevelFilter>,
     /// How log lines are written, on standard error
     #[arg(
@@ -114,9 +126,17 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 impl Cli {
     fn execute(self) -> anyhow::Result<ExitCode> {
-        let is_server = matches!(self.command, Command::Serve(_) | Command::Worker(_) | Command::Engine(_));
-        let level = self.log.unwrap_or(if is_server { LevelFilter::INFO } else { LevelFilter::WARN });
-        let _flush_on_return = logs::init(level, self.log_format).context("cannot start a thread")?;
+        let is_server = matches!(
+            self.command,
+            Command::Serve(_) | Command::Worker(_) | Command::Engine(_)
+        );
+        let level = self.log.unwrap_or(if is_server {
+            LevelFilter::INFO
+        } else {
+            LevelFilter::WARN
+        });
+        let _flush_on_return =
+            logs::init(level, self.log_format).context("cannot start a thread")?;
         if let Some(path) = &self.ca_cert {
             trust_everywhere(&read_pem(path)?)
                 .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;
@@ -127,11 +147,18 @@ impl Cli {
         if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         }
-        let threads = self.command.threads(std::thread::available_parallelism().map_or(1, usize::from));
+        let threads = self
+            .command
+            .threads(std::thread::available_parallelism().map_or(1, usize::from));
         let runtime = match (&self.command, threads) {
             // It has no other thread to wake or to steal from, which saves a tenth.
-            (Command::Serve(_) | Command::Worker(_), 1) => Builder::new_current_thread().enable_all().build(),
-            _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+            (Command::Serve(_) | Command::Worker(_), 1) => {
+                Builder::new_current_thread().enable_all().build()
+            }
+            _ => Builder::new_multi_thread()
+                .worker_threads(threads)
+                .enable_all()
+                .build(),
         }?;
         let result = runtime.block_on(self.command.execute());
         // Not waiting for a name lookup that hangs.

@@ -15,10 +15,16 @@ pub fn discreet<T>() -> Discreet<T> {
 impl<T: FromStr<Err: Display> + Clone + Send + Sync + 'static> TypedValueParser for Discreet<T> {
     type Value = T;
 
-    fn parse_ref(&self, command: &Command, flag: Option<&Arg>, value: &OsStr) -> Result<T, clap::Error> {
+    fn parse_ref(
+        &self,
+        command: &Command,
+        flag: Option<&Arg>,
+        value: &OsStr,
+    ) -> Result<T, clap::Error> {
         value.to_string_lossy().parse().map_err(|why| {
             let flag = flag.and_then(Arg::get_long).unwrap_or_default();
-            clap::Error::raw(ErrorKind::ValueValidation, format!("--{flag}: {why}\n")).with_cmd(command)
+            clap::Error::raw(ErrorKind::ValueValidation, format!("--{flag}: {why}\n"))
+                .with_cmd(command)
         })
     }
 }

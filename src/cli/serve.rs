@@ -78,7 +78,8 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     // First, since until then this signal would end the process.
     let mut hangups = signal(SignalKind::hangup())?;
     let args = Arc::new(args);
-    let default_file = Some(Path::new(DEFAULT_CONFIG)).filter(|file| args.workers.is_empty() && file.exists());
+    let default_file =
+        Some(Path::new(DEFAULT_CONFIG)).filter(|file| args.workers.is_empty() && file.exists());
     let file = args.config.as_deref().or(default_file);
     let (config, introduction) = match file {
         Some(path) => {
@@ -89,7 +90,10 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
                 );
             }
             if args.endpoint.is_some() && args.workers.is_empty() {
-                tracing::warn!("--endpoint is only for --worker; {} names the endpoints", path.display());
+                tracing::warn!(
+                    "--endpoint is only for --worker; {} names the endpoints",
+                    path.display()
+                );
             }
             (args.read(path)?, None)
         }
@@ -98,13 +102,25 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
             (args.apply(introduction.config())?, Some(introduction))
         }
     };
-    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    config
+        .warnings()
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
 
-    let store =
-        Store::open(&config.state).await.with_context(|| format!("cannot use {} as the --state", config.state))?;
+    let store = Store::open(&config.state)
+        .await
+        .with_context(|| format!("cannot use {} as the --state", config.state))?;
     // Now, since the executable has no name any more once an upgrade has replaced it.
-    let (usher, logs) = (std::env::current_exe()?, std::path::absolute(config.state.logs())?);
-    let server = Server::bind(config, store, Box::new(move |site| provider::at(site, usher.clone(), &logs))).await?;
+    let (usher, logs) = (
+        std::env::current_exe()?,
+        std::path::absolute(config.state.logs())?,
+    );
+    let server = Server::bind(
+        config,
+        store,
+        Box::new(move |site| provider::at(site, usher.clone(), &logs)),
+    )
+    .await?;
     if let Some(introduction) = introduction {
         introduction.print(&args, &server);
     }
@@ -117,7 +133,11 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
             };
             // A large file, or a mount that hangs, must not hold up the thread that serves.
             let args = args.clone();
-            gateway.reload(spawn_blocking(move || args.read(&path)).await.unwrap_or_else(|error| Err(error.into())));
+            gateway.reload(
+                spawn_blocking(move || args.read(&path))
+                    .await
+                    .unwrap_or_else(|error| Err(error.into())),
+            );
         }
     };
     tokio::select! {
@@ -136,24 +156,53 @@ impl Args {
     fn apply(&self, mut config: Config) -> anyhow::Result<Config> {
         config.listen = self.listen.unwrap_or(config.listen);
         config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
-        config.admin_token = self.admin_token.as_ref().map(Secret::digest).or(config.admin_token);
+        config.admin_token = self
+            .admin_token
+            .as_ref()
+            .map(Secret::digest)
+            .or(config.admin_token);
         config.cors_origins.extend_from_slice(&self.cors_origins);
         config.state = self.state.clone().unwrap_or(config.state);
         config.advertise = self.advertise.clone().or(config.advertise);
         config.tls = self.certificate.files().or(config.tls);
         for url in &self.workers {
-            config.worker_networks.check_url(url).map_err(anyhow::Error::msg)?;
-            let taken: Vec<_> = config.endpoints.iter().flat_map(|e| &e.workers).map(|w| w.id.clone()).collect();
-            let mut named =
-                config.endpoints.iter_mut().filter(|e| self.endpoint.as_ref().is_none_or(|name| e.name == *name));
+            config
+                .worker_networks
+                .check_url(url)
+                .map_err(anyhow::Error::msg)?;
+            let taken: Vec<_> = config
+                .endpoints
+                .iter()
+                .flat_map(|e| &e.workers)
+                .map(|w| w.id.clone())
+                .collect();
+            let mut named = config
+                .endpoints
+                .iter_mut()
+                .filter(|e| self.endpoint.as_ref().is_none_or(|name| e.name == *name));
             let (Some(endpoint), None) = (named.next(), named.next()) else {
                 bail!("--worker needs --endpoint with the name of one of the config's endpoints");
             };
-            let engine = EngineSettings { key: self.engine_key.clone(), ..EngineSettings::at(url) };
-            if endpoint.workers.iter().all(|worker| worker.engine.url != engine.url) {
+            let engine = EngineSettings {
+                key: self.engine_key.clone(),
+                ..EngineSettings::at(url)
+            };
+            if endpoint
+                .workers
+                .iter()
+                .all(|worker| worker.engine.url != engine.url)
+            {
                 let id = endpoint.next_worker_id();
-                let id = if taken.contains(&id) { id.with_suffix(rand::random()) } else { id };
-                endpoint.workers.push(BareWorker { id, price: 0.0, engine });
+                let id = if taken.contains(&id) {
+                    id.with_suffix(rand::random())
+                } else {
+                    id
+                };
+                endpoint.workers.push(BareWorker {
+                    id,
+                    price: 0.0,
+                    engine,
+                });
             }
         }
         Ok(config)
@@ -170,7 +219,9 @@ struct Introduction {
 impl Introduction {
     fn new(args: &Args) -> Self {
         let given_or_new = |given: &Option<Secret>, prefix| {
-            given.clone().unwrap_or_else(|| Secret::from_random(prefix, rand::random()))
+            given
+                .clone()
+                .unwrap_or_else(|| Secret::from_random(prefix, rand::random()))
         };
         Self {
             endpoint: args.endpoint.clone().unwrap_or_else(|| "default".into()),
@@ -181,14 +232,25 @@ impl Introduction {
 
     fn config(&self) -> Config {
         let key = Key::unlimited("default".into(), self.api_key.digest());
-        let endpoint = Endpoint { join_token: Some(self.join_token.digest()), ..Endpoint::new(self.endpoint.clone()) };
-        Config { keys: vec![key], endpoints: vec![endpoint], ..Config::default() }
+        let endpoint = Endpoint {
+            join_token: Some(self.join_token.digest()),
+            ..Endpoint::new(self.endpoint.clone())
+        };
+        Config {
+            keys: vec![key],
+            endpoints: vec![endpoint],
+            ..Config::default()
+        }
     }
 
     /// Shows a secret only if it was made here, since this is the one way to learn it.
     fn print(&self, args: &Args, server: &Server) {
         let (url, endpoint) = (server.url(), &self.endpoint);
-        let key = if args.api_key.is_some() { "$USHER_API_KEY" } else { self.api_key.expose() };
+        let key = if args.api_key.is_some() {
+            "$USHER_API_KEY"
+        } else {
+            self.api_key.expose()
+        };
         say!("usher is serving endpoint \"{endpoint}\" at {url}\n");
         if args.api_key.is_none() {
             say!("API key: {key}\n(new at each start; set USHER_API_KEY to keep one)\n");
@@ -196,15 +258,19 @@ impl Introduction {
         if args.workers.is_empty() {
             let (token, advice) = match args.join_token {
                 Some(_) => ("$USHER_JOIN_TOKEN", ""),
-                None => {
-                    (self.join_token.expose(), " (for a token that survives a restart, set USHER_JOIN_TOKEN here too)")
-                }
+                None => (
+                    self.join_token.expose(),
+                    " (for a token that survives a restart, set USHER_JOIN_TOKEN here too)",
+                ),
             };
             say!(
                 "Add a worker{advice}:\n  USHER_JOIN_TOKEN={token} usher worker --gateway {url} --endpoint {endpoint} --engine http://127.0.0.1:8000\n"
             );
         }
-        say!("{}", things_to_try(&url, &server.admin_url(), endpoint, key));
+        say!(
+            "{}",
+            things_to_try(&url, &server.admin_url(), endpoint, key)
+        );
     }
 }
 

@@ -8,7 +8,10 @@ pub async fn until_stopped<T, F>(command: impl FnOnce(CancellationToken) -> F) -
 where
     F: Future<Output = anyhow::Result<T>>,
 {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
     let mut next = async || {
         tokio::select! {
             _ = interrupt.recv() => {}

@@ -23,12 +23,23 @@ pub enum Command {
 pub async fn run(Command::Copy { from, to }: Command) -> anyhow::Result<ExitCode> {
     ensure!(from != to, "--from and --to are both {from}");
     let unreadable = || format!("cannot read {from}");
-    ensure!(Store::is_in(&from).await.with_context(unreadable)?, "{from} holds no state of usher's; correct --from");
+    ensure!(
+        Store::is_in(&from).await.with_context(unreadable)?,
+        "{from} holds no state of usher's; correct --from"
+    );
     let source = Store::open(&from).await.with_context(unreadable)?;
-    let target = Store::open(&to).await.with_context(|| format!("cannot use {to}"))?;
-    let copied = source.copy_into(&target).await.with_context(|| format!("cannot copy into {to}"));
+    let target = Store::open(&to)
+        .await
+        .with_context(|| format!("cannot use {to}"))?;
+    let copied = source
+        .copy_into(&target)
+        .await
+        .with_context(|| format!("cannot copy into {to}"));
     tokio::join!(source.close(), target.close());
-    let counts: Vec<_> = copied?.iter().map(|(table, rows)| format!("{table} {rows}")).collect();
+    let counts: Vec<_> = copied?
+        .iter()
+        .map(|(table, rows)| format!("{table} {rows}"))
+        .collect();
     say!("Copied {from} to {to}. Rows: {}.", counts.join(", "));
     Ok(ExitCode::SUCCESS)
 }

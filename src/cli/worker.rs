@@ -113,21 +113,48 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
         let _ = nix::unistd::setsid();
     }
     if args.engine.port() == Some(0) && !args.command.is_empty() {
-        args.engine = args.engine.with_port(free_port()?).context("--engine cannot take a port")?;
+        args.engine = args
+            .engine
+            .with_port(free_port()?)
+            .context("--engine cannot take a port")?;
     }
-    let tls = args.certificate.files().map(Tls::Files).or(args.tls.then_some(Tls::Gateway));
+    let tls = args
+        .certificate
+        .files()
+        .map(Tls::Files)
+        .or(args.tls.then_some(Tls::Gateway));
     let advertises_plain = args.advertise.as_ref().is_some_and(|url| !url.is_tls());
     anyhow::ensure!(
         tls.is_none() || !advertises_plain,
         "this sidecar speaks TLS, so --advertise has to start with https://"
     );
     let port = args.engine.port().unwrap_or_default();
-    let command =
-        (!args.command.is_empty()).then(|| EngineCommand::new(&args.command, port, args.launch)).transpose()?;
+    let command = (!args.command.is_empty())
+        .then(|| EngineCommand::new(&args.command, port, args.launch))
+        .transpose()?;
     let Args {
-        name, gateways, endpoint, join_token, listen, advertise, relay, price, static_token, drain_timeout, ..
+        name,
+        gateways,
+        endpoint,
+        join_token,
+        listen,
+        advertise,
+        relay,
+        price,
+        static_token,
+        drain_timeout,
+        ..
     } = args;
-    let Args { engine_key: key, backend, model, slots, stream_text, stream_url, max_waiting, .. } = args;
+    let Args {
+        engine_key: key,
+        backend,
+        model,
+        slots,
+        stream_text,
+        stream_url,
+        max_waiting,
+        ..
+    } = args;
     let engine = EngineSettings {
         url: args.engine.engine_root(),
         key,
@@ -151,11 +178,16 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
         cors_origins: args.cors_origins,
         peers: args.peers,
         tls,
-        connections: ConnectionLimits { max: args.max_connections as usize, ..ConnectionLimits::default() },
+        connections: ConnectionLimits {
+            max: args.max_connections as usize,
+            ..ConnectionLimits::default()
+        },
         drain_timeout,
         engine,
         command,
         benchmark: args.benchmark.then_some(super::benchmark::run),
     };
-    worker::run(settings, stop).await.map(|()| ExitCode::SUCCESS)
+    worker::run(settings, stop)
+        .await
+        .map(|()| ExitCode::SUCCESS)
 }

@@ -46,7 +46,10 @@ impl AllowList {
     }
 
     pub fn network(text: &str) -> Result<IpNet, String> {
-        let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+        let network = text
+            .trim()
+            .parse()
+            .or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
         network.map_err(|_| "not a network; write it like 10.0.0.0/8".into())
     }
 
@@ -57,18 +60,24 @@ impl AllowList {
 
     pub fn check(&self, ip: IpAddr) -> Result<(), String> {
         let ip = match ip.to_canonical() {
-            IpAddr::V6(wrapper) if NAT64.contains(&ip) => Ipv4Addr::from_bits(wrapper.to_bits() as u32).into(),
+            IpAddr::V6(wrapper) if NAT64.contains(&ip) => {
+                Ipv4Addr::from_bits(wrapper.to_bits() as u32).into()
+            }
             ip => ip,
         };
-        let mut listed = self.0.iter().flat_map(|networks| networks.iter()).filter(|network| network.contains(&ip));
+        let mut listed = self
+            .0
+            .iter()
+            .flat_map(|networks| networks.iter())
+            .filter(|network| network.contains(&ip));
         match CLOSED.iter().find(|closed| closed.contains(&ip)) {
             Some(closed) if !listed.any(|network| closed.contains(network)) => Err(format!(
                 "{ip} is a link-local, metadata or wildcard address, which the gateway does not call; \
                  use the worker's own address, or list this one in worker_networks"
             )),
-            None if self.0.is_some() && listed.next().is_none() => {
-                Err(format!("{ip} is outside the gateway's worker_networks; use an address inside them, or add it"))
-            }
+            None if self.0.is_some() && listed.next().is_none() => Err(format!(
+                "{ip} is outside the gateway's worker_networks; use an address inside them, or add it"
+            )),
             _ => Ok(()),
         }
     }
@@ -79,18 +88,45 @@ mod tests {
     use super::*;
 
     fn allows(networks: &[&str], ip: &str) -> bool {
-        let listed = AllowList::only(networks.iter().map(|text| AllowList::network(text).unwrap()));
-        let list = if networks.is_empty() { AllowList::default() } else { listed };
+        let listed = AllowList::only(
+            networks
+                .iter()
+                .map(|text| AllowList::network(text).unwrap()),
+        );
+        let list = if networks.is_empty() {
+            AllowList::default()
+        } else {
+            listed
+        };
         list.check(ip.parse().unwrap()).is_ok()
     }
 
     #[test]
     fn by_default_only_metadata_and_non_addresses_are_closed() {
-        for ip in ["127.0.0.1", "10.1.2.3", "100.100.1.1", "203.0.113.9", "::1", "fd00::1", "::ffff:10.0.0.1"] {
+        for ip in [
+            "127.0.0.1",
+            "10.1.2.3",
+            "100.100.1.1",
+            "203.0.113.9",
+            "::1",
+            "fd00::1",
+            "::ffff:10.0.0.1",
+        ] {
             assert!(allows(&[], ip), "{ip}");
         }
-        let metadata = ["169.254.169.254", "::ffff:169.254.169.254", "64:ff9b::a9fe:a9fe", "fd00:ec2::254"];
-        for ip in metadata.into_iter().chain(["fe80::1", "100.100.100.200", "0.0.0.0", "::", "255.255.255.255"]) {
+        let metadata = [
+            "169.254.169.254",
+            "::ffff:169.254.169.254",
+            "64:ff9b::a9fe:a9fe",
+            "fd00:ec2::254",
+        ];
+        for ip in metadata.into_iter().chain([
+            "fe80::1",
+            "100.100.100.200",
+            "0.0.0.0",
+            "::",
+            "255.255.255.255",
+        ]) {
             assert!(!allows(&[], ip), "{ip}");
         }
     }

@@ -106,7 +106,17 @@ impl FromStr for Policy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        choose("policy", text, &[Self::Balanced, Self::Cheapest, Self::LeastLoad, Self::RoundRobin], Self::name)
+        choose(
+            "policy",
+            text,
+            &[
+                Self::Balanced,
+                Self::Cheapest,
+                Self::LeastLoad,
+                Self::RoundRobin,
+            ],
+            Self::name,
+        )
     }
 }
 

@@ -28,7 +28,11 @@ pub struct PodRecipe {
 
 impl Default for PodRecipe {
     fn default() -> Self {
-        Self { template: None, gpus: None, schedule_timeout: Duration::from_secs(30) }
+        Self {
+            template: None,
+            gpus: None,
+            schedule_timeout: Duration::from_secs(30),
+        }
     }
 }
 

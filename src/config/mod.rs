@@ -81,7 +81,9 @@ impl Config {
                  set admin_token or USHER_ADMIN_TOKEN, or keep it on 127.0.0.1"
             ))
         } else if admin == self.listen && admin.port() != 0 {
-            Err(format!("listen and admin_listen are both {admin}; give each a port of its own"))
+            Err(format!(
+                "listen and admin_listen are both {admin}; give each a port of its own"
+            ))
         } else {
             Ok(())
         }
@@ -102,17 +104,33 @@ impl Config {
             ("state", self.state == new.state),
             ("advertise", self.advertise == new.advertise),
             ("[tls]", self.tls == new.tls),
-            ("worker_networks", self.worker_networks == new.worker_networks),
+            (
+                "worker_networks",
+                self.worker_networks == new.worker_networks,
+            ),
             ("cors_origins", self.cors_origins == new.cors_origins),
-            ("limits.connections", self.connections.max == new.connections.max),
-            ("limits.header_timeout", self.connections.header_timeout == new.connections.header_timeout),
-            ("[endpoints.vast]", stock_workers(self) == stock_workers(new)),
+            (
+                "limits.connections",
+                self.connections.max == new.connections.max,
+            ),
+            (
+                "limits.header_timeout",
+                self.connections.header_timeout == new.connections.header_timeout,
+            ),
+            (
+                "[endpoints.vast]",
+                stock_workers(self) == stock_workers(new),
+            ),
         ];
-        keys.into_iter().find(|(_, is_same)| !is_same).map(|(key, _)| key)
+        keys.into_iter()
+            .find(|(_, is_same)| !is_same)
+            .map(|(key, _)| key)
     }
 
     pub fn has_groups(&self) -> bool {
-        self.endpoints.iter().any(|endpoint| !endpoint.scaling.groups.is_empty())
+        self.endpoints
+            .iter()
+            .any(|endpoint| !endpoint.scaling.groups.is_empty())
     }
 
     /// What is allowed, but probably not meant.
@@ -123,13 +141,23 @@ impl Config {
                 "`advertise` is not set, so only the workers that name this gateway themselves report to it".into(),
             );
         }
-        if is_shared && self.tls.is_some() && !self.advertise.as_ref().is_some_and(BaseUrl::is_tls) {
+        if is_shared && self.tls.is_some() && !self.advertise.as_ref().is_some_and(BaseUrl::is_tls)
+        {
             warnings.push(
                 "workers check this gateway's certificate, so set `advertise` to https:// and a name that it has"
                     .into(),
             );
         }
-        for Endpoint { name, join_token, workers, discover, scaling, vast, .. } in &self.endpoints {
+        for Endpoint {
+            name,
+            join_token,
+            workers,
+            discover,
+            scaling,
+            vast,
+            ..
+        } in &self.endpoints
+        {
             if join_token.is_none()
                 && workers.is_empty()
                 && discover.is_empty()
@@ -138,16 +166,26 @@ impl Config {
             {
                 warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
             }
-            for Group { name, site, recipe, price, .. } in &scaling.groups {
+            for Group {
+                name,
+                site,
+                recipe,
+                price,
+                ..
+            } in &scaling.groups
+            {
                 if *price == 0.0 && scaling.max_price_per_hour.is_finite() {
-                    warnings.push(format!("group `{name}` has no price, so max_price_per_hour does not limit it"));
+                    warnings.push(format!(
+                        "group `{name}` has no price, so max_price_per_hour does not limit it"
+                    ));
                 }
                 if is_shared && site.is_local() {
                     warnings.push(format!(
                         "group `{name}` runs on the leader's machine, so all gateways have to be on that one"
                     ));
                 }
-                let has_port = recipe.port.is_some() || recipe.command.iter().any(|word| word.contains("{port}"));
+                let has_port = recipe.port.is_some()
+                    || recipe.command.iter().any(|word| word.contains("{port}"));
                 if !has_port && site.is_local() {
                     warnings.push(format!("group `{name}` has no {{port}} in its command and no `port`, so its engine has to listen on 8000"));
                 }
@@ -176,7 +214,10 @@ pub struct ConnectionLimits {
 
 impl Default for ConnectionLimits {
     fn default() -> Self {
-        Self { max: 50_000, header_timeout: Duration::from_secs(10) }
+        Self {
+            max: 50_000,
+            header_timeout: Duration::from_secs(10),
+        }
     }
 }
 
@@ -189,11 +230,18 @@ pub struct Key {
 
 impl Key {
     pub fn unlimited(name: Arc<str>, digest: Digest) -> Self {
-        Self { name, digest, terms: KeyTerms::default() }
+        Self {
+            name,
+            digest,
+            terms: KeyTerms::default(),
+        }
     }
 
     pub fn may_use(&self, endpoint: &str) -> bool {
-        self.terms.endpoints.as_ref().is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))
+        self.terms
+            .endpoints
+            .as_ref()
+            .is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))
     }
 }
 

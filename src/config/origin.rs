@@ -19,10 +19,14 @@ impl FromStr for Origin {
         if text.trim() == "*" {
             return Ok(Self::Any);
         }
-        let url = Url::parse(text).ok().filter(|url| url.path() == "/" && !text.contains('*'));
+        let url = Url::parse(text)
+            .ok()
+            .filter(|url| url.path() == "/" && !text.contains('*'));
         let origin = url.map(|url| url.origin()).filter(url::Origin::is_tuple);
         let header = origin.and_then(|origin| origin.ascii_serialization().parse().ok());
-        header.map(Self::Exactly).ok_or("not an origin; write it like https://app.example.com, or * for all")
+        header
+            .map(Self::Exactly)
+            .ok_or("not an origin; write it like https://app.example.com, or * for all")
     }
 }
 
@@ -32,8 +36,20 @@ mod tests {
 
     #[test]
     fn an_origin_is_spelled_as_browsers_send_it() {
-        assert_eq!("HTTPS://App.test:443/".parse(), Ok(Origin::Exactly(HeaderValue::from_static("https://app.test"))));
-        for text in ["app.test", "localhost:3000", "https://app.test/page", "https://*.app.test", "null", ""] {
+        assert_eq!(
+            "HTTPS://App.test:443/".parse(),
+            Ok(Origin::Exactly(HeaderValue::from_static(
+                "https://app.test"
+            )))
+        );
+        for text in [
+            "app.test",
+            "localhost:3000",
+            "https://app.test/page",
+            "https://*.app.test",
+            "null",
+            "",
+        ] {
             assert!(text.parse::<Origin>().is_err(), "{text}");
         }
     }

@@ -60,63 +60,135 @@ type Setter = fn(&mut Scaling, &str) -> Result<(), String>;
 
 /// One list serves the file and `usher plan --compare`.
 const KEYS: [(&str, Setter); 13] = [
-    ("min_workers", |s, text| values::workers(text).map(|value| s.min_workers = value)),
-    ("max_workers", |s, text| values::workers(text).map(|value| s.max_workers = value)),
-    ("cold_workers", |s, text| values::workers(text).map(|value| s.cold_workers = value)),
-    ("min_load", |s, text| values::number_in(text, 0.0..=1e9).map(|value| s.min_load = value)),
-    ("target_util", |s, text| {
-        values::percent(text).or_else(|_| values::number_in(text, 0.0..=1.0)).and_then(|value| {
-            s.target_util = Some(value).filter(|&value| value >= 0.05).ok_or("must be at least 0.05")?;
-            Ok(())
-        })
+    ("min_workers", |s, text| {
+        values::workers(text).map(|value| s.min_workers = value)
     }),
-    ("target_queue_time", |s, text| values::duration(text).map(|value| s.target_queue_time = value)),
-    ("idle_after", |s, text| values::positive_duration(text).map(|value| s.idle_after = value)),
+    ("max_workers", |s, text| {
+        values::workers(text).map(|value| s.max_workers = value)
+    }),
+    ("cold_workers", |s, text| {
+        values::workers(text).map(|value| s.cold_workers = value)
+    }),
+    ("min_load", |s, text| {
+        values::number_in(text, 0.0..=1e9).map(|value| s.min_load = value)
+    }),
+    ("target_util", |s, text| {
+        values::percent(text)
+            .or_else(|_| values::number_in(text, 0.0..=1.0))
+            .and_then(|value| {
+                s.target_util = Some(value)
+                    .filter(|&value| value >= 0.05)
+                    .ok_or("must be at least 0.05")?;
+                Ok(())
+            })
+    }),
+    ("target_queue_time", |s, text| {
+        values::duration(text).map(|value| s.target_queue_time = value)
+    }),
+    ("idle_after", |s, text| {
+        values::positive_duration(text).map(|value| s.idle_after = value)
+    }),
     ("scale_down_after", |s, text| {
         let value = Some(values::positive_duration(text)?).filter(|value| *value <= LONGEST_MEMORY);
-        value.map(|value| s.scale_down_after = value).ok_or_else(|| "must be at most 1h".into())
+        value
+            .map(|value| s.scale_down_after = value)
+            .ok_or_else(|| "must be at most 1h".into())
     }),
-    ("max_price_per_hour", |s, text| values::price(text).map(|value| s.max_price_per_hour = value)),
-    ("drain_timeout", |s, text| values::duration(text).map(|value| s.drain_timeout = value)),
-    ("unhealthy_timeout", |s, text| values::positive_duration(text).map(|value| s.unhealthy_timeout = value)),
-    ("benchmark", |s, text| values::switch(text).map(|value| s.benchmark = value)),
-    ("stop_on_exit", |s, text| values::switch(text).map(|value| s.stop_on_exit = value)),
+    ("max_price_per_hour", |s, text| {
+        values::price(text).map(|value| s.max_price_per_hour = value)
+    }),
+    ("drain_timeout", |s, text| {
+        values::duration(text).map(|value| s.drain_timeout = value)
+    }),
+    ("unhealthy_timeout", |s, text| {
+        values::positive_duration(text).map(|value| s.unhealthy_timeout = value)
+    }),
+    ("benchmark", |s, text| {
+        values::switch(text).map(|value| s.benchmark = value)
+    }),
+    ("stop_on_exit", |s, text| {
+        values::switch(text).map(|value| s.stop_on_exit = value)
+    }),
 ];
 
 impl Scaling {
     pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
         match KEYS.iter().find(|(name, _)| *name == key) {
             Some((_, set)) => set(self, text).map_err(|why| format!("{key}: {why}")),
-            None if key == "inactivity_timeout" => Err("unknown key `inactivity_timeout`; use `idle_after`".into()),
-            None if key == "latency_target" => Err("unknown key `latency_target`; use `target_queue_time`".into()),
-            None => Err(format!("unknown key `{}`; {}", excerpt(key, 60), suggest(key, &KEYS.map(|(name, _)| name)))),
+            None if key == "inactivity_timeout" => {
+                Err("unknown key `inactivity_timeout`; use `idle_after`".into())
+            }
+            None if key == "latency_target" => {
+                Err("unknown key `latency_target`; use `target_queue_time`".into())
+            }
+            None => Err(format!(
+                "unknown key `{}`; {}",
+                excerpt(key, 60),
+                suggest(key, &KEYS.map(|(name, _)| name))
+            )),
         }
     }
 
     /// Refuses bounds that cannot all hold.
     pub fn check(&self) -> Result<(), String> {
-        let Self { min_workers, max_workers, cold_workers, max_price_per_hour: budget, ref groups, .. } = *self;
-        let (least, room) = groups.iter().fold((0, 0), |(min, max), g| (min + g.min_workers, max + g.max_workers));
-        let spare_room: u32 = groups.iter().filter(|group| group.site.can_suspend()).map(|g| g.max_workers).sum();
-        let (floor, cheapest) = (self.least_price(), groups.iter().map(|g| g.price).fold(f64::INFINITY, f64::min));
-        let waking = groups.iter().map(|group| group.price - group.cold_price).fold(f64::INFINITY, f64::min);
+        let Self {
+            min_workers,
+            max_workers,
+            cold_workers,
+            max_price_per_hour: budget,
+            ref groups,
+            ..
+        } = *self;
+        let (least, room) = groups.iter().fold((0, 0), |(min, max), g| {
+            (min + g.min_workers, max + g.max_workers)
+        });
+        let spare_room: u32 = groups
+            .iter()
+            .filter(|group| group.site.can_suspend())
+            .map(|g| g.max_workers)
+            .sum();
+        let (floor, cheapest) = (
+            self.least_price(),
+            groups.iter().map(|g| g.price).fold(f64::INFINITY, f64::min),
+        );
+        let waking = groups
+            .iter()
+            .map(|group| group.price - group.cold_price)
+            .fold(f64::INFINITY, f64::min);
         let either = "lower one or raise the other";
         Err(if min_workers > max_workers {
             format!("min_workers is {min_workers} but max_workers is {max_workers}; {either}")
         } else if least > max_workers {
-            format!("the groups' min_workers add up to {least} but max_workers is {max_workers}; {either}")
+            format!(
+                "the groups' min_workers add up to {least} but max_workers is {max_workers}; {either}"
+            )
         } else if min_workers > room {
-            format!("min_workers is {min_workers} but the groups' max_workers add up to {room}; {either}")
+            format!(
+                "min_workers is {min_workers} but the groups' max_workers add up to {room}; {either}"
+            )
         } else if cold_workers > max_workers.min(room) {
-            format!("cold_workers is {cold_workers} but max_workers allows {}; {either}", max_workers.min(room))
+            format!(
+                "cold_workers is {cold_workers} but max_workers allows {}; {either}",
+                max_workers.min(room)
+            )
         } else if cold_workers > spare_room + min_workers.max(least) {
-            let has_pods = groups.iter().any(|group| matches!(group.site, Site::Kubernetes(_)));
-            let fix = if has_pods { "a pod cannot be, so lower it" } else { "give the hook `suspend` and `resume`" };
+            let has_pods = groups
+                .iter()
+                .any(|group| matches!(group.site, Site::Kubernetes(_)));
+            let fix = if has_pods {
+                "a pod cannot be, so lower it"
+            } else {
+                "give the hook `suspend` and `resume`"
+            };
             format!("cold_workers is {cold_workers}, and too few can be stopped; {fix}")
         } else if floor > budget + 1e-9 {
-            format!("min_workers and cold_workers cost ${floor:.2}/h but max_price_per_hour is {budget}; {either}")
+            format!(
+                "min_workers and cold_workers cost ${floor:.2}/h but max_price_per_hour is {budget}; {either}"
+            )
         } else if !groups.is_empty() && cheapest > budget {
-            format!("the cheapest worker costs ${cheapest:.2}/h but max_price_per_hour is {budget}; raise it")
+            format!(
+                "the cheapest worker costs ${cheapest:.2}/h but max_price_per_hour is {budget}; raise it"
+            )
         } else if min_workers + least == 0 && cold_workers > 0 && floor + waking > budget + 1e-9 {
             format!(
                 "one worker and the other spares cost ${:.2}/h but max_price_per_hour is {budget}; {either}",
@@ -129,15 +201,26 @@ impl Scaling {
 
     /// What the pool costs when nothing is asked of it.
     fn least_price(&self) -> f64 {
-        let mut groups: Vec<_> = self.groups.iter().map(|group| (group, group.min_workers)).collect();
-        let mut total: f64 = groups.iter().map(|(group, count)| group.price * f64::from(*count)).sum();
+        let mut groups: Vec<_> = self
+            .groups
+            .iter()
+            .map(|group| (group, group.min_workers))
+            .collect();
+        let mut total: f64 = groups
+            .iter()
+            .map(|(group, count)| group.price * f64::from(*count))
+            .sum();
         for (floor, runs) in [(self.min_workers, true), (self.cold_workers, false)] {
             let price = |group: &Group| if runs { group.price } else { group.cold_price };
             let mut missing = floor.saturating_sub(groups.iter().map(|(_, count)| count).sum());
             groups.sort_by(|a, b| price(a.0).total_cmp(&price(b.0)));
             for (group, count) in &mut groups {
                 let more = missing.min(group.max_workers - *count);
-                (*count, missing, total) = (*count + more, missing - more, total + price(group) * f64::from(more));
+                (*count, missing, total) = (
+                    *count + more,
+                    missing - more,
+                    total + price(group) * f64::from(more),
+                );
             }
         }
         total
@@ -180,7 +263,11 @@ impl Group {
             resume_time: None,
             start_timeout: Duration::from_secs(900),
             // Docker may have an image to pull.
-            call_timeout: Duration::from_secs(if matches!(site, Site::Docker { .. }) { 900 } else { 60 }),
+            call_timeout: Duration::from_secs(if matches!(site, Site::Docker { .. }) {
+                900
+            } else {
+                60
+            }),
             gpus: Vec::new(),
             gpus_per_worker: 1,
             site,

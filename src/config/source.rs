@@ -29,20 +29,35 @@ pub struct Problem {
 
 impl Problem {
     pub fn at(span: Range<usize>, message: impl Into<String>) -> Self {
-        Self { at: span.start, message: message.into() }
+        Self {
+            at: span.start,
+            message: message.into(),
+        }
     }
 
     pub fn locate(self, text: &str) -> ConfigError {
         let before = &text[..text.floor_char_boundary(self.at)];
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
-        ConfigError { line: before.matches('\n').count() + 1, column, message: self.message }
+        ConfigError {
+            line: before.matches('\n').count() + 1,
+            column,
+            message: self.message,
+        }
     }
 }
 
 /// UTF-8 with or without a mark, or the UTF-16 that Windows PowerShell writes, with any kind of line end.
 pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+        String::from_utf16_lossy(
+            &bytes
+                .as_chunks()
+                .0
+                .iter()
+                .copied()
+                .map(unit)
+                .collect::<Vec<_>>(),
+        )
     };
     let text = match bytes {
         [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
@@ -64,7 +79,9 @@ pub fn read<T: DeserializeOwned>(text: &str, env: Env) -> Result<T, Problem> {
 
 fn syntax_problem(text: &str, error: &toml::de::Error) -> Problem {
     let span = error.span().unwrap_or_default();
-    let line_start = text[..text.floor_char_boundary(span.start)].rfind('\n').map_or(0, |at| at + 1);
+    let line_start = text[..text.floor_char_boundary(span.start)]
+        .rfind('\n')
+        .map_or(0, |at| at + 1);
     let line = text[line_start..].lines().next().unwrap_or_default();
     let hint = if line.contains(['“', '”', '‘', '’']) {
         "; replace the curly quotes with straight ones"
@@ -75,7 +92,10 @@ fn syntax_problem(text: &str, error: &toml::de::Error) -> Problem {
     } else {
         ""
     };
-    Problem::at(span, format!("this is not valid TOML: {}{hint}", error.message()))
+    Problem::at(
+        span,
+        format!("this is not valid TOML: {}{hint}", error.message()),
+    )
 }
 
 /// Puts serde's messages in a config file's terms.
@@ -83,12 +103,27 @@ fn reword(message: &str) -> String {
     if let Some(rest) = message.strip_prefix("unknown field `") {
         let (wrong, expected) = rest.split_once("`, expected ").unwrap_or((rest, ""));
         let names: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
-        format!("unknown key `{}`; {}", excerpt(wrong, 60), suggest(wrong, &names))
+        format!(
+            "unknown key `{}`; {}",
+            excerpt(wrong, 60),
+            suggest(wrong, &names)
+        )
     } else if let Some(name) = message.strip_prefix("missing field ") {
         format!("this table needs a key {name}")
-    } else if let Some((_, expected)) = message.strip_prefix("invalid ").and_then(|m| m.rsplit_once(", expected ")) {
-        let list = "a list: [[double brackets]] around a table's name, or [\"single\"] ones around values";
-        format!("expected {}", if expected == "a sequence" { list } else { expected })
+    } else if let Some((_, expected)) = message
+        .strip_prefix("invalid ")
+        .and_then(|m| m.rsplit_once(", expected "))
+    {
+        let list =
+            "a list: [[double brackets]] around a table's name, or [\"single\"] ones around values";
+        format!(
+            "expected {}",
+            if expected == "a sequence" {
+                list
+            } else {
+                expected
+            }
+        )
     } else {
         message.into()
     }
@@ -97,9 +132,13 @@ fn reword(message: &str) -> String {
 fn fill_in(value: &mut toml::Spanned<DeValue>, env: Env) -> Result<(), Problem> {
     let span = value.span();
     match value.get_mut() {
-        DeValue::String(text) => *text = Cow::Owned(expand(text, env).map_err(|why| Problem::at(span, why))?),
+        DeValue::String(text) => {
+            *text = Cow::Owned(expand(text, env).map_err(|why| Problem::at(span, why))?)
+        }
         DeValue::Array(items) => items.iter_mut().try_for_each(|item| fill_in(item, env))?,
-        DeValue::Table(table) => table.iter_mut().try_for_each(|(_, item)| fill_in(item, env))?,
+        DeValue::Table(table) => table
+            .iter_mut()
+            .try_for_each(|(_, item)| fill_in(item, env))?,
         _ => {}
     }
     Ok(())
@@ -116,12 +155,18 @@ fn expand(mut text: &str, env: Env) -> Result<String, String> {
         }
         let malformed = "a variable is written ${NAME}; for a literal `${`, write `$${`";
         let (variable, after) = after.split_once('}').ok_or(malformed)?;
-        let (name, default) = variable.split_once(":-").map_or((variable, None), |(name, value)| (name, Some(value)));
+        let (name, default) = variable
+            .split_once(":-")
+            .map_or((variable, None), |(name, value)| (name, Some(value)));
         if name.is_empty() || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_') {
             return Err(malformed.into());
         }
-        let value = env(name, default.is_some()).filter(|value| !value.is_empty()).or(default.map(String::from));
-        let value = value.ok_or_else(|| format!("the environment variable {name} is not set; export it first"))?;
+        let value = env(name, default.is_some())
+            .filter(|value| !value.is_empty())
+            .or(default.map(String::from));
+        let value = value.ok_or_else(|| {
+            format!("the environment variable {name} is not set; export it first")
+        })?;
         expanded.extend([before, &value]);
         text = after;
     }

@@ -36,7 +36,20 @@ pub enum Backend {
 impl Backend {
     pub const ALL: [Self; 12] = {
         use Backend::*;
-        [OpenAi, OpenAiChat, Vllm, VllmLegacy, Tgi, Lorax, FastChat, TensorRtLlm, DeepSpeedMii, Ooba, Sglang, LlamaCpp]
+        [
+            OpenAi,
+            OpenAiChat,
+            Vllm,
+            VllmLegacy,
+            Tgi,
+            Lorax,
+            FastChat,
+            TensorRtLlm,
+            DeepSpeedMii,
+            Ooba,
+            Sglang,
+            LlamaCpp,
+        ]
     };
 
     pub fn name(self) -> &'static str {
@@ -81,25 +94,48 @@ impl Backend {
 
     /// The same, for a client that speaks to the engine's sidecar, which has no WebSocket.
     pub fn via_sidecar(self) -> &'static dyn Generator {
-        if self == Self::Ooba { &Ooba::ViaSidecar } else { self.generator() }
+        if self == Self::Ooba {
+            &Ooba::ViaSidecar
+        } else {
+            self.generator()
+        }
     }
 
     pub fn is_openai_style(self) -> bool {
-        matches!(self, Self::OpenAi | Self::OpenAiChat | Self::Vllm | Self::Sglang | Self::LlamaCpp)
+        matches!(
+            self,
+            Self::OpenAi | Self::OpenAiChat | Self::Vllm | Self::Sglang | Self::LlamaCpp
+        )
     }
 
     /// The allow-list of POST routes. Paths are exact, because engines keep admin routes under `/v1` too.
-    pub fn routes(self, model: Option<&str>) -> impl Iterator<Item = (Cow<'static, str>, &'static dyn Dialect)> {
-        let common: &[&str] =
-            if self.is_openai_style() { &[EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"] } else { &[] };
-        let infill = (self == Self::LlamaCpp).then_some(("/infill".into(), &LlamaCpp as &dyn Dialect));
+    pub fn routes(
+        self,
+        model: Option<&str>,
+    ) -> impl Iterator<Item = (Cow<'static, str>, &'static dyn Dialect)> {
+        let common: &[&str] = if self.is_openai_style() {
+            &[EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"]
+        } else {
+            &[]
+        };
+        let infill =
+            (self == Self::LlamaCpp).then_some(("/infill".into(), &LlamaCpp as &dyn Dialect));
         let generators = self.generators().iter().flat_map(move |&dialect| {
-            let streamed = dialect.streams_by_path() && !dialect.streams_over_socket() && dialect.can_stream();
-            let paths =
-                [false].into_iter().chain(streamed.then_some(true)).map(move |stream| dialect.path(stream, model));
+            let streamed =
+                dialect.streams_by_path() && !dialect.streams_over_socket() && dialect.can_stream();
+            let paths = [false]
+                .into_iter()
+                .chain(streamed.then_some(true))
+                .map(move |stream| dialect.path(stream, model));
             paths.map(move |path| (path, dialect as &dyn Dialect))
         });
-        generators.chain(common.iter().map(|&path| (path.into(), &Opaque as &dyn Dialect))).chain(infill)
+        generators
+            .chain(
+                common
+                    .iter()
+                    .map(|&path| (path.into(), &Opaque as &dyn Dialect)),
+            )
+            .chain(infill)
     }
 
     /// Whether a worker with some backend and model would take this path.
@@ -109,7 +145,9 @@ impl Backend {
             .strip_prefix("/mii/")
             .or_else(in_triton)
             .filter(|model| !model.contains("..") && !model.contains(['%', '\\']));
-        Self::ALL.iter().any(|backend| backend.routes(model).any(|(known, _)| known == path))
+        Self::ALL
+            .iter()
+            .any(|backend| backend.routes(model).any(|(known, _)| known == path))
     }
 }
 

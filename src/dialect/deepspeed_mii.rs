@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use serde::Deserialize;
 
-use super::{Dialect, Feature, Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage, parse};
+use super::{
+    Dialect, Feature, Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage,
+    parse,
+};
 use crate::wire::object::Object;
 
 pub struct DeepSpeedMii;
@@ -21,7 +24,10 @@ impl Generator for DeepSpeedMii {
             .with("prompts", request.prompt.as_str())
             .with("max_new_tokens", request.max_tokens)
             .with("do_sample", true)
-            .with("temperature", options.temperature.map(|temperature| temperature.max(0.01)))
+            .with(
+                "temperature",
+                options.temperature.map(|temperature| temperature.max(0.01)),
+            )
             .with("top_p", options.top_p.unwrap_or(1.0))
             .with("top_k", options.top_k)
             .with("stop", options.stop.as_slice())
@@ -56,19 +62,36 @@ impl Dialect for DeepSpeedMii {
 
     fn decode(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         // One release wraps the array in a JSON string.
-        let replies: Vec<Reply> =
-            if body.starts_with(b"\"") { parse(parse::<String>(body)?.as_bytes()) } else { parse(body) }?;
+        let replies: Vec<Reply> = if body.starts_with(b"\"") {
+            parse(parse::<String>(body)?.as_bytes())
+        } else {
+            parse(body)
+        }?;
         let sum = |count: fn(&Reply) -> Option<u32>| {
-            replies.iter().try_fold(0u32, |sum, reply| sum.checked_add(count(reply)?))
+            replies
+                .iter()
+                .try_fold(0u32, |sum, reply| sum.checked_add(count(reply)?))
         };
         let usage = Usage {
             prompt: sum(|reply| reply.prompt_length),
             cached: None,
             output: sum(|reply| reply.generated_length),
         };
-        let first = replies.into_iter().next().ok_or_else(|| ReplyError::Malformed("it is an empty list".into()))?;
-        let finish = first.finish_reason.as_deref().map(Finish::named).transpose()?;
-        Ok(Frame { text: first.generated_text, usage, finish, ..Frame::default() })
+        let first = replies
+            .into_iter()
+            .next()
+            .ok_or_else(|| ReplyError::Malformed("it is an empty list".into()))?;
+        let finish = first
+            .finish_reason
+            .as_deref()
+            .map(Finish::named)
+            .transpose()?;
+        Ok(Frame {
+            text: first.generated_text,
+            usage,
+            finish,
+            ..Frame::default()
+        })
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

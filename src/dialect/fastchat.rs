@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, StreamText, Usage,
-    openai::Counts, parse,
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Framing, Generation, Generator,
+    ReplyError, StreamText, Usage, openai::Counts, parse,
 };
 use crate::wire::{excerpt, object::Object};
 
@@ -14,7 +14,12 @@ pub struct FastChat;
 
 impl Generator for FastChat {
     fn path(&self, stream: bool, _model: Option<&str>) -> Cow<'static, str> {
-        if stream { "/worker_generate_stream" } else { "/worker_generate" }.into()
+        if stream {
+            "/worker_generate_stream"
+        } else {
+            "/worker_generate"
+        }
+        .into()
     }
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
@@ -24,14 +29,24 @@ impl Generator for FastChat {
             .with("max_new_tokens", request.max_tokens)
             // The default puts the prompt in the text.
             .with("echo", false)
-            .sampling(&request.options, ["seed", "repetition_penalty", "stop", "ignore_eos"])
+            .sampling(
+                &request.options,
+                ["seed", "repetition_penalty", "stop", "ignore_eos"],
+            )
             .with("best_of", request.options.best_of)
             .flag("use_beam_search", request.options.beam_search)
     }
 
     /// Between them, its two kinds of worker have these. Each ignores what it lacks.
     fn features(&self) -> &'static [Feature] {
-        &[RepetitionPenalty, FrequencyPenalty, Stop, BestOf, BeamSearch, StreamedSearch]
+        &[
+            RepetitionPenalty,
+            FrequencyPenalty,
+            Stop,
+            BestOf,
+            BeamSearch,
+            StreamedSearch,
+        ]
     }
 
     /// Without `echo`, its body is the same as oobabooga's, whose senders expect TGI's reply.
@@ -63,9 +78,17 @@ impl Dialect for FastChat {
     }
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        let Reply { text, error_code, usage, finish_reason } = parse(frame)?;
+        let Reply {
+            text,
+            error_code,
+            usage,
+            finish_reason,
+        } = parse(frame)?;
         if error_code != 0 {
-            return Err(ReplyError::Engine(format!("{} (code {error_code})", excerpt(&text, 300))));
+            return Err(ReplyError::Engine(format!(
+                "{} (code {error_code})",
+                excerpt(&text, 300)
+            )));
         }
         let finish = finish_reason.as_deref().map(Finish::named).transpose()?;
         Ok(Frame {

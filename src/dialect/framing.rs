@@ -19,7 +19,9 @@ pub enum Framing {
 }
 
 pub fn sse_event(data: &impl Serialize) -> Bytes {
-    [b"data: ", to_json(data).as_slice(), b"\n\n"].concat().into()
+    [b"data: ", to_json(data).as_slice(), b"\n\n"]
+        .concat()
+        .into()
 }
 
 /// It writes over the same few bytes for every frame. With thousands of streams, fresh memory would be a cache miss.
@@ -41,7 +43,16 @@ pub struct Splitter {
 impl Splitter {
     pub fn new(framing: Framing, limit: usize) -> Self {
         let (buffer, event) = Default::default();
-        Self { framing, limit, buffer, start: 0, scanned: 0, event, event_is_out: false, closed: false }
+        Self {
+            framing,
+            limit,
+            buffer,
+            start: 0,
+            scanned: 0,
+            event,
+            event_is_out: false,
+            closed: false,
+        }
     }
 
     pub fn feed(&mut self, bytes: &[u8]) {
@@ -66,7 +77,11 @@ impl Splitter {
             Framing::Delimited => self.next_delimited().map(|frame| &self.buffer[frame]),
             Framing::Whole => self.rest().map(|frame| &self.buffer[frame]),
         };
-        if frame.map_or(self.event.len() + self.buffer.len() - self.start, <[u8]>::len) > self.limit {
+        if frame.map_or(
+            self.event.len() + self.buffer.len() - self.start,
+            <[u8]>::len,
+        ) > self.limit
+        {
             return Err(ReplyError::TooLarge(self.limit));
         }
         Ok(frame)
@@ -78,7 +93,9 @@ impl Splitter {
             self.event.clear();
         }
         self.event_is_out = loop {
-            let Some(line) = self.next_line(b'\n') else { break self.closed && !self.event.is_empty() };
+            let Some(line) = self.next_line(b'\n') else {
+                break self.closed && !self.event.is_empty();
+            };
             if let Some(data) = self.buffer[line.clone()].strip_prefix(b"data:") {
                 self.event.extend((!self.event.is_empty()).then_some(b'\n'));
                 self.event.extend_from_slice(data.trim_ascii());
@@ -111,7 +128,8 @@ impl Splitter {
 
     /// All that is left, once no more can come.
     fn rest(&mut self) -> Option<Range<usize>> {
-        let rest = Some(self.start..self.buffer.len()).filter(|rest| self.closed && !rest.is_empty())?;
+        let rest =
+            Some(self.start..self.buffer.len()).filter(|rest| self.closed && !rest.is_empty())?;
         (self.start, self.scanned) = (rest.end, rest.end);
         Some(rest)
     }
@@ -147,9 +165,17 @@ mod tests {
 
     #[test]
     fn the_limit_is_for_one_event_not_for_the_stream() {
-        assert_eq!(frames(&b"data: 1234\n\n".repeat(50), 1000, 20).unwrap().len(), 50);
+        assert_eq!(
+            frames(&b"data: 1234\n\n".repeat(50), 1000, 20)
+                .unwrap()
+                .len(),
+            50
+        );
         assert_eq!(frames(&[b'x'; 50], 7, 20), Err(ReplyError::TooLarge(20)));
-        assert_eq!(frames(&b"data: 1234\n".repeat(50), 7, 20), Err(ReplyError::TooLarge(20)));
+        assert_eq!(
+            frames(&b"data: 1234\n".repeat(50), 7, 20),
+            Err(ReplyError::TooLarge(20))
+        );
     }
 
     proptest! {

@@ -25,16 +25,29 @@ impl Gauges {
         for line in page.lines() {
             let (name, rest) = line.split_at(line.find(['{', ' ']).unwrap_or(0));
             let value = || {
-                let value: f64 = rest.rsplit('}').next()?.split_whitespace().next()?.parse().ok()?;
+                let value: f64 = rest
+                    .rsplit('}')
+                    .next()?
+                    .split_whitespace()
+                    .next()?
+                    .parse()
+                    .ok()?;
                 Some(value).filter(|value| value.is_finite() && *value >= 0.0)
             };
-            if let Some(kind) = REQUESTS.iter().find_map(|names| names.iter().position(|known| *known == name)) {
+            if let Some(kind) = REQUESTS
+                .iter()
+                .find_map(|names| names.iter().position(|known| *known == name))
+            {
                 requests.get_or_insert([0.0; 2])[kind] += value().unwrap_or(0.0);
             } else if PROGRESS.contains(&name) {
                 progress += value().unwrap_or(0.0);
             }
         }
-        requests.map(|[running, waiting]| Self { running: running as u32, waiting: waiting as u32, progress })
+        requests.map(|[running, waiting]| Self {
+            running: running as u32,
+            waiting: waiting as u32,
+            progress,
+        })
     }
 }
 
@@ -50,7 +63,14 @@ mod tests {
                     vllm:num_requests_waiting NaN\n\
                     vllm:num_requests_waiting_by_reason{reason=\"capacity\"} 9\n\
                     vllm:generation_tokens_total 1e3";
-        assert_eq!(Gauges::read(page), Some(Gauges { running: 5, waiting: 0, progress: 1000.0 }));
+        assert_eq!(
+            Gauges::read(page),
+            Some(Gauges {
+                running: 5,
+                waiting: 0,
+                progress: 1000.0
+            })
+        );
         assert_eq!(Gauges::read("<html>é</html>\nprocess_open_fds 7"), None);
     }
 }

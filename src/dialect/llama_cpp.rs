@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error,
-    one_or_several, parse,
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
+    no_error, one_or_several, parse,
 };
 use crate::wire::object::Object;
 
@@ -23,7 +23,10 @@ impl Generator for LlamaCpp {
             .with("prompt", request.prompt.as_str())
             .with("n_predict", request.max_tokens)
             .with("stream", request.stream)
-            .sampling(&request.options, ["seed", "repeat_penalty", "stop", "ignore_eos"])
+            .sampling(
+                &request.options,
+                ["seed", "repeat_penalty", "stop", "ignore_eos"],
+            )
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -58,8 +61,12 @@ struct Timings {
 impl Dialect for LlamaCpp {
     fn variant_for(&self, body: &Object) -> Option<&'static dyn Dialect> {
         // A list of numbers is the tokens of one prompt.
-        let first_item = body.raw("prompt").and_then(|prompt| prompt.strip_prefix(b"[")?.trim_ascii_start().first());
-        let has_copies = ["n_cmpl", "n"].iter().any(|name| body.raw(name).is_some_and(|count| count != "1"));
+        let first_item = body
+            .raw("prompt")
+            .and_then(|prompt| prompt.strip_prefix(b"[")?.trim_ascii_start().first());
+        let has_copies = ["n_cmpl", "n"]
+            .iter()
+            .any(|name| body.raw(name).is_some_and(|count| count != "1"));
         (has_copies || first_item.is_some_and(|start| !start.is_ascii_digit())).then_some(&Batch)
     }
 
@@ -68,10 +75,16 @@ impl Dialect for LlamaCpp {
         no_error(reply.error)?;
         let cached = reply.timings.and_then(|timings| timings.cache_n);
         Ok(Frame {
-            text: reply.content.ok_or_else(|| ReplyError::Malformed("it has no `content`".into()))?,
+            text: reply
+                .content
+                .ok_or_else(|| ReplyError::Malformed("it has no `content`".into()))?,
             aside: false,
             token_id: reply.tokens.last().copied(),
-            usage: Usage { prompt: reply.tokens_evaluated, cached, output: reply.tokens_predicted },
+            usage: Usage {
+                prompt: reply.tokens_evaluated,
+                cached,
+                output: reply.tokens_predicted,
+            },
             finish: match reply.stop_type.as_deref() {
                 Some("limit") => Some(Finish::Length),
                 Some("word") => Some(Finish::StopWord),
@@ -92,7 +105,11 @@ struct Batch;
 
 impl Dialect for Batch {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        LlamaCpp.decode(frame).map(|frame| Frame { usage: Usage::default(), last: false, ..frame })
+        LlamaCpp.decode(frame).map(|frame| Frame {
+            usage: Usage::default(),
+            last: false,
+            ..frame
+        })
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {

@@ -2,4 +2,6 @@
 
 use super::{Feature::*, tgi::Tgi};
 
-pub const LORAX: Tgi = Tgi { features: &[Seed, RepetitionPenalty, Stop, IgnoreEos, BestOf] };
+pub const LORAX: Tgi = Tgi {
+    features: &[Seed, RepetitionPenalty, Stop, IgnoreEos, BestOf],
+};

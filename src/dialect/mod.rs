@@ -107,7 +107,9 @@ pub trait Generator: Dialect {
 
     /// The first of these options that the API cannot express.
     fn lacks(&self, options: &Options, stream: bool) -> Option<Feature> {
-        options.needs(stream).find(|feature| !self.features().contains(feature))
+        options
+            .needs(stream)
+            .find(|feature| !self.features().contains(feature))
     }
 
     /// Whether it takes a request's `history`.
@@ -225,7 +227,11 @@ impl Fields {
     }
 
     /// The sampling options. Engines agree on four names, and differ on these. An empty `ignore_eos` leaves it out.
-    fn sampling(self, options: &Options, [seed, repetition_penalty, stop, ignore_eos]: [&str; 4]) -> Self {
+    fn sampling(
+        self,
+        options: &Options,
+        [seed, repetition_penalty, stop, ignore_eos]: [&str; 4],
+    ) -> Self {
         self.with("temperature", options.temperature)
             .with("top_p", options.top_p)
             .with("top_k", options.top_k)
@@ -250,7 +256,11 @@ impl From<Fields> for Value {
 fn parse<'a, T: Deserialize<'a>>(frame: &'a [u8]) -> Result<T, ReplyError> {
     serde_json::from_slice(frame).map_err(|error| {
         let start = String::from_utf8_lossy(&frame[..frame.len().min(400)]);
-        ReplyError::Malformed(format!("{} in `{}`", excerpt(&error.to_string(), 120), excerpt(&start, 80)))
+        ReplyError::Malformed(format!(
+            "{} in `{}`",
+            excerpt(&error.to_string(), 120),
+            excerpt(&start, 80)
+        ))
     })
 }
 
@@ -261,9 +271,15 @@ fn one_or_several(dialect: &dyn Dialect, body: &[u8]) -> Result<Frame, ReplyErro
     }
     let replies: Vec<Value> = parse(body)?;
     let mut frames = replies.iter().map(|reply| dialect.decode(&to_json(reply)));
-    let first = frames.next().ok_or_else(|| ReplyError::Malformed("it is an empty list".into()))??;
+    let first = frames
+        .next()
+        .ok_or_else(|| ReplyError::Malformed("it is an empty list".into()))??;
     frames.try_fold(first, |all, next| {
-        next.map(|Frame { text, usage, .. }| Frame { text: all.text + &text, usage: all.usage.plus(usage), ..all })
+        next.map(|Frame { text, usage, .. }| Frame {
+            text: all.text + &text,
+            usage: all.usage.plus(usage),
+            ..all
+        })
     })
 }
 
@@ -282,7 +298,12 @@ pub fn error_message(body: &[u8]) -> String {
 }
 
 fn message_of(error: &Value) -> String {
-    match (error, ["error", "message", "detail"].iter().find_map(|name| error.get(name))) {
+    match (
+        error,
+        ["error", "message", "detail"]
+            .iter()
+            .find_map(|name| error.get(name)),
+    ) {
         (_, Some(inner)) => message_of(inner),
         (Value::String(text), None) => excerpt(text, 300),
         (other, None) => excerpt(&other.to_string(), 300),

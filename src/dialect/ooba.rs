@@ -24,7 +24,12 @@ pub enum Ooba {
 impl Generator for Ooba {
     fn path(&self, stream: bool, model: Option<&str>) -> Cow<'static, str> {
         match self {
-            Self::Native => if stream { "/api/v1/stream" } else { "/api/v1/generate" }.into(),
+            Self::Native => if stream {
+                "/api/v1/stream"
+            } else {
+                "/api/v1/generate"
+            }
+            .into(),
             Self::ViaSidecar => Tgi::PLAIN.path(stream, model),
         }
     }
@@ -32,18 +37,35 @@ impl Generator for Ooba {
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
         // Transformers refuses a temperature of 0.
         let greedy = request.options.temperature == Some(0.0);
-        let options =
-            Options { temperature: request.options.temperature.filter(|_| !greedy), ..request.options.clone() };
+        let options = Options {
+            temperature: request.options.temperature.filter(|_| !greedy),
+            ..request.options.clone()
+        };
         Fields::default()
             .with("prompt", request.prompt.as_str())
             .with("max_new_tokens", request.max_tokens)
             .with("do_sample", !greedy)
-            .sampling(&options, ["seed", "repetition_penalty", "stopping_strings", "ban_eos_token"])
+            .sampling(
+                &options,
+                [
+                    "seed",
+                    "repetition_penalty",
+                    "stopping_strings",
+                    "ban_eos_token",
+                ],
+            )
             .with("num_beams", options.best_of)
     }
 
     fn features(&self) -> &'static [Feature] {
-        &[Seed, RepetitionPenalty, Stop, IgnoreEos, BeamSearch, StreamedSearch]
+        &[
+            Seed,
+            RepetitionPenalty,
+            Stop,
+            IgnoreEos,
+            BeamSearch,
+            StreamedSearch,
+        ]
     }
 
     /// At `/generate`, its senders expect TGI's reply even from this engine.
@@ -61,7 +83,11 @@ struct Text {
 
 impl Dialect for Ooba {
     fn framing(&self) -> Framing {
-        if *self == Self::Native { Framing::Delimited } else { Framing::Sse }
+        if *self == Self::Native {
+            Framing::Delimited
+        } else {
+            Framing::Sse
+        }
     }
 
     fn streams_by_path(&self) -> bool {
@@ -77,7 +103,11 @@ impl Dialect for Ooba {
             return Tgi::PLAIN.decode(frame);
         }
         let Text { text, event } = parse(frame)?;
-        Ok(Frame { text, last: event.as_deref() == Some("stream_end"), ..Frame::default() })
+        Ok(Frame {
+            text,
+            last: event.as_deref() == Some("stream_end"),
+            ..Frame::default()
+        })
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
@@ -88,8 +118,13 @@ impl Dialect for Ooba {
         if *self == Self::ViaSidecar {
             return Tgi::PLAIN.decode_whole(body);
         }
-        let Reply { results: [Text { text, .. }] } = parse(body)?;
-        Ok(Frame { text, ..Frame::default() })
+        let Reply {
+            results: [Text { text, .. }],
+        } = parse(body)?;
+        Ok(Frame {
+            text,
+            ..Frame::default()
+        })
     }
 
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
@@ -106,20 +141,36 @@ pub fn read(body: &Object, stream: bool) -> Result<Generation, ApiError> {
     let number = |name| body.get::<f64>(name, "a number");
     let whole = |name| body.get::<i64>(name, "a whole number");
     let flag = |name| body.get::<bool>(name, "true or false");
-    let beams = body.get("num_beams", "a whole number")?.filter(|&beams| beams > 1);
+    let beams = body
+        .get("num_beams", "a whole number")?
+        .filter(|&beams| beams > 1);
     let options = Options {
-        temperature: if flag("do_sample")? == Some(false) { Some(0.0) } else { number("temperature")? },
+        temperature: if flag("do_sample")? == Some(false) {
+            Some(0.0)
+        } else {
+            number("temperature")?
+        },
         top_p: number("top_p")?,
         // Its clients send a top_k of 0 for none, and a seed of -1 for a random one.
-        top_k: whole("top_k")?.and_then(|k| k.try_into().ok()).filter(|&k| k > 0),
+        top_k: whole("top_k")?
+            .and_then(|k| k.try_into().ok())
+            .filter(|&k| k > 0),
         seed: whole("seed")?.and_then(|seed| seed.try_into().ok()),
         repetition_penalty: number("repetition_penalty")?,
         frequency_penalty: number("frequency_penalty")?,
-        stop: body.get("stopping_strings", "a list of strings")?.unwrap_or_default(),
+        stop: body
+            .get("stopping_strings", "a list of strings")?
+            .unwrap_or_default(),
         ignore_eos: flag("ban_eos_token")?.unwrap_or_default(),
         best_of: beams,
         beam_search: beams.is_some(),
     };
     let prompt = body.get("prompt", "a string")?.unwrap_or_default();
-    Ok(Generation { history: Vec::new(), prompt, max_tokens: max_new_tokens(body)?, stream, options })
+    Ok(Generation {
+        history: Vec::new(),
+        prompt,
+        max_tokens: max_new_tokens(body)?,
+        stream,
+        options,
+    })
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse,
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
+    no_error, parse,
 };
 use crate::wire::object::Object;
 
@@ -17,10 +18,28 @@ pub struct Completions {
 pub struct Chat;
 
 impl Completions {
-    pub const OPENAI: Self =
-        Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos, BestOf, StreamedSearch] };
+    pub const OPENAI: Self = Self {
+        features: &[
+            Seed,
+            RepetitionPenalty,
+            FrequencyPenalty,
+            Stop,
+            IgnoreEos,
+            BestOf,
+            StreamedSearch,
+        ],
+    };
     /// vLLM now ignores `best_of`, and takes a beam's width from `n`.
-    pub const VLLM: Self = Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos, BeamSearch] };
+    pub const VLLM: Self = Self {
+        features: &[
+            Seed,
+            RepetitionPenalty,
+            FrequencyPenalty,
+            Stop,
+            IgnoreEos,
+            BeamSearch,
+        ],
+    };
 }
 
 impl Generator for Completions {
@@ -31,7 +50,8 @@ impl Generator for Completions {
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
         let (best_of, beam_search) = (request.options.best_of, request.options.beam_search);
         let body = encode(request, model).with("prompt", request.prompt.as_str());
-        body.with(if beam_search { "n" } else { "best_of" }, best_of).flag("use_beam_search", beam_search)
+        body.with(if beam_search { "n" } else { "best_of" }, best_of)
+            .flag("use_beam_search", beam_search)
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -39,7 +59,9 @@ impl Generator for Completions {
     }
 
     fn owns(&self, body: &Object) -> bool {
-        body.has("prompt") && !body.has("max_new_tokens") && (body.has("max_tokens") || body.has("model"))
+        body.has("prompt")
+            && !body.has("max_new_tokens")
+            && (body.has("max_tokens") || body.has("model"))
     }
 }
 
@@ -49,9 +71,13 @@ impl Generator for Chat {
     }
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
-        let earlier = request.history.iter().flat_map(|(said, reply)| [("user", said), ("assistant", reply)]);
-        let messages =
-            earlier.chain([("user", &request.prompt)]).map(|(role, text)| json!({"role": role, "content": text}));
+        let earlier = request
+            .history
+            .iter()
+            .flat_map(|(said, reply)| [("user", said), ("assistant", reply)]);
+        let messages = earlier
+            .chain([("user", &request.prompt)])
+            .map(|(role, text)| json!({"role": role, "content": text}));
         encode(request, model).with("messages", messages.collect::<Value>())
     }
 
@@ -84,7 +110,8 @@ impl Dialect for Chat {
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
-        body.peek("max_completion_tokens").or_else(|| body.peek("max_tokens"))
+        body.peek("max_completion_tokens")
+            .or_else(|| body.peek("max_tokens"))
     }
 }
 
@@ -94,8 +121,14 @@ fn encode(request: &Generation, model: Option<&str>) -> Fields {
         .with("max_tokens", request.max_tokens)
         .with("stream", request.stream)
         // vLLM refuses this on a request that does not stream.
-        .with("stream_options", request.stream.then(|| json!({"include_usage": true})))
-        .sampling(&request.options, ["seed", "repetition_penalty", "stop", "ignore_eos"])
+        .with(
+            "stream_options",
+            request.stream.then(|| json!({"include_usage": true})),
+        )
+        .sampling(
+            &request.options,
+            ["seed", "repetition_penalty", "stop", "ignore_eos"],
+        )
 }
 
 #[derive(Deserialize)]
@@ -140,25 +173,42 @@ struct PromptDetails {
 
 impl From<Counts> for Usage {
     fn from(counts: Counts) -> Self {
-        let cached = counts.prompt_tokens_details.and_then(|details| details.cached_tokens);
-        Self { prompt: counts.prompt_tokens, cached, output: counts.completion_tokens }
+        let cached = counts
+            .prompt_tokens_details
+            .and_then(|details| details.cached_tokens);
+        Self {
+            prompt: counts.prompt_tokens,
+            cached,
+            output: counts.completion_tokens,
+        }
     }
 }
 
 fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
     if frame == b"[DONE]" {
-        return Ok(Frame { last: true, ..Frame::default() });
+        return Ok(Frame {
+            last: true,
+            ..Frame::default()
+        });
     }
     let reply: Reply = parse(frame)?;
     no_error(reply.error)?;
     if reply.choices.is_none() && reply.usage.is_none() {
         no_error(reply.message)?;
-        return Err(ReplyError::Malformed("it has neither `choices` nor `usage`".into()));
+        return Err(ReplyError::Malformed(
+            "it has neither `choices` nor `usage`".into(),
+        ));
     }
-    let mut frame = Frame { usage: reply.usage.map(Usage::from).unwrap_or_default(), ..Frame::default() };
+    let mut frame = Frame {
+        usage: reply.usage.map(Usage::from).unwrap_or_default(),
+        ..Frame::default()
+    };
     for choice in reply.choices.into_iter().flatten() {
         let message = choice.delta.unwrap_or_default();
-        frame.aside |= [message.reasoning, message.reasoning_content].iter().flatten().any(|text| !text.is_empty())
+        frame.aside |= [message.reasoning, message.reasoning_content]
+            .iter()
+            .flatten()
+            .any(|text| !text.is_empty())
             || message.tool_calls.is_some_and(|calls| !calls.is_empty());
         let text = choice.text.or(message.content).unwrap_or_default();
         if choice.index.unwrap_or(0) > 0 {
@@ -168,7 +218,13 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
         frame.text = text;
         frame.finish = match choice.finish_reason.as_deref() {
             None | Some("") => None,
-            Some(_) if choice.stop_reason.is_some_and(|matched| matched.is_string()) => Some(Finish::StopWord),
+            Some(_)
+                if choice
+                    .stop_reason
+                    .is_some_and(|matched| matched.is_string()) =>
+            {
+                Some(Finish::StopWord)
+            }
             Some(reason) => Some(Finish::named(reason)?),
         };
     }

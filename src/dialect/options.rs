@@ -38,15 +38,24 @@ impl Options {
         let needs = [
             (Feature::Seed, self.seed.is_some()),
             // Clients often spell out the value that does nothing.
-            (Feature::RepetitionPenalty, self.repetition_penalty.is_some_and(|penalty| penalty != 1.0)),
-            (Feature::FrequencyPenalty, self.frequency_penalty.is_some_and(|penalty| penalty != 0.0)),
+            (
+                Feature::RepetitionPenalty,
+                self.repetition_penalty
+                    .is_some_and(|penalty| penalty != 1.0),
+            ),
+            (
+                Feature::FrequencyPenalty,
+                self.frequency_penalty.is_some_and(|penalty| penalty != 0.0),
+            ),
             (Feature::Stop, !self.stop.is_empty()),
             (Feature::IgnoreEos, self.ignore_eos),
             (Feature::BestOf, self.best_of.is_some() && !self.beam_search),
             (Feature::BeamSearch, self.beam_search),
             (Feature::StreamedSearch, self.best_of.is_some() && stream),
         ];
-        needs.into_iter().filter_map(|(feature, needed)| needed.then_some(feature))
+        needs
+            .into_iter()
+            .filter_map(|(feature, needed)| needed.then_some(feature))
     }
 }
 

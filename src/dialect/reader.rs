@@ -2,7 +2,9 @@
 
 use http::{HeaderMap, header::CONTENT_TYPE};
 
-use super::{Dialect, Finish, Frame, Framing, ReplyError, Usage, framing::Splitter, stencil::Stencil};
+use super::{
+    Dialect, Finish, Frame, Framing, ReplyError, Usage, framing::Splitter, stencil::Stencil,
+};
 
 /// A number of tokens, and whether the engine stands behind it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -18,7 +20,10 @@ impl Tokens {
     }
 
     fn counted_or(counted: Option<u32>, estimate: u32) -> Self {
-        Self { count: counted.unwrap_or(estimate), estimated: counted.is_none() }
+        Self {
+            count: counted.unwrap_or(estimate),
+            estimated: counted.is_none(),
+        }
     }
 }
 
@@ -35,7 +40,13 @@ impl std::str::FromStr for StreamText {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let name = |mode| if mode == Self::Delta { "delta" } else { "cumulative" };
+        let name = |mode| {
+            if mode == Self::Delta {
+                "delta"
+            } else {
+                "cumulative"
+            }
+        };
         crate::wire::choice::choose("mode", text, &[Self::Delta, Self::Cumulative], name)
     }
 }
@@ -71,10 +82,19 @@ pub struct Reader {
 impl Reader {
     pub fn new(
         dialect: &'static dyn Dialect,
-        Reading { stream, prompt_bytes, text, limit }: Reading,
+        Reading {
+            stream,
+            prompt_bytes,
+            text,
+            limit,
+        }: Reading,
         headers: &HeaderMap,
     ) -> Self {
-        let comes_as = |kind: &[u8]| headers.get(CONTENT_TYPE).is_some_and(|given| given.as_bytes().starts_with(kind));
+        let comes_as = |kind: &[u8]| {
+            headers
+                .get(CONTENT_TYPE)
+                .is_some_and(|given| given.as_bytes().starts_with(kind))
+        };
         let framing = match dialect.framing() {
             Framing::Sse if comes_as(b"application/json") => Framing::Whole,
             Framing::Sse if comes_as(b"text/event-stream") => Framing::Sse,
@@ -83,8 +103,13 @@ impl Reader {
         };
         Self {
             dialect,
-            echo_bytes: if dialect.echoes_prompt() { prompt_bytes } else { 0 },
-            cumulative: (text.unwrap_or(dialect.stream_text()) == StreamText::Cumulative && framing != Framing::Whole)
+            echo_bytes: if dialect.echoes_prompt() {
+                prompt_bytes
+            } else {
+                0
+            },
+            cumulative: (text.unwrap_or(dialect.stream_text()) == StreamText::Cumulative
+                && framing != Framing::Whole)
                 .then(Default::default),
             splitter: Splitter::new(framing, limit),
             stencil: Stencil::default(),
@@ -107,16 +132,25 @@ impl Reader {
     }
 
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
-        let Some(bytes) = self.splitter.next()? else { return Ok(None) };
-        let frame =
-            if self.streamed { self.stencil.decode(self.dialect, bytes) } else { self.dialect.decode_whole(bytes) };
+        let Some(bytes) = self.splitter.next()? else {
+            return Ok(None);
+        };
+        let frame = if self.streamed {
+            self.stencil.decode(self.dialect, bytes)
+        } else {
+            self.dialect.decode_whole(bytes)
+        };
         // A server that gives no length and then dies leaves no other sign.
         let is_half = !self.streamed && frame.is_err() && is_half_of_json(bytes);
         let mut frame = frame.map_err(|error| match error {
-            ReplyError::Malformed(_) if is_half || self.splitter.ran_out() => ReplyError::Unfinished,
+            ReplyError::Malformed(_) if is_half || self.splitter.ran_out() => {
+                ReplyError::Unfinished
+            }
             error => error,
         })?;
-        frame.text.drain(..frame.text.floor_char_boundary(self.echo_bytes));
+        frame
+            .text
+            .drain(..frame.text.floor_char_boundary(self.echo_bytes));
         self.keep_only_news(&mut frame);
         self.usage = Usage {
             prompt: frame.usage.prompt.or(self.usage.prompt),
@@ -134,9 +168,16 @@ impl Reader {
     /// A frame need not extend the one before: a stop word gets trimmed, and half a character gets completed.
     fn keep_only_news(&mut self, frame: &mut Frame) {
         let is_bare_marker = frame.last && frame.text.is_empty() && frame.finish.is_none();
-        let Some((latest, handed_out)) = self.cumulative.as_mut().filter(|_| !is_bare_marker) else { return };
+        let Some((latest, handed_out)) = self.cumulative.as_mut().filter(|_| !is_bare_marker)
+        else {
+            return;
+        };
         let text = std::mem::take(&mut frame.text);
-        let settled = if frame.last { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
+        let settled = if frame.last {
+            &text
+        } else {
+            text.trim_end_matches(char::REPLACEMENT_CHARACTER)
+        };
         frame.text = settled[settled.floor_char_boundary(*handed_out)..].into();
         frame.aside = frame.text.is_empty() && text != *latest && text.len() >= latest.len();
         *handed_out = settled.len().max(*handed_out);
@@ -161,7 +202,11 @@ impl Reader {
     pub fn verdict(&self) -> Result<(), ReplyError> {
         // Even without a marker, a body with no frame at all is not an answer.
         let needs_marker = !self.streamed || self.dialect.marks_its_end() || !self.has_frames;
-        if self.ended || !needs_marker { Ok(()) } else { Err(ReplyError::Unfinished) }
+        if self.ended || !needs_marker {
+            Ok(())
+        } else {
+            Err(ReplyError::Unfinished)
+        }
     }
 
     pub fn finish(&self) -> Option<Finish> {
@@ -177,7 +222,11 @@ impl Reader {
     }
 
     pub fn output_tokens(&self) -> Tokens {
-        let estimate = if self.streamed { self.output_frames } else { Tokens::guess(self.text_bytes) };
+        let estimate = if self.streamed {
+            self.output_frames
+        } else {
+            Tokens::guess(self.text_bytes)
+        };
         Tokens::counted_or(self.usage.output, estimate)
     }
 }

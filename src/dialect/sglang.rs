@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, StreamText, Usage,
-    no_error, one_or_several, parse,
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError,
+    StreamText, Usage, no_error, one_or_several, parse,
 };
 use crate::wire::object::Object;
 
@@ -20,8 +20,10 @@ impl Generator for Sglang {
 
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
         let sampling = Fields::default().with("max_new_tokens", request.max_tokens);
-        let sampling =
-            sampling.sampling(&request.options, ["sampling_seed", "repetition_penalty", "stop", "ignore_eos"]);
+        let sampling = sampling.sampling(
+            &request.options,
+            ["sampling_seed", "repetition_penalty", "stop", "ignore_eos"],
+        );
         Fields::default()
             .with("text", request.prompt.as_str())
             .with("sampling_params", sampling)
@@ -60,19 +62,37 @@ impl Dialect for Sglang {
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         if frame == b"[DONE]" {
-            return Ok(Frame { last: true, ..Frame::default() });
+            return Ok(Frame {
+                last: true,
+                ..Frame::default()
+            });
         }
-        let Reply { text, meta_info: meta, error } = parse(frame)?;
+        let Reply {
+            text,
+            meta_info: meta,
+            error,
+        } = parse(frame)?;
         no_error(error)?;
         let finish = match &meta.finish_reason {
-            Some(reason) if reason["type"] == "abort" => no_error(Some(reason.clone())).map(|()| None)?,
+            Some(reason) if reason["type"] == "abort" => {
+                no_error(Some(reason.clone())).map(|()| None)?
+            }
             Some(reason) if reason["matched"].is_string() => Some(Finish::StopWord),
             Some(reason) => reason["type"].as_str().map(Finish::named).transpose()?,
             None => None,
         };
         let text = text.ok_or_else(|| ReplyError::Malformed("it has no `text`".into()))?;
-        let usage = Usage { prompt: meta.prompt_tokens, cached: meta.cached_tokens, output: meta.completion_tokens };
-        Ok(Frame { text, usage, finish, ..Frame::default() })
+        let usage = Usage {
+            prompt: meta.prompt_tokens,
+            cached: meta.cached_tokens,
+            output: meta.completion_tokens,
+        };
+        Ok(Frame {
+            text,
+            usage,
+            finish,
+            ..Frame::default()
+        })
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {

@@ -32,8 +32,10 @@ impl Stencil {
     }
 
     fn fit(&self, bytes: &[u8]) -> Option<Frame> {
-        let (before, after) = Some(self.around.split_at(self.hole)).filter(|_| !self.around.is_empty())?;
-        let text: String = serde_json::from_slice(bytes.strip_prefix(before)?.strip_suffix(after)?).ok()?;
+        let (before, after) =
+            Some(self.around.split_at(self.hole)).filter(|_| !self.around.is_empty())?;
+        let text: String =
+            serde_json::from_slice(bytes.strip_prefix(before)?.strip_suffix(after)?).ok()?;
         // A dialect may take a frame with no text for something else.
         (!text.is_empty()).then(|| only(text))
     }
@@ -41,7 +43,9 @@ impl Stencil {
     /// The same letters may stand elsewhere in the frame, so the dialect has to find other text in their place.
     fn cut(&mut self, dialect: &dyn Dialect, bytes: &[u8], text: &str) {
         let (written, other) = (to_json(&text), format!("{text}?"));
-        let Some(hole) = memchr::memmem::rfind(bytes, &written) else { return };
+        let Some(hole) = memchr::memmem::rfind(bytes, &written) else {
+            return;
+        };
         let (before, after) = (&bytes[..hole], &bytes[hole + written.len()..]);
         if dialect.decode(&[before, &to_json(&other), after].concat()) == Ok(only(other)) {
             (self.around, self.hole) = ([before, after].concat().into(), hole);
@@ -50,7 +54,10 @@ impl Stencil {
 }
 
 fn only(text: String) -> Frame {
-    Frame { text, ..Frame::default() }
+    Frame {
+        text,
+        ..Frame::default()
+    }
 }
 
 #[cfg(test)]
@@ -68,8 +75,14 @@ mod tests {
     fn only_a_frame_that_differs_in_its_text_alone_fits() {
         let mut stencil = Stencil::default();
         stencil.decode(&Chat, &chunk(r#""one""#, "")).unwrap();
-        assert_eq!(stencil.fit(&chunk(r#""\n\u00e9""#, "")), Some(only("\né".into())));
-        for other in [chunk(r#""a""#, r#","finish_reason":"stop""#), chunk(r#""a","reasoning":"b""#, "")] {
+        assert_eq!(
+            stencil.fit(&chunk(r#""\n\u00e9""#, "")),
+            Some(only("\né".into()))
+        );
+        for other in [
+            chunk(r#""a""#, r#","finish_reason":"stop""#),
+            chunk(r#""a","reasoning":"b""#, ""),
+        ] {
             assert_eq!(stencil.fit(&other), None);
         }
     }

@@ -5,14 +5,21 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Dialect, Feature, Feature::*, Fields, Frame, Generation, Generator, ReplyError, no_error, parse};
+use super::{
+    Dialect, Feature, Feature::*, Fields, Frame, Generation, Generator, ReplyError, no_error, parse,
+};
 use crate::wire::object::Object;
 
 pub struct TensorRtLlm;
 
 impl Generator for TensorRtLlm {
     fn path(&self, stream: bool, model: Option<&str>) -> Cow<'static, str> {
-        format!("/v2/models/{}/generate{}", model.unwrap_or("ensemble"), if stream { "_stream" } else { "" }).into()
+        format!(
+            "/v2/models/{}/generate{}",
+            model.unwrap_or("ensemble"),
+            if stream { "_stream" } else { "" }
+        )
+        .into()
     }
 
     /// Older model configs have other names for two fields. Triton passes over a scalar that it does not know.
@@ -61,9 +68,14 @@ impl Dialect for TensorRtLlm {
         }
         let Reply { text_output, error } = parse(frame)?;
         no_error(error)?;
-        let text = text_output.as_ref().and_then(|output| output.get(0).unwrap_or(output).as_str());
+        let text = text_output
+            .as_ref()
+            .and_then(|output| output.get(0).unwrap_or(output).as_str());
         let text = text.ok_or_else(|| ReplyError::Malformed("it has no `text_output`".into()))?;
-        Ok(Frame { text: text.into(), ..Frame::default() })
+        Ok(Frame {
+            text: text.into(),
+            ..Frame::default()
+        })
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

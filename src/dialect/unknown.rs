@@ -7,11 +7,16 @@ pub struct Unknown;
 
 impl Dialect for Unknown {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        Ok(Tgi::PLAIN.decode(frame).unwrap_or_else(|_| Frame { aside: true, ..counts(frame) }))
+        Ok(Tgi::PLAIN.decode(frame).unwrap_or_else(|_| Frame {
+            aside: true,
+            ..counts(frame)
+        }))
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
-        Ok(Tgi::PLAIN.decode_whole(body).unwrap_or_else(|_| counts(body)))
+        Ok(Tgi::PLAIN
+            .decode_whole(body)
+            .unwrap_or_else(|_| counts(body)))
     }
 
     fn marks_its_end(&self) -> bool {
@@ -24,5 +29,8 @@ impl Dialect for Unknown {
 }
 
 fn counts(frame: &[u8]) -> Frame {
-    Frame { usage: Opaque.decode(frame).unwrap_or_default().usage, ..Frame::default() }
+    Frame {
+        usage: Opaque.decode(frame).unwrap_or_default().usage,
+        ..Frame::default()
+    }
 }

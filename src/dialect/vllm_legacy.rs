@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Frame, Framing, Generation, Generator, ReplyError, StreamText, parse,
+    Dialect, Feature, Feature::*, Fields, Frame, Framing, Generation, Generator, ReplyError,
+    StreamText, parse,
 };
 use crate::wire::object::Object;
 
@@ -22,13 +23,25 @@ impl Generator for VllmLegacy {
             .with("prompt", request.prompt.as_str())
             .with("max_tokens", request.max_tokens)
             .with("stream", request.stream)
-            .sampling(&request.options, ["seed", "repetition_penalty", "stop", "ignore_eos"])
+            .sampling(
+                &request.options,
+                ["seed", "repetition_penalty", "stop", "ignore_eos"],
+            )
             .with("best_of", request.options.best_of)
             .flag("use_beam_search", request.options.beam_search)
     }
 
     fn features(&self) -> &'static [Feature] {
-        &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos, BestOf, BeamSearch, StreamedSearch]
+        &[
+            Seed,
+            RepetitionPenalty,
+            FrequencyPenalty,
+            Stop,
+            IgnoreEos,
+            BestOf,
+            BeamSearch,
+            StreamedSearch,
+        ]
     }
 
     fn owns(&self, body: &Object) -> bool {
@@ -59,7 +72,10 @@ impl Dialect for VllmLegacy {
             text: Vec<String>,
         }
         let Reply { text } = parse(frame)?;
-        Ok(Frame { text: text.into_iter().next().unwrap_or_default(), ..Frame::default() })
+        Ok(Frame {
+            text: text.into_iter().next().unwrap_or_default(),
+            ..Frame::default()
+        })
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

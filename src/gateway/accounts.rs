@@ -63,16 +63,44 @@ pub struct Pass {
 }
 
 impl From<StoredKey> for Account {
-    fn from(StoredKey { name, digest, terms, created_at, revoked_at }: StoredKey) -> Self {
-        Self { key: Arc::new(Key { name, digest, terms }), created_at: Some(created_at), revoked_at }
+    fn from(
+        StoredKey {
+            name,
+            digest,
+            terms,
+            created_at,
+            revoked_at,
+        }: StoredKey,
+    ) -> Self {
+        Self {
+            key: Arc::new(Key {
+                name,
+                digest,
+                terms,
+            }),
+            created_at: Some(created_at),
+            revoked_at,
+        }
     }
 }
 
 impl Account {
     pub fn status(&self) -> KeyStatus {
-        let Self { ref key, created_at, revoked_at } = *self;
+        let Self {
+            ref key,
+            created_at,
+            revoked_at,
+        } = *self;
         let (name, terms, in_config) = (key.name.clone(), key.terms.clone(), created_at.is_none());
-        KeyStatus { name, state: self.state(), in_config, terms, created_at, revoked_at, secret: None }
+        KeyStatus {
+            name,
+            state: self.state(),
+            in_config,
+            terms,
+            created_at,
+            revoked_at,
+            secret: None,
+        }
     }
 
     fn state(&self) -> KeyState {
@@ -89,13 +117,20 @@ impl Account {
             KeyState::Expired => "has expired",
             KeyState::Revoked => "has been revoked",
         };
-        Err(Cause::InvalidKey.because(format!("the API key `{}` {fate}; ask for a new one", self.key.name)))
+        Err(Cause::InvalidKey.because(format!(
+            "the API key `{}` {fate}; ask for a new one",
+            self.key.name
+        )))
     }
 }
 
 impl Accounts {
     pub fn set_configured(&self, keys: &[Key]) {
-        let account = |key: &Key| Account { key: Arc::new(key.clone()), created_at: None, revoked_at: None };
+        let account = |key: &Key| Account {
+            key: Arc::new(key.clone()),
+            created_at: None,
+            revoked_at: None,
+        };
         self.rewrite(|(configured, _)| *configured = keys.iter().map(account).collect());
     }
 
@@ -104,9 +139,15 @@ impl Accounts {
     }
 
     pub fn authenticate(&self, secret: Option<&str>) -> Result<Arc<Key>, ApiError> {
-        let missing = || Cause::InvalidKey.because("there is no API key; send it as a Bearer token");
+        let missing =
+            || Cause::InvalidKey.because("there is no API key; send it as a Bearer token");
         let unknown = || Cause::InvalidKey.because("the API key is not one of this gateway's");
-        self.book.load().by_digest.get(&Digest::of(secret.ok_or_else(missing)?)).ok_or_else(unknown)?.usable()
+        self.book
+            .load()
+            .by_digest
+            .get(&Digest::of(secret.ok_or_else(missing)?))
+            .ok_or_else(unknown)?
+            .usable()
     }
 
     pub fn named(&self, name: &str) -> Option<Arc<Key>> {
@@ -114,7 +155,11 @@ impl Accounts {
     }
 
     pub fn is_in_config(&self, name: &str) -> bool {
-        self.book.load().by_name.get(name).is_some_and(|account| account.created_at.is_none())
+        self.book
+            .load()
+            .by_name
+            .get(name)
+            .is_some_and(|account| account.created_at.is_none())
     }
 
     pub fn count(&self) -> usize {
@@ -126,7 +171,13 @@ impl Accounts {
     }
 
     pub fn statuses(&self) -> Vec<KeyStatus> {
-        let mut statuses: Vec<_> = self.book.load().by_name.values().map(Account::status).collect();
+        let mut statuses: Vec<_> = self
+            .book
+            .load()
+            .by_name
+            .values()
+            .map(Account::status)
+            .collect();
         statuses.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         statuses
     }
@@ -135,7 +186,11 @@ impl Accounts {
     pub fn settle(&self, done: &FinishedRequest, endpoint: &Arc<str>, price: f64) {
         let used = Totals::of(&done.measure, price);
         if let Some(quota) = self.book.load().quotas.get(&done.key) {
-            quota.lock().correct(done.ticket, used.prompt_tokens + used.completion_tokens, Instant::now());
+            quota.lock().correct(
+                done.ticket,
+                used.prompt_tokens + used.completion_tokens,
+                Instant::now(),
+            );
         }
         if matches!(done.outcome, Outcome::Completed | Outcome::Cancelled) {
             self.meter.add(&done.key, endpoint, used);
@@ -147,20 +202,33 @@ impl Accounts {
         let (mut sources, now) = (self.sources.lock(), Instant::now());
         change(&mut sources);
         let ((configured, stored), old) = (&*sources, self.book.load());
-        let by_name: HashMap<_, _> =
-            stored.iter().chain(configured).map(|it| (it.key.name.clone(), it.clone())).collect();
+        let by_name: HashMap<_, _> = stored
+            .iter()
+            .chain(configured)
+            .map(|it| (it.key.name.clone(), it.clone()))
+            .collect();
         let quota = |key: &Key| match old.quotas.get(&key.name) {
             Some(quota) => Arc::clone(quota),
             None => Arc::new(Mutex::new(Quota::new(key.terms.limits, now))),
         };
-        let limited = by_name.values().map(|it| &it.key).filter(|key| key.terms.limits != KeyLimits::default());
+        let limited = by_name
+            .values()
+            .map(|it| &it.key)
+            .filter(|key| key.terms.limits != KeyLimits::default());
         let quotas = limited.map(|key| {
             let quota = quota(key);
             quota.lock().set_limits(key.terms.limits, now);
             (key.name.clone(), quota)
         });
-        let by_digest = by_name.values().map(|it| (it.key.digest, it.clone())).collect();
-        self.book.store(Arc::new(Book { quotas: quotas.collect(), by_digest, by_name }));
+        let by_digest = by_name
+            .values()
+            .map(|it| (it.key.digest, it.clone()))
+            .collect();
+        self.book.store(Arc::new(Book {
+            quotas: quotas.collect(),
+            by_digest,
+            by_name,
+        }));
     }
 }
 
@@ -171,20 +239,47 @@ impl Gateway {
         let quota = self.accounts.book.load().quotas.get(key).cloned();
         while let Some(quota) = &quota {
             let counts_tickets = quota.lock().counts_tickets(proxied);
-            let (out, now) = (if counts_tickets { self.tickets_of(key) } else { Holdings::default() }, Instant::now());
-            let entered = quota.lock().enter(*ticket, demand.prompt.saturating_add(demand.cost), proxied, out, now);
+            let (out, now) = (
+                if counts_tickets {
+                    self.tickets_of(key)
+                } else {
+                    Holdings::default()
+                },
+                Instant::now(),
+            );
+            let entered = quota.lock().enter(
+                *ticket,
+                demand.prompt.saturating_add(demand.cost),
+                proxied,
+                out,
+                now,
+            );
             match entered {
                 Ok(()) => break,
-                Err(Excess { retry_after: None, .. }) if now < demand.arrived + GRACE + self.pace.get() => {
+                Err(Excess {
+                    retry_after: None, ..
+                }) if now < demand.arrived + GRACE + self.pace.get() => {
                     tokio::time::sleep(GRACE / 10).await
                 }
-                Err(Excess { limit, value, retry_after }) => {
-                    let message = format!("key `{key}` is at its {limit} of {value}; try again later, or raise it");
-                    return Err(Cause::OverLimit.because(message).retry_after(retry_after.unwrap_or(GRACE)));
+                Err(Excess {
+                    limit,
+                    value,
+                    retry_after,
+                }) => {
+                    let message = format!(
+                        "key `{key}` is at its {limit} of {value}; try again later, or raise it"
+                    );
+                    return Err(Cause::OverLimit
+                        .because(message)
+                        .retry_after(retry_after.unwrap_or(GRACE)));
                 }
             }
         }
-        Ok(Pass { quota, proxied, unspent: Some(*ticket) })
+        Ok(Pass {
+            quota,
+            proxied,
+            unspent: Some(*ticket),
+        })
     }
 
     /// It takes one pool's lock at a time, and only those of the key's own endpoints.
@@ -202,7 +297,9 @@ impl Gateway {
 impl Pass {
     /// For a request that is going to ask again, and is to count only once.
     pub fn refund(&self) {
-        self.quota.iter().for_each(|quota| quota.lock().refund_request(Instant::now()));
+        self.quota
+            .iter()
+            .for_each(|quota| quota.lock().refund_request(Instant::now()));
     }
 
     pub fn spend(&mut self) {
@@ -212,8 +309,11 @@ impl Pass {
 
 impl Drop for Pass {
     fn drop(&mut self) {
-        let Some(mut quota) = self.quota.as_deref().map(Mutex::lock) else { return };
+        let Some(mut quota) = self.quota.as_deref().map(Mutex::lock) else {
+            return;
+        };
         quota.leave(self.proxied);
-        self.unspent.inspect(|&ticket| quota.correct(ticket, 0, Instant::now()));
+        self.unspent
+            .inspect(|&ticket| quota.correct(ticket, 0, Instant::now()));
     }
 }

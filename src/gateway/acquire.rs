@@ -29,17 +29,36 @@ const RECENT: usize = 10_000;
 
 impl Endpoint {
     pub fn demand(&self, key: &Key, cost: u32, urgency: Urgency) -> Demand {
-        let patience = urgency.max_wait.unwrap_or(Duration::MAX).min(self.settings().terms.max_queue_time);
-        let demand = Demand::new(TicketId(rand::random()), key.name.clone(), cost, Instant::now(), patience);
-        Demand { priority: urgency.priority.unwrap_or(i8::MAX).min(key.terms.priority), ..demand }
+        let patience = urgency
+            .max_wait
+            .unwrap_or(Duration::MAX)
+            .min(self.settings().terms.max_queue_time);
+        let demand = Demand::new(
+            TicketId(rand::random()),
+            key.name.clone(),
+            cost,
+            Instant::now(),
+            patience,
+        );
+        Demand {
+            priority: urgency.priority.unwrap_or(i8::MAX).min(key.terms.priority),
+            ..demand
+        }
     }
 
     pub async fn acquire(&self, demand: &Demand, request_id: &str) -> Result<Assignment, ApiError> {
         let began = Instant::now();
-        let result = self.find_slot(demand).await.map_err(|refusal| self.explain(refusal, demand));
+        let result = self
+            .find_slot(demand)
+            .await
+            .map_err(|refusal| self.explain(refusal, demand));
         let waited = began.elapsed();
         let (worker, reason, candidates) = match &result {
-            Ok(won) => (Some(won.worker.id.clone()), won.reason.into(), &won.candidates[..]),
+            Ok(won) => (
+                Some(won.worker.id.clone()),
+                won.reason.into(),
+                &won.candidates[..],
+            ),
             Err(refusal) => (None, refusal.message.clone().into(), &[][..]),
         };
         self.counters.queued(waited);
@@ -60,7 +79,10 @@ impl Endpoint {
         };
         let decisions: &mut VecDeque<_> = &mut self.decisions.lock();
         // Its memory is used again. Freed, it would be handed to the next requests, long after it has left the caches.
-        if let Some(oldest) = (decisions.len() == RECENT).then(|| decisions.pop_front()).flatten() {
+        if let Some(oldest) = (decisions.len() == RECENT)
+            .then(|| decisions.pop_front())
+            .flatten()
+        {
             (decision.request_id, decision.candidates) = (oldest.request_id, oldest.candidates);
         }
         request_id.clone_into(&mut decision.request_id);
@@ -71,7 +93,12 @@ impl Endpoint {
 
     /// Adds to the last decision about a request that its worker failed it.
     pub fn note_failure(&self, ticket: TicketId, failure: String) {
-        if let Some(decision) = self.decisions.lock().iter_mut().rfind(|decision| decision.ticket == ticket) {
+        if let Some(decision) = self
+            .decisions
+            .lock()
+            .iter_mut()
+            .rfind(|decision| decision.ticket == ticket)
+        {
             decision.failure = Some(failure);
         }
     }
@@ -79,13 +106,23 @@ impl Endpoint {
     /// By its request id or its ticket's, oldest first.
     pub fn decisions_about(&self, id: &str) -> Vec<Decision> {
         let ticket = u128::from_str_radix(id, 16).ok().map(TicketId);
-        let is_it = |decision: &&Decision| decision.request_id == id || Some(decision.ticket) == ticket;
-        self.decisions.lock().iter().filter(is_it).cloned().collect()
+        let is_it =
+            |decision: &&Decision| decision.request_id == id || Some(decision.ticket) == ticket;
+        self.decisions
+            .lock()
+            .iter()
+            .filter(is_it)
+            .cloned()
+            .collect()
     }
 
     async fn find_slot(&self, demand: &Demand) -> Result<Assignment, Refusal> {
         let is_ticket = demand.body.is_none();
-        let until = if is_ticket { demand.deadline.min(demand.arrived + ROUTE_WAIT) } else { demand.deadline };
+        let until = if is_ticket {
+            demand.deadline.min(demand.arrived + ROUTE_WAIT)
+        } else {
+            demand.deadline
+        };
         let at_once = self.with_pool(|pool, now| {
             if let Some(assignment) = pool.assign(demand, now) {
                 return Ok(Break(assignment));
@@ -97,14 +134,21 @@ impl Endpoint {
         });
         let mut waiting = match at_once? {
             Break(assignment) => return Ok(assignment),
-            Continue((place, answer)) => Waiting { endpoint: self, place, ticket: demand.ticket, answer },
+            Continue((place, answer)) => Waiting {
+                endpoint: self,
+                place,
+                ticket: demand.ticket,
+                answer,
+            },
         };
         let answer = match timeout_at(until.into(), &mut waiting.answer).await {
             Ok(answer) => answer.ok(),
-            Err(_) => match self.with_pool(|pool, now| pool.last_call(&waiting.place, is_ticket, now)) {
-                Some(verdict) => return verdict,
-                None => waiting.answer.try_recv().ok(),
-            },
+            Err(_) => {
+                match self.with_pool(|pool, now| pool.last_call(&waiting.place, is_ticket, now)) {
+                    Some(verdict) => return verdict,
+                    None => waiting.answer.try_recv().ok(),
+                }
+            }
         };
         answer.ok_or(Refusal::QueueFull)
     }
@@ -120,24 +164,33 @@ impl Endpoint {
                 self.expect_back(demand.ticket, pause);
             }
             return Cause::Starting
-                .because(format!("a worker for `{name}` is starting; try again in {pause:?}"))
+                .because(format!(
+                    "a worker for `{name}` is starting; try again in {pause:?}"
+                ))
                 .retry_after(pause);
         }
         let (cause, message) = match refusal {
-            Refusal::NoWorkerReady => {
-                (Cause::NoWorkers, format!("`{name}` has no ready worker; `usher status` says why"))
-            }
+            Refusal::NoWorkerReady => (
+                Cause::NoWorkers,
+                format!("`{name}` has no ready worker; `usher status` says why"),
+            ),
             Refusal::QueueFull => {
                 let scheduling = self.settings().scheduling;
-                let (requests, bytes) = (scheduling.max_waiting, ByteSize(scheduling.max_waiting_bytes as u64));
+                let (requests, bytes) = (
+                    scheduling.max_waiting,
+                    ByteSize(scheduling.max_waiting_bytes as u64),
+                );
                 (
                     Cause::NoRoom,
-                    format!("the queue of `{name}` is at its limit of {requests} requests or {bytes}; try again later"),
+                    format!(
+                        "the queue of `{name}` is at its limit of {requests} requests or {bytes}; try again later"
+                    ),
                 )
             }
-            Refusal::WorkersFull => {
-                (Cause::NoRoom, format!("every worker of `{name}` has a full queue; try again later"))
-            }
+            Refusal::WorkersFull => (
+                Cause::NoRoom,
+                format!("every worker of `{name}` has a full queue; try again later"),
+            ),
             Refusal::TooLong(_) => (
                 Cause::NoRoom,
                 format!(
@@ -146,7 +199,9 @@ impl Endpoint {
             ),
             Refusal::OverFairShare(_) => (
                 Cause::NoRoom,
-                format!("`{name}` is busy, and this key has its fair share of the queue; try again later"),
+                format!(
+                    "`{name}` is busy, and this key has its fair share of the queue; try again later"
+                ),
             ),
         };
         let pause = match refusal {
@@ -154,7 +209,9 @@ impl Endpoint {
             Refusal::OverFairShare(wait) => wait / 4,
             _ => Duration::ZERO,
         };
-        cause.because(message).retry_after(pause.min(Duration::from_secs(60)))
+        cause
+            .because(message)
+            .retry_after(pause.min(Duration::from_secs(60)))
     }
 }
 

@@ -7,8 +7,8 @@ use std::{
 
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-    PKCS_ECDSA_P256_SHA256, PublicKeyData, SerialNumber, SignatureAlgorithm,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SerialNumber, SignatureAlgorithm,
 };
 
 use crate::{
@@ -32,36 +32,58 @@ pub struct Authority {
 
 impl Authority {
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
-        let key = KeyPair::try_from(store.secret("authority", || Ok(KeyPair::generate()?.serialize_der())).await?)?;
+        let key = KeyPair::try_from(
+            store
+                .secret("authority", || Ok(KeyPair::generate()?.serialize_der()))
+                .await?,
+        )?;
         let mut own = CertificateParams::default();
         own.distinguished_name.push(DnType::CommonName, "usher");
         own.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self { pem: own.self_signed(&key)?.pem(), issuer: Issuer::new(own, key) })
+        Ok(Self {
+            pem: own.self_signed(&key)?.pem(),
+            issuer: Issuer::new(own, key),
+        })
     }
 
     /// Clients trust this authority, so a join token gets a certificate only for the address that it is used from.
-    pub async fn certify(&self, public_key: &str, url: &BaseUrl, caller: IpAddr) -> Result<String, ApiError> {
-        let key = STANDARD.decode(public_key).ok().filter(|point| point.len() == 65).map(Point);
-        let key = key.ok_or_else(|| Cause::InvalidRequest.because("the public key is not a P-256 point in base64"))?;
+    pub async fn certify(
+        &self,
+        public_key: &str,
+        url: &BaseUrl,
+        caller: IpAddr,
+    ) -> Result<String, ApiError> {
+        let key = STANDARD
+            .decode(public_key)
+            .ok()
+            .filter(|point| point.len() == 65)
+            .map(Point);
+        let key = key.ok_or_else(|| {
+            Cause::InvalidRequest.because("the public key is not a P-256 point in base64")
+        })?;
         let host = url.host().unwrap_or_default();
-        let found = tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((&*host, 0))).await;
+        let found =
+            tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((&*host, 0))).await;
         let found = found.ok().and_then(Result::ok);
-        let mut found =
-            found.ok_or_else(|| Cause::WorkerFailed.because(format!("the gateway cannot look up {host}")))?;
+        let mut found = found.ok_or_else(|| {
+            Cause::WorkerFailed.because(format!("the gateway cannot look up {host}"))
+        })?;
         if !found.any(|address| is_same_machine(address.ip(), caller)) {
             return Err(Cause::AddressNotAllowed.because(format!(
                 "the gateway certifies only the address that a sidecar calls from, which is {caller} and not {host}; \
                  correct --advertise, or use --tls-cert"
             )));
         }
-        self.sign(&host, &key, SystemTime::now())
-            .map_err(|why| Cause::InvalidRequest.because(format!("{host} cannot be certified: {why}")))
+        self.sign(&host, &key, SystemTime::now()).map_err(|why| {
+            Cause::InvalidRequest.because(format!("{host} cannot be certified: {why}"))
+        })
     }
 
     fn sign(&self, host: &str, key: &Point, now: SystemTime) -> Result<String, rcgen::Error> {
         let mut leaf = CertificateParams::new([host.to_owned()])?;
-        leaf.distinguished_name.push(DnType::CommonName, "usher worker");
+        leaf.distinguished_name
+            .push(DnType::CommonName, "usher worker");
         leaf.serial_number = Some(SerialNumber::from(rand::random::<u64>()));
         // From yesterday, for clients whose clocks are behind.
         (leaf.not_before, leaf.not_after) = ((now - DAY).into(), (now + VALID_DAYS * DAY).into());
@@ -96,8 +118,14 @@ mod tests {
 
     #[tokio::test]
     async fn a_sidecar_is_certified_only_for_the_address_that_it_calls_from() {
-        let authority = Authority::load(&Store::in_memory().await.unwrap()).await.unwrap();
-        let key = STANDARD.encode(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).unwrap().public_key_raw());
+        let authority = Authority::load(&Store::in_memory().await.unwrap())
+            .await
+            .unwrap();
+        let key = STANDARD.encode(
+            KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+                .unwrap()
+                .public_key_raw(),
+        );
         let asks = async |url: &str, caller: &str| {
             authority
                 .certify(&key, &url.parse().unwrap(), caller.parse().unwrap())
@@ -105,8 +133,17 @@ mod tests {
                 .map(drop)
                 .map_err(|error| error.cause)
         };
-        assert_eq!(asks("https://10.0.0.5:9001", "::ffff:10.0.0.5").await, Ok(()));
-        assert_eq!(asks("https://10.0.0.6:9001", "10.0.0.5").await, Err(Cause::AddressNotAllowed));
-        assert_eq!(asks("https://10.0.0.6:9001", "127.0.0.1").await, Err(Cause::AddressNotAllowed));
+        assert_eq!(
+            asks("https://10.0.0.5:9001", "::ffff:10.0.0.5").await,
+            Ok(())
+        );
+        assert_eq!(
+            asks("https://10.0.0.6:9001", "10.0.0.5").await,
+            Err(Cause::AddressNotAllowed)
+        );
+        assert_eq!(
+            asks("https://10.0.0.6:9001", "127.0.0.1").await,
+            Err(Cause::AddressNotAllowed)
+        );
     }
 }

@@ -23,14 +23,19 @@ impl Troubles {
         match result {
             Ok(()) if troubles.remove(chore).is_some() => tracing::info!("able to {chore} again"),
             Err(error) if troubles.insert(chore, format!("{error:#}")).is_none() => {
-                tracing::warn!("cannot {chore}: {error:#}. Routing goes on, and this is tried again")
+                tracing::warn!(
+                    "cannot {chore}: {error:#}. Routing goes on, and this is tried again"
+                )
             }
             _ => {}
         }
     }
 
     pub fn first(&self) -> Option<String> {
-        self.0.lock().first_key_value().map(|(chore, why)| format!("cannot {chore}: {why}"))
+        self.0
+            .lock()
+            .first_key_value()
+            .map(|(chore, why)| format!("cannot {chore}: {why}"))
     }
 }
 
@@ -41,17 +46,26 @@ impl Gateway {
         chores.spawn(bare_workers.keep_in_step());
         chores.spawn(self.repeat(TICK, async |gateway| gateway.keep_time()));
         chores.spawn(self.repeat(history::STEP, async |gateway| {
-            gateway.directory().endpoints.values().for_each(|endpoint| endpoint.take_sample(unix_ms()))
+            gateway
+                .directory()
+                .endpoints
+                .values()
+                .for_each(|endpoint| endpoint.take_sample(unix_ms()))
         }));
         chores.spawn(self.repeat(READ_KEYS_EVERY, async |gateway| {
-            gateway.troubles.note("delete an old signing key", gateway.delete_old_signing_keys().await);
-            gateway.troubles.note("read the keys", gateway.read_keys().await)
+            gateway.troubles.note(
+                "delete an old signing key",
+                gateway.delete_old_signing_keys().await,
+            );
+            gateway
+                .troubles
+                .note("read the keys", gateway.read_keys().await)
         }));
-        chores.spawn(
-            self.repeat(SAVE_USAGE_EVERY, async |gateway| {
-                gateway.troubles.note("save usage", gateway.save_usage().await)
-            }),
-        );
+        chores.spawn(self.repeat(SAVE_USAGE_EVERY, async |gateway| {
+            gateway
+                .troubles
+                .note("save usage", gateway.save_usage().await)
+        }));
         chores
     }
 
@@ -68,7 +82,11 @@ impl Gateway {
         Ok(())
     }
 
-    fn repeat<C, F>(self: &Arc<Self>, period: Duration, chore: C) -> impl Future<Output = ()> + use<C, F>
+    fn repeat<C, F>(
+        self: &Arc<Self>,
+        period: Duration,
+        chore: C,
+    ) -> impl Future<Output = ()> + use<C, F>
     where
         C: Fn(Arc<Self>) -> F,
         F: Future<Output = ()>,
@@ -83,12 +101,19 @@ impl Gateway {
     }
 
     fn keep_time(&self) {
-        for silence in
-            self.directory().endpoints.values().flat_map(|endpoint| endpoint.with_pool(|pool, now| pool.tick(now)))
+        for silence in self
+            .directory()
+            .endpoints
+            .values()
+            .flat_map(|endpoint| endpoint.with_pool(|pool, now| pool.tick(now)))
         {
             match silence {
-                Silence::Began(worker) => tracing::warn!(%worker, "unhealthy: its sidecar has stopped reporting"),
-                Silence::Lasted(worker) => self.members.remove(&worker, "it has been silent for a minute"),
+                Silence::Began(worker) => {
+                    tracing::warn!(%worker, "unhealthy: its sidecar has stopped reporting")
+                }
+                Silence::Lasted(worker) => self
+                    .members
+                    .remove(&worker, "it has been silent for a minute"),
             }
         }
         self.turn_keys();

@@ -72,7 +72,12 @@ impl Mandate {
 
 impl Cluster {
     pub fn new(url: Option<BaseUrl>, owner: String) -> Self {
-        Self { url, owner, mandate: Mutex::default(), peers: Mutex::default() }
+        Self {
+            url,
+            owner,
+            mandate: Mutex::default(),
+            peers: Mutex::default(),
+        }
     }
 
     pub fn mandate(&self) -> Option<Mandate> {
@@ -80,11 +85,19 @@ impl Cluster {
     }
 
     pub fn peers(&self) -> Vec<PeerStatus> {
-        self.peers.lock().iter().map(|peer| peer.status.clone()).collect()
+        self.peers
+            .lock()
+            .iter()
+            .map(|peer| peer.status.clone())
+            .collect()
     }
 
     pub fn peer_urls(&self) -> Vec<BaseUrl> {
-        self.peers.lock().iter().filter_map(|peer| peer.status.url.clone()).collect()
+        self.peers
+            .lock()
+            .iter()
+            .filter_map(|peer| peer.status.url.clone())
+            .collect()
     }
 
     /// Whether another gateway would look after the workers.
@@ -118,7 +131,10 @@ impl Gateway {
             let (mut beats, mut memory) = (every(BEAT), Memory::default());
             loop {
                 beats.tick().await;
-                let beaten = self.beat(&mut memory).await.inspect_err(|_| memory.failed_at = Some(Instant::now()));
+                let beaten = self
+                    .beat(&mut memory)
+                    .await
+                    .inspect_err(|_| memory.failed_at = Some(Instant::now()));
                 self.troubles.note("reach the other gateways", beaten);
             }
         };
@@ -135,11 +151,22 @@ impl Gateway {
     async fn beat(&self, memory: &mut Memory) -> anyhow::Result<()> {
         // Reading comes first, since a database that is full still allows it.
         let heartbeats = self.store.heartbeats().await?;
-        let pulses = memory.election.pulses(heartbeats.iter().map(|it| (&it.gateway, it.beat)), Instant::now());
-        let others = || heartbeats.iter().zip(&pulses).filter(|(it, _)| it.gateway != self.id);
+        let pulses = memory.election.pulses(
+            heartbeats.iter().map(|it| (&it.gateway, it.beat)),
+            Instant::now(),
+        );
+        let others = || {
+            heartbeats
+                .iter()
+                .zip(&pulses)
+                .filter(|(it, _)| it.gateway != self.id)
+        };
         if memory.failed_at.is_none_or(|at| at.elapsed() >= RECOVERY) {
             self.hear_peers(
-                &others().filter(|(_, pulse)| **pulse == Pulse::Alive).map(|(it, _)| it).collect::<Vec<_>>(),
+                &others()
+                    .filter(|(_, pulse)| **pulse == Pulse::Alive)
+                    .map(|(it, _)| it)
+                    .collect::<Vec<_>>(),
             );
         }
         if self.cluster.mandate().is_none() {
@@ -148,12 +175,31 @@ impl Gateway {
 
         let has_groups = self.directory().config.has_groups();
         // One that only routes must not take the others' workers for leftovers.
-        let has_leftovers = !self.roll.lock().is_empty() && !others().any(|(it, _)| it.news.has_groups);
-        self.keep_lease(&mut memory.election, (has_groups || has_leftovers) && !self.is_stopping()).await?;
-        let endpoints = self.directory().endpoints.iter().map(|(name, it)| (name.clone(), it.news())).collect();
+        let has_leftovers =
+            !self.roll.lock().is_empty() && !others().any(|(it, _)| it.news.has_groups);
+        self.keep_lease(
+            &mut memory.election,
+            (has_groups || has_leftovers) && !self.is_stopping(),
+        )
+        .await?;
+        let endpoints = self
+            .directory()
+            .endpoints
+            .iter()
+            .map(|(name, it)| (name.clone(), it.news()))
+            .collect();
         let (url, is_leader) = (self.cluster.url.clone(), self.role() == Role::Leader);
         self.store
-            .publish(&self.id, &News { url, has_groups, is_leader, is_stopping: self.is_stopping(), endpoints })
+            .publish(
+                &self.id,
+                &News {
+                    url,
+                    has_groups,
+                    is_leader,
+                    is_stopping: self.is_stopping(),
+                    endpoints,
+                },
+            )
             .await?;
 
         for (gone, _) in others().filter(|(_, pulse)| **pulse == Pulse::Gone) {
@@ -163,7 +209,10 @@ impl Gateway {
     }
 
     async fn keep_lease(&self, election: &mut Election, wants_it: bool) -> anyhow::Result<()> {
-        let (held, until) = (self.cluster.mandate().and_then(Mandate::epoch), Instant::now() + TENURE);
+        let (held, until) = (
+            self.cluster.mandate().and_then(Mandate::epoch),
+            Instant::now() + TENURE,
+        );
         let epoch = match held {
             Some(epoch) => self.store.renew_lease(epoch).await?.then_some(epoch),
             None if wants_it => match self.store.lease().await? {
@@ -176,8 +225,13 @@ impl Gateway {
         };
         *self.cluster.mandate.lock() = epoch.map(|epoch| Mandate::Lease { epoch, until });
         match (held, epoch) {
-            (None, Some(epoch)) => tracing::info!(epoch, "this gateway now leads: it starts and stops the workers"),
-            (Some(_), None) => tracing::warn!("another gateway has taken over the scaling; this one only routes"),
+            (None, Some(epoch)) => tracing::info!(
+                epoch,
+                "this gateway now leads: it starts and stops the workers"
+            ),
+            (Some(_), None) => {
+                tracing::warn!("another gateway has taken over the scaling; this one only routes")
+            }
             _ => {}
         }
         Ok(())
@@ -185,15 +239,25 @@ impl Gateway {
 
     fn hear_peers(&self, alive: &[&Heartbeat]) {
         for (name, endpoint) in &self.directory().endpoints {
-            let news: Vec<_> = alive.iter().filter_map(|peer| peer.news.endpoints.get(name)).collect();
+            let news: Vec<_> = alive
+                .iter()
+                .filter_map(|peer| peer.news.endpoints.get(name))
+                .collect();
             endpoint.hear_news(&news);
-            let launches = news.iter().filter_map(|news| news.word.as_ref()).flat_map(|word| &word.scaling.launches);
+            let launches = news
+                .iter()
+                .filter_map(|news| news.word.as_ref())
+                .flat_map(|word| &word.scaling.launches);
             for spare in launches.filter(|launch| launch.state == WorkerState::Stopped) {
                 self.dismiss_if_silent(endpoint, &spare.id);
             }
         }
         let peer = |Heartbeat { gateway, news, .. }: &&Heartbeat| Peer {
-            status: PeerStatus { id: Arc::clone(gateway), url: news.url.clone(), is_leader: news.is_leader },
+            status: PeerStatus {
+                id: Arc::clone(gateway),
+                url: news.url.clone(),
+                is_leader: news.is_leader,
+            },
             could_lead: news.has_groups && !news.is_stopping,
         };
         let urls_before = self.cluster.peer_urls();

@@ -46,20 +46,38 @@ pub async fn join(
 ) -> Result<Json<Welcome>, ApiError> {
     let body = Object::parse(read_body(body, MAX_JOIN).await?)?;
     if let Some(protocol) = body.peek("protocol").filter(|&protocol| !speaks(protocol)) {
-        let message =
-            format!("the sidecar speaks protocol {protocol} and the gateway {PROTOCOL}; upgrade the older one");
+        let message = format!(
+            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL}; upgrade the older one"
+        );
         return Err(Cause::InvalidRequest.because(message));
     }
     let join: Join = decode(&body.into_bytes())?;
 
     let directory = gateway.directory();
-    let launch_at = |endpoint: &Endpoint| gateway.roll.lock().launch_of(bearer(&headers), &endpoint.name);
-    let opens = |endpoint: &&Arc<Endpoint>| {
-        endpoint.settings().join_token.is_some_and(|t| t.matches(bearer(&headers))) || launch_at(endpoint).is_some()
+    let launch_at = |endpoint: &Endpoint| {
+        gateway
+            .roll
+            .lock()
+            .launch_of(bearer(&headers), &endpoint.name)
     };
-    let Some(endpoint) = directory.endpoints.get(join.endpoint.as_str()).filter(opens) else {
-        if gateway.store.is_shared() && bearer(&headers).is_some_and(|token| token.starts_with(CREDENTIAL_PREFIX)) {
-            return Err(Cause::Starting.because("this gateway has no record of this launch, or not yet"));
+    let opens = |endpoint: &&Arc<Endpoint>| {
+        endpoint
+            .settings()
+            .join_token
+            .is_some_and(|t| t.matches(bearer(&headers)))
+            || launch_at(endpoint).is_some()
+    };
+    let Some(endpoint) = directory
+        .endpoints
+        .get(join.endpoint.as_str())
+        .filter(opens)
+    else {
+        if gateway.store.is_shared()
+            && bearer(&headers).is_some_and(|token| token.starts_with(CREDENTIAL_PREFIX))
+        {
+            return Err(
+                Cause::Starting.because("this gateway has no record of this launch, or not yet")
+            );
         }
         let asked = excerpt(&join.endpoint, 60);
         // Only someone who holds a token is told a name.
@@ -73,25 +91,60 @@ pub async fn join(
         }));
     };
     if !is_price(join.price) {
-        return Err(Cause::InvalidRequest.because("the price must be dollars per hour, from 0 to 1000000"));
+        return Err(
+            Cause::InvalidRequest.because("the price must be dollars per hour, from 0 to 1000000")
+        );
     }
-    let url = join.advertise.clone().unwrap_or_else(|| seen_url(caller.peer, join.listen).over_tls(join.tls));
-    directory.config.worker_networks.check_url(&url).map_err(|why| Cause::AddressNotAllowed.because(why))?;
+    let url = join
+        .advertise
+        .clone()
+        .unwrap_or_else(|| seen_url(caller.peer, join.listen).over_tls(join.tls));
+    directory
+        .config
+        .worker_networks
+        .check_url(&url)
+        .map_err(|why| Cause::AddressNotAllowed.because(why))?;
 
     let certificate = match &join.public_key {
-        Some(key) => Some(gateway.authority.certify(key, &url, caller.peer.ip()).await?),
+        Some(key) => Some(
+            gateway
+                .authority
+                .certify(key, &url, caller.peer.ip())
+                .await?,
+        ),
         None => None,
     };
 
-    let kind = if join.relay { WorkerKind::RelayedSidecar } else { WorkerKind::Sidecar };
-    let secret = gateway.dismiss_if_misplaced(&join, &url).unwrap_or_else(|| Secret::from_random("", rand::random()));
-    let link = Link::Sidecar { claim: join.claim.digest(), secret };
+    let kind = if join.relay {
+        WorkerKind::RelayedSidecar
+    } else {
+        WorkerKind::Sidecar
+    };
+    let secret = gateway
+        .dismiss_if_misplaced(&join, &url)
+        .unwrap_or_else(|| Secret::from_random("", rand::random()));
+    let link = Link::Sidecar {
+        claim: join.claim.digest(),
+        secret,
+    };
     let (launch, price) = launch_at(endpoint).unzip();
-    let spec = WorkerSpec { id: join.worker, url, price: price.unwrap_or(join.price), kind, launch };
-    let (member, is_new) = gateway.members.add(gateway.member(spec, endpoint, link), directory.config.max_workers)?;
+    let spec = WorkerSpec {
+        id: join.worker,
+        url,
+        price: price.unwrap_or(join.price),
+        kind,
+        launch,
+    };
+    let (member, is_new) = gateway.members.add(
+        gateway.member(spec, endpoint, link),
+        directory.config.max_workers,
+    )?;
     let secret = match &member.link {
         Link::Sidecar { claim, secret } if *claim == join.claim.digest() => secret.clone(),
-        _ => return Err(Cause::WorkerIdTaken.because("another worker has this id; restart the sidecar for a new one")),
+        _ => {
+            return Err(Cause::WorkerIdTaken
+                .because("another worker has this id; restart the sidecar for a new one"));
+        }
     };
     if is_new {
         gateway.welcome(&member);
@@ -107,23 +160,42 @@ pub async fn join(
     }))
 }
 
-pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<Json<Receipt>, ApiError> {
+pub async fn report(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+) -> Result<Json<Receipt>, ApiError> {
     let (head, body) = request.into_parts();
-    let unknown = || Cause::UnknownWorker.because("the gateway does not know this worker; join again");
+    let unknown =
+        || Cause::UnknownWorker.because("the gateway does not know this worker; join again");
     let is_caller = |member: &Arc<Member>| match &member.link {
         Link::Sidecar { secret, .. } => secret.digest().matches(bearer(&head.headers)),
         Link::Bare(_) => false,
     };
-    let member = head.uri.path().split('/').nth(2).and_then(|id| gateway.members.get(id));
+    let member = head
+        .uri
+        .path()
+        .split('/')
+        .nth(2)
+        .and_then(|id| gateway.members.get(id));
     let member = member.filter(is_caller).ok_or_else(unknown)?;
     let report: Report = decode(&read_body(body, MAX_REPORT).await?)?;
 
     gateway.pace.count_report();
-    let standing = member.endpoint.report(&member.spec, &report).ok_or_else(unknown)?;
+    let standing = member
+        .endpoint
+        .report(&member.spec, &report)
+        .ok_or_else(unknown)?;
     if report.condition.state == WorkerState::Stopped {
         gateway.members.remove(&member.spec.id, "it has left");
     }
-    let Standing { acknowledged, condition, reserved, wants_trial, retired, drained } = standing;
+    let Standing {
+        acknowledged,
+        condition,
+        reserved,
+        wants_trial,
+        retired,
+        drained,
+    } = standing;
     let is_behind = report.briefing != gateway.briefing.load(Ordering::Relaxed);
     let briefing = is_behind.then(|| gateway.briefing_for(&member.endpoint));
     Ok(Json(Receipt {
@@ -142,12 +214,19 @@ pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Re
 impl Gateway {
     /// A sidecar that first came through a load balancer was taken to be at that one's address. Returns its secret.
     fn dismiss_if_misplaced(&self, join: &Join, url: &BaseUrl) -> Option<Secret> {
-        let member =
-            self.members.get(join.worker.as_str()).filter(|member| join.is_direct && member.spec.url != *url)?;
-        let Link::Sidecar { claim, secret } = &member.link else { return None };
+        let member = self
+            .members
+            .get(join.worker.as_str())
+            .filter(|member| join.is_direct && member.spec.url != *url)?;
+        let Link::Sidecar { claim, secret } = &member.link else {
+            return None;
+        };
         let is_misplaced = *claim == join.claim.digest() && !self.members.has_proved(&member);
         is_misplaced
-            .then(|| self.members.remove(&join.worker, "it has called from its own address"))
+            .then(|| {
+                self.members
+                    .remove(&join.worker, "it has called from its own address")
+            })
             .map(|()| secret.clone())
     }
 
@@ -160,14 +239,21 @@ impl Gateway {
             state: xxh3_64(self.cluster.owner.as_bytes()) >> 16,
             keys: KeySet::clone(&self.signing.trusted()),
             terms: endpoint.settings().terms,
-            gateways: own_url.into_iter().chain(self.cluster.peer_urls()).collect(),
+            gateways: own_url
+                .into_iter()
+                .chain(self.cluster.peer_urls())
+                .collect(),
         }
     }
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
-    let refuse =
-        |error: serde_json::Error| format!("this is not a sidecar's message: {}", excerpt(&error.to_string(), 200));
+    let refuse = |error: serde_json::Error| {
+        format!(
+            "this is not a sidecar's message: {}",
+            excerpt(&error.to_string(), 200)
+        )
+    };
     serde_json::from_slice(body).map_err(|error| Cause::InvalidRequest.because(refuse(error)))
 }
 
@@ -175,7 +261,12 @@ fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
 fn seen_url(peer: SocketAddr, listen: SocketAddr) -> BaseUrl {
     // On one machine, calls come from 127.0.0.1 whichever address the sidecar listens on.
     let same_machine = peer.ip().to_canonical().is_loopback() && !listen.ip().is_unspecified();
-    if same_machine { listen } else { SocketAddr::new(peer.ip(), listen.port()) }.into()
+    if same_machine {
+        listen
+    } else {
+        SocketAddr::new(peer.ip(), listen.port())
+    }
+    .into()
 }
 
 #[cfg(test)]
@@ -184,10 +275,24 @@ mod tests {
 
     #[test]
     fn the_default_url_is_the_callers_address_with_its_listening_port() {
-        let seen = |peer: &str, listen: &str| seen_url(peer.parse().unwrap(), listen.parse().unwrap()).to_string();
-        assert_eq!(seen("10.0.0.5:51000", "0.0.0.0:9001"), "http://10.0.0.5:9001");
-        assert_eq!(seen("[::ffff:10.0.0.5]:51000", "192.168.1.2:9001"), "http://10.0.0.5:9001");
-        assert_eq!(seen("[fd00::5]:51000", "[::]:9001"), "http://[fd00::5]:9001");
-        assert_eq!(seen("127.0.0.1:51000", "127.0.0.7:9001"), "http://127.0.0.7:9001");
+        let seen = |peer: &str, listen: &str| {
+            seen_url(peer.parse().unwrap(), listen.parse().unwrap()).to_string()
+        };
+        assert_eq!(
+            seen("10.0.0.5:51000", "0.0.0.0:9001"),
+            "http://10.0.0.5:9001"
+        );
+        assert_eq!(
+            seen("[::ffff:10.0.0.5]:51000", "192.168.1.2:9001"),
+            "http://10.0.0.5:9001"
+        );
+        assert_eq!(
+            seen("[fd00::5]:51000", "[::]:9001"),
+            "http://[fd00::5]:9001"
+        );
+        assert_eq!(
+            seen("127.0.0.1:51000", "127.0.0.7:9001"),
+            "http://127.0.0.7:9001"
+        );
     }
 }

@@ -36,7 +36,12 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(settings: &config::Endpoint, gateway_id: Arc<str>, accounts: Arc<Accounts>, metrics: &Metrics) -> Self {
+    pub fn new(
+        settings: &config::Endpoint,
+        gateway_id: Arc<str>,
+        accounts: Arc<Accounts>,
+        metrics: &Metrics,
+    ) -> Self {
         Self {
             name: settings.name.clone(),
             settings: ArcSwap::from_pointee(settings.clone()),
@@ -78,11 +83,16 @@ impl Endpoint {
 
     /// Takes in a report. `None` if the worker is not in the pool.
     pub fn report(&self, worker: &WorkerSpec, report: &Report) -> Option<Standing> {
-        let (finished, standing) = self.observe(&worker.id, |pool, now| pool.report(&worker.id, report, now))?;
+        let (finished, standing) =
+            self.observe(&worker.id, |pool, now| pool.report(&worker.id, report, now))?;
         for done in finished {
             self.history.lock().count(done);
         }
-        for done in finished.iter().filter(|done| done.issuer == self.gateway_id).chain(&report.bequeathed) {
+        for done in finished
+            .iter()
+            .filter(|done| done.issuer == self.gateway_id)
+            .chain(&report.bequeathed)
+        {
             self.counters.finished(done);
             self.accounts.settle(done, &self.name, worker.price);
         }
@@ -112,11 +122,26 @@ impl Endpoint {
             self.read_pool(|pool, _| (pool.statuses(), pool.queue_depth(), pool.ejections()));
         workers.sort_unstable_by(|a, b| a.id.cmp(&b.id));
         let scaling = self.scaling_status(&workers);
-        let launched = scaling.as_ref().map_or(0.0, |scaling| scaling.price_per_hour);
-        let others = workers.iter().filter(|worker| worker.launch.is_none() || scaling.is_none());
+        let launched = scaling
+            .as_ref()
+            .map_or(0.0, |scaling| scaling.price_per_hour);
+        let others = workers
+            .iter()
+            .filter(|worker| worker.launch.is_none() || scaling.is_none());
         let price_per_hour = others.fold(launched, |sum, worker| sum + worker.price);
-        let (name, policy) = (self.name.to_string(), self.settings().scheduling.policy.name().into());
-        EndpointStatus { name, policy, queue_depth, price_per_hour, ejections, workers, scaling }
+        let (name, policy) = (
+            self.name.to_string(),
+            self.settings().scheduling.policy.name().into(),
+        );
+        EndpointStatus {
+            name,
+            policy,
+            queue_depth,
+            price_per_hour,
+            ejections,
+            workers,
+            scaling,
+        }
     }
 
     /// Applies news of a worker, and logs it if that changes its state.
@@ -125,9 +150,15 @@ impl Endpoint {
         worker: &WorkerId,
         news: impl FnOnce(&mut WaitingPool, Instant) -> T,
     ) -> Option<(T, Standing)> {
-        let (before, result, after) = self
-            .with_pool(|pool, now| Some((pool.standing(worker, now)?, news(pool, now), pool.standing(worker, now)?)))?;
-        let (endpoint, state, reason) = (&*self.name, after.condition.state, &after.condition.reason);
+        let (before, result, after) = self.with_pool(|pool, now| {
+            Some((
+                pool.standing(worker, now)?,
+                news(pool, now),
+                pool.standing(worker, now)?,
+            ))
+        })?;
+        let (endpoint, state, reason) =
+            (&*self.name, after.condition.state, &after.condition.reason);
         match state {
             _ if state == before.condition.state => {}
             WorkerState::Ready => tracing::info!(endpoint, %worker, "ready"),

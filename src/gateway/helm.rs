@@ -58,7 +58,9 @@ impl Endpoint {
         let helm = self.helm.lock();
         match (&helm.fleet, &helm.leaders_word) {
             (Some(fleet), _) => fleet.scaler.lock().ready_in(),
-            (None, Some(word)) => word.ready_in.or((word.scaling.wanted == 0).then_some(WORD_DELAY)),
+            (None, Some(word)) => word
+                .ready_in
+                .or((word.scaling.wanted == 0).then_some(WORD_DELAY)),
             (None, None) => None,
         }
     }
@@ -66,8 +68,10 @@ impl Endpoint {
     /// With the demand at every gateway.
     pub fn census(&self) -> Census {
         let (mut census, mut helm) = (self.read_pool(|pool, _| pool.census()), self.helm.lock());
-        census.waiting =
-            census.waiting.saturating_add(helm.returning(Instant::now())).saturating_add(helm.waiting_elsewhere);
+        census.waiting = census
+            .waiting
+            .saturating_add(helm.returning(Instant::now()))
+            .saturating_add(helm.waiting_elsewhere);
         census.traffic.asked += helm.asked_elsewhere;
         census
     }
@@ -78,28 +82,49 @@ impl Endpoint {
             return Some(fleet.scaler.lock().status(Instant::now()));
         }
         let mut scaling = helm.leaders_word.clone()?.scaling;
-        let launched = workers.iter().filter_map(|worker| Some((worker.launch.as_ref()?, worker.price)));
-        let untold = launched.filter(|(id, _)| scaling.launches.binary_search_by(|told| told.id.cmp(id)).is_err());
-        let ready: Vec<_> = untold.map(|(id, price)| LaunchStatus::ready(id, price)).collect();
+        let launched = workers
+            .iter()
+            .filter_map(|worker| Some((worker.launch.as_ref()?, worker.price)));
+        let untold = launched.filter(|(id, _)| {
+            scaling
+                .launches
+                .binary_search_by(|told| told.id.cmp(id))
+                .is_err()
+        });
+        let ready: Vec<_> = untold
+            .map(|(id, price)| LaunchStatus::ready(id, price))
+            .collect();
         scaling.launches.extend(ready);
         Some(scaling)
     }
 
     pub fn news(&self) -> EndpointNews {
-        let ((queued, asked), now) = (self.read_pool(|pool, _| (pool.queue_depth(), pool.asked())), Instant::now());
+        let ((queued, asked), now) = (
+            self.read_pool(|pool, _| (pool.queue_depth(), pool.asked())),
+            Instant::now(),
+        );
         let mut helm = self.helm.lock();
         if asked != helm.last_asked.map_or(0, |(count, _)| count) {
             helm.last_asked = Some((asked, now));
         }
-        let word = helm.fleet.as_ref().map(|fleet| fleet.scaler.lock().word(now));
+        let word = helm
+            .fleet
+            .as_ref()
+            .map(|fleet| fleet.scaler.lock().word(now));
         let was_asked = helm.last_asked.is_some_and(|(_, at)| now - at < NEWS_FOR);
-        EndpointNews { waiting: queued as u32 + helm.returning(now), was_asked, word }
+        EndpointNews {
+            waiting: queued as u32 + helm.returning(now),
+            was_asked,
+            word,
+        }
     }
 
     /// Takes in what each of the other gateways says of this endpoint.
     pub fn hear_news(&self, news: &[&EndpointNews]) {
         let mut helm = self.helm.lock();
-        helm.waiting_elsewhere = news.iter().fold(0, |sum, news| sum.saturating_add(news.waiting));
+        helm.waiting_elsewhere = news
+            .iter()
+            .fold(0, |sum, news| sum.saturating_add(news.waiting));
         helm.asked_elsewhere += u64::from(news.iter().any(|news| news.was_asked));
         helm.leaders_word = news.iter().find_map(|news| news.word.clone());
     }

@@ -47,7 +47,9 @@ impl Member {
     }
 
     pub fn is_silent(&self) -> bool {
-        let silence = self.endpoint.read_pool(|pool, now| pool.silence(&self.spec.id, now));
+        let silence = self
+            .endpoint
+            .read_pool(|pool, now| pool.silence(&self.spec.id, now));
         silence >= Some(self.endpoint.settings().scheduling.report_timeout)
     }
 
@@ -86,17 +88,23 @@ impl Members {
             return Ok((earlier, false));
         }
         if self.by_id.len() >= limit {
-            return Err(Cause::NoRoom.because(format!("the gateway has its limit of {limit} workers; raise [limits]")));
+            return Err(Cause::NoRoom.because(format!(
+                "the gateway has its limit of {limit} workers; raise [limits]"
+            )));
         }
         let member = Arc::new(member);
-        member.endpoint.with_pool(|pool, now| pool.add(member.spec.clone(), now));
+        member
+            .endpoint
+            .with_pool(|pool, now| pool.add(member.spec.clone(), now));
         self.by_id.insert(member.spec.id.clone(), member.clone());
         Ok((member, true))
     }
 
     pub fn remove(&self, id: &WorkerId, why: &str) {
         let mut by_url = self.by_url.lock();
-        let Some((_, member)) = self.by_id.remove(id) else { return };
+        let Some((_, member)) = self.by_id.remove(id) else {
+            return;
+        };
         if by_url.get(&member.spec.url) == Some(id) {
             by_url.remove(&member.spec.url);
         }
@@ -111,8 +119,15 @@ impl Members {
 
     /// The other sidecar that has proved itself at this one's URL, and still reports.
     pub fn rival_of(&self, member: &Member) -> Option<WorkerId> {
-        let id = self.by_url.lock().get(&member.spec.url).filter(|id| **id != member.spec.id).cloned()?;
-        self.get(id.as_str()).is_some_and(|rival| !rival.is_silent()).then_some(id)
+        let id = self
+            .by_url
+            .lock()
+            .get(&member.spec.url)
+            .filter(|id| **id != member.spec.id)
+            .cloned()?;
+        self.get(id.as_str())
+            .is_some_and(|rival| !rival.is_silent())
+            .then_some(id)
     }
 
     /// A sidecar has answered at its URL, so any earlier one there is no more.
@@ -124,7 +139,10 @@ impl Members {
         let earlier = by_url.insert(member.spec.url.clone(), member.spec.id.clone());
         drop(by_url);
         if let Some(earlier) = earlier.filter(|earlier| *earlier != member.spec.id) {
-            self.remove(&earlier, &format!("{} has taken over its URL", member.spec.id));
+            self.remove(
+                &earlier,
+                &format!("{} has taken over its URL", member.spec.id),
+            );
         }
     }
 }

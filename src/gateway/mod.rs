@@ -42,8 +42,8 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 
 pub use self::server::Server;
 use self::{
-    accounts::Accounts, authority::Authority, chores::Troubles, cluster::Cluster, directory::Directory, fleet::Roll,
-    members::Members, pace::Pace, signing::Signing, vast::Vast,
+    accounts::Accounts, authority::Authority, chores::Troubles, cluster::Cluster,
+    directory::Directory, fleet::Roll, members::Members, pace::Pace, signing::Signing, vast::Vast,
 };
 use crate::{
     net::{client::Client, server::Crowd, unix_ms},
@@ -99,7 +99,12 @@ pub struct Gateway {
 
 impl Gateway {
     pub fn status(&self) -> Status {
-        let endpoints = self.directory().endpoints.values().map(|endpoint| endpoint.status()).collect();
+        let endpoints = self
+            .directory()
+            .endpoints
+            .values()
+            .map(|endpoint| endpoint.status())
+            .collect();
         let gateway = GatewayStatus {
             id: self.id.clone(),
             role: self.role(),
@@ -107,7 +112,11 @@ impl Gateway {
             reload_error: self.reload_error.lock().clone(),
             peers: self.cluster.peers(),
         };
-        Status { version: env!("CARGO_PKG_VERSION").into(), gateway, endpoints }
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            gateway,
+            endpoints,
+        }
     }
 
     fn directory(&self) -> Arc<Directory> {
@@ -120,7 +129,9 @@ impl Gateway {
 
     fn check_serving(&self) -> Result<(), ApiError> {
         if self.is_stopping() {
-            return Err(Cause::NoRoom.because("this gateway is shutting down; try again").retry_after(TICK));
+            return Err(Cause::NoRoom
+                .because("this gateway is shutting down; try again")
+                .retry_after(TICK));
         }
         Ok(())
     }

@@ -30,14 +30,21 @@ impl Pace {
     /// Call it once a [`TICK`].
     pub fn adjust(&self) {
         let rate = self.reports.swap(0, Ordering::Relaxed) as f64 / TICK.as_secs_f64();
-        self.micros.store(next(self.get(), rate).as_micros() as u64, Ordering::Relaxed);
+        self.micros
+            .store(next(self.get(), rate).as_micros() as u64, Ordering::Relaxed);
     }
 }
 
 /// In small steps, since a sidecar follows only from its next report on.
 fn next(pace: Duration, rate: f64) -> Duration {
     let excess = (rate / REPORTS_A_SECOND).clamp(0.8, 1.25);
-    if excess > 1.0 { pace.max(report_gap(0)) } else { pace }.mul_f64(excess).min(REPORT_INTERVAL)
+    if excess > 1.0 {
+        pace.max(report_gap(0))
+    } else {
+        pace
+    }
+    .mul_f64(excess)
+    .min(REPORT_INTERVAL)
 }
 
 #[cfg(test)]
@@ -46,12 +53,19 @@ mod tests {
 
     /// After five seconds of this many workers, each with news 16 times a second.
     fn settled(start: Duration, busy: f64) -> u128 {
-        (0..50).fold(start, |pace, _| next(pace, busy / pace.as_secs_f64().max(1.0 / 16.0))).as_millis()
+        (0..50)
+            .fold(start, |pace, _| {
+                next(pace, busy / pace.as_secs_f64().max(1.0 / 16.0))
+            })
+            .as_millis()
     }
 
     #[test]
     fn only_a_pool_that_reports_too_much_is_slowed_and_never_below_once_a_second() {
-        assert_eq!([300.0, 20_000.0].map(|busy| settled(Duration::ZERO, busy)), [0, 1000]);
+        assert_eq!(
+            [300.0, 20_000.0].map(|busy| settled(Duration::ZERO, busy)),
+            [0, 1000]
+        );
         assert!((192..=210).contains(&settled(Duration::ZERO, 1000.0)));
         assert_eq!(settled(REPORT_INTERVAL, 10.0), 0);
     }

@@ -40,7 +40,9 @@ pub async fn relay(
     let (worker, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let wrong_worker = || Cause::InvalidTicket.because(TicketError::WrongWorker.to_string());
     let member = gateway.members.get(worker).ok_or_else(wrong_worker)?;
-    let door = member.door_trusting(gateway.signing.trusted()).ok_or_else(wrong_worker)?;
+    let door = member
+        .door_trusting(gateway.signing.trusted())
+        .ok_or_else(wrong_worker)?;
 
     let limit = member.endpoint.settings().terms.max_body;
     let body = read_body(body, limit).await;
@@ -49,9 +51,21 @@ pub async fn relay(
         Link::Bare(relay) => relay.forward(entrant, path, caller).await,
         Link::Sidecar { .. } => {
             let ticket = entrant.grant.ticket;
-            let claims = Claims { aud: member.spec.id.as_str().into(), ..claims.ok_or_else(wrong_worker)? };
-            let reply = async { gateway.hand_to_sidecar(&member, claims, entrant.body?, path, &caller).await }.await;
-            reply.inspect_err(|_| member.endpoint.with_pool(|pool, _| pool.release(&member.spec.id, ticket)))
+            let claims = Claims {
+                aud: member.spec.id.as_str().into(),
+                ..claims.ok_or_else(wrong_worker)?
+            };
+            let reply = async {
+                gateway
+                    .hand_to_sidecar(&member, claims, entrant.body?, path, &caller)
+                    .await
+            }
+            .await;
+            reply.inspect_err(|_| {
+                member
+                    .endpoint
+                    .with_pool(|pool, _| pool.release(&member.spec.id, ticket))
+            })
         }
     }
 }
@@ -93,11 +107,19 @@ impl Gateway {
 /// Returns once a sidecar has frozen or left. While it reports, it keeps the endpoint's time limits itself.
 async fn frozen(member: Arc<Member>) -> ApiError {
     let Member { endpoint, spec, .. } = &*member;
-    let config::Endpoint { terms, scheduling, .. } = **endpoint.settings();
-    let patience = terms.stall_timeout.unwrap_or(DEFAULT_PATIENCE).max(scheduling.report_timeout);
+    let config::Endpoint {
+        terms, scheduling, ..
+    } = **endpoint.settings();
+    let patience = terms
+        .stall_timeout
+        .unwrap_or(DEFAULT_PATIENCE)
+        .max(scheduling.report_timeout);
     loop {
         sleep(FROZEN_CHECK).await;
-        if endpoint.read_pool(|pool, now| pool.silence(&spec.id, now)).is_none_or(|silence| silence >= patience) {
+        if endpoint
+            .read_pool(|pool, now| pool.silence(&spec.id, now))
+            .is_none_or(|silence| silence >= patience)
+        {
             sleep(LAST_BYTES).await;
             return Cause::WorkerStalled.because("the worker has stopped answering");
         }

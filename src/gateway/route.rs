@@ -37,7 +37,8 @@ pub struct Question<'a> {
 
 impl Question<'_> {
     pub fn demand(&self) -> Demand {
-        self.endpoint.demand(self.key, self.request.cost, self.request.urgency)
+        self.endpoint
+            .demand(self.key, self.request.cost, self.request.urgency)
     }
 }
 
@@ -49,16 +50,28 @@ pub async fn route(
     let began = Instant::now();
     let ((head, body), directory) = (request.into_parts(), gateway.directory());
     let body = read_body(body, directory.config.max_route_body).await;
-    let request =
-        body.and_then(Object::parse).and_then(|body| Ok((RouteRequest::read(&body)?, SdkCaller::read(&body)?)));
-    let endpoint = request.as_ref().ok().and_then(|(request, _)| directory.by_model.get(request.endpoint.as_str()));
+    let request = body
+        .and_then(Object::parse)
+        .and_then(|body| Ok((RouteRequest::read(&body)?, SdkCaller::read(&body)?)));
+    let endpoint = request
+        .as_ref()
+        .ok()
+        .and_then(|(request, _)| directory.by_model.get(request.endpoint.as_str()));
 
     let answer = match request {
-        Ok((request, sdk)) => gateway.answer(&directory, &request, sdk, &head.headers, &caller).await,
+        Ok((request, sdk)) => {
+            gateway
+                .answer(&directory, &request, sdk, &head.headers, &caller)
+                .await
+        }
         Err(error) => Err(error),
     };
     let counters = endpoint.map_or(&gateway.unrouted, |endpoint| &endpoint.counters.doors);
-    counters.routed.record(answer.as_ref().map_or_else(|error| Some(error.cause), |(_, refusal)| *refusal));
+    counters.routed.record(
+        answer
+            .as_ref()
+            .map_or_else(|error| Some(error.cause), |(_, refusal)| *refusal),
+    );
     gateway.metrics.route_duration.record(began.elapsed());
     answer.map(|(response, _)| response)
 }
@@ -73,18 +86,34 @@ impl Gateway {
         caller: &Caller,
     ) -> Result<(Response, Option<Cause>), ApiError> {
         // The key comes first, so that a stranger learns nothing of which endpoints exist.
-        let secret = request.api_key.as_deref().filter(|key| !key.is_empty()).or(bearer(headers));
-        let stands_for_one = |error| secret.and_then(|secret| self.key_behind(secret, &request.endpoint)).ok_or(error);
+        let secret = request
+            .api_key
+            .as_deref()
+            .filter(|key| !key.is_empty())
+            .or(bearer(headers));
+        let stands_for_one = |error| {
+            secret
+                .and_then(|secret| self.key_behind(secret, &request.endpoint))
+                .ok_or(error)
+        };
         let key = &*self.accounts.authenticate(secret).or_else(stands_for_one)?;
-        let question =
-            Question { endpoint: directory.endpoint_for(&request.endpoint, key)?, key, request, headers, caller };
+        let question = Question {
+            endpoint: directory.endpoint_for(&request.endpoint, key)?,
+            key,
+            request,
+            headers,
+            caller,
+        };
         if let Some(sdk) = sdk {
             // Boxed, so that other callers' futures stay small.
             return Box::pin(self.answer_sdk(&question, &sdk)).await;
         }
         let mut demand = question.demand();
         let assignment = self.assign(&question, &mut demand, false).await?;
-        Ok((Json(self.issue(&question, &demand, &assignment)).into_response(), None))
+        Ok((
+            Json(self.issue(&question, &demand, &assignment)).into_response(),
+            None,
+        ))
     }
 
     /// A caller who `polls` is charged only for the call that gets a worker.
@@ -94,23 +123,44 @@ impl Gateway {
         demand: &mut Demand,
         polls: bool,
     ) -> Result<Assignment, ApiError> {
-        let (Question { endpoint, key, request, caller, .. }, mut pass) = (question, self.admit(demand).await?);
+        let (
+            Question {
+                endpoint,
+                key,
+                request,
+                caller,
+                ..
+            },
+            mut pass,
+        ) = (question, self.admit(demand).await?);
         if let Some(name) = &request.prefix {
             endpoint.read_pool(|pool, _| pool.name_prefix(demand, name));
         }
-        let assignment = endpoint.acquire(demand, caller.request_id()).await.inspect_err(|_| {
-            if polls {
-                pass.refund()
-            }
-        })?;
+        let assignment = endpoint
+            .acquire(demand, caller.request_id())
+            .await
+            .inspect_err(|_| {
+                if polls {
+                    pass.refund()
+                }
+            })?;
         pass.spend();
-        let (request_id, worker, ticket) = (caller.request_id(), assignment.worker.id.as_str(), demand.ticket);
+        let (request_id, worker, ticket) = (
+            caller.request_id(),
+            assignment.worker.id.as_str(),
+            demand.ticket,
+        );
         tracing::info!(request_id, endpoint = &*endpoint.name, key = &*key.name, worker, %ticket, "routed");
         Ok(assignment)
     }
 
     /// For a ticket that goes straight to the worker.
-    pub(super) fn claims(&self, endpoint: &Endpoint, demand: &Demand, worker: &WorkerSpec) -> Claims {
+    pub(super) fn claims(
+        &self,
+        endpoint: &Endpoint,
+        demand: &Demand,
+        worker: &WorkerSpec,
+    ) -> Claims {
         let (iat, settings) = (self.now_ms() / 1000, endpoint.settings());
         Claims {
             aud: worker.id.as_str().into(),
@@ -129,7 +179,9 @@ impl Gateway {
 
     pub(super) fn issue(
         &self,
-        Question { endpoint, headers, .. }: &Question,
+        Question {
+            endpoint, headers, ..
+        }: &Question,
         demand: &Demand,
         assignment: &Assignment,
     ) -> Ticket {
@@ -139,8 +191,10 @@ impl Gateway {
             WorkerKind::Sidecar => worker.url.to_string(),
             WorkerKind::RelayedSidecar | WorkerKind::Bare => {
                 // If it has left this very moment, the ticket opens nothing.
-                claims.aud =
-                    self.members.get(worker.id.as_str()).map_or_else(|| "".into(), |member| member.audience.clone());
+                claims.aud = self
+                    .members
+                    .get(worker.id.as_str())
+                    .map_or_else(|| "".into(), |member| member.audience.clone());
                 format!("{}/w/{}", self.public_url(headers), worker.id)
             }
         };
@@ -156,10 +210,21 @@ impl Gateway {
     }
 
     fn public_url(&self, headers: &HeaderMap) -> BaseUrl {
-        let from_host = || format!("http://{}", headers.get(HOST)?.to_str().ok()?).parse::<BaseUrl>().ok();
+        let from_host = || {
+            format!("http://{}", headers.get(HOST)?.to_str().ok()?)
+                .parse::<BaseUrl>()
+                .ok()
+        };
         let config = &self.directory().config;
         // Only this gateway takes the ticket, so a name that several share will not do.
-        let own_url = config.public_url.clone().or_else(|| config.advertise.clone());
-        own_url.unwrap_or_else(|| from_host().unwrap_or_else(|| self.local_url.clone()).over_tls(config.tls.is_some()))
+        let own_url = config
+            .public_url
+            .clone()
+            .or_else(|| config.advertise.clone());
+        own_url.unwrap_or_else(|| {
+            from_host()
+                .unwrap_or_else(|| self.local_url.clone())
+                .over_tls(config.tls.is_some())
+        })
     }
 }

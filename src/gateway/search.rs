@@ -24,7 +24,11 @@ pub struct Search {
 impl Search {
     /// `so_far` stands until the first answer.
     pub fn start(settings: &Discovery, allowed: &AllowList, so_far: Vec<BareWorker>) -> Self {
-        let (finder, allowed, endpoint) = (Finder::new(settings), allowed.clone(), settings.endpoint.clone());
+        let (finder, allowed, endpoint) = (
+            Finder::new(settings),
+            allowed.clone(),
+            settings.endpoint.clone(),
+        );
         let (sender, found) = watch::channel(so_far);
         let task = tokio::spawn(async move {
             let (mut ticks, mut last_complaint) = (every(LOOK_EVERY), None);
@@ -34,8 +38,11 @@ impl Search {
                     Ok(mut engines) => {
                         let mut refusal = None;
                         let check = |engine: &BareWorker| allowed.check_url(&engine.engine.url);
-                        engines.retain(|engine| check(engine).map_err(|why| refusal = Some(why)).is_ok());
-                        sender.send_if_modified(|known| std::mem::replace(known, engines) != *known);
+                        engines.retain(|engine| {
+                            check(engine).map_err(|why| refusal = Some(why)).is_ok()
+                        });
+                        sender
+                            .send_if_modified(|known| std::mem::replace(known, engines) != *known);
                         refusal
                     }
                     Err(why) => Some(why),
@@ -46,6 +53,10 @@ impl Search {
                 last_complaint = complaint;
             }
         });
-        Self { settings: settings.clone(), found, _task: AbortOnDropHandle::new(task) }
+        Self {
+            settings: settings.clone(),
+            found,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 }

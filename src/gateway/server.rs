@@ -40,28 +40,55 @@ pub struct Server {
 impl Server {
     pub async fn bind(config: Config, store: Store, providers: Providers) -> anyhow::Result<Self> {
         config.check_addresses().map_err(anyhow::Error::msg)?;
-        let (certificate, limits) = (config.tls.as_ref().map(Certificate::following).transpose()?, config.connections);
-        let admin_certificate = certificate.clone().filter(|_| !config.admin_listen.ip().is_loopback());
-        let public = Listener::bind(config.listen, "--listen")?.within(limits).with_tls(certificate);
-        let admin = Listener::bind(config.admin_listen, "--admin-listen")?.with_tls(admin_certificate);
-        let admin = admin.within(ConnectionLimits { max: ADMIN_CONNECTIONS, ..limits });
+        let (certificate, limits) = (
+            config
+                .tls
+                .as_ref()
+                .map(Certificate::following)
+                .transpose()?,
+            config.connections,
+        );
+        let admin_certificate = certificate
+            .clone()
+            .filter(|_| !config.admin_listen.ip().is_loopback());
+        let public = Listener::bind(config.listen, "--listen")?
+            .within(limits)
+            .with_tls(certificate);
+        let admin =
+            Listener::bind(config.admin_listen, "--admin-listen")?.with_tls(admin_certificate);
+        let admin = admin.within(ConnectionLimits {
+            max: ADMIN_CONNECTIONS,
+            ..limits
+        });
 
         let unusable = format!("cannot use {} as the --state", config.state);
         let loading = async {
             let gateway = Arc::new(Gateway::load(config, store, &public).await?);
             gateway.take_control().await?;
-            anyhow::Ok((Fleets::new(&gateway, providers, public.address).await?, gateway))
+            anyhow::Ok((
+                Fleets::new(&gateway, providers, public.address).await?,
+                gateway,
+            ))
         };
         let (fleets, gateway) = loading.await.context(unusable)?;
-        Ok(Self { gateway, public, admin, fleets })
+        Ok(Self {
+            gateway,
+            public,
+            admin,
+            fleets,
+        })
     }
 
     pub fn url(&self) -> BaseUrl {
-        self.public.local_url().over_tls(self.public.certificate.is_some())
+        self.public
+            .local_url()
+            .over_tls(self.public.certificate.is_some())
     }
 
     pub fn admin_url(&self) -> BaseUrl {
-        self.admin.local_url().over_tls(self.admin.certificate.is_some())
+        self.admin
+            .local_url()
+            .over_tls(self.admin.certificate.is_some())
     }
 
     pub fn gateway(&self) -> Arc<Gateway> {
@@ -70,7 +97,12 @@ impl Server {
 
     /// Serves until `stop`, and then until relayed requests have finished or `drain_timeout` is up.
     pub async fn run(self, stop: CancellationToken) {
-        let Self { gateway, public, admin, fleets } = self;
+        let Self {
+            gateway,
+            public,
+            admin,
+            fleets,
+        } = self;
         let bare_workers = BareWorkers::start(gateway.clone());
         tracing::info!(listen = %public.address, admin = %admin.address, id = &*gateway.id, "the gateway is up");
         let close = CancellationToken::new();
@@ -82,13 +114,18 @@ impl Server {
         };
         let overdue = async {
             // Launched workers report to the public address until they have drained.
-            let (deadline, ()) = tokio::join!(stopping, gateway.in_cluster(fleets.run(stop.clone())));
+            let (deadline, ()) =
+                tokio::join!(stopping, gateway.in_cluster(fleets.run(stop.clone())));
             let last_tickets = async {
                 gateway.relay_tickets_spent().await;
                 close.cancel();
                 std::future::pending::<()>().await;
             };
-            let _ = timeout_at(deadline.max(tokio::time::Instant::now() + TICK), last_tickets).await;
+            let _ = timeout_at(
+                deadline.max(tokio::time::Instant::now() + TICK),
+                last_tickets,
+            )
+            .await;
         };
         // Metrics stay up while streams drain.
         let admin_stop = CancellationToken::new();
@@ -96,7 +133,10 @@ impl Server {
         tokio::spawn(admin.serve(admin::router(gateway.clone()), admin_stop.clone()));
         let _stop_watchers = gateway.members.all_gone.drop_guard_ref();
         let chores = gateway.start_chores(bare_workers);
-        let router = cors::allow(&gateway.directory().config.cors_origins, public::router(gateway.clone()));
+        let router = cors::allow(
+            &gateway.directory().config.cors_origins,
+            public::router(gateway.clone()),
+        );
         tokio::select! {
             () = public.serve(router, close.clone()) => {}
             () = overdue => tracing::warn!("drain_timeout is up; cutting the requests that are left"),
@@ -113,13 +153,21 @@ impl Server {
 
 impl Gateway {
     async fn load(config: Config, store: Store, public: &Listener) -> anyhow::Result<Self> {
-        let place = format!("{:?} {} {:?}", nix::unistd::gethostname(), public.address, config.advertise);
+        let place = format!(
+            "{:?} {} {:?}",
+            nix::unistd::gethostname(),
+            public.address,
+            config.advertise
+        );
         let id: Arc<str> = format!("usher-{:012x}", xxh3_64(place.as_bytes()) >> 16).into();
-        let (metrics, accounts, authority) =
-            (Metrics::new()?, Arc::new(Accounts::default()), Authority::load(&store).await?);
+        let (metrics, accounts, authority) = (
+            Metrics::new()?,
+            Arc::new(Accounts::default()),
+            Authority::load(&store).await?,
+        );
         accounts.set_configured(&config.keys);
-        let own_url =
-            (!public.address.ip().is_unspecified()).then(|| public.local_url().over_tls(config.tls.is_some()));
+        let own_url = (!public.address.ip().is_unspecified())
+            .then(|| public.local_url().over_tls(config.tls.is_some()));
         let gateway = Self {
             http: guarded_client(&config.worker_networks, authority.pem.as_bytes())?,
             unrouted: metrics.doors(NO_ENDPOINT),
@@ -130,7 +178,9 @@ impl Gateway {
             clock: ForwardClock::unset(Instant::now()),
             roll: Mutex::new(Roll::of(&store.intents().await?)),
             vast: Vast::load(&store, &config).await?,
-            directory: ArcSwap::from_pointee(Directory::new(config, None, &id, &accounts, &metrics)),
+            directory: ArcSwap::from_pointee(Directory::new(
+                config, None, &id, &accounts, &metrics,
+            )),
             crowd: public.crowd(),
             reload_error: Default::default(),
             troubles: Default::default(),

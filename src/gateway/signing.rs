@@ -24,7 +24,10 @@ pub struct Signing {
 
 impl Signing {
     pub fn new(seeds: &[SigningSeed]) -> anyhow::Result<Self> {
-        Ok(Self { ring: ArcSwap::new(ring_of(seeds)?), trusted: ArcSwap::default() })
+        Ok(Self {
+            ring: ArcSwap::new(ring_of(seeds)?),
+            trusted: ArcSwap::default(),
+        })
     }
 
     pub fn set_seeds(&self, seeds: &[SigningSeed]) -> anyhow::Result<()> {
@@ -41,17 +44,27 @@ impl Signing {
 }
 
 fn ring_of(seeds: &[SigningSeed]) -> anyhow::Result<Arc<Keyring>> {
-    Keyring::new(seeds).map(Arc::new).context("it has no signing key")
+    Keyring::new(seeds)
+        .map(Arc::new)
+        .context("it has no signing key")
 }
 
 impl Gateway {
     pub(super) fn public_pem(&self) -> String {
-        self.signing.ring.load().signer(self.now_ms() / 1000).public_pem()
+        self.signing
+            .ring
+            .load()
+            .signer(self.now_ms() / 1000)
+            .public_pem()
     }
 
     /// Lets time pass for the keys.
     pub(super) fn turn_keys(&self) {
-        let keys = self.signing.ring.load().trusted(self.now_ms() / 1000, self.key_overlap());
+        let keys = self
+            .signing
+            .ring
+            .load()
+            .trusted(self.now_ms() / 1000, self.key_overlap());
         if keys != **self.signing.trusted.load() {
             self.signing.trusted.store(Arc::new(keys));
             self.brief_again();
@@ -70,16 +83,29 @@ impl Gateway {
     /// `None` while the last new key has not begun to sign.
     pub(super) async fn rotate_signing_key(&self) -> anyhow::Result<Option<Rotation>> {
         let (now, overlap) = (self.now_ms() / 1000, self.key_overlap());
-        if self.store.signing_seeds().await?.iter().any(|key| key.signs_from > now) {
+        if self
+            .store
+            .signing_seeds()
+            .await?
+            .iter()
+            .any(|key| key.signs_from > now)
+        {
             return Ok(None);
         }
         // A sidecar that has not heard of the key by then has been silent for so long that it gets no tickets.
         let signs_from = now + self.longest(|endpoint| endpoint.scheduling.report_timeout);
-        let new = SigningSeed { seed: rand::random(), signs_from };
+        let new = SigningSeed {
+            seed: rand::random(),
+            signs_from,
+        };
         self.store.add_signing_seed(&new).await?;
         let time = |seconds: u64| Timestamp::from_second(seconds.cast_signed());
         let kid = Signer::new(&new.seed).id();
-        Ok(Some(Rotation { kid, signs_from: time(signs_from)?, earlier_keys_end: time(signs_from + overlap)? }))
+        Ok(Some(Rotation {
+            kid,
+            signs_from: time(signs_from)?,
+            earlier_keys_end: time(signs_from + overlap)?,
+        }))
     }
 
     fn key_overlap(&self) -> u64 {
@@ -88,6 +114,15 @@ impl Gateway {
 
     /// In seconds, with the margin.
     fn longest(&self, setting: fn(&Endpoint) -> Duration) -> u64 {
-        (self.directory().config.endpoints.iter().map(setting).max().unwrap_or_default() + MARGIN).as_secs()
+        (self
+            .directory()
+            .config
+            .endpoints
+            .iter()
+            .map(setting)
+            .max()
+            .unwrap_or_default()
+            + MARGIN)
+            .as_secs()
     }
 }

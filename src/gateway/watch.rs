@@ -31,20 +31,38 @@ impl Gateway {
             benchmark_token: None,
         });
         let gone = self.members.all_gone.child_token();
-        Member { spec, endpoint: endpoint.clone(), door, audience, door_keys: Default::default(), link, gone }
+        Member {
+            spec,
+            endpoint: endpoint.clone(),
+            door,
+            audience,
+            door_keys: Default::default(),
+            link,
+            gone,
+        }
     }
 
     pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>, delay: Duration) {
         tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
             sleep(delay).await;
-            tokio::join!(relay.monitor(), feed_ledger(&member, Reporter::new(relay.clone())));
+            tokio::join!(
+                relay.monitor(),
+                feed_ledger(&member, Reporter::new(relay.clone()))
+            );
         }));
     }
 
     pub(super) fn welcome(&self, Member { spec, endpoint, .. }: &Member) {
         tracing::info!(endpoint = &*endpoint.name, worker = %spec.id, url = %spec.url, price = spec.price, "joined");
-        if let Some(earlier) = spec.launch.clone().and_then(|id| self.roll.lock().joined(id, &spec.id)) {
-            self.members.remove(&earlier, &format!("{} has joined with its credential", spec.id));
+        if let Some(earlier) = spec
+            .launch
+            .clone()
+            .and_then(|id| self.roll.lock().joined(id, &spec.id))
+        {
+            self.members.remove(
+                &earlier,
+                &format!("{} has joined with its credential", spec.id),
+            );
         }
     }
 
@@ -62,11 +80,25 @@ impl Gateway {
                     && let Some(rival) = gateway.members.rival_of(&member)
                 {
                     // It died before it had proved itself. One that lives stays listed, with what is wrong.
-                    return gateway.members.remove(&member.spec.id, &format!("{rival} has taken over its URL"));
+                    return gateway
+                        .members
+                        .remove(&member.spec.id, &format!("{rival} has taken over its URL"));
                 }
-                passes = if result.is_ok() { passes.saturating_add(1) } else { 0 };
+                passes = if result.is_ok() {
+                    passes.saturating_add(1)
+                } else {
+                    0
+                };
                 member.endpoint.reached(&member.spec.id, result);
-                sleep_until(began + if passes >= 2 { HELLO_INTERVAL } else { HELLO_RETRY }).await;
+                sleep_until(
+                    began
+                        + if passes >= 2 {
+                            HELLO_INTERVAL
+                        } else {
+                            HELLO_RETRY
+                        },
+                )
+                .await;
             }
         }));
     }
@@ -78,21 +110,38 @@ impl Gateway {
 
         let (url, nonce) = (&worker.url, format!("{:016x}", rand::random::<u64>()));
         // A new connection each time, as a client would make, and none that idles for each of a thousand workers.
-        let request = self.http.get(url.join(&hello_path(&nonce))).header(http::header::CONNECTION, "close");
+        let request = self
+            .http
+            .get(url.join(&hello_path(&nonce)))
+            .header(http::header::CONNECTION, "close");
         let answer = call::<Hello>(request.timeout(HELLO_TIMEOUT)).await;
         let advertise = "start the sidecar with --advertise and a URL that reaches it";
         match answer {
-            Ok(hello) if hello == Hello { worker: worker.id.clone(), nonce } => Ok(()),
-            Ok(_) => Err(format!("another sidecar answers at {url}; {advertise}")),
-            Err(Refused { .. } | Unreadable) => {
-                Err(format!("something other than a sidecar answers at {url}; {advertise}"))
+            Ok(hello)
+                if hello
+                    == Hello {
+                        worker: worker.id.clone(),
+                        nonce,
+                    } =>
+            {
+                Ok(())
             }
-            Err(why) if listen.ip().is_loopback() && url.ip().is_some_and(|ip| !ip.is_loopback()) => Err(format!(
-                "the gateway cannot reach {url} ({why}); the sidecar listens on loopback only, so start it with \
-                 --listen 0.0.0.0:{}",
-                listen.port()
+            Ok(_) => Err(format!("another sidecar answers at {url}; {advertise}")),
+            Err(Refused { .. } | Unreadable) => Err(format!(
+                "something other than a sidecar answers at {url}; {advertise}"
             )),
-            Err(why) => Err(format!("the gateway cannot reach {url} ({why}); open that port to it, or {advertise}")),
+            Err(why)
+                if listen.ip().is_loopback() && url.ip().is_some_and(|ip| !ip.is_loopback()) =>
+            {
+                Err(format!(
+                    "the gateway cannot reach {url} ({why}); the sidecar listens on loopback only, so start it with \
+                 --listen 0.0.0.0:{}",
+                    listen.port()
+                ))
+            }
+            Err(why) => Err(format!(
+                "the gateway cannot reach {url} ({why}); open that port to it, or {advertise}"
+            )),
         }
     }
 }

@@ -40,22 +40,35 @@ pub enum Arrivals {
 }
 
 impl Arrivals {
-    pub const CLOSED: Self = Self::Closed { stagger: Duration::ZERO };
+    pub const CLOSED: Self = Self::Closed {
+        stagger: Duration::ZERO,
+    };
 
     pub fn rate(self) -> Option<f64> {
-        if let Self::Open { rate, .. } = self { Some(rate) } else { None }
+        if let Self::Open { rate, .. } = self {
+            Some(rate)
+        } else {
+            None
+        }
     }
 }
 
 impl fmt::Display for Pace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.arrivals {
-            Arrivals::Closed { .. } => return write!(f, "concurrency {}", self.concurrency.unwrap_or_default()),
-            Arrivals::Open { rate, ramp_to: Some(end), .. } => write!(f, "{rate} to {end} requests/s"),
+            Arrivals::Closed { .. } => {
+                return write!(f, "concurrency {}", self.concurrency.unwrap_or_default());
+            }
+            Arrivals::Open {
+                rate,
+                ramp_to: Some(end),
+                ..
+            } => write!(f, "{rate} to {end} requests/s"),
             Arrivals::Open { rate, .. } => write!(f, "{rate} requests/s"),
             Arrivals::Replay { speed } => write!(f, "replay at {speed}×"),
         }?;
-        self.concurrency.map_or(Ok(()), |cap| write!(f, ", at most {cap} at once"))
+        self.concurrency
+            .map_or(Ok(()), |cap| write!(f, ", at most {cap} at once"))
     }
 }
 
@@ -68,7 +81,11 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(pace: Pace, seed: u64) -> Self {
-        Self { pace, rng: SeedableRng::seed_from_u64(seed), position: 0.0 }
+        Self {
+            pace,
+            rng: SeedableRng::seed_from_u64(seed),
+            position: 0.0,
+        }
     }
 
     /// When the next conversation is due, from the stage's start. `None` means whenever there is room.
@@ -76,11 +93,18 @@ impl Schedule {
         let seconds = match self.pace.arrivals {
             Arrivals::Closed { .. } => return None,
             Arrivals::Replay { speed } => traced?.as_secs_f64() / speed,
-            Arrivals::Open { rate, ramp_to, burstiness } => {
+            Arrivals::Open {
+                rate,
+                ramp_to,
+                burstiness,
+            } => {
                 let gaps = burstiness.and_then(|shape| Gamma::new(shape, shape.recip()).ok());
                 let position = self.position;
-                self.position += gaps.map_or(1.0, |gaps| gaps.sample(&mut self.rng)) * requests as f64;
-                ramp_to.filter(|&end| end != rate).map_or(position / rate, |end| self.on_ramp(position, rate, end))
+                self.position +=
+                    gaps.map_or(1.0, |gaps| gaps.sample(&mut self.rng)) * requests as f64;
+                ramp_to
+                    .filter(|&end| end != rate)
+                    .map_or(position / rate, |end| self.on_ramp(position, rate, end))
             }
         };
         Some(Duration::try_from_secs_f64(seconds).map_or(NEVER, |at| at.min(NEVER)))
@@ -89,7 +113,10 @@ impl Schedule {
     /// When `position` requests have come, if the rate moves in a straight line over the stage and then stays.
     fn on_ramp(&self, position: f64, from: f64, to: f64) -> f64 {
         let by_count = self.pace.requests.unwrap_or(1) as f64 / from.midpoint(to);
-        let span = self.pace.duration.map_or(by_count, |duration| duration.as_secs_f64());
+        let span = self
+            .pace
+            .duration
+            .map_or(by_count, |duration| duration.as_secs_f64());
         let (slope, during) = ((to - from) / span, span * from.midpoint(to));
         if position >= during {
             return span + (position - during) / to;
@@ -103,20 +130,41 @@ mod tests {
     use super::*;
 
     fn times(ramp_to: Option<f64>, burstiness: Option<f64>, seed: u64) -> Vec<f64> {
-        let arrivals = Arrivals::Open { rate: 10.0, ramp_to, burstiness };
-        let mut schedule =
-            Schedule::new(Pace { arrivals, concurrency: None, requests: Some(20_000), duration: None }, seed);
-        (0..20_000).map(|_| schedule.next(None, 1).unwrap().as_secs_f64()).collect()
+        let arrivals = Arrivals::Open {
+            rate: 10.0,
+            ramp_to,
+            burstiness,
+        };
+        let mut schedule = Schedule::new(
+            Pace {
+                arrivals,
+                concurrency: None,
+                requests: Some(20_000),
+                duration: None,
+            },
+            seed,
+        );
+        (0..20_000)
+            .map(|_| schedule.next(None, 1).unwrap().as_secs_f64())
+            .collect()
     }
 
     #[test]
     fn every_shape_keeps_the_rate_and_has_its_own_spread() {
         // The gaps of a gamma distribution vary by one over the root of its shape.
         for (burstiness, variation) in [(None, 0.0), (Some(1.0), 1.0), (Some(0.25), 2.0)] {
-            let gaps: Vec<f64> = times(None, burstiness, 1).windows(2).map(|pair| pair[1] - pair[0]).collect();
+            let gaps: Vec<f64> = times(None, burstiness, 1)
+                .windows(2)
+                .map(|pair| pair[1] - pair[0])
+                .collect();
             let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
-            let spread = (gaps.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>() / gaps.len() as f64).sqrt();
-            assert!((mean - 0.1).abs() < 0.004 && (spread / mean - variation).abs() < 0.1, "{mean} {spread}");
+            let spread = (gaps.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>()
+                / gaps.len() as f64)
+                .sqrt();
+            assert!(
+                (mean - 0.1).abs() < 0.004 && (spread / mean - variation).abs() < 0.1,
+                "{mean} {spread}"
+            );
         }
     }
 
@@ -133,7 +181,10 @@ mod tests {
             for share in [0.0, 0.5, 0.99] {
                 let window = share * span..share * span + 10.0;
                 let rate = times.iter().filter(|time| window.contains(*time)).count() as f64 / 10.0;
-                assert!((rate - (10.0 + (end - 10.0) * share)).abs() < 0.3, "{rate} at {share}");
+                assert!(
+                    (rate - (10.0 + (end - 10.0) * share)).abs() < 0.3,
+                    "{rate} at {share}"
+                );
             }
         }
     }

@@ -17,14 +17,24 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(cause: impl Into<String>, detail: impl ToString) -> Self {
-        Self { cause: cause.into(), detail: detail.to_string() }
+        Self {
+            cause: cause.into(),
+            detail: detail.to_string(),
+        }
     }
 
     pub fn of_call(url: &str, error: CallError) -> Self {
         match error {
-            CallError::Refused { status, message, .. } => Self::new(format!("HTTP {}", status.as_u16()), message),
-            CallError::Unreachable(why) if why.contains("open files") || why.contains("assign requested address") => {
-                Self::new(OUT_OF_SOCKETS, format!("{why}; raise `ulimit -n` or ip_local_port_range"))
+            CallError::Refused {
+                status, message, ..
+            } => Self::new(format!("HTTP {}", status.as_u16()), message),
+            CallError::Unreachable(why)
+                if why.contains("open files") || why.contains("assign requested address") =>
+            {
+                Self::new(
+                    OUT_OF_SOCKETS,
+                    format!("{why}; raise `ulimit -n` or ip_local_port_range"),
+                )
             }
             other => Self::new("no connection", format!("{url} does not answer ({other})")),
         }
@@ -34,7 +44,9 @@ impl Failure {
 impl From<RouteError> for Failure {
     fn from(error: RouteError) -> Self {
         match &error {
-            RouteError::Refused { status, code, .. } => Self::new(format!("route: {status} {code}"), &error),
+            RouteError::Refused { status, code, .. } => {
+                Self::new(format!("route: {status} {code}"), &error)
+            }
             _ => Self::new("route: no connection", error),
         }
     }

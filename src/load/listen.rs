@@ -15,7 +15,8 @@ pub fn listen(
     sample: &mut Sample,
 ) -> Result<ControlFlow<()>, Failure> {
     let now = Instant::now();
-    let chunk = read.map_err(|why| Failure::new("cut stream", format!("the reply broke off ({why})")))?;
+    let chunk =
+        read.map_err(|why| Failure::new("cut stream", format!("the reply broke off ({why})")))?;
     // The clock stops at the end marker, however long the connection takes to follow.
     if !reader.has_ended() {
         sample.ended = now;
@@ -25,7 +26,10 @@ pub fn listen(
         if frame.has_output() && reader.is_streamed() {
             sample.tick(now);
         }
-        sample.text.iter_mut().for_each(|text| text.push_str(&frame.text));
+        sample
+            .text
+            .iter_mut()
+            .for_each(|text| text.push_str(&frame.text));
     }
     sample.input = reader.prompt_tokens(sample.input.tokens).into();
     (sample.cached, sample.output) = (reader.cached_tokens(), reader.output_tokens().into());

@@ -83,7 +83,11 @@ impl Plan {
 /// Gets a request to a server and its reply back.
 pub trait Sender: Send + Sync + 'static {
     /// Fills in `sample` as things happen, so that it holds what there was even if this is cut short.
-    fn send(&self, request: &Generation, sample: &mut Sample) -> impl Future<Output = Result<(), Failure>> + Send;
+    fn send(
+        &self,
+        request: &Generation,
+        sample: &mut Sample,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
 /// Is told of a run as it goes. It hears nothing of warm-ups but their progress.
@@ -120,7 +124,8 @@ pub struct Run<S> {
 impl<S: Sender> Run<S> {
     /// Runs these stages in order. Runs with different `lane`s get different prompts.
     pub async fn stages(&self, paces: &[Pace], lane: u64) -> Vec<Stage> {
-        let (mut source, mut stages) = (self.plan.workload.source(self.plan.seed, lane), Vec::new());
+        let (mut source, mut stages) =
+            (self.plan.workload.source(self.plan.seed, lane), Vec::new());
         for &pace in paces {
             if !self.next_stage(pace, &mut source, &mut stages).await {
                 break;
@@ -133,14 +138,21 @@ impl<S: Sender> Run<S> {
     pub async fn find_max(&self, mut pace: Pace, target: f64) -> (Vec<Stage>, Finding) {
         let (mut source, mut stages) = (self.plan.workload.source(self.plan.seed, 0), Vec::new());
         let mut search = Search::new(pace.arrivals.rate().unwrap_or(1.0));
-        while let (Some(next), Arrivals::Open { rate, .. }) = (search.next_rate(), &mut pace.arrivals) {
+        while let (Some(next), Arrivals::Open { rate, .. }) =
+            (search.next_rate(), &mut pace.arrivals)
+        {
             *rate = next;
             if !self.next_stage(pace, &mut source, &mut stages).await {
                 break;
             }
-            match stages.last().map(|stage| (stage, stage.stats.attainment() >= target)) {
+            match stages
+                .last()
+                .map(|stage| (stage, stage.stats.attainment() >= target))
+            {
                 Some((stage, _)) if stage.stats.completed == 0 && !search.has_passed() => break,
-                Some((stage, false)) if stage.tester_fault().is_some() => search.tester_gave_out(next),
+                Some((stage, false)) if stage.tester_fault().is_some() => {
+                    search.tester_gave_out(next)
+                }
                 Some((_, passed)) => search.record(next, passed),
                 None => break,
             }
@@ -149,14 +161,29 @@ impl<S: Sender> Run<S> {
     }
 
     /// Rests, warms up and measures. Returns whether to go on.
-    async fn next_stage(&self, pace: Pace, source: &mut Source<'_>, stages: &mut Vec<Stage>) -> bool {
-        if !stages.is_empty() && self.stop.run_until_cancelled(tokio::time::sleep(self.plan.rest)).await.is_none() {
+    async fn next_stage(
+        &self,
+        pace: Pace,
+        source: &mut Source<'_>,
+        stages: &mut Vec<Stage>,
+    ) -> bool {
+        if !stages.is_empty()
+            && self
+                .stop
+                .run_until_cancelled(tokio::time::sleep(self.plan.rest))
+                .await
+                .is_none()
+        {
             return false;
         }
         if self.plan.warmup > 0 {
             let concurrency = pace.concurrency.or(Some(Pace::DEFAULT_CONCURRENCY));
-            let warmup =
-                Pace { arrivals: Arrivals::CLOSED, concurrency, requests: Some(self.plan.warmup), duration: None };
+            let warmup = Pace {
+                arrivals: Arrivals::CLOSED,
+                concurrency,
+                requests: Some(self.plan.warmup),
+                duration: None,
+            };
             self.stage(warmup, source, true).await;
         }
         let stage = self.stage(pace, source, false).await;
@@ -170,7 +197,9 @@ impl Stage {
     /// Why the figures cannot be trusted, if they cannot.
     pub fn invalid_because(&self) -> Option<String> {
         let nothing = self.stats.completed == 0 && self.stats.output_tokens == 0;
-        nothing.then(|| "no request succeeded".into()).or_else(|| self.tester_fault())
+        nothing
+            .then(|| "no request succeeded".into())
+            .or_else(|| self.tester_fault())
     }
 
     fn tester_fault(&self) -> Option<String> {

@@ -60,7 +60,14 @@ pub enum CountedBy {
 
 impl From<Tokens> for Count {
     fn from(Tokens { count, estimated }: Tokens) -> Self {
-        Self { tokens: count, source: if estimated { CountedBy::Estimate } else { CountedBy::Engine } }
+        Self {
+            tokens: count,
+            source: if estimated {
+                CountedBy::Estimate
+            } else {
+                CountedBy::Engine
+            },
+        }
     }
 }
 
@@ -87,12 +94,16 @@ impl Sample {
     }
 
     pub fn tpot(&self) -> Option<Duration> {
-        let [first, .., last] = self.ticks[..] else { return None };
+        let [first, .., last] = self.ticks[..] else {
+            return None;
+        };
         Duration::from_micros(last - first).checked_div(self.output.tokens.checked_sub(1)?)
     }
 
     pub fn gaps(&self) -> impl Iterator<Item = Duration> {
-        self.ticks.array_windows().map(|[before, after]| Duration::from_micros(after - before))
+        self.ticks
+            .array_windows()
+            .map(|[before, after]| Duration::from_micros(after - before))
     }
 
     pub fn end_to_end(&self) -> Duration {

@@ -31,7 +31,13 @@ pub struct Finding {
 
 impl Search {
     pub fn new(start: f64) -> Self {
-        Self { start, passed: None, failed: None, limited_by_tester: false, stages: 0 }
+        Self {
+            start,
+            passed: None,
+            failed: None,
+            limited_by_tester: false,
+            stages: 0,
+        }
     }
 
     pub fn next_rate(&self) -> Option<f64> {
@@ -39,10 +45,15 @@ impl Search {
             (None, None) => return Some(self.start),
             (Some(passed), None) => passed * 2.0,
             (None, Some(failed)) => Some(failed / 2.0).filter(|&rate| rate >= MIN_RATE)?,
-            (Some(passed), Some(failed)) => (failed > passed * RESOLUTION).then(|| (passed * failed).sqrt())?,
+            (Some(passed), Some(failed)) => {
+                (failed > passed * RESOLUTION).then(|| (passed * failed).sqrt())?
+            }
         };
         // Three significant digits, so that stages have names that people can read.
-        format!("{rate:.2e}").parse().ok().filter(|_| self.stages < MAX_STAGES)
+        format!("{rate:.2e}")
+            .parse()
+            .ok()
+            .filter(|_| self.stages < MAX_STAGES)
     }
 
     pub fn record(&mut self, rate: f64, passed: bool) {

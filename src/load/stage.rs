@@ -45,14 +45,27 @@ struct Shared<S> {
 type FreeClient = (u32, Instant);
 
 impl<S: Sender> Run<S> {
-    pub(super) async fn stage(&self, pace: Pace, source: &mut Source<'_>, is_warmup: bool) -> Stage {
+    pub(super) async fn stage(
+        &self,
+        pace: Pace,
+        source: &mut Source<'_>,
+        is_warmup: bool,
+    ) -> Stage {
         source.begin_stage(matches!(pace.arrivals, Arrivals::Replay { .. }));
         let (watchdog, began, start) = (Watchdog::start(), jiff::Timestamp::now(), Instant::now());
         let shared = Arc::new(Shared {
             plan: self.plan.clone(),
             sender: self.sender.clone(),
             observer: (!is_warmup).then(|| self.observer.clone()),
-            name: format!("{}{}", self.label, if is_warmup { "warm-up".into() } else { pace.to_string() }),
+            name: format!(
+                "{}{}",
+                self.label,
+                if is_warmup {
+                    "warm-up".into()
+                } else {
+                    pace.to_string()
+                }
+            ),
             start,
             deadline: pace.duration.map(|duration| start + duration),
             stats: Mutex::new(Stats::new(self.plan.slo, self.plan.keep_ticks)),
@@ -60,7 +73,9 @@ impl<S: Sender> Run<S> {
         });
         let conversations = TaskTracker::new();
         let working = async {
-            self.stop.run_until_cancelled(shared.dispatch(pace, source, &conversations)).await;
+            self.stop
+                .run_until_cancelled(shared.dispatch(pace, source, &conversations))
+                .await;
             let sending = start.elapsed();
             conversations.close();
             if let Some(deadline) = shared.deadline.filter(|_| self.plan.cut_at_deadline) {
@@ -77,7 +92,10 @@ impl<S: Sender> Run<S> {
             times = working => times,
             never = self.show_progress(&shared, pace) => match never {},
         };
-        let (name, stats) = (shared.name.clone(), std::mem::take(&mut *shared.stats.lock()));
+        let (name, stats) = (
+            shared.name.clone(),
+            std::mem::take(&mut *shared.stats.lock()),
+        );
         let sending = sending.max(stats.last_sent);
         Stage {
             name,
@@ -95,36 +113,64 @@ impl<S: Sender> Run<S> {
         loop {
             sleep(PROGRESS_INTERVAL).await;
             let (stats, elapsed) = (shared.stats.lock(), shared.start.elapsed());
-            let by_count = pace.requests.map_or(0.0, |all| (stats.completed + stats.failed) as f64 / all as f64);
-            let by_time = pace.duration.map_or(0.0, |limit| elapsed.div_duration_f64(limit));
-            self.observer.progress(&shared.name, by_count.max(by_time).min(1.0), elapsed, &stats);
+            let by_count = pace.requests.map_or(0.0, |all| {
+                (stats.completed + stats.failed) as f64 / all as f64
+            });
+            let by_time = pace
+                .duration
+                .map_or(0.0, |limit| elapsed.div_duration_f64(limit));
+            self.observer.progress(
+                &shared.name,
+                by_count.max(by_time).min(1.0),
+                elapsed,
+                &stats,
+            );
         }
     }
 }
 
 impl<S: Sender> Shared<S> {
-    async fn dispatch(self: &Arc<Self>, pace: Pace, source: &mut Source<'_>, conversations: &TaskTracker) {
+    async fn dispatch(
+        self: &Arc<Self>,
+        pace: Pace,
+        source: &mut Source<'_>,
+        conversations: &TaskTracker,
+    ) {
         let mut schedule = Schedule::new(pace, source.seed_for_arrivals());
         let (free, mut freed) = mpsc::unbounded_channel::<FreeClient>();
-        let mut unused = (0..pace.concurrency.unwrap_or(MAX_OPEN)).map(|client| (client, self.start));
+        let mut unused =
+            (0..pace.concurrency.unwrap_or(MAX_OPEN)).map(|client| (client, self.start));
         let (mut left, mut earliest) = (pace.requests.unwrap_or(u64::MAX), self.start);
 
         // Each conversation is made before its time comes, so that making it does not delay it.
         while left > 0
             && let Some(mut conversation) = source.next()
         {
-            conversation.turns.truncate(left.try_into().unwrap_or(usize::MAX));
-            let scheduled = schedule.next(conversation.at, conversation.turns.len()).map(|at| self.start + at);
-            if self.is_past_deadline(scheduled.unwrap_or(earliest)) || self.stats.lock().is_hopeless(HOPELESS_AFTER) {
+            conversation
+                .turns
+                .truncate(left.try_into().unwrap_or(usize::MAX));
+            let scheduled = schedule
+                .next(conversation.at, conversation.turns.len())
+                .map(|at| self.start + at);
+            if self.is_past_deadline(scheduled.unwrap_or(earliest))
+                || self.stats.lock().is_hopeless(HOPELESS_AFTER)
+            {
                 // A rate is spread over the whole stage, however early its last request was.
-                if let Some(deadline) = self.deadline.filter(|_| !self.stats.lock().is_hopeless(HOPELESS_AFTER)) {
+                if let Some(deadline) = self
+                    .deadline
+                    .filter(|_| !self.stats.lock().is_hopeless(HOPELESS_AFTER))
+                {
                     sleep_until(deadline).await;
                 }
                 return;
             }
             let turn_comes = async {
                 wait_until(scheduled.unwrap_or(earliest)).await;
-                if let Some(client) = unused.next() { Some(client) } else { freed.recv().await }
+                if let Some(client) = unused.next() {
+                    Some(client)
+                } else {
+                    freed.recv().await
+                }
             };
             let client = match self.deadline {
                 Some(deadline) => timeout_at(deadline, turn_comes).await.ok().flatten(),
@@ -146,7 +192,9 @@ impl<S: Sender> Shared<S> {
             left -= conversation.turns.len() as u64;
             let (shared, free) = (self.clone(), free.clone());
             conversations.spawn(async move {
-                shared.converse(conversation.turns, client, due, due.max(free_since)).await;
+                shared
+                    .converse(conversation.turns, client, due, due.max(free_since))
+                    .await;
                 let _ = free.send((client, Instant::now()));
             });
             tokio::task::consume_budget().await;
@@ -158,19 +206,42 @@ impl<S: Sender> Shared<S> {
     }
 
     /// Requests that were due but never sent would have been the slowest, so they must not just vanish.
-    fn count_unsent(&self, mut next: Option<Instant>, mut schedule: Schedule, source: &mut Source<'_>, left: u64) {
+    fn count_unsent(
+        &self,
+        mut next: Option<Instant>,
+        mut schedule: Schedule,
+        source: &mut Source<'_>,
+        left: u64,
+    ) {
         let mut unsent = 0;
         while unsent < left.min(MAX_UNSENT) && next.is_some_and(|due| !self.is_past_deadline(due)) {
             unsent += 1;
-            next = source.skip().and_then(|at| schedule.next(at, 1)).map(|at| self.start + at);
+            next = source
+                .skip()
+                .and_then(|at| schedule.next(at, 1))
+                .map(|at| self.start + at);
         }
         self.stats.lock().unsent = unsent;
     }
 
-    async fn converse(&self, turns: Vec<Turn>, client: u32, mut due: Instant, mut allowed: Instant) {
+    async fn converse(
+        &self,
+        turns: Vec<Turn>,
+        client: u32,
+        mut due: Instant,
+        mut allowed: Instant,
+    ) {
         let (plan, cut, last) = (&*self.plan, self.cut.child_token(), turns.len() - 1);
         let (mut history, mut history_tokens) = (Vec::new(), 0u32);
-        for (index, Turn { text, tokens, max_tokens }) in turns.into_iter().enumerate() {
+        for (
+            index,
+            Turn {
+                text,
+                tokens,
+                max_tokens,
+            },
+        ) in turns.into_iter().enumerate()
+        {
             let goes_on = index < last;
             let said = goes_on.then(|| text.clone());
             let mut request = Generation {
@@ -180,11 +251,16 @@ impl<S: Sender> Shared<S> {
                 stream: plan.stream,
                 options: plan.options.clone(),
             };
-            plan.template.iter().for_each(|template| template.flatten(&mut request));
+            plan.template
+                .iter()
+                .for_each(|template| template.flatten(&mut request));
 
             let sent = Instant::now();
             let number = self.stats.lock().open(sent - self.start);
-            let input = Count { tokens: history_tokens.saturating_add(tokens), source: CountedBy::Estimate };
+            let input = Count {
+                tokens: history_tokens.saturating_add(tokens),
+                source: CountedBy::Estimate,
+            };
             let text = (goes_on || plan.keep_text || plan.tokenizer.is_some()).then(String::new);
             let mut sample = Sample {
                 number,
@@ -204,13 +280,19 @@ impl<S: Sender> Shared<S> {
                 text,
                 ending: Ending::Cut,
             };
-            let result = cut.run_until_cancelled(timeout(plan.timeout, self.sender.send(&request, &mut sample))).await;
+            let result = cut
+                .run_until_cancelled(timeout(
+                    plan.timeout,
+                    self.sender.send(&request, &mut sample),
+                ))
+                .await;
             sample.ending = match result {
                 Some(Ok(Ok(()))) => Ending::Completed,
                 Some(Ok(Err(failure))) => Ending::Failed(failure),
-                Some(Err(_)) => {
-                    Ending::Failed(Failure::new("timeout", format!("no end after {:?}; see --timeout", plan.timeout)))
-                }
+                Some(Err(_)) => Ending::Failed(Failure::new(
+                    "timeout",
+                    format!("no end after {:?}; see --timeout", plan.timeout),
+                )),
                 None => Ending::Cut,
             };
             if sample.ending != Ending::Completed {
@@ -220,11 +302,15 @@ impl<S: Sender> Shared<S> {
                 tokenizer.improve(request, &mut sample).await;
             }
             let still_open = self.stats.lock().close(&sample);
-            self.observer.iter().for_each(|observer| observer.request(&self.name, &sample, still_open));
+            self.observer
+                .iter()
+                .for_each(|observer| observer.request(&self.name, &sample, still_open));
 
             due = sample.ended + plan.think_time;
             allowed = due;
-            let Some(said) = said.filter(|_| sample.ending == Ending::Completed && !self.is_past_deadline(due)) else {
+            let Some(said) =
+                said.filter(|_| sample.ending == Ending::Completed && !self.is_past_deadline(due))
+            else {
                 return;
             };
             history.push((said, sample.text.unwrap_or_default()));

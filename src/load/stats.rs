@@ -93,7 +93,11 @@ pub struct Second {
 
 impl Stats {
     pub fn new(slo: Option<Slo>, keep_ticks: bool) -> Self {
-        Self { slo, raw_ticks: keep_ticks.then(BTreeMap::new), ..Self::default() }
+        Self {
+            slo,
+            raw_ticks: keep_ticks.then(BTreeMap::new),
+            ..Self::default()
+        }
     }
 
     /// Returns the request's number.
@@ -116,9 +120,17 @@ impl Stats {
         match &sample.ending {
             Ending::Failed(failure) => {
                 self.failed += 1;
-                let (cause, example) = (bounded(&self.failures, failure.cause.clone(), MAX_CAUSES), &failure.detail);
-                self.failures.entry(cause).or_insert_with(|| Failures { count: 0, example: example.clone() }).count +=
-                    1;
+                let (cause, example) = (
+                    bounded(&self.failures, failure.cause.clone(), MAX_CAUSES),
+                    &failure.detail,
+                );
+                self.failures
+                    .entry(cause)
+                    .or_insert_with(|| Failures {
+                        count: 0,
+                        example: example.clone(),
+                    })
+                    .count += 1;
                 return self.open;
             }
             Ending::Cut => {
@@ -142,7 +154,8 @@ impl Stats {
 
     /// The share of requests that met the SLO. A failed or unsent one did not.
     pub fn attainment(&self) -> f64 {
-        self.good as f64 / (self.completed + self.failed + self.unsent + self.cut_too_late).max(1) as f64
+        self.good as f64
+            / (self.completed + self.failed + self.unsent + self.cut_too_late).max(1) as f64
     }
 
     pub fn has_slo(&self) -> bool {
@@ -171,9 +184,10 @@ impl Stats {
     }
 
     fn list(&mut self, sample: &Sample) {
-        for (list, value) in
-            [(&mut self.latencies, sample.end_to_end()), (&mut self.queue_times, sample.sent - sample.due)]
-        {
+        for (list, value) in [
+            (&mut self.latencies, sample.end_to_end()),
+            (&mut self.queue_times, sample.sent - sample.due),
+        ] {
             if sample.number < MAX_LISTED {
                 list.resize(list.len().max(sample.number as usize + 1), 0.0);
                 list[sample.number as usize] = value.as_secs_f32();
@@ -181,14 +195,25 @@ impl Stats {
         }
         if let Some(clients) = &mut self.raw_ticks {
             let sent = (sample.sent - sample.stage_start).as_micros() as u64;
-            let ticks = [0].iter().chain(&sample.ticks).map(|tick| (sent + tick) as f64 / 1e6);
-            clients.entry(sample.client).or_default().push(ticks.collect());
+            let ticks = [0]
+                .iter()
+                .chain(&sample.ticks)
+                .map(|tick| (sent + tick) as f64 / 1e6);
+            clients
+                .entry(sample.client)
+                .or_default()
+                .push(ticks.collect());
         }
     }
 
     fn add_to_worker(&mut self, sample: &Sample) {
-        let Some(name) = sample.worker.clone() else { return };
-        let worker = self.workers.entry(bounded(&self.workers, name, MAX_WORKERS)).or_default();
+        let Some(name) = sample.worker.clone() else {
+            return;
+        };
+        let worker = self
+            .workers
+            .entry(bounded(&self.workers, name, MAX_WORKERS))
+            .or_default();
         worker.price = sample.price;
         match sample.ending {
             Ending::Failed(_) => return worker.failed += 1,
@@ -203,7 +228,8 @@ impl Stats {
     }
 
     fn add_to_timeline(&mut self, sample: &Sample) {
-        let [due, sent, ended] = [sample.due, sample.sent, sample.ended].map(|time| time - sample.stage_start);
+        let [due, sent, ended] =
+            [sample.due, sample.sent, sample.ended].map(|time| time - sample.stage_start);
         let failed = matches!(sample.ending, Ending::Failed(_));
         self.second(ended).failed += f32::from(failed);
         // A plain reply's tokens were made at some time while it was open.
@@ -213,7 +239,8 @@ impl Stats {
             sample.output.tokens as f32 / (ended - sent).as_secs_f32().max(1e-6)
         };
         for start in (sent.as_secs()..=ended.as_secs()).map(Duration::from_secs) {
-            let overlap = (ended.min(start + Duration::from_secs(1)) - sent.max(start)).as_secs_f32();
+            let overlap =
+                (ended.min(start + Duration::from_secs(1)) - sent.max(start)).as_secs_f32();
             let second = self.second(start);
             second.open += overlap;
             second.output_tokens += plain_rate * overlap;
@@ -223,8 +250,14 @@ impl Stats {
         }
         // A frame is not a token, so each frame gets an equal share of the request's count.
         let share = sample.output.tokens as f32 / sample.ticks.len() as f32;
-        sample.ticks.iter().for_each(|&tick| self.second(sent + Duration::from_micros(tick)).output_tokens += share);
-        if let Some(wait) = sample.ttft().or((sample.ending == Ending::Completed).then(|| sample.end_to_end())) {
+        sample.ticks.iter().for_each(|&tick| {
+            self.second(sent + Duration::from_micros(tick))
+                .output_tokens += share
+        });
+        if let Some(wait) = sample
+            .ttft()
+            .or((sample.ending == Ending::Completed).then(|| sample.end_to_end()))
+        {
             let second = self.second(due);
             second.wait += wait.as_secs_f32();
             second.waits += 1.0;
@@ -241,5 +274,9 @@ impl Stats {
 }
 
 fn bounded<K: Ord + From<&'static str>, V>(map: &BTreeMap<K, V>, key: K, limit: usize) -> K {
-    if map.len() < limit || map.contains_key(&key) { key } else { "other".into() }
+    if map.len() < limit || map.contains_key(&key) {
+        key
+    } else {
+        "other".into()
+    }
 }

@@ -48,15 +48,27 @@ impl Watchdog {
                 lag.lock().add(due.elapsed());
             }
         });
-        Self { start: Instant::now(), cpu_at_start: cpu_time(), read_lag, _probe: AbortOnDropHandle::new(probe) }
+        Self {
+            start: Instant::now(),
+            cpu_at_start: cpu_time(),
+            read_lag,
+            _probe: AbortOnDropHandle::new(probe),
+        }
     }
 
     pub fn stop(self) -> Strain {
-        let (cpu, threads) =
-            (cpu_time().saturating_sub(self.cpu_at_start), tokio::runtime::Handle::current().metrics().num_workers());
+        let (cpu, threads) = (
+            cpu_time().saturating_sub(self.cpu_at_start),
+            tokio::runtime::Handle::current().metrics().num_workers(),
+        );
         // Over less than a second, the share says more about starting up than about the load.
-        let cpu_share = cpu.div_duration_f64(self.start.elapsed().max(Duration::from_secs(1))) / threads as f64;
-        Strain { read_lag: std::mem::take(&mut self.read_lag.lock()), cpu, cpu_share }
+        let cpu_share =
+            cpu.div_duration_f64(self.start.elapsed().max(Duration::from_secs(1))) / threads as f64;
+        Strain {
+            read_lag: std::mem::take(&mut self.read_lag.lock()),
+            cpu,
+            cpu_share,
+        }
     }
 }
 
@@ -64,29 +76,55 @@ impl Strain {
     /// Why the tester was the bottleneck, if it was.
     pub fn verdict(&self, stats: &Stats) -> Option<String> {
         let too_late = |what: &str, lag: &Summary, percent: f64, against: f64, factor: f64| {
-            let latency = stats.service_ttft.percentile_ms(against).or(stats.service.percentile_ms(against));
+            let latency = stats
+                .service_ttft
+                .percentile_ms(against)
+                .or(stats.service.percentile_ms(against));
             let limit = (latency.unwrap_or(0.0) * TOLERATED_SHARE).max(TOLERATED_MS) * factor;
             let late = lag.percentile_ms(percent).filter(|&late| late > limit)?;
-            Some(format!("it {what} {late:.2} ms late at p{percent}, and {limit:.2} ms is tolerated"))
+            Some(format!(
+                "it {what} {late:.2} ms late at p{percent}, and {limit:.2} ms is tolerated"
+            ))
         };
         // A stage's opening burst is both sent latest and answered slowest, so sends are held against their own
         // percentile. Slow reading touches every reply, so it is held against the median.
-        let sent = |percent, factor| too_late("sent requests", &stats.send_lag, percent, percent, factor);
-        let read = |percent, factor| too_late("read replies", &self.read_lag, percent, 50.0, factor);
-        let lags =
-            [sent(50.0, 1.0), sent(90.0, 1.0), sent(99.0, TAIL_FACTOR), read(90.0, 1.0), read(99.0, TAIL_FACTOR)];
-        let cpu = (self.cpu_share > MAX_CPU_SHARE)
-            .then(|| format!("it used {:.0}% of its threads' time (see --threads)", self.cpu_share * 100.0));
-        let ports = stats.failures.contains_key(super::failure::OUT_OF_SOCKETS).then(|| "it ran out of sockets".into());
+        let sent =
+            |percent, factor| too_late("sent requests", &stats.send_lag, percent, percent, factor);
+        let read =
+            |percent, factor| too_late("read replies", &self.read_lag, percent, 50.0, factor);
+        let lags = [
+            sent(50.0, 1.0),
+            sent(90.0, 1.0),
+            sent(99.0, TAIL_FACTOR),
+            read(90.0, 1.0),
+            read(99.0, TAIL_FACTOR),
+        ];
+        let cpu = (self.cpu_share > MAX_CPU_SHARE).then(|| {
+            format!(
+                "it used {:.0}% of its threads' time (see --threads)",
+                self.cpu_share * 100.0
+            )
+        });
+        let ports = stats
+            .failures
+            .contains_key(super::failure::OUT_OF_SOCKETS)
+            .then(|| "it ran out of sockets".into());
         let stalled = (stats.overslept && stats.unsent > 0)
             .then(|| format!("it stalled, and never sent {} requests", stats.unsent));
-        let reason = lags.into_iter().chain([cpu, ports, stalled]).flatten().next()?;
-        Some(format!("limited by the tester, not the server: {reason}. Give it a machine of its own, or less load"))
+        let reason = lags
+            .into_iter()
+            .chain([cpu, ports, stalled])
+            .flatten()
+            .next()?;
+        Some(format!(
+            "limited by the tester, not the server: {reason}. Give it a machine of its own, or less load"
+        ))
     }
 }
 
 fn cpu_time() -> Duration {
-    let micros =
-        getrusage(UsageWho::RUSAGE_SELF).map_or(0, |used| (used.user_time() + used.system_time()).num_microseconds());
+    let micros = getrusage(UsageWho::RUSAGE_SELF).map_or(0, |used| {
+        (used.user_time() + used.system_time()).num_microseconds()
+    });
     Duration::from_micros(micros as u64)
 }

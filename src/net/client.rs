@@ -70,12 +70,23 @@ pub fn client_with(headers: &HeaderMap, authority: Option<&[u8]>) -> anyhow::Res
 /// A client that resolves names only to allowed addresses. The check is part of each connection, so a name cannot
 /// pass it and then change. Literal addresses are not resolved: check those beforehand.
 pub fn guarded_client(allowed: &AllowList, authority: &[u8]) -> anyhow::Result<Client> {
-    Client::new(HeaderMap::new(), Some(authority), Resolver(Some(allowed.clone())))
+    Client::new(
+        HeaderMap::new(),
+        Some(authority),
+        Resolver(Some(allowed.clone())),
+    )
 }
 
 impl Client {
-    fn new(headers: HeaderMap, authority: Option<&[u8]>, resolver: Resolver) -> anyhow::Result<Self> {
-        let mut more = authority.map(tls::certificates).transpose()?.unwrap_or_default();
+    fn new(
+        headers: HeaderMap,
+        authority: Option<&[u8]>,
+        resolver: Resolver,
+    ) -> anyhow::Result<Self> {
+        let mut more = authority
+            .map(tls::certificates)
+            .transpose()?
+            .unwrap_or_default();
         more.extend(AUTHORITIES.get().into_iter().flatten().cloned());
         let tls = tls::client_config(more).context("cannot set up an HTTP client")?;
         let calls = reqwest::Client::builder()
@@ -88,7 +99,14 @@ impl Client {
             .dns_resolver(resolver.clone())
             .tls_backend_preconfigured(tls.clone())
             .build()?;
-        Ok(Self { calls, carrier: Carrier::new(Dialer { tls: tls.into(), resolver }).into() })
+        Ok(Self {
+            calls,
+            carrier: Carrier::new(Dialer {
+                tls: tls.into(),
+                resolver,
+            })
+            .into(),
+        })
     }
 
     pub fn request(&self, method: Method, url: String) -> RequestBuilder {
@@ -109,12 +127,17 @@ impl Client {
 pub(super) struct Resolver(Option<AllowList>);
 
 impl Resolver {
-    pub fn find(&self, name: &str) -> BoxFuture<'static, io::Result<std::vec::IntoIter<SocketAddr>>> {
+    pub fn find(
+        &self,
+        name: &str,
+    ) -> BoxFuture<'static, io::Result<std::vec::IntoIter<SocketAddr>>> {
         let (name, allowed) = (name.to_owned(), self.0.clone());
         Box::pin(async move {
             let found = tokio::net::lookup_host((name, 0)).await?.collect();
             Ok(match allowed {
-                Some(allowed) => keep_allowed(found, &allowed).map_err(io::Error::other)?.into_iter(),
+                Some(allowed) => keep_allowed(found, &allowed)
+                    .map_err(io::Error::other)?
+                    .into_iter(),
                 None => found.into_iter(),
             })
         })
@@ -128,14 +151,26 @@ impl Resolve for Resolver {
     }
 }
 
-fn keep_allowed(mut found: Vec<SocketAddr>, allowed: &AllowList) -> Result<Vec<SocketAddr>, String> {
+fn keep_allowed(
+    mut found: Vec<SocketAddr>,
+    allowed: &AllowList,
+) -> Result<Vec<SocketAddr>, String> {
     let mut refusal = None;
-    found.retain(|address| allowed.check(address.ip()).map_err(|why| refusal = Some(why)).is_ok());
+    found.retain(|address| {
+        allowed
+            .check(address.ip())
+            .map_err(|why| refusal = Some(why))
+            .is_ok()
+    });
     refusal.filter(|_| found.is_empty()).map_or(Ok(found), Err)
 }
 
 pub fn root_cause(error: &reqwest::Error) -> String {
-    if error.is_timeout() { CallError::TimedOut.to_string() } else { bottom_of(error) }
+    if error.is_timeout() {
+        CallError::TimedOut.to_string()
+    } else {
+        bottom_of(error)
+    }
 }
 
 /// What went wrong at the bottom of an error, without the URL and the layers above it.
@@ -145,7 +180,8 @@ pub(super) fn bottom_of(mut cause: &dyn Error) -> String {
     }
     let text = cause.to_string();
     if text.contains("UnknownIssuer") {
-        return "its certificate is not from a known authority; give that authority with --ca-cert".into();
+        return "its certificate is not from a known authority; give that authority with --ca-cert"
+            .into();
     } else if text.contains("CaUsedAsEndEntity") {
         return "its certificate is an authority's; make one with `openssl req … -addext basicConstraints=CA:FALSE`"
             .into();
@@ -162,7 +198,11 @@ pub enum CallError {
     TimedOut,
     /// `code` is set if usher itself refused.
     #[error("{message} (HTTP {})", status.as_u16())]
-    Refused { status: StatusCode, code: Option<String>, message: String },
+    Refused {
+        status: StatusCode,
+        code: Option<String>,
+        message: String,
+    },
     #[error("its answer is not the expected JSON")]
     Unreadable,
 }
@@ -176,15 +216,25 @@ impl CallError {
                 message: excerpt(&error.message, 600),
             };
         }
-        let message = Some(error_message(body)).filter(|text| !text.is_empty() && !text.starts_with('<'));
-        let message = message.unwrap_or_else(|| status.canonical_reason().unwrap_or("refused").into());
-        Self::Refused { status, code: None, message }
+        let message =
+            Some(error_message(body)).filter(|text| !text.is_empty() && !text.starts_with('<'));
+        let message =
+            message.unwrap_or_else(|| status.canonical_reason().unwrap_or("refused").into());
+        Self::Refused {
+            status,
+            code: None,
+            message,
+        }
     }
 }
 
 impl From<reqwest::Error> for CallError {
     fn from(error: reqwest::Error) -> Self {
-        if error.is_timeout() { Self::TimedOut } else { Self::Unreachable(root_cause(&error)) }
+        if error.is_timeout() {
+            Self::TimedOut
+        } else {
+            Self::Unreachable(root_cause(&error))
+        }
     }
 }
 
@@ -194,7 +244,8 @@ pub async fn call<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Cal
 
 pub async fn read_json<T: DeserializeOwned>(response: Response) -> Result<T, CallError> {
     let response = succeed(response).await?;
-    serde_json::from_slice(&read_start(response, MAX_JSON_REPLY).await?).map_err(|_| CallError::Unreadable)
+    serde_json::from_slice(&read_start(response, MAX_JSON_REPLY).await?)
+        .map_err(|_| CallError::Unreadable)
 }
 
 /// Passes a 2xx response on, and reads the reason out of any other.
@@ -203,7 +254,12 @@ pub async fn succeed(response: Response) -> Result<Response, CallError> {
     if status.is_success() {
         return Ok(response);
     }
-    Err(CallError::refusal(status, &read_start(response, MAX_ERROR_REPLY).await.unwrap_or_default()))
+    Err(CallError::refusal(
+        status,
+        &read_start(response, MAX_ERROR_REPLY)
+            .await
+            .unwrap_or_default(),
+    ))
 }
 
 /// Reads a body until it ends or has passed `limit`.
@@ -223,8 +279,18 @@ mod tests {
 
     #[test]
     fn a_name_keeps_only_its_allowed_addresses() {
-        let (metadata, worker) = ("169.254.169.254:0".parse().unwrap(), "10.0.0.5:0".parse().unwrap());
-        assert_eq!(keep_allowed(vec![metadata, worker], &AllowList::default()), Ok(vec![worker]));
-        assert!(keep_allowed(vec![metadata], &AllowList::default()).unwrap_err().contains("link-local"));
+        let (metadata, worker) = (
+            "169.254.169.254:0".parse().unwrap(),
+            "10.0.0.5:0".parse().unwrap(),
+        );
+        assert_eq!(
+            keep_allowed(vec![metadata, worker], &AllowList::default()),
+            Ok(vec![worker])
+        );
+        assert!(
+            keep_allowed(vec![metadata], &AllowList::default())
+                .unwrap_err()
+                .contains("link-local")
+        );
     }
 }

@@ -30,7 +30,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
-use super::{REQUEST_ID, linger::Lingering, request::Caller, tls::Certificate, turns::after_the_others};
+use super::{
+    REQUEST_ID, linger::Lingering, request::Caller, tls::Certificate, turns::after_the_others,
+};
 use crate::wire::{
     error::{ApiError, Cause},
     excerpt,
@@ -72,9 +74,11 @@ impl Stop {
     /// A stream polls this for every token, and the token takes a lock. So it is asked only once to wake the task.
     async fn given(&self) {
         let (mut cancelled, mut will_wake) = (pin!(self.token.cancelled()), false);
-        poll_fn(|context| match std::mem::replace(&mut will_wake, true) && !self.is_given.load(Ordering::SeqCst) {
-            true => Poll::Pending,
-            false => cancelled.as_mut().poll(context),
+        poll_fn(|context| {
+            match std::mem::replace(&mut will_wake, true) && !self.is_given.load(Ordering::SeqCst) {
+                true => Poll::Pending,
+                false => cancelled.as_mut().poll(context),
+            }
         })
         .await;
     }
@@ -84,7 +88,8 @@ impl Connection {
     pub async fn serve(self, stream: TcpStream, certificate: Option<Certificate>) {
         // These fail only on a connection that is already gone.
         let _ = stream.set_nodelay(true);
-        let _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
+        let _ = SockRef::from(&stream)
+            .set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
         #[cfg(target_os = "linux")]
         let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT));
         match certificate {
@@ -98,7 +103,11 @@ impl Connection {
         let mut first = [0];
         self.at_the_start(stream.peek(&mut first)).await?.ok()?;
         if first == [TLS_HANDSHAKE] {
-            self.converse(Box::new(self.at_the_start(certificate.accept(stream)).await??), Routes::All).await;
+            self.converse(
+                Box::new(self.at_the_start(certificate.accept(stream)).await??),
+                Routes::All,
+            )
+            .await;
         } else {
             let routes = Routes::without_tls(self.peer.ip(), stream.local_addr().ok()?.ip());
             self.converse(stream, routes).await;
@@ -119,17 +128,31 @@ impl Connection {
         let has_asked = AtomicBool::new(false);
         let service = service_fn(|request| {
             has_asked.store(true, Ordering::Relaxed);
-            answer(Lingering::around(request), self.peer, self.router.clone(), routes)
+            answer(
+                Lingering::around(request),
+                self.peer,
+                self.router.clone(),
+                routes,
+            )
         });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER).max_header_size(BUFFER);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_buf_size(BUFFER)
+            .max_header_size(BUFFER);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
         let first_request = poll_fn(|context| match connection.as_mut().poll(context) {
             Poll::Pending if has_asked.load(Ordering::Relaxed) => Poll::Ready(true),
             polled => polled.map(|_| false),
         });
         let is_open = self.at_the_start(first_request).await == Some(true);
-        if is_open && matches!(select(&mut connection, pin!(self.stop.given())).await, Either::Right(_)) {
+        if is_open
+            && matches!(
+                select(&mut connection, pin!(self.stop.given())).await,
+                Either::Right(_)
+            )
+        {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
         }
@@ -146,17 +169,25 @@ async fn answer(
     let uri = request.uri().clone();
     request.extensions_mut().insert(caller.clone());
     let mut response = if !routes.include(uri.path()) {
-        Cause::InvalidRequest.because("this address speaks TLS; use https://").into_response()
+        Cause::InvalidRequest
+            .because("this address speaks TLS; use https://")
+            .into_response()
     } else {
         router.oneshot(request).await?
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         // Some clients put their key in the query, and people give a key's secret in place of its name.
-        let path = if uri.path().starts_with(KEYS_PATH) { KEYS_PATH } else { uri.path() };
+        let path = if uri.path().starts_with(KEYS_PATH) {
+            KEYS_PATH
+        } else {
+            uri.path()
+        };
         let (path, status) = (excerpt(path, 100), response.status().as_u16());
         tracing::info!(request_id = caller.request_id(), %peer, path, status, code = error.cause.code(), "{error}");
     }
-    response.headers_mut().insert(REQUEST_ID, caller.into_header());
+    response
+        .headers_mut()
+        .insert(REQUEST_ID, caller.into_header());
     after_the_others().await;
     Ok(response)
 }
@@ -171,7 +202,11 @@ enum Routes {
 
 impl Routes {
     fn without_tls(peer: IpAddr, own: IpAddr) -> Self {
-        if peer.to_canonical().is_loopback() || peer == own { Self::LocalErrands } else { Self::None }
+        if peer.to_canonical().is_loopback() || peer == own {
+            Self::LocalErrands
+        } else {
+            Self::None
+        }
     }
 
     fn include(self, path: &str) -> bool {
@@ -189,7 +224,9 @@ mod tests {
 
     #[test]
     fn only_this_machines_workers_and_probes_may_go_without_tls() {
-        let may = |peer: &str, path| Routes::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path);
+        let may = |peer: &str, path| {
+            Routes::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path)
+        };
         assert!(may("10.0.0.1", "/workers/join") && may("::ffff:127.0.0.1", "/readyz"));
         assert!(!may("10.0.0.5", "/workers/join") && !may("127.0.0.1", "/route/"));
     }

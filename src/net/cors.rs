@@ -27,5 +27,7 @@ pub fn allow(origins: &[Origin], router: Router) -> Router {
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([REQUEST_ID, RETRY_AFTER])
         .max_age(Duration::from_secs(3600));
-    Router::new().fallback_service(router.method_not_allowed_fallback(super::server::wrong_method)).layer(layer)
+    Router::new()
+        .fallback_service(router.method_not_allowed_fallback(super::server::wrong_method))
+        .layer(layer)
 }

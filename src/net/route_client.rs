@@ -67,26 +67,52 @@ impl RouteClient {
     pub fn new(gateway: &str, api_key: &str) -> Result<Self, RouteError> {
         Ok(Self {
             gateway: gateway.parse().map_err(RouteError::Setup)?,
-            api_key: api_key.parse().map_err(|why: &str| RouteError::Setup(why.into()))?,
+            api_key: api_key
+                .parse()
+                .map_err(|why: &str| RouteError::Setup(why.into()))?,
             http: client().map_err(|error| RouteError::Setup(format!("{error:#}")))?,
         })
     }
 
     /// The certificate of the gateway's authority for workers, in PEM. It is as trustworthy as the tickets are.
     pub(crate) async fn authority(&self) -> Option<Bytes> {
-        let response = self.http.get(self.gateway.join(AUTHORITY_PATH)).timeout(TIMEOUT / 5).send().await.ok()?;
-        read_start(response, 64 << 10).await.ok().filter(|pem| certificates(pem).is_ok())
+        let response = self
+            .http
+            .get(self.gateway.join(AUTHORITY_PATH))
+            .timeout(TIMEOUT / 5)
+            .send()
+            .await
+            .ok()?;
+        read_start(response, 64 << 10)
+            .await
+            .ok()
+            .filter(|pem| certificates(pem).is_ok())
     }
 
     /// Asks for a ticket to run about `cost` tokens of work on `endpoint`.
     pub async fn route(&self, endpoint: &str, cost: u32) -> Result<Ticket, RouteError> {
-        let request = self.http.post(self.gateway.join("/route/")).bearer_auth(self.api_key.expose());
-        let response = request.json(&json!({"endpoint": endpoint, "cost": cost})).timeout(TIMEOUT).send().await;
-        let seconds = response
-            .as_ref()
-            .ok()
-            .and_then(|response| response.headers().get(RETRY_AFTER)?.to_str().ok()?.parse().ok());
-        let (answer, retry_after) = (async { read_json(response?).await }.await, seconds.map(Duration::from_secs));
+        let request = self
+            .http
+            .post(self.gateway.join("/route/"))
+            .bearer_auth(self.api_key.expose());
+        let response = request
+            .json(&json!({"endpoint": endpoint, "cost": cost}))
+            .timeout(TIMEOUT)
+            .send()
+            .await;
+        let seconds = response.as_ref().ok().and_then(|response| {
+            response
+                .headers()
+                .get(RETRY_AFTER)?
+                .to_str()
+                .ok()?
+                .parse()
+                .ok()
+        });
+        let (answer, retry_after) = (
+            async { read_json(response?).await }.await,
+            seconds.map(Duration::from_secs),
+        );
         answer.map_err(|error| match error {
             CallError::Refused { status, code: Some(code), message } => {
                 RouteError::Refused { status: status.as_u16(), code, message, retry_after }

@@ -74,11 +74,19 @@ impl Listener {
     /// `flag` is how the user can choose another address.
     pub fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<Self> {
         let open = || {
-            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            let socket = if address.is_ipv4() {
+                TcpSocket::new_v4()
+            } else {
+                TcpSocket::new_v6()
+            }?;
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             let socket = socket.listen(4096)?;
-            let crowd = Crowd { open: TaskTracker::new(), refused: Arc::default(), limit: 0 };
+            let crowd = Crowd {
+                open: TaskTracker::new(),
+                refused: Arc::default(),
+                limit: 0,
+            };
             let listener = Self {
                 address: socket.local_addr()?,
                 socket,
@@ -89,21 +97,38 @@ impl Listener {
             Ok(listener.within(ConnectionLimits::default()))
         };
         open().map_err(|error: std::io::Error| match error.kind() {
-            ErrorKind::AddrInUse => anyhow!("{address} is already in use; stop what listens there, or change {flag}"),
-            ErrorKind::AddrNotAvailable => anyhow!("{} is not an address of this machine; change {flag}", address.ip()),
+            ErrorKind::AddrInUse => {
+                anyhow!("{address} is already in use; stop what listens there, or change {flag}")
+            }
+            ErrorKind::AddrNotAvailable => anyhow!(
+                "{} is not an address of this machine; change {flag}",
+                address.ip()
+            ),
             _ => anyhow!("cannot listen on {address} ({error}); change {flag}"),
         })
     }
 
     /// Each connection may need a second one, to a worker, so the limit on open files can lower `max`.
-    pub fn within(mut self, ConnectionLimits { max, header_timeout }: ConnectionLimits) -> Self {
+    pub fn within(
+        mut self,
+        ConnectionLimits {
+            max,
+            header_timeout,
+        }: ConnectionLimits,
+    ) -> Self {
         let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        (self.crowd.limit, self.header_timeout) = (max.min((files / 20 * 9).try_into().unwrap_or(max)), header_timeout);
+        (self.crowd.limit, self.header_timeout) = (
+            max.min((files / 20 * 9).try_into().unwrap_or(max)),
+            header_timeout,
+        );
         self
     }
 
     pub fn with_tls(self, certificate: Option<Certificate>) -> Self {
-        Self { certificate, ..self }
+        Self {
+            certificate,
+            ..self
+        }
     }
 
     pub fn crowd(&self) -> Crowd {
@@ -113,14 +138,27 @@ impl Listener {
     /// The plain URL at which this machine reaches the listener.
     pub fn local_url(&self) -> BaseUrl {
         let everywhere = self.address.ip().is_unspecified();
-        if everywhere { SocketAddr::from(([127, 0, 0, 1], self.address.port())) } else { self.address }.into()
+        if everywhere {
+            SocketAddr::from(([127, 0, 0, 1], self.address.port()))
+        } else {
+            self.address
+        }
+        .into()
     }
 
     /// Serves until `stop`, and then until the requests under way have finished.
     pub async fn serve(self, router: Router, stop: CancellationToken) {
-        let (router, Crowd { open, refused, limit }) = (router.method_not_allowed_fallback(wrong_method), self.crowd);
-        let full =
-            Cause::NoRoom.because(format!("the server is at its limit of {limit} connections; try again, or raise it"));
+        let (
+            router,
+            Crowd {
+                open,
+                refused,
+                limit,
+            },
+        ) = (router.method_not_allowed_fallback(wrong_method), self.crowd);
+        let full = Cause::NoRoom.because(format!(
+            "the server is at its limit of {limit} connections; try again, or raise it"
+        ));
         let refusal = ([(CONNECTION, "close")], full.retry_after(REFUSAL_TIME));
         let (refusing, refusals) = (Router::new().fallback(async || refusal), TaskTracker::new());
         let finish = Arc::<Stop>::default();
@@ -134,8 +172,13 @@ impl Listener {
             };
             let serve = |router: &Router, patience| {
                 let (router, first_request_by) = (router.clone(), Instant::now() + patience);
-                Connection { peer, router, first_request_by, stop: finish.clone() }
-                    .serve(stream, self.certificate.clone())
+                Connection {
+                    peer,
+                    router,
+                    first_request_by,
+                    stop: finish.clone(),
+                }
+                .serve(stream, self.certificate.clone())
             };
             if open.len() < limit {
                 open.spawn(serve(&router, self.header_timeout));
@@ -143,7 +186,10 @@ impl Listener {
             }
             refused.fetch_add(1, Ordering::Relaxed);
             if refusals.len() < POLITE_REFUSALS {
-                refusals.spawn(tokio::time::timeout(2 * REFUSAL_TIME, serve(&refusing, REFUSAL_TIME)));
+                refusals.spawn(tokio::time::timeout(
+                    2 * REFUSAL_TIME,
+                    serve(&refusing, REFUSAL_TIME),
+                ));
             }
         }
         drop(self.socket);
@@ -155,12 +201,16 @@ impl Listener {
 
 /// For a program that has to be told where to listen.
 pub fn free_port() -> std::io::Result<u16> {
-    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+    Ok(std::net::TcpListener::bind("127.0.0.1:0")?
+        .local_addr()?
+        .port())
 }
 
 pub(super) async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     let (path, method) = (excerpt(uri.path(), 100), excerpt(method.as_str(), 20));
-    Cause::MethodNotAllowed.because(format!("{path} does not take {method}; see the Allow header"))
+    Cause::MethodNotAllowed.because(format!(
+        "{path} does not take {method}; see the Allow header"
+    ))
 }
 
 /// The refusal of an unknown route. `hint` names the right ones.
@@ -172,12 +222,15 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.cause.status(), Json(self.body())).into_response();
         if let Some(pause) = self.retry_after {
-            response
-                .headers_mut()
-                .insert(RETRY_AFTER, HeaderValue::from(pause.as_secs_f64().ceil().clamp(1.0, 3600.0) as u64));
+            response.headers_mut().insert(
+                RETRY_AFTER,
+                HeaderValue::from(pause.as_secs_f64().ceil().clamp(1.0, 3600.0) as u64),
+            );
         }
         if matches!(self.cause, Cause::WorkerBusy | Cause::InvalidTicket) {
-            response.headers_mut().insert(TRY_ELSEWHERE.0, HeaderValue::from_static(TRY_ELSEWHERE.1));
+            response
+                .headers_mut()
+                .insert(TRY_ELSEWHERE.0, HeaderValue::from_static(TRY_ELSEWHERE.1));
         }
         response.extensions_mut().insert(self);
         response

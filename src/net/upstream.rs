@@ -38,7 +38,12 @@ enum Source {
 
 impl Upstream {
     pub(super) fn of_body(status: StatusCode, headers: HeaderMap, reply: Reply) -> Self {
-        Self { status, headers, source: Source::Body(reply), epilogue: None }
+        Self {
+            status,
+            headers,
+            source: Source::Body(reply),
+            epilogue: None,
+        }
     }
 
     pub(super) fn of_socket(socket: WebSocketStream<Socket>) -> Self {
@@ -85,13 +90,20 @@ impl Upstream {
         if last_bytes.is_ready() {
             return last_bytes.map(Ok);
         }
-        self.epilogue.get_or_insert_with(|| Box::pin(sleep(EPILOGUE))).as_mut().poll(context).map(|()| Ok(None))
+        self.epilogue
+            .get_or_insert_with(|| Box::pin(sleep(EPILOGUE)))
+            .as_mut()
+            .poll(context)
+            .map(|()| Ok(None))
     }
 }
 
 fn poll_message(socket: &mut WebSocketStream<Socket>, context: &mut Context<'_>) -> Poll<Read> {
     loop {
-        match ready!(socket.poll_next_unpin(context)).transpose().map_err(|error| error.to_string())? {
+        match ready!(socket.poll_next_unpin(context))
+            .transpose()
+            .map_err(|error| error.to_string())?
+        {
             None | Some(Message::Close(_)) => return Poll::Ready(Ok(None)),
             Some(message) if message.is_text() || message.is_binary() => {
                 return Poll::Ready(Ok(Some([&message.into_data()[..], b"\0"].concat().into())));

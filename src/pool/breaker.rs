@@ -65,11 +65,15 @@ struct Ejection {
 impl Breaker {
     /// Why the worker is out, if it is.
     pub fn ejected(&self) -> Option<&str> {
-        self.ejection.as_ref().map(|ejection| ejection.reason.as_str())
+        self.ejection
+            .as_ref()
+            .map(|ejection| ejection.reason.as_str())
     }
 
     pub fn wants_trial(&self, now: Instant) -> bool {
-        self.ejection.as_ref().is_some_and(|ejection| now >= ejection.next_trial)
+        self.ejection
+            .as_ref()
+            .is_some_and(|ejection| now >= ejection.next_trial)
     }
 
     /// Whether its last request was free of this kind of fault. A hang is never shared out of sympathy.
@@ -84,7 +88,11 @@ impl Breaker {
     /// It fades by itself, since a worker that is avoided gets no chance to lower it.
     pub fn reluctance(&self, now: Instant) -> f64 {
         self.reluctance.map_or(0.0, |(share, at)| {
-            share * 0.5f64.powf(now.saturating_duration_since(at).div_duration_f64(RELUCTANCE_HALF_LIFE))
+            share
+                * 0.5f64.powf(
+                    now.saturating_duration_since(at)
+                        .div_duration_f64(RELUCTANCE_HALF_LIFE),
+                )
         })
     }
 
@@ -98,10 +106,18 @@ impl Breaker {
         match (done.outcome, &mut self.ejection) {
             (Outcome::Completed, Some(_)) if is_trial => self.readmit(now),
             // A worker that has no route for the trial can never pass it, so it gets real requests again, but late.
-            (Outcome::Invalid, Some(_)) if is_trial && self.pause == LONGEST_PAUSE => self.readmit(now),
-            (Outcome::Failed | Outcome::Stalled | Outcome::Refused | Outcome::Invalid, Some(ejection)) if is_trial => {
+            (Outcome::Invalid, Some(_)) if is_trial && self.pause == LONGEST_PAUSE => {
+                self.readmit(now)
+            }
+            (
+                Outcome::Failed | Outcome::Stalled | Outcome::Refused | Outcome::Invalid,
+                Some(ejection),
+            ) if is_trial => {
                 self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-                ejection.next_trial = now + self.pause.saturating_sub(Duration::from_micros(done.measure.ran_us));
+                ejection.next_trial = now
+                    + self
+                        .pause
+                        .saturating_sub(Duration::from_micros(done.measure.ran_us));
             }
             (Outcome::Stalled, None) => return Some(Fault::Hung(error())),
             (_, Some(_)) => {}
@@ -117,27 +133,43 @@ impl Breaker {
 
     pub fn note_answer(&mut self, is_bad: bool, now: Instant) {
         let share = self.reluctance(now);
-        self.reluctance = Some((share + (f64::from(u8::from(is_bad)) - share) * RELUCTANCE_STEP, now));
+        self.reluctance = Some((
+            share + (f64::from(u8::from(is_bad)) - share) * RELUCTANCE_STEP,
+            now,
+        ));
     }
 
     pub fn fail(&mut self, error: String) -> Option<Fault> {
         self.failures += 1;
         self.failure_rate += (1.0 - self.failure_rate) * RATE_STEP;
-        (self.failures >= FAILURES_IN_A_ROW || self.failure_rate >= MAX_FAILURE_RATE).then_some(Fault::Failing(error))
+        (self.failures >= FAILURES_IN_A_ROW || self.failure_rate >= MAX_FAILURE_RATE)
+            .then_some(Fault::Failing(error))
     }
 
     /// Takes in a request's seconds per token. `learned` is the worker's speed with that request.
-    pub fn time(&mut self, step: f64, measure: &Measure, learned: Speed, now: Instant) -> Option<Fault> {
+    pub fn time(
+        &mut self,
+        step: f64,
+        measure: &Measure,
+        learned: Speed,
+        now: Instant,
+    ) -> Option<Fault> {
         let batch = f64::from(measure.batch);
-        let usual = self.usual.get_or_insert(Usual { speed: learned, largest_batch: batch.max(1.0), samples: 0 });
+        let usual = self.usual.get_or_insert(Usual {
+            speed: learned,
+            largest_batch: batch.max(1.0),
+            samples: 0,
+        });
         // Beyond the batches that it has been seen at, the worst is that requests simply take turns.
-        let expected = usual.speed.step(batch.min(usual.largest_batch)) * (batch / usual.largest_batch).max(1.0);
-        if usual.samples >= USUAL_SAMPLES && step > (expected * SLOWDOWN).max(expected + MIN_SLOWDOWN_SECONDS) {
+        let expected = usual.speed.step(batch.min(usual.largest_batch))
+            * (batch / usual.largest_batch).max(1.0);
+        if usual.samples >= USUAL_SAMPLES
+            && step > (expected * SLOWDOWN).max(expected + MIN_SLOWDOWN_SECONDS)
+        {
             // Requests that ran side by side may have shared one pause, so they count once.
-            if self
-                .last_slow
-                .is_some_and(|at| now.saturating_duration_since(at) < Duration::from_micros(measure.ran_us))
-            {
+            if self.last_slow.is_some_and(|at| {
+                now.saturating_duration_since(at) < Duration::from_micros(measure.ran_us)
+            }) {
                 return None;
             }
             (self.slow_requests, self.last_slow) = (self.slow_requests + 1, Some(now));
@@ -147,25 +179,49 @@ impl Breaker {
         }
         self.slow_requests = 0;
         usual.samples = usual.samples.saturating_add(1);
-        usual.speed = usual.speed.toward(learned, f64::from(usual.samples).recip().max(0.05));
+        usual.speed = usual
+            .speed
+            .toward(learned, f64::from(usual.samples).recip().max(0.05));
         usual.largest_batch = usual.largest_batch.max(batch);
         None
     }
 
     pub fn eject(&mut self, fault: &Fault, now: Instant) {
-        let relapsed = self.returned.is_some_and(|at| now.saturating_duration_since(at) < FORGIVEN_AFTER);
-        self.pause = if relapsed { (self.pause * 2).min(LONGEST_PAUSE) } else { FIRST_PAUSE };
+        let relapsed = self
+            .returned
+            .is_some_and(|at| now.saturating_duration_since(at) < FORGIVEN_AFTER);
+        self.pause = if relapsed {
+            (self.pause * 2).min(LONGEST_PAUSE)
+        } else {
+            FIRST_PAUSE
+        };
         let reason = match fault {
             Fault::Hung(error) => format!("ejected as hung: {error}"),
-            Fault::Failing(error) => format!("ejected for failing requests, the last with: {error}"),
-            Fault::Slow(factor) => format!("ejected as slow: tokens take {factor:.0} times as long as they did"),
+            Fault::Failing(error) => {
+                format!("ejected for failing requests, the last with: {error}")
+            }
+            Fault::Slow(factor) => {
+                format!("ejected as slow: tokens take {factor:.0} times as long as they did")
+            }
         };
         // One token cannot show a speed, so a slow worker would pass its trial at once.
-        self.pause = if matches!(fault, Fault::Slow(_)) { self.pause.max(LONGEST_PAUSE / 3) } else { self.pause };
-        self.ejection = Some(Ejection { reason, next_trial: now + self.pause });
+        self.pause = if matches!(fault, Fault::Slow(_)) {
+            self.pause.max(LONGEST_PAUSE / 3)
+        } else {
+            self.pause
+        };
+        self.ejection = Some(Ejection {
+            reason,
+            next_trial: now + self.pause,
+        });
     }
 
     pub fn readmit(&mut self, now: Instant) {
-        *self = Self { usual: self.usual.take(), pause: self.pause, returned: Some(now), ..Self::default() };
+        *self = Self {
+            usual: self.usual.take(),
+            pause: self.pause,
+            returned: Some(now),
+            ..Self::default()
+        };
     }
 }

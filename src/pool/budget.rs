@@ -33,8 +33,12 @@ impl RetryBudget {
     pub fn spend(&mut self, now: Instant) -> bool {
         self.count(now, |_| {});
         // Requests earn retries for less long than those retries count, so that no request pays twice.
-        let fresh = self.slices.iter().filter(|slice| now.saturating_duration_since(slice.began) < WINDOW);
-        let earned = fresh.map(|slice| slice.requests).sum::<u64>() / REQUESTS_PER_RETRY + ALLOWANCE;
+        let fresh = self
+            .slices
+            .iter()
+            .filter(|slice| now.saturating_duration_since(slice.began) < WINDOW);
+        let earned =
+            fresh.map(|slice| slice.requests).sum::<u64>() / REQUESTS_PER_RETRY + ALLOWANCE;
         let has_one = self.slices.iter().map(|slice| slice.retries).sum::<u64>() < earned;
         self.count(now, |slice| slice.retries += u64::from(has_one));
         has_one
@@ -42,9 +46,17 @@ impl RetryBudget {
 
     fn count(&mut self, now: Instant, change: impl FnOnce(&mut Slice)) {
         let age = |slice: &Slice| now.saturating_duration_since(slice.began);
-        while self.slices.pop_front_if(|slice| age(slice) >= WINDOW + SLICE).is_some() {}
+        while self
+            .slices
+            .pop_front_if(|slice| age(slice) >= WINDOW + SLICE)
+            .is_some()
+        {}
         if self.slices.back().is_none_or(|slice| age(slice) >= SLICE) {
-            self.slices.push_back(Slice { began: now, requests: 0, retries: 0 });
+            self.slices.push_back(Slice {
+                began: now,
+                requests: 0,
+                retries: 0,
+            });
         }
         self.slices.back_mut().map(change);
     }
@@ -64,7 +76,10 @@ mod tests {
                 (0..2).filter(|_| budget.spend(now)).count()
             })
             .collect();
-        let sums: Vec<usize> = retries.windows(1000).map(|window| window.iter().sum()).collect();
+        let sums: Vec<usize> = retries
+            .windows(1000)
+            .map(|window| window.iter().sum())
+            .collect();
         assert_eq!((sums[0], sums.iter().max()), (210, Some(&210)));
         assert!(sums.iter().all(|&sum| sum >= 150));
     }

@@ -23,9 +23,15 @@ pub struct Traffic {
 
 impl Traffic {
     pub(super) fn count(&mut self, measure: &Measure, cached: u32, speed: Speed) {
-        let (read, written) =
-            (f64::from(measure.prompt_tokens.saturating_sub(cached)), measure.output_tokens.max(1).into());
-        let batch = if measure.batch >= 1.0 { f64::from(measure.batch).min(MAX_OPEN.into()) } else { 1.0 };
+        let (read, written) = (
+            f64::from(measure.prompt_tokens.saturating_sub(cached)),
+            measure.output_tokens.max(1).into(),
+        );
+        let batch = if measure.batch >= 1.0 {
+            f64::from(measure.batch).min(MAX_OPEN.into())
+        } else {
+            1.0
+        };
         self.served += 1.0;
         self.read += read;
         self.written += written;
@@ -69,10 +75,23 @@ impl<W> Pool<W> {
     }
 
     pub fn census(&self) -> Census {
-        let workers: Vec<_> = self.workers.values().map(|worker| worker.sighting()).collect();
+        let workers: Vec<_> = self
+            .workers
+            .values()
+            .map(|worker| worker.sighting())
+            .collect();
         let heard = || workers.iter().filter(|worker| !worker.silent);
-        let running: u32 = heard().map(|worker| worker.open.min(worker.slots.unwrap_or(u32::MAX))).sum();
-        let waiting = heard().map(|worker| worker.open).sum::<u32>() - running + self.queue.len() as u32;
-        Census { traffic: self.norms.traffic, waiting, running, speed: self.norms.speed, workers }
+        let running: u32 = heard()
+            .map(|worker| worker.open.min(worker.slots.unwrap_or(u32::MAX)))
+            .sum();
+        let waiting =
+            heard().map(|worker| worker.open).sum::<u32>() - running + self.queue.len() as u32;
+        Census {
+            traffic: self.norms.traffic,
+            waiting,
+            running,
+            speed: self.norms.speed,
+            workers,
+        }
     }
 }

@@ -67,8 +67,14 @@ impl Norms {
         for (mean, sample) in [
             (&mut self.prompt, prompt),
             (&mut self.read, prompt.saturating_sub(cached)),
-            (&mut self.output, measure.output_tokens.clamp(1, MAX_BOOKED_OUTPUT)),
-            (&mut self.booked, measure.output_limit.clamp(1, MAX_BOOKED_OUTPUT)),
+            (
+                &mut self.output,
+                measure.output_tokens.clamp(1, MAX_BOOKED_OUTPUT),
+            ),
+            (
+                &mut self.booked,
+                measure.output_limit.clamp(1, MAX_BOOKED_OUTPUT),
+            ),
         ] {
             *mean += (f64::from(sample) - *mean) / self.samples;
         }
@@ -85,7 +91,11 @@ impl Norms {
     }
 
     pub fn typical_work(&self) -> Work {
-        Work { unread: self.read, copied: 0.0, output: self.output }
+        Work {
+            unread: self.read,
+            copied: 0.0,
+            output: self.output,
+        }
     }
 }
 
@@ -121,14 +131,15 @@ impl Forecast {
 
     /// Until a slot is free, behind `ahead` more requests that wait for this worker.
     pub fn wait(&self, ahead: u32, norms: &Norms) -> f64 {
-        let before = f64::from(self.load.requests + self.foreign + ahead + 1) - f64::from(self.slots);
+        let before =
+            f64::from(self.load.requests + self.foreign + ahead + 1) - f64::from(self.slots);
         if before <= 0.0 {
             return 0.0;
         }
         let slots = f64::from(self.slots);
         let output = self.load.output as f64 * norms.fill() / f64::from(self.load.requests.max(1));
-        let turnover =
-            output.max(norms.output / 2.0) * self.speed.step(slots) / slots + norms.read * self.speed.prefill;
+        let turnover = output.max(norms.output / 2.0) * self.speed.step(slots) / slots
+            + norms.read * self.speed.prefill;
         self.prefill_backlog() + before * turnover
     }
 
@@ -141,7 +152,11 @@ impl Forecast {
         let neighbours = self.neighbours(work, norms);
         // For each neighbour that ends, another comes, and all stand still while its prompt is read.
         let pauses = neighbours * norms.read * self.speed.prefill / norms.output;
-        let backlog = if self.has_free_slot() { self.prefill_backlog() } else { 0.0 };
+        let backlog = if self.has_free_slot() {
+            self.prefill_backlog()
+        } else {
+            0.0
+        };
         backlog + self.reading(work) + work.output * (self.speed.step(1.0 + neighbours) + pauses)
     }
 
@@ -155,7 +170,8 @@ impl Forecast {
         let occupies = self.reading(work) + work.output * self.speed.per_neighbour;
         let rereads = (MIN_REREADS + REREADS_PER_SCARCITY * norms.scarcity).min(MAX_REREADS);
         let rereading = work.copied * self.speed.prefill * rereads;
-        self.neighbours(work, norms) * occupies + (1.0 + norms.established_load + norms.waiting) * rereading
+        self.neighbours(work, norms) * occupies
+            + (1.0 + norms.established_load + norms.waiting) * rereading
     }
 
     /// Dollars per million output tokens, with the worker kept full.
@@ -169,7 +185,8 @@ impl Forecast {
         // A neighbour with 10 tokens left slows only a tenth of a request for 100. It still counts by half, because
         // on a busy worker another is likely to take its place.
         let requests = f64::from(self.load.requests);
-        let own = requests.midpoint(requests.min(self.load.output as f64 * norms.fill() / work.output));
+        let own =
+            requests.midpoint(requests.min(self.load.output as f64 * norms.fill() / work.output));
         (own + f64::from(self.foreign)).min(f64::from(self.slots - 1)) + self.handicap
     }
 

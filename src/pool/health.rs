@@ -14,7 +14,10 @@ pub struct Health {
 
 impl Health {
     pub fn starting(reason: impl Into<String>) -> Self {
-        Self { condition: Condition::new(WorkerState::Starting, reason), streak: 0 }
+        Self {
+            condition: Condition::new(WorkerState::Starting, reason),
+            streak: 0,
+        }
     }
 
     pub fn condition(&self) -> &Condition {
@@ -28,8 +31,12 @@ impl Health {
             // There is no history to doubt, so the first pass is believed.
             (Ok(()), WorkerState::Starting) => self.settle(Condition::READY),
             (Ok(()), _) if self.streak == STREAK => self.settle(Condition::READY),
-            (Err(reason), _) if self.streak == STREAK => self.settle(Condition::new(WorkerState::Unhealthy, reason)),
-            (Err(reason), WorkerState::Starting | WorkerState::Unhealthy) => self.condition.reason = reason,
+            (Err(reason), _) if self.streak == STREAK => {
+                self.settle(Condition::new(WorkerState::Unhealthy, reason))
+            }
+            (Err(reason), WorkerState::Starting | WorkerState::Unhealthy) => {
+                self.condition.reason = reason
+            }
             _ => {}
         }
     }
@@ -40,7 +47,10 @@ impl Health {
     }
 
     fn settle(&mut self, condition: Condition) {
-        *self = Self { condition, streak: 0 };
+        *self = Self {
+            condition,
+            streak: 0,
+        };
     }
 }
 
@@ -52,7 +62,11 @@ mod tests {
     fn states(probes: &str) -> String {
         let mut health = Health::starting("new");
         let state_after = |probe| {
-            health.observe(if probe == '+' { Ok(()) } else { Err("down".into()) });
+            health.observe(if probe == '+' {
+                Ok(())
+            } else {
+                Err("down".into())
+            });
             &health.condition().state.name()[..1]
         };
         probes.chars().map(state_after).collect()

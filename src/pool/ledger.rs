@@ -70,17 +70,30 @@ impl Tally {
 
     /// Adds another tally, or with a `sign` of -1 takes it off.
     pub fn merge(&mut self, other: &Self, sign: i32) {
-        other.0.iter().for_each(|(key, &holdings)| self.add(key, holdings, sign));
+        other
+            .0
+            .iter()
+            .for_each(|(key, &holdings)| self.add(key, holdings, sign));
     }
 
     fn count(&mut self, key: &Arc<str>, proxied: bool, seen: bool, sign: i32) {
         let (tickets, unused_tickets) = ((!proxied).into(), (!proxied && !seen).into());
-        self.add(key, Holdings { requests: 1, tickets, unused_tickets }, sign);
+        self.add(
+            key,
+            Holdings {
+                requests: 1,
+                tickets,
+                unused_tickets,
+            },
+            sign,
+        );
     }
 
     fn add(&mut self, key: &Arc<str>, change: Holdings, sign: i32) {
         let held = self.0.entry(key.clone()).or_default();
-        let add = |count: &mut u32, by: u32| *count = count.saturating_add_signed(sign * by.cast_signed());
+        let add = |count: &mut u32, by: u32| {
+            *count = count.saturating_add_signed(sign * by.cast_signed())
+        };
         add(&mut held.requests, change.requests);
         add(&mut held.tickets, change.tickets);
         add(&mut held.unused_tickets, change.unused_tickets);
@@ -149,24 +162,42 @@ impl Ledger {
         }
         self.last_report = report.number;
         let mut earlier = std::mem::take(&mut self.bets);
-        let mut take_bet = |ticket| earlier.remove(&ticket).or_else(|| Some(self.reserved.remove(&ticket)?.bet));
+        let mut take_bet = |ticket| {
+            earlier
+                .remove(&ticket)
+                .or_else(|| Some(self.reserved.remove(&ticket)?.bet))
+        };
         self.load = Load::default();
         total.merge(&self.tally, -1);
         self.tally.0.clear();
         for open in report.open.iter().take(MAX_OPEN as usize) {
-            let OpenRequest { ticket, ref key, prompt_left, output_left, proxied } = *open;
+            let OpenRequest {
+                ticket,
+                ref key,
+                prompt_left,
+                output_left,
+                proxied,
+            } = *open;
             let bet = take_bet(ticket).inspect(|&bet| _ = self.bets.insert(ticket, bet));
             self.load.requests += 1;
-            self.load.prompt += u64::from(prompt_left.saturating_sub(bet.map_or(0, |b| b.warm)).min(MAX_BOOKED_PROMPT));
+            self.load.prompt += u64::from(
+                prompt_left
+                    .saturating_sub(bet.map_or(0, |b| b.warm))
+                    .min(MAX_BOOKED_PROMPT),
+            );
             self.load.output += u64::from(output_left.clamp(1, MAX_BOOKED_OUTPUT));
             self.tally.count(key, proxied, true, 1);
         }
-        let news = &report.finished[report.finished.partition_point(|done| done.number <= self.last_finished)..];
+        let news = &report.finished[report
+            .finished
+            .partition_point(|done| done.number <= self.last_finished)..];
         for done in news {
             settle(done, take_bet(done.ticket));
             self.last_finished = self.last_finished.max(done.number);
         }
-        self.reserved.values().for_each(|booking| booking.count(&mut self.load, &mut self.tally, 1));
+        self.reserved
+            .values()
+            .for_each(|booking| booking.count(&mut self.load, &mut self.tally, 1));
         total.merge(&self.tally, 1);
         Some(news)
     }
@@ -176,8 +207,12 @@ impl Booking {
     fn count(&self, load: &mut Load, tally: &mut Tally, sign: i32) {
         let signed = |tokens: u32| i64::from(sign) * i64::from(tokens);
         load.requests = load.requests.saturating_add_signed(sign);
-        load.prompt = load.prompt.saturating_add_signed(signed(self.unread.min(MAX_BOOKED_PROMPT)));
-        load.output = load.output.saturating_add_signed(signed(self.output.clamp(1, MAX_BOOKED_OUTPUT)));
+        load.prompt = load
+            .prompt
+            .saturating_add_signed(signed(self.unread.min(MAX_BOOKED_PROMPT)));
+        load.output = load
+            .output
+            .saturating_add_signed(signed(self.output.clamp(1, MAX_BOOKED_OUTPUT)));
         tally.count(&self.key, self.proxied, false, sign);
     }
 }

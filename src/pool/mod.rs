@@ -43,7 +43,8 @@ pub use self::{
     worker::{WorkerKind, WorkerSpec},
 };
 use self::{
-    forecast::Norms, ledger::Tally, policy::Rank, queue::FairQueue, waiting::Waiter, warmth::Warmth, worker::Worker,
+    forecast::Norms, ledger::Tally, policy::Rank, queue::FairQueue, waiting::Waiter,
+    warmth::Warmth, worker::Worker,
 };
 use crate::config::Scheduling;
 use crate::wire::{
@@ -126,34 +127,62 @@ impl<W> Pool<W> {
     pub fn configure(&mut self, settings: Scheduling) {
         self.settings = settings;
         self.norms.latency_target = settings.latency_target;
-        self.workers.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.rerank(id));
+        self.workers
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+            .iter()
+            .for_each(|id| self.rerank(id));
     }
 
     pub fn add(&mut self, spec: WorkerSpec, now: Instant) {
         self.remove(&spec.id);
         self.turns += 1;
-        self.workers.insert(spec.id.clone(), Worker::new(spec, self.turns, now));
+        self.workers
+            .insert(spec.id.clone(), Worker::new(spec, self.turns, now));
     }
 
     pub fn remove(&mut self, id: &WorkerId) {
-        let Some(worker) = self.workers.remove(id) else { return };
+        let Some(worker) = self.workers.remove(id) else {
+            return;
+        };
         worker.rank.and_then(|rank| self.ranking.remove(&rank));
         self.tally.merge(worker.ledger.tally(), -1);
         self.warmth.forget(id);
     }
 
     /// Takes in a worker's report, and returns the finished requests that are news.
-    pub fn report<'r>(&mut self, id: &WorkerId, report: &'r Report, now: Instant) -> &'r [FinishedRequest] {
-        let Some(worker) = self.workers.get_mut(id) else { return &[] };
-        let (finished, fault) = worker.hear(report, &mut self.warmth, &mut self.norms, &mut self.tally, now);
-        let cancelled = finished.iter().filter(|done| done.outcome == Outcome::Cancelled);
+    pub fn report<'r>(
+        &mut self,
+        id: &WorkerId,
+        report: &'r Report,
+        now: Instant,
+    ) -> &'r [FinishedRequest] {
+        let Some(worker) = self.workers.get_mut(id) else {
+            return &[];
+        };
+        let (finished, fault) = worker.hear(
+            report,
+            &mut self.warmth,
+            &mut self.norms,
+            &mut self.tally,
+            now,
+        );
+        let cancelled = finished
+            .iter()
+            .filter(|done| done.outcome == Outcome::Cancelled);
         cancelled.for_each(|done| self.queue.note_cancel(&done.key));
         if let Some(fault) = fault {
             self.consider_ejecting(id, &fault, now);
         }
         self.rerank(id);
         // The first measurement replaces a guess that may be tenfold off, so it cannot wait for the next tick.
-        if self.norms.speed == Speed::ASSUMED && self.workers.get(id).is_some_and(|w| w.speed.measured().is_some()) {
+        if self.norms.speed == Speed::ASSUMED
+            && self
+                .workers
+                .get(id)
+                .is_some_and(|w| w.speed.measured().is_some())
+        {
             self.survey();
         }
         finished
@@ -161,7 +190,9 @@ impl<W> Pool<W> {
 
     /// Takes in the result of a call to a sidecar's advertised URL.
     pub fn reached(&mut self, id: &WorkerId, result: Result<(), String>) {
-        let Some(Worker { reach, .. }) = self.workers.get_mut(id) else { return };
+        let Some(Worker { reach, .. }) = self.workers.get_mut(id) else {
+            return;
+        };
         match result {
             // An engine may take minutes to start, but a sidecar listens before it joins.
             Err(reason) if !reach.condition().is_ready() => reach.condemn(reason),
@@ -172,19 +203,25 @@ impl<W> Pool<W> {
 
     /// Takes a worker out, so that it only finishes what it has, or puts it back.
     pub fn drain(&mut self, id: &WorkerId, drained: bool) {
-        self.workers.entry(id.clone()).and_modify(|worker| worker.drained = drained);
+        self.workers
+            .entry(id.clone())
+            .and_modify(|worker| worker.drained = drained);
         self.rerank(id);
     }
 
     /// The same, on the scaler's word.
     pub fn retire(&mut self, id: &WorkerId, retired: bool) {
-        self.workers.entry(id.clone()).and_modify(|worker| worker.retired = retired);
+        self.workers
+            .entry(id.clone())
+            .and_modify(|worker| worker.retired = retired);
         self.rerank(id);
     }
 
     /// Gives up a ticket that will never reach its worker.
     pub fn release(&mut self, id: &WorkerId, ticket: TicketId) {
-        let Some(worker) = self.workers.get_mut(id) else { return };
+        let Some(worker) = self.workers.get_mut(id) else {
+            return;
+        };
         worker.ledger.release(ticket, &mut self.tally);
         self.rerank(id);
     }
@@ -195,11 +232,20 @@ impl<W> Pool<W> {
             self.release(&id, ticket);
         }
         let mut silences = Vec::new();
-        for worker in self.workers.values_mut().filter(|worker| worker.spec.kind != WorkerKind::Bare) {
-            let overdue = now.saturating_duration_since(worker.last_heard).checked_sub(self.settings.report_timeout);
+        for worker in self
+            .workers
+            .values_mut()
+            .filter(|worker| worker.spec.kind != WorkerKind::Bare)
+        {
+            let overdue = now
+                .saturating_duration_since(worker.last_heard)
+                .checked_sub(self.settings.report_timeout);
             if overdue.is_some() && !worker.silent {
                 worker.silent = true;
-                worker.rank.take().and_then(|rank| self.ranking.remove(&rank));
+                worker
+                    .rank
+                    .take()
+                    .and_then(|rank| self.ranking.remove(&rank));
                 silences.push(Silence::Began(worker.spec.id.clone()));
             } else if overdue.is_some_and(|overdue| overdue >= FORGET_AFTER) {
                 silences.push(Silence::Lasted(worker.spec.id.clone()));
@@ -218,13 +264,24 @@ impl<W> Pool<W> {
         let worker = self.workers.get(id)?;
         let (acknowledged, reserved) = (worker.ledger.acknowledged(), worker.ledger.reserved());
         let wants_trial = worker.is_up() && worker.breaker.wants_trial(now);
-        let Worker { retired, drained, .. } = *worker;
-        Some(Standing { condition: worker.condition(), acknowledged, reserved, wants_trial, retired, drained })
+        let Worker {
+            retired, drained, ..
+        } = *worker;
+        Some(Standing {
+            condition: worker.condition(),
+            acknowledged,
+            reserved,
+            wants_trial,
+            retired,
+            drained,
+        })
     }
 
     /// How long it is since a worker's last report.
     pub fn silence(&self, id: &WorkerId, now: Instant) -> Option<Duration> {
-        self.workers.get(id).map(|worker| now.saturating_duration_since(worker.last_heard))
+        self.workers
+            .get(id)
+            .map(|worker| now.saturating_duration_since(worker.last_heard))
     }
 
     pub fn holdings(&self, key: &str) -> Holdings {
@@ -236,11 +293,15 @@ impl<W> Pool<W> {
     }
 
     pub fn has_ready_worker_but(&self, tried: &[WorkerId]) -> bool {
-        self.workers.values().any(|worker| worker.is_ready() && !tried.contains(&worker.spec.id))
+        self.workers
+            .values()
+            .any(|worker| worker.is_ready() && !tried.contains(&worker.spec.id))
     }
 
     pub fn has_free_worker_but(&self, tried: &[WorkerId]) -> bool {
-        self.ranking.range(..Rank::FIRST_FULL).any(|(_, id)| !tried.contains(id))
+        self.ranking
+            .range(..Rank::FIRST_FULL)
+            .any(|(_, id)| !tried.contains(id))
     }
 
     pub fn has_ready_worker(&self) -> bool {
@@ -261,10 +322,17 @@ impl<W> Pool<W> {
 
     /// Moves a worker that has changed to its new place in the ranking.
     fn rerank(&mut self, id: &WorkerId) {
-        let Some(worker) = self.workers.get_mut(id) else { return };
+        let Some(worker) = self.workers.get_mut(id) else {
+            return;
+        };
         let rank = worker.has_room().then(|| {
             let forecast = worker.forecast(&self.norms);
-            self.settings.policy.rank(&forecast, self.norms.typical_work(), worker.turn, &self.norms)
+            self.settings.policy.rank(
+                &forecast,
+                self.norms.typical_work(),
+                worker.turn,
+                &self.norms,
+            )
         });
         if rank != worker.rank {
             std::mem::replace(&mut worker.rank, rank).and_then(|old| self.ranking.remove(&old));
@@ -274,15 +342,22 @@ impl<W> Pool<W> {
 
     /// Works out the norms anew. Ranks follow with each worker's next report, at most a second later.
     fn survey(&mut self) {
-        for (seen, speed) in self.workers.values().filter_map(|worker| worker.speed.measured()).enumerate() {
+        for (seen, speed) in self
+            .workers
+            .values()
+            .filter_map(|worker| worker.speed.measured())
+            .enumerate()
+        {
             self.norms.speed = self.norms.speed.toward(speed, 1.0 / (seen + 1) as f64);
         }
         let ready = || self.workers.values().filter(|worker| worker.is_ready());
-        self.norms.price_per_token = mean(ready().map(|worker| worker.forecast(&self.norms).price_per_token()));
+        self.norms.price_per_token =
+            mean(ready().map(|worker| worker.forecast(&self.norms).price_per_token()));
         self.norms.waiting = self.queue.len() as f64 / ready().count().max(1) as f64;
         self.norms.scarcity = self.warmth.scarcity();
         let established = ready().filter(|worker| worker.is_established());
-        self.norms.established_load = mean(established.map(|worker| worker.ledger.load().requests.into()));
+        self.norms.established_load =
+            mean(established.map(|worker| worker.ledger.load().requests.into()));
     }
 }
 

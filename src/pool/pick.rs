@@ -75,14 +75,33 @@ pub(super) struct Offer {
 
 impl Weighing {
     pub fn has_free_slot(&self) -> bool {
-        self.offers.first().is_some_and(|offer| offer.rank.tier != Tier::Full)
+        self.offers
+            .first()
+            .is_some_and(|offer| offer.rank.tier != Tier::Full)
     }
 }
 
 impl Demand {
-    pub fn new(ticket: TicketId, key: Arc<str>, cost: u32, arrived: Instant, patience: Duration) -> Self {
+    pub fn new(
+        ticket: TicketId,
+        key: Arc<str>,
+        cost: u32,
+        arrived: Instant,
+        patience: Duration,
+    ) -> Self {
         let (prefix, tried, deadline) = (Prefix::default(), Vec::new(), arrived + patience);
-        Self { ticket, key, priority: 0, prompt: 0, cost, prefix, arrived, deadline, body: None, tried }
+        Self {
+            ticket,
+            key,
+            priority: 0,
+            prompt: 0,
+            cost,
+            prefix,
+            arrived,
+            deadline,
+            body: None,
+            tried,
+        }
     }
 }
 
@@ -97,11 +116,26 @@ impl<W> Pool<W> {
         let policy = self.settings.policy;
         let matches = self.warmth.find(&demand.prefix);
         let untried = |id: &&WorkerId| !demand.tried.contains(id);
-        let free = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id).filter(untried).take(SHORTLIST);
-        let full = self.ranking.range(Rank::FIRST_FULL..).map(|(_, id)| id).filter(untried).take(SHORTLIST);
+        let free = self
+            .ranking
+            .range(..Rank::FIRST_FULL)
+            .map(|(_, id)| id)
+            .filter(untried)
+            .take(SHORTLIST);
+        let full = self
+            .ranking
+            .range(Rank::FIRST_FULL..)
+            .map(|(_, id)| id)
+            .filter(untried)
+            .take(SHORTLIST);
         let mut offers: Vec<Offer> = Vec::with_capacity(2 * SHORTLIST);
-        for id in free.chain(full).chain(matches.warm_workers().filter(untried)) {
-            let is_new = |worker: &&Worker| worker.rank.is_some() && offers.iter().all(|offer| offer.worker != *id);
+        for id in free
+            .chain(full)
+            .chain(matches.warm_workers().filter(untried))
+        {
+            let is_new = |worker: &&Worker| {
+                worker.rank.is_some() && offers.iter().all(|offer| offer.worker != *id)
+            };
             if let Some(worker) = self.workers.get(id).filter(is_new) {
                 offers.push(self.offer(worker, demand, &matches, policy));
             }
@@ -111,11 +145,18 @@ impl<W> Pool<W> {
     }
 
     /// Books a request on the first of the workers that were weighed for it.
-    pub(super) fn book(&mut self, demand: &Demand, mut weighing: Weighing, now: Instant) -> Option<Assignment> {
+    pub(super) fn book(
+        &mut self,
+        demand: &Demand,
+        mut weighing: Weighing,
+        now: Instant,
+    ) -> Option<Assignment> {
         let refresh = self.take_neglected(demand, &weighing);
         let reason = match (&refresh, weighing.offers.first()?) {
             (Some(_), _) => "its speed was not known, or old news",
-            (None, best) if best.rank.tier == Tier::Full => "no slot was free, and its own queue was the shortest",
+            (None, best) if best.rank.tier == Tier::Full => {
+                "no slot was free, and its own queue was the shortest"
+            }
             (None, _) => "it had the best score among the workers with a free slot",
         };
         if let Some(offer) = refresh {
@@ -123,59 +164,121 @@ impl<W> Pool<W> {
             weighing.offers.insert(0, offer);
         }
         let Weighing { offers, matches } = weighing;
-        let candidates: Vec<_> = offers.iter().take(SHORTLIST).map(|offer| self.describe(offer, &matches)).collect();
+        let candidates: Vec<_> = offers
+            .iter()
+            .take(SHORTLIST)
+            .map(|offer| self.describe(offer, &matches))
+            .collect();
         let id = &offers.first()?.worker;
 
         let worker = self.workers.get_mut(id)?;
-        let bet = self.warmth.visit(id, &demand.prefix, demand.prompt, worker.ledger.load().prompt, &matches);
+        let bet = self.warmth.visit(
+            id,
+            &demand.prefix,
+            demand.prompt,
+            worker.ledger.load().prompt,
+            &matches,
+        );
         let (key, proxied) = (demand.key.clone(), demand.body.is_some());
         // A ticket's prompt is only a guess, and may never come.
         let unread = if proxied { demand.prompt - bet.warm } else { 0 };
-        let booking = Booking { key, proxied, unread, output: demand.cost, bet };
-        worker.ledger.reserve(demand.ticket, booking, &mut self.tally);
+        let booking = Booking {
+            key,
+            proxied,
+            unread,
+            output: demand.cost,
+            bet,
+        };
+        worker
+            .ledger
+            .reserve(demand.ticket, booking, &mut self.tally);
         self.turns += 1;
         (worker.turn, worker.last_picked) = (self.turns, Some(now));
         worker.tickets += 1;
-        let assignment = Assignment { worker: worker.spec.clone(), reqnum: worker.tickets, reason, candidates };
-        self.holds.push_back((now + self.settings.ticket_hold, id.clone(), demand.ticket));
+        let assignment = Assignment {
+            worker: worker.spec.clone(),
+            reqnum: worker.tickets,
+            reason,
+            candidates,
+        };
+        self.holds
+            .push_back((now + self.settings.ticket_hold, id.clone(), demand.ticket));
         self.rerank(id);
         Some(assignment)
     }
 
     pub(super) fn find_neglected(&mut self, now: Instant) {
         let is_neglected = |worker: &&Worker| {
-            let unpicked = worker.last_picked.is_none_or(|at| now.saturating_duration_since(at) >= NEGLECTED_AFTER);
+            let unpicked = worker
+                .last_picked
+                .is_none_or(|at| now.saturating_duration_since(at) >= NEGLECTED_AFTER);
             unpicked && worker.is_ready() && worker.ledger.load().requests == 0
         };
         if self.settings.policy == Policy::Balanced {
-            let longest = self.workers.values().filter(is_neglected).min_by_key(|worker| worker.turn);
+            let longest = self
+                .workers
+                .values()
+                .filter(is_neglected)
+                .min_by_key(|worker| worker.turn);
             self.neglected = longest.map(|worker| worker.spec.id.clone());
         }
     }
 
     /// Not for a request that has a warm worker to lose.
-    fn take_neglected(&mut self, demand: &Demand, Weighing { matches, .. }: &Weighing) -> Option<Offer> {
-        let is_due = self.turns >= self.last_refresh_turn + REFRESH_EVERY && demand.tried.is_empty();
-        let id = self.neglected.take_if(|id| is_due && matches.warm(id) + MIN_NAMED_PROMPT / 4 > matches.warmest())?;
-        let worker = self.workers.get(&id).filter(|worker| worker.is_ready() && worker.ledger.load().requests == 0)?;
+    fn take_neglected(
+        &mut self,
+        demand: &Demand,
+        Weighing { matches, .. }: &Weighing,
+    ) -> Option<Offer> {
+        let is_due =
+            self.turns >= self.last_refresh_turn + REFRESH_EVERY && demand.tried.is_empty();
+        let id = self
+            .neglected
+            .take_if(|id| is_due && matches.warm(id) + MIN_NAMED_PROMPT / 4 > matches.warmest())?;
+        let worker = self
+            .workers
+            .get(&id)
+            .filter(|worker| worker.is_ready() && worker.ledger.load().requests == 0)?;
         self.last_refresh_turn = self.turns;
         Some(self.offer(worker, demand, matches, Policy::Balanced))
     }
 
     fn offer(&self, worker: &Worker, demand: &Demand, matches: &Matches, policy: Policy) -> Offer {
         let warm = matches.warm(&worker.spec.id);
-        let copy_weight = if demand.body.is_none() { NAMED_COPY_WEIGHT } else { 1 };
+        let copy_weight = if demand.body.is_none() {
+            NAMED_COPY_WEIGHT
+        } else {
+            1
+        };
         let work = Work {
-            unread: demand.prompt.saturating_sub(warm).min(MAX_BOOKED_PROMPT).into(),
+            unread: demand
+                .prompt
+                .saturating_sub(warm)
+                .min(MAX_BOOKED_PROMPT)
+                .into(),
             copied: (copy_weight * (matches.warmest() - warm).min(MAX_BOOKED_PROMPT)).into(),
             output: f64::from(demand.cost.clamp(1, MAX_BOOKED_OUTPUT)) * self.norms.fill(),
         };
         let forecast = worker.forecast(&self.norms);
         let rank = policy.rank(&forecast, work, worker.turn, &self.norms);
-        Offer { worker: worker.spec.id.clone(), rank, forecast, work }
+        Offer {
+            worker: worker.spec.id.clone(),
+            rank,
+            forecast,
+            work,
+        }
     }
 
-    fn describe(&self, Offer { worker, rank, forecast, work }: &Offer, matches: &Matches) -> Candidate {
+    fn describe(
+        &self,
+        Offer {
+            worker,
+            rank,
+            forecast,
+            work,
+        }: &Offer,
+        matches: &Matches,
+    ) -> Candidate {
         let wait = forecast.wait(0, &self.norms);
         Candidate {
             worker: worker.clone(),

@@ -20,7 +20,12 @@ pub struct Rank {
 
 impl Rank {
     /// Sorts before every full worker.
-    pub const FIRST_FULL: Self = Self { tier: Tier::Full, score: 0, tie_break: 0, turn: 0 };
+    pub const FIRST_FULL: Self = Self {
+        tier: Tier::Full,
+        score: 0,
+        tie_break: 0,
+        turn: 0,
+    };
 
     pub fn score(&self) -> f64 {
         f64::from_bits(self.score)
@@ -29,7 +34,10 @@ impl Rank {
 
 impl Policy {
     pub(super) fn rank(self, worker: &Forecast, work: Work, turn: u64, norms: &Norms) -> Rank {
-        let (open_cost, wait) = (worker.load.prompt + worker.load.output, worker.wait(0, norms));
+        let (open_cost, wait) = (
+            worker.load.prompt + worker.load.output,
+            worker.wait(0, norms),
+        );
         let (tier, score, tie_break) = match self {
             _ if !worker.has_free_slot() => (Tier::Full, wait, open_cost),
             Self::Balanced => (Tier::Free, burden(worker, work, wait, norms), open_cost),
@@ -38,22 +46,45 @@ impl Policy {
                 (Tier::Free, dollars(worker, work), u64::MAX - open_cost)
             }
             Self::Cheapest => (Tier::Crowded, burden(worker, work, wait, norms), open_cost),
-            Self::LeastLoad => (Tier::Free, (worker.load.requests + worker.foreign).into(), open_cost),
+            Self::LeastLoad => (
+                Tier::Free,
+                (worker.load.requests + worker.foreign).into(),
+                open_cost,
+            ),
             Self::RoundRobin => (Tier::Free, 0.0, 0),
         };
-        Rank { tier, score: score.abs().to_bits(), tie_break, turn }
+        Rank {
+            tier,
+            score: score.abs().to_bits(),
+            tie_break,
+            turn,
+        }
     }
 
     /// Ranks a full worker as if it were free, for a request that would wait for it. `None` if this policy would not.
-    pub(super) fn rank_after(self, worker: &Forecast, work: Work, wait: Wait, norms: &Norms) -> Option<Rank> {
+    pub(super) fn rank_after(
+        self,
+        worker: &Forecast,
+        work: Work,
+        wait: Wait,
+        norms: &Norms,
+    ) -> Option<Rank> {
         let (tier, score) = match self {
-            Self::Balanced => (Tier::Free, burden(worker, work, wait.more * wait.weight(norms), norms)),
+            Self::Balanced => (
+                Tier::Free,
+                burden(worker, work, wait.more * wait.weight(norms), norms),
+            ),
             Self::Cheapest if meets_target(worker, work, wait.so_far + wait.more, norms) => {
                 (Tier::Free, dollars(worker, work))
             }
             _ => return None,
         };
-        Some(Rank { tier, score: score.abs().to_bits(), tie_break: u64::MAX, turn: u64::MAX })
+        Some(Rank {
+            tier,
+            score: score.abs().to_bits(),
+            tie_break: u64::MAX,
+            turn: u64::MAX,
+        })
     }
 }
 
@@ -73,10 +104,18 @@ impl Wait {
     fn weight(self, norms: &Norms) -> f64 {
         let (target, service) = (norms.latency_target.as_secs_f64(), norms.service_time());
         // Waiting for a worker that is merely faster leaves a slot idle for nothing, so it has to be brief.
-        let patience = if self.saves_work { target.max(service / 2.0) } else { target.min(service / 8.0) };
+        let patience = if self.saves_work {
+            target.max(service / 2.0)
+        } else {
+            target.min(service / 8.0)
+        };
         let lateness = (self.so_far + self.more) / patience.max(1e-6);
         // Letting another request go first idles no slot, and under overload it is what keeps the caches warm.
-        if self.saves_work && self.is_contested { 1.0 + 0.7 * lateness } else { 2.0 + 6.0 * lateness * lateness }
+        if self.saves_work && self.is_contested {
+            1.0 + 0.7 * lateness
+        } else {
+            2.0 + 6.0 * lateness * lateness
+        }
     }
 }
 
@@ -88,7 +127,8 @@ fn burden(worker: &Forecast, work: Work, wait: f64, norms: &Norms) -> f64 {
 }
 
 fn meets_target(worker: &Forecast, work: Work, wait: f64, norms: &Norms) -> bool {
-    worker.reluctance < 0.5 && wait + worker.delay(work, norms) <= norms.latency_target.as_secs_f64()
+    worker.reluctance < 0.5
+        && wait + worker.delay(work, norms) <= norms.latency_target.as_secs_f64()
 }
 
 /// What the request would cost on a worker that is kept full, in millionths.
@@ -102,5 +142,7 @@ fn price_effect(worker: &Forecast, norms: &Norms) -> f64 {
         return 1.0;
     }
     let ratio = worker.price_per_token() / norms.price_per_token;
-    ratio.powf(PRICE_EXPONENT).clamp(MAX_PRICE_EFFECT.recip(), MAX_PRICE_EFFECT)
+    ratio
+        .powf(PRICE_EXPONENT)
+        .clamp(MAX_PRICE_EFFECT.recip(), MAX_PRICE_EFFECT)
 }

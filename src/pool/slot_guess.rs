@@ -18,16 +18,21 @@ impl SlotGuess {
 
     /// `peak` is the most requests that it was given at once since the last reading.
     pub fn observe(&mut self, running: u32, waiting: u32, peak: u32) {
-        let ran_before = std::mem::replace(&mut self.ran_with_queue, (waiting > 0).then_some(running));
+        let ran_before =
+            std::mem::replace(&mut self.ran_with_queue, (waiting > 0).then_some(running));
         self.slots = match (ran_before, self.ran_with_queue) {
             // One reading may have caught a burst that was just being read.
             (Some(before), Some(now)) => {
                 Some((f64::from(before.max(now)) * HEADROOM) as u32).map(|n| n.saturating_add(1))
             }
             // What fits depends on the prompts, so a limit that no longer causes a queue has to give way.
-            (_, None) => {
-                self.slots.map(|slots| if peak >= slots { slots.saturating_add(slots / 2 + 1) } else { slots })
-            }
+            (_, None) => self.slots.map(|slots| {
+                if peak >= slots {
+                    slots.saturating_add(slots / 2 + 1)
+                } else {
+                    slots
+                }
+            }),
             (None, Some(_)) => self.slots,
         };
     }
@@ -40,8 +45,16 @@ mod tests {
     #[test]
     fn a_lasting_queue_sets_the_limit_and_a_limit_that_causes_none_rises() {
         let mut guess = SlotGuess::default();
-        let readings =
-            [(3, 9, 12), (12, 0, 12), (16, 84, 100), (15, 85, 100), (4, 0, 6), (19, 0, 19), (24, 5, 29), (24, 5, 29)];
+        let readings = [
+            (3, 9, 12),
+            (12, 0, 12),
+            (16, 84, 100),
+            (15, 85, 100),
+            (4, 0, 6),
+            (19, 0, 19),
+            (24, 5, 29),
+            (24, 5, 29),
+        ];
         let slots = readings.map(|(running, waiting, peak)| {
             guess.observe(running, waiting, peak);
             guess.slots().unwrap_or(0)

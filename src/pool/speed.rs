@@ -20,7 +20,11 @@ pub struct Speed {
 
 impl Speed {
     /// A mid-sized model on a mid-range GPU. It matters only until one worker of the pool has been measured.
-    pub const ASSUMED: Self = Self { alone: 0.025, per_neighbour: 0.025 * ASSUMED_SLOWDOWN, prefill: 0.000_25 };
+    pub const ASSUMED: Self = Self {
+        alone: 0.025,
+        per_neighbour: 0.025 * ASSUMED_SLOWDOWN,
+        prefill: 0.000_25,
+    };
 
     pub fn step(self, batch: f64) -> f64 {
         self.alone + self.per_neighbour * (batch - 1.0).max(0.0)
@@ -79,7 +83,9 @@ impl SpeedLearner {
 
     /// What to expect: the measurements, or the pool's `typical` speed as far as they are few.
     pub fn expected(&self, typical: Speed) -> Speed {
-        self.fitted.map_or(typical, |own| typical.toward(own, self.weight / (self.weight + TYPICAL_WEIGHT)))
+        self.fitted.map_or(typical, |own| {
+            typical.toward(own, self.weight / (self.weight + TYPICAL_WEIGHT))
+        })
     }
 
     /// `cached` is how much of the prompt the engine did not have to read. Returns the sample's time per token, if that
@@ -90,21 +96,33 @@ impl SpeedLearner {
         let read = f64::from(sample.prompt_tokens.saturating_sub(cached));
         let (steps, decoding) = match sample.first_output_us.map(seconds) {
             // Without the pauses for others' prompts, which say nothing of this worker.
-            Some(_) if sample.quiet_tokens > 0 && sample.quiet_tokens >= sample.output_tokens / 4 => {
+            Some(_)
+                if sample.quiet_tokens > 0 && sample.quiet_tokens >= sample.output_tokens / 4 =>
+            {
                 (sample.quiet_tokens, seconds(sample.quiet_us))
             }
             Some(first) => (sample.output_tokens.saturating_sub(1), ran - first),
             // Without a stream, the two phases cannot be told apart: take the prompt's expected share off.
-            None => (sample.output_tokens, (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 5.0)),
+            None => (
+                sample.output_tokens,
+                (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 5.0),
+            ),
         };
         if steps == 0 || decoding <= 0.0 || !sample.batch.is_finite() {
             return None;
         }
         self.fade(now);
-        let (x, y) = ((f64::from(sample.batch) - 1.0).max(0.0), decoding / f64::from(steps));
+        let (x, y) = (
+            (f64::from(sample.batch) - 1.0).max(0.0),
+            decoding / f64::from(steps),
+        );
         let is_long_enough = f64::from(steps) >= FULL_WEIGHT_TOKENS;
         // The more of its time was put down to the prompt, the less a plain request says.
-        let certainty = if sample.first_output_us.is_some() { 1.0 } else { decoding / ran };
+        let certainty = if sample.first_output_us.is_some() {
+            1.0
+        } else {
+            decoding / ran
+        };
         let weight = (f64::from(steps) / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
         self.weight += weight;
         self.x += weight * x;
@@ -112,14 +130,19 @@ impl SpeedLearner {
         self.xx += weight * x * x;
         self.xy += weight * x * y;
         // What was cached may be known only to a tenth, which says nothing of a short rest.
-        if let Some(first) =
-            sample.first_output_us.filter(|_| sample.cached_tokens.is_some() || read >= f64::from(cached))
+        if let Some(first) = sample
+            .first_output_us
+            .filter(|_| sample.cached_tokens.is_some() || read >= f64::from(cached))
         {
             // On a busy engine it first waits for half of the step that is under way.
             let reading = (seconds(first) - y * (1.0 + x.min(1.0) / 2.0)).max(0.0);
             // Prompts that came later share only the last step of a long one.
             let is_own = sample.read_alone || (sample.read_first && read >= LONG_PROMPT);
-            let (weight, keep) = if is_own { (1.0, KEEP) } else { (SHARED_READ_WEIGHT, KEEP.powf(SHARED_READ_WEIGHT)) };
+            let (weight, keep) = if is_own {
+                (1.0, KEEP)
+            } else {
+                (SHARED_READ_WEIGHT, KEEP.powf(SHARED_READ_WEIGHT))
+            };
             self.prefill_seconds = self.prefill_seconds * keep + weight * reading;
             self.prefill_tokens = self.prefill_tokens * keep + weight * read;
         }
@@ -130,9 +153,18 @@ impl SpeedLearner {
     }
 
     fn fade(&mut self, now: Instant) {
-        let pause = self.last_sample.replace(now).map_or(0.0, |last| now.saturating_duration_since(last).as_secs_f64());
+        let pause = self.last_sample.replace(now).map_or(0.0, |last| {
+            now.saturating_duration_since(last).as_secs_f64()
+        });
         let keep = KEEP * 0.5f64.powf(pause / HALF_LIFE);
-        let Self { weight, x, y, xx, xy, .. } = self;
+        let Self {
+            weight,
+            x,
+            y,
+            xx,
+            xy,
+            ..
+        } = self;
         for sum in [weight, x, y, xx, xy] {
             *sum *= keep;
         }
@@ -150,7 +182,11 @@ impl SpeedLearner {
         let alone = mean_y - per_neighbour * mean_x;
         // A hundred assumed tokens, so that the fixed delay of a short prompt is not taken for the rate.
         let prefill = (self.prefill_seconds + alone) / (self.prefill_tokens + 100.0);
-        Speed { alone, per_neighbour, prefill }
+        Speed {
+            alone,
+            per_neighbour,
+            prefill,
+        }
     }
 }
 
@@ -176,12 +212,19 @@ mod tests {
 
     #[track_caller]
     fn assert_near(value: f64, truth: f64) {
-        assert!((value / truth - 1.0).abs() < 0.1, "{value} is not within 10% of {truth}");
+        assert!(
+            (value / truth - 1.0).abs() < 0.1,
+            "{value} is not within 10% of {truth}"
+        );
     }
 
     #[test]
     fn it_finds_all_three_figures() {
-        let truth = Speed { alone: 0.04, per_neighbour: 0.006, prefill: 0.001 };
+        let truth = Speed {
+            alone: 0.04,
+            per_neighbour: 0.006,
+            prefill: 0.001,
+        };
         let (mut learner, now) = (SpeedLearner::default(), Instant::now());
         (0..64).for_each(|i| _ = learner.learn(&sample(truth, 1 + i % 16), 0, now));
         let found = learner.measured().unwrap();
@@ -193,8 +236,24 @@ mod tests {
     #[test]
     fn old_samples_give_way_to_a_new_one() {
         let (mut learner, now) = (SpeedLearner::default(), Instant::now());
-        (0..50).for_each(|_| _ = learner.learn(&sample(Speed { alone: 0.1, ..Speed::ASSUMED }, 1), 0, now));
-        learner.learn(&sample(Speed::ASSUMED, 1), 0, now + Duration::from_secs(600));
+        (0..50).for_each(|_| {
+            _ = learner.learn(
+                &sample(
+                    Speed {
+                        alone: 0.1,
+                        ..Speed::ASSUMED
+                    },
+                    1,
+                ),
+                0,
+                now,
+            )
+        });
+        learner.learn(
+            &sample(Speed::ASSUMED, 1),
+            0,
+            now + Duration::from_secs(600),
+        );
         assert_near(learner.measured().unwrap().alone, Speed::ASSUMED.alone);
     }
 
@@ -202,9 +261,17 @@ mod tests {
     fn nonsense_teaches_nothing() {
         let mut learner = SpeedLearner::default();
         let good = sample(Speed::ASSUMED, 1);
-        for bad in
-            [Measure { output_tokens: 1, ..good }, Measure { ran_us: 0, ..good }, Measure { batch: f32::NAN, ..good }]
-        {
+        for bad in [
+            Measure {
+                output_tokens: 1,
+                ..good
+            },
+            Measure { ran_us: 0, ..good },
+            Measure {
+                batch: f32::NAN,
+                ..good
+            },
+        ] {
             learner.learn(&bad, 0, Instant::now());
         }
         assert_eq!(learner.measured(), None);

@@ -43,30 +43,48 @@ impl<W> Pool<W> {
     pub fn assign(&mut self, demand: &Demand, now: Instant) -> Option<Assignment> {
         self.norms.traffic.asked += 1;
         let weighing = self.queue.is_empty().then(|| self.weigh(demand))?;
-        let takes_it = weighing.has_free_slot() && self.worth_waiting_for(demand, &weighing, &[], false, now).is_none();
+        let takes_it = weighing.has_free_slot()
+            && self
+                .worth_waiting_for(demand, &weighing, &[], false, now)
+                .is_none();
         takes_it.then(|| self.book(demand, weighing, now))?
     }
 
     /// Refuses a request that would wait in vain, if it can wait here for `patience`.
     pub fn check_hope(&self, demand: &Demand, patience: Duration) -> Result<(), Refusal> {
-        let wait = self.queue.hopeless_wait(&demand.key, demand.priority, demand.deadline, patience);
+        let wait =
+            self.queue
+                .hopeless_wait(&demand.key, demand.priority, demand.deadline, patience);
         // A retry has waited once already.
-        wait.filter(|_| demand.tried.is_empty()).map_or(Ok(()), |wait| Err(Refusal::TooLong(wait)))
+        wait.filter(|_| demand.tried.is_empty())
+            .map_or(Ok(()), |wait| Err(Refusal::TooLong(wait)))
     }
 
     /// Returns the request's place, and the requests that have to go to make room, which may be that very one.
     pub fn enqueue(&mut self, demand: Demand, waker: W) -> (Place, Vec<W>) {
-        let Demand { priority, deadline, prompt, cost, body, .. } = demand;
+        let Demand {
+            priority,
+            deadline,
+            prompt,
+            cost,
+            body,
+            ..
+        } = demand;
         // A high limit is more often a habit than a plan.
         let output = cost.min(DEFAULT_COST.max(2 * self.norms.typical_work().output as u32));
         let (tokens, bytes) = (prompt.min(MAX_BOOKED_PROMPT) + output, body.unwrap_or(0));
-        let claim = Claim { key: demand.key.clone(), priority, deadline, tokens, bytes };
+        let claim = Claim {
+            key: demand.key.clone(),
+            priority,
+            deadline,
+            tokens,
+            bytes,
+        };
         let place = self.queue.push(claim, Waiter { demand, waker });
         let shed = std::iter::from_fn(|| match self.queue.len() > self.settings.max_waiting {
             true => self.queue.shed(|len, _| len),
-            false => {
-                (self.queue.bytes() > self.settings.max_waiting_bytes).then(|| self.queue.shed(|_, bytes| bytes))?
-            }
+            false => (self.queue.bytes() > self.settings.max_waiting_bytes)
+                .then(|| self.queue.shed(|_, bytes| bytes))?,
         });
         (place, shed.map(|waiter| waiter.waker).collect())
     }
@@ -78,9 +96,15 @@ impl<W> Pool<W> {
 
     /// Books the next waiting request that can go. Call it until `None` after anything that may free a slot.
     pub fn dispatch(&mut self, now: Instant) -> Option<(W, Assignment)> {
-        let (best, _) = self.ranking.first_key_value().filter(|_| !self.queue.is_empty())?;
-        let (place, weighing) =
-            if best.tier == Tier::Full { self.light_key_past_backlog(now) } else { self.first_taker(now) }?;
+        let (best, _) = self
+            .ranking
+            .first_key_value()
+            .filter(|_| !self.queue.is_empty())?;
+        let (place, weighing) = if best.tier == Tier::Full {
+            self.light_key_past_backlog(now)
+        } else {
+            self.first_taker(now)
+        }?;
         let Waiter { demand, waker } = self.queue.serve(&place)?;
         Some((waker, self.book(&demand, weighing, now)?))
     }
@@ -93,10 +117,17 @@ impl<W> Pool<W> {
             if !weighing.has_free_slot() {
                 continue;
             }
-            let Some(worker) = self.worth_waiting_for(demand, &weighing, &awaited, true, now).cloned() else {
+            let Some(worker) = self
+                .worth_waiting_for(demand, &weighing, &awaited, true, now)
+                .cloned()
+            else {
                 return Some((place, weighing));
             };
-            if impatient.is_none() && self.worth_waiting_for(demand, &weighing, &awaited, false, now).is_none() {
+            if impatient.is_none()
+                && self
+                    .worth_waiting_for(demand, &weighing, &awaited, false, now)
+                    .is_none()
+            {
                 impatient = Some((place, weighing));
             } else {
                 first.get_or_insert((place, weighing));
@@ -119,18 +150,44 @@ impl<W> Pool<W> {
         let free = weighing.offers.first()?;
         // Under overload every request is late. If that made each take any slot, the caches would thrash.
         let since = if is_contested { demand.arrived } else { now };
-        let so_far = since.saturating_duration_since(demand.arrived).as_secs_f64();
-        let time_left = demand.deadline.saturating_duration_since(since).as_secs_f64();
-        let full = weighing.offers.iter().filter(|offer| offer.rank.tier == Tier::Full);
-        let ranked = full.filter_map(|Offer { worker, forecast, work, .. }| {
-            let ahead = awaited.iter().filter(|id| *id == worker).count();
-            let more = Some(forecast.wait(ahead as u32, &self.norms)).filter(|more| 2.0 * more < time_left)?;
-            let reading_saved = free.forecast.reading(free.work) - forecast.reading(*work);
-            let saves_work =
-                work.unread + WARMER_BY < free.work.unread || reading_saved > self.norms.service_time() * SOONER_BY;
-            let wait = Wait { so_far, more, saves_work, is_contested };
-            Some((self.settings.policy.rank_after(forecast, *work, wait, &self.norms)?, worker))
-        });
+        let so_far = since
+            .saturating_duration_since(demand.arrived)
+            .as_secs_f64();
+        let time_left = demand
+            .deadline
+            .saturating_duration_since(since)
+            .as_secs_f64();
+        let full = weighing
+            .offers
+            .iter()
+            .filter(|offer| offer.rank.tier == Tier::Full);
+        let ranked = full.filter_map(
+            |Offer {
+                 worker,
+                 forecast,
+                 work,
+                 ..
+             }| {
+                let ahead = awaited.iter().filter(|id| *id == worker).count();
+                let more = Some(forecast.wait(ahead as u32, &self.norms))
+                    .filter(|more| 2.0 * more < time_left)?;
+                let reading_saved = free.forecast.reading(free.work) - forecast.reading(*work);
+                let saves_work = work.unread + WARMER_BY < free.work.unread
+                    || reading_saved > self.norms.service_time() * SOONER_BY;
+                let wait = Wait {
+                    so_far,
+                    more,
+                    saves_work,
+                    is_contested,
+                };
+                Some((
+                    self.settings
+                        .policy
+                        .rank_after(forecast, *work, wait, &self.norms)?,
+                    worker,
+                ))
+            },
+        );
         let (rank, worker) = ranked.min_by_key(|(rank, _)| *rank)?;
         (rank < free.rank).then_some(worker)
     }

@@ -122,10 +122,21 @@ impl Worker {
         total: &mut Tally,
         now: Instant,
     ) -> (&'r [FinishedRequest], Option<Fault>) {
-        let Self { spec, ledger, speed, breaker, completed, only_fails, .. } = self;
+        let Self {
+            spec,
+            ledger,
+            speed,
+            breaker,
+            completed,
+            only_fails,
+            ..
+        } = self;
         let mut fault = None;
         let finished = ledger.apply(report, total, |done, bet| {
-            if matches!(done.outcome, Outcome::Completed | Outcome::Failed | Outcome::Stalled) && *done.issuer != *TRIAL
+            if matches!(
+                done.outcome,
+                Outcome::Completed | Outcome::Failed | Outcome::Stalled
+            ) && *done.issuer != *TRIAL
             {
                 *only_fails.get_or_insert(true) &= done.outcome != Outcome::Completed;
             }
@@ -138,7 +149,9 @@ impl Worker {
             fault = breaker.hear(done, now).or(fault.take());
             let expected = speed.expected(norms.speed);
             if done.outcome == Outcome::Cancelled && done.measure.ran_us > 0 {
-                norms.traffic.count(&done.measure, bet.map_or(0, |bet| bet.warm), expected);
+                norms
+                    .traffic
+                    .count(&done.measure, bet.map_or(0, |bet| bet.warm), expected);
             }
             if done.outcome != Outcome::Completed || *done.issuer == *TRIAL {
                 return;
@@ -147,17 +160,26 @@ impl Worker {
             let cached = warmth.settle(&spec.id, bet, &done.measure, speed.measured());
             norms.learn(&done.measure, cached);
             norms.traffic.count(&done.measure, cached, expected);
-            if let (Some(step), Some(learned)) = (speed.learn(&done.measure, cached, now), speed.measured()) {
-                fault = fault.take().or(breaker.time(step, &done.measure, learned, now));
+            if let (Some(step), Some(learned)) =
+                (speed.learn(&done.measure, cached, now), speed.measured())
+            {
+                fault = fault
+                    .take()
+                    .or(breaker.time(step, &done.measure, learned, now));
             }
         });
-        let Some(finished) = finished else { return (&[], None) };
+        let Some(finished) = finished else {
+            return (&[], None);
+        };
         (self.last_heard, self.silent, self.elsewhere) = (now, false, report.elsewhere);
         if self.own_word.is_ready() && !report.condition.is_ready() {
             // Most likely its engine is restarting, and will have an empty cache.
             warmth.forget(&self.spec.id);
         }
-        self.own_word = Condition::new(report.condition.state, excerpt(&report.condition.reason, 500));
+        self.own_word = Condition::new(
+            report.condition.state,
+            excerpt(&report.condition.reason, 500),
+        );
         (self.max_waiting, self.foreign) = (report.max_waiting, report.foreign.min(MAX_OPEN));
         if self.engine != report.engine {
             self.engine = report.engine.as_ref().map(|engine| EngineFacts {
@@ -174,7 +196,9 @@ impl Worker {
     pub fn age(&mut self, now: Instant) {
         self.reluctance = self.breaker.reluctance(now);
         self.ready_since = self.is_ready().then(|| self.ready_since.unwrap_or(now));
-        let ready_for = self.ready_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
+        let ready_for = self
+            .ready_since
+            .map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
         self.freshness = EASE_IN.saturating_sub(ready_for).div_duration_f64(EASE_IN);
     }
 
@@ -182,9 +206,15 @@ impl Worker {
         if (self.retired || self.elsewhere.retired) && !self.silent {
             Condition::new(WorkerState::Draining, "the scaler is releasing it")
         } else if self.drained && !self.silent {
-            Condition::new(WorkerState::Draining, "an operator has drained it; `usher drain --undo` brings it back")
+            Condition::new(
+                WorkerState::Draining,
+                "an operator has drained it; `usher drain --undo` brings it back",
+            )
         } else if self.elsewhere.drained && !self.silent {
-            Condition::new(WorkerState::Draining, "an operator has drained it at another gateway, which can undo that")
+            Condition::new(
+                WorkerState::Draining,
+                "an operator has drained it at another gateway, which can undo that",
+            )
         } else {
             self.health()
         }
@@ -193,7 +223,8 @@ impl Worker {
     fn health(&self) -> Condition {
         if self.silent {
             Condition::new(WorkerState::Unhealthy, "its sidecar has stopped reporting")
-        } else if !self.reach.condition().is_ready() && self.own_word.state != WorkerState::Draining {
+        } else if !self.reach.condition().is_ready() && self.own_word.state != WorkerState::Draining
+        {
             self.reach.condition().clone()
         } else if let Some(reason) = self.breaker.ejected().filter(|_| self.own_word.is_ready()) {
             Condition::new(WorkerState::Unhealthy, reason)
@@ -204,7 +235,8 @@ impl Worker {
 
     /// Whether all is well as far as probes can tell.
     pub fn is_up(&self) -> bool {
-        let is_out = self.drained || self.retired || self.elsewhere.drained || self.elsewhere.retired;
+        let is_out =
+            self.drained || self.retired || self.elsewhere.drained || self.elsewhere.retired;
         !self.silent && !is_out && self.own_word.is_ready() && self.reach.condition().is_ready()
     }
 
@@ -218,7 +250,9 @@ impl Worker {
 
     /// Whether it would run or hold one more request.
     pub fn has_room(&self) -> bool {
-        self.is_ready() && self.ledger.load().requests < self.slots().saturating_add(self.max_waiting).min(MAX_OPEN)
+        self.is_ready()
+            && self.ledger.load().requests
+                < self.slots().saturating_add(self.max_waiting).min(MAX_OPEN)
     }
 
     pub fn forecast(&self, norms: &Norms) -> Forecast {
@@ -265,13 +299,21 @@ impl Worker {
             silent: self.silent,
             only_fails: self.only_fails == Some(true),
             // Until every gateway has heard that it is retired, it cannot be called idle.
-            open: self.ledger.load().requests.max((self.retired && self.elsewhere.may_send && !self.silent).into()),
+            open: self
+                .ledger
+                .load()
+                .requests
+                .max((self.retired && self.elsewhere.may_send && !self.silent).into()),
             slots: self.engine.as_ref().and_then(|engine| engine.slots),
             speed: self.speed.measured(),
         }
     }
 
     pub fn slots(&self) -> u32 {
-        self.engine.as_ref().and_then(|engine| engine.slots).unwrap_or(MAX_OPEN).max(1)
+        self.engine
+            .as_ref()
+            .and_then(|engine| engine.slots)
+            .unwrap_or(MAX_OPEN)
+            .max(1)
     }
 }

@@ -13,7 +13,9 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, without_usher_variables};
+use super::{
+    Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, without_usher_variables,
+};
 use crate::{config::Hooks, wire::ids::LaunchId};
 
 const MAX_ANSWER: usize = 8 << 20;
@@ -37,11 +39,19 @@ impl Provider for Hooks {
     }
 
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async move { act("suspend", &self.suspend, json!({"id": id})).await.map(drop) })
+        Box::pin(async move {
+            act("suspend", &self.suspend, json!({"id": id}))
+                .await
+                .map(drop)
+        })
     }
 
     fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async move { act("resume", &self.resume, json!({"id": id})).await.map(drop) })
+        Box::pin(async move {
+            act("resume", &self.resume, json!({"id": id}))
+                .await
+                .map(drop)
+        })
     }
 
     fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
@@ -51,7 +61,8 @@ impl Provider for Hooks {
     fn list(&self) -> Answer<'_, List> {
         Box::pin(async move {
             let shape = r#"a JSON list like [{"id": "…", "state": "running"}]"#;
-            let entries: Vec<Fields> = read("list", &run("list", &self.list, json!({})).await?, shape)?;
+            let entries: Vec<Fields> =
+                read("list", &run("list", &self.list, json!({})).await?, shape)?;
             if entries.iter().any(|entry| !entry.contains_key("id")) {
                 return Err(CallFailure::InDoubt(format!(
                     "the list hook must print {shape}, and an entry has no `id`"
@@ -78,11 +89,23 @@ impl Provider for Hooks {
 async fn act(name: &str, command: &[String], input: Value) -> Result<String, CallFailure> {
     let printed = run(name, command, input).await?;
     let is_silent = printed.trim_ascii().is_empty();
-    let reply: Fields = if is_silent { Fields::new() } else { read(name, &printed, "a JSON object, or nothing")? };
+    let reply: Fields = if is_silent {
+        Fields::new()
+    } else {
+        read(name, &printed, "a JSON object, or nothing")?
+    };
     match reply.get("error").filter(|error| !error.is_null()) {
-        Some(Value::String(error)) => Err(CallFailure::Refused(format!("the {name} hook says: {error}"))),
-        Some(_) => Err(CallFailure::InDoubt(format!("the {name} hook printed an `error` that is not text"))),
-        None => Ok(reply.get("output").and_then(Value::as_str).unwrap_or_default().into()),
+        Some(Value::String(error)) => Err(CallFailure::Refused(format!(
+            "the {name} hook says: {error}"
+        ))),
+        Some(_) => Err(CallFailure::InDoubt(format!(
+            "the {name} hook printed an `error` that is not text"
+        ))),
+        None => Ok(reply
+            .get("output")
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .into()),
     }
 }
 
@@ -97,13 +120,19 @@ fn read<T: DeserializeOwned>(name: &str, printed: &[u8], shape: &str) -> Result<
 }
 
 async fn run(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, CallFailure> {
-    let (program, arguments) =
-        command.split_first().ok_or_else(|| CallFailure::Refused(format!("there is no {name} hook")))?;
+    let (program, arguments) = command
+        .split_first()
+        .ok_or_else(|| CallFailure::Refused(format!("there is no {name} hook")))?;
     let mut process = without_usher_variables(program);
-    process.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-    let mut child = process
-        .spawn()
-        .map_err(|error| CallFailure::Refused(format!("cannot run the {name} hook `{program}`: {error}")))?;
+    process
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0);
+    let mut child = process.spawn().map_err(|error| {
+        CallFailure::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
+    })?;
     let mut unfinished = KillOnDrop(child.id().map(|id| Pid::from_raw(id.cast_signed())));
 
     let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
@@ -127,10 +156,17 @@ async fn run(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, Ca
         Ok(status) if status.success() => Ok(printed),
         Ok(status) => {
             let complaints = String::from_utf8_lossy(&complaints);
-            let last = complaints.lines().rfind(|line| !line.trim().is_empty()).unwrap_or("it gave no reason");
-            Err(CallFailure::InDoubt(format!("the {name} hook failed ({status}): {last}")))
+            let last = complaints
+                .lines()
+                .rfind(|line| !line.trim().is_empty())
+                .unwrap_or("it gave no reason");
+            Err(CallFailure::InDoubt(format!(
+                "the {name} hook failed ({status}): {last}"
+            )))
         }
-        Err(error) => Err(CallFailure::InDoubt(format!("the {name} hook was lost: {error}"))),
+        Err(error) => Err(CallFailure::InDoubt(format!(
+            "the {name} hook was lost: {error}"
+        ))),
     }
 }
 

@@ -49,7 +49,10 @@ pub trait Provider: Send + Sync {
 /// `usher` is this program's file, and `logs` a folder for the output of local workers.
 pub fn at(site: &Site, usher: PathBuf, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
     Ok(match site {
-        Site::Process => Arc::new(process::Processes { usher, logs: logs.into() }),
+        Site::Process => Arc::new(process::Processes {
+            usher,
+            logs: logs.into(),
+        }),
         Site::Docker { socket } => Arc::new(docker::Docker::new(socket, usher)?),
         Site::Kubernetes(cluster) => Arc::new(kubernetes::Kubernetes::new(cluster)),
         Site::Hook(hooks) => Arc::new(hooks.clone()),
@@ -59,7 +62,9 @@ pub fn at(site: &Site, usher: PathBuf, logs: &Path) -> anyhow::Result<Arc<dyn Pr
 /// usher's own variables hold its secrets, which are not for what it starts.
 pub fn without_usher_variables(program: impl AsRef<std::ffi::OsStr>) -> tokio::process::Command {
     let mut command = tokio::process::Command::new(program);
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"USHER_")) {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"USHER_"))
+    {
         command.env_remove(name);
     }
     command

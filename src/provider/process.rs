@@ -18,7 +18,9 @@ use nix::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, without_usher_variables};
+use super::{
+    Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, without_usher_variables,
+};
 use crate::wire::{control::LAUNCH_VARIABLE, ids::LaunchId};
 
 /// A sidecar gives its engine 10 s to stop.
@@ -37,20 +39,45 @@ pub struct Processes {
 impl Provider for Processes {
     fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
         Box::pin(async move {
-            let program = blueprint.group.recipe.command.first().map_or("", String::as_str);
+            let program = blueprint
+                .group
+                .recipe
+                .command
+                .first()
+                .map_or("", String::as_str);
             if which::which(program).is_err() {
-                let message = format!("cannot run `{program}`: it is not an executable file or on the PATH");
+                let message =
+                    format!("cannot run `{program}`: it is not an executable file or on the PATH");
                 return Err(CallFailure::Refused(message));
             }
             let spawn = || {
-                DirBuilder::new().recursive(true).mode(0o700).create(&self.logs)?;
-                let log = OpenOptions::new().append(true).create(true).open(self.log(&blueprint.id))?;
+                DirBuilder::new()
+                    .recursive(true)
+                    .mode(0o700)
+                    .create(&self.logs)?;
+                let log = OpenOptions::new()
+                    .append(true)
+                    .create(true)
+                    .open(self.log(&blueprint.id))?;
                 let mut command = without_usher_variables(&self.usher);
-                command.args(blueprint.supervisor_arguments()).envs(blueprint.supervisor_env());
-                command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()
+                command
+                    .args(blueprint.supervisor_arguments())
+                    .envs(blueprint.supervisor_env());
+                command
+                    .stdin(Stdio::null())
+                    .stdout(log.try_clone()?)
+                    .stderr(log)
+                    .spawn()
             };
-            let failure = |error| format!("cannot start a sidecar with its log in {}: {error}", self.logs.display());
-            spawn().map(drop).map_err(|error| CallFailure::InDoubt(failure(error)))
+            let failure = |error| {
+                format!(
+                    "cannot start a sidecar with its log in {}: {error}",
+                    self.logs.display()
+                )
+            };
+            spawn()
+                .map(drop)
+                .map_err(|error| CallFailure::InDoubt(failure(error)))
         })
     }
 
@@ -92,7 +119,11 @@ impl Provider for Processes {
         Box::pin(off_thread(move || {
             let mut list = List::new();
             for log in fs::read_dir(&this.logs).into_iter().flatten().flatten() {
-                let Some(id) = log.file_name().to_str().and_then(|name| name.strip_suffix(".log")?.parse().ok()) else {
+                let Some(id) = log
+                    .file_name()
+                    .to_str()
+                    .and_then(|name| name.strip_suffix(".log")?.parse().ok())
+                else {
                     continue;
                 };
                 list.insert(id, Presence::Exited);
@@ -100,10 +131,20 @@ impl Provider for Processes {
                     let _ = shorten(&log.path());
                 }
             }
-            for (pid, id) in own_processes()?.filter_map(|pid| Some((pid, launch_of_sidecar(pid)?))) {
+            for (pid, id) in own_processes()?.filter_map(|pid| Some((pid, launch_of_sidecar(pid)?)))
+            {
                 let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-                let is_frozen = stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'));
-                list.insert(id, if is_frozen { Presence::Stopped } else { Presence::Running });
+                let is_frozen = stat
+                    .rsplit_once(") ")
+                    .is_some_and(|(_, fields)| fields.starts_with('T'));
+                list.insert(
+                    id,
+                    if is_frozen {
+                        Presence::Stopped
+                    } else {
+                        Presence::Running
+                    },
+                );
             }
             Ok(list)
         }))
@@ -131,13 +172,21 @@ impl Family {
     async fn of(id: &LaunchId) -> Result<Self, CallFailure> {
         let (id, variable) = (id.clone(), format!("{LAUNCH_VARIABLE}={id}"));
         off_thread(move || {
-            let mut family = Self { sidecar: None, engine_groups: Vec::new() };
+            let mut family = Self {
+                sidecar: None,
+                engine_groups: Vec::new(),
+            };
             for pid in own_processes()? {
                 let environment = || fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
                 if launch_of_sidecar(pid).as_ref() == Some(&id) {
                     family.sidecar = Some(pid);
-                } else if environment().split(|&byte| byte == 0).any(|entry| entry == variable.as_bytes()) {
-                    family.engine_groups.extend(getpgid(Some(pid)).ok().filter(|&group| group != getpgrp()));
+                } else if environment()
+                    .split(|&byte| byte == 0)
+                    .any(|entry| entry == variable.as_bytes())
+                {
+                    family
+                        .engine_groups
+                        .extend(getpgid(Some(pid)).ok().filter(|&group| group != getpgrp()));
                 }
             }
             Ok(family)
@@ -147,7 +196,9 @@ impl Family {
 
     fn signal(&self, signal: Signal) -> Result<(), CallFailure> {
         // Each fails only if it has just ended.
-        self.engine_groups.iter().for_each(|&group| _ = killpg(group, signal));
+        self.engine_groups
+            .iter()
+            .for_each(|&group| _ = killpg(group, signal));
         let reached = self.sidecar.and_then(|sidecar| kill(sidecar, signal).ok());
         reached.ok_or_else(|| CallFailure::InDoubt("its sidecar has exited".into()))
     }
@@ -155,33 +206,49 @@ impl Family {
 
 fn own_processes() -> io::Result<impl Iterator<Item = Pid>> {
     let user = fs::metadata("/proc/self")?.uid();
-    let own = fs::read_dir("/proc")?.flatten().filter(move |entry| entry.metadata().is_ok_and(|it| it.uid() == user));
-    Ok(own.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw))
+    let own = fs::read_dir("/proc")?
+        .flatten()
+        .filter(move |entry| entry.metadata().is_ok_and(|it| it.uid() == user));
+    Ok(own
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw))
 }
 
 fn launch_of_sidecar(pid: Pid) -> Option<LaunchId> {
     let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
     let (_, arguments) = line.split_once('\0')?;
-    arguments.strip_prefix("worker\0--launch\0")?.split('\0').next()?.parse().ok()
+    arguments
+        .strip_prefix("worker\0--launch\0")?
+        .split('\0')
+        .next()?
+        .parse()
+        .ok()
 }
 
 /// Reading about a process blocks while that process is stuck in its driver.
 async fn off_thread<T: Send + 'static>(
     read: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, CallFailure> {
-    let result = tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(io::Error::other(error)));
+    let result = tokio::task::spawn_blocking(read)
+        .await
+        .unwrap_or_else(|error| Err(io::Error::other(error)));
     result.map_err(|error| CallFailure::InDoubt(format!("cannot read /proc: {error}")))
 }
 
 fn tail(path: &Path, bytes: u64) -> io::Result<Vec<u8>> {
     let (mut file, mut end) = (File::open(path)?, Vec::new());
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes)))?;
+    file.seek(SeekFrom::Start(
+        file.metadata()?.len().saturating_sub(bytes),
+    ))?;
     file.take(bytes).read_to_end(&mut end).map(|_| end)
 }
 
 /// In place, since the worker has it open.
 fn shorten(path: &Path) -> io::Result<()> {
-    let (end, mut file) = (tail(path, MAX_LOG / 16)?, OpenOptions::new().append(true).open(path)?);
+    let (end, mut file) = (
+        tail(path, MAX_LOG / 16)?,
+        OpenOptions::new().append(true).open(path)?,
+    );
     file.set_len(0)?;
     file.write_all(&end)
 }

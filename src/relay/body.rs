@@ -20,7 +20,10 @@ static ERROR_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(ERROR_EVENT
 /// A longer line is passed on in pieces.
 const MAX_HELD_LINE: usize = 64 << 10;
 
-pub fn honest_body(chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + Unpin + 'static, is_sse: bool) -> Body {
+pub fn honest_body(
+    chunks: impl Stream<Item = Result<Bytes, ApiError>> + Send + Unpin + 'static,
+    is_sse: bool,
+) -> Body {
     let (mut chunks, mut events) = (Some(chunks), is_sse.then(Events::default));
     let (mut failure, mut is_flushed) = (None, false);
     Body::from_stream(stream::poll_fn(move |context| {
@@ -62,10 +65,17 @@ impl Events {
                 bytes
             }
             Ok(Some(bytes)) => {
-                let whole = memchr::memrchr2(b'\n', b'\r', &bytes).map_or(0, |at| self.unfinished.len() + at + 1);
+                let whole = memchr::memrchr2(b'\n', b'\r', &bytes)
+                    .map_or(0, |at| self.unfinished.len() + at + 1);
                 self.unfinished.extend_from_slice(&bytes);
                 let length = self.unfinished.len();
-                self.unfinished.split_to(if length - whole > MAX_HELD_LINE { length } else { whole }).freeze()
+                self.unfinished
+                    .split_to(if length - whole > MAX_HELD_LINE {
+                        length
+                    } else {
+                        whole
+                    })
+                    .freeze()
             }
             Ok(None) => self.unfinished.split().freeze(),
             Err(_) if self.has_told => Bytes::new(),
@@ -83,12 +93,21 @@ mod tests {
     fn half_a_line_is_dropped_on_a_failure_and_kept_at_a_clean_end() {
         let text = |end| {
             let mut events = Events::default();
-            let chunks = ["data: 1\n\nda", "ta: 2", "\n\ndata: {"].map(|text| Ok(Some(text.into())));
-            String::from_utf8(chunks.into_iter().chain([end]).flat_map(|chunk| events.next(chunk)).collect()).unwrap()
+            let chunks =
+                ["data: 1\n\nda", "ta: 2", "\n\ndata: {"].map(|text| Ok(Some(text.into())));
+            String::from_utf8(
+                chunks
+                    .into_iter()
+                    .chain([end])
+                    .flat_map(|chunk| events.next(chunk))
+                    .collect(),
+            )
+            .unwrap()
         };
         assert_eq!(text(Ok(None)), "data: 1\n\ndata: 2\n\ndata: {");
         assert!(
-            text(Err(Cause::WorkerFailed.because(""))).starts_with("data: 1\n\ndata: 2\n\n\n\nevent: error\ndata: {")
+            text(Err(Cause::WorkerFailed.because("")))
+                .starts_with("data: 1\n\ndata: 2\n\n\n\nevent: error\ndata: {")
         );
     }
 }

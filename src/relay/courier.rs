@@ -27,11 +27,19 @@ pub trait Courier: Send + Sync {
 /// Such a sidecar may also take requests straight from clients, and then tells of them.
 impl Relay {
     pub fn open_unseen(&self, entry: Entry) {
-        self.change(|state| state.journal.admit(entry, oneshot::channel().0, std::time::Instant::now()));
+        self.change(|state| {
+            state
+                .journal
+                .admit(entry, oneshot::channel().0, std::time::Instant::now())
+        });
     }
 
     pub fn close_unseen(&self, ticket: TicketId, ending: Ending, counts: Measure) {
-        self.change(|state| state.journal.finish(ticket, ending, counts, std::time::Instant::now()));
+        self.change(|state| {
+            state
+                .journal
+                .finish(ticket, ending, counts, std::time::Instant::now())
+        });
     }
 
     pub fn set_foreign(&self, requests: u32) {

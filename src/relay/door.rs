@@ -45,8 +45,19 @@ pub struct Grant {
 
 impl From<&Claims> for Grant {
     fn from(claims: &Claims) -> Self {
-        let Claims { jti: ticket, cost, proxied, .. } = *claims;
-        Self { ticket, key: claims.sub.clone(), issuer: claims.iss.clone(), cost, proxied }
+        let Claims {
+            jti: ticket,
+            cost,
+            proxied,
+            ..
+        } = *claims;
+        Self {
+            ticket,
+            key: claims.sub.clone(),
+            issuer: claims.iss.clone(),
+            cost,
+            proxied,
+        }
     }
 }
 
@@ -61,10 +72,15 @@ impl Door {
     ) -> Result<(Entrant, Option<Claims>), ApiError> {
         let (in_body, mut body) = match body.and_then(Object::parse).and_then(take_ticket) {
             Ok((signature, body)) => (signature, Ok(body)),
-            Err(error) if bearer.is_some() && error.cause != Cause::InvalidTicket => (None, Err(error)),
+            Err(error) if bearer.is_some() && error.cause != Cause::InvalidTicket => {
+                (None, Err(error))
+            }
             Err(error) => return Err(error),
         };
-        let token = body.as_ref().ok().and_then(|body| body.peek::<String>("token"));
+        let token = body
+            .as_ref()
+            .ok()
+            .and_then(|body| body.peek::<String>("token"));
         let [is_static, is_benchmark] = [self.static_token, self.benchmark_token]
             .map(|own| own.is_some_and(|digest| digest.matches(token.as_deref())));
         let has_static_token = is_static || is_benchmark;

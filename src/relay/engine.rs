@@ -26,7 +26,11 @@ type Route = (Method, &'static str);
 
 /// Engines that have neither `/health` nor `/v1/models`: where to probe them, and where the answer has the model.
 const OWN_PROBES: [(Backend, Route, &str); 4] = [
-    (Backend::FastChat, (Method::POST, "/worker_get_status"), "/model_names/0"),
+    (
+        Backend::FastChat,
+        (Method::POST, "/worker_get_status"),
+        "/model_names/0",
+    ),
     (Backend::TensorRtLlm, (Method::GET, "/v2/health/ready"), ""),
     (Backend::Ooba, (Method::GET, "/api/v1/model"), "/result"),
     (Backend::DeepSpeedMii, (Method::GET, "/healthz"), ""),
@@ -63,17 +67,31 @@ pub(super) enum Routes {
 impl Identity {
     /// What is left to go by when an engine does not say what it is.
     pub fn assumed(backend: Backend, model: Option<String>) -> Self {
-        Self { backend, model, slots: None, health: None, closes_after_stream: false, routes: Routes::Listed }
+        Self {
+            backend,
+            model,
+            slots: None,
+            health: None,
+            closes_after_stream: false,
+            routes: Routes::Listed,
+        }
     }
 
     /// The name to ask for. Triton's models have customary names, which are seldom an endpoint's.
     pub fn model_or<'a>(&'a self, endpoint: &'a str) -> Option<&'a str> {
-        self.model.as_deref().or((self.backend != Backend::TensorRtLlm).then_some(endpoint))
+        self.model
+            .as_deref()
+            .or((self.backend != Backend::TensorRtLlm).then_some(endpoint))
     }
 
     pub fn facts(&self, guessed_slots: Option<u32>) -> EngineFacts {
         EngineFacts {
-            backend: if self.routes == Routes::Unknown { "unknown" } else { self.backend.name() }.into(),
+            backend: if self.routes == Routes::Unknown {
+                "unknown"
+            } else {
+                self.backend.name()
+            }
+            .into(),
             model: self.model.clone(),
             slots: self.slots.or(guessed_slots),
         }
@@ -103,7 +121,10 @@ impl From<CallError> for ProbeError {
         match error {
             CallError::Unreachable(why) => Self::Unreachable(why),
             CallError::TimedOut => Self::TimedOut,
-            CallError::Refused { status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, .. } => Self::Unauthorized,
+            CallError::Refused {
+                status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN,
+                ..
+            } => Self::Unauthorized,
             other => Self::NotReady(other),
         }
     }
@@ -111,7 +132,11 @@ impl From<CallError> for ProbeError {
 
 impl Engine {
     pub fn new(http: Client, settings: EngineSettings) -> Self {
-        Self { http, settings, courier: None }
+        Self {
+            http,
+            settings,
+            courier: None,
+        }
     }
 
     pub fn url(&self) -> &BaseUrl {
@@ -120,13 +145,27 @@ impl Engine {
 
     /// Asks the engine for whatever the settings, and then `backend`, leave open.
     /// Of several models, `preferred` is taken if it is there.
-    pub async fn identify(&self, preferred: Option<&str>, backend: Option<Backend>) -> Result<Identity, ProbeError> {
+    pub async fn identify(
+        &self,
+        preferred: Option<&str>,
+        backend: Option<Backend>,
+    ) -> Result<Identity, ProbeError> {
         let named = self.settings.backend.or(backend);
-        let found = match (&self.courier, OWN_PROBES.iter().find(|(known, ..)| Some(*known) == named)) {
+        let found = match (
+            &self.courier,
+            OWN_PROBES.iter().find(|(known, ..)| Some(*known) == named),
+        ) {
             (Some(courier), _) => {
                 courier.probe().await.map_err(ProbeError::ByCourier)?;
-                let routes = if named.is_some() { Routes::Any } else { Routes::Unknown };
-                Identity { routes, ..Identity::assumed(named.unwrap_or(Backend::OpenAi), None) }
+                let routes = if named.is_some() {
+                    Routes::Any
+                } else {
+                    Routes::Unknown
+                };
+                Identity {
+                    routes,
+                    ..Identity::assumed(named.unwrap_or(Backend::OpenAi), None)
+                }
             }
             (None, Some(probe)) => self.identify_by_own_probe(probe).await?,
             (None, None) => match self.identify_by_common_routes(preferred, named).await {
@@ -134,19 +173,31 @@ impl Engine {
                 found => found?,
             },
         };
-        let (model, slots) = (self.settings.model.clone().or(found.model), self.settings.slots.or(found.slots));
-        Ok(Identity { model, slots, ..found })
+        let (model, slots) = (
+            self.settings.model.clone().or(found.model),
+            self.settings.slots.or(found.slots),
+        );
+        Ok(Identity {
+            model,
+            slots,
+            ..found
+        })
     }
 
     pub async fn probe(&self, identity: &Identity) -> Result<(), ProbeError> {
         if let Some(courier) = &self.courier {
             return courier.probe().await.map_err(ProbeError::ByCourier);
         }
-        Ok(self.check(identity.health.clone().ok_or(ProbeError::NoHealthRoute)?).await.map(drop)?)
+        Ok(self
+            .check(identity.health.clone().ok_or(ProbeError::NoHealthRoute)?)
+            .await
+            .map(drop)?)
     }
 
     pub async fn gauges(&self) -> Option<Gauges> {
-        Gauges::read(&String::from_utf8_lossy(&self.check((Method::GET, "/metrics")).await.ok()?))
+        Gauges::read(&String::from_utf8_lossy(
+            &self.check((Method::GET, "/metrics")).await.ok()?,
+        ))
     }
 
     pub fn stream_text(&self) -> Option<StreamText> {
@@ -166,19 +217,43 @@ impl Engine {
         if let Some(courier) = &self.courier {
             return courier.deliver(path, body, headers).await;
         }
-        if let Some((name, key)) = self.settings.key.as_ref().and_then(|key| authorization(key.expose())) {
+        if let Some((name, key)) = self
+            .settings
+            .key
+            .as_ref()
+            .and_then(|key| authorization(key.expose()))
+        {
             headers.entry(name).or_insert(key);
         }
         if stream && dialect.streams_over_socket() {
             // oobabooga serves HTTP on port 5000 and streams on 5005.
-            let beside = || self.settings.url.with_port(self.settings.url.port()?.checked_add(5)?);
-            let url = self.settings.stream_url.clone().or_else(beside).unwrap_or_else(|| self.settings.url.clone());
-            return Box::pin(self.http.carrier.post_over_socket(&url, path, headers, body)).await;
+            let beside = || {
+                self.settings
+                    .url
+                    .with_port(self.settings.url.port()?.checked_add(5)?)
+            };
+            let url = self
+                .settings
+                .stream_url
+                .clone()
+                .or_else(beside)
+                .unwrap_or_else(|| self.settings.url.clone());
+            return Box::pin(
+                self.http
+                    .carrier
+                    .post_over_socket(&url, path, headers, body),
+            )
+            .await;
         }
         if stream && identity.closes_after_stream {
-            headers.entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+            headers
+                .entry(CONNECTION)
+                .or_insert(HeaderValue::from_static("close"));
         }
-        self.http.carrier.post(self.url(), path, headers, body).await
+        self.http
+            .carrier
+            .post(self.url(), path, headers, body)
+            .await
     }
 
     async fn identify_by_common_routes(
@@ -188,9 +263,15 @@ impl Engine {
     ) -> Result<Identity, ProbeError> {
         let has_health = if_served(self.check((Method::GET, "/health")).await)?.is_some();
         let models = self.ask("/v1/models").await?;
-        let listed = models["data"].as_array().map(Vec::as_slice).unwrap_or_default();
-        let card =
-            listed.iter().find(|card| card["id"].as_str() == preferred).or(listed.first()).unwrap_or(&Value::Null);
+        let listed = models["data"]
+            .as_array()
+            .map(Vec::as_slice)
+            .unwrap_or_default();
+        let card = listed
+            .iter()
+            .find(|card| card["id"].as_str() == preferred)
+            .or(listed.first())
+            .unwrap_or(&Value::Null);
 
         let (detected, about) = match card["owned_by"].as_str() {
             Some("llamacpp") => (Some(Backend::LlamaCpp), self.ask("/props").await?),
@@ -199,15 +280,31 @@ impl Engine {
             _ => match self.ask("/info").await.unwrap_or_default() {
                 info if info.get("request_logger_url").is_some() => (Some(Backend::Lorax), info),
                 info if info["max_concurrent_requests"].is_u64() => (Some(Backend::Tgi), info),
-                _ => (models["data"].is_array().then_some(Backend::OpenAi), Value::Null),
+                _ => (
+                    models["data"].is_array().then_some(Backend::OpenAi),
+                    Value::Null,
+                ),
             },
         };
-        let limits = ["total_slots", "max_batch_size", "max_concurrent_requests"].map(|name| about[name].as_u64());
-        let health = if has_health { Some("/health") } else { models["data"].is_array().then_some("/v1/models") };
+        let limits = ["total_slots", "max_batch_size", "max_concurrent_requests"]
+            .map(|name| about[name].as_u64());
+        let health = if has_health {
+            Some("/health")
+        } else {
+            models["data"].is_array().then_some("/v1/models")
+        };
         Ok(Identity {
             backend: named.or(detected).ok_or(ProbeError::Unknown)?,
-            model: card["id"].as_str().or(about["model_id"].as_str()).map(String::from),
-            slots: limits.into_iter().flatten().filter(|&n| n > 0).min().and_then(|n| n.try_into().ok()),
+            model: card["id"]
+                .as_str()
+                .or(about["model_id"].as_str())
+                .map(String::from),
+            slots: limits
+                .into_iter()
+                .flatten()
+                .filter(|&n| n > 0)
+                .min()
+                .and_then(|n| n.try_into().ok()),
             health: Some((Method::GET, health.ok_or(ProbeError::NoHealthRoute)?)),
             closes_after_stream: detected == Some(Backend::LlamaCpp),
             routes: Routes::Listed,
@@ -216,7 +313,10 @@ impl Engine {
 
     async fn try_own_probes(&self) -> Result<Identity, ProbeError> {
         // Half the world answers at /healthz, so that is no sign of MII.
-        for probe in OWN_PROBES.iter().filter(|(backend, ..)| *backend != Backend::DeepSpeedMii) {
+        for probe in OWN_PROBES
+            .iter()
+            .filter(|(backend, ..)| *backend != Backend::DeepSpeedMii)
+        {
             if let Ok(identity) = self.identify_by_own_probe(probe).await
                 && (identity.model.is_some() || identity.backend == Backend::TensorRtLlm)
             {
@@ -230,24 +330,44 @@ impl Engine {
         &self,
         (backend, route, model_at): &(Backend, Route, &str),
     ) -> Result<Identity, CallError> {
-        let answer: Value = serde_json::from_slice(&self.check(route.clone()).await?).unwrap_or_default();
-        let model = answer.pointer(model_at).and_then(Value::as_str).filter(|_| !model_at.is_empty()).map(String::from);
+        let answer: Value =
+            serde_json::from_slice(&self.check(route.clone()).await?).unwrap_or_default();
+        let model = answer
+            .pointer(model_at)
+            .and_then(Value::as_str)
+            .filter(|_| !model_at.is_empty())
+            .map(String::from);
         // oobabooga runs one generation at a time, behind a lock.
         let slots = (*backend == Backend::Ooba).then_some(1);
-        Ok(Identity { slots, health: Some(route.clone()), ..Identity::assumed(*backend, model) })
+        Ok(Identity {
+            slots,
+            health: Some(route.clone()),
+            ..Identity::assumed(*backend, model)
+        })
     }
 
     async fn check(&self, (method, path): Route) -> Result<Bytes, CallError> {
-        let response =
-            succeed(self.request(method, self.url().join(path)).timeout(PROBE_TIMEOUT).send().await?).await?;
+        let response = succeed(
+            self.request(method, self.url().join(path))
+                .timeout(PROBE_TIMEOUT)
+                .send()
+                .await?,
+        )
+        .await?;
         // Only a connection whose reply was read to the end is used again.
         Ok(read_start(response, 1 << 20).await?)
     }
 
     /// A JSON document, or `null` if the engine has none there.
     async fn ask(&self, path: &str) -> Result<Value, CallError> {
-        Ok(if_served(call(self.request(Method::GET, self.url().join(path)).timeout(PROBE_TIMEOUT)).await)?
-            .unwrap_or_default())
+        Ok(if_served(
+            call(
+                self.request(Method::GET, self.url().join(path))
+                    .timeout(PROBE_TIMEOUT),
+            )
+            .await,
+        )?
+        .unwrap_or_default())
     }
 
     fn request(&self, method: Method, url: String) -> RequestBuilder {
@@ -264,7 +384,11 @@ fn if_served<T>(answer: Result<T, CallError>) -> Result<Option<T>, CallError> {
     match answer {
         Ok(value) => Ok(Some(value)),
         Err(CallError::Unreadable) => Ok(None),
-        Err(CallError::Refused { status, .. }) if matches!(status.as_u16(), 300..=400 | 404 | 405 | 501) => Ok(None),
+        Err(CallError::Refused { status, .. })
+            if matches!(status.as_u16(), 300..=400 | 404 | 405 | 501) =>
+        {
+            Ok(None)
+        }
         Err(error) => Err(error),
     }
 }

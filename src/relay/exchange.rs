@@ -33,29 +33,70 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub async fn open(mut lease: Lease, identity: &Identity, call: &mut Call) -> Result<Self, ApiError> {
+    pub async fn open(
+        mut lease: Lease,
+        identity: &Identity,
+        call: &mut Call,
+    ) -> Result<Self, ApiError> {
         let (relay, headers) = (lease.relay.clone(), lease.caller.headers());
         let (engine, terms) = (&relay.engine, relay.terms());
         // A client that leaves before any answer has still had its prompt read.
-        lease.note_counts(Tokens { count: call.prompt_estimate, estimated: true }, None, Tokens::default());
-        let sent =
-            engine.send(identity, call.dialect, &call.path, std::mem::take(&mut call.body), call.stream, headers);
+        lease.note_counts(
+            Tokens {
+                count: call.prompt_estimate,
+                estimated: true,
+            },
+            None,
+            Tokens::default(),
+        );
+        let sent = engine.send(
+            identity,
+            call.dialect,
+            &call.path,
+            std::mem::take(&mut call.body),
+            call.stream,
+            headers,
+        );
         let sent = lease.wait_for(sent).await?;
-        let (text, limit) =
-            (engine.stream_text(), if call.stream { terms.max_event } else { terms.max_event.max(terms.max_body) });
+        let (text, limit) = (
+            engine.stream_text(),
+            if call.stream {
+                terms.max_event
+            } else {
+                terms.max_event.max(terms.max_body)
+            },
+        );
         let upstream = match sent {
-            Err(CallError::Refused { status, message, .. }) => {
+            Err(CallError::Refused {
+                status, message, ..
+            }) => {
                 return Err(lease.fail(Cause::EngineRefused(status).because(message)));
             }
             sent => judge(&mut lease, sent, "did not answer")?,
         };
-        let reading = Reading { stream: call.stream, prompt_bytes: call.prompt_bytes, text, limit };
+        let reading = Reading {
+            stream: call.stream,
+            prompt_bytes: call.prompt_bytes,
+            text,
+            limit,
+        };
         let reader = Reader::new(call.dialect, reading, &upstream.headers);
         if upstream.status.is_success() {
             // In case the reply is left early, or cannot be read.
-            lease.note_counts(reader.prompt_tokens(call.prompt_estimate), None, reader.output_tokens());
+            lease.note_counts(
+                reader.prompt_tokens(call.prompt_estimate),
+                None,
+                reader.output_tokens(),
+            );
         }
-        Ok(Self { upstream, lease, reader, terms, prompt_estimate: call.prompt_estimate, idle_frames: 0 })
+        Ok(Self {
+            upstream,
+            lease,
+            reader,
+            terms,
+            prompt_estimate: call.prompt_estimate,
+            idle_frames: 0,
+        })
     }
 
     /// The next bytes of the reply, or `None` at its end.
@@ -63,17 +104,28 @@ impl Exchange {
         poll_fn(|context| self.poll_read(context)).await
     }
 
-    pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ApiError>> {
-        let read = ready!(self.lease.watch(self.upstream.poll_read(context, self.reader.has_ended()), context))?;
+    pub fn poll_read(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Option<Bytes>, ApiError>> {
+        let read = ready!(self.lease.watch(
+            self.upstream.poll_read(context, self.reader.has_ended()),
+            context
+        ))?;
         Poll::Ready(judge(&mut self.lease, read, "broke off its reply"))
     }
 
     /// The next frame of what the reader has been fed, metered.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
-        let Some(frame) = self.reader.next_frame()? else { return Ok(None) };
+        let Some(frame) = self.reader.next_frame()? else {
+            return Ok(None);
+        };
         let (prompt, output) = self.tokens();
-        self.lease.note_counts(prompt, self.reader.cached_tokens(), output);
-        self.idle_frames = self.idle_frames.saturating_add((!frame.has_output()).into());
+        self.lease
+            .note_counts(prompt, self.reader.cached_tokens(), output);
+        self.idle_frames = self
+            .idle_frames
+            .saturating_add((!frame.has_output()).into());
         if frame.has_output() || self.idle_frames > OPENING_FRAMES {
             self.lease.note_output(output.count);
         }
@@ -81,20 +133,31 @@ impl Exchange {
     }
 
     pub fn tokens(&self) -> (Tokens, Tokens) {
-        (self.reader.prompt_tokens(self.prompt_estimate), self.reader.output_tokens())
+        (
+            self.reader.prompt_tokens(self.prompt_estimate),
+            self.reader.output_tokens(),
+        )
     }
 
     pub fn fail(&mut self, error: ReplyError) -> ApiError {
         self.lease.fail(match error {
-            ReplyError::Refused(status, _) => Cause::EngineRefused(status).because(error.to_string()),
+            ReplyError::Refused(status, _) => {
+                Cause::EngineRefused(status).because(error.to_string())
+            }
             // A client can ask for such a reply, so it must not count against the worker.
-            ReplyError::TooLarge(_) => Cause::TooLarge.because(format!("{error}; ask for less, or raise limits.event")),
+            ReplyError::TooLarge(_) => {
+                Cause::TooLarge.because(format!("{error}; ask for less, or raise limits.event"))
+            }
             _ => Cause::WorkerFailed.because(error.to_string()),
         })
     }
 }
 
-fn judge<T>(lease: &mut Lease, result: Result<T, impl std::fmt::Display>, failed: &str) -> Result<T, ApiError> {
+fn judge<T>(
+    lease: &mut Lease,
+    result: Result<T, impl std::fmt::Display>,
+    failed: &str,
+) -> Result<T, ApiError> {
     result.map_err(|error| {
         lease.relay.probe_now.notify_one();
         lease.fail(Cause::WorkerFailed.because(format!("the engine {failed} ({error})")))

@@ -29,7 +29,11 @@ impl Relay {
         let mut readings = Readings::default();
         loop {
             let is_healthy = self.is_healthy();
-            let gauges = if is_healthy { self.engine.gauges().await } else { None };
+            let gauges = if is_healthy {
+                self.engine.gauges().await
+            } else {
+                None
+            };
             let has_changed = {
                 let state = &mut *self.state.lock();
                 let before = (state.foreign, state.slot_guess.slots());
@@ -39,7 +43,12 @@ impl Relay {
             if has_changed {
                 self.change(|_| ());
             }
-            sleep(if is_healthy && readings.last.is_none() { RETRY } else { INTERVAL }).await;
+            sleep(if is_healthy && readings.last.is_none() {
+                RETRY
+            } else {
+                INTERVAL
+            })
+            .await;
         }
     }
 }
@@ -53,7 +62,9 @@ impl Readings {
         state.foreign = excess.min(self.excess);
         (self.excess, self.peak) = (excess, peak);
 
-        let has_moved = gauges.zip(self.last).map(|(now, before)| now.progress != before.progress);
+        let has_moved = gauges
+            .zip(self.last)
+            .map(|(now, before)| now.progress != before.progress);
         self.counts_progress |= has_moved == Some(true);
         match has_moved {
             Some(true) => state.journal.saw_output(now),
@@ -63,7 +74,9 @@ impl Readings {
             _ => {}
         }
         if let Some(gauges) = gauges {
-            state.slot_guess.observe(gauges.running, gauges.waiting, peak.saturating_add(excess));
+            state
+                .slot_guess
+                .observe(gauges.running, gauges.waiting, peak.saturating_add(excess));
             self.last = Some(gauges);
         }
     }

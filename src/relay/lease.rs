@@ -52,7 +52,11 @@ pub struct Lease {
 
 impl Lease {
     /// Waits for a slot. Keys take turns.
-    pub async fn acquire(relay: &Arc<Relay>, entry: Entry, caller: Caller) -> Result<Self, ApiError> {
+    pub async fn acquire(
+        relay: &Arc<Relay>,
+        entry: Entry,
+        caller: Caller,
+    ) -> Result<Self, ApiError> {
         let (waker, woken) = oneshot::channel();
         let (ticket, now) = (Some(entry.ticket), Instant::now());
         let admission = relay.change(|state| state.journal.admit(entry, waker, now));
@@ -73,7 +77,9 @@ impl Lease {
         if admission == Admission::Waiting {
             let patience = relay.terms().max_queue_time.max(MIN_WAIT);
             if timeout(patience, woken).await.is_err() {
-                let message = format!("no slot came free within max_queue_time ({patience:?}); ask /route/ again");
+                let message = format!(
+                    "no slot came free within max_queue_time ({patience:?}); ask /route/ again"
+                );
                 return Err(lease.fail(Cause::NoRoom.because(message).retry_after(MIN_WAIT)));
             }
         }
@@ -87,9 +93,16 @@ impl Lease {
     }
 
     /// The same, for one poll of the engine.
-    pub fn watch<T>(&mut self, engine: Poll<T>, context: &mut Context<'_>) -> Poll<Result<T, ApiError>> {
+    pub fn watch<T>(
+        &mut self,
+        engine: Poll<T>,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<T, ApiError>> {
         if engine.is_ready() {
-            self.silence += self.waits_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+            self.silence += self
+                .waits_since
+                .take()
+                .map_or(Duration::ZERO, |since| since.elapsed());
             return engine.map(Ok);
         }
         let waits_since = *self.waits_since.get_or_insert_with(Instant::now);
@@ -101,7 +114,11 @@ impl Lease {
             if !is_flowing && silence >= STALL_CHECK {
                 self.judge(silence)?;
             }
-            self.alarm.set(sleep(if is_flowing { STALL_CHECK.max(patience / 2) } else { STALL_CHECK }));
+            self.alarm.set(sleep(if is_flowing {
+                STALL_CHECK.max(patience / 2)
+            } else {
+                STALL_CHECK
+            }));
         }
         Poll::Pending
     }
@@ -110,22 +127,33 @@ impl Lease {
         let stall = match self.ticket {
             Some(ticket) => {
                 let (state, now) = (&mut *self.relay.state.lock(), Instant::now());
-                state.journal.stall(ticket, now.checked_sub(silence).unwrap_or(now), state.terms.stall_timeout, now)
+                state.journal.stall(
+                    ticket,
+                    now.checked_sub(silence).unwrap_or(now),
+                    state.terms.stall_timeout,
+                    now,
+                )
             }
             // Only the rest of an error's body is to come.
             None => (silence > DEFAULT_PATIENCE).then_some(Stall::Request(silence)),
         };
         let (outcome, message) = match stall {
             None => return Ok(()),
-            Some(Stall::Engine(silence)) => (Outcome::Stalled, format!("the engine made no token for {silence:.1?}")),
-            Some(Stall::Request(silence)) => {
-                (Outcome::Failed, format!("the engine gave this request nothing for {silence:.1?}"))
-            }
+            Some(Stall::Engine(silence)) => (
+                Outcome::Stalled,
+                format!("the engine made no token for {silence:.1?}"),
+            ),
+            Some(Stall::Request(silence)) => (
+                Outcome::Failed,
+                format!("the engine gave this request nothing for {silence:.1?}"),
+            ),
         };
         self.relay.probe_now.notify_one();
         Err(self.end_with(
             outcome,
-            Cause::WorkerStalled.because(format!("{message}; if it needs that long, raise stall_timeout")),
+            Cause::WorkerStalled.because(format!(
+                "{message}; if it needs that long, raise stall_timeout"
+            )),
         ))
     }
 
@@ -133,7 +161,12 @@ impl Lease {
     pub fn note_output(&mut self, tokens: u32) {
         (self.written, self.silence) = (tokens.max(self.written.saturating_add(1)), Duration::ZERO);
         let Some(ticket) = self.ticket else { return };
-        let is_first = self.relay.state.lock().journal.progress(ticket, self.written, Instant::now());
+        let is_first =
+            self.relay
+                .state
+                .lock()
+                .journal
+                .progress(ticket, self.written, Instant::now());
         if is_first && self.counts.prompt_tokens >= LONG_PROMPT {
             self.relay.change(|_| ());
         }
@@ -162,8 +195,12 @@ impl Lease {
             self.counts = Measure::default();
         }
         // A wrong engine key or model looks like the client's mistake.
-        let may_be_to_blame = outcome != Outcome::Invalid || matches!(error.cause.status().as_u16(), 401 | 403 | 404);
-        self.settle(Ending { outcome, error: may_be_to_blame.then(|| excerpt(&error.message, 300).into()) });
+        let may_be_to_blame =
+            outcome != Outcome::Invalid || matches!(error.cause.status().as_u16(), 401 | 403 | 404);
+        self.settle(Ending {
+            outcome,
+            error: may_be_to_blame.then(|| excerpt(&error.message, 300).into()),
+        });
         error
     }
 
@@ -179,12 +216,25 @@ impl Lease {
     /// Gives the slot back. Only the first call counts.
     pub fn settle(&mut self, ending: impl Into<Ending>) {
         self.silence = Duration::ZERO;
-        let Some(ticket) = self.ticket.take() else { return };
+        let Some(ticket) = self.ticket.take() else {
+            return;
+        };
         let ending = ending.into();
         let outcome = ending.outcome;
-        let measure = self.relay.change(|state| state.journal.finish(ticket, ending, self.counts, Instant::now()));
-        let Measure { prompt_tokens, output_tokens, waited_us, ran_us, .. } = measure.unwrap_or_default();
-        let (request_id, waited_ms, ran_ms) = (self.caller.request_id(), waited_us / 1000, ran_us / 1000);
+        let measure = self.relay.change(|state| {
+            state
+                .journal
+                .finish(ticket, ending, self.counts, Instant::now())
+        });
+        let Measure {
+            prompt_tokens,
+            output_tokens,
+            waited_us,
+            ran_us,
+            ..
+        } = measure.unwrap_or_default();
+        let (request_id, waited_ms, ran_ms) =
+            (self.caller.request_id(), waited_us / 1000, ran_us / 1000);
         tracing::info!(request_id, %ticket, prompt_tokens, output_tokens, waited_ms, ran_ms, "{}", outcome.name());
     }
 }

@@ -87,7 +87,12 @@ pub enum Phase {
 }
 
 impl Relay {
-    pub fn new(http: Client, settings: EngineSettings, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
+    pub fn new(
+        http: Client,
+        settings: EngineSettings,
+        endpoint: Arc<str>,
+        terms: Terms,
+    ) -> Arc<Self> {
         Self::of(Engine::new(http, settings), endpoint, terms)
     }
 
@@ -98,14 +103,24 @@ impl Relay {
         endpoint: Arc<str>,
         terms: Terms,
     ) -> Arc<Self> {
-        Self::of(Engine { courier: Some(courier), ..Engine::new(http, settings) }, endpoint, terms)
+        Self::of(
+            Engine {
+                courier: Some(courier),
+                ..Engine::new(http, settings)
+            },
+            endpoint,
+            terms,
+        )
     }
 
     fn of(engine: Engine, endpoint: Arc<str>, terms: Terms) -> Arc<Self> {
         let settings = &engine.settings;
         let state = State {
             journal: Journal::new(settings.max_waiting, Instant::now()),
-            health: Health::starting(format!("the engine at {} has not answered yet", settings.url)),
+            health: Health::starting(format!(
+                "the engine at {} has not answered yet",
+                settings.url
+            )),
             identity: None,
             terms,
             phase: Phase::Serving,
@@ -127,22 +142,60 @@ impl Relay {
     }
 
     /// Runs a request that the door has let in. However it ends, its ticket appears in a report as finished.
-    pub async fn forward(self: &Arc<Self>, entrant: Entrant, path: &str, caller: Caller) -> Result<Response, ApiError> {
-        let Entrant { grant: Grant { ticket, key, issuer, cost, proxied }, body } = entrant;
-        let entry = Entry { ticket, key, issuer, prompt: 0, output: cost, bounded: false, streamed: false, proxied };
+    pub async fn forward(
+        self: &Arc<Self>,
+        entrant: Entrant,
+        path: &str,
+        caller: Caller,
+    ) -> Result<Response, ApiError> {
+        let Entrant {
+            grant:
+                Grant {
+                    ticket,
+                    key,
+                    issuer,
+                    cost,
+                    proxied,
+                },
+            body,
+        } = entrant;
+        let entry = Entry {
+            ticket,
+            key,
+            issuer,
+            prompt: 0,
+            output: cost,
+            bounded: false,
+            streamed: false,
+            proxied,
+        };
         let prepared = self.identity().and_then(|identity| {
             let call = Call::plan(&identity, &self.endpoint, path, body?)?;
             Ok((identity, call))
         });
         let (identity, mut call) = prepared.inspect_err(|error| {
-            self.change(|state| state.journal.turn_away(entry.clone(), outcome_of(error.cause)));
+            self.change(|state| {
+                state
+                    .journal
+                    .turn_away(entry.clone(), outcome_of(error.cause))
+            });
         })?;
         if ![TRIAL, BENCHMARK].contains(&&*entry.issuer) {
             *self.state.lock().only_embeds.get_or_insert(true) &= path == EMBEDDINGS_PATH;
         }
-        let limit = if path == EMBEDDINGS_PATH { Some(1) } else { call.output_limit };
+        let limit = if path == EMBEDDINGS_PATH {
+            Some(1)
+        } else {
+            call.output_limit
+        };
         let (output, bounded) = (limit.unwrap_or(cost), limit.is_some());
-        let entry = Entry { prompt: call.prompt_estimate, output, bounded, streamed: call.stream, ..entry };
+        let entry = Entry {
+            prompt: call.prompt_estimate,
+            output,
+            bounded,
+            streamed: call.stream,
+            ..entry
+        };
         let lease = Lease::acquire(self, entry, caller).await?;
         let exchange = Exchange::open(lease, &identity, &mut call).await?;
         match call.translation {
@@ -166,7 +219,9 @@ impl Relay {
     pub fn set_terms(&self, terms: Terms) {
         self.change(|state| {
             if std::mem::replace(&mut state.terms, terms).backend != terms.backend {
-                state.health = Health::starting("the engine is being looked at again, with the endpoint's backend");
+                state.health = Health::starting(
+                    "the engine is being looked at again, with the endpoint's backend",
+                );
             }
         });
         self.probe_now.notify_one();
@@ -206,7 +261,8 @@ impl Relay {
                 Cause::WorkerBusy.because("this worker is shutting down; ask /route/ for another")
             }
             Some(identity) => return Ok(identity.clone()),
-            None => Cause::NoWorkers.because("this worker's engine is still starting; try again shortly"),
+            None => Cause::NoWorkers
+                .because("this worker's engine is still starting; try again shortly"),
         };
         Err(refusal.retry_after(Duration::from_secs(1)))
     }
@@ -230,13 +286,17 @@ impl State {
     fn condition(&self) -> Condition {
         match self.phase {
             Phase::Serving => self.health.condition().clone(),
-            Phase::Draining | Phase::Closed => Condition::new(WorkerState::Draining, "it was asked to stop"),
+            Phase::Draining | Phase::Closed => {
+                Condition::new(WorkerState::Draining, "it was asked to stop")
+            }
         }
     }
 
     /// An engine that dies fails all its requests at once, and a warning for each would bury its last words.
     fn may_warn(&mut self, now: Instant) -> bool {
-        let is_due = self.warned_at.is_none_or(|at| now.duration_since(at) >= WARNING_GAP);
+        let is_due = self
+            .warned_at
+            .is_none_or(|at| now.duration_since(at) >= WARNING_GAP);
         if is_due {
             self.warned_at = Some(now);
         }

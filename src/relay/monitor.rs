@@ -32,7 +32,10 @@ impl Relay {
                     Err(ProbeError::TimedOut) if is_working() => Ok(identity),
                     result => result.map(|()| identity),
                 },
-                None => match (self.engine.identify(Some(&self.endpoint), backend).await, self.identity()) {
+                None => match (
+                    self.engine.identify(Some(&self.endpoint), backend).await,
+                    self.identity(),
+                ) {
                     (Err(ProbeError::TimedOut), Ok(known)) if is_working() => Ok(known),
                     (result, _) => result.map(Arc::new),
                 },
@@ -42,10 +45,18 @@ impl Relay {
                 self.observe(result);
             }
 
-            let Terms { probe_interval: interval, stall_timeout, .. } = self.terms();
+            let Terms {
+                probe_interval: interval,
+                stall_timeout,
+                ..
+            } = self.terms();
             // Behind a courier, the engine may have no route for a canary.
             if self.engine.courier.is_none()
-                && self.state.lock().journal.needs_canary(stall_timeout, Instant::now().into_std())
+                && self
+                    .state
+                    .lock()
+                    .journal
+                    .needs_canary(stall_timeout, Instant::now().into_std())
             {
                 self.start_trial();
             }
@@ -67,7 +78,12 @@ impl Relay {
         let mut state = self.state.lock();
         let before = (state.health.condition().clone(), state.identity.clone());
         let url = self.engine.url();
-        state.health.observe(result.as_ref().map(drop).map_err(|error| format!("the engine at {url} {error}")));
+        state.health.observe(
+            result
+                .as_ref()
+                .map(drop)
+                .map_err(|error| format!("the engine at {url} {error}")),
+        );
         if let Ok(identity) = result {
             state.journal.set_slots(identity.slots);
             state.identity = Some(identity);
@@ -80,7 +96,12 @@ impl Relay {
         self.change(|_| ());
         match after {
             (condition, Some(engine)) if condition.is_ready() => {
-                let Identity { backend, model, slots, .. } = &*engine;
+                let Identity {
+                    backend,
+                    model,
+                    slots,
+                    ..
+                } = &*engine;
                 tracing::info!(%backend, model, slots, "the engine at {url} is ready");
             }
             (condition, _) => tracing::warn!("{}", condition.reason),

@@ -32,24 +32,38 @@ const STILL_WRITING: Duration = Duration::from_secs(2);
 pub async fn respond(mut exchange: Exchange, hold: bool) -> Result<Response, ApiError> {
     let (status, headers) = take_head(&mut exchange.upstream);
     if !status.is_success() {
-        exchange.lease.fail(Cause::EngineRefused(status).because(format!("the engine answered {status}")));
+        exchange
+            .lease
+            .fail(Cause::EngineRefused(status).because(format!("the engine answered {status}")));
     }
-    let mut passage = Passage { exchange, metering: status.is_success(), has_failed: false };
+    let mut passage = Passage {
+        exchange,
+        metering: status.is_success(),
+        has_failed: false,
+    };
     let (mut held, mut is_over) = (Vec::new(), false);
     // What has come whole is answered whole, with its length.
-    while !is_over && (passage.exchange.upstream.is_over() || hold && passage.is_opening() && held.len() < MAX_HELD) {
+    while !is_over
+        && (passage.exchange.upstream.is_over()
+            || hold && passage.is_opening() && held.len() < MAX_HELD)
+    {
         match poll_fn(|context| passage.poll_next(context)).await? {
             Some(chunk) if held.is_empty() => held = chunk.into(),
             Some(chunk) => held.extend_from_slice(&chunk),
             None => is_over = true,
         }
     }
-    let retry = (passage.has_failed && !passage.exchange.lease.has_output()).then_some([TRY_ELSEWHERE]);
+    let retry =
+        (passage.has_failed && !passage.exchange.lease.has_output()).then_some([TRY_ELSEWHERE]);
     let body = if is_over {
         Body::from(held)
     } else {
-        let rest = stream::poll_fn(move |context| passage.poll_next(context).map(Result::transpose));
-        honest_body(stream::iter([Ok(held.into())]).chain(rest), is_event_stream(&headers))
+        let rest =
+            stream::poll_fn(move |context| passage.poll_next(context).map(Result::transpose));
+        honest_body(
+            stream::iter([Ok(held.into())]).chain(rest),
+            is_event_stream(&headers),
+        )
     };
     Ok((status, retry, with_headers(body, headers)).into_response())
 }
@@ -64,18 +78,28 @@ where
     let chunks = stream::poll_fn(move |context| {
         if let Poll::Ready(chunk) = upstream.poll_read(context, false) {
             last_read = Instant::now();
-            let broke_off = |error| Cause::WorkerFailed.because(format!("the worker broke off ({error})"));
+            let broke_off =
+                |error| Cause::WorkerFailed.because(format!("the worker broke off ({error})"));
             return Poll::Ready(chunk.map_err(broke_off).transpose());
         }
         loop {
-            let error = ready!(giving_up.get_or_insert_with(|| Box::pin(give_up())).as_mut().poll(context));
+            let error = ready!(
+                giving_up
+                    .get_or_insert_with(|| Box::pin(give_up()))
+                    .as_mut()
+                    .poll(context)
+            );
             giving_up = None;
             if last_read.elapsed() >= STILL_WRITING {
                 return Poll::Ready(Some(Err(error)));
             }
         }
     });
-    (status, with_headers(honest_body(chunks, is_event_stream(&headers)), headers)).into_response()
+    (
+        status,
+        with_headers(honest_body(chunks, is_event_stream(&headers)), headers),
+    )
+        .into_response()
 }
 
 struct Passage {
@@ -98,14 +122,21 @@ impl Passage {
                 Ok(()) => {}
                 Err(ReplyError::Malformed(_)) => self.metering = false,
                 // A plain reply has no limit: a batch of embeddings is far larger than its request.
-                Err(ReplyError::TooLarge(_)) if !self.exchange.reader.is_streamed() => self.metering = false,
+                Err(ReplyError::TooLarge(_)) if !self.exchange.reader.is_streamed() => {
+                    self.metering = false
+                }
                 Err(error @ (ReplyError::Unfinished | ReplyError::TooLarge(_))) => {
                     return Poll::Ready(Err(self.exchange.fail(error)));
                 }
                 // The engine's own error event goes to the client as it is.
                 Err(error) => {
-                    (self.metering, self.has_failed) =
-                        (false, !matches!(error, ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, _)));
+                    (self.metering, self.has_failed) = (
+                        false,
+                        !matches!(
+                            error,
+                            ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, _)
+                        ),
+                    );
                     self.exchange.fail(error);
                 }
             }
@@ -122,14 +153,22 @@ impl Passage {
     fn meter(&mut self, chunk: Option<&[u8]>) -> Result<(), ReplyError> {
         self.exchange.reader.feed(chunk);
         while self.exchange.next_frame()?.is_some() {}
-        if chunk.is_none() { self.exchange.reader.verdict() } else { Ok(()) }
+        if chunk.is_none() {
+            self.exchange.reader.verdict()
+        } else {
+            Ok(())
+        }
     }
 }
 
 fn take_head(upstream: &mut Upstream) -> (StatusCode, HeaderMap) {
     let mut headers = std::mem::take(&mut upstream.headers);
     // Which pages may read the reply is for usher's own settings to say.
-    while let Some(name) = headers.keys().find(|name| name.as_str().starts_with("access-control-")).cloned() {
+    while let Some(name) = headers
+        .keys()
+        .find(|name| name.as_str().starts_with("access-control-"))
+        .cloned()
+    {
         headers.remove(name);
     }
     (upstream.status, headers)
@@ -142,5 +181,7 @@ fn with_headers(body: Body, headers: HeaderMap) -> Response {
 }
 
 fn is_event_stream(headers: &HeaderMap) -> bool {
-    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+    headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }

@@ -25,24 +25,48 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(relay: Arc<Relay>) -> Self {
         let subscriber = relay.state.lock().journal.subscribe();
-        Self { changes: relay.changed.subscribe(), relay, subscriber, last: Instant::now(), gap: report_gap(0) }
+        Self {
+            changes: relay.changed.subscribe(),
+            relay,
+            subscriber,
+            last: Instant::now(),
+            gap: report_gap(0),
+        }
     }
 
     pub fn report(&mut self) -> Report {
         self.changes.mark_unchanged();
         let mut state = self.relay.state.lock();
-        let (open, finished) = state.journal.snapshot(self.subscriber, Instant::now().into_std());
+        let (open, finished) = state
+            .journal
+            .snapshot(self.subscriber, Instant::now().into_std());
         state.reports += 1;
         self.last = Instant::now();
         self.gap = report_gap(open.len());
-        let engine = state.identity.as_ref().map(|identity| identity.facts(state.slot_guess.slots()));
-        let report = Report::new(state.reports, engine, state.journal.max_waiting(), (open, finished));
-        Report { condition: state.condition(), foreign: state.foreign, ..report }
+        let engine = state
+            .identity
+            .as_ref()
+            .map(|identity| identity.facts(state.slot_guess.slots()));
+        let report = Report::new(
+            state.reports,
+            engine,
+            state.journal.max_waiting(),
+            (open, finished),
+        );
+        Report {
+            condition: state.condition(),
+            foreign: state.foreign,
+            ..report
+        }
     }
 
     /// Takes in the gateway's answer to a report.
     pub fn follow(&self, acknowledged: u64, wants_trial: bool) {
-        self.relay.state.lock().journal.acknowledge(self.subscriber, acknowledged);
+        self.relay
+            .state
+            .lock()
+            .journal
+            .acknowledge(self.subscriber, acknowledged);
         if wants_trial {
             self.relay.start_trial();
         }

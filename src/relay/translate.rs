@@ -25,18 +25,30 @@ use crate::{
 };
 
 /// With `hold`, a stream starts only once it has its first event.
-pub async fn respond(mut exchange: Exchange, translation: Translation, hold: bool) -> Result<Response, ApiError> {
+pub async fn respond(
+    mut exchange: Exchange,
+    translation: Translation,
+    hold: bool,
+) -> Result<Response, ApiError> {
     let accepted = exchange.lease.wait_for(exchange.upstream.succeed()).await?;
     exchange.upstream = accepted.map_err(|error| exchange.lease.fail(refusal(error)))?;
     let writer = Writer::new(translation.lead, exchange.terms.max_event);
-    let mut translator =
-        Translator { exchange, writer, max_tokens: translation.max_tokens, at_end: false, done: false };
+    let mut translator = Translator {
+        exchange,
+        writer,
+        max_tokens: translation.max_tokens,
+        at_end: false,
+        done: false,
+    };
     if translation.stream {
         let first = if hold { translator.next().await? } else { None };
         let rest = try_unfold(translator, |mut translator| async {
             Ok(translator.next().await?.map(|event| (event, translator)))
         });
-        return Ok((EVENT_STREAM_HEADERS, honest_body(stream::iter(first.map(Ok)).chain(Box::pin(rest)), true))
+        return Ok((
+            EVENT_STREAM_HEADERS,
+            honest_body(stream::iter(first.map(Ok)).chain(Box::pin(rest)), true),
+        )
             .into_response());
     }
     let ending = loop {
@@ -46,7 +58,10 @@ pub async fn respond(mut exchange: Exchange, translation: Translation, hold: boo
     };
     translator.exchange.read().await?;
     let mut headers = HeaderMap::new();
-    for (name, tokens) in [(PROMPT_TOKENS_HEADER, ending.prompt), (OUTPUT_TOKENS_HEADER, ending.output)] {
+    for (name, tokens) in [
+        (PROMPT_TOKENS_HEADER, ending.prompt),
+        (OUTPUT_TOKENS_HEADER, ending.output),
+    ] {
         if !tokens.estimated {
             headers.insert(name, tokens.count.into());
         }
@@ -57,11 +72,15 @@ pub async fn respond(mut exchange: Exchange, translation: Translation, hold: boo
 /// The client is to blame for most of an engine's 4xx, but not for its key or for its routes.
 fn refusal(error: CallError) -> ApiError {
     match error {
-        CallError::Refused { status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, .. } => {
-            Cause::WorkerFailed.because("the engine refused this worker's engine key")
-        }
-        CallError::Refused { status, message, .. } if status.is_client_error() && status != StatusCode::NOT_FOUND => {
-            Cause::EngineRefused(status).because(format!("the engine refused the request: {message}"))
+        CallError::Refused {
+            status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN,
+            ..
+        } => Cause::WorkerFailed.because("the engine refused this worker's engine key"),
+        CallError::Refused {
+            status, message, ..
+        } if status.is_client_error() && status != StatusCode::NOT_FOUND => {
+            Cause::EngineRefused(status)
+                .because(format!("the engine refused the request: {message}"))
         }
         other => Cause::WorkerFailed.because(format!("the engine failed: {other}")),
     }
@@ -92,7 +111,10 @@ impl Translator {
     /// The next frame with output, or the last one with how the reply ended.
     async fn next_piece(&mut self) -> Result<(Frame, Option<Ending>), ApiError> {
         loop {
-            if let Some(piece) = self.buffered_piece().map_err(|error| self.exchange.fail(error))? {
+            if let Some(piece) = self
+                .buffered_piece()
+                .map_err(|error| self.exchange.fail(error))?
+            {
                 return Ok(piece);
             }
             let chunk = self.exchange.read().await?;
@@ -124,7 +146,11 @@ impl Translator {
         }
         self.exchange.lease.settle(Outcome::Completed);
         let (prompt, output) = self.exchange.tokens();
-        let likely = if output.count >= self.max_tokens { Finish::Length } else { Finish::EndOfText };
+        let likely = if output.count >= self.max_tokens {
+            Finish::Length
+        } else {
+            Finish::EndOfText
+        };
         Ending {
             finish: self.exchange.reader.finish().unwrap_or(likely),
             prompt,

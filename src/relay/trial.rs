@@ -23,9 +23,20 @@ impl Relay {
             Some(true) => (EMBEDDINGS_PATH, EMBEDDING),
             _ => (tgi::STREAM_PATH, GENERATION),
         };
-        let grant =
-            Grant { ticket: TicketId(rand::random()), key: TRIAL.into(), issuer: TRIAL.into(), cost: 1, proxied: true };
-        let (relay, entrant) = (self.clone(), Entrant { grant, body: Object::parse(body.into()) });
+        let grant = Grant {
+            ticket: TicketId(rand::random()),
+            key: TRIAL.into(),
+            issuer: TRIAL.into(),
+            cost: 1,
+            proxied: true,
+        };
+        let (relay, entrant) = (
+            self.clone(),
+            Entrant {
+                grant,
+                body: Object::parse(body.into()),
+            },
+        );
         tokio::spawn(async move {
             if let Ok(reply) = relay.forward(entrant, path, Caller::trial()).await {
                 let _ = axum::body::to_bytes(reply.into_body(), MAX_REPLY).await;

@@ -28,7 +28,9 @@ pub struct Arrivals {
 
 impl Arrivals {
     pub fn load(&self, yardstick: &Yardstick) -> f64 {
-        yardstick.load(self.read, self.written, self.opened).max(0.0)
+        yardstick
+            .load(self.read, self.written, self.opened)
+            .max(0.0)
     }
 }
 
@@ -53,16 +55,29 @@ impl Meter {
     /// Returns whether a second has ended.
     pub fn observe(&mut self, moment: &Moment, now: Instant) -> bool {
         let open = moment.running + moment.waiting;
-        let (fewest, most) =
-            self.range.take().map_or((open, open), |(fewest, most)| (fewest.min(open), most.max(open)));
+        let (fewest, most) = self.range.take().map_or((open, open), |(fewest, most)| {
+            (fewest.min(open), most.max(open))
+        });
         // Short of a second, or a step that comes a moment early would stretch it by a quarter.
-        if self.seconds.back().is_some_and(|last| now - last.ended < Duration::from_millis(900)) {
+        if self
+            .seconds
+            .back()
+            .is_some_and(|last| now - last.ended < Duration::from_millis(900))
+        {
             self.range = Some((fewest, most));
             return false;
         }
         let was_served = moment.capacity > 0.0;
-        self.seconds.push_back(Second { ended: now, traffic: moment.traffic, open, fewest, most, was_served });
-        self.seconds.drain(..self.seconds.len().saturating_sub(LONGEST_SPAN + 1));
+        self.seconds.push_back(Second {
+            ended: now,
+            traffic: moment.traffic,
+            open,
+            fewest,
+            most,
+            was_served,
+        });
+        self.seconds
+            .drain(..self.seconds.len().saturating_sub(LONGEST_SPAN + 1));
         true
     }
 
@@ -84,12 +99,16 @@ impl Meter {
     /// demand. This is that number, or 0.
     pub fn level(&self, seconds: f64) -> u32 {
         let span = (seconds as usize).clamp(SHORTEST_SPAN, LEVEL_FOR);
-        let Some((end, start)) = self.seconds.back().zip(self.last(span + 1).nth(span)) else { return 0 };
-        let (fewest, most) =
-            self.last(span).fold((u32::MAX, 0), |(low, high), s| (low.min(s.fewest), high.max(s.most)));
+        let Some((end, start)) = self.seconds.back().zip(self.last(span + 1).nth(span)) else {
+            return 0;
+        };
+        let (fewest, most) = self.last(span).fold((u32::MAX, 0), |(low, high), s| {
+            (low.min(s.fewest), high.max(s.most))
+        });
         // A caller is briefly counted twice or not at all between two requests.
         let blur = 2.0 + 0.03 * (end.traffic.served - start.traffic.served);
-        let is_level = self.last(span).all(|second| second.was_served) && f64::from(most - fewest) <= blur;
+        let is_level =
+            self.last(span).all(|second| second.was_served) && f64::from(most - fewest) <= blur;
         if is_level { fewest } else { 0 }
     }
 

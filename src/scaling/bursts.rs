@@ -43,14 +43,29 @@ impl Bursts {
     ) -> Option<f64> {
         let memory = memory * MEMORY_FACTOR;
         self.history.push_back((now, arrivals));
-        self.history.drain(..self.history.len().saturating_sub(MAX_SAMPLES));
-        while self.history.pop_front_if(|(at, _)| now - *at > memory).is_some() {}
-        self.plan.take_if(|(made, _)| now - *made >= REPLAN_EVERY.min(memory / 20));
-        let (_, plan) =
-            *self.plan.get_or_insert_with(|| (now, busy_load(self.history.iter().map(|(_, it)| it.load(yardstick)))));
+        self.history
+            .drain(..self.history.len().saturating_sub(MAX_SAMPLES));
+        while self
+            .history
+            .pop_front_if(|(at, _)| now - *at > memory)
+            .is_some()
+        {}
+        self.plan
+            .take_if(|(made, _)| now - *made >= REPLAN_EVERY.min(memory / 20));
+        let (_, plan) = *self.plan.get_or_insert_with(|| {
+            (
+                now,
+                busy_load(self.history.iter().map(|(_, it)| it.load(yardstick))),
+            )
+        });
 
         self.plans.push_back((now, usual, plan));
-        while self.plans.len() > MAX_SAMPLES || self.plans.get(1).is_some_and(|(at, ..)| now - *at >= start_time) {
+        while self.plans.len() > MAX_SAMPLES
+            || self
+                .plans
+                .get(1)
+                .is_some_and(|(at, ..)| now - *at >= start_time)
+        {
             self.plans.pop_front();
         }
         let (load, &(_, usual_then, plan_then)) = (arrivals.load(yardstick), self.plans.front()?);

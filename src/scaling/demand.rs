@@ -55,7 +55,13 @@ pub struct Demand {
 }
 
 impl Demand {
-    pub fn observe(&mut self, moment: Moment, yardstick: &Yardstick, settings: &Scaling, now: Instant) {
+    pub fn observe(
+        &mut self,
+        moment: Moment,
+        yardstick: &Yardstick,
+        settings: &Scaling,
+        now: Instant,
+    ) {
         if !self.meter.observe(&moment, now) {
             return;
         }
@@ -64,29 +70,60 @@ impl Demand {
             self.history.clear();
             self.recent_loads.clear();
         }
-        let (target, memory) = (settings.target_queue_time.as_secs_f64(), settings.scale_down_after);
+        let (target, memory) = (
+            settings.target_queue_time.as_secs_f64(),
+            settings.scale_down_after,
+        );
         // Free slots take up a burst for about as long as a request runs.
         let (span, calm) = (yardstick.run_time() + target, memory.mul_f64(CALM_SHARE));
         let arrivals = self.meter.arrivals(span);
-        while self.history.pop_front_if(|(at, _)| now - *at > memory - calm).is_some() {}
+        while self
+            .history
+            .pop_front_if(|(at, _)| now - *at > memory - calm)
+            .is_some()
+        {}
         self.history.push_back((now, arrivals));
-        let usual = quantile(self.history.iter().map(|(_, arrivals)| arrivals.load(yardstick)));
-        let open = quantile(self.history.iter().map(|(_, arrivals)| arrivals.open.into())).max(arrivals.open.into());
-        let bursts = self.bursts.observe(arrivals, usual, yardstick, memory, moment.start_time, now);
+        let usual = quantile(
+            self.history
+                .iter()
+                .map(|(_, arrivals)| arrivals.load(yardstick)),
+        );
+        let open = quantile(
+            self.history
+                .iter()
+                .map(|(_, arrivals)| arrivals.open.into()),
+        )
+        .max(arrivals.open.into());
+        let bursts =
+            self.bursts
+                .observe(arrivals, usual, yardstick, memory, moment.start_time, now);
 
         let backlog = yardstick.load(0.0, 0.0, moment.waiting.into());
         let catch_up = moment.start_time.as_secs_f64().max(SHORTEST_CATCH_UP);
         let is_late = backlog > moment.capacity * target && bursts.is_none();
-        let surge = if is_late { self.meter.arrivals(2.0 * span).load(yardstick) + backlog / catch_up } else { 0.0 };
+        let surge = if is_late {
+            self.meter.arrivals(2.0 * span).load(yardstick) + backlog / catch_up
+        } else {
+            0.0
+        };
         let callers = yardstick.at_once(self.meter.level(span).into());
         let load = usual.max(surge).max(callers).max(bursts.unwrap_or(0.0));
 
-        while self.recent_loads.pop_front_if(|(at, _)| now - *at > calm).is_some() {}
+        while self
+            .recent_loads
+            .pop_front_if(|(at, _)| now - *at > calm)
+            .is_some()
+        {}
         // Slots that are in use, or that requests are waiting for, are not given up.
-        self.recent_loads.push_back((now, load.max(yardstick.at_once(arrivals.open.into()))));
+        self.recent_loads
+            .push_back((now, load.max(yardstick.at_once(arrivals.open.into()))));
         self.load = Load {
             now: load,
-            lately: self.recent_loads.iter().map(|&(_, load)| load).fold(0.0, f64::max),
+            lately: self
+                .recent_loads
+                .iter()
+                .map(|&(_, load)| load)
+                .fold(0.0, f64::max),
             ceiling: yardstick.at_once(open).max(bursts.unwrap_or(0.0)),
             is_for_bursts: bursts == Some(load),
         };
@@ -95,6 +132,10 @@ impl Demand {
 
 fn quantile(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.collect();
-    let Some(last) = values.len().checked_sub(1) else { return 0.0 };
-    *values.select_nth_unstable_by((last as f64 * QUANTILE).round() as usize, f64::total_cmp).1
+    let Some(last) = values.len().checked_sub(1) else {
+        return 0.0;
+    };
+    *values
+        .select_nth_unstable_by((last as f64 * QUANTILE).round() as usize, f64::total_cmp)
+        .1
 }

@@ -42,13 +42,21 @@ impl Election {
     /// `now` must be from after the lease was read. A lease in one's own name at the start is that of a dead process.
     pub fn may_take(&mut self, lease: &Lease, own_id: &str, now: Instant) -> bool {
         let was_own = self.lease.is_none() && lease.holder == own_id;
-        let since = self.lease.take().filter(|(seen, _)| seen == lease).map_or(now, |(_, since)| since);
+        let since = self
+            .lease
+            .take()
+            .filter(|(seen, _)| seen == lease)
+            .map_or(now, |(_, since)| since);
         self.lease = Some((lease.clone(), since));
         lease.holder.is_empty() || was_own || now - since >= TAKEOVER
     }
 
     /// Takes in every gateway's beat, and judges them in the same order.
-    pub fn pulses<'a>(&mut self, beats: impl Iterator<Item = (&'a Arc<str>, i64)>, now: Instant) -> Vec<Pulse> {
+    pub fn pulses<'a>(
+        &mut self,
+        beats: impl Iterator<Item = (&'a Arc<str>, i64)>,
+        now: Instant,
+    ) -> Vec<Pulse> {
         let earlier = std::mem::take(&mut self.beats);
         let judge = |(gateway, beat): (&Arc<str>, i64)| {
             let (since, has_moved) = match earlier.get(gateway) {
@@ -77,9 +85,23 @@ mod tests {
     #[test]
     fn a_gateway_is_alive_only_while_its_beat_moves() {
         let (mut election, start, id) = (Election::default(), Instant::now(), Arc::from("a"));
-        let pulses = [(0, 7), (1, 8), (5, 8), (6, 8), (61, 8), (62, 9)]
-            .map(|(second, beat)| election.pulses([(&id, beat)].into_iter(), start + Duration::from_secs(second))[0]);
-        assert_eq!(pulses, [Pulse::Unknown, Pulse::Alive, Pulse::Alive, Pulse::Silent, Pulse::Gone, Pulse::Alive]);
+        let pulses = [(0, 7), (1, 8), (5, 8), (6, 8), (61, 8), (62, 9)].map(|(second, beat)| {
+            election.pulses(
+                [(&id, beat)].into_iter(),
+                start + Duration::from_secs(second),
+            )[0]
+        });
+        assert_eq!(
+            pulses,
+            [
+                Pulse::Unknown,
+                Pulse::Alive,
+                Pulse::Alive,
+                Pulse::Silent,
+                Pulse::Gone,
+                Pulse::Alive
+            ]
+        );
     }
 
     proptest! {

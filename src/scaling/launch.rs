@@ -146,11 +146,18 @@ impl Launch {
 
     pub fn enter(&mut self, phase: Phase, why: impl Into<String>, now: Instant) {
         (self.phase, self.since, self.why, self.pause) = (phase, now, why.into(), None);
-        let needs_call =
-            matches!(phase, Phase::Starting(Origin::Fresh | Origin::Resumed) | Phase::Suspending | Phase::Stopping);
+        let needs_call = matches!(
+            phase,
+            Phase::Starting(Origin::Fresh | Origin::Resumed) | Phase::Suspending | Phase::Stopping
+        );
         self.due = needs_call.then_some(now);
         if let Phase::Starting(_) = phase {
-            (self.ordered, self.was_sighted, self.was_listed, self.is_confirmed) = (now, false, false, false);
+            (
+                self.ordered,
+                self.was_sighted,
+                self.was_listed,
+                self.is_confirmed,
+            ) = (now, false, false, false);
         }
     }
 
@@ -160,11 +167,16 @@ impl Launch {
 
     /// Whether its capacity can be planned with.
     pub fn counts(&self, now: Instant) -> bool {
-        self.is_active() && self.replaces.is_none() && self.unhealthy_since.is_none_or(|since| now - since < BLIP)
+        self.is_active()
+            && self.replaces.is_none()
+            && self.unhealthy_since.is_none_or(|since| now - since < BLIP)
     }
 
     pub fn is_proven(&self, now: Instant) -> bool {
-        self.phase == Phase::Serving && now - self.since >= PROVEN_AFTER && self.is_healthy() && !self.only_fails()
+        self.phase == Phase::Serving
+            && now - self.since >= PROVEN_AFTER
+            && self.is_healthy()
+            && !self.only_fails()
     }
 
     pub fn only_fails(&self) -> bool {
@@ -177,49 +189,90 @@ impl Launch {
 
     /// A worker that is released while it is unhealthy has failed, or one that always hangs would be replaced forever.
     pub fn give_up_if_sick(&mut self, now: Instant) -> Option<Event> {
-        self.unhealthy_since.filter(|_| self.phase == Phase::Serving && !self.counts(now))?;
-        let why = format!("it became unhealthy: {}", self.sighting.as_ref()?.condition.reason);
+        self.unhealthy_since
+            .filter(|_| self.phase == Phase::Serving && !self.counts(now))?;
+        let why = format!(
+            "it became unhealthy: {}",
+            self.sighting.as_ref()?.condition.reason
+        );
         Some(self.lose(Phase::Draining(Fate::Unwanted), why, now))
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.sighting.as_ref().is_some_and(|seen| seen.condition.is_ready() && !seen.drained)
+        self.sighting
+            .as_ref()
+            .is_some_and(|seen| seen.condition.is_ready() && !seen.drained)
     }
 
     pub fn price_now(&self) -> f64 {
-        if self.phase == Phase::Stopped { self.cold_price } else { self.price }
+        if self.phase == Phase::Stopped {
+            self.cold_price
+        } else {
+            self.price
+        }
     }
 
     /// Takes in how the pool sees it.
-    pub fn follow(&mut self, start_timeout: Duration, settings: &Scaling, now: Instant) -> Option<Event> {
+    pub fn follow(
+        &mut self,
+        start_timeout: Duration,
+        settings: &Scaling,
+        now: Instant,
+    ) -> Option<Event> {
         let (age, seen) = (now - self.since, self.sighting.as_ref());
-        let (state, is_drained) = (seen.map(|seen| seen.condition.state), seen.is_some_and(|seen| seen.drained));
+        let (state, is_drained) = (
+            seen.map(|seen| seen.condition.state),
+            seen.is_some_and(|seen| seen.drained),
+        );
         let reason = || seen.map_or("its sidecar has not joined", |seen| &seen.condition.reason);
         let is_sick = self.phase == Phase::Serving && state != Some(WorkerState::Ready);
         self.unhealthy_since = is_sick.then(|| self.unhealthy_since.unwrap_or(now));
         self.was_sighted |= seen.is_some();
 
         let why = match (self.phase, state) {
-            (Phase::Starting(_) | Phase::Serving, None) if self.was_sighted => "it has exited".into(),
+            (Phase::Starting(_) | Phase::Serving, None) if self.was_sighted => {
+                "it has exited".into()
+            }
             (Phase::Starting(_) | Phase::Serving, Some(WorkerState::Draining)) => reason().into(),
             (Phase::Starting(_) | Phase::Serving, _) if is_drained => {
-                self.enter(Phase::Draining(Fate::Unwanted), "an operator has drained it", now);
-                return Some(Event::Note("will be stopped, since an operator has drained it".into()));
+                self.enter(
+                    Phase::Draining(Fate::Unwanted),
+                    "an operator has drained it",
+                    now,
+                );
+                return Some(Event::Note(
+                    "will be stopped, since an operator has drained it".into(),
+                ));
             }
             (Phase::Starting(origin), Some(WorkerState::Ready)) => {
                 self.enter(Phase::Serving, "", now);
                 return Some(Event::Started(origin, age));
             }
             (Phase::Starting(_), _) if age >= start_timeout => {
-                format!("it was not ready within start_timeout ({start_timeout:?}): {}", reason())
+                format!(
+                    "it was not ready within start_timeout ({start_timeout:?}): {}",
+                    reason()
+                )
             }
-            (Phase::Serving, _) if self.unhealthy_since.is_some_and(|at| now - at >= settings.unhealthy_timeout) => {
-                format!("it was unhealthy for {:?}: {}", settings.unhealthy_timeout, reason())
+            (Phase::Serving, _)
+                if self
+                    .unhealthy_since
+                    .is_some_and(|at| now - at >= settings.unhealthy_timeout) =>
+            {
+                format!(
+                    "it was unhealthy for {:?}: {}",
+                    settings.unhealthy_timeout,
+                    reason()
+                )
             }
-            (Phase::Serving, _) if self.replaces.is_some() && self.only_fails() && age >= PROVEN_AFTER => {
+            (Phase::Serving, _)
+                if self.replaces.is_some() && self.only_fails() && age >= PROVEN_AFTER =>
+            {
                 "it passes its probes, but every request on it has failed".into()
             }
-            (Phase::Draining(fate), _) => return self.drain(fate, age >= settings.drain_timeout, now),
+            (Phase::Draining(fate), _) => {
+                return self.drain(fate, age >= settings.drain_timeout, now);
+            }
             _ => return None,
         };
         Some(self.lose(Phase::Draining(Fate::Unwanted), why, now))
@@ -227,24 +280,47 @@ impl Launch {
 
     fn drain(&mut self, fate: Fate, is_overdue: bool, now: Instant) -> Option<Event> {
         // Until the pool has retired it, it may get more.
-        let open = self.sighting.as_ref().map_or(Some(0), |seen| seen.retired.then_some(seen.open))?;
+        let open = self
+            .sighting
+            .as_ref()
+            .map_or(Some(0), |seen| seen.retired.then_some(seen.open))?;
         if open > 0 && !is_overdue {
             return None;
         }
         let is_kept = fate == Fate::Spare && open == 0 && self.is_healthy();
         let why = std::mem::take(&mut self.why);
-        self.enter(if is_kept { Phase::Suspending } else { Phase::Stopping }, why, now);
-        (open > 0).then(|| Event::Note(format!("is at its drain_timeout; cutting {open} open request(s)")))
+        self.enter(
+            if is_kept {
+                Phase::Suspending
+            } else {
+                Phase::Stopping
+            },
+            why,
+            now,
+        );
+        (open > 0).then(|| {
+            Event::Note(format!(
+                "is at its drain_timeout; cutting {open} open request(s)"
+            ))
+        })
     }
 
     /// Takes in a list that its provider began at `asked`.
-    pub fn listed(&mut self, presence: Option<&Presence>, asked: Instant, now: Instant) -> Option<Event> {
-        self.calling.ok().filter(|answered| asked >= *answered && (self.due.is_none() || self.pause.is_some()))?;
+    pub fn listed(
+        &mut self,
+        presence: Option<&Presence>,
+        asked: Instant,
+        now: Instant,
+    ) -> Option<Event> {
+        self.calling.ok().filter(|answered| {
+            asked >= *answered && (self.due.is_none() || self.pause.is_some())
+        })?;
         // A worker that reports is better proof than a list.
         let is_heard = self.sighting.as_ref().is_some_and(|seen| !seen.silent);
         let why = match (self.phase, presence) {
             (Phase::Stopping, None) if !is_heard => return Some(Event::Gone),
-            (Phase::Stopping | Phase::Suspending, _) | (Phase::Stopped, Some(Presence::Stopped)) => return None,
+            (Phase::Stopping | Phase::Suspending, _)
+            | (Phase::Stopped, Some(Presence::Stopped)) => return None,
             (Phase::Stopped, Some(Presence::Running)) => {
                 self.enter(Phase::Suspending, "it is a spare", now);
                 return None;
@@ -263,7 +339,9 @@ impl Launch {
             }
             (Phase::Starting(Origin::Adopted), _) if now - self.since < REJOIN => return None,
             // A cloud's list may lag behind its own answer.
-            (Phase::Starting(Origin::Fresh), None) | (Phase::Starting(Origin::Resumed), _) if !self.was_listed => {
+            (Phase::Starting(Origin::Fresh), None) | (Phase::Starting(Origin::Resumed), _)
+                if !self.was_listed =>
+            {
                 return None;
             }
             (_, Some(_)) => "its provider has stopped it",
@@ -274,7 +352,8 @@ impl Launch {
 
     /// The call to make now, if any.
     pub fn next_call(&mut self, now: Instant) -> Option<Call> {
-        self.due.take_if(|due| *due <= now && self.calling.is_ok())?;
+        self.due
+            .take_if(|due| *due <= now && self.calling.is_ok())?;
         let call = match self.phase {
             Phase::Starting(Origin::Fresh) => Call::Start,
             Phase::Starting(_) => Call::Resume,
@@ -296,9 +375,14 @@ impl Launch {
             (Call::Stop, Ok(())) => Some(Event::Gone),
             (Call::Stop, Err(failure)) => {
                 let pause = next_pause(self.pause);
-                (self.pause, self.due, self.why) =
-                    (Some(pause), Some(now + pause), format!("stopping it failed: {failure}"));
-                Some(Event::Note(format!("could not be stopped, and is tried again in {pause:?}: {failure}")))
+                (self.pause, self.due, self.why) = (
+                    Some(pause),
+                    Some(now + pause),
+                    format!("stopping it failed: {failure}"),
+                );
+                Some(Event::Note(format!(
+                    "could not be stopped, and is tried again in {pause:?}: {failure}"
+                )))
             }
             (Call::Suspend, Ok(())) if self.phase == Phase::Suspending => {
                 self.enter(Phase::Stopped, "it is a spare", now);
@@ -307,7 +391,10 @@ impl Launch {
             (Call::Suspend, Err(failure)) => {
                 let why = format!("suspending it failed: {failure}");
                 self.enter(Phase::Stopping, why.clone(), now);
-                Some(Event::Lost { why, ready_for: None })
+                Some(Event::Lost {
+                    why,
+                    ready_for: None,
+                })
             }
             (_, Err(failure)) if matches!(self.phase, Phase::Starting(_)) => {
                 Some(self.lose(Phase::Stopping, failure.to_string(), now))
@@ -318,12 +405,15 @@ impl Launch {
 
     fn lose(&mut self, next: Phase, why: String, now: Instant) -> Event {
         let event = match self.phase {
-            Phase::Starting(Origin::Adopted) | Phase::Draining(_) | Phase::Stopped if next == Phase::Stopping => {
+            Phase::Starting(Origin::Adopted) | Phase::Draining(_) | Phase::Stopped
+                if next == Phase::Stopping =>
+            {
                 Event::Note(format!("is cleaned up: {why}"))
             }
             phase => Event::Lost {
                 why: why.clone(),
-                ready_for: (phase == Phase::Serving).then(|| self.unhealthy_since.unwrap_or(now) - self.since),
+                ready_for: (phase == Phase::Serving)
+                    .then(|| self.unhealthy_since.unwrap_or(now) - self.since),
             },
         };
         self.enter(next, why, now);

@@ -38,17 +38,28 @@ impl Goal {
     }
 
     pub fn affords(&self, price: f64) -> u32 {
-        if price > 0.0 { (((self.budget + EPSILON) / price) as u32).min(self.max_workers) } else { self.max_workers }
+        if price > 0.0 {
+            (((self.budget + EPSILON) / price) as u32).min(self.max_workers)
+        } else {
+            self.max_workers
+        }
     }
 }
 
 /// How many of each. If the goal is out of reach, as much of it as can be had. Between equals, the first offer wins.
 pub fn cheapest(offers: &[Offer], goal: Goal) -> Vec<u32> {
-    let mut search = Search { offers, counts: vec![0; offers.len()], best: None, tries: 0 };
+    let mut search = Search {
+        offers,
+        counts: vec![0; offers.len()],
+        best: None,
+        tries: 0,
+    };
     // The best per token leads, unless the number of workers or the floor on it is what binds.
     let orders: [fn(&Offer) -> f64; 3] = [|o| o.price / o.capacity, |o| -o.capacity, |o| o.price];
     for key in orders {
-        let mut order: Vec<_> = (0..offers.len()).filter(|&index| offers[index].most > 0).collect();
+        let mut order: Vec<_> = (0..offers.len())
+            .filter(|&index| offers[index].most > 0)
+            .collect();
         order.sort_by(|&a, &b| key(&offers[a]).total_cmp(&key(&offers[b])));
         search.tries = 0;
         search.fill(&order, goal, 0.0);
@@ -68,12 +79,12 @@ impl Search<'_> {
     fn fill(&mut self, order: &[usize], left: Goal, price: f64) {
         let Some((&index, rest)) = order.split_first().filter(|_| !left.is_met()) else {
             let score = [left.workers.into(), left.capacity.max(0.0), price];
-            let compare = |(own, best): (&f64, &f64)| ((own - best).abs() > EPSILON).then(|| own.total_cmp(best));
-            if self
-                .best
-                .as_ref()
-                .is_none_or(|(best, _)| score.iter().zip(best).find_map(compare) == Some(Ordering::Less))
-            {
+            let compare = |(own, best): (&f64, &f64)| {
+                ((own - best).abs() > EPSILON).then(|| own.total_cmp(best))
+            };
+            if self.best.as_ref().is_none_or(|(best, _)| {
+                score.iter().zip(best).find_map(compare) == Some(Ordering::Less)
+            }) {
                 self.best = Some((score, self.counts.clone()));
             }
             self.tries += 1;
@@ -82,10 +93,17 @@ impl Search<'_> {
         let offer = self.offers[index];
         let enough = (((left.capacity - EPSILON) / offer.capacity).ceil() as u32).max(left.workers);
         let most = enough.min(offer.most).min(left.affords(offer.price));
-        for count in (0..=most).rev().take(if rest.is_empty() { 1 } else { COUNTS_TRIED }) {
+        for count in (0..=most)
+            .rev()
+            .take(if rest.is_empty() { 1 } else { COUNTS_TRIED })
+        {
             if self.tries < MAX_MIXES {
                 self.counts[index] = count;
-                self.fill(rest, left.less(&offer, count), price + offer.price * f64::from(count));
+                self.fill(
+                    rest,
+                    left.less(&offer, count),
+                    price + offer.price * f64::from(count),
+                );
             }
         }
         self.counts[index] = 0;
@@ -99,14 +117,42 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
-    const ANY: Goal = Goal { capacity: 0.0, workers: 0, max_workers: u32::MAX, budget: f64::INFINITY };
+    const ANY: Goal = Goal {
+        capacity: 0.0,
+        workers: 0,
+        max_workers: u32::MAX,
+        budget: f64::INFINITY,
+    };
 
     #[test]
     fn the_best_per_token_carries_the_bulk_and_a_small_worker_the_rest() {
-        let offers = [(0.5, 100.0), (2.0, 500.0)].map(|(price, capacity)| Offer { price, capacity, most: 5000 });
-        assert_eq!(cheapest(&offers, Goal { capacity: 500_150.0, ..ANY }), [2, 1000]);
+        let offers = [(0.5, 100.0), (2.0, 500.0)].map(|(price, capacity)| Offer {
+            price,
+            capacity,
+            most: 5000,
+        });
+        assert_eq!(
+            cheapest(
+                &offers,
+                Goal {
+                    capacity: 500_150.0,
+                    ..ANY
+                }
+            ),
+            [2, 1000]
+        );
         assert_eq!(cheapest(&offers, Goal { workers: 2, ..ANY }), [2, 0]);
-        assert_eq!(cheapest(&offers, Goal { capacity: 2000.0, budget: 2.6, ..ANY }), [1, 1]);
+        assert_eq!(
+            cheapest(
+                &offers,
+                Goal {
+                    capacity: 2000.0,
+                    budget: 2.6,
+                    ..ANY
+                }
+            ),
+            [1, 1]
+        );
     }
 
     proptest! {

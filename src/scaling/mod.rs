@@ -106,10 +106,18 @@ pub struct Scaler {
 
 impl Scaler {
     /// `sites` has a number for each group's provider. `mark` goes into every id, and `serial` should be random.
-    pub fn new(mut settings: Scaling, sites: &[usize], mark: u32, serial: u32, now: Instant) -> Self {
+    pub fn new(
+        mut settings: Scaling,
+        sites: &[usize],
+        mark: u32,
+        serial: u32,
+        now: Instant,
+    ) -> Self {
         let groups = std::mem::take(&mut settings.groups).into_iter().zip(sites);
         Self {
-            records: groups.map(|(group, &site)| Record::new(group, site)).collect(),
+            records: groups
+                .map(|(group, &site)| Record::new(group, site))
+                .collect(),
             launches: BTreeMap::new(),
             yardstick: Yardstick::new(),
             demand: Demand::default(),
@@ -136,11 +144,23 @@ impl Scaler {
         }
     }
 
-    pub fn adopt(&mut self, Inherited { id, site, price, is_outdated }: Inherited, now: Instant) {
+    pub fn adopt(
+        &mut self,
+        Inherited {
+            id,
+            site,
+            price,
+            is_outdated,
+        }: Inherited,
+        now: Instant,
+    ) {
         let group = self.group_of(&id);
         let mut launch = Launch::new(group, site, price, Phase::Starting(Origin::Adopted), now);
         launch.is_outdated = is_outdated || group.is_none();
-        if let Some(Record { group, .. }) = group.map(|index| &self.records[index]).filter(|_| !is_outdated) {
+        if let Some(Record { group, .. }) = group
+            .map(|index| &self.records[index])
+            .filter(|_| !is_outdated)
+        {
             (launch.price, launch.cold_price) = (group.price, group.cold_price);
         }
         self.launches.insert(id, launch);
@@ -151,15 +171,19 @@ impl Scaler {
         self.bill(now);
         let moment = self.survey(census, now);
         self.follow_launches(now);
-        let is_missing =
-            |launch: &Launch| launch.phase == Phase::Starting(Origin::Adopted) && launch.sighting.is_none();
-        let reason = if self.adopted_at.is_some_and(|at| now - at < REJOIN) && self.launches.values().any(is_missing) {
+        let is_missing = |launch: &Launch| {
+            launch.phase == Phase::Starting(Origin::Adopted) && launch.sighting.is_none()
+        };
+        let reason = if self.adopted_at.is_some_and(|at| now - at < REJOIN)
+            && self.launches.values().any(is_missing)
+        {
             Reason::Rejoining
         } else if self.is_closing {
             self.release_all(now);
             Reason::Closing
         } else {
-            self.demand.observe(moment, &self.yardstick, &self.settings, now);
+            self.demand
+                .observe(moment, &self.yardstick, &self.settings, now);
             self.resize(now)
         };
         if !reason.is_like(&self.reason) {
@@ -169,23 +193,49 @@ impl Scaler {
 
         for (id, launch) in &mut self.launches {
             let (site, group, is_retired) = (launch.site, launch.group, !launch.is_active());
-            let misplaced = launch.sighting.as_ref().filter(|seen| seen.retired != is_retired);
-            self.orders.extend(misplaced.map(|seen| Order::Retire(seen.id.clone(), is_retired)));
-            self.orders.extend(launch.next_call(now).map(|call| Order::Call { call, id: id.clone(), site, group }));
+            let misplaced = launch
+                .sighting
+                .as_ref()
+                .filter(|seen| seen.retired != is_retired);
+            self.orders
+                .extend(misplaced.map(|seen| Order::Retire(seen.id.clone(), is_retired)));
+            self.orders
+                .extend(launch.next_call(now).map(|call| Order::Call {
+                    call,
+                    id: id.clone(),
+                    site,
+                    group,
+                }));
         }
         std::mem::take(&mut self.orders)
     }
 
     /// Takes in the end of a call. A stop brings the engine's last output.
     pub fn answered(&mut self, id: &LaunchId, result: Result<String, CallFailure>, now: Instant) {
-        let Some(launch) = self.launches.get_mut(id) else { return };
-        let trouble = launch.group.and_then(|group| self.records[group].trouble.as_mut()).filter(|_| launch.is_blamed);
-        if let (Some(trouble), Some(output)) = (trouble, result.as_ref().ok().filter(|output| !output.is_empty())) {
+        let Some(launch) = self.launches.get_mut(id) else {
+            return;
+        };
+        let trouble = launch
+            .group
+            .and_then(|group| self.records[group].trouble.as_mut())
+            .filter(|_| launch.is_blamed);
+        if let (Some(trouble), Some(output)) = (
+            trouble,
+            result.as_ref().ok().filter(|output| !output.is_empty()),
+        ) {
             trouble.output = Some(output.clone());
-            self.orders.push(Order::Log { text: format!("{id} last printed: {output:?}"), is_warning: true });
+            self.orders.push(Order::Log {
+                text: format!("{id} last printed: {output:?}"),
+                is_warning: true,
+            });
         }
-        let never_was = launch.call_under_way() == Some(Call::Start) && matches!(result, Err(CallFailure::Refused(_)));
-        for event in launch.answered(result.map(drop), now).into_iter().chain(never_was.then_some(Event::Gone)) {
+        let never_was = launch.call_under_way() == Some(Call::Start)
+            && matches!(result, Err(CallFailure::Refused(_)));
+        for event in launch
+            .answered(result.map(drop), now)
+            .into_iter()
+            .chain(never_was.then_some(Event::Gone))
+        {
             self.handle(id, event, now);
         }
     }
@@ -202,7 +252,11 @@ impl Scaler {
             Ok(list) => list,
             Err(error) => {
                 if self.list_errors.insert(site, error.clone()).is_none() {
-                    self.note(format!("a provider cannot list its workers: {error}"), true, now);
+                    self.note(
+                        format!("a provider cannot list its workers: {error}"),
+                        true,
+                        now,
+                    );
                 }
                 return;
             }
@@ -217,12 +271,24 @@ impl Scaler {
             {
                 let group = self.group_of(id);
                 let price = group.map_or(0.0, |group| self.records[group].group.price);
-                self.launches.insert(id.clone(), Launch::new(group, site, price, Phase::Stopping, now));
-                self.note(format!("stopping {id}, which was started here and has no record"), true, now);
+                self.launches.insert(
+                    id.clone(),
+                    Launch::new(group, site, price, Phase::Stopping, now),
+                );
+                self.note(
+                    format!("stopping {id}, which was started here and has no record"),
+                    true,
+                    now,
+                );
             }
         }
-        let here = self.launches.iter_mut().filter(|(_, launch)| launch.site == site);
-        let events = here.filter_map(|(id, launch)| Some((id.clone(), launch.listed(list.get(id), asked, now)?)));
+        let here = self
+            .launches
+            .iter_mut()
+            .filter(|(_, launch)| launch.site == site);
+        let events = here.filter_map(|(id, launch)| {
+            Some((id.clone(), launch.listed(list.get(id), asked, now)?))
+        });
         for (id, event) in events.collect::<Vec<_>>() {
             self.handle(&id, event, now);
         }
@@ -235,7 +301,10 @@ impl Scaler {
 
     /// GPUs may be shared with other groups and endpoints, so only the caller knows how many workers still fit.
     pub fn set_gpu_room(&mut self, rooms: impl Iterator<Item = u32>) {
-        self.records.iter_mut().zip(rooms).for_each(|(record, room)| record.gpu_room = room);
+        self.records
+            .iter_mut()
+            .zip(rooms)
+            .for_each(|(record, room)| record.gpu_room = room);
     }
 
     /// From now on, every worker is drained and stopped.
@@ -265,41 +334,70 @@ impl Scaler {
     fn bill(&mut self, now: Instant) {
         let hours = (now - std::mem::replace(&mut self.last_step, now)).as_secs_f64() / 3600.0;
         for launch in self.launches.values() {
-            launch.group.inspect(|&group| self.records[group].dollars += launch.price_now() * hours);
+            launch
+                .group
+                .inspect(|&group| self.records[group].dollars += launch.price_now() * hours);
         }
     }
 
     fn follow_launches(&mut self, now: Instant) {
         let mut events = Vec::new();
-        self.records.iter_mut().for_each(|record| record.forgive(now));
+        self.records
+            .iter_mut()
+            .for_each(|record| record.forgive(now));
         for (id, launch) in &mut self.launches {
             let record = launch.group.map(|group| &mut self.records[group]);
-            let start_timeout = record.as_ref().map_or(REJOIN, |record| record.group.start_timeout);
-            events.extend(launch.follow(start_timeout, &self.settings, now).map(|event| (id.clone(), event)));
+            let start_timeout = record
+                .as_ref()
+                .map_or(REJOIN, |record| record.group.start_timeout);
+            events.extend(
+                launch
+                    .follow(start_timeout, &self.settings, now)
+                    .map(|event| (id.clone(), event)),
+            );
             if let Some(record) = record.filter(|_| launch.is_proven(now)) {
-                record.trouble.take_if(|trouble| launch.ordered >= trouble.since && now - launch.since >= STABLE_AFTER);
+                record.trouble.take_if(|trouble| {
+                    launch.ordered >= trouble.since && now - launch.since >= STABLE_AFTER
+                });
             }
         }
-        events.into_iter().for_each(|(id, event)| self.handle(&id, event, now));
+        events
+            .into_iter()
+            .for_each(|(id, event)| self.handle(&id, event, now));
     }
 
     fn handle(&mut self, id: &LaunchId, event: Event, now: Instant) {
-        let Some(launch) = self.launches.get_mut(id) else { return };
-        let record = launch.group.filter(|_| !launch.is_outdated).map(|group| &mut self.records[group]);
+        let Some(launch) = self.launches.get_mut(id) else {
+            return;
+        };
+        let record = launch
+            .group
+            .filter(|_| !launch.is_outdated)
+            .map(|group| &mut self.records[group]);
         let (text, is_warning) = match (event, record) {
             (Event::Started(Origin::Adopted, _), _) => (format!("adopted {id}"), false),
             (Event::Started(origin, took), record) => {
-                record.into_iter().for_each(|record| record.time_start(took, origin == Origin::Resumed));
-                (format!("{id} is ready after {:.1} s", took.as_secs_f64()), false)
+                record
+                    .into_iter()
+                    .for_each(|record| record.time_start(took, origin == Origin::Resumed));
+                (
+                    format!("{id} is ready after {:.1} s", took.as_secs_f64()),
+                    false,
+                )
             }
             (Event::Lost { why, ready_for }, Some(record)) if ready_for < Some(STABLE_AFTER) => {
                 record.fail(why.clone(), launch.is_confirmed, launch.ordered, now);
                 launch.is_blamed = true;
                 let pause = record.retry_in(now).unwrap_or_default().as_secs_f64();
-                (format!("{id} failed, and its group pauses for {pause:.0} s: {why}"), true)
+                (
+                    format!("{id} failed, and its group pauses for {pause:.0} s: {why}"),
+                    true,
+                )
             }
             (Event::Lost { why, .. }, record) => {
-                record.into_iter().for_each(|record| record.shunned_until = Some(now + self.settings.scale_down_after));
+                record.into_iter().for_each(|record| {
+                    record.shunned_until = Some(now + self.settings.scale_down_after)
+                });
                 (format!("{id} is lost: {why}"), true)
             }
             (Event::Note(text), _) => (format!("{id} {text}"), true),
@@ -307,7 +405,10 @@ impl Scaler {
                 self.last_stops.insert(launch.site, now);
                 self.launches.remove(id);
                 return self.orders.extend([
-                    Order::Log { text: format!("{id} is gone"), is_warning: false },
+                    Order::Log {
+                        text: format!("{id} is gone"),
+                        is_warning: false,
+                    },
                     Order::Forget(id.clone()),
                 ]);
             }
@@ -319,10 +420,14 @@ impl Scaler {
         self.wanted = 0;
         for launch in self.launches.values_mut() {
             match launch.phase {
-                Phase::Starting(_) | Phase::Serving | Phase::Draining(Fate::Spare) => {
-                    launch.enter(Phase::Draining(Fate::Unwanted), "the gateway is stopping", now)
+                Phase::Starting(_) | Phase::Serving | Phase::Draining(Fate::Spare) => launch.enter(
+                    Phase::Draining(Fate::Unwanted),
+                    "the gateway is stopping",
+                    now,
+                ),
+                Phase::Suspending | Phase::Stopped => {
+                    launch.enter(Phase::Stopping, "the gateway is stopping", now)
                 }
-                Phase::Suspending | Phase::Stopped => launch.enter(Phase::Stopping, "the gateway is stopping", now),
                 Phase::Draining(_) | Phase::Stopping => {}
             }
         }
@@ -330,11 +435,14 @@ impl Scaler {
 
     fn group_of(&self, id: &LaunchId) -> Option<usize> {
         let name = id.group_under(self.mark)?;
-        self.records.iter().position(|record| *record.group.name == *name)
+        self.records
+            .iter()
+            .position(|record| *record.group.name == *name)
     }
 
     fn note(&mut self, text: String, is_warning: bool, now: Instant) {
-        self.decisions.drain(..(self.decisions.len() + 1).saturating_sub(RECENT_DECISIONS));
+        self.decisions
+            .drain(..(self.decisions.len() + 1).saturating_sub(RECENT_DECISIONS));
         self.decisions.push_back((now, text.clone()));
         self.orders.push(Order::Log { text, is_warning });
     }

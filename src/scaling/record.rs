@@ -66,7 +66,11 @@ impl Record {
     }
 
     pub fn time_start(&mut self, took: Duration, was_resumed: bool) {
-        let learned = if was_resumed { &mut self.resume_time } else { &mut self.start_time };
+        let learned = if was_resumed {
+            &mut self.resume_time
+        } else {
+            &mut self.start_time
+        };
         *learned = Some(learned.map_or(took, |before| (before + took) / 2));
     }
 
@@ -82,17 +86,26 @@ impl Record {
                 why,
                 ..old
             },
-            None => Trouble { since: now, pause: next_pause(None), crashes: is_crash.into(), why, output: None },
+            None => Trouble {
+                since: now,
+                pause: next_pause(None),
+                crashes: is_crash.into(),
+                why,
+                output: None,
+            },
         });
     }
 
     pub fn forgive(&mut self, now: Instant) {
-        self.trouble.take_if(|trouble| now - trouble.since >= FORGIVEN_AFTER);
+        self.trouble
+            .take_if(|trouble| now - trouble.since >= FORGIVEN_AFTER);
         self.shunned_until.take_if(|until| *until <= now);
     }
 
     pub fn retry_in(&self, now: Instant) -> Option<Duration> {
-        self.trouble.as_ref().and_then(|trouble| (trouble.since + trouble.pause).checked_duration_since(now))
+        self.trouble
+            .as_ref()
+            .and_then(|trouble| (trouble.since + trouble.pause).checked_duration_since(now))
     }
 }
 

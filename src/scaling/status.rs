@@ -32,9 +32,18 @@ impl Scaler {
             load: self.need(now.max(self.last_step)).load,
             capacity: self.outside + self.counted(now).capacity,
             price_per_hour: self.sum(|_| true).price,
-            max_price_per_hour: Some(self.settings.max_price_per_hour).filter(|budget| budget.is_finite()),
-            groups: self.records.iter().map(|record| self.group_status(record, now)).collect(),
-            launches: self.launches.iter().map(|(id, launch)| self.launch_status(id, launch, now)).collect(),
+            max_price_per_hour: Some(self.settings.max_price_per_hour)
+                .filter(|budget| budget.is_finite()),
+            groups: self
+                .records
+                .iter()
+                .map(|record| self.group_status(record, now))
+                .collect(),
+            launches: self
+                .launches
+                .iter()
+                .map(|(id, launch)| self.launch_status(id, launch, now))
+                .collect(),
             decisions: self.decisions.iter().map(decision).collect(),
         }
     }
@@ -42,18 +51,35 @@ impl Scaler {
     /// For the gateways that follow this one.
     pub fn word(&self, now: Instant) -> Word {
         let mut scaling = self.status(now);
-        let ready = scaling.launches.extract_if(.., |launch| launch.state == WorkerState::Ready);
-        let newcomers = ready.filter(|launch| launch.seconds < SECONDS_TO_REACH_ALL).count();
-        Word { scaling, ready_in: if newcomers > 0 { Some(Duration::from_secs(1)) } else { self.ready_in() } }
+        let ready = scaling
+            .launches
+            .extract_if(.., |launch| launch.state == WorkerState::Ready);
+        let newcomers = ready
+            .filter(|launch| launch.seconds < SECONDS_TO_REACH_ALL)
+            .count();
+        Word {
+            scaling,
+            ready_in: if newcomers > 0 {
+                Some(Duration::from_secs(1))
+            } else {
+                self.ready_in()
+            },
+        }
     }
 
     /// In whole seconds, as `Retry-After` has them. `None` if no worker is coming, or only ones that are likely to fail.
     pub(super) fn next_ready(&self, now: Instant) -> Option<Duration> {
         let wait = |launch: &Launch| {
             let is_hopeful = |record: &&Record| {
-                record.trouble.as_ref().is_none_or(|trouble| launch.is_confirmed && trouble.crashes < 2)
+                record
+                    .trouble
+                    .as_ref()
+                    .is_none_or(|trouble| launch.is_confirmed && trouble.crashes < 2)
             };
-            let record = launch.group.map(|group| &self.records[group]).filter(is_hopeful)?;
+            let record = launch
+                .group
+                .map(|group| &self.records[group])
+                .filter(is_hopeful)?;
             let usual = match launch.phase {
                 Phase::Starting(Origin::Fresh) => record.start_time,
                 Phase::Starting(_) => record.resume_time,
@@ -61,16 +87,27 @@ impl Scaler {
             };
             // Past the usual time, or without one, the best guess grows with the time gone by.
             let age = now - launch.since;
-            Some(usual.and_then(|usual| usual.checked_sub(age)).unwrap_or(age / 8))
+            Some(
+                usual
+                    .and_then(|usual| usual.checked_sub(age))
+                    .unwrap_or(age / 8),
+            )
         };
-        let is_leaving =
-            |launch: &Launch| !launch.is_active() && !launch.cannot_be_stopped() && launch.phase != Phase::Stopped;
+        let is_leaving = |launch: &Launch| {
+            !launch.is_active() && !launch.cannot_be_stopped() && launch.phase != Phase::Stopped
+        };
         // The next worker may be waiting for the room that one still takes.
-        let is_held_up = self.sum(is_leaving).workers > 0 && self.records.iter().all(|record| record.trouble.is_none());
-        let soonest = self.launches.values().filter_map(wait).min().or(is_held_up.then_some(Duration::ZERO));
-        soonest
-            .filter(|_| !self.is_closing)
-            .map(|wait| Duration::from_secs(wait.as_secs_f64().ceil().clamp(1.0, LONGEST_INVITATION) as u64))
+        let is_held_up = self.sum(is_leaving).workers > 0
+            && self.records.iter().all(|record| record.trouble.is_none());
+        let soonest = self
+            .launches
+            .values()
+            .filter_map(wait)
+            .min()
+            .or(is_held_up.then_some(Duration::ZERO));
+        soonest.filter(|_| !self.is_closing).map(|wait| {
+            Duration::from_secs(wait.as_secs_f64().ceil().clamp(1.0, LONGEST_INVITATION) as u64)
+        })
     }
 
     fn group_status(&self, record: &Record, now: Instant) -> GroupStatus {
@@ -97,8 +134,12 @@ impl Scaler {
         let (state, reason) = match (launch.phase, seen) {
             (Phase::Serving, Some(seen)) => (seen.state, &*seen.reason),
             (Phase::Starting(_), Some(seen)) => (WorkerState::Starting, &*seen.reason),
-            (Phase::Starting(_) | Phase::Serving, None) => (WorkerState::Starting, "its sidecar has not joined yet"),
-            (Phase::Draining(_) | Phase::Suspending | Phase::Stopping, _) => (WorkerState::Draining, &*launch.why),
+            (Phase::Starting(_) | Phase::Serving, None) => {
+                (WorkerState::Starting, "its sidecar has not joined yet")
+            }
+            (Phase::Draining(_) | Phase::Suspending | Phase::Stopping, _) => {
+                (WorkerState::Draining, &*launch.why)
+            }
             (Phase::Stopped, _) => (WorkerState::Stopped, &*launch.why),
         };
         LaunchStatus {

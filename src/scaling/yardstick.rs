@@ -62,9 +62,10 @@ impl Yardstick {
 
     /// Takes the mean of these workers, each a capacity and its slots, as the typical one.
     pub fn set_typical(&mut self, speed: Speed, workers: impl Iterator<Item = (f64, u32)>) {
-        let (count, capacity, slots) = workers.fold((0.0, 0.0, 0.0), |(n, capacity, slots), worker| {
-            (n + 1.0, capacity + worker.0, slots + f64::from(worker.1))
-        });
+        let (count, capacity, slots) =
+            workers.fold((0.0, 0.0, 0.0), |(n, capacity, slots), worker| {
+                (n + 1.0, capacity + worker.0, slots + f64::from(worker.1))
+            });
         if count > 0.0 {
             (self.speed, self.slots, self.per_slot) = (speed, slots / count, capacity / slots);
         }
@@ -73,14 +74,20 @@ impl Yardstick {
     pub fn capacity(&self, speed: Speed, slots: u32) -> f64 {
         let ((read, written), slots) = (self.request(), f64::from(slots.max(1)));
         // Whatever the speeds leave out, such as a fixed delay or an engine that only embeds, shows in the true times.
-        let drag =
-            if self.recent.foreseen > 0.0 { (self.recent.ran / self.recent.foreseen).clamp(1e-3, 1e3) } else { 1.0 };
+        let drag = if self.recent.foreseen > 0.0 {
+            (self.recent.ran / self.recent.foreseen).clamp(1e-3, 1e3)
+        } else {
+            1.0
+        };
         written * slots / (speed.run(read, written, slots) * drag)
     }
 
     /// The standard workers that it takes to serve so many tokens and so many typical requests a second.
     pub fn load(&self, read: f64, written: f64, requests: f64) -> f64 {
-        let (run, typical) = (|read, written| self.speed.run(read, written, self.slots), self.request());
+        let (run, typical) = (
+            |read, written| self.speed.run(read, written, self.slots),
+            self.request(),
+        );
         (run(read, written) / run(typical.0, typical.1) + requests) * typical.1 / self.standard
     }
 
@@ -95,7 +102,16 @@ impl Yardstick {
     }
 
     fn request(&self) -> (f64, f64) {
-        let Traffic { served, read, written, .. } = self.recent;
-        if served > 0.0 { (read / served, written / served) } else { (0.0, DEFAULT_COST.into()) }
+        let Traffic {
+            served,
+            read,
+            written,
+            ..
+        } = self.recent;
+        if served > 0.0 {
+            (read / served, written / served)
+        } else {
+            (0.0, DEFAULT_COST.into())
+        }
     }
 }

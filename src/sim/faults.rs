@@ -33,8 +33,12 @@ pub enum Mishap {
 impl Faults {
     /// What befalls a reply that has `sent` tokens out.
     pub fn mishap(&self, sent: u32) -> Option<Mishap> {
-        [(self.error_after, Mishap::Error), (self.cut_after, Mishap::Cut), (self.truncate_after, Mishap::Truncation)]
-            .into_iter()
-            .find_map(|(after, mishap)| after.is_some_and(|after| sent >= after).then_some(mishap))
+        [
+            (self.error_after, Mishap::Error),
+            (self.cut_after, Mishap::Cut),
+            (self.truncate_after, Mishap::Truncation),
+        ]
+        .into_iter()
+        .find_map(|(after, mishap)| after.is_some_and(|after| sent >= after).then_some(mishap))
     }
 }

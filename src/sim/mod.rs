@@ -89,7 +89,11 @@ struct State {
 /// Serves until `stop`. Like an engine that is shut down, it does not wait for open requests.
 pub async fn run(settings: Settings, listener: Listener, stop: CancellationToken) {
     tracing::info!(listen = %listener.address, "the simulated engine is up");
-    let state = State { model: Model::new(settings.hardware), listeners: HashMap::new(), record: Record::default() };
+    let state = State {
+        model: Model::new(settings.hardware),
+        listeners: HashMap::new(),
+        record: Record::default(),
+    };
     let engine = Arc::new(Engine {
         ready_at: Instant::now() + settings.startup,
         faults: watch::Sender::new(settings.faults),
@@ -98,7 +102,8 @@ pub async fn run(settings: Settings, listener: Listener, stop: CancellationToken
         settings,
     });
     let serving = listener.serve(routes::router(engine.clone()), stop.clone());
-    stop.run_until_cancelled(async { tokio::join!(serving, engine.keep_stepping()) }).await;
+    stop.run_until_cancelled(async { tokio::join!(serving, engine.keep_stepping()) })
+        .await;
 }
 
 impl Engine {
@@ -111,17 +116,35 @@ impl Engine {
                 clock = Instant::now();
                 continue;
             };
-            let step = step * faults.borrow().slowdown.map_or(1, |factor| factor.get().into());
-            clock = if clock.elapsed() > MAX_CATCH_UP { Instant::now() } else { clock } + step;
+            let step = step
+                * faults
+                    .borrow()
+                    .slowdown
+                    .map_or(1, |factor| factor.get().into());
+            clock = if clock.elapsed() > MAX_CATCH_UP {
+                Instant::now()
+            } else {
+                clock
+            } + step;
             sleep_until(clock).await;
             tokio::task::consume_budget().await;
             let _ = faults.wait_for(|faults| !faults.hang).await;
 
-            let State { model, listeners, record } = &mut *self.state.lock();
+            let State {
+                model,
+                listeners,
+                record,
+            } = &mut *self.state.lock();
             model.end_step(|output| {
                 record.output_tokens += 1;
-                record.cached_tokens += if output.written == 1 { output.cached_tokens.into() } else { 0 };
-                listeners.get(&output.job).map(|listener| listener.send_replace(Some(output)));
+                record.cached_tokens += if output.written == 1 {
+                    output.cached_tokens.into()
+                } else {
+                    0
+                };
+                listeners
+                    .get(&output.job)
+                    .map(|listener| listener.send_replace(Some(output)));
             });
         }
     }
@@ -130,7 +153,9 @@ impl Engine {
     fn accept(self: &Arc<Self>, id: u64, prompt: &str, max_tokens: u32) -> Option<Generating> {
         let job = Job::new(id, prompt.split_whitespace(), max_tokens);
         let (listener, outputs) = watch::channel(None);
-        let State { listeners, record, .. } = &mut *self.state.lock();
+        let State {
+            listeners, record, ..
+        } = &mut *self.state.lock();
         if listeners.len() >= MAX_OPEN {
             return None;
         }
@@ -138,7 +163,13 @@ impl Engine {
         record.open = listeners.len();
         record.peak_open = record.peak_open.max(record.open);
         record.prompt_tokens += u64::from(job.prompt_tokens);
-        Some(Generating { engine: self.clone(), id, prompt_tokens: job.prompt_tokens, job: Some(job), outputs })
+        Some(Generating {
+            engine: self.clone(),
+            id,
+            prompt_tokens: job.prompt_tokens,
+            job: Some(job),
+            outputs,
+        })
     }
 }
 
@@ -162,14 +193,22 @@ impl Generating {
             self.engine.state.lock().model.submit(job);
             self.engine.work_arrived.notify_one();
         }
-        *self.outputs.wait_for(|output| output.is_some_and(|o| o.written >= count || o.is_last)).await.ok()?
+        *self
+            .outputs
+            .wait_for(|output| output.is_some_and(|o| o.written >= count || o.is_last))
+            .await
+            .ok()?
     }
 }
 
 impl Drop for Generating {
     fn drop(&mut self) {
         let finished = self.outputs.borrow().is_some_and(|output| output.is_last);
-        let State { model, listeners, record } = &mut *self.engine.state.lock();
+        let State {
+            model,
+            listeners,
+            record,
+        } = &mut *self.engine.state.lock();
         listeners.remove(&self.id);
         record.open = listeners.len();
         if finished {

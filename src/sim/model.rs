@@ -60,7 +60,12 @@ impl Job {
             prompt_tokens += 1;
             blocks.extend((prompt_tokens % BLOCK_TOKENS == 0).then(|| hasher.finish()));
         }
-        Self { id, prompt_tokens: prompt_tokens.max(1), blocks, output_tokens: output_tokens.max(1) }
+        Self {
+            id,
+            prompt_tokens: prompt_tokens.max(1),
+            blocks,
+            output_tokens: output_tokens.max(1),
+        }
     }
 }
 
@@ -95,8 +100,16 @@ struct Running {
 
 impl Model {
     pub fn new(hardware: Hardware) -> Self {
-        let cache = Cache { capacity: (hardware.cache_tokens / BLOCK_TOKENS) as usize, ..Cache::default() };
-        Self { hardware, waiting: VecDeque::new(), running: Vec::new(), cache }
+        let cache = Cache {
+            capacity: (hardware.cache_tokens / BLOCK_TOKENS) as usize,
+            ..Cache::default()
+        };
+        Self {
+            hardware,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            cache,
+        }
     }
 
     pub fn running(&self) -> usize {
@@ -118,11 +131,28 @@ impl Model {
 
     /// Starts a step and says how long it takes, or `None` if there is nothing to do.
     pub fn begin_step(&mut self) -> Option<Duration> {
-        let Hardware { speed, slots, step, per_request, per_prefill_token, prefill_chunk, .. } = self.hardware;
-        while let Some(job) = self.waiting.pop_front_if(|_| self.running.len() < slots as usize) {
+        let Hardware {
+            speed,
+            slots,
+            step,
+            per_request,
+            per_prefill_token,
+            prefill_chunk,
+            ..
+        } = self.hardware;
+        while let Some(job) = self
+            .waiting
+            .pop_front_if(|_| self.running.len() < slots as usize)
+        {
             // The last token is always read, since it is what yields the first output.
-            let cached_tokens = (self.cache.warm_blocks(&job.blocks) * BLOCK_TOKENS).min(job.prompt_tokens - 1);
-            self.running.push(Running { cached_tokens, unread: job.prompt_tokens - cached_tokens, written: 0, job });
+            let cached_tokens =
+                (self.cache.warm_blocks(&job.blocks) * BLOCK_TOKENS).min(job.prompt_tokens - 1);
+            self.running.push(Running {
+                cached_tokens,
+                unread: job.prompt_tokens - cached_tokens,
+                written: 0,
+                job,
+            });
         }
         let mut read = 0;
         for running in &mut self.running {
@@ -136,18 +166,30 @@ impl Model {
 
     /// Ends the step: every job whose prompt has been read gets a token.
     pub fn end_step(&mut self, mut emit: impl FnMut(Output)) {
-        self.running.retain_mut(|Running { job, cached_tokens, unread, written }| {
-            if *unread > 0 {
-                return true;
-            }
-            if *written == 0 {
-                self.cache.store(&job.blocks);
-            }
-            *written += 1;
-            let is_last = *written == job.output_tokens;
-            emit(Output { job: job.id, written: *written, cached_tokens: *cached_tokens, is_last });
-            !is_last
-        });
+        self.running.retain_mut(
+            |Running {
+                 job,
+                 cached_tokens,
+                 unread,
+                 written,
+             }| {
+                if *unread > 0 {
+                    return true;
+                }
+                if *written == 0 {
+                    self.cache.store(&job.blocks);
+                }
+                *written += 1;
+                let is_last = *written == job.output_tokens;
+                emit(Output {
+                    job: job.id,
+                    written: *written,
+                    cached_tokens: *cached_tokens,
+                    is_last,
+                });
+                !is_last
+            },
+        );
     }
 }
 
@@ -161,7 +203,10 @@ struct Cache {
 
 impl Cache {
     fn warm_blocks(&self, blocks: &[u64]) -> u32 {
-        blocks.iter().take_while(|block| self.blocks.contains(*block)).count() as u32
+        blocks
+            .iter()
+            .take_while(|block| self.blocks.contains(*block))
+            .count() as u32
     }
 
     fn store(&mut self, blocks: &[u64]) {
@@ -191,27 +236,54 @@ mod tests {
     }
 
     fn times(hardware: Hardware, jobs: impl IntoIterator<Item = Job>) -> Vec<u128> {
-        run(&mut Model::new(hardware), jobs).into_iter().map(|(time, _)| time).collect()
+        run(&mut Model::new(hardware), jobs)
+            .into_iter()
+            .map(|(time, _)| time)
+            .collect()
     }
 
     #[test]
     fn the_prompt_is_read_in_chunks_before_the_first_token() {
         let job = || [Job::new(1, 0..3000, 2)];
-        assert_eq!(times(Hardware::REFERENCE, job()), [2 * 12_800 + 750_000, 3 * 12_800 + 750_000]);
-        assert_eq!(times(Hardware { speed: 2.0, ..Hardware::REFERENCE }, job())[0], 12_800 + 375_000);
+        assert_eq!(
+            times(Hardware::REFERENCE, job()),
+            [2 * 12_800 + 750_000, 3 * 12_800 + 750_000]
+        );
+        assert_eq!(
+            times(
+                Hardware {
+                    speed: 2.0,
+                    ..Hardware::REFERENCE
+                },
+                job()
+            )[0],
+            12_800 + 375_000
+        );
     }
 
     #[test]
     fn a_batch_slows_each_step_and_the_rest_wait_for_a_slot() {
         let jobs = (0..3).map(|id| Job::new(id, [id], 1));
-        assert_eq!(times(Hardware { slots: 2, ..Hardware::REFERENCE }, jobs), [14_100, 14_100, 14_100 + 13_050]);
+        assert_eq!(
+            times(
+                Hardware {
+                    slots: 2,
+                    ..Hardware::REFERENCE
+                },
+                jobs
+            ),
+            [14_100, 14_100, 14_100 + 13_050]
+        );
     }
 
     #[test]
     fn twelve_long_prefixes_stay_warm_and_a_thirteenth_evicts_the_oldest() {
         let mut model = Model::new(Hardware::REFERENCE);
-        let mut cached =
-            |prefix: u32| run(&mut model, [Job::new(0, (0..3000).map(|i| (prefix, i)), 1)])[0].1.cached_tokens;
+        let mut cached = |prefix: u32| {
+            run(&mut model, [Job::new(0, (0..3000).map(|i| (prefix, i)), 1)])[0]
+                .1
+                .cached_tokens
+        };
         assert!((0..12).all(|prefix| cached(prefix) == 0));
         assert!((0..12).all(|prefix| cached(prefix) == 2992));
         assert_eq!((cached(12), cached(1)), (0, 2992));

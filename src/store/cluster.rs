@@ -21,12 +21,20 @@ impl Store {
             "INSERT INTO gateways VALUES ($1, 0, $2) \
              ON CONFLICT (id) DO UPDATE SET beat = gateways.beat + 1, news = excluded.news",
         );
-        self.timely(upsert.bind(gateway).bind(serde_json::to_string(news)?).execute(&self.pool())).await.map(drop)
+        self.timely(
+            upsert
+                .bind(gateway)
+                .bind(serde_json::to_string(news)?)
+                .execute(&self.pool()),
+        )
+        .await
+        .map(drop)
     }
 
     /// News that cannot be read, as from a much later release, comes out empty.
     pub async fn heartbeats(&self) -> anyhow::Result<Vec<Heartbeat>> {
-        let select = sqlx::query_as("SELECT id, beat, news FROM gateways ORDER BY id LIMIT $1").bind(MAX_GATEWAYS);
+        let select = sqlx::query_as("SELECT id, beat, news FROM gateways ORDER BY id LIMIT $1")
+            .bind(MAX_GATEWAYS);
         let rows: Vec<(String, i64, String)> = self.timely(select.fetch_all(&self.pool())).await?;
         let read = |(gateway, beat, news): (String, i64, String)| Heartbeat {
             gateway: gateway.into(),
@@ -44,23 +52,43 @@ impl Store {
     pub async fn lease(&self) -> anyhow::Result<Lease> {
         let select = sqlx::query_as("SELECT holder, epoch, beat FROM lease");
         let (holder, epoch, beat) = self.timely(select.fetch_one(&self.pool())).await?;
-        Ok(Lease { holder, epoch, beat })
+        Ok(Lease {
+            holder,
+            epoch,
+            beat,
+        })
     }
 
     /// Returns the new epoch, or `None` if the lease is no longer as it was `seen`.
     pub async fn take_lease(&self, seen: &Lease, holder: &str) -> anyhow::Result<Option<i64>> {
-        let update = sqlx::query("UPDATE lease SET holder = $1, epoch = epoch + 1 WHERE epoch = $2 AND beat = $3");
-        let done = self.timely(update.bind(holder).bind(seen.epoch).bind(seen.beat).execute(&self.pool())).await?;
+        let update = sqlx::query(
+            "UPDATE lease SET holder = $1, epoch = epoch + 1 WHERE epoch = $2 AND beat = $3",
+        );
+        let done = self
+            .timely(
+                update
+                    .bind(holder)
+                    .bind(seen.epoch)
+                    .bind(seen.beat)
+                    .execute(&self.pool()),
+            )
+            .await?;
         Ok((done.rows_affected() == 1).then_some(seen.epoch + 1))
     }
 
     /// `false` if another gateway has taken it.
     pub async fn renew_lease(&self, epoch: i64) -> anyhow::Result<bool> {
-        Ok(self.timely(renew(epoch).execute(&self.pool())).await?.rows_affected() == 1)
+        Ok(self
+            .timely(renew(epoch).execute(&self.pool()))
+            .await?
+            .rows_affected()
+            == 1)
     }
 
     pub async fn release_lease(&self, epoch: i64) -> anyhow::Result<()> {
-        let update = sqlx::query("UPDATE lease SET holder = '', epoch = epoch + 1 WHERE epoch = $1").bind(epoch);
+        let update =
+            sqlx::query("UPDATE lease SET holder = '', epoch = epoch + 1 WHERE epoch = $1")
+                .bind(epoch);
         self.timely(update.execute(&self.pool())).await.map(drop)
     }
 }

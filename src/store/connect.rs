@@ -23,7 +23,8 @@ static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
 
 const POSTGRES_CONNECTIONS: u32 = 4;
 /// A gateway that freezes in a transaction must not keep its locks, one of which is on the lease.
-const POSTGRES_SETUP: &str = "SET idle_in_transaction_session_timeout = '3s'; SET client_min_messages = warning";
+const POSTGRES_SETUP: &str =
+    "SET idle_in_transaction_session_timeout = '3s'; SET client_min_messages = warning";
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
 
 pub(super) enum Home {
@@ -46,7 +47,10 @@ impl Store {
                 let options: AnyConnectOptions = url.as_str().parse().map_err(explain)?;
 
                 connect(&options).await?.close().await.map_err(explain)?;
-                Self::migrated(postgres_pool(options.clone()), || Ok(Home::Postgres(options))).await
+                Self::migrated(postgres_pool(options.clone()), || {
+                    Ok(Home::Postgres(options))
+                })
+                .await
             }
         }
     }
@@ -59,7 +63,9 @@ impl Store {
             Database::Postgres(url) => url.as_str().parse().map_err(explain)?,
         };
         let mut connection = connect(&options).await?;
-        let found = sqlx::query("SELECT seed FROM signing_keys").fetch_optional(&mut connection).await;
+        let found = sqlx::query("SELECT seed FROM signing_keys")
+            .fetch_optional(&mut connection)
+            .await;
         connection.close().await.map_err(explain)?;
         Ok(found.is_ok_and(|row| row.is_some()))
     }
@@ -77,7 +83,9 @@ impl Store {
     /// Takes the right to start and stop the workers of a state that is not shared, for as long as this store lives.
     /// `false` if another process has it.
     pub fn try_to_control(&self) -> std::io::Result<bool> {
-        let Home::File { path, control, .. } = &*self.home else { return Ok(!self.is_shared()) };
+        let Home::File { path, control, .. } = &*self.home else {
+            return Ok(!self.is_shared());
+        };
         if control.get().is_none() {
             let file = private_file(&path.with_added_extension("lock"))?;
             match file.try_lock() {
@@ -108,23 +116,44 @@ impl Store {
         handle.lock()?;
         let options = file_options(&path)?;
         let mut first = connect(&options).await?;
-        sqlx::raw_sql(SQLITE_SETUP).execute(&mut first).await.map_err(explain)?;
+        sqlx::raw_sql(SQLITE_SETUP)
+            .execute(&mut first)
+            .await
+            .map_err(explain)?;
         first.close().await.map_err(explain)?;
         if handle.metadata()?.permissions().mode() & 0o077 != 0 {
-            handle.set_permissions(Permissions::from_mode(0o600)).context("other users can read it")?;
+            handle
+                .set_permissions(Permissions::from_mode(0o600))
+                .context("other users can read it")?;
         }
-        let home = || Ok(handle.unlock().map(|()| Home::File { path, _handle: handle, control: OnceLock::new() })?);
+        let home = || {
+            Ok(handle.unlock().map(|()| Home::File {
+                path,
+                _handle: handle,
+                control: OnceLock::new(),
+            })?)
+        };
         Self::migrated(sqlite_pool(options), home).await
     }
 
-    async fn migrated(pool: AnyPool, home: impl FnOnce() -> anyhow::Result<Home>) -> anyhow::Result<Self> {
+    async fn migrated(
+        pool: AnyPool,
+        home: impl FnOnce() -> anyhow::Result<Home>,
+    ) -> anyhow::Result<Self> {
         match tokio::time::timeout(LONG_TIMEOUT, MIGRATIONS.run(&pool)).await {
-            Ok(Ok(())) => Ok(Self { pool: Arc::new(pool.into()), home: Arc::new(home()?) }),
-            Ok(Err(MigrateError::VersionMissing(_))) => bail!("a later release of usher has upgraded it"),
+            Ok(Ok(())) => Ok(Self {
+                pool: Arc::new(pool.into()),
+                home: Arc::new(home()?),
+            }),
+            Ok(Err(MigrateError::VersionMissing(_))) => {
+                bail!("a later release of usher has upgraded it")
+            }
             Ok(Err(MigrateError::VersionMismatch(_))) => {
                 bail!("it holds another program's tables; give usher a database of its own")
             }
-            Ok(Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _))) => Err(explain(error)),
+            Ok(Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _))) => {
+                Err(explain(error))
+            }
             Ok(Err(error)) => bail!("{error}"),
             Err(_) => bail!("another program has kept its tables locked for {LONG_TIMEOUT:?}"),
         }
@@ -134,7 +163,9 @@ impl Store {
 /// Not through a pool, which would keep trying and then say only that its time is up.
 async fn connect(options: &AnyConnectOptions) -> anyhow::Result<AnyConnection> {
     let connected = tokio::time::timeout(2 * TIMEOUT, AnyConnection::connect_with(options)).await;
-    connected.unwrap_or(Err(sqlx::Error::PoolTimedOut)).map_err(explain)
+    connected
+        .unwrap_or(Err(sqlx::Error::PoolTimedOut))
+        .map_err(explain)
 }
 
 fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
@@ -143,21 +174,35 @@ fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
 }
 
 fn private_file(path: &Path) -> std::io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+    OpenOptions::new()
+        .append(true)
+        .create(true)
+        .mode(0o600)
+        .open(path)
 }
 
 /// SQLite has one writer at a time, and a database in memory lasts only as long as its connection.
 fn sqlite_pool(options: AnyConnectOptions) -> AnyPool {
-    let lasting = pool_with(SQLITE_SETUP).max_connections(1).idle_timeout(None).max_lifetime(None);
-    lasting.test_before_acquire(false).connect_lazy_with(options)
+    let lasting = pool_with(SQLITE_SETUP)
+        .max_connections(1)
+        .idle_timeout(None)
+        .max_lifetime(None);
+    lasting
+        .test_before_acquire(false)
+        .connect_lazy_with(options)
 }
 
 fn postgres_pool(options: AnyConnectOptions) -> AnyPool {
-    pool_with(POSTGRES_SETUP).max_connections(POSTGRES_CONNECTIONS).connect_lazy_with(options)
+    pool_with(POSTGRES_SETUP)
+        .max_connections(POSTGRES_CONNECTIONS)
+        .connect_lazy_with(options)
 }
 
 fn pool_with(setup: &'static str) -> AnyPoolOptions {
-    AnyPoolOptions::new().acquire_timeout(LONG_TIMEOUT).acquire_slow_threshold(Duration::MAX).after_connect(
-        move |connection, _| Box::pin(async move { sqlx::Executor::execute(connection, setup).await.map(drop) }),
-    )
+    AnyPoolOptions::new()
+        .acquire_timeout(LONG_TIMEOUT)
+        .acquire_slow_threshold(Duration::MAX)
+        .after_connect(move |connection, _| {
+            Box::pin(async move { sqlx::Executor::execute(connection, setup).await.map(drop) })
+        })
 }

@@ -27,8 +27,14 @@ const TABLES: [(&str, &[Column]); 6] = [
     ("secrets", &[Text, Text]),
     ("identity", &[Number, Text]),
     ("api_keys", &[Text, Text, Text, Number, Number]),
-    ("launches", &[Text, Text, Text, Text, Text, Real, Text, Number]),
-    ("key_usage", &[Number, Text, Text, Number, Number, Number, Number, Real]),
+    (
+        "launches",
+        &[Text, Text, Text, Text, Text, Real, Text, Number],
+    ),
+    (
+        "key_usage",
+        &[Number, Text, Text, Number, Number, Number, Number, Real],
+    ),
 ];
 
 impl Store {
@@ -38,12 +44,21 @@ impl Store {
         let mut counts = Vec::new();
         for (table, columns) in TABLES {
             let any = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table} LIMIT 1")));
-            let is_empty = any.fetch_optional(&mut *writing).await.map_err(explain)?.is_none();
+            let is_empty = any
+                .fetch_optional(&mut *writing)
+                .await
+                .map_err(explain)?
+                .is_none();
             ensure!(
                 is_empty,
                 "it holds a state already, and nothing was changed; give a new file or an empty database"
             );
-            counts.push((table, copy_table(&mut reading, &mut writing, table, columns).await.map_err(explain)?));
+            counts.push((
+                table,
+                copy_table(&mut reading, &mut writing, table, columns)
+                    .await
+                    .map_err(explain)?,
+            ));
         }
         target.commit(writing).await.map_err(explain)?;
         Ok(counts)
@@ -52,9 +67,11 @@ impl Store {
     async fn begin_copy(&self) -> anyhow::Result<sqlx::Transaction<'static, Any>> {
         let mut copy = self.pool().begin().await.map_err(explain)?;
         if self.is_shared() {
-            let setup =
-                "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL idle_in_transaction_session_timeout = 0";
-            sqlx::raw_sql(setup).execute(&mut *copy).await.map_err(explain)?;
+            let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL idle_in_transaction_session_timeout = 0";
+            sqlx::raw_sql(setup)
+                .execute(&mut *copy)
+                .await
+                .map_err(explain)?;
         }
         Ok(copy)
     }
@@ -69,11 +86,23 @@ async fn copy_table(
     let rows = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table}"))).fetch(from);
     let (mut batches, mut count) = (rows.try_chunks(BATCH), 0);
     while let Some(batch) = batches.try_next().await.map_err(|error| error.1)? {
-        let slots =
-            |row: usize| (1..=columns.len()).map(|at| format!("${}", row * columns.len() + at)).collect::<Vec<_>>();
-        let values: Vec<_> = (0..batch.len()).map(|row| format!("({})", slots(row).join(", "))).collect();
-        let insert = sqlx::query(AssertSqlSafe(format!("INSERT INTO {table} VALUES {}", values.join(", "))));
-        batch.iter().try_fold(insert, |insert, row| bind_row(insert, row, columns))?.execute(&mut *to).await?;
+        let slots = |row: usize| {
+            (1..=columns.len())
+                .map(|at| format!("${}", row * columns.len() + at))
+                .collect::<Vec<_>>()
+        };
+        let values: Vec<_> = (0..batch.len())
+            .map(|row| format!("({})", slots(row).join(", ")))
+            .collect();
+        let insert = sqlx::query(AssertSqlSafe(format!(
+            "INSERT INTO {table} VALUES {}",
+            values.join(", ")
+        )));
+        batch
+            .iter()
+            .try_fold(insert, |insert, row| bind_row(insert, row, columns))?
+            .execute(&mut *to)
+            .await?;
         count += batch.len();
     }
     Ok(count)
@@ -82,11 +111,14 @@ async fn copy_table(
 type Insert = Query<'static, Any, AnyArguments>;
 
 fn bind_row(insert: Insert, row: &AnyRow, columns: &[Column]) -> sqlx::Result<Insert> {
-    columns.iter().enumerate().try_fold(insert, |insert, (at, column)| {
-        Ok(match column {
-            Text => insert.bind(row.try_get::<String, _>(at)?),
-            Number => insert.bind(row.try_get::<Option<i64>, _>(at)?),
-            Real => insert.bind(row.try_get::<f64, _>(at)?),
+    columns
+        .iter()
+        .enumerate()
+        .try_fold(insert, |insert, (at, column)| {
+            Ok(match column {
+                Text => insert.bind(row.try_get::<String, _>(at)?),
+                Number => insert.bind(row.try_get::<Option<i64>, _>(at)?),
+                Real => insert.bind(row.try_get::<f64, _>(at)?),
+            })
         })
-    })
 }

@@ -19,20 +19,36 @@ type Row = (String, String, String, i64, Option<i64>);
 
 impl Store {
     pub async fn keys(&self) -> anyhow::Result<Vec<StoredKey>> {
-        let select = sqlx::query_as("SELECT name, digest, terms, created_at, revoked_at FROM api_keys");
-        self.within(LONG_TIMEOUT, select.fetch_all(&self.pool())).await?.into_iter().map(read).collect()
+        let select =
+            sqlx::query_as("SELECT name, digest, terms, created_at, revoked_at FROM api_keys");
+        self.within(LONG_TIMEOUT, select.fetch_all(&self.pool()))
+            .await?
+            .into_iter()
+            .map(read)
+            .collect()
     }
 
     pub async fn key(&self, name: &str) -> anyhow::Result<Option<StoredKey>> {
-        let select = sqlx::query_as("SELECT name, digest, terms, created_at, revoked_at FROM api_keys WHERE name = $1");
-        self.timely(select.bind(name).fetch_optional(&self.pool())).await?.map(read).transpose()
+        let select = sqlx::query_as(
+            "SELECT name, digest, terms, created_at, revoked_at FROM api_keys WHERE name = $1",
+        );
+        self.timely(select.bind(name).fetch_optional(&self.pool()))
+            .await?
+            .map(read)
+            .transpose()
     }
 
     /// `false` if the name is taken.
     pub async fn add_key(&self, key: &StoredKey) -> anyhow::Result<bool> {
-        let insert = sqlx::query("INSERT INTO api_keys VALUES ($1, $2, $3, $4, NULL) ON CONFLICT DO NOTHING");
-        let insert = insert.bind(&*key.name).bind(key.digest.hex()).bind(serde_json::to_string(&key.terms)?);
-        self.change_keys(insert.bind(key.created_at.as_second())).await
+        let insert = sqlx::query(
+            "INSERT INTO api_keys VALUES ($1, $2, $3, $4, NULL) ON CONFLICT DO NOTHING",
+        );
+        let insert = insert
+            .bind(&*key.name)
+            .bind(key.digest.hex())
+            .bind(serde_json::to_string(&key.terms)?);
+        self.change_keys(insert.bind(key.created_at.as_second()))
+            .await
     }
 
     /// `false` if the key has been revoked or changed since it was read.
@@ -40,21 +56,36 @@ impl Store {
         let text = serde_json::to_string(terms)?;
         self.timely(async {
             let mut change = self.begin_change(Subject::Keys).await?;
-            let select = sqlx::query_scalar("SELECT terms FROM api_keys WHERE name = $1 AND revoked_at IS NULL");
-            let current: Option<String> = select.bind(&*key.name).fetch_optional(&mut *change).await?;
-            if current.and_then(|terms| serde_json::from_str(&terms).ok()).as_ref() != Some(&key.terms) {
+            let select = sqlx::query_scalar(
+                "SELECT terms FROM api_keys WHERE name = $1 AND revoked_at IS NULL",
+            );
+            let current: Option<String> =
+                select.bind(&*key.name).fetch_optional(&mut *change).await?;
+            if current
+                .and_then(|terms| serde_json::from_str(&terms).ok())
+                .as_ref()
+                != Some(&key.terms)
+            {
                 return Ok(false);
             }
             let update = sqlx::query("UPDATE api_keys SET terms = $1 WHERE name = $2");
-            update.bind(text).bind(&*key.name).execute(&mut *change).await?;
+            update
+                .bind(text)
+                .bind(&*key.name)
+                .execute(&mut *change)
+                .await?;
             self.commit(change).await.map(|()| true)
         })
         .await
     }
 
     pub async fn revoke_key(&self, name: &str, now: Timestamp) -> anyhow::Result<()> {
-        let update = sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE name = $2 AND revoked_at IS NULL");
-        self.change_keys(update.bind(now.as_second()).bind(name)).await.map(drop)
+        let update = sqlx::query(
+            "UPDATE api_keys SET revoked_at = $1 WHERE name = $2 AND revoked_at IS NULL",
+        );
+        self.change_keys(update.bind(now.as_second()).bind(name))
+            .await
+            .map(drop)
     }
 
     /// Returns whether that changed one row.

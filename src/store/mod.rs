@@ -49,7 +49,8 @@ impl Subject {
 impl Store {
     /// It differs after every change to the subject. Read it before the subject itself.
     pub async fn revision(&self, subject: Subject) -> anyhow::Result<i64> {
-        let select = sqlx::query_scalar("SELECT revision FROM revisions WHERE subject = $1").bind(subject.name());
+        let select = sqlx::query_scalar("SELECT revision FROM revisions WHERE subject = $1")
+            .bind(subject.name());
         self.timely(select.fetch_one(&self.pool())).await
     }
 
@@ -72,7 +73,9 @@ impl Store {
     async fn fold_journal(&self) {
         if !self.is_shared() {
             // What is in the journal is safe there.
-            let _ = sqlx::query("PRAGMA wal_checkpoint(PASSIVE)").execute(&self.pool()).await;
+            let _ = sqlx::query("PRAGMA wal_checkpoint(PASSIVE)")
+                .execute(&self.pool())
+                .await;
         }
     }
 
@@ -84,8 +87,14 @@ impl Store {
         self.within(TIMEOUT, work).await
     }
 
-    async fn within<T>(&self, limit: Duration, work: impl Future<Output = sqlx::Result<T>>) -> anyhow::Result<T> {
-        let result = tokio::time::timeout(limit, work).await.unwrap_or(Err(sqlx::Error::PoolTimedOut));
+    async fn within<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = sqlx::Result<T>>,
+    ) -> anyhow::Result<T> {
+        let result = tokio::time::timeout(limit, work)
+            .await
+            .unwrap_or(Err(sqlx::Error::PoolTimedOut));
         if matches!(result, Err(sqlx::Error::PoolTimedOut)) {
             self.reconnect();
         }
@@ -96,7 +105,9 @@ impl Store {
 fn explain(error: sqlx::Error) -> anyhow::Error {
     match error {
         sqlx::Error::PoolTimedOut => anyhow!("the database does not answer"),
-        sqlx::Error::Database(error) => anyhow!("the database says: {}", excerpt(error.message(), 300)),
+        sqlx::Error::Database(error) => {
+            anyhow!("the database says: {}", excerpt(error.message(), 300))
+        }
         other => anyhow!("{}", excerpt(&other.to_string(), 300)),
     }
 }

@@ -47,9 +47,14 @@ on_both!(
 
 async fn new_postgres_database() -> Database {
     sqlx::any::install_default_drivers();
-    let (server, name) =
-        (AnyPool::connect("postgres:///postgres").await.unwrap(), format!("usher_{}", rand::random::<u64>()));
-    sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&server).await.unwrap();
+    let (server, name) = (
+        AnyPool::connect("postgres:///postgres").await.unwrap(),
+        format!("usher_{}", rand::random::<u64>()),
+    );
+    sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}")))
+        .execute(&server)
+        .await
+        .unwrap();
     format!("postgres:///{name}").parse().unwrap()
 }
 
@@ -87,7 +92,12 @@ fn used(hour: i64, key: &str, requests: u64) -> UsageRow {
         completion_tokens: 2 * requests,
         dollars: requests as f64 / 4.0,
     };
-    UsageRow { start: Some(at(hour * 3600)), key: key.into(), endpoint: "llm".into(), totals }
+    UsageRow {
+        start: Some(at(hour * 3600)),
+        key: key.into(),
+        endpoint: "llm".into(),
+        totals,
+    }
 }
 
 async fn gateways_that_start_together_get_the_same_secrets(database: &Database) {
@@ -98,7 +108,11 @@ async fn gateways_that_start_together_get_the_same_secrets(database: &Database) 
             runtime.block_on(async {
                 let store = Store::open(&database).await.unwrap();
                 let secret = store.secret("name", || Ok(vec![own])).await.unwrap();
-                (store.signing_seeds().await.unwrap(), store.owner().await.unwrap(), secret)
+                (
+                    store.signing_seeds().await.unwrap(),
+                    store.owner().await.unwrap(),
+                    secret,
+                )
             })
         })
     };
@@ -110,30 +124,67 @@ async fn a_key_is_made_once_changed_and_revoked(database: &Database) {
     let (store, first) = (Store::open(database).await.unwrap(), key("it's"));
     assert!(
         store.add_key(&first).await.unwrap()
-            && !store.add_key(&StoredKey { created_at: at(6), ..key("it's") }).await.unwrap()
+            && !store
+                .add_key(&StoredKey {
+                    created_at: at(6),
+                    ..key("it's")
+                })
+                .await
+                .unwrap()
     );
     let revision = store.revision(Subject::Keys).await.unwrap();
 
-    let terms = KeyTerms { endpoints: Some(vec!["llm".into()]), expires_at: Some(at(99)), ..KeyTerms::default() };
+    let terms = KeyTerms {
+        endpoints: Some(vec!["llm".into()]),
+        expires_at: Some(at(99)),
+        ..KeyTerms::default()
+    };
     assert!(store.set_terms(&first, &terms).await.unwrap());
-    assert!(!store.set_terms(&first, &KeyTerms::default()).await.unwrap(), "it has changed since it was read");
+    assert!(
+        !store.set_terms(&first, &KeyTerms::default()).await.unwrap(),
+        "it has changed since it was read"
+    );
     assert_ne!(store.revision(Subject::Keys).await.unwrap(), revision);
 
     for time in [7, 8] {
         store.revoke_key("it's", at(time)).await.unwrap();
     }
-    let last = StoredKey { terms, revoked_at: Some(at(7)), ..first };
+    let last = StoredKey {
+        terms,
+        revoked_at: Some(at(7)),
+        ..first
+    };
     assert!(!store.set_terms(&last, &KeyTerms::default()).await.unwrap());
-    assert_eq!((store.keys().await.unwrap(), store.key("other").await.unwrap()), (vec![last], None));
+    assert_eq!(
+        (
+            store.keys().await.unwrap(),
+            store.key("other").await.unwrap()
+        ),
+        (vec![last], None)
+    );
 }
 
 async fn a_signing_key_goes_once_its_tickets_have(database: &Database) {
     let (store, mut kept) = (Store::open(database).await.unwrap(), Vec::new());
     store.signing_seeds().await.unwrap();
     for (signs_from, forget_before) in [(100, 30), (120, 50), (300, 110)] {
-        store.add_signing_seed(&SigningSeed { seed: rand::random(), signs_from }).await.unwrap();
+        store
+            .add_signing_seed(&SigningSeed {
+                seed: rand::random(),
+                signs_from,
+            })
+            .await
+            .unwrap();
         store.forget_signing_seeds(forget_before).await.unwrap();
-        kept.push(store.signing_seeds().await.unwrap().iter().map(|key| key.signs_from).collect::<Vec<_>>());
+        kept.push(
+            store
+                .signing_seeds()
+                .await
+                .unwrap()
+                .iter()
+                .map(|key| key.signs_from)
+                .collect::<Vec<_>>(),
+        );
     }
     assert_eq!(kept, [&[0, 100][..], &[0, 100, 120], &[100, 120, 300]]);
 }
@@ -142,25 +193,53 @@ async fn usage_that_is_saved_twice_counts_once(database: &Database) {
     let store = Store::open(database).await.unwrap();
     store.save_usage(1, &[used(1, "a", 1)]).await.unwrap();
     for run in [1, 1, u64::MAX] {
-        store.save_usage(run, &[used(1, "a", 4), used(2, "a", 1), used(25, "b", 2)]).await.unwrap();
+        store
+            .save_usage(run, &[used(1, "a", 4), used(2, "a", 1), used(25, "b", 2)])
+            .await
+            .unwrap();
     }
     let by = async |by, query| store.usage(&UsageQuery { by, ..query }).await.unwrap();
-    assert_eq!(by(Some(Period::Day), UsageQuery::default()).await, [used(0, "a", 10), used(24, "b", 4)]);
-    let span = UsageQuery { from: Some(at(3600)), to: Some(at(7200)), ..UsageQuery::default() };
+    assert_eq!(
+        by(Some(Period::Day), UsageQuery::default()).await,
+        [used(0, "a", 10), used(24, "b", 4)]
+    );
+    let span = UsageQuery {
+        from: Some(at(3600)),
+        to: Some(at(7200)),
+        ..UsageQuery::default()
+    };
     assert_eq!(by(Some(Period::Hour), span).await, [used(1, "a", 8)]);
-    let one_key = UsageQuery { key: Some("a".into()), ..UsageQuery::default() };
-    assert_eq!(by(None, one_key).await, [UsageRow { start: None, ..used(0, "a", 10) }]);
+    let one_key = UsageQuery {
+        key: Some("a".into()),
+        ..UsageQuery::default()
+    };
+    assert_eq!(
+        by(None, one_key).await,
+        [UsageRow {
+            start: None,
+            ..used(0, "a", 10)
+        }]
+    );
 }
 
 async fn the_lease_has_one_taker_and_fences_out_the_last(database: &Database) {
     let store = Store::open(database).await.unwrap();
     let free = store.lease().await.unwrap();
-    let (a, b) = tokio::try_join!(store.take_lease(&free, "a"), store.take_lease(&free, "b")).unwrap();
+    let (a, b) =
+        tokio::try_join!(store.take_lease(&free, "a"), store.take_lease(&free, "b")).unwrap();
     let (old, seen) = (a.xor(b).unwrap(), store.lease().await.unwrap());
     store.record(&intent("g-1"), 0, Some(old)).await.unwrap();
-    assert_eq!(store.take_lease(&seen, "c").await.unwrap(), None, "its holder has shown life since");
+    assert_eq!(
+        store.take_lease(&seen, "c").await.unwrap(),
+        None,
+        "its holder has shown life since"
+    );
 
-    let new = store.take_lease(&store.lease().await.unwrap(), "c").await.unwrap().unwrap();
+    let new = store
+        .take_lease(&store.lease().await.unwrap(), "c")
+        .await
+        .unwrap()
+        .unwrap();
     assert!(
         store.record(&intent("g-2"), 0, Some(old)).await.is_err()
             && store.forget(&intent("g-1").id, Some(old)).await.is_err()
@@ -173,24 +252,46 @@ async fn the_lease_has_one_taker_and_fences_out_the_last(database: &Database) {
         store.publish(gateway, &News::default()).await.unwrap();
     }
     store.forget_gateway("a").await.unwrap();
-    assert!(matches!(&store.heartbeats().await.unwrap()[..], [Heartbeat { beat: 1, .. }]));
+    assert!(matches!(
+        &store.heartbeats().await.unwrap()[..],
+        [Heartbeat { beat: 1, .. }]
+    ));
 }
 
 async fn a_copy_there_and_back_loses_nothing(database: &Database) {
-    let (first, last) = (Store::in_memory().await.unwrap(), Store::in_memory().await.unwrap());
+    let (first, last) = (
+        Store::in_memory().await.unwrap(),
+        Store::in_memory().await.unwrap(),
+    );
     for name in ["kept", "revoked"] {
         first.add_key(&key(name)).await.unwrap();
     }
     first.revoke_key("revoked", at(9)).await.unwrap();
     first.record(&intent("g-1"), 0, None).await.unwrap();
-    first.save_usage(1, &(0..1100).map(|hour| used(hour, "kept", 4)).collect::<Vec<_>>()).await.unwrap();
+    first
+        .save_usage(
+            1,
+            &(0..1100)
+                .map(|hour| used(hour, "kept", 4))
+                .collect::<Vec<_>>(),
+        )
+        .await
+        .unwrap();
     let contents = async |store: &Store| {
         let secrets = (
             store.signing_seeds().await,
             store.owner().await,
-            store.secret("name", || Ok(rand::random::<[u8; 8]>().into())).await,
+            store
+                .secret("name", || Ok(rand::random::<[u8; 8]>().into()))
+                .await,
         );
-        let usage = store.usage(&UsageQuery { by: Some(Period::Hour), ..UsageQuery::default() }).await.unwrap();
+        let usage = store
+            .usage(&UsageQuery {
+                by: Some(Period::Hour),
+                ..UsageQuery::default()
+            })
+            .await
+            .unwrap();
         (
             secrets.0.unwrap(),
             secrets.1.unwrap(),
@@ -204,11 +305,21 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
     first.copy_into(&middle).await.unwrap();
     middle.copy_into(&last).await.unwrap();
     assert!(contents(&last).await == before);
-    assert!(first.copy_into(&middle).await.unwrap_err().to_string().contains("holds a state already"));
+    assert!(
+        first
+            .copy_into(&middle)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("holds a state already")
+    );
 }
 
 async fn open(path: &Path) -> anyhow::Result<()> {
-    Store::open(&Database::File(path.into())).await?.close().await;
+    Store::open(&Database::File(path.into()))
+        .await?
+        .close()
+        .await;
     Ok(())
 }
 
@@ -225,8 +336,17 @@ async fn only_its_owner_reads_the_file() {
 
 #[tokio::test]
 async fn a_file_that_is_something_else_is_left_alone() {
-    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), "listen = 8080\n".repeat(100));
+    let (file, text) = (
+        tempfile::NamedTempFile::new().unwrap(),
+        "listen = 8080\n".repeat(100),
+    );
     std::fs::write(&file, &text).unwrap();
-    assert!(open(file.path()).await.unwrap_err().to_string().contains("not a database"));
+    assert!(
+        open(file.path())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("not a database")
+    );
     assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
 }

@@ -10,7 +10,8 @@ const SAVE: &str = "INSERT INTO key_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8
     prompt_tokens = excluded.prompt_tokens, completion_tokens = excluded.completion_tokens, dollars = excluded.dollars";
 
 /// `$1` is the length of a period, and `$2` is 0 to put all periods together.
-const SUM: &str = "SELECT hour_start / $1 * $1 * $2, key_name, endpoint, CAST(SUM(requests) AS BIGINT),
+const SUM: &str =
+    "SELECT hour_start / $1 * $1 * $2, key_name, endpoint, CAST(SUM(requests) AS BIGINT),
     CAST(SUM(prompt_tokens) AS BIGINT), CAST(SUM(completion_tokens) AS BIGINT), SUM(dollars)
     FROM key_usage WHERE hour_start >= $3 AND hour_start < $4 AND ($5 = '' OR key_name = $5)
     GROUP BY 1, 2, 3 ORDER BY 1, 2, 3 LIMIT $6";
@@ -20,12 +21,28 @@ impl Store {
     pub async fn save_usage(&self, run: u64, rows: &[UsageRow]) -> anyhow::Result<()> {
         self.timely(async {
             let mut saving = self.pool().begin().await?;
-            for UsageRow { start, key, endpoint, totals } in rows {
-                let [requests, prompt, completion] =
-                    [totals.requests, totals.prompt_tokens, totals.completion_tokens].map(u64::cast_signed);
-                let place =
-                    sqlx::query(SAVE).bind(start.unwrap_or_default().as_second()).bind(&**key).bind(&**endpoint);
-                let row = place.bind(run.cast_signed()).bind(requests).bind(prompt).bind(completion);
+            for UsageRow {
+                start,
+                key,
+                endpoint,
+                totals,
+            } in rows
+            {
+                let [requests, prompt, completion] = [
+                    totals.requests,
+                    totals.prompt_tokens,
+                    totals.completion_tokens,
+                ]
+                .map(u64::cast_signed);
+                let place = sqlx::query(SAVE)
+                    .bind(start.unwrap_or_default().as_second())
+                    .bind(&**key)
+                    .bind(&**endpoint);
+                let row = place
+                    .bind(run.cast_signed())
+                    .bind(requests)
+                    .bind(prompt)
+                    .bind(completion);
                 row.bind(totals.dollars).execute(&mut *saving).await?;
             }
             saving.commit().await
@@ -43,17 +60,26 @@ impl Store {
             .bind(query.to.unwrap_or(Timestamp::MAX).as_second())
             .bind(query.key.as_deref().unwrap_or_default())
             .bind(MAX_ROWS as i64 + 1);
-        let rows: Vec<(i64, String, String, i64, i64, i64, f64)> =
-            self.within(LONG_TIMEOUT, select.fetch_all(&self.pool())).await?;
-        let rows = rows.into_iter().map(|(start, key, endpoint, requests, prompt, completion, dollars)| {
-            let [requests, prompt_tokens, completion_tokens] = [requests, prompt, completion].map(i64::cast_unsigned);
-            UsageRow {
-                start: seconds.and_then(|_| Timestamp::from_second(start).ok()),
-                key: key.into(),
-                endpoint: endpoint.into(),
-                totals: Totals { requests, prompt_tokens, completion_tokens, dollars },
-            }
-        });
+        let rows: Vec<(i64, String, String, i64, i64, i64, f64)> = self
+            .within(LONG_TIMEOUT, select.fetch_all(&self.pool()))
+            .await?;
+        let rows = rows.into_iter().map(
+            |(start, key, endpoint, requests, prompt, completion, dollars)| {
+                let [requests, prompt_tokens, completion_tokens] =
+                    [requests, prompt, completion].map(i64::cast_unsigned);
+                UsageRow {
+                    start: seconds.and_then(|_| Timestamp::from_second(start).ok()),
+                    key: key.into(),
+                    endpoint: endpoint.into(),
+                    totals: Totals {
+                        requests,
+                        prompt_tokens,
+                        completion_tokens,
+                        dollars,
+                    },
+                }
+            },
+        );
         Ok(rows.collect())
     }
 }

@@ -35,7 +35,8 @@ impl Spool {
         thread::Builder::new().name("log".into()).spawn(move || {
             loop {
                 let mut state = own.state.lock();
-                own.changed.wait_while(&mut state, |state| state.lines.is_empty());
+                own.changed
+                    .wait_while(&mut state, |state| state.lines.is_empty());
                 std::mem::swap(&mut state.lines, &mut batch);
                 state.is_writing = true;
                 let _ = MutexGuard::unlocked(&mut state, || output.write_all(&batch));
@@ -60,7 +61,8 @@ impl Spool {
     /// Waits until all is written, but not for a reader that has stalled.
     pub fn drain(&self) {
         let is_behind = |state: &mut State| state.is_writing || !state.lines.is_empty();
-        self.changed.wait_while_for(&mut self.state.lock(), is_behind, LAST_LINES);
+        self.changed
+            .wait_while_for(&mut self.state.lock(), is_behind, LAST_LINES);
     }
 }
 
@@ -88,6 +90,11 @@ mod tests {
         let (spool, line) = (Spool::to(writer).unwrap(), "x".repeat(999) + "\n");
         (0..10_000).for_each(|_| spool.add(line.as_bytes()));
         assert!(spool.state.lock().lines.len() < MAX_BYTES + line.len());
-        assert!(BufReader::new(reader).lines().take(2000).all(|read| read.unwrap().len() == 999));
+        assert!(
+            BufReader::new(reader)
+                .lines()
+                .take(2000)
+                .all(|read| read.unwrap().len() == 999)
+        );
     }
 }

@@ -64,7 +64,9 @@ impl Visit for Line {
     }
 
     fn record_str(&mut self, field: &Field, text: &str) {
-        if any_byte(text, |byte| !is_printable(byte) | (byte == b'"') | (byte == b'\\')) {
+        if any_byte(text, |byte| {
+            !is_printable(byte) | (byte == b'"') | (byte == b'\\')
+        }) {
             return self.record_debug(field, &text);
         }
         self.begin(field);
@@ -85,10 +87,11 @@ impl Write for Line {
         if !any_byte(text, |byte| !is_printable(byte)) {
             return self.0.write_str(text);
         }
-        text.chars().try_for_each(|c| match c.is_control() && c != '\n' && c != '\t' {
-            true => write!(self.0, "{}", c.escape_default()),
-            false => self.0.write_char(c),
-        })
+        text.chars()
+            .try_for_each(|c| match c.is_control() && c != '\n' && c != '\t' {
+                true => write!(self.0, "{}", c.escape_default()),
+                false => self.0.write_char(c),
+            })
     }
 }
 
@@ -112,8 +115,13 @@ mod tests {
     #[test]
     fn text_is_quoted_and_cannot_steer_a_terminal() {
         let (reader, writer) = std::io::pipe().unwrap();
-        let lines = tracing_subscriber::registry().with(Text { spool: Spool::to(writer).unwrap(), in_colour: false });
-        tracing::subscriber::with_default(lines, || tracing::info!(a = "b", c = "\"\n", n = 1u64, "é \x1b[2J"));
+        let lines = tracing_subscriber::registry().with(Text {
+            spool: Spool::to(writer).unwrap(),
+            in_colour: false,
+        });
+        tracing::subscriber::with_default(lines, || {
+            tracing::info!(a = "b", c = "\"\n", n = 1u64, "é \x1b[2J")
+        });
         let line = BufReader::new(reader).lines().next().unwrap().unwrap();
         let (time, rest) = line.split_at("2026-01-02T03:04:05.678901Z".len());
         assert!(time.parse::<Timestamp>().is_ok(), "{line}");

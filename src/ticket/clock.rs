@@ -17,20 +17,26 @@ pub struct ForwardClock {
 impl ForwardClock {
     /// A clock that will follow the first reading that it gets.
     pub fn unset(now: Instant) -> Self {
-        Self { start: now, start_unix_ms: AtomicU64::new(0) }
+        Self {
+            start: now,
+            start_unix_ms: AtomicU64::new(0),
+        }
     }
 
     /// Returns its own reading.
     pub fn follow(&self, unix_ms: u64, now: Instant) -> u64 {
         let own = self.unix_ms(now);
         if unix_ms > own {
-            self.start_unix_ms.fetch_max(unix_ms - self.elapsed_ms(now), Ordering::Relaxed);
+            self.start_unix_ms
+                .fetch_max(unix_ms - self.elapsed_ms(now), Ordering::Relaxed);
         }
         own.max(unix_ms)
     }
 
     pub fn unix_ms(&self, now: Instant) -> u64 {
-        self.start_unix_ms.load(Ordering::Relaxed).saturating_add(self.elapsed_ms(now))
+        self.start_unix_ms
+            .load(Ordering::Relaxed)
+            .saturating_add(self.elapsed_ms(now))
     }
 
     fn elapsed_ms(&self, now: Instant) -> u64 {

@@ -18,8 +18,14 @@ pub fn envelope(ticket: &serde_json::Value, mut payload: Vec<Bytes>) -> Vec<Byte
 /// Splits a body into the ticket's signature, if it holds one, and what is left for the engine.
 pub fn take_ticket(mut body: Object) -> Result<(Option<String>, Object), ApiError> {
     if let Some(ticket) = body.child("auth_data")? {
-        let missing = || Cause::InvalidRequest.because("`auth_data` needs a `payload` beside it, holding the request");
-        return Ok((signature(&ticket)?, body.child("payload")?.ok_or_else(missing)?));
+        let missing = || {
+            Cause::InvalidRequest
+                .because("`auth_data` needs a `payload` beside it, holding the request")
+        };
+        return Ok((
+            signature(&ticket)?,
+            body.child("payload")?.ok_or_else(missing)?,
+        ));
     }
     let signature = signature(&body)?;
     if signature.is_some() {
@@ -29,7 +35,9 @@ pub fn take_ticket(mut body: Object) -> Result<(Option<String>, Object), ApiErro
 }
 
 fn signature(ticket: &Object) -> Result<Option<String>, ApiError> {
-    ticket.get("signature", "the string that /route/ returned").map_err(|e| Cause::InvalidTicket.because(e.message))
+    ticket
+        .get("signature", "the string that /route/ returned")
+        .map_err(|e| Cause::InvalidTicket.because(e.message))
 }
 
 #[cfg(test)]
@@ -37,7 +45,8 @@ mod tests {
     use super::*;
 
     fn take(body: &'static str) -> Result<(Option<String>, Bytes), Cause> {
-        let (signature, rest) = take_ticket(Object::parse(body.into()).unwrap()).map_err(|error| error.cause)?;
+        let (signature, rest) =
+            take_ticket(Object::parse(body.into()).unwrap()).map_err(|error| error.cause)?;
         Ok((signature, rest.into_bytes()))
     }
 
@@ -46,18 +55,30 @@ mod tests {
         let expected = Ok((Some("s".into()), r#"{"inputs":"hi"}"#.into()));
         let flat = r#"{"url":"u","endpoint":"e","cost":1,"inputs":"hi","reqnum":1,"request_idx":1,"expires_at":1,"signature":"s"}"#;
         assert_eq!(take(flat), expected);
-        assert_eq!(take(r#"{"auth_data":{"signature":"s"},"session_id":null,"payload":{"inputs":"hi"}}"#), expected);
+        assert_eq!(
+            take(r#"{"auth_data":{"signature":"s"},"session_id":null,"payload":{"inputs":"hi"}}"#),
+            expected
+        );
     }
 
     #[test]
     fn without_a_ticket_fields_of_the_same_names_belong_to_the_engine() {
-        assert_eq!(take(r#"{"url": "u", "cost": 1}"#), Ok((None, r#"{"url": "u", "cost": 1}"#.into())));
+        assert_eq!(
+            take(r#"{"url": "u", "cost": 1}"#),
+            Ok((None, r#"{"url": "u", "cost": 1}"#.into()))
+        );
     }
 
     #[test]
     fn a_broken_envelope_is_refused() {
-        assert_eq!(take(r#"{"auth_data":{"signature":"s"}}"#), Err(Cause::InvalidRequest));
-        assert_eq!(take(r#"{"auth_data":{"signature":"s"},"payload":"hi"}"#), Err(Cause::InvalidRequest));
+        assert_eq!(
+            take(r#"{"auth_data":{"signature":"s"}}"#),
+            Err(Cause::InvalidRequest)
+        );
+        assert_eq!(
+            take(r#"{"auth_data":{"signature":"s"},"payload":"hi"}"#),
+            Err(Cause::InvalidRequest)
+        );
         assert_eq!(take(r#"{"signature":7}"#), Err(Cause::InvalidTicket));
     }
 }

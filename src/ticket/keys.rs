@@ -38,22 +38,33 @@ impl KeySet {
 
     /// The Ed25519 keys, by id. RFC 7517 asks readers to pass over keys that they do not understand.
     pub(super) fn usable(&self) -> impl Iterator<Item = (String, VerifyingKey)> {
-        self.keys.iter().filter(|jwk| jwk.crv == "Ed25519").filter_map(|jwk| {
-            let point = URL_SAFE_NO_PAD.decode(&jwk.x).ok()?;
-            Some((jwk.kid.clone(), VerifyingKey::try_from(point.as_slice()).ok()?))
-        })
+        self.keys
+            .iter()
+            .filter(|jwk| jwk.crv == "Ed25519")
+            .filter_map(|jwk| {
+                let point = URL_SAFE_NO_PAD.decode(&jwk.x).ok()?;
+                Some((
+                    jwk.kid.clone(),
+                    VerifyingKey::try_from(point.as_slice()).ok()?,
+                ))
+            })
     }
 }
 
 impl FromIterator<KeySet> for KeySet {
     fn from_iter<I: IntoIterator<Item = KeySet>>(sets: I) -> Self {
-        Self { keys: sets.into_iter().flat_map(|set| set.keys).collect() }
+        Self {
+            keys: sets.into_iter().flat_map(|set| set.keys).collect(),
+        }
     }
 }
 
 /// The key's id, as RFC 7638 derives it.
 pub(super) fn thumbprint(key: &VerifyingKey) -> String {
-    let canonical = format!(r#"{{"crv":"Ed25519","kty":"OKP","x":"{}"}}"#, URL_SAFE_NO_PAD.encode(key));
+    let canonical = format!(
+        r#"{{"crv":"Ed25519","kty":"OKP","x":"{}"}}"#,
+        URL_SAFE_NO_PAD.encode(key)
+    );
     URL_SAFE_NO_PAD.encode(Sha256::digest(canonical))
 }
 

@@ -55,6 +55,9 @@ impl Claims {
     /// The id and price of the worker that a ticket names. Nothing is verified, so this is for display only.
     pub(crate) fn worker_of(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
         let claims: Self = verifier::decode(signature.split('.').nth(1)?).ok()?;
-        Some((crate::wire::excerpt(claims.aud.split('@').next()?, 64).into(), claims.price))
+        Some((
+            crate::wire::excerpt(claims.aud.split('@').next()?, 64).into(),
+            claims.price,
+        ))
     }
 }

@@ -20,11 +20,21 @@ pub struct Signer {
 
 impl Signer {
     pub fn new(seed: &[u8; 32]) -> Self {
-        #[expect(clippy::expect_used, reason = "only a seed of the wrong length is refused")]
+        #[expect(
+            clippy::expect_used,
+            reason = "only a seed of the wrong length is refused"
+        )]
         let key = Ed25519KeyPair::from_seed_unchecked(seed).expect("any 32 bytes are a seed");
         let public = SigningKey::from_bytes(seed).verifying_key();
-        let header = format!(r#"{{"alg":"EdDSA","typ":"JWT","kid":"{}"}}"#, thumbprint(&public));
-        Self { key, public, header: URL_SAFE_NO_PAD.encode(header) }
+        let header = format!(
+            r#"{{"alg":"EdDSA","typ":"JWT","kid":"{}"}}"#,
+            thumbprint(&public)
+        );
+        Self {
+            key,
+            public,
+            header: URL_SAFE_NO_PAD.encode(header),
+        }
     }
 
     pub fn sign(&self, claims: &Claims) -> String {
@@ -48,6 +58,8 @@ impl Signer {
 
     pub fn public_pem(&self) -> String {
         // Encoding fails only for keys too long for DER, and this one is 32 bytes.
-        self.public.to_public_key_pem(LineEnding::LF).unwrap_or_default()
+        self.public
+            .to_public_key_pem(LineEnding::LF)
+            .unwrap_or_default()
     }
 }

@@ -28,7 +28,9 @@ pub enum TicketError {
     #[error("the ticket's signature does not match; send it as /route/ returned it")]
     BadSignature,
     /// Its `aud` is another worker.
-    #[error("the ticket is for another worker, or from before a restart; use a new one at the `url` that it names")]
+    #[error(
+        "the ticket is for another worker, or from before a restart; use a new one at the `url` that it names"
+    )]
     WrongWorker,
     /// Its `exp` has come.
     #[error("the ticket has expired; ask /route/ for a new one")]
@@ -37,7 +39,9 @@ pub enum TicketError {
     #[error("the ticket has been used; ask /route/ for a new one for each request")]
     Spent,
     /// So many unexpired tickets are spent that no more can be remembered.
-    #[error("this worker remembers its limit of {MAX_SPENT} spent tickets; shorten the endpoint's ticket_ttl")]
+    #[error(
+        "this worker remembers its limit of {MAX_SPENT} spent tickets; shorten the endpoint's ticket_ttl"
+    )]
     TooManySpent,
 }
 
@@ -66,7 +70,11 @@ struct Header {
 impl TicketVerifier {
     /// A verifier for the worker whose id is `audience`.
     pub fn new(audience: impl Into<String>, keys: &KeySet) -> Self {
-        Self { audience: audience.into(), keys: RwLock::new(keys.usable().collect()), spent: Mutex::default() }
+        Self {
+            audience: audience.into(),
+            keys: RwLock::new(keys.usable().collect()),
+            spent: Mutex::default(),
+        }
     }
 
     /// Trusts these keys from now on, in place of the earlier ones.
@@ -94,10 +102,20 @@ impl TicketVerifier {
         if header.alg != "EdDSA" {
             return Err(TicketError::Malformed);
         }
-        let key = self.keys.read().get(&header.kid).copied().ok_or(TicketError::UnknownKey)?;
-        let signature = URL_SAFE_NO_PAD.decode(signature).ok().and_then(|bytes| Signature::from_slice(&bytes).ok());
+        let key = self
+            .keys
+            .read()
+            .get(&header.kid)
+            .copied()
+            .ok_or(TicketError::UnknownKey)?;
+        let signature = URL_SAFE_NO_PAD
+            .decode(signature)
+            .ok()
+            .and_then(|bytes| Signature::from_slice(&bytes).ok());
         match signature {
-            Some(signature) if key.verify_strict(signed.as_bytes(), &signature).is_ok() => decode(claims),
+            Some(signature) if key.verify_strict(signed.as_bytes(), &signature).is_ok() => {
+                decode(claims)
+            }
             _ => Err(TicketError::BadSignature),
         }
     }
@@ -106,7 +124,11 @@ impl TicketVerifier {
 impl Spent {
     fn spend(&mut self, claims: &Claims, now: u64) -> Result<(), TicketError> {
         self.now = self.now.max(now);
-        while self.tickets.first().is_some_and(|&(exp, _)| exp <= self.now) {
+        while self
+            .tickets
+            .first()
+            .is_some_and(|&(exp, _)| exp <= self.now)
+        {
             self.tickets.pop_first();
         }
         if claims.exp <= self.now {
@@ -122,7 +144,9 @@ impl Spent {
 }
 
 pub(super) fn decode<T: DeserializeOwned>(part: &str) -> Result<T, TicketError> {
-    let json = URL_SAFE_NO_PAD.decode(part).map_err(|_| TicketError::Malformed)?;
+    let json = URL_SAFE_NO_PAD
+        .decode(part)
+        .map_err(|_| TicketError::Malformed)?;
     serde_json::from_slice(&json).map_err(|_| TicketError::Malformed)
 }
 
@@ -134,8 +158,20 @@ mod tests {
     use crate::{testing::seeded, ticket::Signer};
 
     fn claims(id: u128, exp: u64) -> Claims {
-        let (aud, iss, sub, endpoint) = ("w1".into(), "gateway".into(), "app".into(), "llama".into());
-        Claims { aud, iss, sub, jti: TicketId(id), iat: 100, exp, endpoint, cost: 256, price: None, proxied: false }
+        let (aud, iss, sub, endpoint) =
+            ("w1".into(), "gateway".into(), "app".into(), "llama".into());
+        Claims {
+            aud,
+            iss,
+            sub,
+            jti: TicketId(id),
+            iat: 100,
+            exp,
+            endpoint,
+            cost: 256,
+            price: None,
+            proxied: false,
+        }
     }
 
     fn pair() -> (Signer, TicketVerifier) {
@@ -150,7 +186,10 @@ mod tests {
         let ticket = signer.sign(&claims(1, 160));
         assert_eq!(verifier.redeem(&ticket, 159), Ok(claims(1, 160)));
         assert_eq!(verifier.redeem(&ticket, 159), Err(TicketError::Spent));
-        assert_eq!(verifier.redeem(&signer.sign(&claims(2, 160)), 160), Err(TicketError::Expired));
+        assert_eq!(
+            verifier.redeem(&signer.sign(&claims(2, 160)), 160),
+            Err(TicketError::Expired)
+        );
     }
 
     #[test]
@@ -166,22 +205,45 @@ mod tests {
     #[test]
     fn other_workers_and_other_gateways_are_told_apart() {
         let (signer, verifier) = pair();
-        let elsewhere = signer.sign(&Claims { aud: "w2".into(), ..claims(1, 160) });
-        assert_eq!(verifier.redeem(&elsewhere, 100), Err(TicketError::WrongWorker));
+        let elsewhere = signer.sign(&Claims {
+            aud: "w2".into(),
+            ..claims(1, 160)
+        });
+        assert_eq!(
+            verifier.redeem(&elsewhere, 100),
+            Err(TicketError::WrongWorker)
+        );
 
         let stranger = Signer::new(&[8; 32]);
-        assert_eq!(verifier.redeem(&stranger.sign(&claims(1, 160)), 100), Err(TicketError::UnknownKey));
+        assert_eq!(
+            verifier.redeem(&stranger.sign(&claims(1, 160)), 100),
+            Err(TicketError::UnknownKey)
+        );
         verifier.trust(&stranger.keys());
-        assert!(verifier.redeem(&stranger.sign(&claims(1, 160)), 100).is_ok());
-        assert_eq!(verifier.redeem(&signer.sign(&claims(2, 160)), 100), Err(TicketError::UnknownKey));
+        assert!(
+            verifier
+                .redeem(&stranger.sign(&claims(1, 160)), 100)
+                .is_ok()
+        );
+        assert_eq!(
+            verifier.redeem(&signer.sign(&claims(2, 160)), 100),
+            Err(TicketError::UnknownKey)
+        );
     }
 
     #[test]
     fn an_unsigned_token_is_not_a_ticket() {
         let (signer, verifier) = pair();
         let ticket = signer.sign(&claims(1, 160));
-        let header = format!(r#"{{"alg":"none","kid":"{}"}}"#, signer.keys().usable().next().unwrap().0);
-        let unsigned = format!("{}.{}.", URL_SAFE_NO_PAD.encode(header), ticket.split('.').nth(1).unwrap());
+        let header = format!(
+            r#"{{"alg":"none","kid":"{}"}}"#,
+            signer.keys().usable().next().unwrap().0
+        );
+        let unsigned = format!(
+            "{}.{}.",
+            URL_SAFE_NO_PAD.encode(header),
+            ticket.split('.').nth(1).unwrap()
+        );
         assert_eq!(verifier.redeem(&unsigned, 100), Err(TicketError::Malformed));
     }
 

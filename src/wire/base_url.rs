@@ -32,7 +32,13 @@ impl BaseUrl {
 
     /// OpenAI clients are configured with `…/v1`, and people paste that where an engine's root is asked for.
     pub fn engine_root(&self) -> Self {
-        Self(self.0.strip_suffix("/v1").filter(|root| !root.ends_with('/')).unwrap_or(&self.0).into())
+        Self(
+            self.0
+                .strip_suffix("/v1")
+                .filter(|root| !root.ends_with('/'))
+                .unwrap_or(&self.0)
+                .into(),
+        )
     }
 
     /// The host, if it is an address and not a name.
@@ -46,14 +52,20 @@ impl BaseUrl {
 
     /// The host as a certificate names it, without the brackets of an IPv6 address.
     pub fn host(&self) -> Option<String> {
-        Some(Url::parse(&self.0).ok()?.host_str()?.trim_matches(['[', ']']).into())
+        Some(
+            Url::parse(&self.0)
+                .ok()?
+                .host_str()?
+                .trim_matches(['[', ']'])
+                .into(),
+        )
     }
 
     pub fn over_tls(&self, tls: bool) -> Self {
-        self.0
-            .strip_prefix("http://")
-            .filter(|_| tls)
-            .map_or_else(|| self.clone(), |rest| Self(format!("https://{rest}").into()))
+        self.0.strip_prefix("http://").filter(|_| tls).map_or_else(
+            || self.clone(),
+            |rest| Self(format!("https://{rest}").into()),
+        )
     }
 
     pub fn is_tls(&self) -> bool {
@@ -73,7 +85,13 @@ impl BaseUrl {
 
 impl From<SocketAddr> for BaseUrl {
     fn from(address: SocketAddr) -> Self {
-        Self(format!("http://{}", SocketAddr::new(address.ip().to_canonical(), address.port())).into())
+        Self(
+            format!(
+                "http://{}",
+                SocketAddr::new(address.ip().to_canonical(), address.port())
+            )
+            .into(),
+        )
     }
 }
 
@@ -82,11 +100,23 @@ impl FromStr for BaseUrl {
 
     fn from_str(text: &str) -> Result<Self, String> {
         // A WebSocket starts as an HTTP request to the same place.
-        let text = text.trim().replacen("ws://", "http://", 1).replacen("wss://", "https://", 1);
+        let text = text
+            .trim()
+            .replacen("ws://", "http://", 1)
+            .replacen("wss://", "https://", 1);
         // A bare port, as --listen takes it. As a host, 8000 would be the address 0.0.31.64.
-        let text = if text.parse::<u16>().is_ok() { format!("127.0.0.1:{text}") } else { text };
-        let url = if text.contains("://") { Url::parse(&text) } else { Url::parse(&format!("http://{text}")) };
-        let url = url.map_err(|error| format!("not a URL ({error}); write it like http://10.0.0.5:8000"))?;
+        let text = if text.parse::<u16>().is_ok() {
+            format!("127.0.0.1:{text}")
+        } else {
+            text
+        };
+        let url = if text.contains("://") {
+            Url::parse(&text)
+        } else {
+            Url::parse(&format!("http://{text}"))
+        };
+        let url = url
+            .map_err(|error| format!("not a URL ({error}); write it like http://10.0.0.5:8000"))?;
         let problem = if !matches!(url.scheme(), "http" | "https") {
             "the URL must start with http:// or https://"
         } else if !url.username().is_empty() || url.password().is_some() {
@@ -128,20 +158,36 @@ mod tests {
     fn urls_are_read_as_people_type_them() {
         assert_eq!(url(" gpu1:8000/ ").as_str(), "http://gpu1:8000");
         assert_eq!(url("8000").as_str(), "http://127.0.0.1:8000");
-        assert_eq!(url("HTTPS://GPU1/llm/").join("/health"), "https://gpu1/llm/health");
-        assert_eq!(url("http://gpu1:8000/v1/").engine_root().as_str(), "http://gpu1:8000");
+        assert_eq!(
+            url("HTTPS://GPU1/llm/").join("/health"),
+            "https://gpu1/llm/health"
+        );
+        assert_eq!(
+            url("http://gpu1:8000/v1/").engine_root().as_str(),
+            "http://gpu1:8000"
+        );
         assert_eq!(url("http://v1").engine_root().as_str(), "http://v1");
     }
 
     #[test]
     fn an_address_is_recognised_however_it_is_spelled() {
-        for text in ["http://127.0.0.1", "http://2130706433", "http://0x7f.1", "http://0177.0.0.1"] {
+        for text in [
+            "http://127.0.0.1",
+            "http://2130706433",
+            "http://0x7f.1",
+            "http://0177.0.0.1",
+        ] {
             assert_eq!(url(text).ip(), Some([127, 0, 0, 1].into()), "{text}");
         }
     }
 
     #[test]
     fn a_password_is_refused_without_being_repeated() {
-        assert!(!"http://me:hunter2@gpu1".parse::<BaseUrl>().unwrap_err().contains("hunter2"));
+        assert!(
+            !"http://me:hunter2@gpu1"
+                .parse::<BaseUrl>()
+                .unwrap_err()
+                .contains("hunter2")
+        );
     }
 }

@@ -116,7 +116,9 @@ pub struct Terms {
 }
 
 /// A backend from a later release is left to detection.
-fn known_backend<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<Backend>, D::Error> {
+fn known_backend<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Backend>, D::Error> {
     Ok(Option::<String>::deserialize(deserializer)?.and_then(|name| name.parse().ok()))
 }
 
@@ -253,8 +255,14 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    pub const ALL: [Self; 6] =
-        [Self::Completed, Self::Cancelled, Self::Invalid, Self::Refused, Self::Stalled, Self::Failed];
+    pub const ALL: [Self; 6] = [
+        Self::Completed,
+        Self::Cancelled,
+        Self::Invalid,
+        Self::Refused,
+        Self::Stalled,
+        Self::Failed,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {

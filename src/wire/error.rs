@@ -76,7 +76,11 @@ impl Cause {
     }
 
     pub fn because(self, message: impl Into<String>) -> ApiError {
-        ApiError { cause: self, message: message.into(), retry_after: None }
+        ApiError {
+            cause: self,
+            message: message.into(),
+            retry_after: None,
+        }
     }
 }
 
@@ -90,7 +94,10 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn retry_after(self, pause: Duration) -> Self {
-        Self { retry_after: Some(pause), ..self }
+        Self {
+            retry_after: Some(pause),
+            ..self
+        }
     }
 
     pub fn body(&self) -> ErrorBody {
@@ -104,8 +111,11 @@ impl ApiError {
             500.. => "api_error",
             _ => "invalid_request_error",
         };
-        let error =
-            ErrorDetail { code: self.cause.code().into(), message: self.message.clone(), family: family.into() };
+        let error = ErrorDetail {
+            code: self.cause.code().into(),
+            message: self.message.clone(),
+            family: family.into(),
+        };
         ErrorBody { error }
     }
 }

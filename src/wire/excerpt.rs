@@ -2,7 +2,10 @@
 
 /// Outside text made fit for one line of a message or a log: no control characters, and cut short.
 pub fn excerpt(text: &str, max_chars: usize) -> String {
-    let mut chars = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
+    let mut chars = text
+        .trim()
+        .chars()
+        .map(|c| if c.is_control() { ' ' } else { c });
     let mut line: String = chars.by_ref().take(max_chars).collect();
     if chars.next().is_some() {
         line.push('…');

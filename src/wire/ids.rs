@@ -14,7 +14,10 @@ impl WorkerId {
 
     /// A name made of the end of any text, with `-` for each character that cannot stand in one.
     pub fn lossy(text: &str) -> Self {
-        let name: String = text.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+        let name: String = text
+            .chars()
+            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+            .collect();
         let name = name[name.len().saturating_sub(Self::MAX_LEN)..].trim_start_matches('-');
         Self(if name.is_empty() { "worker" } else { name }.into())
     }
@@ -35,11 +38,18 @@ impl FromStr for WorkerId {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-        if plain && text.len() <= Self::MAX_LEN && text.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+        let plain = text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+        if plain
+            && text.len() <= Self::MAX_LEN
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        {
             Ok(Self(text.into()))
         } else {
-            Err("a worker's name is 1 to 64 letters, digits, `-`, `_` or `.`, and starts with a letter or digit")
+            Err(
+                "a worker's name is 1 to 64 letters, digits, `-`, `_` or `.`, and starts with a letter or digit",
+            )
         }
     }
 }
@@ -72,17 +82,23 @@ impl LaunchId {
     const SERIAL_DIGITS: usize = 6;
 
     pub fn new(group: &str, mark: u32, serial: u32) -> Self {
-        Self(WorkerId(format!("{group}-{mark:08x}{:06x}", serial & 0xff_ffff).into()))
+        Self(WorkerId(
+            format!("{group}-{mark:08x}{:06x}", serial & 0xff_ffff).into(),
+        ))
     }
 
     pub fn group(&self) -> &str {
-        self.as_str().rsplit_once('-').map_or("", |(group, _)| group)
+        self.as_str()
+            .rsplit_once('-')
+            .map_or("", |(group, _)| group)
     }
 
     /// Its group, if it has this mark.
     pub fn group_under(&self, mark: u32) -> Option<&str> {
         let (group, tail) = self.as_str().rsplit_once('-')?;
-        tail.strip_prefix(&format!("{mark:08x}")).filter(|serial| serial.len() == Self::SERIAL_DIGITS).map(|_| group)
+        tail.strip_prefix(&format!("{mark:08x}"))
+            .filter(|serial| serial.len() == Self::SERIAL_DIGITS)
+            .map(|_| group)
     }
 
     pub fn as_str(&self) -> &str {
@@ -123,7 +139,9 @@ impl Serialize for TicketId {
 impl<'de> Deserialize<'de> for TicketId {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let hex = String::deserialize(deserializer)?;
-        u128::from_str_radix(&hex, 16).map(Self).map_err(de::Error::custom)
+        u128::from_str_radix(&hex, 16)
+            .map(Self)
+            .map_err(de::Error::custom)
     }
 }
 
@@ -140,7 +158,11 @@ mod tests {
 
     #[test]
     fn the_longest_name_still_takes_a_suffix() {
-        let id = "a".repeat(64).parse::<WorkerId>().unwrap().with_suffix(u64::MAX);
+        let id = "a"
+            .repeat(64)
+            .parse::<WorkerId>()
+            .unwrap()
+            .with_suffix(u64::MAX);
         assert_eq!(id.as_str().parse(), Ok(id.clone()));
         assert!(id.as_str().ends_with("a-ffffffffffff"));
     }

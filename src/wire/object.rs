@@ -25,15 +25,27 @@ type Patch = (Range<usize>, Bytes);
 
 impl Object {
     pub fn parse(body: Bytes) -> Result<Self, ApiError> {
-        let body = body.strip_prefix("\u{feff}".as_bytes()).map_or_else(|| body.clone(), |rest| body.slice_ref(rest));
+        let body = body
+            .strip_prefix("\u{feff}".as_bytes())
+            .map_or_else(|| body.clone(), |rest| body.slice_ref(rest));
         let fields = syntax::fields(&body).map_err(|fault| refusal(fault, &body))?;
-        let fields = fields.into_iter().map(|(name, value)| (name, body.slice_ref(value))).collect();
-        Ok(Self { fields, original: Some((body, Vec::new())) })
+        let fields = fields
+            .into_iter()
+            .map(|(name, value)| (name, body.slice_ref(value)))
+            .collect();
+        Ok(Self {
+            fields,
+            original: Some((body, Vec::new())),
+        })
     }
 
     /// A field's JSON text. `null` counts as absent, and of a repeated name the last wins, as in the engines.
     pub fn raw(&self, name: &str) -> Option<&Bytes> {
-        self.fields.iter().rfind(|(field, _)| field == name).map(|(_, value)| value).filter(|value| *value != "null")
+        self.fields
+            .iter()
+            .rfind(|(field, _)| field == name)
+            .map(|(_, value)| value)
+            .filter(|value| *value != "null")
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -46,8 +58,15 @@ impl Object {
     }
 
     /// A field's value. The refusal says what was `expected`, and never quotes the value, which may be a secret.
-    pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str, expected: &str) -> Result<Option<T>, ApiError> {
-        let value = self.raw(name).map(|raw| serde_json::from_slice(raw)).transpose();
+    pub fn get<'a, T: Deserialize<'a>>(
+        &'a self,
+        name: &str,
+        expected: &str,
+    ) -> Result<Option<T>, ApiError> {
+        let value = self
+            .raw(name)
+            .map(|raw| serde_json::from_slice(raw))
+            .transpose();
         value.map_err(|_| Cause::InvalidRequest.because(format!("`{name}` must be {expected}")))
     }
 
@@ -55,13 +74,20 @@ impl Object {
     pub fn child(&self, name: &str) -> Result<Option<Self>, ApiError> {
         match self.raw(name) {
             Some(raw) if raw.starts_with(b"{") => Self::parse(raw.clone()).map(Some),
-            Some(_) => Err(Cause::InvalidRequest.because(format!("`{name}` must be a JSON object"))),
+            Some(_) => {
+                Err(Cause::InvalidRequest.because(format!("`{name}` must be a JSON object")))
+            }
             None => Ok(None),
         }
     }
 
     pub fn remove(&mut self, name: &str) {
-        if self.fields.extract_if(.., |(field, _)| field == name).count() > 0 {
+        if self
+            .fields
+            .extract_if(.., |(field, _)| field == name)
+            .count()
+            > 0
+        {
             self.original = None;
         }
     }
@@ -73,7 +99,11 @@ impl Object {
     /// Sets a field to this JSON text. No other byte of the object changes.
     pub fn set_raw(&mut self, name: &str, value: Bytes) {
         let lead = if self.fields.is_empty() { "" } else { "," };
-        let old = self.fields.iter_mut().rfind(|(field, _)| field == name).map(|(_, old)| old);
+        let old = self
+            .fields
+            .iter_mut()
+            .rfind(|(field, _)| field == name)
+            .map(|(_, old)| old);
         if old.as_deref() == Some(&value) {
             return;
         }
@@ -84,7 +114,12 @@ impl Object {
                 Some(old) => (place_in(&bytes, old)?, value.clone()),
                 None => {
                     let end = bytes.trim_ascii_end().len() - 1;
-                    (end..end, [lead.as_bytes(), &to_json(&name), b":", &value].concat().into())
+                    (
+                        end..end,
+                        [lead.as_bytes(), &to_json(&name), b":", &value]
+                            .concat()
+                            .into(),
+                    )
                 }
             });
             Some((bytes, patches))
@@ -96,7 +131,8 @@ impl Object {
     }
 
     pub fn into_bytes(self) -> Bytes {
-        <[Bytes; 1]>::try_from(self.into_pieces()).map_or_else(|pieces| pieces.concat().into(), |[whole]| whole)
+        <[Bytes; 1]>::try_from(self.into_pieces())
+            .map_or_else(|pieces| pieces.concat().into(), |[whole]| whole)
     }
 
     /// Its JSON, with no long value copied.
@@ -122,7 +158,11 @@ impl Object {
 
 /// Where a slice lies in the bytes that it was cut from. `None` for a value that was set since.
 fn place_in(whole: &[u8], part: &[u8]) -> Option<Range<usize>> {
-    let start = part.as_ptr().addr().checked_sub(whole.as_ptr().addr()).filter(|&start| start < whole.len())?;
+    let start = part
+        .as_ptr()
+        .addr()
+        .checked_sub(whole.as_ptr().addr())
+        .filter(|&start| start < whole.len())?;
     Some(start..start + part.len())
 }
 
@@ -145,8 +185,11 @@ pub fn to_json(value: &impl Serialize) -> Vec<u8> {
 
 /// serde_json can say what is wrong with the syntax, and where.
 fn refusal(fault: Fault, body: &[u8]) -> ApiError {
-    let detail = (fault == Fault::Syntax).then(|| serde_json::from_slice::<IgnoredAny>(body).err()).flatten();
-    Cause::InvalidRequest.because(detail.map_or_else(|| fault.to_string(), |error| format!("{fault}: {error}")))
+    let detail = (fault == Fault::Syntax)
+        .then(|| serde_json::from_slice::<IgnoredAny>(body).err())
+        .flatten();
+    Cause::InvalidRequest
+        .because(detail.map_or_else(|| fault.to_string(), |error| format!("{fault}: {error}")))
 }
 
 #[cfg(test)]
@@ -171,11 +214,15 @@ mod tests {
 
     #[test]
     fn an_edit_leaves_other_values_as_written() {
-        let mut object = parse(r#"{"x":1,"big":123456789012345678901234567890,"x":2,"n":{"a": 1.0}}"#).unwrap();
+        let mut object =
+            parse(r#"{"x":1,"big":123456789012345678901234567890,"x":2,"n":{"a": 1.0}}"#).unwrap();
         assert_eq!(object.peek("x"), Some(2));
         object.remove("x");
         object.set("model", "m");
-        assert_eq!(object.into_bytes(), r#"{"big":123456789012345678901234567890,"n":{"a": 1.0},"model":"m"}"#);
+        assert_eq!(
+            object.into_bytes(),
+            r#"{"big":123456789012345678901234567890,"n":{"a": 1.0},"model":"m"}"#
+        );
     }
 
     #[test]
@@ -188,19 +235,35 @@ mod tests {
             "{ \"model\" : \"longer\",\r\n \"\\u0062\":[ 1e3 ] ,\"stream\":true}\n"
         );
         object.set("model", "again");
-        assert_eq!(object.into_bytes(), r#"{"model":"again","b":[ 1e3 ],"stream":true}"#);
+        assert_eq!(
+            object.into_bytes(),
+            r#"{"model":"again","b":[ 1e3 ],"stream":true}"#
+        );
     }
 
     #[test]
     fn a_long_value_is_not_copied_whatever_is_edited() {
-        let mut object = parse(&json!({"model": "a", "prompt": "word ".repeat(300), "url": 1}).to_string()).unwrap();
+        let mut object =
+            parse(&json!({"model": "a", "prompt": "word ".repeat(300), "url": 1}).to_string())
+                .unwrap();
         let prompt = object.raw("prompt").unwrap().clone();
         object.set("model", "b");
         for (removed, fields) in [("absent", 3), ("url", 2)] {
             object.remove(removed);
             let pieces = object.clone().into_pieces();
-            assert!(pieces.iter().any(|piece| place_in(piece, &prompt).is_some()));
-            assert_eq!(serde_json::from_slice::<Value>(&pieces.concat()).unwrap().as_object().unwrap().len(), fields);
+            assert!(
+                pieces
+                    .iter()
+                    .any(|piece| place_in(piece, &prompt).is_some())
+            );
+            assert_eq!(
+                serde_json::from_slice::<Value>(&pieces.concat())
+                    .unwrap()
+                    .as_object()
+                    .unwrap()
+                    .len(),
+                fields
+            );
         }
     }
 
@@ -214,13 +277,19 @@ mod tests {
 
     #[test]
     fn a_byte_order_mark_is_dropped() {
-        assert_eq!(parse("\u{feff}{\"a\":1}").unwrap().into_bytes(), r#"{"a":1}"#);
+        assert_eq!(
+            parse("\u{feff}{\"a\":1}").unwrap().into_bytes(),
+            r#"{"a":1}"#
+        );
     }
 
     #[test]
     fn a_mistake_is_named_with_its_place() {
         let message = parse("{\n\"a\": [1 2]}").unwrap_err().message;
-        assert_eq!(message, "the body is not valid JSON: expected `,` or `]` at line 2 column 9");
+        assert_eq!(
+            message,
+            "the body is not valid JSON: expected `,` or `]` at line 2 column 9"
+        );
     }
 
     proptest! {

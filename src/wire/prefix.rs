@@ -32,7 +32,10 @@ impl Prefix {
                 (hash, part) = (xxh3_64_with_seed(piece, hash), rest);
                 read += piece.len();
                 if read == marked + stride {
-                    marks.push(Mark { hash, tokens: (stride / BYTES_PER_TOKEN) as u32 });
+                    marks.push(Mark {
+                        hash,
+                        tokens: (stride / BYTES_PER_TOKEN) as u32,
+                    });
                     marked = read;
                 }
             }
@@ -42,7 +45,13 @@ impl Prefix {
 
     /// For a client that only names its shared prompt.
     pub fn named(name: &str, tokens: u32) -> Self {
-        Self(Some([Mark { hash: xxh3_64_with_seed(name.as_bytes(), 1), tokens }].into()))
+        Self(Some(
+            [Mark {
+                hash: xxh3_64_with_seed(name.as_bytes(), 1),
+                tokens,
+            }]
+            .into(),
+        ))
     }
 
     pub fn marks(&self) -> &[Mark] {

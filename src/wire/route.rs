@@ -32,20 +32,39 @@ impl RouteRequest {
     pub fn read(body: &Object) -> Result<Self, ApiError> {
         let invalid = |message: &str| Cause::InvalidRequest.because(message);
         let endpoint = body.get("endpoint", "a string")?;
-        let endpoint = endpoint.ok_or_else(|| invalid("`endpoint` is missing: name the endpoint to route to"))?;
+        let endpoint = endpoint
+            .ok_or_else(|| invalid("`endpoint` is missing: name the endpoint to route to"))?;
         let cost = match body.get::<f64>("cost", "a number of tokens")? {
             None => DEFAULT_COST,
             // A whole number survives every client's JSON library unchanged.
             Some(cost) if (0.0..=MAX_COST).contains(&cost) => cost.ceil() as u32,
-            Some(_) => return Err(invalid("`cost` must be between 0 and the limit of 1000000000")),
+            Some(_) => {
+                return Err(invalid(
+                    "`cost` must be between 0 and the limit of 1000000000",
+                ));
+            }
         };
-        let max_wait = body.get::<f64>("max_wait", "a number of seconds")?.map(Duration::try_from_secs_f64).transpose();
+        let max_wait = body
+            .get::<f64>("max_wait", "a number of seconds")?
+            .map(Duration::try_from_secs_f64)
+            .transpose();
         let urgency = Urgency {
-            priority: body.get::<i8>("priority", "a whole number from -100 to 100")?.map(|it| it.clamp(-100, 100)),
-            max_wait: max_wait.map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?,
+            priority: body
+                .get::<i8>("priority", "a whole number from -100 to 100")?
+                .map(|it| it.clamp(-100, 100)),
+            max_wait: max_wait
+                .map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?,
         };
-        let prefix = body.get::<String>("prefix", "a string")?.filter(|name| !name.is_empty());
-        Ok(Self { endpoint, api_key: body.get("api_key", "a string")?, cost, prefix, urgency })
+        let prefix = body
+            .get::<String>("prefix", "a string")?
+            .filter(|name| !name.is_empty());
+        Ok(Self {
+            endpoint,
+            api_key: body.get("api_key", "a string")?,
+            cost,
+            prefix,
+            urgency,
+        })
     }
 }
 
@@ -73,12 +92,22 @@ pub struct Ticket {
 
 impl Ticket {
     /// What a client adds to a request when it merges a ticket into it.
-    pub(crate) const FIELDS: [&str; 7] =
-        ["url", "endpoint", "cost", "reqnum", "request_idx", "expires_at", "signature"];
+    pub(crate) const FIELDS: [&str; 7] = [
+        "url",
+        "endpoint",
+        "cost",
+        "reqnum",
+        "request_idx",
+        "expires_at",
+        "signature",
+    ];
 }
 
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ticket").field("url", &self.url).field("request_idx", &self.request_idx).finish_non_exhaustive()
+        f.debug_struct("Ticket")
+            .field("url", &self.url)
+            .field("request_idx", &self.request_idx)
+            .finish_non_exhaustive()
     }
 }

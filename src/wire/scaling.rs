@@ -64,7 +64,16 @@ impl LaunchStatus {
     /// As a gateway that does not scale knows it: from its pool.
     pub fn ready(id: &LaunchId, price: f64) -> Self {
         let (group, state, reason) = (id.group().into(), WorkerState::Ready, String::new());
-        Self { id: id.clone(), group, state, reason, seconds: 0.0, price, in_pool: true, outdated: false }
+        Self {
+            id: id.clone(),
+            group,
+            state,
+            reason,
+            seconds: 0.0,
+            price,
+            in_pool: true,
+            outdated: false,
+        }
     }
 }
 

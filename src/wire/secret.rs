@@ -54,7 +54,8 @@ impl Serialize for Secret {
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         // serde's own message would quote the value.
-        let text = String::deserialize(deserializer).map_err(|_| de::Error::custom("a secret must be in quotes"))?;
+        let text = String::deserialize(deserializer)
+            .map_err(|_| de::Error::custom("a secret must be in quotes"))?;
         text.parse().map_err(de::Error::custom)
     }
 }
@@ -101,9 +102,17 @@ impl FromStr for Digest {
     type Err = &'static str;
 
     fn from_str(hex: &str) -> Result<Self, Self::Err> {
-        let digits: Option<Vec<u8>> = hex.trim().chars().map(|c| c.to_digit(16).map(|d| d as u8)).collect();
-        let digits = digits.filter(|d| d.len() == 64).ok_or("a SHA-256 digest is 64 hex digits")?;
-        Ok(Self(std::array::from_fn(|i| digits[2 * i] << 4 | digits[2 * i + 1])))
+        let digits: Option<Vec<u8>> = hex
+            .trim()
+            .chars()
+            .map(|c| c.to_digit(16).map(|d| d as u8))
+            .collect();
+        let digits = digits
+            .filter(|d| d.len() == 64)
+            .ok_or("a SHA-256 digest is 64 hex digits")?;
+        Ok(Self(std::array::from_fn(|i| {
+            digits[2 * i] << 4 | digits[2 * i + 1]
+        })))
     }
 }
 
@@ -113,7 +122,9 @@ mod tests {
 
     #[test]
     fn a_digest_reads_as_sha256sum_prints_it() {
-        let digest: Digest = "BA7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad".parse().unwrap();
+        let digest: Digest = "BA7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
+            .parse()
+            .unwrap();
         assert!(digest.matches(Some("abc")));
         assert!(!digest.matches(Some("abd")));
         assert!(!digest.matches(None));
@@ -122,6 +133,11 @@ mod tests {
     #[test]
     fn neither_debug_nor_a_parse_error_shows_the_secret() {
         assert!(!format!("{:?}", "hunter2".parse::<Secret>()).contains("hunter2"));
-        assert!(!serde_json::from_str::<Secret>("271828").unwrap_err().to_string().contains("271828"));
+        assert!(
+            !serde_json::from_str::<Secret>("271828")
+                .unwrap_err()
+                .to_string()
+                .contains("271828")
+        );
     }
 }

@@ -28,7 +28,13 @@ pub enum WorkerState {
 }
 
 impl WorkerState {
-    pub const ALL: [Self; 5] = [Self::Starting, Self::Ready, Self::Draining, Self::Unhealthy, Self::Stopped];
+    pub const ALL: [Self; 5] = [
+        Self::Starting,
+        Self::Ready,
+        Self::Draining,
+        Self::Unhealthy,
+        Self::Stopped,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -49,10 +55,16 @@ pub struct Condition {
 }
 
 impl Condition {
-    pub const READY: Self = Self { state: WorkerState::Ready, reason: String::new() };
+    pub const READY: Self = Self {
+        state: WorkerState::Ready,
+        reason: String::new(),
+    };
 
     pub fn new(state: WorkerState, reason: impl Into<String>) -> Self {
-        Self { state, reason: reason.into() }
+        Self {
+            state,
+            reason: reason.into(),
+        }
     }
 
     pub fn is_ready(&self) -> bool {

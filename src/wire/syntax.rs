@@ -53,7 +53,9 @@ impl<'a> Rest<'a> {
         match self.0.first() {
             Some(b'"') => self.string(),
             Some(b'{' | b'[') if depth == MAX_NESTING => Err(Fault::TooDeep),
-            _ if self.takes(b'{') => self.items(b'}', |rest| rest.name().and_then(|_| rest.value(depth + 1))),
+            _ if self.takes(b'{') => {
+                self.items(b'}', |rest| rest.name().and_then(|_| rest.value(depth + 1)))
+            }
             _ if self.takes(b'[') => self.items(b']', |rest| rest.value(depth + 1)),
             Some(b'-' | b'0'..=b'9') => self.number(),
             _ => holds(self.skip(b"true") || self.skip(b"false") || self.skip(b"null")),
@@ -83,14 +85,27 @@ impl<'a> Rest<'a> {
         holds(self.skip(b"\""))?;
         while !self.skip(b"\"") {
             self.0 = match self.0 {
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', rest @ ..] => rest,
-                [b'\\', b'u', a, b, c, d, rest @ ..] if [a, b, c, d].into_iter().all(u8::is_ascii_hexdigit) => rest,
+                [
+                    b'\\',
+                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
+                    rest @ ..,
+                ] => rest,
+                [b'\\', b'u', a, b, c, d, rest @ ..]
+                    if [a, b, c, d].into_iter().all(u8::is_ascii_hexdigit) =>
+                {
+                    rest
+                }
                 [b'\\', ..] => return Err(Fault::Syntax),
                 text => &text[memchr::memchr2(b'"', b'\\', text).ok_or(Fault::Syntax)?..],
             };
         }
         // With no early exit, this takes many bytes at a time.
-        holds(whole[..whole.len() - self.0.len()].iter().fold(u8::MAX, |least, &byte| least.min(byte)) >= b' ')
+        holds(
+            whole[..whole.len() - self.0.len()]
+                .iter()
+                .fold(u8::MAX, |least, &byte| least.min(byte))
+                >= b' ',
+        )
     }
 
     fn number(&mut self) -> Checked {
@@ -120,11 +135,18 @@ impl<'a> Rest<'a> {
     }
 
     fn skip<const N: usize>(&mut self, word: &[u8; N]) -> bool {
-        self.0.strip_prefix(word).map(|rest| self.0 = rest).is_some()
+        self.0
+            .strip_prefix(word)
+            .map(|rest| self.0 = rest)
+            .is_some()
     }
 
     fn skip_digits(&mut self) -> bool {
-        let digits = self.0.iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let digits = self
+            .0
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
         self.0 = &self.0[digits..];
         digits > 0
     }
@@ -152,15 +174,30 @@ mod tests {
 
     #[test]
     fn nesting_is_limited_but_brackets_in_strings_do_not_count() {
-        let nested = |depth: usize| format!("{{\"a\":{}{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1));
-        assert_eq!([128, 129].map(|depth| verdict(&nested(depth))), [Ok(()), Err(Fault::TooDeep)]);
-        assert_eq!(verdict(&json!({"a": format!("\\\"{}", "[".repeat(500))}).to_string()), Ok(()));
+        let nested = |depth: usize| {
+            format!(
+                "{{\"a\":{}{}}}",
+                "[".repeat(depth - 1),
+                "]".repeat(depth - 1)
+            )
+        };
+        assert_eq!(
+            [128, 129].map(|depth| verdict(&nested(depth))),
+            [Ok(()), Err(Fault::TooDeep)]
+        );
+        assert_eq!(
+            verdict(&json!({"a": format!("\\\"{}", "[".repeat(500))}).to_string()),
+            Ok(())
+        );
     }
 
     #[test]
     fn only_the_top_level_has_a_limit_of_fields() {
         let wide = |count: usize| format!("{{{}\"a\":1}}", "\"a\":1,".repeat(count - 1));
-        assert_eq!([1024, 1025].map(|count| verdict(&wide(count))), [Ok(()), Err(Fault::TooWide)]);
+        assert_eq!(
+            [1024, 1025].map(|count| verdict(&wide(count))),
+            [Ok(()), Err(Fault::TooWide)]
+        );
         assert_eq!(verdict(&format!("{{\"a\":{}}}", wide(2000))), Ok(()));
     }
 

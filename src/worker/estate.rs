@@ -37,7 +37,8 @@ impl Sidecar {
             let is_over = Instant::now() >= last_ticket && !self.relay.has_open_from(issuer);
             let finished = reporter.report().finished;
             reporter.follow(finished.last().map_or(0, |done| done.number), false);
-            self.estate.add(finished.into_iter().filter(|done| *done.issuer == *issuer));
+            self.estate
+                .add(finished.into_iter().filter(|done| *done.issuer == *issuer));
             if is_over {
                 return;
             }

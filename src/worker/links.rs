@@ -38,8 +38,22 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn hear(&mut self, Receipt { condition, reserved, retired, drained, acknowledged, .. }: &Receipt) {
-        let stance = Stance { drained: *drained, retired: *retired, may_send: condition.is_ready() || *reserved > 0 };
+    pub fn hear(
+        &mut self,
+        Receipt {
+            condition,
+            reserved,
+            retired,
+            drained,
+            acknowledged,
+            ..
+        }: &Receipt,
+    ) {
+        let stance = Stance {
+            drained: *drained,
+            retired: *retired,
+            may_send: condition.is_ready() || *reserved > 0,
+        };
         (self.heard, self.acknowledged) = (Some((condition.is_ready(), stance)), *acknowledged);
     }
 
@@ -58,7 +72,15 @@ impl Link {
 
 impl Links {
     pub fn new(given: &[BaseUrl], peers: &[BaseUrl]) -> Self {
-        let link = |url: &BaseUrl| (url.clone(), Link { is_given: given.contains(url), ..Link::default() });
+        let link = |url: &BaseUrl| {
+            (
+                url.clone(),
+                Link {
+                    is_given: given.contains(url),
+                    ..Link::default()
+                },
+            )
+        };
         Self(given.iter().chain(peers).map(link).collect())
     }
 
@@ -76,8 +98,15 @@ impl Links {
 
     /// Adds a link for each gateway that a live one has named, and returns their URLs.
     pub fn add_named(&mut self) -> Vec<BaseUrl> {
-        let new: BTreeSet<_> = self.named().filter(|url| !self.0.contains_key(url)).cloned().collect();
-        let new: Vec<_> = new.into_iter().take(MAX_LINKS.saturating_sub(self.0.len())).collect();
+        let new: BTreeSet<_> = self
+            .named()
+            .filter(|url| !self.0.contains_key(url))
+            .cloned()
+            .collect();
+        let new: Vec<_> = new
+            .into_iter()
+            .take(MAX_LINKS.saturating_sub(self.0.len()))
+            .collect();
         new.iter().for_each(|url| _ = self.at(url));
         new
     }
@@ -97,20 +126,27 @@ impl Links {
     /// The other link that reports to the gateway that this one leads to.
     pub fn twin_of(&self, url: &BaseUrl) -> Option<&Link> {
         let gateway = self.0.get(url)?.leads_to;
-        self.others(Some(url)).find(|link| link.is_reporting && link.leads_to == gateway)
+        self.others(Some(url))
+            .find(|link| link.is_reporting && link.leads_to == gateway)
     }
 
     /// Of all gateways, or of all `but` one.
     pub fn stance(&self, but: Option<&BaseUrl>) -> Stance {
-        self.others(but).map(Link::stance).fold(Stance::default(), Stance::or)
+        self.others(but)
+            .map(Link::stance)
+            .fold(Stance::default(), Stance::or)
     }
 
     pub fn any_sees_it_ready(&self) -> bool {
-        self.0.values().any(|link| link.heard.is_some_and(|(is_ready, _)| is_ready))
+        self.0
+            .values()
+            .any(|link| link.heard.is_some_and(|(is_ready, _)| is_ready))
     }
 
     pub fn all_have_refused(&self) -> bool {
-        self.0.values().all(|link| link.has_refused && link.briefing.is_none())
+        self.0
+            .values()
+            .all(|link| link.has_refused && link.briefing.is_none())
     }
 
     /// Whether a gateway has published this URL as its own.
@@ -120,12 +156,18 @@ impl Links {
 
     /// A link that is only trying does not count.
     pub fn reaches(&self, gateway: &str) -> bool {
-        self.0.values().any(|link| link.is_heard() && link.gateway_id.as_deref() == Some(gateway))
+        self.0
+            .values()
+            .any(|link| link.is_heard() && link.gateway_id.as_deref() == Some(gateway))
     }
 
     /// The links to the same state that are not being heard get these keys too, so that none keeps a retired one.
     pub fn brief(&mut self, url: &BaseUrl, briefing: Briefing) {
-        let unheard = self.0.values_mut().filter(|link| !link.is_heard()).filter_map(|link| link.briefing.as_mut());
+        let unheard = self
+            .0
+            .values_mut()
+            .filter(|link| !link.is_heard())
+            .filter_map(|link| link.briefing.as_mut());
         for old in unheard.filter(|old| old.state == briefing.state && old.keys != briefing.keys) {
             // With no version, it is briefed anew once it is heard.
             (old.keys, old.version) = (briefing.keys.clone(), 0);
@@ -135,15 +177,22 @@ impl Links {
 
     /// Also of the gateways that are down, which may have issued tickets.
     pub fn keys(&self) -> KeySet {
-        self.0.values().filter_map(|link| Some(link.briefing.as_ref()?.keys.clone())).collect()
+        self.0
+            .values()
+            .filter_map(|link| Some(link.briefing.as_ref()?.keys.clone()))
+            .collect()
     }
 
     fn others(&self, but: Option<&BaseUrl>) -> impl Iterator<Item = &Link> {
-        self.0.iter().filter(move |(url, _)| Some(*url) != but).map(|(_, link)| link)
+        self.0
+            .iter()
+            .filter(move |(url, _)| Some(*url) != but)
+            .map(|(_, link)| link)
     }
 
     fn named(&self) -> impl Iterator<Item = &BaseUrl> {
         let live = self.0.values().filter(|link| link.is_heard());
-        live.filter_map(|link| link.briefing.as_ref()).flat_map(|briefing| &briefing.gateways)
+        live.filter_map(|link| link.briefing.as_ref())
+            .flat_map(|briefing| &briefing.gateways)
     }
 }

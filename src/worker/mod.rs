@@ -104,18 +104,27 @@ struct Sidecar {
 
 /// Serves until `stop`, then drains, leaves the pool and stops the engine if it started it.
 pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Result<()> {
-    let own_key = matches!(settings.tls, Some(Tls::Gateway)).then(OwnKey::new).transpose()?;
+    let own_key = matches!(settings.tls, Some(Tls::Gateway))
+        .then(OwnKey::new)
+        .transpose()?;
     let certificate = match &settings.tls {
         Some(Tls::Files(files)) => Some(Certificate::following(files)?),
         _ => own_key.as_ref().map(|key| key.certificate.clone()),
     };
-    let listener = Listener::bind(settings.listen, "--listen")?.within(settings.connections).with_tls(certificate);
+    let listener = Listener::bind(settings.listen, "--listen")?
+        .within(settings.connections)
+        .with_tls(certificate);
     settings.listen = listener.address;
     let (id, http) = (settings.name.with_suffix(rand::random()), client()?);
     tracing::info!(listen = %listener.address, worker = %id, "the sidecar is up");
     let token = Secret::from_random("", rand::random());
     let sidecar = Arc::new(Sidecar {
-        relay: Relay::new(http.clone(), settings.engine.clone(), settings.endpoint.clone(), Terms::default()),
+        relay: Relay::new(
+            http.clone(),
+            settings.engine.clone(),
+            settings.endpoint.clone(),
+            Terms::default(),
+        ),
         door: Door {
             verifier: TicketVerifier::new(id.as_str(), &KeySet::default()),
             static_token: settings.static_token.as_ref().map(Secret::digest),
@@ -143,15 +152,24 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
         }
     };
     let supervising = async {
-        let Some(command) = &sidecar.settings.command else { return Ok(()) };
-        command.supervise(&sidecar.relay, &finished).await.inspect_err(|_| sidecar.bereft.cancel())
+        let Some(command) = &sidecar.settings.command else {
+            return Ok(());
+        };
+        command
+            .supervise(&sidecar.relay, &finished)
+            .await
+            .inspect_err(|_| sidecar.bereft.cancel())
     };
     let (served, supervised) = tokio::join!(serving, supervising);
     supervised.and(served)
 }
 
 impl Sidecar {
-    async fn serve(self: &Arc<Self>, listener: Listener, stop: &CancellationToken) -> anyhow::Result<()> {
+    async fn serve(
+        self: &Arc<Self>,
+        listener: Listener,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
         let close = CancellationToken::new();
         let _close_on_any_return = close.drop_guard_ref();
         let router = cors::allow(&self.settings.cors_origins, routes::router(self.clone()));
@@ -165,7 +183,14 @@ impl Sidecar {
         }
         close.cancel();
         self.leaving.cancel();
-        let last_replies = timeout(if self.relay.open_requests() > 0 { LAST_ERRORS } else { FAREWELL }, server);
+        let last_replies = timeout(
+            if self.relay.open_requests() > 0 {
+                LAST_ERRORS
+            } else {
+                FAREWELL
+            },
+            server,
+        );
         let _ = tokio::join!(timeout(FAREWELL, uplinks), last_replies);
         Ok(())
     }
@@ -189,15 +214,28 @@ impl Sidecar {
 
     async fn benchmark(self: &Arc<Self>, token: Secret) -> std::convert::Infallible {
         if let Some(run) = self.settings.benchmark {
-            let _ = self.links.subscribe().wait_for(Links::any_sees_it_ready).await.map(drop);
+            let _ = self
+                .links
+                .subscribe()
+                .wait_for(Links::any_sees_it_ready)
+                .await
+                .map(drop);
             sleep(BENCHMARK_DELAY).await;
             let measuring = async {
                 // An address of its own, since the sidecar's may need a certificate that does not name loopback.
-                let (listener, close) =
-                    (Listener::bind(([127, 0, 0, 1], 0).into(), "--benchmark")?, CancellationToken::new());
+                let (listener, close) = (
+                    Listener::bind(([127, 0, 0, 1], 0).into(), "--benchmark")?,
+                    CancellationToken::new(),
+                );
                 let (sidecar, _close_after) = (listener.local_url(), close.drop_guard_ref());
                 tokio::spawn(listener.serve(routes::router(self.clone()), close.clone()));
-                run(Bench { sidecar, token, slots: self.relay.slots(), stop: self.wanted_for_work.clone() }).await
+                run(Bench {
+                    sidecar,
+                    token,
+                    slots: self.relay.slots(),
+                    stop: self.wanted_for_work.clone(),
+                })
+                .await
             };
             if let Err(error) = measuring.await {
                 tracing::warn!("the benchmark failed: {error:#}");
@@ -207,11 +245,18 @@ impl Sidecar {
     }
 
     async fn drain(&self) {
-        tracing::info!(open = self.relay.open_requests(), "draining; a second signal stops at once");
+        tracing::info!(
+            open = self.relay.open_requests(),
+            "draining; a second signal stops at once"
+        );
         self.relay.enter(Phase::Draining);
         let finish = async {
             let mut links = self.links.subscribe();
-            let _ = timeout(LAST_TICKETS, links.wait_for(|links| !links.stance(None).may_send)).await;
+            let _ = timeout(
+                LAST_TICKETS,
+                links.wait_for(|links| !links.stance(None).may_send),
+            )
+            .await;
             self.relay.enter(Phase::Closed);
             self.relay.idle().await;
         };

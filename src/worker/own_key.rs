@@ -13,7 +13,10 @@ pub struct OwnKey {
 
 impl OwnKey {
     pub fn new() -> anyhow::Result<Self> {
-        Ok(Self { pair: KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?, certificate: Certificate::default() })
+        Ok(Self {
+            pair: KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?,
+            certificate: Certificate::default(),
+        })
     }
 
     pub fn public(&self) -> String {
@@ -22,6 +25,7 @@ impl OwnKey {
 
     pub fn certified(&self, pem: Option<&str>) -> anyhow::Result<()> {
         let chain = pem.context("it gave no certificate")?;
-        self.certificate.replace(chain.as_bytes(), self.pair.serialize_pem().as_bytes())
+        self.certificate
+            .replace(chain.as_bytes(), self.pair.serialize_pem().as_bytes())
     }
 }

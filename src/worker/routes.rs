@@ -52,14 +52,20 @@ async fn infer(
 
 async fn hello(State(sidecar): State<Arc<Sidecar>>, uri: Uri) -> Json<Hello> {
     let nonce = uri.path().rsplit('/').next().unwrap_or_default().into();
-    Json(Hello { worker: sidecar.id.clone(), nonce })
+    Json(Hello {
+        worker: sidecar.id.clone(),
+        nonce,
+    })
 }
 
 /// Gives the state without its reason, which names private addresses.
 async fn ready(State(sidecar): State<Arc<Sidecar>>) -> Result<Json<Value>, ApiError> {
     let condition = sidecar.relay.condition();
     if !condition.is_ready() {
-        return Err(Cause::NoWorkers.because(format!("this worker is {}; its log says why", condition.state.name())));
+        return Err(Cause::NoWorkers.because(format!(
+            "this worker is {}; its log says why",
+            condition.state.name()
+        )));
     }
     Ok(Json(json!({"status": "ok"})))
 }

@@ -43,32 +43,65 @@ pub struct EngineCommand {
 impl EngineCommand {
     /// Replaces `{port}`. Other braces stay, since engines take JSON as arguments.
     pub fn new(words: &[String], port: u16, launch: Option<LaunchId>) -> anyhow::Result<Self> {
-        let program = words.first().context("there is no engine command after `--`")?;
+        let program = words
+            .first()
+            .context("there is no engine command after `--`")?;
         if which::which(program).is_err() {
             bail!(
                 "cannot run `{program}`: it is not an executable file or on the PATH; correct the command after `--`"
             );
         }
-        Ok(Self { words: words.iter().map(|word| word.replace("{port}", &port.to_string()).into()).collect(), launch })
+        Ok(Self {
+            words: words
+                .iter()
+                .map(|word| word.replace("{port}", &port.to_string()).into())
+                .collect(),
+            launch,
+        })
     }
 
-    pub(super) async fn supervise(&self, relay: &Relay, stop: &CancellationToken) -> anyhow::Result<()> {
+    pub(super) async fn supervise(
+        &self,
+        relay: &Relay,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
         let usher = std::env::current_exe().context("cannot find usher's own executable")?;
         let mut pause = FIRST_PAUSE;
         loop {
             let mut command = without_usher_variables(&usher);
             command.args([TETHER, &Pid::this().to_string(), "--"]);
-            command.args(&self.words).stdin(Stdio::null()).process_group(0);
-            command.envs(self.launch.iter().map(|launch| (LAUNCH_VARIABLE, launch.as_str())));
+            command
+                .args(&self.words)
+                .stdin(Stdio::null())
+                .process_group(0);
+            command.envs(
+                self.launch
+                    .iter()
+                    .map(|launch| (LAUNCH_VARIABLE, launch.as_str())),
+            );
             let mut child = command.spawn().context("cannot start the engine")?;
-            let (group, started) =
-                (Group(child.id().and_then(|id| id.try_into().ok()).map(Pid::from_raw)), Instant::now());
+            let (group, started) = (
+                Group(
+                    child
+                        .id()
+                        .and_then(|id| id.try_into().ok())
+                        .map(Pid::from_raw),
+                ),
+                Instant::now(),
+            );
             tracing::info!(pid = child.id(), "started the engine");
 
             let Some(status) = stop.run_until_cancelled(child.wait()).await else {
                 group.signal(Signal::SIGTERM);
-                if timeout(STOP_TIMEOUT, async { tokio::join!(child.wait(), group.emptied()) }).await.is_err() {
-                    tracing::warn!("the engine has not stopped {STOP_TIMEOUT:?} after SIGTERM; killing it");
+                if timeout(STOP_TIMEOUT, async {
+                    tokio::join!(child.wait(), group.emptied())
+                })
+                .await
+                .is_err()
+                {
+                    tracing::warn!(
+                        "the engine has not stopped {STOP_TIMEOUT:?} after SIGTERM; killing it"
+                    );
                 }
                 return Ok(());
             };
@@ -79,7 +112,10 @@ impl EngineCommand {
             if started.elapsed() >= STABLE_AFTER {
                 pause = FIRST_PAUSE;
             }
-            let reason = format!("the engine ended ({}); starting it again in {pause:?}", status?);
+            let reason = format!(
+                "the engine ended ({}); starting it again in {pause:?}",
+                status?
+            );
             tracing::warn!("{reason}");
             relay.engine_exited(reason);
             if stop.run_until_cancelled(sleep(pause)).await.is_none() {
@@ -119,13 +155,21 @@ impl Drop for Group {
 pub async fn tether(sidecar: Option<i32>, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (program, arguments) = words.split_first().context("there is no command to run")?;
     // SIGTERM is for the engine, and this process stays to pass its exit status on.
-    let (mut orphaned, _term) = (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?);
+    let (mut orphaned, _term) = (
+        signal(SignalKind::hangup())?,
+        signal(SignalKind::terminate())?,
+    );
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(Signal::SIGHUP)?;
     // If it died before that, no signal will come.
-    anyhow::ensure!(sidecar.is_none_or(|pid| pid == Pid::parent().as_raw()), "the sidecar has already ended");
-    let mut engine =
-        Command::new(program).args(arguments).spawn().with_context(|| format!("cannot run {program:?}"))?;
+    anyhow::ensure!(
+        sidecar.is_none_or(|pid| pid == Pid::parent().as_raw()),
+        "the sidecar has already ended"
+    );
+    let mut engine = Command::new(program)
+        .args(arguments)
+        .spawn()
+        .with_context(|| format!("cannot run {program:?}"))?;
     tokio::select! {
         status = engine.wait() => {
             let status = status?;

@@ -11,7 +11,10 @@ use crate::{
     relay::Reporter,
     wire::{
         base_url::BaseUrl,
-        control::{Briefing, JOIN_PATH, Join, PROTOCOL, REPORT_INTERVAL, Receipt, Report, Welcome, report_path},
+        control::{
+            Briefing, JOIN_PATH, Join, PROTOCOL, REPORT_INTERVAL, Receipt, Report, Welcome,
+            report_path,
+        },
         error::Cause,
         secret::Secret,
         status::{Condition, WorkerState},
@@ -55,11 +58,18 @@ impl<'a> Uplink<'a> {
 
     /// Until the sidecar leaves, or the gateway has gone for good.
     pub async fn run(mut self) -> anyhow::Result<()> {
-        if let Some(ended) = self.sidecar.leaving.run_until_cancelled(self.keep_up()).await {
+        if let Some(ended) = self
+            .sidecar
+            .leaving
+            .run_until_cancelled(self.keep_up())
+            .await
+        {
             return ended;
         }
-        let report =
-            Report { condition: Condition::new(WorkerState::Stopped, "it is leaving"), ..self.reporter.report() };
+        let report = Report {
+            condition: Condition::new(WorkerState::Stopped, "it is leaving"),
+            ..self.reporter.report()
+        };
         if let Some(welcome) = &self.welcome
             && self.send(welcome, report).await.is_ok()
         {
@@ -80,8 +90,17 @@ impl<'a> Uplink<'a> {
             };
             let (gateway, mut pause) = (&self.gateway, REPORT_INTERVAL);
             self.change_link(Link::lose);
-            let issuer = self.sidecar.links.borrow().get(gateway).and_then(|link| link.gateway_id.clone());
-            if self.sidecar.links.send_if_modified(|links| links.give_up(gateway)) {
+            let issuer = self
+                .sidecar
+                .links
+                .borrow()
+                .get(gateway)
+                .and_then(|link| link.gateway_id.clone());
+            if self
+                .sidecar
+                .links
+                .send_if_modified(|links| links.give_up(gateway))
+            {
                 tracing::info!(%gateway, "this gateway has gone");
                 self.welcome = None;
                 self.trust_keys();
@@ -125,25 +144,39 @@ impl<'a> Uplink<'a> {
         }
         self.take_turn().await;
         let mut report = self.reporter.report();
-        if let Some(trouble) = self.clock_trouble.clone().filter(|_| report.condition.is_ready()) {
+        if let Some(trouble) = self
+            .clock_trouble
+            .clone()
+            .filter(|_| report.condition.is_ready())
+        {
             report.condition = trouble;
         }
         let engine_condition = self.sidecar.relay.condition();
-        let Some(welcome) = &self.welcome else { return Ok(()) };
+        let Some(welcome) = &self.welcome else {
+            return Ok(());
+        };
         let mut receipt = self.send(welcome, report).await?;
 
-        self.reporter.follow(receipt.acknowledged, receipt.wants_trial);
-        self.reporter.slow_to(Duration::from_millis(receipt.pace_ms));
+        self.reporter
+            .follow(receipt.acknowledged, receipt.wants_trial);
+        self.reporter
+            .slow_to(Duration::from_millis(receipt.pace_ms));
         self.follow_clock(receipt.now_ms);
         self.change_link(|link| link.hear(&receipt));
-        receipt.briefing.take().into_iter().for_each(|briefing| self.follow_briefing(briefing));
+        receipt
+            .briefing
+            .take()
+            .into_iter()
+            .for_each(|briefing| self.follow_briefing(briefing));
         let is_retired = self.sidecar.links.borrow().stance(None).retired;
         match receipt.condition.state {
             WorkerState::Ready if self.is_news("ready") => {
                 tracing::info!(gateway = %self.gateway, "in the pool and ready")
             }
             // The monitor has logged what is wrong with the engine. This is for what only the gateway can see.
-            WorkerState::Unhealthy | WorkerState::Draining if receipt.condition != engine_condition && !is_retired => {
+            WorkerState::Unhealthy | WorkerState::Draining
+                if receipt.condition != engine_condition && !is_retired =>
+            {
                 self.warn(receipt.condition.reason)
             }
             _ => {}
@@ -155,7 +188,10 @@ impl<'a> Uplink<'a> {
     async fn take_turn(&self) {
         let mut links = self.sidecar.links.subscribe();
         loop {
-            let twin = links.borrow_and_update().twin_of(&self.gateway).map(|twin| twin.acknowledged);
+            let twin = links
+                .borrow_and_update()
+                .twin_of(&self.gateway)
+                .map(|twin| twin.acknowledged);
             let Some(acknowledged) = twin else { break };
             self.reporter.follow(acknowledged, false);
             let _ = links.changed().await;
@@ -164,7 +200,13 @@ impl<'a> Uplink<'a> {
     }
 
     async fn join(&mut self) -> Result<Welcome, CallError> {
-        let Sidecar { id, settings, claim, own_key, .. } = self.sidecar;
+        let Sidecar {
+            id,
+            settings,
+            claim,
+            own_key,
+            ..
+        } = self.sidecar;
         let join = Join {
             protocol: PROTOCOL,
             endpoint: settings.endpoint.to_string(),
@@ -185,7 +227,8 @@ impl<'a> Uplink<'a> {
         }
         self.follow_clock(welcome.now_ms);
         self.change_link(|link| {
-            (link.leads_to, link.gateway_id) = (Some(welcome.secret.digest()), Some(welcome.gateway.clone()))
+            (link.leads_to, link.gateway_id) =
+                (Some(welcome.secret.digest()), Some(welcome.gateway.clone()))
         });
         self.follow_briefing(welcome.briefing.clone());
         tracing::info!(gateway = %self.gateway, endpoint = &*settings.endpoint, url = %welcome.url, "joined");
@@ -194,12 +237,17 @@ impl<'a> Uplink<'a> {
 
     fn follow_briefing(&self, briefing: Briefing) {
         self.sidecar.relay.set_terms(briefing.terms);
-        self.sidecar.links.send_modify(|links| links.brief(&self.gateway, briefing));
+        self.sidecar
+            .links
+            .send_modify(|links| links.brief(&self.gateway, briefing));
         self.trust_keys();
     }
 
     fn trust_keys(&self) {
-        self.sidecar.door.verifier.trust(&self.sidecar.links.borrow().keys());
+        self.sidecar
+            .door
+            .verifier
+            .trust(&self.sidecar.links.borrow().keys());
     }
 
     /// The other gateways hear at once if this one has changed its stance.
@@ -218,14 +266,23 @@ impl<'a> Uplink<'a> {
     async fn send(&self, welcome: &Welcome, mut report: Report) -> Result<Receipt, CallError> {
         {
             let links = self.sidecar.links.borrow();
-            let briefing = links.get(&self.gateway).and_then(|link| link.briefing.as_ref());
-            (report.briefing, report.elsewhere) =
-                (briefing.map_or(0, |it| it.version), links.stance(Some(&self.gateway)));
+            let briefing = links
+                .get(&self.gateway)
+                .and_then(|link| link.briefing.as_ref());
+            (report.briefing, report.elsewhere) = (
+                briefing.map_or(0, |it| it.version),
+                links.stance(Some(&self.gateway)),
+            );
             if links.get(&self.gateway).is_some_and(Link::is_heard) {
                 report.bequeathed = self.sidecar.estate.take();
             }
             // No gateway issued a request with the static token, so the first one records it.
-            let first = self.sidecar.settings.gateways.first().and_then(|url| links.get(url)?.leads_to);
+            let first = self
+                .sidecar
+                .settings
+                .gateways
+                .first()
+                .and_then(|url| links.get(url)?.leads_to);
             for done in report
                 .finished
                 .iter_mut()
@@ -234,7 +291,12 @@ impl<'a> Uplink<'a> {
                 done.issuer = welcome.gateway.clone();
             }
         }
-        self.post(&report_path(self.sidecar.id.as_str()), &welcome.secret, &report).await
+        self.post(
+            &report_path(self.sidecar.id.as_str()),
+            &welcome.secret,
+            &report,
+        )
+        .await
     }
 
     async fn post<T: DeserializeOwned>(
@@ -243,7 +305,11 @@ impl<'a> Uplink<'a> {
         bearer: &Secret,
         body: &impl Serialize,
     ) -> Result<T, CallError> {
-        let request = self.sidecar.http.post(self.gateway.join(path)).bearer_auth(bearer.expose());
+        let request = self
+            .sidecar
+            .http
+            .post(self.gateway.join(path))
+            .bearer_auth(bearer.expose());
         call(request.json(body).timeout(CALL_TIMEOUT)).await
     }
 

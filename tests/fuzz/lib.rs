@@ -67,7 +67,11 @@ impl Dice {
     /// Cuts bytes into reads, none of them empty.
     pub fn reads<'a>(&mut self, mut bytes: &'a [u8]) -> Vec<&'a [u8]> {
         let longest = *self.pick(&[1, 4, 32, 512]);
-        let next = || bytes.split_off(..bytes.len().min(1 + self.below(longest))).filter(|read| !read.is_empty());
+        let next = || {
+            bytes
+                .split_off(..bytes.len().min(1 + self.below(longest)))
+                .filter(|read| !read.is_empty())
+        };
         std::iter::from_fn(next).collect()
     }
 }
@@ -75,7 +79,10 @@ impl Dice {
 /// What goes to a log or a terminal is one short line, whatever it quotes.
 #[track_caller]
 pub fn assert_printable(message: &str) {
-    assert!((1..=500).contains(&message.chars().count()) && !message.contains(char::is_control), "{message:?}");
+    assert!(
+        (1..=500).contains(&message.chars().count()) && !message.contains(char::is_control),
+        "{message:?}"
+    );
 }
 
 /// [`ticket::Claims::worker_of`], which only its own crate can call.

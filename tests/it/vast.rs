@@ -8,16 +8,27 @@ use crate::support::*;
 const TOKEN: &str = "the-master-token";
 
 async fn json_of(request: reqwest::RequestBuilder) -> Value {
-    request.send().await.unwrap().error_for_status().unwrap().json().await.unwrap()
+    request
+        .send()
+        .await
+        .unwrap()
+        .error_for_status()
+        .unwrap()
+        .json()
+        .await
+        .unwrap()
 }
 
 async fn sdk_route(gateway: &Gateway, key: &str, index: &Value) -> Value {
-    json_of(gateway.route(json!({"endpoint": "llm", "api_key": key, "request_idx": index, "replay_timeout": 60.0})))
-        .await
+    json_of(gateway.route(
+        json!({"endpoint": "llm", "api_key": key, "request_idx": index, "replay_timeout": 60.0}),
+    ))
+    .await
 }
 
 fn tell(gateway: &Gateway, route: &str, message: Value) -> reqwest::RequestBuilder {
-    HTTP.post(format!("{}/vast/llm/{route}/", gateway.url)).json(&message)
+    HTTP.post(format!("{}/vast/llm/{route}/", gateway.url))
+        .json(&message)
 }
 
 fn status(id: u64, worker: &Mock, working: &[&Value]) -> Value {
@@ -26,12 +37,23 @@ fn status(id: u64, worker: &Mock, working: &[&Value]) -> Value {
 
 async fn with_stock_workers(count: u64, settings: &str) -> (Gateway, Vec<Mock>) {
     let (gateway, mut workers) = (
-        Gateway::start(&format!("ticket_hold = '1h'\n[endpoints.vast]\nmaster_token = '{TOKEN}'\n{settings}")).await,
+        Gateway::start(&format!(
+            "ticket_hold = '1h'\n[endpoints.vast]\nmaster_token = '{TOKEN}'\n{settings}"
+        ))
+        .await,
         Vec::new(),
     );
     for id in 0..count {
         workers.push(Mock::start(|_| Json(json!({"image": "…"})).into_response()).await);
-        assert_eq!(status_of(tell(&gateway, "worker_status", status(id, &workers[id as usize], &[]))).await, 204);
+        assert_eq!(
+            status_of(tell(
+                &gateway,
+                "worker_status",
+                status(id, &workers[id as usize], &[])
+            ))
+            .await,
+            204
+        );
     }
     gateway.until_ready(count as usize).await;
     (gateway, workers)
@@ -40,25 +62,38 @@ async fn with_stock_workers(count: u64, settings: &str) -> (Gateway, Vec<Mock>) 
 #[tokio::test]
 async fn the_listed_key_only_routes_and_only_there() {
     let engine = Engine::start("").await;
-    let mut gateway =
-        Gateway::start(&format!("[[endpoints.workers]]\nurl = '{}'\n[[endpoints]]\nname = 'other'", engine.url)).await;
+    let mut gateway = Gateway::start(&format!(
+        "[[endpoints.workers]]\nurl = '{}'\n[[endpoints]]\nname = 'other'",
+        engine.url
+    ))
+    .await;
     let list = format!("{}/api/v0/endptjobs/", gateway.url);
     let row = get_json(format!("{list}?client_id=me&api_key={KEY}")).await["results"][0].take();
     let listed = row["api_key"].as_str().unwrap();
-    assert!(row["endpoint_name"] == "llm" && !listed.contains(KEY) && !gateway.process.output().contains(KEY));
+    assert!(
+        row["endpoint_name"] == "llm"
+            && !listed.contains(KEY)
+            && !gateway.process.output().contains(KEY)
+    );
     gateway.restart().await;
     gateway.until_ready(1).await;
-    assert_eq!(json_of(HTTP.get(format!("{list}{}/", row["id"])).bearer_auth(KEY)).await["result"], row);
+    assert_eq!(
+        json_of(HTTP.get(format!("{list}{}/", row["id"])).bearer_auth(KEY)).await["result"],
+        row
+    );
     assert!(sdk_route(&gateway, listed, &json!(0)).await["url"].is_string());
 
     let workers = |key: &str| {
-        HTTP.post(format!("{}/get_endpoint_workers/", gateway.url)).json(&json!({"id": row["id"], "api_key": key}))
+        HTTP.post(format!("{}/get_endpoint_workers/", gateway.url))
+            .json(&json!({"id": row["id"], "api_key": key}))
     };
     assert_eq!(json_of(workers(KEY)).await[0]["reqs_working"], 1);
     for request in [
         workers(listed),
         HTTP.get(&list).bearer_auth(listed),
-        HTTP.post(format!("{}/v1/completions", gateway.url)).bearer_auth(listed).json(&json!({"model": "llm"})),
+        HTTP.post(format!("{}/v1/completions", gateway.url))
+            .bearer_auth(listed)
+            .json(&json!({"model": "llm"})),
         gateway.route(json!({"endpoint": "other", "api_key": listed})),
         gateway.route(json!({"endpoint": "llm", "api_key": format!("{listed}x")})),
     ] {
@@ -71,8 +106,15 @@ async fn a_poll_is_told_to_wait_and_is_charged_once() {
     let limited = "[[keys]]\nname = 'few'\nsecret = 'few'\nrequests_per_minute = 1";
     let gateway = Gateway::start_at(own_address(), limited, "max_queue_time = '0s'").await;
     let first = sdk_route(&gateway, "few", &json!(0)).await;
-    assert!(first.get("url").is_none() && first["request_idx"].as_u64() > Some(0) && first["status"].is_string());
-    assert_eq!(sdk_route(&gateway, "few", &first["request_idx"]).await, first);
+    assert!(
+        first.get("url").is_none()
+            && first["request_idx"].as_u64() > Some(0)
+            && first["status"].is_string()
+    );
+    assert_eq!(
+        sdk_route(&gateway, "few", &first["request_idx"]).await,
+        first
+    );
     assert_eq!(status_of(gateway.ask()).await, 503);
 
     let engine = Engine::start("").await;
@@ -86,13 +128,20 @@ async fn a_poll_is_told_to_wait_and_is_charged_once() {
 
 #[tokio::test]
 async fn a_repeated_index_moves_its_one_reservation_and_is_not_another_keys_to_move() {
-    let (gateway, _workers) = with_stock_workers(2, "prices = { 1 = 9.0 }\n[[keys]]\nname = 'b'\nsecret = 'b'").await;
+    let (gateway, _workers) = with_stock_workers(
+        2,
+        "prices = { 1 = 9.0 }\n[[keys]]\nname = 'b'\nsecret = 'b'",
+    )
+    .await;
     let first = sdk_route(&gateway, KEY, &json!(0)).await;
     assert_eq!(gateway.workers("in_flight").await, [1, 0]);
     let second = sdk_route(&gateway, KEY, &first["request_idx"]).await;
     assert!(second["url"] != first["url"] && second["request_idx"] == first["request_idx"]);
     assert_eq!(gateway.workers("in_flight").await, [0, 1]);
-    assert_ne!(sdk_route(&gateway, "b", &first["request_idx"]).await["request_idx"], first["request_idx"]);
+    assert_ne!(
+        sdk_route(&gateway, "b", &first["request_idx"]).await["request_idx"],
+        first["request_idx"]
+    );
     assert_eq!(gateway.workers("in_flight").await, [1, 1]);
 }
 
@@ -106,15 +155,25 @@ async fn the_relay_wraps_a_flat_body_for_any_route_but_the_workers_own() {
     assert_eq!(json_of(send()).await, json!({"image": "…"}));
     assert_eq!(status_of(send()).await, 401);
 
-    let posted = workers[0].received.lock().iter().rfind(|it| it.path == "/generate/sync").cloned().unwrap();
+    let posted = workers[0]
+        .received
+        .lock()
+        .iter()
+        .rfind(|it| it.path == "/generate/sync")
+        .cloned()
+        .unwrap();
     let envelope: Value = serde_json::from_slice(&posted.body).unwrap();
     assert_eq!(
         (&envelope["payload"], &envelope["auth_data"]["url"]),
         (&json!({"workflow": {"seed": 1}}), &json!(workers[0].url))
     );
     assert_eq!(envelope["auth_data"].as_object().unwrap().len(), 6);
-    assert_refused(spend(&gateway.ticket().await, "/session/create", &json!({})), 404, "sessions are not offered")
-        .await;
+    assert_refused(
+        spend(&gateway.ticket().await, "/session/create", &json!({})),
+        404,
+        "sessions are not offered",
+    )
+    .await;
     gateway.until("in_flight", &[0]).await;
 }
 
@@ -122,11 +181,25 @@ async fn the_relay_wraps_a_flat_body_for_any_route_but_the_workers_own() {
 async fn a_worker_that_refuses_the_signature_is_passed_over() {
     let (gateway, _good) = with_stock_workers(1, "").await;
     let stale = Mock::start(|_| StatusCode::UNAUTHORIZED.into_response()).await;
-    tell(&gateway, "worker_status", status(1, &stale, &[])).send().await.unwrap();
+    tell(&gateway, "worker_status", status(1, &stale, &[]))
+        .send()
+        .await
+        .unwrap();
     gateway.until_ready(2).await;
     let has_been_tried = async || {
-        assert_eq!(status_of(HTTP.post(format!("{}/generate", gateway.url)).bearer_auth(KEY).json(&tgi(1))).await, 200);
-        gateway.process.output().contains("refuses usher's signature")
+        assert_eq!(
+            status_of(
+                HTTP.post(format!("{}/generate", gateway.url))
+                    .bearer_auth(KEY)
+                    .json(&tgi(1))
+            )
+            .await,
+            200
+        );
+        gateway
+            .process
+            .output()
+            .contains("refuses usher's signature")
     };
     eventually("the stale worker has been tried", has_been_tried).await;
 }
@@ -139,7 +212,10 @@ async fn a_claimed_url_replaces_a_stock_worker_but_no_sidecar() {
     let mut impostor = status(1, &workers[0], &[]);
     impostor["url"] = json!(sidecar.url);
     for message in [impostor, status(2, &workers[0], &[])] {
-        assert_eq!(status_of(tell(&gateway, "worker_status", message)).await, 204);
+        assert_eq!(
+            status_of(tell(&gateway, "worker_status", message)).await,
+            204
+        );
     }
     gateway.process.says("has taken over its URL").await;
     assert_eq!(gateway.process.output().matches("removed").count(), 1);
@@ -157,13 +233,33 @@ async fn reports_decide_the_state_and_need_the_token() {
     for wrong in [json!("guess"), json!(JOIN_TOKEN), Value::Null] {
         assert_refused(with("mtoken", wrong), 401, "MASTER_TOKEN").await;
     }
-    assert_refused(with("url", json!("http://127.0.0.1:1")), 409, "CONTAINER_ID 0 too").await;
-    assert_refused(with("id", json!("seven")), 400, "not a stock worker's message").await;
-    assert_refused(HTTP.post(format!("{}/worker_status/", gateway.url)), 404, "/vast/ENDPOINT").await;
+    assert_refused(
+        with("url", json!("http://127.0.0.1:1")),
+        409,
+        "CONTAINER_ID 0 too",
+    )
+    .await;
+    assert_refused(
+        with("id", json!("seven")),
+        400,
+        "not a stock worker's message",
+    )
+    .await;
+    assert_refused(
+        HTTP.post(format!("{}/worker_status/", gateway.url)),
+        404,
+        "/vast/ENDPOINT",
+    )
+    .await;
     assert_eq!(gateway.workers("state").await, ["ready"]);
     with("id", json!(0)).send().await.unwrap();
     gateway.until("state", &["unhealthy"]).await;
-    assert!(gateway.workers("reason").await[0].as_str().unwrap().contains("CUDA <b>error</b>"));
+    assert!(
+        gateway.workers("reason").await[0]
+            .as_str()
+            .unwrap()
+            .contains("CUDA <b>error</b>")
+    );
 }
 
 #[tokio::test]
@@ -172,8 +268,11 @@ async fn deletions_free_only_their_own_workers_request_and_only_once() {
     let mut indexes = [Vec::new(), Vec::new()];
     for _ in 0..4 {
         let mut ticket = sdk_route(&gateway, KEY, &json!(0)).await;
-        indexes[workers.iter().position(|worker| ticket["url"] == worker.url).unwrap()]
-            .push(ticket["request_idx"].take());
+        indexes[workers
+            .iter()
+            .position(|worker| ticket["url"] == worker.url)
+            .unwrap()]
+        .push(ticket["request_idx"].take());
     }
     let [own, others] = &indexes;
     let newer = |index, status| json!({"request_idx": index, "status": status});
@@ -184,12 +283,28 @@ async fn deletions_free_only_their_own_workers_request_and_only_once() {
         json!({"worker_id": 0, "mtoken": TOKEN, "requests": [newer(&own[0], "Success"), newer(&own[0], "Error")]}),
         json!({"worker_id": 0, "mtoken": TOKEN, "request_idxs": [own[0]], "success": false}),
     ] {
-        tell(&gateway, "delete_requests", message).send().await.unwrap();
+        tell(&gateway, "delete_requests", message)
+            .send()
+            .await
+            .unwrap();
     }
     // A status from before the deletion, with one request that nobody here ordered.
-    tell(&gateway, "worker_status", status(0, &workers[0], &[&own[0], &own[1], &json!(5)])).send().await.unwrap();
+    tell(
+        &gateway,
+        "worker_status",
+        status(0, &workers[0], &[&own[0], &own[1], &json!(5)]),
+    )
+    .send()
+    .await
+    .unwrap();
     gateway.until("foreign", &[1, 0]).await;
-    assert_eq!([gateway.workers("in_flight").await, gateway.workers("completed").await], [[1, 2], [1, 0]]);
+    assert_eq!(
+        [
+            gateway.workers("in_flight").await,
+            gateway.workers("completed").await
+        ],
+        [[1, 2], [1, 0]]
+    );
 }
 
 #[tokio::test]
@@ -197,12 +312,24 @@ async fn the_keys_outlast_a_restart_until_the_version_changes() {
     let (mut gateway, _) = with_stock_workers(0, "").await;
     let mut keys = Vec::new();
     for more in ["", "key_version = 2", ""] {
-        keys.push(HTTP.get(format!("{}/vast/llm/pubkey/", gateway.url)).send().await.unwrap().text().await.unwrap());
+        keys.push(
+            HTTP.get(format!("{}/vast/llm/pubkey/", gateway.url))
+                .send()
+                .await
+                .unwrap()
+                .text()
+                .await
+                .unwrap(),
+        );
         let config = gateway.process.read("gateway.toml") + more;
         std::fs::write(gateway.process.folder.path().join("gateway.toml"), config).unwrap();
         gateway.restart().await;
     }
-    assert!(keys[0].starts_with("-----BEGIN PUBLIC KEY-----\nMIIBIj") && keys[0] == keys[1] && keys[1] != keys[2]);
+    assert!(
+        keys[0].starts_with("-----BEGIN PUBLIC KEY-----\nMIIBIj")
+            && keys[0] == keys[1]
+            && keys[1] != keys[2]
+    );
 }
 
 #[tokio::test]
@@ -213,11 +340,17 @@ async fn a_hook_can_launch_a_stock_worker_and_pollers_count_once() {
     ))
     .await;
     let index = sdk_route(&gateway, KEY, &json!(0)).await["request_idx"].take();
-    eventually("it is launched", async || gateway.process.read("launch.json").ends_with('\n')).await;
+    eventually("it is launched", async || {
+        gateway.process.read("launch.json").ends_with('\n')
+    })
+    .await;
     for _ in 0..3 {
         sdk_route(&gateway, KEY, &index).await;
     }
-    eventually("one is waiting", async || gateway.endpoint().await["scaling"]["waiting"] == 1).await;
+    eventually("one is waiting", async || {
+        gateway.endpoint().await["scaling"]["waiting"] == 1
+    })
+    .await;
 
     let (launch, worker): (Value, _) = (
         serde_json::from_str(&gateway.process.read("launch.json")).unwrap(),
@@ -225,7 +358,19 @@ async fn a_hook_can_launch_a_stock_worker_and_pollers_count_once() {
     );
     let mut message = status(1, &worker, &[]);
     message["mtoken"] = launch["env"]["USHER_JOIN_TOKEN"].clone();
-    tell(&gateway, "worker_status", message).send().await.unwrap();
-    gateway.process.says(&format!("{} is ready after", launch["id"].as_str().unwrap())).await;
-    assert!(sdk_route(&gateway, KEY, &index).await["url"].is_string() && gateway.workers("price").await == [3.0]);
+    tell(&gateway, "worker_status", message)
+        .send()
+        .await
+        .unwrap();
+    gateway
+        .process
+        .says(&format!(
+            "{} is ready after",
+            launch["id"].as_str().unwrap()
+        ))
+        .await;
+    assert!(
+        sdk_route(&gateway, KEY, &index).await["url"].is_string()
+            && gateway.workers("price").await == [3.0]
+    );
 }

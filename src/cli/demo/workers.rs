@@ -33,8 +33,19 @@ pub struct Simulated {
 
 impl Simulated {
     /// An engine and its sidecar.
-    pub async fn run(self, gateway: BaseUrl, join_token: Secret, stop: CancellationToken) -> anyhow::Result<()> {
-        let Self { name, speed, price, startup, relay } = self;
+    pub async fn run(
+        self,
+        gateway: BaseUrl,
+        join_token: Secret,
+        stop: CancellationToken,
+    ) -> anyhow::Result<()> {
+        let Self {
+            name,
+            speed,
+            price,
+            startup,
+            relay,
+        } = self;
         let listener = Listener::bind(([127, 0, 0, 1], 0).into(), "--listen")?;
         let sidecar = worker::Settings {
             listen: (gateway.ip().unwrap_or([127, 0, 0, 1].into()), 0).into(),
@@ -55,7 +66,13 @@ impl Simulated {
             relay,
             price,
         };
-        let engine = sim::Settings { startup, ..sim::Settings::of(Hardware { speed, ..Hardware::REFERENCE }) };
+        let engine = sim::Settings {
+            startup,
+            ..sim::Settings::of(Hardware {
+                speed,
+                ..Hardware::REFERENCE
+            })
+        };
         let engine_stop = CancellationToken::new();
         let _stop_engine = engine_stop.drop_guard_ref();
         tokio::spawn(sim::run(engine, listener, engine_stop.clone()));
@@ -69,9 +86,24 @@ type Task = (CancellationToken, JoinHandle<anyhow::Result<()>>);
 pub struct Tasks(Mutex<HashMap<LaunchId, Task>>);
 
 impl Provider for Tasks {
-    fn start<'a>(&'a self, Blueprint { id, group, gateway, credential, relay, .. }: &'a Blueprint) -> Answer<'a, ()> {
-        let worker =
-            Simulated { name: id.0.clone(), speed: group.speed, price: group.price, startup: STARTUP, relay: *relay };
+    fn start<'a>(
+        &'a self,
+        Blueprint {
+            id,
+            group,
+            gateway,
+            credential,
+            relay,
+            ..
+        }: &'a Blueprint,
+    ) -> Answer<'a, ()> {
+        let worker = Simulated {
+            name: id.0.clone(),
+            speed: group.speed,
+            price: group.price,
+            startup: STARTUP,
+            relay: *relay,
+        };
         let stop = CancellationToken::new();
         let task = tokio::spawn(worker.run(gateway.clone(), credential.clone(), stop.clone()));
         self.0.lock().insert(id.clone(), (stop, task));
@@ -98,8 +130,19 @@ impl Provider for Tasks {
     }
 
     fn list(&self) -> Answer<'_, List> {
-        let presence = |(_, task): &Task| if task.is_finished() { Presence::Exited } else { Presence::Running };
-        let list = self.0.lock().iter().map(|(id, task)| (id.clone(), presence(task))).collect();
+        let presence = |(_, task): &Task| {
+            if task.is_finished() {
+                Presence::Exited
+            } else {
+                Presence::Running
+            }
+        };
+        let list = self
+            .0
+            .lock()
+            .iter()
+            .map(|(id, task)| (id.clone(), presence(task)))
+            .collect();
         Box::pin(async { Ok(list) })
     }
 

@@ -9,7 +9,12 @@ use crate::config::values;
 #[derive(clap::Args)]
 pub struct Terms {
     /// An endpoint that it may use; may be repeated [default: all]
-    #[arg(long = "endpoint", visible_alias = "endpoints", value_delimiter = ',', value_name = "NAME")]
+    #[arg(
+        long = "endpoint",
+        visible_alias = "endpoints",
+        value_delimiter = ',',
+        value_name = "NAME"
+    )]
     endpoints: Vec<String>,
     /// Let it use every endpoint again
     #[arg(long, conflicts_with = "endpoints")]
@@ -37,10 +42,19 @@ pub struct Terms {
 impl Terms {
     /// Only those that were given.
     pub fn fields(self) -> anyhow::Result<Value> {
-        let number = |text: String| if text.eq_ignore_ascii_case("none") { Value::Null } else { text.into() };
+        let number = |text: String| {
+            if text.eq_ignore_ascii_case("none") {
+                Value::Null
+            } else {
+                text.into()
+            }
+        };
         let scope = (!self.endpoints.is_empty()).then(|| json!(self.endpoints));
         let fields = [
-            ("endpoints", scope.or(self.all_endpoints.then_some(Value::Null))),
+            (
+                "endpoints",
+                scope.or(self.all_endpoints.then_some(Value::Null)),
+            ),
             (
                 "expires_at",
                 self.expires
@@ -55,7 +69,10 @@ impl Terms {
             ("max_concurrent", self.max_concurrent.map(number)),
             ("max_unused_tickets", self.max_unused_tickets.map(number)),
         ];
-        Ok(fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect())
+        Ok(fields
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .collect())
     }
 }
 
@@ -63,6 +80,8 @@ fn expiry(text: &str, now: Timestamp) -> anyhow::Result<Option<Timestamp>> {
     match &*text.trim().to_ascii_lowercase() {
         "never" => Ok(None),
         "now" => Ok(Some(now)),
-        _ => values::moment_around(text, now, 1).map(Some).map_err(|why| anyhow!(why)),
+        _ => values::moment_around(text, now, 1)
+            .map(Some)
+            .map_err(|why| anyhow!(why)),
     }
 }

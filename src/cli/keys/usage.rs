@@ -32,7 +32,17 @@ pub struct Args {
     csv: bool,
 }
 
-pub async fn run(Args { key, from, to, by, csv }: Args, json: bool, admin: &Admin) -> anyhow::Result<()> {
+pub async fn run(
+    Args {
+        key,
+        from,
+        to,
+        by,
+        csv,
+    }: Args,
+    json: bool,
+    admin: &Admin,
+) -> anyhow::Result<()> {
     ensure!(!(csv && json), "give --csv or --json, not both");
     // The hour that the span begins in belongs to it, or `--from 30m` could be empty.
     let from = from.and_then(|time| Timestamp::from_second(time.as_second() / 3600 * 3600).ok());
@@ -43,13 +53,19 @@ pub async fn run(Args { key, from, to, by, csv }: Args, json: bool, admin: &Admi
         ("by", by.map(|period| period.name().into())),
         ("format", csv.then(|| "csv".into())),
     ];
-    let query = parameters.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", escaped(&value?))));
+    let query = parameters
+        .into_iter()
+        .filter_map(|(name, value)| Some(format!("{name}={}", escaped(&value?))));
     let path = format!("{USAGE_PATH}?{}", query.collect::<Vec<_>>().join("&"));
     if csv {
         let text = admin.download(&path).await?;
         return Ok(std::io::stdout().write_all(&text)?);
     }
-    show(&admin.call::<Vec<UsageRow>>(Method::GET, &path).await?, json, |rows| listing(rows))
+    show(
+        &admin.call::<Vec<UsageRow>>(Method::GET, &path).await?,
+        json,
+        |rows| listing(rows),
+    )
 }
 
 fn past(text: &str) -> Result<Timestamp, String> {
@@ -60,14 +76,41 @@ fn listing(rows: &[UsageRow]) -> String {
     if rows.is_empty() {
         return "No usage is on record for that.".into();
     }
-    let row = |UsageRow { start, key, endpoint, totals }: &UsageRow| {
-        let Totals { requests, prompt_tokens, completion_tokens, dollars } = totals;
-        let [requests, prompt, completion] = [requests, prompt_tokens, completion_tokens].map(u64::to_string);
+    let row = |UsageRow {
+                   start,
+                   key,
+                   endpoint,
+                   totals,
+               }: &UsageRow| {
+        let Totals {
+            requests,
+            prompt_tokens,
+            completion_tokens,
+            dollars,
+        } = totals;
+        let [requests, prompt, completion] =
+            [requests, prompt_tokens, completion_tokens].map(u64::to_string);
         let period = start.map_or("all".into(), to_the_minute);
-        [period, key.to_string(), endpoint.to_string(), requests, prompt, completion, format!("{dollars:.4}")]
+        [
+            period,
+            key.to_string(),
+            endpoint.to_string(),
+            requests,
+            prompt,
+            completion,
+            format!("{dollars:.4}"),
+        ]
     };
     table(
-        ["period (UTC)", "key", "endpoint", ">requests", ">prompt tokens", ">output tokens", ">dollars"],
+        [
+            "period (UTC)",
+            "key",
+            "endpoint",
+            ">requests",
+            ">prompt tokens",
+            ">output tokens",
+            ">dollars",
+        ],
         rows.iter().map(row),
     )
 }

@@ -66,7 +66,12 @@ pub struct Place {
     #[arg(long)]
     pub new_connections: bool,
     /// Where the ticket goes
-    #[arg(long, default_value = "header", ignore_case = true, value_name = "FORM")]
+    #[arg(
+        long,
+        default_value = "header",
+        ignore_case = true,
+        value_name = "FORM"
+    )]
     pub ticket_form: TicketForm,
     /// Wait a random time, up to this, before using each ticket
     #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]

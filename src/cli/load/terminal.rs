@@ -33,20 +33,46 @@ pub struct Terminal {
 impl Terminal {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{prefix} {bar:30} {wide_msg}");
-        let bar = ProgressBar::new(STEPS).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        Self { bar, lines: AtomicU64::new(0), print_requests: false, print_text: false, requests: None }
+        let bar = ProgressBar::new(STEPS)
+            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        Self {
+            bar,
+            lines: AtomicU64::new(0),
+            print_requests: false,
+            print_text: false,
+            requests: None,
+        }
     }
 
     pub fn finish(&self) -> io::Result<()> {
         self.bar.finish_and_clear();
-        let Some(file) = &self.requests else { return Ok(()) };
-        file.lock().as_mut().map_err(|error| io::Error::other(error.to_string()))?.flush()
+        let Some(file) = &self.requests else {
+            return Ok(());
+        };
+        file.lock()
+            .as_mut()
+            .map_err(|error| io::Error::other(error.to_string()))?
+            .flush()
     }
 }
 
 impl Observer for Terminal {
-    fn progress(&self, stage: &str, done: f64, elapsed: Duration, Stats { completed, failed, open, .. }: &Stats) {
-        let message = format!("{} s, {completed} completed, {failed} failed, {open} open", elapsed.as_secs());
+    fn progress(
+        &self,
+        stage: &str,
+        done: f64,
+        elapsed: Duration,
+        Stats {
+            completed,
+            failed,
+            open,
+            ..
+        }: &Stats,
+    ) {
+        let message = format!(
+            "{} s, {completed} completed, {failed} failed, {open} open",
+            elapsed.as_secs()
+        );
         let line = elapsed.as_secs() / SECONDS_PER_LINE;
         if !self.bar.is_hidden() {
             self.bar.set_prefix(stage.to_owned());
@@ -64,15 +90,22 @@ impl Observer for Terminal {
             *file = Err(error);
         }
         if self.print_requests {
-            self.bar.suspend(|| say!("{}", terminal_line(sample, still_open)));
+            self.bar
+                .suspend(|| say!("{}", terminal_line(sample, still_open)));
         }
         if let Some(text) = sample.text.as_ref().filter(|_| self.print_text) {
             // A reply may break lines, but not move the cursor.
-            self.bar.suspend(|| say!("{}", text.replace(|c: char| c.is_control() && !"\n\t".contains(c), " ")));
+            self.bar.suspend(|| {
+                say!(
+                    "{}",
+                    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), " ")
+                )
+            });
         }
     }
 
     fn stage(&self, stage: &Stage) {
-        self.bar.suspend(|| say!("{}\n", report::table::stage(stage)));
+        self.bar
+            .suspend(|| say!("{}\n", report::table::stage(stage)));
     }
 }

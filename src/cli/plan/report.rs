@@ -37,8 +37,14 @@ pub struct Report<'a> {
 
 impl Report<'_> {
     pub fn table(&self) -> String {
-        let requests = self.outcomes.first().map_or(0, |(_, outcome)| outcome.requests);
-        format!("{}\n{requests} requests. Every figure is simulated.", table(HEADINGS, self.rows()))
+        let requests = self
+            .outcomes
+            .first()
+            .map_or(0, |(_, outcome)| outcome.requests);
+        format!(
+            "{}\n{requests} requests. Every figure is simulated.",
+            table(HEADINGS, self.rows())
+        )
     }
 
     pub fn json(&self) -> Value {
@@ -82,12 +88,18 @@ impl Report<'_> {
     }
 
     pub fn page(&self) -> String {
-        let late = |slice: &Slice| 100.0 * (slice.requests - slice.good) as f64 / slice.requests.max(1) as f64;
-        let bargains = self.outcomes.iter().enumerate().map(|(colour, (name, outcome))| Series {
-            name: name.clone(),
-            colour,
-            points: vec![(outcome.dollars, 100.0 * (1.0 - outcome.attainment()))],
-        });
+        let late = |slice: &Slice| {
+            100.0 * (slice.requests - slice.good) as f64 / slice.requests.max(1) as f64
+        };
+        let bargains = self
+            .outcomes
+            .iter()
+            .enumerate()
+            .map(|(colour, (name, outcome))| Series {
+                name: name.clone(),
+                colour,
+                points: vec![(outcome.dollars, 100.0 * (1.0 - outcome.attainment()))],
+            });
         let bargains = Chart {
             title: "Not good, % of requests, against cost",
             x_label: "dollars",
@@ -113,13 +125,24 @@ impl Report<'_> {
 
     fn rows(&self) -> impl Iterator<Item = [String; 9]> {
         self.outcomes.iter().map(|(name, outcome)| {
-            let hours: f64 = outcome.timeline.iter().map(|slice| slice.seconds / 3600.0).sum();
+            let hours: f64 = outcome
+                .timeline
+                .iter()
+                .map(|slice| slice.seconds / 3600.0)
+                .sum();
             [
                 name.clone(),
-                format!("{:.*}", if outcome.dollars < 1.0 { 3 } else { 2 }, outcome.dollars),
+                format!(
+                    "{:.*}",
+                    if outcome.dollars < 1.0 { 3 } else { 2 },
+                    outcome.dollars
+                ),
                 format!("{:.1}", 100.0 * outcome.attainment()),
                 outcome.failed.to_string(),
-                outcome.first_token_ms(0.95).map(|ms| figure(ms as f64 / 1e3)).unwrap_or_default(),
+                outcome
+                    .first_token_ms(0.95)
+                    .map(|ms| figure(ms as f64 / 1e3))
+                    .unwrap_or_default(),
                 outcome.cold_starts.to_string(),
                 outcome.found_no_worker.to_string(),
                 format!("{:.1}", outcome.worker_hours / hours),
@@ -130,14 +153,47 @@ impl Report<'_> {
 
     /// For the first `count` replays.
     fn timeline(&self, title: &str, count: usize, value: impl Fn(&Slice) -> f64) -> Markup {
-        let (x_label, unit) =
-            if self.traffic.duration.as_secs() > 3 * 3600 { ("hours", 3600.0) } else { ("minutes", 60.0) };
-        let series = self.outcomes.iter().take(count).enumerate().map(|(colour, (name, outcome))| {
-            let point = |(index, slice)| ((index as f64 + 0.5) * outcome.slice.as_secs_f64() / unit, value(slice));
-            let points =
-                outcome.timeline.iter().enumerate().filter(|(_, slice)| slice.seconds > 0.0).map(point).collect();
-            Series { name: if count > 1 { name.clone() } else { String::new() }, colour, points }
-        });
-        Chart { title, x_label, series: series.collect(), lines: true, ..Chart::default() }.render()
+        let (x_label, unit) = if self.traffic.duration.as_secs() > 3 * 3600 {
+            ("hours", 3600.0)
+        } else {
+            ("minutes", 60.0)
+        };
+        let series =
+            self.outcomes
+                .iter()
+                .take(count)
+                .enumerate()
+                .map(|(colour, (name, outcome))| {
+                    let point = |(index, slice)| {
+                        (
+                            (index as f64 + 0.5) * outcome.slice.as_secs_f64() / unit,
+                            value(slice),
+                        )
+                    };
+                    let points = outcome
+                        .timeline
+                        .iter()
+                        .enumerate()
+                        .filter(|(_, slice)| slice.seconds > 0.0)
+                        .map(point)
+                        .collect();
+                    Series {
+                        name: if count > 1 {
+                            name.clone()
+                        } else {
+                            String::new()
+                        },
+                        colour,
+                        points,
+                    }
+                });
+        Chart {
+            title,
+            x_label,
+            series: series.collect(),
+            lines: true,
+            ..Chart::default()
+        }
+        .render()
     }
 }

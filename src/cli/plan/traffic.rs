@@ -71,27 +71,68 @@ enum Source {
 
 impl Traffic {
     pub fn read(args: &Args) -> anyhow::Result<Self> {
-        let Args { seed, skip_bad_rows, .. } = *args;
-        let wants = Wants { rows: ROWS, turns: 1, fixed_output: false, skip_bad_rows, tokenizer: None, seed };
+        let Args {
+            seed,
+            skip_bad_rows,
+            ..
+        } = *args;
+        let wants = Wants {
+            rows: ROWS,
+            turns: 1,
+            fixed_output: false,
+            skip_bad_rows,
+            tokenizer: None,
+            seed,
+        };
         let (source, about) = match &args.dataset {
-            None => (Source::MadeUp(args.input_tokens, args.max_tokens), "made-up requests".into()),
+            None => (
+                Source::MadeUp(args.input_tokens, args.max_tokens),
+                "made-up requests".into(),
+            ),
             Some(path) => match read_dataset(path, wants)? {
                 (Content::Trace(trace), description) => (Source::Trace(trace), description),
                 (Content::Texts(rows), description) => (Source::Texts(rows), description),
             },
         };
         let (day, rate) = if let Source::Trace(trace) = &source {
-            ensure!(args.rate.is_none(), "a trace has its own times; change its rate with --speed");
-            let day = Day { duration: MAX_DURATION, peak: args.speed.unwrap_or(1.0), swing: args.swing.unwrap_or(1.0) };
+            ensure!(
+                args.rate.is_none(),
+                "a trace has its own times; change its rate with --speed"
+            );
+            let day = Day {
+                duration: MAX_DURATION,
+                peak: args.speed.unwrap_or(1.0),
+                swing: args.swing.unwrap_or(1.0),
+            };
             // Short of the whole lap, so that the first request does not come a second time.
-            let once = Duration::try_from_secs_f64((lap(trace) - mean_gap(trace) / 2.0) / day.mean_pace());
-            (Day { duration: args.duration.unwrap_or(once.unwrap_or(Duration::MAX)), ..day }, mean_gap(trace).recip())
+            let once =
+                Duration::try_from_secs_f64((lap(trace) - mean_gap(trace) / 2.0) / day.mean_pace());
+            (
+                Day {
+                    duration: args.duration.unwrap_or(once.unwrap_or(Duration::MAX)),
+                    ..day
+                },
+                mean_gap(trace).recip(),
+            )
         } else {
-            ensure!(args.speed.is_none(), "--speed needs a trace; set the rate with --rate");
+            ensure!(
+                args.speed.is_none(),
+                "--speed needs a trace; set the rate with --rate"
+            );
             let duration = args.duration.unwrap_or(Duration::from_secs(24 * 3600));
-            (Day { duration, peak: args.rate.unwrap_or(5.0), swing: args.swing.unwrap_or(4.0) }, 1.0)
+            (
+                Day {
+                    duration,
+                    peak: args.rate.unwrap_or(5.0),
+                    swing: args.swing.unwrap_or(4.0),
+                },
+                1.0,
+            )
         };
-        ensure!(day.duration <= MAX_DURATION, "a replay lasts at most 31 days; give a shorter --duration");
+        ensure!(
+            day.duration <= MAX_DURATION,
+            "a replay lasts at most 31 days; give a shorter --duration"
+        );
         let requests = rate * day.mean_pace() * day.duration.as_secs_f64();
         ensure!(
             requests <= MAX_REQUESTS,
@@ -100,7 +141,11 @@ impl Traffic {
 
         let length = jiff::SignedDuration::from_secs(day.duration.as_secs_f64().ceil() as i64);
         let (peak, night) = (rate * day.peak, rate * day.peak / day.swing);
-        let rates = if day.swing > 1.0 { format!("{night:.2} to {peak:.2}") } else { format!("{peak:.2}") };
+        let rates = if day.swing > 1.0 {
+            format!("{night:.2} to {peak:.2}")
+        } else {
+            format!("{peak:.2}")
+        };
         Ok(Self {
             description: format!("{length:#} at {rates} requests/s: {about}"),
             duration: day.duration,
@@ -116,8 +161,10 @@ impl Traffic {
             index += 1;
             Some(match &self.source {
                 Source::Trace(trace) => {
-                    let (lap, place) =
-                        ((index - 1) / trace.rows.len().max(1), (index - 1).checked_rem(trace.rows.len())?);
+                    let (lap, place) = (
+                        (index - 1) / trace.rows.len().max(1),
+                        (index - 1).checked_rem(trace.rows.len())?,
+                    );
                     let row = trace.rows[place];
                     let gap = match place.checked_sub(1) {
                         Some(before) => (row.at() - trace.rows[before].at()).as_secs_f64(),
@@ -128,11 +175,15 @@ impl Traffic {
                 }
                 Source::Texts(rows) => {
                     let turn = rows.get(index.checked_rem(rows.len())?)?.first()?;
-                    (rng.sample(Exp1), Request::unrelated(turn.tokens, turn.max_tokens.unwrap_or(DEFAULT_COST)))
+                    (
+                        rng.sample(Exp1),
+                        Request::unrelated(turn.tokens, turn.max_tokens.unwrap_or(DEFAULT_COST)),
+                    )
                 }
-                Source::MadeUp(input, output) => {
-                    (rng.sample(Exp1), Request::unrelated(input.draw(&mut rng), output.draw(&mut rng)))
-                }
+                Source::MadeUp(input, output) => (
+                    rng.sample(Exp1),
+                    Request::unrelated(input.draw(&mut rng), output.draw(&mut rng)),
+                ),
             })
         }))
     }
@@ -144,9 +195,15 @@ fn lap(trace: &Trace) -> f64 {
 }
 
 fn mean_gap(trace: &Trace) -> f64 {
-    let (span, gaps) =
-        (trace.rows.last().map_or(0.0, |row| row.at().as_secs_f64()), trace.rows.len().saturating_sub(1));
-    if span > 0.0 { span / gaps as f64 } else { 1.0 / trace.rows.len().max(1) as f64 }
+    let (span, gaps) = (
+        trace.rows.last().map_or(0.0, |row| row.at().as_secs_f64()),
+        trace.rows.len().saturating_sub(1),
+    );
+    if span > 0.0 {
+        span / gaps as f64
+    } else {
+        1.0 / trace.rows.len().max(1) as f64
+    }
 }
 
 /// Equal blocks become equal text, within a lap.
@@ -155,7 +212,9 @@ fn traced(trace: &Trace, row: TraceRow, lap: usize) -> Request {
         return Request::unrelated(row.input, row.output);
     }
     let text_of = |block: &u64| {
-        (block ^ (lap as u64).rotate_right(16)).to_le_bytes().repeat(Trace::BLOCK_TOKENS as usize * TOKEN_BYTES / 8)
+        (block ^ (lap as u64).rotate_right(16))
+            .to_le_bytes()
+            .repeat(Trace::BLOCK_TOKENS as usize * TOKEN_BYTES / 8)
     };
     let mut text: Vec<u8> = trace.blocks(row).iter().flat_map(text_of).collect();
     text.resize(row.input as usize * TOKEN_BYTES, 0);

@@ -17,7 +17,10 @@ use super::{
     usize_count,
 };
 use crate::{
-    config::{AllowList, BareWorker, Endpoint, EngineSettings, Scaling, StockWorkers, source::Problem, values},
+    config::{
+        AllowList, BareWorker, Endpoint, EngineSettings, Scaling, StockWorkers, source::Problem,
+        values,
+    },
     wire::{base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret},
 };
 
@@ -90,24 +93,41 @@ pub(super) struct Taken {
 }
 
 impl EndpointTable {
-    pub(super) fn check(&self, limits: &Limits, allowed: &AllowList, taken: &mut Taken) -> Result<Endpoint, Problem> {
+    pub(super) fn check(
+        &self,
+        limits: &Limits,
+        allowed: &AllowList,
+        taken: &mut Taken,
+    ) -> Result<Endpoint, Problem> {
         let table = self;
         let mut endpoint = Endpoint::new(table.name.read("name", values::endpoint_name)?);
-        table.name.claim(&mut taken.endpoints, endpoint.name.clone(), "another endpoint has this name")?;
+        table.name.claim(
+            &mut taken.endpoints,
+            endpoint.name.clone(),
+            "another endpoint has this name",
+        )?;
         endpoint.join_token = read!(table.join_token, Secret::from_str).map(|token| token.digest());
 
         (endpoint.hide_prices, endpoint.ask_for_usage) = (table.hide_prices, table.ask_for_usage);
         read!(table.retries, values::count => endpoint.retries);
         for model in &table.models {
             let name = model.read("models", values::endpoint_name)?;
-            model.claim(&mut taken.endpoints, name.clone(), "an endpoint or a model has this name already")?;
+            model.claim(
+                &mut taken.endpoints,
+                name.clone(),
+                "an endpoint or a model has this name already",
+            )?;
             endpoint.models.push(name);
         }
 
-        let Endpoint { scheduling, terms, .. } = &mut endpoint;
+        let Endpoint {
+            scheduling, terms, ..
+        } = &mut endpoint;
         let at_least = |floor: Duration| {
             move |text: &str| {
-                Some(values::duration(text)?).filter(|d| *d >= floor).ok_or(format!("must be at least {floor:?}"))
+                Some(values::duration(text)?)
+                    .filter(|d| *d >= floor)
+                    .ok_or(format!("must be at least {floor:?}"))
             }
         };
         read!(table.policy, str::parse => scheduling.policy);
@@ -125,16 +145,29 @@ impl EndpointTable {
         read!(limits.event, values::size => terms.max_event);
         terms.backend = read!(table.backend, str::parse);
         terms.max_queue_time = scheduling.max_queue_time;
-        let defaults = Scaling { target_queue_time: scheduling.latency_target, ..Scaling::default() };
+        let defaults = Scaling {
+            target_queue_time: scheduling.latency_target,
+            ..Scaling::default()
+        };
         endpoint.scaling = groups::check(defaults, table.scaling.as_ref(), &table.groups)?;
-        endpoint.discover = table.discover.iter().map(|it| it.check(&endpoint.name)).collect::<Result<_, _>>()?;
+        endpoint.discover = table
+            .discover
+            .iter()
+            .map(|it| it.check(&endpoint.name))
+            .collect::<Result<_, _>>()?;
         endpoint.vast = table.vast.as_ref().map(VastTable::check).transpose()?;
 
         let mut urls = HashSet::new();
         for worker in &table.workers {
             let mut engine = EngineSettings::at(&worker.url.read("url", BaseUrl::from_str)?);
-            allowed.check_url(&engine.url).map_err(|why| worker.url.problem(why))?;
-            worker.url.claim(&mut urls, engine.url.clone(), "this endpoint lists that URL twice")?;
+            allowed
+                .check_url(&engine.url)
+                .map_err(|why| worker.url.problem(why))?;
+            worker.url.claim(
+                &mut urls,
+                engine.url.clone(),
+                "this endpoint lists that URL twice",
+            )?;
             engine.key = read!(worker.engine_key, Secret::from_str);
             engine.backend = read!(worker.backend, str::parse);
             engine.model = read!(worker.model, String::from_str);
@@ -143,9 +176,18 @@ impl EndpointTable {
             engine.slots = read!(worker.slots, values::positive_count);
             read!(worker.max_waiting, values::count => engine.max_waiting);
             let id = read!(worker.name, str::parse).unwrap_or_else(|| endpoint.next_worker_id());
-            let clash = format!("another worker is named `{id}`; give this one a `name` of its own");
-            worker.name.as_ref().unwrap_or(&worker.url).claim(&mut taken.workers, id.clone(), &clash)?;
-            endpoint.workers.push(BareWorker { id, price: read!(worker.price, values::price).unwrap_or(0.0), engine });
+            let clash =
+                format!("another worker is named `{id}`; give this one a `name` of its own");
+            worker.name.as_ref().unwrap_or(&worker.url).claim(
+                &mut taken.workers,
+                id.clone(),
+                &clash,
+            )?;
+            endpoint.workers.push(BareWorker {
+                id,
+                price: read!(worker.price, values::price).unwrap_or(0.0),
+                engine,
+            });
         }
         Ok(endpoint)
     }
@@ -155,9 +197,9 @@ impl VastTable {
     fn check(&self) -> Result<StockWorkers, Problem> {
         let table = self;
         let price = |(id, price): (&String, &Scalar)| {
-            let id = id
-                .parse()
-                .map_err(|_| price.problem("prices: each key is a worker's CONTAINER_ID, like { 12 = 0.80 }"))?;
+            let id = id.parse().map_err(|_| {
+                price.problem("prices: each key is a worker's CONTAINER_ID, like { 12 = 0.80 }")
+            })?;
             Ok((id, price.read("prices", values::price)?))
         };
         Ok(StockWorkers {

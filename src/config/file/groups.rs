@@ -14,7 +14,9 @@ use super::{
     scalar::{Scalar, read},
 };
 use crate::{
-    config::{EngineSettings, Group, Hooks, PodRecipe, Recipe, Scaling, Site, source::Problem, values},
+    config::{
+        EngineSettings, Group, Hooks, PodRecipe, Recipe, Scaling, Site, source::Problem, values,
+    },
     wire::{base_url::BaseUrl, choice::choose, secret::Secret},
 };
 
@@ -73,22 +75,38 @@ pub struct GroupTable {
 }
 
 /// `scaling` comes with its defaults.
-pub fn check(mut scaling: Scaling, table: Option<&ScalingTable>, groups: &[GroupTable]) -> Result<Scaling, Problem> {
+pub fn check(
+    mut scaling: Scaling,
+    table: Option<&ScalingTable>,
+    groups: &[GroupTable],
+) -> Result<Scaling, Problem> {
     for (key, value) in table.iter().flat_map(|table| table.get_ref()) {
-        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
-        scaling.set(key.get_ref(), &text).map_err(|why| Problem::at(key.span(), why))?;
+        let text = value
+            .as_str()
+            .map_or_else(|| value.to_string(), String::from);
+        scaling
+            .set(key.get_ref(), &text)
+            .map_err(|why| Problem::at(key.span(), why))?;
     }
     let mut names = HashSet::new();
     for table in groups {
         let group = table.check(&scaling)?;
-        table.name.claim(&mut names, group.name.clone(), "another group of this endpoint has this name")?;
+        table.name.claim(
+            &mut names,
+            group.name.clone(),
+            "another group of this endpoint has this name",
+        )?;
         if names.len() > MAX_GROUPS {
-            return Err(table.name.problem(format!("an endpoint has at most {MAX_GROUPS} groups")));
+            return Err(table
+                .name
+                .problem(format!("an endpoint has at most {MAX_GROUPS} groups")));
         }
         scaling.groups.push(group);
     }
     match (table, groups.first()) {
-        (Some(table), _) => scaling.check().map_err(|why| Problem::at(table.span(), why)),
+        (Some(table), _) => scaling
+            .check()
+            .map_err(|why| Problem::at(table.span(), why)),
         (None, Some(group)) => scaling.check().map_err(|why| group.name.problem(why)),
         (None, None) => Ok(()),
     }
@@ -98,7 +116,11 @@ pub fn check(mut scaling: Scaling, table: Option<&ScalingTable>, groups: &[Group
 impl GroupTable {
     fn check(&self, scaling: &Scaling) -> Result<Group, Problem> {
         let table = self;
-        let mut group = Group::new(table.name.read("name", values::group_name)?, table.site()?, 0);
+        let mut group = Group::new(
+            table.name.read("name", values::group_name)?,
+            table.site()?,
+            0,
+        );
         read!(table.price, values::price => group.price);
         read!(table.cold_price, values::price => group.cold_price);
         read!(table.min_workers, values::workers => group.min_workers);
@@ -118,54 +140,102 @@ impl GroupTable {
             group.gpus.push(gpu.read("gpus", values::gpu)?);
             gpu.claim(&mut gpus, gpu.text(), "gpus: this one is listed twice")?;
         }
-        let by_gpus = table.gpus.as_ref().map(|gpus| gpus.len() as u32 / group.gpus_per_worker);
-        let by_budget = Some(scaling.max_price_per_hour / group.price).filter(|count| count.is_finite());
+        let by_gpus = table
+            .gpus
+            .as_ref()
+            .map(|gpus| gpus.len() as u32 / group.gpus_per_worker);
+        let by_budget =
+            Some(scaling.max_price_per_hour / group.price).filter(|count| count.is_finite());
         let implied = by_gpus.or(Some(scaling.max_workers).filter(|&most| most < u32::MAX));
-        let implied = implied.or(by_budget.map(|count| (count.ceil() as u32).clamp(1, values::MAX_WORKERS)));
+        let implied =
+            implied.or(by_budget.map(|count| (count.ceil() as u32).clamp(1, values::MAX_WORKERS)));
         group.max_workers = read!(table.max_workers, values::workers).or(implied).ok_or_else(|| {
             table.name.problem("nothing limits this group; give it max_workers, or a price under max_price_per_hour")
         })?;
 
-        let Group { min_workers, max_workers, gpus_per_worker, .. } = group;
-        let at = |key: &Option<Scalar>, why: String| Err(key.as_ref().unwrap_or(&table.name).problem(why));
+        let Group {
+            min_workers,
+            max_workers,
+            gpus_per_worker,
+            ..
+        } = group;
+        let at = |key: &Option<Scalar>, why: String| {
+            Err(key.as_ref().unwrap_or(&table.name).problem(why))
+        };
         let shares_a_host = group.site.is_local() && group.recipe.network.is_none();
-        let fixed_port = if table.port.is_some() { &table.port } else { &table.sidecar_port };
+        let fixed_port = if table.port.is_some() {
+            &table.port
+        } else {
+            &table.sidecar_port
+        };
         match by_gpus {
             Some(fit) if fit < max_workers.max(1) => at(
                 &table.max_workers,
-                format!("its gpus hold {fit} workers of {gpus_per_worker} each; list more, or lower max_workers"),
+                format!(
+                    "its gpus hold {fit} workers of {gpus_per_worker} each; list more, or lower max_workers"
+                ),
             ),
-            None if table.gpus_per_worker.is_some() && !matches!(group.site, Site::Kubernetes(_)) => {
-                at(&table.gpus_per_worker, "gpus_per_worker has no `gpus` to hand out; list them, or remove it".into())
+            None if table.gpus_per_worker.is_some()
+                && !matches!(group.site, Site::Kubernetes(_)) =>
+            {
+                at(
+                    &table.gpus_per_worker,
+                    "gpus_per_worker has no `gpus` to hand out; list them, or remove it".into(),
+                )
             }
             _ if min_workers > max_workers => at(
                 &table.min_workers,
-                format!("min_workers is {min_workers} but max_workers is {max_workers}; lower one or raise the other"),
+                format!(
+                    "min_workers is {min_workers} but max_workers is {max_workers}; lower one or raise the other"
+                ),
             ),
-            _ if shares_a_host && max_workers > 1 && fixed_port.is_some() => {
-                at(fixed_port, "its workers share a machine, so only one could have this port; use {port}".into())
+            _ if shares_a_host && max_workers > 1 && fixed_port.is_some() => at(
+                fixed_port,
+                "its workers share a machine, so only one could have this port; use {port}".into(),
+            ),
+            _ if !matches!(group.site, Site::Hook(_))
+                && group.call_timeout < SHORTEST_LOCAL_CALL =>
+            {
+                at(
+                    &table.call_timeout,
+                    format!(
+                        "call_timeout: an engine may take {SHORTEST_LOCAL_CALL:?} to stop; allow at least that"
+                    ),
+                )
             }
-            _ if !matches!(group.site, Site::Hook(_)) && group.call_timeout < SHORTEST_LOCAL_CALL => at(
-                &table.call_timeout,
-                format!("call_timeout: an engine may take {SHORTEST_LOCAL_CALL:?} to stop; allow at least that"),
-            ),
-            _ if group.cold_price > group.price => at(&table.cold_price, "cold_price is above price".into()),
+            _ if group.cold_price > group.price => {
+                at(&table.cold_price, "cold_price is above price".into())
+            }
             _ => Ok(group),
         }
     }
 
     fn site(&self) -> Result<Site, Problem> {
         let providers = ["process", "docker", "kubernetes", "hook"];
-        let provider = self.provider.read("provider", |text| choose("provider", text, &providers, |name| name))?;
+        let provider = self.provider.read("provider", |text| {
+            choose("provider", text, &providers, |name| name)
+        })?;
         let owned: [(&str, bool, &[&str]); 16] = [
             ("gpus", self.gpus.is_some(), &["process", "docker"]),
-            ("image", self.image.is_some(), &["docker", "kubernetes", "hook"]),
-            ("sidecar_image", self.sidecar_image.is_some(), &["docker", "kubernetes"]),
+            (
+                "image",
+                self.image.is_some(),
+                &["docker", "kubernetes", "hook"],
+            ),
+            (
+                "sidecar_image",
+                self.sidecar_image.is_some(),
+                &["docker", "kubernetes"],
+            ),
             ("volumes", self.volumes.is_some(), &["docker"]),
             ("network", self.network.is_some(), &["docker"]),
             ("socket", self.socket.is_some(), &["docker"]),
             ("template", self.template.is_some(), &["kubernetes"]),
-            ("schedule_timeout", self.schedule_timeout.is_some(), &["kubernetes"]),
+            (
+                "schedule_timeout",
+                self.schedule_timeout.is_some(),
+                &["kubernetes"],
+            ),
             ("namespace", self.namespace.is_some(), &["kubernetes"]),
             ("kubeconfig", self.kubeconfig.is_some(), &["kubernetes"]),
             ("context", self.context.is_some(), &["kubernetes"]),
@@ -175,13 +245,20 @@ impl GroupTable {
             ("suspend", self.suspend.is_some(), &["hook"]),
             ("resume", self.resume.is_some(), &["hook"]),
         ];
-        if let Some((key, _, owners)) = owned.iter().find(|(_, is_set, owners)| *is_set && !owners.contains(&provider))
+        if let Some((key, _, owners)) = owned
+            .iter()
+            .find(|(_, is_set, owners)| *is_set && !owners.contains(&provider))
         {
-            let message = format!("`{key}` is for provider {}, not {provider}; remove it", owners.join(" or "));
+            let message = format!(
+                "`{key}` is for provider {}, not {provider}; remove it",
+                owners.join(" or ")
+            );
             return Err(self.provider.problem(message));
         }
         let lacks = |key: &str, example: &str| {
-            self.provider.problem(format!("provider {provider} needs `{key}`, like {key} = {example}"))
+            self.provider.problem(format!(
+                "provider {provider} needs `{key}`, like {key} = {example}"
+            ))
         };
         let hook = |key: &str, words: &Option<Vec<Scalar>>| {
             Some(texts(words))
@@ -196,40 +273,84 @@ impl GroupTable {
             "process" => Ok(Site::Process),
             "docker" if self.image.is_none() => Err(lacks("image", r#""vllm/vllm-openai""#)),
             "docker" => {
-                let socket = self.socket.as_ref().map_or("/var/run/docker.sock", Scalar::text);
-                Ok(Site::Docker { socket: socket.trim_start_matches("unix://").into() })
+                let socket = self
+                    .socket
+                    .as_ref()
+                    .map_or("/var/run/docker.sock", Scalar::text);
+                Ok(Site::Docker {
+                    socket: socket.trim_start_matches("unix://").into(),
+                })
             }
-            "kubernetes" if self.template.is_none() && (self.image.is_none() || self.sidecar_image.is_none()) => {
-                Err(lacks("template", r#""vllm" for a PodTemplate of that name, or `image` and `sidecar_image`"#))
+            "kubernetes"
+                if self.template.is_none()
+                    && (self.image.is_none() || self.sidecar_image.is_none()) =>
+            {
+                Err(lacks(
+                    "template",
+                    r#""vllm" for a PodTemplate of that name, or `image` and `sidecar_image`"#,
+                ))
             }
-            "kubernetes" if self.gateway_url.is_none() => Err(lacks("gateway_url", r#""http://usher.usher.svc:8080""#)),
+            "kubernetes" if self.gateway_url.is_none() => {
+                Err(lacks("gateway_url", r#""http://usher.usher.svc:8080""#))
+            }
             "kubernetes" => {
-                let Self { kubeconfig, context, namespace, .. } = self;
-                ClusterKeys { kubeconfig, context, namespace }.check().map(Site::Kubernetes)
+                let Self {
+                    kubeconfig,
+                    context,
+                    namespace,
+                    ..
+                } = self;
+                ClusterKeys {
+                    kubeconfig,
+                    context,
+                    namespace,
+                }
+                .check()
+                .map(Site::Kubernetes)
             }
             _ => Ok(Site::Hook(Hooks {
                 start: hook("start", &self.start)?,
                 stop: hook("stop", &self.stop)?,
                 list: hook("list", &self.list)?,
-                suspend: if keeps_spares { hook("suspend", &self.suspend)? } else { Vec::new() },
-                resume: if keeps_spares { hook("resume", &self.resume)? } else { Vec::new() },
+                suspend: if keeps_spares {
+                    hook("suspend", &self.suspend)?
+                } else {
+                    Vec::new()
+                },
+                resume: if keeps_spares {
+                    hook("resume", &self.resume)?
+                } else {
+                    Vec::new()
+                },
             })),
         }
     }
 
     fn recipe(&self) -> Result<Recipe, Problem> {
         let table = self;
-        if let Some((_, value)) = table.env.iter().find(|(name, _)| name.is_empty() || name.contains(['=', '\0'])) {
+        if let Some((_, value)) = table
+            .env
+            .iter()
+            .find(|(name, _)| name.is_empty() || name.contains(['=', '\0']))
+        {
             return Err(value.problem("env: a variable's name cannot be empty or hold `=`"));
         }
-        if let Some(network) =
-            table.network.as_ref().filter(|name| name.text() != "host" && table.gateway_url.is_none())
+        if let Some(network) = table
+            .network
+            .as_ref()
+            .filter(|name| name.text() != "host" && table.gateway_url.is_none())
         {
-            return Err(network.problem("off the host's network, workers need a gateway_url that they can reach"));
+            return Err(network.problem(
+                "off the host's network, workers need a gateway_url that they can reach",
+            ));
         }
         Ok(Recipe {
             command: texts(&table.command),
-            env: table.env.iter().map(|(name, value)| (name.clone(), value.text().into())).collect(),
+            env: table
+                .env
+                .iter()
+                .map(|(name, value)| (name.clone(), value.text().into()))
+                .collect(),
             port: read!(table.port, values::port),
             sidecar_port: read!(table.sidecar_port, values::port).unwrap_or(0),
             slots: read!(table.slots, values::positive_count),
@@ -251,14 +372,22 @@ impl GroupTable {
         let (table, recipe) = (self, &mut group.recipe);
         let pod = recipe.pod.insert(PodRecipe::default());
         pod.template = read!(table.template, object_name);
-        pod.gpus = table.gpus_per_worker.is_some().then_some(group.gpus_per_worker);
+        pod.gpus = table
+            .gpus_per_worker
+            .is_some()
+            .then_some(group.gpus_per_worker);
         read!(table.schedule_timeout, values::duration => pod.schedule_timeout);
-        recipe.sidecar_port = read!(table.sidecar_port, values::port).unwrap_or(SIDECAR_PORT_IN_POD);
+        recipe.sidecar_port =
+            read!(table.sidecar_port, values::port).unwrap_or(SIDECAR_PORT_IN_POD);
         // Clients outside the cluster cannot reach a pod.
         recipe.relay.get_or_insert(true);
         match table.port.as_ref().or(table.sidecar_port.as_ref()) {
-            Some(port) if recipe.port.unwrap_or(EngineSettings::USUAL_PORT) == recipe.sidecar_port => {
-                Err(port.problem("the engine and its sidecar share a pod, so port and sidecar_port must differ"))
+            Some(port)
+                if recipe.port.unwrap_or(EngineSettings::USUAL_PORT) == recipe.sidecar_port =>
+            {
+                Err(port.problem(
+                    "the engine and its sidecar share a pod, so port and sidecar_port must differ",
+                ))
             }
             _ => Ok(()),
         }
@@ -266,5 +395,8 @@ impl GroupTable {
 }
 
 fn texts(list: &Option<Vec<Scalar>>) -> Vec<String> {
-    list.iter().flatten().map(|word| word.text().into()).collect()
+    list.iter()
+        .flatten()
+        .map(|word| word.text().into())
+        .collect()
 }

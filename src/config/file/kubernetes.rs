@@ -29,7 +29,11 @@ pub struct DiscoverTable {
 impl DiscoverTable {
     pub fn check(&self, endpoint: &Arc<str>) -> Result<Discovery, Problem> {
         let table = self;
-        let keys = ClusterKeys { kubeconfig: &table.kubeconfig, context: &table.context, namespace: &table.namespace };
+        let keys = ClusterKeys {
+            kubeconfig: &table.kubeconfig,
+            context: &table.context,
+            namespace: &table.namespace,
+        };
         Ok(Discovery {
             endpoint: endpoint.clone(),
             cluster: keys.check()?,
@@ -37,7 +41,8 @@ impl DiscoverTable {
             port: read!(table.port, values::port).unwrap_or(EngineSettings::USUAL_PORT),
             price: read!(table.price, values::price).unwrap_or(0.0),
             slots: read!(table.slots, values::positive_count),
-            max_waiting: read!(table.max_waiting, values::count).unwrap_or(EngineSettings::DEFAULT_MAX_WAITING),
+            max_waiting: read!(table.max_waiting, values::count)
+                .unwrap_or(EngineSettings::DEFAULT_MAX_WAITING),
             backend: read!(table.backend, str::parse),
             model: read!(table.model, String::from_str),
             engine_key: read!(table.engine_key, Secret::from_str),
@@ -68,13 +73,17 @@ pub fn object_name(text: &str) -> Result<String, &'static str> {
     let fits = text.len() <= 253 && text.starts_with(is_plain) && text.ends_with(is_plain);
     (fits && text.chars().all(|c| is_plain(c) || "-.".contains(c)))
         .then(|| text.into())
-        .ok_or("a name in Kubernetes is lower-case letters and digits, with `-` or `.` between them")
+        .ok_or(
+            "a name in Kubernetes is lower-case letters and digits, with `-` or `.` between them",
+        )
 }
 
 /// The API server checks its grammar. An empty one would take every pod for an engine.
 fn selector(text: &str) -> Result<String, &'static str> {
     let text = text.trim();
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=!,() ".contains(c));
+    let is_plain = text
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_./=!,() ".contains(c));
     (is_plain && !text.is_empty())
         .then(|| text.into())
         .ok_or("write labels as `kubectl get pods -l` takes them, like \"app=vllm,model=llama\"")

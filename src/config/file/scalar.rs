@@ -10,7 +10,11 @@ use crate::config::source::Problem;
 /// Reads an optional key with a parser, naming the key in the refusal.
 macro_rules! read {
     ($table:ident . $key:ident, $parser:expr) => {
-        $table.$key.as_ref().map(|scalar| scalar.read(stringify!($key), $parser)).transpose()?
+        $table
+            .$key
+            .as_ref()
+            .map(|scalar| scalar.read(stringify!($key), $parser))
+            .transpose()?
     };
     ($table:ident . $key:ident, $parser:expr => $default:expr) => {
         if let Some(value) = read!($table.$key, $parser) {
@@ -33,12 +37,25 @@ impl Scalar {
         &self.0.get_ref().0
     }
 
-    pub fn read<T, E: fmt::Display>(&self, key: &str, parser: impl Fn(&str) -> Result<T, E>) -> Result<T, Problem> {
+    pub fn read<T, E: fmt::Display>(
+        &self,
+        key: &str,
+        parser: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<T, Problem> {
         parser(self.text()).map_err(|why| self.problem(format!("{key}: {why}")))
     }
 
-    pub fn claim<T: Eq + Hash>(&self, taken: &mut HashSet<T>, value: T, clash: &str) -> Result<(), Problem> {
-        if taken.insert(value) { Ok(()) } else { Err(self.problem(clash)) }
+    pub fn claim<T: Eq + Hash>(
+        &self,
+        taken: &mut HashSet<T>,
+        value: T,
+        clash: &str,
+    ) -> Result<(), Problem> {
+        if taken.insert(value) {
+            Ok(())
+        } else {
+            Err(self.problem(clash))
+        }
     }
 
     pub fn problem(&self, message: impl Into<String>) -> Problem {
@@ -53,7 +70,10 @@ impl<'de> Deserialize<'de> for Text {
             toml::Value::Integer(number) => Ok(Self(number.to_string())),
             toml::Value::Float(number) => Ok(Self(number.to_string())),
             toml::Value::Datetime(time) => Ok(Self(time.to_string())),
-            other => Err(de::Error::custom(format!("expected a string or a number, not this {}", other.type_str()))),
+            other => Err(de::Error::custom(format!(
+                "expected a string or a number, not this {}",
+                other.type_str()
+            ))),
         }
     }
 }

@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, parse,
+    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
+    no_error, parse,
 };
 use crate::wire::object::Object;
 
@@ -25,9 +26,20 @@ pub struct Tgi {
 }
 
 impl Tgi {
-    pub const PLAIN: Self = Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf] };
+    pub const PLAIN: Self = Self {
+        features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf],
+    };
     /// With `ignore_eos_token`, as every worker serves it.
-    pub const EXTENDED: Self = Self { features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf, IgnoreEos] };
+    pub const EXTENDED: Self = Self {
+        features: &[
+            Seed,
+            RepetitionPenalty,
+            FrequencyPenalty,
+            Stop,
+            BestOf,
+            IgnoreEos,
+        ],
+    };
 }
 
 impl Generator for Tgi {
@@ -54,7 +66,9 @@ impl Generator for Tgi {
                 .with("top_p", options.top_p.filter(|&p| p < 1.0))
                 .with("top_k", options.top_k);
         }
-        Fields::default().with("inputs", request.prompt.as_str()).with("parameters", parameters)
+        Fields::default()
+            .with("inputs", request.prompt.as_str())
+            .with("parameters", parameters)
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -100,16 +114,30 @@ struct Details {
 impl Reply {
     fn read(bytes: &[u8]) -> Result<(Self, Frame), ReplyError> {
         let mut reply: Self = parse(bytes)?;
-        no_error(reply.error.take()).map_err(|error| match (error, reply.error_type.as_deref()) {
-            (ReplyError::Engine(why), Some("validation")) => ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, why),
-            (ReplyError::Engine(why), Some("overloaded")) => ReplyError::Refused(StatusCode::TOO_MANY_REQUESTS, why),
-            (error, _) => error,
+        no_error(reply.error.take()).map_err(|error| {
+            match (error, reply.error_type.as_deref()) {
+                (ReplyError::Engine(why), Some("validation")) => {
+                    ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, why)
+                }
+                (ReplyError::Engine(why), Some("overloaded")) => {
+                    ReplyError::Refused(StatusCode::TOO_MANY_REQUESTS, why)
+                }
+                (error, _) => error,
+            }
         })?;
         let details = reply.details.take().unwrap_or_default();
         let prompt = details.input_length.or(details.prompt_tokens);
-        let usage = Usage { prompt, cached: details.cached_tokens, output: details.generated_tokens };
+        let usage = Usage {
+            prompt,
+            cached: details.cached_tokens,
+            output: details.generated_tokens,
+        };
         let frame = Frame {
-            usage: if details.estimated { Usage::default() } else { usage },
+            usage: if details.estimated {
+                Usage::default()
+            } else {
+                usage
+            },
             finish: details.finish_reason.map(|reason| match reason.as_str() {
                 "length" => Finish::Length,
                 "stop_sequence" => Finish::StopWord,
@@ -129,23 +157,39 @@ impl Dialect for Tgi {
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         let (reply, frame) = Reply::read(frame)?;
-        let token = reply.token.ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;
+        let token = reply
+            .token
+            .ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;
         // A sidecar sends reasoning as empty special tokens, and ends on one that stands for nothing.
-        let (text, aside) =
-            if token.special { (String::new(), !(frame.last && token.text.is_empty())) } else { (token.text, false) };
-        Ok(Frame { text, aside, token_id: token.id, ..frame })
+        let (text, aside) = if token.special {
+            (String::new(), !(frame.last && token.text.is_empty()))
+        } else {
+            (token.text, false)
+        };
+        Ok(Frame {
+            text,
+            aside,
+            token_id: token.id,
+            ..frame
+        })
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         let (reply, frame) = Reply::read(body)?;
-        let text = reply.generated_text.ok_or_else(|| ReplyError::Malformed("it has no `generated_text`".into()))?;
+        let text = reply
+            .generated_text
+            .ok_or_else(|| ReplyError::Malformed("it has no `generated_text`".into()))?;
         Ok(Frame { text, ..frame })
     }
 
     /// A plain reply has its prompt count nowhere else.
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
         let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
-        Usage { prompt: count(PROMPT_TOKENS_HEADER), cached: None, output: count(OUTPUT_TOKENS_HEADER) }
+        Usage {
+            prompt: count(PROMPT_TOKENS_HEADER),
+            cached: None,
+            output: count(OUTPUT_TOKENS_HEADER),
+        }
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

@@ -15,25 +15,40 @@ use crate::{
 /// Reads a TGI body. The flag is `return_full_text`.
 pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError> {
     let prompt = body.get("inputs", "a string")?.unwrap_or_default();
-    let parameters = body.child("parameters")?.map_or_else(|| Object::parse("{}".into()), Ok)?;
+    let parameters = body
+        .child("parameters")?
+        .map_or_else(|| Object::parse("{}".into()), Ok)?;
     let number = |name| parameters.get::<f64>(name, "a number");
-    let flag = |name| parameters.get::<bool>(name, "true or false").map(Option::unwrap_or_default);
+    let flag = |name| {
+        parameters
+            .get::<bool>(name, "true or false")
+            .map(Option::unwrap_or_default)
+    };
 
     // Dropping one of these would answer another question than the one that was asked.
-    if let Some(name) = ["grammar", "adapter_id"].into_iter().find(|name| parameters.has(name)) {
+    if let Some(name) = ["grammar", "adapter_id"]
+        .into_iter()
+        .find(|name| parameters.has(name))
+    {
         return Err(untranslatable(name));
     }
 
     let mut options = Options {
         temperature: number("temperature")?,
         top_p: number("top_p")?,
-        top_k: parameters.get("top_k", "a whole number")?.filter(|&k| k > 0),
+        top_k: parameters
+            .get("top_k", "a whole number")?
+            .filter(|&k| k > 0),
         seed: parameters.get("seed", "a whole number")?,
         repetition_penalty: number("repetition_penalty")?,
         frequency_penalty: number("frequency_penalty")?,
-        stop: parameters.get("stop", "a list of strings")?.unwrap_or_default(),
+        stop: parameters
+            .get("stop", "a list of strings")?
+            .unwrap_or_default(),
         ignore_eos: flag("ignore_eos_token")?,
-        best_of: parameters.get("best_of", "a whole number")?.filter(|&count| count > 1),
+        best_of: parameters
+            .get("best_of", "a whole number")?
+            .filter(|&count| count > 1),
         beam_search: false,
     };
     // TGI is greedy unless asked to sample, and other engines sample unless asked not to.
@@ -41,7 +56,16 @@ pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError>
         options.temperature.get_or_insert(0.0);
     }
     let max_tokens = max_new_tokens(&parameters)?;
-    Ok((Generation { history: Vec::new(), prompt, max_tokens, stream, options }, flag("return_full_text")?))
+    Ok((
+        Generation {
+            history: Vec::new(),
+            prompt,
+            max_tokens,
+            stream,
+            options,
+        },
+        flag("return_full_text")?,
+    ))
 }
 
 pub(in crate::dialect) fn max_new_tokens(fields: &Object) -> Result<u32, ApiError> {
@@ -79,11 +103,20 @@ pub struct Writer {
 impl Writer {
     /// `lead` stands before the output in `generated_text`.
     pub fn new(lead: String, limit: usize) -> Self {
-        Self { lead: lead.len(), text: lead, room: limit, limit, frames: 0 }
+        Self {
+            lead: lead.len(),
+            text: lead,
+            room: limit,
+            limit,
+            frames: 0,
+        }
     }
 
     pub fn note(&mut self, frame: &Frame) -> Result<(), ReplyError> {
-        self.room = self.room.checked_sub(frame.text.len()).ok_or(ReplyError::TooLarge(self.limit))?;
+        self.room = self
+            .room
+            .checked_sub(frame.text.len())
+            .ok_or(ReplyError::TooLarge(self.limit))?;
         self.text.push_str(&frame.text);
         Ok(())
     }
@@ -115,11 +148,20 @@ impl Writer {
         self.frames += 1;
         let (id, text) = (frame.token_id.unwrap_or(0), &frame.text);
         let token = json!({"id": id, "text": text, "logprob": 0.0, "special": text.is_empty()});
-        sse_event(&json!({"index": self.frames, "token": token, "generated_text": generated_text, "details": details}))
+        sse_event(
+            &json!({"index": self.frames, "token": token, "generated_text": generated_text, "details": details}),
+        )
     }
 }
 
-fn details(Ending { finish, prompt, cached, output }: Ending) -> Value {
+fn details(
+    Ending {
+        finish,
+        prompt,
+        cached,
+        output,
+    }: Ending,
+) -> Value {
     let finish_reason = match finish {
         Finish::Length => "length",
         Finish::EndOfText => "eos_token",

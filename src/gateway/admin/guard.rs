@@ -13,7 +13,9 @@ use axum::{
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 use http::{
     HeaderMap, HeaderValue,
-    header::{AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
+    header::{
+        AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
+    },
 };
 
 use crate::{
@@ -35,34 +37,49 @@ pub async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: 
         }
         Err(error) => error.into_response(),
     };
-    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+        .headers_mut()
+        .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+        .headers_mut()
+        .insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }
 
 fn check(config: &Config, headers: &HeaderMap) -> Result<(), ApiError> {
-    let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let is_listed = |url: &BaseUrl| url.host().is_some_and(|host| config.admin_hosts.contains(&host));
-    let is_local =
-        |url: &BaseUrl| url.ip().is_some_and(|ip| ip.is_loopback()) || url.host().as_deref() == Some("localhost");
-    let is_own_host = |host: &str| host.parse().is_ok_and(|url| is_local(&url) || is_listed(&url));
+    let text = |name| {
+        headers
+            .get(name)
+            .map(|value| value.to_str().unwrap_or_default())
+    };
+    let is_listed = |url: &BaseUrl| {
+        url.host()
+            .is_some_and(|host| config.admin_hosts.contains(&host))
+    };
+    let is_local = |url: &BaseUrl| {
+        url.ip().is_some_and(|ip| ip.is_loopback()) || url.host().as_deref() == Some("localhost")
+    };
+    let is_own_host = |host: &str| {
+        host.parse()
+            .is_ok_and(|url| is_local(&url) || is_listed(&url))
+    };
     if config.admin_listen.ip().is_loopback() && !text(HOST).is_none_or(is_own_host) {
-        let message =
-            "the admin address is on loopback, so call it as 127.0.0.1 or localhost, or add this name to admin_hosts";
+        let message = "the admin address is on loopback, so call it as 127.0.0.1 or localhost, or add this name to admin_hosts";
         return Err(Cause::ForeignOrigin.because(message));
     }
     let is_own_page = |origin: &str| {
-        origin
-            .split_once("://")
-            .is_some_and(|(_, host)| Some(host) == text(HOST) || origin.parse().is_ok_and(|url| is_listed(&url)))
+        origin.split_once("://").is_some_and(|(_, host)| {
+            Some(host) == text(HOST) || origin.parse().is_ok_and(|url| is_listed(&url))
+        })
     };
     if !text(ORIGIN).is_none_or(is_own_page) {
-        return Err(Cause::ForeignOrigin.because("pages of other origins may not call the admin address"));
+        return Err(
+            Cause::ForeignOrigin.because("pages of other origins may not call the admin address")
+        );
     }
-    if config
-        .admin_token
-        .is_some_and(|token| !token.matches(bearer(headers)) && !token.matches(password(headers).as_deref()))
-    {
+    if config.admin_token.is_some_and(|token| {
+        !token.matches(bearer(headers)) && !token.matches(password(headers).as_deref())
+    }) {
         let message = "the admin address needs the admin_token, as a Bearer token or as the password of any user name";
         return Err(Cause::InvalidKey.because(message));
     }
@@ -73,7 +90,10 @@ fn check(config: &Config, headers: &HeaderMap) -> Result<(), ApiError> {
 fn password(headers: &HeaderMap) -> Option<String> {
     let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     let decoded = String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()?;
-    decoded.split_once(':').filter(|_| scheme.eq_ignore_ascii_case("basic")).map(|(_, password)| password.into())
+    decoded
+        .split_once(':')
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))
+        .map(|(_, password)| password.into())
 }
 
 #[cfg(test)]
@@ -82,35 +102,75 @@ mod tests {
     use crate::wire::secret::Digest;
 
     fn status(config: &Config, headers: &[(&'static str, &str)]) -> u16 {
-        let headers = headers.iter().map(|(name, value)| (http::HeaderName::from_static(name), value.parse().unwrap()));
-        check(config, &headers.collect()).map_or_else(|error| error.cause.status().as_u16(), |()| 200)
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (http::HeaderName::from_static(name), value.parse().unwrap()));
+        check(config, &headers.collect())
+            .map_or_else(|error| error.cause.status().as_u16(), |()| 200)
     }
 
     #[test]
     fn on_loopback_only_its_own_names_and_pages_get_in() {
-        let config = Config { admin_hosts: vec!["ops.example".into()], ..Config::default() };
-        for host in ["127.0.0.1:8081", "LocalHost:9999", "[::1]:8081", "ops.example"] {
-            assert_eq!(status(&config, &[("host", host), ("origin", &format!("http://{host}"))]), 200, "{host}");
+        let config = Config {
+            admin_hosts: vec!["ops.example".into()],
+            ..Config::default()
+        };
+        for host in [
+            "127.0.0.1:8081",
+            "LocalHost:9999",
+            "[::1]:8081",
+            "ops.example",
+        ] {
+            assert_eq!(
+                status(
+                    &config,
+                    &[("host", host), ("origin", &format!("http://{host}"))]
+                ),
+                200,
+                "{host}"
+            );
         }
-        for host in ["evil.example:8081", "127.0.0.1.evil.example", "localhost@evil.example", "0.0.0.0:8081", ""] {
+        for host in [
+            "evil.example:8081",
+            "127.0.0.1.evil.example",
+            "localhost@evil.example",
+            "0.0.0.0:8081",
+            "",
+        ] {
             assert_eq!(status(&config, &[("host", host)]), 403, "{host}");
         }
         for origin in ["null", "http://evil.example", "http://127.0.0.1:3000"] {
-            assert_eq!(status(&config, &[("host", "127.0.0.1:8081"), ("origin", origin)]), 403, "{origin}");
+            assert_eq!(
+                status(&config, &[("host", "127.0.0.1:8081"), ("origin", origin)]),
+                403,
+                "{origin}"
+            );
         }
     }
 
     #[test]
     fn off_loopback_the_token_is_needed_and_is_of_no_use_to_a_foreign_page() {
-        let config =
-            Config { admin_listen: ([0; 4], 8081).into(), admin_token: Some(Digest::of("a:b")), ..Config::default() };
-        let (host, basic) = (("host", "gw:8081"), ("authorization", &*format!("Basic {}", STANDARD.encode("me:a:b"))));
+        let config = Config {
+            admin_listen: ([0; 4], 8081).into(),
+            admin_token: Some(Digest::of("a:b")),
+            ..Config::default()
+        };
+        let (host, basic) = (
+            ("host", "gw:8081"),
+            (
+                "authorization",
+                &*format!("Basic {}", STANDARD.encode("me:a:b")),
+            ),
+        );
         let cases: [&[_]; 4] = [
             &[host],
             &[host, ("authorization", "Bearer a:b")],
             &[host, basic],
             &[host, basic, ("origin", "http://evil.example")],
         ];
-        assert_eq!(cases.map(|headers| status(&config, headers)), [401, 200, 200, 403]);
+        assert_eq!(
+            cases.map(|headers| status(&config, headers)),
+            [401, 200, 200, 403]
+        );
     }
 }

@@ -35,8 +35,15 @@ pub async fn list(State(gateway): State<Arc<Gateway>>) -> Json<Vec<KeyStatus>> {
     Json(gateway.accounts.statuses())
 }
 
-pub async fn show(State(gateway): State<Arc<Gateway>>, Named(name): Named) -> Result<Json<KeyStatus>, ApiError> {
-    gateway.accounts.status(&name).map(Json).ok_or_else(no_such_key)
+pub async fn show(
+    State(gateway): State<Arc<Gateway>>,
+    Named(name): Named,
+) -> Result<Json<KeyStatus>, ApiError> {
+    gateway
+        .accounts
+        .status(&name)
+        .map(Json)
+        .ok_or_else(no_such_key)
 }
 
 pub async fn create(
@@ -45,21 +52,42 @@ pub async fn create(
 ) -> Result<(StatusCode, Json<KeyStatus>), ApiError> {
     let mut fields = fields_of(request).await?;
     let name = fields.remove("name").unwrap_or_default();
-    let name = values::key_name(name.as_str().unwrap_or_default()).map_err(|why| invalid(format!("name: {why}")))?;
+    let name = values::key_name(name.as_str().unwrap_or_default())
+        .map_err(|why| invalid(format!("name: {why}")))?;
     // It has to stand in a URL, on a command line and in a spreadsheet.
     if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         return Err(invalid("name: must start with a letter or a digit".into()));
     } else if gateway.accounts.count() >= MAX_KEYS {
         return Err(Cause::Conflict.because(format!("the state has its limit of {MAX_KEYS} keys")));
     }
-    let (terms, secret) = (gateway.amend(&KeyTerms::default(), fields)?, Secret::from_random("usher-", rand::random()));
+    let (terms, secret) = (
+        gateway.amend(&KeyTerms::default(), fields)?,
+        Secret::from_random("usher-", rand::random()),
+    );
     let created_at = this_second();
-    let key = StoredKey { name, digest: secret.digest(), terms, created_at, revoked_at: None };
-    if gateway.accounts.is_in_config(&key.name) || !gateway.store.add_key(&key).await.map_err(store_down)? {
-        return Err(Cause::Conflict.because(format!("there is or was a key `{}`; choose another name", key.name)));
+    let key = StoredKey {
+        name,
+        digest: secret.digest(),
+        terms,
+        created_at,
+        revoked_at: None,
+    };
+    if gateway.accounts.is_in_config(&key.name)
+        || !gateway.store.add_key(&key).await.map_err(store_down)?
+    {
+        return Err(Cause::Conflict.because(format!(
+            "there is or was a key `{}`; choose another name",
+            key.name
+        )));
     }
     let status = gateway.acknowledge(key, "created").await;
-    Ok((StatusCode::CREATED, Json(KeyStatus { secret: Some(secret), ..status })))
+    Ok((
+        StatusCode::CREATED,
+        Json(KeyStatus {
+            secret: Some(secret),
+            ..status
+        }),
+    ))
 }
 
 pub async fn update(
@@ -70,24 +98,66 @@ pub async fn update(
     let (fields, key) = (fields_of(request).await?, gateway.stored_key(&name).await?);
     let terms = gateway.amend(&key.terms, fields)?;
     if key.revoked_at.is_some() {
-        return Err(Cause::Conflict.because(format!("the key `{name}` has been revoked for good; create another")));
-    } else if !gateway.store.set_terms(&key, &terms).await.map_err(store_down)? {
-        return Err(Cause::Conflict.because(format!("the key `{name}` was being changed by someone else; try again")));
+        return Err(Cause::Conflict.because(format!(
+            "the key `{name}` has been revoked for good; create another"
+        )));
+    } else if !gateway
+        .store
+        .set_terms(&key, &terms)
+        .await
+        .map_err(store_down)?
+    {
+        return Err(Cause::Conflict.because(format!(
+            "the key `{name}` was being changed by someone else; try again"
+        )));
     }
-    Ok(Json(gateway.acknowledge(StoredKey { terms, ..key }, "changed").await))
+    Ok(Json(
+        gateway
+            .acknowledge(StoredKey { terms, ..key }, "changed")
+            .await,
+    ))
 }
 
-pub async fn revoke(State(gateway): State<Arc<Gateway>>, Named(name): Named) -> Result<Json<KeyStatus>, ApiError> {
+pub async fn revoke(
+    State(gateway): State<Arc<Gateway>>,
+    Named(name): Named,
+) -> Result<Json<KeyStatus>, ApiError> {
     let (key, now) = (gateway.stored_key(&name).await?, this_second());
-    gateway.store.revoke_key(&name, now).await.map_err(store_down)?;
-    Ok(Json(gateway.acknowledge(StoredKey { revoked_at: key.revoked_at.or(Some(now)), ..key }, "revoked").await))
+    gateway
+        .store
+        .revoke_key(&name, now)
+        .await
+        .map_err(store_down)?;
+    Ok(Json(
+        gateway
+            .acknowledge(
+                StoredKey {
+                    revoked_at: key.revoked_at.or(Some(now)),
+                    ..key
+                },
+                "revoked",
+            )
+            .await,
+    ))
 }
 
-pub async fn rotate(State(gateway): State<Arc<Gateway>>) -> Result<(StatusCode, Json<Rotation>), ApiError> {
-    let under_way =
-        || Cause::Conflict.because("the last new signing key has not begun to sign; try again in a few seconds");
-    let rotation = gateway.rotate_signing_key().await.map_err(store_down)?.ok_or_else(under_way)?;
-    tracing::info!(kid = rotation.kid, "a new signing key signs from {}", rotation.signs_from);
+pub async fn rotate(
+    State(gateway): State<Arc<Gateway>>,
+) -> Result<(StatusCode, Json<Rotation>), ApiError> {
+    let under_way = || {
+        Cause::Conflict
+            .because("the last new signing key has not begun to sign; try again in a few seconds")
+    };
+    let rotation = gateway
+        .rotate_signing_key()
+        .await
+        .map_err(store_down)?
+        .ok_or_else(under_way)?;
+    tracing::info!(
+        kid = rotation.kid,
+        "a new signing key signs from {}",
+        rotation.signs_from
+    );
     Ok((StatusCode::CREATED, Json(rotation)))
 }
 
@@ -95,10 +165,15 @@ impl Gateway {
     async fn stored_key(&self, name: &str) -> Result<StoredKey, ApiError> {
         values::key_name(name).map_err(|_| no_such_key())?;
         if self.accounts.is_in_config(name) {
-            return Err(Cause::Conflict
-                .because(format!("the key `{name}` is in the config file; change it there, and send SIGHUP")));
+            return Err(Cause::Conflict.because(format!(
+                "the key `{name}` is in the config file; change it there, and send SIGHUP"
+            )));
         }
-        self.store.key(name).await.map_err(store_down)?.ok_or_else(no_such_key)
+        self.store
+            .key(name)
+            .await
+            .map_err(store_down)?
+            .ok_or_else(no_such_key)
     }
 
     /// This gateway follows the change at once, and the others within a second.
@@ -110,16 +185,29 @@ impl Gateway {
 
     fn amend(&self, terms: &KeyTerms, changes: Fields) -> Result<KeyTerms, ApiError> {
         let directory = self.directory();
-        amend(terms, changes, &directory.endpoints.keys().map(|name| &**name).collect::<Vec<_>>()).map_err(invalid)
+        amend(
+            terms,
+            changes,
+            &directory
+                .endpoints
+                .keys()
+                .map(|name| &**name)
+                .collect::<Vec<_>>(),
+        )
+        .map_err(invalid)
     }
 }
 
 /// A field that is left out stays as it is, and `null` lifts a restriction.
 fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTerms, String> {
-    let Value::Object(mut fields) = json!(terms) else { return Ok(terms.clone()) };
+    let Value::Object(mut fields) = json!(terms) else {
+        return Ok(terms.clone());
+    };
     for (name, value) in changes {
         let names: Vec<_> = fields.keys().map(String::as_str).collect();
-        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+        let text = value
+            .as_str()
+            .map_or_else(|| value.to_string(), String::from);
         let known = |item: &Value| match item.as_str() {
             Some(name) if endpoints.contains(&name) => Ok(item.clone()),
             name => Err(format!(
@@ -130,7 +218,11 @@ fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTer
         };
         let checked = match (&*name, &value) {
             _ if !names.contains(&&*name) => {
-                return Err(format!("unknown field `{}`; {}", excerpt(&name, 60), suggest(&name, &names)));
+                return Err(format!(
+                    "unknown field `{}`; {}",
+                    excerpt(&name, 60),
+                    suggest(&name, &names)
+                ));
             }
             ("priority", _) => values::priority(&text).map(Value::from),
             (_, Value::Null) => Ok(Value::Null),
@@ -139,14 +231,21 @@ fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTer
             ("endpoints", _) => Err("must be a list of names, or null for all".into()),
             _ => values::positive_count(&text).map(Value::from),
         };
-        fields.insert(name.clone(), checked.map_err(|why| format!("{name}: {why}"))?);
+        fields.insert(
+            name.clone(),
+            checked.map_err(|why| format!("{name}: {why}"))?,
+        );
     }
     serde_json::from_value(fields.into()).map_err(|error| error.to_string())
 }
 
 async fn fields_of(request: Request) -> Result<Fields, ApiError> {
-    serde_json::from_slice(&read_body(request.into_body(), MAX_BODY).await?)
-        .map_err(|error| invalid(format!("the body must be a JSON object: {}", excerpt(&error.to_string(), 200))))
+    serde_json::from_slice(&read_body(request.into_body(), MAX_BODY).await?).map_err(|error| {
+        invalid(format!(
+            "the body must be a JSON object: {}",
+            excerpt(&error.to_string(), 200)
+        ))
+    })
 }
 
 /// The state keeps whole seconds, and an answer should show what will be read back.

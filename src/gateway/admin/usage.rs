@@ -23,7 +23,9 @@ use crate::{
 
 pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Response, ApiError> {
     let [from, to, key, by, format] = parameters(&uri, ["from", "to", "key", "by", "format"])?;
-    let format = read("format", format, |text| choose("format", text, &["json", "csv"], |name| name))?;
+    let format = read("format", format, |text| {
+        choose("format", text, &["json", "csv"], |name| name)
+    })?;
     let query = UsageQuery {
         from: read("from", from, values::moment)?,
         to: read("to", to, values::moment)?,
@@ -31,14 +33,22 @@ pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Res
         by: read("by", by, str::parse)?,
     };
     // On a full disk, what has been saved can still be read.
-    gateway.troubles.note("save usage", gateway.save_usage().await);
+    gateway
+        .troubles
+        .note("save usage", gateway.save_usage().await);
     let rows = gateway.store.usage(&query).await.map_err(store_down)?;
     if rows.len() > MAX_ROWS {
-        let message = format!("that is more than the limit of {MAX_ROWS} rows; ask for a shorter span, or for one key");
+        let message = format!(
+            "that is more than the limit of {MAX_ROWS} rows; ask for a shorter span, or for one key"
+        );
         return Err(Cause::InvalidRequest.because(message));
     }
     Ok(match format {
-        Some("csv") => ([(CONTENT_TYPE, "text/csv; charset=utf-8")], to_csv(&rows).unwrap_or_default()).into_response(),
+        Some("csv") => (
+            [(CONTENT_TYPE, "text/csv; charset=utf-8")],
+            to_csv(&rows).unwrap_or_default(),
+        )
+            .into_response(),
         _ => Json(rows).into_response(),
     })
 }
@@ -46,10 +56,36 @@ pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Res
 /// Writing to memory does not fail.
 fn to_csv(rows: &[UsageRow]) -> Option<Vec<u8>> {
     let mut csv = csv::Writer::from_writer(Vec::new());
-    csv.write_record(["start", "key", "endpoint", "requests", "prompt_tokens", "completion_tokens", "dollars"]).ok()?;
-    for UsageRow { start, key, endpoint, totals } in rows {
-        let (names, dollars) = ([key, endpoint].map(|name| spreadsheet_text(name)), format!("{:.6}", totals.dollars));
-        csv.serialize((start, names, totals.requests, totals.prompt_tokens, totals.completion_tokens, dollars)).ok()?;
+    csv.write_record([
+        "start",
+        "key",
+        "endpoint",
+        "requests",
+        "prompt_tokens",
+        "completion_tokens",
+        "dollars",
+    ])
+    .ok()?;
+    for UsageRow {
+        start,
+        key,
+        endpoint,
+        totals,
+    } in rows
+    {
+        let (names, dollars) = (
+            [key, endpoint].map(|name| spreadsheet_text(name)),
+            format!("{:.6}", totals.dollars),
+        );
+        csv.serialize((
+            start,
+            names,
+            totals.requests,
+            totals.prompt_tokens,
+            totals.completion_tokens,
+            dollars,
+        ))
+        .ok()?;
     }
     csv.into_inner().ok()
 }

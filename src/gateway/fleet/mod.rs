@@ -69,7 +69,9 @@ impl Fleet {
         let (settings, mut calls) = (&self.plan.settings, JoinSet::new());
         let patience = async {
             self.stopping.cancelled().await;
-            let queue_time = self.endpoint(&gateway).map(|endpoint| endpoint.settings().terms.max_queue_time);
+            let queue_time = self
+                .endpoint(&gateway)
+                .map(|endpoint| endpoint.settings().terms.max_queue_time);
             if settings.stop_on_exit {
                 sleep(queue_time.unwrap_or_default() + settings.drain_timeout + LAST_STOPS).await;
             }
@@ -81,13 +83,24 @@ impl Fleet {
             () = self.handing_over.cancelled() => {}
         }
         if self.handing_over.is_cancelled() {
-            let _ = timeout(if self.may_act(&gateway) { LAST_CALLS } else { Duration::ZERO }, calls.join_all()).await;
+            let _ = timeout(
+                if self.may_act(&gateway) {
+                    LAST_CALLS
+                } else {
+                    Duration::ZERO
+                },
+                calls.join_all(),
+            )
+            .await;
         }
     }
 
     /// A leader that was frozen finds here that its time is up, before it has heard anything from the database.
     fn may_act(&self, gateway: &Gateway) -> bool {
-        gateway.cluster.mandate().is_some_and(|mandate| mandate.epoch() == self.epoch && mandate.holds(Instant::now()))
+        gateway
+            .cluster
+            .mandate()
+            .is_some_and(|mandate| mandate.epoch() == self.epoch && mandate.holds(Instant::now()))
     }
 
     async fn until_it_may_act(&self, gateway: &Gateway) {
@@ -102,7 +115,8 @@ impl Fleet {
     }
 
     async fn keep_stepping(self: &Arc<Self>, gateway: &Arc<Gateway>, calls: &mut JoinSet<()>) {
-        let (settings, mut steps, mut has_looked_for_strays) = (&self.plan.settings, every(STEP), false);
+        let (settings, mut steps, mut has_looked_for_strays) =
+            (&self.plan.settings, every(STEP), false);
         // Requests of long ago must not wake the pool. Those that are still waiting do.
         let asked_before = census_of(self.endpoint(gateway).as_deref()).0.traffic.asked;
         loop {
@@ -124,10 +138,16 @@ impl Fleet {
             };
             for order in orders {
                 match order {
-                    Order::Call { call, id, site, group } => {
+                    Order::Call {
+                        call,
+                        id,
+                        site,
+                        group,
+                    } => {
                         // At once, so that the next step knows.
-                        let start =
-                            group.filter(|_| call == Call::Start).map(|group| (group, self.take_gpus(&id, group)));
+                        let start = group
+                            .filter(|_| call == Call::Start)
+                            .map(|group| (group, self.take_gpus(&id, group)));
                         calls.spawn(self.clone().call(gateway.clone(), call, id, site, start));
                     }
                     Order::Forget(id) => {
@@ -135,10 +155,13 @@ impl Fleet {
                         self.gpus.lock().retain(|_, (launch, _)| *launch != id);
                         calls.spawn(self.clone().forget(gateway.clone(), id));
                     }
-                    Order::Retire(worker, retired) => {
-                        endpoint.iter().for_each(|endpoint| endpoint.retire(&worker, retired))
-                    }
-                    Order::Log { text, is_warning: true } => tracing::warn!(endpoint = &*self.name, "{text}"),
+                    Order::Retire(worker, retired) => endpoint
+                        .iter()
+                        .for_each(|endpoint| endpoint.retire(&worker, retired)),
+                    Order::Log {
+                        text,
+                        is_warning: true,
+                    } => tracing::warn!(endpoint = &*self.name, "{text}"),
                     Order::Log { text, .. } => tracing::info!(endpoint = &*self.name, "{text}"),
                 }
             }
@@ -160,10 +183,19 @@ impl Fleet {
     }
 
     async fn list(&self, site: usize) {
-        let (Place { provider, call_timeout, .. }, asked) = (&self.places[site], Instant::now());
+        let (
+            Place {
+                provider,
+                call_timeout,
+                ..
+            },
+            asked,
+        ) = (&self.places[site], Instant::now());
         let list = match timeout(*call_timeout, provider.list()).await {
             Ok(list) => list.map_err(|failure| self.discreet.line(&failure.to_string())),
-            Err(_) => Err(format!("there was no list within call_timeout ({call_timeout:?})")),
+            Err(_) => Err(format!(
+                "there was no list within call_timeout ({call_timeout:?})"
+            )),
         };
         self.scaler.lock().listed(site, list, asked, Instant::now());
     }
@@ -172,7 +204,10 @@ impl Fleet {
 /// With the depth of the queue. An endpoint that has left the config has no pool.
 fn census_of(endpoint: Option<&Endpoint>) -> (Census, usize) {
     match endpoint {
-        Some(endpoint) => (endpoint.census(), endpoint.read_pool(|pool, _| pool.queue_depth())),
+        Some(endpoint) => (
+            endpoint.census(),
+            endpoint.read_pool(|pool, _| pool.queue_depth()),
+        ),
         None => (Pool::<()>::new(Default::default()).census(), 0),
     }
 }

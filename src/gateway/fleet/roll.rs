@@ -45,8 +45,24 @@ impl Roll {
         self.by_credential.is_empty()
     }
 
-    pub fn add(&mut self, Intent { id, endpoint, credential, price, .. }: &Intent) {
-        self.by_credential.insert(*credential, Entry { id: id.clone(), endpoint: endpoint.clone(), price: *price });
+    pub fn add(
+        &mut self,
+        Intent {
+            id,
+            endpoint,
+            credential,
+            price,
+            ..
+        }: &Intent,
+    ) {
+        self.by_credential.insert(
+            *credential,
+            Entry {
+                id: id.clone(),
+                endpoint: endpoint.clone(),
+                price: *price,
+            },
+        );
     }
 
     pub fn remove(&mut self, id: &LaunchId) {
@@ -55,13 +71,18 @@ impl Roll {
 
     /// The launch whose join token this is, and its price.
     pub fn launch_of(&self, token: Option<&str>, endpoint: &str) -> Option<(LaunchId, f64)> {
-        let entry = self.by_credential.get(&Digest::of(token?)).filter(|entry| *entry.endpoint == *endpoint)?;
+        let entry = self
+            .by_credential
+            .get(&Digest::of(token?))
+            .filter(|entry| *entry.endpoint == *endpoint)?;
         Some((entry.id.clone(), entry.price))
     }
 
     /// A credential is good for one worker at a time. Returns the one that has to make way.
     pub fn joined(&mut self, launch: LaunchId, worker: &WorkerId) -> Option<WorkerId> {
-        self.joined.insert(launch, worker.clone()).filter(|earlier| earlier != worker)
+        self.joined
+            .insert(launch, worker.clone())
+            .filter(|earlier| earlier != worker)
     }
 }
 
@@ -70,12 +91,16 @@ impl Gateway {
     pub(in crate::gateway) fn set_roll(&self, intents: &[Intent], endpoint: Option<&str>) {
         let gone: Vec<_> = {
             let roll = &mut *self.roll.lock();
-            roll.by_credential.retain(|_, entry| endpoint.is_some_and(|name| *entry.endpoint != *name));
+            roll.by_credential
+                .retain(|_, entry| endpoint.is_some_and(|name| *entry.endpoint != *name));
             intents.iter().for_each(|intent| roll.add(intent));
             let listed: HashSet<_> = roll.by_credential.values().map(|entry| &entry.id).collect();
-            roll.joined.extract_if(|id, _| !listed.contains(id)).collect()
+            roll.joined
+                .extract_if(|id, _| !listed.contains(id))
+                .collect()
         };
-        gone.iter().for_each(|(_, worker)| self.members.remove(worker, "it has been stopped"));
+        gone.iter()
+            .for_each(|(_, worker)| self.members.remove(worker, "it has been stopped"));
     }
 
     pub(super) fn dismiss(&self, id: &LaunchId, why: &str) {
@@ -86,7 +111,9 @@ impl Gateway {
     /// The leader's word that it is a spare may be older than its return to work.
     pub(in crate::gateway) fn dismiss_if_silent(&self, endpoint: &Endpoint, id: &LaunchId) {
         let worker = self.roll.lock().joined.get(id).cloned();
-        if worker.and_then(|worker| endpoint.read_pool(|pool, now| pool.silence(&worker, now))) >= Some(SILENT_SPARE) {
+        if worker.and_then(|worker| endpoint.read_pool(|pool, now| pool.silence(&worker, now)))
+            >= Some(SILENT_SPARE)
+        {
             self.dismiss(id, "it is a spare");
         }
     }

@@ -34,16 +34,27 @@ struct Booked {
 
 impl Gateway {
     /// If every attempt fails, the client gets the last failure as it came.
-    pub(super) async fn run(&self, endpoint: &Arc<Endpoint>, mut job: Job<'_>) -> Result<Response, ApiError> {
+    pub(super) async fn run(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        mut job: Job<'_>,
+    ) -> Result<Response, ApiError> {
         let mut pass = self.admit(&job.demand).await?;
-        let mut worker = endpoint.acquire(&job.demand, job.caller.request_id()).await?.worker;
+        let mut worker = endpoint
+            .acquire(&job.demand, job.caller.request_id())
+            .await?
+            .worker;
         let patience = job.demand.deadline - job.demand.arrived;
         pass.spend();
         endpoint.retry_budget.lock().note_request(Instant::now());
         loop {
             let (request_id, ticket) = (job.caller.request_id(), job.demand.ticket);
             tracing::info!(request_id, endpoint = &*endpoint.name, key = &*job.demand.key, worker = %worker.id, %ticket, "proxied");
-            let booked = Booked { endpoint: endpoint.clone(), worker: worker.id.clone(), ticket };
+            let booked = Booked {
+                endpoint: endpoint.clone(),
+                worker: worker.id.clone(),
+                ticket,
+            };
             let mut answer = self.attempt(endpoint, &worker, &job).await;
             let Some(failure) = failure_of(&mut answer) else {
                 return answer.map(|reply| reply.map(|body| holding(body, (booked, pass))));
@@ -54,27 +65,55 @@ impl Gateway {
             if !endpoint.may_retry(&job.demand.tried) {
                 return answer;
             }
-            job.demand.deadline = job.demand.deadline.max(Instant::now() + RETRY_WAIT.min(patience));
-            let Ok(next) = endpoint.acquire(&job.demand, request_id).await else { return answer };
+            job.demand.deadline = job
+                .demand
+                .deadline
+                .max(Instant::now() + RETRY_WAIT.min(patience));
+            let Ok(next) = endpoint.acquire(&job.demand, request_id).await else {
+                return answer;
+            };
             worker = next.worker;
         }
     }
 
-    async fn attempt(&self, endpoint: &Endpoint, worker: &WorkerSpec, job: &Job<'_>) -> Result<Response, ApiError> {
+    async fn attempt(
+        &self,
+        endpoint: &Endpoint,
+        worker: &WorkerSpec,
+        job: &Job<'_>,
+    ) -> Result<Response, ApiError> {
         let gone = || Cause::WorkerFailed.because("the worker has just left the pool");
         let member = self.members.get(worker.id.as_str()).ok_or_else(gone)?;
 
         match &member.link {
             // The relay is in this process, so it needs no signature.
             Link::Bare(relay) => {
-                let Demand { ticket, ref key, cost, .. } = job.demand;
-                let grant = Grant { ticket, key: key.clone(), issuer: self.id.clone(), cost, proxied: true };
-                let entrant = Entrant { grant, body: Ok(job.body.clone()) };
+                let Demand {
+                    ticket,
+                    ref key,
+                    cost,
+                    ..
+                } = job.demand;
+                let grant = Grant {
+                    ticket,
+                    key: key.clone(),
+                    issuer: self.id.clone(),
+                    cost,
+                    proxied: true,
+                };
+                let entrant = Entrant {
+                    grant,
+                    body: Ok(job.body.clone()),
+                };
                 relay.forward(entrant, job.path, job.caller.clone()).await
             }
             Link::Sidecar { .. } => {
-                let claims = Claims { proxied: true, ..self.claims(endpoint, &job.demand, worker) };
-                self.hand_to_sidecar(&member, claims, job.body.clone(), job.path, &job.caller).await
+                let claims = Claims {
+                    proxied: true,
+                    ..self.claims(endpoint, &job.demand, worker)
+                };
+                self.hand_to_sidecar(&member, claims, job.body.clone(), job.path, &job.caller)
+                    .await
             }
         }
     }
@@ -97,10 +136,11 @@ fn failure_of(answer: &mut Result<Response, ApiError>) -> Option<String> {
     let is_the_workers = |status: StatusCode| matches!(status.as_u16(), 429 | 500 | 502..);
     match answer {
         Ok(reply) => match (reply.headers_mut().remove(TRY_ELSEWHERE.0), reply.status()) {
-            (Some(_), StatusCode::OK) => Some("the engine sent an error in place of its first output".into()),
-            (mark, status) => {
-                (mark.is_some() || is_the_workers(status)).then(|| format!("the worker answered {status}"))
+            (Some(_), StatusCode::OK) => {
+                Some("the engine sent an error in place of its first output".into())
             }
+            (mark, status) => (mark.is_some() || is_the_workers(status))
+                .then(|| format!("the worker answered {status}")),
         },
         Err(error) => is_the_workers(error.cause.status()).then(|| error.message.clone()),
     }
@@ -116,6 +156,7 @@ fn holding(body: Body, guards: impl Send + 'static) -> Body {
 
 impl Drop for Booked {
     fn drop(&mut self) {
-        self.endpoint.with_pool(|pool, _| pool.release(&self.worker, self.ticket));
+        self.endpoint
+            .with_pool(|pool, _| pool.release(&self.worker, self.ticket));
     }
 }

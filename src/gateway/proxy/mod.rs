@@ -32,15 +32,26 @@ use crate::{
 
 const CHAT_PATH: &str = "/v1/chat/completions";
 const COMPLETIONS_PATH: &str = "/v1/completions";
-const PATHS: [&str; 7] =
-    [CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH, "/v1/responses", "/v1/messages", tgi::PLAIN_PATH, tgi::STREAM_PATH];
+const PATHS: [&str; 7] = [
+    CHAT_PATH,
+    COMPLETIONS_PATH,
+    EMBEDDINGS_PATH,
+    "/v1/responses",
+    "/v1/messages",
+    tgi::PLAIN_PATH,
+    tgi::STREAM_PATH,
+];
 /// TGI's clients name no model, so every route is also served under this and an endpoint's name.
 const BY_NAME: &str = "/models/";
 
 pub fn router() -> Router<Arc<Gateway>> {
     let paths = PATHS.into_iter().chain(["/", "/models/{*endpoint}"]);
-    let router = paths.fold(Router::new(), |router, path| router.route(path, post(proxy)));
-    router.route("/v1/models", get(models::list)).route("/v1/models/{*model}", get(models::describe))
+    let router = paths.fold(Router::new(), |router, path| {
+        router.route(path, post(proxy))
+    });
+    router
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*model}", get(models::describe))
 }
 
 /// A request on its way to a worker.
@@ -61,7 +72,10 @@ async fn proxy(
     let (counters, answer) = match gateway.receive(&directory, &head, body, caller).await {
         Ok((endpoint, job, as_list)) => {
             let answer = gateway.run(endpoint, job).await;
-            (&endpoint.counters.doors.proxied, answer.map(|reply| if as_list { in_a_list(reply) } else { reply }))
+            (
+                &endpoint.counters.doors.proxied,
+                answer.map(|reply| if as_list { in_a_list(reply) } else { reply }),
+            )
         }
         Err(error) => (&gateway.unrouted.proxied, Err(error)),
     };
@@ -94,32 +108,62 @@ impl Gateway {
             "/" => (tgi::PLAIN_PATH, true),
             path => (path, false),
         };
-        if endpoint.settings().ask_for_usage && streams && [CHAT_PATH, COMPLETIONS_PATH].contains(&path) {
-            let mut options = body.child("stream_options")?.map_or_else(|| Object::parse("{}".into()), Ok)?;
+        if endpoint.settings().ask_for_usage
+            && streams
+            && [CHAT_PATH, COMPLETIONS_PATH].contains(&path)
+        {
+            let mut options = body
+                .child("stream_options")?
+                .map_or_else(|| Object::parse("{}".into()), Ok)?;
             options.set("include_usage", true);
             body.set_raw("stream_options", options.into_bytes());
         }
 
         let embeds = path == EMBEDDINGS_PATH;
-        let cost = if embeds { 1 } else { prompt::output_limit(&body).unwrap_or(DEFAULT_COST) };
+        let cost = if embeds {
+            1
+        } else {
+            prompt::output_limit(&body).unwrap_or(DEFAULT_COST)
+        };
         let demand = Demand {
             prompt: prompt::tokens(&body),
-            prefix: if embeds { Prefix::default() } else { prompt::prefix(&body) },
+            prefix: if embeds {
+                Prefix::default()
+            } else {
+                prompt::prefix(&body)
+            },
             body: Some(size),
             ..endpoint.demand(&key, cost, urgency(&head.headers)?)
         };
-        Ok((endpoint, Job { path, body, demand, caller }, as_list))
+        Ok((
+            endpoint,
+            Job {
+                path,
+                body,
+                demand,
+                caller,
+            },
+            as_list,
+        ))
     }
 }
 
 impl Directory {
     /// A request that names no endpoint gets the only one that its key may use.
-    fn choose_endpoint(&self, in_path: Option<&str>, body: &Object, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
+    fn choose_endpoint(
+        &self,
+        in_path: Option<&str>,
+        body: &Object,
+        key: &Key,
+    ) -> Result<&Arc<Endpoint>, ApiError> {
         let model = body.get::<String>("model", "a string")?;
         if let Some(name) = in_path.or(model.as_deref()) {
             return self.endpoint_for(name, key);
         }
-        let mut usable = self.endpoints.values().filter(|endpoint| key.may_use(&endpoint.name));
+        let mut usable = self
+            .endpoints
+            .values()
+            .filter(|endpoint| key.may_use(&endpoint.name));
         usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| {
             let hint = format!("name one as `model`, or call TGI's routes under {BY_NAME}NAME; /v1/models lists them");
             Cause::InvalidRequest.because(format!("this key may use several endpoints, or none: {hint}"))
@@ -129,8 +173,15 @@ impl Directory {
 
 /// The endpoint that a path names, and the rest of it.
 fn split(path: &str) -> (Option<&str>, &str) {
-    let Some(rest) = path.strip_prefix(BY_NAME).map(|rest| rest.trim_end_matches('/')) else { return (None, path) };
-    let routed = PATHS.into_iter().find_map(|route| Some((rest.strip_suffix(route)?, route)));
+    let Some(rest) = path
+        .strip_prefix(BY_NAME)
+        .map(|rest| rest.trim_end_matches('/'))
+    else {
+        return (None, path);
+    };
+    let routed = PATHS
+        .into_iter()
+        .find_map(|route| Some((rest.strip_suffix(route)?, route)));
     let (name, route) = routed.unwrap_or((rest, "/"));
     (Some(name), route)
 }
@@ -141,8 +192,15 @@ fn api_key(headers: &HeaderMap) -> Option<&str> {
 }
 
 fn urgency(headers: &HeaderMap) -> Result<Urgency, ApiError> {
-    fn read<T>(headers: &HeaderMap, name: &str, parser: fn(&str) -> Result<T, String>) -> Result<Option<T>, ApiError> {
-        let value = headers.get(name).map(|value| parser(value.to_str().unwrap_or_default())).transpose();
+    fn read<T>(
+        headers: &HeaderMap,
+        name: &str,
+        parser: fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, ApiError> {
+        let value = headers
+            .get(name)
+            .map(|value| parser(value.to_str().unwrap_or_default()))
+            .transpose();
         value.map_err(|why| Cause::InvalidRequest.because(format!("the header {name}: {why}")))
     }
     Ok(Urgency {
@@ -156,5 +214,11 @@ fn in_a_list(reply: Response) -> Response {
         return reply;
     }
     let bracket = |text: &'static str| stream::iter([Ok(Bytes::from(text))]);
-    reply.map(|body| Body::from_stream(bracket("[").chain(body.into_data_stream()).chain(bracket("]"))))
+    reply.map(|body| {
+        Body::from_stream(
+            bracket("[")
+                .chain(body.into_data_stream())
+                .chain(bracket("]")),
+        )
+    })
 }

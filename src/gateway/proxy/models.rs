@@ -9,10 +9,18 @@ use serde_json::{Value, json};
 use super::{Gateway, api_key};
 use crate::{net::request::Named, wire::error::ApiError};
 
-pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Result<Json<Value>, ApiError> {
-    let (key, directory) = (gateway.accounts.authenticate(api_key(&headers))?, gateway.directory());
+pub async fn list(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, ApiError> {
+    let (key, directory) = (
+        gateway.accounts.authenticate(api_key(&headers))?,
+        gateway.directory(),
+    );
     let names = directory.names_for(&key);
-    Ok(Json(json!({"object": "list", "data": names.into_iter().map(card).collect::<Value>()})))
+    Ok(Json(
+        json!({"object": "list", "data": names.into_iter().map(card).collect::<Value>()}),
+    ))
 }
 
 pub async fn describe(
@@ -20,7 +28,9 @@ pub async fn describe(
     Named(name): Named,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
-    gateway.directory().endpoint_for(&name, &*gateway.accounts.authenticate(api_key(&headers))?)?;
+    gateway
+        .directory()
+        .endpoint_for(&name, &*gateway.accounts.authenticate(api_key(&headers))?)?;
     Ok(Json(card(&name)))
 }
 

@@ -22,9 +22,18 @@ use crate::{
     },
 };
 
-pub async fn list(State(gateway): State<Arc<Gateway>>, headers: HeaderMap, uri: Uri) -> Result<Json<Value>, ApiError> {
-    let (key, config) = (&*gateway.account(None, &headers, &uri)?, &gateway.directory().config);
-    Ok(Json(json!({"success": true, "results": Value::from_iter(usable(config, key).map(|it| gateway.row(key, it)))})))
+pub async fn list(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+    uri: Uri,
+) -> Result<Json<Value>, ApiError> {
+    let (key, config) = (
+        &*gateway.account(None, &headers, &uri)?,
+        &gateway.directory().config,
+    );
+    Ok(Json(
+        json!({"success": true, "results": Value::from_iter(usable(config, key).map(|it| gateway.row(key, it)))}),
+    ))
 }
 
 pub async fn describe(
@@ -33,15 +42,28 @@ pub async fn describe(
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
-    let (key, config) = (&*gateway.account(None, &headers, &uri)?, &gateway.directory().config);
-    Ok(Json(json!({"success": true, "result": gateway.row(key, numbered(config, key, id.parse().ok())?)})))
+    let (key, config) = (
+        &*gateway.account(None, &headers, &uri)?,
+        &gateway.directory().config,
+    );
+    Ok(Json(
+        json!({"success": true, "result": gateway.row(key, numbered(config, key, id.parse().ok())?)}),
+    ))
 }
 
-pub async fn workers(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<Json<Vec<Value>>, ApiError> {
+pub async fn workers(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+) -> Result<Json<Vec<Value>>, ApiError> {
     let ((head, body), directory) = (request.into_parts(), gateway.directory());
     let body = Object::parse(read_body(body, directory.config.max_route_body).await?)?;
     let key = &*gateway.account(body.get("api_key", "a string")?, &head.headers, &head.uri)?;
-    let name = &numbered(&directory.config, key, body.get("id", "an endpoint's number")?)?.name;
+    let name = &numbered(
+        &directory.config,
+        key,
+        body.get("id", "an endpoint's number")?,
+    )?
+    .name;
     let status = directory.endpoint_for(name, key)?.status();
     let joined = status.workers.iter().map(|worker| {
         let speed = worker.tokens_per_second.unwrap_or(0.0);
@@ -54,20 +76,52 @@ pub async fn workers(State(gateway): State<Arc<Gateway>>, request: Request) -> R
             "measured_perf": speed,
         })
     });
-    let others = status.scaling.iter().flat_map(|scaling| &scaling.launches).filter(|launch| !launch.in_pool);
-    let others = others.map(|launch| json!({"id": number(launch.id.as_str()), "status": status_word(launch.state)}));
+    let others = status
+        .scaling
+        .iter()
+        .flat_map(|scaling| &scaling.launches)
+        .filter(|launch| !launch.in_pool);
+    let others = others.map(
+        |launch| json!({"id": number(launch.id.as_str()), "status": status_word(launch.state)}),
+    );
     Ok(Json(joined.chain(others).collect()))
 }
 
 impl Gateway {
-    fn account(&self, in_body: Option<String>, headers: &HeaderMap, uri: &Uri) -> Result<Arc<Key>, ApiError> {
+    fn account(
+        &self,
+        in_body: Option<String>,
+        headers: &HeaderMap,
+        uri: &Uri,
+    ) -> Result<Arc<Key>, ApiError> {
         let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-        let in_query = query.find(|(name, _)| name == "api_key").map(|(_, key)| key);
-        self.accounts.authenticate(in_body.as_deref().or(bearer(headers)).or(in_query.as_deref()))
+        let in_query = query
+            .find(|(name, _)| name == "api_key")
+            .map(|(_, key)| key);
+        self.accounts.authenticate(
+            in_body
+                .as_deref()
+                .or(bearer(headers))
+                .or(in_query.as_deref()),
+        )
     }
 
-    fn row(&self, key: &Key, config::Endpoint { name, scaling, terms, .. }: &config::Endpoint) -> Value {
-        let most = scaling.groups.iter().map(|group| group.max_workers).sum::<u32>().min(scaling.max_workers);
+    fn row(
+        &self,
+        key: &Key,
+        config::Endpoint {
+            name,
+            scaling,
+            terms,
+            ..
+        }: &config::Endpoint,
+    ) -> Value {
+        let most = scaling
+            .groups
+            .iter()
+            .map(|group| group.max_workers)
+            .sum::<u32>()
+            .min(scaling.max_workers);
         json!({
             "id": number(name),
             "endpoint_name": name,
@@ -87,13 +141,21 @@ impl Gateway {
 }
 
 fn usable<'a>(config: &'a Config, key: &'a Key) -> impl Iterator<Item = &'a config::Endpoint> {
-    config.endpoints.iter().filter(|endpoint| key.may_use(&endpoint.name))
+    config
+        .endpoints
+        .iter()
+        .filter(|endpoint| key.may_use(&endpoint.name))
 }
 
-fn numbered<'a>(config: &'a Config, key: &'a Key, id: Option<u64>) -> Result<&'a config::Endpoint, ApiError> {
+fn numbered<'a>(
+    config: &'a Config,
+    key: &'a Key,
+    id: Option<u64>,
+) -> Result<&'a config::Endpoint, ApiError> {
     let found = usable(config, key).find(|endpoint| Some(number(&endpoint.name)) == id);
     found.ok_or_else(|| {
-        Cause::EndpointNotFound.because("this key has no endpoint of that id; /api/v0/endptjobs/ lists them")
+        Cause::EndpointNotFound
+            .because("this key has no endpoint of that id; /api/v0/endptjobs/ lists them")
     })
 }
 

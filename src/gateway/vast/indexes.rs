@@ -48,22 +48,42 @@ pub struct Turn {
 
 impl Indexes {
     pub fn new(start: u64) -> Self {
-        Self { last: start, requests: LinkedHashMap::new() }
+        Self {
+            last: start,
+            requests: LinkedHashMap::new(),
+        }
     }
 
     /// An index that is unknown, forgotten or another key's starts a new request.
-    pub fn ask(&mut self, index: u64, key: &Arc<str>, endpoint: &Arc<str>, memory: Duration, now: Instant) -> Turn {
-        while self.requests.front().is_some_and(|(_, old)| old.forget_at <= now || self.requests.len() > MAX_REMEMBERED)
+    pub fn ask(
+        &mut self,
+        index: u64,
+        key: &Arc<str>,
+        endpoint: &Arc<str>,
+        memory: Duration,
+        now: Instant,
+    ) -> Turn {
+        while self
+            .requests
+            .front()
+            .is_some_and(|(_, old)| old.forget_at <= now || self.requests.len() > MAX_REMEMBERED)
         {
             self.requests.pop_front();
         }
         let forget_at = now + memory.min(LONGEST_MEMORY);
-        let is_own = |known: &Request| known.key == *key && known.endpoint == *endpoint && now < known.forget_at;
+        let is_own = |known: &Request| {
+            known.key == *key && known.endpoint == *endpoint && now < known.forget_at
+        };
         if self.requests.get(&index).is_some_and(is_own)
             && let Some(request) = self.requests.to_back(&index)
         {
-            let (pause, old_ticket) =
-                (request.not_before.saturating_duration_since(now).min(LONGEST_GAP), request.ticket.take());
+            let (pause, old_ticket) = (
+                request
+                    .not_before
+                    .saturating_duration_since(now)
+                    .min(LONGEST_GAP),
+                request.ticket.take(),
+            );
             if let Some((worker, _)) = &old_ticket {
                 request.tried.retain(|tried| tried != worker);
                 request.tried.insert(0, worker.clone());
@@ -80,18 +100,32 @@ impl Indexes {
             };
         }
         self.last += 1;
-        let (key, endpoint, not_before, tried) = (key.clone(), endpoint.clone(), now + FIRST_GAP, Vec::new());
-        let request =
-            Request { key, endpoint, forget_at, not_before, gap: FIRST_GAP, waited_as: None, ticket: None, tried };
+        let (key, endpoint, not_before, tried) =
+            (key.clone(), endpoint.clone(), now + FIRST_GAP, Vec::new());
+        let request = Request {
+            key,
+            endpoint,
+            forget_at,
+            not_before,
+            gap: FIRST_GAP,
+            waited_as: None,
+            ticket: None,
+            tried,
+        };
         self.requests.insert(self.last, request);
-        Turn { index: self.last, ..Turn::default() }
+        Turn {
+            index: self.last,
+            ..Turn::default()
+        }
     }
 
     /// Without a worker, it was told to wait.
     pub fn answered(&mut self, index: u64, ticket: TicketId, worker: Option<WorkerId>) {
         if let Some(request) = self.requests.get_mut(&index) {
-            (request.waited_as, request.ticket) =
-                (worker.is_none().then_some(ticket), worker.map(|worker| (worker, ticket)));
+            (request.waited_as, request.ticket) = (
+                worker.is_none().then_some(ticket),
+                worker.map(|worker| (worker, ticket)),
+            );
         }
     }
 }
@@ -107,7 +141,11 @@ mod tests {
         let (mut indexes, now, worker) = (Indexes::new(40), Instant::now(), WorkerId::lossy("w"));
         let mut ask = |index, key: &str, endpoint: &str, at| {
             let turn = indexes.ask(index, &key.into(), &endpoint.into(), MINUTE, at);
-            indexes.answered(turn.index, TicketId(turn.index.into()), Some(worker.clone()));
+            indexes.answered(
+                turn.index,
+                TicketId(turn.index.into()),
+                Some(worker.clone()),
+            );
             (turn.index, turn.old_ticket.is_some())
         };
         assert_eq!(ask(0, "a", "e", now), (41, false));

@@ -29,23 +29,47 @@ pub struct VastKeys {
 
 impl VastKeys {
     pub async fn load(store: &Store, config: &Config) -> anyhow::Result<Self> {
-        let for_routing = store.secret("route keys", || Ok(rand::random::<[u8; 32]>().into())).await?;
+        let for_routing = store
+            .secret("route keys", || Ok(rand::random::<[u8; 32]>().into()))
+            .await?;
         let mut for_workers = HashMap::new();
-        for (name, vast) in
-            config.endpoints.iter().filter_map(|endpoint| Some((&endpoint.name, endpoint.vast.as_ref()?)))
+        for (name, vast) in config
+            .endpoints
+            .iter()
+            .filter_map(|endpoint| Some((&endpoint.name, endpoint.vast.as_ref()?)))
         {
-            let generate = || Ok(KeyPair::generate(KeySize::Rsa2048)?.as_der()?.as_ref().to_vec());
-            let key = store.secret(&format!("vast {} {name}", vast.key_version), generate).await?;
-            for_workers.insert(name.clone(), WorkerKey::read(&key).context("a key for Vast's workers is damaged")?);
+            let generate = || {
+                Ok(KeyPair::generate(KeySize::Rsa2048)?
+                    .as_der()?
+                    .as_ref()
+                    .to_vec())
+            };
+            let key = store
+                .secret(&format!("vast {} {name}", vast.key_version), generate)
+                .await?;
+            for_workers.insert(
+                name.clone(),
+                WorkerKey::read(&key).context("a key for Vast's workers is damaged")?,
+            );
         }
-        Ok(Self { for_routing: hmac::Key::new(hmac::HMAC_SHA256, &for_routing), for_workers })
+        Ok(Self {
+            for_routing: hmac::Key::new(hmac::HMAC_SHA256, &for_routing),
+            for_workers,
+        })
     }
 
     /// The SDK hands its endpoint's key to every worker, so it is given one that is good for nothing but `/route/`
     /// there. It stands for the key that asked, and ends when that one does.
     pub(super) fn route_key(&self, key: &Key, endpoint: &str) -> String {
-        let proof = hmac::sign(&self.for_routing, format!("{} {} {endpoint}", key.digest.hex(), key.name).as_bytes());
-        format!("{ROUTE_KEY_PREFIX}{}.{}", URL_SAFE_NO_PAD.encode(&*key.name), URL_SAFE_NO_PAD.encode(proof))
+        let proof = hmac::sign(
+            &self.for_routing,
+            format!("{} {} {endpoint}", key.digest.hex(), key.name).as_bytes(),
+        );
+        format!(
+            "{ROUTE_KEY_PREFIX}{}.{}",
+            URL_SAFE_NO_PAD.encode(&*key.name),
+            URL_SAFE_NO_PAD.encode(proof)
+        )
     }
 
     /// The name of the key that a route key claims to stand for.
@@ -66,7 +90,10 @@ impl WorkerKey {
         let pair = KeyPair::from_pkcs8(pkcs8).ok()?;
         let public = pem::Pem::new("PUBLIC KEY", pair.public_key().as_der().ok()?.as_ref());
         Some(Self {
-            public_pem: pem::encode_config(&public, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF)),
+            public_pem: pem::encode_config(
+                &public,
+                pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
+            ),
             pair,
         })
     }
@@ -74,7 +101,14 @@ impl WorkerKey {
     /// It takes about a millisecond.
     pub fn sign(&self, message: &str) -> Option<String> {
         let mut signature = vec![0; self.pair.public_modulus_len()];
-        self.pair.sign(&RSA_PKCS1_SHA256, &SystemRandom::new(), message.as_bytes(), &mut signature).ok()?;
+        self.pair
+            .sign(
+                &RSA_PKCS1_SHA256,
+                &SystemRandom::new(),
+                message.as_bytes(),
+                &mut signature,
+            )
+            .ok()?;
         Some(STANDARD.encode(signature))
     }
 }

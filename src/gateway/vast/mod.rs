@@ -31,10 +31,20 @@ impl Vast {
     pub async fn load(store: &Store, config: &Config) -> anyhow::Result<Self> {
         let mut keys = VastKeys::load(store, config).await?;
         let depot = |endpoint: &crate::config::Endpoint| {
-            Some((endpoint.name.clone(), Depot::new(endpoint.vast.clone()?, keys.for_workers.remove(&endpoint.name)?)))
+            Some((
+                endpoint.name.clone(),
+                Depot::new(
+                    endpoint.vast.clone()?,
+                    keys.for_workers.remove(&endpoint.name)?,
+                ),
+            ))
         };
         let depots = config.endpoints.iter().filter_map(depot).collect();
-        Ok(Self { keys, depots, indexes: Mutex::new(Indexes::new(rising_start())) })
+        Ok(Self {
+            keys,
+            depots,
+            indexes: Mutex::new(Indexes::new(rising_start())),
+        })
     }
 }
 
@@ -48,7 +58,10 @@ pub fn router() -> Router<Arc<Gateway>> {
         .route("/api/v0/endptjobs/", get(account::list))
         .route("/api/v0/endptjobs/{id}/", get(account::describe))
         .route("/get_endpoint_workers/", post(account::workers))
-        .route("/vast/{*endpoint_and_route}", get(stock::public_key).post(stock::report))
+        .route(
+            "/vast/{*endpoint_and_route}",
+            get(stock::public_key).post(stock::report),
+        )
         .route("/worker_status/", post(stock::misdirected))
         .route("/delete_requests/", post(stock::misdirected))
 }

@@ -101,13 +101,20 @@ pub enum DatasetError {
 
 pub fn read(file: impl Read, wants: Wants) -> Result<Dataset, DatasetError> {
     // UTF-16 is recognised by its mark. Anything else has to be UTF-8, which each row is checked for.
-    let text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    let text = encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(file);
     // Asked for under four bytes at the end of a damaged file, the decoder gives only part of a character.
     let mut text = BufReader::with_capacity(1 << 18, text);
     let mut head = Vec::new();
     text.by_ref().take(HEAD).read_to_end(&mut head)?;
     let (layout, title_lines) = sniff::layout(&head).map_err(DatasetError::Unusable)?;
-    let line_end = if head.contains(&b'\n') || !head.contains(&b'\r') { b'\n' } else { b'\r' };
+    let line_end = if head.contains(&b'\n') || !head.contains(&b'\r') {
+        b'\n'
+    } else {
+        b'\r'
+    };
     let mut text = Cursor::new(head).chain(text);
 
     let mut collector = Collector::new(wants);
@@ -120,11 +127,20 @@ pub fn read(file: impl Read, wants: Wants) -> Result<Dataset, DatasetError> {
     }
     let first = title_lines + 1;
     match layout {
-        Layout::JsonLines => split::lines(text, line_end, first, |line, row| collector.take(line, json::row(row))),
-        Layout::JsonValues => split::values(text, line_end, first, |line, row| collector.take(line, json::row(row))),
-        Layout::Table(table) => table.read(text, line_end, first, |line, row| collector.take(line, row)),
+        Layout::JsonLines => split::lines(text, line_end, first, |line, row| {
+            collector.take(line, json::row(row))
+        }),
+        Layout::JsonValues => split::values(text, line_end, first, |line, row| {
+            collector.take(line, json::row(row))
+        }),
+        Layout::Table(table) => {
+            table.read(text, line_end, first, |line, row| collector.take(line, row))
+        }
         Layout::Text => split::lines(text, line_end, first, |line, row| {
-            let prompt = values::text(row).map(|text| Row::Prompt { text: text.trim().into(), max_tokens: None });
+            let prompt = values::text(row).map(|text| Row::Prompt {
+                text: text.trim().into(),
+                max_tokens: None,
+            });
             collector.take(line, prompt.map(|prompt| (Format::Text, prompt)))
         }),
     }?;
@@ -145,15 +161,27 @@ impl fmt::Display for Dataset {
         match &self.content {
             Content::Texts(rows) => write!(f, "{} kept for this run", rows.len()),
             Content::Trace(Trace { rows, .. }) => {
-                let sum = |tokens: fn(&TraceRow) -> u32| rows.iter().map(|row| u64::from(tokens(row))).sum::<u64>();
-                let (span, input, output) =
-                    (rows.last().map_or(0.0, |row| row.at().as_secs_f64()), sum(|r| r.input), sum(|r| r.output));
-                write!(f, "{} requests over {span:.1} s, {input} tokens in, {output} out", rows.len())
+                let sum = |tokens: fn(&TraceRow) -> u32| {
+                    rows.iter().map(|row| u64::from(tokens(row))).sum::<u64>()
+                };
+                let (span, input, output) = (
+                    rows.last().map_or(0.0, |row| row.at().as_secs_f64()),
+                    sum(|r| r.input),
+                    sum(|r| r.output),
+                );
+                write!(
+                    f,
+                    "{} requests over {span:.1} s, {input} tokens in, {output} out",
+                    rows.len()
+                )
             }
         }?;
-        self.skipped
-            .iter()
-            .try_for_each(|(why, (count, line))| write!(f, "\n  skipped {count} that {why} (the first at line {line})"))
+        self.skipped.iter().try_for_each(|(why, (count, line))| {
+            write!(
+                f,
+                "\n  skipped {count} that {why} (the first at line {line})"
+            )
+        })
     }
 }
 

@@ -27,11 +27,19 @@ pub fn lines(
     let mut row = Vec::new();
     for line in first_line.. {
         row.clear();
-        match text.by_ref().take(MAX_ROW as u64 + 1).read_until(line_end, &mut row)? {
+        match text
+            .by_ref()
+            .take(MAX_ROW as u64 + 1)
+            .read_until(line_end, &mut row)?
+        {
             0 => break,
             length if length > MAX_ROW => return Err(too_long(line)),
             // Files that were joined with `cat` have a mark at the start of each part.
-            _ => match row.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&row).trim_ascii() {
+            _ => match row
+                .strip_prefix(b"\xef\xbb\xbf")
+                .unwrap_or(&row)
+                .trim_ascii()
+            {
                 row if is_filler(row) => {}
                 row => take(line, row)?,
             },
@@ -55,7 +63,8 @@ pub fn values(
         while at < length {
             if in_string && !escaped {
                 // Nearly all of such a file is inside strings, so this is what makes it quick.
-                let plain = memchr::memchr3(b'"', b'\\', line_end, &block[at..]).unwrap_or(length - at);
+                let plain =
+                    memchr::memchr3(b'"', b'\\', line_end, &block[at..]).unwrap_or(length - at);
                 row.extend_from_slice(&block[at..at + plain]);
                 at += plain;
             }
@@ -68,7 +77,11 @@ pub fn values(
                     b'[' | b']' if in_array != (byte == b'[') => in_array = byte == b'[',
                     b',' | b' ' | b'\t' | b'\r' | b'\n' | 0x1a | b'`' => {}
                     b'{' | b'"' => row.push(byte),
-                    _ => return Err(DatasetError::Unusable(format!("line {line}: expected a JSON object here"))),
+                    _ => {
+                        return Err(DatasetError::Unusable(format!(
+                            "line {line}: expected a JSON object here"
+                        )));
+                    }
                 }
                 (depth, in_string) = (usize::from(byte == b'{'), byte == b'"');
                 continue;

@@ -23,17 +23,28 @@ const MAX_POINTS: usize = 400;
 const MAX_WORKER_ROWS: usize = 100;
 
 type Latency = (&'static str, fn(&Stats) -> &Summary);
-const LATENCIES: [Latency; 3] =
-    [("First token, ms", |s| &s.ttft), ("Per token, ms", |s| &s.tpot), ("End to end, ms", |s| &s.end_to_end)];
+const LATENCIES: [Latency; 3] = [
+    ("First token, ms", |s| &s.ttft),
+    ("Per token, ms", |s| &s.tpot),
+    ("End to end, ms", |s| &s.end_to_end),
+];
 
 pub fn page(report: &Report) -> String {
-    let Report { plan, target, stages, .. } = report;
+    let Report {
+        plan,
+        target,
+        stages,
+        ..
+    } = report;
     let model = target.model.as_deref().unwrap_or(target.backend.name());
-    let found = stages
-        .iter()
-        .find(|stage| report.finding.is_some_and(|f| f.max_rate.is_some() && f.max_rate == stage.pace.arrivals.rate()));
+    let found = stages.iter().find(|stage| {
+        report
+            .finding
+            .is_some_and(|f| f.max_rate.is_some() && f.max_rate == stage.pace.arrivals.rate())
+    });
     let standing = |stage: &&Stage| {
-        let rates = [stage.stats.good, stage.stats.output_tokens].map(|count| stage.per_second(count).to_bits());
+        let rates = [stage.stats.good, stage.stats.output_tokens]
+            .map(|count| stage.per_second(count).to_bits());
         (stage.invalid_because().is_none(), rates)
     };
     let best = found.or(stages.iter().max_by_key(standing));
@@ -95,13 +106,20 @@ fn tiles(stage: &Stage, is_one_of_many: bool) -> Markup {
     let tiles = [
         (
             Some(stage.per_second(stats.output_tokens)),
-            if stage.roughly().is_empty() { "output tokens/s" } else { "output tokens/s, estimated" },
+            if stage.roughly().is_empty() {
+                "output tokens/s"
+            } else {
+                "output tokens/s, estimated"
+            },
         ),
         (Some(stage.per_second(stats.completed)), "requests/s"),
         (stats.ttft.percentile_ms(50.0), "ms to first token, p50"),
         (stats.tpot.percentile_ms(50.0), "ms per token, p50"),
         (stats.end_to_end.percentile_ms(99.0), "ms end to end, p99"),
-        (stats.has_slo().then(|| stats.attainment() * 100.0), "% met the SLO"),
+        (
+            stats.has_slo().then(|| stats.attainment() * 100.0),
+            "% met the SLO",
+        ),
         (stage.pool_token_price(), "$ per million tokens"),
     ];
     html! {
@@ -117,17 +135,44 @@ fn tiles(stage: &Stage, is_one_of_many: bool) -> Markup {
 fn against_throughput(stages: &[Stage]) -> Markup {
     let x_label = "output tokens/s";
     if let [stage] = stages {
-        let points =
-            averaged(stage, 1).filter_map(|(_, second)| Some((second.output_tokens.into(), wait_ms(&second)?)));
-        let series = vec![Series { name: "one second of the run".into(), colour: 0, points: points.collect() }];
-        return Chart { title: "Wait for output, ms", x_label, series, dots: true, ..Chart::default() }.render();
+        let points = averaged(stage, 1)
+            .filter_map(|(_, second)| Some((second.output_tokens.into(), wait_ms(&second)?)));
+        let series = vec![Series {
+            name: "one second of the run".into(),
+            colour: 0,
+            points: points.collect(),
+        }];
+        return Chart {
+            title: "Wait for output, ms",
+            x_label,
+            series,
+            dots: true,
+            ..Chart::default()
+        }
+        .render();
     }
     let mut by_load: Vec<&Stage> = stages.iter().collect();
-    let load = |stage: &Stage| stage.pace.arrivals.rate().or(stage.pace.concurrency.map(f64::from)).unwrap_or(0.0);
+    let load = |stage: &Stage| {
+        stage
+            .pace
+            .arrivals
+            .rate()
+            .or(stage.pace.concurrency.map(f64::from))
+            .unwrap_or(0.0)
+    };
     by_load.sort_by(|a, b| load(a).total_cmp(&load(b)));
     let series = |latency: fn(&Stats) -> &Summary, percent: f64, colour| {
-        let point = |s: &&Stage| Some((s.per_second(s.stats.output_tokens), latency(&s.stats).percentile_ms(percent)?));
-        Series { name: format!("p{percent}"), colour, points: by_load.iter().filter_map(point).collect() }
+        let point = |s: &&Stage| {
+            Some((
+                s.per_second(s.stats.output_tokens),
+                latency(&s.stats).percentile_ms(percent)?,
+            ))
+        };
+        Series {
+            name: format!("p{percent}"),
+            colour,
+            points: by_load.iter().filter_map(point).collect(),
+        }
     };
     html! {
         @for (title, latency) in LATENCIES {
@@ -139,24 +184,52 @@ fn against_throughput(stages: &[Stage]) -> Markup {
 
 fn percentiles(stages: &[Stage], (title, latency): Latency) -> Markup {
     let series = stages.iter().enumerate().map(|(colour, stage)| {
-        let points = (0..)
-            .zip(PERCENTILES)
-            .filter_map(|(place, at)| Some((place.into(), latency(&stage.stats).percentile_ms(at)?)));
-        Series { name: String::new(), colour, points: points.collect() }
+        let points = (0..).zip(PERCENTILES).filter_map(|(place, at)| {
+            Some((place.into(), latency(&stage.stats).percentile_ms(at)?))
+        });
+        Series {
+            name: String::new(),
+            colour,
+            points: points.collect(),
+        }
     });
     let x_names = &["p10", "p50", "p75", "p90", "p95", "p99"];
-    Chart { title, x_label: "percentile", x_names, series: series.collect(), lines: true, dots: true }.render()
+    Chart {
+        title,
+        x_label: "percentile",
+        x_names,
+        series: series.collect(),
+        lines: true,
+        dots: true,
+    }
+    .render()
 }
 
 fn timeline(stages: &[Stage]) -> Markup {
-    let start = stages.iter().map(|stage| stage.began).min().unwrap_or_default();
+    let start = stages
+        .iter()
+        .map(|stage| stage.began)
+        .min()
+        .unwrap_or_default();
     let chart = |title, value: fn(&Second) -> Option<f64>| {
         let series = stages.iter().enumerate().map(|(colour, stage)| {
             let offset = stage.began.duration_since(start).as_secs_f64();
-            let points = averaged(stage, stages.len()).filter_map(|(at, second)| Some((offset + at, value(&second)?)));
-            Series { name: String::new(), colour, points: points.collect() }
+            let points = averaged(stage, stages.len())
+                .filter_map(|(at, second)| Some((offset + at, value(&second)?)));
+            Series {
+                name: String::new(),
+                colour,
+                points: points.collect(),
+            }
         });
-        Chart { title, x_label: "seconds", series: series.collect(), lines: true, ..Chart::default() }.render()
+        Chart {
+            title,
+            x_label: "seconds",
+            series: series.collect(),
+            lines: true,
+            ..Chart::default()
+        }
+        .render()
     };
     html! {
         (chart("Output tokens/s", |second| Some(second.output_tokens.into())))
@@ -169,12 +242,24 @@ fn timeline(stages: &[Stage]) -> Markup {
 /// A stage's seconds, averaged in groups if there are many, each with the time of its middle.
 fn averaged(stage: &Stage, stages: usize) -> impl Iterator<Item = (f64, Second)> {
     // The last second is only a part of one, and would look like a collapse.
-    let seconds = &stage.stats.timeline[..(stage.duration.as_secs() as usize).max(1).min(stage.stats.timeline.len())];
+    let seconds = &stage.stats.timeline[..(stage.duration.as_secs() as usize)
+        .max(1)
+        .min(stage.stats.timeline.len())];
     let size = (seconds.len() * stages).div_ceil(MAX_POINTS).max(1);
     seconds.chunks(size).enumerate().map(move |(index, group)| {
         let mean = |of: fn(&Second) -> f32| group.iter().map(of).sum::<f32>() / group.len() as f32;
-        let (output_tokens, failed, open) = (mean(|s| s.output_tokens), mean(|s| s.failed), mean(|s| s.open));
-        let second = Second { output_tokens, failed, open, wait: mean(|s| s.wait), waits: mean(|s| s.waits) };
+        let (output_tokens, failed, open) = (
+            mean(|s| s.output_tokens),
+            mean(|s| s.failed),
+            mean(|s| s.open),
+        );
+        let second = Second {
+            output_tokens,
+            failed,
+            open,
+            wait: mean(|s| s.wait),
+            waits: mean(|s| s.waits),
+        };
         ((index * size) as f64 + group.len() as f64 / 2.0, second)
     })
 }
@@ -184,7 +269,13 @@ fn wait_ms(second: &Second) -> Option<f64> {
 }
 
 fn stage_legend(stages: &[Stage]) -> Markup {
-    legend(stages.iter().map(|stage| stage.name.as_str()).enumerate().filter(|_| stages.len() > 1))
+    legend(
+        stages
+            .iter()
+            .map(|stage| stage.name.as_str())
+            .enumerate()
+            .filter(|_| stages.len() > 1),
+    )
 }
 
 fn workers(stage: &Stage) -> Markup {
@@ -214,7 +305,14 @@ fn workers(stage: &Stage) -> Markup {
 fn failures(stages: &[Stage]) -> Markup {
     let rows = stages.iter().flat_map(|stage| {
         let failures = stage.stats.failures.iter();
-        failures.map(|(cause, all)| [stage.name.clone(), cause.clone(), all.count.to_string(), all.example.clone()])
+        failures.map(|(cause, all)| {
+            [
+                stage.name.clone(),
+                cause.clone(),
+                all.count.to_string(),
+                all.example.clone(),
+            ]
+        })
     });
     html! {
         @if stages.iter().any(|stage| stage.stats.failed > 0) {

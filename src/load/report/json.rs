@@ -8,8 +8,14 @@ use serde_json::{Value, json};
 use super::Report;
 use crate::load::{Arrivals, Finding, Pace, Stage, checks::Check, sample::CountedBy};
 
-const PERCENTILES: [(&str, f64); 6] =
-    [("median", 50.0), ("p50", 50.0), ("p75", 75.0), ("p90", 90.0), ("p95", 95.0), ("p99", 99.0)];
+const PERCENTILES: [(&str, f64); 6] = [
+    ("median", 50.0),
+    ("p50", 50.0),
+    ("p75", 75.0),
+    ("p90", 90.0),
+    ("p95", 95.0),
+    ("p99", 99.0),
+];
 
 #[derive(Serialize)]
 struct Document<'a> {
@@ -33,20 +39,58 @@ pub fn document<'a>(report: &'a Report) -> impl Serialize + 'a {
         latencies: &stage.stats.latencies,
         queue_times: &stage.stats.queue_times,
     });
-    Document { stages: stages.collect(), find_max: report.finding, checks: &report.checks }
+    Document {
+        stages: stages.collect(),
+        find_max: report.finding,
+        checks: &report.checks,
+    }
 }
 
 /// The figures of a stage in which nothing happened, which has every key.
 pub fn example(report: &Report) -> Value {
-    let pace = Pace { arrivals: Arrivals::CLOSED, concurrency: None, requests: None, duration: None };
+    let pace = Pace {
+        arrivals: Arrivals::CLOSED,
+        concurrency: None,
+        requests: None,
+        duration: None,
+    };
     let (name, stats, strain, began, duration) = <(_, _, _, _, Duration)>::default();
-    figures(report, &Stage { name, pace, stats, strain, began, duration, sending: duration, interrupted: false })
+    figures(
+        report,
+        &Stage {
+            name,
+            pace,
+            stats,
+            strain,
+            began,
+            duration,
+            sending: duration,
+            interrupted: false,
+        },
+    )
 }
 
-pub fn figures(Report { plan, target, prompts, .. }: &Report, stage: &Stage) -> Value {
-    let Stage { pace, stats, strain, .. } = stage;
+pub fn figures(
+    Report {
+        plan,
+        target,
+        prompts,
+        ..
+    }: &Report,
+    stage: &Stage,
+) -> Value {
+    let Stage {
+        pace,
+        stats,
+        strain,
+        ..
+    } = stage;
     let (ramp_to, burstiness) = match pace.arrivals {
-        Arrivals::Open { ramp_to, burstiness, .. } => (ramp_to, burstiness.map_or(json!("inf"), Value::from)),
+        Arrivals::Open {
+            ramp_to,
+            burstiness,
+            ..
+        } => (ramp_to, burstiness.map_or(json!("inf"), Value::from)),
         _ => (None, Value::Null),
     };
     let mut json = json!({
@@ -75,11 +119,16 @@ pub fn figures(Report { plan, target, prompts, .. }: &Report, stage: &Stage) -> 
     });
     if let Some(end) = ramp_to {
         json["ramp_up_strategy"] = "linear".into();
-        (json["ramp_up_start_rps"], json["ramp_up_end_rps"]) = (pace.arrivals.rate().into(), end.into());
+        (json["ramp_up_start_rps"], json["ramp_up_end_rps"]) =
+            (pace.arrivals.rate().into(), end.into());
     }
     for (name, _, summary) in stage.latencies() {
-        let percentiles = PERCENTILES.map(|(figure, percent)| (figure, summary.percentile_ms(percent)));
-        for (figure, value) in [("mean", summary.mean_ms()), ("std", summary.std_ms())].into_iter().chain(percentiles) {
+        let percentiles =
+            PERCENTILES.map(|(figure, percent)| (figure, summary.percentile_ms(percent)));
+        for (figure, value) in [("mean", summary.mean_ms()), ("std", summary.std_ms())]
+            .into_iter()
+            .chain(percentiles)
+        {
             json[format!("{figure}_{name}_ms")] = value.into();
         }
     }

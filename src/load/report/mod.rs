@@ -8,7 +8,9 @@ pub mod table;
 
 use std::cmp::Reverse;
 
-use super::{Finding, Plan, Stage, checks::Check, sample::CountedBy, summary::Summary, target::Target};
+use super::{
+    Finding, Plan, Stage, checks::Check, sample::CountedBy, summary::Summary, target::Target,
+};
 use crate::telemetry::table::figure;
 
 /// Over [`Stage::latency_rows`].
@@ -45,18 +47,27 @@ impl Stage {
     }
 
     pub(super) fn peak_tokens_per_second(&self) -> Option<f64> {
-        self.stats.timeline.iter().map(|second| second.output_tokens.into()).reduce(f64::max)
+        self.stats
+            .timeline
+            .iter()
+            .map(|second| second.output_tokens.into())
+            .reduce(f64::max)
     }
 
     /// Requests sent per second, to hold against the rate that was asked for.
     fn achieved_rate(&self) -> f64 {
         // Without a deadline, n requests span n - 1 gaps.
-        let gaps = self.stats.sent.saturating_sub(u64::from(self.pace.requests == Some(self.stats.sent)));
+        let gaps = self
+            .stats
+            .sent
+            .saturating_sub(u64::from(self.pace.requests == Some(self.stats.sent)));
         gaps as f64 / self.sending.as_secs_f64().max(1e-6)
     }
 
     fn cached_share(&self) -> Option<f64> {
-        self.stats.cached.map(|(hits, all)| hits as f64 / all.max(1) as f64)
+        self.stats
+            .cached
+            .map(|(hits, all)| hits as f64 / all.max(1) as f64)
     }
 
     /// Dollars per million output tokens, for workers of this price that were paid for all through the stage.
@@ -66,7 +77,10 @@ impl Stage {
 
     fn pool_token_price(&self) -> Option<f64> {
         let prices = self.stats.workers.values().map(|worker| worker.price);
-        self.token_price(prices.reduce(|a, b| Some(a? + b?))??, self.stats.output_tokens)
+        self.token_price(
+            prices.reduce(|a, b| Some(a? + b?))??,
+            self.stats.output_tokens,
+        )
     }
 
     /// Each latency with its name in JSON and its name for people.
@@ -78,7 +92,11 @@ impl Stage {
             ("tpot", "per token", &stats.tpot),
             ("itl", "between frames", &stats.itl),
             ("e2el", "end to end", &stats.end_to_end),
-            ("service_ttft", "first token, from sending", &stats.service_ttft),
+            (
+                "service_ttft",
+                "first token, from sending",
+                &stats.service_ttft,
+            ),
             ("service", "service time", &stats.service),
             ("send_lag", "tester's send lag", &stats.send_lag),
         ]
@@ -86,10 +104,18 @@ impl Stage {
 
     /// The latencies that there are, as mean, p50, p90 and p99.
     fn latency_rows(&self) -> impl Iterator<Item = [String; 5]> {
-        self.latencies().into_iter().filter_map(|(_, name, summary)| {
-            let at = |percent| summary.percentile_ms(percent).map(figure);
-            Some([name.into(), figure(summary.mean_ms()?), at(50.0)?, at(90.0)?, at(99.0)?])
-        })
+        self.latencies()
+            .into_iter()
+            .filter_map(|(_, name, summary)| {
+                let at = |percent| summary.percentile_ms(percent).map(figure);
+                Some([
+                    name.into(),
+                    figure(summary.mean_ms()?),
+                    at(50.0)?,
+                    at(90.0)?,
+                    at(99.0)?,
+                ])
+            })
     }
 
     /// The busiest first.
@@ -104,7 +130,9 @@ impl Stage {
             request_tokens_per_s: (worker.completed > 0)
                 .then(|| worker.completed_tokens as f64 / worker.service_time.as_secs_f64()),
             price_per_hour: worker.price,
-            dollars_per_million_tokens: worker.price.and_then(|price| self.token_price(price, worker.output_tokens)),
+            dollars_per_million_tokens: worker
+                .price
+                .and_then(|price| self.token_price(price, worker.output_tokens)),
         });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_by_key(|row| Reverse(row.completed));
@@ -141,15 +169,32 @@ impl Stage {
 
     /// What stands before a figure that rests on estimated output counts.
     fn roughly(&self) -> &'static str {
-        if self.stats.output_source == CountedBy::Estimate { "≈" } else { "" }
+        if self.stats.output_source == CountedBy::Estimate {
+            "≈"
+        } else {
+            ""
+        }
     }
 
     fn outcome(&self) -> String {
         let stats = &self.stats;
-        let cut = if stats.cut > 0 { format!(", {} cut short", stats.cut) } else { String::new() };
-        let (seconds, interrupted) =
-            (self.duration.as_secs_f64(), if self.interrupted { " (interrupted)" } else { "" });
-        format!("{} completed, {} failed{cut}, in {seconds:.1} s{interrupted}", stats.completed, stats.failed)
+        let cut = if stats.cut > 0 {
+            format!(", {} cut short", stats.cut)
+        } else {
+            String::new()
+        };
+        let (seconds, interrupted) = (
+            self.duration.as_secs_f64(),
+            if self.interrupted {
+                " (interrupted)"
+            } else {
+                ""
+            },
+        );
+        format!(
+            "{} completed, {} failed{cut}, in {seconds:.1} s{interrupted}",
+            stats.completed, stats.failed
+        )
     }
 }
 
@@ -159,13 +204,19 @@ impl Finding {
         match (self.max_rate, self.failed_rate) {
             (None, _) => format!("No rate that was tried had {share} within the SLO."),
             (Some(rate), Some(failed)) if !self.limited_by_tester && self.settled => {
-                format!("The highest rate with {share} within the SLO is {rate} requests/s; {failed} was too many.")
+                format!(
+                    "The highest rate with {share} within the SLO is {rate} requests/s; {failed} was too many."
+                )
             }
             (Some(rate), _) if self.limited_by_tester => {
-                format!("At least {rate} requests/s have {share} within the SLO; the tester could not go higher.")
+                format!(
+                    "At least {rate} requests/s have {share} within the SLO; the tester could not go higher."
+                )
             }
             (Some(rate), _) => {
-                format!("At least {rate} requests/s have {share} within the SLO; the search ended there.")
+                format!(
+                    "At least {rate} requests/s have {share} within the SLO; the search ended there."
+                )
             }
         }
     }

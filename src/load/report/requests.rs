@@ -48,7 +48,11 @@ pub enum RequestFile {
 impl RequestFile {
     /// CSV if the name ends in `.csv`.
     pub fn create(path: &Path) -> io::Result<Self> {
-        let (file, is_csv) = (File::create(path)?, path.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv")));
+        let (file, is_csv) = (
+            File::create(path)?,
+            path.extension()
+                .is_some_and(|end| end.eq_ignore_ascii_case("csv")),
+        );
         Ok(if is_csv {
             Self::Csv(csv::Writer::from_writer(file).into())
         } else {
@@ -59,7 +63,13 @@ impl RequestFile {
     pub fn write(&mut self, stage: &str, sample: &Sample) -> io::Result<()> {
         // Replies and errors are the server's words.
         let is_csv = matches!(self, Self::Csv(_));
-        let cell = |text: &str| if is_csv { spreadsheet_text(text) } else { text.to_owned() };
+        let cell = |text: &str| {
+            if is_csv {
+                spreadsheet_text(text)
+            } else {
+                text.to_owned()
+            }
+        };
         let (outcome, error) = outcome(sample);
         let line = Line {
             stage: cell(stage),
@@ -84,9 +94,9 @@ impl RequestFile {
         };
         match self {
             Self::Csv(file) => Ok(file.serialize(line)?),
-            Self::JsonLines(file) => {
-                serde_json::to_writer(&mut *file, &line).map_err(io::Error::from).and_then(|()| writeln!(file))
-            }
+            Self::JsonLines(file) => serde_json::to_writer(&mut *file, &line)
+                .map_err(io::Error::from)
+                .and_then(|()| writeln!(file)),
         }
     }
 
@@ -107,9 +117,21 @@ pub fn terminal_line(sample: &Sample, still_open: u64) -> String {
         "{start} first token {:>6} ms  total {:>6} ms  {:>5} tokens  {:>6} tokens/s{}",
         optional(sample.ttft().map(millis)),
         figure(millis(sample.end_to_end())),
-        format!("{}{}", if sample.output.source == CountedBy::Estimate { "≈" } else { "" }, sample.output.tokens),
+        format!(
+            "{}{}",
+            if sample.output.source == CountedBy::Estimate {
+                "≈"
+            } else {
+                ""
+            },
+            sample.output.tokens
+        ),
         figure(f64::from(sample.output.tokens) / sample.end_to_end().as_secs_f64()),
-        if sample.ending == Ending::Cut { "  (cut short)" } else { "" },
+        if sample.ending == Ending::Cut {
+            "  (cut short)"
+        } else {
+            ""
+        },
     )
 }
 

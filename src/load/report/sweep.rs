@@ -32,10 +32,26 @@ struct Level<'a> {
 }
 
 pub fn file_name(report: &Report) -> String {
-    let model =
-        report.target.model.as_deref().unwrap_or("model").trim_end_matches('/').rsplit('/').next().unwrap_or_default();
-    let model: String =
-        model.chars().take(100).map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '-' }).collect();
+    let model = report
+        .target
+        .model
+        .as_deref()
+        .unwrap_or("model")
+        .trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .unwrap_or_default();
+    let model: String = model
+        .chars()
+        .take(100)
+        .map(|c| {
+            if c.is_ascii_alphanumeric() || c == '.' {
+                c
+            } else {
+                '-'
+            }
+        })
+        .collect();
     format!("{}_{model}_{}.json", time(report), report.target.backend)
 }
 
@@ -44,13 +60,24 @@ pub fn document<'a>(report: &'a Report) -> impl Serialize + 'a {
         model: report.target.model.as_deref(),
         backend: report.target.backend.name(),
         time: time(report),
-        duration: report.stages.first().and_then(|stage| stage.pace.duration).map(|span| span.as_secs_f64()),
+        duration: report
+            .stages
+            .first()
+            .and_then(|stage| stage.pace.duration)
+            .map(|span| span.as_secs_f64()),
         results: report.stages.iter().map(level).collect(),
     }
 }
 
 fn time(report: &Report) -> String {
-    report.stages.iter().map(|stage| stage.began).min().unwrap_or_default().strftime("%Y_%m_%d_%H_%M_%S").to_string()
+    report
+        .stages
+        .iter()
+        .map(|stage| stage.began)
+        .min()
+        .unwrap_or_default()
+        .strftime("%Y_%m_%d_%H_%M_%S")
+        .to_string()
 }
 
 fn level(stage: &Stage) -> Level<'_> {
@@ -67,6 +94,10 @@ fn level(stage: &Stage) -> Level<'_> {
         avg_token_latency: seconds(stats.itl.mean_ms()),
         failed: stats.failed,
         valid: stage.invalid_because().is_none(),
-        raw_ticks: stats.raw_ticks.iter().flat_map(|clients| clients.values()).collect(),
+        raw_ticks: stats
+            .raw_ticks
+            .iter()
+            .flat_map(|clients| clients.values())
+            .collect(),
     }
 }

@@ -9,8 +9,16 @@ use crate::{
 /// A large pool's other workers are in the JSON.
 const MAX_WORKER_ROWS: usize = 20;
 
-pub(super) const OVERVIEW: [&str; 8] =
-    ["stage", ">requests/s", ">tokens/s", ">first token p50", ">p99", ">per token p50", ">end to end p99", ">failed"];
+pub(super) const OVERVIEW: [&str; 8] = [
+    "stage",
+    ">requests/s",
+    ">tokens/s",
+    ">first token p50",
+    ">p99",
+    ">per token p50",
+    ">end to end p99",
+    ">failed",
+];
 
 pub fn stage(stage: &Stage) -> String {
     let stats = &stage.stats;
@@ -23,11 +31,17 @@ pub fn stage(stage: &Stage) -> String {
         lines.push(workers(stage));
     }
     if stats.failed > 0 {
-        let rows =
-            stats.failures.iter().map(|(cause, all)| [cause.clone(), all.count.to_string(), all.example.clone()]);
+        let rows = stats
+            .failures
+            .iter()
+            .map(|(cause, all)| [cause.clone(), all.count.to_string(), all.example.clone()]);
         lines.push(table(["failure", ">count", "example"], rows));
     }
-    lines.extend(stage.invalid_because().map(|reason| format!("INVALID: {reason}")));
+    lines.extend(
+        stage
+            .invalid_because()
+            .map(|reason| format!("INVALID: {reason}")),
+    );
     lines.join("\n")
 }
 
@@ -35,12 +49,22 @@ pub fn stage(stage: &Stage) -> String {
 pub fn conclusion(report: &Report) -> Vec<String> {
     let mut parts = Vec::new();
     if report.stages.len() > 1 {
-        parts.push(format!("All stages, with times in ms:\n{}", table(OVERVIEW, report.stages.iter().map(overview))));
+        parts.push(format!(
+            "All stages, with times in ms:\n{}",
+            table(OVERVIEW, report.stages.iter().map(overview))
+        ));
     }
     parts.extend(report.finding.map(|finding| finding.sentence()));
     if !report.checks.is_empty() {
         let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
-        let rows = report.checks.iter().map(|c| [c.stage.clone(), c.check.clone(), c.found.clone(), verdict(c.passed)]);
+        let rows = report.checks.iter().map(|c| {
+            [
+                c.stage.clone(),
+                c.check.clone(),
+                c.found.clone(),
+                verdict(c.passed),
+            ]
+        });
         parts.push(table(["stage", "check", "found", ""], rows));
     }
     parts
@@ -49,9 +73,21 @@ pub fn conclusion(report: &Report) -> Vec<String> {
 pub(super) fn overview(stage: &Stage) -> [String; 8] {
     let stats = &stage.stats;
     [
-        format!("{}{}", stage.name, if stage.invalid_because().is_some() { " (invalid)" } else { "" }),
+        format!(
+            "{}{}",
+            stage.name,
+            if stage.invalid_because().is_some() {
+                " (invalid)"
+            } else {
+                ""
+            }
+        ),
         figure(stage.per_second(stats.completed)),
-        format!("{}{}", stage.roughly(), figure(stage.per_second(stats.output_tokens))),
+        format!(
+            "{}{}",
+            stage.roughly(),
+            figure(stage.per_second(stats.output_tokens))
+        ),
         optional(stats.ttft.percentile_ms(50.0)),
         optional(stats.ttft.percentile_ms(99.0)),
         optional(stats.tpot.percentile_ms(50.0)),
@@ -73,7 +109,18 @@ fn workers(stage: &Stage) -> String {
             optional(row.dollars_per_million_tokens),
         ]
     });
-    let table = table(["worker", ">share", ">completed", ">failed", ">tokens/s", ">per request", ">$/M tokens"], rows);
+    let table = table(
+        [
+            "worker",
+            ">share",
+            ">completed",
+            ">failed",
+            ">tokens/s",
+            ">per request",
+            ">$/M tokens",
+        ],
+        rows,
+    );
     match workers.len().saturating_sub(MAX_WORKER_ROWS) {
         0 => table,
         more => format!("{table}\nand {more} more workers; --json has them all"),

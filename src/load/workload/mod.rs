@@ -63,12 +63,23 @@ pub struct Turn {
 
 impl Workload {
     pub fn new(prompts: Prompts, max_tokens: Option<Lengths>) -> Self {
-        Self { prompts, max_tokens, turns: 1, words: Words::default() }
+        Self {
+            prompts,
+            max_tokens,
+            turns: 1,
+            words: Words::default(),
+        }
     }
 
     pub fn source(&self, seed: u64, lane: u64) -> Source<'_> {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed ^ lane.rotate_right(16));
-        Source { workload: self, shared_text: rng.random(), rng, row: 0, ends: false }
+        Source {
+            workload: self,
+            shared_text: rng.random(),
+            rng,
+            row: 0,
+            ends: false,
+        }
     }
 }
 
@@ -95,32 +106,60 @@ impl Source<'_> {
     }
 
     pub fn next(&mut self) -> Option<Conversation> {
-        let Workload { prompts, turns, words, .. } = self.workload;
+        let Workload {
+            prompts,
+            turns,
+            words,
+            ..
+        } = self.workload;
         let turns = 0..*turns;
         let turns = match prompts {
-            Prompts::Fixed(text) => {
-                turns.map(|_| self.turn(text.clone(), crate::dialect::Tokens::guess(text.len()), None)).collect()
-            }
-            &Prompts::MadeUp { lengths, prefixes, prefix_tokens } => turns
+            Prompts::Fixed(text) => turns
+                .map(|_| {
+                    self.turn(
+                        text.clone(),
+                        crate::dialect::Tokens::guess(text.len()),
+                        None,
+                    )
+                })
+                .collect(),
+            &Prompts::MadeUp {
+                lengths,
+                prefixes,
+                prefix_tokens,
+            } => turns
                 .map(|turn| {
                     let (mut text, mut tokens) = (String::new(), lengths.draw(&mut self.rng));
                     if turn == 0 && prefixes > 0 {
                         let prefix = self.rng.random_range(0..prefixes);
-                        words.write(&mut text, prefix_tokens, &mut self.shared_rng(prefix.into()));
+                        words.write(
+                            &mut text,
+                            prefix_tokens,
+                            &mut self.shared_rng(prefix.into()),
+                        );
                     }
                     words.write(&mut text, tokens, &mut self.rng);
-                    tokens += if turn == 0 && prefixes > 0 { prefix_tokens } else { 0 };
+                    tokens += if turn == 0 && prefixes > 0 {
+                        prefix_tokens
+                    } else {
+                        0
+                    };
                     self.turn(text, tokens, None)
                 })
                 .collect(),
             Prompts::Texts(rows) => {
                 let row = rows.get(self.row.checked_rem(rows.len())?)?;
                 self.row += 1;
-                row.iter().map(|turn| self.turn(turn.text.clone(), turn.tokens, turn.max_tokens)).collect()
+                row.iter()
+                    .map(|turn| self.turn(turn.text.clone(), turn.tokens, turn.max_tokens))
+                    .collect()
             }
             Prompts::Trace { trace, scale } => {
                 let row = self.next_row(trace)?;
-                return Some(Conversation { at: Some(row.at()), turns: vec![self.traced_turn(trace, row, *scale)] });
+                return Some(Conversation {
+                    at: Some(row.at()),
+                    turns: vec![self.traced_turn(trace, row, *scale)],
+                });
             }
         };
         Some(Conversation { at: None, turns })
@@ -144,7 +183,11 @@ impl Source<'_> {
 
     fn traced_turn(&mut self, trace: &Trace, row: TraceRow, scale: f64) -> Turn {
         let scaled = |tokens: f64| (tokens * scale).round().clamp(1.0, MAX_TOKENS.into()) as u32;
-        let (words, tokens, mut text) = (&self.workload.words, scaled(row.input.into()), String::new());
+        let (words, tokens, mut text) = (
+            &self.workload.words,
+            scaled(row.input.into()),
+            String::new(),
+        );
         let mut left = tokens;
         for &block in trace.blocks(row) {
             let share = left.min(scaled(Trace::BLOCK_TOKENS.into()));
@@ -160,8 +203,15 @@ impl Source<'_> {
     }
 
     fn turn(&mut self, text: String, tokens: u32, own_limit: Option<u32>) -> Turn {
-        let asked = self.workload.max_tokens.map(|lengths| lengths.draw(&mut self.rng));
-        Turn { text, tokens, max_tokens: asked.or(own_limit).unwrap_or(DEFAULT_MAX_TOKENS) }
+        let asked = self
+            .workload
+            .max_tokens
+            .map(|lengths| lengths.draw(&mut self.rng));
+        Turn {
+            text,
+            tokens,
+            max_tokens: asked.or(own_limit).unwrap_or(DEFAULT_MAX_TOKENS),
+        }
     }
 }
 
@@ -173,15 +223,30 @@ mod tests {
 
     fn texts(source: &mut Source, count: usize) -> Vec<Vec<String>> {
         let words = |turn: Turn| turn.text.split(' ').map(String::from).collect();
-        (0..count).filter_map(|_| source.next()).map(|mut conversation| words(conversation.turns.remove(0))).collect()
+        (0..count)
+            .filter_map(|_| source.next())
+            .map(|mut conversation| words(conversation.turns.remove(0)))
+            .collect()
     }
 
     #[test]
     fn made_up_prompts_share_exactly_the_prefixes_asked_for() {
-        let workload =
-            Workload::new(Prompts::MadeUp { lengths: Lengths::Fixed(10), prefixes: 3, prefix_tokens: 20 }, None);
+        let workload = Workload::new(
+            Prompts::MadeUp {
+                lengths: Lengths::Fixed(10),
+                prefixes: 3,
+                prefix_tokens: 20,
+            },
+            None,
+        );
         let prompts = texts(&mut workload.source(1, 0), 100);
-        let distinct = |words: usize| prompts.iter().map(|prompt| &prompt[..words]).collect::<HashSet<_>>().len();
+        let distinct = |words: usize| {
+            prompts
+                .iter()
+                .map(|prompt| &prompt[..words])
+                .collect::<HashSet<_>>()
+                .len()
+        };
         assert_eq!((prompts[0].len(), distinct(20), distinct(30)), (30, 3, 100));
         assert_eq!(texts(&mut workload.source(1, 0), 100), prompts);
         assert_ne!(texts(&mut workload.source(1, 1), 1)[0], prompts[0]);
@@ -192,12 +257,20 @@ mod tests {
         let mut trace = Trace::default();
         trace.push(Duration::ZERO, 1200, 5, &[0, 1, 2]);
         trace.push(Duration::ZERO, 1100, 5, &[0, 1, 3]);
-        let workload = Workload::new(Prompts::Trace { trace, scale: 0.125 }, None);
+        let workload = Workload::new(
+            Prompts::Trace {
+                trace,
+                scale: 0.125,
+            },
+            None,
+        );
         let mut source = workload.source(1, 0);
         source.begin_stage(true);
         let prompts = texts(&mut source, 3);
         assert_eq!(prompts.iter().map(Vec::len).collect::<Vec<_>>(), [150, 138]);
-        assert!(prompts[0][..128] == prompts[1][..128] && prompts[0][128..138] != prompts[1][128..]);
+        assert!(
+            prompts[0][..128] == prompts[1][..128] && prompts[0][128..138] != prompts[1][128..]
+        );
         source.begin_stage(true);
         assert_ne!(texts(&mut source, 1)[0][..8], prompts[0][..8]);
     }

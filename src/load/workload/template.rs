@@ -26,8 +26,15 @@ impl Template {
             ],
             Self::Llama => ["", "<s>[INST] ", " [/INST]", "</s>"],
         };
-        let earlier = request.history.iter().flat_map(|(said, reply)| [before, said, after, reply, end]);
-        request.prompt = [start].into_iter().chain(earlier).chain([before, &request.prompt, after]).collect();
+        let earlier = request
+            .history
+            .iter()
+            .flat_map(|(said, reply)| [before, said, after, reply, end]);
+        request.prompt = [start]
+            .into_iter()
+            .chain(earlier)
+            .chain([before, &request.prompt, after])
+            .collect();
         request.history.clear();
     }
 
@@ -44,7 +51,13 @@ impl FromStr for Template {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let name = |template| if template == Self::Qwen { "qwen" } else { "llama" };
+        let name = |template| {
+            if template == Self::Qwen {
+                "qwen"
+            } else {
+                "llama"
+            }
+        };
         choose("template", text, &[Self::Qwen, Self::Llama], name)
     }
 }

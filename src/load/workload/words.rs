@@ -26,7 +26,11 @@ impl Words {
     pub fn fitted_to(tokenizer: &Tokenizer) -> Self {
         let Self(mut words) = Self::default();
         words.retain(|word| tokenizer.count(&format!("{word} {word}")) == Some(2));
-        if words.len() >= 20 { Self(words) } else { Self::default() }
+        if words.len() >= 20 {
+            Self(words)
+        } else {
+            Self::default()
+        }
     }
 
     pub fn write(&self, text: &mut String, count: u32, rng: &mut impl Rng) {

@@ -26,14 +26,17 @@ pub struct Dialer {
 
 impl Dialer {
     pub async fn dial(&self, server: &BaseUrl) -> Result<Socket, CallError> {
-        let connected = timeout(CONNECT_TIMEOUT, self.connect(server)).await.map_err(|_| CallError::TimedOut)?;
+        let connected = timeout(CONNECT_TIMEOUT, self.connect(server))
+            .await
+            .map_err(|_| CallError::TimedOut)?;
         connected.map_err(|error| CallError::Unreachable(bottom_of(&*error)))
     }
 
     async fn connect(&self, server: &BaseUrl) -> Result<Socket, Box<dyn Error + Send + Sync>> {
         let resolver = self.resolver.clone();
-        let mut connector =
-            HttpConnector::new_with_resolver(service_fn(move |name: Name| resolver.find(name.as_str())));
+        let mut connector = HttpConnector::new_with_resolver(service_fn(move |name: Name| {
+            resolver.find(name.as_str())
+        }));
         connector.enforce_http(false);
         // Each of a name's addresses gets its share of this.
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
@@ -43,11 +46,19 @@ impl Dialer {
         connector.set_keepalive_retries(Some(3));
         #[cfg(target_os = "linux")]
         connector.set_tcp_user_timeout(Some(2 * KEEPALIVE));
-        let stream = connector.oneshot(server.as_str().parse()?).await?.into_inner();
+        let stream = connector
+            .oneshot(server.as_str().parse()?)
+            .await?
+            .into_inner();
         if !server.is_tls() {
             return Ok(Either::Left(stream));
         }
         let name = ServerName::try_from(server.host().unwrap_or_default())?;
-        Ok(Either::Right(TlsConnector::from(self.tls.clone()).connect(name, stream).await?.into()))
+        Ok(Either::Right(
+            TlsConnector::from(self.tls.clone())
+                .connect(name, stream)
+                .await?
+                .into(),
+        ))
     }
 }

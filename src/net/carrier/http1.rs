@@ -28,17 +28,36 @@ pub enum Malformed {
 }
 
 /// A request in pieces. `headers` replace the usual ones of the same names.
-pub fn post(server: &BaseUrl, path: &str, headers: &HeaderMap, body: Vec<Bytes>) -> VecDeque<Bytes> {
+pub fn post(
+    server: &BaseUrl,
+    path: &str,
+    headers: &HeaderMap,
+    body: Vec<Bytes>,
+) -> VecDeque<Bytes> {
     let (authority, root) = server.split();
     let mut head = Vec::with_capacity(768);
     let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
-    write(&[b"POST ", root.as_bytes(), escaped(path).as_bytes(), b" HTTP/1.1\r\n"]);
+    write(&[
+        b"POST ",
+        root.as_bytes(),
+        escaped(path).as_bytes(),
+        b" HTTP/1.1\r\n",
+    ]);
 
     let length = HeaderValue::from(body.iter().map(Bytes::len).sum::<usize>());
-    let usual = [(HOST, authority), (USER_AGENT, AGENT), (ACCEPT, "*/*"), (CONTENT_TYPE, "application/json")];
-    let usual =
-        usual.iter().filter(|(name, _)| !headers.contains_key(name)).map(|(name, text)| (name, text.as_bytes()));
-    let given = headers.iter().filter(|(name, _)| **name != CONTENT_LENGTH && **name != TRANSFER_ENCODING);
+    let usual = [
+        (HOST, authority),
+        (USER_AGENT, AGENT),
+        (ACCEPT, "*/*"),
+        (CONTENT_TYPE, "application/json"),
+    ];
+    let usual = usual
+        .iter()
+        .filter(|(name, _)| !headers.contains_key(name))
+        .map(|(name, text)| (name, text.as_bytes()));
+    let given = headers
+        .iter()
+        .filter(|(name, _)| **name != CONTENT_LENGTH && **name != TRANSFER_ENCODING);
     for (name, value) in usual.chain(given.map(|(name, value)| (name, value.as_bytes()))) {
         write(&[name.as_ref(), b": ", value, b"\r\n"]);
     }
@@ -51,10 +70,17 @@ pub fn post(server: &BaseUrl, path: &str, headers: &HeaderMap, body: Vec<Bytes>)
 
 /// A path may hold a model's name, which is any text.
 fn escaped(path: &str) -> Cow<'_, str> {
-    if path.starts_with('/') && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_".contains(&byte)) {
+    if path.starts_with('/')
+        && path
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"/-_".contains(&byte))
+    {
         return path.into();
     }
-    let url = url::Url::parse(&format!("http://host/{}", path.strip_prefix('/').unwrap_or(path)));
+    let url = url::Url::parse(&format!(
+        "http://host/{}",
+        path.strip_prefix('/').unwrap_or(path)
+    ));
     url.map_or("/".into(), |url| url.path().to_owned().into())
 }
 
@@ -78,9 +104,16 @@ pub fn take_head(unread: &mut Vec<u8>, mut seen: usize) -> Result<Option<Head>, 
             return Err(Malformed::Head);
         }
         let Some(end) = memchr::memrchr(b'\n', &unread[seen..]).map(|at| seen + at) else {
-            return if unread.len() <= MAX_HEAD { Ok(None) } else { Err(Malformed::TooLarge) };
+            return if unread.len() <= MAX_HEAD {
+                Ok(None)
+            } else {
+                Err(Malformed::TooLarge)
+            };
         };
-        let (mut lines, mut reply) = ([MaybeUninit::uninit(); MAX_HEADERS], httparse::Response::new(&mut []));
+        let (mut lines, mut reply) = (
+            [MaybeUninit::uninit(); MAX_HEADERS],
+            httparse::Response::new(&mut []),
+        );
         let parsed = httparse::ParserConfig::default().parse_response_with_uninit_headers(
             &mut reply,
             &unread[..=end],
@@ -101,14 +134,23 @@ pub fn take_head(unread: &mut Vec<u8>, mut seen: usize) -> Result<Option<Head>, 
 
 impl Head {
     fn of(reply: &httparse::Response) -> Result<Self, Malformed> {
-        let status = reply.code.and_then(|code| StatusCode::from_u16(code).ok()).ok_or(Malformed::Head)?;
+        let status = reply
+            .code
+            .and_then(|code| StatusCode::from_u16(code).ok())
+            .ok_or(Malformed::Head)?;
         let (mut headers, mut keeps_alive) = (HeaderMap::new(), reply.version == Some(1));
         let (mut length, mut is_chunked) = (None, None);
         for &httparse::Header { name, value } in &*reply.headers {
             let mut words = value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
             match HeaderName::from_bytes(name.as_bytes()).map_err(|_| Malformed::Head)? {
-                header::CONNECTION => keeps_alive &= !words.any(|word| word.eq_ignore_ascii_case(b"close")),
-                TRANSFER_ENCODING => is_chunked = words.next_back().map(|last| last.eq_ignore_ascii_case(b"chunked")),
+                header::CONNECTION => {
+                    keeps_alive &= !words.any(|word| word.eq_ignore_ascii_case(b"close"))
+                }
+                TRANSFER_ENCODING => {
+                    is_chunked = words
+                        .next_back()
+                        .map(|last| last.eq_ignore_ascii_case(b"chunked"))
+                }
                 CONTENT_LENGTH => {
                     for word in words {
                         length = Some(
@@ -120,7 +162,12 @@ impl Head {
                 }
                 header::DATE | header::SERVER | header::TRAILER | header::UPGRADE => {}
                 name if name == "keep-alive" => {}
-                name => _ = headers.append(name, HeaderValue::from_bytes(value).map_err(|_| Malformed::Head)?),
+                name => {
+                    _ = headers.append(
+                        name,
+                        HeaderValue::from_bytes(value).map_err(|_| Malformed::Head)?,
+                    )
+                }
             }
         }
         let body = match (status.as_u16(), is_chunked, length) {
@@ -132,12 +179,21 @@ impl Head {
         };
         // A server that gives two lengths may have meant the other.
         keeps_alive &= is_chunked.is_none() || length.is_none();
-        Ok(Self { status, headers, keeps_alive, body })
+        Ok(Self {
+            status,
+            headers,
+            keeps_alive,
+            body,
+        })
     }
 }
 
 fn decimal(digits: &[u8]) -> Option<u64> {
-    str::from_utf8(digits).ok().filter(|text| !text.starts_with('+'))?.parse().ok()
+    str::from_utf8(digits)
+        .ok()
+        .filter(|text| !text.starts_with('+'))?
+        .parse()
+        .ok()
 }
 
 /// What comes next of a reply's body.
@@ -188,9 +244,16 @@ impl Body {
             Self::Chunk(left) => (left as usize, Self::ChunkEnd),
             Self::ChunkSize | Self::ChunkEnd | Self::Trailers => {
                 let Some(end) = memchr::memchr(b'\n', &bytes[..bytes.len().min(MAX_HEAD)]) else {
-                    return if bytes.len() < MAX_HEAD { Ok(None) } else { Err(Malformed::Chunk) };
+                    return if bytes.len() < MAX_HEAD {
+                        Ok(None)
+                    } else {
+                        Err(Malformed::Chunk)
+                    };
                 };
-                (end + 1, self.after_line(&bytes[..=end]).ok_or(Malformed::Chunk)?)
+                (
+                    end + 1,
+                    self.after_line(&bytes[..=end]).ok_or(Malformed::Chunk)?,
+                )
             }
         };
         *self = next;
@@ -203,11 +266,13 @@ impl Body {
             (Self::Trailers, b"\r\n") => Some(Self::Over),
             (Self::Trailers, _) => Some(Self::Trailers),
             // httparse would read an empty line as 0, which would pass a broken body off as a whole one.
-            (Self::ChunkSize, [first, ..]) if first.is_ascii_hexdigit() => match httparse::parse_chunk_size(line) {
-                Ok(Status::Complete((_, 0))) => Some(Self::Trailers),
-                Ok(Status::Complete((_, size))) => Some(Self::Chunk(size)),
-                _ => None,
-            },
+            (Self::ChunkSize, [first, ..]) if first.is_ascii_hexdigit() => {
+                match httparse::parse_chunk_size(line) {
+                    Ok(Status::Complete((_, 0))) => Some(Self::Trailers),
+                    Ok(Status::Complete((_, size))) => Some(Self::Chunk(size)),
+                    _ => None,
+                }
+            }
             _ => None,
         }
     }

@@ -23,7 +23,10 @@ pub struct Idle {
 
 impl Default for Idle {
     fn default() -> Self {
-        Self { sockets: DashMap::default(), sweeper: Once::new() }
+        Self {
+            sockets: DashMap::default(),
+            sweeper: Once::new(),
+        }
     }
 }
 
@@ -39,7 +42,8 @@ impl Idle {
     }
 
     pub fn keep(self: &Arc<Self>, server: BaseUrl, socket: Socket) {
-        self.sweeper.call_once(|| drop(tokio::spawn(sweep(Arc::downgrade(self)))));
+        self.sweeper
+            .call_once(|| drop(tokio::spawn(sweep(Arc::downgrade(self)))));
         let mut sockets = self.sockets.entry(server).or_default();
         if sockets.len() < MAX_IDLE {
             sockets.push((Instant::now(), socket));
@@ -50,7 +54,9 @@ impl Idle {
 /// Anything that it has to read is a farewell, or bytes that must not be taken for the next caller's reply.
 fn is_quiet(socket: &mut Socket) -> bool {
     // Once a task has used up its turn, as on many dead sockets, tokio would call every socket pending.
-    unconstrained(socket.read(&mut [0])).now_or_never().is_none()
+    unconstrained(socket.read(&mut [0]))
+        .now_or_never()
+        .is_none()
 }
 
 async fn sweep(idle: Weak<Idle>) {

@@ -39,15 +39,32 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub(super) fn to(request: VecDeque<Bytes>, socket: Socket, home: Option<(Arc<Idle>, BaseUrl)>) -> Self {
-        Self { socket: Some(socket), unsent: Some(request), unread: Vec::new(), body: Body::UntilClose, home }
+    pub(super) fn to(
+        request: VecDeque<Bytes>,
+        socket: Socket,
+        home: Option<(Arc<Idle>, BaseUrl)>,
+    ) -> Self {
+        Self {
+            socket: Some(socket),
+            unsent: Some(request),
+            unread: Vec::new(),
+            body: Body::UntilClose,
+            home,
+        }
     }
 
     pub(super) async fn head(&mut self) -> Result<(StatusCode, HeaderMap), String> {
         let mut seen = 0;
         while poll_fn(|context| self.poll_more(context)).await? {
-            if let Some(head) = take_head(&mut self.unread, seen).map_err(|fault| fault.to_string())? {
-                let Head { status, headers, keeps_alive, body } = head;
+            if let Some(head) =
+                take_head(&mut self.unread, seen).map_err(|fault| fault.to_string())?
+            {
+                let Head {
+                    status,
+                    headers,
+                    keeps_alive,
+                    body,
+                } = head;
                 self.home.take_if(|_| !keeps_alive);
                 self.body = body;
                 return Ok((status, headers));
@@ -66,7 +83,10 @@ impl Reply {
         loop {
             // A stream is polled three times for each token, and mostly there is nothing to take.
             if !self.unread.is_empty() || self.is_over() {
-                let content = self.body.take(&mut self.unread).map_err(|fault| fault.to_string())?;
+                let content = self
+                    .body
+                    .take(&mut self.unread)
+                    .map_err(|fault| fault.to_string())?;
                 if self.is_over() {
                     self.hand_back();
                 }
@@ -84,29 +104,49 @@ impl Reply {
 
     /// Sends what it can, and reads once. `false` means that the server has closed the connection.
     fn poll_more(&mut self, context: &mut Context<'_>) -> Poll<Result<bool, String>> {
-        let Some(socket) = &mut self.socket else { return Poll::Ready(Ok(false)) };
-        if let Some(Poll::Ready(sent)) = self.unsent.as_mut().map(|unsent| poll_send(socket, unsent, context)) {
+        let Some(socket) = &mut self.socket else {
+            return Poll::Ready(Ok(false));
+        };
+        if let Some(Poll::Ready(sent)) = self
+            .unsent
+            .as_mut()
+            .map(|unsent| poll_send(socket, unsent, context))
+        {
             // A server that has hung up may have said why, so a failure is left for the read to find.
             self.home.take_if(|_| sent.is_err());
             self.unsent = None;
         }
         let mut space = [MaybeUninit::uninit(); READ_SIZE];
-        let size = if matches!(self.body, Body::Rest(_) | Body::UntilClose) { READ_SIZE } else { STREAM_READ_SIZE };
+        let size = if matches!(self.body, Body::Rest(_) | Body::UntilClose) {
+            READ_SIZE
+        } else {
+            STREAM_READ_SIZE
+        };
         let mut read = ReadBuf::uninit(&mut space[..size]);
-        ready!(Pin::new(socket).poll_read(context, &mut read)).map_err(|error| bottom_of(&error))?;
+        ready!(Pin::new(socket).poll_read(context, &mut read))
+            .map_err(|error| bottom_of(&error))?;
         self.unread.extend_from_slice(read.filled());
         Poll::Ready(Ok(!read.filled().is_empty()))
     }
 
     fn hand_back(&mut self) {
         let is_clean = self.unsent.is_none() && self.unread.is_empty();
-        if let Some((socket, (idle, server))) = self.socket.take().zip(self.home.take()).filter(|_| is_clean) {
+        if let Some((socket, (idle, server))) = self
+            .socket
+            .take()
+            .zip(self.home.take())
+            .filter(|_| is_clean)
+        {
             idle.keep(server, socket);
         }
     }
 }
 
-fn poll_send(socket: &mut Socket, unsent: &mut VecDeque<Bytes>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+fn poll_send(
+    socket: &mut Socket,
+    unsent: &mut VecDeque<Bytes>,
+    context: &mut Context<'_>,
+) -> Poll<io::Result<()>> {
     while !unsent.is_empty() {
         let slices: [_; PIECES_A_WRITE] =
             std::array::from_fn(|at| IoSlice::new(unsent.get(at).map_or(&[], |piece| piece)));
@@ -115,7 +155,10 @@ fn poll_send(socket: &mut Socket, unsent: &mut VecDeque<Bytes>, context: &mut Co
         if sent == 0 {
             return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
         }
-        while let Some(piece) = unsent.front_mut().filter(|piece| sent > 0 || piece.is_empty()) {
+        while let Some(piece) = unsent
+            .front_mut()
+            .filter(|piece| sent > 0 || piece.is_empty())
+        {
             let part = sent.min(piece.len());
             piece.advance(part);
             sent -= part;

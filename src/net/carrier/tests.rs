@@ -16,14 +16,19 @@ const EMPTY: &str = "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 /// The content, and how the reply stands after it.
 fn decode(reply: &str, read_size: usize) -> (String, Result<Option<Body>, Malformed>) {
     let (mut unread, mut body, mut content) = (Vec::new(), None::<Body>, Vec::new());
-    let ending = reply.as_bytes().chunks(read_size).chain([&[][..]]).try_for_each(|read| {
-        let seen = unread.len();
-        unread.extend_from_slice(read);
-        if body.is_none() {
-            body = take_head(&mut unread, seen)?.map(|head| head.body);
-        }
-        body.iter_mut().try_for_each(|body| body.take(&mut unread).map(|more| content.extend(more)))
-    });
+    let ending = reply
+        .as_bytes()
+        .chunks(read_size)
+        .chain([&[][..]])
+        .try_for_each(|read| {
+            let seen = unread.len();
+            unread.extend_from_slice(read);
+            if body.is_none() {
+                body = take_head(&mut unread, seen)?.map(|head| head.body);
+            }
+            body.iter_mut()
+                .try_for_each(|body| body.take(&mut unread).map(|more| content.extend(more)))
+        });
     (String::from_utf8(content).unwrap(), ending.map(|()| body))
 }
 
@@ -45,16 +50,32 @@ fn a_body_is_read_in_every_framing_and_at_every_read_size() {
 
 #[test]
 fn what_is_broken_never_passes_for_an_end() {
-    for rest in ["\r\n\r\n", "x\r\n", "-1\r\n", "11111111111111111\r\n", "0\n\n"] {
-        assert_eq!(decode(&format!("{CHUNKED}2\r\nab\r\n{rest}"), 99), ("ab".into(), Err(Malformed::Chunk)), "{rest}");
+    for rest in [
+        "\r\n\r\n",
+        "x\r\n",
+        "-1\r\n",
+        "11111111111111111\r\n",
+        "0\n\n",
+    ] {
+        assert_eq!(
+            decode(&format!("{CHUNKED}2\r\nab\r\n{rest}"), 99),
+            ("ab".into(), Err(Malformed::Chunk)),
+            "{rest}"
+        );
     }
     for lengths in ["1\r\ncontent-length: 2", "1, 2", "+1", ""] {
         let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {lengths}\r\n\r\nab");
         assert_eq!(decode(&reply, 99).1, Err(Malformed::Length), "{lengths}");
     }
     let endless = "1".repeat(70_000);
-    assert_eq!(decode(&format!("HTTP/1.1 200 OK\r\nx: {endless}"), 8192).1, Err(Malformed::TooLarge));
-    assert_eq!(decode(&format!("{CHUNKED}{endless}"), 8192).1, Err(Malformed::Chunk));
+    assert_eq!(
+        decode(&format!("HTTP/1.1 200 OK\r\nx: {endless}"), 8192).1,
+        Err(Malformed::TooLarge)
+    );
+    assert_eq!(
+        decode(&format!("{CHUNKED}{endless}"), 8192).1,
+        Err(Malformed::Chunk)
+    );
 }
 
 #[test]
@@ -66,8 +87,17 @@ fn a_head_that_trickles_in_is_parsed_only_where_a_line_ends() {
 
 #[test]
 fn a_path_cannot_add_a_line_to_the_request() {
-    let request = http1::post(&"gpu:1/root".parse().unwrap(), "/a b\r\nx: é", &HeaderMap::new(), vec!["{}".into()]);
-    assert!(request[0].starts_with(b"POST /root/a%20bx:%20%C3%A9 HTTP/1.1\r\nhost: gpu:1\r\n"), "{:?}", request[0]);
+    let request = http1::post(
+        &"gpu:1/root".parse().unwrap(),
+        "/a b\r\nx: é",
+        &HeaderMap::new(),
+        vec!["{}".into()],
+    );
+    assert!(
+        request[0].starts_with(b"POST /root/a%20bx:%20%C3%A9 HTTP/1.1\r\nhost: gpu:1\r\n"),
+        "{:?}",
+        request[0]
+    );
 }
 
 proptest! {
@@ -96,7 +126,12 @@ async fn answer(socket: &mut TcpStream, reply: &str) {
 
 async fn ask(carrier: &Carrier, url: &BaseUrl) -> Result<Option<Bytes>, String> {
     let body = vec!["{".into(), Bytes::new(), "}".into()];
-    carrier.post(url, "/", HeaderMap::new(), body).await.unwrap().read(false).await
+    carrier
+        .post(url, "/", HeaderMap::new(), body)
+        .await
+        .unwrap()
+        .read(false)
+        .await
 }
 
 #[tokio::test]
@@ -113,9 +148,17 @@ async fn a_connection_is_used_again_only_after_a_whole_reply_and_nothing_more() 
             answer(&mut socket, &last).await;
             socket.read(&mut [0]).await.unwrap()
         };
-        let asked = async { [ask(&http.carrier, &url).await, ask(&http.carrier, &url).await] };
+        let asked = async {
+            [
+                ask(&http.carrier, &url).await,
+                ask(&http.carrier, &url).await,
+            ]
+        };
         let (more_bytes, replies) = tokio::join!(serve, asked);
-        assert!(more_bytes == 0 && replies.iter().all(Result::is_ok), "{last}");
+        assert!(
+            more_bytes == 0 && replies.iter().all(Result::is_ok),
+            "{last}"
+        );
     }
 }
 
@@ -124,7 +167,10 @@ async fn a_body_that_is_cut_short_is_an_error() {
     let ((listener, url), http) = (server().await, client().unwrap());
     for reply in [CHUNKED, "HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\n"] {
         let serve = async { answer(&mut listener.accept().await.unwrap().0, reply).await };
-        assert!(tokio::join!(serve, ask(&http.carrier, &url)).1.is_err(), "{reply}");
+        assert!(
+            tokio::join!(serve, ask(&http.carrier, &url)).1.is_err(),
+            "{reply}"
+        );
     }
 }
 
@@ -133,10 +179,18 @@ async fn a_refusal_is_heard_while_the_request_is_still_being_sent() {
     let ((listener, url), http) = (server().await, client().unwrap());
     let refuse_unread = async {
         let (mut socket, _) = listener.accept().await.unwrap();
-        socket.write_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n").await.unwrap();
+        socket
+            .write_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+            .await
+            .unwrap();
         socket
     };
-    let post = http.carrier.post(&url, "/", HeaderMap::new(), vec![vec![b' '; 32 << 20].into()]);
+    let post = http.carrier.post(
+        &url,
+        "/",
+        HeaderMap::new(),
+        vec![vec![b' '; 32 << 20].into()],
+    );
     assert_eq!(tokio::join!(refuse_unread, post).1.unwrap().status, 413);
 }
 
@@ -144,7 +198,9 @@ async fn a_refusal_is_heard_while_the_request_is_still_being_sent() {
 async fn no_number_of_closed_idle_connections_lets_one_pass_for_open() {
     let ((listener, url), idle) = (server().await, Arc::new(idle::Idle::default()));
     for _ in 0..200 {
-        let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let socket = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
         drop(listener.accept().await.unwrap());
         socket.readable().await.unwrap();
         idle.keep(url.clone(), Socket::Left(socket));

@@ -48,7 +48,10 @@ pub struct Ending {
 
 impl From<Outcome> for Ending {
     fn from(outcome: Outcome) -> Self {
-        Self { outcome, error: None }
+        Self {
+            outcome,
+            error: None,
+        }
     }
 }
 
@@ -87,7 +90,11 @@ impl<W> Journal<W> {
             max_waiting,
             open: HashMap::default(),
             waiting: FairQueue::default(),
-            occupancy: Occupancy { running: 0, request_seconds: 0.0, at: now },
+            occupancy: Occupancy {
+                running: 0,
+                request_seconds: 0.0,
+                at: now,
+            },
             reading: Reading::default(),
             speed: SpeedLearner::default(),
             signs: Signs::new(now),
@@ -124,7 +131,12 @@ impl<W> Journal<W> {
             self.turn_away(entry, Outcome::Refused);
             return Admission::Full;
         }
-        let Entry { ticket, prompt, output, .. } = entry;
+        let Entry {
+            ticket,
+            prompt,
+            output,
+            ..
+        } = entry;
         let runs = self.occupancy.running < self.slots && self.waiting.is_empty();
         let claim = Claim {
             key: entry.key.clone(),
@@ -134,10 +146,21 @@ impl<W> Journal<W> {
             bytes: 0,
         };
         let place = (!runs).then(|| self.waiting.push(claim, (ticket, waiter)));
-        let timings = Measure { output_limit: output, ..Measure::default() };
+        let timings = Measure {
+            output_limit: output,
+            ..Measure::default()
+        };
         self.open.insert(
             ticket,
-            Open { entry, place, arrived: now, started: None, written: 0, last_step: (now, None), timings },
+            Open {
+                entry,
+                place,
+                arrived: now,
+                started: None,
+                written: 0,
+                last_step: (now, None),
+                timings,
+            },
         );
         if !runs {
             return Admission::Waiting;
@@ -162,13 +185,34 @@ impl<W> Journal<W> {
     }
 
     /// Closes a request. `counts` has its tokens; the times are filled in and returned.
-    pub fn finish(&mut self, ticket: TicketId, ending: Ending, counts: Measure, now: Instant) -> Option<Measure> {
-        let Open { entry, place, arrived, started, written, timings, .. } = self.open.remove(&ticket)?;
+    pub fn finish(
+        &mut self,
+        ticket: TicketId,
+        ending: Ending,
+        counts: Measure,
+        now: Instant,
+    ) -> Option<Measure> {
+        let Open {
+            entry,
+            place,
+            arrived,
+            started,
+            written,
+            timings,
+            ..
+        } = self.open.remove(&ticket)?;
         place.and_then(|place| match ending.outcome {
             Outcome::Cancelled => self.waiting.abandon(&place),
             _ => self.waiting.remove(&place),
         });
-        let Measure { prompt_tokens, cached_tokens, output_tokens, prompt_estimated, output_estimated, .. } = counts;
+        let Measure {
+            prompt_tokens,
+            cached_tokens,
+            output_tokens,
+            prompt_estimated,
+            output_estimated,
+            ..
+        } = counts;
         let waited_us = micros(arrived, started.map_or(now, |(at, _)| at));
         let mut measure = Measure {
             prompt_tokens,
@@ -180,8 +224,8 @@ impl<W> Journal<W> {
             ..timings
         };
         // Without running counts, progress was in frames, and a frame may hold several tokens.
-        measure.quiet_tokens =
-            (u64::from(timings.quiet_tokens) * u64::from(output_tokens) / u64::from(written.max(1))) as u32;
+        measure.quiet_tokens = (u64::from(timings.quiet_tokens) * u64::from(output_tokens)
+            / u64::from(written.max(1))) as u32;
         if let Some((started, occupancy_then)) = started {
             measure.ran_us = micros(started, now);
             let request_seconds = self.occupancy.change(-1, now) - occupancy_then;
@@ -193,7 +237,8 @@ impl<W> Journal<W> {
             if ending.outcome == Outcome::Cancelled {
                 self.waiting.note_cancel(&entry.key);
             } else if ending.outcome == Outcome::Completed {
-                self.speed.learn(&measure, measure.cached_tokens.unwrap_or(0), now);
+                self.speed
+                    .learn(&measure, measure.cached_tokens.unwrap_or(0), now);
             }
         }
         self.record(entry, ending, measure);
@@ -201,8 +246,13 @@ impl<W> Journal<W> {
     }
 
     pub fn subscribe(&mut self) -> Subscriber {
-        let place = self.acknowledged.iter().position(Option::is_none).unwrap_or(self.acknowledged.len());
-        self.acknowledged.resize(self.acknowledged.len().max(place + 1), None);
+        let place = self
+            .acknowledged
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or(self.acknowledged.len());
+        self.acknowledged
+            .resize(self.acknowledged.len().max(place + 1), None);
         self.acknowledged[place] = Some(0);
         Subscriber(place)
     }
@@ -214,23 +264,47 @@ impl<W> Journal<W> {
     pub fn acknowledge(&mut self, subscriber: Subscriber, number: u64) {
         let acknowledged = &mut self.acknowledged[subscriber.0];
         *acknowledged = Some(number.min(self.finished_count)).max(*acknowledged);
-        let by_all = self.acknowledged.iter().flatten().copied().min().unwrap_or(0);
-        while self.finished.pop_front_if(|done| done.number <= by_all).is_some() {}
+        let by_all = self
+            .acknowledged
+            .iter()
+            .flatten()
+            .copied()
+            .min()
+            .unwrap_or(0);
+        while self
+            .finished
+            .pop_front_if(|done| done.number <= by_all)
+            .is_some()
+        {}
     }
 
     /// The open requests, and the finished ones that this subscriber has not acknowledged.
-    pub fn snapshot(&self, subscriber: Subscriber, now: Instant) -> (Vec<OpenRequest>, Vec<FinishedRequest>) {
+    pub fn snapshot(
+        &self,
+        subscriber: Subscriber,
+        now: Instant,
+    ) -> (Vec<OpenRequest>, Vec<FinishedRequest>) {
         let open = self
             .open
             .values()
             .filter(|open| *open.entry.issuer != *BENCHMARK)
             .map(|open| open.left(self.speed.measured(), now));
-        let first_new = self.finished.partition_point(|done| Some(done.number) <= self.acknowledged[subscriber.0]);
-        (open.collect(), self.finished.range(first_new..).cloned().collect())
+        let first_new = self
+            .finished
+            .partition_point(|done| Some(done.number) <= self.acknowledged[subscriber.0]);
+        (
+            open.collect(),
+            self.finished.range(first_new..).cloned().collect(),
+        )
     }
 
     fn record(&mut self, entry: Entry, Ending { outcome, error }: Ending, measure: Measure) {
-        let Entry { ticket, key, issuer, .. } = entry;
+        let Entry {
+            ticket,
+            key,
+            issuer,
+            ..
+        } = entry;
         if self.finished.len() == MAX_UNACKNOWLEDGED {
             self.finished.pop_front();
         }

@@ -71,8 +71,16 @@ struct Excuse {
 impl<W> Journal<W> {
     /// Any sign that the engine makes tokens.
     pub fn saw_output(&mut self, now: Instant) {
-        let Signs { width, slowest_reading, .. } = self.signs;
-        self.signs = Signs { width, slowest_reading, ..Signs::new(now) };
+        let Signs {
+            width,
+            slowest_reading,
+            ..
+        } = self.signs;
+        self.signs = Signs {
+            width,
+            slowest_reading,
+            ..Signs::new(now)
+        };
     }
 
     /// The engine's own token counter has not moved, so no plain request is being written either.
@@ -94,14 +102,21 @@ impl<W> Journal<W> {
     ) -> Option<Stall> {
         let (open, patience) = (self.open.get(&ticket)?, timeout.unwrap_or(DEFAULT_PATIENCE));
         let began = since.max(self.signs.last_output);
-        let (own_silence, silence) = (now.saturating_duration_since(since), now.saturating_duration_since(began));
+        let (own_silence, silence) = (
+            now.saturating_duration_since(since),
+            now.saturating_duration_since(began),
+        );
         // An endpoint's own timeout for streams has the prefill in it.
         let own_timeout = timeout.filter(|_| open.entry.streamed && *open.entry.issuer != *TRIAL);
         let is_excused = || {
             let Excuse { reading, writing } = self.excuse(open, began);
-            let is_counted = self.signs.counter_still_at.is_some_and(|at| at >= began + patience / 2);
+            let is_counted = self
+                .signs
+                .counter_still_at
+                .is_some_and(|at| at >= began + patience / 2);
             silence.as_secs_f64()
-                < if own_timeout.is_some() { 0.0 } else { reading } + if is_counted { 0.0 } else { writing }
+                < if own_timeout.is_some() { 0.0 } else { reading }
+                    + if is_counted { 0.0 } else { writing }
         };
         if self.signs.hung_at.is_some_and(|at| since <= at) {
             return Some(Stall::Engine(silence));
@@ -109,74 +124,135 @@ impl<W> Journal<W> {
             (self.signs.hung_at, self.signs.abandoned) = (Some(now), Duration::ZERO);
             return Some(Stall::Engine(silence));
         }
-        let longest = if open.entry.streamed { LONGEST_STREAM_PAUSE } else { LONGEST_PLAIN_WAIT };
-        (own_silence >= own_timeout.unwrap_or(longest.max(patience))).then_some(Stall::Request(own_silence))
+        let longest = if open.entry.streamed {
+            LONGEST_STREAM_PAUSE
+        } else {
+            LONGEST_PLAIN_WAIT
+        };
+        (own_silence >= own_timeout.unwrap_or(longest.max(patience)))
+            .then_some(Stall::Request(own_silence))
     }
 
     /// Whether a one-token request should find out if the engine lives. No other may ever show it: plain requests are
     /// silent until their end, and clients may give up before usher does.
     pub fn needs_canary(&self, timeout: Option<Duration>, now: Instant) -> bool {
         // An engine that has never answered may just be slow, so it gets longer unless the endpoint says otherwise.
-        let quiet = timeout.unwrap_or(DEFAULT_PATIENCE * if self.speed.measured().is_some() { 1 } else { 6 }) / 2;
+        let quiet = timeout.unwrap_or(
+            DEFAULT_PATIENCE
+                * if self.speed.measured().is_some() {
+                    1
+                } else {
+                    6
+                },
+        ) / 2;
         let is_long_ago = |at| now.saturating_duration_since(at) >= quiet;
         let has_only_plain = || {
             self.occupancy.running < self.slots
-                && self.running_requests().all(|(open, _)| !open.entry.streamed)
-                && self.running_requests().any(|(_, started)| is_long_ago(started))
+                && self
+                    .running_requests()
+                    .all(|(open, _)| !open.entry.streamed)
+                && self
+                    .running_requests()
+                    .any(|(_, started)| is_long_ago(started))
         };
         is_long_ago(self.signs.last_output) && (self.signs.abandoned >= quiet || has_only_plain())
     }
 
-    pub(super) fn note_ending(&mut self, outcome: Outcome, measure: &Measure, started: Instant, now: Instant) {
+    pub(super) fn note_ending(
+        &mut self,
+        outcome: Outcome,
+        measure: &Measure,
+        started: Instant,
+        now: Instant,
+    ) {
         if outcome == Outcome::Cancelled {
-            self.signs.abandoned += now.saturating_duration_since(started.max(self.signs.last_output));
+            self.signs.abandoned +=
+                now.saturating_duration_since(started.max(self.signs.last_output));
         } else if outcome == Outcome::Completed {
             self.saw_output(now);
             self.note_width(started);
         }
-        if let Some(first) =
-            measure.first_output_us.filter(|_| measure.read_alone && measure.prompt_tokens >= TELLING_PROMPT)
+        if let Some(first) = measure
+            .first_output_us
+            .filter(|_| measure.read_alone && measure.prompt_tokens >= TELLING_PROMPT)
         {
             let per_token = first as f64 / 1e6 / f64::from(measure.prompt_tokens);
-            self.signs.slowest_reading =
-                Some(self.signs.slowest_reading.map_or(per_token, |slowest| slowest.max(per_token)));
+            self.signs.slowest_reading = Some(
+                self.signs
+                    .slowest_reading
+                    .map_or(per_token, |slowest| slowest.max(per_token)),
+            );
         }
     }
 
     /// A request that started then has made output, so those that started before it and are still open ran beside it.
     pub(super) fn note_width(&mut self, started: Instant) {
-        if self.signs.width.is_some_and(|width| width <= self.occupancy.running) {
-            let earlier = self.running_requests().filter(|(_, at)| *at < started).count();
+        if self
+            .signs
+            .width
+            .is_some_and(|width| width <= self.occupancy.running)
+        {
+            let earlier = self
+                .running_requests()
+                .filter(|(_, at)| *at < started)
+                .count();
             self.signs.width = self.signs.width.max(Some(earlier as u32 + 1));
         }
     }
 
     /// For a silence from `began`, as this request sees it.
     fn excuse(&self, request: &Open, began: Instant) -> Excuse {
-        let (per_prompt_token, per_output_token) = self.speed.measured().map_or(UNMEASURED, |speed| {
-            // Even a CPU reads several tokens in the time in which it writes one.
-            ((speed.prefill * SLACK).max(speed.alone / SLACK), speed.step(self.occupancy.running.into()) * SLACK)
-        });
-        let per_prompt_token =
-            self.signs.slowest_reading.map_or(per_prompt_token, |slowest| slowest * SLACK).max(MIN_PER_PROMPT_TOKEN);
+        let (per_prompt_token, per_output_token) =
+            self.speed.measured().map_or(UNMEASURED, |speed| {
+                // Even a CPU reads several tokens in the time in which it writes one.
+                (
+                    (speed.prefill * SLACK).max(speed.alone / SLACK),
+                    speed.step(self.occupancy.running.into()) * SLACK,
+                )
+            });
+        let per_prompt_token = self
+            .signs
+            .slowest_reading
+            .map_or(per_prompt_token, |slowest| slowest * SLACK)
+            .max(MIN_PER_PROMPT_TOKEN);
         let writing = |open: &Open| match open.entry.bounded {
             true => f64::from(open.entry.output) * per_output_token,
             false => f64::INFINITY,
         };
-        let unread =
-            self.running_requests().filter(|(open, started)| open.written == 0 && *started <= began + CAUSE_WINDOW);
-        let reading = unread.map(|(open, _)| f64::from(open.entry.prompt) * per_prompt_token).sum::<f64>();
+        let unread = self
+            .running_requests()
+            .filter(|(open, started)| open.written == 0 && *started <= began + CAUSE_WINDOW);
+        let reading = unread
+            .map(|(open, _)| f64::from(open.entry.prompt) * per_prompt_token)
+            .sum::<f64>();
 
         // An engine of unknown size may hold this request back until a plain one before it is done.
         let own_start = request.started.map(|(at, _)| at);
-        let plain_before = self.running_requests().filter(|(open, at)| !open.entry.streamed && Some(*at) < own_start);
-        let (count, longest) =
-            plain_before.fold((0, 0.0), |(count, most), (open, _)| (count + 1, writing(open).max(most)));
-        let held_back = if self.signs.width.is_some_and(|width| count >= width) { longest } else { 0.0 };
-        Excuse { reading, writing: held_back + if request.entry.streamed { 0.0 } else { writing(request) } }
+        let plain_before = self
+            .running_requests()
+            .filter(|(open, at)| !open.entry.streamed && Some(*at) < own_start);
+        let (count, longest) = plain_before.fold((0, 0.0), |(count, most), (open, _)| {
+            (count + 1, writing(open).max(most))
+        });
+        let held_back = if self.signs.width.is_some_and(|width| count >= width) {
+            longest
+        } else {
+            0.0
+        };
+        Excuse {
+            reading,
+            writing: held_back
+                + if request.entry.streamed {
+                    0.0
+                } else {
+                    writing(request)
+                },
+        }
     }
 
     fn running_requests(&self) -> impl Iterator<Item = (&Open, Instant)> {
-        self.open.values().filter_map(|open| Some((open, open.started?.0)))
+        self.open
+            .values()
+            .filter_map(|open| Some((open, open.started?.0)))
     }
 }

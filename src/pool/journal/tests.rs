@@ -21,12 +21,37 @@ fn requests_beyond_the_slots_wait_in_order_up_to_the_bound() {
     let mut journal = Journal::new(2, now);
     journal.set_slots(Some(1));
     let admissions = [1, 2, 3, 4].map(|id| journal.admit(entry(id), id, now));
-    assert_eq!(admissions, [Admission::Running, Admission::Waiting, Admission::Waiting, Admission::Full]);
+    assert_eq!(
+        admissions,
+        [
+            Admission::Running,
+            Admission::Waiting,
+            Admission::Waiting,
+            Admission::Full
+        ]
+    );
 
-    journal.finish(TicketId(2), Outcome::Cancelled.into(), Measure::default(), now);
-    assert_eq!(journal.promote(now), None, "a request that left the queue frees no slot");
-    journal.finish(TicketId(1), Outcome::Completed.into(), Measure::default(), now);
-    assert_eq!((journal.promote(now), journal.promote(now)), (Some(3), None));
+    journal.finish(
+        TicketId(2),
+        Outcome::Cancelled.into(),
+        Measure::default(),
+        now,
+    );
+    assert_eq!(
+        journal.promote(now),
+        None,
+        "a request that left the queue frees no slot"
+    );
+    journal.finish(
+        TicketId(1),
+        Outcome::Completed.into(),
+        Measure::default(),
+        now,
+    );
+    assert_eq!(
+        (journal.promote(now), journal.promote(now)),
+        (Some(3), None)
+    );
 }
 
 #[test]
@@ -44,7 +69,14 @@ fn the_batch_is_the_mean_over_the_time_that_the_request_ran() {
     let mut journal = Journal::new(0, start);
     journal.admit(entry(1), (), at(0));
     journal.admit(entry(2), (), at(3));
-    let first = journal.finish(TicketId(1), Outcome::Completed.into(), Measure::default(), at(4)).unwrap();
+    let first = journal
+        .finish(
+            TicketId(1),
+            Outcome::Completed.into(),
+            Measure::default(),
+            at(4),
+        )
+        .unwrap();
     assert_eq!((first.batch, first.ran_us), (1.25, 4_000_000));
 }
 
@@ -55,7 +87,10 @@ fn an_absent_gateway_costs_bounded_memory_and_holds_up_no_other() {
     (0..10_000).for_each(|id| journal.turn_away(entry(id), Outcome::Invalid));
     journal.acknowledge(present, 9_999);
     assert_eq!(journal.snapshot(present, Instant::now()).1.len(), 1);
-    assert_eq!(journal.snapshot(absent, Instant::now()).1.len(), MAX_UNACKNOWLEDGED);
+    assert_eq!(
+        journal.snapshot(absent, Instant::now()).1.len(),
+        MAX_UNACKNOWLEDGED
+    );
 }
 
 /// An engine that has shown 10 ms a token and 0.5 ms a prompt token, on a clock in seconds.
@@ -66,7 +101,13 @@ impl Timed {
         let start = Instant::now();
         let mut timed = Self(Journal::new(0, start), start);
         timed.0.set_slots(slots);
-        timed.start(Entry { prompt: 10_000, ..entry(0) }, 0.0);
+        timed.start(
+            Entry {
+                prompt: 10_000,
+                ..entry(0)
+            },
+            0.0,
+        );
         (1..=100).for_each(|written| timed.write(0, written, 5.0 + 0.01 * f64::from(written)));
         timed.finish(0, 10_000, 100, 6.0);
         timed
@@ -85,14 +126,25 @@ impl Timed {
     }
 
     fn finish(&mut self, id: u128, prompt_tokens: u32, output_tokens: u32, at: f64) -> Measure {
-        let counts = Measure { prompt_tokens, output_tokens, ..Measure::default() };
-        self.0.finish(TicketId(id), Outcome::Completed.into(), counts, self.at(at)).unwrap()
+        let counts = Measure {
+            prompt_tokens,
+            output_tokens,
+            ..Measure::default()
+        };
+        self.0
+            .finish(TicketId(id), Outcome::Completed.into(), counts, self.at(at))
+            .unwrap()
     }
 
     /// How many seconds after `since` the request is given up, and whether the engine is blamed.
     fn gives_up(&mut self, id: u128, since: u32) -> (u32, bool) {
         let verdict = |waited: u32| {
-            let stall = self.0.stall(TicketId(id), self.at(since.into()), None, self.at((since + waited).into()))?;
+            let stall = self.0.stall(
+                TicketId(id),
+                self.at(since.into()),
+                None,
+                self.at((since + waited).into()),
+            )?;
             Some((waited, matches!(stall, Stall::Engine(_))))
         };
         (0..).find_map(verdict).unwrap()
@@ -100,7 +152,12 @@ impl Timed {
 }
 
 fn plain(id: u128, output: Option<u32>) -> Entry {
-    Entry { streamed: false, bounded: output.is_some(), output: output.unwrap_or(256), ..entry(id) }
+    Entry {
+        streamed: false,
+        bounded: output.is_some(),
+        output: output.unwrap_or(256),
+        ..entry(id)
+    }
 }
 
 #[test]
@@ -108,9 +165,20 @@ fn a_hang_is_found_in_twenty_seconds_however_many_prompts_pile_up_and_then_ends_
     let mut timed = Timed::new(Some(64));
     timed.start(entry(1), 100.0);
     timed.start(plain(2, None), 101.0);
-    (3..20).for_each(|id| timed.start(Entry { prompt: 50_000, ..entry(id) }, 100.0 + id as f64));
+    (3..20).for_each(|id| {
+        timed.start(
+            Entry {
+                prompt: 50_000,
+                ..entry(id)
+            },
+            100.0 + id as f64,
+        )
+    });
     assert_eq!(timed.gives_up(1, 100), (20, true));
-    assert_eq!([timed.gives_up(2, 120), timed.gives_up(19, 120)], [(0, true); 2]);
+    assert_eq!(
+        [timed.gives_up(2, 120), timed.gives_up(19, 120)],
+        [(0, true); 2]
+    );
 }
 
 #[test]
@@ -120,7 +188,13 @@ fn a_long_prompt_excuses_its_own_silence_and_that_of_the_streams_that_it_holds_u
         timed.start(entry(1), 99.0);
         timed.write(1, 1, 100.0);
         // It takes 50 s at the learned rate.
-        timed.start(Entry { prompt: 100_000, ..entry(2) }, 100.1);
+        timed.start(
+            Entry {
+                prompt: 100_000,
+                ..entry(2)
+            },
+            100.1,
+        );
         let (waited, _) = timed.gives_up(id, 100);
         assert!((150..300).contains(&waited), "{waited}");
     }
@@ -132,7 +206,12 @@ fn a_request_that_waits_inside_a_working_engine_is_no_hang() {
     timed.start(entry(1), 100.0);
     for second in 101..700 {
         timed.0.saw_output(timed.at(second.into()));
-        assert_eq!(timed.0.stall(TicketId(1), timed.at(100.0), None, timed.at(second.into())), None);
+        assert_eq!(
+            timed
+                .0
+                .stall(TicketId(1), timed.at(100.0), None, timed.at(second.into())),
+            None
+        );
     }
     assert_eq!(timed.gives_up(1, 100), (600, false));
 }
@@ -151,7 +230,10 @@ fn an_engine_that_may_run_one_request_at_a_time_gets_the_time_for_the_plain_one_
 fn a_plain_request_gets_the_time_for_its_output_and_without_a_limit_calls_for_a_canary() {
     let mut timed = Timed::new(Some(4));
     timed.start(plain(1, Some(1000)), 100.0);
-    assert_eq!([109.0, 110.0].map(|at| timed.0.needs_canary(None, timed.at(at))), [false, true]);
+    assert_eq!(
+        [109.0, 110.0].map(|at| timed.0.needs_canary(None, timed.at(at))),
+        [false, true]
+    );
     assert_eq!(timed.gives_up(1, 100), (41, true));
 }
 
@@ -164,7 +246,12 @@ fn the_pause_for_anothers_prompt_is_kept_out_of_the_time_per_token() {
     timed.write(2, 1, 110.0);
     (11..=20).for_each(|written| timed.write(1, written, 107.25 + 0.25 * f64::from(written)));
     // Each frame turns out to have held two tokens.
-    let Measure { quiet_tokens, quiet_us, read_alone, .. } = timed.finish(1, 10, 40, 112.25);
+    let Measure {
+        quiet_tokens,
+        quiet_us,
+        read_alone,
+        ..
+    } = timed.finish(1, 10, 40, 112.25);
     assert_eq!((quiet_tokens, quiet_us, read_alone), (36, 4_500_000, true));
 }
 
@@ -182,7 +269,12 @@ fn clients_that_give_up_first_call_for_a_canary() {
     for (id, needs_canary) in [(1, false), (2, false), (3, true)] {
         let at = 100.0 + 4.0 * id as f64;
         timed.start(entry(id), at);
-        timed.0.finish(TicketId(id), Outcome::Cancelled.into(), Measure::default(), timed.at(at + 4.0));
+        timed.0.finish(
+            TicketId(id),
+            Outcome::Cancelled.into(),
+            Measure::default(),
+            timed.at(at + 4.0),
+        );
         assert_eq!(timed.0.needs_canary(None, timed.at(at + 4.0)), needs_canary);
     }
 }
@@ -192,7 +284,16 @@ fn a_set_timeout_ends_a_stream_that_may_be_held_back_but_not_the_plain_request_b
     let mut timed = Timed::new(None);
     timed.start(plain(1, None), 100.0);
     timed.start(entry(2), 101.0);
-    let mut stall =
-        |id, since| timed.0.stall(TicketId(id), timed.at(since), Some(Duration::from_secs(4)), timed.at(105.0));
-    assert_eq!([stall(2, 101.0), stall(1, 100.0)], [Some(Stall::Request(Duration::from_secs(4))), None]);
+    let mut stall = |id, since| {
+        timed.0.stall(
+            TicketId(id),
+            timed.at(since),
+            Some(Duration::from_secs(4)),
+            timed.at(105.0),
+        )
+    };
+    assert_eq!(
+        [stall(2, 101.0), stall(1, 100.0)],
+        [Some(Stall::Request(Duration::from_secs(4))), None]
+    );
 }

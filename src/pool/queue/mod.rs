@@ -73,7 +73,12 @@ struct Item<T> {
 
 impl<T> Default for FairQueue<T> {
     fn default() -> Self {
-        Self { levels: BTreeMap::new(), len: 0, bytes: 0, issued: 0 }
+        Self {
+            levels: BTreeMap::new(),
+            len: 0,
+            bytes: 0,
+            issued: 0,
+        }
     }
 }
 
@@ -92,15 +97,36 @@ impl<T> FairQueue<T> {
 
     /// A key may come once for each priority.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.levels.values().flat_map(|level| &level.turns).map(|(_, key)| &**key)
+        self.levels
+            .values()
+            .flat_map(|level| &level.turns)
+            .map(|(_, key)| &**key)
     }
 
-    pub fn push(&mut self, Claim { key, priority, deadline, tokens, bytes }: Claim, value: T) -> Place {
+    pub fn push(
+        &mut self,
+        Claim {
+            key,
+            priority,
+            deadline,
+            tokens,
+            bytes,
+        }: Claim,
+        value: T,
+    ) -> Place {
         self.issued += 1;
         self.len += 1;
         self.bytes += bytes;
-        let place = Place { key: key.clone(), priority: Reverse(priority), order: (deadline, self.issued) };
-        let empty = || Level { lines: HashMap::new(), turns: BTreeSet::new(), clock: 0 };
+        let place = Place {
+            key: key.clone(),
+            priority: Reverse(priority),
+            order: (deadline, self.issued),
+        };
+        let empty = || Level {
+            lines: HashMap::new(),
+            turns: BTreeSet::new(),
+            clock: 0,
+        };
         let level = self.levels.entry(place.priority).or_insert_with(empty);
         let line = level.lines.entry(key.clone()).or_insert(Line {
             strain: Strain::default(),
@@ -112,11 +138,23 @@ impl<T> FairQueue<T> {
         if line.items.is_empty() {
             line.strain = Strain::default();
             // Once the others have had a turn, one request is made up for, however large its estimate was.
-            line.served = if level.clock > line.last_turn { level.clock } else { line.served.max(level.clock) };
+            line.served = if level.clock > line.last_turn {
+                level.clock
+            } else {
+                line.served.max(level.clock)
+            };
             level.turns.insert((line.served, key));
         }
         line.bytes += bytes;
-        line.items.insert(place.order, Item { moved_then: line.strain.moved(), tokens, bytes, value });
+        line.items.insert(
+            place.order,
+            Item {
+                moved_then: line.strain.moved(),
+                tokens,
+                bytes,
+                value,
+            },
+        );
         place
     }
 
@@ -124,14 +162,38 @@ impl<T> FairQueue<T> {
     pub fn iter(&self, depth: usize) -> impl Iterator<Item = (Place, &T)> {
         self.lines().flat_map(move |(priority, key, line)| {
             let mut items = line.items.iter();
-            let next = move || if line.strain.serves_newest_first() { items.next_back() } else { items.next() };
+            let next = move || {
+                if line.strain.serves_newest_first() {
+                    items.next_back()
+                } else {
+                    items.next()
+                }
+            };
             let items = std::iter::from_fn(next).take(depth);
-            items.map(move |(&order, item)| (Place { key: key.clone(), priority, order }, &item.value))
+            items.map(move |(&order, item)| {
+                (
+                    Place {
+                        key: key.clone(),
+                        priority,
+                        order,
+                    },
+                    &item.value,
+                )
+            })
         })
     }
 
     pub fn get(&self, place: &Place) -> Option<&T> {
-        Some(&self.levels.get(&place.priority)?.lines.get(&place.key)?.items.get(&place.order)?.value)
+        Some(
+            &self
+                .levels
+                .get(&place.priority)?
+                .lines
+                .get(&place.key)?
+                .items
+                .get(&place.order)?
+                .value,
+        )
     }
 
     /// Takes a request out, and counts it against its key.
@@ -168,36 +230,55 @@ impl<T> FairQueue<T> {
     /// Takes out a request that has `waited` in vain.
     pub fn expire(&mut self, place: &Place, waited: Duration) -> Option<T> {
         let line = self.line_mut(place)?;
-        line.strain.note_expiry(line.items.get(&place.order)?.moved_then, waited);
+        line.strain
+            .note_expiry(line.items.get(&place.order)?.moved_then, waited);
         self.remove(place)
     }
 
     /// The wait of a request that would be the last in its line, if that line has shown it to be too slow for `patience`.
-    pub fn hopeless_wait(&self, key: &str, priority: i8, deadline: Instant, patience: Duration) -> Option<Duration> {
+    pub fn hopeless_wait(
+        &self,
+        key: &str,
+        priority: i8,
+        deadline: Instant,
+        patience: Duration,
+    ) -> Option<Duration> {
         let line = self.levels.get(&Reverse(priority))?.lines.get(key)?;
         // Requests that were made at once may come in any order.
         let is_last = line.items.keys().next_back()?.0 <= deadline + patience / 10;
-        line.strain.hopeless_wait(line.items.len(), patience).filter(|_| is_last)
+        line.strain
+            .hopeless_wait(line.items.len(), patience)
+            .filter(|_| is_last)
     }
 
     /// Takes out the request with the least right to a place: the last of the longest line of the lowest priority.
     /// `size` measures a line from its length and its bytes.
     pub fn shed(&mut self, size: impl Fn(usize, usize) -> usize) -> Option<T> {
         let newest = |line: &Line<T>| line.items.keys().next_back().copied();
-        let (priority, key, line) = self
-            .lines()
-            .max_by_key(|(priority, _, line)| (*priority, size(line.items.len(), line.bytes), newest(line)))?;
-        self.remove(&Place { key: key.clone(), priority, order: newest(line)? })
+        let (priority, key, line) = self.lines().max_by_key(|(priority, _, line)| {
+            (*priority, size(line.items.len(), line.bytes), newest(line))
+        })?;
+        self.remove(&Place {
+            key: key.clone(),
+            priority,
+            order: newest(line)?,
+        })
     }
 
     fn lines(&self) -> impl Iterator<Item = (Reverse<i8>, &Arc<str>, &Line<T>)> {
         self.levels.iter().flat_map(|(&priority, level)| {
-            level.turns.iter().filter_map(move |(_, key)| Some((priority, key, level.lines.get(key)?)))
+            level
+                .turns
+                .iter()
+                .filter_map(move |(_, key)| Some((priority, key, level.lines.get(key)?)))
         })
     }
 
     fn line_mut(&mut self, place: &Place) -> Option<&mut Line<T>> {
-        self.levels.get_mut(&place.priority)?.lines.get_mut(&place.key)
+        self.levels
+            .get_mut(&place.priority)?
+            .lines
+            .get_mut(&place.key)
     }
 
     fn take(&mut self, place: &Place, served: bool) -> Option<T> {

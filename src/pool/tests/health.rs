@@ -10,10 +10,16 @@ fn a_silent_sidecar_gets_no_tickets_keeps_its_load_and_returns_by_itself() {
     let id = rig.sidecars[0].id.clone();
 
     assert_eq!(rig.pool.tick(rig.now + Duration::from_secs(3)), []);
-    assert_eq!(rig.pool.tick(rig.now + Duration::from_secs(4)), [Silence::Began(id.clone())]);
+    assert_eq!(
+        rig.pool.tick(rig.now + Duration::from_secs(4)),
+        [Silence::Began(id.clone())]
+    );
     assert_eq!((rig.route(1), rig.loads()), (None, vec![1]));
     assert_eq!(rig.statuses()[0].condition.state, WorkerState::Unhealthy);
-    assert_eq!(rig.pool.tick(rig.now + Duration::from_secs(64)), [Silence::Lasted(id)]);
+    assert_eq!(
+        rig.pool.tick(rig.now + Duration::from_secs(64)),
+        [Silence::Lasted(id)]
+    );
 
     rig.pass(65.0);
     assert!(rig.route(1).is_some());
@@ -24,28 +30,49 @@ impl Rig {
     fn end(&mut self, worker: usize, issuer: &str, outcome: Outcome, seconds: f64) {
         self.tickets += 1;
         let (ticket, key, issuer) = (TicketId(self.tickets), "app".into(), issuer.into());
-        let entry =
-            Entry { ticket, key, issuer, prompt: 0, output: 100, bounded: true, streamed: false, proxied: true };
+        let entry = Entry {
+            ticket,
+            key,
+            issuer,
+            prompt: 0,
+            output: 100,
+            bounded: true,
+            streamed: false,
+            proxied: true,
+        };
         self.sidecars[worker].journal.admit(entry, (), self.now);
         self.pass(seconds);
-        let counts = Measure { output_tokens: 100, ..Measure::default() };
-        self.sidecars[worker].journal.finish(ticket, outcome.into(), counts, self.now);
+        let counts = Measure {
+            output_tokens: 100,
+            ..Measure::default()
+        };
+        self.sidecars[worker]
+            .journal
+            .finish(ticket, outcome.into(), counts, self.now);
         self.pass(0.0);
     }
 
     fn repeat(&mut self, times: usize, workers: &[usize], outcome: Outcome, seconds: f64) {
-        (0..times).flat_map(|_| workers).for_each(|&worker| self.end(worker, "gateway", outcome, seconds));
+        (0..times)
+            .flat_map(|_| workers)
+            .for_each(|&worker| self.end(worker, "gateway", outcome, seconds));
     }
 
     /// The first letter of each worker's state.
     fn states(&self) -> String {
-        self.statuses().iter().map(|status| &status.condition.state.name()[..1]).collect()
+        self.statuses()
+            .iter()
+            .map(|status| &status.condition.state.name()[..1])
+            .collect()
     }
 
     fn seconds_to_trial(&mut self, worker: usize) -> usize {
         let wants_trial = |_: &usize| {
             self.pass(1.0);
-            self.pool.standing(&self.sidecars[worker].id, self.now).unwrap().wants_trial
+            self.pool
+                .standing(&self.sidecars[worker].id, self.now)
+                .unwrap()
+                .wants_trial
         };
         (1..100).find(wants_trial).unwrap()
     }
@@ -65,7 +92,12 @@ fn only_the_workers_own_faults_count_against_it() {
     assert_eq!(rig.states(), "rrr");
     rig.repeat(1, &[0], Outcome::Failed, 0.0);
     assert_eq!(rig.states(), "urr");
-    assert!(rig.statuses()[0].condition.reason.starts_with("ejected for failing requests"));
+    assert!(
+        rig.statuses()[0]
+            .condition
+            .reason
+            .starts_with("ejected for failing requests")
+    );
 }
 
 #[test]
@@ -94,10 +126,20 @@ fn a_fault_that_all_share_ejects_none_and_no_fault_ejects_the_last() {
 fn trials_back_off_and_passing_one_does_not_reset_that() {
     let mut rig = three();
     rig.repeat(1, &[0], Outcome::Stalled, 0.0);
-    let pauses = [(); 7].map(|()| (rig.seconds_to_trial(0), rig.end(0, TRIAL, Outcome::Failed, 0.0)).0);
+    let pauses = [(); 7].map(|()| {
+        (
+            rig.seconds_to_trial(0),
+            rig.end(0, TRIAL, Outcome::Failed, 0.0),
+        )
+            .0
+    });
     assert_eq!(pauses, [1, 2, 4, 8, 16, 28, 28]);
     rig.repeat(1, &[0], Outcome::Completed, 1.0);
-    assert_eq!(rig.states(), "urr", "an old request that ends well is no trial");
+    assert_eq!(
+        rig.states(),
+        "urr",
+        "an old request that ends well is no trial"
+    );
 
     for (stays_in, pause) in [(5.0, 28), (60.0, 1)] {
         rig.end(0, TRIAL, Outcome::Completed, 0.0);

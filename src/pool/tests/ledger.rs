@@ -45,7 +45,10 @@ fn event() -> impl Strategy<Value = Event> {
         any::<prop::sample::Index>().prop_map(Event::Redeem),
         any::<prop::sample::Index>().prop_map(Event::Finish),
         (0..2usize).prop_map(Event::Send),
-        any::<(prop::sample::Index, bool)>().prop_map(|(which, receipt_lost)| Event::Deliver { which, receipt_lost }),
+        any::<(prop::sample::Index, bool)>().prop_map(|(which, receipt_lost)| Event::Deliver {
+            which,
+            receipt_lost
+        }),
         (0..1500u64).prop_map(Event::Tick),
     ]
 }

@@ -27,8 +27,15 @@ impl Sidecar {
     fn report(&mut self, now: Instant) -> Report {
         self.reports += 1;
         let (open, finished) = self.journal.snapshot(self.gateway, now);
-        let engine = Some(EngineFacts { backend: "tgi".into(), model: None, slots: self.slots });
-        Report { foreign: self.foreign, ..Report::new(self.reports, engine, 1000, (open, finished)) }
+        let engine = Some(EngineFacts {
+            backend: "tgi".into(),
+            model: None,
+            slots: self.slots,
+        });
+        Report {
+            foreign: self.foreign,
+            ..Report::new(self.reports, engine, 1000, (open, finished))
+        }
     }
 }
 
@@ -45,15 +52,39 @@ fn index(assignment: &Assignment) -> usize {
 
 impl Rig {
     fn new(policy: Policy, slots: Option<u32>, prices: &[f64]) -> Self {
-        let pool = Pool::new(Scheduling { policy, ..Scheduling::default() });
-        let mut rig = Self { pool, sidecars: Vec::new(), now: Instant::now(), tickets: 0 };
+        let pool = Pool::new(Scheduling {
+            policy,
+            ..Scheduling::default()
+        });
+        let mut rig = Self {
+            pool,
+            sidecars: Vec::new(),
+            now: Instant::now(),
+            tickets: 0,
+        };
         for (index, &price) in prices.iter().enumerate() {
             let id: WorkerId = format!("w{index:04}").parse().unwrap();
             let url = "http://worker".parse().unwrap();
-            rig.pool.add(WorkerSpec { id: id.clone(), url, price, kind: WorkerKind::Sidecar, launch: None }, rig.now);
+            rig.pool.add(
+                WorkerSpec {
+                    id: id.clone(),
+                    url,
+                    price,
+                    kind: WorkerKind::Sidecar,
+                    launch: None,
+                },
+                rig.now,
+            );
             rig.pool.reached(&id, Ok(()));
             let mut journal = Journal::new(1000, rig.now);
-            rig.sidecars.push(Sidecar { id, slots, gateway: journal.subscribe(), journal, reports: 0, foreign: 0 });
+            rig.sidecars.push(Sidecar {
+                id,
+                slots,
+                gateway: journal.subscribe(),
+                journal,
+                reports: 0,
+                foreign: 0,
+            });
         }
         rig.pass(0.0);
         rig.pass(0.0);
@@ -64,17 +95,28 @@ impl Rig {
     fn pass(&mut self, seconds: f64) {
         self.now += Duration::from_secs_f64(seconds);
         for sidecar in &mut self.sidecars {
-            self.pool.report(&sidecar.id.clone(), &sidecar.report(self.now), self.now);
-            sidecar
-                .journal
-                .acknowledge(sidecar.gateway, self.pool.standing(&sidecar.id, self.now).unwrap().acknowledged);
+            self.pool
+                .report(&sidecar.id.clone(), &sidecar.report(self.now), self.now);
+            sidecar.journal.acknowledge(
+                sidecar.gateway,
+                self.pool
+                    .standing(&sidecar.id, self.now)
+                    .unwrap()
+                    .acknowledged,
+            );
         }
         self.pool.tick(self.now);
     }
 
     fn demand(&mut self, key: &str, cost: u32) -> Demand {
         self.tickets += 1;
-        Demand::new(TicketId(self.tickets), key.into(), cost, self.now, self.pool.settings.max_queue_time)
+        Demand::new(
+            TicketId(self.tickets),
+            key.into(),
+            cost,
+            self.now,
+            self.pool.settings.max_queue_time,
+        )
     }
 
     fn route(&mut self, cost: u32) -> Option<(usize, TicketId)> {
@@ -101,8 +143,13 @@ impl Rig {
     }
 
     fn finish(&mut self, (worker, ticket): (usize, TicketId), output_tokens: u32) {
-        let counts = Measure { output_tokens, ..Measure::default() };
-        self.sidecars[worker].journal.finish(ticket, Outcome::Completed.into(), counts, self.now);
+        let counts = Measure {
+            output_tokens,
+            ..Measure::default()
+        };
+        self.sidecars[worker]
+            .journal
+            .finish(ticket, Outcome::Completed.into(), counts, self.now);
     }
 
     /// Runs 100 tokens to their end, on a worker that needs `seconds[worker]` for them.
@@ -127,6 +174,9 @@ impl Rig {
     }
 
     fn loads(&self) -> Vec<u32> {
-        self.statuses().iter().map(|status| status.in_flight).collect()
+        self.statuses()
+            .iter()
+            .map(|status| status.in_flight)
+            .collect()
     }
 }

@@ -4,8 +4,16 @@ use crate::wire::prefix::Prefix;
 #[test]
 fn a_burst_between_reports_is_spread_evenly() {
     for policy in [Policy::Balanced, Policy::LeastLoad, Policy::RoundRobin] {
-        assert_eq!(Rig::new(policy, None, &[1.0; 4]).burst(100, 500), [25; 4], "{policy:?}");
-        assert_eq!(Rig::new(policy, None, &[1.0; 500]).burst(1500, 500), [3; 500], "{policy:?}");
+        assert_eq!(
+            Rig::new(policy, None, &[1.0; 4]).burst(100, 500),
+            [25; 4],
+            "{policy:?}"
+        );
+        assert_eq!(
+            Rig::new(policy, None, &[1.0; 500]).burst(1500, 500),
+            [3; 500],
+            "{policy:?}"
+        );
     }
 }
 
@@ -44,7 +52,12 @@ fn cheapest_fills_workers_in_order_of_price_up_to_the_target() {
 impl Rig {
     /// A request with a prompt of 3,000 tokens that all of this name share.
     pub(super) fn sharing(&mut self, name: &str) -> Demand {
-        Demand { prompt: 3000, prefix: Prefix::named(name, 3000), body: Some(0), ..self.demand("app", 100) }
+        Demand {
+            prompt: 3000,
+            prefix: Prefix::named(name, 3000),
+            body: Some(0),
+            ..self.demand("app", 100)
+        }
     }
 }
 
@@ -69,7 +82,11 @@ fn a_popular_prefix_spreads_even_over_workers_without_a_slot_limit() {
         let demand = rig.sharing("popular");
         rig.place(&demand).unwrap();
     }
-    assert!(rig.loads().iter().all(|load| (45..=55).contains(load)), "{:?}", rig.loads());
+    assert!(
+        rig.loads().iter().all(|load| (45..=55).contains(load)),
+        "{:?}",
+        rig.loads()
+    );
 }
 
 #[test]

@@ -31,9 +31,17 @@ fn overbooking_stops_at_the_queue_time_and_leaves_room_for_another_key() {
 }
 
 impl Rig {
-    fn queue(&mut self, key: &str, body: Option<usize>, name: &'static str) -> (Place, Vec<&'static str>) {
+    fn queue(
+        &mut self,
+        key: &str,
+        body: Option<usize>,
+        name: &'static str,
+    ) -> (Place, Vec<&'static str>) {
         self.now += Duration::from_millis(1);
-        let demand = Demand { body, ..self.demand(key, 10) };
+        let demand = Demand {
+            body,
+            ..self.demand(key, 10)
+        };
         self.pool.enqueue(demand, name)
     }
 }
@@ -56,8 +64,15 @@ fn a_request_lets_a_cold_slot_go_to_wait_for_a_warm_one_but_not_for_long() {
     assert_eq!(rig.place(&warm), None);
     rig.pool.enqueue(warm, "warm");
     rig.queue("app", Some(0), "unrelated");
-    let dispatched = |rig: &mut Rig| rig.pool.dispatch(rig.now).map(|(name, assignment)| (name, index(&assignment)));
-    assert_eq!([dispatched(&mut rig), dispatched(&mut rig)], [Some(("unrelated", 1)), None]);
+    let dispatched = |rig: &mut Rig| {
+        rig.pool
+            .dispatch(rig.now)
+            .map(|(name, assignment)| (name, index(&assignment)))
+    };
+    assert_eq!(
+        [dispatched(&mut rig), dispatched(&mut rig)],
+        [Some(("unrelated", 1)), None]
+    );
     rig.pass(8.0);
     assert_eq!(dispatched(&mut rig), Some(("warm", 1)));
 }
@@ -65,8 +80,16 @@ fn a_request_lets_a_cold_slot_go_to_wait_for_a_warm_one_but_not_for_long() {
 #[test]
 fn a_full_queue_sheds_the_flood_and_not_the_newcomer() {
     let mut rig = Rig::new(Policy::Balanced, Some(1), &[]);
-    (rig.pool.settings.max_waiting, rig.pool.settings.max_waiting_bytes) = (3, 100);
-    assert_eq!(["f1", "f2", "f3", "f4"].map(|name| rig.queue("flood", Some(1), name).1).concat(), ["f4"]);
+    (
+        rig.pool.settings.max_waiting,
+        rig.pool.settings.max_waiting_bytes,
+    ) = (3, 100);
+    assert_eq!(
+        ["f1", "f2", "f3", "f4"]
+            .map(|name| rig.queue("flood", Some(1), name).1)
+            .concat(),
+        ["f4"]
+    );
     assert_eq!(rig.queue("light", Some(1), "light").1, ["f3"]);
     assert_eq!(rig.queue("large", Some(99), "large").1, ["f2", "large"]);
 }
@@ -98,7 +121,10 @@ fn tickets_that_wait_at_a_worker_starve_neither_a_light_key_nor_the_proxy() {
 fn a_retry_waits_for_a_worker_that_it_has_not_tried() {
     let mut rig = Rig::new(Policy::RoundRobin, Some(1), &[1.0; 2]);
     let (busy, ticket) = rig.route(10).unwrap();
-    let retry = Demand { tried: vec![rig.sidecars[1 - busy].id.clone()], ..rig.demand("app", 10) };
+    let retry = Demand {
+        tried: vec![rig.sidecars[1 - busy].id.clone()],
+        ..rig.demand("app", 10)
+    };
     assert_eq!(rig.place(&retry), None);
     rig.pool.enqueue(retry, "retry");
     rig.pool.release(&rig.sidecars[busy].id.clone(), ticket);

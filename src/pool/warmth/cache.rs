@@ -49,7 +49,14 @@ pub struct Visit {
 
 impl Cache {
     pub fn new() -> Self {
-        Self { visits: VecDeque::new(), first: 0, horizon: 0, resident: 0, capacity: ASSUMED_CAPACITY, proven: 0.0 }
+        Self {
+            visits: VecDeque::new(),
+            first: 0,
+            horizon: 0,
+            resident: 0,
+            capacity: ASSUMED_CAPACITY,
+            proven: 0.0,
+        }
     }
 
     /// The number that the next visit gets.
@@ -67,8 +74,16 @@ impl Cache {
 
     /// Counts a visit's mark as listed and returns it, if it is the first that is not.
     pub fn list(&mut self, visit: u64, mark: usize) -> Option<Mark> {
-        let visit = self.visits.get_mut((visit - self.first) as usize).filter(|visit| visit.listed as usize == mark)?;
-        visit.prefix.marks().get(mark).copied().inspect(|_| visit.listed += 1)
+        let visit = self
+            .visits
+            .get_mut((visit - self.first) as usize)
+            .filter(|visit| visit.listed as usize == mark)?;
+        visit
+            .prefix
+            .marks()
+            .get(mark)
+            .copied()
+            .inspect(|_| visit.listed += 1)
     }
 
     /// Returns the oldest visit, and its number.
@@ -89,11 +104,20 @@ impl Cache {
 
     /// The tokens of this visit and all later ones.
     pub fn depth_of(&self, visit: u64) -> u64 {
-        self.visits.range((visit - self.first) as usize..).map(|visit| u64::from(visit.tokens)).sum()
+        self.visits
+            .range((visit - self.first) as usize..)
+            .map(|visit| u64::from(visit.tokens))
+            .sum()
     }
 
     pub fn learn(&mut self, bet: Bet, cached: u32) {
-        let Some(depth) = bet.depth.filter(|_| bet.seen >= TELLING_TOKENS).map(|depth| depth as f64) else { return };
+        let Some(depth) = bet
+            .depth
+            .filter(|_| bet.seen >= TELLING_TOKENS)
+            .map(|depth| depth as f64)
+        else {
+            return;
+        };
         let (was_expected, has_hit) = (bet.warm > bet.seen / 2, cached > bet.seen / 2);
         match (was_expected, has_hit) {
             // Little is sent where it is thought cold, so only this finds out that a cache holds more.
@@ -113,10 +137,16 @@ impl Cache {
 
     /// A later visit has used these tokens, so they no longer leave with this one.
     pub fn disown(&mut self, visit: u64, tokens: u32) {
-        let Some(owner) = self.visits.get_mut((visit - self.first) as usize) else { return };
+        let Some(owner) = self.visits.get_mut((visit - self.first) as usize) else {
+            return;
+        };
         let tokens = tokens.min(owner.tokens);
         owner.tokens -= tokens;
-        self.resident -= if visit >= self.horizon { tokens.into() } else { 0 };
+        self.resident -= if visit >= self.horizon {
+            tokens.into()
+        } else {
+            0
+        };
     }
 
     /// Moves the horizon to where the capacity puts it. The last visit always stays.
@@ -127,7 +157,9 @@ impl Cache {
             self.resident -= tokens_of(self.horizon);
             self.horizon += 1;
         }
-        while self.horizon > self.first && self.resident + tokens_of(self.horizon - 1) <= self.capacity as u64 {
+        while self.horizon > self.first
+            && self.resident + tokens_of(self.horizon - 1) <= self.capacity as u64
+        {
             self.horizon -= 1;
             self.resident += tokens_of(self.horizon);
         }

@@ -69,17 +69,25 @@ struct Match {
 
 impl Matches {
     pub fn warm(&self, worker: &WorkerId) -> u32 {
-        self.on(worker).map_or(0, |found| found.warm).max(self.common)
+        self.on(worker)
+            .map_or(0, |found| found.warm)
+            .max(self.common)
     }
 
     /// The workers that have more of the prompt than any worker does.
     pub fn warm_workers(&self) -> impl Iterator<Item = &WorkerId> {
-        self.found.iter().filter(|found| found.warm > self.common).map(|found| &found.worker)
+        self.found
+            .iter()
+            .filter(|found| found.warm > self.common)
+            .map(|found| &found.worker)
     }
 
     /// The most that any worker has.
     pub fn warmest(&self) -> u32 {
-        self.found.iter().map(|found| found.warm).fold(self.common, u32::max)
+        self.found
+            .iter()
+            .map(|found| found.warm)
+            .fold(self.common, u32::max)
     }
 
     /// Notes that a worker has had the prompt up to `depth`.
@@ -108,11 +116,16 @@ impl Matches {
 impl Warmth {
     pub fn find(&self, prefix: &Prefix) -> Matches {
         let (mut matches, mut depth) = (Matches::default(), 0);
-        let listed = prefix.marks().iter().map_while(|mark| Some((mark, self.holders.get(&mark.hash)?)));
+        let listed = prefix
+            .marks()
+            .iter()
+            .map_while(|mark| Some((mark, self.holders.get(&mark.hash)?)));
         let mut marks = listed.enumerate().peekable();
         while let Some((at, (mark, holders))) = marks.next() {
             depth += mark.tokens;
-            if holders.len() == MAX_HOLDERS && holders.iter().all(|holder| holder.is_warm(&self.caches)) {
+            if holders.len() == MAX_HOLDERS
+                && holders.iter().all(|holder| holder.is_warm(&self.caches))
+            {
                 matches.common = depth;
                 continue;
             }
@@ -121,16 +134,27 @@ impl Warmth {
                 (None, [only]) => depth += self.shared_from(at + 1, only, prefix),
                 _ => {}
             }
-            holders.iter().for_each(|holder| matches.extend(holder, depth, holder.is_warm(&self.caches)));
+            holders
+                .iter()
+                .for_each(|holder| matches.extend(holder, depth, holder.is_warm(&self.caches)));
         }
         matches
     }
 
     /// The tokens that a holder's prompt and this one share from their mark `from` on.
     fn shared_from(&self, from: usize, holder: &Holder, prefix: &Prefix) -> u32 {
-        let Some(visit) = self.caches.get(&holder.worker).and_then(|cache| cache.visit(holder.visit)) else { return 0 };
+        let Some(visit) = self
+            .caches
+            .get(&holder.worker)
+            .and_then(|cache| cache.visit(holder.visit))
+        else {
+            return 0;
+        };
         let pairs = visit.prefix.marks().iter().zip(prefix.marks()).skip(from);
-        pairs.take_while(|(theirs, own)| theirs == own).map(|(mark, _)| mark.tokens).sum()
+        pairs
+            .take_while(|(theirs, own)| theirs == own)
+            .map(|(mark, _)| mark.tokens)
+            .sum()
     }
 
     /// Of the prompt tokens that come again, the share that has been evicted meanwhile.
@@ -139,23 +163,51 @@ impl Warmth {
     }
 
     /// Notes that a prompt of `tokens` has been sent to a worker, which has a `backlog` of tokens to read.
-    pub fn visit(&mut self, worker: &WorkerId, prefix: &Prefix, tokens: u32, backlog: u64, matches: &Matches) -> Bet {
+    pub fn visit(
+        &mut self,
+        worker: &WorkerId,
+        prefix: &Prefix,
+        tokens: u32,
+        backlog: u64,
+        matches: &Matches,
+    ) -> Bet {
         if prefix.marks().is_empty() && !self.caches.contains_key(worker) {
-            return Bet { prompt: tokens, ..Bet::default() };
+            return Bet {
+                prompt: tokens,
+                ..Bet::default()
+            };
         }
         self.clear_the_way(prefix);
-        let repeated = matches.found.iter().map(|found| found.seen).fold(matches.common, u32::max);
+        let repeated = matches
+            .found
+            .iter()
+            .map(|found| found.seen)
+            .fold(matches.common, u32::max);
         self.repeated = self.repeated * KEEP + f64::from(repeated);
         self.lost = self.lost * KEEP + f64::from(repeated - matches.warmest());
         let cache = self.caches.entry(worker.clone()).or_insert_with(Cache::new);
-        let (warm, seen) = (matches.warm(worker).min(tokens), matches.on(worker).map_or(0, |found| found.seen));
+        let (warm, seen) = (
+            matches.warm(worker).min(tokens),
+            matches.on(worker).map_or(0, |found| found.seen),
+        );
 
-        let last_use = matches
-            .on(worker)
-            .map(|found| if found.warm > found.seen / 2 { found.warm_visit } else { found.seen_visit });
+        let last_use = matches.on(worker).map(|found| {
+            if found.warm > found.seen / 2 {
+                found.warm_visit
+            } else {
+                found.seen_visit
+            }
+        });
         // What is thought warm may still be in that backlog.
-        let depth = last_use.filter(|_| backlog < u64::from(seen) / 4).map(|visit| cache.depth_of(visit));
-        let bet = Bet { prompt: tokens, warm, seen: seen.max(warm), depth };
+        let depth = last_use
+            .filter(|_| backlog < u64::from(seen) / 4)
+            .map(|visit| cache.depth_of(visit));
+        let bet = Bet {
+            prompt: tokens,
+            warm,
+            seen: seen.max(warm),
+            depth,
+        };
         let visit = cache.next_visit();
         let (mut listed, mut crowded_out) = (0, 0);
         for Mark { hash, tokens } in prefix.marks() {
@@ -163,20 +215,30 @@ impl Warmth {
             let holders = match self.holders.entry(*hash) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
-                    new.insert(smallvec![Holder { worker: worker.clone(), visit }]);
+                    new.insert(smallvec![Holder {
+                        worker: worker.clone(),
+                        visit
+                    }]);
                     break;
                 }
             };
             if let Some(earlier) = holders.iter_mut().find(|holder| holder.worker == *worker) {
                 cache.disown(std::mem::replace(&mut earlier.visit, visit), *tokens);
             } else if holders.len() < MAX_HOLDERS {
-                holders.push(Holder { worker: worker.clone(), visit });
+                holders.push(Holder {
+                    worker: worker.clone(),
+                    visit,
+                });
             } else {
                 // With no place to note the last use, each visit would seem to add these tokens anew.
                 crowded_out += tokens;
             }
         }
-        cache.write(Visit { prefix: prefix.clone(), listed, tokens: tokens.saturating_sub(crowded_out) });
+        cache.write(Visit {
+            prefix: prefix.clone(),
+            listed,
+            tokens: tokens.saturating_sub(crowded_out),
+        });
         self.order.push_back(worker.clone());
         self.marks += prefix.marks().len() + 1;
         while self.marks > MAX_MARKS
@@ -190,7 +252,9 @@ impl Warmth {
     /// Lists earlier prompts up to where this one parts from them, and frees the places of holders that have gone cold.
     fn clear_the_way(&mut self, prefix: &Prefix) {
         for (at, mark) in prefix.marks().iter().enumerate() {
-            let Some(holders) = self.holders.get_mut(&mark.hash) else { break };
+            let Some(holders) = self.holders.get_mut(&mark.hash) else {
+                break;
+            };
             if holders.len() == MAX_HOLDERS {
                 holders.retain(|holder| holder.is_warm(&self.caches));
             } else if let [only] = &holders[..]
@@ -199,26 +263,45 @@ impl Warmth {
             {
                 // A mark that has outlived the ones before it keeps its holders. This one is then underrated for a while.
                 let only = only.clone();
-                self.holders.entry(next.hash).or_insert_with(|| smallvec![only]);
+                self.holders
+                    .entry(next.hash)
+                    .or_insert_with(|| smallvec![only]);
             }
         }
     }
 
     /// Learns from a completed request, and returns how many tokens of its prompt were cached.
-    pub fn settle(&mut self, worker: &WorkerId, bet: Option<Bet>, measure: &Measure, speed: Option<Speed>) -> u32 {
+    pub fn settle(
+        &mut self,
+        worker: &WorkerId,
+        bet: Option<Bet>,
+        measure: &Measure,
+        speed: Option<Speed>,
+    ) -> u32 {
         let (Some(bet), Some(cache)) = (bet, self.caches.get_mut(worker)) else {
             return measure.cached_tokens.unwrap_or(0);
         };
         // The bet is in guessed tokens, and the engine counts real ones.
         let scale = f64::from(measure.prompt_tokens.max(1)) / f64::from(bet.prompt.max(1));
-        let Some(cached) = measure.cached_tokens.or_else(|| cached_by_timing(measure, speed?)) else {
+        let Some(cached) = measure
+            .cached_tokens
+            .or_else(|| cached_by_timing(measure, speed?))
+        else {
             return (f64::from(bet.warm) * scale) as u32;
         };
         let as_guessed = (f64::from(cached) / scale) as u32;
         cache.learn(bet, as_guessed);
-        self.lost += if as_guessed < bet.warm / 2 { f64::from(bet.warm) } else { 0.0 };
+        self.lost += if as_guessed < bet.warm / 2 {
+            f64::from(bet.warm)
+        } else {
+            0.0
+        };
         // A count from the timing rests on the learned speed, so it must not teach that speed in turn.
-        let all_or_nothing = if cached < measure.prompt_tokens / 2 { 0 } else { (f64::from(bet.seen) * scale) as u32 };
+        let all_or_nothing = if cached < measure.prompt_tokens / 2 {
+            0
+        } else {
+            (f64::from(bet.seen) * scale) as u32
+        };
         measure.cached_tokens.unwrap_or(all_or_nothing)
     }
 
@@ -235,8 +318,12 @@ impl Warmth {
         let (visit, Visit { prefix, listed, .. }) = self.caches.get_mut(worker)?.forget_oldest()?;
         self.marks -= prefix.marks().len() + 1;
         for mark in prefix.marks().iter().take(listed as usize) {
-            let Entry::Occupied(mut holders) = self.holders.entry(mark.hash) else { continue };
-            holders.get_mut().retain(|holder| holder.visit != visit || holder.worker != *worker);
+            let Entry::Occupied(mut holders) = self.holders.entry(mark.hash) else {
+                continue;
+            };
+            holders
+                .get_mut()
+                .retain(|holder| holder.visit != visit || holder.worker != *worker);
             if holders.get().is_empty() {
                 holders.remove();
             }
@@ -250,12 +337,18 @@ fn cached_by_timing(measure: &Measure, speed: Speed) -> Option<u32> {
     let first = measure.first_output_us.filter(|_| measure.read_first)? as f64 / 1e6;
     let step = speed.step(measure.batch.into());
     let is_telling = f64::from(measure.prompt_tokens) * speed.prefill > 4.0 * step;
-    is_telling.then(|| measure.prompt_tokens.saturating_sub(((first - step) / speed.prefill) as u32))
+    is_telling.then(|| {
+        measure
+            .prompt_tokens
+            .saturating_sub(((first - step) / speed.prefill) as u32)
+    })
 }
 
 impl Holder {
     fn is_warm(&self, caches: &HashMap<WorkerId, Cache>) -> bool {
-        caches.get(&self.worker).is_some_and(|cache| cache.holds(self.visit))
+        caches
+            .get(&self.worker)
+            .is_some_and(|cache| cache.holds(self.visit))
     }
 }
 

@@ -9,13 +9,22 @@ fn worker(number: usize) -> WorkerId {
 
 /// A prompt of these parts, of 1,000 tokens each.
 fn prompt(parts: &[u32]) -> Prefix {
-    let text: Vec<u8> = parts.iter().flat_map(|part| part.to_le_bytes().repeat(1000)).collect();
+    let text: Vec<u8> = parts
+        .iter()
+        .flat_map(|part| part.to_le_bytes().repeat(1000))
+        .collect();
     Prefix::of([&text[..]])
 }
 
 fn send(warmth: &mut Warmth, to: usize, parts: &[u32]) -> Bet {
     let prefix = prompt(parts);
-    warmth.visit(&worker(to), &prefix, 1000 * parts.len() as u32, 0, &warmth.find(&prefix))
+    warmth.visit(
+        &worker(to),
+        &prefix,
+        1000 * parts.len() as u32,
+        0,
+        &warmth.find(&prefix),
+    )
 }
 
 /// Thousands of tokens.
@@ -28,7 +37,10 @@ fn each_worker_is_as_warm_as_the_longest_start_that_it_has_read() {
     let mut warmth = Warmth::default();
     send(&mut warmth, 0, &[1, 2, 3]);
     send(&mut warmth, 1, &[1, 4]);
-    assert_eq!([0, 1, 2].map(|on| warm(&warmth, on, &[1, 2, 3, 5])), [3, 1, 0]);
+    assert_eq!(
+        [0, 1, 2].map(|on| warm(&warmth, on, &[1, 2, 3, 5])),
+        [3, 1, 0]
+    );
     warmth.forget(&worker(0));
     assert_eq!([0, 1].map(|on| warm(&warmth, on, &[1, 2, 3])), [0, 1]);
 }
@@ -44,15 +56,32 @@ fn a_start_that_many_workers_have_favours_none() {
 
 #[test]
 fn a_miss_shows_how_little_a_cache_holds_whether_the_engine_counts_or_only_takes_its_time() {
-    let cold = Measure { prompt_tokens: 1000, batch: 1.0, ..Measure::default() };
-    let counted = Measure { cached_tokens: Some(0), ..cold };
-    let timed = Measure { first_output_us: Some(275_000), read_first: true, ..cold };
+    let cold = Measure {
+        prompt_tokens: 1000,
+        batch: 1.0,
+        ..Measure::default()
+    };
+    let counted = Measure {
+        cached_tokens: Some(0),
+        ..cold
+    };
+    let timed = Measure {
+        first_output_us: Some(275_000),
+        read_first: true,
+        ..cold
+    };
     for measure in [counted, timed] {
         let mut warmth = Warmth::default();
         (0..10).for_each(|part| _ = send(&mut warmth, 0, &[part]));
         let bet = send(&mut warmth, 0, &[4]);
-        assert_eq!(warmth.settle(&worker(0), Some(bet), &measure, Some(Speed::ASSUMED)), 0);
-        assert_eq!([3, 4, 5, 6, 9].map(|part| warm(&warmth, 0, &[part])), [0, 1, 0, 1, 1]);
+        assert_eq!(
+            warmth.settle(&worker(0), Some(bet), &measure, Some(Speed::ASSUMED)),
+            0
+        );
+        assert_eq!(
+            [3, 4, 5, 6, 9].map(|part| warm(&warmth, 0, &[part])),
+            [0, 1, 0, 1, 1]
+        );
     }
 }
 

@@ -31,15 +31,29 @@ pub fn connect(cluster: &Cluster) -> Result<Connection, String> {
     // Like workers, the API server is called directly. The scaler does its own retrying, and shows the reason.
     (config.proxy_url, config.default_retry) = (None, false);
     let url = &config.cluster_url;
-    let host =
-        url.host().unwrap_or_default().to_owned() + &url.port().map(|port| format!(":{port}")).unwrap_or_default();
-    let namespace = cluster.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-    let client = Client::try_from(config).map_err(|error| format!("cannot call Kubernetes: {}", cause(&error)))?;
-    Ok(Connection { client, host, namespace })
+    let host = url.host().unwrap_or_default().to_owned()
+        + &url
+            .port()
+            .map(|port| format!(":{port}"))
+            .unwrap_or_default();
+    let namespace = cluster
+        .namespace
+        .clone()
+        .unwrap_or_else(|| config.default_namespace.clone());
+    let client = Client::try_from(config)
+        .map_err(|error| format!("cannot call Kubernetes: {}", cause(&error)))?;
+    Ok(Connection {
+        client,
+        host,
+        namespace,
+    })
 }
 
 fn from_kubeconfig(cluster: &Cluster) -> Result<Config, KubeconfigError> {
-    let mut file = cluster.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
+    let mut file = cluster
+        .kubeconfig
+        .as_ref()
+        .map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
     file.current_context = cluster.context.clone().or(file.current_context);
     Config::try_from(file)
 }
@@ -48,7 +62,14 @@ fn from_kubeconfig(cluster: &Cluster) -> Result<Config, KubeconfigError> {
 pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     loop {
         match (error.downcast_ref(), error.source()) {
-            (Some(AuthError::AuthExecRun { .. } | AuthError::AuthExecParse(_) | AuthError::AuthExec(_)), _) => {
+            (
+                Some(
+                    AuthError::AuthExecRun { .. }
+                    | AuthError::AuthExecParse(_)
+                    | AuthError::AuthExec(_),
+                ),
+                _,
+            ) => {
                 return "the kubeconfig's credential plugin has failed; `kubectl get pods` says why".into();
             }
             (Some(AuthError::AuthExecStart(why)), _) => {

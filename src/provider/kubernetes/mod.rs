@@ -47,26 +47,44 @@ pub struct Kubernetes {
 impl Provider for Kubernetes {
     fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
         Box::pin(async move {
-            let template = match blueprint.group.recipe.pod.as_ref().and_then(|pod| pod.template.as_ref()) {
+            let template = match blueprint
+                .group
+                .recipe
+                .pod
+                .as_ref()
+                .and_then(|pod| pod.template.as_ref())
+            {
                 Some(name) => self.api.template(name).await,
                 // Either call shows that the cluster answers. If not, the group's place in the budget is free at once.
                 None => self.pods_of(&blueprint.id).await.map(|_| Value::Null),
             };
             let template = template.map_err(|failure| CallFailure::Refused(failure.to_string()))?;
             let pod = manifest::pod(blueprint, template).map_err(CallFailure::Refused)?;
-            let pod = self.api.create("pods", &pod).await.map_err(|failure| match failure.status {
-                Some(status) if status.is_client_error() && status != StatusCode::CONFLICT => {
-                    CallFailure::Refused(failure.to_string())
-                }
-                _ => failure.into(),
-            })?;
-            self.api.create("secrets", &manifest::secret(blueprint, &pod)).await?;
+            let pod =
+                self.api
+                    .create("pods", &pod)
+                    .await
+                    .map_err(|failure| match failure.status {
+                        Some(status)
+                            if status.is_client_error() && status != StatusCode::CONFLICT =>
+                        {
+                            CallFailure::Refused(failure.to_string())
+                        }
+                        _ => failure.into(),
+                    })?;
+            self.api
+                .create("secrets", &manifest::secret(blueprint, &pod))
+                .await?;
             Ok(())
         })
     }
 
     fn suspend<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async { Err(CallFailure::Refused("a pod cannot be kept as a spare".into())) })
+        Box::pin(async {
+            Err(CallFailure::Refused(
+                "a pod cannot be kept as a spare".into(),
+            ))
+        })
     }
 
     fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
@@ -93,21 +111,39 @@ impl Provider for Kubernetes {
         Box::pin(async move {
             let now = (unix_ms() / 1000).cast_signed();
             let judge = |pod: Pod| {
-                let id: LaunchId = pod.metadata.labels.as_ref()?.get(LAUNCH_LABEL)?.parse().ok()?;
-                let made_from = pod.annotation(TEMPLATE).zip(pod.annotation(TEMPLATE_DIGEST));
-                let made_from = made_from.map(|(name, digest)| (name.to_owned(), digest.to_owned()));
+                let id: LaunchId = pod
+                    .metadata
+                    .labels
+                    .as_ref()?
+                    .get(LAUNCH_LABEL)?
+                    .parse()
+                    .ok()?;
+                let made_from = pod
+                    .annotation(TEMPLATE)
+                    .zip(pod.annotation(TEMPLATE_DIGEST));
+                let made_from =
+                    made_from.map(|(name, digest)| (name.to_owned(), digest.to_owned()));
                 is_of(&pod, &id).then(|| (id, standing::failure(&pod, now), made_from))
             };
             let pods = self.api.pods(LAUNCH_LABEL, judge).await?;
             // After the pods, so that none of them can be newer than the template that it is held against.
-            let templates = pods.iter().filter_map(|(_, _, made_from)| Some(made_from.as_ref()?.0.clone())).collect();
+            let templates = pods
+                .iter()
+                .filter_map(|(_, _, made_from)| Some(made_from.as_ref()?.0.clone()))
+                .collect();
             let digests = self.digests(templates).await;
-            let presence = |failure, made_from: Option<(String, String)>| match (failure, made_from) {
+            let presence = |failure, made_from: Option<(String, String)>| match (failure, made_from)
+            {
                 (Some(why), _) => Presence::Failed(why),
-                (_, Some((name, old))) if digests.get(&name).is_some_and(|new| *new != old) => Presence::Outdated,
+                (_, Some((name, old))) if digests.get(&name).is_some_and(|new| *new != old) => {
+                    Presence::Outdated
+                }
                 _ => Presence::Running,
             };
-            Ok(pods.into_iter().map(|(id, failure, made_from)| (id, presence(failure, made_from))).collect())
+            Ok(pods
+                .into_iter()
+                .map(|(id, failure, made_from)| (id, presence(failure, made_from)))
+                .collect())
         })
     }
 
@@ -118,11 +154,17 @@ impl Provider for Kubernetes {
 
 impl Kubernetes {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { api: Api::new(cluster) }
+        Self {
+            api: Api::new(cluster),
+        }
     }
 
     async fn pods_of(&self, id: &LaunchId) -> Result<Vec<Pod>, Failure> {
-        self.api.pods(&format!("{LAUNCH_LABEL}={id}"), |pod| is_of(&pod, id).then_some(pod)).await
+        self.api
+            .pods(&format!("{LAUNCH_LABEL}={id}"), |pod| {
+                is_of(&pod, id).then_some(pod)
+            })
+            .await
     }
 
     /// A template that is gone or cannot be read is left out: nothing could replace its pods.
@@ -138,8 +180,16 @@ impl Kubernetes {
 
     async fn last_output(&self, pod: &Pod) -> String {
         let containers = standing::worth_hearing(pod);
-        let logs = join_all(containers.iter().map(|name| timeout(LOG_TIMEOUT, self.api.last_lines(pod, name)))).await;
-        logs.into_iter().filter_map(|log| log.ok()?.ok()).map(|log| log + "\n").collect()
+        let logs = join_all(
+            containers
+                .iter()
+                .map(|name| timeout(LOG_TIMEOUT, self.api.last_lines(pod, name))),
+        )
+        .await;
+        logs.into_iter()
+            .filter_map(|log| log.ok()?.ok())
+            .map(|log| log + "\n")
+            .collect()
     }
 }
 

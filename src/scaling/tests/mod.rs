@@ -67,7 +67,11 @@ struct World {
 }
 
 fn group(name: &str, price: f64, speed: f64, max_workers: u32) -> Group {
-    let mut group = Group { price, speed, ..Group::new(name.into(), Site::Process, max_workers) };
+    let mut group = Group {
+        price,
+        speed,
+        ..Group::new(name.into(), Site::Process, max_workers)
+    };
     group.recipe.slots = Some(SLOTS);
     group
 }
@@ -75,7 +79,10 @@ fn group(name: &str, price: f64, speed: f64, max_workers: u32) -> Group {
 impl World {
     /// `settings` are like `min_workers=1 idle_after=10s`.
     fn new(groups: &[Group], settings: &str) -> Self {
-        let mut scaling = Scaling { groups: groups.into(), ..Scaling::default() };
+        let mut scaling = Scaling {
+            groups: groups.into(),
+            ..Scaling::default()
+        };
         settings.split_whitespace().for_each(|pair| {
             let (key, value) = pair.split_once('=').unwrap();
             scaling.set(key, value).unwrap()
@@ -109,12 +116,28 @@ impl World {
         let sites = Vec::from_iter(0..self.settings.groups.len());
         self.calls.truncate(self.calls.len() / 2);
         self.answer_calls();
-        self.scaler = Scaler::new(self.settings.clone(), &sites, MARK, self.steps * 1000, self.now);
+        self.scaler = Scaler::new(
+            self.settings.clone(),
+            &sites,
+            MARK,
+            self.steps * 1000,
+            self.now,
+        );
         for id in self.intents.clone() {
             let site = self.scaler.group_of(&id).unwrap();
-            self.scaler.adopt(Inherited { id, site, price: self.settings.groups[site].price, is_outdated }, self.now);
+            self.scaler.adopt(
+                Inherited {
+                    id,
+                    site,
+                    price: self.settings.groups[site].price,
+                    is_outdated,
+                },
+                self.now,
+            );
         }
-        self.machines.values_mut().for_each(|machine| machine.retired = false);
+        self.machines
+            .values_mut()
+            .for_each(|machine| machine.retired = false);
         self.traffic = Traffic::default();
     }
 
@@ -133,21 +156,33 @@ impl World {
         (self.now, self.steps) = (self.now + STEP, self.steps + 1);
         self.answer_calls();
         for site in (0..self.moods.len()).filter(|_| self.steps % 8 == 1) {
-            let own = self.machines.iter().filter(|(_, machine)| machine.group == site);
-            let list = own.map(|(id, machine)| (id.clone(), self.presence(machine))).collect();
-            let list = if self.moods[site] == Mood::Down { Err("down".into()) } else { Ok(list) };
+            let own = self
+                .machines
+                .iter()
+                .filter(|(_, machine)| machine.group == site);
+            let list = own
+                .map(|(id, machine)| (id.clone(), self.presence(machine)))
+                .collect();
+            let list = if self.moods[site] == Mood::Down {
+                Err("down".into())
+            } else {
+                Ok(list)
+            };
             self.scaler.listed(site, list, self.now, self.now);
         }
         let census = self.serve();
         for order in self.scaler.step(census, self.now) {
             match order {
                 Order::Call { call, id, site, .. } => {
-                    self.intents.extend((call == Call::Start).then(|| id.clone()));
+                    self.intents
+                        .extend((call == Call::Start).then(|| id.clone()));
                     self.calls.push_back((call, id, site));
                 }
-                Order::Retire(id, retired) => {
-                    drop(self.machines.entry(LaunchId(id)).and_modify(|it| it.retired = retired))
-                }
+                Order::Retire(id, retired) => drop(
+                    self.machines
+                        .entry(LaunchId(id))
+                        .and_modify(|it| it.retired = retired),
+                ),
                 Order::Forget(id) => drop(self.intents.remove(&id)),
                 Order::Log { .. } => {}
             }
@@ -164,25 +199,54 @@ impl World {
 
     fn answer_calls(&mut self) {
         while let Some((call, id, group)) = self.calls.pop_front() {
-            let (mood, doubt) = (self.moods[group], || Err(CallFailure::InDoubt("no answer".into())));
+            let (mood, doubt) = (self.moods[group], || {
+                Err(CallFailure::InDoubt("no answer".into()))
+            });
             self.starts += u32::from(call == Call::Start);
             let result = match (call, mood) {
                 (_, Mood::Down) => doubt(),
-                (Call::Start | Call::Resume, Mood::NoCapacity) => Err(CallFailure::Refused("sold out".into())),
+                (Call::Start | Call::Resume, Mood::NoCapacity) => {
+                    Err(CallFailure::Refused("sold out".into()))
+                }
                 (Call::Start | Call::Resume, _) => {
-                    let delay = if call == Call::Start { self.start_time } else { self.start_time / 10 };
-                    let ready_at =
-                        self.now + if mood == Mood::NeverReady { Duration::from_secs(1 << 20) } else { delay };
-                    let exits_at = (mood == Mood::Crashes).then(|| ready_at + Duration::from_secs(1));
-                    let machine =
-                        Machine { group, mood, ready_at, exits_at, is_stopped: false, retired: false, held: 0 };
+                    let delay = if call == Call::Start {
+                        self.start_time
+                    } else {
+                        self.start_time / 10
+                    };
+                    let ready_at = self.now
+                        + if mood == Mood::NeverReady {
+                            Duration::from_secs(1 << 20)
+                        } else {
+                            delay
+                        };
+                    let exits_at =
+                        (mood == Mood::Crashes).then(|| ready_at + Duration::from_secs(1));
+                    let machine = Machine {
+                        group,
+                        mood,
+                        ready_at,
+                        exits_at,
+                        is_stopped: false,
+                        retired: false,
+                        held: 0,
+                    };
                     let earlier = self.machines.insert(id.clone(), machine);
-                    assert!(call == Call::Resume || earlier.is_none(), "{id} was started twice");
-                    if mood == Mood::Hangs { doubt() } else { Ok(String::new()) }
+                    assert!(
+                        call == Call::Resume || earlier.is_none(),
+                        "{id} was started twice"
+                    );
+                    if mood == Mood::Hangs {
+                        doubt()
+                    } else {
+                        Ok(String::new())
+                    }
                 }
-                (Call::Suspend, _) => {
-                    Ok(self.machines.entry(id.clone()).and_modify(|it| it.is_stopped = true)).map(|_| String::new())
-                }
+                (Call::Suspend, _) => Ok(self
+                    .machines
+                    .entry(id.clone())
+                    .and_modify(|it| it.is_stopped = true))
+                .map(|_| String::new()),
                 (Call::Stop, _) => {
                     self.stops += u32::from(self.machines.remove(&id).is_some());
                     Ok("out of memory".into())
@@ -210,12 +274,17 @@ impl World {
         self.traffic.written += (by_callers + by_rate) * TOKENS;
 
         let sighting = |(id, machine): (&LaunchId, &Machine)| {
-            let (alone, is_ready) = (1.0 / TOKENS / speed_of(machine), machine.ready_at <= self.now);
+            let (alone, is_ready) = (
+                1.0 / TOKENS / speed_of(machine),
+                machine.ready_at <= self.now,
+            );
             (self.presence(machine) == Presence::Running).then(|| Sighting {
                 id: id.0.clone(),
                 launch: Some(id.clone()),
                 condition: match is_ready {
-                    true if machine.mood == Mood::Sickens && self.now > machine.ready_at + Duration::from_secs(1) => {
+                    true if machine.mood == Mood::Sickens
+                        && self.now > machine.ready_at + Duration::from_secs(1) =>
+                    {
                         Condition::new(WorkerState::Unhealthy, "hung")
                     }
                     true => Condition::READY,
@@ -227,33 +296,56 @@ impl World {
                 silent: false,
                 open: machine.held,
                 slots: Some(SLOTS),
-                speed: is_ready.then_some(Speed { alone, per_neighbour: 0.0, prefill: 0.0 }),
+                speed: is_ready.then_some(Speed {
+                    alone,
+                    per_neighbour: 0.0,
+                    prefill: 0.0,
+                }),
             })
         };
         // Arrivals at a rate are never quite level.
-        let (busy, ripple) =
-            ((by_callers + by_rate) / most.max(1e-9), if self.rate > 0.0 { self.steps % 2 * 9 } else { 0 });
+        let (busy, ripple) = (
+            (by_callers + by_rate) / most.max(1e-9),
+            if self.rate > 0.0 {
+                self.steps % 2 * 9
+            } else {
+                0
+            },
+        );
         Census {
             traffic: self.traffic,
             running: (busy * f64::from(slots)).round() as u32 + ripple,
             waiting: self.backlog as u32 + self.callers.saturating_sub(slots),
-            speed: Speed { alone: 1.0 / TOKENS, per_neighbour: 0.0, prefill: 0.0 },
+            speed: Speed {
+                alone: 1.0 / TOKENS,
+                per_neighbour: 0.0,
+                prefill: 0.0,
+            },
             workers: self.machines.iter().filter_map(sighting).collect(),
         }
     }
 
     fn serves(&self, machine: &Machine) -> bool {
-        self.presence(machine) == Presence::Running && machine.ready_at <= self.now && !machine.retired
+        self.presence(machine) == Presence::Running
+            && machine.ready_at <= self.now
+            && !machine.retired
     }
 
     fn serving(&self) -> u32 {
-        self.machines.values().filter(|machine| self.serves(machine)).count() as u32
+        self.machines
+            .values()
+            .filter(|machine| self.serves(machine))
+            .count() as u32
     }
 
     /// The machines that are on, for each group.
     fn sizes(&self) -> Vec<usize> {
-        let size =
-            |group| self.machines.values().filter(|machine| machine.group == group && !machine.is_stopped).count();
+        let size = |group| {
+            self.machines
+                .values()
+                .filter(|machine| machine.group == group && !machine.is_stopped)
+                .count()
+        };
         (0..self.moods.len()).map(size).collect()
     }
 

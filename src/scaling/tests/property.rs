@@ -16,14 +16,25 @@ enum Happening {
 }
 
 fn happening() -> impl Strategy<Value = Happening> {
-    let moods = [Mood::Fine, Mood::NoCapacity, Mood::Hangs, Mood::Down, Mood::Crashes, Mood::NeverReady, Mood::Sickens];
+    let moods = [
+        Mood::Fine,
+        Mood::NoCapacity,
+        Mood::Hangs,
+        Mood::Down,
+        Mood::Crashes,
+        Mood::NeverReady,
+        Mood::Sickens,
+    ];
     prop_oneof![
         (0..60u8).prop_map(Happening::Rate),
         (0..60u8).prop_map(Happening::Callers),
-        (0..3usize, prop::sample::select(moods.to_vec())).prop_map(|(group, mood)| Happening::Mood(group, mood)),
+        (0..3usize, prop::sample::select(moods.to_vec()))
+            .prop_map(|(group, mood)| Happening::Mood(group, mood)),
         (0..9usize).prop_map(Happening::Vanishes),
         (0..9usize).prop_map(Happening::Exits),
-        any::<bool>().prop_map(|with_a_new_definition| Happening::Restart { with_a_new_definition }),
+        any::<bool>().prop_map(|with_a_new_definition| Happening::Restart {
+            with_a_new_definition
+        }),
     ]
 }
 
@@ -31,14 +42,26 @@ fn settings() -> impl Strategy<Value = Scaling> {
     let groups = prop::collection::vec((1..5u8, 1..4u8, 0..2u32, 1..6u32), 1..4);
     let scaling = (groups, 0..3u32, 1..10u32, 0..3u32, 1..20u8).prop_map(
         |(groups, min_workers, max_workers, cold_workers, budget)| {
-            let group = |(index, (price, speed, min_workers, max_workers)): (usize, (u8, u8, u32, u32))| Group {
-                min_workers,
-                cold_price: 0.25,
-                start_timeout: Duration::from_secs(20),
-                ..group(&format!("g{index}"), price.into(), speed.into(), max_workers)
-            };
-            let (groups, minute) = (groups.into_iter().enumerate().map(group).collect(), Duration::from_secs(60));
-            let (max_price_per_hour, idle_after, scale_down_after) = (budget.into(), minute, minute / 3);
+            let group =
+                |(index, (price, speed, min_workers, max_workers)): (usize, (u8, u8, u32, u32))| {
+                    Group {
+                        min_workers,
+                        cold_price: 0.25,
+                        start_timeout: Duration::from_secs(20),
+                        ..group(
+                            &format!("g{index}"),
+                            price.into(),
+                            speed.into(),
+                            max_workers,
+                        )
+                    }
+                };
+            let (groups, minute) = (
+                groups.into_iter().enumerate().map(group).collect(),
+                Duration::from_secs(60),
+            );
+            let (max_price_per_hour, idle_after, scale_down_after) =
+                (budget.into(), minute, minute / 3);
             Scaling {
                 min_workers,
                 max_workers,
@@ -51,21 +74,46 @@ fn settings() -> impl Strategy<Value = Scaling> {
             }
         },
     );
-    scaling.prop_filter("the bounds contradict each other", |scaling| scaling.check().is_ok())
+    scaling.prop_filter("the bounds contradict each other", |scaling| {
+        scaling.check().is_ok()
+    })
 }
 
 /// By the cloud's own books, not the scaler's.
-fn assert_within_bounds(World { machines, settings, intents, .. }: &World) {
+fn assert_within_bounds(
+    World {
+        machines,
+        settings,
+        intents,
+        ..
+    }: &World,
+) {
     let price = |machine: &Machine| {
         let group = &settings.groups[machine.group];
-        if machine.is_stopped { group.cold_price } else { group.price }
+        if machine.is_stopped {
+            group.cold_price
+        } else {
+            group.price
+        }
     };
-    assert!(machines.values().map(price).sum::<f64>() <= settings.max_price_per_hour, "{machines:#?}");
+    assert!(
+        machines.values().map(price).sum::<f64>() <= settings.max_price_per_hour,
+        "{machines:#?}"
+    );
     assert!(machines.len() as u32 <= settings.max_workers);
     for (index, group) in settings.groups.iter().enumerate() {
-        assert!(machines.values().filter(|machine| machine.group == index).count() as u32 <= group.max_workers);
+        assert!(
+            machines
+                .values()
+                .filter(|machine| machine.group == index)
+                .count() as u32
+                <= group.max_workers
+        );
     }
-    assert!(machines.keys().all(|id| intents.contains(id)), "a machine has no record");
+    assert!(
+        machines.keys().all(|id| intents.contains(id)),
+        "a machine has no record"
+    );
 }
 
 proptest! {

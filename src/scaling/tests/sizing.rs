@@ -7,24 +7,39 @@ fn one_group(settings: &str) -> World {
 }
 
 fn cheap_and_dear(settings: &str) -> World {
-    World::new(&[group("dear", 3.0, 1.0, 20), group("cheap", 1.0, 1.0, 3)], settings)
+    World::new(
+        &[group("dear", 3.0, 1.0, 20), group("cheap", 1.0, 1.0, 3)],
+        settings,
+    )
 }
 
 #[test]
 fn without_data_a_crowd_wakes_one_worker_and_idleness_ends_them_all() {
     let mut world = one_group("idle_after=60s");
     world.run(600);
-    assert_eq!((world.starts, world.status().reason.contains("at zero")), (0, true));
+    assert_eq!(
+        (world.starts, world.status().reason.contains("at zero")),
+        (0, true)
+    );
     world.callers = 14;
     world.run(29);
     assert_eq!(world.starts, 1);
     world.run(60);
-    assert_eq!((world.serving(), world.status().groups[0].start_seconds.map(f64::round)), (4, Some(30.0)));
+    assert_eq!(
+        (
+            world.serving(),
+            world.status().groups[0].start_seconds.map(f64::round)
+        ),
+        (4, Some(30.0))
+    );
     world.callers = 0;
     world.run(58);
     assert!(world.serving() >= 1);
     world.run(4);
-    assert_eq!((world.sizes(), world.intents.len(), world.starts), (vec![0], 0, 4));
+    assert_eq!(
+        (world.sizes(), world.intents.len(), world.starts),
+        (vec![0], 0, 4)
+    );
 }
 
 #[test]
@@ -57,11 +72,17 @@ fn bursts_that_keep_coming_find_the_pool_ready() {
     let (mut world, mut late_steps) = (one_group("scale_down_after=60s"), 0);
     for round in 0..12 {
         world.rate = 20.0;
-        world.watch(20, |world| late_steps += u32::from(round >= 6 && world.backlog > 40.0));
+        world.watch(20, |world| {
+            late_steps += u32::from(round >= 6 && world.backlog > 40.0)
+        });
         world.rate = 0.5;
         world.run(160);
     }
-    assert!(late_steps == 0 && world.status().reason.contains("bursts"), "{late_steps} {}", world.status().reason);
+    assert!(
+        late_steps == 0 && world.status().reason.contains("bursts"),
+        "{late_steps} {}",
+        world.status().reason
+    );
     world.run(900);
     assert_eq!(world.serving(), 1);
 }
@@ -71,7 +92,14 @@ fn min_load_is_planned_for_without_any_request() {
     let mut world = one_group("min_load=1000 target_util=1");
     world.run(300);
     // One request with a long prompt and one token, which takes far longer than foreseen.
-    world.traffic = Traffic { asked: 1, served: 1.0, read: 5000.0, written: 1.0, ran: 2.0, foreseen: 0.01 };
+    world.traffic = Traffic {
+        asked: 1,
+        served: 1.0,
+        read: 5000.0,
+        written: 1.0,
+        ran: 2.0,
+        foreseen: 0.01,
+    };
     world.run(300);
     assert_eq!((world.serving(), world.starts), (3, 3));
 }
@@ -120,8 +148,14 @@ fn the_budget_counts_a_worker_until_it_is_gone() {
     world.callers = 100;
     world.run(300);
     let status = world.status();
-    assert!(status.wanted > 20 && status.reason.contains("max_price_per_hour") && world.serving() == 3, "{status:?}");
-    assert!((status.groups[0].dollars_spent - 0.23).abs() < 0.02, "{status:?}");
+    assert!(
+        status.wanted > 20 && status.reason.contains("max_price_per_hour") && world.serving() == 3,
+        "{status:?}"
+    );
+    assert!(
+        (status.groups[0].dollars_spent - 0.23).abs() < 0.02,
+        "{status:?}"
+    );
 
     world.moods[0] = Mood::Down;
     world.machines.values_mut().next().unwrap().exits_at = Some(world.now);

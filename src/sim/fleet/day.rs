@@ -17,9 +17,17 @@ pub struct Day {
 
 impl Day {
     /// Takes items with the seconds since the one before, and gives them with their times.
-    pub fn spread<T>(self, stream: impl Iterator<Item = (f64, T)>) -> impl Iterator<Item = (Duration, T)> {
-        let (period, end) = (self.duration.min(DAY).as_secs_f64(), self.duration.as_secs_f64());
-        let pace = move |at: f64| self.mean_pace() - (self.peak - self.mean_pace()) * (TAU * at / period).cos();
+    pub fn spread<T>(
+        self,
+        stream: impl Iterator<Item = (f64, T)>,
+    ) -> impl Iterator<Item = (Duration, T)> {
+        let (period, end) = (
+            self.duration.min(DAY).as_secs_f64(),
+            self.duration.as_secs_f64(),
+        );
+        let pace = move |at: f64| {
+            self.mean_pace() - (self.peak - self.mean_pace()) * (TAU * at / period).cos()
+        };
         stream.scan(0.0, move |at, (mut gap, item)| {
             // In pieces, since the pace changes during a long gap.
             while gap > 0.0 && *at < end {
@@ -42,9 +50,24 @@ mod tests {
 
     #[test]
     fn noon_has_the_peak_and_midnight_a_quarter_of_it() {
-        let day = Day { duration: DAY, peak: 2.0, swing: 4.0 };
-        let times: Vec<_> = day.spread(std::iter::repeat((1.0, ()))).map(|(at, ())| at.as_secs()).collect();
-        let within = |from: u64| times.iter().filter(|at| (from..from + 100).contains(at)).count();
-        assert_eq!((within(50), within(43_150), times.len() / 100), (50, 200, 1079));
+        let day = Day {
+            duration: DAY,
+            peak: 2.0,
+            swing: 4.0,
+        };
+        let times: Vec<_> = day
+            .spread(std::iter::repeat((1.0, ())))
+            .map(|(at, ())| at.as_secs())
+            .collect();
+        let within = |from: u64| {
+            times
+                .iter()
+                .filter(|at| (from..from + 100).contains(at))
+                .count()
+        };
+        assert_eq!(
+            (within(50), within(43_150), times.len() / 100),
+            (50, 200, 1079)
+        );
     }
 }

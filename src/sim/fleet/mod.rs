@@ -37,13 +37,24 @@ pub struct Request {
 impl Request {
     /// A request whose answer has `output_tokens`, of which a router knows only `max_tokens`.
     pub fn new(prompt: &[u8], output_tokens: u32, max_tokens: Option<u32>) -> Self {
-        Self { job: Job::new(0, prompt.chunks(TOKEN_BYTES), output_tokens), prefix: Prefix::of([prompt]), max_tokens }
+        Self {
+            job: Job::new(0, prompt.chunks(TOKEN_BYTES), output_tokens),
+            prefix: Prefix::of([prompt]),
+            max_tokens,
+        }
     }
 
     /// One that shares no prompt with another, and says how long its answer is.
     pub fn unrelated(prompt_tokens: u32, output_tokens: u32) -> Self {
-        let job = Job { prompt_tokens: prompt_tokens.max(1), ..Job::new(0, [(); 0], output_tokens) };
-        Self { job, prefix: Prefix::default(), max_tokens: Some(output_tokens) }
+        let job = Job {
+            prompt_tokens: prompt_tokens.max(1),
+            ..Job::new(0, [(); 0], output_tokens)
+        };
+        Self {
+            job,
+            prefix: Prefix::default(),
+            max_tokens: Some(output_tokens),
+        }
     }
 
     /// The prompt's length.
@@ -96,15 +107,26 @@ pub struct Served {
 }
 
 /// Plays the requests, each at its time, in order. One that was never served whole is `None`.
-pub fn play(fleet: &[Hardware], arrivals: &[(Duration, &Request)], router: &mut dyn Router) -> Vec<Option<Served>> {
-    let (mut firsts, mut served) = (vec![Duration::ZERO; arrivals.len()], vec![None; arrivals.len()]);
+pub fn play(
+    fleet: &[Hardware],
+    arrivals: &[(Duration, &Request)],
+    router: &mut dyn Router,
+) -> Vec<Option<Served>> {
+    let (mut firsts, mut served) = (
+        vec![Duration::ZERO; arrivals.len()],
+        vec![None; arrivals.len()],
+    );
     run(fleet, arrivals.iter().copied(), router, |output, now| {
         let (request, took) = (output.job as usize, now - arrivals[output.job as usize].0);
         if output.written == 1 {
             firsts[request] = took;
         }
         let tokens = (output.written, output.cached_tokens);
-        served[request] = output.is_last.then_some(Served { first: firsts[request], last: took, tokens });
+        served[request] = output.is_last.then_some(Served {
+            first: firsts[request],
+            last: took,
+            tokens,
+        });
     });
     served
 }
@@ -116,17 +138,32 @@ fn run(
     router: &mut (impl Router + ?Sized),
     mut observe: impl FnMut(Output, Duration),
 ) {
-    let mut engines: Vec<_> = fleet.iter().map(|&hardware| (Model::new(hardware), false)).collect();
-    let (mut arrivals, mut unsent, mut step_ends) =
-        (arrivals.enumerate().peekable(), HashMap::new(), BinaryHeap::new());
+    let mut engines: Vec<_> = fleet
+        .iter()
+        .map(|&hardware| (Model::new(hardware), false))
+        .collect();
+    let (mut arrivals, mut unsent, mut step_ends) = (
+        arrivals.enumerate().peekable(),
+        HashMap::new(),
+        BinaryHeap::new(),
+    );
     let mut touched = Vec::new();
     loop {
-        let (arrival, step) = (arrivals.peek().map(|(_, (at, _))| *at), step_ends.peek().map(|&Reverse((at, _))| at));
-        let Some(now) = [arrival, step, router.alarm()].into_iter().flatten().min() else { return };
+        let (arrival, step) = (
+            arrivals.peek().map(|(_, (at, _))| *at),
+            step_ends.peek().map(|&Reverse((at, _))| at),
+        );
+        let Some(now) = [arrival, step, router.alarm()].into_iter().flatten().min() else {
+            return;
+        };
         if let Some((request, (_, body))) = arrivals.next_if(|_| arrival == Some(now)) {
             router.arrive(request, body.borrow(), now);
             unsent.insert(request, body);
-            while router.given_up().inspect(|request| drop(unsent.remove(request))).is_some() {}
+            while router
+                .given_up()
+                .inspect(|request| drop(unsent.remove(request)))
+                .is_some()
+            {}
         } else if step == Some(now)
             && let Some(Reverse((_, engine))) = step_ends.pop()
         {
@@ -140,13 +177,20 @@ fn run(
             begin_step(&mut engines, &mut step_ends, engine, now);
         }
         while let Some((request, engine)) = router.send(now) {
-            engines.extend(std::iter::from_fn(|| Some((Model::new(router.new_engine()?), false))));
+            engines.extend(std::iter::from_fn(|| {
+                Some((Model::new(router.new_engine()?), false))
+            }));
             if let Some(body) = unsent.remove(&request) {
-                engines[engine].0.submit(Job { id: request as u64, ..body.borrow().job.clone() });
+                engines[engine].0.submit(Job {
+                    id: request as u64,
+                    ..body.borrow().job.clone()
+                });
                 touched.push(engine);
             }
         }
-        touched.drain(..).for_each(|engine| begin_step(&mut engines, &mut step_ends, engine, now));
+        touched
+            .drain(..)
+            .for_each(|engine| begin_step(&mut engines, &mut step_ends, engine, now));
     }
 }
 

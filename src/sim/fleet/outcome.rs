@@ -71,7 +71,10 @@ impl Outcome {
             output_tokens: 0,
             worker_hours: 0.0,
             groups: groups.map(|name| (name, 0.0)).collect(),
-            timeline: vec![Slice::default(); (duration.div_duration_f64(slice).ceil() as usize).max(1)],
+            timeline: vec![
+                Slice::default();
+                (duration.div_duration_f64(slice).ceil() as usize).max(1)
+            ],
             slice,
             first_tokens: Histogram::new(3).ok(),
         }
@@ -83,7 +86,10 @@ impl Outcome {
     }
 
     pub(crate) fn first_token_ms(&self, quantile: f64) -> Option<u64> {
-        self.first_tokens.as_ref().filter(|all| !all.is_empty()).map(|all| all.value_at_quantile(quantile))
+        self.first_tokens
+            .as_ref()
+            .filter(|all| !all.is_empty())
+            .map(|all| all.value_at_quantile(quantile))
     }
 
     pub(super) fn count(&mut self, arrived: Duration, timing: Option<Timing>, is_good: bool) {

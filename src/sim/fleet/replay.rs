@@ -35,7 +35,14 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub(crate) fn of(Endpoint { scheduling, scaling, workers, .. }: &Endpoint) -> Self {
+    pub(crate) fn of(
+        Endpoint {
+            scheduling,
+            scaling,
+            workers,
+            ..
+        }: &Endpoint,
+    ) -> Self {
         let engine = |speed, slots: Option<u32>| Hardware {
             speed,
             slots: slots.unwrap_or(Hardware::REFERENCE.slots),
@@ -43,16 +50,28 @@ impl Setup {
         };
         Self {
             scheduling: *scheduling,
-            hardware: scaling.groups.iter().map(|group| engine(group.speed, group.recipe.slots)).collect(),
-            bare: workers.iter().map(|bare| (bare.id.clone(), engine(1.0, bare.engine.slots), bare.price)).collect(),
+            hardware: scaling
+                .groups
+                .iter()
+                .map(|group| engine(group.speed, group.recipe.slots))
+                .collect(),
+            bare: workers
+                .iter()
+                .map(|bare| (bare.id.clone(), engine(1.0, bare.engine.slots), bare.price))
+                .collect(),
             scaling: scaling.clone(),
         }
     }
 
     /// Of a config file's first endpoint.
     pub fn parse(config: &str) -> Result<Self, String> {
-        let config = config::parse(config.as_bytes(), &|_, _| None).map_err(|error| error.to_string())?;
-        config.endpoints.first().map(Self::of).ok_or_else(String::new)
+        let config =
+            config::parse(config.as_bytes(), &|_, _| None).map_err(|error| error.to_string())?;
+        config
+            .endpoints
+            .first()
+            .map(Self::of)
+            .ok_or_else(String::new)
     }
 
     pub(crate) fn delays(group: &Group) -> (Duration, Duration) {
@@ -68,15 +87,34 @@ impl Setup {
         is_good: &dyn Fn(&Timing) -> bool,
         rule: Option<Rule>,
     ) -> Outcome {
-        let lead = self.scaling.groups.iter().map(|group| Self::delays(group).0).max().unwrap_or_default() + 20 * STEP;
+        let lead = self
+            .scaling
+            .groups
+            .iter()
+            .map(|group| Self::delays(group).0)
+            .max()
+            .unwrap_or_default()
+            + 20 * STEP;
         let mut scheduler = Scheduler::with(self.scheduling, false);
         for (id, hardware, price) in &self.bare {
             scheduler.add(id.clone(), hardware.slots, *price, None, Duration::ZERO);
         }
         let sites = vec![0; self.hardware.len()];
         let mut replay = Replay {
-            scaler: Scaler::new(self.scaling.clone(), &sites, 0, 0, scheduler.instant(Duration::ZERO)),
-            outcome: Outcome::new(duration, self.scaling.groups.iter().map(|group| group.name.to_string())),
+            scaler: Scaler::new(
+                self.scaling.clone(),
+                &sites,
+                0,
+                0,
+                scheduler.instant(Duration::ZERO),
+            ),
+            outcome: Outcome::new(
+                duration,
+                self.scaling
+                    .groups
+                    .iter()
+                    .map(|group| group.name.to_string()),
+            ),
             launches: BTreeMap::new(),
             new_engines: Vec::new(),
             given_up: Vec::new(),
@@ -90,7 +128,12 @@ impl Setup {
             rule: rule.map(|rule| rule as Rule),
         };
         let bare: Vec<_> = self.bare.iter().map(|&(_, hardware, _)| hardware).collect();
-        run(&bare, arrivals.map(|(at, request)| (lead + at, request)), &mut replay, |_, _| {});
+        run(
+            &bare,
+            arrivals.map(|(at, request)| (lead + at, request)),
+            &mut replay,
+            |_, _| {},
+        );
         replay.outcome
     }
 }
@@ -125,46 +168,86 @@ impl Replay<'_> {
         self.next_step = now + STEP;
         for (id, (group, machine)) in &mut self.launches {
             if matches!(*machine, Machine::ReadyAt(at) if at <= now) {
-                let (hardware, price) = (self.setup.hardware[*group], self.setup.scaling.groups[*group].price);
-                self.scheduler.add(id.0.clone(), hardware.slots, price, Some(id.clone()), now);
+                let (hardware, price) = (
+                    self.setup.hardware[*group],
+                    self.setup.scaling.groups[*group].price,
+                );
+                self.scheduler
+                    .add(id.0.clone(), hardware.slots, price, Some(id.clone()), now);
                 self.new_engines.insert(0, hardware);
                 *machine = Machine::Running;
             }
         }
         let census = self.scheduler.pool.census();
         if let Some(rule) = &mut self.rule {
-            let ready = census.workers.iter().filter(|worker| !worker.retired).count() as u32;
-            self.scaler.pin(rule(now.saturating_sub(self.lead), census.running + census.waiting, ready));
+            let ready = census
+                .workers
+                .iter()
+                .filter(|worker| !worker.retired)
+                .count() as u32;
+            self.scaler.pin(rule(
+                now.saturating_sub(self.lead),
+                census.running + census.waiting,
+                ready,
+            ));
         }
         for order in self.scaler.step(census, self.scheduler.instant(now)) {
             match order {
-                Order::Call { call, id, group: Some(group), .. } => self.call(call, id, group, now),
+                Order::Call {
+                    call,
+                    id,
+                    group: Some(group),
+                    ..
+                } => self.call(call, id, group, now),
                 Order::Retire(worker, retired) => self.scheduler.pool.retire(&worker, retired),
                 _ => {}
             }
         }
         for request in std::mem::take(&mut self.scheduler.lost) {
-            self.open.remove(&request).inspect(|timing| self.outcome.count(timing.arrived, None, false));
+            self.open
+                .remove(&request)
+                .inspect(|timing| self.outcome.count(timing.arrived, None, false));
             self.given_up.push(request);
         }
         if let Some(at) = now.checked_sub(self.lead) {
             let launched = self.launches.values().map(|&(index, machine)| {
-                let (group, is_on) = (&self.setup.scaling.groups[index], machine != Machine::Stopped);
-                (Some(index), is_on, if is_on { group.price } else { group.cold_price })
+                let (group, is_on) = (
+                    &self.setup.scaling.groups[index],
+                    machine != Machine::Stopped,
+                );
+                (
+                    Some(index),
+                    is_on,
+                    if is_on { group.price } else { group.cold_price },
+                )
             });
-            self.outcome.bill(at, STEP, launched.chain(self.setup.bare.iter().map(|&(.., price)| (None, true, price))));
+            self.outcome.bill(
+                at,
+                STEP,
+                launched.chain(
+                    self.setup
+                        .bare
+                        .iter()
+                        .map(|&(.., price)| (None, true, price)),
+                ),
+            );
         }
     }
 
     fn call(&mut self, call: Call, id: LaunchId, group: usize, now: Duration) {
         let (start, resume) = Setup::delays(&self.setup.scaling.groups[group]);
         self.scheduler.remove(&id.0);
-        self.scaler.answered(&id, Ok(String::new()), self.scheduler.instant(now));
+        self.scaler
+            .answered(&id, Ok(String::new()), self.scheduler.instant(now));
         self.outcome.cold_starts += u64::from(call == Call::Start && now >= self.lead);
         self.outcome.resumes += u64::from(call == Call::Resume);
         match call {
-            Call::Start => self.launches.insert(id, (group, Machine::ReadyAt(now + start))),
-            Call::Resume => self.launches.insert(id, (group, Machine::ReadyAt(now + resume))),
+            Call::Start => self
+                .launches
+                .insert(id, (group, Machine::ReadyAt(now + start))),
+            Call::Resume => self
+                .launches
+                .insert(id, (group, Machine::ReadyAt(now + resume))),
             Call::Suspend => self.launches.insert(id, (group, Machine::Stopped)),
             Call::Stop => self.launches.remove(&id),
         };
@@ -174,7 +257,13 @@ impl Replay<'_> {
 impl Router for Replay<'_> {
     fn arrive(&mut self, request: usize, body: &Request, now: Duration) {
         self.outcome.found_no_worker += u64::from(!self.scheduler.pool.has_ready_worker());
-        self.open.insert(request, Timing { arrived: now - self.lead, ..Timing::default() });
+        self.open.insert(
+            request,
+            Timing {
+                arrived: now - self.lead,
+                ..Timing::default()
+            },
+        );
         self.scheduler.arrive(request, body, now);
     }
 
@@ -188,7 +277,8 @@ impl Router for Replay<'_> {
                 timing.first_token = timing.last_token;
             }
             if output.is_last {
-                self.outcome.count(timing.arrived, Some(*timing), (self.is_good)(timing));
+                self.outcome
+                    .count(timing.arrived, Some(*timing), (self.is_good)(timing));
                 self.open.remove(&(output.job as usize));
             }
         }
@@ -199,7 +289,9 @@ impl Router for Replay<'_> {
             self.step(now);
         }
         let (request, engine) = self.scheduler.send(now)?;
-        self.open.entry(request).and_modify(|timing| timing.started = now - self.lead - timing.arrived);
+        self.open
+            .entry(request)
+            .and_modify(|timing| timing.started = now - self.lead - timing.arrived);
         Some((request, engine))
     }
 

@@ -11,7 +11,9 @@ use std::{
 use super::{Output, Request, Router};
 use crate::{
     config::{EngineSettings, Scheduling},
-    pool::{Admission, Demand, Entry, Journal, Place, Pool, Subscriber, TICK, WorkerKind, WorkerSpec},
+    pool::{
+        Admission, Demand, Entry, Journal, Place, Pool, Subscriber, TICK, WorkerKind, WorkerSpec,
+    },
     wire::{
         control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
         ids::{LaunchId, TicketId, WorkerId},
@@ -57,7 +59,13 @@ impl Scheduler {
     pub fn new(slots: impl IntoIterator<Item = u32>, reports_usage: bool) -> Self {
         let mut scheduler = Self::with(Scheduling::default(), reports_usage);
         for (index, slots) in slots.into_iter().enumerate() {
-            scheduler.add(WorkerId::lossy(&format!("w{index}")), slots, 0.0, None, Duration::ZERO);
+            scheduler.add(
+                WorkerId::lossy(&format!("w{index}")),
+                slots,
+                0.0,
+                None,
+                Duration::ZERO,
+            );
         }
         scheduler
     }
@@ -84,9 +92,25 @@ impl Scheduler {
     }
 
     /// Its engine has the next index.
-    pub(super) fn add(&mut self, id: WorkerId, slots: u32, price: f64, launch: Option<LaunchId>, now: Duration) {
+    pub(super) fn add(
+        &mut self,
+        id: WorkerId,
+        slots: u32,
+        price: f64,
+        launch: Option<LaunchId>,
+        now: Duration,
+    ) {
         let (url, engine) = (SocketAddr::from(([0; 4], 0)).into(), self.sidecars.len());
-        self.pool.add(WorkerSpec { id: id.clone(), url, price, kind: WorkerKind::Bare, launch }, self.epoch + now);
+        self.pool.add(
+            WorkerSpec {
+                id: id.clone(),
+                url,
+                price,
+                kind: WorkerKind::Bare,
+                launch,
+            },
+            self.epoch + now,
+        );
         let mut journal = Journal::new(EngineSettings::DEFAULT_MAX_WAITING, self.epoch + now);
         journal.set_slots(Some(slots));
         self.index_of.insert(id.clone(), engine);
@@ -104,10 +128,19 @@ impl Scheduler {
 
     pub(super) fn remove(&mut self, id: &WorkerId) -> Option<()> {
         let engine = self.index_of.remove(id)?;
-        let Sidecar { journal, gateway, due, .. } = self.sidecars[engine].take()?;
+        let Sidecar {
+            journal,
+            gateway,
+            due,
+            ..
+        } = self.sidecars[engine].take()?;
         self.pool.remove(id);
         self.reports.remove(&(due, engine));
-        journal.snapshot(gateway, self.epoch + due).0.iter().for_each(|open| self.lose(open.ticket.0 as usize));
+        journal
+            .snapshot(gateway, self.epoch + due)
+            .0
+            .iter()
+            .for_each(|open| self.lose(open.ticket.0 as usize));
         Some(())
     }
 
@@ -121,8 +154,15 @@ impl Scheduler {
     }
 
     fn hand_over(&mut self, request: usize, worker: &WorkerId, now: Duration) -> Option<()> {
-        let (engine, entry) = (*self.index_of.get(worker)?, self.open.get(&request)?.clone());
-        match self.sidecars[engine].as_mut()?.journal.admit(entry, request, self.epoch + now) {
+        let (engine, entry) = (
+            *self.index_of.get(worker)?,
+            self.open.get(&request)?.clone(),
+        );
+        match self.sidecars[engine]
+            .as_mut()?
+            .journal
+            .admit(entry, request, self.epoch + now)
+        {
             Admission::Running => self.to_send.push_back((request, engine)),
             Admission::Waiting => {}
             Admission::Full => self.lose(request),
@@ -132,9 +172,13 @@ impl Scheduler {
     }
 
     fn call_for_report(&mut self, engine: usize, now: Duration) {
-        let Some(sidecar) = &mut self.sidecars[engine] else { return };
+        let Some(sidecar) = &mut self.sidecars[engine] else {
+            return;
+        };
         self.reports.remove(&(sidecar.due, engine));
-        sidecar.due = sidecar.due.min(sidecar.rested.max(now + Duration::from_millis(1)));
+        sidecar.due = sidecar
+            .due
+            .min(sidecar.rested.max(now + Duration::from_millis(1)));
         self.reports.insert((sidecar.due, engine));
     }
 
@@ -147,10 +191,18 @@ impl Scheduler {
             sidecar.reports += 1;
             (sidecar.rested, sidecar.due) = (now + report_gap(open.len()), now + REPORT_INTERVAL);
             self.reports.insert((sidecar.due, index));
-            let engine = Some(EngineFacts { backend: String::new(), model: None, slots: Some(sidecar.slots) });
+            let engine = Some(EngineFacts {
+                backend: String::new(),
+                model: None,
+                slots: Some(sidecar.slots),
+            });
             let (number, max_waiting) = (sidecar.reports, sidecar.journal.max_waiting());
             let report = Report::new(number, engine, max_waiting, (open, finished));
-            if let Some(last) = self.pool.report(&sidecar.id, &report, self.epoch + now).last() {
+            if let Some(last) = self
+                .pool
+                .report(&sidecar.id, &report, self.epoch + now)
+                .last()
+            {
                 sidecar.journal.acknowledge(sidecar.gateway, last.number);
             }
         }
@@ -159,7 +211,10 @@ impl Scheduler {
     fn tick(&mut self, now: Duration) {
         self.next_tick = now + TICK;
         self.pool.tick(self.epoch + now);
-        while let Some((_, place, request)) = self.deadlines.pop_front_if(|(deadline, ..)| *deadline <= now) {
+        while let Some((_, place, request)) = self
+            .deadlines
+            .pop_front_if(|(deadline, ..)| *deadline <= now)
+        {
             match self.pool.last_call(&place, false, self.epoch + now) {
                 Some(Ok(assignment)) => drop(self.hand_over(request, &assignment.worker.id, now)),
                 Some(Err(_)) => self.lose(request),
@@ -178,7 +233,11 @@ impl Scheduler {
 impl Router for Scheduler {
     fn arrive(&mut self, request: usize, body: &Request, now: Duration) {
         self.deliver_reports(now);
-        let (ticket, key, cost) = (TicketId(request as u128), "app".into(), body.max_tokens.unwrap_or(DEFAULT_COST));
+        let (ticket, key, cost) = (
+            TicketId(request as u128),
+            "app".into(),
+            body.max_tokens.unwrap_or(DEFAULT_COST),
+        );
         let patience = self.settings.max_queue_time;
         let demand = Demand {
             prompt: body.prompt_tokens(),
@@ -187,8 +246,16 @@ impl Router for Scheduler {
             ..Demand::new(ticket, key, cost, self.epoch + now, patience)
         };
         let (key, prompt, bounded) = (demand.key.clone(), demand.prompt, body.max_tokens.is_some());
-        let entry =
-            Entry { ticket, issuer: key.clone(), key, prompt, output: cost, bounded, streamed: true, proxied: true };
+        let entry = Entry {
+            ticket,
+            issuer: key.clone(),
+            key,
+            prompt,
+            output: cost,
+            bounded,
+            streamed: true,
+            proxied: true,
+        };
         self.open.insert(request, entry);
         if let Some(assignment) = self.pool.assign(&demand, self.epoch + now) {
             self.hand_over(request, &assignment.worker.id, now);
@@ -200,16 +267,33 @@ impl Router for Scheduler {
         self.dispatch(now);
     }
 
-    fn output(&mut self, engine: usize, Output { job, written, cached_tokens, is_last }: Output, now: Duration) {
-        let Some(Sidecar { journal, .. }) = &mut self.sidecars[engine] else { return };
+    fn output(
+        &mut self,
+        engine: usize,
+        Output {
+            job,
+            written,
+            cached_tokens,
+            is_last,
+        }: Output,
+        now: Duration,
+    ) {
+        let Some(Sidecar { journal, .. }) = &mut self.sidecars[engine] else {
+            return;
+        };
         let (ticket, at) = (TicketId(job.into()), self.epoch + now);
         let was_first = journal.progress(ticket, written, at);
         if let Some(entry) = is_last.then(|| self.open.remove(&(job as usize))).flatten() {
             let cached_tokens = self.reports_usage.then_some(cached_tokens);
-            let counts =
-                Measure { prompt_tokens: entry.prompt, cached_tokens, output_tokens: written, ..Measure::default() };
+            let counts = Measure {
+                prompt_tokens: entry.prompt,
+                cached_tokens,
+                output_tokens: written,
+                ..Measure::default()
+            };
             journal.finish(ticket, Outcome::Completed.into(), counts, at);
-            self.to_send.extend(std::iter::from_fn(|| Some((journal.promote(at)?, engine))));
+            self.to_send
+                .extend(std::iter::from_fn(|| Some((journal.promote(at)?, engine))));
         }
         if was_first || is_last {
             self.call_for_report(engine, now);

@@ -35,12 +35,21 @@ impl Chart<'_> {
     /// Nothing, if there are no points.
     pub fn render(mut self) -> Markup {
         self.series.retain(|series| !series.points.is_empty());
-        let largest =
-            |of: fn(&(f64, f64)) -> f64| self.series.iter().flat_map(|s| &s.points).map(of).fold(0.0, f64::max);
+        let largest = |of: fn(&(f64, f64)) -> f64| {
+            self.series
+                .iter()
+                .flat_map(|s| &s.points)
+                .map(of)
+                .fold(0.0, f64::max)
+        };
         let y_ticks = ticks(largest(|point| point.1));
         let x_ticks = match self.x_names {
             [] => ticks(largest(|point| point.0)),
-            names => names.iter().enumerate().map(|(place, &name)| (place as f64, name.into())).collect(),
+            names => names
+                .iter()
+                .enumerate()
+                .map(|(place, &name)| (place as f64, name.into()))
+                .collect(),
         };
         let end = |ticks: &[(f64, String)]| ticks.last().map_or(1.0, |tick| tick.0);
         let tenth = |value: f64| (value * 10.0).round() / 10.0;
@@ -99,7 +108,11 @@ fn ticks(largest: f64) -> Vec<(f64, String)> {
         .unwrap_or(10.0 * power);
     let decimals = (-step.log10().floor()).max(0.0) as usize;
     let label = |value: f64| {
-        if step >= 1e4 && value > 0.0 { format!("{}k", value / 1e3) } else { format!("{value:.decimals$}") }
+        if step >= 1e4 && value > 0.0 {
+            format!("{}k", value / 1e3)
+        } else {
+            format!("{value:.decimals$}")
+        }
     };
     (0..=(largest / step).ceil() as u32)
         .map(|index| f64::from(index) * step)
@@ -111,7 +124,13 @@ fn ticks(largest: f64) -> Vec<(f64, String)> {
 mod tests {
     #[test]
     fn ticks_are_round_and_reach_the_largest_value() {
-        let labels = |largest| super::ticks(largest).into_iter().map(|(_, label)| label).collect::<Vec<_>>().join(" ");
+        let labels = |largest| {
+            super::ticks(largest)
+                .into_iter()
+                .map(|(_, label)| label)
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
         assert_eq!(labels(730.0), "0 200 400 600 800");
         assert_eq!(labels(0.23), "0.00 0.05 0.10 0.15 0.20 0.25");
         assert_eq!(labels(51_000.0), "0 20k 40k 60k");

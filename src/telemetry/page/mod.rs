@@ -24,7 +24,10 @@ pub fn document(title: &str, body: &Markup) -> String {
 }
 
 /// As in the terminal, a heading that starts with `>` is over numbers.
-pub fn table<const N: usize>(headings: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Markup {
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Markup {
     html! {
         table {
             tr { @for heading in headings { th.number[heading.starts_with('>')] { (heading.trim_start_matches('>')) } } }

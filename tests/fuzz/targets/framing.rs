@@ -11,20 +11,48 @@ use usher_fuzz::{
 
 libfuzzer_sys::fuzz_target!(|stream: &[u8]| {
     let mut dice = Dice::new(stream);
-    for dialect in [&Verbatim(Framing::Sse), &Verbatim(Framing::Delimited), &Verbatim(Framing::Whole)] {
-        let Split { frames, widest, tail } = split(dialect.0, stream);
-        let near_a_frame = frames.iter().map(Vec::len).max().unwrap_or(0).saturating_sub(1) + dice.below(3);
-        let limits = [stream.len(), widest, near_a_frame, dice.below(stream.len() + 1)];
-        for (limit, reads) in [(*dice.pick(&limits), vec![stream]), (*dice.pick(&limits), dice.reads(stream))] {
+    for dialect in [
+        &Verbatim(Framing::Sse),
+        &Verbatim(Framing::Delimited),
+        &Verbatim(Framing::Whole),
+    ] {
+        let Split {
+            frames,
+            widest,
+            tail,
+        } = split(dialect.0, stream);
+        let near_a_frame = frames
+            .iter()
+            .map(Vec::len)
+            .max()
+            .unwrap_or(0)
+            .saturating_sub(1)
+            + dice.below(3);
+        let limits = [
+            stream.len(),
+            widest,
+            near_a_frame,
+            dice.below(stream.len() + 1),
+        ];
+        for (limit, reads) in [
+            (*dice.pick(&limits), vec![stream]),
+            (*dice.pick(&limits), dice.reads(stream)),
+        ] {
             let mut found = Vec::new();
             match read(dialect, limit, &reads, &mut found) {
                 Ok(()) => {
                     assert_eq!(found, frames);
-                    assert!(tail <= limit, "it held {tail} bytes under a limit of {limit}");
+                    assert!(
+                        tail <= limit,
+                        "it held {tail} bytes under a limit of {limit}"
+                    );
                 }
                 Err(error) => {
                     assert_eq!(error, ReplyError::TooLarge(limit));
-                    assert!(widest > limit, "it refused {widest} bytes under a limit of {limit}");
+                    assert!(
+                        widest > limit,
+                        "it refused {widest} bytes under a limit of {limit}"
+                    );
                     assert!(frames.starts_with(&found));
                 }
             }
@@ -42,7 +70,10 @@ impl Dialect for Verbatim {
     }
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        Ok(Frame { text: frame.iter().copied().map(char::from).collect(), ..Frame::default() })
+        Ok(Frame {
+            text: frame.iter().copied().map(char::from).collect(),
+            ..Frame::default()
+        })
     }
 
     fn output_limit(&self, _body: &Object) -> Option<u32> {
@@ -50,8 +81,18 @@ impl Dialect for Verbatim {
     }
 }
 
-fn read(dialect: &'static Verbatim, limit: usize, reads: &[&[u8]], found: &mut Vec<Vec<u8>>) -> Result<(), ReplyError> {
-    let reading = Reading { stream: true, prompt_bytes: 0, text: None, limit };
+fn read(
+    dialect: &'static Verbatim,
+    limit: usize,
+    reads: &[&[u8]],
+    found: &mut Vec<Vec<u8>>,
+) -> Result<(), ReplyError> {
+    let reading = Reading {
+        stream: true,
+        prompt_bytes: 0,
+        text: None,
+        limit,
+    };
     let mut reader = Reader::new(dialect, reading, &HeaderMap::new());
     for bytes in reads.iter().copied().map(Some).chain([None]) {
         reader.feed(bytes);

@@ -19,7 +19,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (head, content) = read(&dice.reads(&reply));
     assert!(is_over(head.unwrap()) && content == bytes);
     let (head, content) = read(&[&reply[..dice.below(reply.len())]]);
-    assert!(!is_over(head.unwrap()) && bytes.starts_with(&content), "a cut reply passed for a whole one");
+    assert!(
+        !is_over(head.unwrap()) && bytes.starts_with(&content),
+        "a cut reply passed for a whole one"
+    );
 });
 
 /// The head, with the state that its body has got to, and the content.
@@ -32,7 +35,8 @@ fn read(reads: &[&[u8]]) -> (Result<Option<Head>, Malformed>, Vec<u8>) {
         if head.is_none() {
             head = take_head(&mut unread, seen)?;
         }
-        head.iter_mut().try_for_each(|head| head.body.take(&mut unread).map(|more| content.extend(more)))
+        head.iter_mut()
+            .try_for_each(|head| head.body.take(&mut unread).map(|more| content.extend(more)))
     });
     (ending.map(|()| head), content)
 }

@@ -20,19 +20,43 @@ async fn the_signed_flow_counts_what_the_engines_count() {
     gateway.until_ready(2).await;
 
     for (runs, mode) in [(1, ""), (2, "--no-stream")] {
-        let (mut process, stages) =
-            load(&format!("{} --requests 10 --input-tokens 20 --max-tokens 9 {mode}", gateway.as_target())).await;
+        let (mut process, stages) = load(&format!(
+            "{} --requests 10 --input-tokens 20 --max-tokens 9 {mode}",
+            gateway.as_target()
+        ))
+        .await;
         let stage = &stages[0];
         assert_eq!(process.exit_code().await, Some(0));
-        assert_eq!([&stage["completed"], &stage["total_input_tokens"], &stage["total_output_tokens"]], [10, 200, 90]);
-        assert_eq!(tgi.stat("output_tokens").await + openai.stat("output_tokens").await, runs * 90);
+        assert_eq!(
+            [
+                &stage["completed"],
+                &stage["total_input_tokens"],
+                &stage["total_output_tokens"]
+            ],
+            [10, 200, 90]
+        );
+        assert_eq!(
+            tgi.stat("output_tokens").await + openai.stat("output_tokens").await,
+            runs * 90
+        );
         assert!(
             stage["p99_route_ms"].is_f64()
                 && stage["mean_e2el_ms"].is_f64()
                 && stage["input_tokens_estimated"] == false
         );
-        assert_eq!([stage["median_ttft_ms"].is_null(), stage["mean_tpot_ms"].is_null()], [!mode.is_empty(); 2]);
-        for (worker, id) in stage["workers"].as_array().unwrap().iter().zip(gateway.workers("id").await) {
+        assert_eq!(
+            [
+                stage["median_ttft_ms"].is_null(),
+                stage["mean_tpot_ms"].is_null()
+            ],
+            [!mode.is_empty(); 2]
+        );
+        for (worker, id) in stage["workers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .zip(gateway.workers("id").await)
+        {
             assert_eq!((&worker["worker"], &worker["share"]), (&id, &json!(0.5)));
             assert!(process.output().contains(id.as_str().unwrap()));
         }
@@ -42,11 +66,25 @@ async fn the_signed_flow_counts_what_the_engines_count() {
 #[tokio::test]
 async fn each_level_is_a_stage_and_warm_up_is_left_out() {
     let engine = Engine::start("--api openai").await;
-    let (_, stages) =
-        load(&format!("--url {}/v1 --concurrency 1,3 --requests 6 --warmup 2 --max-tokens 4", engine.url)).await;
-    let figures = |name: &str| stages.iter().map(|stage| stage[name].clone()).collect::<Vec<_>>();
-    assert_eq!((figures("max_concurrency"), figures("completed")), (vec![json!(1), json!(3)], vec![json!(6); 2]));
-    assert_eq!((&stages[0]["backend"], &stages[0]["model_id"]), (&json!("openai"), &json!("simulated")));
+    let (_, stages) = load(&format!(
+        "--url {}/v1 --concurrency 1,3 --requests 6 --warmup 2 --max-tokens 4",
+        engine.url
+    ))
+    .await;
+    let figures = |name: &str| {
+        stages
+            .iter()
+            .map(|stage| stage[name].clone())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        (figures("max_concurrency"), figures("completed")),
+        (vec![json!(1), json!(3)], vec![json!(6); 2])
+    );
+    assert_eq!(
+        (&stages[0]["backend"], &stages[0]["model_id"]),
+        (&json!("openai"), &json!("simulated"))
+    );
     assert_eq!(engine.stat("completed").await, 16);
     assert!(engine.stat("peak_open").await <= 3);
 }
@@ -55,12 +93,18 @@ async fn each_level_is_a_stage_and_warm_up_is_left_out() {
 async fn a_rate_does_not_wait_for_replies() {
     let engine = Engine::start("").await;
     engine.pause().await;
-    let arguments = format!("--url {} --rate 40 --requests 20 --max-tokens 2", engine.url);
+    let arguments = format!(
+        "--url {} --rate 40 --requests 20 --max-tokens 2",
+        engine.url
+    );
     let ((_, stages), ()) = tokio::join!(load(&arguments), async {
         engine.until("open", 20).await;
         engine.resume().await;
     });
-    assert_eq!((&stages[0]["completed"], &stages[0]["request_rate"]), (&json!(20), &json!(40.0)));
+    assert_eq!(
+        (&stages[0]["completed"], &stages[0]["request_rate"]),
+        (&json!(20), &json!(40.0))
+    );
 }
 
 #[tokio::test]
@@ -76,8 +120,11 @@ async fn failures_are_counted_by_cause() {
     for (faults, cause) in cases {
         engine.misbehave(faults).await;
         let timeout = if cause == "timeout" { "200ms" } else { "1m" };
-        let (mut process, stages) =
-            load(&format!("--url {} --backend openai --requests 3 --timeout {timeout}", engine.url)).await;
+        let (mut process, stages) = load(&format!(
+            "--url {} --backend openai --requests 3 --timeout {timeout}",
+            engine.url
+        ))
+        .await;
         process.fails_with("no request succeeded").await;
         assert_eq!(
             (&stages[0]["failures"][cause]["count"], &stages[0]["valid"]),
@@ -90,12 +137,19 @@ async fn failures_are_counted_by_cause() {
 #[tokio::test]
 async fn a_wrong_key_or_an_absent_gateway_is_one_sentence_and_still_a_file() {
     let gateway = Gateway::start("").await;
-    for (url, words) in
-        [(gateway.url.clone(), "the API key is not"), (format!("http://{}", own_address()), "no gateway answers at")]
-    {
-        let (mut process, stages) = load(&format!("--gateway {url} --endpoint llm --api-key wrong --requests 2")).await;
+    for (url, words) in [
+        (gateway.url.clone(), "the API key is not"),
+        (format!("http://{}", own_address()), "no gateway answers at"),
+    ] {
+        let (mut process, stages) = load(&format!(
+            "--gateway {url} --endpoint llm --api-key wrong --requests 2"
+        ))
+        .await;
         process.fails_with(words).await;
-        assert_eq!((&stages[0]["failed"], &stages[0]["mean_e2el_ms"]), (&json!(2), &Value::Null));
+        assert_eq!(
+            (&stages[0]["failed"], &stages[0]["mean_e2el_ms"]),
+            (&json!(2), &Value::Null)
+        );
     }
 }
 
@@ -106,10 +160,18 @@ async fn ctrl_c_still_gives_the_report() {
         "load --url {} --duration 1h --concurrency 1 --max-tokens 2 --json r.json",
         engine.url
     ));
-    eventually("some have finished", async || engine.stat("completed").await > 3).await;
+    eventually("some have finished", async || {
+        engine.stat("completed").await > 3
+    })
+    .await;
     process.signal(Signal::SIGINT);
     process.exit_code().await;
     let stage = &serde_json::from_str::<Value>(&process.read("r.json")).unwrap()["stages"][0];
-    assert!(stage["completed"].as_u64() >= Some(3) && stage["failed"] == 0 && stage["interrupted"] == true, "{stage}");
+    assert!(
+        stage["completed"].as_u64() >= Some(3)
+            && stage["failed"] == 0
+            && stage["interrupted"] == true,
+        "{stage}"
+    );
     assert!(process.output().contains("end to end"));
 }

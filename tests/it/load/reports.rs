@@ -35,11 +35,19 @@ async fn a_token_is_priced_from_the_tickets_unless_they_hide_it() {
         ))
         .await;
         gateway.until_ready(1).await;
-        let stage = &load(&format!("{} --requests 2", gateway.as_target())).await.1[0];
+        let stage = &load(&format!("{} --requests 2", gateway.as_target()))
+            .await
+            .1[0];
         // $3.60 an hour is a thousandth of a dollar a second.
         let expected = (!hidden).then(|| 1e3 / stage["output_throughput"].as_f64().unwrap());
-        for found in [&stage["dollars_per_million_tokens"], &stage["workers"][0]["dollars_per_million_tokens"]] {
-            assert_eq!(found.as_f64().map(|dollars| dollars as f32), expected.map(|dollars| dollars as f32));
+        for found in [
+            &stage["dollars_per_million_tokens"],
+            &stage["workers"][0]["dollars_per_million_tokens"],
+        ] {
+            assert_eq!(
+                found.as_f64().map(|dollars| dollars as f32),
+                expected.map(|dollars| dollars as f32)
+            );
         }
     }
 }
@@ -50,7 +58,10 @@ async fn thresholds_a_baseline_and_a_search_set_the_exit_code() {
     let baseline = |throughput| json!({"completed": 1, "request_rate": "inf", "max_concurrency": 8, "output_throughput": throughput});
     let (slow, fast) = (baseline(0.001).to_string(), baseline(1e6).to_string());
     let cases = [
-        ("--require failed=0 --require p99_ttft_ms>=3000 --baseline slow.json", 0),
+        (
+            "--require failed=0 --require p99_ttft_ms>=3000 --baseline slow.json",
+            0,
+        ),
         ("--require p99_ttft_ms<100", 3),
         ("--baseline fast.json", 3),
     ];
@@ -59,22 +70,33 @@ async fn thresholds_a_baseline_and_a_search_set_the_exit_code() {
         // A run that a busy machine has made invalid rightly fails every check.
         let mut valid = None;
         eventually("a run is valid", async || {
-            let (process, stages) = load_with(&arguments, &[], &[("slow.json", &slow), ("fast.json", &fast)]).await;
+            let (process, stages) = load_with(
+                &arguments,
+                &[],
+                &[("slow.json", &slow), ("fast.json", &fast)],
+            )
+            .await;
             valid = (stages[0]["valid"] == true).then_some(process);
             valid.is_some()
         })
         .await;
         let mut process = valid.unwrap();
         assert_eq!(
-            (process.exit_code().await, process.output().contains("FAILED")),
+            (
+                process.exit_code().await,
+                process.output().contains("FAILED")
+            ),
             (Some(code), code == 3),
             "{flags}"
         );
     };
     futures_util::future::join_all(cases.map(run)).await;
 
-    let (mut process, stages) =
-        load(&format!("--url {} --find-max --rate 0.1 --requests 1 --max-tokens 1 --slo ttft=1s", engine.url)).await;
+    let (mut process, stages) = load(&format!(
+        "--url {} --find-max --rate 0.1 --requests 1 --max-tokens 1 --slo ttft=1s",
+        engine.url
+    ))
+    .await;
     assert_eq!((process.exit_code().await, stages.len()), (Some(3), 2));
     assert!(process.output().contains("No rate that was tried"));
 }
@@ -84,7 +106,11 @@ async fn the_servers_words_and_the_users_stay_text() {
     let hostile = "=1+1</script><img src=x>";
     let engine = Mock::start(move |number| match number {
         0 => Json(json!({"choices": [{"text": hostile}]})).into_response(),
-        _ => (StatusCode::BAD_REQUEST, Json(json!({"error": format!("{hostile} with sk-12345678")}))).into_response(),
+        _ => (
+            StatusCode::BAD_REQUEST,
+            Json(json!({"error": format!("{hostile} with sk-12345678")})),
+        )
+            .into_response(),
     })
     .await;
     let arguments = format!(
@@ -94,12 +120,26 @@ async fn the_servers_words_and_the_users_stay_text() {
     let (process, _) = load_with(&arguments, &["--prompt", hostile, "--model", hostile], &[]).await;
 
     let page = process.read("r.html");
-    assert_eq!(page.matches("=1+1&lt;/script&gt;&lt;img src=x&gt;").count(), 4, "title, heading, error and prompt");
-    assert!(page.contains("<svg") && !page.contains("<script") && !page.contains("<img") && !page.contains("href="));
+    assert_eq!(
+        page.matches("=1+1&lt;/script&gt;&lt;img src=x&gt;").count(),
+        4,
+        "title, heading, error and prompt"
+    );
     assert!(
-        ["r.html", "r.csv", "result.json", "output"].iter().all(|file| !process.read(file).contains("sk-12345678"))
+        page.contains("<svg")
+            && !page.contains("<script")
+            && !page.contains("<img")
+            && !page.contains("href=")
+    );
+    assert!(
+        ["r.html", "r.csv", "result.json", "output"]
+            .iter()
+            .all(|file| !process.read(file).contains("sk-12345678"))
     );
     let table = process.read("r.csv");
-    assert!(table.starts_with("stage,number,") && table.lines().count() == 3, "{table}");
+    assert!(
+        table.starts_with("stage,number,") && table.lines().count() == 3,
+        "{table}"
+    );
     assert_eq!(table.matches(&format!(",'{hostile}")).count(), 2, "{table}");
 }

@@ -34,11 +34,18 @@ impl Gateway {
 
     async fn metric(&self, series: &str) -> f64 {
         let page = self.metrics().await;
-        page.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap()
+        page.lines()
+            .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
+            .unwrap()
     }
 
     async fn decisions(&self, reply: &Response) -> Value {
-        get_json(format!("{}/api/requests/{}", self.admin, reply.headers()["x-request-id"].to_str().unwrap())).await
+        get_json(format!(
+            "{}/api/requests/{}",
+            self.admin,
+            reply.headers()["x-request-id"].to_str().unwrap()
+        ))
+        .await
     }
 }
 
@@ -53,15 +60,28 @@ impl Pool {
     /// `settings` continue the endpoint's table.
     async fn start(way: Way, engines: &[&str], settings: &str) -> Self {
         let engines = join_all(engines.iter().map(|flags| Engine::start(flags))).await;
-        let named = || engines.iter().enumerate().map(|(index, engine)| (format!("w{index}"), &engine.url));
-        let bare = named().map(|(name, url)| format!("\n[[endpoints.workers]]\nname = '{name}'\nurl = '{url}'"));
-        let gateway =
-            Gateway::start(&(settings.to_owned() + &bare.filter(|_| way == Way::Bare).collect::<String>())).await;
+        let named = || {
+            engines
+                .iter()
+                .enumerate()
+                .map(|(index, engine)| (format!("w{index}"), &engine.url))
+        };
+        let bare = named()
+            .map(|(name, url)| format!("\n[[endpoints.workers]]\nname = '{name}'\nurl = '{url}'"));
+        let gateway = Gateway::start(
+            &(settings.to_owned() + &bare.filter(|_| way == Way::Bare).collect::<String>()),
+        )
+        .await;
         let sidecars = named().filter(|_| way != Way::Bare);
-        let sidecars =
-            sidecars.map(|(name, url)| Sidecar::start(&gateway.url, url, &format!("--name {name}"))).collect();
+        let sidecars = sidecars
+            .map(|(name, url)| Sidecar::start(&gateway.url, url, &format!("--name {name}")))
+            .collect();
         gateway.until_ready(engines.len()).await;
-        Self { gateway, engines, sidecars }
+        Self {
+            gateway,
+            engines,
+            sidecars,
+        }
     }
 
     async fn each(&self, stat: &str) -> Vec<u64> {

@@ -34,18 +34,26 @@ impl Mock {
         let record = received.clone();
         let infer = move |uri: Uri, headers: HeaderMap, body: Bytes| async move {
             let mut record = record.lock();
-            record.push(Received { path: uri.to_string(), headers, body });
+            record.push(Received {
+                path: uri.to_string(),
+                headers,
+                body,
+            });
             answer(record.len() - 1)
         };
         let router = Router::new()
             .route("/health", get(async || "ok"))
             .route("/metrics", get(async || ""))
-            .route("/v1/models", get(async || Json(json!({"data": [{"id": "engine-model", "owned_by": "vllm"}]}))))
+            .route(
+                "/v1/models",
+                get(async || Json(json!({"data": [{"id": "engine-model", "owned_by": "vllm"}]}))),
+            )
             .fallback(infer)
             .layer(DefaultBodyLimit::disable());
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let listener = axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap());
+        let listener =
+            axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap());
         tokio::spawn(async { axum::serve(listener, router).await });
         Self { url, received }
     }
@@ -61,5 +69,9 @@ pub fn event_stream(pieces: impl Stream<Item = Vec<u8>> + Send + 'static) -> Res
         tokio::task::yield_now().await;
         piece
     });
-    ([("content-type", "text/event-stream")], Body::from_stream(pieces.map(Ok::<_, Infallible>))).into_response()
+    (
+        [("content-type", "text/event-stream")],
+        Body::from_stream(pieces.map(Ok::<_, Infallible>)),
+    )
+        .into_response()
 }

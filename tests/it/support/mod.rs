@@ -14,8 +14,14 @@ pub use self::{mock::*, pool::*, process::*, valve::*};
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// No connection is kept, since each test has a runtime of its own and servers restart.
-pub static HTTP: LazyLock<Client> =
-    LazyLock::new(|| Client::builder().no_proxy().pool_max_idle_per_host(0).timeout(PATIENCE).build().unwrap());
+pub static HTTP: LazyLock<Client> = LazyLock::new(|| {
+    Client::builder()
+        .no_proxy()
+        .pool_max_idle_per_host(0)
+        .timeout(PATIENCE)
+        .build()
+        .unwrap()
+});
 
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let waiting = async {
@@ -23,7 +29,9 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(15)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, waiting).await.unwrap_or_else(|_| panic!("waited in vain until {what}"));
+    tokio::time::timeout(PATIENCE, waiting)
+        .await
+        .unwrap_or_else(|_| panic!("waited in vain until {what}"));
 }
 
 pub async fn get_json(url: String) -> Value {
@@ -37,7 +45,9 @@ pub fn tgi(max_new_tokens: u32) -> Value {
 /// A request to the ticket's worker, with the ticket as its bearer.
 pub fn spend(ticket: &Value, path: &str, body: &Value) -> RequestBuilder {
     let url = format!("{}{path}", ticket["url"].as_str().unwrap());
-    HTTP.post(url).bearer_auth(ticket["signature"].as_str().unwrap()).json(body)
+    HTTP.post(url)
+        .bearer_auth(ticket["signature"].as_str().unwrap())
+        .json(body)
 }
 
 pub async fn status_of(request: RequestBuilder) -> u16 {
@@ -47,10 +57,19 @@ pub async fn status_of(request: RequestBuilder) -> u16 {
 /// Checks that a request is refused in usher's shape, with this status and a message that holds `words`.
 pub async fn assert_refused(request: RequestBuilder, status: u16, words: &str) {
     let response = request.send().await.unwrap();
-    let (actual, body) = (response.status().as_u16(), response.json::<Value>().await.unwrap());
+    let (actual, body) = (
+        response.status().as_u16(),
+        response.json::<Value>().await.unwrap(),
+    );
     let error = &body["error"];
-    assert!(error["code"].is_string() && error["type"].is_string(), "{body}");
-    assert!(actual == status && error["message"].as_str().unwrap().contains(words), "{actual} {body}");
+    assert!(
+        error["code"].is_string() && error["type"].is_string(),
+        "{body}"
+    );
+    assert!(
+        actual == status && error["message"].as_str().unwrap().contains(words),
+        "{actual} {body}"
+    );
 }
 
 /// The events of a stream, and whether its body ended cleanly.
@@ -64,12 +83,22 @@ pub async fn events(mut response: Response) -> (Vec<Value>, bool) {
         }
     };
     let text = String::from_utf8(bytes).unwrap();
-    let data = text.lines().filter_map(|line| line.strip_prefix("data: ")).filter(|data| *data != "[DONE]");
-    (data.map(|data| serde_json::from_str(data).unwrap()).collect(), clean)
+    let data = text
+        .lines()
+        .filter_map(|line| line.strip_prefix("data: "))
+        .filter(|data| *data != "[DONE]");
+    (
+        data.map(|data| serde_json::from_str(data).unwrap())
+            .collect(),
+        clean,
+    )
 }
 
 pub fn token_text(events: &[Value]) -> String {
-    events.iter().filter_map(|event| event["token"]["text"].as_str()).collect()
+    events
+        .iter()
+        .filter_map(|event| event["token"]["text"].as_str())
+        .collect()
 }
 
 /// Runs a request to its end in the background. Aborting the task hangs up.

@@ -29,9 +29,16 @@ impl Gateway {
             "listen = '{listen}'\nadmin_listen = '{admin}'\n{top}\n[[keys]]\nname = 'app'\nsecret = '{KEY}'\n\
              [[endpoints]]\nname = 'llm'\njoin_token = '{JOIN_TOKEN}'\n{more}"
         );
-        let process = Process::start_with(["serve", "--config", "gateway.toml"], &[("gateway.toml", &config)]);
+        let process = Process::start_with(
+            ["serve", "--config", "gateway.toml"],
+            &[("gateway.toml", &config)],
+        );
         process.says("the gateway is up").await;
-        Self { process, url: format!("http://{listen}"), admin: format!("http://{admin}") }
+        Self {
+            process,
+            url: format!("http://{listen}"),
+            admin: format!("http://{admin}"),
+        }
     }
 
     pub async fn restart(&mut self) {
@@ -43,7 +50,11 @@ impl Gateway {
     pub fn reload_with(&self, old: &str, new: &str) {
         let config = self.process.read("gateway.toml");
         assert!(config.contains(old), "{config}");
-        std::fs::write(self.process.folder.path().join("gateway.toml"), config.replace(old, new)).unwrap();
+        std::fs::write(
+            self.process.folder.path().join("gateway.toml"),
+            config.replace(old, new),
+        )
+        .unwrap();
         self.process.signal(nix::sys::signal::Signal::SIGHUP);
     }
 
@@ -74,12 +85,23 @@ impl Gateway {
 
     pub async fn endpoint(&self) -> Value {
         let status = get_json(format!("{}/api/status", self.admin)).await;
-        status["endpoints"].as_array().unwrap().iter().find(|endpoint| endpoint["name"] == "llm").unwrap().clone()
+        status["endpoints"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|endpoint| endpoint["name"] == "llm")
+            .unwrap()
+            .clone()
     }
 
     /// One field of each worker, in the order of their ids.
     pub async fn workers(&self, field: &str) -> Vec<Value> {
-        self.endpoint().await["workers"].as_array().unwrap().iter().map(|worker| worker[field].clone()).collect()
+        self.endpoint().await["workers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|worker| worker[field].clone())
+            .collect()
     }
 
     pub async fn until<T>(&self, field: &str, values: &[T])
@@ -87,7 +109,10 @@ impl Gateway {
         Value: PartialEq<T>,
         T: std::fmt::Debug,
     {
-        eventually(&format!("the workers' {field} is {values:?}"), async || self.workers(field).await == values).await;
+        eventually(&format!("the workers' {field} is {values:?}"), async || {
+            self.workers(field).await == values
+        })
+        .await;
     }
 
     pub async fn until_ready(&self, workers: usize) {
@@ -95,11 +120,20 @@ impl Gateway {
     }
 
     pub async fn metrics(&self) -> String {
-        HTTP.get(format!("{}/metrics", self.admin)).send().await.unwrap().text().await.unwrap()
+        HTTP.get(format!("{}/metrics", self.admin))
+            .send()
+            .await
+            .unwrap()
+            .text()
+            .await
+            .unwrap()
     }
 
     pub async fn until_metric(&self, line: &str) {
-        eventually(line, async || self.metrics().await.lines().any(|actual| actual == line)).await;
+        eventually(line, async || {
+            self.metrics().await.lines().any(|actual| actual == line)
+        })
+        .await;
     }
 
     /// The arguments that aim `usher load` at this gateway.
@@ -121,19 +155,33 @@ impl Engine {
     pub async fn start_at(listen: SocketAddr, flags: &str) -> Self {
         let process = Process::start(&format!("engine --listen {listen} {flags}"));
         process.says("the simulated engine is up").await;
-        Self { process, url: format!("http://{listen}") }
+        Self {
+            process,
+            url: format!("http://{listen}"),
+        }
     }
 
     pub async fn stat(&self, name: &str) -> u64 {
-        get_json(format!("{}/sim/stats", self.url)).await[name].as_u64().unwrap()
+        get_json(format!("{}/sim/stats", self.url)).await[name]
+            .as_u64()
+            .unwrap()
     }
 
     pub async fn until(&self, name: &str, value: u64) {
-        eventually(&format!("the engine's {name} is {value}"), async || self.stat(name).await == value).await;
+        eventually(&format!("the engine's {name} is {value}"), async || {
+            self.stat(name).await == value
+        })
+        .await;
     }
 
     pub async fn misbehave(&self, faults: Value) {
-        HTTP.post(format!("{}/sim/faults", self.url)).json(&faults).send().await.unwrap().error_for_status().unwrap();
+        HTTP.post(format!("{}/sim/faults", self.url))
+            .json(&faults)
+            .send()
+            .await
+            .unwrap()
+            .error_for_status()
+            .unwrap();
     }
 
     /// Holds every request where it is, until [`Self::resume`].
@@ -151,8 +199,10 @@ async fn open_at(engines: &[Engine]) -> Vec<u64> {
 }
 
 pub async fn until_open(engines: &[Engine], total: u64) -> Vec<u64> {
-    eventually(&format!("{total} requests are open"), async || open_at(engines).await.iter().sum::<u64>() == total)
-        .await;
+    eventually(&format!("{total} requests are open"), async || {
+        open_at(engines).await.iter().sum::<u64>() == total
+    })
+    .await;
     open_at(engines).await
 }
 
@@ -164,7 +214,9 @@ pub struct Sidecar {
 impl Sidecar {
     pub fn start(gateway: &str, engine: &str, flags: &str) -> Self {
         let listen = own_address();
-        let place = format!("--gateway {gateway} --endpoint llm --join-token {JOIN_TOKEN} --listen {listen}");
+        let place = format!(
+            "--gateway {gateway} --endpoint llm --join-token {JOIN_TOKEN} --listen {listen}"
+        );
         Self {
             process: Process::start(&format!("worker {place} --engine {engine} {flags}")),
             url: format!("http://{listen}"),
@@ -185,9 +237,17 @@ impl Way {
 
     /// A gateway whose one worker is this engine, and is ready. `settings` go in the endpoint's table.
     pub async fn to(self, engine: &str, settings: &str) -> (Gateway, Option<Sidecar>) {
-        let bare = if self == Self::Bare { format!("[[endpoints.workers]]\nurl = '{engine}'") } else { String::new() };
+        let bare = if self == Self::Bare {
+            format!("[[endpoints.workers]]\nurl = '{engine}'")
+        } else {
+            String::new()
+        };
         let gateway = Gateway::start(&format!("{settings}\n{bare}")).await;
-        let flags = if self == Self::RelayedSidecar { "--relay" } else { "" };
+        let flags = if self == Self::RelayedSidecar {
+            "--relay"
+        } else {
+            ""
+        };
         let sidecar = (self != Self::Bare).then(|| Sidecar::start(&gateway.url, engine, flags));
         gateway.until_ready(1).await;
         (gateway, sidecar)
@@ -208,8 +268,14 @@ pub async fn load(arguments: &str) -> (Process, Vec<Value>) {
 }
 
 /// The same, with arguments that hold spaces, and with files in its folder.
-pub async fn load_with(arguments: &str, more: &[&str], files: &[(&str, &str)]) -> (Process, Vec<Value>) {
-    let words = ["load", "--json", "result.json"].into_iter().chain(arguments.split_whitespace());
+pub async fn load_with(
+    arguments: &str,
+    more: &[&str],
+    files: &[(&str, &str)],
+) -> (Process, Vec<Value>) {
+    let words = ["load", "--json", "result.json"]
+        .into_iter()
+        .chain(arguments.split_whitespace());
     let mut process = Process::start_with(words.chain(more.iter().copied()), files);
     process.exit_code().await;
     let result: Value = serde_json::from_str(&process.read("result.json")).unwrap();

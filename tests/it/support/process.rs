@@ -23,7 +23,11 @@ pub fn own_address() -> SocketAddr {
         1 + (number % 250) as u8,
     );
     // Only Linux routes all of 127.0.0.0/8.
-    TcpListener::bind((ip, 0)).or_else(|_| TcpListener::bind("127.0.0.1:0")).unwrap().local_addr().unwrap()
+    TcpListener::bind((ip, 0))
+        .or_else(|_| TcpListener::bind("127.0.0.1:0"))
+        .unwrap()
+        .local_addr()
+        .unwrap()
 }
 
 /// Runs in a folder of its own. It is killed when dropped, and its output is shown if the test has failed.
@@ -39,11 +43,22 @@ impl Process {
         Self::start_with(arguments.split_whitespace(), &[])
     }
 
-    pub fn start_with<'a>(arguments: impl IntoIterator<Item = &'a str>, files: &[(&str, &str)]) -> Self {
-        let (folder, arguments) =
-            (tempfile::tempdir().unwrap(), arguments.into_iter().map(String::from).collect::<Vec<_>>());
-        files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
-        Self { child: spawn(&arguments, &folder), arguments, folder }
+    pub fn start_with<'a>(
+        arguments: impl IntoIterator<Item = &'a str>,
+        files: &[(&str, &str)],
+    ) -> Self {
+        let (folder, arguments) = (
+            tempfile::tempdir().unwrap(),
+            arguments.into_iter().map(String::from).collect::<Vec<_>>(),
+        );
+        files
+            .iter()
+            .for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+        Self {
+            child: spawn(&arguments, &folder),
+            arguments,
+            folder,
+        }
     }
 
     pub fn kill(&mut self) {
@@ -70,12 +85,18 @@ impl Process {
     }
 
     pub async fn says(&self, words: &str) {
-        eventually(&format!("`usher {}` says {words:?}", self.arguments[0]), async || self.output().contains(words))
-            .await;
+        eventually(
+            &format!("`usher {}` says {words:?}", self.arguments[0]),
+            async || self.output().contains(words),
+        )
+        .await;
     }
 
     pub async fn exit_code(&mut self) -> Option<i32> {
-        eventually("the process exits", async || self.child.try_wait().unwrap().is_some()).await;
+        eventually("the process exits", async || {
+            self.child.try_wait().unwrap().is_some()
+        })
+        .await;
         self.child.wait().unwrap().code()
     }
 
@@ -84,17 +105,29 @@ impl Process {
         assert_eq!(self.exit_code().await, Some(1));
         let output = self.output();
         let last = output.lines().last().unwrap();
-        assert!(last.starts_with("error: ") && last.contains(words), "{output}");
+        assert!(
+            last.starts_with("error: ") && last.contains(words),
+            "{output}"
+        );
     }
 }
 
 fn spawn(arguments: &[String], folder: &TempDir) -> Child {
     let output = File::create(folder.path().join("output")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_usher"));
-    command.args(arguments).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir(folder);
+    command
+        .args(arguments)
+        .env_clear()
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+        .current_dir(folder);
     // Reading the system's certificates is most of a debug build's start-up, and no test needs them.
     command.env("SSL_CERT_FILE", "/dev/null");
-    command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output).spawn().unwrap()
+    command
+        .stdin(Stdio::null())
+        .stdout(output.try_clone().unwrap())
+        .stderr(output)
+        .spawn()
+        .unwrap()
 }
 
 impl Drop for Process {

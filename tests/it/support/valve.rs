@@ -13,12 +13,22 @@ pub struct Valve {
 
 impl Valve {
     pub async fn before(server: &str) -> Self {
-        let (listener, server) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), server.replace("http://", ""));
-        let valve = Self { url: format!("http://{}", listener.local_addr().unwrap()), open: watch::Sender::new(true) };
+        let (listener, server) = (
+            TcpListener::bind("127.0.0.1:0").await.unwrap(),
+            server.replace("http://", ""),
+        );
+        let valve = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            open: watch::Sender::new(true),
+        };
         let open = valve.open.subscribe();
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(carry(client, TcpStream::connect(&server).await.unwrap(), open.clone()));
+                tokio::spawn(carry(
+                    client,
+                    TcpStream::connect(&server).await.unwrap(),
+                    open.clone(),
+                ));
             }
         });
         valve
@@ -30,7 +40,8 @@ impl Valve {
 }
 
 async fn carry(mut client: TcpStream, mut server: TcpStream, mut open: watch::Receiver<bool>) {
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+        (client.split(), server.split());
     let forward = async {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = from_client.read(&mut buffer).await

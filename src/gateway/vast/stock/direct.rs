@@ -40,26 +40,44 @@ impl Book {
     /// Returns the earlier ticket of that index.
     pub fn issue(&mut self, index: u64, ticket: TicketId, cost: u32, now: Instant) -> Option<Open> {
         let is_retry = self.closed.remove(&index).is_some();
-        self.open.insert(index, Open { ticket, cost, was_seen: false, is_retry, missing_since: Some(now) })
+        self.open.insert(
+            index,
+            Open {
+                ticket,
+                cost,
+                was_seen: false,
+                is_retry,
+                missing_since: Some(now),
+            },
+        )
     }
 
     pub fn hear(&mut self, working: &HashSet<u64>, now: Instant) {
         for (index, open) in &mut self.open {
             open.was_seen |= working.contains(index);
-            open.missing_since = (!working.contains(index)).then(|| open.missing_since.unwrap_or(now));
+            open.missing_since =
+                (!working.contains(index)).then(|| open.missing_since.unwrap_or(now));
         }
         let is_unknown = |index: &u64| {
             *index != RELAYED
                 && !self.open.contains_key(index)
-                && self.closed.get(index).is_none_or(|at| now.saturating_duration_since(*at) >= OVERTAKEN_BY)
+                && self
+                    .closed
+                    .get(index)
+                    .is_none_or(|at| now.saturating_duration_since(*at) >= OVERTAKEN_BY)
         };
         self.unknown = working.iter().copied().filter(is_unknown).collect();
     }
 
     /// A retry that was itself cancelled lapses, once the statuses leave it out.
     pub fn delete(&mut self, index: u64, outcome: Outcome, now: Instant) -> Option<Open> {
-        let may_be_earlier = outcome == Outcome::Cancelled && self.open.get(&index).is_some_and(|open| open.is_retry);
-        if may_be_earlier { None } else { self.withdraw(index, now) }
+        let may_be_earlier = outcome == Outcome::Cancelled
+            && self.open.get(&index).is_some_and(|open| open.is_retry);
+        if may_be_earlier {
+            None
+        } else {
+            self.withdraw(index, now)
+        }
     }
 
     /// For a client that has asked again. If the worker is still at it, that shows as unknown work.
@@ -73,9 +91,14 @@ impl Book {
     }
 
     pub fn lapse(&mut self, hold: Duration, now: Instant) -> Vec<Open> {
-        let has_lapsed =
-            |open: &Open| open.missing_since.is_some_and(|since| now.saturating_duration_since(since) >= hold);
-        self.open.extract_if(|_, open| has_lapsed(open)).map(|(_, open)| open).collect()
+        let has_lapsed = |open: &Open| {
+            open.missing_since
+                .is_some_and(|since| now.saturating_duration_since(since) >= hold)
+        };
+        self.open
+            .extract_if(|_, open| has_lapsed(open))
+            .map(|(_, open)| open)
+            .collect()
     }
 
     pub fn unknown(&self) -> u32 {
@@ -98,7 +121,11 @@ mod tests {
         (1..=3).for_each(|index| _ = book.issue(index, TicketId(index.into()), 1, now));
         book.delete(3, Outcome::Completed, now);
         book.hear(&[RELAYED, 1, 3, 9].into(), now);
-        let lapsed: Vec<_> = book.lapse(HOLD, now + 100 * HOLD).iter().map(|open| open.ticket.0).collect();
+        let lapsed: Vec<_> = book
+            .lapse(HOLD, now + 100 * HOLD)
+            .iter()
+            .map(|open| open.ticket.0)
+            .collect();
         assert_eq!((lapsed, book.unknown()), (vec![2], 1));
     }
 

@@ -38,17 +38,30 @@ struct Deletion {
 impl Deletions {
     pub fn outcomes(&self) -> impl Iterator<Item = (u64, Outcome)> {
         // The older version does not tell a refusal from a failure, and only a failure is held against a worker.
-        let outcome = if self.success { Outcome::Completed } else { Outcome::Refused };
-        let newer = self.requests.iter().map(|Deletion { request_idx, status }| {
-            let outcome = match status.as_deref() {
-                Some("Success") => Outcome::Completed,
-                Some("Rejected") => Outcome::Refused,
-                Some("Error") => Outcome::Failed,
-                _ => Outcome::Cancelled,
-            };
-            (request_idx, outcome)
-        });
-        let all = self.request_idxs.iter().map(move |index| (index, outcome)).chain(newer);
+        let outcome = if self.success {
+            Outcome::Completed
+        } else {
+            Outcome::Refused
+        };
+        let newer = self.requests.iter().map(
+            |Deletion {
+                 request_idx,
+                 status,
+             }| {
+                let outcome = match status.as_deref() {
+                    Some("Success") => Outcome::Completed,
+                    Some("Rejected") => Outcome::Refused,
+                    Some("Error") => Outcome::Failed,
+                    _ => Outcome::Cancelled,
+                };
+                (request_idx, outcome)
+            },
+        );
+        let all = self
+            .request_idxs
+            .iter()
+            .map(move |index| (index, outcome))
+            .chain(newer);
         all.filter_map(|(index, outcome)| Some((index.as_u64()?, outcome)))
     }
 }

@@ -56,32 +56,55 @@ pub struct Depot {
 
 impl Depot {
     pub fn new(settings: StockWorkers, key: WorkerKey) -> Self {
-        Self { settings, notary: Arc::new(Notary::new(key)), workers: Mutex::default() }
+        Self {
+            settings,
+            notary: Arc::new(Notary::new(key)),
+            workers: Mutex::default(),
+        }
     }
 }
 
 /// A stock worker's `CONTAINER_ID`.
 pub fn number_of(worker: &WorkerId) -> Option<u64> {
-    worker.as_str().strip_prefix(NAME_PREFIX)?.split_once('-')?.0.parse().ok()
+    worker
+        .as_str()
+        .strip_prefix(NAME_PREFIX)?
+        .split_once('-')?
+        .0
+        .parse()
+        .ok()
 }
 
 pub async fn public_key(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<String, ApiError> {
     match gateway.depot_at(uri.path())? {
         (_, depot, "pubkey") => Ok(depot.notary.key.public_pem.clone()),
-        _ => Err(no_such_route(uri.path(), "a stock worker gets /pubkey/ under its REPORT_ADDR")),
+        _ => Err(no_such_route(
+            uri.path(),
+            "a stock worker gets /pubkey/ under its REPORT_ADDR",
+        )),
     }
 }
 
-pub async fn report(State(gateway): State<Arc<Gateway>>, request: Request) -> Result<impl IntoResponse, ApiError> {
+pub async fn report(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+) -> Result<impl IntoResponse, ApiError> {
     let (head, body) = request.into_parts();
     let (endpoint, depot, route) = gateway.depot_at(head.uri.path())?;
     let body = Object::parse(read_body(body, MAX_MESSAGE).await?)?;
     let token = body.peek::<String>("mtoken");
-    let launch = gateway.roll.lock().launch_of(token.as_deref(), &endpoint.name);
-    if launch.is_none() && !depot.settings.master_token.is_some_and(|digest| digest.matches(token.as_deref())) {
-        return Err(
-            Cause::InvalidJoinToken.because("the mtoken is wrong; set MASTER_TOKEN to the endpoint's master_token")
-        );
+    let launch = gateway
+        .roll
+        .lock()
+        .launch_of(token.as_deref(), &endpoint.name);
+    if launch.is_none()
+        && !depot
+            .settings
+            .master_token
+            .is_some_and(|digest| digest.matches(token.as_deref()))
+    {
+        return Err(Cause::InvalidJoinToken
+            .because("the mtoken is wrong; set MASTER_TOKEN to the endpoint's master_token"));
     }
     match route {
         "worker_status" => gateway.hear_status(&endpoint, depot, decode(body)?, launch)?,
@@ -108,8 +131,10 @@ pub async fn misdirected() -> ApiError {
 
 fn decode<T: DeserializeOwned>(body: Object) -> Result<T, ApiError> {
     serde_json::from_slice(&body.into_bytes()).map_err(|error| {
-        Cause::InvalidRequest
-            .because(format!("this is not a stock worker's message: {}", excerpt(&error.to_string(), 200)))
+        Cause::InvalidRequest.because(format!(
+            "this is not a stock worker's message: {}",
+            excerpt(&error.to_string(), 200)
+        ))
     })
 }
 
@@ -127,9 +152,15 @@ impl Gateway {
 
     /// Also returns the path's last part. An endpoint's name may hold slashes.
     fn depot_at<'a>(&self, path: &'a str) -> Result<(Arc<Endpoint>, &Depot, &'a str), ApiError> {
-        let found = path.strip_prefix("/vast/").and_then(|rest| rest.trim_end_matches('/').rsplit_once('/'));
+        let found = path
+            .strip_prefix("/vast/")
+            .and_then(|rest| rest.trim_end_matches('/').rsplit_once('/'));
         let found = found.and_then(|(name, route)| {
-            Some((self.directory().endpoints.get(name)?.clone(), self.vast.depots.get(name)?, route))
+            Some((
+                self.directory().endpoints.get(name)?.clone(),
+                self.vast.depots.get(name)?,
+                route,
+            ))
         });
         found.ok_or_else(|| {
             no_such_route(
@@ -148,46 +179,95 @@ impl Gateway {
     ) -> Result<(), ApiError> {
         let mut workers = depot.workers.lock();
         let ((launch, price), number) = (launch.unzip(), status.id);
-        if let Some(known) = workers.get(&number).filter(|known| !known.gone.is_cancelled()) {
+        if let Some(known) = workers
+            .get(&number)
+            .filter(|known| !known.gone.is_cancelled())
+        {
             if (&known.spec.url, &known.spec.launch) == (&status.url, &launch) {
                 known.hear(&status);
                 return Ok(());
             } else if known.spec.url != status.url && known.relay.condition().is_ready() {
-                let message =
-                    format!("the worker at {} has CONTAINER_ID {number} too; give each its own", known.spec.url);
+                let message = format!(
+                    "the worker at {} has CONTAINER_ID {number} too; give each its own",
+                    known.spec.url
+                );
                 return Err(Cause::WorkerIdTaken.because(message));
             }
-            self.members.remove(&known.spec.id, "another has its CONTAINER_ID");
+            self.members
+                .remove(&known.spec.id, "another has its CONTAINER_ID");
         }
         let (config, settings) = (&self.directory().config, endpoint.settings());
-        config.worker_networks.check_url(&status.url).map_err(|why| Cause::AddressNotAllowed.because(why))?;
+        config
+            .worker_networks
+            .check_url(&status.url)
+            .map_err(|why| Cause::AddressNotAllowed.because(why))?;
 
-        let StockWorkers { slots, model, prices, .. } = depot.settings.clone();
+        let StockWorkers {
+            slots,
+            model,
+            prices,
+            ..
+        } = depot.settings.clone();
         let slots = slots.or(Scheme::of(status.version.as_deref()).default_slots());
         let place = xxh3_64(format!("{} {}", endpoint.name, status.url).as_bytes()) as u32;
         let spec = WorkerSpec {
             id: WorkerId::lossy(&format!("{NAME_PREFIX}{number}-{place:08x}")),
             url: status.url.clone(),
-            price: price.or(prices.get(&number).copied()).unwrap_or(depot.settings.price),
+            price: price
+                .or(prices.get(&number).copied())
+                .unwrap_or(depot.settings.price),
             kind: WorkerKind::Bare,
             launch,
         };
-        let post = Arc::new(Post::new(self.http.clone(), endpoint.name.clone(), depot.notary.clone(), &status));
-        let engine = EngineSettings { url: spec.url.clone(), slots, model, ..EngineSettings::at(&spec.url) };
-        let relay = Relay::by_courier(post.clone(), self.http.clone(), engine, endpoint.name.clone(), settings.terms);
+        let post = Arc::new(Post::new(
+            self.http.clone(),
+            endpoint.name.clone(),
+            depot.notary.clone(),
+            &status,
+        ));
+        let engine = EngineSettings {
+            url: spec.url.clone(),
+            slots,
+            model,
+            ..EngineSettings::at(&spec.url)
+        };
+        let relay = Relay::by_courier(
+            post.clone(),
+            self.http.clone(),
+            engine,
+            endpoint.name.clone(),
+            settings.terms,
+        );
         let member = self.member(spec.clone(), endpoint, Link::Bare(relay.clone()));
         let (member, true) = self.members.add(member, config.max_workers)? else {
-            return Err(Cause::WorkerIdTaken.because(format!("another worker is named {}", spec.id)));
+            return Err(
+                Cause::WorkerIdTaken.because(format!("another worker is named {}", spec.id))
+            );
         };
-        let (is_direct, ticket_hold, gone) =
-            (depot.settings.direct_tickets, settings.scheduling.ticket_hold, member.gone.clone());
-        let worker =
-            Arc::new(Stock { spec, relay: relay.clone(), is_direct, gone, post, ticket_hold, book: Mutex::default() });
+        let (is_direct, ticket_hold, gone) = (
+            depot.settings.direct_tickets,
+            settings.scheduling.ticket_hold,
+            member.gone.clone(),
+        );
+        let worker = Arc::new(Stock {
+            spec,
+            relay: relay.clone(),
+            is_direct,
+            gone,
+            post,
+            ticket_hold,
+            book: Mutex::default(),
+        });
         worker.hear(&status);
         // Its URL is only its word, so it replaces none but its own kind at its own endpoint.
-        for earlier in workers.values().filter(|earlier| earlier.spec.url == status.url && !earlier.gone.is_cancelled())
+        for earlier in workers
+            .values()
+            .filter(|earlier| earlier.spec.url == status.url && !earlier.gone.is_cancelled())
         {
-            self.members.remove(&earlier.spec.id, &format!("{} has taken over its URL", member.spec.id));
+            self.members.remove(
+                &earlier.spec.id,
+                &format!("{} has taken over its URL", member.spec.id),
+            );
         }
         workers.insert(number, worker.clone());
         self.welcome(&member);
@@ -197,13 +277,27 @@ impl Gateway {
     }
 
     async fn attend(self: Arc<Self>, member: Arc<Member>, worker: Arc<Stock>, number: u64) {
-        while member.gone.run_until_cancelled(sleep(Duration::from_secs(1))).await.is_some() {
+        while member
+            .gone
+            .run_until_cancelled(sleep(Duration::from_secs(1)))
+            .await
+            .is_some()
+        {
             if worker.tick() >= FORGET_AFTER {
-                self.members.remove(&member.spec.id, &format!("it has been silent for {FORGET_AFTER:?}"));
+                self.members.remove(
+                    &member.spec.id,
+                    &format!("it has been silent for {FORGET_AFTER:?}"),
+                );
             }
         }
-        if let Some(mut workers) = self.vast.depots.get(&member.endpoint.name).map(|depot| depot.workers.lock())
-            && workers.get(&number).is_some_and(|known| Arc::ptr_eq(known, &worker))
+        if let Some(mut workers) = self
+            .vast
+            .depots
+            .get(&member.endpoint.name)
+            .map(|depot| depot.workers.lock())
+            && workers
+                .get(&number)
+                .is_some_and(|known| Arc::ptr_eq(known, &worker))
         {
             workers.remove(&number);
         }

@@ -30,8 +30,15 @@ pub enum Scheme {
 
 impl Scheme {
     pub fn of(version: Option<&str>) -> Self {
-        let mut numbers = version.unwrap_or_default().split('.').map(|number| number.parse::<u32>().unwrap_or(0));
-        if (numbers.next(), numbers.next()) >= (Some(1), Some(1)) { Self::UrlOnly } else { Self::AllFields }
+        let mut numbers = version
+            .unwrap_or_default()
+            .split('.')
+            .map(|number| number.parse::<u32>().unwrap_or(0));
+        if (numbers.next(), numbers.next()) >= (Some(1), Some(1)) {
+            Self::UrlOnly
+        } else {
+            Self::AllFields
+        }
     }
 
     /// What keeps the requests under way within that window.
@@ -40,7 +47,16 @@ impl Scheme {
     }
 
     /// `json.dumps(fields, indent=4, sort_keys=True)`.
-    pub fn message(self, Fields { cost, endpoint, reqnum, request_idx, url }: &Fields) -> String {
+    pub fn message(
+        self,
+        Fields {
+            cost,
+            endpoint,
+            reqnum,
+            request_idx,
+            url,
+        }: &Fields,
+    ) -> String {
         let url = serde_json::Value::from(url.as_str());
         match self {
             Self::UrlOnly => format!("{{\n    \"url\": {url}\n}}"),
@@ -59,7 +75,10 @@ pub struct Notary {
 
 impl Notary {
     pub fn new(key: WorkerKey) -> Self {
-        Self { key, desks: Semaphore::new(AT_ONCE) }
+        Self {
+            key,
+            desks: Semaphore::new(AT_ONCE),
+        }
     }
 
     pub async fn turn(&self) -> Option<SemaphorePermit<'_>> {
@@ -68,7 +87,9 @@ impl Notary {
 
     pub async fn sign(self: &Arc<Self>, message: String) -> Option<String> {
         let notary = self.clone();
-        tokio::task::spawn_blocking(move || notary.key.sign(&message)).await.ok()?
+        tokio::task::spawn_blocking(move || notary.key.sign(&message))
+            .await
+            .ok()?
     }
 }
 
@@ -79,13 +100,29 @@ mod tests {
     #[test]
     fn each_version_gets_the_text_that_it_rebuilds() {
         let url = "http://10.0.0.5:3000".parse().unwrap();
-        let fields = Fields { cost: 100, endpoint: "org/llm".into(), reqnum: 7, request_idx: 41, url };
-        let python = |value| serde_json::to_string_pretty(&value).unwrap().replace("\n  ", "\n    ");
+        let fields = Fields {
+            cost: 100,
+            endpoint: "org/llm".into(),
+            reqnum: 7,
+            request_idx: 41,
+            url,
+        };
+        let python = |value| {
+            serde_json::to_string_pretty(&value)
+                .unwrap()
+                .replace("\n  ", "\n    ")
+        };
         for version in [None, Some("0.3.0"), Some("1.0.0")] {
-            assert_eq!(Scheme::of(version).message(&fields), python(serde_json::json!(fields)));
+            assert_eq!(
+                Scheme::of(version).message(&fields),
+                python(serde_json::json!(fields))
+            );
         }
         for version in ["1.1.0", "1.10.2", "2.0.0"] {
-            assert_eq!(Scheme::of(Some(version)).message(&fields), python(serde_json::json!({"url": fields.url})));
+            assert_eq!(
+                Scheme::of(Some(version)).message(&fields),
+                python(serde_json::json!({"url": fields.url}))
+            );
         }
     }
 }

@@ -71,17 +71,35 @@ struct State {
 
 impl State {
     fn after(status: &Status, answered: Option<Instant>) -> Self {
-        let complaint = match status.error_msg.as_deref().filter(|error| !error.is_empty()) {
-            Some(error) => Some(format!("has failed, until its worker is restarted: {}", excerpt(error, 300))),
-            None => status.max_perf.is_none_or(|score| score <= 0.0).then(|| "is loading, says its worker".into()),
+        let complaint = match status
+            .error_msg
+            .as_deref()
+            .filter(|error| !error.is_empty())
+        {
+            Some(error) => Some(format!(
+                "has failed, until its worker is restarted: {}",
+                excerpt(error, 300)
+            )),
+            None => status
+                .max_perf
+                .is_none_or(|score| score <= 0.0)
+                .then(|| "is loading, says its worker".into()),
         };
-        Self { scheme: Scheme::of(status.version.as_deref()), complaint, heard: Instant::now(), answered }
+        Self {
+            scheme: Scheme::of(status.version.as_deref()),
+            complaint,
+            heard: Instant::now(),
+            answered,
+        }
     }
 }
 
 impl Post {
     pub fn new(http: Client, endpoint: Arc<str>, notary: Arc<Notary>, status: &Status) -> Self {
-        let (reqnum, state) = (rising_start().into(), Mutex::new(State::after(status, None)));
+        let (reqnum, state) = (
+            rising_start().into(),
+            Mutex::new(State::after(status, None)),
+        );
         Self {
             http,
             endpoint,
@@ -97,7 +115,13 @@ impl Post {
     async fn ticket(&self, cost: u32, request_idx: u64) -> Option<(Fields, String)> {
         let (_turn, scheme) = (self.notary.turn().await, self.state.lock().scheme);
         let reqnum = self.reqnum.fetch_add(1, Ordering::Relaxed);
-        let fields = Fields { cost, endpoint: self.endpoint.clone(), reqnum, request_idx, url: self.url.clone() };
+        let fields = Fields {
+            cost,
+            endpoint: self.endpoint.clone(),
+            reqnum,
+            request_idx,
+            url: self.url.clone(),
+        };
         let sign = async || self.notary.sign(scheme.message(&fields)).await.ok_or(());
         let signature = match scheme {
             Scheme::UrlOnly => self.url_signature.get_or_try_init(sign).await.cloned(),
@@ -114,15 +138,27 @@ impl Courier for Post {
                 state if state.heard.elapsed() >= SILENT_AFTER => {
                     return Err("has a worker that has stopped reporting".into());
                 }
-                State { complaint: Some(complaint), .. } => return Err(complaint.clone()),
-                state if state.answered.is_some_and(|at| at.elapsed() < KNOCK_EVERY) => return Ok(()),
+                State {
+                    complaint: Some(complaint),
+                    ..
+                } => return Err(complaint.clone()),
+                state if state.answered.is_some_and(|at| at.elapsed() < KNOCK_EVERY) => {
+                    return Ok(());
+                }
                 _ => {}
             }
             // It has no health route, but any answer shows that it can be reached.
-            let answer = self.http.request(Method::HEAD, self.url.join("/")).timeout(KNOCK_TIMEOUT).send().await;
+            let answer = self
+                .http
+                .request(Method::HEAD, self.url.join("/"))
+                .timeout(KNOCK_TIMEOUT)
+                .send()
+                .await;
             self.state.lock().answered = answer.is_ok().then(Instant::now);
             let advice = "check its worker's PUBLIC_IPADDR and port";
-            answer.map(drop).map_err(|error| format!("does not answer ({}); {advice}", root_cause(&error)))
+            answer
+                .map(drop)
+                .map_err(|error| format!("does not answer ({}); {advice}", root_cause(&error)))
         })
     }
 
@@ -133,36 +169,67 @@ impl Courier for Post {
         headers: HeaderMap,
     ) -> BoxFuture<'a, Result<Upstream, CallError>> {
         Box::pin(async move {
-            let refuse = |status, message: &str| CallError::Refused { status, code: None, message: message.into() };
+            let refuse = |status, message: &str| CallError::Refused {
+                status,
+                code: None,
+                message: message.into(),
+            };
             if !may_relay(path) {
-                return Err(refuse(StatusCode::NOT_FOUND, "usher does not relay this route; sessions are not offered"));
+                return Err(refuse(
+                    StatusCode::NOT_FOUND,
+                    "usher does not relay this route; sessions are not offered",
+                ));
             }
-            let sends = if self.state.lock().scheme == Scheme::AllFields { MAX_SENDS } else { 1 };
+            let sends = if self.state.lock().scheme == Scheme::AllFields {
+                MAX_SENDS
+            } else {
+                1
+            };
             for _ in 0..sends {
-                let (fields, signature) =
-                    self.ticket(DEFAULT_COST, RELAYED).await.ok_or(CallError::Unreachable("signing failed".into()))?;
+                let (fields, signature) = self
+                    .ticket(DEFAULT_COST, RELAYED)
+                    .await
+                    .ok_or(CallError::Unreachable("signing failed".into()))?;
                 let mut ticket = json!(fields);
                 ticket["signature"] = signature.into();
-                let sent =
-                    self.http.carrier.post(&self.url, path, headers.clone(), envelope(&ticket, body.clone())).await;
+                let sent = self
+                    .http
+                    .carrier
+                    .post(
+                        &self.url,
+                        path,
+                        headers.clone(),
+                        envelope(&ticket, body.clone()),
+                    )
+                    .await;
                 let reply = sent.inspect_err(|_| self.state.lock().answered = None)?;
                 // The engine's own 401 has a body.
                 if reply.status != StatusCode::UNAUTHORIZED || !reply.is_over() {
-                    self.is_in_doubt.fetch_and(!reply.status.is_success(), Ordering::Relaxed);
+                    self.is_in_doubt
+                        .fetch_and(!reply.status.is_success(), Ordering::Relaxed);
                     return Ok(reply);
                 }
             }
-            Err(CallError::Unreachable("its worker refuses usher's signature; restart it to fetch the key".into()))
+            Err(CallError::Unreachable(
+                "its worker refuses usher's signature; restart it to fetch the key".into(),
+            ))
         })
     }
 }
 
 /// A worker's own routes for sessions and updates do not check the signature.
 fn may_relay(path: &str) -> bool {
-    let is_plain =
-        |part: &str| !part.starts_with('.') && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b));
+    let is_plain = |part: &str| {
+        !part.starts_with('.')
+            && part
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b))
+    };
     let mut parts = path.split('/').filter(|part| !part.is_empty());
-    parts.clone().all(is_plain) && parts.next().is_none_or(|first| !["session", "pyworker"].contains(&first))
+    parts.clone().all(is_plain)
+        && parts
+            .next()
+            .is_none_or(|first| !["session", "pyworker"].contains(&first))
 }
 
 pub struct Stock {
@@ -185,15 +252,24 @@ impl Stock {
         if has_changed {
             self.relay.probe_soon();
         }
-        let working = status.working_request_idxs.iter().filter_map(serde_json::Value::as_u64);
+        let working = status
+            .working_request_idxs
+            .iter()
+            .filter_map(serde_json::Value::as_u64);
         self.settle(Outcome::Cancelled, |book| {
-            (book.hear(&working.take(MAX_OPEN as usize).collect(), Instant::now()), None).1
+            (
+                book.hear(&working.take(MAX_OPEN as usize).collect(), Instant::now()),
+                None,
+            )
+                .1
         });
     }
 
     pub fn delete(&self, deletions: &Deletions) {
         for (index, outcome) in deletions.outcomes().filter(|(index, _)| *index != RELAYED) {
-            self.post.is_in_doubt.fetch_or(outcome == Outcome::Refused, Ordering::Relaxed);
+            self.post
+                .is_in_doubt
+                .fetch_or(outcome == Outcome::Refused, Ordering::Relaxed);
             self.settle(outcome, |book| book.delete(index, outcome, Instant::now()));
         }
     }
@@ -205,7 +281,9 @@ impl Stock {
     pub fn withdraw(&self, index: u64) {
         // Its client may have found it dead.
         self.post.state.lock().answered = None;
-        self.settle(Outcome::Cancelled, |book| book.withdraw(index, Instant::now()));
+        self.settle(Outcome::Cancelled, |book| {
+            book.withdraw(index, Instant::now())
+        });
     }
 
     /// Returns how long it has been silent.
@@ -221,7 +299,12 @@ impl Stock {
     }
 
     /// Turns a ticket for the relay into one for the worker itself.
-    pub async fn direct_ticket(&self, ticket: Ticket, demand: &Demand, issuer: &Arc<str>) -> Result<Ticket, ApiError> {
+    pub async fn direct_ticket(
+        &self,
+        ticket: Ticket,
+        demand: &Demand,
+        issuer: &Arc<str>,
+    ) -> Result<Ticket, ApiError> {
         let signed = self.post.ticket(ticket.cost, ticket.request_idx).await;
         let (Fields { url, reqnum, .. }, signature) =
             signed.ok_or_else(|| Cause::WorkerFailed.because("signing failed"))?;
@@ -240,20 +323,49 @@ impl Stock {
             self.relay.open_unseen(entry);
             book.issue(ticket.request_idx, demand.ticket, output, Instant::now())
         });
-        Ok(Ticket { url: url.to_string(), reqnum, signature, ..ticket })
+        Ok(Ticket {
+            url: url.to_string(),
+            reqnum,
+            signature,
+            ..ticket
+        })
     }
 
     /// Changes the book, and closes what that takes out of it.
-    fn settle<I: IntoIterator<Item = Open>>(&self, outcome: Outcome, change: impl FnOnce(&mut Book) -> I) {
+    fn settle<I: IntoIterator<Item = Open>>(
+        &self,
+        outcome: Outcome,
+        change: impl FnOnce(&mut Book) -> I,
+    ) {
         let mut book = self.book.lock();
-        for Open { ticket, cost, was_seen, .. } in change(&mut book) {
+        for Open {
+            ticket,
+            cost,
+            was_seen,
+            ..
+        } in change(&mut book)
+        {
             // A ticket that was never used is no work, and says nothing of the worker's speed.
-            let outcome = if outcome == Outcome::Cancelled && !was_seen { Outcome::Refused } else { outcome };
+            let outcome = if outcome == Outcome::Cancelled && !was_seen {
+                Outcome::Refused
+            } else {
+                outcome
+            };
             // The worker tells no counts, so the client's word has to do.
-            let output_tokens = if outcome == Outcome::Completed { cost } else { 0 };
-            let counts = Measure { output_tokens, output_estimated: true, ..Measure::default() };
-            let error = (outcome == Outcome::Failed).then(|| "its worker could not reach the engine".into());
-            self.relay.close_unseen(ticket, Ending { outcome, error }, counts);
+            let output_tokens = if outcome == Outcome::Completed {
+                cost
+            } else {
+                0
+            };
+            let counts = Measure {
+                output_tokens,
+                output_estimated: true,
+                ..Measure::default()
+            };
+            let error = (outcome == Outcome::Failed)
+                .then(|| "its worker could not reach the engine".into());
+            self.relay
+                .close_unseen(ticket, Ending { outcome, error }, counts);
         }
         self.relay.set_foreign(book.unknown());
     }
@@ -265,7 +377,16 @@ mod tests {
 
     #[test]
     fn a_workers_own_routes_cannot_be_reached_by_any_spelling() {
-        assert!(["/generate/sync", "/v1/chat/completions", "/v1/models/m:predict", "/"].into_iter().all(may_relay));
+        assert!(
+            [
+                "/generate/sync",
+                "/v1/chat/completions",
+                "/v1/models/m:predict",
+                "/"
+            ]
+            .into_iter()
+            .all(may_relay)
+        );
         for path in [
             "/session/create",
             "//session/end",

@@ -10,7 +10,10 @@ use super::*;
 
 /// A file of the cluster's. No test may fall back on the kubeconfig of whoever runs it.
 fn cluster_file(name: &str) -> String {
-    format!("{}/{name}", std::env::var("USHER_TEST_CLUSTER").expect(".ci/kubernetes runs these tests"))
+    format!(
+        "{}/{name}",
+        std::env::var("USHER_TEST_CLUSTER").expect(".ci/kubernetes runs these tests")
+    )
 }
 
 /// The key with which a gateway reaches the cluster.
@@ -21,12 +24,28 @@ pub fn access() -> String {
 /// As the cluster's administrator. Words are split at spaces.
 fn try_kubectl(arguments: &str, input: &str) -> Result<String, String> {
     let mut command = Command::new("kubectl");
-    command.args(["--kubeconfig", &cluster_file("admin.kubeconfig")]).args(arguments.split_whitespace());
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    command
+        .args(["--kubeconfig", &cluster_file("admin.kubeconfig")])
+        .args(arguments.split_whitespace());
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(input.as_bytes())
+        .unwrap();
     let output = child.wait_with_output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    if output.status.success() {
+        Ok(text(output.stdout))
+    } else {
+        Err(text(output.stderr))
+    }
 }
 
 fn kubectl(arguments: &str) -> String {
@@ -44,12 +63,18 @@ fn apply(object: &Value) {
 /// The pods or Secrets of the launches whose ids start like this, as `KIND/NAME`.
 pub fn objects(kind: &str, launch: &str) -> Vec<String> {
     let names = kubectl(&format!("get {kind} -o name"));
-    names.lines().filter(|name| name.contains(&format!("/usher-{launch}"))).map(String::from).collect()
+    names
+        .lines()
+        .filter(|name| name.contains(&format!("/usher-{launch}")))
+        .map(String::from)
+        .collect()
 }
 
 pub fn force_delete(launch: &str) {
     for pod in objects("pods", launch) {
-        kubectl(&format!("delete {pod} --force --wait=false --ignore-not-found"));
+        kubectl(&format!(
+            "delete {pod} --force --wait=false --ignore-not-found"
+        ));
     }
 }
 
@@ -58,6 +83,13 @@ fn simulated_engine(flags: &[&str]) -> Value {
 }
 
 async fn until_slots(gateway: &Gateway, slots: &[u32]) {
-    let has_them = async || gateway.workers("engine").await.iter().map(|engine| &engine["slots"]).eq(slots);
+    let has_them = async || {
+        gateway
+            .workers("engine")
+            .await
+            .iter()
+            .map(|engine| &engine["slots"])
+            .eq(slots)
+    };
     eventually(&format!("the workers have {slots:?} slots"), has_them).await;
 }
