@@ -6,27 +6,35 @@
 mod cli;
 mod config;
 mod dialect;
+mod engine;
 mod gateway;
+mod http;
+mod json;
+mod limits;
 mod load;
-mod net;
-mod pool;
+mod protocol;
 mod provider;
-mod relay;
+mod report;
+mod request;
+mod routing;
 mod scaling;
+mod sidecar;
 mod sim;
+mod slots;
+mod speed;
 mod store;
 mod telemetry;
 #[cfg(test)]
 mod testing;
+mod text;
 mod ticket;
-mod wire;
-mod worker;
+mod transport;
 
 pub use self::{
     cli::run,
-    net::route_client::{RouteClient, RouteError},
-    ticket::{Claims, KeySet, TicketError, TicketVerifier},
-    wire::{ids::TicketId, route::Ticket},
+    http::route_client::{RouteClient, RouteError},
+    protocol::{ids::TicketId, jwks::KeySet, route::Ticket},
+    ticket::{Claims, TicketError, TicketVerifier},
 };
 
 /// For `benches/routing` and `benches/scaling` only. It is no part of the API, and may change at any time.

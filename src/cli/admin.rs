@@ -11,8 +11,8 @@ use serde_json::Value;
 
 use super::parsers::discreet;
 use crate::{
-    net::client::{CallError, call, client, succeed},
-    wire::{base_url::BaseUrl, error::Cause, secret::Secret, usage::USAGE_PATH},
+    http::client::{CallError, call, client, succeed},
+    protocol::{base_url::BaseUrl, error::Cause, secret::Secret, usage::USAGE_PATH},
 };
 
 #[derive(clap::Args)]

@@ -7,10 +7,10 @@ use futures_util::future::BoxFuture;
 use crate::{
     load::{
         Arrivals, Observer, Pace, Plan, Run,
-        target::{Destination, Manner, Target},
+        target::{Destination, RequestOptions, Target},
         workload::{Lengths, Prompts, Workload},
     },
-    worker::Bench,
+    sidecar::Bench,
 };
 
 const STAGE_LIMIT: Duration = Duration::from_secs(10);
@@ -39,9 +39,9 @@ pub fn run(
         let sender = Arc::new(
             Target::prepare(
                 destination,
-                Manner {
+                RequestOptions {
                     static_token: Some(token),
-                    ..Manner::default()
+                    ..RequestOptions::default()
                 },
             )
             .await?,

@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow, ensure};
 
 use crate::{
     config::{self, Config, Env},
-    wire::secret::Secret,
+    protocol::secret::Secret,
 };
 
 pub const DEFAULT_CONFIG: &str = "usher.toml";

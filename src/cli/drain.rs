@@ -9,11 +9,11 @@ use tokio::time::{Instant, sleep};
 use super::admin::Admin;
 use crate::{
     config::values,
-    wire::{
-        choice::suggest,
+    protocol::{
         ids::WorkerId,
         status::{STATUS_PATH, Status, WorkerStatus, drain_path},
     },
+    text::suggest,
 };
 
 const POLL: Duration = Duration::from_millis(250);

@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     config::values,
-    net::server::Listener,
+    http::server::Listener,
     sim::{self, Faults, Hardware, Settings},
 };
 

@@ -34,7 +34,7 @@ use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    net::{client::trust_everywhere, tls::read_pem},
+    http::{client::trust_everywhere, tls::read_pem},
     telemetry::logs,
 };
 
@@ -101,7 +101,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Check a config file
     Check(check::Args),
-    #[command(name = crate::worker::TETHER, hide = true)]
+    #[command(name = crate::sidecar::TETHER, hide = true)]
     Tether {
         sidecar: Option<i32>,
         #[arg(last = true)]
@@ -199,7 +199,7 @@ impl Command {
             }
             Self::Plan(args) => plan::run(&args),
             Self::Check(args) => check::run(&args),
-            Self::Tether { sidecar, command } => crate::worker::tether(sidecar, &command).await,
+            Self::Tether { sidecar, command } => crate::sidecar::tether(sidecar, &command).await,
         }
     }
 }

@@ -22,9 +22,9 @@ use super::{
 use crate::{
     config::{BareWorker, Config, Database, Endpoint, EngineSettings, Key, Origin, values},
     gateway::Server,
+    protocol::{base_url::BaseUrl, secret::Secret},
     provider,
     store::Store,
-    wire::{base_url::BaseUrl, secret::Secret},
 };
 
 const NO_CONFIG: &str = "Without a config file";

@@ -6,16 +6,16 @@ use http::Method;
 
 use super::admin::{Admin, escaped};
 use crate::{
-    telemetry::table::{figure, table},
-    wire::{
+    protocol::{
         decision::{Candidate, Decision, request_path},
-        excerpt,
         scaling::{GroupStatus, ScalingStatus},
         status::{
             EndpointStatus, GatewayStatus, PeerStatus, Role, STATUS_PATH, Status, WorkerState,
             WorkerStatus,
         },
     },
+    report::table::{figure, table},
+    text::excerpt,
 };
 
 const DECISIONS_SHOWN: usize = 8;

@@ -8,14 +8,14 @@ use tokio_util::sync::CancellationToken;
 use super::{parsers::discreet, tls::CertificateArgs};
 use crate::{
     config::{ConnectionLimits, EngineSettings, Origin, values},
-    dialect::{Backend, StreamText},
-    net::server::free_port,
-    wire::{
+    http::server::free_port,
+    protocol::{
+        backend::{Backend, StreamText},
         base_url::BaseUrl,
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    worker::{self, EngineCommand, Settings, Tls},
+    sidecar::{self, EngineCommand, Settings, Tls},
 };
 
 const ENGINE: &str = "Engine";
@@ -187,7 +187,7 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
         command,
         benchmark: args.benchmark.then_some(super::benchmark::run),
     };
-    worker::run(settings, stop)
+    sidecar::run(settings, stop)
         .await
         .map(|()| ExitCode::SUCCESS)
 }

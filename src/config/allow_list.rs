@@ -10,7 +10,7 @@ use std::{
 
 use ipnet::IpNet;
 
-use crate::wire::base_url::BaseUrl;
+use crate::protocol::base_url::BaseUrl;
 
 /// Closed unless a listed network lies wholly inside one of them, so `0.0.0.0/0` does not open them.
 const CLOSED: [IpNet; 9] = [

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
 use super::{Discovery, EngineSettings, Scaling};
-use crate::wire::{choice::choose, control::Terms, ids::WorkerId, secret::Digest};
+use crate::{
+    protocol::{control::EndpointLimits, ids::WorkerId, secret::Digest},
+    text::choose,
+};
 
 #[derive(Debug, Clone)]
 pub struct Endpoint {
@@ -19,12 +22,12 @@ pub struct Endpoint {
     /// Has the proxy ask for usage on streams that do not.
     pub ask_for_usage: bool,
     pub scheduling: Scheduling,
-    pub terms: Terms,
+    pub terms: EndpointLimits,
     pub workers: Vec<BareWorker>,
     pub discover: Vec<Discovery>,
     pub scaling: Scaling,
     /// `None` lets none of Vast's stock workers join.
-    pub vast: Option<StockWorkers>,
+    pub vast: Option<PyWorkerSettings>,
 }
 
 impl Endpoint {
@@ -37,7 +40,7 @@ impl Endpoint {
             retries: 2,
             ask_for_usage: false,
             scheduling: Scheduling::default(),
-            terms: Terms::default(),
+            terms: EndpointLimits::default(),
             workers: Vec::new(),
             discover: Vec::new(),
             scaling: Scaling::default(),
@@ -73,7 +76,7 @@ impl Default for Scheduling {
         Self {
             policy: Policy::Balanced,
             latency_target: Duration::from_secs(2),
-            max_queue_time: Terms::default().max_queue_time,
+            max_queue_time: EndpointLimits::default().max_queue_time,
             max_waiting: 10_000,
             max_waiting_bytes: 1 << 30,
             ticket_hold: Duration::from_secs(5),
@@ -130,7 +133,7 @@ pub struct BareWorker {
 
 /// Vast's own workers, in one endpoint.
 #[derive(Debug, Clone, PartialEq)]
-pub struct StockWorkers {
+pub struct PyWorkerSettings {
     /// `None` admits only launched ones.
     pub master_token: Option<Digest>,
     pub price: f64,

@@ -1,8 +1,9 @@
 //! One engine, as a sidecar, the gateway or the load tester calls it.
 
-use crate::{
-    dialect::{Backend, StreamText},
-    wire::{base_url::BaseUrl, secret::Secret},
+use crate::protocol::{
+    backend::{Backend, StreamText},
+    base_url::BaseUrl,
+    secret::Secret,
 };
 
 /// How to reach an engine. What is `None` is asked of it.

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{dialect::Backend, wire::secret::Secret};
+use crate::protocol::{backend::Backend, secret::Secret};
 
 /// One namespace of a cluster. What is `None` is taken from the gateway's own pod, or else chosen as kubectl would.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub struct Cluster {
 
 /// What only a group of pods has.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct PodRecipe {
+pub struct PodTemplate {
     /// The name of a PodTemplate.
     pub template: Option<String>,
     /// `None` leaves the GPUs to the template.
@@ -26,7 +26,7 @@ pub struct PodRecipe {
     pub schedule_timeout: Duration,
 }
 
-impl Default for PodRecipe {
+impl Default for PodTemplate {
     fn default() -> Self {
         Self {
             template: None,

@@ -16,15 +16,15 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 pub use self::{
     allow_list::AllowList,
     database::Database,
-    endpoint::{BareWorker, Endpoint, Policy, Scheduling, StockWorkers},
+    endpoint::{BareWorker, Endpoint, Policy, PyWorkerSettings, Scheduling},
     engine::EngineSettings,
     file::parse,
-    kubernetes::{Cluster, Discovery, PodRecipe},
+    kubernetes::{Cluster, Discovery, PodTemplate},
     origin::Origin,
-    scaling::{Group, Hooks, Recipe, Scaling, Site},
+    scaling::{Group, Hooks, ProviderConfig, Scaling, WorkerTemplate},
     source::{Env, decode},
 };
-use crate::wire::{base_url::BaseUrl, keys::KeyTerms, secret::Digest};
+use crate::protocol::{base_url::BaseUrl, keys::KeyTerms, secret::Digest};
 
 #[derive(Debug, Clone)]
 pub struct Config {

@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, PodRecipe, values};
+use super::{Cluster, PodTemplate, values};
 use crate::{
-    dialect::Backend,
-    wire::{base_url::BaseUrl, choice::suggest, excerpt, secret::Secret},
+    protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
+    text::{excerpt, suggest},
 };
 
 /// Demand is kept second by second for this long at most.
@@ -174,7 +174,7 @@ impl Scaling {
         } else if cold_workers > spare_room + min_workers.max(least) {
             let has_pods = groups
                 .iter()
-                .any(|group| matches!(group.site, Site::Kubernetes(_)));
+                .any(|group| matches!(group.site, ProviderConfig::Kubernetes(_)));
             let fix = if has_pods {
                 "a pod cannot be, so lower it"
             } else {
@@ -246,12 +246,12 @@ pub struct Group {
     pub call_timeout: Duration,
     pub gpus: Vec<String>,
     pub gpus_per_worker: u32,
-    pub site: Site,
-    pub recipe: Recipe,
+    pub site: ProviderConfig,
+    pub recipe: WorkerTemplate,
 }
 
 impl Group {
-    pub fn new(name: Arc<str>, site: Site, max_workers: u32) -> Self {
+    pub fn new(name: Arc<str>, site: ProviderConfig, max_workers: u32) -> Self {
         Self {
             name,
             price: 0.0,
@@ -263,7 +263,7 @@ impl Group {
             resume_time: None,
             start_timeout: Duration::from_secs(900),
             // Docker may have an image to pull.
-            call_timeout: Duration::from_secs(if matches!(site, Site::Docker { .. }) {
+            call_timeout: Duration::from_secs(if matches!(site, ProviderConfig::Docker { .. }) {
                 900
             } else {
                 60
@@ -271,7 +271,7 @@ impl Group {
             gpus: Vec::new(),
             gpus_per_worker: 1,
             site,
-            recipe: Recipe::default(),
+            recipe: WorkerTemplate::default(),
         }
     }
 }
@@ -279,7 +279,7 @@ impl Group {
 /// Where workers run. It is stored with each launch, so that one can be stopped after its group has left the config.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "provider", rename_all = "snake_case")]
-pub enum Site {
+pub enum ProviderConfig {
     Process,
     Docker { socket: PathBuf },
     Kubernetes(Cluster),
@@ -296,7 +296,7 @@ pub struct Hooks {
     pub resume: Vec<String>,
 }
 
-impl Site {
+impl ProviderConfig {
     pub fn provider(&self) -> &'static str {
         match self {
             Self::Process => "process",
@@ -318,7 +318,7 @@ impl Site {
 
 /// What a worker is made of. When this changes, the group's workers are replaced.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Recipe {
+pub struct WorkerTemplate {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// The engine's, if it cannot be told one.
@@ -337,5 +337,5 @@ pub struct Recipe {
     pub volumes: Vec<String>,
     pub network: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<PodRecipe>,
+    pub pod: Option<PodTemplate>,
 }

@@ -7,7 +7,7 @@ use std::{borrow::Cow, ops::Range};
 use serde::de::DeserializeOwned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
-use crate::wire::{choice::suggest, excerpt};
+use crate::text::{excerpt, suggest};
 
 /// Gives a variable's value. The second argument says whether the file has a default for it.
 pub type Env<'a> = &'a dyn Fn(&str, bool) -> Option<String>;

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::{Timestamp, civil::DateTime, fmt::friendly::SpanParser, tz::TimeZone};
 
-use crate::wire::{base_url::BaseUrl, ids::WorkerId};
+use crate::protocol::{base_url::BaseUrl, ids::WorkerId};
 
 /// Long enough for anything, and short enough that adding it to an instant cannot overflow.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -1,6 +1,6 @@
 //! The kinds of engine, by name, and the routes of each that clients may reach.
 
-use std::{borrow::Cow, fmt, str::FromStr};
+use std::borrow::Cow;
 
 use super::{
     Dialect, EMBEDDINGS_PATH, Generator,
@@ -16,59 +16,9 @@ use super::{
     tgi::Tgi,
     vllm_legacy::VllmLegacy,
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Backend {
-    OpenAi,
-    OpenAiChat,
-    Vllm,
-    VllmLegacy,
-    Tgi,
-    Lorax,
-    FastChat,
-    TensorRtLlm,
-    DeepSpeedMii,
-    Ooba,
-    Sglang,
-    LlamaCpp,
-}
+use crate::protocol::backend::Backend;
 
 impl Backend {
-    pub const ALL: [Self; 12] = {
-        use Backend::*;
-        [
-            OpenAi,
-            OpenAiChat,
-            Vllm,
-            VllmLegacy,
-            Tgi,
-            Lorax,
-            FastChat,
-            TensorRtLlm,
-            DeepSpeedMii,
-            Ooba,
-            Sglang,
-            LlamaCpp,
-        ]
-    };
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::OpenAi => "openai",
-            Self::OpenAiChat => "openai-chat",
-            Self::Vllm => "vllm",
-            Self::VllmLegacy => "vllm-legacy",
-            Self::Tgi => "tgi",
-            Self::Lorax => "lorax",
-            Self::FastChat => "fastchat",
-            Self::TensorRtLlm => "tensorrt-llm",
-            Self::DeepSpeedMii => "deepspeed-mii",
-            Self::Ooba => "ooba",
-            Self::Sglang => "sglang",
-            Self::LlamaCpp => "llama-cpp",
-        }
-    }
-
     /// Every dialect in which the engine writes text, its own first.
     pub fn generators(self) -> &'static [&'static dyn Generator] {
         match self {
@@ -148,25 +98,5 @@ impl Backend {
         Self::ALL
             .iter()
             .any(|backend| backend.routes(model).any(|(known, _)| known == path))
-    }
-}
-
-impl FromStr for Backend {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        crate::wire::choice::choose("backend", text, &Self::ALL, Self::name)
-    }
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-impl serde::Serialize for Backend {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
     }
 }

@@ -8,7 +8,7 @@ use super::{
     Dialect, Feature, Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage,
     parse,
 };
-use crate::wire::object::Object;
+use crate::json::Object;
 
 pub struct DeepSpeedMii;
 

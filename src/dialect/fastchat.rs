@@ -5,10 +5,13 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Framing, Generation, Generator,
-    ReplyError, StreamText, Usage, openai::Counts, parse,
+    Dialect,
+    Feature::{self, *},
+    Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage,
+    openai::Counts,
+    parse,
 };
-use crate::wire::{excerpt, object::Object};
+use crate::{json::Object, protocol::backend::StreamText, text::excerpt};
 
 pub struct FastChat;
 

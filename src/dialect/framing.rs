@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use super::ReplyError;
-use crate::wire::object::to_json;
+use crate::json::to_json;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {

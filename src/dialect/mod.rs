@@ -29,16 +29,16 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub use self::{
-    backend::Backend,
     framing::{Framing, sse_event},
     gauges::Gauges,
     options::{Feature, Options},
-    reader::{Reader, Reading, StreamText, Tokens},
+    reader::{Reader, Reading, Tokens},
     unknown::Unknown,
 };
-use crate::wire::{
-    excerpt,
-    object::{Object, to_json},
+use crate::{
+    json::{Object, to_json},
+    protocol::backend::StreamText,
+    text::excerpt,
 };
 
 pub const EMBEDDINGS_PATH: &str = "/v1/embeddings";

@@ -11,7 +11,7 @@ use super::{
     Fields, Frame, Framing, Generation, Generator, Options, ReplyError, Usage, parse,
     tgi::{Tgi, serve::max_new_tokens},
 };
-use crate::wire::{error::ApiError, object::Object};
+use crate::{json::Object, protocol::error::ApiError};
 
 #[derive(PartialEq)]
 pub enum Ooba {

@@ -5,7 +5,7 @@
 use serde_json::Value;
 
 use super::{Dialect, Frame, ReplyError, Usage, no_error, parse, prompt};
-use crate::wire::object::Object;
+use crate::json::Object;
 
 const END_EVENTS: [&str; 3] = ["message_stop", "response.completed", "response.incomplete"];
 

@@ -9,7 +9,7 @@ use super::{
     Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
     no_error, parse,
 };
-use crate::wire::object::Object;
+use crate::json::Object;
 
 pub struct Completions {
     features: &'static [Feature],

@@ -3,7 +3,7 @@
 use memchr::memmem;
 
 use super::Tokens;
-use crate::wire::{object::Object, prefix::Prefix};
+use crate::{json::Object, request::prefix::Prefix};
 
 /// In the order in which chat templates render them. The last seven are different APIs' names for the same thing.
 const PARTS: [&str; 10] = [

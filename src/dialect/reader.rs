@@ -1,5 +1,6 @@
 //! Follows one reply from its first byte to a verdict, and counts its tokens.
 
+use crate::protocol::backend::StreamText;
 use http::{HeaderMap, header::CONTENT_TYPE};
 
 use super::{
@@ -24,30 +25,6 @@ impl Tokens {
             count: counted.unwrap_or(estimate),
             estimated: counted.is_none(),
         }
-    }
-}
-
-/// What the text of a frame is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum StreamText {
-    /// What is new.
-    Delta,
-    /// All so far.
-    Cumulative,
-}
-
-impl std::str::FromStr for StreamText {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let name = |mode| {
-            if mode == Self::Delta {
-                "delta"
-            } else {
-                "cumulative"
-            }
-        };
-        crate::wire::choice::choose("mode", text, &[Self::Delta, Self::Cumulative], name)
     }
 }
 

@@ -6,10 +6,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError,
-    StreamText, Usage, no_error, one_or_several, parse,
+    Dialect,
+    Feature::{self, *},
+    Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, one_or_several,
+    parse,
 };
-use crate::wire::object::Object;
+use crate::{json::Object, protocol::backend::StreamText};
 
 pub struct Sglang;
 

@@ -1,7 +1,7 @@
 //! Reads a frame that differs from an earlier one only in its text, as most of a stream's do, without parsing the rest.
 
 use super::{Dialect, Frame, ReplyError};
-use crate::wire::object::to_json;
+use crate::json::to_json;
 
 /// It is kept for as long as the stream lasts.
 const MAX_FRAME: usize = 1024;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{
     Dialect, Feature, Feature::*, Fields, Frame, Generation, Generator, ReplyError, no_error, parse,
 };
-use crate::wire::object::Object;
+use crate::json::Object;
 
 pub struct TensorRtLlm;
 

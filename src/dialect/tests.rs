@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::{tgi::Tgi, *};
-use crate::testing::seeded;
+use crate::{protocol::backend::Backend, testing::seeded};
 
 #[derive(Debug, PartialEq)]
 struct Answer {

@@ -1,7 +1,7 @@
 //! A route of which usher knows nothing. What can be counted is counted, and no reply is wrong.
 
 use super::{Dialect, Frame, ReplyError, opaque::Opaque, prompt, tgi::Tgi};
-use crate::wire::object::Object;
+use crate::json::Object;
 
 pub struct Unknown;
 

@@ -5,10 +5,11 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Frame, Framing, Generation, Generator, ReplyError,
-    StreamText, parse,
+    Dialect,
+    Feature::{self, *},
+    Fields, Frame, Framing, Generation, Generator, ReplyError, parse,
 };
-use crate::wire::object::Object;
+use crate::{json::Object, protocol::backend::StreamText};
 
 pub struct VllmLegacy;
 

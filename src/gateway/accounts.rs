@@ -13,9 +13,8 @@ use parking_lot::Mutex;
 use super::{Gateway, usage::Meter};
 use crate::{
     config::Key,
-    pool::{Demand, Excess, Holdings, Quota},
-    store::StoredKey,
-    wire::{
+    limits::{Excess, OpenRequestCounts, Quota},
+    protocol::{
         control::{FinishedRequest, Outcome},
         error::{ApiError, Cause},
         ids::TicketId,
@@ -23,6 +22,8 @@ use crate::{
         secret::Digest,
         usage::Totals,
     },
+    routing::SlotRequest,
+    store::StoredKey,
 };
 
 /// A client may see a request end just before the gateway does, so a refusal for too many at once waits this long.
@@ -233,9 +234,10 @@ impl Accounts {
 }
 
 impl Gateway {
-    pub(super) async fn admit(&self, demand: &Demand) -> Result<Pass, ApiError> {
+    pub(super) async fn admit(&self, demand: &SlotRequest) -> Result<Pass, ApiError> {
         self.check_serving()?;
-        let (Demand { key, ticket, .. }, proxied) = (demand, demand.body.is_some());
+        let (crate::request::RequestInfo { key, ticket, .. }, proxied) =
+            (&demand.info, demand.info.is_proxied());
         let quota = self.accounts.book.load().quotas.get(key).cloned();
         while let Some(quota) = &quota {
             let counts_tickets = quota.lock().counts_tickets(proxied);
@@ -243,13 +245,13 @@ impl Gateway {
                 if counts_tickets {
                     self.tickets_of(key)
                 } else {
-                    Holdings::default()
+                    OpenRequestCounts::default()
                 },
                 Instant::now(),
             );
             let entered = quota.lock().enter(
                 *ticket,
-                demand.prompt.saturating_add(demand.cost),
+                demand.info.prompt_tokens.saturating_add(demand.info.cost),
                 proxied,
                 out,
                 now,
@@ -283,14 +285,14 @@ impl Gateway {
     }
 
     /// It takes one pool's lock at a time, and only those of the key's own endpoints.
-    fn tickets_of(&self, key: &str) -> Holdings {
+    fn tickets_of(&self, key: &str) -> OpenRequestCounts {
         let scope = self.accounts.named(key);
         self.directory()
             .endpoints
             .values()
             .filter(|endpoint| scope.as_ref().is_none_or(|key| key.may_use(&endpoint.name)))
             .map(|endpoint| endpoint.read_pool(|pool, _| pool.holdings(key)))
-            .fold(Holdings::default(), Holdings::plus)
+            .fold(OpenRequestCounts::default(), OpenRequestCounts::plus)
     }
 }
 

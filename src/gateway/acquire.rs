@@ -12,14 +12,15 @@ use tokio::{sync::oneshot, time::timeout_at};
 use super::endpoint::Endpoint;
 use crate::{
     config::Key,
-    net::unix_ms,
-    pool::{Assignment, Demand, Place, Refusal},
-    wire::{
+    http::unix_ms,
+    limits::Place,
+    protocol::{
         decision::Decision,
         error::{ApiError, Cause},
         ids::TicketId,
         route::Urgency,
     },
+    routing::{Assignment, Refusal, SlotRequest},
 };
 
 /// Clients give up on `/route/` after 4 s and never retry, so it answers within 3.
@@ -28,25 +29,33 @@ const ROUTE_WAIT: Duration = Duration::from_millis(2500);
 const RECENT: usize = 10_000;
 
 impl Endpoint {
-    pub fn demand(&self, key: &Key, cost: u32, urgency: Urgency) -> Demand {
+    pub fn demand(&self, key: &Key, cost: u32, urgency: Urgency) -> SlotRequest {
         let patience = urgency
             .max_wait
             .unwrap_or(Duration::MAX)
             .min(self.settings().terms.max_queue_time);
-        let demand = Demand::new(
-            TicketId(rand::random()),
-            key.name.clone(),
-            cost,
+        let demand = SlotRequest::new(
+            crate::request::RequestInfo::new(
+                TicketId(rand::random()),
+                key.name.clone(),
+                self.gateway_id.clone(),
+                crate::request::Flow::Ticket,
+                cost,
+            ),
             Instant::now(),
             patience,
         );
-        Demand {
+        SlotRequest {
             priority: urgency.priority.unwrap_or(i8::MAX).min(key.terms.priority),
             ..demand
         }
     }
 
-    pub async fn acquire(&self, demand: &Demand, request_id: &str) -> Result<Assignment, ApiError> {
+    pub async fn acquire(
+        &self,
+        demand: &SlotRequest,
+        request_id: &str,
+    ) -> Result<Assignment, ApiError> {
         let began = Instant::now();
         let result = self
             .find_slot(demand)
@@ -64,14 +73,14 @@ impl Endpoint {
         self.counters.queued(waited);
         let mut decision = Decision {
             request_id: String::new(),
-            ticket: demand.ticket,
+            ticket: demand.info.ticket,
             endpoint: self.name.clone(),
-            key: demand.key.clone(),
+            key: demand.info.key.clone(),
             policy: self.settings().scheduling.policy.name().into(),
             unix_ms: unix_ms(),
             queued_ms: waited.as_millis() as u64,
-            prompt_tokens: demand.prompt,
-            output_tokens: demand.cost,
+            prompt_tokens: demand.info.prompt_tokens,
+            output_tokens: demand.info.cost,
             worker,
             reason,
             candidates: Vec::new(),
@@ -116,8 +125,8 @@ impl Endpoint {
             .collect()
     }
 
-    async fn find_slot(&self, demand: &Demand) -> Result<Assignment, Refusal> {
-        let is_ticket = demand.body.is_none();
+    async fn find_slot(&self, demand: &SlotRequest) -> Result<Assignment, Refusal> {
+        let is_ticket = !demand.info.is_proxied();
         let until = if is_ticket {
             demand.deadline.min(demand.arrived + ROUTE_WAIT)
         } else {
@@ -137,7 +146,7 @@ impl Endpoint {
             Continue((place, answer)) => Waiting {
                 endpoint: self,
                 place,
-                ticket: demand.ticket,
+                ticket: demand.info.ticket,
                 answer,
             },
         };
@@ -153,7 +162,7 @@ impl Endpoint {
         answer.ok_or(Refusal::QueueFull)
     }
 
-    fn explain(&self, refusal: Refusal, demand: &Demand) -> ApiError {
+    fn explain(&self, refusal: Refusal, demand: &SlotRequest) -> ApiError {
         let (name, patience) = (&self.name, demand.deadline - demand.arrived);
         if refusal == Refusal::NoWorkerReady
             && demand.tried.is_empty()
@@ -161,7 +170,7 @@ impl Endpoint {
         {
             // A caller that does not wait may ask a thousand times a second.
             if patience >= Duration::from_secs(1) {
-                self.expect_back(demand.ticket, pause);
+                self.expect_back(demand.info.ticket, pause);
             }
             return Cause::Starting
                 .because(format!(

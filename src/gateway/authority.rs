@@ -12,11 +12,11 @@ use rcgen::{
 };
 
 use crate::{
-    store::Store,
-    wire::{
+    protocol::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
     },
+    store::Store,
 };
 
 const DAY: Duration = Duration::from_secs(24 * 3600);

@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     config::{BareWorker, Config},
-    pool::{WorkerKind, WorkerSpec},
-    relay::Relay,
-    wire::base_url::BaseUrl,
+    engine::EngineDriver,
+    protocol::base_url::BaseUrl,
+    routing::WorkerSpec,
 };
 
 /// Between the first probes of workers that come together. A thousand at once would all time out, and all try again.
@@ -145,9 +145,8 @@ impl Gateway {
         endpoint: &Arc<Endpoint>,
         delay: Duration,
     ) -> Option<Arc<Member>> {
-        let relay = Relay::new(
-            self.http.clone(),
-            engine.clone(),
+        let relay = EngineDriver::new(
+            crate::engine::Engine::new(self.http.clone(), engine.clone()),
             endpoint.name.clone(),
             endpoint.settings().terms,
         );
@@ -161,7 +160,8 @@ impl Gateway {
             id,
             url: engine.url.clone(),
             price: *price,
-            kind: WorkerKind::Bare,
+            has_sidecar: false,
+            relayed: true,
             launch: None,
         };
         let added = self.members.add(

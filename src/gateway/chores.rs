@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::{Gateway, TICK, bare::BareWorkers, every, history};
-use crate::{net::unix_ms, pool::Silence, store::Subject};
+use crate::{http::unix_ms, routing::Silence, store::Subject};
 
 const READ_KEYS_EVERY: Duration = Duration::from_secs(1);
 /// A gateway that is killed loses this much of it.

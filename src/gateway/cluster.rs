@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 
 use super::{Gateway, every};
 use crate::{
-    scaling::{Election, Pulse, TENURE},
-    store::{Heartbeat, Subject},
-    wire::{
+    protocol::{
         base_url::BaseUrl,
-        cluster::News,
+        cluster::Heartbeat,
         status::{PeerStatus, Role, WorkerState},
     },
+    scaling::{Election, Pulse, TENURE},
+    store::{HeartbeatRow, Subject},
 };
 
 const BEAT: Duration = Duration::from_secs(1);
@@ -192,7 +192,7 @@ impl Gateway {
         self.store
             .publish(
                 &self.id,
-                &News {
+                &Heartbeat {
                     url,
                     has_groups,
                     is_leader,
@@ -237,7 +237,7 @@ impl Gateway {
         Ok(())
     }
 
-    fn hear_peers(&self, alive: &[&Heartbeat]) {
+    fn hear_peers(&self, alive: &[&HeartbeatRow]) {
         for (name, endpoint) in &self.directory().endpoints {
             let news: Vec<_> = alive
                 .iter()
@@ -252,7 +252,7 @@ impl Gateway {
                 self.dismiss_if_silent(endpoint, &spare.id);
             }
         }
-        let peer = |Heartbeat { gateway, news, .. }: &&Heartbeat| Peer {
+        let peer = |HeartbeatRow { gateway, news, .. }: &&HeartbeatRow| Peer {
             status: PeerStatus {
                 id: Arc::clone(gateway),
                 url: news.url.clone(),

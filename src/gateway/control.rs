@@ -22,18 +22,21 @@ use super::{
 };
 use crate::{
     config::values::is_price,
-    net::request::{Caller, bearer, read_body},
-    pool::{Standing, WorkerKind, WorkerSpec},
-    ticket::KeySet,
-    wire::{
+    http::request::{Caller, bearer, read_body},
+    json::Object,
+    protocol::{
         base_url::BaseUrl,
-        control::{Briefing, Join, MAX_REPORT, PROTOCOL, Receipt, Report, Welcome, speaks},
+        control::{
+            JoinRequest, JoinResponse, MAX_REPORT, PROTOCOL, Report, ReportResponse, SidecarConfig,
+            speaks,
+        },
         error::{ApiError, Cause},
-        excerpt,
-        object::Object,
+        jwks::KeySet,
         secret::Secret,
         status::WorkerState,
     },
+    routing::{Standing, WorkerSpec},
+    text::excerpt,
 };
 
 const MAX_JOIN: usize = 16 << 10;
@@ -43,7 +46,7 @@ pub async fn join(
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Welcome>, ApiError> {
+) -> Result<Json<JoinResponse>, ApiError> {
     let body = Object::parse(read_body(body, MAX_JOIN).await?)?;
     if let Some(protocol) = body.peek("protocol").filter(|&protocol| !speaks(protocol)) {
         let message = format!(
@@ -51,7 +54,7 @@ pub async fn join(
         );
         return Err(Cause::InvalidRequest.because(message));
     }
-    let join: Join = decode(&body.into_bytes())?;
+    let join: JoinRequest = decode(&body.into_bytes())?;
 
     let directory = gateway.directory();
     let launch_at = |endpoint: &Endpoint| {
@@ -115,11 +118,6 @@ pub async fn join(
         None => None,
     };
 
-    let kind = if join.relay {
-        WorkerKind::RelayedSidecar
-    } else {
-        WorkerKind::Sidecar
-    };
     let secret = gateway
         .dismiss_if_misplaced(&join, &url)
         .unwrap_or_else(|| Secret::from_random("", rand::random()));
@@ -132,7 +130,8 @@ pub async fn join(
         id: join.worker,
         url,
         price: price.unwrap_or(join.price),
-        kind,
+        has_sidecar: true,
+        relayed: join.relay,
         launch,
     };
     let (member, is_new) = gateway.members.add(
@@ -150,7 +149,7 @@ pub async fn join(
         gateway.welcome(&member);
         gateway.watch_sidecar(member.clone(), join.listen);
     }
-    Ok(Json(Welcome {
+    Ok(Json(JoinResponse {
         gateway: gateway.id.clone(),
         secret,
         url: member.spec.url.clone(),
@@ -163,7 +162,7 @@ pub async fn join(
 pub async fn report(
     State(gateway): State<Arc<Gateway>>,
     request: Request,
-) -> Result<Json<Receipt>, ApiError> {
+) -> Result<Json<ReportResponse>, ApiError> {
     let (head, body) = request.into_parts();
     let unknown =
         || Cause::UnknownWorker.because("the gateway does not know this worker; join again");
@@ -198,7 +197,7 @@ pub async fn report(
     } = standing;
     let is_behind = report.briefing != gateway.briefing.load(Ordering::Relaxed);
     let briefing = is_behind.then(|| gateway.briefing_for(&member.endpoint));
-    Ok(Json(Receipt {
+    Ok(Json(ReportResponse {
         acknowledged,
         now_ms: gateway.now_ms(),
         condition,
@@ -213,7 +212,7 @@ pub async fn report(
 
 impl Gateway {
     /// A sidecar that first came through a load balancer was taken to be at that one's address. Returns its secret.
-    fn dismiss_if_misplaced(&self, join: &Join, url: &BaseUrl) -> Option<Secret> {
+    fn dismiss_if_misplaced(&self, join: &JoinRequest, url: &BaseUrl) -> Option<Secret> {
         let member = self
             .members
             .get(join.worker.as_str())
@@ -230,11 +229,11 @@ impl Gateway {
             .map(|()| secret.clone())
     }
 
-    fn briefing_for(&self, endpoint: &Endpoint) -> Briefing {
+    fn briefing_for(&self, endpoint: &Endpoint) -> SidecarConfig {
         // First, so that it never claims to be newer than the rest.
         let version = self.briefing.load(Ordering::Acquire);
         let own_url = self.cluster.url.clone().filter(|_| self.store.is_shared());
-        Briefing {
+        SidecarConfig {
             version,
             state: xxh3_64(self.cluster.owner.as_bytes()) >> 16,
             keys: KeySet::clone(&self.signing.trusted()),

@@ -5,12 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{Accounts, endpoint::Endpoint};
 use crate::{
     config::{Config, Key},
+    protocol::error::{ApiError, Cause},
     telemetry::metrics::Metrics,
-    wire::{
-        choice::suggest,
-        error::{ApiError, Cause},
-        excerpt,
-    },
+    text::{excerpt, suggest},
 };
 
 pub struct Directory {

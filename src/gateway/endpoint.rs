@@ -9,14 +9,15 @@ use tokio::sync::oneshot;
 use super::{accounts::Accounts, helm::Helm, history::Recorder};
 use crate::{
     config,
-    pool::{Assignment, Pool, RetryBudget, Standing, WorkerSpec},
-    telemetry::metrics::{EndpointCounters, Metrics},
-    wire::{
+    limits::RetryBudget,
+    protocol::{
         control::Report,
         decision::Decision,
         ids::WorkerId,
         status::{EndpointStatus, WorkerState, WorkerStatus},
     },
+    routing::{Assignment, Pool, Standing, WorkerSpec},
+    telemetry::metrics::{EndpointCounters, Metrics},
 };
 
 type WaitingPool = Pool<oneshot::Sender<Assignment>>;
@@ -30,7 +31,7 @@ pub struct Endpoint {
     pub decisions: Mutex<VecDeque<Decision>>,
     pub helm: Mutex<Helm>,
     pub history: Mutex<Recorder>,
-    gateway_id: Arc<str>,
+    pub gateway_id: Arc<str>,
     accounts: Arc<Accounts>,
     pool: Mutex<WaitingPool>,
 }

@@ -8,13 +8,13 @@ use std::{
 
 use super::{endpoint::Endpoint, fleet::Fleet};
 use crate::{
-    pool::Census,
-    wire::{
-        cluster::{EndpointNews, Word},
+    protocol::{
+        cluster::{EndpointHeartbeat, LeaderStatus},
         ids::TicketId,
         scaling::{LaunchStatus, ScalingStatus},
         status::WorkerStatus,
     },
+    scaling::PoolSnapshot,
 };
 
 const MAX_RETURNING: usize = 10_000;
@@ -26,7 +26,7 @@ const WORD_DELAY: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Helm {
     pub fleet: Option<Arc<Fleet>>,
-    leaders_word: Option<Word>,
+    leaders_word: Option<LeaderStatus>,
     /// When each caller who was sent away is expected back. Until then it counts as waiting.
     returning: HashMap<TicketId, Instant>,
     /// The pool's count of requests, and when it last rose.
@@ -66,7 +66,7 @@ impl Endpoint {
     }
 
     /// With the demand at every gateway.
-    pub fn census(&self) -> Census {
+    pub fn census(&self) -> PoolSnapshot {
         let (mut census, mut helm) = (self.read_pool(|pool, _| pool.census()), self.helm.lock());
         census.waiting = census
             .waiting
@@ -98,7 +98,7 @@ impl Endpoint {
         Some(scaling)
     }
 
-    pub fn news(&self) -> EndpointNews {
+    pub fn news(&self) -> EndpointHeartbeat {
         let ((queued, asked), now) = (
             self.read_pool(|pool, _| (pool.queue_depth(), pool.asked())),
             Instant::now(),
@@ -112,7 +112,7 @@ impl Endpoint {
             .as_ref()
             .map(|fleet| fleet.scaler.lock().word(now));
         let was_asked = helm.last_asked.is_some_and(|(_, at)| now - at < NEWS_FOR);
-        EndpointNews {
+        EndpointHeartbeat {
             waiting: queued as u32 + helm.returning(now),
             was_asked,
             word,
@@ -120,7 +120,7 @@ impl Endpoint {
     }
 
     /// Takes in what each of the other gateways says of this endpoint.
-    pub fn hear_news(&self, news: &[&EndpointNews]) {
+    pub fn hear_news(&self, news: &[&EndpointHeartbeat]) {
         let mut helm = self.helm.lock();
         helm.waiting_elsewhere = news
             .iter()

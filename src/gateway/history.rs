@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::endpoint::Endpoint;
-use crate::wire::{
+use crate::protocol::{
     control::{BENCHMARK, FinishedRequest, Outcome, TRIAL},
     history::{EndpointHistory, Sample},
 };

@@ -8,22 +8,22 @@ use tokio_util::sync::CancellationToken;
 
 use super::endpoint::Endpoint;
 use crate::{
-    pool::WorkerSpec,
-    relay::{Door, Relay},
-    ticket::KeySet,
-    wire::{
+    engine::{EngineDriver, TicketAuth},
+    protocol::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
         ids::WorkerId,
+        jwks::KeySet,
         secret::{Digest, Secret},
     },
+    routing::WorkerSpec,
 };
 
 pub struct Member {
     pub spec: WorkerSpec,
     pub endpoint: Arc<Endpoint>,
     /// Checks tickets, if clients come through this gateway.
-    pub door: Option<Door>,
+    pub door: Option<TicketAuth>,
     /// That of the door's tickets. It is new with each door, whose memory of spent tickets is too.
     pub audience: Arc<str>,
     /// The keys that the door was last given.
@@ -35,11 +35,11 @@ pub struct Member {
 
 pub enum Link {
     Sidecar { claim: Digest, secret: Secret },
-    Bare(Arc<Relay>),
+    Bare(Arc<EngineDriver>),
 }
 
 impl Member {
-    pub fn relay(&self) -> Option<&Arc<Relay>> {
+    pub fn relay(&self) -> Option<&Arc<EngineDriver>> {
         match &self.link {
             Link::Bare(relay) => Some(relay),
             Link::Sidecar { .. } => None,
@@ -53,7 +53,7 @@ impl Member {
         silence >= Some(self.endpoint.settings().scheduling.report_timeout)
     }
 
-    pub fn door_trusting(&self, keys: Arc<KeySet>) -> Option<&Door> {
+    pub fn door_trusting(&self, keys: Arc<KeySet>) -> Option<&TicketAuth> {
         let (door, mut given) = (self.door.as_ref()?, self.door_keys.lock());
         if !Arc::ptr_eq(&given, &keys) {
             door.verifier.trust(&keys);

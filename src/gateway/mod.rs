@@ -46,16 +46,16 @@ use self::{
     directory::Directory, fleet::Roll, members::Members, pace::Pace, signing::Signing, vast::Vast,
 };
 use crate::{
-    net::{client::Client, server::Crowd, unix_ms},
-    pool::TICK,
-    store::Store,
-    telemetry::metrics::{Doors, Metrics},
-    ticket::ForwardClock,
-    wire::{
+    http::{server::ConnectionStats, unix_ms},
+    protocol::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
         status::{GatewayStatus, Status},
     },
+    routing::TICK,
+    store::Store,
+    telemetry::metrics::{Doors, Metrics},
+    ticket::ForwardClock,
 };
 
 fn every(period: Duration) -> Interval {
@@ -92,9 +92,9 @@ pub struct Gateway {
     stopping: AtomicBool,
     metrics: Metrics,
     unrouted: Doors,
-    crowd: Crowd,
+    crowd: ConnectionStats,
     /// Calls only the allowed addresses.
-    http: Client,
+    http: crate::transport::Connector,
 }
 
 impl Gateway {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::TICK;
-use crate::wire::control::{REPORT_INTERVAL, report_gap};
+use crate::protocol::control::{REPORT_INTERVAL, report_gap};
 
 /// On a slow core a report takes 90 µs, so this many stay under half of it.
 const REPORTS_A_SECOND: f64 = 5000.0;

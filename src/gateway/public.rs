@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 
 use super::{Gateway, control, proxy, relay, route, vast};
 use crate::{
-    net::server::no_such_route,
-    ticket::KeySet,
-    wire::{
+    http::server::no_such_route,
+    protocol::{
         control::{AUTHORITY_PATH, JOIN_PATH},
         error::{ApiError, Cause},
+        jwks::KeySet,
     },
 };
 
@@ -94,7 +94,7 @@ async fn authority(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
 
 async fn unknown(uri: Uri) -> ApiError {
     let hint = match uri.path() {
-        "/metrics" | crate::wire::status::STATUS_PATH => {
+        "/metrics" | crate::protocol::status::STATUS_PATH => {
             "that is on the admin address (admin_listen)"
         }
         _ => "OpenAI clients need a base URL that ends in /v1, and /route/ gives out tickets",

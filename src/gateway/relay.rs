@@ -16,14 +16,12 @@ use super::{
 };
 use crate::{
     config,
-    net::request::{Caller, authorization, bearer, read_body},
-    pool::DEFAULT_PATIENCE,
-    relay::{check_route, pass_unread},
+    engine::{check_route, pass_unread},
+    http::request::{Caller, authorization, bearer, read_body},
+    json::Object,
+    protocol::error::{ApiError, Cause},
+    slots::DEFAULT_PATIENCE,
     ticket::{Claims, TicketError, envelope},
-    wire::{
-        error::{ApiError, Cause},
-        object::Object,
-    },
 };
 
 /// A sidecar's farewell, or its own timeout, may be just ahead of the last bytes of its reply.
@@ -46,11 +44,12 @@ pub async fn relay(
 
     let limit = member.endpoint.settings().terms.max_body;
     let body = read_body(body, limit).await;
-    let (entrant, claims) = door.admit(bearer(&head.headers), body, gateway.now_ms() / 1000)?;
+    let (entrant, claims) =
+        door.admit(path, bearer(&head.headers), body, gateway.now_ms() / 1000)?;
     match &member.link {
-        Link::Bare(relay) => relay.forward(entrant, path, caller).await,
+        Link::Bare(relay) => relay.forward(entrant, caller).await,
         Link::Sidecar { .. } => {
-            let ticket = entrant.grant.ticket;
+            let ticket = entrant.info.ticket;
             let claims = Claims {
                 aud: member.spec.id.as_str().into(),
                 ..claims.ok_or_else(wrong_worker)?
@@ -91,7 +90,7 @@ impl Gateway {
         };
         let sent = tokio::select! {
             biased;
-            sent = self.http.carrier.post(&member.spec.url, path, headers, body) => sent,
+            sent = self.http.post(&member.spec.url, path, headers, body) => sent,
             error = frozen(member.clone()) => return Err(error),
         };
         let reply = sent.map_err(|error| {

@@ -15,15 +15,15 @@ use http::{HeaderMap, header::HOST};
 use super::{Directory, Gateway, endpoint::Endpoint, vast::SdkCaller};
 use crate::{
     config::Key,
-    net::request::{Caller, bearer, read_body},
-    pool::{Assignment, Demand, WorkerKind, WorkerSpec},
-    ticket::Claims,
-    wire::{
+    http::request::{Caller, bearer, read_body},
+    json::Object,
+    protocol::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
-        object::Object,
         route::{RouteRequest, Ticket},
     },
+    routing::{Assignment, SlotRequest, WorkerSpec},
+    ticket::Claims,
 };
 
 /// A call to `/route/` from a known key, for an endpoint that it may use.
@@ -36,7 +36,7 @@ pub struct Question<'a> {
 }
 
 impl Question<'_> {
-    pub fn demand(&self) -> Demand {
+    pub fn demand(&self) -> SlotRequest {
         self.endpoint
             .demand(self.key, self.request.cost, self.request.urgency)
     }
@@ -51,7 +51,7 @@ pub async fn route(
     let ((head, body), directory) = (request.into_parts(), gateway.directory());
     let body = read_body(body, directory.config.max_route_body).await;
     let request = body
-        .and_then(Object::parse)
+        .and_then(|bytes| Ok(Object::parse(bytes)?))
         .and_then(|body| Ok((RouteRequest::read(&body)?, SdkCaller::read(&body)?)));
     let endpoint = request
         .as_ref()
@@ -120,7 +120,7 @@ impl Gateway {
     pub(super) async fn assign(
         &self,
         question: &Question<'_>,
-        demand: &mut Demand,
+        demand: &mut SlotRequest,
         polls: bool,
     ) -> Result<Assignment, ApiError> {
         let (
@@ -148,7 +148,7 @@ impl Gateway {
         let (request_id, worker, ticket) = (
             caller.request_id(),
             assignment.worker.id.as_str(),
-            demand.ticket,
+            demand.info.ticket,
         );
         tracing::info!(request_id, endpoint = &*endpoint.name, key = &*key.name, worker, %ticket, "routed");
         Ok(assignment)
@@ -158,20 +158,20 @@ impl Gateway {
     pub(super) fn claims(
         &self,
         endpoint: &Endpoint,
-        demand: &Demand,
+        demand: &SlotRequest,
         worker: &WorkerSpec,
     ) -> Claims {
         let (iat, settings) = (self.now_ms() / 1000, endpoint.settings());
         Claims {
             aud: worker.id.as_str().into(),
             iss: self.id.clone(),
-            sub: demand.key.clone(),
-            jti: demand.ticket,
+            sub: demand.info.key.clone(),
+            jti: demand.info.ticket,
             iat,
             // Claims are in whole seconds, so `iat + 1` may be only a millisecond away.
             exp: iat + settings.terms.ticket_ttl.as_secs().max(2),
             endpoint: endpoint.name.clone(),
-            cost: demand.cost,
+            cost: demand.info.cost,
             price: Some(worker.price).filter(|&price| price > 0.0 && !settings.hide_prices),
             proxied: false,
         }
@@ -182,14 +182,14 @@ impl Gateway {
         Question {
             endpoint, headers, ..
         }: &Question,
-        demand: &Demand,
+        demand: &SlotRequest,
         assignment: &Assignment,
     ) -> Ticket {
         let worker = &assignment.worker;
         let mut claims = self.claims(endpoint, demand, worker);
-        let url = match worker.kind {
-            WorkerKind::Sidecar => worker.url.to_string(),
-            WorkerKind::RelayedSidecar | WorkerKind::Bare => {
+        let url = match worker.relayed {
+            false => worker.url.to_string(),
+            true => {
                 // If it has left this very moment, the ticket opens nothing.
                 claims.aud = self
                     .members

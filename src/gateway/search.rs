@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::every;
 use crate::{
     config::{AllowList, BareWorker, Discovery},
-    provider::Finder,
+    provider::PodDiscovery,
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ impl Search {
     /// `so_far` stands until the first answer.
     pub fn start(settings: &Discovery, allowed: &AllowList, so_far: Vec<BareWorker>) -> Self {
         let (finder, allowed, endpoint) = (
-            Finder::new(settings),
+            PodDiscovery::new(settings),
             allowed.clone(),
             settings.endpoint.clone(),
         );

@@ -20,11 +20,11 @@ use super::{
 };
 use crate::{
     config::{Config, ConnectionLimits},
-    net::{client::guarded_client, cors, server::Listener, tls::Certificate},
+    http::{client::guarded_client, cors, server::Listener, tls::Certificate},
+    protocol::base_url::BaseUrl,
     store::Store,
     telemetry::metrics::{Metrics, NO_ENDPOINT},
     ticket::ForwardClock,
-    wire::base_url::BaseUrl,
 };
 
 const ADMIN_CONNECTIONS: usize = 256;
@@ -169,7 +169,10 @@ impl Gateway {
         let own_url = (!public.address.ip().is_unspecified())
             .then(|| public.local_url().over_tls(config.tls.is_some()));
         let gateway = Self {
-            http: guarded_client(&config.worker_networks, authority.pem.as_bytes())?,
+            http: crate::transport::Connector::new(guarded_client(
+                &config.worker_networks,
+                authority.pem.as_bytes(),
+            )?),
             unrouted: metrics.doors(NO_ENDPOINT),
             boot: rand::random(),
             local_url: public.local_url(),

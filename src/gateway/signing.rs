@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use super::Gateway;
 use crate::{
     config::Endpoint,
-    ticket::{Claims, KeySet, Keyring, Signer, SigningSeed},
-    wire::keys::Rotation,
+    protocol::{jwks::KeySet, keys::Rotation},
+    ticket::{Claims, Keyring, Signer, SigningSeed},
 };
 
 /// For every gateway to read a new key, and for their clocks to differ.

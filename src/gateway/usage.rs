@@ -6,7 +6,7 @@ use dashmap::DashMap;
 use jiff::Timestamp;
 
 use super::Gateway;
-use crate::wire::usage::{Period, Totals, UsageRow};
+use crate::protocol::usage::{Period, Totals, UsageRow};
 
 /// With this many rows unsaved, further usage waits uncounted by hour, and is booked when the state is back.
 const MAX_ROWS: usize = 200_000;

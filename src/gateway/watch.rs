@@ -10,11 +10,14 @@ use super::{
     members::{Link, Member},
 };
 use crate::{
-    net::client::call,
-    pool::{WorkerKind, WorkerSpec},
-    relay::{Door, Relay, Reporter},
-    ticket::{KeySet, TicketVerifier},
-    wire::control::{Hello, hello_path},
+    engine::{EngineDriver, Reporter, TicketAuth},
+    http::client::call,
+    protocol::{
+        control::{Hello, hello_path},
+        jwks::KeySet,
+    },
+    routing::WorkerSpec,
+    ticket::TicketVerifier,
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
@@ -25,7 +28,7 @@ const HELLO_RETRY: Duration = Duration::from_millis(700);
 impl Gateway {
     pub(super) fn member(&self, spec: WorkerSpec, endpoint: &Arc<Endpoint>, link: Link) -> Member {
         let audience: Arc<str> = format!("{}@{:016x}", spec.id, rand::random::<u64>()).into();
-        let door = (spec.kind != WorkerKind::Sidecar).then(|| Door {
+        let door = spec.relayed.then(|| TicketAuth {
             verifier: TicketVerifier::new(&*audience, &KeySet::default()),
             static_token: None,
             benchmark_token: None,
@@ -42,7 +45,12 @@ impl Gateway {
         }
     }
 
-    pub(super) fn watch_engine(&self, member: Arc<Member>, relay: Arc<Relay>, delay: Duration) {
+    pub(super) fn watch_engine(
+        &self,
+        member: Arc<Member>,
+        relay: Arc<EngineDriver>,
+        delay: Duration,
+    ) {
         tokio::spawn(member.gone.clone().run_until_cancelled_owned(async move {
             sleep(delay).await;
             tokio::join!(
@@ -106,12 +114,13 @@ impl Gateway {
     /// Checks that this very sidecar answers at its URL. The reason for a failure goes to the sidecar too, so it
     /// repeats nothing that a third party at that URL said.
     async fn greet(&self, worker: &WorkerSpec, listen: SocketAddr) -> Result<(), String> {
-        use crate::net::client::CallError::{Refused, Unreadable};
+        use crate::http::client::CallError::{Refused, Unreadable};
 
         let (url, nonce) = (&worker.url, format!("{:016x}", rand::random::<u64>()));
         // A new connection each time, as a client would make, and none that idles for each of a thousand workers.
         let request = self
             .http
+            .client()
             .get(url.join(&hello_path(&nonce)))
             .header(http::header::CONNECTION, "close");
         let answer = call::<Hello>(request.timeout(HELLO_TIMEOUT)).await;

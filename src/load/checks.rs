@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
-use crate::{telemetry::table::figure, wire::choice::suggest};
+use crate::{report::table::figure, text::suggest};
 
 /// What is compared with a baseline, and whether more is better.
 const COMPARED: [(&str, bool); 8] = [

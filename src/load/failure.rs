@@ -2,7 +2,7 @@
 
 use crate::{
     dialect::ReplyError,
-    net::{client::CallError, route_client::RouteError},
+    http::{client::CallError, route_client::RouteError},
 };
 
 /// The cause of a failure that is the tester's machine's, not the server's.

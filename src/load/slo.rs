@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use super::Sample;
-use crate::{config::values, wire::choice::choose};
+use crate::{config::values, text::choose};
 
 const NAMES: [&str; 3] = ["ttft", "tpot", "e2el"];
 

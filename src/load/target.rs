@@ -12,19 +12,24 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Sender, failure::Failure, listen::listen, sample::Sample};
 use crate::{
     config::EngineSettings,
-    dialect::{Backend, Generation, Generator, Options, Reader, Reading, StreamText, tgi::Tgi},
-    net::{
-        client::{CallError, Client, client_with},
+    dialect::{Generation, Generator, Options, Reader, Reading, tgi::Tgi},
+    engine::{Engine, Identity, ProbeError},
+    http::{
+        client::{CallError, client_with},
         request::authorization,
         route_client::{RouteClient, RouteError},
-        upstream::Upstream,
     },
-    relay::{Engine, Identity, ProbeError},
-    ticket::Claims,
-    wire::{
-        base_url::BaseUrl, control::Terms, error::Cause, object::to_json, route::Ticket,
+    json::to_json,
+    protocol::{
+        backend::{Backend, StreamText},
+        base_url::BaseUrl,
+        control::EndpointLimits,
+        error::Cause,
+        route::Ticket,
         secret::Secret,
     },
+    ticket::Claims,
+    transport::{Connector, Upstream},
 };
 
 const PROMPT_CLOSE: Duration = Duration::from_millis(1);
@@ -46,7 +51,7 @@ pub enum Destination {
 
 /// How to speak. What is `None` is detected, or left out.
 #[derive(Clone, Default)]
-pub struct Manner {
+pub struct RequestOptions {
     pub backend: Option<Backend>,
     pub model: Option<String>,
     pub stream_text: Option<StreamText>,
@@ -73,7 +78,7 @@ pub enum TicketForm {
 
 pub struct Target {
     way: Way,
-    manner: Manner,
+    manner: RequestOptions,
     /// Servers quote requests in their errors, and those go into reports.
     secrets: Vec<String>,
     pub backend: Backend,
@@ -86,7 +91,7 @@ enum Way {
     Tickets {
         gateway: RouteClient,
         endpoint: Arc<str>,
-        http: Client,
+        http: Connector,
         dialect: &'static dyn Generator,
     },
     Direct(Vec<Direct>),
@@ -101,7 +106,7 @@ struct Direct {
 
 impl Target {
     /// Finds out what the engines are, where that is not given.
-    pub async fn prepare(destination: Destination, manner: Manner) -> anyhow::Result<Self> {
+    pub async fn prepare(destination: Destination, manner: RequestOptions) -> anyhow::Result<Self> {
         let secrets = secrets_of(&destination, &manner);
         // Every sidecar serves TGI's routes, whatever its engine.
         let via_sidecar = manner
@@ -122,7 +127,10 @@ impl Target {
                     RouteClient::new(url.as_str(), api_key.expose())?,
                     format!("{endpoint} at {url}"),
                 );
-                let http = client_with(&manner.headers, gateway.authority().await.as_deref())?;
+                let http = Connector::new(client_with(
+                    &manner.headers,
+                    gateway.authority().await.as_deref(),
+                )?);
                 let (backend, model) = (
                     manner.backend.unwrap_or(Backend::Tgi),
                     manner.model.clone().or(Some(endpoint.to_string())),
@@ -142,10 +150,10 @@ impl Target {
                 });
             }
         };
-        let http = client_with(&manner.headers, None)?;
+        let http = Connector::new(client_with(&manner.headers, None)?);
         let (is_sidecar, mut engines) = (manner.static_token.is_some(), Vec::new());
         for url in &urls {
-            let Manner {
+            let RequestOptions {
                 backend,
                 model,
                 stream_url,
@@ -378,8 +386,7 @@ impl Target {
                 );
                 let answered = async {
                     let worker = ticket.url.parse().map_err(CallError::Unreachable)?;
-                    http.carrier
-                        .post(&worker, &path, headers, body)
+                    http.post(&worker, &path, headers, body)
                         .await?
                         .succeed()
                         .await
@@ -420,7 +427,7 @@ impl Target {
                 stream,
                 prompt_bytes,
                 text,
-                limit: Terms::default().max_event,
+                limit: EndpointLimits::default().max_event,
             },
             &upstream.headers,
         );
@@ -444,7 +451,7 @@ impl Target {
     }
 }
 
-fn secrets_of(destination: &Destination, manner: &Manner) -> Vec<String> {
+fn secrets_of(destination: &Destination, manner: &RequestOptions) -> Vec<String> {
     let keys = match destination {
         Destination::Gateway { api_key, .. } => [Some(api_key), None],
         Destination::Engines {

@@ -9,7 +9,10 @@ use super::{
     workload::{Lengths, Prompts},
     *,
 };
-use crate::dialect::{Backend, Reader, Reading};
+use crate::{
+    dialect::{Reader, Reading},
+    protocol::backend::Backend,
+};
 
 /// A chat server whose reply to each request is a list of waits and events.
 struct Scripted<F>(F);

@@ -10,14 +10,14 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider};
+use super::{Answer, CallFailure, LaunchSpec, List, OUTPUT_BYTES, Presence, Provider};
 use crate::{
     config::EngineSettings,
-    net::{
+    http::{
         client::{CallError, call, read_start, root_cause, succeed},
         server::free_port,
     },
-    wire::ids::LaunchId,
+    protocol::ids::LaunchId,
 };
 
 const API: &str = "http://docker";
@@ -43,7 +43,7 @@ struct Container {
 }
 
 impl Provider for Docker {
-    fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
         Box::pin(async move {
             // Without a daemon nothing can have been made, so the group's place in the budget is free at once.
             self.send(self.http.get(format!("{API}/_ping")))
@@ -246,7 +246,7 @@ fn names(id: &LaunchId) -> [String; 2] {
     ["engine", "sidecar"].map(|role| format!("usher-{id}-{role}"))
 }
 
-fn engine_container(blueprint: &Blueprint, port: u16) -> Value {
+fn engine_container(blueprint: &LaunchSpec, port: u16) -> Value {
     let recipe = &blueprint.group.recipe;
     let with_port = |word: &String| word.replace("{port}", &port.to_string());
     let command: Vec<_> = recipe.command.iter().map(with_port).collect();
@@ -268,7 +268,7 @@ fn engine_container(blueprint: &Blueprint, port: u16) -> Value {
 }
 
 /// By default it runs the gateway's own executable on the engine's image, so there is nothing to build or to upgrade.
-fn sidecar_container(blueprint: &Blueprint, port: u16, usher: &Path) -> Value {
+fn sidecar_container(blueprint: &LaunchSpec, port: u16, usher: &Path) -> Value {
     let (id, recipe) = (&blueprint.id, &blueprint.group.recipe);
     let [engine, _] = names(id);
     let network = if recipe.network.is_some() {

@@ -14,9 +14,10 @@ use tokio::{
 };
 
 use super::{
-    Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, without_usher_variables,
+    Answer, CallFailure, LaunchSpec, List, OUTPUT_BYTES, Presence, Provider,
+    without_usher_variables,
 };
-use crate::{config::Hooks, wire::ids::LaunchId};
+use crate::{config::Hooks, protocol::ids::LaunchId};
 
 const MAX_ANSWER: usize = 8 << 20;
 /// What a command has started in the background may keep its output open, so its exit is what ends a call.
@@ -25,7 +26,7 @@ const LAST_BYTES: Duration = Duration::from_millis(200);
 type Fields = serde_json::Map<String, Value>;
 
 impl Provider for Hooks {
-    fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
         let input = json!({
             "id": blueprint.id,
             "endpoint": blueprint.endpoint,

@@ -1,9 +1,9 @@
 //! The places where workers can be started, behind one trait.
 
-mod blueprint;
 mod docker;
 mod hook;
 mod kubernetes;
+mod launch_spec;
 mod process;
 
 use std::{
@@ -15,11 +15,11 @@ use std::{
 
 use futures_util::future::BoxFuture;
 
-pub use self::blueprint::Blueprint;
+pub use self::launch_spec::LaunchSpec;
 
-pub use self::kubernetes::Finder;
+pub use self::kubernetes::PodDiscovery;
 pub use crate::scaling::{CallFailure, Presence};
-use crate::{config::Site, wire::ids::LaunchId};
+use crate::{config::ProviderConfig, protocol::ids::LaunchId};
 
 pub type Answer<'a, T> = BoxFuture<'a, Result<T, CallFailure>>;
 pub type List = HashMap<LaunchId, Presence>;
@@ -30,7 +30,7 @@ const OUTPUT_BYTES: usize = 16 << 10;
 /// The caller limits each call's time by dropping it, and makes one call at a time about any one launch.
 pub trait Provider: Send + Sync {
     /// Returns once the worker is on its way, not once it is ready.
-    fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()>;
+    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()>;
 
     /// Stops a worker, and keeps what makes it quick to [`Self::resume`].
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()>;
@@ -47,15 +47,15 @@ pub trait Provider: Send + Sync {
 }
 
 /// `usher` is this program's file, and `logs` a folder for the output of local workers.
-pub fn at(site: &Site, usher: PathBuf, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
+pub fn at(site: &ProviderConfig, usher: PathBuf, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
     Ok(match site {
-        Site::Process => Arc::new(process::Processes {
+        ProviderConfig::Process => Arc::new(process::Processes {
             usher,
             logs: logs.into(),
         }),
-        Site::Docker { socket } => Arc::new(docker::Docker::new(socket, usher)?),
-        Site::Kubernetes(cluster) => Arc::new(kubernetes::Kubernetes::new(cluster)),
-        Site::Hook(hooks) => Arc::new(hooks.clone()),
+        ProviderConfig::Docker { socket } => Arc::new(docker::Docker::new(socket, usher)?),
+        ProviderConfig::Kubernetes(cluster) => Arc::new(kubernetes::Kubernetes::new(cluster)),
+        ProviderConfig::Hook(hooks) => Arc::new(hooks.clone()),
     })
 }
 

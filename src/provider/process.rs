@@ -19,9 +19,10 @@ use nix::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Answer, Blueprint, CallFailure, List, OUTPUT_BYTES, Presence, Provider, without_usher_variables,
+    Answer, CallFailure, LaunchSpec, List, OUTPUT_BYTES, Presence, Provider,
+    without_usher_variables,
 };
-use crate::wire::{control::LAUNCH_VARIABLE, ids::LaunchId};
+use crate::protocol::{control::LAUNCH_VARIABLE, ids::LaunchId};
 
 /// A sidecar gives its engine 10 s to stop.
 const KILL_AFTER: Duration = Duration::from_secs(15);
@@ -37,7 +38,7 @@ pub struct Processes {
 }
 
 impl Provider for Processes {
-    fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
         Box::pin(async move {
             let program = blueprint
                 .group

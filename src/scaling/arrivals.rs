@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{demand::Moment, yardstick::Yardstick};
-use crate::pool::Traffic;
+use super::{capacity::CapacityModel, demand::Moment};
+use crate::scaling::Traffic;
 
 /// Every span is kept within so many seconds.
 const SHORTEST_SPAN: usize = 3;
@@ -27,7 +27,7 @@ pub struct Arrivals {
 }
 
 impl Arrivals {
-    pub fn load(&self, yardstick: &Yardstick) -> f64 {
+    pub fn load(&self, yardstick: &CapacityModel) -> f64 {
         yardstick
             .load(self.read, self.written, self.opened)
             .max(0.0)

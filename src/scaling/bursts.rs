@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{arrivals::Arrivals, yardstick::Yardstick};
+use super::{arrivals::Arrivals, capacity::CapacityModel};
 
 /// The longer memory is this many times the usual one.
 const MEMORY_FACTOR: u32 = 12;
@@ -36,7 +36,7 @@ impl Bursts {
         &mut self,
         arrivals: Arrivals,
         usual: f64,
-        yardstick: &Yardstick,
+        yardstick: &CapacityModel,
         memory: Duration,
         start_time: Duration,
         now: Instant,

@@ -11,9 +11,9 @@ use std::{
 use super::{
     arrivals::{Arrivals, Meter},
     bursts::Bursts,
-    yardstick::Yardstick,
+    capacity::CapacityModel,
 };
-use crate::{config::Scaling, pool::Traffic};
+use crate::{config::Scaling, scaling::Traffic};
 
 const QUANTILE: f64 = 0.8;
 /// Of the time to scale down, this share is spent making sure of a lower quantile, and the rest on the quantile itself.
@@ -58,7 +58,7 @@ impl Demand {
     pub fn observe(
         &mut self,
         moment: Moment,
-        yardstick: &Yardstick,
+        yardstick: &CapacityModel,
         settings: &Scaling,
         now: Instant,
     ) {

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use super::{
     Scaler,
-    launch::{Fate, Launch, Origin, Phase},
+    launch::{DrainReason, Launch, Origin, Phase},
     mix::{self, EPSILON, Goal, Offer},
-    survey::Need,
+    target::Need,
 };
-use crate::wire::ids::LaunchId;
+use crate::protocol::ids::LaunchId;
 
 /// One in so many workers is replaced at a time.
 const UPDATE_SHARE: u32 = 4;
@@ -67,7 +67,7 @@ impl Scaler {
         };
         let why = "its definition is outdated";
         let Some(group) = group.or_else(|| self.cheapest_group(|_| true)) else {
-            return self.release(&old, Fate::Unwanted, why, now);
+            return self.release(&old, DrainReason::Unwanted, why, now);
         };
         let batch =
             (self.sum(|launch| launch.phase == Phase::Serving).workers / UPDATE_SHARE).max(1);
@@ -85,7 +85,7 @@ impl Scaler {
         } else if self.records[group].trouble.is_none() && self.sum(is_unsettled).workers == 0 {
             self.release(
                 &old,
-                Fate::Unwanted,
+                DrainReason::Unwanted,
                 &format!("{why}, and there is no room for its successor beside it"),
                 now,
             );
@@ -104,7 +104,12 @@ impl Scaler {
             .filter(|(_, spare)| spare.is_outdated || held > wanted)
             .map(|(id, _)| id.clone())
         {
-            self.release(&id, Fate::Unwanted, "cold_workers does not need it", now);
+            self.release(
+                &id,
+                DrainReason::Unwanted,
+                "cold_workers does not need it",
+                now,
+            );
         } else if held < wanted
             && let Some(group) = self.cheapest_group(|g| {
                 self.records[g].group.site.can_suspend() && self.room(g, now) > 0
@@ -118,7 +123,7 @@ impl Scaler {
         let stays = |phase| {
             !matches!(
                 phase,
-                Phase::Draining(Fate::Surplus | Fate::Unwanted) | Phase::Stopping
+                Phase::Draining(DrainReason::Surplus | DrainReason::Unwanted) | Phase::Stopping
             )
         };
         self.sum(|launch| stays(launch.phase) && launch.replaces.is_none())
@@ -231,7 +236,7 @@ impl Scaler {
             launch.phase,
             launch.group.map(|group| &self.records[group]),
         ) {
-            (Phase::Draining(Fate::Spare | Fate::Surplus), _) => launch.is_healthy(),
+            (Phase::Draining(DrainReason::Spare | DrainReason::Surplus), _) => launch.is_healthy(),
             (Phase::Stopped, Some(record)) => {
                 record.retry_in(now).is_none()
                     && launch.price - launch.cold_price <= budget + EPSILON
@@ -285,7 +290,12 @@ impl Scaler {
                     || !matches!(launch.phase, Phase::Starting(_) | Phase::Serving)
             });
             if is_proven && old_serves {
-                self.release(&old, Fate::Unwanted, &format!("{new} has replaced it"), now);
+                self.release(
+                    &old,
+                    DrainReason::Unwanted,
+                    &format!("{new} has replaced it"),
+                    now,
+                );
             }
         }
     }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::record::next_pause;
 use crate::{
     config::Scaling,
-    pool::Sighting,
-    wire::{ids::LaunchId, status::WorkerState},
+    protocol::{ids::LaunchId, status::WorkerState},
+    scaling::WorkerSnapshot,
 };
 
 /// An unhealthy worker still counts as capacity for this long, since most are back sooner than a new one could start.
@@ -51,7 +51,7 @@ pub enum Presence {
 pub enum Phase {
     Starting(Origin),
     Serving,
-    Draining(Fate),
+    Draining(DrainReason),
     Suspending,
     /// A spare.
     Stopped,
@@ -67,7 +67,7 @@ pub enum Origin {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
+pub enum DrainReason {
     /// Both of these go back to work if demand returns.
     Spare,
     Surplus,
@@ -106,7 +106,7 @@ pub struct Launch {
     pub is_blamed: bool,
     /// Its provider has said that it is on its way.
     pub is_confirmed: bool,
-    pub sighting: Option<Sighting>,
+    pub sighting: Option<WorkerSnapshot>,
     was_sighted: bool,
     unhealthy_since: Option<Instant>,
     was_listed: bool,
@@ -195,7 +195,7 @@ impl Launch {
             "it became unhealthy: {}",
             self.sighting.as_ref()?.condition.reason
         );
-        Some(self.lose(Phase::Draining(Fate::Unwanted), why, now))
+        Some(self.lose(Phase::Draining(DrainReason::Unwanted), why, now))
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -236,7 +236,7 @@ impl Launch {
             (Phase::Starting(_) | Phase::Serving, Some(WorkerState::Draining)) => reason().into(),
             (Phase::Starting(_) | Phase::Serving, _) if is_drained => {
                 self.enter(
-                    Phase::Draining(Fate::Unwanted),
+                    Phase::Draining(DrainReason::Unwanted),
                     "an operator has drained it",
                     now,
                 );
@@ -275,10 +275,10 @@ impl Launch {
             }
             _ => return None,
         };
-        Some(self.lose(Phase::Draining(Fate::Unwanted), why, now))
+        Some(self.lose(Phase::Draining(DrainReason::Unwanted), why, now))
     }
 
-    fn drain(&mut self, fate: Fate, is_overdue: bool, now: Instant) -> Option<Event> {
+    fn drain(&mut self, fate: DrainReason, is_overdue: bool, now: Instant) -> Option<Event> {
         // Until the pool has retired it, it may get more.
         let open = self
             .sighting
@@ -287,7 +287,7 @@ impl Launch {
         if open > 0 && !is_overdue {
             return None;
         }
-        let is_kept = fate == Fate::Spare && open == 0 && self.is_healthy();
+        let is_kept = fate == DrainReason::Spare && open == 0 && self.is_healthy();
         let why = std::mem::take(&mut self.why);
         self.enter(
             if is_kept {

@@ -4,6 +4,7 @@
 
 mod arrivals;
 mod bursts;
+mod capacity;
 mod demand;
 mod election;
 mod grow;
@@ -12,9 +13,9 @@ mod mix;
 mod reason;
 mod record;
 mod shrink;
+mod snapshot;
 mod status;
-mod survey;
-mod yardstick;
+mod target;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -22,20 +23,20 @@ use std::{
 };
 
 use self::{
+    capacity::CapacityModel,
     demand::Demand,
-    launch::{Event, Fate, Launch, Origin, Phase, REJOIN},
+    launch::{DrainReason, Event, Launch, Origin, Phase, REJOIN},
     reason::Reason,
     record::{Record, STABLE_AFTER},
-    yardstick::Yardstick,
 };
 pub use self::{
     election::{Election, Lease, Pulse, TENURE},
     launch::{Call, CallFailure, Presence},
+    snapshot::{PoolSnapshot, Traffic, WorkerSnapshot},
 };
 use crate::{
     config::Scaling,
-    pool::Census,
-    wire::ids::{LaunchId, WorkerId},
+    protocol::ids::{LaunchId, WorkerId},
 };
 
 /// How often [`Scaler::step`] is to be called.
@@ -80,7 +81,7 @@ pub struct Scaler {
     launches: BTreeMap<LaunchId, Launch>,
     mark: u32,
     serial: u32,
-    yardstick: Yardstick,
+    yardstick: CapacityModel,
     demand: Demand,
     /// The capacity of the ready workers that others have started.
     outside: f64,
@@ -119,7 +120,7 @@ impl Scaler {
                 .map(|(group, &site)| Record::new(group, site))
                 .collect(),
             launches: BTreeMap::new(),
-            yardstick: Yardstick::new(),
+            yardstick: CapacityModel::new(),
             demand: Demand::default(),
             outside: 0.0,
 
@@ -167,7 +168,7 @@ impl Scaler {
         (self.adopted_at, self.last_request) = (Some(now), Some(now));
     }
 
-    pub fn step(&mut self, census: Census, now: Instant) -> Vec<Order> {
+    pub fn step(&mut self, census: PoolSnapshot, now: Instant) -> Vec<Order> {
         self.bill(now);
         let moment = self.survey(census, now);
         self.follow_launches(now);
@@ -420,11 +421,12 @@ impl Scaler {
         self.wanted = 0;
         for launch in self.launches.values_mut() {
             match launch.phase {
-                Phase::Starting(_) | Phase::Serving | Phase::Draining(Fate::Spare) => launch.enter(
-                    Phase::Draining(Fate::Unwanted),
-                    "the gateway is stopping",
-                    now,
-                ),
+                Phase::Starting(_) | Phase::Serving | Phase::Draining(DrainReason::Spare) => launch
+                    .enter(
+                        Phase::Draining(DrainReason::Unwanted),
+                        "the gateway is stopping",
+                        now,
+                    ),
                 Phase::Suspending | Phase::Stopped => {
                     launch.enter(Phase::Stopping, "the gateway is stopping", now)
                 }

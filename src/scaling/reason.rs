@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::{Scaler, launch::Phase, mix::Goal, survey::Need};
+use super::{Scaler, launch::Phase, mix::Goal, target::Need};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reason {

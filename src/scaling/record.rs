@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{config::Group, pool::Speed};
+use crate::{config::Group, speed::Speed};
 
 /// A worker that has been ready for this long was not in a crash loop.
 pub const STABLE_AFTER: Duration = Duration::from_secs(60);

@@ -4,11 +4,11 @@ use std::{cmp::Reverse, time::Instant};
 
 use super::{
     Scaler,
-    launch::{Fate, Launch, Phase},
+    launch::{DrainReason, Launch, Phase},
     mix::{self, EPSILON, Goal},
-    survey::Need,
+    target::Need,
 };
-use crate::wire::ids::LaunchId;
+use crate::protocol::ids::LaunchId;
 
 /// Starts cost money and lose caches, so another mix has to save this share of what its new workers cost.
 const WORTH_A_SWAP: f64 = 0.15;
@@ -41,7 +41,11 @@ impl Scaler {
             let why = self.why_shrink(need, now);
             self.release(
                 &id,
-                if is_spare { Fate::Spare } else { Fate::Surplus },
+                if is_spare {
+                    DrainReason::Spare
+                } else {
+                    DrainReason::Surplus
+                },
                 &why,
                 now,
             );
@@ -82,15 +86,21 @@ impl Scaler {
                 crowded,
                 is_over && active.workers > self.settings.max_workers,
             ) {
-                (None, true) => {
-                    self.release(&id, Fate::Surplus, "the pool is above max_workers", now)
-                }
-                (None, false) if !is_over => {
-                    self.release(&id, Fate::Unwanted, "its definition is outdated", now)
-                }
+                (None, true) => self.release(
+                    &id,
+                    DrainReason::Surplus,
+                    "the pool is above max_workers",
+                    now,
+                ),
+                (None, false) if !is_over => self.release(
+                    &id,
+                    DrainReason::Unwanted,
+                    "its definition is outdated",
+                    now,
+                ),
                 _ => self.release(
                     &id,
-                    Fate::Unwanted,
+                    DrainReason::Unwanted,
                     "the pool is above a max_workers or max_price_per_hour",
                     now,
                 ),
@@ -98,7 +108,7 @@ impl Scaler {
         }
     }
 
-    pub(super) fn release(&mut self, id: &LaunchId, fate: Fate, why: &str, now: Instant) {
+    pub(super) fn release(&mut self, id: &LaunchId, fate: DrainReason, why: &str, now: Instant) {
         let Some(launch) = self.launches.get_mut(id) else {
             return;
         };
@@ -107,11 +117,11 @@ impl Scaler {
         }
         let phase = match launch.phase {
             Phase::Stopped => Phase::Stopping,
-            Phase::Starting(_) => Phase::Draining(Fate::Unwanted),
+            Phase::Starting(_) => Phase::Draining(DrainReason::Unwanted),
             _ => Phase::Draining(fate),
         };
         launch.enter(phase, why, now);
-        let verb = if phase == Phase::Draining(Fate::Spare) {
+        let verb = if phase == Phase::Draining(DrainReason::Spare) {
             "making a spare of"
         } else {
             "releasing"

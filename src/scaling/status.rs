@@ -7,8 +7,8 @@ use super::{
     launch::{Launch, Origin, Phase},
     record::Record,
 };
-use crate::wire::{
-    cluster::Word,
+use crate::protocol::{
+    cluster::LeaderStatus,
     ids::LaunchId,
     scaling::{GroupStatus, LaunchStatus, ScalingDecision, ScalingStatus},
     status::WorkerState,
@@ -49,7 +49,7 @@ impl Scaler {
     }
 
     /// For the gateways that follow this one.
-    pub fn word(&self, now: Instant) -> Word {
+    pub fn word(&self, now: Instant) -> LeaderStatus {
         let mut scaling = self.status(now);
         let ready = scaling
             .launches
@@ -57,7 +57,7 @@ impl Scaler {
         let newcomers = ready
             .filter(|launch| launch.seconds < SECONDS_TO_REACH_ALL)
             .count();
-        Word {
+        LeaderStatus {
             scaling,
             ready_in: if newcomers > 0 {
                 Some(Duration::from_secs(1))

@@ -23,7 +23,7 @@ pub use self::{
     faults::Faults,
     model::{Hardware, Output},
 };
-use crate::net::server::Listener;
+use crate::http::server::Listener;
 
 /// Requests beyond this, running and waiting together, are refused.
 const MAX_OPEN: usize = 100_000;

@@ -20,7 +20,7 @@ use super::{
     faults::Mishap,
     replies::{Api, Counts, Replies},
 };
-use crate::net::EVENT_STREAM_HEADERS;
+use crate::http::EVENT_STREAM_HEADERS;
 
 const MAX_BODY: usize = 64 << 20;
 const MAX_OUTPUT: u64 = 1_000_000;

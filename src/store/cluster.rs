@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use super::Store;
-use crate::{scaling::Lease, wire::cluster::News};
+use crate::{protocol::cluster::Heartbeat, scaling::Lease};
 
 /// More gateways than this are not seen.
 const MAX_GATEWAYS: i64 = 256;
 
 #[derive(Debug)]
-pub struct Heartbeat {
+pub struct HeartbeatRow {
     pub gateway: Arc<str>,
     pub beat: i64,
-    pub news: News,
+    pub news: Heartbeat,
 }
 
 impl Store {
-    pub async fn publish(&self, gateway: &str, news: &News) -> anyhow::Result<()> {
+    pub async fn publish(&self, gateway: &str, news: &Heartbeat) -> anyhow::Result<()> {
         let upsert = sqlx::query(
             "INSERT INTO gateways VALUES ($1, 0, $2) \
              ON CONFLICT (id) DO UPDATE SET beat = gateways.beat + 1, news = excluded.news",
@@ -32,11 +32,11 @@ impl Store {
     }
 
     /// News that cannot be read, as from a much later release, comes out empty.
-    pub async fn heartbeats(&self) -> anyhow::Result<Vec<Heartbeat>> {
+    pub async fn heartbeats(&self) -> anyhow::Result<Vec<HeartbeatRow>> {
         let select = sqlx::query_as("SELECT id, beat, news FROM gateways ORDER BY id LIMIT $1")
             .bind(MAX_GATEWAYS);
         let rows: Vec<(String, i64, String)> = self.timely(select.fetch_all(&self.pool())).await?;
-        let read = |(gateway, beat, news): (String, i64, String)| Heartbeat {
+        let read = |(gateway, beat, news): (String, i64, String)| HeartbeatRow {
             gateway: gateway.into(),
             beat,
             news: serde_json::from_str(&news).unwrap_or_default(),

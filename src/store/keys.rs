@@ -4,7 +4,7 @@ use anyhow::Context;
 use jiff::Timestamp;
 
 use super::{LONG_TIMEOUT, Store, Subject};
-use crate::wire::{keys::KeyTerms, secret::Digest};
+use crate::protocol::{keys::KeyTerms, secret::Digest};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoredKey {

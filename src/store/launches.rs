@@ -7,15 +7,15 @@ use sqlx::{Any, any::AnyArguments, query::Query};
 
 use super::{Store, Subject, cluster::renew};
 use crate::{
-    config::Site,
-    wire::{ids::LaunchId, secret::Digest},
+    config::ProviderConfig,
+    protocol::{ids::LaunchId, secret::Digest},
 };
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Intent {
+pub struct LaunchRecord {
     pub id: LaunchId,
     pub endpoint: Arc<str>,
-    pub site: Site,
+    pub site: ProviderConfig,
     pub revision: String,
     pub credential: Digest,
     pub price: f64,
@@ -45,14 +45,14 @@ impl Store {
         self.timely(select().fetch_one(&pool)).await
     }
 
-    pub async fn intents(&self) -> anyhow::Result<Vec<Intent>> {
+    pub async fn intents(&self) -> anyhow::Result<Vec<LaunchRecord>> {
         let select = sqlx::query_as(
             "SELECT id, endpoint, site, revision, credential, price, gpus FROM launches",
         );
         let read = |(id, endpoint, site, revision, credential, price, gpus): Row| {
             let (site, credential) = (serde_json::from_str(&site).ok()?, credential.parse().ok()?);
             let gpus = gpus.split_terminator(',').map(String::from).collect();
-            Some(Intent {
+            Some(LaunchRecord {
                 id: id.parse().ok()?,
                 endpoint: endpoint.into(),
                 site,
@@ -72,7 +72,7 @@ impl Store {
     /// With an `epoch`, here and below, it fails unless the lease is still in it.
     pub async fn record(
         &self,
-        intent: &Intent,
+        intent: &LaunchRecord,
         unix_seconds: i64,
         epoch: Option<i64>,
     ) -> anyhow::Result<()> {

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use sqlx::{Any, AnyPool, Transaction};
 
 use self::connect::Home;
-pub use self::{cluster::Heartbeat, keys::StoredKey, launches::Intent};
-use crate::wire::excerpt;
+pub use self::{cluster::HeartbeatRow, keys::StoredKey, launches::LaunchRecord};
+use crate::text::excerpt;
 
 /// The longest that one operation takes, and the same for one that may read a whole table.
 const TIMEOUT: Duration = Duration::from_secs(4);

@@ -6,14 +6,14 @@ use jiff::Timestamp;
 
 use super::*;
 use crate::{
-    config::{Database, Site},
-    ticket::SigningSeed,
-    wire::{
-        cluster::News,
+    config::{Database, ProviderConfig},
+    protocol::{
+        cluster::Heartbeat,
         keys::KeyTerms,
         secret::Digest,
         usage::{Period, Totals, UsageQuery, UsageRow},
     },
+    ticket::SigningSeed,
 };
 
 macro_rules! on_both {
@@ -72,12 +72,12 @@ fn key(name: &str) -> StoredKey {
     }
 }
 
-fn intent(id: &str) -> Intent {
+fn intent(id: &str) -> LaunchRecord {
     let (endpoint, revision, gpus) = ("llm".into(), "r".into(), vec!["0".into(), "1".into()]);
-    Intent {
+    LaunchRecord {
         id: id.parse().unwrap(),
         endpoint,
-        site: Site::Process,
+        site: ProviderConfig::Process,
         revision,
         credential: Digest::of(id),
         price: 2.0,
@@ -249,12 +249,12 @@ async fn the_lease_has_one_taker_and_fences_out_the_last(database: &Database) {
     assert_eq!(store.intents().await.unwrap(), [intent("g-1")]);
 
     for gateway in ["a", "b", "b"] {
-        store.publish(gateway, &News::default()).await.unwrap();
+        store.publish(gateway, &Heartbeat::default()).await.unwrap();
     }
     store.forget_gateway("a").await.unwrap();
     assert!(matches!(
         &store.heartbeats().await.unwrap()[..],
-        [Heartbeat { beat: 1, .. }]
+        [HeartbeatRow { beat: 1, .. }]
     ));
 }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{LONG_TIMEOUT, Store};
-use crate::wire::usage::{MAX_ROWS, Period, Totals, UsageQuery, UsageRow};
+use crate::protocol::usage::{MAX_ROWS, Period, Totals, UsageQuery, UsageRow};
 
 const SAVE: &str = "INSERT INTO key_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
     ON CONFLICT (hour_start, key_name, endpoint, run) DO UPDATE SET requests = excluded.requests,

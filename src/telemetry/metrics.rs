@@ -9,8 +9,8 @@ use metrics::{Counter, Histogram, counter, gauge, histogram, with_local_recorder
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
 use crate::{
-    net::server::Crowd,
-    wire::{
+    http::server::ConnectionStats,
+    protocol::{
         control::{FinishedRequest, Outcome},
         error::Cause,
         status::{EndpointStatus, GatewayStatus, Role, Status, WorkerState},
@@ -198,7 +198,7 @@ impl Metrics {
         Status {
             gateway, endpoints, ..
         }: &Status,
-        crowd: &Crowd,
+        crowd: &ConnectionStats,
     ) -> String {
         let gauges = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&gauges, || {
@@ -240,7 +240,7 @@ impl Metrics {
     }
 }
 
-fn set_own_gauges(gateway: &GatewayStatus, crowd: &Crowd) {
+fn set_own_gauges(gateway: &GatewayStatus, crowd: &ConnectionStats) {
     for (name, help, value) in [
         (
             "usher_store_up",

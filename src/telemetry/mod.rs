@@ -1,9 +1,7 @@
-//! What usher tells about itself: logs, metrics for Prometheus, and tables for the terminal.
+//! What usher tells about itself: logs, and metrics for Prometheus.
 
 pub mod logs;
 pub mod metrics;
-pub mod page;
 mod scaling;
 mod spool;
-pub mod table;
 mod text;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::wire::{
+use crate::protocol::{
     scaling::{GroupStatus, ScalingStatus},
     status::{EndpointStatus, WorkerState},
 };

@@ -2,10 +2,12 @@
 
 use bytes::Bytes;
 
-use crate::wire::{
-    error::{ApiError, Cause},
-    object::Object,
-    route::Ticket,
+use crate::{
+    json::Object,
+    protocol::{
+        error::{ApiError, Cause},
+        route::Ticket,
+    },
 };
 
 /// Wraps the pieces of a request's body.
@@ -37,7 +39,7 @@ pub fn take_ticket(mut body: Object) -> Result<(Option<String>, Object), ApiErro
 fn signature(ticket: &Object) -> Result<Option<String>, ApiError> {
     ticket
         .get("signature", "the string that /route/ returned")
-        .map_err(|e| Cause::InvalidTicket.because(e.message))
+        .map_err(|e| Cause::InvalidTicket.because(e.to_string()))
 }
 
 #[cfg(test)]

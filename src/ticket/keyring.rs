@@ -3,7 +3,8 @@
 
 use std::sync::Arc;
 
-use super::{KeySet, Signer};
+use super::Signer;
+use crate::protocol::jwks::KeySet;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct SigningSeed {

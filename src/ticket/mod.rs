@@ -5,7 +5,6 @@
 mod clock;
 mod envelope;
 mod keyring;
-mod keys;
 mod signer;
 mod verifier;
 
@@ -17,11 +16,13 @@ pub use self::{
     clock::ForwardClock,
     envelope::{envelope, take_ticket},
     keyring::{Keyring, SigningSeed},
-    keys::KeySet,
     signer::Signer,
     verifier::{TicketError, TicketVerifier},
 };
-use crate::wire::ids::TicketId;
+use crate::{
+    protocol::ids::TicketId,
+    request::{Flow, RequestInfo},
+};
 
 /// What a ticket says, under its signature.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -52,11 +53,27 @@ pub struct Claims {
 }
 
 impl Claims {
+    /// Describes the request that the ticket was issued for, as far as the claims tell.
+    pub(crate) fn request_info(&self) -> RequestInfo {
+        let flow = if self.proxied {
+            Flow::Proxy
+        } else {
+            Flow::Ticket
+        };
+        RequestInfo::new(
+            self.jti,
+            self.sub.clone(),
+            self.iss.clone(),
+            flow,
+            self.cost,
+        )
+    }
+
     /// The id and price of the worker that a ticket names. Nothing is verified, so this is for display only.
     pub(crate) fn worker_of(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
         let claims: Self = verifier::decode(signature.split('.').nth(1)?).ok()?;
         Some((
-            crate::wire::excerpt(claims.aud.split('@').next()?, 64).into(),
+            crate::text::excerpt(claims.aud.split('@').next()?, 64).into(),
             claims.price,
         ))
     }

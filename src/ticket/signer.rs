@@ -7,8 +7,11 @@ use ed25519_dalek::{
     pkcs8::{EncodePublicKey, spki::der::pem::LineEnding},
 };
 
-use super::{Claims, KeySet, keys::thumbprint};
-use crate::wire::object::to_json;
+use super::Claims;
+use crate::{
+    json::to_json,
+    protocol::jwks::{KeySet, thumbprint},
+};
 
 pub struct Signer {
     /// AWS-LC signs in half the time of ed25519-dalek, which verifies faster and more strictly.

@@ -7,8 +7,8 @@ use ed25519_dalek::{Signature, VerifyingKey};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use super::{Claims, KeySet};
-use crate::wire::ids::TicketId;
+use super::Claims;
+use crate::protocol::{ids::TicketId, jwks::KeySet};
 
 const MAX_TICKET_LEN: usize = 4096;
 /// About 60 MB, and 17,000 tickets a second on one worker at the default lifetime.

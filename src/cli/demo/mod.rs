@@ -18,15 +18,15 @@ use super::{
     status,
 };
 use crate::{
-    config::{Config, Endpoint, Group, Key, Scaling, Site, values},
+    config::{Config, Endpoint, Group, Key, ProviderConfig, Scaling, values},
     gateway::{Gateway, Server},
     load::{
         Arrivals, Pace, Plan, Run,
-        target::{Destination, Manner, Target},
+        target::{Destination, RequestOptions, Target},
         workload::{Lengths, Prompts, Workload},
     },
+    protocol::{ids::WorkerId, secret::Secret, status::EndpointStatus},
     store::Store,
-    wire::{ids::WorkerId, secret::Secret, status::EndpointStatus},
 };
 
 /// The endpoint's name, and its key.
@@ -131,7 +131,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         Arc::new(Plan::new(Workload::new(prompts, None), 0)),
         Arc::new(Terminal::new()),
     );
-    let sender = Arc::new(Target::prepare(destination, Manner::default()).await?);
+    let sender = Arc::new(Target::prepare(destination, RequestOptions::default()).await?);
     let paces = STAGES.map(|(clients, seconds)| Pace {
         arrivals: Arrivals::CLOSED,
         concurrency: Some(clients),
@@ -183,7 +183,7 @@ fn scaling() -> Scaling {
     let group = Group {
         price: 1.20,
         speed: 1.5,
-        ..Group::new("extra".into(), Site::Process, 4)
+        ..Group::new("extra".into(), ProviderConfig::Process, 4)
     };
     let target_queue_time = Duration::from_millis(500);
     Scaling {

@@ -9,15 +9,15 @@ use tokio_util::sync::CancellationToken;
 use super::DEMO;
 use crate::{
     config::{ConnectionLimits, EngineSettings},
-    net::server::Listener,
-    provider::{Answer, Blueprint, CallFailure, List, Presence, Provider},
-    sim::{self, Hardware},
-    wire::{
+    http::server::Listener,
+    protocol::{
         base_url::BaseUrl,
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    worker,
+    provider::{Answer, CallFailure, LaunchSpec, List, Presence, Provider},
+    sidecar,
+    sim::{self, Hardware},
 };
 
 /// How long a launched engine pretends to load its model.
@@ -47,7 +47,7 @@ impl Simulated {
             relay,
         } = self;
         let listener = Listener::bind(([127, 0, 0, 1], 0).into(), "--listen")?;
-        let sidecar = worker::Settings {
+        let sidecar = sidecar::Settings {
             listen: (gateway.ip().unwrap_or([127, 0, 0, 1].into()), 0).into(),
             gateways: vec![gateway],
             peers: Vec::new(),
@@ -76,7 +76,7 @@ impl Simulated {
         let engine_stop = CancellationToken::new();
         let _stop_engine = engine_stop.drop_guard_ref();
         tokio::spawn(sim::run(engine, listener, engine_stop.clone()));
-        worker::run(sidecar, stop).await
+        sidecar::run(sidecar, stop).await
     }
 }
 
@@ -88,14 +88,14 @@ pub struct Tasks(Mutex<HashMap<LaunchId, Task>>);
 impl Provider for Tasks {
     fn start<'a>(
         &'a self,
-        Blueprint {
+        LaunchSpec {
             id,
             group,
             gateway,
             credential,
             relay,
             ..
-        }: &'a Blueprint,
+        }: &'a LaunchSpec,
     ) -> Answer<'a, ()> {
         let worker = Simulated {
             name: id.0.clone(),

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use self::terms::Terms;
 use super::admin::{Admin, escaped};
 use crate::{
-    telemetry::table::table,
-    wire::keys::{KEYS_PATH, KeyLimits, KeyState, KeyStatus, Rotation, SIGNING_KEYS_PATH},
+    protocol::keys::{KEYS_PATH, KeyLimits, KeyState, KeyStatus, Rotation, SIGNING_KEYS_PATH},
+    report::table::table,
 };
 
 #[derive(clap::Args)]

@@ -10,8 +10,8 @@ use super::{show, to_the_minute};
 use crate::{
     cli::admin::{Admin, escaped},
     config::values,
-    telemetry::table::table,
-    wire::usage::{Period, Totals, USAGE_PATH, UsageRow},
+    protocol::usage::{Period, Totals, USAGE_PATH, UsageRow},
+    report::table::table,
 };
 
 #[derive(clap::Args)]

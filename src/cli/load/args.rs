@@ -7,14 +7,17 @@ use clap::ValueEnum;
 use crate::{
     cli::parsers::discreet,
     config::values,
-    dialect::{Backend, StreamText},
     load::{
         Slo,
         checks::Threshold,
         target::TicketForm,
         workload::{Lengths, MAX_TOKENS, Template},
     },
-    wire::{base_url::BaseUrl, secret::Secret},
+    protocol::{
+        backend::{Backend, StreamText},
+        base_url::BaseUrl,
+        secret::Secret,
+    },
 };
 
 #[derive(clap::Args)]

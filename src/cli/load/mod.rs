@@ -25,7 +25,7 @@ use crate::{
         target::Target,
         workload::{Prompts, Tokenizer},
     },
-    wire::excerpt,
+    text::excerpt,
 };
 
 /// The run worked, but missed a threshold or its baseline, or no rate met its SLO. 1 is an error, and 2 a wrong flag.

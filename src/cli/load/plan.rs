@@ -8,15 +8,16 @@ use serde_json::Value;
 
 use super::args::{Args, Print, Spacing};
 use crate::{
-    dialect::{Backend, Options},
+    dialect::Options,
     load::{
         Arrivals, Pace, Plan,
         checks::Baseline,
         dataset::{self, Content, CountTokens, Format, Wants},
-        target::{Destination, Manner, Target},
+        target::{Destination, RequestOptions, Target},
         workload::{Lengths, Prompts, Template, Tokenizer, Words, Workload},
     },
-    wire::{excerpt, secret::Secret},
+    protocol::{backend::Backend, secret::Secret},
+    text::excerpt,
 };
 
 const DEFAULT_REQUESTS: u64 = 100;
@@ -115,7 +116,7 @@ impl Args {
         Ok(targets)
     }
 
-    fn manner(&self) -> anyhow::Result<Manner> {
+    fn manner(&self) -> anyhow::Result<RequestOptions> {
         let place = &self.place;
         let mut headers = HeaderMap::new();
         for header in &place.headers {
@@ -147,7 +148,7 @@ impl Args {
             extra_body.as_ref().is_none_or(Value::is_object),
             "--extra-body must be a JSON object, like '{{\"min_p\": 0.1}}'"
         );
-        Ok(Manner {
+        Ok(RequestOptions {
             backend: place.backend,
             model: place.model.clone(),
             stream_text: place.stream_text,

@@ -22,7 +22,7 @@ use crate::{
     config::values,
     load::Slo,
     sim::fleet::{Outcome, Setup, Timing},
-    wire::choice::suggest,
+    text::suggest,
 };
 
 const MAX_SCENARIOS: usize = 32;

@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 
 use super::traffic::Traffic;
 use crate::{
-    sim::fleet::{Outcome, Slice},
-    telemetry::{
+    report::{
         page::{
             self,
             chart::{Chart, Series},
         },
         table::{figure, table},
     },
+    sim::fleet::{Outcome, Slice},
 };
 
 const HEADINGS: [&str; 9] = [

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::{
     sim::fleet::{Hardware, Setup},
-    wire::choice::suggest,
+    text::suggest,
 };
 
 #[derive(Deserialize)]

@@ -13,8 +13,8 @@ use crate::{
         dataset::{Content, Wants},
         workload::{Lengths, TextTurn, Trace, TraceRow},
     },
+    protocol::route::DEFAULT_COST,
     sim::fleet::{Day, Request, TOKEN_BYTES},
-    wire::route::DEFAULT_COST,
 };
 
 const TRAFFIC: &str = "Traffic";

@@ -18,10 +18,10 @@ use super::{
 };
 use crate::{
     config::{
-        AllowList, BareWorker, Endpoint, EngineSettings, Scaling, StockWorkers, source::Problem,
-        values,
+        AllowList, BareWorker, Endpoint, EngineSettings, PyWorkerSettings, Scaling,
+        source::Problem, values,
     },
-    wire::{base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret},
+    protocol::{base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret},
 };
 
 #[derive(Deserialize)]
@@ -194,7 +194,7 @@ impl EndpointTable {
 }
 
 impl VastTable {
-    fn check(&self) -> Result<StockWorkers, Problem> {
+    fn check(&self) -> Result<PyWorkerSettings, Problem> {
         let table = self;
         let price = |(id, price): (&String, &Scalar)| {
             let id = id.parse().map_err(|_| {
@@ -202,7 +202,7 @@ impl VastTable {
             })?;
             Ok((id, price.read("prices", values::price)?))
         };
-        Ok(StockWorkers {
+        Ok(PyWorkerSettings {
             master_token: read!(table.master_token, Secret::from_str).map(|token| token.digest()),
             price: read!(table.price, values::price).unwrap_or(0.0),
             prices: table.prices.iter().map(price).collect::<Result<_, _>>()?,

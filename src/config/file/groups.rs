@@ -15,9 +15,11 @@ use super::{
 };
 use crate::{
     config::{
-        EngineSettings, Group, Hooks, PodRecipe, Recipe, Scaling, Site, source::Problem, values,
+        EngineSettings, Group, Hooks, PodTemplate, ProviderConfig, Scaling, WorkerTemplate,
+        source::Problem, values,
     },
-    wire::{base_url::BaseUrl, choice::choose, secret::Secret},
+    protocol::{base_url::BaseUrl, secret::Secret},
+    text::choose,
 };
 
 /// Every mix of the groups may have to be weighed.
@@ -131,7 +133,7 @@ impl GroupTable {
         group.start_time = read!(table.start_time, values::duration);
         group.resume_time = read!(table.resume_time, values::duration);
         group.recipe = table.recipe()?;
-        if let Site::Kubernetes(_) = group.site {
+        if let ProviderConfig::Kubernetes(_) = group.site {
             table.fit_to_pods(&mut group)?;
         }
 
@@ -176,7 +178,7 @@ impl GroupTable {
                 ),
             ),
             None if table.gpus_per_worker.is_some()
-                && !matches!(group.site, Site::Kubernetes(_)) =>
+                && !matches!(group.site, ProviderConfig::Kubernetes(_)) =>
             {
                 at(
                     &table.gpus_per_worker,
@@ -193,7 +195,7 @@ impl GroupTable {
                 fixed_port,
                 "its workers share a machine, so only one could have this port; use {port}".into(),
             ),
-            _ if !matches!(group.site, Site::Hook(_))
+            _ if !matches!(group.site, ProviderConfig::Hook(_))
                 && group.call_timeout < SHORTEST_LOCAL_CALL =>
             {
                 at(
@@ -210,7 +212,7 @@ impl GroupTable {
         }
     }
 
-    fn site(&self) -> Result<Site, Problem> {
+    fn site(&self) -> Result<ProviderConfig, Problem> {
         let providers = ["process", "docker", "kubernetes", "hook"];
         let provider = self.provider.read("provider", |text| {
             choose("provider", text, &providers, |name| name)
@@ -270,14 +272,14 @@ impl GroupTable {
             "process" if texts(&self.command).is_empty() => {
                 Err(lacks("command", r#"["vllm", "serve", "--port", "{port}"]"#))
             }
-            "process" => Ok(Site::Process),
+            "process" => Ok(ProviderConfig::Process),
             "docker" if self.image.is_none() => Err(lacks("image", r#""vllm/vllm-openai""#)),
             "docker" => {
                 let socket = self
                     .socket
                     .as_ref()
                     .map_or("/var/run/docker.sock", Scalar::text);
-                Ok(Site::Docker {
+                Ok(ProviderConfig::Docker {
                     socket: socket.trim_start_matches("unix://").into(),
                 })
             }
@@ -306,9 +308,9 @@ impl GroupTable {
                     namespace,
                 }
                 .check()
-                .map(Site::Kubernetes)
+                .map(ProviderConfig::Kubernetes)
             }
-            _ => Ok(Site::Hook(Hooks {
+            _ => Ok(ProviderConfig::Hook(Hooks {
                 start: hook("start", &self.start)?,
                 stop: hook("stop", &self.stop)?,
                 list: hook("list", &self.list)?,
@@ -326,7 +328,7 @@ impl GroupTable {
         }
     }
 
-    fn recipe(&self) -> Result<Recipe, Problem> {
+    fn recipe(&self) -> Result<WorkerTemplate, Problem> {
         let table = self;
         if let Some((_, value)) = table
             .env
@@ -344,7 +346,7 @@ impl GroupTable {
                 "off the host's network, workers need a gateway_url that they can reach",
             ));
         }
-        Ok(Recipe {
+        Ok(WorkerTemplate {
             command: texts(&table.command),
             env: table
                 .env
@@ -370,7 +372,7 @@ impl GroupTable {
 
     fn fit_to_pods(&self, group: &mut Group) -> Result<(), Problem> {
         let (table, recipe) = (self, &mut group.recipe);
-        let pod = recipe.pod.insert(PodRecipe::default());
+        let pod = recipe.pod.insert(PodTemplate::default());
         pod.template = read!(table.template, object_name);
         pod.gpus = table
             .gpus_per_worker

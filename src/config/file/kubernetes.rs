@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::scalar::{Scalar, read};
 use crate::{
     config::{Cluster, Discovery, EngineSettings, source::Problem, values},
-    wire::secret::Secret,
+    protocol::secret::Secret,
 };
 
 #[derive(Deserialize)]

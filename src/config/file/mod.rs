@@ -18,11 +18,13 @@ use super::{
     source::{self, ConfigError, Env, Problem},
     values,
 };
-use crate::wire::{
-    base_url::BaseUrl,
-    choice::suggest,
-    keys::{KeyLimits, KeyTerms},
-    secret::Secret,
+use crate::{
+    protocol::{
+        base_url::BaseUrl,
+        keys::{KeyLimits, KeyTerms},
+        secret::Secret,
+    },
+    text::suggest,
 };
 
 pub fn parse(bytes: &[u8], env: Env) -> Result<Config, ConfigError> {

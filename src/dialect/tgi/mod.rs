@@ -14,7 +14,7 @@ use super::{
     Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
     no_error, parse,
 };
-use crate::wire::object::Object;
+use crate::json::Object;
 
 pub const PLAIN_PATH: &str = "/generate";
 pub const STREAM_PATH: &str = "/generate_stream";

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use crate::{
     dialect::{Finish, Frame, Generation, Options, ReplyError, Tokens, sse_event},
-    wire::{
+    json::Object,
+    protocol::{
         error::{ApiError, Cause},
-        object::Object,
         route::DEFAULT_COST,
     },
 };

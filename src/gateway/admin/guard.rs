@@ -21,8 +21,8 @@ use http::{
 use crate::{
     config::Config,
     gateway::Gateway,
-    net::request::bearer,
-    wire::{
+    http::request::bearer,
+    protocol::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
     },
@@ -99,7 +99,7 @@ fn password(headers: &HeaderMap) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::secret::Digest;
+    use crate::protocol::secret::Digest;
 
     fn status(config: &Config, headers: &[(&'static str, &str)]) -> u16 {
         let headers = headers

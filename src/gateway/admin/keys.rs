@@ -14,15 +14,14 @@ use super::store_down;
 use crate::{
     config::values,
     gateway::{Gateway, accounts::Account},
-    net::request::{Named, read_body},
-    store::StoredKey,
-    wire::{
-        choice::suggest,
+    http::request::{Named, read_body},
+    protocol::{
         error::{ApiError, Cause},
-        excerpt,
         keys::{KeyStatus, KeyTerms, Rotation},
         secret::Secret,
     },
+    store::StoredKey,
+    text::{excerpt, suggest},
 };
 
 /// Revoked ones included. Every gateway reads them all after each change.

@@ -17,17 +17,16 @@ use http::{Method, Uri, header::CONTENT_TYPE};
 
 use super::{Gateway, dashboard};
 use crate::{
-    net::{request::Named, server::no_such_route},
-    wire::{
-        choice::suggest,
+    http::{request::Named, server::no_such_route},
+    protocol::{
         decision::{Decision, request_path},
         error::{ApiError, Cause},
-        excerpt,
         history::History,
         keys::{KEYS_PATH, SIGNING_KEYS_PATH},
         status::{STATUS_PATH, Status, WorkerStatus, drain_path},
         usage::USAGE_PATH,
     },
+    text::{excerpt, suggest},
 };
 
 pub fn router(gateway: Arc<Gateway>) -> Router {

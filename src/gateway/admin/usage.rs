@@ -13,12 +13,12 @@ use super::{parameters, read, store_down};
 use crate::{
     config::values,
     gateway::Gateway,
-    telemetry::table::spreadsheet_text,
-    wire::{
-        choice::choose,
+    protocol::{
         error::{ApiError, Cause},
         usage::{MAX_ROWS, UsageQuery, UsageRow},
     },
+    report::table::spreadsheet_text,
+    text::choose,
 };
 
 pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Response, ApiError> {

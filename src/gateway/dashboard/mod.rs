@@ -12,7 +12,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
                       base-uri 'none'; frame-ancestors 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const STYLE: &str = concat!(
-    include_str!("../../telemetry/page/palette.css"),
+    include_str!("../../report/page/palette.css"),
     include_str!("dashboard.css")
 );
 const FILES: [(&str, &str, &str); 6] = [

@@ -8,11 +8,11 @@ use super::{Fleet, Place, discreet::CREDENTIAL_PREFIX, setup::Way};
 use crate::{
     config::Group,
     gateway::Gateway,
-    net::unix_ms,
-    provider::Blueprint,
+    http::unix_ms,
+    protocol::{ids::LaunchId, secret::Secret},
+    provider::LaunchSpec,
     scaling::{Call, CallFailure},
-    store::Intent,
-    wire::{ids::LaunchId, secret::Secret},
+    store::LaunchRecord,
 };
 
 impl Fleet {
@@ -91,7 +91,7 @@ impl Fleet {
         id: &LaunchId,
         index: usize,
         gpus: Vec<String>,
-    ) -> Result<Blueprint, CallFailure> {
+    ) -> Result<LaunchSpec, CallFailure> {
         let (
             group,
             Way {
@@ -104,7 +104,7 @@ impl Fleet {
             self.plan.ways[index].clone(),
         );
         let credential = Secret::from_random(CREDENTIAL_PREFIX, rand::random());
-        let intent = Intent {
+        let intent = LaunchRecord {
             id: id.clone(),
             endpoint: self.name.clone(),
             site: group.site.clone(),
@@ -126,7 +126,7 @@ impl Fleet {
         let (id, endpoint, benchmark) =
             (id.clone(), self.name.clone(), self.plan.settings.benchmark);
         let other_gateways = own.cluster.peer_urls();
-        Ok(Blueprint {
+        Ok(LaunchSpec {
             id,
             endpoint,
             group,

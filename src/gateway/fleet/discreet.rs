@@ -1,6 +1,6 @@
 //! What engines and hooks print goes into the status and the log, and they print their own settings.
 
-use crate::{config::Group, wire::excerpt};
+use crate::{config::Group, text::excerpt};
 
 /// A launch's join token is kept only as a digest, so it is recognised by its start.
 pub const CREDENTIAL_PREFIX: &str = "usher-launch-";
@@ -82,11 +82,11 @@ impl Discreet {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Site;
+    use crate::config::ProviderConfig;
 
     #[test]
     fn secrets_are_hidden_and_the_rest_is_kept() {
-        let mut group = Group::new("g".into(), Site::Process, 1);
+        let mut group = Group::new("g".into(), ProviderConfig::Process, 1);
         group.recipe.command = [
             "vllm",
             "--api-key",

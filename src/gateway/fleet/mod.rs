@@ -29,10 +29,10 @@ use self::{
 };
 use super::{Gateway, endpoint::Endpoint, every};
 use crate::{
-    config::Site,
-    pool::{Census, Pool},
+    config::ProviderConfig,
     provider::Provider,
-    scaling::{Call, Order, STEP, Scaler},
+    routing::Pool,
+    scaling::{Call, Order, PoolSnapshot, STEP, Scaler},
 };
 
 /// How long a stopping gateway waits for its providers, beyond the workers' drain.
@@ -59,7 +59,7 @@ pub struct Fleet {
 }
 
 struct Place {
-    site: Site,
+    site: ProviderConfig,
     provider: Arc<dyn Provider>,
     call_timeout: Duration,
 }
@@ -202,7 +202,7 @@ impl Fleet {
 }
 
 /// With the depth of the queue. An endpoint that has left the config has no pool.
-fn census_of(endpoint: Option<&Endpoint>) -> (Census, usize) {
+fn census_of(endpoint: Option<&Endpoint>) -> (PoolSnapshot, usize) {
     match endpoint {
         Some(endpoint) => (
             endpoint.census(),

@@ -8,11 +8,11 @@ use std::{
 
 use crate::{
     gateway::{Gateway, endpoint::Endpoint},
-    store::Intent,
-    wire::{
+    protocol::{
         ids::{LaunchId, WorkerId},
         secret::Digest,
     },
+    store::LaunchRecord,
 };
 
 /// A worker that is running would have reported twice in this time.
@@ -31,7 +31,7 @@ struct Entry {
 }
 
 impl Roll {
-    pub fn of(intents: &[Intent]) -> Self {
+    pub fn of(intents: &[LaunchRecord]) -> Self {
         let mut roll = Self::default();
         intents.iter().for_each(|intent| roll.add(intent));
         roll
@@ -47,13 +47,13 @@ impl Roll {
 
     pub fn add(
         &mut self,
-        Intent {
+        LaunchRecord {
             id,
             endpoint,
             credential,
             price,
             ..
-        }: &Intent,
+        }: &LaunchRecord,
     ) {
         self.by_credential.insert(
             *credential,
@@ -88,7 +88,7 @@ impl Roll {
 
 impl Gateway {
     /// Replaces the launches of one endpoint, or of all.
-    pub(in crate::gateway) fn set_roll(&self, intents: &[Intent], endpoint: Option<&str>) {
+    pub(in crate::gateway) fn set_roll(&self, intents: &[LaunchRecord], endpoint: Option<&str>) {
         let gone: Vec<_> = {
             let roll = &mut *self.roll.lock();
             roll.by_credential

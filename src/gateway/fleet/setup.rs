@@ -9,18 +9,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Discreet, Fleet, Place};
 use crate::{
-    config::{Config, Group, Scaling, Site},
+    config::{Config, Group, ProviderConfig, Scaling},
     gateway::Gateway,
+    protocol::{base_url::BaseUrl, ids::LaunchId, secret::Digest},
     provider::Provider,
     scaling::{Inherited, Scaler},
-    store::Intent,
-    wire::{base_url::BaseUrl, ids::LaunchId, secret::Digest},
+    store::LaunchRecord,
 };
 
 /// Of one endpoint, at a time.
 const MAX_CALLS: usize = 32;
 
-pub type Providers = Box<dyn Fn(&Site) -> anyhow::Result<Arc<dyn Provider>> + Send + Sync>;
+pub type Providers =
+    Box<dyn Fn(&ProviderConfig) -> anyhow::Result<Arc<dyn Provider>> + Send + Sync>;
 
 /// Each GPU that is in use, with its launch and that launch's endpoint. Groups of any endpoint may list the same ones.
 pub(super) type Gpus = Mutex<HashMap<String, (LaunchId, Arc<str>)>>;
@@ -80,7 +81,7 @@ impl Launcher {
         name: Arc<str>,
         plan: Plan,
         epoch: Option<i64>,
-        intents: &[Intent],
+        intents: &[LaunchRecord],
     ) -> anyhow::Result<Fleet> {
         let (Plan { settings, ways }, mut places, now) =
             (&plan, Vec::<Place>::new(), Instant::now());
@@ -120,7 +121,7 @@ impl Launcher {
             .lock()
             .retain(|_, (_, endpoint)| *endpoint != name);
         for intent in &mut own {
-            let Intent {
+            let LaunchRecord {
                 id,
                 site,
                 revision,
@@ -191,7 +192,7 @@ impl Launcher {
             .public_url
             .clone()
             .or(config.advertise.clone())
-            .filter(|_| matches!(group.site, Site::Hook(_)));
+            .filter(|_| matches!(group.site, ProviderConfig::Hook(_)));
         let gateway = recipe
             .gateway_url
             .clone()
@@ -220,8 +221,10 @@ impl Launcher {
     }
 }
 
-fn can_run(site: &Site) -> bool {
-    let Site::Hook(hooks) = site else { return true };
+fn can_run(site: &ProviderConfig) -> bool {
+    let ProviderConfig::Hook(hooks) = site else {
+        return true;
+    };
     hooks
         .stop
         .first()

@@ -11,15 +11,15 @@ use http_body_util::BodyExt;
 
 use super::Job;
 use crate::{
+    engine::AuthorizedRequest,
     gateway::{Gateway, endpoint::Endpoint, members::Link},
-    net::TRY_ELSEWHERE,
-    pool::{Demand, WorkerSpec},
-    relay::{Entrant, Grant},
-    ticket::Claims,
-    wire::{
+    http::TRY_ELSEWHERE,
+    protocol::{
         error::{ApiError, Cause},
         ids::{TicketId, WorkerId},
     },
+    routing::WorkerSpec,
+    ticket::Claims,
 };
 
 /// A retry may wait this long for a slot, even if the failed attempt used up the request's time.
@@ -48,8 +48,8 @@ impl Gateway {
         pass.spend();
         endpoint.retry_budget.lock().note_request(Instant::now());
         loop {
-            let (request_id, ticket) = (job.caller.request_id(), job.demand.ticket);
-            tracing::info!(request_id, endpoint = &*endpoint.name, key = &*job.demand.key, worker = %worker.id, %ticket, "proxied");
+            let (request_id, ticket) = (job.caller.request_id(), job.demand.info.ticket);
+            tracing::info!(request_id, endpoint = &*endpoint.name, key = &*job.demand.info.key, worker = %worker.id, %ticket, "proxied");
             let booked = Booked {
                 endpoint: endpoint.clone(),
                 worker: worker.id.clone(),
@@ -88,24 +88,11 @@ impl Gateway {
         match &member.link {
             // The relay is in this process, so it needs no signature.
             Link::Bare(relay) => {
-                let Demand {
-                    ticket,
-                    ref key,
-                    cost,
-                    ..
-                } = job.demand;
-                let grant = Grant {
-                    ticket,
-                    key: key.clone(),
-                    issuer: self.id.clone(),
-                    cost,
-                    proxied: true,
-                };
-                let entrant = Entrant {
-                    grant,
+                let entrant = AuthorizedRequest {
+                    info: job.demand.info.clone(),
                     body: Ok(job.body.clone()),
                 };
-                relay.forward(entrant, job.path, job.caller.clone()).await
+                relay.forward(entrant, job.caller.clone()).await
             }
             Link::Sidecar { .. } => {
                 let claims = Claims {

@@ -20,14 +20,14 @@ use super::{Directory, Gateway, endpoint::Endpoint};
 use crate::{
     config::{Key, values},
     dialect::{EMBEDDINGS_PATH, prompt, tgi},
-    net::request::{Caller, bearer, read_body},
-    pool::Demand,
-    wire::{
+    http::request::{Caller, bearer, read_body},
+    json::Object,
+    protocol::{
         error::{ApiError, Cause},
-        object::Object,
-        prefix::Prefix,
         route::{DEFAULT_COST, Urgency},
     },
+    request::prefix::Prefix,
+    routing::SlotRequest,
 };
 
 const CHAT_PATH: &str = "/v1/chat/completions";
@@ -59,7 +59,7 @@ struct Job<'a> {
     /// On the worker.
     path: &'a str,
     body: Object,
-    demand: Demand,
+    demand: SlotRequest,
     caller: Caller,
 }
 
@@ -125,15 +125,19 @@ impl Gateway {
         } else {
             prompt::output_limit(&body).unwrap_or(DEFAULT_COST)
         };
-        let demand = Demand {
-            prompt: prompt::tokens(&body),
+        let mut demand = endpoint.demand(&key, cost, urgency(&head.headers)?);
+        demand.info = crate::request::RequestInfo {
+            flow: crate::request::Flow::Proxy,
+            route: path.to_owned().into(),
+            model: body.peek("model"),
+            prompt_tokens: prompt::tokens(&body),
             prefix: if embeds {
                 Prefix::default()
             } else {
                 prompt::prefix(&body)
             },
-            body: Some(size),
-            ..endpoint.demand(&key, cost, urgency(&head.headers)?)
+            body_bytes: size,
+            ..demand.info
         };
         Ok((
             endpoint,

@@ -7,7 +7,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 
 use super::{Gateway, api_key};
-use crate::{net::request::Named, wire::error::ApiError};
+use crate::{http::request::Named, protocol::error::ApiError};
 
 pub async fn list(
     State(gateway): State<Arc<Gateway>>,

@@ -14,10 +14,10 @@ use super::stock::number_of;
 use crate::{
     config::{self, Config, Key},
     gateway::Gateway,
-    net::request::{Named, bearer, read_body},
-    wire::{
+    http::request::{Named, bearer, read_body},
+    json::Object,
+    protocol::{
         error::{ApiError, Cause},
-        object::Object,
         status::WorkerState,
     },
 };

@@ -7,7 +7,7 @@ use std::{
 
 use hashlink::LinkedHashMap;
 
-use crate::wire::ids::{TicketId, WorkerId};
+use crate::protocol::ids::{TicketId, WorkerId};
 
 const MAX_REMEMBERED: usize = 100_000;
 const LONGEST_MEMORY: Duration = Duration::from_secs(600);

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 pub use self::route::Caller as SdkCaller;
 use self::{indexes::Indexes, keys::VastKeys, stock::Depot};
 use super::Gateway;
-use crate::{config::Config, net::unix_ms, store::Store};
+use crate::{config::Config, http::unix_ms, store::Store};
 
 pub struct Vast {
     keys: VastKeys,

@@ -15,9 +15,9 @@ use super::{VastKeys, indexes::Turn};
 use crate::{
     config::Key,
     gateway::{Gateway, endpoint::Endpoint, route::Question},
-    wire::{
+    json::Object,
+    protocol::{
         error::{ApiError, Cause},
-        object::Object,
         route::Ticket,
         secret::Digest,
     },
@@ -74,7 +74,7 @@ impl Gateway {
         let (endpoint, mut demand) = (question.endpoint, question.demand());
         let turn = self.vast.indexes.lock().ask(
             caller.index,
-            &demand.key,
+            &demand.info.key,
             &endpoint.name,
             caller.memory,
             Instant::now(),
@@ -107,7 +107,7 @@ impl Gateway {
                 self.vast
                     .indexes
                     .lock()
-                    .answered(index, demand.ticket, Some(worker.clone()));
+                    .answered(index, demand.info.ticket, Some(worker.clone()));
                 let ticket = Ticket {
                     request_idx: index,
                     ..self.issue(question, &demand, &assignment)
@@ -130,8 +130,8 @@ impl Gateway {
                 self.vast
                     .indexes
                     .lock()
-                    .answered(index, demand.ticket, None);
-                endpoint.expect_back(demand.ticket, LONGEST_POLL);
+                    .answered(index, demand.info.ticket, None);
+                endpoint.expect_back(demand.info.ticket, LONGEST_POLL);
                 Ok((wait(endpoint, index, &refusal), Some(refusal.cause)))
             }
             // A stock worker tells of a request's end up to a second late, which must not cost its caller an exception.

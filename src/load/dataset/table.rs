@@ -3,7 +3,7 @@
 use std::{io::Read, time::Duration};
 
 use super::{DatasetError, Format, Row, values};
-use crate::wire::excerpt;
+use crate::text::excerpt;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The time, the prompt's length and the reply's.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
-use crate::{load::workload::MAX_TOKENS, wire::excerpt};
+use crate::{load::workload::MAX_TOKENS, text::excerpt};
 
 /// A column's or key's name, however it was spelled: `Request tokens` and `request_tokens` are the same.
 pub fn is_named(name: &str, wanted: &str) -> bool {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     load::{Stage, Stats, stats::Second, summary::Summary},
-    telemetry::{
+    report::{
         page::{
             chart::{Chart, Series, legend},
             document, table,

@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use super::{
     Finding, Plan, Stage, checks::Check, sample::CountedBy, summary::Summary, target::Target,
 };
-use crate::telemetry::table::figure;
+use crate::report::table::figure;
 
 /// Over [`Stage::latency_rows`].
 const LATENCY_HEADINGS: [&str; 5] = ["ms", ">mean", ">p50", ">p90", ">p99"];

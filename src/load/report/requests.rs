@@ -10,10 +10,9 @@ use std::{
 use serde::Serialize;
 
 use super::optional;
-use crate::telemetry::table::spreadsheet_text;
 use crate::{
     load::sample::{CountedBy, Ending, Sample},
-    telemetry::table::figure,
+    report::table::{figure, spreadsheet_text},
 };
 
 #[derive(Serialize)]

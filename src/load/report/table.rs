@@ -3,7 +3,7 @@
 use super::{LATENCY_HEADINGS, Report, optional};
 use crate::{
     load::Stage,
-    telemetry::table::{figure, table},
+    report::table::{figure, table},
 };
 
 /// A large pool's other workers are in the JSON.

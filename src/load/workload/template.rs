@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{dialect::Generation, wire::choice::choose};
+use crate::{dialect::Generation, text::choose};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Template {

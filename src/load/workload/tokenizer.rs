@@ -11,11 +11,11 @@ use anyhow::{Context, anyhow, ensure};
 
 use crate::{
     dialect::Generation,
+    http::client::{CallError, read_start, succeed},
     load::{
         dataset::CountTokens,
         sample::{Count, CountedBy, Ending, Sample},
     },
-    net::client::{CallError, read_start, succeed},
 };
 
 /// The largest in use are a third of this.

@@ -17,7 +17,7 @@ use serde_json::Value;
 use tokio::{sync::Mutex, time::timeout};
 
 use super::connect::{Connection, cause, connect};
-use crate::{config::Cluster, provider::OUTPUT_BYTES, wire::excerpt};
+use crate::{config::Cluster, provider::OUTPUT_BYTES, text::excerpt};
 
 /// Admission webhooks get 10 s by default.
 const TIMEOUT: Duration = Duration::from_secs(15);

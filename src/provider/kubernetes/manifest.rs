@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 use super::{ENGINE_NAME, LAUNCH_LABEL, SCHEDULE_TIMEOUT, SIDECAR, TEMPLATE, TEMPLATE_DIGEST};
 use crate::{
     config::EngineSettings,
-    provider::Blueprint,
-    wire::{ids::LaunchId, secret::Digest},
+    protocol::{ids::LaunchId, secret::Digest},
+    provider::LaunchSpec,
 };
 
 const ENGINE: &str = "engine";
@@ -28,7 +28,7 @@ pub fn digest(template: &Value) -> String {
 }
 
 /// `template` is null if the group has none.
-pub fn pod(blueprint: &Blueprint, template: Value) -> Result<Value, String> {
+pub fn pod(blueprint: &LaunchSpec, template: Value) -> Result<Value, String> {
     let recipe = blueprint.group.recipe.pod.clone().unwrap_or_default();
     let mut spec = fields(&template["spec"]);
     let mut others = items(&template["spec"]["containers"]);
@@ -80,7 +80,7 @@ pub fn pod(blueprint: &Blueprint, template: Value) -> Result<Value, String> {
     Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
 }
 
-pub fn secret(blueprint: &Blueprint, pod: &ObjectMeta) -> Value {
+pub fn secret(blueprint: &LaunchSpec, pod: &ObjectMeta) -> Value {
     let variables = engine_variables(blueprint)
         .into_iter()
         .chain(sidecar_variables(blueprint));
@@ -100,7 +100,7 @@ struct Variable {
 }
 
 /// Keys are numbered, since a Secret allows fewer names than an environment does.
-fn engine_variables(blueprint: &Blueprint) -> Vec<Variable> {
+fn engine_variables(blueprint: &LaunchSpec) -> Vec<Variable> {
     let env = blueprint.group.recipe.env.clone().into_iter().enumerate();
     env.map(|(index, (name, value))| Variable {
         name,
@@ -110,7 +110,7 @@ fn engine_variables(blueprint: &Blueprint) -> Vec<Variable> {
     .collect()
 }
 
-fn sidecar_variables(blueprint: &Blueprint) -> Vec<Variable> {
+fn sidecar_variables(blueprint: &LaunchSpec) -> Vec<Variable> {
     blueprint
         .sidecar_env()
         .into_iter()
@@ -123,7 +123,7 @@ fn sidecar_variables(blueprint: &Blueprint) -> Vec<Variable> {
 }
 
 /// A pod has its ports to itself.
-fn engine_port(blueprint: &Blueprint) -> u16 {
+fn engine_port(blueprint: &LaunchSpec) -> u16 {
     blueprint
         .group
         .recipe
@@ -131,7 +131,7 @@ fn engine_port(blueprint: &Blueprint) -> u16 {
         .unwrap_or(EngineSettings::USUAL_PORT)
 }
 
-fn engine_container(blueprint: &Blueprint, mut container: Map<String, Value>) -> Value {
+fn engine_container(blueprint: &LaunchSpec, mut container: Map<String, Value>) -> Value {
     let (recipe, port) = (&blueprint.group.recipe, engine_port(blueprint).to_string());
     container.extend(
         recipe
@@ -165,7 +165,7 @@ fn engine_container(blueprint: &Blueprint, mut container: Map<String, Value>) ->
     )
 }
 
-fn sidecar_container(blueprint: &Blueprint, mut container: Map<String, Value>) -> Value {
+fn sidecar_container(blueprint: &LaunchSpec, mut container: Map<String, Value>) -> Value {
     let (recipe, port) = (&blueprint.group.recipe, blueprint.group.recipe.sidecar_port);
     container.extend(
         recipe

@@ -6,7 +6,7 @@
 mod api;
 mod connect;
 
-mod finder;
+mod discovery;
 mod manifest;
 mod standing;
 
@@ -21,9 +21,9 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use self::api::{Api, Failure, Pod};
-pub use self::finder::Finder;
-use super::{Answer, Blueprint, CallFailure, List, Presence, Provider};
-use crate::{config::Cluster, net::unix_ms, wire::ids::LaunchId};
+pub use self::discovery::PodDiscovery;
+use super::{Answer, CallFailure, LaunchSpec, List, Presence, Provider};
+use crate::{config::Cluster, http::unix_ms, protocol::ids::LaunchId};
 
 const LAUNCH_LABEL: &str = "usher.launch";
 /// Annotations, through which a pod can be judged without its group, which may have left the config.
@@ -45,7 +45,7 @@ pub struct Kubernetes {
 }
 
 impl Provider for Kubernetes {
-    fn start<'a>(&'a self, blueprint: &'a Blueprint) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
         Box::pin(async move {
             let template = match blueprint
                 .group

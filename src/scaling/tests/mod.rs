@@ -8,9 +8,10 @@ use std::collections::BTreeSet;
 
 use super::*;
 use crate::{
-    config::{Group, Site},
-    pool::{Sighting, Speed, Traffic},
-    wire::status::{Condition, WorkerState},
+    config::{Group, ProviderConfig},
+    protocol::status::{Condition, WorkerState},
+    scaling::{Traffic, WorkerSnapshot},
+    speed::Speed,
 };
 
 const MARK: u32 = 7;
@@ -70,7 +71,7 @@ fn group(name: &str, price: f64, speed: f64, max_workers: u32) -> Group {
     let mut group = Group {
         price,
         speed,
-        ..Group::new(name.into(), Site::Process, max_workers)
+        ..Group::new(name.into(), ProviderConfig::Process, max_workers)
     };
     group.recipe.slots = Some(SLOTS);
     group
@@ -256,7 +257,7 @@ impl World {
         }
     }
 
-    fn serve(&mut self) -> Census {
+    fn serve(&mut self) -> PoolSnapshot {
         let speed_of = |machine: &Machine| self.settings.groups[machine.group].speed;
         let (slots, seconds) = (self.serving() * SLOTS, STEP.as_secs_f64());
         let most: f64 = self
@@ -278,7 +279,7 @@ impl World {
                 1.0 / TOKENS / speed_of(machine),
                 machine.ready_at <= self.now,
             );
-            (self.presence(machine) == Presence::Running).then(|| Sighting {
+            (self.presence(machine) == Presence::Running).then(|| WorkerSnapshot {
                 id: id.0.clone(),
                 launch: Some(id.clone()),
                 condition: match is_ready {
@@ -312,7 +313,7 @@ impl World {
                 0
             },
         );
-        Census {
+        PoolSnapshot {
             traffic: self.traffic,
             running: (busy * f64::from(slots)).round() as u32 + ripple,
             waiting: self.backlog as u32 + self.callers.saturating_sub(slots),
@@ -349,7 +350,7 @@ impl World {
         (0..self.moods.len()).map(size).collect()
     }
 
-    fn status(&self) -> crate::wire::scaling::ScalingStatus {
+    fn status(&self) -> crate::protocol::scaling::ScalingStatus {
         self.scaler.status(self.now)
     }
 }

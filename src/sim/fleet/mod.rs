@@ -21,7 +21,7 @@ pub use self::{
 };
 use super::model::{BLOCK_TOKENS, Job, Model};
 pub use super::model::{Hardware, Output};
-use crate::wire::prefix::Prefix;
+use crate::request::prefix::Prefix;
 
 /// The simulated text has four bytes to a token.
 pub const TOKEN_BYTES: usize = 4;

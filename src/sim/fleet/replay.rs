@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     config::{self, Endpoint, Group, Scaling, Scheduling},
+    protocol::ids::{LaunchId, WorkerId},
     scaling::{Call, Order, STEP, Scaler},
-    wire::ids::{LaunchId, WorkerId},
 };
 
 /// For a group that names none.

@@ -5,21 +5,23 @@
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{Output, Request, Router};
 use crate::{
     config::{EngineSettings, Scheduling},
-    pool::{
-        Admission, Demand, Entry, Journal, Place, Pool, Subscriber, TICK, WorkerKind, WorkerSpec,
-    },
-    wire::{
+    limits::Place,
+    protocol::{
         control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
         ids::{LaunchId, TicketId, WorkerId},
         route::DEFAULT_COST,
         status::EngineFacts,
     },
+    request::{Flow, RequestInfo},
+    routing::{Pool, SlotRequest, TICK, WorkerSpec},
+    slots::{Admission, Entry, Journal, Subscriber},
 };
 
 /// usher's own scheduler.
@@ -106,7 +108,8 @@ impl Scheduler {
                 id: id.clone(),
                 url,
                 price,
-                kind: WorkerKind::Bare,
+                has_sidecar: false,
+                relayed: true,
                 launch,
             },
             self.epoch + now,
@@ -235,17 +238,21 @@ impl Router for Scheduler {
         self.deliver_reports(now);
         let (ticket, key, cost) = (
             TicketId(request as u128),
-            "app".into(),
+            Arc::<str>::from("app"),
             body.max_tokens.unwrap_or(DEFAULT_COST),
         );
         let patience = self.settings.max_queue_time;
-        let demand = Demand {
-            prompt: body.prompt_tokens(),
+        let info = RequestInfo {
+            prompt_tokens: body.prompt_tokens(),
             prefix: body.prefix.clone(),
-            body: Some(0),
-            ..Demand::new(ticket, key, cost, self.epoch + now, patience)
+            ..RequestInfo::new(ticket, Arc::clone(&key), key, Flow::Proxy, cost)
         };
-        let (key, prompt, bounded) = (demand.key.clone(), demand.prompt, body.max_tokens.is_some());
+        let demand = SlotRequest::new(info, self.epoch + now, patience);
+        let (key, prompt, bounded) = (
+            demand.info.key.clone(),
+            demand.info.prompt_tokens,
+            body.max_tokens.is_some(),
+        );
         let entry = Entry {
             ticket,
             issuer: key.clone(),

@@ -9,7 +9,7 @@ use std::{
 
 use hashlink::LinkedHashMap;
 
-use crate::wire::{control::Outcome, ids::TicketId};
+use crate::protocol::{control::Outcome, ids::TicketId};
 
 /// The index of every relayed request. The gateway sees those itself.
 pub const RELAYED: u64 = 0;

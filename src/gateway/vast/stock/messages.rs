@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::wire::{base_url::BaseUrl, control::Outcome};
+use crate::protocol::{base_url::BaseUrl, control::Outcome};
 
 #[derive(Debug, Clone, Deserialize)]
 pub struct Status {

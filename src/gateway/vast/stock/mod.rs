@@ -24,21 +24,21 @@ use self::{
 };
 use super::keys::WorkerKey;
 use crate::{
-    config::{EngineSettings, StockWorkers},
+    config::{EngineSettings, PyWorkerSettings},
+    engine::EngineDriver,
     gateway::{
         Gateway,
         endpoint::Endpoint,
         members::{Link, Member},
     },
-    net::{request::read_body, server::no_such_route},
-    pool::{WorkerKind, WorkerSpec},
-    relay::Relay,
-    wire::{
+    http::{request::read_body, server::no_such_route},
+    json::Object,
+    protocol::{
         error::{ApiError, Cause},
-        excerpt,
         ids::{LaunchId, WorkerId},
-        object::Object,
     },
+    routing::WorkerSpec,
+    text::excerpt,
 };
 
 /// A worker sends all that ended while the gateway was away in one message.
@@ -48,14 +48,14 @@ const NAME_PREFIX: &str = "vast-";
 
 /// One endpoint's stock workers.
 pub struct Depot {
-    settings: StockWorkers,
+    settings: PyWorkerSettings,
     notary: Arc<Notary>,
     /// By their `CONTAINER_ID`.
     workers: Mutex<HashMap<u64, Arc<Stock>>>,
 }
 
 impl Depot {
-    pub fn new(settings: StockWorkers, key: WorkerKey) -> Self {
+    pub fn new(settings: PyWorkerSettings, key: WorkerKey) -> Self {
         Self {
             settings,
             notary: Arc::new(Notary::new(key)),
@@ -202,7 +202,7 @@ impl Gateway {
             .check_url(&status.url)
             .map_err(|why| Cause::AddressNotAllowed.because(why))?;
 
-        let StockWorkers {
+        let PyWorkerSettings {
             slots,
             model,
             prices,
@@ -216,7 +216,8 @@ impl Gateway {
             price: price
                 .or(prices.get(&number).copied())
                 .unwrap_or(depot.settings.price),
-            kind: WorkerKind::Bare,
+            has_sidecar: false,
+            relayed: true,
             launch,
         };
         let post = Arc::new(Post::new(
@@ -231,10 +232,8 @@ impl Gateway {
             model,
             ..EngineSettings::at(&spec.url)
         };
-        let relay = Relay::by_courier(
-            post.clone(),
-            self.http.clone(),
-            engine,
+        let relay = EngineDriver::new(
+            crate::engine::Engine::with_transport(post.clone(), engine),
             endpoint.name.clone(),
             settings.terms,
         );

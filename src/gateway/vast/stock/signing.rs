@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::{gateway::vast::keys::WorkerKey, wire::base_url::BaseUrl};
+use crate::{gateway::vast::keys::WorkerKey, protocol::base_url::BaseUrl};
 
 /// A worker refuses a `reqnum` that is 100 behind its highest, so only a few are between numbering and signing.
 const AT_ONCE: usize = 16;

@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, Method, StatusCode};
+use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -23,21 +23,20 @@ use super::{
     signing::{Fields, Notary, Scheme},
 };
 use crate::{
+    engine::EngineDriver,
     gateway::vast::rising_start,
-    net::{
-        client::{CallError, Client, root_cause},
-        upstream::Upstream,
-    },
-    pool::{Demand, Ending, Entry, WorkerSpec},
-    relay::{Courier, Relay},
-    ticket::envelope,
-    wire::{
+    http::client::{CallError, root_cause},
+    protocol::{
         base_url::BaseUrl,
         control::{MAX_OPEN, Measure, Outcome},
         error::{ApiError, Cause},
-        excerpt,
         route::{DEFAULT_COST, Ticket},
     },
+    routing::{SlotRequest, WorkerSpec},
+    slots::{Ending, Entry},
+    text::excerpt,
+    ticket::envelope,
+    transport::{Connector, Probe, Request, Transport, Upstream},
 };
 
 /// An idle worker reports only every 10 or 11 s.
@@ -50,7 +49,7 @@ const KNOCK_TIMEOUT: Duration = Duration::from_millis(1800);
 
 /// Gets requests to it.
 pub struct Post {
-    http: Client,
+    http: Connector,
     endpoint: Arc<str>,
     url: BaseUrl,
     notary: Arc<Notary>,
@@ -95,7 +94,7 @@ impl State {
 }
 
 impl Post {
-    pub fn new(http: Client, endpoint: Arc<str>, notary: Arc<Notary>, status: &Status) -> Self {
+    pub fn new(http: Connector, endpoint: Arc<str>, notary: Arc<Notary>, status: &Status) -> Self {
         let (reqnum, state) = (
             rising_start().into(),
             Mutex::new(State::after(status, None)),
@@ -131,8 +130,8 @@ impl Post {
     }
 }
 
-impl Courier for Post {
-    fn probe(&self) -> BoxFuture<'_, Result<(), String>> {
+impl Post {
+    fn check(&self) -> BoxFuture<'_, Result<(), String>> {
         Box::pin(async {
             match &*self.state.lock() {
                 state if state.heard.elapsed() >= SILENT_AFTER => {
@@ -150,6 +149,7 @@ impl Courier for Post {
             // It has no health route, but any answer shows that it can be reached.
             let answer = self
                 .http
+                .client()
                 .request(Method::HEAD, self.url.join("/"))
                 .timeout(KNOCK_TIMEOUT)
                 .send()
@@ -161,12 +161,28 @@ impl Courier for Post {
                 .map_err(|error| format!("does not answer ({}); {advice}", root_cause(&error)))
         })
     }
+}
 
-    fn deliver<'a>(
+impl Transport for Post {
+    fn probes_reach_routes(&self) -> bool {
+        false
+    }
+    fn probe<'a>(&'a self, _: Probe<'a>) -> BoxFuture<'a, Result<Bytes, CallError>> {
+        Box::pin(async {
+            self.check()
+                .await
+                .map(|()| Bytes::new())
+                .map_err(CallError::Unhealthy)
+        })
+    }
+    fn send<'a>(
         &'a self,
-        path: &'a str,
-        body: Vec<Bytes>,
-        headers: HeaderMap,
+        Request {
+            path,
+            headers,
+            body,
+            ..
+        }: Request<'a>,
     ) -> BoxFuture<'a, Result<Upstream, CallError>> {
         Box::pin(async move {
             let refuse = |status, message: &str| CallError::Refused {
@@ -194,7 +210,6 @@ impl Courier for Post {
                 ticket["signature"] = signature.into();
                 let sent = self
                     .http
-                    .carrier
                     .post(
                         &self.url,
                         path,
@@ -234,7 +249,7 @@ fn may_relay(path: &str) -> bool {
 
 pub struct Stock {
     pub spec: WorkerSpec,
-    pub relay: Arc<Relay>,
+    pub relay: Arc<EngineDriver>,
     pub(super) is_direct: bool,
     pub gone: CancellationToken,
     pub(super) post: Arc<Post>,
@@ -302,15 +317,15 @@ impl Stock {
     pub async fn direct_ticket(
         &self,
         ticket: Ticket,
-        demand: &Demand,
+        demand: &SlotRequest,
         issuer: &Arc<str>,
     ) -> Result<Ticket, ApiError> {
         let signed = self.post.ticket(ticket.cost, ticket.request_idx).await;
         let (Fields { url, reqnum, .. }, signature) =
             signed.ok_or_else(|| Cause::WorkerFailed.because("signing failed"))?;
-        let (key, issuer, output) = (demand.key.clone(), issuer.clone(), demand.cost);
+        let (key, issuer, output) = (demand.info.key.clone(), issuer.clone(), demand.info.cost);
         let entry = Entry {
-            ticket: demand.ticket,
+            ticket: demand.info.ticket,
             key,
             issuer,
             prompt: 0,
@@ -321,7 +336,12 @@ impl Stock {
         };
         self.settle(Outcome::Cancelled, |book| {
             self.relay.open_unseen(entry);
-            book.issue(ticket.request_idx, demand.ticket, output, Instant::now())
+            book.issue(
+                ticket.request_idx,
+                demand.info.ticket,
+                output,
+                Instant::now(),
+            )
         });
         Ok(Ticket {
             url: url.to_string(),

@@ -1,0 +1,84 @@
+//! Verification keys as JSON Web Keys (RFC 7517).
+
+use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
+use ed25519_dalek::VerifyingKey;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// A gateway's verification keys: the JSON at `/.well-known/jwks.json`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeySet {
+    keys: Vec<Jwk>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+struct Jwk {
+    kty: String,
+    crv: String,
+    alg: String,
+    #[serde(rename = "use")]
+    purpose: String,
+    kid: String,
+    x: String,
+}
+
+impl KeySet {
+    pub(crate) fn of(key: &VerifyingKey) -> Self {
+        let jwk = Jwk {
+            kty: "OKP".into(),
+            crv: "Ed25519".into(),
+            alg: "EdDSA".into(),
+            purpose: "sig".into(),
+            kid: thumbprint(key),
+            x: URL_SAFE_NO_PAD.encode(key),
+        };
+        Self { keys: vec![jwk] }
+    }
+
+    /// The Ed25519 keys, by id. RFC 7517 asks readers to pass over keys that they do not understand.
+    pub(crate) fn usable(&self) -> impl Iterator<Item = (String, VerifyingKey)> {
+        self.keys
+            .iter()
+            .filter(|jwk| jwk.crv == "Ed25519")
+            .filter_map(|jwk| {
+                let point = URL_SAFE_NO_PAD.decode(&jwk.x).ok()?;
+                Some((
+                    jwk.kid.clone(),
+                    VerifyingKey::try_from(point.as_slice()).ok()?,
+                ))
+            })
+    }
+}
+
+impl FromIterator<KeySet> for KeySet {
+    fn from_iter<I: IntoIterator<Item = KeySet>>(sets: I) -> Self {
+        Self {
+            keys: sets.into_iter().flat_map(|set| set.keys).collect(),
+        }
+    }
+}
+
+/// The key's id, as RFC 7638 derives it.
+pub(crate) fn thumbprint(key: &VerifyingKey) -> String {
+    let canonical = format!(
+        r#"{{"crv":"Ed25519","kty":"OKP","x":"{}"}}"#,
+        URL_SAFE_NO_PAD.encode(key)
+    );
+    URL_SAFE_NO_PAD.encode(Sha256::digest(canonical))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_thumbprint_matches_the_example_in_rfc_8037() {
+        let set: KeySet = serde_json::from_str(
+            r#"{"keys":[{"kty":"RSA","n":"AQAB"},{"crv":"Ed25519","x":"11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrwIaaPcHURo"}]}"#,
+        )
+        .unwrap();
+        let ids: Vec<_> = set.usable().map(|(_, key)| thumbprint(&key)).collect();
+        assert_eq!(ids, ["kPrK_qmxVWaYVA9wwBF6Iuo3vVzz7TxHCTwXBygrS4k"]);
+    }
+}

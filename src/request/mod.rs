@@ -1,0 +1,101 @@
+//! What usher knows about one inference request, apart from its body.
+//!
+//! A process makes one [`RequestInfo`] for each request, where the request comes in. The choice of
+//! a worker, the ticket's claims and the worker's journal all read that value, and the journal's
+//! reports carry it into the usage.
+
+pub mod prefix;
+
+use std::{borrow::Cow, sync::Arc};
+
+use self::prefix::Prefix;
+use crate::protocol::{
+    control::{BENCHMARK, TRIAL},
+    ids::TicketId,
+};
+
+/// The facts about one request that routing, tickets and accounting need.
+#[derive(Debug, Clone)]
+pub struct RequestInfo {
+    /// The id of the request's ticket. Every attempt at a proxied request has the same one.
+    pub ticket: TicketId,
+    /// The name of the API key that the request counts against.
+    pub key: Arc<str>,
+    /// The id of the gateway that records the request's usage. A worker's own requests have
+    /// [`TRIAL`] or [`BENCHMARK`] here.
+    pub issuer: Arc<str>,
+    /// The way by which the request came in.
+    pub flow: Flow,
+    /// The path that is called on the worker. It is empty for `/route/`, which does not learn it.
+    pub route: Cow<'static, str>,
+    /// The `model` field of the body, if there is one.
+    pub model: Option<Box<str>>,
+    /// The most output tokens that the request is expected to make.
+    pub cost: u32,
+    /// The estimated length of the prompt in tokens, or 0 if the prompt has not been seen.
+    pub prompt_tokens: u32,
+    /// The size of the body that the proxy holds in memory while the request waits.
+    pub body_bytes: usize,
+    /// Hashes of the prompt's start, by which routing finds a worker that has it cached.
+    pub prefix: Prefix,
+}
+
+/// The two ways by which a request reaches a worker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    /// The client gets a ticket from `/route/` and presents it to the worker.
+    Ticket,
+    /// The gateway sends the request for its client. The worker holds the reply back until the
+    /// first output, so that the gateway can still try another worker after a failure.
+    Proxy,
+}
+
+/// On whose behalf a request runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RequestKind {
+    /// A client sent the request.
+    Client,
+    /// The worker asks its engine for one token, to show that the engine works.
+    Trial,
+    /// A new worker measures its engine's speed.
+    Benchmark,
+}
+
+impl RequestInfo {
+    /// Describes a request of which no route and no body are known.
+    pub fn new(ticket: TicketId, key: Arc<str>, issuer: Arc<str>, flow: Flow, cost: u32) -> Self {
+        Self {
+            ticket,
+            key,
+            issuer,
+            flow,
+            route: Cow::Borrowed(""),
+            model: None,
+            cost,
+            prompt_tokens: 0,
+            body_bytes: 0,
+            prefix: Prefix::default(),
+        }
+    }
+
+    /// Tells on whose behalf the request runs.
+    pub fn kind(&self) -> RequestKind {
+        RequestKind::of_issuer(&self.issuer)
+    }
+
+    /// Tells whether the request came through the proxy, and not on a client's ticket.
+    pub fn is_proxied(&self) -> bool {
+        self.flow == Flow::Proxy
+    }
+}
+
+impl RequestKind {
+    /// Reads the kind from a request's `issuer`, which is how reports carry it.
+    pub fn of_issuer(issuer: &str) -> Self {
+        match issuer {
+            TRIAL => Self::Trial,
+            BENCHMARK => Self::Benchmark,
+            _ => Self::Client,
+        }
+    }
+}

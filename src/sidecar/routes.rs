@@ -1,0 +1,72 @@
+//! What a sidecar answers.
+
+use std::{sync::Arc, time::Instant};
+
+use axum::{
+    Extension, Json, Router,
+    extract::{Request, State},
+    response::Response,
+    routing::get,
+};
+use http::{Method, Uri};
+use serde_json::{Value, json};
+
+use super::Sidecar;
+use crate::{
+    engine::check_route,
+    http::request::{Caller, bearer, read_body},
+    protocol::{
+        control::Hello,
+        error::{ApiError, Cause},
+    },
+    request::RequestKind,
+};
+
+pub fn router(sidecar: Arc<Sidecar>) -> Router {
+    Router::new()
+        .route("/usher/hello/{nonce}", get(hello))
+        .route("/healthz", get(async || Json(json!({"status": "ok"}))))
+        .route("/readyz", get(ready))
+        .fallback(infer)
+        .with_state(sidecar)
+}
+
+async fn infer(
+    State(sidecar): State<Arc<Sidecar>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let path = head.uri.path();
+    check_route(path)?;
+    if head.method != Method::POST {
+        return Err(Cause::MethodNotAllowed.because(format!("{path} takes POST")));
+    }
+    let body = read_body(body, sidecar.relay.terms().max_body).await;
+    let now = sidecar.clock.unix_ms(Instant::now()) / 1000;
+    let (entrant, _) = sidecar.door.admit(path, bearer(&head.headers), body, now)?;
+    if entrant.info.kind() != RequestKind::Benchmark {
+        sidecar.wanted_for_work.cancel();
+    }
+    sidecar.relay.forward(entrant, caller).await
+}
+
+async fn hello(State(sidecar): State<Arc<Sidecar>>, uri: Uri) -> Json<Hello> {
+    let nonce = uri.path().rsplit('/').next().unwrap_or_default().into();
+    Json(Hello {
+        worker: sidecar.id.clone(),
+        nonce,
+    })
+}
+
+/// Gives the state without its reason, which names private addresses.
+async fn ready(State(sidecar): State<Arc<Sidecar>>) -> Result<Json<Value>, ApiError> {
+    let condition = sidecar.relay.condition();
+    if !condition.is_ready() {
+        return Err(Cause::NoWorkers.because(format!(
+            "this worker is {}; its log says why",
+            condition.state.name()
+        )));
+    }
+    Ok(Json(json!({"status": "ok"})))
+}

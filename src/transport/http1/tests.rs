@@ -1,0 +1,201 @@
+use proptest::prelude::*;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+
+use super::{
+    codec::{Body, Malformed, take_head},
+    *,
+};
+use crate::{http::client::client, testing::seeded, transport::Connector};
+
+const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
+const EMPTY: &str = "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
+
+/// The content, and how the reply stands after it.
+fn decode(reply: &str, read_size: usize) -> (String, Result<Option<Body>, Malformed>) {
+    let (mut unread, mut body, mut content) = (Vec::new(), None::<Body>, Vec::new());
+    let ending = reply
+        .as_bytes()
+        .chunks(read_size)
+        .chain([&[][..]])
+        .try_for_each(|read| {
+            let seen = unread.len();
+            unread.extend_from_slice(read);
+            if body.is_none() {
+                body = take_head(&mut unread, seen)?.map(|head| head.body);
+            }
+            body.iter_mut()
+                .try_for_each(|body| body.take(&mut unread).map(|more| content.extend(more)))
+        });
+    (String::from_utf8(content).unwrap(), ending.map(|()| body))
+}
+
+#[test]
+fn a_body_is_read_in_every_framing_and_at_every_read_size() {
+    for (reply, end) in [
+        (format!("{CHUNKED}2;note=x\r\nab\r\nA\r\n0123456789\r\n0\r\nsum: 1\r\n\r\nnext"), Body::Over),
+        (
+            "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\nab0123456789next".into(),
+            Body::Over,
+        ),
+        ("HTTP/1.0 200 OK\r\n\r\nab0123456789".into(), Body::UntilClose),
+    ] {
+        for size in 1..=reply.len() {
+            assert_eq!(decode(&reply, size), ("ab0123456789".into(), Ok(Some(end))), "{reply} in reads of {size}");
+        }
+    }
+}
+
+#[test]
+fn what_is_broken_never_passes_for_an_end() {
+    for rest in [
+        "\r\n\r\n",
+        "x\r\n",
+        "-1\r\n",
+        "11111111111111111\r\n",
+        "0\n\n",
+    ] {
+        assert_eq!(
+            decode(&format!("{CHUNKED}2\r\nab\r\n{rest}"), 99),
+            ("ab".into(), Err(Malformed::Chunk)),
+            "{rest}"
+        );
+    }
+    for lengths in ["1\r\ncontent-length: 2", "1, 2", "+1", ""] {
+        let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {lengths}\r\n\r\nab");
+        assert_eq!(decode(&reply, 99).1, Err(Malformed::Length), "{lengths}");
+    }
+    let endless = "1".repeat(70_000);
+    assert_eq!(
+        decode(&format!("HTTP/1.1 200 OK\r\nx: {endless}"), 8192).1,
+        Err(Malformed::TooLarge)
+    );
+    assert_eq!(
+        decode(&format!("{CHUNKED}{endless}"), 8192).1,
+        Err(Malformed::Chunk)
+    );
+}
+
+#[test]
+fn a_head_that_trickles_in_is_parsed_only_where_a_line_ends() {
+    assert_eq!(decode("HTTP/1.1 200 OK\r\n\0", 1).1, Ok(None));
+    assert_eq!(decode("HTTP/1.1 200 OK\r\n\0\n", 1).1, Err(Malformed::Head));
+    assert_eq!(decode("\n", 1).1, Err(Malformed::Head));
+}
+
+#[test]
+fn a_path_cannot_add_a_line_to_the_request() {
+    let request = codec::post(
+        &"gpu:1/root".parse().unwrap(),
+        "/a b\r\nx: é",
+        &HeaderMap::new(),
+        vec!["{}".into()],
+    );
+    assert!(
+        request[0].starts_with(b"POST /root/a%20bx:%20%C3%A9 HTTP/1.1\r\nhost: gpu:1\r\n"),
+        "{:?}",
+        request[0]
+    );
+}
+
+proptest! {
+    #![proptest_config(seeded(512))]
+
+    #[test]
+    fn the_size_of_the_reads_changes_nothing(body in "(1\r\na\r\n|0|2|a|;|\r\n|\r|\n){0,20}", size in 1..9usize) {
+        let reply = format!("{CHUNKED}{body}");
+        prop_assert_eq!(decode(&reply, size), decode(&reply, 1000));
+    }
+}
+
+async fn server() -> (TcpListener, BaseUrl) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = listener.local_addr().unwrap().into();
+    (listener, url)
+}
+
+async fn answer(socket: &mut TcpStream, reply: &str) {
+    let mut request = Vec::new();
+    while !request.ends_with(b"{}") {
+        assert_ne!(socket.read_buf(&mut request).await.unwrap(), 0);
+    }
+    socket.write_all(reply.as_bytes()).await.unwrap();
+}
+
+async fn ask(carrier: &Connector, url: &BaseUrl) -> Result<Option<Bytes>, String> {
+    let body = vec!["{".into(), Bytes::new(), "}".into()];
+    carrier
+        .post(url, "/", HeaderMap::new(), body)
+        .await
+        .unwrap()
+        .read(false)
+        .await
+}
+
+#[tokio::test]
+async fn a_connection_is_used_again_only_after_a_whole_reply_and_nothing_more() {
+    let ((listener, url), http) = (server().await, Connector::new(client().unwrap()));
+    for last in [
+        format!("{EMPTY}HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nstray"),
+        format!("{CHUNKED}2\r\nab\r\n"),
+        "HTTP/1.1 200 OK\r\nConnection: Close\r\ncontent-length: 0\r\n\r\n".into(),
+    ] {
+        let serve = async {
+            let (mut socket, _) = listener.accept().await.unwrap();
+            answer(&mut socket, EMPTY).await;
+            answer(&mut socket, &last).await;
+            socket.read(&mut [0]).await.unwrap()
+        };
+        let asked = async { [ask(&http, &url).await, ask(&http, &url).await] };
+        let (more_bytes, replies) = tokio::join!(serve, asked);
+        assert!(
+            more_bytes == 0 && replies.iter().all(Result::is_ok),
+            "{last}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_body_that_is_cut_short_is_an_error() {
+    let ((listener, url), http) = (server().await, Connector::new(client().unwrap()));
+    for reply in [CHUNKED, "HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\n"] {
+        let serve = async { answer(&mut listener.accept().await.unwrap().0, reply).await };
+        assert!(tokio::join!(serve, ask(&http, &url)).1.is_err(), "{reply}");
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_is_heard_while_the_request_is_still_being_sent() {
+    let ((listener, url), http) = (server().await, Connector::new(client().unwrap()));
+    let refuse_unread = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        socket
+            .write_all(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+            .await
+            .unwrap();
+        socket
+    };
+    let post = http.post(
+        &url,
+        "/",
+        HeaderMap::new(),
+        vec![vec![b' '; 32 << 20].into()],
+    );
+    assert_eq!(tokio::join!(refuse_unread, post).1.unwrap().status, 413);
+}
+
+#[tokio::test]
+async fn no_number_of_closed_idle_connections_lets_one_pass_for_open() {
+    let ((listener, url), idle) = (server().await, Arc::new(idle::Idle::default()));
+    for _ in 0..200 {
+        let socket = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
+        drop(listener.accept().await.unwrap());
+        socket.readable().await.unwrap();
+        idle.keep(url.clone(), Socket::Left(socket));
+    }
+    assert!(idle.take(&url).is_none());
+}
