@@ -14,6 +14,7 @@ mod opaque;
 mod openai;
 mod options;
 pub mod prompt;
+pub mod public_api;
 mod reader;
 mod sglang;
 mod stencil;
