@@ -1,20 +1,22 @@
-//! The commands that a newcomer runs first.
+//! Tests of the commands that a newcomer runs first (`demo`, `serve`, `check`, `status` and
+//! `completions`), and of their error messages.
 
 use crate::support::*;
 
-fn addresses() -> String {
+/// Returns flags that give a gateway unused public and admin addresses.
+fn listen_flags() -> String {
     format!(
         "--listen {} --admin-listen {}",
-        own_address(),
-        own_address()
+        unique_address(),
+        unique_address()
     )
 }
 
 #[tokio::test]
-async fn the_demo_grows_shrinks_and_leaves_nothing_behind() {
-    let mut demo = Process::start(&format!("demo --exit {}", addresses()));
+async fn the_demo_scales_up_and_down_and_leaves_no_files() {
+    let mut demo = Process::start(&format!("demo --exit {}", listen_flags()));
     assert_eq!(demo.exit_code().await, Some(0));
-    for words in [
+    for expected in [
         " 0 failed, in ",
         "first token",
         "fast-",
@@ -24,7 +26,7 @@ async fn the_demo_grows_shrinks_and_leaves_nothing_behind() {
         "extra-",
         "releasing extra-",
     ] {
-        assert!(demo.output().contains(words), "{words}");
+        assert!(demo.output().contains(expected), "{expected}");
     }
     assert_eq!(
         demo.folder.path().read_dir().unwrap().count(),
@@ -35,16 +37,14 @@ async fn the_demo_grows_shrinks_and_leaves_nothing_behind() {
 
 #[tokio::test]
 async fn serve_needs_no_config_and_prints_a_key_that_works() {
-    let (engine, listen, admin) = (
-        Engine::start("--api openai --model tiny").await,
-        own_address(),
-        own_address(),
-    );
+    let engine = Engine::start("--api openai --model tiny").await;
+    let listen = unique_address();
+    let admin = unique_address();
     let gateway = Process::start(&format!(
         "serve --worker {} --listen {listen} --admin-listen {admin}",
         engine.url
     ));
-    gateway.says("/metrics").await;
+    gateway.wait_for_output("/metrics").await;
     let key = gateway
         .output()
         .lines()
@@ -54,8 +54,8 @@ async fn serve_needs_no_config_and_prints_a_key_that_works() {
         "curl -s http://{listen}/route/ -H \"Authorization: Bearer {key}\""
     )));
 
-    gateway.says("is ready").await;
-    let (_, stages) = load(&format!(
+    gateway.wait_for_output("is ready").await;
+    let (_, stages) = run_load(&format!(
         "--gateway {listen} --endpoint default --api-key {key} --requests 2 --max-tokens 2"
     ))
     .await;
@@ -69,8 +69,8 @@ async fn serve_needs_no_config_and_prints_a_key_that_works() {
 }
 
 #[tokio::test]
-async fn check_points_at_the_line() {
-    let check = |text| Process::start_with(["check", "my.toml"], &[("my.toml", text)]);
+async fn check_warns_and_names_the_line_of_an_error() {
+    let check = |text| Process::start_with_files(["check", "my.toml"], &[("my.toml", text)]);
     let mut good = check("[[endpoints]]\nname = 'a'");
     assert_eq!(good.exit_code().await, Some(0));
     assert!(
@@ -78,34 +78,48 @@ async fn check_points_at_the_line() {
             .contains("warning: no key in the config may use endpoint `a`")
     );
     check("[[endpoints]]\nname = 'a'\npolcy = 1")
-        .fails_with("my.toml:3:1: unknown key `polcy`; did you mean `policy`?")
+        .assert_fails_with("my.toml:3:1: unknown key `polcy`; did you mean `policy`?")
         .await;
     Process::start("check absent.toml")
-        .fails_with("cannot read the config file absent.toml")
+        .assert_fails_with("cannot read the config file absent.toml")
         .await;
 }
 
 #[tokio::test]
-async fn everyday_mistakes_get_one_sentence() {
-    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (taken, free) = (taken.local_addr().unwrap(), own_address());
-    let sidecar = format!("worker --gateway {free} --engine {free} --endpoint e --join-token t");
-    for command in ["serve", "demo", "engine", &sidecar] {
+async fn common_mistakes_get_a_one_line_error() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = listener.local_addr().unwrap();
+    let free = unique_address();
+    let sidecar_command =
+        format!("worker --gateway {free} --engine {free} --endpoint e --join-token t");
+    for command in ["serve", "demo", "engine", &sidecar_command] {
         Process::start(&format!("{command} --listen {taken}"))
-            .fails_with(&format!("{taken} is already in use"))
+            .assert_fails_with(&format!("{taken} is already in use"))
             .await;
     }
     Process::start("serve --admin-listen 0.0.0.0:0")
-        .fails_with("needs a token")
+        .assert_fails_with("needs a token")
         .await;
     Process::start("serve --state absent/usher.db")
-        .fails_with("cannot use absent/usher.db")
+        .assert_fails_with("cannot use absent/usher.db")
         .await;
     Process::start(&format!("status --admin {free}"))
-        .fails_with("start `usher serve`")
+        .assert_fails_with("start `usher serve`")
         .await;
 
+    // A URL with a password is a usage error (code 2), and the error must not repeat the password.
     let mut with_password = Process::start("load --url http://me:hunter2@127.0.0.1");
     assert_eq!(with_password.exit_code().await, Some(2));
     assert!(!with_password.output().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn shell_completions_include_subcommands_and_flags() {
+    let mut bash = Process::start("completions bash");
+    assert_eq!(bash.exit_code().await, Some(0));
+    assert!(
+        ["rotate-signing-key", "--admin-listen"]
+            .iter()
+            .all(|word| bash.output().contains(word))
+    );
 }

@@ -1,4 +1,5 @@
-//! Ways in which gateways go wrong in real use, for the ticket flow.
+//! Tests that the ticket flow avoids failures that gateways have in real use: leaked load, herding,
+//! unbounded metrics and misread streams. `proxy/ledger.rs` does the same for the proxy.
 
 use std::sync::Arc;
 
@@ -7,15 +8,17 @@ use tokio::task::JoinSet;
 
 use crate::support::*;
 
-const ROOMY: &str = "--slots 256 --per-request 0ms --step 50ms";
-
-/// Opens long streams, `at_once` at a time. Dropping the result hangs up on them all.
-async fn hold(gateway: &Gateway, count: usize, at_once: usize) -> Vec<reqwest::Response> {
+/// Opens `count` endless streams, `at_once` at a time. Dropping the result hangs up on them all.
+async fn open_streams(gateway: &Gateway, count: usize, at_once: usize) -> Vec<reqwest::Response> {
     let open = async |_| {
-        spend(&gateway.ticket().await, "/generate_stream", &tgi(100_000))
-            .send()
-            .await
-            .unwrap()
+        post_with_ticket(
+            &gateway.ticket().await,
+            "/generate_stream",
+            &tgi_body(ENDLESS_TOKENS),
+        )
+        .send()
+        .await
+        .unwrap()
     };
     stream::iter(0..count)
         .map(open)
@@ -24,62 +27,77 @@ async fn hold(gateway: &Gateway, count: usize, at_once: usize) -> Vec<reqwest::R
         .await
 }
 
+/// Two hundred callers hang up, half before the reply's headers and half in mid-stream. Any load
+/// that leaked would make a third, new worker get more than its share afterwards.
 #[tokio::test]
 async fn callers_that_leave_leak_no_load() {
     let gateway = Gateway::start("ticket_hold = '1h'").await;
-    let mut engines = join_all([ROOMY; 2].map(Engine::start)).await;
+    let mut engines = join_all([MANY_SLOTS; 2].map(Engine::start)).await;
     let mut sidecars: Vec<_> = engines
         .iter()
         .map(|engine| Sidecar::start(&gateway.url, &engine.url, ""))
         .collect();
-    gateway.until_ready(2).await;
+    gateway.wait_for_ready(2).await;
 
     let mut before_headers = JoinSet::new();
     for _ in 0..100 {
-        before_headers.spawn(spend(&gateway.ticket().await, "/generate", &tgi(100_000)).send());
+        before_headers.spawn(
+            post_with_ticket(
+                &gateway.ticket().await,
+                "/generate",
+                &tgi_body(ENDLESS_TOKENS),
+            )
+            .send(),
+        );
     }
-    let mut mid_stream = hold(&gateway, 100, 16).await;
+    let mut mid_stream = open_streams(&gateway, 100, 16).await;
     join_all(mid_stream.iter_mut().map(reqwest::Response::chunk)).await;
-    until_open(&engines, 200).await;
+    wait_for_open_requests(&engines, 200).await;
     drop((before_headers, mid_stream));
-    gateway.until("in_flight", &[0, 0]).await;
-    until_open(&engines, 0).await;
+    gateway.wait_for_workers("in_flight", &[0, 0]).await;
+    wait_for_open_requests(&engines, 0).await;
 
-    engines.push(Engine::start(ROOMY).await);
+    engines.push(Engine::start(MANY_SLOTS).await);
     sidecars.push(Sidecar::start(&gateway.url, &engines[2].url, ""));
-    gateway.until_ready(3).await;
-    gateway.until("easing_in", &[false; 3]).await;
-    let _held = hold(&gateway, 30, 1).await;
-    let open = until_open(&engines, 30).await;
+    gateway.wait_for_ready(3).await;
+    gateway.wait_for_workers("easing_in", &[false; 3]).await;
+    let _held = open_streams(&gateway, 30, 1).await;
+    let open = wait_for_open_requests(&engines, 30).await;
     assert!(open.iter().all(|count| count.abs_diff(10) <= 1), "{open:?}");
 }
 
 #[tokio::test]
-async fn long_requests_outlive_every_timer() {
+async fn long_requests_count_as_load_after_their_tickets_expire() {
     let engine = Engine::start("--slots 64").await;
     let gateway =
         Gateway::start("ticket_ttl = '2s'\nticket_hold = '2s'\nmax_queue_time = '10m'").await;
     let _sidecar = Sidecar::start(&gateway.url, &engine.url, "--slots 4");
-    gateway.until_ready(1).await;
+    gateway.wait_for_ready(1).await;
     engine.pause().await;
-    let run = async || in_background(spend(&gateway.ticket().await, "/generate_stream", &tgi(8)));
-    let mut streams = join_all((0..4).map(|_| run())).await;
-    engine.until("open", 4).await;
+    // The stream is meant to run in the background, so the closure must not await its handle.
+    #[allow(clippy::async_yields_async)]
+    let start_stream = async || {
+        let ticket = gateway.ticket().await;
+        spawn_stream(post_with_ticket(&ticket, "/generate_stream", &tgi_body(8)))
+    };
+    let mut streams = join_all((0..4).map(|_| start_stream())).await;
+    engine.wait_for_stat("open", 4).await;
 
-    // A ticket that nobody redeems is the clock: once it has lapsed, the first four are older than every timer.
+    // An unused ticket serves as a clock. Once its reservation has lapsed, the first four requests
+    // are older than both `ticket_ttl` and `ticket_hold`.
     gateway.ticket().await;
-    gateway.until("reserved", &[0]).await;
-    assert_eq!(gateway.workers("in_flight").await, [4]);
-    streams.extend(join_all((0..4).map(|_| run())).await);
-    gateway.until("reserved", &[0]).await;
-    gateway.until("in_flight", &[8]).await;
+    gateway.wait_for_workers("reserved", &[0]).await;
+    assert_eq!(gateway.worker_fields("in_flight").await, [4]);
+    streams.extend(join_all((0..4).map(|_| start_stream())).await);
+    gateway.wait_for_workers("reserved", &[0]).await;
+    gateway.wait_for_workers("in_flight", &[8]).await;
 
     engine.resume().await;
     assert!(
         join_all(streams)
             .await
             .into_iter()
-            .all(|stream| stream.unwrap().1)
+            .all(|stream| stream.unwrap().ended_cleanly)
     );
     assert_eq!(
         (
@@ -88,136 +106,157 @@ async fn long_requests_outlive_every_timer() {
         ),
         (4, 8)
     );
-    gateway.until("in_flight", &[0]).await;
+    gateway.wait_for_workers("in_flight", &[0]).await;
 }
 
 #[tokio::test]
 async fn a_failed_probe_forgets_no_load() {
+    /// The load is checked this many more times, in case it is forgotten a moment later.
+    const SAMPLES_AFTER_RECOVERY: u32 = 20;
+
     let engine = Engine::start("").await;
-    let (gateway, _sidecar) = Way::Sidecar
-        .to(&engine.url, "probe_interval = '100ms'")
+    let (gateway, _sidecar) = Topology::Sidecar
+        .start(&engine.url, "probe_interval = '100ms'")
         .await;
-    let _held = hold(&gateway, 8, 8).await;
-    // One failure changes nothing. Five take the worker out and back in, still with its load.
-    for (failing_probes, may_fall) in [(1, false), (5, true)] {
+    let _held = open_streams(&gateway, 8, 8).await;
+    // One failed probe changes nothing. Five make the worker unhealthy and then ready again, and it
+    // keeps its load throughout.
+    for (failing_probes, may_turn_unhealthy) in [(1, false), (5, true)] {
         engine
-            .misbehave(json!({"failing_probes": failing_probes}))
+            .set_faults(json!({"failing_probes": failing_probes}))
             .await;
-        let mut samples_after = 0;
+        let mut samples_since_recovery = 0;
         eventually("the probes have failed", async || {
-            let worker = &gateway.endpoint().await["workers"][0];
+            let worker = &gateway.endpoint_status().await["workers"][0];
             assert!(
-                worker["in_flight"] == 8 && (may_fall || worker["state"] == "ready"),
+                worker["in_flight"] == 8 && (may_turn_unhealthy || worker["state"] == "ready"),
                 "{worker}"
             );
             let stats = get_json(format!("{}/sim/stats", engine.url)).await;
-            samples_after +=
-                u32::from(stats["faults"]["failing_probes"] == 0 && worker["state"] == "ready");
-            samples_after == 20
+            if stats["faults"]["failing_probes"] == 0 && worker["state"] == "ready" {
+                samples_since_recovery += 1;
+            }
+            samples_since_recovery == SAMPLES_AFTER_RECOVERY
         })
         .await;
     }
 }
 
+/// A client hangs up before an unstreamed reply, before a stream's first token, and in mid-stream.
 #[tokio::test]
 async fn hanging_up_stops_the_engine() {
-    // The stream is translated for one engine and passed on for the others.
-    for (way, api) in [
-        (Way::Sidecar, "openai"),
-        (Way::RelayedSidecar, "tgi"),
-        (Way::Bare, "tgi"),
+    // The TGI stream is translated from the OpenAI engine, and passed through from the TGI engines.
+    for (topology, api) in [
+        (Topology::Sidecar, "openai"),
+        (Topology::RelayedSidecar, "tgi"),
+        (Topology::Bare, "tgi"),
     ] {
         let engine = Engine::start(&format!("--api {api} --step 150ms")).await;
-        let (gateway, _sidecar) = way.to(&engine.url, "").await;
+        let (gateway, _sidecar) = topology.start(&engine.url, "").await;
 
         engine.pause().await;
         for (aborted, path) in [(1, "/generate"), (2, "/generate_stream")] {
-            let waiting = in_background(spend(&gateway.ticket().await, path, &tgi(1000)));
-            engine.until("open", 1).await;
+            let waiting = spawn_stream(post_with_ticket(
+                &gateway.ticket().await,
+                path,
+                &tgi_body(1000),
+            ));
+            engine.wait_for_stat("open", 1).await;
             waiting.abort();
-            engine.until("aborted", aborted).await;
+            engine.wait_for_stat("aborted", aborted).await;
         }
         engine.resume().await;
 
-        let mut reply = spend(&gateway.ticket().await, "/generate_stream", &tgi(1000))
-            .send()
-            .await
-            .unwrap();
+        let mut reply =
+            post_with_ticket(&gateway.ticket().await, "/generate_stream", &tgi_body(1000))
+                .send()
+                .await
+                .unwrap();
         let mut text = String::new();
+        // A blank line ends each event, so this reads ten of the 1,000 tokens.
         while text.matches("\n\n").count() < 10 {
             text += &String::from_utf8_lossy(&reply.chunk().await.unwrap().unwrap());
         }
         drop(reply);
-        engine.until("aborted", 3).await;
-        assert!(engine.stat("output_tokens").await < 25, "{way:?}");
+        engine.wait_for_stat("aborted", 3).await;
+        assert!(engine.stat("output_tokens").await < 25, "{topology:?}");
         gateway
-            .until_metric("usher_requests_total{endpoint=\"llm\",outcome=\"cancelled\"} 3")
+            .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"cancelled\"} 3")
             .await;
-        gateway.until("in_flight", &[0]).await;
+        gateway.wait_for_workers("in_flight", &[0]).await;
     }
 }
 
+/// While the sidecars' reports are held back, the gateway has only its own reservations to go by.
+/// They must keep 100 concurrent requests from all going to the worker that looked idlest
+/// (herding).
 #[tokio::test(flavor = "multi_thread", worker_threads = 16)]
-async fn a_burst_between_reports_does_not_herd() {
+async fn a_burst_between_reports_is_spread_over_all_workers() {
     let gateway = Arc::new(
         Gateway::start("report_timeout = '10m'\nticket_hold = '10m'\nstall_timeout = '10m'").await,
     );
-    let (reports, engines) = (
-        Valve::before(&gateway.url).await,
-        join_all([ROOMY; 4].map(Engine::start)).await,
-    );
+    let reports = TcpForwarder::start(&gateway.url).await;
+    let engines = join_all([MANY_SLOTS; 4].map(Engine::start)).await;
     let _sidecars: Vec<_> = engines
         .iter()
         .map(|engine| Sidecar::start(&reports.url, &engine.url, ""))
         .collect();
-    gateway.until_ready(4).await;
+    gateway.wait_for_ready(4).await;
     join_all(engines.iter().map(Engine::pause)).await;
 
     for round in 0..20 {
-        reports.set_open(false);
-        let threads = (0..16).map(|thread| {
+        reports.pause();
+        // Sixteen clients, one for each of the runtime's threads, share the 100 requests.
+        let clients = (0..16).map(|client| {
             let gateway = gateway.clone();
             tokio::spawn(async move {
                 let mut held = Vec::new();
-                for _ in (thread..100).step_by(16) {
+                for _ in (client..100).step_by(16) {
                     held.push(
-                        spend(&gateway.ticket().await, "/generate_stream", &tgi(1000))
-                            .send()
-                            .await
-                            .unwrap(),
+                        post_with_ticket(
+                            &gateway.ticket().await,
+                            "/generate_stream",
+                            &tgi_body(1000),
+                        )
+                        .send()
+                        .await
+                        .unwrap(),
                     );
                 }
                 held
             })
         });
-        let held = join_all(threads).await;
-        let open = until_open(&engines, 100).await;
+        let held = join_all(clients).await;
+        let open = wait_for_open_requests(&engines, 100).await;
         assert!(
             open.iter().all(|count| count.abs_diff(25) <= 2),
             "round {round}: {open:?}"
         );
         assert_eq!(
-            gateway.workers("reserved").await,
-            gateway.workers("in_flight").await,
+            gateway.worker_fields("reserved").await,
+            gateway.worker_fields("in_flight").await,
             "no report has come"
         );
         drop(held);
-        reports.set_open(true);
-        gateway.until("in_flight", &[0; 4]).await;
-        until_open(&engines, 0).await;
+        reports.resume();
+        gateway.wait_for_workers("in_flight", &[0; 4]).await;
+        wait_for_open_requests(&engines, 0).await;
     }
 }
 
 #[tokio::test]
-async fn invented_names_add_no_series() {
+async fn unknown_endpoint_names_add_no_metric_series() {
     let gateway = Gateway::start("").await;
-    let ask = async |n: u32| {
-        status_of(gateway.route(json!({"endpoint": format!("invented-{n}"), "api_key": KEY}))).await
+    let request_ticket = async |n: u32| {
+        status_of(
+            gateway.route_request(json!({"endpoint": format!("invented-{n}"), "api_key": API_KEY})),
+        )
+        .await
     };
-    assert_eq!(ask(0).await, 404);
+    assert_eq!(request_ticket(0).await, 404);
     let series = gateway.metrics().await.lines().count();
     stream::iter(1..=1000)
-        .for_each_concurrent(8, async |n| assert_eq!(ask(n).await, 404))
+        .for_each_concurrent(8, async |n| assert_eq!(request_ticket(n).await, 404))
         .await;
 
     let page = gateway.metrics().await;
@@ -228,44 +267,41 @@ async fn invented_names_add_no_series() {
     ));
 }
 
+/// The engine's reply is split at every offset in turn. It is read in three ways: passed through,
+/// translated to TGI, and by the load tester.
 #[tokio::test]
-async fn events_may_be_cut_anywhere() {
-    // Twenty events but 23 tokens, so a count of frames cannot pass for the usage.
+async fn events_may_be_split_at_any_byte() {
+    // The reply has 20 events but reports 23 tokens, so a count of events cannot pass for the
+    // usage.
     let pieces = ["é", "語", "🙂", "a"].repeat(5);
     let mut reply: String = pieces
         .iter()
         .map(|text| format!("data: {}\n\n", json!({"choices": [{"text": text}]})))
         .collect();
-    reply += "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":2,\"completion_tokens\":23}}\n\ndata: [DONE]\n\n";
-    // In two at every offset (which includes all in one), and then a byte at a time.
-    let (bytes, ways) = (reply.clone().into_bytes(), reply.len() + 1);
-    let engine = Mock::start(move |number| {
-        let cut = number % ways;
-        let pieces = if cut < bytes.len() {
-            vec![&bytes[..cut], &bytes[cut..]]
-        } else {
-            bytes.chunks(1).collect()
-        };
-        event_stream(stream::iter(
-            pieces.into_iter().map(<[u8]>::to_vec).collect::<Vec<_>>(),
-        ))
-    })
-    .await;
-    let (gateway, _sidecar) = behind_sidecar(&engine.url, "").await;
+    reply += "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":2,\"completion_tokens\":23}}\n\n\
+              data: [DONE]\n\n";
+    let bytes = reply.clone().into_bytes();
+    let split_count = reply.len() + 1;
+    let engine =
+        MockEngine::start(move |index| event_stream_split_at(&bytes, index % split_count)).await;
+    let (gateway, _sidecar) = gateway_and_sidecar(&engine.url, "").await;
 
-    let each_way = stream::iter(0..ways);
-    let passed = async |_| {
-        let request = spend(
+    let each_split = stream::iter(0..split_count);
+    let check_passed_through = async |_| {
+        let request = post_with_ticket(
             &gateway.ticket().await,
             "/v1/completions",
             &json!({"prompt": "hi", "stream": true}),
         );
         assert_eq!(request.send().await.unwrap().bytes().await.unwrap(), reply);
     };
-    each_way.clone().for_each_concurrent(4, passed).await;
-    let translated = async |_| {
-        let (events, _) = events(
-            spend(&gateway.ticket().await, "/generate_stream", &tgi(23))
+    each_split
+        .clone()
+        .for_each_concurrent(4, check_passed_through)
+        .await;
+    let check_translated = async |_| {
+        let EndedStream { events, .. } = read_stream(
+            post_with_ticket(&gateway.ticket().await, "/generate_stream", &tgi_body(23))
                 .send()
                 .await
                 .unwrap(),
@@ -279,21 +315,21 @@ async fn events_may_be_cut_anywhere() {
             (pieces.concat(), &json!(23))
         );
     };
-    each_way.for_each_concurrent(4, translated).await;
-    let (_, stages) = load(&format!(
-        "{} --backend openai --requests {ways}",
-        gateway.as_target()
+    each_split.for_each_concurrent(4, check_translated).await;
+    let (_, stages) = run_load(&format!(
+        "{} --backend openai --requests {split_count}",
+        gateway.load_flags()
     ))
     .await;
     assert_eq!(
         (&stages[0]["failed"], &stages[0]["total_output_tokens"]),
-        (&json!(0), &json!(23 * ways))
+        (&json!(0), &json!(23 * split_count))
     );
 
     gateway
-        .until_metric(&format!(
+        .wait_for_metric(&format!(
             "usher_tokens_total{{endpoint=\"llm\",kind=\"completion\"}} {}",
-            3 * 23 * ways
+            3 * 23 * split_count
         ))
         .await;
 }

@@ -1,4 +1,5 @@
-//! `/route/` and the gateway's other routes.
+//! Tests of `/route/`, where clients get tickets, and of the gateway's health and public key
+//! routes.
 
 use usher::{KeySet, RouteClient, RouteError, TicketVerifier};
 
@@ -7,8 +8,8 @@ use crate::support::*;
 #[tokio::test]
 async fn the_library_gets_a_ticket_and_verifies_it_from_the_published_keys() {
     let engine = Engine::start("").await;
-    let (gateway, sidecar) = behind_sidecar(&engine.url, "").await;
-    let client = RouteClient::new(&gateway.url, KEY).unwrap();
+    let (gateway, sidecar) = gateway_and_sidecar(&engine.url, "").await;
+    let client = RouteClient::new(&gateway.url, API_KEY).unwrap();
     let ticket = client.route("llm", 77).await.unwrap();
     assert_eq!(
         (&ticket.url, ticket.cost, ticket.reqnum, ticket.request_idx),
@@ -18,7 +19,10 @@ async fn the_library_gets_a_ticket_and_verifies_it_from_the_published_keys() {
     let keys: KeySet =
         serde_json::from_value(get_json(format!("{}/.well-known/jwks.json", gateway.url)).await)
             .unwrap();
-    let verifier = TicketVerifier::new(gateway.workers("id").await[0].as_str().unwrap(), &keys);
+    let verifier = TicketVerifier::new(
+        gateway.worker_fields("id").await[0].as_str().unwrap(),
+        &keys,
+    );
     let claims = verifier
         .redeem(&ticket.signature, ticket.expires_at - 1)
         .unwrap();
@@ -37,14 +41,16 @@ async fn the_library_gets_a_ticket_and_verifies_it_from_the_published_keys() {
     ));
 }
 
+/// This request has no trailing slash, no content type, the key in a header, a fractional cost and
+/// an unknown field. The ticket's relay URL is built from the `Host` header.
 #[tokio::test]
-async fn a_question_may_be_spelled_in_several_ways() {
+async fn a_route_request_may_be_written_in_several_ways() {
     let engine = Engine::start("").await;
-    let (gateway, _) = Way::Bare.to(&engine.url, "").await;
+    let (gateway, _) = Topology::Bare.start(&engine.url, "").await;
     let body = r#"{"endpoint": "llm", "cost": 7.5, "prefix": "chat-1", "unknown": [1]}"#;
     let request = HTTP
         .post(format!("{}/route?api_key=x", gateway.url))
-        .bearer_auth(KEY)
+        .bearer_auth(API_KEY)
         .body(body);
     let ticket: Value = request
         .header("host", "llm.example:81")
@@ -62,29 +68,35 @@ async fn a_question_may_be_spelled_in_several_ways() {
 
 #[tokio::test]
 async fn each_refusal_has_its_status_and_names_its_cause() {
-    let scoped = "[[endpoints]]\nname = 'other'\n[[keys]]\nname = 'narrow'\nsecret = 'n'\nendpoints = ['other']";
-    let gateway = Gateway::start(&format!("max_queue_time = '0s'\n{scoped}")).await;
-    let nested = (0..200).fold(json!(1), |inner, _| json!([inner]));
+    let scoped_key_toml = "[[endpoints]]\n\
+                           name = 'other'\n\
+                           [[keys]]\n\
+                           name = 'narrow'\n\
+                           secret = 'n'\n\
+                           endpoints = ['other']";
+    let gateway = Gateway::start(&format!("max_queue_time = '0s'\n{scoped_key_toml}")).await;
+    // JSON may nest 128 levels deep, and this has 200.
+    let deeply_nested = (0..200).fold(json!(1), |inner, _| json!([inner]));
     let cases = [
         (json!([]), 400, "JSON object"),
-        (json!({"api_key": KEY}), 400, "`endpoint` is missing"),
+        (json!({"api_key": API_KEY}), 400, "`endpoint` is missing"),
         (
-            json!({"endpoint": "llm", "api_key": KEY, "cost": "many"}),
+            json!({"endpoint": "llm", "api_key": API_KEY, "cost": "many"}),
             400,
             "`cost` must be a number",
         ),
         (
-            json!({"endpoint": "llm", "api_key": KEY, "cost": -1}),
+            json!({"endpoint": "llm", "api_key": API_KEY, "cost": -1}),
             400,
             "between 0 and",
         ),
         (
-            json!({"endpoint": "llm", "api_key": KEY, "cost": 1.1e9}),
+            json!({"endpoint": "llm", "api_key": API_KEY, "cost": 1.1e9}),
             400,
             "1000000000",
         ),
         (
-            json!({"endpoint": "llm", "api_key": KEY, "x": nested}),
+            json!({"endpoint": "llm", "api_key": API_KEY, "x": deeply_nested}),
             400,
             "128",
         ),
@@ -100,7 +112,7 @@ async fn each_refusal_has_its_status_and_names_its_cause() {
             "`narrow` may not use `llm`",
         ),
         (
-            json!({"endpoint": "llmm", "api_key": KEY}),
+            json!({"endpoint": "llmm", "api_key": API_KEY}),
             404,
             "did you mean `llm`?",
         ),
@@ -110,18 +122,18 @@ async fn each_refusal_has_its_status_and_names_its_cause() {
             "use one of other",
         ),
         (
-            json!({"endpoint": "llm", "api_key": KEY, "x": "x".repeat(5 << 20)}),
+            json!({"endpoint": "llm", "api_key": API_KEY, "x": "x".repeat(5 << 20)}),
             413,
             "64.0 KiB",
         ),
         (
-            json!({"endpoint": "llm", "api_key": KEY}),
+            json!({"endpoint": "llm", "api_key": API_KEY}),
             503,
             "no ready worker",
         ),
     ];
-    for (body, status, words) in cases {
-        assert_refused(gateway.route(body), status, words).await;
+    for (body, status, message) in cases {
+        assert_refused(gateway.route_request(body), status, message).await;
     }
     assert_refused(
         HTTP.post(format!("{}/route/", gateway.url))
@@ -137,36 +149,40 @@ async fn each_refusal_has_its_status_and_names_its_cause() {
     )
     .await;
     assert_refused(
-        HTTP.get(format!("{}/metrics?key={KEY}", gateway.url)),
+        HTTP.get(format!("{}/metrics?key={API_KEY}", gateway.url)),
         404,
         "admin address",
     )
     .await;
 
-    gateway.process.says("admin address").await;
+    // The last refusal is in the log by now, and no secret from any request may be there.
+    gateway.process.wait_for_output("admin address").await;
     let log = gateway.process.output();
-    assert!(!log.contains(KEY) && !log.contains("wrong-secret"), "{log}");
+    assert!(
+        !log.contains(API_KEY) && !log.contains("wrong-secret"),
+        "{log}"
+    );
 }
 
 #[tokio::test]
 async fn one_request_id_is_in_the_reply_and_in_each_log() {
     let engine = Engine::start("").await;
-    let (gateway, sidecar) = behind_sidecar(&engine.url, "--log-format json").await;
-    let reply = gateway.ask().send().await.unwrap();
+    let (gateway, sidecar) = gateway_and_sidecar(&engine.url, "--log-format json").await;
+    let reply = gateway.ticket_request().send().await.unwrap();
     let id = reply.headers()["x-request-id"].to_str().unwrap().to_owned();
     gateway
         .process
-        .says(&format!("routed request_id=\"{id}\""))
+        .wait_for_output(&format!("routed request_id=\"{id}\""))
         .await;
 
-    let reply = spend(&reply.json().await.unwrap(), "/generate", &tgi(1))
+    let reply = post_with_ticket(&reply.json().await.unwrap(), "/generate", &tgi_body(1))
         .header("x-request-id", &id)
         .send()
         .await;
     assert_eq!(reply.unwrap().headers()["x-request-id"], id);
     sidecar
         .process
-        .says(&format!(r#""message":"completed","request_id":"{id}""#))
+        .wait_for_output(&format!(r#""message":"completed","request_id":"{id}""#))
         .await;
 }
 
@@ -189,39 +205,49 @@ async fn the_signing_key_survives_a_restart() {
 #[tokio::test]
 async fn a_caller_waits_for_a_slot_and_one_that_leaves_holds_nothing() {
     let engine = Engine::start("--slots 1").await;
-    let (gateway, _) = Way::Bare.to(&engine.url, "").await;
+    let (gateway, _) = Topology::Bare.start(&engine.url, "").await;
     engine.pause().await;
-    let running = in_background(spend(&gateway.ticket().await, "/generate_stream", &tgi(1)));
-    engine.until("open", 1).await;
+    let running = spawn_stream(post_with_ticket(
+        &gateway.ticket().await,
+        "/generate_stream",
+        &tgi_body(1),
+    ));
+    engine.wait_for_stat("open", 1).await;
 
-    let ask = gateway.ask();
-    let leaver =
-        tokio::spawn(async move { while ask.try_clone().unwrap().send().await.is_ok() {} });
+    // This caller asks again after each reply, so that it is in the queue when the test looks.
+    let request = gateway.ticket_request();
+    let leaving_caller =
+        tokio::spawn(async move { while request.try_clone().unwrap().send().await.is_ok() {} });
     gateway
-        .until_metric("usher_queue_depth{endpoint=\"llm\"} 1")
+        .wait_for_metric("usher_queue_depth{endpoint=\"llm\"} 1")
         .await;
-    leaver.abort();
+    leaving_caller.abort();
     gateway
-        .until_metric("usher_queue_depth{endpoint=\"llm\"} 0")
+        .wait_for_metric("usher_queue_depth{endpoint=\"llm\"} 0")
         .await;
-    gateway.until("in_flight", &[1]).await;
+    gateway.wait_for_workers("in_flight", &[1]).await;
 
-    // No slot comes free, so after its wait this one is sent to queue at the worker.
-    let held = in_background(spend(&gateway.ticket().await, "/generate_stream", &tgi(1)));
-    gateway.until("reserved", &[0]).await;
+    // No slot comes free, so after a wait this caller gets a ticket to queue at the worker.
+    let queued = spawn_stream(post_with_ticket(
+        &gateway.ticket().await,
+        "/generate_stream",
+        &tgi_body(1),
+    ));
+    gateway.wait_for_workers("reserved", &[0]).await;
     engine.resume().await;
-    assert!(running.await.unwrap().1 && held.await.unwrap().1);
+    assert!(running.await.unwrap().ended_cleanly && queued.await.unwrap().ended_cleanly);
     assert_eq!(engine.stat("peak_open").await, 1);
 }
 
 #[tokio::test]
-async fn work_that_could_not_start_in_time_is_told_when_to_come_back() {
+async fn work_that_could_not_start_in_time_gets_503_with_retry_after() {
     let engine = Engine::start("--slots 1").await;
-    let (gateway, _) = Way::Bare
-        .to(&engine.url, "max_queue_time = '100ms'\nticket_hold = '1m'")
+    let (gateway, _) = Topology::Bare
+        .start(&engine.url, "max_queue_time = '100ms'\nticket_hold = '1m'")
         .await;
+    // This unused ticket reserves the only slot.
     gateway.ticket().await;
-    let reply = gateway.ask().send().await.unwrap();
+    let reply = gateway.ticket_request().send().await.unwrap();
     assert_eq!(
         (
             reply.status().as_u16(),
@@ -233,7 +259,7 @@ async fn work_that_could_not_start_in_time_is_told_when_to_come_back() {
 
 #[tokio::test]
 async fn readiness_is_the_gateways_own_unless_an_endpoint_is_named() {
-    let gateway = Gateway::start_at(own_address(), "admin_token = 'sesame'", "").await;
+    let gateway = Gateway::start_at(unique_address(), "admin_token = 'sesame'", "").await;
     for (path, status) in [("/healthz", 200), ("/readyz", 200), ("/readyz/llm", 503)] {
         assert_eq!(
             status_of(HTTP.get(format!("{}{path}", gateway.url))).await,
@@ -241,36 +267,42 @@ async fn readiness_is_the_gateways_own_unless_an_endpoint_is_named() {
             "{path}"
         );
     }
-    let metrics = || HTTP.get(format!("{}/metrics", gateway.admin));
-    assert_refused(metrics().bearer_auth(KEY), 401, "admin_token").await;
+    let metrics = || HTTP.get(format!("{}/metrics", gateway.admin_url));
+    assert_refused(metrics().bearer_auth(API_KEY), 401, "admin_token").await;
     assert_eq!(status_of(metrics().bearer_auth("sesame")).await, 200);
 }
 
 #[tokio::test]
 async fn light_load_goes_to_the_cheap_worker_and_heavy_load_to_both() {
-    // So slow that a busy machine does not make one of them look faster.
-    let [cheap, dear] = ["--step 60ms"; 2].map(Engine::start);
-    let (gateway, cheap, dear) = tokio::join!(Gateway::start(""), cheap, dear);
-    let _sidecars = [(&dear, 3), (&cheap, 1)]
-        .map(|(e, price)| Sidecar::start(&gateway.url, &e.url, &format!("--price {price}")));
-    gateway.until_ready(2).await;
+    // The engines are so slow that a busy machine does not make either of them look faster.
+    let [cheap, expensive] = ["--step 60ms"; 2].map(Engine::start);
+    let (gateway, cheap, expensive) = tokio::join!(Gateway::start(""), cheap, expensive);
+    let _sidecars = [(&expensive, 3), (&cheap, 1)].map(|(engine, price)| {
+        Sidecar::start(&gateway.url, &engine.url, &format!("--price {price}"))
+    });
+    gateway.wait_for_ready(2).await;
 
-    load(&format!(
+    run_load(&format!(
         "{} --requests 20 --concurrency 2 --max-tokens 16 --input-tokens 8",
-        gateway.as_target()
+        gateway.load_flags()
     ))
     .await;
-    let light = (cheap.stat("completed").await, dear.stat("completed").await);
-    assert!(light.0 >= 16 && light.0 + light.1 == 20, "{light:?}");
-
-    load(&format!(
-        "{} --requests 64 --concurrency 32 --max-tokens 16",
-        gateway.as_target()
-    ))
-    .await;
-    let heavy = (
-        cheap.stat("completed").await - light.0,
-        dear.stat("completed").await - light.1,
+    let light_on_cheap = cheap.stat("completed").await;
+    let light_on_expensive = expensive.stat("completed").await;
+    assert!(
+        light_on_cheap >= 16 && light_on_cheap + light_on_expensive == 20,
+        "({light_on_cheap}, {light_on_expensive})"
     );
-    assert!(heavy.0 >= 16 && heavy.1 >= 16, "{heavy:?}");
+
+    run_load(&format!(
+        "{} --requests 64 --concurrency 32 --max-tokens 16",
+        gateway.load_flags()
+    ))
+    .await;
+    let heavy_on_cheap = cheap.stat("completed").await - light_on_cheap;
+    let heavy_on_expensive = expensive.stat("completed").await - light_on_expensive;
+    assert!(
+        heavy_on_cheap >= 16 && heavy_on_expensive >= 16,
+        "({heavy_on_cheap}, {heavy_on_expensive})"
+    );
 }

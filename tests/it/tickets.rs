@@ -1,24 +1,25 @@
-//! Who gets past a worker's door.
+//! Tests of the ticket check, which decides whether a request may reach a worker's engine.
 
 use axum::{Json, response::IntoResponse};
 use futures_util::future::join_all;
 
 use crate::support::*;
 
-fn post(ticket: &Value, path: &str, body: &Value) -> reqwest::RequestBuilder {
+/// Builds a request to the ticket's worker that has no `Authorization` header.
+fn post_without_header(ticket: &Value, path: &str, body: &Value) -> reqwest::RequestBuilder {
     HTTP.post(format!("{}{path}", ticket["url"].as_str().unwrap()))
         .json(body)
 }
 
+/// A ticket may be merged into the body (flat), sent beside the request in Vast's envelope
+/// (wrapped), or sent as a bearer token.
 #[tokio::test]
-async fn all_three_forms_work_and_the_engine_sees_none() {
-    let engine = Mock::start(|_| Json(json!({"choices": []})).into_response()).await;
-    let (path, request) = (
-        "/v1/completions",
-        json!({"model": "adapter", "prompt": "hi", "novel": {"a": [1]}}),
-    );
-    for way in Way::ALL {
-        let (gateway, _sidecar) = way.to(&engine.url, "").await;
+async fn a_ticket_works_in_all_three_forms_and_never_reaches_the_engine() {
+    let engine = MockEngine::start(|_| Json(json!({"choices": []})).into_response()).await;
+    let path = "/v1/completions";
+    let request = json!({"model": "adapter", "prompt": "hi", "novel": {"a": [1]}});
+    for topology in Topology::ALL {
+        let (gateway, _sidecar) = topology.start(&engine.url, "").await;
         let [mut flat, wrapped, bearer] = [
             gateway.ticket().await,
             gateway.ticket().await,
@@ -28,39 +29,52 @@ async fn all_three_forms_work_and_the_engine_sees_none() {
             .unwrap()
             .extend(request.as_object().unwrap().clone());
         let envelope = json!({"auth_data": wrapped, "session_id": null, "payload": request});
-        // One in the body wins over the header, where Vast's SDK puts its API key.
+        // A ticket in the body wins over the header, where Vast's SDK puts its API key.
         let forms = [
-            post(&flat, path, &flat),
-            post(&wrapped, path, &envelope).bearer_auth(KEY),
-            spend(&bearer, path, &request),
+            post_without_header(&flat, path, &flat),
+            post_without_header(&wrapped, path, &envelope).bearer_auth(API_KEY),
+            post_with_ticket(&bearer, path, &request),
         ];
         for form in forms {
-            assert_eq!(status_of(form).await, 200, "{way:?}");
-            assert_eq!(engine.last().body, request.to_string(), "{way:?}");
-            assert!(!engine.last().headers.contains_key("authorization"));
+            assert_eq!(status_of(form).await, 200, "{topology:?}");
+            assert_eq!(
+                engine.last_request().body,
+                request.to_string(),
+                "{topology:?}"
+            );
+            assert!(!engine.last_request().headers.contains_key("authorization"));
         }
     }
 }
 
 #[tokio::test]
-async fn of_sixteen_racing_clients_one_gets_in() {
-    for way in Way::ALL {
+async fn of_sixteen_clients_racing_with_one_ticket_only_one_is_served() {
+    for topology in Topology::ALL {
         let engine = Engine::start("").await;
-        let (gateway, _sidecar) = way.to(&engine.url, "").await;
+        let (gateway, _sidecar) = topology.start(&engine.url, "").await;
         let ticket = gateway.ticket().await;
-        let mut statuses =
-            join_all((0..16).map(|_| status_of(spend(&ticket, "/generate", &tgi(1))))).await;
+        let mut statuses = join_all(
+            (0..16).map(|_| status_of(post_with_ticket(&ticket, "/generate", &tgi_body(1)))),
+        )
+        .await;
         statuses.sort_unstable();
         assert_eq!(
             (statuses[0], &statuses[1..]),
             (200, &[401; 15][..]),
-            "{way:?}"
+            "{topology:?}"
         );
-        assert_refused(spend(&ticket, "/generate", &tgi(1)), 401, "has been used").await;
+        assert_refused(
+            post_with_ticket(&ticket, "/generate", &tgi_body(1)),
+            401,
+            "has been used",
+        )
+        .await;
         assert_eq!(engine.stat("received").await, 1);
     }
 }
 
+/// The pool has a bare engine and a sidecar, and round robin gives a ticket for each. So both the
+/// gateway's check and the sidecar's are tested.
 #[tokio::test]
 async fn missing_altered_misdirected_and_expired_tickets_never_reach_the_engine() {
     let engine = Engine::start("").await;
@@ -70,12 +84,14 @@ async fn missing_altered_misdirected_and_expired_tickets_never_reach_the_engine(
     ))
     .await;
     let _sidecar = Sidecar::start(&gateway.url, &engine.url, "");
-    gateway.until_ready(2).await;
+    gateway.wait_for_ready(2).await;
     let tickets = [gateway.ticket().await, gateway.ticket().await];
 
     for (own, other) in [(&tickets[0], &tickets[1]), (&tickets[1], &tickets[0])] {
-        let with = |signature: &str| post(own, "/generate", &tgi(1)).bearer_auth(signature);
-        let parts = |ticket: &Value| {
+        let with_bearer = |signature: &str| {
+            post_without_header(own, "/generate", &tgi_body(1)).bearer_auth(signature)
+        };
+        let jwt_parts = |ticket: &Value| {
             ticket["signature"]
                 .as_str()
                 .unwrap()
@@ -83,81 +99,104 @@ async fn missing_altered_misdirected_and_expired_tickets_never_reach_the_engine(
                 .map(String::from)
                 .collect::<Vec<_>>()
         };
-        let spliced = format!("{}.{}.{}", parts(own)[0], parts(own)[1], parts(other)[2]);
-        assert_refused(post(own, "/generate", &tgi(1)), 401, "no ticket").await;
-        assert_refused(with(KEY), 401, "not a ticket").await;
-        assert_refused(with(&spliced), 401, "does not match").await;
+        // This token has the header and claims of one ticket, and the signature of the other.
+        let spliced = format!(
+            "{}.{}.{}",
+            jwt_parts(own)[0],
+            jwt_parts(own)[1],
+            jwt_parts(other)[2]
+        );
         assert_refused(
-            with(other["signature"].as_str().unwrap()),
+            post_without_header(own, "/generate", &tgi_body(1)),
+            401,
+            "no ticket",
+        )
+        .await;
+        assert_refused(with_bearer(API_KEY), 401, "not a ticket").await;
+        assert_refused(with_bearer(&spliced), 401, "does not match").await;
+        assert_refused(
+            with_bearer(other["signature"].as_str().unwrap()),
             401,
             "another worker",
         )
         .await;
     }
     // The reservations last 5 s, so by then both tickets have expired.
-    gateway.until("reserved", &[0, 0]).await;
+    gateway.wait_for_workers("reserved", &[0, 0]).await;
     for ticket in &tickets {
-        assert_refused(spend(ticket, "/generate", &tgi(1)), 401, "expired").await;
+        assert_refused(
+            post_with_ticket(ticket, "/generate", &tgi_body(1)),
+            401,
+            "expired",
+        )
+        .await;
     }
     assert_eq!(engine.stat("received").await, 0);
 }
 
+/// A sidecar with `--static-token` takes that token in place of a ticket, any number of times.
 #[tokio::test]
 async fn the_static_token_works_only_where_it_is_switched_on() {
     let engine = Engine::start("--api openai").await;
-    let (gateway, lenient) = behind_sidecar(&engine.url, "--static-token fixed").await;
-    let strict = Sidecar::start(&gateway.url, &engine.url, "");
-    gateway.until_ready(2).await;
+    let (gateway, with_token) = gateway_and_sidecar(&engine.url, "--static-token fixed").await;
+    let without_token = Sidecar::start(&gateway.url, &engine.url, "");
+    gateway.wait_for_ready(2).await;
     let call = |sidecar: &Sidecar, token| {
         HTTP.post(format!("{}/generate", sidecar.url))
             .json(&json!({"token": token, "prompt": "hi", "max_new_tokens": 3}))
     };
-    assert_refused(call(&strict, "fixed"), 401, "--static-token").await;
-    assert_refused(call(&lenient, "other"), 401, "not this worker's").await;
+    assert_refused(call(&without_token, "fixed"), 401, "--static-token").await;
+    assert_refused(call(&with_token, "other"), 401, "not this worker's").await;
     assert_eq!(
         [
-            status_of(call(&lenient, "fixed")).await,
-            status_of(call(&lenient, "fixed")).await
+            status_of(call(&with_token, "fixed")).await,
+            status_of(call(&with_token, "fixed")).await
         ],
         [200; 2]
     );
     gateway
-        .until_metric("usher_requests_total{endpoint=\"llm\",outcome=\"completed\"} 2")
+        .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"completed\"} 2")
         .await;
 }
 
 #[tokio::test]
 async fn a_sidecar_honours_tickets_while_the_gateway_is_down_and_reports_them_afterwards() {
     let engine = Engine::start("").await;
-    let (mut gateway, _sidecar) = behind_sidecar(&engine.url, "").await;
+    let (mut gateway, _sidecar) = gateway_and_sidecar(&engine.url, "").await;
     let ticket = gateway.ticket().await;
     gateway.process.kill();
-    assert_eq!(status_of(spend(&ticket, "/generate", &tgi(5))).await, 200);
+    assert_eq!(
+        status_of(post_with_ticket(&ticket, "/generate", &tgi_body(5))).await,
+        200
+    );
     gateway.restart().await;
     gateway
-        .until_metric("usher_requests_total{endpoint=\"llm\",outcome=\"completed\"} 1")
+        .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"completed\"} 1")
         .await;
 }
 
+/// The record of used tickets is lost in a restart, so the process that checks tickets cannot tell
+/// whether an older ticket has been used.
 #[tokio::test]
-async fn whoever_forgets_spent_tickets_in_a_restart_refuses_them_all() {
+async fn tickets_from_before_a_restart_are_refused() {
     let engine = Engine::start("").await;
-    for way in Way::ALL {
-        let (mut gateway, mut sidecar) = way.to(&engine.url, "").await;
-        let (ticket, ids) = (gateway.ticket().await, gateway.workers("id").await);
-        match sidecar.as_mut().filter(|_| way == Way::Sidecar) {
-            Some(sidecar) => {
-                sidecar.process.restart();
-                eventually("it has rejoined", async || {
-                    !gateway.workers("id").await.contains(&ids[0])
-                })
-                .await;
-            }
-            None => gateway.restart().await,
+    for topology in Topology::ALL {
+        let (mut gateway, mut sidecar) = topology.start(&engine.url, "").await;
+        let ticket = gateway.ticket().await;
+        let ids = gateway.worker_fields("id").await;
+        // A sidecar that clients call directly checks its own tickets. Otherwise the gateway does.
+        if topology == Topology::Sidecar {
+            sidecar.as_mut().unwrap().process.restart();
+            eventually("the sidecar has rejoined", async || {
+                !gateway.worker_fields("id").await.contains(&ids[0])
+            })
+            .await;
+        } else {
+            gateway.restart().await;
         }
-        gateway.until_ready(1).await;
+        gateway.wait_for_ready(1).await;
         assert_refused(
-            spend(&ticket, "/generate", &tgi(1)),
+            post_with_ticket(&ticket, "/generate", &tgi_body(1)),
             401,
             "before a restart",
         )

@@ -1,4 +1,4 @@
-//! TLS on gateways and sidecars.
+//! Tests of TLS on gateways and sidecars.
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use reqwest::{Certificate, Client};
@@ -6,16 +6,17 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-/// Writes `ca.pem`, and `cert.pem` and `key.pem` for this host. Returns the first.
-fn issue(folder: &TempDir, host: &str) -> String {
-    let mut own = CertificateParams::default();
-    own.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    own.distinguished_name
+/// Makes a new certificate authority and a certificate for `host`, and writes `ca.pem`, `cert.pem`
+/// and `key.pem`. Returns the authority's certificate in PEM.
+fn write_certificates(folder: &TempDir, host: &str) -> String {
+    let mut authority_params = CertificateParams::default();
+    authority_params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority_params
+        .distinguished_name
         .push(rcgen::DnType::CommonName, "test authority");
-    let (authority, key) = (
-        CertifiedIssuer::self_signed(own, KeyPair::generate().unwrap()).unwrap(),
-        KeyPair::generate().unwrap(),
-    );
+    let authority =
+        CertifiedIssuer::self_signed(authority_params, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
     let leaf = CertificateParams::new([host.to_owned()])
         .unwrap()
         .signed_by(&key, &authority)
@@ -25,7 +26,7 @@ fn issue(folder: &TempDir, host: &str) -> String {
         ("cert.pem", leaf.pem()),
         ("key.pem", key.serialize_pem()),
     ] {
-        // As Notepad saves it.
+        // The files get a byte order mark and CRLF line ends, as Windows Notepad saves them.
         std::fs::write(
             folder.path().join(name),
             format!("\u{feff}{}", pem.replace('\n', "\r\n")),
@@ -35,7 +36,8 @@ fn issue(folder: &TempDir, host: &str) -> String {
     authority.pem()
 }
 
-fn trusting(authority: &str) -> Client {
+/// Returns a client that trusts only this certificate authority, which is given in PEM.
+fn client_trusting(authority: &str) -> Client {
     let roots = [Certificate::from_pem(authority.as_bytes()).unwrap()];
     Client::builder()
         .no_proxy()
@@ -45,44 +47,45 @@ fn trusting(authority: &str) -> Client {
         .unwrap()
 }
 
-/// With the folder of its certificate, and its authority.
+/// Starts a gateway that serves TLS. Returns it with the folder that holds its certificate, and the
+/// PEM of the authority that signed the certificate.
 async fn gateway_with_tls() -> (Gateway, TempDir, String) {
-    let (folder, listen) = (tempfile::tempdir().unwrap(), own_address());
-    let authority = issue(&folder, &listen.ip().to_string());
+    let folder = tempfile::tempdir().unwrap();
+    let listen = unique_address();
+    let authority = write_certificates(&folder, &listen.ip().to_string());
     let tls = format!(
         "[tls]\ncert = '{0}/cert.pem'\nkey = '{0}/key.pem'",
         folder.path().display()
     );
-    let gateway = Gateway::start_at(listen, &tls, "").await;
-    (
-        Gateway {
-            url: format!("https://{listen}"),
-            ..gateway
-        },
-        folder,
-        authority,
-    )
+    let mut gateway = Gateway::start_at(listen, &tls, "").await;
+    gateway.url = format!("https://{listen}");
+    (gateway, folder, authority)
 }
 
 #[tokio::test]
 async fn every_hop_speaks_tls_with_sidecars_certified_by_the_gateway() {
-    let (engine, (gateway, folder, authority)) =
-        (Engine::start("").await, gateway_with_tls().await);
-    let trust = format!("--ca-cert {}/ca.pem", folder.path().display());
-    let sidecars = ["--benchmark", "--relay"]
-        .map(|flag| Sidecar::start(&gateway.url, &engine.url, &format!("--tls {trust} {flag}")));
-    gateway.until_ready(2).await;
+    let engine = Engine::start("").await;
+    let (gateway, folder, authority) = gateway_with_tls().await;
+    let ca_flag = format!("--ca-cert {}/ca.pem", folder.path().display());
+    let sidecars = ["--benchmark", "--relay"].map(|flag| {
+        Sidecar::start(
+            &gateway.url,
+            &engine.url,
+            &format!("--tls {ca_flag} {flag}"),
+        )
+    });
+    gateway.wait_for_ready(2).await;
     assert!(
         gateway
-            .workers("url")
+            .worker_fields("url")
             .await
             .iter()
             .all(|url| url.as_str().unwrap().starts_with("https://"))
     );
 
-    let (_, stages) = load(&format!(
-        "{} {trust} --requests 16 --concurrency 8 --max-tokens 8",
-        gateway.as_target()
+    let (_, stages) = run_load(&format!(
+        "{} {ca_flag} --requests 16 --concurrency 8 --max-tokens 8",
+        gateway.load_flags()
     ))
     .await;
     assert!(
@@ -91,7 +94,9 @@ async fn every_hop_speaks_tls_with_sidecars_certified_by_the_gateway() {
         stages[0]
     );
 
-    let workers_authority = trusting(&authority)
+    // The gateway signs its sidecars' certificates with an authority of its own, which it
+    // publishes.
+    let workers_authority = client_trusting(&authority)
         .get(format!("{}/ca.pem", gateway.url))
         .send()
         .await
@@ -99,32 +104,36 @@ async fn every_hop_speaks_tls_with_sidecars_certified_by_the_gateway() {
         .text()
         .await
         .unwrap();
-    let direct = format!("{}/healthz", sidecars[0].url.replace("http:", "https:"));
+    let sidecar_health_url = format!("{}/healthz", sidecars[0].url.replace("http:", "https:"));
     assert!(
-        trusting(&workers_authority)
-            .get(&direct)
+        client_trusting(&workers_authority)
+            .get(&sidecar_health_url)
             .send()
             .await
             .is_ok()
-            && trusting(&authority).get(&direct).send().await.is_err()
+            && client_trusting(&authority)
+                .get(&sidecar_health_url)
+                .send()
+                .await
+                .is_err()
     );
-    for plain in [
+    for plain_http_url in [
         gateway.url.replace("https:", "http:") + "/route/",
         format!("{}/generate", sidecars[0].url),
     ] {
-        assert_refused(HTTP.post(plain), 400, "use https://").await;
+        assert_refused(HTTP.post(plain_http_url), 400, "use https://").await;
     }
     Sidecar::start(&gateway.url, &engine.url, "")
         .process
-        .says("give that authority with --ca-cert")
+        .wait_for_output("give that authority with --ca-cert")
         .await;
 }
 
 #[tokio::test]
 async fn a_new_certificate_is_served_without_a_restart_and_a_broken_one_is_not() {
-    let (gateway, folder, first) = gateway_with_tls().await;
+    let (gateway, folder, first_authority) = gateway_with_tls().await;
     let accepts = async |authority| {
-        trusting(authority)
+        client_trusting(authority)
             .get(format!("{}/healthz", gateway.url))
             .send()
             .await
@@ -137,65 +146,69 @@ async fn a_new_certificate_is_served_without_a_restart_and_a_broken_one_is_not()
     .unwrap();
     gateway
         .process
-        .says("the key is not that of the first certificate; keeping the certificate in use")
+        .wait_for_output(
+            "the key is not that of the first certificate; keeping the certificate in use",
+        )
         .await;
-    assert!(accepts(&first).await);
+    assert!(accepts(&first_authority).await);
 
-    let second = issue(
+    let second_authority = write_certificates(
         &folder,
         gateway.url["https://".len()..].split(':').next().unwrap(),
     );
-    eventually("the new one is served", async || accepts(&second).await).await;
-    assert!(!accepts(&first).await);
+    eventually("the new certificate is served", async || {
+        accepts(&second_authority).await
+    })
+    .await;
+    assert!(!accepts(&first_authority).await);
 }
 
 #[tokio::test]
 async fn a_sidecar_may_bring_its_own_certificate_and_a_wrong_file_is_named() {
-    let (folder, listen, engine) = (
-        tempfile::tempdir().unwrap(),
-        own_address(),
-        Engine::start("").await,
-    );
-    let (authority, at) = (
-        issue(&folder, &listen.ip().to_string()),
-        folder.path().display(),
-    );
-    let (gateway, admin) = (own_address(), own_address());
-    let secrets = format!("--endpoint llm --join-token {JOIN_TOKEN}");
+    let folder = tempfile::tempdir().unwrap();
+    let listen = unique_address();
+    let engine = Engine::start("").await;
+    let authority = write_certificates(&folder, &listen.ip().to_string());
+    let folder_path = folder.path().display();
+    let gateway_address = unique_address();
+    let admin = unique_address();
+    let join_flags = format!("--endpoint llm --join-token {JOIN_TOKEN}");
     let process = Process::start(&format!(
-        "serve --listen {gateway} --admin-listen {admin} --api-key {KEY} {secrets} --ca-cert {at}/ca.pem"
+        "serve --listen {gateway_address} --admin-listen {admin} \
+         --api-key {API_KEY} {join_flags} --ca-cert {folder_path}/ca.pem"
     ));
     let gateway = Gateway {
         process,
-        url: format!("http://{gateway}"),
-        admin: format!("http://{admin}"),
+        url: format!("http://{gateway_address}"),
+        admin_url: format!("http://{admin}"),
     };
-    let sidecar = |cert, key| {
-        let place = format!(
+    let start_sidecar = |cert, key| {
+        let address_flags = format!(
             "--gateway {} --listen {listen} --engine {}",
             gateway.url, engine.url
         );
         Process::start(&format!(
-            "worker {place} {secrets} --tls-cert {at}/{cert} --tls-key {at}/{key}"
+            "worker {address_flags} {join_flags} --tls-cert {folder_path}/{cert} \
+             --tls-key {folder_path}/{key}"
         ))
     };
-    sidecar("key.pem", "cert.pem")
-        .fails_with("there is no certificate in PEM")
+    start_sidecar("key.pem", "cert.pem")
+        .assert_fails_with("there is no certificate in PEM")
         .await;
-    sidecar("cert.pem", "absent.pem")
-        .fails_with("cannot read")
+    start_sidecar("cert.pem", "absent.pem")
+        .assert_fails_with("cannot read")
         .await;
 
-    let sidecar = sidecar("cert.pem", "key.pem");
-    sidecar.says("in the pool and ready").await;
+    let sidecar = start_sidecar("cert.pem", "key.pem");
+    sidecar.wait_for_output("in the pool and ready").await;
     let ticket = gateway.ticket().await;
     let request =
-        trusting(&authority).post(format!("{}/generate", ticket["url"].as_str().unwrap()));
+        client_trusting(&authority).post(format!("{}/generate", ticket["url"].as_str().unwrap()));
     assert_eq!(
         status_of(
             request
                 .bearer_auth(ticket["signature"].as_str().unwrap())
-                .json(&tgi(2))
+                .json(&tgi_body(2))
         )
         .await,
         200

@@ -1,37 +1,57 @@
-//! The gateway's own OpenAI, Anthropic and TGI routes.
+//! Tests of the proxy: the OpenAI, Anthropic and TGI routes on which the gateway itself forwards a
+//! request to a worker. This file has the helpers that those tests share.
 
-mod fidelity;
-mod health;
-mod load;
-mod operators;
+mod admin_commands;
+mod ejection;
+mod ledger;
+mod passthrough;
 mod queue;
+mod retries;
+mod routes;
+mod streams;
 
 use futures_util::future::join_all;
 use reqwest::{RequestBuilder, Response};
 
 use crate::support::*;
 
-const CHAT: &str = "/v1/chat/completions";
-const ROOMY: &str = "--slots 256 --per-request 0ms --step 50ms";
-const QUICK: &str = "--slots 256 --per-request 0ms --step 1ms --per-prefill-token 0ms";
+const CHAT_PATH: &str = "/v1/chat/completions";
+/// Flags for an engine that never fills up, has no prefill time, and takes 1 ms for each token.
+const FAST_ENGINE: &str = "--slots 256 --per-request 0ms --step 1ms --per-prefill-token 0ms";
 
-fn chat(max_tokens: u32, stream: bool) -> Value {
-    json!({"model": "llm", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": max_tokens, "stream": stream})
+/// The topologies that differ for the proxy. It calls a relayed sidecar like any other sidecar.
+const TOPOLOGIES: [Topology; 2] = [Topology::Bare, Topology::Sidecar];
+
+/// A `max_tokens` that is beyond the simulated engine's limit, so that it answers 400.
+const TOO_MANY_TOKENS: u32 = 2_000_000;
+
+/// Returns an OpenAI chat request. `stream` is the body's field of that name.
+fn chat_body(max_tokens: u32, stream: bool) -> Value {
+    json!({
+        "model": "llm",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_tokens": max_tokens,
+        "stream": stream,
+    })
 }
 
 impl Gateway {
+    /// Builds a request with no body that uses the secret `key`.
     fn post_as(&self, key: &str, path: &str) -> RequestBuilder {
         HTTP.post(format!("{}{path}", self.url)).bearer_auth(key)
     }
 
+    /// Builds a request that uses the default API key.
     fn post(&self, path: &str, body: &Value) -> RequestBuilder {
-        self.post_as(KEY, path).json(body)
+        self.post_as(API_KEY, path).json(body)
     }
 
-    fn stream(&self, max_tokens: u32) -> RequestBuilder {
-        self.post(CHAT, &chat(max_tokens, true))
+    /// Builds a streamed chat request.
+    fn stream_request(&self, max_tokens: u32) -> RequestBuilder {
+        self.post(CHAT_PATH, &chat_body(max_tokens, true))
     }
 
+    /// Returns the value of one series, which is given by its name and labels.
     async fn metric(&self, series: &str) -> f64 {
         let page = self.metrics().await;
         page.lines()
@@ -39,44 +59,65 @@ impl Gateway {
             .unwrap()
     }
 
+    /// Returns the gateway's routing decisions for the request that got this reply, one for each
+    /// attempt.
     async fn decisions(&self, reply: &Response) -> Value {
         get_json(format!(
             "{}/api/requests/{}",
-            self.admin,
+            self.admin_url,
             reply.headers()["x-request-id"].to_str().unwrap()
         ))
         .await
     }
 }
 
-/// A ready pool. Its workers are `w0`, `w1` and so on, in the order of `engines`.
+/// Returns a server-sent event that carries `text` as one OpenAI chat delta.
+fn delta_event(text: &str) -> Vec<u8> {
+    let event = json!({"choices": [{"delta": {"content": text}}]});
+    format!("data: {event}\n\n").into_bytes()
+}
+
+/// Reads a stream, and returns whether it ended cleanly and had no error event.
+async fn is_whole(reply: Response) -> bool {
+    let stream = read_stream(reply).await;
+    stream.ended_cleanly
+        && stream
+            .events
+            .iter()
+            .all(|event| event.get("error").is_none())
+}
+
+/// A gateway with ready workers, which are named `w0`, `w1` and so on in the order of `engines`.
 struct Pool {
     gateway: Gateway,
     engines: Vec<Engine>,
+    /// One sidecar for each engine, or none if the engines are bare.
     sidecars: Vec<Sidecar>,
 }
 
 impl Pool {
-    /// `settings` continue the endpoint's table.
-    async fn start(way: Way, engines: &[&str], settings: &str) -> Self {
-        let engines = join_all(engines.iter().map(|flags| Engine::start(flags))).await;
-        let named = || {
-            engines
-                .iter()
-                .enumerate()
-                .map(|(index, engine)| (format!("w{index}"), &engine.url))
-        };
-        let bare = named()
-            .map(|(name, url)| format!("\n[[endpoints.workers]]\nname = '{name}'\nurl = '{url}'"));
-        let gateway = Gateway::start(
-            &(settings.to_owned() + &bare.filter(|_| way == Way::Bare).collect::<String>()),
-        )
-        .await;
-        let sidecars = named().filter(|_| way != Way::Bare);
-        let sidecars = sidecars
-            .map(|(name, url)| Sidecar::start(&gateway.url, url, &format!("--name {name}")))
-            .collect();
-        gateway.until_ready(engines.len()).await;
+    /// Starts one engine for each of `engine_flags`, and waits until all workers are ready.
+    /// `endpoint_toml` continues the endpoint's table in the config.
+    async fn start(topology: Topology, engine_flags: &[&str], endpoint_toml: &str) -> Self {
+        let engines = join_all(engine_flags.iter().map(|flags| Engine::start(flags))).await;
+        let mut toml = endpoint_toml.to_owned();
+        if topology == Topology::Bare {
+            for (index, engine) in engines.iter().enumerate() {
+                toml += &format!(
+                    "\n[[endpoints.workers]]\nname = 'w{index}'\nurl = '{}'",
+                    engine.url
+                );
+            }
+        }
+        let gateway = Gateway::start(&toml).await;
+        let mut sidecars = Vec::new();
+        if topology != Topology::Bare {
+            for (index, engine) in engines.iter().enumerate() {
+                let flags = format!("--name w{index}");
+                sidecars.push(Sidecar::start(&gateway.url, &engine.url, &flags));
+            }
+        }
+        gateway.wait_for_ready(engines.len()).await;
         Self {
             gateway,
             engines,
@@ -84,11 +125,22 @@ impl Pool {
         }
     }
 
-    async fn each(&self, stat: &str) -> Vec<u64> {
+    /// Returns one counter of each engine.
+    async fn engine_stats(&self, stat: &str) -> Vec<u64> {
         join_all(self.engines.iter().map(|engine| engine.stat(stat))).await
     }
 
-    async fn total(&self, stat: &str) -> u64 {
-        self.each(stat).await.iter().sum()
+    /// Returns the sum of one counter over all engines.
+    async fn total_stat(&self, stat: &str) -> u64 {
+        self.engine_stats(stat).await.iter().sum()
+    }
+
+    /// Sends this many streamed requests at once, and checks that every reply is whole.
+    async fn assert_serves(&self, requests: usize, max_tokens: u32) {
+        for reply in
+            join_all((0..requests).map(|_| self.gateway.stream_request(max_tokens).send())).await
+        {
+            assert!(is_whole(reply.unwrap()).await);
+        }
     }
 }

@@ -1,9 +1,21 @@
-//! Providers that hang, fail or print nonsense.
+//! Tests of providers that hang, fail or print nonsense.
 
 use super::*;
 
+/// Kills the hung hooks that a killed gateway has left behind. `pids` has one process id on each
+/// line, and an id that has passed to another command is left alone.
+fn kill_sleeping_hooks(pids: &str) {
+    for pid in pids.lines() {
+        let command_line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        if command_line == b"sleep\x00600\0" {
+            let _ = kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL);
+        }
+    }
+}
+
+/// All three hooks run the same broken script, and a bare engine serves requests meanwhile.
 #[tokio::test]
-async fn a_broken_hook_neither_blocks_routing_nor_causes_a_storm() {
+async fn a_broken_hook_neither_blocks_routing_nor_causes_repeated_launches() {
     let engine = Engine::start("").await;
     let cases = [
         ("echo $$ >> pids; exec sleep 600", "call_timeout"),
@@ -16,57 +28,64 @@ async fn a_broken_hook_neither_blocks_routing_nor_causes_a_storm() {
         ("head -c 30000000 /dev/zero", "must print a JSON"),
         ("cat >&2; exit 1", "\"USHER_JOIN_TOKEN\":\"[secret]\""),
     ];
-    for (script, words) in cases {
+    for (script, message) in cases {
         let hook = |name| format!("{name} = ['sh', '-c', \"echo {name} >> calls; {script}\"]\n");
         let hooks = ["start", "stop", "list"].map(hook).concat();
-        let timeout = if words == "call_timeout" {
+        let timeout = if message == "call_timeout" {
             "500ms"
         } else {
             "1m"
         };
-        let bare = format!("[[endpoints.workers]]\nurl = '{}'", engine.url);
-        let keys = format!(
-            "provider = 'hook'\nmax_workers = 50\ncall_timeout = '{timeout}'\n{hooks}{bare}"
+        let bare_engine_toml = format!("[[endpoints.workers]]\nurl = '{}'", engine.url);
+        let group_toml = format!(
+            "provider = 'hook'\n\
+             max_workers = 50\n\
+             call_timeout = '{timeout}'\n\
+             {hooks}{bare_engine_toml}"
         );
-        let pool = Scaled::start("min_workers = 1", &keys).await;
-        pool.gateway.until_ready(1).await;
-        assert!(events(pool.chat(3).send().await.unwrap()).await.1);
-        pool.until_failure("last_failure", words).await;
-        // What it may have made counts until it is known to be gone.
-        pool.gateway.process.says("is tried again in 2s").await;
+        let mut pool = ScaledPool::start("min_workers = 1", &group_toml).await;
+        pool.gateway.wait_for_ready(1).await;
+        assert!(
+            read_stream(pool.stream_request(3).send().await.unwrap())
+                .await
+                .ended_cleanly
+        );
+        pool.wait_for_failure("last_failure", message).await;
+        // A failed start may still have made a machine, so the launch counts until it is known to
+        // be gone.
+        pool.gateway
+            .process
+            .wait_for_output("is tried again in 2s")
+            .await;
         assert_eq!(
-            pool.gateway.process.read("calls").matches("start").count(),
+            pool.gateway
+                .process
+                .read_file("calls")
+                .matches("start")
+                .count(),
             1
         );
         assert!(
             pool.group_status("list_error").await.is_string()
                 && !pool.gateway.process.output().contains("usher-launch-")
         );
-        if let Some(first) = pool.gateway.process.read("pids").lines().next() {
+        if let Some(first_pid) = pool.gateway.process.read_file("pids").lines().next() {
             eventually("the hung hook is killed", async || {
-                !std::path::Path::new("/proc").join(first).exists()
+                !std::path::Path::new("/proc").join(first_pid).exists()
             })
             .await;
-            let mut pool = pool;
             pool.gateway.process.kill();
-            let sleeps = |pid: &&str| {
-                std::fs::read(format!("/proc/{pid}/cmdline"))
-                    .is_ok_and(|line| line == b"sleep\x00600\0")
-            };
-            pool.gateway
-                .process
-                .read("pids")
-                .lines()
-                .filter(sleeps)
-                .for_each(|pid| _ = kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGKILL));
+            kill_sleeping_hooks(&pool.gateway.process.read_file("pids"));
         }
     }
 }
 
+/// The broken group is cheaper, so it is tried first. The budget covers the working group's worker
+/// only if the failed launch no longer counts against it.
 #[tokio::test]
-async fn a_group_that_cannot_start_is_passed_over_even_on_a_tight_budget() {
+async fn a_group_that_cannot_start_is_skipped_even_on_a_tight_budget() {
     let sold_out = r#"['echo', '{"error": "sold out"}']"#;
-    for (keys, words) in [
+    for (group_toml, message) in [
         (
             format!("provider = 'hook'\nstart = {sold_out}\nstop = ['false']\nlist = ['false']"),
             "the start hook says: sold out",
@@ -81,20 +100,26 @@ async fn a_group_that_cannot_start_is_passed_over_even_on_a_tight_budget() {
         ),
     ] {
         let group = format!("t{}-fallback", std::process::id());
-        let broken = format!("price = 2\n[[endpoints.groups]]\nname = 'broken'\nprice = 1\n{keys}");
-        let mut pool = Scaled::named(
+        let broken =
+            format!("price = 2\n[[endpoints.groups]]\nname = 'broken'\nprice = 1\n{group_toml}");
+        let mut pool = ScaledPool::start_named(
             group,
             "max_price_per_hour = 2",
-            &format!("{}\n{broken}", Provider::Process.keys("")),
+            &format!("{}\n{broken}", Provider::Process.group_toml("")),
         )
         .await;
+        // No container is ever made, so the clean-up must not need Docker.
         pool.uses_docker = false;
-        assert!(events(pool.chat(3).send().await.unwrap()).await.1);
         assert!(
-            pool.scaling().await["groups"][1]["last_failure"]
+            read_stream(pool.stream_request(3).send().await.unwrap())
+                .await
+                .ended_cleanly
+        );
+        assert!(
+            pool.scaling_status().await["groups"][1]["last_failure"]
                 .as_str()
                 .unwrap()
-                .contains(words)
+                .contains(message)
         );
     }
 }

@@ -1,62 +1,94 @@
-//! What every provider has to do.
+//! The conformance tests, which check what every provider has to do.
+//!
+//! Each scenario is a function that takes the provider. `provider_tests!` makes a test of it in a
+//! module for each provider, such as `conformance::docker`, and the CI scripts select tests by
+//! those module names.
 
 use super::*;
 
-macro_rules! conforms {
-    ($module:ident, $provider:expr $(, $ignored:meta)?) => {
-        conforms!(@module $module, $provider, [$($ignored)?], a_spare_outlasts_a_restart_and_resumes);
-    };
-    (@module $module:ident, $provider:expr, $ignored:tt $(, $more:ident)?) => {
-        mod $module {
-            conforms!(@each $provider, $ignored, it_goes_from_zero_to_two_and_back_with_no_failed_request);
-            conforms!(@each $provider, $ignored, a_restart_adopts_what_runs_and_cleans_up_the_rest);
-            conforms!(@each $provider, $ignored, a_crash_shows_the_engines_last_output);
-            $(conforms!(@each $provider, $ignored, $more);)?
-        }
-    };
-    (@each $provider:expr, [$($ignored:meta)?], $test:ident) => {
+/// Defines a test that runs one scenario with one provider, and has any further attributes.
+macro_rules! provider_test {
+    ($(#[$attribute:meta])* $provider:ident, $scenario:ident) => {
         #[tokio::test]
-        $(#[$ignored])?
-        async fn $test() {
-            super::$test($provider).await
+        $(#[$attribute])*
+        async fn $scenario() {
+            super::$scenario(super::Provider::$provider).await
         }
     };
 }
 
-conforms!(process, super::Provider::Process);
-conforms!(hook, super::Provider::Hook);
-conforms!(
-    docker,
-    super::Provider::Docker,
-    ignore = "needs Docker and USHER_TEST_IMAGE"
-);
-// A pod cannot be a spare.
-conforms!(@module kubernetes, super::Provider::Kubernetes, [ignore = "needs .ci/kubernetes"]);
+/// Defines the tests of the scenarios that apply to every provider.
+macro_rules! provider_tests {
+    ($(#[$attribute:meta])* $provider:ident) => {
+        provider_test!(
+            $(#[$attribute])* $provider,
+            scales_from_zero_to_two_and_back_with_no_failed_request
+        );
+        provider_test!(
+            $(#[$attribute])* $provider,
+            a_restart_adopts_what_runs_and_cleans_up_the_rest
+        );
+        provider_test!($(#[$attribute])* $provider, a_crash_shows_the_engines_last_output);
+    };
+}
 
-async fn it_goes_from_zero_to_two_and_back_with_no_failed_request(provider: Provider) {
-    let keys = format!(
-        "{}\nmax_workers = 2\nslots = 2\nprice = 1.5",
-        provider.keys("--startup 3s")
+mod process {
+    provider_tests!(Process);
+    provider_test!(Process, a_spare_outlasts_a_restart_and_resumes);
+}
+
+mod hook {
+    provider_tests!(Hook);
+    provider_test!(Hook, a_spare_outlasts_a_restart_and_resumes);
+}
+
+mod docker {
+    provider_tests!(
+        #[ignore = "needs Docker and USHER_TEST_IMAGE"]
+        Docker
     );
-    let pool = Scaled::start("idle_after = '3s'", &keys).await;
+    provider_test!(
+        #[ignore = "needs Docker and USHER_TEST_IMAGE"]
+        Docker,
+        a_spare_outlasts_a_restart_and_resumes
+    );
+}
+
+// A pod cannot be suspended, so this provider has no spares.
+mod kubernetes {
+    provider_tests!(
+        #[ignore = "needs .ci/kubernetes"]
+        Kubernetes
+    );
+}
+
+async fn scales_from_zero_to_two_and_back_with_no_failed_request(provider: Provider) {
+    let group_toml = format!(
+        "{}\nmax_workers = 2\nslots = 2\nprice = 1.5",
+        provider.group_toml("--startup 3s")
+    );
+    let pool = ScaledPool::start("idle_after = '3s'", &group_toml).await;
     assert!(pool.is_gone(&pool.group));
-    let mut load = Process::start(&format!(
+    let mut tester = Process::start(&format!(
         "load {} --concurrency 6 --duration 10m --max-tokens 20 --json r.json",
-        pool.gateway.as_target()
+        pool.gateway.load_flags()
     ));
-    let both_have_served = async || matches!(&pool.gateway.workers("completed").await[..], [a, b] if *a != 0 && *b != 0);
+    let both_have_served = async || {
+        let completed = pool.gateway.worker_fields("completed").await;
+        completed.len() == 2 && completed.iter().all(|count| *count != 0)
+    };
     eventually("two workers have served", both_have_served).await;
-    assert_eq!(pool.gateway.endpoint().await["price_per_hour"], 3.0);
-    load.signal(Signal::SIGINT);
-    load.exit_code().await;
-    let stage = serde_json::from_str::<Value>(&load.read("r.json")).unwrap()["stages"][0].take();
+    assert_eq!(pool.gateway.endpoint_status().await["price_per_hour"], 3.0);
+    tester.signal(Signal::SIGINT);
+    tester.exit_code().await;
+    let stage = first_stage(&tester, "r.json");
     assert!(
         stage["failed"] == 0 && stage["completed"].as_u64() > Some(1),
         "{}",
         stage["failures"]
     );
 
-    pool.until_launches(&[]).await;
+    pool.wait_for_launches(&[]).await;
     assert!(pool.is_gone(&format!("{}-", pool.group)));
     assert_eq!(
         (
@@ -68,88 +100,113 @@ async fn it_goes_from_zero_to_two_and_back_with_no_failed_request(provider: Prov
     assert!(pool.group_status("start_seconds").await.as_f64() >= Some(3.0));
 }
 
+/// The gateway restarts on an old backup of its store, and finds four workers:
+///
+/// - `kept` is in the store and runs, so it is adopted.
+/// - `dead` is in the store but has been killed, so it is cleaned up.
+/// - `stray` runs but was launched after the backup, so it is stopped.
+/// - The worker of `neighbour` has the same group name but another store, so it is left alone.
 async fn a_restart_adopts_what_runs_and_cleans_up_the_rest(provider: Provider) {
-    let keys = format!("{}\nmax_workers = 3", provider.keys(""));
-    let mut pool = Scaled::start("min_workers = 2", &keys).await;
-    pool.until_launches(&["ready"; 2]).await;
-    let [kept, dead] = &pool.launches("id").await[..] else {
+    let group_toml = format!("{}\nmax_workers = 3", provider.group_toml(""));
+    let mut pool = ScaledPool::start("min_workers = 2", &group_toml).await;
+    pool.wait_for_launches(&["ready"; 2]).await;
+    let [kept, dead] = &pool.launch_fields("id").await[..] else {
         unreachable!()
     };
-    // The third is then a worker of this state that the state has no record of.
-    std::fs::copy(pool.file("usher.db"), pool.file("backup.db")).unwrap();
+    // The backup is made before the third launch, so it has no record of that worker.
+    std::fs::copy(pool.path_of("usher.db"), pool.path_of("backup.db")).unwrap();
     pool.restart_with("min_workers = 2", "min_workers = 3")
         .await;
-    pool.until_launches(&["ready"; 3]).await;
+    pool.wait_for_launches(&["ready"; 3]).await;
     let stray = pool
-        .launches("id")
+        .launch_fields("id")
         .await
         .into_iter()
         .find(|id| id != kept && id != dead)
         .unwrap();
-    let neighbour = Scaled::named(pool.group.clone(), "min_workers = 1", &keys).await;
-    neighbour.until_launches(&["ready"]).await;
+    let neighbour =
+        ScaledPool::start_named(pool.group.clone(), "min_workers = 1", &group_toml).await;
+    neighbour.wait_for_launches(&["ready"]).await;
 
     pool.gateway.process.kill();
-    pool.kill(dead);
+    pool.kill_launches(dead);
     pool.restart_with("min_workers = 3", "min_workers = 1")
         .await;
     pool.gateway.process.kill();
-    ["usher.db-wal", "usher.db-shm"]
-        .iter()
-        .for_each(|name| drop(std::fs::remove_file(pool.file(name))));
-    std::fs::rename(pool.file("backup.db"), pool.file("usher.db")).unwrap();
+    for name in ["usher.db-wal", "usher.db-shm"] {
+        let _ = std::fs::remove_file(pool.path_of(name));
+    }
+    std::fs::rename(pool.path_of("backup.db"), pool.path_of("usher.db")).unwrap();
     pool.gateway.restart().await;
-    eventually("only the live one is left", async || {
-        pool.launches("id").await == [kept.clone()]
+    eventually("only the adopted launch is left", async || {
+        pool.launch_fields("id").await == [kept.clone()]
     })
     .await;
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
     assert!(pool.is_gone(dead) && pool.is_gone(&stray) && pool.group_status("launched").await == 0);
 
     pool.gateway.process.signal(Signal::SIGTERM);
     assert!(pool.gateway.process.exit_code().await == Some(0) && pool.is_gone(kept));
     assert!(
-        neighbour.launches("state").await == ["ready"]
+        neighbour.launch_fields("state").await == ["ready"]
             && neighbour.group_status("launched").await == 1
     );
 }
 
 async fn a_crash_shows_the_engines_last_output(provider: Provider) {
-    let mut pool = Scaled::start(
+    let mut pool = ScaledPool::start(
         "min_workers = 1",
-        &format!("{}\nmax_workers = 3", provider.keys("--speed ludicrous")),
+        &format!(
+            "{}\nmax_workers = 3",
+            provider.group_toml("--speed ludicrous")
+        ),
     )
     .await;
-    pool.until_failure("last_output", "invalid value 'ludicrous'")
+    pool.wait_for_failure("last_output", "invalid value 'ludicrous'")
         .await;
-    pool.gateway.process.says("pauses for 2 s").await;
-    assert_refused(pool.gateway.ask(), 503, "`usher status` says why").await;
+    pool.gateway.process.wait_for_output("pauses for 2 s").await;
+    assert_refused(
+        pool.gateway.ticket_request(),
+        503,
+        "`usher status` says why",
+    )
+    .await;
     pool.gateway.process.signal(Signal::SIGTERM);
     assert_eq!(pool.gateway.process.exit_code().await, Some(0));
-    pool.until_nothing_is_left().await;
+    pool.wait_until_all_gone().await;
 }
 
+/// A spare is a suspended launch, whose state is `stopped`. A request resumes it, and no new worker
+/// is launched.
 async fn a_spare_outlasts_a_restart_and_resumes(provider: Provider) {
-    let keys = format!(
+    let group_toml = format!(
         "{}\nmax_workers = 2\nprice = 1\ncold_price = 0.25",
-        provider.keys("")
+        provider.group_toml("")
     );
-    let mut pool = Scaled::start("cold_workers = 1\nidle_after = '1s'", &keys).await;
-    pool.until_launches(&["stopped"]).await;
-    let spare = pool.launches("id").await;
+    let mut pool = ScaledPool::start("cold_workers = 1\nidle_after = '1s'", &group_toml).await;
+    pool.wait_for_launches(&["stopped"]).await;
+    let spare = pool.launch_fields("id").await;
     pool.gateway
-        .until_metric(r#"usher_workers{endpoint="llm",state="stopped"} 1"#)
+        .wait_for_metric(r#"usher_workers{endpoint="llm",state="stopped"} 1"#)
         .await;
     pool.gateway
-        .until_metric(r#"usher_price_per_hour{endpoint="llm"} 0.25"#)
+        .wait_for_metric(r#"usher_price_per_hour{endpoint="llm"} 0.25"#)
         .await;
     pool.gateway.restart().await;
-    pool.until_launches(&["stopped"]).await;
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
-    pool.until_launches(&["stopped"]).await;
+    pool.wait_for_launches(&["stopped"]).await;
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
+    pool.wait_for_launches(&["stopped"]).await;
     assert_eq!(
         (
-            pool.launches("id").await,
+            pool.launch_fields("id").await,
             pool.group_status("launched").await
         ),
         (spare, json!(0))

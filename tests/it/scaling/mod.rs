@@ -1,4 +1,9 @@
-//! Gateways that start their own workers. What runs is read from the system, not from usher.
+//! Tests of autoscaling, in which a gateway starts and stops its own workers. This file has the
+//! helpers that those tests share.
+//!
+//! A launch is one worker that the gateway has ordered from a provider, and its id starts with the
+//! name of its group. Tests learn what really runs from the system (`/proc`, Docker or Kubernetes),
+//! and not from usher.
 
 mod bad_providers;
 mod conformance;
@@ -20,8 +25,11 @@ use nix::{
 use crate::support::*;
 
 const USHER: &str = env!("CARGO_BIN_EXE_usher");
+/// The example script for the `hook` provider. It keeps a record of each of its "machines" under
+/// `hook-machines` in the gateway's folder.
 const HOOK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/hook.py");
 
+/// The providers that the conformance tests cover.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Provider {
     Process,
@@ -31,71 +39,77 @@ enum Provider {
 }
 
 impl Provider {
-    /// A group's keys for a simulated engine with these flags.
-    fn keys(self, flags: &str) -> String {
-        let engine = format!(
-            "'engine', '--listen', '{{port}}', {}",
-            flags
-                .split_whitespace()
-                .map(|word| format!("'{word}', "))
-                .collect::<String>()
-        );
-        let hook = |name| format!("{name} = ['env', 'HOOK_USHER={USHER}', '{HOOK}', '{name}']\n");
+    /// Returns the TOML of a group in which this provider runs a simulated engine with these flags.
+    fn group_toml(self, flags: &str) -> String {
+        let quoted_flags: String = flags
+            .split_whitespace()
+            .map(|flag| format!("'{flag}', "))
+            .collect();
+        let engine_arguments = format!("'engine', '--listen', '{{port}}', {quoted_flags}");
+        let hook_toml =
+            |name| format!("{name} = ['env', 'HOOK_USHER={USHER}', '{HOOK}', '{name}']\n");
         match self {
-            Self::Process => format!("provider = 'process'\ncommand = ['{USHER}', {engine}]"),
+            Self::Process => {
+                format!("provider = 'process'\ncommand = ['{USHER}', {engine_arguments}]")
+            }
             Self::Hook => {
                 let hooks: String = ["start", "stop", "list", "suspend", "resume"]
-                    .map(hook)
+                    .map(hook_toml)
                     .concat();
-                format!("provider = 'hook'\n{hooks}command = ['{USHER}', {engine}]")
+                format!("provider = 'hook'\n{hooks}command = ['{USHER}', {engine_arguments}]")
             }
             Self::Docker => {
                 let image = std::env::var("USHER_TEST_IMAGE")
                     .expect("USHER_TEST_IMAGE names an image from .ci/engine-image");
-                format!("provider = 'docker'\nimage = '{image}'\ncommand = [{engine}]")
+                format!("provider = 'docker'\nimage = '{image}'\ncommand = [{engine_arguments}]")
             }
             Self::Kubernetes => {
-                let (access, engine) = (
-                    kubernetes::access(),
-                    engine.replace("{port}", "127.0.0.1:{port}"),
-                );
+                let kubeconfig_toml = kubernetes::kubeconfig_toml();
+                let engine_arguments = engine_arguments.replace("{port}", "127.0.0.1:{port}");
                 let pod = "image = 'usher'\nsidecar_image = 'usher'\ngateway_url = '{gateway}'";
-                format!("provider = 'kubernetes'\n{access}\n{pod}\ncommand = [{engine}]")
+                format!(
+                    "provider = 'kubernetes'\n\
+                     {kubeconfig_toml}\n\
+                     {pod}\n\
+                     command = [{engine_arguments}]"
+                )
             }
         }
     }
 }
 
-/// A gateway with one group. When it is dropped, whatever it has left running is removed.
-struct Scaled {
+/// A gateway with one group of workers. Dropping it removes whatever the gateway has left running.
+struct ScaledPool {
     gateway: Gateway,
-    /// No other test's group has this name.
+    /// The group's name, which no other test's group has.
     group: String,
+    /// Whether checks and clean-up have to look for containers.
     uses_docker: bool,
+    /// Whether checks and clean-up have to look for pods.
     uses_kubernetes: bool,
 }
 
-impl Scaled {
-    async fn start(scaling: &str, keys: &str) -> Self {
+impl ScaledPool {
+    /// Starts a gateway whose group has a unique name. See [`Self::start_named`] for the arguments.
+    async fn start(scaling_toml: &str, group_toml: &str) -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        Self::named(
-            format!(
-                "t{}x{}",
-                std::process::id(),
-                NEXT.fetch_add(1, Ordering::Relaxed)
-            ),
-            scaling,
-            keys,
-        )
-        .await
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let group = format!("t{}x{number}", std::process::id());
+        Self::start_named(group, scaling_toml, group_toml).await
     }
 
-    /// In `keys`, `{gateway}` stands for its address.
-    async fn named(group: String, scaling: &str, keys: &str) -> Self {
+    /// Starts a gateway. `scaling_toml` is the body of its `[endpoints.scaling]` table, and
+    /// `group_toml` continues the group's table. In both, `{gateway}` stands for the gateway's
+    /// address.
+    async fn start_named(group: String, scaling_toml: &str, group_toml: &str) -> Self {
         let tables = format!(
-            "[endpoints.scaling]\n{scaling}\n[[endpoints.groups]]\nname = '{group}'\n{keys}\n"
+            "[endpoints.scaling]\n\
+             {scaling_toml}\n\
+             [[endpoints.groups]]\n\
+             name = '{group}'\n\
+             {group_toml}\n"
         );
-        let listen = own_address();
+        let listen = unique_address();
         let gateway = Gateway::start_at(
             listen,
             "",
@@ -105,33 +119,37 @@ impl Scaled {
         Self {
             gateway,
             group,
-            uses_docker: keys.contains("'docker'"),
-            uses_kubernetes: keys.contains("'kubernetes'"),
+            uses_docker: group_toml.contains("'docker'"),
+            uses_kubernetes: group_toml.contains("'kubernetes'"),
         }
     }
 
-    /// Kills the gateway, and starts it again with a change to its config.
+    /// Replaces `old` with `new` in the config, kills the gateway, and starts it again.
     async fn restart_with(&mut self, old: &str, new: &str) {
-        let config = self.gateway.process.read("gateway.toml");
+        let config = self.gateway.process.read_file("gateway.toml");
         assert!(config.contains(old));
-        std::fs::write(self.file("gateway.toml"), config.replace(old, new)).unwrap();
+        std::fs::write(self.path_of("gateway.toml"), config.replace(old, new)).unwrap();
         self.gateway.restart().await;
     }
 
-    fn file(&self, name: &str) -> std::path::PathBuf {
+    /// Returns the path of a file in the gateway's folder.
+    fn path_of(&self, name: &str) -> std::path::PathBuf {
         self.gateway.process.folder.path().join(name)
     }
 
-    async fn scaling(&self) -> Value {
-        self.gateway.endpoint().await["scaling"].take()
+    /// Returns the endpoint's `scaling` object in `/api/status`.
+    async fn scaling_status(&self) -> Value {
+        self.gateway.endpoint_status().await["scaling"].take()
     }
 
+    /// Returns one status field of the first group.
     async fn group_status(&self, field: &str) -> Value {
-        self.scaling().await["groups"][0][field].take()
+        self.scaling_status().await["groups"][0][field].take()
     }
 
-    async fn launches(&self, field: &str) -> Vec<String> {
-        self.scaling().await["launches"]
+    /// Returns one status field, which must be a string, of each launch.
+    async fn launch_fields(&self, field: &str) -> Vec<String> {
+        self.scaling_status().await["launches"]
             .as_array()
             .unwrap()
             .iter()
@@ -139,55 +157,60 @@ impl Scaled {
             .collect()
     }
 
-    async fn until_launches(&self, states: &[&str]) {
+    /// Waits until there is one launch in each of `states`, and no other.
+    async fn wait_for_launches(&self, states: &[&str]) {
         eventually(&format!("the launches are {states:?}"), async || {
-            self.launches("state").await == states
+            self.launch_fields("state").await == states
         })
         .await;
     }
 
-    async fn until_failure(&self, field: &str, words: &str) {
-        let shows_it = async || {
+    /// Waits until the group's `field`, such as `last_failure`, contains `message`.
+    async fn wait_for_failure(&self, field: &str, message: &str) {
+        let has_message = async || {
             self.group_status(field)
                 .await
                 .as_str()
-                .is_some_and(|text| text.contains(words))
+                .is_some_and(|text| text.contains(message))
         };
-        eventually(&format!("the group's {field} has {words:?}"), shows_it).await;
+        eventually(&format!("the group's {field} has {message:?}"), has_message).await;
     }
 
-    fn chat(&self, max_tokens: u32) -> reqwest::RequestBuilder {
+    /// Builds a proxied, streamed completion request.
+    fn stream_request(&self, max_tokens: u32) -> reqwest::RequestBuilder {
         let body =
             json!({"model": "llm", "prompt": "Hi", "max_tokens": max_tokens, "stream": true});
         HTTP.post(format!("{}/v1/completions", self.gateway.url))
-            .bearer_auth(KEY)
+            .bearer_auth(API_KEY)
             .json(&body)
     }
 
-    /// The sidecars and engines of the launches whose ids start like this.
-    fn processes(&self, launch: &str) -> Vec<Pid> {
-        let marks = [
-            ("cmdline", format!("--launch\0{launch}")),
-            ("environ", format!("USHER_LAUNCH={launch}")),
+    /// Returns the sidecars and engines of the launches whose ids start with `id_prefix`.
+    fn processes(&self, id_prefix: &str) -> Vec<Pid> {
+        // A launch's processes have its id in their command line or their environment.
+        let markers = [
+            ("cmdline", format!("--launch\0{id_prefix}")),
+            ("environ", format!("USHER_LAUNCH={id_prefix}")),
         ];
         let pids = std::fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         let is_marked = |pid: &i32| {
             let read = |file| std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-            marks
+            markers
                 .iter()
-                .any(|(file, mark)| String::from_utf8_lossy(&read(file)).contains(mark))
+                .any(|(file, marker)| String::from_utf8_lossy(&read(file)).contains(marker))
         };
         pids.filter(is_marked).map(Pid::from_raw).collect()
     }
 
-    fn containers(&self, launch: &str) -> Vec<String> {
+    /// Returns the ids of the Docker containers of the launches whose ids start with `id_prefix`.
+    fn containers(&self, id_prefix: &str) -> Vec<String> {
         if !self.uses_docker {
             return Vec::new();
         }
         let listed = Command::new("docker")
-            .args(["ps", "-aq", "--filter", &format!("name=usher-{launch}")])
+            .args(["ps", "-aq", "--filter", &format!("name=usher-{id_prefix}")])
             .output();
         String::from_utf8(listed.unwrap().stdout)
             .unwrap()
@@ -196,44 +219,51 @@ impl Scaled {
             .collect()
     }
 
-    fn is_gone(&self, launch: &str) -> bool {
-        let machines = std::fs::read_dir(self.file("hook-machines"))
+    /// Returns whether no process, container, hook machine or pod is left of the launches whose ids
+    /// start with `id_prefix`.
+    fn is_gone(&self, id_prefix: &str) -> bool {
+        let mut machines = std::fs::read_dir(self.path_of("hook-machines"))
             .into_iter()
             .flatten()
             .flatten();
         let has_machine =
-            { machines }.any(|machine| machine.file_name().to_str().unwrap().starts_with(launch));
-        let has_pod = self.uses_kubernetes && !kubernetes::objects("pods", launch).is_empty();
-        self.processes(launch).is_empty()
-            && self.containers(launch).is_empty()
+            machines.any(|machine| machine.file_name().to_str().unwrap().starts_with(id_prefix));
+        let has_pod =
+            self.uses_kubernetes && !kubernetes::launch_objects("pods", id_prefix).is_empty();
+        self.processes(id_prefix).is_empty()
+            && self.containers(id_prefix).is_empty()
             && !has_machine
             && !has_pod
     }
 
-    async fn until_nothing_is_left(&self) {
+    /// Waits until every launch of the group is gone from the system.
+    async fn wait_until_all_gone(&self) {
         eventually("no worker is left", async || {
             self.is_gone(&format!("{}-", self.group))
         })
         .await;
     }
 
-    /// As a power cut would.
-    fn kill(&self, launch: &str) {
+    /// Ends the launches whose ids start with `id_prefix` without warning, as a power cut would.
+    fn kill_launches(&self, id_prefix: &str) {
         if self.uses_kubernetes {
-            kubernetes::force_delete(launch);
+            kubernetes::force_delete(id_prefix);
         }
-        self.containers(launch)
-            .iter()
-            .for_each(|id| drop(Command::new("docker").args(["rm", "-f", id]).output()));
-        self.processes(launch)
-            .into_iter()
-            .for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+        // Failures are ignored, because a container or process may have ended by itself meanwhile.
+        for container in self.containers(id_prefix) {
+            let _ = Command::new("docker")
+                .args(["rm", "-f", &container])
+                .output();
+        }
+        for pid in self.processes(id_prefix) {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
     }
 }
 
-impl Drop for Scaled {
+impl Drop for ScaledPool {
     fn drop(&mut self) {
         self.gateway.process.kill();
-        self.kill(&format!("{}-", self.group));
+        self.kill_launches(&format!("{}-", self.group));
     }
 }

@@ -1,32 +1,66 @@
-//! `usher plan`.
+//! Tests of `usher plan`, which simulates a config's autoscaling under a given load.
 
 use super::*;
 
-const CONFIG: &str = "[[keys]]\nname = 'app'\nsecret = '${NOT_SET}'\n[[endpoints]]\nname = 'llm'\n\
-    [[endpoints.groups]]\nname = 'a'\nprovider = 'process'\ncommand = ['vllm']\nprice = 3.6\nmax_workers = 9\nstart_time = '20s'";
+/// A config with one group, whose workers cost $3.60 an hour. Its secret names a variable that is
+/// not set, because planning must not need secrets.
+const CONFIG: &str = "[[keys]]\n\
+                      name = 'app'\n\
+                      secret = '${NOT_SET}'\n\
+                      [[endpoints]]\n\
+                      name = 'llm'\n\
+                      [[endpoints.groups]]\n\
+                      name = 'a'\n\
+                      provider = 'process'\n\
+                      command = ['vllm']\n\
+                      price = 3.6\n\
+                      max_workers = 9\n\
+                      start_time = '20s'";
 
-async fn plan(arguments: &str, files: &[(&str, &str)]) -> (Process, Vec<Value>) {
-    let words = "plan --json plan.json"
-        .split(' ')
-        .chain(arguments.split_whitespace());
-    let mut process = Process::start_with(words, &[&[("usher.toml", CONFIG)], files].concat());
-    assert_eq!(process.exit_code().await, Some(0));
-    let result: Value = serde_json::from_str(&process.read("plan.json")).unwrap();
-    (process, result["scenarios"].as_array().unwrap().clone())
+/// What one scenario cost, and the share of its requests that were on time.
+#[derive(Debug)]
+struct Outcome {
+    dollars: f64,
+    on_time: f64,
 }
 
+/// A finished run of `usher plan`.
+struct Plan {
+    process: Process,
+    /// The results of the config as it is, and then of each `--compare` value.
+    scenarios: Vec<Value>,
+}
+
+/// Runs `usher plan` on [`CONFIG`], with `files` in its folder, and checks that it succeeds.
+async fn run_plan(arguments: &str, files: &[(&str, &str)]) -> Plan {
+    let all_arguments = "plan --json plan.json"
+        .split(' ')
+        .chain(arguments.split_whitespace());
+    let mut process =
+        Process::start_with_files(all_arguments, &[&[("usher.toml", CONFIG)], files].concat());
+    assert_eq!(process.exit_code().await, Some(0));
+    let result: Value = serde_json::from_str(&process.read_file("plan.json")).unwrap();
+    let scenarios = result["scenarios"].as_array().unwrap().clone();
+    Plan { process, scenarios }
+}
+
+/// Autoscaling is compared with fixed pools of one worker and of six. A worker costs $1.80 for the
+/// 30 minutes.
 #[tokio::test]
-async fn a_made_up_day_is_cheaper_scaled_than_fixed_and_the_same_each_time() {
-    let arguments = "--duration 30m --rate 8 --swing 8 --max-tokens 20 --input-tokens 2000 --compare workers=1,6 --html plan.html";
-    let (process, scenarios) = plan(arguments, &[]).await;
-    let [scaled, one, six] = [0, 1, 2]
-        .map(|n| ["dollars", "slo_attainment"].map(|key| scenarios[n][key].as_f64().unwrap()));
+async fn a_synthetic_day_is_cheaper_scaled_than_fixed_and_the_same_each_time() {
+    let arguments = "--duration 30m --rate 8 --swing 8 --max-tokens 20 --input-tokens 2000 \
+                     --compare workers=1,6 --html plan.html";
+    let Plan { process, scenarios } = run_plan(arguments, &[]).await;
+    let [scaled, one, six] = [0, 1, 2].map(|index| Outcome {
+        dollars: scenarios[index]["dollars"].as_f64().unwrap(),
+        on_time: scenarios[index]["slo_attainment"].as_f64().unwrap(),
+    });
     assert!(
-        (six[0] - 6.0 * 1.8).abs() < 0.1 && scaled[0] < 0.8 * six[0],
+        (six.dollars - 6.0 * 1.8).abs() < 0.1 && scaled.dollars < 0.8 * six.dollars,
         "{scaled:?} {six:?}"
     );
     assert!(
-        one[1] < 0.3 && scaled[1] > 0.7 && six[1] > 0.99,
+        one.on_time < 0.3 && scaled.on_time > 0.7 && six.on_time > 0.99,
         "{one:?} {scaled:?} {six:?}"
     );
     assert!(
@@ -36,41 +70,55 @@ async fn a_made_up_day_is_cheaper_scaled_than_fixed_and_the_same_each_time() {
     );
     assert!(
         process.output().contains("workers=6")
-            && process.read("plan.html").matches("<svg").count() == 5
+            && process.read_file("plan.html").matches("<svg").count() == 5
     );
     assert_eq!(
-        plan(arguments, &[]).await.1[0]["cold_starts"],
+        run_plan(arguments, &[]).await.scenarios[0]["cold_starts"],
         scenarios[0]["cold_starts"]
     );
 }
 
 #[tokio::test]
 async fn a_trace_plays_once_or_fills_the_duration() {
-    let trace = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:00:00,10,5\n2023-11-16 18:00:25,10,5\n2023-11-16 18:00:50,10,5";
-    for (more, requests) in [
+    let trace = "TIMESTAMP,ContextTokens,GeneratedTokens\n\
+                 2023-11-16 18:00:00,10,5\n\
+                 2023-11-16 18:00:25,10,5\n\
+                 2023-11-16 18:00:50,10,5";
+    for (flags, requests) in [
         ("", 3),
         ("--duration 740s", 30),
         ("--duration 740s --speed 2", 60),
     ] {
-        let (_, scenarios) = plan(&format!("--dataset t.csv {more}"), &[("t.csv", trace)]).await;
+        let Plan { scenarios, .. } =
+            run_plan(&format!("--dataset t.csv {flags}"), &[("t.csv", trace)]).await;
         assert_eq!(
             [&scenarios[0]["requests"], &scenarios[0]["cold_starts"]],
             [requests, 1],
-            "{more}"
+            "{flags}"
         );
     }
 }
 
 #[tokio::test]
 async fn speeds_come_from_a_load_test() {
-    // An engine whose step takes 20 ms and 2 ms a request, and that reads 1,000 tokens a second.
+    // These are the results of an engine whose decode step takes 20 ms plus 2 ms for each request,
+    // and whose prefill takes 1,000 tokens a second.
     let stage = |batch: f64| {
-        let (first, step) = (122.0, 20.0 + 2.0 * batch + (batch - 1.0));
-        json!({"valid": true, "completed": 1, "total_input_tokens": 100, "total_output_tokens": 100, "mean_ttft_ms": first,
-            "mean_tpot_ms": step, "mean_e2el_ms": first + 99.0 * step, "request_throughput": batch * 1e3 / (first + 99.0 * step)})
+        let ttft_ms = 122.0;
+        let step_ms = 20.0 + 2.0 * batch + (batch - 1.0);
+        json!({
+            "valid": true,
+            "completed": 1,
+            "total_input_tokens": 100,
+            "total_output_tokens": 100,
+            "mean_ttft_ms": ttft_ms,
+            "mean_tpot_ms": step_ms,
+            "mean_e2el_ms": ttft_ms + 99.0 * step_ms,
+            "request_throughput": batch * 1e3 / (ttft_ms + 99.0 * step_ms),
+        })
     };
     let result = json!({"stages": [stage(1.0), stage(8.0)]}).to_string();
-    let (process, _) = plan(
+    let Plan { process, .. } = run_plan(
         "--duration 10s --speeds a=load.json",
         &[("load.json", &result)],
     )
@@ -83,8 +131,8 @@ async fn speeds_come_from_a_load_test() {
 }
 
 #[tokio::test]
-async fn mistakes_are_named_before_anything_is_played() {
-    for (arguments, words) in [
+async fn mistakes_are_named_before_anything_is_simulated() {
+    for (arguments, message) in [
         ("--compare target_utl=0.5", "did you mean `target_util`?"),
         (
             "--compare workers=10",
@@ -98,11 +146,11 @@ async fn mistakes_are_named_before_anything_is_played() {
         ("--endpoint lm", "has no endpoint `lm`"),
         ("--html absent/plan.html", "cannot write"),
     ] {
-        Process::start_with(
+        Process::start_with_files(
             format!("plan {arguments}").split(' '),
             &[("usher.toml", CONFIG)],
         )
-        .fails_with(words)
+        .assert_fails_with(message)
         .await;
     }
 }

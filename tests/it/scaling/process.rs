@@ -1,22 +1,38 @@
-//! A launched worker's life, with real processes.
+//! Tests of a launched worker's life, from its start to its replacement or stop, with the `process`
+//! provider.
 
 use super::*;
 
-/// Each engine notes its GPUs and its port in `launches`.
-fn noting(more: &str) -> String {
+/// Returns the TOML of a group whose engines each append a line to the file `launches` as they
+/// start, with their GPUs (if any) and their port. `more_toml` continues the table.
+fn logging_group(more_toml: &str) -> String {
     let script = format!(
-        "echo $CUDA_VISIBLE_DEVICES {{port}} >> launches; exec '{USHER}' engine --listen {{port}} --model $MODEL"
+        "echo $CUDA_VISIBLE_DEVICES {{port}} >> launches; exec '{USHER}' engine \
+         --listen {{port}} --model $MODEL"
     );
     format!(
-        "provider = 'process'\ncommand = ['sh', '-c', \"{script}\"]\nenv = {{ MODEL = 'one' }}\n{more}"
+        "provider = 'process'\n\
+         command = ['sh', '-c', \"{script}\"]\n\
+         env = {{ MODEL = 'one' }}\n\
+         {more_toml}"
     )
 }
 
-fn noted(pool: &Scaled, column: usize) -> Vec<String> {
-    let mut values: Vec<String> = pool
-        .gateway
-        .process
-        .read("launches")
+/// Returns the GPUs of every engine that a [`logging_group`] has started, sorted.
+fn logged_gpus(pool: &ScaledPool) -> Vec<String> {
+    logged_column_from_end(pool, 1)
+}
+
+/// Returns the port of every engine that a [`logging_group`] has started, sorted.
+fn logged_ports(pool: &ScaledPool) -> Vec<String> {
+    logged_column_from_end(pool, 0)
+}
+
+/// Returns one column of `launches`, sorted. Columns count from the end of the line, because an
+/// engine without GPUs logs only its port.
+fn logged_column_from_end(pool: &ScaledPool, column: usize) -> Vec<String> {
+    let log = pool.gateway.process.read_file("launches");
+    let mut values: Vec<String> = log
         .lines()
         .map(|line| line.split(' ').rev().nth(column).unwrap().into())
         .collect();
@@ -24,17 +40,18 @@ fn noted(pool: &Scaled, column: usize) -> Vec<String> {
     values
 }
 
+/// The start is expected to take a minute, but `Retry-After` is never more than 15 s.
 #[tokio::test]
-async fn route_says_when_to_come_back_and_the_proxy_holds_its_request() {
-    let pool = Scaled::start(
+async fn during_a_cold_start_route_gives_retry_after_and_the_proxy_holds_its_request() {
+    let pool = ScaledPool::start(
         "",
         &format!(
             "{}\nmax_workers = 1\nstart_time = '1m'",
-            Provider::Process.keys("--startup 5s")
+            Provider::Process.group_toml("--startup 5s")
         ),
     )
     .await;
-    let refusal = pool.gateway.ask().send().await.unwrap();
+    let refusal = pool.gateway.ticket_request().send().await.unwrap();
     assert_eq!(
         (refusal.status().as_u16(), &refusal.headers()["retry-after"]),
         (503, &15.into())
@@ -43,20 +60,24 @@ async fn route_says_when_to_come_back_and_the_proxy_holds_its_request() {
         refusal.json::<Value>().await.unwrap()["error"]["code"],
         "starting"
     );
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
 }
 
 #[tokio::test]
-async fn a_new_worker_measures_itself_at_no_ones_expense() {
-    let pool = Scaled::start("min_workers = 1", &noting("max_workers = 1")).await;
-    eventually("its speed is known", async || {
+async fn the_benchmark_of_a_new_worker_counts_as_neither_load_nor_usage() {
+    let pool = ScaledPool::start("min_workers = 1", &logging_group("max_workers = 1")).await;
+    eventually("the group's capacity is known", async || {
         pool.group_status("capacity").await.is_number()
     })
     .await;
     assert_eq!(
         (
-            pool.gateway.workers("completed").await,
-            pool.gateway.workers("in_flight").await
+            pool.gateway.worker_fields("completed").await,
+            pool.gateway.worker_fields("in_flight").await
         ),
         (vec![json!(0)], vec![json!(0)])
     );
@@ -70,16 +91,20 @@ async fn a_new_worker_measures_itself_at_no_ones_expense() {
 
 #[tokio::test]
 async fn a_real_request_ends_the_benchmark() {
-    let port = own_address().port();
-    let keys = format!(
+    let port = unique_address().port();
+    let group_toml = format!(
         "{}\nmax_workers = 1\nslots = 1\nport = {port}",
-        Provider::Process.keys("--slots 1 --step 300ms")
+        Provider::Process.group_toml("--slots 1 --step 300ms")
     );
-    let pool = Scaled::start("min_workers = 1", &keys).await;
-    pool.until_launches(&["ready"]).await;
+    let pool = ScaledPool::start("min_workers = 1", &group_toml).await;
+    pool.wait_for_launches(&["ready"]).await;
     let stats = async || get_json(format!("http://127.0.0.1:{port}/sim/stats")).await;
     eventually("the benchmark runs", async || stats().await["open"] == 1).await;
-    assert!(events(pool.chat(2).send().await.unwrap()).await.1);
+    assert!(
+        read_stream(pool.stream_request(2).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
     assert_eq!(
         (
             stats().await["aborted"].take(),
@@ -90,20 +115,21 @@ async fn a_real_request_ends_the_benchmark() {
 }
 
 #[tokio::test]
-async fn gpus_are_handed_out_once_across_restarts_and_come_back() {
-    let mut pool = Scaled::start(
+async fn a_gpu_has_one_worker_across_restarts_and_is_reused_when_that_worker_dies() {
+    let mut pool = ScaledPool::start(
         "min_workers = 1",
-        &noting("gpus = [0, 1, 2, 3]\ngpus_per_worker = 2"),
+        &logging_group("gpus = [0, 1, 2, 3]\ngpus_per_worker = 2"),
     )
     .await;
-    pool.until_launches(&["ready"]).await;
-    let first = pool.launches("id").await.remove(0);
+    pool.wait_for_launches(&["ready"]).await;
+    let first = pool.launch_fields("id").await.remove(0);
     pool.restart_with("min_workers = 1", "min_workers = 2")
         .await;
-    pool.until_launches(&["ready"; 2]).await;
-    assert_eq!(noted(&pool, 1), ["0,1", "2,3"]);
+    pool.wait_for_launches(&["ready"; 2]).await;
+    assert_eq!(logged_gpus(&pool), ["0,1", "2,3"]);
 
-    // The engine is left behind when both of usher's processes above it are killed.
+    // Killing both of usher's processes above the engine leaves the engine behind. The gateway has
+    // to stop it before it gives the GPUs to another worker.
     let is_engine = |pid: &Pid| {
         std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
             .unwrap()
@@ -116,112 +142,127 @@ async fn gpus_are_handed_out_once_across_restarts_and_come_back() {
         .into_iter()
         .filter(|pid| !is_engine(pid))
         .collect();
-    parents
-        .iter()
-        .rev()
-        .for_each(|&pid| _ = kill(pid, Signal::SIGKILL));
-    eventually("a third has started", async || {
-        noted(&pool, 1) == ["0,1", "0,1", "2,3"]
+    for &pid in parents.iter().rev() {
+        let _ = kill(pid, Signal::SIGKILL);
+    }
+    eventually("a third engine has started", async || {
+        logged_gpus(&pool) == ["0,1", "0,1", "2,3"]
     })
     .await;
     assert!(pool.is_gone(&first));
-    // The clean-up could miss an engine that is just starting.
-    pool.until_launches(&["ready"; 2]).await;
+    // The test waits here because its clean-up could miss an engine that is just starting.
+    pool.wait_for_launches(&["ready"; 2]).await;
 }
 
 #[tokio::test]
-async fn each_worker_has_a_credential_of_its_own_that_ends_with_it() {
-    let pool = Scaled::start("min_workers = 2", &noting("max_workers = 2")).await;
-    pool.until_launches(&["ready"; 2]).await;
-    let ids = pool.launches("id").await;
-    let read = |id: &str, file: &str| -> String {
+async fn each_worker_has_its_own_launch_token_that_ends_with_it() {
+    let pool = ScaledPool::start("min_workers = 2", &logging_group("max_workers = 2")).await;
+    pool.wait_for_launches(&["ready"; 2]).await;
+    let ids = pool.launch_fields("id").await;
+    let read_proc = |id: &str, file: &str| -> String {
         pool.processes(id)
             .iter()
             .map(|pid| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap())
             .collect()
     };
-    let tokens = |id: &str| {
-        Vec::from_iter(
-            read(id, "environ")
-                .split('\0')
-                .filter_map(|it| it.strip_prefix("USHER_JOIN_TOKEN=").map(String::from)),
-        )
+    let tokens = |id: &str| -> Vec<String> {
+        read_proc(id, "environ")
+            .split('\0')
+            .filter_map(|variable| variable.strip_prefix("USHER_JOIN_TOKEN="))
+            .map(String::from)
+            .collect()
     };
-    let ([one], [other]) = (&tokens(&ids[0])[..], &tokens(&ids[1])[..]) else {
-        panic!("only the sidecar has it")
+    // Of a launch's processes, only the sidecar may have its token.
+    let [first_token] = &tokens(&ids[0])[..] else {
+        panic!("exactly one process must have the first token")
     };
-    assert!(one != other && one != JOIN_TOKEN);
-    let state =
-        String::from_utf8_lossy(&std::fs::read(pool.file("usher.db")).unwrap()).into_owned();
+    let [second_token] = &tokens(&ids[1])[..] else {
+        panic!("exactly one process must have the second token")
+    };
+    assert!(first_token != second_token && first_token != JOIN_TOKEN);
+    let store =
+        String::from_utf8_lossy(&std::fs::read(pool.path_of("usher.db")).unwrap()).into_owned();
     assert!(
         [
-            read(&ids[0], "cmdline"),
+            read_proc(&ids[0], "cmdline"),
             pool.gateway.process.output(),
-            state
+            store
         ]
         .iter()
-        .all(|text| !text.contains(one))
+        .all(|text| !text.contains(first_token))
     );
 
     assert_eq!(
-        Process::start(&format!("drain {} --admin {}", ids[0], pool.gateway.admin))
-            .exit_code()
-            .await,
+        Process::start(&format!(
+            "drain {} --admin {}",
+            ids[0], pool.gateway.admin_url
+        ))
+        .exit_code()
+        .await,
         Some(0)
     );
     pool.gateway
         .process
-        .says(&format!("{} is gone", ids[0]))
+        .wait_for_output(&format!("{} is gone", ids[0]))
         .await;
-    let place = format!(
+    let address_flags = format!(
         "--gateway {} --endpoint llm --engine {1} --listen {1}",
         pool.gateway.url,
-        own_address()
+        unique_address()
     );
-    Process::start(&format!("worker {place} --join-token {one}"))
-        .fails_with("the join token is wrong")
-        .await;
+    Process::start(&format!(
+        "worker {address_flags} --join-token {first_token}"
+    ))
+    .assert_fails_with("the join token is wrong")
+    .await;
 }
 
 #[tokio::test]
 async fn a_changed_definition_is_rolled_out_under_load() {
-    let mut pool = Scaled::start(
+    let mut pool = ScaledPool::start(
         "min_workers = 1\nstop_on_exit = false",
-        &noting("max_workers = 2"),
+        &logging_group("max_workers = 2"),
     )
     .await;
-    pool.until_launches(&["ready"]).await;
+    pool.wait_for_launches(&["ready"]).await;
     pool.gateway.process.signal(Signal::SIGTERM);
     assert_eq!(pool.gateway.process.exit_code().await, Some(0));
     pool.restart_with("MODEL = 'one'", "MODEL = 'two'").await;
     let is_done = async || {
-        assert!(events(pool.chat(3).send().await.unwrap()).await.1);
-        matches!(&pool.gateway.workers("engine").await[..], [only] if only["model"] == "two")
+        assert!(
+            read_stream(pool.stream_request(3).send().await.unwrap())
+                .await
+                .ended_cleanly
+        );
+        matches!(&pool.gateway.worker_fields("engine").await[..], [only] if only["model"] == "two")
     };
-    eventually("only the new one is left", is_done).await;
-    assert_eq!(noted(&pool, 0).len(), 2);
+    eventually("only the new worker is left", is_done).await;
+    assert_eq!(logged_ports(&pool).len(), 2);
 }
 
 #[tokio::test]
 async fn workers_of_an_endpoint_that_has_left_the_config_are_stopped() {
-    let mut pool = Scaled::start("min_workers = 1", &noting("max_workers = 1")).await;
-    pool.until_launches(&["ready"]).await;
-    let config = pool.gateway.process.read("gateway.toml");
+    let mut pool = ScaledPool::start("min_workers = 1", &logging_group("max_workers = 1")).await;
+    pool.wait_for_launches(&["ready"]).await;
+    let config = pool.gateway.process.read_file("gateway.toml");
     pool.restart_with(
         &config[config.find("name = 'llm'").unwrap()..],
         "name = 'other'",
     )
     .await;
-    pool.until_nothing_is_left().await;
+    pool.wait_until_all_gone().await;
 }
 
 #[tokio::test]
 async fn a_stopping_gateway_finishes_its_streams_and_then_stops_its_workers() {
-    let mut pool = Scaled::start("", &noting("max_workers = 1")).await;
-    let reply = pool.chat(200).send().await.unwrap();
+    let mut pool = ScaledPool::start("", &logging_group("max_workers = 1")).await;
+    let reply = pool.stream_request(200).send().await.unwrap();
     pool.gateway.process.signal(Signal::SIGTERM);
-    let (events, is_whole) = events(reply).await;
-    assert!(is_whole && events.len() >= 200);
+    let EndedStream {
+        events,
+        ended_cleanly,
+    } = read_stream(reply).await;
+    assert!(ended_cleanly && events.len() >= 200);
     assert!(
         pool.gateway.process.exit_code().await == Some(0)
             && pool.is_gone(&format!("{}-", pool.group))
@@ -230,40 +271,48 @@ async fn a_stopping_gateway_finishes_its_streams_and_then_stops_its_workers() {
 
 #[tokio::test]
 async fn a_renamed_group_takes_over_the_gpus_of_the_old_one() {
-    let mut pool = Scaled::start("min_workers = 1", &noting("gpus = [0]")).await;
-    pool.until_launches(&["ready"]).await;
-    let (old, new) = (pool.group.clone(), format!("{}-new", pool.group));
+    let mut pool = ScaledPool::start("min_workers = 1", &logging_group("gpus = [0]")).await;
+    pool.wait_for_launches(&["ready"]).await;
+    let old = pool.group.clone();
+    let new = format!("{}-new", pool.group);
     pool.restart_with(&old, &new).await;
     eventually("the new group runs", async || {
-        pool.launches("group").await == [new.clone()]
+        pool.launch_fields("group").await == [new.clone()]
     })
     .await;
-    pool.until_launches(&["ready"]).await;
+    pool.wait_for_launches(&["ready"]).await;
     assert_eq!(
-        (noted(&pool, 1), pool.group_status("failed").await),
+        (logged_gpus(&pool), pool.group_status("failed").await),
         (vec!["0".to_owned(); 2], json!(0))
     );
 }
 
 #[tokio::test]
 async fn a_reload_resizes_the_pool_and_replaces_workers_only_if_their_group_has_changed() {
-    let pool = Scaled::start(
+    let pool = ScaledPool::start(
         "min_workers = 1",
-        &format!("{}\nmax_workers = 2", Provider::Process.keys("--speed 1")),
+        &format!(
+            "{}\nmax_workers = 2",
+            Provider::Process.group_toml("--speed 1")
+        ),
     )
     .await;
-    pool.until_launches(&["ready"]).await;
-    let first = pool.launches("id").await.remove(0);
+    pool.wait_for_launches(&["ready"]).await;
+    let first = pool.launch_fields("id").await.remove(0);
     pool.gateway
         .reload_with("min_workers = 1", "min_workers = 2");
-    pool.gateway.until_ready(2).await;
-    pool.until_launches(&["ready"; 2]).await;
-    assert!(pool.launches("id").await.contains(&first));
+    pool.gateway.wait_for_ready(2).await;
+    pool.wait_for_launches(&["ready"; 2]).await;
+    assert!(pool.launch_fields("id").await.contains(&first));
 
     pool.gateway.reload_with("'--speed', '1'", "'--speed', '2'");
     eventually("the first worker has been replaced", async || {
         pool.is_gone(&first)
     })
     .await;
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
 }

@@ -1,4 +1,5 @@
-//! An OpenAI-like engine that records what it gets, and answers as the test says.
+//! An in-process server that stands in for an engine when a test needs to control or inspect the
+//! exact bytes.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -8,38 +9,42 @@ use axum::{
     extract::DefaultBodyLimit,
     response::{IntoResponse, Response},
     routing::get,
+    serve::ListenerExt,
 };
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
-
-use super::json;
+use serde_json::json;
 
 #[derive(Clone)]
-pub struct Received {
+pub struct ReceivedRequest {
+    /// The path, with the query if there was one.
     pub path: String,
     pub headers: HeaderMap,
     pub body: Bytes,
 }
 
-pub struct Mock {
+/// Answers probes like a healthy vLLM whose model is `engine-model`. It records every other
+/// request, and replies to it as the test says.
+pub struct MockEngine {
     pub url: String,
-    pub received: Arc<Mutex<Vec<Received>>>,
+    /// The recorded requests, oldest first.
+    pub received: Arc<Mutex<Vec<ReceivedRequest>>>,
 }
 
-impl Mock {
-    /// `answer` gets the number of the request, from 0.
-    pub async fn start(answer: impl Fn(usize) -> Response + Clone + Send + Sync + 'static) -> Self {
+impl MockEngine {
+    /// Starts the server. `reply` makes each reply from the request's index in `received`.
+    pub async fn start(reply: impl Fn(usize) -> Response + Clone + Send + Sync + 'static) -> Self {
         let received = Arc::new(Mutex::new(Vec::new()));
-        let record = received.clone();
-        let infer = move |uri: Uri, headers: HeaderMap, body: Bytes| async move {
-            let mut record = record.lock();
-            record.push(Received {
+        let requests = received.clone();
+        let record_and_reply = move |uri: Uri, headers: HeaderMap, body: Bytes| async move {
+            let mut requests = requests.lock();
+            requests.push(ReceivedRequest {
                 path: uri.to_string(),
                 headers,
                 body,
             });
-            answer(record.len() - 1)
+            reply(requests.len() - 1)
         };
         let router = Router::new()
             .route("/health", get(async || "ok"))
@@ -48,30 +53,38 @@ impl Mock {
                 "/v1/models",
                 get(async || Json(json!({"data": [{"id": "engine-model", "owned_by": "vllm"}]}))),
             )
-            .fallback(infer)
+            .fallback(record_and_reply)
             .layer(DefaultBodyLimit::disable());
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let listener =
-            axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap());
+        let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap());
         tokio::spawn(async { axum::serve(listener, router).await });
         Self { url, received }
     }
 
-    pub fn last(&self) -> Received {
+    pub fn last_request(&self) -> ReceivedRequest {
         self.received.lock().last().unwrap().clone()
     }
 }
 
-/// Each piece is an HTTP chunk and a write of its own.
+/// Builds a `text/event-stream` reply in which each piece is one HTTP chunk and one socket write.
 pub fn event_stream(pieces: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
     let pieces = pieces.then(async |piece| {
+        // Yielding lets the server flush the previous piece.
         tokio::task::yield_now().await;
         piece
     });
-    (
-        [("content-type", "text/event-stream")],
-        Body::from_stream(pieces.map(Ok::<_, Infallible>)),
-    )
-        .into_response()
+    let body = Body::from_stream(pieces.map(Ok::<_, Infallible>));
+    ([("content-type", "text/event-stream")], body).into_response()
+}
+
+/// Builds an event stream that sends `bytes` in two chunks, split at `offset`. An offset of 0 sends
+/// everything at once, and an offset of `bytes.len()` sends one byte at a time.
+pub fn event_stream_split_at(bytes: &[u8], offset: usize) -> Response {
+    let pieces: Vec<Vec<u8>> = if offset < bytes.len() {
+        vec![bytes[..offset].to_vec(), bytes[offset..].to_vec()]
+    } else {
+        bytes.chunks(1).map(<[u8]>::to_vec).collect()
+    };
+    event_stream(stream::iter(pieces))
 }

@@ -1,69 +1,78 @@
-//! Engines that something else runs.
+//! Tests of discovery, in which the gateway finds engines by their labels in pods that it did not
+//! start.
 
 use super::*;
 
-fn run_engine(name: &str, labels: Value, annotations: Value, container: Value) {
+fn create_pod(name: &str, labels: Value, annotations: Value, container: Value) {
     let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
-    apply(
-        &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}),
-    );
+    apply(&json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata,
+        "spec": {"containers": [container]},
+    }));
 }
 
 #[tokio::test]
 #[ignore = "needs .ci/kubernetes"]
 async fn labelled_pods_join_and_leave_the_pool() {
-    let (labels, engine, none) = (
-        || json!({"app": "found"}),
-        || simulated_engine(&[]),
-        || json!({}),
-    );
-    run_engine(
+    let labels = || json!({"app": "found"});
+    let engine = || simulated_engine(&[]);
+    let no_annotations = || json!({});
+    // Of these four pods only the first may join, and its price annotation is invalid. The others
+    // have another label, belong to a launch, or cannot start.
+    create_pod(
         "found-a",
         labels(),
         json!({"usher.price": "dear"}),
         engine(),
     );
-    run_engine("found-other", json!({"app": "other"}), none(), engine());
-    run_engine(
-        "found-launched",
-        json!({"app": "found", "usher.launch": "g-1"}),
-        none(),
+    create_pod(
+        "found-other",
+        json!({"app": "other"}),
+        no_annotations(),
         engine(),
     );
-    run_engine(
+    create_pod(
+        "found-launched",
+        json!({"app": "found", "usher.launch": "g-1"}),
+        no_annotations(),
+        engine(),
+    );
+    create_pod(
         "found-pending",
         labels(),
-        none(),
+        no_annotations(),
         json!({"name": "sim", "image": "absent"}),
     );
     let table = format!(
         "[[endpoints.discover]]\nselector = 'app=found'\nprice = 0.5\nslots = 7\n{}",
-        access()
+        kubeconfig_toml()
     );
     let gateway = Gateway::start(&table).await;
-    gateway.until_ready(1).await;
-    let first = gateway.workers("id").await.remove(0);
+    gateway.wait_for_ready(1).await;
+    let first = gateway.worker_fields("id").await.remove(0);
     assert!(first.as_str().unwrap().starts_with("found-a-"));
 
-    run_engine(
+    create_pod(
         "found-b",
         labels(),
         json!({"usher.price": "2.5", "usher.slots": "3"}),
         engine(),
     );
-    gateway.until_ready(2).await;
-    assert_eq!(gateway.workers("id").await[0], first);
-    assert_eq!(gateway.workers("price").await, [0.5, 2.5]);
-    until_slots(&gateway, &[7, 3]).await;
+    gateway.wait_for_ready(2).await;
+    assert_eq!(gateway.worker_fields("id").await[0], first);
+    assert_eq!(gateway.worker_fields("price").await, [0.5, 2.5]);
+    wait_for_slots(&gateway, &[7, 3]).await;
     assert!(
-        events(
-            spend(&gateway.ticket().await, "/generate_stream", &tgi(3))
+        read_stream(
+            post_with_ticket(&gateway.ticket().await, "/generate_stream", &tgi_body(3))
                 .send()
                 .await
                 .unwrap()
         )
         .await
-        .1
+        .ended_cleanly
     );
     assert_eq!(
         gateway
@@ -75,17 +84,19 @@ async fn labelled_pods_join_and_leave_the_pool() {
     );
 
     kubectl("label pod found-b app=moved --overwrite");
-    gateway.until("id", std::slice::from_ref(&first)).await;
+    gateway
+        .wait_for_workers("id", std::slice::from_ref(&first))
+        .await;
 
-    // As a StatefulSet would.
+    // The pod is replaced by another of the same name, as in a StatefulSet. That is a new worker.
     kubectl("delete pod found-a");
-    run_engine("found-a", labels(), none(), engine());
+    create_pod("found-a", labels(), no_annotations(), engine());
     eventually(
-        "its successor is found",
-        async || matches!(&gateway.workers("id").await[..], [id] if *id != first),
+        "the new pod is found",
+        async || matches!(&gateway.worker_fields("id").await[..], [id] if *id != first),
     )
     .await;
-    gateway.until_ready(1).await;
+    gateway.wait_for_ready(1).await;
     kubectl("delete pod found-a found-b found-other found-launched found-pending --wait=false");
-    gateway.until_ready(0).await;
+    gateway.wait_for_ready(0).await;
 }

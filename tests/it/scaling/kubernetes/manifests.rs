@@ -1,13 +1,14 @@
-//! What config/kubernetes holds. `.ci/kubernetes` has applied it, with strict validation and no warning allowed.
+//! Tests of the manifests in `config/kubernetes`. `.ci/kubernetes` has already applied them, with
+//! strict validation and no warning allowed.
 
 use super::*;
 
 #[test]
 #[ignore = "needs .ci/kubernetes"]
 fn the_role_allows_what_the_gateway_does_and_no_more() {
-    let rights = |who: &str, namespace: &str| -> Vec<String> {
+    let rights = |account: &str, namespace: &str| -> Vec<String> {
         let table = kubectl(&format!(
-            "auth can-i --list -n {namespace} --as system:serviceaccount:usher:{who}"
+            "auth can-i --list -n {namespace} --as system:serviceaccount:usher:{account}"
         ));
         table
             .lines()
@@ -19,11 +20,12 @@ fn the_role_allows_what_the_gateway_does_and_no_more() {
             })
             .collect()
     };
-    let beyond_anyones = |namespace| {
-        let (mut own, anyones) = (rights("usher", namespace), rights("default", namespace));
-        own.retain(|right| !anyones.contains(right));
-        own.sort();
-        own
+    let rights_beyond_default = |namespace| {
+        let mut usher_rights = rights("usher", namespace);
+        let default_rights = rights("default", namespace);
+        usher_rights.retain(|right| !default_rights.contains(right));
+        usher_rights.sort();
+        usher_rights
     };
     let needed = [
         "pods [create delete list]",
@@ -31,8 +33,8 @@ fn the_role_allows_what_the_gateway_does_and_no_more() {
         "podtemplates [get]",
         "secrets [create]",
     ];
-    assert_eq!(beyond_anyones("usher"), needed);
-    assert_eq!(beyond_anyones("kube-system"), [""; 0]);
+    assert_eq!(rights_beyond_default("usher"), needed);
+    assert_eq!(rights_beyond_default("kube-system"), [""; 0]);
 
     for call in [
         "get secrets",
@@ -52,14 +54,12 @@ fn the_role_allows_what_the_gateway_does_and_no_more() {
 #[test]
 #[ignore = "needs .ci/kubernetes"]
 fn the_config_is_valid_with_the_variables_that_the_deployment_sets() {
-    let (folder, pod) = (
-        tempfile::tempdir().unwrap(),
-        get("deployment usher")["spec"]["template"]["spec"].take(),
-    );
+    let folder = tempfile::tempdir().unwrap();
+    let pod = get_object("deployment usher")["spec"]["template"]["spec"].take();
     let file = folder.path().join("usher.toml");
     std::fs::write(
         &file,
-        get("configmap usher")["data"]["usher.toml"]
+        get_object("configmap usher")["data"]["usher.toml"]
             .as_str()
             .unwrap(),
     )
@@ -68,7 +68,7 @@ fn the_config_is_valid_with_the_variables_that_the_deployment_sets() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| (it["name"].as_str().unwrap(), "a-value"));
+        .map(|variable| (variable["name"].as_str().unwrap(), "a-value"));
     let checked = Command::new(USHER)
         .arg("check")
         .arg(file)
@@ -76,9 +76,9 @@ fn the_config_is_valid_with_the_variables_that_the_deployment_sets() {
         .envs(env)
         .output()
         .unwrap();
-    let said = String::from_utf8_lossy(&checked.stdout);
+    let output = String::from_utf8_lossy(&checked.stdout);
     assert!(
-        checked.status.success() && said.contains("by kubernetes") && !said.contains("warning"),
+        checked.status.success() && output.contains("by kubernetes") && !output.contains("warning"),
         "{checked:?}"
     );
 }
@@ -87,13 +87,17 @@ fn the_config_is_valid_with_the_variables_that_the_deployment_sets() {
 #[ignore = "needs .ci/kubernetes"]
 fn a_gateway_pod_meets_the_restricted_standard() {
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
-    apply(
-        &json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "strict", "labels": labels}}),
-    );
-    apply(
-        &json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "usher", "namespace": "strict"}}),
-    );
-    let spec = get("deployment usher")["spec"]["template"]["spec"].take();
+    apply(&json!({
+        "apiVersion": "v1",
+        "kind": "Namespace",
+        "metadata": {"name": "strict", "labels": labels},
+    }));
+    apply(&json!({
+        "apiVersion": "v1",
+        "kind": "ServiceAccount",
+        "metadata": {"name": "usher", "namespace": "strict"},
+    }));
+    let spec = get_object("deployment usher")["spec"]["template"]["spec"].take();
     let pod =
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "gateway"}, "spec": spec});
     try_kubectl("create -n strict --dry-run=server -f -", &pod.to_string()).unwrap();

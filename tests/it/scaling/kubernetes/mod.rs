@@ -1,4 +1,5 @@
-//! Against the real control plane that `.ci/kubernetes` starts. Gateways have only the rights of the shipped Role.
+//! Tests against the real Kubernetes control plane that `.ci/kubernetes` starts, and their helpers.
+//! Gateways have only the rights of the Role that usher ships in `config/kubernetes`.
 
 mod discovery;
 mod manifests;
@@ -8,7 +9,8 @@ use std::{io::Write, process::Stdio};
 
 use super::*;
 
-/// A file of the cluster's. No test may fall back on the kubeconfig of whoever runs it.
+/// Returns the path of a file that `.ci/kubernetes` made for the test cluster. Panics if there is
+/// no such cluster, so that no test can fall back on the kubeconfig of whoever runs it.
 fn cluster_file(name: &str) -> String {
     format!(
         "{}/{name}",
@@ -16,12 +18,13 @@ fn cluster_file(name: &str) -> String {
     )
 }
 
-/// The key with which a gateway reaches the cluster.
-pub fn access() -> String {
+/// Returns the line of TOML with which a gateway reaches the test cluster.
+pub fn kubeconfig_toml() -> String {
     format!("kubeconfig = '{}'", cluster_file("gateway.kubeconfig"))
 }
 
-/// As the cluster's administrator. Words are split at spaces.
+/// Runs `kubectl` as the cluster's administrator, with `input` as its standard input. Returns its
+/// standard output, or its standard error if it fails. Arguments are split at whitespace.
 fn try_kubectl(arguments: &str, input: &str) -> Result<String, String> {
     let mut command = Command::new("kubectl");
     command
@@ -48,11 +51,13 @@ fn try_kubectl(arguments: &str, input: &str) -> Result<String, String> {
     }
 }
 
+/// Runs a `kubectl` command that must succeed, and returns its output.
 fn kubectl(arguments: &str) -> String {
     try_kubectl(arguments, "").unwrap()
 }
 
-fn get(object: &str) -> Value {
+/// Returns the JSON of an object, which is given as `KIND NAME`.
+fn get_object(object: &str) -> Value {
     serde_json::from_str(&kubectl(&format!("get {object} -o json"))).unwrap()
 }
 
@@ -60,36 +65,44 @@ fn apply(object: &Value) {
     try_kubectl("apply -f -", &object.to_string()).unwrap();
 }
 
-/// The pods or Secrets of the launches whose ids start like this, as `KIND/NAME`.
-pub fn objects(kind: &str, launch: &str) -> Vec<String> {
+/// Returns the objects of one kind (`pods` or `secrets`) of the launches whose ids start with
+/// `id_prefix`, each as `KIND/NAME`.
+pub fn launch_objects(kind: &str, id_prefix: &str) -> Vec<String> {
     let names = kubectl(&format!("get {kind} -o name"));
     names
         .lines()
-        .filter(|name| name.contains(&format!("/usher-{launch}")))
+        .filter(|name| name.contains(&format!("/usher-{id_prefix}")))
         .map(String::from)
         .collect()
 }
 
-pub fn force_delete(launch: &str) {
-    for pod in objects("pods", launch) {
+/// Deletes the pods of the launches whose ids start with `id_prefix`, with no grace period.
+pub fn force_delete(id_prefix: &str) {
+    for pod in launch_objects("pods", id_prefix) {
         kubectl(&format!(
             "delete {pod} --force --wait=false --ignore-not-found"
         ));
     }
 }
 
+/// Returns the spec of a container that runs the simulated engine with these flags.
 fn simulated_engine(flags: &[&str]) -> Value {
-    json!({"name": "sim", "image": "usher", "args": ([&["engine", "--listen", "127.0.0.1:8000"], flags].concat())})
+    let arguments = [&["engine", "--listen", "127.0.0.1:8000"], flags].concat();
+    json!({"name": "sim", "image": "usher", "args": arguments})
 }
 
-async fn until_slots(gateway: &Gateway, slots: &[u32]) {
-    let has_them = async || {
+async fn wait_for_slots(gateway: &Gateway, slots: &[u32]) {
+    let have_these_slots = async || {
         gateway
-            .workers("engine")
+            .worker_fields("engine")
             .await
             .iter()
             .map(|engine| &engine["slots"])
             .eq(slots)
     };
-    eventually(&format!("the workers have {slots:?} slots"), has_them).await;
+    eventually(
+        &format!("the workers have {slots:?} slots"),
+        have_these_slots,
+    )
+    .await;
 }

@@ -1,30 +1,42 @@
-//! What the `kubernetes` provider does beyond the conformance tests.
+//! Tests of what the `kubernetes` provider does beyond the conformance tests.
 
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 
 use super::*;
 
-fn keys(more: &str) -> String {
-    format!("{}\nmax_workers = 2\n{more}", Provider::Kubernetes.keys(""))
+/// Returns the TOML of a group of up to two pods. `more_toml` continues the table.
+fn pod_group(more_toml: &str) -> String {
+    format!(
+        "{}\nmax_workers = 2\n{more_toml}",
+        Provider::Kubernetes.group_toml("")
+    )
 }
 
-async fn only_ready_launch(pool: &Scaled) -> String {
-    pool.until_launches(&["ready"]).await;
-    pool.launches("id").await.remove(0)
+/// Waits until there is exactly one launch and it is ready, and returns its id.
+async fn only_ready_launch(pool: &ScaledPool) -> String {
+    pool.wait_for_launches(&["ready"]).await;
+    pool.launch_fields("id").await.remove(0)
 }
 
-/// Has a request served by a dearer group, on a budget for one worker. Returns why the group with these keys failed.
-async fn passed_over(group: &str, keys: &str) -> String {
-    let broken = format!("provider = 'kubernetes'\ngateway_url = '{{gateway}}'\nprice = 1\n{keys}");
+/// Starts a gateway with a broken Kubernetes group and a more expensive process group, on a budget
+/// for one worker. Checks that a request is served and that no secret is logged, and returns why
+/// the Kubernetes group failed.
+async fn failure_of_skipped_group(group: &str, group_toml: &str) -> String {
+    let broken =
+        format!("provider = 'kubernetes'\ngateway_url = '{{gateway}}'\nprice = 1\n{group_toml}");
     let groups = format!(
         "{}\nprice = 2\n[[endpoints.groups]]\nname = '{group}'\n{broken}",
-        Provider::Process.keys("")
+        Provider::Process.group_toml("")
     );
-    let mut pool = Scaled::start("max_price_per_hour = 2", &groups).await;
+    let mut pool = ScaledPool::start("max_price_per_hour = 2", &groups).await;
     pool.uses_kubernetes = false;
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
     assert!(!pool.gateway.process.output().contains("hunter2"));
-    pool.scaling().await["groups"][1]["last_failure"]
+    pool.scaling_status().await["groups"][1]["last_failure"]
         .as_str()
         .unwrap()
         .into()
@@ -32,15 +44,18 @@ async fn passed_over(group: &str, keys: &str) -> String {
 
 #[tokio::test]
 #[ignore = "needs .ci/kubernetes"]
-async fn a_group_whose_pods_cannot_run_is_passed_over_with_the_clusters_reason() {
-    for (keys, words) in [
-        // The shipped template, and the node has no GPU.
+async fn a_group_whose_pods_cannot_run_is_skipped_with_the_clusters_reason() {
+    for (group_toml, message) in [
+        // The template that usher ships asks for a GPU, and the test node has none.
         (
             "template = 'vllm'\nschedule_timeout = '1s'",
             "1 Insufficient nvidia.com/gpu",
         ),
         (
-            "image = 'usher'\nsidecar_image = 'usher'\ngpus_per_worker = 2\nschedule_timeout = '1s'",
+            "image = 'usher'\n\
+             sidecar_image = 'usher'\n\
+             gpus_per_worker = 2\n\
+             schedule_timeout = '1s'",
             "Insufficient",
         ),
         (
@@ -53,12 +68,16 @@ async fn a_group_whose_pods_cannot_run_is_passed_over_with_the_clusters_reason()
             "grant it the Role in config/kubernetes/rbac.yaml",
         ),
     ] {
-        let why = passed_over("Stuck_1", &format!("{}\n{keys}", access())).await;
-        assert!(why.contains(words), "{why}");
-        assert_eq!(objects("pods", "stuck-1"), [""; 0]);
+        let reason =
+            failure_of_skipped_group("Stuck_1", &format!("{}\n{group_toml}", kubeconfig_toml()))
+                .await;
+        assert!(reason.contains(message), "{reason}");
+        assert_eq!(launch_objects("pods", "stuck-1"), [""; 0]);
     }
 }
 
+/// This test needs no cluster. The kubeconfig is missing, names an address where nothing listens,
+/// is malformed, or has a credential plugin that fails.
 #[tokio::test]
 async fn a_cluster_that_cannot_be_reached_stops_neither_the_start_nor_routing() {
     let folder = tempfile::tempdir().unwrap();
@@ -70,7 +89,7 @@ async fn a_cluster_that_cannot_be_reached_stops_neither_the_start_nor_routing() 
     let kubeconfig = |user: &str| {
         let cluster = format!(
             "server: 'https://{}', certificate-authority: ca.crt",
-            own_address()
+            unique_address()
         );
         let cluster = format!("clusters: [{{name: c, cluster: {{{cluster}}}}}]");
         let context = "contexts: [{name: c, context: {cluster: c, user: u}}]\ncurrent-context: c";
@@ -79,7 +98,7 @@ async fn a_cluster_that_cannot_be_reached_stops_neither_the_start_nor_routing() 
         ))
     };
     let plugin = "exec: {command: sh, args: [-c, 'echo hunter2; exit 1'], interactiveMode: Never}";
-    for (text, words) in [
+    for (text, message) in [
         (None, "the kubeconfig cannot be used"),
         (
             kubeconfig("token: hunter2"),
@@ -89,29 +108,29 @@ async fn a_cluster_that_cannot_be_reached_stops_neither_the_start_nor_routing() 
         (kubeconfig(plugin), "credential plugin has failed"),
     ] {
         let path = folder.path().join("kubeconfig");
-        text.inspect(|text| std::fs::write(&path, text).unwrap());
-        let keys = format!(
+        if let Some(text) = text {
+            std::fs::write(&path, text).unwrap();
+        }
+        let group_toml = format!(
             "kubeconfig = '{}'\nimage = 'vllm'\nsidecar_image = 'usher'",
             path.display()
         );
-        let why = passed_over("down", &keys).await;
-        assert!(why.contains(words), "{why}");
+        let reason = failure_of_skipped_group("down", &group_toml).await;
+        assert!(reason.contains(message), "{reason}");
     }
 }
 
 #[tokio::test]
 #[ignore = "needs .ci/kubernetes"]
 async fn secrets_stay_out_of_the_pod_and_go_with_it_even_if_the_gateway_is_dead() {
-    let mut pool = Scaled::start(
+    let mut pool = ScaledPool::start(
         "min_workers = 1",
-        &keys("engine_key = 'hunter2'\nenv = { HF = 'hunter3' }"),
+        &pod_group("engine_key = 'hunter2'\nenv = { HF = 'hunter3' }"),
     )
     .await;
     let id = only_ready_launch(&pool).await;
-    let (pod, secret) = (
-        get(&format!("pod usher-{id}")),
-        get(&format!("secret usher-{id}")),
-    );
+    let pod = get_object(&format!("pod usher-{id}"));
+    let secret = get_object(&format!("secret usher-{id}"));
     assert!(
         ["hunter2", "hunter3", "usher-launch-"]
             .iter()
@@ -123,20 +142,22 @@ async fn secrets_stay_out_of_the_pod_and_go_with_it_even_if_the_gateway_is_dead(
             .as_array()
             .unwrap()
             .iter();
-        let values = env.filter_map(|it| {
-            secret["data"][it["valueFrom"]["secretKeyRef"]["key"].as_str()?].as_str()
+        let values = env.filter_map(|variable| {
+            let key = variable["valueFrom"]["secretKeyRef"]["key"].as_str()?;
+            secret["data"][key].as_str()
         });
         values
             .map(|value| String::from_utf8(STANDARD.decode(value).unwrap()).unwrap())
             .collect()
     };
+    // Container 0 is the engine, and container 1 is the sidecar.
     assert_eq!(secrets_of(0), ["hunter3"]);
     assert!(secrets_of(1).contains(&"hunter2".into()));
 
     pool.gateway.process.kill();
     kubectl(&format!("delete pod usher-{id}"));
-    eventually("its Secret is gone", async || {
-        objects("secrets", &id).is_empty()
+    eventually("the pod's Secret is gone", async || {
+        launch_objects("secrets", &id).is_empty()
     })
     .await;
 }
@@ -144,38 +165,45 @@ async fn secrets_stay_out_of_the_pod_and_go_with_it_even_if_the_gateway_is_dead(
 #[tokio::test]
 #[ignore = "needs .ci/kubernetes"]
 async fn a_pod_that_never_got_its_secret_is_cleaned_up() {
-    let mut pool = Scaled::start("min_workers = 1", &keys("start_timeout = '1m'")).await;
+    let mut pool = ScaledPool::start("min_workers = 1", &pod_group("start_timeout = '1m'")).await;
     let id = only_ready_launch(&pool).await;
-    // This is what a gateway leaves if it is killed between making the two.
+    // The test recreates the pod without its Secret, which is what a gateway leaves if it is killed
+    // between creating the two.
     pool.gateway.process.kill();
-    let mut pod = get(&format!("pod usher-{id}"));
+    let mut pod = get_object(&format!("pod usher-{id}"));
     pod["metadata"] = json!({"name": pod["metadata"]["name"], "labels": pod["metadata"]["labels"]});
     kubectl(&format!("delete pod usher-{id}"));
-    eventually("its Secret is gone", async || {
-        objects("secrets", &id).is_empty()
+    eventually("the pod's Secret is gone", async || {
+        launch_objects("secrets", &id).is_empty()
     })
     .await;
     apply(&pod);
 
     pool.restart_with("start_timeout = '1m'", "start_timeout = '2s'")
         .await;
-    pool.gateway.process.says(&format!("{id} is gone")).await;
+    pool.gateway
+        .process
+        .wait_for_output(&format!("{id} is gone"))
+        .await;
     assert!(pool.is_gone(&id));
 }
 
 #[tokio::test]
 #[ignore = "needs .ci/kubernetes"]
 async fn a_pod_that_is_deleted_or_evicted_is_replaced_and_a_copy_of_it_is_left_alone() {
-    let pool = Scaled::start("min_workers = 1", &keys("")).await;
+    let pool = ScaledPool::start("min_workers = 1", &pod_group("")).await;
     let deleted = only_ready_launch(&pool).await;
     let metadata = json!({"name": "copy", "labels": {"usher.launch": deleted}});
-    apply(
-        &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [simulated_engine(&[])]}}),
-    );
+    apply(&json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata,
+        "spec": {"containers": [simulated_engine(&[])]},
+    }));
     kubectl(&format!("delete pod usher-{deleted}"));
     pool.gateway
         .process
-        .says(&format!("{deleted} is gone"))
+        .wait_for_output(&format!("{deleted} is gone"))
         .await;
 
     let evicted = only_ready_launch(&pool).await;
@@ -184,14 +212,18 @@ async fn a_pod_that_is_deleted_or_evicted_is_replaced_and_a_copy_of_it_is_left_a
     kubectl(&format!(
         "patch pod usher-{evicted} --subresource status --type merge -p {status}"
     ));
-    pool.until_failure("last_failure", "Evicted, low-on-memory")
+    pool.wait_for_failure("last_failure", "Evicted, low-on-memory")
         .await;
     pool.gateway
         .process
-        .says(&format!("{evicted} is gone"))
+        .wait_for_output(&format!("{evicted} is gone"))
         .await;
     assert!(pool.is_gone(&evicted));
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
     kubectl("delete pod copy");
 }
 
@@ -202,26 +234,41 @@ async fn a_changed_template_is_rolled_out_under_load() {
         let sidecar = json!({"name": "usher", "image": "usher", "args": ["--slots", "5"]});
         let spec = json!({"containers": [sidecar, simulated_engine(&["--model", model])]});
         let template = json!({"metadata": {"labels": {"team": "ml"}}, "spec": spec});
-        apply(
-            &json!({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "rolled"}, "template": template}),
-        );
+        apply(&json!({
+            "apiVersion": "v1",
+            "kind": "PodTemplate",
+            "metadata": {"name": "rolled"},
+            "template": template,
+        }));
     };
     apply_template("one");
-    let group = "provider = 'kubernetes'\ntemplate = 'rolled'\ngateway_url = '{gateway}'\nmax_workers = 2\nslots = 9";
-    let pool = Scaled::start("min_workers = 1", &format!("{group}\n{}", access())).await;
+    let group = "provider = 'kubernetes'\n\
+                 template = 'rolled'\n\
+                 gateway_url = '{gateway}'\n\
+                 max_workers = 2\n\
+                 slots = 9";
+    let pool = ScaledPool::start(
+        "min_workers = 1",
+        &format!("{group}\n{}", kubeconfig_toml()),
+    )
+    .await;
     let old = only_ready_launch(&pool).await;
     assert_eq!(
-        get(&format!("pod usher-{old}"))["metadata"]["labels"]["team"],
+        get_object(&format!("pod usher-{old}"))["metadata"]["labels"]["team"],
         "ml"
     );
-    until_slots(&pool.gateway, &[5]).await;
+    wait_for_slots(&pool.gateway, &[5]).await;
 
     apply_template("two");
     let is_done = async || {
-        assert!(events(pool.chat(3).send().await.unwrap()).await.1);
-        matches!(&pool.gateway.workers("engine").await[..], [only] if only["model"] == "two")
+        assert!(
+            read_stream(pool.stream_request(3).send().await.unwrap())
+                .await
+                .ended_cleanly
+        );
+        matches!(&pool.gateway.worker_fields("engine").await[..], [only] if only["model"] == "two")
     };
-    eventually("only the new one is left", is_done).await;
+    eventually("only the new worker is left", is_done).await;
     assert_eq!(
         (
             pool.group_status("launched").await,
@@ -231,26 +278,23 @@ async fn a_changed_template_is_rolled_out_under_load() {
     );
 }
 
-/// A kubelet mounts these three files at a fixed place, so the gateway gets a /var/run of its own.
+/// A kubelet mounts the service account's three files at a fixed path. To put them there, the test
+/// runs the gateway in a mount namespace with a `/var/run` of its own.
 #[tokio::test]
 #[ignore = "needs .ci/kubernetes"]
 async fn a_gateway_in_a_pod_uses_its_service_account() {
-    let (mut pool, server) = (
-        Scaled::start("", &keys("")).await,
-        kubectl("config view -o jsonpath={..server}"),
-    );
+    let mut pool = ScaledPool::start("", &pod_group("")).await;
+    let server = kubectl("config view -o jsonpath={..server}");
     pool.gateway.process.kill();
+    let config = pool.gateway.process.read_file("gateway.toml");
     std::fs::write(
-        pool.file("gateway.toml"),
-        pool.gateway
-            .process
-            .read("gateway.toml")
-            .replace(&access(), ""),
+        pool.path_of("gateway.toml"),
+        config.replace(&kubeconfig_toml(), ""),
     )
     .unwrap();
     let script = format!(
-        "mount -t tmpfs none /var/run && at=/var/run/secrets/kubernetes.io/serviceaccount && mkdir -p $at && \
-         cp {} $at/token && cp {} $at/ca.crt && printf usher > $at/namespace && \
+        "mount -t tmpfs none /var/run && at=/var/run/secrets/kubernetes.io/serviceaccount && \
+         mkdir -p $at && cp {} $at/token && cp {} $at/ca.crt && printf usher > $at/namespace && \
          exec {USHER} serve --config gateway.toml > output 2>&1",
         cluster_file("gateway.token"),
         cluster_file("ca.crt")
@@ -258,14 +302,21 @@ async fn a_gateway_in_a_pod_uses_its_service_account() {
     let mut gateway = tokio::process::Command::new("unshare");
     gateway
         .args(["--map-root-user", "--mount", "sh", "-c", &script])
-        .current_dir(pool.file(""))
+        .current_dir(pool.path_of(""))
         .kill_on_drop(true);
     gateway.env("KUBERNETES_SERVICE_HOST", "127.0.0.1").env(
         "KUBERNETES_SERVICE_PORT",
         server.rsplit(':').next().unwrap(),
     );
-    std::fs::remove_file(pool.file("output")).unwrap();
+    std::fs::remove_file(pool.path_of("output")).unwrap();
     let _running = gateway.spawn().unwrap();
-    pool.gateway.process.says("the gateway is up").await;
-    assert!(events(pool.chat(3).send().await.unwrap()).await.1);
+    pool.gateway
+        .process
+        .wait_for_output("the gateway is up")
+        .await;
+    assert!(
+        read_stream(pool.stream_request(3).send().await.unwrap())
+            .await
+            .ended_cleanly
+    );
 }

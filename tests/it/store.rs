@@ -1,0 +1,172 @@
+//! Tests that the store (the gateway's database) loses nothing when the gateway is killed, when the
+//! database is locked, or when an earlier release wrote it.
+
+use std::collections::HashMap;
+
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use sqlx::{Connection, SqliteConnection};
+use tokio::sync::mpsc;
+
+use crate::support::*;
+
+/// Takes one new key after another through three steps, until the gateway stops answering: create
+/// (step 0), set the priority to 7 (step 1) and revoke (step 2). Sends the key's name and the step
+/// for each change that the gateway acknowledges.
+async fn change_keys(
+    admin_url: String,
+    name_prefix: String,
+    acknowledgements: mpsc::UnboundedSender<(String, usize)>,
+) {
+    for number in 0..1000 {
+        let name = format!("{name_prefix}-{number}");
+        let key_url = format!("{admin_url}/api/keys/{name}");
+        let changes = [
+            HTTP.post(format!("{admin_url}/api/keys"))
+                .json(&json!({"name": name})),
+            HTTP.patch(&key_url).json(&json!({"priority": 7})),
+            HTTP.delete(&key_url),
+        ];
+        for (step, change) in changes.into_iter().enumerate() {
+            let Ok(reply) = change.send().await else {
+                return;
+            };
+            assert!(reply.status().is_success());
+            acknowledgements.send((name.clone(), step)).unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_hundred_kills_during_key_changes_lose_no_acknowledged_change() {
+    let mut gateway = Gateway::start("").await;
+    let mut random = SmallRng::seed_from_u64(7);
+    // This maps each key's name to the last step that the gateway acknowledged.
+    let mut acknowledged = HashMap::new();
+    for round in 0..100 {
+        let (sender, mut acknowledgements) = mpsc::unbounded_channel();
+        let writers = [0, 1, 2].map(|writer| {
+            let name_prefix = format!("k{round}-{writer}");
+            tokio::spawn(change_keys(
+                gateway.admin_url.clone(),
+                name_prefix,
+                sender.clone(),
+            ))
+        });
+        // The kill comes after a random number of changes, while more are under way.
+        for _ in 0..random.random_range(1..10) {
+            if let Some((name, step)) = acknowledgements.recv().await {
+                acknowledged.insert(name, step);
+            }
+        }
+        gateway.process.kill();
+        futures_util::future::try_join_all(writers).await.unwrap();
+        while let Ok((name, step)) = acknowledgements.try_recv() {
+            acknowledged.insert(name, step);
+        }
+        gateway.restart().await;
+    }
+    let step_of =
+        |key: &Value| usize::from(key["priority"] == 7) + usize::from(key["state"] == "revoked");
+    let stored: HashMap<_, _> = gateway
+        .keys()
+        .await
+        .iter()
+        .map(|key| (key["name"].as_str().unwrap().to_owned(), step_of(key)))
+        .collect();
+    let lost: Vec<_> = acknowledged
+        .iter()
+        .filter(|(name, step)| stored.get(*name) < Some(step))
+        .collect();
+    assert!(
+        lost.is_empty() && acknowledged.values().any(|&step| step == 2),
+        "{lost:?}"
+    );
+}
+
+/// The test locks the SQLite file. Requests go on, and their usage is written once the lock is
+/// released.
+#[tokio::test]
+async fn a_store_that_cannot_be_written_stops_no_request_and_loses_no_usage() {
+    let engine = Engine::start("").await;
+    let (gateway, _) = Topology::Bare.start(&engine.url, "").await;
+    let secret = gateway.create_key("team").await;
+    let path = gateway.process.folder.path().join("usher.db");
+    let mut lock_holder = SqliteConnection::connect(&format!("sqlite://{}", path.display()))
+        .await
+        .unwrap();
+    sqlx::raw_sql("BEGIN EXCLUSIVE")
+        .execute(&mut lock_holder)
+        .await
+        .unwrap();
+
+    assert_eq!(status_of(gateway.completion_request(&secret, 3)).await, 200);
+    gateway.wait_for_metric("usher_store_up 0").await;
+    assert_eq!(status_of(gateway.completion_request(&secret, 3)).await, 200);
+    assert_refused(
+        HTTP.delete(format!("{}/api/keys/team", gateway.admin_url)),
+        503,
+        "the state cannot be used",
+    )
+    .await;
+    lock_holder.close().await.unwrap();
+    gateway.wait_for_metric("usher_store_up 1").await;
+    assert_eq!(gateway.usage().await[0]["completion_tokens"], 6);
+}
+
+/// `tests/states/1.db` is a store in the first released format, and `1.json` says what it holds.
+/// The store and a copy made by `usher state copy` must both serve all of that.
+#[tokio::test]
+async fn a_store_of_each_released_format_opens_whole_and_can_be_backed_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/states");
+    let old = folder.path().join("old.db");
+    let backup = folder.path().join("backup.db");
+    std::fs::copy(format!("{fixtures}/1.db"), &old).unwrap();
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(format!("{fixtures}/1.json")).unwrap()).unwrap();
+    let mut copy = Process::start(&format!(
+        "state copy --from {} --to {}",
+        old.display(),
+        backup.display()
+    ));
+    assert_eq!(copy.exit_code().await, Some(0));
+
+    for store in [old, backup] {
+        let gateway = Gateway::start_at(
+            unique_address(),
+            &format!("state = '{}'", store.display()),
+            "",
+        )
+        .await;
+        assert_eq!(
+            gateway.endpoint_status().await["scaling"]["launches"][0]["id"],
+            expected["launch"]
+        );
+        assert_eq!(
+            get_json(format!("{}/.well-known/jwks.json", gateway.url)).await,
+            expected["jwks"]
+        );
+        assert_eq!(
+            (json!(gateway.keys().await), gateway.usage().await),
+            (expected["keys"].clone(), expected["usage"].clone())
+        );
+        let listing = |secret: &Value| {
+            HTTP.get(format!("{}/api/v0/endptjobs/", gateway.url))
+                .bearer_auth(secret.as_str().unwrap())
+        };
+        let listed: Value = listing(&expected["secrets"]["kept"])
+            .send()
+            .await
+            .unwrap()
+            .json()
+            .await
+            .unwrap();
+        assert_eq!(listed["results"][0]["api_key"], expected["route_key"]);
+        assert_refused(
+            listing(&expected["secrets"]["revoked"]),
+            401,
+            "has been revoked",
+        )
+        .await;
+    }
+}

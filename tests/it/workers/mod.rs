@@ -1,0 +1,5 @@
+//! Tests of a pool's membership: workers that join, fail and return, and gateways that come and go.
+
+mod gateways;
+mod health;
+mod joining;
