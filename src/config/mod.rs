@@ -7,6 +7,7 @@ mod engine;
 mod file;
 mod kubernetes;
 mod origin;
+mod revision;
 mod scaling;
 mod source;
 pub mod values;
