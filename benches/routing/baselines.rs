@@ -1,4 +1,5 @@
-//! The rules that other routers use. Each sends a request on at once, and knows its engines' load exactly.
+//! The policies of other routers, for comparison with usher's. Each dispatches a request as soon as
+//! it arrives, and knows the load of its engines exactly.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -8,44 +9,56 @@ use std::{
 
 use hashlink::LinkedHashSet;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use usher::bench::{Hardware, Output, Request, Router};
+use usher::bench::{BLOCK_TOKENS, Dispatch, Hardware, Request, Router, TokenEvent};
 
+/// The sticky policy recognises a prefix by this many tokens at the start of a prompt.
+const STICKY_PREFIX_TOKENS: u32 = 1024;
+
+/// A baseline policy with its settings.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Rule {
+pub enum Policy {
     RoundRobin,
     LeastConnections,
+    /// Picks two engines at random, and takes the one with fewer open requests.
     PowerOfTwo,
-    /// Stays with a prefix's worker while that has at most `bound` times the mean load, and `slack` requests more.
+    /// Keeps a prefix on one engine while that engine has fewer than `load_factor × mean + slack`
+    /// open requests (bounded loads).
     Sticky {
-        home: Home,
-        bound: f64,
+        affinity: Affinity,
+        load_factor: f64,
         slack: f64,
     },
-    /// The least of uncached tokens times batch size. Its index holds this many times an engine's cache.
+    /// Takes the engine with the least product of tokens to prefill and batch size.
     TokensTimesBatch {
-        index: f64,
+        /// How much the router remembers of what it sent to an engine, as a multiple of the
+        /// engine's cache.
+        index_factor: f64,
+        /// Whether the tokens to prefill include those of the engine's earlier requests that have
+        /// no output yet.
         counts_queued: bool,
     },
 }
 
-/// How a sticky rule finds a prefix's worker.
+/// How the sticky policy finds the engine for a prefix.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Home {
-    /// Consistent hashing of the first 1,024 tokens. An overflow goes to the next worker on the ring.
+pub enum Affinity {
+    /// Consistent (rendezvous) hashing. If the first choice is too busy, the next choice gets the
+    /// request.
     Hashed,
-    /// The least loaded worker when the prefix was first seen. An overflow goes to the least loaded, and may move in.
+    /// The engine that was least loaded when the prefix was first seen. If it is too busy, the
+    /// least loaded engine gets the request, and with `moves` also keeps the prefix.
     Remembered { moves: bool },
 }
 
-impl Rule {
-    /// Each baseline's name, with all the settings from which its best is taken.
+impl Policy {
+    /// Returns each baseline's name, with all the settings from which its best result is taken.
     pub fn all() -> [(&'static str, Vec<Self>); 5] {
-        let homes = [
-            Home::Hashed,
-            Home::Remembered { moves: false },
-            Home::Remembered { moves: true },
+        let affinities = [
+            Affinity::Hashed,
+            Affinity::Remembered { moves: false },
+            Affinity::Remembered { moves: true },
         ];
-        let bounds = [
+        let load_bounds = [
             (1.0, 1.0),
             (1.25, 1.0),
             (1.5, 1.0),
@@ -54,172 +67,201 @@ impl Rule {
             (1.0, 8.0),
             (1.0, 16.0),
         ];
-        let sticky = homes
-            .iter()
-            .flat_map(|&home| bounds.map(|(bound, slack)| Self::Sticky { home, bound, slack }));
-        let product = [1.0, 4.0].into_iter().flat_map(|index| {
-            [false, true].map(|counts_queued| Self::TokensTimesBatch {
-                index,
-                counts_queued,
-            })
-        });
+        let mut sticky = Vec::new();
+        for affinity in affinities {
+            for (load_factor, slack) in load_bounds {
+                sticky.push(Self::Sticky {
+                    affinity,
+                    load_factor,
+                    slack,
+                });
+            }
+        }
+        let mut tokens_times_batch = Vec::new();
+        for index_factor in [1.0, 4.0] {
+            for counts_queued in [false, true] {
+                tokens_times_batch.push(Self::TokensTimesBatch {
+                    index_factor,
+                    counts_queued,
+                });
+            }
+        }
         [
             ("round-robin", vec![Self::RoundRobin]),
             ("least-connections", vec![Self::LeastConnections]),
             ("power-of-two", vec![Self::PowerOfTwo]),
-            ("sticky prefix", sticky.collect()),
-            ("tokens × batch", product.collect()),
+            ("sticky prefix", sticky),
+            ("tokens × batch", tokens_times_batch),
         ]
     }
 }
 
-pub struct Baseline {
-    rule: Rule,
-    engines: Vec<Engine>,
-    homes: HashMap<u64, usize>,
-    turn: usize,
-    random: StdRng,
-    to_send: VecDeque<(usize, usize)>,
+/// A router that follows one baseline policy.
+pub struct BaselineRouter {
+    policy: Policy,
+    engines: Vec<EngineView>,
+    /// For [`Affinity::Remembered`], the engine's index for each prefix's hash.
+    engine_by_prefix: HashMap<u64, usize>,
+    /// The number of requests so far. It drives round-robin, and rotates ties among the engines.
+    arrivals: usize,
+    rng: StdRng,
+    dispatches: VecDeque<Dispatch>,
 }
 
+/// What the router knows of one engine.
 #[derive(Default)]
-struct Engine {
-    open: u32,
-    /// Uncached tokens of each request that has had no output yet.
-    unread: HashMap<usize, u32>,
+struct EngineView {
+    open_requests: u32,
+    /// The uncached prompt tokens of each request that has had no output yet, by the request's id.
+    pending_prefill: HashMap<usize, u32>,
+    /// The size of the engine's prefix cache.
     cache_tokens: u32,
-    /// The least recently used block comes first.
-    index: LinkedHashSet<u64>,
+    /// The hashes of the blocks that the engine is believed to cache, least recently used first.
+    block_index: LinkedHashSet<u64>,
 }
 
-impl Baseline {
-    pub fn new(rule: Rule, fleet: &[Hardware]) -> Self {
-        let engines = fleet
-            .iter()
-            .map(|one| Engine {
-                cache_tokens: one.cache_tokens,
-                ..Engine::default()
-            })
-            .collect();
+impl BaselineRouter {
+    pub fn new(policy: Policy, fleet: &[Hardware]) -> Self {
+        let engines = fleet.iter().map(|hardware| EngineView {
+            cache_tokens: hardware.cache_tokens,
+            ..EngineView::default()
+        });
         Self {
-            rule,
-            engines,
-            homes: HashMap::new(),
-            turn: 0,
-            random: StdRng::seed_from_u64(1),
-            to_send: VecDeque::new(),
+            policy,
+            engines: engines.collect(),
+            engine_by_prefix: HashMap::new(),
+            arrivals: 0,
+            rng: StdRng::seed_from_u64(1),
+            dispatches: VecDeque::new(),
         }
     }
 
-    /// Equals take turns.
-    fn least(&self, score: impl Fn(&Engine) -> u64) -> usize {
+    /// Returns the index of the engine with the lowest score. Engines that tie take turns.
+    fn lowest(&self, score: impl Fn(&EngineView) -> u64) -> usize {
         let count = self.engines.len();
         (0..count)
-            .map(|at| (at + self.turn) % count)
-            .min_by_key(|&at| score(&self.engines[at]))
+            .map(|offset| (offset + self.arrivals) % count)
+            .min_by_key(|&index| score(&self.engines[index]))
             .unwrap_or(0)
     }
 
-    fn sticky(&mut self, body: &Request, home: Home, bound: f64, slack: f64) -> usize {
-        let (least, (blocks, size)) = (self.least(|engine| engine.open.into()), body.blocks());
-        let Some(&key) = blocks.get(1024 / size as usize - 1) else {
-            return least;
+    fn least_loaded(&self) -> usize {
+        self.lowest(|engine| engine.open_requests.into())
+    }
+
+    fn pick_power_of_two(&mut self) -> usize {
+        let count = self.engines.len();
+        let first = self.rng.random_range(0..count);
+        let second = (first + self.rng.random_range(1..count)) % count;
+        if self.engines[second].open_requests < self.engines[first].open_requests {
+            second
+        } else {
+            first
+        }
+    }
+
+    fn pick_sticky(
+        &mut self,
+        request: &Request,
+        affinity: Affinity,
+        load_factor: f64,
+        slack: f64,
+    ) -> usize {
+        let least_loaded = self.least_loaded();
+        let prefix_blocks = (STICKY_PREFIX_TOKENS / BLOCK_TOKENS) as usize;
+        let Some(&prefix) = request.block_hashes().get(prefix_blocks - 1) else {
+            return least_loaded;
         };
         let count = self.engines.len();
-        let mean = self
-            .engines
-            .iter()
-            .map(|engine| f64::from(engine.open))
-            .sum::<f64>()
-            / count as f64;
-        let fits = |at: &usize| f64::from(self.engines[*at].open) < bound * mean + slack;
-        match home {
-            Home::Hashed => (0..count)
-                .filter(fits)
-                .max_by_key(|at| hash((key, at)))
-                .unwrap_or(least),
-            Home::Remembered { moves } => {
-                let home = self.homes.entry(key).or_insert(least);
-                let chosen = Some(*home).filter(fits).unwrap_or(least);
-                *home = if moves { chosen } else { *home };
-                chosen
-            }
-        }
-    }
-}
-
-impl Engine {
-    fn uncached(&self, body: &Request) -> u32 {
-        let (blocks, size) = body.blocks();
-        (body.prompt_tokens()
-            - blocks.partition_point(|block| self.index.contains(block)) as u32 * size)
-            .max(1)
-    }
-
-    fn remember(&mut self, body: &Request, index: f64) {
-        let (blocks, size) = body.blocks();
-        let capacity = (index * f64::from(self.cache_tokens / size)) as usize;
-        blocks
-            .iter()
-            .take(capacity)
-            .rev()
-            .for_each(|&block| _ = self.index.insert(block));
-        while self.index.len() > capacity {
-            self.index.pop_front();
-        }
-    }
-}
-
-impl Router for Baseline {
-    fn arrive(&mut self, request: usize, body: &Request, _now: Duration) {
-        self.turn += 1;
-        let count = self.engines.len();
-        let engine = match self.rule {
-            Rule::RoundRobin => self.turn % count,
-            Rule::LeastConnections => self.least(|engine| engine.open.into()),
-            Rule::PowerOfTwo => {
-                let first = self.random.random_range(0..count);
-                let second = (first + self.random.random_range(1..count)) % count;
-                if self.engines[second].open < self.engines[first].open {
-                    second
-                } else {
-                    first
+        let load = |index: usize| f64::from(self.engines[index].open_requests);
+        let mean_load = (0..count).map(load).sum::<f64>() / count as f64;
+        let has_room = |index: usize| load(index) < load_factor * mean_load + slack;
+        match affinity {
+            Affinity::Hashed => (0..count)
+                .filter(|&index| has_room(index))
+                .max_by_key(|&index| hash((prefix, index)))
+                .unwrap_or(least_loaded),
+            Affinity::Remembered { moves } => {
+                let remembered = self.engine_by_prefix.entry(prefix).or_insert(least_loaded);
+                if has_room(*remembered) {
+                    return *remembered;
                 }
+                if moves {
+                    *remembered = least_loaded;
+                }
+                least_loaded
             }
-            Rule::Sticky { home, bound, slack } => self.sticky(body, home, bound, slack),
-            Rule::TokensTimesBatch {
-                index,
+        }
+    }
+}
+
+impl EngineView {
+    /// Estimates the prompt tokens that the engine would have to prefill for `request`.
+    fn uncached_tokens(&self, request: &Request) -> u32 {
+        let cached_blocks = request
+            .block_hashes()
+            .partition_point(|hash| self.block_index.contains(hash));
+        (request.prompt_tokens() - cached_blocks as u32 * BLOCK_TOKENS).max(1)
+    }
+
+    /// Records that the engine has got `request`, and will cache its prompt.
+    fn record_prompt(&mut self, request_id: usize, request: &Request, index_factor: f64) {
+        self.pending_prefill
+            .insert(request_id, self.uncached_tokens(request));
+        let capacity = (index_factor * f64::from(self.cache_tokens / BLOCK_TOKENS)) as usize;
+        // Inserting back to front makes a prompt lose its end first, as in the engine.
+        for &hash in request.block_hashes().iter().take(capacity).rev() {
+            self.block_index.insert(hash);
+        }
+        while self.block_index.len() > capacity {
+            self.block_index.pop_front();
+        }
+    }
+}
+
+impl Router for BaselineRouter {
+    fn on_arrival(&mut self, request_id: usize, request: &Request, _now: Duration) {
+        self.arrivals += 1;
+        let engine = match self.policy {
+            Policy::RoundRobin => self.arrivals % self.engines.len(),
+            Policy::LeastConnections => self.least_loaded(),
+            Policy::PowerOfTwo => self.pick_power_of_two(),
+            Policy::Sticky {
+                affinity,
+                load_factor,
+                slack,
+            } => self.pick_sticky(request, affinity, load_factor, slack),
+            Policy::TokensTimesBatch {
+                index_factor,
                 counts_queued,
             } => {
-                let queued = |engine: &Engine| {
-                    engine
-                        .unread
-                        .values()
-                        .filter(|_| counts_queued)
-                        .sum::<u32>()
-                };
-                let at =
-                    self.least(|e| u64::from(queued(e) + e.uncached(body)) * u64::from(e.open + 1));
-                let engine = &mut self.engines[at];
-                engine.unread.insert(request, engine.uncached(body));
-                engine.remember(body, index);
-                at
+                let chosen = self.lowest(|engine| {
+                    let mut tokens = engine.uncached_tokens(request);
+                    if counts_queued {
+                        tokens += engine.pending_prefill.values().sum::<u32>();
+                    }
+                    u64::from(tokens) * u64::from(engine.open_requests + 1)
+                });
+                self.engines[chosen].record_prompt(request_id, request, index_factor);
+                chosen
             }
         };
-        self.engines[engine].open += 1;
-        self.to_send.push_back((request, engine));
+        self.engines[engine].open_requests += 1;
+        self.dispatches.push_back(Dispatch { request_id, engine });
     }
 
-    fn output(&mut self, engine: usize, output: Output, _now: Duration) {
+    fn on_token(&mut self, engine: usize, token: TokenEvent, _now: Duration) {
         let engine = &mut self.engines[engine];
-        engine.open -= u32::from(output.is_last);
-        if output.written == 1 {
-            engine.unread.remove(&(output.job as usize));
+        if token.is_first() {
+            engine.pending_prefill.remove(&(token.job_id as usize));
+        }
+        if token.is_last {
+            engine.open_requests -= 1;
         }
     }
 
-    fn send(&mut self, _now: Duration) -> Option<(usize, usize)> {
-        self.to_send.pop_front()
+    fn poll_dispatch(&mut self, _now: Duration) -> Option<Dispatch> {
+        self.dispatches.pop_front()
     }
 }
 

@@ -1,4 +1,5 @@
-//! The requests, and when they come at one request a second.
+//! The benchmark's workloads: made-up requests, and Mooncake's recorded conversations. Each is
+//! timed at one request a second on average, and the benchmark scales it to the rate under test.
 
 use std::{error::Error, path::Path};
 
@@ -7,94 +8,118 @@ use rand_distr::{Distribution, Exp1, LogNormal, Zipf};
 use serde::Deserialize;
 use usher::bench::{Request, TOKEN_BYTES};
 
+/// Requests in a made-up workload.
 const REQUESTS: usize = 12_000;
+/// The number and the length of the shared prefixes. One reference engine caches twelve of them, so
+/// eight engines can hold all 64 only if the router keeps each prefix on few engines.
 const PREFIXES: u64 = 64;
 const PREFIX_TOKENS: u32 = 3000;
-const MOONCAKE_BLOCK: u32 = 512;
+/// Tokens that each of a Mooncake row's `hash_ids` stands for.
+const MOONCAKE_BLOCK_TOKENS: u32 = 512;
 
+/// Requests in order, each with its arrival time in seconds.
 pub type Workload = Vec<(f64, Request)>;
 
+/// What the prompts of a workload have in common.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Prompts {
+    /// No two prompts share a prefix.
     Unrelated,
-    /// Each starts with one of the prefixes, all equally likely.
+    /// Each prompt starts with one of the shared prefixes, which are all equally likely.
     Shared,
-    /// The same, but the nth prefix is n times rarer than the first.
+    /// Each prompt starts with one of the shared prefixes, and the nth prefix is n times rarer than
+    /// the first (Zipf's law).
     Popular,
+    /// The prompts of Mooncake's conversation trace.
     Mooncake,
 }
 
-/// Poisson arrivals, with log-normal lengths. Unless `tells_length`, no request says how long its answer will be.
-pub fn made_up(
-    prompts: Prompts,
-    tells_length: bool,
-    seed: u64,
-) -> Result<Workload, Box<dyn Error>> {
-    let (mut random, mut at) = (StdRng::seed_from_u64(seed), 0.0);
-    let (own, outputs, ranks) = (
-        LogNormal::new(5.0, 1.0)?,
-        LogNormal::new(4.6, 0.9)?,
-        Zipf::new(PREFIXES as f64, 1.0)?,
-    );
-    let request = |_| {
-        let mut prompt = match prompts {
-            Prompts::Shared => text(random.random_range(0..PREFIXES), PREFIX_TOKENS),
-            Prompts::Popular => text(ranks.sample(&mut random) as u64, PREFIX_TOKENS),
-            _ => Vec::new(),
-        };
-        prompt.extend(text(
-            random.random(),
-            f64::ceil(own.sample(&mut random)) as u32,
-        ));
-        let output = f64::ceil(outputs.sample(&mut random)) as u32;
-        at += random.sample::<f64, _>(Exp1);
-        (
-            at,
-            Request::new(&prompt, output, tells_length.then_some(output)),
-        )
-    };
-    Ok((0..REQUESTS).map(request).collect())
+/// Whether requests tell the router how long their answers will be.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum OutputLengths {
+    Stated,
+    Hidden,
 }
 
+/// Returns Poisson arrivals with log-normal lengths. The medians are about 150 tokens for a prompt
+/// without its shared prefix, and 100 for an answer.
+pub fn made_up(
+    prompts: Prompts,
+    output_lengths: OutputLengths,
+    seed: u64,
+) -> Result<Workload, Box<dyn Error>> {
+    let suffix_length = LogNormal::new(5.0, 1.0)?;
+    let output_length = LogNormal::new(4.6, 0.9)?;
+    let popularity = Zipf::new(PREFIXES as f64, 1.0)?;
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut arrival = 0.0;
+    let mut workload = Vec::new();
+    for _ in 0..REQUESTS {
+        let mut prompt = match prompts {
+            Prompts::Shared => random_text(rng.random_range(0..PREFIXES), PREFIX_TOKENS),
+            Prompts::Popular => random_text(popularity.sample(&mut rng) as u64, PREFIX_TOKENS),
+            _ => Vec::new(),
+        };
+        let suffix_seed = rng.random();
+        let suffix_tokens = f64::ceil(suffix_length.sample(&mut rng)) as u32;
+        prompt.extend(random_text(suffix_seed, suffix_tokens));
+        let output_tokens = f64::ceil(output_length.sample(&mut rng)) as u32;
+        let max_tokens = (output_lengths == OutputLengths::Stated).then_some(output_tokens);
+        arrival += rng.sample::<f64, _>(Exp1);
+        workload.push((arrival, Request::new(&prompt, output_tokens, max_tokens)));
+    }
+    Ok(workload)
+}
+
+/// One line of Mooncake's trace. Lengths are in tokens.
 #[derive(Deserialize)]
 struct MooncakeRow {
     timestamp: f64,
     input_length: u32,
     output_length: u32,
+    /// An id for each block of the prompt. Equal ids mean equal text.
     hash_ids: Vec<u64>,
 }
 
-/// The whole trace, with its own times stretched. Rows that share a timestamp are spread up to the next one.
+impl MooncakeRow {
+    fn request(&self) -> Request {
+        let mut prompt: Vec<u8> = self
+            .hash_ids
+            .iter()
+            .flat_map(|&id| random_text(id, MOONCAKE_BLOCK_TOKENS))
+            .collect();
+        prompt.truncate(self.input_length as usize * TOKEN_BYTES);
+        Request::new(&prompt, self.output_length, None)
+    }
+}
+
+/// Returns the whole trace, with its times scaled to one request a second. Rows that share a
+/// timestamp are spread evenly up to the next timestamp.
 pub fn mooncake(path: &Path) -> Result<Workload, Box<dyn Error>> {
     let rows: Vec<MooncakeRow> = std::fs::read_to_string(path)?
         .lines()
         .map(serde_json::from_str)
         .collect::<Result<_, _>>()?;
-    let seconds_per_unit = rows.len() as f64 / rows.last().ok_or("the trace is empty")?.timestamp;
-    let (mut workload, mut bursts) = (
-        Vec::new(),
-        rows.chunk_by(|a, b| a.timestamp == b.timestamp).peekable(),
-    );
+    let last_timestamp = rows.last().ok_or("the trace is empty")?.timestamp;
+    let seconds_per_unit = rows.len() as f64 / last_timestamp;
+
+    let mut workload = Vec::new();
+    let mut bursts = rows.chunk_by(|a, b| a.timestamp == b.timestamp).peekable();
     while let Some(burst) = bursts.next() {
-        let gap = bursts
+        let until_next_burst = bursts
             .peek()
-            .map_or(0.0, |next| next[0].timestamp - burst[0].timestamp)
-            / burst.len() as f64;
+            .map_or(0.0, |next| next[0].timestamp - burst[0].timestamp);
+        let gap = until_next_burst / burst.len() as f64;
         for (index, row) in burst.iter().enumerate() {
-            let mut prompt: Vec<u8> = row
-                .hash_ids
-                .iter()
-                .flat_map(|&id| text(id, MOONCAKE_BLOCK))
-                .collect();
-            prompt.truncate(row.input_length as usize * TOKEN_BYTES);
-            let at = (row.timestamp + gap * index as f64) * seconds_per_unit;
-            workload.push((at, Request::new(&prompt, row.output_length, None)));
+            let arrival = (row.timestamp + gap * index as f64) * seconds_per_unit;
+            workload.push((arrival, row.request()));
         }
     }
     Ok(workload)
 }
 
-fn text(seed: u64, tokens: u32) -> Vec<u8> {
+/// Returns `tokens` of random bytes. The same seed always gives the same text.
+fn random_text(seed: u64, tokens: u32) -> Vec<u8> {
     let mut bytes = vec![0; tokens as usize * TOKEN_BYTES];
     StdRng::seed_from_u64(seed).fill_bytes(&mut bytes);
     bytes

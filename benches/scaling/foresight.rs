@@ -1,60 +1,79 @@
-//! Two scalers that know the future. The benchmark counts the cheaper.
+//! Two ways to size a pool with perfect knowledge of the day's traffic. The cheaper of them shows
+//! roughly how much any real scaler could still save.
+//!
+//! Each returns a schedule: the number of workers for each minute of the day.
 
 use std::time::Duration;
 
-use super::{MINUTES, START_TIME};
+use crate::{
+    START_TIME,
+    trace::{MINUTES_PER_DAY, minute_of},
+};
 
-/// The cheapest path through the minutes, knowing how each size of pool fares in each.
+/// Returns the schedule that best trades workers against late requests, by dynamic programming over
+/// the minutes (the Viterbi algorithm).
 ///
-/// `on_time[n]` is what `n + 1` workers served in time, and a worker's minute has to win
-/// `price` requests to be worth it.
-pub fn cheapest_path(on_time: &[&[u32]], price: f64) -> Vec<u32> {
-    let (sizes, start) = (on_time.len(), price * START_TIME.as_secs_f64() / 60.0);
-    let (mut costs, mut origins) = (vec![0.0; sizes], Vec::new());
-    for minute in 0..MINUTES {
-        let served: Vec<_> = on_time
-            .iter()
-            .map(|minutes| f64::from(minutes[minute]))
-            .collect();
-        let step = |to: usize| {
-            let ways =
-                (0..sizes).map(|from| (costs[from] + start * to.saturating_sub(from) as f64, from));
-            let (cost, from) = ways.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-            (cost + price * to as f64 - served[to], from)
-        };
-        let from: Vec<usize>;
-        (costs, from) = (0..sizes).map(step).unzip();
-        origins.push(from);
+/// `on_time[n][minute]` is how many of that minute's requests a fixed pool of `n + 1` workers
+/// served on time. Costs are counted in requests: a worker's minute costs `worker_price`, so it is
+/// worth having if it brings at least that many more requests on time. A new worker also pays for
+/// its start time.
+pub fn cheapest_schedule(on_time: &[&[u32]], worker_price: f64) -> Vec<u32> {
+    let sizes = on_time.len();
+    let start_cost = worker_price * START_TIME.as_secs_f64() / 60.0;
+    // `costs[n]` is the least cost of a schedule so far that ends with `n + 1` workers.
+    let mut costs = vec![0.0; sizes];
+    // `predecessors[minute][n]` is the `n` that such a schedule had in the minute before.
+    let mut predecessors = Vec::new();
+    for minute in 0..MINUTES_PER_DAY {
+        let mut next_costs = Vec::new();
+        let mut best_previous = Vec::new();
+        for (size, on_time_at_size) in on_time.iter().enumerate() {
+            let cost_from = |previous: usize| {
+                costs[previous] + start_cost * size.saturating_sub(previous) as f64
+            };
+            let previous = index_of_least(sizes, cost_from);
+            let served = f64::from(on_time_at_size[minute]);
+            next_costs.push(cost_from(previous) + worker_price * size as f64 - served);
+            best_previous.push(previous);
+        }
+        costs = next_costs;
+        predecessors.push(best_previous);
     }
-    let mut size = (0..sizes)
-        .min_by(|&a, &b| costs[a].total_cmp(&costs[b]))
-        .unwrap_or(0);
-    let mut path = Vec::new();
-    for from in origins.iter().rev() {
-        path.push(size as u32 + 1);
-        size = from[size];
+
+    // The schedule is read backwards, from its cheapest end.
+    let mut size = index_of_least(sizes, |size| costs[size]);
+    let mut schedule = Vec::new();
+    for best_previous in predecessors.iter().rev() {
+        schedule.push(size as u32 + 1);
+        size = best_previous[size];
     }
-    path.reverse();
-    path
+    schedule.reverse();
+    schedule
 }
 
-/// Follows the work of the minutes around each, with workers that are `busy` for that share of the time.
-pub fn following(work: &[f64], busy: f64) -> Vec<u32> {
-    let around = |minute: usize| &work[minute.saturating_sub(1)..work.len().min(minute + 2)];
-    let size = |minutes: &[f64]| {
-        (minutes.iter().sum::<f64>() / minutes.len() as f64 / busy)
-            .ceil()
-            .max(1.0) as u32
+/// Returns the first index below `count` that has the least cost.
+fn index_of_least(count: usize, cost: impl Fn(usize) -> f64) -> usize {
+    (0..count)
+        .min_by(|&a, &b| cost(a).total_cmp(&cost(b)))
+        .unwrap_or(0)
+}
+
+/// Returns the schedule that keeps workers busy for the share `utilization` of their time. `work`
+/// is the fully busy engines that each minute needs, and is averaged with the minutes before and
+/// after.
+pub fn proportional_schedule(work: &[f64], utilization: f64) -> Vec<u32> {
+    let workers_for = |minute: usize| {
+        let window = &work[minute.saturating_sub(1)..work.len().min(minute + 2)];
+        let mean_work = window.iter().sum::<f64>() / window.len() as f64;
+        (mean_work / utilization).ceil().max(1.0) as u32
     };
-    (0..work.len()).map(around).map(size).collect()
+    (0..work.len()).map(workers_for).collect()
 }
 
-/// It orders each worker a start time before it is needed.
-pub fn size_at(schedule: &[u32], now: Duration) -> u32 {
-    let minute = |at: Duration| (at.as_secs() as usize / 60).min(schedule.len() - 1);
-    schedule[minute(now)..=minute(now + START_TIME)]
-        .iter()
-        .copied()
-        .max()
-        .unwrap_or(1)
+/// Returns the workers to have ordered at `now`. It looks one start time ahead in the schedule, so
+/// that each worker is ready when it is needed.
+pub fn workers_at(schedule: &[u32], now: Duration) -> u32 {
+    let minute = |time| minute_of(time).min(schedule.len() - 1);
+    let upcoming = &schedule[minute(now)..=minute(now + START_TIME)];
+    upcoming.iter().copied().max().unwrap_or(1)
 }

@@ -1,125 +1,202 @@
-//! Knative's rule: open requests over a target for each worker, on a stable window and a panic window.
+//! A model of Knative's autoscaler, and a search for its cheapest settings.
+//!
+//! Knative divides the mean number of open requests by a target for each worker. It normally
+//! averages over a long stable window. When a short panic window asks for twice the ready workers,
+//! it panics: it follows the short window too, and does not scale down until the panic is over.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
-use super::Played;
+use crate::trace::DayResult;
 
-const STABLE: Duration = Duration::from_secs(60);
-const PANIC: Duration = Duration::from_secs(6);
-const PANIC_AT: f64 = 2.0;
-const TICK: Duration = Duration::from_secs(2);
+// These four are Knative's defaults.
+const STABLE_WINDOW: Duration = Duration::from_secs(60);
+const PANIC_WINDOW: Duration = Duration::from_secs(6);
+const PANIC_THRESHOLD: f64 = 2.0;
+const DECISION_INTERVAL: Duration = Duration::from_secs(2);
 
-const DELAYS: [u64; 8] = [0, 60, 120, 180, 300, 600, 1200, 3600];
-/// The targets are powers of this, from 1 to 21.
-const TARGET_STEP: f64 = 1.1;
+/// The scale-down delays that the search may try, in seconds.
+const DELAY_SECONDS: [u64; 8] = [0, 60, 120, 180, 300, 600, 1200, 3600];
+/// The targets that the search may try are the powers of this base up to `MAX_TARGET_POWER`, so
+/// from 1 to 21 requests.
+const TARGET_BASE: f64 = 1.1;
+const MAX_TARGET_POWER: i32 = 32;
 
-/// The cheapest target and scale-down delay that pass. A higher target may cost more, since it panics more often, so
-/// this tries a coarse grid and then every neighbour of the best so far.
-pub fn tune(play: impl Fn(f64, Duration) -> Played) -> Option<(f64, Duration, Played)> {
-    let setting = |(power, delay): (i32, usize)| {
-        (TARGET_STEP.powi(power), Duration::from_secs(DELAYS[delay]))
-    };
-    let mut untried: Vec<_> = [8, 16, 22, 26, 30]
-        .into_iter()
-        .flat_map(|power| [2, 4, 6].map(|delay| (power, delay)))
-        .collect();
-    let mut tried = BTreeMap::new();
+#[derive(Clone, Copy)]
+pub struct Settings {
+    /// The open requests that each worker should have.
+    pub target: f64,
+    /// The pool keeps the highest size that was decided within this time.
+    pub scale_down_delay: Duration,
+}
+
+/// One point of the search's grid of settings.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct GridPoint {
+    /// The target is `TARGET_BASE` to this power.
+    target_power: i32,
+    /// An index into `DELAY_SECONDS`.
+    delay_index: usize,
+}
+
+impl GridPoint {
+    fn settings(self) -> Settings {
+        Settings {
+            target: TARGET_BASE.powi(self.target_power),
+            scale_down_delay: Duration::from_secs(DELAY_SECONDS[self.delay_index]),
+        }
+    }
+
+    /// Returns the points within two targets and one delay of this point.
+    fn neighbours(self) -> Vec<Self> {
+        let powers = (self.target_power - 2).max(0)..=(self.target_power + 2).min(MAX_TARGET_POWER);
+        let delays =
+            self.delay_index.saturating_sub(1)..(self.delay_index + 2).min(DELAY_SECONDS.len());
+        Self::grid(powers, delays)
+    }
+
+    /// Returns every combination of these targets and delays.
+    fn grid(
+        target_powers: impl IntoIterator<Item = i32>,
+        delay_indexes: impl IntoIterator<Item = usize> + Clone,
+    ) -> Vec<Self> {
+        let mut points = Vec::new();
+        for target_power in target_powers {
+            for delay_index in delay_indexes.clone() {
+                points.push(Self {
+                    target_power,
+                    delay_index,
+                });
+            }
+        }
+        points
+    }
+}
+
+/// Returns the cheapest settings whose day passes, with that day's result.
+///
+/// Bisection would not do, because a higher target panics more often and so may cost more. The
+/// search tries a coarse grid, and then climbs through the neighbours of the best point so far.
+pub fn tune(play: impl Fn(Settings) -> DayResult) -> Option<(Settings, DayResult)> {
+    let mut untried = GridPoint::grid([8, 16, 22, 26, 30], [2, 4, 6]);
+    let mut results = BTreeMap::new();
     loop {
-        tried.extend(
-            untried
-                .into_iter()
-                .map(|place| (place, play(setting(place).0, setting(place).1))),
-        );
-        let passing = tried.iter().filter(|(_, played)| played.passes());
-        let (&(power, delay), _) =
-            passing.min_by(|a, b| a.1.outcome.dollars.total_cmp(&b.1.outcome.dollars))?;
-        let near = (power - 2..=power + 2).flat_map(|power| {
-            (delay.saturating_sub(1)..=delay + 1).map(move |delay| (power, delay))
-        });
-        untried = near
-            .filter(|place| {
-                (0..=32).contains(&place.0) && place.1 < DELAYS.len() && !tried.contains_key(place)
-            })
-            .collect();
+        for point in untried {
+            results.insert(point, play(point.settings()));
+        }
+        let (&best, _) = results
+            .iter()
+            .filter(|(_, result)| result.passes())
+            .min_by(|(_, a), (_, b)| a.cmp_cost(b))?;
+        untried = best.neighbours();
+        untried.retain(|point| !results.contains_key(point));
         if untried.is_empty() {
-            let (target, pause) = setting((power, delay));
-            return Some((target, pause, tried.remove(&(power, delay))?));
+            return Some((best.settings(), results.remove(&best)?));
         }
     }
 }
 
-#[derive(Default)]
+/// The state of Knative's autoscaler.
 pub struct Knative {
-    target: f64,
-    delay: Duration,
-    open: VecDeque<(Duration, u32)>,
-    /// When the panic window was last over its threshold, and the most that this panic has asked for.
-    panic: Option<(Duration, u32)>,
+    settings: Settings,
+    /// The time and the open requests of each sample in the stable window, oldest first.
+    samples: VecDeque<(Duration, u32)>,
+    panic: Option<Panic>,
+    /// The time and the workers of recent decisions, as a monotonic queue: the oldest comes first,
+    /// and is the highest within the scale-down delay.
     decisions: VecDeque<(Duration, u32)>,
 }
 
+struct Panic {
+    /// When the panic window was last over its threshold. The panic ends a stable window later.
+    last_over_threshold: Duration,
+    /// The most workers that this panic has asked for.
+    peak_workers: u32,
+}
+
 impl Knative {
-    pub fn new(target: f64, delay: Duration) -> Self {
+    pub fn new(settings: Settings) -> Self {
         Self {
-            target,
-            delay,
-            ..Self::default()
+            settings,
+            samples: VecDeque::new(),
+            panic: None,
+            decisions: VecDeque::new(),
         }
     }
 
-    pub fn size(&mut self, now: Duration, open: u32, ready: u32) -> u32 {
-        self.open.push_back((now, open));
-        while self
-            .open
-            .pop_front_if(|(at, _)| now - *at >= STABLE)
-            .is_some()
-        {}
-        if self
+    /// Takes a sample of the open requests, and returns the number of workers to have.
+    pub fn desired_workers(
+        &mut self,
+        now: Duration,
+        open_requests: u32,
+        ready_workers: u32,
+    ) -> u32 {
+        self.samples.push_back((now, open_requests));
+        drop_expired(&mut self.samples, now, STABLE_WINDOW);
+
+        let is_due = self
             .decisions
             .back()
-            .is_none_or(|(at, _)| now - *at >= TICK)
-        {
-            let decision = self.decide(now, ready.max(1));
+            .is_none_or(|&(at, _)| now - at >= DECISION_INTERVAL);
+        if is_due {
+            let workers = self.decide(now, ready_workers.max(1));
+            drop_expired(&mut self.decisions, now, self.settings.scale_down_delay);
+            // Only a decision that is above all later decisions can still be the highest.
             while self
                 .decisions
-                .pop_front_if(|(at, _)| now - *at >= self.delay)
-                .is_some()
-            {}
-            // Only a decision that is above all later ones can still be the highest.
-            while self
-                .decisions
-                .pop_back_if(|(_, size)| *size <= decision)
-                .is_some()
-            {}
-            self.decisions.push_back((now, decision));
+                .back()
+                .is_some_and(|&(_, earlier)| earlier <= workers)
+            {
+                self.decisions.pop_back();
+            }
+            self.decisions.push_back((now, workers));
         }
-        self.decisions.front().map_or(0, |&(_, size)| size)
+        self.decisions.front().map_or(0, |&(_, workers)| workers)
     }
 
-    fn decide(&mut self, now: Duration, ready: u32) -> u32 {
-        let needed = |window: Duration| {
-            let samples = self.open.iter().filter(|(at, _)| now - *at < window);
-            let (sum, count) = samples.fold((0.0, 0.0), |(sum, count), &(_, open)| {
-                (sum + f64::from(open), count + 1.0)
+    /// Returns the number of workers before the scale-down delay is applied.
+    fn decide(&mut self, now: Duration, ready_workers: u32) -> u32 {
+        let stable_workers = self.workers_needed(now, STABLE_WINDOW, ready_workers);
+        let panic_workers = self.workers_needed(now, PANIC_WINDOW, ready_workers);
+        if f64::from(panic_workers) >= PANIC_THRESHOLD * f64::from(ready_workers) {
+            self.panic = Some(Panic {
+                last_over_threshold: now,
+                peak_workers: self.panic.as_ref().map_or(0, |panic| panic.peak_workers),
             });
-            // It halves at most, and keeps one worker, since this traffic never ends.
-            ((sum / count / self.target).ceil() as u32)
-                .max(ready / 2)
-                .max(1)
+        } else if let Some(panic) = &self.panic
+            && now - panic.last_over_threshold > STABLE_WINDOW
+        {
+            self.panic = None;
+        }
+
+        let Some(panic) = &mut self.panic else {
+            return stable_workers;
         };
-        let (stable, panic) = (needed(STABLE), needed(PANIC));
-        let is_over = f64::from(panic) >= PANIC_AT * f64::from(ready);
-        self.panic = match self.panic {
-            before if is_over => Some((now, before.map_or(0, |(_, most)| most))),
-            before => before.filter(|(at, _)| now - *at <= STABLE),
-        };
-        let Some((_, most)) = &mut self.panic else {
-            return stable;
-        };
-        *most = stable.max(panic).max(*most);
-        *most
+        panic.peak_workers = panic.peak_workers.max(stable_workers).max(panic_workers);
+        panic.peak_workers
+    }
+
+    /// Returns the workers that the mean open requests within `window` call for.
+    fn workers_needed(&self, now: Duration, window: Duration, ready_workers: u32) -> u32 {
+        let mut sum = 0.0;
+        let mut count = 0.0;
+        for &(at, open_requests) in &self.samples {
+            if now - at < window {
+                sum += f64::from(open_requests);
+                count += 1.0;
+            }
+        }
+        let workers = (sum / count / self.settings.target).ceil() as u32;
+        // Knative at most halves the pool at once. One worker stays, since this traffic never ends.
+        workers.max(ready_workers / 2).max(1)
+    }
+}
+
+/// Removes the entries that are at least `max_age` old from a queue that is sorted by time.
+fn drop_expired(entries: &mut VecDeque<(Duration, u32)>, now: Duration, max_age: Duration) {
+    while entries.front().is_some_and(|&(at, _)| now - at >= max_age) {
+        entries.pop_front();
     }
 }

@@ -1,4 +1,4 @@
-//! The way to a running gateway, for the commands that operate one.
+//! A client of a running gateway's admin API, for `usher status`, `usher drain` and `usher keys`.
 
 use std::time::Duration;
 
@@ -9,91 +9,111 @@ use reqwest::RequestBuilder;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::parsers::discreet;
+use super::secret_parser::secret_parser;
 use crate::{
     http::client::{CallError, call, client, succeed},
     protocol::{base_url::BaseUrl, error::Cause, secret::Secret, usage::USAGE_PATH},
 };
 
+/// Longer than the gateway's own timeout for its store, so that the user gets the gateway's error.
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// An export of usage is the only call that may take long.
+const USAGE_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// The flags that say where the admin API is, with the methods that call it.
 #[derive(clap::Args)]
-pub struct Admin {
+pub struct AdminClient {
     /// The gateway's admin address
-    #[arg(long, global = true, visible_alias = "admin-listen", env = "USHER_ADMIN", default_value = "http://127.0.0.1:8081", value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    #[arg(
+        long,
+        global = true,
+        visible_alias = "admin-listen",
+        env = "USHER_ADMIN",
+        default_value = "http://127.0.0.1:8081",
+        value_name = "URL",
+        value_parser = secret_parser::<BaseUrl>()
+    )]
     admin: BaseUrl,
-    /// Its admin_token, if it has one
-    #[arg(long, global = true, env = "USHER_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    /// The gateway's admin_token, if it has one
+    #[arg(
+        long,
+        global = true,
+        env = "USHER_ADMIN_TOKEN",
+        hide_env_values = true,
+        value_name = "TOKEN",
+        value_parser = secret_parser::<Secret>()
+    )]
     admin_token: Option<Secret>,
 }
 
-impl Admin {
+impl AdminClient {
+    /// Sends a request without a body, and returns the parsed JSON reply.
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
-        self.send(method, path, None).await
+        let request = self.request(method, path)?;
+        call(request).await.map_err(|error| self.explain(error))
     }
 
-    pub async fn send<T: DeserializeOwned>(
+    /// Sends a request with a JSON body, and returns the parsed JSON reply.
+    pub async fn call_with_body<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
-        body: Option<&Value>,
+        body: &Value,
     ) -> anyhow::Result<T> {
-        let request = self.request(method, path)?;
-        call(if let Some(body) = body {
-            request.json(body)
-        } else {
-            request
-        })
-        .await
-        .map_err(|error| self.explain(error))
+        let request = self.request(method, path)?.json(body);
+        call(request).await.map_err(|error| self.explain(error))
     }
 
+    /// Sends a GET request, and returns the reply's body unparsed.
     pub async fn download(&self, path: &str) -> anyhow::Result<Bytes> {
         let request = self.request(Method::GET, path)?;
-        async { Ok(succeed(request.send().await?).await?.bytes().await?) }
-            .await
-            .map_err(|error| self.explain(error))
+        let body = async {
+            let response = succeed(request.send().await?).await?;
+            Ok(response.bytes().await?)
+        };
+        body.await.map_err(|error| self.explain(error))
     }
 
     fn request(&self, method: Method, path: &str) -> anyhow::Result<RequestBuilder> {
-        // Only an export may take long. Any other call outlasts the gateway's own patience with its database.
-        let timeout = Duration::from_secs(if path.starts_with(USAGE_PATH) { 90 } else { 20 });
-        let request = client()?
+        let timeout = if path.starts_with(USAGE_PATH) {
+            USAGE_TIMEOUT
+        } else {
+            CALL_TIMEOUT
+        };
+        let mut request = client()?
             .request(method, self.admin.join(path))
             .timeout(timeout);
-        Ok(if let Some(token) = &self.admin_token {
-            request.bearer_auth(token.expose())
-        } else {
-            request
-        })
+        if let Some(token) = &self.admin_token {
+            request = request.bearer_auth(token.expose());
+        }
+        Ok(request)
     }
 
+    /// Turns a failed call into a message that tells the user what to do.
     fn explain(&self, error: CallError) -> anyhow::Error {
         let admin = &self.admin;
         match error {
             CallError::Refused {
                 status: StatusCode::UNAUTHORIZED,
                 ..
-            } => {
-                anyhow!(
-                    "{admin} needs its admin token; set USHER_ADMIN_TOKEN to the gateway's admin_token"
-                )
-            }
+            } => anyhow!(
+                "{admin} needs its admin token; set USHER_ADMIN_TOKEN to the gateway's admin_token"
+            ),
+            // An unknown route means that the address is not an admin address.
             CallError::Refused {
                 code: Some(code),
                 message,
                 ..
-            } if code != Cause::RouteNotFound.code() => {
-                anyhow!(message)
-            }
-            other => {
-                anyhow!(
-                    "no gateway's admin address answers at {admin} ({other}); start `usher serve`, or set --admin"
-                )
-            }
+            } if code != Cause::RouteNotFound.code() => anyhow!(message),
+            other => anyhow!(
+                "no gateway's admin address answers at {admin} ({other}); \
+                 start `usher serve`, or set --admin"
+            ),
         }
     }
 }
 
-/// For one part of a path, or a value in a query.
-pub fn escaped(text: &str) -> String {
+/// Trims `text` and URL-encodes it, for use as a segment of a path or as a value in a query.
+pub fn url_encode(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.trim().as_bytes()).collect()
 }

@@ -1,4 +1,9 @@
-//! The short load test with which a new worker measures itself. Its sidecar reports the timings like any others.
+//! The short load test of `usher worker --benchmark`, with which a new worker measures its engine.
+//!
+//! The test sends requests to the worker's own sidecar, and discards the results. The sidecar
+//! reports their timings to the gateway like those of any request, so the gateway knows the
+//! worker's speed before the first client arrives. The test lives here because `sidecar` may not
+//! import `load`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,70 +18,89 @@ use crate::{
     sidecar::Bench,
 };
 
-const STAGE_LIMIT: Duration = Duration::from_secs(10);
-/// Enough to time a step, and a batch large enough to show what each neighbour adds.
+/// A stage is cut off after this long, so that a slow engine is not kept busy.
+const STAGE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Enough output to time a decode step.
 const OUTPUT_TOKENS: u32 = 32;
-const LARGEST_BATCH: u32 = 16;
+/// A batch large enough to show how much each further request slows a decode step.
+const MAX_BATCH: u32 = 16;
 
-struct Unobserved;
+/// One stage of the test.
+struct StageSpec {
+    prompt_tokens: u32,
+    concurrency: u32,
+    requests: u32,
+}
 
-impl Observer for Unobserved {}
+/// An observer that shows no progress.
+struct SilentObserver;
 
-pub fn run(
-    Bench {
-        sidecar,
-        token,
-        slots,
-        stop,
-    }: Bench,
-) -> BoxFuture<'static, anyhow::Result<()>> {
-    Box::pin(async move {
-        let destination = Destination::Engines {
-            urls: vec![sidecar],
-            api_key: None,
-            openai_key: None,
+impl Observer for SilentObserver {}
+
+/// Runs the test. The future is boxed so that the sidecar can hold this function as a pointer.
+pub fn run(bench: Bench) -> BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(run_stages(bench))
+}
+
+async fn run_stages(bench: Bench) -> anyhow::Result<()> {
+    let destination = Destination::Engines {
+        urls: vec![bench.sidecar],
+        api_key: None,
+        openai_key: None,
+    };
+    let options = RequestOptions {
+        static_token: Some(bench.token),
+        ..RequestOptions::default()
+    };
+    let target = Arc::new(Target::prepare(destination, options).await?);
+
+    // Long prompts, one at a time, show the speed of prefill.
+    let prefill_stage = StageSpec {
+        prompt_tokens: 256,
+        concurrency: 1,
+        requests: 3,
+    };
+    // Short prompts, all at once, show the speed of decoding in a batch.
+    let batch = bench.slots.unwrap_or(MAX_BATCH).min(MAX_BATCH);
+    let batch_stage = StageSpec {
+        prompt_tokens: 8,
+        concurrency: batch,
+        requests: batch,
+    };
+
+    for stage in [prefill_stage, batch_stage] {
+        let run = Run {
+            plan: Arc::new(stage.plan()),
+            sender: target.clone(),
+            observer: Arc::new(SilentObserver),
+            label: String::new(),
+            stop: bench.stop.clone(),
         };
-        let sender = Arc::new(
-            Target::prepare(
-                destination,
-                RequestOptions {
-                    static_token: Some(token),
-                    ..RequestOptions::default()
-                },
-            )
-            .await?,
-        );
-        let batch = slots.unwrap_or(LARGEST_BATCH).min(LARGEST_BATCH);
-        // Long prompts alone give the speed of reading, and short ones together that of a batch.
-        for (prompt, concurrency, requests) in [(256, 1, 3), (8, batch, batch)] {
-            let prompts = Prompts::MadeUp {
-                lengths: Lengths::Fixed(prompt),
-                prefixes: 0,
-                prefix_tokens: 0,
-            };
-            let mut plan = Plan::new(
-                Workload::new(prompts, Some(Lengths::Fixed(OUTPUT_TOKENS))),
-                rand::random(),
-            );
-            (plan.options.ignore_eos, plan.cut_at_deadline) = (true, true);
-            let (concurrency, requests) = (Some(concurrency), Some(requests.into()));
-            let pace = Pace {
-                arrivals: Arrivals::CLOSED,
-                concurrency,
-                requests,
-                duration: Some(STAGE_LIMIT),
-            };
-            let (plan, observer) = (Arc::new(plan), Arc::new(Unobserved));
-            Run {
-                plan,
-                sender: sender.clone(),
-                observer,
-                label: String::new(),
-                stop: stop.clone(),
-            }
-            .stages(&[pace], 0)
-            .await;
+        run.stages(&[stage.pace()], 0).await;
+    }
+    Ok(())
+}
+
+impl StageSpec {
+    fn plan(&self) -> Plan {
+        let prompts = Prompts::MadeUp {
+            lengths: Lengths::Fixed(self.prompt_tokens),
+            prefixes: 0,
+            prefix_tokens: 0,
+        };
+        let workload = Workload::new(prompts, Some(Lengths::Fixed(OUTPUT_TOKENS)));
+        let mut plan = Plan::new(workload, rand::random());
+        plan.options.ignore_eos = true;
+        plan.cut_at_deadline = true;
+        plan
+    }
+
+    fn pace(&self) -> Pace {
+        Pace {
+            arrivals: Arrivals::CLOSED,
+            concurrency: Some(self.concurrency),
+            requests: Some(self.requests.into()),
+            duration: Some(STAGE_TIMEOUT),
         }
-        Ok(())
-    })
+    }
 }

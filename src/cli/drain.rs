@@ -1,4 +1,5 @@
-//! `usher drain`.
+//! `usher drain`: tells a gateway to send a worker no new requests, and waits until the worker's
+//! open requests have finished.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -6,7 +7,7 @@ use anyhow::bail;
 use http::Method;
 use tokio::time::{Instant, sleep};
 
-use super::admin::Admin;
+use super::admin::AdminClient;
 use crate::{
     config::values,
     protocol::{
@@ -16,65 +17,71 @@ use crate::{
     text::suggest,
 };
 
-const POLL: Duration = Duration::from_millis(250);
+/// How often the gateway is asked whether the worker is idle.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The worker's id, or a start of it that fits no other
+    /// The worker's id, or a prefix of it that matches no other worker
     worker: WorkerId,
-    /// Put it back in the pool
+    /// Put the worker back in the pool
     #[arg(long)]
     undo: bool,
-    /// How long to wait for its requests to finish; 0 does not wait. None is ever cut
+    /// How long to wait for the worker's requests to finish; 0 does not wait. No request is ever
+    /// cut off
     #[arg(long, default_value = "10m", value_name = "TIME", value_parser = values::duration)]
     wait: Duration,
     #[command(flatten)]
-    admin: Admin,
+    admin: AdminClient,
 }
 
-pub async fn run(
-    Args {
-        worker,
-        undo,
-        wait,
-        admin,
-    }: Args,
-) -> anyhow::Result<ExitCode> {
-    let id = find(&workers(&admin).await?, &worker)?;
-    let method = if undo { Method::DELETE } else { Method::PUT };
-    let WorkerStatus {
-        mut in_flight,
-        condition,
-        ..
-    } = admin.call(method, &drain_path(id.as_str())).await?;
-    if undo {
-        say!("{id} is back in the pool, and {}.", condition.state.name());
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let admin = &args.admin;
+    let id = resolve_worker_id(&list_workers(admin).await?, &args.worker)?;
+    let method = if args.undo {
+        Method::DELETE
+    } else {
+        Method::PUT
+    };
+    let worker: WorkerStatus = admin.call(method, &drain_path(id.as_str())).await?;
+    if args.undo {
+        print_line!(
+            "{id} is back in the pool, and {}.",
+            worker.condition.state.name()
+        );
         return Ok(ExitCode::SUCCESS);
     }
-    say!("{id} gets no new requests, and has {in_flight} open.");
+
+    let mut in_flight = worker.in_flight;
+    print_line!("{id} gets no new requests, and has {in_flight} open.");
     let began = Instant::now();
-    while in_flight > 0 && !wait.is_zero() {
-        if began.elapsed() >= wait {
+    while in_flight > 0 && !args.wait.is_zero() {
+        if began.elapsed() >= args.wait {
             bail!(
-                "{id} still has {in_flight} open after {wait:?}, and goes on draining; run this again to wait longer"
+                "{id} still has {in_flight} open after {:?}, and goes on draining; \
+                 run this again to wait longer",
+                args.wait
             );
         }
-        sleep(POLL).await;
-        in_flight = workers(&admin)
+        sleep(POLL_INTERVAL).await;
+        // A worker that has left the pool has no open requests.
+        in_flight = list_workers(admin)
             .await?
             .iter()
             .find(|worker| worker.id == id)
             .map_or(0, |worker| worker.in_flight);
     }
     if in_flight == 0 {
-        say!(
-            "It is idle, but for any ticket that a client still holds. `usher drain --undo {id}` puts it back."
+        print_line!(
+            "It is idle, but for any ticket that a client still holds. \
+             `usher drain --undo {id}` puts it back."
         );
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn workers(admin: &Admin) -> anyhow::Result<Vec<WorkerStatus>> {
+/// Returns the workers of all endpoints.
+async fn list_workers(admin: &AdminClient) -> anyhow::Result<Vec<WorkerStatus>> {
     let status: Status = admin.call(Method::GET, STATUS_PATH).await?;
     Ok(status
         .endpoints
@@ -83,21 +90,30 @@ async fn workers(admin: &Admin) -> anyhow::Result<Vec<WorkerStatus>> {
         .collect())
 }
 
-fn find(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Result<WorkerId> {
-    let ids = || workers.iter().map(|worker| &worker.id);
-    let mut fitting = ids().filter(|id| id.as_str().starts_with(name.as_str()));
-    match (ids().find(|id| *id == name), fitting.next(), fitting.next()) {
-        (Some(id), ..) | (None, Some(id), None) => Ok(id.clone()),
-        (None, Some(one), Some(other)) => {
-            bail!("`{name}` fits several workers, such as {one} and {other}; give more of the id")
-        }
-        _ if workers.is_empty() => bail!("the gateway has no workers"),
-        _ => bail!(
-            "there is no worker `{name}`; {}",
-            suggest(
-                name.as_str(),
-                &ids().map(WorkerId::as_str).collect::<Vec<_>>()
-            )
+/// Returns the id that equals `name`, or else the only id that starts with `name`.
+fn resolve_worker_id(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Result<WorkerId> {
+    if workers.is_empty() {
+        bail!("the gateway has no workers");
+    }
+    if workers.iter().any(|worker| worker.id == *name) {
+        return Ok(name.clone());
+    }
+    let matches: Vec<_> = workers
+        .iter()
+        .map(|worker| &worker.id)
+        .filter(|id| id.as_str().starts_with(name.as_str()))
+        .collect();
+    match matches[..] {
+        [id] => Ok(id.clone()),
+        [first, second, ..] => bail!(
+            "`{name}` fits several workers, such as {first} and {second}; give more of the id"
         ),
+        [] => {
+            let ids: Vec<_> = workers.iter().map(|worker| worker.id.as_str()).collect();
+            bail!(
+                "there is no worker `{name}`; {}",
+                suggest(name.as_str(), &ids)
+            )
+        }
     }
 }

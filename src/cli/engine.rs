@@ -1,4 +1,4 @@
-//! `usher engine`.
+//! `usher engine`: runs one simulated inference engine, which needs no GPU.
 
 use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
@@ -10,12 +10,18 @@ use crate::{
     sim::{self, Faults, Hardware, Settings},
 };
 
+/// A heading in `--help`.
 const TIMING: &str = "Timing";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The address to serve on
-    #[arg(long, default_value = "127.0.0.1:8000", value_name = "ADDRESS", value_parser = values::address)]
+    #[arg(
+        long,
+        default_value = "127.0.0.1:8000",
+        value_name = "ADDRESS",
+        value_parser = values::address
+    )]
     listen: SocketAddr,
     /// The model's name
     #[arg(long, default_value = "simulated")]
@@ -26,33 +32,68 @@ pub struct Args {
     /// Tokens in each event of a stream
     #[arg(long, default_value = "1", value_name = "N", value_parser = values::positive_count)]
     tokens_per_event: u32,
-    /// Misbehave from the start, as with POST /sim/faults: '{"fail_every": 3}'
-    #[arg(long, default_value = "{}", value_name = "JSON", value_parser = |json: &str| serde_json::from_str::<Faults>(json))]
+    /// Faults to inject from the start, in the form that POST /sim/faults takes: '{"fail_every":
+    /// 3}'
+    #[arg(
+        long,
+        default_value = "{}",
+        value_name = "JSON",
+        value_parser = |json: &str| serde_json::from_str::<Faults>(json)
+    )]
     faults: Faults,
 
-    /// Divides the time of every step
-    #[arg(long, default_value = "1", value_name = "X", value_parser = values::positive_number, help_heading = TIMING)]
+    /// Run this many times as fast: the time of every step is divided by it
+    #[arg(
+        long,
+        default_value = "1",
+        value_name = "X",
+        value_parser = values::positive_number,
+        help_heading = TIMING
+    )]
     speed: f64,
     /// Requests that run at once; the rest wait
-    #[arg(long, default_value_t = Hardware::REFERENCE.slots, value_name = "N", value_parser = values::positive_count, help_heading = TIMING)]
+    #[arg(
+        long,
+        default_value_t = Hardware::REFERENCE.slots,
+        value_name = "N",
+        value_parser = values::positive_count,
+        help_heading = TIMING
+    )]
     slots: u32,
     /// The fixed time of a step, which gives each running request a token [default: 12ms]
     #[arg(long, value_name = "TIME", value_parser = values::duration, help_heading = TIMING)]
     step: Option<Duration>,
-    /// What each running request adds to a step [default: 0.8ms]
+    /// The time that each running request adds to a step [default: 0.8ms]
     #[arg(long, value_name = "TIME", value_parser = values::duration, help_heading = TIMING)]
     per_request: Option<Duration>,
-    /// What each uncached prompt token adds to a step [default: 0.25ms]
+    /// The time that each uncached prompt token adds to a step [default: 0.25ms]
     #[arg(long, value_name = "TIME", value_parser = values::duration, help_heading = TIMING)]
     per_prefill_token: Option<Duration>,
-    /// The size of the prefix cache
-    #[arg(long, default_value_t = Hardware::REFERENCE.cache_tokens, value_name = "N", help_heading = TIMING)]
+    /// The size of the prefix cache, in tokens
+    #[arg(
+        long,
+        default_value_t = Hardware::REFERENCE.cache_tokens,
+        value_name = "N",
+        help_heading = TIMING
+    )]
     cache_tokens: u32,
     /// A wait before each request's first token that holds up no other request
-    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration, help_heading = TIMING)]
+    #[arg(
+        long,
+        default_value = "0s",
+        value_name = "TIME",
+        value_parser = values::duration,
+        help_heading = TIMING
+    )]
     first_token_delay: Duration,
-    /// How long it answers 503, as if loading a model
-    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration, help_heading = TIMING)]
+    /// How long the engine answers 503 after it starts, as if loading a model
+    #[arg(
+        long,
+        default_value = "0s",
+        value_name = "TIME",
+        value_parser = values::duration,
+        help_heading = TIMING
+    )]
     startup: Duration,
 }
 
@@ -63,22 +104,11 @@ enum Api {
 }
 
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
-    let Args {
-        speed,
-        slots,
-        cache_tokens,
-        model,
-        startup,
-        first_token_delay,
-        tokens_per_event,
-        faults,
-        ..
-    } = args;
     let reference = Hardware::REFERENCE;
     let hardware = Hardware {
-        speed,
-        slots,
-        cache_tokens,
+        speed: args.speed,
+        slots: args.slots,
+        cache_tokens: args.cache_tokens,
         step: args.step.unwrap_or(reference.step),
         per_request: args.per_request.unwrap_or(reference.per_request),
         per_prefill_token: args
@@ -86,16 +116,15 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
             .unwrap_or(reference.per_prefill_token),
         ..reference
     };
-    let (serves_tgi, serves_openai) = (args.api != Some(Api::Openai), args.api != Some(Api::Tgi));
     let settings = Settings {
         hardware,
-        model,
-        startup,
-        first_token_delay,
-        tokens_per_event,
-        serves_tgi,
-        serves_openai,
-        faults,
+        model: args.model,
+        startup: args.startup,
+        first_token_delay: args.first_token_delay,
+        tokens_per_event: args.tokens_per_event,
+        serves_tgi: args.api.is_none_or(|api| api == Api::Tgi),
+        serves_openai: args.api.is_none_or(|api| api == Api::Openai),
+        faults: args.faults,
     };
     sim::run(settings, Listener::bind(args.listen, "--listen")?, stop).await;
     Ok(ExitCode::SUCCESS)

@@ -1,7 +1,11 @@
-//! The command line: a file for each subcommand.
+//! The command line. This file parses the arguments, sets up the process, and runs a subcommand.
+//!
+//! Each subcommand has a module of its name, and the other modules are what subcommands share. The
+//! doc comment of a clap field or variant is its `--help` text, and a field's name is its flag.
 
-/// `println!` without the panic when the reader has gone, as in `usher status | head -1`.
-macro_rules! say {
+/// Prints a line to standard output. Unlike `println!`, it does not panic when the reader has gone,
+/// as in `usher status | head -1`.
+macro_rules! print_line {
     ($($text:tt)*) => {{
         use std::io::Write as _;
         let _ = writeln!(std::io::stdout(), $($text)*);
@@ -11,13 +15,17 @@ macro_rules! say {
 mod admin;
 mod benchmark;
 mod check;
+mod config_file;
+mod dataset_file;
 mod demo;
 mod drain;
 mod engine;
+mod examples;
 mod keys;
 mod load;
-mod parsers;
+mod output_file;
 mod plan;
+mod secret_parser;
 mod serve;
 mod signals;
 mod state;
@@ -30,13 +38,18 @@ use std::{ffi::OsString, io::Write, path::PathBuf, process::ExitCode, time::Dura
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Runtime};
 use tracing::level_filters::LevelFilter;
 
+use self::signals::run_with_shutdown;
 use crate::{
     http::{client::trust_everywhere, tls::read_pem},
     telemetry::logs,
 };
+
+/// How long the process waits for blocking tasks when it exits. Without a limit, a DNS lookup that
+/// hangs would keep it alive.
+const RUNTIME_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The front door of a pool of GPU inference workers. New here? Try `usher demo`.
 #[derive(Parser)]
@@ -53,7 +66,7 @@ struct Cli {
         help_heading = "TLS"
     )]
     ca_cert: Option<PathBuf>,
-    /// off, error, warn, info or debug [default: info for servers, else warn]
+    /// The log level: off, error, warn, info or debug [default: info for servers, else warn]
     #[arg(
         long,
         global = true,
@@ -62,7 +75,7 @@ struct Cli {
         help_heading = "Logs"
     )]
     log: Option<LevelFilter>,
-    /// How log lines are written, on standard error
+    /// The format of log lines, which go to standard error
     #[arg(
         long,
         global = true,
@@ -76,7 +89,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a gateway, a simulated pool that grows and shrinks, and a load test, with nothing to download
+    /// Run a gateway, an autoscaled pool of simulated workers and a load test, with nothing to
+    /// download
     Demo(demo::Args),
     /// Run the gateway
     Serve(Box<serve::Args>),
@@ -90,17 +104,19 @@ enum Command {
     Engine(engine::Args),
     /// Show a gateway's workers, or why a request went where it did
     Status(status::Args),
-    /// Take a worker out gently: it finishes its requests and gets no more
+    /// Stop sending new requests to a worker, and let its open requests finish
     Drain(drain::Args),
     /// Create, change and revoke API keys, and export their usage
     Keys(Box<keys::Args>),
-    /// Back up a state, or move it to PostgreSQL
+    /// Back up a gateway's state (its database), or move it to PostgreSQL
     #[command(subcommand)]
     State(state::Command),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Check a config file
     Check(check::Args),
+    // A sidecar starts its engine through this hidden subcommand, which stops the engine if the
+    // sidecar dies. `sidecar` is the sidecar's process id.
     #[command(name = crate::sidecar::TETHER, hide = true)]
     Tether {
         sidecar: Option<i32>,
@@ -113,9 +129,10 @@ enum Command {
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
-        Err(usage) => {
-            let _ = usage.print();
-            return ExitCode::from(usage.exit_code() as u8);
+        // clap returns `--help` and `--version` as errors too, with an exit code of 0.
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(error.exit_code() as u8);
         }
     };
     cli.execute().unwrap_or_else(|error| {
@@ -126,52 +143,61 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 impl Cli {
     fn execute(self) -> anyhow::Result<ExitCode> {
-        let is_server = matches!(
-            self.command,
-            Command::Serve(_) | Command::Worker(_) | Command::Engine(_)
-        );
-        let level = self.log.unwrap_or(if is_server {
-            LevelFilter::INFO
-        } else {
-            LevelFilter::WARN
-        });
+        let level = self.log.unwrap_or(self.command.default_log_level());
         let _flush_on_return =
             logs::init(level, self.log_format).context("cannot start a thread")?;
         if let Some(path) = &self.ca_cert {
             trust_everywhere(&read_pem(path)?)
                 .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;
         }
-        // The database and Kubernetes clients take the process's provider. A program that embeds usher may have set one.
+        // The database and Kubernetes clients use the process's default TLS crypto provider. This
+        // fails harmlessly if a program that embeds usher has already installed one.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        // Each stream is a socket or two, and the usual soft limit is 1,024.
-        if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-        }
-        let threads = self
-            .command
-            .threads(std::thread::available_parallelism().map_or(1, usize::from));
-        let runtime = match (&self.command, threads) {
-            // It has no other thread to wake or to steal from, which saves a tenth.
-            (Command::Serve(_) | Command::Worker(_), 1) => {
-                Builder::new_current_thread().enable_all().build()
-            }
-            _ => Builder::new_multi_thread()
-                .worker_threads(threads)
-                .enable_all()
-                .build(),
-        }?;
+        raise_open_file_limit();
+
+        let runtime = self.command.build_runtime()?;
         let result = runtime.block_on(self.command.execute());
-        // Not waiting for a name lookup that hangs.
-        runtime.shutdown_timeout(Duration::from_secs(1));
+        runtime.shutdown_timeout(RUNTIME_SHUTDOWN_TIMEOUT);
         result
     }
 }
 
+/// Raises the soft limit on open files to the hard limit, if it can. Each stream needs a socket or
+/// two, and the usual soft limit is only 1,024.
+fn raise_open_file_limit() {
+    if let Ok((_soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}
+
 impl Command {
-    /// Threads with little to do spend more on waking each other than on the work, so none has more than it needs.
+    fn default_log_level(&self) -> LevelFilter {
+        match self {
+            Self::Serve(_) | Self::Worker(_) | Self::Engine(_) => LevelFilter::INFO,
+            _ => LevelFilter::WARN,
+        }
+    }
+
+    fn build_runtime(&self) -> std::io::Result<Runtime> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = self.threads(cores);
+        if threads == 1 && matches!(self, Self::Serve(_) | Self::Worker(_)) {
+            // The single-threaded runtime has no other thread to wake or to steal work from, which
+            // saves a tenth of the CPU time.
+            return Builder::new_current_thread().enable_all().build();
+        }
+        Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build()
+    }
+
+    /// Returns the number of runtime threads for this command. No command gets more than it needs,
+    /// because threads with little to do spend more time on waking each other than on the work.
     fn threads(&self, cores: usize) -> usize {
         match self {
-            // Half of a proxy's work is the kernel's, and network cards and log readers want cores too.
+            // The gateway takes half of the cores. Half of a proxy's work is done by the kernel,
+            // and network cards and log readers need cores too.
             Self::Serve(args) => args.threads.map_or(cores.div_ceil(2), usize::from),
             Self::Worker(args) => args.threads.into(),
             Self::Load(args) => args.threads(cores),
@@ -182,11 +208,11 @@ impl Command {
 
     async fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Demo(args) => signals::until_stopped(|stop| demo::run(args, stop)).await,
-            Self::Serve(args) => signals::until_stopped(|stop| serve::run(*args, stop)).await,
-            Self::Worker(args) => signals::until_stopped(|stop| worker::run(*args, stop)).await,
+            Self::Demo(args) => run_with_shutdown(|stop| demo::run(args, stop)).await,
+            Self::Serve(args) => run_with_shutdown(|stop| serve::run(*args, stop)).await,
+            Self::Worker(args) => run_with_shutdown(|stop| worker::run(*args, stop)).await,
             Self::Load(args) => load::run(*args).await,
-            Self::Engine(args) => signals::until_stopped(|stop| engine::run(args, stop)).await,
+            Self::Engine(args) => run_with_shutdown(|stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Drain(args) => drain::run(args).await,
             Self::Keys(args) => keys::run(*args).await,
@@ -194,7 +220,7 @@ impl Command {
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "usher", &mut script);
-                say!("{}", String::from_utf8_lossy(&script));
+                print_line!("{}", String::from_utf8_lossy(&script));
                 Ok(ExitCode::SUCCESS)
             }
             Self::Plan(args) => plan::run(&args),

@@ -1,26 +1,34 @@
-//! The first SIGINT or SIGTERM asks a command to wind down, and the second ends it.
+//! Graceful shutdown. The first SIGINT or SIGTERM asks a command to stop, and a second one ends it
+//! at once.
 
 use anyhow::bail;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-pub async fn until_stopped<T, F>(command: impl FnOnce(CancellationToken) -> F) -> anyhow::Result<T>
+/// Runs `command` with a token that the first signal cancels. Returns the command's result, or an
+/// error if a second signal comes before it.
+pub async fn run_with_shutdown<T, F>(
+    command: impl FnOnce(CancellationToken) -> F,
+) -> anyhow::Result<T>
 where
     F: Future<Output = anyhow::Result<T>>,
 {
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
-    let mut next = async || {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut next_signal = async || {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
     };
     let stop = CancellationToken::new();
+    let two_signals = async {
+        next_signal().await;
+        stop.cancel();
+        next_signal().await;
+    };
     tokio::select! {
         result = command(stop.clone()) => result,
-        () = async { next().await; stop.cancel(); next().await } => bail!("stopped at once by a second signal"),
+        () = two_signals => bail!("stopped at once by a second signal"),
     }
 }

@@ -1,4 +1,4 @@
-//! The flags with which a server gets a certificate.
+//! The `--tls-cert` and `--tls-key` flags, which `usher serve` and `usher worker` share.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use crate::config::CertificateFiles;
 
 #[derive(clap::Args)]
 pub struct CertificateArgs {
-    /// Speak TLS with this certificate chain, in PEM. It is read again when it changes
+    /// Serve TLS with the certificate chain in this PEM file, which is read again when it changes
     #[arg(
         long,
         env = "USHER_TLS_CERT",
@@ -14,7 +14,7 @@ pub struct CertificateArgs {
         value_name = "FILE"
     )]
     tls_cert: Option<PathBuf>,
-    /// Its private key
+    /// The private key of --tls-cert
     #[arg(
         long,
         env = "USHER_TLS_KEY",
@@ -25,6 +25,7 @@ pub struct CertificateArgs {
 }
 
 impl CertificateArgs {
+    /// Returns the two files, or `None` if the flags were not given.
     pub fn files(&self) -> Option<CertificateFiles> {
         Some(CertificateFiles {
             cert: self.tls_cert.clone()?,

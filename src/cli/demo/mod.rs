@@ -1,4 +1,8 @@
-//! `usher demo`: a whole pool in one process. Only the engines are simulated; all else runs as in production.
+//! `usher demo`: a gateway, its workers and a load test in one process. Only the engines are
+//! simulated, and everything else runs as in production.
+//!
+//! Three workers join. A load test then overloads them, so that the scaler starts more. After the
+//! test, the demo waits until the scaler has stopped those again.
 
 mod workers;
 
@@ -7,15 +11,16 @@ use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 use anyhow::Context;
 use tokio::{
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{error::Elapsed, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use self::workers::{Simulated, Tasks};
+use self::workers::{SimulatedWorker, TaskProvider};
 use super::{
-    load::{Terminal, any_succeeded},
-    serve::things_to_try,
-    status,
+    examples::example_commands,
+    load::{TerminalObserver, ensure_any_succeeded},
+    secret_parser::secret_parser,
+    status::render_status,
 };
 use crate::{
     config::{Config, Endpoint, Group, Key, ProviderConfig, Scaling, values},
@@ -25,32 +30,60 @@ use crate::{
         target::{Destination, RequestOptions, Target},
         workload::{Lengths, Prompts, Workload},
     },
-    protocol::{ids::WorkerId, secret::Secret, status::EndpointStatus},
+    protocol::{base_url::BaseUrl, ids::WorkerId, secret::Secret, status::EndpointStatus},
     store::Store,
 };
 
-/// The endpoint's name, and its key.
-const DEMO: &str = "demo";
-/// Name, speed, and dollars per hour.
-const WORKERS: [(&str, f64, f64); 3] = [
+const ENDPOINT_NAME: &str = "demo";
+/// Both the name and the secret of the demo's only API key.
+const API_KEY: &str = "demo";
+
+/// The name, the speed and the dollars per hour of each worker that is there from the start.
+const INITIAL_WORKERS: [(&str, f64, f64); 3] = [
     ("fast", 2.0, 2.50),
     ("medium", 1.0, 0.80),
     ("slow", 0.6, 0.35),
 ];
-/// Clients and seconds: fewer than those three have slots, and then twice as many.
-const STAGES: [(u32, u64); 2] = [(24, 3), (96, 8)];
+/// The most workers that the scaler may add.
+const MAX_EXTRA_WORKERS: u32 = 4;
+/// The clients and the seconds of each stage of the load test. The initial workers have 48 slots,
+/// so the first stage fits, and the second needs twice as many.
+const LOAD_STAGES: [(u32, u64); 2] = [(24, 3), (96, 8)];
+const PROMPT_TOKENS: u32 = 64;
+/// The scaler stops its workers after this long without a request. It is short enough to watch.
 const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// Enough time for the workers' last reports, which are a few milliseconds behind the last tokens.
+const LAST_REPORTS_WAIT: Duration = Duration::from_millis(100);
+/// How often, and for how long, the demo checks whether the pool has reached a state.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const POLL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The gateway's address
-    #[arg(long, default_value = "127.0.0.1:8080", value_name = "ADDRESS", value_parser = values::address)]
+    #[arg(
+        long,
+        default_value = "127.0.0.1:8080",
+        value_name = "ADDRESS",
+        value_parser = values::address
+    )]
     listen: SocketAddr,
     /// The address for the dashboard, /metrics and `usher status`
-    #[arg(long, default_value = "127.0.0.1:8081", value_name = "ADDRESS", value_parser = values::address)]
+    #[arg(
+        long,
+        default_value = "127.0.0.1:8081",
+        value_name = "ADDRESS",
+        value_parser = values::address
+    )]
     admin_listen: SocketAddr,
-    /// What the admin address asks for; needed off loopback
-    #[arg(long, env = "USHER_ADMIN_TOKEN", hide_env_values = true, value_name = "TOKEN", value_parser = super::parsers::discreet::<Secret>())]
+    /// The token that the admin address requires; needed unless that address is on loopback
+    #[arg(
+        long,
+        env = "USHER_ADMIN_TOKEN",
+        hide_env_values = true,
+        value_name = "TOKEN",
+        value_parser = secret_parser::<Secret>()
+    )]
     admin_token: Option<Secret>,
     /// Quit after the load test
     #[arg(long)]
@@ -58,150 +91,177 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
-    let (key, join_token) = (
-        DEMO.parse::<Secret>().map_err(anyhow::Error::msg)?,
-        Secret::from_random("", rand::random()),
+    let api_key: Secret = API_KEY.parse().map_err(anyhow::Error::msg)?;
+    let join_token = Secret::from_random("", rand::random());
+    let server = Server::bind(
+        config(&args, &api_key, &join_token),
+        Store::in_memory().await?,
+        Box::new(|_| Ok(Arc::new(TaskProvider::default()))),
+    )
+    .await?;
+    let url = server.url();
+    let admin_url = server.admin_url();
+    let gateway = server.gateway();
+    tokio::spawn(server.run(CancellationToken::new()));
+    print_line!(
+        "A gateway is up at {url}, with its dashboard at {admin_url}. \
+         Three simulated workers are joining it."
     );
-    let config = Config {
+
+    let mut workers = spawn_initial_workers(&args, &url, &join_token);
+    tokio::select! {
+        ready = wait_until(&gateway, initial_workers_are_ready) => {
+            ready.with_context(|| {
+                format!("the workers did not get ready\n{}", render_status(&gateway.status()))
+            })?;
+        }
+        Some(ended) = workers.join_next() => ended??,
+    }
+
+    run_load_test(&url, api_key, &stop).await?;
+    sleep(LAST_REPORTS_WAIT).await;
+    print_line!(
+        "The pool has grown, and the gateway has learned each worker's speed:\n{}\n",
+        render_status(&gateway.status())
+    );
+
+    if let Some(shrunk) = stop
+        .run_until_cancelled(wait_until(&gateway, has_no_launches))
+        .await
+    {
+        shrunk.context("the pool did not shrink")?;
+        print_line!(
+            "After {IDLE_AFTER:?} without a request, it has shrunk again:\n{}\n",
+            render_status(&gateway.status())
+        );
+    }
+
+    if !args.exit && !stop.is_cancelled() {
+        let examples = example_commands(&url, &admin_url, ENDPOINT_NAME, API_KEY);
+        print_line!("{examples}\nStill serving. Ctrl-C stops it.");
+        stop.cancelled().await;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn config(args: &Args, api_key: &Secret, join_token: &Secret) -> Config {
+    // The group names the process provider, but `run` gives the gateway a `TaskProvider` for it.
+    let group = Group {
+        price: 1.20,
+        speed: 1.5,
+        ..Group::new("extra".into(), ProviderConfig::Process, MAX_EXTRA_WORKERS)
+    };
+    let scaling = Scaling {
+        target_queue_time: Duration::from_millis(500),
+        idle_after: IDLE_AFTER,
+        groups: vec![group],
+        ..Scaling::default()
+    };
+    Config {
         listen: args.listen,
         admin_listen: args.admin_listen,
         admin_token: args.admin_token.as_ref().map(Secret::digest),
-        keys: vec![Key::unlimited(DEMO.into(), key.digest())],
+        keys: vec![Key::unlimited(API_KEY.into(), api_key.digest())],
         endpoints: vec![Endpoint {
             join_token: Some(join_token.digest()),
-            scaling: scaling(),
-            ..Endpoint::new(DEMO.into())
+            scaling,
+            ..Endpoint::new(ENDPOINT_NAME.into())
         }],
         ..Config::default()
-    };
-    let server = Server::bind(
-        config,
-        Store::in_memory().await?,
-        Box::new(|_| Ok(Arc::new(Tasks::default()))),
-    )
-    .await?;
-    let (url, admin_url, gateway) = (server.url(), server.admin_url(), server.gateway());
-    tokio::spawn(server.run(CancellationToken::new()));
-    say!(
-        "A gateway is up at {url}, with its dashboard at {admin_url}. Three simulated workers are joining it."
-    );
+    }
+}
 
-    let mut workers = JoinSet::new();
-    for (name, speed, price) in WORKERS {
-        // The sidecars are on loopback, so clients from elsewhere, or outside a container, need the relay.
-        let relay = !args.listen.ip().is_loopback();
-        let worker = Simulated {
+/// Starts the initial workers, which run until the returned set is dropped.
+fn spawn_initial_workers(
+    args: &Args,
+    gateway: &BaseUrl,
+    join_token: &Secret,
+) -> JoinSet<anyhow::Result<()>> {
+    // Clients on other machines, or outside a container, may not be able to reach the sidecars.
+    let relay = !args.listen.ip().is_loopback();
+    let mut tasks = JoinSet::new();
+    for (name, speed, price) in INITIAL_WORKERS {
+        let worker = SimulatedWorker {
             name: WorkerId::lossy(name),
             speed,
             price,
             startup: Duration::ZERO,
             relay,
         };
-        workers.spawn(worker.run(url.clone(), join_token.clone(), CancellationToken::new()));
+        tasks.spawn(worker.run(
+            gateway.clone(),
+            join_token.clone(),
+            CancellationToken::new(),
+        ));
     }
-    let all_ready = |pool: &EndpointStatus| {
-        pool.workers
-            .iter()
-            .filter(|w| w.condition.is_ready())
-            .count()
-            == WORKERS.len()
-    };
-    tokio::select! {
-        ready = until(&gateway, all_ready) => {
-            ready.with_context(|| format!("the workers did not get ready\n{}", status::render(&gateway.status())))?;
-        }
-        Some(ended) = workers.join_next() => ended??,
-    }
+    tasks
+}
 
-    say!(
-        "Measuring the pool with 24 clients, and then with 96, for which usher has to start more workers."
+async fn run_load_test(
+    gateway: &BaseUrl,
+    api_key: Secret,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    print_line!(
+        "Measuring the pool with 24 clients, and then with 96, \
+         for which usher has to start more workers."
     );
-    say!("Each request gets a signed ticket from /route/ and streams from its worker.\n");
+    print_line!("Each request gets a signed ticket from /route/ and streams from its worker.\n");
     let destination = Destination::Gateway {
-        url: url.clone(),
-        endpoint: DEMO.into(),
-        api_key: key,
+        url: gateway.clone(),
+        endpoint: ENDPOINT_NAME.into(),
+        api_key,
     };
     let prompts = Prompts::MadeUp {
-        lengths: Lengths::Fixed(64),
+        lengths: Lengths::Fixed(PROMPT_TOKENS),
         prefixes: 0,
         prefix_tokens: 0,
     };
-    let (plan, terminal) = (
-        Arc::new(Plan::new(Workload::new(prompts, None), 0)),
-        Arc::new(Terminal::new()),
-    );
-    let sender = Arc::new(Target::prepare(destination, RequestOptions::default()).await?);
-    let paces = STAGES.map(|(clients, seconds)| Pace {
+    let paces = LOAD_STAGES.map(|(clients, seconds)| Pace {
         arrivals: Arrivals::CLOSED,
         concurrency: Some(clients),
         requests: None,
         duration: Some(Duration::from_secs(seconds)),
     });
-    let stages = Run {
-        plan,
-        sender,
+    let seed = 0;
+    let terminal = Arc::new(TerminalObserver::new());
+    let run = Run {
+        plan: Arc::new(Plan::new(Workload::new(prompts, None), seed)),
+        sender: Arc::new(Target::prepare(destination, RequestOptions::default()).await?),
         observer: terminal.clone(),
         label: String::new(),
         stop: stop.clone(),
-    }
-    .stages(&paces, 0)
-    .await;
+    };
+    let stages = run.stages(&paces, 0).await;
     terminal.finish()?;
-    any_succeeded(&stages)?;
-    // The last reports are a few milliseconds behind the last tokens.
-    sleep(Duration::from_millis(100)).await;
-    say!(
-        "The pool has grown, and the gateway has learned each worker's speed:\n{}\n",
-        status::render(&gateway.status())
-    );
-
-    let has_shrunk = |pool: &EndpointStatus| {
-        pool.scaling
-            .iter()
-            .all(|scaling| scaling.launches.is_empty())
-    };
-    if let Some(shrunk) = stop.run_until_cancelled(until(&gateway, has_shrunk)).await {
-        shrunk.context("the pool did not shrink")?;
-        say!(
-            "After {IDLE_AFTER:?} without a request, it has shrunk again:\n{}\n",
-            status::render(&gateway.status())
-        );
-    }
-
-    if !args.exit && !stop.is_cancelled() {
-        say!(
-            "{}\nStill serving. Ctrl-C stops it.",
-            things_to_try(&url, &admin_url, DEMO, DEMO)
-        );
-        stop.cancelled().await;
-    }
-    Ok(ExitCode::SUCCESS)
+    ensure_any_succeeded(&stages)
 }
 
-fn scaling() -> Scaling {
-    let group = Group {
-        price: 1.20,
-        speed: 1.5,
-        ..Group::new("extra".into(), ProviderConfig::Process, 4)
-    };
-    let target_queue_time = Duration::from_millis(500);
-    Scaling {
-        target_queue_time,
-        idle_after: IDLE_AFTER,
-        groups: vec![group],
-        ..Scaling::default()
-    }
+fn initial_workers_are_ready(endpoint: &EndpointStatus) -> bool {
+    let ready = endpoint
+        .workers
+        .iter()
+        .filter(|worker| worker.condition.is_ready());
+    ready.count() == INITIAL_WORKERS.len()
 }
 
-async fn until(
+/// Returns whether the scaler has stopped all workers that it started.
+fn has_no_launches(endpoint: &EndpointStatus) -> bool {
+    endpoint
+        .scaling
+        .as_ref()
+        .is_none_or(|scaling| scaling.launches.is_empty())
+}
+
+/// Waits until `condition` holds for the demo's endpoint, or for at most [`POLL_TIMEOUT`].
+async fn wait_until(
     gateway: &Gateway,
-    holds: impl Fn(&EndpointStatus) -> bool,
-) -> Result<(), tokio::time::error::Elapsed> {
-    let waiting = async {
-        while !gateway.status().endpoints.iter().all(&holds) {
-            sleep(Duration::from_millis(20)).await;
+    condition: impl Fn(&EndpointStatus) -> bool,
+) -> Result<(), Elapsed> {
+    let polling = async {
+        while !gateway.status().endpoints.iter().all(&condition) {
+            sleep(POLL_INTERVAL).await;
         }
     };
-    timeout(Duration::from_secs(30), waiting).await
+    timeout(POLL_TIMEOUT, polling).await
 }

@@ -1,12 +1,13 @@
-//! The demo's workers. They are tasks, so nothing of them can outlive it.
+//! The demo's workers, and the provider through which the scaler starts more of them. Each worker
+//! is a task in the demo's process, so none can outlive the demo.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, net::Ipv4Addr, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::DEMO;
+use super::ENDPOINT_NAME;
 use crate::{
     config::{ConnectionLimits, EngineSettings},
     http::server::Listener,
@@ -20,128 +21,135 @@ use crate::{
     sim::{self, Hardware},
 };
 
-/// How long a launched engine pretends to load its model.
-const STARTUP: Duration = Duration::from_secs(1);
+/// How long an engine that the scaler has started pretends to load its model.
+const LAUNCH_STARTUP: Duration = Duration::from_secs(1);
 
-pub struct Simulated {
+/// A simulated engine with a real sidecar.
+pub struct SimulatedWorker {
     pub name: WorkerId,
+    /// The engine's speed, as a multiple of the reference engine's.
     pub speed: f64,
+    /// Dollars per hour.
     pub price: f64,
+    /// How long the engine pretends to load its model.
     pub startup: Duration,
+    /// Whether clients reach the worker through the gateway's relay.
     pub relay: bool,
 }
 
-impl Simulated {
-    /// An engine and its sidecar.
+impl SimulatedWorker {
+    /// Runs the engine and its sidecar until `stop` is cancelled or the future is dropped.
     pub async fn run(
         self,
         gateway: BaseUrl,
         join_token: Secret,
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
-        let Self {
-            name,
-            speed,
-            price,
-            startup,
-            relay,
-        } = self;
-        let listener = Listener::bind(([127, 0, 0, 1], 0).into(), "--listen")?;
-        let sidecar = sidecar::Settings {
-            listen: (gateway.ip().unwrap_or([127, 0, 0, 1].into()), 0).into(),
+        let engine_listener = Listener::bind((Ipv4Addr::LOCALHOST, 0).into(), "--listen")?;
+        let sidecar_settings = sidecar::Settings {
+            name: self.name,
+            listen: (gateway.ip().unwrap_or(Ipv4Addr::LOCALHOST.into()), 0).into(),
             gateways: vec![gateway],
             peers: Vec::new(),
-            endpoint: DEMO.into(),
+            endpoint: ENDPOINT_NAME.into(),
+            join_token,
             advertise: None,
+            relay: self.relay,
+            price: self.price,
             tls: None,
             connections: ConnectionLimits::default(),
             static_token: None,
             cors_origins: Vec::new(),
             drain_timeout: Duration::ZERO,
-            engine: EngineSettings::at(&listener.local_url()),
+            engine: EngineSettings::at(&engine_listener.local_url()),
             command: None,
             benchmark: None,
-            name,
-            join_token,
-            relay,
-            price,
         };
-        let engine = sim::Settings {
-            startup,
-            ..sim::Settings::of(Hardware {
-                speed,
-                ..Hardware::REFERENCE
-            })
+        let hardware = Hardware {
+            speed: self.speed,
+            ..Hardware::REFERENCE
         };
+        let engine_settings = sim::Settings {
+            startup: self.startup,
+            ..sim::Settings::new(hardware)
+        };
+
         let engine_stop = CancellationToken::new();
-        let _stop_engine = engine_stop.drop_guard_ref();
-        tokio::spawn(sim::run(engine, listener, engine_stop.clone()));
-        sidecar::run(sidecar, stop).await
+        let _stop_engine_on_drop = engine_stop.drop_guard_ref();
+        tokio::spawn(sim::run(
+            engine_settings,
+            engine_listener,
+            engine_stop.clone(),
+        ));
+        sidecar::run(sidecar_settings, stop).await
     }
 }
 
-type Task = (CancellationToken, JoinHandle<anyhow::Result<()>>);
-
+/// A provider that runs each launch as a [`SimulatedWorker`] in a task.
 #[derive(Default)]
-pub struct Tasks(Mutex<HashMap<LaunchId, Task>>);
+pub struct TaskProvider {
+    tasks: Mutex<HashMap<LaunchId, WorkerTask>>,
+}
 
-impl Provider for Tasks {
-    fn start<'a>(
-        &'a self,
-        LaunchSpec {
-            id,
-            group,
-            gateway,
-            credential,
-            relay,
-            ..
-        }: &'a LaunchSpec,
-    ) -> Answer<'a, ()> {
-        let worker = Simulated {
-            name: id.0.clone(),
-            speed: group.speed,
-            price: group.price,
-            startup: STARTUP,
-            relay: *relay,
+struct WorkerTask {
+    stop: CancellationToken,
+    handle: JoinHandle<anyhow::Result<()>>,
+}
+
+impl WorkerTask {
+    fn presence(&self) -> Presence {
+        if self.handle.is_finished() {
+            Presence::Exited
+        } else {
+            Presence::Running
+        }
+    }
+}
+
+impl Provider for TaskProvider {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
+        let worker = SimulatedWorker {
+            name: spec.id.0.clone(),
+            speed: spec.group.speed,
+            price: spec.group.price,
+            startup: LAUNCH_STARTUP,
+            relay: spec.relay,
         };
         let stop = CancellationToken::new();
-        let task = tokio::spawn(worker.run(gateway.clone(), credential.clone(), stop.clone()));
-        self.0.lock().insert(id.clone(), (stop, task));
+        let handle =
+            tokio::spawn(worker.run(spec.gateway.clone(), spec.credential.clone(), stop.clone()));
+        self.tasks
+            .lock()
+            .insert(spec.id.clone(), WorkerTask { stop, handle });
         Box::pin(async { Ok(()) })
     }
 
     fn suspend<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async { Err(CallFailure::Refused("the demo keeps no spares".into())) })
+        refuse_spares()
     }
 
-    fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
-        self.suspend(id)
+    fn resume<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
+        refuse_spares()
     }
 
     fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
-        let task = self.0.lock().remove(id);
+        let task = self.tasks.lock().remove(id);
         Box::pin(async {
-            if let Some((stop, task)) = task {
-                stop.cancel();
-                let _ = task.await;
+            if let Some(task) = task {
+                task.stop.cancel();
+                let _ = task.handle.await;
             }
+            // A simulated engine has no output to return.
             Ok(String::new())
         })
     }
 
     fn list(&self) -> Answer<'_, List> {
-        let presence = |(_, task): &Task| {
-            if task.is_finished() {
-                Presence::Exited
-            } else {
-                Presence::Running
-            }
-        };
         let list = self
-            .0
+            .tasks
             .lock()
             .iter()
-            .map(|(id, task)| (id.clone(), presence(task)))
+            .map(|(id, task)| (id.clone(), task.presence()))
             .collect();
         Box::pin(async { Ok(list) })
     }
@@ -149,4 +157,8 @@ impl Provider for Tasks {
     fn list_interval(&self) -> Duration {
         Duration::from_secs(1)
     }
+}
+
+fn refuse_spares<'a>() -> Answer<'a, ()> {
+    Box::pin(async { Err(CallFailure::Refused("the demo keeps no spares".into())) })
 }

@@ -1,19 +1,19 @@
-//! `usher keys`.
+//! `usher keys`: manages a running gateway's API keys through its admin API.
 
-mod terms;
+mod output;
+mod settings;
 mod usage;
 
 use std::{io::Write, process::ExitCode};
 
 use http::Method;
-use jiff::Timestamp;
 
-use self::terms::Terms;
-use super::admin::{Admin, escaped};
-use crate::{
-    protocol::keys::{KEYS_PATH, KeyLimits, KeyState, KeyStatus, Rotation, SIGNING_KEYS_PATH},
-    report::table::table,
+use self::{
+    output::{OutputFormat, key_table},
+    settings::KeySettings,
 };
+use super::admin::{AdminClient, url_encode};
+use crate::protocol::keys::{KEYS_PATH, KeyStatus, Rotation, SIGNING_KEYS_PATH};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,177 +23,111 @@ pub struct Args {
     #[arg(long, global = true)]
     json: bool,
     #[command(flatten)]
-    admin: Admin,
+    admin: AdminClient,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
     /// List the keys, without their secrets [default]
     List,
-    /// Make a key, and print its secret. That is the only time that it is shown
+    /// Create a key and print its secret, which cannot be shown again
     Create {
         name: String,
         #[command(flatten)]
-        terms: Terms,
+        settings: KeySettings,
     },
     /// Change a key's endpoints, limits or expiry
     #[command(arg_required_else_help = true)]
     Update {
         name: String,
         #[command(flatten)]
-        terms: Terms,
+        settings: KeySettings,
     },
-    /// End a key for good. Its usage is kept
+    /// Disable a key permanently. The record of its usage is kept
     Revoke { name: String },
     /// Show or export the requests, tokens and dollars of each key
     Usage(usage::Args),
-    /// Replace the key that signs tickets. No request fails
+    /// Replace the key that signs tickets, without failing any request
     RotateSigningKey,
 }
 
-pub async fn run(
-    Args {
-        command,
-        json,
-        admin,
-    }: Args,
-) -> anyhow::Result<ExitCode> {
-    let path_of = |name: &str| format!("{KEYS_PATH}/{}", escaped(name));
-    match command.unwrap_or(Command::List) {
-        Command::List => show(
-            &admin.call::<Vec<KeyStatus>>(Method::GET, KEYS_PATH).await?,
-            json,
-            |keys| listing(keys),
-        )?,
-        Command::Create { name, terms } => {
-            let mut fields = terms.fields()?;
-            fields["name"] = name.into();
-            let key: KeyStatus = admin.send(Method::POST, KEYS_PATH, Some(&fields)).await?;
-            // Only the secret goes to standard output, so that a script can take it.
-            let _ = writeln!(
-                std::io::stderr(),
-                "Created `{}`. Keep its secret now: it cannot be shown again.",
-                key.name
-            );
-            show(&key, json, |key| {
-                key.secret
-                    .as_ref()
-                    .map(|secret| secret.expose().into())
-                    .unwrap_or_default()
-            })?;
-        }
-        Command::Update { name, terms } => {
-            let key: KeyStatus = admin
-                .send(Method::PATCH, &path_of(&name), Some(&terms.fields()?))
-                .await?;
-            show(&key, json, |key| listing(std::slice::from_ref(key)))?;
-        }
-        Command::Revoke { name } => {
-            let key: KeyStatus = admin.call(Method::DELETE, &path_of(&name)).await?;
-            show(&key, json, |key| {
-                format!(
-                    "`{}` is revoked. Its open requests and its tickets run to their end.",
-                    key.name
-                )
-            })?;
-        }
-        Command::Usage(args) => usage::run(args, json, &admin).await?,
-        Command::RotateSigningKey => show(
-            &admin.call(Method::POST, SIGNING_KEYS_PATH).await?,
-            json,
-            |rotation| {
-                let Rotation {
-                    kid,
-                    signs_from,
-                    earlier_keys_end,
-                } = rotation;
-                format!(
-                    "The key {kid} signs from {signs_from}.\nFrom {earlier_keys_end}, workers trust no earlier one."
-                )
-            },
-        )?,
-    }
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let admin = &args.admin;
+    let format = if args.json {
+        OutputFormat::Json
+    } else {
+        OutputFormat::Text
+    };
+    match args.command.unwrap_or(Command::List) {
+        Command::List => list(admin, format).await,
+        Command::Create { name, settings } => create(admin, format, name, settings).await,
+        Command::Update { name, settings } => update(admin, format, &name, settings).await,
+        Command::Revoke { name } => revoke(admin, format, &name).await,
+        Command::Usage(args) => usage::run(admin, format, args).await,
+        Command::RotateSigningKey => rotate_signing_key(admin, format).await,
+    }?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn show<T: serde::Serialize>(
-    answer: &T,
-    json: bool,
-    text: impl Fn(&T) -> String,
+async fn list(admin: &AdminClient, format: OutputFormat) -> anyhow::Result<()> {
+    let keys: Vec<KeyStatus> = admin.call(Method::GET, KEYS_PATH).await?;
+    format.print(&keys, || key_table(&keys))
+}
+
+async fn create(
+    admin: &AdminClient,
+    format: OutputFormat,
+    name: String,
+    settings: KeySettings,
 ) -> anyhow::Result<()> {
-    say!(
-        "{}",
-        if json {
-            serde_json::to_string_pretty(answer)?
-        } else {
-            text(answer)
-        }
+    let mut body = settings.into_json()?;
+    body["name"] = name.into();
+    let key: KeyStatus = admin.call_with_body(Method::POST, KEYS_PATH, &body).await?;
+    // Only the secret goes to standard output, so that a script can capture it.
+    let _ = writeln!(
+        std::io::stderr(),
+        "Created `{}`. Keep its secret now: it cannot be shown again.",
+        key.name
     );
-    Ok(())
+    format.print(&key, || match &key.secret {
+        Some(secret) => secret.expose().into(),
+        None => String::new(),
+    })
 }
 
-fn listing(keys: &[KeyStatus]) -> String {
-    if keys.is_empty() {
-        return "There are no keys; `usher keys create NAME` makes one.".into();
-    }
-    table(
-        [
-            "key",
-            "state",
-            "endpoints",
-            "limits",
-            ">priority",
-            "expires (UTC)",
-            "created (UTC)",
-        ],
-        keys.iter().map(row),
-    )
+async fn update(
+    admin: &AdminClient,
+    format: OutputFormat,
+    name: &str,
+    settings: KeySettings,
+) -> anyhow::Result<()> {
+    let body = settings.into_json()?;
+    let key: KeyStatus = admin
+        .call_with_body(Method::PATCH, &key_path(name), &body)
+        .await?;
+    format.print(&key, || key_table(std::slice::from_ref(&key)))
 }
 
-fn row(
-    KeyStatus {
-        name,
-        state,
-        terms,
-        created_at,
-        ..
-    }: &KeyStatus,
-) -> [String; 7] {
-    let KeyLimits {
-        requests_per_minute,
-        tokens_per_minute,
-        max_concurrent,
-        max_unused_tickets,
-    } = terms.limits;
-    let limits = [
-        (requests_per_minute, "requests/min"),
-        (tokens_per_minute, "tokens/min"),
-        (max_concurrent, "at once"),
-        (max_unused_tickets, "unused tickets"),
-    ];
-    let state = match state {
-        KeyState::Active => "active",
-        KeyState::Expired => "expired",
-        KeyState::Revoked => "revoked",
-    };
-    [
-        name.to_string(),
-        state.into(),
-        terms
-            .endpoints
-            .as_ref()
-            .map_or("all".into(), |names| names.join(", ")),
-        limits
-            .iter()
-            .filter_map(|(limit, unit)| Some(format!("{} {unit}", (*limit)?)))
-            .collect::<Vec<_>>()
-            .join(", "),
-        terms.priority.to_string(),
-        terms.expires_at.map(to_the_minute).unwrap_or_default(),
-        created_at.map_or("in the config".into(), to_the_minute),
-    ]
+async fn revoke(admin: &AdminClient, format: OutputFormat, name: &str) -> anyhow::Result<()> {
+    let key: KeyStatus = admin.call(Method::DELETE, &key_path(name)).await?;
+    format.print(&key, || {
+        format!(
+            "`{}` is revoked. Its open requests and its tickets run to their end.",
+            key.name
+        )
+    })
 }
 
-fn to_the_minute(time: Timestamp) -> String {
-    time.strftime("%Y-%m-%d %H:%M").to_string()
+async fn rotate_signing_key(admin: &AdminClient, format: OutputFormat) -> anyhow::Result<()> {
+    let rotation: Rotation = admin.call(Method::POST, SIGNING_KEYS_PATH).await?;
+    format.print(&rotation, || {
+        format!(
+            "The key {} signs from {}.\nFrom {}, workers trust no earlier one.",
+            rotation.kid, rotation.signs_from, rotation.earlier_keys_end
+        )
+    })
+}
+
+fn key_path(name: &str) -> String {
+    format!("{KEYS_PATH}/{}", url_encode(name))
 }

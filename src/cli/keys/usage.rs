@@ -1,4 +1,4 @@
-//! `usher keys usage`.
+//! `usher keys usage`: shows or exports the requests, tokens and dollars of each API key.
 
 use std::io::Write;
 
@@ -6,25 +6,26 @@ use anyhow::ensure;
 use http::Method;
 use jiff::Timestamp;
 
-use super::{show, to_the_minute};
+use super::output::{OutputFormat, usage_table};
 use crate::{
-    cli::admin::{Admin, escaped},
+    cli::admin::{AdminClient, url_encode},
     config::values,
-    protocol::usage::{Period, Totals, USAGE_PATH, UsageRow},
-    report::table::table,
+    protocol::usage::{Period, USAGE_PATH, UsageRow},
 };
+
+const SECONDS_PER_HOUR: i64 = 3600;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this key
+    /// Show only this key
     key: Option<String>,
-    /// The hours from this time, like 2027-01-01 (UTC), or from so long ago, like 30d
-    #[arg(long, visible_alias = "since", value_name = "WHEN", value_parser = past)]
+    /// Start with the hour of this time: a date like 2027-01-01 (UTC), or a span ago like 30d
+    #[arg(long, visible_alias = "since", value_name = "WHEN", value_parser = parse_past_time)]
     from: Option<Timestamp>,
-    /// The hours before this time
-    #[arg(long, visible_alias = "until", value_name = "WHEN", value_parser = past)]
+    /// Include only the hours that began before this time
+    #[arg(long, visible_alias = "until", value_name = "WHEN", value_parser = parse_past_time)]
     to: Option<Timestamp>,
-    /// A row for each `hour` or `day` [default: one for the whole span]
+    /// Print a row for each `hour` or `day` [default: one for the whole span]
     #[arg(long, value_name = "PERIOD")]
     by: Option<Period>,
     /// Print CSV
@@ -32,85 +33,48 @@ pub struct Args {
     csv: bool,
 }
 
-pub async fn run(
-    Args {
-        key,
-        from,
-        to,
-        by,
-        csv,
-    }: Args,
-    json: bool,
-    admin: &Admin,
-) -> anyhow::Result<()> {
-    ensure!(!(csv && json), "give --csv or --json, not both");
-    // The hour that the span begins in belongs to it, or `--from 30m` could be empty.
-    let from = from.and_then(|time| Timestamp::from_second(time.as_second() / 3600 * 3600).ok());
-    let parameters = [
-        ("key", key),
-        ("from", from.map(|time| time.to_string())),
-        ("to", to.map(|time| time.to_string())),
-        ("by", by.map(|period| period.name().into())),
-        ("format", csv.then(|| "csv".into())),
-    ];
-    let query = parameters
-        .into_iter()
-        .filter_map(|(name, value)| Some(format!("{name}={}", escaped(&value?))));
-    let path = format!("{USAGE_PATH}?{}", query.collect::<Vec<_>>().join("&"));
-    if csv {
-        let text = admin.download(&path).await?;
-        return Ok(std::io::stdout().write_all(&text)?);
+pub async fn run(admin: &AdminClient, format: OutputFormat, args: Args) -> anyhow::Result<()> {
+    ensure!(
+        !(args.csv && format == OutputFormat::Json),
+        "give --csv or --json, not both"
+    );
+    let path = format!("{USAGE_PATH}?{}", args.query());
+    if args.csv {
+        let csv = admin.download(&path).await?;
+        std::io::stdout().write_all(&csv)?;
+        return Ok(());
     }
-    show(
-        &admin.call::<Vec<UsageRow>>(Method::GET, &path).await?,
-        json,
-        |rows| listing(rows),
-    )
+    let rows: Vec<UsageRow> = admin.call(Method::GET, &path).await?;
+    format.print(&rows, || usage_table(&rows))
 }
 
-fn past(text: &str) -> Result<Timestamp, String> {
+impl Args {
+    /// Returns the query string for the admin API, with a parameter for each flag that was given.
+    fn query(&self) -> String {
+        // Usage is kept by the hour. Without rounding down, `--from 30m` could match nothing.
+        let from = self.from.and_then(start_of_hour);
+        let parameters = [
+            ("key", self.key.clone()),
+            ("from", from.map(|time| time.to_string())),
+            ("to", self.to.map(|time| time.to_string())),
+            ("by", self.by.map(|period| period.name().into())),
+            ("format", self.csv.then(|| "csv".into())),
+        ];
+        let mut pairs = Vec::new();
+        for (name, value) in parameters {
+            if let Some(value) = value {
+                pairs.push(format!("{name}={}", url_encode(&value)));
+            }
+        }
+        pairs.join("&")
+    }
+}
+
+fn start_of_hour(time: Timestamp) -> Option<Timestamp> {
+    Timestamp::from_second(time.as_second() / SECONDS_PER_HOUR * SECONDS_PER_HOUR).ok()
+}
+
+/// Parses a time, or a span like `30d` that counts back from the present.
+fn parse_past_time(text: &str) -> Result<Timestamp, String> {
     values::moment_around(text, Timestamp::now(), -1)
-}
-
-fn listing(rows: &[UsageRow]) -> String {
-    if rows.is_empty() {
-        return "No usage is on record for that.".into();
-    }
-    let row = |UsageRow {
-                   start,
-                   key,
-                   endpoint,
-                   totals,
-               }: &UsageRow| {
-        let Totals {
-            requests,
-            prompt_tokens,
-            completion_tokens,
-            dollars,
-        } = totals;
-        let [requests, prompt, completion] =
-            [requests, prompt_tokens, completion_tokens].map(u64::to_string);
-        let period = start.map_or("all".into(), to_the_minute);
-        [
-            period,
-            key.to_string(),
-            endpoint.to_string(),
-            requests,
-            prompt,
-            completion,
-            format!("{dollars:.4}"),
-        ]
-    };
-    table(
-        [
-            "period (UTC)",
-            "key",
-            "endpoint",
-            ">requests",
-            ">prompt tokens",
-            ">output tokens",
-            ">dollars",
-        ],
-        rows.iter().map(row),
-    )
 }

@@ -1,11 +1,12 @@
-//! The flags of `usher load`.
+//! The flags of `usher load`, in one struct for each heading of its `--help`. The sibling modules
+//! turn them into the load tester's types.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use clap::ValueEnum;
 
 use crate::{
-    cli::parsers::discreet,
+    cli::secret_parser::secret_parser,
     config::values,
     load::{
         Slo,
@@ -23,32 +24,43 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten, next_help_heading = "Where")]
-    pub place: Place,
+    pub target: TargetArgs,
     #[command(flatten, next_help_heading = "When")]
-    pub timing: Timing,
+    pub timing: TimingArgs,
     #[command(flatten, next_help_heading = "Prompts")]
     pub prompts: PromptArgs,
     #[command(flatten, next_help_heading = "Sampling")]
-    pub sampling: Sampling,
+    pub sampling: SamplingArgs,
     #[command(flatten, next_help_heading = "Verdicts")]
-    pub verdicts: Verdicts,
+    pub checks: CheckArgs,
     #[command(flatten, next_help_heading = "Output")]
-    pub output: Output,
+    pub output: OutputArgs,
 }
 
 #[derive(clap::Args)]
-pub struct Place {
-    /// Go through this gateway's tickets
-    #[arg(long, required_unless_present_any = ["urls", "dry_run"], conflicts_with = "urls", value_name = "URL", value_parser = discreet::<BaseUrl>())]
+pub struct TargetArgs {
+    /// Test this gateway's pool, with a ticket for each request
+    #[arg(
+        long,
+        required_unless_present_any = ["urls", "dry_run"],
+        conflicts_with = "urls",
+        value_name = "URL",
+        value_parser = secret_parser::<BaseUrl>()
+    )]
     pub gateway: Option<BaseUrl>,
     /// The gateway's endpoint
     #[arg(long, env = "USHER_ENDPOINT", value_name = "NAME", value_parser = values::endpoint_name)]
     pub endpoint: Option<Arc<str>>,
-    /// Go straight to this engine; several take turns
-    #[arg(long = "url", num_args = 1.., value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    /// Test this engine directly; several URLs take turns
+    #[arg(
+        long = "url",
+        num_args = 1..,
+        value_name = "URL",
+        value_parser = secret_parser::<BaseUrl>()
+    )]
     pub urls: Vec<BaseUrl>,
-    /// The key [default: USHER_API_KEY for a gateway, OPENAI_API_KEY for an engine]
-    #[arg(long, value_name = "KEY", value_parser = discreet::<Secret>())]
+    /// The API key [default: USHER_API_KEY for a gateway, OPENAI_API_KEY for an engine]
+    #[arg(long, value_name = "KEY", value_parser = secret_parser::<Secret>())]
     pub api_key: Option<Secret>,
     /// The API to speak [default: detected, or through a gateway /generate and /generate_stream]
     #[arg(long)]
@@ -56,19 +68,20 @@ pub struct Place {
     /// The model to ask for [default: detected]
     #[arg(long)]
     pub model: Option<String>,
-    /// delta or cumulative, for a Triton or SGLang server that was set to the other one
+    /// What a stream's events hold, delta or cumulative text, for a Triton or SGLang server that
+    /// does not use its default
     #[arg(long, value_name = "MODE")]
     pub stream_text: Option<StreamText>,
     /// oobabooga's WebSocket server [default: five ports above --url]
-    #[arg(long, value_name = "URL", value_parser = discreet::<BaseUrl>())]
+    #[arg(long, value_name = "URL", value_parser = secret_parser::<BaseUrl>())]
     pub stream_url: Option<BaseUrl>,
-    /// One more header, as 'Name: value'; may be repeated
+    /// An extra header, as 'Name: value'; may be repeated
     #[arg(long = "header", value_name = "HEADER")]
     pub headers: Vec<String>,
     /// Open a new connection for each request
     #[arg(long)]
     pub new_connections: bool,
-    /// Where the ticket goes
+    /// Where in the request to put the ticket
     #[arg(
         long,
         default_value = "header",
@@ -80,39 +93,60 @@ pub struct Place {
     #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
     pub ticket_delay: Duration,
     /// Send a sidecar's static token in place of a ticket
-    #[arg(long, value_name = "TOKEN", value_parser = discreet::<Secret>())]
+    #[arg(long, value_name = "TOKEN", value_parser = secret_parser::<Secret>())]
     pub static_token: Option<Secret>,
 }
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("by_rate").multiple(true))]
-pub struct Timing {
-    /// Requests in each stage [default: 100 or four for each client, unless there is a --duration or a trace]
+pub struct TimingArgs {
+    /// Requests in each stage [default: 100 or four for each client, unless there is a --duration
+    /// or a trace]
     #[arg(long, value_name = "N", value_parser = values::positive_count)]
     pub requests: Option<u32>,
-    /// How long each stage sends
+    /// How long each stage sends requests
     #[arg(long, value_name = "TIME", value_parser = values::positive_duration)]
     pub duration: Option<Duration>,
-    /// Requests at once; a list makes a stage of each [default: 8, or no cap with --rate or a trace]
+    /// Requests at once; a list runs one stage for each value [default: 8, or no cap with --rate or
+    /// a trace]
     #[arg(long, value_delimiter = ',', value_name = "N,…", value_parser = values::positive_count)]
     pub concurrency: Vec<u32>,
-    /// Requests per second, whether or not earlier ones have finished; a list makes a stage of each
-    #[arg(long, value_delimiter = ',', value_name = "R,…", value_parser = values::positive_number, group = "by_rate")]
+    /// Requests per second, whether or not earlier ones have finished; a list runs one stage for
+    /// each value
+    #[arg(
+        long,
+        value_delimiter = ',',
+        value_name = "R,…",
+        value_parser = values::positive_number,
+        group = "by_rate"
+    )]
     pub rate: Vec<f64>,
-    /// How a rate's requests are spaced
+    /// How requests are spaced in time, with --rate or --find-max
     #[arg(long, requires = "by_rate", ignore_case = true, value_name = "SHAPE")]
     pub arrivals: Option<Spacing>,
-    /// The same as a number: 1 is Poisson, and lower is burstier
+    /// The spacing of requests as a number: 1 is Poisson, and lower is burstier
     #[arg(long, requires = "by_rate", value_name = "X", value_parser = values::positive_number)]
     pub burstiness: Option<f64>,
-    /// Move the rate to this in a straight line over the stage
-    #[arg(long, requires = "rate", conflicts_with = "find_max", value_name = "R", value_parser = values::positive_number)]
+    /// Change the rate linearly to this value over the stage
+    #[arg(
+        long,
+        requires = "rate",
+        conflicts_with = "find_max",
+        value_name = "R",
+        value_parser = values::positive_number
+    )]
     pub ramp_to: Option<f64>,
     /// Start at most one request in this time, while there is room under --concurrency
     #[arg(long, conflicts_with = "by_rate", value_name = "TIME", value_parser = values::duration)]
     pub stagger: Option<Duration>,
     /// Replay a trace this many times as fast [default: 1]
-    #[arg(long, requires = "dataset", conflicts_with_all = ["by_rate", "stagger", "no_replay"], value_name = "X", value_parser = values::positive_number)]
+    #[arg(
+        long,
+        requires = "dataset",
+        conflicts_with_all = ["by_rate", "stagger", "no_replay"],
+        value_name = "X",
+        value_parser = values::positive_number
+    )]
     pub speed: Option<f64>,
     /// Take only a trace's lengths, not its times
     #[arg(long, requires = "dataset")]
@@ -120,7 +154,7 @@ pub struct Timing {
     /// Search for the highest rate that meets --slo, from --rate or 1 [default --duration: 20s]
     #[arg(long, requires = "slo", group = "by_rate")]
     pub find_max: bool,
-    /// Requests before each stage that are kept out of its figures
+    /// Requests to send before each stage, which are left out of its figures
     #[arg(long, default_value = "0", value_name = "N")]
     pub warmup: u64,
     /// A pause between stages
@@ -129,23 +163,30 @@ pub struct Timing {
     /// Drop open requests when --duration is up, and count their tokens so far
     #[arg(long, requires = "duration", conflicts_with = "find_max")]
     pub cut_at_deadline: bool,
-    /// Deal the stages out to the URLs, which run theirs at the same time and in random order
+    /// Divide the stages among the URLs. The URLs are tested at the same time, each with its stages
+    /// in random order
     #[arg(long, requires = "urls", conflicts_with = "find_max")]
     pub split_stages: bool,
     /// The longest that one request may take
-    #[arg(long, default_value = "10m", value_name = "TIME", value_parser = values::positive_duration)]
+    #[arg(
+        long,
+        default_value = "10m",
+        value_name = "TIME",
+        value_parser = values::positive_duration
+    )]
     pub timeout: Duration,
-    /// The tester's threads [default: one for each 512 of --concurrency, or one a core]
+    /// The load tester's threads [default: one for each 512 of --concurrency, or one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub threads: Option<u32>,
-    /// Repeats an earlier run's prompts and arrivals, and so may hit its caches [default: random]
+    /// The random seed. An earlier run's seed repeats its prompts and arrivals, and so may hit the
+    /// engine's cache [default: random]
     #[arg(long)]
     pub seed: Option<u64>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Spacing {
-    /// The default
+    /// Equal gaps (the default)
     Even,
     Poisson,
     /// A burstiness of 0.25
@@ -155,12 +196,17 @@ pub enum Spacing {
 #[derive(clap::Args)]
 pub struct PromptArgs {
     /// Send this text every time [default: made-up prompts that all differ]
-    #[arg(long, conflicts_with_all = ["dataset", "input_tokens", "prefixes"], allow_hyphen_values = true, value_name = "TEXT")]
+    #[arg(
+        long,
+        conflicts_with_all = ["dataset", "input_tokens", "prefixes"],
+        allow_hyphen_values = true,
+        value_name = "TEXT"
+    )]
     pub prompt: Option<String>,
     /// ShareGPT, JSON lines, CSV or plain text, or an Azure, BurstGPT or Mooncake trace
     #[arg(long, conflicts_with_all = ["input_tokens", "prefixes"], value_name = "FILE")]
     pub dataset: Option<PathBuf>,
-    /// Count malformed rows and go on, where otherwise the first is an error
+    /// Count and skip malformed rows, instead of failing at the first
     #[arg(long, requires = "dataset")]
     pub skip_bad_rows: bool,
     /// Multiply a trace's prompt lengths and block size, to fit a small model
@@ -169,17 +215,28 @@ pub struct PromptArgs {
     /// The length of made-up prompts: N, MIN-MAX, normal:MEAN,SD or lognormal:MU,SIGMA
     #[arg(long, default_value = "64", value_name = "LENGTH")]
     pub input_tokens: Lengths,
-    /// The output limit, in the same forms [default: the dataset's, or 64]
+    /// The output limit, in the same forms as --input-tokens [default: the dataset's, or 64]
     #[arg(long, value_name = "LENGTH")]
     pub max_tokens: Option<Lengths>,
     /// Put one of this many shared prefixes before each made-up prompt
     #[arg(long, default_value = "0", value_name = "N")]
     pub prefixes: u32,
-    /// The length of each prefix
-    #[arg(long, default_value = "1024", requires = "prefixes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_TOKENS)))]
+    /// The length of each prefix, in tokens
+    #[arg(
+        long,
+        default_value = "1024",
+        requires = "prefixes",
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_TOKENS))
+    )]
     pub prefix_tokens: u32,
     /// Requests in a conversation; each repeats the earlier prompts and replies
-    #[arg(long, default_value = "1", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    #[arg(
+        long,
+        default_value = "1",
+        value_name = "N",
+        value_parser = clap::value_parser!(u32).range(1..=1000)
+    )]
     pub turns: u32,
     /// The pause before a conversation's next turn
     #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
@@ -187,20 +244,22 @@ pub struct PromptArgs {
     /// Wrap prompts in a chat template: qwen or llama
     #[arg(long, value_name = "NAME")]
     pub template: Option<Template>,
-    /// Counts tokens where the engine does not: a tokenizer.json, or a model's name on Hugging Face
+    /// The tokenizer that counts tokens where the engine does not: a tokenizer.json, or a model's
+    /// name on Hugging Face
     #[arg(long, value_name = "FILE|NAME")]
     pub tokenizer: Option<String>,
 }
 
 #[derive(clap::Args)]
-pub struct Sampling {
+pub struct SamplingArgs {
     /// Ask for whole replies; there is then no time to first token
     #[arg(long)]
     pub no_stream: bool,
-    /// Make the engine write up to the limit [default: with a trace, if the backend can]
+    /// Make the engine generate up to the limit [default: with a trace, if the backend can]
     #[arg(long)]
     pub ignore_eos: bool,
-    /// [default: 0, or the engine's own with --top-p, --top-k or --best-of]
+    /// The sampling temperature [default: 0, or the engine's own with --top-p, --top-k or
+    /// --best-of]
     #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 0.0..=100.0))]
     pub temperature: Option<f64>,
     #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 1e-6..=1.0))]
@@ -209,7 +268,12 @@ pub struct Sampling {
     pub top_k: Option<u32>,
     #[arg(long, value_name = "X", value_parser = values::positive_number)]
     pub repetition_penalty: Option<f64>,
-    #[arg(long, allow_negative_numbers = true, value_name = "X", value_parser = |text: &str| values::number_in(text, -2.0..=2.0))]
+    #[arg(
+        long,
+        allow_negative_numbers = true,
+        value_name = "X",
+        value_parser = |text: &str| values::number_in(text, -2.0..=2.0)
+    )]
     pub frequency_penalty: Option<f64>,
     /// The engine's seed for sampling
     #[arg(long, value_name = "N")]
@@ -217,7 +281,7 @@ pub struct Sampling {
     /// A stop word; may be repeated
     #[arg(long, allow_hyphen_values = true, value_name = "TEXT")]
     pub stop: Vec<String>,
-    /// Have the engine write this many replies, and return the best
+    /// Have the engine generate this many replies, and return the best
     #[arg(long, default_value = "1", value_name = "N", value_parser = values::positive_count)]
     pub best_of: u32,
     /// Use beam search, as wide as --best-of
@@ -229,12 +293,18 @@ pub struct Sampling {
 }
 
 #[derive(clap::Args)]
-pub struct Verdicts {
-    /// The limits of a good request, like ttft=500ms,tpot=50ms,e2el=10s
+pub struct CheckArgs {
+    /// The latency limits that a good request meets, like ttft=500ms,tpot=50ms,e2el=10s
     #[arg(long, value_name = "LIMITS")]
     pub slo: Option<Slo>,
     /// The share of requests that have to be good, for --find-max
-    #[arg(long, default_value = "95%", requires = "find_max", value_name = "PERCENT", value_parser = values::percent)]
+    #[arg(
+        long,
+        default_value = "95%",
+        requires = "find_max",
+        value_name = "PERCENT",
+        value_parser = values::percent
+    )]
     pub slo_target: f64,
     /// Exit with 3 unless every stage meets this, like 'p99_ttft_ms<=500'; may be repeated
     #[arg(long = "require", value_name = "RULE")]
@@ -242,17 +312,23 @@ pub struct Verdicts {
     /// Exit with 3 if a stage is worse than in this earlier --json result
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
-    /// How much worse it may be
-    #[arg(long, default_value = "10%", value_name = "PERCENT", value_parser = values::percent, requires = "baseline")]
+    /// How much worse than --baseline a stage may be
+    #[arg(
+        long,
+        default_value = "10%",
+        value_name = "PERCENT",
+        value_parser = values::percent,
+        requires = "baseline"
+    )]
     pub tolerance: f64,
 }
 
 #[derive(clap::Args)]
-pub struct Output {
-    /// Write the results, under the keys of `vllm bench serve`
+pub struct OutputArgs {
+    /// Write the results as JSON, with the field names of `vllm bench serve`
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
-    /// Write a page with charts
+    /// Write an HTML page with charts
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// Write a line for each request: CSV if the name ends in .csv, else JSON lines
@@ -261,7 +337,7 @@ pub struct Output {
     /// Write a timestamped file with every frame's time into this folder
     #[arg(long, value_name = "FOLDER")]
     pub result_dir: Option<PathBuf>,
-    /// Also print, as requests end
+    /// What else to print, as requests end
     #[arg(long, value_delimiter = ',', ignore_case = true, value_name = "WHAT,…")]
     pub print: Vec<Print>,
     /// Show how the prompts were read, and send nothing
@@ -271,10 +347,10 @@ pub struct Output {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Print {
-    /// A line of figures for each
+    /// A line of figures for each request
     Requests,
-    /// Each reply, which --per-request then holds too
+    /// The text of each reply, which then goes into the --per-request file too
     Text,
-    /// Each body and each read, raw
+    /// Each request's body and each piece of its reply, unparsed
     Frames,
 }

@@ -1,107 +1,104 @@
-//! `usher load`.
+//! `usher load`: runs a load test against a gateway's pool or an engine, and reports the results.
+//!
+//! The tester itself is `crate::load`. This module turns flags into its inputs: the `workload`
+//! (which prompts), the `paces` (one for each stage: how many requests, and how fast), the
+//! `targets` (where they go) and the `plan` (how each is made). Whatever can be refused is refused
+//! before the first request.
 
 mod args;
 mod output;
+mod paces;
 mod plan;
+mod targets;
 mod terminal;
+mod verdict;
+mod workload;
 
 use std::{process::ExitCode, sync::Arc};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures_util::future::join_all;
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 use tokio_util::sync::CancellationToken;
 
-pub use self::{
-    args::Args,
-    output::{check_writable, save},
-    plan::read_dataset,
-    terminal::Terminal,
-};
+pub use self::{args::Args, terminal::TerminalObserver, verdict::ensure_any_succeeded};
+use super::signals::run_with_shutdown;
 use crate::{
     load::{
-        Pace, Plan, Run, Stage, checks,
-        report::{Report, json, table},
+        Pace, Plan, Run, Stage,
+        report::{Report, table},
         target::Target,
-        workload::{Prompts, Tokenizer},
+        workload::Prompts,
     },
     text::excerpt,
 };
 
-/// The run worked, but missed a threshold or its baseline, or no rate met its SLO. 1 is an error, and 2 a wrong flag.
-const MISSED: u8 = 3;
+/// `--dry-run` shows this many conversations, and this many characters of each prompt.
+const PREVIEW_CONVERSATIONS: usize = 10;
+const PREVIEW_CHARS: usize = 70;
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let tokenizer = match &args.prompts.tokenizer {
-        Some(name) => Some(
-            Tokenizer::load(name)
-                .await
-                .with_context(|| format!("cannot use {name} as the --tokenizer"))?,
-        ),
-        None => None,
-    };
+    let tokenizer = args.load_tokenizer().await?;
+    // A random seed has only 32 bits, which keeps it short to print and to type again.
     let seed = args
         .timing
         .seed
         .unwrap_or_else(|| rand::random::<u32>().into());
-    let (workload, prompts) = args.workload(tokenizer.as_ref(), seed)?;
-    let paces = args.paces(matches!(workload.prompts, Prompts::Trace { .. }));
-    let base = Plan {
+    let (workload, prompts_description) = args.workload(tokenizer.as_ref(), seed)?;
+    let paces = match workload.prompts {
+        Prompts::Trace { .. } => args.timing.paces_for_trace(),
+        _ => args.timing.paces(),
+    };
+    let base_plan = Plan {
         tokenizer,
         ..Plan::new(workload, seed)
     };
     if args.output.dry_run {
-        return Ok(preview(&base, &prompts, &paces));
+        print_preview(&base_plan, &prompts_description, &paces);
+        return Ok(ExitCode::SUCCESS);
     }
     ensure!(
         !args.timing.find_max || paces.len() == 1,
         "--find-max chooses its own stages; give one --rate and one --concurrency at most"
     );
 
-    // Until here a signal simply ends the process, which a long read of a dataset would otherwise not notice.
-    super::signals::until_stopped(|stop| measure(&args, base, &prompts, paces, stop)).await
+    // Signals are caught only from here on. Before, they simply end the process, because a long
+    // read of a dataset would not notice a request to stop.
+    run_with_shutdown(|stop| run_test(&args, base_plan, &prompts_description, paces, stop)).await
 }
 
-async fn measure(
+/// Connects to the targets, runs the stages, and prints and writes the results.
+async fn run_test(
     args: &Args,
-    base: Plan,
-    prompts: &str,
+    base_plan: Plan,
+    prompts_description: &str,
     paces: Vec<Pace>,
     stop: CancellationToken,
 ) -> anyhow::Result<ExitCode> {
-    let (seed, baseline, targets) = (base.seed, args.baseline()?, args.targets().await?);
-    let (plan, targets) = (
-        Arc::new(args.plan(base, &targets)?),
-        targets.into_iter().map(Arc::new).collect::<Vec<_>>(),
-    );
-    let target = targets.first().context("there is nothing to test")?;
+    let seed = base_plan.seed;
+    let baseline = args.checks.read_baseline()?;
+    let targets = args.prepare_targets().await?;
+    let plan = Arc::new(args.complete_plan(base_plan, &targets)?);
+    let targets: Vec<_> = targets.into_iter().map(Arc::new).collect();
+    let first_target = targets.first().context("there is nothing to test")?;
     let mut report = Report {
         plan: &plan,
-        target,
-        prompts,
+        target: first_target,
+        prompts: prompts_description,
         stages: &[],
         finding: None,
         checks: Vec::new(),
     };
-    let example = json::example(&report);
-    args.verdicts
-        .thresholds
-        .iter()
-        .try_for_each(|rule| rule.check_key(&example))
-        .map_err(anyhow::Error::msg)
-        .context("--require")?;
+    args.checks.validate_thresholds(&report)?;
     let terminal = Arc::new(args.output.prepare()?);
 
-    say!(
-        "Testing {} as {}, with seed {seed}.\nPrompts: {prompts}\n",
-        targets
-            .iter()
-            .map(|t| &*t.place)
-            .collect::<Vec<_>>()
-            .join(", "),
-        target.backend
+    let addresses: Vec<_> = targets.iter().map(|target| &*target.place).collect();
+    print_line!(
+        "Testing {} as {}, with seed {seed}.\nPrompts: {prompts_description}\n",
+        addresses.join(", "),
+        first_target.backend
     );
-    let run = |target: &Arc<Target>| Run {
+    let run_against = |target: &Arc<Target>| Run {
         plan: plan.clone(),
         sender: target.clone(),
         observer: terminal.clone(),
@@ -113,120 +110,84 @@ async fn measure(
         stop: stop.clone(),
     };
     let stages = if args.timing.find_max {
-        let (stages, finding) = run(target)
-            .find_max(paces[0], args.verdicts.slo_target)
-            .await;
-        report.finding = Some(finding);
+        let search = run_against(first_target);
+        let (stages, search_result) = search.find_max(paces[0], args.checks.slo_target).await;
+        report.finding = Some(search_result);
         stages
-    } else if let [target] = &targets[..] {
-        run(target).stages(&paces, 0).await
+    } else if targets.len() == 1 {
+        run_against(first_target).stages(&paces, 0).await
     } else {
-        split(paces, targets.iter().map(run).collect(), seed).await
+        run_split_stages(paces, targets.iter().map(run_against).collect(), seed).await
     };
-    let requests_written = terminal
+    let request_file_written = terminal
         .finish()
         .context("cannot write the --per-request file");
 
     report.stages = &stages;
-    // A search goes past the limit on purpose, so only the stage that it settled on is judged.
-    let judged = stages.iter().filter(|stage| {
-        report
-            .finding
-            .is_none_or(|finding| finding.max_rate == stage.pace.arrivals.rate())
-    });
-    let figures: Vec<_> = judged.map(|stage| json::figures(&report, stage)).collect();
-    report.checks = checks::run(&figures, &args.verdicts.thresholds, baseline.as_ref());
-    if stop.is_cancelled() && (!report.checks.is_empty() || report.finding.is_some()) {
-        let (stage, check, found) = (
-            "all".into(),
-            "the run came to its end".into(),
-            "interrupted".into(),
-        );
-        report.checks.push(checks::Check {
-            stage,
-            check,
-            found,
-            passed: false,
-        });
+    report.checks = args.checks.evaluate(&report, baseline.as_ref());
+    if stop.is_cancelled() {
+        verdict::mark_interrupted(&mut report);
     }
-    table::conclusion(&report)
-        .iter()
-        .for_each(|part| say!("{part}\n"));
-    args.output
-        .write(&report)
-        .and(requests_written)
-        .and(any_succeeded(&stages))?;
-    let missed = report.checks.iter().any(|check| !check.passed)
-        || report.finding.is_some_and(|found| found.max_rate.is_none());
-    Ok(if missed {
-        MISSED.into()
-    } else {
-        ExitCode::SUCCESS
-    })
+    for paragraph in table::conclusion(&report) {
+        print_line!("{paragraph}\n");
+    }
+    // The results are written before any other error is returned.
+    args.output.write_results(&report)?;
+    request_file_written?;
+    ensure_any_succeeded(&stages)?;
+    Ok(verdict::exit_code(&report))
 }
 
-/// Deals the stages out in turn, lightest first. Each run takes its own in random order, so that drift is not a trend.
-async fn split(mut paces: Vec<Pace>, runs: Vec<Run<Target>>, seed: u64) -> Vec<Stage> {
-    let load = |pace: &Pace| (pace.arrivals.rate().map(f64::to_bits), pace.concurrency);
-    paces.sort_by_key(load);
-    let lanes = (0..).zip(&runs).map(|(lane, run)| {
-        let mut own: Vec<Pace> = paces
+/// Runs `--split-stages`, and returns all stages, the lightest first.
+///
+/// The stages are dealt to the runs in turn, lightest first, and the runs go at the same time. Each
+/// run takes its stages in random order, so that a machine whose speed drifts over time does not
+/// look like an effect of the load.
+async fn run_split_stages(mut paces: Vec<Pace>, runs: Vec<Run<Target>>, seed: u64) -> Vec<Stage> {
+    // Rates are positive, so their bits sort as the numbers do.
+    let by_load = |pace: &Pace| (pace.arrivals.rate().map(f64::to_bits), pace.concurrency);
+    paces.sort_by_key(by_load);
+
+    let mut running = Vec::new();
+    for (index, run) in runs.iter().enumerate() {
+        let mut own_paces: Vec<Pace> = paces
             .iter()
             .copied()
-            .skip(lane as usize)
+            .skip(index)
             .step_by(runs.len())
             .collect();
-        own.shuffle(&mut Xoshiro256PlusPlus::seed_from_u64(
-            seed.wrapping_add(lane),
-        ));
-        async move { run.stages(&own, lane).await }
-    });
-    let mut stages: Vec<Stage> = join_all(lanes).await.into_iter().flatten().collect();
-    stages.sort_by_key(|stage| load(&stage.pace));
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_add(index as u64));
+        own_paces.shuffle(&mut rng);
+        // Passing the index gives each run different prompts.
+        running.push(async move { run.stages(&own_paces, index as u64).await });
+    }
+    let mut stages: Vec<Stage> = join_all(running).await.into_iter().flatten().collect();
+    stages.sort_by_key(|stage| by_load(&stage.pace));
     stages
 }
 
-fn preview(plan: &Plan, prompts: &str, paces: &[Pace]) -> ExitCode {
-    say!(
-        "Prompts: {prompts}\nStages: {}",
-        paces
-            .iter()
-            .map(Pace::to_string)
-            .collect::<Vec<_>>()
-            .join("; ")
+/// Prints the stages and the first few requests, for `--dry-run`.
+fn print_preview(plan: &Plan, prompts_description: &str, paces: &[Pace]) {
+    let stages: Vec<_> = paces.iter().map(Pace::to_string).collect();
+    print_line!(
+        "Prompts: {prompts_description}\nStages: {}",
+        stages.join("; ")
     );
     let mut source = plan.workload.source(plan.seed, 0);
-    source.begin_stage(true);
-    for conversation in std::iter::from_fn(|| source.next()).take(10) {
-        let at = conversation
-            .at
-            .map(|at| format!("at {:.3} s, ", at.as_secs_f64()))
-            .unwrap_or_default();
+    let replays_trace = true;
+    source.begin_stage(replays_trace);
+    for conversation in std::iter::from_fn(|| source.next()).take(PREVIEW_CONVERSATIONS) {
+        let time = match conversation.at {
+            Some(at) => format!("at {:.3} s, ", at.as_secs_f64()),
+            None => String::new(),
+        };
         for turn in conversation.turns {
-            say!(
-                "  {at}{} in, up to {} out: {}",
+            print_line!(
+                "  {time}{} in, up to {} out: {}",
                 turn.tokens,
                 turn.max_tokens,
-                excerpt(&turn.text, 70)
+                excerpt(&turn.text, PREVIEW_CHARS)
             );
         }
-    }
-    ExitCode::SUCCESS
-}
-
-pub fn any_succeeded(stages: &[Stage]) -> anyhow::Result<()> {
-    let commonest = stages
-        .iter()
-        .flat_map(|stage| stage.stats.failures.values())
-        .max_by_key(|failures| failures.count);
-    match commonest {
-        _ if stages
-            .iter()
-            .any(|stage| stage.stats.completed + stage.stats.output_tokens > 0) =>
-        {
-            Ok(())
-        }
-        Some(failures) => bail!("no request succeeded: {}", failures.example),
-        None => bail!("no request had finished"),
     }
 }

@@ -1,86 +1,56 @@
-//! The files that a run writes.
+//! Carries out the output flags of `usher load`: checks the result files before the test, and
+//! writes them after it.
 
-use std::{
-    fs::{File, OpenOptions},
-    io::{BufWriter, Write},
-    path::Path,
-};
+use std::io::Write;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 
 use super::{
-    Terminal,
-    args::{Output, Print},
+    args::{OutputArgs, Print},
+    terminal::TerminalObserver,
 };
-use crate::load::report::{Report, html, json, requests::RequestFile, sweep};
+use crate::{
+    cli::output_file::{cannot_write, check_writable, save},
+    load::report::{Report, html, json, requests::RequestFile, sweep},
+};
 
-impl Output {
-    /// Tries every file now, and not after an hour's run.
-    pub(super) fn prepare(&self) -> anyhow::Result<Terminal> {
-        self.json
-            .iter()
-            .chain(&self.html)
-            .try_for_each(|path| check_writable(path))?;
-        self.result_dir.iter().try_for_each(|folder| {
-            std::fs::create_dir_all(folder).with_context(|| cannot_write(folder))
-        })?;
-        let requests = self
-            .per_request
-            .as_deref()
-            .map(|path| RequestFile::create(path).with_context(|| cannot_write(path)));
-        let mut terminal = Terminal::new();
-        terminal.requests = requests.transpose()?.map(|file| Ok(file).into());
-        (terminal.print_requests, terminal.print_text) = (
-            self.print.contains(&Print::Requests),
-            self.print.contains(&Print::Text),
-        );
+impl OutputArgs {
+    /// Checks that every file can be written, so that a wrong path does not fail after an hour's
+    /// test. Returns the observer that shows the test's progress and writes the `--per-request`
+    /// file.
+    pub(super) fn prepare(&self) -> anyhow::Result<TerminalObserver> {
+        for path in [&self.json, &self.html].into_iter().flatten() {
+            check_writable(path)?;
+        }
+        if let Some(folder) = &self.result_dir {
+            std::fs::create_dir_all(folder).with_context(|| cannot_write(folder))?;
+        }
+        let mut terminal = TerminalObserver::new();
+        terminal.print_requests = self.print.contains(&Print::Requests);
+        terminal.print_text = self.print.contains(&Print::Text);
+        if let Some(path) = &self.per_request {
+            let file = RequestFile::create(path).with_context(|| cannot_write(path))?;
+            terminal.request_file = Some(Mutex::new(Ok(file)));
+        }
         Ok(terminal)
     }
 
-    /// Writes all that it can, and then returns the first error.
-    pub(super) fn write(&self, report: &Report) -> anyhow::Result<()> {
-        let sweep_file = self
+    /// Writes every result file that can be written, and then returns the first error.
+    pub(super) fn write_results(&self, report: &Report) -> anyhow::Result<()> {
+        let json_saved = save(self.json.as_deref(), |file| {
+            Ok(serde_json::to_writer_pretty(file, &json::document(report))?)
+        });
+        let html_saved = save(self.html.as_deref(), |file| {
+            file.write_all(html::page(report).as_bytes())
+        });
+        let sweep_path = self
             .result_dir
             .as_ref()
             .map(|folder| folder.join(sweep::file_name(report)));
-        let results = [
-            save(self.json.as_deref(), |file| {
-                Ok(serde_json::to_writer_pretty(file, &json::document(report))?)
-            }),
-            save(self.html.as_deref(), |file| {
-                file.write_all(html::page(report).as_bytes())
-            }),
-            save(sweep_file.as_deref(), |file| {
-                Ok(serde_json::to_writer(file, &sweep::document(report))?)
-            }),
-        ];
-        results.into_iter().collect()
+        let sweep_saved = save(sweep_path.as_deref(), |file| {
+            Ok(serde_json::to_writer(file, &sweep::document(report))?)
+        });
+        json_saved.and(html_saved).and(sweep_saved)
     }
-}
-
-/// An earlier result stays until there is a new one.
-pub fn check_writable(path: &Path) -> anyhow::Result<()> {
-    OpenOptions::new()
-        .append(true)
-        .create(true)
-        .open(path)
-        .map(drop)
-        .with_context(|| cannot_write(path))
-}
-
-pub fn save(
-    path: Option<&Path>,
-    write: impl FnOnce(&mut BufWriter<File>) -> std::io::Result<()>,
-) -> anyhow::Result<()> {
-    let Some(path) = path else { return Ok(()) };
-    let saved = File::create(path)
-        .map(BufWriter::new)
-        .and_then(|mut file| write(&mut file).and_then(|()| file.flush()));
-    saved.with_context(|| cannot_write(path))?;
-    say!("Wrote {}", path.display());
-    Ok(())
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

@@ -1,4 +1,4 @@
-//! What a load test shows and writes while it runs.
+//! What a load test shows, and writes to the `--per-request` file, while it runs.
 
 use std::{
     io::{self, Write},
@@ -17,95 +17,108 @@ use crate::load::{
     },
 };
 
-const STEPS: u64 = 1000;
+/// The progress bar counts in whole numbers, so a stage's progress is scaled to this many steps.
+const BAR_STEPS: u64 = 1000;
+/// Without a terminal, a line of progress is printed once in this many seconds.
 const SECONDS_PER_LINE: u64 = 5;
 
-/// Progress goes to standard error: a bar in a terminal, and now and then a line anywhere else.
-pub struct Terminal {
+/// Shows a load test's progress on standard error, as a bar in a terminal and as occasional lines
+/// anywhere else. Each finished stage gets a table on standard output.
+pub struct TerminalObserver {
     bar: ProgressBar,
-    lines: AtomicU64,
+    /// Which interval of `SECONDS_PER_LINE` the stage was in at the last update.
+    last_interval: AtomicU64,
+    /// Whether to print a line of figures for each request.
     pub print_requests: bool,
+    /// Whether to print the text of each reply.
     pub print_text: bool,
-    /// Turns into its first error, so that a full disk does not end the run.
-    pub requests: Option<Mutex<io::Result<RequestFile>>>,
+    /// The `--per-request` file. Its first write error takes its place until [`Self::finish`], so
+    /// that a full disk does not end the test.
+    pub request_file: Option<Mutex<io::Result<RequestFile>>>,
 }
 
-impl Terminal {
+impl TerminalObserver {
     pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{prefix} {bar:30} {wide_msg}");
-        let bar = ProgressBar::new(STEPS)
-            .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        let style = ProgressStyle::with_template("{prefix} {bar:30} {wide_msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
-            bar,
-            lines: AtomicU64::new(0),
+            bar: ProgressBar::new(BAR_STEPS).with_style(style),
+            last_interval: AtomicU64::new(0),
             print_requests: false,
             print_text: false,
-            requests: None,
+            request_file: None,
         }
     }
 
+    /// Removes the progress bar and flushes the `--per-request` file. Returns that file's first
+    /// error.
     pub fn finish(&self) -> io::Result<()> {
         self.bar.finish_and_clear();
-        let Some(file) = &self.requests else {
+        let Some(request_file) = &self.request_file else {
             return Ok(());
         };
-        file.lock()
-            .as_mut()
-            .map_err(|error| io::Error::other(error.to_string()))?
-            .flush()
+        match &mut *request_file.lock() {
+            Ok(file) => file.flush(),
+            Err(error) => Err(io::Error::other(error.to_string())),
+        }
+    }
+
+    fn write_to_request_file(&self, stage: &str, sample: &Sample) {
+        let Some(request_file) = &self.request_file else {
+            return;
+        };
+        let mut file_or_error = request_file.lock();
+        if let Ok(file) = &mut *file_or_error
+            && let Err(error) = file.write(stage, sample)
+        {
+            *file_or_error = Err(error);
+        }
+    }
+
+    /// Prints to standard output without garbling the progress bar.
+    fn print(&self, text: &str) {
+        self.bar.suspend(|| print_line!("{text}"));
     }
 }
 
-impl Observer for Terminal {
-    fn progress(
-        &self,
-        stage: &str,
-        done: f64,
-        elapsed: Duration,
-        Stats {
-            completed,
-            failed,
-            open,
-            ..
-        }: &Stats,
-    ) {
+impl Observer for TerminalObserver {
+    fn progress(&self, stage: &str, fraction_done: f64, elapsed: Duration, stats: &Stats) {
         let message = format!(
-            "{} s, {completed} completed, {failed} failed, {open} open",
-            elapsed.as_secs()
+            "{} s, {} completed, {} failed, {} open",
+            elapsed.as_secs(),
+            stats.completed,
+            stats.failed,
+            stats.open
         );
-        let line = elapsed.as_secs() / SECONDS_PER_LINE;
-        if !self.bar.is_hidden() {
+        if self.bar.is_hidden() {
+            let interval = elapsed.as_secs() / SECONDS_PER_LINE;
+            let previous_interval = self.last_interval.swap(interval, Ordering::Relaxed);
+            if interval > previous_interval {
+                let _ = writeln!(io::stderr(), "{stage}: {message}");
+            }
+        } else {
             self.bar.set_prefix(stage.to_owned());
-            self.bar.set_position((done * STEPS as f64) as u64);
+            self.bar
+                .set_position((fraction_done * BAR_STEPS as f64) as u64);
             self.bar.set_message(message);
-        } else if self.lines.swap(line, Ordering::Relaxed) < line {
-            let _ = writeln!(io::stderr(), "{stage}: {message}");
         }
     }
 
     fn request(&self, stage: &str, sample: &Sample, still_open: u64) {
-        if let Some(mut file) = self.requests.as_ref().map(Mutex::lock)
-            && let Ok(Err(error)) = file.as_mut().map(|file| file.write(stage, sample))
-        {
-            *file = Err(error);
-        }
+        self.write_to_request_file(stage, sample);
         if self.print_requests {
-            self.bar
-                .suspend(|| say!("{}", terminal_line(sample, still_open)));
+            self.print(&terminal_line(sample, still_open));
         }
-        if let Some(text) = sample.text.as_ref().filter(|_| self.print_text) {
-            // A reply may break lines, but not move the cursor.
-            self.bar.suspend(|| {
-                say!(
-                    "{}",
-                    text.replace(|c: char| c.is_control() && !"\n\t".contains(c), " ")
-                )
-            });
+        if self.print_text
+            && let Some(text) = &sample.text
+        {
+            // A reply may break lines, but must not move the cursor with escape sequences.
+            let is_unsafe = |c: char| c.is_control() && c != '\n' && c != '\t';
+            self.print(&text.replace(is_unsafe, " "));
         }
     }
 
     fn stage(&self, stage: &Stage) {
-        self.bar
-            .suspend(|| say!("{}\n", report::table::stage(stage)));
+        self.print(&format!("{}\n", report::table::stage(stage)));
     }
 }

@@ -1,4 +1,7 @@
-//! The replays side by side: as a table, as JSON and as a page.
+//! The results of `usher plan`, with its scenarios side by side: as a table, as JSON and as an HTML
+//! page.
+
+use std::time::Duration;
 
 use maud::{Markup, html};
 use serde_json::{Value, json};
@@ -12,9 +15,10 @@ use crate::{
         },
         table::{figure, table},
     },
-    sim::fleet::{Outcome, Slice},
+    sim::fleet::{Hardware, PoolSetup, ReplayTotals, TimeSlice},
 };
 
+/// A leading `>` aligns a column to the right.
 const HEADINGS: [&str; 9] = [
     "settings",
     ">dollars",
@@ -26,97 +30,90 @@ const HEADINGS: [&str; 9] = [
     ">mean workers",
     ">most",
 ];
+const SECONDS_PER_HOUR: f64 = 3600.0;
+/// The charts count time in minutes for a replay of up to this many seconds, and else in hours.
+const MAX_SECONDS_SHOWN_IN_MINUTES: u64 = 3 * 3600;
 
-pub struct Report<'a> {
+/// The results of all scenarios, and what they were given.
+pub struct PlanReport<'a> {
     pub traffic: &'a Traffic,
-    /// What makes a request good.
+    /// What makes a request good, in words.
     pub goal: String,
+    /// A line that describes each kind of engine.
     pub engines: Vec<String>,
-    pub outcomes: Vec<(String, Outcome)>,
+    pub results: Vec<ScenarioResult>,
 }
 
-impl Report<'_> {
+/// The result of replaying the traffic in one scenario.
+pub struct ScenarioResult {
+    pub name: String,
+    pub totals: ReplayTotals,
+}
+
+/// Which scenarios a chart over time shows.
+#[derive(Clone, Copy)]
+enum Lines {
+    /// One line without a label, for a figure that is the same in every scenario.
+    Shared,
+    PerScenario,
+}
+
+impl PlanReport<'_> {
+    /// Returns the table for the terminal.
     pub fn table(&self) -> String {
         let requests = self
-            .outcomes
+            .results
             .first()
-            .map_or(0, |(_, outcome)| outcome.requests);
+            .map_or(0, |result| result.totals.requests);
         format!(
             "{}\n{requests} requests. Every figure is simulated.",
             table(HEADINGS, self.rows())
         )
     }
 
+    /// Returns the content of the `--json` file.
     pub fn json(&self) -> Value {
-        let scenario = |(name, outcome): &(String, Outcome)| {
-            let slice = |(index, slice): (usize, &Slice)| {
-                json!({
-                    "at": index as u64 * outcome.slice.as_secs(),
-                    "requests": slice.requests,
-                    "good": slice.good,
-                    "workers": slice.worker_seconds / slice.seconds,
-                    "dollars": slice.dollars,
-                })
-            };
-            let tokens = Some(outcome.output_tokens as f64).filter(|&tokens| tokens > 0.0);
-            json!({
-                "name": name,
-                "dollars": outcome.dollars,
-                "dollars_by_group": Value::from_iter(outcome.groups.iter().cloned()),
-                "dollars_per_million_tokens": tokens.map(|tokens| outcome.dollars / tokens * 1e6),
-                "slo_attainment": outcome.attainment(),
-                "requests": outcome.requests,
-                "failed": outcome.failed,
-                "p50_ttft_ms": outcome.first_token_ms(0.5),
-                "p95_ttft_ms": outcome.first_token_ms(0.95),
-                "p99_ttft_ms": outcome.first_token_ms(0.99),
-                "cold_starts": outcome.cold_starts,
-                "resumes": outcome.resumes,
-                "found_no_worker": outcome.found_no_worker,
-                "worker_hours": outcome.worker_hours,
-                "peak_workers": outcome.peak_workers,
-                "timeline": Value::from_iter(outcome.timeline.iter().enumerate().map(slice)),
-            })
-        };
         json!({
             "simulated": true,
             "traffic": self.traffic.description,
-            "duration": self.traffic.duration.as_secs_f64(),
+            "duration": self.traffic.duration().as_secs_f64(),
             "slo": self.goal,
-            "scenarios": Value::from_iter(self.outcomes.iter().map(scenario)),
+            "scenarios": Value::from_iter(self.results.iter().map(ScenarioResult::json)),
         })
     }
 
+    /// Returns the content of the `--html` file.
     pub fn page(&self) -> String {
-        let late = |slice: &Slice| {
+        let request_rate = |slice: &TimeSlice| slice.requests as f64 / slice.seconds;
+        let percent_not_good = |slice: &TimeSlice| {
             100.0 * (slice.requests - slice.good) as f64 / slice.requests.max(1) as f64
         };
-        let bargains = self
-            .outcomes
-            .iter()
-            .enumerate()
-            .map(|(colour, (name, outcome))| Series {
-                name: name.clone(),
-                colour,
-                points: vec![(outcome.dollars, 100.0 * (1.0 - outcome.attainment()))],
-            });
-        let bargains = Chart {
-            title: "Not good, % of requests, against cost",
-            x_label: "dollars",
-            series: bargains.collect(),
-            dots: true,
-            ..Chart::default()
-        };
+        let hourly_cost = |slice: &TimeSlice| slice.dollars / slice.seconds * SECONDS_PER_HOUR;
+        let charts = [
+            self.time_chart("Requests a second", Lines::Shared, request_rate),
+            self.time_chart(
+                "Workers, starting ones included",
+                Lines::PerScenario,
+                TimeSlice::mean_workers,
+            ),
+            self.time_chart(
+                "Not good, % of requests",
+                Lines::PerScenario,
+                percent_not_good,
+            ),
+            self.time_chart("Dollars an hour", Lines::PerScenario, hourly_cost),
+            self.cost_chart(),
+        ];
         let body = html! {
-            header { h1 { "What the pool would cost" } p { "Simulated: " (self.traffic.description) } }
-            div.card { (page::table(HEADINGS, self.rows())) p.note { "A request is good with " (self.goal) "." } }
-            div.charts.wide {
-                (self.timeline("Requests a second", 1, |slice| slice.requests as f64 / slice.seconds))
-                (self.timeline("Workers, starting ones included", usize::MAX, |slice| slice.worker_seconds / slice.seconds))
-                (self.timeline("Not good, % of requests", usize::MAX, late))
-                (self.timeline("Dollars an hour", usize::MAX, |slice| slice.dollars / slice.seconds * 3600.0))
-                (bargains.render())
+            header {
+                h1 { "What the pool would cost" }
+                p { "Simulated: " (self.traffic.description) }
             }
+            div.card {
+                (page::table(HEADINGS, self.rows()))
+                p.note { "A request is good with " (self.goal) "." }
+            }
+            div.charts.wide { @for chart in &charts { (chart) } }
             h2 { "Engines" }
             div.card { @for engine in &self.engines { p { (engine) } } }
         };
@@ -124,76 +121,159 @@ impl Report<'_> {
     }
 
     fn rows(&self) -> impl Iterator<Item = [String; 9]> {
-        self.outcomes.iter().map(|(name, outcome)| {
-            let hours: f64 = outcome
-                .timeline
-                .iter()
-                .map(|slice| slice.seconds / 3600.0)
-                .sum();
-            [
-                name.clone(),
-                format!(
-                    "{:.*}",
-                    if outcome.dollars < 1.0 { 3 } else { 2 },
-                    outcome.dollars
-                ),
-                format!("{:.1}", 100.0 * outcome.attainment()),
-                outcome.failed.to_string(),
-                outcome
-                    .first_token_ms(0.95)
-                    .map(|ms| figure(ms as f64 / 1e3))
-                    .unwrap_or_default(),
-                outcome.cold_starts.to_string(),
-                outcome.found_no_worker.to_string(),
-                format!("{:.1}", outcome.worker_hours / hours),
-                outcome.peak_workers.to_string(),
-            ]
-        })
+        self.results.iter().map(ScenarioResult::row)
     }
 
-    /// For the first `count` replays.
-    fn timeline(&self, title: &str, count: usize, value: impl Fn(&Slice) -> f64) -> Markup {
-        let (x_label, unit) = if self.traffic.duration.as_secs() > 3 * 3600 {
-            ("hours", 3600.0)
-        } else {
-            ("minutes", 60.0)
-        };
-        let series =
-            self.outcomes
-                .iter()
-                .take(count)
-                .enumerate()
-                .map(|(colour, (name, outcome))| {
-                    let point = |(index, slice)| {
-                        (
-                            (index as f64 + 0.5) * outcome.slice.as_secs_f64() / unit,
-                            value(slice),
-                        )
-                    };
-                    let points = outcome
-                        .timeline
-                        .iter()
-                        .enumerate()
-                        .filter(|(_, slice)| slice.seconds > 0.0)
-                        .map(point)
-                        .collect();
-                    Series {
-                        name: if count > 1 {
-                            name.clone()
-                        } else {
-                            String::new()
-                        },
-                        colour,
-                        points,
-                    }
-                });
-        Chart {
+    /// Draws `value` over the time of the replay.
+    fn time_chart(&self, title: &str, lines: Lines, value: impl Fn(&TimeSlice) -> f64) -> Markup {
+        let (x_label, seconds_per_unit) =
+            if self.traffic.duration().as_secs() > MAX_SECONDS_SHOWN_IN_MINUTES {
+                ("hours", SECONDS_PER_HOUR)
+            } else {
+                ("minutes", 60.0)
+            };
+        let mut series = Vec::new();
+        for (colour, ScenarioResult { name, totals }) in self.results.iter().enumerate() {
+            let name = match lines {
+                Lines::PerScenario => name.clone(),
+                Lines::Shared if series.is_empty() => String::new(),
+                Lines::Shared => break,
+            };
+            let mut points = Vec::new();
+            for (index, slice) in totals.timeline.iter().enumerate() {
+                if slice.seconds > 0.0 {
+                    let middle = (index as f64 + 0.5) * totals.slice_length.as_secs_f64();
+                    points.push((middle / seconds_per_unit, value(slice)));
+                }
+            }
+            series.push(Series {
+                name,
+                colour,
+                points,
+            });
+        }
+        let chart = Chart {
             title,
             x_label,
-            series: series.collect(),
+            series,
             lines: true,
             ..Chart::default()
-        }
-        .render()
+        };
+        chart.render()
     }
+
+    /// Draws a dot for each scenario, to show the trade-off between cost and service.
+    fn cost_chart(&self) -> Markup {
+        let series = self.results.iter().enumerate().map(|(colour, result)| {
+            let percent_not_good = 100.0 * (1.0 - result.totals.attainment());
+            Series {
+                name: result.name.clone(),
+                colour,
+                points: vec![(result.totals.dollars, percent_not_good)],
+            }
+        });
+        let chart = Chart {
+            title: "Not good, % of requests, against cost",
+            x_label: "dollars",
+            series: series.collect(),
+            dots: true,
+            ..Chart::default()
+        };
+        chart.render()
+    }
+}
+
+impl ScenarioResult {
+    fn row(&self) -> [String; 9] {
+        let totals = &self.totals;
+        let hours: f64 = totals
+            .timeline
+            .iter()
+            .map(|slice| slice.seconds / SECONDS_PER_HOUR)
+            .sum();
+        let decimals = if totals.dollars < 1.0 { 3 } else { 2 };
+        let p95_seconds = totals.first_token_ms(0.95).map(|ms| ms as f64 / 1e3);
+        [
+            self.name.clone(),
+            format!("{:.decimals$}", totals.dollars),
+            format!("{:.1}", 100.0 * totals.attainment()),
+            totals.failed.to_string(),
+            p95_seconds.map(figure).unwrap_or_default(),
+            totals.cold_starts.to_string(),
+            totals.found_no_worker.to_string(),
+            format!("{:.1}", totals.worker_hours / hours),
+            totals.peak_workers.to_string(),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let totals = &self.totals;
+        let timeline = totals.timeline.iter().enumerate().map(|(index, slice)| {
+            json!({
+                "at": index as u64 * totals.slice_length.as_secs(),
+                "requests": slice.requests,
+                "good": slice.good,
+                "workers": slice.mean_workers(),
+                "dollars": slice.dollars,
+            })
+        });
+        let dollars_by_group = totals
+            .groups
+            .iter()
+            .map(|group| (group.name.clone(), group.dollars));
+        let dollars_per_million_tokens =
+            (totals.output_tokens > 0).then(|| totals.dollars / totals.output_tokens as f64 * 1e6);
+        json!({
+            "name": self.name,
+            "dollars": totals.dollars,
+            "dollars_by_group": Value::from_iter(dollars_by_group),
+            "dollars_per_million_tokens": dollars_per_million_tokens,
+            "slo_attainment": totals.attainment(),
+            "requests": totals.requests,
+            "failed": totals.failed,
+            "p50_ttft_ms": totals.first_token_ms(0.5),
+            "p95_ttft_ms": totals.first_token_ms(0.95),
+            "p99_ttft_ms": totals.first_token_ms(0.99),
+            "cold_starts": totals.cold_starts,
+            "resumes": totals.resumes,
+            "found_no_worker": totals.found_no_worker,
+            "worker_hours": totals.worker_hours,
+            "peak_workers": totals.peak_workers,
+            "timeline": Value::from_iter(timeline),
+        })
+    }
+}
+
+/// Returns a line for each group and each bare engine, with its price and its simulated speeds.
+pub fn describe_engines(setup: &PoolSetup) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (group, hardware) in setup.scaling.groups.iter().zip(&setup.group_hardware) {
+        lines.push(format!(
+            "  {}: ${:.2}/h, starts in {:?}, {}",
+            group.name,
+            group.price,
+            PoolSetup::start_time(group),
+            describe_speeds(hardware)
+        ));
+    }
+    for bare in &setup.bare_engines {
+        lines.push(format!(
+            "  {}: ${:.2}/h, always on, {}",
+            bare.id,
+            bare.price,
+            describe_speeds(&bare.hardware)
+        ));
+    }
+    lines
+}
+
+/// States an engine's decode speed with one request and with all slots busy, and its prefill speed.
+fn describe_speeds(hardware: &Hardware) -> String {
+    // The floor of a nanosecond avoids a division by zero.
+    let per_second = |time: Duration| hardware.speed / time.as_secs_f64().max(1e-9);
+    let slots = hardware.slots;
+    let alone = per_second(hardware.step + hardware.per_request);
+    let full = f64::from(slots) * per_second(hardware.step + hardware.per_request * slots);
+    let prefill = per_second(hardware.per_prefill_token);
+    format!("{slots} slots, {alone:.0} tokens/s alone and {full:.0} full, reads {prefill:.0}/s")
 }

@@ -1,4 +1,21 @@
-//! A simulated engine that is as fast as a real one, from the result of a load test.
+//! `usher plan --speeds`: fits a simulated engine to the results of `usher load` on a real one.
+//!
+//! A simulated step takes `step + per_request × batch`, plus `per_prefill_token` for each prompt
+//! token that it prefills. A load test gives only each stage's mean time to first token (TTFT) and
+//! mean time per output token (TPOT), so the three times are inferred:
+//!
+//! 1. A stage's batch is its requests a second times their mean latency (Little's law).
+//! 2. In the lightest stage, a request runs alone, so TTFT less one step is all prefill.
+//! 3. In every stage, TPOT includes the prefill of the batch's other requests. Without that, it is
+//!    the time of a decode step, and a least-squares line over the batch gives `step` and
+//!    `per_request`.
+//!
+//! For example, take prompts of 200 tokens and answers of 100. A request alone has a TTFT of 62.8
+//! ms and a TPOT of 12.8 ms, so a prompt token takes (62.8 − 12.8) / 200 = 0.25 ms. At a batch of
+//! 16, TPOT is 32.3 ms, of which 15 × (200 / 100) × 0.25 = 7.5 ms is prefill. The line through (1,
+//! 12.8) and (16, 24.8) gives a `step` of 12 ms and a `per_request` of 0.8 ms.
+//!
+//! The constants below only keep a noisy measurement from giving an absurd engine.
 
 use std::{fs::File, io::BufReader, time::Duration};
 
@@ -6,31 +23,61 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use crate::{
-    sim::fleet::{Hardware, Setup},
+    sim::fleet::{Hardware, PoolSetup},
     text::suggest,
 };
 
+/// A stage shows the speed of prefill only if its mean batch is below this.
+const MAX_LONE_BATCH: f64 = 2.0;
+/// Taking off the prefill leaves at least TPOT divided by this, so that the rest stays positive.
+const MAX_TPOT_TO_DECODE_RATIO: f64 = 10.0;
+/// A slope is fitted only if the squared deviations of the batches from their mean sum to at least
+/// this. Stages that are closer together would give a slope of mostly noise.
+const MIN_BATCH_SPREAD: f64 = 1.0;
+/// The shortest fitted `step`, so that every step takes some time.
+const MIN_STEP: Duration = Duration::from_micros(10);
+/// A fitted time of this length or more is refused as nonsense.
+const MAX_FITTED_TIME: Duration = Duration::from_secs(3600);
+
+/// The part of an `usher load --json` file that the fit needs.
 #[derive(Deserialize)]
 struct LoadResult {
     stages: Vec<Stage>,
 }
 
+/// One stage of the load test, with the field names of the file.
 #[derive(Deserialize)]
 struct Stage {
+    /// Whether the load tester trusts the stage's figures.
     valid: bool,
+    /// The number of completed requests.
     completed: f64,
     total_input_tokens: f64,
     total_output_tokens: f64,
+    /// Completed requests a second.
     request_throughput: f64,
+    /// The mean end-to-end latency.
     mean_e2el_ms: Option<f64>,
     mean_ttft_ms: Option<f64>,
     mean_tpot_ms: Option<f64>,
+    /// An entry for each worker that served the stage. Only their number matters here.
     #[serde(default)]
     workers: Vec<serde::de::IgnoredAny>,
 }
 
-/// `argument` is `GROUP=FILE`. A bare worker's name will do too.
-pub fn apply(setup: &mut Setup, argument: &str) -> anyhow::Result<()> {
+/// What one stage says about the engine. Times are in seconds.
+struct Measurement {
+    /// The mean number of requests that ran at once.
+    batch: f64,
+    /// The prefill time of one prompt token. It is accurate only for a request that ran alone.
+    per_prefill_token: f64,
+    tpot: f64,
+    /// Prompt tokens for each output token.
+    prompt_to_output: f64,
+}
+
+/// Applies one `--speeds NAME=FILE` to the group or the bare engine of that name.
+pub fn apply_measured_speeds(setup: &mut PoolSetup, argument: &str) -> anyhow::Result<()> {
     let (name, path) = argument
         .split_once('=')
         .context("write it like a100=load.json, with a group's name")?;
@@ -38,143 +85,137 @@ pub fn apply(setup: &mut Setup, argument: &str) -> anyhow::Result<()> {
     let text = BufReader::new(encoding_rs_io::DecodeReaderBytes::new(file));
     let result: LoadResult = serde_json::from_reader(text)
         .map_err(|error| anyhow!("{path} is not what `usher load --json` writes: {error}"))?;
-    let groups = setup
-        .scaling
-        .groups
-        .iter()
-        .map(|group| &*group.name)
-        .zip(&mut setup.hardware);
-    let mut engines: Vec<_> = groups
-        .chain(
-            setup
-                .bare
-                .iter_mut()
-                .map(|(id, hardware, _)| (id.as_str(), hardware)),
-        )
-        .collect();
-    let names: Vec<_> = engines.iter().map(|(name, _)| *name).collect();
-    let Some((_, hardware)) = engines.iter_mut().find(|(known, _)| *known == name) else {
-        bail!("there is no group `{name}`; {}", suggest(name, &names));
-    };
-    **hardware = fit(&result.stages, **hardware).with_context(|| path.to_owned())?;
+    let hardware = find_hardware(setup, name)?;
+    *hardware = fit(&result.stages, *hardware).with_context(|| path.to_owned())?;
     Ok(())
 }
 
-pub fn describe(setup: &Setup) -> Vec<String> {
-    let engine = |Hardware {
-                      speed,
-                      slots,
-                      step,
-                      per_request,
-                      per_prefill_token,
-                      ..
-                  }: Hardware| {
-        let per_second = |time: Duration| speed / time.as_secs_f64().max(1e-9);
-        let (alone, full) = (
-            per_second(step + per_request),
-            f64::from(slots) * per_second(step + per_request * slots),
-        );
-        format!(
-            "{slots} slots, {alone:.0} tokens/s alone and {full:.0} full, reads {:.0}/s",
-            per_second(per_prefill_token)
-        )
-    };
-    let groups = setup
-        .scaling
-        .groups
-        .iter()
-        .zip(&setup.hardware)
-        .map(|(group, &hardware)| {
-            format!(
-                "  {}: ${:.2}/h, starts in {:?}, {}",
-                group.name,
-                group.price,
-                Setup::delays(group).0,
-                engine(hardware)
-            )
-        });
-    groups
-        .chain(setup.bare.iter().map(|(id, hardware, price)| {
-            format!("  {id}: ${price:.2}/h, always on, {}", engine(*hardware))
-        }))
-        .collect()
+/// Returns the hardware of the group or the bare engine with this name.
+fn find_hardware<'a>(setup: &'a mut PoolSetup, name: &str) -> anyhow::Result<&'a mut Hardware> {
+    let group_names = setup.scaling.groups.iter().map(|group| &*group.name);
+    let groups = group_names.zip(&mut setup.group_hardware);
+    let bare_engines = setup
+        .bare_engines
+        .iter_mut()
+        .map(|bare| (bare.id.as_str(), &mut bare.hardware));
+    let mut other_names = Vec::new();
+    for (candidate, hardware) in groups.chain(bare_engines) {
+        if candidate == name {
+            return Ok(hardware);
+        }
+        other_names.push(candidate);
+    }
+    bail!(
+        "there is no group `{name}`; {}",
+        suggest(name, &other_names)
+    )
 }
 
-/// The lightest stage gives the speed of reading. What is left of each stage's time is a straight line over its batch.
+/// Returns `base` with its three times fitted to the stages.
 fn fit(stages: &[Stage], base: Hardware) -> anyhow::Result<Hardware> {
     ensure!(
         stages.iter().all(|stage| stage.workers.len() <= 1),
         "it measures several workers together; test one engine, with --url"
     );
-    let usable = stages
+    let measurements: Vec<_> = stages
         .iter()
-        .filter(|stage| stage.valid && stage.completed > 0.0)
-        .filter_map(|stage| {
-            let [end_to_end, first, step] = [
-                stage.mean_e2el_ms?,
-                stage.mean_ttft_ms?,
-                stage.mean_tpot_ms?,
-            ]
-            .map(|ms| ms / 1e3);
-            let (input, output) = (
-                stage.total_input_tokens / stage.completed,
-                stage.total_output_tokens / stage.completed,
-            );
-            let batch = (stage.request_throughput * end_to_end).clamp(1.0, base.slots.into());
-            Some((
-                batch,
-                (first - step).max(0.0) / input.max(1.0),
-                step,
-                input / output.max(1.0),
-            ))
-        });
-    let usable: Vec<_> = usable.collect();
-    let lightest = usable
+        .filter_map(|stage| stage.measurement(base.slots))
+        .collect();
+    let lightest = measurements
         .iter()
-        .min_by(|a, b| a.0.total_cmp(&b.0))
-        .filter(|(batch, ..)| *batch < 2.0);
-    let &(_, prefill, ..) = lightest.context(
-        "it has no valid streamed stage at concurrency 1; run `usher load --concurrency 1,SLOTS`",
-    )?;
-
-    // A request's tokens also wait while its neighbours' prompts are read.
-    let points = || {
-        usable.iter().map(|&(batch, _, step, ratio)| {
-            (
-                batch,
-                (step - (batch - 1.0) * ratio * prefill).max(step / 10.0),
-            )
-        })
-    };
-    let count = usable.len() as f64;
-    let (mean_x, mean_y) = points().fold((0.0, 0.0), |(x, y), point| {
-        (x + point.0 / count, y + point.1 / count)
-    });
-    let (spread, covariance) = points().fold((0.0, 0.0), |(s, c), (x, y)| {
-        (s + (x - mean_x).powi(2), c + (x - mean_x) * (y - mean_y))
-    });
-    let usual = mean_y
-        / (Hardware::REFERENCE
-            .step
-            .div_duration_f64(Hardware::REFERENCE.per_request)
-            + mean_x);
-    let slope = if spread >= 1.0 {
-        (covariance / spread).max(0.0).min(mean_y / mean_x)
-    } else {
-        usual
-    };
-    let seconds = |value: f64| {
-        Duration::try_from_secs_f64(value.max(0.0))
-            .ok()
-            .filter(|time| time.as_secs() < 3600)
-            .context("its times make no sense")
-    };
-    let step = seconds(mean_y - slope * mean_x)?.max(Duration::from_micros(10));
+        .min_by(|a, b| a.batch.total_cmp(&b.batch))
+        .filter(|lightest| lightest.batch < MAX_LONE_BATCH)
+        .context(
+            "it has no valid streamed stage at concurrency 1; \
+             run `usher load --concurrency 1,SLOTS`",
+        )?;
+    let per_prefill_token = lightest.per_prefill_token;
+    let line = StepLine::fit(&measurements, per_prefill_token);
     Ok(Hardware {
         speed: 1.0,
-        step,
-        per_request: seconds(slope)?,
-        per_prefill_token: seconds(prefill)?,
+        step: plausible_duration(line.fixed)?.max(MIN_STEP),
+        per_request: plausible_duration(line.per_request)?,
+        per_prefill_token: plausible_duration(per_prefill_token)?,
         ..base
     })
+}
+
+impl Stage {
+    /// Returns `None` for a stage that is invalid, completed nothing, or was not streamed.
+    fn measurement(&self, slots: u32) -> Option<Measurement> {
+        if !self.valid || self.completed <= 0.0 {
+            return None;
+        }
+        let latency = self.mean_e2el_ms? / 1e3;
+        let ttft = self.mean_ttft_ms? / 1e3;
+        let tpot = self.mean_tpot_ms? / 1e3;
+        let prompt_tokens = self.total_input_tokens / self.completed;
+        let output_tokens = self.total_output_tokens / self.completed;
+        Some(Measurement {
+            batch: (self.request_throughput * latency).clamp(1.0, slots.into()),
+            per_prefill_token: (ttft - tpot).max(0.0) / prompt_tokens.max(1.0),
+            tpot,
+            prompt_to_output: prompt_tokens / output_tokens.max(1.0),
+        })
+    }
+}
+
+impl Measurement {
+    /// Returns the time of a step without prefill. A request's tokens also wait while the prompts
+    /// of the other requests are prefilled, so that time is taken off its TPOT.
+    fn decode_step(&self, per_prefill_token: f64) -> f64 {
+        let others_prefill = (self.batch - 1.0) * self.prompt_to_output * per_prefill_token;
+        (self.tpot - others_prefill).max(self.tpot / MAX_TPOT_TO_DECODE_RATIO)
+    }
+}
+
+/// The seconds of a decode step as a line over the batch: `fixed + per_request × batch`.
+struct StepLine {
+    fixed: f64,
+    per_request: f64,
+}
+
+impl StepLine {
+    /// Fits the line by least squares. It always passes through the mean of the measurements.
+    fn fit(measurements: &[Measurement], per_prefill_token: f64) -> Self {
+        let count = measurements.len() as f64;
+        let mut mean_batch = 0.0;
+        let mut mean_step = 0.0;
+        for measurement in measurements {
+            mean_batch += measurement.batch / count;
+            mean_step += measurement.decode_step(per_prefill_token) / count;
+        }
+        let mut batch_spread = 0.0;
+        let mut covariance = 0.0;
+        for measurement in measurements {
+            let batch_deviation = measurement.batch - mean_batch;
+            let step_deviation = measurement.decode_step(per_prefill_token) - mean_step;
+            batch_spread += batch_deviation.powi(2);
+            covariance += batch_deviation * step_deviation;
+        }
+
+        let per_request = if batch_spread >= MIN_BATCH_SPREAD {
+            // The bounds keep both `per_request` and `fixed` from being negative.
+            (covariance / batch_spread)
+                .max(0.0)
+                .min(mean_step / mean_batch)
+        } else {
+            // With no slope to fit, the two parts keep the reference engine's proportion.
+            let reference = Hardware::REFERENCE;
+            let fixed_to_per_request = reference.step.div_duration_f64(reference.per_request);
+            mean_step / (fixed_to_per_request + mean_batch)
+        };
+        Self {
+            fixed: mean_step - per_request * mean_batch,
+            per_request,
+        }
+    }
+}
+
+/// Converts a fitted time. A negative time becomes zero, and an absurdly long one is an error.
+fn plausible_duration(seconds: f64) -> anyhow::Result<Duration> {
+    Duration::try_from_secs_f64(seconds.max(0.0))
+        .ok()
+        .filter(|&time| time < MAX_FITTED_TIME)
+        .context("its times make no sense")
 }

@@ -1,222 +1,226 @@
-//! The requests of a replay: a trace, or random arrivals, over a day or as they are.
+//! The requests that `usher plan` replays: a recorded trace, or Poisson arrivals. Either can be
+//! given a daily cycle, and a trace repeats if it is shorter than the replay.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use anyhow::ensure;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::Exp1;
 
+use super::args::TrafficArgs;
 use crate::{
-    cli::load::read_dataset,
-    config::values,
+    cli::dataset_file::read_dataset,
     load::{
         dataset::{Content, Wants},
         workload::{Lengths, TextTurn, Trace, TraceRow},
     },
     protocol::route::DEFAULT_COST,
-    sim::fleet::{Day, Request, TOKEN_BYTES},
+    sim::fleet::{DailyCycle, Request, TOKEN_BYTES},
 };
 
-const TRAFFIC: &str = "Traffic";
+/// These two limits bound the running time of a replay.
 const MAX_DURATION: Duration = Duration::from_secs(31 * 24 * 3600);
 const MAX_REQUESTS: f64 = 50e6;
-/// Of a dataset of prompts, whose lengths are drawn from.
-const ROWS: usize = 50_000;
+/// How many rows of a dataset of prompts are kept to take lengths from.
+const DATASET_ROWS: usize = 50_000;
 
-#[derive(clap::Args)]
-#[group(id = "traffic")]
-pub struct Args {
-    /// A trace to replay, or prompts to take the lengths from [default: a made-up day]
-    #[arg(long, value_name = "FILE", help_heading = TRAFFIC)]
-    dataset: Option<PathBuf>,
-    /// How long requests come; a trace repeats to fill it [default: the trace's own length, or else 24h]
-    #[arg(long, value_name = "TIME", value_parser = values::positive_duration, help_heading = TRAFFIC)]
-    duration: Option<Duration>,
-    /// The peak's rate over the night's [default: 1 for a trace, or else 4]
-    #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 1.0..=1e4), help_heading = TRAFFIC)]
-    swing: Option<f64>,
-    /// Play a trace this many times faster, at the peak [default: 1]
-    #[arg(long, value_name = "X", value_parser = values::positive_number, help_heading = TRAFFIC)]
-    speed: Option<f64>,
-    /// Without a trace, requests a second at the peak [default: 5]
-    #[arg(long, value_name = "R", value_parser = values::positive_number, help_heading = TRAFFIC)]
-    rate: Option<f64>,
-    /// Made-up prompts' tokens: 256, 100-500, normal:MEAN,SD or lognormal:MU,SIGMA
-    #[arg(long, default_value = "lognormal:6.5,1", conflicts_with = "dataset", value_name = "N", help_heading = TRAFFIC)]
-    input_tokens: Lengths,
-    /// Their answers' tokens, in the same forms
-    #[arg(long, default_value = "lognormal:5,0.8", conflicts_with = "dataset", value_name = "N", help_heading = TRAFFIC)]
-    max_tokens: Lengths,
-    /// Pass over a dataset's broken rows
-    #[arg(long, help_heading = TRAFFIC)]
-    skip_bad_rows: bool,
-    /// For what is random
-    #[arg(long, default_value = "1", value_name = "N", help_heading = TRAFFIC)]
-    seed: u64,
-}
+/// Without a trace, the default traffic is a day that peaks at 5 requests a second, and has a
+/// quarter of that at night.
+const DEFAULT_DURATION: Duration = Duration::from_secs(24 * 3600);
+const DEFAULT_PEAK_RATE: f64 = 5.0;
+const DEFAULT_SWING: f64 = 4.0;
 
+/// Traffic that can be played any number of times, always with the same requests.
 pub struct Traffic {
+    /// The length, the rates and the source of the traffic, for the user.
     pub description: String,
-    pub duration: Duration,
-    day: Day,
+    cycle: DailyCycle,
     source: Source,
     seed: u64,
 }
 
+/// A steady stream of requests, before the daily cycle sets its pace.
 enum Source {
+    /// A trace's requests, at the trace's own times.
     Trace(Trace),
-    Texts(Vec<Vec<TextTurn>>),
-    MadeUp(Lengths, Lengths),
+    /// One request a second on average, with the lengths of each conversation's first turn.
+    Conversations(Vec<Vec<TextTurn>>),
+    /// One request a second on average, with random lengths.
+    MadeUp { prompt: Lengths, output: Lengths },
 }
 
 impl Traffic {
-    pub fn read(args: &Args) -> anyhow::Result<Self> {
-        let Args {
-            seed,
-            skip_bad_rows,
-            ..
-        } = *args;
-        let wants = Wants {
-            rows: ROWS,
-            turns: 1,
-            fixed_output: false,
-            skip_bad_rows,
-            tokenizer: None,
-            seed,
-        };
-        let (source, about) = match &args.dataset {
-            None => (
-                Source::MadeUp(args.input_tokens, args.max_tokens),
-                "made-up requests".into(),
-            ),
-            Some(path) => match read_dataset(path, wants)? {
-                (Content::Trace(trace), description) => (Source::Trace(trace), description),
-                (Content::Texts(rows), description) => (Source::Texts(rows), description),
-            },
-        };
-        let (day, rate) = if let Source::Trace(trace) = &source {
-            ensure!(
-                args.rate.is_none(),
-                "a trace has its own times; change its rate with --speed"
-            );
-            let day = Day {
-                duration: MAX_DURATION,
-                peak: args.speed.unwrap_or(1.0),
-                swing: args.swing.unwrap_or(1.0),
-            };
-            // Short of the whole lap, so that the first request does not come a second time.
-            let once =
-                Duration::try_from_secs_f64((lap(trace) - mean_gap(trace) / 2.0) / day.mean_pace());
-            (
-                Day {
-                    duration: args.duration.unwrap_or(once.unwrap_or(Duration::MAX)),
-                    ..day
-                },
-                mean_gap(trace).recip(),
-            )
-        } else {
-            ensure!(
-                args.speed.is_none(),
-                "--speed needs a trace; set the rate with --rate"
-            );
-            let duration = args.duration.unwrap_or(Duration::from_secs(24 * 3600));
-            (
-                Day {
-                    duration,
-                    peak: args.rate.unwrap_or(5.0),
-                    swing: args.swing.unwrap_or(4.0),
-                },
-                1.0,
-            )
+    /// Reads the dataset, if there is one, and checks that the traffic is within the limits.
+    pub fn from_args(args: &TrafficArgs) -> anyhow::Result<Self> {
+        let (source, source_description) = Source::from_args(args)?;
+        // `source_rate` is the requests a second at a pace of 1.
+        let (cycle, source_rate) = match &source {
+            Source::Trace(trace) => (trace_cycle(args, trace)?, mean_gap(trace).recip()),
+            _ => (poisson_cycle(args)?, 1.0),
         };
         ensure!(
-            day.duration <= MAX_DURATION,
+            cycle.duration <= MAX_DURATION,
             "a replay lasts at most 31 days; give a shorter --duration"
         );
-        let requests = rate * day.mean_pace() * day.duration.as_secs_f64();
+        let requests = source_rate * cycle.mean_pace() * cycle.duration.as_secs_f64();
         ensure!(
             requests <= MAX_REQUESTS,
-            "that makes {requests:.0} requests, above the limit of 50 million; give a shorter --duration"
+            "that makes {requests:.0} requests, above the limit of 50 million; \
+             give a shorter --duration"
         );
 
-        let length = jiff::SignedDuration::from_secs(day.duration.as_secs_f64().ceil() as i64);
-        let (peak, night) = (rate * day.peak, rate * day.peak / day.swing);
-        let rates = if day.swing > 1.0 {
-            format!("{night:.2} to {peak:.2}")
+        let length = jiff::SignedDuration::from_secs(cycle.duration.as_secs_f64().ceil() as i64);
+        let peak_rate = source_rate * cycle.peak_pace;
+        let night_rate = peak_rate / cycle.swing;
+        let rates = if cycle.swing > 1.0 {
+            format!("{night_rate:.2} to {peak_rate:.2}")
         } else {
-            format!("{peak:.2}")
+            format!("{peak_rate:.2}")
         };
         Ok(Self {
-            description: format!("{length:#} at {rates} requests/s: {about}"),
-            duration: day.duration,
-            day,
+            description: format!("{length:#} at {rates} requests/s: {source_description}"),
+            cycle,
             source,
-            seed,
+            seed: args.seed,
         })
     }
 
+    /// Returns how long requests keep arriving.
+    pub fn duration(&self) -> Duration {
+        self.cycle.duration
+    }
+
+    /// Returns each request with its arrival time, in order.
     pub fn arrivals(&self) -> impl Iterator<Item = (Duration, Request)> {
-        let (mut rng, mut index) = (Xoshiro256PlusPlus::seed_from_u64(self.seed), 0usize);
-        self.day.spread(std::iter::from_fn(move || {
-            index += 1;
-            Some(match &self.source {
-                Source::Trace(trace) => {
-                    let (lap, place) = (
-                        (index - 1) / trace.rows.len().max(1),
-                        (index - 1).checked_rem(trace.rows.len())?,
-                    );
-                    let row = trace.rows[place];
-                    let gap = match place.checked_sub(1) {
-                        Some(before) => (row.at() - trace.rows[before].at()).as_secs_f64(),
-                        None if lap == 0 => 0.0,
-                        None => mean_gap(trace),
-                    };
-                    (gap, traced(trace, row, lap))
-                }
-                Source::Texts(rows) => {
-                    let turn = rows.get(index.checked_rem(rows.len())?)?.first()?;
-                    (
-                        rng.sample(Exp1),
-                        Request::unrelated(turn.tokens, turn.max_tokens.unwrap_or(DEFAULT_COST)),
-                    )
-                }
-                Source::MadeUp(input, output) => (
-                    rng.sample(Exp1),
-                    Request::unrelated(input.draw(&mut rng), output.draw(&mut rng)),
-                ),
-            })
-        }))
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(self.seed);
+        let stream = (0..).map_while(move |index| self.source.request(index, &mut rng));
+        self.cycle.schedule(stream)
     }
 }
 
-/// In seconds, with a gap before the next lap.
-fn lap(trace: &Trace) -> f64 {
-    mean_gap(trace) * trace.rows.len() as f64
+impl Source {
+    /// Returns the source, and a description of it for the user.
+    fn from_args(args: &TrafficArgs) -> anyhow::Result<(Self, String)> {
+        let Some(path) = &args.dataset else {
+            let source = Self::MadeUp {
+                prompt: args.input_tokens,
+                output: args.max_tokens,
+            };
+            return Ok((source, "made-up requests".into()));
+        };
+        let options = Wants {
+            rows: DATASET_ROWS,
+            turns: 1,
+            fixed_output: false,
+            skip_bad_rows: args.skip_bad_rows,
+            tokenizer: None,
+            seed: args.seed,
+        };
+        let (content, description) = read_dataset(path, options)?;
+        let source = match content {
+            Content::Trace(trace) => Self::Trace(trace),
+            Content::Texts(conversations) => Self::Conversations(conversations),
+        };
+        Ok((source, description))
+    }
+
+    /// Returns the seconds since the previous request, and the request at `index` of the endless
+    /// stream. Returns `None` if the dataset is empty.
+    fn request(&self, index: usize, rng: &mut Xoshiro256PlusPlus) -> Option<(f64, Request)> {
+        match self {
+            Self::Trace(trace) => {
+                let repetition = index.checked_div(trace.rows.len())?;
+                let position = index % trace.rows.len();
+                let row = trace.rows[position];
+                let gap = if position > 0 {
+                    (row.at() - trace.rows[position - 1].at()).as_secs_f64()
+                } else if repetition > 0 {
+                    mean_gap(trace)
+                } else {
+                    0.0
+                };
+                Some((gap, trace_request(trace, row, repetition)))
+            }
+            Self::Conversations(conversations) => {
+                let position = index.checked_rem(conversations.len())?;
+                let turn = conversations[position].first()?;
+                let output_tokens = turn.max_tokens.unwrap_or(DEFAULT_COST);
+                let gap = rng.sample(Exp1);
+                Some((gap, Request::unrelated(turn.tokens, output_tokens)))
+            }
+            Self::MadeUp { prompt, output } => {
+                let gap = rng.sample(Exp1);
+                let prompt_tokens = prompt.draw(rng);
+                let output_tokens = output.draw(rng);
+                Some((gap, Request::unrelated(prompt_tokens, output_tokens)))
+            }
+        }
+    }
 }
 
-fn mean_gap(trace: &Trace) -> f64 {
-    let (span, gaps) = (
-        trace.rows.last().map_or(0.0, |row| row.at().as_secs_f64()),
-        trace.rows.len().saturating_sub(1),
+/// Returns the cycle for a trace. By default, the trace is played once, at its own speed.
+fn trace_cycle(args: &TrafficArgs, trace: &Trace) -> anyhow::Result<DailyCycle> {
+    ensure!(
+        args.rate.is_none(),
+        "a trace has its own times; change its rate with --speed"
     );
+    let mut cycle = DailyCycle {
+        duration: Duration::MAX,
+        peak_pace: args.speed.unwrap_or(1.0),
+        swing: args.swing.unwrap_or(1.0),
+    };
+    // The trace starts again one mean gap after its last request. A single pass ends half a gap
+    // before that, so that the first request does not come a second time.
+    let repeat_period = mean_gap(trace) * trace.rows.len() as f64;
+    let single_pass = (repeat_period - mean_gap(trace) / 2.0) / cycle.mean_pace();
+    let single_pass = Duration::try_from_secs_f64(single_pass).unwrap_or(Duration::MAX);
+    cycle.duration = args.duration.unwrap_or(single_pass);
+    Ok(cycle)
+}
+
+/// Returns the cycle for a source of one request a second, whose pace is thus its request rate.
+fn poisson_cycle(args: &TrafficArgs) -> anyhow::Result<DailyCycle> {
+    ensure!(
+        args.speed.is_none(),
+        "--speed needs a trace; set the rate with --rate"
+    );
+    Ok(DailyCycle {
+        duration: args.duration.unwrap_or(DEFAULT_DURATION),
+        peak_pace: args.rate.unwrap_or(DEFAULT_PEAK_RATE),
+        swing: args.swing.unwrap_or(DEFAULT_SWING),
+    })
+}
+
+/// Returns the mean seconds between a trace's requests. A trace whose requests all come at once
+/// counts as one second long.
+fn mean_gap(trace: &Trace) -> f64 {
+    let span = trace.rows.last().map_or(0.0, |row| row.at().as_secs_f64());
     if span > 0.0 {
-        span / gaps as f64
+        span / (trace.rows.len() - 1) as f64
     } else {
         1.0 / trace.rows.len().max(1) as f64
     }
 }
 
-/// Equal blocks become equal text, within a lap.
-fn traced(trace: &Trace, row: TraceRow, lap: usize) -> Request {
-    if trace.blocks(row).is_empty() {
+/// Makes the request for one row of a trace.
+///
+/// Some traces name the blocks of each prompt by id. Equal ids become equal text, so that the
+/// prefix cache hits as it did in the recording. The text differs from one repetition of the trace
+/// to the next, so that repeating adds no hits.
+fn trace_request(trace: &Trace, row: TraceRow, repetition: usize) -> Request {
+    let block_ids = trace.blocks(row);
+    if block_ids.is_empty() {
         return Request::unrelated(row.input, row.output);
     }
-    let text_of = |block: &u64| {
-        (block ^ (lap as u64).rotate_right(16))
+    let block_bytes = Trace::BLOCK_TOKENS as usize * TOKEN_BYTES;
+    // The repetition goes into the top 16 bits, where it does not collide with small ids.
+    let salt = (repetition as u64).rotate_right(16);
+    let block_text = |id: &u64| {
+        (id ^ salt)
             .to_le_bytes()
-            .repeat(Trace::BLOCK_TOKENS as usize * TOKEN_BYTES / 8)
+            .repeat(block_bytes / size_of::<u64>())
     };
-    let mut text: Vec<u8> = trace.blocks(row).iter().flat_map(text_of).collect();
-    text.resize(row.input as usize * TOKEN_BYTES, 0);
-    Request::new(&text, row.output, Some(row.output))
+    let mut prompt: Vec<u8> = block_ids.iter().flat_map(block_text).collect();
+    prompt.resize(row.input as usize * TOKEN_BYTES, 0);
+    Request::new(&prompt, row.output, Some(row.output))
 }

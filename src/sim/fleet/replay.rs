@@ -1,310 +1,326 @@
-//! The production scaler over the production scheduler, with a provider whose workers come after a fixed time.
+//! Replays traffic against usher's own scaler and scheduler in virtual time, to learn what a config
+//! would cost.
+//!
+//! A formula cannot predict the bill, because the scaler reacts to queues that depend on its own
+//! earlier orders. So a replay runs the production code, and simulates only the engines and the
+//! provider. The simulated provider never fails, stops a worker at once, and has a worker ready
+//! exactly its group's start time (or resume time) after the order.
+//!
+//! Once in each [`STEP`] of the scaler, the replay adds the workers that have become ready, shows
+//! the scaler the pool, carries out its orders, and bills every worker for the step. A worker is
+//! billed from its order, and a spare (a suspended worker) at its group's `cold_price`. The traffic
+//! begins after a warm-up that is not billed, in which the scaler starts its `min_workers` and
+//! spares.
+//!
+//! For example, with a start time of 90 s and steps of 250 ms, the warm-up lasts 90 s + 20 steps =
+//! 95 s. A worker at $3.60 an hour that is ordered 10 s into the traffic gets requests from 100 s
+//! on. If it is stopped at 400 s, it has cost 390 s × $0.001 = $0.39.
+//!
+//! The start and resume times come from the config, or else from the defaults in `setup.rs`.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     time::Duration,
 };
 
 use super::{
-    Hardware, Output, Request, Router, Scheduler,
-    outcome::{Outcome, Timing},
-    run,
+    request::Request,
+    scheduler::{CacheReporting, Scheduler},
+    setup::PoolSetup,
+    simulation::{Dispatch, Router, simulate},
+    totals::{BilledWorker, ReplayTotals, RequestTiming},
 };
 use crate::{
-    config::{self, Endpoint, Group, Scaling, Scheduling},
-    protocol::ids::{LaunchId, WorkerId},
+    protocol::ids::LaunchId,
     scaling::{Call, Order, STEP, Scaler},
+    sim::model::{Hardware, TokenEvent},
 };
 
-/// For a group that names none.
-const START_TIME: Duration = Duration::from_secs(90);
-const RESUME_TIME: Duration = Duration::from_secs(15);
+/// The warm-up lasts this many scaler steps beyond the longest start time, so that the first
+/// workers have reported and the spares have been suspended when the traffic begins.
+const WARM_UP_EXTRA_STEPS: u32 = 20;
 
-/// In the scaler's place: from the time, the open requests and the ready workers to a number of workers.
-pub type Rule<'a> = &'a mut dyn FnMut(Duration, u32, u32) -> u32;
+/// Chooses the number of workers in place of usher's scaler, for comparisons. Its arguments are the
+/// time since the traffic began, the open requests, and the workers that are not draining.
+pub type SizingRule<'a> = &'a mut dyn FnMut(Duration, u32, u32) -> u32;
 
-/// An endpoint, and what its engines are made of.
-#[derive(Debug, Clone)]
-pub struct Setup {
-    pub(crate) scheduling: Scheduling,
-    pub(crate) scaling: Scaling,
-    /// For each group.
-    pub(crate) hardware: Vec<Hardware>,
-    /// The engines that are there anyway, with their prices.
-    pub(crate) bare: Vec<(WorkerId, Hardware, f64)>,
-}
-
-impl Setup {
-    pub(crate) fn of(
-        Endpoint {
-            scheduling,
-            scaling,
-            workers,
-            ..
-        }: &Endpoint,
-    ) -> Self {
-        let engine = |speed, slots: Option<u32>| Hardware {
-            speed,
-            slots: slots.unwrap_or(Hardware::REFERENCE.slots),
-            ..Hardware::REFERENCE
-        };
-        Self {
-            scheduling: *scheduling,
-            hardware: scaling
-                .groups
-                .iter()
-                .map(|group| engine(group.speed, group.recipe.slots))
-                .collect(),
-            bare: workers
-                .iter()
-                .map(|bare| (bare.id.clone(), engine(1.0, bare.engine.slots), bare.price))
-                .collect(),
-            scaling: scaling.clone(),
-        }
-    }
-
-    /// Of a config file's first endpoint.
-    pub fn parse(config: &str) -> Result<Self, String> {
-        let config =
-            config::parse(config.as_bytes(), &|_, _| None).map_err(|error| error.to_string())?;
-        config
-            .endpoints
-            .first()
-            .map(Self::of)
-            .ok_or_else(String::new)
-    }
-
-    pub(crate) fn delays(group: &Group) -> (Duration, Duration) {
-        let start = group.start_time.unwrap_or(START_TIME);
-        (start, group.resume_time.unwrap_or(RESUME_TIME.min(start)))
-    }
-
-    /// Plays the arrivals, for `duration` at least. The pool has its `min_workers` and spares when they begin.
+impl PoolSetup {
+    /// Plays `arrivals` for `duration`, and on until the last request has ended.
+    ///
+    /// `is_good` is called once for each request that finishes. With a `sizing_rule`, the rule
+    /// chooses the number of workers, and usher's scaler only starts and stops them.
     pub fn replay(
         &self,
         arrivals: impl Iterator<Item = (Duration, Request)>,
         duration: Duration,
-        is_good: &dyn Fn(&Timing) -> bool,
-        rule: Option<Rule>,
-    ) -> Outcome {
-        let lead = self
-            .scaling
-            .groups
-            .iter()
-            .map(|group| Self::delays(group).0)
-            .max()
-            .unwrap_or_default()
-            + 20 * STEP;
-        let mut scheduler = Scheduler::with(self.scheduling, false);
-        for (id, hardware, price) in &self.bare {
-            scheduler.add(id.clone(), hardware.slots, *price, None, Duration::ZERO);
-        }
-        let sites = vec![0; self.hardware.len()];
-        let mut replay = Replay {
-            scaler: Scaler::new(
-                self.scaling.clone(),
-                &sites,
-                0,
-                0,
-                scheduler.instant(Duration::ZERO),
-            ),
-            outcome: Outcome::new(
-                duration,
-                self.scaling
-                    .groups
-                    .iter()
-                    .map(|group| group.name.to_string()),
-            ),
-            launches: BTreeMap::new(),
-            new_engines: Vec::new(),
-            given_up: Vec::new(),
-            open: HashMap::new(),
-            next_step: Duration::ZERO,
-            end: lead + duration,
-            setup: self,
-            scheduler,
-            lead,
-            is_good,
-            rule: rule.map(|rule| rule as Rule),
-        };
-        let bare: Vec<_> = self.bare.iter().map(|&(_, hardware, _)| hardware).collect();
-        run(
-            &bare,
-            arrivals.map(|(at, request)| (lead + at, request)),
-            &mut replay,
-            |_, _| {},
-        );
-        replay.outcome
+        is_good: &dyn Fn(&RequestTiming) -> bool,
+        sizing_rule: Option<SizingRule>,
+    ) -> ReplayTotals {
+        // The cast shortens the rule's lifetime to that of the other borrows.
+        let sizing_rule = sizing_rule.map(|rule| rule as SizingRule);
+        let mut replay = Replay::new(self, duration, is_good, sizing_rule);
+        let warm_up = replay.warm_up;
+        let arrivals = arrivals.map(|(at, request)| (warm_up + at, request));
+        let fleet: Vec<_> = self.bare_engines.iter().map(|bare| bare.hardware).collect();
+        simulate(&fleet, arrivals, &mut replay, |_, _| {});
+        replay.totals
     }
 }
 
+/// A router that wraps the [`Scheduler`], and adds the scaler, the provider and the accounting.
 struct Replay<'a> {
-    setup: &'a Setup,
+    setup: &'a PoolSetup,
     scheduler: Scheduler,
     scaler: Scaler,
-    rule: Option<Rule<'a>>,
-    /// Each with its group.
-    launches: BTreeMap<LaunchId, (usize, Machine)>,
-    new_engines: Vec<Hardware>,
-    given_up: Vec<usize>,
-    open: HashMap<usize, Timing>,
-    is_good: &'a dyn Fn(&Timing) -> bool,
-    outcome: Outcome,
-    /// Nothing before this counts.
-    lead: Duration,
-    end: Duration,
+    sizing_rule: Option<SizingRule<'a>>,
+    is_good: &'a dyn Fn(&RequestTiming) -> bool,
+    /// The workers that the scaler has ordered and not stopped.
+    launches: BTreeMap<LaunchId, Launch>,
+    /// Engines that are in the scheduler's pool, but that the simulation has yet to poll for.
+    new_engines: VecDeque<Hardware>,
+    /// Ids of failed requests that the simulation has yet to poll for.
+    failed_requests: Vec<usize>,
+    /// The timing so far of each request that has not ended, by its id.
+    open_requests: HashMap<usize, RequestTiming>,
+    totals: ReplayTotals,
+    /// The virtual time before the traffic begins.
+    warm_up: Duration,
+    /// When the traffic ends.
+    traffic_end: Duration,
+    /// When the scaler runs next.
     next_step: Duration,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Machine {
-    ReadyAt(Duration),
-    Running,
-    Stopped,
+/// One worker at the simulated provider.
+#[derive(Debug, Clone, Copy)]
+struct Launch {
+    /// The index of the worker's group.
+    group: usize,
+    state: LaunchState,
 }
 
-impl Replay<'_> {
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum LaunchState {
+    Starting { ready_at: Duration },
+    Running,
+    Suspended,
+}
+
+impl<'a> Replay<'a> {
+    fn new(
+        setup: &'a PoolSetup,
+        duration: Duration,
+        is_good: &'a dyn Fn(&RequestTiming) -> bool,
+        sizing_rule: Option<SizingRule<'a>>,
+    ) -> Self {
+        let groups = &setup.scaling.groups;
+        let longest_start = groups.iter().map(PoolSetup::start_time).max();
+        let warm_up = longest_start.unwrap_or_default() + WARM_UP_EXTRA_STEPS * STEP;
+
+        let mut scheduler = Scheduler::empty(setup.scheduling, CacheReporting::Hidden);
+        for bare in &setup.bare_engines {
+            let slots = bare.hardware.slots;
+            scheduler.add_worker(bare.id.clone(), slots, bare.price, None, Duration::ZERO);
+        }
+        // All groups share provider 0. The two zeros seed the launch ids, so that replays repeat.
+        let providers = vec![0; groups.len()];
+        let start = scheduler.instant(Duration::ZERO);
+        let scaler = Scaler::new(setup.scaling.clone(), &providers, 0, 0, start);
+
+        Self {
+            setup,
+            scheduler,
+            scaler,
+            sizing_rule,
+            is_good,
+            launches: BTreeMap::new(),
+            new_engines: VecDeque::new(),
+            failed_requests: Vec::new(),
+            open_requests: HashMap::new(),
+            totals: ReplayTotals::new(duration, groups.iter().map(|group| group.name.to_string())),
+            warm_up,
+            traffic_end: warm_up + duration,
+            next_step: Duration::ZERO,
+        }
+    }
+
+    /// Does all that happens once in each step of the scaler.
     fn step(&mut self, now: Duration) {
         self.next_step = now + STEP;
-        for (id, (group, machine)) in &mut self.launches {
-            if matches!(*machine, Machine::ReadyAt(at) if at <= now) {
-                let (hardware, price) = (
-                    self.setup.hardware[*group],
-                    self.setup.scaling.groups[*group].price,
+        self.add_ready_workers(now);
+        self.run_scaler(now);
+        self.count_failed_requests();
+        if now >= self.warm_up {
+            self.bill_step(now - self.warm_up);
+        }
+    }
+
+    fn add_ready_workers(&mut self, now: Duration) {
+        for (id, launch) in &mut self.launches {
+            if let LaunchState::Starting { ready_at } = launch.state
+                && ready_at <= now
+            {
+                let hardware = self.setup.group_hardware[launch.group];
+                let price = self.setup.scaling.groups[launch.group].price;
+                self.scheduler.add_worker(
+                    id.0.clone(),
+                    hardware.slots,
+                    price,
+                    Some(id.clone()),
+                    now,
                 );
-                self.scheduler
-                    .add(id.0.clone(), hardware.slots, price, Some(id.clone()), now);
-                self.new_engines.insert(0, hardware);
-                *machine = Machine::Running;
+                self.new_engines.push_back(hardware);
+                launch.state = LaunchState::Running;
             }
         }
-        let census = self.scheduler.pool.census();
-        if let Some(rule) = &mut self.rule {
-            let ready = census
+    }
+
+    /// Shows the scaler the pool, and carries out its orders.
+    fn run_scaler(&mut self, now: Duration) {
+        let snapshot = self.scheduler.pool.census();
+        if let Some(rule) = &mut self.sizing_rule {
+            let traffic_time = now.saturating_sub(self.warm_up);
+            let open_requests = snapshot.running + snapshot.waiting;
+            let ready_workers = snapshot
                 .workers
                 .iter()
                 .filter(|worker| !worker.retired)
-                .count() as u32;
-            self.scaler.pin(rule(
-                now.saturating_sub(self.lead),
-                census.running + census.waiting,
-                ready,
-            ));
+                .count();
+            self.scaler
+                .pin(rule(traffic_time, open_requests, ready_workers as u32));
         }
-        for order in self.scaler.step(census, self.scheduler.instant(now)) {
+        for order in self.scaler.step(snapshot, self.scheduler.instant(now)) {
             match order {
                 Order::Call {
                     call,
                     id,
                     group: Some(group),
                     ..
-                } => self.call(call, id, group, now),
+                } => self.call_provider(call, id, group, now),
                 Order::Retire(worker, retired) => self.scheduler.pool.retire(&worker, retired),
                 _ => {}
             }
         }
-        for request in std::mem::take(&mut self.scheduler.lost) {
-            self.open
-                .remove(&request)
-                .inspect(|timing| self.outcome.count(timing.arrived, None, false));
-            self.given_up.push(request);
-        }
-        if let Some(at) = now.checked_sub(self.lead) {
-            let launched = self.launches.values().map(|&(index, machine)| {
-                let (group, is_on) = (
-                    &self.setup.scaling.groups[index],
-                    machine != Machine::Stopped,
-                );
-                (
-                    Some(index),
-                    is_on,
-                    if is_on { group.price } else { group.cold_price },
-                )
-            });
-            self.outcome.bill(
-                at,
-                STEP,
-                launched.chain(
-                    self.setup
-                        .bare
-                        .iter()
-                        .map(|&(.., price)| (None, true, price)),
-                ),
-            );
+    }
+
+    /// Plays the provider's part in a call from the scaler. Every call succeeds at once.
+    fn call_provider(&mut self, call: Call, id: LaunchId, group: usize, now: Duration) {
+        // After any call the worker is not running, so it leaves the pool if it was in it.
+        self.scheduler.remove_worker(&id.0);
+        self.scaler
+            .answered(&id, Ok(String::new()), self.scheduler.instant(now));
+
+        let group_config = &self.setup.scaling.groups[group];
+        let state = match call {
+            Call::Start => {
+                if now >= self.warm_up {
+                    self.totals.cold_starts += 1;
+                }
+                let ready_at = now + PoolSetup::start_time(group_config);
+                LaunchState::Starting { ready_at }
+            }
+            Call::Resume => {
+                self.totals.resumes += 1;
+                let ready_at = now + PoolSetup::resume_time(group_config);
+                LaunchState::Starting { ready_at }
+            }
+            Call::Suspend => LaunchState::Suspended,
+            Call::Stop => {
+                self.launches.remove(&id);
+                return;
+            }
+        };
+        self.launches.insert(id, Launch { group, state });
+    }
+
+    fn count_failed_requests(&mut self) {
+        for request_id in self.scheduler.take_failed_requests() {
+            if let Some(timing) = self.open_requests.remove(&request_id) {
+                self.totals.count_failed(timing.arrived_at);
+            }
+            self.failed_requests.push(request_id);
         }
     }
 
-    fn call(&mut self, call: Call, id: LaunchId, group: usize, now: Duration) {
-        let (start, resume) = Setup::delays(&self.setup.scaling.groups[group]);
-        self.scheduler.remove(&id.0);
-        self.scaler
-            .answered(&id, Ok(String::new()), self.scheduler.instant(now));
-        self.outcome.cold_starts += u64::from(call == Call::Start && now >= self.lead);
-        self.outcome.resumes += u64::from(call == Call::Resume);
-        match call {
-            Call::Start => self
-                .launches
-                .insert(id, (group, Machine::ReadyAt(now + start))),
-            Call::Resume => self
-                .launches
-                .insert(id, (group, Machine::ReadyAt(now + resume))),
-            Call::Suspend => self.launches.insert(id, (group, Machine::Stopped)),
-            Call::Stop => self.launches.remove(&id),
-        };
+    /// Bills every worker for the step that begins `traffic_time` after the warm-up.
+    fn bill_step(&mut self, traffic_time: Duration) {
+        let launched = self.launches.values().map(|launch| {
+            let group = &self.setup.scaling.groups[launch.group];
+            let is_on = launch.state != LaunchState::Suspended;
+            BilledWorker {
+                group: Some(launch.group),
+                is_on,
+                price: if is_on { group.price } else { group.cold_price },
+            }
+        });
+        let bare = self.setup.bare_engines.iter().map(|bare| BilledWorker {
+            group: None,
+            is_on: true,
+            price: bare.price,
+        });
+        self.totals.bill(traffic_time, STEP, launched.chain(bare));
     }
 }
 
 impl Router for Replay<'_> {
-    fn arrive(&mut self, request: usize, body: &Request, now: Duration) {
-        self.outcome.found_no_worker += u64::from(!self.scheduler.pool.has_ready_worker());
-        self.open.insert(
-            request,
-            Timing {
-                arrived: now - self.lead,
-                ..Timing::default()
-            },
-        );
-        self.scheduler.arrive(request, body, now);
+    fn on_arrival(&mut self, request_id: usize, request: &Request, now: Duration) {
+        if !self.scheduler.pool.has_ready_worker() {
+            self.totals.found_no_worker += 1;
+        }
+        let timing = RequestTiming {
+            arrived_at: now - self.warm_up,
+            ..RequestTiming::default()
+        };
+        self.open_requests.insert(request_id, timing);
+        self.scheduler.on_arrival(request_id, request, now);
     }
 
-    fn output(&mut self, engine: usize, output: Output, now: Duration) {
-        self.scheduler.output(engine, output, now);
-        if (output.written == 1 || output.is_last)
-            && let Some(timing) = self.open.get_mut(&(output.job as usize))
-        {
-            (timing.last_token, timing.tokens) = (now - self.lead - timing.arrived, output.written);
-            if output.written == 1 {
-                timing.first_token = timing.last_token;
-            }
-            if output.is_last {
-                self.outcome
-                    .count(timing.arrived, Some(*timing), (self.is_good)(timing));
-                self.open.remove(&(output.job as usize));
-            }
+    fn on_token(&mut self, engine: usize, token: TokenEvent, now: Duration) {
+        self.scheduler.on_token(engine, token, now);
+        if !token.is_first() && !token.is_last {
+            return;
+        }
+        let request_id = token.job_id as usize;
+        let Some(timing) = self.open_requests.get_mut(&request_id) else {
+            return;
+        };
+        let since_arrival = now - self.warm_up - timing.arrived_at;
+        if token.is_first() {
+            timing.first_token = since_arrival;
+        }
+        if token.is_last {
+            timing.last_token = since_arrival;
+            timing.output_tokens = token.output_tokens;
+            self.totals.count_finished(timing, (self.is_good)(timing));
+            self.open_requests.remove(&request_id);
         }
     }
 
-    fn send(&mut self, now: Duration) -> Option<(usize, usize)> {
+    fn poll_dispatch(&mut self, now: Duration) -> Option<Dispatch> {
         if self.next_step <= now {
             self.step(now);
         }
-        let (request, engine) = self.scheduler.send(now)?;
-        self.open
-            .entry(request)
-            .and_modify(|timing| timing.started = now - self.lead - timing.arrived);
-        Some((request, engine))
+        let dispatch = self.scheduler.poll_dispatch(now)?;
+        if let Some(timing) = self.open_requests.get_mut(&dispatch.request_id) {
+            timing.slot_wait = now - self.warm_up - timing.arrived_at;
+        }
+        Some(dispatch)
     }
 
-    fn alarm(&self) -> Option<Duration> {
-        let step = Some(self.next_step).filter(|&step| step < self.end || !self.open.is_empty());
-        step.into_iter().chain(self.scheduler.alarm()).min()
+    fn next_wakeup(&self) -> Option<Duration> {
+        let keeps_stepping = self.next_step < self.traffic_end || !self.open_requests.is_empty();
+        let next_step = keeps_stepping.then_some(self.next_step);
+        [next_step, self.scheduler.next_wakeup()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
-    fn new_engine(&mut self) -> Option<Hardware> {
-        self.new_engines.pop()
+    fn poll_new_engine(&mut self) -> Option<Hardware> {
+        self.new_engines.pop_front()
     }
 
-    fn given_up(&mut self) -> Option<usize> {
-        self.given_up.pop()
+    fn poll_failed_request(&mut self) -> Option<usize> {
+        self.failed_requests.pop()
     }
 }

@@ -1,6 +1,9 @@
-//! The production pool and its workers' journals, as a router in virtual time.
+//! usher's own routing code as a [`Router`] of the simulated fleet.
 //!
-//! It learns only what a gateway would: each engine's slots, and then what the reports say, as late as they come.
+//! It joins the gateway's [`Pool`], which queues requests and picks workers, to one [`Journal`] for
+//! each engine, which is a worker's own record of its requests. The pool learns only what it would
+//! in production: each engine's slots, and then what the workers' reports say, as late as they
+//! come. Every request is streamed through the proxy, under one API key.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -9,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Output, Request, Router};
+use super::{
+    request::Request,
+    simulation::{Dispatch, Router},
+};
 use crate::{
     config::{EngineSettings, Scheduling},
     limits::Place,
@@ -21,80 +27,106 @@ use crate::{
     },
     request::{Flow, RequestInfo},
     routing::{Pool, SlotRequest, TICK, WorkerSpec},
+    sim::model::TokenEvent,
     slots::{Admission, Entry, Journal, Subscriber},
 };
 
-/// usher's own scheduler.
-pub struct Scheduler {
-    /// Virtual time counts from here.
-    epoch: Instant,
-    settings: Scheduling,
-    pub(super) pool: Pool<usize>,
-    /// By engine. `None` once it has been removed.
-    sidecars: Vec<Option<Sidecar>>,
-    index_of: HashMap<WorkerId, usize>,
-    /// Until they finish or are refused.
-    open: HashMap<usize, Entry>,
-    deadlines: VecDeque<(Duration, Place, usize)>,
-    to_send: VecDeque<(usize, usize)>,
-    next_tick: Duration,
-    /// When each engine reports next.
-    reports: BTreeSet<(Duration, usize)>,
-    /// Requests that were refused or cut.
-    pub(super) lost: Vec<usize>,
-    reports_usage: bool,
+/// The least time that a change at a worker takes to reach the gateway in a report.
+const REPORT_LATENCY: Duration = Duration::from_millis(1);
+
+/// Whether engines tell how many of a request's prompt tokens they had cached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CacheReporting {
+    /// The count of cached tokens reaches the gateway with each finished request.
+    Reported,
+    /// The gateway gets no count of cached tokens.
+    Hidden,
 }
 
-struct Sidecar {
+/// A gateway's pool and its workers' journals, in virtual time.
+pub struct Scheduler {
+    /// The `Instant` that stands for virtual time zero. Its value decides nothing.
+    epoch: Instant,
+    settings: Scheduling,
+    cache_reporting: CacheReporting,
+    /// The gateway's side. Its queue holds request ids.
+    pub(super) pool: Pool<usize>,
+    /// The workers' side, by the engine's index. A removed worker leaves `None`.
+    workers: Vec<Option<Worker>>,
+    engine_by_worker: HashMap<WorkerId, usize>,
+    /// The journal entry of each request that has not finished or failed, by the request's id.
+    open_requests: HashMap<usize, Entry>,
+    /// The deadlines of queued requests, earliest first. A deadline stays here after its request
+    /// has left the queue.
+    queue_deadlines: VecDeque<QueueDeadline>,
+    /// Requests that have a slot, and that the simulation has yet to poll for.
+    dispatches: VecDeque<Dispatch>,
+    /// Ids of the requests that were refused or cut off.
+    failed_requests: Vec<usize>,
+    /// The time of each worker's next report, with its engine's index.
+    report_schedule: BTreeSet<(Duration, usize)>,
+    /// When the pool is next told that time has passed.
+    next_tick: Duration,
+}
+
+/// What a sidecar keeps for one engine.
+struct Worker {
     id: WorkerId,
     slots: u32,
+    /// Its waiting requests are held by their ids.
     journal: Journal<usize>,
-    gateway: Subscriber,
-    reports: u64,
-    /// The earliest that it may report again, and when it will.
-    rested: Duration,
-    due: Duration,
+    /// The gateway's subscription to the journal.
+    subscriber: Subscriber,
+    reports_sent: u64,
+    /// The earliest time at which the worker may report again.
+    report_allowed_at: Duration,
+    /// When the worker will report next, as in `report_schedule`.
+    report_due_at: Duration,
+}
+
+/// When a queued request will have waited for `max_queue_time`.
+struct QueueDeadline {
+    at: Duration,
+    queue_position: Place,
+    request_id: usize,
 }
 
 impl Scheduler {
-    /// With the default settings, for engines with these slots. Without `reports_usage`, they do not say what they had cached.
-    pub fn new(slots: impl IntoIterator<Item = u32>, reports_usage: bool) -> Self {
-        let mut scheduler = Self::with(Scheduling::default(), reports_usage);
+    /// Makes a scheduler with the default settings, and one worker for each item of `slots`.
+    pub fn new(slots: impl IntoIterator<Item = u32>, cache_reporting: CacheReporting) -> Self {
+        let mut scheduler = Self::empty(Scheduling::default(), cache_reporting);
         for (index, slots) in slots.into_iter().enumerate() {
-            scheduler.add(
-                WorkerId::lossy(&format!("w{index}")),
-                slots,
-                0.0,
-                None,
-                Duration::ZERO,
-            );
+            let id = WorkerId::lossy(&format!("w{index}"));
+            scheduler.add_worker(id, slots, 0.0, None, Duration::ZERO);
         }
         scheduler
     }
 
-    pub(super) fn with(settings: Scheduling, reports_usage: bool) -> Self {
+    /// Makes a scheduler that has no workers yet.
+    pub(super) fn empty(settings: Scheduling, cache_reporting: CacheReporting) -> Self {
         Self {
             epoch: Instant::now(),
-            pool: Pool::new(settings),
-            sidecars: Vec::new(),
-            index_of: HashMap::new(),
-            open: HashMap::new(),
-            deadlines: VecDeque::new(),
-            to_send: VecDeque::new(),
-            next_tick: Duration::ZERO,
-            reports: BTreeSet::new(),
-            lost: Vec::new(),
             settings,
-            reports_usage,
+            cache_reporting,
+            pool: Pool::new(settings),
+            workers: Vec::new(),
+            engine_by_worker: HashMap::new(),
+            open_requests: HashMap::new(),
+            queue_deadlines: VecDeque::new(),
+            dispatches: VecDeque::new(),
+            failed_requests: Vec::new(),
+            report_schedule: BTreeSet::new(),
+            next_tick: Duration::ZERO,
         }
     }
 
+    /// Converts a virtual time to the `Instant` that production code expects.
     pub(super) fn instant(&self, now: Duration) -> Instant {
         self.epoch + now
     }
 
-    /// Its engine has the next index.
-    pub(super) fn add(
+    /// Adds a worker, whose engine has the next free index. The worker reports at once.
+    pub(super) fn add_worker(
         &mut self,
         id: WorkerId,
         slots: u32,
@@ -102,223 +134,250 @@ impl Scheduler {
         launch: Option<LaunchId>,
         now: Duration,
     ) {
-        let (url, engine) = (SocketAddr::from(([0; 4], 0)).into(), self.sidecars.len());
-        self.pool.add(
-            WorkerSpec {
-                id: id.clone(),
-                url,
-                price,
-                has_sidecar: false,
-                relayed: true,
-                launch,
-            },
-            self.epoch + now,
-        );
+        let spec = WorkerSpec {
+            id: id.clone(),
+            // Nothing connects to a simulated worker, so any address will do.
+            url: SocketAddr::from(([0; 4], 0)).into(),
+            price,
+            has_sidecar: false,
+            relayed: true,
+            launch,
+        };
+        self.pool.add(spec, self.epoch + now);
+
         let mut journal = Journal::new(EngineSettings::DEFAULT_MAX_WAITING, self.epoch + now);
         journal.set_slots(Some(slots));
-        self.index_of.insert(id.clone(), engine);
-        self.reports.insert((now, engine));
-        self.sidecars.push(Some(Sidecar {
+        let subscriber = journal.subscribe();
+        let engine = self.workers.len();
+        self.engine_by_worker.insert(id.clone(), engine);
+        self.report_schedule.insert((now, engine));
+        self.workers.push(Some(Worker {
             id,
             slots,
-            gateway: journal.subscribe(),
             journal,
-            reports: 0,
-            rested: now,
-            due: now,
+            subscriber,
+            reports_sent: 0,
+            report_allowed_at: now,
+            report_due_at: now,
         }));
     }
 
-    pub(super) fn remove(&mut self, id: &WorkerId) -> Option<()> {
-        let engine = self.index_of.remove(id)?;
-        let Sidecar {
-            journal,
-            gateway,
-            due,
-            ..
-        } = self.sidecars[engine].take()?;
-        self.pool.remove(id);
-        self.reports.remove(&(due, engine));
-        journal
-            .snapshot(gateway, self.epoch + due)
-            .0
-            .iter()
-            .for_each(|open| self.lose(open.ticket.0 as usize));
-        Some(())
-    }
-
-    fn lose(&mut self, request: usize) {
-        self.open.remove(&request);
-        self.lost.push(request);
-    }
-
-    fn next_report(&self) -> Duration {
-        self.reports.first().map_or(Duration::MAX, |&(due, _)| due)
-    }
-
-    fn hand_over(&mut self, request: usize, worker: &WorkerId, now: Duration) -> Option<()> {
-        let (engine, entry) = (
-            *self.index_of.get(worker)?,
-            self.open.get(&request)?.clone(),
-        );
-        match self.sidecars[engine]
-            .as_mut()?
-            .journal
-            .admit(entry, request, self.epoch + now)
-        {
-            Admission::Running => self.to_send.push_back((request, engine)),
-            Admission::Waiting => {}
-            Admission::Full => self.lose(request),
-        }
-        self.call_for_report(engine, now);
-        Some(())
-    }
-
-    fn call_for_report(&mut self, engine: usize, now: Duration) {
-        let Some(sidecar) = &mut self.sidecars[engine] else {
+    /// Removes a worker, if it is in the pool, and fails its open requests.
+    pub(super) fn remove_worker(&mut self, id: &WorkerId) {
+        let Some(engine) = self.engine_by_worker.remove(id) else {
             return;
         };
-        self.reports.remove(&(sidecar.due, engine));
-        sidecar.due = sidecar
-            .due
-            .min(sidecar.rested.max(now + Duration::from_millis(1)));
-        self.reports.insert((sidecar.due, engine));
+        let Some(worker) = self.workers[engine].take() else {
+            return;
+        };
+        self.pool.remove(id);
+        self.report_schedule.remove(&(worker.report_due_at, engine));
+        let due = self.epoch + worker.report_due_at;
+        let (open, _finished) = worker.journal.snapshot(worker.subscriber, due);
+        for request in &open {
+            self.fail(request.ticket.0 as usize);
+        }
     }
 
-    fn deliver_reports(&mut self, now: Duration) {
-        while self.next_report() <= now
-            && let Some((_, index)) = self.reports.pop_first()
-            && let Some(sidecar) = &mut self.sidecars[index]
+    /// Returns the ids of the requests that were refused or cut off since the last call.
+    pub(super) fn take_failed_requests(&mut self) -> Vec<usize> {
+        std::mem::take(&mut self.failed_requests)
+    }
+
+    fn fail(&mut self, request_id: usize) {
+        self.open_requests.remove(&request_id);
+        self.failed_requests.push(request_id);
+    }
+
+    /// Gives a request to the worker that the pool has picked. The worker runs, holds or refuses
+    /// it.
+    fn send_to_worker(&mut self, request_id: usize, worker_id: &WorkerId, now: Duration) {
+        if let Some(&engine) = self.engine_by_worker.get(worker_id)
+            && let Some(entry) = self.open_requests.get(&request_id)
+            && let Some(worker) = &mut self.workers[engine]
         {
-            let (open, finished) = sidecar.journal.snapshot(sidecar.gateway, self.epoch + now);
-            sidecar.reports += 1;
-            (sidecar.rested, sidecar.due) = (now + report_gap(open.len()), now + REPORT_INTERVAL);
-            self.reports.insert((sidecar.due, index));
-            let engine = Some(EngineFacts {
+            match worker
+                .journal
+                .admit(entry.clone(), request_id, self.epoch + now)
+            {
+                Admission::Running => self.dispatches.push_back(Dispatch { request_id, engine }),
+                Admission::Waiting => {}
+                Admission::Full => self.fail(request_id),
+            }
+            self.report_soon(engine, now);
+        }
+    }
+
+    /// Sends queued requests to workers, for as long as the pool finds room for them.
+    fn serve_queue(&mut self, now: Duration) {
+        while let Some((request_id, assignment)) = self.pool.dispatch(self.epoch + now) {
+            self.send_to_worker(request_id, &assignment.worker.id, now);
+        }
+    }
+
+    fn next_report_time(&self) -> Duration {
+        self.report_schedule
+            .first()
+            .map_or(Duration::MAX, |&(due, _)| due)
+    }
+
+    /// Moves a worker's next report as early as its rate limit allows, because its journal has
+    /// changed.
+    fn report_soon(&mut self, engine: usize, now: Duration) {
+        let Some(worker) = &mut self.workers[engine] else {
+            return;
+        };
+        let earliest = worker.report_allowed_at.max(now + REPORT_LATENCY);
+        self.report_schedule.remove(&(worker.report_due_at, engine));
+        worker.report_due_at = worker.report_due_at.min(earliest);
+        self.report_schedule.insert((worker.report_due_at, engine));
+    }
+
+    /// Gives the pool every report that is due, and schedules each worker's next report.
+    fn deliver_reports(&mut self, now: Duration) {
+        while self.next_report_time() <= now
+            && let Some((_, engine)) = self.report_schedule.pop_first()
+            && let Some(worker) = &mut self.workers[engine]
+        {
+            let (open, finished) = worker.journal.snapshot(worker.subscriber, self.epoch + now);
+            worker.reports_sent += 1;
+            worker.report_allowed_at = now + report_gap(open.len());
+            worker.report_due_at = now + REPORT_INTERVAL;
+            self.report_schedule.insert((worker.report_due_at, engine));
+
+            let facts = EngineFacts {
                 backend: String::new(),
                 model: None,
-                slots: Some(sidecar.slots),
-            });
-            let (number, max_waiting) = (sidecar.reports, sidecar.journal.max_waiting());
-            let report = Report::new(number, engine, max_waiting, (open, finished));
-            if let Some(last) = self
-                .pool
-                .report(&sidecar.id, &report, self.epoch + now)
-                .last()
-            {
-                sidecar.journal.acknowledge(sidecar.gateway, last.number);
+                slots: Some(worker.slots),
+            };
+            let max_waiting = worker.journal.max_waiting();
+            let report = Report::new(
+                worker.reports_sent,
+                Some(facts),
+                max_waiting,
+                (open, finished),
+            );
+            let newly_finished = self.pool.report(&worker.id, &report, self.epoch + now);
+            if let Some(last) = newly_finished.last() {
+                worker.journal.acknowledge(worker.subscriber, last.number);
             }
         }
     }
 
+    /// Tells the pool that time has passed. Each request that has waited too long then gets a free
+    /// slot or is refused.
     fn tick(&mut self, now: Duration) {
         self.next_tick = now + TICK;
         self.pool.tick(self.epoch + now);
-        while let Some((_, place, request)) = self
-            .deadlines
-            .pop_front_if(|(deadline, ..)| *deadline <= now)
+        while let Some(deadline) = self
+            .queue_deadlines
+            .pop_front_if(|deadline| deadline.at <= now)
         {
-            match self.pool.last_call(&place, false, self.epoch + now) {
-                Some(Ok(assignment)) => drop(self.hand_over(request, &assignment.worker.id, now)),
-                Some(Err(_)) => self.lose(request),
+            let overbook = false;
+            match self
+                .pool
+                .last_call(&deadline.queue_position, overbook, self.epoch + now)
+            {
+                Some(Ok(assignment)) => {
+                    self.send_to_worker(deadline.request_id, &assignment.worker.id, now);
+                }
+                Some(Err(_refusal)) => self.fail(deadline.request_id),
+                // The request has left the queue already.
                 None => {}
             }
-        }
-    }
-
-    fn dispatch(&mut self, now: Duration) {
-        while let Some((request, assignment)) = self.pool.dispatch(self.epoch + now) {
-            self.hand_over(request, &assignment.worker.id, now);
         }
     }
 }
 
 impl Router for Scheduler {
-    fn arrive(&mut self, request: usize, body: &Request, now: Duration) {
+    fn on_arrival(&mut self, request_id: usize, request: &Request, now: Duration) {
         self.deliver_reports(now);
-        let (ticket, key, cost) = (
-            TicketId(request as u128),
-            Arc::<str>::from("app"),
-            body.max_tokens.unwrap_or(DEFAULT_COST),
-        );
-        let patience = self.settings.max_queue_time;
-        let info = RequestInfo {
-            prompt_tokens: body.prompt_tokens(),
-            prefix: body.prefix.clone(),
-            ..RequestInfo::new(ticket, Arc::clone(&key), key, Flow::Proxy, cost)
-        };
-        let demand = SlotRequest::new(info, self.epoch + now, patience);
-        let (key, prompt, bounded) = (
-            demand.info.key.clone(),
-            demand.info.prompt_tokens,
-            body.max_tokens.is_some(),
-        );
+
+        let ticket = TicketId(request_id as u128);
+        let key = Arc::<str>::from("app");
+        let cost = request.max_tokens.unwrap_or(DEFAULT_COST);
         let entry = Entry {
             ticket,
             issuer: key.clone(),
-            key,
-            prompt,
+            key: key.clone(),
+            prompt: request.prompt_tokens(),
             output: cost,
-            bounded,
+            bounded: request.max_tokens.is_some(),
             streamed: true,
             proxied: true,
         };
-        self.open.insert(request, entry);
-        if let Some(assignment) = self.pool.assign(&demand, self.epoch + now) {
-            self.hand_over(request, &assignment.worker.id, now);
+        self.open_requests.insert(request_id, entry);
+
+        let info = RequestInfo {
+            prompt_tokens: request.prompt_tokens(),
+            prefix: request.prefix.clone(),
+            ..RequestInfo::new(ticket, Arc::clone(&key), key, Flow::Proxy, cost)
+        };
+        let max_wait = self.settings.max_queue_time;
+        let slot_request = SlotRequest::new(info, self.epoch + now, max_wait);
+        if let Some(assignment) = self.pool.assign(&slot_request, self.epoch + now) {
+            self.send_to_worker(request_id, &assignment.worker.id, now);
             return;
         }
-        let (place, shed) = self.pool.enqueue(demand, request);
-        shed.into_iter().for_each(|request| self.lose(request));
-        self.deadlines.push_back((now + patience, place, request));
-        self.dispatch(now);
+
+        let (queue_position, shed) = self.pool.enqueue(slot_request, request_id);
+        for shed_request_id in shed {
+            self.fail(shed_request_id);
+        }
+        self.queue_deadlines.push_back(QueueDeadline {
+            at: now + max_wait,
+            queue_position,
+            request_id,
+        });
+        self.serve_queue(now);
     }
 
-    fn output(
-        &mut self,
-        engine: usize,
-        Output {
-            job,
-            written,
-            cached_tokens,
-            is_last,
-        }: Output,
-        now: Duration,
-    ) {
-        let Some(Sidecar { journal, .. }) = &mut self.sidecars[engine] else {
+    fn on_token(&mut self, engine: usize, token: TokenEvent, now: Duration) {
+        let Some(Worker { journal, .. }) = &mut self.workers[engine] else {
             return;
         };
-        let (ticket, at) = (TicketId(job.into()), self.epoch + now);
-        let was_first = journal.progress(ticket, written, at);
-        if let Some(entry) = is_last.then(|| self.open.remove(&(job as usize))).flatten() {
-            let cached_tokens = self.reports_usage.then_some(cached_tokens);
+        let ticket = TicketId(token.job_id.into());
+        let instant = self.epoch + now;
+        let was_first = journal.progress(ticket, token.output_tokens, instant);
+        if token.is_last
+            && let Some(entry) = self.open_requests.remove(&(token.job_id as usize))
+        {
+            let cached_tokens = match self.cache_reporting {
+                CacheReporting::Reported => Some(token.cached_tokens),
+                CacheReporting::Hidden => None,
+            };
             let counts = Measure {
                 prompt_tokens: entry.prompt,
                 cached_tokens,
-                output_tokens: written,
+                output_tokens: token.output_tokens,
                 ..Measure::default()
             };
-            journal.finish(ticket, Outcome::Completed.into(), counts, at);
-            self.to_send
-                .extend(std::iter::from_fn(|| Some((journal.promote(at)?, engine))));
+            journal.finish(ticket, Outcome::Completed.into(), counts, instant);
+            while let Some(request_id) = journal.promote(instant) {
+                self.dispatches.push_back(Dispatch { request_id, engine });
+            }
         }
-        if was_first || is_last {
-            self.call_for_report(engine, now);
+        if was_first || token.is_last {
+            self.report_soon(engine, now);
         }
     }
 
-    fn send(&mut self, now: Duration) -> Option<(usize, usize)> {
-        if self.next_report().min(self.next_tick) <= now {
+    fn poll_dispatch(&mut self, now: Duration) -> Option<Dispatch> {
+        if self.next_report_time().min(self.next_tick) <= now {
             self.deliver_reports(now);
             if self.next_tick <= now {
                 self.tick(now);
             }
-            self.dispatch(now);
+            self.serve_queue(now);
         }
-        self.to_send.pop_front()
+        self.dispatches.pop_front()
     }
 
-    fn alarm(&self) -> Option<Duration> {
-        (!self.open.is_empty()).then(|| self.next_report().min(self.next_tick))
+    fn next_wakeup(&self) -> Option<Duration> {
+        // Without open requests there is nothing to wake for, which lets the simulation end.
+        if self.open_requests.is_empty() {
+            return None;
+        }
+        Some(self.next_report_time().min(self.next_tick))
     }
 }

@@ -1,0 +1,124 @@
+//! How `usher keys` prints the admin API's replies: as JSON, or as tables of keys and of usage.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{
+    protocol::{
+        keys::{KeyLimits, KeyState, KeyStatus},
+        usage::UsageRow,
+    },
+    report::table::table,
+};
+
+// In both tables, a leading `>` aligns a column to the right.
+const KEY_HEADINGS: [&str; 7] = [
+    "key",
+    "state",
+    "endpoints",
+    "limits",
+    ">priority",
+    "expires (UTC)",
+    "created (UTC)",
+];
+const USAGE_HEADINGS: [&str; 7] = [
+    "period (UTC)",
+    "key",
+    "endpoint",
+    ">requests",
+    ">prompt tokens",
+    ">output tokens",
+    ">dollars",
+];
+
+/// Whether the user asked for `--json`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OutputFormat {
+    Text,
+    Json,
+}
+
+impl OutputFormat {
+    /// Prints `reply` as JSON, or the text that `render` returns.
+    pub fn print(
+        self,
+        reply: &impl Serialize,
+        render: impl FnOnce() -> String,
+    ) -> anyhow::Result<()> {
+        let text = match self {
+            Self::Text => render(),
+            Self::Json => serde_json::to_string_pretty(reply)?,
+        };
+        print_line!("{text}");
+        Ok(())
+    }
+}
+
+pub fn key_table(keys: &[KeyStatus]) -> String {
+    if keys.is_empty() {
+        return "There are no keys; `usher keys create NAME` makes one.".into();
+    }
+    table(KEY_HEADINGS, keys.iter().map(key_row))
+}
+
+fn key_row(key: &KeyStatus) -> [String; 7] {
+    let state = match key.state {
+        KeyState::Active => "active",
+        KeyState::Expired => "expired",
+        KeyState::Revoked => "revoked",
+    };
+    let endpoints = match &key.terms.endpoints {
+        Some(names) => names.join(", "),
+        None => "all".into(),
+    };
+    [
+        key.name.to_string(),
+        state.into(),
+        endpoints,
+        describe_limits(&key.terms.limits),
+        key.terms.priority.to_string(),
+        key.terms.expires_at.map(format_time).unwrap_or_default(),
+        key.created_at.map_or("in the config".into(), format_time),
+    ]
+}
+
+/// Lists the limits that are set, as in "60 requests/min, 4 at once".
+fn describe_limits(limits: &KeyLimits) -> String {
+    let limits_with_units = [
+        (limits.requests_per_minute, "requests/min"),
+        (limits.tokens_per_minute, "tokens/min"),
+        (limits.max_concurrent, "at once"),
+        (limits.max_unused_tickets, "unused tickets"),
+    ];
+    let mut parts = Vec::new();
+    for (limit, unit) in limits_with_units {
+        if let Some(limit) = limit {
+            parts.push(format!("{limit} {unit}"));
+        }
+    }
+    parts.join(", ")
+}
+
+pub fn usage_table(rows: &[UsageRow]) -> String {
+    if rows.is_empty() {
+        return "No usage is on record for that.".into();
+    }
+    table(USAGE_HEADINGS, rows.iter().map(usage_row))
+}
+
+fn usage_row(row: &UsageRow) -> [String; 7] {
+    [
+        row.start.map_or("all".into(), format_time),
+        row.key.to_string(),
+        row.endpoint.to_string(),
+        row.totals.requests.to_string(),
+        row.totals.prompt_tokens.to_string(),
+        row.totals.completion_tokens.to_string(),
+        format!("{:.4}", row.totals.dollars),
+    ]
+}
+
+/// Formats a time in UTC, to the minute.
+fn format_time(time: Timestamp) -> String {
+    time.strftime("%Y-%m-%d %H:%M").to_string()
+}

@@ -1,0 +1,110 @@
+//! Decides whether a load test has passed, by `--require`, `--baseline` and `--find-max`.
+
+use std::{fs::File, io::BufReader, process::ExitCode};
+
+use anyhow::{Context, bail};
+
+use super::args::CheckArgs;
+use crate::load::{
+    Stage,
+    checks::{self, Baseline, Check},
+    report::{Report, json},
+};
+
+/// The exit code of a test that ran but missed a threshold or its baseline, or found no rate that
+/// meets its SLO. An error exits with 1, and a wrong flag with 2.
+const EXIT_CHECK_FAILED: u8 = 3;
+
+impl CheckArgs {
+    /// Reads the earlier result that `--baseline` names, if the flag was given.
+    pub(super) fn read_baseline(&self) -> anyhow::Result<Option<Baseline>> {
+        let Some(path) = &self.baseline else {
+            return Ok(None);
+        };
+        let read = || {
+            let text = encoding_rs_io::DecodeReaderBytesBuilder::new()
+                .strip_bom(true)
+                .build(File::open(path)?);
+            Baseline::read(BufReader::new(text), self.tolerance)
+        };
+        let baseline =
+            read().with_context(|| format!("cannot use {} as the --baseline", path.display()))?;
+        Ok(Some(baseline))
+    }
+
+    /// Fails if a `--require` rule names a figure that the results will not have. `report` needs no
+    /// stages yet.
+    pub(super) fn validate_thresholds(&self, report: &Report) -> anyhow::Result<()> {
+        let example_figures = json::example(report);
+        for threshold in &self.thresholds {
+            threshold
+                .check_key(&example_figures)
+                .map_err(anyhow::Error::msg)
+                .context("--require")?;
+        }
+        Ok(())
+    }
+
+    /// Checks the report's stages against the thresholds and the baseline.
+    pub(super) fn evaluate(&self, report: &Report, baseline: Option<&Baseline>) -> Vec<Check> {
+        // `--find-max` overloads the target on purpose, so only the stage at the rate that it found
+        // is judged.
+        let is_judged = |stage: &&Stage| {
+            report
+                .finding
+                .is_none_or(|search| search.max_rate == stage.pace.arrivals.rate())
+        };
+        let figures: Vec<_> = report
+            .stages
+            .iter()
+            .filter(is_judged)
+            .map(|stage| json::figures(report, stage))
+            .collect();
+        checks::run(&figures, &self.thresholds, baseline)
+    }
+}
+
+/// Adds a failed check to the report of an interrupted test, so that part of a test cannot pass for
+/// the whole. A test with nothing to check is left as it is.
+pub fn mark_interrupted(report: &mut Report) {
+    if report.checks.is_empty() && report.finding.is_none() {
+        return;
+    }
+    report.checks.push(Check {
+        stage: "all".into(),
+        check: "the run came to its end".into(),
+        found: "interrupted".into(),
+        passed: false,
+    });
+}
+
+/// Returns the exit code of a test that ran without an error.
+pub fn exit_code(report: &Report) -> ExitCode {
+    let a_check_failed = report.checks.iter().any(|check| !check.passed);
+    let search_failed = report
+        .finding
+        .is_some_and(|search| search.max_rate.is_none());
+    if a_check_failed || search_failed {
+        EXIT_CHECK_FAILED.into()
+    } else {
+        ExitCode::SUCCESS
+    }
+}
+
+/// Fails unless some request completed or produced a token. The error quotes the commonest failure.
+pub fn ensure_any_succeeded(stages: &[Stage]) -> anyhow::Result<()> {
+    if stages
+        .iter()
+        .any(|stage| stage.stats.completed + stage.stats.output_tokens > 0)
+    {
+        return Ok(());
+    }
+    let commonest = stages
+        .iter()
+        .flat_map(|stage| stage.stats.failures.values())
+        .max_by_key(|failures| failures.count);
+    match commonest {
+        Some(failures) => bail!("no request succeeded: {}", failures.example),
+        None => bail!("no request had finished"),
+    }
+}

@@ -1,0 +1,95 @@
+//! `usher serve`: runs the gateway, and reloads its config file on SIGHUP.
+
+mod args;
+mod quick_start;
+
+use std::{path::Path, process::ExitCode, sync::Arc};
+
+use anyhow::Context;
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    task::spawn_blocking,
+};
+use tokio_util::sync::CancellationToken;
+
+pub use self::args::Args;
+use self::quick_start::QuickStart;
+use crate::{
+    config::Config,
+    gateway::{Gateway, Server},
+    provider,
+    store::Store,
+};
+
+pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
+    // The handler is installed first, because without one SIGHUP would end the process.
+    let hangups = signal(SignalKind::hangup())?;
+    let args = Arc::new(args);
+    let config_path = args.config_path();
+    let (config, quick_start) = match config_path {
+        Some(path) => {
+            args.warn_of_ignored_flags(path);
+            (args.load_config(path)?, None)
+        }
+        None => {
+            let quick_start = QuickStart::new(&args);
+            (args.apply_to(quick_start.config())?, Some(quick_start))
+        }
+    };
+    for warning in config.warnings() {
+        tracing::warn!("{warning}");
+    }
+
+    let server = bind(config).await?;
+    if let Some(quick_start) = quick_start {
+        quick_start.print_instructions(&args, &server);
+    }
+    let gateway = server.gateway();
+    tokio::select! {
+        () = server.run(stop) => {}
+        () = reload_on_hangup(hangups, &gateway, &args, config_path) => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Opens the store and the gateway's listeners.
+async fn bind(config: Config) -> anyhow::Result<Server> {
+    let store = Store::open(&config.state)
+        .await
+        .with_context(|| format!("cannot use {} as the --state", config.state))?;
+    // Providers start sidecars from this executable. Its path is looked up at the start, because
+    // the lookup gives no usable path once an upgrade has replaced the file.
+    let executable = std::env::current_exe()?;
+    let log_folder = std::path::absolute(config.state.logs())?;
+    let server = Server::bind(
+        config,
+        store,
+        Box::new(move |provider_config| {
+            provider::at(provider_config, executable.clone(), &log_folder)
+        }),
+    )
+    .await?;
+    Ok(server)
+}
+
+/// Reads the config file again after each SIGHUP, and gives the gateway the new config or the
+/// error.
+async fn reload_on_hangup(
+    mut hangups: Signal,
+    gateway: &Arc<Gateway>,
+    args: &Arc<Args>,
+    config_path: Option<&Path>,
+) {
+    while hangups.recv().await.is_some() {
+        let Some(path) = config_path.map(Path::to_owned) else {
+            tracing::warn!("there is no config file to reload");
+            continue;
+        };
+        // A large file, or a mount that hangs, must not block a thread that serves requests.
+        let args = args.clone();
+        let config = spawn_blocking(move || args.load_config(&path))
+            .await
+            .unwrap_or_else(|error| Err(error.into()));
+        gateway.reload(config);
+    }
+}

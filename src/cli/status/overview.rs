@@ -1,0 +1,129 @@
+//! The text of `usher status`: the gateways, and each endpoint with a table of its workers.
+
+use super::{MAX_REASON_CHARS, scaling::render_scaling};
+use crate::{
+    protocol::status::{EndpointStatus, GatewayStatus, Role, Status, WorkerStatus},
+    report::table::{figure, table},
+    text::excerpt,
+};
+
+/// A leading `>` aligns a column to the right.
+const WORKER_HEADINGS: [&str; 8] = [
+    "worker",
+    "state",
+    ">load",
+    ">done",
+    ">tokens/s",
+    ">$/h",
+    "engine",
+    "url",
+];
+/// The `engine` column is cut to this many characters, since a model's name may be a long path.
+const MAX_ENGINE_CHARS: usize = 50;
+
+/// Returns the whole text, with a paragraph for each endpoint.
+pub fn render_status(status: &Status) -> String {
+    let mut paragraphs = Vec::new();
+    let gateway_lines = gateway_lines(&status.gateway);
+    if !gateway_lines.is_empty() {
+        paragraphs.push(gateway_lines.join("\n"));
+    }
+    paragraphs.extend(status.endpoints.iter().map(render_endpoint));
+    paragraphs.join("\n\n")
+}
+
+/// Returns a line for each gateway of a cluster and for each error. A healthy gateway that runs
+/// alone gets no lines.
+fn gateway_lines(gateway: &GatewayStatus) -> Vec<String> {
+    let mut lines = Vec::new();
+    if gateway.role != Role::Alone {
+        let duties = |is_leader| {
+            if is_leader {
+                "routes and scales"
+            } else {
+                "routes"
+            }
+        };
+        let own_duties = duties(gateway.role == Role::Leader);
+        lines.push(format!("Gateway {} (this one) {own_duties}", gateway.id));
+        for peer in &gateway.peers {
+            let address = match &peer.url {
+                Some(url) => format!(" at {url}"),
+                None => String::new(),
+            };
+            lines.push(format!(
+                "Gateway {}{address} {}",
+                peer.id,
+                duties(peer.is_leader)
+            ));
+        }
+    }
+    if let Some(error) = &gateway.store_error {
+        lines.push(format!("The state fails, and routing goes on: {error}"));
+    }
+    if let Some(error) = &gateway.reload_error {
+        lines.push(format!("The last reload was refused: {error}"));
+    }
+    lines
+}
+
+fn render_endpoint(endpoint: &EndpointStatus) -> String {
+    let workers = &endpoint.workers;
+    let (ready, not_ready): (Vec<_>, Vec<_>) = workers
+        .iter()
+        .partition(|worker| worker.condition.is_ready());
+    let launches_outside_pool = endpoint
+        .scaling
+        .iter()
+        .flat_map(|scaling| &scaling.launches)
+        .filter(|launch| !launch.in_pool)
+        .count();
+
+    let mut lines = vec![format!(
+        "{}: {} of {} workers ready, {} waiting, ${:.2}/h, policy {}",
+        endpoint.name,
+        ready.len(),
+        workers.len() + launches_outside_pool,
+        endpoint.queue_depth,
+        endpoint.price_per_hour,
+        endpoint.policy,
+    )];
+    if !workers.is_empty() {
+        lines.push(table(WORKER_HEADINGS, workers.iter().map(worker_row)));
+    }
+    for worker in not_ready {
+        let reason = excerpt(&worker.condition.reason, MAX_REASON_CHARS);
+        lines.push(format!("{}: {reason}", worker.id));
+    }
+    if let Some(scaling) = &endpoint.scaling {
+        lines.push(render_scaling(scaling));
+    }
+    lines.join("\n")
+}
+
+fn worker_row(worker: &WorkerStatus) -> [String; 8] {
+    // For example "3/16 +2 foreign": 3 open requests, 16 slots, and 2 requests that reached the
+    // engine without passing through usher.
+    let mut load = worker.in_flight.to_string();
+    if let Some(slots) = worker.engine.as_ref().and_then(|engine| engine.slots) {
+        load += &format!("/{slots}");
+    }
+    if worker.foreign > 0 {
+        load += &format!(" +{} foreign", worker.foreign);
+    }
+    let engine = worker.engine.as_ref().map(|engine| {
+        let model = engine.model.as_deref().unwrap_or_default();
+        excerpt(&format!("{} {model}", engine.backend), MAX_ENGINE_CHARS)
+    });
+    let relay_note = if worker.relayed { " (relayed)" } else { "" };
+    [
+        worker.id.to_string(),
+        worker.condition.state.name().into(),
+        load,
+        worker.completed.to_string(),
+        worker.tokens_per_second.map(figure).unwrap_or_default(),
+        format!("{:.2}", worker.price),
+        engine.unwrap_or_default(),
+        format!("{}{relay_note}", worker.url),
+    ]
+}

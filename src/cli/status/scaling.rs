@@ -1,0 +1,105 @@
+//! The scaler's part of `usher status`: its launches, its groups and its latest decisions.
+
+use crate::{
+    protocol::{
+        scaling::{GroupStatus, ScalingStatus},
+        status::WorkerState,
+    },
+    report::table::{figure, table},
+};
+
+/// How many of the scaler's latest decisions are shown. `--json` has the earlier ones too.
+const DECISIONS_SHOWN: usize = 8;
+
+/// A leading `>` aligns a column to the right.
+const GROUP_HEADINGS: [&str; 9] = [
+    "group",
+    "provider",
+    ">workers",
+    ">full tokens/s",
+    ">start s",
+    ">$/h",
+    ">launched",
+    ">failed",
+    ">$ spent",
+];
+
+/// Returns the lines that follow an endpoint's table of workers.
+pub fn render_scaling(scaling: &ScalingStatus) -> String {
+    let mut lines = Vec::new();
+    // The table of workers lacks the launches outside the pool, and does not say why one drains.
+    for launch in &scaling.launches {
+        if !launch.in_pool || launch.state == WorkerState::Draining {
+            lines.push(format!(
+                "{}: {} for {:.0} s; {}",
+                launch.id,
+                launch.state.name(),
+                launch.seconds,
+                launch.reason
+            ));
+        }
+    }
+
+    let spending = match scaling.max_price_per_hour {
+        Some(budget) => format!(", ${:.2} of ${budget:.2}/h", scaling.price_per_hour),
+        None => String::new(),
+    };
+    lines.push(format!(
+        "\nScaler: {} wanted{spending}; {}",
+        scaling.wanted, scaling.reason
+    ));
+
+    let rows = scaling.groups.iter().map(|group| group_row(scaling, group));
+    lines.push(table(GROUP_HEADINGS, rows));
+    lines.extend(scaling.groups.iter().flat_map(failure_lines));
+
+    let first_shown = scaling.decisions.len().saturating_sub(DECISIONS_SHOWN);
+    for decision in &scaling.decisions[first_shown..] {
+        lines.push(format!(
+            "{:>5.0} s ago  {}",
+            decision.seconds_ago, decision.text
+        ));
+    }
+    lines.join("\n")
+}
+
+fn group_row(scaling: &ScalingStatus, group: &GroupStatus) -> [String; 9] {
+    let workers = scaling
+        .launches
+        .iter()
+        .filter(|launch| launch.group == group.name)
+        .count();
+    let start_seconds = group.start_seconds.map(|seconds| format!("{seconds:.1}"));
+    [
+        group.name.clone(),
+        group.provider.clone(),
+        format!("{workers}/{}", group.max_workers),
+        group.capacity.map(figure).unwrap_or_default(),
+        start_seconds.unwrap_or_default(),
+        format!("{:.2}", group.price),
+        group.launched.to_string(),
+        group.failed.to_string(),
+        format!("{:.2}", group.dollars_spent),
+    ]
+}
+
+/// Returns a group's last failure, the failed engine's last output, and any error in listing the
+/// group's workers.
+fn failure_lines(group: &GroupStatus) -> Vec<String> {
+    let name = &group.name;
+    let mut lines = Vec::new();
+    if let Some(failure) = &group.last_failure {
+        let backoff = match group.retry_in_seconds {
+            Some(seconds) => format!(", and pauses for {seconds:.0} s more"),
+            None => String::new(),
+        };
+        lines.push(format!("{name} has failed{backoff}: {failure}"));
+    }
+    if let Some(output) = &group.last_output {
+        lines.extend(output.lines().map(|line| format!("  | {line}")));
+    }
+    if let Some(error) = &group.list_error {
+        lines.push(format!("{name} cannot be listed: {error}"));
+    }
+    lines
+}
