@@ -1,119 +1,168 @@
-"""How true `usher load`'s timings are, and what they cost, beside GuideLLM and AIPerf from PyPI.
+"""Compares the accuracy and CPU cost of `usher load` with GuideLLM's and AIPerf's.
 
-cargo build --release && python3 benches/load.py [STREAMS,…] [TESTER,…]
+    cargo build --release && python3 benches/load.py [STREAMS,…] [TESTER,…]
+
+Each load tester runs against benches/timed_engine.rs, which records the true times.
+TTFT is the time to the first token, and TPOT the time per output token after that. The
+other two testers are installed from PyPI.
 """
 
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from common import (
-    USHER,
-    call,
-    cpu_seconds,
-    family,
-    free_address,
-    heading,
-    installed,
-    row,
-    running,
-    seconds_until,
-    timed_engine,
-)
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-# The peers need one to make their prompts. It is the only thing that they may download.
+from harness.client import call
+from harness.ports import free_address
+from harness.processes import Process, ProcessSet
+from harness.procfs import cpu_seconds, process_tree
+from harness.programs import USHER, pypi_program, timed_engine
+from harness.tables import print_heading, print_row
+from harness.testbed import first_stage
+from harness.wait import eventually
+
+# GuideLLM and AIPerf need a tokenizer to make prompts. It is all that they download.
 TOKENIZER = os.environ.get("TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
-SECONDS = 14
-# A stream takes 2.1 s, so starts that are spread over 2 s stay spread.
-SPREAD = 2
-# CPU is sampled in the steady part, which leaves out each tester's start-up and its report.
-SETTLE, WINDOW = 5, 7
+RUN_SECONDS = 14
+# A stream takes 2.1 s, so streams whose starts are spread over 2 s stay spread.
+RAMP_SECONDS = 2
+# CPU is sampled in the steady part of a run, without a tester's start-up and report.
+SETTLE_SECONDS = 5
+SAMPLE_SECONDS = 7
 
-# Median TTFT and TPOT in ms, and a remark.
-Figures = tuple[float, float, str]
-Tester = tuple[list[str], Callable[[Path], Figures]]
+
+@dataclass
+class Result:
+    """The medians that a tester reports."""
+
+    ttft_ms: float
+    tpot_ms: float
+    remark: str = ""
+
+
+@dataclass
+class Tester:
+    command: list[str]
+    # Reads the result from the folder in which the command ran.
+    read_result: Callable[[Path], Result]
 
 
 def usher(url: str, streams: int) -> Tester:
-    def read(folder: Path) -> Figures:
-        stage = json.loads((folder / "result.json").read_text())["stages"][0]
-        return stage["median_ttft_ms"], stage["median_tpot_ms"], "valid" if stage["valid"] else "says it is invalid"
+    def read_result(folder: Path) -> Result:
+        stage = first_stage(folder / "result.json")
+        remark = "valid" if stage["valid"] else "says it is invalid"
+        return Result(stage["median_ttft_ms"], stage["median_tpot_ms"], remark)
 
-    flags = f"--backend openai-chat --concurrency {streams} --stagger {SPREAD / streams} --duration {SECONDS}s"
-    return [USHER, *f"load --url {url} {flags} --max-tokens 200 --json result.json".split()], read
+    flags = f"""
+        load --url {url} --backend openai-chat --concurrency {streams}
+        --stagger {RAMP_SECONDS / streams} --duration {RUN_SECONDS}s
+        --max-tokens 200 --json result.json
+    """
+    return Tester([USHER, *flags.split()], read_result)
 
 
 def guidellm(url: str, streams: int) -> Tester:
-    def read(folder: Path) -> Figures:
-        metrics = json.loads((folder / "result.json").read_text())["benchmarks"][0]["metrics"]
-        ttft, tpot = (
-            metrics[name]["successful"]["median"] for name in ["time_to_first_token_ms", "inter_token_latency_ms"]
+    def read_result(folder: Path) -> Result:
+        report = json.loads((folder / "result.json").read_text())
+        metrics = report["benchmarks"][0]["metrics"]
+        return Result(
+            metrics["time_to_first_token_ms"]["successful"]["median"],
+            metrics["inter_token_latency_ms"]["successful"]["median"],
         )
-        return ttft, tpot, ""
 
-    flags = f"""run --backend kind=openai_http,target={url},model=simulated --disable-console
-        --profile kind=concurrent,streams={streams},rampup_duration={SPREAD}
-        --constraint kind=max_duration,seconds={SECONDS} --tokenizer kind=huggingface_auto,model={TOKENIZER}
-        --data kind=synthetic_text,prompt_tokens=64,output_tokens=200 --output kind=json,path=result.json"""
-    return [installed("guidellm", "0.8.1"), *flags.split()], read
+    flags = f"""
+        run --backend kind=openai_http,target={url},model=simulated --disable-console
+        --profile kind=concurrent,streams={streams},rampup_duration={RAMP_SECONDS}
+        --constraint kind=max_duration,seconds={RUN_SECONDS}
+        --tokenizer kind=huggingface_auto,model={TOKENIZER}
+        --data kind=synthetic_text,prompt_tokens=64,output_tokens=200
+        --output kind=json,path=result.json
+    """
+    return Tester([pypi_program("guidellm", "0.8.1"), *flags.split()], read_result)
 
 
 def aiperf(url: str, streams: int) -> Tester:
-    def read(folder: Path) -> Figures:
+    def read_result(folder: Path) -> Result:
         metrics = json.loads((folder / "profile_export_aiperf.json").read_text())
-        return metrics["time_to_first_token"]["p50"], metrics["inter_token_latency"]["p50"], ""
+        return Result(
+            metrics["time_to_first_token"]["p50"], metrics["inter_token_latency"]["p50"]
+        )
 
-    flags = f"""profile --url {url} --model simulated --endpoint-type chat --streaming --tokenizer {TOKENIZER}
-        --concurrency {streams} --concurrency-ramp-duration {SPREAD} --benchmark-duration {SECONDS} --isl 64 --osl 200
-        --use-server-token-count --no-gpu-telemetry --no-server-metrics --ui none --artifact-dir ."""
-    return [installed("aiperf", "0.13.0"), *flags.split()], read
+    flags = f"""
+        profile --url {url} --model simulated --endpoint-type chat --streaming
+        --tokenizer {TOKENIZER} --concurrency {streams}
+        --concurrency-ramp-duration {RAMP_SECONDS} --benchmark-duration {RUN_SECONDS}
+        --isl 64 --osl 200 --use-server-token-count
+        --no-gpu-telemetry --no-server-metrics --ui none --artifact-dir .
+    """
+    return Tester([pypi_program("aiperf", "0.13.0"), *flags.split()], read_result)
 
 
-def measure(tester: Callable[[str, int], Tester], streams: int) -> None:
+TESTERS = {"usher": usher, "guidellm": guidellm, "aiperf": aiperf}
+
+
+def sample_steady_part(tester: Process, record_url: str) -> tuple[float, int]:
+    """Returns the tester's CPU seconds and the engine's tokens over one sample."""
+
+    def cpu_so_far() -> float:
+        return sum(map(cpu_seconds, process_tree(tester.pid)))
+
+    def tokens_so_far() -> int:
+        return int(call(record_url)["tokens"])
+
+    eventually(lambda: tester.poll() is not None or tokens_so_far(), interval=0.1)
+    time.sleep(SETTLE_SECONDS)
+    cpu_before = cpu_so_far()
+    tokens_before = tokens_so_far()
+    time.sleep(SAMPLE_SECONDS)
+    return cpu_so_far() - cpu_before, tokens_so_far() - tokens_before
+
+
+def measure(name: str, streams: int) -> None:
+    """Runs one tester with this many open streams, and prints its row."""
     address = free_address()
-    url = f"http://{address}"
-    command, read = tester(url, streams)
-    with tempfile.TemporaryDirectory() as folder, running(timed_engine(), address):
-        seconds_until(lambda: call(f"{url}/record"))
-        log = Path(folder, "log")
-        with running(*command, folder=folder, log=log) as process:
-            try:
-                seconds_until(lambda: process.poll() is not None or call(f"{url}/record")["tokens"], pause=0.1)
-                samples = []
-                for pause in [SETTLE, WINDOW]:
-                    time.sleep(pause)
-                    samples.append((sum(map(cpu_seconds, family(process.pid))), call(f"{url}/record")["tokens"]))
-                process.wait(300)
-                ttft, tpot, remark = read(Path(folder))
-            except (OSError, KeyError, subprocess.TimeoutExpired):
-                print(log.read_text()[-2000:], file=sys.stderr)
-                return row(streams, tester.__name__, "gave no result")
-        truth = call(f"{url}/record")
-    cpu, tokens = (after - before for before, after in zip(*samples, strict=True))
-    row(
+    record_url = f"http://{address}/record"
+    tester = TESTERS[name](f"http://{address}", streams)
+    with ProcessSet() as processes:
+        processes.start(timed_engine(), address)
+        eventually(lambda: call(record_url))
+        process = processes.start(*tester.command)
+        try:
+            cpu, tokens = sample_steady_part(process, record_url)
+            process.wait(300)
+            result = tester.read_result(processes.folder)
+        except (OSError, KeyError, subprocess.TimeoutExpired):
+            print(process.log.read_text()[-2000:], file=sys.stderr)
+            print_row(streams, name, "gave no result")
+            return
+        truth = call(record_url)
+    print_row(
         streams,
-        tester.__name__,
-        f"{ttft:.1f} ms ({ttft - truth['ttft_ms']:+.1f})",
-        f"{tpot:.3f} ms ({tpot / truth['tpot_ms'] - 1:+.2%})",
-        f"{tokens / WINDOW:,.0f}",
+        name,
+        f"{result.ttft_ms:.1f} ms ({result.ttft_ms - truth['ttft_ms']:+.1f})",
+        f"{result.tpot_ms:.3f} ms ({result.tpot_ms / truth['tpot_ms'] - 1:+.2%})",
+        f"{tokens / SAMPLE_SECONDS:,.0f}",
         f"{cpu / tokens * 1e6:.1f} µs",
-        remark,
+        result.remark,
     )
 
 
 def main() -> None:
-    levels, names = (sys.argv[1:] + ["16,256,1024", "usher,guidellm,aiperf"][len(sys.argv) - 1 :])[:2]
+    stream_counts = sys.argv[1] if len(sys.argv) > 1 else "16,256,1024"
+    chosen = sys.argv[2].split(",") if len(sys.argv) > 2 else list(TESTERS)
     print("In brackets: against the engine's own record.\n")
-    heading("streams", "tester", "median TTFT", "median TPOT", "tokens/s", "CPU a token", "")
-    for streams in levels.split(","):
-        for tester in [usher, guidellm, aiperf]:
-            if tester.__name__ in names.split(","):
-                measure(tester, int(streams))
+    figures = ["median TTFT", "median TPOT", "tokens/s", "CPU a token"]
+    print_heading("streams", "tester", *figures, "")
+    for streams in stream_counts.split(","):
+        for name in TESTERS:
+            if name in chosen:
+                measure(name, int(streams))
 
 
 if __name__ == "__main__":

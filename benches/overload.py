@@ -1,9 +1,10 @@
-"""A pool under up to ten times its capacity, and 200 clients that stop reading. It takes five minutes.
+"""Puts a pool under up to ten times its capacity, and under clients that stop reading.
 
-cargo build --release && python3 benches/overload.py [flood|readers]
+    cargo build --release && python3 benches/overload.py [flood|readers]
 
-Goodput is the whole answers a second that reach a client who still waits. Like the other figures it is taken over the
-last third of a run, when the queue has had time to fill. Its peak is the highest of all runs.
+It takes five minutes. Goodput is the number of whole answers a second that reach a
+client who is still waiting, and its peak is the highest of all runs. Every figure is
+taken over the last third of a run, when the queue has had time to fill.
 """
 
 import asyncio
@@ -12,175 +13,296 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from common import resident_megabytes, seconds_until
-from scene import COMPLETIONS, KEY, Scene, Table, bare_worker, chunk, post
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-ENGINES, SLOTS, TOKENS, STEP_MS = 2, 8, 20, 20
-CAPACITY = ENGINES * SLOTS * 1000 / (TOKENS * STEP_MS)
-READERS = 200
+from harness.client import chunk, connect, raw_post
+from harness.gateway import API_KEY
+from harness.mock_engine import mock_engine
+from harness.processes import Server
+from harness.procfs import peak_resident_megabytes, resident_megabytes
+from harness.tables import TargetTable
+from harness.testbed import Testbed, bare_engine_table
+from harness.wait import eventually
+
+ENGINE_COUNT = 2
+SLOTS = 8
+OUTPUT_TOKENS = 20
+TOKEN_MS = 20
+# The requests a second that the pool can serve.
+CAPACITY = ENGINE_COUNT * SLOTS * 1000 / (OUTPUT_TOKENS * TOKEN_MS)
+# A run is split into this many periods, and the gateway's memory is given for each.
+MEMORY_PERIODS = 6
+STALLED_READERS = 200
+
+# The targets. Goodput has to hold at any overload, and the next two at ten times.
+MIN_SHARE_OF_PEAK_GOODPUT = 0.9
+MAX_REFUSAL_P99_MS = 50
+MAX_MEMORY_GROWTH_FACTOR = 1.02
+MAX_MEGABYTES_FOR_READERS = 20
+# A run counts only if the load tester sent this share of its requests on time.
+MIN_SHARE_ON_TIME = 0.95
+ON_TIME_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Case:
+    # The rate of requests, as a multiple of the pool's capacity.
     load: float
     seconds: int
-    gives_up_after: int | None = None
+    # The seconds after which a client gives up. With None, clients wait for ever.
+    client_timeout: int | None = None
+    # One line of config: a key of the endpoint, or a key that starts with `limits.`.
     setting: str = ""
 
 
-# The runs of one list go side by side, each through both doors and on a pool of its own.
-ROUNDS = [
-    [Case(0.5, 24), Case(1, 24), Case(2, 24), Case(2, 24, 5)],
-    # The queue grows for 30 s, and only then do its refusals begin to fill the endpoint's list of decisions.
+# The cases of one batch run side by side. Each runs twice, through the proxy and
+# through the ticket flow, and each run has a pool of its own.
+BATCHES = [
+    [Case(0.5, 24), Case(1, 24), Case(2, 24), Case(2, 24, client_timeout=5)],
+    # This case is long because the queue grows for 30 s. Only then do its refusals
+    # begin to fill the endpoint's list of decisions, which takes memory too.
     [Case(10, 90)],
-    [Case(10, 45, 5)],
-    [Case(10, 45, 5, "max_queue_time = '2s'")],
-    [Case(10, 45, 5, "limits.waiting = 32")],
+    [Case(10, 45, client_timeout=5)],
+    [Case(10, 45, client_timeout=5, setting="max_queue_time = '2s'")],
+    [Case(10, 45, client_timeout=5, setting="limits.waiting = 32")],
 ]
+FLOWS = ["proxy", "tickets"]
 
 
 @dataclass
 class Result:
-    goodput: float
-    gave_up: float
-    # In milliseconds, sorted.
-    answers: list[float]
-    refusals: list[float]
-    # The gateway's highest in each sixth of the run.
+    # The gateway's highest memory in each period of the run.
     megabytes: list[float]
-    tester_is_behind: bool
+    tester_fell_behind: bool
+    goodput: float = 0
+    timeouts_per_second: float = 0
+    answer_ms: list[float] = field(default_factory=list)
+    refusal_ms: list[float] = field(default_factory=list)
 
 
-def flood(case: Case, door: str) -> Result:
-    with Scene() as scene:
-        gateway = scene.gateway(case.setting.replace("limits.", "[limits]\n"))
-        for _ in range(ENGINES):
-            engine = scene.engine(f"--api openai --slots {SLOTS} --step {STEP_MS}ms --tokens-per-event 5")
-            scene.sidecar(engine, f"--slots {SLOTS}")
-        scene.await_workers(ENGINES)
-        flags = f"--rate {case.load * CAPACITY} --duration {case.seconds}s --timeout {case.gives_up_after or 600}s"
-        tester = scene.load(door, f"{flags} --input-tokens 100 --max-tokens {TOKENS} --cut-at-deadline --per-request r")
-        start, megabytes = time.monotonic(), [0.0] * 6
-        while (part := int((time.monotonic() - start) / case.seconds * 6)) < 6:
-            megabytes[part] = max(megabytes[part], resident_megabytes(gateway.process.pid))
-            time.sleep(0.25)
+def run_flood(case: Case, flow: str) -> Result:
+    engine_flags = f"""
+        --api openai --slots {SLOTS} --step {TOKEN_MS}ms --tokens-per-event 5
+        --per-request 0 --per-prefill-token 0 --cache-tokens 0
+    """
+    load_flags = f"""
+        --rate {case.load * CAPACITY} --duration {case.seconds}s --cut-at-deadline
+        --timeout {case.client_timeout or 600}s --threads 1
+        --input-tokens 100 --max-tokens {OUTPUT_TOKENS} --per-request requests.jsonl
+    """
+    with Testbed() as testbed:
+        testbed.write_config(case.setting.replace("limits.", "[limits]\n"))
+        gateway = testbed.start_gateway()
+        for _ in range(ENGINE_COUNT):
+            engine = testbed.start_engine(*engine_flags.split())
+            testbed.start_sidecar(gateway.url, engine.url, "--slots", SLOTS)
+        gateway.wait_for_workers(ENGINE_COUNT)
+        target = gateway.proxy_flags() if flow == "proxy" else gateway.ticket_flags()
+        tester = testbed.start_load(*target, *load_flags.split())
+        megabytes = watch_memory(gateway, case.seconds)
         tester.wait(30)
-        requests = [json.loads(line) for line in (scene.folder / "r").read_text().splitlines()]
-    on_time = sum(request["sent_s"] - request["due_s"] < 0.1 for request in requests)
-    is_behind = on_time < 0.95 * case.load * CAPACITY * case.seconds
+        lines = (testbed.folder / "requests.jsonl").read_text().splitlines()
+    return summarize(case, [json.loads(line) for line in lines], megabytes)
 
-    window = case.seconds / 3
-    answers, refusals, gave_up = [], [], 0
+
+def watch_memory(server: Server, seconds: int) -> list[float]:
+    """Returns the server's highest memory in each period of the next `seconds`."""
+    start = time.monotonic()
+    highest = [0.0] * MEMORY_PERIODS
+    while (elapsed := time.monotonic() - start) < seconds:
+        period = int(elapsed / seconds * MEMORY_PERIODS)
+        highest[period] = max(highest[period], resident_megabytes(server.process.pid))
+        time.sleep(0.25)
+    return highest
+
+
+def summarize(case: Case, requests: list[Any], megabytes: list[float]) -> Result:
+    """Returns the figures for a run, from the load tester's line for each request."""
+    on_time = sum(
+        request["sent_s"] - request["due_s"] < ON_TIME_SECONDS for request in requests
+    )
+    planned = case.load * CAPACITY * case.seconds
+    result = Result(megabytes, tester_fell_behind=on_time < MIN_SHARE_ON_TIME * planned)
+
+    third = case.seconds / 3
+    timeouts = 0
     for request in requests:
-        if not 2 * window <= request["due_s"] + request["e2el_ms"] / 1e3 < case.seconds or request["outcome"] == "cut":
+        ended_at = request["due_s"] + request["e2el_ms"] / 1e3
+        if not 2 * third <= ended_at < case.seconds or request["outcome"] == "cut":
             continue
         if request["outcome"] == "completed":
-            answers.append(request["e2el_ms"])
+            result.answer_ms.append(request["e2el_ms"])
         elif request["outcome"] == "timeout":
-            gave_up += 1
+            timeouts += 1
         else:
-            refusals.append(request["service_ms"])
-    return Result(len(answers) / window, gave_up / window, sorted(answers), sorted(refusals), megabytes, is_behind)
+            result.refusal_ms.append(request["service_ms"])
+    result.goodput = len(result.answer_ms) / third
+    result.timeouts_per_second = timeouts / third
+    return result
 
 
-def percentile(times: list[float], percent: int) -> float:
-    return times[len(times) * percent // 100]
+def percentile(values: list[float], percent: int) -> float:
+    return sorted(values)[len(values) * percent // 100]
 
 
-def floods() -> bool:
-    results: dict[tuple[Case, str], Result] = {}
-    for cases in ROUNDS:
-        runs = [(case, door) for case in cases for door in ["proxy", "tickets"]]
-        with ThreadPoolExecutor(len(runs)) as threads:
-            results.update(zip(runs, threads.map(lambda run: flood(*run), runs), strict=True))
-    peak = max(result.goodput for result in results.values())
-
-    figures = ["goodput", "of its peak", "give up", "answer p50", "refusal p50, p99", "MB in each sixth of the run"]
-    table = Table("door", "load", "settings", "clients wait", *figures)
-    for (case, door), result in sorted(results.items(), key=lambda item: item[0][1]):
-        misses = {"the tester fell behind": True} if result.tester_is_behind else {}
-        if case.load > 1:
-            misses["goodput"] = result.goodput <= 0.9 * peak
-        if case.load == 10:
-            misses["refusals"] = bool(result.refusals) and percentile(result.refusals, 99) >= 50
-            misses["memory"] = result.megabytes[-1] > 1.02 * result.megabytes[-2] + 1
-        table.row(
-            door,
-            f"{case.load:g}×",
-            f"`{case.setting}`" if case.setting else "default",
-            f"{case.gives_up_after} s" if case.gives_up_after else "for ever",
-            f"{result.goodput:.1f}/s",
-            f"{result.goodput / peak:.0%}",
-            f"{result.gave_up:.0f}/s",
-            f"{percentile(result.answers, 50) / 1e3:.1f} s" if result.answers else "–",
-            ", ".join(f"{percentile(result.refusals, p):,.1f}" for p in [50, 99]) + " ms" if result.refusals else "–",
-            ", ".join(f"{size:.0f}" for size in result.megabytes),
-            misses=misses,
-        )
-    return table.missed
+def flood_misses(case: Case, result: Result, peak_goodput: float) -> dict[str, bool]:
+    """Returns whether the run missed each target that applies to it."""
+    misses = {}
+    if result.tester_fell_behind:
+        misses["the tester fell behind"] = True
+    if case.load > 1:
+        misses["goodput"] = result.goodput <= MIN_SHARE_OF_PEAK_GOODPUT * peak_goodput
+    if case.load == 10:
+        refusal_p99 = percentile(result.refusal_ms, 99) if result.refusal_ms else 0
+        misses["refusals"] = refusal_p99 >= MAX_REFUSAL_P99_MS
+        *_, before_last, last = result.megabytes
+        misses["memory"] = last > MAX_MEMORY_GROWTH_FACTOR * before_last + 1
+    return misses
 
 
-class Firehose:
-    """Endless streams, each written as fast as it is taken."""
+def flood_cells(case: Case, result: Result, peak_goodput: float) -> list[str]:
+    answers = "–"
+    if result.answer_ms:
+        answers = f"{percentile(result.answer_ms, 50) / 1e3:.1f} s"
+    refusals = "–"
+    if result.refusal_ms:
+        p50 = percentile(result.refusal_ms, 50)
+        p99 = percentile(result.refusal_ms, 99)
+        refusals = f"{p50:,.1f}, {p99:,.1f} ms"
+    return [
+        f"{case.load:g}×",
+        f"`{case.setting}`" if case.setting else "default",
+        f"{case.client_timeout} s" if case.client_timeout else "for ever",
+        f"{result.goodput:.1f}/s",
+        f"{result.goodput / peak_goodput:.0%}",
+        f"{result.timeouts_per_second:.0f}/s",
+        answers,
+        refusals,
+        ", ".join(f"{megabytes:.0f}" for megabytes in result.megabytes),
+    ]
 
-    EVENT = b'data: {"id":"1","object":"text_completion","model":"mock","choices":[{"index":0,"text":" word"}]}\n\n'
+
+def floods() -> TargetTable:
+    runs = {}
+    for cases in BATCHES:
+        with ThreadPoolExecutor(len(cases) * len(FLOWS)) as threads:
+            for case in cases:
+                for flow in FLOWS:
+                    runs[case, flow] = threads.submit(run_flood, case, flow)
+    peak_goodput = max(run.result().goodput for run in runs.values())
+
+    table = TargetTable(
+        *["flow", "load", "settings", "clients wait"],
+        *["goodput", "of its peak", "give up", "answer p50", "refusal p50, p99"],
+        "MB in each sixth of the run",
+    )
+    for flow in FLOWS:
+        for cases in BATCHES:
+            for case in cases:
+                result = runs[case, flow].result()
+                cells = flood_cells(case, result, peak_goodput)
+                misses = flood_misses(case, result, peak_goodput)
+                table.print_row(flow, *cells, misses=misses)
+    return table
+
+
+class EndlessStreams:
+    """Writes a mock engine's streams, which never end, as fast as they are read."""
+
+    EVENT = (
+        b'data: {"id":"1","object":"text_completion","model":"mock",'
+        b'"choices":[{"index":0,"text":" word"}]}\n\n'
+    )
 
     def __init__(self) -> None:
-        self.open, self.written, self.last_write = 0, 0, time.monotonic()
+        self.open_streams = 0
+        self.bytes_written = 0
+        self.last_write_at = time.monotonic()
 
-    async def __call__(self, writer: asyncio.StreamWriter) -> None:
-        # Otherwise megabytes for each stream would only lie in the kernel.
-        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17)
+    async def write(self, writer: asyncio.StreamWriter) -> None:
+        # With the default buffer, the kernel would hold megabytes of each stream.
+        connection = writer.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**17)
         batch = chunk(self.EVENT) * 300
-        self.open += 1
+        self.open_streams += 1
         try:
             while True:
                 writer.write(batch)
                 await writer.drain()
-                self.written, self.last_write = self.written + len(batch), time.monotonic()
+                self.bytes_written += len(batch)
+                self.last_write_at = time.monotonic()
+                # This gives the other streams a turn.
                 await asyncio.sleep(0)
         finally:
-            self.open -= 1
+            self.open_streams -= 1
+
+    def are_all_blocked(self) -> bool:
+        return time.monotonic() - self.last_write_at > 2
 
 
-def stalled_readers(table: Table, name: str, has_sidecar: bool) -> None:
-    with Scene() as scene:
-        firehose = Firehose()
-        engine = scene.mock_engine(firehose)
-        gateway = scene.gateway("" if has_sidecar else bare_worker(engine))
-        server = scene.sidecar(engine) if has_sidecar else gateway
-        scene.await_workers(1)
-        before = resident_megabytes(server.process.pid)
-        body = json.dumps({"model": "llm", "prompt": "Go on", "stream": True, "max_tokens": 10**6}).encode()
-        for _ in range(READERS):
-            # With loopback's 64 KB segments, the kernel would take 4 MB for each client before it pushed back.
-            client = scene.connect(server.address, (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460))
-            client.sendall(post(COMPLETIONS, body, scene.ticket()["signature"] if has_sidecar else KEY))
+def measure_stalled_readers(table: TargetTable, name: str, has_sidecar: bool) -> None:
+    """Opens streams that nobody reads, and prints the memory that they cost usher."""
+    request = {"model": "llm", "prompt": "Go on", "stream": True, "max_tokens": 10**6}
+    body = json.dumps(request).encode()
+    # With loopback's 64 KB segments, the kernel would take 4 MB for each client before
+    # it pushed back. These segments have Ethernet's size.
+    small_segments = (socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460)
+    streams = EndlessStreams()
+    with Testbed() as testbed:
+        engine_url = testbed.enter_context(mock_engine(streams.write))
+        testbed.write_config("" if has_sidecar else bare_engine_table(engine_url))
+        gateway = testbed.start_gateway()
+        server: Server = gateway
+        if has_sidecar:
+            server = testbed.start_sidecar(gateway.url, engine_url)
+        gateway.wait_for_workers(1)
+
+        megabytes_before = resident_megabytes(server.process.pid)
+        for _ in range(STALLED_READERS):
+            client = testbed.enter_context(connect(server.address, small_segments))
+            key = gateway.ticket()["signature"] if has_sidecar else API_KEY
+            client.sendall(raw_post("/v1/completions", body, key))
             if not client.recv(4096).startswith(b"HTTP/1.1 200"):
                 raise RuntimeError("a stream was refused")
-        seconds_until(lambda: time.monotonic() - firehose.last_write > 2, 60, 0.1)
-        added = resident_megabytes(server.process.pid, peak=True) - before
-        misses = {"memory": added >= 20, "streams were cut": firehose.open != READERS}
-        table.row(name, firehose.open, f"{firehose.written / READERS / 1e3:,.0f} KB", f"{added:.1f} MB", misses=misses)
+        eventually(streams.are_all_blocked, timeout=60, interval=0.1)
+        added = peak_resident_megabytes(server.process.pid) - megabytes_before
+
+        table.print_row(
+            name,
+            streams.open_streams,
+            f"{streams.bytes_written / STALLED_READERS / 1e3:,.0f} KB",
+            f"{added:.1f} MB",
+            misses={
+                "memory": added >= MAX_MEGABYTES_FOR_READERS,
+                "streams were cut": streams.open_streams != STALLED_READERS,
+            },
+        )
 
 
-def readers() -> bool:
-    table = Table(
-        "clients stop reading from", "streams held", "written to each until the engine blocks", "memory added"
+def stalled_readers() -> TargetTable:
+    table = TargetTable(
+        "clients stop reading from",
+        "streams held",
+        "written to each until the engine blocks",
+        "memory added",
     )
-    stalled_readers(table, "the gateway, with a bare engine", has_sidecar=False)
-    stalled_readers(table, "a sidecar", has_sidecar=True)
-    return table.missed
+    measure_stalled_readers(table, "the gateway, with a bare engine", has_sidecar=False)
+    measure_stalled_readers(table, "a sidecar", has_sidecar=True)
+    return table
 
 
 def main() -> None:
-    parts, missed = {"flood": floods, "readers": readers}, False
+    parts = {"flood": floods, "readers": stalled_readers}
+    tables = []
     for name in sys.argv[1:] or parts:
-        missed |= parts[name]()
+        tables.append(parts[name]())
         print()
-    sys.exit(missed)
+    if any(table.has_missed for table in tables):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,34 +1,62 @@
-"""usher and the proxies that it is compared with, each as the command that puts it in front of some engines."""
+"""The commands that put usher, or a proxy to compare it with, in front of engines.
 
-import contextlib
+The scripts that import this have put tests/ on the path, for the harness.
+"""
+
 from collections.abc import Callable
 from pathlib import Path
 
-from common import USHER, call, free_address, installed, running, seconds_until
+from harness.client import call
+from harness.gateway import API_KEY
+from harness.ports import free_address, free_port, port_of
+from harness.processes import ProcessSet, Server
+from harness.programs import USHER, pypi_program
+from harness.wait import eventually
 
-MODEL, KEY = "simulated", "key"
+# The model that the engines serve, which is also the name of usher's endpoint.
+MODEL = "simulated"
 
-# From the address to listen on, the engines' addresses and a scratch folder.
+# Returns a router's command line. It takes the address to listen on, the engines'
+# addresses, and a folder for any config file.
 Router = Callable[[str, list[str], Path], list[str]]
 
 
-def usher(address: str, engines: list[str], _: Path) -> list[str]:
-    flags = f"serve --listen {address} --admin-listen {free_address()} --endpoint {MODEL} --api-key {KEY}"
-    return [USHER, *flags.split(), *(f"--worker={engine}" for engine in engines)]
+def usher(*flags: str, binary: str = USHER) -> Router:
+    def command(address: str, engines: list[str], _folder: Path) -> list[str]:
+        addresses = ["--listen", address, "--admin-listen", free_address()]
+        endpoint = ["--endpoint", MODEL, "--api-key", API_KEY]
+        workers = [f"--worker={engine}" for engine in engines]
+        return [binary, "serve", *addresses, *endpoint, *workers, *flags]
+
+    return command
 
 
 def nginx(policy: str = "") -> Router:
+    """Returns nginx in one process. `policy` is a directive such as `least_conn;`."""
+
     def command(address: str, engines: list[str], folder: Path) -> list[str]:
         servers = " ".join(f"server {engine};" for engine in engines)
         (folder / "nginx.conf").write_text(f"""
-            daemon off; master_process off; pid nginx.pid; events {{ worker_connections 12000; }}
+            daemon off;
+            master_process off;
+            pid nginx.pid;
+            events {{ worker_connections 12000; }}
             http {{
-                access_log off; client_body_buffer_size 1m; keepalive_requests 1000000;
-                upstream engines {{ {policy} {servers} keepalive 256; keepalive_requests 1000000; }}
+                access_log off;
+                client_body_buffer_size 1m;
+                keepalive_requests 1000000;
+                upstream engines {{
+                    {policy}
+                    {servers}
+                    keepalive 256;
+                    keepalive_requests 1000000;
+                }}
                 server {{
                     listen {address} backlog=4096;
                     location / {{
-                        proxy_pass http://engines; proxy_http_version 1.1; proxy_set_header Connection "";
+                        proxy_pass http://engines;
+                        proxy_http_version 1.1;
+                        proxy_set_header Connection "";
                         proxy_buffering off;
                     }}
                 }}
@@ -47,22 +75,29 @@ def vllm_router(policy: str, *flags: str) -> Router:
 
 
 def llm_router(package: str, version: str, *arguments: str) -> Router:
-    def command(address: str, engines: list[str], _: Path) -> list[str]:
-        port, metrics_port = (place.split(":")[1] for place in [address, free_address()])
-        flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
-        urls = [f"http://{engine}" for engine in engines]
-        return [installed(package, version), *arguments, *flags.split(), "--worker-urls", *urls]
+    """Returns one of the two routers from PyPI, which share their flags."""
+
+    def command(address: str, engines: list[str], _folder: Path) -> list[str]:
+        return [
+            pypi_program(package, version),
+            *arguments,
+            *["--host", "127.0.0.1", "--port", str(port_of(address))],
+            *["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())],
+            *["--worker-urls", *(f"http://{engine}" for engine in engines)],
+        ]
 
     return command
 
 
-def start(router: Router, engines: list[str], folder: Path, stack: contextlib.ExitStack) -> tuple[str, int]:
-    """Its address and its process id."""
+def start(router: Router, engines: list[str], owner: ProcessSet) -> Server:
+    """Starts a router in front of the engines at these addresses."""
     address = free_address()
-    process = stack.enter_context(running(*router(address, engines, folder), folder=str(folder), log=folder / "log"))
-    return address, process.pid
+    command = router(address, engines, owner.folder)
+    return Server(owner, "router", address, command).start()
 
 
-def until_serving(address: str) -> None:
-    hello = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    seconds_until(lambda: call(f"http://{address}/v1/chat/completions", hello, KEY), pause=0.2)
+def wait_until_serving(router: Server) -> None:
+    messages = [{"role": "user", "content": "Hi"}]
+    body = {"model": MODEL, "messages": messages, "max_tokens": 1}
+    url = f"{router.url}/v1/chat/completions"
+    eventually(lambda: call(url, body, API_KEY), interval=0.2)

@@ -1,16 +1,13 @@
-"""How the proxy behaves in time, with default settings: what it adds to a stream, a hang, a kill and a flood.
+"""Times the proxy with default settings: a steady stream, a hang, a kill and a flood.
 
-cargo build --release && python3 benches/proxy.py
+    cargo build --release && python3 benches/proxy.py
 
-The engines are simulated, each behind a sidecar.
+The engines are simulated, and each is behind a sidecar.
 """
 
 import contextlib
 import json
-import signal
-import socket
-import subprocess
-import tempfile
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,122 +15,153 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import LOOPBACK, USHER, Process, call, free_address, heading, row, running, seconds_until
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-Figures = Iterator[tuple[str, str]]
+from harness.client import call, connect, raw_post
+from harness.gateway import Gateway
+from harness.processes import Server
+from harness.tables import print_heading, print_row
+from harness.testbed import JOINABLE_ENDPOINT, Testbed
+from harness.wait import seconds_until
+
+# The queue is fair between API keys, so the flood has a key of its own.
+LIGHT_KEY = "light"
+FLOOD_KEY = "flood"
+CONFIG = f"""
+    keys = [
+        {{ name = "light", secret = "{LIGHT_KEY}" }},
+        {{ name = "flood", secret = "{FLOOD_KEY}" }},
+    ]
+    [[endpoints]]
+    {JOINABLE_ENDPOINT}
+"""
 
 
 @dataclass
 class Pool:
-    url: str
-    admin: str
-    engines: list[str]
-    processes: list[Process]
+    testbed: Testbed
+    gateway: Gateway
+    engines: list[Server]
 
-    def workers(self) -> Any:
-        return call(f"http://{self.admin}/api/status")["endpoints"][0]["workers"]
-
-    def load(self, flags: str, key: str = "light") -> Any:
-        with tempfile.TemporaryDirectory() as folder:
-            command = f"load --url {self.url} --api-key {key} --backend openai-chat --json r.json {flags}"
-            subprocess.run([USHER, *command.split()], cwd=folder, capture_output=True, check=False, timeout=300)
-            return json.loads(Path(folder, "r.json").read_text())["stages"][0]
+    def run_load(self, flags: str, key: str = LIGHT_KEY) -> Any:
+        """Runs `usher load` through the proxy, and returns its first stage."""
+        target = f"--url {self.gateway.url} --api-key {key} --backend openai-chat"
+        arguments = f"{target} {flags}".split()
+        return self.testbed.run_load(*arguments, check=False, timeout=300)
 
 
 @contextlib.contextmanager
-def pool_of(size: int, engine_flags: str = "") -> Iterator[Pool]:
-    pool = Pool(free_address(), free_address(), [free_address() for _ in range(size)], [])
-    keys = "".join(f"[[keys]]\nname = '{name}'\nsecret = '{name}'\n" for name in ["light", "flood"])
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        Path(folder, "usher.toml").write_text(f"{keys}[[endpoints]]\nname = 'llm'\njoin_token = 't'\n")
-        stack.enter_context(running(USHER, "serve", "--listen", pool.url, "--admin-listen", pool.admin, folder=folder))
-        for engine in pool.engines:
-            pool.processes.append(
-                stack.enter_context(running(USHER, "engine", "--listen", engine, *engine_flags.split()))
-            )
-            flags = f"--gateway {pool.url} --endpoint llm --join-token t --listen 127.0.0.1:0 --engine {engine}"
-            stack.enter_context(running(USHER, "worker", *flags.split()))
-        seconds_until(lambda: [worker["state"] for worker in pool.workers()] == ["ready"] * size)
-        yield pool
+def running_pool(size: int, engine_flags: str = "") -> Iterator[Pool]:
+    with Testbed() as testbed:
+        (testbed.folder / "usher.toml").write_text(CONFIG)
+        gateway = testbed.start_gateway()
+        engines = [testbed.start_engine(*engine_flags.split()) for _ in range(size)]
+        for engine in engines:
+            testbed.start_sidecar(gateway.url, engine.url)
+        gateway.wait_for_workers(size)
+        yield Pool(testbed, gateway, engines)
 
 
-def steady_stream() -> Figures:
-    with pool_of(1, "--first-token-delay 175ms --step 25ms --per-request 0 --per-prefill-token 0") as pool:
-        stage = pool.load("--requests 20 --concurrency 1 --max-tokens 50")
-        times = ", ".join(f"{stage[f'median_{name}_ms']:,.1f}" for name in ["ttft", "itl", "e2el"])
-        yield (
-            "first token, gap and last token of a stream that the engine writes at 200, 25 and 1,425 ms",
-            f"{times} ms",
+def stats_of(engine: Server) -> Any:
+    return call(f"{engine.url}/sim/stats")
+
+
+def steady_stream() -> None:
+    requests = 20
+    timing = "--first-token-delay 175ms --step 25ms"
+    with running_pool(1, f"{timing} --per-request 0 --per-prefill-token 0") as pool:
+        stage = pool.run_load(f"--requests {requests} --concurrency 1 --max-tokens 50")
+        medians = [stage[f"median_{name}_ms"] for name in ["ttft", "itl", "e2el"]]
+        print_row(
+            "first token, gap and last token of a stream"
+            " that the engine writes at 200, 25 and 1,425 ms",
+            ", ".join(f"{median:,.1f}" for median in medians) + " ms",
         )
+        # The pause lets the sidecar report the last request.
         time.sleep(0.1)
-        page = LOOPBACK.open(f"http://{pool.admin}/metrics").read().decode().splitlines()
-        total = next(line for line in page if line.startswith("usher_time_to_first_token_seconds_sum"))
-        yield "the gateway's own figure for that first token", f"{float(total.split()[-1]) / 20 * 1e3:.1f} ms"
+        total = pool.gateway.metric_sum("usher_time_to_first_token_seconds_sum")
+        print_row(
+            "the gateway's own figure for that first token",
+            f"{total / requests * 1e3:.1f} ms",
+        )
 
-        body = json.dumps({"messages": [], "max_tokens": 9999})
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\nx-api-key: light\r\ncontent-length: {len(body)}"
-        with socket.create_connection(("127.0.0.1", int(pool.url.split(":")[1]))) as client:
-            client.sendall(f"{head}\r\n\r\n{body}".encode())
+        body = json.dumps({"messages": [], "max_tokens": 9999}).encode()
+        with connect(pool.gateway.address) as client:
+            client.sendall(raw_post("/v1/chat/completions", body, LIGHT_KEY))
             time.sleep(0.5)
-        stopped = seconds_until(lambda: call(f"http://{pool.engines[0]}/sim/stats")["open"] == 0)
-        yield "a client leaves, until the engine stops", f"{stopped * 1e3:.0f} ms"
+        seconds = seconds_until(lambda: stats_of(pool.engines[0])["open"] == 0)
+        print_row("a client leaves, until the engine stops", f"{seconds * 1e3:.0f} ms")
 
 
-def hang() -> Figures:
-    with pool_of(3) as pool:
-        pool.load("--requests 30 --concurrency 6")
-        call(f"http://{pool.engines[0]}/sim/faults", {"hang": True})
-        stage = pool.load("--rate 10 --duration 25s")
-        worst = max(stage["latencies"])
-        yield (
-            "one of three engines hangs behind its probe: failed requests, and the slowest",
-            f"{stage['failed']}, {worst:.1f} s",
+def hang() -> None:
+    with running_pool(3) as pool:
+        pool.run_load("--requests 30 --concurrency 6")
+        call(f"{pool.engines[0].url}/sim/faults", {"hang": True})
+        stage = pool.run_load("--rate 10 --duration 25s")
+        print_row(
+            "one of three engines hangs behind its probe:"
+            " failed requests, and the slowest",
+            f"{stage['failed']}, {max(stage['latencies']):.1f} s",
         )
 
 
-def long_prefill() -> Figures:
-    with pool_of(2) as pool:
-        pool.load("--requests 20 --concurrency 4")
-        stage = pool.load("--requests 1 --input-tokens 160000 --max-tokens 2")
-        attempts = sum(call(f"http://{engine}/sim/stats")["received"] for engine in pool.engines) - 20
-        yield (
-            f"a prompt that takes {stage['mean_ttft_ms'] / 1e3:.0f} s to read: failures, and attempts",
-            f"{stage['failed']}, {attempts}",
+def long_prefill() -> None:
+    warm_up_requests = 20
+    with running_pool(2) as pool:
+        pool.run_load(f"--requests {warm_up_requests} --concurrency 4")
+        stage = pool.run_load("--requests 1 --input-tokens 160000 --max-tokens 2")
+        received = sum(stats_of(engine)["received"] for engine in pool.engines)
+        prefill_seconds = stage["mean_ttft_ms"] / 1e3
+        print_row(
+            f"a prompt that takes {prefill_seconds:.0f} s to read:"
+            " failures, and attempts",
+            f"{stage['failed']}, {received - warm_up_requests}",
         )
 
 
-def kill() -> Figures:
-    with pool_of(3) as pool, ThreadPoolExecutor() as threads:
-        run = threads.submit(pool.load, "--rate 10 --duration 20s --max-tokens 100")
+def kill() -> None:
+    flags = "--rate 10 --duration 20s --max-tokens 100"
+    with running_pool(3) as pool, ThreadPoolExecutor() as threads:
+        load = threads.submit(pool.run_load, flags)
         time.sleep(10)
-        open_then = call(f"http://{pool.engines[0]}/sim/stats")["open"]
-        pool.processes[0].send_signal(signal.SIGKILL)
-        stage = run.result()
-        yield (
-            "one of three engines is killed: its open streams, and the failures among 200",
-            f"{open_then}, {stage['failed']}",
+        open_streams = stats_of(pool.engines[0])["open"]
+        pool.engines[0].process.kill()
+        print_row(
+            "one of three engines is killed:"
+            " its open streams, and the failures among 200",
+            f"{open_streams}, {load.result()['failed']}",
         )
 
 
-def flood() -> Figures:
-    light = "--rate 2 --arrivals poisson --duration 30s --max-tokens 100"
-    with pool_of(3) as pool, ThreadPoolExecutor() as threads:
-        alone = pool.load(light)
-        run = threads.submit(
-            pool.load, "--concurrency 400 --duration 38s --max-tokens lognormal:4.6,0.5 --cut-at-deadline", "flood"
-        )
+def flood() -> None:
+    light_flags = "--rate 2 --arrivals poisson --duration 30s --max-tokens 100"
+    flood_flags = (
+        "--concurrency 400 --duration 38s --max-tokens lognormal:4.6,0.5"
+        " --cut-at-deadline"
+    )
+    with running_pool(3) as pool, ThreadPoolExecutor() as threads:
+        alone = pool.run_load(light_flags)
+        flooding = threads.submit(pool.run_load, flood_flags, FLOOD_KEY)
         time.sleep(5)
-        beside = pool.load(light)
-        figures = f"{alone['p95_ttft_ms']:,.0f}, {beside['p95_ttft_ms']:,.0f}, {run.result()['p95_ttft_ms']:,.0f} ms"
-        yield "p95 TTFT of a light key alone, beside 400 clients of another key on 48 slots, and of those", figures
-        yield "one of its requests on the idle pool", f"{alone['mean_e2el_ms']:,.0f} ms"
+        beside_flood = pool.run_load(light_flags)
+        stages = [alone, beside_flood, flooding.result()]
+        print_row(
+            "p95 TTFT of a light key alone,"
+            " beside 400 clients of another key on 48 slots, and of those",
+            ", ".join(f"{stage['p95_ttft_ms']:,.0f}" for stage in stages) + " ms",
+        )
+        print_row(
+            "one of its requests on the idle pool", f"{alone['mean_e2el_ms']:,.0f} ms"
+        )
 
 
 def main() -> None:
-    heading("what", "measured")
-    for scenario in [steady_stream, hang, long_prefill, kill, flood]:
-        for name, figure in scenario():
-            row(name, figure)
+    print_heading("what", "measured")
+    steady_stream()
+    hang()
+    long_prefill()
+    kill()
+    flood()
 
 
 if __name__ == "__main__":

@@ -1,68 +1,105 @@
-"""Mean latency over real sockets on a mixed fleet of simulated engines, beside nginx and two LLM routers from PyPI.
+"""Compares usher's latency with nginx's and two LLM routers', over real sockets.
 
-cargo build --release && python3 benches/routers.py [ROUTER,…]
+    cargo build --release && python3 benches/routers.py [ROUTER,…]
 
-It needs nginx. Every router gets fresh engines and the same requests, at half of what the fleet can serve.
+It needs nginx, and installs the LLM routers from PyPI. Every router gets new simulated
+engines of mixed speeds and the same requests, at half the rate that they can serve.
 """
 
-import contextlib
-import json
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
 import peers
-from common import USHER, call, free_address, heading, row, running, seconds_until
-from peers import KEY, MODEL, Router
+from harness.gateway import API_KEY
+from harness.ports import free_address
+from harness.tables import print_heading, print_row
+from harness.testbed import Testbed
+from peers import MODEL, Router
 
-SPEEDS = [2, 2, 1, 1, 1, 0.5, 0.5, 0.5]
-WARM_UP_SECONDS, SECONDS = 25, 50
-# Requests a second, and the flags that make the prompts.
-WORKLOADS = {"unrelated": (14.5, ""), "shared": (10.5, "--prefixes 64 --prefix-tokens 3000")}
+# Each engine's speed, as a multiple of the simulated engine's default.
+ENGINE_SPEEDS = [2, 2, 1, 1, 1, 0.5, 0.5, 0.5]
+WARM_UP_SECONDS = 25
+MEASURED_SECONDS = 50
 
+
+@dataclass
+class Workload:
+    requests_per_second: float
+    # The flags of `usher load` that give the prompts shared prefixes.
+    prefix_flags: str = ""
+
+
+WORKLOADS = {
+    "unrelated": Workload(14.5),
+    "shared": Workload(10.5, "--prefixes 64 --prefix-tokens 3000"),
+}
 ROUTERS: dict[str, Router] = {
     "nginx least_conn": peers.nginx("least_conn;"),
-    **{f"smg {policy}": peers.smg(policy) for policy in ["cache_aware", "power_of_two", "least_load"]},
-    **{f"vllm-router {policy}": peers.vllm_router(policy) for policy in ["cache_aware", "power_of_two"]},
-    "usher": peers.usher,
+    "smg cache_aware": peers.smg("cache_aware"),
+    "smg power_of_two": peers.smg("power_of_two"),
+    "smg least_load": peers.smg("least_load"),
+    "vllm-router cache_aware": peers.vllm_router("cache_aware"),
+    "vllm-router power_of_two": peers.vllm_router("power_of_two"),
+    "usher": peers.usher(),
 }
 
 
-def measure(router: Router, rate: float, prompts: str) -> Any:
-    engines = [free_address() for _ in SPEEDS]
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        for engine, speed in zip(engines, SPEEDS, strict=True):
-            stack.enter_context(running(USHER, "engine", "--listen", engine, "--speed", str(speed)))
-        seconds_until(lambda: all(call(f"http://{engine}/health") for engine in engines))
-        address, _ = peers.start(router, engines, Path(folder), stack)
-        peers.until_serving(address)
-        flags = f"""load --url {address} --api-key {KEY} --backend openai-chat --model {MODEL} --seed 1 {prompts}
-            --input-tokens lognormal:5,1 --max-tokens lognormal:4.6,0.9 --rate {rate} --arrivals poisson
-            --warmup {rate * WARM_UP_SECONDS:.0f} --duration {SECONDS}s --json result.json"""
-        subprocess.run([USHER, *flags.split()], cwd=folder, capture_output=True, check=False, timeout=900)
-        return json.loads(Path(folder, "result.json").read_text())["stages"][0]
+def measure(router: Router, workload: Workload) -> Any:
+    """Returns the stage that `usher load` reports for one router and one workload."""
+    rate = workload.requests_per_second
+    with Testbed() as testbed:
+        engines = [testbed.start_engine("--speed", speed) for speed in ENGINE_SPEEDS]
+        server = peers.start(router, [engine.address for engine in engines], testbed)
+        peers.wait_until_serving(server)
+        flags = f"""
+            --url {server.url} --api-key {API_KEY} --backend openai-chat --model {MODEL}
+            --seed 1 {workload.prefix_flags}
+            --input-tokens lognormal:5,1 --max-tokens lognormal:4.6,0.9
+            --rate {rate} --arrivals poisson
+            --warmup {rate * WARM_UP_SECONDS:.0f} --duration {MEASURED_SECONDS}s
+        """
+        return testbed.run_load(*flags.split(), check=False)
+
+
+def install(router: Router) -> None:
+    """Builds the router's command once, which installs the router if it is missing."""
+    with tempfile.TemporaryDirectory() as folder:
+        router(free_address(), [], Path(folder))
+
+
+def cells_of(stage: Any) -> list[str]:
+    succeeded = stage["completed"] / (stage["completed"] + stage["failed"])
+    remark = "" if stage["valid"] else " (the tester lagged)"
+    return [
+        f"{stage['mean_e2el_ms']:,.0f}{remark}",
+        f"{stage['p95_ttft_ms']:,.0f}",
+        f"{succeeded:.1%}",
+    ]
 
 
 def main() -> None:
-    names = [name for name in ROUTERS if len(sys.argv) < 2 or name.startswith(tuple(sys.argv[1].split(",")))]
-    heading(
-        "router", *(f"{load}: {figure}" for load in WORKLOADS for figure in ["mean ms", "p95 TTFT ms", "succeeded"])
-    )
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            ROUTERS[name](free_address(), [], Path(folder))  # Installs it, before two threads would.
-        # The engines mostly sleep, so two fleets do not disturb each other.
+    name_starts = tuple(sys.argv[1].split(",")) if len(sys.argv) > 1 else ("",)
+    figures = ["mean ms", "p95 TTFT ms", "succeeded"]
+    columns = [f"{workload}: {figure}" for workload in WORKLOADS for figure in figures]
+    print_heading("router", *columns)
+    for name, router in ROUTERS.items():
+        if not name.startswith(name_starts):
+            continue
+        # Otherwise the two threads below would both install it.
+        install(router)
+        # The engines mostly sleep, so the workloads do not disturb each other.
         with ThreadPoolExecutor() as threads:
-            runs = [threads.submit(measure, ROUTERS[name], *workload) for workload in WORKLOADS.values()]
-        cells = []
-        for stage in (run.result() for run in runs):
-            share = stage["completed"] / (stage["completed"] + stage["failed"])
-            doubt = "" if stage["valid"] else " (the tester lagged)"
-            cells += [f"{stage['mean_e2el_ms']:,.0f}{doubt}", f"{stage['p95_ttft_ms']:,.0f}", f"{share:.1%}"]
-        row(name, *cells)
+            runs = [
+                threads.submit(measure, router, workload)
+                for workload in WORKLOADS.values()
+            ]
+        print_row(name, *(cell for run in runs for cell in cells_of(run.result())))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 #!/usr/bin/env python3
-"""A provider for usher's `hook`, to copy and adapt. docs/providers.md has the protocol.
+"""An example of usher's `hook` provider, to copy and adapt.
 
-Its "cloud" is this machine: each worker is a process with a folder under $HOOK_DIR. For a real one, replace the bodies
-of the five commands with its calls, and put the launch's id in the machine's name or in a tag. It needs `usher` on the
-PATH, or in $HOOK_USHER.
+usher runs this script with a command and one line of JSON on standard input.
+docs/providers.md has the protocol.
+
+The "cloud" here is this machine: each worker is a process, with a folder under
+$HOOK_DIR. The script needs `usher` on the PATH, or its path in $HOOK_USHER. For a real
+cloud, replace the bodies of the five commands with calls to its API, and put the
+launch's id in the machine's name or in a tag.
 
     [[endpoints.groups]]
     name = "cloud"
@@ -27,72 +31,105 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+# This folder has a subfolder for each machine, named by the id of its launch.
 MACHINES = Path(os.environ.get("HOOK_DIR", "hook-machines"))
+# The cloud has room for this many machines.
 CAPACITY = int(os.environ.get("HOOK_CAPACITY", "8"))
+# usher gets this much of the end of a stopped worker's log.
+OUTPUT_CHARACTERS = 4000
 
 Json = dict[str, Any]
 
 
 def start(launch: Json) -> Json:
-    """Has to run `usher` with the launch's `args` and `env`. It need not wait for the worker to get ready."""
+    """Makes a machine that runs `usher` with the launch's `args` and `env`.
+
+    It does not have to wait until the worker is ready.
+    """
     if len(list_machines({})) >= CAPACITY:
         return {"error": "no capacity"}
     machine = MACHINES / launch["id"]
     machine.mkdir(parents=True, mode=0o700)
-    # `env` holds the worker's credential, so it stays off the command line.
-    with open(os.open(machine / "launch.json", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        json.dump(launch, file)
+    # `env` holds the worker's credential, so it goes in a private file and not on a
+    # command line.
+    launch_file = machine / "launch.json"
+    launch_file.touch(mode=0o600)
+    launch_file.write_text(json.dumps(launch))
     return resume(launch)
 
 
 def stop(launch: Json) -> Json:
-    """Has to succeed if there is no such machine. `output` is shown if the worker has failed."""
+    """Removes a machine, and also succeeds if there is no such machine.
+
+    usher shows the `output` in the answer if the worker has failed.
+    """
     suspend(launch)
-    log = MACHINES / launch["id"] / "log"
-    output = log.read_text(errors="replace")[-4000:] if log.exists() else ""
-    shutil.rmtree(log.parent, ignore_errors=True)
-    return {"output": output}
+    machine = MACHINES / launch["id"]
+    log = machine / "log"
+    output = log.read_text(errors="replace") if log.exists() else ""
+    shutil.rmtree(machine, ignore_errors=True)
+    return {"output": output[-OUTPUT_CHARACTERS:]}
 
 
 def list_machines(_: Json) -> list[Json]:
-    """May list other machines too: usher knows its own by their ids."""
-    return [{"id": machine.name, "state": state_of(machine)} for machine in MACHINES.glob("*")]
+    """Lists the machines. Others' may be included, as usher knows its own ids."""
+    return [
+        {"id": machine.name, "state": state_of(machine)}
+        for machine in MACHINES.glob("*")
+    ]
 
 
 def suspend(launch: Json) -> Json:
-    """Only for cold_workers. A real cloud would power the machine off and keep its disk."""
+    """Stops a machine but keeps it. A real cloud would power it off and keep its disk.
+
+    Only a config with `cold_workers` needs this command and `resume`.
+    """
     machine = MACHINES / launch["id"]
-    if pid := process_of(machine):
+    if pid := pid_of(machine):
         (machine / "suspended").touch()
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-        while process_of(machine):
+        while pid_of(machine):
             time.sleep(0.05)
     return {}
 
 
 def resume(launch: Json) -> Json:
+    """Runs a machine's worker, with the arguments that `start` has saved."""
     machine = MACHINES / launch["id"]
-    launch = json.loads((machine / "launch.json").read_text())
+    saved = json.loads((machine / "launch.json").read_text())
     (machine / "suspended").unlink(missing_ok=True)
-    command = [os.environ.get("HOOK_USHER", "usher"), *launch["args"]]
+    command = [os.environ.get("HOOK_USHER", "usher"), *saved["args"]]
     with open(machine / "log", "a") as log:
-        env = os.environ | launch["env"]
-        subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        env = os.environ | saved["env"]
+        subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
     return {}
 
 
 def state_of(machine: Path) -> str:
-    if process_of(machine):
+    if pid_of(machine):
         return "running"
     return "stopped" if (machine / "suspended").exists() else "exited"
 
 
-def process_of(machine: Path) -> int | None:
-    """By its arguments, since this script may be killed before it can note a process id."""
+def pid_of(machine: Path) -> int | None:
+    """Returns the process id of a machine's worker, if that is running.
+
+    It searches by the worker's arguments, because this script may be killed before it
+    can save a process id.
+    """
+    wanted = [b"worker", b"--launch", machine.name.encode()]
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if (process / "cmdline").read_bytes().split(b"\0")[1:4] == [b"worker", b"--launch", machine.name.encode()]:
+            arguments = (process / "cmdline").read_bytes().split(b"\0")
+            if arguments[1:4] == wanted:
                 return int(process.name)
     return None
 
@@ -108,4 +145,5 @@ COMMANDS: dict[str, Callable[[Json], object]] = {
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1] not in COMMANDS:
         sys.exit(f"usage: hook.py {'|'.join(COMMANDS)} < JSON")
-    json.dump(COMMANDS[sys.argv[1]](json.load(sys.stdin)), sys.stdout)
+    answer = COMMANDS[sys.argv[1]](json.load(sys.stdin))
+    json.dump(answer, sys.stdout)

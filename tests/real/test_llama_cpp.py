@@ -1,111 +1,158 @@
-"""The signed flow over real llama.cpp. The engines' own /metrics and /tokenize are the truth."""
+"""The ticket flow runs over real llama.cpp, and counts tokens as the engine does.
+
+The engines' own /metrics and /tokenize are taken as the truth.
+"""
 
 import json
 import os
 
 import pytest
 import requests
-from conftest import eventually, metric, needed_file
+
+from harness.client import metric
+from harness.wait import eventually
+from installed import needed_file
 
 REQUESTS = int(os.environ.get("LLAMA_REQUESTS", "8"))
 PROMPT = "Once upon a time there was"
 
 
-def written(engines):
-    return [metric(engine, "llamacpp:tokens_predicted_total") for engine in engines]
+def output_tokens(engine_url):
+    """Returns the number of tokens that an engine says it has generated."""
+    return metric(engine_url, "llamacpp:tokens_predicted_total")
 
 
-@pytest.mark.parametrize("mode", [[], ["--no-stream"]], ids=["generate_stream", "generate"])
-def test_load_counts_what_both_engines_count(pool, llamas, load, mode):
+def completion_tokens(pool, name="usher_tokens_total"):
+    """Returns the number of output tokens in one of the gateway's counters."""
+    return pool.gateway.metric(name + '{endpoint="llm",kind="completion"}')
+
+
+def post_with_ticket(pool, path, body, **options):
+    ticket = pool.gateway.ticket(cost=16)
+    envelope = {"auth_data": ticket, "payload": body}
+    return requests.post(ticket["url"] + path, json=envelope, **options)
+
+
+def events_of(reply):
+    lines = reply.content.splitlines()
+    return [json.loads(line.removeprefix(b"data:")) for line in lines if line]
+
+
+@pytest.mark.parametrize(
+    "mode", ["", "--no-stream"], ids=["generate_stream", "generate"]
+)
+def test_load_counts_what_both_engines_count(testbed, pool, llamas, mode):
     for engine in llamas:
         pool.add_worker(engine)
-    assert [worker["engine"] for worker in pool.workers()] == [
-        {"backend": "llama-cpp", "model": "smollm2", "slots": 4}
-    ] * 2
-    before = written(llamas)
+    detected = {"backend": "llama-cpp", "model": "smollm2", "slots": 4}
+    assert pool.gateway.worker_values("engine") == [detected] * 2
+    before = {engine: output_tokens(engine) for engine in llamas}
 
-    stage = load(
-        *pool.target, "--prompt", PROMPT, "--requests", REQUESTS, "--concurrency", 4, "--max-tokens", 12, *mode
-    )
+    flags = f"--requests {REQUESTS} --concurrency 4 --max-tokens 12 {mode}".split()
+    stage = testbed.run_load(*pool.gateway.ticket_flags(), "--prompt", PROMPT, *flags)
 
-    by_engine = [after - earlier for after, earlier in zip(written(llamas), before, strict=True)]
-    prompt_tokens = len(requests.post(f"{llamas[0]}/tokenize", json={"content": PROMPT}).json()["tokens"])
+    by_engine = [output_tokens(engine) - before[engine] for engine in llamas]
+    by_worker = [worker["output_tokens"] for worker in stage["workers"]]
+    tokenized = requests.post(f"{llamas[0]}/tokenize", json={"content": PROMPT}).json()
     assert (stage["completed"], stage["failed"]) == (REQUESTS, 0)
-    assert sorted(worker["output_tokens"] for worker in stage["workers"]) == sorted(by_engine) and min(by_engine) > 0
-    assert stage["total_input_tokens"] == REQUESTS * prompt_tokens
-    eventually(lambda: metric(pool.admin, 'usher_tokens_total{endpoint="llm",kind="completion"}') == sum(by_engine))
-    assert metric(pool.admin, 'usher_estimated_tokens_total{endpoint="llm",kind="completion"}') == 0
-
-
-def spend(pool, path, body, **options):
-    ticket = pool.ticket()
-    return requests.post(ticket["url"] + path, json={"auth_data": ticket, "payload": body}, **options)
+    assert sorted(by_worker) == sorted(by_engine)
+    assert min(by_engine) > 0
+    assert stage["total_input_tokens"] == REQUESTS * len(tokenized["tokens"])
+    eventually(lambda: completion_tokens(pool) == sum(by_engine))
+    assert completion_tokens(pool, "usher_estimated_tokens_total") == 0
 
 
 @pytest.mark.parametrize("backend", ["llama-cpp", "openai", "openai-chat", "vllm"])
 def test_each_backend_translates_text_and_refusals(pool, llamas, backend):
     pool.add_worker(llamas[0], "--backend", backend)
     body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 8}}
-    whole = spend(pool, "/generate", body).json()
-    lines = spend(pool, "/generate_stream", body).content.splitlines()
-    events = [json.loads(line.removeprefix(b"data:")) for line in lines if line]
-    assert whole["generated_text"] and 1 <= whole["details"]["generated_tokens"] <= 8
-    assert "".join(event["token"]["text"] for event in events) == events[-1]["generated_text"] != ""
 
-    overlong = spend(pool, "/generate_stream", {"inputs": "a " * 2100})
-    assert overlong.status_code == 400 and "context size" in overlong.json()["error"]["message"]
+    whole = post_with_ticket(pool, "/generate", body).json()
+    assert whole["generated_text"]
+    assert 1 <= whole["details"]["generated_tokens"] <= 8
+
+    events = events_of(post_with_ticket(pool, "/generate_stream", body))
+    streamed_text = "".join(event["token"]["text"] for event in events)
+    assert streamed_text == events[-1]["generated_text"] != ""
+
+    # A slot's context holds 2,048 tokens.
+    too_long = post_with_ticket(pool, "/generate_stream", {"inputs": "a " * 2100})
+    assert too_long.status_code == 400
+    assert "context size" in too_long.json()["error"]["message"]
 
 
 def test_other_routes_pass_by_allow_list(pool, llamas):
     pool.add_worker(llamas[0])
-    chat = {"model": "llm", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
-    counts = [
-        spend(pool, "/v1/chat/completions", chat).json()["usage"]["completion_tokens"],
-        spend(pool, "/v1/messages", chat).json()["usage"]["output_tokens"],
-        spend(pool, "/completion", {"prompt": PROMPT, "n_predict": 3}).json()["tokens_predicted"],
-    ]
-    eventually(lambda: metric(pool.admin, 'usher_tokens_total{endpoint="llm",kind="completion"}') == sum(counts))
-    assert [spend(pool, path, {}).status_code for path in ["/props", "/slots", "/lora-adapters"]] == [404] * 3
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = {"model": "llm", "messages": messages, "max_tokens": 3}
+    openai = post_with_ticket(pool, "/v1/chat/completions", chat).json()
+    anthropic = post_with_ticket(pool, "/v1/messages", chat).json()
+    native_body = {"prompt": PROMPT, "n_predict": 3}
+    native = post_with_ticket(pool, "/completion", native_body).json()
+    total = (
+        openai["usage"]["completion_tokens"]
+        + anthropic["usage"]["output_tokens"]
+        + native["tokens_predicted"]
+    )
+    eventually(lambda: completion_tokens(pool) == total)
+    for path in ["/props", "/slots", "/lora-adapters"]:
+        assert post_with_ticket(pool, path, {}).status_code == 404
 
 
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "plain"])
-@pytest.mark.parametrize("batch", [{"prompt": [PROMPT, "The sky is"]}, {"prompt": PROMPT, "n_cmpl": 2}], ids=str)
-def test_every_completion_of_a_batch_arrives_and_is_counted(pool, llamas, batch, stream):
+@pytest.mark.parametrize(
+    "batch",
+    [{"prompt": [PROMPT, "The sky is"]}, {"prompt": PROMPT, "n_cmpl": 2}],
+    ids=str,
+)
+def test_every_completion_of_a_batch_arrives_and_is_counted(
+    pool, llamas, batch, stream
+):
     pool.add_worker(llamas[0])
-    reply = spend(pool, "/completion", {**batch, "n_predict": 5, "ignore_eos": True, "top_k": 1, "stream": stream})
-    parts = [json.loads(line[5:]) for line in reply.content.splitlines() if line] if stream else reply.json()
-    assert sorted((part["index"], part["tokens_predicted"]) for part in parts if part["stop"]) == [(0, 5), (1, 5)]
-    eventually(lambda: metric(pool.admin, 'usher_tokens_total{endpoint="llm",kind="completion"}') == 10)
+    body = {**batch, "n_predict": 5, "ignore_eos": True, "top_k": 1, "stream": stream}
+    reply = post_with_ticket(pool, "/completion", body)
+    parts = events_of(reply) if stream else reply.json()
+    ends = [(part["index"], part["tokens_predicted"]) for part in parts if part["stop"]]
+    assert sorted(ends) == [(0, 5), (1, 5)]
+    eventually(lambda: completion_tokens(pool) == 10)
 
 
 def test_a_client_that_leaves_frees_the_engines_slot(pool, llamas):
     pool.add_worker(llamas[0])
-    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 2000, "ignore_eos_token": True}}
+    parameters = {"max_new_tokens": 2000, "ignore_eos_token": True}
+    body = {"inputs": PROMPT, "parameters": parameters}
     steps_before = metric(llamas[0], "llamacpp:n_decode_total")
-    with spend(pool, "/generate_stream", body, stream=True) as reply:
+    with post_with_ticket(pool, "/generate_stream", body, stream=True) as reply:
         next(reply.iter_content(None))
     eventually(lambda: metric(llamas[0], "llamacpp:requests_processing") == 0)
     assert metric(llamas[0], "llamacpp:n_decode_total") - steps_before < 200
 
 
-@pytest.mark.parametrize("mode", [[], ["--no-stream"]], ids=["streamed", "plain"])
+@pytest.mark.parametrize("mode", ["", "--no-stream"], ids=["streamed", "plain"])
 @pytest.mark.parametrize("backend", ["llama-cpp", "openai", "openai-chat"])
-def test_each_dialect_counts_like_the_engine_direct_and_through_tickets(pool, llamas, load, backend, mode):
-    pool.add_worker(llamas[0])
-    for target in [["--url", llamas[0]], pool.target]:
-        before = written(llamas)[0]
-        flags = ["--requests", 4, "--concurrency", 2, "--input-tokens", 6, "--max-tokens", 4, "--ignore-eos"]
-        stage = load(*target, "--backend", backend, *flags, *mode)
+def test_each_dialect_counts_like_the_engine_direct_and_through_tickets(
+    testbed, pool, llamas, backend, mode
+):
+    engine = llamas[0]
+    pool.add_worker(engine)
+    flags = "--requests 4 --concurrency 2 --input-tokens 6 --max-tokens 4 --ignore-eos"
+    flags += f" --backend {backend} {mode}"
+    for target in [["--url", engine], pool.gateway.ticket_flags()]:
+        before = output_tokens(engine)
+        stage = testbed.run_load(*target, *flags.split())
         assert (stage["completed"], stage["output_tokens_source"]) == (4, "engine")
-        assert stage["total_output_tokens"] == written(llamas)[0] - before == 16
+        assert stage["total_output_tokens"] == output_tokens(engine) - before == 16
 
 
-def test_made_up_prompts_have_their_length_and_the_tokenizer_agrees(llamas, load):
-    flags = ["--url", llamas[0], "--requests", 3, "--input-tokens", 40, "--max-tokens", 3, "--ignore-eos"]
-    flags += ["--tokenizer", needed_file("SMOLLM2_TOKENIZER")]
-    stage = load(*flags)
-    assert (stage["total_input_tokens"], stage["input_tokens_source"]) == (120, "engine")
+def test_made_up_prompts_have_their_length_and_the_tokenizer_agrees(testbed, llamas):
+    flags = "--requests 3 --input-tokens 40 --max-tokens 3 --ignore-eos".split()
+    flags += ["--url", llamas[0], "--tokenizer", needed_file("SMOLLM2_TOKENIZER")]
+    stage = testbed.run_load(*flags)
+    assert stage["total_input_tokens"] == 120
+    assert stage["input_tokens_source"] == "engine"
 
-    # Without the usage frame, chat has no counts of its own.
-    stage = load(*flags, "--backend", "openai-chat", "--extra-body", '{"stream_options": null}')
-    assert (stage["total_input_tokens"], stage["input_tokens_source"]) == (120, "tokenizer")
+    # Without `stream_options`, a chat stream has no token counts from the engine.
+    no_usage = ["--extra-body", '{"stream_options": null}']
+    stage = testbed.run_load(*flags, "--backend", "openai-chat", *no_usage)
+    assert stage["total_input_tokens"] == 120
+    assert stage["input_tokens_source"] == "tokenizer"

@@ -1,4 +1,4 @@
-"""Official clients, unchanged, through the proxy to real llama.cpp."""
+"""The official SDKs work unchanged through the proxy, with real llama.cpp."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,11 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
-from conftest import KEY, Processes, eventually, metric, start_llama
 from huggingface_hub import InferenceClient
+
+from harness.gateway import API_KEY
+from harness.wait import eventually
+from installed import start_llama
 
 TOOL_TEMPLATE = str(Path(__file__).with_name("tools.jinja"))
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -25,42 +28,57 @@ WEATHER = {
 }
 
 
-def openai_of(url, key=KEY):
+def openai_client(url, key=API_KEY):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
 
 
 @pytest.fixture
 def client(pool, llamas):
+    """OpenAI's client, for a pool that has one llama.cpp worker."""
     pool.add_worker(llamas[0])
-    return openai_of(pool.url)
+    return openai_client(pool.gateway.url)
 
 
-@pytest.fixture
-def servers(tmp_path_factory):
-    servers = Processes(tmp_path_factory.mktemp("own-llama"))
-    yield servers
-    servers.stop()
-
-
-def test_openai_plain_and_streamed_say_what_the_engine_says_directly(pool, llamas, client):
-    options = {"messages": HELLO, "max_tokens": 8, "temperature": 0, "extra_body": {"cache_prompt": False}}
-    direct = openai_of(llamas[0]).chat.completions.create(model="smollm2", **options)
+def test_openai_plain_and_streamed_say_what_the_engine_says_directly(
+    pool, llamas, client
+):
+    options = {
+        "messages": HELLO,
+        "max_tokens": 8,
+        "temperature": 0,
+        "extra_body": {"cache_prompt": False},
+    }
+    direct = openai_client(llamas[0]).chat.completions.create(
+        model="smollm2", **options
+    )
     plain = client.chat.completions.create(model="llm", **options)
     chunks = list(client.chat.completions.create(model="llm", stream=True, **options))
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    assert direct.choices[0].message.content == plain.choices[0].message.content == text != ""
-    assert [model.id for model in client.models.list()] == [client.models.retrieve("llm").id] == ["llm"]
+    assert text != ""
+    assert direct.choices[0].message.content == text
+    assert plain.choices[0].message.content == text
+    assert [model.id for model in client.models.list()] == ["llm"]
+    assert client.models.retrieve("llm").id == "llm"
 
-    completion = client.completions.create(model="llm", prompt="Once upon a", max_tokens=4)
-    assert completion.choices[0].text and completion.usage.completion_tokens <= 4
-    events = list(client.responses.create(model="llm", input="Say hello.", max_output_tokens=4, stream=True))
-    assert events[-1].type == "response.completed" and events[-1].response.output_text
-    eventually(lambda: metric(pool.admin, 'usher_requests_total{endpoint="llm",outcome="completed"}') == 4)
+    completion = client.completions.create(
+        model="llm", prompt="Once upon a", max_tokens=4
+    )
+    assert completion.choices[0].text
+    assert completion.usage.completion_tokens <= 4
+    events = list(
+        client.responses.create(
+            model="llm", input="Say hello.", max_output_tokens=4, stream=True
+        )
+    )
+    assert events[-1].type == "response.completed"
+    assert events[-1].response.output_text
+    completed = 'usher_requests_total{endpoint="llm",outcome="completed"}'
+    eventually(lambda: pool.gateway.metric(completed) == 4)
 
 
 def test_openai_errors_raise_their_own_types(pool, client):
     with pytest.raises(openai.AuthenticationError):
-        openai_of(pool.url, "wrong").models.list()
+        openai_client(pool.gateway.url, "wrong").models.list()
     with pytest.raises(openai.NotFoundError, match="no endpoint `gpt`"):
         client.chat.completions.create(model="gpt", messages=HELLO)
     for stream in [False, True]:
@@ -68,31 +86,45 @@ def test_openai_errors_raise_their_own_types(pool, client):
             client.completions.create(model="llm", prompt="a " * 2100, stream=stream)
 
 
-def test_openai_tool_calls(pool, servers):
-    # SmolLM2's own chat template knows no tools, and so small a model needs to see a call before it makes one.
-    pool.add_worker(start_llama(servers, "--jinja", "--chat-template-file", TOOL_TEMPLATE))
+def test_openai_tool_calls(testbed, pool):
+    # SmolLM2's own chat template has no tools. This one also shows an example call,
+    # which so small a model needs before it makes one itself.
+    engine = start_llama(testbed, "--jinja", "--chat-template-file", TOOL_TEMPLATE)
+    pool.add_worker(engine.url)
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
-    options = {"model": "llm", "messages": messages, "tools": [WEATHER], "tool_choice": "required", "temperature": 0}
-    options |= {"max_tokens": 60, "parallel_tool_calls": False}
-    chat = openai_of(pool.url).chat.completions
+    options = {
+        "model": "llm",
+        "messages": messages,
+        "tools": [WEATHER],
+        "tool_choice": "required",
+        "temperature": 0,
+        "max_tokens": 60,
+        "parallel_tool_calls": False,
+    }
+    chat = openai_client(pool.gateway.url).chat.completions
     with chat.stream(**options) as stream:
         streamed = stream.get_final_completion()
     for reply in [chat.create(**options), streamed]:
         call = reply.choices[0].message.tool_calls[0].function
-        assert call.name == "get_weather" and json.loads(call.arguments)["city"] in ["Paris", "Rome"]
+        assert call.name == "get_weather"
+        assert json.loads(call.arguments)["city"] in ["Paris", "Rome"]
 
 
-def test_openai_embeddings(pool, servers):
-    pool.add_worker(start_llama(servers, "--embeddings", "--pooling", "mean"))
-    reply = openai_of(pool.url).embeddings.create(model="llm", input=["one", "two words"])
-    assert [len(item.embedding) for item in reply.data] == [576, 576]
-    eventually(
-        lambda: metric(pool.admin, 'usher_tokens_total{endpoint="llm",kind="prompt"}') == reply.usage.prompt_tokens
+def test_openai_embeddings(testbed, pool):
+    engine = start_llama(testbed, "--embeddings", "--pooling", "mean")
+    pool.add_worker(engine.url)
+    reply = openai_client(pool.gateway.url).embeddings.create(
+        model="llm", input=["one", "two words"]
     )
+    assert [len(item.embedding) for item in reply.data] == [576, 576]
+    prompt_tokens = 'usher_tokens_total{endpoint="llm",kind="prompt"}'
+    eventually(lambda: pool.gateway.metric(prompt_tokens) == reply.usage.prompt_tokens)
 
 
 def test_anthropic_messages(pool, client):
-    messages = anthropic.Anthropic(base_url=pool.url, api_key=KEY, max_retries=0).messages
+    messages = anthropic.Anthropic(
+        base_url=pool.gateway.url, api_key=API_KEY, max_retries=0
+    ).messages
     with messages.stream(model="llm", messages=HELLO, max_tokens=4) as stream:
         assert stream.get_final_text()
     assert messages.create(model="llm", messages=HELLO, max_tokens=4).content[0].text
@@ -100,15 +132,19 @@ def test_anthropic_messages(pool, client):
 
 @pytest.mark.parametrize("path", ["", "/models/llm"])
 def test_huggingface_text_generation(pool, client, path):
-    generate = InferenceClient(model=pool.url + path, token=KEY).text_generation
+    generate = InferenceClient(
+        model=pool.gateway.url + path, token=API_KEY
+    ).text_generation
     whole = generate("Once upon a", max_new_tokens=5, details=True)
     assert whole.details.generated_tokens == 5
-    assert "".join(generate("Once upon a", max_new_tokens=5, stream=True)) == whole.generated_text != ""
+    streamed = "".join(generate("Once upon a", max_new_tokens=5, stream=True))
+    assert streamed == whole.generated_text != ""
 
 
 @pytest.mark.parametrize("sdk", ["openai", "anthropic", "huggingface"])
-def test_an_engine_that_is_killed_in_a_stream_makes_each_sdk_raise(pool, servers, sdk):
-    pool.add_worker(start_llama(servers))
+def test_an_engine_that_is_killed_in_a_stream_makes_each_sdk_raise(testbed, pool, sdk):
+    engine = start_llama(testbed)
+    pool.add_worker(engine.url)
     options = {
         "model": "llm",
         "messages": HELLO,
@@ -117,23 +153,28 @@ def test_an_engine_that_is_killed_in_a_stream_makes_each_sdk_raise(pool, servers
         "extra_body": {"ignore_eos": True},
     }
     if sdk == "openai":
-        stream = openai_of(pool.url).chat.completions.create(**options)
+        stream = openai_client(pool.gateway.url).chat.completions.create(**options)
     elif sdk == "anthropic":
         story = [{"role": "user", "content": "Tell me a very long story."}]
-        stream = anthropic.Anthropic(base_url=pool.url, api_key=KEY).messages.create(**options | {"messages": story})
+        options["messages"] = story
+        client = anthropic.Anthropic(base_url=pool.gateway.url, api_key=API_KEY)
+        stream = client.messages.create(**options)
     else:
-        stream = InferenceClient(model=pool.url, token=KEY).text_generation(
-            "1, 2, 3,", max_new_tokens=1000, stream=True
-        )
+        client = InferenceClient(model=pool.gateway.url, token=API_KEY)
+        stream = client.text_generation("1, 2, 3,", max_new_tokens=1000, stream=True)
     next(iter(stream))
-    servers.stop()
+    engine.process.kill_group()
     with pytest.raises(Exception, match="the engine broke off"):
         list(stream)
 
 
 def test_llama_cpps_gauges_show_load_that_bypasses_usher(pool, llamas, client):
-    with openai_of(llamas[0]).completions.create(
-        model="smollm2", prompt="Hi", max_tokens=1900, stream=True, extra_body={"ignore_eos": True}
+    with openai_client(llamas[0]).completions.create(
+        model="smollm2",
+        prompt="Hi",
+        max_tokens=1900,
+        stream=True,
+        extra_body={"ignore_eos": True},
     ):
-        eventually(lambda: pool.workers()[0]["foreign"] == 1)
-    eventually(lambda: pool.workers()[0]["foreign"] == 0)
+        eventually(lambda: pool.gateway.workers()[0]["foreign"] == 1)
+    eventually(lambda: pool.gateway.workers()[0]["foreign"] == 0)

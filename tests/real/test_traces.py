@@ -1,4 +1,4 @@
-"""Public traces, replayed whole against the simulated engine, whose own record has to match the file."""
+"""`usher load` replays whole public traces, and the engine gets what the file says."""
 
 import csv
 import json
@@ -7,35 +7,54 @@ from pathlib import Path
 
 import pytest
 import requests
-from common import free_address
-from conftest import USHER, eventually, needed_file
 
-# Mooncake's prompts add up to 145 million tokens, so they are shrunk unless TRACE_SCALE=1.
-SCALE = float(os.environ.get("TRACE_SCALE", "0.125"))
+from installed import needed_file
+
+# Mooncake's prompts add up to 145 million tokens, so they are shrunk by this factor.
+MOONCAKE_SCALE = float(os.environ.get("TRACE_SCALE", "0.125"))
+TRACES = [
+    "AzureLLMInferenceTrace_code.csv",
+    "AzureLLMInferenceTrace_conv.csv",
+    "mooncake_conversation_trace.jsonl",
+]
+# This engine is never the bottleneck, and its prefix cache never evicts.
+ENGINE_FLAGS = """
+    --api openai --speed 1000000 --slots 4096 --tokens-per-event 64
+    --cache-tokens 100000000
+""".split()
 
 
-def lengths(path):
+def read_lengths(path):
+    """Returns the prompt tokens and the output tokens of each request in a trace."""
     lines = Path(path).read_text().splitlines()
     if path.endswith(".jsonl"):
-        return [(row["input_length"], row["output_length"]) for row in map(json.loads, lines)]
-    return [(int(row["ContextTokens"]), int(row["GeneratedTokens"])) for row in csv.DictReader(lines)]
+        rows = map(json.loads, lines)
+        return [(row["input_length"], row["output_length"]) for row in rows]
+    rows = csv.DictReader(lines)
+    return [(int(row["ContextTokens"]), int(row["GeneratedTokens"])) for row in rows]
 
 
-@pytest.mark.parametrize(
-    "name", ["AzureLLMInferenceTrace_code.csv", "AzureLLMInferenceTrace_conv.csv", "mooncake_conversation_trace.jsonl"]
-)
-def test_a_trace_replays_with_the_files_counts(pool, load, name):
-    path, address = needed_file("OUTSIDE_DATA", "data", "traces", name), free_address()
-    flags = "--api openai --speed 1000000 --slots 4096 --tokens-per-event 64 --cache-tokens 100000000"
-    pool.start(USHER, "engine", "--listen", address, *flags.split())
-    eventually(lambda: requests.get(f"http://{address}/health").ok)
-    scale = SCALE if name.endswith(".jsonl") else 1
+@pytest.mark.parametrize("name", TRACES)
+def test_a_trace_replays_with_the_files_counts(testbed, name):
+    path = needed_file("OUTSIDE_DATA", "data", "traces", name)
+    is_mooncake = name.startswith("mooncake")
+    scale = MOONCAKE_SCALE if is_mooncake else 1
+    engine = testbed.start_engine(*ENGINE_FLAGS)
 
-    stage = load("--url", address, "--dataset", path, "--speed", 600, "--scale-prompts", scale, "--concurrency", 512)
+    flags = f"--speed 600 --scale-prompts {scale} --concurrency 512".split()
+    stage = testbed.run_load("--url", engine.url, "--dataset", path, *flags)
 
-    rows, record = lengths(path), requests.get(f"http://{address}/sim/stats").json()
-    expected = [len(rows), sum(max(1, int(tokens * scale + 0.5)) for tokens, _ in rows), sum(out for _, out in rows)]
-    assert [stage["completed"], stage["total_input_tokens"], stage["total_output_tokens"]] == expected
-    assert [record["completed"], record["prompt_tokens"], record["output_tokens"]] == expected
-    # Only Mooncake shares prefixes: with a cache that keeps everything, a little over a third of its blocks.
-    assert (0.3 < stage["cached_share"] < 0.4) if name.endswith(".jsonl") else stage["cached_share"] == 0
+    lengths = read_lengths(path)
+    prompt_tokens = sum(max(1, int(prompt * scale + 0.5)) for prompt, _ in lengths)
+    output_tokens = sum(output for _, output in lengths)
+    engine_stats = requests.get(f"{engine.url}/sim/stats").json()
+    assert stage["completed"] == engine_stats["completed"] == len(lengths)
+    assert stage["total_input_tokens"] == engine_stats["prompt_tokens"] == prompt_tokens
+    assert (
+        stage["total_output_tokens"] == engine_stats["output_tokens"] == output_tokens
+    )
+    # Only Mooncake's prompts share prefixes, in a little over a third of their blocks.
+    if is_mooncake:
+        assert 0.3 < stage["cached_share"] < 0.4
+    else:
+        assert stage["cached_share"] == 0

@@ -1,8 +1,13 @@
-"""Imported before `vastai`, whose older version asks Vast's console for GPU names unless it has them cached."""
+"""Keeps `vastai` off the internet, and so has to be imported before it.
+
+The older version asks Vast's console for the names of GPUs unless it has them cached.
+This module puts an empty cache in the working folder, and makes that the home folder.
+"""
 
 import os
 from pathlib import Path
 
-os.environ["XDG_CACHE_HOME"] = os.environ["XDG_CONFIG_HOME"] = os.environ["HOME"] = str(Path.cwd())
+for variable in ["HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"]:
+    os.environ[variable] = str(Path.cwd())
 Path("vastai").mkdir(exist_ok=True)
 Path("vastai/gpu_names_cache.json").write_text('{"gpu_names": []}')

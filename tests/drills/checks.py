@@ -1,0 +1,181 @@
+"""The invariants that have to hold after each fault.
+
+A check is a generator that yields a sentence for each problem that it still finds.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from harness.client import call
+from harness.wait import comes_true
+from pool import WORKER_COUNTS, Pool, has_ended
+from replies import Verdict
+from traffic import Traffic
+
+# This is long because usher doubles its pause before it tries or starts a worker again
+# when one fault follows another.
+RECOVERY_SECONDS = 120
+MAX_PROBLEMS_SHOWN = 20
+
+Check = Callable[[], Iterable[str]]
+
+
+class Violation(Exception):
+    """An invariant does not hold."""
+
+
+def problems_of(check: Check) -> list[str]:
+    """Runs a check. A call that fails counts as a problem."""
+    try:
+        return list(check())
+    except OSError as error:
+        return [repr(error)]
+
+
+def require(check: Check) -> None:
+    """Raises Violation if the check finds a problem."""
+    if problems := problems_of(check):
+        raise Violation("\n".join(problems[:MAX_PROBLEMS_SHOWN]))
+
+
+def require_eventually(check: Check, timeout: float = RECOVERY_SECONDS) -> None:
+    """Raises Violation if the check still finds a problem after `timeout` seconds."""
+    if not comes_true(lambda: not problems_of(check), timeout, interval=0.1):
+        require(check)
+
+
+class Checks:
+    def __init__(self, pool: Pool, traffic: Traffic) -> None:
+        self.pool = pool
+        self.traffic = traffic
+        self.engine_record = pool.engine_record.open()
+        # The engines that began each request, by the request's nonce.
+        self.runs: dict[str, list[str]] = defaultdict(list)
+        # The nonces of the ticketed requests that ran more than once.
+        self.run_twice: set[str] = set()
+
+    def require_recovery(self) -> None:
+        """Waits until every worker is ready at every gateway, and serves again."""
+        require_eventually(self.not_ready)
+        self.traffic.launched_sidecars = [
+            f"127.0.0.1:{sidecar.port}"
+            for sidecar in self.pool.components("launched-sidecar")
+        ]
+        serving_engines: set[str] = set()
+        require_eventually(lambda: self.not_serving(serving_engines))
+
+    def require_clean_rest(self) -> None:
+        """Checks, once traffic has stopped, that nothing went wrong or is left over."""
+        require(self.safety_violations)
+        require_eventually(self.open_work, timeout=30)
+        require_eventually(self.orphans, timeout=20)
+        # Requests that a fault held up have reached the engines' record by now.
+        require(self.safety_violations)
+        require_eventually(self.not_ready)
+
+    def not_ready(self) -> Iterator[str]:
+        for name, server in self.pool.servers.items():
+            if has_ended(server):
+                code = server.process.returncode
+                raise Violation(f"{name} has ended by itself, with status {code}")
+        statuses = self.pool.statuses()
+        roles = [status["gateway"]["role"] for status in statuses.values()]
+        if sorted(roles) not in (["alone"], ["follower", "leader"]):
+            yield f"the gateways' roles are {roles}"
+        for name, status in statuses.items():
+            gateway = status["gateway"]
+            if gateway["store_error"] or len(gateway["peers"]) != len(statuses) - 1:
+                yield f"{name} has not recovered: {gateway}"
+            for endpoint in status["endpoints"]:
+                workers = endpoint["workers"]
+                states = [worker["state"] for worker in workers]
+                if states != ["ready"] * WORKER_COUNTS[endpoint["name"]]:
+                    details = [
+                        (worker["id"], worker["state"], worker["reason"])
+                        for worker in workers
+                    ]
+                    yield f"{endpoint['name']} has not recovered at {name}: {details}"
+
+    def not_serving(self, serving_engines: set[str]) -> Iterator[str]:
+        """Sends a burst, and adds the engines that answer it to `serving_engines`."""
+        verdicts = self.traffic.fill_every_slot()
+        self.read_engine_record()
+        for nonce, verdict in verdicts.items():
+            if verdict == Verdict.WHOLE:
+                serving_engines.add(self.runs[nonce][-1])
+            else:
+                yield f"the pool has not recovered: request {nonce} was {verdict.value}"
+        if len(serving_engines) < sum(WORKER_COUNTS.values()):
+            yield f"the pool has not recovered: only {sorted(serving_engines)} serve"
+
+    def read_engine_record(self) -> None:
+        """Reads the lines that the engines have added since the last call."""
+        for line in self.engine_record.readlines():
+            nonce, engine = line.split()
+            self.runs[nonce].append(engine)
+            # Only the proxy may try a request again.
+            if len(self.runs[nonce]) > 1 and nonce in self.traffic.ticketed_nonces:
+                self.run_twice.add(nonce)
+
+    def safety_violations(self) -> Iterator[str]:
+        """Finds what must never happen: a reused ticket, a wrong answer or a panic."""
+        self.read_engine_record()
+        for nonce in sorted(self.run_twice):
+            yield f"one ticket ran {nonce} on {self.runs[nonce]}"
+        yield from self.traffic.violations
+        folder = self.pool.folder
+        for log in [*folder.glob("*.log"), *folder.glob("*.logs/*")]:
+            # The gateway removes the log of a launched worker that has stopped.
+            with contextlib.suppress(FileNotFoundError):
+                if b"panicked at" in log.read_bytes():
+                    yield f"{log} tells of a panic"
+
+    def open_work(self) -> Iterator[str]:
+        ledger_fields = ["in_flight", "reserved", "open_cost"]
+        for name, status in self.pool.statuses().items():
+            for endpoint in status["endpoints"]:
+                if depth := endpoint["queue_depth"]:
+                    yield f"{name} still queues {depth} for {endpoint['name']}"
+                for worker in endpoint["workers"]:
+                    ledger = {field: worker[field] for field in ledger_fields}
+                    if any(ledger.values()):
+                        yield f"{name} has open work for {worker['id']}: {ledger}"
+        for engine in self.pool.components("engine"):
+            if call(f"http://127.0.0.1:{engine.port}/health")["open"]:
+                yield f"{engine.name} still works, for nobody"
+
+    def orphans(self) -> Iterator[str]:
+        """Finds the processes that nobody accounts for.
+
+        Those accounted for are the drills' own servers, one sidecar for each launch
+        that a gateway knows, and the one engine of any of these. A sidecar runs its
+        engine under `usher tether`, which ends the engine if the sidecar dies.
+        """
+        known_launches = {worker["launch"] for worker in self.pool.workers()}
+        running = self.pool.testbed.running()
+        sidecar_by_launch = {
+            process.launch_id: process.pid
+            for process in running
+            if process.launch_id and process.launch_id in known_launches
+        }
+        owners = {server.process.pid for server in self.pool.servers.values()}
+        owners.update(sidecar_by_launch.values())
+        tether_by_owner = {
+            process.parent_pid: process.pid
+            for process in running
+            if process.arguments[1:2] == ["tether"] and process.parent_pid in owners
+        }
+        engine_by_tether = {
+            process.parent_pid: process.pid
+            for process in running
+            if process.parent_pid in tether_by_owner.values()
+        }
+        expected = {*owners, *tether_by_owner.values(), *engine_by_tether.values()}
+        for process in running:
+            if process.pid not in expected:
+                yield f"an orphan: {process}"
+
+    def survivors(self) -> Iterator[str]:
+        for process in self.pool.testbed.running():
+            yield f"an orphan, after SIGTERM to all: {process}"

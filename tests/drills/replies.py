@@ -1,0 +1,194 @@
+"""Sends one request of the drills, and judges the reply that comes back."""
+
+import enum
+import http.client
+import json
+import select
+import threading
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+# This is far longer than any fault, and than any of usher's own timeouts.
+TIMEOUT_SECONDS = 90
+MAX_IDLE_CONNECTIONS = 6
+
+
+class Verdict(enum.Enum):
+    WHOLE = "whole"
+    REFUSED = "refused"
+    BROKEN = "visibly broken"
+    ABANDONED = "abandoned by the client"
+    CUT = "silently cut"
+    WRONG = "not the caller's own"
+    HUNG = "never ended"
+
+
+# No fault excuses these verdicts.
+VIOLATIONS = {Verdict.CUT, Verdict.WRONG, Verdict.HUNG}
+
+
+@dataclass(frozen=True)
+class Request:
+    # A word that is unique to this request. The engine repeats it in every token.
+    nonce: str
+    endpoint: str
+    tokens: int = 3
+    stream: bool = False
+    # Whether the body is in TGI's dialect, which usher translates. Otherwise it is in
+    # OpenAI's, which usher passes through.
+    tgi: bool = False
+    # Whether the engine streams without chunked encoding, and closes at the end.
+    unframed: bool = False
+    # The number of bytes by which the prompt is made longer.
+    padding: int = 0
+    # Whether the client hangs up after the first piece of the answer.
+    abandon: bool = False
+
+    def path(self) -> str:
+        if not self.tgi:
+            return "/v1/completions"
+        return "/generate_stream" if self.stream else "/generate"
+
+    def body(self) -> dict[str, object]:
+        framing = "unframed" if self.unframed else "framed"
+        prompt = f"{self.nonce} {framing} {'x' * self.padding}"
+        if self.tgi:
+            return {"inputs": prompt, "parameters": {"max_new_tokens": self.tokens}}
+        return {
+            "model": self.endpoint,
+            "prompt": prompt,
+            "max_tokens": self.tokens,
+            "stream": self.stream,
+        }
+
+
+@dataclass
+class Reply:
+    # The HTTP status, or 0 if none arrived.
+    status: int = 0
+    body: bytes = b""
+    # The reason why the exchange ended early, if it did.
+    error: Exception | None = None
+
+
+class ClientHungUp(OSError):
+    """The client has left on purpose, before the end of the answer."""
+
+
+class Connections(threading.local):
+    """Each thread's keep-alive connections.
+
+    They are reused, because that is how one caller's bytes could reach the next.
+    """
+
+    def __init__(self) -> None:
+        # The idle connections by address, with the least recently used first.
+        self.idle: dict[str, http.client.HTTPConnection] = {}
+
+    def post(
+        self, url: str, body: object, bearer: str = "", abandon: bool = False
+    ) -> Reply:
+        parts = urlsplit(url)
+        connection = self.take(parts.netloc)
+        headers = {"content-type": "application/json"}
+        if bearer:
+            headers["authorization"] = f"Bearer {bearer}"
+        reply = Reply()
+        try:
+            connection.request("POST", parts.path, json.dumps(body).encode(), headers)
+            response = connection.getresponse()
+            reply.status = response.status
+            while piece := response.read1():
+                reply.body += piece
+                if abandon:
+                    raise ClientHungUp
+            # `read1` does not complain about a body that is shorter than announced.
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+            response.close()
+            self.keep(parts.netloc, connection)
+        except (OSError, http.client.HTTPException) as error:
+            reply.error = error
+            connection.close()
+        return reply
+
+    def take(self, address: str) -> http.client.HTTPConnection:
+        connection = self.idle.pop(address, None)
+        if connection and is_reusable(connection):
+            return connection
+        return http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
+
+    def keep(self, address: str, connection: http.client.HTTPConnection) -> None:
+        self.idle[address] = connection
+        for old_address in list(self.idle)[:-MAX_IDLE_CONNECTIONS]:
+            self.idle.pop(old_address).close()
+
+
+def is_reusable(connection: http.client.HTTPConnection) -> bool:
+    """Returns False if the server has closed the idle connection or written to it."""
+    poll = select.poll()
+    if connection.sock:
+        poll.register(connection.sock, select.POLLIN)
+    return not poll.poll(0)
+
+
+@dataclass
+class Answer:
+    """The generated text in a reply."""
+
+    text: str = ""
+    # Whether the reply has the end marker of its dialect.
+    has_ended: bool = False
+
+
+def judge(request: Request, reply: Reply) -> Verdict:
+    """Returns the verdict on a reply.
+
+    A failure has to show in HTTP itself, since simple clients look at nothing else.
+    """
+    if isinstance(reply.error, TimeoutError):
+        return Verdict.HUNG
+    if reply.status != 200:
+        return Verdict.REFUSED
+    expected = "".join(f"{request.nonce}.{index} " for index in range(request.tokens))
+    read_answer = read_stream if request.stream else read_plain
+    try:
+        answer = read_answer(request, reply.body)
+    except (ValueError, LookupError, TypeError):
+        return Verdict.WRONG
+    if not expected.startswith(answer.text):
+        return Verdict.WRONG
+    if isinstance(reply.error, ClientHungUp):
+        return Verdict.ABANDONED
+    if reply.error:
+        return Verdict.BROKEN
+    if answer.has_ended and answer.text == expected:
+        return Verdict.WHOLE
+    return Verdict.CUT
+
+
+def read_plain(request: Request, body: bytes) -> Answer:
+    try:
+        document = json.loads(body)
+    except json.JSONDecodeError:
+        return Answer()
+    if request.tgi:
+        return Answer(document["generated_text"], has_ended=True)
+    return Answer(document["choices"][0]["text"], has_ended=True)
+
+
+def read_stream(request: Request, body: bytes) -> Answer:
+    answer = Answer()
+    *whole_lines, _unfinished_line = body.split(b"\n")
+    for line in whole_lines:
+        if line == b"data: [DONE]":
+            answer.has_ended = True
+        elif line.startswith(b"data:"):
+            event = json.loads(line.removeprefix(b"data:"))
+            if "error" in event:
+                continue
+            token = event["token"] if request.tgi else event["choices"][0]
+            answer.text += str(token["text"])
+            # TGI's end marker is an event that repeats the whole text.
+            answer.has_ended = event.get("generated_text") == answer.text
+    return answer

@@ -1,0 +1,244 @@
+"""The drills' clients. They use the proxy, new tickets, and tickets already spent."""
+
+import contextlib
+import enum
+import itertools
+import json
+import random
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from harness.gateway import API_KEY
+from pool import SLOTS, WORKER_COUNTS, Pool
+from replies import VIOLATIONS, Connections, Reply, Request, Verdict, judge
+
+REQUESTS_PER_SECOND = 40
+MAX_OPEN_REQUESTS = 64
+MAX_SPENT_TICKETS = 2000
+# The share of all requests that replay a spent ticket.
+REPLAY_SHARE = 0.35
+# The share of the other requests that use the proxy. The rest ask for a ticket.
+PROXY_SHARE = 0.45
+# How often a new ticket is used: one in 20 never, and four in 20 twice at once.
+TICKET_USES = [0] + [1] * 15 + [2] * 4
+# The share of replays that go to the ticket's own worker, and not to another.
+OWN_WORKER_SHARE = 0.8
+
+
+class TicketForm(enum.Enum):
+    """The ways in which a client can present a ticket to a worker."""
+
+    BEARER_TOKEN = enum.auto()
+    # The body is {"auth_data": TICKET, "payload": REQUEST}.
+    ENVELOPE = enum.auto()
+    # The ticket's fields and the request's are in one object.
+    FLAT = enum.auto()
+
+    @staticmethod
+    def choose(rng: random.Random) -> "TicketForm":
+        return rng.choice(list(TicketForm))
+
+
+@dataclass
+class Ticket:
+    request: Request
+    # The gateway's answer to /route/.
+    fields: Any
+    # The URLs that have admitted this ticket. More than one is a violation.
+    admitted_at: list[str] = field(default_factory=list)
+
+
+class Traffic:
+    def __init__(self, pool: Pool, seed: int) -> None:
+        self.pool = pool
+        self.seed = seed
+        self.numbers = itertools.count()
+        self.threads = ThreadPoolExecutor(MAX_OPEN_REQUESTS)
+        self.connections = Connections()
+        self.spent_tickets: deque[Ticket] = deque(maxlen=MAX_SPENT_TICKETS)
+        # The addresses of the launched sidecars, as of the last recovery.
+        self.launched_sidecars: list[str] = []
+        self.ticketed_nonces: set[str] = set()
+        self.violations: list[str] = []
+        # The number of replies, by the kind of request and the verdict.
+        self.counts: Counter[tuple[str, Verdict]] = Counter()
+        self.counts_lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def flowing(self) -> Iterator[None]:
+        """Sends requests at random times during the block, and then waits for them.
+
+        Requests keep coming while others are stuck, up to MAX_OPEN_REQUESTS.
+        """
+        stop = threading.Event()
+        rng = random.Random(f"{self.seed} pace {next(self.numbers)}")
+        requests: list[Future[Verdict]] = []
+
+        def send_until_stopped() -> None:
+            while not stop.wait(rng.expovariate(REQUESTS_PER_SECOND)):
+                if sum(not request.done() for request in requests) < MAX_OPEN_REQUESTS:
+                    requests.append(self.threads.submit(self.send_random_request))
+
+        sender = threading.Thread(target=send_until_stopped, daemon=True)
+        sender.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            sender.join()
+        for request in requests:
+            request.result()
+
+    def new_nonce(self) -> str:
+        return f"n{next(self.numbers)}"
+
+    def rng_for(self, nonce: str) -> random.Random:
+        """Returns a request's own generator, which no other thread disturbs."""
+        return random.Random(f"{self.seed} {nonce}")
+
+    def send_random_request(self) -> Verdict:
+        nonce = self.new_nonce()
+        rng = self.rng_for(nonce)
+        if rng.random() < REPLAY_SHARE and self.spent_tickets:
+            # The sixth power favours recent tickets, which have not expired yet.
+            age = int(len(self.spent_tickets) * rng.random() ** 6)
+            return self.replay(self.spent_tickets[-1 - age], rng)
+        request = Request(
+            nonce,
+            endpoint=rng.choices(list(WORKER_COUNTS), list(WORKER_COUNTS.values()))[0],
+            tokens=rng.choice([1, 3, 6, 10, 15, 30]),
+            stream=rng.random() < 0.7,
+            tgi=rng.random() < 0.35,
+            unframed=rng.random() < 0.3,
+            padding=rng.choice([0] * 9 + [100_000]),
+            abandon=rng.random() < 0.05,
+        )
+        gateway = rng.choice(list(self.pool.gateways))
+        if rng.random() < PROXY_SHARE:
+            return self.send_by_proxy(request, gateway)
+        return self.send_by_ticket(request, gateway, rng, uses=rng.choice(TICKET_USES))
+
+    def send_by_proxy(self, request: Request, gateway: str) -> Verdict:
+        # A TGI body has no `model`, so the path has to name the endpoint.
+        prefix = f"/models/{request.endpoint}" if request.tgi else ""
+        url = self.pool.forwarders[gateway].url + prefix + request.path()
+        reply = self.connections.post(url, request.body(), API_KEY, request.abandon)
+        return self.record("proxy", request, url, reply)
+
+    def send_by_ticket(
+        self, request: Request, gateway: str, rng: random.Random, uses: int = 1
+    ) -> Verdict:
+        """Gets a ticket and spends it `uses` times. Two uses race each other."""
+        route_url = f"{self.pool.forwarders[gateway].url}/route/"
+        body = {
+            "endpoint": request.endpoint,
+            "api_key": API_KEY,
+            "cost": request.tokens,
+        }
+        reply = self.connections.post(route_url, body)
+        if reply.status != 200 or reply.error:
+            return self.record("ticket", request, route_url, Reply(error=reply.error))
+        if uses == 0:
+            return Verdict.ABANDONED
+
+        ticket = Ticket(request, json.loads(reply.body))
+        self.ticketed_nonces.add(request.nonce)
+        url = ticket.fields["url"]
+        kind = "relayed ticket" if "/w/" in url else "direct ticket"
+        with ThreadPoolExecutor(1) as thread:
+            races = [
+                thread.submit(self.spend, "replay", ticket, url, TicketForm.choose(rng))
+                for _ in range(uses - 1)
+            ]
+            verdict = self.spend(kind, ticket, url, TicketForm.choose(rng))
+        for race in races:
+            race.result()
+        self.spent_tickets.append(ticket)
+        return verdict
+
+    def replay(self, ticket: Ticket, rng: random.Random) -> Verdict:
+        """Spends a ticket again, at its own URL or at another sidecar or gateway."""
+        forwarders = self.pool.forwarders
+        gateways = [forwarders[name].address for name in self.pool.gateways]
+        sidecars = [
+            forwarders[name].address for name in forwarders if "sidecar" in name
+        ]
+        sidecars += self.launched_sidecars
+        own = urlsplit(ticket.fields["url"])
+        # The port of a worker that has gone may belong to an unrelated program by now.
+        is_still_ours = own.netloc in gateways + sidecars
+        if is_still_ours and rng.random() < OWN_WORKER_SHARE:
+            target = own.netloc + own.path
+        elif own.path.startswith("/w/"):
+            target = rng.choice(sidecars + [gateway + own.path for gateway in gateways])
+        else:
+            target = rng.choice(sidecars)
+        return self.spend("replay", ticket, f"http://{target}", TicketForm.choose(rng))
+
+    def spend(self, kind: str, ticket: Ticket, url: str, form: TicketForm) -> Verdict:
+        request = ticket.request
+        body = request.body()
+        bearer = ""
+        if form == TicketForm.BEARER_TOKEN:
+            bearer = ticket.fields["signature"]
+        elif form == TicketForm.ENVELOPE:
+            body = {"auth_data": ticket.fields, "payload": body}
+        else:
+            body = ticket.fields | body
+        url = url.rstrip("/") + request.path()
+        reply = self.connections.post(url, body, bearer, request.abandon)
+        if reply.status == 200:
+            ticket.admitted_at.append(url)
+            if len(ticket.admitted_at) > 1:
+                self.violations.append(
+                    f"the ticket for {request.nonce} was admitted twice:"
+                    f" {ticket.admitted_at}"
+                )
+        return self.record(kind, request, url, reply)
+
+    def record(self, kind: str, request: Request, url: str, reply: Reply) -> Verdict:
+        """Judges and counts a reply, and returns the verdict."""
+        verdict = judge(request, reply)
+        with self.counts_lock:
+            self.counts[kind, verdict] += 1
+        if verdict in VIOLATIONS:
+            self.violations.append(
+                f"an answer from {url} was {verdict.value}: {request}, {reply}"
+            )
+        return verdict
+
+    def replay_each(self, tickets: list[Ticket]) -> None:
+        replays = [
+            self.threads.submit(self.replay, ticket, self.rng_for(self.new_nonce()))
+            for ticket in tickets
+        ]
+        for replay in replays:
+            replay.result()
+
+    def fill_every_slot(self) -> dict[str, Verdict]:
+        """Sends enough requests at once to need every worker.
+
+        They use the ticket flow and the proxy of each gateway in turn. The verdicts are
+        returned by nonce.
+        """
+        gateways = list(self.pool.gateways)
+        sent = {}
+        for endpoint, worker_count in WORKER_COUNTS.items():
+            for index in range(worker_count * SLOTS):
+                nonce = self.new_nonce()
+                rng = self.rng_for(nonce)
+                gateway = gateways[index // 2 % len(gateways)]
+                request = Request(nonce, endpoint, tokens=6, stream=rng.random() < 0.5)
+                if index % 2:
+                    job = self.threads.submit(self.send_by_proxy, request, gateway)
+                else:
+                    job = self.threads.submit(
+                        self.send_by_ticket, request, gateway, rng
+                    )
+                sent[nonce] = job
+        return {nonce: job.result() for nonce, job in sent.items()}

@@ -1,0 +1,277 @@
+"""Looks for leaks, under steady load and while workers come and go.
+
+    cargo build --release && python3 tests/soak.py [MINUTES]
+
+The run takes 20 minutes by default, and repeats one cycle of 30 s. It samples memory,
+file descriptors, threads, async tasks and metric series once a second.
+
+The first half of the run lets bounded buffers fill. A figure then counts as level if
+the last quarter is no higher than the third, apart from some slack. Memory is compared
+by its mean. Counts swing with the load, so they are compared by their minimum, which a
+leak would lift. Once everything is at rest, counts have to be back where they started.
+"""
+
+import contextlib
+import re
+import secrets
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+
+from harness.client import call
+from harness.gateway import API_KEY
+from harness.processes import Process, Server
+from harness.procfs import descriptor_count, resident_megabytes, thread_count
+from harness.tables import TargetTable
+from harness.testbed import Testbed, bare_engine_table, simulated_engine_command
+from harness.wait import comes_true
+
+DEFAULT_MINUTES = 20
+CYCLE_SECONDS = 30
+# One bare engine and one sidecar stay for the whole run.
+PERMANENT_WORKERS = 2
+# The permanent workers are faster than the temporary ones, so that they get most
+# prompts. A worker that leaves takes its part of the gateway's prefix cache with it.
+PERMANENT_STEP = "20ms"
+TEMPORARY_STEP = "30ms"
+ENGINE_FLAGS = """
+    --api openai --tokens-per-event 4
+    --per-request 0 --per-prefill-token 0 --cache-tokens 0
+""".split()
+
+# Most of these clients leave in mid-stream. A few finish, because `usher load` gives up
+# if no request succeeds.
+IMPATIENT = "--rate 2 --input-tokens 50 --max-tokens lognormal:4,1.2 --timeout 300ms"
+PROXY_LOADS = [
+    # These long prompts fill the prefix cache in about 9,000 requests.
+    "--rate 40 --input-tokens 3000 --max-tokens 8",
+    IMPATIENT,
+]
+TICKET_LOADS = [
+    "--rate 10 --input-tokens 50 --max-tokens 8",
+    "--rate 2 --input-tokens 50 --max-tokens 8 --no-stream --ticket-form flat",
+    IMPATIENT,
+]
+# This burst makes the endpoint `elastic` launch workers, which it then retires.
+ELASTIC_LOAD = "--rate 55 --duration 15s --input-tokens 20 --max-tokens 4"
+# At rest, a count may be this far above its value at the start.
+SLACK_AT_REST = 3
+
+# The figures at one moment, by name.
+Sample = dict[str, float]
+
+
+class Soak:
+    def __init__(self, testbed: Testbed) -> None:
+        self.testbed = testbed
+        self.permanent_bare_engine = self.start_engine(PERMANENT_STEP)
+        self.temporary_bare_engine = self.start_engine(TEMPORARY_STEP)
+        self.write_config([self.permanent_bare_engine])
+        self.gateway = testbed.start_gateway()
+        failing = self.start_engine(PERMANENT_STEP, "--faults", '{"fail_every":50}')
+        self.permanent_sidecar = self.start_sidecar(failing)
+        # Each cycle puts a new sidecar in front of each of these engines.
+        self.engine_of_leaving_sidecar = self.start_engine(TEMPORARY_STEP)
+        self.engine_of_killed_sidecar = self.start_engine(TEMPORARY_STEP)
+        self.gateway.wait_for_workers(PERMANENT_WORKERS)
+
+    def start_engine(self, step: str, *flags: str) -> Server:
+        return self.testbed.start_engine(*ENGINE_FLAGS, "--step", step, *flags)
+
+    def start_sidecar(self, engine: Server, *flags: str) -> Server:
+        gateway_url = self.gateway.url
+        return self.testbed.start_sidecar(gateway_url, engine.url, "--slots=16", *flags)
+
+    def start_load(self, target: list[str], flags: str) -> Process:
+        return self.testbed.start_load(*target, "--threads=1", *flags.split())
+
+    def write_config(self, bare_engines: list[Server]) -> None:
+        tables = [
+            bare_engine_table(engine.url, "slots = 16") for engine in bare_engines
+        ]
+        self.testbed.write_config(f"""
+            {"".join(tables)}
+            [[endpoints]]
+            name = "elastic"
+            [endpoints.scaling]
+            idle_after = "5s"
+            scale_down_after = "5s"
+            benchmark = false
+            [[endpoints.groups]]
+            name = "local"
+            provider = "process"
+            command = {simulated_engine_command("--tokens-per-event", "8")}
+            price = 1
+            slots = 4
+            max_workers = 2
+        """)
+
+    def reload(self, bare_engines: list[Server]) -> None:
+        self.write_config(bare_engines)
+        self.gateway.process.send_signal(signal.SIGHUP)
+
+    def cycle(self) -> Iterator[int]:
+        """Plays one cycle. Each `yield` waits until that second of the cycle."""
+        faults_url = f"{self.temporary_bare_engine.url}/sim/faults"
+        burst = self.start_load(self.gateway.proxy_flags("elastic"), ELASTIC_LOAD)
+        leaving_sidecar = self.start_sidecar(self.engine_of_leaving_sidecar)
+        yield 3
+        killed_sidecar = self.start_sidecar(self.engine_of_killed_sidecar, "--relay")
+        yield 6
+        self.reload([self.permanent_bare_engine, self.temporary_bare_engine])
+        yield 12
+        leaving_sidecar.process.terminate()
+        call(faults_url, {"cut_after": 4})
+        yield 15
+        call(faults_url, {})
+        yield 20
+        killed_sidecar.process.kill_group()
+        yield 23
+        self.reload([self.permanent_bare_engine])
+        yield CYCLE_SECONDS
+        burst.kill_group()
+        leaving_sidecar.process.kill_group()
+
+    def send_bad_requests(self) -> None:
+        """Uses a new name each time, so that a label or table that kept names grows."""
+        name = secrets.token_hex(8)
+        for path, body, key in [
+            ("/v1/completions", {"model": name, "prompt": "x"}, API_KEY),
+            ("/v1/completions", {"model": "llm", "prompt": "x"}, name),
+            ("/v1/completions", {"model": "llm", "prompt": 0}, API_KEY),
+            ("/route/", {"endpoint": name}, API_KEY),
+            ("/route/", [], API_KEY),
+            # This request succeeds, but its ticket is never used.
+            ("/route/", {"endpoint": "llm", "prefix": name}, API_KEY),
+            (f"/{name}", {}, API_KEY),
+        ]:
+            with contextlib.suppress(OSError):
+                call(self.gateway.url + path, body, key)
+
+    def sample(self) -> Sample:
+        metrics = self.gateway.metrics()
+        sample: Sample = {
+            "gateway: metric series": len(metrics),
+            "gateway: tasks": metrics["usher_tasks"],
+        }
+        for server in [self.gateway, self.permanent_sidecar]:
+            pid = server.process.pid
+            sample[f"{server.name}: MB"] = resident_megabytes(pid)
+            sample[f"{server.name}: descriptors"] = descriptor_count(pid)
+            sample[f"{server.name}: threads"] = thread_count(pid)
+        return sample
+
+    def run(self, cycles: int) -> list[Sample]:
+        """Runs the cycles under load, and returns a sample for each second."""
+        duration = f" --duration {(cycles + 1) * CYCLE_SECONDS}s"
+        loads = []
+        for flags in PROXY_LOADS:
+            loads.append(self.start_load(self.gateway.proxy_flags(), flags + duration))
+        for flags in TICKET_LOADS:
+            loads.append(self.start_load(self.gateway.ticket_flags(), flags + duration))
+
+        samples: list[Sample] = []
+        start = time.monotonic()
+        for cycle_number in range(cycles):
+            for second in self.cycle():
+                while len(samples) < cycle_number * CYCLE_SECONDS + second:
+                    next_sample_at = start + len(samples) + 1
+                    time.sleep(max(0, next_sample_at - time.monotonic()))
+                    samples.append(self.sample())
+                    self.send_bad_requests()
+                if any(load.poll() is not None for load in loads):
+                    raise RuntimeError("a load has ended early")
+        for load in loads:
+            load.kill_group()
+        return samples
+
+    def count_leftovers(self) -> int:
+        """Counts open requests, workers that should be gone, and their series."""
+        workers = self.gateway.workers()
+        open_requests = int(sum(worker["in_flight"] for worker in workers))
+        extra_workers = abs(len(workers) - PERMANENT_WORKERS)
+        in_metrics = set(re.findall(r'worker="(.*?)"', "".join(self.gateway.metrics())))
+        only_in_metrics = in_metrics - {worker["id"] for worker in workers}
+        return open_requests + extra_workers + len(only_in_metrics)
+
+
+def judge_figure(
+    table: TargetTable, name: str, values: list[float], before: float, after: float
+) -> None:
+    """Prints a figure's row. `before` and `after` are its values at rest."""
+    size = len(values) // 4
+    quarters = [values[index * size : (index + 1) * size] for index in range(4)]
+    is_memory = name.endswith("MB")
+    level_of = statistics.fmean if is_memory else min
+    levels = [level_of(quarter) for quarter in quarters]
+    _, _, third, last = levels
+
+    # The allocator keeps its pages, and a counter that has been used keeps its series.
+    # So only the other figures have to come back down.
+    if is_memory:
+        misses = {"rising": last > 1.02 * third + 0.5}
+    elif "series" in name:
+        misses = {"rising": last > third + 3}
+    else:
+        misses = {
+            "rising": last > 1.1 * third + 2,
+            "not given back": after > before + SLACK_AT_REST,
+        }
+    decimals = 1 if is_memory else 0
+    figures = [before, *levels, max(values), after]
+    cells = [f"{figure:.{decimals}f}" for figure in figures]
+    table.print_row(name, *cells, misses=misses)
+
+
+def judge_work(soak: Soak, cycles: int) -> TargetTable:
+    """Prints whether each kind of event happened often enough for a leak to show."""
+    table = TargetTable("what", "count")
+    for name, metric, label in [
+        ("requests completed", "usher_requests_total", '"completed"'),
+        ("cancelled", "usher_requests_total", '"cancelled"'),
+        ("failed at a worker", "usher_requests_total", '"failed"'),
+        ("retried", "usher_retries_total", '"made"'),
+        ("workers launched", "usher_group_launches_total", ""),
+    ]:
+        count = soak.gateway.metric_sum(metric, label)
+        misses = {"too few to show anything": count < cycles / 2}
+        table.print_row(name, f"{count:,.0f}", misses=misses)
+    leftovers = soak.count_leftovers()
+    table.print_row(
+        "open requests, departed workers and their series, at rest",
+        leftovers,
+        misses={"left over": leftovers > 0},
+    )
+    return table
+
+
+def main() -> None:
+    minutes = float(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_MINUTES
+    # Each quarter of the run needs at least one whole cycle.
+    cycles = max(4, round(minutes * 60 / CYCLE_SECONDS))
+    with Testbed() as testbed:
+        soak = Soak(testbed)
+        time.sleep(2)
+        before = soak.sample()
+        samples = soak.run(cycles)
+        # The gateway forgets a killed sidecar only after a minute.
+        comes_true(lambda: soak.count_leftovers() == 0, timeout=90, interval=1)
+        after = soak.sample()
+
+        quarters = [f"quarter {number}" for number in range(1, 5)]
+        figures = TargetTable(
+            "figure", "at the start", *quarters, "highest", "at rest afterwards"
+        )
+        for name in sorted(before):
+            values = [sample[name] for sample in samples]
+            judge_figure(figures, name, values, before[name], after[name])
+        print()
+        work = judge_work(soak, cycles)
+    if figures.has_missed or work.has_missed:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
