@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turn a SmolLM2 checkpoint into a Q8_0 GGUF file that llama-server can load.
+"""Turns a SmolLM2 checkpoint into a Q8_0 GGUF file that llama-server can load.
 
 Usage: to_gguf.py MODEL_DIR OUT.gguf
 Needs: pip install gguf numpy safetensors (no torch).
@@ -27,10 +27,12 @@ Floats = NDArray[np.float32]
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
+# These two tables give GGUF's name for each of the checkpoint's tensors.
 TOP_LEVEL = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
-    "lm_head": "output",  # absent when the embeddings are tied
+    # A model with tied embeddings does not have this tensor.
+    "lm_head": "output",
 }
 PER_LAYER = {
     "input_layernorm": "attn_norm",
@@ -56,26 +58,33 @@ def gguf_name(name: str) -> str:
 
 
 def as_float32(tensor: Json) -> Floats:
-    kind, raw = tensor["dtype"], tensor["data"]
-    if kind == "BF16":  # numpy lacks bfloat16, which is the top half of a float32
+    kind = tensor["dtype"]
+    raw = tensor["data"]
+    if kind == "BF16":
+        # numpy lacks bfloat16, which is the top half of a float32.
         values = (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
-    elif kind in ("F16", "F32"):
-        values = np.frombuffer(raw, "<f2" if kind == "F16" else "<f4").astype(np.float32)
+    elif kind == "F16":
+        values = np.frombuffer(raw, "<f2").astype(np.float32)
+    elif kind == "F32":
+        values = np.frombuffer(raw, "<f4").astype(np.float32)
     else:
         sys.exit(f"unsupported tensor type: {kind}")
     return values.reshape(tensor["shape"])
 
 
 def interleave_rotary_rows(matrix: Floats, head_size: int) -> Floats:
-    """Reorder the rows of a Q or K projection, head by head.
+    """Reorders the rows of a Q or K projection, head by head.
 
     The checkpoint rotates row i together with row i + head_size/2, whereas
-    llama.cpp rotates neighbouring rows. Skip this and the model still loads,
-    but writes nonsense.
+    llama.cpp rotates neighbouring rows. Without this step the model still
+    loads, but writes nonsense.
     """
     half = head_size // 2
-    in_head = [i + offset for i in range(half) for offset in (0, half)]
-    return matrix[[start + i for start in range(0, len(matrix), head_size) for i in in_head]]
+    order = []
+    for head_start in range(0, len(matrix), head_size):
+        for row in range(head_start, head_start + half):
+            order += [row, row + half]
+    return matrix[order]
 
 
 def add_shape(out: gguf.GGUFWriter, config: Json, head_size: int) -> None:
@@ -93,19 +102,34 @@ def add_shape(out: gguf.GGUFWriter, config: Json, head_size: int) -> None:
     out.add_rope_freq_base(float(config["rope_theta"]))
 
 
-def add_tokenizer(out: gguf.GGUFWriter, config: Json, tokenizer: Json, tokenizer_config: Json) -> None:
-    pieces = {i: (text, gguf.TokenType.NORMAL) for text, i in tokenizer["model"]["vocab"].items()}
+def add_tokenizer(
+    out: gguf.GGUFWriter, config: Json, tokenizer: Json, tokenizer_config: Json
+) -> None:
+    # This dict has the text and the kind of each token, by the token's id.
+    pieces = {
+        token_id: (text, gguf.TokenType.NORMAL)
+        for text, token_id in tokenizer["model"]["vocab"].items()
+    }
     for added in tokenizer["added_tokens"]:
-        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        kind = (
+            gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        )
         pieces[added["id"]] = (added["content"], kind)
-    table = [pieces.get(i, (f"<unused{i}>", gguf.TokenType.UNUSED)) for i in range(config["vocab_size"])]
-    merges = tokenizer["model"]["merges"]  # either "a b" or ["a", "b"]
+    table = [
+        pieces.get(token_id, (f"<unused{token_id}>", gguf.TokenType.UNUSED))
+        for token_id in range(config["vocab_size"])
+    ]
+    # A checkpoint writes a merge as "a b" or as ["a", "b"], and GGUF takes the first.
+    merges = [
+        merge if isinstance(merge, str) else " ".join(merge)
+        for merge in tokenizer["model"]["merges"]
+    ]
 
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
     out.add_token_list([text for text, _ in table])
     out.add_token_types([kind for _, kind in table])
-    out.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    out.add_token_merges(merges)
     out.add_bos_token_id(config["bos_token_id"])
     out.add_eos_token_id(config["eos_token_id"])
     out.add_add_bos_token(False)
@@ -124,17 +148,18 @@ def main() -> None:
         except OSError as error:
             sys.exit(f"cannot read {source / name}: {error.strerror}")
 
-    config, tokenizer = load("config.json"), load("tokenizer.json")
+    config = load("config.json")
+    tokenizer = load("tokenizer.json")
     if config.get("model_type") != "llama" or config.get("rope_scaling"):
         sys.exit("only the llama architecture without rope scaling is supported")
-    splitters = [p["type"] for p in (tokenizer["pre_tokenizer"] or {}).get("pretokenizers", [])]
-    if splitters != ["Digits", "ByteLevel"]:
+    splitters = (tokenizer["pre_tokenizer"] or {}).get("pretokenizers", [])
+    if [splitter["type"] for splitter in splitters] != ["Digits", "ByteLevel"]:
         sys.exit("only SmolLM's tokenizer is supported")
     shards = sorted(source.glob("*.safetensors"))
     if not shards:
         sys.exit(f"no .safetensors file in {source}")
 
-    # Write under another name first, so an interrupted run leaves no half model.
+    # The file gets its name last, so that an interrupted run leaves no half model.
     partial = target.with_name(target.name + ".part")
     head_size = config["hidden_size"] // config["num_attention_heads"]
     out = gguf.GGUFWriter(partial, "llama")
@@ -145,10 +170,13 @@ def main() -> None:
             values = as_float32(tensor)
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 values = interleave_rotary_rows(values, head_size)
-            if values.ndim == 1:  # norm vectors have to stay float32
+            if values.ndim == 1:
+                # The vectors of the norm layers have to stay float32.
                 out.add_tensor(gguf_name(name), values)
             else:
-                out.add_tensor(gguf_name(name), gguf.quantize(values, Q8_0), raw_dtype=Q8_0)
+                out.add_tensor(
+                    gguf_name(name), gguf.quantize(values, Q8_0), raw_dtype=Q8_0
+                )
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
