@@ -1,193 +1,296 @@
 //! Learns how fast a worker is from the requests that it finishes.
 //!
-//! A batching engine makes one token for every running request in each step, and a step takes longer as the batch
-//! grows. So the time per token is fitted as a straight line over the batch size, with recent requests counting most.
+//! Workers differ in hardware and settings, and no engine states its speed. A batching engine
+//! decodes in steps: each step makes one token for every running request, and takes longer as the
+//! batch grows. Prefill (processing a prompt) pauses the decoding of all other requests.
+//!
+//! So each completed request gives one sample of the step time at its mean batch size, leaving out
+//! the pauses for other requests' prefills. [`SpeedLearner`] fits a straight line to the samples by
+//! weighted least squares, with exponential forgetting. A prior on the slope (as in ridge
+//! regression) keeps the line sensible while all samples have about the same batch size. The
+//! prefill rate is a decaying average, taken from the time to the first token of streamed requests.
+//!
+//! For example, samples of 20 ms a token at batch 1 and 35 ms at batch 16 give a `step_alone` of
+//! 20 ms and a `step_per_extra_request` of 1 ms. At batch 8 a step is then expected to take
+//! 20 + 7 × 1 = 27 ms, so 100 output tokens take 2.7 s.
+//!
+//! The constants are tuning values. Most of them trade a steady estimate against a quick reaction.
 
 use std::time::Instant;
 
 use crate::protocol::control::Measure;
 
-/// All in seconds.
+/// Share of `step_alone` that each extra request is assumed to add to a step, until samples at
+/// different batch sizes show the real slope.
+const ASSUMED_SLOWDOWN: f64 = 0.05;
+/// Least share of `step_alone` that an extra request can add: a larger batch is never free.
+const MIN_SLOWDOWN: f64 = 0.005;
+/// Most that an extra request can add: at worst, the requests take turns at making a token.
+const MAX_SLOWDOWN: f64 = 1.0;
+/// Spread in batch size (a weighted sum of squares) at which the samples count as much as
+/// [`ASSUMED_SLOWDOWN`], on a worker that mostly runs one request at a time.
+const SLOWDOWN_PRIOR_WEIGHT: f64 = 8.0;
+/// Factor by which a sample's weight falls with each later sample. About the last 33 count.
+const DECAY_PER_SAMPLE: f64 = 0.97;
+/// Seconds in which a sample's weight also halves, so that one new sample outweighs an old history.
+const HALF_LIFE_SECONDS: f64 = 30.0;
+/// Number of samples that the pool's typical speed counts as, so that one slow first request does
+/// not mark a worker as slow.
+const TYPICAL_SPEED_WEIGHT: f64 = 1.0;
+/// Output tokens at which a sample gets its full weight. With fewer, its step time is mostly noise.
+const FULL_WEIGHT_TOKENS: f64 = 16.0;
+/// Weight of a prefill that overlapped with other prefills. Its time includes theirs, so it should
+/// matter only when there is no better sample.
+const OVERLAPPED_PREFILL_WEIGHT: f64 = 0.01;
+/// Prompt tokens from which a prefill that started first counts in full. Prompts that arrived later
+/// share only the last step of such a long prefill.
+const LONG_PROMPT_TOKENS: f64 = 2000.0;
+/// Prompt tokens that are assumed to take one `step_alone`. This prior keeps the fixed delay of a
+/// short prompt from being mistaken for the prefill rate.
+const PREFILL_PRIOR_TOKENS: f64 = 100.0;
+/// Prompt tokens per output token up to which a request's own prefill hardly distorts its step
+/// time.
+const SHORT_PROMPT_RATIO: f64 = 10.0;
+
+/// A linear model of one engine's speed.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Speed {
-    /// A step with one request running.
+    /// Seconds that a decode step takes when one request is running.
+    #[deprecated(note = "rename:step_alone")]
     pub alone: f64,
-    /// What each further request adds to a step.
+    /// Seconds that each further running request adds to a decode step.
+    #[deprecated(note = "rename:step_per_extra_request")]
     pub per_neighbour: f64,
-    /// Reading one prompt token.
+    /// Seconds of prefill for each prompt token that is not cached.
+    #[deprecated(note = "rename:prefill_per_token")]
     pub prefill: f64,
 }
 
 impl Speed {
-    /// A mid-sized model on a mid-range GPU. It matters only until one worker of the pool has been measured.
+    /// The speed of a mid-sized model on a mid-range GPU. Routing uses it only until one worker of
+    /// the pool has been measured.
     pub const ASSUMED: Self = Self {
         alone: 0.025,
         per_neighbour: 0.025 * ASSUMED_SLOWDOWN,
         prefill: 0.000_25,
     };
 
+    /// Returns the seconds that a decode step takes with `batch` requests running.
+    #[deprecated(note = "rename:step_time")]
     pub fn step(self, batch: f64) -> f64 {
         self.alone + self.per_neighbour * (batch - 1.0).max(0.0)
     }
 
-    /// How long a request runs in a full batch of its like, each of which stops the others while its prompt is read.
-    pub fn run(self, read: f64, written: f64, batch: f64) -> f64 {
-        batch * read * self.prefill + written * self.step(batch)
+    /// Returns the seconds that a request runs in a steady batch of requests of its own size. It
+    /// pauses for the prefill of each of them.
+    #[deprecated(note = "rename:run_time")]
+    pub fn run(self, prefill_tokens: f64, output_tokens: f64, batch: f64) -> f64 {
+        let prefill_time = batch * prefill_tokens * self.prefill;
+        let decode_time = output_tokens * self.step(batch);
+        prefill_time + decode_time
     }
 
-    /// The point `share` of the way from this speed to the other.
+    /// Interpolates linearly between this speed (at a `share` of 0) and `other` (at 1).
+    #[deprecated(note = "rename:blend")]
     pub fn toward(self, other: Self, share: f64) -> Self {
-        let mix = |from: f64, to: f64| from + (to - from) * share;
+        let interpolate = |from: f64, to: f64| from + (to - from) * share;
         Self {
-            alone: mix(self.alone, other.alone),
-            per_neighbour: mix(self.per_neighbour, other.per_neighbour),
-            prefill: mix(self.prefill, other.prefill),
+            alone: interpolate(self.alone, other.alone),
+            per_neighbour: interpolate(self.per_neighbour, other.per_neighbour),
+            prefill: interpolate(self.prefill, other.prefill),
         }
     }
 }
 
-/// Each further request slows a step by 5%, until samples at different batch sizes say otherwise.
-const ASSUMED_SLOWDOWN: f64 = 0.05;
-/// How much spread in batch size (a weighted sum of squares) it takes to half overrule that on an idle worker.
-const SLOWDOWN_INERTIA: f64 = 8.0;
-/// A sample's weight falls by this factor with each later one, and by half in [`HALF_LIFE`] seconds.
-const KEEP: f64 = 0.97;
-const HALF_LIFE: f64 = 30.0;
-/// The pool's typical speed counts as this many samples, so that one slow first request does not brand a worker.
-const TYPICAL_WEIGHT: f64 = 1.0;
-/// Below this many tokens, a time per token is mostly noise.
-const FULL_WEIGHT_TOKENS: f64 = 16.0;
-/// A prompt that was read beside others has their time in its own, so it counts only for want of better.
-const SHARED_READ_WEIGHT: f64 = 0.01;
-const LONG_PROMPT: f64 = 2000.0;
-
+/// Estimates one worker's [`Speed`] from its completed requests.
 #[derive(Debug, Default)]
 pub struct SpeedLearner {
-    /// Weighted sums over samples of x = neighbours and y = seconds per token.
+    step_sums: RegressionSums,
+    /// Decaying sum of the prompt tokens that were prefilled.
+    prefill_tokens: f64,
+    /// Decaying sum of the seconds that those prefills took.
+    prefill_seconds: f64,
+    last_sample_at: Option<Instant>,
+    /// The speed that fits the samples, or `None` before the first sample.
+    fitted: Option<Speed>,
+}
+
+/// The weighted sums for a least-squares line, where `x` is the number of other requests that ran
+/// beside a request and `y` is its step time in seconds.
+#[derive(Debug, Default)]
+struct RegressionSums {
     weight: f64,
     x: f64,
     y: f64,
     xx: f64,
     xy: f64,
-    prefill_tokens: f64,
-    prefill_seconds: f64,
-    last_sample: Option<Instant>,
-    fitted: Option<Speed>,
 }
 
-impl SpeedLearner {
-    /// What the samples alone say.
-    pub fn measured(&self) -> Option<Speed> {
-        self.fitted
-    }
-
-    /// What to expect: the measurements, or the pool's `typical` speed as far as they are few.
-    pub fn expected(&self, typical: Speed) -> Speed {
-        self.fitted.map_or(typical, |own| {
-            typical.toward(own, self.weight / (self.weight + TYPICAL_WEIGHT))
-        })
-    }
-
-    /// `cached` is how much of the prompt the engine did not have to read. Returns the sample's time per token, if that
-    /// is sure enough to judge the worker by.
-    pub fn learn(&mut self, sample: &Measure, cached: u32, now: Instant) -> Option<f64> {
-        let seconds = |micros: u64| micros as f64 / 1e6;
-        let ran = seconds(sample.ran_us);
-        let read = f64::from(sample.prompt_tokens.saturating_sub(cached));
-        let (steps, decoding) = match sample.first_output_us.map(seconds) {
-            // Without the pauses for others' prompts, which say nothing of this worker.
-            Some(_)
-                if sample.quiet_tokens > 0 && sample.quiet_tokens >= sample.output_tokens / 4 =>
-            {
-                (sample.quiet_tokens, seconds(sample.quiet_us))
-            }
-            Some(first) => (sample.output_tokens.saturating_sub(1), ran - first),
-            // Without a stream, the two phases cannot be told apart: take the prompt's expected share off.
-            None => (
-                sample.output_tokens,
-                (ran - read * self.fitted.unwrap_or(Speed::ASSUMED).prefill).max(ran / 5.0),
-            ),
-        };
-        if steps == 0 || decoding <= 0.0 || !sample.batch.is_finite() {
-            return None;
-        }
-        self.fade(now);
-        let (x, y) = (
-            (f64::from(sample.batch) - 1.0).max(0.0),
-            decoding / f64::from(steps),
-        );
-        let is_long_enough = f64::from(steps) >= FULL_WEIGHT_TOKENS;
-        // The more of its time was put down to the prompt, the less a plain request says.
-        let certainty = if sample.first_output_us.is_some() {
-            1.0
-        } else {
-            decoding / ran
-        };
-        let weight = (f64::from(steps) / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
+impl RegressionSums {
+    fn add(&mut self, x: f64, y: f64, weight: f64) {
         self.weight += weight;
         self.x += weight * x;
         self.y += weight * y;
         self.xx += weight * x * x;
         self.xy += weight * x * y;
-        // What was cached may be known only to a tenth, which says nothing of a short rest.
-        if let Some(first) = sample
-            .first_output_us
-            .filter(|_| sample.cached_tokens.is_some() || read >= f64::from(cached))
-        {
-            // On a busy engine it first waits for half of the step that is under way.
-            let reading = (seconds(first) - y * (1.0 + x.min(1.0) / 2.0)).max(0.0);
-            // Prompts that came later share only the last step of a long one.
-            let is_own = sample.read_alone || (sample.read_first && read >= LONG_PROMPT);
-            let (weight, keep) = if is_own {
-                (1.0, KEEP)
-            } else {
-                (SHARED_READ_WEIGHT, KEEP.powf(SHARED_READ_WEIGHT))
-            };
-            self.prefill_seconds = self.prefill_seconds * keep + weight * reading;
-            self.prefill_tokens = self.prefill_tokens * keep + weight * read;
+    }
+
+    fn scale(&mut self, factor: f64) {
+        self.weight *= factor;
+        self.x *= factor;
+        self.y *= factor;
+        self.xx *= factor;
+        self.xy *= factor;
+    }
+}
+
+/// The part of a request's decoding that can be timed.
+struct DecodeTiming {
+    steps: u32,
+    seconds: f64,
+}
+
+impl SpeedLearner {
+    /// Returns the speed that this worker's own samples give, or `None` if it has none.
+    pub fn measured(&self) -> Option<Speed> {
+        self.fitted
+    }
+
+    /// Returns the speed to plan with. It moves from the pool's `typical` speed to the measured one
+    /// as samples come in.
+    pub fn expected(&self, typical: Speed) -> Speed {
+        let Some(measured) = self.fitted else {
+            return typical;
+        };
+        let weight = self.step_sums.weight;
+        typical.toward(measured, weight / (weight + TYPICAL_SPEED_WEIGHT))
+    }
+
+    /// Learns from a completed request, of whose prompt the engine had `cached_tokens` cached.
+    /// Returns the request's step time in seconds, if that is reliable enough to eject a worker on.
+    pub fn learn(&mut self, sample: &Measure, cached_tokens: u32, now: Instant) -> Option<f64> {
+        let prefill_tokens = f64::from(sample.prompt_tokens.saturating_sub(cached_tokens));
+        let decode = self.decode_timing(sample, prefill_tokens);
+        if decode.steps == 0 || decode.seconds <= 0.0 || !sample.batch.is_finite() {
+            return None;
+        }
+        self.decay(now);
+
+        let steps = f64::from(decode.steps);
+        let step_time = decode.seconds / steps;
+        let other_requests = (f64::from(sample.batch) - 1.0).max(0.0);
+        // The prefill time of an unstreamed request is only an estimate. The larger its share of
+        // the run, the less the sample counts.
+        let certainty = if sample.first_output_us.is_some() {
+            1.0
+        } else {
+            decode.seconds / seconds(sample.ran_us)
+        };
+        let weight = (steps / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
+        self.step_sums.add(other_requests, step_time, weight);
+
+        // Unless the engine gave it, `cached_tokens` may be off by a tenth. That error would swamp
+        // a short uncached remainder.
+        let knows_prefill_tokens =
+            sample.cached_tokens.is_some() || prefill_tokens >= f64::from(cached_tokens);
+        if knows_prefill_tokens && let Some(first_output_us) = sample.first_output_us {
+            // The first token takes a step of its own. On a busy engine, the request also waits for
+            // half of the step that is under way.
+            let steps_before_output = 1.0 + other_requests.min(1.0) / 2.0;
+            let prefill_time = seconds(first_output_us) - step_time * steps_before_output;
+            self.add_prefill(sample, prefill_tokens, prefill_time.max(0.0));
         }
         self.fitted = Some(self.fit());
-        // Without a stream, only a request that ran alone on a short prompt is free of time spent reading.
-        let is_clean = steps == sample.quiet_tokens || (x < 1.0 && read <= 10.0 * f64::from(steps));
-        (is_long_enough && is_clean).then_some(y)
+
+        // The step time is free of prefill time if the pauses were measured and left out, or if the
+        // request had a short prompt and ran nearly alone.
+        let excludes_prefill = decode.steps == sample.quiet_tokens
+            || (other_requests < 1.0 && prefill_tokens <= SHORT_PROMPT_RATIO * steps);
+        (steps >= FULL_WEIGHT_TOKENS && excludes_prefill).then_some(step_time)
     }
 
-    fn fade(&mut self, now: Instant) {
-        let pause = self.last_sample.replace(now).map_or(0.0, |last| {
-            now.saturating_duration_since(last).as_secs_f64()
-        });
-        let keep = KEEP * 0.5f64.powf(pause / HALF_LIFE);
-        let Self {
-            weight,
-            x,
-            y,
-            xx,
-            xy,
-            ..
-        } = self;
-        for sum in [weight, x, y, xx, xy] {
-            *sum *= keep;
+    /// Separates a request's decode time from its prefill time, as well as the sample allows.
+    fn decode_timing(&self, sample: &Measure, prefill_tokens: f64) -> DecodeTiming {
+        let run_time = seconds(sample.ran_us);
+        let Some(first_output_us) = sample.first_output_us else {
+            // An unstreamed request does not show where its prefill ended. Subtract the expected
+            // prefill time, but leave at least a fifth of the run in case that estimate is too
+            // high.
+            let prefill_time = prefill_tokens * self.fitted.unwrap_or(Speed::ASSUMED).prefill;
+            return DecodeTiming {
+                steps: sample.output_tokens,
+                seconds: (run_time - prefill_time).max(run_time / 5.0),
+            };
+        };
+        // Pauses for other requests' prefills say nothing about the step time. Use only the tokens
+        // that came outside those pauses, provided that they are a quarter of the output.
+        if sample.quiet_tokens > 0 && sample.quiet_tokens >= sample.output_tokens / 4 {
+            return DecodeTiming {
+                steps: sample.quiet_tokens,
+                seconds: seconds(sample.quiet_us),
+            };
+        }
+        DecodeTiming {
+            steps: sample.output_tokens.saturating_sub(1),
+            seconds: run_time - seconds(first_output_us),
         }
     }
 
+    /// Adds one prefill to the decaying sums that give the prefill rate.
+    fn add_prefill(&mut self, sample: &Measure, tokens: f64, prefill_time: f64) {
+        let had_engine_to_itself =
+            sample.read_alone || (sample.read_first && tokens >= LONG_PROMPT_TOKENS);
+        let (weight, decay) = if had_engine_to_itself {
+            (1.0, DECAY_PER_SAMPLE)
+        } else {
+            let weight = OVERLAPPED_PREFILL_WEIGHT;
+            (weight, DECAY_PER_SAMPLE.powf(weight))
+        };
+        self.prefill_seconds = self.prefill_seconds * decay + weight * prefill_time;
+        self.prefill_tokens = self.prefill_tokens * decay + weight * tokens;
+    }
+
+    /// Lowers the weight of the earlier step samples, for one more sample and for the time passed.
+    fn decay(&mut self, now: Instant) {
+        let seconds_since_last = match self.last_sample_at {
+            Some(last) => now.saturating_duration_since(last).as_secs_f64(),
+            None => 0.0,
+        };
+        self.last_sample_at = Some(now);
+        let decay_for_time = 0.5f64.powf(seconds_since_last / HALF_LIFE_SECONDS);
+        self.step_sums.scale(DECAY_PER_SAMPLE * decay_for_time);
+    }
+
+    /// Returns the speed that best fits the samples.
     fn fit(&self) -> Speed {
-        let (mean_x, mean_y) = (self.x / self.weight, self.y / self.weight);
+        let sums = &self.step_sums;
+        let mean_x = sums.x / sums.weight;
+        let mean_y = sums.y / sums.weight;
+        let spread = sums.xx - sums.x * mean_x;
+        let covariance = sums.xy - sums.x * mean_y;
+
+        // The slope of the line through the mean point on which each extra request adds `slowdown`
+        // times the step time of a lone request.
         let slope_for = |slowdown: f64| mean_y * slowdown / (1.0 + slowdown * mean_x);
-        let (spread, covariance) = (self.xx - self.x * mean_x, self.xy - self.x * mean_y);
         // Batches of 14 and 15 say little about a batch of 1, so a busy worker needs more spread.
-        let inertia = SLOWDOWN_INERTIA + mean_x * mean_x;
-        let slope = (covariance + inertia * slope_for(ASSUMED_SLOWDOWN)) / (spread + inertia);
-        // A neighbour is never free, and never worse than waiting for its token first.
-        let per_neighbour = slope.max(slope_for(0.005)).min(slope_for(1.0));
-        let alone = mean_y - per_neighbour * mean_x;
-        // A hundred assumed tokens, so that the fixed delay of a short prompt is not taken for the rate.
-        let prefill = (self.prefill_seconds + alone) / (self.prefill_tokens + 100.0);
+        let prior_weight = SLOWDOWN_PRIOR_WEIGHT + mean_x * mean_x;
+        let slope =
+            (covariance + prior_weight * slope_for(ASSUMED_SLOWDOWN)) / (spread + prior_weight);
+        let slope = slope
+            .max(slope_for(MIN_SLOWDOWN))
+            .min(slope_for(MAX_SLOWDOWN));
+        let intercept = mean_y - slope * mean_x;
         Speed {
-            alone,
-            per_neighbour,
-            prefill,
+            alone: intercept,
+            per_neighbour: slope,
+            prefill: (self.prefill_seconds + intercept)
+                / (self.prefill_tokens + PREFILL_PRIOR_TOKENS),
         }
     }
+}
+
+fn seconds(micros: u64) -> f64 {
+    micros as f64 / 1e6
 }
 
 #[cfg(test)]
@@ -196,14 +299,15 @@ mod tests {
 
     use super::*;
 
-    fn sample(truth: Speed, batch: u8) -> Measure {
-        let step = truth.step(batch.into());
-        let first = 1000.0 * truth.prefill + step;
+    /// Returns the measure of a streamed request on an engine whose real speed is `actual`.
+    fn sample(actual: Speed, batch: u8) -> Measure {
+        let step_time = actual.step(batch.into());
+        let first_output = 1000.0 * actual.prefill + step_time;
         Measure {
             prompt_tokens: 1000,
             output_tokens: 101,
-            first_output_us: Some((first * 1e6) as u64),
-            ran_us: ((first + 100.0 * step) * 1e6) as u64,
+            first_output_us: Some((first_output * 1e6) as u64),
+            ran_us: ((first_output + 100.0 * step_time) * 1e6) as u64,
             batch: batch.into(),
             read_alone: true,
             ..Measure::default()
@@ -211,54 +315,49 @@ mod tests {
     }
 
     #[track_caller]
-    fn assert_near(value: f64, truth: f64) {
+    fn assert_near(value: f64, expected: f64) {
         assert!(
-            (value / truth - 1.0).abs() < 0.1,
-            "{value} is not within 10% of {truth}"
+            (value / expected - 1.0).abs() < 0.1,
+            "{value} is not within 10% of {expected}"
         );
     }
 
     #[test]
-    fn it_finds_all_three_figures() {
-        let truth = Speed {
+    fn the_learner_finds_the_step_time_its_slope_and_the_prefill_rate() {
+        let actual = Speed {
             alone: 0.04,
             per_neighbour: 0.006,
             prefill: 0.001,
         };
-        let (mut learner, now) = (SpeedLearner::default(), Instant::now());
-        (0..64).for_each(|i| _ = learner.learn(&sample(truth, 1 + i % 16), 0, now));
-        let found = learner.measured().unwrap();
-        assert_near(found.alone, truth.alone);
-        assert_near(found.per_neighbour, truth.per_neighbour);
-        assert_near(found.prefill, truth.prefill);
+        let mut learner = SpeedLearner::default();
+        let now = Instant::now();
+        for index in 0..64 {
+            learner.learn(&sample(actual, 1 + index % 16), 0, now);
+        }
+        let measured = learner.measured().unwrap();
+        assert_near(measured.alone, actual.alone);
+        assert_near(measured.per_neighbour, actual.per_neighbour);
+        assert_near(measured.prefill, actual.prefill);
     }
 
     #[test]
-    fn old_samples_give_way_to_a_new_one() {
-        let (mut learner, now) = (SpeedLearner::default(), Instant::now());
-        (0..50).for_each(|_| {
-            _ = learner.learn(
-                &sample(
-                    Speed {
-                        alone: 0.1,
-                        ..Speed::ASSUMED
-                    },
-                    1,
-                ),
-                0,
-                now,
-            )
-        });
-        learner.learn(
-            &sample(Speed::ASSUMED, 1),
-            0,
-            now + Duration::from_secs(600),
-        );
+    fn one_new_sample_outweighs_many_old_ones() {
+        let mut learner = SpeedLearner::default();
+        let now = Instant::now();
+        let slow = Speed {
+            alone: 0.1,
+            ..Speed::ASSUMED
+        };
+        for _ in 0..50 {
+            learner.learn(&sample(slow, 1), 0, now);
+        }
+        let much_later = now + Duration::from_secs(600);
+        learner.learn(&sample(Speed::ASSUMED, 1), 0, much_later);
         assert_near(learner.measured().unwrap().alone, Speed::ASSUMED.alone);
     }
 
     #[test]
-    fn nonsense_teaches_nothing() {
+    fn unusable_samples_are_ignored() {
         let mut learner = SpeedLearner::default();
         let good = sample(Speed::ASSUMED, 1);
         for bad in [

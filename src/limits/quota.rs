@@ -1,87 +1,43 @@
-//! One key's limits, and what it has used of them.
+//! Enforces one API key's limits at one gateway: requests and tokens per minute, concurrent
+//! requests, and unused tickets. The limits count over all endpoints, the proxy and the ticket
+//! flow.
+//!
+//! A request's token count is known only when it ends. So it is charged an estimate when it is
+//! admitted, and the charge is corrected afterwards. An unused ticket's estimate stays charged.
 
 use std::{
     collections::HashMap,
     time::{Duration, Instant},
 };
 
+use super::token_bucket::TokenBucket;
 use crate::protocol::{ids::TicketId, keys::KeyLimits};
 
-const MINUTE: f64 = 60.0;
-/// Estimates that still wait for their request's end. If tickets go unused, the old ones stand as charged.
+/// Most token estimates that are kept for correction. Unused tickets never end, so their estimates
+/// would otherwise pile up. An estimate that is dropped stays charged.
 const MAX_ESTIMATES: usize = 16_384;
 
-/// A limit that a request would pass.
+/// The limit that a refused request would have exceeded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[deprecated(note = "rename:LimitExceeded")]
 pub struct Excess {
-    /// The config key.
+    /// The limit's name in the config, such as `requests_per_minute`.
     pub limit: &'static str,
+    /// The limit's configured value.
     pub value: u32,
-    /// `None` if it depends on when the key's other requests end.
+    /// Time until the request would be admitted, or `None` if that depends on when the key's other
+    /// requests end.
     pub retry_after: Option<Duration>,
 }
 
-#[derive(Debug)]
-pub struct Quota {
-    limits: KeyLimits,
-    requests: Option<Bucket>,
-    tokens: Option<Bucket>,
-    /// Two generations, so that dropping the older one bounds them.
-    estimates: [HashMap<TicketId, u32>; 2],
-    /// Requests that the gateway is answering now: all proxied ones, and calls to `/route/`.
-    proxied: u32,
-    asking: u32,
-}
-
-/// Holds a minute's worth, and refills evenly. It may go below zero, since a request's size is known only afterwards.
-#[derive(Debug)]
-struct Bucket {
-    per_minute: u32,
-    level: f64,
-    at: Instant,
-}
-
-impl Bucket {
-    fn full(per_minute: u32, now: Instant) -> Self {
-        Self {
-            per_minute,
-            level: per_minute.into(),
-            at: now,
-        }
-    }
-
-    fn add(&mut self, amount: f64, now: Instant) {
-        let size = f64::from(self.per_minute);
-        let refill = now.saturating_duration_since(self.at).as_secs_f64() * size / MINUTE;
-        (self.level, self.at) = (
-            ((self.level + refill).min(size) + amount).min(size),
-            self.at.max(now),
-        );
-    }
-
-    /// A request larger than the bucket needs it full, or it could never run.
-    fn check(&mut self, limit: &'static str, amount: u32, now: Instant) -> Result<(), Excess> {
-        self.add(0.0, now);
-        let missing = f64::from(amount.min(self.per_minute)) - self.level;
-        if missing <= 0.0 {
-            return Ok(());
-        }
-        let retry_after =
-            Duration::try_from_secs_f64(missing * MINUTE / f64::from(self.per_minute));
-        Err(Excess {
-            limit,
-            value: self.per_minute,
-            retry_after: Some(retry_after.unwrap_or(Duration::MAX)),
-        })
-    }
-}
-
-/// One key's open requests.
+/// Counts of one key's requests that are reserved, waiting or running on workers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct OpenRequestCounts {
+    /// All of the key's open requests, proxied or not.
     pub requests: u32,
-    /// Those of them that are on a client's ticket, and those tickets that no worker has seen.
+    /// The open requests for which a client was given a ticket.
     pub tickets: u32,
+    /// The tickets that no worker has reported yet.
     pub unused_tickets: u32,
 }
 
@@ -95,124 +51,172 @@ impl OpenRequestCounts {
     }
 }
 
+/// One key's limits, and how much of each the key has used.
+#[derive(Debug)]
+pub struct Quota {
+    limits: KeyLimits,
+    /// The bucket for `requests_per_minute`, if the key has that limit.
+    request_bucket: Option<TokenBucket>,
+    /// The bucket for `tokens_per_minute`, if the key has that limit.
+    token_bucket: Option<TokenBucket>,
+    estimates: Estimates,
+    /// Number of proxied requests that the gateway is answering.
+    proxied_in_progress: u32,
+    /// Number of calls to `/route/` that the gateway is answering. Each may become a ticket.
+    route_calls_in_progress: u32,
+}
+
+/// The tokens that were charged for each request that has not ended. They are kept in two
+/// generations, so that dropping the older generation bounds the memory.
+#[derive(Debug, Default)]
+struct Estimates {
+    newer: HashMap<TicketId, u32>,
+    older: HashMap<TicketId, u32>,
+}
+
+impl Estimates {
+    fn insert(&mut self, ticket: TicketId, tokens: u32) {
+        if self.newer.len() >= MAX_ESTIMATES / 2 {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.insert(ticket, tokens);
+    }
+
+    fn remove(&mut self, ticket: TicketId) -> Option<u32> {
+        if let Some(tokens) = self.newer.remove(&ticket) {
+            return Some(tokens);
+        }
+        self.older.remove(&ticket)
+    }
+}
+
 impl Quota {
     pub fn new(limits: KeyLimits, now: Instant) -> Self {
-        let bucket = |limit: Option<u32>| limit.map(|per_minute| Bucket::full(per_minute, now));
-        let (requests, tokens) = (
-            bucket(limits.requests_per_minute),
-            bucket(limits.tokens_per_minute),
-        );
+        let full_bucket = |per_minute| TokenBucket::full(per_minute, now);
         Self {
             limits,
-            requests,
-            tokens,
-            estimates: Default::default(),
-            proxied: 0,
-            asking: 0,
+            request_bucket: limits.requests_per_minute.map(full_bucket),
+            token_bucket: limits.tokens_per_minute.map(full_bucket),
+            estimates: Estimates::default(),
+            proxied_in_progress: 0,
+            route_calls_in_progress: 0,
         }
     }
 
-    /// What has been used of the old limits counts against the new.
+    /// Changes the limits. What the key has used of the old limits counts against the new ones.
     pub fn set_limits(&mut self, limits: KeyLimits, now: Instant) {
         for (bucket, limit) in [
-            (&mut self.requests, limits.requests_per_minute),
-            (&mut self.tokens, limits.tokens_per_minute),
+            (&mut self.request_bucket, limits.requests_per_minute),
+            (&mut self.token_bucket, limits.tokens_per_minute),
         ] {
-            bucket.iter_mut().for_each(|old| old.add(0.0, now));
-            let used = bucket
-                .as_ref()
-                .map_or(0.0, |old| f64::from(old.per_minute) - old.level);
-            *bucket = limit.map(|per_minute| Bucket {
-                per_minute,
-                level: f64::from(per_minute) - used,
-                at: now,
-            });
+            let old = bucket.take();
+            *bucket = limit.map(|per_minute| TokenBucket::replacing(old, per_minute, now));
         }
         self.limits = limits;
     }
 
-    /// Whether [`Self::enter`] looks at the tickets that are out.
+    /// Tells whether [`Self::admit`] needs the key's open tickets, which take work to count.
+    #[deprecated(note = "rename:needs_ticket_counts")]
     pub fn counts_tickets(&self, proxied: bool) -> bool {
-        self.limits.max_concurrent.is_some() || !proxied && self.limits.max_unused_tickets.is_some()
+        let limits_unused_tickets = !proxied && self.limits.max_unused_tickets.is_some();
+        self.limits.max_concurrent.is_some() || limits_unused_tickets
     }
 
-    /// Charges a request of about `tokens`, beside the tickets that the key has `out`. Pair it with [`Self::leave`].
+    /// Admits and charges a request, or returns the first limit that it would exceed. `open` counts
+    /// the key's requests on workers. After a success, call [`Self::release`] once the gateway has
+    /// finished answering.
+    #[deprecated(note = "rename:admit")]
     pub fn enter(
         &mut self,
         ticket: TicketId,
-        tokens: u32,
+        estimated_tokens: u32,
         proxied: bool,
-        out: OpenRequestCounts,
+        open: OpenRequestCounts,
         now: Instant,
     ) -> Result<(), Excess> {
-        let below = |limit, value: Option<u32>, count| match value {
-            Some(value) if count >= value => Err(Excess {
-                limit,
-                value,
-                retry_after: None,
-            }),
-            _ => Ok(()),
-        };
-        self.requests
-            .iter_mut()
-            .try_for_each(|bucket| bucket.check("requests_per_minute", 1, now))?;
-        self.tokens
-            .iter_mut()
-            .try_for_each(|bucket| bucket.check("tokens_per_minute", tokens, now))?;
-        below(
-            "max_concurrent",
-            self.limits.max_concurrent,
-            self.proxied + self.asking + out.tickets,
-        )?;
-        below(
-            "max_unused_tickets",
-            self.limits.max_unused_tickets.filter(|_| !proxied),
-            self.asking + out.unused_tickets,
-        )?;
+        if let Some(bucket) = &mut self.request_bucket {
+            check_rate("requests_per_minute", bucket, 1, now)?;
+        }
+        if let Some(bucket) = &mut self.token_bucket {
+            check_rate("tokens_per_minute", bucket, estimated_tokens, now)?;
+        }
+        let concurrent = self.proxied_in_progress + self.route_calls_in_progress + open.tickets;
+        check_count("max_concurrent", self.limits.max_concurrent, concurrent)?;
+        if !proxied {
+            let unused = self.route_calls_in_progress + open.unused_tickets;
+            check_count("max_unused_tickets", self.limits.max_unused_tickets, unused)?;
+        }
 
-        *self.count(proxied) += 1;
-        self.requests
-            .iter_mut()
-            .for_each(|bucket| bucket.add(-1.0, now));
-        if let Some(bucket) = &mut self.tokens {
-            let estimate = tokens.min(bucket.per_minute);
-            bucket.add(-f64::from(estimate), now);
-            if self.estimates[0].len() >= MAX_ESTIMATES / 2 {
-                self.estimates = [HashMap::new(), std::mem::take(&mut self.estimates[0])];
-            }
-            self.estimates[0].insert(ticket, estimate);
+        *self.in_progress(proxied) += 1;
+        if let Some(bucket) = &mut self.request_bucket {
+            bucket.add(-1.0, now);
+        }
+        if let Some(bucket) = &mut self.token_bucket {
+            let charge = estimated_tokens.min(bucket.per_minute());
+            bucket.add(-f64::from(charge), now);
+            self.estimates.insert(ticket, charge);
         }
         Ok(())
     }
 
+    /// Records that the gateway has finished answering a request that [`Self::admit`] accepted.
+    #[deprecated(note = "rename:release")]
     pub fn leave(&mut self, proxied: bool) {
-        *self.count(proxied) -= 1;
+        *self.in_progress(proxied) -= 1;
     }
 
+    /// Gives one request back to the `requests_per_minute` allowance.
     pub fn refund_request(&mut self, now: Instant) {
-        self.requests
-            .iter_mut()
-            .for_each(|bucket| bucket.add(1.0, now));
-    }
-
-    /// Replaces a request's estimate with the tokens that it used. A retry's tokens come on top.
-    pub fn correct(&mut self, ticket: TicketId, used: u64, now: Instant) {
-        let estimate = self
-            .estimates
-            .iter_mut()
-            .find_map(|generation| generation.remove(&ticket))
-            .unwrap_or(0);
-        self.tokens
-            .iter_mut()
-            .for_each(|bucket| bucket.add(f64::from(estimate) - used as f64, now));
-    }
-
-    fn count(&mut self, proxied: bool) -> &mut u32 {
-        if proxied {
-            &mut self.proxied
-        } else {
-            &mut self.asking
+        if let Some(bucket) = &mut self.request_bucket {
+            bucket.add(1.0, now);
         }
+    }
+
+    /// Replaces a request's estimated charge with the tokens that it used. A further call for the
+    /// same ticket, after a retry, charges that attempt's tokens in addition.
+    #[deprecated(note = "rename:correct_token_charge")]
+    pub fn correct(&mut self, ticket: TicketId, used_tokens: u64, now: Instant) {
+        let charged = self.estimates.remove(ticket).unwrap_or(0);
+        if let Some(bucket) = &mut self.token_bucket {
+            bucket.add(f64::from(charged) - used_tokens as f64, now);
+        }
+    }
+
+    fn in_progress(&mut self, proxied: bool) -> &mut u32 {
+        if proxied {
+            &mut self.proxied_in_progress
+        } else {
+            &mut self.route_calls_in_progress
+        }
+    }
+}
+
+/// Fails if `bucket` does not have `amount` available. `limit` is the name for the error.
+fn check_rate(
+    limit: &'static str,
+    bucket: &mut TokenBucket,
+    amount: u32,
+    now: Instant,
+) -> Result<(), Excess> {
+    match bucket.wait_for(amount, now) {
+        Some(wait) => Err(Excess {
+            limit,
+            value: bucket.per_minute(),
+            retry_after: Some(wait),
+        }),
+        None => Ok(()),
+    }
+}
+
+/// Fails if `count` has already reached `max`. `limit` is the name for the error.
+fn check_count(limit: &'static str, max: Option<u32>, count: u32) -> Result<(), Excess> {
+    match max {
+        Some(value) if count >= value => Err(Excess {
+            limit,
+            value,
+            retry_after: None,
+        }),
+        _ => Ok(()),
     }
 }
 
@@ -220,99 +224,89 @@ impl Quota {
 mod tests {
     use super::*;
 
-    fn enter(
+    /// Admits a proxied request. An error holds the limit's name and the seconds until a retry.
+    fn admit_proxied(
         quota: &mut Quota,
         ticket: u128,
         tokens: u32,
         now: Instant,
     ) -> Result<(), (&'static str, u64)> {
-        let entered = quota.enter(
-            TicketId(ticket),
-            tokens,
-            true,
-            OpenRequestCounts::default(),
-            now,
-        );
-        entered.map_err(|excess| {
-            (
-                excess.limit,
-                excess.retry_after.unwrap().as_secs_f64().round() as u64,
-            )
+        let open = OpenRequestCounts::default();
+        let result = quota.enter(TicketId(ticket), tokens, true, open, now);
+        result.map_err(|exceeded| {
+            let seconds = exceeded.retry_after.unwrap().as_secs_f64().round() as u64;
+            (exceeded.limit, seconds)
         })
     }
 
     #[test]
-    fn a_request_may_come_back_exactly_when_it_was_told() {
+    fn a_request_is_admitted_after_retry_after_and_not_before() {
         let now = Instant::now();
-        let mut quota = Quota::new(
-            KeyLimits {
-                requests_per_minute: Some(3),
-                ..KeyLimits::default()
-            },
-            now,
-        );
+        let limits = KeyLimits {
+            requests_per_minute: Some(3),
+            ..KeyLimits::default()
+        };
+        let mut quota = Quota::new(limits, now);
+        for ticket in 1..=3 {
+            assert_eq!(admit_proxied(&mut quota, ticket, 1, now), Ok(()));
+        }
         assert_eq!(
-            [1, 2, 3, 4].map(|n| enter(&mut quota, n, 1, now)),
-            [Ok(()), Ok(()), Ok(()), Err(("requests_per_minute", 20))]
+            admit_proxied(&mut quota, 4, 1, now),
+            Err(("requests_per_minute", 20))
         );
-        assert!(enter(&mut quota, 5, 1, now + Duration::from_secs(19)).is_err());
-        assert!(enter(&mut quota, 6, 1, now + Duration::from_millis(20_001)).is_ok());
+        assert!(admit_proxied(&mut quota, 5, 1, now + Duration::from_secs(19)).is_err());
+        assert!(admit_proxied(&mut quota, 6, 1, now + Duration::from_millis(20_001)).is_ok());
     }
 
     #[test]
     fn an_estimate_is_replaced_by_what_was_used() {
         let now = Instant::now();
-        let mut quota = Quota::new(
-            KeyLimits {
-                tokens_per_minute: Some(600),
-                ..KeyLimits::default()
-            },
-            now,
-        );
+        let limits = KeyLimits {
+            tokens_per_minute: Some(600),
+            ..KeyLimits::default()
+        };
+        let mut quota = Quota::new(limits, now);
         assert_eq!(
-            enter(&mut quota, 1, 5000, now),
+            admit_proxied(&mut quota, 1, 5000, now),
             Ok(()),
             "a request above the limit runs on a full bucket"
         );
         assert_eq!(
-            enter(&mut quota, 2, 100, now),
+            admit_proxied(&mut quota, 2, 100, now),
             Err(("tokens_per_minute", 10))
         );
         quota.correct(TicketId(1), 50, now);
-        assert_eq!(enter(&mut quota, 3, 100, now), Ok(()));
+        assert_eq!(admit_proxied(&mut quota, 3, 100, now), Ok(()));
         quota.correct(TicketId(3), 950, now);
         assert_eq!(
-            enter(&mut quota, 4, 100, now),
+            admit_proxied(&mut quota, 4, 100, now),
             Err(("tokens_per_minute", 50))
         );
     }
 
     #[test]
-    fn both_doors_count_toward_concurrency_but_only_tickets_can_be_unused() {
+    fn both_flows_count_toward_concurrency_but_only_tickets_can_be_unused() {
         let now = Instant::now();
         let limits = KeyLimits {
             max_concurrent: Some(3),
             max_unused_tickets: Some(1),
             ..KeyLimits::default()
         };
-        let (mut quota, out) = (
-            Quota::new(limits, now),
-            OpenRequestCounts {
-                requests: 2,
-                tickets: 2,
-                unused_tickets: 1,
-            },
-        );
-        let mut enter = |proxied| {
-            quota
-                .enter(TicketId(0), 1, proxied, out, now)
-                .map_err(|excess| excess.limit)
+        let mut quota = Quota::new(limits, now);
+        let open = OpenRequestCounts {
+            requests: 2,
+            tickets: 2,
+            unused_tickets: 1,
         };
-        assert_eq!(
-            [false, true, true].map(&mut enter),
-            [Err("max_unused_tickets"), Ok(()), Err("max_concurrent")]
-        );
+        let mut admit = |proxied| {
+            quota
+                .enter(TicketId(0), 1, proxied, open, now)
+                .map_err(|exceeded| exceeded.limit)
+        };
+        assert_eq!(admit(false), Err("max_unused_tickets"));
+        assert_eq!(admit(true), Ok(()));
+        assert_eq!(admit(true), Err("max_concurrent"));
         quota.leave(true);
-        assert!(quota.enter(TicketId(0), 1, true, out, now).is_ok());
+        assert!(quota.enter(TicketId(0), 1, true, open, now).is_ok());
     }
 }

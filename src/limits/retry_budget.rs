@@ -1,64 +1,89 @@
-//! How many retries an endpoint may make, so that they cannot feed an overload.
+//! Limits how many retries an endpoint makes, so that retries cannot feed an overload.
+//!
+//! In any 10 s, the retries are at most a fifth of the requests, plus 10. So an endpoint that gets
+//! 100 requests a second may make 1,000 / 5 + 10 = 210 retries in 10 s.
 
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
 };
 
+/// Length of the sliding window over which requests earn retries.
 const WINDOW: Duration = Duration::from_secs(10);
-const SLICE: Duration = Duration::from_secs(1);
-/// Within the window: one retry for this many requests, and this many more.
+/// Length of the intervals in which the window is counted.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Number of requests that earn one retry.
 const REQUESTS_PER_RETRY: u64 = 5;
-const ALLOWANCE: u64 = 10;
+/// Retries that every window allows in addition, so that a quiet endpoint can still retry.
+const FREE_RETRIES: u64 = 10;
 
+/// One endpoint's recent requests and retries.
 #[derive(Debug, Default)]
 pub struct RetryBudget {
-    /// Oldest first.
-    slices: VecDeque<Slice>,
+    /// The counts for each recent interval, oldest first.
+    intervals: VecDeque<Interval>,
 }
 
 #[derive(Debug)]
-struct Slice {
+struct Interval {
     began: Instant,
     requests: u64,
     retries: u64,
 }
 
+impl Interval {
+    fn age(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.began)
+    }
+}
+
 impl RetryBudget {
+    /// Counts a new request, which earns a part of a retry.
+    #[deprecated(note = "rename:record_request")]
     pub fn note_request(&mut self, now: Instant) {
-        self.count(now, |slice| slice.requests += 1);
+        self.advance(now);
+        if let Some(current) = self.intervals.back_mut() {
+            current.requests += 1;
+        }
     }
 
-    /// Takes one retry, if there is one left.
+    /// Takes one retry from the budget. Returns `false` if none is left.
+    #[deprecated(note = "rename:try_spend")]
     pub fn spend(&mut self, now: Instant) -> bool {
-        self.count(now, |_| {});
-        // Requests earn retries for less long than those retries count, so that no request pays twice.
-        let fresh = self
-            .slices
+        self.advance(now);
+        // Retries count for one interval longer than the requests that earned them, so that no
+        // request earns its share twice.
+        let requests: u64 = self
+            .intervals
             .iter()
-            .filter(|slice| now.saturating_duration_since(slice.began) < WINDOW);
-        let earned =
-            fresh.map(|slice| slice.requests).sum::<u64>() / REQUESTS_PER_RETRY + ALLOWANCE;
-        let has_one = self.slices.iter().map(|slice| slice.retries).sum::<u64>() < earned;
-        self.count(now, |slice| slice.retries += u64::from(has_one));
-        has_one
+            .filter(|interval| interval.age(now) < WINDOW)
+            .map(|interval| interval.requests)
+            .sum();
+        let retries: u64 = self.intervals.iter().map(|interval| interval.retries).sum();
+        if retries >= requests / REQUESTS_PER_RETRY + FREE_RETRIES {
+            return false;
+        }
+        if let Some(current) = self.intervals.back_mut() {
+            current.retries += 1;
+        }
+        true
     }
 
-    fn count(&mut self, now: Instant, change: impl FnOnce(&mut Slice)) {
-        let age = |slice: &Slice| now.saturating_duration_since(slice.began);
-        while self
-            .slices
-            .pop_front_if(|slice| age(slice) >= WINDOW + SLICE)
-            .is_some()
-        {}
-        if self.slices.back().is_none_or(|slice| age(slice) >= SLICE) {
-            self.slices.push_back(Slice {
+    /// Drops the intervals that no longer count, and makes sure that the last one covers `now`.
+    fn advance(&mut self, now: Instant) {
+        while let Some(oldest) = self.intervals.front()
+            && oldest.age(now) >= WINDOW + INTERVAL
+        {
+            self.intervals.pop_front();
+        }
+        let newest = self.intervals.back();
+        if newest.is_none_or(|interval| interval.age(now) >= INTERVAL) {
+            self.intervals.push_back(Interval {
                 began: now,
                 requests: 0,
                 retries: 0,
             });
         }
-        self.slices.back_mut().map(change);
     }
 }
 
@@ -68,19 +93,23 @@ mod tests {
 
     #[test]
     fn retries_are_a_fifth_of_the_traffic_and_ten_more_in_every_ten_seconds() {
-        let (mut budget, start) = (RetryBudget::default(), Instant::now());
-        let retries: Vec<usize> = (0..6000)
-            .map(|n| {
-                let now = start + Duration::from_millis(10 * n);
-                budget.note_request(now);
-                (0..2).filter(|_| budget.spend(now)).count()
-            })
-            .collect();
-        let sums: Vec<usize> = retries
+        let mut budget = RetryBudget::default();
+        let start = Instant::now();
+        // A request comes every 10 ms for a minute, and each asks for two retries.
+        let mut granted = Vec::new();
+        for request in 0..6000 {
+            let now = start + Duration::from_millis(10 * request);
+            budget.note_request(now);
+            let first = budget.spend(now);
+            let second = budget.spend(now);
+            granted.push(usize::from(first) + usize::from(second));
+        }
+        let per_window: Vec<usize> = granted
             .windows(1000)
             .map(|window| window.iter().sum())
             .collect();
-        assert_eq!((sums[0], sums.iter().max()), (210, Some(&210)));
-        assert!(sums.iter().all(|&sum| sum >= 150));
+        assert_eq!(per_window[0], 210);
+        assert_eq!(per_window.iter().max(), Some(&210));
+        assert!(per_window.iter().all(|&retries| retries >= 150));
     }
 }

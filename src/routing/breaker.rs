@@ -1,200 +1,197 @@
-//! A worker's health as its real traffic shows it: failures, hangs and slowness that a probe does not see.
+//! A circuit breaker for one worker, which judges it by its real requests.
+//!
+//! A worker can pass every probe and still fail, hang or crawl on real requests. The breaker finds
+//! a [`Fault`] when five requests in a row fail, when half of the last twenty or so fail, when the
+//! worker reports a hang, or when it has become far slower (see [`super::slowdown`]). A client's
+//! mistake or hang-up is no failure. The pool then decides on ejection (see [`super::ejection`]).
+//!
+//! An ejected worker gets no requests. After a backoff it is asked for a trial, which is a
+//! one-token request to its own engine, and passing that readmits it. The backoff doubles with each
+//! failed trial and with each ejection soon after a readmission, so that a flapping worker stays
+//! out longer.
+//!
+//! For example, a worker that hangs is tried after 1 s, and then after 2, 4, 8, 16, 28 and 28 s. If
+//! it then passes and hangs again 5 s later, its next trial is 28 s away. Only after a minute in
+//! service does the backoff start at 1 s again.
+//!
+//! The breaker also keeps an error rate, by which routing avoids a worker that is not ejected.
 
 use std::time::{Duration, Instant};
 
+use super::slowdown::SlowdownDetector;
 use crate::{
-    protocol::control::{FinishedRequest, Measure, Outcome, TRIAL},
+    protocol::control::{FinishedRequest, Measure, Outcome},
+    request::RequestKind,
     speed::Speed,
     text::excerpt,
 };
 
-const FAILURES_IN_A_ROW: u32 = 5;
-/// Each request moves the failure rate by this share, so half of some twenty have to fail.
-const RATE_STEP: f64 = 0.08;
+/// Number of failures in a row that is a fault.
+const MAX_CONSECUTIVE_FAILURES: u32 = 5;
+/// Failure rate that is a fault. It catches a worker that fails often, but not often in a row.
 const MAX_FAILURE_RATE: f64 = 0.5;
-const RELUCTANCE_STEP: f64 = 0.2;
-const RELUCTANCE_HALF_LIFE: Duration = Duration::from_secs(10);
-/// Far slower is this many times the usual time per token, and this much more, for this many requests in a row.
-const SLOWDOWN: f64 = 4.0;
-const MIN_SLOWDOWN_SECONDS: f64 = 0.02;
-const SLOW_IN_A_ROW: u32 = 3;
-/// How many requests it takes to know what is usual.
-const USUAL_SAMPLES: u32 = 8;
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-/// With a second for the worker to hear of it, trials are under 30 s apart.
-const LONGEST_PAUSE: Duration = Duration::from_secs(28);
-/// Passing a trial does not reset the pause. Staying in for this long does.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
+/// Weight of each request in the failure rate, which so follows about the last twenty.
+const FAILURE_RATE_STEP: f64 = 0.08;
+/// Weight of each request in the error rate. It is high, so that routing reacts before ejection.
+const ERROR_RATE_STEP: f64 = 0.2;
+/// Time in which the error rate halves by itself. A worker that routing avoids gets no requests
+/// with which to lower it.
+const ERROR_RATE_HALF_LIFE: Duration = Duration::from_secs(10);
+/// Time from an ejection to the first trial.
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
+/// Longest time between trials. With a second for the worker to be told, it stays under 30 s.
+const MAX_BACKOFF: Duration = Duration::from_secs(28);
+/// Time in service after which the backoff starts again from [`MIN_BACKOFF`].
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(60);
+/// Length to which a worker's error message is cut for the reason of an ejection.
+const MAX_ERROR_LEN: usize = 300;
 
 /// A reason to eject a worker.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fault {
+    /// The engine has stopped making tokens. The value is the error message.
     Hung(String),
+    /// Too many requests fail. The value is the last error message.
     Failing(String),
+    /// Tokens take far longer than usual. The value is how many times as long.
     Slow(f64),
 }
 
 #[derive(Debug, Default)]
 pub struct Breaker {
-    failures: u32,
+    consecutive_failures: u32,
+    /// Moving average of the share of requests that failed. It decides on ejection.
     failure_rate: f64,
-    /// The share of its last requests that it turned away or failed, and when that last changed.
-    reluctance: Option<(f64, Instant)>,
-    slow_requests: u32,
-    last_slow: Option<Instant>,
-    usual: Option<Usual>,
+    /// Moving average of the share of requests that failed or were refused. It steers routing.
+    error_rate: Option<ErrorRate>,
+    slowdown: SlowdownDetector,
+    /// `Some` while the worker is ejected.
     ejection: Option<Ejection>,
-    pause: Duration,
-    returned: Option<Instant>,
+    /// The present time between trials. It outlasts an ejection, so that the next can double it.
+    backoff: Duration,
+    readmitted_at: Option<Instant>,
 }
 
-/// The speed of a worker while it was well. It follows the learned speed slowly.
-#[derive(Debug)]
-struct Usual {
-    speed: Speed,
-    largest_batch: f64,
-    samples: u32,
+/// An error rate, as it was when it last changed.
+#[derive(Debug, Clone, Copy)]
+struct ErrorRate {
+    value: f64,
+    updated_at: Instant,
 }
 
 #[derive(Debug)]
 struct Ejection {
     reason: String,
-    next_trial: Instant,
+    next_trial_at: Instant,
 }
 
 impl Breaker {
-    /// Why the worker is out, if it is.
-    pub fn ejected(&self) -> Option<&str> {
-        self.ejection
-            .as_ref()
-            .map(|ejection| ejection.reason.as_str())
+    pub fn is_ejected(&self) -> bool {
+        self.ejection.is_some()
     }
 
+    /// Returns why the worker is ejected, or `None` if it is not.
+    pub fn ejection_reason(&self) -> Option<&str> {
+        Some(&self.ejection.as_ref()?.reason)
+    }
+
+    /// Tells whether the worker is ejected and its next trial is due.
     pub fn wants_trial(&self, now: Instant) -> bool {
         self.ejection
             .as_ref()
-            .is_some_and(|ejection| now >= ejection.next_trial)
+            .is_some_and(|ejection| now >= ejection.next_trial_at)
     }
 
-    /// Whether its last request was free of this kind of fault. A hang is never shared out of sympathy.
+    /// Tells whether this worker's recent requests show no sign of another worker's `fault`. A hang
+    /// always counts as the other worker's own.
     pub fn is_free_of(&self, fault: &Fault) -> bool {
         match fault {
             Fault::Hung(_) => true,
-            Fault::Failing(_) => self.failures == 0 && self.failure_rate < MAX_FAILURE_RATE / 2.0,
-            Fault::Slow(_) => self.slow_requests == 0,
+            Fault::Failing(_) => {
+                self.consecutive_failures == 0 && self.failure_rate < MAX_FAILURE_RATE / 2.0
+            }
+            Fault::Slow(_) => !self.slowdown.last_request_was_slow(),
         }
     }
 
-    /// It fades by itself, since a worker that is avoided gets no chance to lower it.
-    pub fn reluctance(&self, now: Instant) -> f64 {
-        self.reluctance.map_or(0.0, |(share, at)| {
-            share
-                * 0.5f64.powf(
-                    now.saturating_duration_since(at)
-                        .div_duration_f64(RELUCTANCE_HALF_LIFE),
-                )
-        })
+    /// Returns the share of its recent requests that the worker failed or refused, from 0 to 1.
+    pub fn error_rate(&self, now: Instant) -> f64 {
+        let Some(rate) = self.error_rate else {
+            return 0.0;
+        };
+        let age = now.saturating_duration_since(rate.updated_at);
+        rate.value * 0.5f64.powf(age.div_duration_f64(ERROR_RATE_HALF_LIFE))
     }
 
-    /// Takes in a finished request, and returns what it proves. A client's mistake, or its leaving, proves nothing.
-    pub fn hear(&mut self, done: &FinishedRequest, now: Instant) -> Option<Fault> {
-        let error = || excerpt(done.error.as_deref().unwrap_or("no reason given"), 300);
-        let is_trial = *done.issuer == *TRIAL;
-        if done.error.is_some() || done.outcome == Outcome::Completed {
-            self.note_answer(done.error.is_some(), now);
+    /// Records a finished request or trial, and returns the fault that it shows, if any.
+    pub fn record_finished(&mut self, finished: &FinishedRequest, now: Instant) -> Option<Fault> {
+        if finished.error.is_some() {
+            self.move_error_rate_toward(1.0, now);
+        } else if finished.outcome == Outcome::Completed {
+            self.move_error_rate_toward(0.0, now);
         }
-        match (done.outcome, &mut self.ejection) {
-            (Outcome::Completed, Some(_)) if is_trial => self.readmit(now),
-            // A worker that has no route for the trial can never pass it, so it gets real requests again, but late.
-            (Outcome::Invalid, Some(_)) if is_trial && self.pause == LONGEST_PAUSE => {
-                self.readmit(now)
+
+        let is_trial = RequestKind::of_issuer(&finished.issuer) == RequestKind::Trial;
+        if self.is_ejected() {
+            // Other requests date from before the ejection, and prove nothing.
+            if is_trial {
+                self.record_trial(finished, now);
             }
-            (
-                Outcome::Failed | Outcome::Stalled | Outcome::Refused | Outcome::Invalid,
-                Some(ejection),
-            ) if is_trial => {
-                self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-                ejection.next_trial = now
-                    + self
-                        .pause
-                        .saturating_sub(Duration::from_micros(done.measure.ran_us));
-            }
-            (Outcome::Stalled, None) => return Some(Fault::Hung(error())),
-            (_, Some(_)) => {}
-            _ if is_trial => {}
-            (Outcome::Completed, None) => {
-                (self.failures, self.failure_rate) = (0, self.failure_rate * (1.0 - RATE_STEP))
-            }
-            (Outcome::Failed, None) => return self.fail(error()),
-            (Outcome::Cancelled | Outcome::Invalid | Outcome::Refused, None) => {}
+            return None;
         }
-        None
+        let error = || {
+            let message = finished.error.as_deref().unwrap_or("no reason given");
+            excerpt(message, MAX_ERROR_LEN)
+        };
+        match finished.outcome {
+            Outcome::Stalled => Some(Fault::Hung(error())),
+            // A worker in service sends itself a trial only to find out whether it has hung.
+            _ if is_trial => None,
+            Outcome::Failed => self.count_failure(error()),
+            Outcome::Completed => {
+                self.consecutive_failures = 0;
+                self.failure_rate *= 1.0 - FAILURE_RATE_STEP;
+                None
+            }
+            Outcome::Cancelled | Outcome::Invalid | Outcome::Refused => None,
+        }
     }
 
-    pub fn note_answer(&mut self, is_bad: bool, now: Instant) {
-        let share = self.reluctance(now);
-        self.reluctance = Some((
-            share + (f64::from(u8::from(is_bad)) - share) * RELUCTANCE_STEP,
-            now,
-        ));
+    /// Records that the gateway could not get a request through to the worker, and returns the
+    /// fault that this shows, if any.
+    pub fn record_connection_failure(&mut self, error: String, now: Instant) -> Option<Fault> {
+        self.move_error_rate_toward(1.0, now);
+        self.count_failure(error)
     }
 
-    pub fn fail(&mut self, error: String) -> Option<Fault> {
-        self.failures += 1;
-        self.failure_rate += (1.0 - self.failure_rate) * RATE_STEP;
-        (self.failures >= FAILURES_IN_A_ROW || self.failure_rate >= MAX_FAILURE_RATE)
-            .then_some(Fault::Failing(error))
-    }
-
-    /// Takes in a request's seconds per token. `learned` is the worker's speed with that request.
-    pub fn time(
+    /// Records a completed request's step time in seconds, and returns a fault if the worker has
+    /// become far slower. `learned` is the worker's speed, with that request included.
+    pub fn record_step_time(
         &mut self,
-        step: f64,
+        step_time: f64,
         measure: &Measure,
         learned: Speed,
         now: Instant,
     ) -> Option<Fault> {
-        let batch = f64::from(measure.batch);
-        let usual = self.usual.get_or_insert(Usual {
-            speed: learned,
-            largest_batch: batch.max(1.0),
-            samples: 0,
-        });
-        // Beyond the batches that it has been seen at, the worst is that requests simply take turns.
-        let expected = usual.speed.step(batch.min(usual.largest_batch))
-            * (batch / usual.largest_batch).max(1.0);
-        if usual.samples >= USUAL_SAMPLES
-            && step > (expected * SLOWDOWN).max(expected + MIN_SLOWDOWN_SECONDS)
-        {
-            // Requests that ran side by side may have shared one pause, so they count once.
-            if self.last_slow.is_some_and(|at| {
-                now.saturating_duration_since(at) < Duration::from_micros(measure.ran_us)
-            }) {
-                return None;
-            }
-            (self.slow_requests, self.last_slow) = (self.slow_requests + 1, Some(now));
-            // What lasts becomes usual, so a worker that stays slower is let back in as a slow one.
-            usual.speed = usual.speed.toward(learned, 0.03);
-            return (self.slow_requests >= SLOW_IN_A_ROW).then_some(Fault::Slow(step / expected));
-        }
-        self.slow_requests = 0;
-        usual.samples = usual.samples.saturating_add(1);
-        usual.speed = usual
-            .speed
-            .toward(learned, f64::from(usual.samples).recip().max(0.05));
-        usual.largest_batch = usual.largest_batch.max(batch);
-        None
+        let slowdown = self.slowdown.observe(step_time, measure, learned, now);
+        slowdown.map(Fault::Slow)
     }
 
+    /// Ejects the worker, and schedules its first trial.
     pub fn eject(&mut self, fault: &Fault, now: Instant) {
-        let relapsed = self
-            .returned
-            .is_some_and(|at| now.saturating_duration_since(at) < FORGIVEN_AFTER);
-        self.pause = if relapsed {
-            (self.pause * 2).min(LONGEST_PAUSE)
+        let was_just_readmitted = self
+            .readmitted_at
+            .is_some_and(|at| now.saturating_duration_since(at) < BACKOFF_RESET_AFTER);
+        if was_just_readmitted {
+            self.double_backoff();
         } else {
-            FIRST_PAUSE
-        };
+            self.backoff = MIN_BACKOFF;
+        }
+        // One token cannot show a speed, so a slow worker will pass its trial. Keep it out for at
+        // least 9 s first.
+        if matches!(fault, Fault::Slow(_)) {
+            self.backoff = self.backoff.max(MAX_BACKOFF / 3);
+        }
         let reason = match fault {
             Fault::Hung(error) => format!("ejected as hung: {error}"),
             Fault::Failing(error) => {
@@ -204,24 +201,59 @@ impl Breaker {
                 format!("ejected as slow: tokens take {factor:.0} times as long as they did")
             }
         };
-        // One token cannot show a speed, so a slow worker would pass its trial at once.
-        self.pause = if matches!(fault, Fault::Slow(_)) {
-            self.pause.max(LONGEST_PAUSE / 3)
-        } else {
-            self.pause
-        };
         self.ejection = Some(Ejection {
             reason,
-            next_trial: now + self.pause,
+            next_trial_at: now + self.backoff,
         });
     }
 
+    /// Puts the worker back in service with a clean record. Its backoff and usual speed are kept.
     pub fn readmit(&mut self, now: Instant) {
-        *self = Self {
-            usual: self.usual.take(),
-            pause: self.pause,
-            returned: Some(now),
-            ..Self::default()
-        };
+        self.ejection = None;
+        self.readmitted_at = Some(now);
+        self.consecutive_failures = 0;
+        self.failure_rate = 0.0;
+        self.error_rate = None;
+        self.slowdown.forget_slow_requests();
+    }
+
+    /// Readmits an ejected worker that has passed a trial, or schedules its next trial.
+    fn record_trial(&mut self, trial: &FinishedRequest, now: Instant) {
+        match trial.outcome {
+            Outcome::Completed => self.readmit(now),
+            // An engine that has no route for the trial can never pass it. It gets real requests
+            // again, but only after the longest backoff.
+            Outcome::Invalid if self.backoff == MAX_BACKOFF => self.readmit(now),
+            Outcome::Failed | Outcome::Stalled | Outcome::Refused | Outcome::Invalid => {
+                self.double_backoff();
+                // The backoff counts from the start of the trial.
+                let trial_time = Duration::from_micros(trial.measure.ran_us);
+                if let Some(ejection) = &mut self.ejection {
+                    ejection.next_trial_at = now + self.backoff.saturating_sub(trial_time);
+                }
+            }
+            Outcome::Cancelled => {}
+        }
+    }
+
+    fn count_failure(&mut self, error: String) -> Option<Fault> {
+        self.consecutive_failures += 1;
+        self.failure_rate += (1.0 - self.failure_rate) * FAILURE_RATE_STEP;
+        let is_fault = self.consecutive_failures >= MAX_CONSECUTIVE_FAILURES
+            || self.failure_rate >= MAX_FAILURE_RATE;
+        is_fault.then_some(Fault::Failing(error))
+    }
+
+    /// Adds one request to the error rate. `sample` is 1 for an error and 0 for a success.
+    fn move_error_rate_toward(&mut self, sample: f64, now: Instant) {
+        let current = self.error_rate(now);
+        self.error_rate = Some(ErrorRate {
+            value: current + (sample - current) * ERROR_RATE_STEP,
+            updated_at: now,
+        });
+    }
+
+    fn double_backoff(&mut self) {
+        self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
     }
 }

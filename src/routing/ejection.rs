@@ -1,57 +1,77 @@
-//! Whether a worker's fault is its own. One that all share, such as a bad deployment, is no reason to eject any.
+//! Decides whether a worker in which its breaker has found a fault is ejected (outlier detection).
+//!
+//! A fault is not always the worker's own. A bad deployment, or requests that fail on any engine,
+//! would have one worker after another ejected until none was left. Only the gateway sees all of
+//! the workers, so it decides, by these rules:
+//!
+//! - A worker is ejected only while another ready worker is free of the same fault. So a fault that
+//!   all workers share ejects none, and the last worker always stays.
+//! - Failures and slowness eject no more workers once half of the pool is out. A hang is surer
+//!   evidence, and has no such limit.
+//! - If no worker is ready all the same, the ejected workers are readmitted.
+//!
+//! For example, in a pool of four, A and B fail and are ejected. When C fails too, it stays,
+//! because half of the pool is out. If C hangs, it is ejected, since D is ready. If D is then
+//! drained, A, B and C are readmitted.
+//!
+//! The endpoint's `eject = false` turns ejection off.
 
 use std::time::Instant;
 
-use super::{Pool, breaker::Fault, worker::Worker};
+use super::{Pool, breaker::Fault};
 use crate::protocol::ids::WorkerId;
 
 impl<W> Pool<W> {
-    /// Takes in a failure that the worker cannot report itself: the gateway did not get through to it.
+    /// Records a failure that the worker cannot report itself: the gateway could not get a request
+    /// through to it.
+    #[deprecated(note = "rename:record_connection_failure")]
     pub fn blame(&mut self, id: &WorkerId, error: String, now: Instant) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
-        worker.breaker.note_answer(true, now);
-        worker.age(now);
-        if let Some(fault) = worker.breaker.fail(error) {
+        let fault = worker.record.breaker.record_connection_failure(error, now);
+        worker.update_penalties(now);
+        if let Some(fault) = fault {
             self.consider_ejecting(id, &fault, now);
         }
         self.rerank(id);
     }
 
+    /// Ejects a worker for `fault`, if the rules allow it.
     pub(super) fn consider_ejecting(&mut self, id: &WorkerId, fault: &Fault, now: Instant) {
-        let others = || {
-            self.workers
-                .values()
-                .filter(|worker| worker.spec.id != *id && worker.is_up())
-        };
-        let does_better = |other: &Worker| other.is_ready() && other.breaker.is_free_of(fault);
-        // Requests that fail on any engine could take out one worker after another. A hang is surer.
-        let (out, all) = (
-            others().filter(|other| !other.is_ready()).count(),
-            others().count() + 1,
-        );
-        let may_go = matches!(fault, Fault::Hung(_)) || 2 * out < all;
-        if self.settings.eject
-            && may_go
-            && others().any(does_better)
-            && let Some(worker) = self
-                .workers
-                .get_mut(id)
-                .filter(|worker| worker.breaker.ejected().is_none())
+        if self.may_eject(id, fault)
+            && let Some(worker) = self.workers.get_mut(id)
+            && !worker.record.breaker.is_ejected()
         {
-            worker.breaker.eject(fault, now);
+            worker.record.breaker.eject(fault, now);
             self.ejections += 1;
         }
     }
 
-    /// The workers for whose sake others were ejected may be gone since. A doubtful worker is better than none.
-    pub(super) fn readmit_if_none_is_left(&mut self, now: Instant) {
-        if !self.has_ready_worker() {
-            self.workers
-                .values_mut()
-                .filter(|worker| worker.is_up())
-                .for_each(|worker| worker.breaker.readmit(now));
+    /// Readmits the ejected workers if no worker is ready. The healthy workers that justified their
+    /// ejection may have left since, and a doubtful worker is better than none.
+    pub(super) fn readmit_if_none_is_ready(&mut self, now: Instant) {
+        if self.has_ready_worker() {
+            return;
         }
+        for worker in self.workers.values_mut() {
+            if worker.is_ready_unless_ejected() {
+                worker.record.breaker.readmit(now);
+            }
+        }
+    }
+
+    fn may_eject(&self, id: &WorkerId, fault: &Fault) -> bool {
+        let others = || {
+            self.workers
+                .values()
+                .filter(|worker| worker.spec.id != *id && worker.is_ready_unless_ejected())
+        };
+        let ejected = others().filter(|other| !other.is_ready()).count();
+        let pool_size = others().count() + 1;
+        let is_within_limit = matches!(fault, Fault::Hung(_)) || 2 * ejected < pool_size;
+        self.settings.eject
+            && is_within_limit
+            && others().any(|other| other.is_ready() && other.record.breaker.is_free_of(fault))
     }
 }

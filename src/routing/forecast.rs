@@ -1,196 +1,172 @@
-//! What one more request can expect of a worker, and what it would cost the others. Times are in seconds.
+//! Predicts what one more request would experience on a worker, and what it would cost the others.
+//!
+//! A count of open requests is a poor guide to where a request runs best. Workers differ in speed,
+//! each request in a batch slows every decode step, and each prefill pauses the whole batch. So
+//! from a worker's open work and learned [`Speed`], the forecast gives three times, all in seconds:
+//!
+//! - The *wait* until the worker has a slot.
+//! - The *run time*: the request's prefill, and then one decode step for each output token, with
+//!   pauses for the prefills of the requests that arrive meanwhile.
+//! - The *delay to others*: its prefill and its share of each step, for every request beside it.
+//!   Caching a prompt a second time is charged here too, because that evicts other prompts.
+//!
+//! For example, a worker takes 25 ms a step, 1.25 ms more for each extra request, and 0.25 ms a
+//! prompt token. It has a free slot, and is decoding 8 long requests. A typical request has 400
+//! uncached and 200 output tokens. The new request has 1,000 and 200, so its prefill takes 0.25 s.
+//! Each of its steps takes 25 + 8 × 1.25 = 35 ms, plus 8 × 400 × 0.25 / 200 = 4 ms of pauses. So it
+//! runs for 0.25 + 200 × 0.039 = 8.05 s, and delays others by 8 × (0.25 + 200 × 0.00125) = 4 s.
+//!
+//! The constants are tuning values. `benches/routing` shows the effect of changing one.
 
-use std::time::Duration;
+use super::{averages::PoolAverages, ledger::Load};
+use crate::speed::Speed;
 
-use super::ledger::{Load, MAX_BOOKED_OUTPUT, MAX_BOOKED_PROMPT};
-use crate::{
-    protocol::{control::Measure, route::DEFAULT_COST},
-    scaling::Traffic,
-    speed::Speed,
-};
+pub const SECONDS_PER_HOUR: f64 = 3600.0;
+/// Largest batch at which a price per token is computed. Without a cap, a worker with very many or
+/// unknown slots would be priced at a batch that it never runs.
+const MAX_PRICING_BATCH: u32 = 32;
+/// Number of extra prefills that a second cached copy of a prompt is charged as while the caches
+/// have room. The copy takes the room of other prompts, which may then need prefill again.
+const MIN_EXTRA_PREFILLS: f64 = 0.3;
+/// Most extra prefills that a second copy is charged as.
+const MAX_EXTRA_PREFILLS: f64 = 3.0;
+/// Growth of that charge with the eviction rate. The maximum is reached at a rate of 1.35%.
+const EXTRA_PREFILLS_PER_EVICTION_RATE: f64 = 200.0;
 
-/// The batch at which prices per token are compared, for a worker with more slots than that.
-const PRICING_BATCH: u32 = 32;
-/// A second copy of a prefix pushes something else out of a cache. It is charged as this many readings of it, each of
-/// which holds up a worker's requests: few while the caches have room, and the most once 1.35% of reuse is lost.
-const MIN_REREADS: f64 = 0.3;
-const MAX_REREADS: f64 = 3.0;
-const REREADS_PER_SCARCITY: f64 = 200.0;
-/// The norms follow about this many of the last requests.
-const MEMORY: f64 = 200.0;
-
-/// What the pool and its requests are like as a whole.
-#[derive(Debug, Clone, Copy)]
-pub struct PoolAverages {
-    /// The mean of the measured workers, assumed of the others.
-    pub speed: Speed,
-    /// The mean of [`Forecast::price_per_token`].
-    pub price_per_token: f64,
-    /// The mean of open requests on the workers that have been eased in.
-    pub established_load: f64,
-    /// Requests in the queue, for each worker.
-    pub waiting: f64,
-    /// Of the prompt tokens that come again, the share that no cache has kept.
-    pub scarcity: f64,
-    pub latency_target: Duration,
-    pub traffic: Traffic,
-    /// Mean tokens of a request: its prompt, the part of that which was read, its output, and its booked output.
-    pub prompt: f64,
-    read: f64,
-    output: f64,
-    booked: f64,
-    samples: f64,
-}
-
-impl PoolAverages {
-    pub fn new(latency_target: Duration) -> Self {
-        let cost = DEFAULT_COST.into();
-        Self {
-            speed: Speed::ASSUMED,
-            price_per_token: 0.0,
-            established_load: 0.0,
-            waiting: 0.0,
-            scarcity: 0.0,
-            latency_target,
-            traffic: Traffic::default(),
-            prompt: 0.0,
-            read: 0.0,
-            output: cost,
-            booked: cost,
-            samples: 0.0,
-        }
-    }
-
-    pub fn learn(&mut self, measure: &Measure, cached: u32) {
-        self.samples = (self.samples + 1.0).min(MEMORY);
-        let prompt = measure.prompt_tokens.min(MAX_BOOKED_PROMPT);
-        for (mean, sample) in [
-            (&mut self.prompt, prompt),
-            (&mut self.read, prompt.saturating_sub(cached)),
-            (
-                &mut self.output,
-                measure.output_tokens.clamp(1, MAX_BOOKED_OUTPUT),
-            ),
-            (
-                &mut self.booked,
-                measure.output_limit.clamp(1, MAX_BOOKED_OUTPUT),
-            ),
-        ] {
-            *mean += (f64::from(sample) - *mean) / self.samples;
-        }
-    }
-
-    /// The share of their booked output that requests write.
-    pub fn fill(&self) -> f64 {
-        self.output / self.booked
-    }
-
-    /// How long a typical request writes, at the present load.
-    pub fn service_time(&self) -> f64 {
-        self.output * self.speed.step(self.established_load)
-    }
-
-    pub fn typical_work(&self) -> Work {
-        Work {
-            unread: self.read,
-            copied: 0.0,
-            output: self.output,
-        }
-    }
-}
-
-/// A request's expected tokens on one worker.
+/// The tokens that one request is expected to need on one worker.
 #[derive(Debug, Clone, Copy)]
 pub struct Work {
-    /// The part of its prompt that the worker has not cached, and the part of that which another worker has.
-    pub unread: f64,
-    pub copied: f64,
-    pub output: f64,
+    /// Prompt tokens that this worker does not have cached, and so has to prefill.
+    pub uncached_tokens: f64,
+    /// The uncached tokens that another worker has cached, and that would so be cached twice. The
+    /// tokens of a named prefix count several times.
+    pub duplicated_tokens: f64,
+    pub output_tokens: f64,
 }
 
+impl Work {
+    /// Returns the work of the pool's mean request.
+    pub fn typical(averages: &PoolAverages) -> Self {
+        Self {
+            uncached_tokens: averages.uncached_tokens,
+            duplicated_tokens: 0.0,
+            output_tokens: averages.output_tokens,
+        }
+    }
+}
+
+/// The facts about one worker from which its times are predicted.
 #[derive(Debug, Clone, Copy)]
 pub struct Forecast {
+    /// The worker's open work, from the ledger.
     pub load: Load,
-    /// Requests that the engine has from elsewhere.
-    pub foreign: u32,
-    /// Requests that it only counts as having, while it is eased in.
-    pub handicap: f64,
+    /// Number of requests that the engine's gauges show, and that did not come through usher.
+    pub foreign_requests: u32,
+    /// Number of imaginary requests that a newly ready worker counts as having, so that it is not
+    /// flooded.
+    pub slow_start_load: f64,
     pub slots: u32,
     pub speed: Speed,
-    /// Dollars per hour.
+    /// The worker's price, in dollars per hour.
     pub price: f64,
-    /// The share of its last requests that it turned away or failed.
-    pub reluctance: f64,
+    /// Share of its recent requests that the worker failed or refused, from 0 to 1.
+    pub error_rate: f64,
 }
 
 impl Forecast {
-    /// Foreign requests take no slot here: their senders do not wait their turn, so usher's would never get one.
+    /// Tells whether the worker has a free slot. Foreign requests take no slot here: their senders
+    /// do not queue for one, so usher's own requests would never get a turn.
     pub fn has_free_slot(&self) -> bool {
         self.load.requests < self.slots
     }
 
-    /// Until a slot is free, behind `ahead` more requests that wait for this worker.
-    pub fn wait(&self, ahead: u32, norms: &PoolAverages) -> f64 {
-        let before =
-            f64::from(self.load.requests + self.foreign + ahead + 1) - f64::from(self.slots);
-        if before <= 0.0 {
+    /// Returns the seconds until the worker has a slot for a new request, if `ahead` more requests
+    /// at the gateway get one first.
+    pub fn wait(&self, ahead: u32, averages: &PoolAverages) -> f64 {
+        let slots = f64::from(self.slots);
+        let contenders = self.load.requests + self.foreign_requests + ahead + 1;
+        let must_finish_first = f64::from(contenders) - slots;
+        if must_finish_first <= 0.0 {
             return 0.0;
         }
-        let slots = f64::from(self.slots);
-        let output = self.load.output as f64 * norms.fill() / f64::from(self.load.requests.max(1));
-        let turnover = output.max(norms.output / 2.0) * self.speed.step(slots) / slots
-            + norms.read * self.speed.prefill;
-        self.prefill_backlog() + before * turnover
+        let mean_output_left = self.output_left(averages) / f64::from(self.load.requests.max(1));
+        // Count at least half of a typical output, which a running request has left on average.
+        let mean_output_left = mean_output_left.max(averages.output_tokens / 2.0);
+        // A full worker frees its slots one by one, and prefills a new prompt for each of them.
+        let decode_per_freed_slot = mean_output_left * self.speed.step(slots) / slots;
+        let prefill_per_freed_slot = averages.uncached_tokens * self.speed.prefill;
+        let time_per_freed_slot = decode_per_freed_slot + prefill_per_freed_slot;
+        self.prefill_backlog() + must_finish_first * time_per_freed_slot
     }
 
-    pub fn reading(&self, work: Work) -> f64 {
-        work.unread * self.speed.prefill
+    /// Returns the seconds that the request's own prefill takes.
+    pub fn prefill_time(&self, work: Work) -> f64 {
+        work.uncached_tokens * self.speed.prefill
     }
 
-    /// From getting a slot until the last token.
-    pub fn run(&self, work: Work, norms: &PoolAverages) -> f64 {
-        let neighbours = self.neighbours(work, norms);
-        // For each neighbour that ends, another comes, and all stand still while its prompt is read.
-        let pauses = neighbours * norms.read * self.speed.prefill / norms.output;
+    /// Returns the seconds from getting a slot until the request's last token.
+    pub fn run_time(&self, work: Work, averages: &PoolAverages) -> f64 {
+        let others = self.concurrent_requests(work, averages);
+        // Each of the other requests is replaced when it ends, and the new one's prefill pauses
+        // all.
+        let pause_per_step =
+            others * averages.uncached_tokens * self.speed.prefill / averages.output_tokens;
+        let decode_time = work.output_tokens * (self.speed.step(1.0 + others) + pause_per_step);
+        // On a full worker, the backlog is already part of the wait.
         let backlog = if self.has_free_slot() {
             self.prefill_backlog()
         } else {
             0.0
         };
-        backlog + self.reading(work) + work.output * (self.speed.step(1.0 + neighbours) + pauses)
+        backlog + self.prefill_time(work) + decode_time
     }
 
-    /// The part of [`Self::run`] that is due to other requests.
-    pub fn delay(&self, work: Work, norms: &PoolAverages) -> f64 {
-        self.run(work, norms) - self.reading(work) - work.output * self.speed.alone
+    /// Returns the seconds of [`Self::run_time`] that are due to other requests.
+    pub fn delay_from_others(&self, work: Work, averages: &PoolAverages) -> f64 {
+        let decode_time_alone = work.output_tokens * self.speed.alone;
+        self.run_time(work, averages) - self.prefill_time(work) - decode_time_alone
     }
 
-    /// How much later all other requests would finish, those of the future included.
-    pub fn harm(&self, work: Work, norms: &PoolAverages) -> f64 {
-        let occupies = self.reading(work) + work.output * self.speed.per_neighbour;
-        let rereads = (MIN_REREADS + REREADS_PER_SCARCITY * norms.scarcity).min(MAX_REREADS);
-        let rereading = work.copied * self.speed.prefill * rereads;
-        self.neighbours(work, norms) * occupies
-            + (1.0 + norms.established_load + norms.waiting) * rereading
+    /// Returns the total seconds by which the request would delay all other requests, including
+    /// future ones whose cached prompts it would evict.
+    pub fn delay_to_others(&self, work: Work, averages: &PoolAverages) -> f64 {
+        let delay_to_each = self.prefill_time(work) + work.output_tokens * self.speed.per_neighbour;
+        let delay_in_batch = self.concurrent_requests(work, averages) * delay_to_each;
+
+        let extra_prefills = (MIN_EXTRA_PREFILLS
+            + EXTRA_PREFILLS_PER_EVICTION_RATE * averages.eviction_rate)
+            .min(MAX_EXTRA_PREFILLS);
+        let extra_prefill_time = work.duplicated_tokens * self.speed.prefill * extra_prefills;
+        // An extra prefill holds up its own request, and all that run on or wait for its worker.
+        let requests_held_up = 1.0 + averages.open_per_worker + averages.queued_per_worker;
+        delay_in_batch + requests_held_up * extra_prefill_time
     }
 
-    /// Dollars per million output tokens, with the worker kept full.
+    /// Returns the dollars per million output tokens, with the worker kept full.
     pub fn price_per_token(&self) -> f64 {
-        let batch = f64::from(self.slots.min(PRICING_BATCH));
-        self.price / 3600.0 * self.speed.step(batch) / batch * 1e6
+        let batch = f64::from(self.slots.min(MAX_PRICING_BATCH));
+        let dollars_per_step = self.price / SECONDS_PER_HOUR * self.speed.step(batch);
+        dollars_per_step / batch * 1e6
     }
 
-    /// The mean number of requests that would run beside this one.
-    fn neighbours(&self, work: Work, norms: &PoolAverages) -> f64 {
-        // A neighbour with 10 tokens left slows only a tenth of a request for 100. It still counts by half, because
-        // on a busy worker another is likely to take its place.
-        let requests = f64::from(self.load.requests);
-        let own =
-            requests.midpoint(requests.min(self.load.output as f64 * norms.fill() / work.output));
-        (own + f64::from(self.foreign)).min(f64::from(self.slots - 1)) + self.handicap
+    /// Returns the mean number of other requests that would run beside the new one.
+    fn concurrent_requests(&self, work: Work, averages: &PoolAverages) -> f64 {
+        // A request with 10 tokens left overlaps only a tenth of a new request for 100. But on a
+        // busy worker another request is likely to replace it. So take the midpoint between the
+        // overlap and the plain count.
+        let open = f64::from(self.load.requests);
+        let overlapping = open.min(self.output_left(averages) / work.output_tokens);
+        let others = open.midpoint(overlapping) + f64::from(self.foreign_requests);
+        others.min(f64::from(self.slots - 1)) + self.slow_start_load
     }
 
+    /// Returns the output tokens that the worker's open requests are still expected to make.
+    fn output_left(&self, averages: &PoolAverages) -> f64 {
+        self.load.output_tokens as f64 * averages.share_of_limit_used()
+    }
+
+    /// Returns the seconds of prefill that the worker's open requests still need.
     fn prefill_backlog(&self) -> f64 {
-        self.load.prompt as f64 * self.speed.prefill
+        self.load.prompt_tokens as f64 * self.speed.prefill
     }
 }

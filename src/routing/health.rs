@@ -1,22 +1,24 @@
-//! Turns a series of probes into a verdict that one odd result does not flip.
+//! Turns a series of probe results into a health state that one odd result does not flip.
 
 use crate::protocol::status::{Condition, WorkerState};
 
-/// Probes in a row that it takes to change the verdict.
-const STREAK: u8 = 2;
+/// Number of probes in a row that it takes to change between ready and unhealthy.
+const PROBES_TO_CHANGE: u8 = 2;
 
+/// The state of something that is probed: starting, ready or unhealthy.
 #[derive(Debug)]
 pub struct Health {
     condition: Condition,
-    /// Probes in a row that disagreed with the verdict.
-    streak: u8,
+    /// Number of the latest probes in a row whose result contradicts `condition`.
+    contrary_probes: u8,
 }
 
 impl Health {
+    /// Creates the starting state, which lasts until a probe passes, however many fail before that.
     pub fn starting(reason: impl Into<String>) -> Self {
         Self {
             condition: Condition::new(WorkerState::Starting, reason),
-            streak: 0,
+            contrary_probes: 0,
         }
     }
 
@@ -24,33 +26,33 @@ impl Health {
         &self.condition
     }
 
+    /// Records a probe's result. An error holds the reason to show to operators.
     pub fn observe(&mut self, probe: Result<(), String>) {
-        let disagrees = probe.is_ok() != self.condition.is_ready();
-        self.streak = if disagrees { self.streak + 1 } else { 0 };
-        match (probe, self.condition.state) {
-            // There is no history to doubt, so the first pass is believed.
-            (Ok(()), WorkerState::Starting) => self.settle(Condition::READY),
-            (Ok(()), _) if self.streak == STREAK => self.settle(Condition::READY),
-            (Err(reason), _) if self.streak == STREAK => {
-                self.settle(Condition::new(WorkerState::Unhealthy, reason))
-            }
-            (Err(reason), WorkerState::Starting | WorkerState::Unhealthy) => {
-                self.condition.reason = reason
-            }
-            _ => {}
+        if probe.is_ok() == self.condition.is_ready() {
+            self.contrary_probes = 0;
+        } else {
+            self.contrary_probes += 1;
+        }
+        let is_confirmed = self.contrary_probes == PROBES_TO_CHANGE;
+        // While starting, there are no earlier results to contradict, so the first pass is enough.
+        let is_starting = self.condition.state == WorkerState::Starting;
+        match probe {
+            Ok(()) if is_confirmed || is_starting => self.change_to(Condition::READY),
+            Err(reason) if is_confirmed => self.condemn(reason),
+            Err(reason) if !self.condition.is_ready() => self.condition.reason = reason,
+            Ok(()) | Err(_) => {}
         }
     }
 
-    /// A failure that needs no second opinion.
+    /// Changes to unhealthy at once, without waiting for a second failed probe.
+    #[deprecated(note = "rename:mark_unhealthy")]
     pub fn condemn(&mut self, reason: String) {
-        self.settle(Condition::new(WorkerState::Unhealthy, reason));
+        self.change_to(Condition::new(WorkerState::Unhealthy, reason));
     }
 
-    fn settle(&mut self, condition: Condition) {
-        *self = Self {
-            condition,
-            streak: 0,
-        };
+    fn change_to(&mut self, condition: Condition) {
+        self.condition = condition;
+        self.contrary_probes = 0;
     }
 }
 
@@ -58,27 +60,28 @@ impl Health {
 mod tests {
     use super::*;
 
-    /// `+` passes and `-` fails; the answer has the first letter of the state after each probe.
-    fn states(probes: &str) -> String {
+    /// Runs the probes, where `+` passes and `-` fails. Returns the first letter of the state after
+    /// each of them: starting, ready or unhealthy.
+    fn states_after(probes: &str) -> String {
         let mut health = Health::starting("new");
-        let state_after = |probe| {
-            health.observe(if probe == '+' {
-                Ok(())
-            } else {
-                Err("down".into())
+        let mut states = String::new();
+        for probe in probes.chars() {
+            health.observe(match probe {
+                '+' => Ok(()),
+                _ => Err("down".into()),
             });
-            &health.condition().state.name()[..1]
-        };
-        probes.chars().map(state_after).collect()
+            states += &health.condition().state.name()[..1];
+        }
+        states
     }
 
     #[test]
-    fn a_slow_start_is_not_a_failure() {
-        assert_eq!(states("-----+"), "sssssr");
+    fn failed_probes_while_starting_are_not_unhealthy() {
+        assert_eq!(states_after("-----+"), "sssssr");
     }
 
     #[test]
-    fn it_takes_two_in_a_row_to_fall_or_rise() {
-        assert_eq!(states("+-+-+--+-+-++"), "rrrrrruuuuuur");
+    fn two_probes_in_a_row_change_the_state() {
+        assert_eq!(states_after("+-+-+--+-+-++"), "rrrrrruuuuuur");
     }
 }

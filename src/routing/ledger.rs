@@ -1,102 +1,121 @@
-//! The gateway's account of one worker's open work: its last snapshot, plus the tickets that it has not shown yet.
+//! The gateway's account of the open work on one worker.
 //!
-//! Nothing is counted up or down per event, so no lost or repeated message can leave a remainder.
+//! Routing needs each worker's load at all times. But reports come late, get lost or are repeated,
+//! and a client may never use its ticket. A counter that went up and down with each event would
+//! drift for good after one lost message.
+//!
+//! So the load is the open requests in the worker's latest report, plus the *reservations*:
+//! requests that this gateway has assigned and that no report has shown yet. Each report is a
+//! numbered, full snapshot, and the load is rebuilt from it. The next report thus repairs any
+//! error, and also informs a gateway that has restarted.
+//!
+//! For example, report 7 lists the requests A and B, and the gateway then reserves C: the load is
+//! 3. A finishes and C arrives, but report 8, which says so, is lost. Report 9 lists B and C as
+//! open, and repeats that A has finished. C's reservation is dropped, and the load is 2.
+//!
+//! Only a reservation expires with time (after `ticket_hold`). A request that a report has shown
+//! stays until a later report leaves it out, or until its worker is removed.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::prefix_cache::ExpectedHit;
+use super::{
+    key_counts::{Change, CountsByKey, OpenKind},
+    prefix_cache::ExpectedHit,
+};
 use crate::{
-    limits::OpenRequestCounts,
     protocol::{
         control::{FinishedRequest, MAX_OPEN, OpenRequest, Report},
         ids::TicketId,
     },
+    request::RequestInfo,
 };
 
-/// No request is booked at more tokens than this, so one caller cannot block a worker with a number.
-pub const MAX_BOOKED_OUTPUT: u32 = 4096;
-pub const MAX_BOOKED_PROMPT: u32 = 131_072;
+/// Most output tokens that one request counts as, so that a client cannot block a worker merely by
+/// stating a huge limit.
+pub const MAX_COUNTED_OUTPUT: u32 = 4096;
+/// Most prompt tokens that one request counts as, so that one huge prompt cannot block a worker.
+pub const MAX_COUNTED_PROMPT: u32 = 131_072;
 
+/// The open work on one worker.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Load {
+    /// Number of requests that are reserved, waiting or running.
     pub requests: u32,
-    /// Tokens still to be read.
-    pub prompt: u64,
-    /// Tokens still to be written.
-    pub output: u64,
+    /// Prompt tokens that still need prefill.
+    pub prompt_tokens: u64,
+    /// Output tokens that are still to come, if every request runs to its limit.
+    pub output_tokens: u64,
 }
 
-/// A request that this gateway has sent the worker's way.
+impl Load {
+    pub fn total_tokens(&self) -> u64 {
+        self.prompt_tokens + self.output_tokens
+    }
+
+    /// Adds or subtracts one request.
+    fn count(&mut self, change: Change, prompt_tokens: u32, output_tokens: u32) {
+        let prompt_tokens = prompt_tokens.min(MAX_COUNTED_PROMPT);
+        let output_tokens = output_tokens.clamp(1, MAX_COUNTED_OUTPUT);
+        change.apply(&mut self.requests, 1);
+        change.apply_u64(&mut self.prompt_tokens, prompt_tokens);
+        change.apply_u64(&mut self.output_tokens, output_tokens);
+    }
+}
+
+/// A request that this gateway has assigned to the worker, and that no report has shown yet.
 #[derive(Debug)]
-pub struct Booking {
-    pub key: Arc<str>,
-    pub proxied: bool,
-    /// The prompt tokens that are not expected to be cached.
-    pub unread: u32,
-    pub output: u32,
-    pub bet: ExpectedHit,
+pub struct Reservation {
+    key: Arc<str>,
+    kind: OpenKind,
+    /// Prompt tokens that are expected to need prefill.
+    uncached_tokens: u32,
+    /// Most output tokens that the request is expected to make.
+    output_tokens: u32,
+    expected_hit: ExpectedHit,
 }
 
-/// Holdings by key. A key with none has no entry.
-#[derive(Debug, Default)]
-pub struct Tally(HashMap<Arc<str>, OpenRequestCounts>);
-
-impl Tally {
-    pub fn of(&self, key: &str) -> OpenRequestCounts {
-        self.0.get(key).copied().unwrap_or_default()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&str, OpenRequestCounts)> {
-        self.0.iter().map(|(key, &holdings)| (&**key, holdings))
-    }
-
-    /// Adds another tally, or with a `sign` of -1 takes it off.
-    pub fn merge(&mut self, other: &Self, sign: i32) {
-        other
-            .0
-            .iter()
-            .for_each(|(key, &holdings)| self.add(key, holdings, sign));
-    }
-
-    fn count(&mut self, key: &Arc<str>, proxied: bool, seen: bool, sign: i32) {
-        let (tickets, unused_tickets) = ((!proxied).into(), (!proxied && !seen).into());
-        self.add(
-            key,
-            OpenRequestCounts {
-                requests: 1,
-                tickets,
-                unused_tickets,
-            },
-            sign,
-        );
-    }
-
-    fn add(&mut self, key: &Arc<str>, change: OpenRequestCounts, sign: i32) {
-        let held = self.0.entry(key.clone()).or_default();
-        let add = |count: &mut u32, by: u32| {
-            *count = count.saturating_add_signed(sign * by.cast_signed())
+impl Reservation {
+    pub fn new(info: &RequestInfo, expected_hit: ExpectedHit) -> Self {
+        let (kind, uncached_tokens) = if info.is_proxied() {
+            let uncached_tokens = info.prompt_tokens - expected_hit.cached_tokens;
+            (OpenKind::Proxied, uncached_tokens)
+        } else {
+            // A ticket's prompt is only a guess and may never come, so it adds no prefill.
+            (OpenKind::UnusedTicket, 0)
         };
-        add(&mut held.requests, change.requests);
-        add(&mut held.tickets, change.tickets);
-        add(&mut held.unused_tickets, change.unused_tickets);
-        if held.requests == 0 {
-            self.0.remove(key);
+        Self {
+            key: info.key.clone(),
+            kind,
+            uncached_tokens,
+            output_tokens: info.cost,
+            expected_hit,
         }
     }
+
+    /// Adds this reservation to a worker's totals, or subtracts it from them.
+    fn count(&self, change: Change, load: &mut Load, counts: &mut CountsByKey) {
+        load.count(change, self.uncached_tokens, self.output_tokens);
+        counts.count(change, &self.key, self.kind);
+    }
 }
 
+/// One worker's open work. Every method that changes it also takes `pool_counts`, the counts for
+/// all workers together, and keeps them in step.
 #[derive(Debug, Default)]
 pub struct Ledger {
-    reserved: HashMap<TicketId, Booking>,
-    /// What was expected of the caches for the requests in the snapshot.
-    bets: HashMap<TicketId, ExpectedHit>,
-    /// The snapshot and the reservations together.
+    reservations: HashMap<TicketId, Reservation>,
+    /// The expected cache hit of each request in the latest report that this gateway assigned.
+    expected_hits: HashMap<TicketId, ExpectedHit>,
+    /// The work in the latest report and in the reservations together.
     load: Load,
-    tally: Tally,
-    last_report: u64,
-    last_finished: u64,
+    /// The requests in `load`, by key.
+    counts_by_key: CountsByKey,
+    /// Number of the latest report that was applied.
+    last_report_number: u64,
+    /// Number of the latest finished request that was received.
+    last_finished_number: u64,
 }
 
 impl Ledger {
@@ -104,99 +123,109 @@ impl Ledger {
         self.load
     }
 
-    pub fn reserved(&self) -> u32 {
-        self.reserved.len() as u32
+    pub fn reservation_count(&self) -> u32 {
+        self.reservations.len() as u32
     }
 
-    /// The number of the last finished request that has been taken in.
+    /// Returns the number of the last finished request that the worker need not send again.
     pub fn acknowledged(&self) -> u64 {
-        self.last_finished
+        self.last_finished_number
     }
 
-    pub fn tally(&self) -> &Tally {
-        &self.tally
+    pub fn counts_by_key(&self) -> &CountsByKey {
+        &self.counts_by_key
     }
 
-    /// Here and below, `total` is the tally of the whole pool.
-    pub fn reserve(&mut self, ticket: TicketId, booking: Booking, total: &mut Tally) {
-        self.release(ticket, total);
-        booking.count(&mut self.load, &mut self.tally, 1);
-        total.count(&booking.key, booking.proxied, false, 1);
-        self.reserved.insert(ticket, booking);
+    /// Adds a reservation, in place of any with the same ticket.
+    pub fn reserve(
+        &mut self,
+        ticket: TicketId,
+        reservation: Reservation,
+        pool_counts: &mut CountsByKey,
+    ) {
+        self.release(ticket, pool_counts);
+        reservation.count(Change::Add, &mut self.load, &mut self.counts_by_key);
+        pool_counts.count(Change::Add, &reservation.key, reservation.kind);
+        self.reservations.insert(ticket, reservation);
     }
 
-    /// Drops a reservation, if it still is one. Work that the worker has shown ends only when the worker says so.
-    pub fn release(&mut self, ticket: TicketId, total: &mut Tally) {
-        if let Some(booking) = self.reserved.remove(&ticket) {
-            booking.count(&mut self.load, &mut self.tally, -1);
-            total.count(&booking.key, booking.proxied, false, -1);
+    /// Drops a ticket's reservation. It does nothing if a report has already shown the request.
+    pub fn release(&mut self, ticket: TicketId, pool_counts: &mut CountsByKey) {
+        if let Some(reservation) = self.reservations.remove(&ticket) {
+            reservation.count(Change::Subtract, &mut self.load, &mut self.counts_by_key);
+            pool_counts.count(Change::Subtract, &reservation.key, reservation.kind);
         }
     }
 
-    /// Takes in a report, and returns the finished requests that are news. `None` means that a later one came first.
-    /// `settle` gets each of those, with the bet that this gateway made on it.
-    pub fn apply<'r>(
+    /// Rebuilds the load from a report, and returns the finished requests that no earlier report
+    /// had. `on_finished` is called for each of them, with its expected cache hit if this gateway
+    /// assigned it. Returns `None` for a report that is a repeat or older than the latest.
+    pub fn apply_report<'r>(
         &mut self,
         report: &'r Report,
-        total: &mut Tally,
-        mut settle: impl FnMut(&FinishedRequest, Option<ExpectedHit>),
+        pool_counts: &mut CountsByKey,
+        mut on_finished: impl FnMut(&FinishedRequest, Option<ExpectedHit>),
     ) -> Option<&'r [FinishedRequest]> {
-        if report.number <= self.last_report {
+        if report.number <= self.last_report_number {
             return None;
         }
-        self.last_report = report.number;
-        let mut earlier = std::mem::take(&mut self.bets);
-        let mut take_bet = |ticket| {
-            earlier
-                .remove(&ticket)
-                .or_else(|| Some(self.reserved.remove(&ticket)?.bet))
-        };
+        self.last_report_number = report.number;
+        pool_counts.merge(Change::Subtract, &self.counts_by_key);
+        self.counts_by_key.clear();
         self.load = Load::default();
-        total.merge(&self.tally, -1);
-        self.tally.0.clear();
-        for open in report.open.iter().take(MAX_OPEN as usize) {
-            let OpenRequest {
-                ticket,
-                ref key,
-                prompt_left,
-                output_left,
-                proxied,
-            } = *open;
-            let bet = take_bet(ticket).inspect(|&bet| _ = self.bets.insert(ticket, bet));
-            self.load.requests += 1;
-            self.load.prompt += u64::from(
-                prompt_left
-                    .saturating_sub(bet.map_or(0, |b| b.warm))
-                    .min(MAX_BOOKED_PROMPT),
-            );
-            self.load.output += u64::from(output_left.clamp(1, MAX_BOOKED_OUTPUT));
-            self.tally.count(key, proxied, true, 1);
-        }
-        let news = &report.finished[report
-            .finished
-            .partition_point(|done| done.number <= self.last_finished)..];
-        for done in news {
-            settle(done, take_bet(done.ticket));
-            self.last_finished = self.last_finished.max(done.number);
-        }
-        self.reserved
-            .values()
-            .for_each(|booking| booking.count(&mut self.load, &mut self.tally, 1));
-        total.merge(&self.tally, 1);
-        Some(news)
-    }
-}
+        let mut earlier_hits = std::mem::take(&mut self.expected_hits);
 
-impl Booking {
-    fn count(&self, load: &mut Load, tally: &mut Tally, sign: i32) {
-        let signed = |tokens: u32| i64::from(sign) * i64::from(tokens);
-        load.requests = load.requests.saturating_add_signed(sign);
-        load.prompt = load
-            .prompt
-            .saturating_add_signed(signed(self.unread.min(MAX_BOOKED_PROMPT)));
-        load.output = load
-            .output
-            .saturating_add_signed(signed(self.output.clamp(1, MAX_BOOKED_OUTPUT)));
-        tally.count(&self.key, self.proxied, false, sign);
+        for open in report.open.iter().take(MAX_OPEN as usize) {
+            let expected_hit = self.mark_reported(open.ticket, &mut earlier_hits);
+            self.count_open(open, expected_hit);
+        }
+
+        let first_new = report
+            .finished
+            .partition_point(|finished| finished.number <= self.last_finished_number);
+        let newly_finished = &report.finished[first_new..];
+        for finished in newly_finished {
+            let expected_hit = self.mark_reported(finished.ticket, &mut earlier_hits);
+            on_finished(finished, expected_hit);
+            self.last_finished_number = self.last_finished_number.max(finished.number);
+        }
+
+        for reservation in self.reservations.values() {
+            reservation.count(Change::Add, &mut self.load, &mut self.counts_by_key);
+        }
+        pool_counts.merge(Change::Add, &self.counts_by_key);
+        Some(newly_finished)
+    }
+
+    /// Returns the expected cache hit of a request that a report shows. If the previous report did
+    /// not show the request, this ends its reservation.
+    fn mark_reported(
+        &mut self,
+        ticket: TicketId,
+        earlier_hits: &mut HashMap<TicketId, ExpectedHit>,
+    ) -> Option<ExpectedHit> {
+        if let Some(expected_hit) = earlier_hits.remove(&ticket) {
+            return Some(expected_hit);
+        }
+        let reservation = self.reservations.remove(&ticket)?;
+        Some(reservation.expected_hit)
+    }
+
+    /// Adds one of a report's open requests to the load.
+    fn count_open(&mut self, open: &OpenRequest, expected_hit: Option<ExpectedHit>) {
+        let mut uncached_tokens = open.prompt_left;
+        if let Some(expected_hit) = expected_hit {
+            // The worker does not know how much of the prompt its engine has cached.
+            uncached_tokens = uncached_tokens.saturating_sub(expected_hit.cached_tokens);
+            self.expected_hits.insert(open.ticket, expected_hit);
+        }
+        self.load
+            .count(Change::Add, uncached_tokens, open.output_left);
+        let kind = if open.proxied {
+            OpenKind::Proxied
+        } else {
+            OpenKind::UsedTicket
+        };
+        self.counts_by_key.count(Change::Add, &open.key, kind);
     }
 }

@@ -1,17 +1,33 @@
-//! One endpoint's workers, and every decision about them.
+//! One endpoint's pool of workers, and the decisions about which request runs on which of them.
 //!
-//! Nothing here reads a clock or touches a socket: time is an argument, so the same code runs in virtual time.
+//! [`Pool`] is the entry point. Its methods are spread over the files by subject:
+//!
+//! - This file: adding and removing workers, their reports, and the passing of time.
+//! - [`queueing`]: a request's way in, from asking for a slot until it gets one. [`waiting`] and
+//!   [`overbook`] hold the rules for passing up a free slot and for queueing at a full worker.
+//! - [`pick`]: the choice of a worker. It uses the [`ledger`] of open work and the [`prefix_cache`]
+//!   to make a [`forecast`] for each candidate, which the [`policy`] turns into a rank.
+//! - [`ejection`]: taking out a worker in which its [`breaker`] has found a fault.
+//!
+//! Nothing here reads a clock or touches a socket. The time is always an argument, so the same code
+//! runs in the simulator's virtual time.
 
+mod averages;
 mod breaker;
 mod ejection;
 mod forecast;
 mod health;
+mod key_counts;
 mod ledger;
 mod overbook;
 mod pick;
 mod policy;
 mod prefix_cache;
+mod queueing;
+mod slot_request;
+mod slowdown;
 mod snapshot;
+mod track_record;
 mod waiting;
 mod worker;
 
@@ -23,18 +39,22 @@ use std::{
 use foldhash::HashMap;
 
 use self::{
-    forecast::PoolAverages, ledger::Tally, policy::Rank, prefix_cache::PrefixCache,
-    waiting::Waiter, worker::Worker,
+    averages::PoolAverages,
+    forecast::Work,
+    key_counts::{Change, CountsByKey},
+    policy::Rank,
+    prefix_cache::PrefixCache,
+    slot_request::Waiter,
+    worker::Worker,
 };
 pub use self::{
     health::Health,
-    pick::{Assignment, SlotRequest},
-    waiting::Refusal,
+    slot_request::{Assignment, Refusal, SlotRequest},
     worker::WorkerSpec,
 };
 use crate::{
     config::Scheduling,
-    limits::{OpenRequestCounts, Place, queue::FairQueue},
+    limits::{OpenRequestCounts, queue::FairQueue},
     protocol::{
         control::{FinishedRequest, Outcome, Report},
         ids::{TicketId, WorkerId},
@@ -43,105 +63,134 @@ use crate::{
     speed::Speed,
 };
 
-/// How often a pool is told that time has passed.
+/// Interval at which [`Pool::tick`] has to be called.
 pub const TICK: Duration = Duration::from_millis(100);
 
-/// A silent sidecar is dropped after this long. If it was only cut off, it joins again.
-const FORGET_AFTER: Duration = Duration::from_secs(60);
+/// Time past the report timeout after which a silent sidecar is removed. If it was only cut off, it
+/// joins again.
+const REMOVE_SILENT_AFTER: Duration = Duration::from_secs(60);
 
-/// A survey holds the pool while it visits every worker, so each worker puts the next one off by this much.
-const SURVEY_PAUSE: Duration = Duration::from_micros(100);
+/// Time by which each worker puts off the next update of the pool's averages. An update visits
+/// every worker while the pool is locked, so a larger pool is updated less often.
+const UPDATE_DELAY_PER_WORKER: Duration = Duration::from_micros(100);
 
-/// What the ledger tells a worker in return for a report.
+/// The pool's view of one worker, which the worker gets in reply to its report.
 #[derive(Debug)]
+#[deprecated(note = "rename:WorkerFeedback")]
 pub struct Standing {
+    /// The worker's state as this gateway sees it.
     pub condition: Condition,
+    /// Number of the last finished request that the pool has received from the worker.
     pub acknowledged: u64,
+    /// Number of requests that are reserved on the worker and have not been in its reports yet.
     pub reserved: u32,
+    /// Whether the worker is ejected and should now try a one-token request.
     pub wants_trial: bool,
-    /// At this gateway.
+    /// Whether this gateway's scaler is draining the worker.
     pub retired: bool,
+    /// Whether an operator has drained the worker at this gateway.
     pub drained: bool,
 }
 
-/// A worker whose sidecar has not been heard from.
+/// An event about a sidecar that has stopped reporting.
 #[derive(Debug, PartialEq, Eq)]
+#[deprecated(note = "rename:SidecarSilence")]
 pub enum Silence {
+    /// The sidecar has just passed the report timeout, and gets no more requests.
     Began(WorkerId),
-    /// Time to remove it.
+    /// The sidecar has been silent for so long that the caller should remove it.
+    #[deprecated(note = "rename:LastedTooLong")]
     Lasted(WorkerId),
 }
 
-/// `W` is whatever the caller needs to wake a request that waited.
+/// One endpoint's workers and waiting requests. `W` is a waker: whatever the caller needs in order
+/// to resume a request that waited.
 #[derive(Debug)]
 pub struct Pool<W> {
     settings: Scheduling,
-    norms: PoolAverages,
+    averages: PoolAverages,
     workers: HashMap<WorkerId, Worker>,
-    /// The workers that can take work, ranked for a typical request. A pick looks only at the first few and at the warm
-    /// ones, so it takes about the same time in a pool of any size.
+    /// The workers that can take another request, best first, as ranked for a typical request.
     ranking: BTreeMap<Rank, WorkerId>,
-    /// When each ticket's reservation lapses, soonest first.
-    holds: VecDeque<(Instant, WorkerId, TicketId)>,
+    /// The time at which each recent reservation expires, soonest first.
+    expiries: VecDeque<ReservationExpiry>,
     queue: FairQueue<Waiter<W>>,
     prefix_cache: PrefixCache,
-    tally: Tally,
+    /// Each key's open requests, summed over all workers.
+    counts_by_key: CountsByKey,
+    /// Number of ejections since the pool was created.
     ejections: u64,
-    /// An idle worker whose speed is unknown or old news.
-    neglected: Option<WorkerId>,
-    next_survey: Option<Instant>,
-    last_refresh_turn: u64,
-    turns: u64,
+    /// An idle worker whose speed is unknown or out of date, to be given a request soon.
+    worker_to_explore: Option<WorkerId>,
+    /// When the averages and `worker_to_explore` are next updated.
+    next_update_at: Option<Instant>,
+    /// A counter that rises with each pick and each added worker.
+    pick_number: u64,
+    /// The value of `pick_number` when a request last went to `worker_to_explore`.
+    last_exploration: u64,
+}
+
+/// The time at which a reservation is dropped, unless a report has shown its request by then.
+#[derive(Debug)]
+struct ReservationExpiry {
+    at: Instant,
+    worker: WorkerId,
+    ticket: TicketId,
 }
 
 impl<W> Pool<W> {
     pub fn new(settings: Scheduling) -> Self {
         Self {
             settings,
-            norms: PoolAverages::new(settings.latency_target),
+            averages: PoolAverages::new(settings.latency_target),
             workers: HashMap::default(),
             ranking: BTreeMap::new(),
-            holds: VecDeque::new(),
+            expiries: VecDeque::new(),
             queue: FairQueue::default(),
             prefix_cache: PrefixCache::default(),
-            tally: Tally::default(),
+            counts_by_key: CountsByKey::default(),
             ejections: 0,
-            neglected: None,
-            next_survey: None,
-            last_refresh_turn: 0,
-            turns: 0,
+            worker_to_explore: None,
+            next_update_at: None,
+            pick_number: 0,
+            last_exploration: 0,
         }
     }
 
-    /// Keeps all that has been learned. Waiting requests keep their deadlines.
+    /// Applies new settings. The pool keeps what it has learned, and waiting requests keep their
+    /// deadlines.
     pub fn configure(&mut self, settings: Scheduling) {
         self.settings = settings;
-        self.norms.latency_target = settings.latency_target;
-        self.workers
-            .keys()
-            .cloned()
-            .collect::<Vec<_>>()
-            .iter()
-            .for_each(|id| self.rerank(id));
+        self.averages.latency_target = settings.latency_target;
+        let ids: Vec<WorkerId> = self.workers.keys().cloned().collect();
+        for id in &ids {
+            self.rerank(id);
+        }
     }
 
+    /// Adds a worker, in place of any with the same id. It gets requests once it reports as ready.
     pub fn add(&mut self, spec: WorkerSpec, now: Instant) {
         self.remove(&spec.id);
-        self.turns += 1;
+        self.pick_number += 1;
         self.workers
-            .insert(spec.id.clone(), Worker::new(spec, self.turns, now));
+            .insert(spec.id.clone(), Worker::new(spec, self.pick_number, now));
     }
 
+    /// Removes a worker, along with the record of its open requests and cached prompts.
     pub fn remove(&mut self, id: &WorkerId) {
         let Some(worker) = self.workers.remove(id) else {
             return;
         };
-        worker.rank.and_then(|rank| self.ranking.remove(&rank));
-        self.tally.merge(worker.ledger.tally(), -1);
+        if let Some(rank) = worker.rank {
+            self.ranking.remove(&rank);
+        }
+        self.counts_by_key
+            .merge(Change::Subtract, worker.ledger.counts_by_key());
         self.prefix_cache.forget(id);
     }
 
-    /// Takes in a worker's report, and returns the finished requests that are news.
+    /// Applies a worker's report, and returns the finished requests that no earlier report had.
+    #[deprecated(note = "rename:apply_report")]
     pub fn report<'r>(
         &mut self,
         id: &WorkerId,
@@ -151,153 +200,144 @@ impl<W> Pool<W> {
         let Some(worker) = self.workers.get_mut(id) else {
             return &[];
         };
-        let (finished, fault) = worker.hear(
+        let applied = worker.apply_report(
             report,
             &mut self.prefix_cache,
-            &mut self.norms,
-            &mut self.tally,
+            &mut self.averages,
+            &mut self.counts_by_key,
             now,
         );
-        let cancelled = finished
-            .iter()
-            .filter(|done| done.outcome == Outcome::Cancelled);
-        cancelled.for_each(|done| self.queue.note_cancel(&done.key));
-        if let Some(fault) = fault {
-            self.consider_ejecting(id, &fault, now);
+        let is_measured = worker.record.speed.measured().is_some();
+        for finished in applied.newly_finished {
+            if finished.outcome == Outcome::Cancelled {
+                self.queue.record_cancelled(&finished.key);
+            }
+        }
+        if let Some(fault) = &applied.fault {
+            self.consider_ejecting(id, fault, now);
         }
         self.rerank(id);
-        // The first measurement replaces a guess that may be tenfold off, so it cannot wait for the next tick.
-        if self.norms.speed == Speed::ASSUMED
-            && self
-                .workers
-                .get(id)
-                .is_some_and(|w| w.speed.measured().is_some())
-        {
-            self.survey();
+        // The first measurement replaces a guess that may be off tenfold, so it cannot wait for the
+        // next tick.
+        if is_measured && self.averages.speed == Speed::ASSUMED {
+            self.update_averages();
         }
-        finished
+        applied.newly_finished
     }
 
-    /// Takes in the result of a call to a sidecar's advertised URL.
+    /// Records the result of the gateway's call to a sidecar's advertised URL.
+    #[deprecated(note = "rename:record_reachability")]
     pub fn reached(&mut self, id: &WorkerId, result: Result<(), String>) {
-        let Some(Worker { reach, .. }) = self.workers.get_mut(id) else {
+        let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
+        let reachability = &mut worker.reachability;
         match result {
-            // An engine may take minutes to start, but a sidecar listens before it joins.
-            Err(reason) if !reach.condition().is_ready() => reach.condemn(reason),
-            result => reach.observe(result),
+            // An engine may take minutes to start, but a sidecar listens before it joins. So a
+            // sidecar that has never been reached is unhealthy, and not merely starting.
+            Err(reason) if !reachability.condition().is_ready() => reachability.condemn(reason),
+            result => reachability.observe(result),
         }
         self.rerank(id);
     }
 
-    /// Takes a worker out, so that it only finishes what it has, or puts it back.
+    /// Drains a worker for an operator, so that it only finishes its open requests, or undoes that.
+    #[deprecated(note = "rename:set_drained")]
     pub fn drain(&mut self, id: &WorkerId, drained: bool) {
-        self.workers
-            .entry(id.clone())
-            .and_modify(|worker| worker.drained = drained);
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.drained = drained;
+        }
         self.rerank(id);
     }
 
-    /// The same, on the scaler's word.
+    /// Drains a worker for the scaler, so that it only finishes its open requests, or undoes that.
+    #[deprecated(note = "rename:set_retired")]
     pub fn retire(&mut self, id: &WorkerId, retired: bool) {
-        self.workers
-            .entry(id.clone())
-            .and_modify(|worker| worker.retired = retired);
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.retired = retired;
+        }
         self.rerank(id);
     }
 
-    /// Gives up a ticket that will never reach its worker.
+    /// Drops the reservation of a request that will never reach its worker.
+    #[deprecated(note = "rename:release_reservation")]
     pub fn release(&mut self, id: &WorkerId, ticket: TicketId) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
-        worker.ledger.release(ticket, &mut self.tally);
+        worker.ledger.release(ticket, &mut self.counts_by_key);
         self.rerank(id);
     }
 
-    /// Lets time pass. Call it once a [`TICK`].
+    /// Does the work that depends on time, and returns the events about silent sidecars. Call it
+    /// once every [`TICK`].
     pub fn tick(&mut self, now: Instant) -> Vec<Silence> {
-        while let Some((_, id, ticket)) = self.holds.pop_front_if(|(lapses, ..)| *lapses <= now) {
-            self.release(&id, ticket);
+        while let Some(expired) = self.expiries.pop_front_if(|expiry| expiry.at <= now) {
+            self.release(&expired.worker, expired.ticket);
         }
-        let mut silences = Vec::new();
-        for worker in self
-            .workers
-            .values_mut()
-            .filter(|worker| worker.spec.has_sidecar)
-        {
-            let overdue = now
-                .saturating_duration_since(worker.last_heard)
-                .checked_sub(self.settings.report_timeout);
-            if overdue.is_some() && !worker.silent {
-                worker.silent = true;
-                worker
-                    .rank
-                    .take()
-                    .and_then(|rank| self.ranking.remove(&rank));
-                silences.push(Silence::Began(worker.spec.id.clone()));
-            } else if overdue.is_some_and(|overdue| overdue >= FORGET_AFTER) {
-                silences.push(Silence::Lasted(worker.spec.id.clone()));
-            }
-        }
-        self.readmit_if_none_is_left(now);
-        if self.next_survey.is_none_or(|due| now >= due) {
-            self.next_survey = Some(now + SURVEY_PAUSE * self.workers.len() as u32);
-            self.survey();
-            self.find_neglected(now);
+        let silences = self.check_for_silence(now);
+        self.readmit_if_none_is_ready(now);
+        if self.next_update_at.is_none_or(|due| now >= due) {
+            self.next_update_at = Some(now + UPDATE_DELAY_PER_WORKER * self.workers.len() as u32);
+            self.update_averages();
+            self.choose_worker_to_explore(now);
         }
         silences
     }
 
+    /// Returns what a worker is to be told in reply to its report.
+    #[deprecated(note = "rename:feedback_for")]
     pub fn standing(&self, id: &WorkerId, now: Instant) -> Option<Standing> {
         let worker = self.workers.get(id)?;
-        let (acknowledged, reserved) = (worker.ledger.acknowledged(), worker.ledger.reserved());
-        let wants_trial = worker.is_up() && worker.breaker.wants_trial(now);
-        let Worker {
-            retired, drained, ..
-        } = *worker;
         Some(Standing {
             condition: worker.condition(),
-            acknowledged,
-            reserved,
-            wants_trial,
-            retired,
-            drained,
+            acknowledged: worker.ledger.acknowledged(),
+            reserved: worker.ledger.reservation_count(),
+            wants_trial: worker.is_ready_unless_ejected() && worker.record.breaker.wants_trial(now),
+            retired: worker.retired,
+            drained: worker.drained,
         })
     }
 
-    /// How long it is since a worker's last report.
+    /// Returns the time since a worker's last report, or since it was added if it has sent none.
+    #[deprecated(note = "rename:time_since_report")]
     pub fn silence(&self, id: &WorkerId, now: Instant) -> Option<Duration> {
-        self.workers
-            .get(id)
-            .map(|worker| now.saturating_duration_since(worker.last_heard))
+        let worker = self.workers.get(id)?;
+        Some(now.saturating_duration_since(worker.last_report_at))
     }
 
+    /// Counts a key's open requests on all workers. Requests in the gateway's queue do not count.
+    #[deprecated(note = "rename:open_requests_of")]
     pub fn holdings(&self, key: &str) -> OpenRequestCounts {
-        self.tally.of(key)
+        self.counts_by_key.get(key)
     }
 
+    /// Returns the number of ejections since the pool was created.
     pub fn ejections(&self) -> u64 {
         self.ejections
     }
 
-    pub fn has_ready_worker_but(&self, tried: &[WorkerId]) -> bool {
+    #[deprecated(note = "rename:has_ready_worker_except")]
+    pub fn has_ready_worker_but(&self, excluded: &[WorkerId]) -> bool {
         self.workers
             .values()
-            .any(|worker| worker.is_ready() && !tried.contains(&worker.spec.id))
+            .any(|worker| worker.is_ready() && !excluded.contains(&worker.spec.id))
     }
 
-    pub fn has_free_worker_but(&self, tried: &[WorkerId]) -> bool {
+    /// Tells whether a worker other than the `excluded` ones has a free slot.
+    #[deprecated(note = "rename:has_free_worker_except")]
+    pub fn has_free_worker_but(&self, excluded: &[WorkerId]) -> bool {
         self.ranking
             .range(..Rank::FIRST_FULL)
-            .any(|(_, id)| !tried.contains(id))
+            .any(|(_, id)| !excluded.contains(id))
     }
 
     pub fn has_ready_worker(&self) -> bool {
+        // Every ranked worker is ready, so the search is rarely needed.
         !self.ranking.is_empty() || self.workers.values().any(Worker::is_ready)
     }
 
+    /// Returns the number of requests that wait at the gateway.
     pub fn queue_depth(&self) -> usize {
         self.queue.len()
     }
@@ -306,53 +346,88 @@ impl<W> Pool<W> {
         self.workers.get(id).map(Worker::status)
     }
 
+    /// Returns the status of every worker, in no particular order.
     pub fn statuses(&self) -> Vec<WorkerStatus> {
         self.workers.values().map(Worker::status).collect()
     }
 
-    /// Moves a worker that has changed to its new place in the ranking.
+    /// Takes the sidecars whose reports are overdue out of the ranking, and returns the events.
+    fn check_for_silence(&mut self, now: Instant) -> Vec<Silence> {
+        let mut silences = Vec::new();
+        for worker in self.workers.values_mut() {
+            if !worker.spec.has_sidecar {
+                continue;
+            }
+            let since_report = now.saturating_duration_since(worker.last_report_at);
+            let Some(overdue) = since_report.checked_sub(self.settings.report_timeout) else {
+                continue;
+            };
+            if !worker.silent {
+                worker.silent = true;
+                if let Some(rank) = worker.rank.take() {
+                    self.ranking.remove(&rank);
+                }
+                silences.push(Silence::Began(worker.spec.id.clone()));
+            } else if overdue >= REMOVE_SILENT_AFTER {
+                silences.push(Silence::Lasted(worker.spec.id.clone()));
+            }
+        }
+        silences
+    }
+
+    /// Updates a worker's position in the ranking. Call it after every change to the worker.
     fn rerank(&mut self, id: &WorkerId) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
-        let rank = worker.has_room().then(|| {
-            let forecast = worker.forecast(&self.norms);
-            self.settings.policy.rank(
-                &forecast,
-                self.norms.typical_work(),
-                worker.turn,
-                &self.norms,
-            )
+        let new_rank = worker.has_room().then(|| {
+            let forecast = worker.forecast(&self.averages);
+            let work = Work::typical(&self.averages);
+            let policy = self.settings.policy;
+            policy.rank(&forecast, work, worker.last_pick_number, &self.averages)
         });
-        if rank != worker.rank {
-            std::mem::replace(&mut worker.rank, rank).and_then(|old| self.ranking.remove(&old));
-            self.ranking.extend(rank.map(|rank| (rank, id.clone())));
+        if new_rank == worker.rank {
+            return;
         }
+        if let Some(old_rank) = worker.rank {
+            self.ranking.remove(&old_rank);
+        }
+        if let Some(new_rank) = new_rank {
+            self.ranking.insert(new_rank, id.clone());
+        }
+        worker.rank = new_rank;
     }
 
-    /// Works out the norms anew. Ranks follow with each worker's next report, at most a second later.
-    fn survey(&mut self) {
-        for (seen, speed) in self
-            .workers
-            .values()
-            .filter_map(|worker| worker.speed.measured())
-            .enumerate()
-        {
-            self.norms.speed = self.norms.speed.toward(speed, 1.0 / (seen + 1) as f64);
+    /// Recomputes the averages that depend on all workers. Each worker's rank follows with its next
+    /// report, at most a second later.
+    fn update_averages(&mut self) {
+        // This is a running mean, in which the first measured speed replaces the previous value.
+        let workers = self.workers.values();
+        let speeds = workers.filter_map(|worker| worker.record.speed.measured());
+        for (index, speed) in speeds.enumerate() {
+            self.averages.speed = self.averages.speed.toward(speed, 1.0 / (index + 1) as f64);
         }
+
         let ready = || self.workers.values().filter(|worker| worker.is_ready());
-        self.norms.price_per_token =
-            mean(ready().map(|worker| worker.forecast(&self.norms).price_per_token()));
-        self.norms.waiting = self.queue.len() as f64 / ready().count().max(1) as f64;
-        self.norms.scarcity = self.prefix_cache.scarcity();
-        let established = ready().filter(|worker| worker.is_established());
-        self.norms.established_load =
-            mean(established.map(|worker| worker.ledger.load().requests.into()));
+        let prices = ready().map(|worker| worker.forecast(&self.averages).price_per_token());
+        self.averages.price_per_token = mean(prices);
+        self.averages.queued_per_worker = self.queue.len() as f64 / ready().count().max(1) as f64;
+        self.averages.eviction_rate = self.prefix_cache.eviction_rate();
+        let loads = ready()
+            .filter(|worker| worker.is_past_slow_start())
+            .map(|worker| worker.ledger.load().requests.into());
+        self.averages.open_per_worker = mean(loads);
     }
 }
 
+/// Returns the mean of the values, or 0 if there are none.
 fn mean(values: impl Iterator<Item = f64>) -> f64 {
-    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    let mut sum = 0.0;
+    let mut count = 0.0;
+    for value in values {
+        sum += value;
+        count += 1.0;
+    }
     sum / f64::max(count, 1.0)
 }
 

@@ -1,141 +1,113 @@
-//! Binding a request to a full worker, which will hold it. `/route/` has to answer within 3 s, slot or no slot.
+//! Decides when a request may be assigned to a full worker, to wait in that worker's own queue.
+//!
+//! A call to `/route/` has to be answered within 3 s, whether or not a slot is free, but its
+//! request may be willing to wait much longer. So such a request can get a ticket for a full worker
+//! (overbooking). Tickets that wait at a worker get its slots before anything in the gateway's
+//! queue, so three rules keep that fair:
+//!
+//! 1. The expected wait must be within the request's deadline, and its key must not account for
+//!    more of that wait than an equal share of `max_queue_time`.
+//! 2. A ticket must not overtake an older proxied request that is ahead of it in the queue.
+//! 3. A key with few requests at a worker may join another key's backlog there at once. Keys take
+//!    turns at a worker too, so it does not have to wait for that backlog to clear.
+//!
+//! For example, a worker has one slot, each request takes 5 s, and `max_queue_time` is 30 s. Key A
+//! has one request there and key B four, so a new request would wait 25 s. Each key may account for
+//! 30 / 2 = 15 s. B accounts for 25 × 4/5 = 20 s and is refused, while A, at 5 s, gets a ticket.
 
-use std::{
-    collections::HashSet,
-    time::{Duration, Instant},
-};
+use std::{collections::HashSet, time::Instant};
 
 use super::{
-    Assignment, Place, Pool, Refusal, SlotRequest,
-    pick::{Offer, Weighing},
-    waiting::{WINDOW, Waiter},
+    Pool,
+    pick::{Evaluation, Shortlist},
+    slot_request::{Refusal, SlotRequest},
+    waiting::LOOKAHEAD,
 };
-use crate::protocol::ids::WorkerId;
+use crate::{limits::Place, protocol::ids::WorkerId};
 
 impl<W> Pool<W> {
-    /// For a request that can wait here no longer. It gets any free slot, or if `overbook` a place in a full worker's
-    /// own queue. `None` means that it has been dispatched or shed.
-    pub fn last_call(
-        &mut self,
-        place: &Place,
-        overbook: bool,
-        now: Instant,
-    ) -> Option<Result<Assignment, Refusal>> {
-        let demand = self.queue.get(place)?.demand.clone();
-        let weighing = self.weigh(&demand);
-        let verdict = match weighing.offers.first() {
-            None if self.has_ready_worker_but(&demand.tried) => Err(Refusal::WorkersFull),
-            None => Err(Refusal::NoWorkerReady),
-            Some(_) if weighing.has_free_slot() => Ok(()),
-            Some(best) if !overbook => Err(Refusal::TooLong(self.wait_at(best))),
-            Some(best) if self.would_jump_the_queue(&demand) => {
-                Err(Refusal::OverFairShare(self.wait_at(best)))
-            }
-            Some(best) => self.may_overbook(&demand, best, now),
-        };
-        // A ticket that is refused for its own haste does not show that the workers' queues are full.
-        let is_hasty = overbook && demand.deadline < demand.arrived + self.settings.max_queue_time;
-        if verdict.is_ok() {
-            self.queue.serve(place)
-        } else if is_hasty {
-            self.queue.remove(place)
-        } else {
-            self.queue
-                .expire(place, now.saturating_duration_since(demand.arrived))
-        };
-        Some(verdict.and_then(|()| {
-            self.book(&demand, weighing, now)
-                .ok_or(Refusal::NoWorkerReady)
-        }))
-    }
-
-    /// Tickets that wait at a worker get its slots before anything in this queue. Keys take turns there too, so a key
-    /// with little at that worker joins them and need not sit out another's backlog.
-    pub(super) fn light_key_past_backlog(&self, now: Instant) -> Option<(Place, Weighing)> {
-        let is_light = |demand: &SlotRequest, worker: &WorkerId| {
-            let Some(worker) = self
-                .workers
-                .get(worker)
-                .filter(|worker| worker.ledger.load().requests > worker.slots())
-            else {
-                return false;
-            };
-            let own = worker.ledger.tally().of(&demand.info.key).requests;
-            worker
-                .ledger
-                .tally()
-                .iter()
-                .any(|(_, other)| other.tickets > 2 * own + 1)
-        };
-        let shortest = self.ranking.values().next()?;
-        let (place, Waiter { demand, .. }) = self
-            .queue
-            .iter(1)
-            .take(WINDOW)
-            .find(|(_, waiter)| is_light(&waiter.demand, shortest))?;
-        let weighing = self.weigh(demand);
-        let best = weighing
-            .offers
-            .first()
-            .filter(|best| is_light(demand, &best.worker))?;
-        // It gets the next slot, whatever the backlog.
-        let wait = self.wait_at(best)
-            / (best
-                .forecast
-                .load
-                .requests
-                .saturating_sub(best.forecast.slots)
-                + 1);
-        (wait <= demand.deadline.saturating_duration_since(now)).then_some((place, weighing))
-    }
-
-    /// Whether the proxy holds an older request whose turn comes first. Tickets that went on taking places at the
-    /// workers would starve it.
-    fn would_jump_the_queue(&self, demand: &SlotRequest) -> bool {
-        let before = self
-            .queue
-            .iter(WINDOW)
-            .take(WINDOW)
-            .map(|(_, waiter)| &waiter.demand);
-        before
-            .take_while(|other| other.info.ticket != demand.info.ticket)
-            .any(|other| other.info.is_proxied() && other.arrived < demand.arrived)
-    }
-
-    fn may_overbook(
+    /// Checks that a request may wait at the `full` worker (rules 1 and 2).
+    pub(super) fn check_overbooking(
         &self,
-        demand: &SlotRequest,
-        offer: &Offer,
+        request: &SlotRequest,
+        full: &Evaluation,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let (wait, longest) = (self.wait_at(offer), self.settings.max_queue_time);
-        if wait > demand.deadline.saturating_duration_since(now) {
+        let wait = full.wait(&self.averages);
+        if self.would_overtake_proxied(request) {
+            return Err(Refusal::OverFairShare(wait));
+        }
+        if wait > request.deadline.saturating_duration_since(now) {
             return Err(Refusal::TooLong(wait));
         }
-        // Of two keys, each may cause half of the longest wait, so the lighter one always finds room.
-        let tally = self
-            .workers
-            .get(&offer.worker)
-            .ok_or(Refusal::NoWorkerReady)?
-            .ledger
-            .tally();
-        let keys = tally
-            .iter()
-            .map(|(key, _)| key)
-            .chain(self.queue.keys())
-            .collect::<HashSet<_>>()
-            .len()
-            .max(1);
-        let share = f64::from(tally.of(&demand.info.key).requests)
-            / f64::from(offer.forecast.load.requests.max(1));
-        if wait.mul_f64(share) > longest / keys as u32 {
-            Err(Refusal::OverFairShare(wait))
-        } else {
-            Ok(())
+
+        let Some(worker) = self.workers.get(&full.worker) else {
+            return Err(Refusal::NoWorkerReady);
+        };
+        let counts = worker.ledger.counts_by_key();
+        let keys_at_worker = counts.iter().map(|(key, _)| key);
+        let competing_keys: HashSet<&str> = keys_at_worker.chain(self.queue.keys()).collect();
+        // With two keys, each may account for half of the longest wait, so the lighter key always
+        // finds room.
+        let fair_wait = self.settings.max_queue_time / competing_keys.len().max(1) as u32;
+        let own_share = f64::from(counts.get(&request.info.key).requests)
+            / f64::from(full.forecast.load.requests.max(1));
+        if wait.mul_f64(own_share) > fair_wait {
+            return Err(Refusal::OverFairShare(wait));
         }
+        Ok(())
     }
 
-    fn wait_at(&self, offer: &Offer) -> Duration {
-        Duration::try_from_secs_f64(offer.forecast.wait(0, &self.norms)).unwrap_or(Duration::MAX)
+    /// Chooses a waiting request that may join another key's backlog while all workers are full
+    /// (rule 3), and returns it with its shortlist.
+    pub(super) fn request_to_pass_backlog(&self, now: Instant) -> Option<(Place, Shortlist)> {
+        let shortest_wait_worker = self.ranking.values().next()?;
+        let (handle, waiter) = self
+            .queue
+            .iter(1)
+            .take(LOOKAHEAD)
+            .find(|(_, waiter)| self.is_light_key_at(&waiter.request, shortest_wait_worker))?;
+        let request = &waiter.request;
+        let shortlist = self.shortlist(request);
+        let best = shortlist.best()?;
+        if !self.is_light_key_at(request, &best.worker) {
+            return None;
+        }
+        // The request gets the worker's next free slot, however long the backlog is.
+        let backlog = best
+            .forecast
+            .load
+            .requests
+            .saturating_sub(best.forecast.slots);
+        let wait = best.wait(&self.averages) / (backlog + 1);
+        let time_left = request.deadline.saturating_duration_since(now);
+        (wait <= time_left).then_some((handle, shortlist))
+    }
+
+    /// Tells whether a worker has a backlog, and some key has well over twice as many tickets there
+    /// as this request's key has requests.
+    fn is_light_key_at(&self, request: &SlotRequest, id: &WorkerId) -> bool {
+        let Some(worker) = self.workers.get(id) else {
+            return false;
+        };
+        if worker.ledger.load().requests <= worker.slots() {
+            return false;
+        }
+        let counts = worker.ledger.counts_by_key();
+        let own_requests = counts.get(&request.info.key).requests;
+        counts
+            .iter()
+            .any(|(_, other)| other.tickets > 2 * own_requests + 1)
+    }
+
+    /// Tells whether an older proxied request is ahead of this request in the queue. That request
+    /// would starve if tickets kept filling the workers' queues.
+    fn would_overtake_proxied(&self, request: &SlotRequest) -> bool {
+        self.queue
+            .iter(LOOKAHEAD)
+            .take(LOOKAHEAD)
+            .map(|(_, waiter)| &waiter.request)
+            .take_while(|other| other.info.ticket != request.info.ticket)
+            .any(|other| other.info.is_proxied() && other.arrived < request.arrived)
     }
 }

@@ -1,13 +1,26 @@
-//! Weighs the few workers that may be best for a request, and books it on one.
+//! Picks the best worker for a request, and reserves the request on it.
+//!
+//! Scoring every worker for every request would be slow in a large pool. So the pool keeps its
+//! workers ranked for a *typical* request. A pick scores only a shortlist for the *actual* request:
+//! the first four free workers, the first four full ones, and those that have its prompt cached.
+//! The time for a pick therefore hardly depends on the pool's size.
+//!
+//! The pick and its reservation are one step under the pool's lock. Each request of a burst thus
+//! sees the load of those before it, and they do not all go to the same worker.
+//!
+//! A worker that once looked slow would never be measured again. So `balanced` explores: it gives
+//! up to one request in 20 to an idle worker that has had none for a minute.
 
 use std::time::{Duration, Instant};
 
 use super::{
-    Pool, WorkerSpec,
+    Pool, ReservationExpiry,
+    averages::PoolAverages,
     forecast::{Forecast, Work},
-    ledger::{Booking, MAX_BOOKED_OUTPUT, MAX_BOOKED_PROMPT},
+    ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT, Reservation},
     policy::Rank,
     prefix_cache::Matches,
+    slot_request::{Assignment, SlotRequest},
     worker::Worker,
 };
 use crate::{
@@ -16,270 +29,242 @@ use crate::{
         decision::{Candidate, Tier},
         ids::WorkerId,
     },
-    request::{RequestInfo, prefix::Prefix},
+    request::prefix::Prefix,
 };
 
-/// How many of the best-ranked workers are weighed for the request at hand, of the free ones and of the full ones.
-const SHORTLIST: usize = 4;
-/// `balanced` spends at most one pick in this many on a neglected worker, to learn whether it deserves more.
-const REFRESH_EVERY: u64 = 20;
-const NEGLECTED_AFTER: Duration = Duration::from_secs(60);
-/// A client that names a prefix shows no prompt. It counts as at least this long, and three quarters as shared.
-const MIN_NAMED_PROMPT: u32 = 2048;
-/// It has also said that more will come, so a second copy counts this many times.
-const NAMED_COPY_WEIGHT: u32 = 4;
+/// Number of free workers, and also of full workers, that a shortlist takes from the top of the
+/// ranking. It is also the number of candidates that an [`Assignment`] lists.
+const SHORTLIST_LEN: usize = 4;
+/// Fewest picks between two explorations, which bounds what exploring costs.
+const PICKS_PER_EXPLORATION: u64 = 20;
+/// Time without a request after which a worker's speed counts as out of date.
+const EXPLORE_AFTER: Duration = Duration::from_secs(60);
+/// A request is not used for exploring if it would lose this many cached tokens by it.
+const MAX_CACHED_TOKENS_LOST: u32 = 512;
+/// Least length in tokens that is assumed for the prompt behind a named prefix.
+const MIN_NAMED_PROMPT_TOKENS: u32 = 2048;
+/// Factor on the cost of caching a named prefix on a second worker. By naming a prefix, a client
+/// says that more requests with it will come.
+const NAMED_DUPLICATE_WEIGHT: u32 = 4;
 
-#[derive(Debug, Clone)]
-pub struct SlotRequest {
-    pub info: RequestInfo,
-    pub priority: i8,
-    pub arrived: Instant,
-    /// When it has to have started.
-    pub deadline: Instant,
-    /// Workers that have failed it.
-    pub tried: Vec<WorkerId>,
-}
-
-#[derive(Debug, Clone)]
-pub struct Assignment {
-    pub worker: WorkerSpec,
-    /// Counts the worker's tickets.
-    pub reqnum: u64,
-    pub reason: &'static str,
-    /// The winner, and then the runners-up.
-    pub candidates: Vec<Candidate>,
-}
-
-/// The workers that were weighed for a request, the best first.
-pub(super) struct Weighing {
-    pub offers: Vec<Offer>,
+/// The workers that were scored for one request.
+pub(super) struct Shortlist {
+    /// The workers' scores, best first. Free workers come before full ones.
+    pub evaluations: Vec<Evaluation>,
+    /// How much of the request's prompt each worker has cached.
     matches: Matches,
 }
 
-pub(super) struct Offer {
+/// How well one worker would serve one request.
+pub(super) struct Evaluation {
     pub worker: WorkerId,
     pub rank: Rank,
     pub forecast: Forecast,
+    /// The work that the request would be on this worker.
     pub work: Work,
 }
 
-impl Weighing {
+impl Shortlist {
+    pub fn best(&self) -> Option<&Evaluation> {
+        self.evaluations.first()
+    }
+
     pub fn has_free_slot(&self) -> bool {
-        self.offers
-            .first()
-            .is_some_and(|offer| offer.rank.tier != Tier::Full)
+        self.best().is_some_and(|best| best.rank.tier != Tier::Full)
     }
 }
 
-impl SlotRequest {
-    pub fn new(info: RequestInfo, arrived: Instant, max_wait: Duration) -> Self {
-        Self {
-            info,
-            priority: 0,
-            arrived,
-            deadline: arrived + max_wait,
-            tried: Vec::new(),
-        }
+impl Evaluation {
+    /// Returns the expected time until the worker has a slot for the request.
+    pub fn wait(&self, averages: &PoolAverages) -> Duration {
+        Duration::try_from_secs_f64(self.forecast.wait(0, averages)).unwrap_or(Duration::MAX)
     }
 }
 
 impl<W> Pool<W> {
-    /// Gives a demand the prefix that its client has named.
-    pub fn name_prefix(&self, demand: &mut SlotRequest, name: &str) {
-        demand.info.prompt_tokens = (self.norms.prompt as u32).max(MIN_NAMED_PROMPT);
-        demand.info.prefix = Prefix::named(name, demand.info.prompt_tokens / 4 * 3);
+    /// Gives a request the prefix that its client named in a call to `/route/`. Such a call shows
+    /// no prompt, so the prompt is assumed to have the mean length, with three quarters of it
+    /// shared.
+    #[deprecated(note = "rename:set_named_prefix")]
+    pub fn name_prefix(&self, request: &mut SlotRequest, name: &str) {
+        let prompt_tokens = (self.averages.prompt_tokens as u32).max(MIN_NAMED_PROMPT_TOKENS);
+        request.info.prompt_tokens = prompt_tokens;
+        request.info.prefix = Prefix::named(name, prompt_tokens / 4 * 3);
     }
 
-    pub(super) fn weigh(&self, demand: &SlotRequest) -> Weighing {
-        let policy = self.settings.policy;
-        let matches = self.prefix_cache.find(&demand.info.prefix);
-        let untried = |id: &&WorkerId| !demand.tried.contains(id);
-        let free = self
-            .ranking
-            .range(..Rank::FIRST_FULL)
-            .map(|(_, id)| id)
-            .filter(untried)
-            .take(SHORTLIST);
-        let full = self
-            .ranking
-            .range(Rank::FIRST_FULL..)
-            .map(|(_, id)| id)
-            .filter(untried)
-            .take(SHORTLIST);
-        let mut offers: Vec<Offer> = Vec::with_capacity(2 * SHORTLIST);
-        for id in free
-            .chain(full)
-            .chain(matches.warm_workers().filter(untried))
-        {
-            let is_new = |worker: &&Worker| {
-                worker.rank.is_some() && offers.iter().all(|offer| offer.worker != *id)
-            };
-            if let Some(worker) = self.workers.get(id).filter(is_new) {
-                offers.push(self.offer(worker, demand, &matches, policy));
+    /// Scores the workers that may be best for a request, leaving out those that it has tried.
+    pub(super) fn shortlist(&self, request: &SlotRequest) -> Shortlist {
+        let matches = self.prefix_cache.find(&request.info.prefix);
+        let is_untried = |id: &&WorkerId| !request.tried.contains(id);
+        let free = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id);
+        let full = self.ranking.range(Rank::FIRST_FULL..).map(|(_, id)| id);
+        let best_free = free.filter(is_untried).take(SHORTLIST_LEN);
+        let best_full = full.filter(is_untried).take(SHORTLIST_LEN);
+        let with_cached_prompt = matches.workers_with_extra_cached().filter(is_untried);
+
+        let mut evaluations: Vec<Evaluation> = Vec::with_capacity(2 * SHORTLIST_LEN);
+        for id in best_free.chain(best_full).chain(with_cached_prompt) {
+            if let Some(worker) = self.workers.get(id)
+                && worker.rank.is_some()
+                && evaluations.iter().all(|listed| listed.worker != *id)
+            {
+                evaluations.push(self.evaluate(worker, request, &matches, self.settings.policy));
             }
         }
-        offers.sort_unstable_by_key(|offer| offer.rank);
-        Weighing { offers, matches }
+        evaluations.sort_unstable_by_key(|evaluation| evaluation.rank);
+        Shortlist {
+            evaluations,
+            matches,
+        }
     }
 
-    /// Books a request on the first of the workers that were weighed for it.
-    pub(super) fn book(
+    /// Reserves a request on the best worker of its shortlist, or on a worker that is due to be
+    /// explored. Returns `None` if the shortlist is empty.
+    pub(super) fn reserve_best(
         &mut self,
-        demand: &SlotRequest,
-        mut weighing: Weighing,
+        request: &SlotRequest,
+        shortlist: Shortlist,
         now: Instant,
     ) -> Option<Assignment> {
-        let refresh = self.take_neglected(demand, &weighing);
-        let reason = match (&refresh, weighing.offers.first()?) {
-            (Some(_), _) => "its speed was not known, or old news",
-            (None, best) if best.rank.tier == Tier::Full => {
-                "no slot was free, and its own queue was the shortest"
-            }
-            (None, _) => "it had the best score among the workers with a free slot",
+        let Shortlist {
+            mut evaluations,
+            matches,
+        } = shortlist;
+        let exploration = self.take_exploration(request, &matches);
+        let best_tier = evaluations.first()?.rank.tier;
+        let reason = if let Some(explored) = exploration {
+            evaluations.retain(|other| other.worker != explored.worker);
+            evaluations.insert(0, explored);
+            "its speed was not known, or old news"
+        } else if best_tier == Tier::Full {
+            "no slot was free, and its own queue was the shortest"
+        } else {
+            "it had the best score among the workers with a free slot"
         };
-        if let Some(offer) = refresh {
-            weighing.offers.retain(|other| other.worker != offer.worker);
-            weighing.offers.insert(0, offer);
-        }
-        let Weighing { offers, matches } = weighing;
-        let candidates: Vec<_> = offers
+        let candidates = evaluations
             .iter()
-            .take(SHORTLIST)
-            .map(|offer| self.describe(offer, &matches))
+            .take(SHORTLIST_LEN)
+            .map(|evaluation| self.to_candidate(evaluation, &matches))
             .collect();
-        let id = &offers.first()?.worker;
 
+        let id = &evaluations.first()?.worker;
         let worker = self.workers.get_mut(id)?;
-        let bet = self.prefix_cache.visit(
+        let info = &request.info;
+        let expected_hit = self.prefix_cache.record_sent(
             id,
-            &demand.info.prefix,
-            demand.info.prompt_tokens,
-            worker.ledger.load().prompt,
+            &info.prefix,
+            info.prompt_tokens,
+            worker.ledger.load().prompt_tokens,
             &matches,
         );
-        let (key, proxied) = (demand.info.key.clone(), demand.info.is_proxied());
-        // A ticket's prompt is only a guess, and may never come.
-        let unread = if proxied {
-            demand.info.prompt_tokens - bet.warm
-        } else {
-            0
-        };
-        let booking = Booking {
-            key,
-            proxied,
-            unread,
-            output: demand.info.cost,
-            bet,
-        };
+        let reservation = Reservation::new(info, expected_hit);
         worker
             .ledger
-            .reserve(demand.info.ticket, booking, &mut self.tally);
-        self.turns += 1;
-        (worker.turn, worker.last_picked) = (self.turns, Some(now));
-        worker.tickets += 1;
+            .reserve(info.ticket, reservation, &mut self.counts_by_key);
+        self.expiries.push_back(ReservationExpiry {
+            at: now + self.settings.ticket_hold,
+            worker: id.clone(),
+            ticket: info.ticket,
+        });
+
+        self.pick_number += 1;
+        worker.last_pick_number = self.pick_number;
+        worker.last_picked_at = Some(now);
+        worker.assignment_count += 1;
         let assignment = Assignment {
             worker: worker.spec.clone(),
-            reqnum: worker.tickets,
+            reqnum: worker.assignment_count,
             reason,
             candidates,
         };
-        self.holds.push_back((
-            now + self.settings.ticket_hold,
-            id.clone(),
-            demand.info.ticket,
-        ));
         self.rerank(id);
         Some(assignment)
     }
 
-    pub(super) fn find_neglected(&mut self, now: Instant) {
-        let is_neglected = |worker: &&Worker| {
-            let unpicked = worker
-                .last_picked
-                .is_none_or(|at| now.saturating_duration_since(at) >= NEGLECTED_AFTER);
-            unpicked && worker.is_ready() && worker.ledger.load().requests == 0
-        };
-        if self.settings.policy == Policy::Balanced {
-            let longest = self
-                .workers
-                .values()
-                .filter(is_neglected)
-                .min_by_key(|worker| worker.turn);
-            self.neglected = longest.map(|worker| worker.spec.id.clone());
+    /// Marks for exploration the idle worker that has gone longest without a request, among those
+    /// whose speed is unknown or out of date.
+    pub(super) fn choose_worker_to_explore(&mut self, now: Instant) {
+        if self.settings.policy != Policy::Balanced {
+            return;
         }
-    }
-
-    /// Not for a request that has a warm worker to lose.
-    fn take_neglected(
-        &mut self,
-        demand: &SlotRequest,
-        Weighing { matches, .. }: &Weighing,
-    ) -> Option<Offer> {
-        let is_due =
-            self.turns >= self.last_refresh_turn + REFRESH_EVERY && demand.tried.is_empty();
-        let id = self
-            .neglected
-            .take_if(|id| is_due && matches.warm(id) + MIN_NAMED_PROMPT / 4 > matches.warmest())?;
-        let worker = self
+        let is_out_of_date = |worker: &Worker| {
+            worker
+                .last_picked_at
+                .is_none_or(|at| now.saturating_duration_since(at) >= EXPLORE_AFTER)
+        };
+        self.worker_to_explore = self
             .workers
-            .get(&id)
-            .filter(|worker| worker.is_ready() && worker.ledger.load().requests == 0)?;
-        self.last_refresh_turn = self.turns;
-        Some(self.offer(worker, demand, matches, Policy::Balanced))
+            .values()
+            .filter(|worker| is_out_of_date(worker) && worker.is_ready_and_idle())
+            .min_by_key(|worker| worker.last_pick_number)
+            .map(|worker| worker.spec.id.clone());
     }
 
-    fn offer(
+    /// Returns the evaluation of the worker to explore, if an exploration is due and this request
+    /// suits it. A retry does not, and nor does a request whose prompt is cached elsewhere.
+    fn take_exploration(&mut self, request: &SlotRequest, matches: &Matches) -> Option<Evaluation> {
+        let is_due = self.pick_number >= self.last_exploration + PICKS_PER_EXPLORATION;
+        if !is_due || !request.tried.is_empty() {
+            return None;
+        }
+        let cached_there = matches.cached_on(self.worker_to_explore.as_ref()?);
+        if matches.most_cached() >= cached_there + MAX_CACHED_TOKENS_LOST {
+            return None;
+        }
+        let id = self.worker_to_explore.take()?;
+        let worker = self.workers.get(&id)?;
+        if !worker.is_ready_and_idle() {
+            return None;
+        }
+        self.last_exploration = self.pick_number;
+        Some(self.evaluate(worker, request, matches, Policy::Balanced))
+    }
+
+    /// Scores one worker for a request.
+    fn evaluate(
         &self,
         worker: &Worker,
-        demand: &SlotRequest,
+        request: &SlotRequest,
         matches: &Matches,
         policy: Policy,
-    ) -> Offer {
-        let warm = matches.warm(&worker.spec.id);
-        let copy_weight = if !demand.info.is_proxied() {
-            NAMED_COPY_WEIGHT
-        } else {
+    ) -> Evaluation {
+        let info = &request.info;
+        let cached = matches.cached_on(&worker.spec.id);
+        let uncached = info.prompt_tokens.saturating_sub(cached);
+        let cached_elsewhere = matches.most_cached() - cached;
+        // In the ticket flow, a prefix is always one that the client named.
+        let duplicate_weight = if info.is_proxied() {
             1
+        } else {
+            NAMED_DUPLICATE_WEIGHT
         };
+        let output_limit = info.cost.clamp(1, MAX_COUNTED_OUTPUT);
         let work = Work {
-            unread: demand
-                .info
-                .prompt_tokens
-                .saturating_sub(warm)
-                .min(MAX_BOOKED_PROMPT)
-                .into(),
-            copied: (copy_weight * (matches.warmest() - warm).min(MAX_BOOKED_PROMPT)).into(),
-            output: f64::from(demand.info.cost.clamp(1, MAX_BOOKED_OUTPUT)) * self.norms.fill(),
+            uncached_tokens: uncached.min(MAX_COUNTED_PROMPT).into(),
+            duplicated_tokens: (duplicate_weight * cached_elsewhere.min(MAX_COUNTED_PROMPT)).into(),
+            output_tokens: f64::from(output_limit) * self.averages.share_of_limit_used(),
         };
-        let forecast = worker.forecast(&self.norms);
-        let rank = policy.rank(&forecast, work, worker.turn, &self.norms);
-        Offer {
+        let forecast = worker.forecast(&self.averages);
+        Evaluation {
             worker: worker.spec.id.clone(),
-            rank,
+            rank: policy.rank(&forecast, work, worker.last_pick_number, &self.averages),
             forecast,
             work,
         }
     }
 
-    fn describe(
-        &self,
-        Offer {
-            worker,
-            rank,
-            forecast,
-            work,
-        }: &Offer,
-        matches: &Matches,
-    ) -> Candidate {
-        let wait = forecast.wait(0, &self.norms);
+    /// Describes an evaluation for the record of why a request went where it did.
+    fn to_candidate(&self, evaluation: &Evaluation, matches: &Matches) -> Candidate {
+        let forecast = &evaluation.forecast;
+        let wait = forecast.wait(0, &self.averages);
         Candidate {
-            worker: worker.clone(),
-            tier: rank.tier,
-            score: rank.score(),
+            worker: evaluation.worker.clone(),
+            tier: evaluation.rank.tier,
+            score: evaluation.rank.score(),
             wait,
-            finish: wait + forecast.run(*work, &self.norms),
-            in_flight: forecast.load.requests + forecast.foreign,
-            warm_tokens: matches.warm(worker),
+            finish: wait + forecast.run_time(evaluation.work, &self.averages),
+            in_flight: forecast.load.requests + forecast.foreign_requests,
+            warm_tokens: matches.cached_on(&evaluation.worker),
         }
     }
 }

@@ -1,154 +1,231 @@
-//! The rules that order workers. The lowest rank wins.
+//! The routing policies, which turn a worker's forecast into a rank. The lowest rank wins.
+//!
+//! Workers differ in speed, load, cached prompts and price, and a policy reduces all that to one
+//! score. Under every policy, free workers rank before full ones, and full ones rank by their wait.
+//!
+//! - `balanced` scores in seconds: the request's own time, plus the delay that it causes to other
+//!   requests. Price scales that by up to 15% either way, and recent errors raise it steeply.
+//! - `cheapest` scores in millionths of a dollar, among the workers on which waiting and other
+//!   requests delay the request by at most `latency_target`. The rest follow, in `balanced` order.
+//! - `least-load` scores in open requests.
+//! - `round-robin` gives all the same score, so that the least recently picked worker wins.
+//!
+//! For example, under `balanced` a request would run for 8 s on a fast, busy worker and delay
+//! others by 4 s in all, which scores 12. On an idle worker of half the speed it would run for
+//! 10.5 s and delay nobody, so that worker wins. But if their prices per token are 0.5 and 1.5
+//! times the mean, the scores are 12 × 0.5^0.17 = 10.7 and 10.5 × 1.5^0.17 = 11.2, and the busy
+//! worker wins.
+//!
+//! The constants are tuning values. `benches/routing` shows the effect of changing one.
 
-use super::forecast::{Forecast, PoolAverages, Work};
+use super::{
+    averages::PoolAverages,
+    forecast::{Forecast, SECONDS_PER_HOUR, Work},
+};
 use crate::{config::Policy, protocol::decision::Tier};
 
-/// `balanced` weighs time by price to this power: a third of the price is worth 20% more time.
+/// `balanced` multiplies time by the relative price to this power. So a third of the price is worth
+/// 20% more time.
 const PRICE_EXPONENT: f64 = 0.17;
-/// Price moves a worker's time by at most this factor either way, so it decides only between near equals.
-const MAX_PRICE_EFFECT: f64 = 1.15;
+/// Most that price scales a score either way, so that it decides only between near equals. No
+/// difference in price is worth more than 1.15² times the time, which is 32% more.
+const MAX_PRICE_FACTOR: f64 = 1.15;
+/// Scale on the error rate in `balanced`'s penalty. It is under 1 so that the score stays finite
+/// for a worker that fails every request.
+const ERROR_RATE_SCALE: f64 = 0.99;
+/// Error rate from which `cheapest` no longer counts a worker as meeting the latency target.
+const MAX_ERROR_RATE_FOR_TARGET: f64 = 0.5;
 
+/// Lower bound on the limit of an optional wait, in seconds. It prevents a division by zero.
+const MIN_WAIT_LIMIT: f64 = 1e-6;
+/// Weight that an optional wait gains by its limit, if it saves prefill and idles no slot.
+const USEFUL_WAIT_GROWTH: f64 = 0.7;
+/// Weight at which any other optional wait starts.
+const COSTLY_WAIT_WEIGHT: f64 = 2.0;
+/// Weight that any other optional wait gains by its limit. The gain is quadratic in the wait.
+const COSTLY_WAIT_GROWTH: f64 = 6.0;
+
+/// A worker's position in a policy's order. Ranks compare field by field, and lower is better.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub tier: Tier,
-    /// The bits of a float that is not negative, which order as it does.
-    score: u64,
+    /// The bits of the score. For floats that are not negative, the bits order as the values do.
+    score_bits: u64,
     tie_break: u64,
-    /// When the worker was last picked, as a count. No two share one, so equals take turns.
-    turn: u64,
+    /// The pool's pick number when the worker was last picked. No two workers share one, so every
+    /// rank is unique, and workers that are otherwise equal take turns.
+    last_pick_number: u64,
 }
 
 impl Rank {
-    /// Sorts before every full worker.
+    /// The boundary in a ranking: after every free worker, and before every full one.
     pub const FIRST_FULL: Self = Self {
         tier: Tier::Full,
-        score: 0,
+        score_bits: 0,
         tie_break: 0,
-        turn: 0,
+        last_pick_number: 0,
     };
 
+    fn new(tier: Tier, score: f64, tie_break: u64, last_pick_number: u64) -> Self {
+        Self {
+            tier,
+            score_bits: score.abs().to_bits(),
+            tie_break,
+            last_pick_number,
+        }
+    }
+
+    /// Returns the score in the policy's own unit. A full worker's score is its wait in seconds.
     pub fn score(&self) -> f64 {
-        f64::from_bits(self.score)
+        f64::from_bits(self.score_bits)
     }
 }
 
 impl Policy {
+    /// Ranks a worker for a request that would be `work` on it.
     pub(super) fn rank(
         self,
         worker: &Forecast,
         work: Work,
-        turn: u64,
-        norms: &PoolAverages,
+        last_pick_number: u64,
+        averages: &PoolAverages,
     ) -> Rank {
-        let (open_cost, wait) = (
-            worker.load.prompt + worker.load.output,
-            worker.wait(0, norms),
-        );
-        let (tier, score, tie_break) = match self {
-            _ if !worker.has_free_slot() => (Tier::Full, wait, open_cost),
-            Self::Balanced => (Tier::Free, burden(worker, work, wait, norms), open_cost),
-            // Between equal prices the busier wins, which leaves the other empty and free to be stopped.
-            Self::Cheapest if meets_target(worker, work, wait, norms) => {
-                (Tier::Free, dollars(worker, work), u64::MAX - open_cost)
+        let rank = |tier, score, tie_break| Rank::new(tier, score, tie_break, last_pick_number);
+        let open_tokens = worker.load.total_tokens();
+        let wait = worker.wait(0, averages);
+        if !worker.has_free_slot() {
+            return rank(Tier::Full, wait, open_tokens);
+        }
+        match self {
+            Self::Balanced => {
+                let score = balanced_score(worker, work, wait, averages);
+                rank(Tier::Free, score, open_tokens)
             }
-            Self::Cheapest => (Tier::Crowded, burden(worker, work, wait, norms), open_cost),
-            Self::LeastLoad => (
-                Tier::Free,
-                (worker.load.requests + worker.foreign).into(),
-                open_cost,
-            ),
-            Self::RoundRobin => (Tier::Free, 0.0, 0),
-        };
-        Rank {
-            tier,
-            score: score.abs().to_bits(),
-            tie_break,
-            turn,
+            Self::Cheapest if meets_latency_target(worker, work, wait, averages) => {
+                // Between equal prices the busier worker wins. That leaves the other one empty, so
+                // that it can be stopped.
+                let busiest_first = u64::MAX - open_tokens;
+                rank(Tier::Free, microdollars(worker, work), busiest_first)
+            }
+            Self::Cheapest => {
+                let score = balanced_score(worker, work, wait, averages);
+                rank(Tier::Crowded, score, open_tokens)
+            }
+            Self::LeastLoad => {
+                let requests = worker.load.requests + worker.foreign_requests;
+                rank(Tier::Free, requests.into(), open_tokens)
+            }
+            Self::RoundRobin => rank(Tier::Free, 0.0, 0),
         }
     }
 
-    /// Ranks a full worker as if it were free, for a request that would wait for it. `None` if this policy would not.
-    pub(super) fn rank_after(
+    /// Ranks a full worker as if it were free, for a request that would `wait` for it. It loses any
+    /// tie with a worker that is really free. Returns `None` if this policy would not wait.
+    pub(super) fn rank_with_wait(
         self,
         worker: &Forecast,
         work: Work,
-        wait: Wait,
-        norms: &PoolAverages,
+        wait: OptionalWait,
+        averages: &PoolAverages,
     ) -> Option<Rank> {
-        let (tier, score) = match self {
-            Self::Balanced => (
-                Tier::Free,
-                burden(worker, work, wait.more * wait.weight(norms), norms),
-            ),
-            Self::Cheapest if meets_target(worker, work, wait.so_far + wait.more, norms) => {
-                (Tier::Free, dollars(worker, work))
+        let score = match self {
+            Self::Balanced => {
+                let weighted_wait = wait.remaining * wait.weight(averages);
+                balanced_score(worker, work, weighted_wait, averages)
             }
-            _ => return None,
+            Self::Cheapest if meets_latency_target(worker, work, wait.total(), averages) => {
+                microdollars(worker, work)
+            }
+            Self::Cheapest | Self::LeastLoad | Self::RoundRobin => return None,
         };
-        Some(Rank {
-            tier,
-            score: score.abs().to_bits(),
-            tie_break: u64::MAX,
-            turn: u64::MAX,
-        })
+        Some(Rank::new(Tier::Free, score, u64::MAX, u64::MAX))
     }
 }
 
-/// Seconds that a request waits for a full worker, while another has a free slot.
+/// A request's wait for a full worker, while another worker has a free slot.
 #[derive(Debug, Clone, Copy)]
-pub struct Wait {
+pub struct OptionalWait {
+    /// Seconds that the request has already waited.
     pub so_far: f64,
-    pub more: f64,
-    /// The full worker would spend much less on the prompt.
-    pub saves_work: bool,
-    /// Another request can take the free slot.
-    pub is_contested: bool,
+    /// Expected seconds until the full worker has a slot for the request.
+    pub remaining: f64,
+    /// Whether the full worker would spend much less on the prompt than the free one.
+    pub saves_prefill: bool,
+    pub passed_slot: PassedSlot,
 }
 
-impl Wait {
-    /// A second of waiting weighs more than a second of running, and more and more as the first token gets late.
-    fn weight(self, norms: &PoolAverages) -> f64 {
-        let (target, service) = (norms.latency_target.as_secs_f64(), norms.service_time());
-        // Waiting for a worker that is merely faster leaves a slot idle for nothing, so it has to be brief.
-        let patience = if self.saves_work {
-            target.max(service / 2.0)
+/// What becomes of a free slot if a request passes it up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PassedSlot {
+    /// Another waiting request can take the slot.
+    GoesToAnother,
+    StaysIdle,
+}
+
+impl OptionalWait {
+    fn total(self) -> f64 {
+        self.so_far + self.remaining
+    }
+
+    /// Returns how many seconds of running one second of this wait counts as. The weight grows as
+    /// the first token gets late, which is measured against a soft limit:
+    ///
+    /// - For a worker that saves prefill, the limit is `latency_target`, or half of a typical
+    ///   request's decode time if that is longer.
+    /// - Waiting for a worker that is merely faster saves no work, so it has to be brief. The limit
+    ///   is an eighth of a typical request's decode time, and at most `latency_target`.
+    fn weight(self, averages: &PoolAverages) -> f64 {
+        let latency_target = averages.latency_target.as_secs_f64();
+        let decode_time = averages.typical_decode_time();
+        let limit = if self.saves_prefill {
+            latency_target.max(decode_time / 2.0)
         } else {
-            target.min(service / 8.0)
+            latency_target.min(decode_time / 8.0)
         };
-        let lateness = (self.so_far + self.more) / patience.max(1e-6);
-        // Letting another request go first idles no slot, and under overload it is what keeps the caches warm.
-        if self.saves_work && self.is_contested {
-            1.0 + 0.7 * lateness
+        let lateness = self.total() / limit.max(MIN_WAIT_LIMIT);
+        // Letting another request go first idles no slot, and under overload it is what keeps the
+        // prefix caches useful.
+        if self.saves_prefill && self.passed_slot == PassedSlot::GoesToAnother {
+            1.0 + USEFUL_WAIT_GROWTH * lateness
         } else {
-            2.0 + 6.0 * lateness * lateness
+            COSTLY_WAIT_WEIGHT + COSTLY_WAIT_GROWTH * lateness * lateness
         }
     }
 }
 
-/// The seconds that a request would take on this worker and add to all others, weighted by its price and its failures.
-fn burden(worker: &Forecast, work: Work, wait: f64, norms: &PoolAverages) -> f64 {
-    let seconds = wait + worker.run(work, norms) + worker.harm(work, norms);
-    // A worker that turns requests away at once always looks idle.
-    seconds * price_effect(worker, norms) / (1.0 - 0.99 * worker.reluctance).powi(2)
+/// Returns the seconds that a request would take on a worker and add to all other requests,
+/// weighted by the worker's price and error rate.
+fn balanced_score(worker: &Forecast, work: Work, wait: f64, averages: &PoolAverages) -> f64 {
+    let seconds = wait + worker.run_time(work, averages) + worker.delay_to_others(work, averages);
+    // A worker that fails or refuses requests at once always looks idle, so errors must count. An
+    // error rate of 50% makes the score about four times as high.
+    let success_rate = 1.0 - ERROR_RATE_SCALE * worker.error_rate;
+    seconds * price_factor(worker, averages) / success_rate.powi(2)
 }
 
-fn meets_target(worker: &Forecast, work: Work, wait: f64, norms: &PoolAverages) -> bool {
-    worker.reluctance < 0.5
-        && wait + worker.delay(work, norms) <= norms.latency_target.as_secs_f64()
+/// Tells whether `wait` and the delay from other requests stay within the latency target, on a
+/// worker that mostly succeeds.
+fn meets_latency_target(worker: &Forecast, work: Work, wait: f64, averages: &PoolAverages) -> bool {
+    worker.error_rate < MAX_ERROR_RATE_FOR_TARGET
+        && wait + worker.delay_from_others(work, averages) <= averages.latency_target.as_secs_f64()
 }
 
-/// What the request would cost on a worker that is kept full, in millionths.
-fn dollars(worker: &Forecast, work: Work) -> f64 {
-    worker.price_per_token() * work.output + worker.price / 3600.0 * worker.reading(work) * 1e6
+/// Returns a request's price in millionths of a dollar, on a worker that is kept full. Its decoding
+/// shares the worker with the batch, while its prefill takes all of the worker.
+fn microdollars(worker: &Forecast, work: Work) -> f64 {
+    let for_decode = worker.price_per_token() * work.output_tokens;
+    let for_prefill = worker.price / SECONDS_PER_HOUR * worker.prefill_time(work) * 1e6;
+    for_decode + for_prefill
 }
 
-/// A smooth weight, not a threshold: learned speeds wobble, and with them the price per token of equal workers.
-fn price_effect(worker: &Forecast, norms: &PoolAverages) -> f64 {
-    if norms.price_per_token == 0.0 {
+/// Returns the factor by which a worker's price scales its `balanced` score. It is smooth and not a
+/// threshold, because learned speeds fluctuate, and so does the price per token of equal workers.
+fn price_factor(worker: &Forecast, averages: &PoolAverages) -> f64 {
+    if averages.price_per_token == 0.0 {
         return 1.0;
     }
-    let ratio = worker.price_per_token() / norms.price_per_token;
-    ratio
+    let relative_price = worker.price_per_token() / averages.price_per_token;
+    relative_price
         .powf(PRICE_EXPONENT)
-        .clamp(MAX_PRICE_EFFECT.recip(), MAX_PRICE_EFFECT)
+        .clamp(MAX_PRICE_FACTOR.recip(), MAX_PRICE_FACTOR)
 }

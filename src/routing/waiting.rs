@@ -1,195 +1,130 @@
-//! When a request is bound to a worker: at once, or when a slot frees.
+//! Decides whether a request takes a free slot, or waits for a better worker that is full.
 //!
-//! A waiting request belongs to no worker. It may let a free slot go to another request, if a warm or much faster worker
-//! is about to have one, but that is weighed anew at every change.
+//! Always taking the first free slot would send prompts away from the workers that have them
+//! cached, and under overload the caches would thrash. Always waiting would leave slots idle.
+//!
+//! So a full worker is scored as if it were free, plus a weighted wait, and the request waits only
+//! if that still beats the best free worker (as in delay scheduling). The weight grows as the total
+//! wait nears a limit: see [`OptionalWait`]. Nothing is promised to the request, and the choice is
+//! made again at every change. A free slot is offered to the first 64 requests in the queue and
+//! goes to the first that it suits, so that the caches stay useful under overload.
+//!
+//! For example, take `latency_target` at 2 s and a typical request that decodes for 5 s, so that
+//! the limit is 2.5 s. A new request's prompt is cached on a full worker that should have a slot in
+//! 0.5 s. That wait weighs 2 + 6 × (0.5 / 2.5)² = 2.24 times, so the request waits if the full
+//! worker's score is otherwise better by over 1.12 s. Once it has waited 2 s, another 0.5 s weighs
+//! 2 + 6 × 1² = 8 times, and the full worker has to be better by 4 s.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{
-    Assignment, Place, Pool, SlotRequest,
-    ledger::MAX_BOOKED_PROMPT,
-    pick::{Offer, Weighing},
-    policy::Wait,
+    Pool,
+    pick::{Evaluation, Shortlist},
+    policy::{OptionalWait, PassedSlot, Rank},
+    slot_request::SlotRequest,
 };
 use crate::{
-    limits::queue::Claim,
-    protocol::{decision::Tier, ids::WorkerId, route::DEFAULT_COST},
+    limits::Place,
+    protocol::{decision::Tier, ids::WorkerId},
 };
 
-/// A free slot is offered to this many requests. If all would rather wait, the first has to take it.
-pub(super) const WINDOW: usize = 64;
-/// A worker saves work if it has this many more tokens cached, or reads the prompt sooner by this share of a request.
-const WARMER_BY: f64 = 200.0;
-const SOONER_BY: f64 = 0.05;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Refusal {
-    NoWorkerReady,
-    QueueFull,
-    /// Every worker holds all the requests that it will.
-    WorkersFull,
-    /// The work could not start by its deadline.
-    TooLong(Duration),
-    /// It could, but only by crowding out other keys or earlier requests.
-    OverFairShare(Duration),
-}
-
-#[derive(Debug)]
-pub(super) struct Waiter<W> {
-    pub demand: SlotRequest,
-    waker: W,
-}
+/// Number of requests at the front of the queue that one dispatch considers. More would find better
+/// matches, at more work for each free slot.
+pub(super) const LOOKAHEAD: usize = 64;
+/// A full worker counts as saving prefill if it has this many more of the prompt's tokens cached.
+const MIN_TOKENS_SAVED: f64 = 200.0;
+/// A full worker also counts as saving prefill if its prefill is shorter by this share of a typical
+/// request's decode time.
+const MIN_TIME_SHARE_SAVED: f64 = 0.05;
+/// A request waits for a full worker only if this many times the expected wait is within its
+/// deadline, since the wait is a rough estimate.
+const DEADLINE_MARGIN: f64 = 2.0;
 
 impl<W> Pool<W> {
-    /// Books a free slot, unless others are waiting for one or this request had better wait.
-    pub fn assign(&mut self, demand: &SlotRequest, now: Instant) -> Option<Assignment> {
-        self.norms.traffic.asked += 1;
-        let weighing = self.queue.is_empty().then(|| self.weigh(demand))?;
-        let takes_it = weighing.has_free_slot()
-            && self
-                .worth_waiting_for(demand, &weighing, &[], false, now)
-                .is_none();
-        takes_it.then(|| self.book(demand, weighing, now))?
-    }
-
-    /// Refuses a request that would wait in vain, if it can wait here for `patience`.
-    pub fn check_hope(&self, demand: &SlotRequest, patience: Duration) -> Result<(), Refusal> {
-        let wait =
-            self.queue
-                .hopeless_wait(&demand.info.key, demand.priority, demand.deadline, patience);
-        // A retry has waited once already.
-        wait.filter(|_| demand.tried.is_empty())
-            .map_or(Ok(()), |wait| Err(Refusal::TooLong(wait)))
-    }
-
-    /// Returns the request's place, and the requests that have to go to make room, which may be that very one.
-    pub fn enqueue(&mut self, demand: SlotRequest, waker: W) -> (Place, Vec<W>) {
-        let SlotRequest {
-            priority, deadline, ..
-        } = demand;
-        let (prompt, cost) = (demand.info.prompt_tokens, demand.info.cost);
-        // A high limit is more often a habit than a plan.
-        let output = cost.min(DEFAULT_COST.max(2 * self.norms.typical_work().output as u32));
-        let (tokens, bytes) = (
-            prompt.min(MAX_BOOKED_PROMPT) + output,
-            demand.info.body_bytes,
-        );
-        let claim = Claim {
-            key: demand.info.key.clone(),
-            priority,
-            deadline,
-            tokens,
-            bytes,
-        };
-        let place = self.queue.push(claim, Waiter { demand, waker });
-        let shed = std::iter::from_fn(|| match self.queue.len() > self.settings.max_waiting {
-            true => self.queue.shed(|len, _| len),
-            false => (self.queue.bytes() > self.settings.max_waiting_bytes)
-                .then(|| self.queue.shed(|_, bytes| bytes))?,
-        });
-        (place, shed.map(|waiter| waiter.waker).collect())
-    }
-
-    /// Takes out a request whose client has left. `None` means that it has been dispatched or shed.
-    pub fn withdraw(&mut self, place: &Place) -> Option<W> {
-        self.queue.abandon(place).map(|waiter| waiter.waker)
-    }
-
-    /// Books the next waiting request that can go. Call it until `None` after anything that may free a slot.
-    pub fn dispatch(&mut self, now: Instant) -> Option<(W, Assignment)> {
-        let (best, _) = self
-            .ranking
-            .first_key_value()
-            .filter(|_| !self.queue.is_empty())?;
-        let (place, weighing) = if best.tier == Tier::Full {
-            self.light_key_past_backlog(now)
-        } else {
-            self.first_taker(now)
-        }?;
-        let Waiter { demand, waker } = self.queue.serve(&place)?;
-        Some((waker, self.book(&demand, weighing, now)?))
-    }
-
-    /// The first request that a free slot suits. Failing that, the first that had better take one than leave it idle.
-    fn first_taker(&self, now: Instant) -> Option<(Place, Weighing)> {
-        let (mut awaited, mut impatient, mut first) = (Vec::new(), None, None);
-        for (place, Waiter { demand, .. }) in self.queue.iter(WINDOW).take(WINDOW) {
-            let weighing = self.weigh(demand);
-            if !weighing.has_free_slot() {
+    /// Chooses the waiting request that gets a free slot, and returns it with its shortlist.
+    /// Returns `None` if the slot is better left idle.
+    pub(super) fn request_for_free_slot(&self, now: Instant) -> Option<(Place, Shortlist)> {
+        // The full worker that each request so far would rather wait for.
+        let mut awaited = Vec::new();
+        // The first request that would let another request have the slot, but not leave it idle.
+        let mut first_fallback = None;
+        // The first of the other requests that would rather wait.
+        let mut first_unwilling = None;
+        for (handle, waiter) in self.queue.iter(LOOKAHEAD).take(LOOKAHEAD) {
+            let shortlist = self.shortlist(&waiter.request);
+            if !shortlist.has_free_slot() {
                 continue;
             }
-            let Some(worker) = self
-                .worth_waiting_for(demand, &weighing, &awaited, true, now)
-                .cloned()
-            else {
-                return Some((place, weighing));
+            let waits_for = |passed_slot| {
+                self.worth_waiting_for(&waiter.request, &shortlist, &awaited, passed_slot, now)
             };
-            if impatient.is_none()
-                && self
-                    .worth_waiting_for(demand, &weighing, &awaited, false, now)
-                    .is_none()
-            {
-                impatient = Some((place, weighing));
-            } else {
-                first.get_or_insert((place, weighing));
+            let Some(worker) = waits_for(PassedSlot::GoesToAnother).cloned() else {
+                return Some((handle, shortlist));
+            };
+            if first_fallback.is_none() && waits_for(PassedSlot::StaysIdle).is_none() {
+                first_fallback = Some((handle, shortlist));
+            } else if first_unwilling.is_none() {
+                first_unwilling = Some((handle, shortlist));
             }
             awaited.push(worker);
         }
-        impatient.or(first.filter(|_| self.queue.len() > WINDOW))
+        // With more requests queued than were considered, a slot must not stay idle.
+        if first_fallback.is_none() && self.queue.len() > LOOKAHEAD {
+            return first_unwilling;
+        }
+        first_fallback
     }
 
-    /// The full worker that would serve a request better than the best free one. `awaited` has an entry for each
-    /// request before it that waits for a worker.
-    fn worth_waiting_for<'w>(
+    /// Returns the full worker that would serve a request better than the best free worker, if
+    /// there is one. `awaited` names a worker once for each earlier request that waits for it.
+    pub(super) fn worth_waiting_for<'s>(
         &self,
-        demand: &SlotRequest,
-        weighing: &'w Weighing,
+        request: &SlotRequest,
+        shortlist: &'s Shortlist,
         awaited: &[WorkerId],
-        is_contested: bool,
+        passed_slot: PassedSlot,
         now: Instant,
-    ) -> Option<&'w WorkerId> {
-        let free = weighing.offers.first()?;
-        // Under overload every request is late. If that made each take any slot, the caches would thrash.
-        let since = if is_contested { demand.arrived } else { now };
-        let so_far = since
-            .saturating_duration_since(demand.arrived)
-            .as_secs_f64();
-        let time_left = demand
-            .deadline
-            .saturating_duration_since(since)
-            .as_secs_f64();
-        let full = weighing
-            .offers
+    ) -> Option<&'s WorkerId> {
+        let free = shortlist.best()?;
+        // Under overload every request is late. If lateness made each of them take any slot, the
+        // caches would thrash. So the time already waited counts only if the slot would stay idle.
+        let judged_at = match passed_slot {
+            PassedSlot::GoesToAnother => request.arrived,
+            PassedSlot::StaysIdle => now,
+        };
+        let waited = judged_at.saturating_duration_since(request.arrived);
+        let time_left = request.deadline.saturating_duration_since(judged_at);
+
+        let rank_with_wait = |full: &Evaluation| -> Option<Rank> {
+            let ahead = awaited.iter().filter(|id| **id == full.worker).count();
+            let remaining = full.forecast.wait(ahead as u32, &self.averages);
+            let fits_deadline = DEADLINE_MARGIN * remaining < time_left.as_secs_f64();
+            if !fits_deadline {
+                return None;
+            }
+            let wait = OptionalWait {
+                so_far: waited.as_secs_f64(),
+                remaining,
+                saves_prefill: self.saves_prefill(full, free),
+                passed_slot,
+            };
+            let policy = self.settings.policy;
+            policy.rank_with_wait(&full.forecast, full.work, wait, &self.averages)
+        };
+        let (rank, worker) = shortlist
+            .evaluations
             .iter()
-            .filter(|offer| offer.rank.tier == Tier::Full);
-        let ranked = full.filter_map(
-            |Offer {
-                 worker,
-                 forecast,
-                 work,
-                 ..
-             }| {
-                let ahead = awaited.iter().filter(|id| *id == worker).count();
-                let more = Some(forecast.wait(ahead as u32, &self.norms))
-                    .filter(|more| 2.0 * more < time_left)?;
-                let reading_saved = free.forecast.reading(free.work) - forecast.reading(*work);
-                let saves_work = work.unread + WARMER_BY < free.work.unread
-                    || reading_saved > self.norms.service_time() * SOONER_BY;
-                let wait = Wait {
-                    so_far,
-                    more,
-                    saves_work,
-                    is_contested,
-                };
-                Some((
-                    self.settings
-                        .policy
-                        .rank_after(forecast, *work, wait, &self.norms)?,
-                    worker,
-                ))
-            },
-        );
-        let (rank, worker) = ranked.min_by_key(|(rank, _)| *rank)?;
+            .filter(|evaluation| evaluation.rank.tier == Tier::Full)
+            .filter_map(|full| Some((rank_with_wait(full)?, &full.worker)))
+            .min_by_key(|(rank, _)| *rank)?;
         (rank < free.rank).then_some(worker)
+    }
+
+    /// Tells whether the `full` worker would spend much less on the prompt than the `free` one.
+    fn saves_prefill(&self, full: &Evaluation, free: &Evaluation) -> bool {
+        let time_saved =
+            free.forecast.prefill_time(free.work) - full.forecast.prefill_time(full.work);
+        full.work.uncached_tokens + MIN_TOKENS_SAVED < free.work.uncached_tokens
+            || time_saved > self.averages.typical_decode_time() * MIN_TIME_SHARE_SAVED
     }
 }

@@ -1,315 +1,350 @@
-//! Everything that the pool knows of one worker.
+//! Everything that a pool knows about one worker, and whether that worker can take requests.
 
 use std::time::{Duration, Instant};
 
 use super::{
-    breaker::{Breaker, Fault},
-    forecast::{Forecast, PoolAverages},
-    health::Health,
-    ledger::{Ledger, Tally},
-    policy::Rank,
-    prefix_cache::PrefixCache,
+    averages::PoolAverages, breaker::Fault, forecast::Forecast, health::Health,
+    key_counts::CountsByKey, ledger::Ledger, policy::Rank, prefix_cache::PrefixCache,
+    track_record::TrackRecord,
 };
 use crate::{
     protocol::{
         base_url::BaseUrl,
-        control::{BENCHMARK, FinishedRequest, MAX_OPEN, Outcome, Report, Stance, TRIAL},
+        control::{FinishedRequest, MAX_OPEN, Report, Stance},
         ids::{LaunchId, WorkerId},
         status::{Condition, EngineFacts, WorkerState, WorkerStatus},
     },
     scaling::WorkerSnapshot,
-    speed::SpeedLearner,
     text::excerpt,
 };
 
-/// A worker that has just become ready counts as being as busy as the others, less and less over this time.
-const EASE_IN: Duration = Duration::from_secs(10);
+/// Length of a worker's slow start. A worker that has just become ready is empty, and would get
+/// every new request. So it also counts as having the others' mean load, less and less over this
+/// time.
+const SLOW_START: Duration = Duration::from_secs(10);
 
+// Text from a report is cut to these lengths, so that a worker cannot bloat the gateway's status.
+const MAX_REASON_LEN: usize = 500;
+const MAX_BACKEND_LEN: usize = 50;
+const MAX_MODEL_LEN: usize = 300;
+
+/// The facts about a worker that are fixed when it is added to a pool.
 #[derive(Debug, Clone)]
 pub struct WorkerSpec {
     pub id: WorkerId,
+    /// The URL at which the worker takes requests.
     pub url: BaseUrl,
-    /// Dollars per hour.
+    /// The worker's price, in dollars per hour.
     pub price: f64,
     /// Whether a sidecar sends the worker's reports. If not, the gateway drives the engine itself.
     pub has_sidecar: bool,
     /// Whether clients with a ticket reach the worker through the gateway, and not directly.
     pub relayed: bool,
-    /// Set if the scaler started it.
+    /// The launch that the worker belongs to, if the scaler started it.
     pub launch: Option<LaunchId>,
 }
 
+/// One worker's state within a pool.
 #[derive(Debug)]
 pub(super) struct Worker {
     pub spec: WorkerSpec,
     pub ledger: Ledger,
-    pub speed: SpeedLearner,
-    pub breaker: Breaker,
-    /// An operator has taken it out.
+    pub record: TrackRecord,
+    /// Whether an operator has drained the worker at this gateway.
     pub drained: bool,
-    /// The scaler has.
+    /// Whether this gateway's scaler is draining the worker.
     pub retired: bool,
-    /// What the other gateways do with it.
-    elsewhere: Stance,
-    /// Whether the gateway gets through to the advertised URL.
-    pub reach: Health,
-    pub last_heard: Instant,
+    /// Whether the gateway can reach the sidecar at its advertised URL.
+    pub reachability: Health,
+    /// When the worker's last report came, or when it was added if none has come.
+    pub last_report_at: Instant,
+    /// Whether the worker's sidecar has gone longer than the report timeout without a report.
     pub silent: bool,
-    pub last_picked: Option<Instant>,
-    pub turn: u64,
-
-    pub tickets: u64,
-    /// Its key in the pool's ranking, while it can take work.
+    /// When a request was last assigned to the worker.
+    pub last_picked_at: Option<Instant>,
+    /// The pool's pick number when the worker was last picked, or else when it was added.
+    pub last_pick_number: u64,
+    /// Number of requests that have been assigned to the worker.
+    pub assignment_count: u64,
+    /// The worker's key in the pool's ranking, or `None` while it can take no request.
     pub rank: Option<Rank>,
-    /// What it last said of itself.
-    own_word: Condition,
-    engine: Option<EngineFacts>,
-    max_waiting: u32,
-    foreign: u32,
-    /// While it is ready: since when, and the share of [`EASE_IN`] that is left.
+    reported: Reported,
+    /// When the worker became ready, or `None` if it was not ready at the last update.
     ready_since: Option<Instant>,
-    freshness: f64,
-    reluctance: f64,
-    completed: u64,
-    /// Once a request has ended either way: whether none has succeeded.
-    only_fails: Option<bool>,
+    /// Share of [`SLOW_START`] that was left at the last update, from 1 down to 0.
+    slow_start_left: f64,
+    /// The breaker's error rate at the last update. It is copied so that a forecast needs no clock.
+    error_rate: f64,
+}
+
+/// What a worker said in its latest report, apart from its requests.
+#[derive(Debug)]
+struct Reported {
+    /// The worker's own view of its state.
+    condition: Condition,
+    engine: Option<EngineFacts>,
+    /// Number of requests that the worker will queue beyond its slots.
+    max_waiting: u32,
+    /// Number of requests in the engine that did not come through this worker.
+    foreign_requests: u32,
+    /// Whether other gateways have drained or retired the worker, or may still send it requests.
+    other_gateways: Stance,
+}
+
+impl Reported {
+    fn update(&mut self, report: &Report) {
+        let reason = excerpt(&report.condition.reason, MAX_REASON_LEN);
+        self.condition = Condition::new(report.condition.state, reason);
+        self.max_waiting = report.max_waiting;
+        self.foreign_requests = report.foreign.min(MAX_OPEN);
+        self.other_gateways = report.elsewhere;
+        if self.engine != report.engine {
+            self.engine = report.engine.as_ref().map(|engine| EngineFacts {
+                backend: excerpt(&engine.backend, MAX_BACKEND_LEN),
+                model: engine
+                    .model
+                    .as_deref()
+                    .map(|model| excerpt(model, MAX_MODEL_LEN)),
+                slots: engine.slots,
+            });
+        }
+    }
+
+    /// Returns the engine's slots, or `None` if they are not known.
+    fn slots(&self) -> Option<u32> {
+        self.engine.as_ref()?.slots
+    }
+}
+
+/// What the pool has to act on after a worker's report.
+#[derive(Default)]
+pub(super) struct AppliedReport<'r> {
+    /// The finished requests that no earlier report had.
+    pub newly_finished: &'r [FinishedRequest],
+    /// The fault that those requests show, if any.
+    pub fault: Option<Fault>,
 }
 
 impl Worker {
-    pub fn new(spec: WorkerSpec, turn: u64, now: Instant) -> Self {
-        let mut reach = Health::starting(format!("the gateway has not reached {} yet", spec.url));
+    pub fn new(spec: WorkerSpec, pick_number: u64, now: Instant) -> Self {
+        let mut reachability =
+            Health::starting(format!("the gateway has not reached {} yet", spec.url));
+        // A bare engine has no sidecar to reach. Its reports tell whether the engine answers.
         if !spec.has_sidecar {
-            reach.observe(Ok(()));
+            reachability.observe(Ok(()));
         }
         Self {
             spec,
             ledger: Ledger::default(),
-            speed: SpeedLearner::default(),
-            breaker: Breaker::default(),
+            record: TrackRecord::default(),
             drained: false,
             retired: false,
-            elsewhere: Stance::default(),
-            reach,
-            last_heard: now,
+            reachability,
+            last_report_at: now,
             silent: false,
-            last_picked: None,
-
-            turn,
-            tickets: 0,
+            last_picked_at: None,
+            last_pick_number: pick_number,
+            assignment_count: 0,
             rank: None,
-            own_word: Condition::new(WorkerState::Starting, "it has not reported yet"),
-            engine: None,
-            max_waiting: 0,
-            foreign: 0,
+            reported: Reported {
+                condition: Condition::new(WorkerState::Starting, "it has not reported yet"),
+                engine: None,
+                max_waiting: 0,
+                foreign_requests: 0,
+                other_gateways: Stance::default(),
+            },
             ready_since: None,
-            freshness: 1.0,
-            reluctance: 0.0,
-            completed: 0,
-            only_fails: None,
+            slow_start_left: 1.0,
+            error_rate: 0.0,
         }
     }
 
-    /// Takes in a report. Returns the finished requests that are news, and any fault that they prove.
-    pub fn hear<'r>(
+    /// Applies a report to the worker, and to the parts of the pool that learn from finished
+    /// requests. A report that is a repeat, or older than the latest, changes nothing.
+    pub fn apply_report<'r>(
         &mut self,
         report: &'r Report,
         prefix_cache: &mut PrefixCache,
-        norms: &mut PoolAverages,
-        total: &mut Tally,
+        averages: &mut PoolAverages,
+        pool_counts: &mut CountsByKey,
         now: Instant,
-    ) -> (&'r [FinishedRequest], Option<Fault>) {
-        let Self {
-            spec,
-            ledger,
-            speed,
-            breaker,
-            completed,
-            only_fails,
-            ..
-        } = self;
+    ) -> AppliedReport<'r> {
+        let id = &self.spec.id;
+        let record = &mut self.record;
         let mut fault = None;
-        let finished = ledger.apply(report, total, |done, bet| {
-            if matches!(
-                done.outcome,
-                Outcome::Completed | Outcome::Failed | Outcome::Stalled
-            ) && *done.issuer != *TRIAL
-            {
-                *only_fails.get_or_insert(true) &= done.outcome != Outcome::Completed;
+        let on_finished = |finished: &FinishedRequest, expected_hit| {
+            match record.record_finished(id, finished, expected_hit, prefix_cache, averages, now) {
+                // Slowness does not replace a fault that an earlier request of this report showed.
+                Some(Fault::Slow(_)) if fault.is_some() => {}
+                Some(found) => fault = Some(found),
+                None => {}
             }
-            if *done.issuer == *BENCHMARK {
-                if done.outcome == Outcome::Completed {
-                    speed.learn(&done.measure, done.measure.cached_tokens.unwrap_or(0), now);
-                }
-                return;
-            }
-            fault = breaker.hear(done, now).or(fault.take());
-            let expected = speed.expected(norms.speed);
-            if done.outcome == Outcome::Cancelled && done.measure.ran_us > 0 {
-                norms
-                    .traffic
-                    .count(&done.measure, bet.map_or(0, |bet| bet.warm), expected);
-            }
-            if done.outcome != Outcome::Completed || *done.issuer == *TRIAL {
-                return;
-            }
-            *completed += 1;
-            let cached = prefix_cache.settle(&spec.id, bet, &done.measure, speed.measured());
-            norms.learn(&done.measure, cached);
-            norms.traffic.count(&done.measure, cached, expected);
-            if let (Some(step), Some(learned)) =
-                (speed.learn(&done.measure, cached, now), speed.measured())
-            {
-                fault = fault
-                    .take()
-                    .or(breaker.time(step, &done.measure, learned, now));
-            }
-        });
-        let Some(finished) = finished else {
-            return (&[], None);
         };
-        (self.last_heard, self.silent, self.elsewhere) = (now, false, report.elsewhere);
-        if self.own_word.is_ready() && !report.condition.is_ready() {
-            // Most likely its engine is restarting, and will have an empty cache.
+        let Some(newly_finished) = self.ledger.apply_report(report, pool_counts, on_finished)
+        else {
+            return AppliedReport::default();
+        };
+
+        self.last_report_at = now;
+        self.silent = false;
+        if self.reported.condition.is_ready() && !report.condition.is_ready() {
+            // Most likely the engine is restarting, and will come back with an empty cache.
             prefix_cache.forget(&self.spec.id);
         }
-        self.own_word = Condition::new(
-            report.condition.state,
-            excerpt(&report.condition.reason, 500),
-        );
-        (self.max_waiting, self.foreign) = (report.max_waiting, report.foreign.min(MAX_OPEN));
-        if self.engine != report.engine {
-            self.engine = report.engine.as_ref().map(|engine| EngineFacts {
-                backend: excerpt(&engine.backend, 50),
-                model: engine.model.as_deref().map(|model| excerpt(model, 300)),
-                slots: engine.slots,
-            });
+        self.reported.update(report);
+        self.update_penalties(now);
+        AppliedReport {
+            newly_finished,
+            fault,
         }
-        self.age(now);
-        (finished, fault)
     }
 
-    /// Updates what fades with time.
-    pub fn age(&mut self, now: Instant) {
-        self.reluctance = self.breaker.reluctance(now);
-        self.ready_since = self.is_ready().then(|| self.ready_since.unwrap_or(now));
-        let ready_for = self
-            .ready_since
-            .map_or(Duration::ZERO, |since| now.saturating_duration_since(since));
-        self.freshness = EASE_IN.saturating_sub(ready_for).div_duration_f64(EASE_IN);
+    /// Updates the two routing penalties that fade with time: the error rate and the slow start.
+    pub fn update_penalties(&mut self, now: Instant) {
+        self.error_rate = self.record.breaker.error_rate(now);
+        if !self.is_ready() {
+            self.ready_since = None;
+        } else if self.ready_since.is_none() {
+            self.ready_since = Some(now);
+        }
+        let ready_for = now.saturating_duration_since(self.ready_since.unwrap_or(now));
+        let time_left = SLOW_START.saturating_sub(ready_for);
+        self.slow_start_left = time_left.div_duration_f64(SLOW_START);
     }
 
+    /// Returns the worker's state as operators see it. Draining hides any problem with its health,
+    /// except for a silent sidecar.
     pub fn condition(&self) -> Condition {
-        if (self.retired || self.elsewhere.retired) && !self.silent {
-            Condition::new(WorkerState::Draining, "the scaler is releasing it")
-        } else if self.drained && !self.silent {
-            Condition::new(
-                WorkerState::Draining,
-                "an operator has drained it; `usher drain --undo` brings it back",
-            )
-        } else if self.elsewhere.drained && !self.silent {
-            Condition::new(
-                WorkerState::Draining,
-                "an operator has drained it at another gateway, which can undo that",
-            )
-        } else {
-            self.health()
+        match self.drain_reason() {
+            Some(reason) if !self.silent => Condition::new(WorkerState::Draining, reason),
+            _ => self.health(),
         }
     }
 
+    /// Returns why this gateway or another is draining the worker, or `None` if none is.
+    fn drain_reason(&self) -> Option<&'static str> {
+        if self.is_retired_anywhere() {
+            Some("the scaler is releasing it")
+        } else if self.drained {
+            Some("an operator has drained it; `usher drain --undo` brings it back")
+        } else if self.reported.other_gateways.drained {
+            Some("an operator has drained it at another gateway, which can undo that")
+        } else {
+            None
+        }
+    }
+
+    fn is_retired_anywhere(&self) -> bool {
+        self.retired || self.reported.other_gateways.retired
+    }
+
+    /// Returns the worker's state, leaving aside that a gateway may be draining it.
     fn health(&self) -> Condition {
+        let reported = &self.reported.condition;
+        let reachability = self.reachability.condition();
         if self.silent {
             Condition::new(WorkerState::Unhealthy, "its sidecar has stopped reporting")
-        } else if !self.reach.condition().is_ready() && self.own_word.state != WorkerState::Draining
+        } else if !reachability.is_ready() && reported.state != WorkerState::Draining {
+            reachability.clone()
+        } else if let Some(reason) = self.record.breaker.ejection_reason()
+            && reported.is_ready()
         {
-            self.reach.condition().clone()
-        } else if let Some(reason) = self.breaker.ejected().filter(|_| self.own_word.is_ready()) {
             Condition::new(WorkerState::Unhealthy, reason)
         } else {
-            self.own_word.clone()
+            reported.clone()
         }
     }
 
-    /// Whether all is well as far as probes can tell.
-    pub fn is_up(&self) -> bool {
-        let is_out =
-            self.drained || self.retired || self.elsewhere.drained || self.elsewhere.retired;
-        !self.silent && !is_out && self.own_word.is_ready() && self.reach.condition().is_ready()
+    /// Tells whether the worker reports as ready, can be reached, and is not being drained. Only an
+    /// ejection can then keep it from getting requests.
+    pub fn is_ready_unless_ejected(&self) -> bool {
+        !self.silent
+            && self.drain_reason().is_none()
+            && self.reported.condition.is_ready()
+            && self.reachability.condition().is_ready()
     }
 
+    /// Tells whether the worker is in service, however busy it may be.
     pub fn is_ready(&self) -> bool {
-        self.is_up() && self.breaker.ejected().is_none()
+        self.is_ready_unless_ejected() && !self.record.breaker.is_ejected()
     }
 
-    pub fn is_established(&self) -> bool {
-        self.freshness == 0.0
+    pub fn is_ready_and_idle(&self) -> bool {
+        self.is_ready() && self.ledger.load().requests == 0
     }
 
-    /// Whether it would run or hold one more request.
+    pub fn is_past_slow_start(&self) -> bool {
+        self.slow_start_left == 0.0
+    }
+
+    /// Tells whether the worker would take one more request, into a slot or into its own queue.
     pub fn has_room(&self) -> bool {
-        self.is_ready()
-            && self.ledger.load().requests
-                < self.slots().saturating_add(self.max_waiting).min(MAX_OPEN)
+        let max_open = self.slots().saturating_add(self.reported.max_waiting);
+        self.is_ready() && self.ledger.load().requests < max_open.min(MAX_OPEN)
     }
 
-    pub fn forecast(&self, norms: &PoolAverages) -> Forecast {
+    /// Returns how many requests the worker runs at once. Unknown slots count as [`MAX_OPEN`].
+    pub fn slots(&self) -> u32 {
+        self.reported.slots().unwrap_or(MAX_OPEN).max(1)
+    }
+
+    /// Gathers the facts from which the worker's times are predicted.
+    pub fn forecast(&self, averages: &PoolAverages) -> Forecast {
         Forecast {
             load: self.ledger.load(),
-            foreign: self.foreign,
-            // Squared, so that workers that started a second apart stay even.
-            handicap: self.freshness.powi(2) * norms.established_load,
+            foreign_requests: self.reported.foreign_requests,
+            // The share is squared, so that workers that started a second apart stay about even.
+            slow_start_load: self.slow_start_left.powi(2) * averages.open_per_worker,
             slots: self.slots(),
-            speed: self.speed.expected(norms.speed),
+            speed: self.record.speed.expected(averages.speed),
             price: self.spec.price,
-            reluctance: self.reluctance,
+            error_rate: self.error_rate,
         }
     }
 
+    /// Describes the worker for the admin API and `usher status`.
     pub fn status(&self) -> WorkerStatus {
         let load = self.ledger.load();
+        let speed = self.record.speed.measured();
         WorkerStatus {
             id: self.spec.id.clone(),
             url: self.spec.url.clone(),
             launch: self.spec.launch.clone(),
             relayed: self.spec.relayed,
             condition: self.condition(),
-            engine: self.engine.clone(),
+            engine: self.reported.engine.clone(),
             price: self.spec.price,
             in_flight: load.requests,
-            reserved: self.ledger.reserved(),
-            easing_in: self.is_ready() && !self.is_established(),
-            drained: self.drained && !self.retired && !self.elsewhere.retired,
-            foreign: self.foreign,
-            open_cost: load.prompt + load.output,
-            completed: self.completed,
-            tokens_per_second: self.speed.measured().map(|speed| speed.alone.recip()),
+            reserved: self.ledger.reservation_count(),
+            easing_in: self.is_ready() && !self.is_past_slow_start(),
+            drained: self.drained && !self.is_retired_anywhere(),
+            foreign: self.reported.foreign_requests,
+            open_cost: load.total_tokens(),
+            completed: self.record.completed,
+            tokens_per_second: speed.map(|speed| speed.alone.recip()),
         }
     }
 
-    pub fn sighting(&self) -> WorkerSnapshot {
+    /// Describes the worker for the scaler.
+    pub fn snapshot(&self) -> WorkerSnapshot {
+        let other_gateways = self.reported.other_gateways;
+        let mut open_requests = self.ledger.load().requests;
+        // The scaler stops a retired worker once it is idle. So the worker must not look idle while
+        // another gateway has yet to learn that it is retired.
+        if self.retired && other_gateways.may_send && !self.silent {
+            open_requests = open_requests.max(1);
+        }
         WorkerSnapshot {
             id: self.spec.id.clone(),
             launch: self.spec.launch.clone(),
             condition: self.health(),
-            drained: self.drained || self.elsewhere.drained,
+            drained: self.drained || other_gateways.drained,
             retired: self.retired,
             silent: self.silent,
-            only_fails: self.only_fails == Some(true),
-            // Until every gateway has heard that it is retired, it cannot be called idle.
-            open: self
-                .ledger
-                .load()
-                .requests
-                .max((self.retired && self.elsewhere.may_send && !self.silent).into()),
-            slots: self.engine.as_ref().and_then(|engine| engine.slots),
-            speed: self.speed.measured(),
+            only_fails: self.record.has_only_failed(),
+            open: open_requests,
+            slots: self.reported.slots(),
+            speed: self.record.speed.measured(),
         }
-    }
-
-    pub fn slots(&self) -> u32 {
-        self.engine
-            .as_ref()
-            .and_then(|engine| engine.slots)
-            .unwrap_or(MAX_OPEN)
-            .max(1)
     }
 }

@@ -1,51 +1,67 @@
-//! The worker's side of the ledger: which requests run, which wait for a slot, and which have finished.
+//! A worker's own record of its requests (the journal): which of them run, which wait for a slot,
+//! and which have finished.
+//!
+//! The journal holds the worker to its slots, times each request, and detects a hung engine. Its
+//! snapshots go into the worker's reports, from which each gateway builds its ledger of open work.
+//!
+//! Nothing here reads a clock or touches a socket. The time is always an argument, so the same code
+//! runs in a sidecar, in a gateway for a bare engine, and in the simulator.
 
-mod slot_guess;
-mod stall;
+mod estimator;
+mod finished;
+mod hang;
 mod timing;
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use foldhash::HashMap;
 
 pub use self::{
-    slot_guess::SlotGuess,
-    stall::{DEFAULT_PATIENCE, Stall},
+    estimator::SlotGuess,
+    finished::Subscriber,
+    hang::{DEFAULT_PATIENCE, Stall},
 };
 use self::{
-    stall::Signs,
-    timing::{Occupancy, Open, Reading, micros},
+    finished::FinishedLog,
+    hang::Liveness,
+    timing::{Occupancy, Prefills, TrackedRequest},
 };
 use crate::{
-    limits::queue::{Claim, FairQueue},
+    limits::queue::{FairQueue, QueueParams},
     protocol::{
-        control::{BENCHMARK, FinishedRequest, MAX_OPEN, Measure, OpenRequest, Outcome},
+        control::{FinishedRequest, MAX_OPEN, Measure, OpenRequest, Outcome},
         ids::TicketId,
     },
-    request::RequestInfo,
+    request::{RequestInfo, RequestKind},
     speed::SpeedLearner,
 };
 
-/// While a gateway is away, this many finished requests are kept for it, and older ones are dropped.
-const MAX_UNACKNOWLEDGED: usize = 8192;
-
-/// A request, as the journal knows it.
+/// What the journal needs to know about a request in order to admit it.
 #[derive(Debug, Clone)]
+#[deprecated(note = "rename:JournalEntry")]
 pub struct Entry {
     pub ticket: TicketId,
+    /// Name of the API key that the request counts against.
     pub key: Arc<str>,
+    /// Id of the gateway that records the request's usage. See [`RequestInfo::issuer`].
     pub issuer: Arc<str>,
-    /// Expected tokens.
+    /// Estimated length of the prompt, in tokens.
+    #[deprecated(note = "rename:prompt_tokens")]
     pub prompt: u32,
+    /// Most output tokens that the request is expected to make.
+    #[deprecated(note = "rename:output_tokens")]
     pub output: u32,
-    /// Whether `output` is a limit that the engine keeps, and not only a guess.
+    /// Whether the engine enforces `output_tokens` as a limit. Otherwise it is only a guess.
+    #[deprecated(note = "rename:has_output_limit")]
     pub bounded: bool,
+    /// Whether the engine sends the output as it is made. An unstreamed request shows no progress.
     pub streamed: bool,
+    /// Whether the request came through a gateway's proxy, and not on a client's ticket.
     pub proxied: bool,
 }
 
 impl Entry {
-    /// Describes a request whose body has not been read for the engine yet.
+    /// Describes a request whose body has not been parsed yet.
     pub fn of(info: &RequestInfo) -> Self {
         Self {
             ticket: info.ticket,
@@ -58,12 +74,18 @@ impl Entry {
             proxied: info.is_proxied(),
         }
     }
+
+    fn kind(&self) -> RequestKind {
+        RequestKind::of_issuer(&self.issuer)
+    }
 }
 
+/// How a request ended.
 #[derive(Debug)]
+#[deprecated(note = "rename:RequestEnd")]
 pub struct Ending {
     pub outcome: Outcome,
-    /// What went wrong, if the worker may be to blame.
+    /// What went wrong, if the worker may be at fault.
     pub error: Option<Arc<str>>,
 }
 
@@ -76,230 +98,193 @@ impl From<Outcome> for Ending {
     }
 }
 
+/// What became of a request that was given to [`Journal::admit`].
 #[derive(Debug, PartialEq, Eq)]
 pub enum Admission {
+    /// The request has a slot, and may be sent to the engine.
     Running,
+    /// The request is queued until [`Journal::start_next`] returns its waker.
     Waiting,
+    /// The slots and the queue are full, so the request has been recorded as refused.
     Full,
 }
 
-/// One reader of the finished requests: a gateway.
-#[derive(Debug, Clone, Copy)]
-pub struct Subscriber(usize);
-
-/// `W` is whatever the caller needs to wake a request that waited.
+/// The open and finished requests of one worker. `W` is a waker: whatever the caller needs in order
+/// to resume a request that waited for a slot.
 #[derive(Debug)]
 pub struct Journal<W> {
+    /// Most requests that may run at once.
     slots: u32,
+    /// Most requests that may wait for a slot.
     max_waiting: u32,
-    open: HashMap<TicketId, Open>,
+    /// The requests that are running or waiting.
+    open: HashMap<TicketId, TrackedRequest>,
     waiting: FairQueue<(TicketId, W)>,
     occupancy: Occupancy,
-    reading: Reading,
+    prefills: Prefills,
     speed: SpeedLearner,
-    signs: Signs,
-    finished: VecDeque<FinishedRequest>,
-    finished_count: u64,
-    /// By subscriber. The place of one that has left is `None`, until the next one takes it.
-    acknowledged: Vec<Option<u64>>,
+    liveness: Liveness,
+    finished: FinishedLog,
 }
 
 impl<W> Journal<W> {
+    /// Creates an empty journal, with no limit on slots until [`Self::set_slots`] sets one.
     pub fn new(max_waiting: u32, now: Instant) -> Self {
         Self {
             slots: MAX_OPEN,
             max_waiting,
             open: HashMap::default(),
             waiting: FairQueue::default(),
-            occupancy: Occupancy {
-                running: 0,
-                request_seconds: 0.0,
-                at: now,
-            },
-            reading: Reading::default(),
+            occupancy: Occupancy::new(now),
+            prefills: Prefills::default(),
             speed: SpeedLearner::default(),
-            signs: Signs::new(now),
-            finished: VecDeque::new(),
-            finished_count: 0,
-            acknowledged: Vec::new(),
+            liveness: Liveness::new(now),
+            finished: FinishedLog::default(),
         }
     }
 
+    /// Sets how many requests may run at once. With `None` (unknown), requests do not wait here.
     pub fn set_slots(&mut self, slots: Option<u32>) {
         self.slots = slots.unwrap_or(MAX_OPEN).max(1);
-        self.signs.width = slots.is_none().then(|| self.signs.width.unwrap_or(1));
+        self.liveness.set_slots(slots);
     }
 
     pub fn max_waiting(&self) -> u32 {
         self.max_waiting
     }
 
+    /// Returns the number of requests that are running or waiting.
     pub fn open_count(&self) -> usize {
         self.open.len()
     }
 
+    /// Tells whether any running or waiting request has this issuer.
     pub fn has_open_from(&self, issuer: &str) -> bool {
         self.open.values().any(|open| *open.entry.issuer == *issuer)
     }
 
+    /// Returns the number of requests that have a slot.
     pub fn running(&self) -> u32 {
-        self.occupancy.running
+        self.occupancy.running()
     }
 
-    /// Opens a request, or records it as refused.
-    pub fn admit(&mut self, entry: Entry, waiter: W, now: Instant) -> Admission {
-        if self.open.len() >= self.slots.saturating_add(self.max_waiting).min(MAX_OPEN) as usize {
+    /// Gives a request a slot, queues it, or records it as refused.
+    pub fn admit(&mut self, entry: Entry, waker: W, now: Instant) -> Admission {
+        let max_open = self.slots.saturating_add(self.max_waiting).min(MAX_OPEN);
+        if self.open.len() >= max_open as usize {
             self.turn_away(entry, Outcome::Refused);
             return Admission::Full;
         }
-        let Entry {
-            ticket,
-            prompt,
-            output,
-            ..
-        } = entry;
-        let runs = self.occupancy.running < self.slots && self.waiting.is_empty();
-        let claim = Claim {
+        let ticket = entry.ticket;
+        if self.running() < self.slots && self.waiting.is_empty() {
+            self.open
+                .insert(ticket, TrackedRequest::new(entry, None, now));
+            self.start(ticket, now);
+            return Admission::Running;
+        }
+        // With the arrival time as the deadline, each key's requests are served in order of
+        // arrival.
+        let params = QueueParams {
             key: entry.key.clone(),
             priority: 0,
             deadline: now,
-            tokens: prompt.saturating_add(output),
+            tokens: entry.prompt.saturating_add(entry.output),
             bytes: 0,
         };
-        let place = (!runs).then(|| self.waiting.push(claim, (ticket, waiter)));
-        let timings = Measure {
-            output_limit: output,
-            ..Measure::default()
-        };
-        self.open.insert(
-            ticket,
-            Open {
-                entry,
-                place,
-                arrived: now,
-                started: None,
-                written: 0,
-                last_step: (now, None),
-                timings,
-            },
-        );
-        if !runs {
-            return Admission::Waiting;
-        }
-        self.start(ticket, now);
-        Admission::Running
+        let handle = self.waiting.push(params, (ticket, waker));
+        self.open
+            .insert(ticket, TrackedRequest::new(entry, Some(handle), now));
+        Admission::Waiting
     }
 
-    /// Records a request that never opened, so that the gateway drops its reservation.
+    /// Records a request that was never admitted, so that the gateway drops its reservation.
+    #[deprecated(note = "rename:record_rejected")]
     pub fn turn_away(&mut self, entry: Entry, outcome: Outcome) {
-        self.record(entry, outcome.into(), Measure::default());
+        self.finished
+            .push(entry, outcome.into(), Measure::default());
     }
 
-    /// Gives a free slot to the next waiting request. Call it until `None` after anything that may free one.
+    /// Gives a free slot to the next waiting request, and returns that request's waker. After
+    /// anything that may free a slot, call this until it returns `None`.
+    #[deprecated(note = "rename:start_next")]
     pub fn promote(&mut self, now: Instant) -> Option<W> {
-        if self.occupancy.running >= self.slots {
+        if self.running() >= self.slots {
             return None;
         }
-        let (ticket, waiter) = self.waiting.pop()?;
+        let (ticket, waker) = self.waiting.pop()?;
         self.start(ticket, now);
-        Some(waiter)
+        Some(waker)
     }
 
-    /// Closes a request. `counts` has its tokens; the times are filled in and returned.
+    /// Records that a stream has made `tokens_so_far` output tokens in total. Returns whether they
+    /// were its first.
+    #[deprecated(note = "rename:record_progress")]
+    pub fn progress(&mut self, ticket: TicketId, tokens_so_far: u32, now: Instant) -> bool {
+        self.saw_output(now);
+        let Some(open) = self.open.get_mut(&ticket) else {
+            return false;
+        };
+        if !open.entry.streamed || tokens_so_far <= open.tokens_so_far {
+            return false;
+        }
+        let is_first = open.tokens_so_far == 0;
+        // Until its first output, a request's last step is its start.
+        let last_step_at = open.last_step_at;
+        open.record_output(tokens_so_far, &mut self.prefills, now);
+        if is_first {
+            self.observe_concurrency(last_step_at);
+        }
+        is_first
+    }
+
+    /// Closes a request, of which `counts` gives the token counts. Returns those counts with the
+    /// timings added, or `None` if the request was not open.
     pub fn finish(
         &mut self,
         ticket: TicketId,
-        ending: Ending,
+        end: Ending,
         counts: Measure,
         now: Instant,
     ) -> Option<Measure> {
-        let Open {
-            entry,
-            place,
-            arrived,
-            started,
-            written,
-            timings,
-            ..
-        } = self.open.remove(&ticket)?;
-        place.and_then(|place| match ending.outcome {
-            Outcome::Cancelled => self.waiting.abandon(&place),
-            _ => self.waiting.remove(&place),
-        });
-        let Measure {
-            prompt_tokens,
-            cached_tokens,
-            output_tokens,
-            prompt_estimated,
-            output_estimated,
-            ..
-        } = counts;
-        let waited_us = micros(arrived, started.map_or(now, |(at, _)| at));
-        let mut measure = Measure {
-            prompt_tokens,
-            cached_tokens,
-            output_tokens,
-            prompt_estimated,
-            output_estimated,
-            waited_us,
-            ..timings
-        };
-        // Without running counts, progress was in frames, and a frame may hold several tokens.
-        measure.quiet_tokens = (u64::from(timings.quiet_tokens) * u64::from(output_tokens)
-            / u64::from(written.max(1))) as u32;
-        if let Some((started, occupancy_then)) = started {
-            measure.ran_us = micros(started, now);
-            let request_seconds = self.occupancy.change(-1, now) - occupancy_then;
-            measure.batch = (request_seconds * 1e6 / measure.ran_us.max(1) as f64) as f32;
-            if entry.streamed && written == 0 {
-                self.reading.change(-1);
-            }
-            self.note_ending(ending.outcome, &measure, started, now);
-            if ending.outcome == Outcome::Cancelled {
-                self.waiting.note_cancel(&entry.key);
-            } else if ending.outcome == Outcome::Completed {
-                self.speed
-                    .learn(&measure, measure.cached_tokens.unwrap_or(0), now);
+        let request = self.open.remove(&ticket)?;
+        if let Some(handle) = &request.queue_handle {
+            if end.outcome == Outcome::Cancelled {
+                self.waiting.abandon(handle);
+            } else {
+                self.waiting.remove(handle);
             }
         }
-        self.record(entry, ending, measure);
+        let measure = request.finish(counts, &mut self.occupancy, &mut self.prefills, now);
+        if let Some(started_at) = request.started_at() {
+            self.update_liveness(end.outcome, &measure, started_at, now);
+            if end.outcome == Outcome::Cancelled {
+                self.waiting.record_cancelled(&request.entry.key);
+            } else if end.outcome == Outcome::Completed {
+                let cached_tokens = measure.cached_tokens.unwrap_or(0);
+                self.speed.learn(&measure, cached_tokens, now);
+            }
+        }
+        self.finished.push(request.entry, end, measure);
         Some(measure)
     }
 
+    /// Adds a gateway for which finished requests are kept until it acknowledges them.
     pub fn subscribe(&mut self) -> Subscriber {
-        let place = self
-            .acknowledged
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(self.acknowledged.len());
-        self.acknowledged
-            .resize(self.acknowledged.len().max(place + 1), None);
-        self.acknowledged[place] = Some(0);
-        Subscriber(place)
+        self.finished.subscribe()
     }
 
     pub fn unsubscribe(&mut self, subscriber: Subscriber) {
-        self.acknowledged[subscriber.0] = None;
+        self.finished.unsubscribe(subscriber);
     }
 
+    /// Records that a gateway has received the finished requests up to and including `number`.
     pub fn acknowledge(&mut self, subscriber: Subscriber, number: u64) {
-        let acknowledged = &mut self.acknowledged[subscriber.0];
-        *acknowledged = Some(number.min(self.finished_count)).max(*acknowledged);
-        let by_all = self
-            .acknowledged
-            .iter()
-            .flatten()
-            .copied()
-            .min()
-            .unwrap_or(0);
-        while self
-            .finished
-            .pop_front_if(|done| done.number <= by_all)
-            .is_some()
-        {}
+        self.finished.acknowledge(subscriber, number);
     }
 
-    /// The open requests, and the finished ones that this subscriber has not acknowledged.
+    /// Returns the content of a report: the open requests, and the finished requests that this
+    /// gateway has not acknowledged. Open benchmark requests are left out, because they give way to
+    /// real requests and so are not load.
     pub fn snapshot(
         &self,
         subscriber: Subscriber,
@@ -308,37 +293,18 @@ impl<W> Journal<W> {
         let open = self
             .open
             .values()
-            .filter(|open| *open.entry.issuer != *BENCHMARK)
-            .map(|open| open.left(self.speed.measured(), now));
-        let first_new = self
-            .finished
-            .partition_point(|done| Some(done.number) <= self.acknowledged[subscriber.0]);
-        (
-            open.collect(),
-            self.finished.range(first_new..).cloned().collect(),
-        )
+            .filter(|open| open.entry.kind() != RequestKind::Benchmark)
+            .map(|open| open.remaining_work(self.speed.measured(), now))
+            .collect();
+        (open, self.finished.unacknowledged(subscriber))
     }
 
-    fn record(&mut self, entry: Entry, Ending { outcome, error }: Ending, measure: Measure) {
-        let Entry {
-            ticket,
-            key,
-            issuer,
-            ..
-        } = entry;
-        if self.finished.len() == MAX_UNACKNOWLEDGED {
-            self.finished.pop_front();
+    /// Gives an open request a slot.
+    fn start(&mut self, ticket: TicketId, now: Instant) {
+        if let Some(open) = self.open.get_mut(&ticket) {
+            let speed = self.speed.measured();
+            open.start(&mut self.occupancy, &mut self.prefills, speed, now);
         }
-        self.finished_count += 1;
-        self.finished.push_back(FinishedRequest {
-            number: self.finished_count,
-            ticket,
-            key,
-            issuer,
-            outcome,
-            measure,
-            error,
-        });
     }
 }
 

@@ -1,8 +1,11 @@
+//! Tests of the journal's admission, timing and hang detection, on a stepped clock.
+
 use std::time::Duration;
 
-use super::*;
+use super::{finished::MAX_UNACKNOWLEDGED, *};
 
-fn entry(id: u128) -> Entry {
+/// Returns a streamed request with a prompt of 10 tokens and a limit of 100 output tokens.
+fn streamed(id: u128) -> Entry {
     Entry {
         ticket: TicketId(id),
         key: "app".into(),
@@ -15,51 +18,57 @@ fn entry(id: u128) -> Entry {
     }
 }
 
+fn with_prompt(id: u128, tokens: u32) -> Entry {
+    let mut entry = streamed(id);
+    entry.prompt = tokens;
+    entry
+}
+
+fn unstreamed(id: u128, output_limit: Option<u32>) -> Entry {
+    Entry {
+        streamed: false,
+        bounded: output_limit.is_some(),
+        output: output_limit.unwrap_or(256),
+        ..streamed(id)
+    }
+}
+
+/// Finishes a request that has no token counts.
+fn finish<W>(journal: &mut Journal<W>, id: u128, outcome: Outcome, now: Instant) -> Measure {
+    journal
+        .finish(TicketId(id), outcome.into(), Measure::default(), now)
+        .unwrap()
+}
+
 #[test]
-fn requests_beyond_the_slots_wait_in_order_up_to_the_bound() {
+fn requests_beyond_the_slots_wait_in_order_up_to_max_waiting() {
     let now = Instant::now();
     let mut journal = Journal::new(2, now);
     journal.set_slots(Some(1));
-    let admissions = [1, 2, 3, 4].map(|id| journal.admit(entry(id), id, now));
-    assert_eq!(
-        admissions,
-        [
-            Admission::Running,
-            Admission::Waiting,
-            Admission::Waiting,
-            Admission::Full
-        ]
-    );
+    assert_eq!(journal.admit(streamed(1), 1, now), Admission::Running);
+    assert_eq!(journal.admit(streamed(2), 2, now), Admission::Waiting);
+    assert_eq!(journal.admit(streamed(3), 3, now), Admission::Waiting);
+    assert_eq!(journal.admit(streamed(4), 4, now), Admission::Full);
 
-    journal.finish(
-        TicketId(2),
-        Outcome::Cancelled.into(),
-        Measure::default(),
-        now,
-    );
+    finish(&mut journal, 2, Outcome::Cancelled, now);
     assert_eq!(
         journal.promote(now),
         None,
         "a request that left the queue frees no slot"
     );
-    journal.finish(
-        TicketId(1),
-        Outcome::Completed.into(),
-        Measure::default(),
-        now,
-    );
-    assert_eq!(
-        (journal.promote(now), journal.promote(now)),
-        (Some(3), None)
-    );
+    finish(&mut journal, 1, Outcome::Completed, now);
+    assert_eq!(journal.promote(now), Some(3));
+    assert_eq!(journal.promote(now), None);
 }
 
 #[test]
-fn no_setting_lets_a_worker_have_more_than_the_most_open() {
+fn no_setting_lets_a_worker_hold_more_than_max_open() {
     let now = Instant::now();
     let mut journal = Journal::new(u32::MAX, now);
-    assert!((0..65_536).all(|id| journal.admit(entry(id), (), now) != Admission::Full));
-    assert_eq!(journal.admit(entry(65_536), (), now), Admission::Full);
+    for id in 0..65_536 {
+        assert_ne!(journal.admit(streamed(id), (), now), Admission::Full);
+    }
+    assert_eq!(journal.admit(streamed(65_536), (), now), Admission::Full);
 }
 
 #[test]
@@ -67,233 +76,208 @@ fn the_batch_is_the_mean_over_the_time_that_the_request_ran() {
     let start = Instant::now();
     let at = |seconds| start + Duration::from_secs(seconds);
     let mut journal = Journal::new(0, start);
-    journal.admit(entry(1), (), at(0));
-    journal.admit(entry(2), (), at(3));
-    let first = journal
-        .finish(
-            TicketId(1),
-            Outcome::Completed.into(),
-            Measure::default(),
-            at(4),
-        )
-        .unwrap();
-    assert_eq!((first.batch, first.ran_us), (1.25, 4_000_000));
+    journal.admit(streamed(1), (), at(0));
+    journal.admit(streamed(2), (), at(3));
+    let first = finish(&mut journal, 1, Outcome::Completed, at(4));
+    assert_eq!(first.batch, 1.25);
+    assert_eq!(first.ran_us, 4_000_000);
 }
 
 #[test]
 fn an_absent_gateway_costs_bounded_memory_and_holds_up_no_other() {
-    let mut journal = Journal::<()>::new(0, Instant::now());
-    let (present, absent) = (journal.subscribe(), journal.subscribe());
-    (0..10_000).for_each(|id| journal.turn_away(entry(id), Outcome::Invalid));
+    let now = Instant::now();
+    let mut journal = Journal::<()>::new(0, now);
+    let present = journal.subscribe();
+    let absent = journal.subscribe();
+    for id in 0..10_000 {
+        journal.turn_away(streamed(id), Outcome::Invalid);
+    }
     journal.acknowledge(present, 9_999);
-    assert_eq!(journal.snapshot(present, Instant::now()).1.len(), 1);
-    assert_eq!(
-        journal.snapshot(absent, Instant::now()).1.len(),
-        MAX_UNACKNOWLEDGED
-    );
+    let (_, finished_for_present) = journal.snapshot(present, now);
+    let (_, finished_for_absent) = journal.snapshot(absent, now);
+    assert_eq!(finished_for_present.len(), 1);
+    assert_eq!(finished_for_absent.len(), MAX_UNACKNOWLEDGED);
 }
 
-/// An engine that has shown 10 ms a token and 0.5 ms a prompt token, on a clock in seconds.
-struct Timed(Journal<()>, Instant);
+/// The journal of an engine that has been measured at 10 ms an output token and 0.5 ms a prompt
+/// token. Times are given in seconds since `epoch`.
+struct MeasuredEngine {
+    journal: Journal<()>,
+    epoch: Instant,
+}
 
-impl Timed {
+/// The first verdict on a silent request, with the seconds of silence after which it came.
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    EngineHung(u32),
+    RequestTimedOut(u32),
+}
+
+impl MeasuredEngine {
     fn new(slots: Option<u32>) -> Self {
-        let start = Instant::now();
-        let mut timed = Self(Journal::new(0, start), start);
-        timed.0.set_slots(slots);
-        timed.start(
-            Entry {
-                prompt: 10_000,
-                ..entry(0)
-            },
-            0.0,
-        );
-        (1..=100).for_each(|written| timed.write(0, written, 5.0 + 0.01 * f64::from(written)));
-        timed.finish(0, 10_000, 100, 6.0);
-        timed
+        let epoch = Instant::now();
+        let journal = Journal::new(0, epoch);
+        let mut engine = Self { journal, epoch };
+        engine.journal.set_slots(slots);
+        engine.start(with_prompt(0, 10_000), 0.0);
+        for tokens in 1..=100 {
+            engine.output(0, tokens, 5.0 + 0.01 * f64::from(tokens));
+        }
+        engine.complete(0, 10_000, 100, 6.0);
+        engine
     }
 
     fn at(&self, seconds: f64) -> Instant {
-        self.1 + Duration::from_secs_f64(seconds)
+        self.epoch + Duration::from_secs_f64(seconds)
     }
 
     fn start(&mut self, entry: Entry, at: f64) {
-        self.0.admit(entry, (), self.at(at));
+        self.journal.admit(entry, (), self.at(at));
     }
 
-    fn write(&mut self, id: u128, written: u32, at: f64) {
-        self.0.progress(TicketId(id), written, self.at(at));
+    fn output(&mut self, id: u128, tokens_so_far: u32, at: f64) {
+        self.journal
+            .progress(TicketId(id), tokens_so_far, self.at(at));
     }
 
-    fn finish(&mut self, id: u128, prompt_tokens: u32, output_tokens: u32, at: f64) -> Measure {
+    fn complete(&mut self, id: u128, prompt_tokens: u32, output_tokens: u32, at: f64) -> Measure {
         let counts = Measure {
             prompt_tokens,
             output_tokens,
             ..Measure::default()
         };
-        self.0
+        self.journal
             .finish(TicketId(id), Outcome::Completed.into(), counts, self.at(at))
             .unwrap()
     }
 
-    /// How many seconds after `since` the request is given up, and whether the engine is blamed.
-    fn gives_up(&mut self, id: u128, since: u32) -> (u32, bool) {
-        let verdict = |waited: u32| {
-            let stall = self.0.stall(
-                TicketId(id),
-                self.at(since.into()),
-                None,
-                self.at((since + waited).into()),
-            )?;
-            Some((waited, matches!(stall, Stall::Engine(_))))
-        };
-        (0..).find_map(verdict).unwrap()
+    fn check(&mut self, id: u128, since: u32, timeout: Option<Duration>, at: u32) -> Option<Stall> {
+        let silent_since = self.at(since.into());
+        let now = self.at(at.into());
+        self.journal.stall(TicketId(id), silent_since, timeout, now)
     }
-}
 
-fn plain(id: u128, output: Option<u32>) -> Entry {
-    Entry {
-        streamed: false,
-        bounded: output.is_some(),
-        output: output.unwrap_or(256),
-        ..entry(id)
+    /// Checks every second on a request that is silent from `since`, until it has to end.
+    fn first_verdict(&mut self, id: u128, since: u32) -> Verdict {
+        let mut waited = 0;
+        loop {
+            match self.check(id, since, None, since + waited) {
+                Some(Stall::Engine(_)) => return Verdict::EngineHung(waited),
+                Some(Stall::Request(_)) => return Verdict::RequestTimedOut(waited),
+                None => waited += 1,
+            }
+        }
     }
 }
 
 #[test]
 fn a_hang_is_found_in_twenty_seconds_however_many_prompts_pile_up_and_then_ends_them_all() {
-    let mut timed = Timed::new(Some(64));
-    timed.start(entry(1), 100.0);
-    timed.start(plain(2, None), 101.0);
-    (3..20).for_each(|id| {
-        timed.start(
-            Entry {
-                prompt: 50_000,
-                ..entry(id)
-            },
-            100.0 + id as f64,
-        )
-    });
-    assert_eq!(timed.gives_up(1, 100), (20, true));
-    assert_eq!(
-        [timed.gives_up(2, 120), timed.gives_up(19, 120)],
-        [(0, true); 2]
-    );
+    let mut engine = MeasuredEngine::new(Some(64));
+    engine.start(streamed(1), 100.0);
+    engine.start(unstreamed(2, None), 101.0);
+    for id in 3..20 {
+        engine.start(with_prompt(id, 50_000), 100.0 + id as f64);
+    }
+    assert_eq!(engine.first_verdict(1, 100), Verdict::EngineHung(20));
+    assert_eq!(engine.first_verdict(2, 120), Verdict::EngineHung(0));
+    assert_eq!(engine.first_verdict(19, 120), Verdict::EngineHung(0));
 }
 
 #[test]
-fn a_long_prompt_excuses_its_own_silence_and_that_of_the_streams_that_it_holds_up() {
+fn a_long_prefill_explains_its_own_silence_and_that_of_the_streams_that_it_pauses() {
     for id in [1, 2] {
-        let mut timed = Timed::new(Some(64));
-        timed.start(entry(1), 99.0);
-        timed.write(1, 1, 100.0);
-        // It takes 50 s at the learned rate.
-        timed.start(
-            Entry {
-                prompt: 100_000,
-                ..entry(2)
-            },
-            100.1,
-        );
-        let (waited, _) = timed.gives_up(id, 100);
+        let mut engine = MeasuredEngine::new(Some(64));
+        engine.start(streamed(1), 99.0);
+        engine.output(1, 1, 100.0);
+        // This prefill takes 50 s at the learned rate.
+        engine.start(with_prompt(2, 100_000), 100.1);
+        let (Verdict::EngineHung(waited) | Verdict::RequestTimedOut(waited)) =
+            engine.first_verdict(id, 100);
         assert!((150..300).contains(&waited), "{waited}");
     }
 }
 
 #[test]
 fn a_request_that_waits_inside_a_working_engine_is_no_hang() {
-    let mut timed = Timed::new(None);
-    timed.start(entry(1), 100.0);
+    let mut engine = MeasuredEngine::new(None);
+    engine.start(streamed(1), 100.0);
     for second in 101..700 {
-        timed.0.saw_output(timed.at(second.into()));
-        assert_eq!(
-            timed
-                .0
-                .stall(TicketId(1), timed.at(100.0), None, timed.at(second.into())),
-            None
-        );
+        engine.journal.saw_output(engine.at(second.into()));
+        assert_eq!(engine.check(1, 100, None, second), None);
     }
-    assert_eq!(timed.gives_up(1, 100), (600, false));
+    assert_eq!(engine.first_verdict(1, 100), Verdict::RequestTimedOut(600));
 }
 
 #[test]
-fn an_engine_that_may_run_one_request_at_a_time_gets_the_time_for_the_plain_one_before() {
-    for (slots, expected) in [(None, (600, false)), (Some(4), (20, true))] {
-        let mut timed = Timed::new(slots);
-        timed.start(plain(1, None), 90.0);
-        timed.start(entry(2), 100.0);
-        assert_eq!(timed.gives_up(2, 100), expected);
+fn an_engine_with_unknown_slots_gets_time_for_an_earlier_unstreamed_request() {
+    for (slots, expected) in [
+        (None, Verdict::RequestTimedOut(600)),
+        (Some(4), Verdict::EngineHung(20)),
+    ] {
+        let mut engine = MeasuredEngine::new(slots);
+        engine.start(unstreamed(1, None), 90.0);
+        engine.start(streamed(2), 100.0);
+        assert_eq!(engine.first_verdict(2, 100), expected);
     }
 }
 
 #[test]
-fn a_plain_request_gets_the_time_for_its_output_and_without_a_limit_calls_for_a_canary() {
-    let mut timed = Timed::new(Some(4));
-    timed.start(plain(1, Some(1000)), 100.0);
-    assert_eq!(
-        [109.0, 110.0].map(|at| timed.0.needs_canary(None, timed.at(at))),
-        [false, true]
-    );
-    assert_eq!(timed.gives_up(1, 100), (41, true));
+fn an_unstreamed_request_gets_time_for_its_output_and_calls_for_a_trial() {
+    let mut engine = MeasuredEngine::new(Some(4));
+    engine.start(unstreamed(1, Some(1000)), 100.0);
+    assert!(!engine.journal.needs_canary(None, engine.at(109.0)));
+    assert!(engine.journal.needs_canary(None, engine.at(110.0)));
+    assert_eq!(engine.first_verdict(1, 100), Verdict::EngineHung(41));
 }
 
 #[test]
-fn the_pause_for_anothers_prompt_is_kept_out_of_the_time_per_token() {
-    let mut timed = Timed::new(Some(4));
-    timed.start(entry(1), 100.0);
-    (1..=10).for_each(|written| timed.write(1, written, 100.0 + 0.25 * f64::from(written)));
-    timed.start(entry(2), 102.6);
-    timed.write(2, 1, 110.0);
-    (11..=20).for_each(|written| timed.write(1, written, 107.25 + 0.25 * f64::from(written)));
+fn the_pause_for_another_prefill_is_kept_out_of_the_step_time() {
+    let mut engine = MeasuredEngine::new(Some(4));
+    engine.start(streamed(1), 100.0);
+    for frames in 1..=10 {
+        engine.output(1, frames, 100.0 + 0.25 * f64::from(frames));
+    }
+    engine.start(streamed(2), 102.6);
+    engine.output(2, 1, 110.0);
+    for frames in 11..=20 {
+        engine.output(1, frames, 107.25 + 0.25 * f64::from(frames));
+    }
     // Each frame turns out to have held two tokens.
-    let Measure {
-        quiet_tokens,
-        quiet_us,
-        read_alone,
-        ..
-    } = timed.finish(1, 10, 40, 112.25);
-    assert_eq!((quiet_tokens, quiet_us, read_alone), (36, 4_500_000, true));
+    let measure = engine.complete(1, 10, 40, 112.25);
+    assert_eq!(measure.quiet_tokens, 36);
+    assert_eq!(measure.quiet_us, 4_500_000);
+    assert!(measure.read_alone);
 }
 
 #[test]
-fn an_engines_own_counter_leaves_a_plain_request_no_excuse() {
-    let mut timed = Timed::new(Some(1));
-    timed.start(plain(1, None), 100.0);
-    timed.0.saw_no_output(timed.at(112.0));
-    assert_eq!(timed.gives_up(1, 100), (20, true));
+fn an_unstreamed_request_explains_no_silence_while_the_engines_counter_is_idle() {
+    let mut engine = MeasuredEngine::new(Some(1));
+    engine.start(unstreamed(1, None), 100.0);
+    engine.journal.saw_no_output(engine.at(112.0));
+    assert_eq!(engine.first_verdict(1, 100), Verdict::EngineHung(20));
 }
 
 #[test]
-fn clients_that_give_up_first_call_for_a_canary() {
-    let mut timed = Timed::new(Some(4));
-    for (id, needs_canary) in [(1, false), (2, false), (3, true)] {
-        let at = 100.0 + 4.0 * id as f64;
-        timed.start(entry(id), at);
-        timed.0.finish(
-            TicketId(id),
-            Outcome::Cancelled.into(),
-            Measure::default(),
-            timed.at(at + 4.0),
-        );
-        assert_eq!(timed.0.needs_canary(None, timed.at(at + 4.0)), needs_canary);
+fn clients_that_give_up_before_the_timeout_call_for_a_trial() {
+    let mut engine = MeasuredEngine::new(Some(4));
+    for (id, expected) in [(1, false), (2, false), (3, true)] {
+        let start = 100.0 + 4.0 * id as f64;
+        engine.start(streamed(id), start);
+        let end = engine.at(start + 4.0);
+        finish(&mut engine.journal, id, Outcome::Cancelled, end);
+        assert_eq!(engine.journal.needs_canary(None, end), expected);
     }
 }
 
 #[test]
-fn a_set_timeout_ends_a_stream_that_may_be_held_back_but_not_the_plain_request_before_it() {
-    let mut timed = Timed::new(None);
-    timed.start(plain(1, None), 100.0);
-    timed.start(entry(2), 101.0);
-    let mut stall = |id, since| {
-        timed.0.stall(
-            TicketId(id),
-            timed.at(since),
-            Some(Duration::from_secs(4)),
-            timed.at(105.0),
-        )
-    };
+fn a_configured_timeout_ends_a_held_back_stream_but_not_the_unstreamed_request_before_it() {
+    let mut engine = MeasuredEngine::new(None);
+    engine.start(unstreamed(1, None), 100.0);
+    engine.start(streamed(2), 101.0);
+    let timeout = Duration::from_secs(4);
     assert_eq!(
-        [stall(2, 101.0), stall(1, 100.0)],
-        [Some(Stall::Request(Duration::from_secs(4))), None]
+        engine.check(2, 101, Some(timeout), 105),
+        Some(Stall::Request(timeout))
     );
+    assert_eq!(engine.check(1, 100, Some(timeout), 105), None);
 }

@@ -1,157 +1,250 @@
-//! Times the open requests, so that a worker's speed can be told from the pauses and the company that they had.
+//! Times a worker's open requests, so that the engine's speed can be learned from them.
+//!
+//! A request's duration depends on the other requests too: a larger batch makes every decode step
+//! slower, and another request's prefill pauses decoding altogether. So the journal records each
+//! request's mean batch size, and times separately the tokens that came while no prefill ran.
 
 use std::time::{Duration, Instant};
 
-use super::{Entry, Journal};
+use super::Entry;
 use crate::{
     limits::queue::Place,
-    protocol::{
-        control::{Measure, OpenRequest},
-        ids::TicketId,
-    },
+    protocol::control::{Measure, OpenRequest},
     speed::Speed,
 };
 
+/// Multiple of its expected time for which an unstreamed request is assumed to be in prefill.
+/// Erring on the long side keeps that prefill out of the other requests' timings.
+const UNSTREAMED_PREFILL_MARGIN: f64 = 2.0;
+/// Upper bound on that assumed time, in seconds, however long the prompt claims to be.
+const MAX_UNSTREAMED_PREFILL_SECONDS: f64 = 600.0;
+
+/// A request that is running or waiting, with what has been measured of it so far.
 #[derive(Debug)]
-pub(super) struct Open {
+pub(super) struct TrackedRequest {
     pub entry: Entry,
-    /// While it waits.
-    pub place: Option<Place>,
-    pub arrived: Instant,
-    /// When it got its slot, and the occupancy's total then.
-    pub started: Option<(Instant, f64)>,
-    pub written: u32,
-    /// When it started or last wrote, and [`Reading::changes`] then if no other prompt was being read.
-    pub last_step: (Instant, Option<u64>),
-    pub timings: Measure,
+    /// The request's handle in the worker's queue, while it waits for a slot.
+    pub queue_handle: Option<Place>,
+    /// Output tokens that have been streamed. If the engine gives no running count, this counts
+    /// frames.
+    pub tokens_so_far: u32,
+    /// When the request got its slot or last streamed output, whichever is later.
+    pub last_step_at: Instant,
+    /// The value of [`Prefills::changes`] at `last_step_at`, or `None` if another request was in
+    /// prefill then. If the value is the same at the next output, no prefill came in between.
+    prefill_changes_at_last_step: Option<u64>,
+    arrived_at: Instant,
+    /// `None` while the request waits for a slot.
+    start: Option<Start>,
+    /// The fields of the final measure that are filled in while the request runs.
+    timings: Measure,
 }
 
-/// The streams that have a slot and no output yet. Reading their prompts holds up all other requests.
+/// The moment at which a request got its slot.
+#[derive(Debug, Clone, Copy)]
+struct Start {
+    at: Instant,
+    /// The value of [`Occupancy::request_seconds`] at that moment.
+    request_seconds: f64,
+}
+
+/// Tracks the running requests that are in prefill, which pauses all other requests.
 #[derive(Debug, Default)]
-pub(super) struct Reading {
-    pub count: u32,
-    pub changes: u64,
-    /// A plain request does not show when its prompt has been read. This is when that should be.
-    pub plain_until: Option<Instant>,
+pub(super) struct Prefills {
+    /// Number of streamed requests that have a slot and no output yet.
+    streamed: u32,
+    /// Number of times that `streamed` has changed.
+    changes: u64,
+    /// When the last prefill of an unstreamed request should be over. It is an estimate, because
+    /// such a request does not show the end of its prefill.
+    unstreamed_until: Option<Instant>,
 }
 
-impl Reading {
-    pub fn change(&mut self, by: i32) {
-        (self.count, self.changes) = (self.count.saturating_add_signed(by), self.changes + 1);
+impl Prefills {
+    fn begin_streamed(&mut self) {
+        self.streamed = self.streamed.saturating_add(1);
+        self.changes += 1;
+    }
+
+    fn end_streamed(&mut self) {
+        self.streamed = self.streamed.saturating_sub(1);
+        self.changes += 1;
+    }
+
+    fn begin_unstreamed(&mut self, prompt_tokens: u32, speed: Speed, now: Instant) {
+        let seconds = f64::from(prompt_tokens) * UNSTREAMED_PREFILL_MARGIN * speed.prefill;
+        let until = now + Duration::from_secs_f64(seconds.min(MAX_UNSTREAMED_PREFILL_SECONDS));
+        self.unstreamed_until = self.unstreamed_until.max(Some(until));
+    }
+
+    fn unstreamed_are_over_by(&self, time: Instant) -> bool {
+        self.unstreamed_until.is_none_or(|until| until <= time)
     }
 }
 
-/// Sums the number of running requests over time. The difference between two totals gives the mean batch between them.
+/// The number of running requests, and its integral over time. The growth of the integral while a
+/// request runs, divided by its run time, is that request's mean batch size.
 #[derive(Debug)]
 pub(super) struct Occupancy {
-    pub running: u32,
-    pub request_seconds: f64,
-    pub at: Instant,
+    running: u32,
+    /// The integral of `running` up to `updated_at`.
+    request_seconds: f64,
+    updated_at: Instant,
 }
 
 impl Occupancy {
-    pub fn change(&mut self, by: i32, now: Instant) -> f64 {
-        self.request_seconds +=
-            f64::from(self.running) * now.saturating_duration_since(self.at).as_secs_f64();
-        self.at = self.at.max(now);
-        self.running = self.running.saturating_add_signed(by);
-        self.request_seconds
+    pub fn new(now: Instant) -> Self {
+        Self {
+            running: 0,
+            request_seconds: 0.0,
+            updated_at: now,
+        }
+    }
+
+    pub fn running(&self) -> u32 {
+        self.running
+    }
+
+    /// Brings the integral up to `now`, and then changes the number of running requests.
+    fn change_running(&mut self, change: i32, now: Instant) {
+        let seconds = now.saturating_duration_since(self.updated_at).as_secs_f64();
+        self.request_seconds += f64::from(self.running) * seconds;
+        self.updated_at = self.updated_at.max(now);
+        self.running = self.running.saturating_add_signed(change);
     }
 }
 
-impl<W> Journal<W> {
-    pub(super) fn start(&mut self, ticket: TicketId, now: Instant) {
-        let Some(open) = self.open.get_mut(&ticket) else {
-            return;
+impl TrackedRequest {
+    pub fn new(entry: Entry, queue_handle: Option<Place>, now: Instant) -> Self {
+        let timings = Measure {
+            output_limit: entry.output,
+            ..Measure::default()
         };
-        (open.place, open.started) = (None, Some((now, self.occupancy.change(1, now))));
-        if open.entry.streamed {
-            self.reading.change(1);
+        Self {
+            entry,
+            queue_handle,
+            tokens_so_far: 0,
+            last_step_at: now,
+            prefill_changes_at_last_step: None,
+            arrived_at: now,
+            start: None,
+            timings,
+        }
+    }
+
+    /// Returns when the request got its slot, or `None` if it is still waiting.
+    pub fn started_at(&self) -> Option<Instant> {
+        self.start.map(|start| start.at)
+    }
+
+    /// Records that the request has got a slot, and so begins its prefill. `speed` is the engine's
+    /// measured speed, if it has one.
+    pub fn start(
+        &mut self,
+        occupancy: &mut Occupancy,
+        prefills: &mut Prefills,
+        speed: Option<Speed>,
+        now: Instant,
+    ) {
+        occupancy.change_running(1, now);
+        self.queue_handle = None;
+        self.start = Some(Start {
+            at: now,
+            request_seconds: occupancy.request_seconds,
+        });
+        if self.entry.streamed {
+            prefills.begin_streamed();
         } else {
-            let seconds = f64::from(open.entry.prompt)
-                * 2.0
-                * self.speed.measured().unwrap_or(Speed::ASSUMED).prefill;
-            self.reading.plain_until = self
-                .reading
-                .plain_until
-                .max(Some(now + Duration::from_secs_f64(seconds.min(600.0))));
+            prefills.begin_unstreamed(self.entry.prompt, speed.unwrap_or(Speed::ASSUMED), now);
         }
-        open.timings.read_first = self.reading.count == 1 && self.reading.plain_until <= Some(now);
-        open.last_step = (now, open.timings.read_first.then_some(self.reading.changes));
+        let is_only_prefill = prefills.streamed == 1 && prefills.unstreamed_are_over_by(now);
+        self.timings.read_first = is_only_prefill;
+        self.last_step_at = now;
+        self.prefill_changes_at_last_step = is_only_prefill.then_some(prefills.changes);
     }
 
-    /// Notes that a stream has got to `written` tokens. Returns whether those were its first.
-    pub fn progress(&mut self, ticket: TicketId, written: u32, now: Instant) -> bool {
-        self.saw_output(now);
-        let Some(open) = self
-            .open
-            .get_mut(&ticket)
-            .filter(|open| open.entry.streamed && written > open.written)
-        else {
-            return false;
+    /// Records new streamed output. `tokens_so_far` must be higher than at the previous call.
+    pub fn record_output(&mut self, tokens_so_far: u32, prefills: &mut Prefills, now: Instant) {
+        let step_us = micros_between(self.last_step_at, now);
+        let no_other_prefill = self.prefill_changes_at_last_step == Some(prefills.changes)
+            && prefills.unstreamed_are_over_by(self.last_step_at);
+        if self.tokens_so_far == 0 {
+            self.timings.first_output_us = Some(step_us);
+            self.timings.read_alone = no_other_prefill;
+            prefills.end_streamed();
+        } else if no_other_prefill {
+            self.timings.quiet_tokens += tokens_so_far - self.tokens_so_far;
+            self.timings.quiet_us += step_us;
+        }
+        self.tokens_so_far = tokens_so_far;
+        self.last_step_at = now;
+        self.prefill_changes_at_last_step = (prefills.streamed == 0).then_some(prefills.changes);
+    }
+
+    /// Frees the request's slot if it has one, and returns its timings together with the token
+    /// counts in `counts`.
+    pub fn finish(
+        &self,
+        counts: Measure,
+        occupancy: &mut Occupancy,
+        prefills: &mut Prefills,
+        now: Instant,
+    ) -> Measure {
+        // Progress may have been counted in frames, and a frame can hold several tokens. So scale
+        // it to the final token count.
+        let quiet_tokens = u64::from(self.timings.quiet_tokens) * u64::from(counts.output_tokens)
+            / u64::from(self.tokens_so_far.max(1));
+        let mut measure = Measure {
+            prompt_tokens: counts.prompt_tokens,
+            cached_tokens: counts.cached_tokens,
+            output_tokens: counts.output_tokens,
+            prompt_estimated: counts.prompt_estimated,
+            output_estimated: counts.output_estimated,
+            waited_us: micros_between(self.arrived_at, self.started_at().unwrap_or(now)),
+            quiet_tokens: quiet_tokens as u32,
+            ..self.timings
         };
-        let (since, changes) = open.last_step;
-        let undisturbed =
-            changes == Some(self.reading.changes) && self.reading.plain_until <= Some(since);
-        let is_first = open.written == 0;
-        if is_first {
-            (open.timings.first_output_us, open.timings.read_alone) =
-                (Some(micros(since, now)), undisturbed);
-            self.reading.change(-1);
-        } else if undisturbed {
-            open.timings.quiet_tokens += written - open.written;
-            open.timings.quiet_us += micros(since, now);
+        if let Some(start) = self.start {
+            occupancy.change_running(-1, now);
+            let request_seconds = occupancy.request_seconds - start.request_seconds;
+            measure.ran_us = micros_between(start.at, now);
+            measure.batch = (request_seconds * 1e6 / measure.ran_us.max(1) as f64) as f32;
+            if self.entry.streamed && self.tokens_so_far == 0 {
+                prefills.end_streamed();
+            }
         }
-        (open.written, open.last_step) = (
-            written,
-            (
-                now,
-                (self.reading.count == 0).then_some(self.reading.changes),
-            ),
-        );
-        if is_first {
-            self.note_width(since);
-        }
-        is_first
+        measure
     }
-}
 
-impl Open {
-    /// Reading a prompt shows no progress, and nor does a plain request at all, so theirs is reckoned from the time.
-    pub fn left(&self, speed: Option<Speed>, now: Instant) -> OpenRequest {
-        let Entry {
-            ticket,
-            prompt,
-            output,
-            streamed,
-            proxied,
-            ..
-        } = self.entry;
-        let ran = self
-            .started
-            .map_or(Duration::ZERO, |(at, _)| now.saturating_duration_since(at))
-            .as_secs_f64();
-        let read = speed.map_or(0, |speed| (ran / speed.prefill) as u32);
-        let (prompt_left, written) = match (self.written, streamed) {
-            (0, true) => (prompt.saturating_sub(read).max(prompt / 10), 0),
-            (0, false) => (
-                prompt.saturating_sub(read),
-                speed
-                    .map_or(0, |speed| (ran / speed.alone / 2.0) as u32)
-                    .min(output / 2),
-            ),
-            (written, _) => (0, written),
+    /// Describes the work that the request has left, for a report. A prefill shows no progress, and
+    /// nor does an unstreamed request, so their progress is estimated from the engine's `speed`.
+    pub fn remaining_work(&self, speed: Option<Speed>, now: Instant) -> OpenRequest {
+        let entry = &self.entry;
+        let started_at = self.started_at().unwrap_or(now);
+        let run_time = now.saturating_duration_since(started_at).as_secs_f64();
+        let prefilled = speed.map_or(0, |speed| (run_time / speed.prefill) as u32);
+        let not_prefilled = entry.prompt.saturating_sub(prefilled);
+
+        let (prompt_left, decoded) = if self.tokens_so_far > 0 {
+            (0, self.tokens_so_far)
+        } else if entry.streamed {
+            // A stream without output is still in prefill, so at least a tenth counts as left.
+            (not_prefilled.max(entry.prompt / 10), 0)
+        } else {
+            // Be cautious: assume half the speed of a lone request, and at most half of the output.
+            let decoded = speed.map_or(0, |speed| (run_time / speed.alone / 2.0) as u32);
+            (not_prefilled, decoded.min(entry.output / 2))
         };
         OpenRequest {
-            ticket,
-            key: self.entry.key.clone(),
+            ticket: entry.ticket,
+            key: entry.key.clone(),
             prompt_left,
-            output_left: output.saturating_sub(written),
-            proxied,
+            output_left: entry.output.saturating_sub(decoded),
+            proxied: entry.proxied,
         }
     }
 }
 
-pub(super) fn micros(from: Instant, to: Instant) -> u64 {
+fn micros_between(from: Instant, to: Instant) -> u64 {
     to.saturating_duration_since(from).as_micros() as u64
 }

@@ -1,8 +1,19 @@
-//! Requests that wait for a slot.
+//! The queue of requests that wait for a slot, both at the gateway and at a worker.
 //!
-//! A higher priority goes first. Within one, the key that has been served the fewest tokens goes first, so a flood
-//! from one key does not starve another. Within a key, the earliest deadline goes first, unless its clients are
-//! giving up (`strain.rs`).
+//! In a first-come queue, a flood from one API key would starve every other key. So each key has a
+//! queue of its own, and the order is:
+//!
+//! 1. A higher priority goes first.
+//! 2. Within a priority, the key that has been served the fewest tokens goes first (start-time fair
+//!    queuing). A key that had nothing waiting starts level with the key that was served last. So
+//!    it is next, but has saved up no credit while it was away.
+//! 3. Within a key, the earliest deadline goes first. If the key's clients keep hanging up, the
+//!    latest goes first instead (see [`overload`]).
+//!
+//! For example, key A queues two requests of 250 tokens and key B four of 100. A1 goes first, which
+//! brings A to 250. B1, B2 and B3 follow and bring B to 300. Then come A2 and B4.
+//!
+//! The queue has no size limit of its own. Its owner calls [`FairQueue::shed`] when it is too full.
 
 mod overload;
 
@@ -15,60 +26,93 @@ use std::{
 
 use self::overload::Overload;
 
-/// What the queue needs to know of a request.
+/// The facts about a request that decide its position in the queue.
 #[derive(Debug, Clone)]
-pub struct Claim {
+pub struct QueueParams {
+    /// Name of the API key that the request counts against.
     pub key: Arc<str>,
     pub priority: i8,
+    /// The time by which the request has to start.
     pub deadline: Instant,
+    /// Expected prompt and output tokens, which count toward the key's share when it is served.
     pub tokens: u32,
+    /// Bytes of memory that the request's body holds while it waits.
     pub bytes: usize,
 }
 
-/// Where a request stands, for taking it out again.
+/// Identifies a queued request, so that it can be looked up or taken out.
 #[derive(Debug, Clone)]
+#[deprecated(note = "rename:QueueHandle")]
 pub struct Place {
     key: Arc<str>,
     priority: Reverse<i8>,
-    order: (Instant, u64),
+    order: Order,
 }
 
+/// The measure by which [`FairQueue::shed`] finds the largest key's queue.
+#[derive(Debug, Clone, Copy)]
+pub enum ShedBy {
+    Requests,
+    Bytes,
+}
+
+/// A queue that is fair between API keys. It holds a `T` for each waiting request.
 #[derive(Debug)]
 pub struct FairQueue<T> {
-    /// No level is empty.
-    levels: BTreeMap<Reverse<i8>, Level<T>>,
+    /// The priorities at which requests are waiting, highest first.
+    levels: BTreeMap<Reverse<i8>, PriorityLevel<T>>,
     len: usize,
     bytes: usize,
-    issued: u64,
+    /// Number of requests that have ever been pushed.
+    pushed_count: u64,
 }
 
+/// The waiting requests of one priority.
 #[derive(Debug)]
-struct Level<T> {
-    /// A line stays when it empties, so a key that comes right back has not shed what it was served.
-    lines: HashMap<Arc<str>, Line<T>>,
-    /// The keys that wait, by what they have been served.
-    turns: BTreeSet<(u64, Arc<str>)>,
-    /// What the key that went last had been served before. A newcomer starts here: at the front, but with no savings.
-    clock: u64,
+struct PriorityLevel<T> {
+    /// Each key's queue. An empty queue stays for as long as the level does, so that a key cannot
+    /// reset its served tokens by leaving and coming right back.
+    queues: HashMap<Arc<str>, KeyQueue<T>>,
+    /// The keys that have requests waiting, each with its `tokens_served`, lowest first.
+    waiting_keys: BTreeSet<(u64, Arc<str>)>,
+    /// The lowest `tokens_served` among the waiting keys, just before a request was last served. A
+    /// key that starts to wait begins at this value.
+    virtual_time: u64,
 }
 
+/// One key's waiting requests at one priority.
 #[derive(Debug)]
-struct Line<T> {
-    strain: Overload,
-    served: u64,
-    /// The clock at its last turn.
-    last_turn: u64,
+struct KeyQueue<T> {
+    overload: Overload,
+    /// Tokens that the key has been served, counted on from the virtual time at which it joined.
+    tokens_served: u64,
+    /// The level's virtual time when this key was last served.
+    last_served_at: u64,
     bytes: usize,
-    items: BTreeMap<(Instant, u64), Item<T>>,
+    items: BTreeMap<Order, Item<T>>,
+}
+
+/// A request's position within its key's queue: by deadline, and then by arrival.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Order {
+    deadline: Instant,
+    sequence: u64,
 }
 
 #[derive(Debug)]
 struct Item<T> {
-    /// How far the line had moved when it came.
-    moved_then: u64,
+    /// Number of requests that the key's queue had served when this request joined it.
+    served_on_arrival: u64,
     tokens: u32,
     bytes: usize,
     value: T,
+}
+
+/// Why a request leaves the queue. Only a served request counts toward its key's share.
+#[derive(Clone, Copy, PartialEq)]
+enum Removal {
+    Served,
+    NotServed,
 }
 
 impl<T> Default for FairQueue<T> {
@@ -77,7 +121,7 @@ impl<T> Default for FairQueue<T> {
             levels: BTreeMap::new(),
             len: 0,
             bytes: 0,
-            issued: 0,
+            pushed_count: 0,
         }
     }
 }
@@ -91,216 +135,246 @@ impl<T> FairQueue<T> {
         self.len == 0
     }
 
+    /// Returns the total size of the waiting requests' bodies.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// A key may come once for each priority.
+    /// Lists the keys that have requests waiting. A key appears once for each of its priorities.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.levels
             .values()
-            .flat_map(|level| &level.turns)
+            .flat_map(|level| &level.waiting_keys)
             .map(|(_, key)| &**key)
     }
 
-    pub fn push(
-        &mut self,
-        Claim {
-            key,
-            priority,
-            deadline,
-            tokens,
-            bytes,
-        }: Claim,
-        value: T,
-    ) -> Place {
-        self.issued += 1;
+    pub fn push(&mut self, params: QueueParams, value: T) -> Place {
+        self.pushed_count += 1;
         self.len += 1;
-        self.bytes += bytes;
-        let place = Place {
-            key: key.clone(),
-            priority: Reverse(priority),
-            order: (deadline, self.issued),
+        self.bytes += params.bytes;
+        let priority = Reverse(params.priority);
+        let order = Order {
+            deadline: params.deadline,
+            sequence: self.pushed_count,
         };
-        let empty = || Level {
-            lines: HashMap::new(),
-            turns: BTreeSet::new(),
-            clock: 0,
-        };
-        let level = self.levels.entry(place.priority).or_insert_with(empty);
-        let line = level.lines.entry(key.clone()).or_insert(Line {
-            strain: Overload::default(),
-            served: 0,
-            last_turn: 0,
-            bytes: 0,
-            items: BTreeMap::new(),
-        });
-        if line.items.is_empty() {
-            line.strain = Overload::default();
-            // Once the others have had a turn, one request is made up for, however large its estimate was.
-            line.served = if level.clock > line.last_turn {
-                level.clock
-            } else {
-                line.served.max(level.clock)
-            };
-            level.turns.insert((line.served, key));
+        let level = self
+            .levels
+            .entry(priority)
+            .or_insert_with(PriorityLevel::new);
+        let queue = level
+            .queues
+            .entry(params.key.clone())
+            .or_insert_with(KeyQueue::new);
+        if queue.items.is_empty() {
+            queue.restart(level.virtual_time);
+            level
+                .waiting_keys
+                .insert((queue.tokens_served, params.key.clone()));
         }
-        line.bytes += bytes;
-        line.items.insert(
-            place.order,
-            Item {
-                moved_then: line.strain.moved(),
-                tokens,
-                bytes,
-                value,
-            },
-        );
-        place
+        let item = Item {
+            served_on_arrival: queue.overload.served_count(),
+            tokens: params.tokens,
+            bytes: params.bytes,
+            value,
+        };
+        queue.bytes += item.bytes;
+        queue.items.insert(order, item);
+        Place {
+            key: params.key,
+            priority,
+            order,
+        }
     }
 
-    /// Line by line, starting with the one whose turn it is, and at most `depth` from each.
-    pub fn iter(&self, depth: usize) -> impl Iterator<Item = (Place, &T)> {
-        self.lines().flat_map(move |(priority, key, line)| {
-            let mut items = line.items.iter();
-            let next = move || {
-                if line.strain.serves_newest_first() {
-                    items.next_back()
-                } else {
-                    items.next()
-                }
-            };
-            let items = std::iter::from_fn(next).take(depth);
+    /// Lists the waiting requests key by key, starting with the key that is to be served next. It
+    /// gives the first `max_per_key` requests of each key.
+    pub fn iter(&self, max_per_key: usize) -> impl Iterator<Item = (Place, &T)> {
+        self.key_queues().flat_map(move |(priority, key, queue)| {
+            let items = queue.in_serving_order().take(max_per_key);
             items.map(move |(&order, item)| {
-                (
-                    Place {
-                        key: key.clone(),
-                        priority,
-                        order,
-                    },
-                    &item.value,
-                )
+                let handle = Place {
+                    key: key.clone(),
+                    priority,
+                    order,
+                };
+                (handle, &item.value)
             })
         })
     }
 
-    pub fn get(&self, place: &Place) -> Option<&T> {
-        Some(
-            &self
-                .levels
-                .get(&place.priority)?
-                .lines
-                .get(&place.key)?
-                .items
-                .get(&place.order)?
-                .value,
-        )
+    pub fn get(&self, handle: &Place) -> Option<&T> {
+        let queue = self.levels.get(&handle.priority)?.queues.get(&handle.key)?;
+        Some(&queue.items.get(&handle.order)?.value)
     }
 
-    /// Takes a request out, and counts it against its key.
-    pub fn serve(&mut self, place: &Place) -> Option<T> {
-        self.take(place, true)
+    /// Takes a request out to run it, and counts its tokens toward its key's share.
+    pub fn serve(&mut self, handle: &Place) -> Option<T> {
+        self.take(handle, Removal::Served)
     }
 
+    /// Serves the request that is next in order.
     pub fn pop(&mut self) -> Option<T> {
         let (first, _) = self.iter(1).next()?;
         self.serve(&first)
     }
 
-    pub fn remove(&mut self, place: &Place) -> Option<T> {
-        self.take(place, false)
+    /// Takes a request out without counting it as served, or as a sign of overload.
+    pub fn remove(&mut self, handle: &Place) -> Option<T> {
+        self.take(handle, Removal::NotServed)
     }
 
-    /// Takes out a request whose client has left.
-    pub fn abandon(&mut self, place: &Place) -> Option<T> {
-        let line = self.line_mut(place)?;
-        if line.items.keys().next() == Some(&place.order) {
-            line.strain.note_deserter();
+    /// Takes out a request whose client has hung up. If it had its key's earliest deadline, that
+    /// counts as a sign of overload.
+    pub fn abandon(&mut self, handle: &Place) -> Option<T> {
+        let queue = self.key_queue_mut(handle)?;
+        if queue.items.keys().next() == Some(&handle.order) {
+            queue.overload.record_abandoned();
         }
-        self.remove(place)
+        self.remove(handle)
     }
 
-    /// A request of this key has been left while it ran.
-    pub fn note_cancel(&mut self, key: &str) {
-        self.levels
-            .values_mut()
-            .filter_map(|level| level.lines.get_mut(key))
-            .for_each(|line| line.strain.note_cancel());
+    /// Records that a client of `key` hung up while its request was running.
+    pub fn record_cancelled(&mut self, key: &str) {
+        for level in self.levels.values_mut() {
+            if let Some(queue) = level.queues.get_mut(key) {
+                queue.overload.record_cancelled();
+            }
+        }
     }
 
-    /// Takes out a request that has `waited` in vain.
-    pub fn expire(&mut self, place: &Place, waited: Duration) -> Option<T> {
-        let line = self.line_mut(place)?;
-        line.strain
-            .note_expiry(line.items.get(&place.order)?.moved_then, waited);
-        self.remove(place)
+    /// Takes out a request that has timed out, and learns from its wait how fast its key is served.
+    pub fn expire(&mut self, handle: &Place, waited: Duration) -> Option<T> {
+        let queue = self.key_queue_mut(handle)?;
+        let served_on_arrival = queue.items.get(&handle.order)?.served_on_arrival;
+        queue.overload.record_timeout(served_on_arrival, waited);
+        self.remove(handle)
     }
 
-    /// The wait of a request that would be the last in its line, if that line has shown it to be too slow for `patience`.
-    pub fn hopeless_wait(
+    /// Returns the expected wait of a new request, if it would be the last in its key's queue and
+    /// that queue has proved too slow for `max_wait`.
+    pub fn excessive_wait(
         &self,
         key: &str,
         priority: i8,
         deadline: Instant,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Option<Duration> {
-        let line = self.levels.get(&Reverse(priority))?.lines.get(key)?;
-        // Requests that were made at once may come in any order.
-        let is_last = line.items.keys().next_back()?.0 <= deadline + patience / 10;
-        line.strain
-            .hopeless_wait(line.items.len(), patience)
-            .filter(|_| is_last)
+        let queue = self.levels.get(&Reverse(priority))?.queues.get(key)?;
+        // Requests that were made at the same time may get here in any order.
+        let tolerance = max_wait / 10;
+        if queue.last()?.deadline > deadline + tolerance {
+            return None;
+        }
+        queue.overload.excessive_wait(queue.items.len(), max_wait)
     }
 
-    /// Takes out the request with the least right to a place: the last of the longest line of the lowest priority.
-    /// `size` measures a line from its length and its bytes.
-    pub fn shed(&mut self, size: impl Fn(usize, usize) -> usize) -> Option<T> {
-        let newest = |line: &Line<T>| line.items.keys().next_back().copied();
-        let (priority, key, line) = self.lines().max_by_key(|(priority, _, line)| {
-            (*priority, size(line.items.len(), line.bytes), newest(line))
+    /// Takes out a request to make room: the last one in the largest key's queue at the lowest
+    /// priority.
+    pub fn shed(&mut self, by: ShedBy) -> Option<T> {
+        let (priority, key, queue) = self.key_queues().max_by_key(|(priority, _, queue)| {
+            let size = match by {
+                ShedBy::Requests => queue.items.len(),
+                ShedBy::Bytes => queue.bytes,
+            };
+            // `priority` is reversed, so the maximum is the lowest priority.
+            (*priority, size, queue.last())
         })?;
-        self.remove(&Place {
+        let handle = Place {
             key: key.clone(),
             priority,
-            order: newest(line)?,
-        })
+            order: queue.last()?,
+        };
+        self.remove(&handle)
     }
 
-    fn lines(&self) -> impl Iterator<Item = (Reverse<i8>, &Arc<str>, &Line<T>)> {
+    /// Lists the queues that have requests, each with its priority and key, in serving order.
+    fn key_queues(&self) -> impl Iterator<Item = (Reverse<i8>, &Arc<str>, &KeyQueue<T>)> {
         self.levels.iter().flat_map(|(&priority, level)| {
-            level
-                .turns
-                .iter()
-                .filter_map(move |(_, key)| Some((priority, key, level.lines.get(key)?)))
+            let keys = level.waiting_keys.iter();
+            keys.filter_map(move |(_, key)| Some((priority, key, level.queues.get(key)?)))
         })
     }
 
-    fn line_mut(&mut self, place: &Place) -> Option<&mut Line<T>> {
-        self.levels
-            .get_mut(&place.priority)?
-            .lines
-            .get_mut(&place.key)
+    fn key_queue_mut(&mut self, handle: &Place) -> Option<&mut KeyQueue<T>> {
+        let level = self.levels.get_mut(&handle.priority)?;
+        level.queues.get_mut(&handle.key)
     }
 
-    fn take(&mut self, place: &Place, served: bool) -> Option<T> {
-        let level = self.levels.get_mut(&place.priority)?;
-        let line = level.lines.get_mut(&place.key)?;
-        let item = line.items.remove(&place.order)?;
-        line.bytes -= item.bytes;
+    fn take(&mut self, handle: &Place, removal: Removal) -> Option<T> {
+        let level = self.levels.get_mut(&handle.priority)?;
+        let queue = level.queues.get_mut(&handle.key)?;
+        let item = queue.items.remove(&handle.order)?;
+        queue.bytes -= item.bytes;
         self.bytes -= item.bytes;
         self.len -= 1;
-        if served {
-            level.clock = level.turns.first().map_or(0, |&(least, _)| least);
-            line.last_turn = level.clock;
-            line.strain.note_served();
+
+        let old_position = (queue.tokens_served, handle.key.clone());
+        if removal == Removal::Served {
+            level.virtual_time = level.waiting_keys.first().map_or(0, |&(tokens, _)| tokens);
+            queue.last_served_at = level.virtual_time;
+            queue.tokens_served += u64::from(item.tokens.max(1));
+            queue.overload.record_served();
         }
-        level.turns.remove(&(line.served, place.key.clone()));
-        line.served += if served { item.tokens.max(1).into() } else { 0 };
-        if !line.items.is_empty() {
-            level.turns.insert((line.served, place.key.clone()));
-        } else if level.turns.is_empty() {
-            self.levels.remove(&place.priority);
+        level.waiting_keys.remove(&old_position);
+        if !queue.items.is_empty() {
+            level
+                .waiting_keys
+                .insert((queue.tokens_served, handle.key.clone()));
+        } else if level.waiting_keys.is_empty() {
+            self.levels.remove(&handle.priority);
         }
         Some(item.value)
+    }
+}
+
+impl<T> PriorityLevel<T> {
+    fn new() -> Self {
+        Self {
+            queues: HashMap::new(),
+            waiting_keys: BTreeSet::new(),
+            virtual_time: 0,
+        }
+    }
+}
+
+impl<T> KeyQueue<T> {
+    fn new() -> Self {
+        Self {
+            overload: Overload::default(),
+            tokens_served: 0,
+            last_served_at: 0,
+            bytes: 0,
+            items: BTreeMap::new(),
+        }
+    }
+
+    /// Prepares an empty queue for its first request.
+    fn restart(&mut self, virtual_time: u64) {
+        self.overload = Overload::default();
+        // Once the other keys have been served, this key's last request counts as paid for, however
+        // large its estimate was.
+        let others_were_served = virtual_time > self.last_served_at;
+        self.tokens_served = if others_were_served {
+            virtual_time
+        } else {
+            self.tokens_served.max(virtual_time)
+        };
+    }
+
+    /// Returns the position of the request with the latest deadline.
+    fn last(&self) -> Option<Order> {
+        self.items.keys().next_back().copied()
+    }
+
+    fn in_serving_order(&self) -> impl Iterator<Item = (&Order, &Item<T>)> {
+        let mut items = self.items.iter();
+        std::iter::from_fn(move || {
+            if self.overload.serves_newest_first() {
+                items.next_back()
+            } else {
+                items.next()
+            }
+        })
     }
 }
 

@@ -1,63 +1,88 @@
-//! What a key's line learns when more comes than can be served. It is forgotten once the line is empty.
+//! Detects that one key's queue is overloaded, and decides how the queue reacts.
+//!
+//! A queue that gets more than it can serve wastes effort in two ways. Each has its own rule.
+//!
+//! **Early rejection.** Requests wait out their whole timeout only to be refused. So when a request
+//! times out, the rate at which the queue moved during its wait is recorded. From then on, a new
+//! request is refused at once if at that rate it would need over three quarters of its max wait.
+//! For example, a request times out after 10 s in which 10 others were served: 1 a second. With 20
+//! requests ahead, a new one would wait 20 s. It is refused if it can wait 25 s, but not if 30 s.
+//!
+//! **Newest first (adaptive LIFO).** When clients give up, the oldest request is the likeliest to
+//! take a slot and then leave before its reply is done. So a score rises by 16 for each client that
+//! hangs up at the front of the queue and by 4 for each that hangs up during its reply, and falls
+//! by 1 for each request served. At 64 or more, the queue serves the newest request first. Four
+//! hang-ups in a row at the front are enough, as is a lasting rate above 1 for every 16 served.
+//!
+//! Both rules reset when the key's queue empties. So a burst gets its full max wait, and in a
+//! lasting flood only the first refusals are slow.
 
 use std::time::Duration;
 
-/// A client that gives up at the front outweighs this many that are served, so a few percent of them turn the line.
-const PER_DESERTER: u32 = 16;
-/// One that leaves during its answer weighs less, since some do that with no queue at all.
-const PER_CANCEL: u32 = 4;
-/// It takes four deserters to turn it, and this many requests served with none to turn it back.
-const TURNED: u32 = 4 * PER_DESERTER;
-/// A line that has moved by fewer places says too little of its pace.
-const TELLING_PLACES: u64 = 8;
-/// A newcomer is let in if it should get through in this share of its time, so that few who wait do so in vain.
-const MARGIN: f64 = 0.75;
+/// Points for a client that hangs up at the front of the queue. A served request takes 1 point off,
+/// so a few percent of such clients switch the order.
+const POINTS_PER_ABANDONED: u32 = 16;
+/// Points for a client that hangs up during its reply. Some do that with no queue at all, so it
+/// counts for less.
+const POINTS_PER_CANCELLED: u32 = 4;
+/// The score from which the newest request is served first.
+const NEWEST_FIRST_SCORE: u32 = 4 * POINTS_PER_ABANDONED;
+/// The highest score. It lets the order switch back after about 64 requests with no hang-up.
+const MAX_SCORE: u32 = 2 * NEWEST_FIRST_SCORE;
+/// Fewest requests that must be served during a wait for it to show the queue's rate.
+const MIN_SERVED_FOR_RATE: u64 = 8;
+/// Share of its max wait within which a new request must be expected to start. The margin keeps
+/// down the number of requests that wait and are then refused.
+const MAX_WAIT_SHARE: f64 = 0.75;
 
+/// The signs of overload in one key's queue, since that queue was last empty.
 #[derive(Debug, Default)]
-pub struct Overload {
-    /// How many have been served.
-    moved: u64,
-    desertion: u32,
-    /// Places a second, as the last request to run out of time saw it.
-    pace: Option<f64>,
+pub(super) struct Overload {
+    served_count: u64,
+    /// A score that rises when clients hang up and falls when requests are served.
+    hang_up_score: u32,
+    /// Requests served per second during the wait of the last request that timed out.
+    service_rate: Option<f64>,
 }
 
 impl Overload {
-    pub fn moved(&self) -> u64 {
-        self.moved
+    pub fn served_count(&self) -> u64 {
+        self.served_count
     }
 
-    pub fn note_served(&mut self) {
-        self.moved += 1;
-        self.desertion = self.desertion.saturating_sub(1);
+    pub fn record_served(&mut self) {
+        self.served_count += 1;
+        self.hang_up_score = self.hang_up_score.saturating_sub(1);
     }
 
-    /// The client at the front has hung up.
-    pub fn note_deserter(&mut self) {
-        self.desertion = (self.desertion + PER_DESERTER).min(2 * TURNED);
+    /// Records that the client at the front of the queue has hung up.
+    pub fn record_abandoned(&mut self) {
+        self.hang_up_score = (self.hang_up_score + POINTS_PER_ABANDONED).min(MAX_SCORE);
     }
 
-    /// A client has got its turn, and has hung up before the end.
-    pub fn note_cancel(&mut self) {
-        self.desertion = (self.desertion + PER_CANCEL).min(2 * TURNED);
+    /// Records that a client has hung up after its request got a slot.
+    pub fn record_cancelled(&mut self) {
+        self.hang_up_score = (self.hang_up_score + POINTS_PER_CANCELLED).min(MAX_SCORE);
     }
 
-    /// A request has `waited` in vain, since the line had moved so far.
-    pub fn note_expiry(&mut self, moved_then: u64, waited: Duration) {
-        let places = self.moved - moved_then;
-        if places >= TELLING_PLACES && !waited.is_zero() {
-            self.pace = Some(places as f64 / waited.as_secs_f64());
+    /// Records that a request timed out. `served_on_arrival` is what [`Self::served_count`] was
+    /// when the request joined the queue.
+    pub fn record_timeout(&mut self, served_on_arrival: u64, waited: Duration) {
+        let served_meanwhile = self.served_count - served_on_arrival;
+        if served_meanwhile >= MIN_SERVED_FOR_RATE && !waited.is_zero() {
+            self.service_rate = Some(served_meanwhile as f64 / waited.as_secs_f64());
         }
     }
 
-    /// Where clients give up, the oldest would take a slot and leave before its answer was done.
     pub fn serves_newest_first(&self) -> bool {
-        self.desertion >= TURNED
+        self.hang_up_score >= NEWEST_FIRST_SCORE
     }
 
-    /// The wait behind so many, if that is too long for one with this `patience`.
-    pub fn hopeless_wait(&self, ahead: usize, patience: Duration) -> Option<Duration> {
-        let wait = Duration::try_from_secs_f64(ahead as f64 / self.pace?).unwrap_or(Duration::MAX);
-        (wait > patience.mul_f64(MARGIN)).then_some(wait)
+    /// Returns the expected wait behind `ahead` requests, if it is known and too long for a request
+    /// that can wait `max_wait`.
+    pub fn excessive_wait(&self, ahead: usize, max_wait: Duration) -> Option<Duration> {
+        let seconds = ahead as f64 / self.service_rate?;
+        let wait = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        (wait > max_wait.mul_f64(MAX_WAIT_SHARE)).then_some(wait)
     }
 }

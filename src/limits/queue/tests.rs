@@ -1,185 +1,203 @@
+//! Tests of the fair queue's order, its shedding and its overload rules.
+
 use super::*;
 
-struct Rig(FairQueue<&'static str>, Instant);
+/// A queue of named requests. The first letter of a request's name is its key.
+struct TestQueue {
+    queue: FairQueue<&'static str>,
+    start: Instant,
+}
 
-impl Rig {
+impl TestQueue {
     fn new() -> Self {
-        Self(FairQueue::default(), Instant::now())
+        Self {
+            queue: FairQueue::default(),
+            start: Instant::now(),
+        }
     }
 
-    /// The item's first letter is its key.
-    fn push(&mut self, item: &'static str, priority: i8, deadline: u64, tokens: u32) -> Place {
-        let deadline = self.1 + Duration::from_secs(deadline);
-        self.0.push(
-            Claim {
-                key: item[..1].into(),
-                priority,
-                deadline,
-                tokens,
-                bytes: 1,
-            },
-            item,
-        )
+    fn push(&mut self, name: &'static str, priority: i8, deadline_secs: u64, tokens: u32) -> Place {
+        let params = QueueParams {
+            key: name[..1].into(),
+            priority,
+            deadline: self.start + Duration::from_secs(deadline_secs),
+            tokens,
+            bytes: 1,
+        };
+        self.queue.push(params, name)
     }
 
-    fn drain(&mut self) -> String {
-        std::iter::from_fn(|| self.0.pop())
-            .collect::<Vec<_>>()
-            .join(" ")
+    /// Queues `total` requests of key `a` with rising deadlines. The first `old` are named `a-old`,
+    /// and the rest `a-new`.
+    fn push_old_and_new(&mut self, old: u64, total: u64) -> Vec<Place> {
+        let mut handles = Vec::new();
+        for deadline in 0..total {
+            let name = if deadline < old { "a-old" } else { "a-new" };
+            handles.push(self.push(name, 0, deadline, 1));
+        }
+        handles
+    }
+
+    /// Serves every request, and returns their names in the order served.
+    fn serve_all(&mut self) -> String {
+        let mut names = Vec::new();
+        while let Some(name) = self.queue.pop() {
+            names.push(name);
+        }
+        names.join(" ")
     }
 }
 
 #[test]
 fn keys_take_turns_and_keep_their_own_order() {
-    let mut rig = Rig::new();
-    let places = ["a1", "a2", "a3", "a4", "b1", "c1", "b2"].map(|item| rig.push(item, 0, 0, 1));
-    assert_eq!(
-        (rig.0.abandon(&places[1]), rig.0.abandon(&places[5])),
-        (Some("a2"), Some("c1"))
-    );
-    assert_eq!(rig.drain(), "a1 b1 a3 b2 a4");
-    assert_eq!(rig.0.abandon(&places[0]), None);
-    assert!(rig.0.is_empty() && rig.0.levels.is_empty() && rig.0.bytes() == 0);
+    let mut test = TestQueue::new();
+    let handles = ["a1", "a2", "a3", "a4", "b1", "c1", "b2"].map(|name| test.push(name, 0, 0, 1));
+    assert_eq!(test.queue.abandon(&handles[1]), Some("a2"));
+    assert_eq!(test.queue.abandon(&handles[5]), Some("c1"));
+    assert_eq!(test.serve_all(), "a1 b1 a3 b2 a4");
+    assert_eq!(test.queue.abandon(&handles[0]), None);
+    assert!(test.queue.is_empty());
+    assert!(test.queue.levels.is_empty());
+    assert_eq!(test.queue.bytes(), 0);
 }
 
 #[test]
-fn turns_are_measured_in_tokens() {
-    let mut rig = Rig::new();
-    for (item, tokens) in [
-        ("a1", 250),
-        ("a2", 250),
-        ("b1", 100),
-        ("b2", 100),
-        ("b3", 100),
-        ("b4", 100),
-    ] {
-        rig.push(item, 0, 0, tokens);
+fn shares_are_measured_in_tokens() {
+    let mut test = TestQueue::new();
+    for name in ["a1", "a2"] {
+        test.push(name, 0, 0, 250);
     }
-    assert_eq!(rig.drain(), "a1 b1 b2 b3 a2 b4");
+    for name in ["b1", "b2", "b3", "b4"] {
+        test.push(name, 0, 0, 100);
+    }
+    assert_eq!(test.serve_all(), "a1 b1 b2 b3 a2 b4");
 }
 
 #[test]
 fn priority_comes_first_and_a_deadline_counts_only_within_its_key() {
-    let mut rig = Rig::new();
-    for (item, priority, deadline) in [
+    let mut test = TestQueue::new();
+    for (name, priority, deadline) in [
         ("a1", 0, 9),
         ("b1", 0, 2),
         ("b2", 0, 1),
         ("c1", 1, 9),
         ("d1", -1, 0),
     ] {
-        rig.push(item, priority, deadline, 1);
+        test.push(name, priority, deadline, 1);
     }
-    assert_eq!(rig.drain(), "c1 a1 b2 b1 d1");
+    assert_eq!(test.serve_all(), "c1 a1 b2 b1 d1");
 }
 
 #[test]
-fn a_newcomer_is_next_but_cannot_starve_a_flood_by_coming_back() {
-    let mut rig = Rig::new();
-    (0..100).for_each(|_| drop(rig.push("flood", 0, 0, 10)));
-    (0..10).for_each(|_| _ = rig.0.pop());
-    rig.push("light", 0, 0, 10);
-    let mut order = String::new();
+fn a_new_key_is_next_but_cannot_starve_a_flood_by_coming_back() {
+    let mut test = TestQueue::new();
+    for _ in 0..100 {
+        test.push("flood", 0, 0, 10);
+    }
+    for _ in 0..10 {
+        test.queue.pop();
+    }
+    test.push("light", 0, 0, 10);
+    let mut keys_served = String::new();
     for _ in 0..8 {
-        let item = rig.0.pop().unwrap();
-        order += &item[..1];
-        (item == "light").then(|| rig.push("light", 0, 0, 10));
+        let name = test.queue.pop().unwrap();
+        keys_served += &name[..1];
+        if name == "light" {
+            test.push("light", 0, 0, 10);
+        }
     }
-    assert_eq!(order, "lflflflf");
+    assert_eq!(keys_served, "lflflflf");
 }
 
 #[test]
-fn a_light_key_is_not_held_to_a_large_estimate() {
-    let mut rig = Rig::new();
-    (0..100).for_each(|_| drop(rig.push("flood", 0, 0, 10)));
+fn a_large_estimate_does_not_delay_a_light_keys_next_request() {
+    let mut test = TestQueue::new();
+    for _ in 0..100 {
+        test.push("flood", 0, 0, 10);
+    }
     for _ in 0..5 {
-        (0..2).for_each(|_| assert_eq!(rig.0.pop(), Some("flood")));
-        rig.push("light", 0, 0, 4096);
-        assert_eq!(rig.0.pop(), Some("light"));
+        assert_eq!(test.queue.pop(), Some("flood"));
+        assert_eq!(test.queue.pop(), Some("flood"));
+        test.push("light", 0, 0, 4096);
+        assert_eq!(test.queue.pop(), Some("light"));
     }
 }
 
 #[test]
-fn shedding_takes_the_lowest_priority_and_then_the_longest_line() {
-    let mut rig = Rig::new();
-    for (item, priority) in [("a1", 0), ("a2", 0), ("b1", 0), ("c1", -1)] {
-        rig.push(item, priority, 0, 1);
+fn shedding_takes_the_lowest_priority_and_then_the_longest_queue() {
+    let mut test = TestQueue::new();
+    for (name, priority) in [("a1", 0), ("a2", 0), ("b1", 0), ("c1", -1)] {
+        test.push(name, priority, 0, 1);
     }
-    assert_eq!(
-        [(); 3].map(|()| rig.0.shed(|len, _| len).unwrap()),
-        ["c1", "a2", "b1"]
-    );
+    for expected in ["c1", "a2", "b1"] {
+        assert_eq!(test.queue.shed(ShedBy::Requests), Some(expected));
+    }
 }
 
 #[test]
 fn while_clients_give_up_the_newest_goes_first() {
-    let mut rig = Rig::new();
-    let places: Vec<_> = (0..20)
-        .map(|deadline| {
-            rig.push(
-                if deadline < 15 { "a-old" } else { "a-new" },
-                0,
-                deadline,
-                1,
-            )
-        })
-        .collect();
-    places[10..14]
-        .iter()
-        .chain(&places[..3])
-        .for_each(|place| _ = rig.0.abandon(place));
+    let mut test = TestQueue::new();
+    let handles = test.push_old_and_new(15, 20);
+    for handle in handles[10..14].iter().chain(&handles[..3]) {
+        test.queue.abandon(handle);
+    }
+    let (_, next) = test.queue.iter(1).next().unwrap();
     assert_eq!(
-        rig.0.iter(1).next().unwrap().1,
-        &"a-old",
-        "three at the front, and others behind, prove nothing"
+        *next, "a-old",
+        "three hang-ups at the front, and any number further back, do not switch the order"
     );
-    rig.0.abandon(&places[3]);
-    assert_eq!([rig.0.pop(), rig.0.pop()], [Some("a-new"), Some("a-old")]);
+    test.queue.abandon(&handles[3]);
+    assert_eq!(test.queue.pop(), Some("a-new"));
+    assert_eq!(test.queue.pop(), Some("a-old"));
 }
 
 #[test]
-fn once_a_request_has_run_out_of_time_the_next_learn_it_at_once() {
-    let (mut rig, seconds) = (Rig::new(), Duration::from_secs);
-    let places: Vec<_> = (0..31).map(|_| rig.push("a", 0, 10, 1)).collect();
-    let wait = |rig: &Rig, key, patience| {
-        rig.0
-            .hopeless_wait(key, 0, rig.1 + seconds(20), seconds(patience))
+fn after_a_timeout_requests_that_would_also_time_out_are_rejected_early() {
+    let excessive_wait = |test: &TestQueue, key, max_wait_secs| {
+        let deadline = test.start + Duration::from_secs(20);
+        let max_wait = Duration::from_secs(max_wait_secs);
+        test.queue.excessive_wait(key, 0, deadline, max_wait)
     };
-    (0..10).for_each(|_| _ = rig.0.pop());
-    assert_eq!(wait(&rig, "a", 10), None);
-    rig.0.expire(&places[10], seconds(10));
+    let mut test = TestQueue::new();
+    let handles: Vec<_> = (0..31).map(|_| test.push("a", 0, 10, 1)).collect();
+    for _ in 0..10 {
+        test.queue.pop();
+    }
+    assert_eq!(excessive_wait(&test, "a", 10), None);
+    test.queue.expire(&handles[10], Duration::from_secs(10));
     assert_eq!(
-        [
-            wait(&rig, "a", 10),
-            wait(&rig, "a", 30),
-            wait(&rig, "b", 10)
-        ],
-        [Some(seconds(20)), None, None]
+        excessive_wait(&test, "a", 10),
+        Some(Duration::from_secs(20))
     );
+    assert_eq!(excessive_wait(&test, "a", 30), None);
+    assert_eq!(excessive_wait(&test, "b", 10), None);
 
-    rig.push("b", 0, 10, 1);
-    places.iter().for_each(|place| _ = rig.0.serve(place));
-    (0..30).for_each(|_| _ = rig.push("a", 0, 10, 1));
-    assert_eq!(wait(&rig, "a", 10), None, "a new burst gets its chance");
+    // Key `b` keeps the priority level alive while `a` empties.
+    test.push("b", 0, 10, 1);
+    for handle in &handles {
+        test.queue.serve(handle);
+    }
+    for _ in 0..30 {
+        test.push("a", 0, 10, 1);
+    }
+    assert_eq!(
+        excessive_wait(&test, "a", 10),
+        None,
+        "a new burst gets its chance"
+    );
 }
 
 #[test]
-fn clients_that_leave_during_their_answers_turn_the_line_only_if_many_do() {
-    let first_after = |cancels_every| {
-        let mut rig = Rig::new();
-        (0..200).for_each(|deadline| {
-            _ = rig.push(
-                if deadline < 150 { "a-old" } else { "a-new" },
-                0,
-                deadline,
-                1,
-            )
-        });
+fn clients_that_leave_during_their_replies_switch_the_order_only_if_many_do() {
+    for (cancel_every, expected_next) in [(1, "a-new"), (5, "a-old")] {
+        let mut test = TestQueue::new();
+        test.push_old_and_new(150, 200);
         for served in 0..40 {
-            rig.0.pop();
-            (served % cancels_every == 0).then(|| rig.0.note_cancel("a"));
+            test.queue.pop();
+            if served % cancel_every == 0 {
+                test.queue.record_cancelled("a");
+            }
         }
-        rig.0.pop().unwrap()
-    };
-    assert_eq!([1, 5].map(first_after), ["a-new", "a-old"]);
+        assert_eq!(test.queue.pop(), Some(expected_next));
+    }
 }

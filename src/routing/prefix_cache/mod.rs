@@ -1,354 +1,344 @@
-//! The prefix index: a mirror of each engine's prompt cache, made from what was sent there.
+//! Estimates how much of a prompt each worker's engine has in its prefix cache.
 //!
-//! Engines keep what was used last, so the mirror does too. No engine says how much it holds: that is learned from
-//! requests that turn out cold although they were thought warm, and the reverse.
+//! An engine skips the prefill for a start of a prompt that it has seen recently, so the worker
+//! that has it cached is often by far the fastest choice. But engines say neither what their caches
+//! hold nor how large they are.
 //!
-//! A prompt is listed up to its first mark that no other has. The rest is read from the prompt itself, until another
-//! comes the same way. So the part that never comes again, which is most of most prompts, costs one entry.
+//! So the gateway records which prompts it sent to which worker. It keeps a chain of block hashes
+//! for each prompt (see [`Prefix`]), and never the text. An index maps each block to its holders:
+//! the workers that were sent it. Each engine is modelled as a least-recently-used (LRU) cache
+//! whose capacity is learned from unexpected hits and misses (see [`engine_cache`]).
+//!
+//! For example, with parts of 1,000 tokens each, worker 0 is sent A B C and worker 1 is sent A D.
+//! The prompt A B C E then finds about 3,000 tokens cached on worker 0 and 1,000 on worker 1.
+//!
+//! The index is filled lazily. A prompt is indexed only up to its first block that no other prompt
+//! has. A lookup that ends there compares the rest with the stored prompt, and the index is
+//! extended when another prompt with that start is sent. So the part that never comes again, which
+//! is most of most prompts, costs one entry. Above, A B C takes a single entry until A D is sent.
 
-mod cache;
+mod engine_cache;
+mod matches;
 
 use std::collections::{VecDeque, hash_map::Entry};
 
 use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
 
-pub use self::cache::ExpectedHit;
-use self::cache::{Cache, Visit};
+use self::engine_cache::{EngineCache, PromptId, SentPrompt};
+pub use self::{engine_cache::ExpectedHit, matches::Matches};
 use crate::{
     protocol::{control::Measure, ids::WorkerId},
-    request::prefix::{BlockHash, Prefix},
+    request::prefix::Prefix,
     speed::Speed,
 };
 
-/// Over all workers. The oldest requests are forgotten first.
-const MAX_MARKS: usize = 1 << 18;
-/// A prefix that this many workers have read is taken to be warm on all, like a system prompt that every request has.
+/// Most block hashes that are stored for all of an endpoint's workers together, which bounds the
+/// memory. The oldest prompts are forgotten first.
+const MAX_BLOCKS: usize = 1 << 18;
+/// Most holders that are listed for one block. A block that this many workers have cached is taken
+/// to be cached on all, like a system prompt that every request starts with.
 const MAX_HOLDERS: usize = 16;
-/// Scarcity follows about the last 500 requests.
-const KEEP: f64 = 0.998;
+/// Decay of the eviction rate's sums with each prompt, so that it follows about the last 500.
+const EVICTION_RATE_DECAY: f64 = 0.998;
+/// Number of decode steps that a prompt's full prefill must exceed for the time to the first token
+/// to tell a cache hit from a miss.
+const MIN_PREFILL_STEPS_FOR_TIMING: f64 = 4.0;
 
+/// The gateway's model of the prefix caches of all engines in a pool.
 #[derive(Debug, Default)]
 pub struct PrefixCache {
-    /// By mark. Most have one, which takes no allocation.
+    /// The holders of each indexed block, by its hash. Most have one, which needs no allocation.
     holders: HashMap<u64, SmallVec<[Holder; 1]>>,
-    caches: HashMap<WorkerId, Cache>,
-    /// Whose each remembered visit is, oldest first.
-    order: VecDeque<WorkerId>,
-    marks: usize,
-    /// Fading sums of the tokens that came again, and of those among them that no cache had kept.
-    repeated: f64,
-    lost: f64,
+    caches: HashMap<WorkerId, EngineCache>,
+    /// The worker to which each stored prompt was sent, oldest prompt first.
+    send_order: VecDeque<WorkerId>,
+    /// Number of block hashes in the stored prompts, plus one for each prompt.
+    stored_blocks: usize,
+    /// Decaying sum of the prompt tokens that had been sent to some worker before.
+    repeated_tokens: f64,
+    /// Decaying sum of the repeated tokens that had been evicted by the time they came again.
+    evicted_tokens: f64,
 }
 
+/// A worker that has been sent a block.
 #[derive(Debug, Clone, PartialEq)]
 struct Holder {
     worker: WorkerId,
-    /// The last one that used the mark.
-    visit: u64,
+    /// The latest prompt with this block that the worker was sent.
+    prompt: PromptId,
 }
 
-/// How much of one prompt each worker has.
-#[derive(Debug, Default)]
-pub struct Matches {
-    /// Tokens that are warm everywhere.
-    common: u32,
-    found: Vec<Match>,
-}
-
-#[derive(Debug)]
-struct Match {
-    worker: WorkerId,
-    warm: u32,
-    seen: u32,
-    /// The last visits that used the end of each.
-    warm_visit: u64,
-    seen_visit: u64,
-}
-
-impl Matches {
-    pub fn warm(&self, worker: &WorkerId) -> u32 {
-        self.on(worker)
-            .map_or(0, |found| found.warm)
-            .max(self.common)
-    }
-
-    /// The workers that have more of the prompt than any worker does.
-    pub fn warm_workers(&self) -> impl Iterator<Item = &WorkerId> {
-        self.found
-            .iter()
-            .filter(|found| found.warm > self.common)
-            .map(|found| &found.worker)
-    }
-
-    /// The most that any worker has.
-    pub fn warmest(&self) -> u32 {
-        self.found
-            .iter()
-            .map(|found| found.warm)
-            .fold(self.common, u32::max)
-    }
-
-    /// Notes that a worker has had the prompt up to `depth`.
-    fn extend(&mut self, Holder { worker, visit }: &Holder, depth: u32, is_warm: bool) {
-        let Some(found) = self.found.iter_mut().find(|found| found.worker == *worker) else {
-            let warm = if is_warm { depth } else { 0 };
-            return self.found.push(Match {
-                worker: worker.clone(),
-                warm,
-                seen: depth,
-                warm_visit: *visit,
-                seen_visit: *visit,
-            });
-        };
-        (found.seen, found.seen_visit) = (depth, *visit);
-        if is_warm {
-            (found.warm, found.warm_visit) = (depth, *visit);
-        }
-    }
-
-    fn on(&self, worker: &WorkerId) -> Option<&Match> {
-        self.found.iter().find(|found| found.worker == *worker)
+impl Holder {
+    /// Tells whether the worker's engine is thought to still have the block.
+    fn is_cached(&self, caches: &HashMap<WorkerId, EngineCache>) -> bool {
+        caches
+            .get(&self.worker)
+            .is_some_and(|cache| cache.holds(self.prompt))
     }
 }
 
 impl PrefixCache {
+    /// Returns how much of a prompt each worker has cached.
     pub fn find(&self, prefix: &Prefix) -> Matches {
-        let (mut matches, mut depth) = (Matches::default(), 0);
-        let listed = prefix
+        let mut matches = Matches::default();
+        let mut matched_tokens = 0;
+        let mut indexed_blocks = prefix
             .marks()
             .iter()
-            .map_while(|mark| Some((mark, self.holders.get(&mark.hash)?)));
-        let mut marks = listed.enumerate().peekable();
-        while let Some((at, (mark, holders))) = marks.next() {
-            depth += mark.tokens;
+            .map_while(|block| Some((block, self.holders.get(&block.hash)?)))
+            .enumerate()
+            .peekable();
+        while let Some((position, (block, holders))) = indexed_blocks.next() {
+            matched_tokens += block.tokens;
             if holders.len() == MAX_HOLDERS
-                && holders.iter().all(|holder| holder.is_warm(&self.caches))
+                && holders.iter().all(|holder| holder.is_cached(&self.caches))
             {
-                matches.common = depth;
+                matches.set_cached_everywhere(matched_tokens);
                 continue;
             }
-            match (marks.peek(), &holders[..]) {
-                (Some((_, (_, next))), _) if *next == holders => continue,
-                (None, [only]) => depth += self.shared_from(at + 1, only, prefix),
-                _ => {}
+            if let Some((_, (_, next_holders))) = indexed_blocks.peek() {
+                // The next block will give the same workers a longer match.
+                if *next_holders == holders {
+                    continue;
+                }
+            } else if let [only_holder] = &holders[..] {
+                // The index ends here, but the holder's stored prompt may match further.
+                matched_tokens += self.shared_tokens_from(position + 1, only_holder, prefix);
             }
-            holders
-                .iter()
-                .for_each(|holder| matches.extend(holder, depth, holder.is_warm(&self.caches)));
+            for holder in holders {
+                matches.extend(holder, matched_tokens, holder.is_cached(&self.caches));
+            }
         }
         matches
     }
 
-    /// The tokens that a holder's prompt and this one share from their mark `from` on.
-    fn shared_from(&self, from: usize, holder: &Holder, prefix: &Prefix) -> u32 {
-        let Some(visit) = self
-            .caches
-            .get(&holder.worker)
-            .and_then(|cache| cache.visit(holder.visit))
-        else {
-            return 0;
-        };
-        let pairs = visit.prefix.marks().iter().zip(prefix.marks()).skip(from);
-        pairs
-            .take_while(|(theirs, own)| theirs == own)
-            .map(|(mark, _)| mark.tokens)
-            .sum()
+    /// Returns the share of repeated prompt tokens that had been evicted before they came again.
+    /// It rises as the caches run short of room.
+    pub fn eviction_rate(&self) -> f64 {
+        self.evicted_tokens / self.repeated_tokens.max(1.0)
     }
 
-    /// Of the prompt tokens that come again, the share that has been evicted meanwhile.
-    pub fn scarcity(&self) -> f64 {
-        self.lost / self.repeated.max(1.0)
-    }
-
-    /// Notes that a prompt of `tokens` has been sent to a worker, which has a `backlog` of tokens to read.
-    pub fn visit(
+    /// Records that a prompt is sent to a worker, and returns the cache hit to expect there.
+    /// `prefill_backlog` is the prompt tokens that the worker has yet to process, and `matches` is
+    /// what [`Self::find`] returned for `prefix`.
+    pub fn record_sent(
         &mut self,
         worker: &WorkerId,
         prefix: &Prefix,
-        tokens: u32,
-        backlog: u64,
+        prompt_tokens: u32,
+        prefill_backlog: u64,
         matches: &Matches,
     ) -> ExpectedHit {
         if prefix.marks().is_empty() && !self.caches.contains_key(worker) {
             return ExpectedHit {
-                prompt: tokens,
+                prompt_tokens,
                 ..ExpectedHit::default()
             };
         }
-        self.clear_the_way(prefix);
-        let repeated = matches
-            .found
-            .iter()
-            .map(|found| found.seen)
-            .fold(matches.common, u32::max);
-        self.repeated = self.repeated * KEEP + f64::from(repeated);
-        self.lost = self.lost * KEEP + f64::from(repeated - matches.warmest());
-        let cache = self.caches.entry(worker.clone()).or_insert_with(Cache::new);
-        let (warm, seen) = (
-            matches.warm(worker).min(tokens),
-            matches.on(worker).map_or(0, |found| found.seen),
-        );
+        self.prepare_index(prefix);
 
-        let last_use = matches.on(worker).map(|found| {
-            if found.warm > found.seen / 2 {
-                found.warm_visit
-            } else {
-                found.seen_visit
+        let repeated = matches.most_seen();
+        let evicted = repeated - matches.most_cached();
+        self.repeated_tokens = self.repeated_tokens * EVICTION_RATE_DECAY + f64::from(repeated);
+        self.evicted_tokens = self.evicted_tokens * EVICTION_RATE_DECAY + f64::from(evicted);
+
+        let cache = self
+            .caches
+            .entry(worker.clone())
+            .or_insert_with(EngineCache::new);
+        let cached_tokens = matches.cached_on(worker).min(prompt_tokens);
+        let seen_tokens = matches.seen_on(worker);
+        // The earlier prompt may itself still be waiting for its prefill. With a large backlog, a
+        // miss would therefore say nothing about the capacity.
+        let reuse_distance = match matches.last_use_on(worker) {
+            Some(earlier) if prefill_backlog < u64::from(seen_tokens) / 4 => {
+                Some(cache.reuse_distance(earlier))
             }
-        });
-        // What is thought warm may still be in that backlog.
-        let depth = last_use
-            .filter(|_| backlog < u64::from(seen) / 4)
-            .map(|visit| cache.depth_of(visit));
-        let bet = ExpectedHit {
-            prompt: tokens,
-            warm,
-            seen: seen.max(warm),
-            depth,
+            _ => None,
         };
-        let visit = cache.next_visit();
-        let (mut listed, mut crowded_out) = (0, 0);
-        for BlockHash { hash, tokens } in prefix.marks() {
-            listed += 1;
-            let holders = match self.holders.entry(*hash) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert(smallvec![Holder {
-                        worker: worker.clone(),
-                        visit
-                    }]);
-                    break;
-                }
-            };
-            if let Some(earlier) = holders.iter_mut().find(|holder| holder.worker == *worker) {
-                cache.disown(std::mem::replace(&mut earlier.visit, visit), *tokens);
-            } else if holders.len() < MAX_HOLDERS {
-                holders.push(Holder {
-                    worker: worker.clone(),
-                    visit,
-                });
-            } else {
-                // With no place to note the last use, each visit would seem to add these tokens anew.
-                crowded_out += tokens;
-            }
-        }
-        cache.write(Visit {
-            prefix: prefix.clone(),
-            listed,
-            tokens: tokens.saturating_sub(crowded_out),
-        });
-        self.order.push_back(worker.clone());
-        self.marks += prefix.marks().len() + 1;
-        while self.marks > MAX_MARKS
-            && let Some(oldest) = self.order.pop_front()
-        {
-            self.forget_oldest(&oldest);
-        }
-        bet
-    }
-
-    /// Lists earlier prompts up to where this one parts from them, and frees the places of holders that have gone cold.
-    fn clear_the_way(&mut self, prefix: &Prefix) {
-        for (at, mark) in prefix.marks().iter().enumerate() {
-            let Some(holders) = self.holders.get_mut(&mark.hash) else {
-                break;
-            };
-            if holders.len() == MAX_HOLDERS {
-                holders.retain(|holder| holder.is_warm(&self.caches));
-            } else if let [only] = &holders[..]
-                && let Some(cache) = self.caches.get_mut(&only.worker)
-                && let Some(next) = cache.list(only.visit, at + 1)
-            {
-                // A mark that has outlived the ones before it keeps its holders. This one is then underrated for a while.
-                let only = only.clone();
-                self.holders
-                    .entry(next.hash)
-                    .or_insert_with(|| smallvec![only]);
-            }
+        self.store(worker, prefix, prompt_tokens);
+        ExpectedHit {
+            prompt_tokens,
+            cached_tokens,
+            seen_tokens: seen_tokens.max(cached_tokens),
+            reuse_distance,
         }
     }
 
-    /// Learns from a completed request, and returns how many tokens of its prompt were cached.
-    pub fn settle(
+    /// Compares a completed request with the hit that was expected, to learn the cache's capacity.
+    /// Returns how many tokens of the prompt were cached, as well as that is known. `speed` is the
+    /// worker's measured speed, if it has one.
+    pub fn record_completed(
         &mut self,
         worker: &WorkerId,
-        bet: Option<ExpectedHit>,
+        expected: Option<ExpectedHit>,
         measure: &Measure,
         speed: Option<Speed>,
     ) -> u32 {
-        let (Some(bet), Some(cache)) = (bet, self.caches.get_mut(worker)) else {
+        let (Some(expected), Some(cache)) = (expected, self.caches.get_mut(worker)) else {
             return measure.cached_tokens.unwrap_or(0);
         };
-        // The bet is in guessed tokens, and the engine counts real ones.
-        let scale = f64::from(measure.prompt_tokens.max(1)) / f64::from(bet.prompt.max(1));
-        let Some(cached) = measure
+        // The gateway estimates tokens from bytes, while the engine counts real tokens.
+        let real_per_estimated =
+            f64::from(measure.prompt_tokens.max(1)) / f64::from(expected.prompt_tokens.max(1));
+        let to_real = |estimated: u32| (f64::from(estimated) * real_per_estimated) as u32;
+        let observed = measure
             .cached_tokens
-            .or_else(|| cached_by_timing(measure, speed?))
-        else {
-            return (f64::from(bet.warm) * scale) as u32;
+            .or_else(|| cached_tokens_from_timing(measure, speed?));
+        let Some(cached_tokens) = observed else {
+            return to_real(expected.cached_tokens);
         };
-        let as_guessed = (f64::from(cached) / scale) as u32;
-        cache.learn(bet, as_guessed);
-        self.lost += if as_guessed < bet.warm / 2 {
-            f64::from(bet.warm)
-        } else {
-            0.0
-        };
-        // A count from the timing rests on the learned speed, so it must not teach that speed in turn.
-        let all_or_nothing = if cached < measure.prompt_tokens / 2 {
+
+        let cached_as_estimated = (f64::from(cached_tokens) / real_per_estimated) as u32;
+        cache.learn_capacity(expected, cached_as_estimated);
+        if cached_as_estimated < expected.cached_tokens / 2 {
+            self.evicted_tokens += f64::from(expected.cached_tokens);
+        }
+
+        if measure.cached_tokens.is_some() {
+            return cached_tokens;
+        }
+        // A count from the timing rests on the learned speed, so it must not feed back into that
+        // speed. It only decides between a full miss and a full hit.
+        if cached_tokens < measure.prompt_tokens / 2 {
             0
         } else {
-            (f64::from(bet.seen) * scale) as u32
-        };
-        measure.cached_tokens.unwrap_or(all_or_nothing)
-    }
-
-    /// For a worker that has left, or whose engine has restarted.
-    pub fn forget(&mut self, worker: &WorkerId) {
-        if self.caches.contains_key(worker) {
-            while self.forget_oldest(worker).is_some() {}
-            self.caches.remove(worker);
-            self.order.retain(|owner| owner != worker);
+            to_real(expected.seen_tokens)
         }
     }
 
-    fn forget_oldest(&mut self, worker: &WorkerId) -> Option<()> {
-        let (visit, Visit { prefix, listed, .. }) = self.caches.get_mut(worker)?.forget_oldest()?;
-        self.marks -= prefix.marks().len() + 1;
-        for mark in prefix.marks().iter().take(listed as usize) {
-            let Entry::Occupied(mut holders) = self.holders.entry(mark.hash) else {
+    /// Forgets all that was sent to a worker, because it has left or its engine has restarted.
+    pub fn forget(&mut self, worker: &WorkerId) {
+        if self.caches.contains_key(worker) {
+            while self.forget_oldest(worker) {}
+            self.caches.remove(worker);
+            self.send_order.retain(|sent_to| sent_to != worker);
+        }
+    }
+
+    /// Returns the tokens that `prefix` shares with a holder's prompt, from block `first_block` on.
+    fn shared_tokens_from(&self, first_block: usize, holder: &Holder, prefix: &Prefix) -> u32 {
+        let cache = self.caches.get(&holder.worker);
+        let Some(stored) = cache.and_then(|cache| cache.prompt(holder.prompt)) else {
+            return 0;
+        };
+        let pairs = stored.prefix.marks().iter().zip(prefix.marks());
+        pairs
+            .skip(first_block)
+            .take_while(|(stored_block, block)| stored_block == block)
+            .map(|(block, _)| block.tokens)
+            .sum()
+    }
+
+    /// Readies the index for a new prompt. It indexes earlier prompts up to the block at which they
+    /// differ from the new one, and makes room in full lists by dropping the evicted holders.
+    fn prepare_index(&mut self, prefix: &Prefix) {
+        for (position, block) in prefix.marks().iter().enumerate() {
+            let Some(holders) = self.holders.get_mut(&block.hash) else {
+                break;
+            };
+            if holders.len() == MAX_HOLDERS {
+                holders.retain(|holder| holder.is_cached(&self.caches));
+            } else if let [only_holder] = &holders[..]
+                && let Some(cache) = self.caches.get_mut(&only_holder.worker)
+                && let Some(next_block) = cache.mark_indexed(only_holder.prompt, position + 1)
+            {
+                // The next block may already be in the index, if it has outlived the blocks before
+                // it. It then keeps its holders, and this holder's match is too short for a while.
+                let holder = only_holder.clone();
+                self.holders
+                    .entry(next_block.hash)
+                    .or_insert_with(|| smallvec![holder]);
+            }
+        }
+    }
+
+    /// Stores a prompt in the worker's cache, and indexes it up to its first new block.
+    fn store(&mut self, worker: &WorkerId, prefix: &Prefix, prompt_tokens: u32) {
+        let Some(cache) = self.caches.get_mut(worker) else {
+            return;
+        };
+        let id = cache.next_prompt_id();
+        let new_holder = || Holder {
+            worker: worker.clone(),
+            prompt: id,
+        };
+        let mut indexed_blocks = 0;
+        let mut untracked_tokens = 0;
+        for block in prefix.marks() {
+            indexed_blocks += 1;
+            let holders = match self.holders.entry(block.hash) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert(smallvec![new_holder()]);
+                    break;
+                }
+            };
+            if let Some(holder) = holders.iter_mut().find(|holder| holder.worker == *worker) {
+                cache.deduct_reused(holder.prompt, block.tokens);
+                holder.prompt = id;
+            } else if holders.len() < MAX_HOLDERS {
+                holders.push(new_holder());
+            } else {
+                // There is no room to record that this worker has the block. If its tokens counted,
+                // every prompt with this start would seem to add them to the cache again.
+                untracked_tokens += block.tokens;
+            }
+        }
+        cache.push(SentPrompt {
+            prefix: prefix.clone(),
+            indexed_blocks,
+            tokens: prompt_tokens.saturating_sub(untracked_tokens),
+        });
+
+        self.send_order.push_back(worker.clone());
+        self.stored_blocks += prefix.marks().len() + 1;
+        while self.stored_blocks > MAX_BLOCKS
+            && let Some(sent_to) = self.send_order.pop_front()
+        {
+            self.forget_oldest(&sent_to);
+        }
+    }
+
+    /// Forgets the oldest prompt that was sent to a worker. Returns `false` if there was none.
+    fn forget_oldest(&mut self, worker: &WorkerId) -> bool {
+        let Some(cache) = self.caches.get_mut(worker) else {
+            return false;
+        };
+        let Some((id, prompt)) = cache.pop_oldest() else {
+            return false;
+        };
+        let blocks = prompt.prefix.marks();
+        self.stored_blocks -= blocks.len() + 1;
+        for block in blocks.iter().take(prompt.indexed_blocks as usize) {
+            let Entry::Occupied(mut holders) = self.holders.entry(block.hash) else {
                 continue;
             };
             holders
                 .get_mut()
-                .retain(|holder| holder.visit != visit || holder.worker != *worker);
+                .retain(|holder| holder.prompt != id || holder.worker != *worker);
             if holders.get().is_empty() {
                 holders.remove();
             }
         }
-        Some(())
+        true
     }
 }
 
-/// Most engines do not say what they had cached, but the time to the first token shows it.
-fn cached_by_timing(measure: &Measure, speed: Speed) -> Option<u32> {
-    let first = measure.first_output_us.filter(|_| measure.read_first)? as f64 / 1e6;
-    let step = speed.step(measure.batch.into());
-    let is_telling = f64::from(measure.prompt_tokens) * speed.prefill > 4.0 * step;
-    is_telling.then(|| {
-        measure
-            .prompt_tokens
-            .saturating_sub(((first - step) / speed.prefill) as u32)
-    })
-}
-
-impl Holder {
-    fn is_warm(&self, caches: &HashMap<WorkerId, Cache>) -> bool {
-        caches
-            .get(&self.worker)
-            .is_some_and(|cache| cache.holds(self.visit))
+/// Infers a request's cached tokens from its time to the first token, since most engines do not
+/// report them. Returns `None` if that time cannot show them.
+fn cached_tokens_from_timing(measure: &Measure, speed: Speed) -> Option<u32> {
+    // A prefill that started behind another one has that one's time in its own.
+    if !measure.read_first {
+        return None;
     }
+    let first_output_time = measure.first_output_us? as f64 / 1e6;
+    let step_time = speed.step(measure.batch.into());
+    let full_prefill_time = f64::from(measure.prompt_tokens) * speed.prefill;
+    let is_measurable = full_prefill_time > MIN_PREFILL_STEPS_FOR_TIMING * step_time;
+    let prefilled_tokens = ((first_output_time - step_time) / speed.prefill) as u32;
+    is_measurable.then_some(measure.prompt_tokens.saturating_sub(prefilled_tokens))
 }
 
 #[cfg(test)]

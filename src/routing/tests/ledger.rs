@@ -1,112 +1,169 @@
+//! Tests that the ledger stays right whatever becomes of tickets and reports.
+
 use std::collections::HashSet;
 
-use proptest::prelude::*;
+use proptest::{prelude::*, sample::Index};
 
 use super::*;
 use crate::testing::seeded;
 
 #[test]
-fn an_unused_ticket_lapses_but_running_work_never_does() {
-    let mut rig = Rig::new(Policy::Balanced, None, &[1.0]);
-    let (used, _unused) = (rig.route(100).unwrap(), rig.route(100).unwrap());
-    rig.start(used, 100);
-    rig.pass(4.9);
-    assert_eq!(rig.loads(), [2]);
-    rig.pass(0.1);
-    assert_eq!(rig.loads(), [1]);
-    rig.pass(3600.0);
-    assert_eq!(rig.loads(), [1]);
+fn an_unused_ticket_expires_but_running_work_never_does() {
+    let mut test = TestPool::new(Policy::Balanced, None, &[1.0]);
+    let used = test.route(100).unwrap();
+    let _unused = test.route(100).unwrap();
+    test.start(used, 100);
+    test.advance(4.9);
+    assert_eq!(test.loads(), [2]);
+    test.advance(0.1);
+    assert_eq!(test.loads(), [1]);
+    test.advance(3600.0);
+    assert_eq!(test.loads(), [1]);
 }
 
 #[test]
-fn a_huge_hint_is_booked_as_a_large_request_and_no_more() {
-    let mut rig = Rig::new(Policy::Balanced, None, &[1.0]);
-    rig.route(1_000_000_000);
-    assert_eq!(rig.statuses()[0].open_cost, 4096);
+fn a_huge_cost_counts_as_a_large_request_and_no_more() {
+    let mut test = TestPool::new(Policy::Balanced, None, &[1.0]);
+    test.route(1_000_000_000);
+    assert_eq!(test.statuses()[0].open_cost, 4096);
 }
 
+/// One step of a random history.
 #[derive(Debug, Clone)]
 enum Event {
+    /// A client asks for a ticket with this cost.
     Route(u32),
-    Redeem(prop::sample::Index),
-    Finish(prop::sample::Index),
-    /// A report sets out. It may arrive at any later time, any number of times, or never.
-    Send(usize),
-    Deliver {
-        which: prop::sample::Index,
-        receipt_lost: bool,
-    },
+    /// A client presents one of the unused tickets to its worker.
+    Start(Index),
+    /// One of the running requests completes.
+    Finish(Index),
+    /// This worker sends a report, which may arrive at any later time, several times, or never.
+    SendReport(usize),
+    /// One of the reports that were sent arrives.
+    DeliverReport { which: Index, reply_lost: bool },
+    /// This many milliseconds pass.
     Tick(u64),
 }
 
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         any::<u32>().prop_map(Event::Route),
-        any::<prop::sample::Index>().prop_map(Event::Redeem),
-        any::<prop::sample::Index>().prop_map(Event::Finish),
-        (0..2usize).prop_map(Event::Send),
-        any::<(prop::sample::Index, bool)>().prop_map(|(which, receipt_lost)| Event::Deliver {
-            which,
-            receipt_lost
-        }),
+        any::<Index>().prop_map(Event::Start),
+        any::<Index>().prop_map(Event::Finish),
+        (0..2usize).prop_map(Event::SendReport),
+        any::<(Index, bool)>()
+            .prop_map(|(which, reply_lost)| Event::DeliverReport { which, reply_lost }),
         (0..1500u64).prop_map(Event::Tick),
     ]
+}
+
+/// A pool of two workers, with the true state of every request and report.
+struct History {
+    test: TestPool,
+    routed_count: usize,
+    unused: Vec<Routed>,
+    running: Vec<Routed>,
+    finished_count: usize,
+    /// Every report that was sent, with the index of its worker.
+    reports: Vec<(usize, Report)>,
+    /// The requests that the pool has returned as newly finished.
+    known_finished: HashSet<TicketId>,
+}
+
+impl History {
+    fn new() -> Self {
+        Self {
+            test: TestPool::new(Policy::Balanced, None, &[1.0, 2.0]),
+            routed_count: 0,
+            unused: Vec::new(),
+            running: Vec::new(),
+            finished_count: 0,
+            reports: Vec::new(),
+            known_finished: HashSet::new(),
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
+        let test = &mut self.test;
+        match event {
+            Event::Route(cost) => {
+                if let Some(request) = test.route(cost) {
+                    self.routed_count += 1;
+                    self.unused.push(request);
+                }
+            }
+            Event::Start(which) if !self.unused.is_empty() => {
+                let request = self.unused.swap_remove(which.index(self.unused.len()));
+                test.start(request, 50);
+                self.running.push(request);
+            }
+            Event::Finish(which) if !self.running.is_empty() => {
+                let request = self.running.swap_remove(which.index(self.running.len()));
+                test.finish(request, Outcome::Completed, 50);
+                self.finished_count += 1;
+            }
+            Event::SendReport(worker) => {
+                let report = test.sidecars[worker].next_report(test.now);
+                self.reports.push((worker, report));
+            }
+            Event::DeliverReport { which, reply_lost } if !self.reports.is_empty() => {
+                let (worker, report) = which.get(&self.reports);
+                let id = &test.sidecars[*worker].id;
+                for finished in test.pool.report(id, report, test.now) {
+                    let is_new = self.known_finished.insert(finished.ticket);
+                    assert!(is_new, "a finished request was counted twice");
+                }
+                if !reply_lost {
+                    test.acknowledge(*worker);
+                }
+            }
+            Event::Tick(millis) => {
+                test.now += Duration::from_millis(millis);
+                test.pool.tick(test.now);
+            }
+            Event::Start(_) | Event::Finish(_) | Event::DeliverReport { .. } => {}
+        }
+    }
+
+    fn total_load(&self) -> usize {
+        self.test.loads().iter().sum::<u32>() as usize
+    }
 }
 
 proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
-    fn the_ledger_survives_lost_repeated_and_reordered_reports(events in prop::collection::vec(event(), 0..200)) {
-        let mut rig = Rig::new(Policy::Balanced, None, &[1.0, 2.0]);
-        let (mut issued, mut running, mut sent) = (Vec::new(), Vec::new(), Vec::<(usize, Report)>::new());
-        let (mut routed, mut finished, mut heard) = (0, HashSet::new(), HashSet::new());
+    fn the_ledger_survives_lost_repeated_and_reordered_reports(
+        events in prop::collection::vec(event(), 0..200),
+    ) {
+        let mut history = History::new();
         for event in events {
-            match event {
-                Event::Route(cost) => issued.extend(rig.route(cost).inspect(|_| routed += 1)),
-                Event::Redeem(which) if !issued.is_empty() => {
-                    running.push(issued.swap_remove(which.index(issued.len())));
-                    rig.start(running[running.len() - 1], 50);
-                }
-                Event::Finish(which) if !running.is_empty() => {
-                    let request = running.swap_remove(which.index(running.len()));
-                    rig.finish(request, 50);
-                    finished.insert(request.1);
-                }
-                Event::Send(worker) => sent.push((worker, rig.sidecars[worker].report(rig.now))),
-                Event::Deliver { which, receipt_lost } if !sent.is_empty() => {
-                    let (worker, report) = which.get(&sent);
-                    let sidecar = &mut rig.sidecars[*worker];
-                    for done in rig.pool.report(&sidecar.id, report, rig.now) {
-                        prop_assert!(heard.insert(done.ticket), "a finished request was counted twice");
-                    }
-                    if !receipt_lost {
-                        sidecar.journal.acknowledge(sidecar.gateway, rig.pool.standing(&sidecar.id, rig.now).unwrap().acknowledged);
-                    }
-                }
-                Event::Tick(millis) => {
-                    rig.now += Duration::from_millis(millis);
-                    rig.pool.tick(rig.now);
-                }
-                _ => {}
-            }
-            // Loads are unsigned and tests check overflow, so going negative would have panicked.
-            let load: u32 = rig.loads().iter().sum();
-            prop_assert_eq!(rig.pool.holdings("app").tickets, load);
-            prop_assert!(load as usize <= routed - heard.len(), "a ticket was counted twice");
+            history.apply(event);
+            let load = history.total_load();
+            let possibly_open = history.routed_count - history.known_finished.len();
+            prop_assert_eq!(history.test.pool.holdings("app").tickets as usize, load);
+            prop_assert!(load <= possibly_open, "a ticket was counted twice");
         }
 
-        // One fresh report from each, once unused tickets have lapsed, gives the exact truth.
-        rig.pass(5.0);
-        prop_assert_eq!(rig.loads().iter().sum::<u32>() as usize, running.len());
-        let total = finished.len() + running.len();
-        running.into_iter().for_each(|request| rig.finish(request, 50));
-        rig.pass(0.0);
-        for (worker, report) in &sent {
-            prop_assert!(rig.pool.report(&rig.sidecars[*worker].id, report, rig.now).is_empty());
+        // Once the unused tickets have expired, one new report from each worker gives the truth.
+        history.test.advance(5.0);
+        prop_assert_eq!(history.total_load(), history.running.len());
+
+        let History { mut test, running, finished_count, reports, .. } = history;
+        let started_count = finished_count + running.len();
+        for request in running {
+            test.finish(request, Outcome::Completed, 50);
         }
-        prop_assert!(rig.statuses().iter().all(|status| status.in_flight == 0 && status.open_cost == 0));
-        prop_assert_eq!(rig.pool.holdings("app"), OpenRequestCounts::default());
-        prop_assert_eq!(rig.statuses().iter().map(|status| status.completed).sum::<u64>(), total as u64);
+        test.advance(0.0);
+        for (worker, old_report) in &reports {
+            let id = &test.sidecars[*worker].id;
+            prop_assert!(test.pool.report(id, old_report, test.now).is_empty());
+        }
+        let statuses = test.statuses();
+        prop_assert!(statuses.iter().all(|status| status.in_flight == 0 && status.open_cost == 0));
+        prop_assert_eq!(test.pool.holdings("app"), OpenRequestCounts::default());
+        let completed: u64 = statuses.iter().map(|status| status.completed).sum();
+        prop_assert_eq!(completed, started_count as u64);
     }
 }

@@ -1,4 +1,5 @@
-//! The pool and its workers' journals together, on a stepped clock.
+//! Tests of a pool together with its workers' journals, on a stepped clock. This file holds the
+//! fixture that they share.
 
 mod health;
 mod ledger;
@@ -8,185 +9,236 @@ mod waiting;
 use super::*;
 use crate::{
     config::Policy,
-    protocol::{
-        control::{Measure, Outcome, TRIAL},
-        status::EngineFacts,
-    },
-    request::{Flow, RequestInfo},
+    protocol::{control::Measure, status::EngineFacts},
+    request::{Flow, RequestInfo, prefix::Prefix},
     slots::{Entry, Journal, Subscriber},
 };
 
-struct Sidecar {
+/// Number of requests that each test worker queues beyond its slots.
+const MAX_WAITING: u32 = 1000;
+
+/// A stand-in for a sidecar: a real journal with no engine behind it.
+struct TestSidecar {
     id: WorkerId,
     slots: Option<u32>,
     journal: Journal<()>,
     gateway: Subscriber,
-    reports: u64,
-    foreign: u32,
+    report_count: u64,
+    foreign_requests: u32,
 }
 
-impl Sidecar {
-    fn report(&mut self, now: Instant) -> Report {
-        self.reports += 1;
-        let (open, finished) = self.journal.snapshot(self.gateway, now);
-        let engine = Some(EngineFacts {
+impl TestSidecar {
+    fn next_report(&mut self, now: Instant) -> Report {
+        self.report_count += 1;
+        let requests = self.journal.snapshot(self.gateway, now);
+        let engine = EngineFacts {
             backend: "tgi".into(),
             model: None,
             slots: self.slots,
-        });
+        };
         Report {
-            foreign: self.foreign,
-            ..Report::new(self.reports, engine, 1000, (open, finished))
+            foreign: self.foreign_requests,
+            ..Report::new(self.report_count, Some(engine), MAX_WAITING, requests)
         }
     }
 }
 
-struct Rig {
-    pool: Pool<&'static str>,
-    sidecars: Vec<Sidecar>,
-    now: Instant,
-    tickets: u128,
+/// A request that has been assigned to a worker.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Routed {
+    /// The worker's index in [`TestPool::sidecars`].
+    worker: usize,
+    ticket: TicketId,
 }
 
-fn index(assignment: &Assignment) -> usize {
+/// A pool, its sidecars and a clock. A queued request's waker is a name that the test gives it.
+struct TestPool {
+    pool: Pool<&'static str>,
+    sidecars: Vec<TestSidecar>,
+    now: Instant,
+    ticket_count: u128,
+}
+
+/// Returns the index of an assignment's worker in [`TestPool::sidecars`].
+fn worker_index(assignment: &Assignment) -> usize {
     assignment.worker.id.as_str()[1..].parse().unwrap()
 }
 
-impl Rig {
+impl TestPool {
+    /// Creates a pool with one ready worker for each of the `prices`.
     fn new(policy: Policy, slots: Option<u32>, prices: &[f64]) -> Self {
-        let pool = Pool::new(Scheduling {
+        let settings = Scheduling {
             policy,
             ..Scheduling::default()
-        });
-        let mut rig = Self {
-            pool,
+        };
+        let mut test = Self {
+            pool: Pool::new(settings),
             sidecars: Vec::new(),
             now: Instant::now(),
-            tickets: 0,
+            ticket_count: 0,
         };
-        for (index, &price) in prices.iter().enumerate() {
-            let id: WorkerId = format!("w{index:04}").parse().unwrap();
-            let url = "http://worker".parse().unwrap();
-            rig.pool.add(
-                WorkerSpec {
-                    id: id.clone(),
-                    url,
-                    price,
-                    has_sidecar: true,
-                    relayed: false,
-                    launch: None,
-                },
-                rig.now,
-            );
-            rig.pool.reached(&id, Ok(()));
-            let mut journal = Journal::new(1000, rig.now);
-            rig.sidecars.push(Sidecar {
-                id,
-                slots,
-                gateway: journal.subscribe(),
-                journal,
-                reports: 0,
-                foreign: 0,
-            });
+        for &price in prices {
+            test.add_worker(slots, price);
         }
-        rig.pass(0.0);
-        rig.pass(0.0);
-        rig
+        // The first reports let the pool compute its averages, and the second rank the workers by
+        // them.
+        test.advance(0.0);
+        test.advance(0.0);
+        test
     }
 
-    /// Time passes, and every sidecar reports.
-    fn pass(&mut self, seconds: f64) {
+    fn add_worker(&mut self, slots: Option<u32>, price: f64) {
+        let id: WorkerId = format!("w{:04}", self.sidecars.len()).parse().unwrap();
+        let spec = WorkerSpec {
+            id: id.clone(),
+            url: "http://worker".parse().unwrap(),
+            price,
+            has_sidecar: true,
+            relayed: false,
+            launch: None,
+        };
+        self.pool.add(spec, self.now);
+        self.pool.reached(&id, Ok(()));
+        let mut journal = Journal::new(MAX_WAITING, self.now);
+        let gateway = journal.subscribe();
+        self.sidecars.push(TestSidecar {
+            id,
+            slots,
+            journal,
+            gateway,
+            report_count: 0,
+            foreign_requests: 0,
+        });
+    }
+
+    /// Moves the clock on, has every sidecar report, and ticks the pool.
+    fn advance(&mut self, seconds: f64) {
         self.now += Duration::from_secs_f64(seconds);
-        for sidecar in &mut self.sidecars {
-            self.pool
-                .report(&sidecar.id.clone(), &sidecar.report(self.now), self.now);
-            sidecar.journal.acknowledge(
-                sidecar.gateway,
-                self.pool
-                    .standing(&sidecar.id, self.now)
-                    .unwrap()
-                    .acknowledged,
-            );
+        for worker in 0..self.sidecars.len() {
+            let sidecar = &mut self.sidecars[worker];
+            let report = sidecar.next_report(self.now);
+            self.pool.report(&sidecar.id, &report, self.now);
+            self.acknowledge(worker);
         }
         self.pool.tick(self.now);
     }
 
-    fn demand(&mut self, key: &str, cost: u32) -> SlotRequest {
-        self.tickets += 1;
-        SlotRequest::new(
-            RequestInfo::new(
-                TicketId(self.tickets),
-                key.into(),
-                "gateway".into(),
-                Flow::Ticket,
-                cost,
-            ),
-            self.now,
-            self.pool.settings.max_queue_time,
-        )
+    /// Tells a worker which of its finished requests the pool has received.
+    fn acknowledge(&mut self, worker: usize) {
+        let sidecar = &mut self.sidecars[worker];
+        let feedback = self.pool.standing(&sidecar.id, self.now).unwrap();
+        sidecar
+            .journal
+            .acknowledge(sidecar.gateway, feedback.acknowledged);
     }
 
-    fn route(&mut self, cost: u32) -> Option<(usize, TicketId)> {
-        let demand = self.demand("app", cost);
-        self.place(&demand)
+    fn set_drained(&mut self, worker: usize, drained: bool) {
+        self.pool.drain(&self.sidecars[worker].id, drained);
     }
 
-    fn place(&mut self, demand: &SlotRequest) -> Option<(usize, TicketId)> {
-        Some((
-            index(&self.pool.assign(demand, self.now)?),
-            demand.info.ticket,
-        ))
+    fn release(&mut self, request: Routed) {
+        self.pool
+            .release(&self.sidecars[request.worker].id, request.ticket);
     }
 
-    fn start(&mut self, (worker, ticket): (usize, TicketId), output: u32) {
-        let entry = Entry {
-            ticket,
-            key: "app".into(),
-            issuer: "gateway".into(),
-            prompt: 0,
-            output,
-            bounded: true,
-            streamed: false,
-            proxied: false,
-        };
+    fn new_ticket(&mut self) -> TicketId {
+        self.ticket_count += 1;
+        TicketId(self.ticket_count)
+    }
+
+    /// Returns a new request in the ticket flow.
+    fn request(&mut self, key: &str, cost: u32) -> SlotRequest {
+        let ticket = self.new_ticket();
+        let info = RequestInfo::new(ticket, key.into(), "gateway".into(), Flow::Ticket, cost);
+        SlotRequest::new(info, self.now, self.pool.settings.max_queue_time)
+    }
+
+    /// Returns a new proxied request, whose prompt of 3,000 tokens is the same for the same `name`.
+    fn request_with_prefix(&mut self, name: &str) -> SlotRequest {
+        let mut request = self.request("app", 100);
+        request.info.flow = Flow::Proxy;
+        request.info.prompt_tokens = 3000;
+        request.info.prefix = Prefix::named(name, 3000);
+        request
+    }
+
+    fn try_assign(&mut self, request: &SlotRequest) -> Option<Routed> {
+        let assignment = self.pool.assign(request, self.now)?;
+        Some(Routed {
+            worker: worker_index(&assignment),
+            ticket: request.info.ticket,
+        })
+    }
+
+    /// Asks for a ticket with this cost, without queueing.
+    fn route(&mut self, cost: u32) -> Option<Routed> {
+        let request = self.request("app", cost);
+        self.try_assign(&request)
+    }
+
+    /// Starts a request on its worker, unstreamed and with this output limit.
+    fn start(&mut self, request: Routed, output_limit: u32) {
+        self.admit(request.worker, journal_entry(request.ticket, output_limit));
+    }
+
+    fn admit(&mut self, worker: usize, entry: Entry) {
         self.sidecars[worker].journal.admit(entry, (), self.now);
     }
 
-    fn finish(&mut self, (worker, ticket): (usize, TicketId), output_tokens: u32) {
+    fn finish(&mut self, request: Routed, outcome: Outcome, output_tokens: u32) {
         let counts = Measure {
             output_tokens,
             ..Measure::default()
         };
-        self.sidecars[worker]
-            .journal
-            .finish(ticket, Outcome::Completed.into(), counts, self.now);
+        let journal = &mut self.sidecars[request.worker].journal;
+        journal.finish(request.ticket, outcome.into(), counts, self.now);
     }
 
-    /// Runs 100 tokens to their end, on a worker that needs `seconds[worker]` for them.
-    fn serve(&mut self, seconds: &[f64]) -> usize {
+    /// Routes a request for 100 tokens and runs it to its end, which takes `seconds_by_worker` on
+    /// each worker. Returns the worker that it ran on.
+    fn route_and_run(&mut self, seconds_by_worker: &[f64]) -> usize {
         let request = self.route(100).unwrap();
         self.start(request, 100);
-        self.pass(seconds[request.0]);
-        self.finish(request, 100);
-        self.pass(0.0);
-        request.0
+        self.advance(seconds_by_worker[request.worker]);
+        self.finish(request, Outcome::Completed, 100);
+        self.advance(0.0);
+        request.worker
     }
 
+    /// Routes many requests with no report in between, and returns each worker's open requests.
     fn burst(&mut self, requests: usize, cost: u32) -> Vec<u32> {
-        (0..requests).for_each(|_| assert!(self.route(cost).is_some()));
+        for _ in 0..requests {
+            assert!(self.route(cost).is_some());
+        }
         self.loads()
     }
 
+    /// Returns the workers' statuses, in the order of [`Self::sidecars`].
     fn statuses(&self) -> Vec<WorkerStatus> {
         let mut statuses = self.pool.statuses();
-        statuses.sort_by(|a, b| a.id.cmp(&b.id));
+        statuses.sort_by(|left, right| left.id.cmp(&right.id));
         statuses
     }
 
+    /// Returns each worker's open requests, as the ledger has them.
     fn loads(&self) -> Vec<u32> {
         self.statuses()
             .iter()
             .map(|status| status.in_flight)
             .collect()
+    }
+}
+
+/// Describes an unstreamed request on a client's ticket.
+fn journal_entry(ticket: TicketId, output_limit: u32) -> Entry {
+    Entry {
+        ticket,
+        key: "app".into(),
+        issuer: "gateway".into(),
+        prompt: 0,
+        output: output_limit,
+        bounded: true,
+        streamed: false,
+        proxied: false,
     }
 }

@@ -1,133 +1,146 @@
+//! Tests of the gateway's queue, of waiting for a better worker, and of overbooking.
+
 use super::*;
 
-#[test]
-fn a_freed_slot_goes_to_the_queue_before_a_newcomer() {
-    let mut rig = Rig::new(Policy::Balanced, Some(1), &[1.0]);
-    let running = rig.route(100).unwrap();
-    let waiting = rig.demand("app", 100);
-    let place = rig.pool.enqueue(waiting, "first").0;
-    assert!(rig.pool.dispatch(rig.now).is_none());
-
-    rig.pool.release(&rig.sidecars[0].id.clone(), running.1);
-    assert_eq!(rig.route(100), None);
-    assert_eq!(rig.pool.dispatch(rig.now).unwrap().0, "first");
-    assert_eq!(rig.pool.withdraw(&place), None);
-}
-
-#[test]
-fn overbooking_stops_at_the_queue_time_and_leaves_room_for_another_key() {
-    // One slot, and 200 tokens take 5 s at the assumed speed.
-    let mut rig = Rig::new(Policy::Balanced, Some(1), &[1.0]);
-    let mut overbook = |key| {
-        let demand = rig.demand(key, 199);
-        let (place, _) = rig.pool.enqueue(demand, "");
-        rig.pool.last_call(&place, true, rig.now).unwrap().map(drop)
-    };
-    assert_eq!(overbook("light"), Ok(()));
-    assert_eq!([(); 4].map(|()| overbook("flood")), [Ok(()); 4]);
-    assert!(matches!(overbook("flood"), Err(Refusal::OverFairShare(_))));
-    assert_eq!([(); 2].map(|()| overbook("light")), [Ok(()); 2]);
-    assert!(matches!(overbook("light"), Err(Refusal::TooLong(wait)) if wait.as_secs() == 34));
-}
-
-impl Rig {
-    fn queue(
+impl TestPool {
+    /// Queues a proxied request, 1 ms after the last. Returns the names of the requests shed for
+    /// it.
+    fn enqueue_proxied(
         &mut self,
         key: &str,
-        body: Option<usize>,
+        body_bytes: usize,
         name: &'static str,
-    ) -> (Place, Vec<&'static str>) {
+    ) -> Vec<&'static str> {
         self.now += Duration::from_millis(1);
-        let mut demand = self.demand(key, 10);
-        if let Some(bytes) = body {
-            demand.info.flow = Flow::Proxy;
-            demand.info.body_bytes = bytes;
-        }
-        self.pool.enqueue(demand, name)
+        let mut request = self.request(key, 10);
+        request.info.flow = Flow::Proxy;
+        request.info.body_bytes = body_bytes;
+        let (_, shed) = self.pool.enqueue(request, name);
+        shed
+    }
+
+    /// Queues a request for a ticket and ends its wait at once, with overbooking allowed.
+    fn overbook(&mut self, key: &str, cost: u32) -> Result<(), Refusal> {
+        let request = self.request(key, cost);
+        let (handle, _) = self.pool.enqueue(request, "ticket");
+        let result = self.pool.last_call(&handle, true, self.now).unwrap();
+        result.map(drop)
+    }
+
+    /// Dispatches one request, and returns its name and its worker's index.
+    fn dispatch(&mut self) -> Option<(&'static str, usize)> {
+        let (name, assignment) = self.pool.dispatch(self.now)?;
+        Some((name, worker_index(&assignment)))
     }
 }
 
 #[test]
-fn a_request_lets_a_cold_slot_go_to_wait_for_a_warm_one_but_not_for_long() {
-    let mut rig = Rig::new(Policy::Balanced, Some(16), &[1.0; 2]);
-    let cold = rig.sidecars[1].id.clone();
-    rig.pool.drain(&cold, true);
+fn a_freed_slot_goes_to_the_queue_before_a_new_request() {
+    let mut test = TestPool::new(Policy::Balanced, Some(1), &[1.0]);
+    let running = test.route(100).unwrap();
+    let waiting = test.request("app", 100);
+    let (handle, _) = test.pool.enqueue(waiting, "first");
+    assert_eq!(test.dispatch(), None);
+
+    test.release(running);
+    assert_eq!(test.route(100), None);
+    assert_eq!(test.dispatch(), Some(("first", 0)));
+    assert_eq!(test.pool.withdraw(&handle), None);
+}
+
+#[test]
+fn overbooking_stops_at_max_queue_time_and_leaves_room_for_another_key() {
+    // There is one slot, and a request takes just under 5 s at the assumed speed.
+    let mut test = TestPool::new(Policy::Balanced, Some(1), &[1.0]);
+    let mut overbook = |key| test.overbook(key, 199);
+    assert_eq!(overbook("light"), Ok(()));
+    for _ in 0..4 {
+        assert_eq!(overbook("flood"), Ok(()));
+    }
+    assert!(matches!(overbook("flood"), Err(Refusal::OverFairShare(_))));
+    for _ in 0..2 {
+        assert_eq!(overbook("light"), Ok(()));
+    }
+    let refused = overbook("light");
+    assert!(matches!(refused, Err(Refusal::TooLong(wait)) if wait.as_secs() == 34));
+}
+
+#[test]
+fn a_request_passes_up_a_free_slot_for_the_worker_with_its_prefix_but_not_for_long() {
+    let mut test = TestPool::new(Policy::Balanced, Some(16), &[1.0; 2]);
+    // Fill worker 0 with requests that share a prefix, while worker 1 stays empty.
+    test.set_drained(1, true);
     for _ in 0..16 {
-        let demand = rig.sharing("a");
-        let request = rig.place(&demand).unwrap();
-        rig.start(request, 100);
+        let request = test.request_with_prefix("a");
+        let routed = test.try_assign(&request).unwrap();
+        test.start(routed, 100);
     }
-    rig.pass(20.0);
-    rig.pool.drain(&cold, false);
-    rig.pass(0.0);
+    test.advance(20.0);
+    test.set_drained(1, false);
+    test.advance(0.0);
 
-    let warm = rig.sharing("a");
-    assert_eq!(rig.place(&warm), None);
-    rig.pool.enqueue(warm, "warm");
-    rig.queue("app", Some(0), "unrelated");
-    let dispatched = |rig: &mut Rig| {
-        rig.pool
-            .dispatch(rig.now)
-            .map(|(name, assignment)| (name, index(&assignment)))
-    };
-    assert_eq!(
-        [dispatched(&mut rig), dispatched(&mut rig)],
-        [Some(("unrelated", 1)), None]
-    );
-    rig.pass(8.0);
-    assert_eq!(dispatched(&mut rig), Some(("warm", 1)));
+    let same_prefix = test.request_with_prefix("a");
+    assert_eq!(test.try_assign(&same_prefix), None);
+    test.pool.enqueue(same_prefix, "same prefix");
+    test.enqueue_proxied("app", 0, "unrelated");
+    assert_eq!(test.dispatch(), Some(("unrelated", 1)));
+    assert_eq!(test.dispatch(), None);
+    test.advance(8.0);
+    assert_eq!(test.dispatch(), Some(("same prefix", 1)));
 }
 
 #[test]
-fn a_full_queue_sheds_the_flood_and_not_the_newcomer() {
-    let mut rig = Rig::new(Policy::Balanced, Some(1), &[]);
-    (
-        rig.pool.settings.max_waiting,
-        rig.pool.settings.max_waiting_bytes,
-    ) = (3, 100);
-    assert_eq!(
-        ["f1", "f2", "f3", "f4"]
-            .map(|name| rig.queue("flood", Some(1), name).1)
-            .concat(),
-        ["f4"]
-    );
-    assert_eq!(rig.queue("light", Some(1), "light").1, ["f3"]);
-    assert_eq!(rig.queue("large", Some(99), "large").1, ["f2", "large"]);
+fn a_full_queue_sheds_the_flood_and_not_the_new_key() {
+    let mut test = TestPool::new(Policy::Balanced, Some(1), &[]);
+    test.pool.settings.max_waiting = 3;
+    test.pool.settings.max_waiting_bytes = 100;
+    for name in ["f1", "f2", "f3"] {
+        assert!(test.enqueue_proxied("flood", 1, name).is_empty());
+    }
+    assert_eq!(test.enqueue_proxied("flood", 1, "f4"), ["f4"]);
+    assert_eq!(test.enqueue_proxied("light", 1, "light"), ["f3"]);
+    assert_eq!(test.enqueue_proxied("large", 99, "large"), ["f2", "large"]);
 }
 
 #[test]
-fn by_default_ten_thousand_may_wait() {
-    let mut rig = Rig::new(Policy::Balanced, Some(1), &[]);
-    assert!((0..10_000).all(|_| rig.queue("app", Some(1024), "fits").1.is_empty()));
-    assert_eq!(rig.queue("app", Some(1024), "one more").1, ["one more"]);
+fn by_default_ten_thousand_requests_may_wait() {
+    let mut test = TestPool::new(Policy::Balanced, Some(1), &[]);
+    for _ in 0..10_000 {
+        assert!(test.enqueue_proxied("app", 1024, "fits").is_empty());
+    }
+    assert_eq!(test.enqueue_proxied("app", 1024, "one more"), ["one more"]);
 }
 
 #[test]
 fn tickets_that_wait_at_a_worker_starve_neither_a_light_key_nor_the_proxy() {
-    let mut rig = Rig::new(Policy::Balanced, Some(1), &[1.0]);
-    let ticket = |rig: &mut Rig| {
-        let (place, _) = rig.queue("flood", None, "ticket");
-        rig.pool.last_call(&place, true, rig.now).unwrap().map(drop)
+    let overbook_flood = |test: &mut TestPool| {
+        test.now += Duration::from_millis(1);
+        test.overbook("flood", 10)
     };
-    (0..5).for_each(|_| ticket(&mut rig).unwrap());
-    rig.queue("flood", Some(0), "proxied");
-    assert!(rig.pool.dispatch(rig.now).is_none());
-    assert!(matches!(ticket(&mut rig), Err(Refusal::OverFairShare(_))));
+    let mut test = TestPool::new(Policy::Balanced, Some(1), &[1.0]);
+    for _ in 0..5 {
+        overbook_flood(&mut test).unwrap();
+    }
+    test.enqueue_proxied("flood", 0, "proxied");
+    assert_eq!(test.dispatch(), None);
+    let refused = overbook_flood(&mut test);
+    assert!(matches!(refused, Err(Refusal::OverFairShare(_))));
 
-    rig.queue("light", Some(0), "light");
-    assert_eq!(rig.pool.dispatch(rig.now).unwrap().0, "light");
+    test.enqueue_proxied("light", 0, "light");
+    assert_eq!(test.dispatch(), Some(("light", 0)));
 }
 
 #[test]
 fn a_retry_waits_for_a_worker_that_it_has_not_tried() {
-    let mut rig = Rig::new(Policy::RoundRobin, Some(1), &[1.0; 2]);
-    let (busy, ticket) = rig.route(10).unwrap();
+    let mut test = TestPool::new(Policy::RoundRobin, Some(1), &[1.0; 2]);
+    let running = test.route(10).unwrap();
+    let idle_worker = test.sidecars[1 - running.worker].id.clone();
     let retry = SlotRequest {
-        tried: vec![rig.sidecars[1 - busy].id.clone()],
-        ..rig.demand("app", 10)
+        tried: vec![idle_worker],
+        ..test.request("app", 10)
     };
-    assert_eq!(rig.place(&retry), None);
-    rig.pool.enqueue(retry, "retry");
-    rig.pool.release(&rig.sidecars[busy].id.clone(), ticket);
-    assert_eq!(index(&rig.pool.dispatch(rig.now).unwrap().1), busy);
+    assert_eq!(test.try_assign(&retry), None);
+    test.pool.enqueue(retry, "retry");
+    test.release(running);
+    assert_eq!(test.dispatch(), Some(("retry", running.worker)));
 }

@@ -1,0 +1,92 @@
+//! Averages over a pool's workers and recent requests. Forecasts use them for what is not known,
+//! such as the speed of a new worker or the size of the requests that will come next.
+
+use std::time::Duration;
+
+use super::ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT};
+use crate::{
+    protocol::{control::Measure, route::DEFAULT_COST},
+    scaling::Traffic,
+    speed::Speed,
+};
+
+/// The means over requests follow about this many of the latest. More would be steadier, and slower
+/// to follow a change in the traffic.
+const REQUEST_WINDOW: f64 = 200.0;
+
+/// What a pool's workers and requests are like as a whole.
+#[derive(Debug, Clone, Copy)]
+pub struct PoolAverages {
+    /// Mean speed of the workers that have been measured. It is assumed for the other workers.
+    pub speed: Speed,
+    /// Mean dollars per million output tokens, over the ready workers.
+    pub price_per_token: f64,
+    /// Mean number of open requests on the ready workers that are past their slow start.
+    pub open_per_worker: f64,
+    /// Number of requests in the gateway's queue for each ready worker.
+    pub queued_per_worker: f64,
+    /// Share of repeated prompt tokens that the engines had evicted before they came again.
+    pub eviction_rate: f64,
+    /// The endpoint's `latency_target`, kept here because the policies need it with the averages.
+    pub latency_target: Duration,
+    /// Totals of the pool's requests, for the scaler.
+    pub traffic: Traffic,
+    /// Mean length of a prompt.
+    pub prompt_tokens: f64,
+    /// Mean number of a prompt's tokens that were not cached, and so needed prefill.
+    pub uncached_tokens: f64,
+    /// Mean length of a request's output.
+    pub output_tokens: f64,
+    /// Mean of the output limits that the requests were reserved with.
+    output_limit: f64,
+    /// Number of requests in the means so far, up to [`REQUEST_WINDOW`].
+    sample_count: f64,
+}
+
+impl PoolAverages {
+    pub fn new(latency_target: Duration) -> Self {
+        Self {
+            speed: Speed::ASSUMED,
+            price_per_token: 0.0,
+            open_per_worker: 0.0,
+            queued_per_worker: 0.0,
+            eviction_rate: 0.0,
+            latency_target,
+            traffic: Traffic::default(),
+            prompt_tokens: 0.0,
+            uncached_tokens: 0.0,
+            output_tokens: DEFAULT_COST.into(),
+            output_limit: DEFAULT_COST.into(),
+            sample_count: 0.0,
+        }
+    }
+
+    /// Adds a completed request to the means. They are exact until the window is full, and
+    /// exponential moving averages from then on.
+    pub fn record_completed(&mut self, measure: &Measure, cached_tokens: u32) {
+        self.sample_count = (self.sample_count + 1.0).min(REQUEST_WINDOW);
+        let sample_count = self.sample_count;
+        let update = |mean: &mut f64, sample: u32| {
+            *mean += (f64::from(sample) - *mean) / sample_count;
+        };
+        let prompt = measure.prompt_tokens.min(MAX_COUNTED_PROMPT);
+        let uncached = prompt.saturating_sub(cached_tokens);
+        let output = measure.output_tokens.clamp(1, MAX_COUNTED_OUTPUT);
+        let limit = measure.output_limit.clamp(1, MAX_COUNTED_OUTPUT);
+        update(&mut self.prompt_tokens, prompt);
+        update(&mut self.uncached_tokens, uncached);
+        update(&mut self.output_tokens, output);
+        update(&mut self.output_limit, limit);
+    }
+
+    /// Returns the share of their output limit that requests really use. Multiplying a limit by it
+    /// gives the output to expect.
+    pub fn share_of_limit_used(&self) -> f64 {
+        self.output_tokens / self.output_limit
+    }
+
+    /// Returns the seconds that a typical request spends decoding, at the present load.
+    pub fn typical_decode_time(&self) -> f64 {
+        self.output_tokens * self.speed.step(self.open_per_worker)
+    }
+}

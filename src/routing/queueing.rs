@@ -1,0 +1,157 @@
+//! A request's way through the pool: it gets a slot at once, or waits in the queue until one frees.
+//!
+//! The caller first calls [`Pool::try_assign`]. If that gives no worker, it calls
+//! [`Pool::reject_early`] and then [`Pool::enqueue`]. The request leaves the queue in one of four
+//! ways: [`Pool::dispatch`] assigns it, [`Pool::withdraw`] removes it because its client has left,
+//! [`Pool::end_wait`] settles it because its time is up, or it is shed from a full queue.
+//!
+//! A request in the queue belongs to no worker (late binding), so it can take whichever slot frees.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Pool,
+    ledger::MAX_COUNTED_PROMPT,
+    policy::PassedSlot,
+    slot_request::{Assignment, Refusal, SlotRequest, Waiter},
+};
+use crate::{
+    limits::{
+        Place,
+        queue::{QueueParams, ShedBy},
+    },
+    protocol::{decision::Tier, route::DEFAULT_COST},
+};
+
+impl<W> Pool<W> {
+    /// Reserves a free slot for a new request. Returns `None` if there is none, if other requests
+    /// are waiting, or if this request does better to wait for a full worker.
+    #[deprecated(note = "rename:try_assign")]
+    pub fn assign(&mut self, request: &SlotRequest, now: Instant) -> Option<Assignment> {
+        self.averages.traffic.asked += 1;
+        if !self.queue.is_empty() {
+            return None;
+        }
+        let shortlist = self.shortlist(request);
+        if !shortlist.has_free_slot() {
+            return None;
+        }
+        let better = self.worth_waiting_for(request, &shortlist, &[], PassedSlot::StaysIdle, now);
+        if better.is_some() {
+            return None;
+        }
+        self.reserve_best(request, shortlist, now)
+    }
+
+    /// Refuses a request if its key's queue has proved too slow to serve it within `max_wait`.
+    #[deprecated(note = "rename:reject_early")]
+    pub fn check_hope(&self, request: &SlotRequest, max_wait: Duration) -> Result<(), Refusal> {
+        // A retry has already waited once, so it is always let in.
+        if !request.tried.is_empty() {
+            return Ok(());
+        }
+        let key = &request.info.key;
+        let wait = self
+            .queue
+            .excessive_wait(key, request.priority, request.deadline, max_wait);
+        match wait {
+            Some(wait) => Err(Refusal::TooLong(wait)),
+            None => Ok(()),
+        }
+    }
+
+    /// Queues a request. Returns its handle, and the wakers of the requests that were shed to keep
+    /// the queue within its limits. The new request may be among those.
+    pub fn enqueue(&mut self, request: SlotRequest, waker: W) -> (Place, Vec<W>) {
+        // Clients often set a high output limit out of habit. So for its key's share, a request
+        // counts with at most twice the mean output, or the default cost if that is more.
+        let plausible_output = DEFAULT_COST.max(2 * self.averages.output_tokens as u32);
+        let info = &request.info;
+        let params = QueueParams {
+            key: info.key.clone(),
+            priority: request.priority,
+            deadline: request.deadline,
+            tokens: info.prompt_tokens.min(MAX_COUNTED_PROMPT) + info.cost.min(plausible_output),
+            bytes: info.body_bytes,
+        };
+        let handle = self.queue.push(params, Waiter { request, waker });
+
+        let mut shed = Vec::new();
+        while let Some(by) = self.exceeded_queue_limit()
+            && let Some(waiter) = self.queue.shed(by)
+        {
+            shed.push(waiter.waker);
+        }
+        (handle, shed)
+    }
+
+    /// Takes out a request whose client has left. Returns `None` if it is no longer in the queue.
+    pub fn withdraw(&mut self, handle: &Place) -> Option<W> {
+        self.queue.abandon(handle).map(|waiter| waiter.waker)
+    }
+
+    /// Assigns a worker to the next waiting request that can have one. After anything that may free
+    /// a slot, call this until it returns `None`.
+    pub fn dispatch(&mut self, now: Instant) -> Option<(W, Assignment)> {
+        if self.queue.is_empty() {
+            return None;
+        }
+        let (best_rank, _) = self.ranking.first_key_value()?;
+        let (handle, shortlist) = if best_rank.tier == Tier::Full {
+            self.request_to_pass_backlog(now)?
+        } else {
+            self.request_for_free_slot(now)?
+        };
+        let Waiter { request, waker } = self.queue.serve(&handle)?;
+        let assignment = self.reserve_best(&request, shortlist, now)?;
+        Some((waker, assignment))
+    }
+
+    /// Settles a request that cannot wait at the gateway any longer. It gets any free slot, or with
+    /// `may_overbook` perhaps a place in a full worker's own queue, and is otherwise refused.
+    /// Returns `None` if the request has already been dispatched or shed.
+    #[deprecated(note = "rename:end_wait")]
+    pub fn last_call(
+        &mut self,
+        handle: &Place,
+        may_overbook: bool,
+        now: Instant,
+    ) -> Option<Result<Assignment, Refusal>> {
+        let request = self.queue.get(handle)?.request.clone();
+        let shortlist = self.shortlist(&request);
+        let verdict = match shortlist.best() {
+            None if self.has_ready_worker_but(&request.tried) => Err(Refusal::WorkersFull),
+            None => Err(Refusal::NoWorkerReady),
+            Some(_) if shortlist.has_free_slot() => Ok(()),
+            Some(best) if may_overbook => self.check_overbooking(&request, best, now),
+            Some(best) => Err(Refusal::TooLong(best.wait(&self.averages))),
+        };
+        if let Err(refusal) = verdict {
+            // A ticket that is refused for its own short max wait does not show that the workers'
+            // queues are full, so it is not counted as a sign of overload.
+            let has_short_max_wait =
+                request.deadline < request.arrived + self.settings.max_queue_time;
+            if may_overbook && has_short_max_wait {
+                self.queue.remove(handle);
+            } else {
+                let waited = now.saturating_duration_since(request.arrived);
+                self.queue.expire(handle, waited);
+            }
+            return Some(Err(refusal));
+        }
+        self.queue.serve(handle);
+        let assignment = self.reserve_best(&request, shortlist, now);
+        Some(assignment.ok_or(Refusal::NoWorkerReady))
+    }
+
+    /// Returns the measure by which the queue is over its limit, if it is.
+    fn exceeded_queue_limit(&self) -> Option<ShedBy> {
+        if self.queue.len() > self.settings.max_waiting {
+            Some(ShedBy::Requests)
+        } else if self.queue.bytes() > self.settings.max_waiting_bytes {
+            Some(ShedBy::Bytes)
+        } else {
+            None
+        }
+    }
+}

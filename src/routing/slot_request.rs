@@ -1,0 +1,73 @@
+//! A request for a slot on one of a pool's workers, and the two answers that it can get.
+
+use std::time::{Duration, Instant};
+
+use super::worker::WorkerSpec;
+use crate::{
+    protocol::{decision::Candidate, ids::WorkerId},
+    request::RequestInfo,
+};
+
+/// An inference request that needs a worker.
+#[derive(Debug, Clone)]
+pub struct SlotRequest {
+    pub info: RequestInfo,
+    /// The request's priority in the queue. Higher goes first.
+    pub priority: i8,
+    /// When the request reached the gateway.
+    pub arrived: Instant,
+    /// The time by which the request has to start running.
+    pub deadline: Instant,
+    /// The workers on which earlier attempts failed. The request does not go to them again.
+    pub tried: Vec<WorkerId>,
+}
+
+impl SlotRequest {
+    /// Creates a first attempt with priority 0, which has to start within `max_wait`.
+    pub fn new(info: RequestInfo, arrived: Instant, max_wait: Duration) -> Self {
+        Self {
+            info,
+            priority: 0,
+            arrived,
+            deadline: arrived + max_wait,
+            tried: Vec::new(),
+        }
+    }
+}
+
+/// The worker on which a request has been reserved, and why it was chosen.
+#[derive(Debug, Clone)]
+pub struct Assignment {
+    pub worker: WorkerSpec,
+    /// Serial number of this assignment among the worker's, from 1. A ticket carries it as
+    /// `reqnum`.
+    pub reqnum: u64,
+    /// Why the worker was chosen, as `usher status --request` shows it.
+    pub reason: &'static str,
+    /// The chosen worker, followed by the next best ones.
+    pub candidates: Vec<Candidate>,
+}
+
+/// The reason why a request gets no worker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    /// No worker is ready, apart from any on which the request has already failed.
+    NoWorkerReady,
+    /// The gateway's queue is at its limit of requests or bytes.
+    QueueFull,
+    /// Every ready worker has filled both its slots and its own queue.
+    WorkersFull,
+    /// The request could not start by its deadline. The value is the expected wait.
+    #[deprecated(note = "rename:WaitTooLong")]
+    TooLong(Duration),
+    /// The request could start in time, but only by crowding out other keys or earlier requests.
+    /// The value is the expected wait.
+    OverFairShare(Duration),
+}
+
+/// A request in the gateway's queue, with the waker that resumes it.
+#[derive(Debug)]
+pub(super) struct Waiter<W> {
+    pub request: SlotRequest,
+    pub waker: W,
+}

@@ -1,0 +1,106 @@
+//! Detects that a worker has become far slower than it usually is.
+//!
+//! A worker that has always been slow is no problem, since routing allows for its speed. So each
+//! worker is compared only with its own baseline. It has a fault when three requests, one after
+//! another, take over four times the usual time per token and at least 20 ms a token longer. For a
+//! worker that usually takes 10 ms a token the threshold is 40 ms, and for one at 2 ms it is 22 ms.
+
+use std::time::{Duration, Instant};
+
+use crate::{protocol::control::Measure, speed::Speed};
+
+/// A request is slow only if its step time is over this many times the usual one.
+const SLOW_FACTOR: f64 = 4.0;
+/// A request is slow only if its step time is also this many seconds over the usual one. On a very
+/// fast engine, mere noise could otherwise reach the factor.
+const MIN_SLOW_EXCESS_SECONDS: f64 = 0.02;
+/// Number of slow requests in a row that is a fault.
+const MAX_CONSECUTIVE_SLOW: u32 = 3;
+/// Number of requests that the baseline needs before any request is judged by it.
+const MIN_BASELINE_SAMPLES: u32 = 8;
+/// Least share of the way that the baseline moves to the learned speed with a normal request.
+const BASELINE_STEP: f64 = 0.05;
+/// Share of the way that the baseline moves with a slow request. A lasting slowdown thus becomes
+/// the baseline, and the worker ends up in the pool as a slow worker.
+const BASELINE_STEP_WHEN_SLOW: f64 = 0.03;
+
+#[derive(Debug, Default)]
+pub struct SlowdownDetector {
+    baseline: Option<Baseline>,
+    consecutive_slow: u32,
+    /// When the last request that was counted as slow finished.
+    last_slow_at: Option<Instant>,
+}
+
+/// A worker's usual speed. It follows the learned speed with a lag, so that a sudden change shows.
+#[derive(Debug)]
+struct Baseline {
+    speed: Speed,
+    /// The largest mean batch size among the normal requests so far.
+    largest_batch: f64,
+    /// Number of normal requests so far.
+    samples: u32,
+}
+
+impl Baseline {
+    /// Returns the usual seconds per step at a batch size. Beyond the largest batch seen, it
+    /// assumes the worst: that the extra requests simply take turns.
+    fn step_time(&self, batch: f64) -> f64 {
+        let turns = (batch / self.largest_batch).max(1.0);
+        self.speed.step(batch.min(self.largest_batch)) * turns
+    }
+}
+
+impl SlowdownDetector {
+    pub fn last_request_was_slow(&self) -> bool {
+        self.consecutive_slow > 0
+    }
+
+    /// Starts the count of slow requests again, and keeps the baseline.
+    pub fn forget_slow_requests(&mut self) {
+        self.consecutive_slow = 0;
+        self.last_slow_at = None;
+    }
+
+    /// Records a completed request's step time in seconds. If that makes a fault, returns how many
+    /// times the usual step time it was. `learned` is the worker's speed, with that request
+    /// included.
+    pub fn observe(
+        &mut self,
+        step_time: f64,
+        measure: &Measure,
+        learned: Speed,
+        now: Instant,
+    ) -> Option<f64> {
+        let batch = f64::from(measure.batch);
+        let baseline = self.baseline.get_or_insert(Baseline {
+            speed: learned,
+            largest_batch: batch.max(1.0),
+            samples: 0,
+        });
+        let usual = baseline.step_time(batch);
+        let threshold = (usual * SLOW_FACTOR).max(usual + MIN_SLOW_EXCESS_SECONDS);
+        let is_slow = baseline.samples >= MIN_BASELINE_SAMPLES && step_time > threshold;
+        if !is_slow {
+            self.consecutive_slow = 0;
+            baseline.samples = baseline.samples.saturating_add(1);
+            let share = f64::from(baseline.samples).recip().max(BASELINE_STEP);
+            baseline.speed = baseline.speed.toward(learned, share);
+            baseline.largest_batch = baseline.largest_batch.max(batch);
+            return None;
+        }
+
+        // Requests that ran side by side may have shared one pause, so they count only once.
+        let run_time = Duration::from_micros(measure.ran_us);
+        let overlaps_last_slow = self
+            .last_slow_at
+            .is_some_and(|at| now.saturating_duration_since(at) < run_time);
+        if overlaps_last_slow {
+            return None;
+        }
+        self.consecutive_slow += 1;
+        self.last_slow_at = Some(now);
+        baseline.speed = baseline.speed.toward(learned, BASELINE_STEP_WHEN_SLOW);
+        (self.consecutive_slow >= MAX_CONSECUTIVE_SLOW).then_some(step_time / usual)
+    }
+}

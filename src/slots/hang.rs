@@ -1,0 +1,351 @@
+//! Tells an engine that has hung from one that is silent for a good reason.
+//!
+//! A hung engine often still passes its probes, so the only sign is that no tokens come. But one
+//! request's silence says little. It may be queued inside the engine, or paused by another
+//! request's long prefill, or unstreamed and so silent until its end. Hangs are judged at the
+//! worker, because only the worker sees every token.
+//!
+//! An engine has hung when it has made no token for *any* request for the stall timeout (20 s by
+//! default), and for longer than its open work can explain. All of its running requests then end.
+//! Work explains four times the time that it should take: for the prompts that are in prefill, and
+//! for the output of an unstreamed request. An unstreamed request with no output limit explains any
+//! silence, so the worker sends its engine a one-token trial to find out
+//! ([`Journal::needs_trial`]).
+//!
+//! For example, an engine's slowest prefill so far took 0.5 ms a token, and its decode step takes
+//! 10 ms. With only short streams open, it is found hung after 20 s. With a prompt of 100,000
+//! tokens in prefill, it gets 100,000 × 0.5 ms × 4 = 200 s. An unstreamed request for up to 1,000
+//! tokens gets 1,000 × 10 ms × 4 = 40 s.
+//!
+//! The constants err on the long side, because a false alarm ends good requests and ejects a
+//! worker.
+
+use std::time::{Duration, Instant};
+
+use super::{Journal, timing::TrackedRequest};
+use crate::{
+    protocol::{
+        control::{Measure, Outcome},
+        ids::TicketId,
+    },
+    request::RequestKind,
+};
+
+/// Shortest silence that counts as a hang, if the endpoint sets no `stall_timeout`. It leaves 10 s
+/// of the default `max_queue_time` (30 s) in which to retry the request on another worker.
+#[deprecated(note = "rename:DEFAULT_STALL_TIMEOUT")]
+pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
+/// Silence after which a streamed request ends, even if the engine is serving other requests.
+const MAX_STREAMED_SILENCE: Duration = Duration::from_secs(600);
+/// Silence after which an unstreamed request ends, even if the engine is serving other requests.
+const MAX_UNSTREAMED_SILENCE: Duration = Duration::from_secs(3600);
+/// Work may take this many times as long as the learned speed predicts.
+const SLACK: f64 = 4.0;
+/// The allowance for an engine whose speed has not been measured. It may be running on a CPU.
+const UNMEASURED_ALLOWANCE: Allowance = Allowance {
+    per_prompt_token: 0.008,
+    per_output_token: 1.0,
+};
+/// Fewest tokens that a prompt needs for its prefill rate to count. The rate of a short prompt is
+/// too optimistic for a long one.
+const MIN_TOKENS_FOR_PREFILL_RATE: u32 = 1000;
+/// Least seconds that a prompt token is allowed, however fast the prefills so far have been.
+const MIN_SECONDS_PER_PROMPT_TOKEN: f64 = 0.001;
+/// A prefill that starts within this time after a silence began may be its cause. Later prefills do
+/// not count, or a steady flow of new requests would explain a hang for ever.
+const PREFILL_CAUSE_WINDOW: Duration = Duration::from_secs(1);
+/// Factor by which a trial is put off while the engine's speed is unknown. An engine that has never
+/// completed a request may just be slow.
+const UNMEASURED_TRIAL_DELAY_FACTOR: u32 = 6;
+
+/// A silence that has lasted too long, so that the request has to end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[deprecated(note = "rename:Hang")]
+pub enum Stall {
+    /// The engine has made no token for any request for this long.
+    Engine(Duration),
+    /// This request has had no output for this long, but the engine is not known to have hung.
+    Request(Duration),
+}
+
+/// The evidence of whether the engine is making tokens.
+#[derive(Debug)]
+pub(super) struct Liveness {
+    silence: EngineSilence,
+    /// Most requests that the engine has been seen to run at once, or `None` if its slots are
+    /// known.
+    seen_concurrency: Option<u32>,
+    /// Most seconds per token that the prefill of a long prompt has taken.
+    slowest_prefill: Option<f64>,
+}
+
+/// What has happened since the engine last made a token.
+#[derive(Debug)]
+struct EngineSilence {
+    /// When the engine last made a token for any request.
+    began: Instant,
+    /// When the engine's own token counter was last read and had not moved.
+    counter_idle_at: Option<Instant>,
+    /// When the engine was last found hung.
+    hung_at: Option<Instant>,
+    /// Total time that clients waited in this silence before they gave up.
+    abandoned_wait: Duration,
+}
+
+impl EngineSilence {
+    fn beginning(now: Instant) -> Self {
+        Self {
+            began: now,
+            counter_idle_at: None,
+            hung_at: None,
+            abandoned_wait: Duration::ZERO,
+        }
+    }
+}
+
+impl Liveness {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            silence: EngineSilence::beginning(now),
+            seen_concurrency: Some(1),
+            slowest_prefill: None,
+        }
+    }
+
+    /// Tracks the engine's concurrency only while its slots are unknown.
+    pub fn set_slots(&mut self, slots: Option<u32>) {
+        self.seen_concurrency = match slots {
+            Some(_) => None,
+            None => Some(self.seen_concurrency.unwrap_or(1)),
+        };
+    }
+}
+
+/// Seconds of silence that one token of open work explains.
+struct Allowance {
+    per_prompt_token: f64,
+    per_output_token: f64,
+}
+
+/// Seconds of silence that the engine's open work explains.
+struct ExpectedSilence {
+    /// The part for the prompts that are in prefill.
+    prefill: f64,
+    /// The part for the output of unstreamed requests.
+    decode: f64,
+}
+
+impl<W> Journal<W> {
+    /// Records any sign that the engine is making tokens.
+    #[deprecated(note = "rename:record_engine_output")]
+    pub fn saw_output(&mut self, now: Instant) {
+        self.liveness.silence = EngineSilence::beginning(now);
+    }
+
+    /// Records that the engine's own token counter has not moved, which shows that no unstreamed
+    /// request is making progress either.
+    #[deprecated(note = "rename:record_idle_counter")]
+    pub fn saw_no_output(&mut self, now: Instant) {
+        self.liveness.silence.counter_idle_at = Some(now);
+    }
+
+    /// Returns when the engine last made a token for any request.
+    pub fn last_output(&self) -> Instant {
+        self.liveness.silence.began
+    }
+
+    /// Decides whether a request that has had nothing from the engine since `silent_since` has to
+    /// end. `stall_timeout` is the endpoint's setting, if it has one.
+    #[deprecated(note = "rename:check_hang")]
+    pub fn stall(
+        &mut self,
+        ticket: TicketId,
+        silent_since: Instant,
+        stall_timeout: Option<Duration>,
+        now: Instant,
+    ) -> Option<Stall> {
+        let request = self.open.get(&ticket)?;
+        let timeout = stall_timeout.unwrap_or(DEFAULT_PATIENCE);
+        let silence_began = silent_since.max(self.last_output());
+        let engine_silence = now.saturating_duration_since(silence_began);
+
+        // Once the engine is found hung, every request that was waiting for it then ends at once.
+        let hung_at = self.liveness.silence.hung_at;
+        if hung_at.is_some_and(|hung_at| silent_since <= hung_at) {
+            return Some(Stall::Engine(engine_silence));
+        }
+
+        // A configured timeout also bounds each stream's own silence, its prefill included.
+        let stream_timeout = stall_timeout
+            .filter(|_| request.entry.streamed && request.entry.kind() != RequestKind::Trial);
+        if engine_silence >= timeout {
+            let mut expected = self.expected_silence(request, silence_began);
+            if stream_timeout.is_some() {
+                expected.prefill = 0.0;
+            }
+            // A token counter that had not moved by half of the timeout rules out decoding.
+            let counter_idle_at = self.liveness.silence.counter_idle_at;
+            if counter_idle_at.is_some_and(|at| at >= silence_began + timeout / 2) {
+                expected.decode = 0.0;
+            }
+            let is_explained = engine_silence.as_secs_f64() < expected.prefill + expected.decode;
+            if !is_explained {
+                self.liveness.silence.hung_at = Some(now);
+                self.liveness.silence.abandoned_wait = Duration::ZERO;
+                return Some(Stall::Engine(engine_silence));
+            }
+        }
+
+        let max_silence = if request.entry.streamed {
+            MAX_STREAMED_SILENCE
+        } else {
+            MAX_UNSTREAMED_SILENCE
+        };
+        let request_timeout = stream_timeout.unwrap_or(max_silence.max(timeout));
+        let request_silence = now.saturating_duration_since(silent_since);
+        (request_silence >= request_timeout).then_some(Stall::Request(request_silence))
+    }
+
+    /// Tells whether the worker should send its engine a one-token request to see if it has hung.
+    /// Real requests may never show that: unstreamed requests are silent until their end, and
+    /// clients may keep giving up before the stall timeout.
+    #[deprecated(note = "rename:needs_trial")]
+    pub fn needs_canary(&self, stall_timeout: Option<Duration>, now: Instant) -> bool {
+        let timeout = match stall_timeout {
+            Some(timeout) => timeout,
+            None if self.speed.measured().is_some() => DEFAULT_PATIENCE,
+            None => DEFAULT_PATIENCE * UNMEASURED_TRIAL_DELAY_FACTOR,
+        };
+        let trial_delay = timeout / 2;
+        let is_long_ago = |time| now.saturating_duration_since(time) >= trial_delay;
+        if !is_long_ago(self.last_output()) {
+            return false;
+        }
+        if self.liveness.silence.abandoned_wait >= trial_delay {
+            return true;
+        }
+        let has_slot_for_trial = self.running() < self.slots;
+        has_slot_for_trial
+            && self
+                .running_requests()
+                .all(|(request, _)| !request.entry.streamed)
+            && self
+                .running_requests()
+                .any(|(_, started_at)| is_long_ago(started_at))
+    }
+
+    /// Records what the end of a running request shows about the engine.
+    pub(super) fn update_liveness(
+        &mut self,
+        outcome: Outcome,
+        measure: &Measure,
+        started_at: Instant,
+        now: Instant,
+    ) {
+        if outcome == Outcome::Cancelled {
+            let waited = now.saturating_duration_since(started_at.max(self.last_output()));
+            self.liveness.silence.abandoned_wait += waited;
+        } else if outcome == Outcome::Completed {
+            self.saw_output(now);
+            self.observe_concurrency(started_at);
+        }
+        if let Some(first_output_us) = measure.first_output_us
+            && measure.read_alone
+            && measure.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
+        {
+            let per_token = first_output_us as f64 / 1e6 / f64::from(measure.prompt_tokens);
+            let slowest = self.liveness.slowest_prefill.unwrap_or(per_token);
+            self.liveness.slowest_prefill = Some(slowest.max(per_token));
+        }
+    }
+
+    /// Learns from the output of a request that got its slot at `started_at`. The requests that
+    /// started earlier and are still open must have been running beside it.
+    pub(super) fn observe_concurrency(&mut self, started_at: Instant) {
+        if let Some(seen) = self.liveness.seen_concurrency
+            && seen <= self.running()
+        {
+            let started_earlier = self
+                .running_requests()
+                .filter(|(_, other_started_at)| *other_started_at < started_at)
+                .count();
+            self.liveness.seen_concurrency = Some(seen.max(started_earlier as u32 + 1));
+        }
+    }
+
+    /// Returns how long `request` may have to go without output, in a silence that began at
+    /// `began`.
+    fn expected_silence(&self, request: &TrackedRequest, began: Instant) -> ExpectedSilence {
+        let allowance = self.allowance();
+        let prefill = self
+            .running_requests()
+            .filter(|(other, started_at)| {
+                other.tokens_so_far == 0 && *started_at <= began + PREFILL_CAUSE_WINDOW
+            })
+            .map(|(other, _)| f64::from(other.entry.prompt) * allowance.per_prompt_token)
+            .sum();
+        let own_decode = if request.entry.streamed {
+            0.0
+        } else {
+            allowance.decode_time(request)
+        };
+        ExpectedSilence {
+            prefill,
+            decode: self.wait_inside_engine(request, &allowance) + own_decode,
+        }
+    }
+
+    /// Returns the seconds for which an engine with unknown slots may hold `request` back, until an
+    /// earlier unstreamed request is done. That is 0 if the engine has been seen to run enough
+    /// requests at once.
+    fn wait_inside_engine(&self, request: &TrackedRequest, allowance: &Allowance) -> f64 {
+        let mut unstreamed_ahead = 0;
+        let mut longest_decode = 0.0;
+        for (other, started_at) in self.running_requests() {
+            if !other.entry.streamed && Some(started_at) < request.started_at() {
+                unstreamed_ahead += 1;
+                longest_decode = allowance.decode_time(other).max(longest_decode);
+            }
+        }
+        match self.liveness.seen_concurrency {
+            Some(seen) if unstreamed_ahead >= seen => longest_decode,
+            _ => 0.0,
+        }
+    }
+
+    /// Returns the silence that a token explains on this engine, at its present batch size.
+    fn allowance(&self) -> Allowance {
+        let mut allowance = match self.speed.measured() {
+            None => UNMEASURED_ALLOWANCE,
+            Some(speed) => Allowance {
+                // The floor is a quarter of a step, because even a CPU prefills several tokens in
+                // the time in which it decodes one.
+                per_prompt_token: (speed.prefill * SLACK).max(speed.alone / SLACK),
+                per_output_token: speed.step(self.running().into()) * SLACK,
+            },
+        };
+        if let Some(slowest) = self.liveness.slowest_prefill {
+            allowance.per_prompt_token = slowest * SLACK;
+        }
+        allowance.per_prompt_token = allowance.per_prompt_token.max(MIN_SECONDS_PER_PROMPT_TOKEN);
+        allowance
+    }
+
+    /// Lists the requests that have a slot, each with the time at which it got the slot.
+    fn running_requests(&self) -> impl Iterator<Item = (&TrackedRequest, Instant)> {
+        self.open
+            .values()
+            .filter_map(|request| Some((request, request.started_at()?)))
+    }
+}
+
+impl Allowance {
+    /// Returns the seconds that a request's whole output may take. With no limit, that is infinite.
+    fn decode_time(&self, request: &TrackedRequest) -> f64 {
+        if request.entry.bounded {
+            f64::from(request.entry.output) * self.per_output_token
+        } else {
+            f64::INFINITY
+        }
+    }
+}
