@@ -1,4 +1,5 @@
-//! The kinds of engine, by name, and the routes of each that clients may reach.
+//! The dialects that each backend (kind of engine) speaks, and the routes that clients may call on
+//! it.
 
 use std::borrow::Cow;
 
@@ -19,7 +20,8 @@ use super::{
 use crate::protocol::backend::Backend;
 
 impl Backend {
-    /// Every dialect in which the engine writes text, its own first.
+    /// Lists every dialect in which the engine generates text. The one that usher prefers comes
+    /// first.
     pub fn generators(self) -> &'static [&'static dyn Generator] {
         match self {
             Self::OpenAi => &[&Completions::OPENAI, &Chat],
@@ -37,12 +39,14 @@ impl Backend {
         }
     }
 
-    /// The dialect in which usher asks this engine for text.
+    /// Returns the dialect in which usher asks this engine for text.
     pub fn generator(self) -> &'static dyn Generator {
         self.generators()[0]
     }
 
-    /// The same, for a client that speaks to the engine's sidecar, which has no WebSocket.
+    /// Returns the dialect in which to ask this engine for text through its sidecar. It differs
+    /// from the usual one only for oobabooga, because a sidecar serves no WebSocket.
+    #[deprecated(note = "rename:generator_via_sidecar")]
     pub fn via_sidecar(self) -> &'static dyn Generator {
         if self == Self::Ooba {
             &Ooba::ViaSidecar
@@ -51,6 +55,8 @@ impl Backend {
         }
     }
 
+    /// Tells whether the engine serves OpenAI's API beyond chat and completions, such as
+    /// embeddings.
     pub fn is_openai_style(self) -> bool {
         matches!(
             self,
@@ -58,45 +64,54 @@ impl Backend {
         )
     }
 
-    /// The allow-list of POST routes. Paths are exact, because engines keep admin routes under `/v1` too.
+    /// Lists the POST routes that clients may call, each with its dialect. Paths are exact, because
+    /// engines keep admin routes under `/v1` too. Some backends have `model` in their paths.
     pub fn routes(
         self,
         model: Option<&str>,
     ) -> impl Iterator<Item = (Cow<'static, str>, &'static dyn Dialect)> {
-        let common: &[&str] = if self.is_openai_style() {
+        let generation_routes = self.generators().iter().flat_map(move |&dialect| {
+            let has_stream_route = dialect.streams_by_path()
+                && !dialect.streams_over_websocket()
+                && dialect.can_stream();
+            let stream_modes: &[bool] = if has_stream_route {
+                &[false, true]
+            } else {
+                &[false]
+            };
+            stream_modes
+                .iter()
+                .map(move |&stream| (dialect.path(stream, model), dialect as &dyn Dialect))
+        });
+        let opaque_paths: &[&str] = if self.is_openai_style() {
             &[EMBEDDINGS_PATH, "/v1/responses", "/v1/messages"]
         } else {
             &[]
         };
-        let infill =
+        let opaque_routes = opaque_paths
+            .iter()
+            .map(|&path| (path.into(), &Opaque as &dyn Dialect));
+        let infill_route =
             (self == Self::LlamaCpp).then_some(("/infill".into(), &LlamaCpp as &dyn Dialect));
-        let generators = self.generators().iter().flat_map(move |&dialect| {
-            let streamed =
-                dialect.streams_by_path() && !dialect.streams_over_socket() && dialect.can_stream();
-            let paths = [false]
-                .into_iter()
-                .chain(streamed.then_some(true))
-                .map(move |stream| dialect.path(stream, model));
-            paths.map(move |path| (path, dialect as &dyn Dialect))
-        });
-        generators
-            .chain(
-                common
-                    .iter()
-                    .map(|&path| (path.into(), &Opaque as &dyn Dialect)),
-            )
-            .chain(infill)
+        generation_routes.chain(opaque_routes).chain(infill_route)
     }
 
-    /// Whether a worker with some backend and model would take this path.
+    /// Tells whether any backend, with any model, has this path on its allow-list.
     pub fn any_serves(path: &str) -> bool {
-        let in_triton = || Some(path.strip_prefix("/v2/models/")?.rsplit_once('/')?.0);
-        let model = path
-            .strip_prefix("/mii/")
-            .or_else(in_triton)
-            .filter(|model| !model.contains("..") && !model.contains(['%', '\\']));
+        let model = model_in_path(path);
         Self::ALL
             .iter()
             .any(|backend| backend.routes(model).any(|(known, _)| known == path))
     }
+}
+
+/// Extracts the model's name from a path of DeepSpeed-MII or Triton. Rejects a name that the engine
+/// could resolve to another route.
+fn model_in_path(path: &str) -> Option<&str> {
+    let model = match path.strip_prefix("/mii/") {
+        Some(model) => model,
+        None => path.strip_prefix("/v2/models/")?.rsplit_once('/')?.0,
+    };
+    let may_escape = model.contains("..") || model.contains(['%', '\\']);
+    if may_escape { None } else { Some(model) }
 }

@@ -1,14 +1,21 @@
-//! DeepSpeed-MII's REST gateway. It cannot stream.
+//! The dialect of DeepSpeed-MII's REST server, which cannot stream.
 
 use std::borrow::Cow;
 
 use serde::Deserialize;
 
 use super::{
-    Dialect, Feature, Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage,
-    parse,
+    Dialect, Generation, Generator,
+    error::{ReplyError, parse_json},
+    fields::Fields,
+    frame::{Finish, Frame, Usage},
+    framing::Framing,
+    options::Feature,
 };
 use crate::json::Object;
+
+/// MII refuses a temperature of 0, and its clients customarily send this in its place.
+const MIN_TEMPERATURE: f64 = 0.01;
 
 pub struct DeepSpeedMii;
 
@@ -17,7 +24,7 @@ impl Generator for DeepSpeedMii {
         format!("/mii/{}", model.unwrap_or_default()).into()
     }
 
-    /// It refuses unknown keys, and a temperature of 0, for which 0.01 is the custom.
+    /// Writes only the fields that MII knows, because it refuses any other.
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
         let options = &request.options;
         Fields::default()
@@ -26,12 +33,14 @@ impl Generator for DeepSpeedMii {
             .with("do_sample", true)
             .with(
                 "temperature",
-                options.temperature.map(|temperature| temperature.max(0.01)),
+                options
+                    .temperature
+                    .map(|temperature| temperature.max(MIN_TEMPERATURE)),
             )
             .with("top_p", options.top_p.unwrap_or(1.0))
             .with("top_k", options.top_k)
             .with("stop", options.stop.as_slice())
-            .flag("ignore_eos", options.ignore_eos)
+            .with_flag("ignore_eos", options.ignore_eos)
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -43,6 +52,7 @@ impl Generator for DeepSpeedMii {
     }
 }
 
+/// The reply to one prompt. The body is a list of these.
 #[derive(Deserialize)]
 struct Reply {
     generated_text: String,
@@ -61,11 +71,11 @@ impl Dialect for DeepSpeedMii {
     }
 
     fn decode(&self, body: &[u8]) -> Result<Frame, ReplyError> {
-        // One release wraps the array in a JSON string.
+        // One release of MII wraps the list in a JSON string.
         let replies: Vec<Reply> = if body.starts_with(b"\"") {
-            parse(parse::<String>(body)?.as_bytes())
+            parse_json(parse_json::<String>(body)?.as_bytes())
         } else {
-            parse(body)
+            parse_json(body)
         }?;
         let sum = |count: fn(&Reply) -> Option<u32>| {
             replies
@@ -84,7 +94,7 @@ impl Dialect for DeepSpeedMii {
         let finish = first
             .finish_reason
             .as_deref()
-            .map(Finish::named)
+            .map(Finish::from_openai)
             .transpose()?;
         Ok(Frame {
             text: first.generated_text,

@@ -1,15 +1,17 @@
-//! A FastChat worker. Every frame repeats all output so far.
+//! The dialect of a FastChat model worker. Every frame repeats all the output so far.
 
 use std::borrow::Cow;
 
 use serde::Deserialize;
 
 use super::{
-    Dialect,
-    Feature::{self, *},
-    Fields, Finish, Frame, Framing, Generation, Generator, ReplyError, Usage,
-    openai::Counts,
-    parse,
+    Dialect, Generation, Generator,
+    error::{MAX_MESSAGE, ReplyError, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::{Finish, Frame, Usage},
+    framing::Framing,
+    openai::OpenAiUsage,
+    options::Feature::{self, *},
 };
 use crate::{json::Object, protocol::backend::StreamText, text::excerpt};
 
@@ -30,17 +32,15 @@ impl Generator for FastChat {
             .with("model", model)
             .with("prompt", request.prompt.as_str())
             .with("max_new_tokens", request.max_tokens)
-            // The default puts the prompt in the text.
+            // By default FastChat repeats the prompt in the reply's text.
             .with("echo", false)
-            .sampling(
-                &request.options,
-                ["seed", "repetition_penalty", "stop", "ignore_eos"],
-            )
+            .with_sampling(&request.options, SamplingNames::COMMON)
             .with("best_of", request.options.best_of)
-            .flag("use_beam_search", request.options.beam_search)
+            .with_flag("use_beam_search", request.options.beam_search)
     }
 
-    /// Between them, its two kinds of worker have these. Each ignores what it lacks.
+    /// Lists what either of FastChat's two kinds of model worker supports. Each kind ignores the
+    /// options that it lacks.
     fn features(&self) -> &'static [Feature] {
         &[
             RepetitionPenalty,
@@ -52,18 +52,20 @@ impl Generator for FastChat {
         ]
     }
 
-    /// Without `echo`, its body is the same as oobabooga's, whose senders expect TGI's reply.
+    /// Requires `echo`. Without that field the body looks like oobabooga's, whose senders expect a
+    /// reply in TGI's dialect.
     fn owns(&self, body: &Object) -> bool {
         body.has("prompt") && body.has("echo")
     }
 }
 
+/// One frame, or a plain reply. If `error_code` is not 0, `text` is the error's message.
 #[derive(Deserialize)]
 struct Reply {
     text: String,
     #[serde(default)]
     error_code: i64,
-    usage: Option<Counts>,
+    usage: Option<OpenAiUsage>,
     finish_reason: Option<String>,
 }
 
@@ -86,14 +88,17 @@ impl Dialect for FastChat {
             error_code,
             usage,
             finish_reason,
-        } = parse(frame)?;
+        } = parse_json(frame)?;
         if error_code != 0 {
             return Err(ReplyError::Engine(format!(
                 "{} (code {error_code})",
-                excerpt(&text, 300)
+                excerpt(&text, MAX_MESSAGE)
             )));
         }
-        let finish = finish_reason.as_deref().map(Finish::named).transpose()?;
+        let finish = finish_reason
+            .as_deref()
+            .map(Finish::from_openai)
+            .transpose()?;
         Ok(Frame {
             text,
             usage: usage.map(Usage::from).unwrap_or_default(),

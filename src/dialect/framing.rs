@@ -1,111 +1,129 @@
-//! Cuts a byte stream into frames. Nothing is decoded here, so a read may end anywhere, even inside a character.
+//! Cuts the bytes of a reply into frames. No text is decoded here, so a read may end anywhere, even
+//! inside a character.
 
 use std::ops::Range;
 
 use bytes::Bytes;
 use serde::Serialize;
 
-use super::ReplyError;
+use super::error::ReplyError;
 use crate::json::to_json;
 
+/// How a reply's body is divided into frames.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
-    /// Server-sent events; a frame is an event's data.
+    /// The body is server-sent events, and a frame is one event's data.
     Sse,
-    /// A frame ends with a NUL or a line feed, neither of which JSON holds raw.
+    /// A frame ends with a NUL or a line feed. Neither occurs unescaped in compact JSON.
     Delimited,
     /// The whole body is one frame.
     Whole,
 }
 
+/// Writes a value as one server-sent event with JSON data.
 pub fn sse_event(data: &impl Serialize) -> Bytes {
     [b"data: ", to_json(data).as_slice(), b"\n\n"]
         .concat()
         .into()
 }
 
-/// It writes over the same few bytes for every frame. With thousands of streams, fresh memory would be a cache miss.
+/// Buffers the bytes of one reply, and returns them a frame at a time.
+///
+/// Every frame reuses the same buffers. With thousands of streams, fresh memory for each frame
+/// would cost a CPU cache miss.
 #[derive(Debug)]
 pub struct Splitter {
     framing: Framing,
-    limit: usize,
+    max_frame_bytes: usize,
     buffer: Vec<u8>,
-    /// Where the next line starts.
-    start: usize,
-    /// How far the buffer is known to hold no line end, so that a long frame is scanned once.
-    scanned: usize,
-    /// The data lines of the event so far, or of the one that was last returned.
+    /// The offset in `buffer` at which the next line starts. The bytes before it are consumed.
+    line_start: usize,
+    /// The offset in `buffer` up to which the next line is known not to end, so that a long line is
+    /// scanned only once.
+    scanned_to: usize,
+    /// The data lines of the server-sent event that is being collected, or was last returned.
     event: Vec<u8>,
-    event_is_out: bool,
-    closed: bool,
+    /// Whether `event` has been returned, and so must be cleared before the next one is collected.
+    event_is_complete: bool,
+    /// Whether the body has ended.
+    is_closed: bool,
 }
 
 impl Splitter {
-    pub fn new(framing: Framing, limit: usize) -> Self {
-        let (buffer, event) = Default::default();
+    pub fn new(framing: Framing, max_frame_bytes: usize) -> Self {
         Self {
             framing,
-            limit,
-            buffer,
-            start: 0,
-            scanned: 0,
-            event,
-            event_is_out: false,
-            closed: false,
+            max_frame_bytes,
+            buffer: Vec::new(),
+            line_start: 0,
+            scanned_to: 0,
+            event: Vec::new(),
+            event_is_complete: false,
+            is_closed: false,
         }
     }
 
+    /// Drops the consumed bytes, and appends the next ones of the body.
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.buffer.drain(..self.start);
-        self.scanned -= std::mem::take(&mut self.start);
+        self.buffer.drain(..self.line_start);
+        self.scanned_to -= self.line_start;
+        self.line_start = 0;
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// No more bytes will come, so what is left counts as a frame.
+    /// Marks the end of the body. Whatever is left in the buffer then counts as a frame.
     pub fn close(&mut self) {
-        self.closed = true;
+        self.is_closed = true;
     }
 
-    /// Whether the frame last returned had no proper end, and so may be only part of one.
-    pub fn ran_out(&self) -> bool {
-        self.closed && self.framing != Framing::Whole
+    /// Tells whether the body has ended. A frame of a stream that is returned after that had no
+    /// terminator, and so may be cut off.
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
     }
 
-    pub fn next(&mut self) -> Result<Option<&[u8]>, ReplyError> {
+    /// Returns the next frame, or `None` if no whole frame is buffered. Fails as soon as a frame,
+    /// whole or not, is larger than the limit.
+    pub fn next_frame(&mut self) -> Result<Option<&[u8]>, ReplyError> {
         let frame = match self.framing {
-            Framing::Sse => self.read_event().then_some(&self.event[..]),
-            Framing::Delimited => self.next_delimited().map(|frame| &self.buffer[frame]),
-            Framing::Whole => self.rest().map(|frame| &self.buffer[frame]),
+            Framing::Sse => {
+                self.collect_event();
+                self.event_is_complete.then_some(&self.event[..])
+            }
+            Framing::Delimited => self.next_delimited().map(|range| &self.buffer[range]),
+            Framing::Whole => self.take_rest().map(|range| &self.buffer[range]),
         };
-        if frame.map_or(
-            self.event.len() + self.buffer.len() - self.start,
-            <[u8]>::len,
-        ) > self.limit
-        {
-            return Err(ReplyError::TooLarge(self.limit));
+        let frame_bytes = match frame {
+            Some(frame) => frame.len(),
+            None => self.event.len() + self.buffer.len() - self.line_start,
+        };
+        if frame_bytes > self.max_frame_bytes {
+            return Err(ReplyError::TooLarge(self.max_frame_bytes));
         }
         Ok(frame)
     }
 
-    /// Returns whether `event` now holds a whole one.
-    fn read_event(&mut self) -> bool {
-        if self.event_is_out {
+    /// Moves `data:` lines into `event` until a blank line completes it, or the buffer runs out.
+    fn collect_event(&mut self) {
+        if self.event_is_complete {
             self.event.clear();
         }
-        self.event_is_out = loop {
-            let Some(line) = self.next_line(b'\n') else {
-                break self.closed && !self.event.is_empty();
-            };
-            if let Some(data) = self.buffer[line.clone()].strip_prefix(b"data:") {
-                self.event.extend((!self.event.is_empty()).then_some(b'\n'));
+        while let Some(range) = self.next_line(b'\n') {
+            let line = &self.buffer[range];
+            if let Some(data) = line.strip_prefix(b"data:") {
+                if !self.event.is_empty() {
+                    self.event.push(b'\n');
+                }
                 self.event.extend_from_slice(data.trim_ascii());
-            } else if self.buffer[line].trim_ascii().is_empty() && !self.event.is_empty() {
-                break true;
+            } else if line.trim_ascii().is_empty() && !self.event.is_empty() {
+                self.event_is_complete = true;
+                return;
             }
-        };
-        self.event_is_out
+        }
+        self.event_is_complete = self.is_closed && !self.event.is_empty();
     }
 
+    /// Consumes the next delimited frame that is not blank, and returns its range in the buffer.
     fn next_delimited(&mut self) -> Option<Range<usize>> {
         loop {
             let line = self.next_line(b'\0')?;
@@ -115,23 +133,32 @@ impl Splitter {
         }
     }
 
-    /// Up to the next line feed or `other_end`, without it.
-    fn next_line(&mut self, other_end: u8) -> Option<Range<usize>> {
-        let Some(at) = memchr::memchr2(b'\n', other_end, &self.buffer[self.scanned..]) else {
-            self.scanned = self.buffer.len();
-            return self.rest();
+    /// Consumes a line that ends with a line feed or with `other_terminator`. Returns its range in
+    /// the buffer, without the terminator.
+    fn next_line(&mut self, other_terminator: u8) -> Option<Range<usize>> {
+        let unscanned = &self.buffer[self.scanned_to..];
+        let Some(offset) = memchr::memchr2(b'\n', other_terminator, unscanned) else {
+            self.scanned_to = self.buffer.len();
+            return self.take_rest();
         };
-        let line = self.start..self.scanned + at;
-        (self.start, self.scanned) = (line.end + 1, line.end + 1);
+        let line = self.line_start..self.scanned_to + offset;
+        self.consume_to(line.end + 1);
         Some(line)
     }
 
-    /// All that is left, once no more can come.
-    fn rest(&mut self) -> Option<Range<usize>> {
-        let rest =
-            Some(self.start..self.buffer.len()).filter(|rest| self.closed && !rest.is_empty())?;
-        (self.start, self.scanned) = (rest.end, rest.end);
+    /// Consumes all that is left if the body has ended, and returns its range in the buffer.
+    fn take_rest(&mut self) -> Option<Range<usize>> {
+        let rest = self.line_start..self.buffer.len();
+        if !self.is_closed || rest.is_empty() {
+            return None;
+        }
+        self.consume_to(rest.end);
         Some(rest)
+    }
+
+    fn consume_to(&mut self, offset: usize) {
+        self.line_start = offset;
+        self.scanned_to = offset;
     }
 }
 
@@ -142,6 +169,7 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
+    /// Splits server-sent events that arrive in reads of `read_size` bytes.
     fn frames(bytes: &[u8], read_size: usize, limit: usize) -> Result<Vec<String>, ReplyError> {
         let mut splitter = Splitter::new(Framing::Sse, limit);
         let mut frames = Vec::new();
@@ -150,7 +178,7 @@ mod tests {
                 Some(read) => splitter.feed(read),
                 None => splitter.close(),
             }
-            while let Some(frame) = splitter.next()? {
+            while let Some(frame) = splitter.next_frame()? {
                 frames.push(String::from_utf8_lossy(frame).into_owned());
             }
         }
@@ -158,7 +186,7 @@ mod tests {
     }
 
     #[test]
-    fn events_are_read_in_every_spelling() {
+    fn comments_line_endings_and_multiline_data_are_handled() {
         let stream = b": ping\n\ndata:a\r\n\r\nevent: x\ndata: b\ndata: c\nid: 1\n\n\n\ndata: d";
         assert_eq!(frames(stream, 100, 100).unwrap(), ["a", "b\nc", "d"]);
     }
@@ -182,8 +210,12 @@ mod tests {
         #![proptest_config(seeded(512))]
 
         #[test]
-        fn the_size_of_the_reads_changes_nothing(stream in "(data:|data: |:|\n|\r\n|é|x| ){0,40}", size in 1..9usize) {
-            prop_assert_eq!(frames(stream.as_bytes(), size, 1000), frames(stream.as_bytes(), 1000, 1000));
+        fn the_size_of_the_reads_changes_nothing(
+            stream in "(data:|data: |:|\n|\r\n|é|x| ){0,40}",
+            read_size in 1..9usize,
+        ) {
+            let stream = stream.as_bytes();
+            prop_assert_eq!(frames(stream, read_size, 1000), frames(stream, 1000, 1000));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! llama.cpp's own `/completion` and `/infill`.
+//! The dialect of llama.cpp's own routes, `/completion` and `/infill`.
 
 use std::borrow::Cow;
 
@@ -6,8 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
-    no_error, one_or_several, parse,
+    Dialect, Generation, Generator, decode_maybe_batch,
+    error::{ReplyError, check_error_field, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::{Finish, Frame, Usage},
+    options::Feature::{self, *},
 };
 use crate::json::Object;
 
@@ -23,9 +26,12 @@ impl Generator for LlamaCpp {
             .with("prompt", request.prompt.as_str())
             .with("n_predict", request.max_tokens)
             .with("stream", request.stream)
-            .sampling(
+            .with_sampling(
                 &request.options,
-                ["seed", "repeat_penalty", "stop", "ignore_eos"],
+                SamplingNames {
+                    repetition_penalty: "repeat_penalty",
+                    ..SamplingNames::COMMON
+                },
             )
     }
 
@@ -38,15 +44,20 @@ impl Generator for LlamaCpp {
     }
 }
 
+/// One frame, or a plain reply.
 #[derive(Deserialize)]
 struct Reply {
     content: Option<String>,
+    /// The ids of the frame's tokens.
     #[serde(default)]
     tokens: Vec<u32>,
+    /// Whether this is the last frame.
     #[serde(default)]
     stop: bool,
     stop_type: Option<String>,
+    /// The number of prompt tokens.
     tokens_evaluated: Option<u32>,
+    /// The number of output tokens so far.
     tokens_predicted: Option<u32>,
     timings: Option<Timings>,
     error: Option<Value>,
@@ -54,31 +65,33 @@ struct Reply {
 
 #[derive(Deserialize)]
 struct Timings {
-    /// Prompt tokens that were reused. The top-level `tokens_cached` is the size of the slot's cache afterwards.
+    /// The prompt tokens that came from the prefix cache. The reply's top-level `tokens_cached` is
+    /// something else: the size of the slot's cache afterwards.
     cache_n: Option<u32>,
 }
 
 impl Dialect for LlamaCpp {
     fn variant_for(&self, body: &Object) -> Option<&'static dyn Dialect> {
-        // A list of numbers is the tokens of one prompt.
-        let first_item = body
+        let first_byte_in_list = body
             .raw("prompt")
             .and_then(|prompt| prompt.strip_prefix(b"[")?.trim_ascii_start().first());
-        let has_copies = ["n_cmpl", "n"]
+        // A list of numbers is the token ids of one prompt, and not a batch.
+        let has_several_prompts = first_byte_in_list.is_some_and(|byte| !byte.is_ascii_digit());
+        let wants_several_completions = ["n_cmpl", "n"]
             .iter()
             .any(|name| body.raw(name).is_some_and(|count| count != "1"));
-        (has_copies || first_item.is_some_and(|start| !start.is_ascii_digit())).then_some(&Batch)
+        (has_several_prompts || wants_several_completions).then_some(&Batch)
     }
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        let reply: Reply = parse(frame)?;
-        no_error(reply.error)?;
+        let reply: Reply = parse_json(frame)?;
+        check_error_field(reply.error)?;
         let cached = reply.timings.and_then(|timings| timings.cache_n);
         Ok(Frame {
             text: reply
                 .content
                 .ok_or_else(|| ReplyError::Malformed("it has no `content`".into()))?,
-            aside: false,
+            has_other_output: false,
             token_id: reply.tokens.last().copied(),
             usage: Usage {
                 prompt: reply.tokens_evaluated,
@@ -100,7 +113,8 @@ impl Dialect for LlamaCpp {
     }
 }
 
-/// Several completions in one reply. In a stream each has its own counts and end marker, and neither is the reply's.
+/// The dialect of a reply that holds several completions. In a stream, each completion has its own
+/// counts and its own end marker. Both are ignored, because they do not describe the whole reply.
 struct Batch;
 
 impl Dialect for Batch {
@@ -113,7 +127,7 @@ impl Dialect for Batch {
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
-        one_or_several(&LlamaCpp, body)
+        decode_maybe_batch(&LlamaCpp, body)
     }
 
     fn marks_its_end(&self) -> bool {

@@ -1,6 +1,6 @@
-//! LoRAX, which is TGI's dialect with a few more options. Its replies are read in `tgi`.
+//! The dialect of LoRAX, which is TGI's with another set of options. `tgi` reads its replies.
 
-use super::{Feature::*, tgi::Tgi};
+use super::{options::Feature::*, tgi::Tgi};
 
 pub const LORAX: Tgi = Tgi {
     features: &[Seed, RepetitionPenalty, Stop, IgnoreEos, BestOf],

@@ -1,4 +1,6 @@
-//! The API that oobabooga's text-generation-webui served until November 2023.
+//! The dialect that oobabooga's text-generation-webui served until November 2023.
+//!
+//! A sidecar also accepts request bodies in this dialect for any engine, and translates them.
 
 use std::borrow::Cow;
 
@@ -6,36 +8,40 @@ use http::HeaderMap;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Feature,
-    Feature::*,
-    Fields, Frame, Framing, Generation, Generator, Options, ReplyError, Usage, parse,
+    Dialect, Generation, Generator,
+    error::{ReplyError, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::{Frame, Usage},
+    framing::Framing,
+    options::{
+        Feature::{self, *},
+        Options,
+    },
     tgi::{Tgi, serve::max_new_tokens},
 };
 use crate::{json::Object, protocol::error::ApiError};
 
+/// oobabooga's dialect, by what the request is sent to.
 #[derive(PartialEq)]
 pub enum Ooba {
-    /// Plain replies over HTTP, and streams over a WebSocket on another port.
+    /// The engine itself, which gives plain replies over HTTP, and streams over a WebSocket on
+    /// another port.
     Native,
-    /// Its bodies, sent to a sidecar, which answers in TGI's shape.
+    /// A sidecar, which takes oobabooga's bodies at TGI's routes and replies in TGI's dialect.
     ViaSidecar,
 }
 
 impl Generator for Ooba {
     fn path(&self, stream: bool, model: Option<&str>) -> Cow<'static, str> {
         match self {
-            Self::Native => if stream {
-                "/api/v1/stream"
-            } else {
-                "/api/v1/generate"
-            }
-            .into(),
+            Self::Native if stream => "/api/v1/stream".into(),
+            Self::Native => "/api/v1/generate".into(),
             Self::ViaSidecar => Tgi::PLAIN.path(stream, model),
         }
     }
 
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
-        // Transformers refuses a temperature of 0.
+        // The Transformers library, which oobabooga runs, refuses a temperature of 0.
         let greedy = request.options.temperature == Some(0.0);
         let options = Options {
             temperature: request.options.temperature.filter(|_| !greedy),
@@ -45,14 +51,13 @@ impl Generator for Ooba {
             .with("prompt", request.prompt.as_str())
             .with("max_new_tokens", request.max_tokens)
             .with("do_sample", !greedy)
-            .sampling(
+            .with_sampling(
                 &options,
-                [
-                    "seed",
-                    "repetition_penalty",
-                    "stopping_strings",
-                    "ban_eos_token",
-                ],
+                SamplingNames {
+                    stop: "stopping_strings",
+                    ignore_eos: Some("ban_eos_token"),
+                    ..SamplingNames::COMMON
+                },
             )
             .with("num_beams", options.best_of)
     }
@@ -68,14 +73,16 @@ impl Generator for Ooba {
         ]
     }
 
-    /// At `/generate`, its senders expect TGI's reply even from this engine.
+    /// Claims no body. Clients that send oobabooga's bodies to `/generate` expect a reply in TGI's
+    /// dialect, so they need translation even for this engine.
     fn owns(&self, _body: &Object) -> bool {
         false
     }
 }
 
+/// One message of a stream, or the one result in a plain reply.
 #[derive(Deserialize)]
-struct Text {
+struct Output {
     #[serde(default)]
     text: String,
     event: Option<String>,
@@ -94,7 +101,7 @@ impl Dialect for Ooba {
         true
     }
 
-    fn streams_over_socket(&self) -> bool {
+    fn streams_over_websocket(&self) -> bool {
         *self == Self::Native
     }
 
@@ -102,7 +109,7 @@ impl Dialect for Ooba {
         if *self == Self::ViaSidecar {
             return Tgi::PLAIN.decode(frame);
         }
-        let Text { text, event } = parse(frame)?;
+        let Output { text, event } = parse_json(frame)?;
         Ok(Frame {
             text,
             last: event.as_deref() == Some("stream_end"),
@@ -113,18 +120,15 @@ impl Dialect for Ooba {
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         #[derive(Deserialize)]
         struct Reply {
-            results: [Text; 1],
+            results: [Output; 1],
         }
         if *self == Self::ViaSidecar {
             return Tgi::PLAIN.decode_whole(body);
         }
         let Reply {
-            results: [Text { text, .. }],
-        } = parse(body)?;
-        Ok(Frame {
-            text,
-            ..Frame::default()
-        })
+            results: [Output { text, .. }],
+        } = parse_json(body)?;
+        Ok(Frame::of_text(text))
     }
 
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
@@ -136,10 +140,11 @@ impl Dialect for Ooba {
     }
 }
 
-/// Reads one of its bodies, for a sidecar to translate.
+/// Parses a request body in oobabooga's dialect, so that it can be translated for any engine.
+#[deprecated(note = "rename:parse_request")]
 pub fn read(body: &Object, stream: bool) -> Result<Generation, ApiError> {
     let number = |name| body.get::<f64>(name, "a number");
-    let whole = |name| body.get::<i64>(name, "a whole number");
+    let integer = |name| body.get::<i64>(name, "a whole number");
     let flag = |name| body.get::<bool>(name, "true or false");
     let beams = body
         .get("num_beams", "a whole number")?
@@ -151,11 +156,11 @@ pub fn read(body: &Object, stream: bool) -> Result<Generation, ApiError> {
             number("temperature")?
         },
         top_p: number("top_p")?,
-        // Its clients send a top_k of 0 for none, and a seed of -1 for a random one.
-        top_k: whole("top_k")?
+        // oobabooga's clients send a `top_k` of 0 for no limit, and a seed of -1 for a random one.
+        top_k: integer("top_k")?
             .and_then(|k| k.try_into().ok())
             .filter(|&k| k > 0),
-        seed: whole("seed")?.and_then(|seed| seed.try_into().ok()),
+        seed: integer("seed")?.and_then(|seed| seed.try_into().ok()),
         repetition_penalty: number("repetition_penalty")?,
         frequency_penalty: number("frequency_penalty")?,
         stop: body

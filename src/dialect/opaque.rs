@@ -1,80 +1,88 @@
-//! Inference routes that usher forwards but never writes: embeddings, OpenAI's responses, Anthropic's messages.
+//! The dialect of the inference routes that usher forwards but never writes requests for:
+//! embeddings, OpenAI's responses and Anthropic's messages.
 //!
-//! Only their counts and errors are read.
+//! Only the token counts, the errors and the end of these replies are read, and not their text.
 
 use serde_json::Value;
 
-use super::{Dialect, Frame, ReplyError, Usage, no_error, parse, prompt};
+use super::{
+    Dialect,
+    error::{ReplyError, parse_json},
+    frame::{DONE, Frame, Usage},
+    prompt,
+};
 use crate::json::Object;
 
+/// The types of event that end a stream of Anthropic's messages or of OpenAI's responses.
 const END_EVENTS: [&str; 3] = ["message_stop", "response.completed", "response.incomplete"];
 
 pub struct Opaque;
 
 impl Dialect for Opaque {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        if frame == b"[DONE]" {
-            return Ok(Frame {
-                last: true,
-                ..Frame::default()
-            });
+        if frame == DONE {
+            return Ok(Frame::end_marker());
         }
-        let event: Value = parse(frame)?;
-        // The first event of messages, and the last of responses, wrap the reply so far.
+        let event: Value = parse_json(frame)?;
+        // The first event of Anthropic's messages, and the last of OpenAI's responses, wrap the
+        // reply so far.
         let reply = ["message", "response"]
             .iter()
             .map(|name| &event[name])
-            .find(|v| v.is_object())
+            .find(|value| value.is_object())
             .unwrap_or(&event);
-        let error = reply.get("error").filter(|error| !error.is_null());
-        no_error(
-            error
-                .or((event["type"] == "error").then_some(&event))
-                .cloned(),
-        )?;
-        let count = |paths: [&str; 3]| {
-            paths
-                .iter()
-                .find_map(|path| reply.pointer(path)?.as_u64()?.try_into().ok())
-        };
-        let prompt = count([
-            "/usage/prompt_tokens",
-            "/usage/input_tokens",
-            "/tokens_evaluated",
-        ]);
-        // Anthropic's `input_tokens` leaves out what was cached.
-        let cache_read = reply["usage"]["cache_read_input_tokens"]
-            .as_u64()
-            .and_then(|read| read.try_into().ok());
-        let usage = Usage {
-            prompt: prompt.map(|prompt: u32| prompt.saturating_add(cache_read.unwrap_or(0))),
-            cached: count([
-                "/usage/cache_read_input_tokens",
-                "/usage/input_tokens_details/cached_tokens",
-                "/timings/cache_n",
-            ]),
-            output: count([
-                "/usage/completion_tokens",
-                "/usage/output_tokens",
-                "/tokens_predicted",
-            ]),
-        };
-        let is_embedding = reply["object"] == "list";
-        let usage = Usage {
-            output: usage.output.or(is_embedding.then_some(0)),
-            ..usage
-        };
-        let kind = event["type"].as_str().unwrap_or_default();
-        let aside = kind.ends_with(".delta") || kind == "content_block_delta";
+        if let Some(error) = reply.get("error")
+            && !error.is_null()
+        {
+            return Err(ReplyError::from_engine(error));
+        }
+        let event_type = event["type"].as_str().unwrap_or_default();
+        if event_type == "error" {
+            return Err(ReplyError::from_engine(&event));
+        }
         Ok(Frame {
-            aside,
-            usage,
-            last: END_EVENTS.contains(&kind),
+            has_other_output: event_type.ends_with(".delta") || event_type == "content_block_delta",
+            usage: usage_in(reply),
+            last: END_EVENTS.contains(&event_type),
             ..Frame::default()
         })
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
         prompt::output_limit(body)
+    }
+}
+
+/// Finds the token counts under any of the names that OpenAI, Anthropic and llama.cpp give them.
+fn usage_in(reply: &Value) -> Usage {
+    let first_count = |pointers: [&str; 3]| -> Option<u32> {
+        pointers
+            .iter()
+            .find_map(|pointer| reply.pointer(pointer)?.as_u64()?.try_into().ok())
+    };
+    let prompt = first_count([
+        "/usage/prompt_tokens",
+        "/usage/input_tokens",
+        "/tokens_evaluated",
+    ]);
+    let cached = first_count([
+        "/usage/cache_read_input_tokens",
+        "/usage/input_tokens_details/cached_tokens",
+        "/timings/cache_n",
+    ]);
+    let output = first_count([
+        "/usage/completion_tokens",
+        "/usage/output_tokens",
+        "/tokens_predicted",
+    ]);
+    // Anthropic's `input_tokens` leaves out the cached tokens, so they are added back.
+    let anthropic_cached = reply["usage"]["cache_read_input_tokens"]
+        .as_u64()
+        .and_then(|count| count.try_into().ok());
+    let is_embedding = reply["object"] == "list";
+    Usage {
+        prompt: prompt.map(|prompt| prompt.saturating_add(anthropic_cached.unwrap_or(0))),
+        cached,
+        output: output.or(is_embedding.then_some(0)),
     }
 }

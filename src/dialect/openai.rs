@@ -1,4 +1,4 @@
-//! OpenAI's completions and chat APIs, as vLLM, SGLang and llama.cpp serve them.
+//! The dialects of OpenAI's completions and chat APIs, as vLLM, SGLang and llama.cpp serve them.
 
 use std::borrow::Cow;
 
@@ -6,18 +6,24 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
-    no_error, parse,
+    Dialect, Generation, Generator,
+    error::{ReplyError, check_error_field, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::{DONE, Finish, Frame, Usage},
+    options::Feature::{self, *},
 };
 use crate::json::Object;
 
+/// The dialect of `/v1/completions`. Engines differ in the features that they support there.
 pub struct Completions {
     features: &'static [Feature],
 }
 
+/// The dialect of `/v1/chat/completions`.
 pub struct Chat;
 
 impl Completions {
+    /// The API as most engines serve it.
     pub const OPENAI: Self = Self {
         features: &[
             Seed,
@@ -29,7 +35,8 @@ impl Completions {
             StreamedSearch,
         ],
     };
-    /// vLLM now ignores `best_of`, and takes a beam's width from `n`.
+    /// The API as current vLLM serves it: `best_of` is ignored, and `n` sets the width of a beam
+    /// search.
     pub const VLLM: Self = Self {
         features: &[
             Seed,
@@ -48,10 +55,12 @@ impl Generator for Completions {
     }
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
-        let (best_of, beam_search) = (request.options.best_of, request.options.beam_search);
-        let body = encode(request, model).with("prompt", request.prompt.as_str());
-        body.with(if beam_search { "n" } else { "best_of" }, best_of)
-            .flag("use_beam_search", beam_search)
+        let options = &request.options;
+        let candidates_field = if options.beam_search { "n" } else { "best_of" };
+        common_fields(request, model)
+            .with("prompt", request.prompt.as_str())
+            .with(candidates_field, options.best_of)
+            .with_flag("use_beam_search", options.beam_search)
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -74,11 +83,11 @@ impl Generator for Chat {
         let earlier = request
             .history
             .iter()
-            .flat_map(|(said, reply)| [("user", said), ("assistant", reply)]);
+            .flat_map(|(prompt, reply)| [("user", prompt), ("assistant", reply)]);
         let messages = earlier
             .chain([("user", &request.prompt)])
             .map(|(role, text)| json!({"role": role, "content": text}));
-        encode(request, model).with("messages", messages.collect::<Value>())
+        common_fields(request, model).with("messages", messages.collect::<Value>())
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -115,31 +124,31 @@ impl Dialect for Chat {
     }
 }
 
-fn encode(request: &Generation, model: Option<&str>) -> Fields {
+/// Writes the fields that both APIs have.
+fn common_fields(request: &Generation, model: Option<&str>) -> Fields {
     Fields::default()
         .with("model", model)
         .with("max_tokens", request.max_tokens)
         .with("stream", request.stream)
-        // vLLM refuses this on a request that does not stream.
+        // vLLM refuses `stream_options` on a request that does not stream.
         .with(
             "stream_options",
             request.stream.then(|| json!({"include_usage": true})),
         )
-        .sampling(
-            &request.options,
-            ["seed", "repetition_penalty", "stop", "ignore_eos"],
-        )
+        .with_sampling(&request.options, SamplingNames::COMMON)
 }
 
+/// One frame, or a plain reply, of either API.
 #[derive(Deserialize)]
 struct Reply {
     choices: Option<Vec<Choice>>,
-    usage: Option<Counts>,
+    usage: Option<OpenAiUsage>,
     error: Option<Value>,
-    /// SGLang's errors are flat.
+    /// The message of an error from SGLang, which does not nest it under `error`.
     message: Option<Value>,
 }
 
+/// One of a reply's completions. The completions API sets `text`, and the chat API sets `delta`.
 #[derive(Deserialize)]
 struct Choice {
     index: Option<u32>,
@@ -147,7 +156,7 @@ struct Choice {
     #[serde(alias = "message")]
     delta: Option<Message>,
     finish_reason: Option<String>,
-    /// The stop word or token that matched, from vLLM.
+    /// The stop word (a string) or stop token (a number) that matched. vLLM sends this.
     stop_reason: Option<Value>,
 }
 
@@ -159,8 +168,21 @@ struct Message {
     tool_calls: Option<Vec<IgnoredAny>>,
 }
 
+impl Message {
+    fn has_reasoning_or_tool_call(&self) -> bool {
+        let has_text = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
+        has_text(&self.reasoning)
+            || has_text(&self.reasoning_content)
+            || self
+                .tool_calls
+                .as_ref()
+                .is_some_and(|calls| !calls.is_empty())
+    }
+}
+
+/// The `usage` object of a reply.
 #[derive(Deserialize)]
-pub(super) struct Counts {
+pub(super) struct OpenAiUsage {
     prompt_tokens: Option<u32>,
     completion_tokens: Option<u32>,
     prompt_tokens_details: Option<PromptDetails>,
@@ -171,8 +193,8 @@ struct PromptDetails {
     cached_tokens: Option<u32>,
 }
 
-impl From<Counts> for Usage {
-    fn from(counts: Counts) -> Self {
+impl From<OpenAiUsage> for Usage {
+    fn from(counts: OpenAiUsage) -> Self {
         let cached = counts
             .prompt_tokens_details
             .and_then(|details| details.cached_tokens);
@@ -185,16 +207,13 @@ impl From<Counts> for Usage {
 }
 
 fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
-    if frame == b"[DONE]" {
-        return Ok(Frame {
-            last: true,
-            ..Frame::default()
-        });
+    if frame == DONE {
+        return Ok(Frame::end_marker());
     }
-    let reply: Reply = parse(frame)?;
-    no_error(reply.error)?;
+    let reply: Reply = parse_json(frame)?;
+    check_error_field(reply.error)?;
     if reply.choices.is_none() && reply.usage.is_none() {
-        no_error(reply.message)?;
+        check_error_field(reply.message)?;
         return Err(ReplyError::Malformed(
             "it has neither `choices` nor `usage`".into(),
         ));
@@ -205,27 +224,21 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
     };
     for choice in reply.choices.into_iter().flatten() {
         let message = choice.delta.unwrap_or_default();
-        frame.aside |= [message.reasoning, message.reasoning_content]
-            .iter()
-            .flatten()
-            .any(|text| !text.is_empty())
-            || message.tool_calls.is_some_and(|calls| !calls.is_empty());
+        frame.has_other_output |= message.has_reasoning_or_tool_call();
         let text = choice.text.or(message.content).unwrap_or_default();
+        // Only the first choice counts as the reply's text.
         if choice.index.unwrap_or(0) > 0 {
-            frame.aside |= !text.is_empty();
+            frame.has_other_output |= !text.is_empty();
             continue;
         }
         frame.text = text;
+        let matched_stop_word = choice
+            .stop_reason
+            .is_some_and(|matched| matched.is_string());
         frame.finish = match choice.finish_reason.as_deref() {
             None | Some("") => None,
-            Some(_)
-                if choice
-                    .stop_reason
-                    .is_some_and(|matched| matched.is_string()) =>
-            {
-                Some(Finish::StopWord)
-            }
-            Some(reason) => Some(Finish::named(reason)?),
+            Some(_) if matched_stop_word => Some(Finish::StopWord),
+            Some(reason) => Some(Finish::from_openai(reason)?),
         };
     }
     Ok(frame)

@@ -1,25 +1,28 @@
-//! What a request may ask for beyond its prompt, and which of that an API can express.
+//! The sampling options of a request for text, and the features that an API needs to express them.
 
 use std::fmt;
 
-/// `None` leaves the choice to the engine.
+/// How the engine is to choose tokens. `None` leaves an option to the engine's default.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Options {
-    /// 0 is greedy.
+    /// A temperature of 0 means greedy decoding.
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
     pub top_k: Option<u32>,
     pub seed: Option<u64>,
     pub repetition_penalty: Option<f64>,
     pub frequency_penalty: Option<f64>,
+    /// Words at which generation stops.
     pub stop: Vec<String>,
+    /// Whether to go on past the end-of-text token, up to the output limit.
     pub ignore_eos: bool,
-    /// Above 1. With `beam_search`, the beam's width.
+    /// The number of candidate replies to choose from, always above 1. With `beam_search`, it is
+    /// the beam's width.
     pub best_of: Option<u32>,
     pub beam_search: bool,
 }
 
-/// An option that only some APIs have. All have `temperature`, `top_p` and `top_k`.
+/// An option that only some APIs have. Every API has `temperature`, `top_p` and `top_k`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Feature {
     Seed,
@@ -29,15 +32,16 @@ pub enum Feature {
     IgnoreEos,
     BestOf,
     BeamSearch,
-    /// Either of those two in a stream.
+    /// `BestOf` or `BeamSearch` together with a streamed reply.
     StreamedSearch,
 }
 
 impl Options {
-    pub(super) fn needs(&self, stream: bool) -> impl Iterator<Item = Feature> {
+    /// Lists the features that an API must have to express these options.
+    pub(super) fn required_features(&self, stream: bool) -> impl Iterator<Item = Feature> {
         let needs = [
             (Feature::Seed, self.seed.is_some()),
-            // Clients often spell out the value that does nothing.
+            // Clients often send the neutral value of a penalty, which needs no support.
             (
                 Feature::RepetitionPenalty,
                 self.repetition_penalty

@@ -1,12 +1,18 @@
-//! What a request's body says of its size, in any dialect, without decoding its text.
+//! Measures a request's prompt and finds its output limit, in any dialect.
+//!
+//! This runs for every request, so it works on the raw JSON and decodes no text. Images and other
+//! media in base64 get special care, because their size says nothing about their tokens.
+
+use std::ops::Range;
 
 use memchr::memmem;
 
-use super::Tokens;
+use super::frame::Tokens;
 use crate::{json::Object, request::prefix::Prefix};
 
-/// In the order in which chat templates render them. The last seven are different APIs' names for the same thing.
-const PARTS: [&str; 10] = [
+/// The fields that make up a prompt, in the order in which chat templates render them. The last
+/// seven are different APIs' names for the prompt proper.
+const PROMPT_FIELDS: [&str; 10] = [
     "tools",
     "system",
     "instructions",
@@ -18,78 +24,93 @@ const PARTS: [&str; 10] = [
     "text_input",
     "prompts",
 ];
-const LIMITS: [&str; 5] = [
+/// The APIs' names for the limit on output tokens, in order of precedence.
+const OUTPUT_LIMIT_FIELDS: [&str; 5] = [
     "max_completion_tokens",
     "max_tokens",
     "max_output_tokens",
     "max_new_tokens",
     "n_predict",
 ];
-/// What leads base64 media: in a data URL, and in Anthropic's and OpenAI's own fields.
-const MEDIA_LEADS: [&[u8]; 3] = [b";base64,", br#""data":""#, br#""data": ""#];
-/// An image is about a thousand tokens, however large its file.
+/// The bytes that come just before base64 media: in a data URL, and in Anthropic's and OpenAI's own
+/// fields.
+const MEDIA_MARKERS: [&[u8]; 3] = [b";base64,", br#""data":""#, br#""data": ""#];
+/// The bytes of text that one piece of media counts as. An image is about a thousand tokens,
+/// however large its file is.
 const MEDIA_BYTES: usize = 4096;
 
+/// Estimates the number of tokens in a request's prompt.
+#[deprecated(note = "rename:estimate_tokens")]
 pub fn tokens(body: &Object) -> u32 {
-    Tokens::guess(
-        parts(body)
-            .map(|part| part.len() - media_excess(part))
-            .sum(),
-    )
+    let bytes = prompt_parts(body).map(|part| part.len() - excess_media_bytes(part));
+    Tokens::guess(bytes.sum())
 }
 
-/// It ends at the first media, whose bytes would pass for a far longer prefix than there is.
+/// Hashes the start of a request's prompt, for routing by prefix cache.
+///
+/// The prefix ends at the first piece of media, whose bytes would pass for far more tokens than
+/// they are.
 pub fn prefix(body: &Object) -> Prefix {
-    let text_before_media = |part: &'_ [u8]| {
-        media(part)
-            .map(|(start, _)| start)
-            .min()
-            .unwrap_or(part.len())
-    };
-    let mut is_cut = false;
-    Prefix::of(parts(body).map_while(|part| {
-        let end = text_before_media(part);
-        (!std::mem::replace(&mut is_cut, end < part.len())).then(|| &part[..end])
+    let mut parts = prompt_parts(body);
+    let mut has_reached_media = false;
+    Prefix::of(std::iter::from_fn(|| {
+        if has_reached_media {
+            return None;
+        }
+        let part = parts.next()?;
+        let media_start = find_media(part).map(|media| media.start).min();
+        has_reached_media = media_start.is_some();
+        Some(&part[..media_start.unwrap_or(part.len())])
     }))
 }
 
+/// Returns the most output tokens that a request allows, if it sets a limit.
 pub fn output_limit(body: &Object) -> Option<u32> {
-    let in_parameters = || body.child("parameters").ok()??.peek("max_new_tokens");
-    LIMITS
+    let tgi_limit = || body.child("parameters").ok()??.peek("max_new_tokens");
+    OUTPUT_LIMIT_FIELDS
         .iter()
         .find_map(|name| body.peek(name))
-        .or_else(in_parameters)
+        .or_else(tgi_limit)
 }
 
-fn parts(body: &Object) -> impl Iterator<Item = &[u8]> {
-    PARTS.iter().filter_map(|name| Some(&body.raw(name)?[..]))
-}
-
-fn media_excess(json: &[u8]) -> usize {
-    media(json)
-        .map(|(_, length)| length - MEDIA_BYTES)
-        .sum::<usize>()
-        .min(json.len())
-}
-
-/// Where each large piece of media starts, and its length.
-fn media(json: &[u8]) -> impl Iterator<Item = (usize, usize)> {
-    // Prose has a space in its first few bytes, wherever one looks, so it is hardly read at all.
-    let has_long_word = json
-        .chunks_exact(MEDIA_BYTES / 2)
-        .any(|block| end_of_media(block).is_none());
-    let leads = if has_long_word { &MEDIA_LEADS[..] } else { &[] };
-    let starts = leads
+/// Lists the raw JSON of each prompt field that the body has.
+fn prompt_parts(body: &Object) -> impl Iterator<Item = &[u8]> {
+    PROMPT_FIELDS
         .iter()
-        .flat_map(move |lead| memmem::find_iter(json, lead).map(|at| at + lead.len()));
-    let length = move |start: usize| end_of_media(&json[start..]).unwrap_or(0);
-    starts
-        .map(move |start| (start, length(start)))
-        .filter(|&(_, length)| length > MEDIA_BYTES)
+        .filter_map(|name| Some(&body.raw(name)?[..]))
 }
 
-/// Base64 has none of these, and stopping at them keeps the search linear whatever the text.
-fn end_of_media(json: &[u8]) -> Option<usize> {
+/// Returns the bytes by which the pieces of media are longer than what they count as.
+fn excess_media_bytes(json: &[u8]) -> usize {
+    let excess: usize = find_media(json)
+        .map(|media| media.len() - MEDIA_BYTES)
+        .sum();
+    excess.min(json.len())
+}
+
+/// Lists the range of each piece of media that is longer than [`MEDIA_BYTES`].
+fn find_media(json: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    // Media that long must cover a whole block of half its length. Prose has a space in the first
+    // few bytes of every block, so this test skips the search after reading almost nothing.
+    let may_have_media = json
+        .chunks_exact(MEDIA_BYTES / 2)
+        .any(|block| end_of_base64(block).is_none());
+    let markers = if may_have_media {
+        &MEDIA_MARKERS[..]
+    } else {
+        &[]
+    };
+    let starts = markers.iter().flat_map(move |marker| {
+        memmem::find_iter(json, marker).map(|offset| offset + marker.len())
+    });
+    starts
+        .map(move |start| start..start + end_of_base64(&json[start..]).unwrap_or(0))
+        .filter(|media| media.len() > MEDIA_BYTES)
+}
+
+/// Finds the first quote, semicolon or space, none of which occurs in base64. Every marker holds
+/// one of them too, which keeps the search linear whatever the text.
+fn end_of_base64(json: &[u8]) -> Option<usize> {
     memchr::memchr3(b'"', b';', b' ', json)
 }
 
@@ -105,15 +126,15 @@ mod tests {
 
     #[test]
     fn a_conversation_shares_its_earlier_turns_whatever_else_changes() {
-        let said = |text: &str| json!({"role": "user", "content": text.repeat(500)});
+        let message = |text: &str| json!({"role": "user", "content": text.repeat(500)});
         let first = prefix(&object(
-            &json!({"seed": 1, "messages": [said("one ")], "tools": ["a"]}),
+            &json!({"seed": 1, "messages": [message("one ")], "tools": ["a"]}),
         ));
         let second = prefix(&object(
-            &json!({"tools": ["a"], "messages": [said("one "), said("two ")], "seed": 2}),
+            &json!({"tools": ["a"], "messages": [message("one "), message("two ")], "seed": 2}),
         ));
         let other_tools = prefix(&object(
-            &json!({"tools": ["b"], "messages": [said("one ")]}),
+            &json!({"tools": ["b"], "messages": [message("one ")]}),
         ));
         assert!(first.marks().len() == 7 && second.marks().starts_with(first.marks()));
         assert_ne!(other_tools.marks()[0], first.marks()[0]);

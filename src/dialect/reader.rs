@@ -1,106 +1,111 @@
-//! Follows one reply from its first byte to a verdict, and counts its tokens.
+//! Follows one reply from its first byte to its end, decodes its frames and counts its tokens.
+//!
+//! Bytes arrive in reads that may end anywhere, and each engine streams in its own way. Some send
+//! only the new text in each frame. Others repeat all the text so far (a *cumulative* stream), or
+//! even the prompt. Status 200 does not prove success either: the engine may die in mid-reply.
+//!
+//! A [`Reader`] hides these differences. Each frame that it returns holds only new output. Token
+//! counts are the engine's own where it gives any. Otherwise a stream counts one token for each
+//! frame with output, and a plain reply is estimated from its length. A reply is complete only if
+//! its end marker came or, in a dialect with no marker, if the body ended after at least one frame.
+//!
+//! For example, vLLM's old server answers the prompt "Say" with the frames "Say Hi" and "Say Hi
+//! all". The reader cuts the 3 bytes of the prompt from both, and from the second also the 3 bytes
+//! that it has already returned. The caller gets " Hi" and " all", and an estimate of 2 output
+//! tokens.
+//!
+//! This code runs for every token of every request, so it takes no lock and reads no clock.
 
-use crate::protocol::backend::StreamText;
 use http::{HeaderMap, header::CONTENT_TYPE};
 
 use super::{
-    Dialect, Finish, Frame, Framing, ReplyError, Usage, framing::Splitter, stencil::Stencil,
+    Dialect,
+    error::ReplyError,
+    frame::{Finish, Frame, Tokens, Usage},
+    framing::{Framing, Splitter},
+    stencil::Stencil,
 };
+use crate::protocol::backend::StreamText;
 
-/// A number of tokens, and whether the engine stands behind it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Tokens {
-    pub count: u32,
-    pub estimated: bool,
-}
-
-impl Tokens {
-    /// English text runs to about four bytes a token.
-    pub fn guess(bytes: usize) -> u32 {
-        u32::try_from(bytes.div_ceil(4)).unwrap_or(u32::MAX)
-    }
-
-    fn counted_or(counted: Option<u32>, estimate: u32) -> Self {
-        Self {
-            count: counted.unwrap_or(estimate),
-            estimated: counted.is_none(),
-        }
-    }
-}
-
-/// What a reader needs to know of the request.
+/// What a [`Reader`] needs to know about the request whose reply it reads.
 #[derive(Debug, Clone, Copy)]
+#[deprecated(note = "rename:ReaderOptions")]
 pub struct Reading {
-    /// What was asked for. A server that ignores it gives itself away by its content type.
+    /// Whether the request asked for a stream. If the server ignores that, the reply's content type
+    /// shows it and takes precedence.
     pub stream: bool,
+    /// The length of the prompt, which is cut from the text if the dialect repeats it.
     pub prompt_bytes: usize,
-    /// For a server that was set to another mode than its dialect's usual one.
+    /// What a frame's text is, for a server that was set to another mode than its dialect's usual
+    /// one.
+    #[deprecated(note = "rename:stream_text")]
     pub text: Option<StreamText>,
-    /// The largest frame.
+    /// The size of the largest frame that is accepted, in bytes.
+    #[deprecated(note = "rename:max_frame_bytes")]
     pub limit: usize,
 }
 
+/// Turns the bytes of one reply into frames, and keeps its token counts.
 pub struct Reader {
-    echo_bytes: usize,
-    /// For a cumulative stream: its latest text, and how much of that has been handed out.
-    cumulative: Option<(String, usize)>,
     dialect: &'static dyn Dialect,
     splitter: Splitter,
     stencil: Stencil,
-    streamed: bool,
+    is_streamed: bool,
+    /// The bytes at the start of each frame's text that repeat the prompt.
+    echoed_prompt_bytes: usize,
+    /// Set if each frame repeats all the text so far.
+    cumulative: Option<CumulativeText>,
+    /// The latest value that the engine has given for each count.
     usage: Usage,
+    /// The number of frames that had output.
     output_frames: u32,
+    /// The total length of the text that has been returned.
     text_bytes: usize,
     finish: Option<Finish>,
     has_frames: bool,
-    ended: bool,
+    /// Whether the end marker, or the one frame of a plain reply, has been decoded.
+    has_ended: bool,
 }
 
 impl Reader {
-    pub fn new(
-        dialect: &'static dyn Dialect,
-        Reading {
-            stream,
-            prompt_bytes,
-            text,
-            limit,
-        }: Reading,
-        headers: &HeaderMap,
-    ) -> Self {
-        let comes_as = |kind: &[u8]| {
+    /// Starts to read a reply that came with these headers.
+    pub fn new(dialect: &'static dyn Dialect, options: Reading, headers: &HeaderMap) -> Self {
+        let has_content_type = |expected: &[u8]| {
             headers
                 .get(CONTENT_TYPE)
-                .is_some_and(|given| given.as_bytes().starts_with(kind))
+                .is_some_and(|given| given.as_bytes().starts_with(expected))
         };
         let framing = match dialect.framing() {
-            Framing::Sse if comes_as(b"application/json") => Framing::Whole,
-            Framing::Sse if comes_as(b"text/event-stream") => Framing::Sse,
-            framing if stream => framing,
+            Framing::Sse if has_content_type(b"application/json") => Framing::Whole,
+            Framing::Sse if has_content_type(b"text/event-stream") => Framing::Sse,
+            framing if options.stream => framing,
             _ => Framing::Whole,
         };
+        let is_streamed = framing != Framing::Whole;
+        let stream_text = options.text.unwrap_or(dialect.stream_text());
+        let is_cumulative = is_streamed && stream_text == StreamText::Cumulative;
         Self {
             dialect,
-            echo_bytes: if dialect.echoes_prompt() {
-                prompt_bytes
+            splitter: Splitter::new(framing, options.limit),
+            stencil: Stencil::default(),
+            is_streamed,
+            echoed_prompt_bytes: if dialect.echoes_prompt() {
+                options.prompt_bytes
             } else {
                 0
             },
-            cumulative: (text.unwrap_or(dialect.stream_text()) == StreamText::Cumulative
-                && framing != Framing::Whole)
-                .then(Default::default),
-            splitter: Splitter::new(framing, limit),
-            stencil: Stencil::default(),
-            streamed: framing != Framing::Whole,
+            cumulative: is_cumulative.then(CumulativeText::default),
             usage: dialect.usage_in_headers(headers),
             output_frames: 0,
             text_bytes: 0,
             finish: None,
             has_frames: false,
-            ended: false,
+            has_ended: false,
         }
     }
 
-    /// Takes the next read, or `None` at the end of the body. Call [`Self::next_frame`] until it is empty after each.
+    /// Takes the next bytes of the body, or `None` at its end. After each call, call
+    /// [`Self::next_frame`] until it returns `None`.
     pub fn feed(&mut self, bytes: Option<&[u8]>) {
         match bytes {
             Some(bytes) => self.splitter.feed(bytes),
@@ -108,98 +113,97 @@ impl Reader {
         }
     }
 
+    /// Returns the next frame, with only its new text, or `None` if no whole frame is buffered.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
-        let Some(bytes) = self.splitter.next()? else {
+        let Some(bytes) = self.splitter.next_frame()? else {
             return Ok(None);
         };
-        let frame = if self.streamed {
+        let decoded = if self.is_streamed {
             self.stencil.decode(self.dialect, bytes)
         } else {
             self.dialect.decode_whole(bytes)
         };
-        // A server that gives no length and then dies leaves no other sign.
-        let is_half = !self.streamed && frame.is_err() && is_half_of_json(bytes);
-        let mut frame = frame.map_err(|error| match error {
-            ReplyError::Malformed(_) if is_half || self.splitter.ran_out() => {
-                ReplyError::Unfinished
+        let mut frame = match decoded {
+            Ok(frame) => frame,
+            Err(error @ ReplyError::Malformed(_)) => {
+                // If a server announces no length and then dies, a cut-off frame is the only sign.
+                let is_cut_off = if self.is_streamed {
+                    self.splitter.is_closed()
+                } else {
+                    is_truncated_json(bytes)
+                };
+                return Err(if is_cut_off {
+                    ReplyError::Unfinished
+                } else {
+                    error
+                });
             }
-            error => error,
-        })?;
-        frame
-            .text
-            .drain(..frame.text.floor_char_boundary(self.echo_bytes));
-        self.keep_only_news(&mut frame);
-        self.usage = Usage {
-            prompt: frame.usage.prompt.or(self.usage.prompt),
-            cached: frame.usage.cached.or(self.usage.cached),
-            output: frame.usage.output.or(self.usage.output),
+            Err(error) => return Err(error),
         };
+
+        let prompt_end = frame.text.floor_char_boundary(self.echoed_prompt_bytes);
+        frame.text.drain(..prompt_end);
+        if let Some(cumulative) = &mut self.cumulative {
+            cumulative.keep_only_new_text(&mut frame);
+        }
+
+        self.usage = frame.usage.or(self.usage);
         self.output_frames = self.output_frames.saturating_add(frame.has_output().into());
         self.text_bytes += frame.text.len();
         self.finish = frame.finish.or(self.finish);
         self.has_frames = true;
-        self.ended |= frame.last || !self.streamed;
+        self.has_ended |= frame.last || !self.is_streamed;
         Ok(Some(frame))
     }
 
-    /// A frame need not extend the one before: a stop word gets trimmed, and half a character gets completed.
-    fn keep_only_news(&mut self, frame: &mut Frame) {
-        let is_bare_marker = frame.last && frame.text.is_empty() && frame.finish.is_none();
-        let Some((latest, handed_out)) = self.cumulative.as_mut().filter(|_| !is_bare_marker)
-        else {
-            return;
-        };
-        let text = std::mem::take(&mut frame.text);
-        let settled = if frame.last {
-            &text
-        } else {
-            text.trim_end_matches(char::REPLACEMENT_CHARACTER)
-        };
-        frame.text = settled[settled.floor_char_boundary(*handed_out)..].into();
-        frame.aside = frame.text.is_empty() && text != *latest && text.len() >= latest.len();
-        *handed_out = settled.len().max(*handed_out);
-        *latest = text;
-    }
-
-    /// The whole text of a cumulative stream. Its last frame is the answer, whatever the pieces add up to.
+    /// Returns the whole text of a cumulative stream, or `None` for any other reply. The latest
+    /// frame is the true answer, and may differ from the returned pieces joined together.
+    #[deprecated(note = "rename:cumulative_text")]
     pub fn revised_text(&self) -> Option<&str> {
-        self.cumulative.as_ref().map(|(latest, _)| latest.as_str())
+        self.cumulative.as_ref().map(|text| text.latest.as_str())
     }
 
+    /// Tells whether the reply is a stream, whatever the request asked for.
     pub fn is_streamed(&self) -> bool {
-        self.streamed
+        self.is_streamed
     }
 
-    /// Whether the end marker has come.
+    /// Tells whether the end marker, or the one frame of a plain reply, has been decoded.
     pub fn has_ended(&self) -> bool {
-        self.ended
+        self.has_ended
     }
 
-    /// Once the body is over and no frame has failed: whether the reply was whole.
+    /// Fails if the reply was cut short. Call it once the body is over and no frame has failed.
+    #[deprecated(note = "rename:check_complete")]
     pub fn verdict(&self) -> Result<(), ReplyError> {
-        // Even without a marker, a body with no frame at all is not an answer.
-        let needs_marker = !self.streamed || self.dialect.marks_its_end() || !self.has_frames;
-        if self.ended || !needs_marker {
+        // Even in a dialect with no end marker, a body with no frame at all is not an answer.
+        let may_end_unmarked = self.is_streamed && !self.dialect.marks_its_end() && self.has_frames;
+        if self.has_ended || may_end_unmarked {
             Ok(())
         } else {
             Err(ReplyError::Unfinished)
         }
     }
 
+    /// Returns why generation stopped, if the engine has said so.
+    #[deprecated(note = "rename:finish_reason")]
     pub fn finish(&self) -> Option<Finish> {
         self.finish
     }
 
+    /// Returns the engine's count of prompt tokens, or else the caller's estimate.
     pub fn prompt_tokens(&self, estimate: u32) -> Tokens {
         Tokens::counted_or(self.usage.prompt, estimate)
     }
 
+    /// Returns the prompt tokens that came from the prefix cache, if the engine has said so.
     pub fn cached_tokens(&self) -> Option<u32> {
         self.usage.cached
     }
 
+    /// Returns the engine's count of output tokens so far, or else an estimate.
     pub fn output_tokens(&self) -> Tokens {
-        let estimate = if self.streamed {
+        let estimate = if self.is_streamed {
             self.output_frames
         } else {
             Tokens::guess(self.text_bytes)
@@ -208,6 +212,42 @@ impl Reader {
     }
 }
 
-fn is_half_of_json(bytes: &[u8]) -> bool {
+/// The state of a stream in which each frame repeats all the text so far.
+#[derive(Default)]
+struct CumulativeText {
+    /// The text of the latest frame.
+    latest: String,
+    /// How many bytes at the start of the text have been returned to the caller.
+    returned_bytes: usize,
+}
+
+impl CumulativeText {
+    /// Cuts a frame's text down to the part that has not been returned yet.
+    ///
+    /// A frame need not extend the one before it: the engine may trim a stop word, or complete a
+    /// character of which it had only some bytes.
+    fn keep_only_new_text(&mut self, frame: &mut Frame) {
+        let is_only_end_marker = frame.last && frame.text.is_empty() && frame.finish.is_none();
+        if is_only_end_marker {
+            return;
+        }
+        let text = std::mem::take(&mut frame.text);
+        // An incomplete character shows as U+FFFD, and is held back until a later frame completes
+        // it.
+        let stable = if frame.last {
+            &text
+        } else {
+            text.trim_end_matches(char::REPLACEMENT_CHARACTER)
+        };
+        frame.text = stable[stable.floor_char_boundary(self.returned_bytes)..].into();
+        // A token that adds only part of a character is still output.
+        frame.has_other_output =
+            frame.text.is_empty() && text != self.latest && text.len() >= self.latest.len();
+        self.returned_bytes = stable.len().max(self.returned_bytes);
+        self.latest = text;
+    }
+}
+
+fn is_truncated_json(bytes: &[u8]) -> bool {
     serde_json::from_slice::<serde_json::Value>(bytes).is_err_and(|error| error.is_eof())
 }

@@ -1,4 +1,5 @@
-//! SGLang's own `/generate`. Unless the server was told otherwise, every frame repeats all output so far.
+//! The dialect of SGLang's own `/generate`. Every frame repeats all the output so far, unless the
+//! server was started in another mode.
 
 use std::borrow::Cow;
 
@@ -6,10 +7,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect,
-    Feature::{self, *},
-    Fields, Finish, Frame, Generation, Generator, ReplyError, Usage, no_error, one_or_several,
-    parse,
+    Dialect, Generation, Generator, decode_maybe_batch,
+    error::{ReplyError, check_error_field, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::{DONE, Finish, Frame, Usage},
+    options::Feature::{self, *},
 };
 use crate::{json::Object, protocol::backend::StreamText};
 
@@ -21,11 +23,13 @@ impl Generator for Sglang {
     }
 
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
-        let sampling = Fields::default().with("max_new_tokens", request.max_tokens);
-        let sampling = sampling.sampling(
-            &request.options,
-            ["sampling_seed", "repetition_penalty", "stop", "ignore_eos"],
-        );
+        let names = SamplingNames {
+            seed: "sampling_seed",
+            ..SamplingNames::COMMON
+        };
+        let sampling = Fields::default()
+            .with("max_new_tokens", request.max_tokens)
+            .with_sampling(&request.options, names);
         Fields::default()
             .with("text", request.prompt.as_str())
             .with("sampling_params", sampling)
@@ -41,6 +45,7 @@ impl Generator for Sglang {
     }
 }
 
+/// One frame, or a plain reply.
 #[derive(Deserialize)]
 struct Reply {
     text: Option<String>,
@@ -54,6 +59,7 @@ struct Meta {
     prompt_tokens: Option<u32>,
     cached_tokens: Option<u32>,
     completion_tokens: Option<u32>,
+    /// An object with a `type`, and with the stop word in `matched` if one ended the reply.
     finish_reason: Option<Value>,
 }
 
@@ -63,24 +69,24 @@ impl Dialect for Sglang {
     }
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        if frame == b"[DONE]" {
-            return Ok(Frame {
-                last: true,
-                ..Frame::default()
-            });
+        if frame == DONE {
+            return Ok(Frame::end_marker());
         }
         let Reply {
             text,
             meta_info: meta,
             error,
-        } = parse(frame)?;
-        no_error(error)?;
+        } = parse_json(frame)?;
+        check_error_field(error)?;
         let finish = match &meta.finish_reason {
             Some(reason) if reason["type"] == "abort" => {
-                no_error(Some(reason.clone())).map(|()| None)?
+                return Err(ReplyError::from_engine(reason));
             }
             Some(reason) if reason["matched"].is_string() => Some(Finish::StopWord),
-            Some(reason) => reason["type"].as_str().map(Finish::named).transpose()?,
+            Some(reason) => reason["type"]
+                .as_str()
+                .map(Finish::from_openai)
+                .transpose()?,
             None => None,
         };
         let text = text.ok_or_else(|| ReplyError::Malformed("it has no `text`".into()))?;
@@ -98,7 +104,7 @@ impl Dialect for Sglang {
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
-        one_or_several(self, body)
+        decode_maybe_batch(self, body)
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

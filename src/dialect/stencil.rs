@@ -1,62 +1,95 @@
-//! Reads a frame that differs from an earlier one only in its text, as most of a stream's do, without parsing the rest.
+//! A fast path that decodes most frames of a stream without parsing their JSON.
+//!
+//! Every token of every request arrives in a frame that has to be decoded, yet the frames of one
+//! stream usually differ only in their text. So the stencil keeps the bytes that stood before and
+//! after the text of an earlier frame. If a new frame starts and ends with those bytes, and has one
+//! JSON string between them, that string is its text. Any other frame goes to the dialect's
+//! decoder.
+//!
+//! For example, the frame `{"choices":[{"text":"Hi"}]}` leaves the 20 bytes `{"choices":[{"text":`
+//! and the 3 bytes `}]}`. The next frame, `{"choices":[{"text":" all"}]}`, matches both, so only `"
+//! all"` is parsed. A frame that adds a `finish_reason` does not match, and is decoded in full.
+//!
+//! The stencil knows no dialect's format. It finds the text by searching the frame for it, and
+//! checks the place by putting other text there and asking the dialect what that frame holds. The
+//! result always equals the dialect's own, which debug builds assert. To switch the stencil off,
+//! set [`IS_ENABLED`] to false.
 
-use super::{Dialect, Frame, ReplyError};
+use super::{Dialect, error::ReplyError, frame::Frame};
 use crate::json::to_json;
 
-/// It is kept for as long as the stream lasts.
-const MAX_FRAME: usize = 1024;
+/// Whether the fast path is used. It exists so that the gain can be measured.
+const IS_ENABLED: bool = true;
+/// The largest frame to learn from, in bytes. Its copy takes memory for as long as the stream
+/// lasts.
+const MAX_FRAME_BYTES: usize = 1024;
+/// Learning costs a second decode. Where no two frames are alike, it stops after this many tries.
+const MAX_TRIES_WITHOUT_MATCH: u8 = 3;
 
+/// The pattern that the frames of one stream are expected to follow.
 #[derive(Default)]
 pub struct Stencil {
-    /// A frame's bytes without its text, which stood at `hole`.
-    around: Box<[u8]>,
-    hole: usize,
-    /// Cuts since one last fitted. Where no two frames are alike, it soon gives up.
-    wasted: u8,
+    /// An earlier frame with its text cut out. It is empty until a frame has been learned from.
+    pattern: Box<[u8]>,
+    /// The offset in `pattern` at which the text stood.
+    text_offset: usize,
+    /// The number of frames learned from since a frame last matched.
+    tries_without_match: u8,
 }
 
 impl Stencil {
-    /// The same as the dialect's own `decode`.
+    /// Decodes a frame of a stream, with the same result as `dialect.decode(bytes)`.
     pub fn decode(&mut self, dialect: &dyn Dialect, bytes: &[u8]) -> Result<Frame, ReplyError> {
-        if let Some(frame) = self.fit(bytes) {
+        if !IS_ENABLED {
+            return dialect.decode(bytes);
+        }
+        if let Some(frame) = self.try_match(bytes) {
             debug_assert_eq!(dialect.decode(bytes).as_ref(), Ok(&frame));
-            self.wasted = 0;
+            self.tries_without_match = 0;
             return Ok(frame);
         }
         let frame = dialect.decode(bytes)?;
-        if self.wasted < 3 && bytes.len() <= MAX_FRAME && !frame.text.is_empty() {
-            self.wasted += 1;
-            self.cut(dialect, bytes, &frame.text);
+        if self.tries_without_match < MAX_TRIES_WITHOUT_MATCH
+            && bytes.len() <= MAX_FRAME_BYTES
+            && !frame.text.is_empty()
+        {
+            self.tries_without_match += 1;
+            self.learn(dialect, bytes, &frame.text);
         }
         Ok(frame)
     }
 
-    fn fit(&self, bytes: &[u8]) -> Option<Frame> {
-        let (before, after) =
-            Some(self.around.split_at(self.hole)).filter(|_| !self.around.is_empty())?;
-        let text: String =
-            serde_json::from_slice(bytes.strip_prefix(before)?.strip_suffix(after)?).ok()?;
-        // A dialect may take a frame with no text for something else.
-        (!text.is_empty()).then(|| only(text))
+    /// Returns the decoded frame if it differs from the pattern only in its text.
+    fn try_match(&self, bytes: &[u8]) -> Option<Frame> {
+        if self.pattern.is_empty() {
+            return None;
+        }
+        let (before, after) = self.pattern.split_at(self.text_offset);
+        let json_text = bytes.strip_prefix(before)?.strip_suffix(after)?;
+        let text: String = serde_json::from_slice(json_text).ok()?;
+        // A dialect may give a frame with empty text another meaning.
+        if text.is_empty() {
+            return None;
+        }
+        Some(Frame::of_text(text))
     }
 
-    /// The same letters may stand elsewhere in the frame, so the dialect has to find other text in their place.
-    fn cut(&mut self, dialect: &dyn Dialect, bytes: &[u8], text: &str) {
-        let (written, other) = (to_json(&text), format!("{text}?"));
-        let Some(hole) = memchr::memmem::rfind(bytes, &written) else {
+    /// Makes a frame the new pattern, if it holds `text` and nothing else that the dialect reads.
+    fn learn(&mut self, dialect: &dyn Dialect, bytes: &[u8], text: &str) {
+        let json_text = to_json(&text);
+        let Some(text_offset) = memchr::memmem::rfind(bytes, &json_text) else {
             return;
         };
-        let (before, after) = (&bytes[..hole], &bytes[hole + written.len()..]);
-        if dialect.decode(&[before, &to_json(&other), after].concat()) == Ok(only(other)) {
-            (self.around, self.hole) = ([before, after].concat().into(), hole);
+        let before = &bytes[..text_offset];
+        let after = &bytes[text_offset + json_text.len()..];
+        // The same string may stand in another field. The place is right only if the dialect reads
+        // back other text that is put there.
+        let other_text = format!("{text}?");
+        let test_frame = [before, &to_json(&other_text), after].concat();
+        if dialect.decode(&test_frame) == Ok(Frame::of_text(other_text)) {
+            self.pattern = [before, after].concat().into();
+            self.text_offset = text_offset;
         }
-    }
-}
-
-fn only(text: String) -> Frame {
-    Frame {
-        text,
-        ..Frame::default()
     }
 }
 
@@ -67,23 +100,24 @@ mod tests {
     use super::*;
     use crate::{dialect::openai::Chat, testing::seeded};
 
+    /// Writes a chat frame. `content` is a JSON value, and `rest` is more fields of the choice.
     fn chunk(content: &str, rest: &str) -> Vec<u8> {
         format!(r#"{{"choices":[{{"delta":{{"content":{content}}}{rest}}}]}}"#).into()
     }
 
     #[test]
-    fn only_a_frame_that_differs_in_its_text_alone_fits() {
+    fn only_a_frame_that_differs_in_its_text_alone_matches() {
         let mut stencil = Stencil::default();
         stencil.decode(&Chat, &chunk(r#""one""#, "")).unwrap();
         assert_eq!(
-            stencil.fit(&chunk(r#""\n\u00e9""#, "")),
-            Some(only("\né".into()))
+            stencil.try_match(&chunk(r#""\n\u00e9""#, "")),
+            Some(Frame::of_text("\né".into()))
         );
         for other in [
             chunk(r#""a""#, r#","finish_reason":"stop""#),
             chunk(r#""a","reasoning":"b""#, ""),
         ] {
-            assert_eq!(stencil.fit(&other), None);
+            assert_eq!(stencil.try_match(&other), None);
         }
     }
 
@@ -91,15 +125,19 @@ mod tests {
         #![proptest_config(seeded(256))]
 
         #[test]
-        fn it_reads_what_the_dialect_reads(
+        fn the_stencil_reads_what_the_dialect_reads(
             frames in prop::collection::vec(
-                (r#"null|"(a|b|\\n|"|,){0,2}""#, r#"|,"id":"[ab]"|,"index":1|,"finish_reason":"stop""#),
+                (
+                    r#"null|"(a|b|\\n|"|,){0,2}""#,
+                    r#"|,"id":"[ab]"|,"index":1|,"finish_reason":"stop""#,
+                ),
                 0..12,
             ),
         ) {
             let mut stencil = Stencil::default();
             for (content, rest) in frames {
-                prop_assert_eq!(stencil.decode(&Chat, &chunk(&content, &rest)), Chat.decode(&chunk(&content, &rest)));
+                let frame = chunk(&content, &rest);
+                prop_assert_eq!(stencil.decode(&Chat, &frame), Chat.decode(&frame));
             }
         }
     }

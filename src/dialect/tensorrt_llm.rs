@@ -1,4 +1,4 @@
-//! TensorRT-LLM behind Triton's generate extension.
+//! The dialect of TensorRT-LLM behind the "generate" extension of NVIDIA's Triton server.
 
 use std::borrow::Cow;
 
@@ -6,35 +6,47 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Frame, Generation, Generator, ReplyError, no_error, parse,
+    Dialect, Generation, Generator,
+    error::{ReplyError, check_error_field, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::Frame,
+    options::Feature::{self, *},
 };
 use crate::json::Object;
+
+/// The customary name of the Triton model that chains the tokenizer and the LLM.
+const DEFAULT_MODEL: &str = "ensemble";
 
 pub struct TensorRtLlm;
 
 impl Generator for TensorRtLlm {
     fn path(&self, stream: bool, model: Option<&str>) -> Cow<'static, str> {
-        format!(
-            "/v2/models/{}/generate{}",
-            model.unwrap_or("ensemble"),
-            if stream { "_stream" } else { "" }
-        )
-        .into()
+        let model = model.unwrap_or(DEFAULT_MODEL);
+        let suffix = if stream { "_stream" } else { "" };
+        format!("/v2/models/{model}/generate{suffix}").into()
     }
 
-    /// Older model configs have other names for two fields. Triton passes over a scalar that it does not know.
+    /// Writes the seed and the minimum length under two names each, because older model configs
+    /// call them `random_seed` and `min_length`. Triton ignores a scalar field that it does not
+    /// know.
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
         let options = &request.options;
-        let least = options.ignore_eos.then_some(request.max_tokens);
+        let names = SamplingNames {
+            stop: "stop_words",
+            ignore_eos: None,
+            ..SamplingNames::COMMON
+        };
+        // The API has no `ignore_eos`, but a minimum length has the same effect.
+        let min_tokens = options.ignore_eos.then_some(request.max_tokens);
         Fields::default()
             .with("text_input", request.prompt.as_str())
             .with("max_tokens", request.max_tokens)
             .with("stream", request.stream)
             .with("exclude_input_in_output", true)
-            .sampling(options, ["seed", "repetition_penalty", "stop_words", ""])
+            .with_sampling(options, names)
             .with("random_seed", options.seed)
-            .with("min_tokens", least)
-            .with("min_length", least)
+            .with("min_tokens", min_tokens)
+            .with("min_length", min_tokens)
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -45,6 +57,7 @@ impl Generator for TensorRtLlm {
         body.has("text_input")
     }
 
+    /// Sets `stream`, which Triton needs in addition to the streaming route.
     fn ask_for_stream(&self, body: &mut Object) {
         body.set("stream", true);
     }
@@ -62,20 +75,17 @@ impl Dialect for TensorRtLlm {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         #[derive(Deserialize)]
         struct Reply {
-            /// A list if there are several beams.
+            /// A string, or a list of strings if there are several beams.
             text_output: Option<Value>,
             error: Option<Value>,
         }
-        let Reply { text_output, error } = parse(frame)?;
-        no_error(error)?;
+        let Reply { text_output, error } = parse_json(frame)?;
+        check_error_field(error)?;
         let text = text_output
             .as_ref()
             .and_then(|output| output.get(0).unwrap_or(output).as_str());
         let text = text.ok_or_else(|| ReplyError::Malformed("it has no `text_output`".into()))?;
-        Ok(Frame {
-            text: text.into(),
-            ..Frame::default()
-        })
+        Ok(Frame::of_text(text.into()))
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

@@ -1,13 +1,17 @@
-//! vLLM's old demo server at `/generate`. Every frame repeats the prompt and all output so far, and none has a count.
+//! The dialect of vLLM's old demo server, at `/generate`. Every frame repeats the prompt and all
+//! the output so far, and no frame has token counts.
 
 use std::borrow::Cow;
 
 use serde::Deserialize;
 
 use super::{
-    Dialect,
-    Feature::{self, *},
-    Fields, Frame, Framing, Generation, Generator, ReplyError, parse,
+    Dialect, Generation, Generator,
+    error::{ReplyError, parse_json},
+    fields::{Fields, SamplingNames},
+    frame::Frame,
+    framing::Framing,
+    options::Feature::{self, *},
 };
 use crate::{json::Object, protocol::backend::StreamText};
 
@@ -18,18 +22,16 @@ impl Generator for VllmLegacy {
         "/generate".into()
     }
 
-    /// An unknown key gives a 500, and later releases do not know the last two, so nothing is sent unasked.
+    /// Writes only the options that are set. The server answers 500 to an unknown field, and its
+    /// later releases do not know `best_of` and `use_beam_search`.
     fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
         Fields::default()
             .with("prompt", request.prompt.as_str())
             .with("max_tokens", request.max_tokens)
             .with("stream", request.stream)
-            .sampling(
-                &request.options,
-                ["seed", "repetition_penalty", "stop", "ignore_eos"],
-            )
+            .with_sampling(&request.options, SamplingNames::COMMON)
             .with("best_of", request.options.best_of)
-            .flag("use_beam_search", request.options.beam_search)
+            .with_flag("use_beam_search", request.options.beam_search)
     }
 
     fn features(&self) -> &'static [Feature] {
@@ -72,11 +74,8 @@ impl Dialect for VllmLegacy {
         struct Reply {
             text: Vec<String>,
         }
-        let Reply { text } = parse(frame)?;
-        Ok(Frame {
-            text: text.into_iter().next().unwrap_or_default(),
-            ..Frame::default()
-        })
+        let Reply { text } = parse_json(frame)?;
+        Ok(Frame::of_text(text.into_iter().next().unwrap_or_default()))
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

@@ -1,11 +1,16 @@
-//! Lets a request in on a ticket, in any of its three forms, and takes the ticket out of it.
+//! Decides whether a request may run on a worker: checks its route, and redeems its ticket.
+//!
+//! The ticket may be the Bearer token, or it may be in the JSON body, in one of the forms that
+//! [`take_ticket`] accepts. It is taken out of the body, so the engine never sees it.
 
 use bytes::Bytes;
 
 use crate::{
     dialect::prompt,
+    http::server::no_such_route,
     json::Object,
     protocol::{
+        backend::Backend,
         control::BENCHMARK,
         error::{ApiError, Cause},
         ids::TicketId,
@@ -16,20 +21,36 @@ use crate::{
     ticket::{Claims, TicketError, TicketVerifier, take_ticket},
 };
 
-/// The key under which requests with the static token are booked. No API key can have this name.
-const STATIC_KEY: &str = "(static token)";
+/// The key name under which the usage of requests with the static token is recorded. No API key can
+/// have this name.
+const STATIC_TOKEN_KEY: &str = "(static token)";
 
+/// Refuses a route that no backend serves. Call it first, so that no ticket is spent on such a
+/// route.
+pub fn check_route(path: &str) -> Result<(), ApiError> {
+    if Backend::any_serves(path) {
+        return Ok(());
+    }
+    let hint = "workers serve /generate, /generate_stream and their engine's inference routes";
+    Err(no_such_route(path, hint))
+}
+
+/// The credentials that one worker accepts.
 pub struct TicketAuth {
     pub verifier: TicketVerifier,
-    /// Old clients send a fixed `token` field in place of a ticket.
+    /// The digest of a fixed token that old clients send in the body's `token` field, in place of a
+    /// ticket.
     pub static_token: Option<Digest>,
-    /// A sidecar's benchmark of itself sends this in the same field.
+    /// The digest of the token that a sidecar's benchmark of itself sends in the `token` field.
     pub benchmark_token: Option<Digest>,
 }
 
-/// A request that may enter. A ticket in the header is spent even on a broken body, so that its slot is given back.
+/// A request that is allowed to run on a worker.
 pub struct AuthorizedRequest {
     pub info: RequestInfo,
+    /// The body without its ticket, or the reason why it could not be read. A request with a good
+    /// ticket in its header and a broken body still goes to the driver, whose report then frees the
+    /// slot that the gateway reserved for it.
     pub body: Result<Object, ApiError>,
 }
 
@@ -45,9 +66,39 @@ impl AuthorizedRequest {
     }
 }
 
+/// A fixed token that is accepted in place of a ticket.
+#[derive(Clone, Copy)]
+enum FixedToken {
+    Static,
+    Benchmark,
+}
+
+impl FixedToken {
+    /// Describes a request that came with this token, under a new random ticket id.
+    fn request_info(self) -> RequestInfo {
+        let (key, issuer) = match self {
+            // The sidecar fills in the issuer when it reports the request.
+            Self::Static => (STATIC_TOKEN_KEY, ""),
+            Self::Benchmark => (BENCHMARK, BENCHMARK),
+        };
+        let ticket = TicketId(rand::random());
+        RequestInfo::new(
+            ticket,
+            key.into(),
+            issuer.into(),
+            Flow::Ticket,
+            DEFAULT_COST,
+        )
+    }
+}
+
 impl TicketAuth {
-    /// `now` is in Unix seconds, by the gateway's clock. The claims are `None` for the static token, whose request
-    /// has an empty issuer.
+    /// Checks a request's credentials, and spends its ticket. Also returns the ticket's claims,
+    /// which are `None` if the request came with a fixed token.
+    ///
+    /// A ticket in the body takes precedence over a fixed token, and both over `bearer`. `now` is
+    /// in Unix seconds, by the gateway's clock.
+    #[deprecated(note = "rename:authorize")]
     pub fn admit(
         &self,
         route: &str,
@@ -55,41 +106,75 @@ impl TicketAuth {
         body: Result<Bytes, ApiError>,
         now: u64,
     ) -> Result<(AuthorizedRequest, Option<Claims>), ApiError> {
-        let (in_body, mut body) = match body
-            .and_then(|bytes| Ok(Object::parse(bytes)?))
-            .and_then(take_ticket)
-        {
-            Ok((signature, body)) => (signature, Ok(body)),
+        let parsed = body.and_then(|bytes| take_ticket(Object::parse(bytes)?));
+        let (ticket_in_body, mut body) = match parsed {
+            Ok((ticket, body)) => (ticket, Ok(body)),
+            // The header may hold a ticket, which is spent even though the body is broken.
             Err(error) if bearer.is_some() && error.cause != Cause::InvalidTicket => {
                 (None, Err(error))
             }
             Err(error) => return Err(error),
         };
+
         let token = body
             .as_ref()
             .ok()
             .and_then(|body| body.peek::<String>("token"));
-        let [is_static, is_benchmark] = [self.static_token, self.benchmark_token]
-            .map(|own| own.is_some_and(|digest| digest.matches(token.as_deref())));
-        let has_static_token = is_static || is_benchmark;
-        if has_static_token && let Ok(body) = &mut body {
+        let fixed_token = self.match_fixed_token(token.as_deref());
+        if fixed_token.is_some()
+            && let Ok(body) = &mut body
+        {
             body.remove("token");
         }
-        match in_body.as_deref().or(bearer.filter(|_| !has_static_token)).map(|s| self.verifier.redeem(s, now)) {
-            Some(Ok(claims)) => Ok((AuthorizedRequest::new(claims.request_info(), route, body), Some(claims))),
-Some(Err(error @ TicketError::TooManySpent)) => Err(Cause::WorkerBusy.because(error.to_string())),
-            // The real ticket may be in the body that could not be read, behind a header that holds an API key.
-            Some(Err(error)) => Err(body.err().unwrap_or_else(|| Cause::InvalidTicket.because(error.to_string()))),
-            None if has_static_token => {
-                let (key, issuer) = if is_benchmark { (BENCHMARK, BENCHMARK) } else { (STATIC_KEY, "") };
-                let (ticket, key, issuer) = (TicketId(rand::random()), key.into(), issuer.into());
-                Ok((AuthorizedRequest::new(RequestInfo::new(ticket, key, issuer, Flow::Ticket, DEFAULT_COST), route, body), None))
+
+        let ticket_in_header = if fixed_token.is_some() { None } else { bearer };
+        let Some(ticket) = ticket_in_body.as_deref().or(ticket_in_header) else {
+            return match fixed_token {
+                Some(fixed) => Ok((
+                    AuthorizedRequest::new(fixed.request_info(), route, body),
+                    None,
+                )),
+                None => Err(self.missing_ticket_error(token.as_deref())),
+            };
+        };
+        match self.verifier.redeem(ticket, now) {
+            Ok(claims) => {
+                let request = AuthorizedRequest::new(claims.request_info(), route, body);
+                Ok((request, Some(claims)))
             }
-            None => Err(Cause::InvalidTicket.because(match (token, self.static_token) {
-                (None, _) => "there is no ticket; get one from /route/ and send its `signature` as a Bearer token",
-                (Some(_), None) => "this worker takes no fixed `token`; send a ticket, or start it with --static-token",
-                (Some(_), Some(_)) => "the `token` is not this worker's static token",
-            })),
+            Err(error @ TicketError::TooManySpent) => {
+                Err(Cause::WorkerBusy.because(error.to_string()))
+            }
+            Err(error) => match body {
+                // The header may hold an API key, and the real ticket be in the unreadable body. So
+                // the body's error is the more useful one.
+                Err(body_error) => Err(body_error),
+                Ok(_) => Err(Cause::InvalidTicket.because(error.to_string())),
+            },
         }
+    }
+
+    /// Returns which of the worker's fixed tokens the body's `token` field is, if any.
+    fn match_fixed_token(&self, token: Option<&str>) -> Option<FixedToken> {
+        let matches = |digest: Option<Digest>| digest.is_some_and(|digest| digest.matches(token));
+        if matches(self.benchmark_token) {
+            Some(FixedToken::Benchmark)
+        } else if matches(self.static_token) {
+            Some(FixedToken::Static)
+        } else {
+            None
+        }
+    }
+
+    /// Makes the refusal for a request with no ticket, given the body's `token` field.
+    fn missing_ticket_error(&self, token: Option<&str>) -> ApiError {
+        let message = if token.is_none() {
+            "there is no ticket; get one from /route/ and send its `signature` as a Bearer token"
+        } else if self.static_token.is_none() {
+            "this worker takes no fixed `token`; send a ticket, or start it with --static-token"
+        } else {
+            "the `token` is not this worker's static token"
+        };
+        Cause::InvalidTicket.because(message)
     }
 }

@@ -1,18 +1,20 @@
-//! One request at the engine: its reply as it arrives, and the meter that reads along.
+//! One request at the engine. An [`Exchange`] sends it, reads the reply, and meters the reply by
+//! telling the request's slot guard about its tokens.
 //!
-//! Nothing is read until the client wants more, which is the back-pressure. Dropping the exchange closes the
-//! connection, which is how engines are told to stop.
+//! Nothing is read from the engine until the client wants more, which gives back-pressure. Dropping
+//! the exchange closes the connection, which is how an engine is told to stop generating.
 
 use std::{
+    fmt::Display,
     future::poll_fn,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 
-use super::{Identity, call::EngineRequest, lease::SlotGuard};
+use super::slot_guard::SlotGuard;
 use crate::{
-    dialect::{Frame, Reader, Reading, ReplyError, Tokens},
+    dialect::{Frame, Identity, Reader, Reading, ReplyError, Tokens, plan::EngineRequest},
     http::client::CallError,
     protocol::{
         control::EndpointLimits,
@@ -21,127 +23,135 @@ use crate::{
     transport::Upstream,
 };
 
-/// APIs open a stream with a few frames that hold no output. Any more must hold a kind that usher cannot read.
-const OPENING_FRAMES: u32 = 8;
+/// APIs open a stream with a few frames that hold no output, such as the role. Frames beyond this
+/// many must hold a kind of output that usher cannot read, so they count as output.
+const MAX_FRAMES_WITHOUT_OUTPUT: u32 = 8;
 
+/// A request that the engine has begun to answer.
 pub struct Exchange {
+    /// The engine's reply: its status, its headers and the rest of its body.
     pub upstream: Upstream,
-    pub lease: SlotGuard,
+    pub slot: SlotGuard,
+    /// Decodes the reply. The owner of the exchange feeds it the bytes that it reads.
     pub reader: Reader,
-    pub terms: EndpointLimits,
+    /// The endpoint's limits when the request was sent.
+    pub limits: EndpointLimits,
+    /// The estimated prompt tokens, which stand in until the engine gives its count.
     prompt_estimate: u32,
-    idle_frames: u32,
+    frames_without_output: u32,
 }
 
 impl Exchange {
+    /// Sends the request, whose body is taken out of it, and waits for the head of the reply.
     pub async fn open(
-        mut lease: SlotGuard,
+        mut slot: SlotGuard,
         identity: &Identity,
-        call: &mut EngineRequest,
+        request: &mut EngineRequest,
     ) -> Result<Self, ApiError> {
-        let (relay, headers) = (lease.relay.clone(), lease.caller.headers());
-        let (engine, terms) = (&relay.engine, relay.terms());
-        // A client that leaves before any answer has still had its prompt read.
-        lease.note_counts(
-            Tokens {
-                count: call.prompt_estimate,
-                estimated: true,
-            },
-            None,
-            Tokens::default(),
-        );
-        let sent = engine.send(
+        let driver = slot.driver.clone();
+        let headers = slot.caller.headers();
+        let limits = driver.terms();
+        // The engine does the prefill even for a client that leaves before any answer.
+        let prompt = Tokens {
+            count: request.prompt_estimate,
+            estimated: true,
+        };
+        slot.set_counts(prompt, None, Tokens::default());
+
+        let body = std::mem::take(&mut request.body);
+        let sending = driver.client.send(
             identity,
-            call.dialect,
-            &call.path,
-            std::mem::take(&mut call.body),
-            call.stream,
+            request.dialect,
+            &request.path,
+            body,
+            request.stream,
             headers,
         );
-        let sent = lease.wait_for(sent).await?;
-        let (text, limit) = (
-            engine.stream_text(),
-            if call.stream {
-                terms.max_event
-            } else {
-                terms.max_event.max(terms.max_body)
-            },
-        );
-        let upstream = match sent {
+        let upstream = match slot.wait_for_engine(sending).await? {
+            Ok(upstream) => upstream,
             Err(CallError::Refused {
                 status, message, ..
             }) => {
-                return Err(lease.fail(Cause::EngineRefused(status).because(message)));
+                return Err(slot.fail(Cause::EngineRefused(status).because(message)));
             }
-            sent => judge(&mut lease, sent, "did not answer")?,
+            Err(error) => return Err(fail_connection(&mut slot, "did not answer", error)),
         };
-        let reading = Reading {
-            stream: call.stream,
-            prompt_bytes: call.prompt_bytes,
-            text,
-            limit,
+
+        let max_frame_bytes = if request.stream {
+            limits.max_event
+        } else {
+            limits.max_event.max(limits.max_body)
         };
-        let reader = Reader::new(call.dialect, reading, &upstream.headers);
+        let options = Reading {
+            stream: request.stream,
+            prompt_bytes: request.prompt_bytes,
+            text: driver.client.stream_text(),
+            limit: max_frame_bytes,
+        };
+        let reader = Reader::new(request.dialect, options, &upstream.headers);
         if upstream.status.is_success() {
-            // In case the reply is left early, or cannot be read.
-            lease.note_counts(
-                reader.prompt_tokens(call.prompt_estimate),
-                None,
-                reader.output_tokens(),
-            );
+            // Any counts in the headers are kept, in case the body is left early or cannot be
+            // decoded.
+            let prompt = reader.prompt_tokens(request.prompt_estimate);
+            slot.set_counts(prompt, None, reader.output_tokens());
         }
         Ok(Self {
             upstream,
-            lease,
+            slot,
             reader,
-            terms,
-            prompt_estimate: call.prompt_estimate,
-            idle_frames: 0,
+            limits,
+            prompt_estimate: request.prompt_estimate,
+            frames_without_output: 0,
         })
     }
 
-    /// The next bytes of the reply, or `None` at its end.
+    /// Returns the next bytes of the reply, or `None` at its end. Fails the request if the
+    /// connection breaks or the engine hangs.
     pub async fn read(&mut self) -> Result<Option<Bytes>, ApiError> {
         poll_fn(|context| self.poll_read(context)).await
     }
 
+    /// Polls for what [`Self::read`] returns.
     pub fn poll_read(
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Result<Option<Bytes>, ApiError>> {
-        let read = ready!(self.lease.watch(
-            self.upstream.poll_read(context, self.reader.has_ended()),
-            context
-        ))?;
-        Poll::Ready(judge(&mut self.lease, read, "broke off its reply"))
+        let polled = self.upstream.poll_read(context, self.reader.has_ended());
+        Poll::Ready(match ready!(self.slot.watch_for_hang(polled, context))? {
+            Ok(bytes) => Ok(bytes),
+            Err(error) => Err(fail_connection(
+                &mut self.slot,
+                "broke off its reply",
+                error,
+            )),
+        })
     }
 
-    /// The next frame of what the reader has been fed, metered.
+    /// Returns the next frame of the bytes that the reader has been fed, and records its tokens.
     pub fn next_frame(&mut self) -> Result<Option<Frame>, ReplyError> {
         let Some(frame) = self.reader.next_frame()? else {
             return Ok(None);
         };
-        let (prompt, output) = self.tokens();
-        self.lease
-            .note_counts(prompt, self.reader.cached_tokens(), output);
-        self.idle_frames = self
-            .idle_frames
-            .saturating_add((!frame.has_output()).into());
-        if frame.has_output() || self.idle_frames > OPENING_FRAMES {
-            self.lease.note_output(output.count);
+        let output = self.reader.output_tokens();
+        self.slot
+            .set_counts(self.prompt_tokens(), self.reader.cached_tokens(), output);
+        if !frame.has_output() {
+            self.frames_without_output = self.frames_without_output.saturating_add(1);
+        }
+        if frame.has_output() || self.frames_without_output > MAX_FRAMES_WITHOUT_OUTPUT {
+            self.slot.record_output(output.count);
         }
         Ok(Some(frame))
     }
 
-    pub fn tokens(&self) -> (Tokens, Tokens) {
-        (
-            self.reader.prompt_tokens(self.prompt_estimate),
-            self.reader.output_tokens(),
-        )
+    /// Returns the engine's count of prompt tokens if it has given one, and the estimate otherwise.
+    pub fn prompt_tokens(&self) -> Tokens {
+        self.reader.prompt_tokens(self.prompt_estimate)
     }
 
+    /// Ends the request because of a bad reply, and returns the error for the client.
     pub fn fail(&mut self, error: ReplyError) -> ApiError {
-        self.lease.fail(match error {
+        self.slot.fail(match error {
             ReplyError::Refused(status, _) => {
                 Cause::EngineRefused(status).because(error.to_string())
             }
@@ -154,13 +164,9 @@ impl Exchange {
     }
 }
 
-fn judge<T>(
-    lease: &mut SlotGuard,
-    result: Result<T, impl std::fmt::Display>,
-    failed: &str,
-) -> Result<T, ApiError> {
-    result.map_err(|error| {
-        lease.relay.probe_now.notify_one();
-        lease.fail(Cause::WorkerFailed.because(format!("the engine {failed} ({error})")))
-    })
+/// Ends a request whose connection to the engine failed, and has the engine probed at once.
+/// `what_happened` completes "the engine ..." in the error for the client.
+fn fail_connection(slot: &mut SlotGuard, what_happened: &str, error: impl Display) -> ApiError {
+    slot.driver.probe_soon();
+    slot.fail(Cause::WorkerFailed.because(format!("the engine {what_happened} ({error})")))
 }

@@ -1,4 +1,10 @@
 //! Accounts for requests that reach the engine without passing through its driver.
+//!
+//! Another vendor's sidecar, such as Vast's PyWorker, takes requests straight from clients and
+//! tells the gateway about them. Entering them in the driver's journal makes them count as load and
+//! as usage.
+
+use std::time::Instant;
 
 use tokio::sync::oneshot;
 
@@ -8,31 +14,27 @@ use crate::{
     slots::{Ending, Entry},
 };
 
-/// Another vendor's sidecar may take requests straight from clients, and then tells of them.
 impl EngineDriver {
+    /// Records that a client is sending a request straight to the other sidecar.
+    #[deprecated(note = "rename:open_external")]
     pub fn open_unseen(&self, entry: Entry) {
-        self.change(|state| {
-            state
-                .journal
-                .admit(entry, oneshot::channel().0, std::time::Instant::now())
-        });
+        // No task here waits for this request's slot, so the receiver is not kept.
+        let (waker, _) = oneshot::channel();
+        self.update(|state| state.journal.admit(entry, waker, Instant::now()));
     }
 
+    /// Records the end of an external request, with the token counts in `counts`.
+    #[deprecated(note = "rename:close_external")]
     pub fn close_unseen(&self, ticket: TicketId, ending: Ending, counts: Measure) {
-        self.change(|state| {
-            state
-                .journal
-                .finish(ticket, ending, counts, std::time::Instant::now())
-        });
+        self.update(|state| state.journal.finish(ticket, ending, counts, Instant::now()));
     }
 
+    /// Sets the number of requests that the engine has beyond those in the journal.
+    #[deprecated(note = "rename:set_foreign_requests")]
     pub fn set_foreign(&self, requests: u32) {
-        if std::mem::replace(&mut self.state.lock().foreign, requests) != requests {
-            self.change(|_| ());
+        let previous = std::mem::replace(&mut self.state.lock().foreign_requests, requests);
+        if previous != requests {
+            self.publish_change();
         }
-    }
-
-    pub fn probe_soon(&self) {
-        self.probe_now.notify_one();
     }
 }

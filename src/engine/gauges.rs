@@ -1,5 +1,8 @@
-//! Reads the engine's own gauges, for what its replies do not show: load from elsewhere, its size, and progress on
-//! requests that do not stream.
+//! Polls the engine's own metrics page, for three things that its replies do not show:
+//!
+//! - *Foreign* requests, which someone sends to the engine without going through this driver.
+//! - The engine's slots, if it does not state them.
+//! - Whether it makes progress on requests that do not stream, which helps to detect a hang.
 
 use std::time::{Duration, Instant};
 
@@ -8,76 +11,94 @@ use tokio::time::sleep;
 use super::{EngineDriver, State};
 use crate::dialect::Gauges;
 
-/// Writing the page costs a Python engine some milliseconds of the thread that streams its tokens.
-const INTERVAL: Duration = Duration::from_secs(2);
-/// For an engine that has never shown any.
-const RETRY: Duration = Duration::from_secs(30);
-
-#[derive(Default)]
-struct Readings {
-    last: Option<Gauges>,
-    /// At the last reading: the most requests of this relay, and how many the gauges had beyond that.
-    peak: u32,
-    excess: u32,
-    /// The progress counter has been seen to move.
-    counts_progress: bool,
-}
+/// The pause between readings. Writing the page costs a Python engine some milliseconds on the
+/// thread that streams its tokens.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// The pause between readings for a healthy engine that has never shown a known gauge.
+const POLL_INTERVAL_WITHOUT_GAUGES: Duration = Duration::from_secs(30);
 
 impl EngineDriver {
-    /// Never returns.
-    pub(super) async fn follow_gauges(&self) {
-        let mut readings = Readings::default();
+    /// Reads the engine's gauges for as long as it is polled. Never returns.
+    pub(super) async fn poll_gauges(&self) {
+        let mut history = GaugeHistory::default();
         loop {
             let is_healthy = self.is_healthy();
             let gauges = if is_healthy {
-                self.engine.gauges().await
+                self.client.gauges().await
             } else {
                 None
             };
             let has_changed = {
                 let state = &mut *self.state.lock();
-                let before = (state.foreign, state.slot_guess.slots());
-                readings.take(gauges, state, Instant::now());
-                before != (state.foreign, state.slot_guess.slots())
+                let before = (state.foreign_requests, state.slot_guess.slots());
+                history.apply(gauges, state, Instant::now());
+                before != (state.foreign_requests, state.slot_guess.slots())
             };
             if has_changed {
-                self.change(|_| ());
+                self.publish_change();
             }
-            sleep(if is_healthy && readings.last.is_none() {
-                RETRY
+            let has_no_gauges = is_healthy && history.last_gauges.is_none();
+            let pause = if has_no_gauges {
+                POLL_INTERVAL_WITHOUT_GAUGES
             } else {
-                INTERVAL
-            })
-            .await;
+                POLL_INTERVAL
+            };
+            sleep(pause).await;
         }
     }
 }
 
-impl Readings {
-    fn take(&mut self, gauges: Option<Gauges>, state: &mut State, now: Instant) {
-        let peak = std::mem::replace(&mut state.peak_running, state.journal.running());
-        // Gauges lag, so any request that was here lately may still be in them, and one reading is not trusted.
-        let requests = gauges.map_or(0, |gauges| gauges.running.saturating_add(gauges.waiting));
-        let excess = requests.saturating_sub(peak.max(self.peak));
-        state.foreign = excess.min(self.excess);
-        (self.excess, self.peak) = (excess, peak);
+/// What is kept from earlier readings, to compare the next one with.
+#[derive(Default)]
+struct GaugeHistory {
+    /// The last reading that succeeded.
+    last_gauges: Option<Gauges>,
+    /// The most requests that the driver ran at once, between the previous two readings.
+    previous_peak: u32,
+    /// The requests in the previous reading that the driver's own could not explain.
+    previous_excess: u32,
+    /// Whether the progress counter has ever moved. Until it has, its standing still means nothing.
+    has_progress_counter: bool,
+}
 
-        let has_moved = gauges
-            .zip(self.last)
-            .map(|(now, before)| now.progress != before.progress);
-        self.counts_progress |= has_moved == Some(true);
-        match has_moved {
-            Some(true) => state.journal.saw_output(now),
-            // A page that does not come proves nothing, unless the engine fails its probes too.
-            None if state.health.condition().is_ready() => {}
-            _ if self.counts_progress => state.journal.saw_no_output(now),
-            _ => {}
-        }
+impl GaugeHistory {
+    /// Updates the driver's state from a reading, which is `None` if no gauges could be read.
+    fn apply(&mut self, gauges: Option<Gauges>, state: &mut State, now: Instant) {
+        let peak = state.peak_running;
+        state.peak_running = state.journal.running();
+
+        // Gauges lag, so they may still count any request that the driver ran in the last two
+        // intervals. An excess is believed only if two readings in a row show it. With peaks of 4
+        // and 6, a reading of 9 is an excess of 3; if the previous excess was 2, then 2 requests
+        // are foreign.
+        let engine_requests =
+            gauges.map_or(0, |gauges| gauges.running.saturating_add(gauges.waiting));
+        let excess = engine_requests.saturating_sub(peak.max(self.previous_peak));
+        state.foreign_requests = excess.min(self.previous_excess);
+        self.previous_excess = excess;
+        self.previous_peak = peak;
+
+        self.record_progress(gauges, state, now);
         if let Some(gauges) = gauges {
+            let peak_with_foreign = peak.saturating_add(excess);
             state
                 .slot_guess
-                .observe(gauges.running, gauges.waiting, peak.saturating_add(excess));
-            self.last = Some(gauges);
+                .observe(gauges.running, gauges.waiting, peak_with_foreign);
+            self.last_gauges = Some(gauges);
+        }
+    }
+
+    /// Tells the journal whether the engine has generated tokens since the last reading.
+    fn record_progress(&mut self, gauges: Option<Gauges>, state: &mut State, now: Instant) {
+        match gauges.zip(self.last_gauges) {
+            Some((current, last)) if current.progress != last.progress => {
+                self.has_progress_counter = true;
+                state.journal.saw_output(now);
+            }
+            // A missing page proves nothing, unless the engine fails its probes too.
+            None if state.health.condition().is_ready() => {}
+            _ if self.has_progress_counter => state.journal.saw_no_output(now),
+            _ => {}
         }
     }
 }

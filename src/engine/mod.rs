@@ -1,18 +1,37 @@
-//! Stands in front of one engine: holds requests to its slots, forwards them, meters them and watches its health.
+//! The engine driver, which stands in front of one inference engine. It holds requests to the
+//! engine's slots, forwards them, meters their replies and probes the engine's health.
 //!
-//! A sidecar runs one relay. A gateway runs one for each bare engine, and reads its reports like a sidecar's.
+//! A sidecar runs one [`EngineDriver`]. A gateway runs one for each bare engine (an engine with no
+//! sidecar), and reads its reports as it would a sidecar's. What is specific to a kind of engine is
+//! in `dialect`, and not here.
+//!
+//! A request passes through these files:
+//!
+//! 1. `auth` checks its ticket, unless the gateway's proxy sent it.
+//! 2. [`EngineDriver::forward`] has `dialect` plan what to send.
+//! 3. `slot_guard` waits for a slot, and holds it until the reply ends.
+//! 4. `exchange` sends the request through `client`, and meters the reply.
+//! 5. `passthrough` or `translate` turns the reply into the client's response.
+//!
+//! In the background, `monitor` probes the engine and `gauges` reads its metrics. A [`Reporter`]
+//! makes the reports for one gateway.
+//!
+//! # Lock order
+//!
+//! The driver has one lock, `EngineDriver::state`, and it is innermost: a caller may hold locks of
+//! its own, and the driver takes no other lock while it holds this one. It is never held across an
+//! `await`, and `changed` is signalled only after it is released.
 
 mod auth;
-mod body;
-mod call;
-mod engine;
+mod client;
 mod exchange;
 mod external;
 mod gauges;
-mod lease;
 mod monitor;
-mod pass;
+mod passthrough;
 mod reporter;
+mod slot_guard;
+mod streaming_body;
 mod translate;
 mod trial;
 
@@ -26,70 +45,90 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 
 pub use self::{
-    auth::{AuthorizedRequest, TicketAuth},
-    call::check_route,
-    engine::{Engine, Identity, ProbeError},
-    pass::pass_unread,
+    auth::{AuthorizedRequest, TicketAuth, check_route},
+    client::{Engine, ProbeError},
+    passthrough::pass_unread,
     reporter::Reporter,
 };
-use self::{call::EngineRequest, exchange::Exchange, lease::SlotGuard};
+use self::{exchange::Exchange, slot_guard::SlotGuard};
+pub use crate::dialect::Identity;
 use crate::{
-    dialect::EMBEDDINGS_PATH,
-    http::request::Caller,
+    dialect::{
+        EMBEDDINGS_PATH,
+        plan::{EngineRequest, PlanError},
+        quirks::blames_the_request,
+    },
+    http::{request::Caller, server::no_such_route},
+    json::Object,
     protocol::{
         control::{EndpointLimits, Outcome},
         error::{ApiError, Cause},
         status::{Condition, WorkerState},
     },
-    request::RequestKind,
+    request::{RequestInfo, RequestKind},
     routing::Health,
     slots::{Entry, Journal, SlotGuess},
     transport::Transport,
 };
 
-const WARNING_GAP: Duration = Duration::from_secs(1);
+/// The least time between two warnings about failed requests. An engine that dies fails all its
+/// requests at once, and a warning for each would bury the engine's own last lines in the log.
+const MIN_WARNING_INTERVAL: Duration = Duration::from_secs(1);
+/// The `Retry-After` of a request that is refused because the worker is starting or stopping.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// Runs requests on one engine, and keeps track of its health and its load.
 pub struct EngineDriver {
-    engine: Engine,
+    client: Engine,
+    /// The name of the endpoint that the engine serves.
     endpoint: Arc<str>,
     state: Mutex<State>,
-    /// Rung on every change that a report would show.
+    /// Signalled on every change that a report would show.
     changed: watch::Sender<()>,
-    /// A trial is running.
-    trying: AtomicBool,
-    probe_now: Notify,
+    is_trial_running: AtomicBool,
+    /// Wakes the monitor for an early probe.
+    probe_requested: Notify,
 }
 
+/// All that the driver's lock protects.
 struct State {
+    /// The open and finished requests. A request that waits for a slot is woken through its sender.
     journal: Journal<oneshot::Sender<()>>,
     health: Health,
+    /// What the engine was last identified as, or `None` until it has answered once.
     identity: Option<Arc<Identity>>,
-    terms: EndpointLimits,
+    limits: EndpointLimits,
     phase: Phase,
-    /// One count for all reporters, since one may take over a gateway from another.
-    reports: u64,
-    /// The most requests that ran since the engine's gauges were read, and those that the gauges had beyond that.
+    /// The number of reports made so far. All reporters share this count, because one may take over
+    /// reporting to a gateway from another.
+    report_count: u64,
+    /// The most requests that ran at once since the engine's gauges were last read.
     peak_running: u32,
-    foreign: u32,
+    /// The requests that the engine has, but that did not come through this driver.
+    foreign_requests: u32,
+    /// An estimate of the slots, for an engine that does not state them.
     slot_guess: SlotGuess,
-    /// Whether all requests so far were for embeddings. Such an engine may be unable to write.
-    only_embeds: Option<bool>,
+    /// Whether every client request so far was for embeddings, or `None` before the first. Such an
+    /// engine may be unable to generate text.
+    only_embeddings: Option<bool>,
     /// When a failed request was last logged as a warning.
-    warned_at: Option<Instant>,
+    last_warning_at: Option<Instant>,
 }
 
+/// How far a driver has got in shutting down.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Serving,
-    /// Asks for no more tickets, but honours those that are on their way.
+    /// Reports tell the gateways to issue no more tickets, but those already issued are accepted.
     Draining,
-    /// Only finishes what it has.
+    /// New requests are refused, and the open ones run to their end.
     Closed,
 }
 
 impl EngineDriver {
-    pub fn new(engine: Engine, endpoint: Arc<str>, terms: EndpointLimits) -> Arc<Self> {
-        let settings = &engine.settings;
+    /// Makes a driver that refuses requests until [`Self::monitor`] has identified the engine.
+    pub fn new(client: Engine, endpoint: Arc<str>, limits: EndpointLimits) -> Arc<Self> {
+        let settings = client.settings();
         let state = State {
             journal: Journal::new(settings.max_waiting, Instant::now()),
             health: Health::starting(format!(
@@ -97,149 +136,188 @@ impl EngineDriver {
                 settings.url
             )),
             identity: None,
-            terms,
+            limits,
             phase: Phase::Serving,
-            reports: 0,
+            report_count: 0,
             peak_running: 0,
-            foreign: 0,
+            foreign_requests: 0,
             slot_guess: SlotGuess::default(),
-            only_embeds: None,
-            warned_at: None,
+            only_embeddings: None,
+            last_warning_at: None,
         };
         Arc::new(Self {
-            engine,
+            client,
             endpoint,
             state: Mutex::new(state),
             changed: watch::Sender::new(()),
-            trying: AtomicBool::new(false),
-            probe_now: Notify::new(),
+            is_trial_running: AtomicBool::new(false),
+            probe_requested: Notify::new(),
         })
     }
 
-    /// Runs a request that the door has let in. However it ends, its ticket appears in a report as finished.
+    /// Runs a request on the engine, and returns the response for the client. However the request
+    /// ends, its ticket appears as finished in a later report.
     pub async fn forward(
         self: &Arc<Self>,
-        entrant: AuthorizedRequest,
+        request: AuthorizedRequest,
         caller: Caller,
     ) -> Result<Response, ApiError> {
-        let AuthorizedRequest { info, body } = entrant;
-        let (path, cost, proxied) = (&*info.route, info.cost, info.is_proxied());
-        let entry = Entry::of(&info);
-        let prepared = self.identity().and_then(|identity| {
-            let call = EngineRequest::plan(&identity, &self.endpoint, &info, body?)?;
-            Ok((identity, call))
-        });
-        let (identity, mut call) = prepared.inspect_err(|error| {
-            self.change(|state| {
-                state
-                    .journal
-                    .turn_away(entry.clone(), outcome_of(error.cause))
-            });
-        })?;
+        let AuthorizedRequest { info, body } = request;
+        let mut entry = Entry::of(&info);
+        let (identity, mut planned) = match self.plan(&info, body) {
+            Ok(plan) => plan,
+            Err(error) => {
+                self.update(|state| state.journal.turn_away(entry, outcome_of(error.cause)));
+                return Err(error);
+            }
+        };
+
+        let is_embedding = info.route == EMBEDDINGS_PATH;
         if info.kind() == RequestKind::Client {
-            *self.state.lock().only_embeds.get_or_insert(true) &= path == EMBEDDINGS_PATH;
+            *self.state.lock().only_embeddings.get_or_insert(true) &= is_embedding;
         }
-        let limit = if path == EMBEDDINGS_PATH {
+        let output_limit = if is_embedding {
             Some(1)
         } else {
-            call.output_limit
+            planned.output_limit
         };
-        let (output, bounded) = (limit.unwrap_or(cost), limit.is_some());
-        let entry = Entry {
-            prompt: call.prompt_estimate,
-            output,
-            bounded,
-            streamed: call.stream,
-            ..entry
-        };
-        let lease = SlotGuard::acquire(self, entry, caller).await?;
-        let exchange = Exchange::open(lease, &identity, &mut call).await?;
-        match call.translation {
-            None => pass::respond(exchange, proxied).await,
-            Some(translation) => translate::respond(exchange, translation, proxied).await,
+        entry.prompt = planned.prompt_estimate;
+        entry.output = output_limit.unwrap_or(info.cost);
+        entry.bounded = output_limit.is_some();
+        entry.streamed = planned.stream;
+
+        let slot = SlotGuard::acquire(self, entry, caller).await?;
+        let exchange = Exchange::open(slot, &identity, &mut planned).await?;
+        match planned.translation {
+            None => passthrough::respond(exchange, info.flow).await,
+            Some(translation) => translate::respond(exchange, translation, info.flow).await,
         }
     }
 
-    /// Returns the way by which the engine is reached.
+    /// Returns the transport by which the engine is reached.
     pub fn transport(&self) -> &Arc<dyn Transport> {
-        self.engine.transport()
+        self.client.transport()
     }
 
+    /// Returns the worker's state and the reason for it, as a report would give them.
     pub fn condition(&self) -> Condition {
         self.state.lock().condition()
     }
 
+    /// Returns the engine's slots, if the engine or its settings state them.
     pub fn slots(&self) -> Option<u32> {
         self.state.lock().identity.as_ref()?.slots
     }
 
+    /// Returns the endpoint's limits that the driver follows.
+    #[deprecated(note = "rename:limits")]
     pub fn terms(&self) -> EndpointLimits {
-        self.state.lock().terms
+        self.state.lock().limits
     }
 
-    pub fn set_terms(&self, terms: EndpointLimits) {
-        self.change(|state| {
-            if std::mem::replace(&mut state.terms, terms).backend != terms.backend {
+    /// Replaces the endpoint's limits. If they name another backend, the engine is out of service
+    /// until it has been identified again.
+    #[deprecated(note = "rename:set_limits")]
+    pub fn set_terms(&self, limits: EndpointLimits) {
+        self.update(|state| {
+            if state.limits.backend != limits.backend {
                 state.health = Health::starting(
                     "the engine is being looked at again, with the endpoint's backend",
                 );
             }
+            state.limits = limits;
         });
-        self.probe_now.notify_one();
+        self.probe_soon();
     }
 
-    /// For news that the relay itself does not have.
-    pub fn call_for_reports(&self) {
+    /// Asks the monitor to probe the engine before the usual interval is over.
+    pub fn probe_soon(&self) {
+        self.probe_requested.notify_one();
+    }
+
+    /// Makes every reporter's next report due, for a change that happened outside the driver.
+    pub fn request_reports(&self) {
         self.changed.send_replace(());
     }
 
-    pub fn enter(&self, phase: Phase) {
-        self.change(|state| state.phase = phase);
+    pub fn set_phase(&self, phase: Phase) {
+        self.update(|state| state.phase = phase);
     }
 
-    /// Takes the engine out of service without waiting for probes to fail.
-    pub fn engine_exited(&self, reason: String) {
-        self.change(|state| state.health.condemn(reason));
+    /// Takes the engine out of service at once, without waiting for probes to fail.
+    pub fn mark_engine_exited(&self, reason: String) {
+        self.update(|state| state.health.condemn(reason));
     }
 
+    /// Returns the number of requests that are running or waiting for a slot.
     pub fn open_requests(&self) -> usize {
         self.state.lock().journal.open_count()
     }
 
+    /// Tells whether any open request has a ticket from the gateway with this id.
     pub fn has_open_from(&self, issuer: &str) -> bool {
         self.state.lock().journal.has_open_from(issuer)
     }
 
-    pub async fn idle(&self) {
+    /// Returns once no request is open.
+    pub async fn wait_until_idle(&self) {
         let mut changes = self.changed.subscribe();
         while self.open_requests() > 0 && changes.changed().await.is_ok() {}
     }
 
-    fn identity(&self) -> Result<Arc<Identity>, ApiError> {
-        let state = self.state.lock();
-        let refusal = match &state.identity {
-            _ if state.phase == Phase::Closed => {
-                Cause::WorkerBusy.because("this worker is shutting down; ask /route/ for another")
+    /// Works out what to send to the engine for a request, or why the request is refused.
+    fn plan(
+        &self,
+        info: &RequestInfo,
+        body: Result<Object, ApiError>,
+    ) -> Result<(Arc<Identity>, EngineRequest), ApiError> {
+        let identity = self.identity_if_accepting()?;
+        match EngineRequest::plan(&identity, &self.endpoint, info, body?) {
+            Ok(planned) => Ok((identity, planned)),
+            Err(PlanError::BadBody(error)) => Err(error),
+            Err(PlanError::NoSuchRoute { served }) => {
+                let hint = format!("this worker serves {}", served.join(", "));
+                Err(no_such_route(&info.route, &hint))
             }
-            Some(identity) => return Ok(identity.clone()),
-            None => Cause::NoWorkers
-                .because("this worker's engine is still starting; try again shortly"),
-        };
-        Err(refusal.retry_after(Duration::from_secs(1)))
+        }
     }
 
-    /// Changes the state, hands any slot that is now free to a waiting request, and calls for a report.
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    /// Returns the engine's identity, or the refusal for a client if the driver accepts no
+    /// requests.
+    fn identity_if_accepting(&self) -> Result<Arc<Identity>, ApiError> {
+        let state = self.state.lock();
+        let refusal = if state.phase == Phase::Closed {
+            Cause::WorkerBusy.because("this worker is shutting down; ask /route/ for another")
+        } else if let Some(identity) = &state.identity {
+            return Ok(identity.clone());
+        } else {
+            Cause::NoWorkers.because("this worker's engine is still starting; try again shortly")
+        };
+        Err(refusal.retry_after(RETRY_AFTER))
+    }
+
+    /// Changes the state, gives any slots that have come free to waiting requests, and makes a
+    /// report due.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let result = change(&mut state);
         while let Some(waiter) = state.journal.promote(Instant::now()) {
-            // If the request has just left, its lease is about to give the slot back.
+            // This fails if the request has just left. Its guard then gives the slot back.
             let _ = waiter.send(());
         }
         state.peak_running = state.peak_running.max(state.journal.running());
         drop(state);
         self.changed.send_replace(());
         result
+    }
+
+    /// Does what follows an [`Self::update`], for a change that was made under the lock directly.
+    fn publish_change(&self) {
+        self.update(|_| ());
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.state.lock().health.condition().is_ready()
     }
 }
 
@@ -253,23 +331,28 @@ impl State {
         }
     }
 
-    /// An engine that dies fails all its requests at once, and a warning for each would bury its last words.
-    fn may_warn(&mut self, now: Instant) -> bool {
+    /// Tells whether a failed request may be logged as a warning, and if so, counts that warning.
+    fn try_claim_warning(&mut self, now: Instant) -> bool {
         let is_due = self
-            .warned_at
-            .is_none_or(|at| now.duration_since(at) >= WARNING_GAP);
+            .last_warning_at
+            .is_none_or(|at| now.duration_since(at) >= MIN_WARNING_INTERVAL);
         if is_due {
-            self.warned_at = Some(now);
+            self.last_warning_at = Some(now);
         }
         is_due
     }
 }
 
+/// Returns the outcome under which a request that ended with this error is reported.
 fn outcome_of(cause: Cause) -> Outcome {
-    match (cause, cause.status().as_u16()) {
-        (Cause::NoRoom | Cause::NoWorkers, _) | (_, 429) => Outcome::Refused,
-        // llama.cpp answers 501 to a request for what it was not started to do.
-        (_, 400..=499 | 501) => Outcome::Invalid,
-        _ => Outcome::Failed,
+    let status = cause.status();
+    if matches!(cause, Cause::NoRoom | Cause::NoWorkers)
+        || status == http::StatusCode::TOO_MANY_REQUESTS
+    {
+        Outcome::Refused
+    } else if blames_the_request(status) {
+        Outcome::Invalid
+    } else {
+        Outcome::Failed
     }
 }

@@ -1,108 +1,136 @@
-//! Probes the engine for as long as the relay lives.
+//! Identifies the engine and probes its health, for as long as the driver runs.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep_until};
 
-use super::{EngineDriver, Identity, engine::ProbeError};
-use crate::protocol::control::EndpointLimits;
+use super::{EngineDriver, client::ProbeError};
+use crate::{dialect::Identity, protocol::backend::Backend};
 
-/// The pause between probes while the verdict is in doubt or bad, so that a change is confirmed quickly.
-const EAGER_INTERVAL: Duration = Duration::from_millis(400);
+/// The time between probes while the engine is unhealthy or has just failed one, so that a change
+/// is confirmed quickly. It also limits how often failing requests can trigger a probe.
+const FAST_PROBE_INTERVAL: Duration = Duration::from_millis(400);
 
 impl EngineDriver {
-    /// Never returns: drop it to stop.
+    /// Probes the engine and reads its gauges. Never returns: drop the future to stop it.
     pub async fn monitor(self: &Arc<Self>) {
-        if self.engine.transport.probes_reach_routes() {
-            tokio::join!(self.keep_probing(), self.follow_gauges());
+        if self.transport().probes_reach_routes() {
+            tokio::join!(self.keep_probing(), self.poll_gauges());
         } else {
             self.keep_probing().await;
         }
     }
 
     async fn keep_probing(self: &Arc<Self>) {
-        let mut trusted: Option<Arc<Identity>> = None;
+        // This is `None` after any failure. The engine is then identified anew, because it may have
+        // come back with another model.
+        let mut confirmed: Option<Arc<Identity>> = None;
         loop {
-            let began = Instant::now();
-            // An engine that is too busy for a probe is not dead.
-            let is_working = || self.state.lock().journal.last_output() > began.into_std();
-            // After any failure the engine is identified anew, since it may come back with another model.
-            let (was_ready, backend) = (self.is_healthy(), self.terms().backend);
-            let result = match trusted.filter(|_| was_ready) {
-                Some(identity) => match self.engine.probe(&identity).await {
-                    Err(ProbeError::TimedOut) if is_working() => Ok(identity),
-                    result => result.map(|()| identity),
-                },
-                None => match (
-                    self.engine.identify(Some(&self.endpoint), backend).await,
-                    self.identity(),
-                ) {
-                    (Err(ProbeError::TimedOut), Ok(known)) if is_working() => Ok(known),
-                    (result, _) => result.map(Arc::new),
-                },
+            let started = Instant::now();
+            let was_healthy = self.is_healthy();
+            let backend = self.terms().backend;
+            let result = match confirmed {
+                Some(identity) if was_healthy => self.probe(identity, started).await,
+                _ => self.identify(backend, started).await,
             };
-            trusted = result.as_ref().ok().cloned();
+            confirmed = result.as_ref().ok().cloned();
+            // The result is stale if the endpoint's backend changed during the calls.
             if self.terms().backend == backend {
-                self.observe(result);
+                self.record_probe(result);
             }
 
-            let EndpointLimits {
-                probe_interval: interval,
-                stall_timeout,
-                ..
-            } = self.terms();
-            // Behind another vendor's sidecar, the engine may have no route for a canary.
-            if self.engine.transport.probes_reach_routes()
-                && self
-                    .state
-                    .lock()
-                    .journal
-                    .needs_canary(stall_timeout, Instant::now().into_std())
-            {
-                self.start_trial();
-            }
-            sleep_until(began + interval.min(EAGER_INTERVAL)).await;
-            if trusted.is_some() && self.is_healthy() {
+            let limits = self.terms();
+            self.start_trial_if_too_quiet(limits.stall_timeout);
+            sleep_until(started + limits.probe_interval.min(FAST_PROBE_INTERVAL)).await;
+            if confirmed.is_some() && self.is_healthy() {
                 tokio::select! {
-                    () = sleep_until(began + interval) => {}
-                    () = self.probe_now.notified() => {}
+                    () = sleep_until(started + limits.probe_interval) => {}
+                    () = self.probe_requested.notified() => {}
                 }
             }
         }
     }
 
-    pub(super) fn is_healthy(&self) -> bool {
-        self.state.lock().health.condition().is_ready()
+    /// Probes an engine whose identity is known, and returns that identity if the engine is alive.
+    async fn probe(
+        &self,
+        identity: Arc<Identity>,
+        started: Instant,
+    ) -> Result<Arc<Identity>, ProbeError> {
+        match self.client.probe(&identity).await {
+            Ok(()) => Ok(identity),
+            Err(ProbeError::TimedOut) if self.has_output_since(started) => Ok(identity),
+            Err(error) => Err(error),
+        }
     }
 
-    fn observe(&self, result: Result<Arc<Identity>, ProbeError>) {
+    /// Asks the engine what it is. An engine that is too busy to answer keeps its last identity.
+    async fn identify(
+        &self,
+        backend: Option<Backend>,
+        started: Instant,
+    ) -> Result<Arc<Identity>, ProbeError> {
+        let result = self.client.identify(Some(&self.endpoint), backend).await;
+        if matches!(result, Err(ProbeError::TimedOut))
+            && let Ok(last_identity) = self.identity_if_accepting()
+            && self.has_output_since(started)
+        {
+            return Ok(last_identity);
+        }
+        result.map(Arc::new)
+    }
+
+    /// Tells whether the engine has generated a token since `start`. If so, a probe that timed out
+    /// shows that the engine is busy, and not that it is dead.
+    fn has_output_since(&self, start: Instant) -> bool {
+        self.state.lock().journal.last_output() > start.into_std()
+    }
+
+    /// Starts a trial if the engine has long been silent, and no open request would reveal a hang.
+    fn start_trial_if_too_quiet(self: &Arc<Self>, stall_timeout: Option<Duration>) {
+        // Behind another vendor's sidecar, the engine may have no route for a trial.
+        if !self.transport().probes_reach_routes() {
+            return;
+        }
+        let is_too_quiet = self
+            .state
+            .lock()
+            .journal
+            .needs_canary(stall_timeout, Instant::now().into_std());
+        if is_too_quiet {
+            self.start_trial();
+        }
+    }
+
+    /// Updates the engine's health and identity from a probe, and reports and logs any change.
+    fn record_probe(&self, result: Result<Arc<Identity>, ProbeError>) {
+        let url = self.client.url();
         let mut state = self.state.lock();
         let before = (state.health.condition().clone(), state.identity.clone());
-        let url = self.engine.url();
-        state.health.observe(
-            result
-                .as_ref()
-                .map(drop)
-                .map_err(|error| format!("the engine at {url} {error}")),
-        );
-        if let Ok(identity) = result {
-            state.journal.set_slots(identity.slots);
-            state.identity = Some(identity);
+        match result {
+            Ok(identity) => {
+                state.health.observe(Ok(()));
+                state.journal.set_slots(identity.slots);
+                state.identity = Some(identity);
+            }
+            Err(error) => state
+                .health
+                .observe(Err(format!("the engine at {url} {error}"))),
         }
         let after = (state.health.condition().clone(), state.identity.clone());
         drop(state);
         if after == before {
             return;
         }
-        self.change(|_| ());
+        self.publish_change();
         match after {
-            (condition, Some(engine)) if condition.is_ready() => {
+            (condition, Some(identity)) if condition.is_ready() => {
                 let Identity {
                     backend,
                     model,
                     slots,
                     ..
-                } = &*engine;
+                } = &*identity;
                 tracing::info!(%backend, model, slots, "the engine at {url} is ready");
             }
             (condition, _) => tracing::warn!("{}", condition.reason),

@@ -1,4 +1,7 @@
-//! Makes one gateway's reports, and says when the next is due.
+//! Makes the reports for one gateway, and says when the next one is due.
+//!
+//! A report is a snapshot of the worker: its state, its open requests, and the finished requests
+//! that this gateway has not acknowledged yet.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,85 +12,101 @@ use tokio::{
 
 use super::EngineDriver;
 use crate::{
-    protocol::control::{REPORT_INTERVAL, Report, report_gap},
+    protocol::{
+        control::{REPORT_INTERVAL, Report, report_gap},
+        status::EngineFacts,
+    },
     slots::Subscriber,
 };
 
+/// One gateway's subscription to a driver's journal. While it exists, the journal keeps finished
+/// requests until they are acknowledged.
 pub struct Reporter {
-    relay: Arc<EngineDriver>,
+    driver: Arc<EngineDriver>,
     subscriber: Subscriber,
+    /// Signalled when the driver has something new to report.
     changes: watch::Receiver<()>,
-
-    last: Instant,
-    gap: Duration,
+    last_report_at: Instant,
+    /// The least time from the last report to the next.
+    min_gap: Duration,
 }
 
 impl Reporter {
-    pub fn new(relay: Arc<EngineDriver>) -> Self {
-        let subscriber = relay.state.lock().journal.subscribe();
+    pub fn new(driver: Arc<EngineDriver>) -> Self {
+        let subscriber = driver.state.lock().journal.subscribe();
         Self {
-            changes: relay.changed.subscribe(),
-            relay,
+            changes: driver.changed.subscribe(),
+            driver,
             subscriber,
-            last: Instant::now(),
-            gap: report_gap(0),
+            last_report_at: Instant::now(),
+            min_gap: report_gap(0),
         }
     }
 
+    /// Makes a report of the worker as it is at this moment.
     pub fn report(&mut self) -> Report {
         self.changes.mark_unchanged();
-        let mut state = self.relay.state.lock();
+        let mut state = self.driver.state.lock();
         let (open, finished) = state
             .journal
             .snapshot(self.subscriber, Instant::now().into_std());
-        state.reports += 1;
-        self.last = Instant::now();
-        self.gap = report_gap(open.len());
-        let engine = state
-            .identity
-            .as_ref()
-            .map(|identity| identity.facts(state.slot_guess.slots()));
-        let report = Report::new(
-            state.reports,
-            engine,
-            state.journal.max_waiting(),
-            (open, finished),
-        );
-        Report {
-            condition: state.condition(),
-            foreign: state.foreign,
-            ..report
-        }
+        state.report_count += 1;
+        self.last_report_at = Instant::now();
+        self.min_gap = report_gap(open.len());
+        let engine = state.identity.as_ref().map(|identity| EngineFacts {
+            backend: identity.backend_name().into(),
+            model: identity.model.clone(),
+            slots: identity.slots.or(state.slot_guess.slots()),
+        });
+        let max_waiting = state.journal.max_waiting();
+        let mut report = Report::new(state.report_count, engine, max_waiting, (open, finished));
+        report.condition = state.condition();
+        report.foreign = state.foreign_requests;
+        report
     }
 
-    /// Takes in the gateway's answer to a report.
+    /// Acts on the gateway's response to a report: records its acknowledgement, and starts a trial
+    /// if it asks for one.
+    #[deprecated(note = "rename:apply_response")]
     pub fn follow(&self, acknowledged: u64, wants_trial: bool) {
-        self.relay
-            .state
-            .lock()
-            .journal
-            .acknowledge(self.subscriber, acknowledged);
+        self.acknowledge(acknowledged);
         if wants_trial {
-            self.relay.start_trial();
+            self.driver.start_trial();
         }
     }
 
-    /// Puts the next report off until `pace` after the last.
-    pub fn slow_to(&mut self, pace: Duration) {
-        self.gap = self.gap.max(pace).min(REPORT_INTERVAL);
+    /// Leaves the finished requests up to this number out of later reports.
+    pub fn acknowledge(&self, number: u64) {
+        let mut state = self.driver.state.lock();
+        state.journal.acknowledge(self.subscriber, number);
     }
 
-    /// Returns once something has changed, or a second has passed since the last report.
+    /// Puts the next report off until `gap` after the last one, but not beyond [`REPORT_INTERVAL`].
+    pub fn throttle(&mut self, gap: Duration) {
+        self.min_gap = self.min_gap.max(gap).min(REPORT_INTERVAL);
+    }
+
+    /// Returns when the next report is due: after a change, or [`REPORT_INTERVAL`] after the last
+    /// report, but never before the minimum gap is over.
+    #[deprecated(note = "rename:wait_until_due")]
     pub async fn due(&mut self) {
-        let _ = timeout_at(self.last + REPORT_INTERVAL, self.changes.changed()).await;
-        if self.last.elapsed() < self.gap {
-            sleep_until(self.last + self.gap).await;
+        let _ = timeout_at(
+            self.last_report_at + REPORT_INTERVAL,
+            self.changes.changed(),
+        )
+        .await;
+        if self.last_report_at.elapsed() < self.min_gap {
+            sleep_until(self.last_report_at + self.min_gap).await;
         }
     }
 }
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        self.relay.state.lock().journal.unsubscribe(self.subscriber);
+        self.driver
+            .state
+            .lock()
+            .journal
+            .unsubscribe(self.subscriber);
     }
 }

@@ -1,4 +1,7 @@
-//! Answers in TGI's shape, whatever the engine speaks.
+//! Answers a client in TGI's dialect, whichever dialect the engine replies in.
+//!
+//! The client's mode need not be the engine's: a stream can be collected into a plain reply, and a
+//! plain reply can be sent as a stream of one event.
 
 use axum::{
     Json,
@@ -6,71 +9,74 @@ use axum::{
 };
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, try_unfold};
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
-use super::{body::honest_body, call::Translation, exchange::Exchange};
+use super::{
+    exchange::Exchange,
+    streaming_body::{BodyFormat, streaming_body},
+};
 use crate::{
     dialect::{
         Finish, Frame, ReplyError,
-        tgi::{
-            OUTPUT_TOKENS_HEADER, PROMPT_TOKENS_HEADER,
-            serve::{Ending, Writer},
-        },
+        plan::Translation,
+        tgi::serve::{Ending, Writer},
     },
     http::{EVENT_STREAM_HEADERS, client::CallError},
     protocol::{
         control::Outcome,
         error::{ApiError, Cause},
     },
+    request::Flow,
 };
 
-/// With `hold`, a stream starts only once it has its first event.
+/// Makes the client's response by translating an engine's reply.
+///
+/// For a proxied request, a stream starts only once it has its first event. Until then a failure is
+/// still an error, and the gateway can retry it on another worker.
 pub async fn respond(
     mut exchange: Exchange,
     translation: Translation,
-    hold: bool,
+    flow: Flow,
 ) -> Result<Response, ApiError> {
-    let accepted = exchange.lease.wait_for(exchange.upstream.succeed()).await?;
-    exchange.upstream = accepted.map_err(|error| exchange.lease.fail(refusal(error)))?;
-    let writer = Writer::new(translation.lead, exchange.terms.max_event);
+    let checked = exchange.upstream.succeed();
+    exchange.upstream = match exchange.slot.wait_for_engine(checked).await? {
+        Ok(upstream) => upstream,
+        Err(error) => return Err(exchange.slot.fail(error_for_client(error))),
+    };
     let mut translator = Translator {
+        writer: Writer::new(translation.text_prefix, exchange.limits.max_event),
         exchange,
-        writer,
         max_tokens: translation.max_tokens,
-        at_end: false,
-        done: false,
+        engine_body_has_ended: false,
+        is_finished: false,
     };
+
     if translation.stream {
-        let first = if hold { translator.next().await? } else { None };
-        let rest = try_unfold(translator, |mut translator| async {
-            Ok(translator.next().await?.map(|event| (event, translator)))
+        let first_event = match flow {
+            Flow::Proxy => translator.next_event().await?,
+            Flow::Ticket => None,
+        };
+        let later_events = try_unfold(translator, |mut translator| async {
+            let event = translator.next_event().await?;
+            Ok(event.map(|event| (event, translator)))
         });
-        return Ok((
-            EVENT_STREAM_HEADERS,
-            honest_body(stream::iter(first.map(Ok)).chain(Box::pin(rest)), true),
-        )
-            .into_response());
+        let events = stream::iter(first_event.map(Ok)).chain(Box::pin(later_events));
+        let body = streaming_body(events, BodyFormat::EventStream);
+        return Ok((EVENT_STREAM_HEADERS, body).into_response());
     }
-    let ending = loop {
-        if let (_, Some(ending)) = translator.next_piece().await? {
-            break ending;
+
+    let summary = loop {
+        if let Step::Last(_, summary) = translator.next_step().await? {
+            break summary;
         }
     };
-    translator.exchange.read().await?;
-    let mut headers = HeaderMap::new();
-    for (name, tokens) in [
-        (PROMPT_TOKENS_HEADER, ending.prompt),
-        (OUTPUT_TOKENS_HEADER, ending.output),
-    ] {
-        if !tokens.estimated {
-            headers.insert(name, tokens.count.into());
-        }
-    }
-    Ok((headers, Json(translator.writer.whole(ending))).into_response())
+    translator.read_past_end_marker().await?;
+    Ok((summary.headers(), Json(translator.writer.whole(summary))).into_response())
 }
 
-/// The client is to blame for most of an engine's 4xx, but not for its key or for its routes.
-fn refusal(error: CallError) -> ApiError {
+/// Turns an engine's error status into the error for the client. Most 4xx are the client's mistake,
+/// but the engine's key and the route were the worker's choice.
+fn error_for_client(error: CallError) -> ApiError {
     match error {
         CallError::Refused {
             status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN,
@@ -86,75 +92,98 @@ fn refusal(error: CallError) -> ApiError {
     }
 }
 
+/// Reads an engine's frames, and writes them as TGI's events.
 struct Translator {
     exchange: Exchange,
     writer: Writer,
+    /// The request's limit on output tokens.
     max_tokens: u32,
-    /// The engine's body is over.
-    at_end: bool,
-    /// The last event has been written.
-    done: bool,
+    engine_body_has_ended: bool,
+    /// Whether [`Step::Last`] has been returned.
+    is_finished: bool,
+}
+
+/// The next part of a reply that matters to the client.
+enum Step {
+    /// A frame with output, after which the reply goes on.
+    Output(Frame),
+    /// The reply's last frame, which may be empty, and how the reply ended.
+    Last(Frame, Ending),
 }
 
 impl Translator {
-    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
-        if self.done {
-            return self.exchange.read().await.map(|_| None);
+    /// Returns the next event for the client, or `None` after the last one.
+    async fn next_event(&mut self) -> Result<Option<Bytes>, ApiError> {
+        if self.is_finished {
+            self.read_past_end_marker().await?;
+            return Ok(None);
         }
-        let event = match self.next_piece().await? {
-            (frame, None) => self.writer.token_event(&frame),
-            (frame, Some(ending)) => self.writer.last_event(&frame, ending),
+        let event = match self.next_step().await? {
+            Step::Output(frame) => self.writer.token_event(&frame),
+            Step::Last(frame, summary) => self.writer.last_event(&frame, summary),
         };
         Ok(Some(event))
     }
 
-    /// The next frame with output, or the last one with how the reply ended.
-    async fn next_piece(&mut self) -> Result<(Frame, Option<Ending>), ApiError> {
+    /// Reads once more, so that the engine's body can end and its connection be reused.
+    async fn read_past_end_marker(&mut self) -> Result<(), ApiError> {
+        self.exchange.read().await?;
+        Ok(())
+    }
+
+    /// Reads from the engine until there is a step to return.
+    async fn next_step(&mut self) -> Result<Step, ApiError> {
         loop {
-            if let Some(piece) = self
-                .buffered_piece()
-                .map_err(|error| self.exchange.fail(error))?
-            {
-                return Ok(piece);
+            match self.next_buffered_step() {
+                Ok(Some(step)) => return Ok(step),
+                Ok(None) => {}
+                Err(error) => return Err(self.exchange.fail(error)),
             }
             let chunk = self.exchange.read().await?;
-            self.at_end = chunk.is_none();
+            self.engine_body_has_ended = chunk.is_none();
             self.exchange.reader.feed(chunk.as_deref());
         }
     }
 
-    fn buffered_piece(&mut self) -> Result<Option<(Frame, Option<Ending>)>, ReplyError> {
+    /// Returns the next step in the bytes that have been read, or `None` if more are needed.
+    fn next_buffered_step(&mut self) -> Result<Option<Step>, ReplyError> {
         while let Some(frame) = self.exchange.next_frame()? {
             self.writer.note(&frame)?;
             if self.exchange.reader.has_ended() {
-                return Ok(Some((frame, Some(self.end()))));
-            } else if frame.has_output() {
-                return Ok(Some((frame, None)));
+                let summary = self.finish();
+                return Ok(Some(Step::Last(frame, summary)));
+            }
+            if frame.has_output() {
+                return Ok(Some(Step::Output(frame)));
             }
         }
-        if !self.at_end {
+        if !self.engine_body_has_ended {
             return Ok(None);
         }
         self.exchange.reader.verdict()?;
-        Ok(Some((Frame::default(), Some(self.end()))))
+        let summary = self.finish();
+        Ok(Some(Step::Last(Frame::default(), summary)))
     }
 
-    fn end(&mut self) -> Ending {
-        self.done = true;
-        if let Some(answer) = self.exchange.reader.revised_text() {
-            self.writer.revise(answer);
+    /// Completes the request, releases its slot and sums the reply up.
+    fn finish(&mut self) -> Ending {
+        self.is_finished = true;
+        if let Some(text) = self.exchange.reader.revised_text() {
+            self.writer.replace_output(text);
         }
-        self.exchange.lease.settle(Outcome::Completed);
-        let (prompt, output) = self.exchange.tokens();
-        let likely = if output.count >= self.max_tokens {
+        self.exchange.slot.release(Outcome::Completed);
+        let reader = &self.exchange.reader;
+        let output = reader.output_tokens();
+        // Not every engine says why it stopped, but TGI's clients expect a reason.
+        let likely_reason = if output.count >= self.max_tokens {
             Finish::Length
         } else {
             Finish::EndOfText
         };
         Ending {
-            finish: self.exchange.reader.finish().unwrap_or(likely),
-            prompt,
-            cached: self.exchange.reader.cached_tokens(),
+            finish: reader.finish().unwrap_or(likely_reason),
+            prompt: self.exchange.prompt_tokens(),
+            cached: reader.cached_tokens(),
             output,
         }
     }

@@ -1,45 +1,49 @@
-//! A worker's own one-token request, which shows what a probe cannot: that the engine makes tokens.
+//! Trials: a worker's own one-token requests. A trial shows what a probe cannot, that the engine
+//! generates tokens.
+//!
+//! The gateway asks an ejected worker for a trial. The monitor also starts one when the engine has
+//! been silent for long, and no open request would reveal a hang.
 
 use std::sync::{Arc, atomic::Ordering};
 
-use super::{AuthorizedRequest, EngineDriver};
+use super::{EngineDriver, auth::AuthorizedRequest};
 use crate::{
-    dialect::{EMBEDDINGS_PATH, tgi},
+    dialect::plan::TrialRequest,
     http::request::Caller,
     json::Object,
     protocol::{control::TRIAL, ids::TicketId},
     request::{Flow, RequestInfo},
 };
 
-const GENERATION: &str = r#"{"inputs": "Hi", "parameters": {"max_new_tokens": 1}}"#;
-const EMBEDDING: &str = r#"{"input": "Hi"}"#;
-const MAX_REPLY: usize = 1 << 20;
+/// A trial's cost in output tokens.
+const TRIAL_COST: u32 = 1;
+/// The most bytes that are read of a trial's reply.
+const MAX_REPLY_BYTES: usize = 1 << 20;
 
 impl EngineDriver {
     /// Starts a trial, unless one is running. Its outcome shows in the reports, like any request's.
     pub fn start_trial(self: &Arc<Self>) {
-        if self.trying.swap(true, Ordering::Relaxed) {
+        let was_running = self.is_trial_running.swap(true, Ordering::Relaxed);
+        if was_running {
             return;
         }
-        let (path, body) = match self.state.lock().only_embeds {
-            Some(true) => (EMBEDDINGS_PATH, EMBEDDING),
-            _ => (tgi::STREAM_PATH, GENERATION),
+        let only_embeddings = self.state.lock().only_embeddings == Some(true);
+        let trial = if only_embeddings {
+            TrialRequest::EMBEDDING
+        } else {
+            TrialRequest::GENERATION
         };
-        let info = RequestInfo::new(
-            TicketId(rand::random()),
-            TRIAL.into(),
-            TRIAL.into(),
-            Flow::Proxy,
-            1,
-        );
-        let entrant =
-            AuthorizedRequest::new(info, path, Object::parse(body.into()).map_err(Into::into));
-        let relay = self.clone();
+        let ticket = TicketId(rand::random());
+        let info = RequestInfo::new(ticket, TRIAL.into(), TRIAL.into(), Flow::Proxy, TRIAL_COST);
+        let body = Object::parse(trial.body.into()).map_err(Into::into);
+        let request = AuthorizedRequest::new(info, trial.path, body);
+        let driver = self.clone();
         tokio::spawn(async move {
-            if let Ok(reply) = relay.forward(entrant, Caller::trial()).await {
-                let _ = axum::body::to_bytes(reply.into_body(), MAX_REPLY).await;
+            if let Ok(response) = driver.forward(request, Caller::trial()).await {
+                // The body is read only so that the request runs to its end.
+                let _ = axum::body::to_bytes(response.into_body(), MAX_REPLY_BYTES).await;
             }
-            relay.trying.store(false, Ordering::Relaxed);
+            driver.is_trial_running.store(false, Ordering::Relaxed);
         });
     }
 }

@@ -1,6 +1,23 @@
-//! What a sidecar knows of its gateways, all together.
+//! A sidecar's view of all its gateways. This file only keeps the state, and `uplink` makes the
+//! calls.
 //!
-//! It is given some, and they tell it of the others. Two URLs may lead to one gateway, as a load balancer's does.
+//! Several gateways may share one pool. Any of them may send this worker a request, so the sidecar
+//! has to report to each and trust each one's signing keys. But gateways come and go, and the
+//! sidecar may have been given only the URL of a load balancer in front of them.
+//!
+//! So the sidecar keeps a [`Link`] for each URL that it knows, by these rules:
+//!
+//! - Each gateway that answers lists all the gateways, and a listed URL gets a link.
+//! - A link whose call fails is removed if the gateways that answer no longer list its URL. The
+//!   URLs given with `--gateway` are never removed.
+//! - If two links lead to the same gateway, one reports and the other stands by.
+//! - Each report tells its gateway the [`Stance`] of the others: whether any has drained or retired
+//!   the worker, or may still send it requests.
+//!
+//! For example, a sidecar is given a load balancer's URL, L, and joins gateway A through it. A
+//! lists A and B, which makes 3 links. L and A turn out to lead to the same gateway, so only 2 of
+//! them report. When B is shut down, its link retries every second until A stops listing B, and is
+//! then removed. L stays for good, so the sidecar finds new gateways even if A goes too.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,183 +31,216 @@ use crate::protocol::{
     secret::Digest,
 };
 
+/// No listed gateway gets a link beyond this many. It bounds the reports that a faulty list can
+/// cause.
 const MAX_LINKS: usize = 64;
 
+/// All of a sidecar's links, by the URL that each one calls.
 #[derive(Debug, Default)]
 pub struct Links(BTreeMap<BaseUrl, Link>);
 
+/// What a sidecar knows about the gateway at one URL.
 #[derive(Debug, Default)]
 pub struct Link {
-    /// It was named at the start, so it is never given up.
-    is_given: bool,
-    pub briefing: Option<SidecarConfig>,
+    /// Whether the URL was given with `--gateway`, so that the link is never removed.
+    is_permanent: bool,
+    /// The config that the gateway last sent, or `None` if it has never accepted this sidecar.
+    pub config: Option<SidecarConfig>,
+    /// Whether the gateway's latest refusal of this sidecar had a 4xx status.
     pub has_refused: bool,
-    /// Stands for the process that it leads to.
-    pub leads_to: Option<Digest>,
+    /// The digest of the secret that the gateway gave this worker when it joined. Two links with
+    /// the same digest lead to the same gateway process.
+    pub secret_digest: Option<Digest>,
+    /// The id with which the gateway issues its tickets.
     pub gateway_id: Option<Arc<str>>,
-    /// Of the links to one gateway, one reports.
+    /// Whether this link sends the reports. Only one of the links to a gateway does.
     pub is_reporting: bool,
+    /// The number of the last finished request that the gateway has acknowledged.
     pub acknowledged: u64,
-    /// The gateway's last word, while it answers.
-    heard: Option<(bool, Stance)>,
+    /// The gateway's view of this worker in its last response, or `None` while it does not answer.
+    view: Option<GatewayView>,
+}
+
+/// How one gateway sees this worker.
+#[derive(Debug, Clone, Copy)]
+struct GatewayView {
+    is_ready: bool,
+    stance: Stance,
 }
 
 impl Link {
-    pub fn hear(
-        &mut self,
-        ReportResponse {
-            condition,
-            reserved,
-            retired,
-            drained,
-            acknowledged,
-            ..
-        }: &ReportResponse,
-    ) {
+    /// Records the gateway's response to a report.
+    pub fn record_response(&mut self, response: &ReportResponse) {
+        let is_ready = response.condition.is_ready();
         let stance = Stance {
-            drained: *drained,
-            retired: *retired,
-            may_send: condition.is_ready() || *reserved > 0,
+            drained: response.drained,
+            retired: response.retired,
+            may_send: is_ready || response.reserved > 0,
         };
-        (self.heard, self.acknowledged) = (Some((condition.is_ready(), stance)), *acknowledged);
+        self.view = Some(GatewayView { is_ready, stance });
+        self.acknowledged = response.acknowledged;
     }
 
-    pub fn is_heard(&self) -> bool {
-        self.heard.is_some()
+    /// Records that a call failed, which lets another link to the same gateway take over.
+    pub fn record_failure(&mut self) {
+        self.view = None;
+        self.is_reporting = false;
     }
 
-    pub fn lose(&mut self) {
-        (self.heard, self.is_reporting) = (None, false);
+    /// Tells whether the gateway has answered a report on this link, with no failure since.
+    pub fn is_answering(&self) -> bool {
+        self.view.is_some()
     }
 
+    /// Returns how the gateway treats this worker. One that does not answer has the neutral stance.
     pub fn stance(&self) -> Stance {
-        self.heard.map(|(_, stance)| stance).unwrap_or_default()
+        self.view.map(|view| view.stance).unwrap_or_default()
     }
 }
 
 impl Links {
-    pub fn new(given: &[BaseUrl], peers: &[BaseUrl]) -> Self {
-        let link = |url: &BaseUrl| {
-            (
-                url.clone(),
-                Link {
-                    is_given: given.contains(url),
-                    ..Link::default()
-                },
-            )
-        };
-        Self(given.iter().chain(peers).map(link).collect())
+    /// Makes a link for each URL. The links to `peers` are removed once those gateways have gone.
+    pub fn new(permanent: &[BaseUrl], peers: &[BaseUrl]) -> Self {
+        let mut links = Self::default();
+        for url in permanent.iter().chain(peers) {
+            links.get_or_insert(url).is_permanent = permanent.contains(url);
+        }
+        links
     }
 
     pub fn urls(&self) -> impl Iterator<Item = &BaseUrl> {
         self.0.keys()
     }
 
-    pub fn at(&mut self, url: &BaseUrl) -> &mut Link {
-        self.0.entry(url.clone()).or_default()
-    }
-
     pub fn get(&self, url: &BaseUrl) -> Option<&Link> {
         self.0.get(url)
     }
 
-    /// Adds a link for each gateway that a live one has named, and returns their URLs.
-    pub fn add_named(&mut self) -> Vec<BaseUrl> {
-        let new: BTreeSet<_> = self
-            .named()
+    pub fn get_or_insert(&mut self, url: &BaseUrl) -> &mut Link {
+        self.0.entry(url.clone()).or_default()
+    }
+
+    /// Tells whether [`Self::add_listed`] would add a link.
+    pub fn has_listed_to_add(&self) -> bool {
+        self.0.len() < MAX_LINKS && self.listed_urls().any(|url| !self.0.contains_key(url))
+    }
+
+    /// Adds a link for each listed gateway that has none, and returns the new links' URLs.
+    pub fn add_listed(&mut self) -> Vec<BaseUrl> {
+        let unlinked: BTreeSet<_> = self
+            .listed_urls()
             .filter(|url| !self.0.contains_key(url))
             .cloned()
             .collect();
-        let new: Vec<_> = new
-            .into_iter()
-            .take(MAX_LINKS.saturating_sub(self.0.len()))
-            .collect();
-        new.iter().for_each(|url| _ = self.at(url));
-        new
+        let room = MAX_LINKS.saturating_sub(self.0.len());
+        let added: Vec<_> = unlinked.into_iter().take(room).collect();
+        for url in &added {
+            self.get_or_insert(url);
+        }
+        added
     }
 
-    pub fn has_news(&self) -> bool {
-        self.0.len() < MAX_LINKS && self.named().any(|url| !self.0.contains_key(url))
+    /// Removes a link that has failed if its gateway is no longer listed, and tells whether it did.
+    /// With no list at all, the fault may be in the sidecar's own network, so the link stays.
+    pub fn remove_if_unlisted(&mut self, url: &BaseUrl) -> bool {
+        let is_removable = self.get(url).is_some_and(|link| !link.is_permanent);
+        let has_list = self.listed_urls().next().is_some();
+        let should_remove = is_removable && has_list && !self.is_listed(url);
+        if should_remove {
+            self.0.remove(url);
+        }
+        should_remove
     }
 
-    /// For a link that has failed: drops it, if the gateways that do answer no longer name it.
-    pub fn give_up(&mut self, url: &BaseUrl) -> bool {
-        let is_unwanted = self.0.get(url).is_some_and(|link| !link.is_given)
-            && self.named().next().is_some()
-            && self.named().all(|named| named != url);
-        is_unwanted && self.0.remove(url).is_some()
+    /// Returns another link that already reports to the gateway that `url` leads to.
+    pub fn other_reporting_link(&self, url: &BaseUrl) -> Option<&Link> {
+        let secret_digest = self.get(url)?.secret_digest;
+        self.all_except(url)
+            .find(|link| link.is_reporting && link.secret_digest == secret_digest)
     }
 
-    /// The other link that reports to the gateway that this one leads to.
-    pub fn twin_of(&self, url: &BaseUrl) -> Option<&Link> {
-        let gateway = self.0.get(url)?.leads_to;
-        self.others(Some(url))
-            .find(|link| link.is_reporting && link.leads_to == gateway)
+    /// Combines the stances of all gateways. A flag is set if any gateway sets it.
+    pub fn stance(&self) -> Stance {
+        combined_stance(self.0.values())
     }
 
-    /// Of all gateways, or of all `but` one.
-    pub fn stance(&self, but: Option<&BaseUrl>) -> Stance {
-        self.others(but)
-            .map(Link::stance)
-            .fold(Stance::default(), Stance::or)
+    /// Combines the stances of all links except the one to `url`.
+    pub fn stance_of_others(&self, url: &BaseUrl) -> Stance {
+        combined_stance(self.all_except(url))
     }
 
-    pub fn any_sees_it_ready(&self) -> bool {
+    /// Tells whether any gateway has this worker in its pool as ready.
+    pub fn is_ready_at_any_gateway(&self) -> bool {
         self.0
             .values()
-            .any(|link| link.heard.is_some_and(|(is_ready, _)| is_ready))
+            .any(|link| link.view.is_some_and(|view| view.is_ready))
     }
 
+    /// Tells whether every gateway has refused this sidecar, and none has ever accepted it.
     pub fn all_have_refused(&self) -> bool {
         self.0
             .values()
-            .all(|link| link.has_refused && link.briefing.is_none())
+            .all(|link| link.has_refused && link.config.is_none())
     }
 
-    /// Whether a gateway has published this URL as its own.
+    /// Tells whether a gateway has published `url` as its own, so that it is no load balancer's.
     pub fn is_direct(&self, url: &BaseUrl) -> bool {
-        self.0.get(url).is_some_and(|link| !link.is_given) || self.named().any(|named| named == url)
+        self.get(url).is_some_and(|link| !link.is_permanent) || self.is_listed(url)
     }
 
-    /// A link that is only trying does not count.
-    pub fn reaches(&self, gateway: &str) -> bool {
+    /// Tells whether the gateway with this id is answering on any link.
+    pub fn is_gateway_answering(&self, gateway_id: &str) -> bool {
         self.0
             .values()
-            .any(|link| link.is_heard() && link.gateway_id.as_deref() == Some(gateway))
+            .any(|link| link.is_answering() && link.gateway_id.as_deref() == Some(gateway_id))
     }
 
-    /// The links to the same state that are not being heard get these keys too, so that none keeps a retired one.
-    pub fn brief(&mut self, url: &BaseUrl, briefing: SidecarConfig) {
-        let unheard = self
-            .0
-            .values_mut()
-            .filter(|link| !link.is_heard())
-            .filter_map(|link| link.briefing.as_mut());
-        for old in unheard.filter(|old| old.state == briefing.state && old.keys != briefing.keys) {
-            // With no version, it is briefed anew once it is heard.
-            (old.keys, old.version) = (briefing.keys.clone(), 0);
+    /// Records the config that the gateway at `url` has sent.
+    ///
+    /// Gateways that share a store share their signing keys. So the links to those that do not
+    /// answer get the new keys too, and none of them keeps a retired key trusted.
+    pub fn set_config(&mut self, url: &BaseUrl, config: SidecarConfig) {
+        for link in self.0.values_mut() {
+            if !link.is_answering()
+                && let Some(stale) = &mut link.config
+                && stale.state == config.state
+                && stale.keys != config.keys
+            {
+                stale.keys = config.keys.clone();
+                // Version 0 makes that gateway send its config again once it answers.
+                stale.version = 0;
+            }
         }
-        self.at(url).briefing = Some(briefing);
+        self.get_or_insert(url).config = Some(config);
     }
 
-    /// Also of the gateways that are down, which may have issued tickets.
+    /// Returns the public keys of all gateways. That includes gateways that are down, because their
+    /// tickets may still arrive.
     pub fn keys(&self) -> KeySet {
+        let configs = self.0.values().filter_map(|link| link.config.as_ref());
+        configs.map(|config| config.keys.clone()).collect()
+    }
+
+    fn all_except(&self, excluded: &BaseUrl) -> impl Iterator<Item = &Link> {
+        let others = self.0.iter().filter(move |(url, _)| *url != excluded);
+        others.map(|(_, link)| link)
+    }
+
+    fn is_listed(&self, url: &BaseUrl) -> bool {
+        self.listed_urls().any(|listed| listed == url)
+    }
+
+    /// Returns the URLs of gateways that the answering gateways list. A URL may come more than
+    /// once.
+    fn listed_urls(&self) -> impl Iterator<Item = &BaseUrl> {
         self.0
             .values()
-            .filter_map(|link| Some(link.briefing.as_ref()?.keys.clone()))
-            .collect()
+            .filter(|link| link.is_answering())
+            .filter_map(|link| link.config.as_ref())
+            .flat_map(|config| &config.gateways)
     }
+}
 
-    fn others(&self, but: Option<&BaseUrl>) -> impl Iterator<Item = &Link> {
-        self.0
-            .iter()
-            .filter(move |(url, _)| Some(*url) != but)
-            .map(|(_, link)| link)
-    }
-
-    fn named(&self) -> impl Iterator<Item = &BaseUrl> {
-        let live = self.0.values().filter(|link| link.is_heard());
-        live.filter_map(|link| link.briefing.as_ref())
-            .flat_map(|briefing| &briefing.gateways)
-    }
+fn combined_stance<'a>(links: impl Iterator<Item = &'a Link>) -> Stance {
+    links.map(Link::stance).fold(Stance::default(), Stance::or)
 }

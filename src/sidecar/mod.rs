@@ -1,30 +1,39 @@
-//! The sidecar: stands in front of one engine, lets tickets in, and keeps its gateways informed.
+//! The sidecar (`usher worker`): the process in front of one engine. It accepts requests that have
+//! a ticket, runs them through an [`EngineDriver`], and reports to its gateways.
+//!
+//! This file starts and stops it. `routes` serves the requests, `links` and `uplink` deal with the
+//! gateways, and `supervisor` runs the engine if the sidecar was given its command.
+//!
+//! # Lock order
+//!
+//! The outer lock is the one inside the watch channel `Sidecar::links`. While it is held, a task
+//! may take one of the inner locks: the driver's, the ticket verifier's or the orphaned usage's. No
+//! inner lock is held while `links` is taken, and no lock is held across an `await`.
 
+mod benchmark;
 mod links;
 mod orphaned_usage;
-mod own_key;
 mod routes;
+mod settings;
 mod supervisor;
+mod tls_key;
 mod uplink;
 
 use std::{
-    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
-
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use self::supervisor::{EngineCommand, TETHER, tether};
-use self::{links::Links, orphaned_usage::OrphanedUsage, own_key::OwnKey, uplink::Uplink};
+use self::{links::Links, orphaned_usage::OrphanedUsage, tls_key::TlsKey, uplink::Uplink};
+pub use self::{
+    settings::{Bench, Settings, Tls},
+    supervisor::{EngineCommand, TETHER, tether},
+};
 use crate::{
-    config::{CertificateFiles, ConnectionLimits, EngineSettings, Origin},
     engine::{Engine, EngineDriver, Phase, TicketAuth},
     http::{
         client::{Client, client},
@@ -32,246 +41,219 @@ use crate::{
         server::Listener,
         tls::Certificate,
     },
-    protocol::{
-        base_url::BaseUrl, control::EndpointLimits, ids::WorkerId, jwks::KeySet, secret::Secret,
-    },
+    protocol::{control::EndpointLimits, ids::WorkerId, jwks::KeySet, secret::Secret},
     ticket::{ForwardClock, TicketVerifier},
     transport::Connector,
 };
 
-/// The longest that a stopping sidecar waits for tickets that a gateway has already handed out.
-const LAST_TICKETS: Duration = Duration::from_secs(5);
-/// How long the last replies get to leave, and the gateways to hear the farewell.
-const FAREWELL: Duration = Duration::from_secs(2);
-/// The same, if requests are being cut.
-const LAST_ERRORS: Duration = Duration::from_millis(300);
-/// Requests that were waiting for this worker have come by then, and measure it better than a benchmark.
-const BENCHMARK_DELAY: Duration = Duration::from_millis(500);
+/// The longest that a draining sidecar waits for tickets that a gateway has already issued.
+const MAX_WAIT_FOR_TICKETS: Duration = Duration::from_secs(5);
+/// The time that a stopping sidecar gives its last replies, and its last reports, to be sent.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+/// The time that the last replies get if requests are still open. Those requests are being cut off,
+/// so only their errors are worth waiting for.
+const SHUTDOWN_GRACE_WITH_OPEN_REQUESTS: Duration = Duration::from_millis(300);
 
-pub struct Settings {
-    pub name: WorkerId,
-    pub gateways: Vec<BaseUrl>,
-    /// Further ones, which are forgotten once they have gone.
-    pub peers: Vec<BaseUrl>,
-    pub endpoint: Arc<str>,
-    pub join_token: Secret,
-    pub listen: SocketAddr,
-    pub advertise: Option<BaseUrl>,
-    pub tls: Option<Tls>,
-    pub connections: ConnectionLimits,
-    pub relay: bool,
-    pub price: f64,
-    pub static_token: Option<Secret>,
-    pub cors_origins: Vec<Origin>,
-    pub drain_timeout: Duration,
-    pub engine: EngineSettings,
-    pub command: Option<EngineCommand>,
-    pub benchmark: Option<Benchmark>,
-}
-
-/// Where the certificate comes from.
-pub enum Tls {
-    Gateway,
-    Files(CertificateFiles),
-}
-
-type Benchmark = fn(Bench) -> BoxFuture<'static, anyhow::Result<()>>;
-
-/// What a load test needs in order to measure this worker.
-pub struct Bench {
-    pub sidecar: BaseUrl,
-    pub token: Secret,
-    pub slots: Option<u32>,
-    pub stop: CancellationToken,
-}
-
+/// The state that a sidecar's routes, uplinks and other tasks share.
 struct Sidecar {
+    /// The worker's id: its name, and a random suffix that is new at each start.
     id: WorkerId,
-    /// With `listen` as it was bound.
+    /// A secret that this process sends with every join. Worker ids are public, and the secret
+    /// keeps anyone else from joining under this one.
+    id_secret: Secret,
+    /// The settings, with `listen` replaced by the address that was bound.
     settings: Settings,
-    claim: Secret,
-    relay: Arc<EngineDriver>,
-    door: TicketAuth,
+    driver: Arc<EngineDriver>,
+    auth: TicketAuth,
+    /// The clock by which tickets expire. It follows the gateways' clocks.
     clock: ForwardClock,
+    /// What is known about each gateway. Tasks subscribe to wait for a change.
     links: watch::Sender<Links>,
-    /// Has the uplinks say farewell.
-    leaving: CancellationToken,
-    own_key: Option<OwnKey>,
-    estate: OrphanedUsage,
+    /// The key that the gateway certifies, if the certificate comes from there.
+    tls_key: Option<TlsKey>,
+    orphaned_usage: OrphanedUsage,
     http: Client,
-    /// Cancelled by the first real request, which ends the benchmark.
-    wanted_for_work: CancellationToken,
-    /// Its engine has ended, and is not to be started again.
-    bereft: CancellationToken,
+    /// Cancelled when the sidecar stops, which makes each uplink send its last report.
+    leaving: CancellationToken,
+    /// Cancelled by the first request from a client, or when the sidecar is told to stop.
+    stop_benchmark: CancellationToken,
+    /// Cancelled when the supervised engine has ended and will not be started again.
+    engine_gone: CancellationToken,
 }
 
-/// Serves until `stop`, then drains, leaves the pool and stops the engine if it started it.
+/// Runs a sidecar until `stop` is cancelled. It then drains, leaves the pool, and stops the engine
+/// if it started it.
 pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Result<()> {
-    let own_key = matches!(settings.tls, Some(Tls::Gateway))
-        .then(OwnKey::new)
-        .transpose()?;
+    let tls_key = match settings.tls {
+        Some(Tls::Gateway) => Some(TlsKey::generate()?),
+        Some(Tls::Files(_)) | None => None,
+    };
     let certificate = match &settings.tls {
         Some(Tls::Files(files)) => Some(Certificate::following(files)?),
-        _ => own_key.as_ref().map(|key| key.certificate.clone()),
+        Some(Tls::Gateway) | None => tls_key.as_ref().map(|key| key.certificate.clone()),
     };
     let listener = Listener::bind(settings.listen, "--listen")?
         .within(settings.connections)
         .with_tls(certificate);
     settings.listen = listener.address;
-    let (id, http) = (settings.name.with_suffix(rand::random()), client()?);
-    tracing::info!(listen = %listener.address, worker = %id, "the sidecar is up");
-    let token = Secret::from_random("", rand::random());
-    let sidecar = Arc::new(Sidecar {
-        relay: EngineDriver::new(
-            Engine::new(Connector::new(http.clone()), settings.engine.clone()),
-            settings.endpoint.clone(),
-            EndpointLimits::default(),
-        ),
-        door: TicketAuth {
-            verifier: TicketVerifier::new(id.as_str(), &KeySet::default()),
-            static_token: settings.static_token.as_ref().map(Secret::digest),
-            benchmark_token: settings.benchmark.map(|_| token.digest()),
-        },
-        claim: Secret::from_random("", rand::random()),
-        clock: ForwardClock::unset(Instant::now()),
-        links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
-        leaving: CancellationToken::new(),
-        estate: OrphanedUsage::default(),
-        own_key,
-        wanted_for_work: stop.child_token(),
-        bereft: CancellationToken::new(),
-        id,
-        settings,
-        http,
-    });
+    let benchmark_token = Secret::from_random("", rand::random());
+    let sidecar = Arc::new(Sidecar::new(settings, tls_key, &benchmark_token, &stop)?);
+    tracing::info!(listen = %listener.address, worker = %sidecar.id, "the sidecar is up");
 
-    let finished = CancellationToken::new();
+    // The engine is stopped only after serving has ended, so that open requests can finish.
+    let stop_engine = CancellationToken::new();
     let serving = async {
-        let _then_stop_the_engine = finished.drop_guard_ref();
+        let _stop_engine_on_return = stop_engine.drop_guard_ref();
         tokio::select! {
-            served = sidecar.serve(listener, &stop) => served,
-            never = sidecar.benchmark(token) => match never {},
+            result = sidecar.serve(listener, &stop) => result,
+            never = sidecar.benchmark_then_idle(benchmark_token) => match never {},
         }
     };
-    let supervising = async {
-        let Some(command) = &sidecar.settings.command else {
-            return Ok(());
-        };
-        command
-            .supervise(&sidecar.relay, &finished)
-            .await
-            .inspect_err(|_| sidecar.bereft.cancel())
-    };
-    let (served, supervised) = tokio::join!(serving, supervising);
+    let (served, supervised) = tokio::join!(serving, sidecar.supervise_engine(&stop_engine));
     supervised.and(served)
 }
 
 impl Sidecar {
+    fn new(
+        settings: Settings,
+        tls_key: Option<TlsKey>,
+        benchmark_token: &Secret,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Self> {
+        let id = settings.name.with_suffix(rand::random());
+        let http = client()?;
+        let engine = Engine::new(Connector::new(http.clone()), settings.engine.clone());
+        // The endpoint's real limits and the gateways' keys come with the first join.
+        let driver =
+            EngineDriver::new(engine, settings.endpoint.clone(), EndpointLimits::default());
+        let auth = TicketAuth {
+            verifier: TicketVerifier::new(id.as_str(), &KeySet::default()),
+            static_token: settings.static_token.as_ref().map(Secret::digest),
+            benchmark_token: settings.benchmark.map(|_| benchmark_token.digest()),
+        };
+        Ok(Self {
+            id,
+            id_secret: Secret::from_random("", rand::random()),
+            driver,
+            auth,
+            clock: ForwardClock::unset(Instant::now()),
+            links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
+            tls_key,
+            orphaned_usage: OrphanedUsage::default(),
+            http,
+            leaving: CancellationToken::new(),
+            stop_benchmark: stop.child_token(),
+            engine_gone: CancellationToken::new(),
+            settings,
+        })
+    }
+
+    /// Runs the engine's command until `stop`. Returns at once if the sidecar has no such command.
+    async fn supervise_engine(&self, stop: &CancellationToken) -> anyhow::Result<()> {
+        let Some(command) = &self.settings.command else {
+            return Ok(());
+        };
+        let result = command.supervise(&self.driver, stop).await;
+        if result.is_err() {
+            self.engine_gone.cancel();
+        }
+        result
+    }
+
+    /// Serves requests and reports until the sidecar has drained after `stop`, or its engine has
+    /// gone, and then leaves the pool. Fails if every gateway refuses the sidecar.
     async fn serve(
         self: &Arc<Self>,
         listener: Listener,
         stop: &CancellationToken,
     ) -> anyhow::Result<()> {
-        let close = CancellationToken::new();
-        let _close_on_any_return = close.drop_guard_ref();
+        let close_listener = CancellationToken::new();
+        let _close_on_any_return = close_listener.drop_guard_ref();
         let router = cors::allow(&self.settings.cors_origins, routes::router(self.clone()));
-        let server = tokio::spawn(listener.serve(router, close.clone()));
-        let mut uplinks = std::pin::pin!(self.keep_uplinks());
+        let server = tokio::spawn(listener.serve(router, close_listener.clone()));
+        let mut uplinks = std::pin::pin!(self.run_uplinks());
+        let drained = async {
+            stop.cancelled().await;
+            self.drain().await;
+        };
         tokio::select! {
-            refused = &mut uplinks => return refused,
-            () = self.relay.monitor() => {}
-            () = self.bereft.cancelled() => {}
-            () = async { stop.cancelled().await; self.drain().await } => {}
+            result = &mut uplinks => return result,
+            () = self.driver.monitor() => {}
+            () = self.engine_gone.cancelled() => {}
+            () = drained => {}
         }
-        close.cancel();
+
+        close_listener.cancel();
         self.leaving.cancel();
-        let last_replies = timeout(
-            if self.relay.open_requests() > 0 {
-                LAST_ERRORS
-            } else {
-                FAREWELL
-            },
-            server,
+        let reply_grace = if self.driver.open_requests() > 0 {
+            SHUTDOWN_GRACE_WITH_OPEN_REQUESTS
+        } else {
+            SHUTDOWN_GRACE
+        };
+        let _ = tokio::join!(
+            timeout(SHUTDOWN_GRACE, uplinks),
+            timeout(reply_grace, server)
         );
-        let _ = tokio::join!(timeout(FAREWELL, uplinks), last_replies);
         Ok(())
     }
 
-    /// One for each gateway that was given, and for each that those tell of.
-    async fn keep_uplinks(&self) -> anyhow::Result<()> {
-        let (mut links, uplink) = (self.links.subscribe(), |url| Uplink::new(self, url).run());
-        let mut uplinks: FuturesUnordered<_> = links.borrow().urls().cloned().map(uplink).collect();
+    /// Runs an uplink for each link, including the links that are added as gateways list each
+    /// other. Returns when all have ended, or when one fails.
+    async fn run_uplinks(&self) -> anyhow::Result<()> {
+        let mut links = self.links.subscribe();
+        let run_uplink = |url| Uplink::new(self, url).run();
+        let mut uplinks: FuturesUnordered<_> =
+            links.borrow().urls().cloned().map(run_uplink).collect();
         loop {
+            let gateway_listed = async {
+                let _ = links.wait_for(Links::has_listed_to_add).await;
+            };
             tokio::select! {
                 ended = uplinks.next() => match ended {
-                    Some(ended) => ended?,
+                    Some(result) => result?,
                     None => return Ok(()),
                 },
-                _ = async { links.wait_for(Links::has_news).await.map(drop) } => {
-                    self.links.send_modify(|links| uplinks.extend(links.add_named().into_iter().map(uplink)));
-                }
+                () = gateway_listed => self.links.send_modify(|links| {
+                    uplinks.extend(links.add_listed().into_iter().map(run_uplink));
+                }),
             }
         }
     }
 
-    async fn benchmark(self: &Arc<Self>, token: Secret) -> std::convert::Infallible {
-        if let Some(run) = self.settings.benchmark {
-            let _ = self
-                .links
-                .subscribe()
-                .wait_for(Links::any_sees_it_ready)
-                .await
-                .map(drop);
-            sleep(BENCHMARK_DELAY).await;
-            let measuring = async {
-                // An address of its own, since the sidecar's may need a certificate that does not name loopback.
-                let (listener, close) = (
-                    Listener::bind(([127, 0, 0, 1], 0).into(), "--benchmark")?,
-                    CancellationToken::new(),
-                );
-                let (sidecar, _close_after) = (listener.local_url(), close.drop_guard_ref());
-                tokio::spawn(listener.serve(routes::router(self.clone()), close.clone()));
-                run(Bench {
-                    sidecar,
-                    token,
-                    slots: self.relay.slots(),
-                    stop: self.wanted_for_work.clone(),
-                })
-                .await
-            };
-            if let Err(error) = measuring.await {
-                tracing::warn!("the benchmark failed: {error:#}");
-            }
-        }
-        std::future::pending().await
-    }
-
+    /// Stops taking requests, and waits for the open ones for up to the drain timeout.
+    ///
+    /// If the scaler has retired this worker, the wait ends at once. The scaler has then drained it
+    /// already, under a time limit of its own.
     async fn drain(&self) {
         tracing::info!(
-            open = self.relay.open_requests(),
+            open = self.driver.open_requests(),
             "draining; a second signal stops at once"
         );
-        self.relay.enter(Phase::Draining);
-        let finish = async {
-            let mut links = self.links.subscribe();
-            let _ = timeout(
-                LAST_TICKETS,
-                links.wait_for(|links| !links.stance(None).may_send),
-            )
-            .await;
-            self.relay.enter(Phase::Closed);
-            self.relay.idle().await;
-        };
+        self.driver.set_phase(Phase::Draining);
         let mut links = self.links.subscribe();
         tokio::select! {
-            finished = timeout(self.settings.drain_timeout, finish) => if finished.is_ok() { return },
-            _ = links.wait_for(|links| links.stance(None).retired) => {}
+            result = timeout(self.settings.drain_timeout, self.finish_requests()) => {
+                if result.is_ok() {
+                    return;
+                }
+            }
+            _ = links.wait_for(|links| links.stance().retired) => {}
         }
-        if self.relay.open_requests() > 0 {
+        if self.driver.open_requests() > 0 {
             tracing::warn!(
-                open = self.relay.open_requests(),
+                open = self.driver.open_requests(),
                 "the time to drain is up; cutting the requests that are left"
             );
         }
+    }
+
+    /// Accepts the tickets that are on their way, then refuses any more, and returns once no
+    /// request is open.
+    async fn finish_requests(&self) {
+        let mut links = self.links.subscribe();
+        let no_more_tickets = links.wait_for(|links| !links.stance().may_send);
+        let _ = timeout(MAX_WAIT_FOR_TICKETS, no_more_tickets).await;
+        self.driver.set_phase(Phase::Closed);
+        self.driver.wait_until_idle().await;
     }
 }

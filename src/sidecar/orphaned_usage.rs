@@ -1,4 +1,7 @@
-//! The usage of a gateway that has gone for good. Only a ticket's issuer records it, so another has to inherit that.
+//! Saves the usage of requests whose gateway has gone for good.
+//!
+//! Only the gateway that issued a ticket records its usage. If that gateway goes while its requests
+//! are still running, the sidecar collects them as they finish and hands them to another gateway.
 
 use std::time::Instant;
 
@@ -11,35 +14,45 @@ use crate::{
     protocol::control::{FinishedRequest, REPORT_INTERVAL},
 };
 
-const MAX_KEPT: usize = 8192;
+/// The most requests that are kept while no gateway answers. Later ones are dropped, to bound
+/// memory.
+const MAX_REQUESTS: usize = 8192;
 
+/// Finished requests whose issuer has gone, and which no other gateway has been sent yet.
 #[derive(Default)]
 pub struct OrphanedUsage(Mutex<Vec<FinishedRequest>>);
 
 impl OrphanedUsage {
-    pub fn add(&self, requests: impl Iterator<Item = FinishedRequest>) {
+    fn add(&self, requests: impl Iterator<Item = FinishedRequest>) {
         let mut kept = self.0.lock();
-        let room = MAX_KEPT - kept.len();
+        let room = MAX_REQUESTS - kept.len();
         kept.extend(requests.take(room));
     }
 
-    /// For one report. If that fails they are lost, which is better than billed twice.
+    /// Takes all the requests out, for one report. If that report fails they are lost, which is
+    /// better than billing them twice.
     pub fn take(&self) -> Vec<FinishedRequest> {
         std::mem::take(&mut self.0.lock())
     }
 }
 
 impl Sidecar {
-    /// Goes on reading in a gateway's place, until its last ticket has run or it is back. `reporter` was its own.
-    pub(super) async fn wind_up(&self, issuer: &str, reporter: &mut Reporter) {
-        let last_ticket = Instant::now() + self.relay.terms().ticket_ttl;
-        while !self.links.borrow().reaches(issuer) {
-            let is_over = Instant::now() >= last_ticket && !self.relay.has_open_from(issuer);
+    /// Collects the finished requests of a gateway that has gone, by reading the reports that its
+    /// `reporter` would have sent it. Returns once all its tickets have run or expired, or once it
+    /// answers again.
+    pub(super) async fn collect_orphaned_usage(&self, gateway_id: &str, reporter: &mut Reporter) {
+        let tickets_expire_at = Instant::now() + self.driver.terms().ticket_ttl;
+        while !self.links.borrow().is_gateway_answering(gateway_id) {
+            // This is checked before the report is made, so that the last report misses no request.
+            let is_last_report =
+                Instant::now() >= tickets_expire_at && !self.driver.has_open_from(gateway_id);
             let finished = reporter.report().finished;
-            reporter.follow(finished.last().map_or(0, |done| done.number), false);
-            self.estate
-                .add(finished.into_iter().filter(|done| *done.issuer == *issuer));
-            if is_over {
+            reporter.acknowledge(finished.last().map_or(0, |request| request.number));
+            let orphaned = finished
+                .into_iter()
+                .filter(|request| *request.issuer == *gateway_id);
+            self.orphaned_usage.add(orphaned);
+            if is_last_report {
                 return;
             }
             sleep(REPORT_INTERVAL).await;

@@ -1,4 +1,4 @@
-//! What a sidecar answers.
+//! A sidecar's HTTP routes: inference requests, health checks and the gateway's address check.
 
 use std::{sync::Arc, time::Instant};
 
@@ -31,6 +31,7 @@ pub fn router(sidecar: Arc<Sidecar>) -> Router {
         .with_state(sidecar)
 }
 
+/// Checks an inference request's route and ticket, and runs it on the engine.
 async fn infer(
     State(sidecar): State<Arc<Sidecar>>,
     Extension(caller): Extension<Caller>,
@@ -42,15 +43,19 @@ async fn infer(
     if head.method != Method::POST {
         return Err(Cause::MethodNotAllowed.because(format!("{path} takes POST")));
     }
-    let body = read_body(body, sidecar.relay.terms().max_body).await;
-    let now = sidecar.clock.unix_ms(Instant::now()) / 1000;
-    let (entrant, _) = sidecar.door.admit(path, bearer(&head.headers), body, now)?;
-    if entrant.info.kind() != RequestKind::Benchmark {
-        sidecar.wanted_for_work.cancel();
+    let body = read_body(body, sidecar.driver.terms().max_body).await;
+    let unix_seconds = sidecar.clock.unix_ms(Instant::now()) / 1000;
+    let (authorized, _) = sidecar
+        .auth
+        .admit(path, bearer(&head.headers), body, unix_seconds)?;
+    if authorized.info.kind() != RequestKind::Benchmark {
+        sidecar.stop_benchmark.cancel();
     }
-    sidecar.relay.forward(entrant, caller).await
+    sidecar.driver.forward(authorized, caller).await
 }
 
+/// Answers with the worker's id and the caller's nonce. A gateway calls this to check that the
+/// worker's URL leads to this sidecar.
 async fn hello(State(sidecar): State<Arc<Sidecar>>, uri: Uri) -> Json<Hello> {
     let nonce = uri.path().rsplit('/').next().unwrap_or_default().into();
     Json(Hello {
@@ -59,9 +64,10 @@ async fn hello(State(sidecar): State<Arc<Sidecar>>, uri: Uri) -> Json<Hello> {
     })
 }
 
-/// Gives the state without its reason, which names private addresses.
+/// Answers whether the worker is ready. A refusal gives the state but not its reason, which may
+/// name private addresses.
 async fn ready(State(sidecar): State<Arc<Sidecar>>) -> Result<Json<Value>, ApiError> {
-    let condition = sidecar.relay.condition();
+    let condition = sidecar.driver.condition();
     if !condition.is_ready() {
         return Err(Cause::NoWorkers.because(format!(
             "this worker is {}; its log says why",

@@ -1,9 +1,14 @@
-//! Starts the engine, starts it again when it exits, and stops it last of all.
+//! Runs the engine as a child process: starts it, restarts it when it exits, and stops it after the
+//! sidecar has drained.
+//!
+//! The sidecar does not start the engine directly. It starts `usher tether`, which starts the
+//! engine, both in a new process group. The tether stops that group if the sidecar is killed.
 
 use std::{
     ffi::OsString,
     os::unix::process::ExitStatusExt,
-    process::{ExitCode, Stdio},
+    path::Path,
+    process::{ExitCode, ExitStatus, Stdio},
     time::{Duration, Instant},
 };
 
@@ -13,7 +18,7 @@ use nix::{
     unistd::Pid,
 };
 use tokio::{
-    process::Command,
+    process::{Child, Command},
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
@@ -28,27 +33,39 @@ use crate::{
 /// The hidden subcommand that runs [`tether`].
 pub const TETHER: &str = "tether";
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// An engine that ran this long was not in a crash loop.
+/// The pause before the first restart. It doubles with each crash (exponential backoff).
+const MIN_RESTART_PAUSE: Duration = Duration::from_secs(1);
+const MAX_RESTART_PAUSE: Duration = Duration::from_secs(30);
+/// An engine that ran this long was not in a crash loop, so the pause starts again from its
+/// minimum.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
+/// The time that an engine gets between SIGTERM and SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a stopping process group is checked for processes that are left.
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// Shells report a death by signal N as the exit code 128 + N.
+const SIGNAL_EXIT_BASE: i32 = 128;
 
+/// The command that starts an engine.
 pub struct EngineCommand {
+    /// The program and its arguments.
     words: Vec<OsString>,
-    /// Then it is the scaler that decides whether to try again, and where.
+    /// The id of the launch, if the scaler ordered this worker. Its engine is then not restarted,
+    /// because the scaler decides whether to try again, and where.
     launch: Option<LaunchId>,
 }
 
 impl EngineCommand {
-    /// Replaces `{port}`. Other braces stay, since engines take JSON as arguments.
+    /// Checks that the program can be run, and replaces `{port}` in each word. Other braces stay,
+    /// because engines take JSON as arguments.
     pub fn new(words: &[String], port: u16, launch: Option<LaunchId>) -> anyhow::Result<Self> {
         let program = words
             .first()
             .context("there is no engine command after `--`")?;
         if which::which(program).is_err() {
             bail!(
-                "cannot run `{program}`: it is not an executable file or on the PATH; correct the command after `--`"
+                "cannot run `{program}`: it is not an executable file or on the PATH; \
+                 correct the command after `--`"
             );
         }
         Ok(Self {
@@ -60,108 +77,115 @@ impl EngineCommand {
         })
     }
 
+    /// Keeps the engine running until `stop`, and then stops it. Fails if it cannot be started, or
+    /// if the engine of a launch ends.
     pub(super) async fn supervise(
         &self,
-        relay: &EngineDriver,
+        driver: &EngineDriver,
         stop: &CancellationToken,
     ) -> anyhow::Result<()> {
         let usher = std::env::current_exe().context("cannot find usher's own executable")?;
-        let mut pause = FIRST_PAUSE;
+        let mut pause = MIN_RESTART_PAUSE;
         loop {
-            let mut command = without_usher_variables(&usher);
-            command.args([TETHER, &Pid::this().to_string(), "--"]);
-            command
-                .args(&self.words)
-                .stdin(Stdio::null())
-                .process_group(0);
-            command.envs(
-                self.launch
-                    .iter()
-                    .map(|launch| (LAUNCH_VARIABLE, launch.as_str())),
-            );
-            let mut child = command.spawn().context("cannot start the engine")?;
-            let (group, started) = (
-                Group(
-                    child
-                        .id()
-                        .and_then(|id| id.try_into().ok())
-                        .map(Pid::from_raw),
-                ),
-                Instant::now(),
-            );
+            let mut child = self.spawn_tethered(&usher)?;
+            let group = ProcessGroup::led_by(&child);
+            let started = Instant::now();
             tracing::info!(pid = child.id(), "started the engine");
 
             let Some(status) = stop.run_until_cancelled(child.wait()).await else {
-                group.signal(Signal::SIGTERM);
-                if timeout(STOP_TIMEOUT, async {
-                    tokio::join!(child.wait(), group.emptied())
-                })
-                .await
-                .is_err()
-                {
-                    tracing::warn!(
-                        "the engine has not stopped {STOP_TIMEOUT:?} after SIGTERM; killing it"
-                    );
-                }
+                group.terminate(&mut child).await;
                 return Ok(());
             };
             drop(group);
+            let status = status?;
             if self.launch.is_some() {
-                bail!("the engine ended ({})", status?);
+                bail!("the engine ended ({status})");
             }
             if started.elapsed() >= STABLE_AFTER {
-                pause = FIRST_PAUSE;
+                pause = MIN_RESTART_PAUSE;
             }
-            let reason = format!(
-                "the engine ended ({}); starting it again in {pause:?}",
-                status?
-            );
+            let reason = format!("the engine ended ({status}); starting it again in {pause:?}");
             tracing::warn!("{reason}");
-            relay.engine_exited(reason);
+            driver.mark_engine_exited(reason);
             if stop.run_until_cancelled(sleep(pause)).await.is_none() {
                 return Ok(());
             }
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            pause = (pause * 2).min(MAX_RESTART_PAUSE);
         }
+    }
+
+    /// Starts the engine under `usher tether`, in a new process group.
+    fn spawn_tethered(&self, usher: &Path) -> anyhow::Result<Child> {
+        let mut command = without_usher_variables(usher);
+        command
+            .args([TETHER, &Pid::this().to_string(), "--"])
+            .args(&self.words)
+            .stdin(Stdio::null())
+            .process_group(0);
+        if let Some(launch) = &self.launch {
+            command.env(LAUNCH_VARIABLE, launch.as_str());
+        }
+        command.spawn().context("cannot start the engine")
     }
 }
 
-/// The engine's process group. Dropping it kills what is left, since an engine's helpers would keep the GPU's memory.
-struct Group(Option<Pid>);
+/// The engine's process group, by the id of its leader. Dropping it kills every process that is
+/// left, because an engine's subprocesses would keep the GPU's memory.
+struct ProcessGroup(Option<Pid>);
 
-impl Group {
-    /// A wrapper script goes at once, and the engine that it started may still be cleaning up.
-    async fn emptied(&self) {
+impl ProcessGroup {
+    fn led_by(leader: &Child) -> Self {
+        let pid = leader.id().and_then(|id| id.try_into().ok());
+        Self(pid.map(Pid::from_raw))
+    }
+
+    /// Sends SIGTERM, and waits for the processes to end. Any that outlast the timeout are killed.
+    async fn terminate(self, leader: &mut Child) {
+        self.signal(Signal::SIGTERM);
+        // The leader's exit is not enough. A wrapper script ends at once, while the engine that it
+        // started may still be cleaning up.
+        let all_ended = async { tokio::join!(leader.wait(), self.wait_until_empty()) };
+        if timeout(STOP_TIMEOUT, all_ended).await.is_err() {
+            tracing::warn!("the engine has not stopped {STOP_TIMEOUT:?} after SIGTERM; killing it");
+        }
+    }
+
+    async fn wait_until_empty(&self) {
+        // Sending no signal only checks that the group has a process.
         while self.0.is_some_and(|group| killpg(group, None).is_ok()) {
-            sleep(Duration::from_millis(20)).await;
+            sleep(EXIT_POLL_INTERVAL).await;
         }
     }
 
     fn signal(&self, signal: Signal) {
-        // It fails when the group is empty, which is the aim.
-        let _ = self.0.map(|group| killpg(group, signal));
+        if let Some(group) = self.0 {
+            // This fails if the group is already empty, and then nothing is left to stop.
+            let _ = killpg(group, signal);
+        }
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.signal(Signal::SIGKILL);
     }
 }
 
-/// Runs the engine, and stops its whole process group if the sidecar dies, even by `kill -9`.
+/// Runs the command in `words` and returns its exit code. If the parent process dies first, even by
+/// `kill -9`, stops this whole process group.
 ///
-/// A killed sidecar can do nothing, so it starts its engine through this subcommand, which Linux tells with a SIGHUP.
+/// A killed sidecar cannot stop its engine, so it starts the engine through this subcommand, to
+/// which Linux sends SIGHUP when the parent dies. `sidecar` is the process id that the parent
+/// should have.
 pub async fn tether(sidecar: Option<i32>, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (program, arguments) = words.split_first().context("there is no command to run")?;
-    // SIGTERM is for the engine, and this process stays to pass its exit status on.
-    let (mut orphaned, _term) = (
-        signal(SignalKind::hangup())?,
-        signal(SignalKind::terminate())?,
-    );
+    let mut parent_died = signal(SignalKind::hangup())?;
+    // A SIGTERM to the group is meant for the engine. This process outlives it, to pass the
+    // engine's exit code on.
+    let _ignore_sigterm = signal(SignalKind::terminate())?;
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_pdeathsig(Signal::SIGHUP)?;
-    // If it died before that, no signal will come.
+    // If the sidecar died before the signal was asked for, none will come.
     anyhow::ensure!(
         sidecar.is_none_or(|pid| pid == Pid::parent().as_raw()),
         "the sidecar has already ended"
@@ -171,15 +195,19 @@ pub async fn tether(sidecar: Option<i32>, words: &[OsString]) -> anyhow::Result<
         .spawn()
         .with_context(|| format!("cannot run {program:?}"))?;
     tokio::select! {
-        status = engine.wait() => {
-            let status = status?;
-            Ok(ExitCode::from(status.code().or(status.signal().map(|number| 128 + number)).unwrap_or(1) as u8))
-        }
-        _ = orphaned.recv() => {
-            let group = Group(Some(Pid::this()));
+        status = engine.wait() => Ok(exit_code_of(status?)),
+        _ = parent_died.recv() => {
+            // Dropping the group kills whatever is left of it, this process included.
+            let group = ProcessGroup(Some(Pid::this()));
             group.signal(Signal::SIGTERM);
             let _ = timeout(STOP_TIMEOUT, engine.wait()).await;
             Ok(ExitCode::FAILURE)
         }
     }
+}
+
+/// Returns the exit code that a shell would give for a process that ended this way.
+fn exit_code_of(status: ExitStatus) -> ExitCode {
+    let signal_code = status.signal().map(|number| SIGNAL_EXIT_BASE + number);
+    ExitCode::from(status.code().or(signal_code).unwrap_or(1) as u8)
 }

@@ -1,11 +1,31 @@
-//! A sidecar's line to one gateway: joins, reports, and joins again whenever that gateway has forgotten it.
+//! The task that serves one of a sidecar's links: it joins the gateway at one URL, and reports to
+//! it.
+//!
+//! A gateway keeps its workers only in memory, and it may restart or be unreachable at any time.
+//! The sidecar has to keep serving through that, return to the pool soon after, and have no
+//! request's usage counted twice.
+//!
+//! So an [`Uplink`] repeats one round: join if it has not joined, send a report, and apply the
+//! response. A report is a whole snapshot, and repeats each finished request until the gateway
+//! acknowledges it, so a lost report needs no repair. A failed round is retried after a second. The
+//! uplink joins again if the gateway has forgotten the worker, or after 10 failures in a row. It
+//! ends when the sidecar leaves, or when `links` decides that the gateway has gone for good.
+//!
+//! For example, a gateway restarts and is down from 0 s to 2.5 s. The reports at 0 s, 1 s and 2 s
+//! fail, and the problem is logged once. The report at 3 s is refused, because the gateway does not
+//! know the worker. The uplink joins again at 3.05 s, and its next report carries all the open
+//! requests and those that finished meanwhile. The one second is the protocol's
+//! [`REPORT_INTERVAL`].
 
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Sidecar, links::Link};
+use super::{
+    Sidecar,
+    links::{Link, Links},
+};
 use crate::{
     engine::Reporter,
     http::client::{CallError, call},
@@ -21,286 +41,342 @@ use crate::{
     },
 };
 
-/// Short enough that a second try still arrives before the gateway calls this worker silent.
+/// The time limit of a call to the gateway. It is short enough that a second try still arrives
+/// before the gateway takes this worker to be silent.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// After this many failures in a row it joins anew, which costs far less than a report that keeps growing.
+/// After this many failures in a row the uplink tries to join in place of reporting. A join costs
+/// far less than a report that keeps growing.
 const MAX_FAILURES: u32 = 10;
-/// Joining again renews a certificate from the gateway.
-const REJOIN_EVERY: Duration = Duration::from_secs(24 * 3600);
+/// The pause before joining a gateway that has forgotten this worker. It is short, because a
+/// restarted gateway has no workers until they join again.
+const REJOIN_PAUSE: Duration = Duration::from_millis(50);
+/// How often a sidecar with a certificate from the gateway joins again, which renews the
+/// certificate.
+const CERTIFICATE_RENEWAL_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
+/// The client that joins and reports to the gateway at one URL.
 pub struct Uplink<'a> {
     sidecar: &'a Sidecar,
+    /// The URL to call, which is also the key of this uplink's [`Link`].
     gateway: BaseUrl,
     reporter: Reporter,
-    welcome: Option<JoinResponse>,
-    joined_at: Instant,
-    failures: u32,
-    /// Set while this sidecar's clock is so far ahead of the gateway's that fresh tickets look old.
-    clock_trouble: Option<Condition>,
-    /// The last thing logged, so that a lasting problem is one line and not one a second.
-    said: String,
+    /// The gateway's response to the last join, or `None` if the uplink has to join.
+    joined: Option<JoinResponse>,
+    /// When the uplink was made, or last tried to renew its certificate.
+    last_renewal_at: Instant,
+    consecutive_failures: u32,
+    /// The condition to report in place of "ready" while this sidecar's clock is so far ahead of
+    /// the gateway's that fresh tickets would look expired.
+    clock_problem: Option<Condition>,
+    /// The last status that was logged, so that a lasting problem is one line and not one a second.
+    last_logged: String,
 }
 
 impl<'a> Uplink<'a> {
     pub fn new(sidecar: &'a Sidecar, gateway: BaseUrl) -> Self {
-        let (reporter, joined_at) = (Reporter::new(sidecar.relay.clone()), Instant::now());
         Self {
             sidecar,
             gateway,
-            reporter,
-            welcome: None,
-            joined_at,
-            failures: 0,
-            clock_trouble: None,
-            said: String::new(),
+            reporter: Reporter::new(sidecar.driver.clone()),
+            joined: None,
+            last_renewal_at: Instant::now(),
+            consecutive_failures: 0,
+            clock_problem: None,
+            last_logged: String::new(),
         }
     }
 
-    /// Until the sidecar leaves, or the gateway has gone for good.
+    /// Reports until the gateway has gone for good, or until the sidecar leaves. In the second
+    /// case, a last report tells the gateway that the worker has stopped.
     pub async fn run(mut self) -> anyhow::Result<()> {
-        if let Some(ended) = self
-            .sidecar
-            .leaving
-            .run_until_cancelled(self.keep_up())
-            .await
-        {
-            return ended;
+        let leaving = &self.sidecar.leaving;
+        if let Some(result) = leaving.run_until_cancelled(self.keep_reporting()).await {
+            return result;
         }
-        let report = Report {
-            condition: Condition::new(WorkerState::Stopped, "it is leaving"),
-            ..self.reporter.report()
-        };
-        if let Some(welcome) = &self.welcome
-            && self.send(welcome, report).await.is_ok()
+        let mut report = self.reporter.report();
+        report.condition = Condition::new(WorkerState::Stopped, "it is leaving");
+        if let Some(joined) = &self.joined
+            && self.send_report(joined, report).await.is_ok()
         {
             tracing::info!(gateway = %self.gateway, "left the pool");
         }
         Ok(())
     }
 
-    /// Fails only if every gateway turns down a sidecar that none has ever accepted, since waiting will not mend that.
-    /// One that has been serving goes on: it may have streams open, and the mistake may be the gateway's.
-    async fn keep_up(&mut self) -> anyhow::Result<()> {
+    /// Runs rounds until the gateway has gone for good.
+    async fn keep_reporting(&mut self) -> anyhow::Result<()> {
         loop {
-            let began = tokio::time::Instant::now();
-            let Err(error) = self.exchange().await else {
-                self.failures = 0;
+            let started = tokio::time::Instant::now();
+            let Err(error) = self.run_round().await else {
+                self.consecutive_failures = 0;
                 self.reporter.due().await;
                 continue;
             };
-            let (gateway, mut pause) = (&self.gateway, REPORT_INTERVAL);
-            self.change_link(Link::lose);
-            let issuer = self
-                .sidecar
-                .links
-                .borrow()
-                .get(gateway)
-                .and_then(|link| link.gateway_id.clone());
-            if self
-                .sidecar
-                .links
-                .send_if_modified(|links| links.give_up(gateway))
-            {
-                tracing::info!(%gateway, "this gateway has gone");
-                self.welcome = None;
-                self.trust_keys();
-                if let Some(issuer) = issuer {
-                    self.sidecar.wind_up(&issuer, &mut self.reporter).await;
-                }
+            self.update_link(Link::record_failure);
+            if self.close_if_gateway_has_gone().await {
                 return Ok(());
             }
-            self.failures += 1;
-            self.welcome.take_if(|_| self.failures >= MAX_FAILURES);
-            match error {
-                CallError::Refused { code: Some(code), .. } if code == Cause::UnknownWorker.code() => {
-                    // A restarted gateway has no workers until they join again, so this is not put off for long.
-                    (self.welcome, pause) = (None, REPORT_INTERVAL / 20);
-                    self.warn(format!("the gateway at {gateway} has forgotten this worker; joining again"));
-                }
-                CallError::Refused { status, code: Some(_), message } => {
-                    let refusal = format!("the gateway at {gateway} refused this worker: {message}");
-                    self.change_link(|link| link.has_refused = status.is_client_error());
-                    if self.sidecar.links.borrow().all_have_refused() {
-                        bail!(refusal);
-                    }
-                    self.warn(refusal);
-                }
-                other => self.warn(format!(
-                    "no gateway answers at {gateway} ({other}); check --gateway, and that `usher serve` is running. \
-                     Trying again every second"
-                )),
-            }
-            tokio::time::sleep_until(began + pause).await;
+            let pause = self.handle_failure(error)?;
+            tokio::time::sleep_until(started + pause).await;
         }
     }
 
-    async fn exchange(&mut self) -> Result<(), CallError> {
-        if self.welcome.is_none() {
-            self.welcome = Some(self.join().await?);
-        } else if self.sidecar.own_key.is_some() && self.joined_at.elapsed() >= REJOIN_EVERY {
-            // If this fails, the certificate is good for many days yet.
-            self.joined_at = Instant::now();
-            self.welcome = self.join().await.ok().or(self.welcome.take());
+    /// Removes the link if the other gateways no longer list this one, and tells whether it did.
+    /// Before it returns, the usage of that gateway's last tickets is collected for another to
+    /// record.
+    async fn close_if_gateway_has_gone(&mut self) -> bool {
+        let links = &self.sidecar.links;
+        let gateway = &self.gateway;
+        let gateway_id = links
+            .borrow()
+            .get(gateway)
+            .and_then(|link| link.gateway_id.clone());
+        let was_removed = links.send_if_modified(|links| links.remove_if_unlisted(gateway));
+        if !was_removed {
+            return false;
         }
-        self.take_turn().await;
+        tracing::info!(%gateway, "this gateway has gone");
+        self.joined = None;
+        self.refresh_trusted_keys();
+        if let Some(gateway_id) = gateway_id {
+            self.sidecar
+                .collect_orphaned_usage(&gateway_id, &mut self.reporter)
+                .await;
+        }
+        true
+    }
+
+    /// Logs a failed round, and returns the time from its start to the next try.
+    ///
+    /// Fails only if every gateway refuses a sidecar that none has ever accepted, since waiting
+    /// will not fix that. A sidecar that has been serving goes on: it may have streams open, and
+    /// the mistake may be the gateway's.
+    fn handle_failure(&mut self, error: CallError) -> anyhow::Result<Duration> {
+        self.consecutive_failures += 1;
+        if self.consecutive_failures >= MAX_FAILURES {
+            self.joined = None;
+        }
+        let gateway = &self.gateway;
+        match error {
+            CallError::Refused {
+                code: Some(code), ..
+            } if code == Cause::UnknownWorker.code() => {
+                self.joined = None;
+                self.warn_once(format!(
+                    "the gateway at {gateway} has forgotten this worker; joining again"
+                ));
+                return Ok(REJOIN_PAUSE);
+            }
+            // Only usher's own errors have a code, so this refusal is not a load balancer's.
+            CallError::Refused {
+                status,
+                code: Some(_),
+                message,
+            } => {
+                let refusal = format!("the gateway at {gateway} refused this worker: {message}");
+                self.update_link(|link| link.has_refused = status.is_client_error());
+                if self.sidecar.links.borrow().all_have_refused() {
+                    bail!(refusal);
+                }
+                self.warn_once(refusal);
+            }
+            other => self.warn_once(format!(
+                "no gateway answers at {gateway} ({other}); check --gateway, and that \
+                 `usher serve` is running. Trying again every second"
+            )),
+        }
+        Ok(REPORT_INTERVAL)
+    }
+
+    /// Joins if need be, sends one report and applies the response.
+    async fn run_round(&mut self) -> Result<(), CallError> {
+        self.join_if_needed().await?;
+        self.wait_for_turn_to_report().await;
         let mut report = self.reporter.report();
-        if let Some(trouble) = self
-            .clock_trouble
-            .clone()
-            .filter(|_| report.condition.is_ready())
+        if let Some(problem) = &self.clock_problem
+            && report.condition.is_ready()
         {
-            report.condition = trouble;
+            report.condition = problem.clone();
         }
-        let engine_condition = self.sidecar.relay.condition();
-        let Some(welcome) = &self.welcome else {
+        let own_condition = self.sidecar.driver.condition();
+        let Some(joined) = &self.joined else {
             return Ok(());
         };
-        let mut receipt = self.send(welcome, report).await?;
+        let mut response = self.send_report(joined, report).await?;
 
         self.reporter
-            .follow(receipt.acknowledged, receipt.wants_trial);
+            .follow(response.acknowledged, response.wants_trial);
         self.reporter
-            .slow_to(Duration::from_millis(receipt.pace_ms));
-        self.follow_clock(receipt.now_ms);
-        self.change_link(|link| link.hear(&receipt));
-        receipt
-            .briefing
-            .take()
-            .into_iter()
-            .for_each(|briefing| self.follow_briefing(briefing));
-        let is_retired = self.sidecar.links.borrow().stance(None).retired;
-        match receipt.condition.state {
-            WorkerState::Ready if self.is_news("ready") => {
-                tracing::info!(gateway = %self.gateway, "in the pool and ready")
+            .throttle(Duration::from_millis(response.pace_ms));
+        self.sync_clock(response.now_ms);
+        self.update_link(|link| link.record_response(&response));
+        if let Some(config) = response.briefing.take() {
+            self.apply_config(config);
+        }
+        self.log_gateways_view(response.condition, &own_condition);
+        Ok(())
+    }
+
+    /// Logs how the gateway sees this worker, if that has changed and is not in the log already.
+    fn log_gateways_view(&mut self, condition: Condition, own_condition: &Condition) {
+        let is_retired = self.sidecar.links.borrow().stance().retired;
+        match condition.state {
+            WorkerState::Ready => {
+                let is_new = self.set_last_logged("ready");
+                if is_new {
+                    tracing::info!(gateway = %self.gateway, "in the pool and ready");
+                }
             }
-            // The monitor has logged what is wrong with the engine. This is for what only the gateway can see.
+            // The driver logs what is wrong with the engine. This is for what only the gateway can
+            // see.
             WorkerState::Unhealthy | WorkerState::Draining
-                if receipt.condition != engine_condition && !is_retired =>
+                if condition != *own_condition && !is_retired =>
             {
-                self.warn(receipt.condition.reason)
+                self.warn_once(condition.reason);
             }
             _ => {}
+        }
+    }
+
+    /// Stands by while another link reports to the same gateway, and then marks this one as
+    /// reporting.
+    ///
+    /// Meanwhile it copies the other link's acknowledgements, so that the journal can drop finished
+    /// requests and this link can take over where the other stopped.
+    async fn wait_for_turn_to_report(&self) {
+        let mut links = self.sidecar.links.subscribe();
+        loop {
+            let acknowledged = links
+                .borrow_and_update()
+                .other_reporting_link(&self.gateway)
+                .map(|other| other.acknowledged);
+            let Some(acknowledged) = acknowledged else {
+                break;
+            };
+            self.reporter.acknowledge(acknowledged);
+            let _ = links.changed().await;
+        }
+        self.update_link(|link| link.is_reporting = true);
+    }
+
+    /// Joins if the uplink has not joined, or if its certificate is due for renewal.
+    async fn join_if_needed(&mut self) -> Result<(), CallError> {
+        if self.joined.is_none() {
+            self.joined = Some(self.join().await?);
+        } else if self.sidecar.tls_key.is_some()
+            && self.last_renewal_at.elapsed() >= CERTIFICATE_RENEWAL_INTERVAL
+        {
+            self.last_renewal_at = Instant::now();
+            // A failure can wait for the next renewal, because the certificate is good for many
+            // days yet.
+            if let Ok(joined) = self.join().await {
+                self.joined = Some(joined);
+            }
         }
         Ok(())
     }
 
-    /// Stands by while another link reports to the same gateway, and keeps step with it.
-    async fn take_turn(&self) {
-        let mut links = self.sidecar.links.subscribe();
-        loop {
-            let twin = links
-                .borrow_and_update()
-                .twin_of(&self.gateway)
-                .map(|twin| twin.acknowledged);
-            let Some(acknowledged) = twin else { break };
-            self.reporter.follow(acknowledged, false);
-            let _ = links.changed().await;
-        }
-        self.change_link(|link| link.is_reporting = true);
-    }
-
+    /// Joins the gateway's pool, and takes the certificate, clock and config from its response.
     async fn join(&mut self) -> Result<JoinResponse, CallError> {
         let Sidecar {
             id,
             settings,
-            claim,
-            own_key,
+            id_secret,
+            tls_key,
             ..
         } = self.sidecar;
-        let join = JoinRequest {
+        let request = JoinRequest {
             protocol: PROTOCOL,
             endpoint: settings.endpoint.to_string(),
             worker: id.clone(),
-            claim: claim.clone(),
+            claim: id_secret.clone(),
             listen: settings.listen,
             advertise: settings.advertise.clone(),
             relay: settings.relay,
             price: settings.price,
             is_direct: self.sidecar.links.borrow().is_direct(&self.gateway),
             tls: settings.tls.is_some(),
-            public_key: own_key.as_ref().map(|key| key.public()),
+            public_key: tls_key.as_ref().map(|key| key.public_key_base64()),
         };
-        let welcome: JoinResponse = self.post(JOIN_PATH, &settings.join_token, &join).await?;
-        if let Some(key) = own_key {
-            key.certified(welcome.certificate.as_deref())
+        let joined: JoinResponse = self.post(JOIN_PATH, &settings.join_token, &request).await?;
+        if let Some(key) = tls_key {
+            key.install_certificate(joined.certificate.as_deref())
                 .map_err(|error| CallError::Unreachable(format!("{error:#}")))?;
         }
-        self.follow_clock(welcome.now_ms);
-        self.change_link(|link| {
-            (link.leads_to, link.gateway_id) =
-                (Some(welcome.secret.digest()), Some(welcome.gateway.clone()))
+        self.sync_clock(joined.now_ms);
+        self.update_link(|link| {
+            link.secret_digest = Some(joined.secret.digest());
+            link.gateway_id = Some(joined.gateway.clone());
         });
-        self.follow_briefing(welcome.briefing.clone());
-        tracing::info!(gateway = %self.gateway, endpoint = &*settings.endpoint, url = %welcome.url, "joined");
-        Ok(welcome)
+        self.apply_config(joined.briefing.clone());
+        tracing::info!(
+            gateway = %self.gateway,
+            endpoint = &*settings.endpoint,
+            url = %joined.url,
+            "joined"
+        );
+        Ok(joined)
     }
 
-    fn follow_briefing(&self, briefing: SidecarConfig) {
-        self.sidecar.relay.set_terms(briefing.terms);
+    /// Takes over the endpoint's limits, the list of gateways and the signing keys from the
+    /// gateway.
+    fn apply_config(&self, config: SidecarConfig) {
+        self.sidecar.driver.set_terms(config.terms);
         self.sidecar
             .links
-            .send_modify(|links| links.brief(&self.gateway, briefing));
-        self.trust_keys();
+            .send_modify(|links| links.set_config(&self.gateway, config));
+        self.refresh_trusted_keys();
     }
 
-    fn trust_keys(&self) {
-        self.sidecar
-            .door
-            .verifier
-            .trust(&self.sidecar.links.borrow().keys());
+    /// Makes the sidecar accept tickets signed by exactly the keys that its links hold.
+    fn refresh_trusted_keys(&self) {
+        let links = self.sidecar.links.borrow();
+        self.sidecar.auth.verifier.trust(&links.keys());
     }
 
-    /// The other gateways hear at once if this one has changed its stance.
-    fn change_link(&self, change: impl FnOnce(&mut Link)) {
+    /// Changes this uplink's link. If that changes the gateway's stance, the other gateways get a
+    /// report at once.
+    fn update_link(&self, change: impl FnOnce(&mut Link)) {
         self.sidecar.links.send_modify(|links| {
-            let has_others = links.urls().count() > 1;
-            let link = links.at(&self.gateway);
-            let before = link.stance();
+            let has_other_links = links.urls().count() > 1;
+            let link = links.get_or_insert(&self.gateway);
+            let stance_before = link.stance();
             change(link);
-            if has_others && link.stance() != before {
-                self.sidecar.relay.call_for_reports();
+            if has_other_links && link.stance() != stance_before {
+                self.sidecar.driver.request_reports();
             }
         });
     }
 
-    async fn send(
+    async fn send_report(
         &self,
-        welcome: &JoinResponse,
+        joined: &JoinResponse,
         mut report: Report,
     ) -> Result<ReportResponse, CallError> {
-        {
-            let links = self.sidecar.links.borrow();
-            let briefing = links
-                .get(&self.gateway)
-                .and_then(|link| link.briefing.as_ref());
-            (report.briefing, report.elsewhere) = (
-                briefing.map_or(0, |it| it.version),
-                links.stance(Some(&self.gateway)),
-            );
-            if links.get(&self.gateway).is_some_and(Link::is_heard) {
-                report.bequeathed = self.sidecar.estate.take();
-            }
-            // No gateway issued a request with the static token, so the first one records it.
-            let first = self
-                .sidecar
-                .settings
-                .gateways
-                .first()
-                .and_then(|url| links.get(url)?.leads_to);
-            for done in report
-                .finished
-                .iter_mut()
-                .filter(|done| done.issuer.is_empty() && first == Some(welcome.secret.digest()))
-            {
-                done.issuer = welcome.gateway.clone();
+        self.complete_report(&mut report, joined, &self.sidecar.links.borrow());
+        let path = report_path(self.sidecar.id.as_str());
+        self.post(&path, &joined.secret, &report).await
+    }
+
+    /// Adds to the driver's report what only the sidecar knows.
+    fn complete_report(&self, report: &mut Report, joined: &JoinResponse, links: &Links) {
+        let link = links.get(&self.gateway);
+        let config = link.and_then(|link| link.config.as_ref());
+        report.briefing = config.map_or(0, |config| config.version);
+        report.elsewhere = links.stance_of_others(&self.gateway);
+        // Orphaned usage is sent only once, so it goes only to a gateway that is likely to get it.
+        if link.is_some_and(Link::is_answering) {
+            report.bequeathed = self.sidecar.orphaned_usage.take();
+        }
+        // A request with the static token has no issuer, so the first `--gateway` records its
+        // usage.
+        let first_url = self.sidecar.settings.gateways.first();
+        let first_gateway = first_url.and_then(|url| links.get(url)?.secret_digest);
+        for request in &mut report.finished {
+            if request.issuer.is_empty() && first_gateway == Some(joined.secret.digest()) {
+                request.issuer = joined.gateway.clone();
             }
         }
-        self.post(
-            &report_path(self.sidecar.id.as_str()),
-            &welcome.secret,
-            &report,
-        )
-        .await
     }
 
     async fn post<T: DeserializeOwned>(
@@ -317,27 +393,36 @@ impl<'a> Uplink<'a> {
         call(request.json(body).timeout(CALL_TIMEOUT)).await
     }
 
-    fn follow_clock(&mut self, gateway_ms: u64) {
+    /// Moves the sidecar's clock forward to the gateway's, and checks that it is not too far ahead.
+    ///
+    /// The clock follows the fastest gateway and never goes back, so a slower gateway's tickets
+    /// look older than they are. That is a problem once it takes more than half of their lifetime.
+    fn sync_clock(&mut self, gateway_ms: u64) {
         let own_ms = self.sidecar.clock.follow(gateway_ms, Instant::now());
-        let ahead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(CALL_TIMEOUT);
-        self.clock_trouble = (ahead > self.sidecar.relay.terms().ticket_ttl / 2).then(|| {
-            let reason = "the gateway's clock is behind the one that this sidecar follows, so its tickets would look \
-                          expired; set the gateways' clocks right, then restart the sidecar";
-            Condition::new(WorkerState::Unhealthy, reason)
-        });
+        // The gateway read its clock up to one call's time ago.
+        let lead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(CALL_TIMEOUT);
+        let max_lead = self.sidecar.driver.terms().ticket_ttl / 2;
+        let reason = "the gateway's clock is behind the one that this sidecar follows, so its \
+                      tickets would look expired; set the gateways' clocks right, then restart \
+                      the sidecar";
+        self.clock_problem =
+            (lead > max_lead).then(|| Condition::new(WorkerState::Unhealthy, reason));
     }
 
-    fn warn(&mut self, problem: String) {
-        if self.is_news(&problem) {
+    /// Logs a warning, unless it repeats the last status that was logged.
+    fn warn_once(&mut self, problem: String) {
+        let is_new = self.set_last_logged(&problem);
+        if is_new {
             tracing::warn!("{problem}");
         }
     }
 
-    fn is_news(&mut self, text: &str) -> bool {
-        let is_news = self.said != text;
-        if is_news {
-            self.said = text.into();
+    /// Remembers `status` as the last one logged, and tells whether it differs from the one before.
+    fn set_last_logged(&mut self, status: &str) -> bool {
+        let is_new = self.last_logged != status;
+        if is_new {
+            self.last_logged = status.into();
         }
-        is_news
+        is_new
     }
 }

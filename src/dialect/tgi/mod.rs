@@ -1,6 +1,7 @@
-//! Hugging Face's text-generation-inference.
+//! The dialect of Hugging Face's text-generation-inference (TGI).
 //!
-//! This file is the client's side. Sidecars also answer in this dialect for other engines: see [`serve`].
+//! This file is the client's side: it writes requests and reads replies. Workers also answer in
+//! this dialect on behalf of other engines, and [`serve`] is that side.
 
 pub mod serve;
 
@@ -11,25 +12,34 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Feature, Feature::*, Fields, Finish, Frame, Generation, Generator, ReplyError, Usage,
-    no_error, parse,
+    Dialect, Generation, Generator,
+    error::{ReplyError, message_of, parse_json},
+    fields::Fields,
+    frame::{Finish, Frame, Usage},
+    options::Feature::{self, *},
 };
 use crate::json::Object;
 
+/// The route that replies with one JSON document.
 pub const PLAIN_PATH: &str = "/generate";
+/// The route that replies with server-sent events.
 pub const STREAM_PATH: &str = "/generate_stream";
-pub const PROMPT_TOKENS_HEADER: &str = "x-prompt-tokens";
-pub const OUTPUT_TOKENS_HEADER: &str = "x-generated-tokens";
+/// The headers in which a plain reply gives its token counts.
+const PROMPT_TOKENS_HEADER: &str = "x-prompt-tokens";
+const OUTPUT_TOKENS_HEADER: &str = "x-generated-tokens";
 
+/// TGI's dialect. The servers that speak it differ in the features that they support.
 pub struct Tgi {
     pub(super) features: &'static [Feature],
 }
 
 impl Tgi {
+    /// The dialect as TGI itself serves it.
+    #[deprecated(note = "rename:STANDARD")]
     pub const PLAIN: Self = Self {
         features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf],
     };
-    /// With `ignore_eos_token`, as every worker serves it.
+    /// The dialect as usher's workers serve it, which adds `ignore_eos_token`.
     pub const EXTENDED: Self = Self {
         features: &[
             Seed,
@@ -57,8 +67,9 @@ impl Generator for Tgi {
             .with("repetition_penalty", options.repetition_penalty)
             .with("frequency_penalty", options.frequency_penalty)
             .with("stop", options.stop.as_slice())
-            .flag("ignore_eos_token", options.ignore_eos);
-        // TGI refuses a temperature of 0 and a top_p of 1. It is greedy when no sampling field is there.
+            .with_flag("ignore_eos_token", options.ignore_eos);
+        // TGI refuses a temperature of 0 and a top_p of 1. It is greedy when no sampling field is
+        // there.
         if options.temperature != Some(0.0) {
             parameters = parameters
                 .with("do_sample", true)
@@ -80,6 +91,7 @@ impl Generator for Tgi {
     }
 }
 
+/// One frame, or a plain reply. Only the last frame of a stream has `generated_text`.
 #[derive(Deserialize)]
 struct Reply {
     token: Option<Token>,
@@ -93,6 +105,7 @@ struct Reply {
 struct Token {
     id: Option<u32>,
     text: String,
+    /// Whether this is a control token, whose text is no part of the output.
     #[serde(default)]
     special: bool,
 }
@@ -101,30 +114,32 @@ struct Token {
 struct Details {
     finish_reason: Option<String>,
     generated_tokens: Option<u32>,
+    /// The number of prompt tokens.
     input_length: Option<u32>,
     /// LoRAX's name for `input_length`.
     prompt_tokens: Option<u32>,
-    /// Only a sidecar sends this.
+    /// The prompt tokens that came from the prefix cache. Only usher's workers send this.
     cached_tokens: Option<u32>,
-    /// A sidecar's word that the engine behind it gave no counts.
+    /// Set by usher's workers if the engine gave no counts, so that the ones here are estimates.
     #[serde(default)]
     estimated: bool,
 }
 
 impl Reply {
-    fn read(bytes: &[u8]) -> Result<(Self, Frame), ReplyError> {
-        let mut reply: Self = parse(bytes)?;
-        no_error(reply.error.take()).map_err(|error| {
-            match (error, reply.error_type.as_deref()) {
-                (ReplyError::Engine(why), Some("validation")) => {
-                    ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, why)
+    /// Parses a frame or a plain reply. The returned [`Frame`] has all but the text, which the
+    /// caller takes from the returned reply.
+    fn parse(bytes: &[u8]) -> Result<(Self, Frame), ReplyError> {
+        let mut reply: Self = parse_json(bytes)?;
+        if let Some(error) = &reply.error {
+            let message = message_of(error);
+            return Err(match reply.error_type.as_deref() {
+                Some("validation") => {
+                    ReplyError::Refused(StatusCode::UNPROCESSABLE_ENTITY, message)
                 }
-                (ReplyError::Engine(why), Some("overloaded")) => {
-                    ReplyError::Refused(StatusCode::TOO_MANY_REQUESTS, why)
-                }
-                (error, _) => error,
-            }
-        })?;
+                Some("overloaded") => ReplyError::Refused(StatusCode::TOO_MANY_REQUESTS, message),
+                _ => ReplyError::Engine(message),
+            });
+        }
         let details = reply.details.take().unwrap_or_default();
         let prompt = details.input_length.or(details.prompt_tokens);
         let usage = Usage {
@@ -156,33 +171,36 @@ impl Dialect for Tgi {
     }
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        let (reply, frame) = Reply::read(frame)?;
+        let (reply, frame) = Reply::parse(frame)?;
         let token = reply
             .token
             .ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;
-        // A sidecar sends reasoning as empty special tokens, and ends on one that stands for nothing.
-        let (text, aside) = if token.special {
-            (String::new(), !(frame.last && token.text.is_empty()))
+        // A translating worker sends reasoning as empty special tokens, which count as output. It
+        // may also end the stream with an empty special token, which does not.
+        let is_placeholder = frame.last && token.text.is_empty();
+        let has_other_output = token.special && !is_placeholder;
+        let text = if token.special {
+            String::new()
         } else {
-            (token.text, false)
+            token.text
         };
         Ok(Frame {
             text,
-            aside,
+            has_other_output,
             token_id: token.id,
             ..frame
         })
     }
 
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
-        let (reply, frame) = Reply::read(body)?;
+        let (reply, frame) = Reply::parse(body)?;
         let text = reply
             .generated_text
             .ok_or_else(|| ReplyError::Malformed("it has no `generated_text`".into()))?;
         Ok(Frame { text, ..frame })
     }
 
-    /// A plain reply has its prompt count nowhere else.
+    /// Reads the headers, which are the only place where a plain reply has its prompt's count.
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
         let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
         Usage {

@@ -1,10 +1,19 @@
-//! The server's side of TGI's dialect: reading its requests, and writing its replies for another engine's output.
+//! The server's side of TGI's dialect. It parses clients' requests, and writes another engine's
+//! output as TGI's replies.
 
 use bytes::Bytes;
+use http::HeaderMap;
 use serde_json::{Value, json};
 
+use super::{OUTPUT_TOKENS_HEADER, PROMPT_TOKENS_HEADER};
 use crate::{
-    dialect::{Finish, Frame, Generation, Options, ReplyError, Tokens, sse_event},
+    dialect::{
+        Generation,
+        error::ReplyError,
+        frame::{Finish, Frame, Tokens},
+        framing::sse_event,
+        options::Options,
+    },
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -12,12 +21,15 @@ use crate::{
     },
 };
 
-/// Reads a TGI body. The flag is `return_full_text`.
+/// Parses a request body in TGI's dialect. Also returns its `return_full_text`, which asks for the
+/// prompt to be repeated before the output.
+#[deprecated(note = "rename:parse_request")]
 pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError> {
     let prompt = body.get("inputs", "a string")?.unwrap_or_default();
-    let parameters = body
-        .child("parameters")?
-        .map_or_else(|| Object::parse("{}".into()), Ok)?;
+    let parameters = match body.child("parameters")? {
+        Some(parameters) => parameters,
+        None => Object::parse("{}".into())?,
+    };
     let number = |name| parameters.get::<f64>(name, "a number");
     let flag = |name| {
         parameters
@@ -25,7 +37,7 @@ pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError>
             .map(Option::unwrap_or_default)
     };
 
-    // Dropping one of these would answer another question than the one that was asked.
+    // These options cannot be translated, and ignoring one would change what the reply means.
     if let Some(name) = ["grammar", "adapter_id"]
         .into_iter()
         .find(|name| parameters.has(name))
@@ -68,113 +80,149 @@ pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError>
     ))
 }
 
+/// Reads the output limit from an object's `max_new_tokens`, or returns the default.
 pub(in crate::dialect) fn max_new_tokens(fields: &Object) -> Result<u32, ApiError> {
     let limit = fields.get::<std::num::NonZeroU32>("max_new_tokens", "a whole number above 0")?;
     Ok(limit.map_or(DEFAULT_COST, Into::into))
 }
 
-pub fn untranslatable(option: impl std::fmt::Display) -> ApiError {
+/// Makes the error for an option that the engine's dialect cannot express.
+pub(in crate::dialect) fn untranslatable(option: impl std::fmt::Display) -> ApiError {
     Cause::InvalidRequest.because(format!(
         "this worker's engine cannot be asked for {option} through a translated body; \
          leave it out, or use the engine's own route"
     ))
 }
 
-/// How a reply ended.
+/// How a reply ended, and its final token counts.
 #[derive(Debug, Clone, Copy)]
+#[deprecated(note = "rename:ReplySummary")]
 pub struct Ending {
     pub finish: Finish,
     pub prompt: Tokens,
+    /// The prompt tokens that came from the prefix cache, if the engine said so.
     pub cached: Option<u32>,
     pub output: Tokens,
 }
 
-/// Writes one reply.
+impl Ending {
+    /// Returns the headers of a plain reply. They hold only the counts that the engine itself gave.
+    pub fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        for (name, tokens) in [
+            (PROMPT_TOKENS_HEADER, self.prompt),
+            (OUTPUT_TOKENS_HEADER, self.output),
+        ] {
+            if !tokens.estimated {
+                headers.insert(name, tokens.count.into());
+            }
+        }
+        headers
+    }
+
+    /// Writes TGI's `details` object.
+    fn details(&self) -> Value {
+        let finish_reason = match self.finish {
+            Finish::Length => "length",
+            Finish::EndOfText => "eos_token",
+            Finish::StopWord => "stop_sequence",
+        };
+        let mut details = json!({
+            "finish_reason": finish_reason,
+            "generated_tokens": self.output.count,
+            "input_length": self.prompt.count,
+            "seed": null,
+        });
+        if let Some(cached) = self.cached {
+            details["cached_tokens"] = cached.into();
+        }
+        if self.prompt.estimated || self.output.estimated {
+            details["estimated"] = true.into();
+        }
+        details
+    }
+}
+
+/// Writes one reply in TGI's dialect, as a stream of events or as a plain reply.
 #[derive(Debug)]
+#[deprecated(note = "rename:ReplyWriter")]
 pub struct Writer {
-    /// The last frame repeats the whole text, so it is kept, up to the size of one event.
-    text: String,
-    lead: usize,
-    room: usize,
-    limit: usize,
-    frames: u32,
+    /// The prefix and all the output so far. They are kept because TGI's last event repeats them.
+    generated_text: String,
+    /// The length of the prefix in `generated_text`.
+    prefix_bytes: usize,
+    /// The most output that is kept, in bytes.
+    max_output_bytes: usize,
+    /// How much of `max_output_bytes` is still unused.
+    bytes_left: usize,
+    events_written: u32,
 }
 
 impl Writer {
-    /// `lead` stands before the output in `generated_text`.
-    pub fn new(lead: String, limit: usize) -> Self {
+    /// Starts a reply whose `generated_text` has `prefix` before the output.
+    pub fn new(prefix: String, max_output_bytes: usize) -> Self {
         Self {
-            lead: lead.len(),
-            text: lead,
-            room: limit,
-            limit,
-            frames: 0,
+            prefix_bytes: prefix.len(),
+            generated_text: prefix,
+            max_output_bytes,
+            bytes_left: max_output_bytes,
+            events_written: 0,
         }
     }
 
+    /// Adds a frame's text to `generated_text`. Fails if the output grows past its limit.
+    #[deprecated(note = "rename:append")]
     pub fn note(&mut self, frame: &Frame) -> Result<(), ReplyError> {
-        self.room = self
-            .room
+        self.bytes_left = self
+            .bytes_left
             .checked_sub(frame.text.len())
-            .ok_or(ReplyError::TooLarge(self.limit))?;
-        self.text.push_str(&frame.text);
+            .ok_or(ReplyError::TooLarge(self.max_output_bytes))?;
+        self.generated_text.push_str(&frame.text);
         Ok(())
     }
 
-    /// Replaces the output so far.
-    pub fn revise(&mut self, output: &str) {
-        self.text.replace_range(self.lead.., output);
+    /// Replaces all the output so far, and keeps the prefix.
+    pub fn replace_output(&mut self, output: &str) {
+        self.generated_text
+            .replace_range(self.prefix_bytes.., output);
     }
 
+    /// Writes the event for a frame that is not the last.
     pub fn token_event(&mut self, frame: &Frame) -> Bytes {
         self.event(frame, Value::Null, Value::Null)
     }
 
-    /// TGI's last event carries a token. Where the engine's had none, an empty special token stands in: holding a
-    /// real one back until the next is known to exist would delay every token by one.
-    pub fn last_event(&mut self, frame: &Frame, ending: Ending) -> Bytes {
-        let text = std::mem::take(&mut self.text);
-        self.event(frame, text.into(), details(ending))
+    /// Writes the event that ends the stream.
+    ///
+    /// TGI's last event carries a token. If the engine's last frame has none, an empty special
+    /// token stands in. Holding each real token back until the next one came would delay them all.
+    pub fn last_event(&mut self, frame: &Frame, summary: Ending) -> Bytes {
+        let text = std::mem::take(&mut self.generated_text);
+        self.event(frame, text.into(), summary.details())
     }
 
-    pub fn whole(self, ending: Ending) -> Value {
-        let mut details = details(ending);
+    /// Writes the body of a plain reply.
+    #[deprecated(note = "rename:into_plain_reply")]
+    pub fn whole(self, summary: Ending) -> Value {
+        let mut details = summary.details();
         details["prefill"] = json!([]);
         details["tokens"] = json!([]);
-        json!({"generated_text": self.text, "details": details})
+        json!({"generated_text": self.generated_text, "details": details})
     }
 
     fn event(&mut self, frame: &Frame, generated_text: Value, details: Value) -> Bytes {
-        self.frames += 1;
-        let (id, text) = (frame.token_id.unwrap_or(0), &frame.text);
-        let token = json!({"id": id, "text": text, "logprob": 0.0, "special": text.is_empty()});
-        sse_event(
-            &json!({"index": self.frames, "token": token, "generated_text": generated_text, "details": details}),
-        )
+        self.events_written += 1;
+        let token = json!({
+            "id": frame.token_id.unwrap_or(0),
+            "text": frame.text,
+            "logprob": 0.0,
+            "special": frame.text.is_empty(),
+        });
+        sse_event(&json!({
+            "index": self.events_written,
+            "token": token,
+            "generated_text": generated_text,
+            "details": details,
+        }))
     }
-}
-
-fn details(
-    Ending {
-        finish,
-        prompt,
-        cached,
-        output,
-    }: Ending,
-) -> Value {
-    let finish_reason = match finish {
-        Finish::Length => "length",
-        Finish::EndOfText => "eos_token",
-        Finish::StopWord => "stop_sequence",
-    };
-    let mut details = json!({
-        "finish_reason": finish_reason, "generated_tokens": output.count, "input_length": prompt.count, "seed": null,
-    });
-    if let Some(cached) = cached {
-        details["cached_tokens"] = cached.into();
-    }
-    if prompt.estimated || output.estimated {
-        details["estimated"] = true.into();
-    }
-    details
 }

@@ -1,0 +1,291 @@
+//! Decides what to send to an engine for a client's request: the same body, or a translation.
+//!
+//! - A request for one of the engine's own routes is forwarded, and its reply passes through.
+//! - Every worker also serves TGI's `/generate` and `/generate_stream`. A body sent there that is
+//!   already in one of the engine's dialects is forwarded to that dialect's route.
+//! - Any other body sent there must be TGI's or oobabooga's. It is translated into the engine's
+//!   dialect, and the reply is translated into TGI's.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use serde_json::Value;
+
+use super::{
+    Dialect, EMBEDDINGS_PATH, Generation,
+    frame::Tokens,
+    identity::{AllowedRoutes, Identity},
+    ooba, tgi,
+    unknown::Unknown,
+};
+use crate::{
+    json::{Object, to_json},
+    protocol::{
+        backend::StreamText,
+        error::{ApiError, Cause},
+    },
+    request::RequestInfo,
+};
+
+/// A request that is ready to be sent to an engine, with what is needed to read its reply.
+pub struct EngineRequest {
+    /// The route to call on the engine.
+    pub path: Cow<'static, str>,
+    /// The JSON body, in pieces so that the prompt is not copied. Sending takes it out.
+    pub body: Vec<Bytes>,
+    /// The dialect of the engine's reply.
+    pub dialect: &'static dyn Dialect,
+    /// Whether the engine is asked to stream.
+    pub stream: bool,
+    /// The length of the prompt, which is cut from the reply of an engine that repeats it.
+    pub prompt_bytes: usize,
+    /// The estimated length of the prompt in tokens.
+    pub prompt_estimate: u32,
+    /// The most output tokens that the body allows, if it sets a limit.
+    pub output_limit: Option<u32>,
+    /// How to translate the reply, or `None` if it passes through.
+    pub translation: Option<Translation>,
+}
+
+/// What is needed to answer a client in TGI's dialect, whichever one the engine speaks.
+pub struct Translation {
+    /// Whether the client asked for a stream. The engine may stream even if the client did not.
+    pub stream: bool,
+    /// The text before the output in `generated_text`: the prompt, if the client asked for it.
+    pub text_prefix: String,
+    /// The request's limit on output tokens.
+    pub max_tokens: u32,
+}
+
+/// Why a request cannot be sent to an engine.
+pub enum PlanError {
+    /// The worker does not serve the requested route. These are the routes that it does serve.
+    NoSuchRoute { served: Vec<Cow<'static, str>> },
+    /// The body is invalid, or asks for something that the engine's dialect cannot express.
+    BadBody(ApiError),
+}
+
+impl EngineRequest {
+    /// Works out the request to send to `engine` for a client's request to `endpoint`.
+    pub fn plan(
+        engine: &Identity,
+        endpoint: &str,
+        info: &RequestInfo,
+        body: Object,
+    ) -> Result<Self, PlanError> {
+        let planner = Planner {
+            engine,
+            endpoint,
+            info,
+        };
+        if !planner.understands(&body) {
+            return Ok(planner.forward_unknown(body));
+        }
+        // Engines disagree on what `1` or `"true"` means, and a reply that is read in the wrong
+        // mode would go uncounted.
+        if let Err(error) = body.get::<bool>("stream", "true or false") {
+            return Err(PlanError::BadBody(error.into()));
+        }
+        if planner.is_generate_route() {
+            planner.plan_generate(body).map_err(PlanError::BadBody)
+        } else {
+            planner.plan_engine_route(body)
+        }
+    }
+}
+
+/// The route and body of the smallest request that shows that an engine works.
+pub struct TrialRequest {
+    pub path: &'static str,
+    pub body: &'static str,
+}
+
+impl TrialRequest {
+    /// Asks for one token. Every worker serves this route, by translation if need be.
+    pub const GENERATION: Self = Self {
+        path: tgi::STREAM_PATH,
+        body: r#"{"inputs": "Hi", "parameters": {"max_new_tokens": 1}}"#,
+    };
+    /// Asks for one embedding, for an engine that may be unable to generate text.
+    pub const EMBEDDING: Self = Self {
+        path: EMBEDDINGS_PATH,
+        body: r#"{"input": "Hi"}"#,
+    };
+}
+
+/// What a translated reply has before the output in `generated_text`.
+enum TextPrefix {
+    None,
+    /// The client asked for `return_full_text`.
+    Prompt,
+}
+
+/// The facts that every step of planning one request needs.
+struct Planner<'a> {
+    engine: &'a Identity,
+    endpoint: &'a str,
+    info: &'a RequestInfo,
+}
+
+impl Planner<'_> {
+    fn model(&self) -> Option<&str> {
+        self.engine.model_or(self.endpoint)
+    }
+
+    /// Tells whether the client called `/generate` or `/generate_stream`.
+    fn is_generate_route(&self) -> bool {
+        self.is_generate_stream_route() || self.info.route == tgi::PLAIN_PATH
+    }
+
+    fn is_generate_stream_route(&self) -> bool {
+        self.info.route == tgi::STREAM_PATH
+    }
+
+    /// Tells whether the backend's dialects decide what becomes of this request. They always do,
+    /// unless the engine is behind another vendor's sidecar and may have routes of its own.
+    fn understands(&self, body: &Object) -> bool {
+        match self.engine.routes {
+            AllowedRoutes::Listed => true,
+            AllowedRoutes::Any if self.is_generate_route() => {
+                body.has("inputs") || body.has("prompt")
+            }
+            AllowedRoutes::AnyWithGuessedBackend if self.is_generate_route() => false,
+            AllowedRoutes::Any | AllowedRoutes::AnyWithGuessedBackend => {
+                let mut routes = self.engine.backend.routes(self.model());
+                routes.any(|(path, _)| path == self.info.route)
+            }
+        }
+    }
+
+    /// Plans a request whose dialect is unknown, for the route that the client called.
+    fn forward_unknown(&self, body: Object) -> EngineRequest {
+        let mut request = self.forward(self.info.route.to_string().into(), &Unknown, body);
+        request.stream |= self.is_generate_stream_route();
+        request
+    }
+
+    /// Plans a request for one of the engine's own routes.
+    fn plan_engine_route(&self, body: Object) -> Result<EngineRequest, PlanError> {
+        let backend = self.engine.backend;
+        // Where the model is part of the path, a client may put the endpoint's name in its place.
+        let aliases = backend.routes(Some(self.endpoint));
+        for ((path, dialect), (alias, _)) in backend.routes(self.model()).zip(aliases) {
+            if path == self.info.route || alias == self.info.route {
+                return Ok(self.forward(path, dialect, body));
+            }
+        }
+        let mut served = vec![tgi::PLAIN_PATH.into(), tgi::STREAM_PATH.into()];
+        let paths = backend.routes(self.model()).map(|(path, _)| path);
+        served.extend(paths.filter(|path| !path.starts_with(tgi::PLAIN_PATH)));
+        Err(PlanError::NoSuchRoute { served })
+    }
+
+    /// Plans a request for `/generate` or `/generate_stream`, by the fields that its body has.
+    fn plan_generate(&self, mut body: Object) -> Result<EngineRequest, ApiError> {
+        let stream = self.is_generate_stream_route();
+        let generators = self.engine.backend.generators();
+        if let Some(&dialect) = generators.iter().find(|dialect| dialect.owns(&body)) {
+            if stream {
+                dialect.ask_for_stream(&mut body);
+            }
+            return Ok(self.forward(dialect.path(stream, self.model()), dialect, body));
+        }
+        let (request, returns_prompt) = if body.has("inputs") {
+            tgi::serve::read(&body, stream)?
+        } else if body.has("prompt") {
+            (ooba::read(&body, stream)?, false)
+        } else {
+            let example = r#"{"inputs": "…", "parameters": {"max_new_tokens": 64}}"#;
+            return Err(
+                Cause::InvalidRequest.because(format!("the body has no prompt; send {example}"))
+            );
+        };
+        let text_prefix = if returns_prompt {
+            TextPrefix::Prompt
+        } else {
+            TextPrefix::None
+        };
+        self.translate(request, text_prefix)
+    }
+
+    /// Plans to send the client's own body. Only its `model` may change.
+    fn forward(
+        &self,
+        path: Cow<'static, str>,
+        dialect: &'static dyn Dialect,
+        mut body: Object,
+    ) -> EngineRequest {
+        // The endpoint's name becomes the engine's name for its model. Any other name is the
+        // client's choice, such as one of the engine's adapters.
+        let asked_model = self.info.model.as_deref();
+        if let Some(model) = self.engine.model.as_deref()
+            && asked_model.is_none_or(|asked| asked == self.endpoint)
+            && path.starts_with("/v1/")
+        {
+            body.set("model", model);
+        }
+        let stream = if dialect.streams_by_path() {
+            path.ends_with("_stream")
+        } else {
+            body.peek("stream") == Some(true)
+        };
+        let dialect = dialect.variant_for(&body).unwrap_or(dialect);
+        let prompt_bytes = if dialect.echoes_prompt() {
+            body.peek::<String>("prompt")
+                .map_or(0, |prompt| prompt.len())
+        } else {
+            0
+        };
+        let output_limit = dialect.output_limit(&body);
+        EngineRequest {
+            path,
+            body: body.into_pieces(),
+            dialect,
+            stream,
+            prompt_bytes,
+            prompt_estimate: self.info.prompt_tokens,
+            output_limit,
+            translation: None,
+        }
+    }
+
+    /// Plans to send the request in the engine's own dialect, and to translate the reply.
+    fn translate(
+        &self,
+        mut request: Generation,
+        text_prefix: TextPrefix,
+    ) -> Result<EngineRequest, ApiError> {
+        let dialect = self.engine.backend.generator();
+        let client_streams = request.stream;
+        // Where it costs nothing, the engine streams even for a plain request. That shows when the
+        // first token comes, and the engine notices a closed connection sooner.
+        let streaming_is_free = dialect.stream_text() == StreamText::Delta
+            && dialect.marks_its_end()
+            && !dialect.streams_over_websocket();
+        let stream = (client_streams || streaming_is_free)
+            && dialect.can_stream()
+            && request.options.best_of.is_none();
+        if let Some(feature) = dialect.lacks(&request.options, stream) {
+            return Err(tgi::serve::untranslatable(feature));
+        }
+        request.stream = stream;
+        let body = Value::from(dialect.encode(&request, self.model()));
+        Ok(EngineRequest {
+            path: dialect.path(stream, self.model()),
+            body: vec![to_json(&body).into()],
+            dialect,
+            stream,
+            prompt_bytes: request.prompt.len(),
+            prompt_estimate: Tokens::guess(request.prompt.len()),
+            output_limit: Some(request.max_tokens),
+            translation: Some(Translation {
+                stream: client_streams,
+                text_prefix: match text_prefix {
+                    TextPrefix::Prompt => request.prompt,
+                    TextPrefix::None => String::new(),
+                },
+                max_tokens: request.max_tokens,
+            }),
+        })
+    }
+}

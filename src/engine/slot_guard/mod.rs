@@ -1,0 +1,196 @@
+//! A request's hold on one of the engine's slots.
+//!
+//! The response body owns the [`SlotGuard`], so the slot is given back whether the reply completes,
+//! fails or is dropped by a client that hangs up. The guard also collects the request's token
+//! counts for the journal, and `hang_watch` has it end a request whose engine has hung.
+
+mod hang_watch;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{sync::oneshot, time::timeout};
+
+use self::hang_watch::Silence;
+use super::{EngineDriver, outcome_of};
+use crate::{
+    dialect::Tokens,
+    http::request::Caller,
+    protocol::{
+        control::{Measure, Outcome},
+        error::{ApiError, Cause},
+        ids::TicketId,
+    },
+    slots::{Admission, Ending, Entry},
+    text::excerpt,
+};
+
+/// The least time that a request may wait for a slot, even where the endpoint allows no queueing. A
+/// ticket for a free slot can arrive just before that slot is given back.
+const MIN_QUEUE_TIME: Duration = Duration::from_secs(1);
+/// The `Retry-After` of a request that got no slot.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// From this many prompt tokens, the end of a prefill changes the worker's load enough to be worth
+/// a report of its own.
+const LONG_PROMPT_TOKENS: u32 = 256;
+/// The longest excerpt of an error's message that goes into a report.
+const MAX_REPORTED_ERROR: usize = 300;
+
+/// Keeps one request open in the driver's journal. Dropping the guard ends the request as
+/// cancelled, unless it has ended already.
+pub struct SlotGuard {
+    pub driver: Arc<EngineDriver>,
+    pub caller: Caller,
+    /// The request's ticket, or `None` once the slot has been given back.
+    ticket: Option<TicketId>,
+    /// The token counts so far. The journal fills in the timings when the request ends.
+    counts: Measure,
+    /// The output tokens so far, counting at least one for each frame with output.
+    output_progress: u32,
+    silence: Silence,
+}
+
+impl SlotGuard {
+    /// Opens a request in the journal, and waits until it has a slot. Waiting requests of different
+    /// API keys take turns.
+    pub async fn acquire(
+        driver: &Arc<EngineDriver>,
+        entry: Entry,
+        caller: Caller,
+    ) -> Result<Self, ApiError> {
+        let (waker, slot_granted) = oneshot::channel();
+        let ticket = entry.ticket;
+        let now = Instant::now();
+        let admission = driver.update(|state| state.journal.admit(entry, waker, now));
+        if admission == Admission::Full {
+            let message = "this worker's slots and queue are full; ask /route/ for another";
+            return Err(Cause::WorkerBusy.because(message).retry_after(RETRY_AFTER));
+        }
+        // The guard exists before the wait, so that a client that leaves is taken out of the queue.
+        let mut guard = Self {
+            driver: driver.clone(),
+            caller,
+            ticket: Some(ticket),
+            counts: Measure::default(),
+            output_progress: 0,
+            silence: Silence::new(),
+        };
+        if admission == Admission::Waiting {
+            let max_wait = driver.terms().max_queue_time.max(MIN_QUEUE_TIME);
+            if timeout(max_wait, slot_granted).await.is_err() {
+                let message = format!(
+                    "no slot came free within max_queue_time ({max_wait:?}); ask /route/ again"
+                );
+                return Err(guard.fail(Cause::NoRoom.because(message).retry_after(RETRY_AFTER)));
+            }
+        }
+        Ok(guard)
+    }
+
+    /// Records a frame of output, with which the reply has reached at least `total_tokens`.
+    pub fn record_output(&mut self, total_tokens: u32) {
+        self.output_progress = total_tokens.max(self.output_progress.saturating_add(1));
+        self.silence.reset();
+        let Some(ticket) = self.ticket else { return };
+        let mut state = self.driver.state.lock();
+        let is_first_output = state
+            .journal
+            .progress(ticket, self.output_progress, Instant::now());
+        drop(state);
+        if is_first_output && self.counts.prompt_tokens >= LONG_PROMPT_TOKENS {
+            self.driver.publish_change();
+        }
+    }
+
+    /// Tells whether the engine has produced any output for this request.
+    pub fn has_output(&self) -> bool {
+        self.output_progress > 0
+    }
+
+    /// Replaces the token counts that will be reported when the request ends.
+    pub fn set_counts(&mut self, prompt: Tokens, cached: Option<u32>, output: Tokens) {
+        self.counts.prompt_tokens = prompt.count;
+        self.counts.prompt_estimated = prompt.estimated;
+        self.counts.cached_tokens = cached;
+        self.counts.output_tokens = output.count;
+        self.counts.output_estimated = output.estimated;
+    }
+
+    /// Ends the request with the outcome that fits `error`, and returns `error` for the client.
+    pub fn fail(&mut self, error: ApiError) -> ApiError {
+        self.fail_as(outcome_of(error.cause), error)
+    }
+
+    fn fail_as(&mut self, outcome: Outcome, error: ApiError) -> ApiError {
+        if matches!(outcome, Outcome::Failed | Outcome::Stalled) {
+            self.log_failure(&error);
+        }
+        // A request that fails before any output counts as no usage, not even for its prompt.
+        if !self.has_output() {
+            self.counts = Measure::default();
+        }
+        // These statuses look like the client's mistake, but may mean that the worker has the wrong
+        // engine key or model.
+        let may_be_misconfigured = matches!(error.cause.status().as_u16(), 401 | 403 | 404);
+        let may_be_workers_fault = outcome != Outcome::Invalid || may_be_misconfigured;
+        self.release(Ending {
+            outcome,
+            error: may_be_workers_fault.then(|| excerpt(&error.message, MAX_REPORTED_ERROR).into()),
+        });
+        error
+    }
+
+    /// Logs a failure as a warning, or only as information if there has just been a warning.
+    fn log_failure(&self, error: &ApiError) {
+        let request_id = self.caller.request_id();
+        let now = Instant::now();
+        if self.driver.state.lock().try_claim_warning(now) {
+            tracing::warn!(request_id, "{error}");
+        } else {
+            tracing::info!(request_id, "{error}");
+        }
+    }
+
+    /// Ends the request in the journal, gives its slot back and logs it. Later calls do none of
+    /// that.
+    pub fn release(&mut self, ending: impl Into<Ending>) {
+        self.silence.reset();
+        let Some(ticket) = self.ticket.take() else {
+            return;
+        };
+        let ending = ending.into();
+        let outcome = ending.outcome;
+        let measure = self.driver.update(|state| {
+            state
+                .journal
+                .finish(ticket, ending, self.counts, Instant::now())
+        });
+        let measure = measure.unwrap_or_default();
+        let Measure {
+            prompt_tokens,
+            output_tokens,
+            ..
+        } = measure;
+        let waited_ms = measure.waited_us / 1000;
+        let ran_ms = measure.ran_us / 1000;
+        let request_id = self.caller.request_id();
+        tracing::info!(
+            request_id,
+            %ticket,
+            prompt_tokens,
+            output_tokens,
+            waited_ms,
+            ran_ms,
+            "{}",
+            outcome.name()
+        );
+    }
+}
+
+impl Drop for SlotGuard {
+    fn drop(&mut self) {
+        self.release(Outcome::Cancelled);
+    }
+}
