@@ -1,127 +1,157 @@
-//! When requests are due.
+//! The load that one stage of a load test applies, and the times at which its requests are due.
 
 use std::{fmt, time::Duration};
 
 use rand::{SeedableRng, rngs::Xoshiro256PlusPlus};
 use rand_distr::{Distribution, Gamma};
 
-/// Later than any run lasts, and early enough to add to an instant.
+/// The latest due time: later than any run lasts, but small enough to add to an `Instant`.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
+/// The load that one stage applies. The stage sends until it reaches `requests`, `duration` or the
+/// end of a replayed trace, whichever comes first.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[deprecated(note = "rename:StageSpec")]
 pub struct Pace {
     pub arrivals: Arrivals,
-    /// The most requests at once.
+    /// The most requests that may be open at once.
     pub concurrency: Option<u32>,
-    /// The stage sends until it reaches either of these, or the end of a trace.
+    /// The most requests that the stage sends.
     pub requests: Option<u64>,
+    /// The longest that the stage sends for.
     pub duration: Option<Duration>,
 }
 
 impl Pace {
+    /// The concurrency of a closed loop or a warm-up, if the user gives none.
     pub const DEFAULT_CONCURRENCY: u32 = 8;
 }
 
+/// The rule for when requests are due.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Arrivals {
-    /// A request is due when there is room for it, but no sooner than `stagger` after the one before.
+    /// A closed loop: a request is due when a client is free, but no sooner than `stagger` after
+    /// the previous request.
     Closed { stagger: Duration },
-    /// Requests are due on a schedule, whatever has become of earlier ones.
+    /// An open loop: requests are due on a schedule, whether or not earlier ones have ended.
     Open {
-        /// Per second.
+        /// Requests per second, at the stage's start.
         rate: f64,
-        /// The rate at the stage's end.
+        /// Requests per second at the stage's end, if the rate changes linearly until then.
         ramp_to: Option<f64>,
-        /// The shape of the gaps' gamma distribution: 1 is Poisson, lower is burstier, and `None` is even.
+        /// The shape of the gamma distribution of the gaps between requests. 1 gives Poisson
+        /// arrivals, and lower is burstier. `None` spaces the requests evenly.
         burstiness: Option<f64>,
     },
-    /// At a trace's own times, divided by `speed`.
+    /// Requests are due at the times that a trace recorded, divided by `speed`.
     Replay { speed: f64 },
 }
 
 impl Arrivals {
+    /// A closed loop in which all clients start at once.
     pub const CLOSED: Self = Self::Closed {
         stagger: Duration::ZERO,
     };
 
+    /// Returns the requests per second of an open loop, and `None` for any other rule.
     pub fn rate(self) -> Option<f64> {
-        if let Self::Open { rate, .. } = self {
-            Some(rate)
-        } else {
-            None
+        match self {
+            Self::Open { rate, .. } => Some(rate),
+            Self::Closed { .. } | Self::Replay { .. } => None,
         }
     }
 }
 
+/// Writes the stage's name, such as `concurrency 8` or `20 requests/s, at most 64 at once`.
 impl fmt::Display for Pace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.arrivals {
             Arrivals::Closed { .. } => {
                 return write!(f, "concurrency {}", self.concurrency.unwrap_or_default());
             }
-            Arrivals::Open {
-                rate,
-                ramp_to: Some(end),
-                ..
-            } => write!(f, "{rate} to {end} requests/s"),
-            Arrivals::Open { rate, .. } => write!(f, "{rate} requests/s"),
-            Arrivals::Replay { speed } => write!(f, "replay at {speed}×"),
-        }?;
-        self.concurrency
-            .map_or(Ok(()), |cap| write!(f, ", at most {cap} at once"))
+            Arrivals::Open { rate, ramp_to, .. } => match ramp_to {
+                Some(end_rate) => write!(f, "{rate} to {end_rate} requests/s")?,
+                None => write!(f, "{rate} requests/s")?,
+            },
+            Arrivals::Replay { speed } => write!(f, "replay at {speed}×")?,
+        }
+        if let Some(concurrency) = self.concurrency {
+            write!(f, ", at most {concurrency} at once")?;
+        }
+        Ok(())
     }
 }
 
+/// Yields the due time of each conversation of a stage.
 pub struct Schedule {
-    pace: Pace,
+    spec: Pace,
     rng: Xoshiro256PlusPlus,
-    /// Where the next arrival falls, on a clock that runs at one request a second.
-    position: f64,
+    /// When the next conversation would be due, in seconds, at a rate of one request a second.
+    /// Keeping the rate out of this clock lets the same random gaps serve a rate that changes.
+    unit_rate_time: f64,
 }
 
 impl Schedule {
-    pub fn new(pace: Pace, seed: u64) -> Self {
+    pub fn new(spec: Pace, seed: u64) -> Self {
         Self {
-            pace,
-            rng: SeedableRng::seed_from_u64(seed),
-            position: 0.0,
+            spec,
+            rng: Xoshiro256PlusPlus::seed_from_u64(seed),
+            unit_rate_time: 0.0,
         }
     }
 
-    /// When the next conversation is due, from the stage's start. `None` means whenever there is room.
-    pub fn next(&mut self, traced: Option<Duration>, requests: usize) -> Option<Duration> {
-        let seconds = match self.pace.arrivals {
+    /// Returns when the next conversation is due, from the stage's start. `None` means as soon as a
+    /// client is free. `trace_time` is the conversation's time in a trace, if it comes from one.
+    pub fn next(&mut self, trace_time: Option<Duration>, turns: usize) -> Option<Duration> {
+        let seconds = match self.spec.arrivals {
             Arrivals::Closed { .. } => return None,
-            Arrivals::Replay { speed } => traced?.as_secs_f64() / speed,
+            Arrivals::Replay { speed } => trace_time?.as_secs_f64() / speed,
             Arrivals::Open {
                 rate,
                 ramp_to,
                 burstiness,
             } => {
-                let gaps = burstiness.and_then(|shape| Gamma::new(shape, shape.recip()).ok());
-                let position = self.position;
-                self.position +=
-                    gaps.map_or(1.0, |gaps| gaps.sample(&mut self.rng)) * requests as f64;
-                ramp_to
-                    .filter(|&end| end != rate)
-                    .map_or(position / rate, |end| self.on_ramp(position, rate, end))
+                let unit_rate_time = self.unit_rate_time;
+                // The rate is in requests, so a conversation of three turns takes up three gaps.
+                self.unit_rate_time += self.draw_gap(burstiness) * turns as f64;
+                match ramp_to {
+                    Some(end_rate) if end_rate != rate => {
+                        self.time_on_ramp(unit_rate_time, rate, end_rate)
+                    }
+                    _ => unit_rate_time / rate,
+                }
             }
         };
-        Some(Duration::try_from_secs_f64(seconds).map_or(NEVER, |at| at.min(NEVER)))
+        Some(Duration::try_from_secs_f64(seconds).map_or(NEVER, |offset| offset.min(NEVER)))
     }
 
-    /// When `position` requests have come, if the rate moves in a straight line over the stage and then stays.
-    fn on_ramp(&self, position: f64, from: f64, to: f64) -> f64 {
-        let by_count = self.pace.requests.unwrap_or(1) as f64 / from.midpoint(to);
-        let span = self
-            .pace
-            .duration
-            .map_or(by_count, |duration| duration.as_secs_f64());
-        let (slope, during) = ((to - from) / span, span * from.midpoint(to));
-        if position >= during {
-            return span + (position - during) / to;
+    /// Draws the gap to the next request, from a distribution whose mean is 1.
+    fn draw_gap(&mut self, burstiness: Option<f64>) -> f64 {
+        match burstiness.and_then(|shape| Gamma::new(shape, shape.recip()).ok()) {
+            Some(gaps) => gaps.sample(&mut self.rng),
+            None => 1.0,
         }
-        ((from * from + 2.0 * slope * position).sqrt() - from) / slope
+    }
+
+    /// Returns the second by which `requests` requests have been due, if the rate changes linearly
+    /// over the stage and then stays at `end_rate`.
+    ///
+    /// By second `t` of the ramp, `start_rate * t + slope * t² / 2` requests are due, and this
+    /// solves for `t`. From 10 to 30 requests a second over 100 s, the slope is 0.2. Request 750
+    /// comes when the rate is √(10² + 2 × 0.2 × 750) = 20, which is at (20 - 10) / 0.2 = 50 s.
+    fn time_on_ramp(&self, requests: f64, start_rate: f64, end_rate: f64) -> f64 {
+        let mean_rate = start_rate.midpoint(end_rate);
+        let ramp_seconds = match self.spec.duration {
+            Some(duration) => duration.as_secs_f64(),
+            None => self.spec.requests.unwrap_or(1) as f64 / mean_rate,
+        };
+        let requests_on_ramp = ramp_seconds * mean_rate;
+        if requests >= requests_on_ramp {
+            return ramp_seconds + (requests - requests_on_ramp) / end_rate;
+        }
+        let slope = (end_rate - start_rate) / ramp_seconds;
+        let rate_reached = (start_rate * start_rate + 2.0 * slope * requests).sqrt();
+        (rate_reached - start_rate) / slope
     }
 }
 
@@ -129,62 +159,57 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    fn times(ramp_to: Option<f64>, burstiness: Option<f64>, seed: u64) -> Vec<f64> {
-        let arrivals = Arrivals::Open {
-            rate: 10.0,
-            ramp_to,
-            burstiness,
-        };
-        let mut schedule = Schedule::new(
-            Pace {
-                arrivals,
-                concurrency: None,
-                requests: Some(20_000),
-                duration: None,
+    /// Returns the due times, in seconds, of 20,000 requests that start at 10 a second.
+    fn due_times(ramp_to: Option<f64>, burstiness: Option<f64>, seed: u64) -> Vec<f64> {
+        let spec = Pace {
+            arrivals: Arrivals::Open {
+                rate: 10.0,
+                ramp_to,
+                burstiness,
             },
-            seed,
-        );
+            concurrency: None,
+            requests: Some(20_000),
+            duration: None,
+        };
+        let mut schedule = Schedule::new(spec, seed);
         (0..20_000)
             .map(|_| schedule.next(None, 1).unwrap().as_secs_f64())
             .collect()
     }
 
     #[test]
-    fn every_shape_keeps_the_rate_and_has_its_own_spread() {
-        // The gaps of a gamma distribution vary by one over the root of its shape.
+    fn burstiness_changes_the_spread_of_gaps_but_not_the_rate() {
+        // A gamma distribution's coefficient of variation is 1 / √shape.
         for (burstiness, variation) in [(None, 0.0), (Some(1.0), 1.0), (Some(0.25), 2.0)] {
-            let gaps: Vec<f64> = times(None, burstiness, 1)
+            let gaps: Vec<f64> = due_times(None, burstiness, 1)
                 .windows(2)
                 .map(|pair| pair[1] - pair[0])
                 .collect();
-            let mean = gaps.iter().sum::<f64>() / gaps.len() as f64;
-            let spread = (gaps.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>()
-                / gaps.len() as f64)
-                .sqrt();
-            assert!(
-                (mean - 0.1).abs() < 0.004 && (spread / mean - variation).abs() < 0.1,
-                "{mean} {spread}"
-            );
+            let count = gaps.len() as f64;
+            let mean = gaps.iter().sum::<f64>() / count;
+            let variance = gaps.iter().map(|gap| (gap - mean).powi(2)).sum::<f64>() / count;
+            let deviation = variance.sqrt();
+            assert!((mean - 0.1).abs() < 0.004, "{mean}");
+            assert!((deviation / mean - variation).abs() < 0.1, "{deviation}");
         }
     }
 
     #[test]
-    fn a_seed_fixes_the_times() {
-        assert_eq!(times(None, Some(1.0), 1), times(None, Some(1.0), 1));
-        assert_ne!(times(None, Some(1.0), 1), times(None, Some(1.0), 2));
+    fn the_seed_determines_the_due_times() {
+        assert_eq!(due_times(None, Some(1.0), 1), due_times(None, Some(1.0), 1));
+        assert_ne!(due_times(None, Some(1.0), 1), due_times(None, Some(1.0), 2));
     }
 
     #[test]
-    fn a_ramp_goes_up_or_down_in_a_straight_line() {
-        for (end, span) in [(30.0, 1000.0), (6.0, 2500.0)] {
-            let times = times(Some(end), None, 1);
-            for share in [0.0, 0.5, 0.99] {
-                let window = share * span..share * span + 10.0;
+    fn a_ramp_changes_the_rate_linearly_up_or_down() {
+        for (end_rate, ramp_seconds) in [(30.0, 1000.0), (6.0, 2500.0)] {
+            let times = due_times(Some(end_rate), None, 1);
+            for progress in [0.0, 0.5, 0.99] {
+                let window_start = progress * ramp_seconds;
+                let window = window_start..window_start + 10.0;
                 let rate = times.iter().filter(|time| window.contains(*time)).count() as f64 / 10.0;
-                assert!(
-                    (rate - (10.0 + (end - 10.0) * share)).abs() < 0.3,
-                    "{rate} at {share}"
-                );
+                let expected = 10.0 + (end_rate - 10.0) * progress;
+                assert!((rate - expected).abs() < 0.3, "{rate} at {progress}");
             }
         }
     }

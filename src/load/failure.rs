@@ -1,17 +1,18 @@
-//! Why a request did not succeed.
+//! Why a load-test request failed, in a form that reports can count and show.
 
 use crate::{
     dialect::ReplyError,
     http::{client::CallError, route_client::RouteError},
 };
 
-/// The cause of a failure that is the tester's machine's, not the server's.
+/// The [`Failure::cause`] for which the tester's machine is at fault, and not the server.
 pub const OUT_OF_SOCKETS: &str = "tester out of sockets";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Failure {
-    /// A short name under which like failures are counted.
+    /// A short name, such as `HTTP 503`, under which failures of the same kind are counted.
     pub cause: String,
+    /// The full error message.
     pub detail: String,
 }
 
@@ -23,22 +24,25 @@ impl Failure {
         }
     }
 
-    pub fn of_call(url: &str, error: CallError) -> Self {
+    /// Classifies a failed HTTP call to the worker or engine at `url`.
+    pub fn from_call(url: &str, error: CallError) -> Self {
         match error {
             CallError::Refused {
                 status, message, ..
             } => Self::new(format!("HTTP {}", status.as_u16()), message),
-            CallError::Unreachable(why)
-                if why.contains("open files") || why.contains("assign requested address") =>
-            {
-                Self::new(
-                    OUT_OF_SOCKETS,
-                    format!("{why}; raise `ulimit -n` or ip_local_port_range"),
-                )
-            }
+            CallError::Unreachable(why) if is_out_of_sockets(&why) => Self::new(
+                OUT_OF_SOCKETS,
+                format!("{why}; raise `ulimit -n` or ip_local_port_range"),
+            ),
             other => Self::new("no connection", format!("{url} does not answer ({other})")),
         }
     }
+}
+
+/// Recognises the messages of `EMFILE` (no file descriptor left) and `EADDRNOTAVAIL` (no port
+/// left).
+fn is_out_of_sockets(message: &str) -> bool {
+    message.contains("open files") || message.contains("assign requested address")
 }
 
 impl From<RouteError> for Failure {

@@ -1,88 +1,60 @@
-//! The load tester: sends requests on a schedule, through tickets or straight at engines, and measures the replies.
+//! The load tester behind `usher load`. It sends requests on a schedule, through a gateway's ticket
+//! flow or straight to engines, and measures the replies.
+//!
+//! A *run* is a series of *stages*. Each stage applies one level of load, such as 8 concurrent
+//! clients or 20 requests a second, and has its own statistics. A stage starts *conversations*,
+//! each of which is one or more requests (*turns*) that one client sends in order.
+//!
+//! A request passes through these modules:
+//!
+//! 1. `workload` makes its prompt, perhaps from a file that `dataset` has read.
+//! 2. `arrivals` says when it is due, and `dispatch` starts it at that time.
+//! 3. `conversation` hands it to `target`, which sends it and records the reply in a [`Sample`].
+//! 4. `stats` adds up the samples, `report` presents the totals, and `checks` passes or fails them.
+//!
+//! Latencies count from when a request was due, not from when it was sent. Otherwise a slow server
+//! would hold back the very requests that would show it to be slow (coordinated omission).
 
 mod arrivals;
 pub mod checks;
+mod conversation;
 pub mod dataset;
+mod dispatch;
 mod failure;
-mod listen;
+mod histogram;
+mod plan;
+mod rate_search;
+mod reply;
 pub mod report;
+mod run;
 mod sample;
-mod search;
+mod self_monitor;
 mod slo;
 mod stage;
 mod stats;
-mod summary;
 pub mod target;
-mod watchdog;
+mod timeline;
 pub mod workload;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
-
+use self::failure::Failure;
 pub use self::{
     arrivals::{Arrivals, Pace},
+    plan::Plan,
+    run::Run,
     sample::Sample,
-    search::Finding,
     slo::Slo,
+    stage::Stage,
     stats::Stats,
 };
-use self::{
-    failure::Failure,
-    search::Search,
-    watchdog::Strain,
-    workload::{Source, Template, Tokenizer, Workload},
-};
-use crate::dialect::{Generation, Options};
+use crate::dialect::Generation;
 
-/// What to send, and how to judge it. The same for every stage.
-pub struct Plan {
-    pub workload: Workload,
-    /// Turns a conversation into one prompt. `None` for an API that takes messages.
-    pub template: Option<Template>,
-    pub tokenizer: Option<Tokenizer>,
-    pub options: Options,
-    pub stream: bool,
-    /// The pause between a reply and the conversation's next turn.
-    pub think_time: Duration,
-    /// Requests that are sent before each stage and kept out of its figures.
-    pub warmup: u64,
-    /// The pause between stages.
-    pub rest: Duration,
-    /// The longest that one request may take.
-    pub timeout: Duration,
-    /// Drops the requests that are open when a stage's time is up, where otherwise they would finish.
-    pub cut_at_deadline: bool,
-    pub slo: Option<Slo>,
-    pub keep_text: bool,
-    pub keep_ticks: bool,
-    pub seed: u64,
-}
-
-impl Plan {
-    pub fn new(workload: Workload, seed: u64) -> Self {
-        Self {
-            workload,
-            template: Some(Template::Plain),
-            tokenizer: None,
-            options: Options::default(),
-            stream: true,
-            think_time: Duration::ZERO,
-            warmup: 0,
-            rest: Duration::ZERO,
-            timeout: Duration::from_secs(600),
-            cut_at_deadline: false,
-            slo: None,
-            keep_text: false,
-            keep_ticks: false,
-            seed,
-        }
-    }
-}
-
-/// Gets a request to a server and its reply back.
+/// Sends requests to the server under test. [`target::Target`] does so over the network, and tests
+/// put a scripted server in its place.
 pub trait Sender: Send + Sync + 'static {
-    /// Fills in `sample` as things happen, so that it holds what there was even if this is cut short.
+    /// Sends `request` and reads the whole reply. Updates `sample` as the reply arrives, so that a
+    /// request that is dropped halfway keeps its timings so far.
     fn send(
         &self,
         request: &Generation,
@@ -90,121 +62,16 @@ pub trait Sender: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
-/// Is told of a run as it goes. It hears nothing of warm-ups but their progress.
+/// Receives events while a run is in progress. A warm-up calls only [`Self::progress`].
 pub trait Observer: Send + Sync {
-    /// `done` goes from 0 to 1.
-    fn progress(&self, _stage: &str, _done: f64, _elapsed: Duration, _stats: &Stats) {}
+    /// Runs several times a second during a stage. `fraction_done` goes from 0 to 1.
+    fn progress(&self, _stage: &str, _fraction_done: f64, _elapsed: Duration, _stats: &Stats) {}
+
+    /// Runs when a request has ended. `still_open` is the number of requests still in flight.
     fn request(&self, _stage: &str, _sample: &Sample, _still_open: u64) {}
+
+    /// Runs when a stage has ended.
     fn stage(&self, _stage: &Stage) {}
-}
-
-/// One stage, as it was asked for and as it went.
-pub struct Stage {
-    pub name: String,
-    pub pace: Pace,
-    pub stats: Stats,
-    pub strain: Strain,
-    pub began: jiff::Timestamp,
-    pub duration: Duration,
-    /// The time from its start to its last send, or to its deadline.
-    pub sending: Duration,
-    pub interrupted: bool,
-}
-
-pub struct Run<S> {
-    pub plan: Arc<Plan>,
-    pub sender: Arc<S>,
-    pub observer: Arc<dyn Observer>,
-    /// Stands before each stage's name, where several runs go on at once.
-    pub label: String,
-    /// After this, a run returns what it has measured so far.
-    pub stop: CancellationToken,
-}
-
-impl<S: Sender> Run<S> {
-    /// Runs these stages in order. Runs with different `lane`s get different prompts.
-    pub async fn stages(&self, paces: &[Pace], lane: u64) -> Vec<Stage> {
-        let (mut source, mut stages) =
-            (self.plan.workload.source(self.plan.seed, lane), Vec::new());
-        for &pace in paces {
-            if !self.next_stage(pace, &mut source, &mut stages).await {
-                break;
-            }
-        }
-        stages
-    }
-
-    /// Looks for the highest rate at which `target` of the requests meet the SLO, starting with `pace`.
-    pub async fn find_max(&self, mut pace: Pace, target: f64) -> (Vec<Stage>, Finding) {
-        let (mut source, mut stages) = (self.plan.workload.source(self.plan.seed, 0), Vec::new());
-        let mut search = Search::new(pace.arrivals.rate().unwrap_or(1.0));
-        while let (Some(next), Arrivals::Open { rate, .. }) =
-            (search.next_rate(), &mut pace.arrivals)
-        {
-            *rate = next;
-            if !self.next_stage(pace, &mut source, &mut stages).await {
-                break;
-            }
-            match stages
-                .last()
-                .map(|stage| (stage, stage.stats.attainment() >= target))
-            {
-                Some((stage, _)) if stage.stats.completed == 0 && !search.has_passed() => break,
-                Some((stage, false)) if stage.tester_fault().is_some() => {
-                    search.tester_gave_out(next)
-                }
-                Some((_, passed)) => search.record(next, passed),
-                None => break,
-            }
-        }
-        (stages, search.finding(target))
-    }
-
-    /// Rests, warms up and measures. Returns whether to go on.
-    async fn next_stage(
-        &self,
-        pace: Pace,
-        source: &mut Source<'_>,
-        stages: &mut Vec<Stage>,
-    ) -> bool {
-        if !stages.is_empty()
-            && self
-                .stop
-                .run_until_cancelled(tokio::time::sleep(self.plan.rest))
-                .await
-                .is_none()
-        {
-            return false;
-        }
-        if self.plan.warmup > 0 {
-            let concurrency = pace.concurrency.or(Some(Pace::DEFAULT_CONCURRENCY));
-            let warmup = Pace {
-                arrivals: Arrivals::CLOSED,
-                concurrency,
-                requests: Some(self.plan.warmup),
-                duration: None,
-            };
-            self.stage(warmup, source, true).await;
-        }
-        let stage = self.stage(pace, source, false).await;
-        self.observer.stage(&stage);
-        stages.push(stage);
-        !self.stop.is_cancelled()
-    }
-}
-
-impl Stage {
-    /// Why the figures cannot be trusted, if they cannot.
-    pub fn invalid_because(&self) -> Option<String> {
-        let nothing = self.stats.completed == 0 && self.stats.output_tokens == 0;
-        nothing
-            .then(|| "no request succeeded".into())
-            .or_else(|| self.tester_fault())
-    }
-
-    fn tester_fault(&self) -> Option<String> {
-        self.strain.verdict(&self.stats)
-    }
 }
 
 #[cfg(test)]

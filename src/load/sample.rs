@@ -1,4 +1,4 @@
-//! What was seen of one request.
+//! The load tester's record of one request: its times, its token counts and its outcome.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,110 +7,140 @@ use tokio::time::Instant;
 use super::failure::Failure;
 use crate::dialect::Tokens;
 
+/// Everything that was measured of one request.
 #[derive(Debug)]
 pub struct Sample {
-    /// Its place in the stage's order of sending.
+    /// The request's position, from 0, in the order in which the stage sent its requests.
     pub number: u64,
-    /// Which of the concurrent clients sent it.
+    /// The index of the simulated client that sent the request.
     pub client: u32,
     pub stage_start: Instant,
-    /// When it should have been sent. Every latency counts from here, so no wait is hidden.
-    pub due: Instant,
-    /// When it could have been: later than `due` if the concurrency cap held it back.
-    pub allowed: Instant,
-    pub sent: Instant,
-    pub routed: Option<Instant>,
+    /// When the request should have been sent. Latencies count from here, so no wait is hidden.
+    pub due_at: Instant,
+    /// When the request could have been sent: later than `due_at` if no client was free.
+    pub allowed_at: Instant,
+    pub sent_at: Instant,
+    /// When the gateway issued the request's ticket. `None` outside the ticket flow.
+    pub routed_at: Option<Instant>,
+    /// The name or URL of the worker that got the request.
     pub worker: Option<Arc<str>>,
-    /// That worker's dollars per hour.
+    /// The worker's price in dollars per hour, if the ticket gave one.
     pub price: Option<f64>,
-    /// When each frame with output came, in microseconds after `sent`. Empty unless the reply was streamed.
-    pub ticks: Vec<u64>,
-    pub ended: Instant,
-    pub input: Count,
-    pub cached: Option<u32>,
-    pub output: Count,
-    /// The reply's text, if it is wanted.
+    /// When each frame with output arrived, in microseconds after `sent_at`. A frame is one event
+    /// of a streamed reply, so this is empty for a reply that was not streamed.
+    pub frame_times_us: Vec<u64>,
+    pub ended_at: Instant,
+    /// The length of the prompt, with a conversation's earlier turns.
+    pub input: TokenCount,
+    /// The prompt tokens that the engine found in its prefix cache, if it said.
+    pub cached_tokens: Option<u32>,
+    /// The length of the reply.
+    pub output: TokenCount,
+    /// The reply's text. It is collected only if this is `Some` when the request is sent.
     pub text: Option<String>,
-    pub ending: Ending,
+    pub outcome: Outcome,
 }
 
+/// How a request ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Ending {
+pub enum Outcome {
     Completed,
     Failed(Failure),
-    /// Dropped by the tester, at the deadline or on Ctrl-C.
+    /// The tester dropped the request, at the stage's deadline or on Ctrl-C.
     Cut,
 }
 
+/// A number of tokens, and where that number came from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Count {
+pub struct TokenCount {
     pub tokens: u32,
-    pub source: CountedBy,
+    pub source: CountSource,
 }
 
-/// From the most to the least trustworthy.
+/// Where a token count came from, ordered from the most to the least accurate.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum CountedBy {
+pub enum CountSource {
+    /// The engine's reply gave the count.
     #[default]
     Engine,
+    /// The tester counted with the user's `--tokenizer`.
     Tokenizer,
+    /// Nothing counted the tokens, so the tester estimated them.
     Estimate,
 }
 
-impl From<Tokens> for Count {
-    fn from(Tokens { count, estimated }: Tokens) -> Self {
+impl From<Tokens> for TokenCount {
+    fn from(tokens: Tokens) -> Self {
+        let source = if tokens.estimated {
+            CountSource::Estimate
+        } else {
+            CountSource::Engine
+        };
         Self {
-            tokens: count,
-            source: if estimated {
-                CountedBy::Estimate
-            } else {
-                CountedBy::Engine
-            },
+            tokens: tokens.count,
+            source,
         }
     }
 }
 
 impl Sample {
-    pub fn tick(&mut self, now: Instant) {
-        self.ticks.push((now - self.sent).as_micros() as u64);
+    /// Records that a frame with output arrived at `now`.
+    pub fn record_frame(&mut self, now: Instant) {
+        let since_send = now - self.sent_at;
+        self.frame_times_us.push(since_send.as_micros() as u64);
     }
 
-    /// How late the tester itself was.
+    /// Returns how late the tester itself was in sending the request.
     pub fn send_lag(&self) -> Duration {
-        self.sent - self.allowed
+        self.sent_at - self.allowed_at
     }
 
+    /// Returns the time from when the request was due until it was sent.
+    pub fn queue_time(&self) -> Duration {
+        self.sent_at - self.due_at
+    }
+
+    /// Returns how long the gateway took to issue the ticket.
     pub fn route_time(&self) -> Option<Duration> {
-        Some(self.routed? - self.sent)
+        Some(self.routed_at? - self.sent_at)
     }
 
+    /// Returns the time to first token, from when the request was due.
     pub fn ttft(&self) -> Option<Duration> {
-        Some(self.sent - self.due + self.service_ttft()?)
+        Some(self.queue_time() + self.service_ttft()?)
     }
 
+    /// Returns the time to first token, from when the request was sent.
     pub fn service_ttft(&self) -> Option<Duration> {
-        self.ticks.first().map(|&tick| Duration::from_micros(tick))
+        let first_frame = *self.frame_times_us.first()?;
+        Some(Duration::from_micros(first_frame))
     }
 
+    /// Returns the mean time per output token after the first. `None` unless the reply had at least
+    /// two frames and two tokens.
     pub fn tpot(&self) -> Option<Duration> {
-        let [first, .., last] = self.ticks[..] else {
+        let [first_frame, .., last_frame] = self.frame_times_us[..] else {
             return None;
         };
-        Duration::from_micros(last - first).checked_div(self.output.tokens.checked_sub(1)?)
+        let tokens_after_first = self.output.tokens.checked_sub(1)?;
+        Duration::from_micros(last_frame - first_frame).checked_div(tokens_after_first)
     }
 
-    pub fn gaps(&self) -> impl Iterator<Item = Duration> {
-        self.ticks
+    /// Returns the gaps between consecutive frames, which other tools call inter-token latency.
+    pub fn frame_gaps(&self) -> impl Iterator<Item = Duration> {
+        self.frame_times_us
             .array_windows()
             .map(|[before, after]| Duration::from_micros(after - before))
     }
 
+    /// Returns the time from when the request was due until it ended.
     pub fn end_to_end(&self) -> Duration {
-        self.ended - self.due
+        self.ended_at - self.due_at
     }
 
+    /// Returns the time from when the request was sent until it ended.
     pub fn service_time(&self) -> Duration {
-        self.ended - self.sent
+        self.ended_at - self.sent_at
     }
 }

@@ -1,86 +1,93 @@
-//! The latency limits under which a request counts as good.
+//! The service level objective (SLO) of a load test: the latency limits within which a request
+//! counts as good.
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use super::Sample;
+use super::sample::Sample;
 use crate::{config::values, text::choose};
 
-const NAMES: [&str; 3] = ["ttft", "tpot", "e2el"];
+const USAGE: &str = "write it like ttft=500ms,tpot=50ms,e2el=10s";
 
-/// In the order of [`NAMES`]. Limits are inclusive.
+/// Inclusive upper limits on a request's latencies. `None` means no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Slo([Option<Duration>; 3]);
+pub struct Slo {
+    /// The limit on the time to first token.
+    ttft: Option<Duration>,
+    /// The limit on the time per output token.
+    tpot: Option<Duration>,
+    /// The limit on the end-to-end latency.
+    e2el: Option<Duration>,
+}
 
 impl Slo {
-    /// A reply that was not streamed had its first token at its end. A single token has no time per token to miss with.
+    /// Returns whether a request stayed within every limit. A reply that was not streamed counts
+    /// as having its first token at its end.
     pub fn is_met_by(&self, sample: &Sample) -> bool {
-        self.is_met(
-            sample.ttft().unwrap_or(sample.end_to_end()),
-            sample.tpot(),
-            sample.end_to_end(),
-        )
+        let end_to_end = sample.end_to_end();
+        let first_token = sample.ttft().unwrap_or(end_to_end);
+        self.is_met(first_token, sample.tpot(), end_to_end)
     }
 
+    /// Returns whether these latencies are within every limit. `per_token` is `None` for a reply of
+    /// one token, which cannot miss that limit.
     pub fn is_met(
         &self,
         first_token: Duration,
         per_token: Option<Duration>,
         end_to_end: Duration,
     ) -> bool {
-        [Some(first_token), per_token, Some(end_to_end)]
-            .into_iter()
-            .zip(self.0)
-            .all(|(figure, limit)| {
-                figure
-                    .zip(limit)
-                    .is_none_or(|(figure, limit)| figure <= limit)
-            })
+        let is_within =
+            |latency, limit: Option<Duration>| limit.is_none_or(|limit| latency <= limit);
+        is_within(first_token, self.ttft)
+            && per_token.is_none_or(|per_token| is_within(per_token, self.tpot))
+            && is_within(end_to_end, self.e2el)
     }
 
+    /// Returns whether a limit is on a latency that only a streamed reply has.
     pub fn needs_stream(&self) -> bool {
-        self.0[0].or(self.0[1]).is_some()
+        self.ttft.is_some() || self.tpot.is_some()
     }
 }
 
-/// `ttft=500ms,tpot=50ms`, or `ttft:500 tpot:50` in milliseconds, as `vllm bench serve` writes it.
+/// Parses `ttft=500ms,tpot=50ms`, or the form of `vllm bench serve`, which is in milliseconds:
+/// `ttft:500 tpot:50`.
 impl FromStr for Slo {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut slo, usage) = (
-            Self::default(),
-            "write it like ttft=500ms,tpot=50ms,e2el=10s",
-        );
-        for limit in text.split([',', ' ']).filter(|limit| !limit.is_empty()) {
-            let (name, value) = limit.split_once(['=', ':']).ok_or(usage)?;
-            let index = choose(
-                "latency",
-                if name == "e2e" { "e2el" } else { name },
-                &[0, 1, 2],
-                |index| NAMES[index],
-            )?;
-            let unit = if value.parse::<f64>().is_ok() {
-                "ms"
-            } else {
-                ""
+        let mut slo = Self::default();
+        for item in text.split([',', ' ']).filter(|item| !item.is_empty()) {
+            let (name, value) = item.split_once(['=', ':']).ok_or(USAGE)?;
+            let name = if name == "e2e" { "e2el" } else { name };
+            let limit = match choose("latency", name, &["ttft", "tpot", "e2el"], |name| name)? {
+                "ttft" => &mut slo.ttft,
+                "tpot" => &mut slo.tpot,
+                _ => &mut slo.e2el,
             };
-            slo.0[index] = Some(values::duration(&format!("{value}{unit}"))?);
+            let is_bare_number = value.parse::<f64>().is_ok();
+            let unit = if is_bare_number { "ms" } else { "" };
+            *limit = Some(values::duration(&format!("{value}{unit}"))?);
         }
         if slo == Self::default() {
-            Err(usage.into())
-        } else {
-            Ok(slo)
+            return Err(USAGE.into());
         }
+        Ok(slo)
     }
 }
 
 impl fmt::Display for Slo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let limits = NAMES
-            .iter()
-            .zip(self.0)
-            .filter_map(|(name, limit)| Some(format!("{name}={:?}", limit?)));
-        f.write_str(&limits.collect::<Vec<_>>().join(","))
+        let mut items = Vec::new();
+        for (name, limit) in [
+            ("ttft", self.ttft),
+            ("tpot", self.tpot),
+            ("e2el", self.e2el),
+        ] {
+            if let Some(limit) = limit {
+                items.push(format!("{name}={limit:?}"));
+            }
+        }
+        f.write_str(&items.join(","))
     }
 }
 
@@ -89,17 +96,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_spellings_read_alike() {
+    fn our_syntax_and_vllms_give_the_same_limits() {
         for text in ["e2e=2s,TTFT=0.5s", "ttft:500 e2el:2000"] {
-            assert_eq!(
-                text.parse::<Slo>().unwrap().to_string(),
-                "ttft=500ms,e2el=2s"
-            );
+            let slo: Slo = text.parse().unwrap();
+            assert_eq!(slo.to_string(), "ttft=500ms,e2el=2s");
         }
-        assert!(
-            ["", "ttft", "itl=5ms", "ttft=-1"]
-                .iter()
-                .all(|text| text.parse::<Slo>().is_err())
-        );
+    }
+
+    #[test]
+    fn malformed_limits_are_refused() {
+        for text in ["", "ttft", "itl=5ms", "ttft=-1"] {
+            assert!(text.parse::<Slo>().is_err(), "{text}");
+        }
     }
 }

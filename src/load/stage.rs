@@ -1,330 +1,94 @@
-//! Runs one stage: starts each conversation when it is due, and collects what comes back.
+//! The result of one stage of a load test, and the rates and costs that follow from it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep, sleep_until, timeout, timeout_at},
-};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use super::{arrivals::Pace, self_monitor::TesterLoad, stats::Stats};
 
-use super::{
-    Arrivals, Observer, Pace, Plan, Run, Sender, Stage, Stats,
-    arrivals::Schedule,
-    failure::Failure,
-    sample::{Count, CountedBy, Ending, Sample},
-    watchdog::Watchdog,
-    workload::{Source, Turn},
-};
-use crate::dialect::Generation;
+/// The shortest time that a count is divided by, so that an empty stage has finite rates.
+const MIN_SECONDS: f64 = 1e-6;
 
-/// The cap on open requests when none is given: about the ports that one address has.
-const MAX_OPEN: u32 = 60_000;
-/// With this many failures and no success, the rest of the stage would only say the same again.
-const HOPELESS_AFTER: u64 = 1000;
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-/// Counting the requests that a stage never got to stops here.
-const MAX_UNSENT: u64 = 10_000_000;
-
-/// What a stage's conversations share.
-struct Shared<S> {
-    plan: Arc<Plan>,
-    sender: Arc<S>,
-    /// `None` in a warm-up.
-    observer: Option<Arc<dyn Observer>>,
-    name: String,
-    start: Instant,
-    deadline: Option<Instant>,
-    stats: Mutex<Stats>,
-    /// Drops every open request.
-    cut: CancellationToken,
+/// What was measured in one stage, which is a period of one level of load.
+#[deprecated(note = "rename:StageResult")]
+pub struct Stage {
+    /// The name in reports, such as `concurrency 8`.
+    pub name: String,
+    /// The load that was asked for.
+    #[deprecated(note = "rename:spec")]
+    pub pace: Pace,
+    pub stats: Stats,
+    /// How busy the tester itself was.
+    pub tester_load: TesterLoad,
+    pub started_at: jiff::Timestamp,
+    /// The time from the stage's start until its last request ended or was cut.
+    pub duration: Duration,
+    /// The time from the stage's start to its last send, or to its deadline.
+    pub send_duration: Duration,
+    /// Whether the run was told to stop, as by Ctrl-C, before the stage ended.
+    pub interrupted: bool,
 }
 
-/// One of the stage's concurrent clients, and since when it has been free.
-type FreeClient = (u32, Instant);
+impl Stage {
+    /// Returns why the stage's measurements cannot be trusted, or `None` if they can.
+    pub fn invalid_reason(&self) -> Option<String> {
+        if self.stats.completed == 0 && self.stats.output_tokens == 0 {
+            return Some("no request succeeded".into());
+        }
+        self.tester_bottleneck()
+    }
 
-impl<S: Sender> Run<S> {
-    pub(super) async fn stage(
-        &self,
-        pace: Pace,
-        source: &mut Source<'_>,
-        is_warmup: bool,
-    ) -> Stage {
-        source.begin_stage(matches!(pace.arrivals, Arrivals::Replay { .. }));
-        let (watchdog, began, start) = (Watchdog::start(), jiff::Timestamp::now(), Instant::now());
-        let shared = Arc::new(Shared {
-            plan: self.plan.clone(),
-            sender: self.sender.clone(),
-            observer: (!is_warmup).then(|| self.observer.clone()),
-            name: format!(
-                "{}{}",
-                self.label,
-                if is_warmup {
-                    "warm-up".into()
-                } else {
-                    pace.to_string()
-                }
-            ),
-            start,
-            deadline: pace.duration.map(|duration| start + duration),
-            stats: Mutex::new(Stats::new(self.plan.slo, self.plan.keep_ticks)),
-            cut: self.stop.child_token(),
-        });
-        let conversations = TaskTracker::new();
-        let working = async {
-            self.stop
-                .run_until_cancelled(shared.dispatch(pace, source, &conversations))
-                .await;
-            let sending = start.elapsed();
-            conversations.close();
-            if let Some(deadline) = shared.deadline.filter(|_| self.plan.cut_at_deadline) {
-                let _ = timeout_at(deadline, conversations.wait()).await;
-                shared.cut.cancel();
-            }
-            let ended = conversations.wait();
-            // Dropping a thousand streams takes time that is not the stage's.
-            let cut_at = shared.cut.is_cancelled().then(|| start.elapsed());
-            ended.await;
-            (sending, cut_at.unwrap_or_else(|| start.elapsed()))
+    /// Explains how the tester, and not the server, limited the stage. `None` if it did not.
+    pub(super) fn tester_bottleneck(&self) -> Option<String> {
+        self.tester_load.bottleneck(&self.stats)
+    }
+
+    /// Divides `count` by the stage's duration.
+    pub(super) fn per_second(&self, count: u64) -> f64 {
+        count as f64 / self.duration.as_secs_f64().max(MIN_SECONDS)
+    }
+
+    /// Returns the output tokens of the stage's busiest second.
+    pub(super) fn peak_tokens_per_second(&self) -> Option<f64> {
+        let seconds = self.stats.timeline.seconds().iter();
+        seconds
+            .map(|second| second.output_tokens.into())
+            .reduce(f64::max)
+    }
+
+    /// Returns the requests sent per second, for comparison with the rate that was asked for.
+    pub(super) fn achieved_rate(&self) -> f64 {
+        let sent = self.stats.sent;
+        // A stage that ends on its request count stops at the last send, so its n requests span
+        // only n - 1 intervals.
+        let intervals = if self.pace.requests == Some(sent) {
+            sent.saturating_sub(1)
+        } else {
+            sent
         };
-        let (sending, duration) = tokio::select! {
-            times = working => times,
-            never = self.show_progress(&shared, pace) => match never {},
-        };
-        let (name, stats) = (
-            shared.name.clone(),
-            std::mem::take(&mut *shared.stats.lock()),
-        );
-        let sending = sending.max(stats.last_sent);
-        Stage {
-            name,
-            pace,
-            stats,
-            strain: watchdog.stop(),
-            began,
-            duration,
-            sending,
-            interrupted: self.stop.is_cancelled(),
-        }
+        intervals as f64 / self.send_duration.as_secs_f64().max(MIN_SECONDS)
     }
 
-    async fn show_progress(&self, shared: &Shared<S>, pace: Pace) -> std::convert::Infallible {
-        loop {
-            sleep(PROGRESS_INTERVAL).await;
-            let (stats, elapsed) = (shared.stats.lock(), shared.start.elapsed());
-            let by_count = pace.requests.map_or(0.0, |all| {
-                (stats.completed + stats.failed) as f64 / all as f64
-            });
-            let by_time = pace
-                .duration
-                .map_or(0.0, |limit| elapsed.div_duration_f64(limit));
-            self.observer.progress(
-                &shared.name,
-                by_count.max(by_time).min(1.0),
-                elapsed,
-                &stats,
-            );
-        }
-    }
-}
-
-impl<S: Sender> Shared<S> {
-    async fn dispatch(
-        self: &Arc<Self>,
-        pace: Pace,
-        source: &mut Source<'_>,
-        conversations: &TaskTracker,
-    ) {
-        let mut schedule = Schedule::new(pace, source.seed_for_arrivals());
-        let (free, mut freed) = mpsc::unbounded_channel::<FreeClient>();
-        let mut unused =
-            (0..pace.concurrency.unwrap_or(MAX_OPEN)).map(|client| (client, self.start));
-        let (mut left, mut earliest) = (pace.requests.unwrap_or(u64::MAX), self.start);
-
-        // Each conversation is made before its time comes, so that making it does not delay it.
-        while left > 0
-            && let Some(mut conversation) = source.next()
-        {
-            conversation
-                .turns
-                .truncate(left.try_into().unwrap_or(usize::MAX));
-            let scheduled = schedule
-                .next(conversation.at, conversation.turns.len())
-                .map(|at| self.start + at);
-            if self.is_past_deadline(scheduled.unwrap_or(earliest))
-                || self.stats.lock().is_hopeless(HOPELESS_AFTER)
-            {
-                // A rate is spread over the whole stage, however early its last request was.
-                if let Some(deadline) = self
-                    .deadline
-                    .filter(|_| !self.stats.lock().is_hopeless(HOPELESS_AFTER))
-                {
-                    sleep_until(deadline).await;
-                }
-                return;
-            }
-            let turn_comes = async {
-                wait_until(scheduled.unwrap_or(earliest)).await;
-                if let Some(client) = unused.next() {
-                    Some(client)
-                } else {
-                    freed.recv().await
-                }
-            };
-            let client = match self.deadline {
-                Some(deadline) => timeout_at(deadline, turn_comes).await.ok().flatten(),
-                None => turn_comes.await,
-            };
-            // One that is only a moment late is still sent, or an even rate would lose its last request to timer slack.
-            let in_time = !self.is_past_deadline(Instant::now() - PROGRESS_INTERVAL);
-            let Some((client, free_since)) = client.filter(|_| in_time) else {
-                self.stats.lock().overslept = !in_time;
-                return self.count_unsent(scheduled, schedule, source, left);
-            };
-            let due = scheduled.unwrap_or(earliest.max(free_since));
-            if let Arrivals::Closed { stagger } = pace.arrivals {
-                earliest = due + stagger;
-            }
-            if self.is_past_deadline(due) {
-                return;
-            }
-            left -= conversation.turns.len() as u64;
-            let (shared, free) = (self.clone(), free.clone());
-            conversations.spawn(async move {
-                shared
-                    .converse(conversation.turns, client, due, due.max(free_since))
-                    .await;
-                let _ = free.send((client, Instant::now()));
-            });
-            tokio::task::consume_budget().await;
-        }
-    }
-
-    fn is_past_deadline(&self, time: Instant) -> bool {
-        self.deadline.is_some_and(|deadline| time >= deadline)
-    }
-
-    /// Requests that were due but never sent would have been the slowest, so they must not just vanish.
-    fn count_unsent(
+    /// Returns the dollars per million output tokens, if `price_per_hour` was paid throughout the
+    /// stage to get `output_tokens`. `None` if there was no output.
+    pub(super) fn dollars_per_million_tokens(
         &self,
-        mut next: Option<Instant>,
-        mut schedule: Schedule,
-        source: &mut Source<'_>,
-        left: u64,
-    ) {
-        let mut unsent = 0;
-        while unsent < left.min(MAX_UNSENT) && next.is_some_and(|due| !self.is_past_deadline(due)) {
-            unsent += 1;
-            next = source
-                .skip()
-                .and_then(|at| schedule.next(at, 1))
-                .map(|at| self.start + at);
+        price_per_hour: f64,
+        output_tokens: u64,
+    ) -> Option<f64> {
+        if output_tokens == 0 {
+            return None;
         }
-        self.stats.lock().unsent = unsent;
+        let dollars_per_second = price_per_hour / 3600.0;
+        Some(dollars_per_second / self.per_second(output_tokens) * 1e6)
     }
 
-    async fn converse(
-        &self,
-        turns: Vec<Turn>,
-        client: u32,
-        mut due: Instant,
-        mut allowed: Instant,
-    ) {
-        let (plan, cut, last) = (&*self.plan, self.cut.child_token(), turns.len() - 1);
-        let (mut history, mut history_tokens) = (Vec::new(), 0u32);
-        for (
-            index,
-            Turn {
-                text,
-                tokens,
-                max_tokens,
-            },
-        ) in turns.into_iter().enumerate()
-        {
-            let goes_on = index < last;
-            let said = goes_on.then(|| text.clone());
-            let mut request = Generation {
-                history: history.clone(),
-                prompt: text,
-                max_tokens,
-                stream: plan.stream,
-                options: plan.options.clone(),
-            };
-            plan.template
-                .iter()
-                .for_each(|template| template.flatten(&mut request));
-
-            let sent = Instant::now();
-            let number = self.stats.lock().open(sent - self.start);
-            let input = Count {
-                tokens: history_tokens.saturating_add(tokens),
-                source: CountedBy::Estimate,
-            };
-            let text = (goes_on || plan.keep_text || plan.tokenizer.is_some()).then(String::new);
-            let mut sample = Sample {
-                number,
-                client,
-                stage_start: self.start,
-                due,
-                allowed,
-                sent,
-                routed: None,
-                worker: None,
-                price: None,
-                ticks: Vec::new(),
-                ended: sent,
-                input,
-                cached: None,
-                output: Count::default(),
-                text,
-                ending: Ending::Cut,
-            };
-            let result = cut
-                .run_until_cancelled(timeout(
-                    plan.timeout,
-                    self.sender.send(&request, &mut sample),
-                ))
-                .await;
-            sample.ending = match result {
-                Some(Ok(Ok(()))) => Ending::Completed,
-                Some(Ok(Err(failure))) => Ending::Failed(failure),
-                Some(Err(_)) => Ending::Failed(Failure::new(
-                    "timeout",
-                    format!("no end after {:?}; see --timeout", plan.timeout),
-                )),
-                None => Ending::Cut,
-            };
-            if sample.ending != Ending::Completed {
-                sample.ended = Instant::now();
-            }
-            if let Some(tokenizer) = &plan.tokenizer {
-                tokenizer.improve(request, &mut sample).await;
-            }
-            let still_open = self.stats.lock().close(&sample);
-            self.observer
-                .iter()
-                .for_each(|observer| observer.request(&self.name, &sample, still_open));
-
-            due = sample.ended + plan.think_time;
-            allowed = due;
-            let Some(said) =
-                said.filter(|_| sample.ending == Ending::Completed && !self.is_past_deadline(due))
-            else {
-                return;
-            };
-            history.push((said, sample.text.unwrap_or_default()));
-            history_tokens = sample.input.tokens.saturating_add(sample.output.tokens);
-            if cut.run_until_cancelled(wait_until(due)).await.is_none() {
-                return;
-            }
+    /// Returns the dollars per million output tokens over all workers that got a request. `None`
+    /// unless every such worker has a price.
+    pub(super) fn pool_dollars_per_million_tokens(&self) -> Option<f64> {
+        if self.stats.workers.is_empty() {
+            return None;
         }
-    }
-}
-
-/// A timer costs up to a millisecond even for a time that has passed.
-async fn wait_until(time: Instant) {
-    if time > Instant::now() {
-        sleep_until(time).await;
+        let prices = self.stats.workers.values().map(|worker| worker.price);
+        let total_price = prices.sum::<Option<f64>>()?;
+        self.dollars_per_million_tokens(total_price, self.stats.output_tokens)
     }
 }

@@ -1,280 +1,288 @@
-//! Adds up the samples of one stage.
+//! Adds up the requests of one load-test stage: counts, latencies, tokens, failures and workers.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    Slo,
-    sample::{CountedBy, Ending, Sample},
-    summary::Summary,
+    histogram::DurationHistogram,
+    plan::Plan,
+    sample::{CountSource, Outcome, Sample},
+    slo::Slo,
+    timeline::Timeline,
 };
 
-/// Causes and workers are named by the other side, so there has to be an end to them. The rest count as `other`.
-const MAX_CAUSES: usize = 32;
+/// The most causes of failure that are counted apart. The server's answers name them, so they need
+/// a bound. Further causes count as `other`.
+const MAX_FAILURE_CAUSES: usize = 32;
+/// The most workers that are counted apart. Tickets name them, so they need a bound. Further
+/// workers count as `other`.
 const MAX_WORKERS: usize = 20_000;
-/// The JSON lists this many requests one by one, and the timeline covers a week.
-const MAX_LISTED: u64 = 2_000_000;
-const MAX_SECONDS: usize = 7 * 24 * 3600;
+/// The most requests whose latencies the JSON result lists one by one, at 8 bytes of memory each.
+const MAX_LISTED_REQUESTS: u64 = 2_000_000;
 
-/// Failed requests are in none of the latencies and token counts. Cut ones are, as far as they got.
+/// The statistics of one stage.
+///
+/// The latency histograms and token counts leave out failed requests. A request that the tester cut
+/// (dropped at the deadline or on Ctrl-C) counts with the output that it had by then.
 #[derive(Debug, Default)]
 pub struct Stats {
     slo: Option<Slo>,
+
+    /// The number of requests that were sent. Each is then open, completed, failed or cut.
     pub sent: u64,
     pub open: u64,
-    pub peak_open: u64,
     pub completed: u64,
     pub failed: u64,
     pub cut: u64,
-    /// Cut before their first token, and cut when they had already missed the SLO.
-    pub starved: u64,
-    cut_too_late: u64,
-    /// Completed without any output.
-    pub empty: u64,
-    pub last_sent: Duration,
-    /// Due before the deadline, but not sent by then.
+    /// The most requests that were open at once.
+    pub peak_open: u64,
+    /// The number of cut requests that had no output yet.
+    pub cut_before_first_token: u64,
+    /// The number of cut requests that had already missed the SLO.
+    cut_after_missing_slo: u64,
+    /// The number of completed requests that had no output.
+    pub empty_replies: u64,
+    /// The number of completed requests that met the SLO.
+    pub met_slo: u64,
+    /// The number of requests that were due before the deadline, but were not sent by then.
     pub unsent: u64,
-    /// Completed within the SLO.
-    pub good: u64,
-    pub route: Summary,
-    pub ttft: Summary,
-    pub tpot: Summary,
-    pub itl: Summary,
-    pub end_to_end: Summary,
-    pub service_ttft: Summary,
-    pub service: Summary,
-    /// Of all requests.
-    pub send_lag: Summary,
-    /// The tester got no time until well after the stage was over. No lag shows that, since nothing more was sent.
-    pub overslept: bool,
+    /// When the latest request was sent, from the stage's start.
+    pub last_send_time: Duration,
+    /// Whether the tester did not get to run until well after the deadline. `send_lag` cannot show
+    /// that, because nothing more was sent.
+    pub tester_missed_deadline: bool,
+
+    /// The time that the gateway took to issue a ticket.
+    pub route_time: DurationHistogram,
+    /// The time to first token, from when a request was due.
+    pub ttft: DurationHistogram,
+    /// Each request's mean time per output token.
+    pub tpot: DurationHistogram,
+    /// The inter-token latency: every gap between two frames of a streamed reply.
+    pub itl: DurationHistogram,
+    /// The time of a completed request, from when it was due.
+    pub end_to_end: DurationHistogram,
+    /// The time to first token, from when a request was sent.
+    pub service_ttft: DurationHistogram,
+    /// The time of a completed request, from when it was sent.
+    pub service_time: DurationHistogram,
+    /// How late the tester was in sending. This histogram includes failed requests.
+    pub send_lag: DurationHistogram,
+
     pub input_tokens: u64,
     pub output_tokens: u64,
-    /// The least trustworthy source that any request needed.
-    pub input_source: CountedBy,
-    pub output_source: CountedBy,
-    /// Cached tokens and all prompt tokens, of the requests for which the engine told.
-    pub cached: Option<(u64, u64)>,
-    pub failures: BTreeMap<String, Failures>,
+    /// The least accurate source of any count in `input_tokens`.
+    pub input_source: CountSource,
+    /// The least accurate source of any count in `output_tokens`.
+    pub output_source: CountSource,
+    /// `None` until an engine says how much of a prompt it had cached.
+    cache_use: Option<CacheUse>,
+
+    /// The failed requests, by cause.
+    pub failures: BTreeMap<String, FailureGroup>,
+    /// Each worker's totals, by its name or URL.
     pub workers: BTreeMap<Arc<str>, WorkerStats>,
-    pub timeline: Vec<Second>,
-    /// In seconds, in the order of sending, failures included.
+    pub timeline: Timeline,
+    /// Each request's end-to-end latency in seconds, in the order of sending, failures included.
     pub latencies: Vec<f32>,
+    /// Each request's seconds from due to sent, in the order of sending, failures included.
     pub queue_times: Vec<f32>,
-    /// By client and request: the send time and then each frame's, in seconds from the stage's start.
-    pub raw_ticks: Option<BTreeMap<u32, Vec<Vec<f64>>>>,
+    /// The requests of each client, by its index. `None` unless the plan keeps frame times.
+    pub frame_times: Option<BTreeMap<u32, Vec<RequestTimes>>>,
 }
 
+/// A request's send time and then the arrival time of each frame, in seconds from the stage's
+/// start.
+pub type RequestTimes = Vec<f64>;
+
+/// Totals over the requests for which the engine reported its use of the prefix cache.
+#[derive(Debug, Default)]
+struct CacheUse {
+    cached_tokens: u64,
+    prompt_tokens: u64,
+}
+
+/// The failures that have one cause.
 #[derive(Debug, serde::Serialize)]
-pub struct Failures {
+pub struct FailureGroup {
     pub count: u64,
+    /// The full message of the first such failure.
     pub example: String,
 }
 
+/// The totals of the requests that went to one worker.
 #[derive(Debug, Default)]
 pub struct WorkerStats {
+    /// The worker's price in dollars per hour.
     pub price: Option<f64>,
     pub completed: u64,
     pub failed: u64,
+    /// The output tokens of completed and cut requests.
     pub output_tokens: u64,
-    /// Over its completed requests.
-    pub service_time: Duration,
-    pub completed_tokens: u64,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Second {
-    pub output_tokens: f32,
-    pub failed: f32,
-    /// The time that requests were open in it, which is also their mean number.
-    pub open: f32,
-    /// Over the requests that were due in it: the summed wait for their first output, and their number.
-    pub wait: f32,
-    pub waits: f32,
+    /// The total time of completed requests, each from when it was sent.
+    pub completed_service_time: Duration,
+    /// The output tokens of completed requests.
+    pub completed_output_tokens: u64,
 }
 
 impl Stats {
-    pub fn new(slo: Option<Slo>, keep_ticks: bool) -> Self {
+    pub fn new(plan: &Plan) -> Self {
         Self {
-            slo,
-            raw_ticks: keep_ticks.then(BTreeMap::new),
+            slo: plan.slo,
+            frame_times: plan.keep_ticks.then(BTreeMap::new),
             ..Self::default()
         }
     }
 
-    /// Returns the request's number.
-    pub fn open(&mut self, at: Duration) -> u64 {
-        self.second(at);
-        self.last_sent = at;
+    /// Counts a request as sent at `offset` from the stage's start, and returns its number, from 0.
+    pub fn record_send(&mut self, offset: Duration) -> u64 {
+        let number = self.sent;
+        self.sent += 1;
         self.open += 1;
         self.peak_open = self.peak_open.max(self.open);
-        self.sent += 1;
-        self.sent - 1
+        self.last_send_time = offset;
+        self.timeline.extend_to(offset);
+        number
     }
 
-    /// Returns how many are still open.
-    pub fn close(&mut self, sample: &Sample) -> u64 {
+    /// Adds a request that has ended, and returns the number of requests that are still open.
+    pub fn record_end(&mut self, sample: &Sample) -> u64 {
         self.open -= 1;
-        self.send_lag.add(sample.send_lag());
-        self.list(sample);
+        self.send_lag.record(sample.send_lag());
+        self.list_latencies(sample);
+        self.list_frame_times(sample);
         self.add_to_worker(sample);
-        self.add_to_timeline(sample);
-        match &sample.ending {
-            Ending::Failed(failure) => {
+        self.timeline.record(sample);
+        match &sample.outcome {
+            Outcome::Completed => self.add_completed(sample),
+            Outcome::Cut => self.add_cut(sample),
+            Outcome::Failed(failure) => {
                 self.failed += 1;
-                let (cause, example) = (
-                    bounded(&self.failures, failure.cause.clone(), MAX_CAUSES),
-                    &failure.detail,
-                );
-                self.failures
-                    .entry(cause)
-                    .or_insert_with(|| Failures {
-                        count: 0,
-                        example: example.clone(),
-                    })
-                    .count += 1;
-                return self.open;
+                let cause = key_or_other(&self.failures, failure.cause.clone(), MAX_FAILURE_CAUSES);
+                let group = self.failures.entry(cause).or_insert_with(|| FailureGroup {
+                    count: 0,
+                    example: failure.detail.clone(),
+                });
+                group.count += 1;
             }
-            Ending::Cut => {
-                self.cut += 1;
-                self.starved += u64::from(sample.ticks.is_empty());
-                self.cut_too_late += u64::from(self.slo.is_some_and(|slo| !slo.is_met_by(sample)));
-            }
-            Ending::Completed => {
-                self.completed += 1;
-                self.empty += u64::from(sample.output.tokens == 0);
-                self.good += u64::from(self.slo.is_some_and(|slo| slo.is_met_by(sample)));
-                self.end_to_end.add(sample.end_to_end());
-                self.service.add(sample.service_time());
-            }
-        }
-        if sample.ending == Ending::Completed || !sample.ticks.is_empty() {
-            self.add_output(sample);
         }
         self.open
     }
 
-    /// The share of requests that met the SLO. A failed or unsent one did not.
-    pub fn attainment(&self) -> f64 {
-        self.good as f64
-            / (self.completed + self.failed + self.unsent + self.cut_too_late).max(1) as f64
+    /// Returns the share of requests that met the SLO. Failed and unsent requests count as misses.
+    /// A cut request counts only if it had already missed, since it might otherwise have been good.
+    pub fn slo_attainment(&self) -> f64 {
+        let judged = self.completed + self.failed + self.unsent + self.cut_after_missing_slo;
+        self.met_slo as f64 / judged.max(1) as f64
     }
 
     pub fn has_slo(&self) -> bool {
         self.slo.is_some()
     }
 
-    pub fn is_hopeless(&self, failures: u64) -> bool {
-        self.completed == 0 && self.failed >= failures
+    /// Returns the share of prompt tokens that were in a prefix cache, if any engine reported that.
+    pub fn cached_share(&self) -> Option<f64> {
+        let cache_use = self.cache_use.as_ref()?;
+        Some(cache_use.cached_tokens as f64 / cache_use.prompt_tokens.max(1) as f64)
     }
 
+    fn add_completed(&mut self, sample: &Sample) {
+        self.completed += 1;
+        if sample.output.tokens == 0 {
+            self.empty_replies += 1;
+        }
+        if self.slo.is_some_and(|slo| slo.is_met_by(sample)) {
+            self.met_slo += 1;
+        }
+        self.end_to_end.record(sample.end_to_end());
+        self.service_time.record(sample.service_time());
+        self.add_output(sample);
+    }
+
+    fn add_cut(&mut self, sample: &Sample) {
+        self.cut += 1;
+        if self.slo.is_some_and(|slo| !slo.is_met_by(sample)) {
+            self.cut_after_missing_slo += 1;
+        }
+        if sample.frame_times_us.is_empty() {
+            self.cut_before_first_token += 1;
+        } else {
+            self.add_output(sample);
+        }
+    }
+
+    /// Adds the latencies and token counts that even a partial reply has.
     fn add_output(&mut self, sample: &Sample) {
-        self.route.extend(sample.route_time());
+        self.route_time.extend(sample.route_time());
         self.ttft.extend(sample.ttft());
         self.service_ttft.extend(sample.service_ttft());
         self.tpot.extend(sample.tpot());
-        self.itl.extend(sample.gaps());
+        self.itl.extend(sample.frame_gaps());
         self.input_tokens += u64::from(sample.input.tokens);
         self.output_tokens += u64::from(sample.output.tokens);
         self.input_source = self.input_source.max(sample.input.source);
         self.output_source = self.output_source.max(sample.output.source);
-        if let Some(cached) = sample.cached {
-            let (hits, all) = self.cached.get_or_insert_default();
-            *hits += u64::from(cached);
-            *all += u64::from(sample.input.tokens);
+        if let Some(cached_tokens) = sample.cached_tokens {
+            let cache_use = self.cache_use.get_or_insert_default();
+            cache_use.cached_tokens += u64::from(cached_tokens);
+            cache_use.prompt_tokens += u64::from(sample.input.tokens);
         }
     }
 
-    fn list(&mut self, sample: &Sample) {
-        for (list, value) in [
-            (&mut self.latencies, sample.end_to_end()),
-            (&mut self.queue_times, sample.sent - sample.due),
-        ] {
-            if sample.number < MAX_LISTED {
-                list.resize(list.len().max(sample.number as usize + 1), 0.0);
-                list[sample.number as usize] = value.as_secs_f32();
-            }
+    fn list_latencies(&mut self, sample: &Sample) {
+        if sample.number >= MAX_LISTED_REQUESTS {
+            return;
         }
-        if let Some(clients) = &mut self.raw_ticks {
-            let sent = (sample.sent - sample.stage_start).as_micros() as u64;
-            let ticks = [0]
-                .iter()
-                .chain(&sample.ticks)
-                .map(|tick| (sent + tick) as f64 / 1e6);
-            clients
-                .entry(sample.client)
-                .or_default()
-                .push(ticks.collect());
+        // Requests end out of order, so the lists grow with zeros that later ends fill in.
+        let index = sample.number as usize;
+        if self.latencies.len() <= index {
+            self.latencies.resize(index + 1, 0.0);
+            self.queue_times.resize(index + 1, 0.0);
         }
+        self.latencies[index] = sample.end_to_end().as_secs_f32();
+        self.queue_times[index] = sample.queue_time().as_secs_f32();
+    }
+
+    fn list_frame_times(&mut self, sample: &Sample) {
+        let Some(clients) = &mut self.frame_times else {
+            return;
+        };
+        let sent_us = (sample.sent_at - sample.stage_start).as_micros() as u64;
+        let frames_us = sample.frame_times_us.iter().map(|micros| sent_us + micros);
+        let times = std::iter::once(sent_us)
+            .chain(frames_us)
+            .map(|micros| micros as f64 / 1e6)
+            .collect();
+        clients.entry(sample.client).or_default().push(times);
     }
 
     fn add_to_worker(&mut self, sample: &Sample) {
         let Some(name) = sample.worker.clone() else {
             return;
         };
-        let worker = self
-            .workers
-            .entry(bounded(&self.workers, name, MAX_WORKERS))
-            .or_default();
+        let name = key_or_other(&self.workers, name, MAX_WORKERS);
+        let worker = self.workers.entry(name).or_default();
         worker.price = sample.price;
-        match sample.ending {
-            Ending::Failed(_) => return worker.failed += 1,
-            Ending::Cut => {}
-            Ending::Completed => {
+        let output_tokens = u64::from(sample.output.tokens);
+        match sample.outcome {
+            Outcome::Failed(_) => worker.failed += 1,
+            Outcome::Cut => worker.output_tokens += output_tokens,
+            Outcome::Completed => {
                 worker.completed += 1;
-                worker.service_time += sample.service_time();
-                worker.completed_tokens += u64::from(sample.output.tokens);
+                worker.output_tokens += output_tokens;
+                worker.completed_service_time += sample.service_time();
+                worker.completed_output_tokens += output_tokens;
             }
         }
-        worker.output_tokens += u64::from(sample.output.tokens);
-    }
-
-    fn add_to_timeline(&mut self, sample: &Sample) {
-        let [due, sent, ended] =
-            [sample.due, sample.sent, sample.ended].map(|time| time - sample.stage_start);
-        let failed = matches!(sample.ending, Ending::Failed(_));
-        self.second(ended).failed += f32::from(failed);
-        // A plain reply's tokens were made at some time while it was open.
-        let plain_rate = if failed || !sample.ticks.is_empty() {
-            0.0
-        } else {
-            sample.output.tokens as f32 / (ended - sent).as_secs_f32().max(1e-6)
-        };
-        for start in (sent.as_secs()..=ended.as_secs()).map(Duration::from_secs) {
-            let overlap =
-                (ended.min(start + Duration::from_secs(1)) - sent.max(start)).as_secs_f32();
-            let second = self.second(start);
-            second.open += overlap;
-            second.output_tokens += plain_rate * overlap;
-        }
-        if failed {
-            return;
-        }
-        // A frame is not a token, so each frame gets an equal share of the request's count.
-        let share = sample.output.tokens as f32 / sample.ticks.len() as f32;
-        sample.ticks.iter().for_each(|&tick| {
-            self.second(sent + Duration::from_micros(tick))
-                .output_tokens += share
-        });
-        if let Some(wait) = sample
-            .ttft()
-            .or((sample.ending == Ending::Completed).then(|| sample.end_to_end()))
-        {
-            let second = self.second(due);
-            second.wait += wait.as_secs_f32();
-            second.waits += 1.0;
-        }
-    }
-
-    fn second(&mut self, at: Duration) -> &mut Second {
-        let index = (at.as_secs() as usize).min(MAX_SECONDS);
-        if self.timeline.len() <= index {
-            self.timeline.resize(index + 1, Second::default());
-        }
-        &mut self.timeline[index]
     }
 }
 
-fn bounded<K: Ord + From<&'static str>, V>(map: &BTreeMap<K, V>, key: K, limit: usize) -> K {
-    if map.len() < limit || map.contains_key(&key) {
+/// Returns `key`, or `other` if the key is new and `map` already has `max_keys` keys.
+fn key_or_other<K: Ord + From<&'static str>, V>(
+    map: &BTreeMap<K, V>,
+    key: K,
+    max_keys: usize,
+) -> K {
+    if map.len() < max_keys || map.contains_key(&key) {
         key
     } else {
         "other".into()

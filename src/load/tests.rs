@@ -1,12 +1,17 @@
-//! Ways in which load testers mislead, on a paused clock: the figures have to come out exactly.
+//! Tests of the mistakes by which load testers report misleading numbers. The servers are scripted
+//! and the clock is paused, so the expected numbers are exact.
+
+use std::sync::Arc;
 
 use http::HeaderMap;
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    listen::listen,
-    workload::{Lengths, Prompts},
+    reply::record_read,
+    workload::{Lengths, Prompts, Template, Trace, Workload},
     *,
 };
 use crate::{
@@ -14,10 +19,21 @@ use crate::{
     protocol::backend::Backend,
 };
 
-/// A chat server whose reply to each request is a list of waits and events.
-struct Scripted<F>(F);
+/// A server-sent event of a scripted reply.
+#[derive(Clone)]
+struct Event {
+    /// The time since the previous event, or since the request.
+    delay: Duration,
+    data: String,
+}
 
-impl<F: Fn(&Generation) -> Vec<(Duration, String)> + Send + Sync + 'static> Sender for Scripted<F> {
+/// A streaming chat server whose function gives the events of the reply to each request.
+struct ScriptedServer<F>(F);
+
+impl<F> Sender for ScriptedServer<F>
+where
+    F: Fn(&Generation) -> Vec<Event> + Send + Sync + 'static,
+{
     async fn send(&self, request: &Generation, sample: &mut Sample) -> Result<(), Failure> {
         let reading = Reading {
             stream: true,
@@ -26,68 +42,89 @@ impl<F: Fn(&Generation) -> Vec<(Duration, String)> + Send + Sync + 'static> Send
             limit: 1 << 20,
         };
         let mut reader = Reader::new(Backend::OpenAiChat.generator(), reading, &HeaderMap::new());
-        for (wait, data) in self.0(request)
-            .into_iter()
-            .chain([(Duration::ZERO, "[DONE]".into())])
-        {
-            if !wait.is_zero() {
-                sleep(wait).await;
+        let mut events = self.0(request);
+        events.push(Event {
+            delay: Duration::ZERO,
+            data: "[DONE]".into(),
+        });
+        for Event { delay, data } in events {
+            if !delay.is_zero() {
+                sleep(delay).await;
             }
-            let _ = listen(
-                Ok(Some(format!("data: {data}\n\n").into())),
-                &mut reader,
-                sample,
-            )?;
+            let chunk = format!("data: {data}\n\n").into();
+            record_read(Ok(Some(chunk)), &mut reader, sample)?;
         }
-        listen(Ok(None), &mut reader, sample).map(drop)
+        record_read(Ok(None), &mut reader, sample)?;
+        Ok(())
     }
 }
 
-struct Unobserved;
+/// Returns a server that answers every request with `events`.
+fn replying(events: Vec<Event>) -> impl Sender {
+    ScriptedServer(move |_: &Generation| events.clone())
+}
 
-impl Observer for Unobserved {}
+/// A server that takes 100 ms for each request and runs one at a time, so it can take 10 a second.
+struct SerialServer {
+    busy_until: Mutex<Instant>,
+}
+
+impl Sender for SerialServer {
+    async fn send(&self, _: &Generation, sample: &mut Sample) -> Result<(), Failure> {
+        let done_at = {
+            let mut busy_until = self.busy_until.lock();
+            *busy_until = Instant::now().max(*busy_until) + ms(100);
+            *busy_until
+        };
+        sleep_until(done_at).await;
+        sample.ended_at = done_at;
+        Ok(())
+    }
+}
+
+struct NoObserver;
+
+impl Observer for NoObserver {}
 
 fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
-fn text(after_ms: u64, content: &str) -> (Duration, String) {
-    (
-        ms(after_ms),
-        json!({"choices": [{"delta": {"role": "assistant", "content": content}}]}).to_string(),
-    )
+/// Returns an event that carries `content`, `delay_ms` after the previous event.
+fn text_after(delay_ms: u64, content: &str) -> Event {
+    let delta = json!({"role": "assistant", "content": content});
+    Event {
+        delay: ms(delay_ms),
+        data: json!({"choices": [{"delta": delta}]}).to_string(),
+    }
 }
 
-fn plan() -> Plan {
-    Plan::new(
-        Workload::new(
-            Prompts::MadeUp {
-                lengths: Lengths::Fixed(4),
-                prefixes: 0,
-                prefix_tokens: 0,
-            },
-            None,
-        ),
-        1,
-    )
+fn default_plan() -> Plan {
+    let prompts = Prompts::MadeUp {
+        lengths: Lengths::Fixed(4),
+        prefixes: 0,
+        prefix_tokens: 0,
+    };
+    Plan::new(Workload::new(prompts, None), 1)
 }
 
-fn run<S: Sender>(plan: Plan, sender: S) -> Run<S> {
-    let (plan, sender) = (Arc::new(plan), Arc::new(sender));
+fn runner<S: Sender>(plan: Plan, server: S) -> Run<S> {
     Run {
-        plan,
-        sender,
-        observer: Arc::new(Unobserved),
+        plan: Arc::new(plan),
+        sender: Arc::new(server),
+        observer: Arc::new(NoObserver),
         label: String::new(),
         stop: CancellationToken::new(),
     }
 }
 
-async fn measure(plan: Plan, pace: Pace, sender: impl Sender) -> Stage {
-    run(plan, sender).stages(&[pace], 0).await.remove(0)
+/// Runs one stage against `server`.
+async fn measure(plan: Plan, spec: Pace, server: impl Sender) -> Stage {
+    runner(plan, server).stages(&[spec], 0).await.remove(0)
 }
 
-fn closed(concurrency: u32, requests: u64) -> Pace {
+/// Returns a closed loop that ends after `requests`.
+fn closed_loop(concurrency: u32, requests: u64) -> Pace {
     Pace {
         arrivals: Arrivals::CLOSED,
         concurrency: Some(concurrency),
@@ -96,55 +133,64 @@ fn closed(concurrency: u32, requests: u64) -> Pace {
     }
 }
 
-fn even(rate: f64, seconds: u64) -> Pace {
-    let arrivals = Arrivals::Open {
-        rate,
-        ramp_to: None,
-        burstiness: None,
-    };
+/// Returns a closed loop that ends after `duration`.
+fn timed_closed_loop(concurrency: u32, duration: Duration) -> Pace {
     Pace {
-        arrivals,
+        requests: None,
+        duration: Some(duration),
+        ..closed_loop(concurrency, 0)
+    }
+}
+
+/// Returns an open loop of `rate` evenly spaced requests a second.
+fn even_rate(rate: f64, seconds: u64) -> Pace {
+    Pace {
+        arrivals: Arrivals::Open {
+            rate,
+            ramp_to: None,
+            burstiness: None,
+        },
         concurrency: None,
         requests: None,
         duration: Some(Duration::from_secs(seconds)),
     }
 }
 
+/// Returns, for each client, the seconds at which it sent its requests.
+fn send_times(stage: &Stage) -> Vec<Vec<f64>> {
+    let clients = stage.stats.frame_times.as_ref().unwrap().values();
+    clients
+        .map(|requests| requests.iter().map(|times| times[0]).collect())
+        .collect()
+}
+
+/// Asserts that a number was measured, and is within 1% of `expected`.
 #[track_caller]
-fn assert_near(figure: Option<f64>, expected: f64) {
-    assert!(
-        (figure.unwrap() / expected - 1.0).abs() < 0.01,
-        "{figure:?} is not {expected}"
-    );
+fn assert_near(found: Option<f64>, expected: f64) {
+    let error = found.unwrap() / expected - 1.0;
+    assert!(error.abs() < 0.01, "{found:?} is not {expected}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_empty_first_event_is_not_the_first_token() {
-    let stage = measure(
-        plan(),
-        closed(4, 20),
-        Scripted(|_: &_| vec![text(5, ""), text(295, "Hi")]),
-    )
-    .await;
-    assert_near(stage.stats.ttft.mean_ms(), 300.0);
-    assert_eq!(
-        (stage.stats.completed, stage.stats.tpot.mean_ms()),
-        (20, None)
-    );
+    let server = replying(vec![text_after(5, ""), text_after(295, "Hi")]);
+    let stats = measure(default_plan(), closed_loop(4, 20), server)
+        .await
+        .stats;
+    assert_near(stats.ttft.mean_ms(), 300.0);
+    assert_eq!(stats.completed, 20);
+    assert_eq!(stats.tpot.mean_ms(), None);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_event_may_hold_several_tokens() {
-    let usage =
-        json!({"choices": [], "usage": {"prompt_tokens": 4, "completion_tokens": 400}}).to_string();
-    let script = move |_: &_| {
-        [
-            vec![text(40, " a b c d"); 100],
-            vec![(ms(0), usage.clone())],
-        ]
-        .concat()
-    };
-    let stage = measure(plan(), closed(1, 1), Scripted(script)).await;
+    let mut events = vec![text_after(40, " a b c d"); 100];
+    let usage = json!({"prompt_tokens": 4, "completion_tokens": 400});
+    events.push(Event {
+        delay: Duration::ZERO,
+        data: json!({"choices": [], "usage": usage}).to_string(),
+    });
+    let stage = measure(default_plan(), closed_loop(1, 1), replying(events)).await;
     assert_eq!(stage.stats.output_tokens, 400);
     assert_near(stage.stats.tpot.mean_ms(), 10.0);
     assert_near(stage.stats.itl.mean_ms(), 40.0);
@@ -153,148 +199,119 @@ async fn an_event_may_hold_several_tokens() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_wait_behind_the_testers_own_cap_counts() {
-    let pace = Pace {
+async fn the_wait_for_a_free_client_counts_as_latency() {
+    let spec = Pace {
         concurrency: Some(1),
         requests: Some(8),
         duration: None,
-        ..even(10.0, 0)
+        ..even_rate(10.0, 0)
     };
-    let stage = measure(plan(), pace, Scripted(|_: &_| vec![text(500, "Hi")])).await;
-    assert_near(stage.stats.end_to_end.mean_ms(), 1900.0);
-    assert_near(stage.stats.end_to_end.percentile_ms(100.0), 3300.0);
-    assert_near(stage.stats.service.mean_ms(), 500.0);
+    let server = replying(vec![text_after(500, "Hi")]);
+    let stats = measure(default_plan(), spec, server).await.stats;
+    // Request n, from 0, is due at 100n ms and ends at 500(n + 1) ms.
+    assert_near(stats.end_to_end.mean_ms(), 1900.0);
+    assert_near(stats.end_to_end.percentile_ms(100.0), 3300.0);
+    assert_near(stats.service_time.mean_ms(), 500.0);
     assert_eq!(
-        stage.stats.send_lag.mean_ms(),
+        stats.send_lag.mean_ms(),
         Some(0.0),
-        "a cap that the user set is not the tester's fault"
+        "a concurrency limit that the user set is not the tester's fault"
     );
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_frozen_server_is_sampled_all_through_its_pause() {
+async fn requests_keep_coming_while_the_server_is_frozen() {
     let start = Instant::now();
-    let script = move |_: &_| {
-        let now = start.elapsed().as_millis() as u64;
-        vec![text(
-            if (2000..7000).contains(&now) {
-                7000 - now
-            } else {
-                10
-            },
-            "Hi",
-        )]
-    };
-    let stage = measure(plan(), even(100.0, 10), Scripted(script)).await;
-    assert_eq!(stage.stats.completed, 1000);
-    assert_near(stage.stats.end_to_end.percentile_ms(75.0), 2500.0);
-    assert_near(stage.stats.end_to_end.percentile_ms(99.0), 4900.0);
+    let server = ScriptedServer(move |_: &Generation| {
+        let now_ms = start.elapsed().as_millis() as u64;
+        let is_frozen = (2000..7000).contains(&now_ms);
+        let delay_ms = if is_frozen { 7000 - now_ms } else { 10 };
+        vec![text_after(delay_ms, "Hi")]
+    });
+    let stats = measure(default_plan(), even_rate(100.0, 10), server)
+        .await
+        .stats;
+    // Half of the requests meet the freeze, and their waits are spread evenly up to 5 s.
+    assert_eq!(stats.completed, 1000);
+    assert_near(stats.end_to_end.percentile_ms(75.0), 2500.0);
+    assert_near(stats.end_to_end.percentile_ms(99.0), 4900.0);
 }
 
 #[tokio::test(start_paused = true)]
-async fn requests_that_the_cap_kept_from_being_sent_miss_the_slo() {
+async fn requests_that_never_got_a_free_client_miss_the_slo() {
     let plan = Plan {
         slo: "e2el=1h".parse().ok(),
-        ..plan()
+        ..default_plan()
     };
-    let pace = Pace {
+    let spec = Pace {
         concurrency: Some(1),
-        ..even(10.0, 10)
+        ..even_rate(10.0, 10)
     };
-    let stage = measure(plan, pace, Scripted(|_: &_| vec![text(501, "Hi")])).await;
-    assert_eq!(
-        (
-            stage.stats.completed,
-            stage.stats.unsent,
-            stage.stats.attainment()
-        ),
-        (20, 80, 0.2)
-    );
+    let server = replying(vec![text_after(501, "Hi")]);
+    let stats = measure(plan, spec, server).await.stats;
+    assert_eq!(stats.completed, 20);
+    assert_eq!(stats.unsent, 80);
+    assert_eq!(stats.slo_attainment(), 0.2);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stagger_spaces_the_starts_without_counting_as_latency() {
-    let pace = Pace {
-        arrivals: Arrivals::Closed { stagger: ms(300) },
-        ..closed(3, 6)
+    let plan = Plan {
+        keep_ticks: true,
+        ..default_plan()
     };
-    let stage = measure(
-        Plan {
-            keep_ticks: true,
-            ..plan()
-        },
-        pace,
-        Scripted(|_: &_| vec![text(1000, "Hi")]),
-    )
-    .await;
-    let starts: Vec<Vec<f64>> = stage
-        .stats
-        .raw_ticks
-        .unwrap()
-        .values()
-        .map(|client| client.iter().map(|t| t[0]).collect())
-        .collect();
-    assert_eq!(starts, [[0.0, 1.0], [0.3, 1.3], [0.6, 1.6]]);
+    let spec = Pace {
+        arrivals: Arrivals::Closed { stagger: ms(300) },
+        ..closed_loop(3, 6)
+    };
+    let stage = measure(plan, spec, replying(vec![text_after(1000, "Hi")])).await;
+    assert_eq!(send_times(&stage), [[0.0, 1.0], [0.3, 1.3], [0.6, 1.6]]);
     assert_near(stage.stats.end_to_end.percentile_ms(100.0), 1000.0);
 }
 
 #[tokio::test(start_paused = true)]
-async fn streams_that_are_cut_at_the_deadline_count_as_far_as_they_got() {
-    let pace = Pace {
-        requests: None,
-        duration: Some(ms(1050)),
-        ..closed(2, 0)
+async fn streams_that_are_cut_at_the_deadline_count_their_tokens_so_far() {
+    let plan = Plan {
+        cut_at_deadline: true,
+        ..default_plan()
     };
-    let stage = measure(
-        Plan {
-            cut_at_deadline: true,
-            ..plan()
-        },
-        pace,
-        Scripted(|_: &_| vec![text(100, "a"); 7]),
-    )
-    .await;
-    assert_eq!(
-        (
-            stage.stats.completed,
-            stage.stats.cut,
-            stage.stats.output_tokens,
-            stage.duration
-        ),
-        (2, 2, 20, ms(1050))
-    );
+    let server = replying(vec![text_after(100, "a"); 7]);
+    let stage = measure(plan, timed_closed_loop(2, ms(1050)), server).await;
+    // Each client completes a reply of 7 tokens, and gets 3 tokens of its next reply.
+    assert_eq!(stage.stats.completed, 2);
+    assert_eq!(stage.stats.cut, 2);
+    assert_eq!(stage.stats.output_tokens, 20);
+    assert_eq!(stage.duration, ms(1050));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_request_that_is_cut_while_it_starves_has_missed_the_slo() {
-    let start = Instant::now();
+async fn a_request_that_is_cut_with_its_first_token_overdue_misses_the_slo() {
     let plan = Plan {
         cut_at_deadline: true,
         slo: "ttft=300ms".parse().ok(),
-        ..plan()
+        ..default_plan()
     };
-    let pace = Pace {
-        requests: None,
-        duration: Some(ms(1000)),
-        ..closed(1, 0)
-    };
-    let stage = measure(
-        plan,
-        pace,
-        Scripted(move |_: &_| vec![text(if start.elapsed().is_zero() { 10 } else { 5000 }, "a")]),
-    )
-    .await;
-    assert_eq!((stage.stats.starved, stage.stats.attainment()), (1, 0.5));
+    let start = Instant::now();
+    let server = ScriptedServer(move |_: &Generation| {
+        let is_first_request = start.elapsed().is_zero();
+        let delay_ms = if is_first_request { 10 } else { 5000 };
+        vec![text_after(delay_ms, "a")]
+    });
+    let stats = measure(plan, timed_closed_loop(1, ms(1000)), server)
+        .await
+        .stats;
+    assert_eq!(stats.cut_before_first_token, 1);
+    assert_eq!(stats.slo_attainment(), 0.5);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_conversation_repeats_what_was_said_and_waits_between_turns() {
-    let seen = Arc::new(parking_lot::Mutex::new(Vec::new()));
-    let record = seen.clone();
-    let script = move |request: &Generation| {
-        record.lock().push(request.prompt.clone());
-        vec![text(10, "Yes")]
-    };
+async fn a_conversation_repeats_its_history_and_waits_between_turns() {
+    let prompts = Arc::new(Mutex::new(Vec::new()));
+    let received = prompts.clone();
+    let server = ScriptedServer(move |request: &Generation| {
+        received.lock().push(request.prompt.clone());
+        vec![text_after(10, "Yes")]
+    });
     let workload = Workload {
         turns: 2,
         ..Workload::new(Prompts::Fixed("Hi".into()), None)
@@ -304,91 +321,62 @@ async fn a_conversation_repeats_what_was_said_and_waits_between_turns() {
         think_time: ms(1000),
         ..Plan::new(workload, 1)
     };
-    let stage = measure(plan, closed(1, 3), Scripted(script)).await;
+    let stage = measure(plan, closed_loop(1, 3), server).await;
     assert_eq!(
-        *seen.lock(),
+        *prompts.lock(),
         [
             "<s>[INST] Hi [/INST]",
             "<s>[INST] Hi [/INST]Yes</s><s>[INST] Hi [/INST]",
             "<s>[INST] Hi [/INST]"
         ]
     );
-    assert_eq!(
-        (stage.duration, stage.stats.end_to_end.mean_ms()),
-        (ms(1030), Some(10.0))
-    );
+    assert_eq!(stage.duration, ms(1030));
+    assert_eq!(stage.stats.end_to_end.mean_ms(), Some(10.0));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_trace_is_replayed_on_its_own_times() {
-    let mut trace = workload::Trace::default();
-    [0, 4000, 4000, 10_000]
-        .into_iter()
-        .for_each(|at| trace.push(ms(at), 5, 1, &[]));
+async fn a_trace_is_replayed_at_its_own_times_divided_by_the_speed() {
+    let mut trace = Trace::default();
+    for arrival_ms in [0, 4000, 4000, 10_000] {
+        trace.push(ms(arrival_ms), 5, 1, &[]);
+    }
+    let workload = Workload::new(Prompts::Trace { trace, scale: 1.0 }, None);
     let plan = Plan {
         keep_ticks: true,
-        ..Plan::new(Workload::new(Prompts::Trace { trace, scale: 1.0 }, None), 1)
+        ..Plan::new(workload, 1)
     };
-    let pace = Pace {
+    let spec = Pace {
         arrivals: Arrivals::Replay { speed: 4.0 },
         concurrency: None,
         requests: None,
         duration: None,
     };
-    let stage = measure(plan, pace, Scripted(|_: &_| vec![text(9000, "a")])).await;
-    let starts: Vec<f64> = stage
-        .stats
-        .raw_ticks
-        .unwrap()
-        .values()
-        .map(|client| client[0][0])
-        .collect();
-    assert_eq!(starts, [0.0, 1.0, 1.0, 2.5]);
-}
-
-/// Serves one request at a time, in 100 ms.
-struct OneAtATime(parking_lot::Mutex<Instant>);
-
-impl Sender for OneAtATime {
-    async fn send(&self, _: &Generation, sample: &mut Sample) -> Result<(), Failure> {
-        let done = {
-            let mut free = self.0.lock();
-            *free = Instant::now().max(*free) + ms(100);
-            *free
-        };
-        sleep_until(done).await;
-        sample.ended = done;
-        Ok(())
-    }
+    let stage = measure(plan, spec, replying(vec![text_after(9000, "a")])).await;
+    assert_eq!(send_times(&stage), [[0.0], [1.0], [1.0], [2.5]]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_search_finds_a_servers_capacity() {
-    let run = run(
-        Plan {
-            slo: "e2el=300ms".parse().ok(),
-            ..plan()
-        },
-        OneAtATime(Instant::now().into()),
-    );
-    let (stages, finding) = run.find_max(even(1.0, 20), 0.95).await;
-    assert!(
-        (9.4..=10.2).contains(&finding.max_rate.unwrap()) && stages.len() < 10,
-        "{finding:?}"
-    );
+    let plan = Plan {
+        slo: "e2el=300ms".parse().ok(),
+        ..default_plan()
+    };
+    let server = SerialServer {
+        busy_until: Mutex::new(Instant::now()),
+    };
+    let (stages, result) = runner(plan, server)
+        .find_max(even_rate(1.0, 20), 0.95)
+        .await;
+    let max_rate = result.max_rate.unwrap();
+    assert!((9.4..=10.2).contains(&max_rate), "{result:?}");
+    assert!(stages.len() < 10, "{result:?}");
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_concurrency_stays_up_after_the_first_wave() {
-    let stage = measure(
-        plan(),
-        closed(320, 1280),
-        Scripted(|_: &_| vec![text(5000, "a")]),
-    )
-    .await;
-    assert!(
-        stage.stats.timeline[..20]
-            .iter()
-            .all(|second| second.open == 320.0)
-    );
+async fn the_concurrency_holds_after_the_first_requests_end() {
+    let server = replying(vec![text_after(5000, "a")]);
+    let stage = measure(default_plan(), closed_loop(320, 1280), server).await;
+    for second in &stage.stats.timeline.seconds()[..20] {
+        assert_eq!(second.open_requests, 320.0);
+    }
 }

@@ -1,8 +1,13 @@
-//! Tables and figures for the terminal.
+//! Formats tables and numbers for the terminal, and text for CSV files.
 
 use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
 
-/// A heading that starts with `>` makes its column a column of numbers, aligned to the right.
+/// A heading that starts with this is over a column of numbers, which is aligned to the right. The
+/// mark itself is not shown.
+pub(super) const NUMBER_COLUMN_MARK: char = '>';
+
+/// Renders a table that fits the terminal's width. A heading that starts with `>`, such as
+/// `">count"`, aligns its column to the right.
 pub fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -10,30 +15,33 @@ pub fn table<const N: usize>(
     let mut table = Table::new();
     table
         .load_style(presets::UTF8_BORDERS_ONLY)
-        .set_content_arrangement(ContentArrangement::Dynamic);
-    table
-        .set_header(headings.map(|heading| heading.trim_start_matches('>')))
+        .set_content_arrangement(ContentArrangement::Dynamic)
+        .set_header(headings.map(|heading| heading.trim_start_matches(NUMBER_COLUMN_MARK)))
         .add_rows(rows);
-    for (column, _) in table
-        .column_iter_mut()
-        .zip(headings)
-        .filter(|(_, heading)| heading.starts_with('>'))
-    {
-        column.set_cell_alignment(CellAlignment::Right);
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        if heading.starts_with(NUMBER_COLUMN_MARK) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
     }
     table.to_string()
 }
 
-/// At least three significant digits, and no decimals that would only be noise.
+/// Formats a number with enough decimals for three significant digits, up to three decimals:
+/// `1234`, `12.3`, `1.23`, `0.012`.
+#[deprecated(note = "rename:format_number")]
 pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0]
-        .iter()
-        .position(|&floor| value.abs() >= floor)
-        .unwrap_or(3);
+    let decimals = match value.abs() {
+        100.0.. => 0,
+        10.0.. => 1,
+        1.0.. => 2,
+        _ => 3,
+    };
     format!("{value:.decimals$}")
 }
 
-/// A spreadsheet runs a cell that starts like a formula.
+/// Makes untrusted text safe for a CSV cell. A spreadsheet would run text that starts like a
+/// formula (CSV injection), so such text gets an apostrophe before it.
+#[deprecated(note = "rename:escape_formula")]
 pub fn spreadsheet_text(text: &str) -> String {
     if text.trim_start().starts_with(['=', '+', '-', '@']) {
         format!("'{text}")

@@ -1,123 +1,126 @@
-//! Keeps the rows that a run can use, within a bound, and counts the rest.
+//! Keeps the rows of a dataset that a run can use, in bounded memory, and counts the rest.
+//!
+//! A file may hold far more prompts than a run needs. Each row gets a *rank*, and only the rows
+//! with the lowest ranks are kept. A prompt's rank is its position, so the first prompts are kept
+//! in order. A conversation's rank is random, so the kept conversations are a uniform sample of the
+//! whole file, in random order (reservoir sampling).
+//!
+//! With room for two rows and the ranks 70, 20, 50, 90 and 10: the third row evicts 70, the fourth
+//! is passed over because 90 is above 70, and the fifth evicts 50. The rows ranked 10 and 20
+//! remain.
+//!
+//! A trace is never sampled, since its rate would change. One that is too large is refused.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{Content, Dataset, DatasetError, Format, Row, TextTurn, Trace, Wants};
-use crate::dialect::Tokens;
+use super::{Content, Dataset, DatasetError, Format, ParsedRow, Row, SkipReason, Wants};
+use crate::{
+    dialect::Tokens,
+    load::workload::{TextTurn, Trace},
+};
 
+/// The most memory that the kept prompts may take.
 const MAX_TEXT_BYTES: usize = 64 << 20;
-/// What a kept turn costs beside its text.
-const TURN_OVERHEAD: usize = 160;
+/// The memory that a kept turn is assumed to take beside its text.
+const TURN_OVERHEAD_BYTES: usize = 160;
+/// The limits of a trace. At 24 bytes a row and 8 a block, each is under 500 MB of memory.
 const MAX_TRACE_ROWS: usize = 20_000_000;
 const MAX_TRACE_BLOCKS: usize = 50_000_000;
 
+/// The lengths within which `vllm bench serve` uses a ShareGPT conversation. The same filter
+/// applies here, so that the two tools' results compare.
+const VLLM_PROMPT_TOKENS: RangeInclusive<u32> = 4..=1024;
+const VLLM_MIN_OUTPUT_TOKENS: u32 = 4;
+const VLLM_MAX_TOTAL_TOKENS: u32 = 2048;
+
+const OUTSIDE_FILTER_BY_TOKENIZER: SkipReason =
+    "were drawn but are outside vLLM's filter (prompt 4 to 1,024, output from 4, sum to 2,048)";
+const OUTSIDE_FILTER_BY_ESTIMATE: SkipReason = "are outside vLLM's filter (prompt 4 to 1,024, \
+    output from 4, sum to 2,048) at four bytes a token";
+
+/// Builds a [`Dataset`] from its rows.
 pub struct Collector<'a> {
-    wants: Wants<'a>,
+    options: Wants<'a>,
+    /// The format of the first row that parsed. Every later row must have the same.
     format: Option<Format>,
-    rows: u64,
-    skipped: BTreeMap<&'static str, (u64, u64)>,
-    /// By their place in the file or, for conversations, by a random lot. The lowest are kept, so these are a fair sample in random order.
+    rows_seen: u64,
+    /// Becomes [`Dataset::skipped`].
+    skipped: BTreeMap<SkipReason, (u64, u64)>,
+    /// The kept prompts or conversations, by rank.
     texts: BTreeMap<u64, Vec<TextTurn>>,
+    /// The estimated memory of `texts`.
     text_bytes: usize,
-    /// The lowest lot that has been dropped for want of room.
-    cutoff: u64,
+    /// The lowest rank that was evicted for lack of room. No row of this rank or above is kept.
+    rank_cutoff: u64,
     rng: Xoshiro256PlusPlus,
     trace: Trace,
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(wants: Wants<'a>) -> Self {
-        let (skipped, texts, trace) = Default::default();
-        let rng = SeedableRng::seed_from_u64(wants.seed);
+    pub fn new(options: Wants<'a>) -> Self {
         Self {
-            wants,
+            options,
             format: None,
-            rows: 0,
-            skipped,
-            texts,
+            rows_seen: 0,
+            skipped: BTreeMap::new(),
+            texts: BTreeMap::new(),
             text_bytes: 0,
-            cutoff: u64::MAX,
-            rng,
-            trace,
+            rank_cutoff: u64::MAX,
+            rng: Xoshiro256PlusPlus::seed_from_u64(options.seed),
+            trace: Trace::default(),
         }
     }
 
-    pub fn skip(&mut self, line: u64, why: &'static str) {
-        self.skipped.entry(why).or_insert((0, line)).0 += 1;
+    /// Counts the row at `line` as skipped.
+    pub fn count_skipped(&mut self, line: u64, reason: SkipReason) {
+        let (count, _first_line) = self.skipped.entry(reason).or_insert((0, line));
+        *count += 1;
     }
 
-    pub fn take(
-        &mut self,
-        line: u64,
-        row: Result<(Format, Row), String>,
-    ) -> Result<(), DatasetError> {
-        self.rows += 1;
-        let row =
-            row.and_then(
-                |(format, row)| match *self.format.get_or_insert(format) == format {
-                    true => Ok(row),
-                    false => Err("it is of another kind than the rows before it".into()),
-                },
-            );
-        let kept = match row {
-            Err(_) if self.wants.skip_bad_rows => Err("are malformed"),
-            Err(why) => return Err(DatasetError::BadRow(line, why)),
-            Ok(Row::Conversation(said)) => self.keep_conversation(said),
-            Ok(Row::Prompt { text, .. }) if text.trim().is_empty() => Err("have an empty prompt"),
-            Ok(Row::Prompt {
-                max_tokens: Some(0),
-                ..
-            }) if !self.wants.fixed_output => Err("have no output"),
-            Ok(Row::Prompt { text, max_tokens }) => {
-                let tokens = Tokens::guess(text.len());
-                self.keep_text(
-                    self.rows,
-                    vec![TextTurn {
-                        text,
-                        tokens,
-                        max_tokens,
-                    }],
-                );
-                Ok(())
+    /// Keeps or skips the row that starts at `line`. Fails on a trace that is too large, and on a
+    /// malformed row unless the options say to skip those.
+    pub fn add(&mut self, line: u64, parsed: ParsedRow) -> Result<(), DatasetError> {
+        self.rows_seen += 1;
+        let row = match self.check_format(parsed) {
+            Ok(row) => row,
+            Err(_) if self.options.skip_bad_rows => {
+                self.count_skipped(line, "are malformed");
+                return Ok(());
             }
-            // In BurstGPT, these are requests that failed.
-            Ok(Row::Arrival { output: 0, .. }) => Err("have no output"),
-            Ok(Row::Arrival {
-                at,
-                input,
-                output,
-                blocks,
-            }) => {
-                if self.trace.rows.len() == MAX_TRACE_ROWS
-                    || self.trace.block_count() > MAX_TRACE_BLOCKS
-                {
-                    let limit = "the trace is past the limit of 20 million rows or 50 million blocks; cut it with `head`";
-                    return Err(DatasetError::Unusable(format!("line {line}: {limit}")));
-                }
-                self.trace.push(at, input, output, &blocks);
-                Ok(())
-            }
+            Err(message) => return Err(DatasetError::BadRow(line, message)),
         };
-        kept.unwrap_or_else(|why| self.skip(line, why));
+        match row {
+            Row::Conversation(messages) => self.add_conversation(line, &messages),
+            Row::Prompt { text, max_tokens } => self.add_prompt(line, text, max_tokens),
+            // In BurstGPT, these are requests that failed.
+            Row::Traced {
+                output_tokens: 0, ..
+            } => self.count_skipped(line, "have no output"),
+            Row::Traced {
+                arrival,
+                input_tokens,
+                output_tokens,
+                block_ids,
+            } => {
+                self.check_trace_size(line)?;
+                self.trace
+                    .push(arrival, input_tokens, output_tokens, &block_ids);
+            }
+        }
         Ok(())
     }
 
+    /// Returns the dataset, or an error if no row was kept.
     pub fn finish(mut self) -> Result<Dataset, DatasetError> {
-        let is_empty = self.texts.is_empty() && self.trace.rows.is_empty();
-        let Some(format) = self.format.filter(|_| !is_empty) else {
-            let skipped = self
-                .skipped
-                .iter()
-                .map(|(why, (count, _))| format!("; {count} {why}"));
-            return Err(DatasetError::Unusable(format!(
-                "it has no row that can be used{}",
-                skipped.collect::<String>()
-            )));
+        let has_rows = !self.texts.is_empty() || !self.trace.rows.is_empty();
+        let format = match self.format {
+            Some(format) if has_rows => format,
+            _ => return Err(self.no_usable_row()),
         };
-        self.trace.normalise();
         let content = if self.texts.is_empty() {
+            self.trace.sort_and_start_at_zero();
             Content::Trace(self.trace)
         } else {
             Content::Texts(self.texts.into_values().collect())
@@ -125,76 +128,137 @@ impl<'a> Collector<'a> {
         Ok(Dataset {
             format,
             content,
-            rows: self.rows,
+            rows: self.rows_seen,
             skipped: self.skipped,
         })
     }
 
-    /// As `vllm bench serve` does: turn 0 is the prompt, whoever spoke, and turn 1's length is the output limit.
-    fn keep_conversation(&mut self, said: Vec<String>) -> Result<(), &'static str> {
-        if said.len() < 2 {
-            return Err("have fewer than two turns");
-        }
-        let lot = self.rng.random();
-        // Tokenizing takes a hundred times longer than reading, so it is spent only on rows that would be kept.
-        let tokenizer = self.wants.tokenizer;
-        if tokenizer.is_some() && lot >= self.cutoff {
-            return Ok(());
-        }
-        let count = |text: &str| {
-            tokenizer
-                .and_then(|tokenizer| tokenizer.count(text))
-                .unwrap_or(Tokens::guess(text.len()))
-        };
-        let turn = |[text, reply]: &[String; 2]| TextTurn {
-            text: text.clone(),
-            tokens: count(text),
-            max_tokens: Some(count(reply).max(1)),
-        };
-        let mut turns = said
-            .as_chunks()
-            .0
+    fn no_usable_row(&self) -> DatasetError {
+        let reasons: String = self
+            .skipped
             .iter()
-            .take(self.wants.turns as usize)
-            .map(turn)
-            .peekable();
-        let fits = turns.peek().is_some_and(|first| {
-            let output = first.max_tokens.filter(|_| !self.wants.fixed_output);
-            (4..=1024).contains(&first.tokens)
-                && output.is_none_or(|output| output >= 4 && first.tokens + output <= 2048)
-        });
-        if !fits {
-            return Err(match tokenizer {
-                Some(_) => {
-                    "were drawn but are outside vLLM's filter (prompt 4 to 1,024, output from 4, sum to 2,048)"
-                }
-                None => {
-                    "are outside vLLM's filter (prompt 4 to 1,024, output from 4, sum to 2,048) at four bytes a token"
-                }
-            });
+            .map(|(reason, (count, _))| format!("; {count} {reason}"))
+            .collect();
+        DatasetError::Unusable(format!("it has no row that can be used{reasons}"))
+    }
+
+    /// Returns the row if it parsed and has the file's format, which the first such row sets.
+    fn check_format(&mut self, parsed: ParsedRow) -> Result<Row, String> {
+        let (format, row) = parsed?;
+        let file_format = *self.format.get_or_insert(format);
+        if format != file_format {
+            return Err("it is of another kind than the rows before it".into());
         }
-        let turns = turns.collect();
-        self.keep_text(lot, turns);
+        Ok(row)
+    }
+
+    fn check_trace_size(&self, line: u64) -> Result<(), DatasetError> {
+        if self.trace.rows.len() == MAX_TRACE_ROWS || self.trace.block_count() > MAX_TRACE_BLOCKS {
+            return Err(DatasetError::Unusable(format!(
+                "line {line}: the trace is past the limit of 20 million rows or 50 million \
+                 blocks; cut it with `head`"
+            )));
+        }
         Ok(())
     }
 
-    fn keep_text(&mut self, lot: u64, turns: Vec<TextTurn>) {
-        let size = |turns: &[TextTurn]| {
-            turns
-                .iter()
-                .map(|turn| turn.text.len() + TURN_OVERHEAD)
-                .sum::<usize>()
-        };
-        if lot >= self.cutoff {
-            return;
-        }
-        self.text_bytes += size(&turns);
-        self.texts.insert(lot, turns);
-        while (self.texts.len() > self.wants.rows || self.text_bytes > MAX_TEXT_BYTES)
-            && let Some((lot, dropped)) = self.texts.pop_last()
-        {
-            self.text_bytes -= size(&dropped);
-            self.cutoff = lot;
+    fn add_prompt(&mut self, line: u64, text: String, max_tokens: Option<u32>) {
+        if text.trim().is_empty() {
+            self.count_skipped(line, "have an empty prompt");
+        } else if max_tokens == Some(0) && !self.options.fixed_output {
+            self.count_skipped(line, "have no output");
+        } else {
+            let turn = TextTurn {
+                tokens: Tokens::guess(text.len()),
+                text,
+                max_tokens,
+            };
+            self.keep_if_room(self.rows_seen, vec![turn]);
         }
     }
+
+    /// Pairs up the messages as `vllm bench serve` does: the first is the prompt, whoever wrote it,
+    /// and the length of the second is the output limit.
+    fn add_conversation(&mut self, line: u64, messages: &[String]) {
+        let (pairs, _unanswered) = messages.as_chunks();
+        if pairs.is_empty() {
+            self.count_skipped(line, "have fewer than two turns");
+            return;
+        }
+        let rank = self.rng.random();
+        // Tokenizing takes a hundred times longer than reading, so it is spent only on rows that
+        // would be kept.
+        let has_tokenizer = self.options.tokenizer.is_some();
+        if has_tokenizer && rank >= self.rank_cutoff {
+            return;
+        }
+
+        // The iterator is lazy, so later turns are tokenized only if the first passes the filter.
+        let mut turns = pairs
+            .iter()
+            .take(self.options.turns as usize)
+            .map(|[prompt, reply]| self.new_turn(prompt, reply))
+            .peekable();
+        let passes = turns
+            .peek()
+            .is_some_and(|first| self.passes_vllm_filter(first));
+        if passes {
+            let turns = turns.collect();
+            self.keep_if_room(rank, turns);
+        } else if has_tokenizer {
+            self.count_skipped(line, OUTSIDE_FILTER_BY_TOKENIZER);
+        } else {
+            self.count_skipped(line, OUTSIDE_FILTER_BY_ESTIMATE);
+        }
+    }
+
+    fn new_turn(&self, prompt: &str, reply: &str) -> TextTurn {
+        TextTurn {
+            text: prompt.to_owned(),
+            tokens: self.count_tokens(prompt),
+            max_tokens: Some(self.count_tokens(reply).max(1)),
+        }
+    }
+
+    /// Counts with the tokenizer if there is one, and otherwise estimates from the text's size.
+    fn count_tokens(&self, text: &str) -> u32 {
+        let tokenizer = self.options.tokenizer;
+        let counted = tokenizer.and_then(|tokenizer| tokenizer.count(text));
+        counted.unwrap_or(Tokens::guess(text.len()))
+    }
+
+    fn passes_vllm_filter(&self, turn: &TextTurn) -> bool {
+        if !VLLM_PROMPT_TOKENS.contains(&turn.tokens) {
+            return false;
+        }
+        match turn.max_tokens {
+            Some(output) if !self.options.fixed_output => {
+                output >= VLLM_MIN_OUTPUT_TOKENS && turn.tokens + output <= VLLM_MAX_TOTAL_TOKENS
+            }
+            _ => true,
+        }
+    }
+
+    /// Adds a row, and then evicts the rows of the highest ranks until the rest fit the limits.
+    fn keep_if_room(&mut self, rank: u64, turns: Vec<TextTurn>) {
+        if rank >= self.rank_cutoff {
+            return;
+        }
+        self.text_bytes += memory_bytes(&turns);
+        self.texts.insert(rank, turns);
+        while (self.texts.len() > self.options.rows || self.text_bytes > MAX_TEXT_BYTES)
+            && let Some((evicted_rank, evicted)) = self.texts.pop_last()
+        {
+            self.text_bytes -= memory_bytes(&evicted);
+            self.rank_cutoff = evicted_rank;
+        }
+    }
+}
+
+/// Estimates the memory that keeping `turns` takes.
+fn memory_bytes(turns: &[TextTurn]) -> usize {
+    turns
+        .iter()
+        .map(|turn| turn.text.len() + TURN_OVERHEAD_BYTES)
+        .sum()
 }

@@ -1,10 +1,18 @@
-//! Reads prompts and traces from a file, recognising its format from its content.
+//! Reads a load test's prompts or trace from a file, and recognises the format from the content.
 //!
-//! The file is read as a stream, and only what a run can use is kept.
+//! The file is read as a stream, and only what the run can use is kept, so it may be far larger
+//! than memory. The steps are:
+//!
+//! 1. `layout` looks at the start of the file to tell JSON, a table and plain text apart.
+//! 2. `split` cuts the file into rows, and `json` parses each. `table` does both for CSV.
+//! 3. `collect` keeps the usable rows, and counts the others by the reason for skipping them.
+//!
+//! `tests/fuzz` compiles this folder without the rest of the crate, so it must import little.
 
 mod collect;
 mod json;
-mod sniff;
+mod layout;
+mod line_counter;
 mod split;
 mod table;
 mod values;
@@ -16,135 +24,159 @@ use std::{
     time::Duration,
 };
 
-use self::{collect::Collector, sniff::Layout};
-use super::workload::{Trace, TraceRow};
+use self::{collect::Collector, layout::Layout};
+pub use super::workload::CountTokens;
+use super::workload::{TextTurn, Trace};
 
-/// How much of a file's start decides its format.
-const HEAD: u64 = 256 << 10;
+/// How much of a file's start is looked at to detect its layout.
+const HEAD_BYTES: u64 = 256 << 10;
+const READ_BUFFER_BYTES: usize = 256 << 10;
 
-/// What the run needs of the file.
+/// What the run needs of a dataset.
 #[derive(Clone, Copy)]
+#[deprecated(note = "rename:ReadOptions")]
 pub struct Wants<'a> {
-    /// Conversations, at most.
+    /// The most prompts or conversations to keep. A trace is always kept whole.
     pub rows: usize,
+    /// The most turns to keep of each conversation.
     pub turns: u32,
-    /// The run sets its own output limit.
+    /// Whether the run sets its own output limit, so that a prompt's limit in the file is ignored.
     pub fixed_output: bool,
+    /// Whether to count a malformed row and go on. Otherwise the first is an error.
     pub skip_bad_rows: bool,
+    /// Counts the tokens of conversations. Without it, they are estimated from their size.
     pub tokenizer: Option<&'a dyn CountTokens>,
+    /// Seeds the random choice of conversations.
     pub seed: u64,
 }
 
-pub trait CountTokens {
-    fn count(&self, text: &str) -> Option<u32>;
-}
-
+/// The kinds of dataset that can be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
+    /// JSON conversations, or chat requests.
     ShareGpt,
+    /// JSON or CSV with a prompt in each row.
     Prompts,
+    /// Plain text with a prompt on each line.
     Text,
+    /// Azure's LLM inference trace, a CSV file.
     Azure,
+    /// The BurstGPT trace, a CSV file.
     BurstGpt,
+    /// A Mooncake trace, in JSON lines. It also records which prompts share a prefix.
     Mooncake,
 }
 
+/// What was read from a file. Its `Display` is a summary for the user.
 #[derive(Debug)]
 pub struct Dataset {
     pub format: Format,
     pub content: Content,
-    /// Every row of the file, used or not.
+    /// The number of rows in the file, whether or not they were kept.
     pub rows: u64,
-    /// By reason: how many, and the line of the first.
-    pub skipped: BTreeMap<&'static str, (u64, u64)>,
+    /// For each reason to skip a row: the number of such rows, and the line of the first.
+    pub skipped: BTreeMap<SkipReason, (u64, u64)>,
 }
 
+/// Why rows were skipped, as words that complete "skipped 3 that …", such as "have no output".
+type SkipReason = &'static str;
+
+/// The rows that were kept. There is at least one.
 #[derive(Debug, PartialEq)]
 pub enum Content {
+    /// The turns of each conversation. A lone prompt is a conversation of one turn.
     Texts(Vec<Vec<TextTurn>>),
     Trace(Trace),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct TextTurn {
-    pub text: String,
-    pub tokens: u32,
-    pub max_tokens: Option<u32>,
-}
-
-/// One row of any format.
+/// One row of a file of any format.
 #[derive(Debug)]
 enum Row {
-    /// What each side said, in turn.
+    /// The messages of a conversation, in which prompts and replies alternate.
     Conversation(Vec<String>),
     Prompt {
         text: String,
         max_tokens: Option<u32>,
     },
-    Arrival {
-        at: Duration,
-        input: u32,
-        output: u32,
-        blocks: Vec<u64>,
+    /// One request of a trace.
+    Traced {
+        arrival: Duration,
+        input_tokens: u32,
+        output_tokens: u32,
+        /// See [`Trace::blocks`].
+        block_ids: Vec<u64>,
     },
 }
 
+/// A row and the format that it belongs to, or a message that says why the row is malformed.
+type ParsedRow = Result<(Format, Row), String>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum DatasetError {
+    /// One row is malformed. The fields are its line and what is wrong with it.
     #[error("line {0}: {1}; mend it, or pass over such rows with --skip-bad-rows")]
     BadRow(u64, String),
+    /// The file cannot be used, even if bad rows are skipped.
     #[error("{0}")]
     Unusable(String),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
 
-pub fn read(file: impl Read, wants: Wants) -> Result<Dataset, DatasetError> {
-    // UTF-16 is recognised by its mark. Anything else has to be UTF-8, which each row is checked for.
-    let text = encoding_rs_io::DecodeReaderBytesBuilder::new()
+/// Reads a dataset of any [`Format`].
+pub fn read(file: impl Read, options: Wants) -> Result<Dataset, DatasetError> {
+    // The decoder converts UTF-16 that has a byte order mark. It passes anything else through, and
+    // each row is later checked to be UTF-8, so that an error can name its line.
+    let decoder = encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
         .build(file);
-    // Asked for under four bytes at the end of a damaged file, the decoder gives only part of a character.
-    let mut text = BufReader::with_capacity(1 << 18, text);
+    // The buffer also keeps reads large. Asked for under four bytes at the end of a damaged file,
+    // the decoder would return only part of a character.
+    let mut text = BufReader::with_capacity(READ_BUFFER_BYTES, decoder);
+
     let mut head = Vec::new();
-    text.by_ref().take(HEAD).read_to_end(&mut head)?;
-    let (layout, title_lines) = sniff::layout(&head).map_err(DatasetError::Unusable)?;
-    let line_end = if head.contains(&b'\n') || !head.contains(&b'\r') {
-        b'\n'
-    } else {
-        b'\r'
-    };
+    text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    let detected = layout::detect(&head).map_err(DatasetError::Unusable)?;
+    let line_end = layout::line_end(&head);
     let mut text = Cursor::new(head).chain(text);
 
-    let mut collector = Collector::new(wants);
-    for line in 1..=title_lines {
+    let mut collector = Collector::new(options);
+    for line in 1..=detected.title_lines {
         let mut title = Vec::new();
         text.read_until(line_end, &mut title)?;
         if title.iter().any(u8::is_ascii_alphanumeric) {
-            collector.skip(line, "stood above the data");
+            collector.count_skipped(line, "stood above the data");
         }
     }
-    let first = title_lines + 1;
-    match layout {
-        Layout::JsonLines => split::lines(text, line_end, first, |line, row| {
-            collector.take(line, json::row(row))
-        }),
-        Layout::JsonValues => split::values(text, line_end, first, |line, row| {
-            collector.take(line, json::row(row))
-        }),
-        Layout::Table(table) => {
-            table.read(text, line_end, first, |line, row| collector.take(line, row))
+
+    let first_line = detected.title_lines + 1;
+    match detected.layout {
+        Layout::JsonLines => split::for_each_line(text, line_end, first_line, |line, bytes| {
+            collector.add(line, json::parse_row(bytes))
+        })?,
+        Layout::JsonValues => {
+            split::for_each_json_value(text, line_end, first_line, |line, bytes| {
+                collector.add(line, json::parse_row(bytes))
+            })?;
         }
-        Layout::Text => split::lines(text, line_end, first, |line, row| {
-            let prompt = values::text(row).map(|text| Row::Prompt {
-                text: text.trim().into(),
-                max_tokens: None,
-            });
-            collector.take(line, prompt.map(|prompt| (Format::Text, prompt)))
-        }),
-    }?;
+        Layout::Table(table) => table.for_each_row(text, line_end, first_line, |line, row| {
+            collector.add(line, row)
+        })?,
+        Layout::Text => split::for_each_line(text, line_end, first_line, |line, bytes| {
+            collector.add(line, parse_text_row(bytes))
+        })?,
+    }
     collector.finish()
+}
+
+/// Parses one line of a plain text file as a prompt.
+fn parse_text_row(bytes: &[u8]) -> ParsedRow {
+    let prompt = Row::Prompt {
+        text: values::parse_utf8(bytes)?.trim().into(),
+        max_tokens: None,
+    };
+    Ok((Format::Text, prompt))
 }
 
 impl fmt::Display for Dataset {
@@ -159,29 +191,25 @@ impl fmt::Display for Dataset {
         };
         write!(f, "{format}: {} rows, ", self.rows)?;
         match &self.content {
-            Content::Texts(rows) => write!(f, "{} kept for this run", rows.len()),
+            Content::Texts(rows) => write!(f, "{} kept for this run", rows.len())?,
             Content::Trace(Trace { rows, .. }) => {
-                let sum = |tokens: fn(&TraceRow) -> u32| {
-                    rows.iter().map(|row| u64::from(tokens(row))).sum::<u64>()
-                };
-                let (span, input, output) = (
-                    rows.last().map_or(0.0, |row| row.at().as_secs_f64()),
-                    sum(|r| r.input),
-                    sum(|r| r.output),
-                );
+                let requests = rows.len();
+                let seconds = rows.last().map_or(0.0, |row| row.at().as_secs_f64());
+                let input: u64 = rows.iter().map(|row| u64::from(row.input)).sum();
+                let output: u64 = rows.iter().map(|row| u64::from(row.output)).sum();
                 write!(
                     f,
-                    "{} requests over {span:.1} s, {input} tokens in, {output} out",
-                    rows.len()
-                )
+                    "{requests} requests over {seconds:.1} s, {input} tokens in, {output} out"
+                )?;
             }
-        }?;
-        self.skipped.iter().try_for_each(|(why, (count, line))| {
+        }
+        for (reason, (count, first_line)) in &self.skipped {
             write!(
                 f,
-                "\n  skipped {count} that {why} (the first at line {line})"
-            )
-        })
+                "\n  skipped {count} that {reason} (the first at line {first_line})"
+            )?;
+        }
+        Ok(())
     }
 }
 

@@ -1,13 +1,26 @@
-//! `--json`: each stage under the keys of `vllm bench serve`, and then usher's own.
+//! The result file that `--json` writes. Each stage has the keys of `vllm bench serve`, so that
+//! tools for vLLM's results can read it, and then usher's own keys.
 
 use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Report;
-use crate::load::{Arrivals, Finding, Pace, Stage, checks::Check, sample::CountedBy};
+use super::{
+    Report,
+    rows::{Latency, latencies, worker_rows},
+};
+use crate::load::{
+    arrivals::{Arrivals, Pace},
+    checks::Check,
+    rate_search::SearchResult,
+    sample::CountSource,
+    self_monitor::TesterLoad,
+    stage::Stage,
+    stats::Stats,
+};
 
+/// The percentiles that are written of each latency, each with the start of its key.
 const PERCENTILES: [(&str, f64); 6] = [
     ("median", 50.0),
     ("p50", 50.0),
@@ -18,148 +31,152 @@ const PERCENTILES: [(&str, f64); 6] = [
 ];
 
 #[derive(Serialize)]
-struct Document<'a> {
+struct ResultFile<'a> {
     stages: Vec<StageWithLists<'a>>,
-    find_max: Option<Finding>,
+    find_max: Option<SearchResult>,
     checks: &'a [Check],
 }
 
-/// The lists stay out of `Value`, where each number would take twenty times the room.
+/// A stage's summary, and its lists with a number for each request. The lists stay out of the
+/// `Value`, where each number would take twenty times the memory.
 #[derive(Serialize)]
 struct StageWithLists<'a> {
     #[serde(flatten)]
-    figures: Value,
+    summary: Value,
     latencies: &'a [f32],
     queue_times: &'a [f32],
 }
 
+/// Returns the file's content, ready to serialize.
 pub fn document<'a>(report: &'a Report) -> impl Serialize + 'a {
     let stages = report.stages.iter().map(|stage| StageWithLists {
-        figures: figures(report, stage),
+        summary: figures(report, stage),
         latencies: &stage.stats.latencies,
         queue_times: &stage.stats.queue_times,
     });
-    Document {
+    ResultFile {
         stages: stages.collect(),
         find_max: report.finding,
         checks: &report.checks,
     }
 }
 
-/// The figures of a stage in which nothing happened, which has every key.
+/// Returns the summary of a stage in which nothing happened, to show before a run which keys exist.
+#[deprecated(note = "rename:empty_stage_summary")]
 pub fn example(report: &Report) -> Value {
-    let pace = Pace {
-        arrivals: Arrivals::CLOSED,
-        concurrency: None,
-        requests: None,
-        duration: None,
-    };
-    let (name, stats, strain, began, duration) = <(_, _, _, _, Duration)>::default();
-    figures(
-        report,
-        &Stage {
-            name,
-            pace,
-            stats,
-            strain,
-            began,
-            duration,
-            sending: duration,
-            interrupted: false,
+    let stage = Stage {
+        name: String::new(),
+        pace: Pace {
+            arrivals: Arrivals::CLOSED,
+            concurrency: None,
+            requests: None,
+            duration: None,
         },
-    )
+        stats: Stats::default(),
+        tester_load: TesterLoad::default(),
+        started_at: jiff::Timestamp::UNIX_EPOCH,
+        duration: Duration::ZERO,
+        send_duration: Duration::ZERO,
+        interrupted: false,
+    };
+    figures(report, &stage)
 }
 
-pub fn figures(
-    Report {
-        plan,
-        target,
-        prompts,
-        ..
-    }: &Report,
-    stage: &Stage,
-) -> Value {
-    let Stage {
-        pace,
-        stats,
-        strain,
-        ..
-    } = stage;
-    let (ramp_to, burstiness) = match pace.arrivals {
-        Arrivals::Open {
-            ramp_to,
-            burstiness,
-            ..
-        } => (ramp_to, burstiness.map_or(json!("inf"), Value::from)),
-        _ => (None, Value::Null),
+/// Returns a stage as a JSON object, without its lists of a number for each request.
+#[deprecated(note = "rename:stage_summary")]
+pub fn figures(report: &Report, stage: &Stage) -> Value {
+    let mut summary = vllm_fields(report, stage);
+    for Latency { key, histogram, .. } in latencies(&stage.stats) {
+        summary[format!("mean_{key}_ms")] = histogram.mean_ms().into();
+        summary[format!("std_{key}_ms")] = histogram.std_dev_ms().into();
+        for (prefix, percent) in PERCENTILES {
+            summary[format!("{prefix}_{key}_ms")] = histogram.percentile_ms(percent).into();
+        }
+    }
+    if let Value::Object(fields) = &mut summary
+        && let Value::Object(more_fields) = usher_fields(report, stage)
+    {
+        fields.extend(more_fields);
+    }
+    summary
+}
+
+/// Returns the fields that `vllm bench serve` also writes, apart from the latencies.
+fn vllm_fields(report: &Report, stage: &Stage) -> Value {
+    let Report { plan, target, .. } = report;
+    let stats = &stage.stats;
+    let arrivals = stage.pace.arrivals;
+    // vLLM writes "inf" as the rate of a closed loop, and as the burstiness of even spacing.
+    let number_or_inf = |number: Option<f64>| number.map_or(json!("inf"), Value::from);
+    let burstiness = match arrivals {
+        Arrivals::Open { burstiness, .. } => number_or_inf(burstiness),
+        Arrivals::Closed { .. } | Arrivals::Replay { .. } => Value::Null,
     };
-    let mut json = json!({
-        "date": stage.began.strftime("%Y%m%d-%H%M%S").to_string(),
+    let mut fields = json!({
+        "date": stage.started_at.strftime("%Y%m%d-%H%M%S").to_string(),
         "endpoint_type": target.backend,
         "backend": target.backend,
         "label": null,
         "model_id": target.model,
         "tokenizer_id": plan.tokenizer.as_ref().map(|tokenizer| &tokenizer.name),
         "num_prompts": stats.sent,
-        "request_rate": pace.arrivals.rate().map_or(json!("inf"), Value::from),
+        "request_rate": number_or_inf(arrivals.rate()),
         "burstiness": burstiness,
-        "max_concurrency": pace.concurrency,
+        "max_concurrency": stage.pace.concurrency,
         "duration": stage.duration.as_secs_f64(),
         "completed": stats.completed,
         "failed": stats.failed,
         "total_input_tokens": stats.input_tokens,
         "total_output_tokens": stats.output_tokens,
         "request_throughput": stage.per_second(stats.completed),
-        "request_goodput": plan.slo.map(|_| stage.per_second(stats.good)),
+        "request_goodput": plan.slo.map(|_| stage.per_second(stats.met_slo)),
         "output_throughput": stage.per_second(stats.output_tokens),
         "total_token_throughput": stage.per_second(stats.input_tokens + stats.output_tokens),
         "max_output_tokens_per_s": stage.peak_tokens_per_second(),
         "max_concurrent_requests": stats.peak_open,
         "rtfx": null,
     });
-    if let Some(end) = ramp_to {
-        json["ramp_up_strategy"] = "linear".into();
-        (json["ramp_up_start_rps"], json["ramp_up_end_rps"]) =
-            (pace.arrivals.rate().into(), end.into());
+    if let Arrivals::Open {
+        rate,
+        ramp_to: Some(end_rate),
+        ..
+    } = arrivals
+    {
+        fields["ramp_up_strategy"] = "linear".into();
+        fields["ramp_up_start_rps"] = rate.into();
+        fields["ramp_up_end_rps"] = end_rate.into();
     }
-    for (name, _, summary) in stage.latencies() {
-        let percentiles =
-            PERCENTILES.map(|(figure, percent)| (figure, summary.percentile_ms(percent)));
-        for (figure, value) in [("mean", summary.mean_ms()), ("std", summary.std_ms())]
-            .into_iter()
-            .chain(percentiles)
-        {
-            json[format!("{figure}_{name}_ms")] = value.into();
-        }
-    }
-    let invalid_reason = stage.invalid_because();
-    let own = json!({
-           "name": stage.name,
-           "valid": invalid_reason.is_none(),
-           "invalid_reason": invalid_reason,
-           "interrupted": stage.interrupted,
-           "seed": plan.seed,
-           "prompts": prompts,
-           "achieved_request_rate": stage.achieved_rate(),
-           "cut": stats.cut,
-    "cut_before_first_token": stats.starved,
-    "empty_replies": stats.empty,
-           "unsent": stats.unsent,
-           "slo": plan.slo.map(|slo| slo.to_string()),
-           "slo_attainment": plan.slo.map(|_| stats.attainment()),
-           "input_tokens_estimated": stats.input_source == CountedBy::Estimate,
-           "output_tokens_estimated": stats.output_source == CountedBy::Estimate,
-           "input_tokens_source": stats.input_source,
-           "output_tokens_source": stats.output_source,
-           "cached_share": stage.cached_share(),
-           "dollars_per_million_tokens": stage.pool_token_price(),
-           "tester_cpu_seconds": strain.cpu.as_secs_f64(),
-           "p90_read_lag_ms": strain.read_lag.percentile_ms(90.0),
-           "failures": stats.failures,
-           "workers": stage.workers(),
-       });
-    if let (Value::Object(json), Value::Object(own)) = (&mut json, own) {
-        json.extend(own);
-    }
-    json
+    fields
+}
+
+/// Returns the fields that only usher writes.
+fn usher_fields(report: &Report, stage: &Stage) -> Value {
+    let plan = report.plan;
+    let stats = &stage.stats;
+    let invalid_reason = stage.invalid_reason();
+    json!({
+        "name": stage.name,
+        "valid": invalid_reason.is_none(),
+        "invalid_reason": invalid_reason,
+        "interrupted": stage.interrupted,
+        "seed": plan.seed,
+        "prompts": report.prompts,
+        "achieved_request_rate": stage.achieved_rate(),
+        "cut": stats.cut,
+        "cut_before_first_token": stats.cut_before_first_token,
+        "empty_replies": stats.empty_replies,
+        "unsent": stats.unsent,
+        "slo": plan.slo.map(|slo| slo.to_string()),
+        "slo_attainment": plan.slo.map(|_| stats.slo_attainment()),
+        "input_tokens_estimated": stats.input_source == CountSource::Estimate,
+        "output_tokens_estimated": stats.output_source == CountSource::Estimate,
+        "input_tokens_source": stats.input_source,
+        "output_tokens_source": stats.output_source,
+        "cached_share": stats.cached_share(),
+        "dollars_per_million_tokens": stage.pool_dollars_per_million_tokens(),
+        "tester_cpu_seconds": stage.tester_load.cpu_time.as_secs_f64(),
+        "p90_read_lag_ms": stage.tester_load.read_lag.percentile_ms(90.0),
+        "failures": stats.failures,
+        "workers": worker_rows(stage),
+    })
 }

@@ -1,4 +1,5 @@
-//! A line for each request, written as it ends: JSON lines, CSV, or text for the terminal.
+//! A line for each request of a load test, written as the request ends: to the `--per-request` file
+//! as JSON lines or CSV, or to the terminal.
 
 use std::{
     fs::File,
@@ -9,20 +10,23 @@ use std::{
 
 use serde::Serialize;
 
-use super::optional;
+use super::rows::{estimate_mark, number_or_dash};
 use crate::{
-    load::sample::{CountedBy, Ending, Sample},
+    load::sample::{CountSource, Outcome, Sample},
     report::table::{figure, spreadsheet_text},
 };
 
+/// One line of the file. The field names are its keys or columns, and [`Sample`] defines the times.
 #[derive(Serialize)]
-struct Line<'a> {
+struct RequestRecord<'a> {
     stage: String,
     number: u64,
     client: u32,
-    /// Seconds from the stage's start.
+    /// When the request was due, in seconds from the stage's start.
     due_s: f64,
+    /// When the request was sent, in seconds from the stage's start.
     sent_s: f64,
+    /// `completed`, `cut`, or the cause of the failure.
     outcome: &'a str,
     worker: Option<String>,
     route_ms: Option<f64>,
@@ -31,53 +35,30 @@ struct Line<'a> {
     e2el_ms: f64,
     service_ms: f64,
     input_tokens: u32,
-    input_tokens_source: CountedBy,
+    input_tokens_source: CountSource,
     cached_tokens: Option<u32>,
     output_tokens: u32,
-    output_tokens_source: CountedBy,
+    output_tokens_source: CountSource,
     error: Option<String>,
     text: Option<String>,
 }
 
-pub enum RequestFile {
-    JsonLines(BufWriter<File>),
-    Csv(Box<csv::Writer<File>>),
-}
-
-impl RequestFile {
-    /// CSV if the name ends in `.csv`.
-    pub fn create(path: &Path) -> io::Result<Self> {
-        let (file, is_csv) = (
-            File::create(path)?,
-            path.extension()
-                .is_some_and(|end| end.eq_ignore_ascii_case("csv")),
-        );
-        Ok(if is_csv {
-            Self::Csv(csv::Writer::from_writer(file).into())
-        } else {
-            Self::JsonLines(BufWriter::new(file))
-        })
-    }
-
-    pub fn write(&mut self, stage: &str, sample: &Sample) -> io::Result<()> {
-        // Replies and errors are the server's words.
-        let is_csv = matches!(self, Self::Csv(_));
-        let cell = |text: &str| {
-            if is_csv {
-                spreadsheet_text(text)
-            } else {
-                text.to_owned()
-            }
+impl<'a> RequestRecord<'a> {
+    /// Builds the record. `escape` is applied to all free text, most of which the server wrote.
+    fn new(stage: &str, sample: &'a Sample, escape: fn(&str) -> String) -> Self {
+        let (outcome, error) = match &sample.outcome {
+            Outcome::Completed => ("completed", None),
+            Outcome::Cut => ("cut", None),
+            Outcome::Failed(failure) => (failure.cause.as_str(), Some(escape(&failure.detail))),
         };
-        let (outcome, error) = outcome(sample);
-        let line = Line {
-            stage: cell(stage),
+        Self {
+            stage: escape(stage),
             number: sample.number,
             client: sample.client,
-            due_s: millis(sample.due - sample.stage_start) / 1e3,
-            sent_s: millis(sample.sent - sample.stage_start) / 1e3,
+            due_s: millis(sample.due_at - sample.stage_start) / 1e3,
+            sent_s: millis(sample.sent_at - sample.stage_start) / 1e3,
             outcome,
-            worker: sample.worker.as_deref().map(cell),
+            worker: sample.worker.as_deref().map(escape),
             route_ms: sample.route_time().map(millis),
             ttft_ms: sample.ttft().map(millis),
             tpot_ms: sample.tpot().map(millis),
@@ -85,17 +66,45 @@ impl RequestFile {
             service_ms: millis(sample.service_time()),
             input_tokens: sample.input.tokens,
             input_tokens_source: sample.input.source,
-            cached_tokens: sample.cached,
+            cached_tokens: sample.cached_tokens,
             output_tokens: sample.output.tokens,
             output_tokens_source: sample.output.source,
-            error: error.map(cell),
-            text: sample.text.as_deref().map(cell),
-        };
+            error,
+            text: sample.text.as_deref().map(escape),
+        }
+    }
+}
+
+/// The open `--per-request` file.
+pub enum RequestFile {
+    JsonLines(BufWriter<File>),
+    Csv(Box<csv::Writer<File>>),
+}
+
+impl RequestFile {
+    /// Creates the file, as CSV if its name ends in `.csv` and otherwise as JSON lines.
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let file = File::create(path)?;
+        let extension = path.extension().unwrap_or_default();
+        if extension.eq_ignore_ascii_case("csv") {
+            Ok(Self::Csv(Box::new(csv::Writer::from_writer(file))))
+        } else {
+            Ok(Self::JsonLines(BufWriter::new(file)))
+        }
+    }
+
+    /// Appends the line of a request that has ended, in the stage named `stage`.
+    pub fn write(&mut self, stage: &str, sample: &Sample) -> io::Result<()> {
         match self {
-            Self::Csv(file) => Ok(file.serialize(line)?),
-            Self::JsonLines(file) => serde_json::to_writer(&mut *file, &line)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(file)),
+            Self::Csv(file) => {
+                let record = RequestRecord::new(stage, sample, spreadsheet_text);
+                Ok(file.serialize(record)?)
+            }
+            Self::JsonLines(file) => {
+                let record = RequestRecord::new(stage, sample, str::to_owned);
+                serde_json::to_writer(&mut *file, &record)?;
+                writeln!(file)
+            }
         }
     }
 
@@ -107,41 +116,28 @@ impl RequestFile {
     }
 }
 
+/// Returns the line that `--print requests` shows for a request that has ended.
 pub fn terminal_line(sample: &Sample, still_open: u64) -> String {
-    let start = format!("#{:<5} {still_open:>4} running ", sample.number + 1);
-    if let (outcome, Some(error)) = outcome(sample) {
-        return format!("{start} {outcome}: {error}");
-    }
+    let prefix = format!("#{:<5} {still_open:>4} running ", sample.number + 1);
+    let suffix = match &sample.outcome {
+        Outcome::Failed(failure) => {
+            return format!("{prefix} {}: {}", failure.cause, failure.detail);
+        }
+        Outcome::Cut => "  (cut short)",
+        Outcome::Completed => "",
+    };
+    let first_token = number_or_dash(sample.ttft().map(millis));
+    let total = figure(millis(sample.end_to_end()));
+    let output = sample.output;
+    let tokens = format!("{}{}", estimate_mark(output.source), output.tokens);
+    let speed = figure(f64::from(output.tokens) / sample.end_to_end().as_secs_f64());
     format!(
-        "{start} first token {:>6} ms  total {:>6} ms  {:>5} tokens  {:>6} tokens/s{}",
-        optional(sample.ttft().map(millis)),
-        figure(millis(sample.end_to_end())),
-        format!(
-            "{}{}",
-            if sample.output.source == CountedBy::Estimate {
-                "≈"
-            } else {
-                ""
-            },
-            sample.output.tokens
-        ),
-        figure(f64::from(sample.output.tokens) / sample.end_to_end().as_secs_f64()),
-        if sample.ending == Ending::Cut {
-            "  (cut short)"
-        } else {
-            ""
-        },
+        "{prefix} first token {first_token:>6} ms  total {total:>6} ms  {tokens:>5} tokens  \
+         {speed:>6} tokens/s{suffix}"
     )
 }
 
-fn outcome(sample: &Sample) -> (&str, Option<&str>) {
-    match &sample.ending {
-        Ending::Completed => ("completed", None),
-        Ending::Cut => ("cut", None),
-        Ending::Failed(failure) => (&failure.cause, Some(&failure.detail)),
-    }
-}
-
-fn millis(span: Duration) -> f64 {
-    span.as_micros() as f64 / 1e3
+/// Converts to milliseconds, with nothing finer than a microsecond.
+fn millis(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
 }

@@ -1,103 +1,72 @@
-//! The report in the terminal.
+//! A load test's results as text and tables for the terminal.
 
-use super::{LATENCY_HEADINGS, Report, optional};
+use super::{
+    Report,
+    rows::{
+        LATENCY_HEADINGS, OVERVIEW_HEADINGS, latency_rows, number_or_dash, overview_row,
+        worker_rows,
+    },
+    sentences,
+};
 use crate::{
-    load::Stage,
+    load::{checks::Check, stage::Stage, stats::Stats},
     report::table::{figure, table},
 };
 
-/// A large pool's other workers are in the JSON.
+/// The most workers that are listed, to fit a screen. The JSON result has them all.
 const MAX_WORKER_ROWS: usize = 20;
 
-pub(super) const OVERVIEW: [&str; 8] = [
-    "stage",
-    ">requests/s",
-    ">tokens/s",
-    ">first token p50",
-    ">p99",
-    ">per token p50",
-    ">end to end p99",
+const WORKER_HEADINGS: [&str; 7] = [
+    "worker",
+    ">share",
+    ">completed",
     ">failed",
+    ">tokens/s",
+    ">per request",
+    ">$/M tokens",
 ];
 
+/// Returns the text that is printed when a stage ends.
+#[deprecated(note = "rename:stage_summary")]
 pub fn stage(stage: &Stage) -> String {
     let stats = &stage.stats;
-    let mut lines = vec![format!("{}: {}", stage.name, stage.outcome())];
-    lines.extend(stage.facts());
+    let mut lines = vec![format!("{}: {}", stage.name, sentences::headline(stage))];
+    lines.extend(sentences::details(stage));
     if stats.completed + stats.cut > 0 {
-        lines.push(table(LATENCY_HEADINGS, stage.latency_rows()));
+        lines.push(table(LATENCY_HEADINGS, latency_rows(stats)));
     }
-    if stats.workers.len() > 1 || stats.route.mean_ms().is_some() {
-        lines.push(workers(stage));
+    let used_tickets = stats.route_time.mean_ms().is_some();
+    if stats.workers.len() > 1 || used_tickets {
+        lines.push(workers_table(stage));
     }
     if stats.failed > 0 {
-        let rows = stats
-            .failures
-            .iter()
-            .map(|(cause, all)| [cause.clone(), all.count.to_string(), all.example.clone()]);
-        lines.push(table(["failure", ">count", "example"], rows));
+        lines.push(failures_table(stats));
     }
-    lines.extend(
-        stage
-            .invalid_because()
-            .map(|reason| format!("INVALID: {reason}")),
-    );
+    if let Some(reason) = stage.invalid_reason() {
+        lines.push(format!("INVALID: {reason}"));
+    }
     lines.join("\n")
 }
 
-/// What follows the last stage.
+/// Returns the paragraphs that are printed after the last stage: a comparison of the stages, what
+/// the search found, and the checks. Each is left out if there is nothing to say.
 pub fn conclusion(report: &Report) -> Vec<String> {
-    let mut parts = Vec::new();
+    let mut paragraphs = Vec::new();
     if report.stages.len() > 1 {
-        parts.push(format!(
-            "All stages, with times in ms:\n{}",
-            table(OVERVIEW, report.stages.iter().map(overview))
-        ));
+        let overview = table(OVERVIEW_HEADINGS, report.stages.iter().map(overview_row));
+        paragraphs.push(format!("All stages, with times in ms:\n{overview}"));
     }
-    parts.extend(report.finding.map(|finding| finding.sentence()));
+    if let Some(result) = &report.finding {
+        paragraphs.push(sentences::search_conclusion(result));
+    }
     if !report.checks.is_empty() {
-        let verdict = |passed| if passed { "ok" } else { "FAILED" }.to_owned();
-        let rows = report.checks.iter().map(|c| {
-            [
-                c.stage.clone(),
-                c.check.clone(),
-                c.found.clone(),
-                verdict(c.passed),
-            ]
-        });
-        parts.push(table(["stage", "check", "found", ""], rows));
+        paragraphs.push(checks_table(&report.checks));
     }
-    parts
+    paragraphs
 }
 
-pub(super) fn overview(stage: &Stage) -> [String; 8] {
-    let stats = &stage.stats;
-    [
-        format!(
-            "{}{}",
-            stage.name,
-            if stage.invalid_because().is_some() {
-                " (invalid)"
-            } else {
-                ""
-            }
-        ),
-        figure(stage.per_second(stats.completed)),
-        format!(
-            "{}{}",
-            stage.roughly(),
-            figure(stage.per_second(stats.output_tokens))
-        ),
-        optional(stats.ttft.percentile_ms(50.0)),
-        optional(stats.ttft.percentile_ms(99.0)),
-        optional(stats.tpot.percentile_ms(50.0)),
-        optional(stats.end_to_end.percentile_ms(99.0)),
-        stats.failed.to_string(),
-    ]
-}
-
-fn workers(stage: &Stage) -> String {
-    let workers = stage.workers();
+fn workers_table(stage: &Stage) -> String {
+    let workers = worker_rows(stage);
     let rows = workers.iter().take(MAX_WORKER_ROWS).map(|row| {
         [
             row.worker.into(),
@@ -105,24 +74,38 @@ fn workers(stage: &Stage) -> String {
             row.completed.to_string(),
             row.failed.to_string(),
             figure(row.output_throughput),
-            optional(row.request_tokens_per_s),
-            optional(row.dollars_per_million_tokens),
+            number_or_dash(row.request_tokens_per_s),
+            number_or_dash(row.dollars_per_million_tokens),
         ]
     });
-    let table = table(
-        [
-            "worker",
-            ">share",
-            ">completed",
-            ">failed",
-            ">tokens/s",
-            ">per request",
-            ">$/M tokens",
-        ],
-        rows,
-    );
+    let text = table(WORKER_HEADINGS, rows);
     match workers.len().saturating_sub(MAX_WORKER_ROWS) {
-        0 => table,
-        more => format!("{table}\nand {more} more workers; --json has them all"),
+        0 => text,
+        more => format!("{text}\nand {more} more workers; --json has them all"),
     }
+}
+
+fn failures_table(stats: &Stats) -> String {
+    let failures = stats.failures.iter();
+    let rows = failures.map(|(cause, group)| {
+        [
+            cause.clone(),
+            group.count.to_string(),
+            group.example.clone(),
+        ]
+    });
+    table(["failure", ">count", "example"], rows)
+}
+
+fn checks_table(checks: &[Check]) -> String {
+    let rows = checks.iter().map(|check| {
+        let result = if check.passed { "ok" } else { "FAILED" };
+        [
+            check.stage.clone(),
+            check.check.clone(),
+            check.found.clone(),
+            result.into(),
+        ]
+    });
+    table(["stage", "check", "found", ""], rows)
 }

@@ -1,176 +1,144 @@
-//! Counts tokens where the engine does not.
+//! Counts tokens with a Hugging Face tokenizer (`--tokenizer`), for engines that report no counts.
 
 use std::{
-    env,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, anyhow, ensure};
 
+use super::{download::download_tokenizer, lengths::CountTokens};
 use crate::{
     dialect::Generation,
-    http::client::{CallError, read_start, succeed},
-    load::{
-        dataset::CountTokens,
-        sample::{Count, CountedBy, Ending, Sample},
-    },
+    load::sample::{CountSource, Outcome, Sample, TokenCount},
 };
 
-/// The largest in use are a third of this.
-const MAX_FILE: usize = 128 << 20;
+/// The size limit of a `tokenizer.json`. The largest in use are a third of this.
+const MAX_FILE_BYTES: usize = 128 << 20;
+/// The byte order mark that some editors put at the start of a file, and that JSON does not allow.
+const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Clone)]
 pub struct Tokenizer {
+    /// The path or model name that the user gave.
     pub name: Arc<str>,
     inner: Arc<tokenizers::Tokenizer>,
 }
 
+/// Whether to count the tokens, such as a start token, that a tokenizer adds around a text.
+#[derive(PartialEq)]
+enum SpecialTokens {
+    Included,
+    Excluded,
+}
+
 impl Tokenizer {
-    /// `name` is a `tokenizer.json`, a folder with one, or a model on Hugging Face.
+    /// Loads a tokenizer. `name` is a `tokenizer.json`, a folder that has one, or the name of a
+    /// model on Hugging Face.
     pub async fn load(name: &str) -> anyhow::Result<Self> {
-        let path = match Path::new(name) {
-            folder if folder.is_dir() => folder.join("tokenizer.json"),
-            file if file.exists() || name.ends_with(".json") => file.into(),
-            _ => download(name).await?,
-        };
-        let size = path
-            .metadata()
-            .with_context(|| format!("cannot read {}", path.display()))?
-            .len();
+        let path = locate(name).await?;
+        let cannot_read = || format!("cannot read {}", path.display());
+        let size = path.metadata().with_context(cannot_read)?.len();
         ensure!(
-            size <= MAX_FILE as u64,
+            size <= MAX_FILE_BYTES as u64,
             "{} is larger than the limit of 128 MiB; is it a tokenizer.json?",
             path.display()
         );
-        let json =
-            std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let not_one = |error| {
-            anyhow!(
-                "{} is not a Hugging Face tokenizer.json: {error}",
-                path.display()
-            )
+        let file = std::fs::read(&path).with_context(cannot_read)?;
+        let json = file.strip_prefix(UTF8_BOM).unwrap_or(&file);
+
+        let not_a_tokenizer = |error| {
+            let path = path.display();
+            anyhow!("{path} is not a Hugging Face tokenizer.json: {error}")
         };
-        let mut inner =
-            tokenizers::Tokenizer::from_bytes(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&json))
-                .map_err(not_one)?;
-        // Either would make a count the file's setting and not the text's length.
+        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(not_a_tokenizer)?;
+        // With padding or truncation, a count would be the file's setting and not the text's
+        // length.
         inner
             .with_padding(None)
             .with_truncation(None)
-            .map_err(not_one)?;
+            .map_err(not_a_tokenizer)?;
         Ok(Self {
             name: name.into(),
             inner: Arc::new(inner),
         })
     }
 
+    /// Counts the tokens of `text` alone, with no start token. `None` if it cannot be tokenized.
     pub fn count(&self, text: &str) -> Option<u32> {
-        self.encode(text, false)
+        self.count_with(text, SpecialTokens::Excluded)
     }
 
-    /// Replaces a finished sample's estimates, away from the threads that are timing other replies.
-    pub(in crate::load) async fn improve(&self, request: Generation, sample: &mut Sample) {
-        let [input, output] =
-            [sample.input, sample.output].map(|count| count.source == CountedBy::Estimate);
-        if matches!(sample.ending, Ending::Failed(_)) || !(input || output) {
+    /// Replaces the estimated token counts of a finished request with real counts. The counting
+    /// runs on a blocking thread, so that it does not delay the timing of other replies.
+    pub(in crate::load) async fn replace_estimates(
+        &self,
+        request: Generation,
+        sample: &mut Sample,
+    ) {
+        let input_is_estimate = sample.input.source == CountSource::Estimate;
+        let output_is_estimate = sample.output.source == CountSource::Estimate;
+        let has_failed = matches!(sample.outcome, Outcome::Failed(_));
+        if has_failed || !(input_is_estimate || output_is_estimate) {
             return;
         }
-        let (tokenizer, reply) = (self.clone(), sample.text.clone().filter(|_| output));
-        let counts = tokio::task::spawn_blocking(move || {
-            let earlier = request
-                .history
-                .iter()
-                .flat_map(|(said, reply)| [said.as_str(), reply]);
-            let prompt: Option<String> =
-                input.then(|| earlier.chain([request.prompt.as_str()]).collect());
-            // An engine puts its start token before a prompt, but not before its reply.
-            [
-                prompt.and_then(|prompt| tokenizer.encode(&prompt, true)),
-                reply.and_then(|reply| tokenizer.count(&reply)),
-            ]
+
+        let tokenizer = self.clone();
+        let request_to_count = input_is_estimate.then_some(request);
+        let reply_to_count = if output_is_estimate {
+            sample.text.clone()
+        } else {
+            None
+        };
+        let counting = tokio::task::spawn_blocking(move || {
+            let input = request_to_count.and_then(|request| tokenizer.count_prompt(&request));
+            let output = reply_to_count.and_then(|reply| tokenizer.count(&reply));
+            (input, output)
         });
-        for (count, tokens) in [&mut sample.input, &mut sample.output]
-            .into_iter()
-            .zip(counts.await.unwrap_or_default())
-        {
-            *count = tokens.map_or(*count, |tokens| Count {
-                tokens,
-                source: CountedBy::Tokenizer,
-            });
+        let (input, output) = counting.await.unwrap_or_default();
+
+        let source = CountSource::Tokenizer;
+        if let Some(tokens) = input {
+            sample.input = TokenCount { tokens, source };
+        }
+        if let Some(tokens) = output {
+            sample.output = TokenCount { tokens, source };
         }
     }
 
-    fn encode(&self, text: &str, with_special_tokens: bool) -> Option<u32> {
-        self.inner
-            .encode_fast(text, with_special_tokens)
-            .ok()?
-            .len()
-            .try_into()
-            .ok()
+    /// Counts the request's history and prompt together.
+    fn count_prompt(&self, request: &Generation) -> Option<u32> {
+        let mut text = String::new();
+        for (prompt, reply) in &request.history {
+            text.push_str(prompt);
+            text.push_str(reply);
+        }
+        text.push_str(&request.prompt);
+        // An engine puts its start token before a prompt, though not before its reply.
+        self.count_with(&text, SpecialTokens::Included)
+    }
+
+    fn count_with(&self, text: &str, special_tokens: SpecialTokens) -> Option<u32> {
+        let add_special_tokens = special_tokens == SpecialTokens::Included;
+        let encoding = self.inner.encode_fast(text, add_special_tokens).ok()?;
+        encoding.len().try_into().ok()
     }
 }
 
 impl CountTokens for Tokenizer {
     fn count(&self, text: &str) -> Option<u32> {
-        Self::count(self, text)
+        self.count_with(text, SpecialTokens::Excluded)
     }
 }
 
-/// Fetches a model's `tokenizer.json` once, as `HF_ENDPOINT` and `HF_TOKEN` say.
-async fn download(model: &str) -> anyhow::Result<PathBuf> {
-    let is_name = |part: &str| {
-        part.starts_with(char::is_alphanumeric)
-            && part
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    ensure!(
-        model.split('/').count() <= 2 && model.split('/').all(is_name),
-        "it is neither a file nor a model's name, like org/model"
-    );
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(env::home_dir()?.join(".cache")));
-    let folder = cache
-        .context("there is no home folder to keep it in; give a file")?
-        .join("usher/tokenizers");
-    let path = folder.join(format!("{}.json", model.replace('/', "--")));
-    if path.exists() {
-        return Ok(path);
+/// Returns the path of the `tokenizer.json` that `name` stands for, and downloads it if need be.
+async fn locate(name: &str) -> anyhow::Result<PathBuf> {
+    let path = Path::new(name);
+    if path.is_dir() {
+        Ok(path.join("tokenizer.json"))
+    } else if path.exists() || name.ends_with(".json") {
+        Ok(path.into())
+    } else {
+        download_tokenizer(name, MAX_FILE_BYTES).await
     }
-    let hub = env::var("HF_ENDPOINT").unwrap_or_else(|_| "https://huggingface.co".into());
-    // Unlike a call to a worker, this one follows redirects and the machine's proxy settings.
-    let mut request = reqwest::Client::builder().build()?.get(format!(
-        "{}/{model}/resolve/main/tokenizer.json",
-        hub.trim_end_matches('/')
-    ));
-    if let Ok(token) = env::var("HF_TOKEN") {
-        request = request.bearer_auth(token.trim());
-    }
-    let fetch = async {
-        Ok::<_, CallError>(
-            read_start(
-                succeed(request.timeout(Duration::from_secs(300)).send().await?).await?,
-                MAX_FILE,
-            )
-            .await?,
-        )
-    };
-    let json = fetch.await.map_err(|why| {
-        anyhow!("there is no such file, and Hugging Face did not give it ({why}); a gated model needs HF_TOKEN")
-    })?;
-    ensure!(
-        json.trim_ascii_start().starts_with(b"{"),
-        "what Hugging Face sent is not a tokenizer.json"
-    );
-    // Under another name first, so that an interrupted run leaves no half file.
-    let partial = path.with_extension(format!("{}.part", std::process::id()));
-    let saved = std::fs::create_dir_all(&folder)
-        .and_then(|()| std::fs::write(&partial, json))
-        .and_then(|()| std::fs::rename(&partial, &path));
-    saved
-        .with_context(|| format!("cannot write {}", path.display()))
-        .map(|()| path)
 }

@@ -1,11 +1,18 @@
-//! Pages that need no network and run no script. maud escapes everything that is put into them.
+//! Self-contained HTML pages, which load nothing from the network and run no script. The `maud`
+//! templates escape all text that is put into them, so it may come from a server or a file.
 
+mod axis;
 pub mod chart;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-const STYLE: &str = concat!(include_str!("palette.css"), include_str!("page.css"));
+use super::table::NUMBER_COLUMN_MARK;
 
+const STYLE: &str = concat!(include_str!("palette.css"), include_str!("page.css"));
+/// Lets the browser apply inline styles, and nothing else.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+
+/// Returns a whole HTML document around `body`, with the style sheet inline.
 pub fn document(title: &str, body: &Markup) -> String {
     let page = html! {
         (DOCTYPE)
@@ -13,7 +20,7 @@ pub fn document(title: &str, body: &Markup) -> String {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta http-equiv="Content-Security-Policy" content=(CONTENT_SECURITY_POLICY);
                 title { (title) }
                 style { (PreEscaped(STYLE)) }
             }
@@ -23,16 +30,28 @@ pub fn document(title: &str, body: &Markup) -> String {
     page.into_string()
 }
 
-/// As in the terminal, a heading that starts with `>` is over numbers.
+/// Renders an HTML table. A heading that starts with `>`, such as `">count"`, aligns its column to
+/// the right, as it does in a terminal table.
 pub fn table<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Markup {
+    let is_number = |heading: &str| heading.starts_with(NUMBER_COLUMN_MARK);
     html! {
         table {
-            tr { @for heading in headings { th.number[heading.starts_with('>')] { (heading.trim_start_matches('>')) } } }
+            tr {
+                @for heading in headings {
+                    th.number[is_number(heading)] {
+                        (heading.trim_start_matches(NUMBER_COLUMN_MARK))
+                    }
+                }
+            }
             @for row in rows {
-                tr { @for (cell, heading) in row.iter().zip(headings) { td.number[heading.starts_with('>')] { (cell) } } }
+                tr {
+                    @for (cell, heading) in row.iter().zip(headings) {
+                        td.number[is_number(heading)] { (cell) }
+                    }
+                }
             }
         }
     }

@@ -1,0 +1,58 @@
+//! Records the reply to a load-test request in its sample, one network read at a time.
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{failure::Failure, sample::Sample};
+use crate::dialect::Reader;
+
+/// Whether more of a reply's body is to come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ReplyState {
+    InProgress,
+    Complete,
+}
+
+/// Parses one read of a reply's body, and updates the times, counts and text in `sample`.
+/// `Ok(None)` stands for the end of the body. Fails if the reply is broken or holds an error.
+///
+/// Call this as soon as the read returns, because it takes the current time as the arrival time.
+pub fn record_read(
+    read: Result<Option<Bytes>, String>,
+    reader: &mut Reader,
+    sample: &mut Sample,
+) -> Result<ReplyState, Failure> {
+    let now = Instant::now();
+    let chunk =
+        read.map_err(|why| Failure::new("cut stream", format!("the reply broke off ({why})")))?;
+    // The request ends at the stream's end marker (such as `[DONE]`), however much later the body
+    // itself ends.
+    if !reader.has_ended() {
+        sample.ended_at = now;
+    }
+
+    reader.feed(chunk.as_deref());
+    while let Some(frame) = reader.next_frame()? {
+        if frame.has_output() && reader.is_streamed() {
+            sample.record_frame(now);
+        }
+        if let Some(text) = &mut sample.text {
+            text.push_str(&frame.text);
+        }
+    }
+    sample.input = reader.prompt_tokens(sample.input.tokens).into();
+    sample.cached_tokens = reader.cached_tokens();
+    sample.output = reader.output_tokens().into();
+    if chunk.is_some() {
+        return Ok(ReplyState::InProgress);
+    }
+
+    // Some streams repeat the whole text in each frame, and may revise it. Their last frame counts.
+    if let Some(text) = &mut sample.text
+        && let Some(final_text) = reader.revised_text()
+    {
+        final_text.clone_into(text);
+    }
+    reader.verdict()?;
+    Ok(ReplyState::Complete)
+}

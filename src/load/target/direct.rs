@@ -1,0 +1,135 @@
+//! Sends a load-test request straight to an engine or a sidecar, with no gateway in between.
+
+use std::sync::Arc;
+
+use anyhow::bail;
+
+use super::{encode::RequestEncoder, options::RequestOptions};
+use crate::{
+    config::EngineSettings,
+    dialect::{Generation, Generator},
+    engine::{Engine, Identity, ProbeError},
+    load::{failure::Failure, sample::Sample},
+    protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
+    transport::{Connector, Upstream},
+};
+
+/// The server at one `--url`.
+pub struct DirectServer {
+    engine: Engine,
+    /// The server's backend and model, as detected or assumed.
+    pub identity: Identity,
+    /// The API in which the server is called.
+    pub dialect: &'static dyn Generator,
+    /// The server's URL, which is its name in reports.
+    pub name: Arc<str>,
+}
+
+impl DirectServer {
+    /// Sends `request`, and returns the reply once a successful status has arrived, with its body
+    /// unread. Records the server's name in `sample`.
+    pub async fn send(
+        &self,
+        encoder: &RequestEncoder,
+        request: &Generation,
+        sample: &mut Sample,
+    ) -> Result<Upstream, Failure> {
+        sample.worker = Some(self.name.clone());
+        // The user's headers are also the client's defaults, for probes, but only headers that are
+        // given with a request replace usher's own.
+        let headers = encoder.options.headers.clone();
+        let model = self.identity.model.as_deref();
+        let stream = request.stream;
+        let path = self.dialect.path(stream, model);
+        let body = encoder.body(self.dialect, request, model, None);
+        let call = async {
+            let reply = self
+                .engine
+                .send(&self.identity, self.dialect, &path, body, stream, headers)
+                .await?;
+            reply.succeed().await
+        };
+        call.await
+            .map_err(|error| Failure::from_call(&self.name, error))
+    }
+}
+
+/// The settings that all of a target's [`DirectServer`]s are built from.
+pub struct DirectServerBuilder<'a> {
+    pub connector: Connector,
+    /// The key that the user gave for these servers.
+    pub api_key: Option<Secret>,
+    /// The value of `OPENAI_API_KEY`.
+    pub openai_key: Option<Secret>,
+    pub options: &'a RequestOptions,
+}
+
+impl DirectServerBuilder<'_> {
+    /// Finds out what kind of server is at `url`, and returns a client for it.
+    pub async fn build(&self, url: &BaseUrl) -> anyhow::Result<DirectServer> {
+        let identity = self.identify(url).await;
+        if identity.backend == Backend::DeepSpeedMii && identity.model.is_none() {
+            bail!("the deepspeed-mii backend needs --model, with the deployment's name");
+        }
+        let dialect = if self.is_sidecar() {
+            super::sidecar_dialect(self.options.backend)
+        } else {
+            identity.backend.generator()
+        };
+        let engine = self.engine_client(url, Some(identity.backend));
+        Ok(DirectServer {
+            name: engine.url().as_str().into(),
+            engine,
+            identity,
+            dialect,
+        })
+    }
+
+    /// Returns whether the servers are sidecars. Only a sidecar takes a static token.
+    fn is_sidecar(&self) -> bool {
+        self.options.static_token.is_some()
+    }
+
+    /// Asks the engine at `url` for its backend and model. If that fails, this assumes them, so
+    /// that the run goes ahead, counts its failures and writes its result files.
+    async fn identify(&self, url: &BaseUrl) -> Identity {
+        let backend = self.options.backend;
+        let model = self.options.model.clone();
+        if self.is_sidecar() {
+            return Identity::assumed(backend.unwrap_or(Backend::Tgi), model);
+        }
+        match self.engine_client(url, backend).identify(None, None).await {
+            Ok(identity) => return identity,
+            Err(ProbeError::Unauthorized) => tracing::warn!(
+                "the engine at {url} wants a key; give --api-key, or set OPENAI_API_KEY"
+            ),
+            // The user named the backend, so there is no guess to warn of.
+            Err(_) if backend.is_some() => {}
+            Err(error) => tracing::warn!("the engine at {url} {error}; assuming --backend openai"),
+        }
+        Identity::assumed(backend.unwrap_or(Backend::OpenAi), model)
+    }
+
+    /// Returns a client for the engine at `url`. `backend` is `None` while it is still unknown.
+    fn engine_client(&self, url: &BaseUrl, backend: Option<Backend>) -> Engine {
+        let settings = EngineSettings {
+            key: self.key_for(backend),
+            backend,
+            model: self.options.model.clone(),
+            stream_url: self.options.stream_url.clone(),
+            ..EngineSettings::at(url)
+        };
+        Engine::new(self.connector.clone(), settings)
+    }
+
+    /// Returns the key to send. `OPENAI_API_KEY` goes only to an engine that may be OpenAI-style,
+    /// because LoRAX would pass a bearer token on to wherever it downloads adapters from.
+    fn key_for(&self, backend: Option<Backend>) -> Option<Secret> {
+        let may_get_openai_key = !self.is_sidecar() && backend.is_none_or(Backend::is_openai_style);
+        if self.api_key.is_none() && may_get_openai_key {
+            self.openai_key.clone()
+        } else {
+            self.api_key.clone()
+        }
+    }
+}
