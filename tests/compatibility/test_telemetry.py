@@ -20,6 +20,8 @@ from harness.wait import eventually
 
 # The names of the metrics that have been added since the release.
 ADDED_METRICS = set()
+# This metric comes and goes with the timing of probes, so it cannot be compared.
+TRANSIENT_METRICS = {"usher_worker_foreign_requests"}
 # These metrics appear only once the gateway has learned their values.
 LEARNED_METRICS = {"usher_worker_tokens_per_second", "usher_group_start_seconds"}
 # Both logs need an event that starts with each of these, or the comparison is empty.
@@ -54,15 +56,15 @@ class Telemetry:
     log_fields: dict
 
 
-def is_added(name):
+def is_ignored(name):
     family = re.sub("_(bucket|sum|count)$", "", name)
-    return name in ADDED_METRICS or family in ADDED_METRICS
+    return bool({name, family} & (ADDED_METRICS | TRANSIENT_METRICS))
 
 
 def metric_types(gateway):
     page = call_text(f"{gateway.admin_url}/metrics")
     types = re.findall(r"^# TYPE (\S+) (\S+)$", page, re.MULTILINE)
-    return {name: kind for name, kind in types if not is_added(name)}
+    return {name: kind for name, kind in types if not is_ignored(name)}
 
 
 def series_of(gateway):
@@ -72,7 +74,7 @@ def series_of(gateway):
         name, _, label_text = series.partition("{")
         label_text = re.sub(r'worker=".*?"', 'worker="*"', label_text)
         labels = sorted(re.findall(r'\w+=".*?"', label_text))
-        if not is_added(name):
+        if not is_ignored(name):
             found.add(f"{name}{{{','.join(labels)}}}")
     return found
 

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import requests
+from cryptography import x509
 
 from calls import assert_serves, assert_whole, post_completion, usage_total
 from harness.ports import free_address, free_port
@@ -29,11 +30,14 @@ def state(request):
 def stored_data(gateway):
     """Returns everything that a gateway shows from its store."""
     jwks = requests.get(f"{gateway.url}/.well-known/jwks.json").json()
+    ca_pem = requests.get(f"{gateway.url}/ca.pem").content
+    authority = x509.load_pem_x509_certificate(ca_pem)
     return {
         "API keys": gateway.admin("/api/keys"),
         "usage": gateway.admin("/api/usage?by=hour"),
         "signing keys": sorted(jwks["keys"], key=lambda key: key["kid"]),
-        "certificate authority": requests.get(f"{gateway.url}/ca.pem").text,
+        # Each start signs the certificate anew, so its signature is left out.
+        "certificate authority": authority.tbs_certificate_bytes,
     }
 
 
@@ -53,9 +57,8 @@ def test_a_store_that_the_old_gateway_wrote_opens_whole(testbed, binaries, state
     old.admin_command("keys", "revoke", "revoked")
     old.admin_command("keys", "rotate-signing-key")
     eventually(lambda: usage_total(old, "requests") == 2)
+    eventually(lambda: len(stored_data(old)["signing keys"]) == 2)
     written = stored_data(old)
-    assert len(written["signing keys"]) == 2
-    assert "BEGIN CERTIFICATE" in written["certificate authority"]
     assert old.stop() == 0
 
     new = testbed.start_gateway(binary=binaries["new"])
