@@ -1,146 +1,118 @@
-//! The gateway: hands out tickets, proxies requests, keeps track of workers, and relays to those that clients cannot reach.
+//! The gateway: hands out tickets, proxies requests, keeps track of workers and scales them.
+//!
+//! It is made of components that each own their state. `setup.rs` builds them, and `server.rs`
+//! starts and stops them. A
+//! component imports only those below it in this list:
+//!
+//! | module | job |
+//! | --- | --- |
+//! | `api`, `admin` | the handlers of the public and the admin address |
+//! | `vast` | Vast's SDK and its PyWorkers |
+//! | `dispatch` | a request's life: its key's limits, the queue, attempts and tickets |
+//! | `autoscaler` | carries out the scalers' orders |
+//! | `cluster` | the other gateways, and which of them leads |
+//! | `workers` | the registry of workers, and how they join and are reached |
+//! | `endpoints` | the config, and each endpoint's pool |
+//! | `keys` | API keys, usage and signing keys |
+//!
+//! # Lock order
+//!
+//! Most locks are taken alone, and no synchronous lock is held across an `await`. Where a lock is
+//! taken while another is held, the one on the left comes first:
+//!
+//! - Workers: an endpoint's table of PyWorkers, then the registry's `verified_urls`, then one pool.
+//! - PyWorkers: that table, then one worker's direct tickets, then its engine driver.
+//! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
+//! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota.
+//!
+//! Nothing is locked while a pool is, and so no two pools are locked together.
 
-mod accounts;
-mod acquire;
 mod admin;
-mod authority;
-mod bare;
-mod chores;
+mod api;
+mod autoscaler;
+mod background;
 mod cluster;
-mod control;
-mod dashboard;
-mod directory;
-mod endpoint;
-mod fleet;
-mod helm;
-mod history;
-mod members;
-mod pace;
-mod proxy;
-mod public;
-mod relay;
-mod reload;
-mod route;
-mod search;
+mod dispatch;
+mod endpoints;
+mod keys;
 mod server;
-mod signing;
-mod usage;
+mod setup;
+mod store_errors;
+#[cfg(test)]
+mod testing;
+mod ticks;
 mod vast;
-mod watch;
+mod workers;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
-    time::{Duration, Instant},
-};
-
-use arc_swap::ArcSwap;
-use parking_lot::Mutex;
-use tokio::time::{Interval, MissedTickBehavior, interval};
+use std::{sync::Arc, time::Instant};
 
 pub use self::server::Server;
 use self::{
-    accounts::Accounts, authority::Authority, chores::Troubles, cluster::Cluster,
-    directory::Directory, fleet::Roll, members::Members, pace::Pace, signing::Signing, vast::Vast,
+    cluster::Cluster,
+    dispatch::Dispatcher,
+    endpoints::Endpoints,
+    keys::{ApiKeys, KeyLoader, SigningKeys, UsageMeter},
+    store_errors::StoreErrors,
+    vast::Vast,
+    workers::{Registry, Sidecars},
 };
 use crate::{
-    http::{server::ConnectionStats, unix_ms},
-    protocol::{
-        base_url::BaseUrl,
-        error::{ApiError, Cause},
-        status::{GatewayStatus, Status},
-    },
-    routing::TICK,
+    config::Config,
+    http::server::ConnectionStats,
+    protocol::status::{GatewayStatus, Status},
     store::Store,
     telemetry::metrics::{Doors, Metrics},
-    ticket::ForwardClock,
 };
 
-fn every(period: Duration) -> Interval {
-    let mut ticks = interval(period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    ticks
-}
-
+/// The components of a gateway, as its handlers and background tasks see them.
 pub struct Gateway {
-    /// The `iss` of its tickets. It survives a restart, so requests that span one are still recorded.
+    /// The gateway's id, which its tickets name as their issuer.
     id: Arc<str>,
-    /// New at each start. It names the rows of usage that this process writes.
-    boot: u64,
-    /// Where this machine reaches it, without TLS.
-    local_url: BaseUrl,
-    /// Replaced whole by a reload.
-    directory: ArcSwap<Directory>,
-    reload_error: Mutex<Option<String>>,
-    /// No request waits for it, other than those of the admin API.
+    api_keys: Arc<ApiKeys>,
+    signing_keys: Arc<SigningKeys>,
+    key_loader: KeyLoader,
+    usage: Arc<UsageMeter>,
+    endpoints: Arc<Endpoints>,
+    registry: Arc<Registry>,
+    sidecars: Sidecars,
+    cluster: Arc<Cluster>,
+    dispatcher: Arc<Dispatcher>,
+    vast: Arc<Vast>,
+    /// The database. Only background tasks and the admin API wait for it.
     store: Store,
-    troubles: Troubles,
-    cluster: Cluster,
-    signing: Signing,
-    authority: Authority,
-    clock: ForwardClock,
-    accounts: Arc<Accounts>,
-    members: Members,
-    pace: Pace,
-    roll: Mutex<Roll>,
-    /// Raised after anything in a sidecar's briefing has changed.
-    briefing: AtomicU64,
-    vast: Vast,
-    tickets: AtomicU64,
-    stopping: AtomicBool,
-    metrics: Metrics,
-    unrouted: Doors,
-    crowd: ConnectionStats,
-    /// Calls only the allowed addresses.
-    http: crate::transport::Connector,
+    store_errors: Arc<StoreErrors>,
+    metrics: Arc<Metrics>,
+    /// Counts the requests that were refused before their endpoint was known.
+    unknown_endpoint_counters: Doors,
+    /// The connections to the public address.
+    connections: ConnectionStats,
 }
 
 impl Gateway {
+    /// Describes the gateway and all its endpoints, as `usher status` shows them.
     pub fn status(&self) -> Status {
-        let endpoints = self
-            .directory()
-            .endpoints
-            .values()
-            .map(|endpoint| endpoint.status())
-            .collect();
-        let gateway = GatewayStatus {
-            id: self.id.clone(),
-            role: self.role(),
-            store_error: self.troubles.first(),
-            reload_error: self.reload_error.lock().clone(),
-            peers: self.cluster.peers(),
-        };
+        let snapshot = self.endpoints.snapshot();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            gateway,
-            endpoints,
+            gateway: GatewayStatus {
+                id: self.id.clone(),
+                role: self.cluster.role(Instant::now()),
+                store_error: self.store_errors.first(),
+                reload_error: self.endpoints.reload_error(),
+                peers: self.cluster.peers(),
+            },
+            endpoints: snapshot
+                .endpoints
+                .values()
+                .map(|endpoint| endpoint.status())
+                .collect(),
         }
     }
 
-    fn directory(&self) -> Arc<Directory> {
-        self.directory.load_full()
-    }
-
-    fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::Relaxed)
-    }
-
-    fn check_serving(&self) -> Result<(), ApiError> {
-        if self.is_stopping() {
-            return Err(Cause::NoRoom
-                .because("this gateway is shutting down; try again")
-                .retry_after(TICK));
-        }
-        Ok(())
-    }
-
-    fn brief_again(&self) {
-        self.briefing.fetch_add(1, Ordering::Release);
-    }
-
-    fn now_ms(&self) -> u64 {
-        self.clock.follow(unix_ms(), Instant::now())
+    /// Switches to the config that has just been read. If it could not be read or cannot be
+    /// applied, the old config stays and the status says why.
+    pub fn reload(&self, config: anyhow::Result<Config>) {
+        let may_launch = || self.cluster.claim_right_to_launch(&self.store);
+        self.endpoints.reload(config, may_launch);
     }
 }

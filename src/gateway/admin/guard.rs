@@ -29,7 +29,7 @@ use crate::{
 };
 
 pub async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
-    let verdict = check(&gateway.directory().config, request.headers());
+    let verdict = check(&gateway.endpoints.snapshot().config, request.headers());
     let mut response = match verdict {
         Ok(()) => next.run(request).await,
         Err(error) if error.cause == Cause::InvalidKey => {

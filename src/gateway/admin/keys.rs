@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use super::store_down;
 use crate::{
     config::values,
-    gateway::{Gateway, accounts::Account},
+    gateway::{Gateway, keys::KeyRecord},
     http::request::{Named, read_body},
     protocol::{
         error::{ApiError, Cause},
@@ -31,7 +31,7 @@ const MAX_BODY: usize = 64 << 10;
 type Fields = Map<String, Value>;
 
 pub async fn list(State(gateway): State<Arc<Gateway>>) -> Json<Vec<KeyStatus>> {
-    Json(gateway.accounts.statuses())
+    Json(gateway.api_keys.statuses())
 }
 
 pub async fn show(
@@ -39,7 +39,7 @@ pub async fn show(
     Named(name): Named,
 ) -> Result<Json<KeyStatus>, ApiError> {
     gateway
-        .accounts
+        .api_keys
         .status(&name)
         .map(Json)
         .ok_or_else(no_such_key)
@@ -56,7 +56,7 @@ pub async fn create(
     // It has to stand in a URL, on a command line and in a spreadsheet.
     if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         return Err(invalid("name: must start with a letter or a digit".into()));
-    } else if gateway.accounts.count() >= MAX_KEYS {
+    } else if gateway.api_keys.count() >= MAX_KEYS {
         return Err(Cause::Conflict.because(format!("the state has its limit of {MAX_KEYS} keys")));
     }
     let (terms, secret) = (
@@ -71,7 +71,7 @@ pub async fn create(
         created_at,
         revoked_at: None,
     };
-    if gateway.accounts.is_in_config(&key.name)
+    if gateway.api_keys.is_in_config(&key.name)
         || !gateway.store.add_key(&key).await.map_err(store_down)?
     {
         return Err(Cause::Conflict.because(format!(
@@ -148,7 +148,8 @@ pub async fn rotate(
             .because("the last new signing key has not begun to sign; try again in a few seconds")
     };
     let rotation = gateway
-        .rotate_signing_key()
+        .signing_keys
+        .rotate(&gateway.store, &gateway.endpoints.snapshot().config)
         .await
         .map_err(store_down)?
         .ok_or_else(under_way)?;
@@ -163,7 +164,7 @@ pub async fn rotate(
 impl Gateway {
     async fn stored_key(&self, name: &str) -> Result<StoredKey, ApiError> {
         values::key_name(name).map_err(|_| no_such_key())?;
-        if self.accounts.is_in_config(name) {
+        if self.api_keys.is_in_config(name) {
             return Err(Cause::Conflict.because(format!(
                 "the key `{name}` is in the config file; change it there, and send SIGHUP"
             )));
@@ -178,12 +179,15 @@ impl Gateway {
     /// This gateway follows the change at once, and the others within a second.
     async fn acknowledge(&self, key: StoredKey, what: &str) -> KeyStatus {
         tracing::info!(key = &*key.name, "a key was {what}");
-        self.troubles.note("read the keys", self.read_keys().await);
-        Account::from(key).status()
+        self.store_errors.record(
+            "read the keys",
+            self.key_loader.load_if_changed(&self.store).await,
+        );
+        KeyRecord::from(key).status()
     }
 
     fn amend(&self, terms: &KeyTerms, changes: Fields) -> Result<KeyTerms, ApiError> {
-        let directory = self.directory();
+        let directory = self.endpoints.snapshot();
         amend(
             terms,
             changes,

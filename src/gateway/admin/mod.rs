@@ -1,5 +1,6 @@
 //! The routes on the admin address.
 
+mod dashboard;
 mod guard;
 mod keys;
 mod usage;
@@ -15,7 +16,10 @@ use axum::{
 };
 use http::{Method, Uri, header::CONTENT_TYPE};
 
-use super::{Gateway, dashboard};
+use super::{
+    Gateway,
+    endpoints::{MAX_DECISIONS, SAMPLE_INTERVAL},
+};
 use crate::{
     http::{request::Named, server::no_such_route},
     protocol::{
@@ -36,7 +40,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
             "/openapi.json",
             get((
                 [(CONTENT_TYPE, "application/json")],
-                include_str!("../openapi/admin.json"),
+                include_str!("openapi.json"),
             )),
         )
         .route(STATUS_PATH, get(status))
@@ -63,7 +67,9 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
 async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
     // With thousands of workers this takes long enough to hold up routing on the same thread.
     let page = tokio::task::spawn_blocking(move || {
-        gateway.metrics.render(&gateway.status(), &gateway.crowd)
+        gateway
+            .metrics
+            .render(&gateway.status(), &gateway.connections)
     })
     .await;
     (
@@ -78,13 +84,17 @@ async fn history(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Json<H
         text.parse().map_err(|_| "must be Unix milliseconds".into())
     })?;
     let endpoints = gateway
-        .directory()
+        .endpoints
+        .snapshot()
         .endpoints
         .values()
-        .map(|it| it.history_after(since.unwrap_or(0)))
+        .map(|endpoint| crate::protocol::history::EndpointHistory {
+            name: endpoint.name.clone(),
+            samples: endpoint.history.samples_after(since.unwrap_or(0)),
+        })
         .collect();
     Ok(Json(History {
-        step_seconds: super::history::STEP.as_secs(),
+        step_seconds: SAMPLE_INTERVAL.as_secs(),
         endpoints,
     }))
 }
@@ -98,14 +108,16 @@ async fn decisions(
     Named(id): Named,
 ) -> Result<Json<Vec<Decision>>, ApiError> {
     let decisions: Vec<_> = gateway
-        .directory()
+        .endpoints
+        .snapshot()
         .endpoints
         .values()
-        .flat_map(|endpoint| endpoint.decisions_about(&id))
+        .flat_map(|endpoint| endpoint.decisions.find(&id))
         .collect();
     if decisions.is_empty() {
-        let hint =
-            "give the X-Request-Id of the gateway's reply. Each endpoint remembers its last 10000";
+        let hint = format!(
+            "give the X-Request-Id of the gateway's reply. Each endpoint remembers its last {MAX_DECISIONS}"
+        );
         return Err(Cause::NotFound.because(format!(
             "no recent request that reached a queue has the id `{}`; {hint}",
             excerpt(&id, 64)
@@ -119,10 +131,10 @@ async fn drain(
     Named(id): Named,
     method: Method,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    let status = gateway.members.get(&id).and_then(|member| {
+    let status = gateway.registry.get(&id).and_then(|member| {
         member
             .endpoint
-            .drain(&member.spec.id, method == Method::PUT)
+            .set_drained(&member.spec.id, method == Method::PUT)
     });
     let unknown = || {
         format!(

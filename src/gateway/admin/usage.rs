@@ -34,8 +34,8 @@ pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Res
     };
     // On a full disk, what has been saved can still be read.
     gateway
-        .troubles
-        .note("save usage", gateway.save_usage().await);
+        .store_errors
+        .record("save usage", gateway.usage.save(&gateway.store).await);
     let rows = gateway.store.usage(&query).await.map_err(store_down)?;
     if rows.len() > MAX_ROWS {
         let message = format!(

@@ -1,4 +1,6 @@
-//! What the SDK asks of Vast's console: the endpoints of an account, and their workers.
+//! The routes of Vast's console that the SDK calls: the endpoints of an account, and their workers.
+//!
+//! An API key stands for the account. Vast's ids are integers, so they are derived from usher's names.
 
 use std::sync::Arc;
 
@@ -10,161 +12,152 @@ use http::{HeaderMap, Uri};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::stock::number_of;
+use super::{Vast, pyworker::container_id_of};
 use crate::{
     config::{self, Config, Key},
-    gateway::Gateway,
     http::request::{Named, bearer, read_body},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
-        status::WorkerState,
+        status::{WorkerState, WorkerStatus},
     },
 };
 
-pub async fn list(
-    State(gateway): State<Arc<Gateway>>,
+/// Handles `GET /api/v0/endptjobs/`.
+pub async fn list_endpoints(
+    State(vast): State<Arc<Vast>>,
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
-    let (key, config) = (
-        &*gateway.account(None, &headers, &uri)?,
-        &gateway.directory().config,
-    );
-    Ok(Json(
-        json!({"success": true, "results": Value::from_iter(usable(config, key).map(|it| gateway.row(key, it)))}),
-    ))
+    let key = authenticate(&vast, None, &headers, &uri)?;
+    let snapshot = vast.context.endpoints.snapshot();
+    let results: Value = usable_endpoints(&snapshot.config, &key)
+        .map(|endpoint| endpoint_object(&vast, &key, endpoint))
+        .collect();
+    Ok(Json(json!({"success": true, "results": results})))
 }
 
-pub async fn describe(
-    State(gateway): State<Arc<Gateway>>,
+/// Handles `GET /api/v0/endptjobs/ID/`.
+pub async fn describe_endpoint(
+    State(vast): State<Arc<Vast>>,
     Named(id): Named,
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
-    let (key, config) = (
-        &*gateway.account(None, &headers, &uri)?,
-        &gateway.directory().config,
-    );
-    Ok(Json(
-        json!({"success": true, "result": gateway.row(key, numbered(config, key, id.parse().ok())?)}),
-    ))
+    let key = authenticate(&vast, None, &headers, &uri)?;
+    let snapshot = vast.context.endpoints.snapshot();
+    let endpoint = endpoint_by_id(&snapshot.config, &key, id.parse().ok())?;
+    let result = endpoint_object(&vast, &key, endpoint);
+    Ok(Json(json!({"success": true, "result": result})))
 }
 
-pub async fn workers(
-    State(gateway): State<Arc<Gateway>>,
+/// Handles `POST /get_endpoint_workers/`. Launches that have not joined are listed too.
+pub async fn list_workers(
+    State(vast): State<Arc<Vast>>,
     request: Request,
 ) -> Result<Json<Vec<Value>>, ApiError> {
-    let ((head, body), directory) = (request.into_parts(), gateway.directory());
-    let body = Object::parse(read_body(body, directory.config.max_route_body).await?)?;
-    let key = &*gateway.account(body.get("api_key", "a string")?, &head.headers, &head.uri)?;
-    let name = &numbered(
-        &directory.config,
-        key,
-        body.get("id", "an endpoint's number")?,
-    )?
-    .name;
-    let status = directory.endpoint_for(name, key)?.status();
-    let joined = status.workers.iter().map(|worker| {
-        let speed = worker.tokens_per_second.unwrap_or(0.0);
-        json!({
-            "id": number_of(&worker.id).unwrap_or_else(|| number(worker.launch.as_ref().map_or(&worker.id, |id| &id.0).as_str())),
-            "status": status_word(worker.condition.state),
-            "cur_load": worker.open_cost,
-            "reqs_working": worker.in_flight,
-            "perf": speed,
-            "measured_perf": speed,
-        })
-    });
-    let others = status
-        .scaling
-        .iter()
-        .flat_map(|scaling| &scaling.launches)
-        .filter(|launch| !launch.in_pool);
-    let others = others.map(
-        |launch| json!({"id": number(launch.id.as_str()), "status": status_word(launch.state)}),
-    );
-    Ok(Json(joined.chain(others).collect()))
+    let (head, body) = request.into_parts();
+    let snapshot = vast.context.endpoints.snapshot();
+    let body = Object::parse(read_body(body, snapshot.config.max_route_body).await?)?;
+    let secret = body.get("api_key", "a string")?;
+    let key = authenticate(&vast, secret, &head.headers, &head.uri)?;
+    let id = body.get("id", "an endpoint's number")?;
+    let name = &endpoint_by_id(&snapshot.config, &key, id)?.name;
+    let status = snapshot.endpoint_for(name, &key)?.status();
+
+    let mut workers: Vec<_> = status.workers.iter().map(worker_object).collect();
+    for launch in status.scaling.iter().flat_map(|scaling| &scaling.launches) {
+        if !launch.in_pool {
+            let id = numeric_id(launch.id.as_str());
+            workers.push(json!({"id": id, "status": vast_status(launch.state)}));
+        }
+    }
+    Ok(Json(workers))
 }
 
-impl Gateway {
-    fn account(
-        &self,
-        in_body: Option<String>,
-        headers: &HeaderMap,
-        uri: &Uri,
-    ) -> Result<Arc<Key>, ApiError> {
-        let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-        let in_query = query
-            .find(|(name, _)| name == "api_key")
-            .map(|(_, key)| key);
-        self.accounts.authenticate(
-            in_body
-                .as_deref()
-                .or(bearer(headers))
-                .or(in_query.as_deref()),
-        )
-    }
-
-    fn row(
-        &self,
-        key: &Key,
-        config::Endpoint {
-            name,
-            scaling,
-            terms,
-            ..
-        }: &config::Endpoint,
-    ) -> Value {
-        let most = scaling
-            .groups
-            .iter()
-            .map(|group| group.max_workers)
-            .sum::<u32>()
-            .min(scaling.max_workers);
-        json!({
-            "id": number(name),
-            "endpoint_name": name,
-            "api_key": self.vast.keys.route_key(key, name),
-            "user_id": number(&key.name),
-            "created_at": 0,
-            "endpoint_state": "active",
-            "cold_workers": scaling.cold_workers,
-            "max_workers": most,
-            "min_load": scaling.min_load,
-            "target_util": scaling.target_util,
-            "max_queue_time": terms.max_queue_time.as_secs_f64(),
-            "target_queue_time": scaling.target_queue_time.as_secs_f64(),
-            "inactivity_timeout": scaling.idle_after.as_secs(),
-        })
-    }
+/// Finds the caller's key, whose secret the SDK puts in the body, a header or the query.
+fn authenticate(
+    vast: &Vast,
+    in_body: Option<String>,
+    headers: &HeaderMap,
+    uri: &Uri,
+) -> Result<Arc<Key>, ApiError> {
+    let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    let in_query = query
+        .find(|(name, _)| name == "api_key")
+        .map(|(_, secret)| secret);
+    let secret = in_body
+        .as_deref()
+        .or(bearer(headers))
+        .or(in_query.as_deref());
+    vast.context.api_keys.authenticate(secret)
 }
 
-fn usable<'a>(config: &'a Config, key: &'a Key) -> impl Iterator<Item = &'a config::Endpoint> {
+fn endpoint_object(vast: &Vast, key: &Key, endpoint: &config::Endpoint) -> Value {
+    let scaling = &endpoint.scaling;
+    let group_limit: u32 = scaling.groups.iter().map(|group| group.max_workers).sum();
+    json!({
+        "id": numeric_id(&endpoint.name),
+        "endpoint_name": endpoint.name,
+        "api_key": vast.route_keys.derive(key, &endpoint.name),
+        "user_id": numeric_id(&key.name),
+        "created_at": 0,
+        "endpoint_state": "active",
+        "cold_workers": scaling.cold_workers,
+        "max_workers": group_limit.min(scaling.max_workers),
+        "min_load": scaling.min_load,
+        "target_util": scaling.target_util,
+        "max_queue_time": endpoint.terms.max_queue_time.as_secs_f64(),
+        "target_queue_time": scaling.target_queue_time.as_secs_f64(),
+        "inactivity_timeout": scaling.idle_after.as_secs(),
+    })
+}
+
+fn worker_object(worker: &WorkerStatus) -> Value {
+    // A launched worker keeps the id that it was listed under before it joined.
+    let name = worker
+        .launch
+        .as_ref()
+        .map_or(worker.id.as_str(), |launch| launch.as_str());
+    let speed = worker.tokens_per_second.unwrap_or(0.0);
+    json!({
+        "id": container_id_of(&worker.id).unwrap_or_else(|| numeric_id(name)),
+        "status": vast_status(worker.condition.state),
+        "cur_load": worker.open_cost,
+        "reqs_working": worker.in_flight,
+        "perf": speed,
+        "measured_perf": speed,
+    })
+}
+
+fn usable_endpoints<'a>(
+    config: &'a Config,
+    key: &'a Key,
+) -> impl Iterator<Item = &'a config::Endpoint> {
     config
         .endpoints
         .iter()
         .filter(|endpoint| key.may_use(&endpoint.name))
 }
 
-fn numbered<'a>(
+fn endpoint_by_id<'a>(
     config: &'a Config,
     key: &'a Key,
     id: Option<u64>,
 ) -> Result<&'a config::Endpoint, ApiError> {
-    let found = usable(config, key).find(|endpoint| Some(number(&endpoint.name)) == id);
-    found.ok_or_else(|| {
-        Cause::EndpointNotFound
-            .because("this key has no endpoint of that id; /api/v0/endptjobs/ lists them")
-    })
+    let message = "this key has no endpoint of that id; /api/v0/endptjobs/ lists them";
+    usable_endpoints(config, key)
+        .find(|endpoint| Some(numeric_id(&endpoint.name)) == id)
+        .ok_or_else(|| Cause::EndpointNotFound.because(message))
 }
 
-/// Vast's ids are integers. This one is the same at every start, and fits a JSON number in any language.
-fn number(name: &str) -> u64 {
+/// Derives an integer id from a name. It is the same at every start, and its 48 bits fit a JSON
+/// number in any language.
+fn numeric_id(name: &str) -> u64 {
     xxh3_64(name.as_bytes()) >> 16
 }
 
-fn status_word(state: WorkerState) -> &'static str {
+fn vast_status(state: WorkerState) -> &'static str {
     match state {
         WorkerState::Starting => "loading",
         WorkerState::Ready => "running",

@@ -1,4 +1,9 @@
-//! The SDK names a request by the index that it was given, each time that it polls or tries again.
+//! Remembers the requests of Vast's SDK from one call to `/route/` to the next.
+//!
+//! The first answer gives a request an index, and the SDK sends that index each time that it polls
+//! for a worker or retries after a failure. That lets the gateway free the request's last ticket and
+//! avoid the workers that failed it. The SDK retries a refused connection with no pause, so the
+//! gateway also spaces out its answers: 200 ms apart, doubling with each ticket up to 1.6 s.
 
 use std::{
     sync::Arc,
@@ -9,123 +14,139 @@ use hashlink::LinkedHashMap;
 
 use crate::protocol::ids::{TicketId, WorkerId};
 
-const MAX_REMEMBERED: usize = 100_000;
-const LONGEST_MEMORY: Duration = Duration::from_secs(600);
-/// A caller whose worker refuses connections asks again with no pause. Its answers are this far apart, and then doubly.
+/// Bounds on the memory that clients can take: how many requests are remembered, and for how long.
+const MAX_REQUESTS: usize = 100_000;
+const MAX_RETENTION: Duration = Duration::from_secs(600);
+/// The first and the longest gap between two answers to one request.
 const FIRST_GAP: Duration = Duration::from_millis(200);
-const LONGEST_GAP: Duration = Duration::from_millis(1600);
-const MAX_TRIED: usize = 4;
+const MAX_GAP: Duration = Duration::from_millis(1600);
+/// How many of the workers that failed a request are remembered.
+const MAX_FAILED_WORKERS: usize = 4;
 
+/// The SDK's requests by their index.
 #[derive(Debug)]
-pub struct Indexes {
-    last: u64,
-    /// The least recently asked for comes first.
-    requests: LinkedHashMap<u64, Request>,
+pub struct RequestIndexes {
+    last_index: u64,
+    /// The request whose last call is oldest comes first.
+    requests: LinkedHashMap<u64, SdkRequest>,
 }
 
 #[derive(Debug)]
-struct Request {
+struct SdkRequest {
     key: Arc<str>,
     endpoint: Arc<str>,
-    forget_at: Instant,
-    not_before: Instant,
+    expires_at: Instant,
+    /// The earliest time for the next answer.
+    next_answer_at: Instant,
     gap: Duration,
-    /// One of these two: what its last call waited under, or what it got.
-    waited_as: Option<TicketId>,
-    ticket: Option<(WorkerId, TicketId)>,
-    tried: Vec<WorkerId>,
+    last_answer: Option<Answer>,
+    /// The workers whose tickets the SDK has given up on, the latest first.
+    failed_workers: Vec<WorkerId>,
 }
 
-/// What is known of a request when it asks.
+/// What a call to `/route/` got.
+#[derive(Debug, PartialEq)]
+pub enum Answer {
+    /// The SDK was told to wait. The call counts as demand under this id.
+    Wait(TicketId),
+    Ticket(WorkerId, TicketId),
+}
+
+/// What is known of a request when a call for it begins.
 #[derive(Debug, Default, PartialEq)]
-pub struct Turn {
+pub struct CallHistory {
     pub index: u64,
-    pub pause: Duration,
-    pub waited_as: Option<TicketId>,
-    pub old_ticket: Option<(WorkerId, TicketId)>,
-    pub tried: Vec<WorkerId>,
+    /// How long to wait before answering this call.
+    pub delay: Duration,
+    /// What the request's previous call got.
+    pub last_answer: Option<Answer>,
+    /// The workers that have failed the request, the latest first.
+    pub failed_workers: Vec<WorkerId>,
 }
 
-impl Indexes {
-    pub fn new(start: u64) -> Self {
+impl RequestIndexes {
+    /// Makes an empty table whose indexes start above `last_index`.
+    pub fn new(last_index: u64) -> Self {
         Self {
-            last: start,
+            last_index,
             requests: LinkedHashMap::new(),
         }
     }
 
-    /// An index that is unknown, forgotten or another key's starts a new request.
-    pub fn ask(
+    /// Looks up the request that a call names, and remembers it for `retention` more.
+    ///
+    /// An index that is unknown, has expired or belongs to another key or endpoint starts a new request.
+    pub fn begin_call(
         &mut self,
         index: u64,
         key: &Arc<str>,
         endpoint: &Arc<str>,
-        memory: Duration,
+        retention: Duration,
         now: Instant,
-    ) -> Turn {
-        while self
-            .requests
-            .front()
-            .is_some_and(|(_, old)| old.forget_at <= now || self.requests.len() > MAX_REMEMBERED)
-        {
-            self.requests.pop_front();
+    ) -> CallHistory {
+        self.forget_old_requests(now);
+        let expires_at = now + retention.min(MAX_RETENTION);
+        let is_known = self.requests.get(&index).is_some_and(|request| {
+            request.key == *key && request.endpoint == *endpoint && now < request.expires_at
+        });
+        if is_known && let Some(request) = self.requests.to_back(&index) {
+            request.expires_at = expires_at;
+            return request.begin_repeated_call(index, now);
         }
-        let forget_at = now + memory.min(LONGEST_MEMORY);
-        let is_own = |known: &Request| {
-            known.key == *key && known.endpoint == *endpoint && now < known.forget_at
-        };
-        if self.requests.get(&index).is_some_and(is_own)
-            && let Some(request) = self.requests.to_back(&index)
-        {
-            let (pause, old_ticket) = (
-                request
-                    .not_before
-                    .saturating_duration_since(now)
-                    .min(LONGEST_GAP),
-                request.ticket.take(),
-            );
-            if let Some((worker, _)) = &old_ticket {
-                request.tried.retain(|tried| tried != worker);
-                request.tried.insert(0, worker.clone());
-                request.tried.truncate(MAX_TRIED);
-                request.gap = (2 * request.gap).min(LONGEST_GAP);
-            }
-            (request.forget_at, request.not_before) = (forget_at, now + pause + request.gap);
-            return Turn {
-                index,
-                pause,
-                waited_as: request.waited_as.take(),
-                old_ticket,
-                tried: request.tried.clone(),
-            };
-        }
-        self.last += 1;
-        let (key, endpoint, not_before, tried) =
-            (key.clone(), endpoint.clone(), now + FIRST_GAP, Vec::new());
-        let request = Request {
-            key,
-            endpoint,
-            forget_at,
-            not_before,
+
+        self.last_index += 1;
+        let request = SdkRequest {
+            key: key.clone(),
+            endpoint: endpoint.clone(),
+            expires_at,
+            next_answer_at: now + FIRST_GAP,
             gap: FIRST_GAP,
-            waited_as: None,
-            ticket: None,
-            tried,
+            last_answer: None,
+            failed_workers: Vec::new(),
         };
-        self.requests.insert(self.last, request);
-        Turn {
-            index: self.last,
-            ..Turn::default()
+        self.requests.insert(self.last_index, request);
+        CallHistory {
+            index: self.last_index,
+            ..CallHistory::default()
         }
     }
 
-    /// Without a worker, it was told to wait.
-    pub fn answered(&mut self, index: u64, ticket: TicketId, worker: Option<WorkerId>) {
+    /// Records what the current call of a request has got.
+    pub fn record_answer(&mut self, index: u64, answer: Answer) {
         if let Some(request) = self.requests.get_mut(&index) {
-            (request.waited_as, request.ticket) = (
-                worker.is_none().then_some(ticket),
-                worker.map(|worker| (worker, ticket)),
-            );
+            request.last_answer = Some(answer);
+        }
+    }
+
+    fn forget_old_requests(&mut self, now: Instant) {
+        while let Some((_, oldest)) = self.requests.front()
+            && (oldest.expires_at <= now || self.requests.len() > MAX_REQUESTS)
+        {
+            self.requests.pop_front();
+        }
+    }
+}
+
+impl SdkRequest {
+    fn begin_repeated_call(&mut self, index: u64, now: Instant) -> CallHistory {
+        let last_answer = self.last_answer.take();
+        if let Some(Answer::Ticket(worker, _)) = &last_answer {
+            // The SDK asks again after a ticket only if that ticket's worker has failed it.
+            self.failed_workers.retain(|failed| failed != worker);
+            self.failed_workers.insert(0, worker.clone());
+            self.failed_workers.truncate(MAX_FAILED_WORKERS);
+            self.gap = (2 * self.gap).min(MAX_GAP);
+        }
+        let delay = self
+            .next_answer_at
+            .saturating_duration_since(now)
+            .min(MAX_GAP);
+        self.next_answer_at = now + delay + self.gap;
+        CallHistory {
+            index,
+            delay,
+            last_answer,
+            failed_workers: self.failed_workers.clone(),
         }
     }
 }
@@ -136,35 +157,40 @@ mod tests {
 
     const MINUTE: Duration = Duration::from_secs(60);
 
-    #[test]
-    fn an_index_is_its_keys_until_it_is_forgotten() {
-        let (mut indexes, now, worker) = (Indexes::new(40), Instant::now(), WorkerId::lossy("w"));
-        let mut ask = |index, key: &str, endpoint: &str, at| {
-            let turn = indexes.ask(index, &key.into(), &endpoint.into(), MINUTE, at);
-            indexes.answered(
-                turn.index,
-                TicketId(turn.index.into()),
-                Some(worker.clone()),
-            );
-            (turn.index, turn.old_ticket.is_some())
-        };
-        assert_eq!(ask(0, "a", "e", now), (41, false));
-        assert_eq!(ask(41, "b", "e", now), (42, false));
-        assert_eq!(ask(41, "a", "other", now), (43, false));
-        assert_eq!(ask(41, "a", "e", now + MINUTE / 2), (41, true));
-        assert_eq!(ask(41, "a", "e", now + 2 * MINUTE), (44, false));
+    fn a_ticket() -> Answer {
+        Answer::Ticket(WorkerId::lossy("worker"), TicketId(0))
     }
 
     #[test]
-    fn a_caller_that_spins_is_slowed_and_one_that_backs_off_is_not() {
-        let (mut indexes, mut now, name) = (Indexes::new(0), Instant::now(), Arc::from("a"));
-        let pauses = [0, 0, 0, 0, 0, 0, 2000].map(|own_pause| {
-            now += Duration::from_millis(own_pause);
-            let Turn { pause, .. } = indexes.ask(1, &name, &name, MINUTE, now);
-            indexes.answered(1, TicketId(0), Some(WorkerId::lossy("w")));
-            now += pause;
-            pause.as_millis()
-        });
-        assert_eq!(pauses, [0, 200, 400, 800, 1600, 1600, 0]);
+    fn an_index_belongs_to_its_key_and_endpoint_until_it_expires() {
+        let mut indexes = RequestIndexes::new(40);
+        let now = Instant::now();
+        // Returns the call's index, and whether its request was known.
+        let mut call = |index, key: &str, endpoint: &str, at| {
+            let history = indexes.begin_call(index, &key.into(), &endpoint.into(), MINUTE, at);
+            indexes.record_answer(history.index, a_ticket());
+            (history.index, history.last_answer.is_some())
+        };
+        assert_eq!(call(0, "a", "chat", now), (41, false));
+        assert_eq!(call(41, "b", "chat", now), (42, false));
+        assert_eq!(call(41, "a", "other", now), (43, false));
+        assert_eq!(call(41, "a", "chat", now + MINUTE / 2), (41, true));
+        assert_eq!(call(41, "a", "chat", now + 2 * MINUTE), (44, false));
+    }
+
+    #[test]
+    fn a_caller_that_retries_at_once_is_slowed_and_one_that_backs_off_is_not() {
+        let mut indexes = RequestIndexes::new(0);
+        let mut now = Instant::now();
+        let name = Arc::from("a");
+        let mut delays_ms = Vec::new();
+        for callers_pause_ms in [0, 0, 0, 0, 0, 0, 2000] {
+            now += Duration::from_millis(callers_pause_ms);
+            let delay = indexes.begin_call(1, &name, &name, MINUTE, now).delay;
+            indexes.record_answer(1, a_ticket());
+            now += delay;
+            delays_ms.push(delay.as_millis());
+        }
+        assert_eq!(delays_ms, [0, 200, 400, 800, 1600, 1600, 0]);
     }
 }

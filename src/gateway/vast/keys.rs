@@ -1,4 +1,7 @@
-//! The secrets that Vast's clients and workers need. None of them fetches a key twice, so all are stored.
+//! The secrets behind Vast's protocol: route keys for the SDK, and RSA keys for PyWorkers' tickets.
+//!
+//! Neither the SDK nor a PyWorker fetches its key a second time, so the secrets are kept in the
+//! store and survive a restart.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -22,89 +25,89 @@ use crate::{
 
 const ROUTE_KEY_PREFIX: &str = "route.";
 
+/// All secrets of the Vast support, as loaded at the start.
 pub struct VastKeys {
-    for_routing: hmac::Key,
-    pub(super) for_workers: HashMap<Arc<str>, WorkerKey>,
+    pub(super) route_keys: RouteKeys,
+    /// The key of each endpoint that takes PyWorkers, by the endpoint's name.
+    pub(super) ticket_keys: HashMap<Arc<str>, RsaKey>,
 }
 
 impl VastKeys {
+    /// Loads the secrets from the store, and generates those that it does not have yet.
     pub async fn load(store: &Store, config: &Config) -> anyhow::Result<Self> {
-        let for_routing = store
-            .secret("route keys", || Ok(rand::random::<[u8; 32]>().into()))
-            .await?;
-        let mut for_workers = HashMap::new();
-        for (name, vast) in config
-            .endpoints
-            .iter()
-            .filter_map(|endpoint| Some((&endpoint.name, endpoint.vast.as_ref()?)))
-        {
+        let generate_hmac_key = || Ok(rand::random::<[u8; 32]>().into());
+        let hmac_key = store.secret("route keys", generate_hmac_key).await?;
+
+        let mut ticket_keys = HashMap::new();
+        for endpoint in &config.endpoints {
+            let Some(settings) = &endpoint.vast else {
+                continue;
+            };
+            let secret_name = format!("vast {} {}", settings.key_version, endpoint.name);
             let generate = || {
                 Ok(KeyPair::generate(KeySize::Rsa2048)?
                     .as_der()?
                     .as_ref()
                     .to_vec())
             };
-            let key = store
-                .secret(&format!("vast {} {name}", vast.key_version), generate)
-                .await?;
-            for_workers.insert(
-                name.clone(),
-                WorkerKey::read(&key).context("a key for Vast's workers is damaged")?,
-            );
+            let pkcs8 = store.secret(&secret_name, generate).await?;
+            let key = RsaKey::from_pkcs8(&pkcs8).context("a key for Vast's workers is damaged")?;
+            ticket_keys.insert(endpoint.name.clone(), key);
         }
         Ok(Self {
-            for_routing: hmac::Key::new(hmac::HMAC_SHA256, &for_routing),
-            for_workers,
+            route_keys: RouteKeys(hmac::Key::new(hmac::HMAC_SHA256, &hmac_key)),
+            ticket_keys,
         })
     }
+}
 
-    /// The SDK hands its endpoint's key to every worker, so it is given one that is good for nothing but `/route/`
-    /// there. It stands for the key that asked, and ends when that one does.
-    pub(super) fn route_key(&self, key: &Key, endpoint: &str) -> String {
-        let proof = hmac::sign(
-            &self.for_routing,
-            format!("{} {} {endpoint}", key.digest.hex(), key.name).as_bytes(),
-        );
-        format!(
-            "{ROUTE_KEY_PREFIX}{}.{}",
-            URL_SAFE_NO_PAD.encode(&*key.name),
-            URL_SAFE_NO_PAD.encode(proof)
-        )
+/// Derives route keys, which the SDK is given in place of an API key.
+///
+/// The SDK sends its endpoint's key to every worker that it calls. So it gets a key that is good
+/// only for `/route/` at that endpoint. A route key stands for an API key, and ends when that does.
+pub struct RouteKeys(hmac::Key);
+
+impl RouteKeys {
+    /// Returns the route key of an API key for one endpoint: `route.NAME.MAC`, both parts in base64.
+    pub fn derive(&self, key: &Key, endpoint: &str) -> String {
+        let message = format!("{} {} {endpoint}", key.digest.hex(), key.name);
+        let mac = URL_SAFE_NO_PAD.encode(hmac::sign(&self.0, message.as_bytes()));
+        let name = URL_SAFE_NO_PAD.encode(&*key.name);
+        format!("{ROUTE_KEY_PREFIX}{name}.{mac}")
     }
 
-    /// The name of the key that a route key claims to stand for.
-    pub(super) fn claimed_by(route_key: &str) -> Option<String> {
+    /// Reads the name of the API key out of a route key, without verifying anything.
+    pub fn unverified_key_name(route_key: &str) -> Option<String> {
         let (name, _) = route_key.strip_prefix(ROUTE_KEY_PREFIX)?.split_once('.')?;
         String::from_utf8(URL_SAFE_NO_PAD.decode(name).ok()?).ok()
     }
 }
 
-/// One endpoint's RSA key.
-pub struct WorkerKey {
+/// The key with which the tickets for one endpoint's PyWorkers are signed.
+pub struct RsaKey {
     pair: KeyPair,
     pub public_pem: String,
 }
 
-impl WorkerKey {
-    fn read(pkcs8: &[u8]) -> Option<Self> {
+impl RsaKey {
+    fn from_pkcs8(pkcs8: &[u8]) -> Option<Self> {
         let pair = KeyPair::from_pkcs8(pkcs8).ok()?;
-        let public = pem::Pem::new("PUBLIC KEY", pair.public_key().as_der().ok()?.as_ref());
+        let public_key = pem::Pem::new("PUBLIC KEY", pair.public_key().as_der().ok()?.as_ref());
+        let unix_lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         Some(Self {
-            public_pem: pem::encode_config(
-                &public,
-                pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
-            ),
+            public_pem: pem::encode_config(&public_key, unix_lines),
             pair,
         })
     }
 
-    /// It takes about a millisecond.
+    /// Returns the signature of a message in base64. This takes about a millisecond of CPU.
     pub fn sign(&self, message: &str) -> Option<String> {
         let mut signature = vec![0; self.pair.public_modulus_len()];
+        let random = SystemRandom::new();
         self.pair
             .sign(
                 &RSA_PKCS1_SHA256,
-                &SystemRandom::new(),
+                &random,
                 message.as_bytes(),
                 &mut signature,
             )

@@ -1,10 +1,13 @@
-//! Stands in for Vast serverless, for its SDK and for its stock workers. Nothing outside this module knows their ways.
+//! Stands in for Vast serverless, for its Python SDK and for PyWorker, its stock worker.
+//!
+//! Nothing outside this module knows their protocols. `/route/` hands the SDK's calls to
+//! [`Vast::answer_route`], and a PyWorker is a bare engine with a transport of its own.
 
 mod account;
 mod indexes;
 mod keys;
+mod pyworker;
 mod route;
-mod stock;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -12,56 +15,84 @@ use axum::{
     Router,
     routing::{get, post},
 };
-
 use parking_lot::Mutex;
 
-pub use self::route::Caller as SdkCaller;
-use self::{indexes::Indexes, keys::VastKeys, stock::Depot};
-use super::Gateway;
-use crate::{config::Config, http::unix_ms, store::Store};
+use self::{
+    indexes::RequestIndexes,
+    keys::RouteKeys,
+    pyworker::{PyWorkers, routes},
+};
+pub use self::{
+    keys::VastKeys,
+    route::{SdkAnswer, SdkFields},
+};
+use super::{
+    dispatch::Dispatcher,
+    endpoints::Endpoints,
+    keys::ApiKeys,
+    workers::{LaunchTokens, Registry},
+};
+use crate::{http::unix_ms, transport::Connector};
 
+/// What the Vast support uses of the rest of the gateway.
+pub struct Context {
+    pub api_keys: Arc<ApiKeys>,
+    pub endpoints: Arc<Endpoints>,
+    pub registry: Arc<Registry>,
+    pub launch_tokens: Arc<LaunchTokens>,
+    pub dispatcher: Arc<Dispatcher>,
+    pub connector: Connector,
+}
+
+/// The state of the Vast support.
 pub struct Vast {
-    keys: VastKeys,
-    indexes: Mutex<Indexes>,
-    /// For each endpoint that takes stock workers.
-    depots: HashMap<Arc<str>, Depot>,
+    context: Context,
+    route_keys: RouteKeys,
+    indexes: Mutex<RequestIndexes>,
+    /// The PyWorkers of each endpoint that has an `[endpoints.vast]` table, by the endpoint's name.
+    /// A reload cannot change these tables.
+    pyworkers: HashMap<Arc<str>, Arc<PyWorkers>>,
 }
 
 impl Vast {
-    pub async fn load(store: &Store, config: &Config) -> anyhow::Result<Self> {
-        let mut keys = VastKeys::load(store, config).await?;
-        let depot = |endpoint: &crate::config::Endpoint| {
-            Some((
-                endpoint.name.clone(),
-                Depot::new(
-                    endpoint.vast.clone()?,
-                    keys.for_workers.remove(&endpoint.name)?,
-                ),
-            ))
-        };
-        let depots = config.endpoints.iter().filter_map(depot).collect();
-        Ok(Self {
-            keys,
-            depots,
-            indexes: Mutex::new(Indexes::new(rising_start())),
-        })
+    pub fn new(context: Context, mut keys: VastKeys) -> Self {
+        let mut pyworkers = HashMap::new();
+        for endpoint in &context.endpoints.snapshot().config.endpoints {
+            if let Some(settings) = &endpoint.vast
+                && let Some(key) = keys.ticket_keys.remove(&endpoint.name)
+            {
+                let workers = PyWorkers::new(settings.clone(), key);
+                pyworkers.insert(endpoint.name.clone(), Arc::new(workers));
+            }
+        }
+        Self {
+            context,
+            route_keys: keys.route_keys,
+            indexes: Mutex::new(RequestIndexes::new(counter_start())),
+            pyworkers,
+        }
+    }
+
+    /// Returns the routes that only the SDK and PyWorkers call, for the public address.
+    pub fn router<S>(self: &Arc<Self>) -> Router<S> {
+        Router::new()
+            .route("/api/v0/endptjobs/", get(account::list_endpoints))
+            .route("/api/v0/endptjobs/{id}/", get(account::describe_endpoint))
+            .route("/get_endpoint_workers/", post(account::list_workers))
+            .route(
+                "/vast/{*endpoint_and_route}",
+                get(routes::public_key).post(routes::report),
+            )
+            .route("/worker_status/", post(routes::endpoint_missing))
+            .route("/delete_requests/", post(routes::endpoint_missing))
+            .with_state(self.clone())
     }
 }
 
-/// Where a count starts that has to stay above those of earlier starts. It fits a JSON number in any language.
-fn rising_start() -> u64 {
+/// Returns the first value of a counter that has to stay above its values before a restart.
+///
+/// This is the Unix time in microseconds, which no counter outruns, and which fits a JSON number in
+/// any language.
+fn counter_start() -> u64 {
     unix_ms() * 1000
-}
-
-pub fn router() -> Router<Arc<Gateway>> {
-    Router::new()
-        .route("/api/v0/endptjobs/", get(account::list))
-        .route("/api/v0/endptjobs/{id}/", get(account::describe))
-        .route("/get_endpoint_workers/", post(account::workers))
-        .route(
-            "/vast/{*endpoint_and_route}",
-            get(stock::public_key).post(stock::report),
-        )
-        .route("/worker_status/", post(stock::misdirected))
-        .route("/delete_requests/", post(stock::misdirected))
 }

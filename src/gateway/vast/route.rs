@@ -1,4 +1,7 @@
-//! `/route/` for the SDK, which raises on any refusal. It is told to wait instead, and comes back under the same index.
+//! Answers `/route/` for Vast's SDK.
+//!
+//! The SDK raises an exception on any refusal. So where another client would be refused for lack of
+//! room, the SDK gets a 200 that tells it to wait, and polls again with the same request index.
 
 use std::{
     sync::Arc,
@@ -10,144 +13,183 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde_json::json;
+use tokio::time::sleep;
 
-use super::{VastKeys, indexes::Turn};
+use super::{Vast, indexes::Answer, keys::RouteKeys, pyworker::PyWorker};
 use crate::{
     config::Key,
-    gateway::{Gateway, endpoint::Endpoint, route::Question},
+    gateway::{
+        dispatch::{OnRefusal, RouteCall},
+        endpoints::Endpoint,
+    },
     json::Object,
     protocol::{
         error::{ApiError, Cause},
+        ids::WorkerId,
         route::Ticket,
         secret::Digest,
     },
+    request::RequestInfo,
+    routing::Assignment,
 };
 
-/// The older SDK polls up to 15 s apart.
-const LONGEST_POLL: Duration = Duration::from_secs(16);
+/// The longest time between two polls. The older SDK waits up to 15 s.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(16);
+/// A PyWorker reports the end of a request up to this late, and until then the request counts
+/// against its key. A limit that lifts within this time must not cost the SDK an exception.
+const PYWORKER_REPORT_DELAY: Duration = Duration::from_secs(1);
 
-/// What only the SDK sends.
-pub struct Caller {
-    index: u64,
-    memory: Duration,
+/// The fields of a call to `/route/` that only the SDK sends.
+pub struct SdkFields {
+    /// The index that the request was given by an earlier call, or 0.
+    request_index: u64,
+    /// How long the request has to be remembered for a further call.
+    retention: Duration,
 }
 
-impl Caller {
+/// A 200 response for the SDK.
+pub struct SdkAnswer {
+    pub response: Response,
+    /// Why there is no ticket, if the response tells the SDK to wait.
+    pub refusal: Option<Cause>,
+}
+
+impl SdkFields {
+    /// Reads the fields, or returns `None` if the caller is not the SDK.
     pub fn read(body: &Object) -> Result<Option<Self>, ApiError> {
         let Some(seconds) = body.get::<f64>("replay_timeout", "a number of seconds")? else {
             return Ok(None);
         };
-        let memory = Duration::try_from_secs_f64(seconds.max(0.0))
-            .unwrap_or(Duration::MAX)
-            .max(LONGEST_POLL);
+        let replay_timeout = Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX);
         Ok(Some(Self {
-            index: body.get("request_idx", "a whole number")?.unwrap_or(0),
-            memory,
+            request_index: body.get("request_idx", "a whole number")?.unwrap_or(0),
+            retention: replay_timeout.max(MAX_POLL_INTERVAL),
         }))
     }
 }
 
-impl Gateway {
-    /// The key that a route key for this endpoint stands for.
-    pub(in crate::gateway) fn key_behind(
-        &self,
-        route_key: &str,
-        endpoint: &str,
-    ) -> Option<Arc<Key>> {
-        let key = self.accounts.named(&VastKeys::claimed_by(route_key)?)?;
-        Digest::of(
-            &self
-                .vast
-                .keys
-                .route_key(&key, &self.directory().by_model.get(endpoint)?.name),
-        )
-        .matches(Some(route_key))
-        .then_some(key)
+impl Vast {
+    /// Finds the API key that a route key stands for, if the route key is for the named endpoint.
+    pub fn resolve_route_key(&self, route_key: &str, endpoint_name: &str) -> Option<Arc<Key>> {
+        let key = self
+            .context
+            .api_keys
+            .active_key(&RouteKeys::unverified_key_name(route_key)?)?;
+        let snapshot = self.context.endpoints.snapshot();
+        let endpoint = snapshot.by_model.get(endpoint_name)?;
+        let expected = Digest::of(&self.route_keys.derive(&key, &endpoint.name));
+        expected.matches(Some(route_key)).then_some(key)
     }
 
-    /// Returns the refusal behind a "wait" too, for the metrics.
-    pub(in crate::gateway) async fn answer_sdk(
+    /// Answers one call of the SDK with a ticket, or by telling it to wait.
+    pub async fn answer_route(
         &self,
-        question: &Question<'_>,
-        caller: &Caller,
-    ) -> Result<(Response, Option<Cause>), ApiError> {
-        let (endpoint, mut demand) = (question.endpoint, question.demand());
-        let turn = self.vast.indexes.lock().ask(
-            caller.index,
-            &demand.info.key,
+        call: &RouteCall<'_>,
+        sdk: &SdkFields,
+    ) -> Result<SdkAnswer, ApiError> {
+        let endpoint = call.endpoint;
+        let dispatcher = &self.context.dispatcher;
+        let mut request = dispatcher.slot_request_for(call);
+        let ticket_id = request.info.ticket;
+        let history = self.indexes.lock().begin_call(
+            sdk.request_index,
+            &call.key.name,
             &endpoint.name,
-            caller.memory,
+            sdk.retention,
             Instant::now(),
         );
-        let Turn {
-            index,
-            pause,
-            waited_as,
-            old_ticket,
-            mut tried,
-        } = turn;
-        if let Some((worker, ticket)) = old_ticket {
-            endpoint.with_pool(|pool, _| pool.release(&worker, ticket));
-            self.stock_worker(&endpoint.name, &worker)
-                .inspect(|stock| stock.withdraw(index));
-        }
-        if !pause.is_zero() {
-            tokio::time::sleep(pause).await;
-        }
-        // Any other worker with a free slot is better, and the latest to fail it is the worst.
-        while endpoint.read_pool(|pool, _| !tried.is_empty() && !pool.has_free_worker_but(&tried)) {
-            tried.pop();
-        }
-        demand.tried = tried;
-        waited_as.inspect(|&ticket| endpoint.expect_back(ticket, Duration::ZERO));
+        let index = history.index;
 
-        match self.assign(question, &mut demand, true).await {
-            Ok(assignment) => {
-                let worker = &assignment.worker.id;
-                self.vast
-                    .indexes
-                    .lock()
-                    .answered(index, demand.info.ticket, Some(worker.clone()));
-                let ticket = Ticket {
-                    request_idx: index,
-                    ..self.issue(question, &demand, &assignment)
-                };
-                let ticket = match self
-                    .stock_worker(&endpoint.name, worker)
-                    .filter(|stock| stock.takes_direct_tickets())
-                {
-                    Some(stock) => stock.direct_ticket(ticket, &demand, &self.id).await?,
-                    None => ticket,
-                };
-                Ok((Json(ticket).into_response(), None))
+        if let Some(Answer::Ticket(worker, old_ticket)) = &history.last_answer {
+            endpoint.release(worker, *old_ticket);
+            if let Some(pyworker) = self.pyworker(endpoint, worker) {
+                pyworker.withdraw_ticket(index);
             }
-            Err(refusal)
-                if matches!(
-                    refusal.cause,
-                    Cause::Starting | Cause::NoWorkers | Cause::NoRoom
-                ) =>
-            {
-                self.vast
-                    .indexes
-                    .lock()
-                    .answered(index, demand.info.ticket, None);
-                endpoint.expect_back(demand.info.ticket, LONGEST_POLL);
-                Ok((wait(endpoint, index, &refusal), Some(refusal.cause)))
-            }
-            // A stock worker tells of a request's end up to a second late, which must not cost its caller an exception.
-            Err(refusal)
-                if refusal.cause == Cause::OverLimit
-                    && refusal.retry_after < Some(Duration::from_secs(1)) =>
-            {
-                Ok((wait(endpoint, index, &refusal), Some(refusal.cause)))
-            }
-            Err(refusal) => Err(refusal),
         }
+        if !history.delay.is_zero() {
+            sleep(history.delay).await;
+        }
+        request.tried = workers_to_avoid(endpoint, history.failed_workers);
+        if let Some(Answer::Wait(old_ticket)) = history.last_answer {
+            // The expected retry has come, and this call counts as demand in its place.
+            endpoint.expect_retry(old_ticket, Duration::ZERO);
+        }
+
+        let refusal = match dispatcher
+            .reserve(call, &mut request, OnRefusal::Refund)
+            .await
+        {
+            Ok(assignment) => {
+                let answer = Answer::Ticket(assignment.worker.id.clone(), ticket_id);
+                self.indexes.lock().record_answer(index, answer);
+                let ticket = self
+                    .issue_ticket(call, &request.info, &assignment, index)
+                    .await?;
+                return Ok(SdkAnswer {
+                    response: Json(ticket).into_response(),
+                    refusal: None,
+                });
+            }
+            Err(refusal) => refusal,
+        };
+        match refusal.cause {
+            Cause::Starting | Cause::NoWorkers | Cause::NoRoom => {
+                self.indexes
+                    .lock()
+                    .record_answer(index, Answer::Wait(ticket_id));
+                endpoint.expect_retry(ticket_id, MAX_POLL_INTERVAL);
+            }
+            Cause::OverLimit
+                if refusal
+                    .retry_after
+                    .is_none_or(|wait| wait < PYWORKER_REPORT_DELAY) => {}
+            _ => return Err(refusal),
+        }
+        // The SDK takes any answer with a `url` field for a ticket, even if the field is null.
+        let wait =
+            json!({"endpoint": endpoint.name, "request_idx": index, "status": refusal.message});
+        Ok(SdkAnswer {
+            response: Json(wait).into_response(),
+            refusal: Some(refusal.cause),
+        })
+    }
+
+    /// Makes the ticket for a reserved slot: a PyWorker's own kind if that worker takes direct
+    /// tickets, and otherwise usher's.
+    async fn issue_ticket(
+        &self,
+        call: &RouteCall<'_>,
+        request: &RequestInfo,
+        assignment: &Assignment,
+        index: u64,
+    ) -> Result<Ticket, ApiError> {
+        let ticket = Ticket {
+            request_idx: index,
+            ..self
+                .context
+                .dispatcher
+                .issue_ticket(call, request, assignment)
+        };
+        match self.pyworker(call.endpoint, &assignment.worker.id) {
+            Some(pyworker) if pyworker.takes_direct_tickets() => {
+                pyworker.make_direct_ticket(ticket, request).await
+            }
+            _ => Ok(ticket),
+        }
+    }
+
+    fn pyworker(&self, endpoint: &Endpoint, id: &WorkerId) -> Option<Arc<PyWorker>> {
+        self.pyworkers.get(&endpoint.name)?.get(id)
     }
 }
 
-/// It must have no `url`, not even a null one.
-fn wait(endpoint: &Arc<Endpoint>, index: u64, refusal: &ApiError) -> Response {
-    Json(json!({"endpoint": endpoint.name, "request_idx": index, "status": refusal.message}))
-        .into_response()
+/// Chooses which of the workers that failed a request to keep it away from.
+///
+/// `failed` has the latest failure first. The oldest failures are forgiven until some worker with a
+/// free slot is left.
+fn workers_to_avoid(endpoint: &Endpoint, mut failed: Vec<WorkerId>) -> Vec<WorkerId> {
+    while !failed.is_empty() && !endpoint.read_pool(|pool, _| pool.has_free_worker_but(&failed)) {
+        failed.pop();
+    }
+    failed
 }

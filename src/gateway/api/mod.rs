@@ -1,0 +1,84 @@
+//! The routes on the public address.
+//!
+//! A handler reads its request, calls the component that does the work, and turns the result into HTTP.
+
+mod health;
+mod models;
+mod proxy;
+mod relay;
+mod route;
+mod sidecars;
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::State,
+    response::IntoResponse,
+    routing::{get, post},
+};
+use http::{HeaderMap, Uri, header::CONTENT_TYPE};
+
+use super::Gateway;
+use crate::{
+    http::{request::bearer, server::no_such_route},
+    protocol::{
+        control::{AUTHORITY_PATH, JOIN_PATH},
+        error::ApiError,
+        jwks::KeySet,
+        status::STATUS_PATH,
+    },
+};
+
+pub fn router(gateway: Arc<Gateway>) -> Router {
+    let openapi = (
+        [(CONTENT_TYPE, "application/json")],
+        include_str!("openapi.json"),
+    );
+    proxy::router()
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*model}", get(models::describe))
+        .route("/route/", post(route::route))
+        .route("/route", post(route::route))
+        .route("/w/{worker}/{*route}", post(relay::relay))
+        .route(JOIN_PATH, post(sidecars::join))
+        .route("/workers/{worker}/report", post(sidecars::report))
+        .route("/.well-known/jwks.json", get(trusted_keys))
+        .route("/pubkey/", get(signing_key))
+        .route("/pubkey", get(signing_key))
+        .route(AUTHORITY_PATH, get(authority_certificate))
+        .route("/openapi.json", get(openapi))
+        .route("/healthz", get(health::alive))
+        .route("/readyz", get(health::ready))
+        .route("/readyz/{*endpoint}", get(health::endpoint_ready))
+        .merge(gateway.vast.router())
+        .fallback(unknown_route)
+        .with_state(gateway)
+}
+
+/// Finds the API key of a call to the proxy. Anthropic's SDKs send it in a header of their own.
+fn api_key(headers: &HeaderMap) -> Option<&str> {
+    bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
+}
+
+async fn trusted_keys(State(gateway): State<Arc<Gateway>>) -> Json<Arc<KeySet>> {
+    Json(gateway.signing_keys.trusted())
+}
+
+async fn signing_key(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
+    let pem = gateway.signing_keys.public_pem();
+    ([(CONTENT_TYPE, "text/plain; charset=utf-8")], pem)
+}
+
+async fn authority_certificate(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
+    let pem = gateway.sidecars.authority.pem.clone();
+    ([(CONTENT_TYPE, "application/x-pem-file")], pem)
+}
+
+async fn unknown_route(uri: Uri) -> ApiError {
+    let hint = match uri.path() {
+        "/metrics" | STATUS_PATH => "that is on the admin address (admin_listen)",
+        _ => "OpenAI clients need a base URL that ends in /v1, and /route/ gives out tickets",
+    };
+    no_such_route(uri.path(), hint)
+}

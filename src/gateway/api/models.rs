@@ -1,0 +1,38 @@
+//! `GET /v1/models`: the endpoints and models that a key may ask for, in OpenAI's shape.
+
+use std::sync::Arc;
+
+use axum::{Json, extract::State};
+use http::HeaderMap;
+use serde_json::{Value, json};
+
+use super::api_key;
+use crate::{gateway::Gateway, http::request::Named, protocol::error::ApiError};
+
+pub async fn list(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, ApiError> {
+    let key = gateway.api_keys.authenticate(api_key(&headers))?;
+    let snapshot = gateway.endpoints.snapshot();
+    let models: Value = snapshot
+        .names_for(&key)
+        .into_iter()
+        .map(model_object)
+        .collect();
+    Ok(Json(json!({"object": "list", "data": models})))
+}
+
+pub async fn describe(
+    State(gateway): State<Arc<Gateway>>,
+    Named(name): Named,
+    headers: HeaderMap,
+) -> Result<Json<Value>, ApiError> {
+    let key = gateway.api_keys.authenticate(api_key(&headers))?;
+    gateway.endpoints.snapshot().endpoint_for(&name, &key)?;
+    Ok(Json(model_object(&name)))
+}
+
+fn model_object(name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": 0, "owned_by": "usher"})
+}

@@ -1,0 +1,53 @@
+//! `POST /w/WORKER/…`: takes a client's ticketed request to a worker that the client cannot reach.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension,
+    extract::{Request, State},
+    response::Response,
+};
+
+use crate::{
+    gateway::Gateway,
+    http::request::{Caller, bearer, read_body},
+    protocol::error::{ApiError, Cause},
+    ticket::{Claims, TicketError},
+};
+
+pub async fn relay(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let (worker_id, route) = split_path(head.uri.path());
+    let wrong_worker = || Cause::InvalidTicket.because(TicketError::WrongWorker.to_string());
+    let signing_keys = &gateway.signing_keys;
+    let worker = gateway.registry.get(worker_id).ok_or_else(wrong_worker)?;
+    let auth = worker
+        .relay_auth(signing_keys.trusted())
+        .ok_or_else(wrong_worker)?;
+
+    let max_body = worker.endpoint.settings().terms.max_body;
+    let body = read_body(body, max_body).await;
+    let now = signing_keys.now_seconds();
+    let (request, claims) = auth.admit(route, bearer(&head.headers), body, now)?;
+    let claims = claims.ok_or_else(wrong_worker)?;
+
+    // The client's ticket was made out to this relay, and is now spent. A sidecar gets the same
+    // claims made out to itself, so it needs no second way in and its report matches the ledger.
+    let sign_ticket = || {
+        signing_keys.sign(&Claims {
+            aud: worker.spec.id.as_str().into(),
+            ..claims
+        })
+    };
+    worker.send(request, &caller, sign_ticket).await
+}
+
+/// Splits `/w/WORKER/generate` into `WORKER` and `/generate`.
+fn split_path(path: &str) -> (&str, &str) {
+    let rest = path.strip_prefix("/w/").unwrap_or_default();
+    rest.split_at(rest.find('/').unwrap_or(rest.len()))
+}

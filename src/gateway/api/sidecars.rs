@@ -1,0 +1,72 @@
+//! The routes at which sidecars join and report.
+
+use std::sync::Arc;
+
+use axum::{
+    Extension, Json,
+    body::Body,
+    extract::{Request, State},
+};
+use http::HeaderMap;
+use serde::de::DeserializeOwned;
+
+use crate::{
+    gateway::Gateway,
+    http::request::{Caller, bearer, read_body},
+    json::Object,
+    protocol::{
+        control::{JoinResponse, MAX_REPORT, PROTOCOL, ReportResponse, speaks},
+        error::{ApiError, Cause},
+    },
+    text::excerpt,
+};
+
+/// The largest join request in bytes. It is small because it is read before its token is checked.
+const MAX_JOIN: usize = 16 << 10;
+
+/// Handles `POST /workers/join`.
+pub async fn join(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<JoinResponse>, ApiError> {
+    let body = Object::parse(read_body(body, MAX_JOIN).await?)?;
+    // The version is checked first, since the other fields may have changed with it.
+    if let Some(protocol) = body.peek("protocol")
+        && !speaks(protocol)
+    {
+        return Err(Cause::InvalidRequest.because(format!(
+            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL}; upgrade the older \
+             one"
+        )));
+    }
+    let request = decode(&body.into_bytes())?;
+    let snapshot = gateway.endpoints.snapshot();
+    let response = gateway
+        .sidecars
+        .join(&snapshot, request, bearer(&headers), caller.peer);
+    Ok(Json(response.await?))
+}
+
+/// Handles `POST /workers/ID/report`.
+pub async fn report(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+) -> Result<Json<ReportResponse>, ApiError> {
+    let (head, body) = request.into_parts();
+    let worker_id = head.uri.path().split('/').nth(2).unwrap_or_default();
+    // The secret is checked first, so that a stranger's body takes no memory.
+    let worker = gateway
+        .sidecars
+        .authenticate(worker_id, bearer(&head.headers))?;
+    let report = decode(&read_body(body, MAX_REPORT).await?)?;
+    Ok(Json(gateway.sidecars.report(&worker, &report)?))
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+    serde_json::from_slice(body).map_err(|error| {
+        let detail = excerpt(&error.to_string(), 200);
+        Cause::InvalidRequest.because(format!("this is not a sidecar's message: {detail}"))
+    })
+}

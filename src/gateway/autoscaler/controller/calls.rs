@@ -1,0 +1,156 @@
+//! A controller's calls to its providers, and the launch records that go with them.
+//!
+//! A launch is recorded in the store before it is started, and the record is deleted only after the
+//! provider has confirmed that the worker is gone. So whenever the gateway dies, the next one knows
+//! which workers to look for.
+
+use std::{sync::Arc, time::Instant};
+
+use tokio::time::timeout;
+
+use super::{Controller, ProviderEntry};
+use crate::{
+    gateway::workers::LAUNCH_TOKEN_PREFIX,
+    http::unix_ms,
+    protocol::{ids::LaunchId, secret::Secret},
+    provider::{LaunchSpec, Provider},
+    scaling::CallFailure,
+    store::LaunchRecord,
+};
+
+/// What a provider is asked to do with a launch.
+pub(super) enum ProviderCall {
+    Start(Start),
+    Resume,
+    Suspend,
+    Stop,
+}
+
+/// What a start needs beyond the launch's id.
+pub(super) struct Start {
+    /// The index of the launch's group in the plan.
+    pub group: usize,
+    /// The launch's GPUs, or `None` if too few were free.
+    pub gpus: Option<Vec<String>>,
+}
+
+impl Controller {
+    /// Makes one call to a provider, and gives the scaler the result with its secrets hidden.
+    pub(super) async fn call_provider(
+        self: Arc<Self>,
+        provider_index: usize,
+        id: LaunchId,
+        call: ProviderCall,
+    ) {
+        let _permit = self.call_permits.acquire().await;
+        self.wait_until_leading().await;
+        let ProviderEntry {
+            provider,
+            call_timeout,
+            ..
+        } = &self.providers[provider_index];
+        let redact = |text: &str| self.redactor.line(text);
+        let result = match timeout(*call_timeout, self.perform(&**provider, &id, call)).await {
+            Ok(Ok(output)) => Ok(self.redactor.last_lines(&output)),
+            Ok(Err(CallFailure::Refused(reason))) => Err(CallFailure::Refused(redact(&reason))),
+            Ok(Err(CallFailure::InDoubt(reason))) => Err(CallFailure::InDoubt(redact(&reason))),
+            Err(_) => Err(CallFailure::InDoubt(format!(
+                "its provider did not answer within call_timeout ({call_timeout:?})"
+            ))),
+        };
+        self.scaler.lock().answered(&id, result, Instant::now());
+    }
+
+    /// Removes the last traces of a launch that is gone: its token, its worker and its record.
+    pub(super) async fn delete_record(self: Arc<Self>, id: LaunchId) {
+        self.context.launch_tokens.revoke(&id);
+        // If this fails, the next controller finds that the launch is gone, and deletes it again.
+        if let Err(error) = self.context.store.forget(&id, self.plan.epoch).await {
+            tracing::warn!("cannot remove {id} from the state: {error:#}");
+        }
+    }
+
+    /// Makes the call. A stop returns the worker's last output, and the other calls an empty string.
+    async fn perform(
+        &self,
+        provider: &dyn Provider,
+        id: &LaunchId,
+        call: ProviderCall,
+    ) -> Result<String, CallFailure> {
+        match call {
+            ProviderCall::Start(start) => self.start(provider, id, start).await?,
+            ProviderCall::Resume => provider.resume(id).await?,
+            ProviderCall::Suspend => {
+                provider.suspend(id).await?;
+                self.context.launch_tokens.remove_suspended(id);
+            }
+            ProviderCall::Stop => return provider.stop(id).await,
+        }
+        Ok(String::new())
+    }
+
+    async fn start(
+        &self,
+        provider: &dyn Provider,
+        id: &LaunchId,
+        start: Start,
+    ) -> Result<(), CallFailure> {
+        let Some(gpus) = start.gpus else {
+            return Err(CallFailure::Refused("other workers have its GPUs".into()));
+        };
+        let starting = async {
+            let spec = self.record_launch(id, start.group, gpus).await?;
+            // The write may have taken longer than the lease.
+            self.wait_until_leading().await;
+            provider.start(&spec).await
+        };
+        match self.stopping_all.run_until_cancelled(starting).await {
+            Some(result) => result,
+            None => Err(CallFailure::InDoubt("the gateway is stopping".into())),
+        }
+    }
+
+    /// Makes a launch's token and stores its record. Returns what the provider needs to start it.
+    async fn record_launch(
+        &self,
+        id: &LaunchId,
+        group_index: usize,
+        gpus: Vec<String>,
+    ) -> Result<LaunchSpec, CallFailure> {
+        let group = &self.plan.settings.groups[group_index];
+        let group_plan = &self.plan.groups[group_index];
+        let token = Secret::from_random(LAUNCH_TOKEN_PREFIX, rand::random());
+        let record = LaunchRecord {
+            id: id.clone(),
+            endpoint: self.plan.endpoint.clone(),
+            site: group.site.clone(),
+            credential: token.digest(),
+            price: group.price,
+            gpus: gpus.clone(),
+            revision: group_plan.revision.clone(),
+        };
+        let unix_seconds = (unix_ms() / 1000).cast_signed();
+        if let Err(error) = self
+            .context
+            .store
+            .record(&record, unix_seconds, self.plan.epoch)
+            .await
+        {
+            let reason = format!("the launch cannot be recorded in the state: {error:#}");
+            return Err(CallFailure::Refused(reason));
+        }
+        self.context.launch_tokens.add(&record);
+
+        Ok(LaunchSpec {
+            id: id.clone(),
+            endpoint: self.plan.endpoint.clone(),
+            group: group.clone(),
+            gateway: group_plan.gateway_url.clone(),
+            other_gateways: self.context.cluster.peer_urls(),
+            credential: token,
+            gpus,
+            relay: group_plan.relay,
+            benchmark: self.plan.settings.benchmark,
+        })
+    }
+}

@@ -1,0 +1,286 @@
+//! Runs one endpoint's scaler: gives it the state of the pool and the providers' answers, and
+//! carries out its orders.
+//!
+//! Routing never waits for a provider. It only takes the scaler's lock, which is never held across
+//! a call.
+
+mod calls;
+mod setup;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::{
+    sync::Semaphore,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use self::calls::{ProviderCall, Start};
+use super::{gpus::GpuAllocator, plan::Plan, redactor::Redactor};
+use crate::{
+    config::ProviderConfig,
+    gateway::{
+        cluster::{Cluster, Leadership},
+        endpoints::{Endpoint, Endpoints},
+        ticks::every,
+        workers::LaunchTokens,
+    },
+    provider::Provider,
+    routing::Pool,
+    scaling::{Call, Order, PoolSnapshot, STEP, Scaler},
+    store::Store,
+};
+
+/// How long a stopping gateway waits for its providers to stop the workers, after those have drained.
+const FINAL_STOPS_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the provider calls under way may still take when another controller takes over.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Makes the provider that a group's config describes.
+pub type ProviderFactory =
+    Box<dyn Fn(&ProviderConfig) -> anyhow::Result<Arc<dyn Provider>> + Send + Sync>;
+
+/// What all controllers use of the rest of the gateway.
+pub struct Context {
+    pub endpoints: Arc<Endpoints>,
+    pub cluster: Arc<Cluster>,
+    pub launch_tokens: Arc<LaunchTokens>,
+    pub store: Store,
+    /// The store's random id, which marks the workers launched from it as its own.
+    pub store_id: String,
+    pub make_provider: ProviderFactory,
+}
+
+/// The scaler of one endpoint, with the providers that carry out its orders.
+pub struct Controller {
+    pub plan: Plan,
+    pub scaler: Arc<Mutex<Scaler>>,
+    context: Arc<Context>,
+    /// The providers of the groups and of the adopted launches. The scaler names one by its index.
+    providers: Vec<ProviderEntry>,
+    gpus: Arc<GpuAllocator>,
+    redactor: Redactor,
+    /// Bounds the provider calls that run at once.
+    call_permits: Semaphore,
+    /// Cancelled when the gateway is stopping and no other gateway will take over the workers.
+    shutdown: CancellationToken,
+    /// Cancelled during a shutdown once the scaler has been told to stop all workers. It aborts the
+    /// starts that are under way.
+    stopping_all: CancellationToken,
+    /// Cancelled when the controller is to end and leave its workers to another controller.
+    handover: CancellationToken,
+}
+
+struct ProviderEntry {
+    config: ProviderConfig,
+    provider: Arc<dyn Provider>,
+    call_timeout: Duration,
+}
+
+impl Controller {
+    /// Scales the endpoint until [`Self::hand_over`] or [`Self::shut_down`] has taken effect.
+    pub async fn run(self: Arc<Self>) {
+        let mut calls = JoinSet::new();
+        let listings = (0..self.providers.len()).map(|index| self.keep_listing(index));
+        tokio::select! {
+            () = self.keep_stepping(&mut calls) => {}
+            _ = join_all(listings) => {}
+            () = self.shutdown_deadline() => {}
+            () = self.handover.cancelled() => {}
+        }
+        // A gateway that no longer leads aborts its calls, which could undo the new leader's work.
+        if self.handover.is_cancelled() && self.is_leading() {
+            let _ = timeout(HANDOVER_TIMEOUT, calls.join_all()).await;
+        }
+    }
+
+    /// Makes the controller end soon, and leave its workers running.
+    pub fn hand_over(&self) {
+        self.handover.cancel();
+    }
+
+    /// Makes the controller end. With `stop_on_exit`, it first stops its workers.
+    pub fn shut_down(&self) {
+        self.shutdown.cancel();
+    }
+
+    /// Tells whether the leadership for which this controller was made still holds.
+    ///
+    /// This goes by the clock, so a leader that was frozen finds that its lease has run out before
+    /// it has heard anything from the store.
+    pub fn is_leading(&self) -> bool {
+        self.may_act_under(self.context.cluster.leadership())
+    }
+
+    /// Returns the controller's endpoint, or `None` if that has left the config.
+    pub fn endpoint(&self) -> Option<Arc<Endpoint>> {
+        self.context.endpoints.get(&self.plan.endpoint)
+    }
+
+    fn may_act_under(&self, leadership: Option<Leadership>) -> bool {
+        leadership.is_some_and(|leadership| {
+            leadership.epoch() == self.plan.epoch && leadership.is_valid_at(Instant::now())
+        })
+    }
+
+    async fn wait_until_leading(&self) {
+        let mut leadership = self.context.cluster.subscribe();
+        // The wait cannot fail, because `context` keeps the channel's sender alive.
+        let _ = leadership
+            .wait_for(|leadership| self.may_act_under(*leadership))
+            .await;
+    }
+
+    /// Returns when a shutdown has had all the time that stopping the workers may take.
+    async fn shutdown_deadline(&self) {
+        self.shutdown.cancelled().await;
+        let settings = &self.plan.settings;
+        if settings.stop_on_exit {
+            let queue_time = self
+                .endpoint()
+                .map(|endpoint| endpoint.settings().terms.max_queue_time);
+            sleep(queue_time.unwrap_or_default() + settings.drain_timeout + FINAL_STOPS_TIMEOUT)
+                .await;
+        }
+    }
+
+    /// Steps the scaler and carries out its orders. Returns when a shutdown has stopped all workers.
+    async fn keep_stepping(self: &Arc<Self>, calls: &mut JoinSet<()>) {
+        // Requests from before this controller must not wake the pool, unless they still wait.
+        let earlier_requests = snapshot_of(self.endpoint().as_deref()).traffic.asked;
+        let mut has_listed_after_last_stop = false;
+        let mut ticks = every(STEP);
+        loop {
+            ticks.tick().await;
+            self.wait_until_leading().await;
+            while calls.try_join_next().is_some() {}
+
+            let endpoint = self.endpoint();
+            for order in self.step(endpoint.as_deref(), earlier_requests) {
+                self.carry_out(order, endpoint.as_deref(), calls);
+            }
+
+            if self.stopping_all.is_cancelled() && self.scaler.lock().is_empty() {
+                while calls.join_next().await.is_some() {}
+                if has_listed_after_last_stop {
+                    return;
+                }
+                // One more listing shows any worker that an aborted start has left behind.
+                join_all((0..self.providers.len()).map(|index| self.list(index))).await;
+                has_listed_after_last_stop = true;
+            }
+        }
+    }
+
+    fn step(&self, endpoint: Option<&Endpoint>, earlier_requests: u64) -> Vec<Order> {
+        let mut snapshot = snapshot_of(endpoint);
+        snapshot.traffic.asked = snapshot.traffic.asked.wrapping_sub(earlier_requests);
+        let queued = endpoint.map_or(0, |endpoint| {
+            endpoint.read_pool(|pool, _| pool.queue_depth())
+        });
+
+        let settings = &self.plan.settings;
+        let mut scaler = self.scaler.lock();
+        // A shutdown first lets the waiting requests get their workers.
+        if self.shutdown.is_cancelled() && settings.stop_on_exit && queued == 0 {
+            scaler.close();
+            self.stopping_all.cancel();
+        }
+        scaler.set_gpu_room(
+            settings
+                .groups
+                .iter()
+                .map(|group| self.gpus.room_for(group)),
+        );
+        scaler.step(snapshot, Instant::now())
+    }
+
+    /// Carries out one order. GPUs change hands here and not in the spawned tasks, because the next
+    /// order or step may need the same GPUs.
+    fn carry_out(
+        self: &Arc<Self>,
+        order: Order,
+        endpoint: Option<&Endpoint>,
+        calls: &mut JoinSet<()>,
+    ) {
+        let name = &self.plan.endpoint;
+        match order {
+            Order::Call {
+                call,
+                id,
+                site,
+                group,
+            } => {
+                let call = match (call, group) {
+                    (Call::Start, Some(group)) => ProviderCall::Start(Start {
+                        group,
+                        gpus: self
+                            .gpus
+                            .allocate(&self.plan.settings.groups[group], &id, name),
+                    }),
+                    (Call::Resume, _) => ProviderCall::Resume,
+                    (Call::Suspend, _) => ProviderCall::Suspend,
+                    // A launch whose group has left the config cannot be started.
+                    (Call::Stop, _) | (Call::Start, None) => ProviderCall::Stop,
+                };
+                calls.spawn(self.clone().call_provider(site, id, call));
+            }
+            Order::Forget(id) => {
+                self.gpus.free(&id);
+                calls.spawn(self.clone().delete_record(id));
+            }
+            Order::Retire(worker, retired) => {
+                if let Some(endpoint) = endpoint {
+                    endpoint.set_retired(&worker, retired);
+                }
+            }
+            Order::Log { text, is_warning } => {
+                if is_warning {
+                    tracing::warn!(endpoint = &**name, "{text}");
+                } else {
+                    tracing::info!(endpoint = &**name, "{text}");
+                }
+            }
+        }
+    }
+
+    async fn keep_listing(&self, provider_index: usize) {
+        loop {
+            self.list(provider_index).await;
+            sleep(self.providers[provider_index].provider.list_interval()).await;
+        }
+    }
+
+    /// Asks one provider which workers it has, and tells the scaler.
+    async fn list(&self, provider_index: usize) {
+        let ProviderEntry {
+            provider,
+            call_timeout,
+            ..
+        } = &self.providers[provider_index];
+        let asked_at = Instant::now();
+        let list = match timeout(*call_timeout, provider.list()).await {
+            Ok(list) => list.map_err(|failure| self.redactor.line(&failure.to_string())),
+            Err(_) => Err(format!(
+                "there was no list within call_timeout ({call_timeout:?})"
+            )),
+        };
+        self.scaler
+            .lock()
+            .listed(provider_index, list, asked_at, Instant::now());
+    }
+}
+
+/// Describes an endpoint's pool. An endpoint that has left the config has an empty one.
+fn snapshot_of(endpoint: Option<&Endpoint>) -> PoolSnapshot {
+    match endpoint {
+        Some(endpoint) => endpoint.pool_snapshot(),
+        None => Pool::<()>::new(Default::default()).census(),
+    }
+}

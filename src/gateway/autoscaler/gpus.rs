@@ -1,0 +1,109 @@
+//! Hands out the GPUs that groups list, so that no two launched workers get the same one.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+
+use crate::{config::Group, protocol::ids::LaunchId};
+
+/// The GPUs that are in use, by their names in the config. All endpoints share one allocator,
+/// because their groups may list the same GPUs.
+#[derive(Default)]
+pub struct GpuAllocator(Mutex<HashMap<String, Holder>>);
+
+/// The launch that uses a GPU.
+struct Holder {
+    launch: LaunchId,
+    endpoint: Arc<str>,
+}
+
+impl GpuAllocator {
+    /// Returns how many more workers of a group its free GPUs can serve. A group that lists no GPUs
+    /// has no such limit.
+    pub fn room_for(&self, group: &Group) -> u32 {
+        if group.gpus.is_empty() {
+            return u32::MAX;
+        }
+        let in_use = self.0.lock();
+        let free = group.gpus.iter().filter(|gpu| !in_use.contains_key(*gpu));
+        free.count() as u32 / group.gpus_per_worker
+    }
+
+    /// Takes the GPUs for one worker of a group, or returns `None` if too few are free.
+    pub fn allocate(
+        &self,
+        group: &Group,
+        launch: &LaunchId,
+        endpoint: &Arc<str>,
+    ) -> Option<Vec<String>> {
+        let wanted = group.gpus.len().min(group.gpus_per_worker as usize);
+        let mut in_use = self.0.lock();
+        let free = group.gpus.iter().filter(|gpu| !in_use.contains_key(*gpu));
+        let gpus: Vec<_> = free.take(wanted).cloned().collect();
+        if gpus.len() < wanted {
+            return None;
+        }
+        mark_in_use(&mut in_use, &gpus, launch, endpoint);
+        Some(gpus)
+    }
+
+    /// Records the GPUs of a launch that is already running.
+    pub fn adopt(&self, gpus: &[String], launch: &LaunchId, endpoint: &Arc<str>) {
+        mark_in_use(&mut self.0.lock(), gpus, launch, endpoint);
+    }
+
+    /// Frees the GPUs of one launch.
+    pub fn free(&self, launch: &LaunchId) {
+        self.0.lock().retain(|_, holder| holder.launch != *launch);
+    }
+
+    /// Frees the GPUs of all launches of an endpoint, before they are adopted again from their records.
+    pub fn free_endpoint(&self, endpoint: &str) {
+        self.0
+            .lock()
+            .retain(|_, holder| *holder.endpoint != *endpoint);
+    }
+}
+
+fn mark_in_use(
+    in_use: &mut HashMap<String, Holder>,
+    gpus: &[String],
+    launch: &LaunchId,
+    endpoint: &Arc<str>,
+) {
+    for gpu in gpus {
+        let holder = Holder {
+            launch: launch.clone(),
+            endpoint: endpoint.clone(),
+        };
+        in_use.insert(gpu.clone(), holder);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::ProviderConfig;
+
+    #[test]
+    fn a_gpu_goes_to_one_launch_at_a_time_across_endpoints() {
+        let mut group = Group::new("pair".into(), ProviderConfig::Process, 4);
+        group.gpus = ["0", "1", "2"].map(String::from).into();
+        group.gpus_per_worker = 2;
+        let [first, second] = ["first", "second"].map(|id| id.parse::<LaunchId>().unwrap());
+        let gpus = GpuAllocator::default();
+
+        assert_eq!(
+            gpus.allocate(&group, &first, &"chat".into()).unwrap(),
+            ["0", "1"]
+        );
+        assert_eq!(gpus.room_for(&group), 0);
+        assert_eq!(gpus.allocate(&group, &second, &"code".into()), None);
+
+        gpus.free(&first);
+        assert_eq!(
+            gpus.allocate(&group, &second, &"code".into()).unwrap(),
+            ["0", "1"]
+        );
+    }
+}

@@ -1,0 +1,214 @@
+//! Starts and stops workers as the scalers order, while this gateway has the right to.
+//!
+//! Each endpoint with groups or launched workers has a [`Controller`], which runs its scaler. A
+//! restart, a change of leader and a reload that affects the scaler are all handled alike: the old
+//! controller ends and leaves its workers running, and a new one adopts them from the store's records.
+
+mod controller;
+mod gpus;
+mod plan;
+mod redactor;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::{sync::watch, task::JoinHandle, time::sleep};
+use tokio_util::sync::CancellationToken;
+
+use self::{controller::Controller, gpus::GpuAllocator, plan::Plan};
+pub use self::{
+    controller::{Context, ProviderFactory},
+    plan::GatewayAddress,
+};
+use super::{cluster::Leadership, endpoints::ConfigSnapshot, store_errors::StoreErrors};
+use crate::scaling::STEP;
+
+/// How long a stopping leader waits before it leaves its workers to a standby. Gateways are often
+/// stopped together, and by then a standby that is stopping too has said so in a heartbeat.
+const STANDBY_CONFIRMATION: Duration = Duration::from_millis(2500);
+
+/// Keeps the right controllers running.
+pub struct Autoscaler {
+    context: Arc<Context>,
+    address: GatewayAddress,
+    store_errors: Arc<StoreErrors>,
+    gpus: Arc<GpuAllocator>,
+    config: watch::Receiver<Arc<ConfigSnapshot>>,
+    leadership: watch::Receiver<Option<Leadership>>,
+    /// The controllers by their endpoint's name.
+    controllers: BTreeMap<Arc<str>, RunningController>,
+    /// What the controllers were last made to match, or `None` if that failed or they are not wanted.
+    reconciled: Option<Reconciled>,
+}
+
+struct RunningController {
+    controller: Arc<Controller>,
+    /// The controller's task, once it has been spawned.
+    task: Option<JoinHandle<()>>,
+}
+
+struct Reconciled {
+    snapshot: Arc<ConfigSnapshot>,
+    epoch: Option<i64>,
+}
+
+impl Autoscaler {
+    /// Makes the controllers that are needed now. They do nothing until [`Self::run`].
+    pub async fn new(
+        context: Context,
+        address: GatewayAddress,
+        store_errors: Arc<StoreErrors>,
+    ) -> anyhow::Result<Self> {
+        let mut autoscaler = Self {
+            config: context.endpoints.subscribe(),
+            leadership: context.cluster.subscribe(),
+            context: Arc::new(context),
+            address,
+            store_errors,
+            gpus: Arc::default(),
+            controllers: BTreeMap::new(),
+            reconciled: None,
+        };
+        autoscaler.reconcile().await?;
+        Ok(autoscaler)
+    }
+
+    /// Follows the config and the leadership until `stop`, and then ends the controllers.
+    ///
+    /// This returns once the launched workers have been stopped, or left to another gateway.
+    pub async fn run(mut self, stop: CancellationToken) {
+        let mut has_failed = false;
+        loop {
+            for running in self.controllers.values_mut() {
+                running
+                    .task
+                    .get_or_insert_with(|| tokio::spawn(running.controller.clone().run()));
+            }
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => break,
+                Ok(()) = self.config.changed() => {}
+                Ok(()) = self.leadership.changed() => {}
+                () = sleep(STEP), if has_failed => {}
+            }
+            let result = self.reconcile().await;
+            has_failed = result.is_err();
+            self.store_errors
+                .record("take over the launched workers", result);
+        }
+        self.shut_down().await;
+    }
+
+    async fn shut_down(self) {
+        let cluster = &self.context.cluster;
+        if !self.controllers.is_empty() && cluster.has_standby() {
+            sleep(STANDBY_CONFIRMATION).await;
+        }
+        let has_standby = cluster.has_standby();
+        for RunningController { controller, .. } in self.controllers.values() {
+            if has_standby || !controller.is_leading() {
+                controller.hand_over();
+            } else {
+                controller.shut_down();
+            }
+        }
+        join_all(
+            self.controllers
+                .into_values()
+                .filter_map(|running| running.task),
+        )
+        .await;
+
+        let left = self.context.launch_tokens.len();
+        if left > 0 && !has_standby {
+            tracing::warn!(
+                "{left} launched worker(s) are left; the next gateway to start adopts them"
+            );
+        }
+    }
+
+    /// Ends the controllers that no longer fit the config or the leadership, and makes the missing ones.
+    async fn reconcile(&mut self) -> anyhow::Result<()> {
+        let snapshot = self.config.borrow_and_update().clone();
+        let leadership = *self.leadership.borrow_and_update();
+        let Some(epoch) = leadership.map(Leadership::epoch) else {
+            self.reconciled = None;
+            self.end_controllers(|_| true).await;
+            return Ok(());
+        };
+        if let Some(reconciled) = &self.reconciled
+            && Arc::ptr_eq(&reconciled.snapshot, &snapshot)
+            && reconciled.epoch == epoch
+        {
+            return Ok(());
+        }
+        self.reconciled = None;
+
+        let address = self.address.clone();
+        let plan_for = |endpoint: &str| Plan::new(&snapshot.config, endpoint, &address, epoch);
+        self.end_controllers(|controller| controller.plan != plan_for(&controller.plan.endpoint))
+            .await;
+
+        // An endpoint that has launch records but no groups gets a controller too, to stop them.
+        let records = self.context.store.intents().await?;
+        let endpoints = snapshot.config.endpoints.iter();
+        let with_groups = endpoints.filter(|endpoint| !endpoint.scaling.groups.is_empty());
+        let with_records = records.iter().map(|record| &record.endpoint);
+        for name in with_groups
+            .map(|endpoint| &endpoint.name)
+            .chain(with_records)
+        {
+            if !self.controllers.contains_key(name) {
+                let controller = Controller::new(
+                    self.context.clone(),
+                    self.gpus.clone(),
+                    plan_for(name),
+                    &records,
+                )?;
+                let running = RunningController {
+                    controller: Arc::new(controller),
+                    task: None,
+                };
+                self.controllers.insert(name.clone(), running);
+            }
+        }
+        for (name, endpoint) in &snapshot.endpoints {
+            let scaler = self
+                .controllers
+                .get(name)
+                .map(|running| running.controller.scaler.clone());
+            endpoint.scaling.set_local_scaler(scaler);
+        }
+        self.reconciled = Some(Reconciled { snapshot, epoch });
+        Ok(())
+    }
+
+    /// Ends the chosen controllers, and leaves their workers running.
+    async fn end_controllers(&mut self, is_chosen: impl Fn(&Controller) -> bool) {
+        let chosen: Vec<_> = self
+            .controllers
+            .extract_if(.., |_, running| is_chosen(&running.controller))
+            .map(|(_, running)| running)
+            .collect();
+        join_all(chosen.into_iter().map(RunningController::end)).await;
+    }
+}
+
+impl RunningController {
+    async fn end(self) {
+        self.controller.hand_over();
+        if let Some(task) = self.task {
+            let _ = task.await;
+        }
+        let Some(endpoint) = self.controller.endpoint() else {
+            return;
+        };
+        endpoint.scaling.set_local_scaler(None);
+        // The next controller decides anew which workers to release.
+        for worker in endpoint.pool_snapshot().workers {
+            if worker.retired {
+                endpoint.set_retired(&worker.id, false);
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Works out from the config how one endpoint's workers are to be launched.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use crate::{
+    config::{Config, Group, ProviderConfig, Scaling},
+    protocol::base_url::BaseUrl,
+};
+
+/// Where this gateway is, as far as its launched workers are concerned.
+#[derive(Clone)]
+pub struct GatewayAddress {
+    /// The address that the public listener is bound to.
+    pub listen: SocketAddr,
+    /// The gateway's URL on its own machine, without TLS.
+    pub local_url: BaseUrl,
+    /// Whether other gateways share the store.
+    pub is_one_of_several: bool,
+}
+
+/// Everything that a controller is made for. When the plan changes, the controller is replaced.
+#[derive(PartialEq)]
+pub struct Plan {
+    /// The name of the endpoint.
+    pub endpoint: Arc<str>,
+    pub settings: Scaling,
+    /// One entry for each group in `settings`, in the same order.
+    pub groups: Vec<GroupPlan>,
+    /// The epoch of the leadership lease, or `None` if the store is not shared.
+    pub epoch: Option<i64>,
+}
+
+/// What is derived for one group.
+#[derive(PartialEq)]
+pub struct GroupPlan {
+    /// The URL at which the group's workers join.
+    pub gateway_url: BaseUrl,
+    /// Whether clients reach the group's workers only through the gateway.
+    pub relay: bool,
+    /// A digest of the workers' definition. A worker that was launched with another is replaced.
+    pub revision: String,
+}
+
+impl Plan {
+    /// Makes the plan of an endpoint. An endpoint that has left the config gets a plan with no
+    /// groups, so that its workers are stopped.
+    pub fn new(
+        config: &Config,
+        endpoint: &str,
+        address: &GatewayAddress,
+        epoch: Option<i64>,
+    ) -> Self {
+        let configured = config
+            .endpoints
+            .iter()
+            .find(|candidate| *candidate.name == *endpoint);
+        let settings = configured
+            .map(|endpoint| endpoint.scaling.clone())
+            .unwrap_or_default();
+        let groups = settings.groups.iter();
+        Self {
+            endpoint: endpoint.into(),
+            groups: groups
+                .map(|group| GroupPlan::new(group, config, address))
+                .collect(),
+            settings,
+            epoch,
+        }
+    }
+}
+
+impl GroupPlan {
+    fn new(group: &Group, config: &Config, address: &GatewayAddress) -> Self {
+        let template = &group.recipe;
+        // A hook may start its workers on any machine, so they need an address that is not local.
+        let remote_url = match group.site {
+            ProviderConfig::Hook(_) => config.public_url.as_ref().or(config.advertise.as_ref()),
+            _ => None,
+        };
+        let gateway_url = template
+            .gateway_url
+            .as_ref()
+            .or(remote_url)
+            .unwrap_or(&address.local_url);
+
+        // Clients on other machines can reach neither this machine's loopback address nor a
+        // container's own network, so workers there are relayed.
+        let is_on_loopback = gateway_url.ip().is_some_and(|ip| ip.is_loopback());
+        let has_remote_clients = !address.listen.ip().is_loopback() || config.public_url.is_some();
+        let needs_relay = (is_on_loopback && has_remote_clients) || template.network.is_some();
+        let relay = template.relay.unwrap_or(needs_relay);
+
+        // Among several gateways a worker finds the others by itself. The URL is then left out of
+        // the revision, or each new leader would replace every worker.
+        let url_in_revision = (!address.is_one_of_several).then_some(gateway_url);
+        Self {
+            revision: group.revision(url_in_revision, relay),
+            gateway_url: gateway_url.clone(),
+            relay,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(listen: &str, is_one_of_several: bool) -> GroupPlan {
+        let listen: SocketAddr = listen.parse().unwrap();
+        let address = GatewayAddress {
+            listen,
+            local_url: SocketAddr::from(([127, 0, 0, 1], listen.port())).into(),
+            is_one_of_several,
+        };
+        let group = Group::new("local".into(), ProviderConfig::Process, 1);
+        GroupPlan::new(&group, &Config::default(), &address)
+    }
+
+    #[test]
+    fn local_workers_are_relayed_only_if_clients_may_be_elsewhere() {
+        assert!(!plan("127.0.0.1:8080", false).relay);
+        assert!(plan("0.0.0.0:8080", false).relay);
+    }
+
+    #[test]
+    fn another_address_changes_the_revision_only_for_a_lone_gateway() {
+        let revision = |listen, is_one_of_several| plan(listen, is_one_of_several).revision;
+        assert_ne!(
+            revision("127.0.0.1:1", false),
+            revision("127.0.0.1:2", false)
+        );
+        assert_eq!(revision("127.0.0.1:1", true), revision("127.0.0.1:2", true));
+    }
+}

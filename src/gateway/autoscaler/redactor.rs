@@ -1,0 +1,117 @@
+//! Hides secrets in the output of engines and hooks.
+//!
+//! That output goes into the status and the log, and such programs often print their own settings.
+
+use crate::{config::Group, gateway::workers::LAUNCH_TOKEN_PREFIX, text::excerpt};
+
+const MASK: &str = "[secret]";
+/// A variable or flag holds a secret if one of these words is part of its name.
+const SECRET_WORDS: [&str; 4] = ["key", "token", "secret", "password"];
+/// Shorter values are not hidden, because hiding `1` or `true` would garble every line.
+const MIN_SECRET_LENGTH: usize = 6;
+/// How much of a program's output is kept: enough for an error with a short stack trace.
+const MAX_LINES: usize = 12;
+const MAX_LINE_CHARS: usize = 400;
+
+/// Replaces the secrets that it knows of in text.
+pub struct Redactor {
+    secrets: Vec<String>,
+}
+
+impl Redactor {
+    /// Collects the groups' engine keys, and the values of all variables and flags whose names
+    /// suggest a secret. `environment` is the gateway's own, which its child processes inherit.
+    pub fn new(groups: &[Group], environment: impl Iterator<Item = (String, String)>) -> Self {
+        let templates = || groups.iter().map(|group| &group.recipe);
+        let variables = templates().flat_map(|template| template.env.clone());
+        let flags = templates().flat_map(|template| flags_of(&template.command));
+        let named_secrets = variables
+            .chain(flags)
+            .chain(environment)
+            .filter(|(name, value)| suggests_secret(name) && value.len() >= MIN_SECRET_LENGTH)
+            .map(|(_, value)| value);
+        let engine_keys = templates()
+            .filter_map(|template| template.engine_key.as_ref())
+            .map(|key| key.expose().to_owned());
+        Self {
+            secrets: named_secrets.chain(engine_keys).collect(),
+        }
+    }
+
+    /// Returns the text as one short line, without secrets.
+    pub fn line(&self, text: &str) -> String {
+        let mut text = text.to_owned();
+        for secret in &self.secrets {
+            text = text.replace(secret, MASK);
+        }
+        excerpt(&mask_launch_tokens(&text), MAX_LINE_CHARS)
+    }
+
+    /// Returns the last lines of a program's output that are not blank, without secrets.
+    pub fn last_lines(&self, output: &str) -> String {
+        let lines: Vec<_> = output
+            .split(['\n', '\r'])
+            .filter(|line| !line.trim().is_empty())
+            .collect();
+        let last = &lines[lines.len().saturating_sub(MAX_LINES)..];
+        let redacted: Vec<_> = last.iter().map(|line| self.line(line)).collect();
+        redacted.join("\n")
+    }
+}
+
+/// Lists a command's flags with their values, whether written as `--a=b` or as `--a b`.
+fn flags_of(command: &[String]) -> impl Iterator<Item = (String, String)> {
+    let joined = command.iter().filter_map(|word| word.split_once('='));
+    let separate = command
+        .array_windows()
+        .map(|[flag, value]| (flag.as_str(), value.as_str()));
+    joined
+        .chain(separate)
+        .filter(|(flag, _)| flag.starts_with('-'))
+        .map(|(flag, value)| (flag.to_owned(), value.to_owned()))
+}
+
+fn suggests_secret(name: &str) -> bool {
+    name.split(['-', '_']).any(|word| {
+        SECRET_WORDS
+            .iter()
+            .any(|secret| word.eq_ignore_ascii_case(secret))
+    })
+}
+
+/// Hides launch tokens by their prefix, since the gateway keeps only their digests.
+fn mask_launch_tokens(text: &str) -> String {
+    let is_token_char = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    let mut parts = text.split(LAUNCH_TOKEN_PREFIX);
+    let mut masked = parts.next().unwrap_or_default().to_owned();
+    for after_prefix in parts {
+        masked += MASK;
+        masked += after_prefix.trim_start_matches(is_token_char);
+    }
+    masked
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::ProviderConfig;
+
+    #[test]
+    fn secrets_are_hidden_and_the_rest_is_kept() {
+        let mut group = Group::new("g".into(), ProviderConfig::Process, 1);
+        let command = "vllm --api-key hunter1 --hf-token=hunter2 --tokenizer llama-3";
+        group.recipe.command = command.split(' ').map(String::from).collect();
+        group.recipe.env = [("HF_TOKEN", "hunter3"), ("HF_HOME", "/models")]
+            .map(|(name, value)| (name.into(), value.into()))
+            .into();
+        let environment = [("CLOUD_SECRET".into(), "hunter4".into())];
+        let redactor = Redactor::new(&[group], environment.into_iter());
+
+        let output =
+            "hunter1 hunter2 llama-3\r\n\nhunter3 /models hunter4 'usher-launch-a_B-9'\x1b";
+        assert_eq!(
+            redactor.last_lines(output),
+            "[secret] [secret] llama-3\n[secret] /models [secret] '[secret]' "
+        );
+    }
+}

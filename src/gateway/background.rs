@@ -1,0 +1,118 @@
+//! The gateway's background tasks, which run on timers or when the config changes.
+//!
+//! Each job has a task of its own, so a store that hangs delays only the jobs that use it.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::watch, task::JoinSet};
+
+use super::{
+    Gateway,
+    endpoints::{ConfigSnapshot, SAMPLE_INTERVAL},
+    ticks::every,
+    workers::BareEngines,
+};
+use crate::{
+    http::unix_ms,
+    routing::{Silence, TICK},
+};
+
+/// How often the store is asked for changed keys. A revocation takes this long to reach the other
+/// gateways.
+const LOAD_KEYS_INTERVAL: Duration = Duration::from_secs(1);
+/// How often usage is saved. A gateway that is killed loses the usage of up to this long.
+const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Starts the tasks. They end when the returned set is dropped.
+pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
+    let bare_engines = BareEngines::start(
+        gateway.endpoints.subscribe(),
+        gateway.registry.clone(),
+        gateway.sidecars.connector.clone(),
+    );
+    let mut tasks = JoinSet::new();
+    tasks.spawn(follow_config(
+        gateway.clone(),
+        gateway.endpoints.subscribe(),
+    ));
+    tasks.spawn(bare_engines.run());
+    tasks.spawn(tick_components(gateway.clone()));
+    tasks.spawn(sample_history(gateway.clone()));
+    tasks.spawn(load_keys(gateway.clone()));
+    tasks.spawn(save_usage(gateway.clone()));
+    tasks
+}
+
+/// Passes each reloaded config on to the workers.
+async fn follow_config(gateway: Arc<Gateway>, mut config: watch::Receiver<Arc<ConfigSnapshot>>) {
+    while config.changed().await.is_ok() {
+        let snapshot = config.borrow_and_update().clone();
+        gateway.sidecars.configs.bump_version();
+        gateway.registry.apply_config(&snapshot);
+    }
+}
+
+/// Tells the components that have no timer of their own that time has passed.
+async fn tick_components(gateway: Arc<Gateway>) {
+    let mut ticks = every(TICK);
+    loop {
+        ticks.tick().await;
+        let snapshot = gateway.endpoints.snapshot();
+        for endpoint in snapshot.endpoints.values() {
+            for silence in endpoint.update_pool(|pool, now| pool.tick(now)) {
+                match silence {
+                    Silence::Began(worker) => {
+                        tracing::warn!(%worker, "unhealthy: its sidecar has stopped reporting");
+                    }
+                    Silence::Lasted(worker) => {
+                        gateway
+                            .registry
+                            .remove(&worker, "it has been silent for a minute");
+                    }
+                }
+            }
+        }
+        if gateway.signing_keys.refresh_trusted(&snapshot.config) {
+            gateway.sidecars.configs.bump_version();
+        }
+        gateway.sidecars.throttle.adjust();
+        gateway.metrics.upkeep();
+    }
+}
+
+async fn sample_history(gateway: Arc<Gateway>) {
+    let mut ticks = every(SAMPLE_INTERVAL);
+    loop {
+        ticks.tick().await;
+        for endpoint in gateway.endpoints.snapshot().endpoints.values() {
+            endpoint.history.take_sample(&endpoint.status(), unix_ms());
+        }
+    }
+}
+
+async fn load_keys(gateway: Arc<Gateway>) {
+    let store = &gateway.store;
+    let mut ticks = every(LOAD_KEYS_INTERVAL);
+    loop {
+        ticks.tick().await;
+        let snapshot = gateway.endpoints.snapshot();
+        let deleted = gateway
+            .signing_keys
+            .delete_expired(store, &snapshot.config)
+            .await;
+        gateway
+            .store_errors
+            .record("delete an old signing key", deleted);
+        let loaded = gateway.key_loader.load_if_changed(store).await;
+        gateway.store_errors.record("read the keys", loaded);
+    }
+}
+
+async fn save_usage(gateway: Arc<Gateway>) {
+    let mut ticks = every(SAVE_USAGE_INTERVAL);
+    loop {
+        ticks.tick().await;
+        let saved = gateway.usage.save(&gateway.store).await;
+        gateway.store_errors.record("save usage", saved);
+    }
+}

@@ -1,0 +1,162 @@
+//! This gateway among the others that share its store, and its right to launch workers.
+//!
+//! Every gateway routes, but only one starts and stops workers. With PostgreSQL that is the leader,
+//! which holds a lease in the store and renews it with each heartbeat. With SQLite it is the
+//! gateway that has locked the store's file.
+
+mod heartbeat;
+
+use std::{io, time::Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+pub use self::heartbeat::Heartbeats;
+use crate::{
+    protocol::{
+        base_url::BaseUrl,
+        status::{PeerStatus, Role},
+    },
+    store::Store,
+};
+
+/// What this gateway knows of the other gateways and of its own role.
+pub struct Cluster {
+    is_store_shared: bool,
+    /// The right to launch workers, or `None` on a follower.
+    leadership: watch::Sender<Option<Leadership>>,
+    /// The other live gateways as they were last read, so that an outage of the store removes none.
+    peers: Mutex<Vec<Peer>>,
+}
+
+/// The right to start and stop workers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Leadership {
+    /// This gateway has locked a store that is not shared, and keeps the lock until it exits.
+    FileLock,
+    /// This gateway has taken the lease in a shared store.
+    Lease {
+        /// A number that rises with each new leader. The store refuses the writes of an earlier one.
+        epoch: i64,
+        /// When the lease runs out unless it is renewed.
+        until: Instant,
+    },
+}
+
+/// Another live gateway.
+struct Peer {
+    status: PeerStatus,
+    /// Whether the peer would take over the launched workers: it has groups, and is not stopping.
+    is_standby: bool,
+}
+
+impl Leadership {
+    /// Returns the lease's epoch, or `None` for a file lock.
+    pub fn epoch(self) -> Option<i64> {
+        match self {
+            Self::FileLock => None,
+            Self::Lease { epoch, .. } => Some(epoch),
+        }
+    }
+
+    /// Tells whether the right holds at `now`. A lease that has run out may still be renewed, if no
+    /// other gateway has taken it.
+    pub fn is_valid_at(self, now: Instant) -> bool {
+        match self {
+            Self::FileLock => true,
+            Self::Lease { until, .. } => now < until,
+        }
+    }
+}
+
+impl Cluster {
+    pub fn new(is_store_shared: bool) -> Self {
+        Self {
+            is_store_shared,
+            leadership: watch::Sender::new(None),
+            peers: Mutex::default(),
+        }
+    }
+
+    /// Returns this gateway's right to launch workers, which may have run out.
+    pub fn leadership(&self) -> Option<Leadership> {
+        *self.leadership.borrow()
+    }
+
+    /// Returns a receiver that is woken when the leadership is gained, renewed or lost.
+    pub fn subscribe(&self) -> watch::Receiver<Option<Leadership>> {
+        self.leadership.subscribe()
+    }
+
+    /// Tells whether this gateway may launch workers now or once it is elected.
+    ///
+    /// If the store is not shared, this tries to lock its file, and the answer is whether that worked.
+    pub fn claim_right_to_launch(&self, store: &Store) -> io::Result<bool> {
+        if self.is_store_shared {
+            return Ok(true);
+        }
+        let is_locked = store.try_to_control()?;
+        self.leadership
+            .send_replace(is_locked.then_some(Leadership::FileLock));
+        Ok(is_locked)
+    }
+
+    /// Returns this gateway's role at `now`, for the status.
+    pub fn role(&self, now: Instant) -> Role {
+        if !self.is_store_shared {
+            Role::Alone
+        } else if self
+            .leadership()
+            .is_some_and(|leadership| leadership.is_valid_at(now))
+        {
+            Role::Leader
+        } else {
+            Role::Follower
+        }
+    }
+
+    /// Lists the other live gateways.
+    pub fn peers(&self) -> Vec<PeerStatus> {
+        self.peers
+            .lock()
+            .iter()
+            .map(|peer| peer.status.clone())
+            .collect()
+    }
+
+    /// Lists the URLs at which workers reach the other gateways.
+    pub fn peer_urls(&self) -> Vec<BaseUrl> {
+        self.peers
+            .lock()
+            .iter()
+            .filter_map(|peer| peer.status.url.clone())
+            .collect()
+    }
+
+    /// Tells whether another gateway would take over the launched workers if this one stopped.
+    pub fn has_standby(&self) -> bool {
+        self.peers.lock().iter().any(|peer| peer.is_standby)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_leader_whose_lease_has_run_out_is_a_follower() {
+        let now = Instant::now();
+        let until = now + Duration::from_secs(1);
+        assert_eq!(Cluster::new(false).role(now), Role::Alone);
+
+        let cluster = Cluster::new(true);
+        assert_eq!(cluster.role(now), Role::Follower);
+        cluster
+            .leadership
+            .send_replace(Some(Leadership::Lease { epoch: 1, until }));
+        assert_eq!(cluster.role(now), Role::Leader);
+        assert_eq!(cluster.role(until), Role::Follower);
+    }
+}

@@ -1,0 +1,201 @@
+//! Gets a request a slot on a worker, waiting in its endpoint's queue if none is free.
+//!
+//! The pool decides who waits and who is served. This file does the waiting, records each decision,
+//! and words the refusals.
+
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use tokio::{sync::oneshot, time::timeout_at};
+
+use crate::{
+    gateway::endpoints::Endpoint,
+    http::unix_ms,
+    limits::Place,
+    protocol::{
+        decision::Decision,
+        error::{ApiError, Cause},
+        ids::TicketId,
+    },
+    routing::{Assignment, Refusal, SlotRequest},
+};
+
+/// The longest that a call to `/route/` waits. Clients give up on it after 4 s and never retry, so
+/// it has to answer within 3 s.
+const MAX_ROUTE_WAIT: Duration = Duration::from_millis(2500);
+/// The longest `Retry-After` of a refusal by a busy pool.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
+/// A refused caller counts as demand only if it was willing to wait this long. One that does not
+/// wait may ask a thousand times a second, and would count as a thousand callers.
+const MIN_WAIT_TO_COUNT_AS_DEMAND: Duration = Duration::from_secs(1);
+
+/// Reserves a slot for a request, and records which worker it got or why it got none.
+pub async fn wait_for_slot(
+    endpoint: &Endpoint,
+    request: &SlotRequest,
+    request_id: &str,
+) -> Result<Assignment, ApiError> {
+    let started = Instant::now();
+    let result = find_slot(endpoint, request).await;
+    let result = result.map_err(|refusal| refuse(endpoint, request, refusal));
+    let waited = started.elapsed();
+    endpoint.counters.queued(waited);
+
+    let (worker, reason, candidates) = match &result {
+        Ok(assignment) => (
+            Some(assignment.worker.id.clone()),
+            assignment.reason.into(),
+            assignment.candidates.as_slice(),
+        ),
+        Err(refusal) => (None, refusal.message.clone().into(), [].as_slice()),
+    };
+    let decision = Decision {
+        request_id: String::new(),
+        ticket: request.info.ticket,
+        endpoint: endpoint.name.clone(),
+        key: request.info.key.clone(),
+        policy: endpoint.settings().scheduling.policy.name().into(),
+        unix_ms: unix_ms(),
+        queued_ms: waited.as_millis() as u64,
+        prompt_tokens: request.info.prompt_tokens,
+        output_tokens: request.info.cost,
+        worker,
+        reason,
+        candidates: Vec::new(),
+        failure: None,
+    };
+    endpoint.decisions.record(decision, request_id, candidates);
+    result
+}
+
+/// What the pool does with a request that it does not refuse outright.
+enum Admission<'a> {
+    Assigned(Assignment),
+    Queued(QueueGuard<'a>),
+}
+
+async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignment, Refusal> {
+    let wants_ticket = !request.info.is_proxied();
+    let wait_until = if wants_ticket {
+        request.deadline.min(request.arrived + MAX_ROUTE_WAIT)
+    } else {
+        request.deadline
+    };
+    let mut queued = match assign_or_enqueue(endpoint, request, wait_until)? {
+        Admission::Assigned(assignment) => return Ok(assignment),
+        Admission::Queued(queued) => queued,
+    };
+
+    // The channel closes with no assignment if the queue is full and drops this request.
+    if let Ok(answer) = timeout_at(wait_until.into(), &mut queued.assignment).await {
+        return answer.map_err(|_| Refusal::QueueFull);
+    }
+    // The wait is over. The pool may still book a ticket on a full worker, which then queues it.
+    match endpoint.update_pool(|pool, now| pool.last_call(&queued.place, wants_ticket, now)) {
+        Some(result) => result,
+        // The request has left the queue in this very moment.
+        None => queued.assignment.try_recv().map_err(|_| Refusal::QueueFull),
+    }
+}
+
+fn assign_or_enqueue<'a>(
+    endpoint: &'a Endpoint,
+    request: &SlotRequest,
+    wait_until: Instant,
+) -> Result<Admission<'a>, Refusal> {
+    endpoint.update_pool(|pool, now| {
+        if let Some(assignment) = pool.assign(request, now) {
+            return Ok(Admission::Assigned(assignment));
+        }
+        pool.check_hope(request, wait_until.saturating_duration_since(now))?;
+        let (sender, receiver) = oneshot::channel();
+        // Dropping the senders of the requests that had to make room tells those requests so.
+        let (place, _dropped) = pool.enqueue(request.clone(), sender);
+        Ok(Admission::Queued(QueueGuard {
+            endpoint,
+            place,
+            ticket: request.info.ticket,
+            assignment: receiver,
+        }))
+    })
+}
+
+/// Turns the pool's refusal into the client's error, with a time after which to retry.
+fn refuse(endpoint: &Endpoint, request: &SlotRequest, refusal: Refusal) -> ApiError {
+    let name = &endpoint.name;
+    let max_wait = request.deadline - request.arrived;
+    let busy = |message: String, retry_after: Duration| {
+        Cause::NoRoom
+            .because(message)
+            .retry_after(retry_after.min(MAX_RETRY_AFTER))
+    };
+    match refusal {
+        Refusal::NoWorkerReady => refuse_for_lack_of_workers(endpoint, request),
+        Refusal::QueueFull => {
+            let scheduling = endpoint.settings().scheduling;
+            let requests = scheduling.max_waiting;
+            let bytes = ByteSize(scheduling.max_waiting_bytes as u64);
+            let message = format!(
+                "the queue of `{name}` is at its limit of {requests} requests or {bytes}; try \
+                 again later"
+            );
+            busy(message, Duration::ZERO)
+        }
+        Refusal::WorkersFull => {
+            let message = format!("every worker of `{name}` has a full queue; try again later");
+            busy(message, Duration::ZERO)
+        }
+        Refusal::TooLong(expected_wait) => {
+            let message = format!(
+                "`{name}` is busy: the work cannot start within its max_queue_time or max_wait \
+                 ({max_wait:?}); try again later"
+            );
+            busy(message, expected_wait.saturating_sub(max_wait))
+        }
+        Refusal::OverFairShare(expected_wait) => {
+            let message = format!(
+                "`{name}` is busy, and this key has its fair share of the queue; try again later"
+            );
+            // The key has room again once part of the queue has been served, not all of it.
+            busy(message, expected_wait / 4)
+        }
+    }
+}
+
+/// Tells the client when a worker will be ready if one is starting, and else that there is none.
+fn refuse_for_lack_of_workers(endpoint: &Endpoint, request: &SlotRequest) -> ApiError {
+    let name = &endpoint.name;
+    if request.tried.is_empty()
+        && let Some(ready_in) = endpoint.scaling.ready_in()
+    {
+        if request.deadline - request.arrived >= MIN_WAIT_TO_COUNT_AS_DEMAND {
+            endpoint.expect_retry(request.info.ticket, ready_in);
+        }
+        let message = format!("a worker for `{name}` is starting; try again in {ready_in:?}");
+        return Cause::Starting.because(message).retry_after(ready_in);
+    }
+    let message = format!("`{name}` has no ready worker; `usher status` says why");
+    Cause::NoWorkers
+        .because(message)
+        .retry_after(Duration::ZERO)
+}
+
+/// A request's place in the queue. If the client hangs up, dropping this gives up the place, and
+/// any slot that the request has just been assigned.
+struct QueueGuard<'a> {
+    endpoint: &'a Endpoint,
+    place: Place,
+    ticket: TicketId,
+    assignment: oneshot::Receiver<Assignment>,
+}
+
+impl Drop for QueueGuard<'_> {
+    fn drop(&mut self) {
+        self.endpoint.update_pool(|pool, _| {
+            pool.withdraw(&self.place);
+            if let Ok(unwanted) = self.assignment.try_recv() {
+                pool.release(&unwanted.worker.id, self.ticket);
+            }
+        });
+    }
+}

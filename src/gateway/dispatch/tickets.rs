@@ -1,0 +1,131 @@
+//! Makes and signs the ticket for a slot that has been reserved.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use http::{HeaderMap, header::HOST};
+
+use crate::{
+    config::Config,
+    gateway::{endpoints::Endpoint, keys::SigningKeys, workers::Registry},
+    protocol::{base_url::BaseUrl, route::Ticket},
+    request::RequestInfo,
+    routing::{Assignment, WorkerSpec},
+    ticket::Claims,
+};
+
+/// The shortest life of a ticket. Claims count whole seconds, so a life of one second could end a
+/// millisecond after it began.
+const MIN_TTL_SECONDS: u64 = 2;
+
+/// Issues this gateway's tickets.
+pub struct TicketIssuer {
+    gateway_id: Arc<str>,
+    /// This gateway's URL on its own machine, without TLS.
+    local_url: BaseUrl,
+    signing_keys: Arc<SigningKeys>,
+    registry: Arc<Registry>,
+    /// How many tickets clients have been given since the start.
+    issued: AtomicU64,
+}
+
+impl TicketIssuer {
+    pub fn new(
+        gateway_id: Arc<str>,
+        local_url: BaseUrl,
+        signing_keys: Arc<SigningKeys>,
+        registry: Arc<Registry>,
+    ) -> Self {
+        Self {
+            gateway_id,
+            local_url,
+            signing_keys,
+            registry,
+            issued: AtomicU64::new(0),
+        }
+    }
+
+    /// Returns the id of this gateway, which is the `iss` claim of its tickets.
+    pub(super) fn gateway_id(&self) -> &Arc<str> {
+        &self.gateway_id
+    }
+
+    /// Makes the answer to `/route/`. Its URL is the worker's own, or this gateway's relay to it.
+    ///
+    /// `headers` are those of the client's call, whose `Host` may be all that tells how the client
+    /// reaches this gateway.
+    pub(super) fn issue(
+        &self,
+        endpoint: &Endpoint,
+        request: &RequestInfo,
+        assignment: &Assignment,
+        config: &Config,
+        headers: &HeaderMap,
+    ) -> Ticket {
+        let worker = &assignment.worker;
+        let mut claims = self.claims(endpoint, request, worker);
+        let url = if worker.relayed {
+            // If the worker has left in this very moment, the ticket gets an audience that fits none.
+            let handle = self.registry.get(worker.id.as_str());
+            let audience = handle.and_then(|handle| handle.relay_audience().cloned());
+            claims.aud = audience.unwrap_or_default();
+            format!("{}/w/{}", self.url_for_clients(config, headers), worker.id)
+        } else {
+            worker.url.to_string()
+        };
+        Ticket {
+            url,
+            endpoint: endpoint.name.to_string(),
+            cost: claims.cost,
+            reqnum: assignment.reqnum,
+            request_idx: self.issued.fetch_add(1, Ordering::Relaxed) + 1,
+            expires_at: claims.exp,
+            signature: self.signing_keys.sign(&claims),
+        }
+    }
+
+    /// Signs the ticket with which the proxy sends a request to a sidecar.
+    pub(super) fn sign_for_sidecar(
+        &self,
+        endpoint: &Endpoint,
+        request: &RequestInfo,
+        worker: &WorkerSpec,
+    ) -> String {
+        self.signing_keys
+            .sign(&self.claims(endpoint, request, worker))
+    }
+
+    /// Makes the claims of a ticket that the worker itself will check.
+    fn claims(&self, endpoint: &Endpoint, request: &RequestInfo, worker: &WorkerSpec) -> Claims {
+        let now = self.signing_keys.now_seconds();
+        let settings = endpoint.settings();
+        let shows_price = worker.price > 0.0 && !settings.hide_prices;
+        Claims {
+            aud: worker.id.as_str().into(),
+            iss: request.issuer.clone(),
+            sub: request.key.clone(),
+            jti: request.ticket,
+            iat: now,
+            exp: now + settings.terms.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
+            endpoint: endpoint.name.clone(),
+            cost: request.cost,
+            price: shows_price.then_some(worker.price),
+            proxied: request.is_proxied(),
+        }
+    }
+
+    /// Returns the URL at which a client reaches this very gateway.
+    fn url_for_clients(&self, config: &Config, headers: &HeaderMap) -> BaseUrl {
+        // `advertise` comes before the `Host` header, which may name a balancer of several gateways.
+        // Only the gateway that issued a relayed ticket accepts it.
+        if let Some(url) = config.public_url.as_ref().or(config.advertise.as_ref()) {
+            return url.clone();
+        }
+        let host = headers.get(HOST).and_then(|host| host.to_str().ok());
+        let from_host = host.and_then(|host| format!("http://{host}").parse::<BaseUrl>().ok());
+        let url = from_host.unwrap_or_else(|| self.local_url.clone());
+        url.over_tls(config.tls.is_some())
+    }
+}

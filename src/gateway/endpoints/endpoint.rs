@@ -1,0 +1,248 @@
+//! One endpoint: its pool of workers behind a lock, and what is recorded about its requests.
+//!
+//! The pool makes the decisions, and has no clock and no sockets. This file gives it events and the
+//! time, and wakes the waiting requests for which it has found a slot.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{decisions::DecisionLog, history::HistoryRecorder, scaling_state::ScalingState};
+use crate::{
+    config,
+    gateway::keys::{ApiKeys, UsageMeter},
+    limits::RetryBudget,
+    protocol::{
+        cluster::EndpointHeartbeat,
+        control::{FinishedRequest, Outcome, Report},
+        ids::{TicketId, WorkerId},
+        status::{EndpointStatus, WorkerState, WorkerStatus},
+        usage::Totals,
+    },
+    routing::{Assignment, Pool, Standing, WorkerSpec},
+    scaling::PoolSnapshot,
+    telemetry::metrics::{EndpointCounters, Metrics},
+};
+
+/// A pool whose waiting requests are each woken through a channel.
+type EndpointPool = Pool<oneshot::Sender<Assignment>>;
+
+/// Where finished requests are charged.
+#[derive(Clone)]
+pub struct Accounting {
+    /// This gateway's id. A sidecar reports each request to every gateway, and only the gateway
+    /// that issued its ticket charges it.
+    pub gateway_id: Arc<str>,
+    pub api_keys: Arc<ApiKeys>,
+    pub usage: Arc<UsageMeter>,
+}
+
+/// A named service that clients ask for, with one pool of workers and one queue.
+pub struct Endpoint {
+    pub name: Arc<str>,
+    pub counters: EndpointCounters,
+    pub retry_budget: Mutex<RetryBudget>,
+    pub decisions: DecisionLog,
+    pub scaling: ScalingState,
+    pub history: HistoryRecorder,
+    settings: ArcSwap<config::Endpoint>,
+    accounting: Accounting,
+    pool: Mutex<EndpointPool>,
+}
+
+impl Endpoint {
+    pub(super) fn new(
+        settings: &config::Endpoint,
+        accounting: Accounting,
+        metrics: &Metrics,
+    ) -> Self {
+        Self {
+            name: settings.name.clone(),
+            counters: metrics.endpoint_counters(&settings.name),
+            retry_budget: Mutex::default(),
+            decisions: DecisionLog::default(),
+            scaling: ScalingState::default(),
+            history: HistoryRecorder::default(),
+            settings: ArcSwap::from_pointee(settings.clone()),
+            accounting,
+            pool: Mutex::new(Pool::new(settings.scheduling)),
+        }
+    }
+
+    /// Returns the current settings. Do not keep the guard across an `await`: a thread has only a
+    /// few cheap guards, and further ones are slower.
+    pub fn settings(&self) -> Guard<Arc<config::Endpoint>> {
+        self.settings.load()
+    }
+
+    /// Applies the settings of a reloaded config.
+    pub(super) fn configure(&self, settings: &config::Endpoint) {
+        self.settings.store(Arc::new(settings.clone()));
+        self.update_pool(|pool, _| pool.configure(settings.scheduling));
+    }
+
+    /// Calls `read` with the locked pool and the current time.
+    pub fn read_pool<T>(&self, read: impl FnOnce(&EndpointPool, Instant) -> T) -> T {
+        read(&self.pool.lock(), Instant::now())
+    }
+
+    /// Calls `update` with the locked pool and the current time, and then gives any free slots to
+    /// waiting requests. Every change goes through here, so no freed slot is overlooked.
+    pub fn update_pool<T>(&self, update: impl FnOnce(&mut EndpointPool, Instant) -> T) -> T {
+        let mut pool = self.pool.lock();
+        let now = Instant::now();
+        let result = update(&mut pool, now);
+        while let Some((waiter, assignment)) = pool.dispatch(now) {
+            // This cannot fail: a request leaves the queue, under this lock, before it drops its
+            // receiver.
+            let _ = waiter.send(assignment);
+        }
+        result
+    }
+
+    /// Applies a worker's report to the pool, and charges the requests that it shows as finished.
+    ///
+    /// Returns what to answer the worker, or `None` if the worker is not in the pool.
+    pub fn apply_report(&self, worker: &WorkerSpec, report: &Report) -> Option<Standing> {
+        let (newly_finished, feedback) =
+            self.update_worker(&worker.id, |pool, now| pool.report(&worker.id, report, now))?;
+        for request in newly_finished {
+            self.history.count(request);
+            if request.issuer == self.accounting.gateway_id {
+                self.charge(request, worker.price);
+            }
+        }
+        // These requests were issued by a gateway that has gone, so this one charges them.
+        for request in &report.bequeathed {
+            self.charge(request, worker.price);
+        }
+        Some(feedback)
+    }
+
+    /// Records whether a call to a sidecar's URL reached that sidecar.
+    pub fn record_reachability(&self, worker: &WorkerId, result: Result<(), String>) {
+        self.update_worker(worker, |pool, _| pool.reached(worker, result));
+    }
+
+    /// Records that the gateway could not send a request to a sidecar.
+    pub fn record_send_failure(&self, worker: &WorkerId, error: String) {
+        self.update_worker(worker, |pool, now| pool.blame(worker, error, now));
+    }
+
+    /// Frees the slot that a ticket reserves, unless the worker's reports already show the request.
+    pub fn release(&self, worker: &WorkerId, ticket: TicketId) {
+        self.update_pool(|pool, _| pool.release(worker, ticket));
+    }
+
+    /// Stops or resumes sending new requests to a worker, and returns the worker's status.
+    pub fn set_drained(&self, worker: &WorkerId, drained: bool) -> Option<WorkerStatus> {
+        self.update_worker(worker, |pool, _| pool.drain(worker, drained))?;
+        self.read_pool(|pool, _| pool.status(worker))
+    }
+
+    /// Stops or resumes sending new requests to a worker that the scaler wants to release.
+    pub fn set_retired(&self, worker: &WorkerId, retired: bool) {
+        self.update_worker(worker, |pool, _| pool.retire(worker, retired));
+    }
+
+    /// Returns the time since a worker's last report, or `None` if the worker is not in the pool.
+    pub fn silence_of(&self, worker: &WorkerId) -> Option<Duration> {
+        self.read_pool(|pool, now| pool.silence(worker, now))
+    }
+
+    /// Counts a refused caller as demand until `within` has passed, since it will retry.
+    pub fn expect_retry(&self, ticket: TicketId, within: Duration) {
+        // Only a scaler reads this demand.
+        if !self.settings().scaling.groups.is_empty() {
+            self.scaling.expect_retry(ticket, Instant::now() + within);
+        }
+    }
+
+    /// Describes the pool for the scaler, with the demand at all gateways.
+    pub fn pool_snapshot(&self) -> PoolSnapshot {
+        let mut snapshot = self.read_pool(|pool, _| pool.census());
+        self.scaling
+            .add_outside_demand(&mut snapshot, Instant::now());
+        snapshot
+    }
+
+    /// Describes this endpoint's demand and scaler for the other gateways.
+    pub fn heartbeat(&self) -> EndpointHeartbeat {
+        let (queued, request_count) = self.read_pool(|pool, _| (pool.queue_depth(), pool.asked()));
+        self.scaling
+            .heartbeat(queued, request_count, Instant::now())
+    }
+
+    /// Describes the endpoint for the admin API.
+    pub fn status(&self) -> EndpointStatus {
+        let (mut workers, queue_depth, ejections) =
+            self.read_pool(|pool, _| (pool.statuses(), pool.queue_depth(), pool.ejections()));
+        workers.sort_unstable_by(|a, b| a.id.cmp(&b.id));
+        let scaling = self.scaling.status(&workers, Instant::now());
+
+        // The scaler's figure covers every launched worker, including those that have not joined.
+        let mut price_per_hour = scaling
+            .as_ref()
+            .map_or(0.0, |scaling| scaling.price_per_hour);
+        for worker in &workers {
+            if worker.launch.is_none() || scaling.is_none() {
+                price_per_hour += worker.price;
+            }
+        }
+        EndpointStatus {
+            name: self.name.to_string(),
+            policy: self.settings().scheduling.policy.name().into(),
+            queue_depth,
+            price_per_hour,
+            ejections,
+            workers,
+            scaling,
+        }
+    }
+
+    /// Charges a finished request to its key. `price` is the worker's, in dollars per hour.
+    fn charge(&self, request: &FinishedRequest, price: f64) {
+        self.counters.finished(request);
+        let used = Totals::of(&request.measure, price);
+        let tokens = used.prompt_tokens + used.completion_tokens;
+        self.accounting
+            .api_keys
+            .settle(&request.key, request.ticket, tokens);
+        // A key is not billed for a request that a worker refused or failed.
+        if matches!(request.outcome, Outcome::Completed | Outcome::Cancelled) {
+            self.accounting.usage.add(&request.key, &self.name, used);
+        }
+    }
+
+    /// Updates the pool, and logs the worker's new state if the update has changed it.
+    ///
+    /// Returns `None` if the worker is not in the pool.
+    fn update_worker<T>(
+        &self,
+        worker: &WorkerId,
+        update: impl FnOnce(&mut EndpointPool, Instant) -> T,
+    ) -> Option<(T, Standing)> {
+        let (before, result, after) = self.update_pool(|pool, now| {
+            let before = pool.standing(worker, now)?;
+            let result = update(pool, now);
+            let after = pool.standing(worker, now)?;
+            Some((before, result, after))
+        })?;
+        let state = after.condition.state;
+        if state != before.condition.state {
+            let endpoint = &*self.name;
+            let reason = &after.condition.reason;
+            match state {
+                WorkerState::Ready => tracing::info!(endpoint, %worker, "ready"),
+                WorkerState::Unhealthy => tracing::warn!(endpoint, %worker, "unhealthy: {reason}"),
+                _ => tracing::info!(endpoint, %worker, "{}: {reason}", state.name()),
+            }
+        }
+        Some((result, after))
+    }
+}

@@ -1,0 +1,258 @@
+//! The current config, and the endpoints that it names.
+//!
+//! The config is an immutable [`ConfigSnapshot`] on a watch channel. A request takes the current
+//! snapshot once and keeps it, and tasks that follow the config wait on the channel. A reload
+//! replaces the snapshot whole or not at all. Each [`Endpoint`] outlives the snapshots, with its
+//! workers and its queue.
+
+mod decisions;
+mod endpoint;
+mod history;
+mod scaling_state;
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use anyhow::{bail, ensure};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+pub use self::{
+    decisions::MAX_DECISIONS,
+    endpoint::{Accounting, Endpoint},
+    history::SAMPLE_INTERVAL,
+};
+use crate::{
+    config::{Config, Key},
+    protocol::error::{ApiError, Cause},
+    telemetry::metrics::Metrics,
+    text::{excerpt, suggest},
+};
+
+/// Holds the current config, and takes new ones.
+pub struct Endpoints {
+    snapshot: watch::Sender<Arc<ConfigSnapshot>>,
+    /// Why the last reload was refused. Holding this lock makes reloads take turns.
+    reload_error: Mutex<Option<String>>,
+    accounting: Accounting,
+    metrics: Arc<Metrics>,
+}
+
+/// One version of the config, with its endpoints.
+pub struct ConfigSnapshot {
+    pub config: Config,
+    /// The endpoints by their own names.
+    pub endpoints: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    /// The endpoints by every name that a client may ask for: their own, and their `models`.
+    pub by_model: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    /// The largest request body that any endpoint takes, in bytes.
+    pub max_body: usize,
+}
+
+impl Endpoints {
+    /// Makes the endpoints of the first config, and gives its API keys to `accounting`.
+    pub fn new(config: Config, accounting: Accounting, metrics: Arc<Metrics>) -> Self {
+        accounting.api_keys.set_configured(&config.keys);
+        let snapshot = ConfigSnapshot::new(config, &BTreeMap::new(), &accounting, &metrics);
+        Self {
+            snapshot: watch::Sender::new(Arc::new(snapshot)),
+            reload_error: Mutex::default(),
+            accounting,
+            metrics,
+        }
+    }
+
+    /// Returns the current config.
+    pub fn snapshot(&self) -> Arc<ConfigSnapshot> {
+        self.snapshot.borrow().clone()
+    }
+
+    /// Returns a receiver that is woken by each later reload.
+    pub fn subscribe(&self) -> watch::Receiver<Arc<ConfigSnapshot>> {
+        self.snapshot.subscribe()
+    }
+
+    /// Finds an endpoint of the current config by its own name.
+    pub fn get(&self, name: &str) -> Option<Arc<Endpoint>> {
+        self.snapshot.borrow().endpoints.get(name).cloned()
+    }
+
+    /// Tells why the last reload was refused, if it was.
+    pub fn reload_error(&self) -> Option<String> {
+        self.reload_error.lock().clone()
+    }
+
+    /// Switches to a new config, or keeps the old one and remembers why.
+    ///
+    /// `config` is the result of reading the file, so that an unreadable file shows in the status
+    /// too. `may_launch` is called if the config has groups, to ask whether this gateway may start
+    /// and stop workers.
+    pub fn reload(
+        &self,
+        config: anyhow::Result<Config>,
+        may_launch: impl FnOnce() -> io::Result<bool>,
+    ) {
+        let mut reload_error = self.reload_error.lock();
+        match config.and_then(|config| self.switch_to(config, may_launch)) {
+            Ok(()) => {
+                tracing::info!("the config has been reloaded");
+                *reload_error = None;
+            }
+            Err(error) => {
+                tracing::error!("the new config is refused, and the old one stays: {error:#}");
+                *reload_error = Some(format!("{error:#}"));
+            }
+        }
+    }
+
+    fn switch_to(
+        &self,
+        config: Config,
+        may_launch: impl FnOnce() -> io::Result<bool>,
+    ) -> anyhow::Result<()> {
+        let old = self.snapshot();
+        config.check_addresses().map_err(anyhow::Error::msg)?;
+        if let Some(key) = old.config.needs_restart_for(&config) {
+            bail!("{key} cannot change while usher runs; change it back, or restart");
+        }
+        ensure!(
+            !config.has_groups() || may_launch()?,
+            "it has groups, but another usher is starting and stopping this state's workers"
+        );
+        for warning in config.warnings() {
+            tracing::warn!("{warning}");
+        }
+
+        self.accounting.api_keys.set_configured(&config.keys);
+        let new = ConfigSnapshot::new(config, &old.endpoints, &self.accounting, &self.metrics);
+        self.snapshot.send_replace(Arc::new(new));
+        Ok(())
+    }
+}
+
+impl ConfigSnapshot {
+    /// Makes the snapshot of `config`. An endpoint that is among the `existing` ones is kept, and
+    /// gets its new settings.
+    fn new(
+        config: Config,
+        existing: &BTreeMap<Arc<str>, Arc<Endpoint>>,
+        accounting: &Accounting,
+        metrics: &Metrics,
+    ) -> Self {
+        let mut endpoints = BTreeMap::new();
+        let mut by_model = BTreeMap::new();
+        let mut max_body = 0;
+        for settings in &config.endpoints {
+            let endpoint = match existing.get(&settings.name) {
+                Some(endpoint) => {
+                    endpoint.configure(settings);
+                    endpoint.clone()
+                }
+                None => Arc::new(Endpoint::new(settings, accounting.clone(), metrics)),
+            };
+            for name in settings.models.iter().chain([&settings.name]) {
+                by_model.insert(name.clone(), endpoint.clone());
+            }
+            endpoints.insert(settings.name.clone(), endpoint);
+            max_body = max_body.max(settings.terms.max_body);
+        }
+        Self {
+            config,
+            endpoints,
+            by_model,
+            max_body,
+        }
+    }
+
+    /// Lists the names of endpoints and models that a key may ask for.
+    pub fn names_for(&self, key: &Key) -> Vec<&str> {
+        self.by_model
+            .iter()
+            .filter(|(_, endpoint)| key.may_use(&endpoint.name))
+            .map(|(name, _)| &**name)
+            .collect()
+    }
+
+    /// Finds the endpoint that a client has named, if the client's key may use it.
+    pub fn endpoint_for(&self, name: &str, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
+        let Some(endpoint) = self.by_model.get(name) else {
+            let usable = self.names_for(key);
+            let hint = if usable.is_empty() {
+                "this key may use none".into()
+            } else {
+                suggest(name, &usable)
+            };
+            let message = format!("there is no endpoint `{}`; {hint}", excerpt(name, 60));
+            return Err(Cause::EndpointNotFound.because(message));
+        };
+        if !key.may_use(&endpoint.name) {
+            return Err(Cause::KeyNotAllowed.because(format!(
+                "key `{}` may not use `{name}`; add its endpoint to the key's `endpoints`",
+                key.name
+            )));
+        }
+        Ok(endpoint)
+    }
+
+    /// Returns the endpoint that a key may use, if there is exactly one.
+    pub fn only_endpoint_for(&self, key: &Key) -> Option<&Arc<Endpoint>> {
+        let mut usable = self
+            .endpoints
+            .values()
+            .filter(|endpoint| key.may_use(&endpoint.name));
+        match (usable.next(), usable.next()) {
+            (Some(only), None) => Some(only),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        config::{Group, ProviderConfig},
+        gateway::testing::{Components, config_with},
+    };
+
+    #[test]
+    fn a_reload_wakes_subscribers_and_keeps_the_endpoints_that_stay() {
+        let endpoints = Components::new(config_with(&["chat", "old"])).endpoints;
+        let chat = endpoints.get("chat").unwrap();
+        let subscriber = endpoints.subscribe();
+
+        let mut config = config_with(&["chat", "new"]);
+        config.endpoints[0].retries = 7;
+        endpoints.reload(Ok(config), || Ok(true));
+
+        assert!(subscriber.has_changed().unwrap());
+        assert!(Arc::ptr_eq(&chat, &endpoints.get("chat").unwrap()));
+        assert_eq!(chat.settings().retries, 7);
+        assert!(endpoints.get("old").is_none() && endpoints.get("new").is_some());
+    }
+
+    #[test]
+    fn a_refused_reload_changes_nothing_and_says_why() {
+        let endpoints = Components::new(config_with(&["chat"])).endpoints;
+        let subscriber = endpoints.subscribe();
+
+        let mut moved = config_with(&["other"]);
+        moved.listen.set_port(1);
+        endpoints.reload(Ok(moved), || Ok(true));
+        assert!(
+            endpoints
+                .reload_error()
+                .unwrap()
+                .starts_with("listen cannot change")
+        );
+
+        let mut with_group = config_with(&["other"]);
+        let group = Group::new("gpu".into(), ProviderConfig::Process, 1);
+        with_group.endpoints[0].scaling.groups.push(group);
+        endpoints.reload(Ok(with_group), || Ok(false));
+        assert!(endpoints.reload_error().unwrap().contains("another usher"));
+
+        assert!(!subscriber.has_changed().unwrap());
+        endpoints.reload(Ok(config_with(&["chat"])), || Ok(false));
+        assert_eq!(endpoints.reload_error(), None);
+    }
+}

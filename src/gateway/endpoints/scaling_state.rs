@@ -1,0 +1,198 @@
+//! What an endpoint exchanges with its scaler, which runs in this gateway or in the leader.
+//!
+//! The scaler needs the demand that the pool cannot see: callers who were told to retry, and
+//! requests that wait at other gateways. In return it says when a worker will be ready, and what to
+//! show in the status. A follower gets those answers from the leader's heartbeats.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    protocol::{
+        cluster::{EndpointHeartbeat, LeaderStatus},
+        ids::TicketId,
+        scaling::{LaunchStatus, ScalingStatus},
+        status::WorkerStatus,
+    },
+    scaling::{PoolSnapshot, Scaler},
+};
+
+/// The most refused callers that are remembered, which bounds the memory that a flood can take.
+const MAX_EXPECTED_RETRIES: usize = 10_000;
+/// Heartbeats mention a request for this long, so that a leader that reads late does not miss it.
+const RECENT_REQUEST_WINDOW: Duration = Duration::from_secs(3);
+/// About how long a request at a follower takes to make the leader start a worker: one heartbeat
+/// to publish it, and one for the leader to read it.
+const LEADER_DELAY: Duration = Duration::from_secs(2);
+
+/// One endpoint's connection to its scaler.
+#[derive(Default)]
+pub struct ScalingState(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// The endpoint's scaler, while it runs in this gateway.
+    local_scaler: Option<Arc<Mutex<Scaler>>>,
+    /// What the leader last published about its scaler, if another gateway leads.
+    leader_status: Option<LeaderStatus>,
+    /// The refused callers that count as waiting, each with the time at which that ends.
+    expected_retries: HashMap<TicketId, Instant>,
+    /// The pool's count of requests at the last heartbeat.
+    request_count: u64,
+    /// When a heartbeat last found that `request_count` had risen.
+    last_request_at: Option<Instant>,
+    /// How many requests wait at the other gateways.
+    waiting_at_peers: u32,
+    /// How many readings of the other gateways' heartbeats have shown a recent request. The scaler
+    /// only needs to see this number rise to know that the endpoint is not idle.
+    peer_activity: u64,
+}
+
+impl ScalingState {
+    /// Sets or clears the scaler that runs in this gateway.
+    pub fn set_local_scaler(&self, scaler: Option<Arc<Mutex<Scaler>>>) {
+        self.0.lock().local_scaler = scaler;
+    }
+
+    /// Tells a caller who has found no ready worker when to retry, if a worker is on its way.
+    pub fn ready_in(&self) -> Option<Duration> {
+        let state = self.0.lock();
+        if let Some(scaler) = &state.local_scaler {
+            return scaler.lock().ready_in();
+        }
+        let leader = state.leader_status.as_ref()?;
+        if leader.ready_in.is_none() && leader.scaling.wanted == 0 {
+            // The pool is scaled to zero, and the leader has yet to hear of this request.
+            return Some(LEADER_DELAY);
+        }
+        leader.ready_in
+    }
+
+    /// Takes in what each of the other gateways has published about this endpoint.
+    pub fn apply_peer_heartbeats(&self, heartbeats: &[&EndpointHeartbeat]) {
+        let mut state = self.0.lock();
+        state.waiting_at_peers = heartbeats
+            .iter()
+            .fold(0, |sum, heartbeat| sum.saturating_add(heartbeat.waiting));
+        if heartbeats.iter().any(|heartbeat| heartbeat.was_asked) {
+            state.peer_activity += 1;
+        }
+        state.leader_status = heartbeats
+            .iter()
+            .find_map(|heartbeat| heartbeat.word.clone());
+    }
+
+    /// Counts the caller of a refused request as waiting until the given time.
+    pub(super) fn expect_retry(&self, ticket: TicketId, until: Instant) {
+        let expected = &mut self.0.lock().expected_retries;
+        if expected.len() < MAX_EXPECTED_RETRIES || expected.contains_key(&ticket) {
+            expected.insert(ticket, until);
+        }
+    }
+
+    /// Adds the expected retries and the other gateways' demand to the pool's own figures.
+    pub(super) fn add_outside_demand(&self, snapshot: &mut PoolSnapshot, now: Instant) {
+        let mut state = self.0.lock();
+        snapshot.waiting = snapshot
+            .waiting
+            .saturating_add(state.count_expected_retries(now))
+            .saturating_add(state.waiting_at_peers);
+        snapshot.traffic.asked += state.peer_activity;
+    }
+
+    /// Describes the scaler for the admin API. `workers` are those in this gateway's pool.
+    pub(super) fn status(&self, workers: &[WorkerStatus], now: Instant) -> Option<ScalingStatus> {
+        let state = self.0.lock();
+        if let Some(scaler) = &state.local_scaler {
+            return Some(scaler.lock().status(now));
+        }
+        // The leader's heartbeat leaves out the ready launches, since every pool has them.
+        let mut status = state.leader_status.as_ref()?.scaling.clone();
+        let mut ready = Vec::new();
+        for worker in workers {
+            if let Some(id) = &worker.launch
+                && status
+                    .launches
+                    .binary_search_by(|listed| listed.id.cmp(id))
+                    .is_err()
+            {
+                ready.push(LaunchStatus::ready(id, worker.price));
+            }
+        }
+        status.launches.extend(ready);
+        Some(status)
+    }
+
+    /// Makes the endpoint's part of a heartbeat, from the pool's queue depth and request count.
+    pub(super) fn heartbeat(
+        &self,
+        queued: usize,
+        request_count: u64,
+        now: Instant,
+    ) -> EndpointHeartbeat {
+        let mut state = self.0.lock();
+        if request_count != state.request_count {
+            state.request_count = request_count;
+            state.last_request_at = Some(now);
+        }
+        EndpointHeartbeat {
+            waiting: queued as u32 + state.count_expected_retries(now),
+            was_asked: state
+                .last_request_at
+                .is_some_and(|at| now - at < RECENT_REQUEST_WINDOW),
+            word: state
+                .local_scaler
+                .as_ref()
+                .map(|scaler| scaler.lock().word(now)),
+        }
+    }
+}
+
+impl State {
+    /// Forgets the callers whose time is up, and counts the rest.
+    fn count_expected_retries(&mut self, now: Instant) -> u32 {
+        self.expected_retries.retain(|_, until| now < *until);
+        self.expected_retries.len() as u32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::routing::Pool;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_refused_caller_counts_as_waiting_until_its_time_is_up() {
+        let state = ScalingState::default();
+        let now = Instant::now();
+        state.expect_retry(TicketId(1), now + SECOND);
+        assert_eq!(state.heartbeat(2, 0, now).waiting, 3);
+        assert_eq!(state.heartbeat(2, 0, now + SECOND).waiting, 2);
+    }
+
+    #[test]
+    fn a_request_at_a_follower_is_demand_at_the_leader() {
+        let follower = ScalingState::default();
+        let leader = ScalingState::default();
+        let now = Instant::now();
+        leader.apply_peer_heartbeats(&[&follower.heartbeat(4, 1, now)]);
+
+        let mut snapshot = Pool::<()>::new(Default::default()).census();
+        leader.add_outside_demand(&mut snapshot, now);
+        assert_eq!((snapshot.waiting, snapshot.traffic.asked), (4, 1));
+
+        assert!(follower.heartbeat(0, 1, now + SECOND).was_asked);
+        assert!(
+            !follower
+                .heartbeat(0, 1, now + RECENT_REQUEST_WINDOW)
+                .was_asked
+        );
+    }
+}

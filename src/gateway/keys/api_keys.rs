@@ -1,0 +1,346 @@
+//! The API keys of the config file and of the store, and what each has used of its limits.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use arc_swap::ArcSwap;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use crate::{
+    config::Key,
+    limits::{Excess, OpenRequestCounts, Quota},
+    protocol::{
+        error::{ApiError, Cause},
+        ids::TicketId,
+        keys::{KeyLimits, KeyState, KeyStatus},
+        secret::Digest,
+    },
+    request::RequestInfo,
+    store::StoredKey,
+};
+
+/// All API keys that this gateway knows.
+#[derive(Default)]
+pub struct ApiKeys {
+    /// The lookup tables, which are replaced whole so that requests read them without a lock.
+    index: ArcSwap<KeyIndex>,
+    /// The lists that `index` is built from. Holding this lock makes rebuilds take turns.
+    sources: Mutex<KeySources>,
+}
+
+#[derive(Default)]
+struct KeySources {
+    configured: Vec<KeyRecord>,
+    stored: Vec<KeyRecord>,
+}
+
+#[derive(Default)]
+struct KeyIndex {
+    /// The keys by the digest of their secret.
+    by_digest: HashMap<Digest, KeyRecord>,
+    by_name: HashMap<Arc<str>, KeyRecord>,
+    /// The quota of each key that has limits, by the key's name.
+    quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
+}
+
+/// An API key with the dates of its life.
+#[derive(Clone)]
+pub struct KeyRecord {
+    key: Arc<Key>,
+    /// When the key was made. A key of the config file has no such date.
+    created_at: Option<Timestamp>,
+    revoked_at: Option<Timestamp>,
+}
+
+/// Counts one request against its key's limits until the guard is dropped.
+pub struct QuotaGuard {
+    /// The key's quota, or `None` if the key has no limits.
+    quota: Option<Arc<Mutex<Quota>>>,
+    is_proxied: bool,
+    /// The request's ticket, for as long as dropping the guard refunds the estimated tokens.
+    refundable: Option<TicketId>,
+}
+
+impl ApiKeys {
+    /// Replaces the keys that come from the config file.
+    pub fn set_configured(&self, keys: &[Key]) {
+        let record = |key: &Key| KeyRecord {
+            key: Arc::new(key.clone()),
+            created_at: None,
+            revoked_at: None,
+        };
+        let mut sources = self.sources.lock();
+        sources.configured = keys.iter().map(record).collect();
+        self.rebuild_index(&sources);
+    }
+
+    /// Replaces the keys that come from the store.
+    pub fn set_stored(&self, keys: Vec<StoredKey>) {
+        let mut sources = self.sources.lock();
+        sources.stored = keys.into_iter().map(KeyRecord::from).collect();
+        self.rebuild_index(&sources);
+    }
+
+    /// Finds the active key that has this secret.
+    pub fn authenticate(&self, secret: Option<&str>) -> Result<Arc<Key>, ApiError> {
+        let Some(secret) = secret else {
+            return Err(Cause::InvalidKey.because("there is no API key; send it as a Bearer token"));
+        };
+        match self.index.load().by_digest.get(&Digest::of(secret)) {
+            Some(record) => record.active_key(),
+            None => Err(Cause::InvalidKey.because("the API key is not one of this gateway's")),
+        }
+    }
+
+    /// Finds the key of this name, unless it has expired or been revoked.
+    pub fn active_key(&self, name: &str) -> Option<Arc<Key>> {
+        self.index.load().by_name.get(name)?.active_key().ok()
+    }
+
+    /// Tells whether the config file has a key of this name.
+    pub fn is_in_config(&self, name: &str) -> bool {
+        let index = self.index.load();
+        index.by_name.get(name).is_some_and(KeyRecord::is_in_config)
+    }
+
+    /// Counts the keys, expired and revoked ones included.
+    pub fn count(&self) -> usize {
+        self.index.load().by_name.len()
+    }
+
+    /// Describes one key for the admin API.
+    pub fn status(&self, name: &str) -> Option<KeyStatus> {
+        self.index.load().by_name.get(name).map(KeyRecord::status)
+    }
+
+    /// Describes all keys for the admin API, in the order of their names.
+    pub fn statuses(&self) -> Vec<KeyStatus> {
+        let index = self.index.load();
+        let mut statuses: Vec<_> = index.by_name.values().map(KeyRecord::status).collect();
+        statuses.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        statuses
+    }
+
+    /// Charges a request and its estimated tokens to its key, or names the limit that it exceeds.
+    ///
+    /// `count_open` counts the key's open requests in the pools. It is called only if one of the
+    /// key's limits depends on that, and with no lock held.
+    pub fn charge(
+        &self,
+        request: &RequestInfo,
+        count_open: impl FnOnce() -> OpenRequestCounts,
+    ) -> Result<QuotaGuard, Excess> {
+        let is_proxied = request.is_proxied();
+        let quota = self.index.load().quotas.get(&request.key).cloned();
+        if let Some(quota) = &quota {
+            let needs_count = quota.lock().counts_tickets(is_proxied);
+            let open = if needs_count {
+                count_open()
+            } else {
+                OpenRequestCounts::default()
+            };
+            let tokens = request.prompt_tokens.saturating_add(request.cost);
+            let now = Instant::now();
+            quota
+                .lock()
+                .enter(request.ticket, tokens, is_proxied, open, now)?;
+        }
+        Ok(QuotaGuard {
+            quota,
+            is_proxied,
+            refundable: Some(request.ticket),
+        })
+    }
+
+    /// Replaces the tokens that were estimated for a request by those that it really used.
+    pub fn settle(&self, key: &str, ticket: TicketId, used_tokens: u64) {
+        if let Some(quota) = self.index.load().quotas.get(key) {
+            quota.lock().correct(ticket, used_tokens, Instant::now());
+        }
+    }
+
+    /// Builds the lookup tables anew. What a key has used of its limits carries over.
+    fn rebuild_index(&self, sources: &KeySources) {
+        let now = Instant::now();
+        let old = self.index.load();
+        let mut new = KeyIndex::default();
+        // The config's keys come last, so that they hide stored keys of the same name.
+        for record in sources.stored.iter().chain(&sources.configured) {
+            new.by_name.insert(record.key.name.clone(), record.clone());
+        }
+        for (name, record) in &new.by_name {
+            new.by_digest.insert(record.key.digest, record.clone());
+            let limits = record.key.terms.limits;
+            if limits == KeyLimits::default() {
+                continue;
+            }
+            let quota = match old.quotas.get(name) {
+                Some(quota) => quota.clone(),
+                None => Arc::new(Mutex::new(Quota::new(limits, now))),
+            };
+            quota.lock().set_limits(limits, now);
+            new.quotas.insert(name.clone(), quota);
+        }
+        self.index.store(Arc::new(new));
+    }
+}
+
+impl From<StoredKey> for KeyRecord {
+    fn from(stored: StoredKey) -> Self {
+        Self {
+            key: Arc::new(Key {
+                name: stored.name,
+                digest: stored.digest,
+                terms: stored.terms,
+            }),
+            created_at: Some(stored.created_at),
+            revoked_at: stored.revoked_at,
+        }
+    }
+}
+
+impl KeyRecord {
+    /// Describes the key for the admin API, without its secret.
+    pub fn status(&self) -> KeyStatus {
+        KeyStatus {
+            name: self.key.name.clone(),
+            state: self.state(),
+            in_config: self.is_in_config(),
+            terms: self.key.terms.clone(),
+            created_at: self.created_at,
+            revoked_at: self.revoked_at,
+            secret: None,
+        }
+    }
+
+    fn is_in_config(&self) -> bool {
+        self.created_at.is_none()
+    }
+
+    fn state(&self) -> KeyState {
+        let expires_at = self.key.terms.expires_at;
+        if self.revoked_at.is_some() {
+            KeyState::Revoked
+        } else if expires_at.is_some_and(|end| end <= Timestamp::now()) {
+            KeyState::Expired
+        } else {
+            KeyState::Active
+        }
+    }
+
+    fn active_key(&self) -> Result<Arc<Key>, ApiError> {
+        let problem = match self.state() {
+            KeyState::Active => return Ok(self.key.clone()),
+            KeyState::Expired => "has expired",
+            KeyState::Revoked => "has been revoked",
+        };
+        let name = &self.key.name;
+        Err(Cause::InvalidKey.because(format!("the API key `{name}` {problem}; ask for a new one")))
+    }
+}
+
+impl QuotaGuard {
+    /// Keeps the estimated tokens charged when the guard is dropped.
+    ///
+    /// Call this once the request has a worker, whose report will bring the true count.
+    pub fn commit(&mut self) {
+        self.refundable = None;
+    }
+
+    /// Takes the request off `requests_per_minute`, for a caller who has been told to ask again.
+    pub fn refund_request(&self) {
+        if let Some(quota) = &self.quota {
+            quota.lock().refund_request(Instant::now());
+        }
+    }
+}
+
+impl Drop for QuotaGuard {
+    fn drop(&mut self) {
+        let Some(quota) = &self.quota else { return };
+        let mut quota = quota.lock();
+        quota.leave(self.is_proxied);
+        if let Some(ticket) = self.refundable {
+            quota.correct(ticket, 0, Instant::now());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{protocol::keys::KeyTerms, request::Flow};
+
+    fn limited_key(limits: KeyLimits) -> Key {
+        let mut key = Key::unlimited("app".into(), Digest::of("secret"));
+        key.terms.limits = limits;
+        key
+    }
+
+    fn stored_key(name: &str, secret: &str, revoked_at: Option<Timestamp>) -> StoredKey {
+        StoredKey {
+            name: name.into(),
+            digest: Digest::of(secret),
+            terms: KeyTerms::default(),
+            created_at: Timestamp::UNIX_EPOCH,
+            revoked_at,
+        }
+    }
+
+    fn charge(keys: &ApiKeys, cost: u32) -> Result<QuotaGuard, &'static str> {
+        let ticket = TicketId(rand::random());
+        let request = RequestInfo::new(ticket, "app".into(), "gateway".into(), Flow::Proxy, cost);
+        let charged = keys.charge(&request, OpenRequestCounts::default);
+        charged.map_err(|excess| excess.limit)
+    }
+
+    #[test]
+    fn a_configured_key_hides_a_stored_key_of_the_same_name() {
+        let keys = ApiKeys::default();
+        keys.set_stored(vec![stored_key("app", "stored", None)]);
+        assert!(keys.authenticate(Some("stored")).is_ok());
+
+        keys.set_configured(&[Key::unlimited("app".into(), Digest::of("configured"))]);
+        assert!(keys.authenticate(Some("stored")).is_err());
+        assert!(keys.authenticate(Some("configured")).is_ok());
+    }
+
+    #[test]
+    fn a_revoked_key_is_refused_with_the_reason() {
+        let keys = ApiKeys::default();
+        keys.set_stored(vec![stored_key(
+            "old",
+            "secret",
+            Some(Timestamp::UNIX_EPOCH),
+        )]);
+        let refusal = keys.authenticate(Some("secret")).unwrap_err();
+        assert!(refusal.message.contains("`old` has been revoked"));
+    }
+
+    #[test]
+    fn an_open_request_counts_across_a_reload_until_its_guard_is_dropped() {
+        let config = [limited_key(KeyLimits {
+            max_concurrent: Some(1),
+            ..KeyLimits::default()
+        })];
+        let keys = ApiKeys::default();
+        keys.set_configured(&config);
+        let first = charge(&keys, 1).unwrap();
+        keys.set_configured(&config);
+        assert_eq!(charge(&keys, 1).err(), Some("max_concurrent"));
+        drop(first);
+        assert!(charge(&keys, 1).is_ok());
+    }
+
+    #[test]
+    fn tokens_are_refunded_only_for_a_request_that_got_no_worker() {
+        let keys = ApiKeys::default();
+        keys.set_configured(&[limited_key(KeyLimits {
+            tokens_per_minute: Some(100),
+            ..KeyLimits::default()
+        })]);
+        drop(charge(&keys, 100).unwrap());
+        charge(&keys, 100).unwrap().commit();
+        assert_eq!(charge(&keys, 100).err(), Some("tokens_per_minute"));
+    }
+}

@@ -1,0 +1,16 @@
+//! API keys with their limits and usage, and the keys that sign tickets.
+//!
+//! Requests read all of these from memory. [`KeyLoader`] copies the keys from the store when they
+//! change, and [`UsageMeter`] is saved to the store every few seconds.
+
+mod api_keys;
+mod loader;
+mod signing;
+mod usage;
+
+pub use self::{
+    api_keys::{ApiKeys, KeyRecord, QuotaGuard},
+    loader::KeyLoader,
+    signing::SigningKeys,
+    usage::UsageMeter,
+};

@@ -1,0 +1,206 @@
+//! Builds a gateway's components from its config and its store, each after those that it needs.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::ensure;
+use tokio::time::sleep;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    Gateway,
+    autoscaler::{self, Autoscaler, GatewayAddress, ProviderFactory},
+    cluster::{Cluster, Heartbeats},
+    dispatch::{Dispatcher, TicketIssuer},
+    endpoints::{Accounting, Endpoints},
+    keys::{ApiKeys, KeyLoader, SigningKeys, UsageMeter},
+    store_errors::StoreErrors,
+    vast::{self, Vast, VastKeys},
+    workers::{Authority, LaunchTokens, Registry, ReportThrottle, SidecarConfigs, Sidecars},
+};
+use crate::{
+    config::Config,
+    http::{client::guarded_client, server::Listener},
+    protocol::base_url::BaseUrl,
+    store::Store,
+    telemetry::metrics::{Metrics, NO_ENDPOINT},
+    transport::Connector,
+};
+
+/// A gateway that has just been killed may hold the store's lock for a moment more, so taking the
+/// lock is tried this many times, this far apart.
+const LOCK_ATTEMPTS: u32 = 20;
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A gateway with the components that run as tasks of their own. None of them has been started.
+pub struct Parts {
+    pub gateway: Arc<Gateway>,
+    pub heartbeats: Heartbeats,
+    pub autoscaler: Autoscaler,
+}
+
+/// Builds all components for a gateway that listens on `public`.
+pub async fn build(
+    config: Config,
+    store: Store,
+    public: &Listener,
+    make_provider: ProviderFactory,
+) -> anyhow::Result<Parts> {
+    let own_url = url_for_workers(&config, public);
+    let store_id = store.owner().await?;
+    let gateway = build_gateway(config, store.clone(), &store_id, public).await?;
+    let launch_tokens = &gateway.sidecars.launch_tokens;
+
+    let has_groups = gateway.endpoints.snapshot().config.has_groups();
+    if has_groups || !launch_tokens.is_empty() {
+        let may_launch = wait_for_right_to_launch(&gateway.cluster, &store).await?;
+        // A gateway without groups can serve while the other one looks after the launched workers.
+        ensure!(
+            may_launch || !has_groups,
+            "another usher is starting and stopping its workers; stop that one, or give this one \
+             a state of its own"
+        );
+    }
+
+    let heartbeats = Heartbeats {
+        gateway_id: gateway.id.clone(),
+        own_url,
+        cluster: gateway.cluster.clone(),
+        endpoints: gateway.endpoints.clone(),
+        launch_tokens: launch_tokens.clone(),
+        sidecar_configs: gateway.sidecars.configs.clone(),
+        store: store.clone(),
+        store_errors: gateway.store_errors.clone(),
+    };
+    let address = GatewayAddress {
+        listen: public.address,
+        local_url: public.local_url(),
+        is_one_of_several: store.is_shared(),
+    };
+    let context = autoscaler::Context {
+        endpoints: gateway.endpoints.clone(),
+        cluster: gateway.cluster.clone(),
+        launch_tokens: launch_tokens.clone(),
+        store,
+        store_id,
+        make_provider,
+    };
+    Ok(Parts {
+        autoscaler: Autoscaler::new(context, address, gateway.store_errors.clone()).await?,
+        gateway: Arc::new(gateway),
+        heartbeats,
+    })
+}
+
+async fn build_gateway(
+    config: Config,
+    store: Store,
+    store_id: &str,
+    public: &Listener,
+) -> anyhow::Result<Gateway> {
+    let id = gateway_id(&config, public);
+    let metrics = Arc::new(Metrics::new()?);
+
+    let api_keys = Arc::new(ApiKeys::default());
+    let usage = Arc::new(UsageMeter::new());
+    let signing_keys = Arc::new(SigningKeys::new(&store.signing_seeds().await?)?);
+    let key_loader = KeyLoader::new(api_keys.clone(), signing_keys.clone());
+    key_loader.load_if_changed(&store).await?;
+    signing_keys.refresh_trusted(&config);
+
+    let accounting = Accounting {
+        gateway_id: id.clone(),
+        api_keys: api_keys.clone(),
+        usage: usage.clone(),
+    };
+    let endpoints = Arc::new(Endpoints::new(config, accounting, metrics.clone()));
+    let config = &endpoints.snapshot().config;
+
+    let registry = Arc::new(Registry::default());
+    let authority = Authority::load(&store).await?;
+    let client = guarded_client(&config.worker_networks, authority.pem.as_bytes())?;
+    let url_among_peers = url_for_workers(config, public).filter(|_| store.is_shared());
+    let sidecars = Sidecars {
+        gateway_id: id.clone(),
+        is_store_shared: store.is_shared(),
+        registry: registry.clone(),
+        launch_tokens: Arc::new(LaunchTokens::new(registry.clone(), &store.intents().await?)),
+        signing_keys: signing_keys.clone(),
+        configs: Arc::new(SidecarConfigs::new(
+            store_id,
+            signing_keys.clone(),
+            url_among_peers,
+        )),
+        throttle: Arc::new(ReportThrottle::default()),
+        authority,
+        connector: Connector::new(client),
+    };
+
+    let dispatcher = Arc::new(Dispatcher::new(
+        TicketIssuer::new(
+            id.clone(),
+            public.local_url(),
+            signing_keys.clone(),
+            registry.clone(),
+        ),
+        api_keys.clone(),
+        endpoints.clone(),
+        registry.clone(),
+        sidecars.throttle.clone(),
+    ));
+    let vast_context = vast::Context {
+        api_keys: api_keys.clone(),
+        endpoints: endpoints.clone(),
+        registry: registry.clone(),
+        launch_tokens: sidecars.launch_tokens.clone(),
+        dispatcher: dispatcher.clone(),
+        connector: sidecars.connector.clone(),
+    };
+    let vast = Vast::new(vast_context, VastKeys::load(&store, config).await?);
+
+    Ok(Gateway {
+        id,
+        api_keys,
+        signing_keys,
+        key_loader,
+        usage,
+        endpoints,
+        registry,
+        sidecars,
+        cluster: Arc::new(Cluster::new(store.is_shared())),
+        dispatcher,
+        vast: Arc::new(vast),
+        store,
+        store_errors: Arc::new(StoreErrors::default()),
+        unknown_endpoint_counters: metrics.doors(NO_ENDPOINT),
+        metrics,
+        connections: public.crowd(),
+    })
+}
+
+/// Derives the gateway's id from where it runs. The id therefore survives a restart, and a request
+/// whose ticket was issued before the restart is still charged after it.
+fn gateway_id(config: &Config, public: &Listener) -> Arc<str> {
+    let hostname = nix::unistd::gethostname();
+    let location = format!("{hostname:?} {} {:?}", public.address, config.advertise);
+    format!("usher-{:012x}", xxh3_64(location.as_bytes()) >> 16).into()
+}
+
+/// Returns the URL at which workers reach this gateway, unless it listens on every address and
+/// advertises none.
+fn url_for_workers(config: &Config, public: &Listener) -> Option<BaseUrl> {
+    if config.advertise.is_some() || public.address.ip().is_unspecified() {
+        return config.advertise.clone();
+    }
+    Some(public.local_url().over_tls(config.tls.is_some()))
+}
+
+/// Returns whether this gateway may launch workers, after waiting briefly for the store's lock.
+async fn wait_for_right_to_launch(cluster: &Cluster, store: &Store) -> anyhow::Result<bool> {
+    for _ in 0..LOCK_ATTEMPTS {
+        if cluster.claim_right_to_launch(store)? {
+            return Ok(true);
+        }
+        sleep(LOCK_RETRY_INTERVAL).await;
+    }
+    Ok(false)
+}

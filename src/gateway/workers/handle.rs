@@ -1,0 +1,299 @@
+//! The gateway's handle to one worker, through which every request to that worker is sent.
+//!
+//! Each engine has a driver in front of it, which holds requests to its slots and meters them. A
+//! sidecar runs its own driver, and needs a signed ticket with each request. For a bare engine the
+//! gateway runs the driver. [`WorkerHandle::send`] hides that difference from its callers.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::response::Response;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    engine::{AuthorizedRequest, EngineDriver, Reporter, TicketAuth, check_route, pass_unread},
+    gateway::endpoints::Endpoint,
+    http::request::{Caller, authorization},
+    protocol::{
+        base_url::BaseUrl,
+        error::{ApiError, Cause},
+        ids::{LaunchId, WorkerId},
+        jwks::KeySet,
+        secret::{Digest, Secret},
+    },
+    routing::WorkerSpec,
+    slots::DEFAULT_PATIENCE,
+    ticket::{TicketVerifier, envelope},
+    transport::{Request, Transport},
+};
+
+/// How often a request that waits for a sidecar checks that the sidecar still reports.
+const SILENCE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How much longer a request waits for a sidecar that has left or fallen silent. The sidecar's last
+/// report, or its own timeout, may be just ahead of the last bytes of its reply.
+const LAST_BYTES_GRACE: Duration = Duration::from_secs(2);
+
+/// What a worker is known by when it is added, however it is reached.
+pub struct NewWorker {
+    pub id: WorkerId,
+    /// The worker's address, as the status shows it and as direct tickets name it.
+    pub url: BaseUrl,
+    /// The worker's price in dollars per hour.
+    pub price: f64,
+    /// The launch that the worker belongs to, if the scaler started it.
+    pub launch: Option<LaunchId>,
+    pub endpoint: Arc<Endpoint>,
+    /// The token that becomes [`WorkerHandle::removed`].
+    pub removed: CancellationToken,
+}
+
+/// One worker in the registry.
+pub struct WorkerHandle {
+    /// What the endpoint's pool knows of the worker.
+    pub spec: WorkerSpec,
+    pub endpoint: Arc<Endpoint>,
+    /// Cancelled when the worker is removed, which ends the tasks that watch it.
+    pub removed: CancellationToken,
+    /// The way to the sidecar, or to the bare engine.
+    pub(super) transport: Arc<dyn Transport>,
+    driver: Driver,
+    /// Checks clients' tickets, if clients reach the worker through this gateway's relay.
+    relay_auth: Option<RelayAuth>,
+}
+
+/// Where a worker's engine driver runs.
+enum Driver {
+    InSidecar(SidecarSession),
+    InGateway(Arc<EngineDriver>),
+}
+
+/// The secrets by which the gateway recognises a sidecar that has joined.
+pub struct SidecarSession {
+    /// The digest of a secret that the sidecar chose. Only its holder may join under this id again.
+    pub join_proof: Digest,
+    /// The bearer token of the sidecar's reports, which the gateway chose.
+    pub report_secret: Secret,
+}
+
+struct RelayAuth {
+    /// Verifies tickets, and remembers in memory which have been spent.
+    auth: TicketAuth,
+    /// The `aud` claim that tickets need. It has a random part, so that a ticket that was spent
+    /// before a restart does not fit a new handle, which has no memory of it.
+    audience: Arc<str>,
+    /// The keys that `auth` was last told to trust.
+    trusted_keys: Mutex<Arc<KeySet>>,
+}
+
+impl WorkerHandle {
+    /// Makes the handle of a sidecar. With `relayed`, clients reach it only through the gateway.
+    pub fn sidecar(
+        worker: NewWorker,
+        transport: Arc<dyn Transport>,
+        session: SidecarSession,
+        relayed: bool,
+    ) -> Self {
+        Self::new(worker, transport, Driver::InSidecar(session), relayed)
+    }
+
+    /// Makes the handle of an engine that the gateway drives. Such an engine checks no tickets, so
+    /// clients always reach it through the gateway.
+    pub fn bare(worker: NewWorker, driver: Arc<EngineDriver>) -> Self {
+        let transport = driver.transport().clone();
+        Self::new(worker, transport, Driver::InGateway(driver), true)
+    }
+
+    fn new(
+        worker: NewWorker,
+        transport: Arc<dyn Transport>,
+        driver: Driver,
+        relayed: bool,
+    ) -> Self {
+        Self {
+            relay_auth: relayed.then(|| RelayAuth::new(&worker.id)),
+            spec: WorkerSpec {
+                id: worker.id,
+                url: worker.url,
+                price: worker.price,
+                has_sidecar: matches!(driver, Driver::InSidecar(_)),
+                relayed,
+                launch: worker.launch,
+            },
+            endpoint: worker.endpoint,
+            removed: worker.removed,
+            transport,
+            driver,
+        }
+    }
+
+    /// Sends a request to the worker, and returns the reply once it has begun.
+    ///
+    /// `sign_ticket` makes a ticket for the worker. It is called only for a sidecar, since a driver
+    /// in this process needs no signature.
+    pub async fn send(
+        &self,
+        request: AuthorizedRequest,
+        caller: &Caller,
+        sign_ticket: impl FnOnce() -> String,
+    ) -> Result<Response, ApiError> {
+        if let Driver::InGateway(driver) = &self.driver {
+            return driver.forward(request, caller.clone()).await;
+        }
+        let ticket = request.info.ticket;
+        let reply = self.send_to_sidecar(request, caller, sign_ticket).await;
+        if reply.is_err() {
+            // The sidecar may never have seen the ticket, and then no report would free its slot.
+            self.endpoint.release(&self.spec.id, ticket);
+        }
+        reply
+    }
+
+    /// Returns the secrets of the worker's sidecar, or `None` for a bare engine.
+    pub(super) fn session(&self) -> Option<&SidecarSession> {
+        match &self.driver {
+            Driver::InSidecar(session) => Some(session),
+            Driver::InGateway(_) => None,
+        }
+    }
+
+    /// Returns the driver of a bare engine, or `None` for a sidecar.
+    pub(super) fn local_driver(&self) -> Option<&Arc<EngineDriver>> {
+        match &self.driver {
+            Driver::InSidecar(_) => None,
+            Driver::InGateway(driver) => Some(driver),
+        }
+    }
+
+    /// Returns the `aud` claim of tickets for the relay, or `None` if the worker is not relayed.
+    pub fn relay_audience(&self) -> Option<&Arc<str>> {
+        Some(&self.relay_auth.as_ref()?.audience)
+    }
+
+    /// Returns the relay's ticket check, set to trust `keys`, or `None` if the worker is not relayed.
+    pub fn relay_auth(&self, keys: Arc<KeySet>) -> Option<&TicketAuth> {
+        let relay = self.relay_auth.as_ref()?;
+        let mut trusted_keys = relay.trusted_keys.lock();
+        if !Arc::ptr_eq(&trusted_keys, &keys) {
+            relay.auth.verifier.trust(&keys);
+            *trusted_keys = keys;
+        }
+        Some(&relay.auth)
+    }
+
+    /// Tells whether the worker has sent no report for its endpoint's `report_timeout`.
+    pub(super) fn is_silent(&self) -> bool {
+        let timeout = self.endpoint.settings().scheduling.report_timeout;
+        let silence = self.endpoint.silence_of(&self.spec.id);
+        silence.is_some_and(|silence| silence >= timeout)
+    }
+
+    /// Starts a task that does a sidecar's work for a bare engine, from `delay` on until the worker
+    /// is removed: it probes the engine, and hands the driver's reports to the pool.
+    pub fn start_local_driver(self: &Arc<Self>, delay: Duration) {
+        let Some(driver) = self.local_driver().cloned() else {
+            return;
+        };
+        let worker = self.clone();
+        let task = async move {
+            sleep(delay).await;
+            let reporter = Reporter::new(driver.clone());
+            tokio::join!(driver.monitor(), worker.apply_reports(reporter));
+        };
+        tokio::spawn(self.removed.clone().run_until_cancelled_owned(task));
+    }
+
+    async fn apply_reports(&self, mut reporter: Reporter) {
+        while let Some(feedback) = self.endpoint.apply_report(&self.spec, &reporter.report()) {
+            reporter.follow(feedback.acknowledged, feedback.wants_trial);
+            reporter.due().await;
+        }
+    }
+
+    async fn send_to_sidecar(
+        &self,
+        request: AuthorizedRequest,
+        caller: &Caller,
+        sign_ticket: impl FnOnce() -> String,
+    ) -> Result<Response, ApiError> {
+        let body = request.body?;
+        let path = &*request.info.route;
+        check_route(path)?;
+
+        let signature = sign_ticket();
+        let mut headers = caller.headers();
+        // A sidecar takes top-level fields of these names for the ticket. A body that has its own
+        // is therefore nested in an envelope, beside the real ticket.
+        let body = if body.has("signature") || body.has("auth_data") {
+            envelope(&json!({"signature": signature}), body.into_pieces())
+        } else {
+            headers.extend(authorization(&signature));
+            body.into_pieces()
+        };
+        let request = Request {
+            path,
+            headers,
+            body,
+            over_websocket: false,
+        };
+
+        let sent = tokio::select! {
+            biased;
+            sent = self.transport.send(request) => sent,
+            error = async { sidecar_lost(self.endpoint.clone(), self.spec.id.clone()).await } => {
+                return Err(error);
+            }
+        };
+        match sent {
+            Ok(upstream) => {
+                let endpoint = self.endpoint.clone();
+                let id = self.spec.id.clone();
+                Ok(pass_unread(upstream, move || {
+                    sidecar_lost(endpoint.clone(), id.clone())
+                }))
+            }
+            Err(error) => {
+                let message = format!("the worker did not answer ({error})");
+                self.endpoint
+                    .record_send_failure(&self.spec.id, message.clone());
+                Err(Cause::WorkerFailed.because(message))
+            }
+        }
+    }
+}
+
+impl RelayAuth {
+    fn new(worker: &WorkerId) -> Self {
+        let audience: Arc<str> = format!("{worker}@{:016x}", rand::random::<u64>()).into();
+        Self {
+            auth: TicketAuth {
+                verifier: TicketVerifier::new(&*audience, &KeySet::default()),
+                static_token: None,
+                benchmark_token: None,
+            },
+            audience,
+            trusted_keys: Mutex::default(),
+        }
+    }
+}
+
+/// Returns an error once a sidecar has left the pool or has stopped reporting.
+///
+/// This is the gateway's only time limit on a sidecar's reply. A sidecar that still reports
+/// enforces the endpoint's time limits itself.
+async fn sidecar_lost(endpoint: Arc<Endpoint>, worker: WorkerId) -> ApiError {
+    let max_silence = {
+        let settings = endpoint.settings();
+        let stall_timeout = settings.terms.stall_timeout.unwrap_or(DEFAULT_PATIENCE);
+        stall_timeout.max(settings.scheduling.report_timeout)
+    };
+    loop {
+        sleep(SILENCE_CHECK_INTERVAL).await;
+        let silence = endpoint.silence_of(&worker);
+        if silence.is_none_or(|silence| silence >= max_silence) {
+            sleep(LAST_BYTES_GRACE).await;
+            return Cause::WorkerStalled.because("the worker has stopped answering");
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The workers that a gateway knows: how they join and leave, and how each one is reached.
+//!
+//! [`Registry`] has a [`WorkerHandle`] for each worker. Sidecars get there by joining, through
+//! [`Sidecars`]. Bare engines get there from the config or from discovery, through [`BareEngines`].
+
+mod authority;
+mod bare;
+mod discovery;
+mod handle;
+mod launch_tokens;
+mod reachability;
+mod registry;
+mod report_throttle;
+mod sidecar_config;
+mod sidecars;
+
+#[cfg(test)]
+pub use self::handle::SidecarSession;
+pub use self::{
+    authority::Authority,
+    bare::BareEngines,
+    handle::{NewWorker, WorkerHandle},
+    launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens, TokenLaunch},
+    registry::{Insertion, Registry},
+    report_throttle::ReportThrottle,
+    sidecar_config::SidecarConfigs,
+    sidecars::Sidecars,
+};

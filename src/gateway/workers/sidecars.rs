@@ -1,0 +1,251 @@
+//! The gateway's side of the sidecar protocol: lets sidecars join, and answers their reports.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use super::{
+    authority::Authority,
+    handle::{NewWorker, SidecarSession, WorkerHandle},
+    launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens},
+    reachability,
+    registry::{Insertion, Registry},
+    report_throttle::ReportThrottle,
+    sidecar_config::SidecarConfigs,
+};
+use crate::{
+    config::values::is_price,
+    gateway::{
+        endpoints::{ConfigSnapshot, Endpoint},
+        keys::SigningKeys,
+    },
+    protocol::{
+        base_url::BaseUrl,
+        control::{JoinRequest, JoinResponse, Report, ReportResponse},
+        error::{ApiError, Cause},
+        secret::Secret,
+        status::WorkerState,
+    },
+    text::excerpt,
+    transport::{Connector, HttpTransport},
+};
+
+/// Handles the calls of all sidecars.
+pub struct Sidecars {
+    pub gateway_id: Arc<str>,
+    /// Whether other gateways share the store, and so may launch workers that this one has not
+    /// heard of yet.
+    pub is_store_shared: bool,
+    pub registry: Arc<Registry>,
+    pub launch_tokens: Arc<LaunchTokens>,
+    /// The keys are here for their clock, which sidecars follow to check tickets.
+    pub signing_keys: Arc<SigningKeys>,
+    pub configs: Arc<SidecarConfigs>,
+    pub throttle: Arc<ReportThrottle>,
+    pub authority: Authority,
+    /// Opens the connections to sidecars.
+    pub connector: Connector,
+}
+
+impl Sidecars {
+    /// Adds a sidecar that has called from `peer` with a join token. Joining again changes nothing.
+    pub async fn join(
+        &self,
+        snapshot: &ConfigSnapshot,
+        request: JoinRequest,
+        token: Option<&str>,
+        peer: SocketAddr,
+    ) -> Result<JoinResponse, ApiError> {
+        let endpoint = self.authorize_join(snapshot, &request.endpoint, token)?;
+        if !is_price(request.price) {
+            let message = "the price must be dollars per hour, from 0 to 1000000";
+            return Err(Cause::InvalidRequest.because(message));
+        }
+        let url = match &request.advertise {
+            Some(url) => url.clone(),
+            None => url_from_call(peer, request.listen).over_tls(request.tls),
+        };
+        let allowed = snapshot.config.worker_networks.check_url(&url);
+        allowed.map_err(|reason| Cause::AddressNotAllowed.because(reason))?;
+        let certificate = match &request.public_key {
+            Some(key) => Some(self.authority.certify(key, &url, peer.ip()).await?),
+            None => None,
+        };
+
+        let join_proof = request.claim.digest();
+        let session = SidecarSession {
+            join_proof,
+            report_secret: self
+                .remove_if_at_wrong_url(&request, &url)
+                .unwrap_or_else(|| Secret::from_random("", rand::random())),
+        };
+        let launch = self.launch_tokens.launch_of(token, &endpoint.name);
+        let transport = Arc::new(HttpTransport::new(self.connector.clone(), url.clone()));
+        let worker = NewWorker {
+            id: request.worker,
+            url,
+            price: launch.as_ref().map_or(request.price, |launch| launch.price),
+            launch: launch.map(|launch| launch.id),
+            endpoint: endpoint.clone(),
+            removed: self.registry.removal_token(),
+        };
+        let worker = WorkerHandle::sidecar(worker, transport, session, request.relay);
+        let worker = match self.registry.add(worker, snapshot.config.max_workers)? {
+            Insertion::Added(worker) => {
+                self.launch_tokens.record_join(&worker);
+                reachability::start_checks(self.registry.clone(), worker.clone(), request.listen);
+                worker
+            }
+            Insertion::IdTaken(existing) => existing,
+        };
+
+        let Some(session) = worker
+            .session()
+            .filter(|session| session.join_proof == join_proof)
+        else {
+            let message = "another worker has this id; restart the sidecar for a new one";
+            return Err(Cause::WorkerIdTaken.because(message));
+        };
+        Ok(JoinResponse {
+            gateway: self.gateway_id.clone(),
+            secret: session.report_secret.clone(),
+            url: worker.spec.url.clone(),
+            now_ms: self.signing_keys.now_ms(),
+            certificate,
+            briefing: self.configs.current(&worker.endpoint),
+        })
+    }
+
+    /// Finds the sidecar of this id, if `secret` is the one that it was given for its reports.
+    pub fn authenticate(
+        &self,
+        id: &str,
+        secret: Option<&str>,
+    ) -> Result<Arc<WorkerHandle>, ApiError> {
+        let worker = self.registry.get(id).ok_or_else(unknown_worker)?;
+        match worker.session() {
+            Some(session) if session.report_secret.digest().matches(secret) => Ok(worker),
+            _ => Err(unknown_worker()),
+        }
+    }
+
+    /// Applies a sidecar's report and answers it. A report in the state `stopped` is its last.
+    pub fn report(
+        &self,
+        worker: &WorkerHandle,
+        report: &Report,
+    ) -> Result<ReportResponse, ApiError> {
+        self.throttle.count_report();
+        let endpoint = &worker.endpoint;
+        let feedback = endpoint
+            .apply_report(&worker.spec, report)
+            .ok_or_else(unknown_worker)?;
+        if report.condition.state == WorkerState::Stopped {
+            self.registry.remove(&worker.spec.id, "it has left");
+        }
+        Ok(ReportResponse {
+            acknowledged: feedback.acknowledged,
+            now_ms: self.signing_keys.now_ms(),
+            condition: feedback.condition,
+            reserved: feedback.reserved,
+            wants_trial: feedback.wants_trial,
+            retired: feedback.retired,
+            drained: feedback.drained,
+            pace_ms: self.throttle.gap().as_millis() as u64,
+            briefing: self.configs.if_newer_than(report.briefing, endpoint),
+        })
+    }
+
+    /// Finds the endpoint that a sidecar asks to join, if `token` is good for that endpoint.
+    fn authorize_join<'a>(
+        &self,
+        snapshot: &'a ConfigSnapshot,
+        name: &str,
+        token: Option<&str>,
+    ) -> Result<&'a Arc<Endpoint>, ApiError> {
+        let accepts_token = |endpoint: &&Arc<Endpoint>| {
+            let join_token = endpoint.settings().join_token;
+            join_token.is_some_and(|digest| digest.matches(token))
+                || self
+                    .launch_tokens
+                    .launch_of(token, &endpoint.name)
+                    .is_some()
+        };
+        if let Some(endpoint) = snapshot.endpoints.get(name).filter(accepts_token) {
+            return Ok(endpoint);
+        }
+        if self.is_store_shared && token.is_some_and(|token| token.starts_with(LAUNCH_TOKEN_PREFIX))
+        {
+            let message = "this gateway has no record of this launch, or not yet";
+            return Err(Cause::Starting.because(message));
+        }
+        let name = excerpt(name, 60);
+        // Only a caller who holds a valid token is told the name of an endpoint.
+        let message = match snapshot.endpoints.values().find(accepts_token) {
+            Some(other) => format!(
+                "this join token is for endpoint `{}`, not `{name}`; correct --endpoint",
+                other.name
+            ),
+            None => format!(
+                "the join token is wrong; use the one that the gateway has for endpoint `{name}`"
+            ),
+        };
+        Err(Cause::InvalidJoinToken.because(message))
+    }
+
+    /// Removes a sidecar's earlier entry if that has a wrong URL, and returns its report secret.
+    ///
+    /// A sidecar that first joined through a load balancer was taken to be at the balancer's
+    /// address. When it then calls this gateway directly, its true address shows.
+    fn remove_if_at_wrong_url(&self, request: &JoinRequest, url: &BaseUrl) -> Option<Secret> {
+        let earlier = self.registry.get(request.worker.as_str())?;
+        let session = earlier.session()?;
+        let is_at_wrong_url = request.is_direct
+            && earlier.spec.url != *url
+            && session.join_proof == request.claim.digest()
+            && !self.registry.is_verified(&earlier);
+        if !is_at_wrong_url {
+            return None;
+        }
+        self.registry
+            .remove(&request.worker, "it has called from its own address");
+        Some(session.report_secret.clone())
+    }
+}
+
+fn unknown_worker() -> ApiError {
+    Cause::UnknownWorker.because("the gateway does not know this worker; join again")
+}
+
+/// Works out the URL of a sidecar that advertises none, from where its call came from.
+fn url_from_call(peer: SocketAddr, listen: SocketAddr) -> BaseUrl {
+    // On one machine, calls come from 127.0.0.1 whichever address the sidecar listens on.
+    if peer.ip().to_canonical().is_loopback() && !listen.ip().is_unspecified() {
+        listen.into()
+    } else {
+        SocketAddr::new(peer.ip(), listen.port()).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_url_is_the_callers_address_with_its_listening_port() {
+        let url = |peer: &str, listen: &str| {
+            url_from_call(peer.parse().unwrap(), listen.parse().unwrap()).to_string()
+        };
+        assert_eq!(
+            url("10.0.0.5:51000", "0.0.0.0:9001"),
+            "http://10.0.0.5:9001"
+        );
+        assert_eq!(
+            url("[::ffff:10.0.0.5]:51000", "192.168.1.2:9001"),
+            "http://10.0.0.5:9001"
+        );
+        assert_eq!(url("[fd00::5]:51000", "[::]:9001"), "http://[fd00::5]:9001");
+        assert_eq!(
+            url("127.0.0.1:51000", "127.0.0.7:9001"),
+            "http://127.0.0.7:9001"
+        );
+    }
+}
