@@ -1,118 +1,189 @@
-//! What has been asked of the pool in the last seconds.
+//! Measures how much work has arrived at a pool in the last seconds.
+//!
+//! What arrived is what finished, by its true tokens, plus the growth in open requests. A client's
+//! retry or an inflated `cost` therefore adds nothing.
 
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
 };
 
-use super::{capacity::CapacityModel, demand::Moment};
-use crate::scaling::Traffic;
+use super::{capacity::CapacityModel, snapshot::Traffic};
 
-/// Every span is kept within so many seconds.
-const SHORTEST_SPAN: usize = 3;
-const LONGEST_SPAN: usize = 120;
-/// Open requests that stay level for a span, or for this many seconds, come from callers who wait for their answers.
-const LEVEL_FOR: usize = 10;
+/// Arrivals are averaged over at least this many seconds, since a shorter window is mostly noise.
+const MIN_WINDOW_SECONDS: usize = 3;
+/// Arrivals are averaged over at most this many seconds, which bounds the lag and the memory.
+const MAX_WINDOW_SECONDS: usize = 120;
+/// The longest that the number of open requests must stay level to show closed-loop clients.
+const MAX_LEVEL_SECONDS: usize = 10;
+/// A one-second bucket closes at the first step that is this long after the previous bucket. With
+/// a full second, a step that came a moment early would stretch the bucket by a whole step.
+const MIN_BUCKET_LENGTH: Duration = Duration::from_millis(900);
+/// A request counts as steadily open if it was open throughout this many seconds.
+const STEADY_SECONDS: usize = 2;
+/// A closed-loop client is briefly counted twice, or not at all, between two requests. So a level
+/// count may vary by this many requests, plus [`LEVEL_TOLERANCE_PER_FINISHED`].
+const LEVEL_TOLERANCE: f64 = 2.0;
+/// How much more a level count may vary for each request that finished in the window.
+const LEVEL_TOLERANCE_PER_FINISHED: f64 = 0.03;
 
-/// What came is what ended plus what is newly open, so a retry or an inflated `cost` adds nothing. The parts are kept
-/// apart, since what a typical request weighs may be learned only later.
+/// What the demand estimate needs to know about the pool at one step.
+#[derive(Debug, Clone, Copy)]
+pub struct PoolSample {
+    pub traffic: Traffic,
+    /// Requests that hold a slot.
+    pub running: u32,
+    /// Requests that are waiting for a slot.
+    pub waiting: u32,
+    /// The capacity of the ready workers, in standard workers (workers of the first group).
+    pub ready_capacity: f64,
+    /// How long the quickest group takes to start a worker, or zero if that is unknown.
+    pub start_time: Duration,
+    /// Whether there has been no request for `idle_after`.
+    pub is_idle: bool,
+}
+
+/// The rate at which work arrived over some window.
+///
+/// Tokens and requests are kept apart, since the size of a typical request may be learned only
+/// after the rate was measured.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Arrivals {
-    /// Each second: the tokens of the requests that ended, and the growth in open requests.
-    read: f64,
-    written: f64,
-    opened: f64,
-    /// Throughout the last two seconds.
-    pub open: u32,
+    /// Uncached prompt tokens a second, of the requests that finished.
+    prefill_rate: f64,
+    /// Output tokens a second, of the requests that finished.
+    output_rate: f64,
+    /// The change in the number of open requests a second. It is negative while a backlog clears.
+    open_growth_rate: f64,
+    /// The fewest requests that were open during the last [`STEADY_SECONDS`].
+    pub steadily_open: u32,
 }
 
 impl Arrivals {
-    pub fn load(&self, yardstick: &CapacityModel) -> f64 {
-        yardstick
-            .load(self.read, self.written, self.opened)
+    /// Returns how many standard workers it takes to keep up with these arrivals.
+    pub fn load(&self, model: &CapacityModel) -> f64 {
+        model
+            .load(self.prefill_rate, self.output_rate, self.open_growth_rate)
             .max(0.0)
     }
 }
 
+/// The fewest and the most requests that were open during some time.
 #[derive(Debug, Clone, Copy)]
-struct Second {
-    ended: Instant,
+struct OpenRange {
+    min: u32,
+    max: u32,
+}
+
+impl OpenRange {
+    const EMPTY: Self = Self {
+        min: u32::MAX,
+        max: 0,
+    };
+
+    fn union(self, other: Self) -> Self {
+        Self {
+            min: self.min.min(other.min),
+            max: self.max.max(other.max),
+        }
+    }
+}
+
+/// About one second of the pool's history.
+#[derive(Debug, Clone, Copy)]
+struct Bucket {
+    ended_at: Instant,
+    /// The pool's running totals at the end of the second.
     traffic: Traffic,
+    /// Open requests at the end of the second.
     open: u32,
-    fewest: u32,
-    most: u32,
-    was_served: bool,
+    open_range: OpenRange,
+    had_ready_worker: bool,
 }
 
+/// Keeps the pool's recent history in one-second buckets.
 #[derive(Debug, Default)]
-pub struct Meter {
-    seconds: VecDeque<Second>,
-    /// The fewest and the most open requests in the second that is under way.
-    range: Option<(u32, u32)>,
+pub struct ArrivalMeter {
+    /// The closed buckets, oldest first.
+    buckets: VecDeque<Bucket>,
+    /// The range of open requests so far in the second that is under way.
+    current_range: Option<OpenRange>,
 }
 
-impl Meter {
-    /// Returns whether a second has ended.
-    pub fn observe(&mut self, moment: &Moment, now: Instant) -> bool {
-        let open = moment.running + moment.waiting;
-        let (fewest, most) = self.range.take().map_or((open, open), |(fewest, most)| {
-            (fewest.min(open), most.max(open))
+impl ArrivalMeter {
+    /// Takes in one step's sample, and returns whether that has closed a bucket.
+    pub fn observe(&mut self, sample: &PoolSample, now: Instant) -> bool {
+        let open = sample.running + sample.waiting;
+        let range_so_far = self.current_range.take().unwrap_or(OpenRange::EMPTY);
+        let open_range = range_so_far.union(OpenRange {
+            min: open,
+            max: open,
         });
-        // Short of a second, or a step that comes a moment early would stretch it by a quarter.
-        if self
-            .seconds
-            .back()
-            .is_some_and(|last| now - last.ended < Duration::from_millis(900))
+        if let Some(previous) = self.buckets.back()
+            && now - previous.ended_at < MIN_BUCKET_LENGTH
         {
-            self.range = Some((fewest, most));
+            self.current_range = Some(open_range);
             return false;
         }
-        let was_served = moment.capacity > 0.0;
-        self.seconds.push_back(Second {
-            ended: now,
-            traffic: moment.traffic,
+        self.buckets.push_back(Bucket {
+            ended_at: now,
+            traffic: sample.traffic,
             open,
-            fewest,
-            most,
-            was_served,
+            open_range,
+            had_ready_worker: sample.ready_capacity > 0.0,
         });
-        self.seconds
-            .drain(..self.seconds.len().saturating_sub(LONGEST_SPAN + 1));
+        // A window of n seconds is the difference between two buckets that are n apart.
+        if self.buckets.len() > MAX_WINDOW_SECONDS + 1 {
+            self.buckets.pop_front();
+        }
         true
     }
 
-    pub fn arrivals(&self, seconds: f64) -> Arrivals {
-        let span = (seconds as usize).clamp(SHORTEST_SPAN, LONGEST_SPAN);
-        let Some((end, start)) = self.seconds.back().zip(self.last(span + 1).last()) else {
+    /// Returns the mean rate of arrivals over about the last `window_seconds`.
+    pub fn arrivals(&self, window_seconds: f64) -> Arrivals {
+        let window = (window_seconds as usize).clamp(MIN_WINDOW_SECONDS, MAX_WINDOW_SECONDS);
+        let (Some(start), Some(end)) = (self.newest(window + 1).last(), self.buckets.back()) else {
             return Arrivals::default();
         };
-        let seconds = (end.ended - start.ended).as_secs_f64().max(span as f64);
+        // A history that is shorter than the window counts as having been quiet before it began.
+        let seconds = (end.ended_at - start.ended_at)
+            .as_secs_f64()
+            .max(window as f64);
         Arrivals {
-            read: (end.traffic.read - start.traffic.read) / seconds,
-            written: (end.traffic.written - start.traffic.written) / seconds,
-            opened: (f64::from(end.open) - f64::from(start.open)) / seconds,
-            open: self.last(2).map(|second| second.fewest).min().unwrap_or(0),
+            prefill_rate: (end.traffic.prefill_tokens - start.traffic.prefill_tokens) / seconds,
+            output_rate: (end.traffic.output_tokens - start.traffic.output_tokens) / seconds,
+            open_growth_rate: (f64::from(end.open) - f64::from(start.open)) / seconds,
+            steadily_open: self.open_range(STEADY_SECONDS).min,
         }
     }
 
-    /// Callers who wait for each answer never arrive faster than they are served, so only their number shows their
-    /// demand. This is that number, or 0.
-    pub fn level(&self, seconds: f64) -> u32 {
-        let span = (seconds as usize).clamp(SHORTEST_SPAN, LEVEL_FOR);
-        let Some((end, start)) = self.seconds.back().zip(self.last(span + 1).nth(span)) else {
+    /// Returns the number of closed-loop clients, or 0 if the traffic is not of that kind.
+    ///
+    /// A closed-loop client waits for each answer before it sends again. Such clients never arrive
+    /// faster than they are served, so only their number shows their demand. They are recognized by
+    /// a count of open requests that stays level for the window (3 to 10 s) while workers serve.
+    pub fn closed_loop_clients(&self, window_seconds: f64) -> u32 {
+        let window = (window_seconds as usize).clamp(MIN_WINDOW_SECONDS, MAX_LEVEL_SECONDS);
+        let (Some(start), Some(end)) = (self.newest(window + 1).nth(window), self.buckets.back())
+        else {
             return 0;
         };
-        let (fewest, most) = self.last(span).fold((u32::MAX, 0), |(low, high), s| {
-            (low.min(s.fewest), high.max(s.most))
-        });
-        // A caller is briefly counted twice or not at all between two requests.
-        let blur = 2.0 + 0.03 * (end.traffic.served - start.traffic.served);
-        let is_level =
-            self.last(span).all(|second| second.was_served) && f64::from(most - fewest) <= blur;
-        if is_level { fewest } else { 0 }
+        let open = self.open_range(window);
+        let finished = end.traffic.finished - start.traffic.finished;
+        let tolerance = LEVEL_TOLERANCE + LEVEL_TOLERANCE_PER_FINISHED * finished;
+        let is_level = self.newest(window).all(|bucket| bucket.had_ready_worker)
+            && f64::from(open.max - open.min) <= tolerance;
+        if is_level { open.min } else { 0 }
     }
 
-    fn last(&self, seconds: usize) -> impl Iterator<Item = &Second> {
-        self.seconds.iter().rev().take(seconds)
+    fn open_range(&self, seconds: usize) -> OpenRange {
+        self.newest(seconds)
+            .map(|bucket| bucket.open_range)
+            .fold(OpenRange::EMPTY, OpenRange::union)
+    }
+
+    /// Returns up to `count` buckets, newest first.
+    fn newest(&self, count: usize) -> impl Iterator<Item = &Bucket> {
+        self.buckets.iter().rev().take(count)
     }
 }

@@ -1,7 +1,21 @@
-//! Traffic that comes in bursts, with lulls longer than the time to scale down, would meet each with a shrunken pool.
+//! Detects bursts of traffic that keep coming back, so that the pool stays large between them.
 //!
-//! So a second plan is kept, from a longer memory, and both are tested against what then came. The second is used only
-//! while it would have saved many requests. A rise that is new surprises both alike, and so counts for neither.
+//! The usual demand estimate forgets a burst after `scale_down_after`. If the lulls are longer than
+//! that, every burst meets a pool that has just shrunk.
+//!
+//! So a second estimate, the *burst load*, is made from a history 12 times as long (an hour by
+//! default). It is the load at or below which 90% of the work arrived. Both estimates are then
+//! backtested: each second's load is compared with what they said one start time earlier, when a
+//! worker would have had to be ordered. The burst load is used only while it would have been ready
+//! for over 15% more of the work. A rise that is new surprises both alike, and counts for neither.
+//!
+//! For example, take a load of 10 workers for 30 s in every 10 minutes, and 0.2 in between. That is
+//! 300 worker-seconds of work in the burst and 114 outside it, so the burst load is 10, while the
+//! usual estimate stays at 0.2. From the second burst on, only the burst load is ready for
+//! (10 − 0.2) × 30 = 294 of every 414 worker-seconds. That is 71%, so the pool is sized for 10.
+//!
+//! The constants trade the price of idle workers against late requests. `benches/scaling` measures
+//! both.
 
 use std::{
     collections::VecDeque,
@@ -10,81 +24,120 @@ use std::{
 
 use super::{arrivals::Arrivals, capacity::CapacityModel};
 
-/// The longer memory is this many times the usual one.
-const MEMORY_FACTOR: u32 = 12;
+/// The history is this many times as long as `scale_down_after`.
+const HISTORY_FACTOR: u32 = 12;
+/// Bounds each history to an hour of one-second samples, whatever the settings.
 const MAX_SAMPLES: usize = 3600;
-const REPLAN_EVERY: Duration = Duration::from_secs(15);
-/// Of the work, not of the time: nearly all of it comes during the bursts.
-const QUANTILE: f64 = 0.9;
-/// The share of the work that it has to have saved.
-const WORTH_IT: f64 = 0.15;
+/// The burst load takes a sort of the whole history, so it is computed only this often.
+const RECOMPUTE_INTERVAL: Duration = Duration::from_secs(15);
+/// With a short history, the burst load is still computed this many times in its length.
+const MIN_RECOMPUTES_PER_HISTORY: u32 = 20;
+/// The quantile is weighted by work and not by time, since bursts are brief but hold most work.
+const WORK_QUANTILE: f64 = 0.9;
+/// The burst load is used while it alone would have been ready for more than this share of work.
+const MIN_SHARE_SAVED: f64 = 0.15;
 
-#[derive(Debug, Default)]
-pub struct Bursts {
-    history: VecDeque<(Instant, Arrivals)>,
-    plan: Option<(Instant, f64)>,
-    /// The usual plan and this one, back to a start time ago.
-    plans: VecDeque<(Instant, f64, f64)>,
-    /// Fading sums: all work, and the part that only this plan was ready for.
-    work: f64,
-    saved: f64,
+/// What the two estimates said at one time, in standard workers (workers of the first group).
+#[derive(Debug, Clone, Copy)]
+struct Estimates {
+    made_at: Instant,
+    usual_load: f64,
+    burst_load: f64,
 }
 
-impl Bursts {
-    /// Call it each second. Returns the load to plan for, if the traffic is of this kind.
+/// Keeps the long history, and the score of the burst load against the usual estimate.
+#[derive(Debug, Default)]
+pub struct BurstDetector {
+    /// Each second's arrivals, oldest first.
+    history: VecDeque<(Instant, Arrivals)>,
+    /// When the burst load was last computed, and its value.
+    cached_burst_load: Option<(Instant, f64)>,
+    /// Each second's estimates, back to one start time ago, oldest first.
+    past_estimates: VecDeque<Estimates>,
+    /// An exponentially decaying sum of all work, in worker-seconds.
+    total_work: f64,
+    /// The part of `total_work` that the burst load was ready for and the usual estimate was not.
+    saved_work: f64,
+}
+
+impl BurstDetector {
+    /// Takes in one second's arrivals, and returns the load to plan for if bursts keep coming back.
     pub fn observe(
         &mut self,
         arrivals: Arrivals,
-        usual: f64,
-        yardstick: &CapacityModel,
-        memory: Duration,
+        usual_load: f64,
+        model: &CapacityModel,
+        scale_down_after: Duration,
         start_time: Duration,
         now: Instant,
     ) -> Option<f64> {
-        let memory = memory * MEMORY_FACTOR;
+        let history_length = scale_down_after * HISTORY_FACTOR;
         self.history.push_back((now, arrivals));
-        self.history
-            .drain(..self.history.len().saturating_sub(MAX_SAMPLES));
-        while self
-            .history
-            .pop_front_if(|(at, _)| now - *at > memory)
-            .is_some()
-        {}
-        self.plan
-            .take_if(|(made, _)| now - *made >= REPLAN_EVERY.min(memory / 20));
-        let (_, plan) = *self.plan.get_or_insert_with(|| {
-            (
-                now,
-                busy_load(self.history.iter().map(|(_, it)| it.load(yardstick))),
-            )
-        });
-
-        self.plans.push_back((now, usual, plan));
-        while self.plans.len() > MAX_SAMPLES
-            || self
-                .plans
-                .get(1)
-                .is_some_and(|(at, ..)| now - *at >= start_time)
+        while let Some(&(oldest_at, _)) = self.history.front()
+            && (self.history.len() > MAX_SAMPLES || now - oldest_at > history_length)
         {
-            self.plans.pop_front();
+            self.history.pop_front();
         }
-        let (load, &(_, usual_then, plan_then)) = (arrivals.load(yardstick), self.plans.front()?);
-        let keep = (-memory.as_secs_f64().recip()).exp();
-        self.work = self.work * keep + load;
-        self.saved = self.saved * keep + (load.min(plan_then) - usual_then).max(0.0);
-        (self.saved > WORTH_IT * self.work).then_some(plan)
+        let burst_load = self.burst_load(model, history_length, now);
+
+        self.past_estimates.push_back(Estimates {
+            made_at: now,
+            usual_load,
+            burst_load,
+        });
+        let earlier = self.estimates_a_start_time_ago(start_time, now)?;
+
+        let load = arrivals.load(model);
+        let only_burst_load_covered = (load.min(earlier.burst_load) - earlier.usual_load).max(0.0);
+        let decay = (-history_length.as_secs_f64().recip()).exp();
+        self.total_work = self.total_work * decay + load;
+        self.saved_work = self.saved_work * decay + only_burst_load_covered;
+        (self.saved_work > MIN_SHARE_SAVED * self.total_work).then_some(burst_load)
+    }
+
+    /// Returns the burst load, computing it again if the cached value is too old.
+    fn burst_load(&mut self, model: &CapacityModel, history_length: Duration, now: Instant) -> f64 {
+        let max_age = RECOMPUTE_INTERVAL.min(history_length / MIN_RECOMPUTES_PER_HISTORY);
+        if let Some((computed_at, load)) = self.cached_burst_load
+            && now - computed_at < max_age
+        {
+            return load;
+        }
+        let loads = self
+            .history
+            .iter()
+            .map(|(_, arrivals)| arrivals.load(model));
+        let load = work_weighted_quantile(loads.collect());
+        self.cached_burst_load = Some((now, load));
+        load
+    }
+
+    /// Returns the newest estimates that are at least `start_time` old, or else the oldest, and
+    /// drops those before them.
+    fn estimates_a_start_time_ago(
+        &mut self,
+        start_time: Duration,
+        now: Instant,
+    ) -> Option<Estimates> {
+        let is_old_enough = |estimates: &Estimates| now - estimates.made_at >= start_time;
+        while self.past_estimates.len() > MAX_SAMPLES
+            || self.past_estimates.get(1).is_some_and(is_old_enough)
+        {
+            self.past_estimates.pop_front();
+        }
+        self.past_estimates.front().copied()
     }
 }
 
-fn busy_load(loads: impl Iterator<Item = f64>) -> f64 {
-    let mut loads: Vec<_> = loads.collect();
+/// Returns the load at or below which [`WORK_QUANTILE`] of the work arrived.
+fn work_weighted_quantile(mut loads: Vec<f64>) -> f64 {
     loads.sort_unstable_by(f64::total_cmp);
-    let mut left = QUANTILE * loads.iter().sum::<f64>();
-    loads
-        .into_iter()
-        .find(|load| {
-            left -= load;
-            left <= 0.0
-        })
-        .unwrap_or(0.0)
+    let mut work_left = WORK_QUANTILE * loads.iter().sum::<f64>();
+    for load in loads {
+        work_left -= load;
+        if work_left <= 0.0 {
+            return load;
+        }
+    }
+    0.0
 }

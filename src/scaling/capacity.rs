@@ -1,114 +1,166 @@
-//! The units. Capacity is in output tokens a second, with prompts as long as they have lately been.
+//! Converts between tokens, requests and workers, so that load and capacity can be compared.
 //!
-//! That changes with the prompts and with each wobble of a learned speed, so a load that has to be remembered is in
-//! standard workers: those of the first group.
+//! How much a worker can do depends on the requests: long prompts take time in which it writes no
+//! output. So the model learns the *typical request*, the mean of about the last 500.
+//!
+//! A worker's *capacity* is the output tokens a second that it makes with every slot running a
+//! typical request. That figure moves with the prompts and with each wobble of a learned speed, so
+//! a load that has to be remembered is kept in *standard workers*: workers of the endpoint's first
+//! group.
+//!
+//! For example, a worker has 16 slots. It prefills a prompt token in 0.25 ms, and takes 40 ms for a
+//! decode step when full. The typical request has 1,000 uncached prompt tokens and 200 output
+//! tokens. A full batch then runs for 16 × 1,000 × 0.25 ms + 200 × 40 ms = 12 s, so the capacity is
+//! 16 × 200 / 12 = 267 tokens a second. If this is the standard worker, 4 such requests a second
+//! are a load of 4 × 200 / 267 = 3 standard workers.
+//!
+//! The speeds are learned from finished requests, in `crate::speed`.
 
-use crate::{protocol::route::DEFAULT_COST, scaling::Traffic, speed::Speed};
+use super::snapshot::Traffic;
+use crate::{protocol::route::DEFAULT_COST, speed::Speed};
 
-/// The batch at which a worker with unbounded slots counts as full.
+/// The batch size at which a worker with unlimited or unknown slots counts as full.
 pub const ASSUMED_SLOTS: u32 = 32;
-/// The typical request is the mean of about this many.
-const MEMORY: f64 = 500.0;
+/// The typical request is the mean of about this many. More would be steadier, but slower to
+/// follow a change in the prompts.
+const REQUESTS_AVERAGED: f64 = 500.0;
+/// Bounds on the ratio of true to predicted run time, which keep a capacity finite and above zero.
+const MIN_CORRECTION: f64 = 1e-3;
+const MAX_CORRECTION: f64 = 1e3;
 
+/// The size of one worker.
+#[derive(Debug, Clone, Copy)]
+pub struct WorkerSize {
+    /// Output tokens a second.
+    pub capacity: f64,
+    pub slots: u32,
+}
+
+/// The size of a request.
+struct RequestSize {
+    /// Prompt tokens that are not cached.
+    prefill_tokens: f64,
+    output_tokens: f64,
+}
+
+/// What a pool's typical request and typical worker are like.
 #[derive(Debug)]
 pub struct CapacityModel {
-    counted: Traffic,
-    /// The same sums, fading.
+    /// The pool's running totals at the last step.
+    last_totals: Traffic,
+    /// Exponentially decaying sums over about the last [`REQUESTS_AVERAGED`] requests.
     recent: Traffic,
-    /// The pool's typical worker, and what one of its slots makes.
-    speed: Speed,
-    slots: f64,
-    per_slot: f64,
-    /// A standard worker's capacity.
-    pub standard: f64,
-    /// The same with no prompts to read, which no odd request can change. `min_load` is measured by it.
-    pub standard_writing: f64,
+    /// The speed of the pool's typical worker.
+    typical_speed: Speed,
+    /// The mean number of slots of the pool's workers.
+    typical_slots: f64,
+    /// Output tokens a second that one slot of the typical worker makes.
+    slot_capacity: f64,
+    /// Output tokens a second that a standard worker makes.
+    pub standard_capacity: f64,
+    /// Output tokens a second that a standard worker would make with no prompts to prefill.
+    /// `min_load` is measured against this figure, because no odd request can change it.
+    pub standard_decode_capacity: f64,
 }
 
 impl CapacityModel {
     pub fn new() -> Self {
-        let (counted, recent) = Default::default();
         Self {
-            counted,
-            recent,
-            speed: Speed::ASSUMED,
-            slots: ASSUMED_SLOTS.into(),
-            per_slot: 1.0,
-            standard: 1.0,
-            standard_writing: 1.0,
+            last_totals: Traffic::default(),
+            recent: Traffic::default(),
+            typical_speed: Speed::ASSUMED,
+            typical_slots: ASSUMED_SLOTS.into(),
+            slot_capacity: 1.0,
+            standard_capacity: 1.0,
+            standard_decode_capacity: 1.0,
         }
     }
 
-    pub fn learn(&mut self, traffic: Traffic) {
-        let before = std::mem::replace(&mut self.counted, traffic);
-        let keep = (-(traffic.served - before.served) / MEMORY).exp();
-        let fade = |of: fn(&Traffic) -> f64| of(&self.recent) * keep + of(&traffic) - of(&before);
+    /// Updates the typical request from the pool's running totals.
+    pub fn learn_requests(&mut self, totals: Traffic) {
+        let previous = std::mem::replace(&mut self.last_totals, totals);
+        let newly_finished = totals.finished - previous.finished;
+        let decay = (-newly_finished / REQUESTS_AVERAGED).exp();
+        let decayed_sum = |field: fn(&Traffic) -> f64| {
+            field(&self.recent) * decay + field(&totals) - field(&previous)
+        };
         self.recent = Traffic {
-            asked: 0,
-            served: fade(|t| t.served),
-            read: fade(|t| t.read),
-            written: fade(|t| t.written),
-            ran: fade(|t| t.ran),
-            foreseen: fade(|t| t.foreseen),
+            finished: decayed_sum(|traffic| traffic.finished),
+            prefill_tokens: decayed_sum(|traffic| traffic.prefill_tokens),
+            output_tokens: decayed_sum(|traffic| traffic.output_tokens),
+            run_seconds: decayed_sum(|traffic| traffic.run_seconds),
+            predicted_seconds: decayed_sum(|traffic| traffic.predicted_seconds),
+            ..Traffic::default()
         };
     }
 
-    pub fn has_seen_a_request(&self) -> bool {
-        self.recent.served > 0.0
+    pub fn has_seen_a_request_finish(&self) -> bool {
+        self.recent.finished > 0.0
     }
 
-    /// Takes the mean of these workers, each a capacity and its slots, as the typical one.
-    pub fn set_typical(&mut self, speed: Speed, workers: impl Iterator<Item = (f64, u32)>) {
-        let (count, capacity, slots) =
-            workers.fold((0.0, 0.0, 0.0), |(n, capacity, slots), worker| {
-                (n + 1.0, capacity + worker.0, slots + f64::from(worker.1))
-            });
-        if count > 0.0 {
-            (self.speed, self.slots, self.per_slot) = (speed, slots / count, capacity / slots);
+    /// Takes the mean of these workers as the typical worker. With no workers, nothing changes.
+    pub fn set_typical_worker(&mut self, speed: Speed, workers: &[WorkerSize]) {
+        if workers.is_empty() {
+            return;
         }
+        let total_capacity: f64 = workers.iter().map(|worker| worker.capacity).sum();
+        let total_slots: f64 = workers.iter().map(|worker| f64::from(worker.slots)).sum();
+        self.typical_speed = speed;
+        self.typical_slots = total_slots / workers.len() as f64;
+        self.slot_capacity = total_capacity / total_slots;
     }
 
+    /// Returns the output tokens a second that a worker makes when full of typical requests.
     pub fn capacity(&self, speed: Speed, slots: u32) -> f64 {
-        let ((read, written), slots) = (self.request(), f64::from(slots.max(1)));
-        // Whatever the speeds leave out, such as a fixed delay or an engine that only embeds, shows in the true times.
-        let drag = if self.recent.foreseen > 0.0 {
-            (self.recent.ran / self.recent.foreseen).clamp(1e-3, 1e3)
+        let request = self.typical_request();
+        let slots = f64::from(slots.max(1));
+        let predicted_seconds = speed.run(request.prefill_tokens, request.output_tokens, slots);
+        request.output_tokens * slots / (predicted_seconds * self.run_time_correction())
+    }
+
+    /// Returns how many standard workers it takes to serve these prompt tokens, output tokens and
+    /// further typical requests in each second.
+    pub fn load(&self, prefill_tokens: f64, output_tokens: f64, requests: f64) -> f64 {
+        let typical = self.typical_request();
+        let run_seconds =
+            |prefill, output| self.typical_speed.run(prefill, output, self.typical_slots);
+        let tokens_as_requests = run_seconds(prefill_tokens, output_tokens)
+            / run_seconds(typical.prefill_tokens, typical.output_tokens);
+        (tokens_as_requests + requests) * typical.output_tokens / self.standard_capacity
+    }
+
+    /// Returns how many standard workers it takes to give each of these requests a slot.
+    pub fn load_of_concurrent(&self, requests: f64) -> f64 {
+        requests * self.slot_capacity / self.standard_capacity
+    }
+
+    /// Returns the seconds that a typical request runs on a full worker.
+    pub fn typical_run_seconds(&self) -> f64 {
+        self.typical_request().output_tokens / self.slot_capacity
+    }
+
+    /// Returns the ratio of true to predicted run time. It makes up for whatever the learned speeds
+    /// leave out, such as a fixed delay or an engine that only embeds.
+    fn run_time_correction(&self) -> f64 {
+        if self.recent.predicted_seconds > 0.0 {
+            (self.recent.run_seconds / self.recent.predicted_seconds)
+                .clamp(MIN_CORRECTION, MAX_CORRECTION)
         } else {
             1.0
-        };
-        written * slots / (speed.run(read, written, slots) * drag)
+        }
     }
 
-    /// The standard workers that it takes to serve so many tokens and so many typical requests a second.
-    pub fn load(&self, read: f64, written: f64, requests: f64) -> f64 {
-        let (run, typical) = (
-            |read, written| self.speed.run(read, written, self.slots),
-            self.request(),
-        );
-        (run(read, written) / run(typical.0, typical.1) + requests) * typical.1 / self.standard
-    }
-
-    /// Those that it takes to run so many requests at once.
-    pub fn at_once(&self, requests: f64) -> f64 {
-        requests * self.per_slot / self.standard
-    }
-
-    /// Seconds that a typical request runs on a full worker.
-    pub fn run_time(&self) -> f64 {
-        self.request().1 / self.per_slot
-    }
-
-    fn request(&self) -> (f64, f64) {
-        let Traffic {
-            served,
-            read,
-            written,
-            ..
-        } = self.recent;
-        if served > 0.0 {
-            (read / served, written / served)
+    fn typical_request(&self) -> RequestSize {
+        if self.has_seen_a_request_finish() {
+            RequestSize {
+                prefill_tokens: self.recent.prefill_tokens / self.recent.finished,
+                output_tokens: self.recent.output_tokens / self.recent.finished,
+            }
         } else {
-            (0.0, DEFAULT_COST.into())
+            RequestSize {
+                prefill_tokens: 0.0,
+                output_tokens: DEFAULT_COST.into(),
+            }
         }
     }
 }

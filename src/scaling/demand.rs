@@ -1,7 +1,25 @@
-//! How much load to plan for.
+//! Estimates how much load to plan for, in standard workers (workers of the first group).
 //!
-//! A worker that is ordered now comes a start time later, when the burst that called for it is over. So the pool is
-//! sized for a high quantile of recent arrivals, and the backlog counts only once it breaks the latency target.
+//! A worker comes one start time after it is ordered, when the spike that called for it is often
+//! over. Following the present load would buy workers too late and release them too soon. So each
+//! second the estimate is the highest of four loads:
+//!
+//! 1. *Usual:* the 80th percentile of the arrivals in the last four fifths of `scale_down_after`.
+//! 2. *Surge:* present arrivals, plus the backlog spread over one start time. This counts only
+//!    while the wait for a slot is above `target_queue_time`, and no burst load is in use.
+//! 3. *Closed loop:* a slot for each client that waits for an answer before it sends again.
+//! 4. *Burst:* the load of bursts that keep coming back (see `bursts`).
+//!
+//! The pool grows for that estimate at once, but shrinks only to the estimate's peak over the last
+//! fifth of `scale_down_after`. A drop in load thus takes up to `scale_down_after` to free workers.
+//!
+//! For example, with the defaults the percentile covers 240 s. Arrivals jump from 2 workers' worth
+//! to 5, with 3 workers ready. The usual load stays at 2 for about 48 s. But once the backlog is
+//! over 3 workers × 2 s, the surge counts. With a backlog of 12 worker-seconds and a start time of
+//! 60 s, it is 5 + 12 / 60 = 5.2.
+//!
+//! The constants trade the price of idle workers against late requests. `benches/scaling` measures
+//! both.
 
 use std::{
     collections::VecDeque,
@@ -9,133 +27,157 @@ use std::{
 };
 
 use super::{
-    arrivals::{Arrivals, Meter},
-    bursts::Bursts,
+    arrivals::{ArrivalMeter, Arrivals, PoolSample},
+    bursts::BurstDetector,
     capacity::CapacityModel,
 };
-use crate::{config::Scaling, scaling::Traffic};
+use crate::config::Scaling;
 
+/// The quantile of recent arrivals that the pool is sized for. Rarer spikes have to queue.
 const QUANTILE: f64 = 0.8;
-/// Of the time to scale down, this share is spent making sure of a lower quantile, and the rest on the quantile itself.
-const CALM_SHARE: f64 = 0.2;
-/// A backlog is to be worked off within a start time, but no faster than this.
-const SHORTEST_CATCH_UP: f64 = 30.0;
+/// The share of `scale_down_after` for which a lower estimate must hold before the pool shrinks.
+/// The rest is the window of the quantile.
+const HOLD_SHARE: f64 = 0.2;
+/// A backlog is planned to clear in one start time, but in no less than this many seconds.
+/// Otherwise a group that starts quickly would get many workers for a small backlog.
+const MIN_CATCH_UP_SECONDS: f64 = 30.0;
+/// A surge averages arrivals over this many of the usual windows, since no quantile smooths it.
+const SURGE_WINDOWS: f64 = 2.0;
 
-/// In standard workers.
+/// The load to plan for, in standard workers.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Load {
-    /// To grow for, and to shrink no further than.
-    pub now: f64,
-    pub lately: f64,
-    /// What the open requests would be if each had a slot. No more can be needed, whatever the rates seem to say.
+pub struct LoadEstimate {
+    /// The load that the pool grows for.
+    pub current: f64,
+    /// The load below which the pool does not shrink: the recent peak of `current` and of the slots
+    /// that requests held or waited for.
+    pub recent_peak: f64,
+    /// The load if every open request had a slot, or the burst load if that is higher. No more can
+    /// be needed, whatever the rates seem to say.
     pub ceiling: f64,
-    /// It is that of bursts that have kept coming back.
+    /// Whether `current` comes from bursts that keep coming back.
     pub is_for_bursts: bool,
 }
 
-/// The pool at one moment.
-#[derive(Debug, Clone, Copy)]
-pub struct Moment {
-    pub traffic: Traffic,
-    pub running: u32,
-    pub waiting: u32,
-    /// Of the ready workers, in standard workers.
-    pub capacity: f64,
-    pub start_time: Duration,
-    pub is_idle: bool,
-}
-
+/// Keeps the history of a pool's arrivals, and the estimate that follows from it.
 #[derive(Debug, Default)]
 pub struct Demand {
-    meter: Meter,
+    meter: ArrivalMeter,
+    /// Each second's arrivals within the window of the quantile, oldest first.
     history: VecDeque<(Instant, Arrivals)>,
-    bursts: Bursts,
+    bursts: BurstDetector,
+    /// Each second's load within the hold time, oldest first.
     recent_loads: VecDeque<(Instant, f64)>,
-    pub load: Load,
+    pub estimate: LoadEstimate,
 }
 
 impl Demand {
+    /// Takes in one step's sample, and updates the estimate about once a second.
     pub fn observe(
         &mut self,
-        moment: Moment,
-        yardstick: &CapacityModel,
+        sample: PoolSample,
+        model: &CapacityModel,
         settings: &Scaling,
         now: Instant,
     ) {
-        if !self.meter.observe(&moment, now) {
+        let has_second_ended = self.meter.observe(&sample, now);
+        if !has_second_ended {
             return;
         }
-        // One request after a pause is not the return of what came before it.
-        if moment.is_idle {
+        // One request after an idle spell must not bring back the load from before it.
+        if sample.is_idle {
             self.history.clear();
             self.recent_loads.clear();
         }
-        let (target, memory) = (
-            settings.target_queue_time.as_secs_f64(),
-            settings.scale_down_after,
-        );
-        // Free slots take up a burst for about as long as a request runs.
-        let (span, calm) = (yardstick.run_time() + target, memory.mul_f64(CALM_SHARE));
-        let arrivals = self.meter.arrivals(span);
-        while self
-            .history
-            .pop_front_if(|(at, _)| now - *at > memory - calm)
-            .is_some()
-        {}
-        self.history.push_back((now, arrivals));
-        let usual = quantile(
-            self.history
-                .iter()
-                .map(|(_, arrivals)| arrivals.load(yardstick)),
-        );
-        let open = quantile(
-            self.history
-                .iter()
-                .map(|(_, arrivals)| arrivals.open.into()),
-        )
-        .max(arrivals.open.into());
-        let bursts =
-            self.bursts
-                .observe(arrivals, usual, yardstick, memory, moment.start_time, now);
+        let target_queue_seconds = settings.target_queue_time.as_secs_f64();
+        let hold_time = settings.scale_down_after.mul_f64(HOLD_SHARE);
 
-        let backlog = yardstick.load(0.0, 0.0, moment.waiting.into());
-        let catch_up = moment.start_time.as_secs_f64().max(SHORTEST_CATCH_UP);
-        let is_late = backlog > moment.capacity * target && bursts.is_none();
-        let surge = if is_late {
-            self.meter.arrivals(2.0 * span).load(yardstick) + backlog / catch_up
+        // Free slots absorb a spike for about as long as a request runs, and the queue may absorb
+        // it for its target time. Anything briefer is averaged away.
+        let window_seconds = model.typical_run_seconds() + target_queue_seconds;
+        let arrivals = self.meter.arrivals(window_seconds);
+        let steadily_open = f64::from(arrivals.steadily_open);
+        drop_older_than(
+            &mut self.history,
+            settings.scale_down_after - hold_time,
+            now,
+        );
+        self.history.push_back((now, arrivals));
+
+        let usual_load = self.quantile_of(|arrivals| arrivals.load(model));
+        let burst_load = self.bursts.observe(
+            arrivals,
+            usual_load,
+            model,
+            settings.scale_down_after,
+            sample.start_time,
+            now,
+        );
+        let surge_load = if burst_load.is_none() {
+            self.surge_load(&sample, model, window_seconds, target_queue_seconds)
         } else {
             0.0
         };
-        let callers = yardstick.at_once(self.meter.level(span).into());
-        let load = usual.max(surge).max(callers).max(bursts.unwrap_or(0.0));
+        let closed_loop_clients = self.meter.closed_loop_clients(window_seconds);
+        let closed_loop_load = model.load_of_concurrent(closed_loop_clients.into());
+        let current = usual_load
+            .max(surge_load)
+            .max(closed_loop_load)
+            .max(burst_load.unwrap_or(0.0));
 
-        while self
-            .recent_loads
-            .pop_front_if(|(at, _)| now - *at > calm)
-            .is_some()
-        {}
         // Slots that are in use, or that requests are waiting for, are not given up.
-        self.recent_loads
-            .push_back((now, load.max(yardstick.at_once(arrivals.open.into()))));
-        self.load = Load {
-            now: load,
-            lately: self
-                .recent_loads
-                .iter()
-                .map(|&(_, load)| load)
-                .fold(0.0, f64::max),
-            ceiling: yardstick.at_once(open).max(bursts.unwrap_or(0.0)),
-            is_for_bursts: bursts == Some(load),
+        let load_to_keep = current.max(model.load_of_concurrent(steadily_open));
+        drop_older_than(&mut self.recent_loads, hold_time, now);
+        self.recent_loads.push_back((now, load_to_keep));
+        let recent_loads = self.recent_loads.iter().map(|&(_, load)| load);
+
+        let usual_open = self.quantile_of(|arrivals| arrivals.steadily_open.into());
+        let open_load = model.load_of_concurrent(usual_open.max(steadily_open));
+        self.estimate = LoadEstimate {
+            current,
+            recent_peak: recent_loads.fold(0.0, f64::max),
+            ceiling: open_load.max(burst_load.unwrap_or(0.0)),
+            is_for_bursts: burst_load == Some(current),
         };
+    }
+
+    /// Returns the load that keeps up with arrivals and also clears the backlog, or 0 if the ready
+    /// workers can clear the backlog within the target queue time.
+    fn surge_load(
+        &self,
+        sample: &PoolSample,
+        model: &CapacityModel,
+        window_seconds: f64,
+        target_queue_seconds: f64,
+    ) -> f64 {
+        let backlog_worker_seconds = model.load(0.0, 0.0, sample.waiting.into());
+        let is_late = backlog_worker_seconds > sample.ready_capacity * target_queue_seconds;
+        if !is_late {
+            return 0.0;
+        }
+        let arrivals = self.meter.arrivals(SURGE_WINDOWS * window_seconds);
+        let catch_up_seconds = sample.start_time.as_secs_f64().max(MIN_CATCH_UP_SECONDS);
+        arrivals.load(model) + backlog_worker_seconds / catch_up_seconds
+    }
+
+    /// Returns the [`QUANTILE`] of one figure over the history, or 0 if the history is empty.
+    fn quantile_of(&self, figure: impl Fn(&Arrivals) -> f64) -> f64 {
+        let mut values: Vec<_> = self
+            .history
+            .iter()
+            .map(|(_, arrivals)| figure(arrivals))
+            .collect();
+        let Some(last_index) = values.len().checked_sub(1) else {
+            return 0.0;
+        };
+        let rank = (last_index as f64 * QUANTILE).round() as usize;
+        let (_, value, _) = values.select_nth_unstable_by(rank, f64::total_cmp);
+        *value
     }
 }
 
-fn quantile(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    let Some(last) = values.len().checked_sub(1) else {
-        return 0.0;
-    };
-    *values
-        .select_nth_unstable_by((last as f64 * QUANTILE).round() as usize, f64::total_cmp)
-        .1
+fn drop_older_than<T>(samples: &mut VecDeque<(Instant, T)>, max_age: Duration, now: Instant) {
+    while samples.front().is_some_and(|(at, _)| now - *at > max_age) {
+        samples.pop_front();
+    }
 }

@@ -1,6 +1,20 @@
-//! Which gateways are alive, and when the one that scales may be replaced.
+//! Leader election: decides which gateways are alive, and when the leader may be replaced.
 //!
-//! Each judges by how long a counter has stood still on its own steady clock, so their clocks need not agree.
+//! Of the gateways that share a store, only one (the leader) may run the scalers, or workers would
+//! be started twice. The leader holds a lease in the store. The gateways' clocks need not agree, so
+//! the lease has no expiry time. It has a counter, which the leader raises every second, and each
+//! gateway measures on its own monotonic clock how long that counter has stood still.
+//!
+//! The leader acts for 6 s from when it *sent* its last successful renewal. A follower may take the
+//! lease 8 s after it first *read* the present counter. A read always comes after the send, so the
+//! two never act at once, however long either is paused.
+//!
+//! For example, the leader sends a renewal at 10.0 s and then freezes. Its term ends at 16.0 s. A
+//! follower reads that renewal at 10.7 s, so it may take over from 18.7 s. If the leader wakes
+//! later, its own clock tells it that its term is over.
+//!
+//! Each gateway's heartbeat is a counter too, and is judged in the same way. The times trade a
+//! quick takeover against riding out a slow store.
 
 use std::{
     collections::HashMap,
@@ -8,70 +22,113 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A leader acts for this long after it has sent a renewal. Others wait longer after they have seen one.
+/// How long a leader may act after it has sent a successful renewal.
+#[deprecated(note = "rename:LEASE_TERM")]
 pub const TENURE: Duration = Duration::from_secs(6);
-const TAKEOVER: Duration = Duration::from_secs(8);
+/// How long a lease must stand still before a follower may take it. This is 2 s longer than the
+/// leader's term, which leaves a margin for clocks that run at different rates.
+const TAKEOVER_AFTER: Duration = Duration::from_secs(8);
+/// A gateway whose heartbeat has stood still for this long has missed about five in a row.
 const SILENT_AFTER: Duration = Duration::from_secs(5);
-const FORGET_AFTER: Duration = Duration::from_secs(60);
+/// A gateway whose heartbeat has stood still for this long is not expected back.
+const GONE_AFTER: Duration = Duration::from_secs(60);
 
+/// The leadership lease, as it is in the store.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Lease {
-    /// Empty if nobody holds it.
+    /// The id of the gateway that holds the lease, or empty if none does.
     pub holder: String,
+    /// Goes up each time that the lease is taken. It fences off the writes of an earlier leader.
     pub epoch: i64,
+    /// Goes up each time that the holder renews the lease.
+    #[deprecated(note = "rename:renewals")]
     pub beat: i64,
 }
 
+/// Whether a gateway is alive, judged by its heartbeat counter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[deprecated(note = "rename:Liveness")]
 pub enum Pulse {
-    /// It has been seen only once, so it may be long dead.
+    /// The counter has not been seen to move yet, so the gateway may be long dead.
     Unknown,
+    /// The counter has moved within the last 5 s.
     Alive,
+    /// The counter has stood still for 5 s or more.
     Silent,
+    /// The counter has stood still for a minute, and the gateway can be removed from the store.
     Gone,
 }
 
+/// What this gateway has seen of one gateway's heartbeat counter.
+#[derive(Debug, Clone, Copy)]
+struct SeenHeartbeat {
+    counter: i64,
+    unchanged_since: Instant,
+    has_ever_changed: bool,
+}
+
+impl SeenHeartbeat {
+    fn liveness(&self, now: Instant) -> Pulse {
+        let unchanged_for = now - self.unchanged_since;
+        if unchanged_for >= GONE_AFTER {
+            Pulse::Gone
+        } else if unchanged_for >= SILENT_AFTER {
+            Pulse::Silent
+        } else if self.has_ever_changed {
+            Pulse::Alive
+        } else {
+            Pulse::Unknown
+        }
+    }
+}
+
+/// What one gateway remembers of the lease and the heartbeats that it has read.
 #[derive(Debug, Default)]
 pub struct Election {
-    lease: Option<(Lease, Instant)>,
-    /// Each gateway's last beat, since when it has stood, and whether it has ever moved.
-    beats: HashMap<Arc<str>, (i64, Instant, bool)>,
+    /// The lease as it was last read, and when it was first read with that content.
+    seen_lease: Option<(Lease, Instant)>,
+    /// The heartbeats as they were last read, by gateway id.
+    seen_heartbeats: HashMap<Arc<str>, SeenHeartbeat>,
 }
 
 impl Election {
-    /// `now` must be from after the lease was read. A lease in one's own name at the start is that of a dead process.
+    /// Takes in the lease as just read, and returns whether this gateway may try to take it. `now`
+    /// must be from after the read.
+    #[deprecated(note = "rename:may_take_lease")]
     pub fn may_take(&mut self, lease: &Lease, own_id: &str, now: Instant) -> bool {
-        let was_own = self.lease.is_none() && lease.holder == own_id;
-        let since = self
-            .lease
-            .take()
-            .filter(|(seen, _)| seen == lease)
-            .map_or(now, |(_, since)| since);
-        self.lease = Some((lease.clone(), since));
-        lease.holder.is_empty() || was_own || now - since >= TAKEOVER
+        // At the first read, a lease in this gateway's own name was left by its dead process.
+        let is_from_previous_run = self.seen_lease.is_none() && lease.holder == own_id;
+        let unchanged_since = match &self.seen_lease {
+            Some((seen, since)) if seen == lease => *since,
+            _ => now,
+        };
+        self.seen_lease = Some((lease.clone(), unchanged_since));
+        lease.holder.is_empty() || is_from_previous_run || now - unchanged_since >= TAKEOVER_AFTER
     }
 
-    /// Takes in every gateway's beat, and judges them in the same order.
+    /// Takes in every gateway's id and heartbeat counter, and returns each one's liveness in the
+    /// same order.
+    #[deprecated(note = "rename:observe_heartbeats")]
     pub fn pulses<'a>(
         &mut self,
-        beats: impl Iterator<Item = (&'a Arc<str>, i64)>,
+        heartbeats: impl Iterator<Item = (&'a Arc<str>, i64)>,
         now: Instant,
     ) -> Vec<Pulse> {
-        let earlier = std::mem::take(&mut self.beats);
-        let judge = |(gateway, beat): (&Arc<str>, i64)| {
-            let (since, has_moved) = match earlier.get(gateway) {
-                Some(&(last, since, has_moved)) if last == beat => (since, has_moved),
-                known => (now, known.is_some()),
+        let previous = std::mem::take(&mut self.seen_heartbeats);
+        let mut liveness = Vec::new();
+        for (gateway, counter) in heartbeats {
+            let seen = match previous.get(gateway) {
+                Some(seen) if seen.counter == counter => *seen,
+                earlier => SeenHeartbeat {
+                    counter,
+                    unchanged_since: now,
+                    has_ever_changed: earlier.is_some(),
+                },
             };
-            self.beats.insert(gateway.clone(), (beat, since, has_moved));
-            match now - since {
-                still if still >= FORGET_AFTER => Pulse::Gone,
-                still if still >= SILENT_AFTER => Pulse::Silent,
-                _ if has_moved => Pulse::Alive,
-                _ => Pulse::Unknown,
-            }
-        };
-        beats.map(judge).collect()
+            self.seen_heartbeats.insert(gateway.clone(), seen);
+            liveness.push(seen.liveness(now));
+        }
+        liveness
     }
 }
 
@@ -83,25 +140,49 @@ mod tests {
     use crate::testing::seeded;
 
     #[test]
-    fn a_gateway_is_alive_only_while_its_beat_moves() {
-        let (mut election, start, id) = (Election::default(), Instant::now(), Arc::from("a"));
-        let pulses = [(0, 7), (1, 8), (5, 8), (6, 8), (61, 8), (62, 9)].map(|(second, beat)| {
-            election.pulses(
-                [(&id, beat)].into_iter(),
-                start + Duration::from_secs(second),
-            )[0]
-        });
-        assert_eq!(
-            pulses,
-            [
-                Pulse::Unknown,
-                Pulse::Alive,
-                Pulse::Alive,
-                Pulse::Silent,
-                Pulse::Gone,
-                Pulse::Alive
-            ]
-        );
+    fn a_gateway_is_alive_only_while_its_heartbeat_moves() {
+        let mut election = Election::default();
+        let start = Instant::now();
+        let id = Arc::from("a");
+        for (second, counter, expected) in [
+            (0, 7, Pulse::Unknown),
+            (1, 8, Pulse::Alive),
+            (5, 8, Pulse::Alive),
+            (6, 8, Pulse::Silent),
+            (61, 8, Pulse::Gone),
+            (62, 9, Pulse::Alive),
+        ] {
+            let now = start + Duration::from_secs(second);
+            let liveness = election.pulses([(&id, counter)].into_iter(), now);
+            assert_eq!(liveness, [expected], "at {second} s");
+        }
+    }
+
+    /// A gateway that competes for the lease.
+    #[derive(Default)]
+    struct Candidate {
+        election: Election,
+        /// The epoch under which the gateway believes that it leads, and when its term ends.
+        term: Option<(i64, Instant)>,
+    }
+
+    impl Candidate {
+        /// Renews the lease or tries to take it, in a call to the store from `sent_at` to `now`.
+        fn take_turn(&mut self, id: String, lease: &mut Lease, sent_at: Instant, now: Instant) {
+            let held_epoch = self.term.take().map(|(epoch, _)| epoch);
+            if held_epoch == Some(lease.epoch) {
+                lease.beat += 1;
+                self.term = Some((lease.epoch, sent_at + TENURE));
+            } else if self.election.may_take(lease, &id, now) {
+                lease.holder = id;
+                lease.epoch += 1;
+                self.term = Some((lease.epoch, now + TENURE));
+            }
+        }
+
+        fn may_act(&self, now: Instant) -> bool {
+            self.term.is_some_and(|(_, ends_at)| now < ends_at)
+        }
     }
 
     proptest! {
@@ -111,20 +192,15 @@ mod tests {
         fn two_gateways_never_act_at_once_however_they_pause(
             turns in prop::collection::vec((0..3usize, 0..5000u64, 0..4000u64), 0..80),
         ) {
-            let (mut lease, mut now) = (Lease { holder: String::new(), epoch: 0, beat: 0 }, Instant::now());
-            let mut gateways: [(Election, Option<(i64, Instant)>); 3] = Default::default();
-            for (index, pause, latency) in turns {
-                let (sent, id) = (now + Duration::from_millis(pause), index.to_string());
-                now = sent + Duration::from_millis(latency);
-                let (election, tenure) = &mut gateways[index];
-                if tenure.take().is_some_and(|(epoch, _)| epoch == lease.epoch) {
-                    lease.beat += 1;
-                    *tenure = Some((lease.epoch, sent + TENURE));
-                } else if election.may_take(&lease, &id, now) {
-                    lease = Lease { holder: id, epoch: lease.epoch + 1, ..lease };
-                    *tenure = Some((lease.epoch, now + TENURE));
-                }
-                prop_assert!(gateways.iter().filter(|(_, tenure)| tenure.is_some_and(|(_, end)| now < end)).count() <= 1);
+            let mut lease = Lease { holder: String::new(), epoch: 0, beat: 0 };
+            let mut now = Instant::now();
+            let mut gateways: [Candidate; 3] = Default::default();
+            for (index, pause_ms, latency_ms) in turns {
+                let sent_at = now + Duration::from_millis(pause_ms);
+                now = sent_at + Duration::from_millis(latency_ms);
+                gateways[index].take_turn(index.to_string(), &mut lease, sent_at, now);
+                let acting = gateways.iter().filter(|gateway| gateway.may_act(now)).count();
+                prop_assert!(acting <= 1);
             }
         }
     }

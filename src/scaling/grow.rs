@@ -1,302 +1,221 @@
-//! Every reason to start a worker. Each start passes through [`Scaler::room`], so none can break a bound or the budget.
+//! Adds workers until the pool meets its target, and keeps the spares that `cold_workers` asks for.
+//!
+//! A new worker is slow to come and is paid for while it starts, so capacity is taken from the
+//! quickest source first:
+//!
+//! 1. Draining workers, which go back to work at once.
+//! 2. Spares (suspended workers), which are resumed.
+//! 3. New workers, in the cheapest mix of the groups that have not lately lost a worker.
+//! 4. New workers of any group.
+//!
+//! Each group's own `min_workers` is met before that. Growth is immediate, and workers that are
+//! still starting count as capacity, so one rise in load is bought only once. Every start passes
+//! through [`Scaler::start_workers`], so none can break a bound or the budget. A group that fails
+//! has no room during its pause, so the next step turns to another group.
+//!
+//! For example, the target is 1,900 tokens a second and each worker makes 500. One worker is
+//! serving, one is draining and one is a spare. The draining worker is kept and the spare resumed,
+//! which gives 1,500. One new worker covers the last 400.
 
 use std::time::Instant;
 
 use super::{
     Scaler,
+    group::GroupState,
     launch::{DrainReason, Launch, Origin, Phase},
-    mix::{self, EPSILON, Goal, Offer},
-    target::Need,
+    mix::{self, EPSILON, Goal},
+    target::Target,
 };
 use crate::protocol::ids::LaunchId;
 
-/// One in so many workers is replaced at a time.
-const UPDATE_SHARE: u32 = 4;
-
 impl Scaler {
-    /// Covers the need with what is draining, then with spares, and then with new workers. Returns what is lacking.
-    pub(super) fn grow(&mut self, need: &Need, now: Instant) -> Goal {
-        for group in 0..self.records.len() {
-            let (least, why) = (
-                self.records[group].group.min_workers,
-                "its group's min_workers",
-            );
-            while self.counted_in(group, now) < least
-                && (self.reuse(Some(group), why, now) || self.start(group, 1, why, now).is_some())
-            {
+    /// Adds workers to meet the target, and returns the part of it that could not be met.
+    pub(super) fn grow(&mut self, target: &Target, now: Instant) -> Goal {
+        for group in 0..self.groups.len() {
+            self.meet_group_minimum(group, now);
+        }
+        let shortfall = self.shortfall(target, now);
+        if shortfall.is_met() {
+            return shortfall;
+        }
+
+        let why = self.explain_growth(target, now);
+        while !self.shortfall(target, now).is_met() {
+            if !self.reactivate_one(None, &why, now) {
+                break;
             }
         }
-        if self.lack(need, now).is_met() {
-            return self.lack(need, now);
-        }
-        let why = self.why_grow(need, now);
-        while !self.lack(need, now).is_met() && self.reuse(None, &why, now) {}
-        for takes_shunned in [false, true] {
-            let offer = |group: usize| {
-                let is_open = takes_shunned || self.records[group].shunned_until.is_none();
-                self.offer(group, if is_open { self.room(group, now) } else { 0 })
-            };
-            let offers: Vec<_> = (0..self.records.len()).map(offer).collect();
-            for (group, count) in mix::cheapest(&offers, self.lack(need, now))
-                .into_iter()
-                .enumerate()
-            {
-                self.start(group, count, &why, now);
-            }
-        }
-        self.lack(need, now)
+        let is_preferred = |group: &GroupState| group.avoid_until.is_none();
+        self.start_cheapest_mix(target, is_preferred, &why, now);
+        self.start_cheapest_mix(target, |_| true, &why, now);
+        self.shortfall(target, now)
     }
 
-    /// Replaces outdated workers, a few at a time. A definition that fails takes at most one old worker with it.
-    pub(super) fn update(&mut self, now: Instant) {
-        self.finish_replacements(now);
-        let is_replaced = |id| {
-            self.launches
-                .values()
-                .any(|launch| launch.replaces.as_ref() == Some(id))
-        };
-        let mut outdated = self
+    /// Releases a spare that is outdated or not needed, or else starts workers that will become
+    /// spares, so that `cold_workers` workers hold the model.
+    pub(super) fn maintain_spares(&mut self, now: Instant) {
+        let holding = self.workers_holding_model();
+        let wanted = self.settings.cold_workers;
+        let worst_spare = self
             .launches
             .iter()
-            .filter(|(_, launch)| launch.is_outdated && launch.phase == Phase::Serving);
-        let Some((old, group)) = outdated
-            .find(|(id, _)| !is_replaced(*id))
-            .map(|(id, old)| (id.clone(), old.group))
-        else {
-            return;
-        };
-        let why = "its definition is outdated";
-        let Some(group) = group.or_else(|| self.cheapest_group(|_| true)) else {
-            return self.release(&old, DrainReason::Unwanted, why, now);
-        };
-        let batch =
-            (self.sum(|launch| launch.phase == Phase::Serving).workers / UPDATE_SHARE).max(1);
-        if self.sum(|launch| launch.replaces.is_some()).workers >= batch {
+            .filter(|(_, launch)| launch.phase == Phase::Spare)
+            .max_by_key(|(_, spare)| (spare.is_outdated, spare.cold_price.to_bits()));
+        if let Some((id, spare)) = worst_spare
+            && (spare.is_outdated || holding > wanted)
+        {
+            let why = "cold_workers does not need it";
+            self.release(&id.clone(), DrainReason::Unwanted, why, now);
             return;
         }
-        let is_unsettled = |launch: &Launch| match launch.phase {
-            Phase::Serving => !launch.is_outdated && !launch.is_proven(now),
-            phase => phase != Phase::Stopped,
+
+        let can_add_spare = |group: usize| {
+            self.groups[group].config.site.can_suspend() && self.room_in_group(group, now) > 0
         };
-        if let Some(new) = self.start(group, 1, &format!("to replace {old}, since {why}"), now) {
-            self.launches
-                .entry(new)
-                .and_modify(|new| new.replaces = Some(old));
-        } else if self.records[group].trouble.is_none() && self.sum(is_unsettled).workers == 0 {
-            self.release(
-                &old,
-                DrainReason::Unwanted,
-                &format!("{why}, and there is no room for its successor beside it"),
-                now,
-            );
+        if holding < wanted
+            && let Some(group) = self.cheapest_group(can_add_spare)
+        {
+            self.start_workers(group, wanted - holding, "as a spare, for cold_workers", now);
         }
     }
 
-    pub(super) fn keep_spares(&mut self, now: Instant) {
-        let (held, wanted) = (self.holding_the_model(), self.settings.cold_workers);
-        let spares = self
-            .launches
-            .iter()
-            .filter(|(_, launch)| launch.phase == Phase::Stopped);
-        let useless =
-            spares.max_by_key(|(_, spare)| (spare.is_outdated, spare.cold_price.to_bits()));
-        if let Some(id) = useless
-            .filter(|(_, spare)| spare.is_outdated || held > wanted)
-            .map(|(id, _)| id.clone())
-        {
-            self.release(
-                &id,
-                DrainReason::Unwanted,
-                "cold_workers does not need it",
-                now,
-            );
-        } else if held < wanted
-            && let Some(group) = self.cheapest_group(|g| {
-                self.records[g].group.site.can_suspend() && self.room(g, now) > 0
-            })
-        {
-            self.start(group, wanted - held, "as a spare, for cold_workers", now);
-        }
-    }
-
-    pub(super) fn holding_the_model(&self) -> u32 {
-        let stays = |phase| {
-            !matches!(
-                phase,
-                Phase::Draining(DrainReason::Surplus | DrainReason::Unwanted) | Phase::Stopping
-            )
-        };
-        self.sum(|launch| stays(launch.phase) && launch.replaces.is_none())
-            .workers
-    }
-
-    /// Starts as many of `count` as there is room for, and returns the last.
-    pub(super) fn start(
+    /// Starts up to `count` workers of a group, as far as there is room. Returns the id of the last
+    /// one, or `None` if none was started.
+    pub(super) fn start_workers(
         &mut self,
         group: usize,
         count: u32,
         why: &str,
         now: Instant,
     ) -> Option<LaunchId> {
-        let (count, mut last) = (count.min(self.room(group, now)), None);
-        let record = &mut self.records[group];
+        let count = count.min(self.room_in_group(group, now));
+        if count == 0 {
+            return None;
+        }
+        let mut last_id = None;
         for _ in 0..count {
-            let ids = std::iter::repeat_with(|| {
-                self.serial = self.serial.wrapping_add(1);
-                LaunchId::new(&record.group.name, self.mark, self.serial)
-            });
-            let id = { ids }.find(|id| !self.launches.contains_key(id))?;
+            let id = self.unused_launch_id(group);
+            let state = &self.groups[group];
             let mut launch = Launch::new(
                 Some(group),
-                record.site,
-                record.group.price,
-                Phase::Starting(Origin::Fresh),
+                state.provider_index,
+                state.config.price,
+                Phase::Starting(Origin::New),
                 now,
             );
-            (launch.cold_price, launch.capacity) = (record.group.cold_price, record.capacity);
+            launch.cold_price = state.config.cold_price;
+            launch.capacity = state.capacity;
             self.launches.insert(id.clone(), launch);
-            last = Some(id);
+            last_id = Some(id);
         }
-        record.launched += u64::from(count);
-        record.gpu_room -= count;
-        let name = &record.group.name;
-        let text = format!("starting {count} of group {name}: {why}");
-        last.inspect(|_| self.note(text, false, now))
+        let state = &mut self.groups[group];
+        state.launched += u64::from(count);
+        state.gpu_room -= count;
+        let text = format!("starting {count} of group {}: {why}", state.config.name);
+        self.log_info(text, now);
+        last_id
     }
 
-    /// How many more of a group may start now. Every launch counts until it is gone, whatever its state.
-    pub(super) fn room(&self, group: usize, now: Instant) -> u32 {
-        let record = &self.records[group];
-        let own = |which: &dyn Fn(&Launch) -> bool| {
-            self.sum(|launch| launch.group == Some(group) && which(launch))
-                .workers
-        };
-        let trusted = match &record.trouble {
-            None => u32::MAX,
-            Some(_) if record.retry_in(now).is_some() => 0,
-            // After a failure, one at a time, and one more for each that has proved itself since.
-            Some(trouble) => {
-                (1 + own(&|launch| launch.is_proven(now) && launch.ordered >= trouble.since))
-                    .saturating_sub(own(&|launch| {
-                        launch.is_blamed
-                            || (launch.is_active() && !launch.is_proven(now) && !launch.is_outdated)
-                    }))
+    fn unused_launch_id(&mut self, group: usize) -> LaunchId {
+        loop {
+            self.last_serial = self.last_serial.wrapping_add(1);
+            let name = &self.groups[group].config.name;
+            let id = LaunchId::new(name, self.owner_mark, self.last_serial);
+            if !self.launches.contains_key(&id) {
+                return id;
             }
-        };
-        self.limits()
-            .affords(record.group.price)
-            .min(record.group.max_workers.saturating_sub(own(&|_| true)))
-            .min(trusted)
-            .min(record.gpu_room)
-    }
-
-    pub(super) fn offer(&self, group: usize, most: u32) -> Offer {
-        Offer {
-            price: self.records[group].group.price,
-            capacity: self.records[group].capacity,
-            most,
         }
     }
 
-    /// What is left of the endpoint's bound and budget.
-    pub(super) fn limits(&self) -> Goal {
-        let (all, settings) = (self.sum(|_| true), &self.settings);
-        let (max_workers, budget) = (
-            settings.max_workers.saturating_sub(all.workers),
-            settings.max_price_per_hour - all.price,
-        );
-        Goal {
-            capacity: 0.0,
-            workers: 0,
-            max_workers,
-            budget,
-        }
-    }
-
-    pub(super) fn cheapest_group(&self, which: impl Fn(usize) -> bool) -> Option<usize> {
-        let price = |&group: &usize| self.records[group].price_per_token().to_bits();
-        (0..self.records.len())
-            .filter(|&group| which(group))
-            .min_by_key(price)
-    }
-
-    fn lack(&self, need: &Need, now: Instant) -> Goal {
-        let have = self.counted(now);
-        Goal {
-            capacity: need.to_have - have.capacity,
-            workers: need.workers.saturating_sub(have.workers),
-            ..self.limits()
-        }
-    }
-
-    /// Puts one draining worker or spare back to work.
-    fn reuse(&mut self, group: Option<usize>, why: &str, now: Instant) -> bool {
-        let (budget, active) = (self.limits().budget, self.sum(Launch::is_active).workers);
-        let is_fit = |launch: &Launch| match (
-            launch.phase,
-            launch.group.map(|group| &self.records[group]),
-        ) {
-            (Phase::Draining(DrainReason::Spare | DrainReason::Surplus), _) => launch.is_healthy(),
-            (Phase::Stopped, Some(record)) => {
-                record.retry_in(now).is_none()
-                    && launch.price - launch.cold_price <= budget + EPSILON
+    /// Adds workers to a group until it has its own `min_workers`, or no more can be had.
+    fn meet_group_minimum(&mut self, group: usize, now: Instant) {
+        let why = "its group's min_workers";
+        while self.usable_in_group(group, now) < self.groups[group].config.min_workers {
+            if self.reactivate_one(Some(group), why, now) {
+                continue;
             }
-            _ => false,
-        };
-        let fit = self.launches.iter().filter(|(_, launch)| {
-            active < self.settings.max_workers
-                && !launch.is_outdated
-                && (group.is_none() || launch.group == group)
-                && is_fit(launch)
-        });
-        let best = fit.min_by_key(|(_, launch)| {
-            (
-                launch.phase == Phase::Stopped,
-                (launch.price / launch.capacity).to_bits(),
-            )
-        });
-        let Some(id) = best.map(|(id, _)| id.clone()) else {
+            if self.start_workers(group, 1, why, now).is_none() {
+                break;
+            }
+        }
+    }
+
+    /// Covers the shortfall with the cheapest mix of the groups that `include` accepts.
+    fn start_cheapest_mix(
+        &mut self,
+        target: &Target,
+        include: impl Fn(&GroupState) -> bool,
+        why: &str,
+        now: Instant,
+    ) {
+        let mut options = Vec::new();
+        for (group, state) in self.groups.iter().enumerate() {
+            let max_count = if include(state) {
+                self.room_in_group(group, now)
+            } else {
+                0
+            };
+            options.push(self.group_option(group, max_count));
+        }
+        let counts = mix::cheapest(&options, self.shortfall(target, now));
+        for (group, count) in counts.into_iter().enumerate() {
+            self.start_workers(group, count, why, now);
+        }
+    }
+
+    /// Returns what the usable launches lack of the target, with what is left of the limits.
+    fn shortfall(&self, target: &Target, now: Instant) -> Goal {
+        let usable = self.usable(now);
+        Goal {
+            capacity: target.grow_to - usable.capacity,
+            min_workers: target.min_workers.saturating_sub(usable.workers),
+            ..self.remaining_limits()
+        }
+    }
+
+    /// Puts one draining worker or spare back to work, and returns whether there was one.
+    /// `only_group` limits the choice to one group.
+    fn reactivate_one(&mut self, only_group: Option<usize>, why: &str, now: Instant) -> bool {
+        let Some(id) = self.best_to_reactivate(only_group, now) else {
             return false;
         };
         let Some(launch) = self.launches.get_mut(&id) else {
             return false;
         };
-        let (phase, verb) = match launch.phase {
-            Phase::Stopped => (Phase::Starting(Origin::Resumed), "resuming"),
-            _ => (Phase::Serving, "keeping"),
-        };
-        launch.enter(phase, "", now);
-        self.note(format!("{verb} {id}: {why}"), false, now);
+        if launch.phase == Phase::Spare {
+            launch.enter(Phase::Starting(Origin::Resumed), "", now);
+            self.log_info(format!("resuming {id}: {why}"), now);
+        } else {
+            launch.enter(Phase::Serving, "", now);
+            self.log_info(format!("keeping {id}: {why}"), now);
+        }
         true
     }
 
-    fn finish_replacements(&mut self, now: Instant) {
-        let pairs = self
-            .launches
-            .iter()
-            .filter_map(|(new, launch)| Some((new.clone(), launch.replaces.clone()?)));
-        for (new, old) in pairs.collect::<Vec<_>>() {
-            let old_serves = self.launches.get(&old).is_some_and(Launch::is_active);
-            let Some(launch) = self.launches.get_mut(&new) else {
-                continue;
-            };
-            let is_trusted = launch
-                .group
-                .is_some_and(|group| self.records[group].trouble.is_none());
-            let is_proven = is_trusted && launch.is_proven(now);
-            launch.replaces.take_if(|_| {
-                is_proven
-                    || !old_serves
-                    || !matches!(launch.phase, Phase::Starting(_) | Phase::Serving)
-            });
-            if is_proven && old_serves {
-                self.release(
-                    &old,
-                    DrainReason::Unwanted,
-                    &format!("{new} has replaced it"),
-                    now,
-                );
-            }
+    /// Picks a draining worker before a spare, and among either the cheapest per token.
+    fn best_to_reactivate(&self, only_group: Option<usize>, now: Instant) -> Option<LaunchId> {
+        if self.count(Launch::is_active) >= self.settings.max_workers {
+            return None;
         }
+        let budget = self.remaining_limits().budget;
+        let can_reactivate = |launch: &Launch| match (launch.phase, launch.group) {
+            (Phase::Draining(DrainReason::BecomingSpare | DrainReason::Surplus), _) => {
+                launch.is_healthy()
+            }
+            (Phase::Spare, Some(group)) => {
+                let extra_price = launch.price - launch.cold_price;
+                self.groups[group].retry_in(now).is_none() && extra_price <= budget + EPSILON
+            }
+            _ => false,
+        };
+        self.launches
+            .iter()
+            .filter(|(_, launch)| only_group.is_none() || launch.group == only_group)
+            .filter(|(_, launch)| !launch.is_outdated && can_reactivate(launch))
+            .min_by_key(|(_, launch)| {
+                let is_spare = launch.phase == Phase::Spare;
+                (is_spare, launch.price_per_token().to_bits())
+            })
+            .map(|(id, _)| id.clone())
     }
 }

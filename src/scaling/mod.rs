@@ -1,21 +1,44 @@
-//! One endpoint's launched workers: how many there should be, of which groups, and what to do about each.
+//! The scaler: decides how many workers one endpoint should have, of which groups, and what to do
+//! with each of them.
 //!
-//! Like `pool/`, it reads no clock and calls nobody. It is given a census and its providers' answers, and gives orders.
+//! A *group* is a kind of worker that usher can start, a *provider* is what starts it (Docker, for
+//! example), and a *launch* is one worker that the scaler has ordered. The scaler reads no clock
+//! and does no I/O. Its caller passes in the time, a snapshot of the pool and the providers'
+//! results, and carries out the [`Order`]s that come back. In the gateway that caller is the
+//! controller, and `usher plan` does the same in virtual time.
+//!
+//! Each [`Scaler::step`] goes through these stages:
+//!
+//! | stage | files |
+//! | --- | --- |
+//! | measure each group's capacity | `observe`, `capacity`, `group` |
+//! | move each launch through its life cycle | `events`, `launch` |
+//! | estimate the load to plan for | `demand`, `arrivals`, `bursts` |
+//! | turn that load into a capacity target | `target` |
+//! | start, replace and release workers | `grow`, `update`, `shrink`, `mix`, `bounds` |
+//! | explain the result | `reason`, `status` |
+//!
+//! `election` stands apart: it decides which of several gateways runs the scalers.
 
 mod arrivals;
+mod bounds;
 mod bursts;
 mod capacity;
 mod demand;
 mod election;
+mod events;
+mod group;
 mod grow;
 mod launch;
 mod mix;
+mod observe;
+mod order;
 mod reason;
-mod record;
 mod shrink;
 mod snapshot;
 mod status;
 mod target;
+mod update;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -25,428 +48,290 @@ use std::{
 use self::{
     capacity::CapacityModel,
     demand::Demand,
-    launch::{DrainReason, Event, Launch, Origin, Phase, REJOIN},
+    group::GroupState,
+    launch::{Launch, Origin, Phase, REJOIN_TIMEOUT},
     reason::Reason,
-    record::{Record, STABLE_AFTER},
 };
 pub use self::{
     election::{Election, Lease, Pulse, TENURE},
-    launch::{Call, CallFailure, Presence},
+    order::{Call, CallFailure, Order, Presence},
     snapshot::{PoolSnapshot, Traffic, WorkerSnapshot},
 };
-use crate::{
-    config::Scaling,
-    protocol::ids::{LaunchId, WorkerId},
-};
+use crate::{config::Scaling, protocol::ids::LaunchId};
 
-/// How often [`Scaler::step`] is to be called.
+/// How often the caller must call [`Scaler::step`].
+#[deprecated(note = "rename:STEP_INTERVAL")]
 pub const STEP: Duration = Duration::from_millis(250);
-const RECENT_DECISIONS: usize = 50;
-/// Those that were found without a record included.
-const MAX_LAUNCHES: usize = 30_000;
+/// How many of its latest decisions the scaler keeps for `usher status`.
+const MAX_DECISIONS: usize = 50;
+const SECONDS_PER_HOUR: f64 = 3600.0;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Order {
-    /// To be answered with [`Scaler::answered`]. `group` is an index into the settings.
-    Call {
-        call: Call,
-        id: LaunchId,
-        site: usize,
-        group: Option<usize>,
-    },
-    /// Takes a worker out of routing, or puts it back.
-    Retire(WorkerId, bool),
-    /// Nothing is left of it.
-    Forget(LaunchId),
-    Log {
-        text: String,
-        is_warning: bool,
-    },
-}
-
-/// A launch from before the gateway's start.
+/// A stored launch that an earlier scaler ordered, before a restart, a reload or a change of
+/// leader.
 #[derive(Debug)]
+#[deprecated(note = "rename:AdoptedLaunch")]
 pub struct Inherited {
     pub id: LaunchId,
+    /// The caller's index of the provider that runs this launch.
+    #[deprecated(note = "rename:provider_index")]
     pub site: usize,
+    /// Dollars per hour. A launch that is up to date takes its group's price instead.
     pub price: f64,
+    /// Whether the group's definition has changed since this launch was ordered.
     pub is_outdated: bool,
 }
 
+/// Makes the scaling decisions for one endpoint.
 #[derive(Debug)]
 pub struct Scaler {
-    /// Without its groups, which are in `records`.
+    /// The endpoint's scaling settings. Their list of groups has been moved to `groups`.
     settings: Scaling,
-    records: Vec<Record>,
+    /// The groups in config order. Throughout this module, a `group: usize` is an index here.
+    groups: Vec<GroupState>,
+    /// Every launch, from its order until its provider confirms that it is gone.
     launches: BTreeMap<LaunchId, Launch>,
-    mark: u32,
-    serial: u32,
-    yardstick: CapacityModel,
+    /// Part of every launch id. It tells this endpoint's launches from others at the same provider.
+    owner_mark: u32,
+    /// The serial number in the latest launch id.
+    last_serial: u32,
+    capacity_model: CapacityModel,
     demand: Demand,
-    /// The capacity of the ready workers that others have started.
-    outside: f64,
+    /// Output tokens a second that the ready workers which this scaler did not launch can make.
+    unmanaged_capacity: f64,
 
-    asked: u64,
+    /// The pool's count of requests at the last step, to notice new ones.
+    request_count: u64,
+    /// Requests that were waiting for a slot at the last step.
     waiting: u32,
-    last_request: Option<Instant>,
+    /// When the endpoint was last in use. `idle_after` counts from here.
+    last_active_at: Option<Instant>,
+    /// Since when the pool has had a ready worker without a break.
     serving_since: Option<Instant>,
+    /// When this scaler adopted launches from an earlier one, if it did.
     adopted_at: Option<Instant>,
-    /// Since when a cheaper mix has been on offer.
-    bargain_since: Option<Instant>,
-    /// When each site last confirmed a stop, and why its list fails.
-    last_stops: HashMap<usize, Instant>,
+    /// Since when another mix of groups has been cheap enough to be worth a swap.
+    cheaper_mix_since: Option<Instant>,
+    /// When each provider last confirmed that a launch was gone, by provider index.
+    last_stop_at: HashMap<usize, Instant>,
+    /// Why a provider's latest attempt to list its launches failed, by provider index.
     list_errors: HashMap<usize, String>,
+    /// Whether the gateway is stopping, so that every worker has to go.
     is_closing: bool,
-    last_step: Instant,
-    wanted: u32,
+    last_step_at: Instant,
+    /// How many launched workers there would be if no bound or failure stood in the way.
+    wanted_workers: u32,
+    /// Why the pool has its present size.
     reason: Reason,
-    next_ready: Option<Duration>,
+    /// The expected wait for the next worker to become ready, as of the last step.
+    next_ready_in: Option<Duration>,
+    /// The latest decisions with their times, oldest first.
     decisions: VecDeque<(Instant, String)>,
+    /// The orders that the next step will return.
     orders: Vec<Order>,
 }
 
 impl Scaler {
-    /// `sites` has a number for each group's provider. `mark` goes into every id, and `serial` should be random.
+    /// Creates a scaler with no launches.
+    ///
+    /// `provider_indexes` has the caller's index of each group's provider. `owner_mark` goes into
+    /// every launch id. `last_serial` should be random, so that ids do not repeat after a restart.
     pub fn new(
         mut settings: Scaling,
-        sites: &[usize],
-        mark: u32,
-        serial: u32,
+        provider_indexes: &[usize],
+        owner_mark: u32,
+        last_serial: u32,
         now: Instant,
     ) -> Self {
-        let groups = std::mem::take(&mut settings.groups).into_iter().zip(sites);
+        let groups = std::mem::take(&mut settings.groups)
+            .into_iter()
+            .zip(provider_indexes)
+            .map(|(config, &provider_index)| GroupState::new(config, provider_index))
+            .collect();
         Self {
-            records: groups
-                .map(|(group, &site)| Record::new(group, site))
-                .collect(),
+            settings,
+            groups,
             launches: BTreeMap::new(),
-            yardstick: CapacityModel::new(),
+            owner_mark,
+            last_serial,
+            capacity_model: CapacityModel::new(),
             demand: Demand::default(),
-            outside: 0.0,
+            unmanaged_capacity: 0.0,
 
-            asked: 0,
+            request_count: 0,
             waiting: 0,
-            last_request: None,
+            last_active_at: None,
             serving_since: None,
             adopted_at: None,
-            bargain_since: None,
-            last_stops: HashMap::new(),
+            cheaper_mix_since: None,
+            last_stop_at: HashMap::new(),
             list_errors: HashMap::new(),
             is_closing: false,
-            last_step: now,
-            wanted: 0,
+            last_step_at: now,
+            wanted_workers: 0,
             reason: Reason::New,
-            next_ready: None,
+            next_ready_in: None,
             decisions: VecDeque::new(),
             orders: Vec::new(),
-            settings,
-            mark,
-            serial,
         }
     }
 
-    pub fn adopt(
-        &mut self,
-        Inherited {
-            id,
-            site,
-            price,
-            is_outdated,
-        }: Inherited,
-        now: Instant,
-    ) {
-        let group = self.group_of(&id);
-        let mut launch = Launch::new(group, site, price, Phase::Starting(Origin::Adopted), now);
-        launch.is_outdated = is_outdated || group.is_none();
-        if let Some(Record { group, .. }) = group
-            .map(|index| &self.records[index])
-            .filter(|_| !is_outdated)
+    /// Takes over a launch that an earlier scaler ordered. It counts as starting until its sidecar
+    /// or its provider shows what has become of it.
+    pub fn adopt(&mut self, adopted: Inherited, now: Instant) {
+        let group = self.group_of(&adopted.id);
+        let phase = Phase::Starting(Origin::Adopted);
+        let mut launch = Launch::new(group, adopted.site, adopted.price, phase, now);
+        launch.is_outdated = adopted.is_outdated || group.is_none();
+        if let Some(group) = group
+            && !adopted.is_outdated
         {
-            (launch.price, launch.cold_price) = (group.price, group.cold_price);
+            let config = &self.groups[group].config;
+            launch.price = config.price;
+            launch.cold_price = config.cold_price;
         }
-        self.launches.insert(id, launch);
-        (self.adopted_at, self.last_request) = (Some(now), Some(now));
+        self.launches.insert(adopted.id, launch);
+        self.adopted_at = Some(now);
+        self.last_active_at = Some(now);
     }
 
-    pub fn step(&mut self, census: PoolSnapshot, now: Instant) -> Vec<Order> {
-        self.bill(now);
-        let moment = self.survey(census, now);
-        self.follow_launches(now);
-        let is_missing = |launch: &Launch| {
-            launch.phase == Phase::Starting(Origin::Adopted) && launch.sighting.is_none()
-        };
-        let reason = if self.adopted_at.is_some_and(|at| now - at < REJOIN)
-            && self.launches.values().any(is_missing)
-        {
+    /// Makes one round of decisions, and returns the orders to carry out.
+    pub fn step(&mut self, snapshot: PoolSnapshot, now: Instant) -> Vec<Order> {
+        self.add_up_spending(now);
+        let sample = self.observe_pool(snapshot, now);
+        self.advance_launches(now);
+
+        let reason = if self.is_waiting_for_adopted_workers(now) {
             Reason::Rejoining
         } else if self.is_closing {
             self.release_all(now);
             Reason::Closing
         } else {
             self.demand
-                .observe(moment, &self.yardstick, &self.settings, now);
+                .observe(sample, &self.capacity_model, &self.settings, now);
             self.resize(now)
         };
-        if !reason.is_like(&self.reason) {
-            self.note(reason.to_string(), false, now);
+        if !reason.is_same_kind(&self.reason) {
+            self.log_info(reason.to_string(), now);
         }
-        (self.reason, self.next_ready) = (reason, self.next_ready(now));
+        self.reason = reason;
+        self.next_ready_in = self.estimate_next_ready(now);
 
-        for (id, launch) in &mut self.launches {
-            let (site, group, is_retired) = (launch.site, launch.group, !launch.is_active());
-            let misplaced = launch
-                .sighting
-                .as_ref()
-                .filter(|seen| seen.retired != is_retired);
-            self.orders
-                .extend(misplaced.map(|seen| Order::Retire(seen.id.clone(), is_retired)));
-            self.orders
-                .extend(launch.next_call(now).map(|call| Order::Call {
-                    call,
-                    id: id.clone(),
-                    site,
-                    group,
-                }));
-        }
+        self.queue_launch_orders(now);
         std::mem::take(&mut self.orders)
     }
 
-    /// Takes in the end of a call. A stop brings the engine's last output.
-    pub fn answered(&mut self, id: &LaunchId, result: Result<String, CallFailure>, now: Instant) {
-        let Some(launch) = self.launches.get_mut(id) else {
-            return;
-        };
-        let trouble = launch
-            .group
-            .and_then(|group| self.records[group].trouble.as_mut())
-            .filter(|_| launch.is_blamed);
-        if let (Some(trouble), Some(output)) = (
-            trouble,
-            result.as_ref().ok().filter(|output| !output.is_empty()),
-        ) {
-            trouble.output = Some(output.clone());
-            self.orders.push(Order::Log {
-                text: format!("{id} last printed: {output:?}"),
-                is_warning: true,
-            });
-        }
-        let never_was = launch.call_under_way() == Some(Call::Start)
-            && matches!(result, Err(CallFailure::Refused(_)));
-        for event in launch
-            .answered(result.map(drop), now)
-            .into_iter()
-            .chain(never_was.then_some(Event::Gone))
-        {
-            self.handle(id, event, now);
-        }
-    }
-
-    /// Takes in a site's list, which was asked for at `asked`. What has this scaler's mark but no record is stopped.
-    pub fn listed(
-        &mut self,
-        site: usize,
-        list: Result<HashMap<LaunchId, Presence>, String>,
-        asked: Instant,
-        now: Instant,
-    ) {
-        let list = match list {
-            Ok(list) => list,
-            Err(error) => {
-                if self.list_errors.insert(site, error.clone()).is_none() {
-                    self.note(
-                        format!("a provider cannot list its workers: {error}"),
-                        true,
-                        now,
-                    );
-                }
-                return;
-            }
-        };
-        self.list_errors.remove(&site);
-        // A worker that was stopped while the list was being made would look like a stray.
-        let is_current = self.last_stops.get(&site).is_none_or(|stop| *stop <= asked);
-        for id in list.keys().filter(|_| is_current) {
-            if id.group_under(self.mark).is_some()
-                && !self.launches.contains_key(id)
-                && self.launches.len() < MAX_LAUNCHES
-            {
-                let group = self.group_of(id);
-                let price = group.map_or(0.0, |group| self.records[group].group.price);
-                self.launches.insert(
-                    id.clone(),
-                    Launch::new(group, site, price, Phase::Stopping, now),
-                );
-                self.note(
-                    format!("stopping {id}, which was started here and has no record"),
-                    true,
-                    now,
-                );
-            }
-        }
-        let here = self
-            .launches
-            .iter_mut()
-            .filter(|(_, launch)| launch.site == site);
-        let events = here.filter_map(|(id, launch)| {
-            Some((id.clone(), launch.listed(list.get(id), asked, now)?))
-        });
-        for (id, event) in events.collect::<Vec<_>>() {
-            self.handle(&id, event, now);
-        }
-    }
-
-    /// For a caller who has found no ready worker: when to come back, if one is on its way.
+    /// Returns when a client that found no ready worker should retry, if a worker is on its way.
     pub fn ready_in(&self) -> Option<Duration> {
-        self.next_ready
+        self.next_ready_in
     }
 
-    /// GPUs may be shared with other groups and endpoints, so only the caller knows how many workers still fit.
-    pub fn set_gpu_room(&mut self, rooms: impl Iterator<Item = u32>) {
-        self.records
-            .iter_mut()
-            .zip(rooms)
-            .for_each(|(record, room)| record.gpu_room = room);
+    /// Sets how many more workers of each group fit on its free GPUs. Only the caller can know,
+    /// since groups and endpoints may share GPUs.
+    pub fn set_gpu_room(&mut self, room_by_group: impl Iterator<Item = u32>) {
+        for (group, room) in self.groups.iter_mut().zip(room_by_group) {
+            group.gpu_room = room;
+        }
     }
 
-    /// From now on, every worker is drained and stopped.
+    /// Makes every later step drain and stop all workers.
     pub fn close(&mut self) {
         self.is_closing = true;
     }
 
-    /// Holds the pool at a size, whatever the demand.
+    /// Holds the pool at this many workers, whatever the demand.
+    #[deprecated(note = "rename:set_fixed_size")]
     pub fn pin(&mut self, workers: u32) {
-        (self.settings.min_workers, self.settings.max_workers) = (workers, workers);
+        self.settings.min_workers = workers;
+        self.settings.max_workers = workers;
     }
 
+    /// Returns whether no launch is left, in any phase.
     pub fn is_empty(&self) -> bool {
         self.launches.is_empty()
     }
 
+    /// Starts and releases workers to meet the target, and returns why the pool has its size.
     fn resize(&mut self, now: Instant) -> Reason {
-        let need = self.need(now);
+        let target = self.target(now);
         self.enforce_bounds(now);
-        let lack = self.grow(&need, now);
-        self.update(now);
-        self.shrink(&need, now);
-        self.keep_spares(now);
-        self.explain(&need, lack, now)
+        let shortfall = self.grow(&target, now);
+        self.replace_outdated(now);
+        self.shrink(&target, now);
+        self.maintain_spares(now);
+
+        let missing_workers = self.missing_workers(shortfall, now);
+        self.wanted_workers = self.usable(now).workers.saturating_add(missing_workers);
+        self.explain_size(&target, missing_workers, now)
     }
 
-    fn bill(&mut self, now: Instant) {
-        let hours = (now - std::mem::replace(&mut self.last_step, now)).as_secs_f64() / 3600.0;
+    /// Charges each group for what its launches have cost since the last step.
+    fn add_up_spending(&mut self, now: Instant) {
+        let hours = (now - self.last_step_at).as_secs_f64() / SECONDS_PER_HOUR;
+        self.last_step_at = now;
         for launch in self.launches.values() {
-            launch
-                .group
-                .inspect(|&group| self.records[group].dollars += launch.price_now() * hours);
+            if let Some(group) = launch.group {
+                self.groups[group].dollars_spent += launch.current_price() * hours;
+            }
         }
     }
 
-    fn follow_launches(&mut self, now: Instant) {
-        let mut events = Vec::new();
-        self.records
-            .iter_mut()
-            .for_each(|record| record.forgive(now));
+    /// Returns whether an adopted worker has yet to join and still has time to. Until it has, the
+    /// pool's true size is unknown.
+    fn is_waiting_for_adopted_workers(&self, now: Instant) -> bool {
+        let is_missing = |launch: &Launch| {
+            launch.phase == Phase::Starting(Origin::Adopted) && launch.worker.is_none()
+        };
+        self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT)
+            && self.launches.values().any(is_missing)
+    }
+
+    /// Queues the orders that bring the pool and the providers in line with each launch's phase.
+    fn queue_launch_orders(&mut self, now: Instant) {
         for (id, launch) in &mut self.launches {
-            let record = launch.group.map(|group| &mut self.records[group]);
-            let start_timeout = record
-                .as_ref()
-                .map_or(REJOIN, |record| record.group.start_timeout);
-            events.extend(
-                launch
-                    .follow(start_timeout, &self.settings, now)
-                    .map(|event| (id.clone(), event)),
-            );
-            if let Some(record) = record.filter(|_| launch.is_proven(now)) {
-                record.trouble.take_if(|trouble| {
-                    launch.ordered >= trouble.since && now - launch.since >= STABLE_AFTER
+            let should_be_retired = !launch.is_active();
+            if let Some(worker) = &launch.worker
+                && worker.retired != should_be_retired
+            {
+                self.orders
+                    .push(Order::Retire(worker.id.clone(), should_be_retired));
+            }
+            if let Some(call) = launch.begin_due_call(now) {
+                self.orders.push(Order::Call {
+                    call,
+                    id: id.clone(),
+                    site: launch.provider_index,
+                    group: launch.group,
                 });
             }
         }
-        events
-            .into_iter()
-            .for_each(|(id, event)| self.handle(&id, event, now));
     }
 
-    fn handle(&mut self, id: &LaunchId, event: Event, now: Instant) {
-        let Some(launch) = self.launches.get_mut(id) else {
-            return;
-        };
-        let record = launch
-            .group
-            .filter(|_| !launch.is_outdated)
-            .map(|group| &mut self.records[group]);
-        let (text, is_warning) = match (event, record) {
-            (Event::Started(Origin::Adopted, _), _) => (format!("adopted {id}"), false),
-            (Event::Started(origin, took), record) => {
-                record
-                    .into_iter()
-                    .for_each(|record| record.time_start(took, origin == Origin::Resumed));
-                (
-                    format!("{id} is ready after {:.1} s", took.as_secs_f64()),
-                    false,
-                )
-            }
-            (Event::Lost { why, ready_for }, Some(record)) if ready_for < Some(STABLE_AFTER) => {
-                record.fail(why.clone(), launch.is_confirmed, launch.ordered, now);
-                launch.is_blamed = true;
-                let pause = record.retry_in(now).unwrap_or_default().as_secs_f64();
-                (
-                    format!("{id} failed, and its group pauses for {pause:.0} s: {why}"),
-                    true,
-                )
-            }
-            (Event::Lost { why, .. }, record) => {
-                record.into_iter().for_each(|record| {
-                    record.shunned_until = Some(now + self.settings.scale_down_after)
-                });
-                (format!("{id} is lost: {why}"), true)
-            }
-            (Event::Note(text), _) => (format!("{id} {text}"), true),
-            (Event::Gone, _) => {
-                self.last_stops.insert(launch.site, now);
-                self.launches.remove(id);
-                return self.orders.extend([
-                    Order::Log {
-                        text: format!("{id} is gone"),
-                        is_warning: false,
-                    },
-                    Order::Forget(id.clone()),
-                ]);
-            }
-        };
-        self.note(text, is_warning, now);
-    }
-
-    fn release_all(&mut self, now: Instant) {
-        self.wanted = 0;
-        for launch in self.launches.values_mut() {
-            match launch.phase {
-                Phase::Starting(_) | Phase::Serving | Phase::Draining(DrainReason::Spare) => launch
-                    .enter(
-                        Phase::Draining(DrainReason::Unwanted),
-                        "the gateway is stopping",
-                        now,
-                    ),
-                Phase::Suspending | Phase::Stopped => {
-                    launch.enter(Phase::Stopping, "the gateway is stopping", now)
-                }
-                Phase::Draining(_) | Phase::Stopping => {}
-            }
-        }
-    }
-
+    /// Returns the group that a launch id names, unless the id is another owner's or the group has
+    /// left the config.
     fn group_of(&self, id: &LaunchId) -> Option<usize> {
-        let name = id.group_under(self.mark)?;
-        self.records
+        let name = id.group_under(self.owner_mark)?;
+        self.groups
             .iter()
-            .position(|record| *record.group.name == *name)
+            .position(|group| *group.config.name == *name)
     }
 
-    fn note(&mut self, text: String, is_warning: bool, now: Instant) {
-        self.decisions
-            .drain(..(self.decisions.len() + 1).saturating_sub(RECENT_DECISIONS));
-        self.decisions.push_back((now, text.clone()));
-        self.orders.push(Order::Log { text, is_warning });
+    /// Logs a decision, and keeps it for `usher status`.
+    fn log_info(&mut self, text: String, now: Instant) {
+        self.remember_decision(&text, now);
+        self.orders.push(Order::info(text));
+    }
+
+    /// Logs a problem, and keeps it for `usher status`.
+    fn log_warning(&mut self, text: String, now: Instant) {
+        self.remember_decision(&text, now);
+        self.orders.push(Order::warning(text));
+    }
+
+    fn remember_decision(&mut self, text: &str, now: Instant) {
+        if self.decisions.len() == MAX_DECISIONS {
+            self.decisions.pop_front();
+        }
+        self.decisions.push_back((now, text.into()));
     }
 }
 

@@ -1,45 +1,50 @@
-//! Why the pool is the size that it is, in words.
+//! Puts into words why the pool has its size, and why it grows or shrinks, for the log and for
+//! `usher status`.
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::{Scaler, launch::Phase, mix::Goal, target::Need};
+use super::{Scaler, launch::Phase, mix::Goal, target::Target};
 
+/// Why the pool has its present size.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reason {
+    /// The scaler has not taken a step yet.
     New,
+    /// Adopted workers have yet to join this gateway.
     Rejoining,
-    Watching,
+    /// Workers were adopted too recently for the demand on them to be known.
+    LearningDemand,
+    /// The gateway is stopping.
     Closing,
-    Idle {
-        workers: u32,
-    },
-    Fits {
+    /// There has been no request for `idle_after`, and this many workers are kept.
+    Idle { workers: u32 },
+    /// The capacity suits the load. Both are in output tokens a second.
+    Balanced {
         load: f64,
         capacity: f64,
         is_for_bursts: bool,
     },
-    Starting {
-        workers: u32,
-    },
-    Limited {
-        lacking: u32,
-        by: Limit,
-    },
+    /// This many workers are starting, and no more are needed.
+    Starting { workers: u32 },
+    /// More workers are needed than can be started.
+    Limited { missing_workers: u32, limit: Limit },
 }
 
+/// What keeps the scaler from starting the workers that it needs.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Limit {
     MaxWorkers,
     Budget,
     Gpus,
-    Failing(Arc<str>),
+    /// The group of this name is backing off after failures.
+    FailingGroup(Arc<str>),
 }
 
 impl Reason {
-    /// Whether only figures have changed, which is not worth a line in the log.
-    pub fn is_like(&self, other: &Self) -> bool {
+    /// Returns whether two reasons differ only in their figures, which is not worth a log line.
+    pub fn is_same_kind(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Limited { by, .. }, Self::Limited { by: other, .. }) => by == other,
+            (Self::Limited { limit, .. }, Self::Limited { limit: other, .. }) => limit == other,
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
         }
     }
@@ -53,24 +58,20 @@ impl fmt::Display for Reason {
                 f,
                 "holding: the workers from before this gateway's start are joining again"
             ),
-            Self::Watching => {
-                write!(
-                    f,
-                    "holding: nothing is released until demand has been watched for scale_down_after"
-                )
-            }
+            Self::LearningDemand => write!(
+                f,
+                "holding: nothing is released until demand has been watched for scale_down_after"
+            ),
             Self::Closing => write!(f, "stopping every worker, since the gateway is stopping"),
             Self::Idle { workers: 0 } => write!(
                 f,
                 "holding at zero: it is idle, and the next request starts a worker"
             ),
-            Self::Idle { workers } => {
-                write!(
-                    f,
-                    "holding at {workers}: it is idle, and min_workers or min_load keeps them"
-                )
-            }
-            Self::Fits {
+            Self::Idle { workers } => write!(
+                f,
+                "holding at {workers}: it is idle, and min_workers or min_load keeps them"
+            ),
+            Self::Balanced {
                 load,
                 capacity,
                 is_for_bursts,
@@ -86,111 +87,125 @@ impl fmt::Display for Reason {
                 )
             }
             Self::Starting { workers } => write!(f, "holding: {workers} starting, which is enough"),
-            Self::Limited { lacking, by } => {
-                write!(f, "{lacking} more wanted, but ")?;
-                match by {
-                    Limit::MaxWorkers => write!(f, "max_workers allows no more"),
-                    Limit::Budget => write!(f, "max_price_per_hour allows no more"),
-                    Limit::Gpus => write!(f, "other workers have the GPUs"),
-                    Limit::Failing(group) => {
-                        write!(f, "group {group} is failing, and is tried slowly")
-                    }
-                }
-            }
+            Self::Limited {
+                missing_workers,
+                limit,
+            } => write!(f, "{missing_workers} more wanted, but {limit}"),
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MaxWorkers => write!(f, "max_workers allows no more"),
+            Self::Budget => write!(f, "max_price_per_hour allows no more"),
+            Self::Gpus => write!(f, "other workers have the GPUs"),
+            Self::FailingGroup(name) => write!(f, "group {name} is failing, and is tried slowly"),
         }
     }
 }
 
 impl Scaler {
-    pub(super) fn explain(&mut self, need: &Need, lack: Goal, now: Instant) -> Reason {
-        let have = self.counted(now);
-        let best = self
-            .cheapest_group(|_| true)
-            .map_or(f64::INFINITY, |group| self.records[group].capacity);
-        let short = |(index, record): (usize, &super::Record)| {
-            record
-                .group
-                .min_workers
-                .saturating_sub(self.counted_in(index, now))
-        };
-        let by_load = if lack.is_met() {
+    /// Returns how many more workers it would take to cover `shortfall` from the cheapest group, or
+    /// to meet every group's `min_workers` if that takes more.
+    pub(super) fn missing_workers(&self, shortfall: Goal, now: Instant) -> u32 {
+        let for_target = if shortfall.is_met() {
             0
         } else {
-            ((lack.capacity / best).ceil() as u32).max(lack.workers)
+            let worker_capacity = self
+                .cheapest_group(|_| true)
+                .map_or(f64::INFINITY, |group| self.groups[group].capacity);
+            let for_capacity = (shortfall.capacity / worker_capacity).ceil() as u32;
+            for_capacity.max(shortfall.min_workers)
         };
-        let lacking = by_load.max(self.records.iter().enumerate().map(short).sum());
-        self.wanted = have.workers.saturating_add(lacking);
-        match self
-            .sum(|launch| matches!(launch.phase, Phase::Starting(_)))
-            .workers
-        {
-            _ if lacking > 0 => Reason::Limited {
-                lacking,
-                by: self.limit(),
-            },
-            workers @ 1.. => Reason::Starting { workers },
-            _ if need.is_idle => Reason::Idle {
-                workers: have.workers,
-            },
-            _ if self.is_watching(need, now) => Reason::Watching,
-            _ => Reason::Fits {
-                load: need.load,
-                capacity: self.outside + have.capacity,
-                is_for_bursts: self.demand.load.is_for_bursts,
-            },
+        let mut for_group_minimums = 0;
+        for (group, state) in self.groups.iter().enumerate() {
+            let usable = self.usable_in_group(group, now);
+            for_group_minimums += state.config.min_workers.saturating_sub(usable);
         }
+        for_target.max(for_group_minimums)
     }
 
-    pub(super) fn why_grow(&self, need: &Need, now: Instant) -> String {
-        let have = self.counted(now);
-        let (load, capacity, util) = (
-            need.load,
-            self.outside + have.capacity,
-            self.settings.target_util * 100.0,
-        );
-        if have.workers < self.settings.min_workers {
-            format!("min_workers is {}", self.settings.min_workers)
-        } else if capacity == 0.0 && !need.is_idle {
-            "there are requests, and no worker".into()
+    /// Returns why the pool has the size that this step has left it at.
+    pub(super) fn explain_size(
+        &self,
+        target: &Target,
+        missing_workers: u32,
+        now: Instant,
+    ) -> Reason {
+        let starting = self.count(|launch| matches!(launch.phase, Phase::Starting(_)));
+        if missing_workers > 0 {
+            Reason::Limited {
+                missing_workers,
+                limit: self.binding_limit(),
+            }
+        } else if starting > 0 {
+            Reason::Starting { workers: starting }
+        } else if target.is_idle {
+            Reason::Idle {
+                workers: self.usable(now).workers,
+            }
+        } else if self.is_learning_demand(target, now) {
+            Reason::LearningDemand
         } else {
-            format!(
-                "the load is {load:.0} tokens/s, above {util:.0}% of the {capacity:.0} that the workers can make"
-            )
-        }
-    }
-
-    pub(super) fn why_shrink(&self, need: &Need, now: Instant) -> String {
-        let capacity = self.outside + self.counted(now).capacity;
-        match need.is_idle {
-            true => format!(
-                "there has been no request for idle_after ({:?})",
-                self.settings.idle_after
-            ),
-            false => {
-                format!(
-                    "the load has stayed at {:.0} tokens/s or less, of {capacity:.0}",
-                    need.lately
-                )
+            Reason::Balanced {
+                load: target.load,
+                capacity: self.total_capacity(now),
+                is_for_bursts: self.demand.estimate.is_for_bursts,
             }
         }
     }
 
-    fn limit(&self) -> Limit {
-        let own = |index| {
-            self.sum(|launch| launch.group == Some(index) && !launch.is_blamed)
-                .workers
-        };
-        let open = || {
-            self.records
-                .iter()
-                .enumerate()
-                .filter(|(index, record)| own(*index) < record.group.max_workers)
-        };
-        match open().find(|(_, record)| record.trouble.is_some()) {
-            Some((_, record)) => Limit::Failing(record.group.name.clone()),
-            None if self.limits().max_workers == 0 || open().next().is_none() => Limit::MaxWorkers,
-            None if open().all(|(_, record)| record.gpu_room == 0) => Limit::Gpus,
-            None => Limit::Budget,
+    /// Returns why workers are about to be added.
+    pub(super) fn explain_growth(&self, target: &Target, now: Instant) -> String {
+        let capacity = self.total_capacity(now);
+        if self.usable(now).workers < self.settings.min_workers {
+            format!("min_workers is {}", self.settings.min_workers)
+        } else if capacity == 0.0 && !target.is_idle {
+            "there are requests, and no worker".into()
+        } else {
+            let load = target.load;
+            let percent = self.settings.target_util * 100.0;
+            format!(
+                "the load is {load:.0} tokens/s, above {percent:.0}% of the {capacity:.0} that the \
+                 workers can make"
+            )
+        }
+    }
+
+    /// Returns why a surplus worker is about to be released.
+    pub(super) fn explain_shrinking(&self, target: &Target, now: Instant) -> String {
+        if target.is_idle {
+            let idle_after = self.settings.idle_after;
+            format!("there has been no request for idle_after ({idle_after:?})")
+        } else {
+            let peak = target.recent_peak_load;
+            let capacity = self.total_capacity(now);
+            format!("the load has stayed at {peak:.0} tokens/s or less, of {capacity:.0}")
+        }
+    }
+
+    /// Returns the limit that best explains why no more workers were started.
+    fn binding_limit(&self) -> Limit {
+        // Failed launches are left out, so that a group that is full of them shows as failing.
+        let mut groups_below_max = Vec::new();
+        for (group, state) in self.groups.iter().enumerate() {
+            if self.count_in_group(group, |launch| !launch.has_failed) < state.config.max_workers {
+                groups_below_max.push(state);
+            }
+        }
+        if let Some(failing) = groups_below_max
+            .iter()
+            .find(|group| group.backoff.is_some())
+        {
+            Limit::FailingGroup(failing.config.name.clone())
+        } else if self.remaining_limits().max_workers == 0 || groups_below_max.is_empty() {
+            Limit::MaxWorkers
+        } else if groups_below_max.iter().all(|group| group.gpu_room == 0) {
+            Limit::Gpus
+        } else {
+            Limit::Budget
         }
     }
 }

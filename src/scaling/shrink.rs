@@ -1,4 +1,20 @@
-//! Every reason to release a worker, and the move to a cheaper mix.
+//! Releases the workers that the pool can do without, and moves it to a cheaper mix of groups.
+//!
+//! Releasing too eagerly costs a slow start soon after. So a worker goes only if the others still
+//! cover the target's `shrink_to`, which already trails the load by up to `scale_down_after`. A
+//! ready worker is never given up for one that is only starting. Broken and outdated workers go
+//! first, and then the dearest per token. A released worker drains, and becomes a spare (it is
+//! suspended and not stopped) if `cold_workers` needs it.
+//!
+//! Growing and shrinking a step at a time can leave a mix that nobody would buy afresh. Once
+//! another mix has been cheaper for `scale_down_after`, by over 15% of what its new workers cost,
+//! those are started. When they are ready, the old workers are surplus and go by the rule above.
+//! Such a swap needs room for both under the bounds and the budget.
+//!
+//! For example, a small worker makes 100 tokens a second for $0.50 an hour, and a large one 500 for
+//! $2. With two large workers, one small one and a `shrink_to` of 900, the small one goes: it is
+//! the dearest per token, and the others make 1,000. With five small workers and a target of 500,
+//! one large worker would save $0.50. That is over 15% of $2, so the swap is made.
 
 use std::{cmp::Reverse, time::Instant};
 
@@ -6,227 +22,272 @@ use super::{
     Scaler,
     launch::{DrainReason, Launch, Phase},
     mix::{self, EPSILON, Goal},
-    target::Need,
+    target::Target,
 };
 use crate::protocol::ids::LaunchId;
 
-/// Starts cost money and lose caches, so another mix has to save this share of what its new workers cost.
-const WORTH_A_SWAP: f64 = 0.15;
+/// Another mix must save more than this share of what its new workers cost, since starts cost
+/// money and lose prefix caches.
+const MIN_SWAP_SAVING: f64 = 0.15;
+
+/// Sorts launches so that the first is the best to release. Earlier fields matter more, and `false`
+/// sorts first. Prices are the bits of floats, which sort as the floats do unless negative.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ReleaseOrder {
+    is_working: bool,
+    is_up_to_date: bool,
+    price_per_token: Reverse<u64>,
+    price: Reverse<u64>,
+    is_serving: bool,
+    open_requests: u32,
+    ordered_at: Reverse<Instant>,
+}
+
+impl ReleaseOrder {
+    fn of(launch: &Launch, now: Instant) -> Self {
+        Self {
+            is_working: launch.is_usable(now) && !launch.only_fails(),
+            is_up_to_date: !launch.is_outdated,
+            price_per_token: Reverse(launch.price_per_token().to_bits()),
+            price: Reverse(launch.price.to_bits()),
+            is_serving: launch.phase == Phase::Serving,
+            open_requests: launch.worker.as_ref().map_or(0, |worker| worker.open),
+            ordered_at: Reverse(launch.ordered_at),
+        }
+    }
+}
 
 impl Scaler {
-    /// Releases what the need can do without, the dearest per token first.
-    pub(super) fn shrink(&mut self, need: &Need, now: Instant) {
-        if self.is_watching(need, now) {
+    /// Releases surplus workers, and starts the swap to a cheaper mix when it is due.
+    pub(super) fn shrink(&mut self, target: &Target, now: Instant) {
+        if self.is_learning_demand(target, now) {
             return;
         }
-        let bargain = self.bargain(need, now);
-        self.bargain_since = bargain.as_ref().map(|_| self.bargain_since.unwrap_or(now));
-        // The workers that are to take over have to stay, although for now they are surplus.
-        let planned = |launch: &Launch| {
-            bargain
-                .as_ref()
-                .zip(launch.group)
-                .map_or(0, |(counts, group)| counts[group])
+        let cheaper_mix = self.cheaper_mix(target, now);
+        self.release_surplus(target, cheaper_mix.as_deref(), now);
+
+        let Some(counts) = cheaper_mix else {
+            self.cheaper_mix_since = None;
+            return;
         };
-        while let Some(id) = self.first_to_go(
-            |launch| self.is_surplus(launch, need, planned(launch), now),
-            now,
-        ) {
-            let can_suspend = |group: usize| self.records[group].group.site.can_suspend();
-            let may_stay = self
-                .launches
-                .get(&id)
-                .is_some_and(|l| !l.is_outdated && l.group.is_some_and(can_suspend));
-            let is_spare = may_stay && self.holding_the_model() <= self.settings.cold_workers;
-            let why = self.why_shrink(need, now);
-            self.release(
-                &id,
-                if is_spare {
-                    DrainReason::Spare
-                } else {
-                    DrainReason::Surplus
-                },
-                &why,
-                now,
-            );
-        }
-        if self
-            .bargain_since
-            .take_if(|since| now - *since >= self.settings.scale_down_after)
-            .is_some()
-        {
-            for (group, count) in bargain.into_iter().flatten().enumerate() {
-                let missing = count.saturating_sub(self.counted_in(group, now));
-                self.start(group, missing, "it is cheaper than what is running", now);
+        let since = *self.cheaper_mix_since.get_or_insert(now);
+        if now - since >= self.settings.scale_down_after {
+            self.cheaper_mix_since = None;
+            for (group, count) in counts.into_iter().enumerate() {
+                let missing = count.saturating_sub(self.usable_in_group(group, now));
+                self.start_workers(group, missing, "it is cheaper than what is running", now);
             }
         }
     }
 
-    /// For a pool that was inherited under wider bounds.
+    /// Releases workers until the pool is within its bounds and budget, which adopted workers can
+    /// exceed if the config has changed. It also releases outdated workers that are not yet ready.
     pub(super) fn enforce_bounds(&mut self, now: Instant) {
-        loop {
-            let active = self.sum(Launch::is_active);
-            let is_over = active.workers > self.settings.max_workers
-                || active.price > self.settings.max_price_per_hour + EPSILON;
-            let is_crowded = |group: usize| {
-                self.sum(|launch| launch.is_active() && launch.group == Some(group))
-                    .workers
-                    > self.records[group].group.max_workers
-            };
-            let crowded = (0..self.records.len()).find(|&group| is_crowded(group));
-            let is_stale = |launch: &Launch| launch.is_outdated && launch.phase != Phase::Serving;
-            let has_to_go = |launch: &Launch| match crowded {
-                Some(group) => launch.group == Some(group),
-                None => is_over || is_stale(launch),
-            };
-            let Some(id) = self.first_to_go(has_to_go, now) else {
-                return;
-            };
-            match (
-                crowded,
-                is_over && active.workers > self.settings.max_workers,
-            ) {
-                (None, true) => self.release(
-                    &id,
-                    DrainReason::Surplus,
-                    "the pool is above max_workers",
-                    now,
-                ),
-                (None, false) if !is_over => self.release(
-                    &id,
-                    DrainReason::Unwanted,
-                    "its definition is outdated",
-                    now,
-                ),
-                _ => self.release(
-                    &id,
-                    DrainReason::Unwanted,
-                    "the pool is above a max_workers or max_price_per_hour",
-                    now,
-                ),
-            }
+        while let Some((id, reason, why)) = self.next_out_of_bounds(now) {
+            self.release(&id, reason, why, now);
         }
     }
 
-    pub(super) fn release(&mut self, id: &LaunchId, fate: DrainReason, why: &str, now: Instant) {
+    /// Takes a launch out of service: drains it if it is active, and stops it if it is a spare.
+    pub(super) fn release(&mut self, id: &LaunchId, reason: DrainReason, why: &str, now: Instant) {
         let Some(launch) = self.launches.get_mut(id) else {
             return;
         };
-        if let Some(event) = launch.give_up_if_sick(now) {
-            return self.handle(id, event, now);
+        if let Some(event) = launch.fail_if_unhealthy(now) {
+            self.handle_event(id, event, now);
+            return;
         }
         let phase = match launch.phase {
-            Phase::Stopped => Phase::Stopping,
+            Phase::Spare => Phase::Stopping,
             Phase::Starting(_) => Phase::Draining(DrainReason::Unwanted),
-            _ => Phase::Draining(fate),
+            _ => Phase::Draining(reason),
         };
         launch.enter(phase, why, now);
-        let verb = if phase == Phase::Draining(DrainReason::Spare) {
-            "making a spare of"
+        if phase == Phase::Draining(DrainReason::BecomingSpare) {
+            self.log_info(format!("making a spare of {id}: {why}"), now);
         } else {
-            "releasing"
-        };
-        self.note(format!("{verb} {id}: {why}"), false, now);
+            self.log_info(format!("releasing {id}: {why}"), now);
+        }
     }
 
-    /// A restarted gateway knows nothing of the demand that its workers were started for.
-    pub(super) fn is_watching(&self, need: &Need, now: Instant) -> bool {
-        !need.is_idle
+    /// Puts every launch on its way to being stopped, because the gateway is stopping.
+    pub(super) fn release_all(&mut self, now: Instant) {
+        self.wanted_workers = 0;
+        for launch in self.launches.values_mut() {
+            let next_phase = match launch.phase {
+                Phase::Starting(_)
+                | Phase::Serving
+                | Phase::Draining(DrainReason::BecomingSpare) => {
+                    Phase::Draining(DrainReason::Unwanted)
+                }
+                Phase::Suspending | Phase::Spare => Phase::Stopping,
+                Phase::Draining(_) | Phase::Stopping => continue,
+            };
+            launch.enter(next_phase, "the gateway is stopping", now);
+        }
+    }
+
+    /// Returns whether it is too soon after an adoption to shrink. A new scaler knows nothing of
+    /// the demand that its workers were started for, so it waits for `scale_down_after`, unless the
+    /// endpoint is idle.
+    pub(super) fn is_learning_demand(&self, target: &Target, now: Instant) -> bool {
+        !target.is_idle
             && self
                 .adopted_at
                 .is_some_and(|at| now - at < self.settings.scale_down_after)
     }
 
-    fn first_to_go(&self, which: impl Fn(&Launch) -> bool, now: Instant) -> Option<LaunchId> {
-        let standing = |launch: &Launch| {
-            let open = launch.sighting.as_ref().map_or(0, |seen| seen.open);
-            let dearness =
-                Reverse([launch.price / launch.capacity, launch.price].map(f64::to_bits));
-            (
-                launch.counts(now) && !launch.only_fails(),
-                !launch.is_outdated,
-                dearness,
-                launch.phase == Phase::Serving,
-                open,
-                Reverse(launch.ordered),
-            )
-        };
-        let mut active: Vec<_> = self
+    /// Releases every surplus worker, except those that belong to `cheaper_mix`. Those are surplus
+    /// for now, but are about to take over.
+    fn release_surplus(&mut self, target: &Target, cheaper_mix: Option<&[u32]>, now: Instant) {
+        loop {
+            let is_surplus = |launch: &Launch| self.is_surplus(launch, target, cheaper_mix, now);
+            let Some(id) = self.first_to_release(is_surplus, now) else {
+                return;
+            };
+            let can_suspend = self
+                .launches
+                .get(&id)
+                .and_then(Launch::current_group)
+                .is_some_and(|group| self.groups[group].config.site.can_suspend());
+            let reason = if can_suspend && !self.has_more_than_cold_workers() {
+                DrainReason::BecomingSpare
+            } else {
+                DrainReason::Surplus
+            };
+            let why = self.explain_shrinking(target, now);
+            self.release(&id, reason, &why, now);
+        }
+    }
+
+    /// Returns the next launch that [`Self::enforce_bounds`] must release, how, and why in words.
+    fn next_out_of_bounds(&self, now: Instant) -> Option<(LaunchId, DrainReason, &'static str)> {
+        const ABOVE_A_BOUND: &str = "the pool is above a max_workers or max_price_per_hour";
+
+        let overfull_group = (0..self.groups.len()).find(|&group| {
+            self.count_in_group(group, Launch::is_active) > self.groups[group].config.max_workers
+        });
+        if overfull_group.is_some() {
+            let id = self.first_to_release(|launch| launch.group == overfull_group, now)?;
+            return Some((id, DrainReason::Unwanted, ABOVE_A_BOUND));
+        }
+
+        let active = self.totals(Launch::is_active);
+        if active.workers > self.settings.max_workers {
+            let id = self.first_to_release(|_| true, now)?;
+            return Some((id, DrainReason::Surplus, "the pool is above max_workers"));
+        }
+        if active.price > self.settings.max_price_per_hour + EPSILON {
+            let id = self.first_to_release(|_| true, now)?;
+            return Some((id, DrainReason::Unwanted, ABOVE_A_BOUND));
+        }
+
+        let is_outdated_and_starting =
+            |launch: &Launch| launch.is_outdated && launch.phase != Phase::Serving;
+        let id = self.first_to_release(is_outdated_and_starting, now)?;
+        Some((id, DrainReason::Unwanted, "its definition is outdated"))
+    }
+
+    /// Returns the first active launch in [`ReleaseOrder`] that `may_release` accepts.
+    fn first_to_release(
+        &self,
+        may_release: impl Fn(&Launch) -> bool,
+        now: Instant,
+    ) -> Option<LaunchId> {
+        let mut candidates: Vec<_> = self
             .launches
             .iter()
             .filter(|(_, launch)| launch.is_active())
             .collect();
-        active.sort_by_key(|(_, launch)| standing(launch));
-        // Workers of one group and phase are alike, so asking about one is enough, in a pool of any size.
-        active.dedup_by_key(|(_, launch)| {
-            (
-                launch.group,
-                launch.is_outdated,
-                launch.phase == Phase::Serving,
-                launch.counts(now),
-            )
+        candidates.sort_by_key(|(_, launch)| ReleaseOrder::of(launch, now));
+        // `may_release` may scan the whole pool. Launches of one group in the same state are alike,
+        // so asking about the first of each run is enough, and keeps a large pool cheap.
+        candidates.dedup_by_key(|(_, launch)| {
+            let is_serving = launch.phase == Phase::Serving;
+            let is_usable = launch.is_usable(now);
+            (launch.group, launch.is_outdated, is_serving, is_usable)
         });
-        active
+        candidates
             .into_iter()
-            .find(|(_, launch)| which(launch))
+            .find(|(_, launch)| may_release(launch))
             .map(|(id, _)| id.clone())
     }
 
-    /// A ready worker is not given up for one that is only starting.
-    fn is_surplus(&self, launch: &Launch, need: &Need, planned: u32, now: Instant) -> bool {
+    /// Returns whether the target, the group's `min_workers` and the group's part in `cheaper_mix`
+    /// are all met without this active launch.
+    fn is_surplus(
+        &self,
+        launch: &Launch,
+        target: &Target,
+        cheaper_mix: Option<&[u32]>,
+        now: Instant,
+    ) -> bool {
         let is_starting = launch.phase != Phase::Serving;
-        let stands_in = |other: &Launch| {
+        // A ready worker is not given up for one that is only starting.
+        let can_stand_in = |other: &Launch| {
             !std::ptr::eq(other, launch)
-                && other.counts(now)
+                && other.is_usable(now)
                 && (is_starting || other.phase == Phase::Serving)
         };
-        let (rest, in_group) = (
-            self.sum(stands_in),
-            self.sum(|other| stands_in(other) && other.group == launch.group),
-        );
-        let least = launch
-            .group
-            .map_or(0, |group| self.records[group].group.min_workers)
-            .max(planned);
-        let is_a_coming_spare =
-            is_starting && self.holding_the_model() <= self.settings.cold_workers;
-        let is_covered = rest.capacity + EPSILON >= need.to_keep
-            && rest.workers >= need.workers
-            && in_group.workers >= least;
-        is_covered && !is_a_coming_spare && launch.replaces.is_none()
+        let others = self.totals(can_stand_in);
+        let others_in_group =
+            self.count(|other| can_stand_in(other) && other.group == launch.group);
+        let group_minimum = launch.group.map_or(0, |group| {
+            let in_cheaper_mix = cheaper_mix.map_or(0, |counts| counts[group]);
+            self.groups[group].config.min_workers.max(in_cheaper_mix)
+        });
+        let is_covered = others.capacity + EPSILON >= target.shrink_to
+            && others.workers >= target.min_workers
+            && others_in_group >= group_minimum;
+
+        // A worker has to load the model before it can be suspended as a spare.
+        let is_future_spare = is_starting && !self.has_more_than_cold_workers();
+        is_covered && !is_future_spare && launch.replaces.is_none()
     }
 
-    /// The best mix for the need, if it is enough of a saving.
-    fn bargain(&self, need: &Need, now: Instant) -> Option<Vec<u32>> {
-        if self.records.len() < 2 {
+    fn has_more_than_cold_workers(&self) -> bool {
+        self.workers_holding_model() > self.settings.cold_workers
+    }
+
+    /// Returns the worker count of each group in the cheapest mix for the target, if that mix saves
+    /// enough to be worth a swap.
+    fn cheaper_mix(&self, target: &Target, now: Instant) -> Option<Vec<u32>> {
+        if self.groups.len() < 2 {
             return None;
         }
-        let (max_workers, budget) = (self.settings.max_workers, self.settings.max_price_per_hour);
         let mut goal = Goal {
-            capacity: need.to_keep,
-            workers: need.workers,
-            max_workers,
-            budget,
+            capacity: target.shrink_to,
+            min_workers: target.min_workers,
+            max_workers: self.settings.max_workers,
+            budget: self.settings.max_price_per_hour,
         };
-        let mut offers = Vec::new();
-        for (index, record) in self.records.iter().enumerate() {
-            let is_open = record.retry_in(now).is_none() && record.shunned_until.is_none();
-            let most = if is_open {
-                record.group.max_workers
+        // Each group's `min_workers` is part of any mix, so the search is only for the rest.
+        let mut options = Vec::new();
+        for (group, state) in self.groups.iter().enumerate() {
+            let may_grow = state.retry_in(now).is_none() && state.avoid_until.is_none();
+            let max_count = if may_grow {
+                state.config.max_workers
             } else {
-                self.counted_in(index, now)
+                self.usable_in_group(group, now)
             };
-            let offer = self.offer(index, most.saturating_sub(record.group.min_workers));
-            goal = goal.less(&offer, record.group.min_workers);
-            offers.push(offer);
+            let required = state.config.min_workers;
+            let option = self.group_option(group, max_count.saturating_sub(required));
+            goal = goal.after_adding(&option, required);
+            options.push(option);
         }
-        let (mut counts, mut saving, mut outlay) = (mix::cheapest(&offers, goal), 0.0, 0.0);
-        for (index, (count, offer)) in counts.iter_mut().zip(&offers).enumerate() {
-            goal = goal.less(offer, *count);
-            *count += self.records[index].group.min_workers;
-            let change = offer.price * (f64::from(*count) - f64::from(self.counted_in(index, now)));
-            (saving, outlay) = (saving - change, outlay + change.max(0.0));
+
+        let mut counts = mix::cheapest(&options, goal);
+        let mut saving = 0.0;
+        let mut price_of_new_workers = 0.0;
+        for (group, (count, option)) in counts.iter_mut().zip(&options).enumerate() {
+            goal = goal.after_adding(option, *count);
+            *count += self.groups[group].config.min_workers;
+            let added_workers = f64::from(*count) - f64::from(self.usable_in_group(group, now));
+            let price_change = option.price * added_workers;
+            saving -= price_change;
+            price_of_new_workers += price_change.max(0.0);
         }
-        (goal.is_met() && saving > WORTH_A_SWAP * outlay + EPSILON).then_some(counts)
+        let is_worth_it = saving > MIN_SWAP_SAVING * price_of_new_workers + EPSILON;
+        (goal.is_met() && is_worth_it).then_some(counts)
     }
 }

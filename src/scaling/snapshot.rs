@@ -1,4 +1,4 @@
-//! What a scaler needs to know of a pool.
+//! The scaler's input: a snapshot of one endpoint's pool of workers and of its traffic.
 
 use crate::{
     protocol::{
@@ -9,63 +9,81 @@ use crate::{
     speed::Speed,
 };
 
-/// Sums since the pool was made. Work counts when it ends, since only then is its size known and not merely claimed.
+/// Running totals of a pool's requests since the pool was created.
+///
+/// Work is counted when a request finishes, since only then is its size known and not merely
+/// claimed by the client.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Traffic {
     /// Requests that asked for a worker, whatever came of it.
+    #[deprecated(note = "rename:requests")]
     pub asked: u64,
-    /// Requests that used a slot, the prompt tokens that were read for them, and their output.
-    pub served: f64,
-    pub read: f64,
-    pub written: f64,
-    /// Seconds that they ran, and that their workers' speeds would have had them run.
-    pub ran: f64,
-    pub foreseen: f64,
+    /// Requests that held a slot and have finished.
+    pub finished: f64,
+    /// Prompt tokens of the finished requests, less those that were cached.
+    pub prefill_tokens: f64,
+    /// Output tokens of the finished requests. Each request counts for at least one.
+    pub output_tokens: f64,
+    /// Seconds that the finished requests ran.
+    pub run_seconds: f64,
+    /// Seconds that the finished requests should have run, by their workers' learned speeds.
+    pub predicted_seconds: f64,
 }
 
 impl Traffic {
-    pub fn count(&mut self, measure: &Measure, cached: u32, speed: Speed) {
-        let (read, written) = (
-            f64::from(measure.prompt_tokens.saturating_sub(cached)),
-            measure.output_tokens.max(1).into(),
-        );
+    /// Adds a finished request, which ran on a worker of the given speed.
+    #[deprecated(note = "rename:record_finished")]
+    pub fn count(&mut self, measure: &Measure, cached_tokens: u32, speed: Speed) {
+        let prefill_tokens = f64::from(measure.prompt_tokens.saturating_sub(cached_tokens));
+        let output_tokens = f64::from(measure.output_tokens.max(1));
+        // A worker reports the batch size, so it may be anything. This comparison also catches NaN.
         let batch = if measure.batch >= 1.0 {
             f64::from(measure.batch).min(MAX_OPEN.into())
         } else {
             1.0
         };
-        self.served += 1.0;
-        self.read += read;
-        self.written += written;
-        self.ran += measure.ran_us as f64 / 1e6;
-        self.foreseen += speed.run(read, written, batch);
+        self.finished += 1.0;
+        self.prefill_tokens += prefill_tokens;
+        self.output_tokens += output_tokens;
+        self.run_seconds += measure.ran_us as f64 / 1e6;
+        self.predicted_seconds += speed.run(prefill_tokens, output_tokens, batch);
     }
 }
 
+/// A pool at one moment.
 #[derive(Debug, Clone)]
 pub struct PoolSnapshot {
     pub traffic: Traffic,
-    /// Requests at the gateway, and at workers beyond their slots.
+    /// Requests that have no slot yet, whether they are queued at the gateway or at a worker.
     pub waiting: u32,
+    /// Requests that hold a slot.
     pub running: u32,
-    /// The mean of the measured workers, or else an assumption.
+    /// The mean speed of the measured workers, or an assumed speed if none has been measured.
     pub speed: Speed,
+    /// Every worker in the pool, whether or not the scaler launched it.
     pub workers: Vec<WorkerSnapshot>,
 }
 
+/// One worker of a pool at one moment.
 #[derive(Debug, Clone)]
 pub struct WorkerSnapshot {
     pub id: WorkerId,
+    /// The launch that this worker came from, if a scaler ordered it.
     pub launch: Option<LaunchId>,
-    /// Leaving aside that it may be `drained` by an operator or `retired` by the scaler.
+    /// The worker's own health, which takes no account of `drained` or `retired`.
     pub condition: Condition,
+    /// Whether an operator has taken the worker out of routing.
     pub drained: bool,
+    /// Whether the scaler has taken the worker out of routing.
     pub retired: bool,
-    /// Its sidecar has stopped reporting, so `open` is old news.
+    /// Whether the worker's sidecar has stopped reporting, which makes `open` stale.
     pub silent: bool,
-    /// Requests have failed on it, and none has ever succeeded.
+    /// Whether requests have failed on the worker and none has ever succeeded.
     pub only_fails: bool,
+    /// Requests that are running or waiting on the worker.
     pub open: u32,
+    /// Requests that the worker runs at once, or `None` if that is unlimited or unknown.
     pub slots: Option<u32>,
+    /// The worker's speed, once it has been measured.
     pub speed: Option<Speed>,
 }

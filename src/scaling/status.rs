@@ -1,11 +1,11 @@
-//! What the scaler tells operators, the other gateways, and callers who find no worker.
+//! What the scaler tells operators, the other gateways, and clients that find no ready worker.
 
 use std::time::{Duration, Instant};
 
 use super::{
     Scaler,
+    group::GroupState,
     launch::{Launch, Origin, Phase},
-    record::Record,
 };
 use crate::protocol::{
     cluster::LeaderStatus,
@@ -14,142 +14,162 @@ use crate::protocol::{
     status::WorkerState,
 };
 
-/// A start may be much quicker than the last, so no caller is sent away for longer than this.
-const LONGEST_INVITATION: f64 = 15.0;
-/// A follower has to read of a launch before it lets the worker join, so it may have it this much later than the leader.
-const SECONDS_TO_REACH_ALL: f64 = 5.0;
+/// The shortest wait that `Retry-After` can ask for, since it is in whole seconds.
+const MIN_RETRY_SECONDS: f64 = 1.0;
+/// No client is told to wait longer than this, since a start may be much quicker than the last.
+const MAX_RETRY_SECONDS: f64 = 15.0;
+/// A follower must read a launch from the store before it lets the worker join, so a worker may be
+/// ready there this many seconds later than at the leader.
+const FOLLOWER_LAG_SECONDS: f64 = 5.0;
+/// A start that is overdue, or has no usual time, is expected to need its age divided by this. So
+/// clients retry less often the longer it takes.
+const OVERDUE_WAIT_DIVISOR: u32 = 8;
+/// After this many crashes in a row, clients are not told to wait for the group's next worker. One
+/// crash may be chance.
+const CRASH_LOOP_THRESHOLD: u32 = 2;
 
 impl Scaler {
+    /// Returns the scaler's state for `usher status`, the admin API and the metrics.
     pub fn status(&self, now: Instant) -> ScalingStatus {
-        let decision = |(at, text): &(Instant, String)| ScalingDecision {
+        let groups = self
+            .groups
+            .iter()
+            .map(|group| self.group_status(group, now));
+        let launches = self
+            .launches
+            .iter()
+            .map(|(id, launch)| self.launch_status(id, launch, now));
+        let decisions = self.decisions.iter().map(|(at, text)| ScalingDecision {
             seconds_ago: now.saturating_duration_since(*at).as_secs_f64(),
             text: text.clone(),
-        };
+        });
+        let budget = self.settings.max_price_per_hour;
         ScalingStatus {
-            wanted: self.wanted,
+            wanted: self.wanted_workers,
             waiting: self.waiting,
             reason: self.reason.to_string(),
-            load: self.need(now.max(self.last_step)).load,
-            capacity: self.outside + self.counted(now).capacity,
-            price_per_hour: self.sum(|_| true).price,
-            max_price_per_hour: Some(self.settings.max_price_per_hour)
-                .filter(|budget| budget.is_finite()),
-            groups: self
-                .records
-                .iter()
-                .map(|record| self.group_status(record, now))
-                .collect(),
-            launches: self
-                .launches
-                .iter()
-                .map(|(id, launch)| self.launch_status(id, launch, now))
-                .collect(),
-            decisions: self.decisions.iter().map(decision).collect(),
+            // The caller may have read its clock before the latest step.
+            load: self.target(now.max(self.last_step_at)).load,
+            capacity: self.total_capacity(now),
+            price_per_hour: self.totals(|_| true).price,
+            max_price_per_hour: budget.is_finite().then_some(budget),
+            groups: groups.collect(),
+            launches: launches.collect(),
+            decisions: decisions.collect(),
         }
     }
 
-    /// For the gateways that follow this one.
+    /// Returns the status that the leader publishes to its followers. It leaves out the ready
+    /// launches, which the followers have in their own pools.
+    #[deprecated(note = "rename:leader_status")]
     pub fn word(&self, now: Instant) -> LeaderStatus {
         let mut scaling = self.status(now);
-        let ready = scaling
+        let is_ready = |launch: &LaunchStatus| launch.state == WorkerState::Ready;
+        let followers_may_lack_a_worker = scaling
             .launches
-            .extract_if(.., |launch| launch.state == WorkerState::Ready);
-        let newcomers = ready
-            .filter(|launch| launch.seconds < SECONDS_TO_REACH_ALL)
-            .count();
-        LeaderStatus {
-            scaling,
-            ready_in: if newcomers > 0 {
-                Some(Duration::from_secs(1))
-            } else {
-                self.ready_in()
-            },
-        }
+            .iter()
+            .any(|launch| is_ready(launch) && launch.seconds < FOLLOWER_LAG_SECONDS);
+        scaling.launches.retain(|launch| !is_ready(launch));
+        let ready_in = if followers_may_lack_a_worker {
+            Some(Duration::from_secs_f64(MIN_RETRY_SECONDS))
+        } else {
+            self.ready_in()
+        };
+        LeaderStatus { scaling, ready_in }
     }
 
-    /// In whole seconds, as `Retry-After` has them. `None` if no worker is coming, or only ones that are likely to fail.
-    pub(super) fn next_ready(&self, now: Instant) -> Option<Duration> {
-        let wait = |launch: &Launch| {
-            let is_hopeful = |record: &&Record| {
-                record
-                    .trouble
-                    .as_ref()
-                    .is_none_or(|trouble| launch.is_confirmed && trouble.crashes < 2)
-            };
-            let record = launch
-                .group
-                .map(|group| &self.records[group])
-                .filter(is_hopeful)?;
-            let usual = match launch.phase {
-                Phase::Starting(Origin::Fresh) => record.start_time,
-                Phase::Starting(_) => record.resume_time,
-                _ => return None,
-            };
-            // Past the usual time, or without one, the best guess grows with the time gone by.
-            let age = now - launch.since;
-            Some(
-                usual
-                    .and_then(|usual| usual.checked_sub(age))
-                    .unwrap_or(age / 8),
-            )
-        };
-        let is_leaving = |launch: &Launch| {
-            !launch.is_active() && !launch.cannot_be_stopped() && launch.phase != Phase::Stopped
-        };
-        // The next worker may be waiting for the room that one still takes.
-        let is_held_up = self.sum(is_leaving).workers > 0
-            && self.records.iter().all(|record| record.trouble.is_none());
-        let soonest = self
+    /// Returns the expected wait for the next ready worker, in whole seconds for `Retry-After`. It
+    /// is `None` if no worker is coming, or only workers that are likely to fail.
+    pub(super) fn estimate_next_ready(&self, now: Instant) -> Option<Duration> {
+        if self.is_closing {
+            return None;
+        }
+        let shortest_wait = self
             .launches
             .values()
-            .filter_map(wait)
-            .min()
-            .or(is_held_up.then_some(Duration::ZERO));
-        soonest.filter(|_| !self.is_closing).map(|wait| {
-            Duration::from_secs(wait.as_secs_f64().ceil().clamp(1.0, LONGEST_INVITATION) as u64)
-        })
+            .filter_map(|launch| self.remaining_start_time(launch, now))
+            .min();
+        let wait = match shortest_wait {
+            Some(wait) => wait,
+            None if self.is_room_about_to_open() => Duration::ZERO,
+            None => return None,
+        };
+        let seconds = wait.as_secs_f64().ceil();
+        let seconds = seconds.clamp(MIN_RETRY_SECONDS, MAX_RETRY_SECONDS);
+        Some(Duration::from_secs(seconds as u64))
     }
 
-    fn group_status(&self, record: &Record, now: Instant) -> GroupStatus {
-        let trouble = record.trouble.as_ref();
+    /// Returns how much longer a launch should take to become ready, or `None` if it is not
+    /// starting or is likely to fail.
+    fn remaining_start_time(&self, launch: &Launch, now: Instant) -> Option<Duration> {
+        let group = &self.groups[launch.group?];
+        if let Some(backoff) = &group.backoff
+            && (!launch.is_start_confirmed || backoff.crashes >= CRASH_LOOP_THRESHOLD)
+        {
+            return None;
+        }
+        let usual_time = match launch.phase {
+            Phase::Starting(Origin::New) => group.start_time,
+            Phase::Starting(_) => group.resume_time,
+            _ => return None,
+        };
+        let age = now - launch.phase_since;
+        let remaining = usual_time.and_then(|usual_time| usual_time.checked_sub(age));
+        Some(remaining.unwrap_or(age / OVERDUE_WAIT_DIVISOR))
+    }
+
+    /// Returns whether a launch is on its way out while no group is failing. The next start may
+    /// then only be waiting for the room that this launch still takes.
+    fn is_room_about_to_open(&self) -> bool {
+        let is_leaving = |launch: &Launch| {
+            !launch.is_active() && !launch.is_stop_failing() && launch.phase != Phase::Spare
+        };
+        self.launches.values().any(is_leaving)
+            && self.groups.iter().all(|group| group.backoff.is_none())
+    }
+
+    fn group_status(&self, group: &GroupState, now: Instant) -> GroupStatus {
+        let backoff = group.backoff.as_ref();
+        let is_measured = group.speed.is_some();
         GroupStatus {
-            name: record.group.name.to_string(),
-            provider: record.group.site.provider().into(),
-            price: record.group.price,
-            max_workers: record.group.max_workers,
-            capacity: record.speed.map(|_| record.capacity),
-            start_seconds: record.start_time.map(|time| time.as_secs_f64()),
-            launched: record.launched,
-            failed: record.failed,
-            dollars_spent: record.dollars,
-            last_failure: trouble.map(|trouble| trouble.why.clone()),
-            last_output: trouble.and_then(|trouble| trouble.output.clone()),
-            retry_in_seconds: record.retry_in(now).map(|pause| pause.as_secs_f64()),
-            list_error: self.list_errors.get(&record.site).cloned(),
+            name: group.config.name.to_string(),
+            provider: group.config.site.provider().into(),
+            price: group.config.price,
+            max_workers: group.config.max_workers,
+            capacity: is_measured.then_some(group.capacity),
+            start_seconds: group.start_time.map(|time| time.as_secs_f64()),
+            launched: group.launched,
+            failed: group.failed,
+            dollars_spent: group.dollars_spent,
+            last_failure: backoff.map(|backoff| backoff.last_error.clone()),
+            last_output: backoff.and_then(|backoff| backoff.last_output.clone()),
+            retry_in_seconds: group.retry_in(now).map(|pause| pause.as_secs_f64()),
+            list_error: self.list_errors.get(&group.provider_index).cloned(),
         }
     }
 
     fn launch_status(&self, id: &LaunchId, launch: &Launch, now: Instant) -> LaunchStatus {
-        let seen = launch.sighting.as_ref().map(|seen| &seen.condition);
-        let (state, reason) = match (launch.phase, seen) {
-            (Phase::Serving, Some(seen)) => (seen.state, &*seen.reason),
-            (Phase::Starting(_), Some(seen)) => (WorkerState::Starting, &*seen.reason),
+        let condition = launch.worker.as_ref().map(|worker| &worker.condition);
+        let (state, reason) = match (launch.phase, condition) {
+            (Phase::Serving, Some(condition)) => (condition.state, &*condition.reason),
+            (Phase::Starting(_), Some(condition)) => (WorkerState::Starting, &*condition.reason),
             (Phase::Starting(_) | Phase::Serving, None) => {
                 (WorkerState::Starting, "its sidecar has not joined yet")
             }
             (Phase::Draining(_) | Phase::Suspending | Phase::Stopping, _) => {
-                (WorkerState::Draining, &*launch.why)
+                (WorkerState::Draining, &*launch.phase_reason)
             }
-            (Phase::Stopped, _) => (WorkerState::Stopped, &*launch.why),
+            (Phase::Spare, _) => (WorkerState::Stopped, &*launch.phase_reason),
         };
+        let time_in_phase = now.saturating_duration_since(launch.phase_since);
         LaunchStatus {
             id: id.clone(),
-            group: id.group_under(self.mark).unwrap_or_default().into(),
+            group: id.group_under(self.owner_mark).unwrap_or_default().into(),
             state,
             reason: reason.into(),
-            seconds: now.saturating_duration_since(launch.since).as_secs_f64(),
-            price: launch.price_now(),
-            in_pool: launch.sighting.is_some(),
+            seconds: time_in_phase.as_secs_f64(),
+            price: launch.current_price(),
+            in_pool: launch.worker.is_some(),
             outdated: launch.is_outdated,
         }
     }

@@ -1,155 +1,169 @@
-//! What has to hold whatever the demand and the providers do.
+//! A property test of what must hold whatever the demand and the providers do.
+
+use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::*;
-use crate::testing::seeded;
+use super::simulation::{Behavior, Definition, Simulation, group};
+use crate::{
+    config::{Group, Scaling},
+    testing::seeded,
+};
 
+/// Something that happens to the simulation. Groups and machines are given by index.
 #[derive(Debug, Clone, Copy)]
-enum Happening {
-    Rate(u8),
-    Callers(u8),
-    Mood(usize, Mood),
-    Vanishes(usize),
-    Exits(usize),
-    Restart { with_a_new_definition: bool },
+enum Change {
+    SetRate(u8),
+    SetClients(u8),
+    SetBehavior(usize, Behavior),
+    MachineVanishes(usize),
+    MachineExits(usize),
+    Restart(Definition),
 }
 
-fn happening() -> impl Strategy<Value = Happening> {
-    let moods = [
-        Mood::Fine,
-        Mood::NoCapacity,
-        Mood::Hangs,
-        Mood::Down,
-        Mood::Crashes,
-        Mood::NeverReady,
-        Mood::Sickens,
-    ];
+impl Change {
+    fn apply(self, sim: &mut Simulation) {
+        match self {
+            Self::SetRate(rate) => sim.rate = rate.into(),
+            Self::SetClients(clients) => sim.clients = clients.into(),
+            Self::SetBehavior(group, behavior) => {
+                let group = group % sim.behaviors.len();
+                sim.behaviors[group] = behavior;
+            }
+            Self::MachineVanishes(index) => {
+                if let Some(id) = sim.machines.keys().nth(index).cloned() {
+                    sim.machines.remove(&id);
+                }
+            }
+            Self::MachineExits(index) => {
+                if let Some(machine) = sim.machines.values_mut().nth(index) {
+                    machine.exits_at = Some(sim.now);
+                }
+            }
+            Self::Restart(definition) => sim.restart(definition),
+        }
+    }
+}
+
+fn any_change() -> impl Strategy<Value = Change> {
+    let behaviors = prop::sample::select(vec![
+        Behavior::Healthy,
+        Behavior::SoldOut,
+        Behavior::StartTimesOut,
+        Behavior::ProviderDown,
+        Behavior::Crashes,
+        Behavior::NeverReady,
+        Behavior::TurnsUnhealthy,
+    ]);
+    let definitions = any::<bool>().prop_map(|has_changed| {
+        if has_changed {
+            Definition::Changed
+        } else {
+            Definition::Unchanged
+        }
+    });
     prop_oneof![
-        (0..60u8).prop_map(Happening::Rate),
-        (0..60u8).prop_map(Happening::Callers),
-        (0..3usize, prop::sample::select(moods.to_vec()))
-            .prop_map(|(group, mood)| Happening::Mood(group, mood)),
-        (0..9usize).prop_map(Happening::Vanishes),
-        (0..9usize).prop_map(Happening::Exits),
-        any::<bool>().prop_map(|with_a_new_definition| Happening::Restart {
-            with_a_new_definition
-        }),
+        (0..60u8).prop_map(Change::SetRate),
+        (0..60u8).prop_map(Change::SetClients),
+        (0..3usize, behaviors).prop_map(|(group, behavior)| Change::SetBehavior(group, behavior)),
+        (0..9usize).prop_map(Change::MachineVanishes),
+        (0..9usize).prop_map(Change::MachineExits),
+        definitions.prop_map(Change::Restart),
     ]
 }
 
-fn settings() -> impl Strategy<Value = Scaling> {
-    let groups = prop::collection::vec((1..5u8, 1..4u8, 0..2u32, 1..6u32), 1..4);
-    let scaling = (groups, 0..3u32, 1..10u32, 0..3u32, 1..20u8).prop_map(
-        |(groups, min_workers, max_workers, cold_workers, budget)| {
-            let group =
-                |(index, (price, speed, min_workers, max_workers)): (usize, (u8, u8, u32, u32))| {
-                    Group {
-                        min_workers,
-                        cold_price: 0.25,
-                        start_timeout: Duration::from_secs(20),
-                        ..group(
-                            &format!("g{index}"),
-                            price.into(),
-                            speed.into(),
-                            max_workers,
-                        )
-                    }
-                };
-            let (groups, minute) = (
-                groups.into_iter().enumerate().map(group).collect(),
-                Duration::from_secs(60),
-            );
-            let (max_price_per_hour, idle_after, scale_down_after) =
-                (budget.into(), minute, minute / 3);
-            Scaling {
+fn any_groups() -> impl Strategy<Value = Vec<Group>> {
+    prop::collection::vec((1..5u8, 1..4u8, 0..2u32, 1..6u32), 1..4).prop_map(|figures| {
+        let mut groups = Vec::new();
+        for (price, speed, min_workers, max_workers) in figures {
+            let name = format!("g{}", groups.len());
+            groups.push(Group {
                 min_workers,
-                max_workers,
-                cold_workers,
-                max_price_per_hour,
-                idle_after,
-                scale_down_after,
-                groups,
-                ..Scaling::default()
-            }
-        },
-    );
-    scaling.prop_filter("the bounds contradict each other", |scaling| {
-        scaling.check().is_ok()
+                cold_price: 0.25,
+                start_timeout: Duration::from_secs(20),
+                ..group(&name, price.into(), speed.into(), max_workers)
+            });
+        }
+        groups
     })
 }
 
-/// By the cloud's own books, not the scaler's.
-fn assert_within_bounds(
-    World {
-        machines,
-        settings,
-        intents,
-        ..
-    }: &World,
-) {
-    let price = |machine: &Machine| {
+fn any_valid_settings() -> impl Strategy<Value = Scaling> {
+    (any_groups(), 0..3u32, 1..10u32, 0..3u32, 1..20u8)
+        .prop_map(
+            |(groups, min_workers, max_workers, cold_workers, budget)| Scaling {
+                min_workers,
+                max_workers,
+                cold_workers,
+                max_price_per_hour: budget.into(),
+                idle_after: Duration::from_secs(60),
+                scale_down_after: Duration::from_secs(20),
+                groups,
+                ..Scaling::default()
+            },
+        )
+        .prop_filter("the bounds contradict each other", |scaling| {
+            scaling.check().is_ok()
+        })
+}
+
+/// Checks the bounds and the budget against the cloud's machines, not the scaler's own count.
+fn assert_within_bounds(sim: &Simulation) {
+    let settings = &sim.settings;
+    let mut price = 0.0;
+    let mut machines_by_group = vec![0; settings.groups.len()];
+    for (id, machine) in &sim.machines {
+        assert!(sim.stored_launches.contains(id), "a machine has no record");
         let group = &settings.groups[machine.group];
-        if machine.is_stopped {
+        price += if machine.is_suspended {
             group.cold_price
         } else {
             group.price
-        }
-    };
-    assert!(
-        machines.values().map(price).sum::<f64>() <= settings.max_price_per_hour,
-        "{machines:#?}"
-    );
-    assert!(machines.len() as u32 <= settings.max_workers);
-    for (index, group) in settings.groups.iter().enumerate() {
-        assert!(
-            machines
-                .values()
-                .filter(|machine| machine.group == index)
-                .count() as u32
-                <= group.max_workers
-        );
+        };
+        machines_by_group[machine.group] += 1;
     }
-    assert!(
-        machines.keys().all(|id| intents.contains(id)),
-        "a machine has no record"
-    );
+    assert!(price <= settings.max_price_per_hour, "{:#?}", sim.machines);
+    assert!(sim.machines.len() as u32 <= settings.max_workers);
+    for (machines, group) in machines_by_group.into_iter().zip(&settings.groups) {
+        assert!(machines <= group.max_workers);
+    }
 }
 
 proptest! {
     #![proptest_config(seeded(64))]
 
     #[test]
-    fn it_keeps_its_bounds_leaves_no_orphan_and_settles(
-        settings in settings(),
-        happenings in prop::collection::vec((happening(), 0..120u32), 1..25),
-        last_rate in 0..30u8,
+    fn the_scaler_keeps_its_bounds_leaves_no_orphan_and_settles(
+        settings in any_valid_settings(),
+        changes in prop::collection::vec((any_change(), 0..120u32), 1..25),
+        final_rate in 0..30u8,
     ) {
-        let mut world = World::with(settings);
-        world.start_time = Duration::from_secs(8);
-        for (happening, steps) in happenings {
-            let (groups, nth) = (world.moods.len(), |n: usize| world.machines.keys().nth(n).cloned());
-            match happening {
-                Happening::Rate(rate) => world.rate = rate.into(),
-                Happening::Callers(callers) => world.callers = callers.into(),
-                Happening::Mood(group, mood) => world.moods[group % groups] = mood,
-                Happening::Vanishes(n) => drop(nth(n).map(|id| world.machines.remove(&id))),
-                Happening::Exits(n) => drop(nth(n).map(|id| world.machines.entry(id).and_modify(|it| it.exits_at = Some(world.now)))),
-                Happening::Restart { with_a_new_definition } => world.restart(with_a_new_definition),
+        let mut sim = Simulation::with_settings(settings);
+        sim.start_time = Duration::from_secs(8);
+        for (change, steps) in changes {
+            change.apply(&mut sim);
+            for _ in 0..steps {
+                sim.step();
+                assert_within_bounds(&sim);
             }
-            (0..steps).for_each(|_| (world.step(), assert_within_bounds(&world)).1);
         }
 
-        world.moods.fill(Mood::Fine);
-        (world.rate, world.callers) = (last_rate.into(), 0);
-        world.watch(700, assert_within_bounds);
-        let settled = (world.starts, world.stops, world.sizes());
-        world.watch(120, assert_within_bounds);
-        prop_assert_eq!((world.starts, world.stops, world.sizes()), settled, "{:#?}", world.status());
-        prop_assert!(world.serving() >= world.settings.min_workers.max((last_rate > 0).into()), "{:#?}", world.status());
+        // With healthy providers and a steady load, the pool stops changing.
+        sim.behaviors.fill(Behavior::Healthy);
+        sim.rate = final_rate.into();
+        sim.clients = 0;
+        sim.run_checking(700, assert_within_bounds);
+        let activity = |sim: &Simulation| (sim.starts, sim.stops, sim.running_by_group());
+        let settled = activity(&sim);
+        sim.run_checking(120, assert_within_bounds);
+        prop_assert_eq!(activity(&sim), settled, "{:#?}", sim.status());
+        let fewest_serving = sim.settings.min_workers.max(u32::from(final_rate > 0));
+        prop_assert!(sim.serving() >= fewest_serving, "{:#?}", sim.status());
 
-        world.scaler.close();
-        world.run(5);
-        prop_assert!(world.machines.is_empty() && world.intents.is_empty() && world.scaler.is_empty());
+        sim.scaler.close();
+        sim.run(5);
+        prop_assert!(sim.machines.is_empty());
+        prop_assert!(sim.stored_launches.is_empty());
+        prop_assert!(sim.scaler.is_empty());
     }
 }

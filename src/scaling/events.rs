@@ -1,0 +1,196 @@
+//! Passes what the pool and the providers report on to each launch (one ordered worker), and acts
+//! on the resulting events: logs them, learns start times, and makes failing groups back off.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Scaler,
+    group::STABLE_AFTER,
+    launch::{Event, Launch, Origin, Phase, REJOIN_TIMEOUT},
+    order::{Call, CallFailure, Order, Presence},
+};
+use crate::protocol::ids::LaunchId;
+
+/// No more orphans are taken on once this many launches are tracked, which bounds the memory that
+/// a faulty provider list can use.
+const MAX_LAUNCHES: usize = 30_000;
+
+impl Scaler {
+    /// Takes in the result of an [`Order::Call`]. A successful stop carries the engine's last
+    /// output, and other successes carry an empty string.
+    #[deprecated(note = "rename:handle_call_result")]
+    pub fn answered(&mut self, id: &LaunchId, result: Result<String, CallFailure>, now: Instant) {
+        let Some(launch) = self.launches.get_mut(id) else {
+            return;
+        };
+        if launch.has_failed
+            && let Some(group) = launch.group
+            && let Some(backoff) = &mut self.groups[group].backoff
+            && let Ok(output) = &result
+            && !output.is_empty()
+        {
+            backoff.last_output = Some(output.clone());
+            self.orders
+                .push(Order::warning(format!("{id} last printed: {output:?}")));
+        }
+
+        let was_never_created = launch.call_in_progress() == Some(Call::Start)
+            && matches!(result, Err(CallFailure::Refused(_)));
+        if let Some(event) = launch.finish_call(result.map(drop), now) {
+            self.handle_event(id, event, now);
+        }
+        if was_never_created {
+            self.handle_event(id, Event::Gone, now);
+        }
+    }
+
+    /// Takes in a provider's list of launches, which the caller asked for at `requested_at`.
+    #[deprecated(note = "rename:handle_provider_list")]
+    pub fn listed(
+        &mut self,
+        provider_index: usize,
+        list: Result<HashMap<LaunchId, Presence>, String>,
+        requested_at: Instant,
+        now: Instant,
+    ) {
+        let list = match list {
+            Ok(list) => list,
+            Err(error) => {
+                let previous_error = self.list_errors.insert(provider_index, error.clone());
+                if previous_error.is_none() {
+                    self.log_warning(format!("a provider cannot list its workers: {error}"), now);
+                }
+                return;
+            }
+        };
+        self.list_errors.remove(&provider_index);
+
+        // A launch that was stopped while the list was being made would look like an orphan.
+        let is_newer_than_last_stop = self
+            .last_stop_at
+            .get(&provider_index)
+            .is_none_or(|stopped_at| *stopped_at <= requested_at);
+        if is_newer_than_last_stop {
+            for id in list.keys() {
+                self.stop_if_orphan(id, provider_index, now);
+            }
+        }
+
+        let mut events = Vec::new();
+        for (id, launch) in &mut self.launches {
+            if launch.provider_index == provider_index
+                && let Some(event) = launch.apply_listed_state(list.get(id), requested_at, now)
+            {
+                events.push((id.clone(), event));
+            }
+        }
+        for (id, event) in events {
+            self.handle_event(&id, event, now);
+        }
+    }
+
+    /// Stops a listed launch whose id has this scaler's mark, but which the scaler does not know.
+    fn stop_if_orphan(&mut self, id: &LaunchId, provider_index: usize, now: Instant) {
+        let is_orphan =
+            id.group_under(self.owner_mark).is_some() && !self.launches.contains_key(id);
+        if !is_orphan || self.launches.len() >= MAX_LAUNCHES {
+            return;
+        }
+        let group = self.group_of(id);
+        let price = group.map_or(0.0, |group| self.groups[group].config.price);
+        let launch = Launch::new(group, provider_index, price, Phase::Stopping, now);
+        self.launches.insert(id.clone(), launch);
+        self.log_warning(
+            format!("stopping {id}, which was started here and has no record"),
+            now,
+        );
+    }
+
+    /// Moves each launch on from what the latest pool snapshot shows, and ends the backoff of
+    /// groups that have recovered.
+    pub(super) fn advance_launches(&mut self, now: Instant) {
+        for group in &mut self.groups {
+            group.expire_penalties(now);
+        }
+        let mut events = Vec::new();
+        for (id, launch) in &mut self.launches {
+            let start_timeout = launch.group.map_or(REJOIN_TIMEOUT, |group| {
+                self.groups[group].config.start_timeout
+            });
+            if let Some(event) = launch.advance(start_timeout, &self.settings, now) {
+                events.push((id.clone(), event));
+            }
+            let is_stable = launch.is_proven(now) && now - launch.phase_since >= STABLE_AFTER;
+            if is_stable && let Some(group) = launch.group {
+                self.groups[group].record_stable_worker(launch.ordered_at);
+            }
+        }
+        for (id, event) in events {
+            self.handle_event(&id, event, now);
+        }
+    }
+
+    /// Logs what has happened to a launch, and updates what is known about its group.
+    pub(super) fn handle_event(&mut self, id: &LaunchId, event: Event, now: Instant) {
+        let Some(launch) = self.launches.get(id) else {
+            return;
+        };
+        match event {
+            Event::Ready {
+                origin: Origin::Adopted,
+                ..
+            } => self.log_info(format!("adopted {id}"), now),
+            Event::Ready { origin, took } => {
+                if let Some(group) = launch.current_group() {
+                    if origin == Origin::Resumed {
+                        self.groups[group].record_resume_time(took);
+                    } else {
+                        self.groups[group].record_start_time(took);
+                    }
+                }
+                let seconds = took.as_secs_f64();
+                self.log_info(format!("{id} is ready after {seconds:.1} s"), now);
+            }
+            Event::Lost { why, ready_for } => self.handle_loss(id, why, ready_for, now),
+            Event::Warning(text) => self.log_warning(format!("{id} {text}"), now),
+            Event::Gone => {
+                self.last_stop_at.insert(launch.provider_index, now);
+                self.launches.remove(id);
+                self.orders.push(Order::info(format!("{id} is gone")));
+                self.orders.push(Order::Forget(id.clone()));
+            }
+        }
+    }
+
+    /// Penalizes the group of a lost worker. An early loss is a failure, and the group backs off.
+    /// A worker that had been stable was probably taken away, as a spot machine is, so other groups
+    /// are merely preferred for `scale_down_after`.
+    fn handle_loss(
+        &mut self,
+        id: &LaunchId,
+        why: String,
+        ready_for: Option<Duration>,
+        now: Instant,
+    ) {
+        let Some(launch) = self.launches.get_mut(id) else {
+            return;
+        };
+        let was_stable = ready_for.is_some_and(|time| time >= STABLE_AFTER);
+        if let Some(group) = launch.current_group() {
+            let group = &mut self.groups[group];
+            if !was_stable {
+                group.record_failure(why.clone(), launch.failure_kind(), launch.ordered_at, now);
+                launch.has_failed = true;
+                let pause = group.retry_in(now).unwrap_or_default().as_secs_f64();
+                let text = format!("{id} failed, and its group pauses for {pause:.0} s: {why}");
+                self.log_warning(text, now);
+                return;
+            }
+            group.avoid_until = Some(now + self.settings.scale_down_after);
+        }
+        self.log_warning(format!("{id} is lost: {why}"), now);
+    }
+}

@@ -1,0 +1,163 @@
+//! What the scaler has learned about a group (a kind of worker that it can start): how fast its
+//! workers are, how long they take to start, and how they have failed.
+//!
+//! A failure pauses the group with exponential backoff, from 1 s to 5 minutes. The backoff ends
+//! once a worker ordered since the failure has been ready for a minute, or after half an hour with
+//! no further failure.
+
+use std::time::{Duration, Instant};
+
+use crate::{config::Group, speed::Speed};
+
+/// A worker that has been ready for this long was not in a crash loop.
+pub const STABLE_AFTER: Duration = Duration::from_secs(60);
+/// The first pause is short, so that a passing fault costs little.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// The longest pause bounds how late a recovery is noticed.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// A backoff ends by itself after this long without another failure.
+const BACKOFF_EXPIRY: Duration = Duration::from_secs(1800);
+
+/// One group's config, and what the scaler has learned about it.
+#[derive(Debug)]
+pub struct GroupState {
+    pub config: Group,
+    /// The index by which the scaler's caller knows this group's provider.
+    pub provider_index: usize,
+    /// The smoothed mean speed of the group's workers, once one has been measured.
+    pub speed: Option<Speed>,
+    /// Requests that one worker runs at once, as last reported or else as configured.
+    pub slots: Option<u32>,
+    /// How many more workers fit on the group's free GPUs.
+    pub gpu_room: u32,
+    /// Output tokens a second that one worker makes, measured or else estimated.
+    pub capacity: f64,
+    /// The usual time from the order for a new worker until it is ready.
+    pub start_time: Option<Duration>,
+    /// The usual time from the order to resume a suspended worker until it is ready.
+    pub resume_time: Option<Duration>,
+    /// Set from a failure until the group has recovered.
+    pub backoff: Option<Backoff>,
+    /// Other groups are preferred until this time, because a stable worker of this one was lost.
+    pub avoid_until: Option<Instant>,
+    /// How many launches this scaler has ordered of the group.
+    pub launched: u64,
+    /// How many of the group's launches have failed.
+    pub failed: u64,
+    pub dollars_spent: f64,
+}
+
+/// A group's current run of failures.
+#[derive(Debug)]
+pub struct Backoff {
+    /// When the failure that began the latest pause happened.
+    pub failed_at: Instant,
+    /// How long after `failed_at` the group may start no worker.
+    pub pause: Duration,
+    /// Why the latest launch failed.
+    pub last_error: String,
+    /// What the engine of a failed launch last printed.
+    pub last_output: Option<String>,
+    /// How many of the pauses were for a [`FailureKind::Crash`].
+    pub crashes: u32,
+}
+
+/// How far a failed launch got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FailureKind {
+    /// The provider did not confirm the start, as when it has no machine free.
+    NotStarted,
+    /// The provider started the worker, which then did not work.
+    Crash,
+}
+
+impl GroupState {
+    pub fn new(config: Group, provider_index: usize) -> Self {
+        Self {
+            provider_index,
+            speed: None,
+            slots: config.recipe.slots,
+            gpu_room: u32::MAX,
+            capacity: 1.0,
+            start_time: config.start_time,
+            resume_time: config.resume_time,
+            backoff: None,
+            avoid_until: None,
+            launched: 0,
+            failed: 0,
+            dollars_spent: 0.0,
+            config,
+        }
+    }
+
+    /// Returns the hourly price of one token a second of capacity, by which groups are ranked.
+    pub fn price_per_token(&self) -> f64 {
+        self.config.price / self.capacity
+    }
+
+    pub fn record_start_time(&mut self, took: Duration) {
+        self.start_time = Some(moving_average(self.start_time, took));
+    }
+
+    pub fn record_resume_time(&mut self, took: Duration) {
+        self.resume_time = Some(moving_average(self.resume_time, took));
+    }
+
+    /// Counts the failure of a launch that was ordered at `ordered_at`, and pauses the group.
+    pub fn record_failure(
+        &mut self,
+        error: String,
+        kind: FailureKind,
+        ordered_at: Instant,
+        now: Instant,
+    ) {
+        self.failed += 1;
+        let crashes = u32::from(kind == FailureKind::Crash);
+        let Some(backoff) = &mut self.backoff else {
+            self.backoff = Some(Backoff {
+                failed_at: now,
+                pause: next_pause(None),
+                last_error: error,
+                last_output: None,
+                crashes,
+            });
+            return;
+        };
+        backoff.last_error = error;
+        // Launches that were ordered together lengthen the pause only once.
+        if ordered_at >= backoff.failed_at {
+            backoff.failed_at = now;
+            backoff.pause = next_pause(Some(backoff.pause));
+            backoff.crashes += crashes;
+        }
+    }
+
+    /// Ends the backoff if this stable worker was ordered after the failure.
+    pub fn record_stable_worker(&mut self, ordered_at: Instant) {
+        self.backoff
+            .take_if(|backoff| ordered_at >= backoff.failed_at);
+    }
+
+    /// Clears `backoff` and `avoid_until` once they have run out.
+    pub fn expire_penalties(&mut self, now: Instant) {
+        self.backoff
+            .take_if(|backoff| now - backoff.failed_at >= BACKOFF_EXPIRY);
+        self.avoid_until.take_if(|until| *until <= now);
+    }
+
+    /// Returns the rest of the group's pause, or `None` if it may start a worker.
+    pub fn retry_in(&self, now: Instant) -> Option<Duration> {
+        let backoff = self.backoff.as_ref()?;
+        (backoff.failed_at + backoff.pause).checked_duration_since(now)
+    }
+}
+
+/// Returns the next pause of an exponential backoff: 1 s, 2 s, 4 s and so on, up to 5 minutes.
+pub fn next_pause(previous: Option<Duration>) -> Duration {
+    previous.map_or(FIRST_PAUSE, |pause| (2 * pause).min(LONGEST_PAUSE))
+}
+
+/// Returns an average in which the latest time counts as much as all earlier ones together.
+fn moving_average(average: Option<Duration>, latest: Duration) -> Duration {
+    average.map_or(latest, |average| (average + latest) / 2)
+}

@@ -1,0 +1,155 @@
+//! Moves a launch (one ordered worker) through its phases from what the pool shows of that worker:
+//! it becomes ready, turns unhealthy, leaves the pool, or finishes draining.
+
+use std::time::{Duration, Instant};
+
+use super::{DrainReason, Event, Launch, Origin, PROVEN_AFTER, Phase};
+use crate::{config::Scaling, protocol::status::WorkerState};
+
+impl Launch {
+    /// Updates the phase from `self.worker` and the timeouts, and returns what has happened.
+    pub fn advance(
+        &mut self,
+        start_timeout: Duration,
+        settings: &Scaling,
+        now: Instant,
+    ) -> Option<Event> {
+        let is_unhealthy =
+            self.phase == Phase::Serving && self.worker_state() != Some(WorkerState::Ready);
+        self.unhealthy_since = is_unhealthy.then_some(self.unhealthy_since.unwrap_or(now));
+        self.has_joined |= self.worker.is_some();
+
+        if self.is_active()
+            && let Some(event) = self.notice_departure(now)
+        {
+            return Some(event);
+        }
+        match self.phase {
+            Phase::Starting(origin) => self.advance_starting(origin, start_timeout, now),
+            Phase::Serving => self.advance_serving(settings.unhealthy_timeout, now),
+            Phase::Draining(reason) => self.advance_draining(reason, settings.drain_timeout, now),
+            Phase::Suspending | Phase::Spare | Phase::Stopping => None,
+        }
+    }
+
+    /// Counts a worker that is being released as lost if it has been unhealthy for too long to be
+    /// usable. Otherwise a group whose workers always hang would never back off, and would have
+    /// them replaced for ever.
+    pub fn fail_if_unhealthy(&mut self, now: Instant) -> Option<Event> {
+        if self.phase != Phase::Serving || self.unhealthy_since.is_none() || self.is_usable(now) {
+            return None;
+        }
+        let worker = self.worker.as_ref()?;
+        let why = format!("it became unhealthy: {}", worker.condition.reason);
+        Some(self.drain_as_lost(why, now))
+    }
+
+    /// Starts the drain of an active launch whose worker has left the pool, is shutting down by
+    /// itself, or was drained by an operator.
+    fn notice_departure(&mut self, now: Instant) -> Option<Event> {
+        let Some(worker) = &self.worker else {
+            if self.has_joined {
+                return Some(self.drain_as_lost("it has exited".into(), now));
+            }
+            return None;
+        };
+        if worker.condition.state == WorkerState::Draining {
+            return Some(self.drain_as_lost(self.worker_reason().into(), now));
+        }
+        if worker.drained {
+            let phase = Phase::Draining(DrainReason::Unwanted);
+            self.enter(phase, "an operator has drained it", now);
+            let text = "will be stopped, since an operator has drained it";
+            return Some(Event::Warning(text.into()));
+        }
+        None
+    }
+
+    fn advance_starting(
+        &mut self,
+        origin: Origin,
+        start_timeout: Duration,
+        now: Instant,
+    ) -> Option<Event> {
+        let took = now - self.phase_since;
+        if self.worker_state() == Some(WorkerState::Ready) {
+            self.enter(Phase::Serving, "", now);
+            return Some(Event::Ready { origin, took });
+        }
+        if took >= start_timeout {
+            let why = format!(
+                "it was not ready within start_timeout ({start_timeout:?}): {}",
+                self.worker_reason()
+            );
+            return Some(self.drain_as_lost(why, now));
+        }
+        None
+    }
+
+    fn advance_serving(&mut self, unhealthy_timeout: Duration, now: Instant) -> Option<Event> {
+        if let Some(since) = self.unhealthy_since
+            && now - since >= unhealthy_timeout
+        {
+            let why = format!(
+                "it was unhealthy for {unhealthy_timeout:?}: {}",
+                self.worker_reason()
+            );
+            return Some(self.drain_as_lost(why, now));
+        }
+        // In a rolling update, a successor that cannot serve must not take over from one that can.
+        let is_successor = self.replaces.is_some();
+        if is_successor && self.only_fails() && now - self.phase_since >= PROVEN_AFTER {
+            let why = "it passes its probes, but every request on it has failed";
+            return Some(self.drain_as_lost(why.into(), now));
+        }
+        None
+    }
+
+    /// Suspends or stops the worker once it is empty, or stops it at `drain_timeout`.
+    fn advance_draining(
+        &mut self,
+        reason: DrainReason,
+        drain_timeout: Duration,
+        now: Instant,
+    ) -> Option<Event> {
+        let open = match &self.worker {
+            None => 0,
+            Some(worker) if worker.retired => worker.open,
+            // Until the pool has retired the worker, it may get more requests.
+            Some(_) => return None,
+        };
+        if open > 0 && now - self.phase_since < drain_timeout {
+            return None;
+        }
+        let next_phase = if reason == DrainReason::BecomingSpare && open == 0 && self.is_healthy() {
+            Phase::Suspending
+        } else {
+            Phase::Stopping
+        };
+        let why = std::mem::take(&mut self.phase_reason);
+        self.enter(next_phase, why, now);
+        if open == 0 {
+            return None;
+        }
+        Some(Event::Warning(format!(
+            "is at its drain_timeout; cutting {open} open request(s)"
+        )))
+    }
+
+    /// Gives up on the launch, but lets any requests that it still has finish.
+    fn drain_as_lost(&mut self, why: String, now: Instant) -> Event {
+        self.give_up(Phase::Draining(DrainReason::Unwanted), why, now)
+    }
+
+    fn worker_state(&self) -> Option<WorkerState> {
+        self.worker.as_ref().map(|worker| worker.condition.state)
+    }
+
+    /// Returns why the worker is in its state, in words.
+    fn worker_reason(&self) -> &str {
+        match &self.worker {
+            Some(worker) => &worker.condition.reason,
+            None => "its sidecar has not joined",
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The provider's side of a launch (one ordered worker): which call to make next, and what the
+//! result of a call or an entry in the provider's list means for the launch's phase.
+
+use std::time::Instant;
+
+use super::{CallState, Event, Launch, Origin, Phase, REJOIN_TIMEOUT};
+use crate::scaling::{
+    group::next_pause,
+    order::{Call, CallFailure, Presence},
+};
+
+/// The reason that status output gives for a suspended launch.
+const IS_A_SPARE: &str = "it is a spare";
+
+impl Launch {
+    /// Returns the provider call to make now, if one is due, and marks it as in progress.
+    pub fn begin_due_call(&mut self, now: Instant) -> Option<Call> {
+        let is_due = self.call_due_at.is_some_and(|due_at| due_at <= now);
+        if !is_due || self.call_in_progress().is_some() {
+            return None;
+        }
+        let call = match self.phase {
+            Phase::Starting(Origin::New) => Call::Start,
+            Phase::Starting(_) => Call::Resume,
+            Phase::Suspending => Call::Suspend,
+            _ => Call::Stop,
+        };
+        self.call_due_at = None;
+        self.call_state = CallState::InProgress(call);
+        Some(call)
+    }
+
+    pub fn call_in_progress(&self) -> Option<Call> {
+        match self.call_state {
+            CallState::InProgress(call) => Some(call),
+            CallState::Idle { .. } => None,
+        }
+    }
+
+    /// Takes in the result of the call in progress, and returns what has happened. The phase may
+    /// have changed since the call began.
+    pub fn finish_call(&mut self, result: Result<(), CallFailure>, now: Instant) -> Option<Event> {
+        let call = self.call_in_progress();
+        self.call_state = CallState::Idle { since: now };
+        match (call?, result) {
+            (Call::Start | Call::Resume, Ok(())) => {
+                self.is_start_confirmed = true;
+                None
+            }
+            (Call::Start | Call::Resume, Err(error)) => {
+                if !matches!(self.phase, Phase::Starting(_)) {
+                    return None;
+                }
+                Some(self.give_up(Phase::Stopping, error.to_string(), now))
+            }
+            (Call::Suspend, Ok(())) => {
+                if self.phase == Phase::Suspending {
+                    self.enter(Phase::Spare, IS_A_SPARE, now);
+                }
+                None
+            }
+            (Call::Suspend, Err(error)) => {
+                let why = format!("suspending it failed: {error}");
+                self.enter(Phase::Stopping, why.clone(), now);
+                Some(Event::Lost {
+                    why,
+                    ready_for: None,
+                })
+            }
+            (Call::Stop, Ok(())) => Some(Event::Gone),
+            (Call::Stop, Err(error)) => {
+                let pause = next_pause(self.stop_retry_pause);
+                self.stop_retry_pause = Some(pause);
+                self.call_due_at = Some(now + pause);
+                self.phase_reason = format!("stopping it failed: {error}");
+                Some(Event::Warning(format!(
+                    "could not be stopped, and is tried again in {pause:?}: {error}"
+                )))
+            }
+        }
+    }
+
+    /// Takes in the launch's state in a list that its provider was asked for at `requested_at`, and
+    /// returns what has happened. `listed` is `None` if the launch is not in the list.
+    pub fn apply_listed_state(
+        &mut self,
+        listed: Option<&Presence>,
+        requested_at: Instant,
+        now: Instant,
+    ) -> Option<Event> {
+        if !self.is_list_current(requested_at) {
+            return None;
+        }
+        let is_reporting = self.worker.as_ref().is_some_and(|worker| !worker.silent);
+        let why = match (self.phase, listed) {
+            (Phase::Stopping, None) if !is_reporting => return Some(Event::Gone),
+            (Phase::Stopping | Phase::Suspending, _) => return None,
+            (Phase::Spare, Some(Presence::Stopped)) => return None,
+            // A spare that runs costs the full price, so it is suspended again.
+            (Phase::Spare, Some(Presence::Running)) => {
+                self.enter(Phase::Suspending, IS_A_SPARE, now);
+                return None;
+            }
+            (_, Some(state @ (Presence::Running | Presence::Outdated))) => {
+                self.was_listed_running = true;
+                self.is_outdated |= *state == Presence::Outdated;
+                return None;
+            }
+            (_, Some(Presence::Failed(why))) => why,
+            (_, Some(Presence::Exited)) if !self.is_healthy() => "it has exited",
+            // From here on the list says that the worker is not running, but a worker that reports
+            // is better evidence than a list.
+            _ if is_reporting => return None,
+            (Phase::Starting(Origin::Adopted), Some(Presence::Stopped)) => {
+                self.enter(Phase::Spare, IS_A_SPARE, now);
+                return None;
+            }
+            (Phase::Starting(Origin::Adopted), _) if now - self.phase_since < REJOIN_TIMEOUT => {
+                return None;
+            }
+            // A cloud's list may lag behind its own answer to a start or a resume.
+            (Phase::Starting(Origin::New), None) | (Phase::Starting(Origin::Resumed), _)
+                if !self.was_listed_running =>
+            {
+                return None;
+            }
+            (_, Some(_)) => "its provider has stopped it",
+            (_, None) => "its provider no longer lists it",
+        };
+        Some(self.give_up(Phase::Stopping, why.into(), now))
+    }
+
+    /// Returns whether a list from `requested_at` reflects every call about this launch. It does
+    /// not if it began before the last call ended, or if a call is in progress or about to be made.
+    /// The retry of a failed stop is an exception, since the launch may vanish meanwhile.
+    fn is_list_current(&self, requested_at: Instant) -> bool {
+        let CallState::Idle { since } = self.call_state else {
+            return false;
+        };
+        requested_at >= since && (self.call_due_at.is_none() || self.is_stop_failing())
+    }
+}

@@ -1,0 +1,85 @@
+//! The orders that the scaler gives its caller, and the providers' results that it gets back.
+//!
+//! A launch is one worker that the scaler has ordered, and a provider is what runs it.
+
+use crate::protocol::ids::{LaunchId, WorkerId};
+
+/// Something that the scaler's caller must do.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Order {
+    /// Call a provider about a launch, and pass the result to `Scaler::handle_call_result`.
+    Call {
+        call: Call,
+        id: LaunchId,
+        /// The caller's index of the provider to call.
+        #[deprecated(note = "rename:provider_index")]
+        site: usize,
+        /// The index of the launch's group in the settings, or `None` if it has left the config.
+        group: Option<usize>,
+    },
+    /// Stop routing requests to a worker (`true`), or route to it again (`false`).
+    Retire(WorkerId, bool),
+    /// Delete a launch's stored record, since nothing is left of the launch.
+    Forget(LaunchId),
+    /// Write a line to the log.
+    Log { text: String, is_warning: bool },
+}
+
+impl Order {
+    pub(super) fn info(text: String) -> Self {
+        Self::Log {
+            text,
+            is_warning: false,
+        }
+    }
+
+    pub(super) fn warning(text: String) -> Self {
+        Self::Log {
+            text,
+            is_warning: true,
+        }
+    }
+}
+
+/// What a provider is asked to do with a launch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[deprecated(note = "rename:ProviderCall")]
+pub enum Call {
+    /// Create a new worker.
+    Start,
+    /// Run a suspended worker again.
+    Resume,
+    /// Pause a worker, and keep what makes it quick to resume.
+    Suspend,
+    /// Remove a worker for good.
+    Stop,
+}
+
+/// Why a call to a provider failed, and whether it may have left something behind.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[deprecated(note = "rename:ProviderError")]
+pub enum CallFailure {
+    /// The call certainly created nothing, so there is nothing to clean up or to pay for.
+    #[error("{0}")]
+    Refused(String),
+    /// The call may have taken effect, wholly or in part, as after a timeout.
+    #[error("{0}")]
+    #[deprecated(note = "rename:OutcomeUnknown")]
+    InDoubt(String),
+}
+
+/// The state of a launch in its provider's list.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[deprecated(note = "rename:ListedState")]
+pub enum Presence {
+    /// The worker is running or on its way.
+    Running,
+    /// The worker is running, but the provider's own template for it has changed.
+    Outdated,
+    /// The worker is suspended, and can be resumed.
+    Stopped,
+    /// The worker has ended, and has left something to clean up.
+    Exited,
+    /// The worker will never serve again, for the given reason.
+    Failed(String),
+}
