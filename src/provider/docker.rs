@@ -1,4 +1,5 @@
-//! Workers as two containers, through the Docker Engine API: the engine, and its sidecar on the same network.
+//! The Docker provider: runs each worker as two containers on one network, the engine and its
+//! sidecar. It calls the Docker Engine API over the daemon's Unix socket.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,7 +11,10 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, CallFailure, LaunchSpec, List, OUTPUT_BYTES, Presence, Provider};
+use super::{
+    Answer, CallFailure, LOG_TAIL_LINES, List, MAX_OUTPUT_BYTES, Presence, Provider,
+    launch_spec::{ANY_PORT, LaunchSpec},
+};
 use crate::{
     config::EngineSettings,
     http::{
@@ -20,21 +24,31 @@ use crate::{
     protocol::ids::LaunchId,
 };
 
-const API: &str = "http://docker";
-const LABEL: &str = "usher.launch";
+/// The start of every URL. Its host is never looked up, since requests go to a Unix socket.
+const BASE_URL: &str = "http://docker";
+/// The label that holds a container's launch id.
+const LAUNCH_LABEL: &str = "usher.launch";
 /// Where the gateway's own executable is mounted, for a sidecar that has no image of its own.
-const MOUNTED_USHER: &str = "/usher";
-/// Only a pull takes longer.
-const TIMEOUT: Duration = Duration::from_secs(40);
-/// Engines on several GPUs talk through shared memory, of which Docker allows 64 MiB. This too is only a limit.
-const SHARED_MEMORY: u64 = 16 << 30;
+const USHER_MOUNT_PATH: &str = "/usher";
+/// The timeout of every call but an image pull, which may take much longer.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
+/// How long a container gets between SIGTERM and SIGKILL. A worker has drained before it stops.
+const STOP_GRACE_SECONDS: u32 = 10;
+/// An engine on several GPUs needs more shared memory than Docker's default of 64 MiB. This is only
+/// a limit, and reserves nothing.
+const SHARED_MEMORY_BYTES: u64 = 16 << 30;
+const LIST_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Docker {
+/// Starts workers on one Docker daemon.
+pub struct DockerProvider {
     http: Client,
+    /// The daemon's socket, for error messages.
     socket: PathBuf,
-    usher: PathBuf,
+    /// This program's executable, which is mounted into sidecar containers.
+    usher_binary: PathBuf,
 }
 
+/// One entry of Docker's list of containers.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Container {
@@ -42,34 +56,54 @@ struct Container {
     state: String,
 }
 
-impl Provider for Docker {
-    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
+/// The names of a launch's two containers.
+struct ContainerNames {
+    engine: String,
+    sidecar: String,
+}
+
+impl ContainerNames {
+    fn of(id: &LaunchId) -> Self {
+        Self {
+            engine: format!("usher-{id}-engine"),
+            sidecar: format!("usher-{id}-sidecar"),
+        }
+    }
+
+    /// The engine starts first, since the sidecar may join its network.
+    fn in_start_order(self) -> [String; 2] {
+        [self.engine, self.sidecar]
+    }
+
+    fn in_stop_order(self) -> [String; 2] {
+        [self.sidecar, self.engine]
+    }
+}
+
+impl Provider for DockerProvider {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
         Box::pin(async move {
-            // Without a daemon nothing can have been made, so the group's place in the budget is free at once.
-            self.send(self.http.get(format!("{API}/_ping")))
+            // If no daemon answers, nothing can have been created. Reporting that as a refusal
+            // frees the launch's share of the budget at once.
+            self.send(self.http.get(format!("{BASE_URL}/_ping")))
                 .await
-                .map_err(|why| CallFailure::Refused(why.to_string()))?;
-            let port = match blueprint.engine_port() {
-                0 if blueprint.group.recipe.network.is_some() => EngineSettings::USUAL_PORT,
-                0 => free_port()
-                    .map_err(|error| CallFailure::Refused(format!("no port is free: {error}")))?,
-                port => port,
-            };
-            let [engine, sidecar] = names(&blueprint.id);
-            self.create(&engine, engine_container(blueprint, port))
+                .map_err(|error| CallFailure::Refused(error.to_string()))?;
+            let port = choose_engine_port(spec)?;
+            let names = ContainerNames::of(&spec.id);
+            self.create(&names.engine, engine_container(spec, port))
                 .await?;
-            self.create(&sidecar, sidecar_container(blueprint, port, &self.usher))
-                .await?;
-            self.resume(&blueprint.id).await
+            let sidecar = sidecar_container(spec, port, &self.usher_binary);
+            self.create(&names.sidecar, sidecar).await?;
+            self.resume(&spec.id).await
         })
     }
 
-    /// The containers keep their files, such as a downloaded model.
+    /// Stops both containers. They keep their files, such as a downloaded model.
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
         Box::pin(async move {
-            for name in names(id).iter().rev() {
-                self.send_if_present(self.http.post(format!("{API}/containers/{name}/stop?t=10")))
-                    .await?;
+            for name in ContainerNames::of(id).in_stop_order() {
+                let url = format!("{BASE_URL}/containers/{name}/stop?t={STOP_GRACE_SECONDS}");
+                self.send_allowing_not_found(self.http.post(url)).await?;
             }
             Ok(())
         })
@@ -77,9 +111,9 @@ impl Provider for Docker {
 
     fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
         Box::pin(async move {
-            for name in names(id) {
-                self.send(self.http.post(format!("{API}/containers/{name}/start")))
-                    .await?;
+            for name in ContainerNames::of(id).in_start_order() {
+                let url = format!("{BASE_URL}/containers/{name}/start");
+                self.send(self.http.post(url)).await?;
             }
             Ok(())
         })
@@ -89,13 +123,10 @@ impl Provider for Docker {
         Box::pin(async move {
             self.suspend(id).await?;
             let mut output = String::new();
-            for name in names(id).iter().rev() {
-                output += &self.last_lines(name).await.unwrap_or_default();
-                self.send_if_present(
-                    self.http
-                        .delete(format!("{API}/containers/{name}?force=true&v=true")),
-                )
-                .await?;
+            for name in ContainerNames::of(id).in_stop_order() {
+                output += &self.log_tail(&name).await.unwrap_or_default();
+                let url = format!("{BASE_URL}/containers/{name}?force=true&v=true");
+                self.send_allowing_not_found(self.http.delete(url)).await?;
             }
             Ok(output)
         })
@@ -103,38 +134,32 @@ impl Provider for Docker {
 
     fn list(&self) -> Answer<'_, List> {
         Box::pin(async move {
-            let url = format!(
-                "{API}/containers/json?all=true&filters={}",
-                escaped(&json!({"label": [LABEL]}).to_string())
-            );
-            let containers: Vec<Container> = call(self.http.get(url).timeout(TIMEOUT))
+            let filters = url_encode(&json!({"label": [LAUNCH_LABEL]}).to_string());
+            let url = format!("{BASE_URL}/containers/json?all=true&filters={filters}");
+            let containers: Vec<Container> = call(self.http.get(url).timeout(REQUEST_TIMEOUT))
                 .await
-                .map_err(|why| self.failure(why))?;
-            let mut states = HashMap::<LaunchId, Vec<&str>>::new();
+                .map_err(|error| self.provider_error(error))?;
+
+            let mut states_by_launch = HashMap::<LaunchId, Vec<&str>>::new();
             for Container { labels, state } in &containers {
-                if let Some(id) = labels.get(LABEL).and_then(|id| id.parse().ok()) {
-                    states.entry(id).or_default().push(state);
+                if let Some(id) = labels.get(LAUNCH_LABEL).and_then(|id| id.parse().ok()) {
+                    states_by_launch.entry(id).or_default().push(state);
                 }
             }
-            let presence = |states: &[&str]| match states {
-                ["running", "running"] => Presence::Running,
-                ["exited", "exited"] => Presence::Stopped,
-                _ => Presence::Exited,
-            };
-            Ok(states
+            Ok(states_by_launch
                 .into_iter()
-                .map(|(id, states)| (id, presence(&states)))
+                .map(|(id, states)| (id, launch_state(&states)))
                 .collect())
         })
     }
 
     fn list_interval(&self) -> Duration {
-        Duration::from_secs(2)
+        LIST_INTERVAL
     }
 }
 
-impl Docker {
-    pub fn new(socket: &Path, usher: PathBuf) -> anyhow::Result<Self> {
+impl DockerProvider {
+    pub fn new(socket: &Path, usher_binary: PathBuf) -> anyhow::Result<Self> {
         let http = Client::builder()
             .no_proxy()
             .tls_certs_only([])
@@ -143,94 +168,77 @@ impl Docker {
         Ok(Self {
             http,
             socket: socket.into(),
-            usher,
+            usher_binary,
         })
     }
 
+    /// Creates a container, and first pulls its image if the daemon does not have it.
     async fn create(&self, name: &str, container: Value) -> Result<(), CallFailure> {
-        let create = || {
+        let request = || {
             self.http
-                .post(format!("{API}/containers/create?name={name}"))
+                .post(format!("{BASE_URL}/containers/create?name={name}"))
                 .json(&container)
         };
-        if !self.send_if_present(create()).await? {
-            self.pull(container["Image"].as_str().unwrap_or_default())
-                .await?;
-            self.send(create()).await?;
+        let has_image = self.send_allowing_not_found(request()).await?;
+        if !has_image {
+            let image = container["Image"].as_str().unwrap_or_default();
+            self.pull(image).await.map_err(|error| {
+                CallFailure::InDoubt(format!(
+                    "the image {image} is not here, and pulling it failed: {error}"
+                ))
+            })?;
+            self.send(request()).await?;
         }
         Ok(())
     }
 
-    async fn pull(&self, image: &str) -> Result<(), CallFailure> {
-        // Without a tag, Docker would pull them all.
+    async fn pull(&self, image: &str) -> Result<(), CallError> {
+        // Without a tag, Docker would pull every tag. A colon before a slash is a registry's port.
         let has_tag = image
             .rsplit('/')
             .next()
             .is_some_and(|name| name.contains(':'));
+        let default_tag = if has_tag { "" } else { "&tag=latest" };
+        let image = url_encode(image);
+        let url = format!("{BASE_URL}/images/create?fromImage={image}{default_tag}");
+        // The response streams progress reports, and ends when the pull does.
+        let mut progress = succeed(self.http.post(url).send().await?).await?;
+        while progress.chunk().await?.is_some() {}
+        Ok(())
+    }
+
+    /// Returns the last lines that a container printed.
+    async fn log_tail(&self, name: &str) -> Result<String, CallError> {
         let url = format!(
-            "{API}/images/create?fromImage={}{}",
-            escaped(image),
-            if has_tag { "" } else { "&tag=latest" }
+            "{BASE_URL}/containers/{name}/logs?stdout=true&stderr=true&tail={LOG_TAIL_LINES}"
         );
-        let pulled = async {
-            let mut progress = succeed(self.http.post(url).send().await?).await?;
-            while progress.chunk().await?.is_some() {}
-            Ok(())
-        };
-        pulled.await.map_err(|why: CallError| {
-            CallFailure::InDoubt(format!(
-                "the image {image} is not here, and pulling it failed: {why}"
-            ))
-        })
+        let response = self.http.get(url).timeout(REQUEST_TIMEOUT).send().await?;
+        let frames = read_start(succeed(response).await?, MAX_OUTPUT_BYTES).await?;
+        Ok(decode_log_frames(&frames))
     }
 
-    async fn last_lines(&self, name: &str) -> Result<String, CallError> {
-        let request = self.http.get(format!(
-            "{API}/containers/{name}/logs?stdout=true&stderr=true&tail=20"
-        ));
-        let frames = read_start(
-            succeed(request.timeout(TIMEOUT).send().await?).await?,
-            OUTPUT_BYTES,
-        )
-        .await?;
-        let (mut rest, mut text) = (&frames[..], Vec::new());
-        // Each frame has its stream and its length in eight bytes.
-        while let Some((&[_, _, _, _, a, b, c, d], after)) = rest.split_first_chunk() {
-            let frame;
-            (frame, rest) =
-                after.split_at((u32::from_be_bytes([a, b, c, d]) as usize).min(after.len()));
-            text.extend(frame);
-        }
-        Ok(String::from_utf8_lossy(&text).into())
-    }
-
+    /// Sends a request whose response has no body of interest.
     async fn send(&self, request: RequestBuilder) -> Result<(), CallFailure> {
-        self.exchange(request)
+        send_and_check(request)
             .await
-            .map_err(|why| self.failure(why))
+            .map_err(|error| self.provider_error(error))
     }
 
-    /// Returns whether what the request names was there.
-    async fn send_if_present(&self, request: RequestBuilder) -> Result<bool, CallFailure> {
-        match self.exchange(request).await {
+    /// Sends a request, and returns whether the container or image that it names exists.
+    async fn send_allowing_not_found(&self, request: RequestBuilder) -> Result<bool, CallFailure> {
+        match send_and_check(request).await {
+            Ok(()) => Ok(true),
             Err(CallError::Refused {
                 status: StatusCode::NOT_FOUND,
                 ..
             }) => Ok(false),
-            result => result.map(|()| true).map_err(|why| self.failure(why)),
+            Err(error) => Err(self.provider_error(error)),
         }
     }
 
-    async fn exchange(&self, request: RequestBuilder) -> Result<(), CallError> {
-        match request.timeout(TIMEOUT).send().await {
-            // It was in that state already.
-            Ok(response) if response.status() == StatusCode::NOT_MODIFIED => Ok(()),
-            Ok(response) => succeed(response).await.map(drop),
-            Err(error) => Err(CallError::Unreachable(root_cause(&error))),
-        }
-    }
-
-    fn failure(&self, error: CallError) -> CallFailure {
+    /// Describes a failed call. Its outcome counts as unknown, since earlier calls for the same
+    /// launch may have created something.
+    fn provider_error(&self, error: CallError) -> CallFailure {
         CallFailure::InDoubt(match error {
             CallError::Refused { message, .. } => format!("Docker says: {message}"),
             other => format!(
@@ -241,74 +249,122 @@ impl Docker {
     }
 }
 
-/// In the order in which they start.
-fn names(id: &LaunchId) -> [String; 2] {
-    ["engine", "sidecar"].map(|role| format!("usher-{id}-{role}"))
+async fn send_and_check(request: RequestBuilder) -> Result<(), CallError> {
+    match request.timeout(REQUEST_TIMEOUT).send().await {
+        // The container was already in the state that the request asked for.
+        Ok(response) if response.status() == StatusCode::NOT_MODIFIED => Ok(()),
+        Ok(response) => succeed(response).await.map(drop),
+        Err(error) => Err(CallError::Unreachable(root_cause(&error))),
+    }
 }
 
-fn engine_container(blueprint: &LaunchSpec, port: u16) -> Value {
-    let recipe = &blueprint.group.recipe;
-    let with_port = |word: &String| word.replace("{port}", &port.to_string());
-    let command: Vec<_> = recipe.command.iter().map(with_port).collect();
-    let gpus = (!blueprint.gpus.is_empty())
-        .then(|| json!([{"DeviceIDs": blueprint.gpus, "Capabilities": [["gpu"]]}]));
-    let host = json!({
-        "NetworkMode": recipe.network.as_deref().unwrap_or("host"),
-        "Binds": recipe.volumes,
+/// Returns the port for the engine. Only on the host's network must it differ from other workers'.
+fn choose_engine_port(spec: &LaunchSpec) -> Result<u16, CallFailure> {
+    match spec.engine_port() {
+        ANY_PORT if spec.group.recipe.network.is_some() => Ok(EngineSettings::USUAL_PORT),
+        ANY_PORT => {
+            free_port().map_err(|error| CallFailure::Refused(format!("no port is free: {error}")))
+        }
+        port => Ok(port),
+    }
+}
+
+/// Returns a launch's state from those of its containers. Half a pair cannot serve or be resumed.
+fn launch_state(container_states: &[&str]) -> Presence {
+    match container_states {
+        ["running", "running"] => Presence::Running,
+        ["exited", "exited"] => Presence::Stopped,
+        _ => Presence::Exited,
+    }
+}
+
+/// Returns the text in Docker's multiplexed log format. Each frame has an eight-byte header, which
+/// names the stream and ends with the payload's length. The last frame may have been cut short.
+fn decode_log_frames(mut frames: &[u8]) -> String {
+    let mut text = Vec::new();
+    while let Some((header, after_header)) = frames.split_first_chunk::<8>() {
+        let [_stream, _, _, _, length @ ..] = *header;
+        let length = (u32::from_be_bytes(length) as usize).min(after_header.len());
+        let (payload, rest) = after_header.split_at(length);
+        text.extend(payload);
+        frames = rest;
+    }
+    String::from_utf8_lossy(&text).into()
+}
+
+/// Returns the body of the request that creates the engine's container.
+fn engine_container(spec: &LaunchSpec, engine_port: u16) -> Value {
+    let template = &spec.group.recipe;
+    let gpus = if spec.gpus.is_empty() {
+        Value::Null
+    } else {
+        json!([{"DeviceIDs": spec.gpus, "Capabilities": [["gpu"]]}])
+    };
+    let host_config = json!({
+        "NetworkMode": template.network.as_deref().unwrap_or("host"),
+        "Binds": template.volumes,
         "DeviceRequests": gpus,
-        "ShmSize": SHARED_MEMORY,
+        "ShmSize": SHARED_MEMORY_BYTES,
     });
-    container(
-        &blueprint.id,
-        recipe.image.as_deref(),
-        Some(command).filter(|words| !words.is_empty()),
-        &recipe.env,
-        host,
-    )
+    // With no command, the image's own runs.
+    let command = Some(spec.engine_command(engine_port)).filter(|command| !command.is_empty());
+    let image = template.image.as_deref();
+    container(&spec.id, image, command, &template.env, host_config)
 }
 
-/// By default it runs the gateway's own executable on the engine's image, so there is nothing to build or to upgrade.
-fn sidecar_container(blueprint: &LaunchSpec, port: u16, usher: &Path) -> Value {
-    let (id, recipe) = (&blueprint.id, &blueprint.group.recipe);
-    let [engine, _] = names(id);
-    let network = if recipe.network.is_some() {
-        format!("container:{engine}")
+/// Returns the body of the request that creates the sidecar's container. By default that runs the
+/// gateway's own executable on the engine's image, so there is nothing to build or to upgrade.
+fn sidecar_container(spec: &LaunchSpec, engine_port: u16, usher_binary: &Path) -> Value {
+    let template = &spec.group.recipe;
+    let network = if template.network.is_some() {
+        format!("container:{}", ContainerNames::of(&spec.id).engine)
     } else {
         "host".into()
     };
-    let image = recipe.sidecar_image.as_deref().or(recipe.image.as_deref());
-    let arguments = Some(blueprint.sidecar_arguments(port));
+    let image = template.sidecar_image.as_ref().or(template.image.as_ref());
     let mut sidecar = container(
-        id,
-        image,
-        arguments,
-        &blueprint.sidecar_env(),
+        &spec.id,
+        image.map(String::as_str),
+        Some(spec.sidecar_arguments(engine_port)),
+        &spec.sidecar_env(),
         json!({"NetworkMode": network}),
     );
+    // An image's own health check is not meant for a sidecar.
     sidecar["Healthcheck"] = json!({"Test": ["NONE"]});
-    if recipe.sidecar_image.is_none() {
-        let mount = json!({"Type": "bind", "Source": usher.to_string_lossy(), "Target": MOUNTED_USHER, "ReadOnly": true});
-        (sidecar["Entrypoint"], sidecar["HostConfig"]["Mounts"]) =
-            (json!([MOUNTED_USHER]), json!([mount]));
+    if template.sidecar_image.is_none() {
+        sidecar["Entrypoint"] = json!([USHER_MOUNT_PATH]);
+        sidecar["HostConfig"]["Mounts"] = json!([{
+            "Type": "bind",
+            "Source": usher_binary.to_string_lossy(),
+            "Target": USHER_MOUNT_PATH,
+            "ReadOnly": true,
+        }]);
     }
     sidecar
 }
 
+/// Returns the settings that both containers have, with the launch's label and a bounded log.
 fn container(
     id: &LaunchId,
     image: Option<&str>,
     command: Option<Vec<String>>,
     env: &BTreeMap<String, String>,
-    mut host: Value,
+    mut host_config: Value,
 ) -> Value {
-    host["LogConfig"] = json!({"Type": "json-file", "Config": {"max-size": "16m"}});
+    host_config["LogConfig"] = json!({"Type": "json-file", "Config": {"max-size": "16m"}});
     let env: Vec<_> = env
         .iter()
         .map(|(name, value)| format!("{name}={value}"))
         .collect();
-    json!({"Image": image, "Cmd": command, "Env": env, "Labels": {LABEL: id}, "HostConfig": host})
+    json!({
+        "Image": image,
+        "Cmd": command,
+        "Env": env,
+        "Labels": {LAUNCH_LABEL: id},
+        "HostConfig": host_config,
+    })
 }
 
-fn escaped(text: &str) -> String {
+fn url_encode(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }

@@ -1,6 +1,14 @@
-//! Workers anywhere, through the user's own commands. Each gets JSON on standard input, and may answer with JSON.
+//! The hook provider: starts and stops workers anywhere, by running the user's own commands.
+//!
+//! Each command (a hook) gets one line of JSON on standard input, and may print JSON in reply. A
+//! hook that prints `{"error": "…"}` has refused, and promises that it created nothing. After any
+//! other failure of a hook that has run, its outcome is unknown.
 
-use std::{process::Stdio, time::Duration};
+use std::{
+    io,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
 
 use nix::{
     sys::signal::{Signal, killpg},
@@ -10,182 +18,235 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    process::Child,
     time::timeout,
 };
 
 use super::{
-    Answer, CallFailure, LaunchSpec, List, OUTPUT_BYTES, Presence, Provider,
+    Answer, CallFailure, List, MAX_OUTPUT_BYTES, Presence, Provider, launch_spec::LaunchSpec,
     without_usher_variables,
 };
 use crate::{config::Hooks, protocol::ids::LaunchId};
 
-const MAX_ANSWER: usize = 8 << 20;
-/// What a command has started in the background may keep its output open, so its exit is what ends a call.
-const LAST_BYTES: Duration = Duration::from_millis(200);
+/// How much of a hook's standard output is sure to be kept. A list may cover a whole cloud account.
+const MAX_REPLY_BYTES: usize = 8 << 20;
+/// How long output is still read after a hook has exited. Something that the hook started in the
+/// background may keep the pipes open for ever, so it is the exit that ends a call.
+const READ_AFTER_EXIT: Duration = Duration::from_millis(200);
+/// This is longer than for other providers, since each list runs a command that may call a cloud.
+const LIST_INTERVAL: Duration = Duration::from_secs(10);
+/// Some tools put this byte order mark before UTF-8 text, and JSON does not allow it.
+const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 
-type Fields = serde_json::Map<String, Value>;
+type JsonObject = serde_json::Map<String, Value>;
 
 impl Provider for Hooks {
-    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
         let input = json!({
-            "id": blueprint.id,
-            "endpoint": blueprint.endpoint,
-            "group": blueprint.group.name,
-            "price": blueprint.group.price,
-            "image": blueprint.group.recipe.image,
-            "args": blueprint.supervisor_arguments(),
-            "env": blueprint.supervisor_env(),
+            "id": spec.id,
+            "endpoint": spec.endpoint,
+            "group": spec.group.name,
+            "price": spec.group.price,
+            "image": spec.group.recipe.image,
+            "args": spec.supervisor_arguments(),
+            "env": spec.supervisor_env(),
         });
-        Box::pin(async move { act("start", &self.start, input).await.map(drop) })
+        Box::pin(async move {
+            run_action("start", &self.start, input).await?;
+            Ok(())
+        })
     }
 
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
         Box::pin(async move {
-            act("suspend", &self.suspend, json!({"id": id}))
-                .await
-                .map(drop)
+            run_action("suspend", &self.suspend, json!({"id": id})).await?;
+            Ok(())
         })
     }
 
     fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
         Box::pin(async move {
-            act("resume", &self.resume, json!({"id": id}))
-                .await
-                .map(drop)
+            run_action("resume", &self.resume, json!({"id": id})).await?;
+            Ok(())
         })
     }
 
     fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
-        Box::pin(act("stop", &self.stop, json!({"id": id})))
+        Box::pin(run_action("stop", &self.stop, json!({"id": id})))
     }
 
     fn list(&self) -> Answer<'_, List> {
         Box::pin(async move {
-            let shape = r#"a JSON list like [{"id": "…", "state": "running"}]"#;
-            let entries: Vec<Fields> =
-                read("list", &run("list", &self.list, json!({})).await?, shape)?;
-            if entries.iter().any(|entry| !entry.contains_key("id")) {
-                return Err(CallFailure::InDoubt(format!(
-                    "the list hook must print {shape}, and an entry has no `id`"
-                )));
-            }
-            let presence = |entry: &Fields| match entry.get("state").and_then(Value::as_str) {
-                Some("stopped") => Presence::Stopped,
-                Some("exited") => Presence::Exited,
-                _ => Presence::Running,
-            };
-            // The account may hold other machines, with any kind of id and state.
-            Ok(entries
-                .iter()
-                .filter_map(|entry| Some((entry["id"].as_str()?.parse().ok()?, presence(entry))))
-                .collect())
+            let stdout = run_hook("list", &self.list, json!({})).await?;
+            parse_list(&stdout)
         })
     }
 
     fn list_interval(&self) -> Duration {
-        Duration::from_secs(10)
+        LIST_INTERVAL
     }
 }
 
-async fn act(name: &str, command: &[String], input: Value) -> Result<String, CallFailure> {
-    let printed = run(name, command, input).await?;
-    let is_silent = printed.trim_ascii().is_empty();
-    let reply: Fields = if is_silent {
-        Fields::new()
-    } else {
-        read(name, &printed, "a JSON object, or nothing")?
-    };
-    match reply.get("error").filter(|error| !error.is_null()) {
+/// Parses what the `list` hook printed.
+fn parse_list(stdout: &[u8]) -> Result<List, CallFailure> {
+    let expected = r#"a JSON list like [{"id": "…", "state": "running"}]"#;
+    let entries: Vec<JsonObject> = parse_reply("list", stdout, expected)?;
+    let mut list = List::new();
+    for entry in entries {
+        let Some(id) = entry.get("id") else {
+            return Err(CallFailure::InDoubt(format!(
+                "the list hook must print {expected}, and an entry has no `id`"
+            )));
+        };
+        // The account may hold other machines, with any kind of id and state.
+        let Some(id) = id.as_str().and_then(|id| id.parse().ok()) else {
+            continue;
+        };
+        let state = match entry.get("state").and_then(Value::as_str) {
+            Some("stopped") => Presence::Stopped,
+            Some("exited") => Presence::Exited,
+            _ => Presence::Running,
+        };
+        list.insert(id, state);
+    }
+    Ok(list)
+}
+
+/// Runs any hook but `list`, and returns the `output` field of its reply, or an empty string.
+async fn run_action(name: &str, command: &[String], input: Value) -> Result<String, CallFailure> {
+    let stdout = run_hook(name, command, input).await?;
+    if stdout.trim_ascii().is_empty() {
+        return Ok(String::new());
+    }
+    let reply: JsonObject = parse_reply(name, &stdout, "a JSON object, or nothing")?;
+    match reply.get("error") {
+        None | Some(Value::Null) => {
+            let output = reply.get("output").and_then(Value::as_str);
+            Ok(output.unwrap_or_default().into())
+        }
         Some(Value::String(error)) => Err(CallFailure::Refused(format!(
             "the {name} hook says: {error}"
         ))),
         Some(_) => Err(CallFailure::InDoubt(format!(
             "the {name} hook printed an `error` that is not text"
         ))),
-        None => Ok(reply
-            .get("output")
-            .and_then(Value::as_str)
-            .unwrap_or_default()
-            .into()),
     }
 }
 
-/// It quotes nothing of what was printed, which may be the input with its secrets.
-fn read<T: DeserializeOwned>(name: &str, printed: &[u8], shape: &str) -> Result<T, CallFailure> {
-    serde_json::from_slice(printed.strip_prefix(b"\xef\xbb\xbf").unwrap_or(printed)).map_err(|error| {
-        let place = format!("line {}, column {}", error.line(), error.column());
+/// Parses a hook's standard output, whose form `expected` describes. An error quotes none of that
+/// output, since the hook may have echoed its input with the secrets in it.
+fn parse_reply<T: DeserializeOwned>(
+    name: &str,
+    stdout: &[u8],
+    expected: &str,
+) -> Result<T, CallFailure> {
+    let json = stdout.strip_prefix(UTF8_BOM).unwrap_or(stdout);
+    serde_json::from_slice(json).map_err(|error| {
+        let position = format!("line {}, column {}", error.line(), error.column());
         CallFailure::InDoubt(format!(
-            "the {name} hook must print {shape}, and does not at {place}; print notes to standard error"
+            "the {name} hook must print {expected}, and does not at {position}; print notes to \
+             standard error"
         ))
     })
 }
 
-async fn run(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, CallFailure> {
-    let (program, arguments) = command
-        .split_first()
-        .ok_or_else(|| CallFailure::Refused(format!("there is no {name} hook")))?;
-    let mut process = without_usher_variables(program);
-    process
+/// Runs a hook to its end, and returns its standard output if it exits with success.
+async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, CallFailure> {
+    let Some((program, arguments)) = command.split_first() else {
+        return Err(CallFailure::Refused(format!("there is no {name} hook")));
+    };
+    let mut child = without_usher_variables(program)
         .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
-        .process_group(0);
-    let mut child = process.spawn().map_err(|error| {
-        CallFailure::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
-    })?;
-    let mut unfinished = KillOnDrop(child.id().map(|id| Pid::from_raw(id.cast_signed())));
+        // A process group of its own lets the hook be killed together with its children.
+        .process_group(0)
+        .spawn()
+        .map_err(|error| {
+            CallFailure::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
+        })?;
 
-    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
-    let (mut printed, mut complaints) = (Vec::new(), Vec::new());
-    let status = {
-        let feed = async move { stdin?.write_all(format!("{input}\n").as_bytes()).await.ok() };
-        let mut talk = std::pin::pin!(async {
-            tokio::join!(
-                feed,
-                keep_end(stdout, &mut printed, MAX_ANSWER),
-                keep_end(stderr, &mut complaints, OUTPUT_BYTES)
-            )
-        });
-        tokio::select! {
-            _ = &mut talk => child.wait().await,
-            status = child.wait() => (status, timeout(LAST_BYTES, talk).await).0,
+    let mut kill_if_cancelled = KillGroupOnDrop::new(&child);
+    let mut stdout = Vec::new();
+    let mut stderr = Vec::new();
+    let status = communicate(&mut child, input, &mut stdout, &mut stderr).await;
+    kill_if_cancelled.disarm();
+
+    let status = status
+        .map_err(|error| CallFailure::InDoubt(format!("the {name} hook was lost: {error}")))?;
+    if status.success() {
+        return Ok(stdout);
+    }
+    let stderr = String::from_utf8_lossy(&stderr);
+    let last_line = stderr
+        .lines()
+        .rfind(|line| !line.trim().is_empty())
+        .unwrap_or("it gave no reason");
+    Err(CallFailure::InDoubt(format!(
+        "the {name} hook failed ({status}): {last_line}"
+    )))
+}
+
+/// Writes the input to a child and collects its output, until the child exits.
+async fn communicate(
+    child: &mut Child,
+    input: Value,
+    stdout: &mut Vec<u8>,
+    stderr: &mut Vec<u8>,
+) -> io::Result<ExitStatus> {
+    let stdin_pipe = child.stdin.take();
+    let write_input = async move {
+        if let Some(mut pipe) = stdin_pipe {
+            // A hook need not read its input.
+            let _ = pipe.write_all(format!("{input}\n").as_bytes()).await;
         }
     };
-    unfinished.0 = None;
-    match status {
-        Ok(status) if status.success() => Ok(printed),
-        Ok(status) => {
-            let complaints = String::from_utf8_lossy(&complaints);
-            let last = complaints
-                .lines()
-                .rfind(|line| !line.trim().is_empty())
-                .unwrap_or("it gave no reason");
-            Err(CallFailure::InDoubt(format!(
-                "the {name} hook failed ({status}): {last}"
-            )))
+    let read_stdout = read_tail(child.stdout.take(), stdout, MAX_REPLY_BYTES);
+    let read_stderr = read_tail(child.stderr.take(), stderr, MAX_OUTPUT_BYTES);
+    let mut pipes = std::pin::pin!(async { tokio::join!(write_input, read_stdout, read_stderr) });
+    tokio::select! {
+        _ = &mut pipes => child.wait().await,
+        status = child.wait() => {
+            let _ = timeout(READ_AFTER_EXIT, pipes).await;
+            status
         }
-        Err(error) => Err(CallFailure::InDoubt(format!(
-            "the {name} hook was lost: {error}"
-        ))),
     }
 }
 
-/// Reads to the end, and keeps at least the last `limit` bytes.
-async fn keep_end(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>, limit: usize) {
+/// Reads a pipe to its end, and keeps at least the last `limit` bytes in `tail`.
+async fn read_tail(pipe: Option<impl AsyncRead + Unpin>, tail: &mut Vec<u8>, limit: usize) {
     let Some(mut pipe) = pipe else { return };
-    while pipe.read_buf(kept).await.is_ok_and(|read| read > 0) {
-        if kept.len() > 2 * limit {
-            kept.drain(..kept.len() - limit);
+    while pipe.read_buf(tail).await.is_ok_and(|length| length > 0) {
+        // Trimming only at twice the limit avoids moving the buffer after every read.
+        if tail.len() > 2 * limit {
+            tail.drain(..tail.len() - limit);
         }
     }
 }
 
-/// A call that is given up takes the command's children with it.
-struct KillOnDrop(Option<Pid>);
+/// Kills a hook and its children if the call is cancelled, as it is at its timeout.
+struct KillGroupOnDrop {
+    process_group: Option<Pid>,
+}
 
-impl Drop for KillOnDrop {
+impl KillGroupOnDrop {
+    fn new(group_leader: &Child) -> Self {
+        Self {
+            process_group: group_leader.id().map(|id| Pid::from_raw(id.cast_signed())),
+        }
+    }
+
+    /// Lets whatever the hook has left in the background run on.
+    fn disarm(&mut self) {
+        self.process_group = None;
+    }
+}
+
+impl Drop for KillGroupOnDrop {
     fn drop(&mut self) {
-        let _ = self.0.map(|group| killpg(group, Signal::SIGKILL));
+        if let Some(group) = self.process_group {
+            let _ = killpg(group, Signal::SIGKILL);
+        }
     }
 }

@@ -1,122 +1,144 @@
-//! Everything that one worker is started with.
+//! Everything that a provider needs to start one worker, and the command line and environment of
+//! that worker's sidecar (the `usher worker` process in front of its engine).
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
 
 use crate::{
     config::{EngineSettings, Group},
     protocol::{base_url::BaseUrl, ids::LaunchId, secret::Secret},
 };
 
+/// The engine port that stands for "any free port".
+pub(super) const ANY_PORT: u16 = 0;
+/// Stands for the engine's port in a group's `command`.
+const PORT_PLACEHOLDER: &str = "{port}";
+
+/// The description of one worker to start.
 pub struct LaunchSpec {
     pub id: LaunchId,
+    /// The name of the endpoint whose pool the worker joins.
     pub endpoint: Arc<str>,
     pub group: Group,
+    /// The gateway that the worker joins.
     pub gateway: BaseUrl,
-    /// Where it can join if that gateway has died meanwhile.
+    /// The gateways that the worker can join if `gateway` has died in the meantime.
     pub other_gateways: Vec<BaseUrl>,
-    /// Its own join token.
+    /// The join token that admits this launch and no other.
+    #[deprecated(note = "rename:launch_token")]
     pub credential: Secret,
+    /// The ids of the GPUs that are set aside for the worker. Empty if its group lists none.
     pub gpus: Vec<String>,
+    /// Whether clients cannot reach the worker, so that the gateway must relay their requests.
     pub relay: bool,
+    /// Whether the worker measures its own speed with a short load test once it is ready.
     pub benchmark: bool,
 }
 
 impl LaunchSpec {
-    /// 0 for any free one.
+    /// Returns the engine's port. That is [`ANY_PORT`] if none is configured and the engine's
+    /// command can be told which to use.
     pub(super) fn engine_port(&self) -> u16 {
-        let recipe = &self.group.recipe;
-        let takes_any = recipe.command.iter().any(|word| word.contains("{port}"));
-        recipe.port.unwrap_or(if takes_any {
-            0
-        } else {
-            EngineSettings::USUAL_PORT
-        })
+        let template = &self.group.recipe;
+        let has_placeholder = |argument: &String| argument.contains(PORT_PLACEHOLDER);
+        match template.port {
+            Some(port) => port,
+            None if template.command.iter().any(has_placeholder) => ANY_PORT,
+            None => EngineSettings::USUAL_PORT,
+        }
     }
 
-    pub fn sidecar_address(&self) -> SocketAddr {
-        let local = self.gateway.ip().filter(|ip| ip.is_loopback());
-        (
-            local.unwrap_or([0, 0, 0, 0].into()),
-            self.group.recipe.sidecar_port,
-        )
-            .into()
-    }
-
-    /// What follows `usher`. They hold no secret.
-    pub(super) fn sidecar_arguments(&self, engine_port: u16) -> Vec<String> {
-        let recipe = &self.group.recipe;
-        let values = [
-            ("gateway", Some(self.gateway.to_string())),
-            ("endpoint", Some(self.endpoint.to_string())),
-            ("listen", Some(self.sidecar_address().to_string())),
-            ("engine", Some(format!("http://127.0.0.1:{engine_port}"))),
-            ("slots", recipe.slots.map(|slots| slots.to_string())),
-            (
-                "backend",
-                recipe.backend.map(|backend| backend.name().into()),
-            ),
-            ("model", recipe.model.clone()),
-        ];
-        let values = values
-            .into_iter()
-            .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        let values = values.chain(
-            self.other_gateways
-                .iter()
-                .map(|url| format!("--peer={url}")),
-        );
-        let switches = [
-            ("--relay", self.relay),
-            ("--tls", recipe.tls),
-            ("--benchmark", self.benchmark),
-        ];
-        let switches = switches
-            .into_iter()
-            .filter(|(_, is_on)| *is_on)
-            .map(|(flag, _)| flag.into());
-        ["worker", "--launch", self.id.as_str()]
-            .map(String::from)
-            .into_iter()
-            .chain(values)
-            .chain(switches)
+    /// Returns the engine's command with its port filled in.
+    pub(super) fn engine_command(&self, engine_port: u16) -> Vec<String> {
+        let port = engine_port.to_string();
+        let command = &self.group.recipe.command;
+        command
+            .iter()
+            .map(|argument| argument.replace(PORT_PLACEHOLDER, &port))
             .collect()
     }
 
-    /// The same, for a sidecar that starts the engine itself.
-    pub(super) fn supervisor_arguments(&self) -> Vec<String> {
-        let (mut arguments, command) = (
-            self.sidecar_arguments(self.engine_port()),
-            &self.group.recipe.command,
-        );
-        arguments.extend((!command.is_empty()).then(|| "--".into()));
-        arguments.extend_from_slice(command);
+    /// Returns the address that the sidecar listens on. It is on loopback if the gateway's address
+    /// is, and on every interface otherwise.
+    pub fn sidecar_address(&self) -> SocketAddr {
+        let ip = match self.gateway.ip() {
+            Some(ip) if ip.is_loopback() => ip,
+            _ => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        SocketAddr::new(ip, self.group.recipe.sidecar_port)
+    }
+
+    /// Returns the arguments of `usher` for a sidecar whose engine is started separately. They hold
+    /// no secret, since other users can read a command line.
+    pub(super) fn sidecar_arguments(&self, engine_port: u16) -> Vec<String> {
+        let template = &self.group.recipe;
+        let mut arguments = vec![
+            // The process provider recognizes its sidecars by these first three arguments.
+            "worker".into(),
+            "--launch".into(),
+            self.id.as_str().into(),
+            format!("--gateway={}", self.gateway),
+            format!("--endpoint={}", self.endpoint),
+            format!("--listen={}", self.sidecar_address()),
+            format!("--engine=http://127.0.0.1:{engine_port}"),
+        ];
+        if let Some(slots) = template.slots {
+            arguments.push(format!("--slots={slots}"));
+        }
+        if let Some(backend) = template.backend {
+            arguments.push(format!("--backend={}", backend.name()));
+        }
+        if let Some(model) = &template.model {
+            arguments.push(format!("--model={model}"));
+        }
+        for url in &self.other_gateways {
+            arguments.push(format!("--peer={url}"));
+        }
+        for (flag, is_on) in [
+            ("--relay", self.relay),
+            ("--tls", template.tls),
+            ("--benchmark", self.benchmark),
+        ] {
+            if is_on {
+                arguments.push(flag.into());
+            }
+        }
         arguments
     }
 
-    pub(super) fn sidecar_env(&self) -> BTreeMap<String, String> {
-        let key = self
-            .group
-            .recipe
-            .engine_key
-            .as_ref()
-            .map(|key| ("USHER_ENGINE_KEY", key.expose()));
-        // A line for each request would bury the engine's last words.
-        let own = [
-            ("USHER_JOIN_TOKEN", self.credential.expose()),
-            ("USHER_LOG", "warn"),
-        ];
-        own.into_iter()
-            .chain(key)
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect()
+    /// Returns the arguments of `usher` for a supervisor: a sidecar that starts the engine itself.
+    pub(super) fn supervisor_arguments(&self) -> Vec<String> {
+        let mut arguments = self.sidecar_arguments(self.engine_port());
+        let engine_command = &self.group.recipe.command;
+        if !engine_command.is_empty() {
+            arguments.push("--".into());
+            arguments.extend_from_slice(engine_command);
+        }
+        arguments
     }
 
+    /// Returns the sidecar's environment variables, which carry its secrets.
+    pub(super) fn sidecar_env(&self) -> BTreeMap<String, String> {
+        let mut env = BTreeMap::new();
+        env.insert("USHER_JOIN_TOKEN".into(), self.credential.expose().into());
+        // A log line for each request would bury the engine's last output.
+        env.insert("USHER_LOG".into(), "warn".into());
+        if let Some(key) = &self.group.recipe.engine_key {
+            env.insert("USHER_ENGINE_KEY".into(), key.expose().into());
+        }
+        env
+    }
+
+    /// Returns a supervisor's environment variables: the sidecar's, and those for its engine.
     pub(super) fn supervisor_env(&self) -> BTreeMap<String, String> {
         let mut env = self.sidecar_env();
         env.extend(self.group.recipe.env.clone());
-        env.extend(
-            (!self.gpus.is_empty()).then(|| ("CUDA_VISIBLE_DEVICES".into(), self.gpus.join(","))),
-        );
+        if !self.gpus.is_empty() {
+            env.insert("CUDA_VISIBLE_DEVICES".into(), self.gpus.join(","));
+        }
         env
     }
 }

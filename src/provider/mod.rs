@@ -1,4 +1,9 @@
-//! The places where workers can be started, behind one trait.
+//! Providers: the ways to start and stop workers, behind one trait.
+//!
+//! There are four: local processes, Docker containers, Kubernetes pods, and the user's own commands
+//! (hooks). A provider only carries out calls about *launches*, the workers that the scaler has
+//! ordered. It keeps no state about them, and finds each one again by its launch id, so a restarted
+//! gateway can manage the workers of the one before.
 
 mod docker;
 mod hook;
@@ -8,64 +13,88 @@ mod process;
 
 use std::{
     collections::HashMap,
+    ffi::OsStr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
 use futures_util::future::BoxFuture;
+use tokio::process::Command;
 
-pub use self::launch_spec::LaunchSpec;
-
-pub use self::kubernetes::PodDiscovery;
+pub use self::{kubernetes::PodDiscovery, launch_spec::LaunchSpec};
 pub use crate::scaling::{CallFailure, Presence};
 use crate::{config::ProviderConfig, protocol::ids::LaunchId};
 
+/// The pending result of a call to a provider.
+#[deprecated(note = "rename:ProviderFuture")]
 pub type Answer<'a, T> = BoxFuture<'a, Result<T, CallFailure>>;
+/// The launches that a provider knows of, each with its state.
+#[deprecated(note = "rename:LaunchList")]
 pub type List = HashMap<LaunchId, Presence>;
 
-/// The most of an engine's last output that is read.
-const OUTPUT_BYTES: usize = 16 << 10;
+/// The most that is read of a worker's last output. It is only shown to explain a failure.
+const MAX_OUTPUT_BYTES: usize = 16 << 10;
+/// How many of its last log lines a container is asked for.
+const LOG_TAIL_LINES: u8 = 20;
 
-/// The caller limits each call's time by dropping it, and makes one call at a time about any one launch.
+/// Starts, suspends and stops workers in one place.
+///
+/// The caller makes one call at a time about any one launch. It enforces timeouts by dropping the
+/// future, so any call may be cancelled halfway.
 pub trait Provider: Send + Sync {
-    /// Returns once the worker is on its way, not once it is ready.
-    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()>;
+    /// Starts a worker. Returns once the worker is on its way, not once it is ready.
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()>;
 
-    /// Stops a worker, and keeps what makes it quick to [`Self::resume`].
+    /// Pauses a worker, and keeps whatever makes it quick to [`Self::resume`].
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()>;
 
+    /// Runs a suspended worker again.
     fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()>;
 
-    /// Removes all that there is of a launch, which may be nothing. Returns what its engine last printed.
+    /// Removes whatever exists of a launch, and returns what its engine last printed. It succeeds
+    /// if nothing exists.
     fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String>;
 
-    /// Every launch of which anything is left. It may include those of other gateways.
+    /// Lists every launch of which anything is left. That may include other gateways' launches.
     fn list(&self) -> Answer<'_, List>;
 
+    /// Returns how long the caller should wait between two calls to [`Self::list`].
     fn list_interval(&self) -> Duration;
 }
 
-/// `usher` is this program's file, and `logs` a folder for the output of local workers.
-pub fn at(site: &ProviderConfig, usher: PathBuf, logs: &Path) -> anyhow::Result<Arc<dyn Provider>> {
-    Ok(match site {
-        ProviderConfig::Process => Arc::new(process::Processes {
-            usher,
-            logs: logs.into(),
+/// Creates the provider that a config describes. `usher_binary` is this program's executable, and
+/// `log_dir` is the folder for the output of workers that run as local processes.
+#[deprecated(note = "rename:from_config")]
+pub fn at(
+    config: &ProviderConfig,
+    usher_binary: PathBuf,
+    log_dir: &Path,
+) -> anyhow::Result<Arc<dyn Provider>> {
+    Ok(match config {
+        ProviderConfig::Process => Arc::new(process::ProcessProvider {
+            usher_binary,
+            log_dir: log_dir.into(),
         }),
-        ProviderConfig::Docker { socket } => Arc::new(docker::Docker::new(socket, usher)?),
-        ProviderConfig::Kubernetes(cluster) => Arc::new(kubernetes::Kubernetes::new(cluster)),
+        ProviderConfig::Docker { socket } => {
+            Arc::new(docker::DockerProvider::new(socket, usher_binary)?)
+        }
+        ProviderConfig::Kubernetes(cluster) => {
+            Arc::new(kubernetes::KubernetesProvider::new(cluster))
+        }
         ProviderConfig::Hook(hooks) => Arc::new(hooks.clone()),
     })
 }
 
-/// usher's own variables hold its secrets, which are not for what it starts.
-pub fn without_usher_variables(program: impl AsRef<std::ffi::OsStr>) -> tokio::process::Command {
-    let mut command = tokio::process::Command::new(program);
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"USHER_"))
-    {
-        command.env_remove(name);
+/// Returns a command that inherits none of the `USHER_*` environment variables. They hold usher's
+/// own secrets, which are not for the programs that it starts.
+#[deprecated(note = "rename:command_without_usher_env")]
+pub fn without_usher_variables(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"USHER_") {
+            command.env_remove(name);
+        }
     }
     command
 }

@@ -1,7 +1,8 @@
-//! Workers as processes on the gateway's machine: a sidecar in a session of its own, which starts the engine.
+//! The process provider: runs workers on the gateway's own machine. Each is a sidecar
+//! (`usher worker`) in a Unix session of its own, which starts the engine.
 //!
-//! They are found again by their launch's id in `/proc`, not by a stored process id, which may be reused or never have
-//! been stored.
+//! A worker's processes are found again by searching `/proc` for its launch id. A stored process id
+//! would not do, since it may have been reused, or the gateway may have died before storing it.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
@@ -19,215 +20,213 @@ use nix::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Answer, CallFailure, LaunchSpec, List, OUTPUT_BYTES, Presence, Provider,
+    Answer, CallFailure, List, MAX_OUTPUT_BYTES, Presence, Provider, launch_spec::LaunchSpec,
     without_usher_variables,
 };
 use crate::protocol::{control::LAUNCH_VARIABLE, ids::LaunchId};
 
-/// A sidecar gives its engine 10 s to stop.
+/// How long a worker gets between SIGTERM and SIGKILL. A sidecar gives its engine 10 s of that.
 const KILL_AFTER: Duration = Duration::from_secs(15);
-const POLL: Duration = Duration::from_millis(100);
-/// A log that passes this size is cut to its last sixteenth.
-const MAX_LOG: u64 = 16 << 20;
+/// How often a stop checks whether the worker's processes have ended.
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const LIST_INTERVAL: Duration = Duration::from_secs(1);
+/// A worker's log is trimmed once it passes this size.
+const MAX_LOG_BYTES: u64 = 16 << 20;
+/// How much of a log's end is kept when it is trimmed.
+const TRIMMED_LOG_BYTES: u64 = 1 << 20;
+/// Only the gateway's user may read the logs, since an engine may print secrets.
+const LOG_DIR_MODE: u32 = 0o700;
 
+/// Starts workers as local processes.
 #[derive(Clone)]
-pub struct Processes {
-    pub usher: PathBuf,
-    /// A launch's log is made before its process and goes after it, so it also shows that there is cleaning up to do.
-    pub logs: PathBuf,
+pub struct ProcessProvider {
+    /// This program's executable, which is run as the sidecar.
+    pub usher_binary: PathBuf,
+    /// The folder of the workers' logs. A launch's log is created before its process and renamed
+    /// after it has ended, so a log with no process shows that there is cleaning up to do.
+    pub log_dir: PathBuf,
 }
 
-impl Provider for Processes {
-    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
+impl Provider for ProcessProvider {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
         Box::pin(async move {
-            let program = blueprint
-                .group
-                .recipe
-                .command
-                .first()
-                .map_or("", String::as_str);
+            let program = spec.group.recipe.command.first().map_or("", String::as_str);
             if which::which(program).is_err() {
-                let message =
-                    format!("cannot run `{program}`: it is not an executable file or on the PATH");
-                return Err(CallFailure::Refused(message));
+                return Err(CallFailure::Refused(format!(
+                    "cannot run `{program}`: it is not an executable file or on the PATH"
+                )));
             }
-            let spawn = || {
-                DirBuilder::new()
-                    .recursive(true)
-                    .mode(0o700)
-                    .create(&self.logs)?;
-                let log = OpenOptions::new()
-                    .append(true)
-                    .create(true)
-                    .open(self.log(&blueprint.id))?;
-                let mut command = without_usher_variables(&self.usher);
-                command
-                    .args(blueprint.supervisor_arguments())
-                    .envs(blueprint.supervisor_env());
-                command
-                    .stdin(Stdio::null())
-                    .stdout(log.try_clone()?)
-                    .stderr(log)
-                    .spawn()
-            };
-            let failure = |error| {
-                format!(
+            self.spawn_sidecar(spec).map_err(|error| {
+                CallFailure::InDoubt(format!(
                     "cannot start a sidecar with its log in {}: {error}",
-                    self.logs.display()
-                )
-            };
-            spawn()
-                .map(drop)
-                .map_err(|error| CallFailure::InDoubt(failure(error)))
+                    self.log_dir.display()
+                ))
+            })
         })
     }
 
-    /// The engine is frozen, so it keeps its memory on the GPU and is back at once.
+    /// Freezes the worker. Its engine keeps its GPU memory, and so resumes at once.
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async move { Family::of(id).await?.signal(Signal::SIGSTOP) })
+        Box::pin(async move { LaunchProcesses::find(id).await?.signal(Signal::SIGSTOP) })
     }
 
     fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async move { Family::of(id).await?.signal(Signal::SIGCONT) })
+        Box::pin(async move { LaunchProcesses::find(id).await?.signal(Signal::SIGCONT) })
     }
 
     fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
         Box::pin(async move {
-            let (mut family, began) = (Family::of(id).await?, Instant::now());
-            let _ = family.signal(Signal::SIGCONT);
-            // The sidecar says its farewell and then stops the engine.
-            let _ = if let Some(sidecar) = family.sidecar {
-                kill(sidecar, Signal::SIGTERM).ok()
-            } else {
-                family.signal(Signal::SIGTERM).ok()
-            };
-            while family.sidecar.is_some() || !family.engine_groups.is_empty() {
-                if began.elapsed() >= KILL_AFTER {
-                    let _ = family.signal(Signal::SIGKILL);
-                }
-                sleep(POLL).await;
-                family = Family::of(id).await?;
-            }
-            let (log, group) = (self.log(id), id.group());
-            let output = tail(&log, OUTPUT_BYTES as u64).unwrap_or_default();
-            let _ = fs::rename(&log, self.logs.join(format!("{group}.last")));
+            terminate(id).await?;
+            let log = self.log_path(id);
+            let output = read_tail(&log, MAX_OUTPUT_BYTES as u64).unwrap_or_default();
+            // The log of each group's last stopped worker is kept.
+            let _ = fs::rename(&log, self.log_dir.join(format!("{}.last", id.group())));
             Ok(String::from_utf8_lossy(&output).into())
         })
     }
 
     fn list(&self) -> Answer<'_, List> {
-        let this = self.clone();
-        Box::pin(off_thread(move || {
-            let mut list = List::new();
-            for log in fs::read_dir(&this.logs).into_iter().flatten().flatten() {
-                let Some(id) = log
-                    .file_name()
-                    .to_str()
-                    .and_then(|name| name.strip_suffix(".log")?.parse().ok())
-                else {
-                    continue;
-                };
-                list.insert(id, Presence::Exited);
-                if log.metadata().is_ok_and(|file| file.len() > MAX_LOG) {
-                    let _ = shorten(&log.path());
-                }
-            }
-            for (pid, id) in own_processes()?.filter_map(|pid| Some((pid, launch_of_sidecar(pid)?)))
-            {
-                let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-                let is_frozen = stat
-                    .rsplit_once(") ")
-                    .is_some_and(|(_, fields)| fields.starts_with('T'));
-                list.insert(
-                    id,
-                    if is_frozen {
-                        Presence::Stopped
-                    } else {
-                        Presence::Running
-                    },
-                );
-            }
-            Ok(list)
-        }))
+        let provider = self.clone();
+        Box::pin(read_proc_blocking(move || provider.list_and_trim_logs()))
     }
 
     fn list_interval(&self) -> Duration {
-        Duration::from_secs(1)
+        LIST_INTERVAL
     }
 }
 
-impl Processes {
-    fn log(&self, id: &LaunchId) -> PathBuf {
-        self.logs.join(format!("{id}.log"))
+impl ProcessProvider {
+    fn log_path(&self, id: &LaunchId) -> PathBuf {
+        self.log_dir.join(format!("{id}.log"))
     }
+
+    /// Starts a sidecar with its output going to the launch's log, and leaves it running.
+    fn spawn_sidecar(&self, spec: &LaunchSpec) -> io::Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(LOG_DIR_MODE)
+            .create(&self.log_dir)?;
+        let log = OpenOptions::new()
+            .append(true)
+            .create(true)
+            .open(self.log_path(&spec.id))?;
+        without_usher_variables(&self.usher_binary)
+            .args(spec.supervisor_arguments())
+            .envs(spec.supervisor_env())
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()?;
+        Ok(())
+    }
+
+    /// Lists every launch that has a log or a sidecar, and trims the logs that are too large.
+    fn list_and_trim_logs(&self) -> io::Result<List> {
+        let mut list = List::new();
+        // The folder does not exist before the first start.
+        if let Ok(entries) = fs::read_dir(&self.log_dir) {
+            for log in entries.flatten() {
+                let Some(id) = launch_of_log(&log.path()) else {
+                    continue;
+                };
+                // This state stands unless the launch's sidecar is found below.
+                list.insert(id, Presence::Exited);
+                if log.metadata().is_ok_and(|file| file.len() > MAX_LOG_BYTES) {
+                    let _ = trim_log(&log.path());
+                }
+            }
+        }
+        for pid in processes_of_this_user()? {
+            if let Some(id) = launch_of_sidecar(pid) {
+                let state = if is_frozen(pid) {
+                    Presence::Stopped
+                } else {
+                    Presence::Running
+                };
+                list.insert(id, state);
+            }
+        }
+        Ok(list)
+    }
+}
+
+/// Ends a launch's processes, and returns once none is left. Errors from signals are ignored, since
+/// they only mean that a process has already ended.
+async fn terminate(id: &LaunchId) -> Result<(), CallFailure> {
+    let mut processes = LaunchProcesses::find(id).await?;
+    let started_at = Instant::now();
+    // A frozen process cannot handle SIGTERM.
+    let _ = processes.signal(Signal::SIGCONT);
+    if let Some(sidecar) = processes.sidecar {
+        // The sidecar tells the gateway that it is leaving, and then stops the engine itself.
+        let _ = kill(sidecar, Signal::SIGTERM);
+    } else {
+        let _ = processes.signal(Signal::SIGTERM);
+    }
+    while !processes.is_empty() {
+        if started_at.elapsed() >= KILL_AFTER {
+            let _ = processes.signal(Signal::SIGKILL);
+        }
+        sleep(EXIT_POLL_INTERVAL).await;
+        processes = LaunchProcesses::find(id).await?;
+    }
+    Ok(())
 }
 
 /// The live processes of one launch.
-struct Family {
+struct LaunchProcesses {
     sidecar: Option<Pid>,
-    /// Whole groups, since an engine's helpers may overwrite their environment with a title.
+    /// The process groups in which some process has the launch's id in its environment. Whole
+    /// groups are signalled, since an engine's child may overwrite its environment with a title.
     engine_groups: Vec<Pid>,
 }
 
-impl Family {
-    async fn of(id: &LaunchId) -> Result<Self, CallFailure> {
-        let (id, variable) = (id.clone(), format!("{LAUNCH_VARIABLE}={id}"));
-        off_thread(move || {
-            let mut family = Self {
+impl LaunchProcesses {
+    async fn find(id: &LaunchId) -> Result<Self, CallFailure> {
+        let id = id.clone();
+        read_proc_blocking(move || {
+            let launch_variable = format!("{LAUNCH_VARIABLE}={id}");
+            let mut found = Self {
                 sidecar: None,
                 engine_groups: Vec::new(),
             };
-            for pid in own_processes()? {
-                let environment = || fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            for pid in processes_of_this_user()? {
                 if launch_of_sidecar(pid).as_ref() == Some(&id) {
-                    family.sidecar = Some(pid);
-                } else if environment()
-                    .split(|&byte| byte == 0)
-                    .any(|entry| entry == variable.as_bytes())
+                    found.sidecar = Some(pid);
+                } else if has_env_entry(pid, &launch_variable)
+                    && let Ok(group) = getpgid(Some(pid))
+                    // The gateway must never signal its own process group.
+                    && group != getpgrp()
                 {
-                    family
-                        .engine_groups
-                        .extend(getpgid(Some(pid)).ok().filter(|&group| group != getpgrp()));
+                    found.engine_groups.push(group);
                 }
             }
-            Ok(family)
+            Ok(found)
         })
         .await
     }
 
+    fn is_empty(&self) -> bool {
+        self.sidecar.is_none() && self.engine_groups.is_empty()
+    }
+
+    /// Sends a signal to the engine's processes and then to the sidecar. It fails if there is no
+    /// sidecar.
     fn signal(&self, signal: Signal) -> Result<(), CallFailure> {
-        // Each fails only if it has just ended.
-        self.engine_groups
-            .iter()
-            .for_each(|&group| _ = killpg(group, signal));
-        let reached = self.sidecar.and_then(|sidecar| kill(sidecar, signal).ok());
-        reached.ok_or_else(|| CallFailure::InDoubt("its sidecar has exited".into()))
+        for &group in &self.engine_groups {
+            // This fails only if the group has just ended.
+            let _ = killpg(group, signal);
+        }
+        match self.sidecar {
+            Some(sidecar) if kill(sidecar, signal).is_ok() => Ok(()),
+            _ => Err(CallFailure::InDoubt("its sidecar has exited".into())),
+        }
     }
 }
 
-fn own_processes() -> io::Result<impl Iterator<Item = Pid>> {
-    let user = fs::metadata("/proc/self")?.uid();
-    let own = fs::read_dir("/proc")?
-        .flatten()
-        .filter(move |entry| entry.metadata().is_ok_and(|it| it.uid() == user));
-    Ok(own
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .map(Pid::from_raw))
-}
-
-fn launch_of_sidecar(pid: Pid) -> Option<LaunchId> {
-    let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
-    let (_, arguments) = line.split_once('\0')?;
-    arguments
-        .strip_prefix("worker\0--launch\0")?
-        .split('\0')
-        .next()?
-        .parse()
-        .ok()
-}
-
-/// Reading about a process blocks while that process is stuck in its driver.
-async fn off_thread<T: Send + 'static>(
+/// Runs `read` on a blocking thread, since reading about a process in `/proc` blocks while that
+/// process is stuck in its GPU driver.
+async fn read_proc_blocking<T: Send + 'static>(
     read: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, CallFailure> {
     let result = tokio::task::spawn_blocking(read)
@@ -236,20 +235,59 @@ async fn off_thread<T: Send + 'static>(
     result.map_err(|error| CallFailure::InDoubt(format!("cannot read /proc: {error}")))
 }
 
-fn tail(path: &Path, bytes: u64) -> io::Result<Vec<u8>> {
-    let (mut file, mut end) = (File::open(path)?, Vec::new());
-    file.seek(SeekFrom::Start(
-        file.metadata()?.len().saturating_sub(bytes),
-    ))?;
-    file.take(bytes).read_to_end(&mut end).map(|_| end)
+fn processes_of_this_user() -> io::Result<impl Iterator<Item = Pid>> {
+    let user = fs::metadata("/proc/self")?.uid();
+    Ok(fs::read_dir("/proc")?
+        .flatten()
+        .filter(move |entry| entry.metadata().is_ok_and(|folder| folder.uid() == user))
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .map(Pid::from_raw))
 }
 
-/// In place, since the worker has it open.
-fn shorten(path: &Path) -> io::Result<()> {
-    let (end, mut file) = (
-        tail(path, MAX_LOG / 16)?,
-        OpenOptions::new().append(true).open(path)?,
-    );
+/// Returns the launch id of a process whose command line begins `PROGRAM worker --launch ID`.
+fn launch_of_sidecar(pid: Pid) -> Option<LaunchId> {
+    let command_line = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+    let (_program, arguments) = command_line.split_once('\0')?;
+    let after_flag = arguments.strip_prefix("worker\0--launch\0")?;
+    after_flag.split('\0').next()?.parse().ok()
+}
+
+/// Returns whether a process's environment has this `NAME=value` entry.
+fn has_env_entry(pid: Pid, entry: &str) -> bool {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    environment
+        .split(|&byte| byte == 0)
+        .any(|candidate| candidate == entry.as_bytes())
+}
+
+/// Returns whether a process has been stopped by a signal.
+fn is_frozen(pid: Pid) -> bool {
+    // The file begins `PID (NAME) STATE`, where the name may hold anything and `T` means stopped.
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ")
+        .is_some_and(|(_, fields)| fields.starts_with('T'))
+}
+
+/// Returns the launch id in the name of a file `ID.log`.
+fn launch_of_log(path: &Path) -> Option<LaunchId> {
+    let name = path.file_name()?.to_str()?;
+    name.strip_suffix(".log")?.parse().ok()
+}
+
+/// Returns the last `max_bytes` of a file.
+fn read_tail(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    let start = file.metadata()?.len().saturating_sub(max_bytes);
+    file.seek(SeekFrom::Start(start))?;
+    let mut tail = Vec::new();
+    file.take(max_bytes).read_to_end(&mut tail)?;
+    Ok(tail)
+}
+
+/// Cuts a log down to its end. That is done in place, since the worker has the file open.
+fn trim_log(path: &Path) -> io::Result<()> {
+    let tail = read_tail(path, TRIMMED_LOG_BYTES)?;
+    let mut file = OpenOptions::new().append(true).open(path)?;
     file.set_len(0)?;
-    file.write_all(&end)
+    file.write_all(&tail)
 }

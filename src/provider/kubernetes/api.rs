@@ -1,4 +1,5 @@
-//! The calls to an API server, each bounded in time and size. config/kubernetes/rbac.yaml allows just these.
+//! A client for the few calls that usher makes to a Kubernetes API server, each bounded in time and
+//! size. The Role in `config/kubernetes/rbac.yaml` allows exactly these calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,6 +10,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta},
 };
 use kube::{
+    Client,
     api::{DeleteParams, GetParams, ListParams, LogParams, PostParams, Preconditions},
     core::{Request, request},
 };
@@ -16,16 +18,25 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{sync::Mutex, time::timeout};
 
-use super::connect::{Connection, cause, connect};
-use crate::{config::Cluster, provider::OUTPUT_BYTES, text::excerpt};
+use super::connect::{Connection, connect, root_cause};
+use crate::{
+    config::Cluster,
+    provider::{LOG_TAIL_LINES, MAX_OUTPUT_BYTES},
+    text::excerpt,
+};
 
-/// Admission webhooks get 10 s by default.
+/// The timeout of each call. It leaves time for an admission webhook, which gets 10 s by default.
 const TIMEOUT: Duration = Duration::from_secs(15);
-const PAGE: u32 = 250;
+/// Pods are listed a page at a time, which bounds the size of each response.
+const PODS_PER_PAGE: u32 = 250;
+/// A list gives up after this many pages, which is 20,000 pods.
 const MAX_PAGES: u32 = 80;
-const MAX_REPLY: usize = 32 << 20;
+/// The largest response that is read. It allows about 130 kB for each pod of a page.
+const MAX_RESPONSE_BYTES: usize = 32 << 20;
+/// How many characters of the API server's own error message are quoted.
+const MAX_MESSAGE_CHARS: usize = 320;
 
-/// A pod without its spec, which is most of its size.
+/// A pod without its spec, which is most of its size and which usher never reads.
 #[derive(Debug, Deserialize)]
 pub struct Pod {
     pub metadata: ObjectMeta,
@@ -39,41 +50,72 @@ impl Pod {
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.metadata
-            .annotations
-            .as_ref()?
-            .get(key)
-            .map(String::as_str)
+        let annotations = self.metadata.annotations.as_ref()?;
+        annotations.get(key).map(String::as_str)
     }
 }
 
+/// One page of a list of pods.
 #[derive(Deserialize)]
-struct Page {
+struct PodPage {
     metadata: ListMeta,
     items: Vec<Pod>,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{why}")]
-pub struct Failure {
-    /// `None` if there was no answer.
-    pub status: Option<StatusCode>,
-    why: String,
+/// The part that usher reads of an object that it has created.
+#[derive(Deserialize)]
+struct CreatedObject {
+    metadata: ObjectMeta,
 }
 
-impl From<String> for Failure {
-    fn from(why: String) -> Self {
-        Self { status: None, why }
+/// Why a call to the API server failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    /// The status with which the server refused the call, or `None` for any other failure.
+    pub status: Option<StatusCode>,
+    message: String,
+}
+
+impl ApiError {
+    fn without_status(message: impl Into<String>) -> Self {
+        Self {
+            status: None,
+            message: message.into(),
+        }
+    }
+
+    /// Describes an error response, with the likely fix where there is one.
+    fn from_response(status: StatusCode, body: &[u8]) -> Self {
+        let body: Value = serde_json::from_slice(body).unwrap_or_default();
+        let message = match body["message"].as_str() {
+            Some(text) => excerpt(text, MAX_MESSAGE_CHARS),
+            None => format!("HTTP {status}"),
+        };
+        let fix = match status {
+            StatusCode::UNAUTHORIZED => "; renew the gateway's credentials",
+            // A quota or an admission policy also gives 403. Only RBAC says "User … cannot …".
+            StatusCode::FORBIDDEN if message.contains(" cannot ") => {
+                "; grant it the Role in config/kubernetes/rbac.yaml"
+            }
+            _ => "",
+        };
+        Self {
+            status: Some(status),
+            message: format!("Kubernetes says: {message}{fix}"),
+        }
     }
 }
 
-pub struct Api {
+/// Calls the API server about one namespace of one cluster.
+pub struct ApiClient {
     cluster: Cluster,
-    /// Made at the first call, so that a cluster that is down or a missing kubeconfig cannot stop the gateway's start.
+    /// The connection is made at the first call, so that a cluster that is down or a missing
+    /// kubeconfig cannot keep the gateway from starting.
     connection: Arc<Mutex<Option<Connection>>>,
 }
 
-impl Api {
+impl ApiClient {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
             cluster: cluster.clone(),
@@ -81,54 +123,55 @@ impl Api {
         }
     }
 
-    /// Keeps only what `pick` makes of each pod, so that no more than a page of them is held at once.
-    pub async fn pods<T>(
+    /// Lists the pods that match a label selector, and returns what `extract` makes of each. No
+    /// more than one page of whole pods is in memory at a time.
+    pub async fn list_pods<T>(
         &self,
-        labels: &str,
-        mut pick: impl FnMut(Pod) -> Option<T>,
-    ) -> Result<Vec<T>, Failure> {
-        let (mut params, mut picked) =
-            (ListParams::default().labels(labels).limit(PAGE), Vec::new());
+        selector: &str,
+        mut extract: impl FnMut(Pod) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
+        let mut params = ListParams::default().labels(selector).limit(PODS_PER_PAGE);
+        let mut extracted = Vec::new();
         for _ in 0..MAX_PAGES {
-            let page: Page = read(&self.call("pods", |pods| pods.list(&params)).await?)?;
-            picked.extend(page.items.into_iter().filter_map(&mut pick));
+            let body = self.call("pods", |pods| pods.list(&params)).await?;
+            let page: PodPage = parse_response(&body)?;
+            extracted.extend(page.items.into_iter().filter_map(&mut extract));
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                return Ok(picked);
+                return Ok(extracted);
             }
         }
-        Err(format!(
-            "more than {} pods have the labels {labels}; narrow them",
-            PAGE * MAX_PAGES
-        )
-        .into())
+        let max_pods = PODS_PER_PAGE * MAX_PAGES;
+        Err(ApiError::without_status(format!(
+            "more than {max_pods} pods have the labels {selector}; narrow them"
+        )))
     }
 
-    /// As plain JSON, which keeps the fields of Kubernetes releases that are newer than this build.
-    pub async fn template(&self, name: &str) -> Result<Value, Failure> {
-        let object: Value = read(
-            &self
-                .call("podtemplates", |all| all.get(name, &GetParams::default()))
-                .await?,
-        )?;
+    /// Returns the `template` of a PodTemplate. It is plain JSON, which keeps the fields of
+    /// Kubernetes releases that are newer than this build.
+    pub async fn pod_template(&self, name: &str) -> Result<Value, ApiError> {
+        let params = GetParams::default();
+        let body = self
+            .call("podtemplates", |templates| templates.get(name, &params))
+            .await?;
+        let object: Value = parse_response(&body)?;
         Ok(object["template"].clone())
     }
 
-    pub async fn create(&self, resource: &str, object: &Value) -> Result<ObjectMeta, Failure> {
-        #[derive(Deserialize)]
-        struct Created {
-            metadata: ObjectMeta,
-        }
-        let reply = self
-            .call(resource, |all| {
-                all.create(&PostParams::default(), object.to_string().into())
+    /// Creates an object of a resource such as `pods`, and returns the metadata that it was given.
+    pub async fn create(&self, resource: &str, object: &Value) -> Result<ObjectMeta, ApiError> {
+        let body = self
+            .call(resource, |collection| {
+                collection.create(&PostParams::default(), object.to_string().into())
             })
             .await?;
-        read(&reply).map(|created: Created| created.metadata)
+        let created: CreatedObject = parse_response(&body)?;
+        Ok(created.metadata)
     }
 
-    /// Deletes this very pod, and not a later one of its name.
-    pub async fn delete(&self, pod: &Pod, grace_seconds: u32) -> Result<(), Failure> {
+    /// Deletes this very pod, and never a later one of the same name. It succeeds if the pod is
+    /// already gone.
+    pub async fn delete_pod(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ApiError> {
         let same_pod = Preconditions {
             uid: pod.metadata.uid.clone(),
             resource_version: None,
@@ -136,113 +179,111 @@ impl Api {
         let params = DeleteParams::default()
             .grace_period(grace_seconds)
             .preconditions(same_pod);
-        match self
+        let result = self
             .call("pods", |pods| pods.delete(pod.name(), &params))
-            .await
-        {
-            Ok(_)
-            | Err(Failure {
-                status: Some(StatusCode::NOT_FOUND),
-                ..
-            }) => Ok(()),
-            Err(failure) => Err(failure),
+            .await;
+        match result {
+            Err(error) if error.status != Some(StatusCode::NOT_FOUND) => Err(error),
+            _ => Ok(()),
         }
     }
 
-    pub async fn last_lines(&self, pod: &Pod, container: &str) -> Result<String, Failure> {
+    /// Returns the last lines that one of a pod's containers printed.
+    pub async fn log_tail(&self, pod: &Pod, container: &str) -> Result<String, ApiError> {
         let params = LogParams {
             container: Some(container.into()),
-            tail_lines: Some(20),
-            limit_bytes: Some(OUTPUT_BYTES as i64),
+            tail_lines: Some(LOG_TAIL_LINES.into()),
+            limit_bytes: Some(MAX_OUTPUT_BYTES as i64),
             ..LogParams::default()
         };
-        Ok(String::from_utf8_lossy(
-            &self
-                .call("pods", |pods| pods.logs(pod.name(), &params))
-                .await?,
-        )
-        .into())
+        let body = self
+            .call("pods", |pods| pods.logs(pod.name(), &params))
+            .await?;
+        Ok(String::from_utf8_lossy(&body).into())
     }
 
+    /// Sends the request that `build` makes for a resource in the namespace, and returns the body
+    /// of a successful response.
     async fn call(
         &self,
         resource: &str,
         build: impl FnOnce(Request) -> Result<http::Request<Vec<u8>>, request::Error>,
-    ) -> Result<Bytes, Failure> {
+    ) -> Result<Bytes, ApiError> {
+        let Ok(connection) = timeout(TIMEOUT, self.get_or_connect()).await else {
+            return Err(ApiError::without_status(format!(
+                "the credentials for Kubernetes were not to be had within {TIMEOUT:?}"
+            )));
+        };
         let Connection {
             client,
             host,
             namespace,
-        } = timeout(TIMEOUT, self.connection()).await.map_err(|_| {
-            format!("the credentials for Kubernetes were not to be had within {TIMEOUT:?}")
-        })??;
-        let request = build(Request::new(format!(
-            "/api/v1/namespaces/{namespace}/{resource}"
-        )))
-        .map_err(|error| format!("cannot make a request to Kubernetes: {error}"))?;
-        let exchange = async {
-            let (head, body) = client
-                .send(request.map(Into::into))
-                .await
-                .map_err(|why| cause(&why))?
-                .into_parts();
-            let body = axum::body::to_bytes(axum::body::Body::new(body), MAX_REPLY).await;
-            Ok((head.status, body.map_err(|why| cause(&why))?))
-        };
-        let failure = match timeout(TIMEOUT, exchange)
+        } = connection.map_err(ApiError::without_status)?;
+        let path = format!("/api/v1/namespaces/{namespace}/{resource}");
+        let request = build(Request::new(path)).map_err(|error| {
+            ApiError::without_status(format!("cannot make a request to Kubernetes: {error}"))
+        })?;
+
+        let response = timeout(TIMEOUT, send(&client, request))
             .await
-            .unwrap_or_else(|_| Err(format!("none in {TIMEOUT:?}")))
-        {
+            .unwrap_or_else(|_| Err(format!("none in {TIMEOUT:?}")));
+        let error = match response {
             Ok((status, body)) if status.is_success() => return Ok(body),
-            Ok((status, body)) => refusal(status, &body),
-            Err(why) => format!("no answer from Kubernetes at {host}: {why}").into(),
+            Ok((status, body)) => ApiError::from_response(status, &body),
+            Err(why) => {
+                ApiError::without_status(format!("no answer from Kubernetes at {host}: {why}"))
+            }
         };
-        // The address, the certificates or the token may have been renewed since they were read.
-        if matches!(failure.status, None | Some(StatusCode::UNAUTHORIZED))
-            && let Ok(mut connection) = self.connection.try_lock()
+        // The address, the certificates or the token may have been renewed since they were read,
+        // so the next call connects afresh.
+        if matches!(error.status, None | Some(StatusCode::UNAUTHORIZED))
+            && let Ok(mut cached) = self.connection.try_lock()
         {
-            *connection = None;
+            *cached = None;
         }
-        Err(failure)
+        Err(error)
     }
 
-    async fn connection(&self) -> Result<Connection, String> {
-        let mut slot = self.connection.clone().lock_owned().await;
-        if let Some(connection) = &*slot {
+    async fn get_or_connect(&self) -> Result<Connection, String> {
+        let mut cached = self.connection.clone().lock_owned().await;
+        if let Some(connection) = &*cached {
             return Ok(connection.clone());
         }
-        // The thread keeps the lock, so that a plugin that hangs takes one thread and not one for each call.
+        // The blocking thread keeps the lock, so a credential plugin that hangs ties up one thread
+        // and not one for each call.
         let cluster = self.cluster.clone();
-        let connecting =
-            tokio::task::spawn_blocking(move || Ok(slot.insert(connect(&cluster)?).clone()));
+        let connecting = tokio::task::spawn_blocking(move || {
+            let connection = connect(&cluster)?;
+            *cached = Some(connection.clone());
+            Ok(connection)
+        });
         connecting
             .await
             .unwrap_or_else(|error| Err(format!("cannot connect to Kubernetes: {error}")))
     }
 }
 
-fn refusal(status: StatusCode, body: &[u8]) -> Failure {
-    let reply: Value = serde_json::from_slice(body).unwrap_or_default();
-    let message = reply["message"]
-        .as_str()
-        .map_or_else(|| format!("HTTP {status}"), |text| excerpt(text, 320));
-    let fix = match status {
-        StatusCode::UNAUTHORIZED => "; renew the gateway's credentials",
-        // A quota or an admission policy gives the same status.
-        StatusCode::FORBIDDEN if message.contains(" cannot ") => {
-            "; grant it the Role in config/kubernetes/rbac.yaml"
-        }
-        _ => "",
-    };
-    Failure {
-        status: Some(status),
-        why: format!("Kubernetes says: {message}{fix}"),
-    }
+/// Sends a request, and returns the response's status and whole body.
+async fn send(
+    client: &Client,
+    request: http::Request<Vec<u8>>,
+) -> Result<(StatusCode, Bytes), String> {
+    let response = client
+        .send(request.map(Into::into))
+        .await
+        .map_err(|error| root_cause(&error))?;
+    let (head, body) = response.into_parts();
+    let body = axum::body::to_bytes(axum::body::Body::new(body), MAX_RESPONSE_BYTES)
+        .await
+        .map_err(|error| root_cause(&error))?;
+    Ok((head.status, body))
 }
 
-/// serde's own message could quote a Secret.
-fn read<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Failure> {
-    let unreadable =
-        "the answer is not that of a Kubernetes API server; check `kubeconfig` and `context`";
-    serde_json::from_slice(reply).map_err(|_| unreadable.to_owned().into())
+/// Parses a response body. The error leaves out serde's own message, which could quote a Secret.
+fn parse_response<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+    serde_json::from_slice(body).map_err(|_| {
+        ApiError::without_status(
+            "the answer is not that of a Kubernetes API server; check `kubeconfig` and `context`",
+        )
+    })
 }

@@ -1,4 +1,7 @@
-//! Finds a cluster's address and credentials. No error quotes a kubeconfig or what its plugin prints.
+//! Finds a Kubernetes cluster's address and credentials, in the pod's service account or in a
+//! kubeconfig. No error quotes a kubeconfig or its credential plugin's output, which hold secrets.
+
+use std::error::Error;
 
 use kube::{
     Client, Config,
@@ -8,40 +11,34 @@ use kube::{
 
 use crate::config::Cluster;
 
+/// What it takes to call one namespace of a cluster.
 #[derive(Clone)]
 pub struct Connection {
     pub client: Client,
-    /// For messages.
+    /// The API server's host and port, for error messages.
     pub host: String,
     pub namespace: String,
 }
 
-/// It blocks, since it reads files and may run a kubeconfig's plugin. It does not call the cluster.
+/// Builds a client for a cluster, without calling the cluster. This blocks, since it reads files
+/// and may run a kubeconfig's credential plugin.
 pub fn connect(cluster: &Cluster) -> Result<Connection, String> {
-    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-    let mut config = match cluster {
-        Cluster { kubeconfig: None, context: None, .. } if is_in_pod => Config::incluster().map_err(|error| {
-            format!("this pod's service account cannot be used ({error}); set automountServiceAccountToken to true")
-        })?,
-        _ => from_kubeconfig(cluster).map_err(|error| match error {
-            KubeconfigError::Parse(_) => "the kubeconfig is not valid; `kubectl config view` says where".into(),
-            error => format!("the kubeconfig cannot be used ({error}); check `kubeconfig` and `context`"),
-        })?,
+    let mut config = load_config(cluster)?;
+    // The API server is called directly and never through a proxy, as workers are.
+    config.proxy_url = None;
+    // The scaler does its own retrying, and shows the reason.
+    config.default_retry = false;
+
+    let mut host = config.cluster_url.host().unwrap_or_default().to_owned();
+    if let Some(port) = config.cluster_url.port() {
+        host = format!("{host}:{port}");
+    }
+    let namespace = match &cluster.namespace {
+        Some(namespace) => namespace.clone(),
+        None => config.default_namespace.clone(),
     };
-    // Like workers, the API server is called directly. The scaler does its own retrying, and shows the reason.
-    (config.proxy_url, config.default_retry) = (None, false);
-    let url = &config.cluster_url;
-    let host = url.host().unwrap_or_default().to_owned()
-        + &url
-            .port()
-            .map(|port| format!(":{port}"))
-            .unwrap_or_default();
-    let namespace = cluster
-        .namespace
-        .clone()
-        .unwrap_or_else(|| config.default_namespace.clone());
     let client = Client::try_from(config)
-        .map_err(|error| format!("cannot call Kubernetes: {}", cause(&error)))?;
+        .map_err(|error| format!("cannot call Kubernetes: {}", root_cause(&error)))?;
     Ok(Connection {
         client,
         host,
@@ -49,35 +46,61 @@ pub fn connect(cluster: &Cluster) -> Result<Connection, String> {
     })
 }
 
-fn from_kubeconfig(cluster: &Cluster) -> Result<Config, KubeconfigError> {
-    let mut file = cluster
-        .kubeconfig
-        .as_ref()
-        .map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
-    file.current_context = cluster.context.clone().or(file.current_context);
-    Config::try_from(file)
+/// Loads the service account's config if the gateway runs in a pod and names no kubeconfig or
+/// context, and otherwise a kubeconfig.
+fn load_config(cluster: &Cluster) -> Result<Config, String> {
+    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    if is_in_pod && cluster.kubeconfig.is_none() && cluster.context.is_none() {
+        return Config::incluster().map_err(|error| {
+            format!(
+                "this pod's service account cannot be used ({error}); set \
+                 automountServiceAccountToken to true"
+            )
+        });
+    }
+    load_kubeconfig(cluster).map_err(|error| match error {
+        KubeconfigError::Parse(_) => {
+            "the kubeconfig is not valid; `kubectl config view` says where".into()
+        }
+        error => {
+            format!("the kubeconfig cannot be used ({error}); check `kubeconfig` and `context`")
+        }
+    })
 }
 
-/// What went wrong at the bottom of an error.
-pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+fn load_kubeconfig(cluster: &Cluster) -> Result<Config, KubeconfigError> {
+    let mut kubeconfig = match &cluster.kubeconfig {
+        Some(path) => Kubeconfig::read_from(path)?,
+        None => Kubeconfig::read()?,
+    };
+    if let Some(context) = &cluster.context {
+        kubeconfig.current_context = Some(context.clone());
+    }
+    Config::try_from(kubeconfig)
+}
+
+/// Describes the innermost cause of an error, or the first authentication error on the way there.
+pub fn root_cause(mut error: &(dyn Error + 'static)) -> String {
     loop {
-        match (error.downcast_ref(), error.source()) {
-            (
-                Some(
-                    AuthError::AuthExecRun { .. }
-                    | AuthError::AuthExecParse(_)
-                    | AuthError::AuthExec(_),
-                ),
-                _,
-            ) => {
-                return "the kubeconfig's credential plugin has failed; `kubectl get pods` says why".into();
-            }
-            (Some(AuthError::AuthExecStart(why)), _) => {
-                return format!("the kubeconfig's credential plugin cannot be run: {why}");
-            }
-            (Some(failure), _) => return failure.to_string(),
-            (None, Some(deeper)) => error = deeper,
-            (None, None) => return error.to_string(),
+        if let Some(auth_error) = error.downcast_ref() {
+            return describe_auth_error(auth_error);
         }
+        match error.source() {
+            Some(source) => error = source,
+            None => return error.to_string(),
+        }
+    }
+}
+
+/// Describes an authentication error without quoting what a credential plugin printed.
+fn describe_auth_error(error: &AuthError) -> String {
+    match error {
+        AuthError::AuthExecRun { .. } | AuthError::AuthExecParse(_) | AuthError::AuthExec(_) => {
+            "the kubeconfig's credential plugin has failed; `kubectl get pods` says why".into()
+        }
+        AuthError::AuthExecStart(why) => {
+            format!("the kubeconfig's credential plugin cannot be run: {why}")
+        }
+        other => other.to_string(),
     }
 }

@@ -1,4 +1,6 @@
-//! Finds the engines that something else runs in a cluster.
+//! Finds the engines that something other than usher runs in a Kubernetes cluster, such as a
+//! Deployment. Each running pod that matches a label selector becomes a bare engine: a worker that
+//! has no sidecar.
 
 use std::{
     collections::HashSet,
@@ -12,99 +14,110 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     LAUNCH_LABEL,
-    api::{Api, Pod},
+    api::{ApiClient, Pod},
 };
 use crate::{
     config::{BareWorker, Discovery, EngineSettings, values},
     protocol::ids::WorkerId,
 };
 
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// The timeout of one search, over all of its pages of pods.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);
+/// The annotation with which a pod overrides the configured `slots`.
+const SLOTS_ANNOTATION: &str = "usher.slots";
+/// The annotation with which a pod overrides the configured `price`.
+const PRICE_ANNOTATION: &str = "usher.price";
 
+/// Searches for the pods of one `[[endpoints.discover]]` section.
 pub struct PodDiscovery {
-    api: Api,
+    api: ApiClient,
     settings: Discovery,
-    /// About the annotations of the last search, so that each is logged once.
-    complaints: Mutex<HashSet<String>>,
+    /// The last search's warnings about invalid annotations, so that each is logged only once.
+    last_warnings: Mutex<HashSet<String>>,
 }
 
 impl PodDiscovery {
     pub fn new(settings: &Discovery) -> Self {
         Self {
-            api: Api::new(&settings.cluster),
+            api: ApiClient::new(&settings.cluster),
             settings: settings.clone(),
-            complaints: Mutex::default(),
+            last_warnings: Mutex::default(),
         }
     }
 
-    /// The running pods that the selector matches. An error says nothing about which are still there.
+    /// Returns a worker for each running pod that the selector matches. An error says nothing about
+    /// which pods are still there.
     pub async fn find(&self) -> Result<Vec<BareWorker>, String> {
-        let (labels, mut complaints) = (
-            format!("{},!{LAUNCH_LABEL}", self.settings.selector),
-            HashSet::new(),
-        );
+        // Pods that usher launched are left out, since they join through their sidecars.
+        let selector = format!("{},!{LAUNCH_LABEL}", self.settings.selector);
+        let mut warnings = HashSet::new();
         let search = self
             .api
-            .pods(&labels, |pod| self.worker(&pod, &mut complaints));
-        let found = timeout(TIMEOUT, search)
+            .list_pods(&selector, |pod| self.worker_of(&pod, &mut warnings));
+        let workers = timeout(SEARCH_TIMEOUT, search)
             .await
-            .map_err(|_| format!("Kubernetes listed no pods within {TIMEOUT:?}"))?;
-        let workers = found.map_err(|failure| failure.to_string())?;
-        let mut earlier = self.complaints.lock();
-        for complaint in complaints.difference(&earlier) {
-            tracing::warn!(endpoint = &*self.settings.endpoint, "{complaint}");
+            .map_err(|_| format!("Kubernetes listed no pods within {SEARCH_TIMEOUT:?}"))?
+            .map_err(|error| error.to_string())?;
+
+        let mut last_warnings = self.last_warnings.lock();
+        for warning in warnings.difference(&last_warnings) {
+            tracing::warn!(endpoint = &*self.settings.endpoint, "{warning}");
         }
-        *earlier = complaints;
+        *last_warnings = warnings;
         Ok(workers)
     }
 
-    fn worker(&self, pod: &Pod, complaints: &mut HashSet<String>) -> Option<BareWorker> {
-        let (settings, ip) = (
-            &self.settings,
-            pod.status.pod_ip.as_ref()?.parse::<IpAddr>().ok()?,
-        );
-        if pod.status.phase.as_deref() != Some("Running")
-            || pod.metadata.deletion_timestamp.is_some()
-        {
+    /// Describes a pod as a worker, unless it has no address, is not running or is being deleted.
+    fn worker_of(&self, pod: &Pod, warnings: &mut HashSet<String>) -> Option<BareWorker> {
+        let settings = &self.settings;
+        let ip: IpAddr = pod.status.pod_ip.as_ref()?.parse().ok()?;
+        let is_running = pod.status.phase.as_deref() == Some("Running");
+        if !is_running || pod.metadata.deletion_timestamp.is_some() {
             return None;
         }
         let address = SocketAddr::new(ip, settings.port);
+        let slots = parse_annotation(pod, SLOTS_ANNOTATION, values::positive_count, warnings);
         let engine = EngineSettings {
             key: settings.engine_key.clone(),
             backend: settings.backend,
             model: settings.model.clone(),
-            slots: annotated(pod, "usher.slots", values::positive_count, complaints)
-                .or(settings.slots),
+            slots: slots.or(settings.slots),
             max_waiting: settings.max_waiting,
             ..EngineSettings::at(&address.into())
         };
-        // A StatefulSet gives a new pod the name of the old one, so the name alone would not tell them apart.
-        let identity = format!(
-            "{} {} {address}",
-            settings.endpoint,
-            pod.metadata.uid.as_deref()?
-        );
+
+        // A StatefulSet gives a new pod the old one's name, so the id needs more than the name.
+        let uid = pod.metadata.uid.as_deref()?;
+        let identity = format!("{} {uid} {address}", settings.endpoint);
         let id = WorkerId::lossy(pod.name()).with_suffix(xxh3_64(identity.as_bytes()));
-        let price =
-            annotated(pod, "usher.price", values::price, complaints).unwrap_or(settings.price);
-        Some(BareWorker { id, price, engine })
+
+        let price = parse_annotation(pod, PRICE_ANNOTATION, values::price, warnings);
+        Some(BareWorker {
+            id,
+            price: price.unwrap_or(settings.price),
+            engine,
+        })
     }
 }
 
-/// A mistake in an annotation does not take an engine out of the pool.
-fn annotated<T>(
+/// Returns the value of a pod's annotation. An invalid one only adds a warning, so that a typing
+/// mistake does not take an engine out of the pool.
+fn parse_annotation<T>(
     pod: &Pod,
     key: &str,
     parse: fn(&str) -> Result<T, String>,
-    complaints: &mut HashSet<String>,
+    warnings: &mut HashSet<String>,
 ) -> Option<T> {
-    let complain = |why| {
-        complaints.insert(format!(
-            "the annotation {key} of pod {} is ignored: {why}",
-            pod.name()
-        ))
-    };
-    parse(pod.annotation(key)?).map_err(complain).ok()
+    match parse(pod.annotation(key)?) {
+        Ok(value) => Some(value),
+        Err(why) => {
+            let name = pod.name();
+            warnings.insert(format!(
+                "the annotation {key} of pod {name} is ignored: {why}"
+            ));
+            None
+        }
+    }
 }
 
 #[cfg(test)]
@@ -114,58 +127,52 @@ mod tests {
     use super::*;
     use crate::config::parse;
 
-    fn finder(keys: &str) -> PodDiscovery {
-        let file = format!(
-            "[[endpoints]]\nname = 'llm'\n[[endpoints.discover]]\nselector = 'app=vllm'\n{keys}"
-        );
-        PodDiscovery::new(&parse(file.as_bytes(), &|_, _| None).unwrap().endpoints[0].discover[0])
-    }
+    const CONFIG: &str = "
+        [[endpoints]]
+        name = 'llm'
+        [[endpoints.discover]]
+        selector = 'app=vllm'
+        price = 0.5
+        slots = 7";
 
-    fn found(metadata: Value, phase: &str, ip: &str) -> Option<BareWorker> {
+    /// Returns the worker that discovery makes of a pod, if any.
+    fn discover(metadata: Value, phase: &str, ip: &str) -> Option<BareWorker> {
+        let config = parse(CONFIG.as_bytes(), &|_, _| None).unwrap();
+        let discovery = PodDiscovery::new(&config.endpoints[0].discover[0]);
         let pod = json!({"metadata": metadata, "status": {"phase": phase, "podIP": ip}});
-        finder("price = 0.5\nslots = 7")
-            .worker(&serde_json::from_value(pod).unwrap(), &mut HashSet::new())
+        discovery.worker_of(&serde_json::from_value(pod).unwrap(), &mut HashSet::new())
     }
 
     #[test]
     fn only_a_running_pod_with_an_address_is_a_worker() {
         let metadata = || json!({"name": "a", "uid": "1"});
-        assert_eq!(
-            found(metadata(), "Running", "fd00::5")
-                .unwrap()
-                .engine
-                .url
-                .as_str(),
-            "http://[fd00::5]:8000"
-        );
-        assert!(
-            found(metadata(), "Running", "").is_none()
-                && found(metadata(), "Failed", "10.0.0.5").is_none()
-        );
-        let leaving = json!({"name": "a", "uid": "1", "deletionTimestamp": "2030-01-01T00:00:00Z"});
-        assert!(found(leaving, "Running", "10.0.0.5").is_none());
+        let worker = discover(metadata(), "Running", "fd00::5").unwrap();
+        assert_eq!(worker.engine.url.as_str(), "http://[fd00::5]:8000");
+        assert!(discover(metadata(), "Running", "").is_none());
+        assert!(discover(metadata(), "Failed", "10.0.0.5").is_none());
+
+        let deleted = json!({"name": "a", "uid": "1", "deletionTimestamp": "2030-01-01T00:00:00Z"});
+        assert!(discover(deleted, "Running", "10.0.0.5").is_none());
     }
 
     #[test]
-    fn an_id_lasts_as_long_as_the_pod_and_its_address() {
-        let id = |uid, ip| {
-            found(
-                json!({"name": "vllm.a-".repeat(30), "uid": uid}),
-                "Running",
-                ip,
-            )
-            .unwrap()
-            .id
+    fn a_worker_id_is_valid_and_lasts_as_long_as_the_pod_and_its_address() {
+        let id_of = |uid, ip| {
+            let metadata = json!({"name": "vllm.a-".repeat(30), "uid": uid});
+            discover(metadata, "Running", ip).unwrap().id
         };
-        let first = id("1", "10.0.0.5");
-        assert_eq!(first.as_str().parse(), Ok(id("1", "10.0.0.5")));
-        assert!(first != id("2", "10.0.0.5") && first != id("1", "10.0.0.6"));
+        let first = id_of("1", "10.0.0.5");
+        assert_eq!(first.as_str().parse(), Ok(id_of("1", "10.0.0.5")));
+        assert_ne!(first, id_of("2", "10.0.0.5"));
+        assert_ne!(first, id_of("1", "10.0.0.6"));
     }
 
     #[test]
-    fn annotations_override_the_config_unless_they_are_wrong() {
-        let metadata = json!({"name": "a", "uid": "1", "annotations": {"usher.price": "2.5", "usher.slots": "0"}});
-        let worker = found(metadata, "Running", "10.0.0.5").unwrap();
-        assert_eq!((worker.price, worker.engine.slots), (2.5, Some(7)));
+    fn annotations_override_the_config_unless_they_are_invalid() {
+        let annotations = json!({"usher.price": "2.5", "usher.slots": "0"});
+        let metadata = json!({"name": "a", "uid": "1", "annotations": annotations});
+        let worker = discover(metadata, "Running", "10.0.0.5").unwrap();
+        assert_eq!(worker.price, 2.5);
+        assert_eq!(worker.engine.slots, Some(7));
     }
 }

@@ -1,215 +1,243 @@
-//! A launch's pod and Secret, made from its group's keys and its template.
+//! Builds the pod and the Secret of one launch (a worker that the scaler has ordered).
+//!
+//! The pod starts as a copy of the group's PodTemplate, if it has one, and the group's config keys
+//! are laid over that. In the template, the container named `usher` is the sidecar. The engine is
+//! the container named `engine`, or else the first of the others. Any more are kept as they are.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::{ENGINE_NAME, LAUNCH_LABEL, SCHEDULE_TIMEOUT, SIDECAR, TEMPLATE, TEMPLATE_DIGEST};
+use super::{
+    ENGINE_CONTAINER_ANNOTATION, LAUNCH_LABEL, SCHEDULE_TIMEOUT_ANNOTATION, SIDECAR_CONTAINER,
+    TEMPLATE_ANNOTATION, TEMPLATE_DIGEST_ANNOTATION,
+};
 use crate::{
     config::EngineSettings,
     protocol::{ids::LaunchId, secret::Digest},
-    provider::LaunchSpec,
+    provider::launch_spec::LaunchSpec,
 };
 
-const ENGINE: &str = "engine";
-const GPU: &str = "nvidia.com/gpu";
-const POD_IP: &str = "USHER_POD_IP";
+/// The name of the engine's container, unless the template gives it another.
+const ENGINE_CONTAINER: &str = "engine";
+/// The resource by which a container asks for GPUs.
+const GPU_RESOURCE: &str = "nvidia.com/gpu";
+/// The environment variable in which the sidecar gets its pod's address.
+const POD_IP_VARIABLE: &str = "USHER_POD_IP";
+/// The conventional id of the `nonroot` user in distroless images.
+const NON_ROOT_USER: u32 = 65532;
 
-/// Of both the pod and its Secret.
-pub fn name(id: &LaunchId) -> String {
+type JsonObject = serde_json::Map<String, Value>;
+
+/// Returns the name of both the launch's pod and its Secret, in the form that Kubernetes allows.
+pub fn object_name(id: &LaunchId) -> String {
     format!("usher-{id}")
         .to_ascii_lowercase()
         .replace(['_', '.'], "-")
 }
 
-pub fn digest(template: &Value) -> String {
-    let mut template = template.clone();
-    template.sort_all_objects();
-    Digest::of(&template.to_string()).hex()
+/// Returns a digest of a PodTemplate that does not depend on the order of its keys.
+pub fn template_digest(pod_template: &Value) -> String {
+    let mut sorted = pod_template.clone();
+    sorted.sort_all_objects();
+    Digest::of(&sorted.to_string()).hex()
 }
 
-/// `template` is null if the group has none.
-pub fn pod(blueprint: &LaunchSpec, template: Value) -> Result<Value, String> {
-    let recipe = blueprint.group.recipe.pod.clone().unwrap_or_default();
-    let mut spec = fields(&template["spec"]);
-    let mut others = items(&template["spec"]["containers"]);
-    let sidecar = take(&mut others, |it| it["name"] == SIDECAR).unwrap_or_else(default_sidecar);
-    let engine =
-        take(&mut others, |it| it["name"] == ENGINE).or_else(|| take(&mut others, |_| true));
-    let engine = engine_container(
-        blueprint,
-        engine.unwrap_or_else(|| fields(&json!({"name": ENGINE}))),
-    );
-    let sidecar = sidecar_container(blueprint, sidecar);
-    for (container, role, key) in [
-        (&engine, "the engine", "image"),
-        (&sidecar, "a container `usher`", "sidecar_image"),
-    ] {
-        if container["image"].is_null() {
-            return Err(format!(
-                "its template has no image for {role}; add one there, or set `{key}`"
-            ));
-        }
-    }
+/// Returns the launch's pod, or says which image is missing. `pod_template` is null if the group
+/// has none.
+pub fn pod(spec: &LaunchSpec, pod_template: Value) -> Result<Value, String> {
+    let mut containers = array_or_empty(&pod_template["spec"]["containers"]);
+    let sidecar = remove_named(&mut containers, SIDECAR_CONTAINER).unwrap_or_else(default_sidecar);
+    let engine = engine_container(spec, remove_engine(&mut containers));
+    let sidecar = sidecar_container(spec, sidecar);
+    require_image(&engine, "the engine", "image")?;
+    require_image(&sidecar, "a container `usher`", "sidecar_image")?;
 
-    let mut annotations = fields(&template["metadata"]["annotations"]);
-    annotations.insert(ENGINE_NAME.into(), engine["name"].clone());
-    annotations.insert(
-        SCHEDULE_TIMEOUT.into(),
-        format!("{}s", recipe.schedule_timeout.as_secs()).into(),
-    );
-    if let Some(name) = recipe.template {
-        annotations.extend(fields(
-            &json!({TEMPLATE: name, TEMPLATE_DIGEST: digest(&template)}),
-        ));
-    }
-    let mut labels = fields(&template["metadata"]["labels"]);
-    labels.extend(own_labels(&blueprint.id));
+    let mut labels = object_or_empty(&pod_template["metadata"]["labels"]);
+    labels.extend(launch_labels(&spec.id));
+    let metadata = json!({
+        "name": object_name(&spec.id),
+        "labels": labels,
+        "annotations": pod_annotations(spec, &pod_template, &engine),
+    });
 
-    spec.insert(
-        "containers".into(),
-        [engine, sidecar].into_iter().chain(others).collect(),
-    );
+    let mut pod_spec = object_or_empty(&pod_template["spec"]);
+    let containers = [engine, sidecar].into_iter().chain(containers).collect();
+    pod_spec.insert("containers".into(), containers);
     // A restart in place would hide a crash loop from the scaler, which can turn to another group.
-    spec.insert("restartPolicy".into(), "Never".into());
-    // A worker has no business with the API, and a Service called `vllm` would set VLLM_PORT to a URL.
-    for key in ["automountServiceAccountToken", "enableServiceLinks"] {
-        spec.entry(key).or_insert(false.into());
-    }
-    let metadata =
-        json!({"name": name(&blueprint.id), "labels": labels, "annotations": annotations});
-    Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
+    pod_spec.insert("restartPolicy".into(), "Never".into());
+    // A worker has no need of the Kubernetes API.
+    pod_spec
+        .entry("automountServiceAccountToken")
+        .or_insert(false.into());
+    // Service links are variables named after Services, and may clash with an engine's own. For
+    // example, a Service called `vllm` would set VLLM_PORT to a URL.
+    pod_spec.entry("enableServiceLinks").or_insert(false.into());
+
+    Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}))
 }
 
-pub fn secret(blueprint: &LaunchSpec, pod: &ObjectMeta) -> Value {
-    let variables = engine_variables(blueprint)
+/// Returns the Secret that holds the environment variables of both containers. It is owned by the
+/// launch's pod, so that the cluster deletes it with the pod.
+pub fn secret(spec: &LaunchSpec, pod: &ObjectMeta) -> Value {
+    let data: JsonObject = engine_variables(spec)
         .into_iter()
-        .chain(sidecar_variables(blueprint));
-    let data: Map<_, _> = variables
-        .map(|Variable { key, value, .. }| (key, value.into()))
+        .chain(sidecar_variables(spec))
+        .map(|variable| (variable.secret_key, variable.value.into()))
         .collect();
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid});
-    let metadata = json!({"name": name(&blueprint.id), "labels": own_labels(&blueprint.id), "ownerReferences": [owner]});
-    json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": true, "stringData": data})
+    json!({
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {
+            "name": object_name(&spec.id),
+            "labels": launch_labels(&spec.id),
+            "ownerReferences": [owner],
+        },
+        "immutable": true,
+        "stringData": data,
+    })
 }
 
-/// One that a container gets from the launch's Secret.
-struct Variable {
+/// Fails if a container has no image. The error names it as `role`, and suggests `config_key`.
+fn require_image(container: &Value, role: &str, config_key: &str) -> Result<(), String> {
+    if container["image"].is_null() {
+        return Err(format!(
+            "its template has no image for {role}; add one there, or set `{config_key}`"
+        ));
+    }
+    Ok(())
+}
+
+/// Returns the template's annotations, with those by which usher later judges the pod.
+fn pod_annotations(spec: &LaunchSpec, pod_template: &Value, engine: &Value) -> JsonObject {
+    let pod_settings = spec.group.recipe.pod.clone().unwrap_or_default();
+    let schedule_timeout = format!("{}s", pod_settings.schedule_timeout.as_secs());
+    let mut annotations = object_or_empty(&pod_template["metadata"]["annotations"]);
+    annotations.insert(ENGINE_CONTAINER_ANNOTATION.into(), engine["name"].clone());
+    annotations.insert(SCHEDULE_TIMEOUT_ANNOTATION.into(), schedule_timeout.into());
+    if let Some(name) = pod_settings.template {
+        let digest = template_digest(pod_template);
+        annotations.insert(TEMPLATE_ANNOTATION.into(), name.into());
+        annotations.insert(TEMPLATE_DIGEST_ANNOTATION.into(), digest.into());
+    }
+    annotations
+}
+
+fn launch_labels(id: &LaunchId) -> JsonObject {
+    object_or_empty(&json!({LAUNCH_LABEL: id, "app.kubernetes.io/managed-by": "usher"}))
+}
+
+/// An environment variable that a container gets from the launch's Secret.
+struct SecretVariable {
+    /// The variable's name in the container.
     name: String,
-    key: String,
+    /// The key under which the Secret holds the value.
+    secret_key: String,
     value: String,
 }
 
-/// Keys are numbered, since a Secret allows fewer names than an environment does.
-fn engine_variables(blueprint: &LaunchSpec) -> Vec<Variable> {
-    let env = blueprint.group.recipe.env.clone().into_iter().enumerate();
-    env.map(|(index, (name, value))| Variable {
-        name,
-        key: format!("engine-{index}"),
-        value,
-    })
-    .collect()
+/// Returns the group's `env`. Its keys in the Secret are numbered, since not every name of a
+/// variable is a valid key.
+fn engine_variables(spec: &LaunchSpec) -> Vec<SecretVariable> {
+    let env = spec.group.recipe.env.clone();
+    env.into_iter()
+        .enumerate()
+        .map(|(index, (name, value))| SecretVariable {
+            name,
+            secret_key: format!("engine-{index}"),
+            value,
+        })
+        .collect()
 }
 
-fn sidecar_variables(blueprint: &LaunchSpec) -> Vec<Variable> {
-    blueprint
-        .sidecar_env()
+fn sidecar_variables(spec: &LaunchSpec) -> Vec<SecretVariable> {
+    spec.sidecar_env()
         .into_iter()
-        .map(|(name, value)| Variable {
-            key: name.clone(),
+        .map(|(name, value)| SecretVariable {
+            secret_key: name.clone(),
             name,
             value,
         })
         .collect()
 }
 
-/// A pod has its ports to itself.
-fn engine_port(blueprint: &LaunchSpec) -> u16 {
-    blueprint
-        .group
-        .recipe
-        .port
-        .unwrap_or(EngineSettings::USUAL_PORT)
+/// Returns the engine's port. A pod has its ports to itself, so none has to be found free.
+fn engine_port(spec: &LaunchSpec) -> u16 {
+    spec.group.recipe.port.unwrap_or(EngineSettings::USUAL_PORT)
 }
 
-fn engine_container(blueprint: &LaunchSpec, mut container: Map<String, Value>) -> Value {
-    let (recipe, port) = (&blueprint.group.recipe, engine_port(blueprint).to_string());
-    container.extend(
-        recipe
-            .image
-            .as_deref()
-            .map(|image| ("image".into(), image.into())),
-    );
-    if !recipe.command.is_empty() {
-        container.insert(
-            "args".into(),
-            recipe
-                .command
-                .iter()
-                .map(|word| word.replace("{port}", &port))
-                .collect(),
-        );
+/// Lays the group's image, command, GPUs and environment over the template's engine container.
+fn engine_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
+    let worker = &spec.group.recipe;
+    if let Some(image) = worker.image.as_deref() {
+        container.insert("image".into(), image.into());
     }
-    if let Some(gpus) = recipe.pod.as_ref().and_then(|pod| pod.gpus) {
-        let mut resources = container.get("resources").map(fields).unwrap_or_default();
+    if !worker.command.is_empty() {
+        container.insert("args".into(), spec.engine_command(engine_port(spec)).into());
+    }
+    if let Some(gpus) = worker.pod.as_ref().and_then(|pod| pod.gpus) {
+        let mut resources = child_object(&container, "resources");
         // Kubernetes refuses a request for GPUs that differs from the limit.
         for kind in ["requests", "limits"] {
-            let mut amounts = resources.get(kind).map(fields).unwrap_or_default();
-            amounts.insert(GPU.into(), gpus.to_string().into());
+            let mut amounts = child_object(&resources, kind);
+            amounts.insert(GPU_RESOURCE.into(), gpus.to_string().into());
             resources.insert(kind.into(), amounts.into());
         }
         container.insert("resources".into(), resources.into());
     }
-    with_env(
-        container,
-        references(&blueprint.id, engine_variables(blueprint)),
-    )
+    prepend_env(
+        &mut container,
+        secret_refs(&spec.id, engine_variables(spec)),
+    );
+    container.into()
 }
 
-fn sidecar_container(blueprint: &LaunchSpec, mut container: Map<String, Value>) -> Value {
-    let (recipe, port) = (&blueprint.group.recipe, blueprint.group.recipe.sidecar_port);
-    container.extend(
-        recipe
-            .sidecar_image
-            .as_deref()
-            .map(|image| ("image".into(), image.into())),
-    );
-    // The address that the gateway sees may be that of a node or of a mesh's proxy.
-    let scheme = if recipe.tls { "https" } else { "http" };
-    let own = [
+/// Lays the sidecar's image, arguments and environment over the template's sidecar container.
+fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
+    let worker = &spec.group.recipe;
+    let port = worker.sidecar_port;
+    if let Some(image) = worker.sidecar_image.as_deref() {
+        container.insert("image".into(), image.into());
+    }
+
+    // The sidecar advertises its pod's address, since the one from which the gateway sees it call
+    // may be that of a node or of a service mesh's proxy.
+    let scheme = if worker.tls { "https" } else { "http" };
+    let pod_arguments = vec![
         format!("--listen=0.0.0.0:{port}"),
-        format!("--advertise={scheme}://$({POD_IP}):{port}"),
+        format!("--advertise={scheme}://$({POD_IP_VARIABLE}):{port}"),
     ];
-    let given = container.get("args").map(items).unwrap_or_default();
-    let given = given
+    let template_arguments = child_array(&container, "args")
         .iter()
         .filter_map(Value::as_str)
         .map(String::from)
         .collect();
-    let arguments = overlay(
-        overlay(
-            blueprint.sidecar_arguments(engine_port(blueprint)),
-            own.into(),
-        ),
-        given,
-    );
+    let mut arguments = spec.sidecar_arguments(engine_port(spec));
+    append_overriding_flags(&mut arguments, pod_arguments);
+    append_overriding_flags(&mut arguments, template_arguments);
     container.insert("args".into(), arguments.into());
     container
         .entry("ports")
-        .or_insert(json!([{"name": SIDECAR, "containerPort": port}]));
+        .or_insert(json!([{"name": SIDECAR_CONTAINER, "containerPort": port}]));
 
-    let mut env = references(&blueprint.id, sidecar_variables(blueprint));
-    env.push(json!({"name": POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}));
-    with_env(container, env)
+    let mut env = secret_refs(&spec.id, sidecar_variables(spec));
+    env.push(json!({
+        "name": POD_IP_VARIABLE,
+        "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}},
+    }));
+    prepend_env(&mut container, env);
+    container.into()
 }
 
-/// It meets the `restricted` Pod Security Standard.
-fn default_sidecar() -> Map<String, Value> {
-    fields(&json!({
-        "name": SIDECAR,
+/// Returns the sidecar container for a template that has none. It meets the `restricted` Pod
+/// Security Standard.
+fn default_sidecar() -> JsonObject {
+    object_or_empty(&json!({
+        "name": SIDECAR_CONTAINER,
         "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}},
         "securityContext": {
             "runAsNonRoot": true,
-            "runAsUser": 65532,
+            "runAsUser": NON_ROOT_USER,
             "allowPrivilegeEscalation": false,
             "readOnlyRootFilesystem": true,
             "capabilities": {"drop": ["ALL"]},
@@ -218,47 +246,71 @@ fn default_sidecar() -> Map<String, Value> {
     }))
 }
 
-/// Appends arguments. Each `--flag=value` gives way to a later flag of its name.
-fn overlay(mut arguments: Vec<String>, later: Vec<String>) -> Vec<String> {
-    arguments.retain(|word| {
-        !word.starts_with("--")
-            || later
-                .iter()
-                .all(|new| new.split('=').next() != word.split('=').next())
+/// Appends `overrides` to `arguments`, and removes each earlier `--flag=value` that they set again.
+fn append_overriding_flags(arguments: &mut Vec<String>, overrides: Vec<String>) {
+    fn flag_name(argument: &str) -> &str {
+        argument.split_once('=').map_or(argument, |(name, _)| name)
+    }
+    arguments.retain(|old| {
+        let is_overridden = overrides.iter().any(|new| flag_name(new) == flag_name(old));
+        !(old.starts_with("--") && is_overridden)
     });
-    arguments.extend(later);
-    arguments
+    arguments.extend(overrides);
 }
 
-fn references(id: &LaunchId, variables: Vec<Variable>) -> Vec<Value> {
-    let reference = |it: Variable| json!({"name": it.name, "valueFrom": {"secretKeyRef": {"name": name(id), "key": it.key}}});
-    variables.into_iter().map(reference).collect()
+/// Returns the `env` entries that take these variables from the launch's Secret.
+fn secret_refs(id: &LaunchId, variables: Vec<SecretVariable>) -> Vec<Value> {
+    variables
+        .into_iter()
+        .map(|variable| {
+            let source = json!({"name": object_name(id), "key": variable.secret_key});
+            json!({"name": variable.name, "valueFrom": {"secretKeyRef": source}})
+        })
+        .collect()
 }
 
-/// These come first, so that the template's variables can refer to them, and replace those of the same name.
-fn with_env(mut container: Map<String, Value>, mut env: Vec<Value>) -> Value {
-    let mut given = container.get("env").map(items).unwrap_or_default();
-    given.retain(|old| env.iter().all(|new| new["name"] != old["name"]));
-    env.extend(given);
+/// Puts `env` before a container's own variables, so that those can refer to it. It replaces any of
+/// the same name.
+fn prepend_env(container: &mut JsonObject, mut env: Vec<Value>) {
+    let mut template_env = child_array(container, "env");
+    template_env.retain(|old| env.iter().all(|new| new["name"] != old["name"]));
+    env.extend(template_env);
     container.insert("env".into(), env.into());
-    container.into()
 }
 
-fn own_labels(id: &LaunchId) -> Map<String, Value> {
-    fields(&json!({LAUNCH_LABEL: id, "app.kubernetes.io/managed-by": "usher"}))
+/// Removes and returns the container named `engine`, or else the first, or else makes a new one.
+fn remove_engine(containers: &mut Vec<Value>) -> JsonObject {
+    if let Some(engine) = remove_named(containers, ENGINE_CONTAINER) {
+        return engine;
+    }
+    if containers.is_empty() {
+        return object_or_empty(&json!({"name": ENGINE_CONTAINER}));
+    }
+    object_or_empty(&containers.remove(0))
 }
 
-fn take(containers: &mut Vec<Value>, which: impl Fn(&Value) -> bool) -> Option<Map<String, Value>> {
-    containers
+/// Removes and returns the container of this name, if there is one.
+fn remove_named(containers: &mut Vec<Value>, name: &str) -> Option<JsonObject> {
+    let index = containers
         .iter()
-        .position(which)
-        .map(|index| fields(&containers.remove(index)))
+        .position(|container| container["name"] == name)?;
+    Some(object_or_empty(&containers.remove(index)))
 }
 
-fn fields(value: &Value) -> Map<String, Value> {
+fn object_or_empty(value: &Value) -> JsonObject {
     value.as_object().cloned().unwrap_or_default()
 }
 
-fn items(value: &Value) -> Vec<Value> {
+fn array_or_empty(value: &Value) -> Vec<Value> {
     value.as_array().cloned().unwrap_or_default()
+}
+
+/// Returns a copy of the object under `key`, or an empty one.
+fn child_object(parent: &JsonObject, key: &str) -> JsonObject {
+    parent.get(key).map(object_or_empty).unwrap_or_default()
+}
+
+/// Returns a copy of the array under `key`, or an empty one.
+fn child_array(parent: &JsonObject, key: &str) -> Vec<Value> {
+    parent.get(key).map(array_or_empty).unwrap_or_default()
 }

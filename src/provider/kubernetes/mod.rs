@@ -1,14 +1,15 @@
-//! Workers as pods of two containers: the engine and its sidecar.
+//! The Kubernetes provider: runs each worker as a pod of two containers, the engine and its
+//! sidecar. This folder also has the discovery of engines that something else runs in a cluster.
 //!
-//! A launch's Secret is made after its pod and belongs to it, so the cluster removes it with the pod whatever becomes
-//! of the gateway, which needs no right to read or delete Secrets.
+//! A launch's environment variables, its join token among them, go in a Secret. That is created
+//! after the pod and is owned by it, so the cluster removes both together whatever becomes of the
+//! gateway. The gateway therefore needs no right to read or delete Secrets.
 
 mod api;
 mod connect;
-
 mod discovery;
 mod manifest;
-mod standing;
+mod pod_health;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -20,88 +21,79 @@ use http::StatusCode;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use self::api::{Api, Failure, Pod};
+use self::api::{ApiClient, ApiError, Pod};
 pub use self::discovery::PodDiscovery;
-use super::{Answer, CallFailure, LaunchSpec, List, Presence, Provider};
+use super::{Answer, CallFailure, List, Presence, Provider, launch_spec::LaunchSpec};
 use crate::{config::Cluster, http::unix_ms, protocol::ids::LaunchId};
 
+/// The label that holds a pod's launch id.
 const LAUNCH_LABEL: &str = "usher.launch";
-/// Annotations, through which a pod can be judged without its group, which may have left the config.
-const TEMPLATE: &str = "usher.template";
-const TEMPLATE_DIGEST: &str = "usher.template-digest";
-const SCHEDULE_TIMEOUT: &str = "usher.schedule-timeout";
-/// Tells kubectl too whose log to show.
-const ENGINE_NAME: &str = "kubectl.kubernetes.io/default-container";
-const SIDECAR: &str = "usher";
 
-/// A worker has drained before it is stopped. The template's own grace period is for evictions.
-const GRACE_SECONDS: u32 = 10;
-/// Logs come from the pod's node, which may be dead.
+// The annotations let a pod be judged without its group, which may have left the config.
+/// The annotation that names the PodTemplate from which a pod was made.
+const TEMPLATE_ANNOTATION: &str = "usher.template";
+/// The annotation that holds a digest of that PodTemplate as it was when the pod was made.
+const TEMPLATE_DIGEST_ANNOTATION: &str = "usher.template-digest";
+/// The annotation that says how long a pod may wait for a node.
+const SCHEDULE_TIMEOUT_ANNOTATION: &str = "usher.schedule-timeout";
+/// The annotation that names the engine's container. It also tells kubectl whose log to show.
+const ENGINE_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
+
+/// The name of the sidecar's container.
+const SIDECAR_CONTAINER: &str = "usher";
+
+/// The grace period when usher deletes a pod. It is short because the worker has already drained.
+/// The template's own grace period is for evictions.
+const DELETE_GRACE_SECONDS: u32 = 10;
+/// How long to wait for a container's log. Logs come from the pod's node, which may be dead.
 const LOG_TIMEOUT: Duration = Duration::from_secs(5);
-const POLL: Duration = Duration::from_millis(500);
+/// How often a stop checks whether the deleted pod is gone.
+const DELETE_POLL_INTERVAL: Duration = Duration::from_millis(500);
+const LIST_INTERVAL: Duration = Duration::from_secs(2);
 
-pub struct Kubernetes {
-    api: Api,
+/// Starts workers in one namespace of a cluster.
+pub struct KubernetesProvider {
+    api: ApiClient,
 }
 
-impl Provider for Kubernetes {
-    fn start<'a>(&'a self, blueprint: &'a LaunchSpec) -> Answer<'a, ()> {
+impl Provider for KubernetesProvider {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
         Box::pin(async move {
-            let template = match blueprint
-                .group
-                .recipe
-                .pod
-                .as_ref()
-                .and_then(|pod| pod.template.as_ref())
-            {
-                Some(name) => self.api.template(name).await,
-                // Either call shows that the cluster answers. If not, the group's place in the budget is free at once.
-                None => self.pods_of(&blueprint.id).await.map(|_| Value::Null),
-            };
-            let template = template.map_err(|failure| CallFailure::Refused(failure.to_string()))?;
-            let pod = manifest::pod(blueprint, template).map_err(CallFailure::Refused)?;
-            let pod =
-                self.api
-                    .create("pods", &pod)
-                    .await
-                    .map_err(|failure| match failure.status {
-                        Some(status)
-                            if status.is_client_error() && status != StatusCode::CONFLICT =>
-                        {
-                            CallFailure::Refused(failure.to_string())
-                        }
-                        _ => failure.into(),
-                    })?;
-            self.api
-                .create("secrets", &manifest::secret(blueprint, &pod))
-                .await?;
+            let pod_template = self
+                .fetch_template_or_ping(spec)
+                .await
+                .map_err(|error| CallFailure::Refused(error.to_string()))?;
+            let pod = manifest::pod(spec, pod_template).map_err(CallFailure::Refused)?;
+            let created_pod = self
+                .api
+                .create("pods", &pod)
+                .await
+                .map_err(classify_create_error)?;
+            let secret = manifest::secret(spec, &created_pod);
+            self.api.create("secrets", &secret).await?;
             Ok(())
         })
     }
 
     fn suspend<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
-        Box::pin(async {
-            Err(CallFailure::Refused(
-                "a pod cannot be kept as a spare".into(),
-            ))
-        })
+        refuse_spares()
     }
 
-    fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
-        self.suspend(id)
+    fn resume<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
+        refuse_spares()
     }
 
     fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
         Box::pin(async move {
             let mut output = String::new();
-            for pod in self.pods_of(id).await? {
-                // Its logs go with it.
+            for pod in self.pods_of_launch(id).await? {
+                // The logs are read first, since they are deleted with the pod.
                 output += &self.last_output(&pod).await;
-                self.api.delete(&pod, GRACE_SECONDS).await?;
+                self.api.delete_pod(&pod, DELETE_GRACE_SECONDS).await?;
             }
-            // Until then it holds its GPUs.
-            while !self.pods_of(id).await?.is_empty() {
-                sleep(POLL).await;
+            // A pod holds its GPUs until it is gone.
+            while !self.pods_of_launch(id).await?.is_empty() {
+                sleep(DELETE_POLL_INTERVAL).await;
             }
             Ok(output)
         })
@@ -109,97 +101,161 @@ impl Provider for Kubernetes {
 
     fn list(&self) -> Answer<'_, List> {
         Box::pin(async move {
-            let now = (unix_ms() / 1000).cast_signed();
-            let judge = |pod: Pod| {
-                let id: LaunchId = pod
-                    .metadata
-                    .labels
-                    .as_ref()?
-                    .get(LAUNCH_LABEL)?
-                    .parse()
-                    .ok()?;
-                let made_from = pod
-                    .annotation(TEMPLATE)
-                    .zip(pod.annotation(TEMPLATE_DIGEST));
-                let made_from =
-                    made_from.map(|(name, digest)| (name.to_owned(), digest.to_owned()));
-                is_of(&pod, &id).then(|| (id, standing::failure(&pod, now), made_from))
-            };
-            let pods = self.api.pods(LAUNCH_LABEL, judge).await?;
-            // After the pods, so that none of them can be newer than the template that it is held against.
-            let templates = pods
-                .iter()
-                .filter_map(|(_, _, made_from)| Some(made_from.as_ref()?.0.clone()))
-                .collect();
-            let digests = self.digests(templates).await;
-            let presence = |failure, made_from: Option<(String, String)>| match (failure, made_from)
-            {
-                (Some(why), _) => Presence::Failed(why),
-                (_, Some((name, old))) if digests.get(&name).is_some_and(|new| *new != old) => {
-                    Presence::Outdated
-                }
-                _ => Presence::Running,
-            };
+            let unix_seconds = (unix_ms() / 1000).cast_signed();
+            let pods = self
+                .api
+                .list_pods(LAUNCH_LABEL, |pod| PodSummary::of(&pod, unix_seconds))
+                .await?;
+            // The templates are read after the pods, so that no pod can be newer than the template
+            // that it is compared with.
+            let current_digests = self.template_digests(&pods).await;
             Ok(pods
                 .into_iter()
-                .map(|(id, failure, made_from)| (id, presence(failure, made_from)))
+                .map(|pod| (pod.id.clone(), pod.into_state(&current_digests)))
                 .collect())
         })
     }
 
     fn list_interval(&self) -> Duration {
-        Duration::from_secs(2)
+        LIST_INTERVAL
     }
 }
 
-impl Kubernetes {
+impl KubernetesProvider {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
-            api: Api::new(cluster),
+            api: ApiClient::new(cluster),
         }
     }
 
-    async fn pods_of(&self, id: &LaunchId) -> Result<Vec<Pod>, Failure> {
+    /// Returns the group's PodTemplate, or null if it names none.
+    ///
+    /// It calls the cluster in either case. If the cluster is down, the start then fails before
+    /// anything can have been created, which frees the launch's share of the budget at once.
+    async fn fetch_template_or_ping(&self, spec: &LaunchSpec) -> Result<Value, ApiError> {
+        if let Some(pod_settings) = &spec.group.recipe.pod
+            && let Some(name) = &pod_settings.template
+        {
+            return self.api.pod_template(name).await;
+        }
+        self.pods_of_launch(&spec.id).await?;
+        Ok(Value::Null)
+    }
+
+    /// Returns the launch's pod, if it exists.
+    async fn pods_of_launch(&self, id: &LaunchId) -> Result<Vec<Pod>, ApiError> {
+        let selector = format!("{LAUNCH_LABEL}={id}");
         self.api
-            .pods(&format!("{LAUNCH_LABEL}={id}"), |pod| {
-                is_of(&pod, id).then_some(pod)
-            })
+            .list_pods(&selector, |pod| is_pod_of_launch(&pod, id).then_some(pod))
             .await
     }
 
-    /// A template that is gone or cannot be read is left out: nothing could replace its pods.
-    async fn digests(&self, templates: BTreeSet<String>) -> HashMap<String, String> {
+    /// Returns the present digest of each template that these pods were made from, by its name. A
+    /// template that is gone or cannot be read is left out, since nothing could replace its pods.
+    async fn template_digests(&self, pods: &[PodSummary]) -> HashMap<String, String> {
+        let names: BTreeSet<&String> = pods
+            .iter()
+            .filter_map(|pod| Some(&pod.template.as_ref()?.name))
+            .collect();
         let mut digests = HashMap::new();
-        for name in templates {
-            if let Ok(template) = self.api.template(&name).await {
-                digests.insert(name, manifest::digest(&template));
+        for name in names {
+            if let Ok(template) = self.api.pod_template(name).await {
+                digests.insert(name.clone(), manifest::template_digest(&template));
             }
         }
         digests
     }
 
+    /// Returns the last lines of those logs of a pod that can be read in time.
     async fn last_output(&self, pod: &Pod) -> String {
-        let containers = standing::worth_hearing(pod);
-        let logs = join_all(
-            containers
-                .iter()
-                .map(|name| timeout(LOG_TIMEOUT, self.api.last_lines(pod, name))),
-        )
-        .await;
-        logs.into_iter()
-            .filter_map(|log| log.ok()?.ok())
-            .map(|log| log + "\n")
-            .collect()
+        let requests = pod_health::containers_to_show_logs_of(pod)
+            .into_iter()
+            .map(|container| timeout(LOG_TIMEOUT, self.api.log_tail(pod, container)));
+        let mut output = String::new();
+        for result in join_all(requests).await {
+            if let Ok(Ok(log)) = result {
+                output += &log;
+                output.push('\n');
+            }
+        }
+        output
     }
 }
 
-/// A copy that someone has made of a worker's pod has its label, but not its name.
-fn is_of(pod: &Pod, id: &LaunchId) -> bool {
-    pod.name() == manifest::name(id)
+/// What a list needs to keep of a launch's pod.
+struct PodSummary {
+    id: LaunchId,
+    /// Why the pod can never serve, if so.
+    failure: Option<String>,
+    /// The PodTemplate that the pod was made from, if any.
+    template: Option<TemplateVersion>,
 }
 
-impl From<Failure> for CallFailure {
-    fn from(failure: Failure) -> Self {
-        Self::InDoubt(failure.to_string())
+/// A PodTemplate as it was at one time.
+struct TemplateVersion {
+    name: String,
+    digest: String,
+}
+
+impl PodSummary {
+    /// Summarizes a pod, or returns `None` if it is not the pod of a launch.
+    fn of(pod: &Pod, unix_seconds: i64) -> Option<Self> {
+        let label = pod.metadata.labels.as_ref()?.get(LAUNCH_LABEL)?;
+        let id: LaunchId = label.parse().ok()?;
+        if !is_pod_of_launch(pod, &id) {
+            return None;
+        }
+        let name = pod.annotation(TEMPLATE_ANNOTATION);
+        let digest = pod.annotation(TEMPLATE_DIGEST_ANNOTATION);
+        Some(Self {
+            id,
+            failure: pod_health::failure(pod, unix_seconds),
+            template: name.zip(digest).map(|(name, digest)| TemplateVersion {
+                name: name.into(),
+                digest: digest.into(),
+            }),
+        })
+    }
+
+    /// Returns the launch's state, given each template's present digest by its name.
+    fn into_state(self, current_digests: &HashMap<String, String>) -> Presence {
+        if let Some(why) = self.failure {
+            return Presence::Failed(why);
+        }
+        if let Some(template) = &self.template
+            && let Some(current_digest) = current_digests.get(&template.name)
+            && *current_digest != template.digest
+        {
+            return Presence::Outdated;
+        }
+        Presence::Running
+    }
+}
+
+/// Returns whether a pod with a launch's label is that launch's own. A copy that someone has made
+/// of the pod has its label, but not its name.
+fn is_pod_of_launch(pod: &Pod, id: &LaunchId) -> bool {
+    pod.name() == manifest::object_name(id)
+}
+
+fn refuse_spares() -> Answer<'static, ()> {
+    let refusal = CallFailure::Refused("a pod cannot be kept as a spare".into());
+    Box::pin(async { Err(refusal) })
+}
+
+/// Tells whether a failed request for a pod may have left one. A 4xx status means that none was
+/// created, except for 409, which means that a pod of that name exists.
+fn classify_create_error(error: ApiError) -> CallFailure {
+    match error.status {
+        Some(status) if status.is_client_error() && status != StatusCode::CONFLICT => {
+            CallFailure::Refused(error.to_string())
+        }
+        _ => error.into(),
+    }
+}
+
+impl From<ApiError> for CallFailure {
+    fn from(error: ApiError) -> Self {
+        Self::InDoubt(error.to_string())
     }
 }
