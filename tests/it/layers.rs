@@ -1,34 +1,70 @@
-//! Holds `src/` to the table of layers in `docs/architecture.md`, by reading the paths that each file names.
+//! Checks the structure of `src/` by reading the paths that each file mentions.
+//!
+//! Imports point down the table of layers in `docs/architecture.md`, no two modules import each
+//! other, and the lowest layers touch no clock, socket or file.
+
+mod cycles;
+mod mentions;
+mod tokens;
 
 use std::{fs, path::Path};
 
-use Layer::{Adapters, Commands, Decisions, Services, Vocabulary};
+use Layer::{Adapters, Commands, Decisions, Services, Types};
 
+use self::{
+    cycles::modules_in_cycles,
+    mentions::{Mention, mentions},
+};
+
+/// The layers, lowest first.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 enum Layer {
-    Vocabulary,
+    Types,
     Decisions,
     Adapters,
     Services,
     Commands,
 }
 
-/// The longest name that fits a module decides.
+/// The modules of each layer. If several entries fit a module, the longest one counts.
 const LAYERS: [(Layer, &[&str]); 5] = [
     (Commands, &["cli"]),
-    (Services, &["gateway", "worker", "load", "sim"]),
+    (Services, &["gateway", "sidecar", "load", "sim"]),
     (
         Adapters,
-        &["relay", "net", "provider", "store", "telemetry"],
+        &[
+            "engine",
+            "transport",
+            "http",
+            "provider",
+            "store",
+            "telemetry",
+            "report",
+            "clock",
+        ],
     ),
-    (Decisions, &["pool", "scaling", "sim::model", "sim::fleet"]),
     (
-        Vocabulary,
-        &["ticket", "dialect", "config", "wire", "testing"],
+        Decisions,
+        &[
+            "routing",
+            "slots",
+            "limits",
+            "scaling",
+            "speed",
+            "sim::model",
+            "sim::fleet",
+        ],
+    ),
+    (
+        Types,
+        &[
+            "dialect", "ticket", "config", "request", "protocol", "json", "text", "testing",
+        ],
     ),
 ];
 
-/// What the two lowest layers may not touch. Each counts anywhere in a path, and a leading dot makes it a method.
+/// What the two lowest layers may not touch, with the names that show it. A name counts anywhere
+/// in a path, and one with a leading dot is a method.
 const OUTSIDE: [(&str, &[&str]); 5] = [
     ("the runtime", &["tokio", "tokio_util", "std::thread"]),
     (
@@ -84,38 +120,65 @@ const OUTSIDE: [(&str, &[&str]); 5] = [
     ),
 ];
 
-/// An `Instant` can only be had from the clock. Virtual time counts from this one, so its value decides nothing.
-const EXCUSED: [&str; 1] = ["sim::fleet::scheduler touches the clock: Instant::now"];
+/// The one allowed exception. An `Instant` can only be had from the clock, so virtual time counts
+/// from a real one, whose value decides nothing.
+const ALLOWED_VIOLATIONS: [&str; 1] = ["sim::fleet::scheduler touches the clock: Instant::now"];
 
 #[test]
 fn the_source_keeps_to_its_layers() {
-    let mut found = Vec::new();
-    check_folder(
-        &Path::new(env!("CARGO_MANIFEST_DIR")).join("src"),
-        &[],
-        &mut found,
-    );
-    assert_eq!(found, EXCUSED);
+    let files = source_files();
+    let found: Vec<_> = files
+        .iter()
+        .flat_map(|file| check(&file.module, &file.source))
+        .collect();
+    assert_eq!(found, ALLOWED_VIOLATIONS);
+}
+
+#[test]
+fn no_modules_import_each_other() {
+    assert_eq!(modules_in_cycles(&source_files()), [""; 0]);
+}
+
+#[test]
+fn a_cycle_is_found_through_a_parent_and_at_any_depth() {
+    let files = [
+        ("a", "use self::y::Y;"),
+        ("a::x::deep", "use crate::a::Y;"),
+        ("a::y", "use super::x::X;"),
+        (
+            "a::z",
+            "use super::{Parent, x::X}; #[cfg(test)] use crate::b::B;",
+        ),
+        ("b", "use crate::a::z::Z;"),
+    ];
+    let files = files.map(|(module, source)| SourceFile {
+        module: module.into(),
+        source: source.into(),
+    });
+    assert_eq!(modules_in_cycles(&files), ["a::x", "a::y"]);
 }
 
 #[test]
 fn an_import_may_not_point_up_or_to_another_service() {
-    let up = ["pool::pick imports from a higher layer: net::client::call"];
+    let up = ["routing::pick imports from a higher layer: http::client::call"];
     assert_eq!(
         check(
-            "pool::pick",
-            "use crate::{wire::{a, b}, net::{client::{call as c}}};"
+            "routing::pick",
+            "use crate::{protocol::{a, b}, http::{client::{call as c}}};"
         ),
         up
     );
     assert_eq!(
-        check("pool::pick", "fn f() { crate::net::client::call::<u8>() }"),
+        check(
+            "routing::pick",
+            "fn f() { crate::http::client::call::<u8>() }"
+        ),
         up
     );
     assert_eq!(
         check(
-            "pool::pick",
-            "mod inner { use super::super::super::net::client::call; }"
+            "routing::pick",
+            "mod inner { use super::super::super::http::client::call; }"
         ),
         up
     );
@@ -161,7 +224,7 @@ fn decisions_may_touch_the_outside_only_in_tests() {
             "{code}"
         );
         assert!(
-            check("scaling::tests", code).is_empty() && check("relay", code).is_empty(),
+            check("scaling::tests", code).is_empty() && check("engine", code).is_empty(),
             "{code}"
         );
     }
@@ -171,234 +234,98 @@ fn decisions_may_touch_the_outside_only_in_tests() {
 fn comments_and_literals_name_nothing() {
     let text = r##"f::<'a>('"', '\'', "\" crate::cli", r#"" crate::cli"#); /* crate::cli */ // crate::cli"##;
     assert_eq!(
-        check("wire", &format!("{text}\ncrate::cli::run()")).len(),
+        check("protocol", &format!("{text}\ncrate::cli::run()")).len(),
         1
     );
 }
 
-fn check_folder(folder: &Path, module: &[&str], found: &mut Vec<String>) {
+struct SourceFile {
+    /// The file's module path, without `crate::`.
+    module: String,
+    source: String,
+}
+
+/// Reads every module under `src/`.
+fn source_files() -> Vec<SourceFile> {
+    let mut files = Vec::new();
+    read_folder(
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("src"),
+        &[],
+        &mut files,
+    );
+    files.retain(|file| !["lib", "main"].contains(&file.module.as_str()));
+    files
+}
+
+fn read_folder(folder: &Path, parent: &[&str], files: &mut Vec<SourceFile>) {
     for entry in fs::read_dir(folder).unwrap() {
         let path = entry.unwrap().path();
         let name = path.file_stem().unwrap().to_str().unwrap();
-        let inner = if name == "mod" {
-            module.to_vec()
-        } else {
-            [module, &[name]].concat()
-        };
+        let mut module = parent.to_vec();
+        if name != "mod" {
+            module.push(name);
+        }
         if path.is_dir() {
-            check_folder(&path, &inner, found);
-        } else if path.extension().is_some_and(|end| end == "rs")
-            && inner != ["lib"]
-            && inner != ["main"]
-        {
-            found.extend(check(
-                &inner.join("::"),
-                &fs::read_to_string(&path).unwrap(),
-            ));
+            read_folder(&path, &module, files);
+        } else if path.extension().is_some_and(|extension| extension == "rs") {
+            files.push(SourceFile {
+                module: module.join("::"),
+                source: fs::read_to_string(&path).unwrap(),
+            });
         }
     }
 }
 
-/// Every breach in one file.
+/// Describes every violation of the layers in one module's source.
 fn check(module: &str, source: &str) -> Vec<String> {
-    let Some((layer, unit)) = layer_of(module) else {
+    let Some((layer, entry)) = layer_of(module) else {
         return vec![format!("{module} is in no layer")];
     };
-    let judge = |Mention { path, in_test }| {
+    let mut violations = Vec::new();
+    for Mention { path, in_test } in mentions(module, source) {
         if let Some(target) = path.strip_prefix("crate::") {
-            let fault = match layer_of(target) {
-                None => "imports what is in no layer",
-                Some((other, _)) if other > layer => "imports from a higher layer",
-                Some((Services, other)) if layer == Services && other != unit => {
-                    "imports another service"
-                }
-                Some(_) => return None,
-            };
-            return Some(format!("{module} {fault}: {target}"));
+            if let Some(problem) = import_problem(layer, entry, target) {
+                violations.push(format!("{module} {problem}: {target}"));
+            }
+        } else if layer <= Decisions
+            && !in_test
+            && let Some(what) = outside_thing_in(&path)
+        {
+            violations.push(format!("{module} touches {what}: {path}"));
         }
-        let is_named = |name: &&str| format!("::{path}::").contains(&format!("::{name}::"));
-        let (what, _) = OUTSIDE
-            .iter()
-            .find(|(_, names)| names.iter().any(is_named))?;
-        (layer <= Decisions && !in_test).then(|| format!("{module} touches {what}: {path}"))
+    }
+    violations
+}
+
+/// Tells what is wrong with importing `target` in a module that belongs to `entry` of `layer`.
+fn import_problem(layer: Layer, entry: &str, target: &str) -> Option<&'static str> {
+    let Some((target_layer, target_entry)) = layer_of(target) else {
+        return Some("imports what is in no layer");
     };
-    mentions(module, &tokens(source))
-        .into_iter()
-        .filter_map(judge)
-        .collect()
-}
-
-/// With the name under which the table has it.
-fn layer_of(path: &str) -> Option<(Layer, &'static str)> {
-    let units = LAYERS
-        .iter()
-        .flat_map(|&(layer, units)| units.iter().map(move |&unit| (layer, unit)));
-    units
-        .filter(|(_, unit)| format!("{path}::").starts_with(&format!("{unit}::")))
-        .max_by_key(|(_, unit)| unit.len())
-}
-
-struct Mention {
-    /// One that began with `self` or `super` begins with `crate`.
-    path: String,
-    in_test: bool,
-}
-
-fn mentions<'a>(module: &'a str, mut tokens: &[&'a str]) -> Vec<Mention> {
-    let mut here: Vec<_> = ["crate"].into_iter().chain(module.split("::")).collect();
-    let (mut found, mut is_next_a_test) = (Vec::new(), false);
-    // For each open brace: how long `here` was, and whether that was test code.
-    let (mut outer, mut in_test) = (Vec::new(), here.contains(&"tests"));
-    loop {
-        let mut paths = Vec::new();
-        tokens = match tokens {
-            [] => return found,
-            ["#", "[", "cfg", "(", "test", ")", "]", rest @ ..] => {
-                is_next_a_test = true;
-                rest
-            }
-            [opening @ "{", rest @ ..] | ["mod", opening, "{", rest @ ..] => {
-                outer.push((here.len(), in_test));
-                here.extend(Some(*opening).filter(|name| *name != "{"));
-                in_test |= std::mem::take(&mut is_next_a_test);
-                rest
-            }
-            [end @ ("}" | ";"), rest @ ..] => {
-                if let Some((length, was_test)) = outer.pop_if(|_| *end == "}") {
-                    here.truncate(length);
-                    in_test = was_test;
-                }
-                is_next_a_test = false;
-                rest
-            }
-            [".", method, "(", rest @ ..] => {
-                found.push(Mention {
-                    path: format!(".{method}"),
-                    in_test: in_test || is_next_a_test,
-                });
-                rest
-            }
-            [first, "::", ..] if is_word(first) => expand(tokens, Vec::new(), &mut paths),
-            [_, rest @ ..] => rest,
-        };
-        let in_test = in_test || is_next_a_test;
-        found.extend(paths.iter().map(|path| Mention {
-            path: resolve(&here, path),
-            in_test,
-        }));
-    }
-}
-
-/// Reads one path, or all those of a `use` with groups. Returns the tokens after it.
-fn expand<'a, 't>(
-    tokens: &'t [&'a str],
-    mut path: Vec<&'a str>,
-    paths: &mut Vec<Vec<&'a str>>,
-) -> &'t [&'a str] {
-    match tokens {
-        ["{", ..] => {
-            let mut rest = tokens;
-            while let ["{" | ",", next @ ..] = rest {
-                rest = if next[0] == "}" {
-                    next
-                } else {
-                    expand(next, path.clone(), paths)
-                };
-            }
-            &rest[1..]
-        }
-        [name, "::", rest @ ..] if rest[0] != "<" => {
-            path.push(name);
-            expand(rest, path, paths)
-        }
-        [name, "as", _, rest @ ..] | [name, rest @ ..] => {
-            path.push(name);
-            paths.push(path);
-            rest
-        }
-        [] => tokens,
-    }
-}
-
-fn resolve(here: &[&str], path: &[&str]) -> String {
-    let mut whole = if matches!(path[0], "self" | "super") {
-        here.to_vec()
+    if target_layer > layer {
+        Some("imports from a higher layer")
+    } else if layer == Services && target_layer == Services && target_entry != entry {
+        Some("imports another service")
     } else {
-        Vec::new()
-    };
-    for &name in path {
-        match name {
-            "self" => {}
-            "super" => whole.truncate(whole.len() - 1),
-            name => whole.push(name),
-        }
-    }
-    whole.join("::")
-}
-
-/// Words, `::` and single marks. Comments and literals are left out.
-fn tokens(mut text: &str) -> Vec<&str> {
-    let mut tokens = Vec::new();
-    while let Some(first) = text.chars().next() {
-        let length = ignored(text).unwrap_or_else(|| {
-            let word = text
-                .find(|c: char| !c.is_alphanumeric() && c != '_')
-                .unwrap_or(text.len());
-            let length = if text.starts_with("::") {
-                2
-            } else {
-                word.max(first.len_utf8())
-            };
-            tokens.push(&text[..length]);
-            length
-        });
-        text = &text[length..];
-    }
-    tokens
-}
-
-/// The length of the space, comment or literal that the text starts with.
-fn ignored(text: &str) -> Option<usize> {
-    let through = |from: usize, end: &str| {
-        text[from..]
-            .find(end)
-            .map_or(text.len(), |at| from + at + end.len())
-    };
-    let raw = text
-        .strip_prefix('r')
-        .or_else(|| text.strip_prefix("br"))
-        .map(|rest| rest.trim_start_matches('#'));
-    if let Some(rest) = raw.filter(|rest| rest.starts_with('"')) {
-        let opening = &text[..=text.len() - rest.len()];
-        return Some(through(
-            opening.len(),
-            &format!("\"{}", opening.trim_matches(['b', 'r', '"'])),
-        ));
-    }
-    let mut chars = text.chars();
-    match [
-        chars.next()?,
-        chars.next().unwrap_or(' '),
-        chars.next().unwrap_or(' '),
-    ] {
-        [space, ..] if space.is_whitespace() => Some(space.len_utf8()),
-        ['/', '/', _] => Some(through(2, "\n")),
-        ['/', '*', _] => Some(through(2, "*/")),
-        ['\'', '\\', _] => Some(through(3, "'")),
-        ['\'', only, '\''] => Some(only.len_utf8() + 2),
-        ['"', ..] => {
-            let mut is_escaped = true;
-            let closes = |c: char| {
-                let is_plain = !is_escaped;
-                is_escaped = is_plain && c == '\\';
-                is_plain && c == '"'
-            };
-            text.find(closes).map(|at| at + 1)
-        }
-        _ => None,
+        None
     }
 }
 
-fn is_word(token: &str) -> bool {
-    token.starts_with(|c: char| c.is_alphabetic() || c == '_')
+/// Tells which of the things in [`OUTSIDE`] a path names, if any.
+fn outside_thing_in(path: &str) -> Option<&'static str> {
+    let delimited = format!("::{path}::");
+    let is_in_path = |name: &&str| delimited.contains(&format!("::{name}::"));
+    let (what, _) = OUTSIDE
+        .iter()
+        .find(|(_, names)| names.iter().any(is_in_path))?;
+    Some(what)
+}
+
+/// Returns the layer that a path belongs to, and the entry of [`LAYERS`] that says so.
+fn layer_of(path: &str) -> Option<(Layer, &'static str)> {
+    LAYERS
+        .iter()
+        .flat_map(|&(layer, entries)| entries.iter().map(move |&entry| (layer, entry)))
+        .filter(|(_, entry)| format!("{path}::").starts_with(&format!("{entry}::")))
+        .max_by_key(|(_, entry)| entry.len())
 }
