@@ -142,7 +142,9 @@ impl Source {
                 Some((gap, trace_request(trace, row, repetition)))
             }
             Self::Conversations(conversations) => {
-                let position = index.checked_rem(conversations.len())?;
+                // The stream starts at the second conversation. Any start would do, but changing it
+                // would change the figures that a given seed produces.
+                let position = (index + 1).checked_rem(conversations.len())?;
                 let turn = conversations[position].first()?;
                 let output_tokens = turn.max_tokens.unwrap_or(DEFAULT_COST);
                 let gap = rng.sample(Exp1);
