@@ -31,8 +31,8 @@ from setups import ConfiguredGateway
 
 # Each side's document.
 FILES = {
-    "public": REPOSITORY / "src/gateway/openapi/public.json",
-    "admin": REPOSITORY / "src/gateway/openapi/admin.json",
+    "public": REPOSITORY / "src/gateway/api/openapi.json",
+    "admin": REPOSITORY / "src/gateway/admin/openapi.json",
 }
 EXAMPLES = int(os.environ.get("USHER_FUZZ_EXAMPLES", 12))
 SEED = int(os.environ.get("USHER_FUZZ_SEED", 1))
