@@ -10,7 +10,7 @@ use super::{
     fields::{Fields, SamplingNames},
     frame::{Finish, Frame, Usage},
     framing::Framing,
-    openai::OpenAiUsage,
+    openai::Counts,
     options::Feature::{self, *},
 };
 use crate::{json::Object, protocol::backend::StreamText, text::excerpt};
@@ -19,12 +19,12 @@ pub struct FastChat;
 
 impl Generator for FastChat {
     fn path(&self, stream: bool, _model: Option<&str>) -> Cow<'static, str> {
-        if stream {
+        let path = if stream {
             "/worker_generate_stream"
         } else {
             "/worker_generate"
-        }
-        .into()
+        };
+        path.into()
     }
 
     fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
@@ -65,7 +65,7 @@ struct Reply {
     text: String,
     #[serde(default)]
     error_code: i64,
-    usage: Option<OpenAiUsage>,
+    usage: Option<Counts>,
     finish_reason: Option<String>,
 }
 

@@ -82,7 +82,7 @@ impl Generator for Ooba {
 
 /// One message of a stream, or the one result in a plain reply.
 #[derive(Deserialize)]
-struct Output {
+struct Text {
     #[serde(default)]
     text: String,
     event: Option<String>,
@@ -109,7 +109,7 @@ impl Dialect for Ooba {
         if *self == Self::ViaSidecar {
             return Tgi::PLAIN.decode(frame);
         }
-        let Output { text, event } = parse_json(frame)?;
+        let Text { text, event } = parse_json(frame)?;
         Ok(Frame {
             text,
             last: event.as_deref() == Some("stream_end"),
@@ -120,13 +120,13 @@ impl Dialect for Ooba {
     fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         #[derive(Deserialize)]
         struct Reply {
-            results: [Output; 1],
+            results: [Text; 1],
         }
         if *self == Self::ViaSidecar {
             return Tgi::PLAIN.decode_whole(body);
         }
         let Reply {
-            results: [Output { text, .. }],
+            results: [Text { text, .. }],
         } = parse_json(body)?;
         Ok(Frame::of_text(text))
     }

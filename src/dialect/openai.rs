@@ -142,7 +142,7 @@ fn common_fields(request: &Generation, model: Option<&str>) -> Fields {
 #[derive(Deserialize)]
 struct Reply {
     choices: Option<Vec<Choice>>,
-    usage: Option<OpenAiUsage>,
+    usage: Option<Counts>,
     error: Option<Value>,
     /// The message of an error from SGLang, which does not nest it under `error`.
     message: Option<Value>,
@@ -180,9 +180,9 @@ impl Message {
     }
 }
 
-/// The `usage` object of a reply.
+/// The token counts in a reply's `usage` object.
 #[derive(Deserialize)]
-pub(super) struct OpenAiUsage {
+pub(super) struct Counts {
     prompt_tokens: Option<u32>,
     completion_tokens: Option<u32>,
     prompt_tokens_details: Option<PromptDetails>,
@@ -193,8 +193,8 @@ struct PromptDetails {
     cached_tokens: Option<u32>,
 }
 
-impl From<OpenAiUsage> for Usage {
-    fn from(counts: OpenAiUsage) -> Self {
+impl From<Counts> for Usage {
+    fn from(counts: Counts) -> Self {
         let cached = counts
             .prompt_tokens_details
             .and_then(|details| details.cached_tokens);

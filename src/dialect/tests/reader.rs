@@ -11,12 +11,8 @@ fn a_batch_is_summed_and_is_read_past_its_first_end_marker() {
     let variant = |body: Value| {
         llama_cpp::LlamaCpp.variant_for(&Object::parse(body.to_string().into()).unwrap())
     };
-    assert!(
-        [json!({"prompt": "[a]", "n": 1}), json!({"prompt": [1, 2]})]
-            .map(variant)
-            .iter()
-            .all(Option::is_none)
-    );
+    assert!(variant(json!({"prompt": "[a]", "n": 1})).is_none());
+    assert!(variant(json!({"prompt": [1, 2]})).is_none());
     let part = |text, stop| {
         json!({
             "content": text,
