@@ -1,18 +1,28 @@
-//! The kinds of engine and of stream, by name. `dialect` has what usher knows about each.
+//! The names of the backends (the kinds of engine), and of the two ways in which they stream text.
+//! What usher knows about each backend is in `dialect`.
 
 use std::{fmt, str::FromStr};
 
+use crate::text::choose;
+
+/// A kind of engine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Backend {
+    /// Any server with OpenAI's API.
     OpenAi,
+    /// A server with OpenAI's API, on which usher's own requests use the chat route.
     OpenAiChat,
+    /// vLLM's OpenAI-compatible server.
     Vllm,
+    /// vLLM's older server, which has only `/generate`.
     VllmLegacy,
+    /// Hugging Face's Text Generation Inference.
     Tgi,
     Lorax,
     FastChat,
     TensorRtLlm,
     DeepSpeedMii,
+    /// oobabooga's text-generation-webui.
     Ooba,
     Sglang,
     LlamaCpp,
@@ -37,6 +47,7 @@ impl Backend {
         ]
     };
 
+    /// Returns the backend's name, as the config, the flags and JSON spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::OpenAi => "openai",
@@ -59,7 +70,7 @@ impl FromStr for Backend {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        crate::text::choose("backend", text, &Self::ALL, Self::name)
+        choose("backend", text, &Self::ALL, Self::name)
     }
 }
 
@@ -75,26 +86,23 @@ impl serde::Serialize for Backend {
     }
 }
 
-/// What the text of a frame is.
+/// What the text in each event of an engine's stream holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum StreamText {
-    /// What is new.
+    /// Each event holds only the text that is new.
     Delta,
-    /// All so far.
+    /// Each event holds all the text so far.
     Cumulative,
 }
 
-impl std::str::FromStr for StreamText {
+impl FromStr for StreamText {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let name = |mode| {
-            if mode == Self::Delta {
-                "delta"
-            } else {
-                "cumulative"
-            }
+        let name = |mode| match mode {
+            Self::Delta => "delta",
+            Self::Cumulative => "cumulative",
         };
-        crate::text::choose("mode", text, &[Self::Delta, Self::Cumulative], name)
+        choose("mode", text, &[Self::Delta, Self::Cumulative], name)
     }
 }

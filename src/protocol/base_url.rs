@@ -1,4 +1,4 @@
-//! The address of a server, to which routes are appended.
+//! A server's base URL, to which routes such as `/health` are appended.
 
 use std::{
     fmt,
@@ -10,7 +10,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
-/// An `http` or `https` URL with no trailing slash, query or password, so it is safe to extend and to log.
+/// The longest URL, in bytes. A worker names its own URL, which tickets and logs then repeat.
+const MAX_LEN: usize = 512;
+
+/// An `http` or `https` URL with no trailing slash, query or password, so it is safe to extend and
+/// to log.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct BaseUrl(Arc<str>);
@@ -20,28 +24,32 @@ impl BaseUrl {
         &self.0
     }
 
+    /// Returns the full URL of `route`, which starts with `/`.
     pub fn join(&self, route: &str) -> String {
         format!("{self}{route}")
     }
 
-    /// The host with any port, and the path.
+    /// Returns the host with any port, and the path: `("gpu1:8000", "/llm")`.
+    #[deprecated(note = "rename:authority_and_path")]
     pub fn split(&self) -> (&str, &str) {
-        let rest = &self.0[if self.is_tls() { "https://" } else { "http://" }.len()..];
+        let scheme = if self.is_tls() { "https://" } else { "http://" };
+        let rest = &self.0[scheme.len()..];
         rest.split_at(rest.find('/').unwrap_or(rest.len()))
     }
 
-    /// OpenAI clients are configured with `…/v1`, and people paste that where an engine's root is asked for.
+    /// Returns this URL without a final `/v1`. OpenAI clients are configured with that suffix, and
+    /// people paste the same URL where usher asks for an engine's root.
     pub fn engine_root(&self) -> Self {
-        Self(
-            self.0
-                .strip_suffix("/v1")
-                .filter(|root| !root.ends_with('/'))
-                .unwrap_or(&self.0)
-                .into(),
-        )
+        let root = self
+            .0
+            .strip_suffix("/v1")
+            // In `http://v1`, the `v1` is the host.
+            .filter(|root| !root.ends_with('/'))
+            .unwrap_or(&self.0);
+        Self(root.into())
     }
 
-    /// The host, if it is an address and not a name.
+    /// Returns the host if it is an IP address, and `None` if it is a name.
     pub fn ip(&self) -> Option<IpAddr> {
         match Url::parse(&self.0).ok()?.host()? {
             Host::Ipv4(ip) => Some(ip.into()),
@@ -50,22 +58,19 @@ impl BaseUrl {
         }
     }
 
-    /// The host as a certificate names it, without the brackets of an IPv6 address.
+    /// Returns the host as a certificate names it, without the brackets of an IPv6 address.
     pub fn host(&self) -> Option<String> {
-        Some(
-            Url::parse(&self.0)
-                .ok()?
-                .host_str()?
-                .trim_matches(['[', ']'])
-                .into(),
-        )
+        let url = Url::parse(&self.0).ok()?;
+        Some(url.host_str()?.trim_matches(['[', ']']).into())
     }
 
+    /// Returns this URL with the scheme `https` if `tls` is set, and otherwise unchanged.
+    #[deprecated(note = "rename:with_tls_if")]
     pub fn over_tls(&self, tls: bool) -> Self {
-        self.0.strip_prefix("http://").filter(|_| tls).map_or_else(
-            || self.clone(),
-            |rest| Self(format!("https://{rest}").into()),
-        )
+        match self.0.strip_prefix("http://") {
+            Some(rest) if tls => Self(format!("https://{rest}").into()),
+            _ => self.clone(),
+        }
     }
 
     pub fn is_tls(&self) -> bool {
@@ -78,6 +83,7 @@ impl BaseUrl {
         url.as_str().parse().ok()
     }
 
+    /// Returns the port, which is 80 or 443 if the URL names none.
     pub fn port(&self) -> Option<u16> {
         Url::parse(&self.0).ok()?.port_or_known_default()
     }
@@ -85,13 +91,8 @@ impl BaseUrl {
 
 impl From<SocketAddr> for BaseUrl {
     fn from(address: SocketAddr) -> Self {
-        Self(
-            format!(
-                "http://{}",
-                SocketAddr::new(address.ip().to_canonical(), address.port())
-            )
-            .into(),
-        )
+        let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+        Self(format!("http://{address}").into())
     }
 }
 
@@ -99,12 +100,13 @@ impl FromStr for BaseUrl {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // A WebSocket starts as an HTTP request to the same place.
+        // A WebSocket starts as an HTTP request to the same URL.
         let text = text
             .trim()
             .replacen("ws://", "http://", 1)
             .replacen("wss://", "https://", 1);
-        // A bare port, as --listen takes it. As a host, 8000 would be the address 0.0.31.64.
+        // A bare number is a port on loopback, as for --listen. Read as a host, 8000 would be the
+        // address 0.0.31.64.
         let text = if text.parse::<u16>().is_ok() {
             format!("127.0.0.1:{text}")
         } else {
@@ -117,18 +119,21 @@ impl FromStr for BaseUrl {
         };
         let url = url
             .map_err(|error| format!("not a URL ({error}); write it like http://10.0.0.5:8000"))?;
-        let problem = if !matches!(url.scheme(), "http" | "https") {
-            "the URL must start with http:// or https://"
-        } else if !url.username().is_empty() || url.password().is_some() {
-            "the URL must not hold a user or password; keys have settings of their own"
-        } else if url.query().is_some() || url.fragment().is_some() {
-            "the URL must not hold `?` or `#`, since routes are appended to it"
-        } else if url.as_str().len() > 512 {
-            "the URL is longer than 512 characters"
-        } else {
-            return Ok(Self(url.as_str().trim_end_matches('/').into()));
-        };
-        Err(problem.into())
+        if !matches!(url.scheme(), "http" | "https") {
+            return Err("the URL must start with http:// or https://".into());
+        }
+        if !url.username().is_empty() || url.password().is_some() {
+            return Err(
+                "the URL must not hold a user or password; keys have settings of their own".into(),
+            );
+        }
+        if url.query().is_some() || url.fragment().is_some() {
+            return Err("the URL must not hold `?` or `#`, since routes are appended to it".into());
+        }
+        if url.as_str().len() > MAX_LEN {
+            return Err(format!("the URL is longer than {MAX_LEN} characters"));
+        }
+        Ok(Self(url.as_str().trim_end_matches('/').into()))
     }
 }
 

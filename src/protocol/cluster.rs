@@ -1,4 +1,5 @@
-//! What a gateway publishes every second for the others that share its state.
+//! The heartbeat that each gateway writes to a shared store every second, for the other gateways to
+//! read.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -6,32 +7,46 @@ use serde::{Deserialize, Serialize};
 
 use super::{base_url::BaseUrl, scaling::ScalingStatus};
 
+/// What one gateway tells the other gateways about itself.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Heartbeat {
-    /// Where workers reach it.
+    /// The URL at which workers reach the gateway.
     pub url: Option<BaseUrl>,
-    /// Its config has groups, so it could lead.
+    /// Whether the gateway's config has groups. Only such a gateway can become the leader.
     pub has_groups: bool,
+    /// Whether the gateway is the leader, which alone starts and stops workers.
     pub is_leader: bool,
+    /// Whether the gateway is shutting down.
     pub is_stopping: bool,
+    /// The gateway's figures for each endpoint, by the endpoint's name.
     pub endpoints: BTreeMap<Arc<str>, EndpointHeartbeat>,
 }
 
+/// One gateway's demand for one endpoint and, from the leader, what its scaler is doing.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EndpointHeartbeat {
-    /// Requests that are waiting at this gateway. The leader sees all the others in the workers' reports.
+    /// The number of requests that wait at this gateway, including callers who were told to retry.
+    /// The leader sees all other requests in the workers' reports.
     pub waiting: u32,
-    /// A request has come in the last seconds.
+    /// Whether a request for the endpoint has reached this gateway in the last few seconds.
+    #[serde(rename = "was_asked")]
+    #[deprecated(note = "rename:had_recent_request")]
     pub was_asked: bool,
-    /// From the leader.
+    /// The scaler's status. Only the leader sends it.
+    #[serde(rename = "word")]
+    #[deprecated(note = "rename:leader_status")]
     pub word: Option<LeaderStatus>,
 }
 
+/// The status of the leader's scaler for one endpoint, which followers show as their own.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LeaderStatus {
-    /// Without the launches that are ready, which every gateway has in its own pool.
+    /// The scaler's status, without the launches that are ready. Every gateway has those in its own
+    /// pool.
     pub scaling: ScalingStatus,
+    /// The expected time until the next worker is ready, if one is starting. It becomes the
+    /// `Retry-After` of a refused request.
     pub ready_in: Option<Duration>,
 }

@@ -1,125 +1,188 @@
-//! The protocol between a sidecar and a gateway: join, prove the address, report, leave.
+//! The messages between a sidecar and a gateway.
 //!
-//! Both sides ignore unknown fields, so a release may add optional ones. Anything else raises [`PROTOCOL`].
+//! A sidecar joins with a [`JoinRequest`] and gets a [`JoinResponse`]. The gateway then calls the
+//! sidecar's URL and expects a [`Hello`], which proves that the URL leads to that worker. From then
+//! on the sidecar sends a [`Report`] every second, or sooner after a change, and gets a
+//! [`ReportResponse`] for each, until it leaves.
+//!
+//! Both sides ignore unknown fields, so a release may add optional ones. Any other change must
+//! raise [`PROTOCOL_VERSION`].
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
+    backend::Backend,
     base_url::BaseUrl,
     ids::{TicketId, WorkerId},
+    jwks::KeySet,
     secret::Secret,
-    status::{Condition, EngineFacts},
+    worker_state::{Condition, EngineFacts},
 };
-use crate::protocol::{backend::Backend, jwks::KeySet};
 
+/// The version of the protocol that this release speaks.
+#[deprecated(note = "rename:PROTOCOL_VERSION")]
 pub const PROTOCOL: u32 = 1;
+/// The gateway's route that takes a [`JoinRequest`].
 pub const JOIN_PATH: &str = "/workers/join";
+/// The gateway's route that serves the certificate of its own certificate authority (CA).
+#[deprecated(note = "rename:CA_CERT_PATH")]
 pub const AUTHORITY_PATH: &str = "/ca.pem";
+/// The time between the reports of a worker on which nothing changes.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// The most requests that one worker holds, even with unbounded slots. It keeps a report under [`MAX_REPORT`].
+/// The most requests that one worker holds, even with unbounded slots. This bound keeps a report
+/// under [`MAX_REPORT_BYTES`].
+#[deprecated(note = "rename:MAX_OPEN_REQUESTS")]
 pub const MAX_OPEN: u32 = 65_536;
+/// The largest report that a gateway accepts.
+#[deprecated(note = "rename:MAX_REPORT_BYTES")]
 pub const MAX_REPORT: usize = 16 << 20;
-/// The `issuer` and key of a worker's own one-token requests. No gateway and no key can have this name.
+/// The `issuer` and key name of a trial: a one-token request with which a worker shows that its
+/// engine works. The brackets keep any real gateway or key from having this name.
 pub const TRIAL: &str = "(trial)";
-/// The same for the requests with which a new worker measures itself. They give way to real ones, so they are no load.
+/// The `issuer` and key name of the requests with which a new worker measures its speed. They give
+/// way to clients' requests, so they do not count as load.
 pub const BENCHMARK: &str = "(benchmark)";
-/// A launched sidecar gives its engine this variable, by which the engine can be found if the sidecar is killed.
+/// The environment variable that a launched sidecar sets on its engine, so that the engine's
+/// process can still be found after the sidecar has been killed.
 pub const LAUNCH_VARIABLE: &str = "USHER_LAUNCH";
 
-/// Changes that come closer together than this share a report. The gap grows with the snapshot, which keeps a busy
-/// worker's reports to a fixed share of the gateway's time.
+/// Returns the shortest time between two reports. Changes within that time share one report.
+///
+/// The gap grows with the size of the report, which holds a busy worker's reports to a fixed share
+/// of the gateway's time: 5 ms for an idle worker, and 25 ms with 100 open requests.
 pub fn report_gap(open_requests: usize) -> Duration {
-    Duration::from_micros(5000 + 200 * open_requests as u64).min(REPORT_INTERVAL)
+    const BASE_GAP_US: u64 = 5000;
+    const GAP_PER_REQUEST_US: u64 = 200;
+    let gap_us = BASE_GAP_US + GAP_PER_REQUEST_US * open_requests as u64;
+    Duration::from_micros(gap_us).min(REPORT_INTERVAL)
 }
 
+/// Returns the gateway's route that takes this worker's reports.
 pub fn report_path(worker: &str) -> String {
     format!("/workers/{worker}/report")
 }
 
+/// Returns the sidecar's route that answers with a [`Hello`].
 pub fn hello_path(nonce: &str) -> String {
     format!("/usher/hello/{nonce}")
 }
 
-/// Whether a peer's protocol is at most one release away from ours.
+/// Tells whether a peer's protocol version is at most one away from ours.
+#[deprecated(note = "rename:is_compatible")]
 pub fn speaks(protocol: u32) -> bool {
     protocol.abs_diff(PROTOCOL) <= 1
 }
 
-/// Sent with the endpoint's join token as the bearer.
+/// A sidecar's request to join an endpoint's pool. The bearer token is the endpoint's join token,
+/// or the worker's launch token.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinRequest {
+    /// The sidecar's protocol version.
     pub protocol: u32,
+    /// The name of the endpoint to join.
     pub endpoint: String,
+    /// The id under which the worker wants to be known.
     pub worker: WorkerId,
-    /// Known only to this sidecar. Worker ids are public, and this keeps a neighbour from joining under one.
+    /// A random secret that only this sidecar knows. Worker ids are public, so without it anyone
+    /// who has the join token could join under another worker's id.
+    #[serde(rename = "claim")]
+    #[deprecated(note = "rename:id_secret")]
     pub claim: Secret,
+    /// The address on which the sidecar listens.
     pub listen: SocketAddr,
+    /// The URL at which others reach the sidecar. If it is absent, the gateway builds one from the
+    /// caller's address and `listen`.
     pub advertise: Option<BaseUrl>,
+    /// Whether clients cannot reach the worker, so that the gateway must relay their requests.
     pub relay: bool,
+    /// The worker's price, in dollars per hour.
     pub price: f64,
-    /// It calls the URL that this gateway has published, so no load balancer hides its address.
+    /// Whether the sidecar is calling the URL that this gateway published for itself. If so, no
+    /// load balancer hides the sidecar's address.
     #[serde(default)]
     pub is_direct: bool,
-    /// It speaks TLS.
+    /// Whether the sidecar serves TLS.
     #[serde(default)]
     pub tls: bool,
-    /// A P-256 point in base64, if it wants a certificate from the gateway's authority.
+    /// The sidecar's public key, as a P-256 point in base64, if it wants a certificate from the
+    /// gateway's certificate authority.
     #[serde(default)]
     pub public_key: Option<String>,
 }
 
+/// A gateway's answer to an accepted [`JoinRequest`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinResponse {
-    /// The `iss` of this gateway's tickets.
+    /// The gateway's id, which is the `iss` claim of its tickets.
     pub gateway: Arc<str>,
-    /// The bearer for this worker's reports.
+    /// The bearer token for this worker's reports.
     pub secret: Secret,
+    /// The URL under which the gateway has registered the worker.
     pub url: BaseUrl,
+    /// The gateway's clock, in Unix milliseconds. The sidecar expires tickets by this clock.
     pub now_ms: u64,
-    /// In PEM.
+    /// The certificate for the request's `public_key`, in PEM.
     #[serde(default)]
     pub certificate: Option<String>,
+    /// The settings that the sidecar starts with.
     #[serde(flatten)]
+    #[deprecated(note = "rename:config")]
     pub briefing: SidecarConfig,
 }
 
-/// What a sidecar has to know, and is told again when it changes.
+/// The settings that a sidecar gets from a gateway when it joins, and again whenever they change.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SidecarConfig {
+    /// A number that the gateway changes whenever these settings change. Each report echoes it.
     #[serde(default)]
     pub version: u64,
-    /// The same for gateways that share their keys.
+    /// A hash of the id of the gateway's store. Gateways that share a store, and therefore their
+    /// signing keys, send the same value.
     #[serde(default)]
+    #[serde(rename = "state")]
+    #[deprecated(note = "rename:store_id")]
     pub state: u64,
+    /// The public keys whose tickets the worker must accept.
     pub keys: KeySet,
+    /// The endpoint's limits.
+    #[serde(rename = "terms")]
+    #[deprecated(note = "rename:limits")]
     pub terms: EndpointLimits,
-    /// Every gateway that shares this one's state, itself included.
+    /// The URL of every gateway that shares this gateway's store, including its own.
     #[serde(default)]
     pub gateways: Vec<BaseUrl>,
 }
 
-/// The endpoint's settings that a worker has to follow.
+/// The settings of an endpoint that its workers enforce.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct EndpointLimits {
+    /// How long a ticket is valid after it was issued.
     pub ticket_ttl: Duration,
+    /// The longest that a request may wait for a slot.
     pub max_queue_time: Duration,
-    /// `None` leaves it to what the worker has learned of its speed.
+    /// How long the engine may send nothing on a stream before the request fails as stalled. If it
+    /// is absent, the worker derives the timeout from its measured speed.
     pub stall_timeout: Option<Duration>,
+    /// The time between probes of the engine's health.
     pub probe_interval: Duration,
+    /// The size of the largest request body, in bytes.
     pub max_body: usize,
+    /// The size of the largest single event in an engine's stream, in bytes.
     pub max_event: usize,
-    /// For a worker that names none.
-    #[serde(default, deserialize_with = "known_backend")]
+    /// The backend to assume for a worker that was not configured with one.
+    #[serde(default, deserialize_with = "backend_if_known")]
     pub backend: Option<Backend>,
 }
 
-/// A backend from a later release is left to detection.
-fn known_backend<'de, D: serde::Deserializer<'de>>(
+/// Reads a backend's name. A name from a later release becomes `None`, so the sidecar detects the
+/// backend and does not reject the whole message.
+fn backend_if_known<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Backend>, D::Error> {
-    Ok(Option::<String>::deserialize(deserializer)?.and_then(|name| name.parse().ok()))
+    let name = Option::<String>::deserialize(deserializer)?;
+    Ok(name.and_then(|name| name.parse().ok()))
 }
 
 impl Default for EndpointLimits {
@@ -136,72 +199,96 @@ impl Default for EndpointLimits {
     }
 }
 
-/// A sidecar's answer at its advertised URL.
+/// A sidecar's answer when a gateway calls its URL to check that the URL leads to this worker.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
+    /// The id of the worker that answered.
     pub worker: WorkerId,
+    /// The random text from the call's path, echoed to show that the answer is fresh.
     pub nonce: String,
 }
 
-/// A snapshot, not a list of changes, so the next one mends whatever became of this one.
+/// A worker's snapshot of its open and finished requests.
+///
+/// A report holds the whole picture and not a list of changes, so the next report makes up for a
+/// lost one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Report {
+    /// The report's sequence number, by which a gateway ignores a report that arrives late.
     pub number: u64,
+    /// The worker's state, as the worker itself sees it.
     pub condition: Condition,
+    /// What the worker knows about its engine, once the engine has answered.
     pub engine: Option<EngineFacts>,
-    /// How many requests the worker holds beyond its slots.
+    /// The most requests that the worker will queue while all its slots are taken.
     pub max_waiting: u32,
-    /// Requests that the engine's own gauges show, and that did not come through this worker.
+    /// The number of requests that the engine's own gauges show but that did not come through this
+    /// worker.
     #[serde(default)]
     pub foreign: u32,
+    /// The requests that are running or waiting.
     pub open: Vec<OpenRequest>,
     /// Every finished request that this gateway has not acknowledged, oldest first.
     pub finished: Vec<FinishedRequest>,
-    /// The version that the sidecar has.
+    /// The `version` of the [`SidecarConfig`] that the sidecar has from this gateway.
     #[serde(default)]
+    #[serde(rename = "briefing")]
+    #[deprecated(note = "rename:config_version")]
     pub briefing: u64,
+    /// How the worker's other gateways treat it, merged into one view.
     #[serde(default)]
+    #[serde(rename = "elsewhere")]
+    #[deprecated(note = "rename:other_gateways")]
     pub elsewhere: Stance,
-    /// Finished requests of a gateway that has gone, whose usage this one is to record.
+    /// Finished requests whose own gateway has gone. The gateway that gets this report records
+    /// their usage instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(rename = "bequeathed")]
+    #[deprecated(note = "rename:orphaned")]
     pub bequeathed: Vec<FinishedRequest>,
 }
 
 impl Report {
-    /// Of a ready worker that has nothing else to tell.
+    /// Makes the report of a ready worker that has nothing to tell but its requests.
     pub fn new(
         number: u64,
         engine: Option<EngineFacts>,
         max_waiting: u32,
         (open, finished): (Vec<OpenRequest>, Vec<FinishedRequest>),
     ) -> Self {
-        let (foreign, briefing, elsewhere, bequeathed) = Default::default();
         Self {
             number,
             condition: Condition::READY,
             engine,
             max_waiting,
-            foreign,
+            foreign: 0,
             open,
             finished,
-            briefing,
-            elsewhere,
-            bequeathed,
+            briefing: 0,
+            elsewhere: Stance::default(),
+            bequeathed: Vec::new(),
         }
     }
 }
 
-/// How gateways treat a worker. Its sidecar tells each one what the others do, sooner than their database could.
+/// How one or more gateways treat a worker. The sidecar passes each gateway's view on to the
+/// others, which is faster than going through their store.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[deprecated(note = "rename:GatewayView")]
 pub struct Stance {
+    /// Whether an operator has drained the worker.
     pub drained: bool,
+    /// Whether the scaler is draining the worker in order to release it.
     pub retired: bool,
-    /// More requests may come.
+    /// Whether the worker may still get requests, because a gateway sees it as ready or has issued
+    /// tickets that have not arrived.
     pub may_send: bool,
 }
 
 impl Stance {
+    /// Combines two views. A flag is set if either view has it set.
+    #[deprecated(note = "rename:merge")]
     pub fn or(self, other: Self) -> Self {
         Self {
             drained: self.drained || other.drained,
@@ -214,42 +301,56 @@ impl Stance {
 /// A request that is running or waiting, with the work that it has left.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct OpenRequest {
+    /// The id of the request's ticket.
     pub ticket: TicketId,
+    /// The name of the API key that the request counts against.
     pub key: Arc<str>,
+    /// The estimated number of prompt tokens that the engine has yet to prefill.
     pub prompt_left: u32,
+    /// The most output tokens that the request is still expected to make.
     pub output_left: u32,
-    /// It came through a gateway's proxy, not on a client's ticket.
+    /// Whether the request came through a gateway's proxy, and not on a client's ticket.
     #[serde(default)]
     pub proxied: bool,
 }
 
+/// A request that has ended, in whatever way.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FinishedRequest {
-    /// Counts the worker's finished requests, from 1.
+    /// The request's position among this worker's finished requests, counted from 1.
     pub number: u64,
+    /// The id of the request's ticket.
     pub ticket: TicketId,
+    /// The name of the API key that the request counts against.
     pub key: Arc<str>,
-    /// The gateway that records this request's usage.
+    /// The id of the gateway that records the request's usage, or [`TRIAL`] or [`BENCHMARK`].
     pub issuer: Arc<str>,
+    /// How the request ended.
     pub outcome: Outcome,
+    /// The request's token counts and timings.
+    #[serde(rename = "measure")]
+    #[deprecated(note = "rename:measurement")]
     pub measure: Measure,
     /// What went wrong, if the worker may be to blame.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Arc<str>>,
 }
 
+/// How a request ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
+    /// The engine gave a whole answer.
     Completed,
-    /// The client left.
+    /// The client left before the end.
     Cancelled,
-    /// The client's mistake.
+    /// The request was rejected for a mistake of the client's.
     Invalid,
-    /// The worker had no room.
+    /// The worker had no room for the request.
     Refused,
-    /// The engine has stopped making tokens, for this request and all others.
+    /// The engine hung: it stopped making tokens for this request and for all others.
     Stalled,
+    /// The request failed in any other way. An outcome from a later release also reads as this.
     #[serde(other)]
     Failed,
 }
@@ -264,6 +365,7 @@ impl Outcome {
         Self::Failed,
     ];
 
+    /// Returns the outcome's name, as JSON and metric labels spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Completed => "completed",
@@ -276,56 +378,89 @@ impl Outcome {
     }
 }
 
-/// What a request used, and how long it took.
+/// The token counts and timings of one request. Gateways use them for usage, and to learn a
+/// worker's speed.
+///
+/// Prefill is the engine's work on a prompt, and decode is its making of output. A prefill slows
+/// every other request on the engine, so several fields tell which timings were free of one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[deprecated(note = "rename:Measurement")]
 pub struct Measure {
+    /// The length of the prompt, in tokens.
     pub prompt_tokens: u32,
-    /// `None` if the engine did not say.
+    /// The number of prompt tokens that came from the engine's prefix cache, if the engine said.
     pub cached_tokens: Option<u32>,
+    /// The length of the output, in tokens.
     pub output_tokens: u32,
-    /// The engine did not give this count.
+    /// Whether `prompt_tokens` is usher's estimate, because the engine gave no count.
     pub prompt_estimated: bool,
+    /// Whether `output_tokens` is usher's estimate, because the engine gave no count.
     pub output_estimated: bool,
-    /// The output that the request was expected to make.
+    /// The most output tokens that the request was expected to make.
     pub output_limit: u32,
-    /// Microseconds spent waiting for a slot.
+    /// The time spent waiting for a slot, in microseconds.
     pub waited_us: u64,
-    /// Microseconds from getting the slot to the first output, if it was streamed.
+    /// The time from getting a slot to the first output, in microseconds. Only a streamed request
+    /// has it.
     pub first_output_us: Option<u64>,
-    /// Microseconds from getting the slot to the end.
+    /// The time from getting a slot to the end, in microseconds.
     pub ran_us: u64,
-    /// The mean number of requests that ran meanwhile, this one included.
+    /// The mean number of requests that ran while this request did, including itself.
+    #[serde(rename = "batch")]
+    #[deprecated(note = "rename:mean_batch_size")]
     pub batch: f32,
-    /// No other prompt was being read when it started, or at any time until its first output.
+    /// Whether no other request was in prefill when this request started.
+    #[serde(rename = "read_first")]
+    #[deprecated(note = "rename:prefill_started_alone")]
     pub read_first: bool,
+    /// Whether no other request was in prefill at any time from this request's start to its first
+    /// output.
+    #[serde(rename = "read_alone")]
+    #[deprecated(note = "rename:prefill_ran_alone")]
     pub read_alone: bool,
-    /// The tokens that came while no prompt was being read, and the microseconds that they took.
+    /// The number of output tokens that came while no request was in prefill.
+    #[serde(rename = "quiet_tokens")]
+    #[deprecated(note = "rename:decode_only_tokens")]
     pub quiet_tokens: u32,
+    /// The time that the tokens counted in `decode_only_tokens` took, in microseconds.
+    #[serde(rename = "quiet_us")]
+    #[deprecated(note = "rename:decode_only_us")]
     pub quiet_us: u64,
 }
 
+/// A gateway's answer to a [`Report`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReportResponse {
-    /// The highest finished request that need not be sent again.
+    /// The highest `number` of a finished request that the sidecar need not send again.
     pub acknowledged: u64,
+    /// The gateway's clock, in Unix milliseconds.
     pub now_ms: u64,
-    /// How the gateway sees the worker.
+    /// The worker's state, as the gateway sees it.
     pub condition: Condition,
-    /// Tickets that are on their way to the worker. A draining sidecar waits for them.
+    /// The number of tickets that were issued for the worker and have not reached it yet. A
+    /// draining sidecar waits for them.
     pub reserved: u32,
-    /// The worker has been ejected, and may now prove itself with a one-token request.
+    /// Whether the worker has been ejected and should run a trial (a one-token request) to return
+    /// to the pool.
     #[serde(default)]
     pub wants_trial: bool,
-    /// The scaler is draining the worker, and keeps the time limit for that. A signal to stop then means at once.
+    /// Whether the scaler is draining the worker. The scaler then enforces the drain timeout, so
+    /// the sidecar obeys a stop signal at once.
     #[serde(default)]
     pub retired: bool,
-    /// An operator has drained it at this gateway.
+    /// Whether an operator has drained the worker at this gateway.
     #[serde(default)]
     pub drained: bool,
-    /// The least gap before the next report, while the gateway gets too many.
+    /// The least time to wait before the next report, in milliseconds. It is 0 unless the gateway
+    /// is getting too many reports.
     #[serde(default)]
+    #[serde(rename = "pace_ms")]
+    #[deprecated(note = "rename:min_report_gap_ms")]
     pub pace_ms: u64,
+    /// The current settings, if the report named another version of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "briefing")]
+    #[deprecated(note = "rename:config")]
     pub briefing: Option<SidecarConfig>,
 }

@@ -1,54 +1,73 @@
-//! Why a request went where it did, as the admin API tells it.
+//! The admin API's account of why a request went to the worker that it did.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
 use super::ids::{TicketId, WorkerId};
 
+/// Returns the admin route that lists the decisions for a request id or a ticket's `jti`.
 pub fn request_path(id: &str) -> String {
     format!("/api/requests/{id}")
 }
 
-/// One attempt to place a request. A retry is another.
+/// One attempt to place a request on a worker. Each retry has a decision of its own.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Decision {
+    /// The request's id, as in the `X-Request-Id` header of the gateway's reply.
     pub request_id: String,
+    /// The id of the request's ticket, which is its `jti` claim.
     pub ticket: TicketId,
+    /// The name of the endpoint that the request asked for.
     pub endpoint: Arc<str>,
+    /// The name of the API key that the request counts against.
     pub key: Arc<str>,
-    pub policy: std::borrow::Cow<'static, str>,
+    /// The name of the routing policy that made the decision.
+    pub policy: Cow<'static, str>,
+    /// When the decision was made, in Unix milliseconds.
     pub unix_ms: u64,
+    /// How long the request waited in the gateway's queue, in milliseconds.
     pub queued_ms: u64,
-    /// Expected tokens.
+    /// The expected length of the prompt, in tokens.
     pub prompt_tokens: u32,
+    /// The expected length of the output, in tokens.
     pub output_tokens: u32,
-    /// `None` if the request was refused.
+    /// The worker that was chosen, or `null` if the request was refused.
     pub worker: Option<WorkerId>,
-    pub reason: std::borrow::Cow<'static, str>,
-    /// The winner, and then the runners-up.
+    /// Why that worker was chosen, or why the request was refused.
+    pub reason: Cow<'static, str>,
+    /// The chosen worker, followed by the runners-up.
     pub candidates: Vec<Candidate>,
-    /// Set if the proxy saw this attempt fail before its first output.
+    /// What went wrong, if the proxy saw this attempt fail before its first output.
     pub failure: Option<String>,
 }
 
+/// A worker that was considered for a request, as it stood at that moment.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Candidate {
+    /// The worker's id.
     pub worker: WorkerId,
+    /// How much room the worker had. Workers are ranked by tier first, and then by score.
     pub tier: Tier,
-    /// Lower is better within a tier. The unit is the policy's own.
+    /// The policy's score for the worker, in the policy's own unit. Lower is better within a tier.
     pub score: f64,
-    /// Predicted seconds until a slot is free, and until the request ends.
+    /// The predicted time until a slot is free, in seconds.
     pub wait: f64,
+    /// The predicted time until the request would end, in seconds.
     pub finish: f64,
+    /// The number of open requests on the worker.
     pub in_flight: u32,
-    /// The prompt tokens that its engine is thought to have cached.
+    /// The number of prompt tokens that the worker's engine is thought to have cached.
+    #[serde(rename = "warm_tokens")]
+    #[deprecated(note = "rename:cached_tokens")]
     pub warm_tokens: u32,
 }
 
+/// How much room a worker has for a request, from best to worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
+    /// A slot is free.
     Free,
     /// A slot is free, but the request would miss the latency target.
     Crowded,
@@ -57,6 +76,7 @@ pub enum Tier {
 }
 
 impl Tier {
+    /// Returns the tier's name, as JSON spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Free => "free",

@@ -1,4 +1,4 @@
-//! The one shape that every refusal takes, and the one mapping from cause to status.
+//! The errors that usher answers with: their causes, the HTTP status of each, and their JSON body.
 
 use std::time::Duration;
 
@@ -7,39 +7,62 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::JsonError;
 
+/// Why a request was refused or failed. Each cause has one HTTP status and one error code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cause {
+    /// The request is malformed, or holds a wrong value.
     InvalidRequest,
+    /// The API key or admin token is missing or not valid.
     InvalidKey,
+    /// The ticket is missing, forged, expired, used, or for another worker.
     InvalidTicket,
+    /// The join token does not open the endpoint that a worker asked to join.
     InvalidJoinToken,
+    /// The gateway does not know the worker that sent a report, so the worker must join again.
     UnknownWorker,
+    /// The API key may not use this endpoint.
     KeyNotAllowed,
+    /// The gateway will not call, or certify, the address that a worker gave.
     AddressNotAllowed,
+    /// A call to the admin address has a `Host` or `Origin` that is not the address's own.
     ForeignOrigin,
+    /// No endpoint has the name that was asked for.
     EndpointNotFound,
+    /// The server has no such path.
     RouteNotFound,
+    /// The path is known, but the thing that it names does not exist.
     NotFound,
     MethodNotAllowed,
+    /// The request's body did not arrive in time.
     RequestTimeout,
+    /// Another worker has already joined under this id.
     WorkerIdTaken,
+    /// An admin's change clashes with what is stored, or with another change.
     Conflict,
+    /// The request is above a size limit.
     TooLarge,
+    /// This worker cannot take the request at the moment, though another worker might.
     WorkerBusy,
-    /// The engine turned down a translated request, with this 4xx status.
+    /// The engine rejected a request that usher had translated for it, with this 4xx status.
     EngineRefused(StatusCode),
+    /// The API key has reached one of its limits.
     OverLimit,
+    /// The worker or its engine failed while it had the request.
     WorkerFailed,
+    /// The engine stopped sending output.
     WorkerStalled,
+    /// No worker is ready.
     NoWorkers,
-    /// No worker is ready, but one is on its way.
+    /// No worker is ready, but one is starting.
     Starting,
+    /// A queue or another limit on capacity is full, or no slot came free in time.
     NoRoom,
+    /// The store cannot be read or written at the moment.
     StoreDown,
 }
 
 impl Cause {
-    fn meaning(self) -> (StatusCode, &'static str) {
+    fn status_and_code(self) -> (StatusCode, &'static str) {
         match self {
             Self::InvalidRequest => (StatusCode::BAD_REQUEST, "invalid_request"),
             Self::InvalidKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
@@ -70,13 +93,15 @@ impl Cause {
     }
 
     pub fn status(self) -> StatusCode {
-        self.meaning().0
+        self.status_and_code().0
     }
 
+    /// Returns the `code` of the error's body, which programs can match on.
     pub fn code(self) -> &'static str {
-        self.meaning().1
+        self.status_and_code().1
     }
 
+    /// Makes an error with this cause. The message should say what is wrong and what to do.
     pub fn because(self, message: impl Into<String>) -> ApiError {
         ApiError {
             cause: self,
@@ -86,11 +111,14 @@ impl Cause {
     }
 }
 
+/// An error that is ready to be sent as an HTTP response.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     pub cause: Cause,
+    /// What is wrong and what to do, for people to read.
     pub message: String,
+    /// The value of the `Retry-After` header, if the response should have one.
     pub retry_after: Option<Duration>,
 }
 
@@ -101,6 +129,7 @@ impl From<JsonError> for ApiError {
 }
 
 impl ApiError {
+    /// Tells the client to try again after `pause`.
     pub fn retry_after(self, pause: Duration) -> Self {
         Self {
             retry_after: Some(pause),
@@ -108,9 +137,10 @@ impl ApiError {
         }
     }
 
+    /// Builds the JSON body of the response.
     pub fn body(&self) -> ErrorBody {
-        // The families that OpenAI's and Anthropic's SDKs know.
-        let family = match self.cause.status().as_u16() {
+        // These are the types of error that OpenAI's and Anthropic's SDKs know.
+        let error_type = match self.cause.status().as_u16() {
             401 => "authentication_error",
             403 => "permission_error",
             404 => "not_found_error",
@@ -122,21 +152,29 @@ impl ApiError {
         let error = ErrorDetail {
             code: self.cause.code().into(),
             message: self.message.clone(),
-            family: family.into(),
+            family: error_type.into(),
         };
         ErrorBody { error }
     }
 }
 
+/// The body of every error response, in the shape that OpenAI's API uses.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ErrorBody {
+    /// The error.
     pub error: ErrorDetail,
 }
 
+/// What went wrong with a request.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ErrorDetail {
+    /// The cause, as a fixed name that programs can match on, such as `invalid_api_key`.
     pub code: String,
+    /// What is wrong and what to do, for people to read.
     pub message: String,
+    /// The broad type of the error, as OpenAI's and Anthropic's SDKs name it, such as
+    /// `authentication_error`.
     #[serde(rename = "type")]
+    #[deprecated(note = "rename:error_type")]
     pub family: String,
 }

@@ -1,33 +1,48 @@
-//! The last hour of each endpoint, as the admin API tells it.
+//! The admin API's samples of each endpoint over the last hour, which the dashboard charts.
 
 use std::sync::Arc;
 
 use serde::Serialize;
 
+/// The recent samples of every endpoint. A gateway keeps them in memory only.
 #[derive(Debug, Serialize)]
 pub struct History {
+    /// The time between samples, in seconds.
     pub step_seconds: u64,
+    /// The samples of each endpoint.
     pub endpoints: Vec<EndpointHistory>,
 }
 
+/// The recent samples of one endpoint.
 #[derive(Debug, Serialize)]
 pub struct EndpointHistory {
+    /// The endpoint's name.
     pub name: Arc<str>,
-    /// Oldest first.
+    /// The samples, oldest first.
     pub samples: Vec<Sample>,
 }
 
-/// The rates and times are of the requests that ended since the sample before, whichever gateway sent them.
+/// An endpoint at one moment. The rates and times cover the requests that ended since the previous
+/// sample, whichever gateway sent them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Sample {
+    /// When the sample was taken, in Unix milliseconds.
     pub unix_ms: u64,
+    /// The number of requests in this gateway's queue.
     pub queue_depth: u32,
+    /// The number of open requests on all workers, including unused tickets.
     pub in_flight: u32,
+    /// The number of ready workers.
     pub ready: u32,
-    /// Seconds. `None` if no streamed request ended.
+    /// The median time to the first token, in seconds, or `null` if no streamed request ended.
     pub ttft_p50: Option<f32>,
+    /// The 95th percentile of the time to the first token, in seconds, or `null` if no streamed
+    /// request ended.
     pub ttft_p95: Option<f32>,
+    /// The rate of output, in tokens a second.
     pub tokens_per_second: f32,
+    /// The rate at which requests ended, in requests a second.
     pub requests_per_second: f32,
+    /// The price of all the endpoint's workers, in dollars per hour.
     pub price_per_hour: f32,
 }

@@ -1,10 +1,11 @@
-//! Names of workers and tickets.
+//! The ids of workers, launches and tickets.
 
 use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// Names a worker. It stands in URLs, labels and logs, so it needs escaping in none of them.
+/// A worker's id: 1 to 64 letters, digits, `-`, `_` or `.`. It appears in URLs, metric labels and
+/// logs, and needs escaping in none of them.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WorkerId(Arc<str>);
@@ -12,18 +13,23 @@ pub struct WorkerId(Arc<str>);
 impl WorkerId {
     const MAX_LEN: usize = 64;
 
-    /// A name made of the end of any text, with `-` for each character that cannot stand in one.
+    /// Makes an id from the last 64 characters of any text, with `-` in place of everything but
+    /// ASCII letters and digits.
+    #[deprecated(note = "rename:sanitized")]
     pub fn lossy(text: &str) -> Self {
         let name: String = text
             .chars()
             .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
             .collect();
         let name = name[name.len().saturating_sub(Self::MAX_LEN)..].trim_start_matches('-');
-        Self(if name.is_empty() { "worker" } else { name }.into())
+        let name = if name.is_empty() { "worker" } else { name };
+        Self(name.into())
     }
 
-    /// This name with a suffix that is new at each start, which voids the tickets of earlier starts.
+    /// Returns this id with a random suffix, shortened as needed to fit. A worker takes a new
+    /// suffix at each start, which voids the tickets issued for its earlier starts.
     pub fn with_suffix(&self, random: u64) -> Self {
+        // The top 48 bits make 12 hex digits.
         let suffix = format!("-{:012x}", random >> 16);
         let name: String = self.0.chars().take(Self::MAX_LEN - suffix.len()).collect();
         Self((name + &suffix).into())
@@ -38,17 +44,18 @@ impl FromStr for WorkerId {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let plain = text
+        let is_plain = text
             .bytes()
             .all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-        if plain
+        if is_plain
             && text.len() <= Self::MAX_LEN
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
         {
             Ok(Self(text.into()))
         } else {
             Err(
-                "a worker's name is 1 to 64 letters, digits, `-`, `_` or `.`, and starts with a letter or digit",
+                "a worker's name is 1 to 64 letters, digits, `-`, `_` or `.`, \
+                 and starts with a letter or digit",
             )
         }
     }
@@ -74,31 +81,37 @@ impl fmt::Display for WorkerId {
     }
 }
 
-/// Names one launch of a worker: `GROUP-`, the mark of the endpoint and state that own it, and a serial number.
+/// The id of a launch, which is one worker that the scaler has ordered.
+///
+/// The id is the group's name, `-`, an owner tag of 8 hex digits and a serial number of 6, as in
+/// `a100-9f3c01ab00002a`. The owner tag is a hash of the gateway's state and the endpoint's name,
+/// so an endpoint can tell its own workers from all others that a provider lists.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LaunchId(pub WorkerId);
 
 impl LaunchId {
     const SERIAL_DIGITS: usize = 6;
 
-    pub fn new(group: &str, mark: u32, serial: u32) -> Self {
+    /// Builds an id. Only the low 24 bits of `serial` are used.
+    pub fn new(group: &str, owner_tag: u32, serial: u32) -> Self {
         Self(WorkerId(
-            format!("{group}-{mark:08x}{:06x}", serial & 0xff_ffff).into(),
+            format!("{group}-{owner_tag:08x}{:06x}", serial & 0xff_ffff).into(),
         ))
     }
 
+    /// Returns the name of the launch's group.
     pub fn group(&self) -> &str {
         self.as_str()
             .rsplit_once('-')
             .map_or("", |(group, _)| group)
     }
 
-    /// Its group, if it has this mark.
-    pub fn group_under(&self, mark: u32) -> Option<&str> {
+    /// Returns the name of the launch's group, or `None` unless the id has this owner tag.
+    #[deprecated(note = "rename:group_if_owned_by")]
+    pub fn group_under(&self, owner_tag: u32) -> Option<&str> {
         let (group, tail) = self.as_str().rsplit_once('-')?;
-        tail.strip_prefix(&format!("{mark:08x}"))
-            .filter(|serial| serial.len() == Self::SERIAL_DIGITS)
-            .map(|_| group)
+        let serial = tail.strip_prefix(&format!("{owner_tag:08x}"))?;
+        (serial.len() == Self::SERIAL_DIGITS).then_some(group)
     }
 
     pub fn as_str(&self) -> &str {
@@ -120,7 +133,8 @@ impl fmt::Display for LaunchId {
     }
 }
 
-/// A ticket's `jti`, and the name of the request that it admits: 128 random bits, written in hex.
+/// The id of a ticket (its `jti` claim) and of the request that the ticket admits: 128 random bits,
+/// written in hex.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TicketId(pub(crate) u128);
 

@@ -1,4 +1,4 @@
-//! Verification keys as JSON Web Keys (RFC 7517).
+//! The public keys that verify tickets, as a JSON Web Key Set (JWKS, RFC 7517).
 
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
 use ed25519_dalek::VerifyingKey;
@@ -11,19 +11,28 @@ pub struct KeySet {
     keys: Vec<Jwk>,
 }
 
+/// One JSON Web Key. Every field has a default, so that a key of another type does not make the
+/// whole set unreadable.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 struct Jwk {
+    /// The type of key, which is `OKP` (octet key pair) for Ed25519.
     kty: String,
+    /// The name of the curve.
     crv: String,
+    /// The signature algorithm.
     alg: String,
+    /// What the key is for, which is `sig` for signatures.
     #[serde(rename = "use")]
     purpose: String,
+    /// The key's id, by which a ticket's header names it.
     kid: String,
+    /// The public key, in unpadded URL-safe base64.
     x: String,
 }
 
 impl KeySet {
+    /// Makes a set that holds only this key.
     pub(crate) fn of(key: &VerifyingKey) -> Self {
         let jwk = Jwk {
             kty: "OKP".into(),
@@ -36,17 +45,17 @@ impl KeySet {
         Self { keys: vec![jwk] }
     }
 
-    /// The Ed25519 keys, by id. RFC 7517 asks readers to pass over keys that they do not understand.
+    /// Returns the Ed25519 keys with their ids. RFC 7517 asks readers to skip keys that they do not
+    /// understand.
+    #[deprecated(note = "rename:ed25519_keys")]
     pub(crate) fn usable(&self) -> impl Iterator<Item = (String, VerifyingKey)> {
         self.keys
             .iter()
             .filter(|jwk| jwk.crv == "Ed25519")
             .filter_map(|jwk| {
                 let point = URL_SAFE_NO_PAD.decode(&jwk.x).ok()?;
-                Some((
-                    jwk.kid.clone(),
-                    VerifyingKey::try_from(point.as_slice()).ok()?,
-                ))
+                let key = VerifyingKey::try_from(point.as_slice()).ok()?;
+                Some((jwk.kid.clone(), key))
             })
     }
 }
@@ -59,7 +68,7 @@ impl FromIterator<KeySet> for KeySet {
     }
 }
 
-/// The key's id, as RFC 7638 derives it.
+/// Returns the key's thumbprint (RFC 7638), which usher uses as its id.
 pub(crate) fn thumbprint(key: &VerifyingKey) -> String {
     let canonical = format!(
         r#"{{"crv":"Ed25519","kty":"OKP","x":"{}"}}"#,
@@ -75,7 +84,10 @@ mod tests {
     #[test]
     fn the_thumbprint_matches_the_example_in_rfc_8037() {
         let set: KeySet = serde_json::from_str(
-            r#"{"keys":[{"kty":"RSA","n":"AQAB"},{"crv":"Ed25519","x":"11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrwIaaPcHURo"}]}"#,
+            r#"{"keys":[
+                {"kty":"RSA","n":"AQAB"},
+                {"crv":"Ed25519","x":"11qYAYKxCrfVS_7TyWQHOg7hcvPapiMlrwIaaPcHURo"}
+            ]}"#,
         )
         .unwrap();
         let ids: Vec<_> = set.usable().map(|(_, key)| thumbprint(&key)).collect();

@@ -1,4 +1,4 @@
-//! API keys and signing keys, as the admin API takes and tells them.
+//! The admin API's messages about API keys, and about the keys that sign tickets.
 
 use std::sync::Arc;
 
@@ -10,55 +10,79 @@ use super::secret::Secret;
 pub const KEYS_PATH: &str = "/api/keys";
 pub const SIGNING_KEYS_PATH: &str = "/api/signing-keys";
 
-/// What a key may do. `None` is no restriction.
+/// What an API key may do. The store keeps this as JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[deprecated(note = "rename:KeySettings")]
 pub struct KeyTerms {
+    /// The names of the endpoints that the key may use, or `null` for all.
     pub endpoints: Option<Vec<Arc<str>>>,
-    /// Higher goes first in the queue.
+    /// The key's priority, from -100 to 100. A higher priority goes first in the queue. The default
+    /// is 0.
     pub priority: i8,
+    /// The key's limits on rate and concurrency.
     #[serde(flatten)]
     pub limits: KeyLimits,
+    /// When the key stops working, or `null` for never.
     pub expires_at: Option<Timestamp>,
 }
 
-/// What one key may use at one gateway, over all endpoints.
+/// How much one API key may use. Each gateway applies the limits by itself, over all endpoints.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyLimits {
+    /// The most requests a minute at each gateway, over all endpoints, or `null` for no limit.
     pub requests_per_minute: Option<u32>,
+    /// The most prompt and output tokens a minute at each gateway, over all endpoints, or `null`
+    /// for no limit.
     pub tokens_per_minute: Option<u32>,
+    /// The most requests open at once at each gateway, over all endpoints, or `null` for no limit.
     pub max_concurrent: Option<u32>,
+    /// The most tickets issued but not yet used at each gateway, over all endpoints, or `null` for
+    /// no limit.
     pub max_unused_tickets: Option<u32>,
 }
 
+/// Whether an API key still works.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyState {
+    /// The key works.
     Active,
+    /// The key's `expires_at` has passed.
     Expired,
+    /// An operator has revoked the key, which cannot be undone.
     Revoked,
 }
 
+/// An API key, as the admin API shows it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct KeyStatus {
+    /// The key's name. The name of a revoked key can never be used again.
     pub name: Arc<str>,
+    /// Whether the key still works.
     pub state: KeyState,
-    /// It stands in the config file, and can be changed only there.
+    /// Whether the key is defined in the config file, and can therefore be changed only there.
     pub in_config: bool,
+    /// What the key may do.
     #[serde(flatten)]
+    #[deprecated(note = "rename:settings")]
     pub terms: KeyTerms,
+    /// When the key was made, or `null` for a key from the config file.
     pub created_at: Option<Timestamp>,
+    /// When the key was revoked, or `null` if it has not been.
     pub revoked_at: Option<Timestamp>,
-    /// Only in the answer to the call that made it.
+    /// The key's secret. Only the answer to the call that made the key has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret: Option<Secret>,
 }
 
+/// The schedule of a rotation of the key that signs tickets.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Rotation {
     /// The new key's id.
     pub kid: String,
+    /// When the new key starts to sign. Workers learn of the key before then.
     pub signs_from: Timestamp,
-    /// When the last ticket of the earlier keys has expired, and workers stop trusting them.
+    /// When workers stop trusting the earlier keys, whose last tickets have expired by then.
     pub earlier_keys_end: Timestamp,
 }

@@ -1,4 +1,7 @@
-//! What travels between clients, gateways and sidecars.
+//! The messages that clients, gateways and sidecars exchange, and the small types inside them.
+//!
+//! These types are wire formats, and some are also stored. Their JSON names must stay as released,
+//! so a field whose Rust name differs carries `#[serde(rename)]`.
 
 pub mod backend;
 pub mod base_url;
@@ -15,6 +18,7 @@ pub mod scaling;
 pub mod secret;
 pub mod status;
 pub mod usage;
+mod worker_state;
 
-/// The `user-agent` of every call.
+/// The `User-Agent` header of every HTTP call that usher makes.
 pub const AGENT: &str = concat!("usher/", env!("CARGO_PKG_VERSION"));

@@ -1,4 +1,4 @@
-//! `POST /route/`: the question and the answer.
+//! The request and the answer of `POST /route/`, where a client asks for a ticket to a worker.
 
 use std::{fmt, time::Duration};
 
@@ -7,34 +7,50 @@ use serde::{Deserialize, Serialize};
 use super::error::{ApiError, Cause};
 use crate::json::Object;
 
+/// The largest cost that a request may state, in tokens. It fits a `u32`.
 pub const MAX_COST: f64 = 1e9;
-/// The cost of a request that says nothing of its size.
+/// The cost of a request that says nothing about its size, in tokens.
 pub const DEFAULT_COST: u32 = 256;
 
+/// The body of `POST /route/`.
 pub struct RouteRequest {
+    /// The name of the endpoint to route to.
     pub endpoint: String,
+    /// The API key's secret, if the client sent it in the body.
     pub api_key: Option<String>,
+    /// The request's expected work, in tokens.
     pub cost: u32,
+    /// A name that the client gives to all requests whose prompts start alike, so that they can go
+    /// to a worker that has that start cached.
     pub prefix: Option<String>,
+    /// How the request wants to be queued.
+    #[deprecated(note = "rename:queue_options")]
     pub urgency: Urgency,
 }
 
-/// What a request asks of the queue. It can only ask for less than its key and its endpoint allow.
+/// How a request wants to be queued. It can only ask for less than its key and its endpoint allow.
 #[derive(Debug, Clone, Copy, Default)]
+#[deprecated(note = "rename:QueueOptions")]
 pub struct Urgency {
+    /// The priority to queue at, from -100 to 100, if that is lower than the key's.
     pub priority: Option<i8>,
+    /// The longest that the request will wait, if that is shorter than the endpoint's limit.
     pub max_wait: Option<Duration>,
 }
 
 impl RouteRequest {
+    /// Reads the fields from a body. An error names the field that is wrong.
+    #[deprecated(note = "rename:parse")]
     pub fn read(body: &Object) -> Result<Self, ApiError> {
         let invalid = |message: &str| Cause::InvalidRequest.because(message);
-        let endpoint = body.get("endpoint", "a string")?;
-        let endpoint = endpoint
-            .ok_or_else(|| invalid("`endpoint` is missing: name the endpoint to route to"))?;
+        let Some(endpoint) = body.get("endpoint", "a string")? else {
+            return Err(invalid(
+                "`endpoint` is missing: name the endpoint to route to",
+            ));
+        };
         let cost = match body.get::<f64>("cost", "a number of tokens")? {
             None => DEFAULT_COST,
-            // A whole number survives every client's JSON library unchanged.
+            // The ticket repeats the cost, and a whole number survives any JSON library unchanged.
             Some(cost) if (0.0..=MAX_COST).contains(&cost) => cost.ceil() as u32,
             Some(_) => {
                 return Err(invalid(
@@ -42,16 +58,15 @@ impl RouteRequest {
                 ));
             }
         };
-        let max_wait = body
-            .get::<f64>("max_wait", "a number of seconds")?
+        let max_wait = body.get::<f64>("max_wait", "a number of seconds")?;
+        let priority = body.get::<i8>("priority", "a whole number from -100 to 100")?;
+        let max_wait = max_wait
             .map(Duration::try_from_secs_f64)
-            .transpose();
+            .transpose()
+            .map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?;
         let urgency = Urgency {
-            priority: body
-                .get::<i8>("priority", "a whole number from -100 to 100")?
-                .map(|it| it.clamp(-100, 100)),
-            max_wait: max_wait
-                .map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?,
+            priority: priority.map(|priority| priority.clamp(-100, 100)),
+            max_wait,
         };
         let prefix = body
             .get::<String>("prefix", "a string")?
@@ -78,18 +93,20 @@ pub struct Ticket {
     pub endpoint: String,
     /// The expected work, in tokens.
     pub cost: u32,
-    /// Counts this worker's tickets, from 1.
+    /// The ticket's position among the tickets for this worker, counted from 1.
     pub reqnum: u64,
-    /// Counts this gateway's tickets, from 1.
+    /// The ticket's position among all the tickets of this gateway, counted from 1.
     pub request_idx: u64,
-    /// When the ticket lapses, in Unix seconds.
+    /// When the ticket expires, in Unix seconds.
     pub expires_at: u64,
-    /// The ticket proper: a compact JWS, to send as `Authorization: Bearer`.
+    /// The signed ticket itself, as a compact JSON Web Signature. Send it as `Authorization:
+    /// Bearer`.
     pub signature: String,
 }
 
 impl Ticket {
-    /// What a client adds to a request when it merges a ticket into it.
+    /// The names of a ticket's JSON fields. A client may merge them into its request's body, and
+    /// the worker then removes them.
     pub(crate) const FIELDS: [&str; 7] = [
         "url",
         "endpoint",
@@ -101,6 +118,7 @@ impl Ticket {
     ];
 }
 
+/// Leaves out the signature, since whoever reads it can spend the ticket.
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Ticket")

@@ -1,74 +1,99 @@
-//! What an endpoint's scaler has decided and why, as the admin API tells it.
+//! The admin API's account of what an endpoint's scaler has decided, and why.
 
 use serde::{Deserialize, Serialize};
 
-use super::{ids::LaunchId, status::WorkerState};
+use super::{ids::LaunchId, worker_state::WorkerState};
 
+/// The status of one endpoint's scaler.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ScalingStatus {
-    /// How many launched workers should be running, bounds and budget aside.
+    /// The number of launched workers that should be running, before the bounds and the budget are
+    /// applied.
     pub wanted: u32,
+    /// Why the scaler wants that number of workers.
     pub reason: String,
-    /// The output tokens a second that are planned for, and that the ready and starting workers can make.
+    /// The load that the scaler plans for, in output tokens a second.
     pub load: f64,
+    /// What the ready and starting workers can make together, in output tokens a second.
     pub capacity: f64,
-    /// Requests without a slot, those of callers who were told to come back included.
+    /// The number of requests that have no slot, including callers who were told to retry.
     pub waiting: u32,
-    /// Of every launch, in whatever state.
+    /// The price of all launches, whatever their state, in dollars per hour.
     pub price_per_hour: f64,
+    /// The budget for all launches, in dollars per hour, or `null` if there is none.
     pub max_price_per_hour: Option<f64>,
+    /// The groups from which the scaler can launch workers.
     pub groups: Vec<GroupStatus>,
+    /// The workers that the scaler has ordered and that are not gone yet.
     pub launches: Vec<LaunchStatus>,
-    /// The latest, oldest first.
+    /// The scaler's latest decisions, oldest first.
     pub decisions: Vec<ScalingDecision>,
 }
 
+/// The status of a group, which is one kind of worker that usher can start.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GroupStatus {
+    /// The group's name.
     pub name: String,
+    /// The name of the provider that runs the group's workers.
     pub provider: String,
+    /// The price of one running worker, in dollars per hour.
     pub price: f64,
+    /// The most workers that the group may have.
     pub max_workers: u32,
-    /// One worker's output tokens a second when it is full. `None` until one has been measured.
+    /// What one fully loaded worker makes, in output tokens a second, or `null` until a worker has
+    /// been measured.
     pub capacity: Option<f64>,
+    /// The time that a new worker is expected to take to become ready, in seconds, or `null` if it
+    /// is not known.
     pub start_seconds: Option<f64>,
-    /// These three count from the gateway's start.
+    /// The number of workers launched since the gateway started.
     pub launched: u64,
+    /// The number of launches that have failed since the gateway started.
     pub failed: u64,
+    /// What the group's workers have cost since the gateway started, in dollars.
     pub dollars_spent: f64,
-    /// Until a worker of the group has run for a minute.
+    /// Why the group's last failed launch failed. It is cleared once a worker of the group has run
+    /// for a minute.
     pub last_failure: Option<String>,
-    /// What the engine last printed before that.
+    /// What the engine last printed before the failure in `last_failure`.
     pub last_output: Option<String>,
+    /// The time until the group may launch again after a failure, in seconds, or `null` if it is
+    /// not paused.
     pub retry_in_seconds: Option<f64>,
-    /// Why the provider's list cannot be had.
+    /// Why the provider cannot list its workers, or `null` if it can.
     pub list_error: Option<String>,
 }
 
+/// The status of a launch, which is one worker that the scaler has ordered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LaunchStatus {
+    /// The launch's id.
     pub id: LaunchId,
+    /// The name of the launch's group.
     pub group: String,
+    /// The state of the launched worker.
     pub state: WorkerState,
+    /// Why the worker is in that state.
     pub reason: String,
-    /// In that state.
+    /// How long the worker has been in that state, in seconds.
     pub seconds: f64,
+    /// The launch's price, in dollars per hour.
     pub price: f64,
-    /// It is among the endpoint's `workers` too.
+    /// Whether the worker is also listed among the endpoint's `workers`.
     pub in_pool: bool,
-    /// Its group's definition has changed since.
+    /// Whether the group's definition has changed since the worker was launched.
     pub outdated: bool,
 }
 
 impl LaunchStatus {
-    /// As a gateway that does not scale knows it: from its pool.
+    /// Describes a ready launch as a follower knows it: from its own pool, without the scaler.
     pub fn ready(id: &LaunchId, price: f64) -> Self {
-        let (group, state, reason) = (id.group().into(), WorkerState::Ready, String::new());
         Self {
             id: id.clone(),
-            group,
-            state,
-            reason,
+            group: id.group().into(),
+            state: WorkerState::Ready,
+            reason: String::new(),
             seconds: 0.0,
             price,
             in_pool: true,
@@ -77,8 +102,11 @@ impl LaunchStatus {
     }
 }
 
+/// One thing that the scaler decided to do.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ScalingDecision {
+    /// The time since the decision, in seconds.
     pub seconds_ago: f64,
+    /// What was decided and why, for people to read.
     pub text: String,
 }

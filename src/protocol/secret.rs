@@ -1,4 +1,5 @@
-//! Keys and tokens: kept out of logs while they are needed, and as digests once they are not.
+//! API keys and tokens. A secret that usher must send is a [`Secret`], which stays out of logs. A
+//! secret that usher only has to recognise is kept as a [`Digest`].
 
 use std::{fmt, hash, str::FromStr};
 
@@ -8,15 +9,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use sha2::{Digest as _, Sha256};
 use subtle::ConstantTimeEq;
 
-/// Text that `Debug` hides. It is always fit for an HTTP header.
+/// A key or token that `Debug` hides. It is printable ASCII, so it always fits an HTTP header.
+/// Serializing it writes the secret itself.
 #[derive(Debug, Clone)]
 pub struct Secret(SecretString);
 
 impl Secret {
+    /// Makes a secret from `prefix` and the random bytes in base64.
     pub fn from_random(prefix: &str, random: [u8; 24]) -> Self {
         Self(format!("{prefix}{}", URL_SAFE_NO_PAD.encode(random)).into())
     }
 
+    /// Returns the secret's text, which must not be logged.
     pub fn expose(&self) -> &str {
         self.0.expose_secret()
     }
@@ -36,7 +40,7 @@ impl FromStr for Secret {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // A secret read from a file often brings its line end along.
+        // A secret read from a file often ends in a newline.
         match text.trim() {
             "" => Err("a secret cannot be empty"),
             text if text.bytes().all(|b| matches!(b, b' '..=b'~')) => Ok(Self(text.into())),
@@ -53,14 +57,14 @@ impl Serialize for Secret {
 
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        // serde's own message would quote the value.
+        // serde's own error message would quote the secret.
         let text = String::deserialize(deserializer)
             .map_err(|_| de::Error::custom("a secret must be in quotes"))?;
         text.parse().map_err(de::Error::custom)
     }
 }
 
-/// The SHA-256 of a secret. Equality takes the same time wherever two digests differ.
+/// The SHA-256 of a secret. Digests are compared in constant time.
 #[derive(Clone, Copy)]
 pub struct Digest([u8; 32]);
 
@@ -73,6 +77,7 @@ impl Digest {
         self.0.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
+    /// Tells whether a secret was given and has this digest.
     pub fn matches(&self, secret: Option<&str>) -> bool {
         secret.is_some_and(|secret| *self == Self::of(secret))
     }
@@ -105,14 +110,13 @@ impl FromStr for Digest {
         let digits: Option<Vec<u8>> = hex
             .trim()
             .chars()
-            .map(|c| c.to_digit(16).map(|d| d as u8))
+            .map(|c| c.to_digit(16).map(|digit| digit as u8))
             .collect();
         let digits = digits
-            .filter(|d| d.len() == 64)
+            .filter(|digits| digits.len() == 64)
             .ok_or("a SHA-256 digest is 64 hex digits")?;
-        Ok(Self(std::array::from_fn(|i| {
-            digits[2 * i] << 4 | digits[2 * i + 1]
-        })))
+        let bytes = std::array::from_fn(|i| digits[2 * i] << 4 | digits[2 * i + 1]);
+        Ok(Self(bytes))
     }
 }
 

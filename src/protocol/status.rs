@@ -1,9 +1,10 @@
-//! The state of a pool, as the admin API tells it.
+//! The admin API's view of a gateway, its endpoints and their workers.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use super::worker_state::{Condition, EngineFacts, WorkerState};
 use super::{
     base_url::BaseUrl,
     ids::{LaunchId, WorkerId},
@@ -12,150 +13,120 @@ use super::{
 
 pub const STATUS_PATH: &str = "/api/status";
 
+/// Returns the admin route that drains a worker, or undoes the drain.
 pub fn drain_path(worker: &str) -> String {
     format!("/api/workers/{worker}/drain")
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum WorkerState {
-    Starting,
-    Ready,
-    Draining,
-    Stopped,
-    #[serde(other)]
-    Unhealthy,
-}
-
-impl WorkerState {
-    pub const ALL: [Self; 5] = [
-        Self::Starting,
-        Self::Ready,
-        Self::Draining,
-        Self::Unhealthy,
-        Self::Stopped,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Starting => "starting",
-            Self::Ready => "ready",
-            Self::Draining => "draining",
-            Self::Unhealthy => "unhealthy",
-            Self::Stopped => "stopped",
-        }
-    }
-}
-
-/// A state, and why the worker is in it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Condition {
-    pub state: WorkerState,
-    pub reason: String,
-}
-
-impl Condition {
-    pub const READY: Self = Self {
-        state: WorkerState::Ready,
-        reason: String::new(),
-    };
-
-    pub fn new(state: WorkerState, reason: impl Into<String>) -> Self {
-        Self {
-            state,
-            reason: reason.into(),
-        }
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.state == WorkerState::Ready
-    }
-}
-
-/// What was configured for an engine, or else found out from it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct EngineFacts {
-    pub backend: String,
-    pub model: Option<String>,
-    pub slots: Option<u32>,
-}
-
+/// Everything that one gateway knows at this moment.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
+    /// The gateway's release of usher.
     pub version: String,
+    /// The gateway itself.
     pub gateway: GatewayStatus,
+    /// The endpoints that the gateway serves.
     pub endpoints: Vec<EndpointStatus>,
 }
 
+/// The status of the gateway that answered.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct GatewayStatus {
+    /// The gateway's id, which is the `iss` claim of its tickets.
     pub id: Arc<str>,
+    /// The gateway's role. It is `alone` if its state is not shared. Of several gateways, only the
+    /// leader scales.
     pub role: Role,
-    /// Why the state cannot be read or written just now.
+    /// Why the state cannot be read or written at the moment, or `null` if it can.
     pub store_error: Option<String>,
-    /// Why the last reload was refused.
+    /// Why the last reload of the config was refused, or `null` if it was not.
     pub reload_error: Option<String>,
-    /// The other live gateways.
+    /// The other live gateways that share this gateway's state.
     pub peers: Vec<PeerStatus>,
 }
 
+/// A gateway's role among the gateways that share its state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Its state is not shared.
+    /// The gateway's state is not shared.
     Alone,
+    /// The gateway starts and stops the workers for all the gateways.
     Leader,
+    /// The gateway serves requests, and leaves scaling to the leader.
     Follower,
 }
 
+/// Another live gateway that shares the same state.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PeerStatus {
+    /// The other gateway's id.
     pub id: Arc<str>,
+    /// The URL at which workers reach the other gateway, or `null` if it has published none.
     pub url: Option<BaseUrl>,
+    /// Whether the other gateway is the leader.
     pub is_leader: bool,
 }
 
+/// The status of one endpoint and its pool of workers.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EndpointStatus {
+    /// The endpoint's name.
     pub name: String,
+    /// The name of the routing policy: `balanced`, `cheapest`, `least-load` or `round-robin`.
     pub policy: String,
+    /// The number of requests in this gateway's queue.
     pub queue_depth: usize,
+    /// The price of all the endpoint's workers and launches, in dollars per hour.
     pub price_per_hour: f64,
-    /// How often real traffic has taken a worker out, since the gateway started.
+    /// How many times a worker has been ejected for its results on real requests, since the gateway
+    /// started.
     pub ejections: u64,
+    /// The workers in the pool, ordered by id.
     pub workers: Vec<WorkerStatus>,
-    /// `None` for an endpoint that starts no workers. On a follower it is the leader's word, while there is one.
+    /// The scaler's status, or `null` if the endpoint starts no workers. A follower shows what the
+    /// leader has published, for as long as there is a leader.
     #[serde(default)]
     pub scaling: Option<ScalingStatus>,
 }
 
+/// The status of one worker, as this gateway sees it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerStatus {
+    /// The worker's id.
     pub id: WorkerId,
+    /// The URL at which the gateway calls the worker.
     pub url: BaseUrl,
-    /// Set if usher started it.
+    /// The id of the worker's launch, or `null` if usher did not start the worker.
     #[serde(default)]
     pub launch: Option<LaunchId>,
-    /// Clients reach it through the gateway.
+    /// Whether clients reach the worker through the gateway.
     pub relayed: bool,
+    /// The worker's state, and the reason for it.
     #[serde(flatten)]
     pub condition: Condition,
+    /// A description of the worker's engine, or `null` until the engine has answered.
     pub engine: Option<EngineFacts>,
+    /// The worker's price, in dollars per hour.
     pub price: f64,
-    /// Open requests, unused tickets included.
+    /// The number of open requests, including unused tickets.
     pub in_flight: u32,
-    /// Tickets that the worker has not seen yet.
+    /// The number of tickets that have been issued for the worker and that it has not seen yet.
     pub reserved: u32,
-    /// Requests that its engine has from elsewhere.
+    /// The number of requests that the worker's engine shows in its own gauges, and that reached it
+    /// by some other way.
     pub foreign: u32,
-    /// It has just become ready, and gets less than its share while the others are busy.
+    /// Whether the worker has only just become ready, and so gets less than its share while the
+    /// other workers are busy.
     pub easing_in: bool,
-    /// An operator has drained it at this gateway, which can be undone.
+    /// Whether an operator has drained the worker at this gateway, which can be undone.
     #[serde(default)]
     pub drained: bool,
-    /// The tokens that its open requests have left.
+    /// The work that the open requests have left, in prompt and output tokens.
     pub open_cost: u64,
+    /// The number of requests that this gateway has seen the worker complete.
     pub completed: u64,
-    /// Learned output speed of a request that runs alone.
+    /// The measured output speed of a request that runs alone, in tokens a second, or `null` until
+    /// it has been measured.
     pub tokens_per_second: Option<f64>,
 }

@@ -1,4 +1,4 @@
-//! What keys have used, as the admin API tells it.
+//! The admin API's account of what each API key has used.
 
 use std::{ops::AddAssign, str::FromStr, sync::Arc};
 
@@ -9,26 +9,35 @@ use super::control::Measure;
 use crate::text::choose;
 
 pub const USAGE_PATH: &str = "/api/usage";
-/// In one answer.
+/// The most rows in one answer. A query that has more is refused.
 pub const MAX_ROWS: usize = 100_000;
 
+/// The usage of a set of requests.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Totals {
+    /// The number of requests.
     pub requests: u64,
+    /// The number of prompt tokens.
     pub prompt_tokens: u64,
+    /// The number of output tokens.
     pub completion_tokens: u64,
+    /// The sum of each request's share of its worker's time, at that worker's price, in dollars.
     pub dollars: f64,
 }
 
 impl Totals {
-    /// A request costs its share of its worker's time: what it ran, divided among those that ran with it.
-    pub fn of(measure: &Measure, price_per_hour: f64) -> Self {
-        let hours = measure.ran_us as f64 / 3.6e9 / f64::from(measure.batch).max(1.0);
+    /// Returns the usage of one request, which shares the price of its running time with the
+    /// requests that ran beside it. For example, 36 s in a batch of 4 on a worker at $2 an hour is
+    /// charged 9 s, or $0.005.
+    pub fn of(measurement: &Measure, price_per_hour: f64) -> Self {
+        const MICROS_PER_HOUR: f64 = 3.6e9;
+        let hours_run = measurement.ran_us as f64 / MICROS_PER_HOUR;
+        let hours_charged = hours_run / f64::from(measurement.batch).max(1.0);
         Self {
             requests: 1,
-            prompt_tokens: measure.prompt_tokens.into(),
-            completion_tokens: measure.output_tokens.into(),
-            dollars: hours * price_per_hour,
+            prompt_tokens: measurement.prompt_tokens.into(),
+            completion_tokens: measurement.output_tokens.into(),
+            dollars: hours_charged * price_per_hour,
         }
     }
 }
@@ -42,29 +51,38 @@ impl AddAssign for Totals {
     }
 }
 
+/// What one API key used of one endpoint in one period.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct UsageRow {
-    /// Of its hour or day. `None` if it is for the whole span.
+    /// The start of the row's hour or day, or `null` if the row covers the whole span of the query.
     pub start: Option<Timestamp>,
+    /// The API key's name.
     pub key: Arc<str>,
+    /// The endpoint's name.
     pub endpoint: Arc<str>,
+    /// What the key used.
     #[serde(flatten)]
     pub totals: Totals,
 }
 
-/// The hours that start at or after `from` and before `to`.
+/// Selects and groups usage, which is kept by the hour.
 #[derive(Debug, Default)]
 pub struct UsageQuery {
+    /// Only hours that start at or after this time count.
     pub from: Option<Timestamp>,
+    /// Only hours that start before this time count.
     pub to: Option<Timestamp>,
+    /// Only the usage of the API key of this name counts.
     pub key: Option<Arc<str>>,
+    /// The period that each row covers. `None` sums over the whole span.
     pub by: Option<Period>,
 }
 
+/// The span of time that one row of usage covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Period {
     Hour,
-    /// In UTC.
+    /// A calendar day in UTC.
     Day,
 }
 
