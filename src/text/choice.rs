@@ -1,41 +1,52 @@
-//! Reads one name out of a fixed list, as people type it.
+//! Matches a name that someone typed against a fixed list, and suggests a fix for a wrong one.
 
 use super::excerpt::excerpt;
 
-/// Finds `text` among the options, whatever its letter case and punctuation: `llama.cpp` is `llama-cpp`.
+/// How much of a wrong name is quoted and compared, so that a huge one costs little.
+const MAX_NAME_CHARS: usize = 60;
+/// The Jaro-Winkler similarity (0 to 1) above which a name is suggested. A lower value would catch
+/// more typing mistakes, and also suggest more unrelated names.
+const MIN_SIMILARITY: f64 = 0.8;
+
+/// Returns the option whose `name` is `text`, ignoring letter case and punctuation, so `llama.cpp`
+/// finds `llama-cpp`. `what` is the noun for an option in the error, such as "policy".
 pub fn choose<T: Copy>(
     what: &str,
     text: &str,
     options: &[T],
     name: fn(T) -> &'static str,
 ) -> Result<T, String> {
-    options
-        .iter()
-        .copied()
-        .find(|&option| letters(name(option)) == letters(text))
-        .ok_or_else(|| {
-            let names: Vec<_> = options.iter().map(|&option| name(option)).collect();
-            format!(
-                "unknown {what} `{}`; {}",
-                excerpt(text, 60),
-                suggest(text, &names)
-            )
-        })
+    let wanted = normalize(text);
+    for &option in options {
+        if normalize(name(option)) == wanted {
+            return Ok(option);
+        }
+    }
+    let names: Vec<_> = options.iter().map(|&option| name(option)).collect();
+    Err(format!(
+        "unknown {what} `{}`; {}",
+        excerpt(text, MAX_NAME_CHARS),
+        suggest(text, &names)
+    ))
 }
 
-/// The end of a sentence about a wrong name: the nearest right one or, if none is near, all of them.
+/// Returns the advice that ends an error about a wrong name: the most similar of `names` or, if
+/// none is similar, the whole list.
 pub fn suggest(wrong: &str, names: &[&str]) -> String {
-    let wrong = letters(&excerpt(wrong, 60));
+    let wrong = normalize(&excerpt(wrong, MAX_NAME_CHARS));
     let scored = names
         .iter()
-        .map(|name| (strsim::jaro_winkler(&wrong, &letters(name)), name));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((likeness, name)) if likeness > 0.8 => format!("did you mean `{name}`?"),
+        .map(|name| (strsim::jaro_winkler(&wrong, &normalize(name)), name));
+    match scored.max_by(|(a, _), (b, _)| a.total_cmp(b)) {
+        Some((similarity, name)) if similarity > MIN_SIMILARITY => {
+            format!("did you mean `{name}`?")
+        }
         _ => format!("use one of {}", names.join(", ")),
     }
 }
 
-fn letters(text: &str) -> String {
+/// Keeps only ASCII letters and digits, in lower case.
+fn normalize(text: &str) -> String {
     text.chars()
         .filter(char::is_ascii_alphanumeric)
         .map(|c| c.to_ascii_lowercase())

@@ -1,6 +1,7 @@
-//! Quotes outside text.
+//! Makes untrusted text safe to quote in an error or a log.
 
-/// Outside text made fit for one line of a message or a log: no control characters, and cut short.
+/// Returns `text` as one line: trimmed, with spaces for control characters, and cut off with `…`
+/// after `max_chars`.
 pub fn excerpt(text: &str, max_chars: usize) -> String {
     let mut chars = text
         .trim()

@@ -1,4 +1,5 @@
-//! Helpers for text that people type and read: names from a fixed list, and quotes in messages.
+//! Helpers for text that people type and read: matching names against a list, and quoting input in
+//! messages.
 
 mod choice;
 mod excerpt;

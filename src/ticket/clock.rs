@@ -1,21 +1,25 @@
-//! The clock that tickets expire by.
+//! The clock by which tickets expire. It never runs backward, since that would revive expired
+//! tickets.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
     time::Instant,
 };
 
-/// Follows another clock forward, never backward, and keeps running when that one is out of reach.
+/// A Unix clock that follows another clock forward but never backward, and keeps running on the
+/// monotonic clock while the other is out of reach.
 ///
-/// A gateway's follows the system clock, and a sidecar's follows its gateways.
+/// A gateway's `ForwardClock` follows the system clock, and a sidecar's follows its gateways.
 #[derive(Debug)]
 pub struct ForwardClock {
+    /// The instant at which this clock was made.
     start: Instant,
+    /// The Unix time that `start` is taken to be, in milliseconds. It only ever rises.
     start_unix_ms: AtomicU64,
 }
 
 impl ForwardClock {
-    /// A clock that will follow the first reading that it gets.
+    /// Makes a clock that starts in 1970, so the first call to `follow` sets it.
     pub fn unset(now: Instant) -> Self {
         Self {
             start: now,
@@ -23,7 +27,8 @@ impl ForwardClock {
         }
     }
 
-    /// Returns its own reading.
+    /// Moves this clock forward to `unix_ms`, the other clock's reading at `now`, if it is behind.
+    /// Returns this clock's reading afterwards.
     pub fn follow(&self, unix_ms: u64, now: Instant) -> u64 {
         let own = self.unix_ms(now);
         if unix_ms > own {
@@ -33,6 +38,7 @@ impl ForwardClock {
         own.max(unix_ms)
     }
 
+    /// Returns this clock's reading at `now`, in Unix milliseconds.
     pub fn unix_ms(&self, now: Instant) -> u64 {
         self.start_unix_ms
             .load(Ordering::Relaxed)
@@ -51,7 +57,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_steps_forward_but_not_back() {
+    fn the_clock_steps_forward_but_not_back() {
         let start = Instant::now();
         let after = |seconds| start + Duration::from_secs(seconds);
         let clock = ForwardClock::unset(start);

@@ -1,4 +1,7 @@
-//! The two ways in which a ticket rides in a request body.
+//! The two ways in which a client can put its ticket in a request's body.
+//!
+//! In the envelope form, the body is `{"auth_data": TICKET, "payload": REQUEST}`. In the flat form,
+//! the ticket's fields are merged into the request's own top level.
 
 use bytes::Bytes;
 
@@ -10,36 +13,39 @@ use crate::{
     },
 };
 
-/// Wraps the pieces of a request's body.
+/// Wraps a request's body in the envelope form. The body comes and goes as pieces, so that a long
+/// prompt is not copied.
+#[deprecated(note = "rename:wrap_in_envelope")]
 pub fn envelope(ticket: &serde_json::Value, mut payload: Vec<Bytes>) -> Vec<Bytes> {
     payload.insert(0, format!(r#"{{"auth_data":{ticket},"payload":"#).into());
     payload.push("}".into());
     payload
 }
 
-/// Splits a body into the ticket's signature, if it holds one, and what is left for the engine.
+/// Splits a body of either form into the ticket's signature, if the body has one, and the request
+/// for the engine.
 pub fn take_ticket(mut body: Object) -> Result<(Option<String>, Object), ApiError> {
     if let Some(ticket) = body.child("auth_data")? {
-        let missing = || {
-            Cause::InvalidRequest
-                .because("`auth_data` needs a `payload` beside it, holding the request")
+        let signature = read_signature(&ticket)?;
+        let Some(payload) = body.child("payload")? else {
+            return Err(Cause::InvalidRequest
+                .because("`auth_data` needs a `payload` beside it, holding the request"));
         };
-        return Ok((
-            signature(&ticket)?,
-            body.child("payload")?.ok_or_else(missing)?,
-        ));
+        return Ok((signature, payload));
     }
-    let signature = signature(&body)?;
+    let signature = read_signature(&body)?;
     if signature.is_some() {
-        Ticket::FIELDS.iter().for_each(|field| body.remove(field));
+        for field in Ticket::FIELDS {
+            body.remove(field);
+        }
     }
     Ok((signature, body))
 }
 
-fn signature(ticket: &Object) -> Result<Option<String>, ApiError> {
+fn read_signature(ticket: &Object) -> Result<Option<String>, ApiError> {
     ticket
         .get("signature", "the string that /route/ returned")
-        .map_err(|e| Cause::InvalidTicket.because(e.to_string()))
+        .map_err(|error| Cause::InvalidTicket.because(error.to_string()))
 }
 
 #[cfg(test)]
@@ -55,7 +61,8 @@ mod tests {
     #[test]
     fn both_forms_leave_only_the_request() {
         let expected = Ok((Some("s".into()), r#"{"inputs":"hi"}"#.into()));
-        let flat = r#"{"url":"u","endpoint":"e","cost":1,"inputs":"hi","reqnum":1,"request_idx":1,"expires_at":1,"signature":"s"}"#;
+        let flat = r#"{"url":"u","endpoint":"e","cost":1,"inputs":"hi",
+            "reqnum":1,"request_idx":1,"expires_at":1,"signature":"s"}"#;
         assert_eq!(take(flat), expected);
         assert_eq!(
             take(r#"{"auth_data":{"signature":"s"},"session_id":null,"payload":{"inputs":"hi"}}"#),

@@ -1,54 +1,75 @@
-//! Which key signs, and which are trusted. A key is trusted before it signs and until its last ticket has expired, so
-//! a rotation fails no request.
+//! Decides which key signs tickets and which keys are trusted, so that a rotation fails no request.
+//!
+//! A key is trusted before it starts to sign, and until its last ticket has expired. For example,
+//! if a new key signs from second 100 and the overlap is 60 seconds, workers trust both keys until
+//! second 160, and then only the new one.
 
 use std::sync::Arc;
 
-use super::Signer;
+use super::signer::Signer;
 use crate::protocol::jwks::KeySet;
 
+/// A signing key, in the form that the store keeps.
 #[derive(Clone, PartialEq, Eq)]
 pub struct SigningSeed {
+    /// The Ed25519 private key.
     pub seed: [u8; 32],
-    /// Unix seconds.
+    /// When the key starts to sign, in Unix seconds.
     pub signs_from: u64,
 }
 
-/// Oldest first, and never empty.
-pub struct Keyring(Vec<(u64, Arc<Signer>)>);
+/// The signing keys, oldest first. There is always at least one.
+pub struct Keyring(Vec<ScheduledKey>);
+
+struct ScheduledKey {
+    /// When the key takes over from the one before it, in Unix seconds.
+    signs_from: u64,
+    signer: Arc<Signer>,
+}
 
 impl Keyring {
+    /// Makes the keys from their seeds, which must be oldest first. Returns `None` if there are
+    /// none.
     pub fn new(seeds: &[SigningSeed]) -> Option<Self> {
-        let signers = seeds
-            .iter()
-            .map(|key| (key.signs_from, Arc::new(Signer::new(&key.seed))));
-        (!seeds.is_empty()).then(|| Self(signers.collect()))
+        if seeds.is_empty() {
+            return None;
+        }
+        let keys = seeds.iter().map(|seed| ScheduledKey {
+            signs_from: seed.signs_from,
+            signer: Arc::new(Signer::new(&seed.seed)),
+        });
+        Some(Self(keys.collect()))
     }
 
+    /// Returns the key that signs at `now`, in Unix seconds.
     pub fn signer(&self, now: u64) -> &Arc<Signer> {
-        &self.0[self.signing_at(now)].1
+        &self.0[self.index_of_signer(now)].signer
     }
 
-    /// `overlap` is how many seconds a key stays after it has stopped signing. The key that signs comes first.
+    /// Returns the public keys that workers must trust at `now`: first the key that signs, then any
+    /// that will sign later, and then any that stopped signing less than `overlap` seconds ago.
     pub fn trusted(&self, now: u64, overlap: u64) -> KeySet {
-        let (oldest, signing) = (
-            self.signing_at(now.saturating_sub(overlap)),
-            self.signing_at(now),
-        );
-        self.0[signing..]
+        let oldest = self.index_of_signer(now.saturating_sub(overlap));
+        let current = self.index_of_signer(now);
+        self.0[current..]
             .iter()
-            .chain(&self.0[oldest..signing])
-            .map(|(_, signer)| signer.keys())
+            .chain(&self.0[oldest..current])
+            .map(|key| key.signer.keys())
             .collect()
     }
 
+    /// Tells whether a newer key had taken over from the oldest one by `time`, in Unix seconds.
+    #[deprecated(note = "rename:has_key_superseded_by")]
     pub fn has_one_that_stopped_by(&self, time: u64) -> bool {
-        self.signing_at(time) > 0
+        self.index_of_signer(time) > 0
     }
 
-    fn signing_at(&self, time: u64) -> usize {
+    /// Returns the index of the newest key whose turn has come by `time`, or else of the oldest
+    /// key.
+    fn index_of_signer(&self, time: u64) -> usize {
         self.0
             .iter()
-            .rposition(|(from, _)| *from <= time)
+            .rposition(|key| key.signs_from <= time)
             .unwrap_or(0)
     }
 }
@@ -63,27 +84,23 @@ mod tests {
             seed: [byte; 32],
             signs_from,
         });
-        let (ring, [old, new]) = (
-            Keyring::new(&seeds).unwrap(),
-            seeds.map(|key| Signer::new(&key.seed).id()),
-        );
-        let at = |now| {
-            (
-                ring.signer(now).id(),
-                ring.trusted(now, 60)
-                    .usable()
-                    .map(|(id, _)| id)
-                    .collect::<Vec<_>>(),
-            )
-        };
-        assert_eq!(
-            [at(0), at(99)],
-            [0; 2].map(|_| (old.clone(), vec![old.clone(), new.clone()]))
-        );
-        assert_eq!(
-            [at(100), at(159)],
-            [0; 2].map(|_| (new.clone(), vec![new.clone(), old.clone()]))
-        );
-        assert_eq!(at(160), (new.clone(), vec![new.clone()]));
+        let keyring = Keyring::new(&seeds).unwrap();
+        let [old, new] = seeds.map(|key| Signer::new(&key.seed).id());
+        let cases = [
+            (0, &old, vec![&old, &new]),
+            (99, &old, vec![&old, &new]),
+            (100, &new, vec![&new, &old]),
+            (159, &new, vec![&new, &old]),
+            (160, &new, vec![&new]),
+        ];
+        for (now, signer, trusted) in cases {
+            assert_eq!(&keyring.signer(now).id(), signer, "at {now}");
+            let ids: Vec<_> = keyring
+                .trusted(now, 60)
+                .usable()
+                .map(|(id, _)| id)
+                .collect();
+            assert_eq!(Vec::from_iter(&ids), trusted, "at {now}");
+        }
     }
 }

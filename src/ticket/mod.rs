@@ -1,6 +1,8 @@
 //! Tickets: signed, single-use rights to run one request on one worker.
 //!
-//! A ticket is a compact JWS (RFC 7515) signed with Ed25519 (RFC 8037), so stock JWT libraries read it.
+//! A gateway signs a ticket with a [`Signer`]. The worker checks and spends it with a
+//! [`TicketVerifier`], without calling the gateway. A ticket is a compact JSON Web Signature (JWS,
+//! RFC 7515) made with Ed25519 (RFC 8037), so stock JWT libraries can read it.
 
 mod clock;
 mod envelope;
@@ -22,32 +24,33 @@ pub use self::{
 use crate::{
     protocol::ids::TicketId,
     request::{Flow, RequestInfo},
+    text::excerpt,
 };
 
-/// What a ticket says, under its signature.
+/// What a ticket says, under its signature. The short names are the standard claims of a JWT.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Claims {
-    /// The worker that may accept it.
+    /// The id of the worker that may accept the ticket (the audience).
     pub aud: Arc<str>,
-    /// The gateway that issued it.
+    /// The id of the gateway that issued the ticket.
     pub iss: Arc<str>,
-    /// The name of the API key that asked for it.
+    /// The name of the API key that asked for the ticket (the subject).
     pub sub: Arc<str>,
-    /// Unique to this ticket.
+    /// The ticket's unique id.
     pub jti: TicketId,
-    /// When it was issued, in Unix seconds.
+    /// When the ticket was issued, in Unix seconds.
     pub iat: u64,
-    /// The first Unix second in which it is no longer valid.
+    /// The first Unix second in which the ticket is no longer valid.
     pub exp: u64,
     /// The endpoint that was asked for.
     pub endpoint: Arc<str>,
     /// The client's estimate of the work, in tokens.
     pub cost: u32,
-    /// The worker's dollars per hour, unless it has no price or the endpoint hides it.
+    /// The worker's price in dollars per hour, unless it has none or the endpoint hides prices.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub price: Option<f64>,
-    /// The gateway spends this ticket itself, for a client of its proxy.
+    /// Whether the gateway spends this ticket itself, for a client of its proxy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub proxied: bool,
 }
@@ -69,12 +72,14 @@ impl Claims {
         )
     }
 
-    /// The id and price of the worker that a ticket names. Nothing is verified, so this is for display only.
+    /// Returns the id and the price of the worker that a signed ticket names. Nothing is verified,
+    /// so use the result only for display.
+    #[deprecated(note = "rename:peek_worker")]
     pub(crate) fn worker_of(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
-        let claims: Self = verifier::decode(signature.split('.').nth(1)?).ok()?;
-        Some((
-            crate::text::excerpt(claims.aud.split('@').next()?, 64).into(),
-            claims.price,
-        ))
+        let encoded_claims = signature.split('.').nth(1)?;
+        let claims: Self = verifier::decode_part(encoded_claims).ok()?;
+        // In a ticket that the gateway relays, `@` and a random suffix follow the id.
+        let worker = claims.aud.split('@').next()?;
+        Some((excerpt(worker, 64).into(), claims.price))
     }
 }

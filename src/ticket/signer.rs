@@ -1,4 +1,4 @@
-//! Signs tickets.
+//! Signs tickets with one Ed25519 key.
 
 use aws_lc_rs::signature::Ed25519KeyPair;
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
@@ -13,11 +13,16 @@ use crate::{
     protocol::jwks::{KeySet, thumbprint},
 };
 
+/// Room for a ticket with names of the usual length, in bytes, so that signing rarely reallocates.
+const TYPICAL_TICKET_LEN: usize = 512;
+
+/// One key that signs tickets.
 pub struct Signer {
-    /// AWS-LC signs in half the time of ed25519-dalek, which verifies faster and more strictly.
+    /// The private key. AWS-LC is used for signing because it takes half the time of ed25519-dalek,
+    /// which is used for verifying because there it is faster and stricter.
     key: Ed25519KeyPair,
     public: VerifyingKey,
-    /// The JWS header, encoded once.
+    /// The JWS header in base64. It is the same for every ticket, so it is encoded once.
     header: String,
 }
 
@@ -40,8 +45,9 @@ impl Signer {
         }
     }
 
+    /// Returns the signed ticket: its header, claims and signature, each in base64, joined by dots.
     pub fn sign(&self, claims: &Claims) -> String {
-        let mut token = String::with_capacity(512);
+        let mut token = String::with_capacity(TYPICAL_TICKET_LEN);
         token.push_str(&self.header);
         token.push('.');
         URL_SAFE_NO_PAD.encode_string(to_json(claims), &mut token);
@@ -51,14 +57,19 @@ impl Signer {
         token
     }
 
+    /// Returns the key's id, which is the `kid` in its tickets' headers.
+    #[deprecated(note = "rename:key_id")]
     pub fn id(&self) -> String {
         thumbprint(&self.public)
     }
 
+    /// Returns a key set that holds only this key's public half.
+    #[deprecated(note = "rename:key_set")]
     pub fn keys(&self) -> KeySet {
         KeySet::of(&self.public)
     }
 
+    /// Returns the public key in PEM.
     pub fn public_pem(&self) -> String {
         // Encoding fails only for keys too long for DER, and this one is 32 bytes.
         self.public

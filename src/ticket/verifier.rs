@@ -1,4 +1,5 @@
-//! Checks tickets, and remembers which are spent.
+//! Checks the tickets that a worker receives, and remembers the spent ones until they expire, so
+//! that none works twice.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,57 +11,68 @@ use serde::{Deserialize, de::DeserializeOwned};
 use super::Claims;
 use crate::protocol::{ids::TicketId, jwks::KeySet};
 
+/// The longest ticket that is parsed, in bytes. A real one is a few hundred.
 const MAX_TICKET_LEN: usize = 4096;
-/// About 60 MB, and 17,000 tickets a second on one worker at the default lifetime.
+/// The most spent tickets that are remembered. They take about 60 MB, and allow one worker 17,000
+/// tickets a second at the default lifetime of 60 seconds.
 const MAX_SPENT: usize = 1 << 20;
 
 /// Why a ticket was turned down.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TicketError {
-    /// It is not a compact JWS with usher's header and claims.
+    /// The text is not a compact JWS with usher's header and claims.
     #[error("this is not a ticket; send the `signature` that /route/ returned, unchanged")]
     Malformed,
-    /// Its `kid` is not among the trusted keys.
+    /// The ticket's `kid` is not the id of a trusted key.
     #[error("the ticket was signed by a gateway that this worker has not joined")]
     UnknownKey,
-    /// It was altered or forged.
+    /// The ticket was altered or forged.
     #[error("the ticket's signature does not match; send it as /route/ returned it")]
     BadSignature,
     /// Its `aud` is another worker.
     #[error(
-        "the ticket is for another worker, or from before a restart; use a new one at the `url` that it names"
+        "the ticket is for another worker, or from before a restart; \
+         use a new one at the `url` that it names"
     )]
+    /// The ticket's `aud` names another worker.
     WrongWorker,
-    /// Its `exp` has come.
+    /// The ticket's `exp` has been reached.
     #[error("the ticket has expired; ask /route/ for a new one")]
     Expired,
-    /// It has been redeemed before.
+    /// The ticket has been redeemed before.
     #[error("the ticket has been used; ask /route/ for a new one for each request")]
     Spent,
     /// So many unexpired tickets are spent that no more can be remembered.
     #[error(
-        "this worker remembers its limit of {MAX_SPENT} spent tickets; shorten the endpoint's ticket_ttl"
+        "this worker remembers its limit of {MAX_SPENT} spent tickets; \
+         shorten the endpoint's ticket_ttl"
     )]
     TooManySpent,
 }
 
-/// Admits each valid ticket for one worker, once. Threads may share it.
+/// Admits each valid ticket for one worker exactly once. Threads may share a verifier.
 #[derive(Debug)]
 pub struct TicketVerifier {
+    /// The id of the worker, which a ticket's `aud` must match.
     audience: String,
+    /// The trusted public keys, by id.
     keys: RwLock<HashMap<String, VerifyingKey>>,
-    spent: Mutex<Spent>,
+    spent: Mutex<SpentTickets>,
 }
 
+/// The tickets that have been redeemed and have not expired yet.
 #[derive(Debug, Default)]
-struct Spent {
-    /// Ordered by expiry, which is signed along with the id, so the oldest are forgotten first.
+struct SpentTickets {
+    /// Each ticket's expiry and id. Ordering by expiry lets expired tickets be dropped from the
+    /// front. The expiry is signed along with the id, so a replay cannot alter it to look new.
     tickets: BTreeSet<(u64, TicketId)>,
-    /// The latest time seen. An earlier one would revive tickets that have been forgotten.
-    now: u64,
+    /// The latest time seen, in Unix seconds. Going by an earlier time would revive tickets that
+    /// have been dropped.
+    latest_time: u64,
 }
 
+/// The fields of a ticket's JWS header that are checked: the algorithm and the key's id.
 #[derive(Deserialize)]
 struct Header {
     alg: String,
@@ -68,7 +80,7 @@ struct Header {
 }
 
 impl TicketVerifier {
-    /// A verifier for the worker whose id is `audience`.
+    /// Makes a verifier for the worker whose id is `audience`, which trusts `keys`.
     pub fn new(audience: impl Into<String>, keys: &KeySet) -> Self {
         Self {
             audience: audience.into(),
@@ -82,7 +94,8 @@ impl TicketVerifier {
         *self.keys.write() = keys.usable().collect();
     }
 
-    /// Checks a ticket's `signature` at `now`, in Unix seconds by the gateway's clock, and spends it.
+    /// Checks a ticket's `signature`, marks the ticket as spent, and returns its claims. `now` is
+    /// in Unix seconds by the gateway's clock.
     pub fn redeem(&self, signature: &str, now: u64) -> Result<Claims, TicketError> {
         let claims = self.authenticate(signature)?;
         if *claims.aud != self.audience {
@@ -92,13 +105,14 @@ impl TicketVerifier {
         Ok(claims)
     }
 
+    /// Returns a ticket's claims if a trusted key signed them.
     fn authenticate(&self, token: &str) -> Result<Claims, TicketError> {
         if token.len() > MAX_TICKET_LEN {
             return Err(TicketError::Malformed);
         }
         let (signed, signature) = token.rsplit_once('.').ok_or(TicketError::Malformed)?;
         let (header, claims) = signed.split_once('.').ok_or(TicketError::Malformed)?;
-        let header: Header = decode(header)?;
+        let header: Header = decode_part(header)?;
         if header.alg != "EdDSA" {
             return Err(TicketError::Malformed);
         }
@@ -111,27 +125,27 @@ impl TicketVerifier {
         let signature = URL_SAFE_NO_PAD
             .decode(signature)
             .ok()
-            .and_then(|bytes| Signature::from_slice(&bytes).ok());
-        match signature {
-            Some(signature) if key.verify_strict(signed.as_bytes(), &signature).is_ok() => {
-                decode(claims)
-            }
-            _ => Err(TicketError::BadSignature),
-        }
+            .and_then(|bytes| Signature::from_slice(&bytes).ok())
+            .ok_or(TicketError::BadSignature)?;
+        key.verify_strict(signed.as_bytes(), &signature)
+            .map_err(|_| TicketError::BadSignature)?;
+        decode_part(claims)
     }
 }
 
-impl Spent {
+impl SpentTickets {
+    /// Drops the tickets that have expired, and adds this one unless it is expired or already
+    /// spent.
     fn spend(&mut self, claims: &Claims, now: u64) -> Result<(), TicketError> {
-        self.now = self.now.max(now);
+        self.latest_time = self.latest_time.max(now);
         while self
             .tickets
             .first()
-            .is_some_and(|&(exp, _)| exp <= self.now)
+            .is_some_and(|&(exp, _)| exp <= self.latest_time)
         {
             self.tickets.pop_first();
         }
-        if claims.exp <= self.now {
+        if claims.exp <= self.latest_time {
             Err(TicketError::Expired)
         } else if self.tickets.len() >= MAX_SPENT {
             Err(TicketError::TooManySpent)
@@ -143,7 +157,8 @@ impl Spent {
     }
 }
 
-pub(super) fn decode<T: DeserializeOwned>(part: &str) -> Result<T, TicketError> {
+/// Decodes the header or the claims of a ticket from base64 and JSON.
+pub(super) fn decode_part<T: DeserializeOwned>(part: &str) -> Result<T, TicketError> {
     let json = URL_SAFE_NO_PAD
         .decode(part)
         .map_err(|_| TicketError::Malformed)?;
@@ -158,23 +173,21 @@ mod tests {
     use crate::{testing::seeded, ticket::Signer};
 
     fn claims(id: u128, exp: u64) -> Claims {
-        let (aud, iss, sub, endpoint) =
-            ("w1".into(), "gateway".into(), "app".into(), "llama".into());
         Claims {
-            aud,
-            iss,
-            sub,
+            aud: "w1".into(),
+            iss: "gateway".into(),
+            sub: "app".into(),
             jti: TicketId(id),
             iat: 100,
             exp,
-            endpoint,
+            endpoint: "llama".into(),
             cost: 256,
             price: None,
             proxied: false,
         }
     }
 
-    fn pair() -> (Signer, TicketVerifier) {
+    fn signer_and_verifier() -> (Signer, TicketVerifier) {
         let signer = Signer::new(&[7; 32]);
         let verifier = TicketVerifier::new("w1", &signer.keys());
         (signer, verifier)
@@ -182,7 +195,7 @@ mod tests {
 
     #[test]
     fn a_ticket_is_good_once_until_it_expires() {
-        let (signer, verifier) = pair();
+        let (signer, verifier) = signer_and_verifier();
         let ticket = signer.sign(&claims(1, 160));
         assert_eq!(verifier.redeem(&ticket, 159), Ok(claims(1, 160)));
         assert_eq!(verifier.redeem(&ticket, 159), Err(TicketError::Spent));
@@ -194,7 +207,7 @@ mod tests {
 
     #[test]
     fn turning_the_clock_back_does_not_revive_a_forgotten_ticket() {
-        let (signer, verifier) = pair();
+        let (signer, verifier) = signer_and_verifier();
         let ticket = signer.sign(&claims(1, 160));
         verifier.redeem(&ticket, 100).unwrap();
         verifier.redeem(&signer.sign(&claims(2, 300)), 200).unwrap();
@@ -204,7 +217,7 @@ mod tests {
 
     #[test]
     fn other_workers_and_other_gateways_are_told_apart() {
-        let (signer, verifier) = pair();
+        let (signer, verifier) = signer_and_verifier();
         let elsewhere = signer.sign(&Claims {
             aud: "w2".into(),
             ..claims(1, 160)
@@ -233,7 +246,7 @@ mod tests {
 
     #[test]
     fn an_unsigned_token_is_not_a_ticket() {
-        let (signer, verifier) = pair();
+        let (signer, verifier) = signer_and_verifier();
         let ticket = signer.sign(&claims(1, 160));
         let header = format!(
             r#"{{"alg":"none","kid":"{}"}}"#,
@@ -251,8 +264,11 @@ mod tests {
         #![proptest_config(seeded(512))]
 
         #[test]
-        fn any_change_voids_a_ticket_without_spending_it(at: prop::sample::Index, patch in "[ -~é]{0,2}") {
-            let (signer, verifier) = pair();
+        fn any_change_voids_a_ticket_without_spending_it(
+            at: prop::sample::Index,
+            patch in "[ -~é]{0,2}",
+        ) {
+            let (signer, verifier) = signer_and_verifier();
             let ticket = signer.sign(&claims(1, 160));
             let mut altered = ticket.clone();
             let at = at.index(ticket.len());
