@@ -1,4 +1,4 @@
-//! Opens a database, making or upgrading its tables as needed.
+//! Opens a SQLite file or a PostgreSQL database as a [`Store`], and creates or upgrades its tables.
 
 use std::{
     fs::{File, OpenOptions, Permissions, TryLockError},
@@ -16,80 +16,105 @@ use sqlx::{
 };
 use url::Url;
 
-use super::{LONG_TIMEOUT, Store, TIMEOUT, explain};
+use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error};
 use crate::config::Database;
 
 static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
 
 const POSTGRES_CONNECTIONS: u32 = 4;
-/// A gateway that freezes in a transaction must not keep its locks, one of which is on the lease.
+/// Runs on each new PostgreSQL connection. The timeout keeps a gateway that freezes in a
+/// transaction from holding its row locks, one of which is on the leadership lease.
 const POSTGRES_SETUP: &str =
     "SET idle_in_transaction_session_timeout = '3s'; SET client_min_messages = warning";
+/// Runs on each new SQLite connection. It turns on the write-ahead log, and syncs every commit.
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
 
-pub(super) enum Home {
+/// The file mode of a database, which holds private keys.
+const OWNER_ONLY: u32 = 0o600;
+/// The bits of a file mode that give other users any access.
+const GROUP_AND_OTHERS: u32 = 0o077;
+
+/// Where a store's data lives.
+pub(super) enum Location {
+    /// A SQLite file.
     File {
         path: PathBuf,
-        /// Outlives the connection: closing any handle to a file drops the locks that SQLite holds on it.
+        /// Stays open for as long as the store does, because closing any handle to a file drops the
+        /// POSIX locks that SQLite holds on it.
         _handle: File,
-        control: OnceLock<File>,
+        /// The lock file, once this process has locked it with `try_lock_scaling`.
+        scaling_lock: OnceLock<File>,
     },
+    /// A SQLite database in memory, which is lost when the process ends.
     Memory,
+    /// A PostgreSQL database, with the options for connecting to it again.
     Postgres(AnyConnectOptions),
 }
 
 impl Store {
+    /// Opens the database and brings its tables up to date. A missing SQLite file is created.
     pub async fn open(database: &Database) -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
         match database {
             Database::File(path) => Self::open_file(path).await,
             Database::Postgres(url) => {
-                let options: AnyConnectOptions = url.as_str().parse().map_err(explain)?;
-
-                connect(&options).await?.close().await.map_err(explain)?;
-                Self::migrated(postgres_pool(options.clone()), || {
-                    Ok(Home::Postgres(options))
-                })
-                .await
+                let options: AnyConnectOptions = url.as_str().parse().map_err(describe_error)?;
+                // A direct connection fails with the real cause, which the pool would hide.
+                let connection = connect(&options).await?;
+                connection.close().await.map_err(describe_error)?;
+                let pool = postgres_pool(options.clone());
+                migrate(&pool).await?;
+                Ok(Self::new(pool, Location::Postgres(options)))
             }
         }
     }
 
-    /// Whether a gateway has used it. Nothing is made or changed.
+    /// Tells whether a gateway has ever used this database, without creating or changing anything.
+    #[deprecated(note = "rename:exists_in")]
     pub async fn is_in(database: &Database) -> anyhow::Result<bool> {
         sqlx::any::install_default_drivers();
         let options = match database {
             Database::File(path) => file_options(&path.canonicalize()?)?,
-            Database::Postgres(url) => url.as_str().parse().map_err(explain)?,
+            Database::Postgres(url) => url.as_str().parse().map_err(describe_error)?,
         };
         let mut connection = connect(&options).await?;
         let found = sqlx::query("SELECT seed FROM signing_keys")
             .fetch_optional(&mut connection)
             .await;
-        connection.close().await.map_err(explain)?;
+        connection.close().await.map_err(describe_error)?;
         Ok(found.is_ok_and(|row| row.is_some()))
     }
 
+    /// Opens an empty store that keeps nothing on disk.
     pub async fn in_memory() -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
-        Self::migrated(sqlite_pool("sqlite::memory:".parse()?), || Ok(Home::Memory)).await
+        let pool = sqlite_pool("sqlite::memory:".parse()?);
+        migrate(&pool).await?;
+        Ok(Self::new(pool, Location::Memory))
     }
 
-    /// Whether gateways on other machines may be using it too.
+    /// Tells whether gateways on other machines may be using this store too.
     pub fn is_shared(&self) -> bool {
-        matches!(*self.home, Home::Postgres(_))
+        matches!(*self.location, Location::Postgres(_))
     }
 
-    /// Takes the right to start and stop the workers of a state that is not shared, for as long as this store lives.
-    /// `false` if another process has it.
+    /// Takes the exclusive right to start and stop the workers of a store that is not shared, and
+    /// keeps it for as long as the store is open. Returns `false` if another process has that
+    /// right. A shared store always returns `false`, since its lease decides instead.
+    #[deprecated(note = "rename:try_lock_scaling")]
     pub fn try_to_control(&self) -> std::io::Result<bool> {
-        let Home::File { path, control, .. } = &*self.home else {
+        let Location::File {
+            path, scaling_lock, ..
+        } = &*self.location
+        else {
             return Ok(!self.is_shared());
         };
-        if control.get().is_none() {
-            let file = private_file(&path.with_added_extension("lock"))?;
+        if scaling_lock.get().is_none() {
+            let file = open_private_file(&path.with_added_extension("lock"))?;
             match file.try_lock() {
-                Ok(()) => drop(control.set(file)),
+                Ok(()) => {
+                    let _ = scaling_lock.set(file);
+                }
                 Err(TryLockError::WouldBlock) => return Ok(false),
                 Err(TryLockError::Error(error)) => return Err(error),
             }
@@ -97,75 +122,83 @@ impl Store {
         Ok(true)
     }
 
-    /// It also folds SQLite's journal.
+    /// Closes the connections. SQLite then moves its write-ahead log into the main file.
     pub async fn close(&self) {
         let _ = tokio::time::timeout(TIMEOUT, self.pool().close()).await;
     }
 
-    /// Connections to a server that has vanished would fill the pool until TCP gives up, a quarter of an hour later.
+    /// Replaces the PostgreSQL pool. Otherwise connections to a server that has vanished would fill
+    /// it until TCP gives up, a quarter of an hour later.
     pub(super) fn reconnect(&self) {
-        if let Home::Postgres(options) = &*self.home {
+        if let Location::Postgres(options) = &*self.location {
             *self.pool.lock() = postgres_pool(options.clone());
         }
     }
 
     async fn open_file(path: &Path) -> anyhow::Result<Self> {
-        // SQLite would make the file readable by all. It gives its journal files the mode of the main one.
-        let (handle, path) = (private_file(path)?, path.canonicalize()?);
-        // Two gateways that start together would both run the migrations.
+        // The file is created here because SQLite would make it readable by everyone. SQLite then
+        // gives its other files the mode of this one.
+        let handle = open_private_file(path)?;
+        let path = path.canonicalize()?;
+        // Without this lock, two gateways that start together would both run the migrations.
         handle.lock()?;
         let options = file_options(&path)?;
-        let mut first = connect(&options).await?;
+        let mut connection = connect(&options).await?;
         sqlx::raw_sql(SQLITE_SETUP)
-            .execute(&mut first)
+            .execute(&mut connection)
             .await
-            .map_err(explain)?;
-        first.close().await.map_err(explain)?;
-        if handle.metadata()?.permissions().mode() & 0o077 != 0 {
+            .map_err(describe_error)?;
+        connection.close().await.map_err(describe_error)?;
+        // The file has proved to be a database, so its mode may be changed.
+        if handle.metadata()?.permissions().mode() & GROUP_AND_OTHERS != 0 {
             handle
-                .set_permissions(Permissions::from_mode(0o600))
+                .set_permissions(Permissions::from_mode(OWNER_ONLY))
                 .context("other users can read it")?;
         }
-        let home = || {
-            Ok(handle.unlock().map(|()| Home::File {
-                path,
-                _handle: handle,
-                control: OnceLock::new(),
-            })?)
+        let pool = sqlite_pool(options);
+        migrate(&pool).await?;
+        handle.unlock()?;
+        let location = Location::File {
+            path,
+            _handle: handle,
+            scaling_lock: OnceLock::new(),
         };
-        Self::migrated(sqlite_pool(options), home).await
+        Ok(Self::new(pool, location))
     }
 
-    async fn migrated(
-        pool: AnyPool,
-        home: impl FnOnce() -> anyhow::Result<Home>,
-    ) -> anyhow::Result<Self> {
-        match tokio::time::timeout(LONG_TIMEOUT, MIGRATIONS.run(&pool)).await {
-            Ok(Ok(())) => Ok(Self {
-                pool: Arc::new(pool.into()),
-                home: Arc::new(home()?),
-            }),
-            Ok(Err(MigrateError::VersionMissing(_))) => {
-                bail!("a later release of usher has upgraded it")
-            }
-            Ok(Err(MigrateError::VersionMismatch(_))) => {
-                bail!("it holds another program's tables; give usher a database of its own")
-            }
-            Ok(Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _))) => {
-                Err(explain(error))
-            }
-            Ok(Err(error)) => bail!("{error}"),
-            Err(_) => bail!("another program has kept its tables locked for {LONG_TIMEOUT:?}"),
+    fn new(pool: AnyPool, location: Location) -> Self {
+        Self {
+            pool: Arc::new(pool.into()),
+            location: Arc::new(location),
         }
     }
 }
 
-/// Not through a pool, which would keep trying and then say only that its time is up.
+/// Creates or upgrades the tables. In an error, "it" is the database, which the caller names.
+async fn migrate(pool: &AnyPool) -> anyhow::Result<()> {
+    let Ok(result) = tokio::time::timeout(LONG_TIMEOUT, MIGRATIONS.run(pool)).await else {
+        bail!("another program has kept its tables locked for {LONG_TIMEOUT:?}");
+    };
+    match result {
+        Ok(()) => Ok(()),
+        Err(MigrateError::VersionMissing(_)) => bail!("a later release of usher has upgraded it"),
+        Err(MigrateError::VersionMismatch(_)) => {
+            bail!("it holds another program's tables; give usher a database of its own")
+        }
+        Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) => {
+            Err(describe_error(error))
+        }
+        Err(error) => bail!("{error}"),
+    }
+}
+
+/// Opens one connection without a pool. A pool would keep retrying, and then report only that it
+/// had timed out.
 async fn connect(options: &AnyConnectOptions) -> anyhow::Result<AnyConnection> {
     let connected = tokio::time::timeout(2 * TIMEOUT, AnyConnection::connect_with(options)).await;
     connected
         .unwrap_or(Err(sqlx::Error::PoolTimedOut))
-        .map_err(explain)
+        .map_err(describe_error)
 }
 
 fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
@@ -173,32 +206,34 @@ fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
     Ok(format!("sqlite://{}", url.path()).parse()?)
 }
 
-fn private_file(path: &Path) -> std::io::Result<File> {
+/// Opens a file, and creates it for its owner alone if it does not exist.
+fn open_private_file(path: &Path) -> std::io::Result<File> {
     OpenOptions::new()
         .append(true)
         .create(true)
-        .mode(0o600)
+        .mode(OWNER_ONLY)
         .open(path)
 }
 
-/// SQLite has one writer at a time, and a database in memory lasts only as long as its connection.
+/// Makes a pool of one connection that is never closed. SQLite has one writer at a time anyway, and
+/// a database in memory lasts only as long as its connection.
 fn sqlite_pool(options: AnyConnectOptions) -> AnyPool {
-    let lasting = pool_with(SQLITE_SETUP)
+    pool_options(SQLITE_SETUP)
         .max_connections(1)
         .idle_timeout(None)
-        .max_lifetime(None);
-    lasting
+        .max_lifetime(None)
         .test_before_acquire(false)
         .connect_lazy_with(options)
 }
 
 fn postgres_pool(options: AnyConnectOptions) -> AnyPool {
-    pool_with(POSTGRES_SETUP)
+    pool_options(POSTGRES_SETUP)
         .max_connections(POSTGRES_CONNECTIONS)
         .connect_lazy_with(options)
 }
 
-fn pool_with(setup: &'static str) -> AnyPoolOptions {
+/// Returns the options for a pool that runs the SQL in `setup` on each new connection.
+fn pool_options(setup: &'static str) -> AnyPoolOptions {
     AnyPoolOptions::new()
         .acquire_timeout(LONG_TIMEOUT)
         .acquire_slow_threshold(Duration::MAX)

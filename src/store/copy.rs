@@ -1,4 +1,5 @@
-//! Copies a whole state into an empty one: to move it, or to back it up.
+//! Copies a whole store into an empty one, to back it up or to move it between SQLite and
+//! PostgreSQL.
 
 use anyhow::ensure;
 use futures_util::TryStreamExt;
@@ -8,117 +9,127 @@ use sqlx::{
     query::Query,
 };
 
-use self::Column::{Number, Real, Text};
-use super::{Store, explain};
+use self::ColumnType::{Integer, Real, Text};
+use super::{Store, describe_error};
 
-/// Rows to a statement. With eight columns, that is far below either database's limit on parameters.
-const BATCH: usize = 500;
+/// With at most eight columns, this many rows stay far below either database's limit on the
+/// parameters of one statement.
+const ROWS_PER_INSERT: usize = 500;
 
+/// The SQL type of a column. Only an integer may be `NULL`.
 #[derive(Clone, Copy)]
-enum Column {
+enum ColumnType {
     Text,
-    Number,
+    Integer,
     Real,
 }
 
-/// All that lasts. The other tables are about the gateways that are running.
-const TABLES: [(&str, &[Column]); 6] = [
-    ("signing_keys", &[Number, Text, Number]),
+/// The tables to copy, with the types of their columns in order. The other tables describe only the
+/// gateways that are running.
+const TABLES: [(&str, &[ColumnType]); 6] = [
+    ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),
-    ("identity", &[Number, Text]),
-    ("api_keys", &[Text, Text, Text, Number, Number]),
+    ("identity", &[Integer, Text]),
+    ("api_keys", &[Text, Text, Text, Integer, Integer]),
     (
         "launches",
-        &[Text, Text, Text, Text, Text, Real, Text, Number],
+        &[Text, Text, Text, Text, Text, Real, Text, Integer],
     ),
     (
         "key_usage",
-        &[Number, Text, Text, Number, Number, Number, Number, Real],
+        &[
+            Integer, Text, Text, Integer, Integer, Integer, Integer, Real,
+        ],
     ),
 ];
 
 impl Store {
-    /// All or nothing, as the state was at one moment. Returns each table's number of rows.
+    /// Copies a snapshot of this store into `target`, all or nothing. Returns the name and the
+    /// number of rows of each table.
     pub async fn copy_into(&self, target: &Self) -> anyhow::Result<Vec<(&'static str, usize)>> {
-        let (mut reading, mut writing) = (self.begin_copy().await?, target.begin_copy().await?);
+        let mut reading = self.begin_copy().await?;
+        let mut writing = target.begin_copy().await?;
         let mut counts = Vec::new();
         for (table, columns) in TABLES {
-            let any = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table} LIMIT 1")));
-            let is_empty = any
+            let existing_row = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table} LIMIT 1")))
                 .fetch_optional(&mut *writing)
                 .await
-                .map_err(explain)?
-                .is_none();
+                .map_err(describe_error)?;
             ensure!(
-                is_empty,
-                "it holds a state already, and nothing was changed; give a new file or an empty database"
+                existing_row.is_none(),
+                "it holds a state already, and nothing was changed; \
+                 give a new file or an empty database"
             );
-            counts.push((
-                table,
-                copy_table(&mut reading, &mut writing, table, columns)
-                    .await
-                    .map_err(explain)?,
-            ));
+            let count = copy_table(&mut reading, &mut writing, table, columns)
+                .await
+                .map_err(describe_error)?;
+            counts.push((table, count));
         }
-        target.commit(writing).await.map_err(explain)?;
+        target.commit(writing).await.map_err(describe_error)?;
         Ok(counts)
     }
 
+    /// Begins a transaction that sees one snapshot throughout, and may sit idle while the other
+    /// side works. A SQLite transaction does both by default.
     async fn begin_copy(&self) -> anyhow::Result<sqlx::Transaction<'static, Any>> {
-        let mut copy = self.pool().begin().await.map_err(explain)?;
+        let mut copy = self.pool().begin().await.map_err(describe_error)?;
         if self.is_shared() {
-            let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOCAL idle_in_transaction_session_timeout = 0";
+            let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; \
+                         SET LOCAL idle_in_transaction_session_timeout = 0";
             sqlx::raw_sql(setup)
                 .execute(&mut *copy)
                 .await
-                .map_err(explain)?;
+                .map_err(describe_error)?;
         }
         Ok(copy)
     }
 }
 
+/// Copies every row of `table`, and returns how many there were.
 async fn copy_table(
     from: &mut AnyConnection,
     to: &mut AnyConnection,
     table: &str,
-    columns: &[Column],
+    columns: &[ColumnType],
 ) -> sqlx::Result<usize> {
     let rows = sqlx::query(AssertSqlSafe(format!("SELECT * FROM {table}"))).fetch(from);
-    let (mut batches, mut count) = (rows.try_chunks(BATCH), 0);
+    let mut batches = rows.try_chunks(ROWS_PER_INSERT);
+    let mut count = 0;
     while let Some(batch) = batches.try_next().await.map_err(|error| error.1)? {
-        let slots = |row: usize| {
-            (1..=columns.len())
-                .map(|at| format!("${}", row * columns.len() + at))
-                .collect::<Vec<_>>()
-        };
-        let values: Vec<_> = (0..batch.len())
-            .map(|row| format!("({})", slots(row).join(", ")))
-            .collect();
-        let insert = sqlx::query(AssertSqlSafe(format!(
-            "INSERT INTO {table} VALUES {}",
-            values.join(", ")
+        let values = placeholders(batch.len(), columns.len());
+        let mut insert = sqlx::query(AssertSqlSafe(format!(
+            "INSERT INTO {table} VALUES {values}"
         )));
-        batch
-            .iter()
-            .try_fold(insert, |insert, row| bind_row(insert, row, columns))?
-            .execute(&mut *to)
-            .await?;
+        for row in &batch {
+            insert = bind_row(insert, row, columns)?;
+        }
+        insert.execute(&mut *to).await?;
         count += batch.len();
     }
     Ok(count)
 }
 
+/// Returns the parameters of a multi-row insert, such as `($1, $2), ($3, $4)` for two rows of two.
+fn placeholders(rows: usize, columns: usize) -> String {
+    let one_row = |row: usize| {
+        let parameters: Vec<_> = (1..=columns)
+            .map(|column| format!("${}", row * columns + column))
+            .collect();
+        format!("({})", parameters.join(", "))
+    };
+    (0..rows).map(one_row).collect::<Vec<_>>().join(", ")
+}
+
 type Insert = Query<'static, Any, AnyArguments>;
 
-fn bind_row(insert: Insert, row: &AnyRow, columns: &[Column]) -> sqlx::Result<Insert> {
-    columns
-        .iter()
-        .enumerate()
-        .try_fold(insert, |insert, (at, column)| {
-            Ok(match column {
-                Text => insert.bind(row.try_get::<String, _>(at)?),
-                Number => insert.bind(row.try_get::<Option<i64>, _>(at)?),
-                Real => insert.bind(row.try_get::<f64, _>(at)?),
-            })
-        })
+/// Binds each value of `row` as the next parameter of `insert`.
+fn bind_row(mut insert: Insert, row: &AnyRow, columns: &[ColumnType]) -> sqlx::Result<Insert> {
+    for (index, column) in columns.iter().enumerate() {
+        insert = match column {
+            Text => insert.bind(row.try_get::<String, _>(index)?),
+            Integer => insert.bind(row.try_get::<Option<i64>, _>(index)?),
+            Real => insert.bind(row.try_get::<f64, _>(index)?),
+        };
+    }
+    Ok(insert)
 }

@@ -1,116 +1,132 @@
-//! The API keys that are made and changed while gateways run.
+//! The API keys that are made and changed through the admin API. Keys from the config file are not
+//! stored.
+
+use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use sqlx::{Any, any::AnyArguments, query::Query};
 
 use super::{LONG_TIMEOUT, Store, Subject};
 use crate::protocol::{keys::KeyTerms, secret::Digest};
 
+/// An API key in the store. A revoked key stays, so that its name and usage never pass to another
+/// key.
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoredKey {
-    pub name: std::sync::Arc<str>,
+    pub name: Arc<str>,
+    /// The digest of the key's secret.
     pub digest: Digest,
+    /// What the key may do.
+    #[deprecated(note = "rename:settings")]
     pub terms: KeyTerms,
     pub created_at: Timestamp,
     pub revoked_at: Option<Timestamp>,
 }
 
+/// The columns of the `api_keys` table, in the order of [`StoredKey`]'s fields.
 type Row = (String, String, String, i64, Option<i64>);
 
 impl Store {
+    /// Returns every API key in the store, including the revoked ones.
     pub async fn keys(&self) -> anyhow::Result<Vec<StoredKey>> {
         let select =
             sqlx::query_as("SELECT name, digest, terms, created_at, revoked_at FROM api_keys");
-        self.within(LONG_TIMEOUT, select.fetch_all(&self.pool()))
-            .await?
-            .into_iter()
-            .map(read)
-            .collect()
+        let rows = self
+            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.pool()))
+            .await?;
+        rows.into_iter().map(parse_row).collect()
     }
 
+    /// Returns the API key of this name, even if it is revoked.
     pub async fn key(&self, name: &str) -> anyhow::Result<Option<StoredKey>> {
         let select = sqlx::query_as(
             "SELECT name, digest, terms, created_at, revoked_at FROM api_keys WHERE name = $1",
-        );
-        self.timely(select.bind(name).fetch_optional(&self.pool()))
-            .await?
-            .map(read)
-            .transpose()
+        )
+        .bind(name);
+        let row = self
+            .with_timeout(select.fetch_optional(&self.pool()))
+            .await?;
+        row.map(parse_row).transpose()
     }
 
-    /// `false` if the name is taken.
+    /// Adds an API key. Returns `false` if its name is taken.
     pub async fn add_key(&self, key: &StoredKey) -> anyhow::Result<bool> {
         let insert = sqlx::query(
             "INSERT INTO api_keys VALUES ($1, $2, $3, $4, NULL) ON CONFLICT DO NOTHING",
-        );
-        let insert = insert
-            .bind(&*key.name)
-            .bind(key.digest.hex())
-            .bind(serde_json::to_string(&key.terms)?);
-        self.change_keys(insert.bind(key.created_at.as_second()))
-            .await
+        )
+        .bind(&*key.name)
+        .bind(key.digest.hex())
+        .bind(serde_json::to_string(&key.terms)?)
+        .bind(key.created_at.as_second());
+        self.change_keys(insert).await
     }
 
-    /// `false` if the key has been revoked or changed since it was read.
-    pub async fn set_terms(&self, key: &StoredKey, terms: &KeyTerms) -> anyhow::Result<bool> {
-        let text = serde_json::to_string(terms)?;
-        self.timely(async {
+    /// Replaces a key's settings. This is a compare-and-swap: it returns `false` if the key has
+    /// been revoked or changed since the caller read it as `key`.
+    #[deprecated(note = "rename:set_key_settings")]
+    pub async fn set_terms(&self, key: &StoredKey, settings: &KeyTerms) -> anyhow::Result<bool> {
+        let new_json = serde_json::to_string(settings)?;
+        self.with_timeout(async {
             let mut change = self.begin_change(Subject::Keys).await?;
-            let select = sqlx::query_scalar(
+            let current_json: Option<String> = sqlx::query_scalar(
                 "SELECT terms FROM api_keys WHERE name = $1 AND revoked_at IS NULL",
-            );
-            let current: Option<String> =
-                select.bind(&*key.name).fetch_optional(&mut *change).await?;
-            if current
-                .and_then(|terms| serde_json::from_str(&terms).ok())
-                .as_ref()
-                != Some(&key.terms)
-            {
+            )
+            .bind(&*key.name)
+            .fetch_optional(&mut *change)
+            .await?;
+            let current = current_json.and_then(|json| serde_json::from_str(&json).ok());
+            if current.as_ref() != Some(&key.terms) {
                 return Ok(false);
             }
-            let update = sqlx::query("UPDATE api_keys SET terms = $1 WHERE name = $2");
-            update
-                .bind(text)
+            sqlx::query("UPDATE api_keys SET terms = $1 WHERE name = $2")
+                .bind(new_json)
                 .bind(&*key.name)
                 .execute(&mut *change)
                 .await?;
-            self.commit(change).await.map(|()| true)
+            self.commit(change).await?;
+            Ok(true)
         })
         .await
     }
 
+    /// Revokes a key. A key that is already revoked keeps its first time of revocation.
     pub async fn revoke_key(&self, name: &str, now: Timestamp) -> anyhow::Result<()> {
         let update = sqlx::query(
             "UPDATE api_keys SET revoked_at = $1 WHERE name = $2 AND revoked_at IS NULL",
-        );
-        self.change_keys(update.bind(now.as_second()).bind(name))
-            .await
-            .map(drop)
+        )
+        .bind(now.as_second())
+        .bind(name);
+        self.change_keys(update).await?;
+        Ok(())
     }
 
-    /// Returns whether that changed one row.
+    /// Runs a statement on the API keys or the signing keys, and raises their revision. Returns
+    /// whether the statement changed exactly one row.
     pub(super) async fn change_keys(
         &self,
-        statement: sqlx::query::Query<'_, sqlx::Any, sqlx::any::AnyArguments>,
+        statement: Query<'_, Any, AnyArguments>,
     ) -> anyhow::Result<bool> {
-        self.timely(async {
+        self.with_timeout(async {
             let mut change = self.begin_change(Subject::Keys).await?;
-            let has_changed = statement.execute(&mut *change).await?.rows_affected() == 1;
-            self.commit(change).await.map(|()| has_changed)
+            let result = statement.execute(&mut *change).await?;
+            self.commit(change).await?;
+            Ok(result.rows_affected() == 1)
         })
         .await
     }
 }
 
-fn read((name, digest, terms, created_at, revoked_at): Row) -> anyhow::Result<StoredKey> {
-    let key = || {
+fn parse_row(row: Row) -> anyhow::Result<StoredKey> {
+    let (name, digest_hex, settings_json, created_at, revoked_at) = row;
+    let parse = || {
         Some(StoredKey {
             name: name.as_str().into(),
-            digest: digest.parse().ok()?,
-            terms: serde_json::from_str(&terms).ok()?,
+            digest: digest_hex.parse().ok()?,
+            terms: serde_json::from_str(&settings_json).ok()?,
             created_at: Timestamp::from_second(created_at).ok()?,
             revoked_at: revoked_at.map(Timestamp::from_second).transpose().ok()?,
         })
     };
-    key().with_context(|| format!("the key `{name}` is damaged"))
+    parse().with_context(|| format!("the key `{name}` is damaged"))
 }

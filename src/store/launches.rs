@@ -1,120 +1,140 @@
-//! The record of every worker that has been ordered and is not known to be gone.
+//! The record of every worker that the scaler has ordered and that is not known to be gone.
+//!
+//! A record is written before its worker is started, and deleted only once the provider has
+//! confirmed that the worker is gone. A gateway that crashes in between therefore finds the worker
+//! again.
 
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use sqlx::{Any, any::AnyArguments, query::Query};
 
-use super::{Store, Subject, cluster::renew};
+use super::{Store, Subject, cluster::renew_lease_query};
 use crate::{
     config::ProviderConfig,
     protocol::{ids::LaunchId, secret::Digest},
 };
 
+/// What a gateway needs in order to adopt or stop a launched worker after a restart.
 #[derive(Debug, Clone, PartialEq)]
 pub struct LaunchRecord {
     pub id: LaunchId,
+    /// The name of the endpoint that launched the worker.
     pub endpoint: Arc<str>,
+    /// The provider that runs the worker. It is stored because the group may leave the config.
+    #[deprecated(note = "rename:provider")]
     pub site: ProviderConfig,
+    /// The group's revision at the time of the launch. A worker whose revision differs from its
+    /// group's is replaced.
     pub revision: String,
+    /// The digest of the launch token, with which the worker joins.
+    #[deprecated(note = "rename:token_digest")]
     pub credential: Digest,
+    /// The worker's price, in dollars per hour.
     pub price: f64,
+    /// The GPUs that the worker was given, each by index or UUID.
     pub gpus: Vec<String>,
 }
 
+/// The columns of the `launches` table, in the order of [`LaunchRecord`]'s fields.
 type Row = (String, String, String, String, String, f64, String);
 
 impl Store {
-    /// What marks everything that is launched from this state. The first call makes it.
+    /// Returns the store's random id, which the first call creates. The id of every launch holds a
+    /// hash of it, so that gateways with different stores leave each other's workers alone.
+    #[deprecated(note = "rename:store_id")]
     pub async fn owner(&self) -> anyhow::Result<String> {
-        let (pool, select) = (self.pool(), || {
-            sqlx::query_scalar("SELECT owner FROM identity")
-        });
-        if let Some(owner) = self.timely(select().fetch_optional(&pool)).await? {
-            return Ok(owner);
+        let pool = self.pool();
+        let select = || sqlx::query_scalar("SELECT owner FROM identity");
+        if let Some(id) = self.with_timeout(select().fetch_optional(&pool)).await? {
+            return Ok(id);
         }
         let insert =
-            sqlx::query("INSERT INTO identity (id, owner) VALUES (1, $1) ON CONFLICT DO NOTHING");
-        self.timely(
-            insert
-                .bind(format!("{:032x}", rand::random::<u128>()))
-                .execute(&pool),
-        )
-        .await?;
-        self.fold_journal().await;
-        self.timely(select().fetch_one(&pool)).await
+            sqlx::query("INSERT INTO identity (id, owner) VALUES (1, $1) ON CONFLICT DO NOTHING")
+                .bind(format!("{:032x}", rand::random::<u128>()));
+        self.with_timeout(insert.execute(&pool)).await?;
+        self.checkpoint().await;
+        // Another gateway's insert may have won, so the id is read back.
+        self.with_timeout(select().fetch_one(&pool)).await
     }
 
+    /// Returns the launch records of all endpoints.
+    #[deprecated(note = "rename:launches")]
     pub async fn intents(&self) -> anyhow::Result<Vec<LaunchRecord>> {
         let select = sqlx::query_as(
             "SELECT id, endpoint, site, revision, credential, price, gpus FROM launches",
         );
-        let read = |(id, endpoint, site, revision, credential, price, gpus): Row| {
-            let (site, credential) = (serde_json::from_str(&site).ok()?, credential.parse().ok()?);
-            let gpus = gpus.split_terminator(',').map(String::from).collect();
-            Some(LaunchRecord {
-                id: id.parse().ok()?,
-                endpoint: endpoint.into(),
-                site,
-                revision,
-                credential,
-                price,
-                gpus,
-            })
-        };
-        let rows = self.timely(select.fetch_all(&self.pool())).await?;
+        let rows = self.with_timeout(select.fetch_all(&self.pool())).await?;
         rows.into_iter()
-            .map(read)
+            .map(parse_row)
             .collect::<Option<_>>()
             .context("its list of launched workers is damaged")
     }
 
-    /// With an `epoch`, here and below, it fails unless the lease is still in it.
+    /// Records a launch that was ordered at `unix_seconds`. If `epoch` is given, this fails unless
+    /// the leadership lease is still in that epoch.
+    #[deprecated(note = "rename:add_launch")]
     pub async fn record(
         &self,
-        intent: &LaunchRecord,
+        launch: &LaunchRecord,
         unix_seconds: i64,
         epoch: Option<i64>,
     ) -> anyhow::Result<()> {
         let insert = sqlx::query("INSERT INTO launches VALUES ($1, $2, $3, $4, $5, $6, $7, $8)")
-            .bind(intent.id.as_str())
-            .bind(&*intent.endpoint)
-            .bind(serde_json::to_string(&intent.site)?)
-            .bind(&intent.revision)
-            .bind(intent.credential.hex())
-            .bind(intent.price)
-            .bind(intent.gpus.join(","))
+            .bind(launch.id.as_str())
+            .bind(&*launch.endpoint)
+            .bind(serde_json::to_string(&launch.site)?)
+            .bind(&launch.revision)
+            .bind(launch.credential.hex())
+            .bind(launch.price)
+            .bind(launch.gpus.join(","))
             .bind(unix_seconds);
         self.change_launches(insert, epoch).await
     }
 
+    /// Deletes a launch's record. If `epoch` is given, this fails unless the leadership lease is
+    /// still in that epoch.
+    #[deprecated(note = "rename:remove_launch")]
     pub async fn forget(&self, id: &LaunchId, epoch: Option<i64>) -> anyhow::Result<()> {
-        self.change_launches(
-            sqlx::query("DELETE FROM launches WHERE id = $1").bind(id.as_str()),
-            epoch,
-        )
-        .await
+        let delete = sqlx::query("DELETE FROM launches WHERE id = $1").bind(id.as_str());
+        self.change_launches(delete, epoch).await
     }
 
+    /// Runs `statement` in one transaction with the check of the lease, so that a deposed leader
+    /// cannot change the launches.
     async fn change_launches(
         &self,
         statement: Query<'_, Any, AnyArguments>,
         epoch: Option<i64>,
     ) -> anyhow::Result<()> {
-        let changing = async {
+        let transaction = async {
             let mut change = self.begin_change(Subject::Launches).await?;
-            if let Some(epoch) = epoch
-                && renew(epoch).execute(&mut *change).await?.rows_affected() == 0
-            {
-                return Ok(false);
+            if let Some(epoch) = epoch {
+                let renewal = renew_lease_query(epoch).execute(&mut *change).await?;
+                if renewal.rows_affected() == 0 {
+                    return Ok(false);
+                }
             }
             statement.execute(&mut *change).await?;
-            self.commit(change).await.map(|()| true)
+            self.commit(change).await?;
+            Ok(true)
         };
-        ensure!(
-            self.timely(changing).await?,
-            "another gateway has taken over the scaling"
-        );
+        let is_committed = self.with_timeout(transaction).await?;
+        ensure!(is_committed, "another gateway has taken over the scaling");
         Ok(())
     }
+}
+
+/// Returns `None` if a column cannot be parsed.
+fn parse_row(row: Row) -> Option<LaunchRecord> {
+    let (id, endpoint, provider_json, revision, digest_hex, price, gpus) = row;
+    Some(LaunchRecord {
+        id: id.parse().ok()?,
+        endpoint: endpoint.into(),
+        site: serde_json::from_str(&provider_json).ok()?,
+        revision,
+        credential: digest_hex.parse().ok()?,
+        price,
+        gpus: gpus.split_terminator(',').map(String::from).collect(),
+    })
 }

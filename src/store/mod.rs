@@ -1,4 +1,9 @@
-//! What gateways keep between starts and share with each other. The same statements run on SQLite and PostgreSQL.
+//! The store: the database in which a gateway keeps what must outlast a restart, and through which
+//! several gateways cooperate. Users know it as the "state".
+//!
+//! It holds API keys, signing keys, usage and launch records, and the gateways' heartbeats and
+//! leadership lease. It is a SQLite file for one gateway, or PostgreSQL for several, and the same
+//! statements run on both. The tables are described in `migrations/`.
 
 mod cluster;
 mod connect;
@@ -14,30 +19,39 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use sqlx::{Any, AnyPool, Transaction};
 
-use self::connect::Home;
+use self::connect::Location;
 pub use self::{cluster::HeartbeatRow, keys::StoredKey, launches::LaunchRecord};
 use crate::text::excerpt;
 
-/// The longest that one operation takes, and the same for one that may read a whole table.
+/// The longest that an ordinary operation may take.
 const TIMEOUT: Duration = Duration::from_secs(4);
+/// The longest that an operation may take if it can read a whole table.
 const LONG_TIMEOUT: Duration = Duration::from_secs(60);
+/// How much of a database's own error message is passed on.
+const MAX_ERROR_CHARS: usize = 300;
 
-/// Clones share their connections.
+/// A handle to the database. Clones share their connections.
 #[derive(Clone)]
 pub struct Store {
+    /// The connections. The mutex lets `reconnect` replace them all, and is never held over a
+    /// query.
     pool: Arc<Mutex<AnyPool>>,
-    home: Arc<Home>,
+    location: Arc<Location>,
 }
 
-/// Tables that gateways keep a copy of.
+/// Data of which each gateway keeps a copy in memory. Each has a revision number in the store, so
+/// that a gateway reloads its copy only after a change.
 #[derive(Debug, Clone, Copy)]
+#[deprecated(note = "rename:TrackedTable")]
 pub enum Subject {
-    /// API keys and signing keys.
+    /// The API keys and the signing keys, which share one revision.
     Keys,
+    /// The launch records.
     Launches,
 }
 
 impl Subject {
+    /// Returns the value of the `subject` column in the `revisions` table.
     fn name(self) -> &'static str {
         match self {
             Self::Keys => "keys",
@@ -47,32 +61,37 @@ impl Subject {
 }
 
 impl Store {
-    /// It differs after every change to the subject. Read it before the subject itself.
-    pub async fn revision(&self, subject: Subject) -> anyhow::Result<i64> {
+    /// Returns a number that rises with every change to `table`. Read it before the table, so that
+    /// a change between the two reads causes another reload and is not missed.
+    pub async fn revision(&self, table: Subject) -> anyhow::Result<i64> {
         let select = sqlx::query_scalar("SELECT revision FROM revisions WHERE subject = $1")
-            .bind(subject.name());
-        self.timely(select.fetch_one(&self.pool())).await
+            .bind(table.name());
+        self.with_timeout(select.fetch_one(&self.pool())).await
     }
 
-    /// Changes to one subject take turns, since each begins by writing the same row.
-    async fn begin_change(&self, subject: Subject) -> sqlx::Result<Transaction<'static, Any>> {
+    /// Begins a transaction that raises the table's revision. Writing that one row first also makes
+    /// concurrent changes to the table take turns.
+    async fn begin_change(&self, table: Subject) -> sqlx::Result<Transaction<'static, Any>> {
         let mut change = self.pool().begin().await?;
-        let raise = sqlx::query("UPDATE revisions SET revision = revision + 1 WHERE subject = $1");
-        raise.bind(subject.name()).execute(&mut *change).await?;
+        sqlx::query("UPDATE revisions SET revision = revision + 1 WHERE subject = $1")
+            .bind(table.name())
+            .execute(&mut *change)
+            .await?;
         Ok(change)
     }
 
-    /// The change is on disk when this returns.
+    /// Commits a transaction. The change is on disk when this returns.
     async fn commit(&self, change: Transaction<'static, Any>) -> sqlx::Result<()> {
         change.commit().await?;
-        self.fold_journal().await;
+        self.checkpoint().await;
         Ok(())
     }
 
-    /// Folds SQLite's journal into the main file, so that a copy of that one file lacks no key or launch.
-    async fn fold_journal(&self) {
+    /// Moves SQLite's write-ahead log into the main file, so that a backup of that file alone
+    /// misses no key or launch. It does nothing on PostgreSQL.
+    async fn checkpoint(&self) {
         if !self.is_shared() {
-            // What is in the journal is safe there.
+            // A failure loses nothing: the changes stay safe in the log.
             let _ = sqlx::query("PRAGMA wal_checkpoint(PASSIVE)")
                 .execute(&self.pool())
                 .await;
@@ -83,11 +102,17 @@ impl Store {
         self.pool.lock().clone()
     }
 
-    async fn timely<T>(&self, work: impl Future<Output = sqlx::Result<T>>) -> anyhow::Result<T> {
-        self.within(TIMEOUT, work).await
+    /// Runs a database operation under the ordinary [`TIMEOUT`].
+    async fn with_timeout<T>(
+        &self,
+        work: impl Future<Output = sqlx::Result<T>>,
+    ) -> anyhow::Result<T> {
+        self.with_custom_timeout(TIMEOUT, work).await
     }
 
-    async fn within<T>(
+    /// Runs a database operation for at most `limit`. After a timeout, later operations get fresh
+    /// connections.
+    async fn with_custom_timeout<T>(
         &self,
         limit: Duration,
         work: impl Future<Output = sqlx::Result<T>>,
@@ -98,17 +123,21 @@ impl Store {
         if matches!(result, Err(sqlx::Error::PoolTimedOut)) {
             self.reconnect();
         }
-        result.map_err(explain)
+        result.map_err(describe_error)
     }
 }
 
-fn explain(error: sqlx::Error) -> anyhow::Error {
+/// Turns a database error into one short line for an operator.
+fn describe_error(error: sqlx::Error) -> anyhow::Error {
     match error {
         sqlx::Error::PoolTimedOut => anyhow!("the database does not answer"),
         sqlx::Error::Database(error) => {
-            anyhow!("the database says: {}", excerpt(error.message(), 300))
+            anyhow!(
+                "the database says: {}",
+                excerpt(error.message(), MAX_ERROR_CHARS)
+            )
         }
-        other => anyhow!("{}", excerpt(&other.to_string(), 300)),
+        other => anyhow!("{}", excerpt(&other.to_string(), MAX_ERROR_CHARS)),
     }
 }
 

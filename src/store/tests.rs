@@ -1,4 +1,5 @@
-//! Each test runs on SQLite, and on PostgreSQL when asked to. The `PG*` variables say where that is.
+//! Tests of the store. Most run on SQLite and, with `--ignored`, on the PostgreSQL server that the
+//! `PG*` environment variables name.
 
 use std::{os::unix::fs::PermissionsExt, path::Path};
 
@@ -16,13 +17,16 @@ use crate::{
     ticket::SigningSeed,
 };
 
-macro_rules! on_both {
+/// Makes two tests of each named function, which each pass it an empty database of one kind.
+macro_rules! test_on_both_databases {
     ($($test:ident),* $(,)?) => {
         mod sqlite {
             $(#[tokio::test]
             async fn $test() {
                 let folder = tempfile::tempdir().unwrap();
-                super::$test(&super::Database::File(folder.path().join("a b?%20#.db"))).await
+                // The name has characters that need escaping in a URL.
+                let path = folder.path().join("a b?%20#.db");
+                super::$test(&super::Database::File(path)).await
             })*
         }
 
@@ -36,21 +40,19 @@ macro_rules! on_both {
     };
 }
 
-on_both!(
+test_on_both_databases!(
     gateways_that_start_together_get_the_same_secrets,
     a_key_is_made_once_changed_and_revoked,
-    a_signing_key_goes_once_its_tickets_have,
+    a_signing_key_is_removed_only_once_it_is_superseded,
     usage_that_is_saved_twice_counts_once,
-    the_lease_has_one_taker_and_fences_out_the_last,
+    the_lease_has_one_holder_and_fences_out_the_previous_one,
     a_copy_there_and_back_loses_nothing,
 );
 
 async fn new_postgres_database() -> Database {
     sqlx::any::install_default_drivers();
-    let (server, name) = (
-        AnyPool::connect("postgres:///postgres").await.unwrap(),
-        format!("usher_{}", rand::random::<u64>()),
-    );
+    let server = AnyPool::connect("postgres:///postgres").await.unwrap();
+    let name = format!("usher_{}", rand::random::<u64>());
     sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}")))
         .execute(&server)
         .await
@@ -58,7 +60,7 @@ async fn new_postgres_database() -> Database {
     format!("postgres:///{name}").parse().unwrap()
 }
 
-fn at(second: i64) -> Timestamp {
+fn timestamp(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
 }
 
@@ -67,33 +69,34 @@ fn key(name: &str) -> StoredKey {
         name: name.into(),
         digest: Digest::of(name),
         terms: KeyTerms::default(),
-        created_at: at(5),
+        created_at: timestamp(5),
         revoked_at: None,
     }
 }
 
-fn intent(id: &str) -> LaunchRecord {
-    let (endpoint, revision, gpus) = ("llm".into(), "r".into(), vec!["0".into(), "1".into()]);
+fn launch(id: &str) -> LaunchRecord {
     LaunchRecord {
         id: id.parse().unwrap(),
-        endpoint,
+        endpoint: "llm".into(),
         site: ProviderConfig::Process,
-        revision,
+        revision: "r".into(),
         credential: Digest::of(id),
         price: 2.0,
-        gpus,
+        gpus: vec!["0".into(), "1".into()],
     }
 }
 
-fn used(hour: i64, key: &str, requests: u64) -> UsageRow {
+/// Makes the usage of `key` in the given hour since 1970, with totals in proportion to `requests`.
+fn usage_row(hour: i64, key: &str, requests: u64) -> UsageRow {
     let totals = Totals {
         requests,
+        // This needs more than 32 bits.
         prompt_tokens: requests << 33,
         completion_tokens: 2 * requests,
         dollars: requests as f64 / 4.0,
     };
     UsageRow {
-        start: Some(at(hour * 3600)),
+        start: Some(timestamp(hour * 3600)),
         key: key.into(),
         endpoint: "llm".into(),
         totals,
@@ -101,13 +104,14 @@ fn used(hour: i64, key: &str, requests: u64) -> UsageRow {
 }
 
 async fn gateways_that_start_together_get_the_same_secrets(database: &Database) {
-    let start = |own: u8| {
-        let (database, runtime) = (database.clone(), tokio::runtime::Handle::current());
-        // On threads, since opening a file waits for its lock.
+    let start = |own_secret: u8| {
+        let database = database.clone();
+        let runtime = tokio::runtime::Handle::current();
+        // Each gateway gets a thread, since opening a file blocks until it has the lock.
         tokio::task::spawn_blocking(move || {
             runtime.block_on(async {
                 let store = Store::open(&database).await.unwrap();
-                let secret = store.secret("name", || Ok(vec![own])).await.unwrap();
+                let secret = store.secret("name", || Ok(vec![own_secret])).await.unwrap();
                 (
                     store.signing_seeds().await.unwrap(),
                     store.owner().await.unwrap(),
@@ -117,57 +121,52 @@ async fn gateways_that_start_together_get_the_same_secrets(database: &Database) 
         })
     };
     let (one, other) = tokio::try_join!(start(1), start(2)).unwrap();
-    assert!(one == other && one.0.len() == 1);
+    assert!(one == other);
+    let (seeds, ..) = one;
+    assert_eq!(seeds.len(), 1);
 }
 
 async fn a_key_is_made_once_changed_and_revoked(database: &Database) {
-    let (store, first) = (Store::open(database).await.unwrap(), key("it's"));
-    assert!(
-        store.add_key(&first).await.unwrap()
-            && !store
-                .add_key(&StoredKey {
-                    created_at: at(6),
-                    ..key("it's")
-                })
-                .await
-                .unwrap()
-    );
+    let store = Store::open(database).await.unwrap();
+    let first = key("it's");
+    let same_name = StoredKey {
+        created_at: timestamp(6),
+        ..key("it's")
+    };
+    assert!(store.add_key(&first).await.unwrap());
+    assert!(!store.add_key(&same_name).await.unwrap());
     let revision = store.revision(Subject::Keys).await.unwrap();
 
-    let terms = KeyTerms {
+    let settings = KeyTerms {
         endpoints: Some(vec!["llm".into()]),
-        expires_at: Some(at(99)),
+        expires_at: Some(timestamp(99)),
         ..KeyTerms::default()
     };
-    assert!(store.set_terms(&first, &terms).await.unwrap());
+    assert!(store.set_terms(&first, &settings).await.unwrap());
     assert!(
         !store.set_terms(&first, &KeyTerms::default()).await.unwrap(),
-        "it has changed since it was read"
+        "the key has changed since it was read"
     );
     assert_ne!(store.revision(Subject::Keys).await.unwrap(), revision);
 
     for time in [7, 8] {
-        store.revoke_key("it's", at(time)).await.unwrap();
+        store.revoke_key("it's", timestamp(time)).await.unwrap();
     }
     let last = StoredKey {
-        terms,
-        revoked_at: Some(at(7)),
+        terms: settings,
+        revoked_at: Some(timestamp(7)),
         ..first
     };
     assert!(!store.set_terms(&last, &KeyTerms::default()).await.unwrap());
-    assert_eq!(
-        (
-            store.keys().await.unwrap(),
-            store.key("other").await.unwrap()
-        ),
-        (vec![last], None)
-    );
+    assert_eq!(store.keys().await.unwrap(), [last]);
+    assert_eq!(store.key("other").await.unwrap(), None);
 }
 
-async fn a_signing_key_goes_once_its_tickets_have(database: &Database) {
-    let (store, mut kept) = (Store::open(database).await.unwrap(), Vec::new());
+async fn a_signing_key_is_removed_only_once_it_is_superseded(database: &Database) {
+    let store = Store::open(database).await.unwrap();
+    let mut kept = Vec::new();
     store.signing_seeds().await.unwrap();
-    for (signs_from, forget_before) in [(100, 30), (120, 50), (300, 110)] {
+    for (signs_from, superseded_by) in [(100, 30), (120, 50), (300, 110)] {
         store
             .add_signing_seed(&SigningSeed {
                 seed: rand::random(),
@@ -175,78 +174,94 @@ async fn a_signing_key_goes_once_its_tickets_have(database: &Database) {
             })
             .await
             .unwrap();
-        store.forget_signing_seeds(forget_before).await.unwrap();
-        kept.push(
-            store
-                .signing_seeds()
-                .await
-                .unwrap()
-                .iter()
-                .map(|key| key.signs_from)
-                .collect::<Vec<_>>(),
-        );
+        store.forget_signing_seeds(superseded_by).await.unwrap();
+        let seeds = store.signing_seeds().await.unwrap();
+        kept.push(seeds.iter().map(|key| key.signs_from).collect::<Vec<_>>());
     }
     assert_eq!(kept, [&[0, 100][..], &[0, 100, 120], &[100, 120, 300]]);
 }
 
 async fn usage_that_is_saved_twice_counts_once(database: &Database) {
     let store = Store::open(database).await.unwrap();
-    store.save_usage(1, &[used(1, "a", 1)]).await.unwrap();
+    store.save_usage(1, &[usage_row(1, "a", 1)]).await.unwrap();
     for run in [1, 1, u64::MAX] {
         store
-            .save_usage(run, &[used(1, "a", 4), used(2, "a", 1), used(25, "b", 2)])
+            .save_usage(
+                run,
+                &[
+                    usage_row(1, "a", 4),
+                    usage_row(2, "a", 1),
+                    usage_row(25, "b", 2),
+                ],
+            )
             .await
             .unwrap();
     }
-    let by = async |by, query| store.usage(&UsageQuery { by, ..query }).await.unwrap();
+    let usage_by = async |by, query| store.usage(&UsageQuery { by, ..query }).await.unwrap();
     assert_eq!(
-        by(Some(Period::Day), UsageQuery::default()).await,
-        [used(0, "a", 10), used(24, "b", 4)]
+        usage_by(Some(Period::Day), UsageQuery::default()).await,
+        [usage_row(0, "a", 10), usage_row(24, "b", 4)]
     );
     let span = UsageQuery {
-        from: Some(at(3600)),
-        to: Some(at(7200)),
+        from: Some(timestamp(3600)),
+        to: Some(timestamp(7200)),
         ..UsageQuery::default()
     };
-    assert_eq!(by(Some(Period::Hour), span).await, [used(1, "a", 8)]);
+    assert_eq!(
+        usage_by(Some(Period::Hour), span).await,
+        [usage_row(1, "a", 8)]
+    );
     let one_key = UsageQuery {
         key: Some("a".into()),
         ..UsageQuery::default()
     };
     assert_eq!(
-        by(None, one_key).await,
+        usage_by(None, one_key).await,
         [UsageRow {
             start: None,
-            ..used(0, "a", 10)
+            ..usage_row(0, "a", 10)
         }]
     );
 }
 
-async fn the_lease_has_one_taker_and_fences_out_the_last(database: &Database) {
+async fn the_lease_has_one_holder_and_fences_out_the_previous_one(database: &Database) {
     let store = Store::open(database).await.unwrap();
     let free = store.lease().await.unwrap();
     let (a, b) =
         tokio::try_join!(store.take_lease(&free, "a"), store.take_lease(&free, "b")).unwrap();
-    let (old, seen) = (a.xor(b).unwrap(), store.lease().await.unwrap());
-    store.record(&intent("g-1"), 0, Some(old)).await.unwrap();
+    let old_epoch = a.xor(b).unwrap();
+    let seen = store.lease().await.unwrap();
+    store
+        .record(&launch("g-1"), 0, Some(old_epoch))
+        .await
+        .unwrap();
     assert_eq!(
         store.take_lease(&seen, "c").await.unwrap(),
         None,
-        "its holder has shown life since"
+        "recording a launch has renewed the lease since it was seen"
     );
 
-    let new = store
+    let new_epoch = store
         .take_lease(&store.lease().await.unwrap(), "c")
         .await
         .unwrap()
         .unwrap();
     assert!(
-        store.record(&intent("g-2"), 0, Some(old)).await.is_err()
-            && store.forget(&intent("g-1").id, Some(old)).await.is_err()
+        store
+            .record(&launch("g-2"), 0, Some(old_epoch))
+            .await
+            .is_err()
     );
-    store.release_lease(old).await.unwrap();
-    assert!(!store.renew_lease(old).await.unwrap() && store.renew_lease(new).await.unwrap());
-    assert_eq!(store.intents().await.unwrap(), [intent("g-1")]);
+    assert!(
+        store
+            .forget(&launch("g-1").id, Some(old_epoch))
+            .await
+            .is_err()
+    );
+    store.release_lease(old_epoch).await.unwrap();
+    assert!(!store.renew_lease(old_epoch).await.unwrap());
+    assert!(store.renew_lease(new_epoch).await.unwrap());
+    assert_eq!(store.intents().await.unwrap(), [launch("g-1")]);
 
     for gateway in ["a", "b", "b"] {
         store.publish(gateway, &Heartbeat::default()).await.unwrap();
@@ -259,49 +274,33 @@ async fn the_lease_has_one_taker_and_fences_out_the_last(database: &Database) {
 }
 
 async fn a_copy_there_and_back_loses_nothing(database: &Database) {
-    let (first, last) = (
-        Store::in_memory().await.unwrap(),
-        Store::in_memory().await.unwrap(),
-    );
+    let first = Store::in_memory().await.unwrap();
+    let last = Store::in_memory().await.unwrap();
     for name in ["kept", "revoked"] {
         first.add_key(&key(name)).await.unwrap();
     }
-    first.revoke_key("revoked", at(9)).await.unwrap();
-    first.record(&intent("g-1"), 0, None).await.unwrap();
-    first
-        .save_usage(
-            1,
-            &(0..1100)
-                .map(|hour| used(hour, "kept", 4))
-                .collect::<Vec<_>>(),
-        )
-        .await
-        .unwrap();
+    first.revoke_key("revoked", timestamp(9)).await.unwrap();
+    first.record(&launch("g-1"), 0, None).await.unwrap();
+    // This many rows take several inserts to copy.
+    let usage: Vec<_> = (0..1100).map(|hour| usage_row(hour, "kept", 4)).collect();
+    first.save_usage(1, &usage).await.unwrap();
     let contents = async |store: &Store| {
-        let secrets = (
-            store.signing_seeds().await,
-            store.owner().await,
-            store
-                .secret("name", || Ok(rand::random::<[u8; 8]>().into()))
-                .await,
-        );
-        let usage = store
-            .usage(&UsageQuery {
-                by: Some(Period::Hour),
-                ..UsageQuery::default()
-            })
-            .await
-            .unwrap();
+        let random_secret = || Ok(rand::random::<[u8; 8]>().into());
+        let hourly = UsageQuery {
+            by: Some(Period::Hour),
+            ..UsageQuery::default()
+        };
         (
-            secrets.0.unwrap(),
-            secrets.1.unwrap(),
-            secrets.2.unwrap(),
+            store.signing_seeds().await.unwrap(),
+            store.owner().await.unwrap(),
+            store.secret("name", random_secret).await.unwrap(),
             store.keys().await.unwrap(),
             store.intents().await.unwrap(),
-            usage,
+            store.usage(&hourly).await.unwrap(),
         )
     };
-    let (before, middle) = (contents(&first).await, Store::open(database).await.unwrap());
+    let before = contents(&first).await;
+    let middle = Store::open(database).await.unwrap();
     first.copy_into(&middle).await.unwrap();
     middle.copy_into(&last).await.unwrap();
     assert!(contents(&last).await == before);
@@ -315,7 +314,7 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
     );
 }
 
-async fn open(path: &Path) -> anyhow::Result<()> {
+async fn open_and_close(path: &Path) -> anyhow::Result<()> {
     Store::open(&Database::File(path.into()))
         .await?
         .close()
@@ -328,7 +327,7 @@ async fn only_its_owner_reads_the_file() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("usher.db");
     for _ in 0..2 {
-        open(&path).await.unwrap();
+        open_and_close(&path).await.unwrap();
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
         std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644)).unwrap();
     }
@@ -336,13 +335,11 @@ async fn only_its_owner_reads_the_file() {
 
 #[tokio::test]
 async fn a_file_that_is_something_else_is_left_alone() {
-    let (file, text) = (
-        tempfile::NamedTempFile::new().unwrap(),
-        "listen = 8080\n".repeat(100),
-    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = "listen = 8080\n".repeat(100);
     std::fs::write(&file, &text).unwrap();
     assert!(
-        open(file.path())
+        open_and_close(file.path())
             .await
             .unwrap_err()
             .to_string()
