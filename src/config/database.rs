@@ -1,10 +1,10 @@
-//! Where the state is kept.
+//! The location of the gateway's store, as `--state` and the `state` key give it.
 
 use std::{fmt, path::PathBuf, str::FromStr};
 
 use url::Url;
 
-/// It is displayed without its password.
+/// A SQLite file or a PostgreSQL database. `Display` and `Debug` both leave out the password.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Database {
     File(PathBuf),
@@ -12,7 +12,8 @@ pub enum Database {
 }
 
 impl Database {
-    /// The folder for the output of local workers.
+    /// Returns the directory for the output of workers that run on the gateway's machine.
+    #[deprecated(note = "rename:log_dir")]
     pub fn logs(&self) -> PathBuf {
         match self {
             Self::File(path) => path.with_added_extension("logs"),
@@ -25,29 +26,33 @@ impl FromStr for Database {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let neither = "must be the path of a SQLite file, like usher.db, or a URL like postgres://user@host/database";
-        let unescaped = "is not a URL like postgres://user:password@host/database; in a password, write @ : / ? # as %40 %3A %2F %3F %23";
-        match text.trim().split_once("://") {
-            Some((scheme, _))
-                if ["postgres", "postgresql"].contains(&&*scheme.to_ascii_lowercase()) =>
-            {
-                // Either would be the rest of a password, which must not be shown as a database's name.
-                let is_whole = |url: &Url| url.fragment().is_none() && !url.path().contains('@');
-                Url::parse(text.trim())
-                    .ok()
-                    .filter(is_whole)
-                    .map(Self::Postgres)
-                    .ok_or(unescaped)
-            }
-            // The second is libpq's other syntax, which would make a file with a password in its name.
-            None if !text.trim().is_empty()
-                && !text.contains("dbname=")
-                && !text.contains("host=") =>
-            {
-                Ok(Self::File(text.into()))
-            }
-            _ => Err(neither),
+        const NEITHER: &str = "must be the path of a SQLite file, like usher.db, \
+                               or a URL like postgres://user@host/database";
+        let trimmed = text.trim();
+        if let Some((scheme, _)) = trimmed.split_once("://") {
+            return match &*scheme.to_ascii_lowercase() {
+                "postgres" | "postgresql" => parse_postgres_url(trimmed).map(Self::Postgres),
+                _ => Err(NEITHER),
+            };
         }
+        // Taken as a path, libpq's `host=… password=…` syntax would put a password in a file's
+        // name.
+        let is_libpq_syntax = text.contains("dbname=") || text.contains("host=");
+        if trimmed.is_empty() || is_libpq_syntax {
+            return Err(NEITHER);
+        }
+        Ok(Self::File(text.into()))
+    }
+}
+
+fn parse_postgres_url(text: &str) -> Result<Url, &'static str> {
+    // An unescaped `#` or `/` in a password pushes the rest of it into the fragment or the path,
+    // and the path is displayed as the database's name.
+    let has_spilled_password = |url: &Url| url.fragment().is_some() || url.path().contains('@');
+    match Url::parse(text) {
+        Ok(url) if !has_spilled_password(&url) => Ok(url),
+        _ => Err("is not a URL like postgres://user:password@host/database; \
+                  in a password, write @ : / ? # as %40 %3A %2F %3F %23"),
     }
 }
 

@@ -1,36 +1,46 @@
-//! An endpoint: how it schedules its requests, and the workers that usher does not start.
+//! An endpoint's settings: how it queues and routes requests, and which workers it has besides the
+//! ones that usher starts.
 
 use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
-use super::{Discovery, EngineSettings, Scaling};
+use super::{engine::EngineSettings, kubernetes::Discovery, scaling::Scaling};
 use crate::{
     protocol::{control::EndpointLimits, ids::WorkerId, secret::Digest},
     text::choose,
 };
 
+/// One `[[endpoints]]` table: a named service with its own pool of workers.
 #[derive(Debug, Clone)]
+#[deprecated(note = "rename:EndpointConfig")]
 pub struct Endpoint {
+    /// The endpoint's name, which OpenAI clients also ask for as `model`.
     pub name: Arc<str>,
-    /// `None` lets no sidecar join.
+    /// The digest of the token with which sidecars join. `None` admits only workers that usher
+    /// launched.
     pub join_token: Option<Digest>,
-    /// Keeps workers' prices out of tickets.
+    /// Whether to leave the workers' prices out of tickets.
     pub hide_prices: bool,
     /// Further names that clients may ask for as `model`. They reach the engine unchanged.
     pub models: Vec<Arc<str>>,
-    /// How many more workers the proxy may try for one request.
+    /// How many more workers the proxy may try for a request that fails before its first output.
     pub retries: u32,
-    /// Has the proxy ask for usage on streams that do not.
+    /// Whether the proxy asks the engine for token counts on streams whose clients did not.
     pub ask_for_usage: bool,
     pub scheduling: Scheduling,
+    /// The limits that the endpoint's workers enforce.
+    #[deprecated(note = "rename:limits")]
     pub terms: EndpointLimits,
+    /// The bare engines that the config lists by URL.
     pub workers: Vec<BareWorker>,
+    /// The searches for Kubernetes pods to use as bare engines.
     pub discover: Vec<Discovery>,
     pub scaling: Scaling,
-    /// `None` lets none of Vast's stock workers join.
+    /// The settings for Vast's PyWorkers. `None` lets no PyWorker join.
     pub vast: Option<PyWorkerSettings>,
 }
 
 impl Endpoint {
+    /// Makes an endpoint with the default settings and no workers.
     pub fn new(name: Arc<str>) -> Self {
         Self {
             name,
@@ -48,26 +58,32 @@ impl Endpoint {
         }
     }
 
-    /// The name of the next bare worker, if it is given none.
+    /// Returns the default id for the next entry of `workers`, such as `llama-1`.
     pub fn next_worker_id(&self) -> WorkerId {
         WorkerId::lossy(&format!("{}-{}", self.name, self.workers.len() + 1))
     }
 }
 
+/// How an endpoint queues requests and assigns them to workers.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[deprecated(note = "rename:SchedulingConfig")]
 pub struct Scheduling {
     pub policy: Policy,
-    /// The delay from other requests that `cheapest` accepts, and the scale of any wait for a better worker.
+    /// For `cheapest`, how much later than on an idle worker a request may finish. For `balanced`,
+    /// about how long a request may wait for a better worker while another is free.
     pub latency_target: Duration,
+    /// The longest that a request may wait for a slot.
     pub max_queue_time: Duration,
+    /// The most requests that may wait in the gateway's queue.
     pub max_waiting: usize,
-    /// The bodies of the waiting requests, together.
+    /// The most bytes that the bodies of all waiting requests may take together.
     pub max_waiting_bytes: usize,
-    /// How long an unused ticket reserves capacity.
+    /// How long an unused ticket reserves a slot.
     pub ticket_hold: Duration,
-    /// How long a sidecar may be silent and still get tickets.
+    /// How long a sidecar may send no report and still get requests.
     pub report_timeout: Duration,
-    /// Whether real traffic can take a worker out.
+    /// Whether a worker is ejected from the pool for failing, hanging or slowing down on real
+    /// requests.
     pub eject: bool,
 }
 
@@ -86,15 +102,23 @@ impl Default for Scheduling {
     }
 }
 
+/// The rule by which an endpoint chooses a worker for a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Policy {
+    /// Takes the worker on which the request costs the least time: its own, plus the delay that it
+    /// adds to the other requests there.
     Balanced,
+    /// Takes the worker with the lowest price for the request, among those that would delay it by
+    /// at most `latency_target`.
     Cheapest,
+    /// Takes the worker with the fewest open requests.
     LeastLoad,
+    /// Takes the workers in turn.
     RoundRobin,
 }
 
 impl Policy {
+    /// Returns the policy's name, as the config spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Balanced => "balanced",
@@ -109,39 +133,43 @@ impl FromStr for Policy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        choose(
-            "policy",
-            text,
-            &[
-                Self::Balanced,
-                Self::Cheapest,
-                Self::LeastLoad,
-                Self::RoundRobin,
-            ],
-            Self::name,
-        )
+        let all = [
+            Self::Balanced,
+            Self::Cheapest,
+            Self::LeastLoad,
+            Self::RoundRobin,
+        ];
+        choose("policy", text, &all, Self::name)
     }
 }
 
-/// An engine that has no sidecar.
+/// An `[[endpoints.workers]]` table: an engine with no sidecar, which the gateway calls itself.
 #[derive(Debug, Clone, PartialEq)]
 pub struct BareWorker {
     pub id: WorkerId,
+    /// The worker's price, in dollars per hour.
     pub price: f64,
     pub engine: EngineSettings,
 }
 
-/// Vast's own workers, in one endpoint.
+/// An `[endpoints.vast]` table, which lets PyWorkers (Vast.ai's stock workers) join an endpoint.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PyWorkerSettings {
-    /// `None` admits only launched ones.
+    /// The digest of the token with which PyWorkers join. `None` admits only those that usher
+    /// launched.
     pub master_token: Option<Digest>,
+    /// The price of a worker that `prices` does not list, in dollars per hour.
     pub price: f64,
-    /// By `CONTAINER_ID`.
+    /// The prices of single workers in dollars per hour, by their `CONTAINER_ID`.
     pub prices: BTreeMap<u64, f64>,
+    /// The number of requests that each worker runs at once. `None` leaves that to the worker's
+    /// version.
     pub slots: Option<u32>,
+    /// The engines' name for the model, if requests are to be renamed to it.
     pub model: Option<String>,
+    /// Whether Vast's SDK gets tickets that open the workers directly. Such tickets never expire.
     pub direct_tickets: bool,
-    /// Another number is another key.
+    /// Selects the key that signs tickets for PyWorkers. A new number makes a new key, which voids
+    /// every direct ticket.
     pub key_version: u32,
 }

@@ -1,4 +1,5 @@
-//! One engine, as a sidecar, the gateway or the load tester calls it.
+//! The settings for calling one engine (an inference server), which the sidecar, the gateway and
+//! the load tester share.
 
 use crate::protocol::{
     backend::{Backend, StreamText},
@@ -6,28 +7,37 @@ use crate::protocol::{
     secret::Secret,
 };
 
-/// How to reach an engine. What is `None` is asked of it.
+/// How to reach an engine, and what is known about it in advance.
 #[derive(Debug, Clone, PartialEq)]
 pub struct EngineSettings {
+    /// The engine's root URL, without `/v1`.
     pub url: BaseUrl,
+    /// The API key that the engine requires.
     pub key: Option<Secret>,
+    /// The kind of engine. `None` detects it.
     pub backend: Option<Backend>,
+    /// The engine's name for the model. `None` asks the engine.
     pub model: Option<String>,
+    /// The number of requests that the engine runs at once. `None` asks the engine.
     pub slots: Option<u32>,
+    /// Whether each streamed event holds only new text or all text so far. `None` assumes what is
+    /// usual for the backend.
     pub stream_text: Option<StreamText>,
-    /// Where oobabooga streams.
+    /// The URL of oobabooga's WebSocket, which that engine serves on a port of its own.
     pub stream_url: Option<BaseUrl>,
-    /// How many requests are held beyond the slots.
+    /// The most requests that are queued while all the slots are taken.
     pub max_waiting: u32,
 }
 
 impl EngineSettings {
     pub const DEFAULT_MAX_WAITING: u32 = 256;
-    /// Where an engine is expected if nothing says otherwise.
+    /// The port on which an engine is expected if no setting names another.
+    #[deprecated(note = "rename:DEFAULT_PORT")]
     pub const USUAL_PORT: u16 = 8000;
 
+    /// Makes the default settings for the engine at `url`.
+    #[deprecated(note = "rename:new")]
     pub fn at(url: &BaseUrl) -> Self {
-        let max_waiting = Self::DEFAULT_MAX_WAITING;
         Self {
             url: url.engine_root(),
             key: None,
@@ -36,7 +46,7 @@ impl EngineSettings {
             slots: None,
             stream_text: None,
             stream_url: None,
-            max_waiting,
+            max_waiting: Self::DEFAULT_MAX_WAITING,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A Kubernetes cluster, the pods that usher starts in it, and those that it finds there.
+//! The Kubernetes settings: which cluster to call, what a launched pod looks like, and which
+//! existing pods to use as engines.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -6,22 +7,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{backend::Backend, secret::Secret};
 
-/// One namespace of a cluster. What is `None` is taken from the gateway's own pod, or else chosen as kubectl would.
+/// One namespace of a Kubernetes cluster. A field that is `None` is taken from the gateway's own
+/// pod, or else chosen as kubectl would choose it.
+///
+/// Launch records store this as JSON, so the names of the fields must never change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[deprecated(note = "rename:KubernetesTarget")]
 pub struct Cluster {
     pub kubeconfig: Option<PathBuf>,
+    /// The name of a context in the kubeconfig.
     pub context: Option<String>,
     pub namespace: Option<String>,
 }
 
-/// What only a group of pods has.
+/// The settings that only a group with the Kubernetes provider has.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct PodTemplate {
-    /// The name of a PodTemplate.
+    /// The name of the PodTemplate object, in the cluster, from which pods are made.
     pub template: Option<String>,
-    /// `None` leaves the GPUs to the template.
+    /// The number of GPUs that each pod asks for. `None` leaves that to the PodTemplate object.
     pub gpus: Option<u32>,
-    /// Not serialized, since another timeout is no reason to replace workers.
+    /// How long a pod may stay unschedulable before its launch counts as failed.
     #[serde(skip)]
     pub schedule_timeout: Duration,
 }
@@ -36,18 +42,33 @@ impl Default for PodTemplate {
     }
 }
 
-/// Pods that something else runs, each of which is a bare engine.
+/// An `[[endpoints.discover]]` table. It finds pods that something other than usher runs, and uses
+/// each as a bare engine (one with no sidecar).
 #[derive(Debug, Clone, PartialEq)]
+#[deprecated(note = "rename:DiscoveryConfig")]
 pub struct Discovery {
-    /// It goes into the workers' ids, since two endpoints may find the same pod.
+    /// The endpoint's name. It goes into the workers' ids, since two endpoints may find the same
+    /// pod.
     pub endpoint: Arc<str>,
+    /// Where to look for the pods.
+    #[deprecated(note = "rename:kubernetes")]
     pub cluster: Cluster,
+    /// The label selector that the pods must match.
     pub selector: String,
+    /// The port on which each pod's engine listens.
     pub port: u16,
+    /// The price of a pod, in dollars per hour, unless the pod's `usher.price` annotation overrides
+    /// it.
     pub price: f64,
+    /// The number of requests that an engine runs at once, unless the pod's `usher.slots`
+    /// annotation overrides it. `None` asks the engine.
     pub slots: Option<u32>,
+    /// The most requests that are queued for an engine while all its slots are taken.
     pub max_waiting: u32,
+    /// The kind of engine. `None` takes the endpoint's, or else detects it.
     pub backend: Option<Backend>,
+    /// The engines' name for the model. `None` asks each engine.
     pub model: Option<String>,
+    /// The API key that the engines require.
     pub engine_key: Option<Secret>,
 }

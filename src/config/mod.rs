@@ -1,16 +1,22 @@
-//! A gateway's configuration, checked once and then trusted.
+//! A gateway's configuration.
+//!
+//! [`parse`] reads `usher.toml` and checks every value and the rules between them. The rest of
+//! usher then trusts the [`Config`] that it gets. The field names mostly match the file's keys,
+//! which `config/usher.toml` in the repository lists with their defaults.
 
 mod allow_list;
 mod database;
 mod endpoint;
 mod engine;
 mod file;
+mod group;
 mod kubernetes;
 mod origin;
 mod revision;
 mod scaling;
 mod source;
 pub mod values;
+mod warnings;
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
@@ -20,31 +26,46 @@ pub use self::{
     endpoint::{BareWorker, Endpoint, Policy, PyWorkerSettings, Scheduling},
     engine::EngineSettings,
     file::parse,
+    group::{Group, Hooks, ProviderConfig, WorkerTemplate},
     kubernetes::{Cluster, Discovery, PodTemplate},
     origin::Origin,
-    scaling::{Group, Hooks, ProviderConfig, Scaling, WorkerTemplate},
+    scaling::Scaling,
     source::{Env, decode},
 };
 use crate::protocol::{base_url::BaseUrl, keys::KeyTerms, secret::Digest};
 
+/// The whole configuration of one gateway.
 #[derive(Debug, Clone)]
 pub struct Config {
+    /// The address for clients and sidecars.
     pub listen: SocketAddr,
+    /// The address for the admin API, the dashboard and the metrics.
     pub admin_listen: SocketAddr,
+    /// The digest of the token that the admin address requires, if it requires one.
     pub admin_token: Option<Digest>,
-    /// Further names under which a loopback admin address may be called.
+    /// The `Host` names, besides localhost, under which a loopback admin address may be called.
     pub admin_hosts: Vec<String>,
+    /// The database that holds the store. Its key in the file is `state`.
+    #[deprecated(note = "rename:database")]
     pub state: Database,
-    /// Where workers reach this one of several gateways.
+    /// The URL at which workers reach this particular gateway, when there are several.
     pub advertise: Option<BaseUrl>,
+    /// The certificate to serve TLS with. `None` serves plain HTTP.
     pub tls: Option<CertificateFiles>,
     pub connections: ConnectionLimits,
+    /// The URL at which clients reach this gateway. Tickets for relayed workers name it.
     pub public_url: Option<BaseUrl>,
+    /// The addresses at which the gateway will call a worker.
     pub worker_networks: AllowList,
+    /// The web pages that may call the gateway from a browser.
     pub cors_origins: Vec<Origin>,
+    /// How long proxied and relayed requests may take to finish after SIGTERM.
     pub drain_timeout: Duration,
+    /// The size of the largest request to `/route/`, in bytes.
     pub max_route_body: usize,
+    /// The most workers that the gateway keeps, over all endpoints.
     pub max_workers: usize,
+    /// The API keys that the file defines. The store holds any others.
     pub keys: Vec<Key>,
     pub endpoints: Vec<Endpoint>,
 }
@@ -73,7 +94,8 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The rules about the two addresses. Flags can change those, so this runs again after them.
+    /// Checks the rules about `listen` and `admin_listen`. Flags can override both, so call this
+    /// again after applying them.
     pub fn check_addresses(&self) -> Result<(), String> {
         let admin = self.admin_listen;
         if !admin.ip().is_loopback() && self.admin_token.is_none() {
@@ -90,126 +112,69 @@ impl Config {
         }
     }
 
-    /// The first key that differs, of those that are read only at the start.
+    /// Returns the first key that `new` changes but that is only read at start-up. `None` means
+    /// that a reload can apply `new`.
     pub fn needs_restart_for(&self, new: &Self) -> Option<&'static str> {
-        let stock_workers = |config: &Self| -> BTreeMap<_, _> {
-            config
-                .endpoints
-                .iter()
-                .filter_map(|endpoint| Some((endpoint.name.clone(), endpoint.vast.clone()?)))
-                .collect()
-        };
-        let keys = [
-            ("listen", self.listen == new.listen),
-            ("admin_listen", self.admin_listen == new.admin_listen),
-            ("state", self.state == new.state),
-            ("advertise", self.advertise == new.advertise),
-            ("[tls]", self.tls == new.tls),
+        let old = self;
+        let changes = [
+            ("listen", old.listen != new.listen),
+            ("admin_listen", old.admin_listen != new.admin_listen),
+            ("state", old.state != new.state),
+            ("advertise", old.advertise != new.advertise),
+            ("[tls]", old.tls != new.tls),
             (
                 "worker_networks",
-                self.worker_networks == new.worker_networks,
+                old.worker_networks != new.worker_networks,
             ),
-            ("cors_origins", self.cors_origins == new.cors_origins),
+            ("cors_origins", old.cors_origins != new.cors_origins),
             (
                 "limits.connections",
-                self.connections.max == new.connections.max,
+                old.connections.max != new.connections.max,
             ),
             (
                 "limits.header_timeout",
-                self.connections.header_timeout == new.connections.header_timeout,
+                old.connections.header_timeout != new.connections.header_timeout,
             ),
             (
                 "[endpoints.vast]",
-                stock_workers(self) == stock_workers(new),
+                old.vast_settings() != new.vast_settings(),
             ),
         ];
-        keys.into_iter()
-            .find(|(_, is_same)| !is_same)
+        changes
+            .into_iter()
+            .find(|(_, has_changed)| *has_changed)
             .map(|(key, _)| key)
     }
 
+    /// Returns each `[endpoints.vast]` table, by its endpoint's name.
+    fn vast_settings(&self) -> BTreeMap<&str, &PyWorkerSettings> {
+        self.endpoints
+            .iter()
+            .filter_map(|endpoint| Some((&*endpoint.name, endpoint.vast.as_ref()?)))
+            .collect()
+    }
+
+    /// Tells whether any endpoint can start workers of its own.
     pub fn has_groups(&self) -> bool {
         self.endpoints
             .iter()
             .any(|endpoint| !endpoint.scaling.groups.is_empty())
     }
-
-    /// What is allowed, but probably not meant.
-    pub fn warnings(&self) -> Vec<String> {
-        let (mut warnings, is_shared) = (Vec::new(), matches!(self.state, Database::Postgres(_)));
-        if is_shared && self.advertise.is_none() && self.listen.ip().is_unspecified() {
-            warnings.push(
-                "`advertise` is not set, so only the workers that name this gateway themselves report to it".into(),
-            );
-        }
-        if is_shared && self.tls.is_some() && !self.advertise.as_ref().is_some_and(BaseUrl::is_tls)
-        {
-            warnings.push(
-                "workers check this gateway's certificate, so set `advertise` to https:// and a name that it has"
-                    .into(),
-            );
-        }
-        for Endpoint {
-            name,
-            join_token,
-            workers,
-            discover,
-            scaling,
-            vast,
-            ..
-        } in &self.endpoints
-        {
-            if join_token.is_none()
-                && workers.is_empty()
-                && discover.is_empty()
-                && scaling.groups.is_empty()
-                && vast.is_none()
-            {
-                warnings.push(format!("endpoint `{name}` can get no workers; add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"));
-            }
-            for Group {
-                name,
-                site,
-                recipe,
-                price,
-                ..
-            } in &scaling.groups
-            {
-                if *price == 0.0 && scaling.max_price_per_hour.is_finite() {
-                    warnings.push(format!(
-                        "group `{name}` has no price, so max_price_per_hour does not limit it"
-                    ));
-                }
-                if is_shared && site.is_local() {
-                    warnings.push(format!(
-                        "group `{name}` runs on the leader's machine, so all gateways have to be on that one"
-                    ));
-                }
-                let has_port = recipe.port.is_some()
-                    || recipe.command.iter().any(|word| word.contains("{port}"));
-                if !has_port && site.is_local() {
-                    warnings.push(format!("group `{name}` has no {{port}} in its command and no `port`, so its engine has to listen on 8000"));
-                }
-            }
-            if !self.keys.iter().any(|key| key.may_use(name)) {
-                warnings.push(format!("no key in the config may use endpoint `{name}`; add one under [[keys]], or with `usher keys create`"));
-            }
-        }
-        warnings
-    }
 }
 
-/// In PEM.
+/// The paths of a TLS certificate chain and its private key, both in PEM.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CertificateFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
 }
 
+/// The limits on a listener's connections.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ConnectionLimits {
+    /// The most connections that may be open at once.
     pub max: usize,
-    /// For a new connection's handshake and first headers.
+    /// How long a new connection may take for its TLS handshake and its first request's headers.
     pub header_timeout: Duration,
 }
 
@@ -222,14 +187,20 @@ impl Default for ConnectionLimits {
     }
 }
 
+/// An API key that the config file defines.
 #[derive(Debug, Clone)]
+#[deprecated(note = "rename:KeyConfig")]
 pub struct Key {
     pub name: Arc<str>,
+    /// The digest of the key's secret.
     pub digest: Digest,
+    /// What the key may do.
+    #[deprecated(note = "rename:settings")]
     pub terms: KeyTerms,
 }
 
 impl Key {
+    /// Makes a key that may use every endpoint, without limits.
     pub fn unlimited(name: Arc<str>, digest: Digest) -> Self {
         Self {
             name,

@@ -1,14 +1,16 @@
-//! A web page's origin, for CORS.
+//! The origins of the web pages that may call usher from a browser (CORS).
 
 use std::str::FromStr;
 
 use http::HeaderValue;
 use url::Url;
 
+/// One entry of `cors_origins`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Origin {
+    /// Every origin, which is written `*`.
     Any,
-    /// As a browser writes it: in lower case, with no default port and no slash at the end.
+    /// One origin, as a browser sends it: in lower case, with no default port and no final slash.
     Exactly(HeaderValue),
 }
 
@@ -19,15 +21,20 @@ impl FromStr for Origin {
         if text.trim() == "*" {
             return Ok(Self::Any);
         }
-        let url = Url::parse(text)
-            .ok()
-            .filter(|url| url.path() == "/" && !text.contains('*'));
-        let origin = url.map(|url| url.origin()).filter(url::Origin::is_tuple);
-        let header = origin.and_then(|origin| origin.ascii_serialization().parse().ok());
-        header
+        exact_origin(text)
             .map(Self::Exactly)
             .ok_or("not an origin; write it like https://app.example.com, or * for all")
     }
+}
+
+/// Returns the `Origin` header for a URL, or `None` unless the URL is only a scheme, host and port.
+fn exact_origin(text: &str) -> Option<HeaderValue> {
+    let url = Url::parse(text).ok()?;
+    let origin = url.origin();
+    if url.path() != "/" || text.contains('*') || !origin.is_tuple() {
+        return None;
+    }
+    origin.ascii_serialization().parse().ok()
 }
 
 #[cfg(test)]

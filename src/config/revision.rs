@@ -12,8 +12,8 @@
 use serde_json::{Value, json};
 
 use super::{
+    group::{Group, Hooks, ProviderConfig, WorkerTemplate},
     kubernetes::{Cluster, PodTemplate},
-    scaling::{Group, Hooks, ProviderConfig, WorkerTemplate},
 };
 use crate::protocol::{base_url::BaseUrl, secret::Digest};
 

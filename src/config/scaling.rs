@@ -1,37 +1,60 @@
-//! How an endpoint's pool follows its demand, and the kinds of worker that it can start.
+//! The settings by which an endpoint's pool follows its demand, and the check that they can all
+//! hold.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Cluster, PodTemplate, values};
-use crate::{
-    protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
-    text::{excerpt, suggest},
+use super::{
+    group::{Group, ProviderConfig},
+    values,
 };
+use crate::text::{excerpt, suggest};
 
-/// Demand is kept second by second for this long at most.
-const LONGEST_MEMORY: Duration = Duration::from_secs(3600);
+/// The scaler keeps a sample of the demand for each second of `scale_down_after`, so this bounds
+/// its memory.
+const MAX_SCALE_DOWN_AFTER: Duration = Duration::from_secs(3600);
+/// The load is divided by `target_util`, so this caps the capacity at 20 times the load.
+const MIN_TARGET_UTIL: f64 = 0.05;
+/// Keeps rounding in a sum of prices from exceeding a budget that the prices meet exactly.
+const PRICE_TOLERANCE: f64 = 1e-9;
+/// The advice that ends an error about two settings that conflict.
+const EITHER: &str = "lower one or raise the other";
 
-/// The bounds and the budget are about the workers that usher starts. Other workers only add their capacity.
+/// An endpoint's `[endpoints.scaling]` table, with its groups.
+///
+/// The bounds and the budget count only the workers that usher starts. Other workers just add their
+/// capacity.
 #[derive(Debug, Clone, PartialEq)]
+#[deprecated(note = "rename:ScalingConfig")]
 pub struct Scaling {
+    /// The fewest workers that are kept running.
     pub min_workers: u32,
-    /// Running and stopped together.
+    /// The most workers, running and suspended together.
     pub max_workers: u32,
-    /// The fewest that hold the model, running or stopped.
+    /// The fewest workers that hold the model, running or suspended. Any that are not needed are
+    /// kept suspended, as spares.
     pub cold_workers: u32,
-    /// Output tokens a second that are planned for, whatever the demand.
+    /// The load that is planned for whatever the demand, in output tokens a second.
     pub min_load: f64,
+    /// The share of the pool's capacity that the load may take, from 0.05 to 1.
     pub target_util: f64,
+    /// The wait for a slot above which workers are added at once.
     pub target_queue_time: Duration,
+    /// How long the endpoint must go without any request before all workers that the bounds allow
+    /// are released.
     pub idle_after: Duration,
+    /// How long the load must stay lower before a worker is released.
     pub scale_down_after: Duration,
+    /// The budget for all launched workers, in dollars per hour. Infinity means no budget.
     pub max_price_per_hour: f64,
+    /// How long a released worker may take to finish its requests.
     pub drain_timeout: Duration,
+    /// How long an unhealthy worker is kept before it is replaced.
     pub unhealthy_timeout: Duration,
+    /// Whether a new worker measures its own speed while it has no requests.
     pub benchmark: bool,
+    /// Whether the gateway stops its workers when it exits. If not, its next start adopts them.
     pub stop_on_exit: bool,
+    /// The kinds of worker that the endpoint can start.
     pub groups: Vec<Group>,
 }
 
@@ -56,286 +79,215 @@ impl Default for Scaling {
     }
 }
 
+/// Parses the text of one key, and stores the value in its field.
 type Setter = fn(&mut Scaling, &str) -> Result<(), String>;
 
-/// One list serves the file and `usher plan --compare`.
+/// Makes an entry of [`KEYS`] from a field, whose name is also the key's, and its parser.
+macro_rules! key {
+    ($field:ident, $parser:expr) => {
+        (stringify!($field), |scaling, text| {
+            scaling.$field = $parser(text)?;
+            Ok(())
+        })
+    };
+}
+
+/// The keys of `[endpoints.scaling]`. The config file and `usher plan --compare` both use this
+/// list.
 const KEYS: [(&str, Setter); 13] = [
-    ("min_workers", |s, text| {
-        values::workers(text).map(|value| s.min_workers = value)
-    }),
-    ("max_workers", |s, text| {
-        values::workers(text).map(|value| s.max_workers = value)
-    }),
-    ("cold_workers", |s, text| {
-        values::workers(text).map(|value| s.cold_workers = value)
-    }),
-    ("min_load", |s, text| {
-        values::number_in(text, 0.0..=1e9).map(|value| s.min_load = value)
-    }),
-    ("target_util", |s, text| {
-        values::percent(text)
-            .or_else(|_| values::number_in(text, 0.0..=1.0))
-            .and_then(|value| {
-                s.target_util = Some(value)
-                    .filter(|&value| value >= 0.05)
-                    .ok_or("must be at least 0.05")?;
-                Ok(())
-            })
-    }),
-    ("target_queue_time", |s, text| {
-        values::duration(text).map(|value| s.target_queue_time = value)
-    }),
-    ("idle_after", |s, text| {
-        values::positive_duration(text).map(|value| s.idle_after = value)
-    }),
-    ("scale_down_after", |s, text| {
-        let value = Some(values::positive_duration(text)?).filter(|value| *value <= LONGEST_MEMORY);
-        value
-            .map(|value| s.scale_down_after = value)
-            .ok_or_else(|| "must be at most 1h".into())
-    }),
-    ("max_price_per_hour", |s, text| {
-        values::price(text).map(|value| s.max_price_per_hour = value)
-    }),
-    ("drain_timeout", |s, text| {
-        values::duration(text).map(|value| s.drain_timeout = value)
-    }),
-    ("unhealthy_timeout", |s, text| {
-        values::positive_duration(text).map(|value| s.unhealthy_timeout = value)
-    }),
-    ("benchmark", |s, text| {
-        values::switch(text).map(|value| s.benchmark = value)
-    }),
-    ("stop_on_exit", |s, text| {
-        values::switch(text).map(|value| s.stop_on_exit = value)
-    }),
+    key!(min_workers, values::workers),
+    key!(max_workers, values::workers),
+    key!(cold_workers, values::workers),
+    key!(min_load, parse_min_load),
+    key!(target_util, parse_target_util),
+    key!(target_queue_time, values::duration),
+    key!(idle_after, values::positive_duration),
+    key!(scale_down_after, parse_scale_down_after),
+    key!(max_price_per_hour, values::price),
+    key!(drain_timeout, values::duration),
+    key!(unhealthy_timeout, values::positive_duration),
+    key!(benchmark, values::switch),
+    key!(stop_on_exit, values::switch),
 ];
 
+fn parse_min_load(text: &str) -> Result<f64, String> {
+    values::number_in(text, 0.0..=1e9)
+}
+
+/// Accepts both `90%` and `0.9`.
+fn parse_target_util(text: &str) -> Result<f64, String> {
+    let share = values::percent(text).or_else(|_| values::number_in(text, 0.0..=1.0))?;
+    if share < MIN_TARGET_UTIL {
+        return Err(format!("must be at least {MIN_TARGET_UTIL}"));
+    }
+    Ok(share)
+}
+
+fn parse_scale_down_after(text: &str) -> Result<Duration, String> {
+    let duration = values::positive_duration(text)?;
+    if duration > MAX_SCALE_DOWN_AFTER {
+        return Err("must be at most 1h".into());
+    }
+    Ok(duration)
+}
+
 impl Scaling {
+    /// Sets one key from its text. An error names the key.
     pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
-        match KEYS.iter().find(|(name, _)| *name == key) {
-            Some((_, set)) => set(self, text).map_err(|why| format!("{key}: {why}")),
-            None if key == "inactivity_timeout" => {
-                Err("unknown key `inactivity_timeout`; use `idle_after`".into())
-            }
-            None if key == "latency_target" => {
-                Err("unknown key `latency_target`; use `target_queue_time`".into())
-            }
-            None => Err(format!(
-                "unknown key `{}`; {}",
-                excerpt(key, 60),
-                suggest(key, &KEYS.map(|(name, _)| name))
-            )),
+        if let Some((_, setter)) = KEYS.iter().find(|(name, _)| *name == key) {
+            return setter(self, text).map_err(|why| format!("{key}: {why}"));
         }
+        let advice = match key {
+            // These two are likely guesses that look nothing like the right key.
+            "inactivity_timeout" => "use `idle_after`".into(),
+            "latency_target" => "use `target_queue_time`".into(),
+            _ => suggest(key, &KEYS.map(|(name, _)| name)),
+        };
+        Err(format!("unknown key `{}`; {advice}", excerpt(key, 60)))
     }
 
-    /// Refuses bounds that cannot all hold.
+    /// Checks that the bounds of the endpoint and its groups, and the budget, can all hold at once.
     pub fn check(&self) -> Result<(), String> {
+        self.check_bounds()?;
+        self.check_spares()?;
+        self.check_budget()
+    }
+
+    fn check_bounds(&self) -> Result<(), String> {
         let Self {
             min_workers,
             max_workers,
             cold_workers,
-            max_price_per_hour: budget,
-            ref groups,
             ..
         } = *self;
-        let (least, room) = groups.iter().fold((0, 0), |(min, max), g| {
-            (min + g.min_workers, max + g.max_workers)
-        });
-        let spare_room: u32 = groups
-            .iter()
-            .filter(|group| group.site.can_suspend())
-            .map(|g| g.max_workers)
-            .sum();
-        let (floor, cheapest) = (
-            self.least_price(),
-            groups.iter().map(|g| g.price).fold(f64::INFINITY, f64::min),
-        );
-        let waking = groups
-            .iter()
-            .map(|group| group.price - group.cold_price)
-            .fold(f64::INFINITY, f64::min);
-        let either = "lower one or raise the other";
-        Err(if min_workers > max_workers {
-            format!("min_workers is {min_workers} but max_workers is {max_workers}; {either}")
-        } else if least > max_workers {
-            format!(
-                "the groups' min_workers add up to {least} but max_workers is {max_workers}; {either}"
-            )
-        } else if min_workers > room {
-            format!(
-                "min_workers is {min_workers} but the groups' max_workers add up to {room}; {either}"
-            )
-        } else if cold_workers > max_workers.min(room) {
-            format!(
-                "cold_workers is {cold_workers} but max_workers allows {}; {either}",
-                max_workers.min(room)
-            )
-        } else if cold_workers > spare_room + min_workers.max(least) {
-            let has_pods = groups
-                .iter()
-                .any(|group| matches!(group.site, ProviderConfig::Kubernetes(_)));
-            let fix = if has_pods {
-                "a pod cannot be, so lower it"
-            } else {
-                "give the hook `suspend` and `resume`"
-            };
-            format!("cold_workers is {cold_workers}, and too few can be stopped; {fix}")
-        } else if floor > budget + 1e-9 {
-            format!(
-                "min_workers and cold_workers cost ${floor:.2}/h but max_price_per_hour is {budget}; {either}"
-            )
-        } else if !groups.is_empty() && cheapest > budget {
-            format!(
-                "the cheapest worker costs ${cheapest:.2}/h but max_price_per_hour is {budget}; raise it"
-            )
-        } else if min_workers + least == 0 && cold_workers > 0 && floor + waking > budget + 1e-9 {
-            format!(
-                "one worker and the other spares cost ${:.2}/h but max_price_per_hour is {budget}; {either}",
-                floor + waking
-            )
-        } else {
-            return Ok(());
-        })
+        let groups_min = self.sum_of_group_minimums();
+        let groups_max: u32 = self.groups.iter().map(|group| group.max_workers).sum();
+        if min_workers > max_workers {
+            return Err(format!(
+                "min_workers is {min_workers} but max_workers is {max_workers}; {EITHER}"
+            ));
+        }
+        if groups_min > max_workers {
+            return Err(format!(
+                "the groups' min_workers add up to {groups_min} \
+                 but max_workers is {max_workers}; {EITHER}"
+            ));
+        }
+        if min_workers > groups_max {
+            return Err(format!(
+                "min_workers is {min_workers} \
+                 but the groups' max_workers add up to {groups_max}; {EITHER}"
+            ));
+        }
+        let allowed = max_workers.min(groups_max);
+        if cold_workers > allowed {
+            return Err(format!(
+                "cold_workers is {cold_workers} but max_workers allows {allowed}; {EITHER}"
+            ));
+        }
+        Ok(())
     }
 
-    /// What the pool costs when nothing is asked of it.
-    fn least_price(&self) -> f64 {
-        let mut groups: Vec<_> = self
+    /// Checks that `cold_workers` can be met by spares and by the workers that always run.
+    fn check_spares(&self) -> Result<(), String> {
+        let cold_workers = self.cold_workers;
+        let max_spares: u32 = self
+            .groups
+            .iter()
+            .filter(|group| group.site.can_suspend())
+            .map(|group| group.max_workers)
+            .sum();
+        if cold_workers <= max_spares + self.always_running() {
+            return Ok(());
+        }
+        let has_pods = self
+            .groups
+            .iter()
+            .any(|group| matches!(group.site, ProviderConfig::Kubernetes(_)));
+        let fix = if has_pods {
+            "a pod cannot be, so lower it"
+        } else {
+            "give the hook `suspend` and `resume`"
+        };
+        Err(format!(
+            "cold_workers is {cold_workers}, and too few can be stopped; {fix}"
+        ))
+    }
+
+    /// Checks that the budget pays for an idle pool, and for at least one running worker.
+    fn check_budget(&self) -> Result<(), String> {
+        let budget = self.max_price_per_hour;
+        let idle_price = self.idle_price();
+        if idle_price > budget + PRICE_TOLERANCE {
+            return Err(format!(
+                "min_workers and cold_workers cost ${idle_price:.2}/h \
+                 but max_price_per_hour is {budget}; {EITHER}"
+            ));
+        }
+
+        let cheapest = self.lowest_over_groups(|group| group.price);
+        if !self.groups.is_empty() && cheapest > budget {
+            return Err(format!(
+                "the cheapest worker costs ${cheapest:.2}/h \
+                 but max_price_per_hour is {budget}; raise it"
+            ));
+        }
+
+        // A pool that idles with nothing but spares has to resume one for its first request.
+        let idles_on_spares = self.always_running() == 0 && self.cold_workers > 0;
+        let resume_surcharge = self.lowest_over_groups(|group| group.price - group.cold_price);
+        let resumed_price = idle_price + resume_surcharge;
+        if idles_on_spares && resumed_price > budget + PRICE_TOLERANCE {
+            return Err(format!(
+                "one worker and the other spares cost ${resumed_price:.2}/h \
+                 but max_price_per_hour is {budget}; {EITHER}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns what the pool costs without any demand, in dollars per hour.
+    ///
+    /// Each group runs its own `min_workers`. The cheapest groups then fill the endpoint's
+    /// `min_workers` with running workers, and its `cold_workers` with spares. For example, with
+    /// `min_workers = 1`, `cold_workers = 3` and one group at $2 running and $0.10 suspended, the
+    /// pool has one running worker and two spares, and costs $2.20.
+    fn idle_price(&self) -> f64 {
+        let mut counts: Vec<_> = self
             .groups
             .iter()
             .map(|group| (group, group.min_workers))
             .collect();
-        let mut total: f64 = groups
+        let mut total: f64 = counts
             .iter()
             .map(|(group, count)| group.price * f64::from(*count))
             .sum();
-        for (floor, runs) in [(self.min_workers, true), (self.cold_workers, false)] {
-            let price = |group: &Group| if runs { group.price } else { group.cold_price };
-            let mut missing = floor.saturating_sub(groups.iter().map(|(_, count)| count).sum());
-            groups.sort_by(|a, b| price(a.0).total_cmp(&price(b.0)));
-            for (group, count) in &mut groups {
-                let more = missing.min(group.max_workers - *count);
-                (*count, missing, total) = (
-                    *count + more,
-                    missing - more,
-                    total + price(group) * f64::from(more),
-                );
+        let mut fill_up_to = |wanted: u32, price: fn(&Group) -> f64| {
+            let mut missing = wanted.saturating_sub(counts.iter().map(|(_, count)| count).sum());
+            counts.sort_by(|(a, _), (b, _)| price(a).total_cmp(&price(b)));
+            for (group, count) in &mut counts {
+                let added = missing.min(group.max_workers - *count);
+                *count += added;
+                missing -= added;
+                total += price(group) * f64::from(added);
             }
-        }
+        };
+        fill_up_to(self.min_workers, |group| group.price);
+        fill_up_to(self.cold_workers, |group| group.cold_price);
         total
     }
-}
 
-/// A kind of worker that usher can start.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Group {
-    pub name: Arc<str>,
-    /// Dollars per hour, running and stopped.
-    pub price: f64,
-    pub cold_price: f64,
-    pub min_workers: u32,
-    pub max_workers: u32,
-    /// Relative to the other groups, until it has been measured.
-    pub speed: f64,
-    /// Until one has been timed.
-    pub start_time: Option<Duration>,
-    pub resume_time: Option<Duration>,
-    pub start_timeout: Duration,
-    /// The longest that one call to the provider may take.
-    pub call_timeout: Duration,
-    pub gpus: Vec<String>,
-    pub gpus_per_worker: u32,
-    pub site: ProviderConfig,
-    pub recipe: WorkerTemplate,
-}
-
-impl Group {
-    pub fn new(name: Arc<str>, site: ProviderConfig, max_workers: u32) -> Self {
-        Self {
-            name,
-            price: 0.0,
-            cold_price: 0.0,
-            min_workers: 0,
-            max_workers,
-            speed: 1.0,
-            start_time: None,
-            resume_time: None,
-            start_timeout: Duration::from_secs(900),
-            // Docker may have an image to pull.
-            call_timeout: Duration::from_secs(if matches!(site, ProviderConfig::Docker { .. }) {
-                900
-            } else {
-                60
-            }),
-            gpus: Vec::new(),
-            gpus_per_worker: 1,
-            site,
-            recipe: WorkerTemplate::default(),
-        }
-    }
-}
-
-/// Where workers run. It is stored with each launch, so that one can be stopped after its group has left the config.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "provider", rename_all = "snake_case")]
-pub enum ProviderConfig {
-    Process,
-    Docker { socket: PathBuf },
-    Kubernetes(Cluster),
-    Hook(Hooks),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hooks {
-    pub start: Vec<String>,
-    pub stop: Vec<String>,
-    pub list: Vec<String>,
-    /// Both empty, if its workers cannot be kept as spares.
-    pub suspend: Vec<String>,
-    pub resume: Vec<String>,
-}
-
-impl ProviderConfig {
-    pub fn provider(&self) -> &'static str {
-        match self {
-            Self::Process => "process",
-            Self::Docker { .. } => "docker",
-            Self::Kubernetes(_) => "kubernetes",
-            Self::Hook(_) => "hook",
-        }
+    /// Returns the number of workers that run even without any demand.
+    fn always_running(&self) -> u32 {
+        self.min_workers.max(self.sum_of_group_minimums())
     }
 
-    pub fn can_suspend(&self) -> bool {
-        self.is_local() || matches!(self, Self::Hook(hooks) if !hooks.suspend.is_empty())
+    fn sum_of_group_minimums(&self) -> u32 {
+        self.groups.iter().map(|group| group.min_workers).sum()
     }
 
-    /// Whether its workers are on the gateway's machine.
-    pub fn is_local(&self) -> bool {
-        matches!(self, Self::Process | Self::Docker { .. })
+    /// Returns the lowest `value` of any group, or infinity if there are no groups.
+    fn lowest_over_groups(&self, value: fn(&Group) -> f64) -> f64 {
+        self.groups.iter().map(value).fold(f64::INFINITY, f64::min)
     }
-}
-
-/// What a worker is made of. When this changes, the group's workers are replaced.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct WorkerTemplate {
-    pub command: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    /// The engine's, if it cannot be told one.
-    pub port: Option<u16>,
-    pub sidecar_port: u16,
-    pub slots: Option<u32>,
-    pub backend: Option<Backend>,
-    pub model: Option<String>,
-    pub engine_key: Option<Secret>,
-    pub gateway_url: Option<BaseUrl>,
-    pub relay: Option<bool>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub tls: bool,
-    pub image: Option<String>,
-    pub sidecar_image: Option<String>,
-    pub volumes: Vec<String>,
-    pub network: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<PodTemplate>,
 }

@@ -1,4 +1,5 @@
-//! From a file's bytes to TOML with its variables filled in, and from a problem back to its line.
+//! Turns the bytes of a config file into TOML tables with their `${VARIABLES}` expanded, and turns
+//! the position of a mistake back into a line and column.
 //!
 //! Messages never quote a line or a value, since either may hold a secret.
 
@@ -9,9 +10,12 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use crate::text::{excerpt, suggest};
 
-/// Gives a variable's value. The second argument says whether the file has a default for it.
+/// Looks up an environment variable by name. The second argument says whether the file can do
+/// without the variable, because it has a default.
+#[deprecated(note = "rename:EnvLookup")]
 pub type Env<'a> = &'a dyn Fn(&str, bool) -> Option<String>;
 
+/// A mistake in a config file. `line` and `column` count from 1.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{line}:{column}: {message}")]
 pub struct ConfigError {
@@ -20,23 +24,26 @@ pub struct ConfigError {
     pub message: String,
 }
 
-/// Something wrong at a byte offset.
+/// A mistake in a config file, before its position has been turned into a line and column.
 #[derive(Debug)]
 pub struct Problem {
-    at: usize,
+    /// The position in the decoded text, in bytes.
+    offset: usize,
     message: String,
 }
 
 impl Problem {
+    /// Makes a problem that points at the start of `span`.
     pub fn at(span: Range<usize>, message: impl Into<String>) -> Self {
         Self {
-            at: span.start,
+            offset: span.start,
             message: message.into(),
         }
     }
 
+    /// Finds the problem's line and column in `text`, which must be the text that was parsed.
     pub fn locate(self, text: &str) -> ConfigError {
-        let before = &text[..text.floor_char_boundary(self.at)];
+        let before = &text[..text.floor_char_boundary(self.offset)];
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
         ConfigError {
             line: before.matches('\n').count() + 1,
@@ -46,37 +53,27 @@ impl Problem {
     }
 }
 
-/// UTF-8 with or without a mark, or the UTF-16 that Windows PowerShell writes, with any kind of line end.
+/// Decodes a text file, and turns every kind of line ending into `\n`.
+///
+/// The file is UTF-8, unless a byte order mark says that it is UTF-16, as Windows PowerShell
+/// writes. Invalid bytes are replaced and not refused: a comment in a legacy encoding does no harm,
+/// and names and secrets are checked to be ASCII later.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(unit)
-                .collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // A comment in a legacy encoding does no harm, and names and secrets are checked to be ASCII.
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    };
+    let (text, _encoding, _had_errors) = encoding_rs::UTF_8.decode(bytes);
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
 
+/// Parses TOML, expands the variables in its strings, and deserializes the result.
 pub fn read<T: DeserializeOwned>(text: &str, env: Env) -> Result<T, Problem> {
     let mut table = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
     for (_, value) in table.get_mut().iter_mut() {
-        fill_in(value, env)?;
+        expand_variables(value, env)?;
     }
     T::deserialize(Deserializer::from(table))
         .map_err(|error| Problem::at(error.span().unwrap_or_default(), reword(error.message())))
 }
 
+/// Describes a TOML syntax error, with a hint for mistakes that come from pasting text.
 fn syntax_problem(text: &str, error: &toml::de::Error) -> Problem {
     let span = error.span().unwrap_or_default();
     let line_start = text[..text.floor_char_boundary(span.start)]
@@ -98,53 +95,58 @@ fn syntax_problem(text: &str, error: &toml::de::Error) -> Problem {
     )
 }
 
-/// Puts serde's messages in a config file's terms.
+/// Rewrites one of serde's messages in the words of a config file, without any value it quotes.
 fn reword(message: &str) -> String {
     if let Some(rest) = message.strip_prefix("unknown field `") {
         let (wrong, expected) = rest.split_once("`, expected ").unwrap_or((rest, ""));
+        // The valid names are the pieces between backticks.
         let names: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
-        format!(
+        return format!(
             "unknown key `{}`; {}",
             excerpt(wrong, 60),
             suggest(wrong, &names)
-        )
-    } else if let Some(name) = message.strip_prefix("missing field ") {
-        format!("this table needs a key {name}")
-    } else if let Some((_, expected)) = message
-        .strip_prefix("invalid ")
-        .and_then(|m| m.rsplit_once(", expected "))
-    {
-        let list =
-            "a list: [[double brackets]] around a table's name, or [\"single\"] ones around values";
-        format!(
-            "expected {}",
-            if expected == "a sequence" {
-                list
-            } else {
-                expected
-            }
-        )
-    } else {
-        message.into()
+        );
     }
+    if let Some(name) = message.strip_prefix("missing field ") {
+        return format!("this table needs a key {name}");
+    }
+    if let Some(rest) = message.strip_prefix("invalid ")
+        && let Some((_, expected)) = rest.rsplit_once(", expected ")
+    {
+        if expected == "a sequence" {
+            return "expected a list: [[double brackets]] around a table's name, \
+                    or [\"single\"] ones around values"
+                .into();
+        }
+        return format!("expected {expected}");
+    }
+    message.into()
 }
 
-fn fill_in(value: &mut toml::Spanned<DeValue>, env: Env) -> Result<(), Problem> {
+/// Expands the variables in every string of `value`, however deeply nested.
+fn expand_variables(value: &mut toml::Spanned<DeValue>, env: Env) -> Result<(), Problem> {
     let span = value.span();
     match value.get_mut() {
         DeValue::String(text) => {
             *text = Cow::Owned(expand(text, env).map_err(|why| Problem::at(span, why))?)
         }
-        DeValue::Array(items) => items.iter_mut().try_for_each(|item| fill_in(item, env))?,
-        DeValue::Table(table) => table
-            .iter_mut()
-            .try_for_each(|(_, item)| fill_in(item, env))?,
+        DeValue::Array(items) => {
+            for item in items.iter_mut() {
+                expand_variables(item, env)?;
+            }
+        }
+        DeValue::Table(table) => {
+            for (_, item) in table.iter_mut() {
+                expand_variables(item, env)?;
+            }
+        }
         _ => {}
     }
     Ok(())
 }
 
-/// Replaces `${NAME}` and `${NAME:-default}`. `$${` stands for a literal `${`.
+/// Replaces `${NAME}` and `${NAME:-default}`. An empty variable counts as unset, and `$${` stands
+/// for a literal `${`.
 fn expand(mut text: &str, env: Env) -> Result<String, String> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
@@ -155,9 +157,10 @@ fn expand(mut text: &str, env: Env) -> Result<String, String> {
         }
         let malformed = "a variable is written ${NAME}; for a literal `${`, write `$${`";
         let (variable, after) = after.split_once('}').ok_or(malformed)?;
-        let (name, default) = variable
-            .split_once(":-")
-            .map_or((variable, None), |(name, value)| (name, Some(value)));
+        let (name, default) = match variable.split_once(":-") {
+            Some((name, default)) => (name, Some(default)),
+            None => (variable, None),
+        };
         if name.is_empty() || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_') {
             return Err(malformed.into());
         }

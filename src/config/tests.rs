@@ -1,11 +1,16 @@
+//! Tests of reading whole config files: the example, the ways of saving it, and each kind of
+//! mistake.
+
 use proptest::prelude::*;
 
 use super::*;
 use crate::testing::seeded;
 
 const EXAMPLE: &str = include_str!("../../config/usher.toml");
+/// The shortest valid file. It has two lines, so text appended to it starts at line 3.
 const MINIMAL: &str = "[[endpoints]]\nname = \"llama\"\n";
 
+/// Parses a file in an environment that has only `APP_KEY` and `JOIN_TOKEN`.
 fn read(text: impl AsRef<[u8]>) -> Result<Config, String> {
     let env = |name: &str, _| {
         ["APP_KEY", "JOIN_TOKEN"]
@@ -37,11 +42,13 @@ fn the_example_is_valid_and_its_commented_values_are_the_defaults() {
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean = format!("{:?}", read(EXAMPLE).unwrap());
     let windows = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n"));
-    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16_le: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16_be: Vec<u8> = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
     let latin1 = [b"# caf\xe9\n", EXAMPLE.as_bytes()].concat();
     for saved in [
         windows.into_bytes(),
-        utf16,
+        utf16_le,
+        utf16_be,
         latin1,
         EXAMPLE.replace('\n', "\r").into_bytes(),
     ] {
@@ -51,6 +58,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn each_mistake_is_named_at_its_line() {
+    // Each case is the lines to append to the minimal file, and a part of the error.
     let cases = [
         (
             "polcy = \"balanced\"",
@@ -128,6 +136,7 @@ fn groups_and_bounds_that_cannot_work_are_refused() {
     let hook = "provider = 'hook'\nstart = ['a']\nstop = ['b']\nlist = ['c']\nmax_workers = 4";
     let pods =
         "provider = 'kubernetes'\ntemplate = 'vllm'\ngateway_url = 'usher:8080'\nmax_workers = 4";
+    // Each case is the keys of [endpoints.scaling], the keys of one group, and a part of the error.
     let cases = [
         (
             "min_workers = 3\nmax_workers = 2",
@@ -275,13 +284,18 @@ proptest! {
     #![proptest_config(seeded(256))]
 
     #[test]
-    fn a_damaged_file_is_read_or_refused_at_a_line_that_it_has(at: prop::sample::Index, patch in "[\\[\\]\"=$\\{\\}\né0-9]{1,4}") {
-        let live: Vec<_> = EXAMPLE.lines().filter(|line| !line.starts_with('#')).collect();
-        let mut bytes = live.join("\n").into_bytes();
+    fn a_damaged_file_is_read_or_refused_at_a_line_that_it_has(
+        at: prop::sample::Index,
+        patch in "[\\[\\]\"=$\\{\\}\né0-9]{1,4}",
+    ) {
+        let lines: Vec<_> = EXAMPLE.lines().filter(|line| !line.starts_with('#')).collect();
+        let mut bytes = lines.join("\n").into_bytes();
         let at = at.index(bytes.len());
         bytes.splice(at..=at, patch.bytes());
         if let Err(error) = parse(&bytes, &|_, _| Some("x".into())) {
-            prop_assert!((1..=live.len() + 4).contains(&error.line) && !error.message.is_empty());
+            // The patch may have added up to four lines.
+            prop_assert!((1..=lines.len() + 4).contains(&error.line));
+            prop_assert!(!error.message.is_empty());
         }
     }
 }

@@ -1,19 +1,26 @@
-//! Single values, read the same way from a flag and from a file.
+//! Parsers for single values, which flags and the config file share so that both read them alike.
+//!
+//! An error says what is expected. It leaves naming the key to the caller, and never quotes the
+//! value.
 
 use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
+    fmt::Display, net::SocketAddr, ops::RangeInclusive, str::FromStr, sync::Arc, time::Duration,
 };
 
+use bytesize::{ByteSize, GIB, KIB};
 use jiff::{Timestamp, civil::DateTime, fmt::friendly::SpanParser, tz::TimeZone};
 
 use crate::protocol::{base_url::BaseUrl, ids::WorkerId};
 
-/// Long enough for anything, and short enough that adding it to an instant cannot overflow.
+/// A year: long enough for any setting, and short enough that adding it to an `Instant` cannot
+/// overflow.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+/// The highest price, in dollars per hour. It is far above any real one, and keeps sums finite.
+const MAX_PRICE: f64 = 1e6;
+/// The largest value of any setting that counts workers.
+pub const MAX_WORKERS: u32 = 10_000;
 
-/// `500ms`, `90s`, `1h 30m`, or a bare number of seconds.
+/// Parses a duration such as `500ms`, `90s` or `1h 30m`, or a bare number of seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_ascii_lowercase();
     let parsed = match text.parse() {
@@ -21,60 +28,65 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Err(_) => SpanParser::new().parse_unsigned_duration(&text).ok(),
     };
     parsed
-        .filter(|span| *span <= MAX_DURATION)
+        .filter(|duration| *duration <= MAX_DURATION)
         .ok_or_else(|| "not a duration; write it like 500ms, 30s, 5m or 2h".into())
 }
 
+/// Parses a [`duration`] of at least a millisecond.
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?)
-        .filter(|span| span.as_millis() > 0)
-        .ok_or_else(|| "must be at least 1ms".into())
+    duration_at_least(text, Duration::from_millis(1))
 }
 
-/// `2027-01-31` (its start, in UTC), or `2027-01-31T18:00+01:00`. A time without an offset is in UTC too.
+/// Parses a [`duration`] of at least `min`.
+pub fn duration_at_least(text: &str, min: Duration) -> Result<Duration, String> {
+    let duration = duration(text)?;
+    if duration < min {
+        return Err(format!("must be at least {min:?}"));
+    }
+    Ok(duration)
+}
+
+/// Parses a time such as `2027-01-31T18:00+01:00`, or a date such as `2027-01-31`, which stands for
+/// the start of that day. Without an offset, either is in UTC.
+#[deprecated(note = "rename:timestamp")]
 pub fn moment(text: &str) -> Result<Timestamp, String> {
-    let in_utc = |_| {
-        text.trim()
-            .parse::<DateTime>()?
-            .to_zoned_datetime(TimeZone::UTC)
-            .map(|time| time.timestamp())
+    let text = text.trim();
+    let without_offset = || {
+        let civil: DateTime = text.parse().ok()?;
+        Some(civil.to_zoned_datetime(TimeZone::UTC).ok()?.timestamp())
     };
-    let time = text
-        .trim()
-        .parse()
-        .or_else(in_utc)
+    text.parse()
         .ok()
-        .filter(|time| *time >= Timestamp::UNIX_EPOCH);
-    time.ok_or_else(|| {
-        "not a time from 1970 to 9998; write it like 2027-01-31 or 2027-01-31T18:00:00Z".into()
-    })
+        .or_else(without_offset)
+        .filter(|time| *time >= Timestamp::UNIX_EPOCH)
+        .ok_or_else(|| {
+            "not a time from 1970 to 9998; write it like 2027-01-31 or 2027-01-31T18:00:00Z".into()
+        })
 }
 
-/// A [`moment`], or a span like `30d` after `now` (`direction` 1) or before it (-1).
+/// Parses a [`timestamp`], or a span such as `30d` that counts from `now`: into the future if
+/// `direction` is 1, and into the past if it is -1.
+#[deprecated(note = "rename:timestamp_or_span")]
 pub fn moment_around(text: &str, now: Timestamp, direction: i64) -> Result<Timestamp, String> {
-    let span = SpanParser::new()
-        .parse_span(text.trim().to_ascii_lowercase())
-        .ok()
-        .filter(|span| !span.is_negative());
-    let moved = span.and_then(|span| {
-        now.to_zoned_datetime(TimeZone::UTC)
+    if let Ok(span) = SpanParser::new().parse_span(text.trim().to_ascii_lowercase())
+        && !span.is_negative()
+        && let Ok(time) = now
+            .to_zoned_datetime(TimeZone::UTC)
             .checked_add(span * direction)
-            .ok()
-    });
-    moved
-        .map_or_else(|| moment(text), |time| Ok(time.timestamp()))
-        .map_err(|why| format!("{why}, or as a span like 12h or 30d"))
+    {
+        return Ok(time.timestamp());
+    }
+    moment(text).map_err(|why| format!("{why}, or as a span like 12h or 30d"))
 }
 
-/// `HOST:PORT`, or a bare port for loopback.
+/// Parses an address to listen on: `IP:PORT`, `localhost:PORT`, or a bare port, which is on
+/// loopback.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let text = text.trim();
-    let on = |ip: IpAddr, port: &str| port.parse().ok().map(|port| SocketAddr::new(ip, port));
+    let on_loopback = |port: &str| Some(SocketAddr::from(([127, 0, 0, 1], port.parse().ok()?)));
     let parsed = match text.split_once(':') {
-        None => on([127, 0, 0, 1].into(), text),
-        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => {
-            on([127, 0, 0, 1].into(), port)
-        }
+        None => on_loopback(text),
+        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => on_loopback(port),
         Some(_) => text.parse().ok(),
     };
     parsed.ok_or_else(|| {
@@ -82,7 +94,7 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
     })
 }
 
-/// A host's name, of which any scheme and port are dropped.
+/// Parses a host name, and drops any scheme and port that come with it.
 pub fn host(text: &str) -> Result<String, String> {
     text.parse::<BaseUrl>()
         .ok()
@@ -90,51 +102,47 @@ pub fn host(text: &str) -> Result<String, String> {
         .ok_or_else(|| "not a host; write it like usher.example.com".into())
 }
 
-/// Dollars per hour.
+/// Parses a price in dollars per hour, with or without a `$`.
 pub fn price(text: &str) -> Result<f64, String> {
-    let price = text
-        .trim()
-        .trim_start_matches('$')
-        .parse()
-        .ok()
-        .filter(|&price| is_price(price));
-    price.ok_or_else(|| "not a price; write dollars per hour, like 0.40".into())
+    match text.trim().trim_start_matches('$').parse() {
+        Ok(price) if is_price(price) => Ok(price),
+        _ => Err("not a price; write dollars per hour, like 0.40".into()),
+    }
 }
 
+/// Tells whether a number is acceptable as dollars per hour.
 pub fn is_price(price: f64) -> bool {
-    (0.0..=1e6).contains(&price)
+    (0.0..=MAX_PRICE).contains(&price)
 }
 
+/// Parses a whole number from 0 up.
 pub fn count(text: &str) -> Result<u32, String> {
-    text.trim()
-        .parse()
-        .map_err(|_| format!("must be a whole number from 0 to {}", u32::MAX))
+    whole_number_in(text, 0..=u32::MAX)
 }
 
+/// Parses a whole number from 1 up.
 pub fn positive_count(text: &str) -> Result<u32, String> {
-    count(text)
-        .ok()
-        .filter(|&n| n > 0)
-        .ok_or_else(|| format!("must be a whole number from 1 to {}", u32::MAX))
+    whole_number_in(text, 1..=u32::MAX)
 }
 
-pub const MAX_WORKERS: u32 = 10_000;
-
+/// Parses a number of workers.
+#[deprecated(note = "rename:worker_count")]
 pub fn workers(text: &str) -> Result<u32, String> {
-    count(text)
-        .ok()
-        .filter(|&n| n <= MAX_WORKERS)
-        .ok_or_else(|| format!("must be a whole number from 0 to {MAX_WORKERS}"))
+    whole_number_in(text, 0..=MAX_WORKERS)
 }
 
+/// Parses an API key's priority.
+pub fn priority(text: &str) -> Result<i8, String> {
+    whole_number_in(text, -100..=100)
+}
+
+/// Parses a TCP port other than 0.
 pub fn port(text: &str) -> Result<u16, String> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|&port| port > 0)
-        .ok_or_else(|| "must be a port from 1 to 65535".into())
+    parse_in(text, &(1..=u16::MAX)).ok_or_else(|| "must be a port from 1 to 65535".into())
 }
 
+/// Parses `true` or `false`, in any letter case.
+#[deprecated(note = "rename:boolean")]
 pub fn switch(text: &str) -> Result<bool, String> {
     text.trim()
         .to_ascii_lowercase()
@@ -142,97 +150,96 @@ pub fn switch(text: &str) -> Result<bool, String> {
         .map_err(|_| "must be true or false".into())
 }
 
-/// An index or a UUID, as `nvidia-smi -L` prints them.
+/// Parses one GPU's index or UUID, as `nvidia-smi -L` prints them.
 pub fn gpu(text: &str) -> Result<String, String> {
-    let plain = !text.is_empty()
-        && text
-            .bytes()
-            .all(|b| b.is_ascii_alphanumeric() || b"-/:".contains(&b));
-    plain
-        .then(|| text.into())
-        .ok_or_else(|| "list each GPU by itself, by index or UUID, like [0, 1]".into())
+    if text.is_empty() || !is_alphanumeric_or(text, b"-/:") {
+        return Err("list each GPU by itself, by index or UUID, like [0, 1]".into());
+    }
+    Ok(text.into())
 }
 
-pub fn priority(text: &str) -> Result<i8, String> {
-    let priority = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|priority| (-100..=100).contains(priority));
-    priority.ok_or_else(|| "must be a whole number from -100 to 100".into())
-}
-
+/// Parses a number above 0, within bounds that make it safe to multiply and divide by.
 pub fn positive_number(text: &str) -> Result<f64, String> {
-    let number = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|number| (1e-6..=1e9).contains(number));
-    number.ok_or_else(|| "must be a number above 0, like 2.5".into())
+    parse_in(text, &(1e-6..=1e9)).ok_or_else(|| "must be a number above 0, like 2.5".into())
 }
 
-pub fn number_in(text: &str, range: std::ops::RangeInclusive<f64>) -> Result<f64, String> {
-    let number = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|number| range.contains(number));
-    number.ok_or_else(|| format!("must be a number from {} to {}", range.start(), range.end()))
+/// Parses a number that must lie in `range`.
+pub fn number_in(text: &str, range: RangeInclusive<f64>) -> Result<f64, String> {
+    parse_in(text, &range)
+        .ok_or_else(|| format!("must be a number from {} to {}", range.start(), range.end()))
 }
 
-/// `95%`, as a share. The sign is needed, since a bare 0.5 could be either.
+/// Parses `95%` as 0.95. The sign is required, since a bare 0.5 could mean 50% or 0.5%.
 pub fn percent(text: &str) -> Result<f64, String> {
-    let percent = text
-        .trim()
+    text.trim()
         .strip_suffix('%')
-        .and_then(|number| number_in(number, 0.0..=100.0).ok());
-    percent
+        .and_then(|number| parse_in(number, &(0.0..=100.0)))
         .map(|percent| percent / 100.0)
         .ok_or_else(|| "must be from 0% to 100%, with the sign".into())
 }
 
-/// `64KiB`, `32 MB`, or a bare number of bytes.
+/// Parses a size such as `64KiB` or `32 MB`, or a bare number of bytes. Returns bytes.
 pub fn size(text: &str) -> Result<usize, String> {
-    let size = text
-        .trim()
-        .parse::<bytesize::ByteSize>()
-        .ok()
-        .map(|size| size.as_u64());
-    let size = size.filter(|size| (1 << 10..=1 << 30).contains(size));
-    size.map(|size| size as usize)
-        .ok_or_else(|| "must be a size from 1KiB to 1GiB, like 32MiB".into())
+    match text.trim().parse::<ByteSize>() {
+        Ok(size) if (KIB..=GIB).contains(&size.as_u64()) => Ok(size.as_u64() as usize),
+        _ => Err("must be a size from 1KiB to 1GiB, like 32MiB".into()),
+    }
 }
 
-/// An endpoint is named like a model, so `org/Model-7B:latest` has to fit.
+/// Parses an endpoint's name. Endpoints are named like models, so `org/Model-7B:latest` has to fit.
 pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 128)
 }
 
-/// A key's name rides in every ticket and report.
+/// Parses an API key's name, which is kept short because every ticket and report carries it.
 pub fn key_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 64)
 }
 
-/// A group's name starts the names of its workers and containers.
+/// Parses a group's name. The ids of the group's workers and containers start with this name, so it
+/// follows the rules for a worker's id, and leaves room for the rest.
 pub fn group_name(text: &str) -> Result<Arc<str>, String> {
-    let fits = text.len() <= 32 && text.parse::<WorkerId>().is_ok();
-    fits.then(|| text.into()).ok_or_else(|| {
-        "a name is 1 to 32 letters, digits, `-`, `_` or `.`, and starts with a letter or digit"
-            .into()
-    })
+    if text.len() > 32 || text.parse::<WorkerId>().is_err() {
+        return Err(
+            "a name is 1 to 32 letters, digits, `-`, `_` or `.`, and starts with a letter or digit"
+                .into(),
+        );
+    }
+    Ok(text.into())
 }
 
 fn name(text: &str, max_len: usize) -> Result<Arc<str>, String> {
-    let plain = text
-        .bytes()
-        .all(|b| b.is_ascii_alphanumeric() || b"-_.:/@+".contains(&b));
-    if plain && (1..=max_len).contains(&text.len()) {
-        Ok(text.into())
-    } else {
-        Err(format!(
+    if !is_alphanumeric_or(text, b"-_.:/@+") || !(1..=max_len).contains(&text.len()) {
+        return Err(format!(
             "a name is 1 to {max_len} letters, digits or any of - _ . : / @ +"
-        ))
+        ));
     }
+    Ok(text.into())
+}
+
+/// Tells whether `text` has nothing but ASCII letters, digits and the bytes of `punctuation`.
+fn is_alphanumeric_or(text: &str, punctuation: &[u8]) -> bool {
+    text.bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(&byte))
+}
+
+fn whole_number_in<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
+where
+    T: FromStr + PartialOrd + Display,
+{
+    parse_in(text, &range).ok_or_else(|| {
+        format!(
+            "must be a whole number from {} to {}",
+            range.start(),
+            range.end()
+        )
+    })
+}
+
+/// Returns the number in `text`, or `None` if there is none or it lies outside `range`.
+fn parse_in<T: FromStr + PartialOrd>(text: &str, range: &RangeInclusive<T>) -> Option<T> {
+    let number = text.trim().parse().ok()?;
+    range.contains(&number).then_some(number)
 }
 
 #[cfg(test)]
@@ -240,7 +247,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn durations() {
+    fn a_duration_takes_a_unit_or_bare_seconds() {
         for (text, millis) in [
             ("500ms", 500),
             ("0.8s", 800),
@@ -256,7 +263,7 @@ mod tests {
     }
 
     #[test]
-    fn moments() {
+    fn a_time_is_absolute_or_a_span_from_now() {
         let at = |text, direction| {
             moment_around(text, "2027-01-31T00:00Z".parse().unwrap(), direction)
                 .map(|time| time.to_string())
@@ -276,19 +283,19 @@ mod tests {
     }
 
     #[test]
-    fn addresses() {
+    fn an_address_without_a_host_is_on_loopback() {
         for text in ["8080", "localhost:8080", "127.0.0.1:8080"] {
             assert_eq!(address(text), Ok(([127, 0, 0, 1], 8080).into()));
         }
         assert!(address("[::]:80").is_ok());
         assert!(
             address(":8080").is_err(),
-            "it could mean loopback or everywhere"
+            "`:8080` could mean loopback or everywhere"
         );
     }
 
     #[test]
-    fn prices() {
+    fn a_price_is_finite_and_not_negative() {
         assert_eq!(price("$0.40"), Ok(0.4));
         assert!(
             ["-1", "nan", "inf", "0,40"]

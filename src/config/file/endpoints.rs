@@ -1,4 +1,4 @@
-//! The keys of `[[endpoints]]`, of its bare workers and of `[endpoints.vast]`.
+//! Checks an `[[endpoints]]` table, with its `[[endpoints.workers]]` and `[endpoints.vast]`.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -10,20 +10,31 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    Limits,
-    groups::{self, GroupTable, ScalingTable},
+    LimitsTable,
+    groups::GroupTable,
     kubernetes::DiscoverTable,
+    positive_usize,
     scalar::{Scalar, read},
-    usize_count,
+    scaling::{self, ScalingTable},
 };
 use crate::{
     config::{
-        AllowList, BareWorker, Endpoint, EngineSettings, PyWorkerSettings, Scaling,
-        source::Problem, values,
+        allow_list::AllowList,
+        endpoint::{BareWorker, Endpoint, PyWorkerSettings},
+        engine::EngineSettings,
+        scaling::Scaling,
+        source::Problem,
+        values,
     },
     protocol::{base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret},
 };
 
+/// With a shorter `report_timeout`, one late report would take a worker out of service.
+const MIN_REPORT_TIMEOUT: Duration = REPORT_INTERVAL.saturating_mul(2);
+/// A ticket states its expiry in whole seconds.
+const MIN_TICKET_TTL: Duration = Duration::from_secs(1);
+
+/// An `[[endpoints]]` table, as written in the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[endpoints]] table")]
 pub(super) struct EndpointTable {
@@ -56,6 +67,7 @@ pub(super) struct EndpointTable {
     vast: Option<VastTable>,
 }
 
+/// An `[[endpoints.workers]]` table, as written in the file. It lists an engine with no sidecar.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[endpoints.workers]] table")]
 struct WorkerTable {
@@ -71,6 +83,7 @@ struct WorkerTable {
     stream_url: Option<Scalar>,
 }
 
+/// An `[endpoints.vast]` table, as written in the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [endpoints.vast] table")]
 struct VastTable {
@@ -85,131 +98,154 @@ struct VastTable {
     key_version: Option<Scalar>,
 }
 
-/// What may stand only once in a file.
+/// The names that the file has used so far, each of which must be unique across all endpoints.
 #[derive(Default)]
-pub(super) struct Taken {
-    endpoints: HashSet<Arc<str>>,
+pub(super) struct UsedNames {
+    /// Clients ask for endpoints and for their `models` in the same field, so they share one set.
+    endpoints_and_models: HashSet<Arc<str>>,
     workers: HashSet<WorkerId>,
 }
 
 impl EndpointTable {
+    /// Parses the table and the tables under it, and adds the names that they define to `used`.
     pub(super) fn check(
         &self,
-        limits: &Limits,
-        allowed: &AllowList,
-        taken: &mut Taken,
+        limits: &LimitsTable,
+        worker_networks: &AllowList,
+        used: &mut UsedNames,
     ) -> Result<Endpoint, Problem> {
-        let table = self;
-        let mut endpoint = Endpoint::new(table.name.read("name", values::endpoint_name)?);
-        table.name.claim(
-            &mut taken.endpoints,
+        let mut endpoint = Endpoint::new(self.name.read("name", values::endpoint_name)?);
+        self.name.check_unique(
+            &mut used.endpoints_and_models,
             endpoint.name.clone(),
             "another endpoint has this name",
         )?;
-        endpoint.join_token = read!(table.join_token, Secret::from_str).map(|token| token.digest());
-
-        (endpoint.hide_prices, endpoint.ask_for_usage) = (table.hide_prices, table.ask_for_usage);
-        read!(table.retries, values::count => endpoint.retries);
-        for model in &table.models {
+        endpoint.join_token = read!(self.join_token, Secret::from_str).map(|token| token.digest());
+        endpoint.hide_prices = self.hide_prices;
+        endpoint.ask_for_usage = self.ask_for_usage;
+        read!(self.retries, values::count => endpoint.retries);
+        for model in &self.models {
             let name = model.read("models", values::endpoint_name)?;
-            model.claim(
-                &mut taken.endpoints,
+            model.check_unique(
+                &mut used.endpoints_and_models,
                 name.clone(),
                 "an endpoint or a model has this name already",
             )?;
             endpoint.models.push(name);
         }
+        self.read_scheduling_and_limits(limits, &mut endpoint)?;
 
-        let Endpoint {
-            scheduling, terms, ..
-        } = &mut endpoint;
-        let at_least = |floor: Duration| {
-            move |text: &str| {
-                Some(values::duration(text)?)
-                    .filter(|d| *d >= floor)
-                    .ok_or(format!("must be at least {floor:?}"))
-            }
-        };
-        read!(table.policy, str::parse => scheduling.policy);
-        read!(table.latency_target, values::duration => scheduling.latency_target);
-        read!(table.ticket_hold, values::positive_duration => scheduling.ticket_hold);
-        read!(table.max_queue_time, values::duration => scheduling.max_queue_time);
-        read!(table.report_timeout, at_least(2 * REPORT_INTERVAL) => scheduling.report_timeout);
-        read!(table.ticket_ttl, at_least(Duration::from_secs(1)) => terms.ticket_ttl);
-        terms.stall_timeout = read!(table.stall_timeout, values::positive_duration);
-        read!(table.probe_interval, values::positive_duration => terms.probe_interval);
-        read!(limits.waiting, usize_count => scheduling.max_waiting);
-        read!(limits.waiting_bodies, values::size => scheduling.max_waiting_bytes);
-        scheduling.eject = table.eject.unwrap_or(scheduling.eject);
-        read!(limits.body, values::size => terms.max_body);
-        read!(limits.event, values::size => terms.max_event);
-        terms.backend = read!(table.backend, str::parse);
-        terms.max_queue_time = scheduling.max_queue_time;
         let defaults = Scaling {
-            target_queue_time: scheduling.latency_target,
+            target_queue_time: endpoint.scheduling.latency_target,
             ..Scaling::default()
         };
-        endpoint.scaling = groups::check(defaults, table.scaling.as_ref(), &table.groups)?;
-        endpoint.discover = table
-            .discover
-            .iter()
-            .map(|it| it.check(&endpoint.name))
-            .collect::<Result<_, _>>()?;
-        endpoint.vast = table.vast.as_ref().map(VastTable::check).transpose()?;
+        endpoint.scaling = scaling::check(defaults, self.scaling.as_ref(), &self.groups)?;
+        for table in &self.discover {
+            endpoint.discover.push(table.check(&endpoint.name)?);
+        }
+        endpoint.vast = self.vast.as_ref().map(VastTable::check).transpose()?;
 
         let mut urls = HashSet::new();
-        for worker in &table.workers {
-            let mut engine = EngineSettings::at(&worker.url.read("url", BaseUrl::from_str)?);
-            allowed
-                .check_url(&engine.url)
-                .map_err(|why| worker.url.problem(why))?;
-            worker.url.claim(
-                &mut urls,
-                engine.url.clone(),
-                "this endpoint lists that URL twice",
-            )?;
-            engine.key = read!(worker.engine_key, Secret::from_str);
-            engine.backend = read!(worker.backend, str::parse);
-            engine.model = read!(worker.model, String::from_str);
-            engine.stream_text = read!(worker.stream_text, str::parse);
-            engine.stream_url = read!(worker.stream_url, BaseUrl::from_str);
-            engine.slots = read!(worker.slots, values::positive_count);
-            read!(worker.max_waiting, values::count => engine.max_waiting);
-            let id = read!(worker.name, str::parse).unwrap_or_else(|| endpoint.next_worker_id());
-            let clash =
-                format!("another worker is named `{id}`; give this one a `name` of its own");
-            worker.name.as_ref().unwrap_or(&worker.url).claim(
-                &mut taken.workers,
-                id.clone(),
-                &clash,
-            )?;
-            endpoint.workers.push(BareWorker {
-                id,
-                price: read!(worker.price, values::price).unwrap_or(0.0),
-                engine,
-            });
+        for table in &self.workers {
+            let engine = table.check_engine(worker_networks, &mut urls)?;
+            let id = table.check_id(endpoint.next_worker_id(), &mut used.workers)?;
+            let price = read!(table.price, values::price).unwrap_or(0.0);
+            endpoint.workers.push(BareWorker { id, price, engine });
         }
         Ok(endpoint)
+    }
+
+    /// Overrides the endpoint's defaults with this table's keys and those of `[limits]`.
+    fn read_scheduling_and_limits(
+        &self,
+        file_limits: &LimitsTable,
+        endpoint: &mut Endpoint,
+    ) -> Result<(), Problem> {
+        let scheduling = &mut endpoint.scheduling;
+        let limits = &mut endpoint.terms;
+        let report_timeout = |text: &str| values::duration_at_least(text, MIN_REPORT_TIMEOUT);
+        let ticket_ttl = |text: &str| values::duration_at_least(text, MIN_TICKET_TTL);
+        read!(self.policy, str::parse => scheduling.policy);
+        read!(self.latency_target, values::duration => scheduling.latency_target);
+        read!(self.ticket_hold, values::positive_duration => scheduling.ticket_hold);
+        read!(self.max_queue_time, values::duration => scheduling.max_queue_time);
+        read!(self.report_timeout, report_timeout => scheduling.report_timeout);
+        read!(self.ticket_ttl, ticket_ttl => limits.ticket_ttl);
+        limits.stall_timeout = read!(self.stall_timeout, values::positive_duration);
+        read!(self.probe_interval, values::positive_duration => limits.probe_interval);
+        read!(file_limits.waiting, positive_usize => scheduling.max_waiting);
+        read!(file_limits.waiting_bodies, values::size => scheduling.max_waiting_bytes);
+        scheduling.eject = self.eject.unwrap_or(scheduling.eject);
+        read!(file_limits.body, values::size => limits.max_body);
+        read!(file_limits.event, values::size => limits.max_event);
+        limits.backend = read!(self.backend, str::parse);
+        limits.max_queue_time = scheduling.max_queue_time;
+        Ok(())
+    }
+}
+
+impl WorkerTable {
+    /// Parses the keys about the engine. `used_urls` holds the URLs of the endpoint's other
+    /// engines.
+    fn check_engine(
+        &self,
+        worker_networks: &AllowList,
+        used_urls: &mut HashSet<BaseUrl>,
+    ) -> Result<EngineSettings, Problem> {
+        let mut engine = EngineSettings::at(&self.url.read("url", BaseUrl::from_str)?);
+        worker_networks
+            .check_url(&engine.url)
+            .map_err(|why| self.url.problem(why))?;
+        self.url.check_unique(
+            used_urls,
+            engine.url.clone(),
+            "this endpoint lists that URL twice",
+        )?;
+        engine.key = read!(self.engine_key, Secret::from_str);
+        engine.backend = read!(self.backend, str::parse);
+        engine.model = read!(self.model, String::from_str);
+        engine.stream_text = read!(self.stream_text, str::parse);
+        engine.stream_url = read!(self.stream_url, BaseUrl::from_str);
+        engine.slots = read!(self.slots, values::positive_count);
+        read!(self.max_waiting, values::count => engine.max_waiting);
+        Ok(engine)
+    }
+
+    /// Returns the worker's `name`, or `default` if it has none, after checking that it is unique.
+    fn check_id(
+        &self,
+        default: WorkerId,
+        used_ids: &mut HashSet<WorkerId>,
+    ) -> Result<WorkerId, Problem> {
+        let id = read!(self.name, str::parse).unwrap_or(default);
+        let message = format!("another worker is named `{id}`; give this one a `name` of its own");
+        let position = self.name.as_ref().unwrap_or(&self.url);
+        position.check_unique(used_ids, id.clone(), &message)?;
+        Ok(id)
     }
 }
 
 impl VastTable {
     fn check(&self) -> Result<PyWorkerSettings, Problem> {
-        let table = self;
-        let price = |(id, price): (&String, &Scalar)| {
-            let id = id.parse().map_err(|_| {
+        Ok(PyWorkerSettings {
+            master_token: read!(self.master_token, Secret::from_str).map(|token| token.digest()),
+            price: read!(self.price, values::price).unwrap_or(0.0),
+            prices: self.check_prices()?,
+            slots: read!(self.slots, values::positive_count),
+            model: read!(self.model, String::from_str),
+            direct_tickets: self.direct_tickets,
+            key_version: read!(self.key_version, values::count).unwrap_or(1),
+        })
+    }
+
+    fn check_prices(&self) -> Result<BTreeMap<u64, f64>, Problem> {
+        let mut prices = BTreeMap::new();
+        for (container_id, price) in &self.prices {
+            let container_id = container_id.parse().map_err(|_| {
                 price.problem("prices: each key is a worker's CONTAINER_ID, like { 12 = 0.80 }")
             })?;
-            Ok((id, price.read("prices", values::price)?))
-        };
-        Ok(PyWorkerSettings {
-            master_token: read!(table.master_token, Secret::from_str).map(|token| token.digest()),
-            price: read!(table.price, values::price).unwrap_or(0.0),
-            prices: table.prices.iter().map(price).collect::<Result<_, _>>()?,
-            slots: read!(table.slots, values::positive_count),
-            model: read!(table.model, String::from_str),
-            direct_tickets: table.direct_tickets,
-            key_version: read!(table.key_version, values::count).unwrap_or(1),
-        })
+            prices.insert(container_id, price.read("prices", values::price)?);
+        }
+        Ok(prices)
     }
 }

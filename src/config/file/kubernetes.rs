@@ -1,4 +1,4 @@
-//! The keys of `[[endpoints.discover]]`, and those that it shares with a group of pods.
+//! Checks `[[endpoints.discover]]`, and the keys that it shares with a group of Kubernetes pods.
 
 use std::{str::FromStr, sync::Arc};
 
@@ -6,10 +6,16 @@ use serde::Deserialize;
 
 use super::scalar::{Scalar, read};
 use crate::{
-    config::{Cluster, Discovery, EngineSettings, source::Problem, values},
+    config::{
+        engine::EngineSettings,
+        kubernetes::{Cluster, Discovery},
+        source::Problem,
+        values,
+    },
     protocol::secret::Secret,
 };
 
+/// An `[[endpoints.discover]]` table, as written in the file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[endpoints.discover]] table")]
 pub struct DiscoverTable {
@@ -27,64 +33,73 @@ pub struct DiscoverTable {
 }
 
 impl DiscoverTable {
+    /// Parses the table's values. `endpoint` is the name of the endpoint that it belongs to.
     pub fn check(&self, endpoint: &Arc<str>) -> Result<Discovery, Problem> {
-        let table = self;
-        let keys = ClusterKeys {
-            kubeconfig: &table.kubeconfig,
-            context: &table.context,
-            namespace: &table.namespace,
+        let keys = KubernetesKeys {
+            kubeconfig: &self.kubeconfig,
+            context: &self.context,
+            namespace: &self.namespace,
         };
         Ok(Discovery {
             endpoint: endpoint.clone(),
             cluster: keys.check()?,
-            selector: table.selector.read("selector", selector)?,
-            port: read!(table.port, values::port).unwrap_or(EngineSettings::USUAL_PORT),
-            price: read!(table.price, values::price).unwrap_or(0.0),
-            slots: read!(table.slots, values::positive_count),
-            max_waiting: read!(table.max_waiting, values::count)
+            selector: self.selector.read("selector", selector)?,
+            port: read!(self.port, values::port).unwrap_or(EngineSettings::USUAL_PORT),
+            price: read!(self.price, values::price).unwrap_or(0.0),
+            slots: read!(self.slots, values::positive_count),
+            max_waiting: read!(self.max_waiting, values::count)
                 .unwrap_or(EngineSettings::DEFAULT_MAX_WAITING),
-            backend: read!(table.backend, str::parse),
-            model: read!(table.model, String::from_str),
-            engine_key: read!(table.engine_key, Secret::from_str),
+            backend: read!(self.backend, str::parse),
+            model: read!(self.model, String::from_str),
+            engine_key: read!(self.engine_key, Secret::from_str),
         })
     }
 }
 
-pub struct ClusterKeys<'a> {
+/// The keys that choose a Kubernetes cluster and namespace, borrowed from the table that has them.
+pub struct KubernetesKeys<'a> {
     pub kubeconfig: &'a Option<Scalar>,
     pub context: &'a Option<Scalar>,
     pub namespace: &'a Option<Scalar>,
 }
 
-impl ClusterKeys<'_> {
+impl KubernetesKeys<'_> {
     pub fn check(&self) -> Result<Cluster, Problem> {
-        let keys = self;
         Ok(Cluster {
-            kubeconfig: read!(keys.kubeconfig, str::parse),
-            context: read!(keys.context, String::from_str),
-            namespace: read!(keys.namespace, object_name),
+            kubeconfig: read!(self.kubeconfig, str::parse),
+            context: read!(self.context, String::from_str),
+            namespace: read!(self.namespace, object_name),
         })
     }
 }
 
-/// It becomes part of a URL.
+/// Parses the name of a Kubernetes object. The name becomes part of a URL on the API server, so
+/// anything else must be refused here.
 pub fn object_name(text: &str) -> Result<String, &'static str> {
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    let fits = text.len() <= 253 && text.starts_with(is_plain) && text.ends_with(is_plain);
-    (fits && text.chars().all(|c| is_plain(c) || "-.".contains(c)))
-        .then(|| text.into())
-        .ok_or(
+    /// Kubernetes's own limit, which is that of a DNS name.
+    const MAX_LEN: usize = 253;
+    let is_alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_valid = text.len() <= MAX_LEN
+        && text.starts_with(is_alphanumeric)
+        && text.ends_with(is_alphanumeric)
+        && text.chars().all(|c| is_alphanumeric(c) || "-.".contains(c));
+    if !is_valid {
+        return Err(
             "a name in Kubernetes is lower-case letters and digits, with `-` or `.` between them",
-        )
+        );
+    }
+    Ok(text.into())
 }
 
-/// The API server checks its grammar. An empty one would take every pod for an engine.
+/// Parses a label selector, leaving its grammar for the API server to check. An empty selector is
+/// refused, because it would take every pod for an engine.
 fn selector(text: &str) -> Result<String, &'static str> {
     let text = text.trim();
-    let is_plain = text
-        .chars()
-        .all(|c| c.is_ascii_alphanumeric() || "-_./=!,() ".contains(c));
-    (is_plain && !text.is_empty())
-        .then(|| text.into())
-        .ok_or("write labels as `kubectl get pods -l` takes them, like \"app=vllm,model=llama\"")
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_./=!,() ".contains(c);
+    if text.is_empty() || !text.chars().all(is_allowed) {
+        return Err(
+            "write labels as `kubectl get pods -l` takes them, like \"app=vllm,model=llama\"",
+        );
+    }
+    Ok(text.into())
 }

@@ -1,32 +1,34 @@
-//! The keys of `usher.toml`, and the rules between them.
+//! Reads `usher.toml` into a [`Config`].
+//!
+//! Each TOML table has a struct that mirrors it, and whose values are still text with a position.
+//! The struct's `check` method parses the values and enforces the rules between them, so that every
+//! error can point at a line.
 
 mod endpoints;
 mod groups;
+mod keys;
 mod kubernetes;
 mod scalar;
+mod scaling;
 
-use std::{collections::HashSet, str::FromStr};
+use std::{ops::Range, str::FromStr};
 
 use serde::Deserialize;
 
 use self::{
-    endpoints::{EndpointTable, Taken},
-    scalar::{Scalar, read},
+    endpoints::{EndpointTable, UsedNames},
+    keys::KeyTable,
+    scalar::{Scalar, read, read_all},
 };
 use super::{
-    AllowList, CertificateFiles, Config, Endpoint, Key,
+    CertificateFiles, Config,
+    allow_list::AllowList,
     source::{self, ConfigError, Env, Problem},
     values,
 };
-use crate::{
-    protocol::{
-        base_url::BaseUrl,
-        keys::{KeyLimits, KeyTerms},
-        secret::Secret,
-    },
-    text::suggest,
-};
+use crate::protocol::{base_url::BaseUrl, secret::Secret};
 
+/// Reads and checks a config file, with `env` for its `${VARIABLES}`. Fails at the first mistake.
 pub fn parse(bytes: &[u8], env: Env) -> Result<Config, ConfigError> {
     let text = source::decode(bytes);
     source::read(&text, env)
@@ -34,6 +36,7 @@ pub fn parse(bytes: &[u8], env: Env) -> Result<Config, ConfigError> {
         .map_err(|problem| problem.locate(&text))
 }
 
+/// The top level of the file, as written.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
@@ -51,16 +54,17 @@ struct File {
     cors_origins: Vec<Scalar>,
     drain_timeout: Option<Scalar>,
     #[serde(default)]
-    limits: Limits,
+    limits: LimitsTable,
     #[serde(default)]
     keys: Vec<KeyTable>,
     #[serde(default)]
     endpoints: Vec<EndpointTable>,
 }
 
+/// The `[limits]` table, as written. Some of its limits apply to each endpoint separately.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [limits] table")]
-struct Limits {
+struct LimitsTable {
     body: Option<Scalar>,
     route_body: Option<Scalar>,
     event: Option<Scalar>,
@@ -71,6 +75,7 @@ struct Limits {
     header_timeout: Option<Scalar>,
 }
 
+/// The `[tls]` table, as written.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [tls] table")]
 struct TlsTable {
@@ -78,156 +83,82 @@ struct TlsTable {
     key: Scalar,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a [[keys]] table")]
-struct KeyTable {
-    name: Scalar,
-    secret: Option<Scalar>,
-    secret_sha256: Option<Scalar>,
-    endpoints: Option<Vec<Scalar>>,
-    priority: Option<Scalar>,
-    requests_per_minute: Option<Scalar>,
-    tokens_per_minute: Option<Scalar>,
-    max_concurrent: Option<Scalar>,
-    max_unused_tickets: Option<Scalar>,
-    expires_at: Option<Scalar>,
-}
-
 impl File {
     fn check(self, env: Env) -> Result<Config, Problem> {
-        let (file, limits) = (&self, &self.limits);
+        let mut config = self.check_gateway_settings(env)?;
+        let mut used_names = UsedNames::default();
+        for table in &self.endpoints {
+            let endpoint = table.check(&self.limits, &config.worker_networks, &mut used_names)?;
+            config.endpoints.push(endpoint);
+        }
+        check_endpoint_totals(&config)?;
+        config.keys = keys::check(&self.keys, &config.endpoints)?;
+        Ok(config)
+    }
+
+    /// Returns a config with everything but its endpoints and API keys.
+    fn check_gateway_settings(&self, env: Env) -> Result<Config, Problem> {
+        let limits = &self.limits;
         let mut config = Config::default();
-        read!(file.listen, values::address => config.listen);
-        read!(file.admin_listen, values::address => config.admin_listen);
-        read!(file.state, str::parse => config.state);
-        read!(limits.connections, usize_count => config.connections.max);
-        read!(limits.header_timeout, values::positive_duration => config.connections.header_timeout);
-        config.advertise = read!(file.advertise, BaseUrl::from_str);
-        config.tls = file.tls.as_ref().map(|tls| CertificateFiles {
+        read!(self.listen, values::address => config.listen);
+        read!(self.admin_listen, values::address => config.admin_listen);
+        read!(self.state, str::parse => config.state);
+        let connections = &mut config.connections;
+        read!(limits.connections, positive_usize => connections.max);
+        read!(limits.header_timeout, values::positive_duration => connections.header_timeout);
+        config.advertise = read!(self.advertise, BaseUrl::from_str);
+        config.tls = self.tls.as_ref().map(|tls| CertificateFiles {
             cert: tls.cert.text().into(),
             key: tls.key.text().into(),
         });
-        config.admin_hosts = file
-            .admin_hosts
-            .iter()
-            .map(|host| host.read("admin_hosts", values::host))
-            .collect::<Result<_, _>>()?;
-        read!(file.drain_timeout, values::duration => config.drain_timeout);
+        config.admin_hosts = read_all(&self.admin_hosts, "admin_hosts", values::host)?;
+        read!(self.drain_timeout, values::duration => config.drain_timeout);
         read!(limits.route_body, values::size => config.max_route_body);
-        read!(limits.workers, usize_count => config.max_workers);
-        config.public_url = read!(file.public_url, BaseUrl::from_str);
-        let admin_token = read!(file.admin_token, Secret::from_str)
-            .or_else(|| env("USHER_ADMIN_TOKEN", true)?.parse().ok());
+        read!(limits.workers, positive_usize => config.max_workers);
+        config.public_url = read!(self.public_url, BaseUrl::from_str);
+
+        let token_from_env = || env("USHER_ADMIN_TOKEN", true)?.parse().ok();
+        let admin_token = read!(self.admin_token, Secret::from_str).or_else(token_from_env);
         config.admin_token = admin_token.map(|token| token.digest());
-        if let Some(address) = file.admin_listen.as_ref().or(file.listen.as_ref()) {
+        // The default addresses are valid, so an error can always point at one that the file sets.
+        if let Some(address) = self.admin_listen.as_ref().or(self.listen.as_ref()) {
             config
                 .check_addresses()
                 .map_err(|why| address.problem(why))?;
         }
-        if let Some(networks) = &file.worker_networks {
-            let networks = networks
-                .iter()
-                .map(|network| network.read("worker_networks", AllowList::network));
-            config.worker_networks = AllowList::only(networks.collect::<Result<Vec<_>, _>>()?);
-        }
 
-        for origin in &file.cors_origins {
-            config
-                .cors_origins
-                .push(origin.read("cors_origins", str::parse)?);
+        if let Some(networks) = &self.worker_networks {
+            let networks = read_all(networks, "worker_networks", AllowList::network)?;
+            config.worker_networks = AllowList::only(networks);
         }
-
-        let mut taken = Taken::default();
-        for table in &file.endpoints {
-            config
-                .endpoints
-                .push(table.check(limits, &config.worker_networks, &mut taken)?);
-        }
-        let (listed, most) = (
-            config
-                .endpoints
-                .iter()
-                .map(|it| it.workers.len())
-                .sum::<usize>(),
-            config.max_workers,
-        );
-        if listed > most {
-            let message = format!(
-                "{listed} workers are listed, above the limit of {most} workers; raise [limits]"
-            );
-            return Err(Problem::at(0..0, message));
-        }
-        if config.endpoints.is_empty() {
-            return Err(Problem::at(
-                0..0,
-                "there is nothing to serve; add an [[endpoints]] table with a name",
-            ));
-        }
-        let (mut names, mut digests) = (HashSet::new(), HashSet::new());
-        for table in &file.keys {
-            let key = table.check(&config.endpoints)?;
-            table
-                .name
-                .claim(&mut names, key.name.clone(), "another key has this name")?;
-            table
-                .name
-                .claim(&mut digests, key.digest, "another key has the same secret")?;
-            config.keys.push(key);
-        }
+        config.cors_origins = read_all(&self.cors_origins, "cors_origins", str::parse)?;
         Ok(config)
     }
 }
 
-impl KeyTable {
-    fn check(&self, endpoints: &[Endpoint]) -> Result<Key, Problem> {
-        let table = self;
-        let digest = match (
-            read!(table.secret, Secret::from_str),
-            read!(table.secret_sha256, str::parse),
-        ) {
-            (Some(secret), None) => secret.digest(),
-            (None, Some(digest)) => digest,
-            _ => {
-                return Err(table
-                    .name
-                    .problem("a key needs `secret` or `secret_sha256`, and not both"));
-            }
-        };
-        let known = |name: &str| match endpoints.iter().find(|endpoint| *endpoint.name == *name) {
-            Some(endpoint) => Ok(endpoint.name.clone()),
-            None => {
-                let names: Vec<_> = endpoints.iter().map(|endpoint| &*endpoint.name).collect();
-                Err(format!(
-                    "there is no endpoint of this name; {}",
-                    suggest(name, &names)
-                ))
-            }
-        };
-        let scope = table
-            .endpoints
-            .as_ref()
-            .map(|names| names.iter().map(|n| n.read("endpoints", known)).collect());
-        let limits = KeyLimits {
-            requests_per_minute: read!(table.requests_per_minute, values::positive_count),
-            tokens_per_minute: read!(table.tokens_per_minute, values::positive_count),
-            max_concurrent: read!(table.max_concurrent, values::positive_count),
-            max_unused_tickets: read!(table.max_unused_tickets, values::positive_count),
-        };
-        let priority = read!(table.priority, values::priority).unwrap_or(0);
-        let terms = KeyTerms {
-            endpoints: scope.transpose()?,
-            priority,
-            limits,
-            expires_at: read!(table.expires_at, values::moment),
-        };
-        Ok(Key {
-            name: table.name.read("name", values::key_name)?,
-            digest,
-            terms,
-        })
+/// Checks the rules about all endpoints together. No one line breaks them, so an error points at
+/// the start of the file.
+fn check_endpoint_totals(config: &Config) -> Result<(), Problem> {
+    const START_OF_FILE: Range<usize> = 0..0;
+    let listed: usize = config
+        .endpoints
+        .iter()
+        .map(|endpoint| endpoint.workers.len())
+        .sum();
+    let limit = config.max_workers;
+    if listed > limit {
+        let message = format!(
+            "{listed} workers are listed, above the limit of {limit} workers; raise [limits]"
+        );
+        return Err(Problem::at(START_OF_FILE, message));
     }
+    if config.endpoints.is_empty() {
+        let message = "there is nothing to serve; add an [[endpoints]] table with a name";
+        return Err(Problem::at(START_OF_FILE, message));
+    }
+    Ok(())
 }
 
-fn usize_count(text: &str) -> Result<usize, String> {
+fn positive_usize(text: &str) -> Result<usize, String> {
     values::positive_count(text).map(|count| count as usize)
 }

@@ -1,4 +1,4 @@
-//! One value of the file, with its place.
+//! A single value of the config file, kept with its position so that an error can point at it.
 
 use std::{collections::HashSet, fmt, hash::Hash};
 
@@ -7,7 +7,13 @@ use toml::Spanned;
 
 use crate::config::source::Problem;
 
-/// Reads an optional key with a parser, naming the key in the refusal.
+/// Parses an optional key of a table. On a mistake it returns from the calling function with a
+/// [`Problem`] that names the key.
+///
+/// `read!(table.port, values::port)` gives an `Option` of the parsed value.
+///
+/// `read!(table.port, values::port => config.port)` assigns the value if the key is set, and
+/// otherwise leaves the default in `config.port` alone.
 macro_rules! read {
     ($table:ident . $key:ident, $parser:expr) => {
         $table
@@ -16,20 +22,22 @@ macro_rules! read {
             .map(|scalar| scalar.read(stringify!($key), $parser))
             .transpose()?
     };
-    ($table:ident . $key:ident, $parser:expr => $default:expr) => {
+    ($table:ident . $key:ident, $parser:expr => $target:expr) => {
         if let Some(value) = read!($table.$key, $parser) {
-            $default = value;
+            $target = value;
         }
     };
 }
 
 pub(super) use read;
 
-/// A string or a number, as text with its place. Either can therefore come from a `${VARIABLE}`.
+/// A string, number or date from the file, as text with its position. Numbers are kept as text too,
+/// so that any of them can come from a `${VARIABLE}`.
 #[derive(Deserialize)]
 #[serde(transparent)]
 pub struct Scalar(Spanned<Text>);
 
+/// The text of a TOML string, number or date.
 struct Text(String);
 
 impl Scalar {
@@ -37,6 +45,7 @@ impl Scalar {
         &self.0.get_ref().0
     }
 
+    /// Parses the text. An error starts with `key`, and points at this value.
     pub fn read<T, E: fmt::Display>(
         &self,
         key: &str,
@@ -45,22 +54,34 @@ impl Scalar {
         parser(self.text()).map_err(|why| self.problem(format!("{key}: {why}")))
     }
 
-    pub fn claim<T: Eq + Hash>(
+    /// Adds `value` to `seen`. If it was there already, fails with `message`, pointing at this
+    /// value.
+    pub fn check_unique<T: Eq + Hash>(
         &self,
-        taken: &mut HashSet<T>,
+        seen: &mut HashSet<T>,
         value: T,
-        clash: &str,
+        message: &str,
     ) -> Result<(), Problem> {
-        if taken.insert(value) {
+        if seen.insert(value) {
             Ok(())
         } else {
-            Err(self.problem(clash))
+            Err(self.problem(message))
         }
     }
 
+    /// Makes a problem that points at this value.
     pub fn problem(&self, message: impl Into<String>) -> Problem {
         Problem::at(self.0.span(), message)
     }
+}
+
+/// Parses every item of the list under `key`, and fails at the first mistake.
+pub fn read_all<T, E: fmt::Display>(
+    items: &[Scalar],
+    key: &str,
+    parser: impl Fn(&str) -> Result<T, E>,
+) -> Result<Vec<T>, Problem> {
+    items.iter().map(|item| item.read(key, &parser)).collect()
 }
 
 impl<'de> Deserialize<'de> for Text {

@@ -1,0 +1,165 @@
+//! Groups: the kinds of worker that usher can start, each with a provider, a template and a price.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::kubernetes::{Cluster, PodTemplate};
+use crate::protocol::{backend::Backend, base_url::BaseUrl, secret::Secret};
+
+/// A kind of worker that usher can start: one `[[endpoints.groups]]` table.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Group {
+    pub name: Arc<str>,
+    /// The price of a running worker, in dollars per hour.
+    pub price: f64,
+    /// The price of a spare (a suspended worker), in dollars per hour.
+    pub cold_price: f64,
+    /// The fewest workers of this group that are kept running.
+    pub min_workers: u32,
+    /// The most workers of this group, running and suspended together.
+    pub max_workers: u32,
+    /// A worker's speed relative to the other groups. It is used until a worker has been measured.
+    pub speed: f64,
+    /// How long a new worker is expected to take to become ready, until a start has been timed.
+    pub start_time: Option<Duration>,
+    /// How long a spare is expected to take to become ready, until a resume has been timed.
+    pub resume_time: Option<Duration>,
+    /// How long a worker may take to become ready before its launch counts as failed.
+    pub start_timeout: Duration,
+    /// The longest that one call to the provider may take.
+    pub call_timeout: Duration,
+    /// The GPUs that are handed out to this group's workers, each by index or UUID.
+    pub gpus: Vec<String>,
+    pub gpus_per_worker: u32,
+    /// The provider that runs the workers.
+    #[deprecated(note = "rename:provider")]
+    pub site: ProviderConfig,
+    /// What each worker runs.
+    #[deprecated(note = "rename:template")]
+    pub recipe: WorkerTemplate,
+}
+
+impl Group {
+    /// Makes a group with the defaults for everything else.
+    pub fn new(name: Arc<str>, provider: ProviderConfig, max_workers: u32) -> Self {
+        let call_timeout = match provider {
+            // Docker may have to pull an image first.
+            ProviderConfig::Docker { .. } => Duration::from_secs(900),
+            _ => Duration::from_secs(60),
+        };
+        Self {
+            name,
+            price: 0.0,
+            cold_price: 0.0,
+            min_workers: 0,
+            max_workers,
+            speed: 1.0,
+            start_time: None,
+            resume_time: None,
+            start_timeout: Duration::from_secs(900),
+            call_timeout,
+            gpus: Vec::new(),
+            gpus_per_worker: 1,
+            site: provider,
+            recipe: WorkerTemplate::default(),
+        }
+    }
+}
+
+/// A provider, and how to reach it.
+///
+/// Each launch record stores this as JSON, so that its worker can still be stopped after the group
+/// has left the config. The JSON names must therefore never change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "provider", rename_all = "snake_case")]
+pub enum ProviderConfig {
+    /// Each worker is a process on the gateway's machine.
+    Process,
+    /// Each worker runs in containers on the gateway's machine.
+    Docker {
+        /// The path of the Docker daemon's socket.
+        socket: PathBuf,
+    },
+    /// Each worker is a pod.
+    Kubernetes(Cluster),
+    /// The operator's own commands start and stop the workers.
+    Hook(Hooks),
+}
+
+/// The commands of the hook provider. Each is a program followed by its arguments.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hooks {
+    pub start: Vec<String>,
+    pub stop: Vec<String>,
+    /// Lists the workers that exist.
+    pub list: Vec<String>,
+    /// Turns a worker into a spare. This and `resume` are both empty if spares are not supported.
+    pub suspend: Vec<String>,
+    /// Starts a spare again.
+    pub resume: Vec<String>,
+}
+
+impl ProviderConfig {
+    /// Returns the provider's name, as the config spells it.
+    #[deprecated(note = "rename:name")]
+    pub fn provider(&self) -> &'static str {
+        match self {
+            Self::Process => "process",
+            Self::Docker { .. } => "docker",
+            Self::Kubernetes(_) => "kubernetes",
+            Self::Hook(_) => "hook",
+        }
+    }
+
+    /// Tells whether the provider can keep a worker as a spare.
+    pub fn can_suspend(&self) -> bool {
+        self.is_local() || matches!(self, Self::Hook(hooks) if !hooks.suspend.is_empty())
+    }
+
+    /// Tells whether the provider's workers run on the gateway's machine.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Process | Self::Docker { .. })
+    }
+}
+
+/// What each worker of a group runs, and how its sidecar is set up. A change to any of this
+/// replaces the group's workers; see [`Group::revision`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct WorkerTemplate {
+    /// The engine's program and arguments. `{port}` in an argument stands for the engine's port.
+    pub command: Vec<String>,
+    /// Environment variables for the worker.
+    pub env: BTreeMap<String, String>,
+    /// The engine's port, if it has to be a particular one.
+    pub port: Option<u16>,
+    /// The port on which the sidecar listens, or 0 for any free port.
+    pub sidecar_port: u16,
+    /// The number of requests that the engine runs at once. `None` asks the engine.
+    pub slots: Option<u32>,
+    /// The kind of engine. `None` takes the endpoint's, or else detects it.
+    pub backend: Option<Backend>,
+    /// The engine's name for the model. `None` asks the engine.
+    pub model: Option<String>,
+    /// The API key that the engine requires.
+    pub engine_key: Option<Secret>,
+    /// The URL at which workers reach the gateway. `None` lets the gateway work it out.
+    pub gateway_url: Option<BaseUrl>,
+    /// Whether the gateway relays clients' requests to the workers. `None` relays only if clients
+    /// could not reach the workers.
+    pub relay: Option<bool>,
+    /// Whether the sidecar serves TLS, with a certificate from the gateway.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub tls: bool,
+    /// The engine's container image.
+    pub image: Option<String>,
+    /// The container image from which the sidecar runs.
+    pub sidecar_image: Option<String>,
+    /// The volumes that Docker mounts in the engine's container.
+    pub volumes: Vec<String>,
+    /// The Docker network to attach to. `None` is the host's network.
+    pub network: Option<String>,
+    /// The settings that only Kubernetes uses. It is `None` for every other provider.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodTemplate>,
+}
