@@ -78,7 +78,7 @@ impl Claims {
     pub(crate) fn worker_of(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
         let encoded_claims = signature.split('.').nth(1)?;
         let claims: Self = verifier::decode_part(encoded_claims).ok()?;
-        // In a ticket that the gateway relays, `@` and a random suffix follow the id.
+        // In `aud`, the gateway follows the id with `@` and a random suffix.
         let worker = claims.aud.split('@').next()?;
         Some((excerpt(worker, 64).into(), claims.price))
     }
