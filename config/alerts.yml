@@ -1,10 +1,12 @@
-# Prometheus alert rules for usher. Name this file under `rule_files`, and scrape every gateway's admin address in a job
-# called "usher". Only the first two rules depend on that name. Give each separate deployment a job of its own.
+# Prometheus alert rules for usher. List this file under `rule_files`, and scrape every gateway's
+# admin address in a job named "usher". Only the first two rules depend on that name. If you have
+# several separate deployments, give each a job of its own. docs/monitoring.md describes the metrics.
 #
-# Every gateway sees all workers, so worker gauges are taken by `max`. Each counts only its own requests, so counters
-# are summed. Only the leader has the scaler's metrics.
+# With several gateways, each one sees all workers, so the rules take the `max` of worker gauges.
+# Each gateway counts only its own requests, so the rules sum counters. Only the leader (the gateway
+# that scales the pool) has the scaling metrics.
 #
-# The thresholds for latency are a starting point: set them to what your callers expect.
+# The latency thresholds are a starting point. Set them to what your clients expect.
 
 groups:
   - name: usher-gateways
@@ -38,7 +40,8 @@ groups:
         annotations:
           summary: No gateway leads, so nothing scales. Check that the gateways reach PostgreSQL, and that all are scraped.
 
-      # Without its store a gateway cannot know the others, which UsherStoreDown covers.
+      # A gateway whose database is down cannot know of the others. This rule leaves such gateways
+      # out, because UsherStoreDown already covers them.
       - alert: UsherGatewaysApart
         expr: min by (job) (usher_gateways and usher_store_up == 1) < count by (job) (usher_store_up == 1)
         for: 5m
@@ -70,13 +73,15 @@ groups:
 
   - name: usher-endpoints
     rules:
+      # Calls a second to /route/ and to the proxy together, for the rules below.
       - record: job_endpoint_outcome:usher_calls:rate5m
         expr: |
           sum by (job, endpoint, outcome) (rate(usher_route_requests_total[5m]))
             + sum by (job, endpoint, outcome) (rate(usher_proxy_requests_total[5m]))
           or sum by (job, endpoint, outcome) (rate(usher_proxy_requests_total[5m]))
 
-      # A pool that has scaled to zero has no ready worker either, but none that is unhealthy, and turns nobody away.
+      # A pool that has scaled to zero also has no ready worker, and is fine. So this rule fires only
+      # if a worker is unhealthy, or if requests are refused for lack of workers.
       - alert: UsherNoReadyWorkers
         expr: |
           max by (job, endpoint) (usher_workers{state="ready"}) == 0
@@ -104,7 +109,7 @@ groups:
         annotations:
           summary: Workers of {{ $labels.endpoint }} fail {{ $value | humanizePercentage }} of their requests. Read the engines' logs, and drain those at fault.
 
-      # Callers' own mistakes count on neither side.
+      # Errors that are the client's own fault are left out of both sides of the ratio.
       - alert: UsherRequestsRefused
         expr: |
           sum by (job, endpoint) (job_endpoint_outcome:usher_calls:rate5m{outcome=~"no_room|no_workers|worker_busy"})

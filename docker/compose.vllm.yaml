@@ -1,23 +1,23 @@
-# Puts vLLM on one NVIDIA GPU in the place of the simulated workers. It needs the NVIDIA Container Toolkit. In this
-# folder:
+# Replaces the simulated workers of compose.yaml with vLLM on one NVIDIA GPU. It needs the NVIDIA
+# Container Toolkit. Run these commands in this folder:
 #
 #   (umask 077; for name in API_KEY JOIN_TOKEN ADMIN_TOKEN; do echo "USHER_$name=$(openssl rand -hex 24)"; done >.env)
 #   echo USHER_ENDPOINT=qwen >>.env              # the `model` that clients ask for
 #   docker compose -f compose.yaml -f compose.vllm.yaml up --detach
 #
-# MODEL chooses another model, and a gated one needs HF_TOKEN. For each further GPU, copy `vllm` and `worker` under new
-# names.
+# Set MODEL to choose another model, and HF_TOKEN if that model is gated. For each further GPU, copy
+# the services `vllm` and `worker` under new names.
 
 services:
   gateway:
-    # A real GPU does not go behind the demo's secrets.
+    # Require real secrets, so that the demo's well-known ones never give access to a GPU.
     environment:
       USHER_API_KEY: ${USHER_API_KEY:?choose a key for clients}
       USHER_JOIN_TOKEN: ${USHER_JOIN_TOKEN:?choose a token for workers}
       USHER_ADMIN_TOKEN: ${USHER_ADMIN_TOKEN:?choose a token for the admin address}
 
   worker:
-    # It joins at once and waits for the engine, so that `usher status` shows the model loading.
+    # This sidecar joins the gateway before vLLM is ready, so `usher status` shows the model loading.
     command: >-
       worker --gateway http://gateway:8080 --relay --price ${PRICE:-0}
       --engine http://vllm:8000 --backend vllm --slots ${SLOTS:-64}
@@ -26,7 +26,7 @@ services:
     healthcheck:
       start_period: 30m
 
-  # It publishes no port, since it checks no ticket.
+  # vLLM publishes no port, because only the sidecar checks that a request is authorised.
   vllm:
     image: ${VLLM_IMAGE:-vllm/vllm-openai:latest}
     entrypoint: vllm serve
@@ -34,7 +34,7 @@ services:
     environment: [HF_TOKEN]
     volumes:
       - models:/root/.cache
-    # PyTorch's processes share tensors there.
+    # PyTorch's processes exchange tensors through shared memory.
     shm_size: 8gb
     deploy:
       resources:

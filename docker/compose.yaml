@@ -1,13 +1,16 @@
-# A gateway, three simulated workers and Prometheus. It needs no GPU. In this folder:
+# Runs a gateway, three simulated workers and Prometheus, with no GPU. Run these in this folder:
 #
 #   docker compose up --detach
 #   docker compose run --rm load                 # a load test; flags of `usher load` may follow
 #   docker compose exec gateway usher status
 #   docker compose down --volumes
 #
-# The gateway is at http://127.0.0.1:8080, its dashboard at :8081 (the password is the admin token), and Prometheus at
-# :9090. The endpoint and the API key are "demo". Before anyone else can reach these ports, set USHER_API_KEY,
-# USHER_JOIN_TOKEN and USHER_ADMIN_TOKEN, in the environment or in a file `.env` here.
+# The gateway is at http://127.0.0.1:8080, its dashboard at port 8081, and Prometheus at port 9090.
+# Clients use "demo" as both the model and the API key. The dashboard's password is the admin token,
+# "demo-admin".
+#
+# Before you let anyone else reach these ports, set USHER_API_KEY, USHER_JOIN_TOKEN and
+# USHER_ADMIN_TOKEN, in the environment or in a file `.env` in this folder.
 
 x-confined: &confined
   read_only: true
@@ -42,12 +45,13 @@ services:
       interval: 3s
       start_period: 30s
     restart: unless-stopped
-    # Streams get two minutes to finish.
+    # On a stop, the gateway gives open streams two minutes to finish.
     stop_grace_period: 130s
 
   worker:
     <<: *usher
-    # The host cannot reach a container's address everywhere, so with --relay tickets point at the gateway.
+    # Each worker is a sidecar that starts a simulated engine. On some systems the host cannot reach
+    # a container's address, so --relay sends clients to the worker through the gateway.
     command: >-
       worker --gateway http://gateway:8080 --relay --price 0.80 --engine http://127.0.0.1:8000
       -- usher engine --listen 127.0.0.1:8000
@@ -59,7 +63,7 @@ services:
     depends_on:
       gateway: {condition: service_healthy}
     healthcheck:
-      # The image has no curl.
+      # The image has no curl, so bash calls the sidecar's /readyz.
       test:
         - CMD
         - bash
@@ -82,7 +86,7 @@ services:
   prometheus:
     <<: *confined
     image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
-    # Prometheus reads a token from a file, but not from a variable.
+    # Prometheus cannot read a token from a variable, so write the admin token to a file first.
     entrypoint:
       - sh
       - -c

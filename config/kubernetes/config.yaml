@@ -1,4 +1,6 @@
-# After a change: kubectl -n usher rollout restart deployment usher
+# The gateways' config. After you apply a change, restart them:
+#
+#   kubectl -n usher rollout restart deployment usher
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,7 +10,8 @@ data:
   usher.toml: |
     listen = "0.0.0.0:8080"
     admin_listen = "0.0.0.0:8081"
-    # The Deployment's terminationGracePeriodSeconds has to be longer.
+    # How long open requests may take to finish after SIGTERM. terminationGracePeriodSeconds in
+    # gateway.yaml has to be longer than this.
     drain_timeout = "2m"
 
     [[keys]]
@@ -17,13 +20,13 @@ data:
 
     [[endpoints]]
     name = "qwen"
-    # Long enough for a worker to start from zero.
+    # A request may wait this long, which is enough for a worker to start when none is running.
     max_queue_time = "5m"
 
     [endpoints.scaling]
     min_workers = 0
     idle_after = "15m"
-    # Gateway pods come and go, and must not take the workers with them.
+    # Keep the workers running when gateway pods are stopped or replaced.
     stop_on_exit = false
 
     [[endpoints.groups]]
@@ -35,7 +38,7 @@ data:
     slots = 64
     max_workers = 4
 
-    # Engines that something else runs:
+    # To route to engines that something else runs, find their pods by label:
     # [[endpoints.discover]]
     # selector = "app=my-vllm"
     # port = 8000

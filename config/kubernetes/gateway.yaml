@@ -1,3 +1,4 @@
+# Three gateways that share one PostgreSQL database, with their Service and disruption budget.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,7 +9,7 @@ metadata:
     app.kubernetes.io/component: gateway
 spec:
   replicas: 3
-  # Time for the workers to find a new replica before the next old one goes.
+  # In a rollout, this gives the workers time to find a new gateway before the next old one stops.
   minReadySeconds: 10
   selector:
     matchLabels: *labels
@@ -18,7 +19,7 @@ spec:
     spec:
       serviceAccountName: usher
       enableServiceLinks: false
-      # The preStop pause, drain_timeout, and some to spare.
+      # This covers the preStop pause (5 s) and drain_timeout in config.yaml (2m), with a margin.
       terminationGracePeriodSeconds: 150
       securityContext:
         runAsNonRoot: true
@@ -39,7 +40,8 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            # Workers join through the Service, and are then told this address of each replica.
+            # Workers join through the Service. They are then told each gateway's own address, and
+            # report their load to all of them.
             - name: USHER_ADVERTISE
               value: http://$(POD_IP):8080
             - name: USHER_STATE
@@ -66,12 +68,12 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           lifecycle:
-            # The Service goes on sending new connections here for a moment.
+            # The Service sends new connections to a terminating pod for a moment, so delay SIGTERM.
             preStop:
               sleep: {seconds: 5}
           resources:
             requests: {cpu: 500m, memory: 256Mi}
-            # Waiting requests may hold 1 GiB for each endpoint.
+            # The bodies of waiting requests may take 1 GiB for each endpoint (limits.waiting_bodies).
             limits: {memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false
@@ -83,7 +85,8 @@ spec:
         - name: config
           configMap: {name: usher}
 ---
-# The admin port is left out: scrape the pods, and reach the dashboard with kubectl port-forward.
+# This Service does not expose the admin port. Have Prometheus scrape the pods, and open the dashboard
+# with `kubectl port-forward`.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,5 @@
-# kubectl apply -k config/kubernetes. docs/kubernetes.md has the Secret that goes with it.
+# Deploys usher with `kubectl apply -k config/kubernetes`. The gateways also need a Secret, which
+# docs/kubernetes.md shows how to create.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -8,7 +9,7 @@ resources:
   - gateway.yaml
   - worker.yaml
 images:
-  # Build docker/Dockerfile, push it, and name it here. Gateways and sidecars both run it.
+  # Build docker/Dockerfile, push the image, and name it here. Gateways and sidecars both use it.
   - name: usher
     newName: usher
     newTag: 0.1.0

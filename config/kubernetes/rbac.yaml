@@ -1,3 +1,4 @@
+# The gateways' service account, and the permissions that they need in the cluster.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -10,15 +11,15 @@ metadata:
   name: usher
   namespace: usher
 rules:
-  # Discovery needs only `list`.
+  # To start, stop and follow workers. A gateway that only finds existing engines needs only `list`.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete, list]
-  # A group's template, and a failed engine's last output.
+  # To read the workers' PodTemplate, and a failed engine's last output.
   - apiGroups: [""]
     resources: [podtemplates, pods/log]
     verbs: [get]
-  # Each worker's join token. The cluster removes the Secret with its pod.
+  # To give each worker the token that it joins with. The cluster removes the Secret with its pod.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]

@@ -1,4 +1,5 @@
-# What the group `vllm` starts. Apply a change, and usher replaces the running workers a few at a time.
+# The pod that usher starts for each worker of the group `vllm` in config.yaml. When you apply a
+# change, usher replaces the running workers a few at a time.
 apiVersion: v1
 kind: PodTemplate
 metadata:
@@ -17,7 +18,7 @@ template:
       - name: engine
         # Pin a release, so that all workers run the same one.
         image: vllm/vllm-openai:latest
-        # On loopback, nothing but the sidecar can reach it.
+        # The engine listens on loopback, so that only the sidecar in the same pod can reach it.
         args: [--model, Qwen/Qwen3-8B, --host, 127.0.0.1, --port, "8000"]
         env:
           - name: HF_TOKEN
@@ -27,13 +28,14 @@ template:
           requests: {cpu: "4", memory: 24Gi}
           limits: {nvidia.com/gpu: 1}
         lifecycle:
-          # An eviction signals both containers at once. This keeps the engine up while the sidecar drains.
+          # An eviction signals both containers at once. This pause keeps the engine running while
+          # the sidecar lets open requests finish.
           preStop:
             sleep: {seconds: 60}
         volumeMounts:
           - {name: shared-memory, mountPath: /dev/shm}
           - {name: models, mountPath: /root/.cache/huggingface}
-      # usher adds its arguments and its join token.
+      # The sidecar. The gateway adds its arguments, and the token that it joins with.
       - name: usher
         image: usher
         resources:
@@ -48,6 +50,6 @@ template:
     volumes:
       - name: shared-memory
         emptyDir: {medium: Memory, sizeLimit: 8Gi}
-      # With a ReadWriteMany claim here, the model is downloaded once and not at each start.
+      # Each new pod downloads the model again. Use a ReadWriteMany claim here to download it once.
       - name: models
         emptyDir: {}
