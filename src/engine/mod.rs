@@ -11,7 +11,7 @@
 //! 2. [`EngineDriver::forward`] has `dialect` plan what to send.
 //! 3. `slot_guard` waits for a slot, and holds it until the reply ends.
 //! 4. `exchange` sends the request through `client`, and meters the reply.
-//! 5. `passthrough` or `translate` turns the reply into the client's response.
+//! 5. `passthrough` or `translate` makes the [`Reply`] for the client.
 //!
 //! In the background, `monitor` probes the engine and `gauges` reads its metrics. A [`Reporter`]
 //! makes the reports for one gateway.
@@ -29,6 +29,7 @@ mod external;
 mod gauges;
 mod monitor;
 mod passthrough;
+mod reply;
 mod reporter;
 mod slot_guard;
 mod streaming_body;
@@ -40,7 +41,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::response::Response;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 
@@ -48,6 +48,7 @@ pub use self::{
     auth::{AuthorizedRequest, TicketAuth, check_route},
     client::{Engine, ProbeError},
     passthrough::pass_unread,
+    reply::{Chunks, Reply, ReplyBody},
     reporter::Reporter,
 };
 use self::{exchange::Exchange, slot_guard::SlotGuard};
@@ -155,13 +156,13 @@ impl EngineDriver {
         })
     }
 
-    /// Runs a request on the engine, and returns the response for the client. However the request
+    /// Runs a request on the engine, and returns the reply for the client. However the request
     /// ends, its ticket appears as finished in a later report.
     pub async fn forward(
         self: &Arc<Self>,
         request: AuthorizedRequest,
         caller: Caller,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Reply, ApiError> {
         let AuthorizedRequest { info, body } = request;
         let mut entry = Entry::of(&info);
         let (identity, mut planned) = match self.plan(&info, body) {

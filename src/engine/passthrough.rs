@@ -6,17 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{
-    body::Body,
-    response::{IntoResponse, Response},
-};
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
-use http::{HeaderMap, StatusCode};
+use http::HeaderMap;
 
 use super::{
     exchange::Exchange,
-    streaming_body::{BodyFormat, streaming_body},
+    reply::{Reply, ReplyBody},
 };
 use crate::{
     dialect::ReplyError,
@@ -35,12 +31,13 @@ const MAX_HELD_BYTES: usize = 64 << 10;
 /// it.
 const RECENT_READ: Duration = Duration::from_secs(2);
 
-/// Makes the client's response from an engine's reply, which is metered as it passes.
+/// Makes the client's reply from an engine's reply, which is metered as it passes.
 ///
 /// For a proxied request, nothing is sent before the first output. Until then a failure is still an
 /// error, and the gateway can retry it on another worker.
-pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Response, ApiError> {
-    let (status, headers) = take_head(&mut exchange.upstream);
+pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Reply, ApiError> {
+    let status = exchange.upstream.status;
+    let (headers, is_marked) = take_headers(&mut exchange.upstream);
     if !status.is_success() {
         // The request ends here as far as the journal goes, but the client gets the engine's own
         // body.
@@ -63,31 +60,32 @@ pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Response, Api
         }
     }
 
-    let may_retry = reply.engine_has_failed && !reply.exchange.slot.has_output();
-    let retry_header = may_retry.then_some([TRY_ELSEWHERE]);
+    let failed_before_output = reply.engine_has_failed && !reply.exchange.slot.has_output();
     let body = if is_complete {
-        Body::from(held)
+        ReplyBody::Complete(held.into())
     } else {
         let rest = stream::poll_fn(move |context| reply.poll_next(context).map(Result::transpose));
-        let chunks = stream::iter([Ok(held.into())]).chain(rest);
-        streaming_body(chunks, BodyFormat::of(&headers))
+        ReplyBody::Streamed(stream::iter([Ok(held.into())]).chain(rest).boxed())
     };
-    Ok((status, retry_header, with_headers(body, headers)).into_response())
+    Ok(Reply {
+        status,
+        headers,
+        body,
+        try_elsewhere: is_marked || failed_before_output,
+    })
 }
 
-/// Makes the client's response from a sidecar's reply, which that sidecar has already metered.
+/// Makes the client's reply from a sidecar's reply, which that sidecar has already metered.
 ///
 /// `worker_lost` makes a future that resolves when the sidecar seems to be gone. Its error ends the
 /// reply, unless bytes are still arriving, in which case a new future is made.
 #[deprecated(note = "rename:pass_unmetered")]
-pub fn pass_unread<F>(
-    mut upstream: Upstream,
-    worker_lost: impl Fn() -> F + Send + 'static,
-) -> Response
+pub fn pass_unread<F>(mut upstream: Upstream, worker_lost: impl Fn() -> F + Send + 'static) -> Reply
 where
     F: Future<Output = ApiError> + Send + 'static,
 {
-    let (status, headers) = take_head(&mut upstream);
+    let status = upstream.status;
+    let (headers, try_elsewhere) = take_headers(&mut upstream);
     let mut loss_watch = None;
     let mut last_read_at = Instant::now();
     let chunks = stream::poll_fn(move |context| {
@@ -106,8 +104,12 @@ where
             }
         }
     });
-    let body = streaming_body(chunks, BodyFormat::of(&headers));
-    (status, with_headers(body, headers)).into_response()
+    Reply {
+        status,
+        headers,
+        body: ReplyBody::Streamed(chunks.boxed()),
+        try_elsewhere,
+    }
 }
 
 /// The body of an engine's reply, whose frames are decoded and counted as its bytes pass.
@@ -189,9 +191,10 @@ impl MeteredBody {
     }
 }
 
-/// Takes the status and the headers of a reply. Its CORS headers are dropped, because usher's own
-/// settings decide which web pages may read the response.
-fn take_head(upstream: &mut Upstream) -> (StatusCode, HeaderMap) {
+/// Takes the headers of a reply, and tells whether [`TRY_ELSEWHERE`] was among them.
+///
+/// CORS headers are dropped, because usher's own settings decide which web pages may read a reply.
+fn take_headers(upstream: &mut Upstream) -> (HeaderMap, bool) {
     let mut headers = std::mem::take(&mut upstream.headers);
     while let Some(name) = headers
         .keys()
@@ -200,11 +203,6 @@ fn take_head(upstream: &mut Upstream) -> (StatusCode, HeaderMap) {
     {
         headers.remove(name);
     }
-    (upstream.status, headers)
-}
-
-fn with_headers(body: Body, headers: HeaderMap) -> Response {
-    let mut response = Response::new(body);
-    *response.headers_mut() = headers;
-    response
+    let try_elsewhere = headers.remove(TRY_ELSEWHERE.0).is_some();
+    (headers, try_elsewhere)
 }

@@ -3,17 +3,13 @@
 //! The client's mode need not be the engine's: a stream can be collected into a plain reply, and a
 //! plain reply can be sent as a stream of one event.
 
-use axum::{
-    Json,
-    response::{IntoResponse, Response},
-};
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt, try_unfold};
-use http::StatusCode;
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{
     exchange::Exchange,
-    streaming_body::{BodyFormat, streaming_body},
+    reply::{Reply, ReplyBody},
 };
 use crate::{
     dialect::{
@@ -22,6 +18,7 @@ use crate::{
         tgi::serve::{Ending, Writer},
     },
     http::{EVENT_STREAM_HEADERS, client::CallError},
+    json::to_json,
     protocol::{
         control::Outcome,
         error::{ApiError, Cause},
@@ -29,7 +26,7 @@ use crate::{
     request::Flow,
 };
 
-/// Makes the client's response by translating an engine's reply.
+/// Makes the client's reply by translating an engine's reply.
 ///
 /// For a proxied request, a stream starts only once it has its first event. Until then a failure is
 /// still an error, and the gateway can retry it on another worker.
@@ -37,7 +34,7 @@ pub async fn respond(
     mut exchange: Exchange,
     translation: Translation,
     flow: Flow,
-) -> Result<Response, ApiError> {
+) -> Result<Reply, ApiError> {
     let checked = exchange.upstream.succeed();
     exchange.upstream = match exchange.slot.wait_for_engine(checked).await? {
         Ok(upstream) => upstream,
@@ -60,9 +57,12 @@ pub async fn respond(
             let event = translator.next_event().await?;
             Ok(event.map(|event| (event, translator)))
         });
-        let events = stream::iter(first_event.map(Ok)).chain(Box::pin(later_events));
-        let body = streaming_body(events, BodyFormat::EventStream);
-        return Ok((EVENT_STREAM_HEADERS, body).into_response());
+        let events = stream::iter(first_event.map(Ok)).chain(later_events);
+        let mut headers = HeaderMap::new();
+        for (name, value) in EVENT_STREAM_HEADERS {
+            headers.insert(name, HeaderValue::from_static(value));
+        }
+        return Ok(Reply::ok(headers, ReplyBody::Streamed(events.boxed())));
     }
 
     let summary = loop {
@@ -71,7 +71,10 @@ pub async fn respond(
         }
     };
     translator.read_past_end_marker().await?;
-    Ok((summary.headers(), Json(translator.writer.whole(summary))).into_response())
+    let mut headers = summary.headers();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let body = to_json(&translator.writer.whole(summary));
+    Ok(Reply::ok(headers, ReplyBody::Complete(body.into())))
 }
 
 /// Turns an engine's error status into the error for the client. Most 4xx are the client's mistake,

@@ -6,6 +6,8 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
+use axum::response::IntoResponse;
+
 use super::{EngineDriver, auth::AuthorizedRequest};
 use crate::{
     dialect::plan::TrialRequest,
@@ -39,9 +41,10 @@ impl EngineDriver {
         let request = AuthorizedRequest::new(info, trial.path, body);
         let driver = self.clone();
         tokio::spawn(async move {
-            if let Ok(response) = driver.forward(request, Caller::trial()).await {
+            if let Ok(reply) = driver.forward(request, Caller::trial()).await {
                 // The body is read only so that the request runs to its end.
-                let _ = axum::body::to_bytes(response.into_body(), MAX_REPLY_BYTES).await;
+                let _ =
+                    axum::body::to_bytes(reply.into_response().into_body(), MAX_REPLY_BYTES).await;
             }
             driver.is_trial_running.store(false, Ordering::Relaxed);
         });

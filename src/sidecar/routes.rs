@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Instant};
 use axum::{
     Extension, Json, Router,
     extract::{Request, State},
-    response::Response,
     routing::get,
 };
 use http::{Method, Uri};
@@ -13,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::Sidecar;
 use crate::{
-    engine::check_route,
+    engine::{Reply, check_route},
     http::request::{Caller, bearer, read_body},
     protocol::{
         control::Hello,
@@ -36,7 +35,7 @@ async fn infer(
     State(sidecar): State<Arc<Sidecar>>,
     Extension(caller): Extension<Caller>,
     request: Request,
-) -> Result<Response, ApiError> {
+) -> Result<Reply, ApiError> {
     let (head, body) = request.into_parts();
     let path = head.uri.path();
     check_route(path)?;

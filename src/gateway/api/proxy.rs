@@ -6,7 +6,7 @@ use axum::{
     Extension, Router,
     body::Body,
     extract::{Request, State},
-    response::Response,
+    response::{IntoResponse, Response},
     routing::post,
 };
 use bytes::Bytes;
@@ -86,7 +86,7 @@ async fn proxy(
     let refusal = result.as_ref().err().map(|error| error.cause);
     accepted.endpoint.counters.doors.proxied.record(refusal);
 
-    let response = result?;
+    let response = result?.into_response();
     if accepted.wraps_reply_in_list && response.status().is_success() {
         return Ok(response.map(wrap_in_list));
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use axum::{
     Extension,
     extract::{Request, State},
-    response::Response,
 };
 
 use crate::{
+    engine::Reply,
     gateway::Gateway,
     http::request::{Caller, bearer, read_body},
     protocol::error::{ApiError, Cause},
@@ -19,7 +19,7 @@ pub async fn relay(
     State(gateway): State<Arc<Gateway>>,
     Extension(caller): Extension<Caller>,
     request: Request,
-) -> Result<Response, ApiError> {
+) -> Result<Reply, ApiError> {
     let (head, body) = request.into_parts();
     let (worker_id, route) = split_path(head.uri.path());
     let wrong_worker = || Cause::InvalidTicket.because(TicketError::WrongWorker.to_string());

@@ -2,19 +2,24 @@
 //!
 //! An [`Attempt`] is a guard. It owns the charge on the request's key and the slot that was
 //! reserved in the ledger, and a streamed reply owns the attempt. So both are given back exactly
-//! once, whether the reply ends, the worker fails or the client hangs up.
+//! once, whether the reply ends, the worker fails or the client hangs up. An attempt
+//! yields a typed [`Reply`] or error, and leaves it to the handler to turn those into HTTP.
 
-use std::sync::Arc;
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
-use axum::{body::Body, response::Response};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
 use http::StatusCode;
-use http_body_util::BodyExt;
 
 use super::tickets::TicketIssuer;
 use crate::{
-    engine::AuthorizedRequest,
+    engine::{AuthorizedRequest, Chunks, Reply, ReplyBody},
     gateway::{endpoints::Endpoint, keys::QuotaGuard, workers::Registry},
-    http::{TRY_ELSEWHERE, request::Caller},
+    http::request::Caller,
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -48,7 +53,7 @@ struct Reservation {
 /// How an attempt began.
 pub(super) enum AttemptResult {
     /// This is the client's answer: the reply, or an error that any other worker would give too.
-    Final(Result<Response, ApiError>),
+    Final(Result<Reply, ApiError>),
     /// The worker failed before its first output, so another worker may be tried.
     WorkerFailed(FailedAttempt),
 }
@@ -56,7 +61,7 @@ pub(super) enum AttemptResult {
 /// What is left of an attempt whose worker failed.
 pub(super) struct FailedAttempt {
     /// The failure, which the client gets if there is no further attempt.
-    pub answer: Result<Response, ApiError>,
+    pub answer: Result<Reply, ApiError>,
     /// The key's charge, which passes to the next attempt so that the request counts once.
     pub charge: QuotaGuard,
 }
@@ -114,7 +119,7 @@ impl Attempt {
         request: &ProxyRequest,
         registry: &Registry,
         tickets: &TicketIssuer,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Reply, ApiError> {
         let Some(worker) = registry.get(self.reservation.worker.as_str()) else {
             return Err(Cause::WorkerFailed.because("the worker has just left the pool"));
         };
@@ -127,22 +132,43 @@ impl Attempt {
         worker.send(authorized, &request.caller, sign_ticket).await
     }
 
-    fn hold_until_end_of(self, reply: Response) -> Response {
-        reply.map(|body| {
-            Body::new(body.map_err(move |error| {
-                let _held = &self;
-                error
-            }))
-        })
+    /// Makes a streamed reply own this attempt. For a complete reply the attempt ends here.
+    fn hold_until_end_of(self, reply: Reply) -> Reply {
+        let ReplyBody::Streamed(chunks) = reply.body else {
+            return reply;
+        };
+        let stream = AttemptStream {
+            chunks,
+            _attempt: self,
+        };
+        Reply {
+            body: ReplyBody::Streamed(stream.boxed()),
+            ..reply
+        }
+    }
+}
+
+/// The rest of a reply, with the attempt that lasts until it is dropped.
+struct AttemptStream {
+    chunks: Chunks,
+    _attempt: Attempt,
+}
+
+impl Stream for AttemptStream {
+    type Item = Result<Bytes, ApiError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.chunks.poll_next_unpin(context)
     }
 }
 
 /// Describes what went wrong, if it is the worker's fault and another worker might do better.
-fn worker_failure(answer: &mut Result<Response, ApiError>) -> Option<String> {
+fn worker_failure(answer: &mut Result<Reply, ApiError>) -> Option<String> {
     match answer {
         Ok(reply) => {
-            let is_marked = reply.headers_mut().remove(TRY_ELSEWHERE.0).is_some();
-            let status = reply.status();
+            // The mark is for this gateway, and does not go on to the client.
+            let is_marked = std::mem::take(&mut reply.try_elsewhere);
+            let status = reply.status;
             if is_marked && status == StatusCode::OK {
                 Some("the engine sent an error in place of its first output".into())
             } else if is_marked || is_worker_fault(status) {

@@ -19,7 +19,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::response::Response;
 use http::HeaderMap;
 use tokio::time::sleep;
 
@@ -32,6 +31,7 @@ use super::{
 };
 use crate::{
     config::{Config, Key},
+    engine::Reply,
     http::request::Caller,
     limits::OpenRequestCounts,
     protocol::{
@@ -182,7 +182,7 @@ impl Dispatcher {
         &self,
         endpoint: &Arc<Endpoint>,
         mut request: ProxyRequest,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Reply, ApiError> {
         let request_id = request.caller.request_id();
         let mut charge = self.charge_key(&request.slot).await?;
         let mut worker = queue::wait_for_slot(endpoint, &request.slot, request_id)

@@ -6,14 +6,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use axum::response::Response;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    engine::{AuthorizedRequest, EngineDriver, Reporter, TicketAuth, check_route, pass_unread},
+    engine::{
+        AuthorizedRequest, EngineDriver, Reply, Reporter, TicketAuth, check_route, pass_unread,
+    },
     gateway::endpoints::Endpoint,
     http::request::{Caller, authorization},
     protocol::{
@@ -137,7 +138,7 @@ impl WorkerHandle {
         request: AuthorizedRequest,
         caller: &Caller,
         sign_ticket: impl FnOnce() -> String,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Reply, ApiError> {
         if let Driver::InGateway(driver) = &self.driver {
             return driver.forward(request, caller.clone()).await;
         }
@@ -216,7 +217,7 @@ impl WorkerHandle {
         request: AuthorizedRequest,
         caller: &Caller,
         sign_ticket: impl FnOnce() -> String,
-    ) -> Result<Response, ApiError> {
+    ) -> Result<Reply, ApiError> {
         let body = request.body?;
         let path = &*request.info.route;
         check_route(path)?;
