@@ -2,6 +2,14 @@
 
 use http::StatusCode;
 
+use crate::protocol::backend::Backend;
+
+/// The backend that an engine is assumed to have if it cannot be identified. Most engines serve
+/// OpenAI's API.
+pub const FALLBACK_BACKEND: Backend = Backend::OpenAi;
+/// The backend that a sidecar appears to have. It takes TGI's requests whatever its engine is.
+pub const SIDECAR_BACKEND: Backend = Backend::Tgi;
+
 /// oobabooga serves HTTP on port 5000 by default, and streams on 5005.
 const WEBSOCKET_PORT_OFFSET: u16 = 5;
 
@@ -15,4 +23,16 @@ pub fn default_websocket_port(http_port: u16) -> Option<u16> {
 pub fn blames_the_request(status: StatusCode) -> bool {
     // llama.cpp answers 501 to a request for something that it was not started to do.
     status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED
+}
+
+/// Tells whether an engine can be called only if the user names its model. DeepSpeed-MII has the
+/// name in its route, and no route that tells it.
+pub fn needs_model_name(backend: Backend) -> bool {
+    backend == Backend::DeepSpeedMii
+}
+
+/// Tells whether an engine has to be sent the stop words of the prompt's chat template. Only
+/// FastChat does. Other engines stop at the model's end token.
+pub fn needs_template_stop_words(backend: Backend) -> bool {
+    backend == Backend::FastChat
 }

@@ -5,13 +5,12 @@ use anyhow::{bail, ensure};
 
 use super::args::{Args, Print, SamplingArgs};
 use crate::{
-    dialect::Options,
+    dialect::{Options, quirks::needs_template_stop_words},
     load::{
         Plan,
         target::Target,
         workload::{Prompts, Template},
     },
-    protocol::backend::Backend,
 };
 
 impl Args {
@@ -36,11 +35,10 @@ impl Args {
         }
 
         let mut options = self.sampling.options()?;
-        // Only FastChat needs a template's stop words. Other engines stop at the model's end token.
         if let Some(template) = template
             && targets
                 .iter()
-                .all(|target| target.backend == Backend::FastChat)
+                .all(|target| needs_template_stop_words(target.backend))
         {
             options
                 .stop

@@ -7,7 +7,10 @@ use anyhow::bail;
 use super::{encode::RequestEncoder, options::RequestOptions};
 use crate::{
     config::EngineSettings,
-    dialect::{Generation, Generator},
+    dialect::{
+        Generation, Generator,
+        quirks::{FALLBACK_BACKEND, SIDECAR_BACKEND, needs_model_name},
+    },
     engine::{Engine, Identity, ProbeError},
     load::{failure::Failure, sample::Sample},
     protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
@@ -68,8 +71,11 @@ impl DirectServerBuilder<'_> {
     /// Finds out what kind of server is at `url`, and returns a client for it.
     pub async fn build(&self, url: &BaseUrl) -> anyhow::Result<DirectServer> {
         let identity = self.identify(url).await;
-        if identity.backend == Backend::DeepSpeedMii && identity.model.is_none() {
-            bail!("the deepspeed-mii backend needs --model, with the deployment's name");
+        if needs_model_name(identity.backend) && identity.model.is_none() {
+            bail!(
+                "the {} backend needs --model, with the deployment's name",
+                identity.backend
+            );
         }
         let dialect = if self.is_sidecar() {
             super::sidecar_dialect(self.options.backend)
@@ -96,7 +102,7 @@ impl DirectServerBuilder<'_> {
         let backend = self.options.backend;
         let model = self.options.model.clone();
         if self.is_sidecar() {
-            return Identity::assumed(backend.unwrap_or(Backend::Tgi), model);
+            return Identity::assumed(backend.unwrap_or(SIDECAR_BACKEND), model);
         }
         match self.engine_client(url, backend).identify(None, None).await {
             Ok(identity) => return identity,
@@ -107,7 +113,7 @@ impl DirectServerBuilder<'_> {
             Err(_) if backend.is_some() => {}
             Err(error) => tracing::warn!("the engine at {url} {error}; assuming --backend openai"),
         }
-        Identity::assumed(backend.unwrap_or(Backend::OpenAi), model)
+        Identity::assumed(backend.unwrap_or(FALLBACK_BACKEND), model)
     }
 
     /// Returns a client for the engine at `url`. `backend` is `None` while it is still unknown.

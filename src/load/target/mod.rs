@@ -26,7 +26,7 @@ use super::{
     sample::Sample,
 };
 use crate::{
-    dialect::{Generation, Generator, Options, Reader, Reading, tgi::Tgi},
+    dialect::{Generation, Generator, Options, Reader, Reading, quirks::SIDECAR_BACKEND, tgi::Tgi},
     http::client::client_with,
     protocol::{backend::Backend, control::EndpointLimits},
     transport::{Connector, Upstream},
@@ -73,7 +73,7 @@ impl Target {
             } => {
                 let flow = TicketFlow::connect(&url, endpoint.clone(), &api_key, options).await?;
                 Ok(Self {
-                    backend: options.backend.unwrap_or(Backend::Tgi),
+                    backend: options.backend.unwrap_or(SIDECAR_BACKEND),
                     model: options.model.clone().or(Some(endpoint.to_string())),
                     place: format!("{endpoint} at {url}"),
                     servers: Servers::Gateway(flow),
