@@ -18,8 +18,8 @@ use crate::{
     store::LaunchRecord,
 };
 
-/// What a provider is asked to do with a launch.
-pub(super) enum ProviderCall {
+/// A call that the scaler has ordered, with what the controller has set aside for it.
+pub(super) enum PreparedCall {
     Start(Start),
     Resume,
     Suspend,
@@ -40,7 +40,7 @@ impl Controller {
         self: Arc<Self>,
         provider_index: usize,
         id: LaunchId,
-        call: ProviderCall,
+        call: PreparedCall,
     ) {
         let _permit = self.call_permits.acquire().await;
         self.wait_until_leading().await;
@@ -75,16 +75,16 @@ impl Controller {
         &self,
         provider: &dyn Provider,
         id: &LaunchId,
-        call: ProviderCall,
+        call: PreparedCall,
     ) -> Result<String, CallFailure> {
         match call {
-            ProviderCall::Start(start) => self.start(provider, id, start).await?,
-            ProviderCall::Resume => provider.resume(id).await?,
-            ProviderCall::Suspend => {
+            PreparedCall::Start(start) => self.start(provider, id, start).await?,
+            PreparedCall::Resume => provider.resume(id).await?,
+            PreparedCall::Suspend => {
                 provider.suspend(id).await?;
                 self.context.launch_tokens.remove_suspended(id);
             }
-            ProviderCall::Stop => return provider.stop(id).await,
+            PreparedCall::Stop => return provider.stop(id).await,
         }
         Ok(String::new())
     }

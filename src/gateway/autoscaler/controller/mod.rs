@@ -21,7 +21,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::calls::{ProviderCall, Start};
+use self::calls::{PreparedCall, Start};
 use super::{gpus::GpuAllocator, plan::Plan, redactor::Redactor};
 use crate::{
     config::ProviderConfig,
@@ -218,16 +218,16 @@ impl Controller {
                 group,
             } => {
                 let call = match (call, group) {
-                    (Call::Start, Some(group)) => ProviderCall::Start(Start {
+                    (Call::Start, Some(group)) => PreparedCall::Start(Start {
                         group,
                         gpus: self
                             .gpus
                             .allocate(&self.plan.settings.groups[group], &id, name),
                     }),
-                    (Call::Resume, _) => ProviderCall::Resume,
-                    (Call::Suspend, _) => ProviderCall::Suspend,
+                    (Call::Resume, _) => PreparedCall::Resume,
+                    (Call::Suspend, _) => PreparedCall::Suspend,
                     // A launch whose group has left the config cannot be started.
-                    (Call::Stop, _) | (Call::Start, None) => ProviderCall::Stop,
+                    (Call::Stop, _) | (Call::Start, None) => PreparedCall::Stop,
                 };
                 calls.spawn(self.clone().call_provider(site, id, call));
             }
