@@ -18,7 +18,7 @@
 
 use std::time::Instant;
 
-use crate::protocol::control::Measure;
+use crate::protocol::control::Measurement;
 
 /// Share of `step_alone` that each extra request is assumed to add to a step, until samples at
 /// different batch sizes show the real slope.
@@ -56,48 +56,45 @@ const SHORT_PROMPT_RATIO: f64 = 10.0;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Speed {
     /// Seconds that a decode step takes when one request is running.
-    #[deprecated(note = "rename:step_alone")]
-    pub alone: f64,
+    pub step_alone: f64,
     /// Seconds that each further running request adds to a decode step.
-    #[deprecated(note = "rename:step_per_extra_request")]
-    pub per_neighbour: f64,
+    pub step_per_extra_request: f64,
     /// Seconds of prefill for each prompt token that is not cached.
-    #[deprecated(note = "rename:prefill_per_token")]
-    pub prefill: f64,
+    pub prefill_per_token: f64,
 }
 
 impl Speed {
     /// The speed of a mid-sized model on a mid-range GPU. Routing uses it only until one worker of
     /// the pool has been measured.
     pub const ASSUMED: Self = Self {
-        alone: 0.025,
-        per_neighbour: 0.025 * ASSUMED_SLOWDOWN,
-        prefill: 0.000_25,
+        step_alone: 0.025,
+        step_per_extra_request: 0.025 * ASSUMED_SLOWDOWN,
+        prefill_per_token: 0.000_25,
     };
 
     /// Returns the seconds that a decode step takes with `batch` requests running.
-    #[deprecated(note = "rename:step_time")]
-    pub fn step(self, batch: f64) -> f64 {
-        self.alone + self.per_neighbour * (batch - 1.0).max(0.0)
+    pub fn step_time(self, batch: f64) -> f64 {
+        self.step_alone + self.step_per_extra_request * (batch - 1.0).max(0.0)
     }
 
     /// Returns the seconds that a request runs in a steady batch of requests of its own size. It
     /// pauses for the prefill of each of them.
-    #[deprecated(note = "rename:run_time")]
-    pub fn run(self, prefill_tokens: f64, output_tokens: f64, batch: f64) -> f64 {
-        let prefill_time = batch * prefill_tokens * self.prefill;
-        let decode_time = output_tokens * self.step(batch);
+    pub fn run_time(self, prefill_tokens: f64, output_tokens: f64, batch: f64) -> f64 {
+        let prefill_time = batch * prefill_tokens * self.prefill_per_token;
+        let decode_time = output_tokens * self.step_time(batch);
         prefill_time + decode_time
     }
 
     /// Interpolates linearly between this speed (at a `share` of 0) and `other` (at 1).
-    #[deprecated(note = "rename:blend")]
-    pub fn toward(self, other: Self, share: f64) -> Self {
+    pub fn blend(self, other: Self, share: f64) -> Self {
         let interpolate = |from: f64, to: f64| from + (to - from) * share;
         Self {
-            alone: interpolate(self.alone, other.alone),
-            per_neighbour: interpolate(self.per_neighbour, other.per_neighbour),
-            prefill: interpolate(self.prefill, other.prefill),
+            step_alone: interpolate(self.step_alone, other.step_alone),
+            step_per_extra_request: interpolate(
+                self.step_per_extra_request,
+                other.step_per_extra_request,
+            ),
+            prefill_per_token: interpolate(self.prefill_per_token, other.prefill_per_token),
         }
     }
 }
@@ -163,22 +160,22 @@ impl SpeedLearner {
             return typical;
         };
         let weight = self.step_sums.weight;
-        typical.toward(measured, weight / (weight + TYPICAL_SPEED_WEIGHT))
+        typical.blend(measured, weight / (weight + TYPICAL_SPEED_WEIGHT))
     }
 
     /// Learns from a completed request, of whose prompt the engine had `cached_tokens` cached.
     /// Returns the request's step time in seconds, if that is reliable enough to eject a worker on.
-    pub fn learn(&mut self, sample: &Measure, cached_tokens: u32, now: Instant) -> Option<f64> {
+    pub fn learn(&mut self, sample: &Measurement, cached_tokens: u32, now: Instant) -> Option<f64> {
         let prefill_tokens = f64::from(sample.prompt_tokens.saturating_sub(cached_tokens));
         let decode = self.decode_timing(sample, prefill_tokens);
-        if decode.steps == 0 || decode.seconds <= 0.0 || !sample.batch.is_finite() {
+        if decode.steps == 0 || decode.seconds <= 0.0 || !sample.mean_batch_size.is_finite() {
             return None;
         }
         self.decay(now);
 
         let steps = f64::from(decode.steps);
         let step_time = decode.seconds / steps;
-        let other_requests = (f64::from(sample.batch) - 1.0).max(0.0);
+        let other_requests = (f64::from(sample.mean_batch_size) - 1.0).max(0.0);
         // The prefill time of an unstreamed request is only an estimate. The larger its share of
         // the run, the less the sample counts.
         let certainty = if sample.first_output_us.is_some() {
@@ -204,19 +201,20 @@ impl SpeedLearner {
 
         // The step time is free of prefill time if the pauses were measured and left out, or if the
         // request had a short prompt and ran nearly alone.
-        let excludes_prefill = decode.steps == sample.quiet_tokens
+        let excludes_prefill = decode.steps == sample.decode_only_tokens
             || (other_requests < 1.0 && prefill_tokens <= SHORT_PROMPT_RATIO * steps);
         (steps >= FULL_WEIGHT_TOKENS && excludes_prefill).then_some(step_time)
     }
 
     /// Separates a request's decode time from its prefill time, as well as the sample allows.
-    fn decode_timing(&self, sample: &Measure, prefill_tokens: f64) -> DecodeTiming {
+    fn decode_timing(&self, sample: &Measurement, prefill_tokens: f64) -> DecodeTiming {
         let run_time = seconds(sample.ran_us);
         let Some(first_output_us) = sample.first_output_us else {
             // An unstreamed request does not show where its prefill ended. Subtract the expected
             // prefill time, but leave at least a fifth of the run in case that estimate is too
             // high.
-            let prefill_time = prefill_tokens * self.fitted.unwrap_or(Speed::ASSUMED).prefill;
+            let prefill_time =
+                prefill_tokens * self.fitted.unwrap_or(Speed::ASSUMED).prefill_per_token;
             return DecodeTiming {
                 steps: sample.output_tokens,
                 seconds: (run_time - prefill_time).max(run_time / 5.0),
@@ -224,10 +222,10 @@ impl SpeedLearner {
         };
         // Pauses for other requests' prefills say nothing about the step time. Use only the tokens
         // that came outside those pauses, provided that they are a quarter of the output.
-        if sample.quiet_tokens > 0 && sample.quiet_tokens >= sample.output_tokens / 4 {
+        if sample.decode_only_tokens > 0 && sample.decode_only_tokens >= sample.output_tokens / 4 {
             return DecodeTiming {
-                steps: sample.quiet_tokens,
-                seconds: seconds(sample.quiet_us),
+                steps: sample.decode_only_tokens,
+                seconds: seconds(sample.decode_only_us),
             };
         }
         DecodeTiming {
@@ -237,9 +235,9 @@ impl SpeedLearner {
     }
 
     /// Adds one prefill to the decaying sums that give the prefill rate.
-    fn add_prefill(&mut self, sample: &Measure, tokens: f64, prefill_time: f64) {
-        let had_engine_to_itself =
-            sample.read_alone || (sample.read_first && tokens >= LONG_PROMPT_TOKENS);
+    fn add_prefill(&mut self, sample: &Measurement, tokens: f64, prefill_time: f64) {
+        let had_engine_to_itself = sample.prefill_ran_alone
+            || (sample.prefill_started_alone && tokens >= LONG_PROMPT_TOKENS);
         let (weight, decay) = if had_engine_to_itself {
             (1.0, DECAY_PER_SAMPLE)
         } else {
@@ -281,9 +279,9 @@ impl SpeedLearner {
             .min(slope_for(MAX_SLOWDOWN));
         let intercept = mean_y - slope * mean_x;
         Speed {
-            alone: intercept,
-            per_neighbour: slope,
-            prefill: (self.prefill_seconds + intercept)
+            step_alone: intercept,
+            step_per_extra_request: slope,
+            prefill_per_token: (self.prefill_seconds + intercept)
                 / (self.prefill_tokens + PREFILL_PRIOR_TOKENS),
         }
     }
@@ -300,17 +298,17 @@ mod tests {
     use super::*;
 
     /// Returns the measure of a streamed request on an engine whose real speed is `actual`.
-    fn sample(actual: Speed, batch: u8) -> Measure {
-        let step_time = actual.step(batch.into());
-        let first_output = 1000.0 * actual.prefill + step_time;
-        Measure {
+    fn sample(actual: Speed, batch: u8) -> Measurement {
+        let step_time = actual.step_time(batch.into());
+        let first_output = 1000.0 * actual.prefill_per_token + step_time;
+        Measurement {
             prompt_tokens: 1000,
             output_tokens: 101,
             first_output_us: Some((first_output * 1e6) as u64),
             ran_us: ((first_output + 100.0 * step_time) * 1e6) as u64,
-            batch: batch.into(),
-            read_alone: true,
-            ..Measure::default()
+            mean_batch_size: batch.into(),
+            prefill_ran_alone: true,
+            ..Measurement::default()
         }
     }
 
@@ -325,9 +323,9 @@ mod tests {
     #[test]
     fn the_learner_finds_the_step_time_its_slope_and_the_prefill_rate() {
         let actual = Speed {
-            alone: 0.04,
-            per_neighbour: 0.006,
-            prefill: 0.001,
+            step_alone: 0.04,
+            step_per_extra_request: 0.006,
+            prefill_per_token: 0.001,
         };
         let mut learner = SpeedLearner::default();
         let now = Instant::now();
@@ -335,9 +333,12 @@ mod tests {
             learner.learn(&sample(actual, 1 + index % 16), 0, now);
         }
         let measured = learner.measured().unwrap();
-        assert_near(measured.alone, actual.alone);
-        assert_near(measured.per_neighbour, actual.per_neighbour);
-        assert_near(measured.prefill, actual.prefill);
+        assert_near(measured.step_alone, actual.step_alone);
+        assert_near(
+            measured.step_per_extra_request,
+            actual.step_per_extra_request,
+        );
+        assert_near(measured.prefill_per_token, actual.prefill_per_token);
     }
 
     #[test]
@@ -345,7 +346,7 @@ mod tests {
         let mut learner = SpeedLearner::default();
         let now = Instant::now();
         let slow = Speed {
-            alone: 0.1,
+            step_alone: 0.1,
             ..Speed::ASSUMED
         };
         for _ in 0..50 {
@@ -353,7 +354,10 @@ mod tests {
         }
         let much_later = now + Duration::from_secs(600);
         learner.learn(&sample(Speed::ASSUMED, 1), 0, much_later);
-        assert_near(learner.measured().unwrap().alone, Speed::ASSUMED.alone);
+        assert_near(
+            learner.measured().unwrap().step_alone,
+            Speed::ASSUMED.step_alone,
+        );
     }
 
     #[test]
@@ -361,13 +365,13 @@ mod tests {
         let mut learner = SpeedLearner::default();
         let good = sample(Speed::ASSUMED, 1);
         for bad in [
-            Measure {
+            Measurement {
                 output_tokens: 1,
                 ..good
             },
-            Measure { ran_us: 0, ..good },
-            Measure {
-                batch: f32::NAN,
+            Measurement { ran_us: 0, ..good },
+            Measurement {
+                mean_batch_size: f32::NAN,
                 ..good
             },
         ] {

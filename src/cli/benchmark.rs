@@ -11,11 +11,11 @@ use futures_util::future::BoxFuture;
 
 use crate::{
     load::{
-        Arrivals, Observer, Pace, Plan, Run,
+        Arrivals, Observer, Plan, Runner, StageSpec,
         target::{Destination, RequestOptions, Target},
         workload::{Lengths, Prompts, Workload},
     },
-    sidecar::Bench,
+    sidecar::BenchmarkTarget,
 };
 
 /// A stage is cut off after this long, so that a slow engine is not kept busy.
@@ -26,7 +26,7 @@ const OUTPUT_TOKENS: u32 = 32;
 const MAX_BATCH: u32 = 16;
 
 /// One stage of the test.
-struct StageSpec {
+struct BenchmarkStage {
     prompt_tokens: u32,
     concurrency: u32,
     requests: u32,
@@ -38,11 +38,11 @@ struct SilentObserver;
 impl Observer for SilentObserver {}
 
 /// Runs the test. The future is boxed so that the sidecar can hold this function as a pointer.
-pub fn run(bench: Bench) -> BoxFuture<'static, anyhow::Result<()>> {
+pub fn run(bench: BenchmarkTarget) -> BoxFuture<'static, anyhow::Result<()>> {
     Box::pin(run_stages(bench))
 }
 
-async fn run_stages(bench: Bench) -> anyhow::Result<()> {
+async fn run_stages(bench: BenchmarkTarget) -> anyhow::Result<()> {
     let destination = Destination::Engines {
         urls: vec![bench.sidecar],
         api_key: None,
@@ -55,35 +55,35 @@ async fn run_stages(bench: Bench) -> anyhow::Result<()> {
     let target = Arc::new(Target::prepare(destination, options).await?);
 
     // Long prompts, one at a time, show the speed of prefill.
-    let prefill_stage = StageSpec {
+    let prefill_stage = BenchmarkStage {
         prompt_tokens: 256,
         concurrency: 1,
         requests: 3,
     };
     // Short prompts, all at once, show the speed of decoding in a batch.
     let batch = bench.slots.unwrap_or(MAX_BATCH).min(MAX_BATCH);
-    let batch_stage = StageSpec {
+    let batch_stage = BenchmarkStage {
         prompt_tokens: 8,
         concurrency: batch,
         requests: batch,
     };
 
     for stage in [prefill_stage, batch_stage] {
-        let run = Run {
+        let run = Runner {
             plan: Arc::new(stage.plan()),
             sender: target.clone(),
             observer: Arc::new(SilentObserver),
             label: String::new(),
             stop: bench.stop.clone(),
         };
-        run.stages(&[stage.pace()], 0).await;
+        run.run_stages(&[stage.spec()], 0).await;
     }
     Ok(())
 }
 
-impl StageSpec {
+impl BenchmarkStage {
     fn plan(&self) -> Plan {
-        let prompts = Prompts::MadeUp {
+        let prompts = Prompts::Synthetic {
             lengths: Lengths::Fixed(self.prompt_tokens),
             prefixes: 0,
             prefix_tokens: 0,
@@ -95,8 +95,8 @@ impl StageSpec {
         plan
     }
 
-    fn pace(&self) -> Pace {
-        Pace {
+    fn spec(&self) -> StageSpec {
+        StageSpec {
             arrivals: Arrivals::CLOSED,
             concurrency: Some(self.concurrency),
             requests: Some(self.requests.into()),

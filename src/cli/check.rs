@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use super::config_file::{DEFAULT_CONFIG_PATH, read_config};
-use crate::config::{Config, Endpoint};
+use crate::config::{Config, EndpointConfig};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +32,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn print_endpoint(config: &Config, endpoint: &Endpoint) {
+fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
     let keys = config
         .keys
         .iter()
@@ -54,7 +54,7 @@ fn print_endpoint(config: &Config, endpoint: &Endpoint) {
             group.name,
             group.min_workers,
             group.max_workers,
-            group.site.provider(),
+            group.provider.name(),
             group.price
         );
     }

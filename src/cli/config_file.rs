@@ -5,7 +5,7 @@ use std::{fs::File, io::Read, path::Path};
 use anyhow::{Context, anyhow, ensure};
 
 use crate::{
-    config::{self, Config, Env},
+    config::{self, Config, EnvLookup},
     protocol::secret::Secret,
 };
 
@@ -25,7 +25,7 @@ pub fn read_config(path: &Path, admin_token: Option<&Secret>) -> anyhow::Result<
 }
 
 /// Reads a config, and fills in its `${VARIABLES}` by calling `env`.
-pub fn read_config_with_env(path: &Path, env: Env) -> anyhow::Result<Config> {
+pub fn read_config_with_env(path: &Path, env: EnvLookup) -> anyhow::Result<Config> {
     let name = path.display();
     let mut bytes = Vec::new();
     File::open(path)

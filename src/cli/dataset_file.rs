@@ -4,14 +4,14 @@ use std::{fs::File, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::load::dataset::{self, Content, Format, Wants};
+use crate::load::dataset::{self, Content, Format, ReadOptions};
 
 /// A file with one of these extensions is never taken as plain text with a prompt on each line. If
 /// its format is not recognised, the user has probably misnamed a column.
 const STRUCTURED_EXTENSIONS: [&str; 4] = ["csv", "tsv", "json", "jsonl"];
 
 /// Returns the prompts or the trace in a file, and a description of the file for the user.
-pub fn read_dataset(path: &Path, options: Wants) -> anyhow::Result<(Content, String)> {
+pub fn read_dataset(path: &Path, options: ReadOptions) -> anyhow::Result<(Content, String)> {
     let name = path.display();
     let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
     let dataset = dataset::read(file, options).map_err(|error| anyhow!("{name}: {error}"))?;

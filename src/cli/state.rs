@@ -33,7 +33,7 @@ pub async fn run(Command::Copy { from, to }: Command) -> anyhow::Result<ExitCode
     ensure!(from != to, "--from and --to are both {from}");
     let cannot_read = || format!("cannot read {from}");
     ensure!(
-        Store::is_in(&from).await.with_context(cannot_read)?,
+        Store::exists_in(&from).await.with_context(cannot_read)?,
         "{from} holds no state of usher's; correct --from"
     );
     let source = Store::open(&from).await.with_context(cannot_read)?;

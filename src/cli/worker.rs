@@ -16,7 +16,7 @@ use crate::{
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    sidecar::{self, EngineCommand, Settings, Tls},
+    sidecar::{self, CertificateSource, EngineCommand, Settings},
 };
 
 /// A heading in `--help`.
@@ -191,10 +191,10 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
 
 impl Args {
     /// Returns where the sidecar gets its certificate, or `None` if it serves plain HTTP.
-    fn tls_source(&self) -> anyhow::Result<Option<Tls>> {
+    fn tls_source(&self) -> anyhow::Result<Option<CertificateSource>> {
         let source = match self.certificate.files() {
-            Some(files) => Tls::Files(files),
-            None if self.tls => Tls::Gateway,
+            Some(files) => CertificateSource::Files(files),
+            None if self.tls => CertificateSource::Gateway,
             None => return Ok(None),
         };
         anyhow::ensure!(

@@ -52,8 +52,7 @@ impl AllowList {
     }
 
     /// Parses a network in CIDR notation, or a single address.
-    #[deprecated(note = "rename:parse_network")]
-    pub fn network(text: &str) -> Result<IpNet, String> {
+    pub fn parse_network(text: &str) -> Result<IpNet, String> {
         let text = text.trim();
         text.parse()
             .or_else(|_| text.parse::<IpAddr>().map(IpNet::from))
@@ -107,7 +106,7 @@ mod tests {
         let listed = AllowList::only(
             networks
                 .iter()
-                .map(|text| AllowList::network(text).unwrap()),
+                .map(|text| AllowList::parse_network(text).unwrap()),
         );
         let list = if networks.is_empty() {
             AllowList::default()

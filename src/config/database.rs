@@ -13,8 +13,7 @@ pub enum Database {
 
 impl Database {
     /// Returns the directory for the output of workers that run on the gateway's machine.
-    #[deprecated(note = "rename:log_dir")]
-    pub fn logs(&self) -> PathBuf {
+    pub fn log_dir(&self) -> PathBuf {
         match self {
             Self::File(path) => path.with_added_extension("logs"),
             Self::Postgres(_) => "usher.logs".into(),

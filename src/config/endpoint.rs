@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
-use super::{engine::EngineSettings, kubernetes::Discovery, scaling::Scaling};
+use super::{engine::EngineSettings, kubernetes::DiscoveryConfig, scaling::ScalingConfig};
 use crate::{
     protocol::{control::EndpointLimits, ids::WorkerId, secret::Digest},
     text::choose,
@@ -11,8 +11,7 @@ use crate::{
 
 /// One `[[endpoints]]` table: a named service with its own pool of workers.
 #[derive(Debug, Clone)]
-#[deprecated(note = "rename:EndpointConfig")]
-pub struct Endpoint {
+pub struct EndpointConfig {
     /// The endpoint's name, which OpenAI clients also ask for as `model`.
     pub name: Arc<str>,
     /// The digest of the token with which sidecars join. `None` admits only workers that usher
@@ -26,20 +25,19 @@ pub struct Endpoint {
     pub retries: u32,
     /// Whether the proxy asks the engine for token counts on streams whose clients did not.
     pub ask_for_usage: bool,
-    pub scheduling: Scheduling,
+    pub scheduling: SchedulingConfig,
     /// The limits that the endpoint's workers enforce.
-    #[deprecated(note = "rename:limits")]
-    pub terms: EndpointLimits,
+    pub limits: EndpointLimits,
     /// The bare engines that the config lists by URL.
     pub workers: Vec<BareWorker>,
     /// The searches for Kubernetes pods to use as bare engines.
-    pub discover: Vec<Discovery>,
-    pub scaling: Scaling,
+    pub discover: Vec<DiscoveryConfig>,
+    pub scaling: ScalingConfig,
     /// The settings for Vast's PyWorkers. `None` lets no PyWorker join.
     pub vast: Option<PyWorkerSettings>,
 }
 
-impl Endpoint {
+impl EndpointConfig {
     /// Makes an endpoint with the default settings and no workers.
     pub fn new(name: Arc<str>) -> Self {
         Self {
@@ -49,25 +47,24 @@ impl Endpoint {
             models: Vec::new(),
             retries: 2,
             ask_for_usage: false,
-            scheduling: Scheduling::default(),
-            terms: EndpointLimits::default(),
+            scheduling: SchedulingConfig::default(),
+            limits: EndpointLimits::default(),
             workers: Vec::new(),
             discover: Vec::new(),
-            scaling: Scaling::default(),
+            scaling: ScalingConfig::default(),
             vast: None,
         }
     }
 
     /// Returns the default id for the next entry of `workers`, such as `llama-1`.
     pub fn next_worker_id(&self) -> WorkerId {
-        WorkerId::lossy(&format!("{}-{}", self.name, self.workers.len() + 1))
+        WorkerId::sanitized(&format!("{}-{}", self.name, self.workers.len() + 1))
     }
 }
 
 /// How an endpoint queues requests and assigns them to workers.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[deprecated(note = "rename:SchedulingConfig")]
-pub struct Scheduling {
+pub struct SchedulingConfig {
     pub policy: Policy,
     /// For `cheapest`, how much later than on an idle worker a request may finish. For `balanced`,
     /// about how long a request may wait for a better worker while another is free.
@@ -87,7 +84,7 @@ pub struct Scheduling {
     pub eject: bool,
 }
 
-impl Default for Scheduling {
+impl Default for SchedulingConfig {
     fn default() -> Self {
         Self {
             policy: Policy::Balanced,

@@ -32,12 +32,10 @@ pub struct EngineSettings {
 impl EngineSettings {
     pub const DEFAULT_MAX_WAITING: u32 = 256;
     /// The port on which an engine is expected if no setting names another.
-    #[deprecated(note = "rename:DEFAULT_PORT")]
-    pub const USUAL_PORT: u16 = 8000;
+    pub const DEFAULT_PORT: u16 = 8000;
 
     /// Makes the default settings for the engine at `url`.
-    #[deprecated(note = "rename:new")]
-    pub fn at(url: &BaseUrl) -> Self {
+    pub fn new(url: &BaseUrl) -> Self {
         Self {
             url: url.engine_root(),
             key: None,

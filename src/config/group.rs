@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::kubernetes::{Cluster, PodTemplate};
+use super::kubernetes::{KubernetesTarget, PodTemplate};
 use crate::protocol::{backend::Backend, base_url::BaseUrl, secret::Secret};
 
 /// A kind of worker that usher can start: one `[[endpoints.groups]]` table.
@@ -33,11 +33,9 @@ pub struct Group {
     pub gpus: Vec<String>,
     pub gpus_per_worker: u32,
     /// The provider that runs the workers.
-    #[deprecated(note = "rename:provider")]
-    pub site: ProviderConfig,
+    pub provider: ProviderConfig,
     /// What each worker runs.
-    #[deprecated(note = "rename:template")]
-    pub recipe: WorkerTemplate,
+    pub template: WorkerTemplate,
 }
 
 impl Group {
@@ -61,8 +59,8 @@ impl Group {
             call_timeout,
             gpus: Vec::new(),
             gpus_per_worker: 1,
-            site: provider,
-            recipe: WorkerTemplate::default(),
+            provider,
+            template: WorkerTemplate::default(),
         }
     }
 }
@@ -82,7 +80,7 @@ pub enum ProviderConfig {
         socket: PathBuf,
     },
     /// Each worker is a pod.
-    Kubernetes(Cluster),
+    Kubernetes(KubernetesTarget),
     /// The operator's own commands start and stop the workers.
     Hook(Hooks),
 }
@@ -102,8 +100,7 @@ pub struct Hooks {
 
 impl ProviderConfig {
     /// Returns the provider's name, as the config spells it.
-    #[deprecated(note = "rename:name")]
-    pub fn provider(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
             Self::Process => "process",
             Self::Docker { .. } => "docker",

@@ -12,8 +12,7 @@ use crate::protocol::{backend::Backend, secret::Secret};
 ///
 /// Launch records store this as JSON, so the names of the fields must never change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[deprecated(note = "rename:KubernetesTarget")]
-pub struct Cluster {
+pub struct KubernetesTarget {
     pub kubeconfig: Option<PathBuf>,
     /// The name of a context in the kubeconfig.
     pub context: Option<String>,
@@ -45,14 +44,12 @@ impl Default for PodTemplate {
 /// An `[[endpoints.discover]]` table. It finds pods that something other than usher runs, and uses
 /// each as a bare engine (one with no sidecar).
 #[derive(Debug, Clone, PartialEq)]
-#[deprecated(note = "rename:DiscoveryConfig")]
-pub struct Discovery {
+pub struct DiscoveryConfig {
     /// The endpoint's name. It goes into the workers' ids, since two endpoints may find the same
     /// pod.
     pub endpoint: Arc<str>,
     /// Where to look for the pods.
-    #[deprecated(note = "rename:kubernetes")]
-    pub cluster: Cluster,
+    pub kubernetes: KubernetesTarget,
     /// The label selector that the pods must match.
     pub selector: String,
     /// The port on which each pod's engine listens.

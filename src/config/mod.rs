@@ -23,16 +23,16 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 pub use self::{
     allow_list::AllowList,
     database::Database,
-    endpoint::{BareWorker, Endpoint, Policy, PyWorkerSettings, Scheduling},
+    endpoint::{BareWorker, EndpointConfig, Policy, PyWorkerSettings, SchedulingConfig},
     engine::EngineSettings,
     file::parse,
-    group::{Group, Hooks, ProviderConfig, WorkerTemplate},
-    kubernetes::{Cluster, Discovery, PodTemplate},
+    group::{Group, Hooks, ProviderConfig},
+    kubernetes::{DiscoveryConfig, KubernetesTarget},
     origin::Origin,
-    scaling::Scaling,
-    source::{Env, decode},
+    scaling::ScalingConfig,
+    source::{EnvLookup, decode},
 };
-use crate::protocol::{base_url::BaseUrl, keys::KeyTerms, secret::Digest};
+use crate::protocol::{base_url::BaseUrl, keys::KeySettings, secret::Digest};
 
 /// The whole configuration of one gateway.
 #[derive(Debug, Clone)]
@@ -46,8 +46,7 @@ pub struct Config {
     /// The `Host` names, besides localhost, under which a loopback admin address may be called.
     pub admin_hosts: Vec<String>,
     /// The database that holds the store. Its key in the file is `state`.
-    #[deprecated(note = "rename:database")]
-    pub state: Database,
+    pub database: Database,
     /// The URL at which workers reach this particular gateway, when there are several.
     pub advertise: Option<BaseUrl>,
     /// The certificate to serve TLS with. `None` serves plain HTTP.
@@ -66,8 +65,8 @@ pub struct Config {
     /// The most workers that the gateway keeps, over all endpoints.
     pub max_workers: usize,
     /// The API keys that the file defines. The store holds any others.
-    pub keys: Vec<Key>,
-    pub endpoints: Vec<Endpoint>,
+    pub keys: Vec<KeyConfig>,
+    pub endpoints: Vec<EndpointConfig>,
 }
 
 impl Default for Config {
@@ -77,7 +76,7 @@ impl Default for Config {
             admin_listen: ([127, 0, 0, 1], 8081).into(),
             admin_token: None,
             admin_hosts: Vec::new(),
-            state: Database::File("usher.db".into()),
+            database: Database::File("usher.db".into()),
             advertise: None,
             tls: None,
             connections: ConnectionLimits::default(),
@@ -119,7 +118,7 @@ impl Config {
         let changes = [
             ("listen", old.listen != new.listen),
             ("admin_listen", old.admin_listen != new.admin_listen),
-            ("state", old.state != new.state),
+            ("state", old.database != new.database),
             ("advertise", old.advertise != new.advertise),
             ("[tls]", old.tls != new.tls),
             (
@@ -189,28 +188,26 @@ impl Default for ConnectionLimits {
 
 /// An API key that the config file defines.
 #[derive(Debug, Clone)]
-#[deprecated(note = "rename:KeyConfig")]
-pub struct Key {
+pub struct KeyConfig {
     pub name: Arc<str>,
     /// The digest of the key's secret.
     pub digest: Digest,
     /// What the key may do.
-    #[deprecated(note = "rename:settings")]
-    pub terms: KeyTerms,
+    pub settings: KeySettings,
 }
 
-impl Key {
+impl KeyConfig {
     /// Makes a key that may use every endpoint, without limits.
     pub fn unlimited(name: Arc<str>, digest: Digest) -> Self {
         Self {
             name,
             digest,
-            terms: KeyTerms::default(),
+            settings: KeySettings::default(),
         }
     }
 
     pub fn may_use(&self, endpoint: &str) -> bool {
-        self.terms
+        self.settings
             .endpoints
             .as_ref()
             .is_none_or(|allowed| allowed.iter().any(|name| **name == *endpoint))

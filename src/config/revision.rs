@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     group::{Group, Hooks, ProviderConfig, WorkerTemplate},
-    kubernetes::{Cluster, PodTemplate},
+    kubernetes::{KubernetesTarget, PodTemplate},
 };
 use crate::protocol::{base_url::BaseUrl, secret::Digest};
 
@@ -25,8 +25,8 @@ impl Group {
     /// not replace them. `relay` says whether clients reach the workers through the gateway.
     pub fn revision(&self, gateway_url: Option<&BaseUrl>, relay: bool) -> String {
         let definition = json!([
-            provider_fields(&self.site),
-            template_fields(&self.recipe),
+            provider_fields(&self.provider),
+            template_fields(&self.template),
             self.gpus_per_worker,
             gateway_url,
             relay
@@ -39,7 +39,7 @@ fn provider_fields(provider: &ProviderConfig) -> Value {
     match provider {
         ProviderConfig::Process => json!({"provider": "process"}),
         ProviderConfig::Docker { socket } => json!({"provider": "docker", "socket": socket}),
-        ProviderConfig::Kubernetes(Cluster {
+        ProviderConfig::Kubernetes(KubernetesTarget {
             kubeconfig,
             context,
             namespace,
@@ -159,9 +159,12 @@ mod tests {
         let group = parse_group(&format!("{COMMON_KEYS}{provider_keys}"));
         let gateway_url: BaseUrl = "127.0.0.1:8080".parse().unwrap();
         assert_eq!(group.revision(Some(&gateway_url), true), revision);
-        assert_eq!(serde_json::to_string(&group.site).unwrap(), provider_json);
+        assert_eq!(
+            serde_json::to_string(&group.provider).unwrap(),
+            provider_json
+        );
         let read_back: ProviderConfig = serde_json::from_str(provider_json).unwrap();
-        assert_eq!(read_back, group.site);
+        assert_eq!(read_back, group.provider);
     }
 
     #[test]

@@ -24,8 +24,7 @@ const EITHER: &str = "lower one or raise the other";
 /// The bounds and the budget count only the workers that usher starts. Other workers just add their
 /// capacity.
 #[derive(Debug, Clone, PartialEq)]
-#[deprecated(note = "rename:ScalingConfig")]
-pub struct Scaling {
+pub struct ScalingConfig {
     /// The fewest workers that are kept running.
     pub min_workers: u32,
     /// The most workers, running and suspended together.
@@ -58,7 +57,7 @@ pub struct Scaling {
     pub groups: Vec<Group>,
 }
 
-impl Default for Scaling {
+impl Default for ScalingConfig {
     fn default() -> Self {
         Self {
             min_workers: 0,
@@ -80,7 +79,7 @@ impl Default for Scaling {
 }
 
 /// Parses the text of one key, and stores the value in its field.
-type Setter = fn(&mut Scaling, &str) -> Result<(), String>;
+type Setter = fn(&mut ScalingConfig, &str) -> Result<(), String>;
 
 /// Makes an entry of [`KEYS`] from a field, whose name is also the key's, and its parser.
 macro_rules! key {
@@ -95,9 +94,9 @@ macro_rules! key {
 /// The keys of `[endpoints.scaling]`. The config file and `usher plan --compare` both use this
 /// list.
 const KEYS: [(&str, Setter); 13] = [
-    key!(min_workers, values::workers),
-    key!(max_workers, values::workers),
-    key!(cold_workers, values::workers),
+    key!(min_workers, values::worker_count),
+    key!(max_workers, values::worker_count),
+    key!(cold_workers, values::worker_count),
     key!(min_load, parse_min_load),
     key!(target_util, parse_target_util),
     key!(target_queue_time, values::duration),
@@ -106,8 +105,8 @@ const KEYS: [(&str, Setter); 13] = [
     key!(max_price_per_hour, values::price),
     key!(drain_timeout, values::duration),
     key!(unhealthy_timeout, values::positive_duration),
-    key!(benchmark, values::switch),
-    key!(stop_on_exit, values::switch),
+    key!(benchmark, values::boolean),
+    key!(stop_on_exit, values::boolean),
 ];
 
 fn parse_min_load(text: &str) -> Result<f64, String> {
@@ -131,7 +130,7 @@ fn parse_scale_down_after(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-impl Scaling {
+impl ScalingConfig {
     /// Sets one key from its text. An error names the key.
     pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
         if let Some((_, setter)) = KEYS.iter().find(|(name, _)| *name == key) {
@@ -194,7 +193,7 @@ impl Scaling {
         let max_spares: u32 = self
             .groups
             .iter()
-            .filter(|group| group.site.can_suspend())
+            .filter(|group| group.provider.can_suspend())
             .map(|group| group.max_workers)
             .sum();
         if cold_workers <= max_spares + self.always_running() {
@@ -203,7 +202,7 @@ impl Scaling {
         let has_pods = self
             .groups
             .iter()
-            .any(|group| matches!(group.site, ProviderConfig::Kubernetes(_)));
+            .any(|group| matches!(group.provider, ProviderConfig::Kubernetes(_)));
         let fix = if has_pods {
             "a pod cannot be, so lower it"
         } else {

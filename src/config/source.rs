@@ -12,8 +12,7 @@ use crate::text::{excerpt, suggest};
 
 /// Looks up an environment variable by name. The second argument says whether the file can do
 /// without the variable, because it has a default.
-#[deprecated(note = "rename:EnvLookup")]
-pub type Env<'a> = &'a dyn Fn(&str, bool) -> Option<String>;
+pub type EnvLookup<'a> = &'a dyn Fn(&str, bool) -> Option<String>;
 
 /// A mistake in a config file. `line` and `column` count from 1.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -64,7 +63,7 @@ pub fn decode(bytes: &[u8]) -> String {
 }
 
 /// Parses TOML, expands the variables in its strings, and deserializes the result.
-pub fn read<T: DeserializeOwned>(text: &str, env: Env) -> Result<T, Problem> {
+pub fn read<T: DeserializeOwned>(text: &str, env: EnvLookup) -> Result<T, Problem> {
     let mut table = DeTable::parse(text).map_err(|error| syntax_problem(text, &error))?;
     for (_, value) in table.get_mut().iter_mut() {
         expand_variables(value, env)?;
@@ -124,7 +123,7 @@ fn reword(message: &str) -> String {
 }
 
 /// Expands the variables in every string of `value`, however deeply nested.
-fn expand_variables(value: &mut toml::Spanned<DeValue>, env: Env) -> Result<(), Problem> {
+fn expand_variables(value: &mut toml::Spanned<DeValue>, env: EnvLookup) -> Result<(), Problem> {
     let span = value.span();
     match value.get_mut() {
         DeValue::String(text) => {
@@ -147,7 +146,7 @@ fn expand_variables(value: &mut toml::Spanned<DeValue>, env: Env) -> Result<(), 
 
 /// Replaces `${NAME}` and `${NAME:-default}`. An empty variable counts as unset, and `$${` stands
 /// for a literal `${`.
-fn expand(mut text: &str, env: Env) -> Result<String, String> {
+fn expand(mut text: &str, env: EnvLookup) -> Result<String, String> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {

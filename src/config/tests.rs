@@ -277,7 +277,7 @@ fn variables_have_defaults_and_an_escape() {
         "state = \"${{DIR:-/var}}/$${{x}}-${{APP_KEY}}\"\n{MINIMAL}"
     ))
     .unwrap();
-    assert_eq!(config.state.to_string(), "/var/${x}-value-of-APP_KEY");
+    assert_eq!(config.database.to_string(), "/var/${x}-value-of-APP_KEY");
 }
 
 proptest! {

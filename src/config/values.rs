@@ -48,8 +48,7 @@ pub fn duration_at_least(text: &str, min: Duration) -> Result<Duration, String> 
 
 /// Parses a time such as `2027-01-31T18:00+01:00`, or a date such as `2027-01-31`, which stands for
 /// the start of that day. Without an offset, either is in UTC.
-#[deprecated(note = "rename:timestamp")]
-pub fn moment(text: &str) -> Result<Timestamp, String> {
+pub fn timestamp(text: &str) -> Result<Timestamp, String> {
     let text = text.trim();
     let without_offset = || {
         let civil: DateTime = text.parse().ok()?;
@@ -66,8 +65,7 @@ pub fn moment(text: &str) -> Result<Timestamp, String> {
 
 /// Parses a [`timestamp`], or a span such as `30d` that counts from `now`: into the future if
 /// `direction` is 1, and into the past if it is -1.
-#[deprecated(note = "rename:timestamp_or_span")]
-pub fn moment_around(text: &str, now: Timestamp, direction: i64) -> Result<Timestamp, String> {
+pub fn timestamp_or_span(text: &str, now: Timestamp, direction: i64) -> Result<Timestamp, String> {
     if let Ok(span) = SpanParser::new().parse_span(text.trim().to_ascii_lowercase())
         && !span.is_negative()
         && let Ok(time) = now
@@ -76,7 +74,7 @@ pub fn moment_around(text: &str, now: Timestamp, direction: i64) -> Result<Times
     {
         return Ok(time.timestamp());
     }
-    moment(text).map_err(|why| format!("{why}, or as a span like 12h or 30d"))
+    timestamp(text).map_err(|why| format!("{why}, or as a span like 12h or 30d"))
 }
 
 /// Parses an address to listen on: `IP:PORT`, `localhost:PORT`, or a bare port, which is on
@@ -126,8 +124,7 @@ pub fn positive_count(text: &str) -> Result<u32, String> {
 }
 
 /// Parses a number of workers.
-#[deprecated(note = "rename:worker_count")]
-pub fn workers(text: &str) -> Result<u32, String> {
+pub fn worker_count(text: &str) -> Result<u32, String> {
     whole_number_in(text, 0..=MAX_WORKERS)
 }
 
@@ -142,8 +139,7 @@ pub fn port(text: &str) -> Result<u16, String> {
 }
 
 /// Parses `true` or `false`, in any letter case.
-#[deprecated(note = "rename:boolean")]
-pub fn switch(text: &str) -> Result<bool, String> {
+pub fn boolean(text: &str) -> Result<bool, String> {
     text.trim()
         .to_ascii_lowercase()
         .parse()
@@ -265,7 +261,7 @@ mod tests {
     #[test]
     fn a_time_is_absolute_or_a_span_from_now() {
         let at = |text, direction| {
-            moment_around(text, "2027-01-31T00:00Z".parse().unwrap(), direction)
+            timestamp_or_span(text, "2027-01-31T00:00Z".parse().unwrap(), direction)
                 .map(|time| time.to_string())
         };
         assert_eq!(

@@ -1,6 +1,6 @@
 //! Warnings about a config that is valid but probably not what its author meant.
 
-use super::{Config, database::Database, endpoint::Endpoint, group::Group};
+use super::{Config, database::Database, endpoint::EndpointConfig, group::Group};
 use crate::protocol::base_url::BaseUrl;
 
 impl Config {
@@ -33,7 +33,7 @@ impl Config {
 
     /// Tells whether other gateways may use the same store.
     fn shares_store(&self) -> bool {
-        matches!(self.state, Database::Postgres(_))
+        matches!(self.database, Database::Postgres(_))
     }
 
     /// Warns if workers that learn of this gateway from another gateway could not reach it.
@@ -54,14 +54,19 @@ impl Config {
         }
     }
 
-    fn warn_about_group(&self, endpoint: &Endpoint, group: &Group, warnings: &mut Vec<String>) {
+    fn warn_about_group(
+        &self,
+        endpoint: &EndpointConfig,
+        group: &Group,
+        warnings: &mut Vec<String>,
+    ) {
         let name = &group.name;
         if group.price == 0.0 && endpoint.scaling.max_price_per_hour.is_finite() {
             warnings.push(format!(
                 "group `{name}` has no price, so max_price_per_hour does not limit it"
             ));
         }
-        if !group.site.is_local() {
+        if !group.provider.is_local() {
             return;
         }
         if self.shares_store() {
@@ -70,7 +75,7 @@ impl Config {
                  so all gateways have to be on that one"
             ));
         }
-        let template = &group.recipe;
+        let template = &group.template;
         let command_takes_port = template.command.iter().any(|word| word.contains("{port}"));
         if template.port.is_none() && !command_takes_port {
             warnings.push(format!(
@@ -82,7 +87,7 @@ impl Config {
 }
 
 /// Tells whether the endpoint has any source of workers.
-fn can_get_workers(endpoint: &Endpoint) -> bool {
+fn can_get_workers(endpoint: &EndpointConfig) -> bool {
     endpoint.join_token.is_some()
         || !endpoint.workers.is_empty()
         || !endpoint.discover.is_empty()

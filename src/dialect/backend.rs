@@ -28,7 +28,7 @@ impl Backend {
             Self::OpenAiChat => &[&Chat, &Completions::OPENAI],
             Self::Vllm => &[&Completions::VLLM, &Chat],
             Self::VllmLegacy => &[&VllmLegacy],
-            Self::Tgi => &[&Tgi::PLAIN, &Completions::OPENAI, &Chat],
+            Self::Tgi => &[&Tgi::STANDARD, &Completions::OPENAI, &Chat],
             Self::Lorax => &[&LORAX, &Completions::OPENAI, &Chat],
             Self::FastChat => &[&FastChat],
             Self::TensorRtLlm => &[&TensorRtLlm],
@@ -46,8 +46,7 @@ impl Backend {
 
     /// Returns the dialect in which to ask this engine for text through its sidecar. It differs
     /// from the usual one only for oobabooga, because a sidecar serves no WebSocket.
-    #[deprecated(note = "rename:generator_via_sidecar")]
-    pub fn via_sidecar(self) -> &'static dyn Generator {
+    pub fn generator_via_sidecar(self) -> &'static dyn Generator {
         if self == Self::Ooba {
             &Ooba::ViaSidecar
         } else {

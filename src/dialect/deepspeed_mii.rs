@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{ReplyError, parse_json},
     fields::Fields,
-    frame::{Finish, Frame, Usage},
+    frame::{FinishReason, Frame, Usage},
     framing::Framing,
     options::Feature,
 };
@@ -25,7 +25,7 @@ impl Generator for DeepSpeedMii {
     }
 
     /// Writes only the fields that MII knows, because it refuses any other.
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         let options = &request.options;
         Fields::default()
             .with("prompts", request.prompt.as_str())
@@ -47,7 +47,7 @@ impl Generator for DeepSpeedMii {
         &[Feature::Stop, Feature::IgnoreEos]
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("prompts")
     }
 }
@@ -94,7 +94,7 @@ impl Dialect for DeepSpeedMii {
         let finish = first
             .finish_reason
             .as_deref()
-            .map(Finish::from_openai)
+            .map(FinishReason::from_openai)
             .transpose()?;
         Ok(Frame {
             text: first.generated_text,

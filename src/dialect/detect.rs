@@ -15,7 +15,7 @@
 use http::{Method, StatusCode};
 use serde_json::Value;
 
-use super::identity::{Identity, ProbeRoute};
+use super::identity::{EngineIdentity, ProbeRoute};
 use crate::protocol::backend::Backend;
 
 /// The health route of most engines.
@@ -96,7 +96,7 @@ impl<'a> ModelList<'a> {
         &self,
         answers: OtherAnswers,
         configured: Option<Backend>,
-    ) -> Result<Identity, DetectError> {
+    ) -> Result<EngineIdentity, DetectError> {
         let details = answers.details;
         let (detected, details) = match self.owner() {
             Some(owner) => (Some(owner), details),
@@ -114,11 +114,11 @@ impl<'a> ModelList<'a> {
             return Err(DetectError::NoHealthRoute);
         };
         let model = self.model["id"].as_str().or(details["model_id"].as_str());
-        Ok(Identity {
+        Ok(EngineIdentity {
             slots: slots_in(details),
             health_route: Some(health_route),
             closes_after_stream: detected == Some(Backend::LlamaCpp),
-            ..Identity::assumed(backend, model.map(String::from))
+            ..EngineIdentity::assumed(backend, model.map(String::from))
         })
     }
 
@@ -209,21 +209,21 @@ impl BackendProbe {
     }
 
     /// Describes an engine that is known to be of this backend, from the body of its 2xx answer.
-    pub fn identify(&self, answer: &[u8]) -> Identity {
+    pub fn identify(&self, answer: &[u8]) -> EngineIdentity {
         let answer: Value = serde_json::from_slice(answer).unwrap_or_default();
         let model = self
             .model_pointer
             .and_then(|pointer| answer.pointer(pointer)?.as_str());
-        Identity {
+        EngineIdentity {
             slots: self.slots,
             health_route: Some(self.route.clone()),
-            ..Identity::assumed(self.backend, model.map(String::from))
+            ..EngineIdentity::assumed(self.backend, model.map(String::from))
         }
     }
 
     /// Describes an engine of unknown backend, if its 2xx answer looks like this backend's. An
     /// answer that should name a model has to do so.
-    pub fn recognize(&self, answer: &[u8]) -> Option<Identity> {
+    pub fn recognize(&self, answer: &[u8]) -> Option<EngineIdentity> {
         let identity = self.identify(answer);
         let lacks_model = self.model_pointer.is_some() && identity.model.is_none();
         if lacks_model { None } else { Some(identity) }
@@ -241,7 +241,7 @@ mod tests {
     }
 
     /// Identifies an engine that serves `/health`, with no backend in the settings.
-    fn identify(models: &Value, details: &Value) -> Result<Identity, DetectError> {
+    fn identify(models: &Value, details: &Value) -> Result<EngineIdentity, DetectError> {
         ModelList::new(models, None).identify(
             OtherAnswers {
                 serves_health: true,

@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{MAX_MESSAGE, ReplyError, parse_json},
     fields::{Fields, SamplingNames},
-    frame::{Finish, Frame, Usage},
+    frame::{FinishReason, Frame, Usage},
     framing::Framing,
     openai::Counts,
     options::Feature::{self, *},
@@ -27,7 +27,7 @@ impl Generator for FastChat {
         path.into()
     }
 
-    fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, model: Option<&str>) -> Fields {
         Fields::default()
             .with("model", model)
             .with("prompt", request.prompt.as_str())
@@ -54,7 +54,7 @@ impl Generator for FastChat {
 
     /// Requires `echo`. Without that field the body looks like oobabooga's, whose senders expect a
     /// reply in TGI's dialect.
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("prompt") && body.has("echo")
     }
 }
@@ -97,12 +97,12 @@ impl Dialect for FastChat {
         }
         let finish = finish_reason
             .as_deref()
-            .map(Finish::from_openai)
+            .map(FinishReason::from_openai)
             .transpose()?;
         Ok(Frame {
             text,
             usage: usage.map(Usage::from).unwrap_or_default(),
-            last: finish.is_some(),
+            is_last: finish.is_some(),
             finish,
             ..Frame::default()
         })

@@ -20,10 +20,9 @@ pub struct Frame {
     pub token_id: Option<u32>,
     pub usage: Usage,
     /// Why generation stopped, if this frame says so.
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     /// Whether the frame is the stream's end marker.
-    #[deprecated(note = "rename:is_last")]
-    pub last: bool,
+    pub is_last: bool,
 }
 
 impl Frame {
@@ -38,7 +37,7 @@ impl Frame {
     /// Makes a frame that only ends the stream.
     pub(super) fn end_marker() -> Self {
         Self {
-            last: true,
+            is_last: true,
             ..Self::default()
         }
     }
@@ -83,8 +82,7 @@ impl Usage {
 
 /// Why the engine stopped generating.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[deprecated(note = "rename:FinishReason")]
-pub enum Finish {
+pub enum FinishReason {
     /// The reply reached the request's output limit.
     Length,
     /// The model produced its end-of-text token.
@@ -93,7 +91,7 @@ pub enum Finish {
     StopWord,
 }
 
-impl Finish {
+impl FinishReason {
     /// Parses the `finish_reason` that most engines have taken from OpenAI. Fails on a reason that
     /// means that the engine gave up.
     pub(super) fn from_openai(reason: &str) -> Result<Self, ReplyError> {
@@ -107,17 +105,15 @@ impl Finish {
 
 /// A number of tokens, either counted by the engine or estimated by usher.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[deprecated(note = "rename:TokenCount")]
-pub struct Tokens {
+pub struct TokenCount {
     pub count: u32,
     /// Whether `count` is usher's estimate, because the engine gave none.
     pub estimated: bool,
 }
 
-impl Tokens {
+impl TokenCount {
     /// Estimates the number of tokens in a text of this many bytes.
-    #[deprecated(note = "rename:estimate_from_bytes")]
-    pub fn guess(bytes: usize) -> u32 {
+    pub fn estimate_from_bytes(bytes: usize) -> u32 {
         u32::try_from(bytes.div_ceil(BYTES_PER_TOKEN)).unwrap_or(u32::MAX)
     }
 

@@ -33,8 +33,7 @@ pub struct Gauges {
 impl Gauges {
     /// Parses a Prometheus page, and sums each metric over its labels. Returns `None` if the page
     /// has no gauge of requests that usher knows.
-    #[deprecated(note = "rename:parse")]
-    pub fn read(page: &str) -> Option<Self> {
+    pub fn parse(page: &str) -> Option<Self> {
         let mut has_known_gauge = false;
         let mut running = 0.0;
         let mut waiting = 0.0;
@@ -81,13 +80,13 @@ mod tests {
                     vllm:num_requests_waiting_by_reason{reason=\"capacity\"} 9\n\
                     vllm:generation_tokens_total 1e3";
         assert_eq!(
-            Gauges::read(page),
+            Gauges::parse(page),
             Some(Gauges {
                 running: 5,
                 waiting: 0,
                 progress: 1000.0
             })
         );
-        assert_eq!(Gauges::read("<html>é</html>\nprocess_open_fds 7"), None);
+        assert_eq!(Gauges::parse("<html>é</html>\nprocess_open_fds 7"), None);
     }
 }

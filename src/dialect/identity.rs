@@ -22,8 +22,7 @@ impl ProbeRoute {
 
 /// What usher has found out, or been told, about one running engine.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[deprecated(note = "rename:EngineIdentity")]
-pub struct Identity {
+pub struct EngineIdentity {
     pub backend: Backend,
     /// The engine's own name for its model, if known.
     pub model: Option<String>,
@@ -50,7 +49,7 @@ pub(super) enum AllowedRoutes {
     AnyWithGuessedBackend,
 }
 
-impl Identity {
+impl EngineIdentity {
     /// Describes an engine of which nothing is known but its backend, and perhaps its model.
     pub fn assumed(backend: Backend, model: Option<String>) -> Self {
         Self {

@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Generation, Generator, decode_maybe_batch,
+    Dialect, GenerationRequest, Generator, decode_maybe_batch,
     error::{ReplyError, check_error_field, parse_json},
     fields::{Fields, SamplingNames},
-    frame::{Finish, Frame, Usage},
+    frame::{FinishReason, Frame, Usage},
     options::Feature::{self, *},
 };
 use crate::json::Object;
@@ -21,7 +21,7 @@ impl Generator for LlamaCpp {
         "/completion".into()
     }
 
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         Fields::default()
             .with("prompt", request.prompt.as_str())
             .with("n_predict", request.max_tokens)
@@ -39,7 +39,7 @@ impl Generator for LlamaCpp {
         &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos]
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("n_predict")
     }
 }
@@ -99,12 +99,12 @@ impl Dialect for LlamaCpp {
                 output: reply.tokens_predicted,
             },
             finish: match reply.stop_type.as_deref() {
-                Some("limit") => Some(Finish::Length),
-                Some("word") => Some(Finish::StopWord),
-                Some("eos") => Some(Finish::EndOfText),
+                Some("limit") => Some(FinishReason::Length),
+                Some("word") => Some(FinishReason::StopWord),
+                Some("eos") => Some(FinishReason::EndOfText),
                 _ => None,
             },
-            last: reply.stop,
+            is_last: reply.stop,
         })
     }
 
@@ -121,16 +121,16 @@ impl Dialect for Batch {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         LlamaCpp.decode(frame).map(|frame| Frame {
             usage: Usage::default(),
-            last: false,
+            is_last: false,
             ..frame
         })
     }
 
-    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+    fn decode_plain(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         decode_maybe_batch(&LlamaCpp, body)
     }
 
-    fn marks_its_end(&self) -> bool {
+    fn has_end_marker(&self) -> bool {
         false
     }
 

@@ -48,16 +48,16 @@ use http::HeaderMap;
 use serde_json::Value;
 
 #[allow(unused_imports, reason = "only the fuzz targets name it from outside")]
-pub use self::unknown::Unknown;
+pub use self::unknown::UnknownDialect;
 use self::{error::parse_json, fields::Fields};
 pub use self::{
     error::{ReplyError, error_message},
-    frame::{Finish, Frame, Tokens, Usage},
+    frame::{FinishReason, Frame, TokenCount, Usage},
     framing::{Framing, sse_event},
     gauges::Gauges,
-    identity::{Identity, ProbeRoute},
+    identity::{EngineIdentity, ProbeRoute},
     options::{Feature, Options},
-    reader::{Reader, Reading},
+    reader::{Reader, ReaderOptions},
 };
 use crate::{
     json::{Object, to_json},
@@ -109,13 +109,13 @@ pub trait Dialect: Sync {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError>;
 
     /// Decodes the whole body of a plain reply.
-    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+    fn decode_plain(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         self.decode(body)
     }
 
     /// Tells whether a complete stream has an end marker, such as `[DONE]`. Without one, a stream
     /// counts as complete if its HTTP body ends cleanly.
-    fn marks_its_end(&self) -> bool {
+    fn has_end_marker(&self) -> bool {
         true
     }
 
@@ -134,13 +134,13 @@ pub trait Generator: Dialect {
     fn path(&self, stream: bool, model: Option<&str>) -> Cow<'static, str>;
 
     /// Writes a request's JSON body in this dialect.
-    fn encode(&self, request: &Generation, model: Option<&str>) -> Fields;
+    fn encode(&self, request: &GenerationRequest, model: Option<&str>) -> Fields;
 
     /// Lists the optional features that the API can express.
     fn features(&self) -> &'static [Feature];
 
     /// Returns the first feature that `options` needs and the API cannot express.
-    fn lacks(&self, options: &Options, stream: bool) -> Option<Feature> {
+    fn missing_feature(&self, options: &Options, stream: bool) -> Option<Feature> {
         options
             .required_features(stream)
             .find(|feature| !self.features().contains(feature))
@@ -153,7 +153,7 @@ pub trait Generator: Dialect {
 
     /// Tells whether a body that a client sent to `/generate` or `/generate_stream` is already in
     /// this dialect, and so needs no translation.
-    fn owns(&self, body: &Object) -> bool;
+    fn recognizes_body(&self, body: &Object) -> bool;
 
     /// Edits a body in this dialect so that it asks for a streamed reply.
     fn ask_for_stream(&self, body: &mut Object) {
@@ -165,8 +165,7 @@ pub trait Generator: Dialect {
 
 /// A request for text that is independent of any dialect.
 #[derive(Debug, Clone, PartialEq)]
-#[deprecated(note = "rename:GenerationRequest")]
-pub struct Generation {
+pub struct GenerationRequest {
     /// The conversation's earlier turns, each as the user's prompt and the model's reply.
     pub history: Vec<(String, String)>,
     pub prompt: String,

@@ -8,7 +8,7 @@ use http::HeaderMap;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{ReplyError, parse_json},
     fields::{Fields, SamplingNames},
     frame::{Frame, Usage},
@@ -36,11 +36,11 @@ impl Generator for Ooba {
         match self {
             Self::Native if stream => "/api/v1/stream".into(),
             Self::Native => "/api/v1/generate".into(),
-            Self::ViaSidecar => Tgi::PLAIN.path(stream, model),
+            Self::ViaSidecar => Tgi::STANDARD.path(stream, model),
         }
     }
 
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         // The Transformers library, which oobabooga runs, refuses a temperature of 0.
         let greedy = request.options.temperature == Some(0.0);
         let options = Options {
@@ -75,7 +75,7 @@ impl Generator for Ooba {
 
     /// Claims no body. Clients that send oobabooga's bodies to `/generate` expect a reply in TGI's
     /// dialect, so they need translation even for this engine.
-    fn owns(&self, _body: &Object) -> bool {
+    fn recognizes_body(&self, _body: &Object) -> bool {
         false
     }
 }
@@ -107,23 +107,23 @@ impl Dialect for Ooba {
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
         if *self == Self::ViaSidecar {
-            return Tgi::PLAIN.decode(frame);
+            return Tgi::STANDARD.decode(frame);
         }
         let Text { text, event } = parse_json(frame)?;
         Ok(Frame {
             text,
-            last: event.as_deref() == Some("stream_end"),
+            is_last: event.as_deref() == Some("stream_end"),
             ..Frame::default()
         })
     }
 
-    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+    fn decode_plain(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         #[derive(Deserialize)]
         struct Reply {
             results: [Text; 1],
         }
         if *self == Self::ViaSidecar {
-            return Tgi::PLAIN.decode_whole(body);
+            return Tgi::STANDARD.decode_plain(body);
         }
         let Reply {
             results: [Text { text, .. }],
@@ -132,7 +132,7 @@ impl Dialect for Ooba {
     }
 
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
-        Tgi::PLAIN.usage_in_headers(headers)
+        Tgi::STANDARD.usage_in_headers(headers)
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
@@ -141,8 +141,7 @@ impl Dialect for Ooba {
 }
 
 /// Parses a request body in oobabooga's dialect, so that it can be translated for any engine.
-#[deprecated(note = "rename:parse_request")]
-pub fn read(body: &Object, stream: bool) -> Result<Generation, ApiError> {
+pub fn parse_request(body: &Object, stream: bool) -> Result<GenerationRequest, ApiError> {
     let number = |name| body.get::<f64>(name, "a number");
     let integer = |name| body.get::<i64>(name, "a whole number");
     let flag = |name| body.get::<bool>(name, "true or false");
@@ -171,7 +170,7 @@ pub fn read(body: &Object, stream: bool) -> Result<Generation, ApiError> {
         beam_search: beams.is_some(),
     };
     let prompt = body.get("prompt", "a string")?.unwrap_or_default();
-    Ok(Generation {
+    Ok(GenerationRequest {
         history: Vec::new(),
         prompt,
         max_tokens: max_new_tokens(body)?,

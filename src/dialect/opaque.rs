@@ -43,7 +43,7 @@ impl Dialect for Opaque {
         Ok(Frame {
             has_other_output: event_type.ends_with(".delta") || event_type == "content_block_delta",
             usage: usage_in(reply),
-            last: END_EVENTS.contains(&event_type),
+            is_last: END_EVENTS.contains(&event_type),
             ..Frame::default()
         })
     }

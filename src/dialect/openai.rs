@@ -6,10 +6,10 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{ReplyError, check_error_field, parse_json},
     fields::{Fields, SamplingNames},
-    frame::{DONE, Finish, Frame, Usage},
+    frame::{DONE, FinishReason, Frame, Usage},
     options::Feature::{self, *},
 };
 use crate::json::Object;
@@ -54,7 +54,7 @@ impl Generator for Completions {
         "/v1/completions".into()
     }
 
-    fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, model: Option<&str>) -> Fields {
         let options = &request.options;
         let candidates_field = if options.beam_search { "n" } else { "best_of" };
         common_fields(request, model)
@@ -67,7 +67,7 @@ impl Generator for Completions {
         self.features
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("prompt")
             && !body.has("max_new_tokens")
             && (body.has("max_tokens") || body.has("model"))
@@ -79,7 +79,7 @@ impl Generator for Chat {
         "/v1/chat/completions".into()
     }
 
-    fn encode(&self, request: &Generation, model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, model: Option<&str>) -> Fields {
         let earlier = request
             .history
             .iter()
@@ -98,7 +98,7 @@ impl Generator for Chat {
         true
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("messages")
     }
 }
@@ -125,7 +125,7 @@ impl Dialect for Chat {
 }
 
 /// Writes the fields that both APIs have.
-fn common_fields(request: &Generation, model: Option<&str>) -> Fields {
+fn common_fields(request: &GenerationRequest, model: Option<&str>) -> Fields {
     Fields::default()
         .with("model", model)
         .with("max_tokens", request.max_tokens)
@@ -237,8 +237,8 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
             .is_some_and(|matched| matched.is_string());
         frame.finish = match choice.finish_reason.as_deref() {
             None | Some("") => None,
-            Some(_) if matched_stop_word => Some(Finish::StopWord),
-            Some(reason) => Some(Finish::from_openai(reason)?),
+            Some(_) if matched_stop_word => Some(FinishReason::StopWord),
+            Some(reason) => Some(FinishReason::from_openai(reason)?),
         };
     }
     Ok(frame)

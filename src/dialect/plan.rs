@@ -12,11 +12,11 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::{
-    Dialect, EMBEDDINGS_PATH, Generation,
-    frame::Tokens,
-    identity::{AllowedRoutes, Identity},
+    Dialect, EMBEDDINGS_PATH, GenerationRequest,
+    frame::TokenCount,
+    identity::{AllowedRoutes, EngineIdentity},
     ooba, tgi,
-    unknown::Unknown,
+    unknown::UnknownDialect,
 };
 use crate::{
     json::{Object, to_json},
@@ -68,7 +68,7 @@ pub enum PlanError {
 impl EngineRequest {
     /// Works out the request to send to `engine` for a client's request to `endpoint`.
     pub fn plan(
-        engine: &Identity,
+        engine: &EngineIdentity,
         endpoint: &str,
         info: &RequestInfo,
         body: Object,
@@ -122,7 +122,7 @@ enum TextPrefix {
 
 /// The facts that every step of planning one request needs.
 struct Planner<'a> {
-    engine: &'a Identity,
+    engine: &'a EngineIdentity,
     endpoint: &'a str,
     info: &'a RequestInfo,
 }
@@ -159,7 +159,7 @@ impl Planner<'_> {
 
     /// Plans a request whose dialect is unknown, for the route that the client called.
     fn forward_unknown(&self, body: Object) -> EngineRequest {
-        let mut request = self.forward(self.info.route.to_string().into(), &Unknown, body);
+        let mut request = self.forward(self.info.route.to_string().into(), &UnknownDialect, body);
         request.stream |= self.is_generate_stream_route();
         request
     }
@@ -184,16 +184,19 @@ impl Planner<'_> {
     fn plan_generate(&self, mut body: Object) -> Result<EngineRequest, ApiError> {
         let stream = self.is_generate_stream_route();
         let generators = self.engine.backend.generators();
-        if let Some(&dialect) = generators.iter().find(|dialect| dialect.owns(&body)) {
+        if let Some(&dialect) = generators
+            .iter()
+            .find(|dialect| dialect.recognizes_body(&body))
+        {
             if stream {
                 dialect.ask_for_stream(&mut body);
             }
             return Ok(self.forward(dialect.path(stream, self.model()), dialect, body));
         }
         let (request, returns_prompt) = if body.has("inputs") {
-            tgi::serve::read(&body, stream)?
+            tgi::serve::parse_request(&body, stream)?
         } else if body.has("prompt") {
-            (ooba::read(&body, stream)?, false)
+            (ooba::parse_request(&body, stream)?, false)
         } else {
             let example = r#"{"inputs": "…", "parameters": {"max_new_tokens": 64}}"#;
             return Err(
@@ -252,7 +255,7 @@ impl Planner<'_> {
     /// Plans to send the request in the engine's own dialect, and to translate the reply.
     fn translate(
         &self,
-        mut request: Generation,
+        mut request: GenerationRequest,
         text_prefix: TextPrefix,
     ) -> Result<EngineRequest, ApiError> {
         let dialect = self.engine.backend.generator();
@@ -260,12 +263,12 @@ impl Planner<'_> {
         // Where it costs nothing, the engine streams even for a plain request. That shows when the
         // first token comes, and the engine notices a closed connection sooner.
         let streaming_is_free = dialect.stream_text() == StreamText::Delta
-            && dialect.marks_its_end()
+            && dialect.has_end_marker()
             && !dialect.streams_over_websocket();
         let stream = (client_streams || streaming_is_free)
             && dialect.can_stream()
             && request.options.best_of.is_none();
-        if let Some(feature) = dialect.lacks(&request.options, stream) {
+        if let Some(feature) = dialect.missing_feature(&request.options, stream) {
             return Err(tgi::serve::untranslatable(feature));
         }
         request.stream = stream;
@@ -276,7 +279,7 @@ impl Planner<'_> {
             dialect,
             stream,
             prompt_bytes: request.prompt.len(),
-            prompt_estimate: Tokens::guess(request.prompt.len()),
+            prompt_estimate: TokenCount::estimate_from_bytes(request.prompt.len()),
             output_limit: Some(request.max_tokens),
             translation: Some(Translation {
                 stream: client_streams,

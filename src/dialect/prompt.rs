@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use memchr::memmem;
 
-use super::frame::Tokens;
+use super::frame::TokenCount;
 use crate::{json::Object, request::prefix::Prefix};
 
 /// The fields that make up a prompt, in the order in which chat templates render them. The last
@@ -40,10 +40,9 @@ const MEDIA_MARKERS: [&[u8]; 3] = [b";base64,", br#""data":""#, br#""data": ""#]
 const MEDIA_BYTES: usize = 4096;
 
 /// Estimates the number of tokens in a request's prompt.
-#[deprecated(note = "rename:estimate_tokens")]
-pub fn tokens(body: &Object) -> u32 {
+pub fn estimate_tokens(body: &Object) -> u32 {
     let bytes = prompt_parts(body).map(|part| part.len() - excess_media_bytes(part));
-    Tokens::guess(bytes.sum())
+    TokenCount::estimate_from_bytes(bytes.sum())
 }
 
 /// Hashes the start of a request's prompt, for routing by prefix cache.
@@ -136,8 +135,8 @@ mod tests {
         let other_tools = prefix(&object(
             &json!({"tools": ["b"], "messages": [message("one ")]}),
         ));
-        assert!(first.marks().len() == 7 && second.marks().starts_with(first.marks()));
-        assert_ne!(other_tools.marks()[0], first.marks()[0]);
+        assert!(first.blocks().len() == 7 && second.blocks().starts_with(first.blocks()));
+        assert_ne!(other_tools.blocks()[0], first.blocks()[0]);
     }
 
     #[test]
@@ -148,8 +147,12 @@ mod tests {
             json!({"data": data}),
         ] {
             let body = object(&json!({"messages": ["word ".repeat(400), image]}));
-            assert!((1500..1600).contains(&tokens(&body)), "{}", tokens(&body));
-            assert_eq!(prefix(&body).marks().len(), 7);
+            assert!(
+                (1500..1600).contains(&estimate_tokens(&body)),
+                "{}",
+                estimate_tokens(&body)
+            );
+            assert_eq!(prefix(&body).blocks().len(), 7);
         }
     }
 

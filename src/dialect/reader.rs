@@ -21,7 +21,7 @@ use http::{HeaderMap, header::CONTENT_TYPE};
 use super::{
     Dialect,
     error::ReplyError,
-    frame::{Finish, Frame, Tokens, Usage},
+    frame::{FinishReason, Frame, TokenCount, Usage},
     framing::{Framing, Splitter},
     stencil::Stencil,
 };
@@ -29,8 +29,7 @@ use crate::protocol::backend::StreamText;
 
 /// What a [`Reader`] needs to know about the request whose reply it reads.
 #[derive(Debug, Clone, Copy)]
-#[deprecated(note = "rename:ReaderOptions")]
-pub struct Reading {
+pub struct ReaderOptions {
     /// Whether the request asked for a stream. If the server ignores that, the reply's content type
     /// shows it and takes precedence.
     pub stream: bool,
@@ -38,11 +37,9 @@ pub struct Reading {
     pub prompt_bytes: usize,
     /// What a frame's text is, for a server that was set to another mode than its dialect's usual
     /// one.
-    #[deprecated(note = "rename:stream_text")]
-    pub text: Option<StreamText>,
+    pub stream_text: Option<StreamText>,
     /// The size of the largest frame that is accepted, in bytes.
-    #[deprecated(note = "rename:max_frame_bytes")]
-    pub limit: usize,
+    pub max_frame_bytes: usize,
 }
 
 /// Turns the bytes of one reply into frames, and keeps its token counts.
@@ -61,7 +58,7 @@ pub struct Reader {
     output_frames: u32,
     /// The total length of the text that has been returned.
     text_bytes: usize,
-    finish: Option<Finish>,
+    finish: Option<FinishReason>,
     has_frames: bool,
     /// Whether the end marker, or the one frame of a plain reply, has been decoded.
     has_ended: bool,
@@ -69,7 +66,7 @@ pub struct Reader {
 
 impl Reader {
     /// Starts to read a reply that came with these headers.
-    pub fn new(dialect: &'static dyn Dialect, options: Reading, headers: &HeaderMap) -> Self {
+    pub fn new(dialect: &'static dyn Dialect, options: ReaderOptions, headers: &HeaderMap) -> Self {
         let has_content_type = |expected: &[u8]| {
             headers
                 .get(CONTENT_TYPE)
@@ -82,11 +79,11 @@ impl Reader {
             _ => Framing::Whole,
         };
         let is_streamed = framing != Framing::Whole;
-        let stream_text = options.text.unwrap_or(dialect.stream_text());
+        let stream_text = options.stream_text.unwrap_or(dialect.stream_text());
         let is_cumulative = is_streamed && stream_text == StreamText::Cumulative;
         Self {
             dialect,
-            splitter: Splitter::new(framing, options.limit),
+            splitter: Splitter::new(framing, options.max_frame_bytes),
             stencil: Stencil::default(),
             is_streamed,
             echoed_prompt_bytes: if dialect.echoes_prompt() {
@@ -121,7 +118,7 @@ impl Reader {
         let decoded = if self.is_streamed {
             self.stencil.decode(self.dialect, bytes)
         } else {
-            self.dialect.decode_whole(bytes)
+            self.dialect.decode_plain(bytes)
         };
         let mut frame = match decoded {
             Ok(frame) => frame,
@@ -152,14 +149,13 @@ impl Reader {
         self.text_bytes += frame.text.len();
         self.finish = frame.finish.or(self.finish);
         self.has_frames = true;
-        self.has_ended |= frame.last || !self.is_streamed;
+        self.has_ended |= frame.is_last || !self.is_streamed;
         Ok(Some(frame))
     }
 
     /// Returns the whole text of a cumulative stream, or `None` for any other reply. The latest
     /// frame is the true answer, and may differ from the returned pieces joined together.
-    #[deprecated(note = "rename:cumulative_text")]
-    pub fn revised_text(&self) -> Option<&str> {
+    pub fn cumulative_text(&self) -> Option<&str> {
         self.cumulative.as_ref().map(|text| text.latest.as_str())
     }
 
@@ -174,10 +170,10 @@ impl Reader {
     }
 
     /// Fails if the reply was cut short. Call it once the body is over and no frame has failed.
-    #[deprecated(note = "rename:check_complete")]
-    pub fn verdict(&self) -> Result<(), ReplyError> {
+    pub fn check_complete(&self) -> Result<(), ReplyError> {
         // Even in a dialect with no end marker, a body with no frame at all is not an answer.
-        let may_end_unmarked = self.is_streamed && !self.dialect.marks_its_end() && self.has_frames;
+        let may_end_unmarked =
+            self.is_streamed && !self.dialect.has_end_marker() && self.has_frames;
         if self.has_ended || may_end_unmarked {
             Ok(())
         } else {
@@ -186,14 +182,13 @@ impl Reader {
     }
 
     /// Returns why generation stopped, if the engine has said so.
-    #[deprecated(note = "rename:finish_reason")]
-    pub fn finish(&self) -> Option<Finish> {
+    pub fn finish_reason(&self) -> Option<FinishReason> {
         self.finish
     }
 
     /// Returns the engine's count of prompt tokens, or else the caller's estimate.
-    pub fn prompt_tokens(&self, estimate: u32) -> Tokens {
-        Tokens::counted_or(self.usage.prompt, estimate)
+    pub fn prompt_tokens(&self, estimate: u32) -> TokenCount {
+        TokenCount::counted_or(self.usage.prompt, estimate)
     }
 
     /// Returns the prompt tokens that came from the prefix cache, if the engine has said so.
@@ -202,13 +197,13 @@ impl Reader {
     }
 
     /// Returns the engine's count of output tokens so far, or else an estimate.
-    pub fn output_tokens(&self) -> Tokens {
+    pub fn output_tokens(&self) -> TokenCount {
         let estimate = if self.is_streamed {
             self.output_frames
         } else {
-            Tokens::guess(self.text_bytes)
+            TokenCount::estimate_from_bytes(self.text_bytes)
         };
-        Tokens::counted_or(self.usage.output, estimate)
+        TokenCount::counted_or(self.usage.output, estimate)
     }
 }
 
@@ -227,14 +222,14 @@ impl CumulativeText {
     /// A frame need not extend the one before it: the engine may trim a stop word, or complete a
     /// character of which it had only some bytes.
     fn keep_only_new_text(&mut self, frame: &mut Frame) {
-        let is_only_end_marker = frame.last && frame.text.is_empty() && frame.finish.is_none();
+        let is_only_end_marker = frame.is_last && frame.text.is_empty() && frame.finish.is_none();
         if is_only_end_marker {
             return;
         }
         let text = std::mem::take(&mut frame.text);
         // An incomplete character shows as U+FFFD, and is held back until a later frame completes
         // it.
-        let stable = if frame.last {
+        let stable = if frame.is_last {
             &text
         } else {
             text.trim_end_matches(char::REPLACEMENT_CHARACTER)

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Generation, Generator, decode_maybe_batch,
+    Dialect, GenerationRequest, Generator, decode_maybe_batch,
     error::{ReplyError, check_error_field, parse_json},
     fields::{Fields, SamplingNames},
-    frame::{DONE, Finish, Frame, Usage},
+    frame::{DONE, FinishReason, Frame, Usage},
     options::Feature::{self, *},
 };
 use crate::{json::Object, protocol::backend::StreamText};
@@ -22,7 +22,7 @@ impl Generator for Sglang {
         "/generate".into()
     }
 
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         let names = SamplingNames {
             seed: "sampling_seed",
             ..SamplingNames::COMMON
@@ -40,7 +40,7 @@ impl Generator for Sglang {
         &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos]
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("text") || body.has("input_ids")
     }
 }
@@ -82,10 +82,10 @@ impl Dialect for Sglang {
             Some(reason) if reason["type"] == "abort" => {
                 return Err(ReplyError::from_engine(reason));
             }
-            Some(reason) if reason["matched"].is_string() => Some(Finish::StopWord),
+            Some(reason) if reason["matched"].is_string() => Some(FinishReason::StopWord),
             Some(reason) => reason["type"]
                 .as_str()
-                .map(Finish::from_openai)
+                .map(FinishReason::from_openai)
                 .transpose()?,
             None => None,
         };
@@ -103,7 +103,7 @@ impl Dialect for Sglang {
         })
     }
 
-    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+    fn decode_plain(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         decode_maybe_batch(self, body)
     }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{ReplyError, check_error_field, parse_json},
     fields::{Fields, SamplingNames},
     frame::Frame,
@@ -29,7 +29,7 @@ impl Generator for TensorRtLlm {
     /// Writes the seed and the minimum length under two names each, because older model configs
     /// call them `random_seed` and `min_length`. Triton ignores a scalar field that it does not
     /// know.
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         let options = &request.options;
         let names = SamplingNames {
             stop: "stop_words",
@@ -53,7 +53,7 @@ impl Generator for TensorRtLlm {
         &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, IgnoreEos]
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("text_input")
     }
 
@@ -64,7 +64,7 @@ impl Generator for TensorRtLlm {
 }
 
 impl Dialect for TensorRtLlm {
-    fn marks_its_end(&self) -> bool {
+    fn has_end_marker(&self) -> bool {
         false
     }
 

@@ -5,24 +5,23 @@ use super::{Dialect, error::ReplyError, frame::Frame, opaque::Opaque, prompt, tg
 use crate::json::Object;
 
 /// Reads a reply as TGI's if it can. Any other frame of a stream is taken to hold output.
-#[deprecated(note = "rename:UnknownDialect")]
-pub struct Unknown;
+pub struct UnknownDialect;
 
-impl Dialect for Unknown {
+impl Dialect for UnknownDialect {
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        Ok(Tgi::PLAIN.decode(frame).unwrap_or_else(|_| Frame {
+        Ok(Tgi::STANDARD.decode(frame).unwrap_or_else(|_| Frame {
             has_other_output: true,
             ..counts_only(frame)
         }))
     }
 
-    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
-        Ok(Tgi::PLAIN
-            .decode_whole(body)
+    fn decode_plain(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+        Ok(Tgi::STANDARD
+            .decode_plain(body)
             .unwrap_or_else(|_| counts_only(body)))
     }
 
-    fn marks_its_end(&self) -> bool {
+    fn has_end_marker(&self) -> bool {
         false
     }
 

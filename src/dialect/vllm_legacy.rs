@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use serde::Deserialize;
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{ReplyError, parse_json},
     fields::{Fields, SamplingNames},
     frame::Frame,
@@ -24,7 +24,7 @@ impl Generator for VllmLegacy {
 
     /// Writes only the options that are set. The server answers 500 to an unknown field, and its
     /// later releases do not know `best_of` and `use_beam_search`.
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         Fields::default()
             .with("prompt", request.prompt.as_str())
             .with("max_tokens", request.max_tokens)
@@ -47,7 +47,7 @@ impl Generator for VllmLegacy {
         ]
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("prompt") && body.has("max_tokens")
     }
 }
@@ -65,7 +65,7 @@ impl Dialect for VllmLegacy {
         true
     }
 
-    fn marks_its_end(&self) -> bool {
+    fn has_end_marker(&self) -> bool {
         false
     }
 

@@ -60,7 +60,7 @@ impl AuthorizedRequest {
         info.route = route.to_owned().into();
         if let Ok(body) = &body {
             info.model = body.peek("model");
-            info.prompt_tokens = prompt::tokens(body);
+            info.prompt_tokens = prompt::estimate_tokens(body);
         }
         Self { info, body }
     }
@@ -98,8 +98,7 @@ impl TicketAuth {
     ///
     /// A ticket in the body takes precedence over a fixed token, and both over `bearer`. `now` is
     /// in Unix seconds, by the gateway's clock.
-    #[deprecated(note = "rename:authorize")]
-    pub fn admit(
+    pub fn authorize(
         &self,
         route: &str,
         bearer: Option<&str>,

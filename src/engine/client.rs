@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::{
     config::EngineSettings,
     dialect::{
-        Dialect, Gauges, Identity, ProbeRoute,
+        Dialect, EngineIdentity, Gauges, ProbeRoute,
         detect::{self, BackendProbe, DetectError, ModelList, OtherAnswers},
         quirks::default_websocket_port,
     },
@@ -33,8 +33,7 @@ const MAX_PROBE_REPLY: usize = 1 << 20;
 const MAX_DOCUMENT: usize = 32 << 20;
 
 /// Makes calls to one engine, with the engine's API key.
-#[deprecated(note = "rename:EngineClient")]
-pub struct Engine {
+pub struct EngineClient {
     settings: EngineSettings,
     transport: Arc<dyn Transport>,
 }
@@ -83,7 +82,7 @@ impl From<DetectError> for ProbeError {
     }
 }
 
-impl Engine {
+impl EngineClient {
     /// Makes a client that calls the engine at the URL in `settings`.
     pub fn new(connector: Connector, settings: EngineSettings) -> Self {
         let url = &settings.url;
@@ -128,11 +127,11 @@ impl Engine {
         &self,
         preferred_model: Option<&str>,
         default_backend: Option<Backend>,
-    ) -> Result<Identity, ProbeError> {
+    ) -> Result<EngineIdentity, ProbeError> {
         let configured = self.settings.backend.or(default_backend);
         let mut identity = if !self.transport.probes_reach_routes() {
             self.call(&detect::ROOT).await?;
-            Identity::behind_other_sidecar(configured)
+            EngineIdentity::behind_other_sidecar(configured)
         } else if let Some(probe) = configured.and_then(BackendProbe::of) {
             probe.identify(&self.call(&probe.route).await?)
         } else {
@@ -150,7 +149,7 @@ impl Engine {
     }
 
     /// Checks the health of an engine that has been identified.
-    pub async fn probe(&self, identity: &Identity) -> Result<(), ProbeError> {
+    pub async fn probe(&self, identity: &EngineIdentity) -> Result<(), ProbeError> {
         if self.transport.probes_reach_routes() {
             let route = identity.health_route.as_ref();
             self.call(route.ok_or(ProbeError::NoHealthRoute)?).await?;
@@ -163,14 +162,14 @@ impl Engine {
     /// Reads the engine's metrics page. Returns `None` if that fails, or shows no known gauge.
     pub async fn gauges(&self) -> Option<Gauges> {
         let page = self.call(&detect::METRICS).await.ok()?;
-        Gauges::read(&String::from_utf8_lossy(&page))
+        Gauges::parse(&String::from_utf8_lossy(&page))
     }
 
     /// Sends an inference request, and returns the reply as soon as its head has come. The given
     /// `headers` take precedence over the ones that the client adds.
     pub async fn send(
         &self,
-        identity: &Identity,
+        identity: &EngineIdentity,
         dialect: &dyn Dialect,
         path: &str,
         body: Vec<Bytes>,
@@ -198,7 +197,7 @@ impl Engine {
         &self,
         preferred_model: Option<&str>,
         configured: Option<Backend>,
-    ) -> Result<Identity, ProbeError> {
+    ) -> Result<EngineIdentity, ProbeError> {
         let serves_health = none_if_no_such_route(self.call(&detect::HEALTH).await)?.is_some();
         let models = self.get_json(detect::MODELS_PATH).await?;
         let models = ModelList::new(&models, preferred_model);
@@ -217,7 +216,7 @@ impl Engine {
     }
 
     /// Identifies the engine by trying the probe of each backend that lacks the common routes.
-    async fn identify_by_backend_probes(&self) -> Result<Identity, ProbeError> {
+    async fn identify_by_backend_probes(&self) -> Result<EngineIdentity, ProbeError> {
         for probe in BackendProbe::candidates() {
             if let Ok(answer) = self.call(&probe.route).await
                 && let Some(identity) = probe.recognize(&answer)

@@ -14,7 +14,9 @@ use bytes::Bytes;
 
 use super::slot_guard::SlotGuard;
 use crate::{
-    dialect::{Frame, Identity, Reader, Reading, ReplyError, Tokens, plan::EngineRequest},
+    dialect::{
+        EngineIdentity, Frame, Reader, ReaderOptions, ReplyError, TokenCount, plan::EngineRequest,
+    },
     http::client::CallError,
     protocol::{
         control::EndpointLimits,
@@ -45,18 +47,18 @@ impl Exchange {
     /// Sends the request, whose body is taken out of it, and waits for the head of the reply.
     pub async fn open(
         mut slot: SlotGuard,
-        identity: &Identity,
+        identity: &EngineIdentity,
         request: &mut EngineRequest,
     ) -> Result<Self, ApiError> {
         let driver = slot.driver.clone();
         let headers = slot.caller.headers();
-        let limits = driver.terms();
+        let limits = driver.limits();
         // The engine does the prefill even for a client that leaves before any answer.
-        let prompt = Tokens {
+        let prompt = TokenCount {
             count: request.prompt_estimate,
             estimated: true,
         };
-        slot.set_counts(prompt, None, Tokens::default());
+        slot.set_counts(prompt, None, TokenCount::default());
 
         let body = std::mem::take(&mut request.body);
         let sending = driver.client.send(
@@ -82,11 +84,11 @@ impl Exchange {
         } else {
             limits.max_event.max(limits.max_body)
         };
-        let options = Reading {
+        let options = ReaderOptions {
             stream: request.stream,
             prompt_bytes: request.prompt_bytes,
-            text: driver.client.stream_text(),
-            limit: max_frame_bytes,
+            stream_text: driver.client.stream_text(),
+            max_frame_bytes,
         };
         let reader = Reader::new(request.dialect, options, &upstream.headers);
         if upstream.status.is_success() {
@@ -145,7 +147,7 @@ impl Exchange {
     }
 
     /// Returns the engine's count of prompt tokens if it has given one, and the estimate otherwise.
-    pub fn prompt_tokens(&self) -> Tokens {
+    pub fn prompt_tokens(&self) -> TokenCount {
         self.reader.prompt_tokens(self.prompt_estimate)
     }
 

@@ -10,28 +10,25 @@ use tokio::sync::oneshot;
 
 use super::EngineDriver;
 use crate::{
-    protocol::{control::Measure, ids::TicketId},
-    slots::{Ending, Entry},
+    protocol::{control::Measurement, ids::TicketId},
+    slots::{JournalEntry, RequestEnd},
 };
 
 impl EngineDriver {
     /// Records that a client is sending a request straight to the other sidecar.
-    #[deprecated(note = "rename:open_external")]
-    pub fn open_unseen(&self, entry: Entry) {
+    pub fn open_external(&self, entry: JournalEntry) {
         // No task here waits for this request's slot, so the receiver is not kept.
         let (waker, _) = oneshot::channel();
         self.update(|state| state.journal.admit(entry, waker, Instant::now()));
     }
 
     /// Records the end of an external request, with the token counts in `counts`.
-    #[deprecated(note = "rename:close_external")]
-    pub fn close_unseen(&self, ticket: TicketId, ending: Ending, counts: Measure) {
+    pub fn close_external(&self, ticket: TicketId, ending: RequestEnd, counts: Measurement) {
         self.update(|state| state.journal.finish(ticket, ending, counts, Instant::now()));
     }
 
     /// Sets the number of requests that the engine has beyond those in the journal.
-    #[deprecated(note = "rename:set_foreign_requests")]
-    pub fn set_foreign(&self, requests: u32) {
+    pub fn set_foreign_requests(&self, requests: u32) {
         let previous = std::mem::replace(&mut self.state.lock().foreign_requests, requests);
         if previous != requests {
             self.publish_change();

@@ -93,11 +93,11 @@ impl GaugeHistory {
         match gauges.zip(self.last_gauges) {
             Some((current, last)) if current.progress != last.progress => {
                 self.has_progress_counter = true;
-                state.journal.saw_output(now);
+                state.journal.record_engine_output(now);
             }
             // A missing page proves nothing, unless the engine fails its probes too.
             None if state.health.condition().is_ready() => {}
-            _ if self.has_progress_counter => state.journal.saw_no_output(now),
+            _ if self.has_progress_counter => state.journal.record_idle_counter(now),
             _ => {}
         }
     }

@@ -46,16 +46,15 @@ use tokio::sync::{Notify, oneshot, watch};
 
 pub use self::{
     auth::{AuthorizedRequest, TicketAuth, check_route},
-    client::{Engine, ProbeError},
-    passthrough::pass_unread,
+    client::{EngineClient, ProbeError},
+    passthrough::pass_unmetered,
     reply::{Chunks, Reply, ReplyBody},
     reporter::Reporter,
 };
 use self::{exchange::Exchange, slot_guard::SlotGuard};
-pub use crate::dialect::Identity;
 use crate::{
     dialect::{
-        EMBEDDINGS_PATH,
+        EMBEDDINGS_PATH, EngineIdentity,
         plan::{EngineRequest, PlanError},
         quirks::blames_the_request,
     },
@@ -68,7 +67,7 @@ use crate::{
     },
     request::{RequestInfo, RequestKind},
     routing::Health,
-    slots::{Entry, Journal, SlotGuess},
+    slots::{Journal, JournalEntry, SlotEstimator},
     transport::Transport,
 };
 
@@ -80,7 +79,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Runs requests on one engine, and keeps track of its health and its load.
 pub struct EngineDriver {
-    client: Engine,
+    client: EngineClient,
     /// The name of the endpoint that the engine serves.
     endpoint: Arc<str>,
     state: Mutex<State>,
@@ -97,7 +96,7 @@ struct State {
     journal: Journal<oneshot::Sender<()>>,
     health: Health,
     /// What the engine was last identified as, or `None` until it has answered once.
-    identity: Option<Arc<Identity>>,
+    identity: Option<Arc<EngineIdentity>>,
     limits: EndpointLimits,
     phase: Phase,
     /// The number of reports made so far. All reporters share this count, because one may take over
@@ -108,7 +107,7 @@ struct State {
     /// The requests that the engine has, but that did not come through this driver.
     foreign_requests: u32,
     /// An estimate of the slots, for an engine that does not state them.
-    slot_guess: SlotGuess,
+    slot_guess: SlotEstimator,
     /// Whether every client request so far was for embeddings, or `None` before the first. Such an
     /// engine may be unable to generate text.
     only_embeddings: Option<bool>,
@@ -128,7 +127,7 @@ pub enum Phase {
 
 impl EngineDriver {
     /// Makes a driver that refuses requests until [`Self::monitor`] has identified the engine.
-    pub fn new(client: Engine, endpoint: Arc<str>, limits: EndpointLimits) -> Arc<Self> {
+    pub fn new(client: EngineClient, endpoint: Arc<str>, limits: EndpointLimits) -> Arc<Self> {
         let settings = client.settings();
         let state = State {
             journal: Journal::new(settings.max_waiting, Instant::now()),
@@ -142,7 +141,7 @@ impl EngineDriver {
             report_count: 0,
             peak_running: 0,
             foreign_requests: 0,
-            slot_guess: SlotGuess::default(),
+            slot_guess: SlotEstimator::default(),
             only_embeddings: None,
             last_warning_at: None,
         };
@@ -164,11 +163,15 @@ impl EngineDriver {
         caller: Caller,
     ) -> Result<Reply, ApiError> {
         let AuthorizedRequest { info, body } = request;
-        let mut entry = Entry::of(&info);
+        let mut entry = JournalEntry::of(&info);
         let (identity, mut planned) = match self.plan(&info, body) {
             Ok(plan) => plan,
             Err(error) => {
-                self.update(|state| state.journal.turn_away(entry, outcome_of(error.cause)));
+                self.update(|state| {
+                    state
+                        .journal
+                        .record_rejected(entry, outcome_of(error.cause))
+                });
                 return Err(error);
             }
         };
@@ -182,9 +185,9 @@ impl EngineDriver {
         } else {
             planned.output_limit
         };
-        entry.prompt = planned.prompt_estimate;
-        entry.output = output_limit.unwrap_or(info.cost);
-        entry.bounded = output_limit.is_some();
+        entry.prompt_tokens = planned.prompt_estimate;
+        entry.output_tokens = output_limit.unwrap_or(info.cost);
+        entry.has_output_limit = output_limit.is_some();
         entry.streamed = planned.stream;
 
         let slot = SlotGuard::acquire(self, entry, caller).await?;
@@ -211,15 +214,13 @@ impl EngineDriver {
     }
 
     /// Returns the endpoint's limits that the driver follows.
-    #[deprecated(note = "rename:limits")]
-    pub fn terms(&self) -> EndpointLimits {
+    pub fn limits(&self) -> EndpointLimits {
         self.state.lock().limits
     }
 
     /// Replaces the endpoint's limits. If they name another backend, the engine is out of service
     /// until it has been identified again.
-    #[deprecated(note = "rename:set_limits")]
-    pub fn set_terms(&self, limits: EndpointLimits) {
+    pub fn set_limits(&self, limits: EndpointLimits) {
         self.update(|state| {
             if state.limits.backend != limits.backend {
                 state.health = Health::starting(
@@ -247,7 +248,7 @@ impl EngineDriver {
 
     /// Takes the engine out of service at once, without waiting for probes to fail.
     pub fn mark_engine_exited(&self, reason: String) {
-        self.update(|state| state.health.condemn(reason));
+        self.update(|state| state.health.mark_unhealthy(reason));
     }
 
     /// Returns the number of requests that are running or waiting for a slot.
@@ -271,7 +272,7 @@ impl EngineDriver {
         &self,
         info: &RequestInfo,
         body: Result<Object, ApiError>,
-    ) -> Result<(Arc<Identity>, EngineRequest), ApiError> {
+    ) -> Result<(Arc<EngineIdentity>, EngineRequest), ApiError> {
         let identity = self.identity_if_accepting()?;
         match EngineRequest::plan(&identity, &self.endpoint, info, body?) {
             Ok(planned) => Ok((identity, planned)),
@@ -285,7 +286,7 @@ impl EngineDriver {
 
     /// Returns the engine's identity, or the refusal for a client if the driver accepts no
     /// requests.
-    fn identity_if_accepting(&self) -> Result<Arc<Identity>, ApiError> {
+    fn identity_if_accepting(&self) -> Result<Arc<EngineIdentity>, ApiError> {
         let state = self.state.lock();
         let refusal = if state.phase == Phase::Closed {
             Cause::WorkerBusy.because("this worker is shutting down; ask /route/ for another")
@@ -302,7 +303,7 @@ impl EngineDriver {
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        while let Some(waiter) = state.journal.promote(Instant::now()) {
+        while let Some(waiter) = state.journal.start_next(Instant::now()) {
             // This fails if the request has just left. Its guard then gives the slot back.
             let _ = waiter.send(());
         }

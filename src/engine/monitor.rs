@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until};
 
 use super::{EngineDriver, client::ProbeError};
-use crate::{dialect::Identity, protocol::backend::Backend};
+use crate::{dialect::EngineIdentity, protocol::backend::Backend};
 
 /// The time between probes while the engine is unhealthy or has just failed one, so that a change
 /// is confirmed quickly. It also limits how often failing requests can trigger a probe.
@@ -24,22 +24,22 @@ impl EngineDriver {
     async fn keep_probing(self: &Arc<Self>) {
         // This is `None` after any failure. The engine is then identified anew, because it may have
         // come back with another model.
-        let mut confirmed: Option<Arc<Identity>> = None;
+        let mut confirmed: Option<Arc<EngineIdentity>> = None;
         loop {
             let started = Instant::now();
             let was_healthy = self.is_healthy();
-            let backend = self.terms().backend;
+            let backend = self.limits().backend;
             let result = match confirmed {
                 Some(identity) if was_healthy => self.probe(identity, started).await,
                 _ => self.identify(backend, started).await,
             };
             confirmed = result.as_ref().ok().cloned();
             // The result is stale if the endpoint's backend changed during the calls.
-            if self.terms().backend == backend {
+            if self.limits().backend == backend {
                 self.record_probe(result);
             }
 
-            let limits = self.terms();
+            let limits = self.limits();
             self.start_trial_if_too_quiet(limits.stall_timeout);
             sleep_until(started + limits.probe_interval.min(FAST_PROBE_INTERVAL)).await;
             if confirmed.is_some() && self.is_healthy() {
@@ -54,9 +54,9 @@ impl EngineDriver {
     /// Probes an engine whose identity is known, and returns that identity if the engine is alive.
     async fn probe(
         &self,
-        identity: Arc<Identity>,
+        identity: Arc<EngineIdentity>,
         started: Instant,
-    ) -> Result<Arc<Identity>, ProbeError> {
+    ) -> Result<Arc<EngineIdentity>, ProbeError> {
         match self.client.probe(&identity).await {
             Ok(()) => Ok(identity),
             Err(ProbeError::TimedOut) if self.has_output_since(started) => Ok(identity),
@@ -69,7 +69,7 @@ impl EngineDriver {
         &self,
         backend: Option<Backend>,
         started: Instant,
-    ) -> Result<Arc<Identity>, ProbeError> {
+    ) -> Result<Arc<EngineIdentity>, ProbeError> {
         let result = self.client.identify(Some(&self.endpoint), backend).await;
         if matches!(result, Err(ProbeError::TimedOut))
             && let Ok(last_identity) = self.identity_if_accepting()
@@ -96,14 +96,14 @@ impl EngineDriver {
             .state
             .lock()
             .journal
-            .needs_canary(stall_timeout, Instant::now().into_std());
+            .needs_trial(stall_timeout, Instant::now().into_std());
         if is_too_quiet {
             self.start_trial();
         }
     }
 
     /// Updates the engine's health and identity from a probe, and reports and logs any change.
-    fn record_probe(&self, result: Result<Arc<Identity>, ProbeError>) {
+    fn record_probe(&self, result: Result<Arc<EngineIdentity>, ProbeError>) {
         let url = self.client.url();
         let mut state = self.state.lock();
         let before = (state.health.condition().clone(), state.identity.clone());
@@ -125,7 +125,7 @@ impl EngineDriver {
         self.publish_change();
         match after {
             (condition, Some(identity)) if condition.is_ready() => {
-                let Identity {
+                let EngineIdentity {
                     backend,
                     model,
                     slots,

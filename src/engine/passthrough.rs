@@ -79,8 +79,10 @@ pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Reply, ApiErr
 ///
 /// `worker_lost` makes a future that resolves when the sidecar seems to be gone. Its error ends the
 /// reply, unless bytes are still arriving, in which case a new future is made.
-#[deprecated(note = "rename:pass_unmetered")]
-pub fn pass_unread<F>(mut upstream: Upstream, worker_lost: impl Fn() -> F + Send + 'static) -> Reply
+pub fn pass_unmetered<F>(
+    mut upstream: Upstream,
+    worker_lost: impl Fn() -> F + Send + 'static,
+) -> Reply
 where
     F: Future<Output = ApiError> + Send + 'static,
 {
@@ -164,7 +166,7 @@ impl MeteredBody {
         self.exchange.reader.feed(chunk);
         while self.exchange.next_frame()?.is_some() {}
         if chunk.is_none() {
-            self.exchange.reader.verdict()?;
+            self.exchange.reader.check_complete()?;
         }
         Ok(())
     }

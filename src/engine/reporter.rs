@@ -14,7 +14,7 @@ use super::EngineDriver;
 use crate::{
     protocol::{
         control::{REPORT_INTERVAL, Report, report_gap},
-        status::EngineFacts,
+        status::EngineInfo,
     },
     slots::Subscriber,
 };
@@ -53,7 +53,7 @@ impl Reporter {
         state.report_count += 1;
         self.last_report_at = Instant::now();
         self.min_gap = report_gap(open.len());
-        let engine = state.identity.as_ref().map(|identity| EngineFacts {
+        let engine = state.identity.as_ref().map(|identity| EngineInfo {
             backend: identity.backend_name().into(),
             model: identity.model.clone(),
             slots: identity.slots.or(state.slot_guess.slots()),
@@ -67,8 +67,7 @@ impl Reporter {
 
     /// Acts on the gateway's response to a report: records its acknowledgement, and starts a trial
     /// if it asks for one.
-    #[deprecated(note = "rename:apply_response")]
-    pub fn follow(&self, acknowledged: u64, wants_trial: bool) {
+    pub fn apply_response(&self, acknowledged: u64, wants_trial: bool) {
         self.acknowledge(acknowledged);
         if wants_trial {
             self.driver.start_trial();
@@ -88,8 +87,7 @@ impl Reporter {
 
     /// Returns when the next report is due: after a change, or [`REPORT_INTERVAL`] after the last
     /// report, but never before the minimum gap is over.
-    #[deprecated(note = "rename:wait_until_due")]
-    pub async fn due(&mut self) {
+    pub async fn wait_until_due(&mut self) {
         let _ = timeout_at(
             self.last_report_at + REPORT_INTERVAL,
             self.changes.changed(),

@@ -13,9 +13,9 @@ use super::{
 };
 use crate::{
     dialect::{
-        Finish, Frame, ReplyError,
+        FinishReason, Frame, ReplyError,
         plan::Translation,
-        tgi::serve::{Ending, Writer},
+        tgi::serve::{ReplySummary, ReplyWriter},
     },
     http::{EVENT_STREAM_HEADERS, client::CallError},
     json::to_json,
@@ -41,7 +41,7 @@ pub async fn respond(
         Err(error) => return Err(exchange.slot.fail(error_for_client(error))),
     };
     let mut translator = Translator {
-        writer: Writer::new(translation.text_prefix, exchange.limits.max_event),
+        writer: ReplyWriter::new(translation.text_prefix, exchange.limits.max_event),
         exchange,
         max_tokens: translation.max_tokens,
         engine_body_has_ended: false,
@@ -73,7 +73,7 @@ pub async fn respond(
     translator.read_past_end_marker().await?;
     let mut headers = summary.headers();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    let body = to_json(&translator.writer.whole(summary));
+    let body = to_json(&translator.writer.into_plain_reply(summary));
     Ok(Reply::ok(headers, ReplyBody::Complete(body.into())))
 }
 
@@ -98,7 +98,7 @@ fn error_for_client(error: CallError) -> ApiError {
 /// Reads an engine's frames, and writes them as TGI's events.
 struct Translator {
     exchange: Exchange,
-    writer: Writer,
+    writer: ReplyWriter,
     /// The request's limit on output tokens.
     max_tokens: u32,
     engine_body_has_ended: bool,
@@ -111,7 +111,7 @@ enum Step {
     /// A frame with output, after which the reply goes on.
     Output(Frame),
     /// The reply's last frame, which may be empty, and how the reply ended.
-    Last(Frame, Ending),
+    Last(Frame, ReplySummary),
 }
 
 impl Translator {
@@ -151,7 +151,7 @@ impl Translator {
     /// Returns the next step in the bytes that have been read, or `None` if more are needed.
     fn next_buffered_step(&mut self) -> Result<Option<Step>, ReplyError> {
         while let Some(frame) = self.exchange.next_frame()? {
-            self.writer.note(&frame)?;
+            self.writer.append(&frame)?;
             if self.exchange.reader.has_ended() {
                 let summary = self.finish();
                 return Ok(Some(Step::Last(frame, summary)));
@@ -163,15 +163,15 @@ impl Translator {
         if !self.engine_body_has_ended {
             return Ok(None);
         }
-        self.exchange.reader.verdict()?;
+        self.exchange.reader.check_complete()?;
         let summary = self.finish();
         Ok(Some(Step::Last(Frame::default(), summary)))
     }
 
     /// Completes the request, releases its slot and sums the reply up.
-    fn finish(&mut self) -> Ending {
+    fn finish(&mut self) -> ReplySummary {
         self.is_finished = true;
-        if let Some(text) = self.exchange.reader.revised_text() {
+        if let Some(text) = self.exchange.reader.cumulative_text() {
             self.writer.replace_output(text);
         }
         self.exchange.slot.release(Outcome::Completed);
@@ -179,12 +179,12 @@ impl Translator {
         let output = reader.output_tokens();
         // Not every engine says why it stopped, but TGI's clients expect a reason.
         let likely_reason = if output.count >= self.max_tokens {
-            Finish::Length
+            FinishReason::Length
         } else {
-            Finish::EndOfText
+            FinishReason::EndOfText
         };
-        Ending {
-            finish: reader.finish().unwrap_or(likely_reason),
+        ReplySummary {
+            finish: reader.finish_reason().unwrap_or(likely_reason),
             prompt: self.exchange.prompt_tokens(),
             cached: reader.cached_tokens(),
             output,

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     http::unix_ms,
-    routing::{Silence, TICK},
+    routing::{SidecarSilence, TICK},
 };
 
 /// How often the store is asked for changed keys. A revocation takes this long to reach the other
@@ -61,10 +61,10 @@ async fn tick_components(gateway: Arc<Gateway>) {
         for endpoint in snapshot.endpoints.values() {
             for silence in endpoint.update_pool(|pool, now| pool.tick(now)) {
                 match silence {
-                    Silence::Began(worker) => {
+                    SidecarSilence::Began(worker) => {
                         tracing::warn!(%worker, "unhealthy: its sidecar has stopped reporting");
                     }
-                    Silence::Lasted(worker) => {
+                    SidecarSilence::LastedTooLong(worker) => {
                         gateway
                             .registry
                             .remove(&worker, "it has been silent for a minute");

@@ -55,7 +55,7 @@ impl Server {
             })
             .with_tls(admin_certificate);
 
-        let failure = format!("cannot use {} as the --state", config.state);
+        let failure = format!("cannot use {} as the --state", config.database);
         let parts = setup::build(config, store, &public, make_provider)
             .await
             .context(failure)?;
@@ -70,14 +70,14 @@ impl Server {
     pub fn url(&self) -> BaseUrl {
         self.public
             .local_url()
-            .over_tls(self.public.certificate.is_some())
+            .with_tls_if(self.public.certificate.is_some())
     }
 
     /// Returns the URL of the admin address on this machine.
     pub fn admin_url(&self) -> BaseUrl {
         self.admin
             .local_url()
-            .over_tls(self.admin.certificate.is_some())
+            .with_tls_if(self.admin.certificate.is_some())
     }
 
     pub fn gateway(&self) -> Arc<Gateway> {

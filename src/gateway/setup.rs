@@ -46,7 +46,7 @@ pub async fn build(
     make_provider: ProviderFactory,
 ) -> anyhow::Result<Parts> {
     let own_url = url_for_workers(&config, public);
-    let store_id = store.owner().await?;
+    let store_id = store.store_id().await?;
     let gateway = build_gateway(config, store.clone(), &store_id, public).await?;
     let launch_tokens = &gateway.sidecars.launch_tokens;
 
@@ -123,7 +123,10 @@ async fn build_gateway(
         gateway_id: id.clone(),
         is_store_shared: store.is_shared(),
         registry: registry.clone(),
-        launch_tokens: Arc::new(LaunchTokens::new(registry.clone(), &store.intents().await?)),
+        launch_tokens: Arc::new(LaunchTokens::new(
+            registry.clone(),
+            &store.launches().await?,
+        )),
         signing_keys: signing_keys.clone(),
         configs: Arc::new(SidecarConfigs::new(
             store_id,
@@ -191,7 +194,7 @@ fn url_for_workers(config: &Config, public: &Listener) -> Option<BaseUrl> {
     if config.advertise.is_some() || public.address.ip().is_unspecified() {
         return config.advertise.clone();
     }
-    Some(public.local_url().over_tls(config.tls.is_some()))
+    Some(public.local_url().with_tls_if(config.tls.is_some()))
 }
 
 /// Returns whether this gateway may launch workers, after waiting briefly for the store's lock.

@@ -12,7 +12,7 @@ use super::{
     workers::{Insertion, NewWorker, Registry, SidecarSession, WorkerHandle},
 };
 use crate::{
-    config::{self, Config, Key, ProviderConfig},
+    config::{self, Config, KeyConfig, ProviderConfig},
     http::client::CallError,
     protocol::{
         control::Report,
@@ -28,10 +28,10 @@ use crate::{
 /// Makes a config with these endpoints and one API key, named `app`.
 pub fn config_with(endpoint_names: &[&str]) -> Config {
     Config {
-        keys: vec![Key::unlimited("app".into(), Digest::of("secret"))],
+        keys: vec![KeyConfig::unlimited("app".into(), Digest::of("secret"))],
         endpoints: endpoint_names
             .iter()
-            .map(|&name| config::Endpoint::new(name.into()))
+            .map(|&name| config::EndpointConfig::new(name.into()))
             .collect(),
         ..Config::default()
     }
@@ -42,9 +42,9 @@ pub fn launch_record(token: &str) -> LaunchRecord {
     LaunchRecord {
         id: "launch-1".parse().unwrap(),
         endpoint: "chat".into(),
-        site: ProviderConfig::Process,
+        provider: ProviderConfig::Process,
         revision: String::new(),
-        credential: Digest::of(token),
+        token_digest: Digest::of(token),
         price: 1.0,
         gpus: Vec::new(),
     }
@@ -100,7 +100,7 @@ impl Components {
         self.endpoints.get("chat").unwrap()
     }
 
-    pub fn key(&self) -> Arc<Key> {
+    pub fn key(&self) -> Arc<KeyConfig> {
         self.api_keys.active_key("app").unwrap()
     }
 
@@ -113,7 +113,7 @@ impl Components {
     /// Makes the handle of a sidecar on which every call fails. All such sidecars have one URL.
     pub fn sidecar_handle(&self, id: &str) -> WorkerHandle {
         let worker = NewWorker {
-            id: WorkerId::lossy(id),
+            id: WorkerId::sanitized(id),
             url: "http://192.0.2.1:9001".parse().unwrap(),
             price: 0.0,
             launch: None,

@@ -10,7 +10,7 @@ use super::{
     client::{CallError, Client, client, read_json, read_start},
     tls::certificates,
 };
-use crate::protocol::{base_url::BaseUrl, control::AUTHORITY_PATH, route::Ticket, secret::Secret};
+use crate::protocol::{base_url::BaseUrl, control::CA_CERT_PATH, route::Ticket, secret::Secret};
 
 /// The gateway answers within 3 s; the rest is for the network.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -78,7 +78,7 @@ impl RouteClient {
     pub(crate) async fn authority(&self) -> Option<Bytes> {
         let response = self
             .http
-            .get(self.gateway.join(AUTHORITY_PATH))
+            .get(self.gateway.join(CA_CERT_PATH))
             .timeout(TIMEOUT / 5)
             .send()
             .await

@@ -9,7 +9,7 @@ mod retry_budget;
 mod token_bucket;
 
 pub use self::{
-    queue::Place,
-    quota::{Excess, OpenRequestCounts, Quota},
+    queue::QueueHandle,
+    quota::{LimitExceeded, OpenRequestCounts, Quota},
     retry_budget::RetryBudget,
 };

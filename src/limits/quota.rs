@@ -19,8 +19,7 @@ const MAX_ESTIMATES: usize = 16_384;
 
 /// The limit that a refused request would have exceeded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[deprecated(note = "rename:LimitExceeded")]
-pub struct Excess {
+pub struct LimitExceeded {
     /// The limit's name in the config, such as `requests_per_minute`.
     pub limit: &'static str,
     /// The limit's configured value.
@@ -116,8 +115,7 @@ impl Quota {
     }
 
     /// Tells whether [`Self::admit`] needs the key's open tickets, which take work to count.
-    #[deprecated(note = "rename:needs_ticket_counts")]
-    pub fn counts_tickets(&self, proxied: bool) -> bool {
+    pub fn needs_ticket_counts(&self, proxied: bool) -> bool {
         let limits_unused_tickets = !proxied && self.limits.max_unused_tickets.is_some();
         self.limits.max_concurrent.is_some() || limits_unused_tickets
     }
@@ -125,15 +123,14 @@ impl Quota {
     /// Admits and charges a request, or returns the first limit that it would exceed. `open` counts
     /// the key's requests on workers. After a success, call [`Self::release`] once the gateway has
     /// finished answering.
-    #[deprecated(note = "rename:admit")]
-    pub fn enter(
+    pub fn admit(
         &mut self,
         ticket: TicketId,
         estimated_tokens: u32,
         proxied: bool,
         open: OpenRequestCounts,
         now: Instant,
-    ) -> Result<(), Excess> {
+    ) -> Result<(), LimitExceeded> {
         if let Some(bucket) = &mut self.request_bucket {
             check_rate("requests_per_minute", bucket, 1, now)?;
         }
@@ -160,8 +157,7 @@ impl Quota {
     }
 
     /// Records that the gateway has finished answering a request that [`Self::admit`] accepted.
-    #[deprecated(note = "rename:release")]
-    pub fn leave(&mut self, proxied: bool) {
+    pub fn release(&mut self, proxied: bool) {
         *self.in_progress(proxied) -= 1;
     }
 
@@ -174,8 +170,7 @@ impl Quota {
 
     /// Replaces a request's estimated charge with the tokens that it used. A further call for the
     /// same ticket, after a retry, charges that attempt's tokens in addition.
-    #[deprecated(note = "rename:correct_token_charge")]
-    pub fn correct(&mut self, ticket: TicketId, used_tokens: u64, now: Instant) {
+    pub fn correct_token_charge(&mut self, ticket: TicketId, used_tokens: u64, now: Instant) {
         let charged = self.estimates.remove(ticket).unwrap_or(0);
         if let Some(bucket) = &mut self.token_bucket {
             bucket.add(f64::from(charged) - used_tokens as f64, now);
@@ -197,9 +192,9 @@ fn check_rate(
     bucket: &mut TokenBucket,
     amount: u32,
     now: Instant,
-) -> Result<(), Excess> {
+) -> Result<(), LimitExceeded> {
     match bucket.wait_for(amount, now) {
-        Some(wait) => Err(Excess {
+        Some(wait) => Err(LimitExceeded {
             limit,
             value: bucket.per_minute(),
             retry_after: Some(wait),
@@ -209,9 +204,9 @@ fn check_rate(
 }
 
 /// Fails if `count` has already reached `max`. `limit` is the name for the error.
-fn check_count(limit: &'static str, max: Option<u32>, count: u32) -> Result<(), Excess> {
+fn check_count(limit: &'static str, max: Option<u32>, count: u32) -> Result<(), LimitExceeded> {
     match max {
-        Some(value) if count >= value => Err(Excess {
+        Some(value) if count >= value => Err(LimitExceeded {
             limit,
             value,
             retry_after: None,
@@ -232,7 +227,7 @@ mod tests {
         now: Instant,
     ) -> Result<(), (&'static str, u64)> {
         let open = OpenRequestCounts::default();
-        let result = quota.enter(TicketId(ticket), tokens, true, open, now);
+        let result = quota.admit(TicketId(ticket), tokens, true, open, now);
         result.map_err(|exceeded| {
             let seconds = exceeded.retry_after.unwrap().as_secs_f64().round() as u64;
             (exceeded.limit, seconds)
@@ -275,9 +270,9 @@ mod tests {
             admit_proxied(&mut quota, 2, 100, now),
             Err(("tokens_per_minute", 10))
         );
-        quota.correct(TicketId(1), 50, now);
+        quota.correct_token_charge(TicketId(1), 50, now);
         assert_eq!(admit_proxied(&mut quota, 3, 100, now), Ok(()));
-        quota.correct(TicketId(3), 950, now);
+        quota.correct_token_charge(TicketId(3), 950, now);
         assert_eq!(
             admit_proxied(&mut quota, 4, 100, now),
             Err(("tokens_per_minute", 50))
@@ -300,13 +295,13 @@ mod tests {
         };
         let mut admit = |proxied| {
             quota
-                .enter(TicketId(0), 1, proxied, open, now)
+                .admit(TicketId(0), 1, proxied, open, now)
                 .map_err(|exceeded| exceeded.limit)
         };
         assert_eq!(admit(false), Err("max_unused_tickets"));
         assert_eq!(admit(true), Ok(()));
         assert_eq!(admit(true), Err("max_concurrent"));
-        quota.leave(true);
-        assert!(quota.enter(TicketId(0), 1, true, open, now).is_ok());
+        quota.release(true);
+        assert!(quota.admit(TicketId(0), 1, true, open, now).is_ok());
     }
 }

@@ -39,8 +39,7 @@ impl Interval {
 
 impl RetryBudget {
     /// Counts a new request, which earns a part of a retry.
-    #[deprecated(note = "rename:record_request")]
-    pub fn note_request(&mut self, now: Instant) {
+    pub fn record_request(&mut self, now: Instant) {
         self.advance(now);
         if let Some(current) = self.intervals.back_mut() {
             current.requests += 1;
@@ -48,8 +47,7 @@ impl RetryBudget {
     }
 
     /// Takes one retry from the budget. Returns `false` if none is left.
-    #[deprecated(note = "rename:try_spend")]
-    pub fn spend(&mut self, now: Instant) -> bool {
+    pub fn try_spend(&mut self, now: Instant) -> bool {
         self.advance(now);
         // Retries count for one interval longer than the requests that earned them, so that no
         // request earns its share twice.
@@ -99,9 +97,9 @@ mod tests {
         let mut granted = Vec::new();
         for request in 0..6000 {
             let now = start + Duration::from_millis(10 * request);
-            budget.note_request(now);
-            let first = budget.spend(now);
-            let second = budget.spend(now);
+            budget.record_request(now);
+            let first = budget.try_spend(now);
+            let second = budget.try_spend(now);
             granted.push(usize::from(first) + usize::from(second));
         }
         let per_window: Vec<usize> = granted

@@ -11,8 +11,7 @@ const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// The load that one stage applies. The stage sends until it reaches `requests`, `duration` or the
 /// end of a replayed trace, whichever comes first.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[deprecated(note = "rename:StageSpec")]
-pub struct Pace {
+pub struct StageSpec {
     pub arrivals: Arrivals,
     /// The most requests that may be open at once.
     pub concurrency: Option<u32>,
@@ -22,7 +21,7 @@ pub struct Pace {
     pub duration: Option<Duration>,
 }
 
-impl Pace {
+impl StageSpec {
     /// The concurrency of a closed loop or a warm-up, if the user gives none.
     pub const DEFAULT_CONCURRENCY: u32 = 8;
 }
@@ -63,7 +62,7 @@ impl Arrivals {
 }
 
 /// Writes the stage's name, such as `concurrency 8` or `20 requests/s, at most 64 at once`.
-impl fmt::Display for Pace {
+impl fmt::Display for StageSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.arrivals {
             Arrivals::Closed { .. } => {
@@ -84,7 +83,7 @@ impl fmt::Display for Pace {
 
 /// Yields the due time of each conversation of a stage.
 pub struct Schedule {
-    spec: Pace,
+    spec: StageSpec,
     rng: Xoshiro256PlusPlus,
     /// When the next conversation would be due, in seconds, at a rate of one request a second.
     /// Keeping the rate out of this clock lets the same random gaps serve a rate that changes.
@@ -92,7 +91,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(spec: Pace, seed: u64) -> Self {
+    pub fn new(spec: StageSpec, seed: u64) -> Self {
         Self {
             spec,
             rng: Xoshiro256PlusPlus::seed_from_u64(seed),
@@ -161,7 +160,7 @@ mod tests {
 
     /// Returns the due times, in seconds, of 20,000 requests that start at 10 a second.
     fn due_times(ramp_to: Option<f64>, burstiness: Option<f64>, seed: u64) -> Vec<f64> {
-        let spec = Pace {
+        let spec = StageSpec {
             arrivals: Arrivals::Open {
                 rate: 10.0,
                 ramp_to,

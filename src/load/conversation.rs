@@ -10,11 +10,11 @@ use super::{
     Observer, Sender,
     failure::Failure,
     plan::Plan,
-    sample::{CountSource, Outcome, Sample, TokenCount},
+    sample::{CountSource, MeasuredTokens, Outcome, Sample},
     stats::Stats,
     workload::Turn,
 };
-use crate::dialect::Generation;
+use crate::dialect::GenerationRequest;
 
 /// The state that the conversations of one stage share.
 pub struct StageContext<S> {
@@ -60,7 +60,7 @@ impl<S: Sender> StageContext<S> {
         for (index, turn) in turns.into_iter().enumerate() {
             let has_next_turn = index + 1 < turn_count;
             let prompt_for_history = has_next_turn.then(|| turn.text.clone());
-            let mut request = Generation {
+            let mut request = GenerationRequest {
                 history: history.clone(),
                 prompt: turn.text,
                 max_tokens: turn.max_tokens,
@@ -121,19 +121,24 @@ impl<S: Sender> StageContext<S> {
             price: None,
             frame_times_us: Vec::new(),
             ended_at: sent_at,
-            input: TokenCount {
+            input: MeasuredTokens {
                 tokens: estimated_input,
                 source: CountSource::Estimate,
             },
             cached_tokens: None,
-            output: TokenCount::default(),
+            output: MeasuredTokens::default(),
             text: None,
             outcome: Outcome::Cut,
         }
     }
 
     /// Sends one request under the plan's timeout, and records in `sample` how it ended.
-    async fn send(&self, request: &Generation, sample: &mut Sample, cut: &CancellationToken) {
+    async fn send(
+        &self,
+        request: &GenerationRequest,
+        sample: &mut Sample,
+        cut: &CancellationToken,
+    ) {
         let limit = self.plan.timeout;
         let result = cut
             .run_until_cancelled(timeout(limit, self.sender.send(request, sample)))

@@ -19,7 +19,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     Sender,
-    arrivals::{Arrivals, Pace, Schedule},
+    arrivals::{Arrivals, Schedule, StageSpec},
     conversation::{SendTimes, StageContext, wait_until},
     workload::ConversationSource,
 };
@@ -39,7 +39,7 @@ const MAX_UNSENT: u64 = 10_000_000;
 /// stage's request count or deadline, at the end of a trace, or when every request fails.
 pub async fn dispatch<S: Sender>(
     stage: &Arc<StageContext<S>>,
-    spec: Pace,
+    spec: StageSpec,
     source: &mut ConversationSource<'_>,
     tasks: &TaskTracker,
 ) {
@@ -56,7 +56,7 @@ pub async fn dispatch<S: Sender>(
         let mut turns = conversation.turns;
         turns.truncate(requests_left.try_into().unwrap_or(usize::MAX));
         let scheduled = schedule
-            .next(conversation.at, turns.len())
+            .next(conversation.trace_time, turns.len())
             .map(|offset| stage.start + offset);
         let not_before = scheduled.unwrap_or(earliest_start);
 

@@ -40,15 +40,15 @@ use std::time::Duration;
 
 use self::failure::Failure;
 pub use self::{
-    arrivals::{Arrivals, Pace},
+    arrivals::{Arrivals, StageSpec},
     plan::Plan,
-    run::Run,
+    run::Runner,
     sample::Sample,
     slo::Slo,
-    stage::Stage,
+    stage::StageResult,
     stats::Stats,
 };
-use crate::dialect::Generation;
+use crate::dialect::GenerationRequest;
 
 /// Sends requests to the server under test. [`target::Target`] does so over the network, and tests
 /// put a scripted server in its place.
@@ -57,7 +57,7 @@ pub trait Sender: Send + Sync + 'static {
     /// request that is dropped halfway keeps its timings so far.
     fn send(
         &self,
-        request: &Generation,
+        request: &GenerationRequest,
         sample: &mut Sample,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
 }
@@ -71,7 +71,7 @@ pub trait Observer: Send + Sync {
     fn request(&self, _stage: &str, _sample: &Sample, _still_open: u64) {}
 
     /// Runs when a stage has ended.
-    fn stage(&self, _stage: &Stage) {}
+    fn stage(&self, _stage: &StageResult) {}
 }
 
 #[cfg(test)]

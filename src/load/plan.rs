@@ -39,8 +39,7 @@ pub struct Plan {
     /// Whether each sample holds the text of its reply.
     pub keep_text: bool,
     /// Whether a stage's statistics keep the arrival time of every streamed frame.
-    #[deprecated(note = "rename:keep_frame_times")]
-    pub keep_ticks: bool,
+    pub keep_frame_times: bool,
     /// Seeds the prompts and the arrival times, so that a run can be repeated.
     pub seed: u64,
 }
@@ -61,7 +60,7 @@ impl Plan {
             cut_at_deadline: false,
             slo: None,
             keep_text: false,
-            keep_ticks: false,
+            keep_frame_times: false,
             seed,
         }
     }

@@ -49,10 +49,10 @@ pub fn record_read(
 
     // Some streams repeat the whole text in each frame, and may revise it. Their last frame counts.
     if let Some(text) = &mut sample.text
-        && let Some(final_text) = reader.revised_text()
+        && let Some(final_text) = reader.cumulative_text()
     {
         final_text.clone_into(text);
     }
-    reader.verdict()?;
+    reader.check_complete()?;
     Ok(ReplyState::Complete)
 }

@@ -8,13 +8,13 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Observer, Sender,
-    arrivals::{Arrivals, Pace},
+    arrivals::{Arrivals, StageSpec},
     conversation::StageContext,
     dispatch::dispatch,
     plan::Plan,
     rate_search::{RateSearch, SearchResult},
     self_monitor::SelfMonitor,
-    stage::Stage,
+    stage::StageResult,
     stats::Stats,
     workload::ConversationSource,
 };
@@ -23,8 +23,7 @@ use super::{
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Runs a load test's stages against one target.
-#[deprecated(note = "rename:Runner")]
-pub struct Run<S> {
+pub struct Runner<S> {
     pub plan: Arc<Plan>,
     pub sender: Arc<S>,
     pub observer: Arc<dyn Observer>,
@@ -47,11 +46,10 @@ struct StageDurations {
     total: Duration,
 }
 
-impl<S: Sender> Run<S> {
+impl<S: Sender> Runner<S> {
     /// Runs a stage for each of `specs`, in order, and returns their results. Runs with different
     /// `run_index`es get different prompts from the same seed.
-    #[deprecated(note = "rename:run_stages")]
-    pub async fn stages(&self, specs: &[Pace], run_index: u64) -> Vec<Stage> {
+    pub async fn run_stages(&self, specs: &[StageSpec], run_index: u64) -> Vec<StageResult> {
         let mut source = self.plan.workload.source(self.plan.seed, run_index);
         let mut stages = Vec::new();
         for &spec in specs {
@@ -68,8 +66,11 @@ impl<S: Sender> Run<S> {
 
     /// Searches for the highest rate at which the share `slo_target` of requests meet the SLO,
     /// starting at the rate of `spec`. Returns every stage that it ran, and what it found.
-    #[deprecated(note = "rename:find_max_rate")]
-    pub async fn find_max(&self, mut spec: Pace, slo_target: f64) -> (Vec<Stage>, SearchResult) {
+    pub async fn find_max_rate(
+        &self,
+        mut spec: StageSpec,
+        slo_target: f64,
+    ) -> (Vec<StageResult>, SearchResult) {
         let mut source = self.plan.workload.source(self.plan.seed, 0);
         let mut stages = Vec::new();
         let mut search = RateSearch::new(spec.arrivals.rate().unwrap_or(1.0));
@@ -107,11 +108,15 @@ impl<S: Sender> Run<S> {
     }
 
     /// Runs the plan's warm-up, if it has one, and then the stage itself.
-    async fn warm_up_and_measure(&self, spec: Pace, source: &mut ConversationSource<'_>) -> Stage {
+    async fn warm_up_and_measure(
+        &self,
+        spec: StageSpec,
+        source: &mut ConversationSource<'_>,
+    ) -> StageResult {
         if self.plan.warmup > 0 {
-            let warmup = Pace {
+            let warmup = StageSpec {
                 arrivals: Arrivals::CLOSED,
-                concurrency: Some(spec.concurrency.unwrap_or(Pace::DEFAULT_CONCURRENCY)),
+                concurrency: Some(spec.concurrency.unwrap_or(StageSpec::DEFAULT_CONCURRENCY)),
                 requests: Some(self.plan.warmup),
                 duration: None,
             };
@@ -124,10 +129,10 @@ impl<S: Sender> Run<S> {
 
     async fn run_stage(
         &self,
-        spec: Pace,
+        spec: StageSpec,
         source: &mut ConversationSource<'_>,
         kind: StageKind,
-    ) -> Stage {
+    ) -> StageResult {
         let is_replay = matches!(spec.arrivals, Arrivals::Replay { .. });
         source.begin_stage(is_replay);
         let monitor = SelfMonitor::start();
@@ -140,9 +145,9 @@ impl<S: Sender> Run<S> {
         };
 
         let stats = std::mem::take(&mut *context.stats.lock());
-        Stage {
+        StageResult {
             name: context.name.clone(),
-            pace: spec,
+            spec,
             // A conversation's later turns are sent after the dispatcher has finished.
             send_duration: durations.sending.max(stats.last_send_time),
             stats,
@@ -154,7 +159,7 @@ impl<S: Sender> Run<S> {
     }
 
     /// Returns the shared state of a stage that starts at this moment.
-    fn new_context(&self, spec: Pace, kind: StageKind) -> StageContext<S> {
+    fn new_context(&self, spec: StageSpec, kind: StageKind) -> StageContext<S> {
         let start = Instant::now();
         let (name, observer) = match kind {
             StageKind::WarmUp => (format!("{}warm-up", self.label), None),
@@ -176,7 +181,7 @@ impl<S: Sender> Run<S> {
     async fn send_and_wait(
         &self,
         context: &Arc<StageContext<S>>,
-        spec: Pace,
+        spec: StageSpec,
         source: &mut ConversationSource<'_>,
     ) -> StageDurations {
         let conversations = TaskTracker::new();
@@ -205,7 +210,7 @@ impl<S: Sender> Run<S> {
     }
 
     /// Tells the observer how far the stage has come, until this future is dropped.
-    async fn report_progress(&self, context: &StageContext<S>, spec: Pace) -> Infallible {
+    async fn report_progress(&self, context: &StageContext<S>, spec: StageSpec) -> Infallible {
         loop {
             sleep(PROGRESS_INTERVAL).await;
             let stats = context.stats.lock();

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::failure::Failure;
-use crate::dialect::Tokens;
+use crate::dialect::TokenCount;
 
 /// Everything that was measured of one request.
 #[derive(Debug)]
@@ -31,11 +31,11 @@ pub struct Sample {
     pub frame_times_us: Vec<u64>,
     pub ended_at: Instant,
     /// The length of the prompt, with a conversation's earlier turns.
-    pub input: TokenCount,
+    pub input: MeasuredTokens,
     /// The prompt tokens that the engine found in its prefix cache, if it said.
     pub cached_tokens: Option<u32>,
     /// The length of the reply.
-    pub output: TokenCount,
+    pub output: MeasuredTokens,
     /// The reply's text. It is collected only if this is `Some` when the request is sent.
     pub text: Option<String>,
     pub outcome: Outcome,
@@ -52,7 +52,7 @@ pub enum Outcome {
 
 /// A number of tokens, and where that number came from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct TokenCount {
+pub struct MeasuredTokens {
     pub tokens: u32,
     pub source: CountSource,
 }
@@ -70,8 +70,8 @@ pub enum CountSource {
     Estimate,
 }
 
-impl From<Tokens> for TokenCount {
-    fn from(tokens: Tokens) -> Self {
+impl From<TokenCount> for MeasuredTokens {
+    fn from(tokens: TokenCount) -> Self {
         let source = if tokens.estimated {
             CountSource::Estimate
         } else {

@@ -2,19 +2,17 @@
 
 use std::time::Duration;
 
-use super::{arrivals::Pace, self_monitor::TesterLoad, stats::Stats};
+use super::{arrivals::StageSpec, self_monitor::TesterLoad, stats::Stats};
 
 /// The shortest time that a count is divided by, so that an empty stage has finite rates.
 const MIN_SECONDS: f64 = 1e-6;
 
 /// What was measured in one stage, which is a period of one level of load.
-#[deprecated(note = "rename:StageResult")]
-pub struct Stage {
+pub struct StageResult {
     /// The name in reports, such as `concurrency 8`.
     pub name: String,
     /// The load that was asked for.
-    #[deprecated(note = "rename:spec")]
-    pub pace: Pace,
+    pub spec: StageSpec,
     pub stats: Stats,
     /// How busy the tester itself was.
     pub tester_load: TesterLoad,
@@ -27,7 +25,7 @@ pub struct Stage {
     pub interrupted: bool,
 }
 
-impl Stage {
+impl StageResult {
     /// Returns why the stage's measurements cannot be trusted, or `None` if they can.
     pub fn invalid_reason(&self) -> Option<String> {
         if self.stats.completed == 0 && self.stats.output_tokens == 0 {
@@ -59,7 +57,7 @@ impl Stage {
         let sent = self.stats.sent;
         // A stage that ends on its request count stops at the last send, so its n requests span
         // only n - 1 intervals.
-        let intervals = if self.pace.requests == Some(sent) {
+        let intervals = if self.spec.requests == Some(sent) {
             sent.saturating_sub(1)
         } else {
             sent

@@ -128,7 +128,7 @@ impl Stats {
     pub fn new(plan: &Plan) -> Self {
         Self {
             slo: plan.slo,
-            frame_times: plan.keep_ticks.then(BTreeMap::new),
+            frame_times: plan.keep_frame_times.then(BTreeMap::new),
             ..Self::default()
         }
     }

@@ -15,7 +15,7 @@ use super::{
     *,
 };
 use crate::{
-    dialect::{Reader, Reading},
+    dialect::{Reader, ReaderOptions},
     protocol::backend::Backend,
 };
 
@@ -32,14 +32,14 @@ struct ScriptedServer<F>(F);
 
 impl<F> Sender for ScriptedServer<F>
 where
-    F: Fn(&Generation) -> Vec<Event> + Send + Sync + 'static,
+    F: Fn(&GenerationRequest) -> Vec<Event> + Send + Sync + 'static,
 {
-    async fn send(&self, request: &Generation, sample: &mut Sample) -> Result<(), Failure> {
-        let reading = Reading {
+    async fn send(&self, request: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
+        let reading = ReaderOptions {
             stream: true,
             prompt_bytes: 0,
-            text: None,
-            limit: 1 << 20,
+            stream_text: None,
+            max_frame_bytes: 1 << 20,
         };
         let mut reader = Reader::new(Backend::OpenAiChat.generator(), reading, &HeaderMap::new());
         let mut events = self.0(request);
@@ -61,7 +61,7 @@ where
 
 /// Returns a server that answers every request with `events`.
 fn replying(events: Vec<Event>) -> impl Sender {
-    ScriptedServer(move |_: &Generation| events.clone())
+    ScriptedServer(move |_: &GenerationRequest| events.clone())
 }
 
 /// A server that takes 100 ms for each request and runs one at a time, so it can take 10 a second.
@@ -70,7 +70,7 @@ struct SerialServer {
 }
 
 impl Sender for SerialServer {
-    async fn send(&self, _: &Generation, sample: &mut Sample) -> Result<(), Failure> {
+    async fn send(&self, _: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
         let done_at = {
             let mut busy_until = self.busy_until.lock();
             *busy_until = Instant::now().max(*busy_until) + ms(100);
@@ -100,7 +100,7 @@ fn text_after(delay_ms: u64, content: &str) -> Event {
 }
 
 fn default_plan() -> Plan {
-    let prompts = Prompts::MadeUp {
+    let prompts = Prompts::Synthetic {
         lengths: Lengths::Fixed(4),
         prefixes: 0,
         prefix_tokens: 0,
@@ -108,8 +108,8 @@ fn default_plan() -> Plan {
     Plan::new(Workload::new(prompts, None), 1)
 }
 
-fn runner<S: Sender>(plan: Plan, server: S) -> Run<S> {
-    Run {
+fn runner<S: Sender>(plan: Plan, server: S) -> Runner<S> {
+    Runner {
         plan: Arc::new(plan),
         sender: Arc::new(server),
         observer: Arc::new(NoObserver),
@@ -119,13 +119,13 @@ fn runner<S: Sender>(plan: Plan, server: S) -> Run<S> {
 }
 
 /// Runs one stage against `server`.
-async fn measure(plan: Plan, spec: Pace, server: impl Sender) -> Stage {
-    runner(plan, server).stages(&[spec], 0).await.remove(0)
+async fn measure(plan: Plan, spec: StageSpec, server: impl Sender) -> StageResult {
+    runner(plan, server).run_stages(&[spec], 0).await.remove(0)
 }
 
 /// Returns a closed loop that ends after `requests`.
-fn closed_loop(concurrency: u32, requests: u64) -> Pace {
-    Pace {
+fn closed_loop(concurrency: u32, requests: u64) -> StageSpec {
+    StageSpec {
         arrivals: Arrivals::CLOSED,
         concurrency: Some(concurrency),
         requests: Some(requests),
@@ -134,8 +134,8 @@ fn closed_loop(concurrency: u32, requests: u64) -> Pace {
 }
 
 /// Returns a closed loop that ends after `duration`.
-fn timed_closed_loop(concurrency: u32, duration: Duration) -> Pace {
-    Pace {
+fn timed_closed_loop(concurrency: u32, duration: Duration) -> StageSpec {
+    StageSpec {
         requests: None,
         duration: Some(duration),
         ..closed_loop(concurrency, 0)
@@ -143,8 +143,8 @@ fn timed_closed_loop(concurrency: u32, duration: Duration) -> Pace {
 }
 
 /// Returns an open loop of `rate` evenly spaced requests a second.
-fn even_rate(rate: f64, seconds: u64) -> Pace {
-    Pace {
+fn even_rate(rate: f64, seconds: u64) -> StageSpec {
+    StageSpec {
         arrivals: Arrivals::Open {
             rate,
             ramp_to: None,
@@ -157,7 +157,7 @@ fn even_rate(rate: f64, seconds: u64) -> Pace {
 }
 
 /// Returns, for each client, the seconds at which it sent its requests.
-fn send_times(stage: &Stage) -> Vec<Vec<f64>> {
+fn send_times(stage: &StageResult) -> Vec<Vec<f64>> {
     let clients = stage.stats.frame_times.as_ref().unwrap().values();
     clients
         .map(|requests| requests.iter().map(|times| times[0]).collect())
@@ -200,7 +200,7 @@ async fn an_event_may_hold_several_tokens() {
 
 #[tokio::test(start_paused = true)]
 async fn the_wait_for_a_free_client_counts_as_latency() {
-    let spec = Pace {
+    let spec = StageSpec {
         concurrency: Some(1),
         requests: Some(8),
         duration: None,
@@ -222,7 +222,7 @@ async fn the_wait_for_a_free_client_counts_as_latency() {
 #[tokio::test(start_paused = true)]
 async fn requests_keep_coming_while_the_server_is_frozen() {
     let start = Instant::now();
-    let server = ScriptedServer(move |_: &Generation| {
+    let server = ScriptedServer(move |_: &GenerationRequest| {
         let now_ms = start.elapsed().as_millis() as u64;
         let is_frozen = (2000..7000).contains(&now_ms);
         let delay_ms = if is_frozen { 7000 - now_ms } else { 10 };
@@ -243,7 +243,7 @@ async fn requests_that_never_got_a_free_client_miss_the_slo() {
         slo: "e2el=1h".parse().ok(),
         ..default_plan()
     };
-    let spec = Pace {
+    let spec = StageSpec {
         concurrency: Some(1),
         ..even_rate(10.0, 10)
     };
@@ -257,10 +257,10 @@ async fn requests_that_never_got_a_free_client_miss_the_slo() {
 #[tokio::test(start_paused = true)]
 async fn a_stagger_spaces_the_starts_without_counting_as_latency() {
     let plan = Plan {
-        keep_ticks: true,
+        keep_frame_times: true,
         ..default_plan()
     };
-    let spec = Pace {
+    let spec = StageSpec {
         arrivals: Arrivals::Closed { stagger: ms(300) },
         ..closed_loop(3, 6)
     };
@@ -292,7 +292,7 @@ async fn a_request_that_is_cut_with_its_first_token_overdue_misses_the_slo() {
         ..default_plan()
     };
     let start = Instant::now();
-    let server = ScriptedServer(move |_: &Generation| {
+    let server = ScriptedServer(move |_: &GenerationRequest| {
         let is_first_request = start.elapsed().is_zero();
         let delay_ms = if is_first_request { 10 } else { 5000 };
         vec![text_after(delay_ms, "a")]
@@ -308,7 +308,7 @@ async fn a_request_that_is_cut_with_its_first_token_overdue_misses_the_slo() {
 async fn a_conversation_repeats_its_history_and_waits_between_turns() {
     let prompts = Arc::new(Mutex::new(Vec::new()));
     let received = prompts.clone();
-    let server = ScriptedServer(move |request: &Generation| {
+    let server = ScriptedServer(move |request: &GenerationRequest| {
         received.lock().push(request.prompt.clone());
         vec![text_after(10, "Yes")]
     });
@@ -342,10 +342,10 @@ async fn a_trace_is_replayed_at_its_own_times_divided_by_the_speed() {
     }
     let workload = Workload::new(Prompts::Trace { trace, scale: 1.0 }, None);
     let plan = Plan {
-        keep_ticks: true,
+        keep_frame_times: true,
         ..Plan::new(workload, 1)
     };
-    let spec = Pace {
+    let spec = StageSpec {
         arrivals: Arrivals::Replay { speed: 4.0 },
         concurrency: None,
         requests: None,
@@ -365,7 +365,7 @@ async fn the_search_finds_a_servers_capacity() {
         busy_until: Mutex::new(Instant::now()),
     };
     let (stages, result) = runner(plan, server)
-        .find_max(even_rate(1.0, 20), 0.95)
+        .find_max_rate(even_rate(1.0, 20), 0.95)
         .await;
     let max_rate = result.max_rate.unwrap();
     assert!((9.4..=10.2).contains(&max_rate), "{result:?}");

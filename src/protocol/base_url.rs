@@ -30,8 +30,7 @@ impl BaseUrl {
     }
 
     /// Returns the host with any port, and the path: `("gpu1:8000", "/llm")`.
-    #[deprecated(note = "rename:authority_and_path")]
-    pub fn split(&self) -> (&str, &str) {
+    pub fn authority_and_path(&self) -> (&str, &str) {
         let scheme = if self.is_tls() { "https://" } else { "http://" };
         let rest = &self.0[scheme.len()..];
         rest.split_at(rest.find('/').unwrap_or(rest.len()))
@@ -65,8 +64,7 @@ impl BaseUrl {
     }
 
     /// Returns this URL with the scheme `https` if `tls` is set, and otherwise unchanged.
-    #[deprecated(note = "rename:with_tls_if")]
-    pub fn over_tls(&self, tls: bool) -> Self {
+    pub fn with_tls_if(&self, tls: bool) -> Self {
         match self.0.strip_prefix("http://") {
             Some(rest) if tls => Self(format!("https://{rest}").into()),
             _ => self.clone(),

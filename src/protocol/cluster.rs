@@ -32,12 +32,10 @@ pub struct EndpointHeartbeat {
     pub waiting: u32,
     /// Whether a request for the endpoint has reached this gateway in the last few seconds.
     #[serde(rename = "was_asked")]
-    #[deprecated(note = "rename:had_recent_request")]
-    pub was_asked: bool,
+    pub had_recent_request: bool,
     /// The scaler's status. Only the leader sends it.
     #[serde(rename = "word")]
-    #[deprecated(note = "rename:leader_status")]
-    pub word: Option<LeaderStatus>,
+    pub leader_status: Option<LeaderStatus>,
 }
 
 /// The status of the leader's scaler for one endpoint, which followers show as their own.

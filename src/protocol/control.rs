@@ -18,26 +18,22 @@ use super::{
     ids::{TicketId, WorkerId},
     jwks::KeySet,
     secret::Secret,
-    worker_state::{Condition, EngineFacts},
+    worker_state::{Condition, EngineInfo},
 };
 
 /// The version of the protocol that this release speaks.
-#[deprecated(note = "rename:PROTOCOL_VERSION")]
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 1;
 /// The gateway's route that takes a [`JoinRequest`].
 pub const JOIN_PATH: &str = "/workers/join";
 /// The gateway's route that serves the certificate of its own certificate authority (CA).
-#[deprecated(note = "rename:CA_CERT_PATH")]
-pub const AUTHORITY_PATH: &str = "/ca.pem";
+pub const CA_CERT_PATH: &str = "/ca.pem";
 /// The time between the reports of a worker on which nothing changes.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// The most requests that one worker holds, even with unbounded slots. This bound keeps a report
 /// under [`MAX_REPORT_BYTES`].
-#[deprecated(note = "rename:MAX_OPEN_REQUESTS")]
-pub const MAX_OPEN: u32 = 65_536;
+pub const MAX_OPEN_REQUESTS: u32 = 65_536;
 /// The largest report that a gateway accepts.
-#[deprecated(note = "rename:MAX_REPORT_BYTES")]
-pub const MAX_REPORT: usize = 16 << 20;
+pub const MAX_REPORT_BYTES: usize = 16 << 20;
 /// The `issuer` and key name of a trial: a one-token request with which a worker shows that its
 /// engine works. The brackets keep any real gateway or key from having this name.
 pub const TRIAL: &str = "(trial)";
@@ -70,9 +66,8 @@ pub fn hello_path(nonce: &str) -> String {
 }
 
 /// Tells whether a peer's protocol version is at most one away from ours.
-#[deprecated(note = "rename:is_compatible")]
-pub fn speaks(protocol: u32) -> bool {
-    protocol.abs_diff(PROTOCOL) <= 1
+pub fn is_compatible(protocol: u32) -> bool {
+    protocol.abs_diff(PROTOCOL_VERSION) <= 1
 }
 
 /// A sidecar's request to join an endpoint's pool. The bearer token is the endpoint's join token,
@@ -88,8 +83,7 @@ pub struct JoinRequest {
     /// A random secret that only this sidecar knows. Worker ids are public, so without it anyone
     /// who has the join token could join under another worker's id.
     #[serde(rename = "claim")]
-    #[deprecated(note = "rename:id_secret")]
-    pub claim: Secret,
+    pub id_secret: Secret,
     /// The address on which the sidecar listens.
     pub listen: SocketAddr,
     /// The URL at which others reach the sidecar. If it is absent, the gateway builds one from the
@@ -128,8 +122,7 @@ pub struct JoinResponse {
     pub certificate: Option<String>,
     /// The settings that the sidecar starts with.
     #[serde(flatten)]
-    #[deprecated(note = "rename:config")]
-    pub briefing: SidecarConfig,
+    pub config: SidecarConfig,
 }
 
 /// The settings that a sidecar gets from a gateway when it joins, and again whenever they change.
@@ -142,14 +135,12 @@ pub struct SidecarConfig {
     /// signing keys, send the same value.
     #[serde(default)]
     #[serde(rename = "state")]
-    #[deprecated(note = "rename:store_id")]
-    pub state: u64,
+    pub store_id: u64,
     /// The public keys whose tickets the worker must accept.
     pub keys: KeySet,
     /// The endpoint's limits.
     #[serde(rename = "terms")]
-    #[deprecated(note = "rename:limits")]
-    pub terms: EndpointLimits,
+    pub limits: EndpointLimits,
     /// The URL of every gateway that shares this gateway's store, including its own.
     #[serde(default)]
     pub gateways: Vec<BaseUrl>,
@@ -219,7 +210,7 @@ pub struct Report {
     /// The worker's state, as the worker itself sees it.
     pub condition: Condition,
     /// What the worker knows about its engine, once the engine has answered.
-    pub engine: Option<EngineFacts>,
+    pub engine: Option<EngineInfo>,
     /// The most requests that the worker will queue while all its slots are taken.
     pub max_waiting: u32,
     /// The number of requests that the engine's own gauges show but that did not come through this
@@ -233,26 +224,23 @@ pub struct Report {
     /// The `version` of the [`SidecarConfig`] that the sidecar has from this gateway.
     #[serde(default)]
     #[serde(rename = "briefing")]
-    #[deprecated(note = "rename:config_version")]
-    pub briefing: u64,
+    pub config_version: u64,
     /// How the worker's other gateways treat it, merged into one view.
     #[serde(default)]
     #[serde(rename = "elsewhere")]
-    #[deprecated(note = "rename:other_gateways")]
-    pub elsewhere: Stance,
+    pub other_gateways: GatewayView,
     /// Finished requests whose own gateway has gone. The gateway that gets this report records
     /// their usage instead.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "bequeathed")]
-    #[deprecated(note = "rename:orphaned")]
-    pub bequeathed: Vec<FinishedRequest>,
+    pub orphaned: Vec<FinishedRequest>,
 }
 
 impl Report {
     /// Makes the report of a ready worker that has nothing to tell but its requests.
     pub fn new(
         number: u64,
-        engine: Option<EngineFacts>,
+        engine: Option<EngineInfo>,
         max_waiting: u32,
         (open, finished): (Vec<OpenRequest>, Vec<FinishedRequest>),
     ) -> Self {
@@ -264,9 +252,9 @@ impl Report {
             foreign: 0,
             open,
             finished,
-            briefing: 0,
-            elsewhere: Stance::default(),
-            bequeathed: Vec::new(),
+            config_version: 0,
+            other_gateways: GatewayView::default(),
+            orphaned: Vec::new(),
         }
     }
 }
@@ -275,8 +263,7 @@ impl Report {
 /// others, which is faster than going through their store.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[deprecated(note = "rename:GatewayView")]
-pub struct Stance {
+pub struct GatewayView {
     /// Whether an operator has drained the worker.
     pub drained: bool,
     /// Whether the scaler is draining the worker in order to release it.
@@ -286,10 +273,9 @@ pub struct Stance {
     pub may_send: bool,
 }
 
-impl Stance {
+impl GatewayView {
     /// Combines two views. A flag is set if either view has it set.
-    #[deprecated(note = "rename:merge")]
-    pub fn or(self, other: Self) -> Self {
+    pub fn merge(self, other: Self) -> Self {
         Self {
             drained: self.drained || other.drained,
             retired: self.retired || other.retired,
@@ -329,8 +315,7 @@ pub struct FinishedRequest {
     pub outcome: Outcome,
     /// The request's token counts and timings.
     #[serde(rename = "measure")]
-    #[deprecated(note = "rename:measurement")]
-    pub measure: Measure,
+    pub measurement: Measurement,
     /// What went wrong, if the worker may be to blame.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Arc<str>>,
@@ -385,8 +370,7 @@ impl Outcome {
 /// every other request on the engine, so several fields tell which timings were free of one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[deprecated(note = "rename:Measurement")]
-pub struct Measure {
+pub struct Measurement {
     /// The length of the prompt, in tokens.
     pub prompt_tokens: u32,
     /// The number of prompt tokens that came from the engine's prefix cache, if the engine said.
@@ -408,25 +392,20 @@ pub struct Measure {
     pub ran_us: u64,
     /// The mean number of requests that ran while this request did, including itself.
     #[serde(rename = "batch")]
-    #[deprecated(note = "rename:mean_batch_size")]
-    pub batch: f32,
+    pub mean_batch_size: f32,
     /// Whether no other request was in prefill when this request started.
     #[serde(rename = "read_first")]
-    #[deprecated(note = "rename:prefill_started_alone")]
-    pub read_first: bool,
+    pub prefill_started_alone: bool,
     /// Whether no other request was in prefill at any time from this request's start to its first
     /// output.
     #[serde(rename = "read_alone")]
-    #[deprecated(note = "rename:prefill_ran_alone")]
-    pub read_alone: bool,
+    pub prefill_ran_alone: bool,
     /// The number of output tokens that came while no request was in prefill.
     #[serde(rename = "quiet_tokens")]
-    #[deprecated(note = "rename:decode_only_tokens")]
-    pub quiet_tokens: u32,
+    pub decode_only_tokens: u32,
     /// The time that the tokens counted in `decode_only_tokens` took, in microseconds.
     #[serde(rename = "quiet_us")]
-    #[deprecated(note = "rename:decode_only_us")]
-    pub quiet_us: u64,
+    pub decode_only_us: u64,
 }
 
 /// A gateway's answer to a [`Report`].
@@ -456,11 +435,9 @@ pub struct ReportResponse {
     /// is getting too many reports.
     #[serde(default)]
     #[serde(rename = "pace_ms")]
-    #[deprecated(note = "rename:min_report_gap_ms")]
-    pub pace_ms: u64,
+    pub min_report_gap_ms: u64,
     /// The current settings, if the report named another version of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "briefing")]
-    #[deprecated(note = "rename:config")]
-    pub briefing: Option<SidecarConfig>,
+    pub config: Option<SidecarConfig>,
 }

@@ -59,8 +59,7 @@ pub struct Candidate {
     pub in_flight: u32,
     /// The number of prompt tokens that the worker's engine is thought to have cached.
     #[serde(rename = "warm_tokens")]
-    #[deprecated(note = "rename:cached_tokens")]
-    pub warm_tokens: u32,
+    pub cached_tokens: u32,
 }
 
 /// How much room a worker has for a request, from best to worst.

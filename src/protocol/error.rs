@@ -152,7 +152,7 @@ impl ApiError {
         let error = ErrorDetail {
             code: self.cause.code().into(),
             message: self.message.clone(),
-            family: error_type.into(),
+            error_type: error_type.into(),
         };
         ErrorBody { error }
     }
@@ -175,6 +175,5 @@ pub struct ErrorDetail {
     /// The broad type of the error, as OpenAI's and Anthropic's SDKs name it, such as
     /// `authentication_error`.
     #[serde(rename = "type")]
-    #[deprecated(note = "rename:error_type")]
-    pub family: String,
+    pub error_type: String,
 }

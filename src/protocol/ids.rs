@@ -15,8 +15,7 @@ impl WorkerId {
 
     /// Makes an id from the last 64 characters of any text, with `-` in place of everything but
     /// ASCII letters and digits.
-    #[deprecated(note = "rename:sanitized")]
-    pub fn lossy(text: &str) -> Self {
+    pub fn sanitized(text: &str) -> Self {
         let name: String = text
             .chars()
             .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
@@ -107,8 +106,7 @@ impl LaunchId {
     }
 
     /// Returns the name of the launch's group, or `None` unless the id has this owner tag.
-    #[deprecated(note = "rename:group_if_owned_by")]
-    pub fn group_under(&self, owner_tag: u32) -> Option<&str> {
+    pub fn group_if_owned_by(&self, owner_tag: u32) -> Option<&str> {
         let (group, tail) = self.as_str().rsplit_once('-')?;
         let serial = tail.strip_prefix(&format!("{owner_tag:08x}"))?;
         (serial.len() == Self::SERIAL_DIGITS).then_some(group)

@@ -47,8 +47,7 @@ impl KeySet {
 
     /// Returns the Ed25519 keys with their ids. RFC 7517 asks readers to skip keys that they do not
     /// understand.
-    #[deprecated(note = "rename:ed25519_keys")]
-    pub(crate) fn usable(&self) -> impl Iterator<Item = (String, VerifyingKey)> {
+    pub(crate) fn ed25519_keys(&self) -> impl Iterator<Item = (String, VerifyingKey)> {
         self.keys
             .iter()
             .filter(|jwk| jwk.crv == "Ed25519")
@@ -90,7 +89,10 @@ mod tests {
             ]}"#,
         )
         .unwrap();
-        let ids: Vec<_> = set.usable().map(|(_, key)| thumbprint(&key)).collect();
+        let ids: Vec<_> = set
+            .ed25519_keys()
+            .map(|(_, key)| thumbprint(&key))
+            .collect();
         assert_eq!(ids, ["kPrK_qmxVWaYVA9wwBF6Iuo3vVzz7TxHCTwXBygrS4k"]);
     }
 }

@@ -13,8 +13,7 @@ pub const SIGNING_KEYS_PATH: &str = "/api/signing-keys";
 /// What an API key may do. The store keeps this as JSON.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[deprecated(note = "rename:KeySettings")]
-pub struct KeyTerms {
+pub struct KeySettings {
     /// The names of the endpoints that the key may use, or `null` for all.
     pub endpoints: Option<Vec<Arc<str>>>,
     /// The key's priority, from -100 to 100. A higher priority goes first in the queue. The default
@@ -65,8 +64,7 @@ pub struct KeyStatus {
     pub in_config: bool,
     /// What the key may do.
     #[serde(flatten)]
-    #[deprecated(note = "rename:settings")]
-    pub terms: KeyTerms,
+    pub settings: KeySettings,
     /// When the key was made, or `null` for a key from the config file.
     pub created_at: Option<Timestamp>,
     /// When the key was revoked, or `null` if it has not been.

@@ -24,14 +24,12 @@ pub struct RouteRequest {
     /// to a worker that has that start cached.
     pub prefix: Option<String>,
     /// How the request wants to be queued.
-    #[deprecated(note = "rename:queue_options")]
-    pub urgency: Urgency,
+    pub queue_options: QueueOptions,
 }
 
 /// How a request wants to be queued. It can only ask for less than its key and its endpoint allow.
 #[derive(Debug, Clone, Copy, Default)]
-#[deprecated(note = "rename:QueueOptions")]
-pub struct Urgency {
+pub struct QueueOptions {
     /// The priority to queue at, from -100 to 100, if that is lower than the key's.
     pub priority: Option<i8>,
     /// The longest that the request will wait, if that is shorter than the endpoint's limit.
@@ -40,8 +38,7 @@ pub struct Urgency {
 
 impl RouteRequest {
     /// Reads the fields from a body. An error names the field that is wrong.
-    #[deprecated(note = "rename:parse")]
-    pub fn read(body: &Object) -> Result<Self, ApiError> {
+    pub fn parse(body: &Object) -> Result<Self, ApiError> {
         let invalid = |message: &str| Cause::InvalidRequest.because(message);
         let Some(endpoint) = body.get("endpoint", "a string")? else {
             return Err(invalid(
@@ -64,7 +61,7 @@ impl RouteRequest {
             .map(Duration::try_from_secs_f64)
             .transpose()
             .map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?;
-        let urgency = Urgency {
+        let urgency = QueueOptions {
             priority: priority.map(|priority| priority.clamp(-100, 100)),
             max_wait,
         };
@@ -76,7 +73,7 @@ impl RouteRequest {
             api_key: body.get("api_key", "a string")?,
             cost,
             prefix,
-            urgency,
+            queue_options: urgency,
         })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use super::worker_state::{Condition, EngineFacts, WorkerState};
+pub use super::worker_state::{Condition, EngineInfo, WorkerState};
 use super::{
     base_url::BaseUrl,
     ids::{LaunchId, WorkerId},
@@ -106,7 +106,7 @@ pub struct WorkerStatus {
     #[serde(flatten)]
     pub condition: Condition,
     /// A description of the worker's engine, or `null` until the engine has answered.
-    pub engine: Option<EngineFacts>,
+    pub engine: Option<EngineInfo>,
     /// The worker's price, in dollars per hour.
     pub price: f64,
     /// The number of open requests, including unused tickets.

@@ -5,7 +5,7 @@ use std::{ops::AddAssign, str::FromStr, sync::Arc};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::control::Measure;
+use super::control::Measurement;
 use crate::text::choose;
 
 pub const USAGE_PATH: &str = "/api/usage";
@@ -29,10 +29,10 @@ impl Totals {
     /// Returns the usage of one request, which shares the price of its running time with the
     /// requests that ran beside it. For example, 36 s in a batch of 4 on a worker at $2 an hour is
     /// charged 9 s, or $0.005.
-    pub fn of(measurement: &Measure, price_per_hour: f64) -> Self {
+    pub fn of(measurement: &Measurement, price_per_hour: f64) -> Self {
         const MICROS_PER_HOUR: f64 = 3.6e9;
         let hours_run = measurement.ran_us as f64 / MICROS_PER_HOUR;
-        let hours_charged = hours_run / f64::from(measurement.batch).max(1.0);
+        let hours_charged = hours_run / f64::from(measurement.mean_batch_size).max(1.0);
         Self {
             requests: 1,
             prompt_tokens: measurement.prompt_tokens.into(),

@@ -69,8 +69,7 @@ impl Condition {
 
 /// A description of an engine. Each value was either configured or asked of the engine.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[deprecated(note = "rename:EngineInfo")]
-pub struct EngineFacts {
+pub struct EngineInfo {
     /// The name of the kind of engine, such as `vllm`.
     pub backend: String,
     /// The engine's name for the model that it serves, or `null` if that is not known.

@@ -12,7 +12,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Answer, CallFailure, LOG_TAIL_LINES, List, MAX_OUTPUT_BYTES, Presence, Provider,
+    LOG_TAIL_LINES, LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError,
+    ProviderFuture,
     launch_spec::{ANY_PORT, LaunchSpec},
 };
 use crate::{
@@ -81,13 +82,13 @@ impl ContainerNames {
 }
 
 impl Provider for DockerProvider {
-    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             // If no daemon answers, nothing can have been created. Reporting that as a refusal
             // frees the launch's share of the budget at once.
             self.send(self.http.get(format!("{BASE_URL}/_ping")))
                 .await
-                .map_err(|error| CallFailure::Refused(error.to_string()))?;
+                .map_err(|error| ProviderError::Refused(error.to_string()))?;
             let port = choose_engine_port(spec)?;
             let names = ContainerNames::of(&spec.id);
             self.create(&names.engine, engine_container(spec, port))
@@ -99,7 +100,7 @@ impl Provider for DockerProvider {
     }
 
     /// Stops both containers. They keep their files, such as a downloaded model.
-    fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
+    fn suspend<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             for name in ContainerNames::of(id).in_stop_order() {
                 let url = format!("{BASE_URL}/containers/{name}/stop?t={STOP_GRACE_SECONDS}");
@@ -109,7 +110,7 @@ impl Provider for DockerProvider {
         })
     }
 
-    fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
+    fn resume<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             for name in ContainerNames::of(id).in_start_order() {
                 let url = format!("{BASE_URL}/containers/{name}/start");
@@ -119,7 +120,7 @@ impl Provider for DockerProvider {
         })
     }
 
-    fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
+    fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
         Box::pin(async move {
             self.suspend(id).await?;
             let mut output = String::new();
@@ -132,7 +133,7 @@ impl Provider for DockerProvider {
         })
     }
 
-    fn list(&self) -> Answer<'_, List> {
+    fn list(&self) -> ProviderFuture<'_, LaunchList> {
         Box::pin(async move {
             let filters = url_encode(&json!({"label": [LAUNCH_LABEL]}).to_string());
             let url = format!("{BASE_URL}/containers/json?all=true&filters={filters}");
@@ -173,7 +174,7 @@ impl DockerProvider {
     }
 
     /// Creates a container, and first pulls its image if the daemon does not have it.
-    async fn create(&self, name: &str, container: Value) -> Result<(), CallFailure> {
+    async fn create(&self, name: &str, container: Value) -> Result<(), ProviderError> {
         let request = || {
             self.http
                 .post(format!("{BASE_URL}/containers/create?name={name}"))
@@ -183,7 +184,7 @@ impl DockerProvider {
         if !has_image {
             let image = container["Image"].as_str().unwrap_or_default();
             self.pull(image).await.map_err(|error| {
-                CallFailure::InDoubt(format!(
+                ProviderError::OutcomeUnknown(format!(
                     "the image {image} is not here, and pulling it failed: {error}"
                 ))
             })?;
@@ -218,14 +219,17 @@ impl DockerProvider {
     }
 
     /// Sends a request whose response has no body of interest.
-    async fn send(&self, request: RequestBuilder) -> Result<(), CallFailure> {
+    async fn send(&self, request: RequestBuilder) -> Result<(), ProviderError> {
         send_and_check(request)
             .await
             .map_err(|error| self.provider_error(error))
     }
 
     /// Sends a request, and returns whether the container or image that it names exists.
-    async fn send_allowing_not_found(&self, request: RequestBuilder) -> Result<bool, CallFailure> {
+    async fn send_allowing_not_found(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<bool, ProviderError> {
         match send_and_check(request).await {
             Ok(()) => Ok(true),
             Err(CallError::Refused {
@@ -238,8 +242,8 @@ impl DockerProvider {
 
     /// Describes a failed call. Its outcome counts as unknown, since earlier calls for the same
     /// launch may have created something.
-    fn provider_error(&self, error: CallError) -> CallFailure {
-        CallFailure::InDoubt(match error {
+    fn provider_error(&self, error: CallError) -> ProviderError {
+        ProviderError::OutcomeUnknown(match error {
             CallError::Refused { message, .. } => format!("Docker says: {message}"),
             other => format!(
                 "no Docker answers at {} ({other}); start it, or set `socket`",
@@ -259,22 +263,22 @@ async fn send_and_check(request: RequestBuilder) -> Result<(), CallError> {
 }
 
 /// Returns the port for the engine. Only on the host's network must it differ from other workers'.
-fn choose_engine_port(spec: &LaunchSpec) -> Result<u16, CallFailure> {
+fn choose_engine_port(spec: &LaunchSpec) -> Result<u16, ProviderError> {
     match spec.engine_port() {
-        ANY_PORT if spec.group.recipe.network.is_some() => Ok(EngineSettings::USUAL_PORT),
+        ANY_PORT if spec.group.template.network.is_some() => Ok(EngineSettings::DEFAULT_PORT),
         ANY_PORT => {
-            free_port().map_err(|error| CallFailure::Refused(format!("no port is free: {error}")))
+            free_port().map_err(|error| ProviderError::Refused(format!("no port is free: {error}")))
         }
         port => Ok(port),
     }
 }
 
 /// Returns a launch's state from those of its containers. Half a pair cannot serve or be resumed.
-fn launch_state(container_states: &[&str]) -> Presence {
+fn launch_state(container_states: &[&str]) -> ListedState {
     match container_states {
-        ["running", "running"] => Presence::Running,
-        ["exited", "exited"] => Presence::Stopped,
-        _ => Presence::Exited,
+        ["running", "running"] => ListedState::Running,
+        ["exited", "exited"] => ListedState::Stopped,
+        _ => ListedState::Exited,
     }
 }
 
@@ -294,7 +298,7 @@ fn decode_log_frames(mut frames: &[u8]) -> String {
 
 /// Returns the body of the request that creates the engine's container.
 fn engine_container(spec: &LaunchSpec, engine_port: u16) -> Value {
-    let template = &spec.group.recipe;
+    let template = &spec.group.template;
     let gpus = if spec.gpus.is_empty() {
         Value::Null
     } else {
@@ -315,7 +319,7 @@ fn engine_container(spec: &LaunchSpec, engine_port: u16) -> Value {
 /// Returns the body of the request that creates the sidecar's container. By default that runs the
 /// gateway's own executable on the engine's image, so there is nothing to build or to upgrade.
 fn sidecar_container(spec: &LaunchSpec, engine_port: u16, usher_binary: &Path) -> Value {
-    let template = &spec.group.recipe;
+    let template = &spec.group.template;
     let network = if template.network.is_some() {
         format!("container:{}", ContainerNames::of(&spec.id).engine)
     } else {

@@ -23,8 +23,8 @@ use tokio::{
 };
 
 use super::{
-    Answer, CallFailure, List, MAX_OUTPUT_BYTES, Presence, Provider, launch_spec::LaunchSpec,
-    without_usher_variables,
+    LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError, ProviderFuture,
+    command_without_usher_env, launch_spec::LaunchSpec,
 };
 use crate::{config::Hooks, protocol::ids::LaunchId};
 
@@ -41,13 +41,13 @@ const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 type JsonObject = serde_json::Map<String, Value>;
 
 impl Provider for Hooks {
-    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         let input = json!({
             "id": spec.id,
             "endpoint": spec.endpoint,
             "group": spec.group.name,
             "price": spec.group.price,
-            "image": spec.group.recipe.image,
+            "image": spec.group.template.image,
             "args": spec.supervisor_arguments(),
             "env": spec.supervisor_env(),
         });
@@ -57,25 +57,25 @@ impl Provider for Hooks {
         })
     }
 
-    fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
+    fn suspend<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             run_action("suspend", &self.suspend, json!({"id": id})).await?;
             Ok(())
         })
     }
 
-    fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
+    fn resume<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             run_action("resume", &self.resume, json!({"id": id})).await?;
             Ok(())
         })
     }
 
-    fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
+    fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
         Box::pin(run_action("stop", &self.stop, json!({"id": id})))
     }
 
-    fn list(&self) -> Answer<'_, List> {
+    fn list(&self) -> ProviderFuture<'_, LaunchList> {
         Box::pin(async move {
             let stdout = run_hook("list", &self.list, json!({})).await?;
             parse_list(&stdout)
@@ -88,13 +88,13 @@ impl Provider for Hooks {
 }
 
 /// Parses what the `list` hook printed.
-fn parse_list(stdout: &[u8]) -> Result<List, CallFailure> {
+fn parse_list(stdout: &[u8]) -> Result<LaunchList, ProviderError> {
     let expected = r#"a JSON list like [{"id": "…", "state": "running"}]"#;
     let entries: Vec<JsonObject> = parse_reply("list", stdout, expected)?;
-    let mut list = List::new();
+    let mut list = LaunchList::new();
     for entry in entries {
         let Some(id) = entry.get("id") else {
-            return Err(CallFailure::InDoubt(format!(
+            return Err(ProviderError::OutcomeUnknown(format!(
                 "the list hook must print {expected}, and an entry has no `id`"
             )));
         };
@@ -103,9 +103,9 @@ fn parse_list(stdout: &[u8]) -> Result<List, CallFailure> {
             continue;
         };
         let state = match entry.get("state").and_then(Value::as_str) {
-            Some("stopped") => Presence::Stopped,
-            Some("exited") => Presence::Exited,
-            _ => Presence::Running,
+            Some("stopped") => ListedState::Stopped,
+            Some("exited") => ListedState::Exited,
+            _ => ListedState::Running,
         };
         list.insert(id, state);
     }
@@ -113,7 +113,7 @@ fn parse_list(stdout: &[u8]) -> Result<List, CallFailure> {
 }
 
 /// Runs any hook but `list`, and returns the `output` field of its reply, or an empty string.
-async fn run_action(name: &str, command: &[String], input: Value) -> Result<String, CallFailure> {
+async fn run_action(name: &str, command: &[String], input: Value) -> Result<String, ProviderError> {
     let stdout = run_hook(name, command, input).await?;
     if stdout.trim_ascii().is_empty() {
         return Ok(String::new());
@@ -124,10 +124,10 @@ async fn run_action(name: &str, command: &[String], input: Value) -> Result<Stri
             let output = reply.get("output").and_then(Value::as_str);
             Ok(output.unwrap_or_default().into())
         }
-        Some(Value::String(error)) => Err(CallFailure::Refused(format!(
+        Some(Value::String(error)) => Err(ProviderError::Refused(format!(
             "the {name} hook says: {error}"
         ))),
-        Some(_) => Err(CallFailure::InDoubt(format!(
+        Some(_) => Err(ProviderError::OutcomeUnknown(format!(
             "the {name} hook printed an `error` that is not text"
         ))),
     }
@@ -139,11 +139,11 @@ fn parse_reply<T: DeserializeOwned>(
     name: &str,
     stdout: &[u8],
     expected: &str,
-) -> Result<T, CallFailure> {
+) -> Result<T, ProviderError> {
     let json = stdout.strip_prefix(UTF8_BOM).unwrap_or(stdout);
     serde_json::from_slice(json).map_err(|error| {
         let position = format!("line {}, column {}", error.line(), error.column());
-        CallFailure::InDoubt(format!(
+        ProviderError::OutcomeUnknown(format!(
             "the {name} hook must print {expected}, and does not at {position}; print notes to \
              standard error"
         ))
@@ -151,11 +151,11 @@ fn parse_reply<T: DeserializeOwned>(
 }
 
 /// Runs a hook to its end, and returns its standard output if it exits with success.
-async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, CallFailure> {
+async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8>, ProviderError> {
     let Some((program, arguments)) = command.split_first() else {
-        return Err(CallFailure::Refused(format!("there is no {name} hook")));
+        return Err(ProviderError::Refused(format!("there is no {name} hook")));
     };
-    let mut child = without_usher_variables(program)
+    let mut child = command_without_usher_env(program)
         .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -164,7 +164,7 @@ async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8
         .process_group(0)
         .spawn()
         .map_err(|error| {
-            CallFailure::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
+            ProviderError::Refused(format!("cannot run the {name} hook `{program}`: {error}"))
         })?;
 
     let mut kill_if_cancelled = KillGroupOnDrop::new(&child);
@@ -173,8 +173,9 @@ async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8
     let status = communicate(&mut child, input, &mut stdout, &mut stderr).await;
     kill_if_cancelled.disarm();
 
-    let status = status
-        .map_err(|error| CallFailure::InDoubt(format!("the {name} hook was lost: {error}")))?;
+    let status = status.map_err(|error| {
+        ProviderError::OutcomeUnknown(format!("the {name} hook was lost: {error}"))
+    })?;
     if status.success() {
         return Ok(stdout);
     }
@@ -183,7 +184,7 @@ async fn run_hook(name: &str, command: &[String], input: Value) -> Result<Vec<u8
         .lines()
         .rfind(|line| !line.trim().is_empty())
         .unwrap_or("it gave no reason");
-    Err(CallFailure::InDoubt(format!(
+    Err(ProviderError::OutcomeUnknown(format!(
         "the {name} hook failed ({status}): {last_line}"
     )))
 }

@@ -28,8 +28,7 @@ pub struct LaunchSpec {
     /// The gateways that the worker can join if `gateway` has died in the meantime.
     pub other_gateways: Vec<BaseUrl>,
     /// The join token that admits this launch and no other.
-    #[deprecated(note = "rename:launch_token")]
-    pub credential: Secret,
+    pub launch_token: Secret,
     /// The ids of the GPUs that are set aside for the worker. Empty if its group lists none.
     pub gpus: Vec<String>,
     /// Whether clients cannot reach the worker, so that the gateway must relay their requests.
@@ -42,19 +41,19 @@ impl LaunchSpec {
     /// Returns the engine's port. That is [`ANY_PORT`] if none is configured and the engine's
     /// command can be told which to use.
     pub(super) fn engine_port(&self) -> u16 {
-        let template = &self.group.recipe;
+        let template = &self.group.template;
         let has_placeholder = |argument: &String| argument.contains(PORT_PLACEHOLDER);
         match template.port {
             Some(port) => port,
             None if template.command.iter().any(has_placeholder) => ANY_PORT,
-            None => EngineSettings::USUAL_PORT,
+            None => EngineSettings::DEFAULT_PORT,
         }
     }
 
     /// Returns the engine's command with its port filled in.
     pub(super) fn engine_command(&self, engine_port: u16) -> Vec<String> {
         let port = engine_port.to_string();
-        let command = &self.group.recipe.command;
+        let command = &self.group.template.command;
         command
             .iter()
             .map(|argument| argument.replace(PORT_PLACEHOLDER, &port))
@@ -68,13 +67,13 @@ impl LaunchSpec {
             Some(ip) if ip.is_loopback() => ip,
             _ => Ipv4Addr::UNSPECIFIED.into(),
         };
-        SocketAddr::new(ip, self.group.recipe.sidecar_port)
+        SocketAddr::new(ip, self.group.template.sidecar_port)
     }
 
     /// Returns the arguments of `usher` for a sidecar whose engine is started separately. They hold
     /// no secret, since other users can read a command line.
     pub(super) fn sidecar_arguments(&self, engine_port: u16) -> Vec<String> {
-        let template = &self.group.recipe;
+        let template = &self.group.template;
         let mut arguments = vec![
             // The process provider recognizes its sidecars by these first three arguments.
             "worker".into(),
@@ -112,7 +111,7 @@ impl LaunchSpec {
     /// Returns the arguments of `usher` for a supervisor: a sidecar that starts the engine itself.
     pub(super) fn supervisor_arguments(&self) -> Vec<String> {
         let mut arguments = self.sidecar_arguments(self.engine_port());
-        let engine_command = &self.group.recipe.command;
+        let engine_command = &self.group.template.command;
         if !engine_command.is_empty() {
             arguments.push("--".into());
             arguments.extend_from_slice(engine_command);
@@ -123,10 +122,10 @@ impl LaunchSpec {
     /// Returns the sidecar's environment variables, which carry its secrets.
     pub(super) fn sidecar_env(&self) -> BTreeMap<String, String> {
         let mut env = BTreeMap::new();
-        env.insert("USHER_JOIN_TOKEN".into(), self.credential.expose().into());
+        env.insert("USHER_JOIN_TOKEN".into(), self.launch_token.expose().into());
         // A log line for each request would bury the engine's last output.
         env.insert("USHER_LOG".into(), "warn".into());
-        if let Some(key) = &self.group.recipe.engine_key {
+        if let Some(key) = &self.group.template.engine_key {
             env.insert("USHER_ENGINE_KEY".into(), key.expose().into());
         }
         env
@@ -135,7 +134,7 @@ impl LaunchSpec {
     /// Returns a supervisor's environment variables: the sidecar's, and those for its engine.
     pub(super) fn supervisor_env(&self) -> BTreeMap<String, String> {
         let mut env = self.sidecar_env();
-        env.extend(self.group.recipe.env.clone());
+        env.extend(self.group.template.env.clone());
         if !self.gpus.is_empty() {
             env.insert("CUDA_VISIBLE_DEVICES".into(), self.gpus.join(","));
         }

@@ -23,15 +23,13 @@ use futures_util::future::BoxFuture;
 use tokio::process::Command;
 
 pub use self::{kubernetes::PodDiscovery, launch_spec::LaunchSpec};
-pub use crate::scaling::{CallFailure, Presence};
+pub use crate::scaling::{ListedState, ProviderError};
 use crate::{config::ProviderConfig, protocol::ids::LaunchId};
 
 /// The pending result of a call to a provider.
-#[deprecated(note = "rename:ProviderFuture")]
-pub type Answer<'a, T> = BoxFuture<'a, Result<T, CallFailure>>;
+pub type ProviderFuture<'a, T> = BoxFuture<'a, Result<T, ProviderError>>;
 /// The launches that a provider knows of, each with its state.
-#[deprecated(note = "rename:LaunchList")]
-pub type List = HashMap<LaunchId, Presence>;
+pub type LaunchList = HashMap<LaunchId, ListedState>;
 
 /// The most that is read of a worker's last output. It is only shown to explain a failure.
 const MAX_OUTPUT_BYTES: usize = 16 << 10;
@@ -44,20 +42,20 @@ const LOG_TAIL_LINES: u8 = 20;
 /// future, so any call may be cancelled halfway.
 pub trait Provider: Send + Sync {
     /// Starts a worker. Returns once the worker is on its way, not once it is ready.
-    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()>;
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()>;
 
     /// Pauses a worker, and keeps whatever makes it quick to [`Self::resume`].
-    fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()>;
+    fn suspend<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()>;
 
     /// Runs a suspended worker again.
-    fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()>;
+    fn resume<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()>;
 
     /// Removes whatever exists of a launch, and returns what its engine last printed. It succeeds
     /// if nothing exists.
-    fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String>;
+    fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String>;
 
     /// Lists every launch of which anything is left. That may include other gateways' launches.
-    fn list(&self) -> Answer<'_, List>;
+    fn list(&self) -> ProviderFuture<'_, LaunchList>;
 
     /// Returns how long the caller should wait between two calls to [`Self::list`].
     fn list_interval(&self) -> Duration;
@@ -65,8 +63,7 @@ pub trait Provider: Send + Sync {
 
 /// Creates the provider that a config describes. `usher_binary` is this program's executable, and
 /// `log_dir` is the folder for the output of workers that run as local processes.
-#[deprecated(note = "rename:from_config")]
-pub fn at(
+pub fn from_config(
     config: &ProviderConfig,
     usher_binary: PathBuf,
     log_dir: &Path,
@@ -88,8 +85,7 @@ pub fn at(
 
 /// Returns a command that inherits none of the `USHER_*` environment variables. They hold usher's
 /// own secrets, which are not for the programs that it starts.
-#[deprecated(note = "rename:command_without_usher_env")]
-pub fn without_usher_variables(program: impl AsRef<OsStr>) -> Command {
+pub fn command_without_usher_env(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"USHER_") {

@@ -20,8 +20,8 @@ use nix::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Answer, CallFailure, List, MAX_OUTPUT_BYTES, Presence, Provider, launch_spec::LaunchSpec,
-    without_usher_variables,
+    LaunchList, ListedState, MAX_OUTPUT_BYTES, Provider, ProviderError, ProviderFuture,
+    command_without_usher_env, launch_spec::LaunchSpec,
 };
 use crate::protocol::{control::LAUNCH_VARIABLE, ids::LaunchId};
 
@@ -48,16 +48,21 @@ pub struct ProcessProvider {
 }
 
 impl Provider for ProcessProvider {
-    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
-            let program = spec.group.recipe.command.first().map_or("", String::as_str);
+            let program = spec
+                .group
+                .template
+                .command
+                .first()
+                .map_or("", String::as_str);
             if which::which(program).is_err() {
-                return Err(CallFailure::Refused(format!(
+                return Err(ProviderError::Refused(format!(
                     "cannot run `{program}`: it is not an executable file or on the PATH"
                 )));
             }
             self.spawn_sidecar(spec).map_err(|error| {
-                CallFailure::InDoubt(format!(
+                ProviderError::OutcomeUnknown(format!(
                     "cannot start a sidecar with its log in {}: {error}",
                     self.log_dir.display()
                 ))
@@ -66,15 +71,15 @@ impl Provider for ProcessProvider {
     }
 
     /// Freezes the worker. Its engine keeps its GPU memory, and so resumes at once.
-    fn suspend<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
+    fn suspend<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move { LaunchProcesses::find(id).await?.signal(Signal::SIGSTOP) })
     }
 
-    fn resume<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, ()> {
+    fn resume<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()> {
         Box::pin(async move { LaunchProcesses::find(id).await?.signal(Signal::SIGCONT) })
     }
 
-    fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
+    fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
         Box::pin(async move {
             terminate(id).await?;
             let log = self.log_path(id);
@@ -85,7 +90,7 @@ impl Provider for ProcessProvider {
         })
     }
 
-    fn list(&self) -> Answer<'_, List> {
+    fn list(&self) -> ProviderFuture<'_, LaunchList> {
         let provider = self.clone();
         Box::pin(read_proc_blocking(move || provider.list_and_trim_logs()))
     }
@@ -110,7 +115,7 @@ impl ProcessProvider {
             .append(true)
             .create(true)
             .open(self.log_path(&spec.id))?;
-        without_usher_variables(&self.usher_binary)
+        command_without_usher_env(&self.usher_binary)
             .args(spec.supervisor_arguments())
             .envs(spec.supervisor_env())
             .stdin(Stdio::null())
@@ -121,8 +126,8 @@ impl ProcessProvider {
     }
 
     /// Lists every launch that has a log or a sidecar, and trims the logs that are too large.
-    fn list_and_trim_logs(&self) -> io::Result<List> {
-        let mut list = List::new();
+    fn list_and_trim_logs(&self) -> io::Result<LaunchList> {
+        let mut list = LaunchList::new();
         // The folder does not exist before the first start.
         if let Ok(entries) = fs::read_dir(&self.log_dir) {
             for log in entries.flatten() {
@@ -130,7 +135,7 @@ impl ProcessProvider {
                     continue;
                 };
                 // This state stands unless the launch's sidecar is found below.
-                list.insert(id, Presence::Exited);
+                list.insert(id, ListedState::Exited);
                 if log.metadata().is_ok_and(|file| file.len() > MAX_LOG_BYTES) {
                     let _ = trim_log(&log.path());
                 }
@@ -139,9 +144,9 @@ impl ProcessProvider {
         for pid in processes_of_this_user()? {
             if let Some(id) = launch_of_sidecar(pid) {
                 let state = if is_frozen(pid) {
-                    Presence::Stopped
+                    ListedState::Stopped
                 } else {
-                    Presence::Running
+                    ListedState::Running
                 };
                 list.insert(id, state);
             }
@@ -152,7 +157,7 @@ impl ProcessProvider {
 
 /// Ends a launch's processes, and returns once none is left. Errors from signals are ignored, since
 /// they only mean that a process has already ended.
-async fn terminate(id: &LaunchId) -> Result<(), CallFailure> {
+async fn terminate(id: &LaunchId) -> Result<(), ProviderError> {
     let mut processes = LaunchProcesses::find(id).await?;
     let started_at = Instant::now();
     // A frozen process cannot handle SIGTERM.
@@ -182,7 +187,7 @@ struct LaunchProcesses {
 }
 
 impl LaunchProcesses {
-    async fn find(id: &LaunchId) -> Result<Self, CallFailure> {
+    async fn find(id: &LaunchId) -> Result<Self, ProviderError> {
         let id = id.clone();
         read_proc_blocking(move || {
             let launch_variable = format!("{LAUNCH_VARIABLE}={id}");
@@ -212,14 +217,16 @@ impl LaunchProcesses {
 
     /// Sends a signal to the engine's processes and then to the sidecar. It fails if there is no
     /// sidecar.
-    fn signal(&self, signal: Signal) -> Result<(), CallFailure> {
+    fn signal(&self, signal: Signal) -> Result<(), ProviderError> {
         for &group in &self.engine_groups {
             // This fails only if the group has just ended.
             let _ = killpg(group, signal);
         }
         match self.sidecar {
             Some(sidecar) if kill(sidecar, signal).is_ok() => Ok(()),
-            _ => Err(CallFailure::InDoubt("its sidecar has exited".into())),
+            _ => Err(ProviderError::OutcomeUnknown(
+                "its sidecar has exited".into(),
+            )),
         }
     }
 }
@@ -228,11 +235,11 @@ impl LaunchProcesses {
 /// process is stuck in its GPU driver.
 async fn read_proc_blocking<T: Send + 'static>(
     read: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Result<T, CallFailure> {
+) -> Result<T, ProviderError> {
     let result = tokio::task::spawn_blocking(read)
         .await
         .unwrap_or_else(|error| Err(io::Error::other(error)));
-    result.map_err(|error| CallFailure::InDoubt(format!("cannot read /proc: {error}")))
+    result.map_err(|error| ProviderError::OutcomeUnknown(format!("cannot read /proc: {error}")))
 }
 
 fn processes_of_this_user() -> io::Result<impl Iterator<Item = Pid>> {

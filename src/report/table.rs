@@ -28,8 +28,7 @@ pub fn table<const N: usize>(
 
 /// Formats a number with enough decimals for three significant digits, up to three decimals:
 /// `1234`, `12.3`, `1.23`, `0.012`.
-#[deprecated(note = "rename:format_number")]
-pub fn figure(value: f64) -> String {
+pub fn format_number(value: f64) -> String {
     let decimals = match value.abs() {
         100.0.. => 0,
         10.0.. => 1,
@@ -41,8 +40,7 @@ pub fn figure(value: f64) -> String {
 
 /// Makes untrusted text safe for a CSV cell. A spreadsheet would run text that starts like a
 /// formula (CSV injection), so such text gets an apostrophe before it.
-#[deprecated(note = "rename:escape_formula")]
-pub fn spreadsheet_text(text: &str) -> String {
+pub fn escape_formula(text: &str) -> String {
     if text.trim_start().starts_with(['=', '+', '-', '@']) {
         format!("'{text}")
     } else {

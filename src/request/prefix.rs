@@ -78,8 +78,7 @@ impl Prefix {
     }
 
     /// Returns the blocks, from the start of the prompt on.
-    #[deprecated(note = "rename:blocks")]
-    pub fn marks(&self) -> &[BlockHash] {
+    pub fn blocks(&self) -> &[BlockHash] {
         self.0.as_deref().unwrap_or_default()
     }
 }
@@ -104,7 +103,7 @@ mod tests {
                 text.extend([fill].repeat(own + 1));
                 Prefix::of([b"tools", &text[..]])
             });
-            let common = a.marks().iter().zip(b.marks()).filter(|(a, b)| a == b);
+            let common = a.blocks().iter().zip(b.blocks()).filter(|(a, b)| a == b);
             let found: usize = common
                 .map(|(block, _)| block.tokens as usize * BYTES_PER_TOKEN)
                 .sum();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT};
 use crate::{
-    protocol::{control::Measure, route::DEFAULT_COST},
+    protocol::{control::Measurement, route::DEFAULT_COST},
     scaling::Traffic,
     speed::Speed,
 };
@@ -63,7 +63,7 @@ impl PoolAverages {
 
     /// Adds a completed request to the means. They are exact until the window is full, and
     /// exponential moving averages from then on.
-    pub fn record_completed(&mut self, measure: &Measure, cached_tokens: u32) {
+    pub fn record_completed(&mut self, measure: &Measurement, cached_tokens: u32) {
         self.sample_count = (self.sample_count + 1.0).min(REQUEST_WINDOW);
         let sample_count = self.sample_count;
         let update = |mean: &mut f64, sample: u32| {
@@ -87,6 +87,6 @@ impl PoolAverages {
 
     /// Returns the seconds that a typical request spends decoding, at the present load.
     pub fn typical_decode_time(&self) -> f64 {
-        self.output_tokens * self.speed.step(self.open_per_worker)
+        self.output_tokens * self.speed.step_time(self.open_per_worker)
     }
 }

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use super::slowdown::SlowdownDetector;
 use crate::{
-    protocol::control::{FinishedRequest, Measure, Outcome},
+    protocol::control::{FinishedRequest, Measurement, Outcome},
     request::RequestKind,
     speed::Speed,
     text::excerpt,
@@ -169,7 +169,7 @@ impl Breaker {
     pub fn record_step_time(
         &mut self,
         step_time: f64,
-        measure: &Measure,
+        measure: &Measurement,
         learned: Speed,
         now: Instant,
     ) -> Option<Fault> {
@@ -227,7 +227,7 @@ impl Breaker {
             Outcome::Failed | Outcome::Stalled | Outcome::Refused | Outcome::Invalid => {
                 self.double_backoff();
                 // The backoff counts from the start of the trial.
-                let trial_time = Duration::from_micros(trial.measure.ran_us);
+                let trial_time = Duration::from_micros(trial.measurement.ran_us);
                 if let Some(ejection) = &mut self.ejection {
                     ejection.next_trial_at = now + self.backoff.saturating_sub(trial_time);
                 }

@@ -24,8 +24,7 @@ use crate::protocol::ids::WorkerId;
 impl<W> Pool<W> {
     /// Records a failure that the worker cannot report itself: the gateway could not get a request
     /// through to it.
-    #[deprecated(note = "rename:record_connection_failure")]
-    pub fn blame(&mut self, id: &WorkerId, error: String, now: Instant) {
+    pub fn record_connection_failure(&mut self, id: &WorkerId, error: String, now: Instant) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };

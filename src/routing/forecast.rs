@@ -93,15 +93,15 @@ impl Forecast {
         // Count at least half of a typical output, which a running request has left on average.
         let mean_output_left = mean_output_left.max(averages.output_tokens / 2.0);
         // A full worker frees its slots one by one, and prefills a new prompt for each of them.
-        let decode_per_freed_slot = mean_output_left * self.speed.step(slots) / slots;
-        let prefill_per_freed_slot = averages.uncached_tokens * self.speed.prefill;
+        let decode_per_freed_slot = mean_output_left * self.speed.step_time(slots) / slots;
+        let prefill_per_freed_slot = averages.uncached_tokens * self.speed.prefill_per_token;
         let time_per_freed_slot = decode_per_freed_slot + prefill_per_freed_slot;
         self.prefill_backlog() + must_finish_first * time_per_freed_slot
     }
 
     /// Returns the seconds that the request's own prefill takes.
     pub fn prefill_time(&self, work: Work) -> f64 {
-        work.uncached_tokens * self.speed.prefill
+        work.uncached_tokens * self.speed.prefill_per_token
     }
 
     /// Returns the seconds from getting a slot until the request's last token.
@@ -109,9 +109,10 @@ impl Forecast {
         let others = self.concurrent_requests(work, averages);
         // Each of the other requests is replaced when it ends, and the new one's prefill pauses
         // all.
-        let pause_per_step =
-            others * averages.uncached_tokens * self.speed.prefill / averages.output_tokens;
-        let decode_time = work.output_tokens * (self.speed.step(1.0 + others) + pause_per_step);
+        let pause_per_step = others * averages.uncached_tokens * self.speed.prefill_per_token
+            / averages.output_tokens;
+        let decode_time =
+            work.output_tokens * (self.speed.step_time(1.0 + others) + pause_per_step);
         // On a full worker, the backlog is already part of the wait.
         let backlog = if self.has_free_slot() {
             self.prefill_backlog()
@@ -123,20 +124,22 @@ impl Forecast {
 
     /// Returns the seconds of [`Self::run_time`] that are due to other requests.
     pub fn delay_from_others(&self, work: Work, averages: &PoolAverages) -> f64 {
-        let decode_time_alone = work.output_tokens * self.speed.alone;
+        let decode_time_alone = work.output_tokens * self.speed.step_alone;
         self.run_time(work, averages) - self.prefill_time(work) - decode_time_alone
     }
 
     /// Returns the total seconds by which the request would delay all other requests, including
     /// future ones whose cached prompts it would evict.
     pub fn delay_to_others(&self, work: Work, averages: &PoolAverages) -> f64 {
-        let delay_to_each = self.prefill_time(work) + work.output_tokens * self.speed.per_neighbour;
+        let delay_to_each =
+            self.prefill_time(work) + work.output_tokens * self.speed.step_per_extra_request;
         let delay_in_batch = self.concurrent_requests(work, averages) * delay_to_each;
 
         let extra_prefills = (MIN_EXTRA_PREFILLS
             + EXTRA_PREFILLS_PER_EVICTION_RATE * averages.eviction_rate)
             .min(MAX_EXTRA_PREFILLS);
-        let extra_prefill_time = work.duplicated_tokens * self.speed.prefill * extra_prefills;
+        let extra_prefill_time =
+            work.duplicated_tokens * self.speed.prefill_per_token * extra_prefills;
         // An extra prefill holds up its own request, and all that run on or wait for its worker.
         let requests_held_up = 1.0 + averages.open_per_worker + averages.queued_per_worker;
         delay_in_batch + requests_held_up * extra_prefill_time
@@ -145,7 +148,7 @@ impl Forecast {
     /// Returns the dollars per million output tokens, with the worker kept full.
     pub fn price_per_token(&self) -> f64 {
         let batch = f64::from(self.slots.min(MAX_PRICING_BATCH));
-        let dollars_per_step = self.price / SECONDS_PER_HOUR * self.speed.step(batch);
+        let dollars_per_step = self.price / SECONDS_PER_HOUR * self.speed.step_time(batch);
         dollars_per_step / batch * 1e6
     }
 
@@ -167,6 +170,6 @@ impl Forecast {
 
     /// Returns the seconds of prefill that the worker's open requests still need.
     fn prefill_backlog(&self) -> f64 {
-        self.load.prompt_tokens as f64 * self.speed.prefill
+        self.load.prompt_tokens as f64 * self.speed.prefill_per_token
     }
 }

@@ -38,15 +38,14 @@ impl Health {
         let is_starting = self.condition.state == WorkerState::Starting;
         match probe {
             Ok(()) if is_confirmed || is_starting => self.change_to(Condition::READY),
-            Err(reason) if is_confirmed => self.condemn(reason),
+            Err(reason) if is_confirmed => self.mark_unhealthy(reason),
             Err(reason) if !self.condition.is_ready() => self.condition.reason = reason,
             Ok(()) | Err(_) => {}
         }
     }
 
     /// Changes to unhealthy at once, without waiting for a second failed probe.
-    #[deprecated(note = "rename:mark_unhealthy")]
-    pub fn condemn(&mut self, reason: String) {
+    pub fn mark_unhealthy(&mut self, reason: String) {
         self.change_to(Condition::new(WorkerState::Unhealthy, reason));
     }
 

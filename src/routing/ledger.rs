@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     protocol::{
-        control::{FinishedRequest, MAX_OPEN, OpenRequest, Report},
+        control::{FinishedRequest, MAX_OPEN_REQUESTS, OpenRequest, Report},
         ids::TicketId,
     },
     request::RequestInfo,
@@ -175,7 +175,7 @@ impl Ledger {
         self.load = Load::default();
         let mut earlier_hits = std::mem::take(&mut self.expected_hits);
 
-        for open in report.open.iter().take(MAX_OPEN as usize) {
+        for open in report.open.iter().take(MAX_OPEN_REQUESTS as usize) {
             let expected_hit = self.mark_reported(open.ticket, &mut earlier_hits);
             self.count_open(open, expected_hit);
         }

@@ -53,7 +53,7 @@ pub use self::{
     worker::WorkerSpec,
 };
 use crate::{
-    config::Scheduling,
+    config::SchedulingConfig,
     limits::{OpenRequestCounts, queue::FairQueue},
     protocol::{
         control::{FinishedRequest, Outcome, Report},
@@ -76,8 +76,7 @@ const UPDATE_DELAY_PER_WORKER: Duration = Duration::from_micros(100);
 
 /// The pool's view of one worker, which the worker gets in reply to its report.
 #[derive(Debug)]
-#[deprecated(note = "rename:WorkerFeedback")]
-pub struct Standing {
+pub struct WorkerFeedback {
     /// The worker's state as this gateway sees it.
     pub condition: Condition,
     /// Number of the last finished request that the pool has received from the worker.
@@ -94,20 +93,18 @@ pub struct Standing {
 
 /// An event about a sidecar that has stopped reporting.
 #[derive(Debug, PartialEq, Eq)]
-#[deprecated(note = "rename:SidecarSilence")]
-pub enum Silence {
+pub enum SidecarSilence {
     /// The sidecar has just passed the report timeout, and gets no more requests.
     Began(WorkerId),
     /// The sidecar has been silent for so long that the caller should remove it.
-    #[deprecated(note = "rename:LastedTooLong")]
-    Lasted(WorkerId),
+    LastedTooLong(WorkerId),
 }
 
 /// One endpoint's workers and waiting requests. `W` is a waker: whatever the caller needs in order
 /// to resume a request that waited.
 #[derive(Debug)]
 pub struct Pool<W> {
-    settings: Scheduling,
+    settings: SchedulingConfig,
     averages: PoolAverages,
     workers: HashMap<WorkerId, Worker>,
     /// The workers that can take another request, best first, as ranked for a typical request.
@@ -139,7 +136,7 @@ struct ReservationExpiry {
 }
 
 impl<W> Pool<W> {
-    pub fn new(settings: Scheduling) -> Self {
+    pub fn new(settings: SchedulingConfig) -> Self {
         Self {
             settings,
             averages: PoolAverages::new(settings.latency_target),
@@ -159,7 +156,7 @@ impl<W> Pool<W> {
 
     /// Applies new settings. The pool keeps what it has learned, and waiting requests keep their
     /// deadlines.
-    pub fn configure(&mut self, settings: Scheduling) {
+    pub fn configure(&mut self, settings: SchedulingConfig) {
         self.settings = settings;
         self.averages.latency_target = settings.latency_target;
         let ids: Vec<WorkerId> = self.workers.keys().cloned().collect();
@@ -190,8 +187,7 @@ impl<W> Pool<W> {
     }
 
     /// Applies a worker's report, and returns the finished requests that no earlier report had.
-    #[deprecated(note = "rename:apply_report")]
-    pub fn report<'r>(
+    pub fn apply_report<'r>(
         &mut self,
         id: &WorkerId,
         report: &'r Report,
@@ -226,8 +222,7 @@ impl<W> Pool<W> {
     }
 
     /// Records the result of the gateway's call to a sidecar's advertised URL.
-    #[deprecated(note = "rename:record_reachability")]
-    pub fn reached(&mut self, id: &WorkerId, result: Result<(), String>) {
+    pub fn record_reachability(&mut self, id: &WorkerId, result: Result<(), String>) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
@@ -235,15 +230,16 @@ impl<W> Pool<W> {
         match result {
             // An engine may take minutes to start, but a sidecar listens before it joins. So a
             // sidecar that has never been reached is unhealthy, and not merely starting.
-            Err(reason) if !reachability.condition().is_ready() => reachability.condemn(reason),
+            Err(reason) if !reachability.condition().is_ready() => {
+                reachability.mark_unhealthy(reason)
+            }
             result => reachability.observe(result),
         }
         self.rerank(id);
     }
 
     /// Drains a worker for an operator, so that it only finishes its open requests, or undoes that.
-    #[deprecated(note = "rename:set_drained")]
-    pub fn drain(&mut self, id: &WorkerId, drained: bool) {
+    pub fn set_drained(&mut self, id: &WorkerId, drained: bool) {
         if let Some(worker) = self.workers.get_mut(id) {
             worker.drained = drained;
         }
@@ -251,8 +247,7 @@ impl<W> Pool<W> {
     }
 
     /// Drains a worker for the scaler, so that it only finishes its open requests, or undoes that.
-    #[deprecated(note = "rename:set_retired")]
-    pub fn retire(&mut self, id: &WorkerId, retired: bool) {
+    pub fn set_retired(&mut self, id: &WorkerId, retired: bool) {
         if let Some(worker) = self.workers.get_mut(id) {
             worker.retired = retired;
         }
@@ -260,8 +255,7 @@ impl<W> Pool<W> {
     }
 
     /// Drops the reservation of a request that will never reach its worker.
-    #[deprecated(note = "rename:release_reservation")]
-    pub fn release(&mut self, id: &WorkerId, ticket: TicketId) {
+    pub fn release_reservation(&mut self, id: &WorkerId, ticket: TicketId) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
@@ -271,9 +265,9 @@ impl<W> Pool<W> {
 
     /// Does the work that depends on time, and returns the events about silent sidecars. Call it
     /// once every [`TICK`].
-    pub fn tick(&mut self, now: Instant) -> Vec<Silence> {
+    pub fn tick(&mut self, now: Instant) -> Vec<SidecarSilence> {
         while let Some(expired) = self.expiries.pop_front_if(|expiry| expiry.at <= now) {
-            self.release(&expired.worker, expired.ticket);
+            self.release_reservation(&expired.worker, expired.ticket);
         }
         let silences = self.check_for_silence(now);
         self.readmit_if_none_is_ready(now);
@@ -286,10 +280,9 @@ impl<W> Pool<W> {
     }
 
     /// Returns what a worker is to be told in reply to its report.
-    #[deprecated(note = "rename:feedback_for")]
-    pub fn standing(&self, id: &WorkerId, now: Instant) -> Option<Standing> {
+    pub fn feedback_for(&self, id: &WorkerId, now: Instant) -> Option<WorkerFeedback> {
         let worker = self.workers.get(id)?;
-        Some(Standing {
+        Some(WorkerFeedback {
             condition: worker.condition(),
             acknowledged: worker.ledger.acknowledged(),
             reserved: worker.ledger.reservation_count(),
@@ -300,15 +293,13 @@ impl<W> Pool<W> {
     }
 
     /// Returns the time since a worker's last report, or since it was added if it has sent none.
-    #[deprecated(note = "rename:time_since_report")]
-    pub fn silence(&self, id: &WorkerId, now: Instant) -> Option<Duration> {
+    pub fn time_since_report(&self, id: &WorkerId, now: Instant) -> Option<Duration> {
         let worker = self.workers.get(id)?;
         Some(now.saturating_duration_since(worker.last_report_at))
     }
 
     /// Counts a key's open requests on all workers. Requests in the gateway's queue do not count.
-    #[deprecated(note = "rename:open_requests_of")]
-    pub fn holdings(&self, key: &str) -> OpenRequestCounts {
+    pub fn open_requests_of(&self, key: &str) -> OpenRequestCounts {
         self.counts_by_key.get(key)
     }
 
@@ -317,16 +308,14 @@ impl<W> Pool<W> {
         self.ejections
     }
 
-    #[deprecated(note = "rename:has_ready_worker_except")]
-    pub fn has_ready_worker_but(&self, excluded: &[WorkerId]) -> bool {
+    pub fn has_ready_worker_except(&self, excluded: &[WorkerId]) -> bool {
         self.workers
             .values()
             .any(|worker| worker.is_ready() && !excluded.contains(&worker.spec.id))
     }
 
     /// Tells whether a worker other than the `excluded` ones has a free slot.
-    #[deprecated(note = "rename:has_free_worker_except")]
-    pub fn has_free_worker_but(&self, excluded: &[WorkerId]) -> bool {
+    pub fn has_free_worker_except(&self, excluded: &[WorkerId]) -> bool {
         self.ranking
             .range(..Rank::FIRST_FULL)
             .any(|(_, id)| !excluded.contains(id))
@@ -352,7 +341,7 @@ impl<W> Pool<W> {
     }
 
     /// Takes the sidecars whose reports are overdue out of the ranking, and returns the events.
-    fn check_for_silence(&mut self, now: Instant) -> Vec<Silence> {
+    fn check_for_silence(&mut self, now: Instant) -> Vec<SidecarSilence> {
         let mut silences = Vec::new();
         for worker in self.workers.values_mut() {
             if !worker.spec.has_sidecar {
@@ -367,9 +356,9 @@ impl<W> Pool<W> {
                 if let Some(rank) = worker.rank.take() {
                     self.ranking.remove(&rank);
                 }
-                silences.push(Silence::Began(worker.spec.id.clone()));
+                silences.push(SidecarSilence::Began(worker.spec.id.clone()));
             } else if overdue >= REMOVE_SILENT_AFTER {
-                silences.push(Silence::Lasted(worker.spec.id.clone()));
+                silences.push(SidecarSilence::LastedTooLong(worker.spec.id.clone()));
             }
         }
         silences
@@ -405,7 +394,7 @@ impl<W> Pool<W> {
         let workers = self.workers.values();
         let speeds = workers.filter_map(|worker| worker.record.speed.measured());
         for (index, speed) in speeds.enumerate() {
-            self.averages.speed = self.averages.speed.toward(speed, 1.0 / (index + 1) as f64);
+            self.averages.speed = self.averages.speed.blend(speed, 1.0 / (index + 1) as f64);
         }
 
         let ready = || self.workers.values().filter(|worker| worker.is_ready());

@@ -23,7 +23,7 @@ use super::{
     slot_request::{Refusal, SlotRequest},
     waiting::LOOKAHEAD,
 };
-use crate::{limits::Place, protocol::ids::WorkerId};
+use crate::{limits::QueueHandle, protocol::ids::WorkerId};
 
 impl<W> Pool<W> {
     /// Checks that a request may wait at the `full` worker (rules 1 and 2).
@@ -38,7 +38,7 @@ impl<W> Pool<W> {
             return Err(Refusal::OverFairShare(wait));
         }
         if wait > request.deadline.saturating_duration_since(now) {
-            return Err(Refusal::TooLong(wait));
+            return Err(Refusal::WaitTooLong(wait));
         }
 
         let Some(worker) = self.workers.get(&full.worker) else {
@@ -60,7 +60,7 @@ impl<W> Pool<W> {
 
     /// Chooses a waiting request that may join another key's backlog while all workers are full
     /// (rule 3), and returns it with its shortlist.
-    pub(super) fn request_to_pass_backlog(&self, now: Instant) -> Option<(Place, Shortlist)> {
+    pub(super) fn request_to_pass_backlog(&self, now: Instant) -> Option<(QueueHandle, Shortlist)> {
         let shortest_wait_worker = self.ranking.values().next()?;
         let (handle, waiter) = self
             .queue

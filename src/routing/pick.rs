@@ -85,8 +85,7 @@ impl<W> Pool<W> {
     /// Gives a request the prefix that its client named in a call to `/route/`. Such a call shows
     /// no prompt, so the prompt is assumed to have the mean length, with three quarters of it
     /// shared.
-    #[deprecated(note = "rename:set_named_prefix")]
-    pub fn name_prefix(&self, request: &mut SlotRequest, name: &str) {
+    pub fn set_named_prefix(&self, request: &mut SlotRequest, name: &str) {
         let prompt_tokens = (self.averages.prompt_tokens as u32).max(MIN_NAMED_PROMPT_TOKENS);
         request.info.prompt_tokens = prompt_tokens;
         request.info.prefix = Prefix::named(name, prompt_tokens / 4 * 3);
@@ -264,7 +263,7 @@ impl<W> Pool<W> {
             wait,
             finish: wait + forecast.run_time(evaluation.work, &self.averages),
             in_flight: forecast.load.requests + forecast.foreign_requests,
-            warm_tokens: matches.cached_on(&evaluation.worker),
+            cached_tokens: matches.cached_on(&evaluation.worker),
         }
     }
 }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     limits::{
-        Place,
+        QueueHandle,
         queue::{QueueParams, ShedBy},
     },
     protocol::{decision::Tier, route::DEFAULT_COST},
@@ -26,9 +26,8 @@ use crate::{
 impl<W> Pool<W> {
     /// Reserves a free slot for a new request. Returns `None` if there is none, if other requests
     /// are waiting, or if this request does better to wait for a full worker.
-    #[deprecated(note = "rename:try_assign")]
-    pub fn assign(&mut self, request: &SlotRequest, now: Instant) -> Option<Assignment> {
-        self.averages.traffic.asked += 1;
+    pub fn try_assign(&mut self, request: &SlotRequest, now: Instant) -> Option<Assignment> {
+        self.averages.traffic.requests += 1;
         if !self.queue.is_empty() {
             return None;
         }
@@ -44,8 +43,7 @@ impl<W> Pool<W> {
     }
 
     /// Refuses a request if its key's queue has proved too slow to serve it within `max_wait`.
-    #[deprecated(note = "rename:reject_early")]
-    pub fn check_hope(&self, request: &SlotRequest, max_wait: Duration) -> Result<(), Refusal> {
+    pub fn reject_early(&self, request: &SlotRequest, max_wait: Duration) -> Result<(), Refusal> {
         // A retry has already waited once, so it is always let in.
         if !request.tried.is_empty() {
             return Ok(());
@@ -55,14 +53,14 @@ impl<W> Pool<W> {
             .queue
             .excessive_wait(key, request.priority, request.deadline, max_wait);
         match wait {
-            Some(wait) => Err(Refusal::TooLong(wait)),
+            Some(wait) => Err(Refusal::WaitTooLong(wait)),
             None => Ok(()),
         }
     }
 
     /// Queues a request. Returns its handle, and the wakers of the requests that were shed to keep
     /// the queue within its limits. The new request may be among those.
-    pub fn enqueue(&mut self, request: SlotRequest, waker: W) -> (Place, Vec<W>) {
+    pub fn enqueue(&mut self, request: SlotRequest, waker: W) -> (QueueHandle, Vec<W>) {
         // Clients often set a high output limit out of habit. So for its key's share, a request
         // counts with at most twice the mean output, or the default cost if that is more.
         let plausible_output = DEFAULT_COST.max(2 * self.averages.output_tokens as u32);
@@ -86,7 +84,7 @@ impl<W> Pool<W> {
     }
 
     /// Takes out a request whose client has left. Returns `None` if it is no longer in the queue.
-    pub fn withdraw(&mut self, handle: &Place) -> Option<W> {
+    pub fn withdraw(&mut self, handle: &QueueHandle) -> Option<W> {
         self.queue.abandon(handle).map(|waiter| waiter.waker)
     }
 
@@ -110,21 +108,20 @@ impl<W> Pool<W> {
     /// Settles a request that cannot wait at the gateway any longer. It gets any free slot, or with
     /// `may_overbook` perhaps a place in a full worker's own queue, and is otherwise refused.
     /// Returns `None` if the request has already been dispatched or shed.
-    #[deprecated(note = "rename:end_wait")]
-    pub fn last_call(
+    pub fn end_wait(
         &mut self,
-        handle: &Place,
+        handle: &QueueHandle,
         may_overbook: bool,
         now: Instant,
     ) -> Option<Result<Assignment, Refusal>> {
         let request = self.queue.get(handle)?.request.clone();
         let shortlist = self.shortlist(&request);
         let verdict = match shortlist.best() {
-            None if self.has_ready_worker_but(&request.tried) => Err(Refusal::WorkersFull),
+            None if self.has_ready_worker_except(&request.tried) => Err(Refusal::WorkersFull),
             None => Err(Refusal::NoWorkerReady),
             Some(_) if shortlist.has_free_slot() => Ok(()),
             Some(best) if may_overbook => self.check_overbooking(&request, best, now),
-            Some(best) => Err(Refusal::TooLong(best.wait(&self.averages))),
+            Some(best) => Err(Refusal::WaitTooLong(best.wait(&self.averages))),
         };
         if let Err(refusal) = verdict {
             // A ticket that is refused for its own short max wait does not show that the workers'

@@ -58,8 +58,7 @@ pub enum Refusal {
     /// Every ready worker has filled both its slots and its own queue.
     WorkersFull,
     /// The request could not start by its deadline. The value is the expected wait.
-    #[deprecated(note = "rename:WaitTooLong")]
-    TooLong(Duration),
+    WaitTooLong(Duration),
     /// The request could start in time, but only by crowding out other keys or earlier requests.
     /// The value is the expected wait.
     OverFairShare(Duration),

@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{protocol::control::Measure, speed::Speed};
+use crate::{protocol::control::Measurement, speed::Speed};
 
 /// A request is slow only if its step time is over this many times the usual one.
 const SLOW_FACTOR: f64 = 4.0;
@@ -47,7 +47,7 @@ impl Baseline {
     /// assumes the worst: that the extra requests simply take turns.
     fn step_time(&self, batch: f64) -> f64 {
         let turns = (batch / self.largest_batch).max(1.0);
-        self.speed.step(batch.min(self.largest_batch)) * turns
+        self.speed.step_time(batch.min(self.largest_batch)) * turns
     }
 }
 
@@ -68,11 +68,11 @@ impl SlowdownDetector {
     pub fn observe(
         &mut self,
         step_time: f64,
-        measure: &Measure,
+        measure: &Measurement,
         learned: Speed,
         now: Instant,
     ) -> Option<f64> {
-        let batch = f64::from(measure.batch);
+        let batch = f64::from(measure.mean_batch_size);
         let baseline = self.baseline.get_or_insert(Baseline {
             speed: learned,
             largest_batch: batch.max(1.0),
@@ -85,7 +85,7 @@ impl SlowdownDetector {
             self.consecutive_slow = 0;
             baseline.samples = baseline.samples.saturating_add(1);
             let share = f64::from(baseline.samples).recip().max(BASELINE_STEP);
-            baseline.speed = baseline.speed.toward(learned, share);
+            baseline.speed = baseline.speed.blend(learned, share);
             baseline.largest_batch = baseline.largest_batch.max(batch);
             return None;
         }
@@ -100,7 +100,7 @@ impl SlowdownDetector {
         }
         self.consecutive_slow += 1;
         self.last_slow_at = Some(now);
-        baseline.speed = baseline.speed.toward(learned, BASELINE_STEP_WHEN_SLOW);
+        baseline.speed = baseline.speed.blend(learned, BASELINE_STEP_WHEN_SLOW);
         (self.consecutive_slow >= MAX_CONSECUTIVE_SLOW).then_some(step_time / usual)
     }
 }

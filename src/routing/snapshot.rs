@@ -5,14 +5,12 @@ use crate::scaling::PoolSnapshot;
 
 impl<W> Pool<W> {
     /// Returns how many requests have asked for a worker since the pool was created.
-    #[deprecated(note = "rename:request_count")]
-    pub fn asked(&self) -> u64 {
-        self.averages.traffic.asked
+    pub fn request_count(&self) -> u64 {
+        self.averages.traffic.requests
     }
 
     /// Returns the pool's present workers, load and traffic totals.
-    #[deprecated(note = "rename:snapshot")]
-    pub fn census(&self) -> PoolSnapshot {
+    pub fn snapshot(&self) -> PoolSnapshot {
         let workers: Vec<_> = self.workers.values().map(Worker::snapshot).collect();
         let mut running = 0;
         let mut waiting = self.queue.len() as u32;

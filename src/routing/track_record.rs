@@ -47,7 +47,7 @@ impl TrackRecord {
         now: Instant,
     ) -> Option<Fault> {
         let kind = RequestKind::of_issuer(&finished.issuer);
-        let measure = &finished.measure;
+        let measure = &finished.measurement;
         let is_completed = finished.outcome == Outcome::Completed;
         if kind != RequestKind::Trial {
             self.has_succeeded |= is_completed;
@@ -69,7 +69,7 @@ impl TrackRecord {
             let cached_tokens = expected_hit.map_or(0, |hit| hit.cached_tokens);
             averages
                 .traffic
-                .count(measure, cached_tokens, expected_speed);
+                .record_finished(measure, cached_tokens, expected_speed);
         }
         if !is_completed || kind == RequestKind::Trial {
             return fault;
@@ -81,7 +81,7 @@ impl TrackRecord {
         averages.record_completed(measure, cached_tokens);
         averages
             .traffic
-            .count(measure, cached_tokens, expected_speed);
+            .record_finished(measure, cached_tokens, expected_speed);
         // The only fault that a completed request can show is slowness.
         let step_time = self.speed.learn(measure, cached_tokens, now)?;
         let learned = self.speed.measured()?;

@@ -24,7 +24,7 @@ use super::{
     slot_request::SlotRequest,
 };
 use crate::{
-    limits::Place,
+    limits::QueueHandle,
     protocol::{decision::Tier, ids::WorkerId},
 };
 
@@ -43,7 +43,7 @@ const DEADLINE_MARGIN: f64 = 2.0;
 impl<W> Pool<W> {
     /// Chooses the waiting request that gets a free slot, and returns it with its shortlist.
     /// Returns `None` if the slot is better left idle.
-    pub(super) fn request_for_free_slot(&self, now: Instant) -> Option<(Place, Shortlist)> {
+    pub(super) fn request_for_free_slot(&self, now: Instant) -> Option<(QueueHandle, Shortlist)> {
         // The full worker that each request so far would rather wait for.
         let mut awaited = Vec::new();
         // The first request that would let another request have the slot, but not leave it idle.

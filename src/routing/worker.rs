@@ -10,9 +10,9 @@ use super::{
 use crate::{
     protocol::{
         base_url::BaseUrl,
-        control::{FinishedRequest, MAX_OPEN, Report, Stance},
+        control::{FinishedRequest, GatewayView, MAX_OPEN_REQUESTS, Report},
         ids::{LaunchId, WorkerId},
-        status::{Condition, EngineFacts, WorkerState, WorkerStatus},
+        status::{Condition, EngineInfo, WorkerState, WorkerStatus},
     },
     scaling::WorkerSnapshot,
     text::excerpt,
@@ -82,13 +82,13 @@ pub(super) struct Worker {
 struct Reported {
     /// The worker's own view of its state.
     condition: Condition,
-    engine: Option<EngineFacts>,
+    engine: Option<EngineInfo>,
     /// Number of requests that the worker will queue beyond its slots.
     max_waiting: u32,
     /// Number of requests in the engine that did not come through this worker.
     foreign_requests: u32,
     /// Whether other gateways have drained or retired the worker, or may still send it requests.
-    other_gateways: Stance,
+    other_gateways: GatewayView,
 }
 
 impl Reported {
@@ -96,10 +96,10 @@ impl Reported {
         let reason = excerpt(&report.condition.reason, MAX_REASON_LEN);
         self.condition = Condition::new(report.condition.state, reason);
         self.max_waiting = report.max_waiting;
-        self.foreign_requests = report.foreign.min(MAX_OPEN);
-        self.other_gateways = report.elsewhere;
+        self.foreign_requests = report.foreign.min(MAX_OPEN_REQUESTS);
+        self.other_gateways = report.other_gateways;
         if self.engine != report.engine {
-            self.engine = report.engine.as_ref().map(|engine| EngineFacts {
+            self.engine = report.engine.as_ref().map(|engine| EngineInfo {
                 backend: excerpt(&engine.backend, MAX_BACKEND_LEN),
                 model: engine
                     .model
@@ -151,7 +151,7 @@ impl Worker {
                 engine: None,
                 max_waiting: 0,
                 foreign_requests: 0,
-                other_gateways: Stance::default(),
+                other_gateways: GatewayView::default(),
             },
             ready_since: None,
             slow_start_left: 1.0,
@@ -280,12 +280,12 @@ impl Worker {
     /// Tells whether the worker would take one more request, into a slot or into its own queue.
     pub fn has_room(&self) -> bool {
         let max_open = self.slots().saturating_add(self.reported.max_waiting);
-        self.is_ready() && self.ledger.load().requests < max_open.min(MAX_OPEN)
+        self.is_ready() && self.ledger.load().requests < max_open.min(MAX_OPEN_REQUESTS)
     }
 
     /// Returns how many requests the worker runs at once. Unknown slots count as [`MAX_OPEN`].
     pub fn slots(&self) -> u32 {
-        self.reported.slots().unwrap_or(MAX_OPEN).max(1)
+        self.reported.slots().unwrap_or(MAX_OPEN_REQUESTS).max(1)
     }
 
     /// Gathers the facts from which the worker's times are predicted.
@@ -321,7 +321,7 @@ impl Worker {
             foreign: self.reported.foreign_requests,
             open_cost: load.total_tokens(),
             completed: self.record.completed,
-            tokens_per_second: speed.map(|speed| speed.alone.recip()),
+            tokens_per_second: speed.map(|speed| speed.step_alone.recip()),
         }
     }
 

@@ -114,7 +114,8 @@ impl CapacityModel {
     pub fn capacity(&self, speed: Speed, slots: u32) -> f64 {
         let request = self.typical_request();
         let slots = f64::from(slots.max(1));
-        let predicted_seconds = speed.run(request.prefill_tokens, request.output_tokens, slots);
+        let predicted_seconds =
+            speed.run_time(request.prefill_tokens, request.output_tokens, slots);
         request.output_tokens * slots / (predicted_seconds * self.run_time_correction())
     }
 
@@ -122,8 +123,10 @@ impl CapacityModel {
     /// further typical requests in each second.
     pub fn load(&self, prefill_tokens: f64, output_tokens: f64, requests: f64) -> f64 {
         let typical = self.typical_request();
-        let run_seconds =
-            |prefill, output| self.typical_speed.run(prefill, output, self.typical_slots);
+        let run_seconds = |prefill, output| {
+            self.typical_speed
+                .run_time(prefill, output, self.typical_slots)
+        };
         let tokens_as_requests = run_seconds(prefill_tokens, output_tokens)
             / run_seconds(typical.prefill_tokens, typical.output_tokens);
         (tokens_as_requests + requests) * typical.output_tokens / self.standard_capacity

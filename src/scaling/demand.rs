@@ -31,7 +31,7 @@ use super::{
     bursts::BurstDetector,
     capacity::CapacityModel,
 };
-use crate::config::Scaling;
+use crate::config::ScalingConfig;
 
 /// The quantile of recent arrivals that the pool is sized for. Rarer spikes have to queue.
 const QUANTILE: f64 = 0.8;
@@ -77,7 +77,7 @@ impl Demand {
         &mut self,
         sample: PoolSample,
         model: &CapacityModel,
-        settings: &Scaling,
+        settings: &ScalingConfig,
         now: Instant,
     ) {
         let has_second_ended = self.meter.observe(&sample, now);

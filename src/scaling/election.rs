@@ -23,8 +23,7 @@ use std::{
 };
 
 /// How long a leader may act after it has sent a successful renewal.
-#[deprecated(note = "rename:LEASE_TERM")]
-pub const TENURE: Duration = Duration::from_secs(6);
+pub const LEASE_TERM: Duration = Duration::from_secs(6);
 /// How long a lease must stand still before a follower may take it. This is 2 s longer than the
 /// leader's term, which leaves a margin for clocks that run at different rates.
 const TAKEOVER_AFTER: Duration = Duration::from_secs(8);
@@ -41,14 +40,12 @@ pub struct Lease {
     /// Goes up each time that the lease is taken. It fences off the writes of an earlier leader.
     pub epoch: i64,
     /// Goes up each time that the holder renews the lease.
-    #[deprecated(note = "rename:renewals")]
-    pub beat: i64,
+    pub renewals: i64,
 }
 
 /// Whether a gateway is alive, judged by its heartbeat counter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[deprecated(note = "rename:Liveness")]
-pub enum Pulse {
+pub enum Liveness {
     /// The counter has not been seen to move yet, so the gateway may be long dead.
     Unknown,
     /// The counter has moved within the last 5 s.
@@ -68,16 +65,16 @@ struct SeenHeartbeat {
 }
 
 impl SeenHeartbeat {
-    fn liveness(&self, now: Instant) -> Pulse {
+    fn liveness(&self, now: Instant) -> Liveness {
         let unchanged_for = now - self.unchanged_since;
         if unchanged_for >= GONE_AFTER {
-            Pulse::Gone
+            Liveness::Gone
         } else if unchanged_for >= SILENT_AFTER {
-            Pulse::Silent
+            Liveness::Silent
         } else if self.has_ever_changed {
-            Pulse::Alive
+            Liveness::Alive
         } else {
-            Pulse::Unknown
+            Liveness::Unknown
         }
     }
 }
@@ -94,8 +91,7 @@ pub struct Election {
 impl Election {
     /// Takes in the lease as just read, and returns whether this gateway may try to take it. `now`
     /// must be from after the read.
-    #[deprecated(note = "rename:may_take_lease")]
-    pub fn may_take(&mut self, lease: &Lease, own_id: &str, now: Instant) -> bool {
+    pub fn may_take_lease(&mut self, lease: &Lease, own_id: &str, now: Instant) -> bool {
         // At the first read, a lease in this gateway's own name was left by its dead process.
         let is_from_previous_run = self.seen_lease.is_none() && lease.holder == own_id;
         let unchanged_since = match &self.seen_lease {
@@ -108,12 +104,11 @@ impl Election {
 
     /// Takes in every gateway's id and heartbeat counter, and returns each one's liveness in the
     /// same order.
-    #[deprecated(note = "rename:observe_heartbeats")]
-    pub fn pulses<'a>(
+    pub fn observe_heartbeats<'a>(
         &mut self,
         heartbeats: impl Iterator<Item = (&'a Arc<str>, i64)>,
         now: Instant,
-    ) -> Vec<Pulse> {
+    ) -> Vec<Liveness> {
         let previous = std::mem::take(&mut self.seen_heartbeats);
         let mut liveness = Vec::new();
         for (gateway, counter) in heartbeats {
@@ -145,15 +140,15 @@ mod tests {
         let start = Instant::now();
         let id = Arc::from("a");
         for (second, counter, expected) in [
-            (0, 7, Pulse::Unknown),
-            (1, 8, Pulse::Alive),
-            (5, 8, Pulse::Alive),
-            (6, 8, Pulse::Silent),
-            (61, 8, Pulse::Gone),
-            (62, 9, Pulse::Alive),
+            (0, 7, Liveness::Unknown),
+            (1, 8, Liveness::Alive),
+            (5, 8, Liveness::Alive),
+            (6, 8, Liveness::Silent),
+            (61, 8, Liveness::Gone),
+            (62, 9, Liveness::Alive),
         ] {
             let now = start + Duration::from_secs(second);
-            let liveness = election.pulses([(&id, counter)].into_iter(), now);
+            let liveness = election.observe_heartbeats([(&id, counter)].into_iter(), now);
             assert_eq!(liveness, [expected], "at {second} s");
         }
     }
@@ -171,12 +166,12 @@ mod tests {
         fn take_turn(&mut self, id: String, lease: &mut Lease, sent_at: Instant, now: Instant) {
             let held_epoch = self.term.take().map(|(epoch, _)| epoch);
             if held_epoch == Some(lease.epoch) {
-                lease.beat += 1;
-                self.term = Some((lease.epoch, sent_at + TENURE));
-            } else if self.election.may_take(lease, &id, now) {
+                lease.renewals += 1;
+                self.term = Some((lease.epoch, sent_at + LEASE_TERM));
+            } else if self.election.may_take_lease(lease, &id, now) {
                 lease.holder = id;
                 lease.epoch += 1;
-                self.term = Some((lease.epoch, now + TENURE));
+                self.term = Some((lease.epoch, now + LEASE_TERM));
             }
         }
 
@@ -192,7 +187,7 @@ mod tests {
         fn two_gateways_never_act_at_once_however_they_pause(
             turns in prop::collection::vec((0..3usize, 0..5000u64, 0..4000u64), 0..80),
         ) {
-            let mut lease = Lease { holder: String::new(), epoch: 0, beat: 0 };
+            let mut lease = Lease { holder: String::new(), epoch: 0, renewals: 0 };
             let mut now = Instant::now();
             let mut gateways: [Candidate; 3] = Default::default();
             for (index, pause_ms, latency_ms) in turns {

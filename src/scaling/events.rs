@@ -10,7 +10,7 @@ use super::{
     Scaler,
     group::STABLE_AFTER,
     launch::{Event, Launch, Origin, Phase, REJOIN_TIMEOUT},
-    order::{Call, CallFailure, Order, Presence},
+    order::{ListedState, Order, ProviderCall, ProviderError},
 };
 use crate::protocol::ids::LaunchId;
 
@@ -21,8 +21,12 @@ const MAX_LAUNCHES: usize = 30_000;
 impl Scaler {
     /// Takes in the result of an [`Order::Call`]. A successful stop carries the engine's last
     /// output, and other successes carry an empty string.
-    #[deprecated(note = "rename:handle_call_result")]
-    pub fn answered(&mut self, id: &LaunchId, result: Result<String, CallFailure>, now: Instant) {
+    pub fn handle_call_result(
+        &mut self,
+        id: &LaunchId,
+        result: Result<String, ProviderError>,
+        now: Instant,
+    ) {
         let Some(launch) = self.launches.get_mut(id) else {
             return;
         };
@@ -37,8 +41,8 @@ impl Scaler {
                 .push(Order::warning(format!("{id} last printed: {output:?}")));
         }
 
-        let was_never_created = launch.call_in_progress() == Some(Call::Start)
-            && matches!(result, Err(CallFailure::Refused(_)));
+        let was_never_created = launch.call_in_progress() == Some(ProviderCall::Start)
+            && matches!(result, Err(ProviderError::Refused(_)));
         if let Some(event) = launch.finish_call(result.map(drop), now) {
             self.handle_event(id, event, now);
         }
@@ -48,11 +52,10 @@ impl Scaler {
     }
 
     /// Takes in a provider's list of launches, which the caller asked for at `requested_at`.
-    #[deprecated(note = "rename:handle_provider_list")]
-    pub fn listed(
+    pub fn handle_provider_list(
         &mut self,
         provider_index: usize,
-        list: Result<HashMap<LaunchId, Presence>, String>,
+        list: Result<HashMap<LaunchId, ListedState>, String>,
         requested_at: Instant,
         now: Instant,
     ) {
@@ -95,7 +98,7 @@ impl Scaler {
     /// Stops a listed launch whose id has this scaler's mark, but which the scaler does not know.
     fn stop_if_orphan(&mut self, id: &LaunchId, provider_index: usize, now: Instant) {
         let is_orphan =
-            id.group_under(self.owner_mark).is_some() && !self.launches.contains_key(id);
+            id.group_if_owned_by(self.owner_mark).is_some() && !self.launches.contains_key(id);
         if !is_orphan || self.launches.len() >= MAX_LAUNCHES {
             return;
         }

@@ -76,7 +76,7 @@ impl GroupState {
         Self {
             provider_index,
             speed: None,
-            slots: config.recipe.slots,
+            slots: config.template.slots,
             gpu_room: u32::MAX,
             capacity: 1.0,
             start_time: config.start_time,

@@ -70,7 +70,7 @@ impl Scaler {
         }
 
         let can_add_spare = |group: usize| {
-            self.groups[group].config.site.can_suspend() && self.room_in_group(group, now) > 0
+            self.groups[group].config.provider.can_suspend() && self.room_in_group(group, now) > 0
         };
         if holding < wanted
             && let Some(group) = self.cheapest_group(can_add_spare)

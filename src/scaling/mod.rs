@@ -53,15 +53,14 @@ use self::{
     reason::Reason,
 };
 pub use self::{
-    election::{Election, Lease, Pulse, TENURE},
-    order::{Call, CallFailure, Order, Presence},
+    election::{Election, LEASE_TERM, Lease, Liveness},
+    order::{ListedState, Order, ProviderCall, ProviderError},
     snapshot::{PoolSnapshot, Traffic, WorkerSnapshot},
 };
-use crate::{config::Scaling, protocol::ids::LaunchId};
+use crate::{config::ScalingConfig, protocol::ids::LaunchId};
 
 /// How often the caller must call [`Scaler::step`].
-#[deprecated(note = "rename:STEP_INTERVAL")]
-pub const STEP: Duration = Duration::from_millis(250);
+pub const STEP_INTERVAL: Duration = Duration::from_millis(250);
 /// How many of its latest decisions the scaler keeps for `usher status`.
 const MAX_DECISIONS: usize = 50;
 const SECONDS_PER_HOUR: f64 = 3600.0;
@@ -69,12 +68,10 @@ const SECONDS_PER_HOUR: f64 = 3600.0;
 /// A stored launch that an earlier scaler ordered, before a restart, a reload or a change of
 /// leader.
 #[derive(Debug)]
-#[deprecated(note = "rename:AdoptedLaunch")]
-pub struct Inherited {
+pub struct AdoptedLaunch {
     pub id: LaunchId,
     /// The caller's index of the provider that runs this launch.
-    #[deprecated(note = "rename:provider_index")]
-    pub site: usize,
+    pub provider_index: usize,
     /// Dollars per hour. A launch that is up to date takes its group's price instead.
     pub price: f64,
     /// Whether the group's definition has changed since this launch was ordered.
@@ -85,7 +82,7 @@ pub struct Inherited {
 #[derive(Debug)]
 pub struct Scaler {
     /// The endpoint's scaling settings. Their list of groups has been moved to `groups`.
-    settings: Scaling,
+    settings: ScalingConfig,
     /// The groups in config order. Throughout this module, a `group: usize` is an index here.
     groups: Vec<GroupState>,
     /// Every launch, from its order until its provider confirms that it is gone.
@@ -136,7 +133,7 @@ impl Scaler {
     /// `provider_indexes` has the caller's index of each group's provider. `owner_mark` goes into
     /// every launch id. `last_serial` should be random, so that ids do not repeat after a restart.
     pub fn new(
-        mut settings: Scaling,
+        mut settings: ScalingConfig,
         provider_indexes: &[usize],
         owner_mark: u32,
         last_serial: u32,
@@ -177,10 +174,10 @@ impl Scaler {
 
     /// Takes over a launch that an earlier scaler ordered. It counts as starting until its sidecar
     /// or its provider shows what has become of it.
-    pub fn adopt(&mut self, adopted: Inherited, now: Instant) {
+    pub fn adopt(&mut self, adopted: AdoptedLaunch, now: Instant) {
         let group = self.group_of(&adopted.id);
         let phase = Phase::Starting(Origin::Adopted);
-        let mut launch = Launch::new(group, adopted.site, adopted.price, phase, now);
+        let mut launch = Launch::new(group, adopted.provider_index, adopted.price, phase, now);
         launch.is_outdated = adopted.is_outdated || group.is_none();
         if let Some(group) = group
             && !adopted.is_outdated
@@ -239,8 +236,7 @@ impl Scaler {
     }
 
     /// Holds the pool at this many workers, whatever the demand.
-    #[deprecated(note = "rename:set_fixed_size")]
-    pub fn pin(&mut self, workers: u32) {
+    pub fn set_fixed_size(&mut self, workers: u32) {
         self.settings.min_workers = workers;
         self.settings.max_workers = workers;
     }
@@ -299,7 +295,7 @@ impl Scaler {
                 self.orders.push(Order::Call {
                     call,
                     id: id.clone(),
-                    site: launch.provider_index,
+                    provider_index: launch.provider_index,
                     group: launch.group,
                 });
             }
@@ -309,7 +305,7 @@ impl Scaler {
     /// Returns the group that a launch id names, unless the id is another owner's or the group has
     /// left the config.
     fn group_of(&self, id: &LaunchId) -> Option<usize> {
-        let name = id.group_under(self.owner_mark)?;
+        let name = id.group_if_owned_by(self.owner_mark)?;
         self.groups
             .iter()
             .position(|group| *group.config.name == *name)

@@ -35,11 +35,11 @@ impl Scaler {
         self.update_launch_capacities(pool_speed, &mut sizes);
         self.capacity_model.set_typical_worker(pool_speed, &sizes);
 
-        let has_new_requests = traffic.asked != self.request_count;
+        let has_new_requests = traffic.requests != self.request_count;
         if has_new_requests || running + waiting > 0 {
             self.last_active_at = Some(now);
         }
-        self.request_count = traffic.asked;
+        self.request_count = traffic.requests;
         self.waiting = waiting;
 
         let ready = self.totals(|launch| launch.phase == Phase::Serving && launch.is_healthy());
@@ -105,11 +105,11 @@ impl Scaler {
                 group.slots = worker.slots.or(group.slots);
                 if let Some(speed) = worker.speed {
                     measured += 1.0;
-                    mean = Some(mean.map_or(speed, |mean| mean.toward(speed, 1.0 / measured)));
+                    mean = Some(mean.map_or(speed, |mean| mean.blend(speed, 1.0 / measured)));
                 }
             }
             if let Some(mean) = mean {
-                let smoothed = group.speed.map(|old| old.toward(mean, SPEED_SMOOTHING));
+                let smoothed = group.speed.map(|old| old.blend(mean, SPEED_SMOOTHING));
                 group.speed = Some(smoothed.unwrap_or(mean));
             }
         }
@@ -143,7 +143,7 @@ impl Scaler {
             if index == 0 {
                 model.standard_capacity = group.capacity;
                 model.standard_decode_capacity =
-                    scale * f64::from(slots) / speed.step(slots.into());
+                    scale * f64::from(slots) / speed.step_time(slots.into());
             }
         }
     }

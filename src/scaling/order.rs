@@ -9,11 +9,10 @@ use crate::protocol::ids::{LaunchId, WorkerId};
 pub enum Order {
     /// Call a provider about a launch, and pass the result to `Scaler::handle_call_result`.
     Call {
-        call: Call,
+        call: ProviderCall,
         id: LaunchId,
         /// The caller's index of the provider to call.
-        #[deprecated(note = "rename:provider_index")]
-        site: usize,
+        provider_index: usize,
         /// The index of the launch's group in the settings, or `None` if it has left the config.
         group: Option<usize>,
     },
@@ -43,8 +42,7 @@ impl Order {
 
 /// What a provider is asked to do with a launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[deprecated(note = "rename:ProviderCall")]
-pub enum Call {
+pub enum ProviderCall {
     /// Create a new worker.
     Start,
     /// Run a suspended worker again.
@@ -57,21 +55,18 @@ pub enum Call {
 
 /// Why a call to a provider failed, and whether it may have left something behind.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[deprecated(note = "rename:ProviderError")]
-pub enum CallFailure {
+pub enum ProviderError {
     /// The call certainly created nothing, so there is nothing to clean up or to pay for.
     #[error("{0}")]
     Refused(String),
     /// The call may have taken effect, wholly or in part, as after a timeout.
     #[error("{0}")]
-    #[deprecated(note = "rename:OutcomeUnknown")]
-    InDoubt(String),
+    OutcomeUnknown(String),
 }
 
 /// The state of a launch in its provider's list.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[deprecated(note = "rename:ListedState")]
-pub enum Presence {
+pub enum ListedState {
     /// The worker is running or on its way.
     Running,
     /// The worker is running, but the provider's own template for it has changed.

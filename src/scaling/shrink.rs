@@ -149,7 +149,7 @@ impl Scaler {
                 .launches
                 .get(&id)
                 .and_then(Launch::current_group)
-                .is_some_and(|group| self.groups[group].config.site.can_suspend());
+                .is_some_and(|group| self.groups[group].config.provider.can_suspend());
             let reason = if can_suspend && !self.has_more_than_cold_workers() {
                 DrainReason::BecomingSpare
             } else {

@@ -2,7 +2,7 @@
 
 use crate::{
     protocol::{
-        control::{MAX_OPEN, Measure},
+        control::{MAX_OPEN_REQUESTS, Measurement},
         ids::{LaunchId, WorkerId},
         status::Condition,
     },
@@ -16,8 +16,7 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Traffic {
     /// Requests that asked for a worker, whatever came of it.
-    #[deprecated(note = "rename:requests")]
-    pub asked: u64,
+    pub requests: u64,
     /// Requests that held a slot and have finished.
     pub finished: f64,
     /// Prompt tokens of the finished requests, less those that were cached.
@@ -32,13 +31,12 @@ pub struct Traffic {
 
 impl Traffic {
     /// Adds a finished request, which ran on a worker of the given speed.
-    #[deprecated(note = "rename:record_finished")]
-    pub fn count(&mut self, measure: &Measure, cached_tokens: u32, speed: Speed) {
+    pub fn record_finished(&mut self, measure: &Measurement, cached_tokens: u32, speed: Speed) {
         let prefill_tokens = f64::from(measure.prompt_tokens.saturating_sub(cached_tokens));
         let output_tokens = f64::from(measure.output_tokens.max(1));
         // A worker reports the batch size, so it may be anything. This comparison also catches NaN.
-        let batch = if measure.batch >= 1.0 {
-            f64::from(measure.batch).min(MAX_OPEN.into())
+        let batch = if measure.mean_batch_size >= 1.0 {
+            f64::from(measure.mean_batch_size).min(MAX_OPEN_REQUESTS.into())
         } else {
             1.0
         };
@@ -46,7 +44,7 @@ impl Traffic {
         self.prefill_tokens += prefill_tokens;
         self.output_tokens += output_tokens;
         self.run_seconds += measure.ran_us as f64 / 1e6;
-        self.predicted_seconds += speed.run(prefill_tokens, output_tokens, batch);
+        self.predicted_seconds += speed.run_time(prefill_tokens, output_tokens, batch);
     }
 }
 

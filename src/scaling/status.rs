@@ -61,8 +61,7 @@ impl Scaler {
 
     /// Returns the status that the leader publishes to its followers. It leaves out the ready
     /// launches, which the followers have in their own pools.
-    #[deprecated(note = "rename:leader_status")]
-    pub fn word(&self, now: Instant) -> LeaderStatus {
+    pub fn leader_status(&self, now: Instant) -> LeaderStatus {
         let mut scaling = self.status(now);
         let is_ready = |launch: &LaunchStatus| launch.state == WorkerState::Ready;
         let followers_may_lack_a_worker = scaling
@@ -133,7 +132,7 @@ impl Scaler {
         let is_measured = group.speed.is_some();
         GroupStatus {
             name: group.config.name.to_string(),
-            provider: group.config.site.provider().into(),
+            provider: group.config.provider.name().into(),
             price: group.config.price,
             max_workers: group.config.max_workers,
             capacity: is_measured.then_some(group.capacity),
@@ -164,7 +163,10 @@ impl Scaler {
         let time_in_phase = now.saturating_duration_since(launch.phase_since);
         LaunchStatus {
             id: id.clone(),
-            group: id.group_under(self.owner_mark).unwrap_or_default().into(),
+            group: id
+                .group_if_owned_by(self.owner_mark)
+                .unwrap_or_default()
+                .into(),
             state,
             reason: reason.into(),
             seconds: time_in_phase.as_secs_f64(),

@@ -9,7 +9,7 @@ use super::{
     Sidecar,
     links::Links,
     routes,
-    settings::{Bench, RunBenchmark},
+    settings::{BenchmarkTarget, RunBenchmark},
 };
 use crate::{http::server::Listener, protocol::secret::Secret};
 
@@ -44,7 +44,7 @@ impl Sidecar {
         let close_listener = CancellationToken::new();
         let _close_on_any_return = close_listener.drop_guard_ref();
         tokio::spawn(listener.serve(routes::router(self.clone()), close_listener.clone()));
-        let target = Bench {
+        let target = BenchmarkTarget {
             sidecar: url,
             token,
             slots: self.driver.slots(),

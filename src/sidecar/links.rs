@@ -26,7 +26,7 @@ use std::{
 
 use crate::protocol::{
     base_url::BaseUrl,
-    control::{ReportResponse, SidecarConfig, Stance},
+    control::{GatewayView, ReportResponse, SidecarConfig},
     jwks::KeySet,
     secret::Digest,
 };
@@ -57,44 +57,46 @@ pub struct Link {
     pub is_reporting: bool,
     /// The number of the last finished request that the gateway has acknowledged.
     pub acknowledged: u64,
-    /// The gateway's view of this worker in its last response, or `None` while it does not answer.
-    view: Option<GatewayView>,
+    /// What the gateway last said of this worker, or `None` while it does not answer.
+    last_response: Option<LastResponse>,
 }
 
-/// How one gateway sees this worker.
+/// What one response to a report says of this worker.
 #[derive(Debug, Clone, Copy)]
-struct GatewayView {
+struct LastResponse {
     is_ready: bool,
-    stance: Stance,
+    view: GatewayView,
 }
 
 impl Link {
     /// Records the gateway's response to a report.
     pub fn record_response(&mut self, response: &ReportResponse) {
         let is_ready = response.condition.is_ready();
-        let stance = Stance {
+        let view = GatewayView {
             drained: response.drained,
             retired: response.retired,
             may_send: is_ready || response.reserved > 0,
         };
-        self.view = Some(GatewayView { is_ready, stance });
+        self.last_response = Some(LastResponse { is_ready, view });
         self.acknowledged = response.acknowledged;
     }
 
     /// Records that a call failed, which lets another link to the same gateway take over.
     pub fn record_failure(&mut self) {
-        self.view = None;
+        self.last_response = None;
         self.is_reporting = false;
     }
 
     /// Tells whether the gateway has answered a report on this link, with no failure since.
     pub fn is_answering(&self) -> bool {
-        self.view.is_some()
+        self.last_response.is_some()
     }
 
-    /// Returns how the gateway treats this worker. One that does not answer has the neutral stance.
-    pub fn stance(&self) -> Stance {
-        self.view.map(|view| view.stance).unwrap_or_default()
+    /// Returns how the gateway treats this worker. One that does not answer has the default view.
+    pub fn view(&self) -> GatewayView {
+        self.last_response
+            .map(|response| response.view)
+            .unwrap_or_default()
     }
 }
 
@@ -159,21 +161,21 @@ impl Links {
             .find(|link| link.is_reporting && link.secret_digest == secret_digest)
     }
 
-    /// Combines the stances of all gateways. A flag is set if any gateway sets it.
-    pub fn stance(&self) -> Stance {
-        combined_stance(self.0.values())
+    /// Combines the views of all gateways. A flag is set if any gateway sets it.
+    pub fn view(&self) -> GatewayView {
+        combined_view(self.0.values())
     }
 
-    /// Combines the stances of all links except the one to `url`.
-    pub fn stance_of_others(&self, url: &BaseUrl) -> Stance {
-        combined_stance(self.all_except(url))
+    /// Combines the views of all links except the one to `url`.
+    pub fn view_of_others(&self, url: &BaseUrl) -> GatewayView {
+        combined_view(self.all_except(url))
     }
 
     /// Tells whether any gateway has this worker in its pool as ready.
     pub fn is_ready_at_any_gateway(&self) -> bool {
         self.0
             .values()
-            .any(|link| link.view.is_some_and(|view| view.is_ready))
+            .any(|link| link.last_response.is_some_and(|response| response.is_ready))
     }
 
     /// Tells whether every gateway has refused this sidecar, and none has ever accepted it.
@@ -203,7 +205,7 @@ impl Links {
         for link in self.0.values_mut() {
             if !link.is_answering()
                 && let Some(stale) = &mut link.config
-                && stale.state == config.state
+                && stale.store_id == config.store_id
                 && stale.keys != config.keys
             {
                 stale.keys = config.keys.clone();
@@ -241,6 +243,8 @@ impl Links {
     }
 }
 
-fn combined_stance<'a>(links: impl Iterator<Item = &'a Link>) -> Stance {
-    links.map(Link::stance).fold(Stance::default(), Stance::or)
+fn combined_view<'a>(links: impl Iterator<Item = &'a Link>) -> GatewayView {
+    links
+        .map(Link::view)
+        .fold(GatewayView::default(), GatewayView::merge)
 }

@@ -30,11 +30,11 @@ use tokio_util::sync::CancellationToken;
 
 use self::{links::Links, orphaned_usage::OrphanedUsage, tls_key::TlsKey, uplink::Uplink};
 pub use self::{
-    settings::{Bench, Settings, Tls},
+    settings::{BenchmarkTarget, CertificateSource, Settings},
     supervisor::{EngineCommand, TETHER, tether},
 };
 use crate::{
-    engine::{Engine, EngineDriver, Phase, TicketAuth},
+    engine::{EngineClient, EngineDriver, Phase, TicketAuth},
     http::{
         client::{Client, client},
         cors,
@@ -85,12 +85,14 @@ struct Sidecar {
 /// if it started it.
 pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Result<()> {
     let tls_key = match settings.tls {
-        Some(Tls::Gateway) => Some(TlsKey::generate()?),
-        Some(Tls::Files(_)) | None => None,
+        Some(CertificateSource::Gateway) => Some(TlsKey::generate()?),
+        Some(CertificateSource::Files(_)) | None => None,
     };
     let certificate = match &settings.tls {
-        Some(Tls::Files(files)) => Some(Certificate::following(files)?),
-        Some(Tls::Gateway) | None => tls_key.as_ref().map(|key| key.certificate.clone()),
+        Some(CertificateSource::Files(files)) => Some(Certificate::following(files)?),
+        Some(CertificateSource::Gateway) | None => {
+            tls_key.as_ref().map(|key| key.certificate.clone())
+        }
     };
     let listener = Listener::bind(settings.listen, "--listen")?
         .within(settings.connections)
@@ -122,7 +124,7 @@ impl Sidecar {
     ) -> anyhow::Result<Self> {
         let id = settings.name.with_suffix(rand::random());
         let http = client()?;
-        let engine = Engine::new(Connector::new(http.clone()), settings.engine.clone());
+        let engine = EngineClient::new(Connector::new(http.clone()), settings.engine.clone());
         // The endpoint's real limits and the gateways' keys come with the first join.
         let driver =
             EngineDriver::new(engine, settings.endpoint.clone(), EndpointLimits::default());
@@ -237,7 +239,7 @@ impl Sidecar {
                     return;
                 }
             }
-            _ = links.wait_for(|links| links.stance().retired) => {}
+            _ = links.wait_for(|links| links.view().retired) => {}
         }
         if self.driver.open_requests() > 0 {
             tracing::warn!(
@@ -251,7 +253,7 @@ impl Sidecar {
     /// request is open.
     async fn finish_requests(&self) {
         let mut links = self.links.subscribe();
-        let no_more_tickets = links.wait_for(|links| !links.stance().may_send);
+        let no_more_tickets = links.wait_for(|links| !links.view().may_send);
         let _ = timeout(MAX_WAIT_FOR_TICKETS, no_more_tickets).await;
         self.driver.set_phase(Phase::Closed);
         self.driver.wait_until_idle().await;

@@ -41,7 +41,7 @@ impl Sidecar {
     /// `reporter` would have sent it. Returns once all its tickets have run or expired, or once it
     /// answers again.
     pub(super) async fn collect_orphaned_usage(&self, gateway_id: &str, reporter: &mut Reporter) {
-        let tickets_expire_at = Instant::now() + self.driver.terms().ticket_ttl;
+        let tickets_expire_at = Instant::now() + self.driver.limits().ticket_ttl;
         while !self.links.borrow().is_gateway_answering(gateway_id) {
             // This is checked before the report is made, so that the last report misses no request.
             let is_last_report =

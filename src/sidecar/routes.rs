@@ -42,11 +42,12 @@ async fn infer(
     if head.method != Method::POST {
         return Err(Cause::MethodNotAllowed.because(format!("{path} takes POST")));
     }
-    let body = read_body(body, sidecar.driver.terms().max_body).await;
+    let body = read_body(body, sidecar.driver.limits().max_body).await;
     let unix_seconds = sidecar.clock.unix_ms(Instant::now()) / 1000;
-    let (authorized, _) = sidecar
-        .auth
-        .admit(path, bearer(&head.headers), body, unix_seconds)?;
+    let (authorized, _) =
+        sidecar
+            .auth
+            .authorize(path, bearer(&head.headers), body, unix_seconds)?;
     if authorized.info.kind() != RequestKind::Benchmark {
         sidecar.stop_benchmark.cancel();
     }

@@ -27,7 +27,7 @@ pub struct Settings {
     /// The URL at which others reach this sidecar. If it is `None`, the gateway works one out.
     pub advertise: Option<BaseUrl>,
     /// Where the TLS certificate comes from, or `None` to serve plain HTTP.
-    pub tls: Option<Tls>,
+    pub tls: Option<CertificateSource>,
     pub connections: ConnectionLimits,
     /// Whether clients cannot reach this worker, so that the gateway has to relay their requests.
     pub relay: bool,
@@ -47,8 +47,7 @@ pub struct Settings {
 }
 
 /// Where a sidecar's TLS certificate comes from.
-#[deprecated(note = "rename:CertificateSource")]
-pub enum Tls {
+pub enum CertificateSource {
     /// The gateway certifies a key that the sidecar generates.
     Gateway,
     /// The operator provides the certificate and its key as files.
@@ -57,11 +56,10 @@ pub enum Tls {
 
 /// Runs a load test against a sidecar. The command line supplies this function, so that the sidecar
 /// does not depend on the load tester.
-pub(super) type RunBenchmark = fn(Bench) -> BoxFuture<'static, anyhow::Result<()>>;
+pub(super) type RunBenchmark = fn(BenchmarkTarget) -> BoxFuture<'static, anyhow::Result<()>>;
 
 /// What a load test needs in order to measure this worker.
-#[deprecated(note = "rename:BenchmarkTarget")]
-pub struct Bench {
+pub struct BenchmarkTarget {
     /// A loopback URL at which the sidecar serves the benchmark's requests.
     pub sidecar: BaseUrl,
     /// The token to send in each request's `token` field, in place of a ticket.

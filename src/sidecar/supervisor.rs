@@ -27,7 +27,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     engine::EngineDriver,
     protocol::{control::LAUNCH_VARIABLE, ids::LaunchId},
-    provider::without_usher_variables,
+    provider::command_without_usher_env,
 };
 
 /// The hidden subcommand that runs [`tether`].
@@ -116,7 +116,7 @@ impl EngineCommand {
 
     /// Starts the engine under `usher tether`, in a new process group.
     fn spawn_tethered(&self, usher: &Path) -> anyhow::Result<Child> {
-        let mut command = without_usher_variables(usher);
+        let mut command = command_without_usher_env(usher);
         command
             .args([TETHER, &Pid::this().to_string(), "--"])
             .args(&self.words)

@@ -32,7 +32,7 @@ use crate::{
     protocol::{
         base_url::BaseUrl,
         control::{
-            JOIN_PATH, JoinRequest, JoinResponse, PROTOCOL, REPORT_INTERVAL, Report,
+            JOIN_PATH, JoinRequest, JoinResponse, PROTOCOL_VERSION, REPORT_INTERVAL, Report,
             ReportResponse, SidecarConfig, report_path,
         },
         error::Cause,
@@ -109,7 +109,7 @@ impl<'a> Uplink<'a> {
             let started = tokio::time::Instant::now();
             let Err(error) = self.run_round().await else {
                 self.consecutive_failures = 0;
-                self.reporter.due().await;
+                self.reporter.wait_until_due().await;
                 continue;
             };
             self.update_link(Link::record_failure);
@@ -205,12 +205,12 @@ impl<'a> Uplink<'a> {
         let mut response = self.send_report(joined, report).await?;
 
         self.reporter
-            .follow(response.acknowledged, response.wants_trial);
+            .apply_response(response.acknowledged, response.wants_trial);
         self.reporter
-            .throttle(Duration::from_millis(response.pace_ms));
+            .throttle(Duration::from_millis(response.min_report_gap_ms));
         self.sync_clock(response.now_ms);
         self.update_link(|link| link.record_response(&response));
-        if let Some(config) = response.briefing.take() {
+        if let Some(config) = response.config.take() {
             self.apply_config(config);
         }
         self.log_gateways_view(response.condition, &own_condition);
@@ -219,7 +219,7 @@ impl<'a> Uplink<'a> {
 
     /// Logs how the gateway sees this worker, if that has changed and is not in the log already.
     fn log_gateways_view(&mut self, condition: Condition, own_condition: &Condition) {
-        let is_retired = self.sidecar.links.borrow().stance().retired;
+        let is_retired = self.sidecar.links.borrow().view().retired;
         match condition.state {
             WorkerState::Ready => {
                 let is_new = self.set_last_logged("ready");
@@ -286,10 +286,10 @@ impl<'a> Uplink<'a> {
             ..
         } = self.sidecar;
         let request = JoinRequest {
-            protocol: PROTOCOL,
+            protocol: PROTOCOL_VERSION,
             endpoint: settings.endpoint.to_string(),
             worker: id.clone(),
-            claim: id_secret.clone(),
+            id_secret: id_secret.clone(),
             listen: settings.listen,
             advertise: settings.advertise.clone(),
             relay: settings.relay,
@@ -308,7 +308,7 @@ impl<'a> Uplink<'a> {
             link.secret_digest = Some(joined.secret.digest());
             link.gateway_id = Some(joined.gateway.clone());
         });
-        self.apply_config(joined.briefing.clone());
+        self.apply_config(joined.config.clone());
         tracing::info!(
             gateway = %self.gateway,
             endpoint = &*settings.endpoint,
@@ -321,7 +321,7 @@ impl<'a> Uplink<'a> {
     /// Takes over the endpoint's limits, the list of gateways and the signing keys from the
     /// gateway.
     fn apply_config(&self, config: SidecarConfig) {
-        self.sidecar.driver.set_terms(config.terms);
+        self.sidecar.driver.set_limits(config.limits);
         self.sidecar
             .links
             .send_modify(|links| links.set_config(&self.gateway, config));
@@ -334,15 +334,15 @@ impl<'a> Uplink<'a> {
         self.sidecar.auth.verifier.trust(&links.keys());
     }
 
-    /// Changes this uplink's link. If that changes the gateway's stance, the other gateways get a
+    /// Changes this uplink's link. If that changes the gateway's view, the other gateways get a
     /// report at once.
     fn update_link(&self, change: impl FnOnce(&mut Link)) {
         self.sidecar.links.send_modify(|links| {
             let has_other_links = links.urls().count() > 1;
             let link = links.get_or_insert(&self.gateway);
-            let stance_before = link.stance();
+            let stance_before = link.view();
             change(link);
-            if has_other_links && link.stance() != stance_before {
+            if has_other_links && link.view() != stance_before {
                 self.sidecar.driver.request_reports();
             }
         });
@@ -362,11 +362,11 @@ impl<'a> Uplink<'a> {
     fn complete_report(&self, report: &mut Report, joined: &JoinResponse, links: &Links) {
         let link = links.get(&self.gateway);
         let config = link.and_then(|link| link.config.as_ref());
-        report.briefing = config.map_or(0, |config| config.version);
-        report.elsewhere = links.stance_of_others(&self.gateway);
+        report.config_version = config.map_or(0, |config| config.version);
+        report.other_gateways = links.view_of_others(&self.gateway);
         // Orphaned usage is sent only once, so it goes only to a gateway that is likely to get it.
         if link.is_some_and(Link::is_answering) {
-            report.bequeathed = self.sidecar.orphaned_usage.take();
+            report.orphaned = self.sidecar.orphaned_usage.take();
         }
         // A request with the static token has no issuer, so the first `--gateway` records its
         // usage.
@@ -401,7 +401,7 @@ impl<'a> Uplink<'a> {
         let own_ms = self.sidecar.clock.follow(gateway_ms, Instant::now());
         // The gateway read its clock up to one call's time ago.
         let lead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(CALL_TIMEOUT);
-        let max_lead = self.sidecar.driver.terms().ticket_ttl / 2;
+        let max_lead = self.sidecar.driver.limits().ticket_ttl / 2;
         let reason = "the gateway's clock is behind the one that this sidecar follows, so its \
                       tickets would look expired; set the gateways' clocks right, then restart \
                       the sidecar";

@@ -12,14 +12,13 @@
 const HEADROOM: f64 = 1.125;
 
 #[derive(Debug, Default)]
-#[deprecated(note = "rename:SlotEstimator")]
-pub struct SlotGuess {
+pub struct SlotEstimator {
     slots: Option<u32>,
     /// Number of requests that the engine ran at the last reading, if it had a queue then.
     running_with_queue: Option<u32>,
 }
 
-impl SlotGuess {
+impl SlotEstimator {
     /// Returns the estimated slots, or `None` if the engine has never shown a lasting queue.
     pub fn slots(&self) -> Option<u32> {
         self.slots
@@ -53,7 +52,7 @@ mod tests {
 
     #[test]
     fn a_lasting_queue_sets_the_limit_and_a_limit_that_causes_none_rises() {
-        let mut estimator = SlotGuess::default();
+        let mut estimator = SlotEstimator::default();
         for (running, waiting, peak, expected_slots) in [
             (3, 9, 12, None),
             (12, 0, 12, None),

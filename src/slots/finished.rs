@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Ending, Entry};
-use crate::protocol::control::{FinishedRequest, Measure};
+use super::{JournalEntry, RequestEnd};
+use crate::protocol::control::{FinishedRequest, Measurement};
 
 /// Most finished requests that are kept. It bounds the memory while a gateway is away, at the cost
 /// of dropping the oldest requests.
@@ -28,7 +28,7 @@ pub(super) struct FinishedLog {
 }
 
 impl FinishedLog {
-    pub fn push(&mut self, entry: Entry, end: Ending, measure: Measure) {
+    pub fn push(&mut self, entry: JournalEntry, end: RequestEnd, measure: Measurement) {
         if self.requests.len() == MAX_UNACKNOWLEDGED {
             self.requests.pop_front();
         }
@@ -39,7 +39,7 @@ impl FinishedLog {
             key: entry.key,
             issuer: entry.issuer,
             outcome: end.outcome,
-            measure,
+            measurement: measure,
             error: end.error,
         });
     }

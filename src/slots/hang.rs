@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 use super::{Journal, timing::TrackedRequest};
 use crate::{
     protocol::{
-        control::{Measure, Outcome},
+        control::{Measurement, Outcome},
         ids::TicketId,
     },
     request::RequestKind,
@@ -33,8 +33,7 @@ use crate::{
 
 /// Shortest silence that counts as a hang, if the endpoint sets no `stall_timeout`. It leaves 10 s
 /// of the default `max_queue_time` (30 s) in which to retry the request on another worker.
-#[deprecated(note = "rename:DEFAULT_STALL_TIMEOUT")]
-pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(20);
+pub const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// Silence after which a streamed request ends, even if the engine is serving other requests.
 const MAX_STREAMED_SILENCE: Duration = Duration::from_secs(600);
 /// Silence after which an unstreamed request ends, even if the engine is serving other requests.
@@ -60,8 +59,7 @@ const UNMEASURED_TRIAL_DELAY_FACTOR: u32 = 6;
 
 /// A silence that has lasted too long, so that the request has to end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[deprecated(note = "rename:Hang")]
-pub enum Stall {
+pub enum Hang {
     /// The engine has made no token for any request for this long.
     Engine(Duration),
     /// This request has had no output for this long, but the engine is not known to have hung.
@@ -137,15 +135,13 @@ struct ExpectedSilence {
 
 impl<W> Journal<W> {
     /// Records any sign that the engine is making tokens.
-    #[deprecated(note = "rename:record_engine_output")]
-    pub fn saw_output(&mut self, now: Instant) {
+    pub fn record_engine_output(&mut self, now: Instant) {
         self.liveness.silence = EngineSilence::beginning(now);
     }
 
     /// Records that the engine's own token counter has not moved, which shows that no unstreamed
     /// request is making progress either.
-    #[deprecated(note = "rename:record_idle_counter")]
-    pub fn saw_no_output(&mut self, now: Instant) {
+    pub fn record_idle_counter(&mut self, now: Instant) {
         self.liveness.silence.counter_idle_at = Some(now);
     }
 
@@ -156,23 +152,22 @@ impl<W> Journal<W> {
 
     /// Decides whether a request that has had nothing from the engine since `silent_since` has to
     /// end. `stall_timeout` is the endpoint's setting, if it has one.
-    #[deprecated(note = "rename:check_hang")]
-    pub fn stall(
+    pub fn check_hang(
         &mut self,
         ticket: TicketId,
         silent_since: Instant,
         stall_timeout: Option<Duration>,
         now: Instant,
-    ) -> Option<Stall> {
+    ) -> Option<Hang> {
         let request = self.open.get(&ticket)?;
-        let timeout = stall_timeout.unwrap_or(DEFAULT_PATIENCE);
+        let timeout = stall_timeout.unwrap_or(DEFAULT_STALL_TIMEOUT);
         let silence_began = silent_since.max(self.last_output());
         let engine_silence = now.saturating_duration_since(silence_began);
 
         // Once the engine is found hung, every request that was waiting for it then ends at once.
         let hung_at = self.liveness.silence.hung_at;
         if hung_at.is_some_and(|hung_at| silent_since <= hung_at) {
-            return Some(Stall::Engine(engine_silence));
+            return Some(Hang::Engine(engine_silence));
         }
 
         // A configured timeout also bounds each stream's own silence, its prefill included.
@@ -192,7 +187,7 @@ impl<W> Journal<W> {
             if !is_explained {
                 self.liveness.silence.hung_at = Some(now);
                 self.liveness.silence.abandoned_wait = Duration::ZERO;
-                return Some(Stall::Engine(engine_silence));
+                return Some(Hang::Engine(engine_silence));
             }
         }
 
@@ -203,18 +198,17 @@ impl<W> Journal<W> {
         };
         let request_timeout = stream_timeout.unwrap_or(max_silence.max(timeout));
         let request_silence = now.saturating_duration_since(silent_since);
-        (request_silence >= request_timeout).then_some(Stall::Request(request_silence))
+        (request_silence >= request_timeout).then_some(Hang::Request(request_silence))
     }
 
     /// Tells whether the worker should send its engine a one-token request to see if it has hung.
     /// Real requests may never show that: unstreamed requests are silent until their end, and
     /// clients may keep giving up before the stall timeout.
-    #[deprecated(note = "rename:needs_trial")]
-    pub fn needs_canary(&self, stall_timeout: Option<Duration>, now: Instant) -> bool {
+    pub fn needs_trial(&self, stall_timeout: Option<Duration>, now: Instant) -> bool {
         let timeout = match stall_timeout {
             Some(timeout) => timeout,
-            None if self.speed.measured().is_some() => DEFAULT_PATIENCE,
-            None => DEFAULT_PATIENCE * UNMEASURED_TRIAL_DELAY_FACTOR,
+            None if self.speed.measured().is_some() => DEFAULT_STALL_TIMEOUT,
+            None => DEFAULT_STALL_TIMEOUT * UNMEASURED_TRIAL_DELAY_FACTOR,
         };
         let trial_delay = timeout / 2;
         let is_long_ago = |time| now.saturating_duration_since(time) >= trial_delay;
@@ -238,7 +232,7 @@ impl<W> Journal<W> {
     pub(super) fn update_liveness(
         &mut self,
         outcome: Outcome,
-        measure: &Measure,
+        measure: &Measurement,
         started_at: Instant,
         now: Instant,
     ) {
@@ -246,11 +240,11 @@ impl<W> Journal<W> {
             let waited = now.saturating_duration_since(started_at.max(self.last_output()));
             self.liveness.silence.abandoned_wait += waited;
         } else if outcome == Outcome::Completed {
-            self.saw_output(now);
+            self.record_engine_output(now);
             self.observe_concurrency(started_at);
         }
         if let Some(first_output_us) = measure.first_output_us
-            && measure.read_alone
+            && measure.prefill_ran_alone
             && measure.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
         {
             let per_token = first_output_us as f64 / 1e6 / f64::from(measure.prompt_tokens);
@@ -282,7 +276,7 @@ impl<W> Journal<W> {
             .filter(|(other, started_at)| {
                 other.tokens_so_far == 0 && *started_at <= began + PREFILL_CAUSE_WINDOW
             })
-            .map(|(other, _)| f64::from(other.entry.prompt) * allowance.per_prompt_token)
+            .map(|(other, _)| f64::from(other.entry.prompt_tokens) * allowance.per_prompt_token)
             .sum();
         let own_decode = if request.entry.streamed {
             0.0
@@ -320,8 +314,8 @@ impl<W> Journal<W> {
             Some(speed) => Allowance {
                 // The floor is a quarter of a step, because even a CPU prefills several tokens in
                 // the time in which it decodes one.
-                per_prompt_token: (speed.prefill * SLACK).max(speed.alone / SLACK),
-                per_output_token: speed.step(self.running().into()) * SLACK,
+                per_prompt_token: (speed.prefill_per_token * SLACK).max(speed.step_alone / SLACK),
+                per_output_token: speed.step_time(self.running().into()) * SLACK,
             },
         };
         if let Some(slowest) = self.liveness.slowest_prefill {
@@ -342,8 +336,8 @@ impl<W> Journal<W> {
 impl Allowance {
     /// Returns the seconds that a request's whole output may take. With no limit, that is infinite.
     fn decode_time(&self, request: &TrackedRequest) -> f64 {
-        if request.entry.bounded {
-            f64::from(request.entry.output) * self.per_output_token
+        if request.entry.has_output_limit {
+            f64::from(request.entry.output_tokens) * self.per_output_token
         } else {
             f64::INFINITY
         }

@@ -17,9 +17,9 @@ use std::{sync::Arc, time::Instant};
 use foldhash::HashMap;
 
 pub use self::{
-    estimator::SlotGuess,
+    estimator::SlotEstimator,
     finished::Subscriber,
-    hang::{DEFAULT_PATIENCE, Stall},
+    hang::{DEFAULT_STALL_TIMEOUT, Hang},
 };
 use self::{
     finished::FinishedLog,
@@ -29,7 +29,7 @@ use self::{
 use crate::{
     limits::queue::{FairQueue, QueueParams},
     protocol::{
-        control::{FinishedRequest, MAX_OPEN, Measure, OpenRequest, Outcome},
+        control::{FinishedRequest, MAX_OPEN_REQUESTS, Measurement, OpenRequest, Outcome},
         ids::TicketId,
     },
     request::{RequestInfo, RequestKind},
@@ -38,38 +38,34 @@ use crate::{
 
 /// What the journal needs to know about a request in order to admit it.
 #[derive(Debug, Clone)]
-#[deprecated(note = "rename:JournalEntry")]
-pub struct Entry {
+pub struct JournalEntry {
     pub ticket: TicketId,
     /// Name of the API key that the request counts against.
     pub key: Arc<str>,
     /// Id of the gateway that records the request's usage. See [`RequestInfo::issuer`].
     pub issuer: Arc<str>,
     /// Estimated length of the prompt, in tokens.
-    #[deprecated(note = "rename:prompt_tokens")]
-    pub prompt: u32,
+    pub prompt_tokens: u32,
     /// Most output tokens that the request is expected to make.
-    #[deprecated(note = "rename:output_tokens")]
-    pub output: u32,
+    pub output_tokens: u32,
     /// Whether the engine enforces `output_tokens` as a limit. Otherwise it is only a guess.
-    #[deprecated(note = "rename:has_output_limit")]
-    pub bounded: bool,
+    pub has_output_limit: bool,
     /// Whether the engine sends the output as it is made. An unstreamed request shows no progress.
     pub streamed: bool,
     /// Whether the request came through a gateway's proxy, and not on a client's ticket.
     pub proxied: bool,
 }
 
-impl Entry {
+impl JournalEntry {
     /// Describes a request whose body has not been parsed yet.
     pub fn of(info: &RequestInfo) -> Self {
         Self {
             ticket: info.ticket,
             key: info.key.clone(),
             issuer: info.issuer.clone(),
-            prompt: 0,
-            output: info.cost,
-            bounded: false,
+            prompt_tokens: 0,
+            output_tokens: info.cost,
+            has_output_limit: false,
             streamed: false,
             proxied: info.is_proxied(),
         }
@@ -82,14 +78,13 @@ impl Entry {
 
 /// How a request ended.
 #[derive(Debug)]
-#[deprecated(note = "rename:RequestEnd")]
-pub struct Ending {
+pub struct RequestEnd {
     pub outcome: Outcome,
     /// What went wrong, if the worker may be at fault.
     pub error: Option<Arc<str>>,
 }
 
-impl From<Outcome> for Ending {
+impl From<Outcome> for RequestEnd {
     fn from(outcome: Outcome) -> Self {
         Self {
             outcome,
@@ -131,7 +126,7 @@ impl<W> Journal<W> {
     /// Creates an empty journal, with no limit on slots until [`Self::set_slots`] sets one.
     pub fn new(max_waiting: u32, now: Instant) -> Self {
         Self {
-            slots: MAX_OPEN,
+            slots: MAX_OPEN_REQUESTS,
             max_waiting,
             open: HashMap::default(),
             waiting: FairQueue::default(),
@@ -145,7 +140,7 @@ impl<W> Journal<W> {
 
     /// Sets how many requests may run at once. With `None` (unknown), requests do not wait here.
     pub fn set_slots(&mut self, slots: Option<u32>) {
-        self.slots = slots.unwrap_or(MAX_OPEN).max(1);
+        self.slots = slots.unwrap_or(MAX_OPEN_REQUESTS).max(1);
         self.liveness.set_slots(slots);
     }
 
@@ -169,10 +164,13 @@ impl<W> Journal<W> {
     }
 
     /// Gives a request a slot, queues it, or records it as refused.
-    pub fn admit(&mut self, entry: Entry, waker: W, now: Instant) -> Admission {
-        let max_open = self.slots.saturating_add(self.max_waiting).min(MAX_OPEN);
+    pub fn admit(&mut self, entry: JournalEntry, waker: W, now: Instant) -> Admission {
+        let max_open = self
+            .slots
+            .saturating_add(self.max_waiting)
+            .min(MAX_OPEN_REQUESTS);
         if self.open.len() >= max_open as usize {
-            self.turn_away(entry, Outcome::Refused);
+            self.record_rejected(entry, Outcome::Refused);
             return Admission::Full;
         }
         let ticket = entry.ticket;
@@ -188,7 +186,7 @@ impl<W> Journal<W> {
             key: entry.key.clone(),
             priority: 0,
             deadline: now,
-            tokens: entry.prompt.saturating_add(entry.output),
+            tokens: entry.prompt_tokens.saturating_add(entry.output_tokens),
             bytes: 0,
         };
         let handle = self.waiting.push(params, (ticket, waker));
@@ -198,16 +196,14 @@ impl<W> Journal<W> {
     }
 
     /// Records a request that was never admitted, so that the gateway drops its reservation.
-    #[deprecated(note = "rename:record_rejected")]
-    pub fn turn_away(&mut self, entry: Entry, outcome: Outcome) {
+    pub fn record_rejected(&mut self, entry: JournalEntry, outcome: Outcome) {
         self.finished
-            .push(entry, outcome.into(), Measure::default());
+            .push(entry, outcome.into(), Measurement::default());
     }
 
     /// Gives a free slot to the next waiting request, and returns that request's waker. After
     /// anything that may free a slot, call this until it returns `None`.
-    #[deprecated(note = "rename:start_next")]
-    pub fn promote(&mut self, now: Instant) -> Option<W> {
+    pub fn start_next(&mut self, now: Instant) -> Option<W> {
         if self.running() >= self.slots {
             return None;
         }
@@ -218,9 +214,8 @@ impl<W> Journal<W> {
 
     /// Records that a stream has made `tokens_so_far` output tokens in total. Returns whether they
     /// were its first.
-    #[deprecated(note = "rename:record_progress")]
-    pub fn progress(&mut self, ticket: TicketId, tokens_so_far: u32, now: Instant) -> bool {
-        self.saw_output(now);
+    pub fn record_progress(&mut self, ticket: TicketId, tokens_so_far: u32, now: Instant) -> bool {
+        self.record_engine_output(now);
         let Some(open) = self.open.get_mut(&ticket) else {
             return false;
         };
@@ -242,10 +237,10 @@ impl<W> Journal<W> {
     pub fn finish(
         &mut self,
         ticket: TicketId,
-        end: Ending,
-        counts: Measure,
+        end: RequestEnd,
+        counts: Measurement,
         now: Instant,
-    ) -> Option<Measure> {
+    ) -> Option<Measurement> {
         let request = self.open.remove(&ticket)?;
         if let Some(handle) = &request.queue_handle {
             if end.outcome == Outcome::Cancelled {

@@ -5,38 +5,38 @@ use std::time::Duration;
 use super::{finished::MAX_UNACKNOWLEDGED, *};
 
 /// Returns a streamed request with a prompt of 10 tokens and a limit of 100 output tokens.
-fn streamed(id: u128) -> Entry {
-    Entry {
+fn streamed(id: u128) -> JournalEntry {
+    JournalEntry {
         ticket: TicketId(id),
         key: "app".into(),
         issuer: "gateway".into(),
-        prompt: 10,
-        output: 100,
-        bounded: true,
+        prompt_tokens: 10,
+        output_tokens: 100,
+        has_output_limit: true,
         streamed: true,
         proxied: false,
     }
 }
 
-fn with_prompt(id: u128, tokens: u32) -> Entry {
+fn with_prompt(id: u128, tokens: u32) -> JournalEntry {
     let mut entry = streamed(id);
-    entry.prompt = tokens;
+    entry.prompt_tokens = tokens;
     entry
 }
 
-fn unstreamed(id: u128, output_limit: Option<u32>) -> Entry {
-    Entry {
+fn unstreamed(id: u128, output_limit: Option<u32>) -> JournalEntry {
+    JournalEntry {
         streamed: false,
-        bounded: output_limit.is_some(),
-        output: output_limit.unwrap_or(256),
+        has_output_limit: output_limit.is_some(),
+        output_tokens: output_limit.unwrap_or(256),
         ..streamed(id)
     }
 }
 
 /// Finishes a request that has no token counts.
-fn finish<W>(journal: &mut Journal<W>, id: u128, outcome: Outcome, now: Instant) -> Measure {
+fn finish<W>(journal: &mut Journal<W>, id: u128, outcome: Outcome, now: Instant) -> Measurement {
     journal
-        .finish(TicketId(id), outcome.into(), Measure::default(), now)
+        .finish(TicketId(id), outcome.into(), Measurement::default(), now)
         .unwrap()
 }
 
@@ -52,13 +52,13 @@ fn requests_beyond_the_slots_wait_in_order_up_to_max_waiting() {
 
     finish(&mut journal, 2, Outcome::Cancelled, now);
     assert_eq!(
-        journal.promote(now),
+        journal.start_next(now),
         None,
         "a request that left the queue frees no slot"
     );
     finish(&mut journal, 1, Outcome::Completed, now);
-    assert_eq!(journal.promote(now), Some(3));
-    assert_eq!(journal.promote(now), None);
+    assert_eq!(journal.start_next(now), Some(3));
+    assert_eq!(journal.start_next(now), None);
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn the_batch_is_the_mean_over_the_time_that_the_request_ran() {
     journal.admit(streamed(1), (), at(0));
     journal.admit(streamed(2), (), at(3));
     let first = finish(&mut journal, 1, Outcome::Completed, at(4));
-    assert_eq!(first.batch, 1.25);
+    assert_eq!(first.mean_batch_size, 1.25);
     assert_eq!(first.ran_us, 4_000_000);
 }
 
@@ -90,7 +90,7 @@ fn an_absent_gateway_costs_bounded_memory_and_holds_up_no_other() {
     let present = journal.subscribe();
     let absent = journal.subscribe();
     for id in 0..10_000 {
-        journal.turn_away(streamed(id), Outcome::Invalid);
+        journal.record_rejected(streamed(id), Outcome::Invalid);
     }
     journal.acknowledge(present, 9_999);
     let (_, finished_for_present) = journal.snapshot(present, now);
@@ -131,30 +131,37 @@ impl MeasuredEngine {
         self.epoch + Duration::from_secs_f64(seconds)
     }
 
-    fn start(&mut self, entry: Entry, at: f64) {
+    fn start(&mut self, entry: JournalEntry, at: f64) {
         self.journal.admit(entry, (), self.at(at));
     }
 
     fn output(&mut self, id: u128, tokens_so_far: u32, at: f64) {
         self.journal
-            .progress(TicketId(id), tokens_so_far, self.at(at));
+            .record_progress(TicketId(id), tokens_so_far, self.at(at));
     }
 
-    fn complete(&mut self, id: u128, prompt_tokens: u32, output_tokens: u32, at: f64) -> Measure {
-        let counts = Measure {
+    fn complete(
+        &mut self,
+        id: u128,
+        prompt_tokens: u32,
+        output_tokens: u32,
+        at: f64,
+    ) -> Measurement {
+        let counts = Measurement {
             prompt_tokens,
             output_tokens,
-            ..Measure::default()
+            ..Measurement::default()
         };
         self.journal
             .finish(TicketId(id), Outcome::Completed.into(), counts, self.at(at))
             .unwrap()
     }
 
-    fn check(&mut self, id: u128, since: u32, timeout: Option<Duration>, at: u32) -> Option<Stall> {
+    fn check(&mut self, id: u128, since: u32, timeout: Option<Duration>, at: u32) -> Option<Hang> {
         let silent_since = self.at(since.into());
         let now = self.at(at.into());
-        self.journal.stall(TicketId(id), silent_since, timeout, now)
+        self.journal
+            .check_hang(TicketId(id), silent_since, timeout, now)
     }
 
     /// Checks every second on a request that is silent from `since`, until it has to end.
@@ -162,8 +169,8 @@ impl MeasuredEngine {
         let mut waited = 0;
         loop {
             match self.check(id, since, None, since + waited) {
-                Some(Stall::Engine(_)) => return Verdict::EngineHung(waited),
-                Some(Stall::Request(_)) => return Verdict::RequestTimedOut(waited),
+                Some(Hang::Engine(_)) => return Verdict::EngineHung(waited),
+                Some(Hang::Request(_)) => return Verdict::RequestTimedOut(waited),
                 None => waited += 1,
             }
         }
@@ -202,7 +209,9 @@ fn a_request_that_waits_inside_a_working_engine_is_no_hang() {
     let mut engine = MeasuredEngine::new(None);
     engine.start(streamed(1), 100.0);
     for second in 101..700 {
-        engine.journal.saw_output(engine.at(second.into()));
+        engine
+            .journal
+            .record_engine_output(engine.at(second.into()));
         assert_eq!(engine.check(1, 100, None, second), None);
     }
     assert_eq!(engine.first_verdict(1, 100), Verdict::RequestTimedOut(600));
@@ -225,8 +234,8 @@ fn an_engine_with_unknown_slots_gets_time_for_an_earlier_unstreamed_request() {
 fn an_unstreamed_request_gets_time_for_its_output_and_calls_for_a_trial() {
     let mut engine = MeasuredEngine::new(Some(4));
     engine.start(unstreamed(1, Some(1000)), 100.0);
-    assert!(!engine.journal.needs_canary(None, engine.at(109.0)));
-    assert!(engine.journal.needs_canary(None, engine.at(110.0)));
+    assert!(!engine.journal.needs_trial(None, engine.at(109.0)));
+    assert!(engine.journal.needs_trial(None, engine.at(110.0)));
     assert_eq!(engine.first_verdict(1, 100), Verdict::EngineHung(41));
 }
 
@@ -244,16 +253,16 @@ fn the_pause_for_another_prefill_is_kept_out_of_the_step_time() {
     }
     // Each frame turns out to have held two tokens.
     let measure = engine.complete(1, 10, 40, 112.25);
-    assert_eq!(measure.quiet_tokens, 36);
-    assert_eq!(measure.quiet_us, 4_500_000);
-    assert!(measure.read_alone);
+    assert_eq!(measure.decode_only_tokens, 36);
+    assert_eq!(measure.decode_only_us, 4_500_000);
+    assert!(measure.prefill_ran_alone);
 }
 
 #[test]
 fn an_unstreamed_request_explains_no_silence_while_the_engines_counter_is_idle() {
     let mut engine = MeasuredEngine::new(Some(1));
     engine.start(unstreamed(1, None), 100.0);
-    engine.journal.saw_no_output(engine.at(112.0));
+    engine.journal.record_idle_counter(engine.at(112.0));
     assert_eq!(engine.first_verdict(1, 100), Verdict::EngineHung(20));
 }
 
@@ -265,7 +274,7 @@ fn clients_that_give_up_before_the_timeout_call_for_a_trial() {
         engine.start(streamed(id), start);
         let end = engine.at(start + 4.0);
         finish(&mut engine.journal, id, Outcome::Cancelled, end);
-        assert_eq!(engine.journal.needs_canary(None, end), expected);
+        assert_eq!(engine.journal.needs_trial(None, end), expected);
     }
 }
 
@@ -277,7 +286,7 @@ fn a_configured_timeout_ends_a_held_back_stream_but_not_the_unstreamed_request_b
     let timeout = Duration::from_secs(4);
     assert_eq!(
         engine.check(2, 101, Some(timeout), 105),
-        Some(Stall::Request(timeout))
+        Some(Hang::Request(timeout))
     );
     assert_eq!(engine.check(1, 100, Some(timeout), 105), None);
 }

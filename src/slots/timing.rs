@@ -6,10 +6,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::Entry;
+use super::JournalEntry;
 use crate::{
-    limits::queue::Place,
-    protocol::control::{Measure, OpenRequest},
+    limits::queue::QueueHandle,
+    protocol::control::{Measurement, OpenRequest},
     speed::Speed,
 };
 
@@ -22,9 +22,9 @@ const MAX_UNSTREAMED_PREFILL_SECONDS: f64 = 600.0;
 /// A request that is running or waiting, with what has been measured of it so far.
 #[derive(Debug)]
 pub(super) struct TrackedRequest {
-    pub entry: Entry,
+    pub entry: JournalEntry,
     /// The request's handle in the worker's queue, while it waits for a slot.
-    pub queue_handle: Option<Place>,
+    pub queue_handle: Option<QueueHandle>,
     /// Output tokens that have been streamed. If the engine gives no running count, this counts
     /// frames.
     pub tokens_so_far: u32,
@@ -37,7 +37,7 @@ pub(super) struct TrackedRequest {
     /// `None` while the request waits for a slot.
     start: Option<Start>,
     /// The fields of the final measure that are filled in while the request runs.
-    timings: Measure,
+    timings: Measurement,
 }
 
 /// The moment at which a request got its slot.
@@ -72,7 +72,8 @@ impl Prefills {
     }
 
     fn begin_unstreamed(&mut self, prompt_tokens: u32, speed: Speed, now: Instant) {
-        let seconds = f64::from(prompt_tokens) * UNSTREAMED_PREFILL_MARGIN * speed.prefill;
+        let seconds =
+            f64::from(prompt_tokens) * UNSTREAMED_PREFILL_MARGIN * speed.prefill_per_token;
         let until = now + Duration::from_secs_f64(seconds.min(MAX_UNSTREAMED_PREFILL_SECONDS));
         self.unstreamed_until = self.unstreamed_until.max(Some(until));
     }
@@ -115,10 +116,10 @@ impl Occupancy {
 }
 
 impl TrackedRequest {
-    pub fn new(entry: Entry, queue_handle: Option<Place>, now: Instant) -> Self {
-        let timings = Measure {
-            output_limit: entry.output,
-            ..Measure::default()
+    pub fn new(entry: JournalEntry, queue_handle: Option<QueueHandle>, now: Instant) -> Self {
+        let timings = Measurement {
+            output_limit: entry.output_tokens,
+            ..Measurement::default()
         };
         Self {
             entry,
@@ -155,10 +156,14 @@ impl TrackedRequest {
         if self.entry.streamed {
             prefills.begin_streamed();
         } else {
-            prefills.begin_unstreamed(self.entry.prompt, speed.unwrap_or(Speed::ASSUMED), now);
+            prefills.begin_unstreamed(
+                self.entry.prompt_tokens,
+                speed.unwrap_or(Speed::ASSUMED),
+                now,
+            );
         }
         let is_only_prefill = prefills.streamed == 1 && prefills.unstreamed_are_over_by(now);
-        self.timings.read_first = is_only_prefill;
+        self.timings.prefill_started_alone = is_only_prefill;
         self.last_step_at = now;
         self.prefill_changes_at_last_step = is_only_prefill.then_some(prefills.changes);
     }
@@ -170,11 +175,11 @@ impl TrackedRequest {
             && prefills.unstreamed_are_over_by(self.last_step_at);
         if self.tokens_so_far == 0 {
             self.timings.first_output_us = Some(step_us);
-            self.timings.read_alone = no_other_prefill;
+            self.timings.prefill_ran_alone = no_other_prefill;
             prefills.end_streamed();
         } else if no_other_prefill {
-            self.timings.quiet_tokens += tokens_so_far - self.tokens_so_far;
-            self.timings.quiet_us += step_us;
+            self.timings.decode_only_tokens += tokens_so_far - self.tokens_so_far;
+            self.timings.decode_only_us += step_us;
         }
         self.tokens_so_far = tokens_so_far;
         self.last_step_at = now;
@@ -185,30 +190,31 @@ impl TrackedRequest {
     /// counts in `counts`.
     pub fn finish(
         &self,
-        counts: Measure,
+        counts: Measurement,
         occupancy: &mut Occupancy,
         prefills: &mut Prefills,
         now: Instant,
-    ) -> Measure {
+    ) -> Measurement {
         // Progress may have been counted in frames, and a frame can hold several tokens. So scale
         // it to the final token count.
-        let quiet_tokens = u64::from(self.timings.quiet_tokens) * u64::from(counts.output_tokens)
+        let quiet_tokens = u64::from(self.timings.decode_only_tokens)
+            * u64::from(counts.output_tokens)
             / u64::from(self.tokens_so_far.max(1));
-        let mut measure = Measure {
+        let mut measure = Measurement {
             prompt_tokens: counts.prompt_tokens,
             cached_tokens: counts.cached_tokens,
             output_tokens: counts.output_tokens,
             prompt_estimated: counts.prompt_estimated,
             output_estimated: counts.output_estimated,
             waited_us: micros_between(self.arrived_at, self.started_at().unwrap_or(now)),
-            quiet_tokens: quiet_tokens as u32,
+            decode_only_tokens: quiet_tokens as u32,
             ..self.timings
         };
         if let Some(start) = self.start {
             occupancy.change_running(-1, now);
             let request_seconds = occupancy.request_seconds - start.request_seconds;
             measure.ran_us = micros_between(start.at, now);
-            measure.batch = (request_seconds * 1e6 / measure.ran_us.max(1) as f64) as f32;
+            measure.mean_batch_size = (request_seconds * 1e6 / measure.ran_us.max(1) as f64) as f32;
             if self.entry.streamed && self.tokens_so_far == 0 {
                 prefills.end_streamed();
             }
@@ -222,24 +228,24 @@ impl TrackedRequest {
         let entry = &self.entry;
         let started_at = self.started_at().unwrap_or(now);
         let run_time = now.saturating_duration_since(started_at).as_secs_f64();
-        let prefilled = speed.map_or(0, |speed| (run_time / speed.prefill) as u32);
-        let not_prefilled = entry.prompt.saturating_sub(prefilled);
+        let prefilled = speed.map_or(0, |speed| (run_time / speed.prefill_per_token) as u32);
+        let not_prefilled = entry.prompt_tokens.saturating_sub(prefilled);
 
         let (prompt_left, decoded) = if self.tokens_so_far > 0 {
             (0, self.tokens_so_far)
         } else if entry.streamed {
             // A stream without output is still in prefill, so at least a tenth counts as left.
-            (not_prefilled.max(entry.prompt / 10), 0)
+            (not_prefilled.max(entry.prompt_tokens / 10), 0)
         } else {
             // Be cautious: assume half the speed of a lone request, and at most half of the output.
-            let decoded = speed.map_or(0, |speed| (run_time / speed.alone / 2.0) as u32);
-            (not_prefilled, decoded.min(entry.output / 2))
+            let decoded = speed.map_or(0, |speed| (run_time / speed.step_alone / 2.0) as u32);
+            (not_prefilled, decoded.min(entry.output_tokens / 2))
         };
         OpenRequest {
             ticket: entry.ticket,
             key: entry.key.clone(),
             prompt_left,
-            output_left: entry.output.saturating_sub(decoded),
+            output_left: entry.output_tokens.saturating_sub(decoded),
             proxied: entry.proxied,
         }
     }

@@ -24,14 +24,16 @@ pub struct HeartbeatRow {
     pub gateway: Arc<str>,
     /// A counter that rises each time the gateway writes its heartbeat.
     pub beat: i64,
-    #[deprecated(note = "rename:heartbeat")]
-    pub news: Heartbeat,
+    pub heartbeat: Heartbeat,
 }
 
 impl Store {
     /// Writes a gateway's heartbeat in place of its previous one.
-    #[deprecated(note = "rename:publish_heartbeat")]
-    pub async fn publish(&self, gateway: &str, heartbeat: &Heartbeat) -> anyhow::Result<()> {
+    pub async fn publish_heartbeat(
+        &self,
+        gateway: &str,
+        heartbeat: &Heartbeat,
+    ) -> anyhow::Result<()> {
         let upsert = sqlx::query(
             "INSERT INTO gateways VALUES ($1, 0, $2) \
              ON CONFLICT (id) DO UPDATE SET beat = gateways.beat + 1, news = excluded.news",
@@ -52,14 +54,13 @@ impl Store {
         let heartbeats = rows.into_iter().map(|(gateway, beat, json)| HeartbeatRow {
             gateway: gateway.into(),
             beat,
-            news: serde_json::from_str(&json).unwrap_or_default(),
+            heartbeat: serde_json::from_str(&json).unwrap_or_default(),
         });
         Ok(heartbeats.collect())
     }
 
     /// Deletes the heartbeat of a gateway that has stopped.
-    #[deprecated(note = "rename:remove_heartbeat")]
-    pub async fn forget_gateway(&self, gateway: &str) -> anyhow::Result<()> {
+    pub async fn remove_heartbeat(&self, gateway: &str) -> anyhow::Result<()> {
         let delete = sqlx::query("DELETE FROM gateways WHERE id = $1").bind(gateway);
         self.with_timeout(delete.execute(&self.pool())).await?;
         Ok(())
@@ -72,7 +73,7 @@ impl Store {
         Ok(Lease {
             holder,
             epoch,
-            beat,
+            renewals: beat,
         })
     }
 
@@ -84,7 +85,7 @@ impl Store {
         )
         .bind(holder)
         .bind(seen.epoch)
-        .bind(seen.beat);
+        .bind(seen.renewals);
         let result = self.with_timeout(update.execute(&self.pool())).await?;
         Ok((result.rows_affected() == 1).then_some(seen.epoch + 1))
     }

@@ -70,8 +70,7 @@ impl Store {
     }
 
     /// Tells whether a gateway has ever used this database, without creating or changing anything.
-    #[deprecated(note = "rename:exists_in")]
-    pub async fn is_in(database: &Database) -> anyhow::Result<bool> {
+    pub async fn exists_in(database: &Database) -> anyhow::Result<bool> {
         sqlx::any::install_default_drivers();
         let options = match database {
             Database::File(path) => file_options(&path.canonicalize()?)?,
@@ -101,8 +100,7 @@ impl Store {
     /// Takes the exclusive right to start and stop the workers of a store that is not shared, and
     /// keeps it for as long as the store is open. Returns `false` if another process has that
     /// right. A shared store always returns `false`, since its lease decides instead.
-    #[deprecated(note = "rename:try_lock_scaling")]
-    pub fn try_to_control(&self) -> std::io::Result<bool> {
+    pub fn try_lock_scaling(&self) -> std::io::Result<bool> {
         let Location::File {
             path, scaling_lock, ..
         } = &*self.location

@@ -7,8 +7,8 @@ use anyhow::Context;
 use jiff::Timestamp;
 use sqlx::{Any, any::AnyArguments, query::Query};
 
-use super::{LONG_TIMEOUT, Store, Subject};
-use crate::protocol::{keys::KeyTerms, secret::Digest};
+use super::{LONG_TIMEOUT, Store, TrackedTable};
+use crate::protocol::{keys::KeySettings, secret::Digest};
 
 /// An API key in the store. A revoked key stays, so that its name and usage never pass to another
 /// key.
@@ -18,8 +18,7 @@ pub struct StoredKey {
     /// The digest of the key's secret.
     pub digest: Digest,
     /// What the key may do.
-    #[deprecated(note = "rename:settings")]
-    pub terms: KeyTerms,
+    pub settings: KeySettings,
     pub created_at: Timestamp,
     pub revoked_at: Option<Timestamp>,
 }
@@ -57,18 +56,21 @@ impl Store {
         )
         .bind(&*key.name)
         .bind(key.digest.hex())
-        .bind(serde_json::to_string(&key.terms)?)
+        .bind(serde_json::to_string(&key.settings)?)
         .bind(key.created_at.as_second());
         self.change_keys(insert).await
     }
 
     /// Replaces a key's settings. This is a compare-and-swap: it returns `false` if the key has
     /// been revoked or changed since the caller read it as `key`.
-    #[deprecated(note = "rename:set_key_settings")]
-    pub async fn set_terms(&self, key: &StoredKey, settings: &KeyTerms) -> anyhow::Result<bool> {
+    pub async fn set_key_settings(
+        &self,
+        key: &StoredKey,
+        settings: &KeySettings,
+    ) -> anyhow::Result<bool> {
         let new_json = serde_json::to_string(settings)?;
         self.with_timeout(async {
-            let mut change = self.begin_change(Subject::Keys).await?;
+            let mut change = self.begin_change(TrackedTable::Keys).await?;
             let current_json: Option<String> = sqlx::query_scalar(
                 "SELECT terms FROM api_keys WHERE name = $1 AND revoked_at IS NULL",
             )
@@ -76,7 +78,7 @@ impl Store {
             .fetch_optional(&mut *change)
             .await?;
             let current = current_json.and_then(|json| serde_json::from_str(&json).ok());
-            if current.as_ref() != Some(&key.terms) {
+            if current.as_ref() != Some(&key.settings) {
                 return Ok(false);
             }
             sqlx::query("UPDATE api_keys SET terms = $1 WHERE name = $2")
@@ -108,7 +110,7 @@ impl Store {
         statement: Query<'_, Any, AnyArguments>,
     ) -> anyhow::Result<bool> {
         self.with_timeout(async {
-            let mut change = self.begin_change(Subject::Keys).await?;
+            let mut change = self.begin_change(TrackedTable::Keys).await?;
             let result = statement.execute(&mut *change).await?;
             self.commit(change).await?;
             Ok(result.rows_affected() == 1)
@@ -123,7 +125,7 @@ fn parse_row(row: Row) -> anyhow::Result<StoredKey> {
         Some(StoredKey {
             name: name.as_str().into(),
             digest: digest_hex.parse().ok()?,
-            terms: serde_json::from_str(&settings_json).ok()?,
+            settings: serde_json::from_str(&settings_json).ok()?,
             created_at: Timestamp::from_second(created_at).ok()?,
             revoked_at: revoked_at.map(Timestamp::from_second).transpose().ok()?,
         })

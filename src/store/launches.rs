@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use sqlx::{Any, any::AnyArguments, query::Query};
 
-use super::{Store, Subject, cluster::renew_lease_query};
+use super::{Store, TrackedTable, cluster::renew_lease_query};
 use crate::{
     config::ProviderConfig,
     protocol::{ids::LaunchId, secret::Digest},
@@ -22,14 +22,12 @@ pub struct LaunchRecord {
     /// The name of the endpoint that launched the worker.
     pub endpoint: Arc<str>,
     /// The provider that runs the worker. It is stored because the group may leave the config.
-    #[deprecated(note = "rename:provider")]
-    pub site: ProviderConfig,
+    pub provider: ProviderConfig,
     /// The group's revision at the time of the launch. A worker whose revision differs from its
     /// group's is replaced.
     pub revision: String,
     /// The digest of the launch token, with which the worker joins.
-    #[deprecated(note = "rename:token_digest")]
-    pub credential: Digest,
+    pub token_digest: Digest,
     /// The worker's price, in dollars per hour.
     pub price: f64,
     /// The GPUs that the worker was given, each by index or UUID.
@@ -42,8 +40,7 @@ type Row = (String, String, String, String, String, f64, String);
 impl Store {
     /// Returns the store's random id, which the first call creates. The id of every launch holds a
     /// hash of it, so that gateways with different stores leave each other's workers alone.
-    #[deprecated(note = "rename:store_id")]
-    pub async fn owner(&self) -> anyhow::Result<String> {
+    pub async fn store_id(&self) -> anyhow::Result<String> {
         let pool = self.pool();
         let select = || sqlx::query_scalar("SELECT owner FROM identity");
         if let Some(id) = self.with_timeout(select().fetch_optional(&pool)).await? {
@@ -59,8 +56,7 @@ impl Store {
     }
 
     /// Returns the launch records of all endpoints.
-    #[deprecated(note = "rename:launches")]
-    pub async fn intents(&self) -> anyhow::Result<Vec<LaunchRecord>> {
+    pub async fn launches(&self) -> anyhow::Result<Vec<LaunchRecord>> {
         let select = sqlx::query_as(
             "SELECT id, endpoint, site, revision, credential, price, gpus FROM launches",
         );
@@ -73,8 +69,7 @@ impl Store {
 
     /// Records a launch that was ordered at `unix_seconds`. If `epoch` is given, this fails unless
     /// the leadership lease is still in that epoch.
-    #[deprecated(note = "rename:add_launch")]
-    pub async fn record(
+    pub async fn add_launch(
         &self,
         launch: &LaunchRecord,
         unix_seconds: i64,
@@ -83,9 +78,9 @@ impl Store {
         let insert = sqlx::query("INSERT INTO launches VALUES ($1, $2, $3, $4, $5, $6, $7, $8)")
             .bind(launch.id.as_str())
             .bind(&*launch.endpoint)
-            .bind(serde_json::to_string(&launch.site)?)
+            .bind(serde_json::to_string(&launch.provider)?)
             .bind(&launch.revision)
-            .bind(launch.credential.hex())
+            .bind(launch.token_digest.hex())
             .bind(launch.price)
             .bind(launch.gpus.join(","))
             .bind(unix_seconds);
@@ -94,8 +89,7 @@ impl Store {
 
     /// Deletes a launch's record. If `epoch` is given, this fails unless the leadership lease is
     /// still in that epoch.
-    #[deprecated(note = "rename:remove_launch")]
-    pub async fn forget(&self, id: &LaunchId, epoch: Option<i64>) -> anyhow::Result<()> {
+    pub async fn remove_launch(&self, id: &LaunchId, epoch: Option<i64>) -> anyhow::Result<()> {
         let delete = sqlx::query("DELETE FROM launches WHERE id = $1").bind(id.as_str());
         self.change_launches(delete, epoch).await
     }
@@ -108,7 +102,7 @@ impl Store {
         epoch: Option<i64>,
     ) -> anyhow::Result<()> {
         let transaction = async {
-            let mut change = self.begin_change(Subject::Launches).await?;
+            let mut change = self.begin_change(TrackedTable::Launches).await?;
             if let Some(epoch) = epoch {
                 let renewal = renew_lease_query(epoch).execute(&mut *change).await?;
                 if renewal.rows_affected() == 0 {
@@ -131,9 +125,9 @@ fn parse_row(row: Row) -> Option<LaunchRecord> {
     Some(LaunchRecord {
         id: id.parse().ok()?,
         endpoint: endpoint.into(),
-        site: serde_json::from_str(&provider_json).ok()?,
+        provider: serde_json::from_str(&provider_json).ok()?,
         revision,
-        credential: digest_hex.parse().ok()?,
+        token_digest: digest_hex.parse().ok()?,
         price,
         gpus: gpus.split_terminator(',').map(String::from).collect(),
     })

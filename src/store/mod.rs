@@ -42,15 +42,14 @@ pub struct Store {
 /// Data of which each gateway keeps a copy in memory. Each has a revision number in the store, so
 /// that a gateway reloads its copy only after a change.
 #[derive(Debug, Clone, Copy)]
-#[deprecated(note = "rename:TrackedTable")]
-pub enum Subject {
+pub enum TrackedTable {
     /// The API keys and the signing keys, which share one revision.
     Keys,
     /// The launch records.
     Launches,
 }
 
-impl Subject {
+impl TrackedTable {
     /// Returns the value of the `subject` column in the `revisions` table.
     fn name(self) -> &'static str {
         match self {
@@ -63,7 +62,7 @@ impl Subject {
 impl Store {
     /// Returns a number that rises with every change to `table`. Read it before the table, so that
     /// a change between the two reads causes another reload and is not missed.
-    pub async fn revision(&self, table: Subject) -> anyhow::Result<i64> {
+    pub async fn revision(&self, table: TrackedTable) -> anyhow::Result<i64> {
         let select = sqlx::query_scalar("SELECT revision FROM revisions WHERE subject = $1")
             .bind(table.name());
         self.with_timeout(select.fetch_one(&self.pool())).await
@@ -71,7 +70,7 @@ impl Store {
 
     /// Begins a transaction that raises the table's revision. Writing that one row first also makes
     /// concurrent changes to the table take turns.
-    async fn begin_change(&self, table: Subject) -> sqlx::Result<Transaction<'static, Any>> {
+    async fn begin_change(&self, table: TrackedTable) -> sqlx::Result<Transaction<'static, Any>> {
         let mut change = self.pool().begin().await?;
         sqlx::query("UPDATE revisions SET revision = revision + 1 WHERE subject = $1")
             .bind(table.name())

@@ -47,8 +47,7 @@ impl Store {
     }
 
     /// Deletes the signing keys that a newer key had superseded by the time `unix_seconds`.
-    #[deprecated(note = "rename:remove_seeds_superseded_by")]
-    pub async fn forget_signing_seeds(&self, unix_seconds: u64) -> anyhow::Result<()> {
+    pub async fn remove_seeds_superseded_by(&self, unix_seconds: u64) -> anyhow::Result<()> {
         let delete = sqlx::query(
             "DELETE FROM signing_keys \
              WHERE id < (SELECT MAX(id) FROM signing_keys WHERE signs_from <= $1)",
@@ -60,8 +59,7 @@ impl Store {
 
     /// Returns the secret stored under `name`. If there is none, it first stores what `create`
     /// gives.
-    #[deprecated(note = "rename:get_or_create_secret")]
-    pub async fn secret(
+    pub async fn get_or_create_secret(
         &self,
         name: &str,
         create: impl FnOnce() -> anyhow::Result<Vec<u8>>,

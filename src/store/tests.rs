@@ -10,7 +10,7 @@ use crate::{
     config::{Database, ProviderConfig},
     protocol::{
         cluster::Heartbeat,
-        keys::KeyTerms,
+        keys::KeySettings,
         secret::Digest,
         usage::{Period, Totals, UsageQuery, UsageRow},
     },
@@ -68,7 +68,7 @@ fn key(name: &str) -> StoredKey {
     StoredKey {
         name: name.into(),
         digest: Digest::of(name),
-        terms: KeyTerms::default(),
+        settings: KeySettings::default(),
         created_at: timestamp(5),
         revoked_at: None,
     }
@@ -78,9 +78,9 @@ fn launch(id: &str) -> LaunchRecord {
     LaunchRecord {
         id: id.parse().unwrap(),
         endpoint: "llm".into(),
-        site: ProviderConfig::Process,
+        provider: ProviderConfig::Process,
         revision: "r".into(),
-        credential: Digest::of(id),
+        token_digest: Digest::of(id),
         price: 2.0,
         gpus: vec!["0".into(), "1".into()],
     }
@@ -111,10 +111,13 @@ async fn gateways_that_start_together_get_the_same_secrets(database: &Database) 
         tokio::task::spawn_blocking(move || {
             runtime.block_on(async {
                 let store = Store::open(&database).await.unwrap();
-                let secret = store.secret("name", || Ok(vec![own_secret])).await.unwrap();
+                let secret = store
+                    .get_or_create_secret("name", || Ok(vec![own_secret]))
+                    .await
+                    .unwrap();
                 (
                     store.signing_seeds().await.unwrap(),
-                    store.owner().await.unwrap(),
+                    store.store_id().await.unwrap(),
                     secret,
                 )
             })
@@ -135,29 +138,37 @@ async fn a_key_is_made_once_changed_and_revoked(database: &Database) {
     };
     assert!(store.add_key(&first).await.unwrap());
     assert!(!store.add_key(&same_name).await.unwrap());
-    let revision = store.revision(Subject::Keys).await.unwrap();
+    let revision = store.revision(TrackedTable::Keys).await.unwrap();
 
-    let settings = KeyTerms {
+    let settings = KeySettings {
         endpoints: Some(vec!["llm".into()]),
         expires_at: Some(timestamp(99)),
-        ..KeyTerms::default()
+        ..KeySettings::default()
     };
-    assert!(store.set_terms(&first, &settings).await.unwrap());
+    assert!(store.set_key_settings(&first, &settings).await.unwrap());
     assert!(
-        !store.set_terms(&first, &KeyTerms::default()).await.unwrap(),
+        !store
+            .set_key_settings(&first, &KeySettings::default())
+            .await
+            .unwrap(),
         "the key has changed since it was read"
     );
-    assert_ne!(store.revision(Subject::Keys).await.unwrap(), revision);
+    assert_ne!(store.revision(TrackedTable::Keys).await.unwrap(), revision);
 
     for time in [7, 8] {
         store.revoke_key("it's", timestamp(time)).await.unwrap();
     }
     let last = StoredKey {
-        terms: settings,
+        settings,
         revoked_at: Some(timestamp(7)),
         ..first
     };
-    assert!(!store.set_terms(&last, &KeyTerms::default()).await.unwrap());
+    assert!(
+        !store
+            .set_key_settings(&last, &KeySettings::default())
+            .await
+            .unwrap()
+    );
     assert_eq!(store.keys().await.unwrap(), [last]);
     assert_eq!(store.key("other").await.unwrap(), None);
 }
@@ -174,7 +185,10 @@ async fn a_signing_key_is_removed_only_once_it_is_superseded(database: &Database
             })
             .await
             .unwrap();
-        store.forget_signing_seeds(superseded_by).await.unwrap();
+        store
+            .remove_seeds_superseded_by(superseded_by)
+            .await
+            .unwrap();
         let seeds = store.signing_seeds().await.unwrap();
         kept.push(seeds.iter().map(|key| key.signs_from).collect::<Vec<_>>());
     }
@@ -232,7 +246,7 @@ async fn the_lease_has_one_holder_and_fences_out_the_previous_one(database: &Dat
     let old_epoch = a.xor(b).unwrap();
     let seen = store.lease().await.unwrap();
     store
-        .record(&launch("g-1"), 0, Some(old_epoch))
+        .add_launch(&launch("g-1"), 0, Some(old_epoch))
         .await
         .unwrap();
     assert_eq!(
@@ -248,25 +262,28 @@ async fn the_lease_has_one_holder_and_fences_out_the_previous_one(database: &Dat
         .unwrap();
     assert!(
         store
-            .record(&launch("g-2"), 0, Some(old_epoch))
+            .add_launch(&launch("g-2"), 0, Some(old_epoch))
             .await
             .is_err()
     );
     assert!(
         store
-            .forget(&launch("g-1").id, Some(old_epoch))
+            .remove_launch(&launch("g-1").id, Some(old_epoch))
             .await
             .is_err()
     );
     store.release_lease(old_epoch).await.unwrap();
     assert!(!store.renew_lease(old_epoch).await.unwrap());
     assert!(store.renew_lease(new_epoch).await.unwrap());
-    assert_eq!(store.intents().await.unwrap(), [launch("g-1")]);
+    assert_eq!(store.launches().await.unwrap(), [launch("g-1")]);
 
     for gateway in ["a", "b", "b"] {
-        store.publish(gateway, &Heartbeat::default()).await.unwrap();
+        store
+            .publish_heartbeat(gateway, &Heartbeat::default())
+            .await
+            .unwrap();
     }
-    store.forget_gateway("a").await.unwrap();
+    store.remove_heartbeat("a").await.unwrap();
     assert!(matches!(
         &store.heartbeats().await.unwrap()[..],
         [HeartbeatRow { beat: 1, .. }]
@@ -280,7 +297,7 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
         first.add_key(&key(name)).await.unwrap();
     }
     first.revoke_key("revoked", timestamp(9)).await.unwrap();
-    first.record(&launch("g-1"), 0, None).await.unwrap();
+    first.add_launch(&launch("g-1"), 0, None).await.unwrap();
     // This many rows take several inserts to copy.
     let usage: Vec<_> = (0..1100).map(|hour| usage_row(hour, "kept", 4)).collect();
     first.save_usage(1, &usage).await.unwrap();
@@ -292,10 +309,13 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
         };
         (
             store.signing_seeds().await.unwrap(),
-            store.owner().await.unwrap(),
-            store.secret("name", random_secret).await.unwrap(),
+            store.store_id().await.unwrap(),
+            store
+                .get_or_create_secret("name", random_secret)
+                .await
+                .unwrap(),
             store.keys().await.unwrap(),
-            store.intents().await.unwrap(),
+            store.launches().await.unwrap(),
             store.usage(&hourly).await.unwrap(),
         )
     };

@@ -372,7 +372,9 @@ impl EndpointCounters {
     pub fn finished(
         &self,
         FinishedRequest {
-            outcome, measure, ..
+            outcome,
+            measurement: measure,
+            ..
         }: &FinishedRequest,
     ) {
         self.cached

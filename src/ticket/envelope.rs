@@ -15,8 +15,7 @@ use crate::{
 
 /// Wraps a request's body in the envelope form. The body comes and goes as pieces, so that a long
 /// prompt is not copied.
-#[deprecated(note = "rename:wrap_in_envelope")]
-pub fn envelope(ticket: &serde_json::Value, mut payload: Vec<Bytes>) -> Vec<Bytes> {
+pub fn wrap_in_envelope(ticket: &serde_json::Value, mut payload: Vec<Bytes>) -> Vec<Bytes> {
     payload.insert(0, format!(r#"{{"auth_data":{ticket},"payload":"#).into());
     payload.push("}".into());
     payload

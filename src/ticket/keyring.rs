@@ -54,13 +54,12 @@ impl Keyring {
         self.0[current..]
             .iter()
             .chain(&self.0[oldest..current])
-            .map(|key| key.signer.keys())
+            .map(|key| key.signer.key_set())
             .collect()
     }
 
     /// Tells whether a newer key had taken over from the oldest one by `time`, in Unix seconds.
-    #[deprecated(note = "rename:has_key_superseded_by")]
-    pub fn has_one_that_stopped_by(&self, time: u64) -> bool {
+    pub fn has_key_superseded_by(&self, time: u64) -> bool {
         self.index_of_signer(time) > 0
     }
 
@@ -85,7 +84,7 @@ mod tests {
             signs_from,
         });
         let keyring = Keyring::new(&seeds).unwrap();
-        let [old, new] = seeds.map(|key| Signer::new(&key.seed).id());
+        let [old, new] = seeds.map(|key| Signer::new(&key.seed).key_id());
         let cases = [
             (0, &old, vec![&old, &new]),
             (99, &old, vec![&old, &new]),
@@ -94,10 +93,10 @@ mod tests {
             (160, &new, vec![&new]),
         ];
         for (now, signer, trusted) in cases {
-            assert_eq!(&keyring.signer(now).id(), signer, "at {now}");
+            assert_eq!(&keyring.signer(now).key_id(), signer, "at {now}");
             let ids: Vec<_> = keyring
                 .trusted(now, 60)
-                .usable()
+                .ed25519_keys()
                 .map(|(id, _)| id)
                 .collect();
             assert_eq!(Vec::from_iter(&ids), trusted, "at {now}");

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     clock::ForwardClock,
-    envelope::{envelope, take_ticket},
+    envelope::{take_ticket, wrap_in_envelope},
     keyring::{Keyring, SigningSeed},
     signer::Signer,
     verifier::{TicketError, TicketVerifier},
@@ -74,8 +74,7 @@ impl Claims {
 
     /// Returns the id and the price of the worker that a signed ticket names. Nothing is verified,
     /// so use the result only for display.
-    #[deprecated(note = "rename:peek_worker")]
-    pub(crate) fn worker_of(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
+    pub(crate) fn peek_worker(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
         let encoded_claims = signature.split('.').nth(1)?;
         let claims: Self = verifier::decode_part(encoded_claims).ok()?;
         // In `aud`, the gateway follows the id with `@` and a random suffix.

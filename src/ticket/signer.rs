@@ -58,14 +58,12 @@ impl Signer {
     }
 
     /// Returns the key's id, which is the `kid` in its tickets' headers.
-    #[deprecated(note = "rename:key_id")]
-    pub fn id(&self) -> String {
+    pub fn key_id(&self) -> String {
         thumbprint(&self.public)
     }
 
     /// Returns a key set that holds only this key's public half.
-    #[deprecated(note = "rename:key_set")]
-    pub fn keys(&self) -> KeySet {
+    pub fn key_set(&self) -> KeySet {
         KeySet::of(&self.public)
     }
 

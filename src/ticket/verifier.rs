@@ -84,14 +84,14 @@ impl TicketVerifier {
     pub fn new(audience: impl Into<String>, keys: &KeySet) -> Self {
         Self {
             audience: audience.into(),
-            keys: RwLock::new(keys.usable().collect()),
+            keys: RwLock::new(keys.ed25519_keys().collect()),
             spent: Mutex::default(),
         }
     }
 
     /// Trusts these keys from now on, in place of the earlier ones.
     pub fn trust(&self, keys: &KeySet) {
-        *self.keys.write() = keys.usable().collect();
+        *self.keys.write() = keys.ed25519_keys().collect();
     }
 
     /// Checks a ticket's `signature`, marks the ticket as spent, and returns its claims. `now` is
@@ -189,7 +189,7 @@ mod tests {
 
     fn signer_and_verifier() -> (Signer, TicketVerifier) {
         let signer = Signer::new(&[7; 32]);
-        let verifier = TicketVerifier::new("w1", &signer.keys());
+        let verifier = TicketVerifier::new("w1", &signer.key_set());
         (signer, verifier)
     }
 
@@ -232,7 +232,7 @@ mod tests {
             verifier.redeem(&stranger.sign(&claims(1, 160)), 100),
             Err(TicketError::UnknownKey)
         );
-        verifier.trust(&stranger.keys());
+        verifier.trust(&stranger.key_set());
         assert!(
             verifier
                 .redeem(&stranger.sign(&claims(1, 160)), 100)
@@ -250,7 +250,7 @@ mod tests {
         let ticket = signer.sign(&claims(1, 160));
         let header = format!(
             r#"{{"alg":"none","kid":"{}"}}"#,
-            signer.keys().usable().next().unwrap().0
+            signer.key_set().ed25519_keys().next().unwrap().0
         );
         let unsigned = format!(
             "{}.{}.",

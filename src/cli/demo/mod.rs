@@ -23,10 +23,10 @@ use super::{
     status::render_status,
 };
 use crate::{
-    config::{Config, Endpoint, Group, Key, ProviderConfig, Scaling, values},
+    config::{Config, EndpointConfig, Group, KeyConfig, ProviderConfig, ScalingConfig, values},
     gateway::{Gateway, Server},
     load::{
-        Arrivals, Pace, Plan, Run,
+        Arrivals, Plan, Runner, StageSpec,
         target::{Destination, RequestOptions, Target},
         workload::{Lengths, Prompts, Workload},
     },
@@ -151,21 +151,21 @@ fn config(args: &Args, api_key: &Secret, join_token: &Secret) -> Config {
         speed: 1.5,
         ..Group::new("extra".into(), ProviderConfig::Process, MAX_EXTRA_WORKERS)
     };
-    let scaling = Scaling {
+    let scaling = ScalingConfig {
         target_queue_time: Duration::from_millis(500),
         idle_after: IDLE_AFTER,
         groups: vec![group],
-        ..Scaling::default()
+        ..ScalingConfig::default()
     };
     Config {
         listen: args.listen,
         admin_listen: args.admin_listen,
         admin_token: args.admin_token.as_ref().map(Secret::digest),
-        keys: vec![Key::unlimited(API_KEY.into(), api_key.digest())],
-        endpoints: vec![Endpoint {
+        keys: vec![KeyConfig::unlimited(API_KEY.into(), api_key.digest())],
+        endpoints: vec![EndpointConfig {
             join_token: Some(join_token.digest()),
             scaling,
-            ..Endpoint::new(ENDPOINT_NAME.into())
+            ..EndpointConfig::new(ENDPOINT_NAME.into())
         }],
         ..Config::default()
     }
@@ -182,7 +182,7 @@ fn spawn_initial_workers(
     let mut tasks = JoinSet::new();
     for (name, speed, price) in INITIAL_WORKERS {
         let worker = SimulatedWorker {
-            name: WorkerId::lossy(name),
+            name: WorkerId::sanitized(name),
             speed,
             price,
             startup: Duration::ZERO,
@@ -212,12 +212,12 @@ async fn run_load_test(
         endpoint: ENDPOINT_NAME.into(),
         api_key,
     };
-    let prompts = Prompts::MadeUp {
+    let prompts = Prompts::Synthetic {
         lengths: Lengths::Fixed(PROMPT_TOKENS),
         prefixes: 0,
         prefix_tokens: 0,
     };
-    let paces = LOAD_STAGES.map(|(clients, seconds)| Pace {
+    let paces = LOAD_STAGES.map(|(clients, seconds)| StageSpec {
         arrivals: Arrivals::CLOSED,
         concurrency: Some(clients),
         requests: None,
@@ -225,14 +225,14 @@ async fn run_load_test(
     });
     let seed = 0;
     let terminal = Arc::new(TerminalObserver::new());
-    let run = Run {
+    let run = Runner {
         plan: Arc::new(Plan::new(Workload::new(prompts, None), seed)),
         sender: Arc::new(Target::prepare(destination, RequestOptions::default()).await?),
         observer: terminal.clone(),
         label: String::new(),
         stop: stop.clone(),
     };
-    let stages = run.stages(&paces, 0).await;
+    let stages = run.run_stages(&paces, 0).await;
     terminal.finish()?;
     ensure_any_succeeded(&stages)
 }

@@ -16,7 +16,7 @@ use crate::{
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    provider::{Answer, CallFailure, LaunchSpec, List, Presence, Provider},
+    provider::{LaunchList, LaunchSpec, ListedState, Provider, ProviderError, ProviderFuture},
     sidecar,
     sim::{self, Hardware},
 };
@@ -61,7 +61,7 @@ impl SimulatedWorker {
             static_token: None,
             cors_origins: Vec::new(),
             drain_timeout: Duration::ZERO,
-            engine: EngineSettings::at(&engine_listener.local_url()),
+            engine: EngineSettings::new(&engine_listener.local_url()),
             command: None,
             benchmark: None,
         };
@@ -97,17 +97,17 @@ struct WorkerTask {
 }
 
 impl WorkerTask {
-    fn presence(&self) -> Presence {
+    fn presence(&self) -> ListedState {
         if self.handle.is_finished() {
-            Presence::Exited
+            ListedState::Exited
         } else {
-            Presence::Running
+            ListedState::Running
         }
     }
 }
 
 impl Provider for TaskProvider {
-    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         let worker = SimulatedWorker {
             name: spec.id.0.clone(),
             speed: spec.group.speed,
@@ -116,23 +116,26 @@ impl Provider for TaskProvider {
             relay: spec.relay,
         };
         let stop = CancellationToken::new();
-        let handle =
-            tokio::spawn(worker.run(spec.gateway.clone(), spec.credential.clone(), stop.clone()));
+        let handle = tokio::spawn(worker.run(
+            spec.gateway.clone(),
+            spec.launch_token.clone(),
+            stop.clone(),
+        ));
         self.tasks
             .lock()
             .insert(spec.id.clone(), WorkerTask { stop, handle });
         Box::pin(async { Ok(()) })
     }
 
-    fn suspend<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
+    fn suspend<'a>(&'a self, _: &'a LaunchId) -> ProviderFuture<'a, ()> {
         refuse_spares()
     }
 
-    fn resume<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
+    fn resume<'a>(&'a self, _: &'a LaunchId) -> ProviderFuture<'a, ()> {
         refuse_spares()
     }
 
-    fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
+    fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
         let task = self.tasks.lock().remove(id);
         Box::pin(async {
             if let Some(task) = task {
@@ -144,7 +147,7 @@ impl Provider for TaskProvider {
         })
     }
 
-    fn list(&self) -> Answer<'_, List> {
+    fn list(&self) -> ProviderFuture<'_, LaunchList> {
         let list = self
             .tasks
             .lock()
@@ -159,6 +162,6 @@ impl Provider for TaskProvider {
     }
 }
 
-fn refuse_spares<'a>() -> Answer<'a, ()> {
-    Box::pin(async { Err(CallFailure::Refused("the demo keeps no spares".into())) })
+fn refuse_spares<'a>() -> ProviderFuture<'a, ()> {
+    Box::pin(async { Err(ProviderError::Refused("the demo keeps no spares".into())) })
 }

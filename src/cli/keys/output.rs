@@ -67,7 +67,7 @@ fn key_row(key: &KeyStatus) -> [String; 7] {
         KeyState::Expired => "expired",
         KeyState::Revoked => "revoked",
     };
-    let endpoints = match &key.terms.endpoints {
+    let endpoints = match &key.settings.endpoints {
         Some(names) => names.join(", "),
         None => "all".into(),
     };
@@ -75,9 +75,9 @@ fn key_row(key: &KeyStatus) -> [String; 7] {
         key.name.to_string(),
         state.into(),
         endpoints,
-        describe_limits(&key.terms.limits),
-        key.terms.priority.to_string(),
-        key.terms.expires_at.map(format_time).unwrap_or_default(),
+        describe_limits(&key.settings.limits),
+        key.settings.priority.to_string(),
+        key.settings.expires_at.map(format_time).unwrap_or_default(),
         key.created_at.map_or("in the config".into(), format_time),
     ]
 }

@@ -80,7 +80,7 @@ fn parse_expiry(text: &str, now: Timestamp) -> anyhow::Result<Option<Timestamp>>
     match &*text.trim().to_ascii_lowercase() {
         "never" => Ok(None),
         "now" => Ok(Some(now)),
-        _ => values::moment_around(text, now, 1)
+        _ => values::timestamp_or_span(text, now, 1)
             .map(Some)
             .map_err(|error| anyhow!(error)),
     }

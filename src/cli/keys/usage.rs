@@ -76,5 +76,5 @@ fn start_of_hour(time: Timestamp) -> Option<Timestamp> {
 
 /// Parses a time, or a span like `30d` that counts back from the present.
 fn parse_past_time(text: &str) -> Result<Timestamp, String> {
-    values::moment_around(text, Timestamp::now(), -1)
+    values::timestamp_or_span(text, Timestamp::now(), -1)
 }

@@ -25,8 +25,8 @@ pub use self::{args::Args, terminal::TerminalObserver, verdict::ensure_any_succe
 use super::signals::run_with_shutdown;
 use crate::{
     load::{
-        Pace, Plan, Run, Stage,
-        report::{Report, table},
+        Plan, Runner, StageResult, StageSpec,
+        report::{LoadReport, table},
         target::Target,
         workload::Prompts,
     },
@@ -72,7 +72,7 @@ async fn run_test(
     args: &Args,
     base_plan: Plan,
     prompts_description: &str,
-    paces: Vec<Pace>,
+    paces: Vec<StageSpec>,
     stop: CancellationToken,
 ) -> anyhow::Result<ExitCode> {
     let seed = base_plan.seed;
@@ -81,29 +81,29 @@ async fn run_test(
     let plan = Arc::new(args.complete_plan(base_plan, &targets)?);
     let targets: Vec<_> = targets.into_iter().map(Arc::new).collect();
     let first_target = targets.first().context("there is nothing to test")?;
-    let mut report = Report {
+    let mut report = LoadReport {
         plan: &plan,
         target: first_target,
         prompts: prompts_description,
         stages: &[],
-        finding: None,
+        search_result: None,
         checks: Vec::new(),
     };
     args.checks.validate_thresholds(&report)?;
     let terminal = Arc::new(args.output.prepare()?);
 
-    let addresses: Vec<_> = targets.iter().map(|target| &*target.place).collect();
+    let addresses: Vec<_> = targets.iter().map(|target| &*target.description).collect();
     print_line!(
         "Testing {} as {}, with seed {seed}.\nPrompts: {prompts_description}\n",
         addresses.join(", "),
         first_target.backend
     );
-    let run_against = |target: &Arc<Target>| Run {
+    let run_against = |target: &Arc<Target>| Runner {
         plan: plan.clone(),
         sender: target.clone(),
         observer: terminal.clone(),
         label: if targets.len() > 1 {
-            format!("{}, ", target.place)
+            format!("{}, ", target.description)
         } else {
             String::new()
         },
@@ -111,11 +111,11 @@ async fn run_test(
     };
     let stages = if args.timing.find_max {
         let search = run_against(first_target);
-        let (stages, search_result) = search.find_max(paces[0], args.checks.slo_target).await;
-        report.finding = Some(search_result);
+        let (stages, search_result) = search.find_max_rate(paces[0], args.checks.slo_target).await;
+        report.search_result = Some(search_result);
         stages
     } else if targets.len() == 1 {
-        run_against(first_target).stages(&paces, 0).await
+        run_against(first_target).run_stages(&paces, 0).await
     } else {
         run_split_stages(paces, targets.iter().map(run_against).collect(), seed).await
     };
@@ -143,14 +143,18 @@ async fn run_test(
 /// The stages are dealt to the runs in turn, lightest first, and the runs go at the same time. Each
 /// run takes its stages in random order, so that a machine whose speed drifts over time does not
 /// look like an effect of the load.
-async fn run_split_stages(mut paces: Vec<Pace>, runs: Vec<Run<Target>>, seed: u64) -> Vec<Stage> {
+async fn run_split_stages(
+    mut paces: Vec<StageSpec>,
+    runs: Vec<Runner<Target>>,
+    seed: u64,
+) -> Vec<StageResult> {
     // Rates are positive, so their bits sort as the numbers do.
-    let by_load = |pace: &Pace| (pace.arrivals.rate().map(f64::to_bits), pace.concurrency);
+    let by_load = |pace: &StageSpec| (pace.arrivals.rate().map(f64::to_bits), pace.concurrency);
     paces.sort_by_key(by_load);
 
     let mut running = Vec::new();
     for (index, run) in runs.iter().enumerate() {
-        let mut own_paces: Vec<Pace> = paces
+        let mut own_paces: Vec<StageSpec> = paces
             .iter()
             .copied()
             .skip(index)
@@ -159,16 +163,16 @@ async fn run_split_stages(mut paces: Vec<Pace>, runs: Vec<Run<Target>>, seed: u6
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_add(index as u64));
         own_paces.shuffle(&mut rng);
         // Passing the index gives each run different prompts.
-        running.push(async move { run.stages(&own_paces, index as u64).await });
+        running.push(async move { run.run_stages(&own_paces, index as u64).await });
     }
-    let mut stages: Vec<Stage> = join_all(running).await.into_iter().flatten().collect();
-    stages.sort_by_key(|stage| by_load(&stage.pace));
+    let mut stages: Vec<StageResult> = join_all(running).await.into_iter().flatten().collect();
+    stages.sort_by_key(|stage| by_load(&stage.spec));
     stages
 }
 
 /// Prints the stages and the first few requests, for `--dry-run`.
-fn print_preview(plan: &Plan, prompts_description: &str, paces: &[Pace]) {
-    let stages: Vec<_> = paces.iter().map(Pace::to_string).collect();
+fn print_preview(plan: &Plan, prompts_description: &str, paces: &[StageSpec]) {
+    let stages: Vec<_> = paces.iter().map(StageSpec::to_string).collect();
     print_line!(
         "Prompts: {prompts_description}\nStages: {}",
         stages.join("; ")
@@ -177,7 +181,7 @@ fn print_preview(plan: &Plan, prompts_description: &str, paces: &[Pace]) {
     let replays_trace = true;
     source.begin_stage(replays_trace);
     for conversation in std::iter::from_fn(|| source.next()).take(PREVIEW_CONVERSATIONS) {
-        let time = match conversation.at {
+        let time = match conversation.trace_time {
             Some(at) => format!("at {:.3} s, ", at.as_secs_f64()),
             None => String::new(),
         };

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     cli::output_file::{cannot_write, check_writable, save},
-    load::report::{Report, html, json, requests::RequestFile, sweep},
+    load::report::{LoadReport, html, json, requests::RequestFile, sweep},
 };
 
 impl OutputArgs {
@@ -37,7 +37,7 @@ impl OutputArgs {
     }
 
     /// Writes every result file that can be written, and then returns the first error.
-    pub(super) fn write_results(&self, report: &Report) -> anyhow::Result<()> {
+    pub(super) fn write_results(&self, report: &LoadReport) -> anyhow::Result<()> {
         let json_saved = save(self.json.as_deref(), |file| {
             Ok(serde_json::to_writer_pretty(file, &json::document(report))?)
         });

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::args::{Args, Spacing, TimingArgs};
-use crate::load::{Arrivals, Pace};
+use crate::load::{Arrivals, StageSpec};
 
 /// A stage that has no other end sends this many requests, or `REQUESTS_PER_CLIENT` for each client
 /// if that is more.
@@ -39,7 +39,7 @@ impl Args {
 
 impl TimingArgs {
     /// Returns the stages for prompts that have no times of their own.
-    pub(super) fn paces(&self) -> Vec<Pace> {
+    pub(super) fn paces(&self) -> Vec<StageSpec> {
         if !self.rate.is_empty() {
             let at_each_rate = self.rate.iter().map(|&rate| self.open_loop(rate));
             return at_each_rate
@@ -52,12 +52,12 @@ impl TimingArgs {
         let closed_loop = Arrivals::Closed {
             stagger: self.stagger.unwrap_or_default(),
         };
-        self.for_each_concurrency(closed_loop, Some(Pace::DEFAULT_CONCURRENCY))
+        self.for_each_concurrency(closed_loop, Some(StageSpec::DEFAULT_CONCURRENCY))
     }
 
     /// Returns the stages for a trace, which is replayed at its own times unless a flag sets
     /// others.
-    pub(super) fn paces_for_trace(&self) -> Vec<Pace> {
+    pub(super) fn paces_for_trace(&self) -> Vec<StageSpec> {
         if self.no_replay || self.find_max || !self.rate.is_empty() || self.stagger.is_some() {
             return self.paces();
         }
@@ -80,7 +80,7 @@ impl TimingArgs {
 
     /// Returns a stage for each value of `--concurrency`, or one stage with the `default` cap on
     /// open requests.
-    fn for_each_concurrency(&self, arrivals: Arrivals, default: Option<u32>) -> Vec<Pace> {
+    fn for_each_concurrency(&self, arrivals: Arrivals, default: Option<u32>) -> Vec<StageSpec> {
         if self.concurrency.is_empty() {
             return vec![self.pace(arrivals, default)];
         }
@@ -90,7 +90,7 @@ impl TimingArgs {
             .collect()
     }
 
-    fn pace(&self, arrivals: Arrivals, concurrency: Option<u32>) -> Pace {
+    fn pace(&self, arrivals: Arrivals, concurrency: Option<u32>) -> StageSpec {
         let duration = match self.duration {
             None if self.find_max && self.requests.is_none() => Some(SEARCH_STAGE_DURATION),
             duration => duration,
@@ -104,7 +104,7 @@ impl TimingArgs {
                 Some(DEFAULT_REQUESTS.max(REQUESTS_PER_CLIENT * clients))
             }
         };
-        Pace {
+        StageSpec {
             arrivals,
             concurrency,
             requests,

@@ -53,7 +53,7 @@ impl Args {
             };
             options.ignore_eos = targets
                 .iter()
-                .all(|target| target.check(&only_ignore_eos, stream).is_ok());
+                .all(|target| target.check_supported(&only_ignore_eos, stream).is_ok());
             if !options.ignore_eos {
                 tracing::warn!(
                     "this backend cannot ignore the end-of-text token, \
@@ -62,7 +62,7 @@ impl Args {
             }
         }
         for target in targets {
-            target.check(&options, stream)?;
+            target.check_supported(&options, stream)?;
         }
 
         Ok(Plan {
@@ -80,7 +80,7 @@ impl Args {
             cut_at_deadline: self.timing.cut_at_deadline,
             slo: self.checks.slo,
             keep_text: self.output.print.contains(&Print::Text),
-            keep_ticks: self.output.result_dir.is_some(),
+            keep_frame_times: self.output.result_dir.is_some(),
             ..base
         })
     }

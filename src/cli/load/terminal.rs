@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
 use crate::load::{
-    Observer, Sample, Stage, Stats,
+    Observer, Sample, StageResult, Stats,
     report::{
         self,
         requests::{RequestFile, terminal_line},
@@ -118,7 +118,7 @@ impl Observer for TerminalObserver {
         }
     }
 
-    fn stage(&self, stage: &Stage) {
-        self.print(&format!("{}\n", report::table::stage(stage)));
+    fn stage(&self, stage: &StageResult) {
+        self.print(&format!("{}\n", report::table::stage_summary(stage)));
     }
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, bail};
 
 use super::args::CheckArgs;
 use crate::load::{
-    Stage,
+    StageResult,
     checks::{self, Baseline, Check},
-    report::{Report, json},
+    report::{LoadReport, json},
 };
 
 /// The exit code of a test that ran but missed a threshold or its baseline, or found no rate that
@@ -34,8 +34,8 @@ impl CheckArgs {
 
     /// Fails if a `--require` rule names a figure that the results will not have. `report` needs no
     /// stages yet.
-    pub(super) fn validate_thresholds(&self, report: &Report) -> anyhow::Result<()> {
-        let example_figures = json::example(report);
+    pub(super) fn validate_thresholds(&self, report: &LoadReport) -> anyhow::Result<()> {
+        let example_figures = json::empty_stage_summary(report);
         for threshold in &self.thresholds {
             threshold
                 .check_key(&example_figures)
@@ -46,19 +46,19 @@ impl CheckArgs {
     }
 
     /// Checks the report's stages against the thresholds and the baseline.
-    pub(super) fn evaluate(&self, report: &Report, baseline: Option<&Baseline>) -> Vec<Check> {
+    pub(super) fn evaluate(&self, report: &LoadReport, baseline: Option<&Baseline>) -> Vec<Check> {
         // `--find-max` overloads the target on purpose, so only the stage at the rate that it found
         // is judged.
-        let is_judged = |stage: &&Stage| {
+        let is_judged = |stage: &&StageResult| {
             report
-                .finding
-                .is_none_or(|search| search.max_rate == stage.pace.arrivals.rate())
+                .search_result
+                .is_none_or(|search| search.max_rate == stage.spec.arrivals.rate())
         };
         let figures: Vec<_> = report
             .stages
             .iter()
             .filter(is_judged)
-            .map(|stage| json::figures(report, stage))
+            .map(|stage| json::stage_summary(report, stage))
             .collect();
         checks::run(&figures, &self.thresholds, baseline)
     }
@@ -66,8 +66,8 @@ impl CheckArgs {
 
 /// Adds a failed check to the report of an interrupted test, so that part of a test cannot pass for
 /// the whole. A test with nothing to check is left as it is.
-pub fn mark_interrupted(report: &mut Report) {
-    if report.checks.is_empty() && report.finding.is_none() {
+pub fn mark_interrupted(report: &mut LoadReport) {
+    if report.checks.is_empty() && report.search_result.is_none() {
         return;
     }
     report.checks.push(Check {
@@ -79,10 +79,10 @@ pub fn mark_interrupted(report: &mut Report) {
 }
 
 /// Returns the exit code of a test that ran without an error.
-pub fn exit_code(report: &Report) -> ExitCode {
+pub fn exit_code(report: &LoadReport) -> ExitCode {
     let a_check_failed = report.checks.iter().any(|check| !check.passed);
     let search_failed = report
-        .finding
+        .search_result
         .is_some_and(|search| search.max_rate.is_none());
     if a_check_failed || search_failed {
         EXIT_CHECK_FAILED.into()
@@ -92,7 +92,7 @@ pub fn exit_code(report: &Report) -> ExitCode {
 }
 
 /// Fails unless some request completed or produced a token. The error quotes the commonest failure.
-pub fn ensure_any_succeeded(stages: &[Stage]) -> anyhow::Result<()> {
+pub fn ensure_any_succeeded(stages: &[StageResult]) -> anyhow::Result<()> {
     if stages
         .iter()
         .any(|stage| stage.stats.completed + stage.stats.output_tokens > 0)

@@ -9,7 +9,7 @@ use super::args::{Args, PromptArgs};
 use crate::{
     cli::dataset_file::read_dataset,
     load::{
-        dataset::{Content, CountTokens, Wants},
+        dataset::{Content, CountTokens, ReadOptions},
         workload::{Lengths, Prompts, Tokenizer, Words, Workload},
     },
     text::excerpt,
@@ -76,7 +76,7 @@ impl Args {
         let rows_wanted = self
             .total_requests()
             .map_or(OPEN_ENDED_ROWS, |requests| requests as usize);
-        let options = Wants {
+        let options = ReadOptions {
             rows: rows_wanted,
             turns: args.turns,
             fixed_output: args.max_tokens.is_some(),
@@ -131,7 +131,7 @@ impl PromptArgs {
                 self.prefixes, self.prefix_tokens
             );
         }
-        let prompts = Prompts::MadeUp {
+        let prompts = Prompts::Synthetic {
             lengths: self.input_tokens,
             prefixes: self.prefixes,
             prefix_tokens: self.prefix_tokens,

@@ -13,7 +13,7 @@ use crate::{
             self,
             chart::{Chart, Series},
         },
-        table::{figure, table},
+        table::{format_number, table},
     },
     sim::fleet::{Hardware, PoolSetup, ReplayTotals, TimeSlice},
 };
@@ -198,7 +198,7 @@ impl ScenarioResult {
             format!("{:.decimals$}", totals.dollars),
             format!("{:.1}", 100.0 * totals.attainment()),
             totals.failed.to_string(),
-            p95_seconds.map(figure).unwrap_or_default(),
+            p95_seconds.map(format_number).unwrap_or_default(),
             totals.cold_starts.to_string(),
             totals.found_no_worker.to_string(),
             format!("{:.1}", totals.worker_hours / hours),

@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use super::{args::Args, speeds::apply_measured_speeds};
 use crate::{
     cli::config_file::read_config_with_env,
-    config::{Config, Endpoint, values},
+    config::{Config, EndpointConfig, values},
     sim::fleet::PoolSetup,
     text::suggest,
 };
@@ -92,8 +92,8 @@ fn choose_endpoint<'a>(
     config: &'a Config,
     wanted: Option<&str>,
     path: &Path,
-) -> anyhow::Result<&'a Endpoint> {
-    let is_candidate = |endpoint: &&Endpoint| match wanted {
+) -> anyhow::Result<&'a EndpointConfig> {
+    let is_candidate = |endpoint: &&EndpointConfig| match wanted {
         Some(name) => &*endpoint.name == name,
         None => config.endpoints.len() == 1 || !endpoint.scaling.groups.is_empty(),
     };
@@ -122,7 +122,7 @@ fn change_setting(setup: &mut PoolSetup, key: &str, value: &str) -> Result<(), S
     let scaling = &mut setup.scaling;
     match key {
         "workers" => {
-            let workers = values::workers(value)?;
+            let workers = values::worker_count(value)?;
             scaling.min_workers = workers;
             scaling.max_workers = workers;
             scaling.cold_workers = 0;

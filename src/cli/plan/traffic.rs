@@ -11,7 +11,7 @@ use super::args::TrafficArgs;
 use crate::{
     cli::dataset_file::read_dataset,
     load::{
-        dataset::{Content, Wants},
+        dataset::{Content, ReadOptions},
         workload::{Lengths, TextTurn, Trace, TraceRow},
     },
     protocol::route::DEFAULT_COST,
@@ -108,7 +108,7 @@ impl Source {
             };
             return Ok((source, "made-up requests".into()));
         };
-        let options = Wants {
+        let options = ReadOptions {
             rows: DATASET_ROWS,
             turns: 1,
             fixed_output: false,

@@ -155,7 +155,7 @@ impl Args {
             .map(Secret::digest)
             .or(config.admin_token);
         config.cors_origins.extend_from_slice(&self.cors_origins);
-        config.state = self.state.clone().unwrap_or(config.state);
+        config.database = self.state.clone().unwrap_or(config.database);
         config.advertise = self.advertise.clone().or(config.advertise);
         config.tls = self.certificate.files().or(config.tls);
         for url in &self.workers {
@@ -191,7 +191,7 @@ impl Args {
 
         let engine = EngineSettings {
             key: self.engine_key.clone(),
-            ..EngineSettings::at(url)
+            ..EngineSettings::new(url)
         };
         if endpoint
             .workers

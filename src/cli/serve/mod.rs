@@ -54,18 +54,18 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
 
 /// Opens the store and the gateway's listeners.
 async fn bind(config: Config) -> anyhow::Result<Server> {
-    let store = Store::open(&config.state)
+    let store = Store::open(&config.database)
         .await
-        .with_context(|| format!("cannot use {} as the --state", config.state))?;
+        .with_context(|| format!("cannot use {} as the --state", config.database))?;
     // Providers start sidecars from this executable. Its path is looked up at the start, because
     // the lookup gives no usable path once an upgrade has replaced the file.
     let executable = std::env::current_exe()?;
-    let log_folder = std::path::absolute(config.state.logs())?;
+    let log_folder = std::path::absolute(config.database.log_dir())?;
     let server = Server::bind(
         config,
         store,
         Box::new(move |provider_config| {
-            provider::at(provider_config, executable.clone(), &log_folder)
+            provider::from_config(provider_config, executable.clone(), &log_folder)
         }),
     )
     .await?;

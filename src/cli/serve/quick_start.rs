@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::args::Args;
 use crate::{
     cli::examples::example_commands,
-    config::{Config, Endpoint, Key},
+    config::{Config, EndpointConfig, KeyConfig},
     gateway::Server,
     protocol::secret::Secret,
 };
@@ -30,10 +30,10 @@ impl QuickStart {
 
     /// Returns the config to run with, before the other flags are applied.
     pub fn config(&self) -> Config {
-        let key = Key::unlimited("default".into(), self.api_key.digest());
-        let endpoint = Endpoint {
+        let key = KeyConfig::unlimited("default".into(), self.api_key.digest());
+        let endpoint = EndpointConfig {
             join_token: Some(self.join_token.digest()),
-            ..Endpoint::new(self.endpoint.clone())
+            ..EndpointConfig::new(self.endpoint.clone())
         };
         Config {
             keys: vec![key],

@@ -61,6 +61,6 @@ fn candidate_row(candidate: &Candidate) -> [String; 7] {
         format!("{:.3}", candidate.wait),
         format!("{:.3}", candidate.finish),
         candidate.in_flight.to_string(),
-        candidate.warm_tokens.to_string(),
+        candidate.cached_tokens.to_string(),
     ]
 }

@@ -3,7 +3,7 @@
 use super::{MAX_REASON_CHARS, scaling::render_scaling};
 use crate::{
     protocol::status::{EndpointStatus, GatewayStatus, Role, Status, WorkerStatus},
-    report::table::{figure, table},
+    report::table::{format_number, table},
     text::excerpt,
 };
 
@@ -121,7 +121,10 @@ fn worker_row(worker: &WorkerStatus) -> [String; 8] {
         worker.condition.state.name().into(),
         load,
         worker.completed.to_string(),
-        worker.tokens_per_second.map(figure).unwrap_or_default(),
+        worker
+            .tokens_per_second
+            .map(format_number)
+            .unwrap_or_default(),
         format!("{:.2}", worker.price),
         engine.unwrap_or_default(),
         format!("{}{relay_note}", worker.url),

@@ -5,7 +5,7 @@ use crate::{
         scaling::{GroupStatus, ScalingStatus},
         status::WorkerState,
     },
-    report::table::{figure, table},
+    report::table::{format_number, table},
 };
 
 /// How many of the scaler's latest decisions are shown. `--json` has the earlier ones too.
@@ -74,7 +74,7 @@ fn group_row(scaling: &ScalingStatus, group: &GroupStatus) -> [String; 9] {
         group.name.clone(),
         group.provider.clone(),
         format!("{workers}/{}", group.max_workers),
-        group.capacity.map(figure).unwrap_or_default(),
+        group.capacity.map(format_number).unwrap_or_default(),
         start_seconds.unwrap_or_default(),
         format!("{:.2}", group.price),
         group.launched.to_string(),

@@ -20,9 +20,9 @@ use super::{
 use crate::{
     config::{
         allow_list::AllowList,
-        endpoint::{BareWorker, Endpoint, PyWorkerSettings},
+        endpoint::{BareWorker, EndpointConfig, PyWorkerSettings},
         engine::EngineSettings,
-        scaling::Scaling,
+        scaling::ScalingConfig,
         source::Problem,
         values,
     },
@@ -113,8 +113,8 @@ impl EndpointTable {
         limits: &LimitsTable,
         worker_networks: &AllowList,
         used: &mut UsedNames,
-    ) -> Result<Endpoint, Problem> {
-        let mut endpoint = Endpoint::new(self.name.read("name", values::endpoint_name)?);
+    ) -> Result<EndpointConfig, Problem> {
+        let mut endpoint = EndpointConfig::new(self.name.read("name", values::endpoint_name)?);
         self.name.check_unique(
             &mut used.endpoints_and_models,
             endpoint.name.clone(),
@@ -135,9 +135,9 @@ impl EndpointTable {
         }
         self.read_scheduling_and_limits(limits, &mut endpoint)?;
 
-        let defaults = Scaling {
+        let defaults = ScalingConfig {
             target_queue_time: endpoint.scheduling.latency_target,
-            ..Scaling::default()
+            ..ScalingConfig::default()
         };
         endpoint.scaling = scaling::check(defaults, self.scaling.as_ref(), &self.groups)?;
         for table in &self.discover {
@@ -159,10 +159,10 @@ impl EndpointTable {
     fn read_scheduling_and_limits(
         &self,
         file_limits: &LimitsTable,
-        endpoint: &mut Endpoint,
+        endpoint: &mut EndpointConfig,
     ) -> Result<(), Problem> {
         let scheduling = &mut endpoint.scheduling;
-        let limits = &mut endpoint.terms;
+        let limits = &mut endpoint.limits;
         let report_timeout = |text: &str| values::duration_at_least(text, MIN_REPORT_TIMEOUT);
         let ticket_ttl = |text: &str| values::duration_at_least(text, MIN_TICKET_TTL);
         read!(self.policy, str::parse => scheduling.policy);
@@ -192,7 +192,7 @@ impl WorkerTable {
         worker_networks: &AllowList,
         used_urls: &mut HashSet<BaseUrl>,
     ) -> Result<EngineSettings, Problem> {
-        let mut engine = EngineSettings::at(&self.url.read("url", BaseUrl::from_str)?);
+        let mut engine = EngineSettings::new(&self.url.read("url", BaseUrl::from_str)?);
         worker_networks
             .check_url(&engine.url)
             .map_err(|why| self.url.problem(why))?;

@@ -6,9 +6,9 @@ use serde::Deserialize;
 
 use super::scalar::{Scalar, read, read_all};
 use crate::{
-    config::{Key, endpoint::Endpoint, source::Problem, values},
+    config::{KeyConfig, endpoint::EndpointConfig, source::Problem, values},
     protocol::{
-        keys::{KeyLimits, KeyTerms},
+        keys::{KeyLimits, KeySettings},
         secret::{Digest, Secret},
     },
     text::suggest,
@@ -31,7 +31,7 @@ pub struct KeyTable {
 }
 
 /// Parses the tables, and checks that no two keys share a name or a secret.
-pub fn check(tables: &[KeyTable], endpoints: &[Endpoint]) -> Result<Vec<Key>, Problem> {
+pub fn check(tables: &[KeyTable], endpoints: &[EndpointConfig]) -> Result<Vec<KeyConfig>, Problem> {
     let mut keys = Vec::new();
     let mut names = HashSet::new();
     let mut digests = HashSet::new();
@@ -46,7 +46,7 @@ pub fn check(tables: &[KeyTable], endpoints: &[Endpoint]) -> Result<Vec<Key>, Pr
 }
 
 impl KeyTable {
-    fn check(&self, endpoints: &[Endpoint]) -> Result<Key, Problem> {
+    fn check(&self, endpoints: &[EndpointConfig]) -> Result<KeyConfig, Problem> {
         let digest = self.check_secret()?;
         let limits = KeyLimits {
             requests_per_minute: read!(self.requests_per_minute, values::positive_count),
@@ -60,16 +60,16 @@ impl KeyTable {
             .as_ref()
             .map(|names| read_all(names, "endpoints", |name| find_endpoint(name, endpoints)))
             .transpose()?;
-        let settings = KeyTerms {
+        let settings = KeySettings {
             endpoints: allowed_endpoints,
             priority,
             limits,
-            expires_at: read!(self.expires_at, values::moment),
+            expires_at: read!(self.expires_at, values::timestamp),
         };
-        Ok(Key {
+        Ok(KeyConfig {
             name: self.name.read("name", values::key_name)?,
             digest,
-            terms: settings,
+            settings,
         })
     }
 
@@ -88,7 +88,7 @@ impl KeyTable {
 }
 
 /// Returns `name` if an endpoint has it, and otherwise an error that suggests the nearest name.
-fn find_endpoint(name: &str, endpoints: &[Endpoint]) -> Result<Arc<str>, String> {
+fn find_endpoint(name: &str, endpoints: &[EndpointConfig]) -> Result<Arc<str>, String> {
     if let Some(endpoint) = endpoints.iter().find(|endpoint| *endpoint.name == *name) {
         return Ok(endpoint.name.clone());
     }

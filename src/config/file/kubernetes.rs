@@ -8,7 +8,7 @@ use super::scalar::{Scalar, read};
 use crate::{
     config::{
         engine::EngineSettings,
-        kubernetes::{Cluster, Discovery},
+        kubernetes::{DiscoveryConfig, KubernetesTarget},
         source::Problem,
         values,
     },
@@ -34,17 +34,17 @@ pub struct DiscoverTable {
 
 impl DiscoverTable {
     /// Parses the table's values. `endpoint` is the name of the endpoint that it belongs to.
-    pub fn check(&self, endpoint: &Arc<str>) -> Result<Discovery, Problem> {
+    pub fn check(&self, endpoint: &Arc<str>) -> Result<DiscoveryConfig, Problem> {
         let keys = KubernetesKeys {
             kubeconfig: &self.kubeconfig,
             context: &self.context,
             namespace: &self.namespace,
         };
-        Ok(Discovery {
+        Ok(DiscoveryConfig {
             endpoint: endpoint.clone(),
-            cluster: keys.check()?,
+            kubernetes: keys.check()?,
             selector: self.selector.read("selector", selector)?,
-            port: read!(self.port, values::port).unwrap_or(EngineSettings::USUAL_PORT),
+            port: read!(self.port, values::port).unwrap_or(EngineSettings::DEFAULT_PORT),
             price: read!(self.price, values::price).unwrap_or(0.0),
             slots: read!(self.slots, values::positive_count),
             max_waiting: read!(self.max_waiting, values::count)
@@ -64,8 +64,8 @@ pub struct KubernetesKeys<'a> {
 }
 
 impl KubernetesKeys<'_> {
-    pub fn check(&self) -> Result<Cluster, Problem> {
-        Ok(Cluster {
+    pub fn check(&self) -> Result<KubernetesTarget, Problem> {
+        Ok(KubernetesTarget {
             kubeconfig: read!(self.kubeconfig, str::parse),
             context: read!(self.context, String::from_str),
             namespace: read!(self.namespace, object_name),

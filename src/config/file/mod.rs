@@ -23,13 +23,13 @@ use self::{
 use super::{
     CertificateFiles, Config,
     allow_list::AllowList,
-    source::{self, ConfigError, Env, Problem},
+    source::{self, ConfigError, EnvLookup, Problem},
     values,
 };
 use crate::protocol::{base_url::BaseUrl, secret::Secret};
 
 /// Reads and checks a config file, with `env` for its `${VARIABLES}`. Fails at the first mistake.
-pub fn parse(bytes: &[u8], env: Env) -> Result<Config, ConfigError> {
+pub fn parse(bytes: &[u8], env: EnvLookup) -> Result<Config, ConfigError> {
     let text = source::decode(bytes);
     source::read(&text, env)
         .and_then(|file: File| file.check(env))
@@ -84,7 +84,7 @@ struct TlsTable {
 }
 
 impl File {
-    fn check(self, env: Env) -> Result<Config, Problem> {
+    fn check(self, env: EnvLookup) -> Result<Config, Problem> {
         let mut config = self.check_gateway_settings(env)?;
         let mut used_names = UsedNames::default();
         for table in &self.endpoints {
@@ -97,12 +97,12 @@ impl File {
     }
 
     /// Returns a config with everything but its endpoints and API keys.
-    fn check_gateway_settings(&self, env: Env) -> Result<Config, Problem> {
+    fn check_gateway_settings(&self, env: EnvLookup) -> Result<Config, Problem> {
         let limits = &self.limits;
         let mut config = Config::default();
         read!(self.listen, values::address => config.listen);
         read!(self.admin_listen, values::address => config.admin_listen);
-        read!(self.state, str::parse => config.state);
+        read!(self.state, str::parse => config.database);
         let connections = &mut config.connections;
         read!(limits.connections, positive_usize => connections.max);
         read!(limits.header_timeout, values::positive_duration => connections.header_timeout);
@@ -128,7 +128,7 @@ impl File {
         }
 
         if let Some(networks) = &self.worker_networks {
-            let networks = read_all(networks, "worker_networks", AllowList::network)?;
+            let networks = read_all(networks, "worker_networks", AllowList::parse_network)?;
             config.worker_networks = AllowList::only(networks);
         }
         config.cors_origins = read_all(&self.cors_origins, "cors_origins", str::parse)?;

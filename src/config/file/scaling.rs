@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use toml::Spanned;
 
 use super::groups::GroupTable;
-use crate::config::{scaling::Scaling, source::Problem};
+use crate::config::{scaling::ScalingConfig, source::Problem};
 
 /// The most groups of one endpoint. The scaler may have to weigh every mix of them.
 const MAX_GROUPS: usize = 32;
@@ -16,10 +16,10 @@ pub type ScalingTable = Spanned<BTreeMap<Spanned<String>, toml::Value>>;
 
 /// Returns `defaults` with the keys of `table` applied and with the groups added.
 pub fn check(
-    defaults: Scaling,
+    defaults: ScalingConfig,
     table: Option<&ScalingTable>,
     group_tables: &[GroupTable],
-) -> Result<Scaling, Problem> {
+) -> Result<ScalingConfig, Problem> {
     let mut scaling = defaults;
     if let Some(table) = table {
         for (key, value) in table.get_ref() {

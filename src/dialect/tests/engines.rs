@@ -12,13 +12,13 @@ fn llama_cpp_native_replies_are_read() {
         dialect,
         Streamed,
         capture!("native_stream.sse"),
-        counted(CAPTURED_COMPLETION, 4, 8, Finish::Length),
+        counted(CAPTURED_COMPLETION, 4, 8, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
         Plain,
         capture!("native_plain.json"),
-        counted(", I was a", 4, 4, Finish::Length),
+        counted(", I was a", 4, 4, FinishReason::Length),
     );
 }
 
@@ -29,13 +29,13 @@ fn openai_completions_replies_are_read() {
         dialect,
         Streamed,
         capture!("completions_stream.sse"),
-        counted(CAPTURED_COMPLETION, 4, 8, Finish::Length),
+        counted(CAPTURED_COMPLETION, 4, 8, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
         Plain,
         capture!("completions_plain.json"),
-        counted(", I was a", 4, 4, Finish::Length),
+        counted(", I was a", 4, 4, FinishReason::Length),
     );
 }
 
@@ -46,20 +46,20 @@ fn openai_chat_replies_are_read() {
         dialect,
         Streamed,
         capture!("chat_stream_usage.sse"),
-        counted(CAPTURED_CHAT_REPLY, 37, 8, Finish::EndOfText),
+        counted(CAPTURED_CHAT_REPLY, 37, 8, FinishReason::EndOfText),
     );
     assert_reads_as(
         dialect,
         Plain,
         capture!("chat_plain.json"),
-        counted(CAPTURED_CHAT_REPLY, 37, 8, Finish::EndOfText),
+        counted(CAPTURED_CHAT_REPLY, 37, 8, FinishReason::EndOfText),
     );
     // This reply has seven frames of text, but the engine counts twelve tokens.
     assert_reads_as(
         dialect,
         Streamed,
         capture!("chat_stream_multibyte.sse"),
-        counted("café 日本語 🙂", 41, 12, Finish::EndOfText),
+        counted("café 日本語 🙂", 41, 12, FinishReason::EndOfText),
     );
 }
 
@@ -76,14 +76,14 @@ fn tgi_replies_are_read() {
         "\n\n",
     );
     assert_reads_as(
-        &Tgi::PLAIN,
+        &Tgi::STANDARD,
         Streamed,
         stream,
-        counted("Hé", 5, 2, Finish::EndOfText),
+        counted("Hé", 5, 2, FinishReason::EndOfText),
     );
     let overloaded = "data:{\"error\":\"Model is overloaded\",\"error_type\":\"overloaded\"}\n\n";
     assert_reads_as(
-        &Tgi::PLAIN,
+        &Tgi::STANDARD,
         Streamed,
         overloaded,
         Err(ReplyError::Refused(
@@ -100,13 +100,13 @@ fn lorax_replies_are_read() {
         dialect,
         Streamed,
         sample!("lorax.stream"),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
         Plain,
         sample!("lorax.plain"),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
 }
 
@@ -143,13 +143,13 @@ fn fastchat_replies_are_read() {
         dialect,
         Streamed,
         sample!("fastchat.stream"),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
         Plain,
         sample!("fastchat.plain"),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
@@ -203,13 +203,13 @@ fn deepspeed_mii_replies_are_read() {
         dialect,
         Streamed,
         plain,
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
         Plain,
         json!(str::from_utf8(plain).unwrap()).to_string(),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
 }
 
@@ -236,13 +236,13 @@ fn sglang_replies_are_read() {
         dialect,
         Streamed,
         sample!("sglang.stream"),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
     assert_reads_as(
         dialect,
         Plain,
         sample!("sglang.plain"),
-        counted("Héllo", 1, 2, Finish::Length),
+        counted("Héllo", 1, 2, FinishReason::Length),
     );
     let abort = concat!(
         r#"{"text":"","meta_info":{"finish_reason":{"type":"abort","#,

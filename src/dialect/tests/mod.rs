@@ -19,13 +19,18 @@ struct Answer {
     text: String,
     /// The engine's count of prompt tokens, if it gave one.
     prompt: Option<u32>,
-    output: Tokens,
-    finish: Option<Finish>,
+    output: TokenCount,
+    finish: Option<FinishReason>,
 }
 
 /// Describes a reply for which the engine gave its token counts.
-fn counted(text: &str, prompt: u32, output: u32, finish: Finish) -> Result<Answer, ReplyError> {
-    let output = Tokens {
+fn counted(
+    text: &str,
+    prompt: u32,
+    output: u32,
+    finish: FinishReason,
+) -> Result<Answer, ReplyError> {
+    let output = TokenCount {
         count: output,
         estimated: false,
     };
@@ -38,12 +43,12 @@ fn counted(text: &str, prompt: u32, output: u32, finish: Finish) -> Result<Answe
 }
 
 /// Returns the options for reading the reply to the prompt "Say".
-fn reader_options(mode: Mode) -> Reading {
-    Reading {
+fn reader_options(mode: Mode) -> ReaderOptions {
+    ReaderOptions {
         stream: mode == Streamed,
         prompt_bytes: 3,
-        text: None,
-        limit: 1 << 20,
+        stream_text: None,
+        max_frame_bytes: 1 << 20,
     }
 }
 
@@ -52,7 +57,7 @@ fn estimated(text: &str, count: u32) -> Result<Answer, ReplyError> {
     Ok(Answer {
         text: text.into(),
         prompt: None,
-        output: Tokens {
+        output: TokenCount {
             count,
             estimated: true,
         },
@@ -78,7 +83,7 @@ fn read<'a>(
             text += &frame.text;
         }
     }
-    reader.verdict()?;
+    reader.check_complete()?;
     let prompt = Some(reader.prompt_tokens(0))
         .filter(|tokens| !tokens.estimated)
         .map(|tokens| tokens.count);
@@ -86,7 +91,7 @@ fn read<'a>(
         text,
         prompt,
         output: reader.output_tokens(),
-        finish: reader.finish(),
+        finish: reader.finish_reason(),
     })
 }
 

@@ -32,7 +32,7 @@ fn a_batch_is_summed_and_is_read_past_its_first_end_marker() {
         Ok(Answer {
             text: "ab".into(),
             prompt: Some(6),
-            output: Tokens {
+            output: TokenCount {
                 count: 4,
                 estimated: false,
             },
@@ -84,8 +84,8 @@ fn half_a_plain_reply_is_unfinished() {
 
 #[test]
 fn a_cumulative_frame_may_revise_earlier_text() {
-    let options = Reading {
-        text: Some(StreamText::Cumulative),
+    let options = ReaderOptions {
+        stream_text: Some(StreamText::Cumulative),
         ..reader_options(Streamed)
     };
     let mut reader = Reader::new(Backend::TensorRtLlm.generator(), options, &HeaderMap::new());
@@ -94,7 +94,7 @@ fn a_cumulative_frame_may_revise_earlier_text() {
         reader.next_frame().unwrap().unwrap().text
     });
     assert_eq!(
-        (pieces, reader.revised_text()),
+        (pieces, reader.cumulative_text()),
         (["a", "語", " ST", ""].map(String::from), Some("a語"))
     );
 }
@@ -106,7 +106,7 @@ fn a_plain_tgi_reply_has_its_counts_in_headers() {
         .into_iter()
         .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
         .collect();
-    let reader = Reader::new(&Tgi::PLAIN, reader_options(Plain), &headers);
+    let reader = Reader::new(&Tgi::STANDARD, reader_options(Plain), &headers);
     assert_eq!(
         (reader.prompt_tokens(0).count, reader.output_tokens().count),
         (5, 9)
@@ -118,7 +118,7 @@ fn a_stream_without_usage_is_counted_by_its_frames_and_says_so() {
     let stream = "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\",\"content\":\"\"}}]}\n\n\
         data: {\"choices\":[{\"delta\":{\"reasoning\":\"hm\"}}]}\n\n\
         data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\ndata: [DONE]\n\n";
-    let output = Tokens {
+    let output = TokenCount {
         count: 2,
         estimated: true,
     };
@@ -184,7 +184,7 @@ fn counts_are_found_in_routes_that_only_pass_through() {
         read(&opaque::Opaque, Plain, [&embedding[..]])
             .unwrap()
             .output,
-        Tokens::default()
+        TokenCount::default()
     );
 }
 
@@ -196,23 +196,23 @@ proptest! {
         pieces in prop::collection::vec("(?s).{1,6}", 0..6),
         output: u32,
     ) {
-        let mut writer = tgi::serve::Writer::new(String::new(), 1000);
+        let mut writer = tgi::serve::ReplyWriter::new(String::new(), 1000);
         let mut stream = Vec::new();
         for text in pieces.clone() {
             let frame = Frame::of_text(text);
-            writer.note(&frame).unwrap();
+            writer.append(&frame).unwrap();
             stream.extend(writer.token_event(&frame));
         }
-        let tokens = |count| Tokens { count, estimated: false };
-        let summary = tgi::serve::Ending {
-            finish: Finish::StopWord,
+        let tokens = |count| TokenCount { count, estimated: false };
+        let summary = tgi::serve::ReplySummary {
+            finish: FinishReason::StopWord,
             prompt: tokens(3),
             cached: None,
             output: tokens(output),
         };
         stream.extend(writer.last_event(&Frame::default(), summary));
-        let expected = counted(&pieces.concat(), 3, output, Finish::StopWord);
-        prop_assert_eq!(read(&Tgi::PLAIN, Streamed, [&stream[..]]), expected);
+        let expected = counted(&pieces.concat(), 3, output, FinishReason::StopWord);
+        prop_assert_eq!(read(&Tgi::STANDARD, Streamed, [&stream[..]]), expected);
     }
 
     #[test]

@@ -17,7 +17,7 @@ fn each_backend_is_asked_in_its_own_dialect() {
         ignore_eos: true,
         ..Options::default()
     };
-    let request = Generation {
+    let request = GenerationRequest {
         history: Vec::new(),
         prompt: "Say".into(),
         max_tokens: 2,
@@ -105,7 +105,7 @@ fn each_backend_is_asked_in_its_own_dialect() {
     ];
     for (backend, path, body) in cases {
         let dialect = backend.generator();
-        assert_eq!(dialect.lacks(&request.options, true), None);
+        assert_eq!(dialect.missing_feature(&request.options, true), None);
         assert_eq!(
             (
                 &*dialect.path(true, Some("m")),
@@ -124,9 +124,12 @@ fn search_options_are_refused_where_they_would_be_ignored() {
             beam_search,
             ..Options::default()
         };
-        let supporting = Backend::ALL
-            .into_iter()
-            .filter(|backend| backend.generator().lacks(&options, stream).is_none());
+        let supporting = Backend::ALL.into_iter().filter(|backend| {
+            backend
+                .generator()
+                .missing_feature(&options, stream)
+                .is_none()
+        });
         supporting.map(Backend::name).collect::<Vec<_>>().join(" ")
     };
     assert_eq!(
@@ -139,7 +142,7 @@ fn search_options_are_refused_where_they_would_be_ignored() {
 
 #[test]
 fn a_bare_tgi_body_stays_greedy_in_translation() {
-    let (request, _) = tgi::serve::read(&object(json!({"inputs": "Hi"})), false).unwrap();
+    let (request, _) = tgi::serve::parse_request(&object(json!({"inputs": "Hi"})), false).unwrap();
     let body = Value::from(Backend::Vllm.generator().encode(&request, Some("m")));
     assert_eq!(
         body,
@@ -163,11 +166,11 @@ fn an_ooba_body_becomes_one_that_tgi_accepts() {
         "seed": -1,
         "stopping_strings": ["x"],
     });
-    let request = ooba::read(&object(body), true).unwrap();
+    let request = ooba::parse_request(&object(body), true).unwrap();
     let parameters =
         json!({"max_new_tokens": 8, "details": true, "stop": ["x"], "do_sample": true});
     assert_eq!(
-        Value::from(Tgi::PLAIN.encode(&request, None)),
+        Value::from(Tgi::STANDARD.encode(&request, None)),
         json!({"inputs": "Hi", "parameters": parameters})
     );
 }

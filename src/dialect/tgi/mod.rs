@@ -12,10 +12,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Dialect, Generation, Generator,
+    Dialect, GenerationRequest, Generator,
     error::{ReplyError, message_of, parse_json},
     fields::Fields,
-    frame::{Finish, Frame, Usage},
+    frame::{FinishReason, Frame, Usage},
     options::Feature::{self, *},
 };
 use crate::json::Object;
@@ -35,8 +35,7 @@ pub struct Tgi {
 
 impl Tgi {
     /// The dialect as TGI itself serves it.
-    #[deprecated(note = "rename:STANDARD")]
-    pub const PLAIN: Self = Self {
+    pub const STANDARD: Self = Self {
         features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf],
     };
     /// The dialect as usher's workers serve it, which adds `ignore_eos_token`.
@@ -57,7 +56,7 @@ impl Generator for Tgi {
         if stream { STREAM_PATH } else { PLAIN_PATH }.into()
     }
 
-    fn encode(&self, request: &Generation, _model: Option<&str>) -> Fields {
+    fn encode(&self, request: &GenerationRequest, _model: Option<&str>) -> Fields {
         let options = &request.options;
         let mut parameters = Fields::default()
             .with("max_new_tokens", request.max_tokens)
@@ -86,7 +85,7 @@ impl Generator for Tgi {
         self.features
     }
 
-    fn owns(&self, body: &Object) -> bool {
+    fn recognizes_body(&self, body: &Object) -> bool {
         body.has("inputs")
     }
 }
@@ -154,11 +153,11 @@ impl Reply {
                 usage
             },
             finish: details.finish_reason.map(|reason| match reason.as_str() {
-                "length" => Finish::Length,
-                "stop_sequence" => Finish::StopWord,
-                _ => Finish::EndOfText,
+                "length" => FinishReason::Length,
+                "stop_sequence" => FinishReason::StopWord,
+                _ => FinishReason::EndOfText,
             }),
-            last: reply.generated_text.is_some(),
+            is_last: reply.generated_text.is_some(),
             ..Frame::default()
         };
         Ok((reply, frame))
@@ -177,7 +176,7 @@ impl Dialect for Tgi {
             .ok_or_else(|| ReplyError::Malformed("it has no `token`".into()))?;
         // A translating worker sends reasoning as empty special tokens, which count as output. It
         // may also end the stream with an empty special token, which does not.
-        let is_placeholder = frame.last && token.text.is_empty();
+        let is_placeholder = frame.is_last && token.text.is_empty();
         let has_other_output = token.special && !is_placeholder;
         let text = if token.special {
             String::new()
@@ -192,7 +191,7 @@ impl Dialect for Tgi {
         })
     }
 
-    fn decode_whole(&self, body: &[u8]) -> Result<Frame, ReplyError> {
+    fn decode_plain(&self, body: &[u8]) -> Result<Frame, ReplyError> {
         let (reply, frame) = Reply::parse(body)?;
         let text = reply
             .generated_text

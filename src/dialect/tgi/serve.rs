@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::{OUTPUT_TOKENS_HEADER, PROMPT_TOKENS_HEADER};
 use crate::{
     dialect::{
-        Generation,
+        GenerationRequest,
         error::ReplyError,
-        frame::{Finish, Frame, Tokens},
+        frame::{FinishReason, Frame, TokenCount},
         framing::sse_event,
         options::Options,
     },
@@ -23,8 +23,7 @@ use crate::{
 
 /// Parses a request body in TGI's dialect. Also returns its `return_full_text`, which asks for the
 /// prompt to be repeated before the output.
-#[deprecated(note = "rename:parse_request")]
-pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError> {
+pub fn parse_request(body: &Object, stream: bool) -> Result<(GenerationRequest, bool), ApiError> {
     let prompt = body.get("inputs", "a string")?.unwrap_or_default();
     let parameters = match body.child("parameters")? {
         Some(parameters) => parameters,
@@ -69,7 +68,7 @@ pub fn read(body: &Object, stream: bool) -> Result<(Generation, bool), ApiError>
     }
     let max_tokens = max_new_tokens(&parameters)?;
     Ok((
-        Generation {
+        GenerationRequest {
             history: Vec::new(),
             prompt,
             max_tokens,
@@ -96,16 +95,15 @@ pub(in crate::dialect) fn untranslatable(option: impl std::fmt::Display) -> ApiE
 
 /// How a reply ended, and its final token counts.
 #[derive(Debug, Clone, Copy)]
-#[deprecated(note = "rename:ReplySummary")]
-pub struct Ending {
-    pub finish: Finish,
-    pub prompt: Tokens,
+pub struct ReplySummary {
+    pub finish: FinishReason,
+    pub prompt: TokenCount,
     /// The prompt tokens that came from the prefix cache, if the engine said so.
     pub cached: Option<u32>,
-    pub output: Tokens,
+    pub output: TokenCount,
 }
 
-impl Ending {
+impl ReplySummary {
     /// Returns the headers of a plain reply. They hold only the counts that the engine itself gave.
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
@@ -123,9 +121,9 @@ impl Ending {
     /// Writes TGI's `details` object.
     fn details(&self) -> Value {
         let finish_reason = match self.finish {
-            Finish::Length => "length",
-            Finish::EndOfText => "eos_token",
-            Finish::StopWord => "stop_sequence",
+            FinishReason::Length => "length",
+            FinishReason::EndOfText => "eos_token",
+            FinishReason::StopWord => "stop_sequence",
         };
         let mut details = json!({
             "finish_reason": finish_reason,
@@ -145,8 +143,7 @@ impl Ending {
 
 /// Writes one reply in TGI's dialect, as a stream of events or as a plain reply.
 #[derive(Debug)]
-#[deprecated(note = "rename:ReplyWriter")]
-pub struct Writer {
+pub struct ReplyWriter {
     /// The prefix and all the output so far. They are kept because TGI's last event repeats them.
     generated_text: String,
     /// The length of the prefix in `generated_text`.
@@ -158,7 +155,7 @@ pub struct Writer {
     events_written: u32,
 }
 
-impl Writer {
+impl ReplyWriter {
     /// Starts a reply whose `generated_text` has `prefix` before the output.
     pub fn new(prefix: String, max_output_bytes: usize) -> Self {
         Self {
@@ -171,8 +168,7 @@ impl Writer {
     }
 
     /// Adds a frame's text to `generated_text`. Fails if the output grows past its limit.
-    #[deprecated(note = "rename:append")]
-    pub fn note(&mut self, frame: &Frame) -> Result<(), ReplyError> {
+    pub fn append(&mut self, frame: &Frame) -> Result<(), ReplyError> {
         self.bytes_left = self
             .bytes_left
             .checked_sub(frame.text.len())
@@ -196,14 +192,13 @@ impl Writer {
     ///
     /// TGI's last event carries a token. If the engine's last frame has none, an empty special
     /// token stands in. Holding each real token back until the next one came would delay them all.
-    pub fn last_event(&mut self, frame: &Frame, summary: Ending) -> Bytes {
+    pub fn last_event(&mut self, frame: &Frame, summary: ReplySummary) -> Bytes {
         let text = std::mem::take(&mut self.generated_text);
         self.event(frame, text.into(), summary.details())
     }
 
     /// Writes the body of a plain reply.
-    #[deprecated(note = "rename:into_plain_reply")]
-    pub fn whole(self, summary: Ending) -> Value {
+    pub fn into_plain_reply(self, summary: ReplySummary) -> Value {
         let mut details = summary.details();
         details["prefill"] = json!([]);
         details["tokens"] = json!([]);

@@ -31,7 +31,7 @@ use crate::{
         control::Outcome,
         error::{ApiError, Cause},
     },
-    slots::{DEFAULT_PATIENCE, Stall},
+    slots::{DEFAULT_STALL_TIMEOUT, Hang},
 };
 
 /// How often a silent request asks the journal. A shorter interval finds a hang sooner, and takes
@@ -91,9 +91,9 @@ impl SlotGuard {
             let silence = self.silence.past_waits + waiting_since.elapsed();
             let timeout = self
                 .driver
-                .terms()
+                .limits()
                 .stall_timeout
-                .unwrap_or(DEFAULT_PATIENCE);
+                .unwrap_or(DEFAULT_STALL_TIMEOUT);
             // A stream with a token in the last half of the timeout cannot time out in the next
             // half.
             let is_flowing = self.has_output() && silence < timeout / 2;
@@ -114,11 +114,11 @@ impl SlotGuard {
     fn fail_if_hung(&mut self, silence: Duration) -> Result<(), ApiError> {
         let (outcome, message) = match self.find_hang(silence) {
             None => return Ok(()),
-            Some(Stall::Engine(silence)) => (
+            Some(Hang::Engine(silence)) => (
                 Outcome::Stalled,
                 format!("the engine made no token for {silence:.1?}"),
             ),
-            Some(Stall::Request(silence)) => (
+            Some(Hang::Request(silence)) => (
                 Outcome::Failed,
                 format!("the engine gave this request nothing for {silence:.1?}"),
             ),
@@ -130,17 +130,17 @@ impl SlotGuard {
 
     /// Returns whether the whole engine or only this request has been silent for too long, if
     /// either.
-    fn find_hang(&self, silence: Duration) -> Option<Stall> {
+    fn find_hang(&self, silence: Duration) -> Option<Hang> {
         let Some(ticket) = self.ticket else {
             // The request has already left the journal. Only the rest of an error's body is to
             // come.
-            return (silence > DEFAULT_PATIENCE).then_some(Stall::Request(silence));
+            return (silence > DEFAULT_STALL_TIMEOUT).then_some(Hang::Request(silence));
         };
         let state = &mut *self.driver.state.lock();
         let now = Instant::now();
         let silent_since = now.checked_sub(silence).unwrap_or(now);
         state
             .journal
-            .stall(ticket, silent_since, state.limits.stall_timeout, now)
+            .check_hang(ticket, silent_since, state.limits.stall_timeout, now)
     }
 }

@@ -16,14 +16,14 @@ use tokio::{sync::oneshot, time::timeout};
 use self::hang_watch::Silence;
 use super::{EngineDriver, outcome_of};
 use crate::{
-    dialect::Tokens,
+    dialect::TokenCount,
     http::request::Caller,
     protocol::{
-        control::{Measure, Outcome},
+        control::{Measurement, Outcome},
         error::{ApiError, Cause},
         ids::TicketId,
     },
-    slots::{Admission, Ending, Entry},
+    slots::{Admission, JournalEntry, RequestEnd},
     text::excerpt,
 };
 
@@ -46,7 +46,7 @@ pub struct SlotGuard {
     /// The request's ticket, or `None` once the slot has been given back.
     ticket: Option<TicketId>,
     /// The token counts so far. The journal fills in the timings when the request ends.
-    counts: Measure,
+    counts: Measurement,
     /// The output tokens so far, counting at least one for each frame with output.
     output_progress: u32,
     silence: Silence,
@@ -57,7 +57,7 @@ impl SlotGuard {
     /// API keys take turns.
     pub async fn acquire(
         driver: &Arc<EngineDriver>,
-        entry: Entry,
+        entry: JournalEntry,
         caller: Caller,
     ) -> Result<Self, ApiError> {
         let (waker, slot_granted) = oneshot::channel();
@@ -73,12 +73,12 @@ impl SlotGuard {
             driver: driver.clone(),
             caller,
             ticket: Some(ticket),
-            counts: Measure::default(),
+            counts: Measurement::default(),
             output_progress: 0,
             silence: Silence::new(),
         };
         if admission == Admission::Waiting {
-            let max_wait = driver.terms().max_queue_time.max(MIN_QUEUE_TIME);
+            let max_wait = driver.limits().max_queue_time.max(MIN_QUEUE_TIME);
             if timeout(max_wait, slot_granted).await.is_err() {
                 let message = format!(
                     "no slot came free within max_queue_time ({max_wait:?}); ask /route/ again"
@@ -95,9 +95,10 @@ impl SlotGuard {
         self.silence.reset();
         let Some(ticket) = self.ticket else { return };
         let mut state = self.driver.state.lock();
-        let is_first_output = state
-            .journal
-            .progress(ticket, self.output_progress, Instant::now());
+        let is_first_output =
+            state
+                .journal
+                .record_progress(ticket, self.output_progress, Instant::now());
         drop(state);
         if is_first_output && self.counts.prompt_tokens >= LONG_PROMPT_TOKENS {
             self.driver.publish_change();
@@ -110,7 +111,7 @@ impl SlotGuard {
     }
 
     /// Replaces the token counts that will be reported when the request ends.
-    pub fn set_counts(&mut self, prompt: Tokens, cached: Option<u32>, output: Tokens) {
+    pub fn set_counts(&mut self, prompt: TokenCount, cached: Option<u32>, output: TokenCount) {
         self.counts.prompt_tokens = prompt.count;
         self.counts.prompt_estimated = prompt.estimated;
         self.counts.cached_tokens = cached;
@@ -129,13 +130,13 @@ impl SlotGuard {
         }
         // A request that fails before any output counts as no usage, not even for its prompt.
         if !self.has_output() {
-            self.counts = Measure::default();
+            self.counts = Measurement::default();
         }
         // These statuses look like the client's mistake, but may mean that the worker has the wrong
         // engine key or model.
         let may_be_misconfigured = matches!(error.cause.status().as_u16(), 401 | 403 | 404);
         let may_be_workers_fault = outcome != Outcome::Invalid || may_be_misconfigured;
-        self.release(Ending {
+        self.release(RequestEnd {
             outcome,
             error: may_be_workers_fault.then(|| excerpt(&error.message, MAX_REPORTED_ERROR).into()),
         });
@@ -155,7 +156,7 @@ impl SlotGuard {
 
     /// Ends the request in the journal, gives its slot back and logs it. Later calls do none of
     /// that.
-    pub fn release(&mut self, ending: impl Into<Ending>) {
+    pub fn release(&mut self, ending: impl Into<RequestEnd>) {
         self.silence.reset();
         let Some(ticket) = self.ticket.take() else {
             return;
@@ -168,7 +169,7 @@ impl SlotGuard {
                 .finish(ticket, ending, self.counts, Instant::now())
         });
         let measure = measure.unwrap_or_default();
-        let Measure {
+        let Measurement {
             prompt_tokens,
             output_tokens,
             ..

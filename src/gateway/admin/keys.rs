@@ -17,7 +17,7 @@ use crate::{
     http::request::{Named, read_body},
     protocol::{
         error::{ApiError, Cause},
-        keys::{KeyStatus, KeyTerms, Rotation},
+        keys::{KeySettings, KeyStatus, Rotation},
         secret::Secret,
     },
     store::StoredKey,
@@ -60,14 +60,14 @@ pub async fn create(
         return Err(Cause::Conflict.because(format!("the state has its limit of {MAX_KEYS} keys")));
     }
     let (terms, secret) = (
-        gateway.amend(&KeyTerms::default(), fields)?,
+        gateway.amend(&KeySettings::default(), fields)?,
         Secret::from_random("usher-", rand::random()),
     );
     let created_at = this_second();
     let key = StoredKey {
         name,
         digest: secret.digest(),
-        terms,
+        settings: terms,
         created_at,
         revoked_at: None,
     };
@@ -95,14 +95,14 @@ pub async fn update(
     request: Request,
 ) -> Result<Json<KeyStatus>, ApiError> {
     let (fields, key) = (fields_of(request).await?, gateway.stored_key(&name).await?);
-    let terms = gateway.amend(&key.terms, fields)?;
+    let terms = gateway.amend(&key.settings, fields)?;
     if key.revoked_at.is_some() {
         return Err(Cause::Conflict.because(format!(
             "the key `{name}` has been revoked for good; create another"
         )));
     } else if !gateway
         .store
-        .set_terms(&key, &terms)
+        .set_key_settings(&key, &terms)
         .await
         .map_err(store_down)?
     {
@@ -112,7 +112,13 @@ pub async fn update(
     }
     Ok(Json(
         gateway
-            .acknowledge(StoredKey { terms, ..key }, "changed")
+            .acknowledge(
+                StoredKey {
+                    settings: terms,
+                    ..key
+                },
+                "changed",
+            )
             .await,
     ))
 }
@@ -186,7 +192,7 @@ impl Gateway {
         KeyRecord::from(key).status()
     }
 
-    fn amend(&self, terms: &KeyTerms, changes: Fields) -> Result<KeyTerms, ApiError> {
+    fn amend(&self, terms: &KeySettings, changes: Fields) -> Result<KeySettings, ApiError> {
         let directory = self.endpoints.snapshot();
         amend(
             terms,
@@ -202,7 +208,7 @@ impl Gateway {
 }
 
 /// A field that is left out stays as it is, and `null` lifts a restriction.
-fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTerms, String> {
+fn amend(terms: &KeySettings, changes: Fields, endpoints: &[&str]) -> Result<KeySettings, String> {
     let Value::Object(mut fields) = json!(terms) else {
         return Ok(terms.clone());
     };
@@ -229,7 +235,7 @@ fn amend(terms: &KeyTerms, changes: Fields, endpoints: &[&str]) -> Result<KeyTer
             }
             ("priority", _) => values::priority(&text).map(Value::from),
             (_, Value::Null) => Ok(Value::Null),
-            ("expires_at", _) => values::moment(&text).map(|time| json!(time)),
+            ("expires_at", _) => values::timestamp(&text).map(|time| json!(time)),
             ("endpoints", Value::Array(items)) => items.iter().map(known).collect(),
             ("endpoints", _) => Err("must be a list of names, or null for all".into()),
             _ => values::positive_count(&text).map(Value::from),

@@ -17,7 +17,7 @@ use crate::{
         error::{ApiError, Cause},
         usage::{MAX_ROWS, UsageQuery, UsageRow},
     },
-    report::table::spreadsheet_text,
+    report::table::escape_formula,
     text::choose,
 };
 
@@ -27,8 +27,8 @@ pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Res
         choose("format", text, &["json", "csv"], |name| name)
     })?;
     let query = UsageQuery {
-        from: read("from", from, values::moment)?,
-        to: read("to", to, values::moment)?,
+        from: read("from", from, values::timestamp)?,
+        to: read("to", to, values::timestamp)?,
         key: read("key", key, values::key_name)?,
         by: read("by", by, str::parse)?,
     };
@@ -74,7 +74,7 @@ fn to_csv(rows: &[UsageRow]) -> Option<Vec<u8>> {
     } in rows
     {
         let (names, dollars) = (
-            [key, endpoint].map(|name| spreadsheet_text(name)),
+            [key, endpoint].map(|name| escape_formula(name)),
             format!("{:.6}", totals.dollars),
         );
         csv.serialize((

@@ -23,7 +23,7 @@ use super::Gateway;
 use crate::{
     http::{request::bearer, server::no_such_route},
     protocol::{
-        control::{AUTHORITY_PATH, JOIN_PATH},
+        control::{CA_CERT_PATH, JOIN_PATH},
         error::ApiError,
         jwks::KeySet,
         status::STATUS_PATH,
@@ -46,7 +46,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/.well-known/jwks.json", get(trusted_keys))
         .route("/pubkey/", get(signing_key))
         .route("/pubkey", get(signing_key))
-        .route(AUTHORITY_PATH, get(authority_certificate))
+        .route(CA_CERT_PATH, get(authority_certificate))
         .route("/openapi.json", get(openapi))
         .route("/healthz", get(health::alive))
         .route("/readyz", get(health::ready))

@@ -15,7 +15,7 @@ use http::{HeaderMap, request::Parts};
 
 use super::api_key;
 use crate::{
-    config::{Key, values},
+    config::{KeyConfig, values},
     dialect::{prompt, public_api},
     gateway::{
         Gateway,
@@ -26,7 +26,7 @@ use crate::{
     json::Object,
     protocol::{
         error::{ApiError, Cause},
-        route::Urgency,
+        route::QueueOptions,
     },
     request::{Flow, RequestInfo},
 };
@@ -129,7 +129,7 @@ async fn accept<'a>(
     let info = RequestInfo {
         route: route.into(),
         model,
-        prompt_tokens: prompt::tokens(&body),
+        prompt_tokens: prompt::estimate_tokens(&body),
         body_bytes,
         prefix: public_api::cacheable_prefix(route, &body),
         ..gateway.dispatcher.new_request(&key, Flow::Proxy, cost)
@@ -147,7 +147,7 @@ async fn accept<'a>(
 fn choose_endpoint<'a>(
     snapshot: &'a ConfigSnapshot,
     name: Option<&str>,
-    key: &Key,
+    key: &KeyConfig,
 ) -> Result<&'a Arc<Endpoint>, ApiError> {
     if let Some(name) = name {
         return snapshot.endpoint_for(name, key);
@@ -180,8 +180,8 @@ impl<'a> Target<'a> {
 }
 
 /// Reads the priority and the longest wait that a client asks for in its headers.
-fn urgency(headers: &HeaderMap) -> Result<Urgency, ApiError> {
-    Ok(Urgency {
+fn urgency(headers: &HeaderMap) -> Result<QueueOptions, ApiError> {
+    Ok(QueueOptions {
         priority: parse_header(headers, "x-usher-priority", values::priority)?,
         max_wait: parse_header(headers, "x-usher-max-wait", values::duration)?,
     })

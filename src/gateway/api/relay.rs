@@ -29,10 +29,10 @@ pub async fn relay(
         .relay_auth(signing_keys.trusted())
         .ok_or_else(wrong_worker)?;
 
-    let max_body = worker.endpoint.settings().terms.max_body;
+    let max_body = worker.endpoint.settings().limits.max_body;
     let body = read_body(body, max_body).await;
     let now = signing_keys.now_seconds();
-    let (request, claims) = auth.admit(route, bearer(&head.headers), body, now)?;
+    let (request, claims) = auth.authorize(route, bearer(&head.headers), body, now)?;
     let claims = claims.ok_or_else(wrong_worker)?;
 
     // The client's ticket was made out to this relay, and is now spent. A sidecar gets the same

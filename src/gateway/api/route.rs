@@ -11,7 +11,7 @@ use axum::{
 use http::HeaderMap;
 
 use crate::{
-    config::Key,
+    config::KeyConfig,
     gateway::{
         Gateway,
         dispatch::{OnRefusal, RouteCall},
@@ -69,7 +69,7 @@ pub async fn route(
 async fn read(body: Body, limit: usize) -> Result<RouteBody, ApiError> {
     let object = Object::parse(read_body(body, limit).await?)?;
     Ok(RouteBody {
-        request: RouteRequest::read(&object)?,
+        request: RouteRequest::parse(&object)?,
         sdk: SdkFields::read(&object)?,
     })
 }
@@ -115,7 +115,7 @@ fn authenticate(
     gateway: &Gateway,
     request: &RouteRequest,
     headers: &HeaderMap,
-) -> Result<Arc<Key>, ApiError> {
+) -> Result<Arc<KeyConfig>, ApiError> {
     let in_body = request
         .api_key
         .as_deref()

@@ -15,7 +15,9 @@ use crate::{
     http::request::{Caller, bearer, read_body},
     json::Object,
     protocol::{
-        control::{JoinResponse, MAX_REPORT, PROTOCOL, ReportResponse, speaks},
+        control::{
+            JoinResponse, MAX_REPORT_BYTES, PROTOCOL_VERSION, ReportResponse, is_compatible,
+        },
         error::{ApiError, Cause},
     },
     text::excerpt,
@@ -34,10 +36,10 @@ pub async fn join(
     let body = Object::parse(read_body(body, MAX_JOIN).await?)?;
     // The version is checked first, since the other fields may have changed with it.
     if let Some(protocol) = body.peek("protocol")
-        && !speaks(protocol)
+        && !is_compatible(protocol)
     {
         return Err(Cause::InvalidRequest.because(format!(
-            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL}; upgrade the older \
+            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL_VERSION}; upgrade the older \
              one"
         )));
     }
@@ -60,7 +62,7 @@ pub async fn report(
     let worker = gateway
         .sidecars
         .authenticate(worker_id, bearer(&head.headers))?;
-    let report = decode(&read_body(body, MAX_REPORT).await?)?;
+    let report = decode(&read_body(body, MAX_REPORT_BYTES).await?)?;
     Ok(Json(gateway.sidecars.report(&worker, &report)?))
 }
 

@@ -21,7 +21,7 @@ pub use self::{
     plan::GatewayAddress,
 };
 use super::{cluster::Leadership, endpoints::ConfigSnapshot, store_errors::StoreErrors};
-use crate::scaling::STEP;
+use crate::scaling::STEP_INTERVAL;
 
 /// How long a stopping leader waits before it leaves its workers to a standby. Gateways are often
 /// stopped together, and by then a standby that is stopping too has said so in a heartbeat.
@@ -89,7 +89,7 @@ impl Autoscaler {
                 () = stop.cancelled() => break,
                 Ok(()) = self.config.changed() => {}
                 Ok(()) = self.leadership.changed() => {}
-                () = sleep(STEP), if has_failed => {}
+                () = sleep(STEP_INTERVAL), if has_failed => {}
             }
             let result = self.reconcile().await;
             has_failed = result.is_err();
@@ -150,7 +150,7 @@ impl Autoscaler {
             .await;
 
         // An endpoint that has launch records but no groups gets a controller too, to stop them.
-        let records = self.context.store.intents().await?;
+        let records = self.context.store.launches().await?;
         let endpoints = snapshot.config.endpoints.iter();
         let with_groups = endpoints.filter(|endpoint| !endpoint.scaling.groups.is_empty());
         let with_records = records.iter().map(|record| &record.endpoint);

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use crate::{
-    config::{Config, Group, ProviderConfig, Scaling},
+    config::{Config, Group, ProviderConfig, ScalingConfig},
     protocol::base_url::BaseUrl,
 };
 
@@ -23,7 +23,7 @@ pub struct GatewayAddress {
 pub struct Plan {
     /// The name of the endpoint.
     pub endpoint: Arc<str>,
-    pub settings: Scaling,
+    pub settings: ScalingConfig,
     /// One entry for each group in `settings`, in the same order.
     pub groups: Vec<GroupPlan>,
     /// The epoch of the leadership lease, or `None` if the store is not shared.
@@ -71,9 +71,9 @@ impl Plan {
 
 impl GroupPlan {
     fn new(group: &Group, config: &Config, address: &GatewayAddress) -> Self {
-        let template = &group.recipe;
+        let template = &group.template;
         // A hook may start its workers on any machine, so they need an address that is not local.
-        let remote_url = match group.site {
+        let remote_url = match group.provider {
             ProviderConfig::Hook(_) => config.public_url.as_ref().or(config.advertise.as_ref()),
             _ => None,
         };

@@ -22,7 +22,7 @@ impl Redactor {
     /// Collects the groups' engine keys, and the values of all variables and flags whose names
     /// suggest a secret. `environment` is the gateway's own, which its child processes inherit.
     pub fn new(groups: &[Group], environment: impl Iterator<Item = (String, String)>) -> Self {
-        let templates = || groups.iter().map(|group| &group.recipe);
+        let templates = || groups.iter().map(|group| &group.template);
         let variables = templates().flat_map(|template| template.env.clone());
         let flags = templates().flat_map(|template| flags_of(&template.command));
         let named_secrets = variables
@@ -100,8 +100,8 @@ mod tests {
     fn secrets_are_hidden_and_the_rest_is_kept() {
         let mut group = Group::new("g".into(), ProviderConfig::Process, 1);
         let command = "vllm --api-key hunter1 --hf-token=hunter2 --tokenizer llama-3";
-        group.recipe.command = command.split(' ').map(String::from).collect();
-        group.recipe.env = [("HF_TOKEN", "hunter3"), ("HF_HOME", "/models")]
+        group.template.command = command.split(' ').map(String::from).collect();
+        group.template.env = [("HF_TOKEN", "hunter3"), ("HF_HOME", "/models")]
             .map(|(name, value)| (name.into(), value.into()))
             .into();
         let environment = [("CLOUD_SECRET".into(), "hunter4".into())];

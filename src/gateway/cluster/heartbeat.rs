@@ -24,8 +24,8 @@ use crate::{
         cluster::Heartbeat,
         status::{PeerStatus, Role, WorkerState},
     },
-    scaling::{Election, Pulse, TENURE},
-    store::{HeartbeatRow, Store, Subject},
+    scaling::{Election, LEASE_TERM, Liveness},
+    store::{HeartbeatRow, Store, TrackedTable},
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -79,7 +79,7 @@ impl Heartbeats {
                 let _ = self.store.release_lease(epoch).await;
             }
         };
-        let _ = tokio::join!(release_lease, self.store.forget_gateway(&self.gateway_id));
+        let _ = tokio::join!(release_lease, self.store.remove_heartbeat(&self.gateway_id));
     }
 
     async fn keep_beating(&self, stop: &CancellationToken) {
@@ -99,7 +99,7 @@ impl Heartbeats {
         // Reading comes first, because a database that is full still allows it.
         let rows = self.store.heartbeats().await?;
         let counters = rows.iter().map(|row| (&row.gateway, row.beat));
-        let liveness = state.election.pulses(counters, Instant::now());
+        let liveness = state.election.observe_heartbeats(counters, Instant::now());
         let others = || {
             let all = rows.iter().zip(&liveness);
             all.filter(|(row, _)| row.gateway != self.gateway_id)
@@ -109,7 +109,7 @@ impl Heartbeats {
             .failed_at
             .is_none_or(|at| at.elapsed() >= OUTAGE_GRACE)
         {
-            let alive = others().filter(|(_, liveness)| **liveness == Pulse::Alive);
+            let alive = others().filter(|(_, liveness)| **liveness == Liveness::Alive);
             self.apply_peers(&alive.map(|(row, _)| row).collect::<Vec<_>>());
         }
         if self.cluster.leadership().is_none() {
@@ -121,15 +121,15 @@ impl Heartbeats {
         // over if another gateway has groups.
         let has_groups = self.endpoints.snapshot().config.has_groups();
         let has_leftovers =
-            !self.launch_tokens.is_empty() && !others().any(|(row, _)| row.news.has_groups);
+            !self.launch_tokens.is_empty() && !others().any(|(row, _)| row.heartbeat.has_groups);
         let wants_to_lead = (has_groups || has_leftovers) && !stop.is_cancelled();
         self.update_lease(&mut state.election, wants_to_lead)
             .await?;
         self.publish(has_groups, stop.is_cancelled()).await?;
 
         for (row, liveness) in others() {
-            if *liveness == Pulse::Gone {
-                self.store.forget_gateway(&row.gateway).await?;
+            if *liveness == Liveness::Gone {
+                self.store.remove_heartbeat(&row.gateway).await?;
             }
         }
         Ok(())
@@ -140,13 +140,13 @@ impl Heartbeats {
         for (name, endpoint) in &self.endpoints.snapshot().endpoints {
             let heartbeats: Vec<_> = peers
                 .iter()
-                .filter_map(|peer| peer.news.endpoints.get(name))
+                .filter_map(|peer| peer.heartbeat.endpoints.get(name))
                 .collect();
             endpoint.scaling.apply_peer_heartbeats(&heartbeats);
 
             let leaders = heartbeats
                 .iter()
-                .filter_map(|heartbeat| heartbeat.word.as_ref());
+                .filter_map(|heartbeat| heartbeat.leader_status.as_ref());
             for launch in leaders.flat_map(|leader| &leader.scaling.launches) {
                 if launch.state == WorkerState::Stopped {
                     self.launch_tokens
@@ -157,10 +157,10 @@ impl Heartbeats {
         let peers = peers.iter().map(|row| Peer {
             status: PeerStatus {
                 id: row.gateway.clone(),
-                url: row.news.url.clone(),
-                is_leader: row.news.is_leader,
+                url: row.heartbeat.url.clone(),
+                is_leader: row.heartbeat.is_leader,
             },
-            is_standby: row.news.has_groups && !row.news.is_stopping,
+            is_standby: row.heartbeat.has_groups && !row.heartbeat.is_stopping,
         });
         *self.cluster.peers.lock() = peers.collect();
         self.sidecar_configs.set_peer_urls(self.cluster.peer_urls());
@@ -168,9 +168,10 @@ impl Heartbeats {
 
     /// Loads the leader's launch records if they have changed, so that its workers can join here.
     async fn load_launch_tokens(&self, loaded_revision: &mut Option<i64>) -> anyhow::Result<()> {
-        let revision = Some(self.store.revision(Subject::Launches).await?);
+        let revision = Some(self.store.revision(TrackedTable::Launches).await?);
         if revision != *loaded_revision {
-            self.launch_tokens.replace_all(&self.store.intents().await?);
+            self.launch_tokens
+                .replace_all(&self.store.launches().await?);
             *loaded_revision = revision;
         }
         Ok(())
@@ -184,7 +185,7 @@ impl Heartbeats {
     ) -> anyhow::Result<()> {
         let old_epoch = self.cluster.leadership().and_then(Leadership::epoch);
         // The lease counts from before the write, so a slow write cannot make it seem longer.
-        let until = Instant::now() + TENURE;
+        let until = Instant::now() + LEASE_TERM;
         let new_epoch = match old_epoch {
             Some(epoch) => self.store.renew_lease(epoch).await?.then_some(epoch),
             None if wants_to_lead => self.try_take_lease(election).await?,
@@ -210,7 +211,7 @@ impl Heartbeats {
     /// Returns the new epoch if this gateway has won the lease.
     async fn try_take_lease(&self, election: &mut Election) -> anyhow::Result<Option<i64>> {
         let lease = self.store.lease().await?;
-        if !election.may_take(&lease, &self.gateway_id, Instant::now()) {
+        if !election.may_take_lease(&lease, &self.gateway_id, Instant::now()) {
             return Ok(None);
         }
         self.store.take_lease(&lease, &self.gateway_id).await
@@ -228,6 +229,8 @@ impl Heartbeats {
                 .map(|(name, endpoint)| (name.clone(), endpoint.heartbeat()))
                 .collect(),
         };
-        self.store.publish(&self.gateway_id, &heartbeat).await
+        self.store
+            .publish_heartbeat(&self.gateway_id, &heartbeat)
+            .await
     }
 }

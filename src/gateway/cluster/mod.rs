@@ -95,7 +95,7 @@ impl Cluster {
         if self.is_store_shared {
             return Ok(true);
         }
-        let is_locked = store.try_to_control()?;
+        let is_locked = store.try_lock_scaling()?;
         self.leadership
             .send_replace(is_locked.then_some(Leadership::FileLock));
         Ok(is_locked)

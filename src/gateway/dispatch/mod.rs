@@ -30,14 +30,14 @@ use super::{
     workers::{Registry, ReportThrottle},
 };
 use crate::{
-    config::{Config, Key},
+    config::{Config, KeyConfig},
     engine::Reply,
     http::request::Caller,
     limits::OpenRequestCounts,
     protocol::{
         error::{ApiError, Cause},
         ids::{TicketId, WorkerId},
-        route::{RouteRequest, Ticket, Urgency},
+        route::{QueueOptions, RouteRequest, Ticket},
     },
     request::{Flow, RequestInfo},
     routing::{Assignment, SlotRequest, TICK},
@@ -65,7 +65,7 @@ pub struct Dispatcher {
 pub struct RouteCall<'a> {
     pub config: &'a Config,
     pub endpoint: &'a Endpoint,
-    pub key: &'a Key,
+    pub key: &'a KeyConfig,
     pub request: &'a RouteRequest,
     pub headers: &'a HeaderMap,
     pub caller: &'a Caller,
@@ -112,7 +112,7 @@ impl Dispatcher {
     }
 
     /// Starts the description of a new request, with a new ticket id.
-    pub fn new_request(&self, key: &Key, flow: Flow, cost: u32) -> RequestInfo {
+    pub fn new_request(&self, key: &KeyConfig, flow: Flow, cost: u32) -> RequestInfo {
         let ticket = TicketId(rand::random());
         RequestInfo::new(
             ticket,
@@ -126,7 +126,7 @@ impl Dispatcher {
     /// Makes the request for a slot that a call to `/route/` stands for.
     pub fn slot_request_for(&self, call: &RouteCall) -> SlotRequest {
         let info = self.new_request(call.key, Flow::Ticket, call.request.cost);
-        slot_request(info, call.endpoint, call.key, call.request.urgency)
+        slot_request(info, call.endpoint, call.key, call.request.queue_options)
     }
 
     /// Reserves a slot for a call to `/route/`, for which the caller then issues a ticket.
@@ -140,7 +140,7 @@ impl Dispatcher {
         let request_id = call.caller.request_id();
         let mut charge = self.charge_key(request).await?;
         if let Some(prefix_name) = &call.request.prefix {
-            endpoint.read_pool(|pool, _| pool.name_prefix(request, prefix_name));
+            endpoint.read_pool(|pool, _| pool.set_named_prefix(request, prefix_name));
         }
         let result = queue::wait_for_slot(endpoint, request, request_id).await;
         if result.is_err() && on_refusal == OnRefusal::Refund {
@@ -189,7 +189,7 @@ impl Dispatcher {
             .await?
             .worker;
         charge.commit();
-        endpoint.retry_budget.lock().note_request(Instant::now());
+        endpoint.retry_budget.lock().record_request(Instant::now());
 
         let max_wait = request.slot.deadline - request.slot.arrived;
         loop {
@@ -248,7 +248,7 @@ impl Dispatcher {
             .endpoints
             .values()
             .filter(|endpoint| key.as_ref().is_none_or(|key| key.may_use(&endpoint.name)))
-            .map(|endpoint| endpoint.read_pool(|pool, _| pool.holdings(key_name)))
+            .map(|endpoint| endpoint.read_pool(|pool, _| pool.open_requests_of(key_name)))
             .fold(OpenRequestCounts::default(), OpenRequestCounts::plus)
     }
 }
@@ -258,14 +258,14 @@ impl Dispatcher {
 pub fn slot_request(
     info: RequestInfo,
     endpoint: &Endpoint,
-    key: &Key,
-    urgency: Urgency,
+    key: &KeyConfig,
+    urgency: QueueOptions,
 ) -> SlotRequest {
-    let max_queue_time = endpoint.settings().terms.max_queue_time;
+    let max_queue_time = endpoint.settings().limits.max_queue_time;
     let max_wait = urgency
         .max_wait
         .map_or(max_queue_time, |asked| asked.min(max_queue_time));
-    let max_priority = key.terms.priority;
+    let max_priority = key.settings.priority;
     SlotRequest {
         priority: urgency
             .priority
@@ -278,11 +278,11 @@ pub fn slot_request(
 /// so takes it out of the endpoint's retry budget.
 fn spend_retry(endpoint: &Endpoint, tried: &[WorkerId]) -> bool {
     if tried.len() > endpoint.settings().retries as usize
-        || !endpoint.read_pool(|pool, _| pool.has_ready_worker_but(tried))
+        || !endpoint.read_pool(|pool, _| pool.has_ready_worker_except(tried))
     {
         return false;
     }
-    let is_within_budget = endpoint.retry_budget.lock().spend(Instant::now());
+    let is_within_budget = endpoint.retry_budget.lock().try_spend(Instant::now());
     endpoint.counters.retry(is_within_budget);
     is_within_budget
 }

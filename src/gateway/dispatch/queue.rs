@@ -11,7 +11,7 @@ use tokio::{sync::oneshot, time::timeout_at};
 use crate::{
     gateway::endpoints::Endpoint,
     http::unix_ms,
-    limits::Place,
+    limits::QueueHandle,
     protocol::{
         decision::Decision,
         error::{ApiError, Cause},
@@ -91,7 +91,7 @@ async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignm
         return answer.map_err(|_| Refusal::QueueFull);
     }
     // The wait is over. The pool may still book a ticket on a full worker, which then queues it.
-    match endpoint.update_pool(|pool, now| pool.last_call(&queued.place, wants_ticket, now)) {
+    match endpoint.update_pool(|pool, now| pool.end_wait(&queued.place, wants_ticket, now)) {
         Some(result) => result,
         // The request has left the queue in this very moment.
         None => queued.assignment.try_recv().map_err(|_| Refusal::QueueFull),
@@ -104,10 +104,10 @@ fn assign_or_enqueue<'a>(
     wait_until: Instant,
 ) -> Result<Admission<'a>, Refusal> {
     endpoint.update_pool(|pool, now| {
-        if let Some(assignment) = pool.assign(request, now) {
+        if let Some(assignment) = pool.try_assign(request, now) {
             return Ok(Admission::Assigned(assignment));
         }
-        pool.check_hope(request, wait_until.saturating_duration_since(now))?;
+        pool.reject_early(request, wait_until.saturating_duration_since(now))?;
         let (sender, receiver) = oneshot::channel();
         // Dropping the senders of the requests that had to make room tells those requests so.
         let (place, _dropped) = pool.enqueue(request.clone(), sender);
@@ -145,7 +145,7 @@ fn refuse(endpoint: &Endpoint, request: &SlotRequest, refusal: Refusal) -> ApiEr
             let message = format!("every worker of `{name}` has a full queue; try again later");
             busy(message, Duration::ZERO)
         }
-        Refusal::TooLong(expected_wait) => {
+        Refusal::WaitTooLong(expected_wait) => {
             let message = format!(
                 "`{name}` is busy: the work cannot start within its max_queue_time or max_wait \
                  ({max_wait:?}); try again later"
@@ -184,7 +184,7 @@ fn refuse_for_lack_of_workers(endpoint: &Endpoint, request: &SlotRequest) -> Api
 /// any slot that the request has just been assigned.
 struct QueueGuard<'a> {
     endpoint: &'a Endpoint,
-    place: Place,
+    place: QueueHandle,
     ticket: TicketId,
     assignment: oneshot::Receiver<Assignment>,
 }
@@ -194,7 +194,7 @@ impl Drop for QueueGuard<'_> {
         self.endpoint.update_pool(|pool, _| {
             pool.withdraw(&self.place);
             if let Ok(unwanted) = self.assignment.try_recv() {
-                pool.release(&unwanted.worker.id, self.ticket);
+                pool.release_reservation(&unwanted.worker.id, self.ticket);
             }
         });
     }

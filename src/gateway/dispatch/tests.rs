@@ -12,7 +12,7 @@ use crate::{
 /// Makes a gateway whose only key may have one request open.
 fn gateway() -> Components {
     let mut config = config_with(&["chat"]);
-    config.keys[0].terms.limits.max_concurrent = Some(1);
+    config.keys[0].settings.limits.max_concurrent = Some(1);
     Components::new(config)
 }
 
@@ -23,7 +23,7 @@ fn chat_request(gateway: &Components, dispatcher: &Dispatcher) -> ProxyRequest {
         ..dispatcher.new_request(&key, Flow::Proxy, 10)
     };
     ProxyRequest {
-        slot: slot_request(info, &gateway.endpoint(), &key, Urgency::default()),
+        slot: slot_request(info, &gateway.endpoint(), &key, QueueOptions::default()),
         body: Object::parse("{}".into()).unwrap(),
         caller: Caller::trial(),
     }
@@ -105,7 +105,7 @@ async fn a_ticket_is_made_out_to_the_worker_that_has_the_reservation() {
         headers: &HeaderMap::new(),
         endpoint: &worker.endpoint,
         key: &gateway.key(),
-        request: &RouteRequest::read(&body).unwrap(),
+        request: &RouteRequest::parse(&body).unwrap(),
         caller: &Caller::trial(),
     };
 

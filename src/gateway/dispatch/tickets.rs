@@ -108,7 +108,7 @@ impl TicketIssuer {
             sub: request.key.clone(),
             jti: request.ticket,
             iat: now,
-            exp: now + settings.terms.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
+            exp: now + settings.limits.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
             endpoint: endpoint.name.clone(),
             cost: request.cost,
             price: shows_price.then_some(worker.price),
@@ -126,6 +126,6 @@ impl TicketIssuer {
         let host = headers.get(HOST).and_then(|host| host.to_str().ok());
         let from_host = host.and_then(|host| format!("http://{host}").parse::<BaseUrl>().ok());
         let url = from_host.unwrap_or_else(|| self.local_url.clone());
-        url.over_tls(config.tls.is_some())
+        url.with_tls_if(config.tls.is_some())
     }
 }

@@ -24,7 +24,7 @@ use crate::{
         status::{EndpointStatus, WorkerState, WorkerStatus},
         usage::Totals,
     },
-    routing::{Assignment, Pool, Standing, WorkerSpec},
+    routing::{Assignment, Pool, WorkerFeedback, WorkerSpec},
     scaling::PoolSnapshot,
     telemetry::metrics::{EndpointCounters, Metrics},
 };
@@ -50,14 +50,14 @@ pub struct Endpoint {
     pub decisions: DecisionLog,
     pub scaling: ScalingState,
     pub history: HistoryRecorder,
-    settings: ArcSwap<config::Endpoint>,
+    settings: ArcSwap<config::EndpointConfig>,
     accounting: Accounting,
     pool: Mutex<EndpointPool>,
 }
 
 impl Endpoint {
     pub(super) fn new(
-        settings: &config::Endpoint,
+        settings: &config::EndpointConfig,
         accounting: Accounting,
         metrics: &Metrics,
     ) -> Self {
@@ -76,12 +76,12 @@ impl Endpoint {
 
     /// Returns the current settings. Do not keep the guard across an `await`: a thread has only a
     /// few cheap guards, and further ones are slower.
-    pub fn settings(&self) -> Guard<Arc<config::Endpoint>> {
+    pub fn settings(&self) -> Guard<Arc<config::EndpointConfig>> {
         self.settings.load()
     }
 
     /// Applies the settings of a reloaded config.
-    pub(super) fn configure(&self, settings: &config::Endpoint) {
+    pub(super) fn configure(&self, settings: &config::EndpointConfig) {
         self.settings.store(Arc::new(settings.clone()));
         self.update_pool(|pool, _| pool.configure(settings.scheduling));
     }
@@ -108,9 +108,10 @@ impl Endpoint {
     /// Applies a worker's report to the pool, and charges the requests that it shows as finished.
     ///
     /// Returns what to answer the worker, or `None` if the worker is not in the pool.
-    pub fn apply_report(&self, worker: &WorkerSpec, report: &Report) -> Option<Standing> {
-        let (newly_finished, feedback) =
-            self.update_worker(&worker.id, |pool, now| pool.report(&worker.id, report, now))?;
+    pub fn apply_report(&self, worker: &WorkerSpec, report: &Report) -> Option<WorkerFeedback> {
+        let (newly_finished, feedback) = self.update_worker(&worker.id, |pool, now| {
+            pool.apply_report(&worker.id, report, now)
+        })?;
         for request in newly_finished {
             self.history.count(request);
             if request.issuer == self.accounting.gateway_id {
@@ -118,7 +119,7 @@ impl Endpoint {
             }
         }
         // These requests were issued by a gateway that has gone, so this one charges them.
-        for request in &report.bequeathed {
+        for request in &report.orphaned {
             self.charge(request, worker.price);
         }
         Some(feedback)
@@ -126,33 +127,35 @@ impl Endpoint {
 
     /// Records whether a call to a sidecar's URL reached that sidecar.
     pub fn record_reachability(&self, worker: &WorkerId, result: Result<(), String>) {
-        self.update_worker(worker, |pool, _| pool.reached(worker, result));
+        self.update_worker(worker, |pool, _| pool.record_reachability(worker, result));
     }
 
     /// Records that the gateway could not send a request to a sidecar.
     pub fn record_send_failure(&self, worker: &WorkerId, error: String) {
-        self.update_worker(worker, |pool, now| pool.blame(worker, error, now));
+        self.update_worker(worker, |pool, now| {
+            pool.record_connection_failure(worker, error, now)
+        });
     }
 
     /// Frees the slot that a ticket reserves, unless the worker's reports already show the request.
     pub fn release(&self, worker: &WorkerId, ticket: TicketId) {
-        self.update_pool(|pool, _| pool.release(worker, ticket));
+        self.update_pool(|pool, _| pool.release_reservation(worker, ticket));
     }
 
     /// Stops or resumes sending new requests to a worker, and returns the worker's status.
     pub fn set_drained(&self, worker: &WorkerId, drained: bool) -> Option<WorkerStatus> {
-        self.update_worker(worker, |pool, _| pool.drain(worker, drained))?;
+        self.update_worker(worker, |pool, _| pool.set_drained(worker, drained))?;
         self.read_pool(|pool, _| pool.status(worker))
     }
 
     /// Stops or resumes sending new requests to a worker that the scaler wants to release.
     pub fn set_retired(&self, worker: &WorkerId, retired: bool) {
-        self.update_worker(worker, |pool, _| pool.retire(worker, retired));
+        self.update_worker(worker, |pool, _| pool.set_retired(worker, retired));
     }
 
     /// Returns the time since a worker's last report, or `None` if the worker is not in the pool.
     pub fn silence_of(&self, worker: &WorkerId) -> Option<Duration> {
-        self.read_pool(|pool, now| pool.silence(worker, now))
+        self.read_pool(|pool, now| pool.time_since_report(worker, now))
     }
 
     /// Counts a refused caller as demand until `within` has passed, since it will retry.
@@ -165,7 +168,7 @@ impl Endpoint {
 
     /// Describes the pool for the scaler, with the demand at all gateways.
     pub fn pool_snapshot(&self) -> PoolSnapshot {
-        let mut snapshot = self.read_pool(|pool, _| pool.census());
+        let mut snapshot = self.read_pool(|pool, _| pool.snapshot());
         self.scaling
             .add_outside_demand(&mut snapshot, Instant::now());
         snapshot
@@ -173,7 +176,8 @@ impl Endpoint {
 
     /// Describes this endpoint's demand and scaler for the other gateways.
     pub fn heartbeat(&self) -> EndpointHeartbeat {
-        let (queued, request_count) = self.read_pool(|pool, _| (pool.queue_depth(), pool.asked()));
+        let (queued, request_count) =
+            self.read_pool(|pool, _| (pool.queue_depth(), pool.request_count()));
         self.scaling
             .heartbeat(queued, request_count, Instant::now())
     }
@@ -208,7 +212,7 @@ impl Endpoint {
     /// Charges a finished request to its key. `price` is the worker's, in dollars per hour.
     fn charge(&self, request: &FinishedRequest, price: f64) {
         self.counters.finished(request);
-        let used = Totals::of(&request.measure, price);
+        let used = Totals::of(&request.measurement, price);
         let tokens = used.prompt_tokens + used.completion_tokens;
         self.accounting
             .api_keys
@@ -226,11 +230,11 @@ impl Endpoint {
         &self,
         worker: &WorkerId,
         update: impl FnOnce(&mut EndpointPool, Instant) -> T,
-    ) -> Option<(T, Standing)> {
+    ) -> Option<(T, WorkerFeedback)> {
         let (before, result, after) = self.update_pool(|pool, now| {
-            let before = pool.standing(worker, now)?;
+            let before = pool.feedback_for(worker, now)?;
             let result = update(pool, now);
-            let after = pool.standing(worker, now)?;
+            let after = pool.feedback_for(worker, now)?;
             Some((before, result, after))
         })?;
         let state = after.condition.state;

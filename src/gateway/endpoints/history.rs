@@ -45,7 +45,7 @@ impl HistoryRecorder {
         if RequestKind::of_issuer(&request.issuer) != RequestKind::Client {
             return;
         }
-        let measure = &request.measure;
+        let measure = &request.measurement;
         let counts = &mut self.0.lock().since_last_sample;
         if request.outcome == Outcome::Completed {
             counts.completed_requests += 1;

@@ -22,7 +22,7 @@ pub use self::{
     history::SAMPLE_INTERVAL,
 };
 use crate::{
-    config::{Config, Key},
+    config::{Config, KeyConfig},
     protocol::error::{ApiError, Cause},
     telemetry::metrics::Metrics,
     text::{excerpt, suggest},
@@ -153,7 +153,7 @@ impl ConfigSnapshot {
                 by_model.insert(name.clone(), endpoint.clone());
             }
             endpoints.insert(settings.name.clone(), endpoint);
-            max_body = max_body.max(settings.terms.max_body);
+            max_body = max_body.max(settings.limits.max_body);
         }
         Self {
             config,
@@ -164,7 +164,7 @@ impl ConfigSnapshot {
     }
 
     /// Lists the names of endpoints and models that a key may ask for.
-    pub fn names_for(&self, key: &Key) -> Vec<&str> {
+    pub fn names_for(&self, key: &KeyConfig) -> Vec<&str> {
         self.by_model
             .iter()
             .filter(|(_, endpoint)| key.may_use(&endpoint.name))
@@ -173,7 +173,7 @@ impl ConfigSnapshot {
     }
 
     /// Finds the endpoint that a client has named, if the client's key may use it.
-    pub fn endpoint_for(&self, name: &str, key: &Key) -> Result<&Arc<Endpoint>, ApiError> {
+    pub fn endpoint_for(&self, name: &str, key: &KeyConfig) -> Result<&Arc<Endpoint>, ApiError> {
         let Some(endpoint) = self.by_model.get(name) else {
             let usable = self.names_for(key);
             let hint = if usable.is_empty() {
@@ -194,7 +194,7 @@ impl ConfigSnapshot {
     }
 
     /// Returns the endpoint that a key may use, if there is exactly one.
-    pub fn only_endpoint_for(&self, key: &Key) -> Option<&Arc<Endpoint>> {
+    pub fn only_endpoint_for(&self, key: &KeyConfig) -> Option<&Arc<Endpoint>> {
         let mut usable = self
             .endpoints
             .values()

@@ -79,12 +79,15 @@ impl ScalingState {
         state.waiting_at_peers = heartbeats
             .iter()
             .fold(0, |sum, heartbeat| sum.saturating_add(heartbeat.waiting));
-        if heartbeats.iter().any(|heartbeat| heartbeat.was_asked) {
+        if heartbeats
+            .iter()
+            .any(|heartbeat| heartbeat.had_recent_request)
+        {
             state.peer_activity += 1;
         }
         state.leader_status = heartbeats
             .iter()
-            .find_map(|heartbeat| heartbeat.word.clone());
+            .find_map(|heartbeat| heartbeat.leader_status.clone());
     }
 
     /// Counts the caller of a refused request as waiting until the given time.
@@ -102,7 +105,7 @@ impl ScalingState {
             .waiting
             .saturating_add(state.count_expected_retries(now))
             .saturating_add(state.waiting_at_peers);
-        snapshot.traffic.asked += state.peer_activity;
+        snapshot.traffic.requests += state.peer_activity;
     }
 
     /// Describes the scaler for the admin API. `workers` are those in this gateway's pool.
@@ -142,13 +145,13 @@ impl ScalingState {
         }
         EndpointHeartbeat {
             waiting: queued as u32 + state.count_expected_retries(now),
-            was_asked: state
+            had_recent_request: state
                 .last_request_at
                 .is_some_and(|at| now - at < RECENT_REQUEST_WINDOW),
-            word: state
+            leader_status: state
                 .local_scaler
                 .as_ref()
-                .map(|scaler| scaler.lock().word(now)),
+                .map(|scaler| scaler.lock().leader_status(now)),
         }
     }
 }
@@ -184,15 +187,15 @@ mod tests {
         let now = Instant::now();
         leader.apply_peer_heartbeats(&[&follower.heartbeat(4, 1, now)]);
 
-        let mut snapshot = Pool::<()>::new(Default::default()).census();
+        let mut snapshot = Pool::<()>::new(Default::default()).snapshot();
         leader.add_outside_demand(&mut snapshot, now);
-        assert_eq!((snapshot.waiting, snapshot.traffic.asked), (4, 1));
+        assert_eq!((snapshot.waiting, snapshot.traffic.requests), (4, 1));
 
-        assert!(follower.heartbeat(0, 1, now + SECOND).was_asked);
+        assert!(follower.heartbeat(0, 1, now + SECOND).had_recent_request);
         assert!(
             !follower
                 .heartbeat(0, 1, now + RECENT_REQUEST_WINDOW)
-                .was_asked
+                .had_recent_request
         );
     }
 }

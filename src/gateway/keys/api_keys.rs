@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::{
-    config::Key,
-    limits::{Excess, OpenRequestCounts, Quota},
+    config::KeyConfig,
+    limits::{LimitExceeded, OpenRequestCounts, Quota},
     protocol::{
         error::{ApiError, Cause},
         ids::TicketId,
@@ -46,7 +46,7 @@ struct KeyIndex {
 /// An API key with the dates of its life.
 #[derive(Clone)]
 pub struct KeyRecord {
-    key: Arc<Key>,
+    key: Arc<KeyConfig>,
     /// When the key was made. A key of the config file has no such date.
     created_at: Option<Timestamp>,
     revoked_at: Option<Timestamp>,
@@ -63,8 +63,8 @@ pub struct QuotaGuard {
 
 impl ApiKeys {
     /// Replaces the keys that come from the config file.
-    pub fn set_configured(&self, keys: &[Key]) {
-        let record = |key: &Key| KeyRecord {
+    pub fn set_configured(&self, keys: &[KeyConfig]) {
+        let record = |key: &KeyConfig| KeyRecord {
             key: Arc::new(key.clone()),
             created_at: None,
             revoked_at: None,
@@ -82,7 +82,7 @@ impl ApiKeys {
     }
 
     /// Finds the active key that has this secret.
-    pub fn authenticate(&self, secret: Option<&str>) -> Result<Arc<Key>, ApiError> {
+    pub fn authenticate(&self, secret: Option<&str>) -> Result<Arc<KeyConfig>, ApiError> {
         let Some(secret) = secret else {
             return Err(Cause::InvalidKey.because("there is no API key; send it as a Bearer token"));
         };
@@ -93,7 +93,7 @@ impl ApiKeys {
     }
 
     /// Finds the key of this name, unless it has expired or been revoked.
-    pub fn active_key(&self, name: &str) -> Option<Arc<Key>> {
+    pub fn active_key(&self, name: &str) -> Option<Arc<KeyConfig>> {
         self.index.load().by_name.get(name)?.active_key().ok()
     }
 
@@ -129,11 +129,11 @@ impl ApiKeys {
         &self,
         request: &RequestInfo,
         count_open: impl FnOnce() -> OpenRequestCounts,
-    ) -> Result<QuotaGuard, Excess> {
+    ) -> Result<QuotaGuard, LimitExceeded> {
         let is_proxied = request.is_proxied();
         let quota = self.index.load().quotas.get(&request.key).cloned();
         if let Some(quota) = &quota {
-            let needs_count = quota.lock().counts_tickets(is_proxied);
+            let needs_count = quota.lock().needs_ticket_counts(is_proxied);
             let open = if needs_count {
                 count_open()
             } else {
@@ -143,7 +143,7 @@ impl ApiKeys {
             let now = Instant::now();
             quota
                 .lock()
-                .enter(request.ticket, tokens, is_proxied, open, now)?;
+                .admit(request.ticket, tokens, is_proxied, open, now)?;
         }
         Ok(QuotaGuard {
             quota,
@@ -155,7 +155,9 @@ impl ApiKeys {
     /// Replaces the tokens that were estimated for a request by those that it really used.
     pub fn settle(&self, key: &str, ticket: TicketId, used_tokens: u64) {
         if let Some(quota) = self.index.load().quotas.get(key) {
-            quota.lock().correct(ticket, used_tokens, Instant::now());
+            quota
+                .lock()
+                .correct_token_charge(ticket, used_tokens, Instant::now());
         }
     }
 
@@ -170,7 +172,7 @@ impl ApiKeys {
         }
         for (name, record) in &new.by_name {
             new.by_digest.insert(record.key.digest, record.clone());
-            let limits = record.key.terms.limits;
+            let limits = record.key.settings.limits;
             if limits == KeyLimits::default() {
                 continue;
             }
@@ -188,10 +190,10 @@ impl ApiKeys {
 impl From<StoredKey> for KeyRecord {
     fn from(stored: StoredKey) -> Self {
         Self {
-            key: Arc::new(Key {
+            key: Arc::new(KeyConfig {
                 name: stored.name,
                 digest: stored.digest,
-                terms: stored.terms,
+                settings: stored.settings,
             }),
             created_at: Some(stored.created_at),
             revoked_at: stored.revoked_at,
@@ -206,7 +208,7 @@ impl KeyRecord {
             name: self.key.name.clone(),
             state: self.state(),
             in_config: self.is_in_config(),
-            terms: self.key.terms.clone(),
+            settings: self.key.settings.clone(),
             created_at: self.created_at,
             revoked_at: self.revoked_at,
             secret: None,
@@ -218,7 +220,7 @@ impl KeyRecord {
     }
 
     fn state(&self) -> KeyState {
-        let expires_at = self.key.terms.expires_at;
+        let expires_at = self.key.settings.expires_at;
         if self.revoked_at.is_some() {
             KeyState::Revoked
         } else if expires_at.is_some_and(|end| end <= Timestamp::now()) {
@@ -228,7 +230,7 @@ impl KeyRecord {
         }
     }
 
-    fn active_key(&self) -> Result<Arc<Key>, ApiError> {
+    fn active_key(&self) -> Result<Arc<KeyConfig>, ApiError> {
         let problem = match self.state() {
             KeyState::Active => return Ok(self.key.clone()),
             KeyState::Expired => "has expired",
@@ -259,9 +261,9 @@ impl Drop for QuotaGuard {
     fn drop(&mut self) {
         let Some(quota) = &self.quota else { return };
         let mut quota = quota.lock();
-        quota.leave(self.is_proxied);
+        quota.release(self.is_proxied);
         if let Some(ticket) = self.refundable {
-            quota.correct(ticket, 0, Instant::now());
+            quota.correct_token_charge(ticket, 0, Instant::now());
         }
     }
 }
@@ -269,11 +271,11 @@ impl Drop for QuotaGuard {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{protocol::keys::KeyTerms, request::Flow};
+    use crate::{protocol::keys::KeySettings, request::Flow};
 
-    fn limited_key(limits: KeyLimits) -> Key {
-        let mut key = Key::unlimited("app".into(), Digest::of("secret"));
-        key.terms.limits = limits;
+    fn limited_key(limits: KeyLimits) -> KeyConfig {
+        let mut key = KeyConfig::unlimited("app".into(), Digest::of("secret"));
+        key.settings.limits = limits;
         key
     }
 
@@ -281,7 +283,7 @@ mod tests {
         StoredKey {
             name: name.into(),
             digest: Digest::of(secret),
-            terms: KeyTerms::default(),
+            settings: KeySettings::default(),
             created_at: Timestamp::UNIX_EPOCH,
             revoked_at,
         }
@@ -300,7 +302,7 @@ mod tests {
         keys.set_stored(vec![stored_key("app", "stored", None)]);
         assert!(keys.authenticate(Some("stored")).is_ok());
 
-        keys.set_configured(&[Key::unlimited("app".into(), Digest::of("configured"))]);
+        keys.set_configured(&[KeyConfig::unlimited("app".into(), Digest::of("configured"))]);
         assert!(keys.authenticate(Some("stored")).is_err());
         assert!(keys.authenticate(Some("configured")).is_ok());
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 
 use super::{api_keys::ApiKeys, signing::SigningKeys};
-use crate::store::{Store, Subject};
+use crate::store::{Store, TrackedTable};
 
 /// Keeps the keys in memory up to date with the store, which any gateway may change.
 pub struct KeyLoader {
@@ -28,7 +28,7 @@ impl KeyLoader {
     pub async fn load_if_changed(&self, store: &Store) -> anyhow::Result<()> {
         // The lock is held throughout, because a slow earlier load could overwrite a later one.
         let mut loaded_revision = self.loaded_revision.lock().await;
-        let revision = Some(store.revision(Subject::Keys).await?);
+        let revision = Some(store.revision(TrackedTable::Keys).await?);
         if revision != *loaded_revision {
             self.api_keys.set_stored(store.keys().await?);
             self.signing_keys.set_seeds(&store.signing_seeds().await?)?;

@@ -13,7 +13,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 
 use crate::{
-    config::{Config, Endpoint},
+    config::{Config, EndpointConfig},
     http::unix_ms,
     protocol::{jwks::KeySet, keys::Rotation},
     store::Store,
@@ -88,8 +88,8 @@ impl SigningKeys {
     /// `ticket_ttl` nor a later backup brings one back.
     pub async fn delete_expired(&self, store: &Store, config: &Config) -> anyhow::Result<()> {
         let cutoff = self.now_seconds().saturating_sub(overlap_seconds(config));
-        if self.keyring.load().has_one_that_stopped_by(cutoff) {
-            store.forget_signing_seeds(cutoff).await?;
+        if self.keyring.load().has_key_superseded_by(cutoff) {
+            store.remove_seeds_superseded_by(cutoff).await?;
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl SigningKeys {
 
         let timestamp = |seconds: u64| Timestamp::from_second(seconds.cast_signed());
         Ok(Some(Rotation {
-            kid: Signer::new(&new.seed).id(),
+            kid: Signer::new(&new.seed).key_id(),
             signs_from: timestamp(new.signs_from)?,
             earlier_keys_end: timestamp(new.signs_from + overlap_seconds(config))?,
         }))
@@ -125,11 +125,11 @@ fn keyring_of(seeds: &[SigningSeed]) -> anyhow::Result<Arc<Keyring>> {
 
 /// Returns how long a key stays trusted after it has stopped signing.
 fn overlap_seconds(config: &Config) -> u64 {
-    longest_with_margin(config, |endpoint| endpoint.terms.ticket_ttl).as_secs()
+    longest_with_margin(config, |endpoint| endpoint.limits.ticket_ttl).as_secs()
 }
 
 /// Returns the largest value that any endpoint has for a setting, plus [`ROTATION_MARGIN`].
-fn longest_with_margin(config: &Config, setting: fn(&Endpoint) -> Duration) -> Duration {
+fn longest_with_margin(config: &Config, setting: fn(&EndpointConfig) -> Duration) -> Duration {
     let longest = config.endpoints.iter().map(setting).max();
     longest.unwrap_or_default() + ROTATION_MARGIN
 }
@@ -152,7 +152,7 @@ mod tests {
 
         keys.set_seeds(&[seed(1, 0), seed(2, u64::MAX)]).unwrap();
         assert!(keys.refresh_trusted(&config));
-        assert_eq!(keys.trusted().usable().count(), 2);
+        assert_eq!(keys.trusted().ed25519_keys().count(), 2);
         assert_eq!(keys.public_pem(), old_pem);
     }
 }

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Vast, pyworker::container_id_of};
 use crate::{
-    config::{self, Config, Key},
+    config::{self, Config, KeyConfig},
     http::request::{Named, bearer, read_body},
     json::Object,
     protocol::{
@@ -81,7 +81,7 @@ fn authenticate(
     in_body: Option<String>,
     headers: &HeaderMap,
     uri: &Uri,
-) -> Result<Arc<Key>, ApiError> {
+) -> Result<Arc<KeyConfig>, ApiError> {
     let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
     let in_query = query
         .find(|(name, _)| name == "api_key")
@@ -93,7 +93,7 @@ fn authenticate(
     vast.context.api_keys.authenticate(secret)
 }
 
-fn endpoint_object(vast: &Vast, key: &Key, endpoint: &config::Endpoint) -> Value {
+fn endpoint_object(vast: &Vast, key: &KeyConfig, endpoint: &config::EndpointConfig) -> Value {
     let scaling = &endpoint.scaling;
     let group_limit: u32 = scaling.groups.iter().map(|group| group.max_workers).sum();
     json!({
@@ -107,7 +107,7 @@ fn endpoint_object(vast: &Vast, key: &Key, endpoint: &config::Endpoint) -> Value
         "max_workers": group_limit.min(scaling.max_workers),
         "min_load": scaling.min_load,
         "target_util": scaling.target_util,
-        "max_queue_time": endpoint.terms.max_queue_time.as_secs_f64(),
+        "max_queue_time": endpoint.limits.max_queue_time.as_secs_f64(),
         "target_queue_time": scaling.target_queue_time.as_secs_f64(),
         "inactivity_timeout": scaling.idle_after.as_secs(),
     })
@@ -132,8 +132,8 @@ fn worker_object(worker: &WorkerStatus) -> Value {
 
 fn usable_endpoints<'a>(
     config: &'a Config,
-    key: &'a Key,
-) -> impl Iterator<Item = &'a config::Endpoint> {
+    key: &'a KeyConfig,
+) -> impl Iterator<Item = &'a config::EndpointConfig> {
     config
         .endpoints
         .iter()
@@ -142,9 +142,9 @@ fn usable_endpoints<'a>(
 
 fn endpoint_by_id<'a>(
     config: &'a Config,
-    key: &'a Key,
+    key: &'a KeyConfig,
     id: Option<u64>,
-) -> Result<&'a config::Endpoint, ApiError> {
+) -> Result<&'a config::EndpointConfig, ApiError> {
     let message = "this key has no endpoint of that id; /api/v0/endptjobs/ lists them";
     usable_endpoints(config, key)
         .find(|endpoint| Some(numeric_id(&endpoint.name)) == id)

@@ -158,7 +158,7 @@ mod tests {
     const MINUTE: Duration = Duration::from_secs(60);
 
     fn a_ticket() -> Answer {
-        Answer::Ticket(WorkerId::lossy("worker"), TicketId(0))
+        Answer::Ticket(WorkerId::sanitized("worker"), TicketId(0))
     }
 
     #[test]

@@ -19,7 +19,7 @@ use base64::{
 };
 
 use crate::{
-    config::{Config, Key},
+    config::{Config, KeyConfig},
     store::Store,
 };
 
@@ -36,7 +36,9 @@ impl VastKeys {
     /// Loads the secrets from the store, and generates those that it does not have yet.
     pub async fn load(store: &Store, config: &Config) -> anyhow::Result<Self> {
         let generate_hmac_key = || Ok(rand::random::<[u8; 32]>().into());
-        let hmac_key = store.secret("route keys", generate_hmac_key).await?;
+        let hmac_key = store
+            .get_or_create_secret("route keys", generate_hmac_key)
+            .await?;
 
         let mut ticket_keys = HashMap::new();
         for endpoint in &config.endpoints {
@@ -50,7 +52,7 @@ impl VastKeys {
                     .as_ref()
                     .to_vec())
             };
-            let pkcs8 = store.secret(&secret_name, generate).await?;
+            let pkcs8 = store.get_or_create_secret(&secret_name, generate).await?;
             let key = RsaKey::from_pkcs8(&pkcs8).context("a key for Vast's workers is damaged")?;
             ticket_keys.insert(endpoint.name.clone(), key);
         }
@@ -69,7 +71,7 @@ pub struct RouteKeys(hmac::Key);
 
 impl RouteKeys {
     /// Returns the route key of an API key for one endpoint: `route.NAME.MAC`, both parts in base64.
-    pub fn derive(&self, key: &Key, endpoint: &str) -> String {
+    pub fn derive(&self, key: &KeyConfig, endpoint: &str) -> String {
         let message = format!("{} {} {endpoint}", key.digest.hex(), key.name);
         let mac = URL_SAFE_NO_PAD.encode(hmac::sign(&self.0, message.as_bytes()));
         let name = URL_SAFE_NO_PAD.encode(&*key.name);

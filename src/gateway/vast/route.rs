@@ -17,7 +17,7 @@ use tokio::time::sleep;
 
 use super::{Vast, indexes::Answer, keys::RouteKeys, pyworker::PyWorker};
 use crate::{
-    config::Key,
+    config::KeyConfig,
     gateway::{
         dispatch::{OnRefusal, RouteCall},
         endpoints::Endpoint,
@@ -70,7 +70,11 @@ impl SdkFields {
 
 impl Vast {
     /// Finds the API key that a route key stands for, if the route key is for the named endpoint.
-    pub fn resolve_route_key(&self, route_key: &str, endpoint_name: &str) -> Option<Arc<Key>> {
+    pub fn resolve_route_key(
+        &self,
+        route_key: &str,
+        endpoint_name: &str,
+    ) -> Option<Arc<KeyConfig>> {
         let key = self
             .context
             .api_keys
@@ -188,7 +192,8 @@ impl Vast {
 /// `failed` has the latest failure first. The oldest failures are forgiven until some worker with a
 /// free slot is left.
 fn workers_to_avoid(endpoint: &Endpoint, mut failed: Vec<WorkerId>) -> Vec<WorkerId> {
-    while !failed.is_empty() && !endpoint.read_pool(|pool, _| pool.has_free_worker_but(&failed)) {
+    while !failed.is_empty() && !endpoint.read_pool(|pool, _| pool.has_free_worker_except(&failed))
+    {
         failed.pop();
     }
     failed

@@ -43,7 +43,7 @@ impl Authority {
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
         let generate = || Ok(KeyPair::generate()?.serialize_der());
         Self::new(KeyPair::try_from(
-            store.secret("authority", generate).await?,
+            store.get_or_create_secret("authority", generate).await?,
         )?)
     }
 

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     config::{BareWorker, Config},
-    engine::{Engine, EngineDriver},
+    engine::{EngineClient, EngineDriver},
     gateway::endpoints::{ConfigSnapshot, Endpoint},
     protocol::base_url::BaseUrl,
     transport::Connector,
@@ -186,8 +186,8 @@ impl BareEngines {
             endpoint: endpoint.clone(),
             removed: self.registry.removal_token(),
         };
-        let engine = Engine::new(self.connector.clone(), settings.engine.clone());
-        let driver = EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().terms);
+        let engine = EngineClient::new(self.connector.clone(), settings.engine.clone());
+        let driver = EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().limits);
         match self
             .registry
             .add(WorkerHandle::bare(worker, driver), max_workers)

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{AllowList, BareWorker, Discovery},
+    config::{AllowList, BareWorker, DiscoveryConfig},
     gateway::ticks::every,
     provider::PodDiscovery,
 };
@@ -16,7 +16,7 @@ const LIST_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The task that follows one table. Dropping this ends the task.
 pub struct DiscoveryTask {
-    pub settings: Discovery,
+    pub settings: DiscoveryConfig,
     /// The engines of the last listing that succeeded, so an outage of the cluster's API removes none.
     pub engines: watch::Receiver<Vec<BareWorker>>,
     _task: AbortOnDropHandle<()>,
@@ -24,7 +24,11 @@ pub struct DiscoveryTask {
 
 impl DiscoveryTask {
     /// Starts the task. Until its first listing, it gives `initial` as the engines.
-    pub fn start(settings: &Discovery, allowed: &AllowList, initial: Vec<BareWorker>) -> Self {
+    pub fn start(
+        settings: &DiscoveryConfig,
+        allowed: &AllowList,
+        initial: Vec<BareWorker>,
+    ) -> Self {
         let (sender, engines) = watch::channel(initial);
         let task = keep_listing(settings.clone(), allowed.clone(), sender);
         Self {
@@ -36,7 +40,7 @@ impl DiscoveryTask {
 }
 
 async fn keep_listing(
-    settings: Discovery,
+    settings: DiscoveryConfig,
     allowed: AllowList,
     sender: watch::Sender<Vec<BareWorker>>,
 ) {

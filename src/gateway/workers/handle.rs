@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     engine::{
-        AuthorizedRequest, EngineDriver, Reply, Reporter, TicketAuth, check_route, pass_unread,
+        AuthorizedRequest, EngineDriver, Reply, Reporter, TicketAuth, check_route, pass_unmetered,
     },
     gateway::endpoints::Endpoint,
     http::request::{Caller, authorization},
@@ -25,8 +25,8 @@ use crate::{
         secret::{Digest, Secret},
     },
     routing::WorkerSpec,
-    slots::DEFAULT_PATIENCE,
-    ticket::{TicketVerifier, envelope},
+    slots::DEFAULT_STALL_TIMEOUT,
+    ticket::{TicketVerifier, wrap_in_envelope},
     transport::{Request, Transport},
 };
 
@@ -207,8 +207,8 @@ impl WorkerHandle {
 
     async fn apply_reports(&self, mut reporter: Reporter) {
         while let Some(feedback) = self.endpoint.apply_report(&self.spec, &reporter.report()) {
-            reporter.follow(feedback.acknowledged, feedback.wants_trial);
-            reporter.due().await;
+            reporter.apply_response(feedback.acknowledged, feedback.wants_trial);
+            reporter.wait_until_due().await;
         }
     }
 
@@ -227,7 +227,7 @@ impl WorkerHandle {
         // A sidecar takes top-level fields of these names for the ticket. A body that has its own
         // is therefore nested in an envelope, beside the real ticket.
         let body = if body.has("signature") || body.has("auth_data") {
-            envelope(&json!({"signature": signature}), body.into_pieces())
+            wrap_in_envelope(&json!({"signature": signature}), body.into_pieces())
         } else {
             headers.extend(authorization(&signature));
             body.into_pieces()
@@ -250,7 +250,7 @@ impl WorkerHandle {
             Ok(upstream) => {
                 let endpoint = self.endpoint.clone();
                 let id = self.spec.id.clone();
-                Ok(pass_unread(upstream, move || {
+                Ok(pass_unmetered(upstream, move || {
                     sidecar_lost(endpoint.clone(), id.clone())
                 }))
             }
@@ -286,7 +286,10 @@ impl RelayAuth {
 async fn sidecar_lost(endpoint: Arc<Endpoint>, worker: WorkerId) -> ApiError {
     let max_silence = {
         let settings = endpoint.settings();
-        let stall_timeout = settings.terms.stall_timeout.unwrap_or(DEFAULT_PATIENCE);
+        let stall_timeout = settings
+            .limits
+            .stall_timeout
+            .unwrap_or(DEFAULT_STALL_TIMEOUT);
         stall_timeout.max(settings.scheduling.report_timeout)
     };
     loop {

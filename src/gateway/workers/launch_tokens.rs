@@ -173,7 +173,7 @@ impl State {
             price: record.price,
             endpoint: record.endpoint.clone(),
         };
-        self.by_token.insert(record.credential, launch);
+        self.by_token.insert(record.token_digest, launch);
     }
 }
 

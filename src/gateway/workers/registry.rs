@@ -119,7 +119,7 @@ impl Registry {
                 let drain_timeout = snapshot.config.drain_timeout;
                 self.drain_and_remove(worker, drain_timeout, "its endpoint has left the config");
             } else if let Some(driver) = worker.local_driver() {
-                driver.set_terms(worker.endpoint.settings().terms);
+                driver.set_limits(worker.endpoint.settings().limits);
             }
         }
     }

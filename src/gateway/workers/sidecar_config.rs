@@ -69,9 +69,9 @@ impl SidecarConfigs {
         let peer_urls = self.peer_urls.lock().clone();
         SidecarConfig {
             version,
-            state: self.store_fingerprint,
+            store_id: self.store_fingerprint,
             keys: KeySet::clone(&self.signing_keys.trusted()),
-            terms: endpoint.settings().terms,
+            limits: endpoint.settings().limits,
             gateways: self.own_url.iter().cloned().chain(peer_urls).collect(),
         }
     }

@@ -61,7 +61,7 @@ impl Sidecars {
         }
         let url = match &request.advertise {
             Some(url) => url.clone(),
-            None => url_from_call(peer, request.listen).over_tls(request.tls),
+            None => url_from_call(peer, request.listen).with_tls_if(request.tls),
         };
         let allowed = snapshot.config.worker_networks.check_url(&url);
         allowed.map_err(|reason| Cause::AddressNotAllowed.because(reason))?;
@@ -70,7 +70,7 @@ impl Sidecars {
             None => None,
         };
 
-        let join_proof = request.claim.digest();
+        let join_proof = request.id_secret.digest();
         let session = SidecarSession {
             join_proof,
             report_secret: self
@@ -110,7 +110,7 @@ impl Sidecars {
             url: worker.spec.url.clone(),
             now_ms: self.signing_keys.now_ms(),
             certificate,
-            briefing: self.configs.current(&worker.endpoint),
+            config: self.configs.current(&worker.endpoint),
         })
     }
 
@@ -149,8 +149,8 @@ impl Sidecars {
             wants_trial: feedback.wants_trial,
             retired: feedback.retired,
             drained: feedback.drained,
-            pace_ms: self.throttle.gap().as_millis() as u64,
-            briefing: self.configs.if_newer_than(report.briefing, endpoint),
+            min_report_gap_ms: self.throttle.gap().as_millis() as u64,
+            config: self.configs.if_newer_than(report.config_version, endpoint),
         })
     }
 
@@ -200,7 +200,7 @@ impl Sidecars {
         let session = earlier.session()?;
         let is_at_wrong_url = request.is_direct
             && earlier.spec.url != *url
-            && session.join_proof == request.claim.digest()
+            && session.join_proof == request.id_secret.digest()
             && !self.registry.is_verified(&earlier);
         if !is_at_wrong_url {
             return None;

@@ -42,8 +42,7 @@ pub struct QueueParams {
 
 /// Identifies a queued request, so that it can be looked up or taken out.
 #[derive(Debug, Clone)]
-#[deprecated(note = "rename:QueueHandle")]
-pub struct Place {
+pub struct QueueHandle {
     key: Arc<str>,
     priority: Reverse<i8>,
     order: Order,
@@ -148,7 +147,7 @@ impl<T> FairQueue<T> {
             .map(|(_, key)| &**key)
     }
 
-    pub fn push(&mut self, params: QueueParams, value: T) -> Place {
+    pub fn push(&mut self, params: QueueParams, value: T) -> QueueHandle {
         self.pushed_count += 1;
         self.len += 1;
         self.bytes += params.bytes;
@@ -179,7 +178,7 @@ impl<T> FairQueue<T> {
         };
         queue.bytes += item.bytes;
         queue.items.insert(order, item);
-        Place {
+        QueueHandle {
             key: params.key,
             priority,
             order,
@@ -188,11 +187,11 @@ impl<T> FairQueue<T> {
 
     /// Lists the waiting requests key by key, starting with the key that is to be served next. It
     /// gives the first `max_per_key` requests of each key.
-    pub fn iter(&self, max_per_key: usize) -> impl Iterator<Item = (Place, &T)> {
+    pub fn iter(&self, max_per_key: usize) -> impl Iterator<Item = (QueueHandle, &T)> {
         self.key_queues().flat_map(move |(priority, key, queue)| {
             let items = queue.in_serving_order().take(max_per_key);
             items.map(move |(&order, item)| {
-                let handle = Place {
+                let handle = QueueHandle {
                     key: key.clone(),
                     priority,
                     order,
@@ -202,13 +201,13 @@ impl<T> FairQueue<T> {
         })
     }
 
-    pub fn get(&self, handle: &Place) -> Option<&T> {
+    pub fn get(&self, handle: &QueueHandle) -> Option<&T> {
         let queue = self.levels.get(&handle.priority)?.queues.get(&handle.key)?;
         Some(&queue.items.get(&handle.order)?.value)
     }
 
     /// Takes a request out to run it, and counts its tokens toward its key's share.
-    pub fn serve(&mut self, handle: &Place) -> Option<T> {
+    pub fn serve(&mut self, handle: &QueueHandle) -> Option<T> {
         self.take(handle, Removal::Served)
     }
 
@@ -219,13 +218,13 @@ impl<T> FairQueue<T> {
     }
 
     /// Takes a request out without counting it as served, or as a sign of overload.
-    pub fn remove(&mut self, handle: &Place) -> Option<T> {
+    pub fn remove(&mut self, handle: &QueueHandle) -> Option<T> {
         self.take(handle, Removal::NotServed)
     }
 
     /// Takes out a request whose client has hung up. If it had its key's earliest deadline, that
     /// counts as a sign of overload.
-    pub fn abandon(&mut self, handle: &Place) -> Option<T> {
+    pub fn abandon(&mut self, handle: &QueueHandle) -> Option<T> {
         let queue = self.key_queue_mut(handle)?;
         if queue.items.keys().next() == Some(&handle.order) {
             queue.overload.record_abandoned();
@@ -243,7 +242,7 @@ impl<T> FairQueue<T> {
     }
 
     /// Takes out a request that has timed out, and learns from its wait how fast its key is served.
-    pub fn expire(&mut self, handle: &Place, waited: Duration) -> Option<T> {
+    pub fn expire(&mut self, handle: &QueueHandle, waited: Duration) -> Option<T> {
         let queue = self.key_queue_mut(handle)?;
         let served_on_arrival = queue.items.get(&handle.order)?.served_on_arrival;
         queue.overload.record_timeout(served_on_arrival, waited);
@@ -279,7 +278,7 @@ impl<T> FairQueue<T> {
             // `priority` is reversed, so the maximum is the lowest priority.
             (*priority, size, queue.last())
         })?;
-        let handle = Place {
+        let handle = QueueHandle {
             key: key.clone(),
             priority,
             order: queue.last()?,
@@ -295,12 +294,12 @@ impl<T> FairQueue<T> {
         })
     }
 
-    fn key_queue_mut(&mut self, handle: &Place) -> Option<&mut KeyQueue<T>> {
+    fn key_queue_mut(&mut self, handle: &QueueHandle) -> Option<&mut KeyQueue<T>> {
         let level = self.levels.get_mut(&handle.priority)?;
         level.queues.get_mut(&handle.key)
     }
 
-    fn take(&mut self, handle: &Place, removal: Removal) -> Option<T> {
+    fn take(&mut self, handle: &QueueHandle, removal: Removal) -> Option<T> {
         let level = self.levels.get_mut(&handle.priority)?;
         let queue = level.queues.get_mut(&handle.key)?;
         let item = queue.items.remove(&handle.order)?;

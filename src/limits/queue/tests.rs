@@ -16,7 +16,13 @@ impl TestQueue {
         }
     }
 
-    fn push(&mut self, name: &'static str, priority: i8, deadline_secs: u64, tokens: u32) -> Place {
+    fn push(
+        &mut self,
+        name: &'static str,
+        priority: i8,
+        deadline_secs: u64,
+        tokens: u32,
+    ) -> QueueHandle {
         let params = QueueParams {
             key: name[..1].into(),
             priority,
@@ -29,7 +35,7 @@ impl TestQueue {
 
     /// Queues `total` requests of key `a` with rising deadlines. The first `old` are named `a-old`,
     /// and the rest `a-new`.
-    fn push_old_and_new(&mut self, old: u64, total: u64) -> Vec<Place> {
+    fn push_old_and_new(&mut self, old: u64, total: u64) -> Vec<QueueHandle> {
         let mut handles = Vec::new();
         for deadline in 0..total {
             let name = if deadline < old { "a-old" } else { "a-new" };

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Check;
-use crate::report::table::figure;
+use crate::report::table::format_number;
 
 /// The keys of the JSON result that are compared. Each is also a field of [`SavedStage`].
 const COMPARED: [(&str, Better); 8] = [
@@ -126,7 +126,10 @@ impl Baseline {
         // vLLM writes 0 for a measurement of which it has no samples.
         let before = earlier[key].as_f64().filter(|&before| before > 0.0)?;
         let tolerance_percent = self.tolerance * 100.0;
-        let required = format!("{key} within {tolerance_percent}% of {}", figure(before));
+        let required = format!(
+            "{key} within {tolerance_percent}% of {}",
+            format_number(before)
+        );
         let Some(current) = stage[key].as_f64() else {
             return Some(Check::new(stage, required, "not measured".into(), false));
         };
@@ -135,7 +138,7 @@ impl Baseline {
             Better::Higher => -change,
             Better::Lower => change,
         };
-        let found = format!("{} ({:+.1}%)", figure(current), change * 100.0);
+        let found = format!("{} ({:+.1}%)", format_number(current), change * 100.0);
         let passed = worsening <= self.tolerance;
         Some(Check::new(stage, required, found, passed))
     }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use super::Check;
-use crate::{report::table::figure, text::suggest};
+use crate::{report::table::format_number, text::suggest};
 
 /// Longer operators come first, so that `<=` is not read as `<`.
 const OPERATORS: [&str; 6] = ["<=", ">=", "==", "<", ">", "="];
@@ -76,6 +76,6 @@ impl Threshold {
             ">" => value > self.limit,
             _ => value == self.limit,
         };
-        Check::new(stage, required, figure(value), passed)
+        Check::new(stage, required, format_number(value), passed)
     }
 }

@@ -15,9 +15,9 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{Content, Dataset, DatasetError, Format, ParsedRow, Row, SkipReason, Wants};
+use super::{Content, Dataset, DatasetError, Format, ParsedRow, ReadOptions, Row, SkipReason};
 use crate::{
-    dialect::Tokens,
+    dialect::TokenCount,
     load::workload::{TextTurn, Trace},
 };
 
@@ -42,7 +42,7 @@ const OUTSIDE_FILTER_BY_ESTIMATE: SkipReason = "are outside vLLM's filter (promp
 
 /// Builds a [`Dataset`] from its rows.
 pub struct Collector<'a> {
-    options: Wants<'a>,
+    options: ReadOptions<'a>,
     /// The format of the first row that parsed. Every later row must have the same.
     format: Option<Format>,
     rows_seen: u64,
@@ -59,7 +59,7 @@ pub struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new(options: Wants<'a>) -> Self {
+    pub fn new(options: ReadOptions<'a>) -> Self {
         Self {
             options,
             format: None,
@@ -169,7 +169,7 @@ impl<'a> Collector<'a> {
             self.count_skipped(line, "have no output");
         } else {
             let turn = TextTurn {
-                tokens: Tokens::guess(text.len()),
+                tokens: TokenCount::estimate_from_bytes(text.len()),
                 text,
                 max_tokens,
             };
@@ -224,7 +224,7 @@ impl<'a> Collector<'a> {
     fn count_tokens(&self, text: &str) -> u32 {
         let tokenizer = self.options.tokenizer;
         let counted = tokenizer.and_then(|tokenizer| tokenizer.count(text));
-        counted.unwrap_or(Tokens::guess(text.len()))
+        counted.unwrap_or(TokenCount::estimate_from_bytes(text.len()))
     }
 
     fn passes_vllm_filter(&self, turn: &TextTurn) -> bool {

@@ -34,8 +34,7 @@ const READ_BUFFER_BYTES: usize = 256 << 10;
 
 /// What the run needs of a dataset.
 #[derive(Clone, Copy)]
-#[deprecated(note = "rename:ReadOptions")]
-pub struct Wants<'a> {
+pub struct ReadOptions<'a> {
     /// The most prompts or conversations to keep. A trace is always kept whole.
     pub rows: usize,
     /// The most turns to keep of each conversation.
@@ -124,7 +123,7 @@ pub enum DatasetError {
 }
 
 /// Reads a dataset of any [`Format`].
-pub fn read(file: impl Read, options: Wants) -> Result<Dataset, DatasetError> {
+pub fn read(file: impl Read, options: ReadOptions) -> Result<Dataset, DatasetError> {
     // The decoder converts UTF-16 that has a byte order mark. It passes anything else through, and
     // each row is later checked to be UTF-8, so that an error can name its line.
     let decoder = encoding_rs_io::DecodeReaderBytesBuilder::new()

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::*;
 use crate::testing::seeded;
 
-const OPTIONS: Wants = Wants {
+const OPTIONS: ReadOptions = ReadOptions {
     rows: 100,
     turns: 1,
     fixed_output: false,
@@ -220,7 +220,7 @@ fn a_bad_row_is_an_error_with_its_line_or_is_counted_as_skipped() {
         );
         let lenient = read(
             text.as_bytes(),
-            Wants {
+            ReadOptions {
                 skip_bad_rows: true,
                 ..OPTIONS
             },
@@ -293,7 +293,7 @@ fn sharegpt_is_filtered_and_sampled_from_the_whole_file() {
     let rows: Vec<_> = usable.chain(unusable).collect();
     let file = serde_json::to_string_pretty(&rows).unwrap();
     let sample = |seed| {
-        let options = Wants {
+        let options = ReadOptions {
             rows: 50,
             turns: 2,
             seed,

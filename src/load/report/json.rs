@@ -7,16 +7,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Report,
+    LoadReport,
     rows::{Latency, latencies, worker_rows},
 };
 use crate::load::{
-    arrivals::{Arrivals, Pace},
+    arrivals::{Arrivals, StageSpec},
     checks::Check,
     rate_search::SearchResult,
     sample::CountSource,
     self_monitor::TesterLoad,
-    stage::Stage,
+    stage::StageResult,
     stats::Stats,
 };
 
@@ -48,25 +48,24 @@ struct StageWithLists<'a> {
 }
 
 /// Returns the file's content, ready to serialize.
-pub fn document<'a>(report: &'a Report) -> impl Serialize + 'a {
+pub fn document<'a>(report: &'a LoadReport) -> impl Serialize + 'a {
     let stages = report.stages.iter().map(|stage| StageWithLists {
-        summary: figures(report, stage),
+        summary: stage_summary(report, stage),
         latencies: &stage.stats.latencies,
         queue_times: &stage.stats.queue_times,
     });
     ResultFile {
         stages: stages.collect(),
-        find_max: report.finding,
+        find_max: report.search_result,
         checks: &report.checks,
     }
 }
 
 /// Returns the summary of a stage in which nothing happened, to show before a run which keys exist.
-#[deprecated(note = "rename:empty_stage_summary")]
-pub fn example(report: &Report) -> Value {
-    let stage = Stage {
+pub fn empty_stage_summary(report: &LoadReport) -> Value {
+    let stage = StageResult {
         name: String::new(),
-        pace: Pace {
+        spec: StageSpec {
             arrivals: Arrivals::CLOSED,
             concurrency: None,
             requests: None,
@@ -79,12 +78,11 @@ pub fn example(report: &Report) -> Value {
         send_duration: Duration::ZERO,
         interrupted: false,
     };
-    figures(report, &stage)
+    stage_summary(report, &stage)
 }
 
 /// Returns a stage as a JSON object, without its lists of a number for each request.
-#[deprecated(note = "rename:stage_summary")]
-pub fn figures(report: &Report, stage: &Stage) -> Value {
+pub fn stage_summary(report: &LoadReport, stage: &StageResult) -> Value {
     let mut summary = vllm_fields(report, stage);
     for Latency { key, histogram, .. } in latencies(&stage.stats) {
         summary[format!("mean_{key}_ms")] = histogram.mean_ms().into();
@@ -102,10 +100,10 @@ pub fn figures(report: &Report, stage: &Stage) -> Value {
 }
 
 /// Returns the fields that `vllm bench serve` also writes, apart from the latencies.
-fn vllm_fields(report: &Report, stage: &Stage) -> Value {
-    let Report { plan, target, .. } = report;
+fn vllm_fields(report: &LoadReport, stage: &StageResult) -> Value {
+    let LoadReport { plan, target, .. } = report;
     let stats = &stage.stats;
-    let arrivals = stage.pace.arrivals;
+    let arrivals = stage.spec.arrivals;
     // vLLM writes "inf" as the rate of a closed loop, and as the burstiness of even spacing.
     let number_or_inf = |number: Option<f64>| number.map_or(json!("inf"), Value::from);
     let burstiness = match arrivals {
@@ -122,7 +120,7 @@ fn vllm_fields(report: &Report, stage: &Stage) -> Value {
         "num_prompts": stats.sent,
         "request_rate": number_or_inf(arrivals.rate()),
         "burstiness": burstiness,
-        "max_concurrency": stage.pace.concurrency,
+        "max_concurrency": stage.spec.concurrency,
         "duration": stage.duration.as_secs_f64(),
         "completed": stats.completed,
         "failed": stats.failed,
@@ -150,7 +148,7 @@ fn vllm_fields(report: &Report, stage: &Stage) -> Value {
 }
 
 /// Returns the fields that only usher writes.
-fn usher_fields(report: &Report, stage: &Stage) -> Value {
+fn usher_fields(report: &LoadReport, stage: &StageResult) -> Value {
     let plan = report.plan;
     let stats = &stage.stats;
     let invalid_reason = stage.invalid_reason();

@@ -9,24 +9,24 @@ mod sentences;
 pub mod sweep;
 pub mod table;
 
-use super::{checks::Check, plan::Plan, rate_search::SearchResult, stage::Stage, target::Target};
+use super::{
+    checks::Check, plan::Plan, rate_search::SearchResult, stage::StageResult, target::Target,
+};
 
 /// Everything that the outputs of a load test are made from.
-#[deprecated(note = "rename:LoadReport")]
-pub struct Report<'a> {
+pub struct LoadReport<'a> {
     pub plan: &'a Plan,
     pub target: &'a Target,
     /// A description for the user of where the prompts came from.
     pub prompts: &'a str,
-    pub stages: &'a [Stage],
+    pub stages: &'a [StageResult],
     /// What `--find-max` found, if it ran.
-    #[deprecated(note = "rename:search_result")]
-    pub finding: Option<SearchResult>,
+    pub search_result: Option<SearchResult>,
     /// The results of `--require` and `--baseline`.
     pub checks: Vec<Check>,
 }
 
-impl Report<'_> {
+impl LoadReport<'_> {
     /// Returns when the earliest stage started, or the Unix epoch if there are no stages.
     fn started_at(&self) -> jiff::Timestamp {
         let starts = self.stages.iter().map(|stage| stage.started_at);

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::rows::{estimate_mark, number_or_dash};
 use crate::{
     load::sample::{CountSource, Outcome, Sample},
-    report::table::{figure, spreadsheet_text},
+    report::table::{escape_formula, format_number},
 };
 
 /// One line of the file. The field names are its keys or columns, and [`Sample`] defines the times.
@@ -97,7 +97,7 @@ impl RequestFile {
     pub fn write(&mut self, stage: &str, sample: &Sample) -> io::Result<()> {
         match self {
             Self::Csv(file) => {
-                let record = RequestRecord::new(stage, sample, spreadsheet_text);
+                let record = RequestRecord::new(stage, sample, escape_formula);
                 Ok(file.serialize(record)?)
             }
             Self::JsonLines(file) => {
@@ -127,10 +127,10 @@ pub fn terminal_line(sample: &Sample, still_open: u64) -> String {
         Outcome::Completed => "",
     };
     let first_token = number_or_dash(sample.ttft().map(millis));
-    let total = figure(millis(sample.end_to_end()));
+    let total = format_number(millis(sample.end_to_end()));
     let output = sample.output;
     let tokens = format!("{}{}", estimate_mark(output.source), output.tokens);
-    let speed = figure(f64::from(output.tokens) / sample.end_to_end().as_secs_f64());
+    let speed = format_number(f64::from(output.tokens) / sample.end_to_end().as_secs_f64());
     format!(
         "{prefix} first token {first_token:>6} ms  total {total:>6} ms  {tokens:>5} tokens  \
          {speed:>6} tokens/s{suffix}"

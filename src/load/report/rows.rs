@@ -7,10 +7,10 @@ use crate::{
     load::{
         histogram::DurationHistogram,
         sample::CountSource,
-        stage::Stage,
+        stage::StageResult,
         stats::{Stats, WorkerStats},
     },
-    report::table::figure,
+    report::table::format_number,
 };
 
 /// The headings for [`latency_rows`].
@@ -84,25 +84,25 @@ pub fn latency_rows(stats: &Stats) -> impl Iterator<Item = [String; 5]> {
         let histogram = latency.histogram;
         Some([
             latency.label.into(),
-            figure(histogram.mean_ms()?),
-            figure(histogram.percentile_ms(50.0)?),
-            figure(histogram.percentile_ms(90.0)?),
-            figure(histogram.percentile_ms(99.0)?),
+            format_number(histogram.mean_ms()?),
+            format_number(histogram.percentile_ms(50.0)?),
+            format_number(histogram.percentile_ms(90.0)?),
+            format_number(histogram.percentile_ms(99.0)?),
         ])
     })
 }
 
 /// Returns a stage's row in the table that compares all stages.
-pub fn overview_row(stage: &Stage) -> [String; 8] {
+pub fn overview_row(stage: &StageResult) -> [String; 8] {
     let stats = &stage.stats;
     let name = match stage.invalid_reason() {
         Some(_) => format!("{} (invalid)", stage.name),
         None => stage.name.clone(),
     };
-    let tokens_per_second = figure(stage.per_second(stats.output_tokens));
+    let tokens_per_second = format_number(stage.per_second(stats.output_tokens));
     [
         name,
-        figure(stage.per_second(stats.completed)),
+        format_number(stage.per_second(stats.completed)),
         format!("{}{tokens_per_second}", estimate_mark(stats.output_source)),
         number_or_dash(stats.ttft.percentile_ms(50.0)),
         number_or_dash(stats.ttft.percentile_ms(99.0)),
@@ -113,7 +113,7 @@ pub fn overview_row(stage: &Stage) -> [String; 8] {
 }
 
 /// Returns a row for each worker, starting with the worker that completed the most requests.
-pub fn worker_rows(stage: &Stage) -> Vec<WorkerRow<'_>> {
+pub fn worker_rows(stage: &StageResult) -> Vec<WorkerRow<'_>> {
     let workers = stage.stats.workers.iter();
     let mut rows: Vec<_> = workers
         .map(|(name, worker)| worker_row(stage, name, worker))
@@ -122,7 +122,7 @@ pub fn worker_rows(stage: &Stage) -> Vec<WorkerRow<'_>> {
     rows
 }
 
-fn worker_row<'a>(stage: &Stage, name: &'a str, worker: &WorkerStats) -> WorkerRow<'a> {
+fn worker_row<'a>(stage: &StageResult, name: &'a str, worker: &WorkerStats) -> WorkerRow<'a> {
     let service_seconds = worker.completed_service_time.as_secs_f64();
     WorkerRow {
         worker: name,
@@ -150,5 +150,5 @@ pub fn estimate_mark(source: CountSource) -> &'static str {
 
 /// Formats a number, or a dash if it was not measured.
 pub fn number_or_dash(value: Option<f64>) -> String {
-    value.map_or("–".into(), figure)
+    value.map_or("–".into(), format_number)
 }

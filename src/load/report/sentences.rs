@@ -1,12 +1,12 @@
 //! The lines of prose that a load test's terminal and HTML outputs share.
 
 use crate::{
-    load::{rate_search::SearchResult, sample::CountSource, stage::Stage},
-    report::table::figure,
+    load::{rate_search::SearchResult, sample::CountSource, stage::StageResult},
+    report::table::format_number,
 };
 
 /// Returns a stage's headline, such as `98 completed, 2 failed, in 12.5 s`.
-pub fn headline(stage: &Stage) -> String {
+pub fn headline(stage: &StageResult) -> String {
     let stats = &stage.stats;
     let mut line = format!("{} completed, {} failed", stats.completed, stats.failed);
     if stats.cut > 0 {
@@ -20,7 +20,7 @@ pub fn headline(stage: &Stage) -> String {
 }
 
 /// Returns a line for each of the stage's totals, and for anything that qualifies them.
-pub fn details(stage: &Stage) -> Vec<String> {
+pub fn details(stage: &StageResult) -> Vec<String> {
     let stats = &stage.stats;
     let mut lines = Vec::new();
     if stats.output_tokens + stats.completed > 0 {
@@ -44,7 +44,7 @@ pub fn details(stage: &Stage) -> Vec<String> {
     }
     if stats.has_slo() {
         // Goodput is the rate of requests that met the SLO.
-        let goodput = figure(stage.per_second(stats.met_slo));
+        let goodput = format_number(stage.per_second(stats.met_slo));
         let percent = stats.slo_attainment() * 100.0;
         lines.push(format!(
             "goodput {goodput} requests/s: {percent:.1}% met the SLO"
@@ -57,7 +57,7 @@ pub fn details(stage: &Stage) -> Vec<String> {
         lines.push(format!("{percent:.1}% of prompt tokens were cached"));
     }
     if let Some(dollars) = stage.pool_dollars_per_million_tokens() {
-        let dollars = figure(dollars);
+        let dollars = format_number(dollars);
         lines.push(format!(
             "${dollars} per million output tokens, over the workers used"
         ));
@@ -65,12 +65,12 @@ pub fn details(stage: &Stage) -> Vec<String> {
     lines
 }
 
-fn throughput(stage: &Stage) -> String {
+fn throughput(stage: &StageResult) -> String {
     let stats = &stage.stats;
     format!(
         "{} requests/s, {} output tokens/s; {} tokens in{}, {} out{}",
-        figure(stage.per_second(stats.completed)),
-        figure(stage.per_second(stats.output_tokens)),
+        format_number(stage.per_second(stats.completed)),
+        format_number(stage.per_second(stats.output_tokens)),
         stats.input_tokens,
         source_note(stats.input_source),
         stats.output_tokens,
@@ -89,15 +89,15 @@ fn source_note(source: CountSource) -> &'static str {
 
 /// Describes the rate that a stage with a set rate achieved. For any other stage, it says so if the
 /// stage never reached its concurrency.
-fn achieved_load(stage: &Stage) -> Option<String> {
+fn achieved_load(stage: &StageResult) -> Option<String> {
     let peak_open = stage.stats.peak_open;
-    if stage.pace.arrivals.rate().is_some() {
-        let rate = figure(stage.achieved_rate());
+    if stage.spec.arrivals.rate().is_some() {
+        let rate = format_number(stage.achieved_rate());
         return Some(format!(
             "sent {rate} requests/s, with at most {peak_open} open"
         ));
     }
-    let concurrency = u64::from(stage.pace.concurrency?);
+    let concurrency = u64::from(stage.spec.concurrency?);
     (peak_open < concurrency).then(|| format!("only {peak_open} were ever open at once"))
 }
 

@@ -3,8 +3,8 @@
 
 use serde::Serialize;
 
-use super::Report;
-use crate::load::{sample::CountSource, stage::Stage, stats::RequestTimes};
+use super::LoadReport;
+use crate::load::{sample::CountSource, stage::StageResult, stats::RequestTimes};
 
 /// The most characters of the model's name that go into the file name, whose length is limited.
 const MAX_MODEL_CHARS: usize = 100;
@@ -41,7 +41,7 @@ struct SweepStage<'a> {
 }
 
 /// Returns the file's name, such as `2025_01_31_09_30_00_Qwen2.5-7B_openai.json`.
-pub fn file_name(report: &Report) -> String {
+pub fn file_name(report: &LoadReport) -> String {
     let model = report.target.model.as_deref().unwrap_or("model");
     let last_segment = model.trim_end_matches('/').rsplit('/').next();
     let is_safe = |c: char| c.is_ascii_alphanumeric() || c == '.';
@@ -56,8 +56,8 @@ pub fn file_name(report: &Report) -> String {
 }
 
 /// Returns the file's content, ready to serialize.
-pub fn document<'a>(report: &'a Report) -> impl Serialize + 'a {
-    let time_limit = report.stages.first().and_then(|stage| stage.pace.duration);
+pub fn document<'a>(report: &'a LoadReport) -> impl Serialize + 'a {
+    let time_limit = report.stages.first().and_then(|stage| stage.spec.duration);
     SweepFile {
         model: report.target.model.as_deref(),
         backend: report.target.backend.name(),
@@ -67,16 +67,16 @@ pub fn document<'a>(report: &'a Report) -> impl Serialize + 'a {
     }
 }
 
-fn start_time(report: &Report) -> String {
+fn start_time(report: &LoadReport) -> String {
     let started_at = report.started_at();
     started_at.strftime("%Y_%m_%d_%H_%M_%S").to_string()
 }
 
-fn sweep_stage(stage: &Stage) -> SweepStage<'_> {
+fn sweep_stage(stage: &StageResult) -> SweepStage<'_> {
     let stats = &stage.stats;
     let to_seconds = |millis: Option<f64>| Some(millis? / 1e3);
     SweepStage {
-        batch: stage.pace.concurrency,
+        batch: stage.spec.concurrency,
         total_token: stats.output_tokens,
         total_token_source: stats.output_source,
         token_per_s: stage.per_second(stats.output_tokens),

@@ -1,7 +1,7 @@
 //! A load test's results as text and tables for the terminal.
 
 use super::{
-    Report,
+    LoadReport,
     rows::{
         LATENCY_HEADINGS, OVERVIEW_HEADINGS, latency_rows, number_or_dash, overview_row,
         worker_rows,
@@ -9,8 +9,8 @@ use super::{
     sentences,
 };
 use crate::{
-    load::{checks::Check, stage::Stage, stats::Stats},
-    report::table::{figure, table},
+    load::{checks::Check, stage::StageResult, stats::Stats},
+    report::table::{format_number, table},
 };
 
 /// The most workers that are listed, to fit a screen. The JSON result has them all.
@@ -27,8 +27,7 @@ const WORKER_HEADINGS: [&str; 7] = [
 ];
 
 /// Returns the text that is printed when a stage ends.
-#[deprecated(note = "rename:stage_summary")]
-pub fn stage(stage: &Stage) -> String {
+pub fn stage_summary(stage: &StageResult) -> String {
     let stats = &stage.stats;
     let mut lines = vec![format!("{}: {}", stage.name, sentences::headline(stage))];
     lines.extend(sentences::details(stage));
@@ -50,13 +49,13 @@ pub fn stage(stage: &Stage) -> String {
 
 /// Returns the paragraphs that are printed after the last stage: a comparison of the stages, what
 /// the search found, and the checks. Each is left out if there is nothing to say.
-pub fn conclusion(report: &Report) -> Vec<String> {
+pub fn conclusion(report: &LoadReport) -> Vec<String> {
     let mut paragraphs = Vec::new();
     if report.stages.len() > 1 {
         let overview = table(OVERVIEW_HEADINGS, report.stages.iter().map(overview_row));
         paragraphs.push(format!("All stages, with times in ms:\n{overview}"));
     }
-    if let Some(result) = &report.finding {
+    if let Some(result) = &report.search_result {
         paragraphs.push(sentences::search_conclusion(result));
     }
     if !report.checks.is_empty() {
@@ -65,7 +64,7 @@ pub fn conclusion(report: &Report) -> Vec<String> {
     paragraphs
 }
 
-fn workers_table(stage: &Stage) -> String {
+fn workers_table(stage: &StageResult) -> String {
     let workers = worker_rows(stage);
     let rows = workers.iter().take(MAX_WORKER_ROWS).map(|row| {
         [
@@ -73,7 +72,7 @@ fn workers_table(stage: &Stage) -> String {
             format!("{:.0}%", 100.0 * row.share),
             row.completed.to_string(),
             row.failed.to_string(),
-            figure(row.output_throughput),
+            format_number(row.output_throughput),
             number_or_dash(row.request_tokens_per_s),
             number_or_dash(row.dollars_per_million_tokens),
         ]

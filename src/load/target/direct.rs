@@ -8,10 +8,10 @@ use super::{encode::RequestEncoder, options::RequestOptions};
 use crate::{
     config::EngineSettings,
     dialect::{
-        Generation, Generator,
+        EngineIdentity, GenerationRequest, Generator,
         quirks::{FALLBACK_BACKEND, SIDECAR_BACKEND, needs_model_name},
     },
-    engine::{Engine, Identity, ProbeError},
+    engine::{EngineClient, ProbeError},
     load::{failure::Failure, sample::Sample},
     protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
     transport::{Connector, Upstream},
@@ -19,9 +19,9 @@ use crate::{
 
 /// The server at one `--url`.
 pub struct DirectServer {
-    engine: Engine,
+    engine: EngineClient,
     /// The server's backend and model, as detected or assumed.
-    pub identity: Identity,
+    pub identity: EngineIdentity,
     /// The API in which the server is called.
     pub dialect: &'static dyn Generator,
     /// The server's URL, which is its name in reports.
@@ -34,7 +34,7 @@ impl DirectServer {
     pub async fn send(
         &self,
         encoder: &RequestEncoder,
-        request: &Generation,
+        request: &GenerationRequest,
         sample: &mut Sample,
     ) -> Result<Upstream, Failure> {
         sample.worker = Some(self.name.clone());
@@ -98,11 +98,11 @@ impl DirectServerBuilder<'_> {
 
     /// Asks the engine at `url` for its backend and model. If that fails, this assumes them, so
     /// that the run goes ahead, counts its failures and writes its result files.
-    async fn identify(&self, url: &BaseUrl) -> Identity {
+    async fn identify(&self, url: &BaseUrl) -> EngineIdentity {
         let backend = self.options.backend;
         let model = self.options.model.clone();
         if self.is_sidecar() {
-            return Identity::assumed(backend.unwrap_or(SIDECAR_BACKEND), model);
+            return EngineIdentity::assumed(backend.unwrap_or(SIDECAR_BACKEND), model);
         }
         match self.engine_client(url, backend).identify(None, None).await {
             Ok(identity) => return identity,
@@ -113,19 +113,19 @@ impl DirectServerBuilder<'_> {
             Err(_) if backend.is_some() => {}
             Err(error) => tracing::warn!("the engine at {url} {error}; assuming --backend openai"),
         }
-        Identity::assumed(backend.unwrap_or(FALLBACK_BACKEND), model)
+        EngineIdentity::assumed(backend.unwrap_or(FALLBACK_BACKEND), model)
     }
 
     /// Returns a client for the engine at `url`. `backend` is `None` while it is still unknown.
-    fn engine_client(&self, url: &BaseUrl, backend: Option<Backend>) -> Engine {
+    fn engine_client(&self, url: &BaseUrl, backend: Option<Backend>) -> EngineClient {
         let settings = EngineSettings {
             key: self.key_for(backend),
             backend,
             model: self.options.model.clone(),
             stream_url: self.options.stream_url.clone(),
-            ..EngineSettings::at(url)
+            ..EngineSettings::new(url)
         };
-        Engine::new(self.connector.clone(), settings)
+        EngineClient::new(self.connector.clone(), settings)
     }
 
     /// Returns the key to send. `OPENAI_API_KEY` goes only to an engine that may be OpenAI-style,

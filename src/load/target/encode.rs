@@ -10,7 +10,7 @@ use super::{
     redact::Redactor,
 };
 use crate::{
-    dialect::{Generation, Generator},
+    dialect::{GenerationRequest, Generator},
     json::to_json,
     protocol::route::Ticket,
 };
@@ -27,7 +27,7 @@ impl RequestEncoder {
     pub fn body(
         &self,
         dialect: &dyn Generator,
-        request: &Generation,
+        request: &GenerationRequest,
         model: Option<&str>,
         ticket: Option<&Ticket>,
     ) -> Vec<Bytes> {

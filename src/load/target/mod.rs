@@ -26,7 +26,10 @@ use super::{
     sample::Sample,
 };
 use crate::{
-    dialect::{Generation, Generator, Options, Reader, Reading, quirks::SIDECAR_BACKEND, tgi::Tgi},
+    dialect::{
+        GenerationRequest, Generator, Options, Reader, ReaderOptions, quirks::SIDECAR_BACKEND,
+        tgi::Tgi,
+    },
     http::client::client_with,
     protocol::{backend::Backend, control::EndpointLimits},
     transport::{Connector, Upstream},
@@ -44,8 +47,7 @@ pub struct Target {
     /// The model that reports name. With several engines, it is that of the first.
     pub model: Option<String>,
     /// How reports name the target: `ENDPOINT at GATEWAY_URL`, or the engines' URLs.
-    #[deprecated(note = "rename:description")]
-    pub place: String,
+    pub description: String,
 }
 
 enum Servers {
@@ -75,7 +77,7 @@ impl Target {
                 Ok(Self {
                     backend: options.backend.unwrap_or(SIDECAR_BACKEND),
                     model: options.model.clone().or(Some(endpoint.to_string())),
-                    place: format!("{endpoint} at {url}"),
+                    description: format!("{endpoint} at {url}"),
                     servers: Servers::Gateway(flow),
                     encoder,
                 })
@@ -100,7 +102,7 @@ impl Target {
                 Ok(Self {
                     backend: first.identity.backend,
                     model: first.identity.model.clone(),
-                    place: names.join(", "),
+                    description: names.join(", "),
                     servers: Servers::Direct(servers),
                     encoder,
                 })
@@ -115,10 +117,9 @@ impl Target {
     }
 
     /// Refuses a sampling option, or streaming, if some server would ignore it or fail on it.
-    #[deprecated(note = "rename:check_supported")]
-    pub fn check(&self, options: &Options, stream: bool) -> anyhow::Result<()> {
+    pub fn check_supported(&self, options: &Options, stream: bool) -> anyhow::Result<()> {
         for (backend, dialect) in self.dialects() {
-            if let Some(feature) = dialect.lacks(options, stream) {
+            if let Some(feature) = dialect.missing_feature(options, stream) {
                 bail!("the {backend} backend cannot be asked for {feature}; leave that option out");
             }
         }
@@ -139,7 +140,7 @@ impl Target {
     /// Sends `request`, and returns its reply with the body unread, and the dialect of that body.
     async fn start_request(
         &self,
-        request: &Generation,
+        request: &GenerationRequest,
         sample: &mut Sample,
     ) -> Result<(Upstream, &'static dyn Generator), Failure> {
         match &self.servers {
@@ -160,17 +161,17 @@ impl Target {
     /// Sends `request` and records its whole reply in `sample`. A failure may quote secrets.
     async fn send_and_read(
         &self,
-        request: &Generation,
+        request: &GenerationRequest,
         sample: &mut Sample,
     ) -> Result<(), Failure> {
         // This future is boxed, so that thousands of open streams do not each keep room for it.
         let (mut reply, dialect) = Box::pin(self.start_request(request, sample)).await?;
         let options = &self.encoder.options;
-        let reading = Reading {
+        let reading = ReaderOptions {
             stream: request.stream,
             prompt_bytes: request.prompt.len(),
-            text: options.stream_text,
-            limit: EndpointLimits::default().max_event,
+            stream_text: options.stream_text,
+            max_frame_bytes: EndpointLimits::default().max_event,
         };
         let mut reader = Reader::new(dialect, reading, &reply.headers);
 
@@ -203,7 +204,7 @@ impl Target {
 }
 
 impl Sender for Target {
-    async fn send(&self, request: &Generation, sample: &mut Sample) -> Result<(), Failure> {
+    async fn send(&self, request: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
         let result = self.send_and_read(request, sample).await;
         result.map_err(|failure| Failure {
             detail: self.encoder.redactor.redact(failure.detail),
@@ -216,7 +217,7 @@ impl Sender for Target {
 /// engine, so those are used if the user named no backend.
 fn sidecar_dialect(backend: Option<Backend>) -> &'static dyn Generator {
     match backend {
-        Some(backend) => backend.via_sidecar(),
+        Some(backend) => backend.generator_via_sidecar(),
         None => &Tgi::EXTENDED,
     }
 }

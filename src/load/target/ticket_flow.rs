@@ -11,7 +11,7 @@ use super::{
     options::{RequestOptions, TicketForm},
 };
 use crate::{
-    dialect::{Generation, Generator},
+    dialect::{GenerationRequest, Generator},
     http::{
         client::{CallError, client_with},
         request::authorization,
@@ -60,14 +60,14 @@ impl TicketFlow {
     pub async fn send(
         &self,
         encoder: &RequestEncoder,
-        request: &Generation,
+        request: &GenerationRequest,
         model: Option<&str>,
         sample: &mut Sample,
     ) -> Result<Upstream, Failure> {
         let options = &encoder.options;
         let ticket = self.get_ticket(request.max_tokens).await?;
         sample.routed_at = Some(Instant::now());
-        let (worker, price) = Claims::worker_of(&ticket.signature)
+        let (worker, price) = Claims::peek_worker(&ticket.signature)
             .unwrap_or_else(|| (ticket.url.as_str().into(), None));
         sample.worker = Some(worker);
         sample.price = price;

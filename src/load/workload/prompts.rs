@@ -10,8 +10,7 @@ pub enum Prompts {
     Fixed(String),
     /// Random words. Prompts share no start beyond the prefixes asked for, so an engine's prefix
     /// cache cannot make it look faster than it is.
-    #[deprecated(note = "rename:Synthetic")]
-    MadeUp {
+    Synthetic {
         /// The length of a prompt, without its prefix.
         lengths: Lengths,
         /// The number of shared prefixes. Each conversation starts with one, chosen at random,

@@ -10,7 +10,7 @@ use super::{
     prompts::Prompts,
     trace::{TextTurn, Trace, TraceRow},
 };
-use crate::dialect::Tokens;
+use crate::dialect::TokenCount;
 
 /// The output limit if neither the user nor the dataset gives one.
 const DEFAULT_MAX_TOKENS: u32 = 64;
@@ -18,8 +18,7 @@ const DEFAULT_MAX_TOKENS: u32 = 64;
 /// The requests that one client sends one after another.
 pub struct Conversation {
     /// The conversation's time since the start of its trace. `None` if it is not from a trace.
-    #[deprecated(note = "rename:trace_time")]
-    pub at: Option<Duration>,
+    pub trace_time: Option<Duration>,
     /// Never empty.
     pub turns: Vec<Turn>,
 }
@@ -85,7 +84,7 @@ impl<'a> ConversationSource<'a> {
         let workload = self.workload;
         let turns = match &workload.prompts {
             Prompts::Fixed(text) => self.fixed_turns(text),
-            &Prompts::MadeUp {
+            &Prompts::Synthetic {
                 lengths,
                 prefixes,
                 prefix_tokens,
@@ -94,12 +93,15 @@ impl<'a> ConversationSource<'a> {
             Prompts::Trace { trace, scale } => {
                 let row = self.next_trace_row(trace)?;
                 return Some(Conversation {
-                    at: Some(row.at()),
+                    trace_time: Some(row.at()),
                     turns: vec![self.trace_turn(trace, row, *scale)],
                 });
             }
         };
-        Some(Conversation { at: None, turns })
+        Some(Conversation {
+            trace_time: None,
+            turns,
+        })
     }
 
     /// Passes over the next conversation without generating it. `None` at the end of a replayed
@@ -113,7 +115,7 @@ impl<'a> ConversationSource<'a> {
     }
 
     fn fixed_turns(&mut self, text: &str) -> Vec<Turn> {
-        let tokens = Tokens::guess(text.len());
+        let tokens = TokenCount::estimate_from_bytes(text.len());
         let mut turns = Vec::with_capacity(self.workload.turns as usize);
         for _ in 0..self.workload.turns {
             turns.push(self.new_turn(text.to_owned(), tokens, None));
@@ -231,7 +233,7 @@ mod tests {
 
     #[test]
     fn synthetic_prompts_share_exactly_the_prefixes_asked_for() {
-        let synthetic = Prompts::MadeUp {
+        let synthetic = Prompts::Synthetic {
             lengths: Lengths::Fixed(10),
             prefixes: 3,
             prefix_tokens: 20,

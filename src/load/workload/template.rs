@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crate::{dialect::Generation, text::choose};
+use crate::{dialect::GenerationRequest, text::choose};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Template {
@@ -24,7 +24,7 @@ struct Markers {
 
 impl Template {
     /// Moves the request's history into its prompt, with this template's markers.
-    pub fn apply(self, request: &mut Generation) {
+    pub fn apply(self, request: &mut GenerationRequest) {
         if self == Self::Plain && request.history.is_empty() {
             return;
         }

@@ -9,8 +9,8 @@ use anyhow::{Context, anyhow, ensure};
 
 use super::{download::download_tokenizer, lengths::CountTokens};
 use crate::{
-    dialect::Generation,
-    load::sample::{CountSource, Outcome, Sample, TokenCount},
+    dialect::GenerationRequest,
+    load::sample::{CountSource, MeasuredTokens, Outcome, Sample},
 };
 
 /// The size limit of a `tokenizer.json`. The largest in use are a third of this.
@@ -73,7 +73,7 @@ impl Tokenizer {
     /// runs on a blocking thread, so that it does not delay the timing of other replies.
     pub(in crate::load) async fn replace_estimates(
         &self,
-        request: Generation,
+        request: GenerationRequest,
         sample: &mut Sample,
     ) {
         let input_is_estimate = sample.input.source == CountSource::Estimate;
@@ -99,15 +99,15 @@ impl Tokenizer {
 
         let source = CountSource::Tokenizer;
         if let Some(tokens) = input {
-            sample.input = TokenCount { tokens, source };
+            sample.input = MeasuredTokens { tokens, source };
         }
         if let Some(tokens) = output {
-            sample.output = TokenCount { tokens, source };
+            sample.output = MeasuredTokens { tokens, source };
         }
     }
 
     /// Counts the request's history and prompt together.
-    fn count_prompt(&self, request: &Generation) -> Option<u32> {
+    fn count_prompt(&self, request: &GenerationRequest) -> Option<u32> {
         let mut text = String::new();
         for (prompt, reply) in &request.history {
             text.push_str(prompt);

@@ -20,7 +20,7 @@ use tokio::{sync::Mutex, time::timeout};
 
 use super::connect::{Connection, connect, root_cause};
 use crate::{
-    config::Cluster,
+    config::KubernetesTarget,
     provider::{LOG_TAIL_LINES, MAX_OUTPUT_BYTES},
     text::excerpt,
 };
@@ -109,14 +109,14 @@ impl ApiError {
 
 /// Calls the API server about one namespace of one cluster.
 pub struct ApiClient {
-    cluster: Cluster,
+    cluster: KubernetesTarget,
     /// The connection is made at the first call, so that a cluster that is down or a missing
     /// kubeconfig cannot keep the gateway from starting.
     connection: Arc<Mutex<Option<Connection>>>,
 }
 
 impl ApiClient {
-    pub fn new(cluster: &Cluster) -> Self {
+    pub fn new(cluster: &KubernetesTarget) -> Self {
         Self {
             cluster: cluster.clone(),
             connection: Arc::default(),

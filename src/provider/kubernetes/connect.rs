@@ -9,7 +9,7 @@ use kube::{
     config::{Kubeconfig, KubeconfigError},
 };
 
-use crate::config::Cluster;
+use crate::config::KubernetesTarget;
 
 /// What it takes to call one namespace of a cluster.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub struct Connection {
 
 /// Builds a client for a cluster, without calling the cluster. This blocks, since it reads files
 /// and may run a kubeconfig's credential plugin.
-pub fn connect(cluster: &Cluster) -> Result<Connection, String> {
+pub fn connect(cluster: &KubernetesTarget) -> Result<Connection, String> {
     let mut config = load_config(cluster)?;
     // The API server is called directly and never through a proxy, as workers are.
     config.proxy_url = None;
@@ -48,7 +48,7 @@ pub fn connect(cluster: &Cluster) -> Result<Connection, String> {
 
 /// Loads the service account's config if the gateway runs in a pod and names no kubeconfig or
 /// context, and otherwise a kubeconfig.
-fn load_config(cluster: &Cluster) -> Result<Config, String> {
+fn load_config(cluster: &KubernetesTarget) -> Result<Config, String> {
     let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     if is_in_pod && cluster.kubeconfig.is_none() && cluster.context.is_none() {
         return Config::incluster().map_err(|error| {
@@ -68,7 +68,7 @@ fn load_config(cluster: &Cluster) -> Result<Config, String> {
     })
 }
 
-fn load_kubeconfig(cluster: &Cluster) -> Result<Config, KubeconfigError> {
+fn load_kubeconfig(cluster: &KubernetesTarget) -> Result<Config, KubeconfigError> {
     let mut kubeconfig = match &cluster.kubeconfig {
         Some(path) => Kubeconfig::read_from(path)?,
         None => Kubeconfig::read()?,

@@ -17,7 +17,7 @@ use super::{
     api::{ApiClient, Pod},
 };
 use crate::{
-    config::{BareWorker, Discovery, EngineSettings, values},
+    config::{BareWorker, DiscoveryConfig, EngineSettings, values},
     protocol::ids::WorkerId,
 };
 
@@ -31,15 +31,15 @@ const PRICE_ANNOTATION: &str = "usher.price";
 /// Searches for the pods of one `[[endpoints.discover]]` section.
 pub struct PodDiscovery {
     api: ApiClient,
-    settings: Discovery,
+    settings: DiscoveryConfig,
     /// The last search's warnings about invalid annotations, so that each is logged only once.
     last_warnings: Mutex<HashSet<String>>,
 }
 
 impl PodDiscovery {
-    pub fn new(settings: &Discovery) -> Self {
+    pub fn new(settings: &DiscoveryConfig) -> Self {
         Self {
-            api: ApiClient::new(&settings.cluster),
+            api: ApiClient::new(&settings.kubernetes),
             settings: settings.clone(),
             last_warnings: Mutex::default(),
         }
@@ -83,13 +83,13 @@ impl PodDiscovery {
             model: settings.model.clone(),
             slots: slots.or(settings.slots),
             max_waiting: settings.max_waiting,
-            ..EngineSettings::at(&address.into())
+            ..EngineSettings::new(&address.into())
         };
 
         // A StatefulSet gives a new pod the old one's name, so the id needs more than the name.
         let uid = pod.metadata.uid.as_deref()?;
         let identity = format!("{} {uid} {address}", settings.endpoint);
-        let id = WorkerId::lossy(pod.name()).with_suffix(xxh3_64(identity.as_bytes()));
+        let id = WorkerId::sanitized(pod.name()).with_suffix(xxh3_64(identity.as_bytes()));
 
         let price = parse_annotation(pod, PRICE_ANNOTATION, values::price, warnings);
         Some(BareWorker {

@@ -110,7 +110,7 @@ fn require_image(container: &Value, role: &str, config_key: &str) -> Result<(), 
 
 /// Returns the template's annotations, with those by which usher later judges the pod.
 fn pod_annotations(spec: &LaunchSpec, pod_template: &Value, engine: &Value) -> JsonObject {
-    let pod_settings = spec.group.recipe.pod.clone().unwrap_or_default();
+    let pod_settings = spec.group.template.pod.clone().unwrap_or_default();
     let schedule_timeout = format!("{}s", pod_settings.schedule_timeout.as_secs());
     let mut annotations = object_or_empty(&pod_template["metadata"]["annotations"]);
     annotations.insert(ENGINE_CONTAINER_ANNOTATION.into(), engine["name"].clone());
@@ -139,7 +139,7 @@ struct SecretVariable {
 /// Returns the group's `env`. Its keys in the Secret are numbered, since not every name of a
 /// variable is a valid key.
 fn engine_variables(spec: &LaunchSpec) -> Vec<SecretVariable> {
-    let env = spec.group.recipe.env.clone();
+    let env = spec.group.template.env.clone();
     env.into_iter()
         .enumerate()
         .map(|(index, (name, value))| SecretVariable {
@@ -163,12 +163,15 @@ fn sidecar_variables(spec: &LaunchSpec) -> Vec<SecretVariable> {
 
 /// Returns the engine's port. A pod has its ports to itself, so none has to be found free.
 fn engine_port(spec: &LaunchSpec) -> u16 {
-    spec.group.recipe.port.unwrap_or(EngineSettings::USUAL_PORT)
+    spec.group
+        .template
+        .port
+        .unwrap_or(EngineSettings::DEFAULT_PORT)
 }
 
 /// Lays the group's image, command, GPUs and environment over the template's engine container.
 fn engine_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
-    let worker = &spec.group.recipe;
+    let worker = &spec.group.template;
     if let Some(image) = worker.image.as_deref() {
         container.insert("image".into(), image.into());
     }
@@ -194,7 +197,7 @@ fn engine_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
 
 /// Lays the sidecar's image, arguments and environment over the template's sidecar container.
 fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
-    let worker = &spec.group.recipe;
+    let worker = &spec.group.template;
     let port = worker.sidecar_port;
     if let Some(image) = worker.sidecar_image.as_deref() {
         container.insert("image".into(), image.into());

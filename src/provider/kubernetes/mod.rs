@@ -23,8 +23,10 @@ use tokio::time::{sleep, timeout};
 
 use self::api::{ApiClient, ApiError, Pod};
 pub use self::discovery::PodDiscovery;
-use super::{Answer, CallFailure, List, Presence, Provider, launch_spec::LaunchSpec};
-use crate::{config::Cluster, http::unix_ms, protocol::ids::LaunchId};
+use super::{
+    LaunchList, ListedState, Provider, ProviderError, ProviderFuture, launch_spec::LaunchSpec,
+};
+use crate::{config::KubernetesTarget, http::unix_ms, protocol::ids::LaunchId};
 
 /// The label that holds a pod's launch id.
 const LAUNCH_LABEL: &str = "usher.launch";
@@ -57,13 +59,13 @@ pub struct KubernetesProvider {
 }
 
 impl Provider for KubernetesProvider {
-    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> Answer<'a, ()> {
+    fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             let pod_template = self
                 .fetch_template_or_ping(spec)
                 .await
-                .map_err(|error| CallFailure::Refused(error.to_string()))?;
-            let pod = manifest::pod(spec, pod_template).map_err(CallFailure::Refused)?;
+                .map_err(|error| ProviderError::Refused(error.to_string()))?;
+            let pod = manifest::pod(spec, pod_template).map_err(ProviderError::Refused)?;
             let created_pod = self
                 .api
                 .create("pods", &pod)
@@ -75,15 +77,15 @@ impl Provider for KubernetesProvider {
         })
     }
 
-    fn suspend<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
+    fn suspend<'a>(&'a self, _: &'a LaunchId) -> ProviderFuture<'a, ()> {
         refuse_spares()
     }
 
-    fn resume<'a>(&'a self, _: &'a LaunchId) -> Answer<'a, ()> {
+    fn resume<'a>(&'a self, _: &'a LaunchId) -> ProviderFuture<'a, ()> {
         refuse_spares()
     }
 
-    fn stop<'a>(&'a self, id: &'a LaunchId) -> Answer<'a, String> {
+    fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String> {
         Box::pin(async move {
             let mut output = String::new();
             for pod in self.pods_of_launch(id).await? {
@@ -99,7 +101,7 @@ impl Provider for KubernetesProvider {
         })
     }
 
-    fn list(&self) -> Answer<'_, List> {
+    fn list(&self) -> ProviderFuture<'_, LaunchList> {
         Box::pin(async move {
             let unix_seconds = (unix_ms() / 1000).cast_signed();
             let pods = self
@@ -122,7 +124,7 @@ impl Provider for KubernetesProvider {
 }
 
 impl KubernetesProvider {
-    pub fn new(cluster: &Cluster) -> Self {
+    pub fn new(cluster: &KubernetesTarget) -> Self {
         Self {
             api: ApiClient::new(cluster),
         }
@@ -133,7 +135,7 @@ impl KubernetesProvider {
     /// It calls the cluster in either case. If the cluster is down, the start then fails before
     /// anything can have been created, which frees the launch's share of the budget at once.
     async fn fetch_template_or_ping(&self, spec: &LaunchSpec) -> Result<Value, ApiError> {
-        if let Some(pod_settings) = &spec.group.recipe.pod
+        if let Some(pod_settings) = &spec.group.template.pod
             && let Some(name) = &pod_settings.template
         {
             return self.api.pod_template(name).await;
@@ -218,17 +220,17 @@ impl PodSummary {
     }
 
     /// Returns the launch's state, given each template's present digest by its name.
-    fn into_state(self, current_digests: &HashMap<String, String>) -> Presence {
+    fn into_state(self, current_digests: &HashMap<String, String>) -> ListedState {
         if let Some(why) = self.failure {
-            return Presence::Failed(why);
+            return ListedState::Failed(why);
         }
         if let Some(template) = &self.template
             && let Some(current_digest) = current_digests.get(&template.name)
             && *current_digest != template.digest
         {
-            return Presence::Outdated;
+            return ListedState::Outdated;
         }
-        Presence::Running
+        ListedState::Running
     }
 }
 
@@ -238,24 +240,24 @@ fn is_pod_of_launch(pod: &Pod, id: &LaunchId) -> bool {
     pod.name() == manifest::object_name(id)
 }
 
-fn refuse_spares() -> Answer<'static, ()> {
-    let refusal = CallFailure::Refused("a pod cannot be kept as a spare".into());
+fn refuse_spares() -> ProviderFuture<'static, ()> {
+    let refusal = ProviderError::Refused("a pod cannot be kept as a spare".into());
     Box::pin(async { Err(refusal) })
 }
 
 /// Tells whether a failed request for a pod may have left one. A 4xx status means that none was
 /// created, except for 409, which means that a pod of that name exists.
-fn classify_create_error(error: ApiError) -> CallFailure {
+fn classify_create_error(error: ApiError) -> ProviderError {
     match error.status {
         Some(status) if status.is_client_error() && status != StatusCode::CONFLICT => {
-            CallFailure::Refused(error.to_string())
+            ProviderError::Refused(error.to_string())
         }
         _ => error.into(),
     }
 }
 
-impl From<ApiError> for CallFailure {
+impl From<ApiError> for ProviderError {
     fn from(error: ApiError) -> Self {
-        Self::InDoubt(error.to_string())
+        Self::OutcomeUnknown(error.to_string())
     }
 }

@@ -4,7 +4,7 @@
 use maud::{Markup, html};
 
 use super::axis::Axis;
-use crate::report::table::figure;
+use crate::report::table::format_number;
 
 /// The size of the drawing, in SVG units. The page scales it to fit.
 const WIDTH: f64 = 460.0;
@@ -99,7 +99,7 @@ impl Chart<'_> {
                 @if self.dots || series.points.len() == 1 {
                     @for &(x, y) in &series.points {
                         // A browser shows the title when the pointer rests on the dot.
-                        @let value = figure(y);
+                        @let value = format_number(y);
                         circle cx=(plot.x(x)) cy=(plot.y(y)) r="3" {
                             title { (series.name) " " (value) }
                         }

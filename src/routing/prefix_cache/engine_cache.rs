@@ -110,7 +110,7 @@ impl EngineCache {
         if prompt.indexed_blocks as usize != position {
             return None;
         }
-        let block = *prompt.prefix.marks().get(position)?;
+        let block = *prompt.prefix.blocks().get(position)?;
         prompt.indexed_blocks += 1;
         Some(block)
     }

@@ -28,7 +28,7 @@ use smallvec::{SmallVec, smallvec};
 use self::engine_cache::{EngineCache, PromptId, SentPrompt};
 pub use self::{engine_cache::ExpectedHit, matches::Matches};
 use crate::{
-    protocol::{control::Measure, ids::WorkerId},
+    protocol::{control::Measurement, ids::WorkerId},
     request::prefix::Prefix,
     speed::Speed,
 };
@@ -84,7 +84,7 @@ impl PrefixCache {
         let mut matches = Matches::default();
         let mut matched_tokens = 0;
         let mut indexed_blocks = prefix
-            .marks()
+            .blocks()
             .iter()
             .map_while(|block| Some((block, self.holders.get(&block.hash)?)))
             .enumerate()
@@ -130,7 +130,7 @@ impl PrefixCache {
         prefill_backlog: u64,
         matches: &Matches,
     ) -> ExpectedHit {
-        if prefix.marks().is_empty() && !self.caches.contains_key(worker) {
+        if prefix.blocks().is_empty() && !self.caches.contains_key(worker) {
             return ExpectedHit {
                 prompt_tokens,
                 ..ExpectedHit::default()
@@ -173,7 +173,7 @@ impl PrefixCache {
         &mut self,
         worker: &WorkerId,
         expected: Option<ExpectedHit>,
-        measure: &Measure,
+        measure: &Measurement,
         speed: Option<Speed>,
     ) -> u32 {
         let (Some(expected), Some(cache)) = (expected, self.caches.get_mut(worker)) else {
@@ -223,7 +223,7 @@ impl PrefixCache {
         let Some(stored) = cache.and_then(|cache| cache.prompt(holder.prompt)) else {
             return 0;
         };
-        let pairs = stored.prefix.marks().iter().zip(prefix.marks());
+        let pairs = stored.prefix.blocks().iter().zip(prefix.blocks());
         pairs
             .skip(first_block)
             .take_while(|(stored_block, block)| stored_block == block)
@@ -234,7 +234,7 @@ impl PrefixCache {
     /// Readies the index for a new prompt. It indexes earlier prompts up to the block at which they
     /// differ from the new one, and makes room in full lists by dropping the evicted holders.
     fn prepare_index(&mut self, prefix: &Prefix) {
-        for (position, block) in prefix.marks().iter().enumerate() {
+        for (position, block) in prefix.blocks().iter().enumerate() {
             let Some(holders) = self.holders.get_mut(&block.hash) else {
                 break;
             };
@@ -266,7 +266,7 @@ impl PrefixCache {
         };
         let mut indexed_blocks = 0;
         let mut untracked_tokens = 0;
-        for block in prefix.marks() {
+        for block in prefix.blocks() {
             indexed_blocks += 1;
             let holders = match self.holders.entry(block.hash) {
                 Entry::Occupied(known) => known.into_mut(),
@@ -293,7 +293,7 @@ impl PrefixCache {
         });
 
         self.send_order.push_back(worker.clone());
-        self.stored_blocks += prefix.marks().len() + 1;
+        self.stored_blocks += prefix.blocks().len() + 1;
         while self.stored_blocks > MAX_BLOCKS
             && let Some(sent_to) = self.send_order.pop_front()
         {
@@ -309,7 +309,7 @@ impl PrefixCache {
         let Some((id, prompt)) = cache.pop_oldest() else {
             return false;
         };
-        let blocks = prompt.prefix.marks();
+        let blocks = prompt.prefix.blocks();
         self.stored_blocks -= blocks.len() + 1;
         for block in blocks.iter().take(prompt.indexed_blocks as usize) {
             let Entry::Occupied(mut holders) = self.holders.entry(block.hash) else {
@@ -328,16 +328,16 @@ impl PrefixCache {
 
 /// Infers a request's cached tokens from its time to the first token, since most engines do not
 /// report them. Returns `None` if that time cannot show them.
-fn cached_tokens_from_timing(measure: &Measure, speed: Speed) -> Option<u32> {
+fn cached_tokens_from_timing(measure: &Measurement, speed: Speed) -> Option<u32> {
     // A prefill that started behind another one has that one's time in its own.
-    if !measure.read_first {
+    if !measure.prefill_started_alone {
         return None;
     }
     let first_output_time = measure.first_output_us? as f64 / 1e6;
-    let step_time = speed.step(measure.batch.into());
-    let full_prefill_time = f64::from(measure.prompt_tokens) * speed.prefill;
+    let step_time = speed.step_time(measure.mean_batch_size.into());
+    let full_prefill_time = f64::from(measure.prompt_tokens) * speed.prefill_per_token;
     let is_measurable = full_prefill_time > MIN_PREFILL_STEPS_FOR_TIMING * step_time;
-    let prefilled_tokens = ((first_output_time - step_time) / speed.prefill) as u32;
+    let prefilled_tokens = ((first_output_time - step_time) / speed.prefill_per_token) as u32;
     is_measurable.then_some(measure.prompt_tokens.saturating_sub(prefilled_tokens))
 }
 

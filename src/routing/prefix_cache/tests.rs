@@ -6,7 +6,7 @@ use super::*;
 use crate::testing::seeded;
 
 fn worker(number: usize) -> WorkerId {
-    WorkerId::lossy(&format!("w{number}"))
+    WorkerId::sanitized(&format!("w{number}"))
 }
 
 /// Returns a prompt made of parts of 1,000 tokens each. Equal numbers stand for equal text.
@@ -33,7 +33,7 @@ fn cached_parts(cache: &PrefixCache, worker_number: usize, parts: &[u32]) -> u32
 
 /// Returns the tokens that two prompts share at their start.
 fn shared_tokens(first: &Prefix, second: &Prefix) -> u32 {
-    let pairs = first.marks().iter().zip(second.marks());
+    let pairs = first.blocks().iter().zip(second.blocks());
     pairs
         .take_while(|(left, right)| left == right)
         .map(|(block, _)| block.tokens)
@@ -70,18 +70,18 @@ fn a_start_that_many_workers_have_favours_none() {
 
 #[test]
 fn a_miss_lowers_the_capacity_whether_the_engine_reports_it_or_the_timing_shows_it() {
-    let request = Measure {
+    let request = Measurement {
         prompt_tokens: 1000,
-        batch: 1.0,
-        ..Measure::default()
+        mean_batch_size: 1.0,
+        ..Measurement::default()
     };
-    let reported_miss = Measure {
+    let reported_miss = Measurement {
         cached_tokens: Some(0),
         ..request
     };
-    let timed_miss = Measure {
+    let timed_miss = Measurement {
         first_output_us: Some(275_000),
-        read_first: true,
+        prefill_started_alone: true,
         ..request
     };
     for miss in [reported_miss, timed_miss] {
@@ -118,7 +118,7 @@ fn a_prompt_takes_one_entry_beyond_what_it_shares() {
     send(&mut cache, 0, &[1, 2, 3, 4]);
     assert_eq!(cache.holders.len(), 1);
     send(&mut cache, 1, &[1, 5, 6, 7]);
-    assert_eq!(cache.holders.len(), prompt(&[1]).marks().len() + 2);
+    assert_eq!(cache.holders.len(), prompt(&[1]).blocks().len() + 2);
 }
 
 proptest! {
@@ -162,10 +162,10 @@ proptest! {
         for (target, parts, cached_tokens) in requests {
             let expected = send(&mut cache, target, &parts);
             prop_assert!(expected.cached_tokens <= expected.prompt_tokens);
-            let measure = Measure {
+            let measure = Measurement {
                 prompt_tokens: expected.prompt_tokens,
                 cached_tokens: Some(cached_tokens),
-                ..Measure::default()
+                ..Measurement::default()
             };
             cache.record_completed(&worker(target), Some(expected), &measure, None);
             if cached_tokens % 16 == 0 {

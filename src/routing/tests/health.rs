@@ -11,7 +11,7 @@ impl TestPool {
     /// Runs a request of 100 tokens on a worker without routing it. It ends after `seconds`.
     fn run_on(&mut self, worker: usize, issuer: &str, outcome: Outcome, seconds: f64) {
         let ticket = self.new_ticket();
-        let entry = Entry {
+        let entry = JournalEntry {
             issuer: issuer.into(),
             proxied: true,
             ..journal_entry(ticket, 100)
@@ -43,7 +43,7 @@ impl TestPool {
     fn advance_to_trial(&mut self, worker: usize) -> usize {
         for seconds in 1..100 {
             self.advance(1.0);
-            let feedback = self.pool.standing(&self.sidecars[worker].id, self.now);
+            let feedback = self.pool.feedback_for(&self.sidecars[worker].id, self.now);
             if feedback.unwrap().wants_trial {
                 return seconds;
             }
@@ -63,14 +63,14 @@ fn a_silent_sidecar_gets_no_tickets_keeps_its_load_and_returns_by_itself() {
     assert_eq!(test.pool.tick(test.now + Duration::from_secs(3)), []);
     assert_eq!(
         test.pool.tick(test.now + Duration::from_secs(4)),
-        [Silence::Began(id.clone())]
+        [SidecarSilence::Began(id.clone())]
     );
     assert_eq!(test.route(1), None);
     assert_eq!(test.loads(), [1]);
     assert_eq!(test.statuses()[0].condition.state, WorkerState::Unhealthy);
     assert_eq!(
         test.pool.tick(test.now + Duration::from_secs(64)),
-        [Silence::Lasted(id)]
+        [SidecarSilence::LastedTooLong(id)]
     );
 
     test.advance(65.0);

@@ -109,7 +109,7 @@ impl History {
             Event::DeliverReport { which, reply_lost } if !self.reports.is_empty() => {
                 let (worker, report) = which.get(&self.reports);
                 let id = &test.sidecars[*worker].id;
-                for finished in test.pool.report(id, report, test.now) {
+                for finished in test.pool.apply_report(id, report, test.now) {
                     let is_new = self.known_finished.insert(finished.ticket);
                     assert!(is_new, "a finished request was counted twice");
                 }
@@ -142,7 +142,7 @@ proptest! {
             history.apply(event);
             let load = history.total_load();
             let possibly_open = history.routed_count - history.known_finished.len();
-            prop_assert_eq!(history.test.pool.holdings("app").tickets as usize, load);
+            prop_assert_eq!(history.test.pool.open_requests_of("app").tickets as usize, load);
             prop_assert!(load <= possibly_open, "a ticket was counted twice");
         }
 
@@ -158,11 +158,11 @@ proptest! {
         test.advance(0.0);
         for (worker, old_report) in &reports {
             let id = &test.sidecars[*worker].id;
-            prop_assert!(test.pool.report(id, old_report, test.now).is_empty());
+            prop_assert!(test.pool.apply_report(id, old_report, test.now).is_empty());
         }
         let statuses = test.statuses();
         prop_assert!(statuses.iter().all(|status| status.in_flight == 0 && status.open_cost == 0));
-        prop_assert_eq!(test.pool.holdings("app"), OpenRequestCounts::default());
+        prop_assert_eq!(test.pool.open_requests_of("app"), OpenRequestCounts::default());
         let completed: u64 = statuses.iter().map(|status| status.completed).sum();
         prop_assert_eq!(completed, started_count as u64);
     }

@@ -9,9 +9,9 @@ mod waiting;
 use super::*;
 use crate::{
     config::Policy,
-    protocol::{control::Measure, status::EngineFacts},
+    protocol::{control::Measurement, status::EngineInfo},
     request::{Flow, RequestInfo, prefix::Prefix},
-    slots::{Entry, Journal, Subscriber},
+    slots::{Journal, JournalEntry, Subscriber},
 };
 
 /// Number of requests that each test worker queues beyond its slots.
@@ -31,7 +31,7 @@ impl TestSidecar {
     fn next_report(&mut self, now: Instant) -> Report {
         self.report_count += 1;
         let requests = self.journal.snapshot(self.gateway, now);
-        let engine = EngineFacts {
+        let engine = EngineInfo {
             backend: "tgi".into(),
             model: None,
             slots: self.slots,
@@ -67,9 +67,9 @@ fn worker_index(assignment: &Assignment) -> usize {
 impl TestPool {
     /// Creates a pool with one ready worker for each of the `prices`.
     fn new(policy: Policy, slots: Option<u32>, prices: &[f64]) -> Self {
-        let settings = Scheduling {
+        let settings = SchedulingConfig {
             policy,
-            ..Scheduling::default()
+            ..SchedulingConfig::default()
         };
         let mut test = Self {
             pool: Pool::new(settings),
@@ -98,7 +98,7 @@ impl TestPool {
             launch: None,
         };
         self.pool.add(spec, self.now);
-        self.pool.reached(&id, Ok(()));
+        self.pool.record_reachability(&id, Ok(()));
         let mut journal = Journal::new(MAX_WAITING, self.now);
         let gateway = journal.subscribe();
         self.sidecars.push(TestSidecar {
@@ -117,7 +117,7 @@ impl TestPool {
         for worker in 0..self.sidecars.len() {
             let sidecar = &mut self.sidecars[worker];
             let report = sidecar.next_report(self.now);
-            self.pool.report(&sidecar.id, &report, self.now);
+            self.pool.apply_report(&sidecar.id, &report, self.now);
             self.acknowledge(worker);
         }
         self.pool.tick(self.now);
@@ -126,19 +126,19 @@ impl TestPool {
     /// Tells a worker which of its finished requests the pool has received.
     fn acknowledge(&mut self, worker: usize) {
         let sidecar = &mut self.sidecars[worker];
-        let feedback = self.pool.standing(&sidecar.id, self.now).unwrap();
+        let feedback = self.pool.feedback_for(&sidecar.id, self.now).unwrap();
         sidecar
             .journal
             .acknowledge(sidecar.gateway, feedback.acknowledged);
     }
 
     fn set_drained(&mut self, worker: usize, drained: bool) {
-        self.pool.drain(&self.sidecars[worker].id, drained);
+        self.pool.set_drained(&self.sidecars[worker].id, drained);
     }
 
     fn release(&mut self, request: Routed) {
         self.pool
-            .release(&self.sidecars[request.worker].id, request.ticket);
+            .release_reservation(&self.sidecars[request.worker].id, request.ticket);
     }
 
     fn new_ticket(&mut self) -> TicketId {
@@ -163,7 +163,7 @@ impl TestPool {
     }
 
     fn try_assign(&mut self, request: &SlotRequest) -> Option<Routed> {
-        let assignment = self.pool.assign(request, self.now)?;
+        let assignment = self.pool.try_assign(request, self.now)?;
         Some(Routed {
             worker: worker_index(&assignment),
             ticket: request.info.ticket,
@@ -181,14 +181,14 @@ impl TestPool {
         self.admit(request.worker, journal_entry(request.ticket, output_limit));
     }
 
-    fn admit(&mut self, worker: usize, entry: Entry) {
+    fn admit(&mut self, worker: usize, entry: JournalEntry) {
         self.sidecars[worker].journal.admit(entry, (), self.now);
     }
 
     fn finish(&mut self, request: Routed, outcome: Outcome, output_tokens: u32) {
-        let counts = Measure {
+        let counts = Measurement {
             output_tokens,
-            ..Measure::default()
+            ..Measurement::default()
         };
         let journal = &mut self.sidecars[request.worker].journal;
         journal.finish(request.ticket, outcome.into(), counts, self.now);
@@ -230,14 +230,14 @@ impl TestPool {
 }
 
 /// Describes an unstreamed request on a client's ticket.
-fn journal_entry(ticket: TicketId, output_limit: u32) -> Entry {
-    Entry {
+fn journal_entry(ticket: TicketId, output_limit: u32) -> JournalEntry {
+    JournalEntry {
         ticket,
         key: "app".into(),
         issuer: "gateway".into(),
-        prompt: 0,
-        output: output_limit,
-        bounded: true,
+        prompt_tokens: 0,
+        output_tokens: output_limit,
+        has_output_limit: true,
         streamed: false,
         proxied: false,
     }

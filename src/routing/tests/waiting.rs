@@ -23,7 +23,7 @@ impl TestPool {
     fn overbook(&mut self, key: &str, cost: u32) -> Result<(), Refusal> {
         let request = self.request(key, cost);
         let (handle, _) = self.pool.enqueue(request, "ticket");
-        let result = self.pool.last_call(&handle, true, self.now).unwrap();
+        let result = self.pool.end_wait(&handle, true, self.now).unwrap();
         result.map(drop)
     }
 
@@ -62,7 +62,7 @@ fn overbooking_stops_at_max_queue_time_and_leaves_room_for_another_key() {
         assert_eq!(overbook("light"), Ok(()));
     }
     let refused = overbook("light");
-    assert!(matches!(refused, Err(Refusal::TooLong(wait)) if wait.as_secs() == 34));
+    assert!(matches!(refused, Err(Refusal::WaitTooLong(wait)) if wait.as_secs() == 34));
 }
 
 #[test]

@@ -25,7 +25,7 @@ mod provider_view;
 
 use std::time::{Duration, Instant};
 
-use super::{group::FailureKind, order::Call, snapshot::WorkerSnapshot};
+use super::{group::FailureKind, order::ProviderCall, snapshot::WorkerSnapshot};
 use crate::protocol::ids::LaunchId;
 
 /// An unhealthy worker still counts as capacity for this long, since most recover sooner than a new
@@ -96,7 +96,7 @@ pub enum Event {
 /// Whether the provider is being called about a launch. There is one call at a time.
 #[derive(Debug, Clone, Copy)]
 enum CallState {
-    InProgress(Call),
+    InProgress(ProviderCall),
     Idle { since: Instant },
 }
 

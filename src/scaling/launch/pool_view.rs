@@ -4,14 +4,14 @@
 use std::time::{Duration, Instant};
 
 use super::{DrainReason, Event, Launch, Origin, PROVEN_AFTER, Phase};
-use crate::{config::Scaling, protocol::status::WorkerState};
+use crate::{config::ScalingConfig, protocol::status::WorkerState};
 
 impl Launch {
     /// Updates the phase from `self.worker` and the timeouts, and returns what has happened.
     pub fn advance(
         &mut self,
         start_timeout: Duration,
-        settings: &Scaling,
+        settings: &ScalingConfig,
         now: Instant,
     ) -> Option<Event> {
         let is_unhealthy =

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{CallState, Event, Launch, Origin, Phase, REJOIN_TIMEOUT};
 use crate::scaling::{
     group::next_pause,
-    order::{Call, CallFailure, Presence},
+    order::{ListedState, ProviderCall, ProviderError},
 };
 
 /// The reason that status output gives for a suspended launch.
@@ -14,23 +14,23 @@ const IS_A_SPARE: &str = "it is a spare";
 
 impl Launch {
     /// Returns the provider call to make now, if one is due, and marks it as in progress.
-    pub fn begin_due_call(&mut self, now: Instant) -> Option<Call> {
+    pub fn begin_due_call(&mut self, now: Instant) -> Option<ProviderCall> {
         let is_due = self.call_due_at.is_some_and(|due_at| due_at <= now);
         if !is_due || self.call_in_progress().is_some() {
             return None;
         }
         let call = match self.phase {
-            Phase::Starting(Origin::New) => Call::Start,
-            Phase::Starting(_) => Call::Resume,
-            Phase::Suspending => Call::Suspend,
-            _ => Call::Stop,
+            Phase::Starting(Origin::New) => ProviderCall::Start,
+            Phase::Starting(_) => ProviderCall::Resume,
+            Phase::Suspending => ProviderCall::Suspend,
+            _ => ProviderCall::Stop,
         };
         self.call_due_at = None;
         self.call_state = CallState::InProgress(call);
         Some(call)
     }
 
-    pub fn call_in_progress(&self) -> Option<Call> {
+    pub fn call_in_progress(&self) -> Option<ProviderCall> {
         match self.call_state {
             CallState::InProgress(call) => Some(call),
             CallState::Idle { .. } => None,
@@ -39,27 +39,31 @@ impl Launch {
 
     /// Takes in the result of the call in progress, and returns what has happened. The phase may
     /// have changed since the call began.
-    pub fn finish_call(&mut self, result: Result<(), CallFailure>, now: Instant) -> Option<Event> {
+    pub fn finish_call(
+        &mut self,
+        result: Result<(), ProviderError>,
+        now: Instant,
+    ) -> Option<Event> {
         let call = self.call_in_progress();
         self.call_state = CallState::Idle { since: now };
         match (call?, result) {
-            (Call::Start | Call::Resume, Ok(())) => {
+            (ProviderCall::Start | ProviderCall::Resume, Ok(())) => {
                 self.is_start_confirmed = true;
                 None
             }
-            (Call::Start | Call::Resume, Err(error)) => {
+            (ProviderCall::Start | ProviderCall::Resume, Err(error)) => {
                 if !matches!(self.phase, Phase::Starting(_)) {
                     return None;
                 }
                 Some(self.give_up(Phase::Stopping, error.to_string(), now))
             }
-            (Call::Suspend, Ok(())) => {
+            (ProviderCall::Suspend, Ok(())) => {
                 if self.phase == Phase::Suspending {
                     self.enter(Phase::Spare, IS_A_SPARE, now);
                 }
                 None
             }
-            (Call::Suspend, Err(error)) => {
+            (ProviderCall::Suspend, Err(error)) => {
                 let why = format!("suspending it failed: {error}");
                 self.enter(Phase::Stopping, why.clone(), now);
                 Some(Event::Lost {
@@ -67,8 +71,8 @@ impl Launch {
                     ready_for: None,
                 })
             }
-            (Call::Stop, Ok(())) => Some(Event::Gone),
-            (Call::Stop, Err(error)) => {
+            (ProviderCall::Stop, Ok(())) => Some(Event::Gone),
+            (ProviderCall::Stop, Err(error)) => {
                 let pause = next_pause(self.stop_retry_pause);
                 self.stop_retry_pause = Some(pause);
                 self.call_due_at = Some(now + pause);
@@ -84,7 +88,7 @@ impl Launch {
     /// returns what has happened. `listed` is `None` if the launch is not in the list.
     pub fn apply_listed_state(
         &mut self,
-        listed: Option<&Presence>,
+        listed: Option<&ListedState>,
         requested_at: Instant,
         now: Instant,
     ) -> Option<Event> {
@@ -95,23 +99,23 @@ impl Launch {
         let why = match (self.phase, listed) {
             (Phase::Stopping, None) if !is_reporting => return Some(Event::Gone),
             (Phase::Stopping | Phase::Suspending, _) => return None,
-            (Phase::Spare, Some(Presence::Stopped)) => return None,
+            (Phase::Spare, Some(ListedState::Stopped)) => return None,
             // A spare that runs costs the full price, so it is suspended again.
-            (Phase::Spare, Some(Presence::Running)) => {
+            (Phase::Spare, Some(ListedState::Running)) => {
                 self.enter(Phase::Suspending, IS_A_SPARE, now);
                 return None;
             }
-            (_, Some(state @ (Presence::Running | Presence::Outdated))) => {
+            (_, Some(state @ (ListedState::Running | ListedState::Outdated))) => {
                 self.was_listed_running = true;
-                self.is_outdated |= *state == Presence::Outdated;
+                self.is_outdated |= *state == ListedState::Outdated;
                 return None;
             }
-            (_, Some(Presence::Failed(why))) => why,
-            (_, Some(Presence::Exited)) if !self.is_healthy() => "it has exited",
+            (_, Some(ListedState::Failed(why))) => why,
+            (_, Some(ListedState::Exited)) if !self.is_healthy() => "it has exited",
             // From here on the list says that the worker is not running, but a worker that reports
             // is better evidence than a list.
             _ if is_reporting => return None,
-            (Phase::Starting(Origin::Adopted), Some(Presence::Stopped)) => {
+            (Phase::Starting(Origin::Adopted), Some(ListedState::Stopped)) => {
                 self.enter(Phase::Spare, IS_A_SPARE, now);
                 return None;
             }

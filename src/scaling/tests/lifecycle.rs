@@ -79,7 +79,7 @@ fn a_crash_loop_backs_off_and_status_shows_why() {
 fn followers_are_told_to_expect_a_worker_until_it_has_had_time_to_join_them() {
     #[track_caller]
     fn assert_published(sim: &Simulation, launches: usize, ready_in_seconds: Option<u64>) {
-        let published = sim.scaler.word(sim.now);
+        let published = sim.scaler.leader_status(sim.now);
         assert_eq!(published.scaling.launches.len(), launches);
         assert_eq!(
             published.ready_in,

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::simulation::{Behavior, Definition, Simulation, group};
 use crate::{
-    config::{Group, Scaling},
+    config::{Group, ScalingConfig},
     testing::seeded,
 };
 
@@ -88,10 +88,10 @@ fn any_groups() -> impl Strategy<Value = Vec<Group>> {
     })
 }
 
-fn any_valid_settings() -> impl Strategy<Value = Scaling> {
+fn any_valid_settings() -> impl Strategy<Value = ScalingConfig> {
     (any_groups(), 0..3u32, 1..10u32, 0..3u32, 1..20u8)
         .prop_map(
-            |(groups, min_workers, max_workers, cold_workers, budget)| Scaling {
+            |(groups, min_workers, max_workers, cold_workers, budget)| ScalingConfig {
                 min_workers,
                 max_workers,
                 cold_workers,
@@ -99,7 +99,7 @@ fn any_valid_settings() -> impl Strategy<Value = Scaling> {
                 idle_after: Duration::from_secs(60),
                 scale_down_after: Duration::from_secs(20),
                 groups,
-                ..Scaling::default()
+                ..ScalingConfig::default()
             },
         )
         .prop_filter("the bounds contradict each other", |scaling| {

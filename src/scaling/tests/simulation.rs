@@ -7,15 +7,15 @@ use std::{
 };
 
 use crate::{
-    config::{Group, ProviderConfig, Scaling},
+    config::{Group, ProviderConfig, ScalingConfig},
     protocol::{
         ids::LaunchId,
         scaling::ScalingStatus,
         status::{Condition, WorkerState},
     },
     scaling::{
-        Call, CallFailure, Inherited, Order, PoolSnapshot, Presence, STEP, Scaler, Traffic,
-        WorkerSnapshot,
+        AdoptedLaunch, ListedState, Order, PoolSnapshot, ProviderCall, ProviderError,
+        STEP_INTERVAL, Scaler, Traffic, WorkerSnapshot,
     },
     speed::Speed,
 };
@@ -98,7 +98,7 @@ pub enum Definition {
 
 /// A scaler, and everything around it.
 pub struct Simulation {
-    pub settings: Scaling,
+    pub settings: ScalingConfig,
     pub scaler: Scaler,
     pub now: Instant,
     /// How long a new machine takes to become ready.
@@ -109,7 +109,7 @@ pub struct Simulation {
     /// The launches that the gateway has in its store.
     pub stored_launches: BTreeSet<LaunchId>,
     /// Provider calls, each with its group, that the next step will answer.
-    pending_calls: VecDeque<(Call, LaunchId, usize)>,
+    pending_calls: VecDeque<(ProviderCall, LaunchId, usize)>,
     /// Requests a second that arrive whether or not earlier ones were answered.
     pub rate: f64,
     /// Closed-loop clients, each of which waits for an answer before it sends again.
@@ -129,11 +129,11 @@ pub fn group(name: &str, price: f64, speed: f64, max_workers: u32) -> Group {
     let mut group = Group::new(name.into(), ProviderConfig::Process, max_workers);
     group.price = price;
     group.speed = speed;
-    group.recipe.slots = Some(SLOTS);
+    group.template.slots = Some(SLOTS);
     group
 }
 
-fn new_scaler(settings: &Scaling, serial: u32, now: Instant) -> Scaler {
+fn new_scaler(settings: &ScalingConfig, serial: u32, now: Instant) -> Scaler {
     let provider_indexes = Vec::from_iter(0..settings.groups.len());
     Scaler::new(settings.clone(), &provider_indexes, OWNER_MARK, serial, now)
 }
@@ -141,18 +141,18 @@ fn new_scaler(settings: &Scaling, serial: u32, now: Instant) -> Scaler {
 /// Returns the speed of a worker that is `factor` times as fast as one of a group with `speed` 1.
 fn speed(factor: f64) -> Speed {
     Speed {
-        alone: 1.0 / TOKENS_PER_REQUEST / factor,
-        per_neighbour: 0.0,
-        prefill: 0.0,
+        step_alone: 1.0 / TOKENS_PER_REQUEST / factor,
+        step_per_extra_request: 0.0,
+        prefill_per_token: 0.0,
     }
 }
 
 impl Simulation {
     /// Creates a simulation from groups and from settings like `min_workers=1 idle_after=10s`.
     pub fn new(groups: &[Group], settings: &str) -> Self {
-        let mut scaling = Scaling {
+        let mut scaling = ScalingConfig {
             groups: groups.into(),
-            ..Scaling::default()
+            ..ScalingConfig::default()
         };
         for pair in settings.split_whitespace() {
             let (key, value) = pair.split_once('=').unwrap();
@@ -161,7 +161,7 @@ impl Simulation {
         Self::with_settings(scaling)
     }
 
-    pub fn with_settings(settings: Scaling) -> Self {
+    pub fn with_settings(settings: ScalingConfig) -> Self {
         let now = Instant::now();
         Self {
             scaler: new_scaler(&settings, 0, now),
@@ -190,9 +190,9 @@ impl Simulation {
         self.scaler = new_scaler(&self.settings, self.steps * 1000, self.now);
         for id in self.stored_launches.clone() {
             let group = self.scaler.group_of(&id).unwrap();
-            let adopted = Inherited {
+            let adopted = AdoptedLaunch {
                 id,
-                site: group,
+                provider_index: group,
                 price: self.settings.groups[group].price,
                 is_outdated: definition == Definition::Changed,
             };
@@ -218,7 +218,7 @@ impl Simulation {
 
     /// Advances the clock by one step of the scaler, and carries out its orders.
     pub fn step(&mut self) {
-        self.now += STEP;
+        self.now += STEP_INTERVAL;
         self.steps += 1;
         self.answer_calls();
         if self.steps % STEPS_PER_LIST == 1 {
@@ -232,10 +232,10 @@ impl Simulation {
                 Order::Call {
                     call,
                     id,
-                    site: group,
+                    provider_index: group,
                     ..
                 } => {
-                    if call == Call::Start {
+                    if call == ProviderCall::Start {
                         self.stored_launches.insert(id.clone());
                     }
                     self.pending_calls.push_back((call, id, group));
@@ -282,19 +282,19 @@ impl Simulation {
 
     fn serving_machines(&self) -> impl Iterator<Item = &Machine> {
         self.machines.values().filter(|machine| {
-            self.listed_state(machine) == Presence::Running
+            self.listed_state(machine) == ListedState::Running
                 && machine.ready_at <= self.now
                 && !machine.is_retired
         })
     }
 
-    fn listed_state(&self, machine: &Machine) -> Presence {
+    fn listed_state(&self, machine: &Machine) -> ListedState {
         if machine.exits_at.is_some_and(|at| at <= self.now) {
-            Presence::Exited
+            ListedState::Exited
         } else if machine.is_suspended {
-            Presence::Stopped
+            ListedState::Stopped
         } else {
-            Presence::Running
+            ListedState::Running
         }
     }
 
@@ -309,34 +309,35 @@ impl Simulation {
                 .map(|(id, machine)| (id.clone(), self.listed_state(machine)))
                 .collect())
         };
-        self.scaler.listed(group, list, self.now, self.now);
+        self.scaler
+            .handle_provider_list(group, list, self.now, self.now);
     }
 
     fn answer_calls(&mut self) {
         while let Some((call, id, group)) = self.pending_calls.pop_front() {
-            self.starts += u32::from(call == Call::Start);
+            self.starts += u32::from(call == ProviderCall::Start);
             let result = self.call_provider(call, &id, group);
-            self.scaler.answered(&id, result, self.now);
+            self.scaler.handle_call_result(&id, result, self.now);
         }
     }
 
     fn call_provider(
         &mut self,
-        call: Call,
+        call: ProviderCall,
         id: &LaunchId,
         group: usize,
-    ) -> Result<String, CallFailure> {
+    ) -> Result<String, ProviderError> {
         let behavior = self.behaviors[group];
-        let no_answer = Err(CallFailure::InDoubt("no answer".into()));
+        let no_answer = Err(ProviderError::OutcomeUnknown("no answer".into()));
         match (call, behavior) {
             (_, Behavior::ProviderDown) => no_answer,
-            (Call::Start | Call::Resume, Behavior::SoldOut) => {
-                Err(CallFailure::Refused("sold out".into()))
+            (ProviderCall::Start | ProviderCall::Resume, Behavior::SoldOut) => {
+                Err(ProviderError::Refused("sold out".into()))
             }
-            (Call::Start | Call::Resume, _) => {
+            (ProviderCall::Start | ProviderCall::Resume, _) => {
                 let delay = if behavior == Behavior::NeverReady {
                     NEVER
-                } else if call == Call::Start {
+                } else if call == ProviderCall::Start {
                     self.start_time
                 } else {
                     self.start_time / RESUME_SPEEDUP
@@ -344,7 +345,7 @@ impl Simulation {
                 let machine = Machine::new(group, behavior, self.now + delay);
                 let earlier = self.machines.insert(id.clone(), machine);
                 assert!(
-                    call == Call::Resume || earlier.is_none(),
+                    call == ProviderCall::Resume || earlier.is_none(),
                     "{id} was started twice"
                 );
                 if behavior == Behavior::StartTimesOut {
@@ -352,13 +353,13 @@ impl Simulation {
                 }
                 Ok(String::new())
             }
-            (Call::Suspend, _) => {
+            (ProviderCall::Suspend, _) => {
                 if let Some(machine) = self.machines.get_mut(id) {
                     machine.is_suspended = true;
                 }
                 Ok(String::new())
             }
-            (Call::Stop, _) => {
+            (ProviderCall::Stop, _) => {
                 if self.machines.remove(id).is_some() {
                     self.stops += 1;
                 }
@@ -371,7 +372,7 @@ impl Simulation {
     /// Serves one step's traffic, the closed-loop clients first, and returns the pool's snapshot.
     fn serve_traffic(&mut self) -> PoolSnapshot {
         let slots = self.serving() * SLOTS;
-        let seconds = STEP.as_secs_f64();
+        let seconds = STEP_INTERVAL.as_secs_f64();
         // This and the following amounts are in requests.
         let can_serve: f64 = self
             .serving_machines()
@@ -383,7 +384,7 @@ impl Simulation {
         let served = for_clients + for_rate;
 
         self.backlog = (offered - for_rate).min(MAX_WAIT_SECONDS * self.rate);
-        self.traffic.asked += u64::from(self.rate > 0.0 || self.clients > 0);
+        self.traffic.requests += u64::from(self.rate > 0.0 || self.clients > 0);
         self.traffic.finished += served;
         self.traffic.output_tokens += served * TOKENS_PER_REQUEST;
 
@@ -396,7 +397,7 @@ impl Simulation {
         let workers = self
             .machines
             .iter()
-            .filter(|(_, machine)| self.listed_state(machine) == Presence::Running)
+            .filter(|(_, machine)| self.listed_state(machine) == ListedState::Running)
             .map(|(id, machine)| self.worker_snapshot(id, machine));
         PoolSnapshot {
             traffic: self.traffic,

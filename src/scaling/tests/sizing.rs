@@ -103,7 +103,7 @@ fn min_load_is_planned_for_without_any_request() {
     sim.run(300);
     // One odd request changes nothing. It has a long prompt, and takes far longer than predicted.
     sim.traffic = Traffic {
-        asked: 1,
+        requests: 1,
         finished: 1.0,
         prefill_tokens: 5000.0,
         output_tokens: 1.0,

@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     protocol::ids::LaunchId,
-    scaling::{Call, Order, STEP, Scaler},
+    scaling::{Order, ProviderCall, STEP_INTERVAL, Scaler},
     sim::model::{Hardware, TokenEvent},
 };
 
@@ -115,7 +115,7 @@ impl<'a> Replay<'a> {
     ) -> Self {
         let groups = &setup.scaling.groups;
         let longest_start = groups.iter().map(PoolSetup::start_time).max();
-        let warm_up = longest_start.unwrap_or_default() + WARM_UP_EXTRA_STEPS * STEP;
+        let warm_up = longest_start.unwrap_or_default() + WARM_UP_EXTRA_STEPS * STEP_INTERVAL;
 
         let mut scheduler = Scheduler::empty(setup.scheduling, CacheReporting::Hidden);
         for bare in &setup.bare_engines {
@@ -146,7 +146,7 @@ impl<'a> Replay<'a> {
 
     /// Does all that happens once in each step of the scaler.
     fn step(&mut self, now: Duration) {
-        self.next_step = now + STEP;
+        self.next_step = now + STEP_INTERVAL;
         self.add_ready_workers(now);
         self.run_scaler(now);
         self.count_failed_requests();
@@ -177,7 +177,7 @@ impl<'a> Replay<'a> {
 
     /// Shows the scaler the pool, and carries out its orders.
     fn run_scaler(&mut self, now: Duration) {
-        let snapshot = self.scheduler.pool.census();
+        let snapshot = self.scheduler.pool.snapshot();
         if let Some(rule) = &mut self.sizing_rule {
             let traffic_time = now.saturating_sub(self.warm_up);
             let open_requests = snapshot.running + snapshot.waiting;
@@ -187,7 +187,7 @@ impl<'a> Replay<'a> {
                 .filter(|worker| !worker.retired)
                 .count();
             self.scaler
-                .pin(rule(traffic_time, open_requests, ready_workers as u32));
+                .set_fixed_size(rule(traffic_time, open_requests, ready_workers as u32));
         }
         for order in self.scaler.step(snapshot, self.scheduler.instant(now)) {
             match order {
@@ -197,35 +197,35 @@ impl<'a> Replay<'a> {
                     group: Some(group),
                     ..
                 } => self.call_provider(call, id, group, now),
-                Order::Retire(worker, retired) => self.scheduler.pool.retire(&worker, retired),
+                Order::Retire(worker, retired) => self.scheduler.pool.set_retired(&worker, retired),
                 _ => {}
             }
         }
     }
 
     /// Plays the provider's part in a call from the scaler. Every call succeeds at once.
-    fn call_provider(&mut self, call: Call, id: LaunchId, group: usize, now: Duration) {
+    fn call_provider(&mut self, call: ProviderCall, id: LaunchId, group: usize, now: Duration) {
         // After any call the worker is not running, so it leaves the pool if it was in it.
         self.scheduler.remove_worker(&id.0);
         self.scaler
-            .answered(&id, Ok(String::new()), self.scheduler.instant(now));
+            .handle_call_result(&id, Ok(String::new()), self.scheduler.instant(now));
 
         let group_config = &self.setup.scaling.groups[group];
         let state = match call {
-            Call::Start => {
+            ProviderCall::Start => {
                 if now >= self.warm_up {
                     self.totals.cold_starts += 1;
                 }
                 let ready_at = now + PoolSetup::start_time(group_config);
                 LaunchState::Starting { ready_at }
             }
-            Call::Resume => {
+            ProviderCall::Resume => {
                 self.totals.resumes += 1;
                 let ready_at = now + PoolSetup::resume_time(group_config);
                 LaunchState::Starting { ready_at }
             }
-            Call::Suspend => LaunchState::Suspended,
-            Call::Stop => {
+            ProviderCall::Suspend => LaunchState::Suspended,
+            ProviderCall::Stop => {
                 self.launches.remove(&id);
                 return;
             }
@@ -258,7 +258,8 @@ impl<'a> Replay<'a> {
             is_on: true,
             price: bare.price,
         });
-        self.totals.bill(traffic_time, STEP, launched.chain(bare));
+        self.totals
+            .bill(traffic_time, STEP_INTERVAL, launched.chain(bare));
     }
 }
 

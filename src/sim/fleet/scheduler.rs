@@ -17,18 +17,18 @@ use super::{
     simulation::{Dispatch, Router},
 };
 use crate::{
-    config::{EngineSettings, Scheduling},
-    limits::Place,
+    config::{EngineSettings, SchedulingConfig},
+    limits::QueueHandle,
     protocol::{
-        control::{Measure, Outcome, REPORT_INTERVAL, Report, report_gap},
+        control::{Measurement, Outcome, REPORT_INTERVAL, Report, report_gap},
         ids::{LaunchId, TicketId, WorkerId},
         route::DEFAULT_COST,
-        status::EngineFacts,
+        status::EngineInfo,
     },
     request::{Flow, RequestInfo},
     routing::{Pool, SlotRequest, TICK, WorkerSpec},
     sim::model::TokenEvent,
-    slots::{Admission, Entry, Journal, Subscriber},
+    slots::{Admission, Journal, JournalEntry, Subscriber},
 };
 
 /// The least time that a change at a worker takes to reach the gateway in a report.
@@ -47,7 +47,7 @@ pub enum CacheReporting {
 pub struct Scheduler {
     /// The `Instant` that stands for virtual time zero. Its value decides nothing.
     epoch: Instant,
-    settings: Scheduling,
+    settings: SchedulingConfig,
     cache_reporting: CacheReporting,
     /// The gateway's side. Its queue holds request ids.
     pub(super) pool: Pool<usize>,
@@ -55,7 +55,7 @@ pub struct Scheduler {
     workers: Vec<Option<Worker>>,
     engine_by_worker: HashMap<WorkerId, usize>,
     /// The journal entry of each request that has not finished or failed, by the request's id.
-    open_requests: HashMap<usize, Entry>,
+    open_requests: HashMap<usize, JournalEntry>,
     /// The deadlines of queued requests, earliest first. A deadline stays here after its request
     /// has left the queue.
     queue_deadlines: VecDeque<QueueDeadline>,
@@ -87,23 +87,23 @@ struct Worker {
 /// When a queued request will have waited for `max_queue_time`.
 struct QueueDeadline {
     at: Duration,
-    queue_position: Place,
+    queue_position: QueueHandle,
     request_id: usize,
 }
 
 impl Scheduler {
     /// Makes a scheduler with the default settings, and one worker for each item of `slots`.
     pub fn new(slots: impl IntoIterator<Item = u32>, cache_reporting: CacheReporting) -> Self {
-        let mut scheduler = Self::empty(Scheduling::default(), cache_reporting);
+        let mut scheduler = Self::empty(SchedulingConfig::default(), cache_reporting);
         for (index, slots) in slots.into_iter().enumerate() {
-            let id = WorkerId::lossy(&format!("w{index}"));
+            let id = WorkerId::sanitized(&format!("w{index}"));
             scheduler.add_worker(id, slots, 0.0, None, Duration::ZERO);
         }
         scheduler
     }
 
     /// Makes a scheduler that has no workers yet.
-    pub(super) fn empty(settings: Scheduling, cache_reporting: CacheReporting) -> Self {
+    pub(super) fn empty(settings: SchedulingConfig, cache_reporting: CacheReporting) -> Self {
         Self {
             epoch: Instant::now(),
             settings,
@@ -245,7 +245,7 @@ impl Scheduler {
             worker.report_due_at = now + REPORT_INTERVAL;
             self.report_schedule.insert((worker.report_due_at, engine));
 
-            let facts = EngineFacts {
+            let facts = EngineInfo {
                 backend: String::new(),
                 model: None,
                 slots: Some(worker.slots),
@@ -257,7 +257,9 @@ impl Scheduler {
                 max_waiting,
                 (open, finished),
             );
-            let newly_finished = self.pool.report(&worker.id, &report, self.epoch + now);
+            let newly_finished = self
+                .pool
+                .apply_report(&worker.id, &report, self.epoch + now);
             if let Some(last) = newly_finished.last() {
                 worker.journal.acknowledge(worker.subscriber, last.number);
             }
@@ -276,7 +278,7 @@ impl Scheduler {
             let overbook = false;
             match self
                 .pool
-                .last_call(&deadline.queue_position, overbook, self.epoch + now)
+                .end_wait(&deadline.queue_position, overbook, self.epoch + now)
             {
                 Some(Ok(assignment)) => {
                     self.send_to_worker(deadline.request_id, &assignment.worker.id, now);
@@ -296,13 +298,13 @@ impl Router for Scheduler {
         let ticket = TicketId(request_id as u128);
         let key = Arc::<str>::from("app");
         let cost = request.max_tokens.unwrap_or(DEFAULT_COST);
-        let entry = Entry {
+        let entry = JournalEntry {
             ticket,
             issuer: key.clone(),
             key: key.clone(),
-            prompt: request.prompt_tokens(),
-            output: cost,
-            bounded: request.max_tokens.is_some(),
+            prompt_tokens: request.prompt_tokens(),
+            output_tokens: cost,
+            has_output_limit: request.max_tokens.is_some(),
             streamed: true,
             proxied: true,
         };
@@ -315,7 +317,7 @@ impl Router for Scheduler {
         };
         let max_wait = self.settings.max_queue_time;
         let slot_request = SlotRequest::new(info, self.epoch + now, max_wait);
-        if let Some(assignment) = self.pool.assign(&slot_request, self.epoch + now) {
+        if let Some(assignment) = self.pool.try_assign(&slot_request, self.epoch + now) {
             self.send_to_worker(request_id, &assignment.worker.id, now);
             return;
         }
@@ -338,7 +340,7 @@ impl Router for Scheduler {
         };
         let ticket = TicketId(token.job_id.into());
         let instant = self.epoch + now;
-        let was_first = journal.progress(ticket, token.output_tokens, instant);
+        let was_first = journal.record_progress(ticket, token.output_tokens, instant);
         if token.is_last
             && let Some(entry) = self.open_requests.remove(&(token.job_id as usize))
         {
@@ -346,14 +348,14 @@ impl Router for Scheduler {
                 CacheReporting::Reported => Some(token.cached_tokens),
                 CacheReporting::Hidden => None,
             };
-            let counts = Measure {
-                prompt_tokens: entry.prompt,
+            let counts = Measurement {
+                prompt_tokens: entry.prompt_tokens,
                 cached_tokens,
                 output_tokens: token.output_tokens,
-                ..Measure::default()
+                ..Measurement::default()
             };
             journal.finish(ticket, Outcome::Completed.into(), counts, instant);
-            while let Some(request_id) = journal.promote(instant) {
+            while let Some(request_id) = journal.start_next(instant) {
                 self.dispatches.push_back(Dispatch { request_id, engine });
             }
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    config::{self, Endpoint, Group, Scaling, Scheduling},
+    config::{self, EndpointConfig, Group, ScalingConfig, SchedulingConfig},
     protocol::ids::WorkerId,
     sim::model::Hardware,
 };
@@ -16,8 +16,8 @@ const DEFAULT_RESUME_TIME: Duration = Duration::from_secs(15);
 /// An endpoint's settings, with simulated hardware for each kind of worker.
 #[derive(Debug, Clone)]
 pub struct PoolSetup {
-    pub(crate) scheduling: Scheduling,
-    pub(crate) scaling: Scaling,
+    pub(crate) scheduling: SchedulingConfig,
+    pub(crate) scaling: ScalingConfig,
     /// The hardware of each group's workers, in the order of `scaling.groups`.
     pub(crate) group_hardware: Vec<Hardware>,
     pub(crate) bare_engines: Vec<BareEngine>,
@@ -35,7 +35,7 @@ pub(crate) struct BareEngine {
 impl PoolSetup {
     /// Gives every worker of `endpoint` the reference hardware, with the speed and the slots that
     /// the config states.
-    pub(crate) fn from_endpoint(endpoint: &Endpoint) -> Self {
+    pub(crate) fn from_endpoint(endpoint: &EndpointConfig) -> Self {
         let hardware = |speed, slots: Option<u32>| Hardware {
             speed,
             slots: slots.unwrap_or(Hardware::REFERENCE.slots),
@@ -51,7 +51,7 @@ impl PoolSetup {
             scheduling: endpoint.scheduling,
             scaling: endpoint.scaling.clone(),
             group_hardware: groups
-                .map(|group| hardware(group.speed, group.recipe.slots))
+                .map(|group| hardware(group.speed, group.template.slots))
                 .collect(),
             bare_engines: bare_engines.collect(),
         }

@@ -34,7 +34,7 @@ pub fn post(
     headers: &HeaderMap,
     body: Vec<Bytes>,
 ) -> VecDeque<Bytes> {
-    let (authority, root) = server.split();
+    let (authority, root) = server.authority_and_path();
     let mut head = Vec::with_capacity(768);
     let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
     write(&[

@@ -126,7 +126,7 @@ fn reply(dialect: &'static dyn Dialect, body: &[u8], reads: &[&[u8]], dice: &mut
         Err(error) => return assert_printable(&error.to_string()),
     };
     assert!(!whole.frames.is_empty() && whole.text().len() <= body.len());
-    if dialect.marks_its_end()
+    if dialect.has_end_marker()
         && let Ok(cut) = read(
             dialect,
             reading,
@@ -294,7 +294,7 @@ fn request(json: String) {
             "{backend}"
         );
         assert!(
-            dialect.owns(&sent) || backend == Backend::Ooba,
+            dialect.recognizes_body(&sent) || backend == Backend::Ooba,
             "{backend} does not know its own body"
         );
     }

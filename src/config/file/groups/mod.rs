@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::scalar::{Scalar, read};
 use crate::config::{
     group::{Group, ProviderConfig},
-    scaling::Scaling,
+    scaling::ScalingConfig,
     source::Problem,
     values,
 };
@@ -70,21 +70,21 @@ pub struct GroupTable {
 
 impl GroupTable {
     /// Parses the table. `scaling` is the endpoint's, whose limits may imply the group's.
-    pub fn check(&self, scaling: &Scaling) -> Result<Group, Problem> {
+    pub fn check(&self, scaling: &ScalingConfig) -> Result<Group, Problem> {
         let name = self.name.read("name", values::group_name)?;
         // `max_workers` depends on other keys, so it is filled in below.
         let mut group = Group::new(name, self.check_provider()?, 0);
         read!(self.price, values::price => group.price);
         read!(self.cold_price, values::price => group.cold_price);
-        read!(self.min_workers, values::workers => group.min_workers);
+        read!(self.min_workers, values::worker_count => group.min_workers);
         read!(self.speed, values::positive_number => group.speed);
         read!(self.start_timeout, values::positive_duration => group.start_timeout);
         read!(self.call_timeout, values::positive_duration => group.call_timeout);
         read!(self.gpus_per_worker, values::positive_count => group.gpus_per_worker);
         group.start_time = read!(self.start_time, values::duration);
         group.resume_time = read!(self.resume_time, values::duration);
-        group.recipe = self.check_template()?;
-        if let ProviderConfig::Kubernetes(_) = group.site {
+        group.template = self.check_template()?;
+        if let ProviderConfig::Kubernetes(_) = group.provider {
             self.add_pod_settings(&mut group)?;
         }
 
@@ -93,7 +93,7 @@ impl GroupTable {
             group.gpus.push(gpu.read("gpus", values::gpu)?);
             gpu.check_unique(&mut seen_gpus, gpu.text(), "gpus: this one is listed twice")?;
         }
-        group.max_workers = match read!(self.max_workers, values::workers) {
+        group.max_workers = match read!(self.max_workers, values::worker_count) {
             Some(max_workers) => max_workers,
             None => self.implied_max_workers(&group, scaling)?,
         };
@@ -110,7 +110,7 @@ impl GroupTable {
 
     /// Returns the default for `max_workers`: what the GPUs hold, or else the endpoint's
     /// `max_workers`, or else what the endpoint's budget pays for.
-    fn implied_max_workers(&self, group: &Group, scaling: &Scaling) -> Result<u32, Problem> {
+    fn implied_max_workers(&self, group: &Group, scaling: &ScalingConfig) -> Result<u32, Problem> {
         if let Some(count) = self.workers_that_fit_gpus(group) {
             return Ok(count);
         }
@@ -138,7 +138,7 @@ impl GroupTable {
                 return Err(self.problem_at(&self.max_workers, message));
             }
         } else if let Some(gpus_per_worker) = &self.gpus_per_worker
-            && !matches!(group.site, ProviderConfig::Kubernetes(_))
+            && !matches!(group.provider, ProviderConfig::Kubernetes(_))
         {
             // Only Kubernetes finds GPUs by itself.
             return Err(gpus_per_worker
@@ -161,7 +161,7 @@ impl GroupTable {
             );
             return Err(self.problem_at(&self.min_workers, message));
         }
-        let shares_host_ports = group.site.is_local() && group.recipe.network.is_none();
+        let shares_host_ports = group.provider.is_local() && group.template.network.is_none();
         if shares_host_ports
             && max_workers > 1
             && let Some(port) = self.fixed_port()
@@ -170,7 +170,7 @@ impl GroupTable {
                 "its workers share a machine, so only one could have this port; use {port}",
             ));
         }
-        let is_hook = matches!(group.site, ProviderConfig::Hook(_));
+        let is_hook = matches!(group.provider, ProviderConfig::Hook(_));
         if !is_hook && group.call_timeout < MIN_CALL_TIMEOUT {
             let message = format!(
                 "call_timeout: an engine may take {MIN_CALL_TIMEOUT:?} to stop; allow at least that"

@@ -70,14 +70,14 @@ impl GroupTable {
         }
         read!(self.schedule_timeout, values::duration => pod.schedule_timeout);
 
-        let template = &mut group.recipe;
+        let template = &mut group.template;
         template.pod = Some(pod);
         template.sidecar_port =
             read!(self.sidecar_port, values::port).unwrap_or(SIDECAR_PORT_IN_POD);
         // Clients outside the cluster cannot reach a pod.
         template.relay.get_or_insert(true);
 
-        let engine_port = template.port.unwrap_or(EngineSettings::USUAL_PORT);
+        let engine_port = template.port.unwrap_or(EngineSettings::DEFAULT_PORT);
         if engine_port == template.sidecar_port
             && let Some(port) = self.fixed_port()
         {

@@ -14,7 +14,7 @@ use crate::{
     http::unix_ms,
     protocol::{ids::LaunchId, secret::Secret},
     provider::{LaunchSpec, Provider},
-    scaling::CallFailure,
+    scaling::ProviderError,
     store::LaunchRecord,
 };
 
@@ -52,20 +52,24 @@ impl Controller {
         let redact = |text: &str| self.redactor.line(text);
         let result = match timeout(*call_timeout, self.perform(&**provider, &id, call)).await {
             Ok(Ok(output)) => Ok(self.redactor.last_lines(&output)),
-            Ok(Err(CallFailure::Refused(reason))) => Err(CallFailure::Refused(redact(&reason))),
-            Ok(Err(CallFailure::InDoubt(reason))) => Err(CallFailure::InDoubt(redact(&reason))),
-            Err(_) => Err(CallFailure::InDoubt(format!(
+            Ok(Err(ProviderError::Refused(reason))) => Err(ProviderError::Refused(redact(&reason))),
+            Ok(Err(ProviderError::OutcomeUnknown(reason))) => {
+                Err(ProviderError::OutcomeUnknown(redact(&reason)))
+            }
+            Err(_) => Err(ProviderError::OutcomeUnknown(format!(
                 "its provider did not answer within call_timeout ({call_timeout:?})"
             ))),
         };
-        self.scaler.lock().answered(&id, result, Instant::now());
+        self.scaler
+            .lock()
+            .handle_call_result(&id, result, Instant::now());
     }
 
     /// Removes the last traces of a launch that is gone: its token, its worker and its record.
     pub(super) async fn delete_record(self: Arc<Self>, id: LaunchId) {
         self.context.launch_tokens.revoke(&id);
         // If this fails, the next controller finds that the launch is gone, and deletes it again.
-        if let Err(error) = self.context.store.forget(&id, self.plan.epoch).await {
+        if let Err(error) = self.context.store.remove_launch(&id, self.plan.epoch).await {
             tracing::warn!("cannot remove {id} from the state: {error:#}");
         }
     }
@@ -76,7 +80,7 @@ impl Controller {
         provider: &dyn Provider,
         id: &LaunchId,
         call: PreparedCall,
-    ) -> Result<String, CallFailure> {
+    ) -> Result<String, ProviderError> {
         match call {
             PreparedCall::Start(start) => self.start(provider, id, start).await?,
             PreparedCall::Resume => provider.resume(id).await?,
@@ -94,9 +98,9 @@ impl Controller {
         provider: &dyn Provider,
         id: &LaunchId,
         start: Start,
-    ) -> Result<(), CallFailure> {
+    ) -> Result<(), ProviderError> {
         let Some(gpus) = start.gpus else {
-            return Err(CallFailure::Refused("other workers have its GPUs".into()));
+            return Err(ProviderError::Refused("other workers have its GPUs".into()));
         };
         let starting = async {
             let spec = self.record_launch(id, start.group, gpus).await?;
@@ -106,7 +110,9 @@ impl Controller {
         };
         match self.stopping_all.run_until_cancelled(starting).await {
             Some(result) => result,
-            None => Err(CallFailure::InDoubt("the gateway is stopping".into())),
+            None => Err(ProviderError::OutcomeUnknown(
+                "the gateway is stopping".into(),
+            )),
         }
     }
 
@@ -116,15 +122,15 @@ impl Controller {
         id: &LaunchId,
         group_index: usize,
         gpus: Vec<String>,
-    ) -> Result<LaunchSpec, CallFailure> {
+    ) -> Result<LaunchSpec, ProviderError> {
         let group = &self.plan.settings.groups[group_index];
         let group_plan = &self.plan.groups[group_index];
         let token = Secret::from_random(LAUNCH_TOKEN_PREFIX, rand::random());
         let record = LaunchRecord {
             id: id.clone(),
             endpoint: self.plan.endpoint.clone(),
-            site: group.site.clone(),
-            credential: token.digest(),
+            provider: group.provider.clone(),
+            token_digest: token.digest(),
             price: group.price,
             gpus: gpus.clone(),
             revision: group_plan.revision.clone(),
@@ -133,11 +139,11 @@ impl Controller {
         if let Err(error) = self
             .context
             .store
-            .record(&record, unix_seconds, self.plan.epoch)
+            .add_launch(&record, unix_seconds, self.plan.epoch)
             .await
         {
             let reason = format!("the launch cannot be recorded in the state: {error:#}");
-            return Err(CallFailure::Refused(reason));
+            return Err(ProviderError::Refused(reason));
         }
         self.context.launch_tokens.add(&record);
 
@@ -147,7 +153,7 @@ impl Controller {
             group: group.clone(),
             gateway: group_plan.gateway_url.clone(),
             other_gateways: self.context.cluster.peer_urls(),
-            credential: token,
+            launch_token: token,
             gpus,
             relay: group_plan.relay,
             benchmark: self.plan.settings.benchmark,

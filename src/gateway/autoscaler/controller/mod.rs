@@ -33,7 +33,7 @@ use crate::{
     },
     provider::Provider,
     routing::Pool,
-    scaling::{Call, Order, PoolSnapshot, STEP, Scaler},
+    scaling::{Order, PoolSnapshot, ProviderCall, STEP_INTERVAL, Scaler},
     store::Store,
 };
 
@@ -144,7 +144,7 @@ impl Controller {
         if settings.stop_on_exit {
             let queue_time = self
                 .endpoint()
-                .map(|endpoint| endpoint.settings().terms.max_queue_time);
+                .map(|endpoint| endpoint.settings().limits.max_queue_time);
             sleep(queue_time.unwrap_or_default() + settings.drain_timeout + FINAL_STOPS_TIMEOUT)
                 .await;
         }
@@ -153,9 +153,9 @@ impl Controller {
     /// Steps the scaler and carries out its orders. Returns when a shutdown has stopped all workers.
     async fn keep_stepping(self: &Arc<Self>, calls: &mut JoinSet<()>) {
         // Requests from before this controller must not wake the pool, unless they still wait.
-        let earlier_requests = snapshot_of(self.endpoint().as_deref()).traffic.asked;
+        let earlier_requests = snapshot_of(self.endpoint().as_deref()).traffic.requests;
         let mut has_listed_after_last_stop = false;
-        let mut ticks = every(STEP);
+        let mut ticks = every(STEP_INTERVAL);
         loop {
             ticks.tick().await;
             self.wait_until_leading().await;
@@ -180,7 +180,7 @@ impl Controller {
 
     fn step(&self, endpoint: Option<&Endpoint>, earlier_requests: u64) -> Vec<Order> {
         let mut snapshot = snapshot_of(endpoint);
-        snapshot.traffic.asked = snapshot.traffic.asked.wrapping_sub(earlier_requests);
+        snapshot.traffic.requests = snapshot.traffic.requests.wrapping_sub(earlier_requests);
         let queued = endpoint.map_or(0, |endpoint| {
             endpoint.read_pool(|pool, _| pool.queue_depth())
         });
@@ -214,20 +214,20 @@ impl Controller {
             Order::Call {
                 call,
                 id,
-                site,
+                provider_index: site,
                 group,
             } => {
                 let call = match (call, group) {
-                    (Call::Start, Some(group)) => PreparedCall::Start(Start {
+                    (ProviderCall::Start, Some(group)) => PreparedCall::Start(Start {
                         group,
                         gpus: self
                             .gpus
                             .allocate(&self.plan.settings.groups[group], &id, name),
                     }),
-                    (Call::Resume, _) => PreparedCall::Resume,
-                    (Call::Suspend, _) => PreparedCall::Suspend,
+                    (ProviderCall::Resume, _) => PreparedCall::Resume,
+                    (ProviderCall::Suspend, _) => PreparedCall::Suspend,
                     // A launch whose group has left the config cannot be started.
-                    (Call::Stop, _) | (Call::Start, None) => PreparedCall::Stop,
+                    (ProviderCall::Stop, _) | (ProviderCall::Start, None) => PreparedCall::Stop,
                 };
                 calls.spawn(self.clone().call_provider(site, id, call));
             }
@@ -273,7 +273,7 @@ impl Controller {
         };
         self.scaler
             .lock()
-            .listed(provider_index, list, asked_at, Instant::now());
+            .handle_provider_list(provider_index, list, asked_at, Instant::now());
     }
 }
 
@@ -281,6 +281,6 @@ impl Controller {
 fn snapshot_of(endpoint: Option<&Endpoint>) -> PoolSnapshot {
     match endpoint {
         Some(endpoint) => endpoint.pool_snapshot(),
-        None => Pool::<()>::new(Default::default()).census(),
+        None => Pool::<()>::new(Default::default()).snapshot(),
     }
 }

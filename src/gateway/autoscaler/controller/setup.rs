@@ -11,7 +11,7 @@ use super::{Context, Controller, ProviderEntry};
 use crate::{
     config::{Group, ProviderConfig},
     gateway::autoscaler::{gpus::GpuAllocator, plan::Plan, redactor::Redactor},
-    scaling::{Inherited, Scaler},
+    scaling::{AdoptedLaunch, Scaler},
     store::LaunchRecord,
 };
 
@@ -48,7 +48,7 @@ impl Controller {
         gpus.free_endpoint(endpoint);
         let mut adopted = Vec::new();
         for record in records.iter().filter(|record| record.endpoint == *endpoint) {
-            let group_name = record.id.group_under(id_tag);
+            let group_name = record.id.group_if_owned_by(id_tag);
             let group_index = groups
                 .iter()
                 .position(|group| Some(&*group.name) == group_name);
@@ -58,15 +58,15 @@ impl Controller {
             let provider_index = match group_index {
                 Some(index) if is_managed_by(record, &groups[index]) => provider_of_group[index],
                 _ => {
-                    let as_recorded = Group::new(endpoint.clone(), record.site.clone(), 0);
+                    let as_recorded = Group::new(endpoint.clone(), record.provider.clone(), 0);
                     find_or_add_provider(&mut providers, &as_recorded, &context)?
                 }
             };
 
             gpus.adopt(&record.gpus, &record.id, endpoint);
-            let launch = Inherited {
+            let launch = AdoptedLaunch {
                 id: record.id.clone(),
-                site: provider_index,
+                provider_index,
                 price,
                 is_outdated: current_group.is_none(),
             };
@@ -104,14 +104,14 @@ fn find_or_add_provider(
     context: &Context,
 ) -> anyhow::Result<usize> {
     let serves_group = |entry: &ProviderEntry| {
-        entry.config == group.site && entry.call_timeout >= group.call_timeout
+        entry.config == group.provider && entry.call_timeout >= group.call_timeout
     };
     if let Some(index) = providers.iter().position(serves_group) {
         return Ok(index);
     }
     providers.push(ProviderEntry {
-        provider: (context.make_provider)(&group.site)?,
-        config: group.site.clone(),
+        provider: (context.make_provider)(&group.provider)?,
+        config: group.provider.clone(),
         call_timeout: group.call_timeout,
     });
     Ok(providers.len() - 1)
@@ -135,7 +135,7 @@ fn is_up_to_date(record: &LaunchRecord, plan: &Plan, group_index: usize) -> bool
 /// Tells whether a launch is to be stopped through its group's provider as the config has it now,
 /// and not through the provider in its record.
 fn is_managed_by(record: &LaunchRecord, group: &Group) -> bool {
-    match (&record.site, &group.site) {
+    match (&record.provider, &group.provider) {
         (recorded, current) if recorded == current => true,
         // If the recorded stop command has been moved or deleted, only the current one can work.
         (ProviderConfig::Hook(recorded), ProviderConfig::Hook(_)) => recorded

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::{
     protocol::{
         base_url::BaseUrl,
-        control::{MAX_OPEN, Outcome},
+        control::{MAX_OPEN_REQUESTS, Outcome},
     },
     text::excerpt,
 };
@@ -77,7 +77,7 @@ impl Status {
     /// Returns the indexes of the requests that the worker is working on, up to [`MAX_OPEN`].
     pub fn working_indexes(&self) -> HashSet<u64> {
         let indexes = self.working_request_idxs.iter().filter_map(Value::as_u64);
-        indexes.take(MAX_OPEN as usize).collect()
+        indexes.take(MAX_OPEN_REQUESTS as usize).collect()
     }
 }
 

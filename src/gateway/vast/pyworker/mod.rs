@@ -26,7 +26,7 @@ use self::{
 use super::{Context, keys::RsaKey};
 use crate::{
     config::{EngineSettings, PyWorkerSettings},
-    engine::{Engine, EngineDriver},
+    engine::{EngineClient, EngineDriver},
     gateway::{
         endpoints::Endpoint,
         workers::{Insertion, NewWorker, Registry, TokenLaunch, WorkerHandle},
@@ -147,17 +147,17 @@ impl PyWorkers {
         let engine_settings = EngineSettings {
             slots: self.settings.slots.or(default_slots),
             model: self.settings.model.clone(),
-            ..EngineSettings::at(&status.url)
+            ..EngineSettings::new(&status.url)
         };
-        let engine = Engine::with_transport(transport.clone(), engine_settings);
-        let driver = EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().terms);
+        let engine = EngineClient::with_transport(transport.clone(), engine_settings);
+        let driver = EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().limits);
 
         // The hash keeps the ids of different endpoints' workers apart.
         let hash = xxh3_64(format!("{} {}", endpoint.name, status.url).as_bytes()) as u32;
         let listed_price = self.settings.prices.get(&status.id).copied();
         let launch_price = launch.as_ref().map(|launch| launch.price);
         let new_worker = NewWorker {
-            id: WorkerId::lossy(&format!("{ID_PREFIX}{}-{hash:08x}", status.id)),
+            id: WorkerId::sanitized(&format!("{ID_PREFIX}{}-{hash:08x}", status.id)),
             url: status.url.clone(),
             price: launch_price.or(listed_price).unwrap_or(self.settings.price),
             launch: launch.map(|launch| launch.id),

@@ -26,7 +26,7 @@ use crate::{
     gateway::vast::counter_start,
     http::client::{CallError, root_cause},
     protocol::{base_url::BaseUrl, route::DEFAULT_COST},
-    ticket::envelope,
+    ticket::wrap_in_envelope,
     transport::{Connector, Probe, Request, Transport, Upstream},
 };
 
@@ -216,7 +216,7 @@ impl PyWorkerTransport {
         };
         let mut auth_data = json!(ticket.fields);
         auth_data["signature"] = ticket.signature.into();
-        let body = envelope(&auth_data, request.body.clone());
+        let body = wrap_in_envelope(&auth_data, request.body.clone());
         let sent = self
             .connector
             .post(&self.url, request.path, request.headers.clone(), body)

@@ -22,12 +22,12 @@ use crate::{
     engine::EngineDriver,
     gateway::workers::WorkerHandle,
     protocol::{
-        control::{Measure, Outcome},
+        control::{Measurement, Outcome},
         error::{ApiError, Cause},
         route::Ticket,
     },
     request::RequestInfo,
-    slots::{Ending, Entry},
+    slots::{JournalEntry, RequestEnd},
 };
 
 /// A PyWorker that has joined.
@@ -76,7 +76,7 @@ impl PyWorker {
             return Err(Cause::WorkerFailed.because("signing failed"));
         };
         self.update_tickets(Outcome::Cancelled, |tickets| {
-            self.driver.open_unseen(Entry::of(request));
+            self.driver.open_external(JournalEntry::of(request));
             tickets.issue(index, request.ticket, request.cost, Instant::now())
         });
         Ok(Ticket {
@@ -117,7 +117,7 @@ impl PyWorker {
         }
         let mut tickets = self.direct_tickets.lock();
         tickets.apply_status(&status.working_indexes(), Instant::now());
-        self.driver.set_foreign(tickets.unknown_requests());
+        self.driver.set_foreign_requests(tickets.unknown_requests());
     }
 
     /// Closes the requests that the worker has reported as finished.
@@ -160,7 +160,7 @@ impl PyWorker {
         for closed in update(&mut tickets) {
             self.end_request(closed, outcome);
         }
-        self.driver.set_foreign(tickets.unknown_requests());
+        self.driver.set_foreign_requests(tickets.unknown_requests());
     }
 
     fn end_request(&self, ticket: OpenTicket, mut outcome: Outcome) {
@@ -169,18 +169,18 @@ impl PyWorker {
             outcome = Outcome::Refused;
         }
         // A PyWorker reports no token counts, so the client's estimate has to do.
-        let measure = Measure {
+        let measure = Measurement {
             output_tokens: if outcome == Outcome::Completed {
                 ticket.cost
             } else {
                 0
             },
             output_estimated: true,
-            ..Measure::default()
+            ..Measurement::default()
         };
         let error =
             (outcome == Outcome::Failed).then(|| "its worker could not reach the engine".into());
         self.driver
-            .close_unseen(ticket.id, Ending { outcome, error }, measure);
+            .close_external(ticket.id, RequestEnd { outcome, error }, measure);
     }
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 
 use crate::{
-    load::{histogram::DurationHistogram, stage::Stage, stats::Stats, timeline::Second},
+    load::{histogram::DurationHistogram, stage::StageResult, stats::Stats, timeline::Second},
     report::page::chart::{Chart, Series, legend},
 };
 
@@ -40,24 +40,24 @@ const LATENCIES: [ChartedLatency; 3] = [
 ];
 
 impl ChartedLatency {
-    fn percentile_ms(&self, stage: &Stage, percent: f64) -> Option<f64> {
+    fn percentile_ms(&self, stage: &StageResult, percent: f64) -> Option<f64> {
         (self.histogram)(&stage.stats).percentile_ms(percent)
     }
 }
 
 /// Renders the stages' names in their colours. It is empty for a single stage.
-pub fn stage_legend(stages: &[Stage]) -> Markup {
+pub fn stage_legend(stages: &[StageResult]) -> Markup {
     let named = if stages.len() > 1 { stages } else { &[] };
     legend(named.iter().map(|stage| stage.name.as_str()).enumerate())
 }
 
 /// Plots each latency's p50 and p99 against throughput, with a point for each stage.
-pub fn latency_against_throughput(stages: &[Stage]) -> Markup {
+pub fn latency_against_throughput(stages: &[StageResult]) -> Markup {
     if let [stage] = stages {
         return wait_against_throughput(stage);
     }
     // The lines join the stages from the lightest to the heaviest, whatever order they ran in.
-    let mut by_load: Vec<&Stage> = stages.iter().collect();
+    let mut by_load: Vec<&StageResult> = stages.iter().collect();
     by_load.sort_by(|a, b| requested_load(a).total_cmp(&requested_load(b)));
 
     let series = |latency: &ChartedLatency, percent: f64, colour: usize| {
@@ -83,13 +83,13 @@ pub fn latency_against_throughput(stages: &[Stage]) -> Markup {
 }
 
 /// Returns the rate that a stage asked for, or else its concurrency.
-fn requested_load(stage: &Stage) -> f64 {
-    let concurrency = stage.pace.concurrency.map(f64::from);
-    stage.pace.arrivals.rate().or(concurrency).unwrap_or(0.0)
+fn requested_load(stage: &StageResult) -> f64 {
+    let concurrency = stage.spec.concurrency.map(f64::from);
+    stage.spec.arrivals.rate().or(concurrency).unwrap_or(0.0)
 }
 
 /// Plots a lone stage, which would be a single point, with a point for each of its seconds.
-fn wait_against_throughput(stage: &Stage) -> Markup {
+fn wait_against_throughput(stage: &StageResult) -> Markup {
     let points = downsampled_timeline(stage, 1)
         .filter_map(|(_, second)| Some((second.output_tokens.into(), second.mean_wait_ms()?)));
     let series = Series {
@@ -108,7 +108,7 @@ fn wait_against_throughput(stage: &Stage) -> Markup {
 }
 
 /// Plots the percentiles of each latency, with a line for each stage.
-pub fn percentiles(stages: &[Stage]) -> Markup {
+pub fn percentiles(stages: &[StageResult]) -> Markup {
     let charts = LATENCIES.iter().map(|latency| Chart {
         title: latency.title,
         x_label: "percentile",
@@ -120,7 +120,7 @@ pub fn percentiles(stages: &[Stage]) -> Markup {
     html! { @for chart in charts { (chart.render()) } }
 }
 
-fn percentile_points(stage: &Stage, latency: &ChartedLatency) -> Vec<(f64, f64)> {
+fn percentile_points(stage: &StageResult, latency: &ChartedLatency) -> Vec<(f64, f64)> {
     let mut points = Vec::new();
     for (index, percent) in PERCENTILES.into_iter().enumerate() {
         if let Some(millis) = latency.percentile_ms(stage, percent) {
@@ -131,7 +131,7 @@ fn percentile_points(stage: &Stage, latency: &ChartedLatency) -> Vec<(f64, f64)>
 }
 
 /// Plots throughput, open requests, waits and any failures over the seconds since `run_start`.
-pub fn timelines(stages: &[Stage], run_start: Timestamp) -> Markup {
+pub fn timelines(stages: &[StageResult], run_start: Timestamp) -> Markup {
     let chart = |title, value: fn(&Second) -> Option<f64>| {
         let series = series_per_stage(stages, |stage| {
             let stage_start = stage.started_at.duration_since(run_start).as_secs_f64();
@@ -159,7 +159,10 @@ pub fn timelines(stages: &[Stage], run_start: Timestamp) -> Markup {
 }
 
 /// Returns an unnamed series for each stage, in the stage's colour.
-fn series_per_stage(stages: &[Stage], points: impl Fn(&Stage) -> Vec<(f64, f64)>) -> Vec<Series> {
+fn series_per_stage(
+    stages: &[StageResult],
+    points: impl Fn(&StageResult) -> Vec<(f64, f64)>,
+) -> Vec<Series> {
     let series = stages.iter().enumerate().map(|(colour, stage)| Series {
         name: String::new(),
         colour,
@@ -170,7 +173,10 @@ fn series_per_stage(stages: &[Stage], points: impl Fn(&Stage) -> Vec<(f64, f64)>
 
 /// Averages a stage's seconds in groups, so that `stage_count` such stages fit [`MAX_POINTS`].
 /// Yields the time of each group's middle, in seconds from the stage's start, and its mean.
-fn downsampled_timeline(stage: &Stage, stage_count: usize) -> impl Iterator<Item = (f64, Second)> {
+fn downsampled_timeline(
+    stage: &StageResult,
+    stage_count: usize,
+) -> impl Iterator<Item = (f64, Second)> {
     // The last second is incomplete, and would look like a collapse, unless it is the only one.
     let complete_seconds = (stage.duration.as_secs() as usize).max(1);
     let seconds = stage.stats.timeline.seconds();

@@ -5,7 +5,7 @@ mod charts;
 use maud::{Markup, html};
 
 use super::{
-    Report,
+    LoadReport,
     rows::{
         LATENCY_HEADINGS, OVERVIEW_HEADINGS, WorkerRow, latency_rows, number_or_dash, overview_row,
         worker_rows,
@@ -13,10 +13,10 @@ use super::{
     sentences,
 };
 use crate::{
-    load::{sample::CountSource, stage::Stage},
+    load::{sample::CountSource, stage::StageResult},
     report::{
         page::{document, table},
-        table::figure,
+        table::format_number,
     },
 };
 
@@ -26,8 +26,8 @@ const MAX_WORKER_ROWS: usize = 100;
 const LONGEST_BAR_PX: f64 = 200.0;
 
 /// Returns the whole HTML document.
-pub fn page(report: &Report) -> String {
-    let Report { target, stages, .. } = report;
+pub fn page(report: &LoadReport) -> String {
+    let LoadReport { target, stages, .. } = report;
     let model = target.model.as_deref().unwrap_or(target.backend.name());
     let has_many_stages = stages.len() > 1;
     let featured = featured_stage(report);
@@ -35,7 +35,7 @@ pub fn page(report: &Report) -> String {
         header {
             h1 { "Load test of " (model) }
             p {
-                (target.place)
+                (target.description)
                 @if let Some(first) = stages.first() {
                     " · " (first.started_at.strftime("%Y-%m-%d %H:%M UTC"))
                 }
@@ -81,12 +81,12 @@ pub fn page(report: &Report) -> String {
 
 /// Returns the stage that heads the page. After `--find-max`, it is the stage of the rate found.
 /// Otherwise it is the best stage: valid if any is, then by goodput, then by output throughput.
-fn featured_stage<'a>(report: &Report<'a>) -> Option<&'a Stage> {
+fn featured_stage<'a>(report: &LoadReport<'a>) -> Option<&'a StageResult> {
     let stages = report.stages;
-    if let Some(max_rate) = report.finding.and_then(|result| result.max_rate)
+    if let Some(max_rate) = report.search_result.and_then(|result| result.max_rate)
         && let Some(stage) = stages
             .iter()
-            .find(|stage| stage.pace.arrivals.rate() == Some(max_rate))
+            .find(|stage| stage.spec.arrivals.rate() == Some(max_rate))
     {
         return Some(stage);
     }
@@ -100,9 +100,9 @@ fn featured_stage<'a>(report: &Report<'a>) -> Option<&'a Stage> {
 }
 
 /// Renders what a reader must not miss: what the search found, invalid stages and failed checks.
-fn notices(report: &Report) -> Markup {
+fn notices(report: &LoadReport) -> Markup {
     html! {
-        @if let Some(result) = &report.finding {
+        @if let Some(result) = &report.search_result {
             p.card { b { (sentences::search_conclusion(result)) } }
         }
         @for stage in report.stages {
@@ -120,7 +120,7 @@ fn notices(report: &Report) -> Markup {
 }
 
 /// Renders a stage's main numbers, each in a tile. A number that was not measured gets none.
-fn tiles(stage: &Stage) -> Markup {
+fn tiles(stage: &StageResult) -> Markup {
     let stats = &stage.stats;
     let tokens_label = match stats.output_source {
         CountSource::Estimate => "output tokens/s, estimated",
@@ -141,7 +141,7 @@ fn tiles(stage: &Stage) -> Markup {
         div.tiles {
             @for (value, label) in tiles {
                 @if let Some(value) = value {
-                    div { b { (figure(value)) } span { (label) } }
+                    div { b { (format_number(value)) } span { (label) } }
                 }
             }
             div { b.bad[stats.failed > 0] { (stats.failed) } span { "failed, of " (stats.sent) } }
@@ -149,7 +149,7 @@ fn tiles(stage: &Stage) -> Markup {
     }
 }
 
-fn workers_table(stage: &Stage) -> Markup {
+fn workers_table(stage: &StageResult) -> Markup {
     let rows = worker_rows(stage);
     let largest_share = rows.first().map_or(1.0, |row| row.share).max(f64::EPSILON);
     html! {
@@ -181,7 +181,7 @@ fn worker_table_row(row: &WorkerRow, largest_share: f64) -> Markup {
             td { (row.worker) }
             td { span.bar.c0 style={ "width:" (bar_px) "px" } {} (percent) "%" }
             td.number { (row.failed) }
-            td.number { (figure(row.output_throughput)) }
+            td.number { (format_number(row.output_throughput)) }
             td.number { (number_or_dash(row.request_tokens_per_s)) }
             td.number { (number_or_dash(row.price_per_hour)) }
             td.number { (number_or_dash(row.dollars_per_million_tokens)) }
@@ -190,7 +190,7 @@ fn worker_table_row(row: &WorkerRow, largest_share: f64) -> Markup {
 }
 
 /// Renders each stage's failures by cause, or nothing if there were none.
-fn failures_section(stages: &[Stage]) -> Markup {
+fn failures_section(stages: &[StageResult]) -> Markup {
     let mut rows = Vec::new();
     for stage in stages {
         for (cause, group) in &stage.stats.failures {
@@ -211,7 +211,7 @@ fn failures_section(stages: &[Stage]) -> Markup {
 }
 
 /// Renders each stage's totals and latencies, and then the settings of the run.
-fn details_section(report: &Report) -> Markup {
+fn details_section(report: &LoadReport) -> Markup {
     let plan = report.plan;
     html! {
         h2 { "Details" }
