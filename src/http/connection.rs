@@ -1,4 +1,4 @@
-//! One connection, from its first byte: its handshake, its time limits, and an id for each request.
+//! Serves one accepted connection: its TLS handshake, its timeouts, and an id for each request.
 
 use std::{
     convert::Infallible,
@@ -19,6 +19,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::future::{Either, select};
+use http::StatusCode;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
@@ -31,7 +32,8 @@ use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{
-    REQUEST_ID, linger::Lingering, request::Caller, tls::Certificate, turns::after_the_others,
+    REQUEST_ID, error_response::MAX_PATH_LENGTH, linger::LingeringBody, request::Caller,
+    tls::Certificate, yielding::yield_to_ready_tasks,
 };
 use crate::{
     protocol::{
@@ -41,171 +43,227 @@ use crate::{
     text::excerpt,
 };
 
-/// For the headers of every later request. It is longer than the 60 s for which load balancers keep idle connections.
+/// How long a connection may wait for the headers of its next request. Load balancers keep idle
+/// connections for 60 s, and usher must not be the one to close first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
-/// A client that has vanished, or has read nothing for this long, loses its connection and with it its slot.
+/// A client that has vanished, or has read nothing for this long, loses its connection. That frees
+/// the slot of its request.
 const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
-/// What hyper may hold for a slow reader before back-pressure reaches the engine. It also bounds a request's headers.
-const BUFFER: usize = 32 << 10;
-/// How long a stopping server waits for the request of a client that has only just connected.
-const LAST_HEADERS: Duration = Duration::from_secs(1);
+/// Bytes that hyper may hold for a slow client before back-pressure reaches the engine. This is
+/// also the limit on a request's headers.
+const MAX_BUFFER_BYTES: usize = 32 << 10;
+/// How long a stopping server waits for the first request of a client that has just connected.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
+/// The first byte that a TLS client sends: the record type "handshake".
 const TLS_HANDSHAKE: u8 = 0x16;
-/// No certificate names 127.0.0.1, so a TLS address takes these in plain HTTP from its own machine.
-const LOCAL_ERRANDS: [&str; 3] = ["/workers/", "/healthz", "/readyz"];
+/// Path prefixes that a TLS listener also serves in plain HTTP to its own machine. Local sidecars
+/// and health checks call 127.0.0.1, which no certificate names.
+const LOCAL_PLAIN_PATHS: [&str; 3] = ["/workers/", "/healthz", "/readyz"];
 
-pub(super) struct Connection {
-    pub peer: SocketAddr,
-    pub router: Router,
-    pub first_request_by: Instant,
-    pub stop: Arc<Stop>,
-}
-
-/// Tells a listener's connections to finish.
+/// Tells a listener's connections to finish their current request and close.
 #[derive(Default)]
-pub(super) struct Stop {
+pub(super) struct Shutdown {
     token: CancellationToken,
-    is_given: AtomicBool,
+    /// A copy of the token's state that can be read without a lock.
+    has_begun: AtomicBool,
 }
 
-impl Stop {
-    pub fn give(&self) {
-        self.is_given.store(true, Ordering::SeqCst);
+impl Shutdown {
+    pub fn begin(&self) {
+        self.has_begun.store(true, Ordering::SeqCst);
         self.token.cancel();
     }
 
-    /// A stream polls this for every token, and the token takes a lock. So it is asked only once to wake the task.
-    async fn given(&self) {
-        let (mut cancelled, mut will_wake) = (pin!(self.token.cancelled()), false);
+    /// Waits until the shutdown begins.
+    ///
+    /// A connection polls this for every chunk that it streams, and polling the cancellation token
+    /// takes a lock. So the token is polled once to register the task's waker, and then only after
+    /// the flag is set.
+    async fn wait(&self) {
+        let mut cancelled = pin!(self.token.cancelled());
+        let mut is_registered = false;
         poll_fn(|context| {
-            match std::mem::replace(&mut will_wake, true) && !self.is_given.load(Ordering::SeqCst) {
-                true => Poll::Pending,
-                false => cancelled.as_mut().poll(context),
+            if is_registered && !self.has_begun.load(Ordering::SeqCst) {
+                return Poll::Pending;
             }
+            is_registered = true;
+            cancelled.as_mut().poll(context)
         })
         .await;
     }
 }
 
+/// What is needed to serve one client's connection.
+pub(super) struct Connection {
+    pub peer: SocketAddr,
+    pub router: Router,
+    /// When the TLS handshake and the headers of the first request must be complete.
+    pub first_request_deadline: Instant,
+    pub shutdown: Arc<Shutdown>,
+}
+
 impl Connection {
+    /// Serves requests until the connection closes. With a certificate, TLS is expected.
     pub async fn serve(self, stream: TcpStream, certificate: Option<Certificate>) {
-        // These fail only on a connection that is already gone.
-        let _ = stream.set_nodelay(true);
-        let _ = SockRef::from(&stream)
-            .set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
-        #[cfg(target_os = "linux")]
-        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT));
-        match certificate {
-            // Boxed, so that a plain connection does not pay for its size.
-            Some(certificate) => _ = Box::pin(self.serve_tls(stream, certificate)).await,
-            None => self.converse(stream, Routes::All).await,
-        }
-    }
-
-    async fn serve_tls(&self, stream: TcpStream, certificate: Certificate) -> Option<()> {
-        let mut first = [0];
-        self.at_the_start(stream.peek(&mut first)).await?.ok()?;
-        if first == [TLS_HANDSHAKE] {
-            self.converse(
-                Box::new(self.at_the_start(certificate.accept(stream)).await??),
-                Routes::All,
-            )
-            .await;
+        set_socket_options(&stream);
+        if let Some(certificate) = certificate {
+            // The future is boxed so that plain connections need no room for TLS.
+            Box::pin(self.serve_tls(stream, certificate)).await;
         } else {
-            let routes = Routes::without_tls(self.peer.ip(), stream.local_addr().ok()?.ip());
-            self.converse(stream, routes).await;
+            self.serve_http(stream, AllowedRoutes::All).await;
         }
-        Some(())
     }
 
-    /// `None` once the first request is overdue.
-    async fn at_the_start<T>(&self, step: impl Future<Output = T>) -> Option<T> {
+    /// Serves a connection to a TLS listener. Its first byte shows whether the client speaks TLS.
+    async fn serve_tls(&self, stream: TcpStream, certificate: Certificate) {
+        let mut first_byte = [0];
+        let Some(Ok(_)) = self
+            .before_first_request(stream.peek(&mut first_byte))
+            .await
+        else {
+            return;
+        };
+        if first_byte == [TLS_HANDSHAKE] {
+            let handshake = self.before_first_request(certificate.accept(stream));
+            let Some(stream) = handshake.await.flatten().map(Box::new) else {
+                return;
+            };
+            self.serve_http(stream, AllowedRoutes::All).await;
+        } else if let Ok(local) = stream.local_addr() {
+            let routes = AllowedRoutes::without_tls(self.peer.ip(), local.ip());
+            self.serve_http(stream, routes).await;
+        }
+    }
+
+    /// Runs a step that leads up to the first request. Returns `None` if the deadline for that
+    /// request passes first, or if the server stops and its grace period ends.
+    async fn before_first_request<T>(&self, step: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            done = timeout_at(self.first_request_by, step) => done.ok(),
-            () = async { self.stop.given().await; tokio::time::sleep(LAST_HEADERS).await } => None,
+            result = timeout_at(self.first_request_deadline, step) => result.ok(),
+            () = self.shutdown_grace_ended() => None,
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: Routes) {
-        let has_asked = AtomicBool::new(false);
+    async fn shutdown_grace_ended(&self) {
+        self.shutdown.wait().await;
+        tokio::time::sleep(SHUTDOWN_GRACE).await;
+    }
+
+    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: AllowedRoutes) {
+        let got_request = AtomicBool::new(false);
         let service = service_fn(|request| {
-            has_asked.store(true, Ordering::Relaxed);
-            answer(
-                Lingering::around(request),
-                self.peer,
-                self.router.clone(),
-                routes,
-            )
+            got_request.store(true, Ordering::Relaxed);
+            let request = LingeringBody::wrap(request);
+            handle_request(request, self.peer, self.router.clone(), routes)
         });
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(BUFFER)
-            .max_header_size(BUFFER);
+            .max_buf_size(MAX_BUFFER_BYTES)
+            .max_header_size(MAX_BUFFER_BYTES);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+
+        // hyper has one timeout for the headers of all requests, and the first has its own deadline.
         let first_request = poll_fn(|context| match connection.as_mut().poll(context) {
-            Poll::Pending if has_asked.load(Ordering::Relaxed) => Poll::Ready(true),
-            polled => polled.map(|_| false),
+            Poll::Ready(_) => Poll::Ready(Opening::Closed),
+            Poll::Pending if got_request.load(Ordering::Relaxed) => {
+                Poll::Ready(Opening::GotRequest)
+            }
+            Poll::Pending => Poll::Pending,
         });
-        let is_open = self.at_the_start(first_request).await == Some(true);
-        if is_open
-            && matches!(
-                select(&mut connection, pin!(self.stop.given())).await,
-                Either::Right(_)
-            )
-        {
+        if self.before_first_request(first_request).await != Some(Opening::GotRequest) {
+            return;
+        }
+
+        let is_stopping = matches!(
+            select(&mut connection, pin!(self.shutdown.wait())).await,
+            Either::Right(_)
+        );
+        if is_stopping {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
         }
     }
 }
 
-async fn answer(
-    mut request: Request<Lingering>,
+/// How the wait for a connection's first request ended.
+#[derive(PartialEq)]
+enum Opening {
+    GotRequest,
+    Closed,
+}
+
+fn set_socket_options(stream: &TcpStream) {
+    // These calls fail only on a connection that is already gone.
+    let _ = stream.set_nodelay(true);
+    let socket = SockRef::from(stream);
+    // Keepalive probes start early, so that several go unanswered before the timeout.
+    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_PEER_TIMEOUT / 4));
+    #[cfg(target_os = "linux")]
+    let _ = socket.set_tcp_user_timeout(Some(DEAD_PEER_TIMEOUT));
+}
+
+/// Passes a request to the router, logs an error response, and adds the request's id to the reply.
+async fn handle_request(
+    mut request: Request<LingeringBody>,
     peer: SocketAddr,
     router: Router,
-    routes: Routes,
+    routes: AllowedRoutes,
 ) -> Result<Response, Infallible> {
     let caller = Caller::new(peer, request.headers());
     let uri = request.uri().clone();
     request.extensions_mut().insert(caller.clone());
-    let mut response = if !routes.include(uri.path()) {
+    let mut response = if routes.include(uri.path()) {
+        router.oneshot(request).await?
+    } else {
         Cause::InvalidRequest
             .because("this address speaks TLS; use https://")
             .into_response()
-    } else {
-        router.oneshot(request).await?
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        // Some clients put their key in the query, and people give a key's secret in place of its name.
-        let path = if uri.path().starts_with(KEYS_PATH) {
-            KEYS_PATH
-        } else {
-            uri.path()
-        };
-        let (path, status) = (excerpt(path, 100), response.status().as_u16());
-        tracing::info!(request_id = caller.request_id(), %peer, path, status, code = error.cause.code(), "{error}");
+        log_error(&error, response.status(), &caller, uri.path());
     }
     response
         .headers_mut()
-        .insert(REQUEST_ID, caller.into_header());
-    after_the_others().await;
+        .insert(REQUEST_ID, caller.into_request_id());
+    yield_to_ready_tasks().await;
     Ok(response)
 }
 
-/// What a connection may ask for.
+/// Logs an error response. `path` must have no query, since some clients put their API key there.
+fn log_error(error: &ApiError, status: StatusCode, caller: &Caller, path: &str) {
+    // The routes for keys end in a key's name, and people give its secret there by mistake.
+    let path = if path.starts_with(KEYS_PATH) {
+        KEYS_PATH
+    } else {
+        path
+    };
+    tracing::info!(
+        request_id = caller.request_id(),
+        peer = %caller.peer,
+        path = excerpt(path, MAX_PATH_LENGTH),
+        status = status.as_u16(),
+        code = error.cause.code(),
+        "{error}"
+    );
+}
+
+/// The routes that a connection may call.
 #[derive(Clone, Copy)]
-enum Routes {
+enum AllowedRoutes {
     All,
-    LocalErrands,
+    /// Only [`LOCAL_PLAIN_PATHS`].
+    LocalPlain,
     None,
 }
 
-impl Routes {
-    fn without_tls(peer: IpAddr, own: IpAddr) -> Self {
-        if peer.to_canonical().is_loopback() || peer == own {
-            Self::LocalErrands
+impl AllowedRoutes {
+    /// Returns the routes for plain HTTP from `peer` to a TLS listener at the address `local`.
+    fn without_tls(peer: IpAddr, local: IpAddr) -> Self {
+        if peer.to_canonical().is_loopback() || peer == local {
+            Self::LocalPlain
         } else {
             Self::None
         }
@@ -214,7 +272,9 @@ impl Routes {
     fn include(self, path: &str) -> bool {
         match self {
             Self::All => true,
-            Self::LocalErrands => LOCAL_ERRANDS.iter().any(|start| path.starts_with(start)),
+            Self::LocalPlain => LOCAL_PLAIN_PATHS
+                .iter()
+                .any(|prefix| path.starts_with(prefix)),
             Self::None => false,
         }
     }
@@ -222,14 +282,16 @@ impl Routes {
 
 #[cfg(test)]
 mod tests {
-    use super::Routes;
+    use super::AllowedRoutes;
 
     #[test]
-    fn only_this_machines_workers_and_probes_may_go_without_tls() {
-        let may = |peer: &str, path| {
-            Routes::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path)
+    fn only_local_sidecars_and_health_checks_may_skip_tls() {
+        let is_allowed = |peer: &str, path| {
+            AllowedRoutes::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path)
         };
-        assert!(may("10.0.0.1", "/workers/join") && may("::ffff:127.0.0.1", "/readyz"));
-        assert!(!may("10.0.0.5", "/workers/join") && !may("127.0.0.1", "/route/"));
+        assert!(is_allowed("10.0.0.1", "/workers/join"));
+        assert!(is_allowed("::ffff:127.0.0.1", "/readyz"));
+        assert!(!is_allowed("10.0.0.5", "/workers/join"));
+        assert!(!is_allowed("127.0.0.1", "/route/"));
     }
 }

@@ -1,4 +1,4 @@
-//! Lets web pages of the configured origins call a gateway or a sidecar.
+//! CORS: lets web pages from the configured origins call a gateway or a sidecar.
 
 use std::time::Duration;
 
@@ -6,28 +6,39 @@ use axum::Router;
 use http::{Method, header::RETRY_AFTER};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::REQUEST_ID;
+use super::{REQUEST_ID, error_response::wrong_method};
 use crate::config::Origin;
 
-/// Cookies are never allowed: usher has no use for them.
+/// How long a browser may cache the answer to a preflight request.
+const PREFLIGHT_MAX_AGE: Duration = Duration::from_secs(3600);
+
+/// Wraps `router` so that pages from `origins` may call it. With no origins, it is left as it is.
+///
+/// Cookies are never allowed, since usher has no use for them.
 pub fn allow(origins: &[Origin], router: Router) -> Router {
-    let exact = origins.iter().map(|origin| match origin {
-        Origin::Any => None,
-        Origin::Exactly(origin) => Some(origin.clone()),
-    });
-    let origins = match exact.collect::<Option<Vec<_>>>() {
-        Some(origins) if origins.is_empty() => return router,
-        Some(origins) => AllowOrigin::list(origins),
-        None => AllowOrigin::any(),
-    };
-    // SDKs send headers of their own, and a wildcard would not cover Authorization.
+    if origins.is_empty() {
+        return router;
+    }
+    // Any requested header is allowed by name, because SDKs send headers of their own and a
+    // wildcard would not cover `Authorization`.
     let layer = CorsLayer::new()
-        .allow_origin(origins)
+        .allow_origin(allowed_origins(origins))
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([REQUEST_ID, RETRY_AFTER])
-        .max_age(Duration::from_secs(3600));
+        .max_age(PREFLIGHT_MAX_AGE);
     Router::new()
-        .fallback_service(router.method_not_allowed_fallback(super::server::wrong_method))
+        .fallback_service(router.method_not_allowed_fallback(wrong_method))
         .layer(layer)
+}
+
+fn allowed_origins(origins: &[Origin]) -> AllowOrigin {
+    let mut listed = Vec::new();
+    for origin in origins {
+        match origin {
+            Origin::Any => return AllowOrigin::any(),
+            Origin::Exactly(origin) => listed.push(origin.clone()),
+        }
+    }
+    AllowOrigin::list(listed)
 }

@@ -1,7 +1,7 @@
-//! A request's body that is read to its end even if the request is refused unread.
+//! Reads and discards the rest of a request's body when a handler answers without reading it.
 //!
-//! Otherwise the connection would be reset: many clients, still writing, would never see the refusal, and others would
-//! lose their next request.
+//! nginx calls this a lingering close. Without it the connection would be reset: many clients that
+//! are still writing would never see the refusal, and others would lose their next request.
 
 use std::{
     pin::Pin,
@@ -11,29 +11,33 @@ use std::{
 
 use bytes::Bytes;
 use http::{Request, header::EXPECT};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
-/// How long the rest is read and thrown away.
-const LINGER: Duration = Duration::from_secs(2);
+/// The longest time that is spent on discarding one body.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) struct Lingering {
-    /// `None` once it has ended.
-    rest: Option<Incoming>,
-    /// A client that has asked for leave to send has sent nothing, and reading would give it that leave.
-    is_unsent: bool,
+/// A request's body that discards its unread part in the background when it is dropped.
+pub(super) struct LingeringBody {
+    /// The unread part of the body, or `None` once the body has ended or failed.
+    unread: Option<Incoming>,
+    /// Whether the client sent `Expect: 100-continue` and still waits for the go-ahead. It has then
+    /// sent no body, and reading would tell it to send one.
+    awaits_continue: bool,
 }
 
-impl Lingering {
-    pub fn around(request: Request<Incoming>) -> Request<Self> {
-        let is_unsent = request.headers().contains_key(EXPECT);
+impl LingeringBody {
+    /// Replaces the body of `request` with a lingering one.
+    pub fn wrap(request: Request<Incoming>) -> Request<Self> {
+        let awaits_continue = request.headers().contains_key(EXPECT);
         request.map(|body| Self {
-            rest: Some(body),
-            is_unsent,
+            unread: Some(body),
+            awaits_continue,
         })
     }
 }
 
-impl Body for Lingering {
+impl Body for LingeringBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -41,40 +45,39 @@ impl Body for Lingering {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        self.is_unsent = false;
-        let Some(rest) = &mut self.rest else {
+        self.awaits_continue = false;
+        let Some(unread) = &mut self.unread else {
             return Poll::Ready(None);
         };
-        let frame = ready!(Pin::new(rest).poll_frame(context));
-        self.rest.take_if(|_| !matches!(frame, Some(Ok(_))));
+        let frame = ready!(Pin::new(unread).poll_frame(context));
+        if matches!(frame, None | Some(Err(_))) {
+            self.unread = None;
+        }
         Poll::Ready(frame)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.rest
+        self.unread
             .as_ref()
             .map_or(SizeHint::with_exact(0), Body::size_hint)
     }
 }
 
-impl Drop for Lingering {
+impl Drop for LingeringBody {
     fn drop(&mut self) {
-        let Some(mut rest) = self
-            .rest
-            .take()
-            .filter(|rest| !self.is_unsent && !rest.is_end_stream())
-        else {
+        let Some(unread) = self.unread.take() else {
             return;
         };
-        let discard = async move {
-            while let Some(Ok(_)) =
-                std::future::poll_fn(|context| Pin::new(&mut rest).poll_frame(context)).await
-            {
-            }
-        };
+        if self.awaits_continue || unread.is_end_stream() {
+            return;
+        }
         // There is no runtime while the process ends.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async { tokio::time::timeout(LINGER, discard).await });
+            runtime.spawn(async { tokio::time::timeout(DISCARD_TIMEOUT, discard(unread)).await });
         }
     }
+}
+
+async fn discard(mut body: Incoming) {
+    while let Some(Ok(_)) = body.frame().await {}
 }

@@ -1,9 +1,10 @@
-//! The client's side of `/route/`.
+//! The library's client for the ticket flow: it asks a gateway's `/route/` for a ticket.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::RETRY_AFTER;
+use reqwest::Response;
 use serde_json::json;
 
 use super::{
@@ -12,8 +13,13 @@ use super::{
 };
 use crate::protocol::{base_url::BaseUrl, control::CA_CERT_PATH, route::Ticket, secret::Secret};
 
-/// The gateway answers within 3 s; the rest is for the network.
-const TIMEOUT: Duration = Duration::from_secs(10);
+/// Time limit for a call to `/route/`. The gateway answers within 3 s, and the rest is for the
+/// network.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Time limit for fetching the gateway's CA certificate, which it serves without waiting.
+const AUTHORITY_TIMEOUT: Duration = Duration::from_secs(2);
+/// Reading that certificate stops once it is longer than this many bytes.
+const MAX_AUTHORITY_BYTES: usize = 64 << 10;
 
 /// Asks a gateway for tickets. Clones share their connections.
 ///
@@ -37,7 +43,7 @@ pub struct RouteClient {
     api_key: Secret,
 }
 
-/// Why no ticket was had.
+/// Why a [`RouteClient`] could not be made, or got no ticket.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RouteError {
@@ -47,7 +53,7 @@ pub enum RouteError {
     /// No gateway answered.
     #[error("{0}")]
     Unreachable(String),
-    /// The gateway said no.
+    /// The gateway refused the request.
     #[error("{message}")]
     #[non_exhaustive]
     Refused {
@@ -63,7 +69,7 @@ pub enum RouteError {
 }
 
 impl RouteClient {
-    /// A client of the gateway at this URL.
+    /// Makes a client for the gateway at the URL `gateway`. No connection is opened yet.
     pub fn new(gateway: &str, api_key: &str) -> Result<Self, RouteError> {
         Ok(Self {
             gateway: gateway.parse().map_err(RouteError::Setup)?,
@@ -74,53 +80,53 @@ impl RouteClient {
         })
     }
 
-    /// The certificate of the gateway's authority for workers, in PEM. It is as trustworthy as the tickets are.
+    /// Fetches the PEM certificate of the authority (CA) that signs the workers' certificates, if
+    /// the gateway has one. It comes the same way as the tickets, so it is as trustworthy.
     pub(crate) async fn authority(&self) -> Option<Bytes> {
-        let response = self
-            .http
-            .get(self.gateway.join(CA_CERT_PATH))
-            .timeout(TIMEOUT / 5)
-            .send()
-            .await
-            .ok()?;
-        read_start(response, 64 << 10)
-            .await
-            .ok()
-            .filter(|pem| certificates(pem).is_ok())
+        let request = self.http.get(self.gateway.join(CA_CERT_PATH));
+        let response = request.timeout(AUTHORITY_TIMEOUT).send().await.ok()?;
+        let pem = read_start(response, MAX_AUTHORITY_BYTES).await.ok()?;
+        certificates(&pem).is_ok().then_some(pem)
     }
 
     /// Asks for a ticket to run about `cost` tokens of work on `endpoint`.
     pub async fn route(&self, endpoint: &str, cost: u32) -> Result<Ticket, RouteError> {
-        let request = self
+        let response = self
             .http
             .post(self.gateway.join("/route/"))
-            .bearer_auth(self.api_key.expose());
-        let response = request
+            .bearer_auth(self.api_key.expose())
             .json(&json!({"endpoint": endpoint, "cost": cost}))
-            .timeout(TIMEOUT)
+            .timeout(ROUTE_TIMEOUT)
             .send()
-            .await;
-        let seconds = response.as_ref().ok().and_then(|response| {
-            response
-                .headers()
-                .get(RETRY_AFTER)?
-                .to_str()
-                .ok()?
-                .parse()
-                .ok()
-        });
-        let (answer, retry_after) = (
-            async { read_json(response?).await }.await,
-            seconds.map(Duration::from_secs),
-        );
-        answer.map_err(|error| match error {
-            CallError::Refused { status, code: Some(code), message } => {
-                RouteError::Refused { status: status.as_u16(), code, message, retry_after }
-            }
-            other => RouteError::Unreachable(format!(
-                "no gateway answers at {} ({other}); check the URL, and that `usher serve` is running",
-                self.gateway
-            )),
+            .await
+            .map_err(|error| self.no_gateway(&error.into()))?;
+        let retry_after = retry_after(&response);
+        read_json(response).await.map_err(|error| match error {
+            CallError::Refused {
+                status,
+                code: Some(code),
+                message,
+            } => RouteError::Refused {
+                status: status.as_u16(),
+                code,
+                message,
+                retry_after,
+            },
+            other => self.no_gateway(&other),
         })
     }
+
+    /// Makes the error for a call that got no answer, or an answer that is not usher's.
+    fn no_gateway(&self, cause: &CallError) -> RouteError {
+        RouteError::Unreachable(format!(
+            "no gateway answers at {} ({cause}); check the URL, and that `usher serve` is running",
+            self.gateway
+        ))
+    }
+}
+
+/// Reads a `Retry-After` header that gives whole seconds.
+fn retry_after(response: &Response) -> Option<Duration> {
+    let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
+    seconds.parse().ok().map(Duration::from_secs)
 }

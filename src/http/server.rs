@@ -1,8 +1,8 @@
-//! Accepts connections up to a limit, and turns refusals into responses.
+//! Listens on an address, and accepts connections up to a limit.
 
 use std::{
-    io::ErrorKind,
-    net::SocketAddr,
+    io::{self, ErrorKind},
+    net::{Ipv4Addr, SocketAddr},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
@@ -11,92 +11,80 @@ use std::{
 };
 
 use anyhow::anyhow;
-use axum::{
-    Json, Router,
-    response::{IntoResponse, Response},
-};
-use http::{
-    HeaderValue, Method, Uri,
-    header::{CONNECTION, RETRY_AFTER},
-};
+use axum::Router;
+use http::header::CONNECTION;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket},
-    time::Instant,
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+pub use super::error_response::no_such_route;
 use super::{
-    TRY_ELSEWHERE,
-    connection::{Connection, Stop},
+    connection::{Connection, Shutdown},
+    error_response::wrong_method,
     tls::Certificate,
 };
 use crate::{
     config::ConnectionLimits,
-    protocol::{
-        base_url::BaseUrl,
-        error::{ApiError, Cause},
-    },
-    text::excerpt,
+    protocol::{base_url::BaseUrl, error::Cause},
 };
 
-/// Past the limit, this many more at a time get a refusal that names it. The rest are closed unread.
-const POLITE_REFUSALS: usize = 64;
-const REFUSAL_TIME: Duration = Duration::from_secs(1);
+/// Connections that the kernel holds until they are accepted. This is Linux's default maximum.
+const BACKLOG: u32 = 4096;
+/// Pause after a failed `accept`. The usual cause is a lack of file descriptors, which trying again
+/// at once would not mend.
+const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
+/// Past the connection limit, this many connections at a time get an error that names the limit.
+/// Any others are closed unread.
+const MAX_CONCURRENT_REFUSALS: usize = 64;
+/// How long a connection past the limit has to send its request's headers.
+const REFUSAL_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a connection past the limit may stay open in all.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// When a client that came past the limit is told to try again.
+const REFUSAL_RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// A bound socket, and the settings for its connections.
 pub struct Listener {
     socket: TcpListener,
+    /// The bound address, with the real port if port 0 was asked for.
     pub address: SocketAddr,
+    /// The certificate for TLS, or `None` for plain HTTP.
     pub certificate: Option<Certificate>,
+    /// How long a new connection has to send the headers of its first request.
     header_timeout: Duration,
-    crowd: ConnectionStats,
+    stats: ConnectionStats,
 }
 
-/// A listener's connections.
+/// A live view of a listener's connections. Clones show the same counts.
 #[derive(Clone)]
 pub struct ConnectionStats {
+    /// One task for each open connection.
     open: TaskTracker,
     refused: Arc<AtomicU64>,
+    /// The most connections that may be open at once.
     pub limit: usize,
 }
 
 impl ConnectionStats {
+    /// Returns how many connections are open.
     pub fn open(&self) -> usize {
         self.open.len()
     }
 
+    /// Returns how many connections have been turned away because of the limit.
     pub fn refused(&self) -> u64 {
         self.refused.load(Ordering::Relaxed)
     }
 }
 
 impl Listener {
-    /// `flag` is how the user can choose another address.
+    /// Binds to `address` with the default limits. An error tells the user to change `flag`, the
+    /// setting that the address came from.
     pub fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<Self> {
-        let open = || {
-            let socket = if address.is_ipv4() {
-                TcpSocket::new_v4()
-            } else {
-                TcpSocket::new_v6()
-            }?;
-            socket.set_reuseaddr(true)?;
-            socket.bind(address)?;
-            let socket = socket.listen(4096)?;
-            let crowd = ConnectionStats {
-                open: TaskTracker::new(),
-                refused: Arc::default(),
-                limit: 0,
-            };
-            let listener = Self {
-                address: socket.local_addr()?,
-                socket,
-                certificate: None,
-                header_timeout: Duration::ZERO,
-                crowd,
-            };
-            Ok(listener.within(ConnectionLimits::default()))
-        };
-        open().map_err(|error: std::io::Error| match error.kind() {
+        Self::try_bind(address).map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => {
                 anyhow!("{address} is already in use; stop what listens there, or change {flag}")
             }
@@ -108,22 +96,37 @@ impl Listener {
         })
     }
 
-    /// Each connection may need a second one, to a worker, so the limit on open files can lower `max`.
-    pub fn within(
-        mut self,
-        ConnectionLimits {
-            max,
-            header_timeout,
-        }: ConnectionLimits,
-    ) -> Self {
-        let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        (self.crowd.limit, self.header_timeout) = (
-            max.min((files / 20 * 9).try_into().unwrap_or(max)),
-            header_timeout,
-        );
+    fn try_bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4()?,
+            SocketAddr::V6(_) => TcpSocket::new_v6()?,
+        };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let socket = socket.listen(BACKLOG)?;
+        let limits = ConnectionLimits::default();
+        Ok(Self {
+            address: socket.local_addr()?,
+            socket,
+            certificate: None,
+            header_timeout: limits.header_timeout,
+            stats: ConnectionStats {
+                open: TaskTracker::new(),
+                refused: Arc::default(),
+                limit: fit_to_file_limit(limits.max),
+            },
+        })
+    }
+
+    /// Sets the limits. The process's limit on open files can lower the number of connections.
+    #[deprecated(note = "rename:with_limits")]
+    pub fn within(mut self, limits: ConnectionLimits) -> Self {
+        self.stats.limit = fit_to_file_limit(limits.max);
+        self.header_timeout = limits.header_timeout;
         self
     }
 
+    /// Serves TLS with `certificate`, if one is given.
     pub fn with_tls(self, certificate: Option<Certificate>) -> Self {
         Self {
             certificate,
@@ -131,108 +134,90 @@ impl Listener {
         }
     }
 
+    /// Returns a view of the connections that stays current while the listener serves.
+    #[deprecated(note = "rename:connection_stats")]
     pub fn crowd(&self) -> ConnectionStats {
-        self.crowd.clone()
+        self.stats.clone()
     }
 
-    /// The plain URL at which this machine reaches the listener.
+    /// Returns the plain HTTP URL at which this machine reaches the listener.
     pub fn local_url(&self) -> BaseUrl {
-        let everywhere = self.address.ip().is_unspecified();
-        if everywhere {
-            SocketAddr::from(([127, 0, 0, 1], self.address.port()))
+        if self.address.ip().is_unspecified() {
+            SocketAddr::from((Ipv4Addr::LOCALHOST, self.address.port())).into()
         } else {
-            self.address
+            self.address.into()
         }
-        .into()
     }
 
-    /// Serves until `stop`, and then until the requests under way have finished.
+    /// Serves until `stop` is cancelled, and then until the requests under way have finished.
     pub async fn serve(self, router: Router, stop: CancellationToken) {
-        let (
-            router,
-            ConnectionStats {
-                open,
-                refused,
-                limit,
-            },
-        ) = (router.method_not_allowed_fallback(wrong_method), self.crowd);
-        let full = Cause::NoRoom.because(format!(
-            "the server is at its limit of {limit} connections; try again, or raise it"
-        ));
-        let refusal = ([(CONNECTION, "close")], full.retry_after(REFUSAL_TIME));
-        let (refusing, refusals) = (Router::new().fallback(async || refusal), TaskTracker::new());
-        let finish = Arc::<Stop>::default();
+        let ConnectionStats {
+            open,
+            refused,
+            limit,
+        } = self.stats;
+        let router = router.method_not_allowed_fallback(wrong_method);
+        let refusing_router = refusing_router(limit);
+        let refusals = TaskTracker::new();
+        let shutdown = Arc::<Shutdown>::default();
+
         while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
-            let Ok((stream, peer)) =
-                accepted.inspect_err(|error| tracing::warn!("cannot accept a connection: {error}"))
-            else {
-                // Most likely out of file descriptors, which trying again at once would not mend.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let serve = |router: &Router, patience| {
-                let (router, first_request_by) = (router.clone(), Instant::now() + patience);
-                Connection {
-                    peer,
-                    router,
-                    first_request_by,
-                    stop: finish.clone(),
+            let (stream, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(ACCEPT_ERROR_PAUSE).await;
+                    continue;
                 }
-                .serve(stream, self.certificate.clone())
+            };
+            let serve = |router: &Router, header_timeout| {
+                let connection = Connection {
+                    peer,
+                    router: router.clone(),
+                    first_request_deadline: Instant::now() + header_timeout,
+                    shutdown: shutdown.clone(),
+                };
+                connection.serve(stream, self.certificate.clone())
             };
             if open.len() < limit {
                 open.spawn(serve(&router, self.header_timeout));
                 continue;
             }
             refused.fetch_add(1, Ordering::Relaxed);
-            if refusals.len() < POLITE_REFUSALS {
-                refusals.spawn(tokio::time::timeout(
-                    2 * REFUSAL_TIME,
-                    serve(&refusing, REFUSAL_TIME),
-                ));
+            if refusals.len() < MAX_CONCURRENT_REFUSALS {
+                let refusal = serve(&refusing_router, REFUSAL_HEADER_TIMEOUT);
+                refusals.spawn(timeout(REFUSAL_TIMEOUT, refusal));
             }
         }
+
         drop(self.socket);
-        finish.give();
+        shutdown.begin();
         open.close();
         open.wait().await;
     }
 }
 
-/// For a program that has to be told where to listen.
-pub fn free_port() -> std::io::Result<u16> {
-    Ok(std::net::TcpListener::bind("127.0.0.1:0")?
-        .local_addr()?
-        .port())
+/// Lowers a connection limit to 45% of the process's limit on open files. Each connection may need
+/// a second one to a worker, and the last 10% are left for everything else.
+fn fit_to_file_limit(max_connections: usize) -> usize {
+    let max_files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _hard)| soft);
+    let affordable = usize::try_from(max_files / 20 * 9).unwrap_or(usize::MAX);
+    max_connections.min(affordable)
 }
 
-pub(super) async fn wrong_method(method: Method, uri: Uri) -> ApiError {
-    let (path, method) = (excerpt(uri.path(), 100), excerpt(method.as_str(), 20));
-    Cause::MethodNotAllowed.because(format!(
-        "{path} does not take {method}; see the Allow header"
-    ))
+/// Makes the router for connections past the limit. It refuses every request, and then closes.
+fn refusing_router(limit: usize) -> Router {
+    let message =
+        format!("the server is at its limit of {limit} connections; try again, or raise it");
+    let error = Cause::NoRoom
+        .because(message)
+        .retry_after(REFUSAL_RETRY_AFTER);
+    let response = ([(CONNECTION, "close")], error);
+    Router::new().fallback(async || response)
 }
 
-/// The refusal of an unknown route. `hint` names the right ones.
-pub fn no_such_route(path: &str, hint: &str) -> ApiError {
-    Cause::RouteNotFound.because(format!("there is no route {}; {hint}", excerpt(path, 100)))
-}
-
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let mut response = (self.cause.status(), Json(self.body())).into_response();
-        if let Some(pause) = self.retry_after {
-            response.headers_mut().insert(
-                RETRY_AFTER,
-                HeaderValue::from(pause.as_secs_f64().ceil().clamp(1.0, 3600.0) as u64),
-            );
-        }
-        if matches!(self.cause, Cause::WorkerBusy | Cause::InvalidTicket) {
-            response
-                .headers_mut()
-                .insert(TRY_ELSEWHERE.0, HeaderValue::from_static(TRY_ELSEWHERE.1));
-        }
-        response.extensions_mut().insert(self);
-        response
-    }
+/// Finds a loopback port that is free at this moment, for a program that must be told its port.
+pub fn free_port() -> io::Result<u16> {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+    Ok(listener.local_addr()?.port())
 }

@@ -48,8 +48,8 @@ impl Connector {
         headers: HeaderMap,
         body: Vec<Bytes>,
     ) -> Result<Upstream, CallError> {
-        let (status, headers, reply) = self.http1.post(server, path, headers, body).await?;
-        Ok(Upstream::of_body(status, headers, reply))
+        let (status, headers, exchange) = self.http1.post(server, path, headers, body).await?;
+        Ok(Upstream::from_http(status, headers, exchange))
     }
 
     /// Opens a WebSocket and sends one message. The messages that come back are the reply.
@@ -74,7 +74,7 @@ impl Connector {
         let (mut socket, _) = client_async_with_config(request, socket, Some(config)).await?;
         let text = String::from_utf8_lossy(&message.concat()).into_owned();
         socket.send(Message::text(text)).await?;
-        Ok(Upstream::of_socket(socket))
+        Ok(Upstream::from_websocket(socket))
     }
 }
 

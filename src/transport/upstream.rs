@@ -1,4 +1,4 @@
-//! A reply that is being received: an HTTP body, or the messages of a WebSocket.
+//! A worker's reply that is being received: an HTTP body, or the messages of a WebSocket.
 
 use std::{
     future::poll_fn,
@@ -13,100 +13,131 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Sleep, sleep};
 use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
-use super::http1::{Reply, Socket};
+use super::http1::{Exchange, Socket};
 use crate::http::client::{CallError, MAX_ERROR_REPLY};
 
-/// After its end marker, how long a reply gets to end properly, which keeps the connection fit for reuse.
-const EPILOGUE: Duration = Duration::from_secs(1);
+/// How long to wait for the end of a body once its content is complete. Only a connection whose
+/// body has ended can be used again.
+const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The next bytes, or `None` at the end.
-type Read = Result<Option<Bytes>, String>;
+/// The next bytes of a reply, `None` at its end, or a message that says why reading failed.
+type ReadResult = Result<Option<Bytes>, String>;
 
+/// A reply whose head has come, and whose body can be read. Dropping it early closes the
+/// connection, which tells the server to stop.
 pub struct Upstream {
+    /// The HTTP status. A WebSocket always has 200.
     pub status: StatusCode,
+    /// The reply's headers, without those that describe the connection or the server.
     pub headers: HeaderMap,
     source: Source,
-    epilogue: Option<Pin<Box<Sleep>>>,
+    /// The timer for [`BODY_END_TIMEOUT`], once that wait has begun.
+    body_end_timer: Option<Pin<Box<Sleep>>>,
 }
 
 enum Source {
-    Body(Reply),
-    Socket(Box<WebSocketStream<Socket>>),
+    Http(Exchange),
+    WebSocket(Box<WebSocketStream<Socket>>),
 }
 
 impl Upstream {
-    pub(super) fn of_body(status: StatusCode, headers: HeaderMap, reply: Reply) -> Self {
+    pub(super) fn from_http(status: StatusCode, headers: HeaderMap, exchange: Exchange) -> Self {
         Self {
             status,
             headers,
-            source: Source::Body(reply),
-            epilogue: None,
+            source: Source::Http(exchange),
+            body_end_timer: None,
         }
     }
 
-    pub(super) fn of_socket(socket: WebSocketStream<Socket>) -> Self {
+    pub(super) fn from_websocket(socket: WebSocketStream<Socket>) -> Self {
         Self {
             status: StatusCode::OK,
             headers: HeaderMap::new(),
-            source: Source::Socket(socket.into()),
-            epilogue: None,
+            source: Source::WebSocket(socket.into()),
+            body_end_timer: None,
         }
     }
 
-    /// Whether it is known that no more will come.
+    /// Tells whether the body is known to have ended. It is never true of a WebSocket.
     pub fn is_over(&self) -> bool {
-        matches!(&self.source, Source::Body(reply) if reply.is_over())
+        matches!(&self.source, Source::Http(exchange) if exchange.is_over())
     }
 
-    /// Passes a 2xx reply on, and reads the reason out of any other.
+    /// Returns a 2xx reply unread, and turns any other into an error with the server's message.
+    #[deprecated(note = "rename:require_success")]
     pub async fn succeed(mut self) -> Result<Self, CallError> {
         if self.status.is_success() {
             return Ok(self);
         }
         let mut body = Vec::new();
         while body.len() <= MAX_ERROR_REPLY
-            && let Ok(Some(chunk)) = self.read(false).await
+            && let Ok(Some(chunk)) = poll_fn(|context| self.poll_content(context)).await
         {
             body.extend_from_slice(&chunk);
         }
         Err(CallError::refusal(self.status, &body))
     }
 
-    pub async fn read(&mut self, past_end_marker: bool) -> Read {
+    /// Waits for the next bytes, as [`Self::poll_read`] describes.
+    pub async fn read(&mut self, past_end_marker: bool) -> ReadResult {
         poll_fn(|context| self.poll_read(context, past_end_marker)).await
     }
 
-    /// Each message of a socket is followed by a NUL.
-    pub fn poll_read(&mut self, context: &mut Context<'_>, past_end_marker: bool) -> Poll<Read> {
-        let last_bytes = match (&mut self.source, past_end_marker) {
-            (Source::Body(reply), false) => return reply.poll_read(context),
-            (Source::Socket(socket), false) => return poll_message(socket, context),
-            (Source::Body(reply), true) => reply.poll_read(context).map(|read| read.ok().flatten()),
-            // The server would keep it open for another request.
-            (Source::Socket(socket), true) => socket.poll_close_unpin(context).map(|_| None),
-        };
-        if last_bytes.is_ready() {
-            return last_bytes.map(Ok);
+    /// Returns the next bytes, or `None` at the end. A NUL follows each message of a WebSocket.
+    ///
+    /// `past_end_marker` says that the caller has seen the engine's own end of the stream, such as
+    /// `data: [DONE]`. From then on no read fails, and the reply ends within a second.
+    pub fn poll_read(
+        &mut self,
+        context: &mut Context<'_>,
+        past_end_marker: bool,
+    ) -> Poll<ReadResult> {
+        if past_end_marker {
+            self.poll_remainder(context).map(Ok)
+        } else {
+            self.poll_content(context)
         }
-        self.epilogue
-            .get_or_insert_with(|| Box::pin(sleep(EPILOGUE)))
-            .as_mut()
-            .poll(context)
-            .map(|()| Ok(None))
+    }
+
+    fn poll_content(&mut self, context: &mut Context<'_>) -> Poll<ReadResult> {
+        match &mut self.source {
+            Source::Http(exchange) => exchange.poll_body(context),
+            Source::WebSocket(socket) => poll_message(socket, context),
+        }
+    }
+
+    /// Reads what follows the end marker. An error or a timeout counts as the end.
+    fn poll_remainder(&mut self, context: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        let remainder = match &mut self.source {
+            Source::Http(exchange) => exchange.poll_body(context).map(Result::unwrap_or_default),
+            // The server would keep the WebSocket open for another request.
+            Source::WebSocket(socket) => socket.poll_close_unpin(context).map(|_| None),
+        };
+        if remainder.is_ready() {
+            return remainder;
+        }
+        let timer = self
+            .body_end_timer
+            .get_or_insert_with(|| Box::pin(sleep(BODY_END_TIMEOUT)));
+        timer.as_mut().poll(context).map(|()| None)
     }
 }
 
-fn poll_message(socket: &mut WebSocketStream<Socket>, context: &mut Context<'_>) -> Poll<Read> {
+/// Returns the next text or binary message with a NUL after it, and skips pings and pongs.
+fn poll_message(
+    socket: &mut WebSocketStream<Socket>,
+    context: &mut Context<'_>,
+) -> Poll<ReadResult> {
     loop {
-        match ready!(socket.poll_next_unpin(context))
-            .transpose()
-            .map_err(|error| error.to_string())?
-        {
-            None | Some(Message::Close(_)) => return Poll::Ready(Ok(None)),
-            Some(message) if message.is_text() || message.is_binary() => {
-                return Poll::Ready(Ok(Some([&message.into_data()[..], b"\0"].concat().into())));
+        match ready!(socket.poll_next_unpin(context)) {
+            Some(Err(error)) => return Poll::Ready(Err(error.to_string())),
+            None | Some(Ok(Message::Close(_))) => return Poll::Ready(Ok(None)),
+            Some(Ok(message @ (Message::Text(_) | Message::Binary(_)))) => {
+                let terminated = [&message.into_data()[..], b"\0"].concat();
+                return Poll::Ready(Ok(Some(terminated.into())));
             }
-            Some(_) => {}
+            Some(Ok(_)) => {}
         }
     }
 }

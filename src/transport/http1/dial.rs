@@ -1,4 +1,5 @@
-//! Makes new connections, with the same address guard and authorities as every other call.
+//! Opens TCP and TLS connections, with the same allowed addresses and trusted authorities as the
+//! general HTTP client.
 
 use std::{error::Error, sync::Arc, time::Duration};
 
@@ -10,55 +11,64 @@ use tokio_util::either::Either;
 use tower::{ServiceExt, service_fn};
 
 use crate::{
-    http::client::{CONNECT_TIMEOUT, CallError, Resolver, bottom_of},
+    http::client::{CONNECT_TIMEOUT, CallError, Resolver, innermost_message},
     protocol::base_url::BaseUrl,
 };
 
-/// A silent server is probed this often, to find out if its machine has gone.
-const KEEPALIVE: Duration = Duration::from_secs(15);
+/// How often TCP keepalive checks on a silent server, to find out if its machine has gone.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
+/// Unanswered keepalive packets after which the connection fails. On Linux, the timeout for
+/// unacknowledged data ends it first, after two intervals.
+const KEEPALIVE_RETRIES: u32 = 3;
 
+/// A plain (`Left`) or TLS (`Right`) connection.
 pub type Socket = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
+type BoxError = Box<dyn Error + Send + Sync>;
+
+/// Opens connections to servers.
 pub struct Dialer {
     pub tls: Arc<ClientConfig>,
     pub resolver: Resolver,
 }
 
 impl Dialer {
+    /// Connects to `server` within [`CONNECT_TIMEOUT`], with TLS if its URL is `https`.
     pub async fn dial(&self, server: &BaseUrl) -> Result<Socket, CallError> {
-        let connected = timeout(CONNECT_TIMEOUT, self.connect(server))
-            .await
-            .map_err(|_| CallError::TimedOut)?;
-        connected.map_err(|error| CallError::Unreachable(bottom_of(&*error)))
+        match timeout(CONNECT_TIMEOUT, self.connect(server)).await {
+            Ok(Ok(socket)) => Ok(socket),
+            Ok(Err(error)) => Err(CallError::Unreachable(innermost_message(&*error))),
+            Err(_) => Err(CallError::TimedOut),
+        }
     }
 
-    async fn connect(&self, server: &BaseUrl) -> Result<Socket, Box<dyn Error + Send + Sync>> {
-        let resolver = self.resolver.clone();
-        let mut connector = HttpConnector::new_with_resolver(service_fn(move |name: Name| {
-            resolver.find(name.as_str())
-        }));
-        connector.enforce_http(false);
-        // Each of a name's addresses gets its share of this.
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        connector.set_nodelay(true);
-        connector.set_keepalive(Some(KEEPALIVE));
-        connector.set_keepalive_interval(Some(KEEPALIVE));
-        connector.set_keepalive_retries(Some(3));
-        #[cfg(target_os = "linux")]
-        connector.set_tcp_user_timeout(Some(2 * KEEPALIVE));
-        let stream = connector
-            .oneshot(server.as_str().parse()?)
-            .await?
-            .into_inner();
+    async fn connect(&self, server: &BaseUrl) -> Result<Socket, BoxError> {
+        let stream = self.connect_tcp(server).await?;
         if !server.is_tls() {
             return Ok(Either::Left(stream));
         }
         let name = ServerName::try_from(server.host().unwrap_or_default())?;
-        Ok(Either::Right(
-            TlsConnector::from(self.tls.clone())
-                .connect(name, stream)
-                .await?
-                .into(),
-        ))
+        let stream = TlsConnector::from(self.tls.clone())
+            .connect(name, stream)
+            .await?;
+        Ok(Either::Right(Box::new(stream)))
+    }
+
+    async fn connect_tcp(&self, server: &BaseUrl) -> Result<TcpStream, BoxError> {
+        let resolver = self.resolver.clone();
+        let lookup = service_fn(move |name: Name| resolver.lookup(name.as_str()));
+        let mut connector = HttpConnector::new_with_resolver(lookup);
+        // The connector would refuse `https` URLs, since it does no TLS itself.
+        connector.enforce_http(false);
+        // The connector divides this time among a name's addresses, so that each gets a try.
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        connector.set_nodelay(true);
+        connector.set_keepalive(Some(KEEPALIVE_INTERVAL));
+        connector.set_keepalive_interval(Some(KEEPALIVE_INTERVAL));
+        connector.set_keepalive_retries(Some(KEEPALIVE_RETRIES));
+        #[cfg(target_os = "linux")]
+        connector.set_tcp_user_timeout(Some(2 * KEEPALIVE_INTERVAL));
+        let stream = connector.oneshot(server.as_str().parse()?).await?;
+        Ok(stream.into_inner())
     }
 }

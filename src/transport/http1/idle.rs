@@ -1,4 +1,4 @@
-//! Connections that wait for their next request.
+//! Keeps idle connections open for a short time, so that later requests can use them.
 
 use std::{
     sync::{Arc, Once, Weak},
@@ -12,60 +12,82 @@ use tokio::{io::AsyncReadExt, task::unconstrained};
 use super::dial::Socket;
 use crate::{http::client::IDLE_TIMEOUT, protocol::base_url::BaseUrl};
 
-/// For one server. More than this are idle only after a burst.
-const MAX_IDLE: usize = 1024;
+/// The most idle connections that are kept to one server. Only a burst leaves more.
+const MAX_IDLE_PER_SERVER: usize = 1024;
 
-pub struct Idle {
-    /// Each with the time since when it waits, oldest first.
-    sockets: DashMap<BaseUrl, Vec<(Instant, Socket)>, foldhash::fast::RandomState>,
-    sweeper: Once,
+/// The idle connections to every server.
+pub struct IdleConnections {
+    /// Each server's connections, oldest first.
+    by_server: DashMap<BaseUrl, Vec<IdleConnection>, foldhash::fast::RandomState>,
+    /// Starts the task that closes expired connections, when the first connection is kept.
+    start_cleanup: Once,
 }
 
-impl Default for Idle {
+struct IdleConnection {
+    socket: Socket,
+    idle_since: Instant,
+}
+
+impl IdleConnection {
+    fn has_expired(&self) -> bool {
+        self.idle_since.elapsed() >= IDLE_TIMEOUT
+    }
+
+    /// Tells whether the socket has nothing to read. If it has, the server has either closed it or
+    /// sent stray bytes, which must not be taken for the next request's reply.
+    fn is_silent(&mut self) -> bool {
+        // Once a task has used up its cooperative budget, as it may on many closed sockets, tokio
+        // reports every socket as pending. `unconstrained` turns that budget off.
+        unconstrained(self.socket.read(&mut [0]))
+            .now_or_never()
+            .is_none()
+    }
+}
+
+impl Default for IdleConnections {
     fn default() -> Self {
         Self {
-            sockets: DashMap::default(),
-            sweeper: Once::new(),
+            by_server: DashMap::default(),
+            start_cleanup: Once::new(),
         }
     }
 }
 
-impl Idle {
-    /// The newest, so that any surplus ages and goes.
+impl IdleConnections {
+    /// Takes the newest usable connection to `server`. Taking the newest lets any surplus expire.
     pub fn take(&self, server: &BaseUrl) -> Option<Socket> {
         loop {
-            let (since, mut socket) = self.sockets.get_mut(server)?.pop()?;
-            if since.elapsed() < IDLE_TIMEOUT && is_quiet(&mut socket) {
-                return Some(socket);
+            let mut connection = self.by_server.get_mut(server)?.pop()?;
+            if !connection.has_expired() && connection.is_silent() {
+                return Some(connection.socket);
             }
         }
     }
 
+    /// Keeps `socket` for reuse, or closes it if `server` has too many idle connections.
     pub fn keep(self: &Arc<Self>, server: BaseUrl, socket: Socket) {
-        self.sweeper
-            .call_once(|| drop(tokio::spawn(sweep(Arc::downgrade(self)))));
-        let mut sockets = self.sockets.entry(server).or_default();
-        if sockets.len() < MAX_IDLE {
-            sockets.push((Instant::now(), socket));
+        self.start_cleanup.call_once(|| {
+            tokio::spawn(close_expired(Arc::downgrade(self)));
+        });
+        let mut connections = self.by_server.entry(server).or_default();
+        if connections.len() < MAX_IDLE_PER_SERVER {
+            connections.push(IdleConnection {
+                socket,
+                idle_since: Instant::now(),
+            });
         }
     }
 }
 
-/// Anything that it has to read is a farewell, or bytes that must not be taken for the next caller's reply.
-fn is_quiet(socket: &mut Socket) -> bool {
-    // Once a task has used up its turn, as on many dead sockets, tokio would call every socket pending.
-    unconstrained(socket.read(&mut [0]))
-        .now_or_never()
-        .is_none()
-}
-
-async fn sweep(idle: Weak<Idle>) {
+/// Closes expired connections four times per [`IDLE_TIMEOUT`], until `idle` has been dropped.
+async fn close_expired(idle: Weak<IdleConnections>) {
     loop {
         tokio::time::sleep(IDLE_TIMEOUT / 4).await;
         let Some(idle) = idle.upgrade() else { return };
-        idle.sockets.retain(|_, sockets| {
-            sockets.drain(..sockets.partition_point(|(since, _)| since.elapsed() >= IDLE_TIMEOUT));
-            !sockets.is_empty()
+        idle.by_server.retain(|_, connections| {
+            let expired = connections.partition_point(IdleConnection::has_expired);
+            connections.drain(..expired);
+            !connections.is_empty()
         });
     }
 }

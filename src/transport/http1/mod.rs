@@ -6,8 +6,8 @@
 
 mod codec;
 mod dial;
+mod exchange;
 mod idle;
-mod reply;
 #[cfg(test)]
 mod tests;
 
@@ -16,12 +16,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header::CONNECTION};
 
-use self::{dial::Dialer, idle::Idle};
-pub(super) use self::{dial::Socket, reply::Reply};
+use self::{dial::Dialer, exchange::Reuse, idle::IdleConnections};
+pub(super) use self::{dial::Socket, exchange::Exchange};
 use crate::{
     http::{
         client::{CallError, Client},
-        turns::after_the_others,
+        yielding::yield_to_ready_tasks,
     },
     protocol::base_url::BaseUrl,
 };
@@ -29,7 +29,7 @@ use crate::{
 /// Posts requests, and keeps idle connections for reuse.
 pub(super) struct Http1Client {
     dialer: Dialer,
-    idle: Arc<Idle>,
+    idle: Arc<IdleConnections>,
 }
 
 impl Http1Client {
@@ -49,7 +49,8 @@ impl Http1Client {
         self.dialer.dial(server).await
     }
 
-    /// Posts the pieces of a JSON body, and returns the reply's status, headers and unread body.
+    /// Posts the pieces of a JSON body, and returns the reply's status and headers, and the
+    /// exchange from which its body can be read.
     ///
     /// A request is never sent twice, even if a reused connection turns out to be closed.
     pub async fn post(
@@ -58,20 +59,23 @@ impl Http1Client {
         path: &str,
         headers: HeaderMap,
         body: Vec<Bytes>,
-    ) -> Result<(StatusCode, HeaderMap, Reply), CallError> {
-        let request = codec::post(server, path, &headers, body);
+    ) -> Result<(StatusCode, HeaderMap, Exchange), CallError> {
+        let request = codec::encode_post(server, path, &headers, body);
         let may_reuse = headers
             .get(CONNECTION)
             .is_none_or(|value| !value.as_bytes().eq_ignore_ascii_case(b"close"));
-        after_the_others().await;
+        yield_to_ready_tasks().await;
         let socket = match self.idle.take(server) {
             Some(socket) => socket,
             // The future is boxed so that requests on idle connections need no room for a handshake.
             None => Box::pin(self.dialer.dial(server)).await?,
         };
-        let reuse_in = may_reuse.then(|| (self.idle.clone(), server.clone()));
-        let mut reply = Reply::to(request, socket, reuse_in);
-        let (status, headers) = reply.head().await.map_err(CallError::Unreachable)?;
-        Ok((status, headers, reply))
+        let reuse = may_reuse.then(|| Reuse {
+            idle: self.idle.clone(),
+            server: server.clone(),
+        });
+        let mut exchange = Exchange::new(request, socket, reuse);
+        let (status, headers) = exchange.read_head().await.map_err(CallError::Unreachable)?;
+        Ok((status, headers, exchange))
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of the HTTP/1.1 client: its decoder on fixed bytes, and its connections on loopback.
+
 use proptest::prelude::*;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -10,46 +12,70 @@ use super::{
 };
 use crate::{http::client::client, testing::seeded, transport::Connector};
 
+/// The head of a reply with a chunked body.
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
+/// A whole reply with no content.
 const EMPTY: &str = "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
 
-/// The content, and how the reply stands after it.
+/// Decodes `reply` in reads of `read_size` bytes. Returns the content, and the body's last state
+/// (`None` if the head is incomplete) or the error.
 fn decode(reply: &str, read_size: usize) -> (String, Result<Option<Body>, Malformed>) {
-    let (mut unread, mut body, mut content) = (Vec::new(), None::<Body>, Vec::new());
-    let ending = reply
-        .as_bytes()
-        .chunks(read_size)
-        .chain([&[][..]])
-        .try_for_each(|read| {
-            let seen = unread.len();
-            unread.extend_from_slice(read);
-            if body.is_none() {
-                body = take_head(&mut unread, seen)?.map(|head| head.body);
-            }
-            body.iter_mut()
-                .try_for_each(|body| body.take(&mut unread).map(|more| content.extend(more)))
-        });
-    (String::from_utf8(content).unwrap(), ending.map(|()| body))
+    let mut content = Vec::new();
+    let state = decode_into(&mut content, reply, read_size);
+    (String::from_utf8(content).unwrap(), state)
+}
+
+fn decode_into(
+    content: &mut Vec<u8>,
+    reply: &str,
+    read_size: usize,
+) -> Result<Option<Body>, Malformed> {
+    let mut unread = Vec::new();
+    let mut body = None;
+    // An empty read comes last, since an error is reported one call after the content before it.
+    for read in reply.as_bytes().chunks(read_size).chain([&[][..]]) {
+        let already_seen = unread.len();
+        unread.extend_from_slice(read);
+        if body.is_none() {
+            body = take_head(&mut unread, already_seen)?.map(|head| head.body);
+        }
+        if let Some(body) = &mut body {
+            content.extend(body.take(&mut unread)?);
+        }
+    }
+    Ok(body)
 }
 
 #[test]
 fn a_body_is_read_in_every_framing_and_at_every_read_size() {
     for (reply, end) in [
-        (format!("{CHUNKED}2;note=x\r\nab\r\nA\r\n0123456789\r\n0\r\nsum: 1\r\n\r\nnext"), Body::Over),
         (
-            "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\nab0123456789next".into(),
+            format!("{CHUNKED}2;note=x\r\nab\r\nA\r\n0123456789\r\n0\r\nsum: 1\r\n\r\nnext"),
             Body::Over,
         ),
-        ("HTTP/1.0 200 OK\r\n\r\nab0123456789".into(), Body::UntilClose),
+        (
+            "HTTP/1.1 100 Continue\r\n\r\n\
+             HTTP/1.1 200 OK\r\nContent-Length: 12\r\n\r\nab0123456789next"
+                .into(),
+            Body::Over,
+        ),
+        (
+            "HTTP/1.0 200 OK\r\n\r\nab0123456789".into(),
+            Body::UntilClose,
+        ),
     ] {
         for size in 1..=reply.len() {
-            assert_eq!(decode(&reply, size), ("ab0123456789".into(), Ok(Some(end))), "{reply} in reads of {size}");
+            assert_eq!(
+                decode(&reply, size),
+                ("ab0123456789".into(), Ok(Some(end))),
+                "{reply} in reads of {size}"
+            );
         }
     }
 }
 
 #[test]
-fn what_is_broken_never_passes_for_an_end() {
+fn a_broken_reply_is_an_error_and_not_an_end() {
     for rest in [
         "\r\n\r\n",
         "x\r\n",
@@ -87,7 +113,7 @@ fn a_head_that_trickles_in_is_parsed_only_where_a_line_ends() {
 
 #[test]
 fn a_path_cannot_add_a_line_to_the_request() {
-    let request = codec::post(
+    let request = codec::encode_post(
         &"gpu:1/root".parse().unwrap(),
         "/a b\r\nx: é",
         &HeaderMap::new(),
@@ -104,18 +130,22 @@ proptest! {
     #![proptest_config(seeded(512))]
 
     #[test]
-    fn the_size_of_the_reads_changes_nothing(body in "(1\r\na\r\n|0|2|a|;|\r\n|\r|\n){0,20}", size in 1..9usize) {
+    fn the_size_of_the_reads_changes_nothing(
+        body in "(1\r\na\r\n|0|2|a|;|\r\n|\r|\n){0,20}",
+        size in 1..9usize,
+    ) {
         let reply = format!("{CHUNKED}{body}");
         prop_assert_eq!(decode(&reply, size), decode(&reply, 1000));
     }
 }
 
-async fn server() -> (TcpListener, BaseUrl) {
+async fn listen() -> (TcpListener, BaseUrl) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = listener.local_addr().unwrap().into();
     (listener, url)
 }
 
+/// Reads one request of [`post_and_read`], and writes `reply`.
 async fn answer(socket: &mut TcpStream, reply: &str) {
     let mut request = Vec::new();
     while !request.ends_with(b"{}") {
@@ -124,9 +154,10 @@ async fn answer(socket: &mut TcpStream, reply: &str) {
     socket.write_all(reply.as_bytes()).await.unwrap();
 }
 
-async fn ask(carrier: &Connector, url: &BaseUrl) -> Result<Option<Bytes>, String> {
+/// Posts `{}` in three pieces, and returns the first read of the reply's body.
+async fn post_and_read(connector: &Connector, url: &BaseUrl) -> Result<Option<Bytes>, String> {
     let body = vec!["{".into(), Bytes::new(), "}".into()];
-    carrier
+    connector
         .post(url, "/", HeaderMap::new(), body)
         .await
         .unwrap()
@@ -136,8 +167,9 @@ async fn ask(carrier: &Connector, url: &BaseUrl) -> Result<Option<Bytes>, String
 
 #[tokio::test]
 async fn a_connection_is_used_again_only_after_a_whole_reply_and_nothing_more() {
-    let ((listener, url), http) = (server().await, Connector::new(client().unwrap()));
-    for last in [
+    let (listener, url) = listen().await;
+    let connector = Connector::new(client().unwrap());
+    for last_reply in [
         format!("{EMPTY}HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nstray"),
         format!("{CHUNKED}2\r\nab\r\n"),
         "HTTP/1.1 200 OK\r\nConnection: Close\r\ncontent-length: 0\r\n\r\n".into(),
@@ -145,30 +177,36 @@ async fn a_connection_is_used_again_only_after_a_whole_reply_and_nothing_more() 
         let serve = async {
             let (mut socket, _) = listener.accept().await.unwrap();
             answer(&mut socket, EMPTY).await;
-            answer(&mut socket, &last).await;
+            answer(&mut socket, &last_reply).await;
             socket.read(&mut [0]).await.unwrap()
         };
-        let asked = async { [ask(&http, &url).await, ask(&http, &url).await] };
-        let (more_bytes, replies) = tokio::join!(serve, asked);
-        assert!(
-            more_bytes == 0 && replies.iter().all(Result::is_ok),
-            "{last}"
-        );
+        let post_twice = async {
+            [
+                post_and_read(&connector, &url).await,
+                post_and_read(&connector, &url).await,
+            ]
+        };
+        let (more_bytes, replies) = tokio::join!(serve, post_twice);
+        assert_eq!(more_bytes, 0, "the client must close after {last_reply}");
+        assert!(replies.iter().all(Result::is_ok), "{last_reply}");
     }
 }
 
 #[tokio::test]
 async fn a_body_that_is_cut_short_is_an_error() {
-    let ((listener, url), http) = (server().await, Connector::new(client().unwrap()));
+    let (listener, url) = listen().await;
+    let connector = Connector::new(client().unwrap());
     for reply in [CHUNKED, "HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\n"] {
         let serve = async { answer(&mut listener.accept().await.unwrap().0, reply).await };
-        assert!(tokio::join!(serve, ask(&http, &url)).1.is_err(), "{reply}");
+        let ((), read) = tokio::join!(serve, post_and_read(&connector, &url));
+        assert!(read.is_err(), "{reply}");
     }
 }
 
 #[tokio::test]
-async fn a_refusal_is_heard_while_the_request_is_still_being_sent() {
-    let ((listener, url), http) = (server().await, Connector::new(client().unwrap()));
+async fn a_refusal_is_read_while_the_request_is_still_being_sent() {
+    let (listener, url) = listen().await;
+    let connector = Connector::new(client().unwrap());
     let refuse_unread = async {
         let (mut socket, _) = listener.accept().await.unwrap();
         socket
@@ -177,18 +215,21 @@ async fn a_refusal_is_heard_while_the_request_is_still_being_sent() {
             .unwrap();
         socket
     };
-    let post = http.post(
+    let post = connector.post(
         &url,
         "/",
         HeaderMap::new(),
         vec![vec![b' '; 32 << 20].into()],
     );
-    assert_eq!(tokio::join!(refuse_unread, post).1.unwrap().status, 413);
+    let (_open_socket, reply) = tokio::join!(refuse_unread, post);
+    assert_eq!(reply.unwrap().status, 413);
 }
 
 #[tokio::test]
-async fn no_number_of_closed_idle_connections_lets_one_pass_for_open() {
-    let ((listener, url), idle) = (server().await, Arc::new(idle::Idle::default()));
+async fn closed_idle_connections_are_never_reused_however_many_there_are() {
+    let (listener, url) = listen().await;
+    let idle = Arc::new(IdleConnections::default());
+    // This is more than tokio's cooperative budget of 128 operations.
     for _ in 0..200 {
         let socket = TcpStream::connect(listener.local_addr().unwrap())
             .await

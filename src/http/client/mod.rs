@@ -1,0 +1,125 @@
+//! The HTTP client for ordinary calls to gateways, sidecars, engines and providers.
+//!
+//! It is reqwest with usher's settings: no proxy, no redirects, and optionally a list of the
+//! addresses that it may connect to.
+
+mod error;
+mod resolver;
+mod response;
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::Context;
+use http::{HeaderMap, Method};
+use reqwest::{RequestBuilder, redirect};
+use rustls::pki_types::CertificateDer;
+
+pub use self::{
+    error::{CallError, innermost_message, root_cause},
+    resolver::Resolver,
+    response::{MAX_ERROR_REPLY, call, read_json, read_start, succeed},
+};
+use super::tls;
+use crate::{config::AllowList, protocol::AGENT};
+
+/// How long an idle connection is kept for reuse. uvicorn and llama.cpp close theirs after 5 s, and
+/// a request that is sent just then would be lost.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// Time limit for opening a connection, including the name lookup and the TLS handshake.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The certificate authorities from `--ca-cert`, which are trusted beside the system's.
+static EXTRA_AUTHORITIES: OnceLock<Vec<CertificateDer>> = OnceLock::new();
+
+/// Makes every client that this process creates from here on trust the authorities in `pem`. Only
+/// the first call has an effect.
+#[deprecated(note = "rename:trust_extra_authorities")]
+pub fn trust_everywhere(pem: &[u8]) -> anyhow::Result<()> {
+    let _ = EXTRA_AUTHORITIES.set(tls::certificates(pem)?);
+    Ok(())
+}
+
+/// An HTTP client. Clones share their connections.
+#[derive(Clone)]
+pub struct Client {
+    inner: reqwest::Client,
+    /// The TLS settings, which the client for inference requests shares.
+    pub tls: Arc<rustls::ClientConfig>,
+    /// The name resolver, which the client for inference requests shares.
+    pub resolver: Resolver,
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+/// Makes a client that may connect to any address.
+pub fn client() -> anyhow::Result<Client> {
+    client_with(&HeaderMap::new(), None)
+}
+
+/// Makes a client that adds `headers` to its calls (but not to inference requests), and also trusts
+/// `authority`, a gateway's CA certificate in PEM.
+pub fn client_with(headers: &HeaderMap, authority: Option<&[u8]>) -> anyhow::Result<Client> {
+    Client::new(headers.clone(), authority, Resolver::unrestricted())
+}
+
+/// Makes a client that resolves names only to `allowed` addresses, and also trusts `authority`, a
+/// gateway's CA certificate in PEM.
+///
+/// The check is part of each connection, so a name cannot pass it and then change (DNS rebinding).
+/// A URL with a literal IP address is never resolved, so the caller must check that beforehand.
+pub fn guarded_client(allowed: &AllowList, authority: &[u8]) -> anyhow::Result<Client> {
+    let resolver = Resolver::restricted_to(allowed.clone());
+    Client::new(HeaderMap::new(), Some(authority), resolver)
+}
+
+impl Client {
+    fn new(
+        headers: HeaderMap,
+        authority: Option<&[u8]>,
+        resolver: Resolver,
+    ) -> anyhow::Result<Self> {
+        let mut authorities = match authority {
+            Some(pem) => tls::certificates(pem)?,
+            None => Vec::new(),
+        };
+        if let Some(extra) = EXTRA_AUTHORITIES.get() {
+            authorities.extend_from_slice(extra);
+        }
+        let tls = tls::client_config(authorities).context("cannot set up an HTTP client")?;
+        let inner = reqwest::Client::builder()
+            .user_agent(AGENT)
+            .default_headers(headers)
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .dns_resolver(resolver.clone())
+            .tls_backend_preconfigured(tls.clone())
+            .build()?;
+        Ok(Self {
+            inner,
+            tls: tls.into(),
+            resolver,
+        })
+    }
+
+    pub fn request(&self, method: Method, url: String) -> RequestBuilder {
+        self.inner.request(method, url)
+    }
+
+    pub fn get(&self, url: String) -> RequestBuilder {
+        self.inner.get(url)
+    }
+
+    pub fn post(&self, url: String) -> RequestBuilder {
+        self.inner.post(url)
+    }
+}

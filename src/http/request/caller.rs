@@ -1,0 +1,77 @@
+//! Who sent a request, and which of its headers travel on to the next hop.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::http::REQUEST_ID;
+
+/// A client's headers that reach an engine, beside the request id. Its key and cookies never do.
+const FORWARDED_HEADERS: [&str; 5] = [
+    "anthropic-version",
+    "anthropic-beta",
+    "openai-beta",
+    "traceparent",
+    "tracestate",
+];
+const MAX_REQUEST_ID_BYTES: usize = 64;
+
+/// The sender of a request. The server puts one in the extensions of every request.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    /// The address at the other end of the connection.
+    pub peer: SocketAddr,
+    request_id: HeaderValue,
+    /// The request's headers that are named in [`FORWARDED_HEADERS`].
+    forwarded: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Caller {
+    /// Describes the sender of a request. Its request id is kept if that is safe to log, so that
+    /// one id follows the request through every hop. Otherwise it gets a random one.
+    pub(in crate::http) fn new(peer: SocketAddr, headers: &HeaderMap) -> Self {
+        let request_id = match headers.get(REQUEST_ID) {
+            Some(id) if is_safe_to_log(id.as_bytes()) => id.clone(),
+            _ => rand::random::<u64>().into(),
+        };
+        let forwarded = headers
+            .iter()
+            .filter(|(name, _)| FORWARDED_HEADERS.contains(&name.as_str()))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+        Self {
+            peer,
+            request_id,
+            forwarded,
+        }
+    }
+
+    /// Makes the caller of a trial: a one-token request that an ejected worker sends to its own
+    /// engine, to see whether that works again.
+    pub fn trial() -> Self {
+        Self {
+            peer: (Ipv4Addr::UNSPECIFIED, 0).into(),
+            request_id: HeaderValue::from_static("trial"),
+            forwarded: Vec::new(),
+        }
+    }
+
+    /// Returns the headers to send to the next hop, with the request id among them.
+    pub fn headers(&self) -> HeaderMap {
+        let request_id = (REQUEST_ID, self.request_id.clone());
+        self.forwarded.iter().cloned().chain([request_id]).collect()
+    }
+
+    pub fn request_id(&self) -> &str {
+        self.request_id.to_str().unwrap_or_default()
+    }
+
+    pub(in crate::http) fn into_request_id(self) -> HeaderValue {
+        self.request_id
+    }
+}
+
+fn is_safe_to_log(request_id: &[u8]) -> bool {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
+    (1..=MAX_REQUEST_ID_BYTES).contains(&request_id.len()) && request_id.iter().all(is_plain)
+}
