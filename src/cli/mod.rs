@@ -144,8 +144,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 impl Cli {
     fn execute(self) -> anyhow::Result<ExitCode> {
         let level = self.log.unwrap_or(self.command.default_log_level());
-        let _flush_on_return =
-            logs::init(level, self.log_format).context("cannot start a thread")?;
+        let _flush_on_return = logs::init(level, self.log_format);
         if let Some(path) = &self.ca_cert {
             trust_everywhere(&read_pem(path)?)
                 .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;

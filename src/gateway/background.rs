@@ -76,7 +76,6 @@ async fn tick_components(gateway: Arc<Gateway>) {
             gateway.sidecars.configs.bump_version();
         }
         gateway.sidecars.throttle.adjust();
-        gateway.metrics.upkeep();
     }
 }
 

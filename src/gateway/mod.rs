@@ -61,7 +61,7 @@ use crate::{
     http::server::ConnectionStats,
     protocol::status::{GatewayStatus, Status},
     store::Store,
-    telemetry::metrics::{Doors, Metrics},
+    telemetry::metrics::{Metrics, OutcomeCounters},
 };
 
 /// The components of a gateway, as its handlers and background tasks see them.
@@ -83,7 +83,7 @@ pub struct Gateway {
     store_errors: Arc<StoreErrors>,
     metrics: Arc<Metrics>,
     /// Counts the requests that were refused before their endpoint was known.
-    unknown_endpoint_counters: Doors,
+    unknown_endpoint_counters: OutcomeCounters,
     /// The connections to the public address.
     connections: ConnectionStats,
 }

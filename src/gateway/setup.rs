@@ -22,7 +22,7 @@ use crate::{
     http::{client::guarded_client, server::Listener},
     protocol::base_url::BaseUrl,
     store::Store,
-    telemetry::metrics::{Metrics, NO_ENDPOINT},
+    telemetry::metrics::Metrics,
     transport::Connector,
 };
 
@@ -174,7 +174,7 @@ async fn build_gateway(
         vast: Arc::new(vast),
         store,
         store_errors: Arc::new(StoreErrors::default()),
-        unknown_endpoint_counters: metrics.doors(NO_ENDPOINT),
+        unknown_endpoint_counters: metrics.unknown_endpoint_outcomes(),
         metrics,
         connections: public.crowd(),
     })

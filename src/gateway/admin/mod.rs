@@ -30,6 +30,7 @@ use crate::{
         status::{STATUS_PATH, Status, WorkerStatus, drain_path},
         usage::USAGE_PATH,
     },
+    telemetry::metrics::ConnectionCounts,
     text::{excerpt, suggest},
 };
 
@@ -67,9 +68,12 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
 async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
     // With thousands of workers this takes long enough to hold up routing on the same thread.
     let page = tokio::task::spawn_blocking(move || {
-        gateway
-            .metrics
-            .render(&gateway.status(), &gateway.connections)
+        let connections = ConnectionCounts {
+            open: gateway.connections.open(),
+            limit: gateway.connections.limit,
+            refused: gateway.connections.refused(),
+        };
+        gateway.metrics.render(&gateway.status(), connections)
     })
     .await;
     (

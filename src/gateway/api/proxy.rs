@@ -84,7 +84,7 @@ async fn proxy(
         .proxy(accepted.endpoint, accepted.request)
         .await;
     let refusal = result.as_ref().err().map(|error| error.cause);
-    accepted.endpoint.counters.doors.proxied.record(refusal);
+    accepted.endpoint.counters.outcomes.proxied.record(refusal);
 
     let response = result?.into_response();
     if accepted.wraps_reply_in_list && response.status().is_success() {

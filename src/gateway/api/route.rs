@@ -52,7 +52,7 @@ pub async fn route(
     let result = match read(body, snapshot.config.max_route_body).await {
         Ok(body) => {
             if let Some(endpoint) = snapshot.by_model.get(body.request.endpoint.as_str()) {
-                counters = &endpoint.counters.doors;
+                counters = &endpoint.counters.outcomes;
             }
             answer(&gateway, &snapshot, &body, &head.headers, &caller).await
         }
@@ -62,7 +62,7 @@ pub async fn route(
         Ok(answer) => answer.refusal,
         Err(error) => Some(error.cause),
     });
-    gateway.metrics.route_duration.record(started.elapsed());
+    gateway.metrics.record_route_duration(started.elapsed());
     result.map(|answer| answer.response)
 }
 

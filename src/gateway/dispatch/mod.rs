@@ -283,6 +283,10 @@ fn spend_retry(endpoint: &Endpoint, tried: &[WorkerId]) -> bool {
         return false;
     }
     let is_within_budget = endpoint.retry_budget.lock().try_spend(Instant::now());
-    endpoint.counters.retry(is_within_budget);
+    if is_within_budget {
+        endpoint.counters.record_retry();
+    } else {
+        endpoint.counters.record_retry_over_budget();
+    }
     is_within_budget
 }

@@ -39,7 +39,7 @@ pub async fn wait_for_slot(
     let result = find_slot(endpoint, request).await;
     let result = result.map_err(|refusal| refuse(endpoint, request, refusal));
     let waited = started.elapsed();
-    endpoint.counters.queued(waited);
+    endpoint.counters.record_queue_wait(waited);
 
     let (worker, reason, candidates) = match &result {
         Ok(assignment) => (

@@ -211,7 +211,7 @@ impl Endpoint {
 
     /// Charges a finished request to its key. `price` is the worker's, in dollars per hour.
     fn charge(&self, request: &FinishedRequest, price: f64) {
-        self.counters.finished(request);
+        self.counters.record_finished(request);
         let used = Totals::of(&request.measurement, price);
         let tokens = used.prompt_tokens + used.completion_tokens;
         self.accounting
