@@ -25,17 +25,15 @@ const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Starts the tasks. They end when the returned set is dropped.
 pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
-    let bare_engines = BareEngines::start(
-        gateway.endpoints.subscribe(),
-        gateway.registry.clone(),
-        gateway.sidecars.connector.clone(),
-    );
+    let mut config = gateway.endpoints.subscribe();
+    let connector = gateway.sidecars.connector.clone();
+    let mut bare_engines = BareEngines::new(gateway.registry.clone(), connector);
+    // The config's engines are added before the first request can arrive.
+    let snapshot = config.borrow_and_update().clone();
+    bare_engines.reconcile(&snapshot);
+
     let mut tasks = JoinSet::new();
-    tasks.spawn(follow_config(
-        gateway.clone(),
-        gateway.endpoints.subscribe(),
-    ));
-    tasks.spawn(bare_engines.run());
+    tasks.spawn(update_workers(gateway.clone(), config, bare_engines));
     tasks.spawn(tick_components(gateway.clone()));
     tasks.spawn(sample_history(gateway.clone()));
     tasks.spawn(load_keys(gateway.clone()));
@@ -43,12 +41,26 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks
 }
 
-/// Passes each reloaded config on to the workers.
-async fn follow_config(gateway: Arc<Gateway>, mut config: watch::Receiver<Arc<ConfigSnapshot>>) {
-    while config.changed().await.is_ok() {
-        let snapshot = config.borrow_and_update().clone();
-        gateway.sidecars.configs.bump_version();
-        gateway.registry.apply_config(&snapshot);
+/// Updates the workers after each reload, and whenever discovery finds other engines.
+///
+/// One task does both, so that the workers of a removed endpoint have given up their ids and their
+/// share of the limit on workers before any new engine is added.
+async fn update_workers(
+    gateway: Arc<Gateway>,
+    mut config: watch::Receiver<Arc<ConfigSnapshot>>,
+    mut bare_engines: BareEngines,
+) {
+    let mut snapshot = config.borrow().clone();
+    loop {
+        tokio::select! {
+            Ok(()) = config.changed() => {
+                snapshot = config.borrow_and_update().clone();
+                gateway.sidecars.configs.bump_version();
+                gateway.registry.apply_config(&snapshot);
+            }
+            () = bare_engines.discovery_changed() => {}
+        }
+        bare_engines.reconcile(&snapshot);
     }
 }
 

@@ -24,8 +24,11 @@
 //! - PyWorkers: that table, then one worker's direct tickets, then its engine driver.
 //! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
 //! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota.
+//! - The relay: a worker's `trusted_keys`, then its ticket verifier.
 //!
-//! Nothing is locked while a pool is, and so no two pools are locked together.
+//! Nothing is locked while a pool is, so no two pools are locked together. The same holds for the
+//! watch channels, the launch tokens and a PyWorker's transport, which may therefore be locked under
+//! any of the locks above.
 
 mod admin;
 mod api;
@@ -114,5 +117,10 @@ impl Gateway {
     pub fn reload(&self, config: anyhow::Result<Config>) {
         let may_launch = || self.cluster.claim_right_to_launch(&self.store);
         self.endpoints.reload(config, may_launch);
+        // Leadership comes after the new config. Under the old one, which may have no groups, the
+        // autoscaler would stop every worker on record.
+        if self.endpoints.snapshot().config.has_groups() {
+            self.cluster.lead_by_file_lock();
+        }
     }
 }

@@ -59,6 +59,9 @@ pub async fn build(
             "another usher is starting and stopping its workers; stop that one, or give this one \
              a state of its own"
         );
+        if may_launch {
+            gateway.cluster.lead_by_file_lock();
+        }
     }
 
     let heartbeats = Heartbeats {

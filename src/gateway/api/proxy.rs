@@ -134,7 +134,7 @@ async fn accept<'a>(
         prefix: public_api::cacheable_prefix(route, &body),
         ..gateway.dispatcher.new_request(&key, Flow::Proxy, cost)
     };
-    let slot = slot_request(info, endpoint, &key, urgency(&head.headers)?);
+    let slot = slot_request(info, endpoint, &key, queue_options(&head.headers)?);
     Ok(Accepted {
         endpoint,
         wraps_reply_in_list: target.route.is_none() && body.peek("stream") != Some(true),
@@ -180,7 +180,7 @@ impl<'a> Target<'a> {
 }
 
 /// Reads the priority and the longest wait that a client asks for in its headers.
-fn urgency(headers: &HeaderMap) -> Result<QueueOptions, ApiError> {
+fn queue_options(headers: &HeaderMap) -> Result<QueueOptions, ApiError> {
     Ok(QueueOptions {
         priority: parse_header(headers, "x-usher-priority", values::priority)?,
         max_wait: parse_header(headers, "x-usher-max-wait", values::duration)?,

@@ -88,17 +88,20 @@ impl Cluster {
         self.leadership.subscribe()
     }
 
-    /// Tells whether this gateway may launch workers now or once it is elected.
+    /// Tells whether this gateway may launch workers, now or once it is elected.
     ///
-    /// If the store is not shared, this tries to lock its file, and the answer is whether that worked.
+    /// If the store is not shared, this tries to lock its file, and the answer is whether that
+    /// worked. The lock gives leadership only after [`Self::lead_by_file_lock`].
     pub fn claim_right_to_launch(&self, store: &Store) -> io::Result<bool> {
-        if self.is_store_shared {
-            return Ok(true);
+        Ok(self.is_store_shared || store.try_lock_scaling()?)
+    }
+
+    /// Makes this gateway the one that launches workers, after it has locked the store's file. With
+    /// a shared store this does nothing, since the lease decides there.
+    pub fn lead_by_file_lock(&self) {
+        if !self.is_store_shared {
+            self.leadership.send_replace(Some(Leadership::FileLock));
         }
-        let is_locked = store.try_lock_scaling()?;
-        self.leadership
-            .send_replace(is_locked.then_some(Leadership::FileLock));
-        Ok(is_locked)
     }
 
     /// Returns this gateway's role at `now`, for the status.

@@ -259,15 +259,15 @@ pub fn slot_request(
     info: RequestInfo,
     endpoint: &Endpoint,
     key: &KeyConfig,
-    urgency: QueueOptions,
+    options: QueueOptions,
 ) -> SlotRequest {
     let max_queue_time = endpoint.settings().limits.max_queue_time;
-    let max_wait = urgency
+    let max_wait = options
         .max_wait
         .map_or(max_queue_time, |asked| asked.min(max_queue_time));
     let max_priority = key.settings.priority;
     SlotRequest {
-        priority: urgency
+        priority: options
             .priority
             .map_or(max_priority, |asked| asked.min(max_priority)),
         ..SlotRequest::new(info, Instant::now(), max_wait)

@@ -69,9 +69,10 @@ pub async fn wait_for_slot(
 }
 
 /// What the pool does with a request that it does not refuse outright.
-enum Admission<'a> {
+enum Admission {
     Assigned(Assignment),
-    Queued(QueueGuard<'a>),
+    /// The request waits, and its assignment will come through the channel.
+    Queued(QueueHandle, oneshot::Receiver<Assignment>),
 }
 
 async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignment, Refusal> {
@@ -83,7 +84,12 @@ async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignm
     };
     let mut queued = match assign_or_enqueue(endpoint, request, wait_until)? {
         Admission::Assigned(assignment) => return Ok(assignment),
-        Admission::Queued(queued) => queued,
+        Admission::Queued(place, assignment) => QueueGuard {
+            endpoint,
+            place,
+            ticket: request.info.ticket,
+            assignment,
+        },
     };
 
     // The channel closes with no assignment if the queue is full and drops this request.
@@ -98,11 +104,11 @@ async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignm
     }
 }
 
-fn assign_or_enqueue<'a>(
-    endpoint: &'a Endpoint,
+fn assign_or_enqueue(
+    endpoint: &Endpoint,
     request: &SlotRequest,
     wait_until: Instant,
-) -> Result<Admission<'a>, Refusal> {
+) -> Result<Admission, Refusal> {
     endpoint.update_pool(|pool, now| {
         if let Some(assignment) = pool.try_assign(request, now) {
             return Ok(Admission::Assigned(assignment));
@@ -111,12 +117,7 @@ fn assign_or_enqueue<'a>(
         let (sender, receiver) = oneshot::channel();
         // Dropping the senders of the requests that had to make room tells those requests so.
         let (place, _dropped) = pool.enqueue(request.clone(), sender);
-        Ok(Admission::Queued(QueueGuard {
-            endpoint,
-            place,
-            ticket: request.info.ticket,
-            assignment: receiver,
-        }))
+        Ok(Admission::Queued(place, receiver))
     })
 }
 

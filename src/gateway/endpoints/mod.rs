@@ -1,7 +1,7 @@
 //! The current config, and the endpoints that it names.
 //!
-//! The config is an immutable [`ConfigSnapshot`] on a watch channel. A request takes the current
-//! snapshot once and keeps it, and tasks that follow the config wait on the channel. A reload
+//! The config is an immutable [`ConfigSnapshot`] on a watch channel. A request keeps the snapshot
+//! that it started with, and tasks that follow the config wait on the channel. A reload
 //! replaces the snapshot whole or not at all. Each [`Endpoint`] outlives the snapshots, with its
 //! workers and its queue.
 

@@ -8,8 +8,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::select_all};
-use tokio::sync::watch;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{
     discovery::DiscoveryTask,
@@ -34,7 +33,6 @@ type EngineKey = (Arc<str>, BaseUrl);
 
 /// The bare engines of all endpoints.
 pub struct BareEngines {
-    config: watch::Receiver<Arc<ConfigSnapshot>>,
     registry: Arc<Registry>,
     connector: Connector,
     added: HashMap<EngineKey, AddedEngine>,
@@ -48,42 +46,34 @@ struct AddedEngine {
 }
 
 impl BareEngines {
-    /// Adds the engines of the current config, and starts its discoveries.
-    pub fn start(
-        config: watch::Receiver<Arc<ConfigSnapshot>>,
-        registry: Arc<Registry>,
-        connector: Connector,
-    ) -> Self {
-        let mut engines = Self {
-            config,
+    /// Makes an empty set of engines. [`Self::reconcile`] adds them.
+    pub fn new(registry: Arc<Registry>, connector: Connector) -> Self {
+        Self {
             registry,
             connector,
             added: HashMap::new(),
             discoveries: Vec::new(),
-        };
-        engines.reconcile();
-        engines
-    }
-
-    /// Follows the config and the discoveries until the future is dropped.
-    pub async fn run(mut self) {
-        loop {
-            let mut changes = vec![self.config.changed().boxed()];
-            for discovery in &mut self.discoveries {
-                changes.push(discovery.engines.changed().boxed());
-            }
-            let (change, ..) = select_all(changes).await;
-            if change.is_err() {
-                // A sender is dropped only when the gateway shuts down.
-                return;
-            }
-            self.reconcile();
         }
     }
 
-    /// Makes the registry match what is listed. An engine whose settings have changed is replaced.
-    fn reconcile(&mut self) {
-        let snapshot = self.config.borrow_and_update().clone();
+    /// Waits until some discovery lists other engines than at the last [`Self::reconcile`].
+    pub async fn discovery_changed(&mut self) {
+        let discoveries = self.discoveries.iter_mut();
+        let mut changes: FuturesUnordered<_> = discoveries
+            .map(|discovery| discovery.engines.changed())
+            .collect();
+        // An error means that one discovery's task has ended, which must not hide the others.
+        while let Some(change) = changes.next().await {
+            if change.is_ok() {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Makes the registry match what the config and the discoveries list. An engine whose settings
+    /// have changed is replaced.
+    pub fn reconcile(&mut self, snapshot: &ConfigSnapshot) {
         self.update_discoveries(&snapshot.config);
 
         let mut unlisted = std::mem::take(&mut self.added);

@@ -214,7 +214,7 @@ impl Controller {
             Order::Call {
                 call,
                 id,
-                provider_index: site,
+                provider_index,
                 group,
             } => {
                 let call = match (call, group) {
@@ -229,7 +229,7 @@ impl Controller {
                     // A launch whose group has left the config cannot be started.
                     (ProviderCall::Stop, _) | (ProviderCall::Start, None) => PreparedCall::Stop,
                 };
-                calls.spawn(self.clone().call_provider(site, id, call));
+                calls.spawn(self.clone().call_provider(provider_index, id, call));
             }
             Order::Forget(id) => {
                 self.gpus.free(&id);

@@ -74,7 +74,7 @@ impl Status {
         }
     }
 
-    /// Returns the indexes of the requests that the worker is working on, up to [`MAX_OPEN`].
+    /// Returns the indexes of the requests that the worker is working on, up to [`MAX_OPEN_REQUESTS`].
     pub fn working_indexes(&self) -> HashSet<u64> {
         let indexes = self.working_request_idxs.iter().filter_map(Value::as_u64);
         indexes.take(MAX_OPEN_REQUESTS as usize).collect()
