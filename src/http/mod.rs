@@ -12,7 +12,6 @@ pub mod request;
 pub mod route_client;
 pub mod server;
 pub mod tls;
-pub mod yielding;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -23,10 +23,7 @@ use http::{HeaderMap, StatusCode, header::CONNECTION};
 use self::{dial::Dialer, exchange::Reuse, idle::IdleConnections};
 pub(super) use self::{dial::Socket, exchange::Exchange};
 use crate::{
-    http::{
-        client::{CallError, Client},
-        yielding::yield_to_ready_tasks,
-    },
+    http::client::{CallError, Client},
     protocol::base_url::BaseUrl,
 };
 
@@ -68,7 +65,6 @@ impl Http1Client {
         let may_reuse = headers
             .get(CONNECTION)
             .is_none_or(|value| !value.as_bytes().eq_ignore_ascii_case(b"close"));
-        yield_to_ready_tasks().await;
         let socket = match self.idle.take(server) {
             Some(socket) => socket,
             // The future is boxed so that requests on idle connections need no room for a handshake.
