@@ -1,7 +1,8 @@
 //! usher is the front door of a pool of GPU inference workers.
 //!
-//! It is first of all a program: see the README. This library holds the two halves of the ticket flow, for those who
-//! write a client ([`RouteClient`]) or a worker ([`TicketVerifier`]) of their own, and the program's entry ([`run`]).
+//! It is first of all a program: see the README. This library holds the two halves of the ticket
+//! flow, for those who write a client ([`RouteClient`]) or a worker ([`TicketVerifier`]) of their
+//! own, and the program's entry ([`run`]).
 
 mod cli;
 mod config;
@@ -37,7 +38,8 @@ pub use self::{
     ticket::{Claims, TicketError, TicketVerifier},
 };
 
-/// For `benches/routing` and `benches/scaling` only. It is no part of the API, and may change at any time.
+/// For `benches/routing` and `benches/scaling` only. It is no part of the API, and may change at
+/// any time.
 #[doc(hidden)]
 pub mod bench {
     pub use crate::sim::fleet::*;

@@ -27,8 +27,8 @@ use self::{process::ServerProcess, sidecars::Activity};
 const ROUNDS: usize = 3;
 /// Connections that call `/route/` at once.
 const CONNECTIONS: usize = 16;
-/// Longer than the gateway's `ticket_hold`, so that reservations expire as fast as they are made by
-/// the time the measurement starts.
+/// Longer than the gateway's `ticket_hold`, so that the slots held for unused tickets are freed as
+/// fast as they are taken by the time the measurement starts.
 const WARM_UP: Duration = Duration::from_millis(1500);
 /// The usual length of a measurement.
 const MEASUREMENT: Duration = Duration::from_secs(3);
@@ -74,7 +74,7 @@ const SUBJECTS: [(&str, Subject); 8] = [
         usher(10_000, Activity::Silent),
     ),
 ];
-// The rows of `SUBJECTS` that every row is divided by.
+// The indexes in `SUBJECTS` of the three rows that the table's "÷" columns divide by.
 const DALEK_ROW: usize = 1;
 const AWS_LC_ROW: usize = 2;
 const TEN_WORKERS_ROW: usize = 3;
@@ -127,6 +127,9 @@ async fn main() {
 }
 
 /// Prints a Markdown table. Each round has the figures of every subject.
+///
+/// "CPU a call" is `gross_micros`, and "less reports" is `net_micros`. The last three columns
+/// describe the server while nobody calls `/route/`.
 fn print_table(rounds: &[Vec<Figures>]) {
     println!("Medians of {ROUNDS} rounds, {CONNECTIONS} connections.\n");
     println!(
@@ -199,8 +202,8 @@ async fn measure(subject: Subject) -> Figures {
             .reports_per_second
             .midpoint(idle_after.reports_per_second),
     };
-    // The calls may crowd out some reports, and only the cost of the remaining reports is taken
-    // off.
+    // Under the calls, the gateway may get through fewer reports than when idle. Only the cost of
+    // the reports that it did take is subtracted.
     let share_of_reports = if idle.reports_per_second > 0.0 {
         (under_calls.reports_per_second / idle.reports_per_second).min(1.0)
     } else {

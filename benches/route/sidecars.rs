@@ -164,13 +164,15 @@ impl FakeSidecar {
     fn busy_gap(&mut self, response: &Value) -> Duration {
         // Changes come as a Poisson process, so their gaps are exponential.
         let seconds_to_change = -(1.0 - self.rng.random::<f64>()).ln() / CHANGES_PER_SECOND;
+        // `pace_ms` is the least gap between reports that the gateway asks for.
         let gateway_gap = Duration::from_millis(response["pace_ms"].as_u64().unwrap_or(0));
         Duration::from_secs_f64(seconds_to_change)
             .clamp(gateway_gap.max(MIN_REPORT_GAP), REPORT_INTERVAL)
     }
 
-    /// Returns a report with these open and finished requests. It is written as text, which takes
-    /// little of the CPU that the gateway needs.
+    /// Returns a report with these open and finished requests. On the wire, `briefing` is the
+    /// config version, and `measure` is the measurement. It is written as text, which takes little
+    /// of the CPU that the gateway needs.
     fn report(&self, number: u64, open: Range<u64>, finished: Range<u64>) -> String {
         let issuer = &self.join_response["gateway"];
         let config_version = &self.join_response["version"];
@@ -183,7 +185,7 @@ impl FakeSidecar {
         let finished = comma_separated(finished, |ticket| {
             format!(
                 "{{\"number\":{ticket},\"ticket\":\"{ticket:032x}\",\"key\":\"app\",\
-                 \"issuer\":{issuer},\"outcome\":\"completed\",\"measure\":{MEASURE}}}"
+                 \"issuer\":{issuer},\"outcome\":\"completed\",\"measure\":{MEASUREMENT_JSON}}}"
             )
         });
         format!(
@@ -195,8 +197,8 @@ impl FakeSidecar {
     }
 }
 
-/// The token counts and timings that every finished request reports.
-const MEASURE: &str = concat!(
+/// The token counts and timings that every finished request reports, under their wire names.
+const MEASUREMENT_JSON: &str = concat!(
     r#"{"prompt_tokens":200,"cached_tokens":null,"output_tokens":120,"prompt_estimated":false,"#,
     r#""output_estimated":false,"output_limit":256,"waited_us":0,"first_output_us":80000,"#,
     r#""ran_us":3000000,"batch":16.0,"read_first":true,"read_alone":true,"quiet_tokens":100,"#,

@@ -28,7 +28,8 @@ pub enum Policy {
         load_factor: f64,
         slack: f64,
     },
-    /// Takes the engine with the least product of tokens to prefill and batch size.
+    /// Takes the engine with the least product of tokens to prefill and batch size (its open
+    /// requests, with this one).
     TokensTimesBatch {
         /// How much the router remembers of what it sent to an engine, as a multiple of the
         /// engine's cache.
@@ -45,19 +46,22 @@ pub enum Affinity {
     /// Consistent (rendezvous) hashing. If the first choice is too busy, the next choice gets the
     /// request.
     Hashed,
-    /// The engine that was least loaded when the prefix was first seen. If it is too busy, the
-    /// least loaded engine gets the request, and with `moves` also keeps the prefix.
+    /// The engine that was least loaded when the prefix was first seen. If that engine is too busy,
+    /// the request goes to the one that is least loaded now. With `moves`, the prefix then belongs
+    /// to the new engine for later requests too.
     Remembered { moves: bool },
 }
 
 impl Policy {
-    /// Returns each baseline's name, with all the settings from which its best result is taken.
+    /// Returns each baseline's name, with every setting of it to try. The benchmark reports the
+    /// best.
     pub fn all() -> [(&'static str, Vec<Self>); 5] {
         let affinities = [
             Affinity::Hashed,
             Affinity::Remembered { moves: false },
             Affinity::Remembered { moves: true },
         ];
+        // Each is (load_factor, slack).
         let load_bounds = [
             (1.0, 1.0),
             (1.25, 1.0),
@@ -116,7 +120,8 @@ struct EngineView {
     pending_prefill: HashMap<usize, u32>,
     /// The size of the engine's prefix cache.
     cache_tokens: u32,
-    /// The hashes of the blocks that the engine is believed to cache, least recently used first.
+    /// The hashes of the blocks (16-token pieces of prompts) that the engine is believed to cache,
+    /// least recently used first.
     block_index: LinkedHashSet<u64>,
 }
 
@@ -253,7 +258,9 @@ impl Router for BaselineRouter {
     fn on_token(&mut self, engine: usize, token: TokenEvent, _now: Duration) {
         let engine = &mut self.engines[engine];
         if token.is_first() {
-            engine.pending_prefill.remove(&(token.job_id as usize));
+            // The engine calls a request a job, and both have the same id.
+            let request_id = token.job_id as usize;
+            engine.pending_prefill.remove(&request_id);
         }
         if token.is_last {
             engine.open_requests -= 1;

@@ -2,7 +2,8 @@
 //! time. The figure is the highest request rate at which 95% of requests meet their latency limits.
 //!
 //! Run it with `cargo bench --bench routing [-- FILTER]`, where FILTER is part of a scenario's
-//! name. Set `MOONCAKE` to the path of Mooncake's conversation trace to include its scenarios.
+//! name. Set `MOONCAKE` to the path of Mooncake's conversation trace (a public recording of a chat
+//! service's requests) to include its scenarios.
 
 mod baselines;
 mod scenario;
@@ -12,7 +13,7 @@ use std::{env, error::Error};
 
 use self::{baselines::Policy, scenario::Scenario, workloads::Prompts};
 
-/// The speeds of the engines in each of the two fleets.
+/// The speeds of the engines in each of the two fleets, as multiples of `Hardware::REFERENCE`.
 const EQUAL_SPEEDS: [f64; 8] = [1.0; 8];
 const MIXED_SPEEDS: [f64; 8] = [2.0, 2.0, 1.0, 1.0, 1.0, 0.5, 0.5, 0.5];
 /// The main scenarios are averaged over this many seeds. The many variations get one seed each.

@@ -67,7 +67,8 @@ impl Scenario {
     }
 
     /// Returns copies of this scenario that each change one assumption, to show whether the result
-    /// depends on it.
+    /// depends on it. A step is an engine's round of one token for each running request, and "per
+    /// request" is the time that each request adds to it.
     pub fn variations(&self) -> [Self; 13] {
         [
             self.vary("all times × 4", 4.0, |engine| engine.speed /= 4.0),
@@ -131,7 +132,8 @@ impl Scenario {
     }
 
     fn rates(&self, workload: &Workload) -> Rates {
-        let usher = self.highest_rate(workload, 0.0, || {
+        let no_rate_to_beat = 0.0;
+        let usher = self.highest_rate(workload, no_rate_to_beat, || {
             let slots = self.fleet.iter().map(|engine| engine.slots);
             Scheduler::new(slots, self.cache_reporting)
         });
@@ -202,11 +204,11 @@ impl Scenario {
 /// Scales a workload's times to `rate` requests a second. The first half of the warm-up arrives at
 /// half that rate, because the caches are still empty.
 fn arrivals_at_rate(workload: &Workload, rate: f64) -> Vec<(Duration, &Request)> {
-    let (slow_start_end, _) = workload[workload.len() / WARM_UP_DIVISOR / 2];
+    let (half_rate_until, _) = workload[workload.len() / WARM_UP_DIVISOR / 2];
     workload
         .iter()
         .map(|(arrival, request)| {
-            let stretched = arrival + arrival.min(slow_start_end);
+            let stretched = arrival + arrival.min(half_rate_until);
             (Duration::from_secs_f64(stretched / rate), request)
         })
         .collect()

@@ -13,13 +13,13 @@ use crate::{
 /// Returns the schedule that best trades workers against late requests, by dynamic programming over
 /// the minutes (the Viterbi algorithm).
 ///
-/// `on_time[n][minute]` is how many of that minute's requests a fixed pool of `n + 1` workers
-/// served on time. Costs are counted in requests: a worker's minute costs `worker_price`, so it is
-/// worth having if it brings at least that many more requests on time. A new worker also pays for
-/// its start time.
-pub fn cheapest_schedule(on_time: &[&[u32]], worker_price: f64) -> Vec<u32> {
+/// `on_time[n][minute]` is how many of that minute's requests got a slot within 2 s from a fixed
+/// pool of `n + 1` workers. Costs are counted in requests: a worker's minute costs
+/// `worker_minute_cost`, so it is worth having if it brings at least that many more requests on
+/// time. A new worker also pays for its start time.
+pub fn cheapest_schedule(on_time: &[&[u32]], worker_minute_cost: f64) -> Vec<u32> {
     let sizes = on_time.len();
-    let start_cost = worker_price * START_TIME.as_secs_f64() / 60.0;
+    let start_cost = worker_minute_cost * START_TIME.as_secs_f64() / 60.0;
     // `costs[n]` is the least cost of a schedule so far that ends with `n + 1` workers.
     let mut costs = vec![0.0; sizes];
     // `predecessors[minute][n]` is the `n` that such a schedule had in the minute before.
@@ -33,7 +33,7 @@ pub fn cheapest_schedule(on_time: &[&[u32]], worker_price: f64) -> Vec<u32> {
             };
             let previous = index_of_least(sizes, cost_from);
             let served = f64::from(on_time_at_size[minute]);
-            next_costs.push(cost_from(previous) + worker_price * size as f64 - served);
+            next_costs.push(cost_from(previous) + worker_minute_cost * size as f64 - served);
             best_previous.push(previous);
         }
         costs = next_costs;

@@ -75,7 +75,8 @@ impl GridPoint {
     }
 }
 
-/// Returns the cheapest settings whose day passes, with that day's result.
+/// Returns the cheapest settings that it finds whose simulated day passes (95% of requests get a
+/// slot within 2 s), with that day's result.
 ///
 /// Bisection would not do, because a higher target panics more often and so may cost more. The
 /// search tries a coarse grid, and then climbs through the neighbours of the best point so far.

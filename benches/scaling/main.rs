@@ -3,14 +3,15 @@
 //! get a slot within 2 s.
 //!
 //! Run it with `TRACES=FOLDER cargo bench --bench scaling [-- FILTER]`. The folder holds Azure's
-//! two LLM inference traces. FILTER is a trace (`conv`, `code`), a comparison (`usher`, `mix`,
-//! `foresight`, `knative`), or both, as in `"conv mix"`.
+//! two LLM inference traces, which are recordings of requests' times and lengths. FILTER is a trace
+//! (`conv`, `code`), a comparison (`usher`, `mix`, `foresight`, `knative`), or both, as in
+//! `"conv mix"`.
 
 mod foresight;
 mod knative;
 mod trace;
 
-use std::{env, error::Error, path::Path, time::Duration};
+use std::{env, error::Error, ops::Range, path::Path, time::Duration};
 
 use usher::bench::PoolSetup;
 
@@ -81,14 +82,14 @@ fn print_table(trace: &Trace, is_wanted: impl Fn(&str) -> bool) -> Result<(), Bo
     );
     println!("| --- | --- | --- | --- | --- | --- | --- |");
     let medium_pool = pool_of(&[MEDIUM])?;
-    let usher = trace.play(&medium_pool, None);
+    let usher = play_usher(trace, &medium_pool);
     print_row("usher, default settings", &usher, &usher);
 
     if is_wanted("mix") {
-        let mixed = trace.play(&pool_of(&[MEDIUM, SMALL, LARGE])?, None);
+        let mixed = play_usher(trace, &pool_of(&[MEDIUM, SMALL, LARGE])?);
         print_row("usher, three kinds", &mixed, &usher);
         for group in [SMALL, LARGE] {
-            let result = trace.play(&pool_of(&[group])?, None);
+            let result = play_usher(trace, &pool_of(&[group])?);
             print_row(&format!("usher, {} only", group.name), &result, &usher);
         }
     }
@@ -146,6 +147,12 @@ fn pool_of(groups: &[Group]) -> Result<PoolSetup, String> {
     PoolSetup::parse(&config)
 }
 
+/// Plays the day with usher's own scaler.
+fn play_usher(trace: &Trace, setup: &PoolSetup) -> DayResult {
+    let sizing_rule = None;
+    trace.play(setup, sizing_rule)
+}
+
 /// Returns the results of fixed pools of one worker, two workers, and so on.
 fn play_fixed_pools(trace: &Trace, setup: &PoolSetup) -> Vec<DayResult> {
     let mut results = Vec::new();
@@ -174,11 +181,13 @@ fn play_with_foresight(
         .iter()
         .map(|result| &result.on_time_by_minute[..])
         .collect();
-    let optimised = bisect(0.5, 200.0, 8, |worker_price| {
-        play(foresight::cheapest_schedule(&on_time, worker_price))
+    let rounds = 8;
+    let optimised = bisect(0.5..200.0, rounds, |worker_minute_cost| {
+        play(foresight::cheapest_schedule(&on_time, worker_minute_cost))
     });
     let work = trace.work_by_minute();
-    let proportional = bisect(0.1, 1.5, 7, |utilization| {
+    let rounds = 7;
+    let proportional = bisect(0.1..1.5, rounds, |utilization| {
         play(foresight::proportional_schedule(&work, utilization))
     });
     [optimised, proportional]
@@ -197,14 +206,11 @@ fn play_knative(trace: &Trace, setup: &PoolSetup, settings: knative::Settings) -
     trace.play(setup, Some(&mut rule))
 }
 
-/// Bisects a setting that passes at `low` and fails at `high`, on a logarithmic scale. Returns the
-/// cheapest day that passed in any of the `rounds`.
-fn bisect(
-    mut low: f64,
-    mut high: f64,
-    rounds: u32,
-    play: impl Fn(f64) -> DayResult,
-) -> Option<DayResult> {
+/// Bisects a setting that passes at the start of `range` and fails at its end, on a logarithmic
+/// scale. Returns the cheapest day that passed in any of the `rounds`.
+fn bisect(range: Range<f64>, rounds: u32, play: impl Fn(f64) -> DayResult) -> Option<DayResult> {
+    let mut low = range.start;
+    let mut high = range.end;
     let mut passed = Vec::new();
     for _ in 0..rounds {
         let middle = f64::sqrt(low * high);

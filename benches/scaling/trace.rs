@@ -1,5 +1,5 @@
 //! Reads one of Azure's LLM inference traces, repeats it into a simulated day, and replays that day
-//! against a pool.
+//! against a pool. A trace is a recording of real requests' times and lengths, without their text.
 
 use std::{cell::RefCell, error::Error, path::Path, time::Duration};
 
@@ -83,7 +83,8 @@ impl Trace {
     /// Returns, for each minute, how many reference engines its requests would keep fully busy.
     pub fn work_by_minute(&self) -> Vec<f64> {
         let engine = Hardware::REFERENCE;
-        // In a full batch, the fixed time of a step is shared among all slots.
+        // A step gives each running request a token. In a full batch, its fixed time is shared
+        // among all slots.
         let per_output_token = engine.step / engine.slots + engine.per_request;
         let mut work = vec![0.0; MINUTES_PER_DAY];
         for (arrival, row) in self.day() {

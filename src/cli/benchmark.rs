@@ -18,11 +18,13 @@ use crate::{
     sidecar::BenchmarkTarget,
 };
 
-/// A stage is cut off after this long, so that a slow engine is not kept busy.
+/// Each of the test's two stages is cut off after this long, so that a slow engine is not kept
+/// busy.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Enough output to time a decode step.
+/// Enough output to time a decode step, in which the engine gives each running request a token.
 const OUTPUT_TOKENS: u32 = 32;
-/// A batch large enough to show how much each further request slows a decode step.
+/// The most requests that the test sends at once; an engine with fewer slots gets one for each
+/// slot. It is enough to show how much each further request slows the output.
 const MAX_BATCH: u32 = 16;
 
 /// One stage of the test.
@@ -38,18 +40,18 @@ struct SilentObserver;
 impl Observer for SilentObserver {}
 
 /// Runs the test. The future is boxed so that the sidecar can hold this function as a pointer.
-pub fn run(bench: BenchmarkTarget) -> BoxFuture<'static, anyhow::Result<()>> {
-    Box::pin(run_stages(bench))
+pub fn run(benchmark: BenchmarkTarget) -> BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(run_stages(benchmark))
 }
 
-async fn run_stages(bench: BenchmarkTarget) -> anyhow::Result<()> {
+async fn run_stages(benchmark: BenchmarkTarget) -> anyhow::Result<()> {
     let destination = Destination::Engines {
-        urls: vec![bench.sidecar],
+        urls: vec![benchmark.sidecar],
         api_key: None,
         openai_key: None,
     };
     let options = RequestOptions {
-        static_token: Some(bench.token),
+        static_token: Some(benchmark.token),
         ..RequestOptions::default()
     };
     let target = Arc::new(Target::prepare(destination, options).await?);
@@ -61,7 +63,7 @@ async fn run_stages(bench: BenchmarkTarget) -> anyhow::Result<()> {
         requests: 3,
     };
     // Short prompts, all at once, show the speed of decoding in a batch.
-    let batch = bench.slots.unwrap_or(MAX_BATCH).min(MAX_BATCH);
+    let batch = benchmark.slots.unwrap_or(MAX_BATCH).min(MAX_BATCH);
     let batch_stage = BenchmarkStage {
         prompt_tokens: 8,
         concurrency: batch,
@@ -69,14 +71,15 @@ async fn run_stages(bench: BenchmarkTarget) -> anyhow::Result<()> {
     };
 
     for stage in [prefill_stage, batch_stage] {
-        let run = Runner {
+        let runner = Runner {
             plan: Arc::new(stage.plan()),
             sender: target.clone(),
             observer: Arc::new(SilentObserver),
             label: String::new(),
-            stop: bench.stop.clone(),
+            stop: benchmark.stop.clone(),
         };
-        run.run_stages(&[stage.spec()], 0).await;
+        let run_index = 0;
+        runner.run_stages(&[stage.spec()], run_index).await;
     }
     Ok(())
 }

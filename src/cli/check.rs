@@ -21,7 +21,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .as_deref()
         .or(args.config.as_deref())
         .unwrap_or(DEFAULT_CONFIG_PATH.as_ref());
-    let config = read_config(path, None)?;
+    let admin_token = None;
+    let config = read_config(path, admin_token)?;
     print_line!("{} is valid", path.display());
     for endpoint in &config.endpoints {
         print_endpoint(&config, endpoint);
@@ -32,6 +33,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// Prints an endpoint and its groups (the kinds of worker that the scaler may start). The count of
+/// keys leaves out those made with `usher keys`, which are not in the file. A "bare worker" is an
+/// engine without a sidecar.
 fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
     let keys = config
         .keys

@@ -24,7 +24,8 @@ pub fn read_config(path: &Path, admin_token: Option<&Secret>) -> anyhow::Result<
     })
 }
 
-/// Reads a config, and fills in its `${VARIABLES}` by calling `env`.
+/// Reads a config, and fills in its `${VARIABLES}` by calling `env` with each name and whether the
+/// file gives it a default.
 pub fn read_config_with_env(path: &Path, env: EnvLookup) -> anyhow::Result<Config> {
     let name = path.display();
     let mut bytes = Vec::new();

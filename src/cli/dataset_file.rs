@@ -1,4 +1,5 @@
-//! Reads the `--dataset` file of `usher load` and `usher plan`.
+//! Reads the `--dataset` file of `usher load` and `usher plan`. It holds prompts, or a trace: a
+//! recording of requests' times and lengths, without text.
 
 use std::{fs::File, path::Path};
 
@@ -10,7 +11,8 @@ use crate::load::dataset::{self, Content, Format, ReadOptions};
 /// its format is not recognised, the user has probably misnamed a column.
 const STRUCTURED_EXTENSIONS: [&str; 4] = ["csv", "tsv", "json", "jsonl"];
 
-/// Returns the prompts or the trace in a file, and a description of the file for the user.
+/// Returns the prompts or the trace in a file, and a description of the file for the user. Fails if
+/// `options` asks for several turns and the file holds no conversations.
 pub fn read_dataset(path: &Path, options: ReadOptions) -> anyhow::Result<(Content, String)> {
     let name = path.display();
     let file = File::open(path).with_context(|| format!("cannot read {name}"))?;

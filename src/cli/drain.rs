@@ -27,8 +27,8 @@ pub struct Args {
     /// Put the worker back in the pool
     #[arg(long)]
     undo: bool,
-    /// How long to wait for the worker's requests to finish; 0 does not wait. No request is ever
-    /// cut off
+    /// How long to wait for the worker's requests to finish; 0 does not wait. When the time is up,
+    /// the command fails and the worker goes on draining. No request is ever cut off
     #[arg(long, default_value = "10m", value_name = "TIME", value_parser = values::duration)]
     wait: Duration,
     #[command(flatten)]

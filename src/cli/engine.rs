@@ -1,4 +1,7 @@
 //! `usher engine`: runs one simulated inference engine, which needs no GPU.
+//!
+//! The engine works in steps, each of which gives every running request one token. The timing
+//! defaults in the help text are copied by hand from [`Hardware::REFERENCE`].
 
 use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
@@ -42,7 +45,8 @@ pub struct Args {
     )]
     faults: Faults,
 
-    /// Run this many times as fast: the time of every step is divided by it
+    /// Run this many times as fast. The engine works in steps, each of which gives every running
+    /// request a token, and the time of every step is divided by this
     #[arg(
         long,
         default_value = "1",
@@ -60,7 +64,8 @@ pub struct Args {
         help_heading = TIMING
     )]
     slots: u32,
-    /// The fixed time of a step, which gives each running request a token [default: 12ms]
+    /// The fixed time of a step, before --per-request and --per-prefill-token add to it [default:
+    /// 12ms]
     #[arg(long, value_name = "TIME", value_parser = values::duration, help_heading = TIMING)]
     step: Option<Duration>,
     /// The time that each running request adds to a step [default: 0.8ms]

@@ -126,6 +126,9 @@ enum Command {
 }
 
 /// Runs the `usher` command. The first argument is the program's name, as in [`std::env::args_os`].
+///
+/// This sets up the whole process: it installs a logger, raises the limit on open files and builds
+/// its own async runtime.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let cli = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
@@ -191,12 +194,13 @@ impl Command {
             .build()
     }
 
-    /// Returns the number of runtime threads for this command. No command gets more than it needs,
-    /// because threads with little to do spend more time on waking each other than on the work.
+    /// Returns the number of runtime threads for this command. The commands that carry traffic get
+    /// no more than they need, because threads with little to do spend more time on waking each
+    /// other than on the work.
     fn threads(&self, cores: usize) -> usize {
         match self {
-            // The gateway takes half of the cores. Half of a proxy's work is done by the kernel,
-            // and network cards and log readers need cores too.
+            // By default, the gateway takes half of the cores. Half of a proxy's work is done by
+            // the kernel, and network cards and log readers need cores too.
             Self::Serve(args) => args.threads.map_or(cores.div_ceil(2), usize::from),
             Self::Worker(args) => args.threads.into(),
             Self::Load(args) => args.threads(cores),

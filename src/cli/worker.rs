@@ -24,8 +24,8 @@ const ENGINE: &str = "Engine";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The gateway to join; may be repeated. The sidecar also learns of the gateways that share its
-    /// state
+    /// The gateway to join; may be repeated. The sidecar also learns of the other gateways that use
+    /// the same --state
     #[arg(
         long = "gateway",
         env = "USHER_GATEWAY",
@@ -175,8 +175,8 @@ pub struct Args {
 pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
     if let Some(LaunchId(name)) = &args.launch {
         args.name = name.clone();
-        // A launched worker has to outlive the gateway's terminal, so it starts its own session.
-        // That fails only if the process already leads a process group.
+        // A worker that the gateway started has to outlive the gateway's terminal, so it starts its
+        // own session. That fails only if the process already leads a process group.
         let _ = nix::unistd::setsid();
     }
     if args.engine.port() == Some(0) && !args.command.is_empty() {

@@ -1,4 +1,8 @@
 //! The load that one stage of a load test applies, and the times at which its requests are due.
+//!
+//! A stage is a period of the test at one level of load. A trace is a recording of real requests'
+//! times and lengths, without their text. A conversation is one or more requests (turns) that one
+//! simulated client sends in order.
 
 use std::{fmt, time::Duration};
 
@@ -13,7 +17,8 @@ const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct StageSpec {
     pub arrivals: Arrivals,
-    /// The most requests that may be open at once.
+    /// The number of simulated clients, and so the most requests that may be open at once. `None`
+    /// leaves only the cap of `dispatch`, which is 60,000.
     pub concurrency: Option<u32>,
     /// The most requests that the stage sends.
     pub requests: Option<u64>,
@@ -52,7 +57,7 @@ impl Arrivals {
         stagger: Duration::ZERO,
     };
 
-    /// Returns the requests per second of an open loop, and `None` for any other rule.
+    /// Returns the requests per second at which an open loop starts, and `None` for any other rule.
     pub fn rate(self) -> Option<f64> {
         match self {
             Self::Open { rate, .. } => Some(rate),

@@ -1,4 +1,7 @@
 //! Sends the turns of one load-test conversation, and records each in the stage's statistics.
+//!
+//! A conversation is one or more requests (turns) that one simulated client sends in order. A stage
+//! is a period of the test at one level of load. A [`Sample`] is the record of one request.
 
 use std::sync::Arc;
 
@@ -25,10 +28,11 @@ pub struct StageContext<S> {
     /// The stage's name in reports.
     pub name: String,
     pub start: Instant,
-    /// When the stage stops sending. `None` if it has no time limit.
+    /// When the stage stops sending. Open requests go on until `cut` is cancelled. `None` if it has
+    /// no time limit.
     pub deadline: Option<Instant>,
     pub stats: Mutex<Stats>,
-    /// Drops every open request when cancelled.
+    /// Drops every open request when cancelled. Those requests count as cut, and not as failed.
     pub cut: CancellationToken,
 }
 
@@ -47,8 +51,9 @@ impl<S> StageContext<S> {
 }
 
 impl<S: Sender> StageContext<S> {
-    /// Sends `turns` one after another, each with the prompts and replies before it. `times` are
-    /// those of the first turn. Stops early if a turn does not complete or the deadline passes.
+    /// Sends `turns` one after another, each with the prompts and replies before it. `client` is
+    /// the index of the simulated client, and `times` are those of the first turn. Stops early if a
+    /// turn does not complete, or if the next would be due after the deadline.
     pub async fn run_conversation(&self, turns: Vec<Turn>, client: u32, mut times: SendTimes) {
         let plan = &*self.plan;
         // With a token of its own, this task does not contend for the lock of the stage's token.
@@ -158,8 +163,8 @@ impl<S: Sender> StageContext<S> {
     }
 }
 
-/// Sleeps until `time`, unless it has passed. A bare timer would cost up to a millisecond even
-/// then.
+/// Sleeps until `time`, unless it has passed. A timer would cost up to a millisecond even for a
+/// time in the past.
 pub async fn wait_until(time: Instant) {
     if time > Instant::now() {
         sleep_until(time).await;

@@ -1,4 +1,5 @@
-//! Starts each conversation of a load-test stage when it is due.
+//! Starts each conversation of a load-test stage when it is due. A stage is a period of the test at
+//! one level of load. A conversation is one or more requests that are sent in order.
 //!
 //! A stage has a number of simulated clients (its concurrency), and a conversation occupies one
 //! client until it ends. A conversation starts once it is due and a client is free.
@@ -29,14 +30,17 @@ const MAX_CLIENTS: u32 = 60_000;
 /// A stage gives up after this many failures without a success, since the rest of it would only
 /// repeat them.
 const GIVE_UP_AFTER_FAILURES: u64 = 1000;
-/// How long after the deadline a request that was due before it is still sent. Without this, timer
-/// slack would cost an evenly spaced stage its last request.
+/// A request that was due before the deadline is still sent if the tester wakes up to this long
+/// after the deadline. Without this, timer slack would cost an evenly spaced stage its last
+/// request.
 const LATE_SEND_GRACE: Duration = Duration::from_millis(200);
 /// The most unsent requests that are counted, which bounds the time that counting them takes.
 const MAX_UNSENT: u64 = 10_000_000;
 
 /// Spawns the stage's conversations on `tasks`. Returns when there are no more to start: at the
-/// stage's request count or deadline, at the end of a trace, or when every request fails.
+/// stage's request count or deadline, at the end of replayed traffic, or after
+/// [`GIVE_UP_AFTER_FAILURES`] failures without a success. The conversations may still be running
+/// then.
 pub async fn dispatch<S: Sender>(
     stage: &Arc<StageContext<S>>,
     spec: StageSpec,
@@ -118,7 +122,8 @@ fn has_only_failures<S>(stage: &StageContext<S>) -> bool {
 }
 
 /// Counts the requests that were due before the deadline but never sent, starting with the one due
-/// at `next_due`. They would have been the slowest, so the result must not just leave them out.
+/// at `next_due`. Each conversation counts as one request. These requests would have been the
+/// slowest, so the result must not just leave them out.
 fn count_unsent<S>(
     stage: &StageContext<S>,
     mut next_due: Option<Instant>,

@@ -8,7 +8,7 @@ use hdrhistogram::Histogram;
 const SIGNIFICANT_DIGITS: u8 = 3;
 
 /// Gives the exact mean and standard deviation of a set of durations, and close percentiles. Each
-/// is `None` while the set is empty, so that a missing measurement cannot pass for zero.
+/// statistic is `None` while the set is empty, so that a missing measurement cannot pass for zero.
 #[derive(Debug, Default)]
 pub struct DurationHistogram {
     /// The values in microseconds. `None` until the first is recorded.

@@ -53,8 +53,8 @@ use crate::dialect::GenerationRequest;
 /// Sends requests to the server under test. [`target::Target`] does so over the network, and tests
 /// put a scripted server in its place.
 pub trait Sender: Send + Sync + 'static {
-    /// Sends `request` and reads the whole reply. Updates `sample` as the reply arrives, so that a
-    /// request that is dropped halfway keeps its timings so far.
+    /// Sends `request` and reads the whole reply. Updates `sample`, the record of the request, as
+    /// the reply arrives, so that a request that is dropped halfway keeps its timings so far.
     fn send(
         &self,
         request: &GenerationRequest,

@@ -1,4 +1,5 @@
-//! The settings that all stages of a load test share.
+//! The settings that all stages of a load test share. A stage is a period of the test at one level
+//! of load.
 
 use std::time::Duration;
 
@@ -29,23 +30,25 @@ pub struct Plan {
     pub warmup: u64,
     /// The pause between stages.
     pub rest: Duration,
-    /// The longest that one request may take.
+    /// The longest that one request may take from when it is sent, including any wait for a ticket.
     pub timeout: Duration,
     /// Whether to drop the requests that are open when a stage's time is up. Otherwise the stage
     /// waits for them to finish.
     pub cut_at_deadline: bool,
     /// The latency limits within which a request counts as good.
     pub slo: Option<Slo>,
-    /// Whether each sample holds the text of its reply.
+    /// Whether the record of every request must hold its reply's text. The text is also kept where
+    /// a next turn or the tokenizer needs it.
     pub keep_text: bool,
-    /// Whether a stage's statistics keep the arrival time of every streamed frame.
+    /// Whether a stage's statistics keep the arrival time of every frame (event) of a streamed
+    /// reply that has output.
     pub keep_frame_times: bool,
     /// Seeds the prompts and the arrival times, so that a run can be repeated.
     pub seed: u64,
 }
 
 impl Plan {
-    /// Returns a plan that streams `workload`, with no warm-up, pauses or SLO.
+    /// Returns a plan that streams `workload`, with no warm-up, pauses or latency limits.
     pub fn new(workload: Workload, seed: u64) -> Self {
         Self {
             workload,

@@ -1,9 +1,10 @@
-//! The search behind `--find-max`, for the highest request rate that meets the SLO.
+//! The search behind `--find-max`, for the highest request rate at which enough requests meet the
+//! SLO (the latency limits of `--slo`).
 //!
-//! Each rate takes a whole stage to try, and the answer may be anywhere from a fraction of a
-//! request to thousands a second. So the search doubles the rate until one fails, or halves it
-//! until one passes, and then bisects at the geometric mean of the best pass and the lowest
-//! failure.
+//! Each rate takes a whole stage (a period of load, 20 s by default) to try, and the answer may be
+//! anywhere from a fraction of a request to thousands a second. So the search doubles the rate
+//! until one fails, or halves it until one passes, and then bisects at the geometric mean of the
+//! best pass and the lowest failure.
 //!
 //! Starting at 1 against a server that can take 10 a second: 1, 2, 4 and 8 pass, and 16 and 11.3
 //! fail. Then 9.51 passes, 10.4 fails and 9.95 passes. 10.4 is within 6% of 9.95, so the answer is
@@ -14,7 +15,8 @@
 const RESOLUTION: f64 = 1.06;
 /// Ends a search in which every rate passes.
 const MAX_STAGES: usize = 24;
-/// The lowest rate to try, per second. A slower stage would hold too few requests to judge.
+/// Halving stops before it goes below this many requests a second. A slower stage would hold too
+/// few requests to judge.
 const MIN_RATE: f64 = 0.05;
 
 /// The state of a search. All rates are in requests per second.

@@ -1,4 +1,5 @@
-//! Records the reply to a load-test request in its sample, one network read at a time.
+//! Records the reply to a load-test request in its [`Sample`] (the record of that request), one
+//! network read at a time.
 
 use bytes::Bytes;
 use tokio::time::Instant;
@@ -13,8 +14,8 @@ pub enum ReplyState {
     Complete,
 }
 
-/// Parses one read of a reply's body, and updates the times, counts and text in `sample`.
-/// `Ok(None)` stands for the end of the body. Fails if the reply is broken or holds an error.
+/// Parses one read of a reply's body, and updates the times, counts and text in `sample`. A `read`
+/// of `Ok(None)` stands for the end of the body. Fails if the reply is broken or holds an error.
 ///
 /// Call this as soon as the read returns, because it takes the current time as the arrival time.
 pub fn record_read(
@@ -47,7 +48,8 @@ pub fn record_read(
         return Ok(ReplyState::InProgress);
     }
 
-    // Some streams repeat the whole text in each frame, and may revise it. Their last frame counts.
+    // Some streams repeat the whole text in each frame, and may revise it. The text of their last
+    // frame replaces what was collected.
     if let Some(text) = &mut sample.text
         && let Some(final_text) = reader.cumulative_text()
     {

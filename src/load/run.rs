@@ -1,4 +1,6 @@
-//! Runs the stages of a load test in order, each with its pause and warm-up before it.
+//! Runs the stages of a load test in order, each after its warm-up, with a pause between them. A
+//! stage is a period of the test at one level of load. A request is cut when the tester drops it
+//! before its end.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -40,7 +42,8 @@ enum StageKind {
     Measured,
 }
 
-/// The values of [`StageResult::send_duration`] and [`StageResult::duration`].
+/// The time from a stage's start until it had started its last conversation or reached its deadline
+/// (`sending`), and until its last request ended or was cut (`total`).
 struct StageDurations {
     sending: Duration,
     total: Duration,
@@ -64,14 +67,17 @@ impl<S: Sender> Runner<S> {
         stages
     }
 
-    /// Searches for the highest rate at which the share `slo_target` of requests meet the SLO,
-    /// starting at the rate of `spec`. Returns every stage that it ran, and what it found.
+    /// Searches for the highest rate at which the share `slo_target` of requests meet the SLO (the
+    /// plan's latency limits), starting at the rate of `spec`, which must be an open loop. Gives up
+    /// if a stage completes nothing before any rate has passed. Returns every stage that it ran,
+    /// and what it found.
     pub async fn find_max_rate(
         &self,
         mut spec: StageSpec,
         slo_target: f64,
     ) -> (Vec<StageResult>, SearchResult) {
-        let mut source = self.plan.workload.source(self.plan.seed, 0);
+        let run_index = 0;
+        let mut source = self.plan.workload.source(self.plan.seed, run_index);
         let mut stages = Vec::new();
         let mut search = RateSearch::new(spec.arrivals.rate().unwrap_or(1.0));
         while let Some(next_rate) = search.next_rate()
@@ -82,8 +88,8 @@ impl<S: Sender> Runner<S> {
                 break;
             }
             let stage = self.warm_up_and_measure(spec, &mut source).await;
-            // A server that completes nothing, and has passed no rate, is broken and not
-            // overloaded.
+            // A server that completes nothing, and has passed no rate, is taken to be broken and
+            // not overloaded.
             let is_broken = stage.stats.completed == 0 && !search.has_passed();
             if self.stop.is_cancelled() || is_broken {
                 stages.push(stage);

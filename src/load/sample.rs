@@ -1,4 +1,5 @@
-//! The load tester's record of one request: its times, its token counts and its outcome.
+//! The load tester's record of one request: its times, its token counts and its outcome. A stage is
+//! a period of the test at one level of load.
 
 use std::{sync::Arc, time::Duration};
 
@@ -117,8 +118,8 @@ impl Sample {
         Some(Duration::from_micros(first_frame))
     }
 
-    /// Returns the mean time per output token after the first. `None` unless the reply had at least
-    /// two frames and two tokens.
+    /// Returns TPOT, the mean time per output token after the first. `None` unless the reply had at
+    /// least two frames and two tokens.
     pub fn tpot(&self) -> Option<Duration> {
         let [first_frame, .., last_frame] = self.frame_times_us[..] else {
             return None;

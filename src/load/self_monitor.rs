@@ -1,14 +1,16 @@
-//! Detects when the load tester, and not the server, limited a stage.
+//! Detects when the load tester, and not the server, limited a stage. A stage is a period of the
+//! test at one level of load.
 //!
 //! A tester that is short of CPU sends late and reads late, and both look like a slow server. So
 //! the tester measures two lags of its own. *Send lag* is how late it sent each request. *Read lag*
 //! is how long a task that is ready waits to run, as the task that reads a reply must.
 //!
-//! A stage is invalid if either lag is large beside the server's latency. With a time to first
-//! token of 200 ms, the tester may add 3% of it, or 6 ms, at p90, and 20 times that, or 120 ms, at
-//! p99. With a time to first token of 10 ms, the floor of 3 ms applies, and 60 ms at p99. A stage
-//! is also invalid if the tester used nearly all of its CPU, ran out of sockets, or was not run at
-//! all around the deadline.
+//! A stage is invalid if either lag is large beside the server's latency. Up to p90, the lag may be
+//! 3% of the time to first token, or 3 ms if that is more. At p99, it may be 20 times as much. So
+//! with first tokens after 200 ms, the limits are 6 ms at p90 and 120 ms at p99. With first tokens
+//! after 10 ms, they are 3 ms at p90 and 60 ms at p99. A stage is also invalid if the tester used
+//! nearly all of its CPU, ran out of sockets, or got no CPU around the stage's deadline and so left
+//! requests unsent.
 //!
 //! Tighter limits would refuse runs on an ordinary, busy machine. Looser limits would let more of
 //! the tester's delay pass as the server's.
@@ -102,7 +104,8 @@ impl TesterLoad {
         ))
     }
 
-    /// Describes the first percentile of send lag or read lag that is over its limit.
+    /// Describes send lag or read lag at the lowest percentile that is over its limit, if any is.
+    /// Send lag is checked first.
     fn excessive_lag(&self, stats: &Stats) -> Option<String> {
         // A stage's opening burst is both sent latest and answered slowest, so send lag is compared
         // with the same percentile of the latency.
@@ -122,7 +125,7 @@ impl TesterLoad {
         None
     }
 
-    /// Describes how the tester ran short of CPU or sockets, if it did.
+    /// Describes how the tester ran short of CPU or sockets, or missed the deadline, if it did.
     fn exhausted_resource(&self, stats: &Stats) -> Option<String> {
         if self.cpu_share > MAX_CPU_SHARE {
             let percent = self.cpu_share * 100.0;

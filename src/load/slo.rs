@@ -28,8 +28,8 @@ impl Slo {
         self.is_met(first_token, sample.tpot(), end_to_end)
     }
 
-    /// Returns whether these latencies are within every limit. `per_token` is `None` for a reply of
-    /// one token, which cannot miss that limit.
+    /// Returns whether these latencies are within every limit. `per_token` is `None` for a reply
+    /// that came as one token or one event, which cannot miss that limit.
     pub fn is_met(
         &self,
         first_token: Duration,

@@ -1,4 +1,5 @@
-//! The result of one stage of a load test, and the rates and costs that follow from it.
+//! The result of one stage of a load test, and the rates and costs that follow from it. A request
+//! is cut when the tester drops it, at the deadline or on Ctrl-C.
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ pub struct StageResult {
     pub started_at: jiff::Timestamp,
     /// The time from the stage's start until its last request ended or was cut.
     pub duration: Duration,
-    /// The time from the stage's start to its last send, or to its deadline.
+    /// The time for which the stage was sending: from its start to its last send, or to its
+    /// deadline if that is what ended the sending.
     pub send_duration: Duration,
     /// Whether the run was told to stop, as by Ctrl-C, before the stage ended.
     pub interrupted: bool,

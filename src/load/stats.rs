@@ -1,4 +1,7 @@
 //! Adds up the requests of one load-test stage: counts, latencies, tokens, failures and workers.
+//!
+//! A stage is a period of the test at one level of load. A [`Sample`] is the record of one request.
+//! The SLO is the latency limits of `--slo`. A frame is one event of a streamed reply.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -10,11 +13,11 @@ use super::{
     timeline::Timeline,
 };
 
-/// The most causes of failure that are counted apart. The server's answers name them, so they need
-/// a bound. Further causes count as `other`.
+/// The most causes of failure that are counted apart. A cause may come from the server's answer, so
+/// their number needs a bound. Further causes count as `other`.
 const MAX_FAILURE_CAUSES: usize = 32;
-/// The most workers that are counted apart. Tickets name them, so they need a bound. Further
-/// workers count as `other`.
+/// The most workers that are counted apart. Their names come from the gateway's tickets, so their
+/// number needs a bound. Further workers count as `other`.
 const MAX_WORKERS: usize = 20_000;
 /// The most requests whose latencies the JSON result lists one by one, at 8 bytes of memory each.
 const MAX_LISTED_REQUESTS: u64 = 2_000_000;
@@ -22,7 +25,8 @@ const MAX_LISTED_REQUESTS: u64 = 2_000_000;
 /// The statistics of one stage.
 ///
 /// The latency histograms and token counts leave out failed requests. A request that the tester cut
-/// (dropped at the deadline or on Ctrl-C) counts with the output that it had by then.
+/// (dropped at the deadline or on Ctrl-C) counts with the output that it had by then, except in
+/// `end_to_end` and `service_time`.
 #[derive(Debug, Default)]
 pub struct Stats {
     slo: Option<Slo>,
@@ -44,6 +48,7 @@ pub struct Stats {
     /// The number of completed requests that met the SLO.
     pub met_slo: u64,
     /// The number of requests that were due before the deadline, but were not sent by then.
+    /// `dispatch` sets this and `tester_missed_deadline` when it stops.
     pub unsent: u64,
     /// When the latest request was sent, from the stage's start.
     pub last_send_time: Duration,
@@ -83,6 +88,7 @@ pub struct Stats {
     pub workers: BTreeMap<Arc<str>, WorkerStats>,
     pub timeline: Timeline,
     /// Each request's end-to-end latency in seconds, in the order of sending, failures included.
+    /// This list and the next stop at [`MAX_LISTED_REQUESTS`].
     pub latencies: Vec<f32>,
     /// Each request's seconds from due to sent, in the order of sending, failures included.
     pub queue_times: Vec<f32>,
@@ -169,7 +175,8 @@ impl Stats {
     }
 
     /// Returns the share of requests that met the SLO. Failed and unsent requests count as misses.
-    /// A cut request counts only if it had already missed, since it might otherwise have been good.
+    /// A cut request is a miss if it was already over a limit. Any other cut request is left out,
+    /// since it might have been good.
     pub fn slo_attainment(&self) -> f64 {
         let judged = self.completed + self.failed + self.unsent + self.cut_after_missing_slo;
         self.met_slo as f64 / judged.max(1) as f64

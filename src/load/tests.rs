@@ -1,5 +1,6 @@
 //! Tests of the mistakes by which load testers report misleading numbers. The servers are scripted
-//! and the clock is paused, so the expected numbers are exact.
+//! and the clock is paused, so the expected numbers are exact. A stage is a period of the test at
+//! one level of load.
 
 use std::sync::Arc;
 
@@ -35,13 +36,17 @@ where
     F: Fn(&GenerationRequest) -> Vec<Event> + Send + Sync + 'static,
 {
     async fn send(&self, request: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
-        let reading = ReaderOptions {
+        let reader_options = ReaderOptions {
             stream: true,
             prompt_bytes: 0,
             stream_text: None,
             max_frame_bytes: 1 << 20,
         };
-        let mut reader = Reader::new(Backend::OpenAiChat.generator(), reading, &HeaderMap::new());
+        let mut reader = Reader::new(
+            Backend::OpenAiChat.generator(),
+            reader_options,
+            &HeaderMap::new(),
+        );
         let mut events = self.0(request);
         events.push(Event {
             delay: Duration::ZERO,
@@ -119,11 +124,14 @@ fn runner<S: Sender>(plan: Plan, server: S) -> Runner<S> {
 }
 
 /// Runs one stage against `server`.
-async fn measure(plan: Plan, spec: StageSpec, server: impl Sender) -> StageResult {
-    runner(plan, server).run_stages(&[spec], 0).await.remove(0)
+async fn run_stage(plan: Plan, spec: StageSpec, server: impl Sender) -> StageResult {
+    let run_index = 0;
+    let mut stages = runner(plan, server).run_stages(&[spec], run_index).await;
+    stages.remove(0)
 }
 
-/// Returns a closed loop that ends after `requests`.
+/// Returns a closed loop, in which each client sends again when its reply has ended. It ends after
+/// `requests`.
 fn closed_loop(concurrency: u32, requests: u64) -> StageSpec {
     StageSpec {
         arrivals: Arrivals::CLOSED,
@@ -142,7 +150,7 @@ fn timed_closed_loop(concurrency: u32, duration: Duration) -> StageSpec {
     }
 }
 
-/// Returns an open loop of `rate` evenly spaced requests a second.
+/// Returns a stage that sends `rate` evenly spaced requests a second, whatever the replies do.
 fn even_rate(rate: f64, seconds: u64) -> StageSpec {
     StageSpec {
         arrivals: Arrivals::Open {
@@ -174,7 +182,7 @@ fn assert_near(found: Option<f64>, expected: f64) {
 #[tokio::test(start_paused = true)]
 async fn an_empty_first_event_is_not_the_first_token() {
     let server = replying(vec![text_after(5, ""), text_after(295, "Hi")]);
-    let stats = measure(default_plan(), closed_loop(4, 20), server)
+    let stats = run_stage(default_plan(), closed_loop(4, 20), server)
         .await
         .stats;
     assert_near(stats.ttft.mean_ms(), 300.0);
@@ -190,7 +198,7 @@ async fn an_event_may_hold_several_tokens() {
         delay: Duration::ZERO,
         data: json!({"choices": [], "usage": usage}).to_string(),
     });
-    let stage = measure(default_plan(), closed_loop(1, 1), replying(events)).await;
+    let stage = run_stage(default_plan(), closed_loop(1, 1), replying(events)).await;
     assert_eq!(stage.stats.output_tokens, 400);
     assert_near(stage.stats.tpot.mean_ms(), 10.0);
     assert_near(stage.stats.itl.mean_ms(), 40.0);
@@ -207,7 +215,7 @@ async fn the_wait_for_a_free_client_counts_as_latency() {
         ..even_rate(10.0, 0)
     };
     let server = replying(vec![text_after(500, "Hi")]);
-    let stats = measure(default_plan(), spec, server).await.stats;
+    let stats = run_stage(default_plan(), spec, server).await.stats;
     // Request n, from 0, is due at 100n ms and ends at 500(n + 1) ms.
     assert_near(stats.end_to_end.mean_ms(), 1900.0);
     assert_near(stats.end_to_end.percentile_ms(100.0), 3300.0);
@@ -228,7 +236,7 @@ async fn requests_keep_coming_while_the_server_is_frozen() {
         let delay_ms = if is_frozen { 7000 - now_ms } else { 10 };
         vec![text_after(delay_ms, "Hi")]
     });
-    let stats = measure(default_plan(), even_rate(100.0, 10), server)
+    let stats = run_stage(default_plan(), even_rate(100.0, 10), server)
         .await
         .stats;
     // Half of the requests meet the freeze, and their waits are spread evenly up to 5 s.
@@ -248,7 +256,7 @@ async fn requests_that_never_got_a_free_client_miss_the_slo() {
         ..even_rate(10.0, 10)
     };
     let server = replying(vec![text_after(501, "Hi")]);
-    let stats = measure(plan, spec, server).await.stats;
+    let stats = run_stage(plan, spec, server).await.stats;
     assert_eq!(stats.completed, 20);
     assert_eq!(stats.unsent, 80);
     assert_eq!(stats.slo_attainment(), 0.2);
@@ -264,7 +272,7 @@ async fn a_stagger_spaces_the_starts_without_counting_as_latency() {
         arrivals: Arrivals::Closed { stagger: ms(300) },
         ..closed_loop(3, 6)
     };
-    let stage = measure(plan, spec, replying(vec![text_after(1000, "Hi")])).await;
+    let stage = run_stage(plan, spec, replying(vec![text_after(1000, "Hi")])).await;
     assert_eq!(send_times(&stage), [[0.0, 1.0], [0.3, 1.3], [0.6, 1.6]]);
     assert_near(stage.stats.end_to_end.percentile_ms(100.0), 1000.0);
 }
@@ -276,7 +284,7 @@ async fn streams_that_are_cut_at_the_deadline_count_their_tokens_so_far() {
         ..default_plan()
     };
     let server = replying(vec![text_after(100, "a"); 7]);
-    let stage = measure(plan, timed_closed_loop(2, ms(1050)), server).await;
+    let stage = run_stage(plan, timed_closed_loop(2, ms(1050)), server).await;
     // Each client completes a reply of 7 tokens, and gets 3 tokens of its next reply.
     assert_eq!(stage.stats.completed, 2);
     assert_eq!(stage.stats.cut, 2);
@@ -297,7 +305,7 @@ async fn a_request_that_is_cut_with_its_first_token_overdue_misses_the_slo() {
         let delay_ms = if is_first_request { 10 } else { 5000 };
         vec![text_after(delay_ms, "a")]
     });
-    let stats = measure(plan, timed_closed_loop(1, ms(1000)), server)
+    let stats = run_stage(plan, timed_closed_loop(1, ms(1000)), server)
         .await
         .stats;
     assert_eq!(stats.cut_before_first_token, 1);
@@ -321,7 +329,7 @@ async fn a_conversation_repeats_its_history_and_waits_between_turns() {
         think_time: ms(1000),
         ..Plan::new(workload, 1)
     };
-    let stage = measure(plan, closed_loop(1, 3), server).await;
+    let stage = run_stage(plan, closed_loop(1, 3), server).await;
     assert_eq!(
         *prompts.lock(),
         [
@@ -351,7 +359,7 @@ async fn a_trace_is_replayed_at_its_own_times_divided_by_the_speed() {
         requests: None,
         duration: None,
     };
-    let stage = measure(plan, spec, replying(vec![text_after(9000, "a")])).await;
+    let stage = run_stage(plan, spec, replying(vec![text_after(9000, "a")])).await;
     assert_eq!(send_times(&stage), [[0.0], [1.0], [1.0], [2.5]]);
 }
 
@@ -375,7 +383,7 @@ async fn the_search_finds_a_servers_capacity() {
 #[tokio::test(start_paused = true)]
 async fn the_concurrency_holds_after_the_first_requests_end() {
     let server = replying(vec![text_after(5000, "a")]);
-    let stage = measure(default_plan(), closed_loop(320, 1280), server).await;
+    let stage = run_stage(default_plan(), closed_loop(320, 1280), server).await;
     for second in &stage.stats.timeline.seconds()[..20] {
         assert_eq!(second.open_requests, 320.0);
     }

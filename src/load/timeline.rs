@@ -1,4 +1,5 @@
-//! What happened in each second of a load-test stage, for the charts and the peak throughput.
+//! What happened in each second of a load-test stage, for the charts and the peak throughput. A
+//! stage is a period of the test at one level of load. A frame is one event of a streamed reply.
 
 use std::time::Duration;
 
@@ -46,7 +47,9 @@ impl Timeline {
         self.second_at(offset);
     }
 
-    /// Adds a request that has ended to every second in which it was due or open.
+    /// Adds a request that has ended. Its open time and tokens go to the seconds in which they
+    /// happened, its wait to the second in which it was due, and a failure to the second of its
+    /// end. A failed request adds no tokens and no wait.
     pub fn record(&mut self, sample: &Sample) {
         let due = sample.due_at - sample.stage_start;
         let sent = sample.sent_at - sample.stage_start;

@@ -26,7 +26,7 @@ pub fn table<const N: usize>(
     table.to_string()
 }
 
-/// Formats a number with enough decimals for three significant digits, up to three decimals:
+/// Formats a number with at least three significant digits, but never more than three decimals:
 /// `1234`, `12.3`, `1.23`, `0.012`.
 pub fn format_number(value: f64) -> String {
     let decimals = match value.abs() {

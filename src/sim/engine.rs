@@ -1,5 +1,6 @@
-//! One simulated engine on the real clock. A task runs the steps of the [`TimingModel`], sleeps for
-//! the length of each, and then wakes the requests that got a token.
+//! One simulated engine on the real clock. The engine works in steps, each of which gives the
+//! running requests a token. A task runs the steps of the [`TimingModel`], sleeps for the length of
+//! each, and then wakes the requests that got a token.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -190,7 +191,7 @@ pub struct Generation {
     engine: Arc<Engine>,
     id: u64,
     pub prompt_tokens: u32,
-    /// The job, until the first wait for a token submits it to the model.
+    /// The request's work, until the first wait for a token submits it to the timing model.
     unsubmitted_job: Option<Job>,
     latest_token: watch::Receiver<Option<TokenEvent>>,
 }

@@ -6,12 +6,15 @@ use std::num::{NonZeroU16, NonZeroU64};
 use serde::{Deserialize, Serialize};
 
 /// The ways in which the engine misbehaves. By default there are none.
+///
+/// The three `_after` faults leave alone a stream that has no more than their number of tokens. A
+/// reply that is not streamed gets a 500 if it has at least that number.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Faults {
     /// Generates no tokens, but accepts requests and passes probes.
     pub hang: bool,
-    /// Makes every step this many times longer.
+    /// Makes the engine this many times slower.
     pub slowdown: Option<NonZeroU16>,
     /// Fails this many of the next probes (calls to `/health`).
     pub failing_probes: u32,
@@ -41,7 +44,7 @@ pub enum StreamFault {
 }
 
 impl Faults {
-    /// Returns what to multiply the time of a step by.
+    /// Returns what to multiply the time of each of the engine's steps (rounds of output) by.
     pub fn slowdown_factor(&self) -> u32 {
         self.slowdown.map_or(1, |factor| factor.get().into())
     }

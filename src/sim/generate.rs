@@ -176,7 +176,8 @@ impl Reply {
         }
     }
 
-    /// Waits for the last token, and answers with one JSON body. A stream fault gives a 500 here.
+    /// Waits for the last token, and answers with one JSON body. If a fault is set to break streams
+    /// within that many tokens, the answer is a 500.
     async fn into_whole(mut self) -> Response {
         let counts = self.wait_for_counts(self.max_tokens).await;
         let api = self.format.api;

@@ -4,9 +4,10 @@
 //! does: with the size of its batch, and with the prompts that it has to prefill. The model has no
 //! clock. It says how long each step takes, and the caller waits, in real or in virtual time.
 //!
-//! A step first fills the free slots with waiting jobs, in order of arrival. It then prefills up to
-//! `prefill_chunk` uncached prompt tokens, oldest job first (chunked prefill). At its end, every
-//! job whose prompt is fully prefilled gets one output token. A step takes
+//! The engine works in steps, and a job is the work of one request. A step first fills the free
+//! slots with waiting jobs, in order of arrival. It then prefills up to `prefill_chunk` uncached
+//! prompt tokens, oldest job first (chunked prefill). At its end, every job whose prompt is fully
+//! prefilled gets one output token. A step takes
 //!
 //! ```text
 //! (step + per_request × running jobs + per_prefill_token × prefilled tokens) / speed

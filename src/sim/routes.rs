@@ -55,7 +55,8 @@ pub fn router(engine: Arc<Engine>) -> Router {
         .with_state(engine)
 }
 
-/// Answers a probe, and uses up one of the `failing_probes` if there are any.
+/// Answers a probe (a health call). If the `failing_probes` fault has any left, this uses one up
+/// and fails.
 async fn health(State(engine): State<Arc<Engine>>) -> Response {
     let mut faults = Faults::default();
     engine.faults.send_modify(|current| {

@@ -1,8 +1,9 @@
 //! `usher demo`: a gateway, its workers and a load test in one process. Only the engines are
 //! simulated, and everything else runs as in production.
 //!
-//! Three workers join. A load test then overloads them, so that the scaler starts more. After the
-//! test, the demo waits until the scaler has stopped those again.
+//! Three workers join. A load test then overloads them, so that the scaler (the gateway's
+//! autoscaler) starts more. After the test, the demo waits until the scaler has stopped those
+//! again.
 
 mod workers;
 
@@ -46,8 +47,8 @@ const INITIAL_WORKERS: [(&str, f64, f64); 3] = [
 ];
 /// The most workers that the scaler may add.
 const MAX_EXTRA_WORKERS: u32 = 4;
-/// The clients and the seconds of each stage of the load test. The initial workers have 48 slots,
-/// so the first stage fits, and the second needs twice as many.
+/// The load test's two stages, each as (concurrent clients, seconds). The initial workers have 48
+/// slots, so the first stage fits, and the second needs twice as many.
 const LOAD_STAGES: [(u32, u64); 2] = [(24, 3), (96, 8)];
 const PROMPT_TOKENS: u32 = 64;
 /// The scaler stops its workers after this long without a request. It is short enough to watch.
@@ -217,7 +218,7 @@ async fn run_load_test(
         prefixes: 0,
         prefix_tokens: 0,
     };
-    let paces = LOAD_STAGES.map(|(clients, seconds)| StageSpec {
+    let specs = LOAD_STAGES.map(|(clients, seconds)| StageSpec {
         arrivals: Arrivals::CLOSED,
         concurrency: Some(clients),
         requests: None,
@@ -225,14 +226,15 @@ async fn run_load_test(
     });
     let seed = 0;
     let terminal = Arc::new(TerminalObserver::new());
-    let run = Runner {
+    let runner = Runner {
         plan: Arc::new(Plan::new(Workload::new(prompts, None), seed)),
         sender: Arc::new(Target::prepare(destination, RequestOptions::default()).await?),
         observer: terminal.clone(),
         label: String::new(),
         stop: stop.clone(),
     };
-    let stages = run.run_stages(&paces, 0).await;
+    let run_index = 0;
+    let stages = runner.run_stages(&specs, run_index).await;
     terminal.finish()?;
     ensure_any_succeeded(&stages)
 }
@@ -245,7 +247,7 @@ fn initial_workers_are_ready(endpoint: &EndpointStatus) -> bool {
     ready.count() == INITIAL_WORKERS.len()
 }
 
-/// Returns whether the scaler has stopped all workers that it started.
+/// Returns whether the scaler has stopped all its launches, which are the workers that it started.
 fn has_no_launches(endpoint: &EndpointStatus) -> bool {
     endpoint
         .scaling

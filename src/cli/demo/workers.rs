@@ -33,7 +33,7 @@ pub struct SimulatedWorker {
     pub price: f64,
     /// How long the engine pretends to load its model.
     pub startup: Duration,
-    /// Whether clients reach the worker through the gateway's relay.
+    /// Whether the gateway passes clients' requests on to the worker, because they cannot reach it.
     pub relay: bool,
 }
 
@@ -85,7 +85,8 @@ impl SimulatedWorker {
     }
 }
 
-/// A provider that runs each launch as a [`SimulatedWorker`] in a task.
+/// A provider that runs each launch (a worker that the scaler has ordered) as a [`SimulatedWorker`]
+/// in a task.
 #[derive(Default)]
 pub struct TaskProvider {
     tasks: Mutex<HashMap<LaunchId, WorkerTask>>,
@@ -97,7 +98,7 @@ struct WorkerTask {
 }
 
 impl WorkerTask {
-    fn presence(&self) -> ListedState {
+    fn listed_state(&self) -> ListedState {
         if self.handle.is_finished() {
             ListedState::Exited
         } else {
@@ -152,7 +153,7 @@ impl Provider for TaskProvider {
             .tasks
             .lock()
             .iter()
-            .map(|(id, task)| (id.clone(), task.presence()))
+            .map(|(id, task)| (id.clone(), task.listed_state()))
             .collect();
         Box::pin(async { Ok(list) })
     }
@@ -162,6 +163,7 @@ impl Provider for TaskProvider {
     }
 }
 
+/// Refuses to suspend or resume a worker. A suspended worker is called a spare.
 fn refuse_spares<'a>() -> ProviderFuture<'a, ()> {
     Box::pin(async { Err(ProviderError::Refused("the demo keeps no spares".into())) })
 }

@@ -9,7 +9,8 @@ use crate::config::values;
 
 #[derive(clap::Args)]
 pub struct KeySettings {
-    /// An endpoint that the key may use; may be repeated [default: all]
+    /// An endpoint that the key may use; may be repeated. On update, these replace the key's list
+    /// [default: all]
     #[arg(
         long = "endpoint",
         visible_alias = "endpoints",
@@ -77,10 +78,11 @@ impl KeySettings {
 
 /// Returns the time that `--expires` names, or `None` for `never`. A span counts on from `now`.
 fn parse_expiry(text: &str, now: Timestamp) -> anyhow::Result<Option<Timestamp>> {
+    let into_the_future = 1;
     match &*text.trim().to_ascii_lowercase() {
         "never" => Ok(None),
         "now" => Ok(Some(now)),
-        _ => values::timestamp_or_span(text, now, 1)
+        _ => values::timestamp_or_span(text, now, into_the_future)
             .map(Some)
             .map_err(|error| anyhow!(error)),
     }

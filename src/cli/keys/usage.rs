@@ -76,5 +76,6 @@ fn start_of_hour(time: Timestamp) -> Option<Timestamp> {
 
 /// Parses a time, or a span like `30d` that counts back from the present.
 fn parse_past_time(text: &str) -> Result<Timestamp, String> {
-    values::timestamp_or_span(text, Timestamp::now(), -1)
+    let into_the_past = -1;
+    values::timestamp_or_span(text, Timestamp::now(), into_the_past)
 }

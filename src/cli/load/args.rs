@@ -1,5 +1,8 @@
 //! The flags of `usher load`, in one struct for each heading of its `--help`. The sibling modules
 //! turn them into the load tester's types.
+//!
+//! A stage is a period of the test at one level of load. A trace is a recording of real requests'
+//! times and lengths, without their text.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -65,7 +68,7 @@ pub struct TargetArgs {
     /// The API to speak [default: detected, or through a gateway /generate and /generate_stream]
     #[arg(long)]
     pub backend: Option<Backend>,
-    /// The model to ask for [default: detected]
+    /// The model to ask for [default: detected, or through a gateway the endpoint's name]
     #[arg(long)]
     pub model: Option<String>,
     /// What a stream's events hold, delta or cumulative text, for a Triton or SGLang server that
@@ -92,7 +95,7 @@ pub struct TargetArgs {
     /// Wait a random time, up to this, before using each ticket
     #[arg(long, default_value = "0s", value_name = "TIME", value_parser = values::duration)]
     pub ticket_delay: Duration,
-    /// Send a sidecar's static token in place of a ticket
+    /// Send a sidecar's static token in place of a ticket; each --url is then taken to be a sidecar
     #[arg(long, value_name = "TOKEN", value_parser = secret_parser::<Secret>())]
     pub static_token: Option<Secret>,
 }
@@ -100,15 +103,16 @@ pub struct TargetArgs {
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("by_rate").multiple(true))]
 pub struct TimingArgs {
-    /// Requests in each stage [default: 100 or four for each client, unless there is a --duration
-    /// or a trace]
+    /// Requests in each stage, which is one level of load. With --duration, whichever comes first
+    /// ends the stage [default: the larger of 100 and 4 × --concurrency, unless there is a
+    /// --duration or a replayed trace]
     #[arg(long, value_name = "N", value_parser = values::positive_count)]
     pub requests: Option<u32>,
     /// How long each stage sends requests
     #[arg(long, value_name = "TIME", value_parser = values::positive_duration)]
     pub duration: Option<Duration>,
-    /// Requests at once; a list runs one stage for each value [default: 8, or no cap with --rate or
-    /// a trace]
+    /// Requests at once; a list runs one stage for each value, at each --rate [default: 8, or no
+    /// cap with --rate, --find-max or a replayed trace]
     #[arg(long, value_delimiter = ',', value_name = "N,…", value_parser = values::positive_count)]
     pub concurrency: Vec<u32>,
     /// Requests per second, whether or not earlier ones have finished; a list runs one stage for
@@ -124,10 +128,11 @@ pub struct TimingArgs {
     /// How requests are spaced in time, with --rate or --find-max
     #[arg(long, requires = "by_rate", ignore_case = true, value_name = "SHAPE")]
     pub arrivals: Option<Spacing>,
-    /// The spacing of requests as a number: 1 is Poisson, and lower is burstier
+    /// The spacing of requests as a number, in place of --arrivals: 1 is Poisson, and lower is
+    /// burstier
     #[arg(long, requires = "by_rate", value_name = "X", value_parser = values::positive_number)]
     pub burstiness: Option<f64>,
-    /// Change the rate linearly to this value over the stage
+    /// Change the rate linearly from --rate to this value over the stage
     #[arg(
         long,
         requires = "rate",
@@ -139,7 +144,8 @@ pub struct TimingArgs {
     /// Start at most one request in this time, while there is room under --concurrency
     #[arg(long, conflicts_with = "by_rate", value_name = "TIME", value_parser = values::duration)]
     pub stagger: Option<Duration>,
-    /// Replay a trace this many times as fast [default: 1]
+    /// Replay a trace (a --dataset of recorded times and lengths) this many times as fast [default:
+    /// 1]
     #[arg(
         long,
         requires = "dataset",
@@ -148,10 +154,11 @@ pub struct TimingArgs {
         value_parser = values::positive_number
     )]
     pub speed: Option<f64>,
-    /// Take only a trace's lengths, not its times
+    /// Take only a trace's lengths, not its times; --rate, --stagger and --find-max imply this
     #[arg(long, requires = "dataset")]
     pub no_replay: bool,
-    /// Search for the highest rate that meets --slo, from --rate or 1 [default --duration: 20s]
+    /// Search for the highest rate at which --slo-target of the requests meet --slo, starting at
+    /// --rate or 1. Each rate gets a stage of 20s, unless --duration or --requests is given
     #[arg(long, requires = "slo", group = "by_rate")]
     pub find_max: bool,
     /// Requests to send before each stage, which are left out of its figures
@@ -175,7 +182,8 @@ pub struct TimingArgs {
         value_parser = values::positive_duration
     )]
     pub timeout: Duration,
-    /// The load tester's threads [default: one for each 512 of --concurrency, or one for each core]
+    /// The load tester's threads [default: one for each 512 of --concurrency, up to one for each
+    /// core; without --concurrency, one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
     pub threads: Option<u32>,
     /// The random seed. An earlier run's seed repeats its prompts and arrivals, and so may hit the
@@ -209,10 +217,12 @@ pub struct PromptArgs {
     /// Count and skip malformed rows, instead of failing at the first
     #[arg(long, requires = "dataset")]
     pub skip_bad_rows: bool,
-    /// Multiply a trace's prompt lengths and block size, to fit a small model
+    /// Multiply the lengths of a trace's prompts, and of the parts that they share, to fit a small
+    /// model
     #[arg(long, requires = "dataset", value_name = "X", value_parser = values::positive_number)]
     pub scale_prompts: Option<f64>,
-    /// The length of made-up prompts: N, MIN-MAX, normal:MEAN,SD or lognormal:MU,SIGMA
+    /// The length of made-up prompts in tokens, not counting a shared prefix: N, MIN-MAX,
+    /// normal:MEAN,SD or lognormal:MU,SIGMA
     #[arg(long, default_value = "64", value_name = "LENGTH")]
     pub input_tokens: Lengths,
     /// The output limit, in the same forms as --input-tokens [default: the dataset's, or 64]
@@ -294,7 +304,9 @@ pub struct SamplingArgs {
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
-    /// The latency limits that a good request meets, like ttft=500ms,tpot=50ms,e2el=10s
+    /// The latency limits that a good request meets, like ttft=500ms,tpot=50ms,e2el=10s (first
+    /// token, per token, end to end). Without --find-max, misses are counted but do not fail the
+    /// test
     #[arg(long, value_name = "LIMITS")]
     pub slo: Option<Slo>,
     /// The share of requests that have to be good, for --find-max
@@ -306,10 +318,13 @@ pub struct CheckArgs {
         value_parser = values::percent
     )]
     pub slo_target: f64,
-    /// Exit with 3 unless every stage meets this, like 'p99_ttft_ms<=500'; may be repeated
+    /// Exit with 3 unless every stage is valid and meets this rule on a key of --json, like
+    /// 'p99_ttft_ms<=500'; may be repeated. With --find-max, only the stage at the rate found
+    /// counts
     #[arg(long = "require", value_name = "RULE")]
     pub thresholds: Vec<Threshold>,
-    /// Exit with 3 if a stage is worse than in this earlier --json result
+    /// Exit with 3 if a stage is worse, by more than --tolerance, than the stage of the same rate
+    /// and concurrency in this earlier --json result, or has no such stage
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
     /// How much worse than --baseline a stage may be
@@ -334,7 +349,7 @@ pub struct OutputArgs {
     /// Write a line for each request: CSV if the name ends in .csv, else JSON lines
     #[arg(long, value_name = "FILE")]
     pub per_request: Option<PathBuf>,
-    /// Write a timestamped file with every frame's time into this folder
+    /// Write a timestamped JSON file with the time of every streamed event into this folder
     #[arg(long, value_name = "FOLDER")]
     pub result_dir: Option<PathBuf>,
     /// What else to print, as requests end

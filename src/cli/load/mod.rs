@@ -1,14 +1,14 @@
 //! `usher load`: runs a load test against a gateway's pool or an engine, and reports the results.
 //!
 //! The tester itself is `crate::load`. This module turns flags into its inputs: the `workload`
-//! (which prompts), the `paces` (one for each stage: how many requests, and how fast), the
-//! `targets` (where they go) and the `plan` (how each is made). Whatever can be refused is refused
-//! before the first request.
+//! (which prompts), the `stages` (each a period at one level of load: how many requests, and how
+//! fast), the `targets` (where they go) and the `plan` (how each is made). Whatever can be refused
+//! is refused before the first request.
 
 mod args;
 mod output;
-mod paces;
 mod plan;
+mod stages;
 mod targets;
 mod terminal;
 mod verdict;
@@ -45,26 +45,26 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .seed
         .unwrap_or_else(|| rand::random::<u32>().into());
     let (workload, prompts_description) = args.workload(tokenizer.as_ref(), seed)?;
-    let paces = match workload.prompts {
-        Prompts::Trace { .. } => args.timing.paces_for_trace(),
-        _ => args.timing.paces(),
+    let specs = match workload.prompts {
+        Prompts::Trace { .. } => args.timing.stage_specs_for_trace(),
+        _ => args.timing.stage_specs(),
     };
     let base_plan = Plan {
         tokenizer,
         ..Plan::new(workload, seed)
     };
     if args.output.dry_run {
-        print_preview(&base_plan, &prompts_description, &paces);
+        print_preview(&base_plan, &prompts_description, &specs);
         return Ok(ExitCode::SUCCESS);
     }
     ensure!(
-        !args.timing.find_max || paces.len() == 1,
+        !args.timing.find_max || specs.len() == 1,
         "--find-max chooses its own stages; give one --rate and one --concurrency at most"
     );
 
     // Signals are caught only from here on. Before, they simply end the process, because a long
     // read of a dataset would not notice a request to stop.
-    run_with_shutdown(|stop| run_test(&args, base_plan, &prompts_description, paces, stop)).await
+    run_with_shutdown(|stop| run_test(&args, base_plan, &prompts_description, specs, stop)).await
 }
 
 /// Connects to the targets, runs the stages, and prints and writes the results.
@@ -72,7 +72,7 @@ async fn run_test(
     args: &Args,
     base_plan: Plan,
     prompts_description: &str,
-    paces: Vec<StageSpec>,
+    specs: Vec<StageSpec>,
     stop: CancellationToken,
 ) -> anyhow::Result<ExitCode> {
     let seed = base_plan.seed;
@@ -111,13 +111,16 @@ async fn run_test(
     };
     let stages = if args.timing.find_max {
         let search = run_against(first_target);
-        let (stages, search_result) = search.find_max_rate(paces[0], args.checks.slo_target).await;
+        let (stages, search_result) = search.find_max_rate(specs[0], args.checks.slo_target).await;
         report.search_result = Some(search_result);
         stages
     } else if targets.len() == 1 {
-        run_against(first_target).run_stages(&paces, 0).await
+        let run_index = 0;
+        run_against(first_target)
+            .run_stages(&specs, run_index)
+            .await
     } else {
-        run_split_stages(paces, targets.iter().map(run_against).collect(), seed).await
+        run_split_stages(specs, targets.iter().map(run_against).collect(), seed).await
     };
     let request_file_written = terminal
         .finish()
@@ -140,30 +143,30 @@ async fn run_test(
 
 /// Runs `--split-stages`, and returns all stages, the lightest first.
 ///
-/// The stages are dealt to the runs in turn, lightest first, and the runs go at the same time. Each
-/// run takes its stages in random order, so that a machine whose speed drifts over time does not
-/// look like an effect of the load.
+/// There is one run for each URL. The stages are dealt to the runs in turn, lightest first, and the
+/// runs go at the same time. Each run takes its stages in random order, so that a machine whose
+/// speed drifts over time does not look like an effect of the load.
 async fn run_split_stages(
-    mut paces: Vec<StageSpec>,
+    mut specs: Vec<StageSpec>,
     runs: Vec<Runner<Target>>,
     seed: u64,
 ) -> Vec<StageResult> {
     // Rates are positive, so their bits sort as the numbers do.
-    let by_load = |pace: &StageSpec| (pace.arrivals.rate().map(f64::to_bits), pace.concurrency);
-    paces.sort_by_key(by_load);
+    let by_load = |spec: &StageSpec| (spec.arrivals.rate().map(f64::to_bits), spec.concurrency);
+    specs.sort_by_key(by_load);
 
     let mut running = Vec::new();
     for (index, run) in runs.iter().enumerate() {
-        let mut own_paces: Vec<StageSpec> = paces
+        let mut own_specs: Vec<StageSpec> = specs
             .iter()
             .copied()
             .skip(index)
             .step_by(runs.len())
             .collect();
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_add(index as u64));
-        own_paces.shuffle(&mut rng);
+        own_specs.shuffle(&mut rng);
         // Passing the index gives each run different prompts.
-        running.push(async move { run.run_stages(&own_paces, index as u64).await });
+        running.push(async move { run.run_stages(&own_specs, index as u64).await });
     }
     let mut stages: Vec<StageResult> = join_all(running).await.into_iter().flatten().collect();
     stages.sort_by_key(|stage| by_load(&stage.spec));
@@ -171,13 +174,14 @@ async fn run_split_stages(
 }
 
 /// Prints the stages and the first few requests, for `--dry-run`.
-fn print_preview(plan: &Plan, prompts_description: &str, paces: &[StageSpec]) {
-    let stages: Vec<_> = paces.iter().map(StageSpec::to_string).collect();
+fn print_preview(plan: &Plan, prompts_description: &str, specs: &[StageSpec]) {
+    let stages: Vec<_> = specs.iter().map(StageSpec::to_string).collect();
     print_line!(
         "Prompts: {prompts_description}\nStages: {}",
         stages.join("; ")
     );
-    let mut source = plan.workload.source(plan.seed, 0);
+    let run_index = 0;
+    let mut source = plan.workload.source(plan.seed, run_index);
     let replays_trace = true;
     source.begin_stage(replays_trace);
     for conversation in std::iter::from_fn(|| source.next()).take(PREVIEW_CONVERSATIONS) {

@@ -1,5 +1,6 @@
 //! Completes the [`Plan`] of `usher load`, which says how each request is made, once the targets'
-//! APIs are known. A flag that a target cannot honour is refused here, before the first request.
+//! APIs are known. A target is a gateway's endpoint or a list of engines. A flag that a target
+//! cannot honour is refused here, before the first request.
 
 use anyhow::{bail, ensure};
 
@@ -14,7 +15,9 @@ use crate::{
 };
 
 impl Args {
-    /// Returns `base`, which has the workload and the seed, with all other flags applied.
+    /// Returns `base`, which has the workload and the seed, with all other flags applied. Streaming
+    /// is turned off if no target can stream, and `ignore_eos` is turned on for a trace (recorded
+    /// requests) if every target has it.
     pub(super) fn complete_plan(&self, base: Plan, targets: &[Target]) -> anyhow::Result<Plan> {
         let template = self.prompts.template;
         let is_chat = targets

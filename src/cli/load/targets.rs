@@ -92,7 +92,7 @@ impl TargetArgs {
         for header in &self.headers {
             let (name, mut value) =
                 parse_header(header).context("--header must look like 'Name: value'")?;
-            // The value may be a credential, which must stay out of debug output.
+            // The value may be a secret, which must stay out of debug output.
             value.set_sensitive(true);
             headers.append(name, value);
         }

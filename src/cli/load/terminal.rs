@@ -1,4 +1,5 @@
-//! What a load test shows, and writes to the `--per-request` file, while it runs.
+//! What a load test shows, and writes to the `--per-request` file, while it runs. A stage is a
+//! period of the test at one level of load.
 
 use std::{
     io::{self, Write},
@@ -32,8 +33,8 @@ pub struct TerminalObserver {
     pub print_requests: bool,
     /// Whether to print the text of each reply.
     pub print_text: bool,
-    /// The `--per-request` file. Its first write error takes its place until [`Self::finish`], so
-    /// that a full disk does not end the test.
+    /// The `--per-request` file. After a failed write, this holds the error in place of the file,
+    /// and [`Self::finish`] returns it. So a full disk does not end the test.
     pub request_file: Option<Mutex<io::Result<RequestFile>>>,
 }
 

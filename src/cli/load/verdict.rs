@@ -1,4 +1,5 @@
-//! Decides whether a load test has passed, by `--require`, `--baseline` and `--find-max`.
+//! Decides whether a load test has passed, by `--require`, `--baseline` and `--find-max`. A stage
+//! is a period of the test at one level of load.
 
 use std::{fs::File, io::BufReader, process::ExitCode};
 
@@ -12,7 +13,7 @@ use crate::load::{
 };
 
 /// The exit code of a test that ran but missed a threshold or its baseline, or found no rate that
-/// meets its SLO. An error exits with 1, and a wrong flag with 2.
+/// meets its `--slo`. An error exits with 1, and a wrong flag with 2.
 const EXIT_CHECK_FAILED: u8 = 3;
 
 impl CheckArgs {
@@ -35,10 +36,10 @@ impl CheckArgs {
     /// Fails if a `--require` rule names a figure that the results will not have. `report` needs no
     /// stages yet.
     pub(super) fn validate_thresholds(&self, report: &LoadReport) -> anyhow::Result<()> {
-        let example_figures = json::empty_stage_summary(report);
+        let example_summary = json::empty_stage_summary(report);
         for threshold in &self.thresholds {
             threshold
-                .check_key(&example_figures)
+                .check_key(&example_summary)
                 .map_err(anyhow::Error::msg)
                 .context("--require")?;
         }
@@ -54,13 +55,13 @@ impl CheckArgs {
                 .search_result
                 .is_none_or(|search| search.max_rate == stage.spec.arrivals.rate())
         };
-        let figures: Vec<_> = report
+        let summaries: Vec<_> = report
             .stages
             .iter()
             .filter(is_judged)
             .map(|stage| json::stage_summary(report, stage))
             .collect();
-        checks::run(&figures, &self.thresholds, baseline)
+        checks::run(&summaries, &self.thresholds, baseline)
     }
 }
 

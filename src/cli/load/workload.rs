@@ -1,5 +1,6 @@
 //! Turns the prompt flags of `usher load` into a [`Workload`]: one fixed text, a dataset, or
-//! made-up prompts.
+//! made-up prompts. A dataset holds prompts, or a trace: a recording of requests' times and
+//! lengths, without text.
 
 use std::path::Path;
 
@@ -15,8 +16,8 @@ use crate::{
     text::excerpt,
 };
 
-/// How many of a dataset's rows are kept when the number of requests is not known beforehand. More
-/// rows would repeat later, and take more memory.
+/// How many of a dataset's rows are kept when the number of requests is not known beforehand. With
+/// more rows, the prompts would start repeating later, but take more memory.
 const OPEN_ENDED_ROWS: usize = 50_000;
 /// How many characters of `--prompt` its description quotes.
 const MAX_QUOTED_CHARS: usize = 300;
@@ -101,16 +102,16 @@ impl Args {
         Ok((prompts, description))
     }
 
-    /// Returns the requests of all stages and their warm-ups, or `None` if that number is not known
-    /// beforehand.
+    /// Returns the number of requests in the whole test, warm-ups included, or `None` if that
+    /// number is not known beforehand.
     fn total_requests(&self) -> Option<u64> {
         if self.timing.find_max {
             return None;
         }
         let mut total = 0u64;
-        for pace in self.timing.paces() {
+        for spec in self.timing.stage_specs() {
             total = total
-                .saturating_add(pace.requests?)
+                .saturating_add(spec.requests?)
                 .saturating_add(self.timing.warmup);
         }
         Some(total)

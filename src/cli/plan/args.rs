@@ -1,4 +1,7 @@
 //! The flags of `usher plan`.
+//!
+//! A group is a kind of worker that the scaler may start, an `[[endpoints.groups]]` table of the
+//! config. A trace is a recording of real requests' times and lengths, without their text.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -21,12 +24,13 @@ pub struct Args {
     /// The endpoint to simulate, if the config has several
     #[arg(long, value_name = "NAME", value_parser = values::endpoint_name)]
     pub endpoint: Option<Arc<str>>,
-    /// Also try these values of a key in [endpoints.scaling], like target_util=0.7,0.8, or fixed
-    /// pools, like workers=8,10
+    /// Also try these values of a key in [endpoints.scaling], like target_util=0.7,0.8, fixed
+    /// pools, like workers=8,10, or routing policies, with policy=. May be repeated; each value is
+    /// tried alone, never combined with another
     #[arg(long, value_name = "KEY=VALUES")]
     pub compare: Vec<String>,
-    /// Take a group's speed from the --json file of an `usher load` on one of its engines; may be
-    /// repeated
+    /// Take the engine timing of a group (an [[endpoints.groups]] table) from the --json file of an
+    /// `usher load` on one of its engines; may be repeated. Unrelated to --speed
     #[arg(long, value_name = "GROUP=FILE")]
     pub speeds: Vec<String>,
     /// The latency limits that a good request meets, like ttft=2s,tpot=60ms [default: it gets a
@@ -48,11 +52,12 @@ const TRAFFIC: &str = "Traffic";
 
 #[derive(clap::Args)]
 pub struct TrafficArgs {
-    /// A trace to replay, or prompts to take the lengths from [default: a made-up day]
+    /// A trace (recorded times and lengths of requests) to replay, or prompts to take the lengths
+    /// from [default: a made-up day]
     #[arg(long, value_name = "FILE", help_heading = TRAFFIC)]
     pub dataset: Option<PathBuf>,
-    /// How long requests keep arriving; a trace repeats to fill this time [default: the trace's own
-    /// length, or else 24h]
+    /// How long requests keep arriving; a trace repeats to fill this time. Under 24h, the whole
+    /// daily wave of --swing is squeezed into it [default: the trace's own length, or else 24h]
     #[arg(
         long,
         value_name = "TIME",
@@ -69,7 +74,8 @@ pub struct TrafficArgs {
         help_heading = TRAFFIC
     )]
     pub swing: Option<f64>,
-    /// Play a trace this many times as fast, at the peak [default: 1]
+    /// Play a trace's arrivals this many times as fast, at the peak; the engines keep their speed
+    /// [default: 1]
     #[arg(long, value_name = "X", value_parser = values::positive_number, help_heading = TRAFFIC)]
     pub speed: Option<f64>,
     /// Requests a second at the peak, without a trace [default: 5]

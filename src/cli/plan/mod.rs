@@ -1,5 +1,6 @@
 //! `usher plan`: replays traffic against a config in virtual time, and reports what the pool would
-//! cost and how well it would serve. The simulation itself is `crate::sim::fleet`.
+//! cost and how well it would serve. The simulation itself is `crate::sim::fleet`. A scenario is
+//! one config, or a variant of it from `--compare`.
 
 mod args;
 mod report;
@@ -78,11 +79,18 @@ fn replay_all(
     traffic: &Traffic,
     is_good: &(dyn Fn(&RequestTiming) -> bool + Sync),
 ) -> anyhow::Result<Vec<ScenarioResult>> {
-    let replay = |scenario: &Scenario| ScenarioResult {
-        name: scenario.name.clone(),
-        totals: scenario
-            .setup
-            .replay(traffic.arrivals(), traffic.duration(), is_good, None),
+    let replay = |scenario: &Scenario| {
+        // Without a rule of its own, a replay sizes the pool with usher's scaler.
+        let sizing_rule = None;
+        ScenarioResult {
+            name: scenario.name.clone(),
+            totals: scenario.setup.replay(
+                traffic.arrivals(),
+                traffic.duration(),
+                is_good,
+                sizing_rule,
+            ),
+        }
     };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let mut results = Vec::new();

@@ -1,5 +1,8 @@
 //! The results of `usher plan`, with its scenarios side by side: as a table, as JSON and as an HTML
 //! page.
+//!
+//! A scenario is one config, or a variant of it from `--compare`. A request is good if it meets
+//! `--slo`, or without that flag if it gets a slot in time.
 
 use std::time::Duration;
 
@@ -18,7 +21,9 @@ use crate::{
     sim::fleet::{Hardware, PoolSetup, ReplayTotals, TimeSlice},
 };
 
-/// A leading `>` aligns a column to the right.
+/// A leading `>` aligns a column to the right. "settings" is the scenario's name, "cold starts"
+/// counts new workers, "found no worker" counts requests that arrived while none was ready, and
+/// "most" is the peak number of workers.
 const HEADINGS: [&str; 9] = [
     "settings",
     ">dollars",
@@ -244,7 +249,8 @@ impl ScenarioResult {
     }
 }
 
-/// Returns a line for each group and each bare engine, with its price and its simulated speeds.
+/// Returns a line for each group (a kind of worker that the scaler starts) and each bare engine
+/// (one that the config lists by URL), with its price and its simulated speeds.
 pub fn describe_engines(setup: &PoolSetup) -> Vec<String> {
     let mut lines = Vec::new();
     for (group, hardware) in setup.scaling.groups.iter().zip(&setup.group_hardware) {
@@ -267,7 +273,8 @@ pub fn describe_engines(setup: &PoolSetup) -> Vec<String> {
     lines
 }
 
-/// States an engine's decode speed with one request and with all slots busy, and its prefill speed.
+/// States an engine's decode speed with one request and with all slots busy, and its prefill speed,
+/// which the text calls "reads".
 fn describe_speeds(hardware: &Hardware) -> String {
     // The floor of a nanosecond avoids a division by zero.
     let per_second = |time: Duration| hardware.speed / time.as_secs_f64().max(1e-9);

@@ -87,7 +87,7 @@ fn read_setup(args: &Args, path: &Path) -> anyhow::Result<PoolSetup> {
 }
 
 /// Returns the endpoint named `wanted`. Without a name, returns the config's only endpoint, or else
-/// the only one that has groups.
+/// the only one that has groups (kinds of worker that the scaler may start).
 fn choose_endpoint<'a>(
     config: &'a Config,
     wanted: Option<&str>,
@@ -116,8 +116,8 @@ fn choose_endpoint<'a>(
     }
 }
 
-/// Sets one key of `--compare`: `workers` for a pool of fixed size, `policy`, or any key of
-/// `[endpoints.scaling]`.
+/// Sets one key of `--compare`: `workers` for a pool of fixed size with no suspended workers,
+/// `policy`, or any key of `[endpoints.scaling]`.
 fn change_setting(setup: &mut PoolSetup, key: &str, value: &str) -> Result<(), String> {
     let scaling = &mut setup.scaling;
     match key {

@@ -1,6 +1,8 @@
-//! `usher plan --speeds`: fits a simulated engine to the results of `usher load` on a real one.
+//! `usher plan --speeds`: fits a simulated engine to the results of `usher load` on a real one. A
+//! stage of that test is a period at one level of load.
 //!
-//! A simulated step takes `step + per_request × batch`, plus `per_prefill_token` for each prompt
+//! A simulated engine works in steps, each of which gives a token to every running request (the
+//! batch). A step takes `step + per_request × batch`, plus `per_prefill_token` for each prompt
 //! token that it prefills. A load test gives only each stage's mean time to first token (TTFT) and
 //! mean time per output token (TPOT), so the three times are inferred:
 //!
@@ -76,7 +78,8 @@ struct Measurement {
     prompt_to_output: f64,
 }
 
-/// Applies one `--speeds NAME=FILE` to the group or the bare engine of that name.
+/// Applies one `--speeds NAME=FILE` to the group (a kind of worker that the scaler starts) or the
+/// bare engine (one that the config lists by URL) of that name.
 pub fn apply_measured_speeds(setup: &mut PoolSetup, argument: &str) -> anyhow::Result<()> {
     let (name, path) = argument
         .split_once('=')
@@ -111,7 +114,8 @@ fn find_hardware<'a>(setup: &'a mut PoolSetup, name: &str) -> anyhow::Result<&'a
     )
 }
 
-/// Returns `base` with its three times fitted to the stages.
+/// Returns `base` with its three times fitted to the stages, and its `speed` reset to 1. An error
+/// is printed after the file's name, so its "it" is the file.
 fn fit(stages: &[Stage], base: Hardware) -> anyhow::Result<Hardware> {
     ensure!(
         stages.iter().all(|stage| stage.workers.len() <= 1),

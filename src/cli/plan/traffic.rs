@@ -1,5 +1,9 @@
 //! The requests that `usher plan` replays: a recorded trace, or Poisson arrivals. Either can be
 //! given a daily cycle, and a trace repeats if it is shorter than the replay.
+//!
+//! A trace is a recording of real requests' times and lengths, without their text. The pace is how
+//! many times as fast as its own times a stream of requests is played, and the daily cycle varies
+//! it. The swing is the pace at the peak divided by the pace at night.
 
 use std::time::Duration;
 
@@ -43,7 +47,8 @@ pub struct Traffic {
 enum Source {
     /// A trace's requests, at the trace's own times.
     Trace(Trace),
-    /// One request a second on average, with the lengths of each conversation's first turn.
+    /// One request a second on average, with the lengths of each conversation's first turn. An
+    /// answer of unknown length has `DEFAULT_COST` tokens, as the gateway would assume.
     Conversations(Vec<Vec<TextTurn>>),
     /// One request a second on average, with random lengths.
     MadeUp { prompt: Lengths, output: Lengths },
@@ -206,9 +211,9 @@ fn mean_gap(trace: &Trace) -> f64 {
 
 /// Makes the request for one row of a trace.
 ///
-/// Some traces name the blocks of each prompt by id. Equal ids become equal text, so that the
-/// prefix cache hits as it did in the recording. The text differs from one repetition of the trace
-/// to the next, so that repeating adds no hits.
+/// Some traces cut each prompt into blocks of 512 tokens, and name each block by an id. Equal ids
+/// become equal text, so that the prefix cache hits as it did in the recording. The text differs
+/// from one repetition of the trace to the next, so that repeating adds no hits.
 fn trace_request(trace: &Trace, row: TraceRow, repetition: usize) -> Request {
     let block_ids = trace.blocks(row);
     if block_ids.is_empty() {

@@ -42,8 +42,8 @@ pub struct Args {
         value_parser = secret_parser::<Secret>()
     )]
     admin_token: Option<Secret>,
-    /// Where keys, usage and launched workers are kept: a SQLite file, or postgres://… [default:
-    /// usher.db]
+    /// Where keys, usage and the record of workers that usher started are kept: a SQLite file, or
+    /// postgres://… [default: usher.db]
     #[arg(
         long,
         env = "USHER_STATE",
@@ -164,7 +164,8 @@ impl Args {
         Ok(config)
     }
 
-    /// Adds the engine of one `--worker` flag to its endpoint, unless the endpoint already has it.
+    /// Adds the engine of one `--worker` flag to its endpoint as a bare engine (one with no
+    /// sidecar), unless the endpoint already has it.
     fn add_bare_engine(&self, config: &mut Config, url: &BaseUrl) -> anyhow::Result<()> {
         config
             .worker_networks

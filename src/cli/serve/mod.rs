@@ -52,13 +52,14 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     Ok(ExitCode::SUCCESS)
 }
 
-/// Opens the store and the gateway's listeners.
+/// Opens the store (the gateway's database) and the gateway's listeners.
 async fn bind(config: Config) -> anyhow::Result<Server> {
     let store = Store::open(&config.database)
         .await
         .with_context(|| format!("cannot use {} as the --state", config.database))?;
-    // Providers start sidecars from this executable. Its path is looked up at the start, because
-    // the lookup gives no usable path once an upgrade has replaced the file.
+    // Providers, through which the gateway starts workers, run sidecars from this executable. Its
+    // path is looked up at the start, because the lookup gives no usable path once an upgrade has
+    // replaced the file.
     let executable = std::env::current_exe()?;
     let log_folder = std::path::absolute(config.database.log_dir())?;
     let server = Server::bind(

@@ -9,7 +9,8 @@ use crate::{
     text::excerpt,
 };
 
-/// A leading `>` aligns a column to the right.
+/// A leading `>` aligns a column to the right. Three headings differ from the fields of
+/// [`Candidate`]: "slot" is `tier`, "load" is `in_flight`, and "warm tokens" is `cached_tokens`.
 const CANDIDATE_HEADINGS: [&str; 7] = [
     "worker",
     "slot",
@@ -32,6 +33,8 @@ fn render_decision(decision: &Decision) -> String {
         Some(worker) => format!("{} chose {worker}", decision.policy),
         None => "it was refused".into(),
     };
+    // The tokens "asked for" are the output that the gateway expected, which need not be the
+    // client's limit.
     let mut lines = vec![
         format!(
             "{time}: key {} asked {} for {} tokens, on a prompt of about {}.",

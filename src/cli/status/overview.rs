@@ -7,7 +7,9 @@ use crate::{
     text::excerpt,
 };
 
-/// A leading `>` aligns a column to the right.
+/// A leading `>` aligns a column to the right. "load" is the open requests, unused tickets
+/// included, "done" is the completed requests, and "tokens/s" is the speed of a request that runs
+/// alone.
 const WORKER_HEADINGS: [&str; 8] = [
     "worker",
     "state",
@@ -32,8 +34,9 @@ pub fn render_status(status: &Status) -> String {
     paragraphs.join("\n\n")
 }
 
-/// Returns a line for each gateway of a cluster and for each error. A healthy gateway that runs
-/// alone gets no lines.
+/// Returns a line for each gateway of a cluster and for each error. The leader is the one gateway
+/// that also scales, and "the state" is the database. A healthy gateway that runs alone gets no
+/// lines.
 fn gateway_lines(gateway: &GatewayStatus) -> Vec<String> {
     let mut lines = Vec::new();
     if gateway.role != Role::Alone {
@@ -72,6 +75,7 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
     let (ready, not_ready): (Vec<_>, Vec<_>) = workers
         .iter()
         .partition(|worker| worker.condition.is_ready());
+    // A launch is a worker that the scaler has ordered. It may not have joined the pool yet.
     let launches_outside_pool = endpoint
         .scaling
         .iter()

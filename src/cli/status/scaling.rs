@@ -1,4 +1,5 @@
-//! The scaler's part of `usher status`: its launches, its groups and its latest decisions.
+//! The scaler's part of `usher status`: its launches (the workers that it has ordered), its groups
+//! (the kinds of worker that it may order) and its latest decisions.
 
 use crate::{
     protocol::{
@@ -11,7 +12,9 @@ use crate::{
 /// How many of the scaler's latest decisions are shown. `--json` has the earlier ones too.
 const DECISIONS_SHOWN: usize = 8;
 
-/// A leading `>` aligns a column to the right.
+/// A leading `>` aligns a column to the right. "workers" is the group's launches out of its
+/// `max_workers`, "full tokens/s" is the output of one fully loaded worker, and "start s" is the
+/// expected time until a new worker is ready.
 const GROUP_HEADINGS: [&str; 9] = [
     "group",
     "provider",

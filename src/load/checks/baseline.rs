@@ -1,4 +1,5 @@
-//! `--baseline`: fails a stage that is worse than the same stage of an earlier result.
+//! `--baseline`: fails a stage that is worse than the same stage of an earlier result. A stage is a
+//! period of the test at one level of load. Stages match by their rate and concurrency.
 
 use serde_json::Value;
 
@@ -69,7 +70,8 @@ struct SavedStage {
 }
 
 impl Baseline {
-    /// Reads a result file. `tolerance` is the share by which a measurement may get worse.
+    /// Reads a result file. The caller puts the file's name before an error. `tolerance` is the
+    /// share by which a measurement may get worse.
     pub fn read(json: impl std::io::Read, tolerance: f64) -> anyhow::Result<Self> {
         let saved: SavedResult = serde_json::from_reader(json)?;
         let stages = saved.stages.unwrap_or(vec![saved.top_level]);

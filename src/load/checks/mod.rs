@@ -1,6 +1,6 @@
-//! Passes or fails the stages of a load test, against fixed thresholds (`--require`) and against an
-//! earlier result (`--baseline`). Both read a stage as the JSON that `--json` writes, so users name
-//! a measurement by its key in that file.
+//! Passes or fails the stages of a load test (its periods at one level of load), against fixed
+//! thresholds (`--require`) and against an earlier result (`--baseline`). Both read a stage as the
+//! JSON that `--json` writes, so users name a measurement by its key in that file.
 
 mod baseline;
 mod threshold;
@@ -33,7 +33,7 @@ impl Check {
 }
 
 /// Applies every threshold and the baseline to every stage. If there is anything to check, a stage
-/// that is marked invalid fails too.
+/// that is marked invalid (nothing succeeded, or the tester was the bottleneck) fails too.
 pub fn run(stages: &[Value], thresholds: &[Threshold], baseline: Option<&Baseline>) -> Vec<Check> {
     let mut checks = Vec::new();
     if thresholds.is_empty() && baseline.is_none() {

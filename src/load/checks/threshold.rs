@@ -1,4 +1,5 @@
-//! `--require`: a fixed limit on one number of a stage's JSON result.
+//! `--require`: a fixed limit on one number of a stage's JSON result. A stage is a period of the
+//! test at one level of load.
 
 use std::str::FromStr;
 
@@ -44,8 +45,8 @@ impl FromStr for Threshold {
 }
 
 impl Threshold {
-    /// Refuses a key that is not a number in `example_stage`. Calling this before the run means
-    /// that a typing mistake does not cost a run.
+    /// Refuses a key that is not a number in `example_stage`, the JSON of a stage in which nothing
+    /// happened. Calling this before the run means that a typing mistake does not cost a run.
     pub fn check_key(&self, example_stage: &Value) -> Result<(), String> {
         let fields = example_stage.as_object().into_iter().flatten();
         // A number that was not measured is `null`.

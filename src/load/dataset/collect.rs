@@ -9,7 +9,10 @@
 //! is passed over because 90 is above 70, and the fifth evicts 50. The rows ranked 10 and 20
 //! remain.
 //!
-//! A trace is never sampled, since its rate would change. One that is too large is refused.
+//! Conversations must also pass the length filter of `vllm bench serve`.
+//!
+//! A trace (a recording of requests' times and lengths, without text) is never sampled, since its
+//! rate would change. A trace that is too large is refused.
 
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
@@ -25,7 +28,8 @@ use crate::{
 const MAX_TEXT_BYTES: usize = 64 << 20;
 /// The memory that a kept turn is assumed to take beside its text.
 const TURN_OVERHEAD_BYTES: usize = 160;
-/// The limits of a trace. At 24 bytes a row and 8 a block, each is under 500 MB of memory.
+/// The limits of a trace. A block is a piece of a prompt that the trace names by an id. A row takes
+/// 24 bytes and a block 8, so each limit is under 500 MB of memory.
 const MAX_TRACE_ROWS: usize = 20_000_000;
 const MAX_TRACE_BLOCKS: usize = 50_000_000;
 
@@ -46,7 +50,7 @@ pub struct Collector<'a> {
     /// The format of the first row that parsed. Every later row must have the same.
     format: Option<Format>,
     rows_seen: u64,
-    /// Becomes [`Dataset::skipped`].
+    /// For each reason to skip a row: the number of such rows, and the line of the first.
     skipped: BTreeMap<SkipReason, (u64, u64)>,
     /// The kept prompts or conversations, by rank.
     texts: BTreeMap<u64, Vec<TextTurn>>,
@@ -94,7 +98,7 @@ impl<'a> Collector<'a> {
         match row {
             Row::Conversation(messages) => self.add_conversation(line, &messages),
             Row::Prompt { text, max_tokens } => self.add_prompt(line, text, max_tokens),
-            // In BurstGPT, these are requests that failed.
+            // In the BurstGPT trace, a row without output is a request that failed.
             Row::Traced {
                 output_tokens: 0, ..
             } => self.count_skipped(line, "have no output"),
@@ -177,8 +181,9 @@ impl<'a> Collector<'a> {
         }
     }
 
-    /// Pairs up the messages as `vllm bench serve` does: the first is the prompt, whoever wrote it,
-    /// and the length of the second is the output limit.
+    /// Keeps a conversation if its first turn passes the length filter and there is room. The
+    /// messages are paired up into turns as `vllm bench serve` does: the first of a pair is the
+    /// prompt, whoever wrote it, and the length of the second is the output limit.
     fn add_conversation(&mut self, line: u64, messages: &[String]) {
         let (pairs, _unanswered) = messages.as_chunks();
         if pairs.is_empty() {

@@ -1,7 +1,10 @@
 //! Parses one row of a JSON dataset: a conversation, a prompt, or a request of a Mooncake trace.
+//! Such a trace records the time and lengths of each request, and ids for the blocks of its prompt,
+//! but no text.
 //!
 //! Keys are matched without case or punctuation, so `"maxtokens"` here stands for `max_tokens`,
-//! `maxTokens` and so on. Each error is a message for the user.
+//! `maxTokens` and so on. Each error is a message for the user, which follows "line N: ", so its
+//! "it" is the row.
 
 use std::time::Duration;
 

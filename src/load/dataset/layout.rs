@@ -52,7 +52,8 @@ pub fn line_end(head: &[u8]) -> u8 {
     }
 }
 
-/// Detects the layout of the file that starts with `head`. An error is a message for the user.
+/// Detects the layout of the file that starts with `head`. An error is a message for the user,
+/// which follows the file's name, so its "it" is the file.
 pub fn detect(head: &[u8]) -> Result<DetectedLayout, String> {
     check_is_text(head)?;
     let line_end = char::from(line_end(head));

@@ -1,4 +1,5 @@
-//! Reads a load test's prompts or trace from a file, and recognises the format from the content.
+//! Reads a load test's prompts or trace from a file, and recognises the format from the content. A
+//! trace is a recording of real requests' times and lengths, without their text.
 //!
 //! The file is read as a stream, and only what the run can use is kept, so it may be far larger
 //! than memory. The steps are:
@@ -35,13 +36,14 @@ const READ_BUFFER_BYTES: usize = 256 << 10;
 /// What the run needs of a dataset.
 #[derive(Clone, Copy)]
 pub struct ReadOptions<'a> {
-    /// The most prompts or conversations to keep. A trace is always kept whole.
+    /// The most prompts or conversations to keep. Fewer are kept if their text passes 64 MiB. A
+    /// trace is always kept whole.
     pub rows: usize,
     /// The most turns to keep of each conversation.
     pub turns: u32,
     /// Whether the run sets its own output limit, so that a prompt's limit in the file is ignored.
     pub fixed_output: bool,
-    /// Whether to count a malformed row and go on. Otherwise the first is an error.
+    /// Whether to count a malformed row and go on. Otherwise the first malformed row is an error.
     pub skip_bad_rows: bool,
     /// Counts the tokens of conversations. Without it, they are estimated from their size.
     pub tokenizer: Option<&'a dyn CountTokens>,
@@ -102,7 +104,8 @@ enum Row {
         arrival: Duration,
         input_tokens: u32,
         output_tokens: u32,
-        /// See [`Trace::blocks`].
+        /// An id for each 512-token block of the prompt, if the trace has them. Equal ids mean
+        /// equal text.
         block_ids: Vec<u64>,
     },
 }

@@ -1,5 +1,6 @@
 //! Reads datasets in CSV and its relatives: Azure and BurstGPT traces, and lists of prompts.
-//! Columns are found by their names in the header, so their order does not matter.
+//! Columns are found by their names in the header, so their order does not matter. A trace is a
+//! recording of real requests' times and lengths, without their text.
 
 use std::{io::Read, time::Duration};
 

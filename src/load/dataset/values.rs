@@ -1,8 +1,8 @@
 //! Parses the single values in a dataset's row: names, token counts and times.
 //!
 //! Files pass through spreadsheets in many locales, so several spellings are accepted. A value that
-//! could mean two things is refused and not guessed at. Each error is a message for the user, and
-//! `name` is the column or key that it mentions.
+//! could mean two things is refused and not guessed at. Each error is a message for the user, which
+//! follows "line N: ", and `name` is the column or key that it mentions.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::{load::workload::MAX_TOKENS, text::excerpt};
 pub const MAX_QUOTED_CHARS: usize = 40;
 /// The characters that set thousands apart in some locale. The last two are no-break spaces.
 const THOUSANDS_SEPARATORS: [char; 6] = [',', '.', ' ', '\'', '\u{a0}', '\u{202f}'];
-/// The bound on a time in a trace. It keeps the time within a `u64` of microseconds.
+/// The bound on a recorded request's time. It keeps the time within a `u64` of microseconds.
 const MAX_OFFSET_SECONDS: f64 = 1e12;
 
 /// Returns whether a column or key has the name `wanted`, which is in lower-case letters only. Case

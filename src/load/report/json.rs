@@ -1,5 +1,8 @@
 //! The result file that `--json` writes. Each stage has the keys of `vllm bench serve`, so that
 //! tools for vLLM's results can read it, and then usher's own keys.
+//!
+//! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
+//! at the stage's deadline or on Ctrl-C. The fields of [`Stats`] define the counts.
 
 use std::time::Duration;
 
@@ -37,8 +40,9 @@ struct ResultFile<'a> {
     checks: &'a [Check],
 }
 
-/// A stage's summary, and its lists with a number for each request. The lists stay out of the
-/// `Value`, where each number would take twenty times the memory.
+/// A stage's summary, and its lists with a number for each request: the seconds from when it was
+/// due until it ended (`latencies`) and until it was sent (`queue_times`). The lists stay out of
+/// the `Value`, where each number would take twenty times the memory.
 #[derive(Serialize)]
 struct StageWithLists<'a> {
     #[serde(flatten)]

@@ -19,6 +19,7 @@ pub struct LoadReport<'a> {
     pub target: &'a Target,
     /// A description for the user of where the prompts came from.
     pub prompts: &'a str,
+    /// The result of each stage, which is a period at one level of load.
     pub stages: &'a [StageResult],
     /// What `--find-max` found, if it ran.
     pub search_result: Option<SearchResult>,

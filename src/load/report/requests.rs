@@ -1,5 +1,8 @@
 //! A line for each request of a load test, written as the request ends: to the `--per-request` file
 //! as JSON lines or CSV, or to the terminal.
+//!
+//! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
+//! at the stage's deadline or on Ctrl-C.
 
 use std::{
     fs::File,
@@ -16,11 +19,14 @@ use crate::{
     report::table::{escape_formula, format_number},
 };
 
-/// One line of the file. The field names are its keys or columns, and [`Sample`] defines the times.
+/// One line of the file. The field names are its keys or columns.
 #[derive(Serialize)]
 struct RequestRecord<'a> {
     stage: String,
+    /// The request's position in its stage's order of sending. It starts at 0 in each stage,
+    /// whereas the terminal counts from 1.
     number: u64,
+    /// The index of the simulated client that sent the request.
     client: u32,
     /// When the request was due, in seconds from the stage's start.
     due_s: f64,
@@ -29,10 +35,15 @@ struct RequestRecord<'a> {
     /// `completed`, `cut`, or the cause of the failure.
     outcome: &'a str,
     worker: Option<String>,
+    /// The time that the gateway took to issue the ticket.
     route_ms: Option<f64>,
+    /// The time to first token, from when the request was due.
     ttft_ms: Option<f64>,
+    /// The mean time per output token after the first.
     tpot_ms: Option<f64>,
+    /// The end-to-end latency, from when the request was due.
     e2el_ms: f64,
+    /// The time from when the request was sent until it ended.
     service_ms: f64,
     input_tokens: u32,
     input_tokens_source: CountSource,

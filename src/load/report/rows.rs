@@ -1,5 +1,6 @@
 //! The rows of the tables that a load test's terminal, HTML and JSON outputs share. A heading that
-//! starts with `>` is that of a right-aligned column.
+//! starts with `>` is that of a right-aligned column. A stage is a period of the test at one level
+//! of load.
 
 use std::cmp::Reverse;
 
@@ -49,7 +50,8 @@ pub struct WorkerRow<'a> {
     pub output_tokens: u64,
     /// The worker's output tokens per second of the stage.
     pub output_throughput: f64,
-    /// The output tokens per second of a single request, from its sending to its end.
+    /// The speed that one request saw: the output tokens of completed requests, divided by their
+    /// total time from sending to end. Tables head it "per request".
     pub request_tokens_per_s: Option<f64>,
     pub price_per_hour: Option<f64>,
     pub dollars_per_million_tokens: Option<f64>,

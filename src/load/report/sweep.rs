@@ -1,5 +1,6 @@
 //! The file that `--result-dir` writes: a timestamped JSON file with the arrival time of every
-//! streamed frame. Its name and keys are those that concurrency-sweep benchmark scripts write.
+//! frame (event) of a streamed reply that has output. Its name and keys are those that
+//! concurrency-sweep benchmark scripts write. A stage is a period of the test at one level of load.
 
 use serde::Serialize;
 

@@ -1,4 +1,5 @@
-//! A load test's results as text and tables for the terminal.
+//! A load test's results as text and tables for the terminal. A stage is a period of the test at
+//! one level of load.
 
 use super::{
     LoadReport,
@@ -48,7 +49,8 @@ pub fn stage_summary(stage: &StageResult) -> String {
 }
 
 /// Returns the paragraphs that are printed after the last stage: a comparison of the stages, what
-/// the search found, and the checks. Each is left out if there is nothing to say.
+/// `--find-max` found, and the checks of `--require` and `--baseline`. Each is left out if there is
+/// nothing to say.
 pub fn conclusion(report: &LoadReport) -> Vec<String> {
     let mut paragraphs = Vec::new();
     if report.stages.len() > 1 {

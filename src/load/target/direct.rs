@@ -38,13 +38,15 @@ impl DirectServer {
         sample: &mut Sample,
     ) -> Result<Upstream, Failure> {
         sample.worker = Some(self.name.clone());
-        // The user's headers are also the client's defaults, for probes, but only headers that are
-        // given with a request replace usher's own.
+        // The HTTP client adds the user's `--header`s only to the calls that detect the engine. An
+        // inference request has to be given them, and they then replace usher's own headers of the
+        // same name.
         let headers = encoder.options.headers.clone();
         let model = self.identity.model.as_deref();
         let stream = request.stream;
         let path = self.dialect.path(stream, model);
-        let body = encoder.body(self.dialect, request, model, None);
+        let ticket = None;
+        let body = encoder.body(self.dialect, request, model, ticket);
         let call = async {
             let reply = self
                 .engine
@@ -77,7 +79,7 @@ impl DirectServerBuilder<'_> {
                 identity.backend
             );
         }
-        let dialect = if self.is_sidecar() {
+        let dialect = if self.has_static_token() {
             super::sidecar_dialect(self.options.backend)
         } else {
             identity.backend.generator()
@@ -91,20 +93,25 @@ impl DirectServerBuilder<'_> {
         })
     }
 
-    /// Returns whether the servers are sidecars. Only a sidecar takes a static token.
-    fn is_sidecar(&self) -> bool {
+    /// Returns whether the user gave `--static-token`. Only a sidecar takes one, so the servers are
+    /// then assumed to be sidecars. Without it, a sidecar is treated like any engine.
+    fn has_static_token(&self) -> bool {
         self.options.static_token.is_some()
     }
 
-    /// Asks the engine at `url` for its backend and model. If that fails, this assumes them, so
-    /// that the run goes ahead, counts its failures and writes its result files.
+    /// Asks the engine at `url` for its backend (its kind) and model. A sidecar is not asked. If
+    /// the question fails, this assumes an answer, so that the run goes ahead, counts its failures
+    /// and writes its result files.
     async fn identify(&self, url: &BaseUrl) -> EngineIdentity {
         let backend = self.options.backend;
         let model = self.options.model.clone();
-        if self.is_sidecar() {
+        if self.has_static_token() {
             return EngineIdentity::assumed(backend.unwrap_or(SIDECAR_BACKEND), model);
         }
-        match self.engine_client(url, backend).identify(None, None).await {
+        let preferred_model = None;
+        let default_backend = None;
+        let engine = self.engine_client(url, backend);
+        match engine.identify(preferred_model, default_backend).await {
             Ok(identity) => return identity,
             Err(ProbeError::Unauthorized) => tracing::warn!(
                 "the engine at {url} wants a key; give --api-key, or set OPENAI_API_KEY"
@@ -128,10 +135,14 @@ impl DirectServerBuilder<'_> {
         EngineClient::new(self.connector.clone(), settings)
     }
 
-    /// Returns the key to send. `OPENAI_API_KEY` goes only to an engine that may be OpenAI-style,
-    /// because LoRAX would pass a bearer token on to wherever it downloads adapters from.
+    /// Returns the key to send: the user's, or else `OPENAI_API_KEY` if the engine is OpenAI-style
+    /// or is still being detected (`backend` is `None`).
+    ///
+    /// Other engines must not get that variable with their inference requests. LoRAX, for one,
+    /// takes the bearer token as its login for downloading adapters, and would pass it on.
     fn key_for(&self, backend: Option<Backend>) -> Option<Secret> {
-        let may_get_openai_key = !self.is_sidecar() && backend.is_none_or(Backend::is_openai_style);
+        let may_get_openai_key =
+            !self.has_static_token() && backend.is_none_or(Backend::is_openai_style);
         if self.api_key.is_none() && may_get_openai_key {
             self.openai_key.clone()
         } else {

@@ -22,8 +22,9 @@ pub struct RequestEncoder {
 }
 
 impl RequestEncoder {
-    /// Returns the JSON body of `request` in `dialect`, as one chunk. It includes the user's extra
-    /// fields, and the static token or the ticket if that belongs in the body.
+    /// Returns the JSON body of `request` in `dialect` (an engine's API), as one chunk, and prints
+    /// it for `--print frames`. It includes the user's extra fields, and the `--static-token` if
+    /// there is one, or else the ticket if `--ticket-form` puts it in the body.
     pub fn body(
         &self,
         dialect: &dyn Generator,
@@ -35,7 +36,7 @@ impl RequestEncoder {
         if let Some(extra_body) = &self.options.extra_body {
             merge_patch(&mut body, extra_body);
         }
-        // The body is printed before any credential is added to it.
+        // The body is printed before the token or the ticket is added to it.
         if self.options.show_frames {
             self.print_raw("sent", &to_json(&body));
         }
@@ -52,7 +53,8 @@ impl RequestEncoder {
         vec![to_json(&body).into()]
     }
 
-    /// Prints `bytes` on one line after `label`, with control characters escaped and no secrets.
+    /// Prints `bytes` on one line after `label`, with control characters escaped and the user's
+    /// secrets redacted.
     pub fn print_raw(&self, label: &str, bytes: &[u8]) {
         let escaped = String::from_utf8_lossy(bytes).escape_debug().to_string();
         // JSON is full of quotes, and is easier to read without their backslashes.

@@ -1,5 +1,6 @@
 //! The servers that a load test measures: a gateway's endpoint, or a list of engines. A [`Target`]
-//! sends one request to them and reads its reply to the end.
+//! sends one request to them and reads its reply to the end. A backend is a kind of engine, and a
+//! dialect is the API in which a server is called.
 
 mod direct;
 mod encode;
@@ -57,7 +58,8 @@ enum Servers {
 }
 
 impl Target {
-    /// Sets up the clients for `destination`, and asks each engine what it is.
+    /// Sets up the clients for `destination`, and asks each engine what it is. A gateway is not
+    /// asked, and nor is a sidecar that gets a static token.
     pub async fn prepare(
         destination: Destination,
         options: RequestOptions,
@@ -87,8 +89,9 @@ impl Target {
                 api_key,
                 openai_key,
             } => {
+                let extra_authority = None;
                 let builder = DirectServerBuilder {
-                    connector: Connector::new(client_with(&options.headers, None)?),
+                    connector: Connector::new(client_with(&options.headers, extra_authority)?),
                     api_key,
                     openai_key,
                     options,
@@ -167,13 +170,13 @@ impl Target {
         // This future is boxed, so that thousands of open streams do not each keep room for it.
         let (mut reply, dialect) = Box::pin(self.start_request(request, sample)).await?;
         let options = &self.encoder.options;
-        let reading = ReaderOptions {
+        let reader_options = ReaderOptions {
             stream: request.stream,
             prompt_bytes: request.prompt.len(),
             stream_text: options.stream_text,
             max_frame_bytes: EndpointLimits::default().max_event,
         };
-        let mut reader = Reader::new(dialect, reading, &reply.headers);
+        let mut reader = Reader::new(dialect, reader_options, &reply.headers);
 
         while !reader.has_ended() {
             let past_end_marker = false;

@@ -25,7 +25,8 @@ pub enum Destination {
         urls: Vec<BaseUrl>,
         /// The key that the user gave for these engines.
         api_key: Option<Secret>,
-        /// The value of `OPENAI_API_KEY`. Without an `api_key`, OpenAI-style engines get this key.
+        /// The value of `OPENAI_API_KEY`. Without an `api_key`, OpenAI-style engines get this key,
+        /// and so does any engine while its kind is being detected.
         openai_key: Option<Secret>,
     },
 }
@@ -44,13 +45,14 @@ pub struct RequestOptions {
     pub stream_url: Option<BaseUrl>,
     /// A JSON merge patch (RFC 7396) that is applied to each request body.
     pub extra_body: Option<Value>,
-    /// Extra headers for each request. They replace usher's own headers of the same name.
+    /// Extra headers for each request. They replace usher's own headers of the same name, except an
+    /// `Authorization` header that carries a ticket.
     pub headers: HeaderMap,
     pub ticket_form: TicketForm,
     /// The longest random wait between getting a ticket and using it.
     pub ticket_delay: Duration,
-    /// A sidecar's static token, which is sent in place of a ticket. With it, the URLs of
-    /// [`Destination::Engines`] are taken to be sidecars.
+    /// A fixed token that a sidecar accepts in place of a ticket. It goes into the body's `token`
+    /// field. With it, the URLs of [`Destination::Engines`] are taken to be sidecars.
     pub static_token: Option<Secret>,
     /// Whether to print each request body and each read of a reply.
     pub show_frames: bool,
@@ -60,7 +62,8 @@ pub struct RequestOptions {
 // The variants have plain comments because clap would add doc comments to `--help`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum TicketForm {
-    // The ticket's signature is the bearer token of the `Authorization` header.
+    // The ticket's `signature` field, which is the whole signed JWT, is the bearer token of the
+    // `Authorization` header.
     #[default]
     Header,
     // The ticket's fields are merged into the body.

@@ -1,5 +1,5 @@
-//! Keeps a load test's keys out of its output. Servers quote requests in their error messages, and
-//! those messages go into reports.
+//! Keeps a load test's keys out of the errors and raw traffic that it prints. Servers quote
+//! requests in their error messages, and those messages go into reports.
 
 use super::options::{Destination, RequestOptions};
 use crate::protocol::secret::Secret;
@@ -39,7 +39,7 @@ impl Redactor {
         Self { secrets }
     }
 
-    /// Returns `text` with `[secret]` in place of each secret.
+    /// Returns `text` with `[secret]` in place of each secret of at least [`MIN_SECRET_BYTES`].
     pub fn redact(&self, mut text: String) -> String {
         for secret in &self.secrets {
             text = text.replace(secret, "[secret]");

@@ -56,7 +56,8 @@ impl TicketFlow {
     }
 
     /// Gets a ticket and sends `request` to its worker. Returns the reply once a successful status
-    /// has arrived, with its body unread. Records the routing in `sample`.
+    /// has arrived, with its body unread. Records in `sample` when the ticket came, and its worker
+    /// and price.
     pub async fn send(
         &self,
         encoder: &RequestEncoder,
@@ -77,8 +78,8 @@ impl TicketFlow {
             sleep(options.ticket_delay.mul_f64(fraction)).await;
         }
 
-        // The user's headers are also the client's defaults, but only headers that are given with
-        // a request replace usher's own.
+        // The HTTP client does not add the user's `--header`s to an inference request by itself. A
+        // ticket in the header replaces the user's `Authorization`.
         let mut headers = options.headers.clone();
         if options.ticket_form == TicketForm::Header && options.static_token.is_none() {
             headers.extend(authorization(&ticket.signature));
@@ -94,8 +95,9 @@ impl TicketFlow {
             .map_err(|error| Failure::from_call(&ticket.url, error))
     }
 
-    /// Asks the gateway for a ticket, and keeps asking while the endpoint's workers are starting.
-    /// That wait is part of the request's latency, and `--timeout` limits it.
+    /// Asks the gateway for a ticket for `cost` tokens of work, and keeps asking while the
+    /// endpoint's workers are starting. That wait is part of the request's latency, and `--timeout`
+    /// limits it.
     async fn get_ticket(&self, cost: u32) -> Result<Ticket, RouteError> {
         loop {
             match self.gateway.route(&self.endpoint, cost).await {

@@ -14,7 +14,13 @@ use crate::http::client::{CallError, read_start, succeed};
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Returns the path of the cached `tokenizer.json` of `model`. If it is not cached yet, this
-/// downloads up to `max_bytes` of it, using `HF_ENDPOINT` and `HF_TOKEN` if they are set.
+/// downloads it, using `HF_ENDPOINT` and `HF_TOKEN` if they are set.
+///
+/// The download stops at the first chunk that takes it past `max_bytes`. The cut-off file is cached
+/// all the same, and the caller refuses it by its size.
+///
+/// The caller has already found that `model` names no local file. An error is printed after "cannot
+/// use MODEL as the --tokenizer", which is what its "it" and "no such file" refer to.
 pub async fn download_tokenizer(model: &str, max_bytes: usize) -> anyhow::Result<PathBuf> {
     ensure!(
         is_model_name(model),

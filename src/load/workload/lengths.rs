@@ -10,8 +10,8 @@ use rand_distr::StandardNormal;
 /// request body may be.
 pub const MAX_TOKENS: u32 = 4_000_000;
 
-/// Counts the tokens of a text. It lets the dataset reader use a tokenizer without depending on
-/// one.
+/// Counts the tokens of a text. The dataset reader takes this trait, so that `tests/fuzz` can
+/// compile it without the tokenizer library.
 pub trait CountTokens {
     /// Returns `None` if the text cannot be tokenized.
     fn count(&self, text: &str) -> Option<u32>;

@@ -1,4 +1,5 @@
-//! What a load test sends: the prompts, their output limits and, for a trace, their times.
+//! What a load test sends: the prompts, their output limits and, for a trace, their times. A trace
+//! is a recording of real requests' times and lengths, without their text.
 
 mod download;
 mod lengths;
@@ -24,7 +25,8 @@ pub struct Workload {
     pub prompts: Prompts,
     /// The output limit of each request. `None` uses the dataset's limits, or else a default.
     pub max_tokens: Option<Lengths>,
-    /// The number of requests in a conversation. Each repeats the prompts and replies before it.
+    /// The number of requests in a conversation. Each repeats the prompts and replies before it. A
+    /// dataset's conversations have the turns that were kept of them, and a trace's have one.
     pub turns: u32,
     /// The vocabulary of generated text.
     pub words: Words,

@@ -21,11 +21,12 @@ pub enum Prompts {
     },
     /// A dataset's conversations. They are sent in order, and start over when they run out.
     Texts(Vec<Vec<TextTurn>>),
-    /// Random words, with the lengths and the shared prefixes that a trace recorded.
+    /// Random words, with the lengths and the shared prefixes that a trace (a recording of real
+    /// requests, without their text) gives.
     Trace {
         trace: Trace,
-        /// Multiplies the prompt lengths and the trace's block size alike, so that prompts still
-        /// share the same part of their text.
+        /// Multiplies the prompt lengths and the size of the trace's blocks (the pieces that
+        /// prompts share) alike, so that prompts still share the same part of their text.
         scale: f64,
     },
 }

@@ -1,4 +1,8 @@
 //! Generates a load test's conversations, one at a time and repeatably from a seed.
+//!
+//! A stage is a period of the test at one level of load. A trace is a recording of real requests'
+//! times and lengths, without their text. Some traces also cut each prompt into blocks of 512
+//! tokens with an id each, where equal ids mean equal text.
 
 use std::time::Duration;
 
@@ -65,8 +69,9 @@ impl<'a> ConversationSource<'a> {
         }
     }
 
-    /// Prepares for a new stage, which matters only to a trace. A stage that replays the trace's
-    /// times (`is_replay`) ends with the trace, and any other stage repeats it as needed.
+    /// Prepares for a new stage: a trace goes back to its first row, and other prompts carry on
+    /// where they were. A stage that replays the trace's times (`is_replay`) ends with the trace,
+    /// and any other stage repeats it as needed.
     pub fn begin_stage(&mut self, is_replay: bool) {
         if let Prompts::Trace { .. } = self.workload.prompts {
             self.restart_trace();
@@ -104,8 +109,9 @@ impl<'a> ConversationSource<'a> {
         })
     }
 
-    /// Passes over the next conversation without generating it. `None` at the end of a replayed
-    /// trace.
+    /// Returns the time of the next conversation without generating it, for counting requests that
+    /// were never sent. Only a trace advances, and other prompts stay where they are. `None` at the
+    /// end of a replayed trace.
     pub fn skip(&mut self) -> Option<SkippedConversation> {
         let trace_time = match &self.workload.prompts {
             Prompts::Trace { trace, .. } => Some(self.next_trace_row(trace)?.at()),
@@ -147,7 +153,8 @@ impl<'a> ConversationSource<'a> {
         turns
     }
 
-    /// Returns the turns of the dataset's next conversation. `None` if the dataset is empty.
+    /// Returns the turns of the dataset's next conversation, and starts over after the last. `None`
+    /// if the dataset is empty.
     fn dataset_turns(&mut self, rows: &[Vec<TextTurn>]) -> Option<Vec<Turn>> {
         let row = rows.get(self.next_row.checked_rem(rows.len())?)?;
         self.next_row += 1;
@@ -263,13 +270,14 @@ mod tests {
         let workload = Workload::new(Prompts::Trace { trace, scale }, None);
         let mut source = workload.source(1, 0);
 
-        source.begin_stage(true);
+        let is_replay = true;
+        source.begin_stage(is_replay);
         let prompts = next_prompts(&mut source, 3);
         assert_eq!(prompts.iter().map(Vec::len).collect::<Vec<_>>(), [150, 138]);
         assert_eq!(prompts[0][..128], prompts[1][..128]);
         assert_ne!(prompts[0][128..138], prompts[1][128..]);
 
-        source.begin_stage(true);
+        source.begin_stage(is_replay);
         assert_ne!(next_prompts(&mut source, 1)[0][..8], prompts[0][..8]);
     }
 }

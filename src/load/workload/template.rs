@@ -6,7 +6,8 @@ use crate::{dialect::GenerationRequest, text::choose};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Template {
-    /// The turns follow one another with no markers. A single prompt stays as it is.
+    /// The turns follow one another, with only a blank line after each reply. A single prompt stays
+    /// as it is.
     Plain,
     /// ChatML, as Qwen's models use it.
     Qwen,

@@ -69,8 +69,9 @@ impl Tokenizer {
         self.count_with(text, SpecialTokens::Excluded)
     }
 
-    /// Replaces the estimated token counts of a finished request with real counts. The counting
-    /// runs on a blocking thread, so that it does not delay the timing of other replies.
+    /// Replaces the estimated token counts of a finished request with the tokenizer's, unless the
+    /// request failed. The counting runs on a blocking thread, so that it does not delay the timing
+    /// of other replies.
     pub(in crate::load) async fn replace_estimates(
         &self,
         request: GenerationRequest,

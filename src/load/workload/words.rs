@@ -1,5 +1,5 @@
-//! The vocabulary of generated prompts. Each word is one token, so a prompt of n words has about n
-//! tokens without a tokenizer to count them.
+//! The vocabulary of generated prompts. Each word is one token to the usual tokenizers, so a prompt
+//! of n words is known to have about n tokens without counting them.
 
 use rand::{Rng, seq::IndexedRandom};
 

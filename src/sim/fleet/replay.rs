@@ -1,16 +1,18 @@
 //! Replays traffic against usher's own scaler and scheduler in virtual time, to learn what a config
-//! would cost.
+//! would cost. The scaler decides which workers to have, and orders them from a provider. A launch
+//! is one such worker, and a group is a kind of worker that it may order. A bare engine is always
+//! on, and not the scaler's.
 //!
 //! A formula cannot predict the bill, because the scaler reacts to queues that depend on its own
 //! earlier orders. So a replay runs the production code, and simulates only the engines and the
 //! provider. The simulated provider never fails, stops a worker at once, and has a worker ready
 //! exactly its group's start time (or resume time) after the order.
 //!
-//! Once in each [`STEP`] of the scaler, the replay adds the workers that have become ready, shows
-//! the scaler the pool, carries out its orders, and bills every worker for the step. A worker is
-//! billed from its order, and a spare (a suspended worker) at its group's `cold_price`. The traffic
-//! begins after a warm-up that is not billed, in which the scaler starts its `min_workers` and
-//! spares.
+//! Once in each [`STEP_INTERVAL`] of the scaler, the replay adds the workers that have become
+//! ready, shows the scaler the pool, carries out its orders, and bills every worker for the step. A
+//! worker is billed from its order, and a spare (a suspended worker) at its group's `cold_price`.
+//! The traffic begins after a warm-up that is not billed, in which the scaler starts its
+//! `min_workers` and spares.
 //!
 //! For example, with a start time of 90 s and steps of 250 ms, the warm-up lasts 90 s + 20 steps =
 //! 95 s. A worker at $3.60 an hour that is ordered 10 s into the traffic gets requests from 100 s
@@ -41,7 +43,8 @@ use crate::{
 const WARM_UP_EXTRA_STEPS: u32 = 20;
 
 /// Chooses the number of workers in place of usher's scaler, for comparisons. Its arguments are the
-/// time since the traffic began, the open requests, and the workers that are not draining.
+/// time since the traffic began, the open requests, and the workers in the pool that are not
+/// draining.
 pub type SizingRule<'a> = &'a mut dyn FnMut(Duration, u32, u32) -> u32;
 
 impl PoolSetup {
@@ -120,12 +123,22 @@ impl<'a> Replay<'a> {
         let mut scheduler = Scheduler::empty(setup.scheduling, CacheReporting::Hidden);
         for bare in &setup.bare_engines {
             let slots = bare.hardware.slots;
-            scheduler.add_worker(bare.id.clone(), slots, bare.price, None, Duration::ZERO);
+            let launch = None;
+            scheduler.add_worker(bare.id.clone(), slots, bare.price, launch, Duration::ZERO);
         }
-        // All groups share provider 0. The two zeros seed the launch ids, so that replays repeat.
+        // All groups share provider 0.
         let providers = vec![0; groups.len()];
         let start = scheduler.instant(Duration::ZERO);
-        let scaler = Scaler::new(setup.scaling.clone(), &providers, 0, 0, start);
+        // These two go into the launch ids, and are fixed so that replays repeat.
+        let owner_mark = 0;
+        let last_serial = 0;
+        let scaler = Scaler::new(
+            setup.scaling.clone(),
+            &providers,
+            owner_mark,
+            last_serial,
+            start,
+        );
 
         Self {
             setup,

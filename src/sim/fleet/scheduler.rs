@@ -61,7 +61,7 @@ pub struct Scheduler {
     queue_deadlines: VecDeque<QueueDeadline>,
     /// Requests that have a slot, and that the simulation has yet to poll for.
     dispatches: VecDeque<Dispatch>,
-    /// Ids of the requests that were refused or cut off.
+    /// Ids of the requests that were refused, or whose worker was removed under them.
     failed_requests: Vec<usize>,
     /// The time of each worker's next report, with its engine's index.
     report_schedule: BTreeSet<(Duration, usize)>,
@@ -73,7 +73,7 @@ pub struct Scheduler {
 struct Worker {
     id: WorkerId,
     slots: u32,
-    /// Its waiting requests are held by their ids.
+    /// The worker's record of its requests. It holds a waiting request by the request's id.
     journal: Journal<usize>,
     /// The gateway's subscription to the journal.
     subscriber: Subscriber,
@@ -97,7 +97,9 @@ impl Scheduler {
         let mut scheduler = Self::empty(SchedulingConfig::default(), cache_reporting);
         for (index, slots) in slots.into_iter().enumerate() {
             let id = WorkerId::sanitized(&format!("w{index}"));
-            scheduler.add_worker(id, slots, 0.0, None, Duration::ZERO);
+            let price = 0.0;
+            let launch = None;
+            scheduler.add_worker(id, slots, price, launch, Duration::ZERO);
         }
         scheduler
     }
@@ -125,7 +127,9 @@ impl Scheduler {
         self.epoch + now
     }
 
-    /// Adds a worker, whose engine has the next free index. The worker reports at once.
+    /// Adds a worker, whose engine has the next free index. The worker reports at once. `price` is
+    /// in dollars per hour, and `launch` is the worker's id at the scaler, if the scaler ordered
+    /// it.
     pub(super) fn add_worker(
         &mut self,
         id: WorkerId,
@@ -245,7 +249,7 @@ impl Scheduler {
             worker.report_due_at = now + REPORT_INTERVAL;
             self.report_schedule.insert((worker.report_due_at, engine));
 
-            let facts = EngineInfo {
+            let engine_info = EngineInfo {
                 backend: String::new(),
                 model: None,
                 slots: Some(worker.slots),
@@ -253,7 +257,7 @@ impl Scheduler {
             let max_waiting = worker.journal.max_waiting();
             let report = Report::new(
                 worker.reports_sent,
-                Some(facts),
+                Some(engine_info),
                 max_waiting,
                 (open, finished),
             );
@@ -275,6 +279,7 @@ impl Scheduler {
             .queue_deadlines
             .pop_front_if(|deadline| deadline.at <= now)
         {
+            // Overbooking would put the request into a full worker's own queue.
             let overbook = false;
             match self
                 .pool
@@ -297,6 +302,7 @@ impl Router for Scheduler {
 
         let ticket = TicketId(request_id as u128);
         let key = Arc::<str>::from("app");
+        // A request's cost is its stated size in tokens.
         let cost = request.max_tokens.unwrap_or(DEFAULT_COST);
         let entry = JournalEntry {
             ticket,

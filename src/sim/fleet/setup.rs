@@ -1,4 +1,5 @@
-//! The pool that a replay simulates: an endpoint's settings, and the hardware of its engines.
+//! The pool that a replay simulates: an endpoint's settings, and the hardware of its engines. A
+//! group is a kind of worker that the scaler may start, and a spare is a suspended worker.
 
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use crate::{
 
 /// How long a simulated worker takes to start, if its group sets no `start_time`.
 const DEFAULT_START_TIME: Duration = Duration::from_secs(90);
-/// How long a simulated spare takes to resume, if its group sets no `resume_time`.
+/// How long a simulated spare takes to resume, if its group sets no `resume_time`. A shorter start
+/// time takes its place.
 const DEFAULT_RESUME_TIME: Duration = Duration::from_secs(15);
 
 /// An endpoint's settings, with simulated hardware for each kind of worker.
@@ -57,7 +59,8 @@ impl PoolSetup {
         }
     }
 
-    /// Parses the text of a config file, and returns the setup of its first endpoint.
+    /// Parses the text of a config file, and returns the setup of its first endpoint. Environment
+    /// variables count as unset. The error is empty if there is no endpoint.
     pub fn parse(text: &str) -> Result<Self, String> {
         let config =
             config::parse(text.as_bytes(), &|_, _| None).map_err(|error| error.to_string())?;
@@ -73,7 +76,7 @@ impl PoolSetup {
         group.start_time.unwrap_or(DEFAULT_START_TIME)
     }
 
-    /// Returns how long a spare (a suspended worker) of `group` takes to become ready.
+    /// Returns how long a spare of `group` takes to become ready.
     pub(super) fn resume_time(group: &Group) -> Duration {
         let default = DEFAULT_RESUME_TIME.min(Self::start_time(group));
         group.resume_time.unwrap_or(default)

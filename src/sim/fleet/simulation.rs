@@ -1,9 +1,9 @@
 //! The discrete-event simulation that runs engines and a router in virtual time.
 //!
-//! The clock jumps to the next of three kinds of event: a request arrives, an engine ends a step,
-//! or the router wakes up. After each event, the router may dispatch requests. Every time is a
-//! `Duration` since the start. A request's id is its position among the arrivals, and an engine's
-//! index is its position in the fleet.
+//! The clock jumps to the next of three kinds of event: a request arrives, an engine ends a step
+//! (which gives its running requests a token), or the router wakes up. After each event, the router
+//! may dispatch requests. Every time is a `Duration` since the start. A request's id is its
+//! position among the arrivals, and an engine's index is its position in the fleet.
 
 use std::{
     borrow::Borrow,

@@ -1,4 +1,6 @@
 //! The results of a replay: what the simulated workers cost, and how well they served the requests.
+//! A replay plays traffic against a config in virtual time. A group is a kind of worker that the
+//! scaler may start.
 
 use std::time::Duration;
 
@@ -28,7 +30,8 @@ pub struct RequestTiming {
 /// The totals of a replay, and their course over time.
 #[derive(Debug)]
 pub struct ReplayTotals {
-    /// Dollars spent on all workers, each from when it was ordered until it was stopped.
+    /// Dollars spent on all workers once the traffic had begun, each from when it was ordered until
+    /// it was stopped.
     pub dollars: f64,
     /// Workers that were started, and not resumed from a spare, once the traffic had begun.
     pub cold_starts: u64,
@@ -86,7 +89,7 @@ impl TimeSlice {
 
 /// A worker that costs money.
 pub(super) struct BilledWorker {
-    /// The index of the worker's group, or `None` for a bare engine.
+    /// The index of the worker's group, or `None` for an engine that the config lists by URL.
     pub group: Option<usize>,
     /// Whether the worker is starting or running, as opposed to suspended.
     pub is_on: bool,

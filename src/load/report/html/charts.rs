@@ -1,5 +1,6 @@
-//! The charts of a load test's HTML page. Where a chart has a line for each stage, the stage's
-//! index is its colour, and [`stage_legend`] names the colours.
+//! The charts of a load test's HTML page. A stage is a period of the test at one level of load.
+//! Where a chart has a line for each stage, the stage's index is its colour, and [`stage_legend`]
+//! names the colours.
 
 use jiff::Timestamp;
 use maud::{Markup, html};
@@ -12,7 +13,8 @@ use crate::{
 /// The percentiles along the x axis of a percentile chart, and their labels.
 const PERCENTILES: [f64; 6] = [10.0, 50.0, 75.0, 90.0, 95.0, 99.0];
 const PERCENTILE_LABELS: [&str; 6] = ["p10", "p50", "p75", "p90", "p95", "p99"];
-/// A longer timeline is averaged down to this many points, about one for each pixel of its plot.
+/// The timelines of all stages together are averaged down to about this many points, about one for
+/// each pixel of its plot.
 const MAX_POINTS: usize = 400;
 
 const THROUGHPUT_LABEL: &str = "output tokens/s";

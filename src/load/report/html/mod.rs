@@ -1,4 +1,7 @@
 //! The page that `--html` writes: a whole load test, with charts, in one self-contained file.
+//!
+//! A stage is a period of the test at one level of load. The SLO is the latency limits of `--slo`.
+//! Goodput is the rate of requests that met the SLO.
 
 mod charts;
 

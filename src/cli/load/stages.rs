@@ -1,5 +1,6 @@
-//! Turns the timing flags of `usher load` into a [`Pace`] for each stage: when its requests are
-//! sent, how many may be open at once, and when the stage ends.
+//! Turns the timing flags of `usher load` into a [`StageSpec`] for each stage (a period at one
+//! level of load): when its requests are sent, how many may be open at once, and when the stage
+//! ends.
 
 use std::time::Duration;
 
@@ -18,7 +19,8 @@ const SEARCH_START_RATE: f64 = 1.0;
 const STREAMS_PER_THREAD: usize = 512;
 
 impl Args {
-    /// Returns the number of runtime threads. It is no more than the load needs, because threads
+    /// Returns the number of runtime threads. `--threads` sets it. Otherwise it is what
+    /// `--concurrency` needs, or all cores without that flag. More is not better, because threads
     /// with little to do spend more time on waking each other than on the work.
     pub fn threads(&self, cores: usize) -> usize {
         if let Some(threads) = self.timing.threads {
@@ -39,7 +41,7 @@ impl Args {
 
 impl TimingArgs {
     /// Returns the stages for prompts that have no times of their own.
-    pub(super) fn paces(&self) -> Vec<StageSpec> {
+    pub(super) fn stage_specs(&self) -> Vec<StageSpec> {
         if !self.rate.is_empty() {
             let at_each_rate = self.rate.iter().map(|&rate| self.open_loop(rate));
             return at_each_rate
@@ -55,11 +57,11 @@ impl TimingArgs {
         self.for_each_concurrency(closed_loop, Some(StageSpec::DEFAULT_CONCURRENCY))
     }
 
-    /// Returns the stages for a trace, which is replayed at its own times unless a flag sets
-    /// others.
-    pub(super) fn paces_for_trace(&self) -> Vec<StageSpec> {
+    /// Returns the stages for a trace (a recording of requests), which is replayed at its own times
+    /// unless `--no-replay`, `--find-max`, `--rate` or `--stagger` is given.
+    pub(super) fn stage_specs_for_trace(&self) -> Vec<StageSpec> {
         if self.no_replay || self.find_max || !self.rate.is_empty() || self.stagger.is_some() {
-            return self.paces();
+            return self.stage_specs();
         }
         let replay = Arrivals::Replay {
             speed: self.speed.unwrap_or(1.0),
@@ -78,19 +80,19 @@ impl TimingArgs {
         }
     }
 
-    /// Returns a stage for each value of `--concurrency`, or one stage with the `default` cap on
-    /// open requests.
+    /// Returns a stage for each value of `--concurrency`. Without that flag, returns one stage
+    /// whose cap on open requests is `default`, where `None` is no cap.
     fn for_each_concurrency(&self, arrivals: Arrivals, default: Option<u32>) -> Vec<StageSpec> {
         if self.concurrency.is_empty() {
-            return vec![self.pace(arrivals, default)];
+            return vec![self.stage_spec(arrivals, default)];
         }
         self.concurrency
             .iter()
-            .map(|&concurrency| self.pace(arrivals, Some(concurrency)))
+            .map(|&concurrency| self.stage_spec(arrivals, Some(concurrency)))
             .collect()
     }
 
-    fn pace(&self, arrivals: Arrivals, concurrency: Option<u32>) -> StageSpec {
+    fn stage_spec(&self, arrivals: Arrivals, concurrency: Option<u32>) -> StageSpec {
         let duration = match self.duration {
             None if self.find_max && self.requests.is_none() => Some(SEARCH_STAGE_DURATION),
             duration => duration,
