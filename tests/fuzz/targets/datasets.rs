@@ -1,211 +1,261 @@
-//! Any file is read or refused, the same however it is encoded or arrives, and no row goes missing unreported. What is
-//! written in a known format reads back.
+//! Fuzzes the load tester's reader of dataset files, which hold prompts or a trace of requests.
+//!
+//! - Any file is either read, or refused with a printable message.
+//! - Every row is either kept or reported as skipped.
+//! - The result does not depend on the file's text encoding, or on how it is cut into reads.
+//! - A limit on rows keeps the first rows, and a strict read fails at the first malformed row.
+//! - Prompts that are written in a known format read back unchanged.
 
 #![no_main]
 
-use std::io::Read;
+use std::io::{self, Read};
 
 use serde_json::{Value, json};
 use usher_fuzz::{
-    Dice, assert_printable,
+    InputRng, assert_printable,
     load::{
-        dataset::{self, Content, Dataset, DatasetError, Wants},
-        workload::MAX_TOKENS,
+        dataset::{self, Content, Dataset, DatasetError, ReadOptions},
+        workload::{MAX_TOKENS, TextTurn, Trace},
     },
 };
 
-const ALL: Wants = Wants {
+const BYTE_ORDER_MARK: char = '\u{feff}';
+/// The most turns that are kept of each conversation.
+const MAX_TURNS: u32 = 2;
+
+/// Options that keep every row, and fail on a malformed one.
+const ALL_ROWS: ReadOptions = ReadOptions {
     rows: usize::MAX,
-    turns: 2,
+    turns: MAX_TURNS,
     fixed_output: false,
     skip_bad_rows: false,
     tokenizer: None,
     seed: 1,
 };
 
+type ReadResult = Result<Dataset, DatasetError>;
+
 libfuzzer_sys::fuzz_target!(|file: &[u8]| {
-    let mut dice = Dice::new(file);
-    let strict = Wants {
-        fixed_output: dice.flip(),
-        ..ALL
+    let mut rng = InputRng::new(file);
+    let strict = ReadOptions {
+        fixed_output: rng.coin_flip(),
+        ..ALL_ROWS
     };
-    let lenient = Wants {
+    let lenient = ReadOptions {
         skip_bad_rows: true,
         ..strict
     };
-    let read = dataset::read(file, lenient);
-    match &read {
-        Ok(dataset) => is_sound(dataset, file),
+    let baseline = dataset::read(file, lenient);
+    match &baseline {
+        Ok(dataset) => check_invariants(dataset, file),
         Err(error) => assert_printable(&error.to_string()),
     }
-    // One comparison a case keeps cases quick.
-    match (dice.below(5), str::from_utf8(file)) {
-        (0, _) => assert_same(
-            &dataset::read(Reads(dice.reads(file).into_iter(), &[]), lenient),
-            &read,
-        ),
-        (1, Ok(text)) if !text.starts_with('\u{feff}') => {
-            assert_same(&dataset::read(&*with_mark(text, &mut dice), lenient), &read);
+
+    // Each input gets only one of the further checks, so that the fuzzer gets through more inputs.
+    match (rng.below(5), str::from_utf8(file)) {
+        (0, _) => {
+            let reader = PiecewiseReader::new(rng.split_into_reads(file));
+            assert_same_result(&dataset::read(reader, lenient), &baseline);
         }
-        (2, Ok(text)) => reads_back(text, &mut dice),
-        (3, _) => {
-            if let Ok(Dataset {
-                content: Content::Texts(mut all),
-                ..
-            }) = read
-            {
-                let rows = 1 + dice.below(all.len());
-                all.truncate(rows);
-                assert_eq!(
-                    dataset::read(file, Wants { rows, ..lenient })
-                        .unwrap()
-                        .content,
-                    Content::Texts(all)
-                );
-            }
+        (1, Ok(text)) if !text.starts_with(BYTE_ORDER_MARK) => {
+            let encoded = encode_with_byte_order_mark(text, &mut rng);
+            assert_same_result(&dataset::read(encoded.as_slice(), lenient), &baseline);
         }
-        _ => match dataset::read(file, strict) {
-            Err(DatasetError::BadRow(line, why)) => {
-                assert_printable(&why);
-                assert_is_a_line(line, file);
-                if let Ok(dataset) = read {
-                    assert_eq!(dataset.skipped["are malformed"].1, line);
-                }
-            }
-            other => assert_same(&other, &read),
-        },
+        (2, Ok(text)) => check_prompts_read_back(text, &mut rng),
+        (3, _) => check_row_limit(file, lenient, baseline, &mut rng),
+        _ => check_strict_read(file, strict, baseline),
     }
 });
 
+/// Asserts that two reads gave the same content and summary, or the same error.
 #[track_caller]
-fn assert_same(a: &Result<Dataset, DatasetError>, b: &Result<Dataset, DatasetError>) {
-    match (a, b) {
-        (Ok(a), Ok(b)) => assert_eq!((a.to_string(), &a.content), (b.to_string(), &b.content)),
-        (Err(a), Err(b)) => assert_eq!(a.to_string(), b.to_string()),
-        _ => panic!("{a:?} is not {b:?}"),
+fn assert_same_result(left: &ReadResult, right: &ReadResult) {
+    match (left, right) {
+        (Ok(left), Ok(right)) => {
+            assert_eq!(left.to_string(), right.to_string());
+            assert_eq!(left.content, right.content);
+        }
+        (Err(left), Err(right)) => assert_eq!(left.to_string(), right.to_string()),
+        _ => panic!("{left:?} is not {right:?}"),
     }
 }
 
+/// Asserts that `file` is long enough to have a line of this number, counting from 1.
 #[track_caller]
-fn assert_is_a_line(line: u64, file: &[u8]) {
-    assert!(
-        (1..=file.split(|byte| b"\r\n".contains(byte)).count() as u64).contains(&line),
-        "line {line}"
-    );
+fn assert_line_exists(line: u64, file: &[u8]) {
+    let max_lines = file.split(|byte| b"\r\n".contains(byte)).count() as u64;
+    assert!((1..=max_lines).contains(&line), "line {line}");
 }
 
-fn is_sound(dataset: &Dataset, file: &[u8]) {
-    let kept = match &dataset.content {
-        Content::Texts(rows) => {
-            assert!(
-                rows.iter()
-                    .all(|turns| (1..=ALL.turns as usize).contains(&turns.len()))
-            );
-            assert!(
-                rows.iter()
-                    .flatten()
-                    .all(|turn| turn.max_tokens <= Some(MAX_TOKENS))
-            );
-            rows.len()
+/// Checks what must hold for any dataset that was read from `file` with no limit on rows.
+fn check_invariants(dataset: &Dataset, file: &[u8]) {
+    let kept_rows = match &dataset.content {
+        Content::Texts(conversations) => {
+            check_conversations(conversations);
+            conversations.len()
         }
         Content::Trace(trace) => {
-            assert!(trace.rows[0].at().is_zero() && trace.rows.is_sorted_by_key(|row| row.at()));
-            assert!(
-                trace
-                    .rows
-                    .iter()
-                    .all(|row| row.input <= MAX_TOKENS && (1..=MAX_TOKENS).contains(&row.output))
-            );
-            assert_eq!(
-                trace
-                    .rows
-                    .iter()
-                    .map(|&row| trace.blocks(row).len())
-                    .sum::<usize>(),
-                trace.block_count()
-            );
+            check_trace(trace);
             trace.rows.len()
         }
     };
-    let skipped = dataset
-        .skipped
-        .iter()
-        .filter(|(why, _)| **why != "stood above the data");
-    assert!(kept > 0);
-    assert_eq!(
-        kept as u64 + skipped.map(|(_, (count, _))| count).sum::<u64>(),
-        dataset.rows
-    );
-    dataset
-        .skipped
-        .values()
-        .for_each(|&(_, line)| assert_is_a_line(line, file));
+    assert!(kept_rows > 0);
+
+    let mut skipped_rows = 0;
+    for (&reason, &(count, first_line)) in &dataset.skipped {
+        assert_line_exists(first_line, file);
+        // Title lines are reported as skipped, but do not count as rows.
+        if reason != "stood above the data" {
+            skipped_rows += count;
+        }
+    }
+    assert_eq!(kept_rows as u64 + skipped_rows, dataset.rows);
 }
 
-/// The reads to come, and what is left of the current one.
-struct Reads<'a>(std::vec::IntoIter<&'a [u8]>, &'a [u8]);
-
-impl Read for Reads<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        if self.1.is_empty() {
-            self.1 = self.0.next().unwrap_or_default();
+/// Checks that each conversation's turns and output limits are within bounds.
+fn check_conversations(conversations: &[Vec<TextTurn>]) {
+    for turns in conversations {
+        assert!((1..=MAX_TURNS as usize).contains(&turns.len()));
+        for turn in turns {
+            assert!(turn.max_tokens.is_none_or(|limit| limit <= MAX_TOKENS));
         }
-        self.1.read(buffer)
     }
 }
 
-fn with_mark(text: &str, dice: &mut Dice) -> Vec<u8> {
-    let text = format!("\u{feff}{text}");
-    match dice.below(3) {
+/// Checks that a trace is in order from time zero, that its token counts are within bounds, and
+/// that its rows account for all of its prefix blocks.
+fn check_trace(trace: &Trace) {
+    assert!(trace.rows[0].at().is_zero());
+    assert!(trace.rows.is_sorted_by_key(|row| row.at()));
+    let mut block_count = 0;
+    for &row in &trace.rows {
+        assert!(row.input <= MAX_TOKENS);
+        assert!((1..=MAX_TOKENS).contains(&row.output));
+        block_count += trace.blocks(row).len();
+    }
+    assert_eq!(block_count, trace.block_count());
+}
+
+/// Checks that a read with a limit on rows gives the first rows of the read without one.
+fn check_row_limit(file: &[u8], options: ReadOptions, unlimited: ReadResult, rng: &mut InputRng) {
+    // A trace ignores the limit.
+    let Ok(Content::Texts(mut expected)) = unlimited.map(|dataset| dataset.content) else {
+        return;
+    };
+    let rows = 1 + rng.below(expected.len());
+    expected.truncate(rows);
+    let limited = dataset::read(file, ReadOptions { rows, ..options }).unwrap();
+    assert_eq!(limited.content, Content::Texts(expected));
+}
+
+/// Checks that a strict read fails at the first row that the lenient read skipped as malformed, and
+/// otherwise gives the same result.
+fn check_strict_read(file: &[u8], strict: ReadOptions, lenient_result: ReadResult) {
+    match dataset::read(file, strict) {
+        Err(DatasetError::BadRow(line, message)) => {
+            assert_printable(&message);
+            assert_line_exists(line, file);
+            if let Ok(dataset) = lenient_result {
+                let (_count, first_line) = dataset.skipped["are malformed"];
+                assert_eq!(first_line, line);
+            }
+        }
+        strict_result => assert_same_result(&strict_result, &lenient_result),
+    }
+}
+
+/// A file that returns at most one of the given pieces from each read.
+struct PiecewiseReader<'a> {
+    /// The unread rest of the current piece.
+    current: &'a [u8],
+    later_pieces: std::vec::IntoIter<&'a [u8]>,
+}
+
+impl<'a> PiecewiseReader<'a> {
+    fn new(pieces: Vec<&'a [u8]>) -> Self {
+        Self {
+            current: &[],
+            later_pieces: pieces.into_iter(),
+        }
+    }
+}
+
+impl Read for PiecewiseReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.is_empty() {
+            self.current = self.later_pieces.next().unwrap_or_default();
+        }
+        self.current.read(buffer)
+    }
+}
+
+/// Returns `text` after a byte order mark, in UTF-16 of either byte order or in UTF-8.
+fn encode_with_byte_order_mark(text: &str, rng: &mut InputRng) -> Vec<u8> {
+    let text = format!("{BYTE_ORDER_MARK}{text}");
+    match rng.below(3) {
         0 => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         1 => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         _ => text.into_bytes(),
     }
 }
 
-/// Writes the pieces of a text as prompts, in one of the layouts.
-fn reads_back(text: &str, dice: &mut Dice) {
-    // A NUL is taken for a sign of UTF-16, and the others stand for the end of a file.
+/// Cuts `text` into prompts, writes them to a file, and checks that they read back unchanged.
+fn check_prompts_read_back(text: &str, rng: &mut InputRng) {
+    // The reader takes a NUL for a sign of UTF-16. It skips a row that is only Ctrl-Z (DOS's
+    // end-of-file mark) or a Markdown code fence.
     let text = text.replace(['\0', '\x1a', '`'], "");
-    // A row that is the header over again is taken for that of a second file, joined to the first.
-    let is_padding = |c: char| c.is_whitespace() || c == '"' || c == '\u{feff}';
-    let is_prompt = |piece: &&str| !piece.is_empty() && piece.trim_matches(is_padding) != "prompt";
+    let separator = *rng.pick(&['|', ',', '\n']);
     let prompts: Vec<&str> = text
-        .split(*dice.pick(&['|', ',', '\n']))
+        .split(separator)
         .map(str::trim)
-        .filter(is_prompt)
+        .filter(|prompt| !prompt.is_empty() && !looks_like_header(prompt))
         .collect();
     if prompts.is_empty() {
         return;
     }
-    let objects = || prompts.iter().map(|prompt| json!({"prompt": prompt}));
-    let end = *dice.pick(&["\n", "\r\n"]);
-    let table = |header: &str, lead: &str| {
-        let rows = prompts
-            .iter()
-            .map(|prompt| format!("{lead}\"{}\"{end}", prompt.replace('"', "\"\"")));
-        format!("{header}{end}{}", rows.collect::<String>())
+
+    let file = write_in_random_format(&prompts, rng);
+    let content = dataset::read(file.as_bytes(), ALL_ROWS).map(|dataset| dataset.content);
+    let Ok(Content::Texts(conversations)) = content else {
+        panic!("{file:?} gave {content:?}")
     };
-    let file = match dice.below(8) {
-        0 => objects().map(|object| format!("{object}{end}")).collect(),
-        1 => objects().map(|object| format!("{object:#}{end}")).collect(),
-        2 => objects().collect::<Value>().to_string(),
-        3 => format!("{:#}", objects().collect::<Value>()),
+    let turns = conversations.iter().flatten();
+    let texts: Vec<&str> = turns.map(|turn| turn.text.as_str()).collect();
+    assert_eq!(texts, prompts, "{file:?}");
+}
+
+/// Tells whether a prompt repeats a table's header. The reader skips such a row, which it takes for
+/// the header of a second file that was appended to the first.
+fn looks_like_header(prompt: &str) -> bool {
+    let is_padding = |c: char| c.is_whitespace() || c == '"' || c == BYTE_ORDER_MARK;
+    prompt.trim_matches(is_padding) == "prompt"
+}
+
+/// Returns a file of these prompts, as JSON lines, as a JSON array or as a table.
+fn write_in_random_format(prompts: &[&str], rng: &mut InputRng) -> String {
+    let line_end = *rng.pick(&["\n", "\r\n"]);
+    let objects = prompts.iter().map(|prompt| json!({"prompt": prompt}));
+    let table = |header: &str, row_start: &str| {
+        let mut file = format!("{header}{line_end}");
+        for prompt in prompts {
+            let escaped = prompt.replace('"', "\"\"");
+            file += &format!("{row_start}\"{escaped}\"{line_end}");
+        }
+        file
+    };
+    // `:#` pretty-prints JSON over several lines.
+    match rng.below(8) {
+        0 => objects
+            .map(|object| format!("{object}{line_end}"))
+            .collect(),
+        1 => objects
+            .map(|object| format!("{object:#}{line_end}"))
+            .collect(),
+        2 => objects.collect::<Value>().to_string(),
+        3 => format!("{:#}", objects.collect::<Value>()),
         4 => format!("{:#}", json!(prompts)),
         5 => table("prompt", ""),
         6 => table("\"size, bytes\",prompt", "1,"),
         _ => table("id\tprompt", "\t"),
-    };
-    let read = dataset::read(file.as_bytes(), ALL).map(|dataset| dataset.content);
-    let Ok(Content::Texts(rows)) = read else {
-        panic!("{file:?} gave {read:?}")
-    };
-    assert_eq!(
-        rows.iter()
-            .flatten()
-            .map(|turn| &turn.text)
-            .collect::<Vec<_>>(),
-        prompts,
-        "{file:?}"
-    );
+    }
 }

@@ -1,70 +1,85 @@
-//! A stream's frames are those of a plain split of all of it, however it arrives, and the limit on one holds.
+//! Fuzzes how a reply's body is cut into frames, such as the events of a server-sent event (SSE)
+//! stream.
+//!
+//! usher's `Reader` gets the body in pieces. It is compared with a simple reference implementation
+//! that sees the whole body at once.
+//!
+//! - Both find the same frames, however the body is cut into reads.
+//! - The reader returns no frame that is over its size limit, and accepts no body that ends in an
+//!   unfinished line over that limit.
+//! - The reader fails only if some frame takes more than the limit on the wire.
 
 #![no_main]
 
 use http::HeaderMap;
 use usher_fuzz::{
-    Dice,
-    dialect::{Dialect, Frame, Framing, Reader, Reading, ReplyError},
-    wire::object::Object,
+    InputRng,
+    dialect::{Dialect, Frame, Framing, Reader, ReaderOptions, ReplyError},
+    json::Object,
 };
 
-libfuzzer_sys::fuzz_target!(|stream: &[u8]| {
-    let mut dice = Dice::new(stream);
+libfuzzer_sys::fuzz_target!(|body: &[u8]| {
+    let mut rng = InputRng::new(body);
     for dialect in [
-        &Verbatim(Framing::Sse),
-        &Verbatim(Framing::Delimited),
-        &Verbatim(Framing::Whole),
+        &VerbatimDialect(Framing::Sse),
+        &VerbatimDialect(Framing::Delimited),
+        &VerbatimDialect(Framing::Whole),
     ] {
-        let Split {
-            frames,
-            widest,
-            tail,
-        } = split(dialect.0, stream);
-        let near_a_frame = frames
-            .iter()
-            .map(Vec::len)
-            .max()
-            .unwrap_or(0)
-            .saturating_sub(1)
-            + dice.below(3);
+        let expected = reference_split(dialect.framing(), body);
+
+        // Most of the limits lie at a boundary, where an off-by-one error would show.
+        let longest_frame = expected.frames.iter().map(Vec::len).max().unwrap_or(0);
+        let near_longest_frame = longest_frame.saturating_sub(1) + rng.below(3);
         let limits = [
-            stream.len(),
-            widest,
-            near_a_frame,
-            dice.below(stream.len() + 1),
+            body.len(),
+            expected.max_wire_bytes,
+            near_longest_frame,
+            rng.below(body.len() + 1),
         ];
-        for (limit, reads) in [
-            (*dice.pick(&limits), vec![stream]),
-            (*dice.pick(&limits), dice.reads(stream)),
-        ] {
-            let mut found = Vec::new();
-            match read(dialect, limit, &reads, &mut found) {
-                Ok(()) => {
-                    assert_eq!(found, frames);
-                    assert!(
-                        tail <= limit,
-                        "it held {tail} bytes under a limit of {limit}"
-                    );
-                }
-                Err(error) => {
-                    assert_eq!(error, ReplyError::TooLarge(limit));
-                    assert!(
-                        widest > limit,
-                        "it refused {widest} bytes under a limit of {limit}"
-                    );
-                    assert!(frames.starts_with(&found));
-                }
-            }
-            assert!(found.iter().all(|frame| frame.len() <= limit));
-        }
+        let one_read_limit = *rng.pick(&limits);
+        let many_reads_limit = *rng.pick(&limits);
+        let reads = rng.split_into_reads(body);
+
+        check_reader(dialect, one_read_limit, &[body], &expected);
+        check_reader(dialect, many_reads_limit, &reads, &expected);
     }
 });
 
-/// Hands each frame on, a character for a byte.
-struct Verbatim(Framing);
+/// Checks a reader that accepts frames of up to `limit` bytes against the reference's result.
+fn check_reader(
+    dialect: &'static VerbatimDialect,
+    limit: usize,
+    reads: &[&[u8]],
+    expected: &ReferenceSplit,
+) {
+    let mut frames = Vec::new();
+    match read_frames(dialect, limit, reads, &mut frames) {
+        Ok(()) => {
+            assert_eq!(frames, expected.frames);
+            assert!(
+                expected.tail_bytes <= limit,
+                "the reader held {} bytes under a limit of {limit}",
+                expected.tail_bytes
+            );
+        }
+        Err(error) => {
+            assert_eq!(error, ReplyError::TooLarge(limit));
+            assert!(
+                expected.max_wire_bytes > limit,
+                "the reader refused {} bytes under a limit of {limit}",
+                expected.max_wire_bytes
+            );
+            assert!(expected.frames.starts_with(&frames));
+        }
+    }
+    assert!(frames.iter().all(|frame| frame.len() <= limit));
+}
 
-impl Dialect for Verbatim {
+/// A dialect (an engine's API) that accepts any frame. Each byte of a frame becomes one character
+/// of its text, so the bytes can be recovered even if they are not UTF-8.
+struct VerbatimDialect(Framing);
+
+impl Dialect for VerbatimDialect {
     fn framing(&self) -> Framing {
         self.0
     }
@@ -81,60 +96,81 @@ impl Dialect for Verbatim {
     }
 }
 
-fn read(
-    dialect: &'static Verbatim,
-    limit: usize,
+/// Passes `reads` to a reader, and appends each frame's bytes to `frames` until the first error.
+fn read_frames(
+    dialect: &'static VerbatimDialect,
+    max_frame_bytes: usize,
     reads: &[&[u8]],
-    found: &mut Vec<Vec<u8>>,
+    frames: &mut Vec<Vec<u8>>,
 ) -> Result<(), ReplyError> {
-    let reading = Reading {
+    let options = ReaderOptions {
         stream: true,
         prompt_bytes: 0,
-        text: None,
-        limit,
+        stream_text: None,
+        max_frame_bytes,
     };
-    let mut reader = Reader::new(dialect, reading, &HeaderMap::new());
-    for bytes in reads.iter().copied().map(Some).chain([None]) {
-        reader.feed(bytes);
+    let mut reader = Reader::new(dialect, options, &HeaderMap::new());
+    // The final `None` tells the reader that the body has ended.
+    for read in reads.iter().copied().map(Some).chain([None]) {
+        reader.feed(read);
         while let Some(frame) = reader.next_frame()? {
-            found.push(frame.text.chars().map(|byte| byte as u8).collect());
+            let bytes = frame.text.chars().map(|character| character as u8);
+            frames.push(bytes.collect());
         }
     }
     Ok(())
 }
 
+/// What the reference implementation finds in a body.
 #[derive(Default)]
-struct Split {
+struct ReferenceSplit {
+    /// The bytes of each frame that is not empty.
     frames: Vec<Vec<u8>>,
-    /// The most that one frame takes on the wire, with its `data:` and any comments among its lines.
-    widest: usize,
-    /// What follows the last line end.
-    tail: usize,
+    /// The most bytes that one frame takes on the wire, with its `data:` prefixes and any comments
+    /// among its lines.
+    max_wire_bytes: usize,
+    /// The number of bytes after the last line break.
+    tail_bytes: usize,
 }
 
-fn split(framing: Framing, stream: &[u8]) -> Split {
+/// Cuts a whole body into frames, in the simplest way.
+fn reference_split(framing: Framing, body: &[u8]) -> ReferenceSplit {
     let ends_line = |&byte: &u8| match framing {
         Framing::Sse => byte == b'\n',
         Framing::Delimited => byte == b'\n' || byte == 0,
         Framing::Whole => false,
     };
-    let (mut split, mut event, mut width) = (Split::default(), Vec::new(), 0);
-    for line in stream.split(ends_line) {
-        width = line.len() + if event.is_empty() { 0 } else { width + 1 };
-        (split.widest, split.tail) = (split.widest.max(width), line.len());
+    let mut split = ReferenceSplit::default();
+    // The data of the SSE event that is being read. It stays empty in the other framings.
+    let mut event_data = Vec::new();
+    let mut wire_bytes = 0;
+    for line in body.split(ends_line) {
+        if event_data.is_empty() {
+            wire_bytes = line.len();
+        } else {
+            wire_bytes += "\n".len() + line.len();
+        }
+        split.max_wire_bytes = split.max_wire_bytes.max(wire_bytes);
+        split.tail_bytes = line.len();
+
         let is_blank = line.trim_ascii().is_empty();
-        match (framing, line.strip_prefix(b"data:")) {
-            (Framing::Sse, Some(data)) => {
-                event.extend((!event.is_empty()).then_some(b'\n'));
-                event.extend(data.trim_ascii());
+        match framing {
+            Framing::Sse => {
+                if let Some(data) = line.strip_prefix(b"data:") {
+                    if !event_data.is_empty() {
+                        event_data.push(b'\n');
+                    }
+                    event_data.extend(data.trim_ascii());
+                } else if is_blank {
+                    split.frames.push(std::mem::take(&mut event_data));
+                }
             }
-            (Framing::Sse, None) if is_blank => split.frames.push(std::mem::take(&mut event)),
-            (Framing::Delimited, _) if !is_blank => split.frames.push(line.into()),
-            (Framing::Whole, _) => split.frames.push(line.into()),
-            _ => {}
+            Framing::Delimited if is_blank => {}
+            Framing::Delimited | Framing::Whole => split.frames.push(line.into()),
         }
     }
-    split.frames.push(event);
+    // The last event needs no blank line after it.
+    split.frames.push(event_data);
     split.frames.retain(|frame| !frame.is_empty());
     split
 }

@@ -1,42 +1,84 @@
-//! An engine's HTTP reply reads the same however it arrives, and chunks give back exactly what was put in them.
+//! Fuzzes the HTTP/1.1 client's parser of replies.
+//!
+//! - Any input gives the same result, however it is cut into reads.
+//! - A chunked reply yields exactly the content that was put into its chunks.
+//! - A chunked reply that is cut short never counts as complete.
 
 #![no_main]
 
 use usher_fuzz::{
-    Dice,
-    http1::{Body, Head, Malformed, take_head},
+    InputRng,
+    http1_codec::{Body, Head, Malformed, take_head},
 };
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let mut dice = Dice::new(bytes);
-    assert_eq!(read(&dice.reads(bytes)), read(&[bytes]));
-
-    let mut reply = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n".to_vec();
-    for chunk in dice.reads(bytes).into_iter().chain([&[][..]]) {
-        reply.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
-    }
-    let is_over = |head: Option<Head>| head.is_some_and(|head| head.body == Body::Over);
-    let (head, content) = read(&dice.reads(&reply));
-    assert!(is_over(head.unwrap()) && content == bytes);
-    let (head, content) = read(&[&reply[..dice.below(reply.len())]]);
-    assert!(
-        !is_over(head.unwrap()) && bytes.starts_with(&content),
-        "a cut reply passed for a whole one"
-    );
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut rng = InputRng::new(input);
+    let reads = rng.split_into_reads(input);
+    assert_eq!(parse_reply(&reads), parse_reply(&[input]));
+    check_chunked_round_trip(input, &mut rng);
 });
 
-/// The head, with the state that its body has got to, and the content.
-fn read(reads: &[&[u8]]) -> (Result<Option<Head>, Malformed>, Vec<u8>) {
-    let (mut unread, mut head, mut content) = (Vec::new(), None::<Head>, Vec::new());
-    // One more, since a fault is told after the content before it.
-    let ending = reads.iter().chain([&&[][..]]).try_for_each(|bytes| {
-        let seen = unread.len();
-        unread.extend_from_slice(bytes);
+/// Wraps `content` in a chunked reply, and checks how that reply parses whole and cut short.
+fn check_chunked_round_trip(content: &[u8], rng: &mut InputRng) {
+    let mut reply = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n".to_vec();
+    for chunk in rng.split_into_reads(content) {
+        reply.extend(format!("{:x}\r\n", chunk.len()).as_bytes());
+        reply.extend(chunk);
+        reply.extend(b"\r\n");
+    }
+    reply.extend(b"0\r\n\r\n");
+
+    let whole = parse_reply(&rng.split_into_reads(&reply));
+    assert!(whole.has_ended());
+    assert_eq!(whole.content, content);
+
+    let cut_at = rng.below(reply.len());
+    let truncated = parse_reply(&[&reply[..cut_at]]);
+    assert!(!truncated.has_ended(), "a truncated reply counted as whole");
+    assert!(content.starts_with(&truncated.content));
+}
+
+/// What the parser made of a reply.
+#[derive(Debug, PartialEq)]
+struct ParsedReply {
+    /// The reply's head, or `Ok(None)` if the head is incomplete. The head's `body` field is the
+    /// state in which decoding stopped.
+    head: Result<Option<Head>, Malformed>,
+    /// The body's content, up to the error if there was one.
+    content: Vec<u8>,
+}
+
+impl ParsedReply {
+    /// Tells whether the body reached its end. Panics if the reply was malformed.
+    fn has_ended(&self) -> bool {
+        let head = self.head.as_ref().expect("the reply is well formed");
+        head.as_ref().is_some_and(|head| head.body == Body::Over)
+    }
+}
+
+/// Parses a reply that arrives in these reads.
+fn parse_reply(reads: &[&[u8]]) -> ParsedReply {
+    let mut content = Vec::new();
+    let head = feed_parser(reads, &mut content);
+    ParsedReply { head, content }
+}
+
+/// Passes each read to the parser, appends the decoded body to `content`, and returns the head.
+fn feed_parser(reads: &[&[u8]], content: &mut Vec<u8>) -> Result<Option<Head>, Malformed> {
+    let mut unread = Vec::new();
+    let mut head = None;
+    // The parser returns the content before an error first, and the error only in the next call. An
+    // empty read at the end brings that error out.
+    let empty_read: &[u8] = &[];
+    for read in reads.iter().copied().chain([empty_read]) {
+        let already_seen = unread.len();
+        unread.extend_from_slice(read);
         if head.is_none() {
-            head = take_head(&mut unread, seen)?;
+            head = take_head(&mut unread, already_seen)?;
         }
-        head.iter_mut()
-            .try_for_each(|head| head.body.take(&mut unread).map(|more| content.extend(more)))
-    });
-    (ending.map(|()| head), content)
+        if let Some(head) = &mut head {
+            content.extend(head.body.take(&mut unread)?);
+        }
+    }
+    Ok(head)
 }
