@@ -1,5 +1,6 @@
 //! An endpoint's settings: how it queues and routes requests, and which workers it has besides the
-//! ones that usher starts.
+//! ones that usher starts. A *bare engine* is a worker with no sidecar, which the gateway calls
+//! itself.
 
 use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
@@ -14,16 +15,18 @@ use crate::{
 pub struct EndpointConfig {
     /// The endpoint's name, which OpenAI clients also ask for as `model`.
     pub name: Arc<str>,
-    /// The digest of the token with which sidecars join. `None` admits only workers that usher
-    /// launched.
+    /// The digest of the token with which sidecars join. With `None`, the only sidecars that can
+    /// join are those that usher itself started.
     pub join_token: Option<Digest>,
     /// Whether to leave the workers' prices out of tickets.
     pub hide_prices: bool,
     /// Further names that clients may ask for as `model`. They reach the engine unchanged.
     pub models: Vec<Arc<str>>,
-    /// How many more workers the proxy may try for a request that fails before its first output.
+    /// The most further workers that the proxy tries for a request that fails before its first
+    /// output. The endpoint's retry budget may allow fewer.
     pub retries: u32,
-    /// Whether the proxy asks the engine for token counts on streams whose clients did not.
+    /// Whether the proxy asks the engine for token counts on every streamed chat or completion,
+    /// even if the client did not.
     pub ask_for_usage: bool,
     pub scheduling: SchedulingConfig,
     /// The limits that the endpoint's workers enforce.
@@ -33,7 +36,7 @@ pub struct EndpointConfig {
     /// The searches for Kubernetes pods to use as bare engines.
     pub discover: Vec<DiscoveryConfig>,
     pub scaling: ScalingConfig,
-    /// The settings for Vast's PyWorkers. `None` lets no PyWorker join.
+    /// The settings for PyWorkers (Vast.ai's own sidecars). `None` lets no PyWorker join.
     pub vast: Option<PyWorkerSettings>,
 }
 
@@ -66,21 +69,28 @@ impl EndpointConfig {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct SchedulingConfig {
     pub policy: Policy,
-    /// For `cheapest`, how much later than on an idle worker a request may finish. For `balanced`,
-    /// about how long a request may wait for a better worker while another is free.
+    /// For `cheapest`, how much later than on an idle worker a request may finish.
+    ///
+    /// For `balanced`, it shapes the soft limit on how long a request waits for a better worker
+    /// while another is free. If the better worker has the prompt cached, that limit is at least
+    /// this long. If it is merely faster, the limit is at most this long. See `routing::policy`.
     pub latency_target: Duration,
-    /// The longest that a request may wait for a slot.
+    /// The longest that a request may wait for a slot at the gateway. The workers get the same
+    /// value in [`EndpointLimits`], for their own queues.
     pub max_queue_time: Duration,
-    /// The most requests that may wait in the gateway's queue.
+    /// The most requests that may wait in the endpoint's queue at the gateway. Its key in the file
+    /// is `limits.waiting`.
     pub max_waiting: usize,
-    /// The most bytes that the bodies of all waiting requests may take together.
+    /// The most bytes that the bodies of all waiting requests may take together. Its key in the
+    /// file is `limits.waiting_bodies`.
     pub max_waiting_bytes: usize,
     /// How long an unused ticket reserves a slot.
     pub ticket_hold: Duration,
     /// How long a sidecar may send no report and still get requests.
     pub report_timeout: Duration,
-    /// Whether a worker is ejected from the pool for failing, hanging or slowing down on real
-    /// requests.
+    /// Whether a worker may be ejected (given no requests until it recovers) for failing, hanging
+    /// or slowing down on real requests. Even then, it is ejected only while another ready worker
+    /// is free of the same fault.
     pub eject: bool,
 }
 
@@ -103,10 +113,10 @@ impl Default for SchedulingConfig {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Policy {
     /// Takes the worker on which the request costs the least time: its own, plus the delay that it
-    /// adds to the other requests there.
+    /// adds to the other requests there. The worker's price and its recent errors adjust that time.
     Balanced,
     /// Takes the worker with the lowest price for the request, among those that would delay it by
-    /// at most `latency_target`.
+    /// at most `latency_target`. If there is no such worker, it chooses as `Balanced` does.
     Cheapest,
     /// Takes the worker with the fewest open requests.
     LeastLoad,
@@ -149,22 +159,23 @@ pub struct BareWorker {
     pub engine: EngineSettings,
 }
 
-/// An `[endpoints.vast]` table, which lets PyWorkers (Vast.ai's stock workers) join an endpoint.
+/// An `[endpoints.vast]` table, which lets PyWorkers (Vast.ai's own sidecars) join an endpoint.
 #[derive(Debug, Clone, PartialEq)]
 pub struct PyWorkerSettings {
     /// The digest of the token with which PyWorkers join. `None` admits only those that usher
-    /// launched.
+    /// itself started.
     pub master_token: Option<Digest>,
     /// The price of a worker that `prices` does not list, in dollars per hour.
     pub price: f64,
     /// The prices of single workers in dollars per hour, by their `CONTAINER_ID`.
     pub prices: BTreeMap<u64, f64>,
-    /// The number of requests that each worker runs at once. `None` leaves that to the worker's
-    /// version.
+    /// The number of requests that each worker runs at once. `None` means 64 for a PyWorker up to
+    /// version 1.0, and no limit for a later one.
     pub slots: Option<u32>,
     /// The engines' name for the model, if requests are to be renamed to it.
     pub model: Option<String>,
-    /// Whether Vast's SDK gets tickets that open the workers directly. Such tickets never expire.
+    /// Whether Vast's SDK gets tickets that a PyWorker itself accepts, so that its requests bypass
+    /// the gateway. Such tickets never expire.
     pub direct_tickets: bool,
     /// Selects the key that signs tickets for PyWorkers. A new number makes a new key, which voids
     /// every direct ticket.

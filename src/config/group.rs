@@ -1,4 +1,8 @@
-//! Groups: the kinds of worker that usher can start, each with a provider, a template and a price.
+//! Groups: the kinds of worker that usher can start, each with a price, a template for what the
+//! worker runs, and a provider, which starts and stops it.
+//!
+//! A *launch* is one worker that usher has ordered from a provider. A *spare* is a launch that is
+//! suspended, to be resumed when it is needed.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
@@ -120,9 +124,9 @@ impl ProviderConfig {
     }
 }
 
-/// What each worker of a group runs, and how its sidecar is set up. A change to any of this
-/// replaces the group's workers; see [`Group::revision`].
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+/// What each worker of a group runs, and how its sidecar is set up. A change to any of this, except
+/// a pod's `schedule_timeout`, replaces the group's workers; see [`Group::revision`].
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct WorkerTemplate {
     /// The engine's program and arguments. `{port}` in an argument stands for the engine's port.
     pub command: Vec<String>,
@@ -142,11 +146,11 @@ pub struct WorkerTemplate {
     pub engine_key: Option<Secret>,
     /// The URL at which workers reach the gateway. `None` lets the gateway work it out.
     pub gateway_url: Option<BaseUrl>,
-    /// Whether the gateway relays clients' requests to the workers. `None` relays only if clients
-    /// could not reach the workers.
+    /// Whether tickets send clients to the gateway, which relays their requests to the workers.
+    /// `None` relays if the workers are on a Docker network, or if they join over loopback while
+    /// the gateway has remote clients.
     pub relay: Option<bool>,
     /// Whether the sidecar serves TLS, with a certificate from the gateway.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub tls: bool,
     /// The engine's container image.
     pub image: Option<String>,
@@ -157,6 +161,5 @@ pub struct WorkerTemplate {
     /// The Docker network to attach to. `None` is the host's network.
     pub network: Option<String>,
     /// The settings that only Kubernetes uses. It is `None` for every other provider.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodTemplate>,
 }

@@ -1,5 +1,5 @@
-//! The Kubernetes settings: which cluster to call, what a launched pod looks like, and which
-//! existing pods to use as engines.
+//! The Kubernetes settings: which cluster to call, what the pods that usher starts look like, and
+//! which existing pods to use as engines.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -10,7 +10,8 @@ use crate::protocol::{backend::Backend, secret::Secret};
 /// One namespace of a Kubernetes cluster. A field that is `None` is taken from the gateway's own
 /// pod, or else chosen as kubectl would choose it.
 ///
-/// Launch records store this as JSON, so the names of the fields must never change.
+/// The database's record of each pod that usher started holds this as JSON, so the names of the
+/// fields must never change.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KubernetesTarget {
     pub kubeconfig: Option<PathBuf>,
@@ -19,15 +20,14 @@ pub struct KubernetesTarget {
     pub namespace: Option<String>,
 }
 
-/// The settings that only a group with the Kubernetes provider has.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+/// The settings that an `[[endpoints.groups]]` table has only with `provider = "kubernetes"`.
+#[derive(Debug, Clone, PartialEq)]
 pub struct PodTemplate {
     /// The name of the PodTemplate object, in the cluster, from which pods are made.
     pub template: Option<String>,
     /// The number of GPUs that each pod asks for. `None` leaves that to the PodTemplate object.
     pub gpus: Option<u32>,
-    /// How long a pod may stay unschedulable before its launch counts as failed.
-    #[serde(skip)]
+    /// How long a pod may stay unschedulable before its start counts as failed.
     pub schedule_timeout: Duration,
 }
 

@@ -52,7 +52,9 @@ pub struct Config {
     /// The certificate to serve TLS with. `None` serves plain HTTP.
     pub tls: Option<CertificateFiles>,
     pub connections: ConnectionLimits,
-    /// The URL at which clients reach this gateway. Tickets for relayed workers name it.
+    /// The URL at which clients reach this gateway. A ticket names it in place of the worker's URL
+    /// if the gateway has to relay the request. `None` falls back on `advertise`, and then on the
+    /// request's `Host` header.
     pub public_url: Option<BaseUrl>,
     /// The addresses at which the gateway will call a worker.
     pub worker_networks: AllowList,
@@ -60,9 +62,11 @@ pub struct Config {
     pub cors_origins: Vec<Origin>,
     /// How long proxied and relayed requests may take to finish after SIGTERM.
     pub drain_timeout: Duration,
-    /// The size of the largest request to `/route/`, in bytes.
+    /// The size of the largest request to `/route/`, in bytes. Its key in the file is
+    /// `limits.route_body`.
     pub max_route_body: usize,
-    /// The most workers that the gateway keeps, over all endpoints.
+    /// The most workers that the gateway keeps, over all endpoints. Its key in the file is
+    /// `limits.workers`.
     pub max_workers: usize,
     /// The API keys that the file defines. The store holds any others.
     pub keys: Vec<KeyConfig>,

@@ -1,8 +1,10 @@
-//! A group's revision: the hash that says whether a running worker still matches the config.
+//! The revision of a group (a kind of worker that usher can start): the hash that says whether a
+//! running worker still matches the config.
 //!
-//! Each launch record stores the revision that its worker was started with, and a worker whose
-//! revision differs from its group's is replaced. The hashed JSON is therefore a stored format. If
-//! an upgrade changed one byte of it, the new gateway would replace every running worker.
+//! The database has a launch record for each worker that usher started. The record holds the
+//! revision that the worker was started with, and a worker whose revision differs from its group's
+//! is replaced. The hashed JSON is therefore a stored format. If an upgrade changed one byte of it,
+//! the new gateway would replace every running worker.
 //!
 //! For that reason the names and the order of the fields are written out here, and not derived from
 //! the Rust types. Each struct is destructured in full, so a new field does not compile until
@@ -21,8 +23,9 @@ impl Group {
     /// Returns the SHA-256, in hex, of every setting that a running worker cannot change.
     ///
     /// `gateway_url` is the address that the workers are told to join. Pass `None` when gateways
-    /// share a store: workers then find the other gateways by themselves, and a new leader must
-    /// not replace them. `relay` says whether clients reach the workers through the gateway.
+    /// share a store: workers then find the other gateways by themselves, and a new leader (the
+    /// gateway that scales) must not replace them. `relay` says whether clients reach the workers
+    /// through the gateway.
     pub fn revision(&self, gateway_url: Option<&BaseUrl>, relay: bool) -> String {
         let definition = json!([
             provider_fields(&self.provider),
@@ -158,7 +161,8 @@ mod tests {
     fn assert_stored_forms(provider_keys: &str, revision: &str, provider_json: &str) {
         let group = parse_group(&format!("{COMMON_KEYS}{provider_keys}"));
         let gateway_url: BaseUrl = "127.0.0.1:8080".parse().unwrap();
-        assert_eq!(group.revision(Some(&gateway_url), true), revision);
+        let relay = true;
+        assert_eq!(group.revision(Some(&gateway_url), relay), revision);
         assert_eq!(
             serde_json::to_string(&group.provider).unwrap(),
             provider_json
@@ -232,8 +236,10 @@ mod tests {
     #[test]
     fn a_group_with_only_the_required_keys_keeps_its_revision() {
         let group = parse_group("provider = 'process'\ncommand = ['vllm']\nmax_workers = 1");
+        let gateway_url = None;
+        let relay = false;
         assert_eq!(
-            group.revision(None, false),
+            group.revision(gateway_url, relay),
             "7a475302a530428542a34e5c9dd572550320025dac7bbde21bf28a9931920593"
         );
     }

@@ -1,5 +1,8 @@
 //! The settings by which an endpoint's pool follows its demand, and the check that they can all
 //! hold.
+//!
+//! The scaler starts workers from the endpoint's *groups* (kinds of worker). It *releases* a worker
+//! that it no longer needs by stopping it, or by suspending it as a *spare*.
 
 use std::time::Duration;
 
@@ -36,20 +39,23 @@ pub struct ScalingConfig {
     pub min_load: f64,
     /// The share of the pool's capacity that the load may take, from 0.05 to 1.
     pub target_util: f64,
-    /// The wait for a slot above which workers are added at once.
+    /// The wait for a slot above which workers are added at once. In a config file, its default is
+    /// the endpoint's `latency_target`.
     pub target_queue_time: Duration,
-    /// How long the endpoint must go without any request before all workers that the bounds allow
-    /// are released.
+    /// How long the endpoint must go without any request before its load counts as zero. It then
+    /// keeps only the workers that its minimums and `min_load` call for.
     pub idle_after: Duration,
     /// How long the load must stay lower before a worker is released.
     pub scale_down_after: Duration,
-    /// The budget for all launched workers, in dollars per hour. Infinity means no budget.
+    /// The budget for all the workers that usher starts, spares included, in dollars per hour.
+    /// Infinity means no budget.
     pub max_price_per_hour: f64,
     /// How long a released worker may take to finish its requests.
     pub drain_timeout: Duration,
     /// How long an unhealthy worker is kept before it is replaced.
     pub unhealthy_timeout: Duration,
-    /// Whether a new worker measures its own speed while it has no requests.
+    /// Whether a new worker measures its own speed with a short load test, which the first request
+    /// from a client ends.
     pub benchmark: bool,
     /// Whether the gateway stops its workers when it exits. If not, its next start adopts them.
     pub stop_on_exit: bool,
@@ -245,7 +251,7 @@ impl ScalingConfig {
         Ok(())
     }
 
-    /// Returns what the pool costs without any demand, in dollars per hour.
+    /// Returns what `min_workers` and `cold_workers` cost without any demand, in dollars per hour.
     ///
     /// Each group runs its own `min_workers`. The cheapest groups then fill the endpoint's
     /// `min_workers` with running workers, and its `cold_workers` with spares. For example, with
@@ -276,7 +282,8 @@ impl ScalingConfig {
         total
     }
 
-    /// Returns the number of workers that run even without any demand.
+    /// Returns the number of workers that the endpoint's and the groups' `min_workers` keep
+    /// running.
     fn always_running(&self) -> u32 {
         self.min_workers.max(self.sum_of_group_minimums())
     }

@@ -1,7 +1,7 @@
 //! Turns the bytes of a config file into TOML tables with their `${VARIABLES}` expanded, and turns
 //! the position of a mistake back into a line and column.
 //!
-//! Messages never quote a line or a value, since either may hold a secret.
+//! The messages made here never quote a line or a value, since either may hold a secret.
 
 use std::{borrow::Cow, ops::Range};
 

@@ -54,6 +54,8 @@ impl Config {
         }
     }
 
+    /// Warns about a group (a kind of worker that usher can start) that the budget cannot limit,
+    /// or whose workers run on the gateway's machine in a way that may not work.
     fn warn_about_group(
         &self,
         endpoint: &EndpointConfig,

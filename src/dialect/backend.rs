@@ -1,5 +1,5 @@
-//! The dialects that each backend (kind of engine) speaks, and the routes that clients may call on
-//! it.
+//! The dialects (APIs) that each backend (kind of engine) speaks, and the routes that clients may
+//! call on it.
 
 use std::borrow::Cow;
 
@@ -63,8 +63,9 @@ impl Backend {
         )
     }
 
-    /// Lists the POST routes that clients may call, each with its dialect. Paths are exact, because
-    /// engines keep admin routes under `/v1` too. Some backends have `model` in their paths.
+    /// Lists the engine's own POST routes that clients may call (its allow-list), each with its
+    /// dialect. Paths are exact, because engines keep admin routes under `/v1` too. Some backends
+    /// have `model` in their paths.
     pub fn routes(
         self,
         model: Option<&str>,

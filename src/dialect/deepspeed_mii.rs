@@ -1,4 +1,4 @@
-//! The dialect of DeepSpeed-MII's REST server, which cannot stream.
+//! The dialect (API) of DeepSpeed-MII's REST server, which cannot stream.
 
 use std::borrow::Cow;
 

@@ -1,5 +1,5 @@
-//! Finds out what an engine is. This module says what to ask and interprets the answers, and its
-//! caller makes the calls.
+//! Finds out an engine's backend (its kind), its model and its slots. This module says what to ask
+//! and interprets the answers, and its caller makes the calls.
 //!
 //! Most engines are identified by routes that they have in common:
 //!
@@ -9,8 +9,8 @@
 //! 3. A [`DetailsRoute`] gives llama.cpp's slots, or shows that the engine is TGI or LoRAX.
 //!
 //! The other engines serve none of these, and each has a [`BackendProbe`]. That probe is used at
-//! once if the settings name the backend. Otherwise the probes are tried in turn after the common
-//! routes have shown nothing.
+//! once if the settings name the backend. Otherwise the probes, except DeepSpeed-MII's, are tried
+//! in turn after the common routes have shown nothing.
 
 use http::{Method, StatusCode};
 use serde_json::Value;
@@ -20,14 +20,15 @@ use crate::protocol::backend::Backend;
 
 /// The health route of most engines.
 pub const HEALTH: ProbeRoute = ProbeRoute::get("/health");
-/// The route to probe where another vendor's sidecar answers in the engine's place.
+/// The route to probe where another vendor's sidecar, such as Vast's PyWorker, answers in the
+/// engine's place.
 pub const ROOT: ProbeRoute = ProbeRoute::get("/");
 /// The engine's Prometheus page.
 pub const METRICS: ProbeRoute = ProbeRoute::get("/metrics");
 /// OpenAI's route for the list of models.
 pub const MODELS_PATH: &str = "/v1/models";
 
-/// The fields of a details document that limit the requests that run at once. The first is
+/// The fields of a details document that limit the requests that run at once. `total_slots` is
 /// llama.cpp's, and the others are TGI's and LoRAX's.
 const SLOT_FIELDS: [&str; 3] = ["total_slots", "max_batch_size", "max_concurrent_requests"];
 
@@ -91,7 +92,8 @@ impl<'a> ModelList<'a> {
         }
     }
 
-    /// Concludes what the engine is.
+    /// Concludes what the engine is. `configured` is the backend that the settings name, which
+    /// overrides the detected one.
     pub fn identify(
         &self,
         answers: OtherAnswers,

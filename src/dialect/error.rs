@@ -1,5 +1,5 @@
 //! The ways in which an engine's reply can be bad, and how to find the message in an engine's
-//! error.
+//! error. A *frame* is one piece of a streamed reply, or the whole of a *plain* (not streamed) one.
 
 use http::StatusCode;
 use serde::Deserialize;
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::text::excerpt;
 
-/// The longest excerpt of an engine's own error message that is passed on.
+/// The longest excerpt of an engine's own error message that is passed on, in characters.
 pub(super) const MAX_MESSAGE: usize = 300;
 /// The longest excerpts of the parser's error, and of the frame itself, in the message about a
 /// malformed frame. They keep that message to about one line.

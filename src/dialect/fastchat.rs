@@ -1,4 +1,5 @@
-//! The dialect of a FastChat model worker. Every frame repeats all the output so far.
+//! The dialect (API) of FastChat's engine, which it calls a model worker. Every frame (piece of a
+//! streamed reply) repeats all the output so far.
 
 use std::borrow::Cow;
 
@@ -59,7 +60,8 @@ impl Generator for FastChat {
     }
 }
 
-/// One frame, or a plain reply. If `error_code` is not 0, `text` is the error's message.
+/// One frame, or a whole reply that is not streamed. If `error_code` is not 0, `text` is the
+/// error's message.
 #[derive(Deserialize)]
 struct Reply {
     text: String,

@@ -1,4 +1,5 @@
-//! A decoded piece of an engine's reply, in a form that is the same for every dialect.
+//! A frame: a decoded piece of an engine's reply, in a form that is the same for every engine's
+//! API. A streamed reply has many frames, and any other reply has one.
 
 use super::error::ReplyError;
 
@@ -93,7 +94,8 @@ pub enum FinishReason {
 
 impl FinishReason {
     /// Parses the `finish_reason` that most engines have taken from OpenAI. Fails on a reason that
-    /// means that the engine gave up.
+    /// means that the engine gave up. `stop` can also mean a stop word, but it and any unknown
+    /// reason read as `EndOfText`.
     pub(super) fn from_openai(reason: &str) -> Result<Self, ReplyError> {
         match reason {
             "abort" | "error" => Err(ReplyError::Engine(format!("finish_reason `{reason}`"))),

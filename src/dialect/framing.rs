@@ -1,5 +1,5 @@
-//! Cuts the bytes of a reply into frames. No text is decoded here, so a read may end anywhere, even
-//! inside a character.
+//! Cuts the bytes of a reply into frames, the pieces that are each decoded as one message. No text
+//! is decoded here, so a read may end anywhere, even inside a character.
 
 use std::ops::Range;
 

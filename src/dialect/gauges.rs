@@ -16,7 +16,7 @@ const WAITING_GAUGES: [&str; 5] = [
     "tgi_queue_size",
     "lorax_queue_length",
 ];
-/// Counters that move with every decode step, and not only when a request ends.
+/// Counters that move with every token that the engine generates, and not only when a request ends.
 const PROGRESS_COUNTERS: [&str; 2] = ["vllm:generation_tokens_total", "llamacpp:n_decode_total"];
 
 /// What an engine's own metrics say about its load at one moment.

@@ -1,4 +1,5 @@
-//! What is known about one running engine: its backend, its model, its size and its quirks.
+//! What is known about one running engine: its backend (kind of engine), its model, its slots and
+//! its quirks.
 
 use http::Method;
 
@@ -41,8 +42,8 @@ pub struct EngineIdentity {
 pub(super) enum AllowedRoutes {
     /// Only the routes on the backend's allow-list.
     Listed,
-    /// Any route, because another vendor's sidecar guards the engine. Requests for routes that the
-    /// backend does not list are forwarded untranslated.
+    /// Any route, because another vendor's sidecar, such as Vast's PyWorker, guards the engine.
+    /// Requests for routes that the backend does not list are forwarded untranslated.
     Any,
     /// Any route, as with `Any`, but nobody has named the backend. It is assumed to be OpenAI's,
     /// and that is relied on only for the routes under `/v1`.

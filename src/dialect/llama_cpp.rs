@@ -1,4 +1,4 @@
-//! The dialect of llama.cpp's own routes, `/completion` and `/infill`.
+//! The dialect (API) of llama.cpp's own routes, `/completion` and `/infill`.
 
 use std::borrow::Cow;
 
@@ -44,7 +44,7 @@ impl Generator for LlamaCpp {
     }
 }
 
-/// One frame, or a plain reply.
+/// One frame (piece) of a streamed reply, or a plain (not streamed) reply.
 #[derive(Deserialize)]
 struct Reply {
     content: Option<String>,

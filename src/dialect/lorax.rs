@@ -1,4 +1,4 @@
-//! The dialect of LoRAX, which is TGI's with another set of options. `tgi` reads its replies.
+//! The dialect (API) of LoRAX, which is TGI's with another set of options. `tgi` reads its replies.
 
 use super::{options::Feature::*, tgi::Tgi};
 

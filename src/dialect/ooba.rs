@@ -1,6 +1,7 @@
-//! The dialect that oobabooga's text-generation-webui served until November 2023.
+//! The dialect (API) that oobabooga's text-generation-webui served until November 2023.
 //!
-//! A sidecar also accepts request bodies in this dialect for any engine, and translates them.
+//! Workers also accept request bodies in this dialect at `/generate` and `/generate_stream`, for
+//! any engine, and translate them.
 
 use std::borrow::Cow;
 
@@ -24,8 +25,8 @@ use crate::{json::Object, protocol::error::ApiError};
 /// oobabooga's dialect, by what the request is sent to.
 #[derive(PartialEq)]
 pub enum Ooba {
-    /// The engine itself, which gives plain replies over HTTP, and streams over a WebSocket on
-    /// another port.
+    /// The engine itself, which gives plain (not streamed) replies over HTTP, and streams over a
+    /// WebSocket on another port.
     Native,
     /// A sidecar, which takes oobabooga's bodies at TGI's routes and replies in TGI's dialect.
     ViaSidecar,

@@ -1,5 +1,5 @@
-//! The dialect of the inference routes that usher forwards but never writes requests for:
-//! embeddings, OpenAI's responses and Anthropic's messages.
+//! How to read the replies of the inference routes that usher only forwards, and never translates
+//! into: embeddings, OpenAI's responses and Anthropic's messages.
 //!
 //! Only the token counts, the errors and the end of these replies are read, and not their text.
 

@@ -1,4 +1,5 @@
-//! The dialects of OpenAI's completions and chat APIs, as vLLM, SGLang and llama.cpp serve them.
+//! How to write requests for OpenAI's completions and chat APIs (two *dialects*), and how to read
+//! their replies, as vLLM, SGLang and llama.cpp serve them.
 
 use std::borrow::Cow;
 
@@ -138,7 +139,7 @@ fn common_fields(request: &GenerationRequest, model: Option<&str>) -> Fields {
         .with_sampling(&request.options, SamplingNames::COMMON)
 }
 
-/// One frame, or a plain reply, of either API.
+/// One frame (piece) of a streamed reply, or a plain (not streamed) reply, of either API.
 #[derive(Deserialize)]
 struct Reply {
     choices: Option<Vec<Choice>>,

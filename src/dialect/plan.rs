@@ -1,4 +1,5 @@
-//! Decides what to send to an engine for a client's request: the same body, or a translation.
+//! Decides what to send to an engine for a client's request: the client's own body, in which at
+//! most `model` and `stream` change, or a translation into another dialect (API).
 //!
 //! - A request for one of the engine's own routes is forwarded, and its reply passes through.
 //! - Every worker also serves TGI's `/generate` and `/generate_stream`. A body sent there that is
@@ -37,7 +38,8 @@ pub struct EngineRequest {
     pub dialect: &'static dyn Dialect,
     /// Whether the engine is asked to stream.
     pub stream: bool,
-    /// The length of the prompt, which is cut from the reply of an engine that repeats it.
+    /// The length of the prompt in bytes, which is cut from the reply of an engine that repeats it.
+    /// For any other engine it is unused, and may be 0.
     pub prompt_bytes: usize,
     /// The estimated length of the prompt in tokens.
     pub prompt_estimate: u32,
@@ -260,8 +262,8 @@ impl Planner<'_> {
     ) -> Result<EngineRequest, ApiError> {
         let dialect = self.engine.backend.generator();
         let client_streams = request.stream;
-        // Where it costs nothing, the engine streams even for a plain request. That shows when the
-        // first token comes, and the engine notices a closed connection sooner.
+        // Where it costs nothing, the engine streams even if the client did not ask for that. That
+        // shows when the first token comes, and the engine notices a closed connection sooner.
         let streaming_is_free = dialect.stream_text() == StreamText::Delta
             && dialect.has_end_marker()
             && !dialect.streams_over_websocket();

@@ -1,4 +1,4 @@
-//! Measures a request's prompt and finds its output limit, in any dialect.
+//! Measures a request's prompt and finds its output limit, in any engine's API.
 //!
 //! This runs for every request, so it works on the raw JSON and decodes no text. Images and other
 //! media in base64 get special care, because their size says nothing about their tokens.
@@ -10,8 +10,8 @@ use memchr::memmem;
 use super::frame::TokenCount;
 use crate::{json::Object, request::prefix::Prefix};
 
-/// The fields that make up a prompt, in the order in which chat templates render them. The last
-/// seven are different APIs' names for the prompt proper.
+/// The fields that make up a prompt, in the order in which chat templates render them. Those from
+/// `messages` on are different APIs' names for the prompt proper.
 const PROMPT_FIELDS: [&str; 10] = [
     "tools",
     "system",
@@ -35,11 +35,12 @@ const OUTPUT_LIMIT_FIELDS: [&str; 5] = [
 /// The bytes that come just before base64 media: in a data URL, and in Anthropic's and OpenAI's own
 /// fields.
 const MEDIA_MARKERS: [&[u8]; 3] = [b";base64,", br#""data":""#, br#""data": ""#];
-/// The bytes of text that one piece of media counts as. An image is about a thousand tokens,
+/// The most bytes of text that one piece of media counts as. An image is about a thousand tokens,
 /// however large its file is.
 const MEDIA_BYTES: usize = 4096;
 
-/// Estimates the number of tokens in a request's prompt.
+/// Estimates the number of tokens in a request's prompt from the length of its raw JSON, quotes and
+/// field names included.
 pub fn estimate_tokens(body: &Object) -> u32 {
     let bytes = prompt_parts(body).map(|part| part.len() - excess_media_bytes(part));
     TokenCount::estimate_from_bytes(bytes.sum())
@@ -47,8 +48,8 @@ pub fn estimate_tokens(body: &Object) -> u32 {
 
 /// Hashes the start of a request's prompt, for routing by prefix cache.
 ///
-/// The prefix ends at the first piece of media, whose bytes would pass for far more tokens than
-/// they are.
+/// The prefix ends at the first piece of media longer than [`MEDIA_BYTES`], whose bytes would pass
+/// for far more tokens than they are.
 pub fn prefix(body: &Object) -> Prefix {
     let mut parts = prompt_parts(body);
     let mut has_reached_media = false;

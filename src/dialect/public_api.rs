@@ -22,8 +22,10 @@ pub const PROXY_ROUTES: [&str; 7] = [
     tgi::STREAM_PATH,
 ];
 
-/// Asks the engine to end a streamed chat or completion with its token counts, by setting
-/// `stream_options.include_usage`. Leaves any other request as it is.
+/// Edits a streamed chat or completion so that the engine ends it with its token counts. This sets
+/// `stream_options.include_usage`, even if the client set it to false. Leaves any other request as
+/// it is.
+#[deprecated(note = "rename:ask_for_usage")]
 pub fn request_usage(route: &str, body: &mut Object) -> Result<(), JsonError> {
     if ![CHAT_PATH, COMPLETIONS_PATH].contains(&route) || !asks_for_stream(body) {
         return Ok(());
@@ -47,8 +49,8 @@ pub fn resolve_root(body: &Object) -> &'static str {
     }
 }
 
-/// Returns a request's cost in output tokens: its own limit, or a default if it sets none. An
-/// embedding generates nothing, so it has the lowest cost.
+/// Returns the output tokens that routing expects of a request: its own limit, or a default if it
+/// sets none. An embedding generates nothing, and counts as 1.
 pub fn expected_output(route: &str, body: &Object) -> u32 {
     if route == EMBEDDINGS_PATH {
         1

@@ -1,4 +1,5 @@
-//! Oddities of particular engines that code outside their dialects has to allow for.
+//! Oddities of particular engines that code outside this folder has to allow for. A *backend* is a
+//! kind of engine.
 
 use http::StatusCode;
 

@@ -1,4 +1,6 @@
-//! Follows one reply from its first byte to its end, decodes its frames and counts its tokens.
+//! Follows one reply from its first byte to its end, decodes its frames and counts its tokens. A
+//! *frame* is one piece of a streamed reply, or the whole of a *plain* (not streamed) one. The
+//! engine's dialect (API) says how to decode it.
 //!
 //! Bytes arrive in reads that may end anywhere, and each engine streams in its own way. Some send
 //! only the new text in each frame. Others repeat all the text so far (a *cumulative* stream), or
@@ -30,10 +32,10 @@ use crate::protocol::backend::StreamText;
 /// What a [`Reader`] needs to know about the request whose reply it reads.
 #[derive(Debug, Clone, Copy)]
 pub struct ReaderOptions {
-    /// Whether the request asked for a stream. If the server ignores that, the reply's content type
-    /// shows it and takes precedence.
+    /// Whether the request asked for a stream. In a dialect that streams server-sent events, the
+    /// reply's content type takes precedence, since a server may ignore what was asked.
     pub stream: bool,
-    /// The length of the prompt, which is cut from the text if the dialect repeats it.
+    /// The length of the prompt in bytes, which is cut from the text if the dialect repeats it.
     pub prompt_bytes: usize,
     /// What a frame's text is, for a server that was set to another mode than its dialect's usual
     /// one.
@@ -46,6 +48,7 @@ pub struct ReaderOptions {
 pub struct Reader {
     dialect: &'static dyn Dialect,
     splitter: Splitter,
+    /// Decodes streamed frames, with a shortcut for those that are shaped like an earlier one.
     stencil: Stencil,
     is_streamed: bool,
     /// The bytes at the start of each frame's text that repeat the prompt.

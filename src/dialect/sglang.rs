@@ -1,5 +1,5 @@
-//! The dialect of SGLang's own `/generate`. Every frame repeats all the output so far, unless the
-//! server was started in another mode.
+//! The dialect (API) of SGLang's own `/generate`. Every frame (piece of a streamed reply) repeats
+//! all the output so far, unless the server was started in another mode.
 
 use std::borrow::Cow;
 
@@ -45,7 +45,7 @@ impl Generator for Sglang {
     }
 }
 
-/// One frame, or a plain reply.
+/// One frame, or a whole reply that is not streamed.
 #[derive(Deserialize)]
 struct Reply {
     text: Option<String>,

@@ -1,4 +1,4 @@
-//! The dialect of TensorRT-LLM behind the "generate" extension of NVIDIA's Triton server.
+//! The dialect (API) of TensorRT-LLM behind the "generate" extension of NVIDIA's Triton server.
 
 use std::borrow::Cow;
 

@@ -1,10 +1,11 @@
-//! The fallback dialect for a route that usher knows nothing about. It reads whatever token counts
-//! it can find, and never treats a reply as malformed.
+//! The fallback dialect (way of reading replies) for a route that usher knows nothing about. It
+//! reads whatever token counts it can find, and never fails on what a reply holds, not even on an
+//! error message.
 
 use super::{Dialect, error::ReplyError, frame::Frame, opaque::Opaque, prompt, tgi::Tgi};
 use crate::json::Object;
 
-/// Reads a reply as TGI's if it can. Any other frame of a stream is taken to hold output.
+/// Reads a reply as TGI's if it can. Any other frame (piece) of a stream is taken to hold output.
 pub struct UnknownDialect;
 
 impl Dialect for UnknownDialect {

@@ -1,5 +1,5 @@
-//! The dialect of vLLM's old demo server, at `/generate`. Every frame repeats the prompt and all
-//! the output so far, and no frame has token counts.
+//! The dialect (API) of vLLM's old demo server, at `/generate`. Every frame (piece of a streamed
+//! reply) repeats the prompt and all the output so far, and no frame has token counts.
 
 use std::borrow::Cow;
 

@@ -25,8 +25,8 @@ use crate::{
 /// have this name.
 const STATIC_TOKEN_KEY: &str = "(static token)";
 
-/// Refuses a route that no backend serves. Call it first, so that no ticket is spent on such a
-/// route.
+/// Refuses a route that no backend (kind of engine) serves. Call it first, so that no ticket is
+/// spent on such a route.
 pub fn check_route(path: &str) -> Result<(), ApiError> {
     if Backend::any_serves(path) {
         return Ok(());
@@ -35,7 +35,7 @@ pub fn check_route(path: &str) -> Result<(), ApiError> {
     Err(no_such_route(path, hint))
 }
 
-/// The credentials that one worker accepts.
+/// The tickets and fixed tokens that one worker accepts.
 pub struct TicketAuth {
     pub verifier: TicketVerifier,
     /// The digest of a fixed token that old clients send in the body's `token` field, in place of a
@@ -49,8 +49,8 @@ pub struct TicketAuth {
 pub struct AuthorizedRequest {
     pub info: RequestInfo,
     /// The body without its ticket, or the reason why it could not be read. A request with a good
-    /// ticket in its header and a broken body still goes to the driver, whose report then frees the
-    /// slot that the gateway reserved for it.
+    /// ticket in its header and a broken body is still passed on to `EngineDriver::forward`, so
+    /// that it shows in a report, which frees the slot that the gateway reserved for it.
     pub body: Result<Object, ApiError>,
 }
 
@@ -77,7 +77,8 @@ impl FixedToken {
     /// Describes a request that came with this token, under a new random ticket id.
     fn request_info(self) -> RequestInfo {
         let (key, issuer) = match self {
-            // The sidecar fills in the issuer when it reports the request.
+            // The issuer is the gateway that records the usage. The sidecar fills it in when it
+            // reports the request.
             Self::Static => (STATIC_TOKEN_KEY, ""),
             Self::Benchmark => (BENCHMARK, BENCHMARK),
         };
@@ -93,8 +94,8 @@ impl FixedToken {
 }
 
 impl TicketAuth {
-    /// Checks a request's credentials, and spends its ticket. Also returns the ticket's claims,
-    /// which are `None` if the request came with a fixed token.
+    /// Checks a request's ticket or fixed token, and spends the ticket. Also returns the ticket's
+    /// claims, which are `None` if the request came with a fixed token.
     ///
     /// A ticket in the body takes precedence over a fixed token, and both over `bearer`. `now` is
     /// in Unix seconds, by the gateway's clock.

@@ -1,6 +1,7 @@
 //! The client for one engine. It finds out what the engine is, probes it and sends it requests.
 //!
-//! `dialect::detect` says what to ask and what the answers mean. This file makes the calls.
+//! A *probe* is a health call, and a *backend* is a kind of engine. `dialect::detect` says what to
+//! ask and what the answers mean. This file makes the calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -114,7 +115,8 @@ impl EngineClient {
         &self.settings
     }
 
-    /// Returns the stream mode that the settings give, in place of the dialect's usual one.
+    /// Returns whether streamed events hold new text or all text so far, if the settings say so.
+    /// That overrides what is usual for the engine's API.
     pub fn stream_text(&self) -> Option<StreamText> {
         self.settings.stream_text
     }
@@ -159,7 +161,8 @@ impl EngineClient {
         Ok(())
     }
 
-    /// Reads the engine's metrics page. Returns `None` if that fails, or shows no known gauge.
+    /// Reads the engine's metrics page. Returns `None` if the call fails, or if the page has no
+    /// gauge that usher knows.
     pub async fn gauges(&self) -> Option<Gauges> {
         let page = self.call(&detect::METRICS).await.ok()?;
         Gauges::parse(&String::from_utf8_lossy(&page))

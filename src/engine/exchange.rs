@@ -1,5 +1,6 @@
-//! One request at the engine. An [`Exchange`] sends it, reads the reply, and meters the reply by
-//! telling the request's slot guard about its tokens.
+//! One request at the engine. An [`Exchange`] sends it, reads the reply, and tells the request's
+//! [`SlotGuard`] (its hold on a slot) about the tokens in each frame. A *frame* is one event of a
+//! streamed reply, or the whole of any other reply.
 //!
 //! Nothing is read from the engine until the client wants more, which gives back-pressure. Dropping
 //! the exchange closes the connection, which is how an engine is told to stop generating.
@@ -25,8 +26,9 @@ use crate::{
     transport::Upstream,
 };
 
-/// APIs open a stream with a few frames that hold no output, such as the role. Frames beyond this
-/// many must hold a kind of output that usher cannot read, so they count as output.
+/// APIs open a stream with a few frames that hold no output, such as the role. If a stream has more
+/// such frames than this, the later ones must hold a kind of output that usher cannot read, so they
+/// count as output.
 const MAX_FRAMES_WITHOUT_OUTPUT: u32 = 8;
 
 /// A request that the engine has begun to answer.

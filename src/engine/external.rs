@@ -1,8 +1,8 @@
-//! Accounts for requests that reach the engine without passing through its driver.
+//! Accounts for requests that reach the engine without passing through its [`EngineDriver`].
 //!
 //! Another vendor's sidecar, such as Vast's PyWorker, takes requests straight from clients and
-//! tells the gateway about them. Entering them in the driver's journal makes them count as load and
-//! as usage.
+//! tells the gateway about them. Entering them in the driver's journal (its record of requests,
+//! from which reports are made) makes them count as load and as usage.
 
 use std::time::Instant;
 

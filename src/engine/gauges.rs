@@ -1,6 +1,7 @@
 //! Polls the engine's own metrics page, for three things that its replies do not show:
 //!
-//! - *Foreign* requests, which someone sends to the engine without going through this driver.
+//! - *Foreign* requests, which someone sends to the engine without going through this
+//!   [`EngineDriver`].
 //! - The engine's slots, if it does not state them.
 //! - Whether it makes progress on requests that do not stream, which helps to detect a hang.
 
@@ -18,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 const POLL_INTERVAL_WITHOUT_GAUGES: Duration = Duration::from_secs(30);
 
 impl EngineDriver {
-    /// Reads the engine's gauges for as long as it is polled. Never returns.
+    /// Reads the engine's gauges again and again. Never returns: drop the future to stop it.
     pub(super) async fn poll_gauges(&self) {
         let mut history = GaugeHistory::default();
         loop {
@@ -30,9 +31,9 @@ impl EngineDriver {
             };
             let has_changed = {
                 let state = &mut *self.state.lock();
-                let before = (state.foreign_requests, state.slot_guess.slots());
+                let before = (state.foreign_requests, state.slot_estimator.slots());
                 history.apply(gauges, state, Instant::now());
-                before != (state.foreign_requests, state.slot_guess.slots())
+                before != (state.foreign_requests, state.slot_estimator.slots())
             };
             if has_changed {
                 self.publish_change();
@@ -53,7 +54,8 @@ impl EngineDriver {
 struct GaugeHistory {
     /// The last reading that succeeded.
     last_gauges: Option<Gauges>,
-    /// The most requests that the driver ran at once, between the previous two readings.
+    /// The most requests that the driver ran at once, in the interval that ended with the previous
+    /// reading.
     previous_peak: u32,
     /// The requests in the previous reading that the driver's own could not explain.
     previous_excess: u32,
@@ -82,13 +84,14 @@ impl GaugeHistory {
         if let Some(gauges) = gauges {
             let peak_with_foreign = peak.saturating_add(excess);
             state
-                .slot_guess
+                .slot_estimator
                 .observe(gauges.running, gauges.waiting, peak_with_foreign);
             self.last_gauges = Some(gauges);
         }
     }
 
-    /// Tells the journal whether the engine has generated tokens since the last reading.
+    /// Tells the journal (the driver's record of requests, which judges hangs) whether the engine
+    /// has generated tokens since the last reading.
     fn record_progress(&mut self, gauges: Option<Gauges>, state: &mut State, now: Instant) {
         match gauges.zip(self.last_gauges) {
             Some((current, last)) if current.progress != last.progress => {

@@ -5,6 +5,9 @@
 //! sidecar), and reads its reports as it would a sidecar's. What is specific to a kind of engine is
 //! in `dialect`, and not here.
 //!
+//! The driver's *journal* is its record of the open and finished requests, from which reports are
+//! made. To *meter* a reply is to count its tokens and time it for the journal.
+//!
 //! A request passes through these files:
 //!
 //! 1. `auth` checks its ticket, unless the gateway's proxy sent it.
@@ -13,8 +16,9 @@
 //! 4. `exchange` sends the request through `client`, and meters the reply.
 //! 5. `passthrough` or `translate` makes the [`Reply`] for the client.
 //!
-//! In the background, `monitor` probes the engine and `gauges` reads its metrics. A [`Reporter`]
-//! makes the reports for one gateway.
+//! In the background, `monitor` probes the engine and `gauges` reads its metrics. `trial` sends
+//! one-token requests that show whether the engine still generates. A [`Reporter`] makes the
+//! reports for one gateway.
 //!
 //! # Lock order
 //!
@@ -83,7 +87,8 @@ pub struct EngineDriver {
     /// The name of the endpoint that the engine serves.
     endpoint: Arc<str>,
     state: Mutex<State>,
-    /// Signalled on every change that a report would show.
+    /// Signalled on each change that is worth an early report. The progress of a reply's tokens is
+    /// not such a change, and waits for the next report.
     changed: watch::Sender<()>,
     is_trial_running: AtomicBool,
     /// Wakes the monitor for an early probe.
@@ -106,8 +111,9 @@ struct State {
     peak_running: u32,
     /// The requests that the engine has, but that did not come through this driver.
     foreign_requests: u32,
-    /// An estimate of the slots, for an engine that does not state them.
-    slot_guess: SlotEstimator,
+    /// An estimate of the slots, for an engine that does not state them. It goes into the reports,
+    /// but the driver does not enforce it.
+    slot_estimator: SlotEstimator,
     /// Whether every client request so far was for embeddings, or `None` before the first. Such an
     /// engine may be unable to generate text.
     only_embeddings: Option<bool>,
@@ -141,7 +147,7 @@ impl EngineDriver {
             report_count: 0,
             peak_running: 0,
             foreign_requests: 0,
-            slot_guess: SlotEstimator::default(),
+            slot_estimator: SlotEstimator::default(),
             only_embeddings: None,
             last_warning_at: None,
         };
@@ -218,8 +224,8 @@ impl EngineDriver {
         self.state.lock().limits
     }
 
-    /// Replaces the endpoint's limits. If they name another backend, the engine is out of service
-    /// until it has been identified again.
+    /// Replaces the endpoint's limits, and has the engine probed soon. If the limits name another
+    /// backend, the worker is reported as starting until the engine has been identified again.
     pub fn set_limits(&self, limits: EndpointLimits) {
         self.update(|state| {
             if state.limits.backend != limits.backend {
@@ -246,7 +252,7 @@ impl EngineDriver {
         self.update(|state| state.phase = phase);
     }
 
-    /// Takes the engine out of service at once, without waiting for probes to fail.
+    /// Has the worker reported as unhealthy at once, without waiting for probes to fail.
     pub fn mark_engine_exited(&self, reason: String) {
         self.update(|state| state.health.mark_unhealthy(reason));
     }
@@ -261,7 +267,7 @@ impl EngineDriver {
         self.state.lock().journal.has_open_from(issuer)
     }
 
-    /// Returns once no request is open.
+    /// Waits until no request is open.
     pub async fn wait_until_idle(&self) {
         let mut changes = self.changed.subscribe();
         while self.open_requests() > 0 && changes.changed().await.is_ok() {}
@@ -313,7 +319,8 @@ impl EngineDriver {
         result
     }
 
-    /// Does what follows an [`Self::update`], for a change that was made under the lock directly.
+    /// Hands out free slots and makes a report due, after a change that was made under the lock and
+    /// not through [`Self::update`].
     fn publish_change(&self) {
         self.update(|_| ());
     }

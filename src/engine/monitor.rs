@@ -1,4 +1,4 @@
-//! Identifies the engine and probes its health, for as long as the driver runs.
+//! Identifies the engine and probes its health, for as long as its [`EngineDriver`] runs.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +12,8 @@ use crate::{dialect::EngineIdentity, protocol::backend::Backend};
 const FAST_PROBE_INTERVAL: Duration = Duration::from_millis(400);
 
 impl EngineDriver {
-    /// Probes the engine and reads its gauges. Never returns: drop the future to stop it.
+    /// Probes the engine, and reads its metrics page unless another vendor's sidecar hides that.
+    /// Never returns: drop the future to stop it.
     pub async fn monitor(self: &Arc<Self>) {
         if self.transport().probes_reach_routes() {
             tokio::join!(self.keep_probing(), self.poll_gauges());
@@ -64,7 +65,8 @@ impl EngineDriver {
         }
     }
 
-    /// Asks the engine what it is. An engine that is too busy to answer keeps its last identity.
+    /// Asks the engine what it is. An engine that does not answer in time, but is generating
+    /// tokens, keeps its last identity.
     async fn identify(
         &self,
         backend: Option<Backend>,
@@ -86,7 +88,8 @@ impl EngineDriver {
         self.state.lock().journal.last_output() > start.into_std()
     }
 
-    /// Starts a trial if the engine has long been silent, and no open request would reveal a hang.
+    /// Starts a trial (a one-token request of the worker's own) if the engine has long been silent,
+    /// and no open request would reveal a hang.
     fn start_trial_if_too_quiet(self: &Arc<Self>, stall_timeout: Option<Duration>) {
         // Behind another vendor's sidecar, the engine may have no route for a trial.
         if !self.transport().probes_reach_routes() {

@@ -1,4 +1,8 @@
-//! Passes a reply on to the client unchanged: its status, its headers, and each chunk as it comes.
+//! Passes a reply on to the client without translating it: its status, its body, and its headers
+//! except those for CORS.
+//!
+//! An engine's reply is *metered* on the way: its frames (the events of a stream) are decoded, and
+//! their tokens are counted for the journal, the worker's record of its requests.
 
 use std::{
     future::poll_fn,
@@ -25,7 +29,7 @@ use crate::{
     transport::Upstream,
 };
 
-/// The most bytes that are held back while waiting for a reply's first output.
+/// Once this many bytes are held back, a proxied reply starts without waiting for its first output.
 const MAX_HELD_BYTES: usize = 64 << 10;
 /// A sidecar that has sent bytes within this time is taken to be alive, whatever else is known of
 /// it.
@@ -33,11 +37,12 @@ const RECENT_READ: Duration = Duration::from_secs(2);
 
 /// Makes the client's reply from an engine's reply, which is metered as it passes.
 ///
-/// For a proxied request, nothing is sent before the first output. Until then a failure is still an
-/// error, and the gateway can retry it on another worker.
+/// For a proxied request, nothing is sent before the first output, unless an error, an unreadable
+/// frame or [`MAX_HELD_BYTES`] comes first. Until then a failure is still an error, and the gateway
+/// can retry it on another worker.
 pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Reply, ApiError> {
     let status = exchange.upstream.status;
-    let (headers, is_marked) = take_headers(&mut exchange.upstream);
+    let (headers, has_try_elsewhere_header) = take_headers(&mut exchange.upstream);
     if !status.is_success() {
         // The request ends here as far as the journal goes, but the client gets the engine's own
         // body.
@@ -71,7 +76,7 @@ pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Reply, ApiErr
         status,
         headers,
         body,
-        try_elsewhere: is_marked || failed_before_output,
+        try_elsewhere: has_try_elsewhere_header || failed_before_output,
     })
 }
 
@@ -91,7 +96,9 @@ where
     let mut loss_watch = None;
     let mut last_read_at = Instant::now();
     let chunks = stream::poll_fn(move |context| {
-        if let Poll::Ready(chunk) = upstream.poll_read(context, false) {
+        // The reply is not decoded here, so its end marker is never seen.
+        let past_end_marker = false;
+        if let Poll::Ready(chunk) = upstream.poll_read(context, past_end_marker) {
             last_read_at = Instant::now();
             let broke_off =
                 |error| Cause::WorkerFailed.because(format!("the worker broke off ({error})"));
@@ -176,8 +183,8 @@ impl MeteredBody {
         match error {
             // The client may understand what usher does not.
             ReplyError::Malformed(_) => {}
-            // A plain reply has no size limit: a batch of embeddings is far larger than its
-            // request.
+            // A reply that is not streamed still passes, unmetered, because a batch of embeddings
+            // is far larger than its request.
             ReplyError::TooLarge(_) if !self.exchange.reader.is_streamed() => {}
             ReplyError::Unfinished | ReplyError::TooLarge(_) => {
                 return Err(self.exchange.fail(error));
@@ -193,7 +200,8 @@ impl MeteredBody {
     }
 }
 
-/// Takes the headers of a reply, and tells whether [`TRY_ELSEWHERE`] was among them.
+/// Takes the headers out of a reply. Also removes [`TRY_ELSEWHERE`], the header by which a worker
+/// says that another worker may succeed, and tells whether it was there.
 ///
 /// CORS headers are dropped, because usher's own settings decide which web pages may read a reply.
 fn take_headers(upstream: &mut Upstream) -> (HeaderMap, bool) {

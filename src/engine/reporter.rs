@@ -1,7 +1,8 @@
 //! Makes the reports for one gateway, and says when the next one is due.
 //!
 //! A report is a snapshot of the worker: its state, its open requests, and the finished requests
-//! that this gateway has not acknowledged yet.
+//! that this gateway has not acknowledged yet. The requests come from the *journal*, which is the
+//! [`EngineDriver`]'s record of them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -43,7 +44,7 @@ impl Reporter {
         }
     }
 
-    /// Makes a report of the worker as it is at this moment.
+    /// Makes a report of the worker as it is at this moment, and starts the wait for the next one.
     pub fn report(&mut self) -> Report {
         self.changes.mark_unchanged();
         let mut state = self.driver.state.lock();
@@ -56,7 +57,7 @@ impl Reporter {
         let engine = state.identity.as_ref().map(|identity| EngineInfo {
             backend: identity.backend_name().into(),
             model: identity.model.clone(),
-            slots: identity.slots.or(state.slot_guess.slots()),
+            slots: identity.slots.or(state.slot_estimator.slots()),
         });
         let max_waiting = state.journal.max_waiting();
         let mut report = Report::new(state.report_count, engine, max_waiting, (open, finished));
@@ -66,7 +67,7 @@ impl Reporter {
     }
 
     /// Acts on the gateway's response to a report: records its acknowledgement, and starts a trial
-    /// if it asks for one.
+    /// (a one-token request that shows that the engine works) if the gateway asks for one.
     pub fn apply_response(&self, acknowledged: u64, wants_trial: bool) {
         self.acknowledge(acknowledged);
         if wants_trial {
@@ -80,12 +81,13 @@ impl Reporter {
         state.journal.acknowledge(self.subscriber, number);
     }
 
-    /// Puts the next report off until `gap` after the last one, but not beyond [`REPORT_INTERVAL`].
+    /// Keeps the next report at least `gap` after the last one. A gap above [`REPORT_INTERVAL`] is
+    /// cut to that interval.
     pub fn throttle(&mut self, gap: Duration) {
         self.min_gap = self.min_gap.max(gap).min(REPORT_INTERVAL);
     }
 
-    /// Returns when the next report is due: after a change, or [`REPORT_INTERVAL`] after the last
+    /// Waits until the next report is due: after a change, or [`REPORT_INTERVAL`] after the last
     /// report, but never before the minimum gap is over.
     pub async fn wait_until_due(&mut self) {
         let _ = timeout_at(

@@ -1,4 +1,6 @@
-//! Answers a client in TGI's dialect, whichever dialect the engine replies in.
+//! Answers a client in the dialect (API) of Hugging Face's TGI, whichever dialect the engine
+//! replies in. The engine's reply is read in *frames*: one for each event of a stream, or a single
+//! one for a *plain* (not streamed) reply.
 //!
 //! The client's mode need not be the engine's: a stream can be collected into a plain reply, and a
 //! plain reply can be sent as a stream of one event.
@@ -77,8 +79,8 @@ pub async fn respond(
     Ok(Reply::ok(headers, ReplyBody::Complete(body.into())))
 }
 
-/// Turns an engine's error status into the error for the client. Most 4xx are the client's mistake,
-/// but the engine's key and the route were the worker's choice.
+/// Turns an engine's error status into the error for the client. Most 4xx are the client's mistake.
+/// 401, 403 and 404 count as the worker's failure, because it chose the engine's key and the route.
 fn error_for_client(error: CallError) -> ApiError {
     match error {
         CallError::Refused {

@@ -1,8 +1,9 @@
-//! Trials: a worker's own one-token requests. A trial shows what a probe cannot, that the engine
-//! generates tokens.
+//! Trials: a worker's own one-token requests. A trial shows what a probe (a health call) cannot,
+//! that the engine generates tokens.
 //!
-//! The gateway asks an ejected worker for a trial. The monitor also starts one when the engine has
-//! been silent for long, and no open request would reveal a hang.
+//! The gateway asks for a trial from a worker that it has ejected (stopped sending requests to).
+//! `monitor` also starts one when the engine has been silent for long, and no open request would
+//! reveal a hang.
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -17,7 +18,7 @@ use crate::{
     request::{Flow, RequestInfo},
 };
 
-/// A trial's cost in output tokens.
+/// The output tokens that a trial is expected to make.
 const TRIAL_COST: u32 = 1;
 /// The most bytes that are read of a trial's reply.
 const MAX_REPLY_BYTES: usize = 1 << 20;

@@ -94,6 +94,8 @@ impl From<SocketAddr> for BaseUrl {
     }
 }
 
+/// Also accepts a host with no scheme (taken as `http`), a bare port (on loopback), and a `ws://`
+/// or `wss://` URL (turned into `http://` or `https://`).
 impl FromStr for BaseUrl {
     type Err = String;
 

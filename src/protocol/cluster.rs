@@ -1,5 +1,5 @@
-//! The heartbeat that each gateway writes to a shared store every second, for the other gateways to
-//! read.
+//! The heartbeat that each gateway writes to a shared store (database) every second, for the other
+//! gateways to read.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -13,7 +13,8 @@ use super::{base_url::BaseUrl, scaling::ScalingStatus};
 pub struct Heartbeat {
     /// The URL at which workers reach the gateway.
     pub url: Option<BaseUrl>,
-    /// Whether the gateway's config has groups. Only such a gateway can become the leader.
+    /// Whether the gateway's config has groups (kinds of worker that usher can start). Only such a
+    /// gateway can become the leader.
     pub has_groups: bool,
     /// Whether the gateway is the leader, which alone starts and stops workers.
     pub is_leader: bool,
@@ -38,11 +39,11 @@ pub struct EndpointHeartbeat {
     pub leader_status: Option<LeaderStatus>,
 }
 
-/// The status of the leader's scaler for one endpoint, which followers show as their own.
+/// The status of the leader's scaler for one endpoint, which the other gateways show as their own.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LeaderStatus {
-    /// The scaler's status, without the launches that are ready. Every gateway has those in its own
-    /// pool.
+    /// The scaler's status, whose list of launches (workers that the scaler ordered) leaves out the
+    /// ready ones. Every gateway has those workers in its own pool.
     pub scaling: ScalingStatus,
     /// The expected time until the next worker is ready, if one is starting. It becomes the
     /// `Retry-After` of a refused request.

@@ -5,8 +5,9 @@
 //! on the sidecar sends a [`Report`] every second, or sooner after a change, and gets a
 //! [`ReportResponse`] for each, until it leaves.
 //!
-//! Both sides ignore unknown fields, so a release may add optional ones. Any other change must
-//! raise [`PROTOCOL_VERSION`].
+//! Where a field has `#[serde(rename)]`, that older name is the one on the wire. Both sides ignore
+//! unknown fields, so a release may add optional ones. Any other change must raise
+//! [`PROTOCOL_VERSION`].
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -34,14 +35,14 @@ pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 pub const MAX_OPEN_REQUESTS: u32 = 65_536;
 /// The largest report that a gateway accepts.
 pub const MAX_REPORT_BYTES: usize = 16 << 20;
-/// The `issuer` and key name of a trial: a one-token request with which a worker shows that its
-/// engine works. The brackets keep any real gateway or key from having this name.
+/// The [`FinishedRequest::issuer`] and key name of a trial: a one-token request with which a worker
+/// shows that its engine works. The brackets keep any real gateway or key from having this name.
 pub const TRIAL: &str = "(trial)";
 /// The `issuer` and key name of the requests with which a new worker measures its speed. They give
 /// way to clients' requests, so they do not count as load.
 pub const BENCHMARK: &str = "(benchmark)";
-/// The environment variable that a launched sidecar sets on its engine, so that the engine's
-/// process can still be found after the sidecar has been killed.
+/// The environment variable that a sidecar which the scaler started sets on its engine, so that the
+/// engine's process can still be found after the sidecar has been killed.
 pub const LAUNCH_VARIABLE: &str = "USHER_LAUNCH";
 
 /// Returns the shortest time between two reports. Changes within that time share one report.
@@ -71,7 +72,7 @@ pub fn is_compatible(protocol: u32) -> bool {
 }
 
 /// A sidecar's request to join an endpoint's pool. The bearer token is the endpoint's join token,
-/// or the worker's launch token.
+/// or the launch token that the scaler made for this one worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinRequest {
     /// The sidecar's protocol version.
@@ -131,10 +132,11 @@ pub struct SidecarConfig {
     /// A number that the gateway changes whenever these settings change. Each report echoes it.
     #[serde(default)]
     pub version: u64,
-    /// A hash of the id of the gateway's store. Gateways that share a store, and therefore their
-    /// signing keys, send the same value.
+    /// A hash of the id of the gateway's store (its database). Gateways that share a store, and
+    /// therefore their signing keys, send the same value.
     #[serde(default)]
     #[serde(rename = "state")]
+    #[deprecated(note = "rename:store_fingerprint")]
     pub store_id: u64,
     /// The public keys whose tickets the worker must accept.
     pub keys: KeySet,
@@ -151,18 +153,20 @@ pub struct SidecarConfig {
 pub struct EndpointLimits {
     /// How long a ticket is valid after it was issued.
     pub ticket_ttl: Duration,
-    /// The longest that a request may wait for a slot.
+    /// The longest that a request may wait for a slot. A worker allows at least a second.
     pub max_queue_time: Duration,
-    /// How long the engine may send nothing on a stream before the request fails as stalled. If it
-    /// is absent, the worker derives the timeout from its measured speed.
+    /// The shortest time without any token after which the engine counts as hung. It is 20 s if
+    /// absent, and long prompts or unstreamed requests extend it. If it is set, it also limits each
+    /// stream's own silence, even before the first token. See `slots::hang`.
     pub stall_timeout: Option<Duration>,
     /// The time between probes of the engine's health.
     pub probe_interval: Duration,
     /// The size of the largest request body, in bytes.
     pub max_body: usize,
-    /// The size of the largest single event in an engine's stream, in bytes.
+    /// The size of the largest single event in an engine's stream, in bytes. It also limits the
+    /// whole text of a reply that the worker translates.
     pub max_event: usize,
-    /// The backend to assume for a worker that was not configured with one.
+    /// The backend (kind of engine) to assume for a worker that was not configured with one.
     #[serde(default, deserialize_with = "backend_if_known")]
     pub backend: Option<Backend>,
 }
@@ -213,13 +217,14 @@ pub struct Report {
     pub engine: Option<EngineInfo>,
     /// The most requests that the worker will queue while all its slots are taken.
     pub max_waiting: u32,
-    /// The number of requests that the engine's own gauges show but that did not come through this
-    /// worker.
+    /// The number of requests that the engine has, by its own metrics or another vendor's sidecar,
+    /// but that did not come through this worker.
     #[serde(default)]
     pub foreign: u32,
     /// The requests that are running or waiting.
     pub open: Vec<OpenRequest>,
-    /// Every finished request that this gateway has not acknowledged, oldest first.
+    /// The finished requests that this gateway has not acknowledged, oldest first. A worker keeps
+    /// only the latest 8,192.
     pub finished: Vec<FinishedRequest>,
     /// The `version` of the [`SidecarConfig`] that the sidecar has from this gateway.
     #[serde(default)]
@@ -291,7 +296,8 @@ pub struct OpenRequest {
     pub ticket: TicketId,
     /// The name of the API key that the request counts against.
     pub key: Arc<str>,
-    /// The estimated number of prompt tokens that the engine has yet to prefill.
+    /// The estimated number of prompt tokens that the engine has yet to prefill (read before it
+    /// makes any output).
     pub prompt_left: u32,
     /// The most output tokens that the request is still expected to make.
     pub output_left: u32,
@@ -329,9 +335,10 @@ pub enum Outcome {
     Completed,
     /// The client left before the end.
     Cancelled,
-    /// The request was rejected for a mistake of the client's.
+    /// The request was rejected with a status that blames the client: 501, or a 4xx other than 429.
     Invalid,
-    /// The worker had no room for the request.
+    /// The worker or its engine had no room for the request, or the worker was starting or
+    /// stopping.
     Refused,
     /// The engine hung: it stopped making tokens for this request and for all others.
     Stalled,
@@ -381,7 +388,8 @@ pub struct Measurement {
     pub prompt_estimated: bool,
     /// Whether `output_tokens` is usher's estimate, because the engine gave no count.
     pub output_estimated: bool,
-    /// The most output tokens that the request was expected to make.
+    /// The request's own limit on output tokens or, if it set none, the number that it was expected
+    /// to make.
     pub output_limit: u32,
     /// The time spent waiting for a slot, in microseconds.
     pub waited_us: u64,
@@ -420,8 +428,8 @@ pub struct ReportResponse {
     /// The number of tickets that were issued for the worker and have not reached it yet. A
     /// draining sidecar waits for them.
     pub reserved: u32,
-    /// Whether the worker has been ejected and should run a trial (a one-token request) to return
-    /// to the pool.
+    /// Whether the worker has been ejected (gets no requests because of its faults) and should run
+    /// a trial (a one-token request) to return to the pool.
     #[serde(default)]
     pub wants_trial: bool,
     /// Whether the scaler is draining the worker. The scaler then enforces the drain timeout, so

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::error::{ApiError, Cause};
 use crate::json::Object;
 
-/// The largest cost that a request may state, in tokens. It fits a `u32`.
+/// The largest cost (expected output, in tokens) that a request may state. It fits a `u32`.
 pub const MAX_COST: f64 = 1e9;
 /// The cost of a request that says nothing about its size, in tokens.
 pub const DEFAULT_COST: u32 = 256;
@@ -18,7 +18,7 @@ pub struct RouteRequest {
     pub endpoint: String,
     /// The API key's secret, if the client sent it in the body.
     pub api_key: Option<String>,
-    /// The request's expected work, in tokens.
+    /// The output tokens that the request is expected to make, rounded up, or [`DEFAULT_COST`].
     pub cost: u32,
     /// A name that the client gives to all requests whose prompts start alike, so that they can go
     /// to a worker that has that start cached.
@@ -61,7 +61,7 @@ impl RouteRequest {
             .map(Duration::try_from_secs_f64)
             .transpose()
             .map_err(|_| invalid("`max_wait` must be a number of seconds, from 0 up"))?;
-        let urgency = QueueOptions {
+        let queue_options = QueueOptions {
             priority: priority.map(|priority| priority.clamp(-100, 100)),
             max_wait,
         };
@@ -73,14 +73,14 @@ impl RouteRequest {
             api_key: body.get("api_key", "a string")?,
             cost,
             prefix,
-            queue_options: urgency,
+            queue_options,
         })
     }
 }
 
 /// The right to run one request on one worker, as `/route/` hands it out.
 ///
-/// Workers trust only `signature`; the other fields repeat its claims for the client.
+/// Workers trust only `signature`. The other fields are for the client.
 #[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Ticket {

@@ -1,8 +1,8 @@
 //! What usher knows about one inference request, apart from its body.
 //!
 //! A process makes one [`RequestInfo`] for each request, where the request comes in. The choice of
-//! a worker, the ticket's claims and the worker's journal all read that value, and the journal's
-//! reports carry it into the usage.
+//! a worker, the ticket's claims and the worker's journal (its record of requests) all read that
+//! value, and the journal's reports carry it into the usage.
 
 pub mod prefix;
 
@@ -30,7 +30,8 @@ pub struct RequestInfo {
     pub route: Cow<'static, str>,
     /// The `model` field of the body, if there is one.
     pub model: Option<Box<str>>,
-    /// The most output tokens that the request is expected to make.
+    /// The output tokens that the request is expected to make: the `cost` that the client gave to
+    /// `/route/`, or a proxied body's limit on output, or else a default. It is not enforced.
     pub cost: u32,
     /// The estimated length of the prompt in tokens, or 0 if the prompt has not been seen.
     pub prompt_tokens: u32,

@@ -11,8 +11,9 @@
 //! - A link whose call fails is removed if the gateways that answer no longer list its URL. The
 //!   URLs given with `--gateway` are never removed.
 //! - If two links lead to the same gateway, one reports and the other stands by.
-//! - Each report tells its gateway the [`Stance`] of the others: whether any has drained or retired
-//!   the worker, or may still send it requests.
+//! - Each report tells its gateway the [`GatewayView`] of the others: whether any of them has
+//!   drained the worker (for an operator) or retired it (in order to scale down), or may still send
+//!   it requests.
 //!
 //! For example, a sidecar is given a load balancer's URL, L, and joins gateway A through it. A
 //! lists A and B, which makes 3 links. L and A turn out to lead to the same gateway, so only 2 of
@@ -31,8 +32,8 @@ use crate::protocol::{
     secret::Digest,
 };
 
-/// No listed gateway gets a link beyond this many. It bounds the reports that a faulty list can
-/// cause.
+/// Once there are this many links, no further listed gateway gets one. That bounds the reports that
+/// a faulty list can cause.
 const MAX_LINKS: usize = 64;
 
 /// All of a sidecar's links, by the URL that each one calls.
@@ -101,7 +102,8 @@ impl Link {
 }
 
 impl Links {
-    /// Makes a link for each URL. The links to `peers` are removed once those gateways have gone.
+    /// Makes a link for each URL. A link to one of `peers` is removed once that gateway has gone,
+    /// unless its URL is also in `permanent`.
     pub fn new(permanent: &[BaseUrl], peers: &[BaseUrl]) -> Self {
         let mut links = Self::default();
         for url in permanent.iter().chain(peers) {
@@ -178,7 +180,8 @@ impl Links {
             .any(|link| link.last_response.is_some_and(|response| response.is_ready))
     }
 
-    /// Tells whether every gateway has refused this sidecar, and none has ever accepted it.
+    /// Tells whether every gateway has refused this sidecar with a 4xx status, and none has ever
+    /// accepted it.
     pub fn all_have_refused(&self) -> bool {
         self.0
             .values()
@@ -199,8 +202,8 @@ impl Links {
 
     /// Records the config that the gateway at `url` has sent.
     ///
-    /// Gateways that share a store share their signing keys. So the links to those that do not
-    /// answer get the new keys too, and none of them keeps a retired key trusted.
+    /// Gateways that share a store (their database) share their signing keys. So the links to those
+    /// that do not answer get the new keys too, and none of them keeps a superseded key trusted.
     pub fn set_config(&mut self, url: &BaseUrl, config: SidecarConfig) {
         for link in self.0.values_mut() {
             if !link.is_answering()

@@ -1,8 +1,9 @@
 //! The sidecar (`usher worker`): the process in front of one engine. It accepts requests that have
 //! a ticket, runs them through an [`EngineDriver`], and reports to its gateways.
 //!
-//! This file starts and stops it. `routes` serves the requests, `links` and `uplink` deal with the
-//! gateways, and `supervisor` runs the engine if the sidecar was given its command.
+//! This file starts and stops it. `routes` serves the requests, `links` keeps what is known of each
+//! gateway, an `uplink` joins and reports to one gateway, and `supervisor` runs the engine if the
+//! sidecar was given its command.
 //!
 //! # Lock order
 //!
@@ -71,6 +72,7 @@ struct Sidecar {
     links: watch::Sender<Links>,
     /// The key that the gateway certifies, if the certificate comes from there.
     tls_key: Option<TlsKey>,
+    /// The finished requests of gateways that have gone, for another gateway to record.
     orphaned_usage: OrphanedUsage,
     http: Client,
     /// Cancelled when the sidecar stops, which makes each uplink send its last report.
@@ -200,7 +202,7 @@ impl Sidecar {
     }
 
     /// Runs an uplink for each link, including the links that are added as gateways list each
-    /// other. Returns when all have ended, or when one fails.
+    /// other. It runs until all have ended, or until one fails.
     async fn run_uplinks(&self) -> anyhow::Result<()> {
         let mut links = self.links.subscribe();
         let run_uplink = |url| Uplink::new(self, url).run();
@@ -222,10 +224,11 @@ impl Sidecar {
         }
     }
 
-    /// Stops taking requests, and waits for the open ones for up to the drain timeout.
+    /// Reports the worker as draining, and waits for [`Self::finish_requests`] for up to the drain
+    /// timeout.
     ///
-    /// If the scaler has retired this worker, the wait ends at once. The scaler has then drained it
-    /// already, under a time limit of its own.
+    /// If the gateway's scaler has retired this worker (chosen it to be stopped), the wait ends at
+    /// once. The scaler has then drained it already, under a time limit of its own.
     async fn drain(&self) {
         tracing::info!(
             open = self.driver.open_requests(),
@@ -249,8 +252,8 @@ impl Sidecar {
         }
     }
 
-    /// Accepts the tickets that are on their way, then refuses any more, and returns once no
-    /// request is open.
+    /// Accepts tickets until no gateway may send any more, or for [`MAX_WAIT_FOR_TICKETS`] at most.
+    /// Then refuses new requests, and waits until none is open.
     async fn finish_requests(&self) {
         let mut links = self.links.subscribe();
         let no_more_tickets = links.wait_for(|links| !links.view().may_send);

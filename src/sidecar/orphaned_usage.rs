@@ -18,7 +18,8 @@ use crate::{
 /// memory.
 const MAX_REQUESTS: usize = 8192;
 
-/// Finished requests whose issuer has gone, and which no other gateway has been sent yet.
+/// Finished requests whose tickets came from a gateway that has gone, and which no other gateway
+/// has been sent yet.
 #[derive(Default)]
 pub struct OrphanedUsage(Mutex<Vec<FinishedRequest>>);
 
@@ -38,8 +39,8 @@ impl OrphanedUsage {
 
 impl Sidecar {
     /// Collects the finished requests of a gateway that has gone, by reading the reports that its
-    /// `reporter` would have sent it. Returns once all its tickets have run or expired, or once it
-    /// answers again.
+    /// `reporter` would have sent it. It runs until all that gateway's tickets have run or expired,
+    /// or until the gateway answers again.
     pub(super) async fn collect_orphaned_usage(&self, gateway_id: &str, reporter: &mut Reporter) {
         let tickets_expire_at = Instant::now() + self.driver.limits().ticket_ttl;
         while !self.links.borrow().is_gateway_answering(gateway_id) {

@@ -54,8 +54,8 @@ async fn infer(
     sidecar.driver.forward(authorized, caller).await
 }
 
-/// Answers with the worker's id and the caller's nonce. A gateway calls this to check that the
-/// worker's URL leads to this sidecar.
+/// Answers with the worker's id and the nonce, which is the random text that ends the path. A
+/// gateway calls this to check that the worker's URL leads to this sidecar.
 async fn hello(State(sidecar): State<Arc<Sidecar>>, uri: Uri) -> Json<Hello> {
     let nonce = uri.path().rsplit('/').next().unwrap_or_default().into();
     Json(Hello {
@@ -64,8 +64,8 @@ async fn hello(State(sidecar): State<Arc<Sidecar>>, uri: Uri) -> Json<Hello> {
     })
 }
 
-/// Answers whether the worker is ready. A refusal gives the state but not its reason, which may
-/// name private addresses.
+/// Answers whether the worker is ready by its own account. A drain or an ejection at a gateway does
+/// not show here. A refusal gives the state but not its reason, which may name private addresses.
 async fn ready(State(sidecar): State<Arc<Sidecar>>) -> Result<Json<Value>, ApiError> {
     let condition = sidecar.driver.condition();
     if !condition.is_ready() {

@@ -37,7 +37,8 @@ pub struct Settings {
     pub static_token: Option<Secret>,
     /// The origins of the web pages that may call this sidecar.
     pub cors_origins: Vec<Origin>,
-    /// The longest that a stopping sidecar waits for its open requests.
+    /// The longest that a stopping sidecar waits for its open requests. It does not wait if a
+    /// gateway's scaler has drained it already.
     pub drain_timeout: Duration,
     pub engine: EngineSettings,
     /// The command that starts the engine, or `None` if something else runs it.

@@ -1,5 +1,6 @@
 //! Runs the engine as a child process: starts it, restarts it when it exits, and stops it after the
-//! sidecar has drained.
+//! sidecar has drained. The exception is a *launch*, a worker that a gateway's scaler ordered: when
+//! its engine exits, the sidecar ends too.
 //!
 //! The sidecar does not start the engine directly. It starts `usher tether`, which starts the
 //! engine, both in a new process group. The tether stops that group if the sidecar is killed.

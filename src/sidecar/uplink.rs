@@ -1,5 +1,5 @@
-//! The task that serves one of a sidecar's links: it joins the gateway at one URL, and reports to
-//! it.
+//! The task that joins the gateway at one URL, and reports to it. What it learns goes into the
+//! sidecar's [`Link`] for that URL.
 //!
 //! A gateway keeps its workers only in memory, and it may restart or be unreachable at any time.
 //! The sidecar has to keep serving through that, return to the pool soon after, and have no
@@ -241,8 +241,8 @@ impl<'a> Uplink<'a> {
     /// Stands by while another link reports to the same gateway, and then marks this one as
     /// reporting.
     ///
-    /// Meanwhile it copies the other link's acknowledgements, so that the journal can drop finished
-    /// requests and this link can take over where the other stopped.
+    /// Meanwhile it copies the other link's acknowledgements, so that the worker need not keep
+    /// finished requests for this link, and this link can take over where the other stopped.
     async fn wait_for_turn_to_report(&self) {
         let mut links = self.sidecar.links.subscribe();
         loop {
@@ -334,15 +334,15 @@ impl<'a> Uplink<'a> {
         self.sidecar.auth.verifier.trust(&links.keys());
     }
 
-    /// Changes this uplink's link. If that changes the gateway's view, the other gateways get a
-    /// report at once.
+    /// Changes this uplink's link. If that changes how this gateway treats the worker, a report to
+    /// the other gateways becomes due.
     fn update_link(&self, change: impl FnOnce(&mut Link)) {
         self.sidecar.links.send_modify(|links| {
             let has_other_links = links.urls().count() > 1;
             let link = links.get_or_insert(&self.gateway);
-            let stance_before = link.view();
+            let view_before = link.view();
             change(link);
-            if has_other_links && link.view() != stance_before {
+            if has_other_links && link.view() != view_before {
                 self.sidecar.driver.request_reports();
             }
         });
@@ -364,7 +364,8 @@ impl<'a> Uplink<'a> {
         let config = link.and_then(|link| link.config.as_ref());
         report.config_version = config.map_or(0, |config| config.version);
         report.other_gateways = links.view_of_others(&self.gateway);
-        // Orphaned usage is sent only once, so it goes only to a gateway that is likely to get it.
+        // Orphaned usage (of requests whose own gateway has gone) is sent only once, so it goes
+        // only to a gateway that is likely to get it.
         if link.is_some_and(Link::is_answering) {
             report.orphaned = self.sidecar.orphaned_usage.take();
         }

@@ -1,8 +1,10 @@
-//! How gateways that share a store learn of each other, and agree on the leader that scales.
+//! How gateways that share a store (database) learn of each other, and agree on the leader that
+//! scales.
 //!
-//! Each gateway writes a heartbeat row. The leader also holds the lease, a single row whose epoch
-//! rises whenever the lease changes hands. A write that names an old epoch fails, so a deposed
-//! leader can change nothing (the epoch is a fencing token).
+//! Each gateway writes a heartbeat row, whose `news` column holds a [`Heartbeat`] as JSON. The
+//! leader also holds the lease, a single row whose epoch rises whenever the lease changes hands. A
+//! write that names an old epoch fails, so a deposed leader can change nothing (the epoch is a
+//! fencing token).
 //!
 //! Neither table holds a time. Each write raises the row's `beat` counter, and a reader judges a
 //! row's age by how long that counter has stood still, so the gateways' clocks need not agree.

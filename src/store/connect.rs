@@ -52,7 +52,9 @@ pub(super) enum Location {
 }
 
 impl Store {
-    /// Opens the database and brings its tables up to date. A missing SQLite file is created.
+    /// Opens the database and brings its tables up to date. A missing SQLite file is created, and
+    /// an existing one is made private to its owner. In an error, "it" is the database, which the
+    /// caller names.
     pub async fn open(database: &Database) -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
         match database {
@@ -70,6 +72,7 @@ impl Store {
     }
 
     /// Tells whether a gateway has ever used this database, without creating or changing anything.
+    /// A missing SQLite file is an error.
     pub async fn exists_in(database: &Database) -> anyhow::Result<bool> {
         sqlx::any::install_default_drivers();
         let options = match database {
@@ -99,7 +102,8 @@ impl Store {
 
     /// Takes the exclusive right to start and stop the workers of a store that is not shared, and
     /// keeps it for as long as the store is open. Returns `false` if another process has that
-    /// right. A shared store always returns `false`, since its lease decides instead.
+    /// right. A shared store always returns `false`, since the gateways that share it elect a
+    /// leader instead.
     pub fn try_lock_scaling(&self) -> std::io::Result<bool> {
         let Location::File {
             path, scaling_lock, ..

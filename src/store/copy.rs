@@ -1,5 +1,5 @@
-//! Copies a whole store into an empty one, to back it up or to move it between SQLite and
-//! PostgreSQL.
+//! Copies a gateway's store (database) into an empty one, to back it up or to move it between
+//! SQLite and PostgreSQL.
 
 use anyhow::ensure;
 use futures_util::TryStreamExt;
@@ -45,7 +45,8 @@ const TABLES: [(&str, &[ColumnType]); 6] = [
 
 impl Store {
     /// Copies a snapshot of this store into `target`, all or nothing. Returns the name and the
-    /// number of rows of each table.
+    /// number of rows of each table. Fails if `target` has data; "it" in that error is the target,
+    /// which the caller names.
     pub async fn copy_into(&self, target: &Self) -> anyhow::Result<Vec<(&'static str, usize)>> {
         let mut reading = self.begin_copy().await?;
         let mut writing = target.begin_copy().await?;

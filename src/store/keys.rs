@@ -23,7 +23,8 @@ pub struct StoredKey {
     pub revoked_at: Option<Timestamp>,
 }
 
-/// The columns of the `api_keys` table, in the order of [`StoredKey`]'s fields.
+/// The columns of the `api_keys` table, in the order of [`StoredKey`]'s fields. The `terms` column
+/// holds the settings as JSON.
 type Row = (String, String, String, i64, Option<i64>);
 
 impl Store {
@@ -103,8 +104,8 @@ impl Store {
         Ok(())
     }
 
-    /// Runs a statement on the API keys or the signing keys, and raises their revision. Returns
-    /// whether the statement changed exactly one row.
+    /// Runs a statement on the API keys or the signing keys, and raises their revision number, so
+    /// that every gateway reloads them. Returns whether the statement changed exactly one row.
     pub(super) async fn change_keys(
         &self,
         statement: Query<'_, Any, AnyArguments>,

@@ -1,8 +1,12 @@
-//! The record of every worker that the scaler has ordered and that is not known to be gone.
+//! The record of every *launch* (a worker that the scaler has ordered) that is not known to be
+//! gone.
 //!
-//! A record is written before its worker is started, and deleted only once the provider has
-//! confirmed that the worker is gone. A gateway that crashes in between therefore finds the worker
-//! again.
+//! A record is written before its worker is started, and deleted only once the provider (such as
+//! Docker or Kubernetes) has confirmed that the worker is gone. A gateway that crashes in between
+//! therefore finds the worker again.
+//!
+//! Among several gateways, only the holder of the leadership lease may write these records. It
+//! proves that with the lease's *epoch*, a number that rises whenever the lease changes hands.
 
 use std::sync::Arc;
 
@@ -21,10 +25,11 @@ pub struct LaunchRecord {
     pub id: LaunchId,
     /// The name of the endpoint that launched the worker.
     pub endpoint: Arc<str>,
-    /// The provider that runs the worker. It is stored because the group may leave the config.
+    /// The provider that runs the worker. It is stored because the worker's `[[endpoints.groups]]`
+    /// table may leave the config.
     pub provider: ProviderConfig,
-    /// The group's revision at the time of the launch. A worker whose revision differs from its
-    /// group's is replaced.
+    /// The revision (a hash of the settings) of the worker's group at the time of the launch. A
+    /// worker whose revision differs from its group's is replaced.
     pub revision: String,
     /// The digest of the launch token, with which the worker joins.
     pub token_digest: Digest,
@@ -34,7 +39,8 @@ pub struct LaunchRecord {
     pub gpus: Vec<String>,
 }
 
-/// The columns of the `launches` table, in the order of [`LaunchRecord`]'s fields.
+/// The columns that are read from the `launches` table, in the order of [`LaunchRecord`]'s fields.
+/// The `site` column holds the provider as JSON, and `credential` the token's digest.
 type Row = (String, String, String, String, String, f64, String);
 
 impl Store {
@@ -55,7 +61,8 @@ impl Store {
         self.with_timeout(select().fetch_one(&pool)).await
     }
 
-    /// Returns the launch records of all endpoints.
+    /// Returns the launch records of all endpoints. In an error, "its" refers to the database,
+    /// which the caller names.
     pub async fn launches(&self) -> anyhow::Result<Vec<LaunchRecord>> {
         let select = sqlx::query_as(
             "SELECT id, endpoint, site, revision, credential, price, gpus FROM launches",
@@ -67,8 +74,8 @@ impl Store {
             .context("its list of launched workers is damaged")
     }
 
-    /// Records a launch that was ordered at `unix_seconds`. If `epoch` is given, this fails unless
-    /// the leadership lease is still in that epoch.
+    /// Records a launch that was ordered at `unix_seconds`. If `epoch` is given, this renews the
+    /// leadership lease, and fails unless the lease is still in that epoch.
     pub async fn add_launch(
         &self,
         launch: &LaunchRecord,
@@ -87,8 +94,8 @@ impl Store {
         self.change_launches(insert, epoch).await
     }
 
-    /// Deletes a launch's record. If `epoch` is given, this fails unless the leadership lease is
-    /// still in that epoch.
+    /// Deletes a launch's record. If `epoch` is given, this renews the leadership lease, and fails
+    /// unless the lease is still in that epoch.
     pub async fn remove_launch(&self, id: &LaunchId, epoch: Option<i64>) -> anyhow::Result<()> {
         let delete = sqlx::query("DELETE FROM launches WHERE id = $1").bind(id.as_str());
         self.change_launches(delete, epoch).await

@@ -1,8 +1,9 @@
 //! The store: the database in which a gateway keeps what must outlast a restart, and through which
 //! several gateways cooperate. Users know it as the "state".
 //!
-//! It holds API keys, signing keys, usage and launch records, and the gateways' heartbeats and
-//! leadership lease. It is a SQLite file for one gateway, or PostgreSQL for several, and the same
+//! It holds API keys, signing keys, usage, and a launch record for each worker that usher has
+//! started. It also holds the gateways' heartbeats, and the leadership lease, which says which
+//! gateway scales. It is a SQLite file for one gateway, or PostgreSQL for several, and the same
 //! statements run on both. The tables are described in `migrations/`.
 
 mod cluster;
@@ -109,8 +110,8 @@ impl Store {
         self.with_custom_timeout(TIMEOUT, work).await
     }
 
-    /// Runs a database operation for at most `limit`. After a timeout, later operations get fresh
-    /// connections.
+    /// Runs a database operation for at most `limit`. After a timeout on PostgreSQL, later
+    /// operations get fresh connections.
     async fn with_custom_timeout<T>(
         &self,
         limit: Duration,

@@ -1,4 +1,5 @@
-//! The private keys that usher makes for itself: the keys that sign tickets, and others by name.
+//! The private keys that usher makes for itself: the keys that sign tickets, each stored as its
+//! seed (the 32 private bytes of Ed25519), and other secrets, each stored under a name.
 //!
 //! A key is created on first use. Gateways that start together may both try, so each inserts its
 //! key only if there is none, and then reads back whichever key won.
@@ -58,7 +59,7 @@ impl Store {
     }
 
     /// Returns the secret stored under `name`. If there is none, it first stores what `create`
-    /// gives.
+    /// gives. In an error, "its" refers to the database, which the caller names.
     pub async fn get_or_create_secret(
         &self,
         name: &str,

@@ -17,6 +17,9 @@ use crate::{
     ticket::SigningSeed,
 };
 
+/// When each launch (a worker that the scaler ordered) is recorded, in Unix seconds.
+const ORDERED_AT: i64 = 0;
+
 /// Makes two tests of each named function, which each pass it an empty database of one kind.
 macro_rules! test_on_both_databases {
     ($($test:ident),* $(,)?) => {
@@ -246,7 +249,7 @@ async fn the_lease_has_one_holder_and_fences_out_the_previous_one(database: &Dat
     let old_epoch = a.xor(b).unwrap();
     let seen = store.lease().await.unwrap();
     store
-        .add_launch(&launch("g-1"), 0, Some(old_epoch))
+        .add_launch(&launch("g-1"), ORDERED_AT, Some(old_epoch))
         .await
         .unwrap();
     assert_eq!(
@@ -262,7 +265,7 @@ async fn the_lease_has_one_holder_and_fences_out_the_previous_one(database: &Dat
         .unwrap();
     assert!(
         store
-            .add_launch(&launch("g-2"), 0, Some(old_epoch))
+            .add_launch(&launch("g-2"), ORDERED_AT, Some(old_epoch))
             .await
             .is_err()
     );
@@ -297,7 +300,11 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
         first.add_key(&key(name)).await.unwrap();
     }
     first.revoke_key("revoked", timestamp(9)).await.unwrap();
-    first.add_launch(&launch("g-1"), 0, None).await.unwrap();
+    let epoch = None;
+    first
+        .add_launch(&launch("g-1"), ORDERED_AT, epoch)
+        .await
+        .unwrap();
     // This many rows take several inserts to copy.
     let usage: Vec<_> = (0..1100).map(|hour| usage_row(hour, "kept", 4)).collect();
     first.save_usage(1, &usage).await.unwrap();

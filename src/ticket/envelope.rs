@@ -1,7 +1,8 @@
 //! The two ways in which a client can put its ticket in a request's body.
 //!
 //! In the envelope form, the body is `{"auth_data": TICKET, "payload": REQUEST}`. In the flat form,
-//! the ticket's fields are merged into the request's own top level.
+//! the ticket's fields are merged into the request's own top level. Either way only the ticket's
+//! `signature` field counts. Despite its name, it holds the whole signed ticket.
 
 use bytes::Bytes;
 
@@ -21,8 +22,8 @@ pub fn wrap_in_envelope(ticket: &serde_json::Value, mut payload: Vec<Bytes>) -> 
     payload
 }
 
-/// Splits a body of either form into the ticket's signature, if the body has one, and the request
-/// for the engine.
+/// Splits a body of either form into the ticket's `signature` field, if the body has one, and the
+/// request for the engine.
 pub fn take_ticket(mut body: Object) -> Result<(Option<String>, Object), ApiError> {
     if let Some(ticket) = body.child("auth_data")? {
         let signature = read_signature(&ticket)?;

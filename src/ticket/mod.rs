@@ -45,7 +45,7 @@ pub struct Claims {
     pub exp: u64,
     /// The endpoint that was asked for.
     pub endpoint: Arc<str>,
-    /// The client's estimate of the work, in tokens.
+    /// The output tokens that the request is expected to make. It is an estimate, and not a limit.
     pub cost: u32,
     /// The worker's price in dollars per hour, unless it has none or the endpoint hides prices.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -74,10 +74,11 @@ impl Claims {
 
     /// Returns the id and the price of the worker that a signed ticket names. Nothing is verified,
     /// so use the result only for display.
-    pub(crate) fn peek_worker(signature: &str) -> Option<(Arc<str>, Option<f64>)> {
-        let encoded_claims = signature.split('.').nth(1)?;
+    pub(crate) fn peek_worker(ticket: &str) -> Option<(Arc<str>, Option<f64>)> {
+        let encoded_claims = ticket.split('.').nth(1)?;
         let claims: Self = verifier::decode_part(encoded_claims).ok()?;
-        // In `aud`, the gateway follows the id with `@` and a random suffix.
+        // If the gateway itself checks the worker's tickets, `aud` has `@` and a random suffix
+        // after the id.
         let worker = claims.aud.split('@').next()?;
         Some((excerpt(worker, 64).into(), claims.price))
     }

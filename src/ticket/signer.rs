@@ -47,14 +47,14 @@ impl Signer {
 
     /// Returns the signed ticket: its header, claims and signature, each in base64, joined by dots.
     pub fn sign(&self, claims: &Claims) -> String {
-        let mut token = String::with_capacity(TYPICAL_TICKET_LEN);
-        token.push_str(&self.header);
-        token.push('.');
-        URL_SAFE_NO_PAD.encode_string(to_json(claims), &mut token);
-        let signature = self.key.sign(token.as_bytes());
-        token.push('.');
-        URL_SAFE_NO_PAD.encode_string(signature, &mut token);
-        token
+        let mut ticket = String::with_capacity(TYPICAL_TICKET_LEN);
+        ticket.push_str(&self.header);
+        ticket.push('.');
+        URL_SAFE_NO_PAD.encode_string(to_json(claims), &mut ticket);
+        let signature = self.key.sign(ticket.as_bytes());
+        ticket.push('.');
+        URL_SAFE_NO_PAD.encode_string(signature, &mut ticket);
+        ticket
     }
 
     /// Returns the key's id, which is the `kid` in its tickets' headers.

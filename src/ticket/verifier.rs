@@ -1,5 +1,9 @@
 //! Checks the tickets that a worker receives, and remembers the spent ones until they expire, so
 //! that none works twice.
+//!
+//! A ticket is a compact JSON Web Signature (JWS): a header, claims and a signature, joined by
+//! dots. In the answer of `/route/`, and so in error messages, that whole text is named
+//! `signature`.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -30,12 +34,11 @@ pub enum TicketError {
     /// The ticket was altered or forged.
     #[error("the ticket's signature does not match; send it as /route/ returned it")]
     BadSignature,
-    /// Its `aud` is another worker.
+    /// The ticket's `aud` names another worker.
     #[error(
         "the ticket is for another worker, or from before a restart; \
          use a new one at the `url` that it names"
     )]
-    /// The ticket's `aud` names another worker.
     WrongWorker,
     /// The ticket's `exp` has been reached.
     #[error("the ticket has expired; ask /route/ for a new one")]
@@ -94,10 +97,11 @@ impl TicketVerifier {
         *self.keys.write() = keys.ed25519_keys().collect();
     }
 
-    /// Checks a ticket's `signature`, marks the ticket as spent, and returns its claims. `now` is
-    /// in Unix seconds by the gateway's clock.
-    pub fn redeem(&self, signature: &str, now: u64) -> Result<Claims, TicketError> {
-        let claims = self.authenticate(signature)?;
+    /// Checks a ticket, marks it as spent, and returns its claims. `ticket` is the whole text of
+    /// the `signature` field that `/route/` returned. `now` is in Unix seconds by the gateway's
+    /// clock.
+    pub fn redeem(&self, ticket: &str, now: u64) -> Result<Claims, TicketError> {
+        let claims = self.authenticate(ticket)?;
         if *claims.aud != self.audience {
             return Err(TicketError::WrongWorker);
         }
@@ -106,11 +110,11 @@ impl TicketVerifier {
     }
 
     /// Returns a ticket's claims if a trusted key signed them.
-    fn authenticate(&self, token: &str) -> Result<Claims, TicketError> {
-        if token.len() > MAX_TICKET_LEN {
+    fn authenticate(&self, ticket: &str) -> Result<Claims, TicketError> {
+        if ticket.len() > MAX_TICKET_LEN {
             return Err(TicketError::Malformed);
         }
-        let (signed, signature) = token.rsplit_once('.').ok_or(TicketError::Malformed)?;
+        let (signed, signature) = ticket.rsplit_once('.').ok_or(TicketError::Malformed)?;
         let (header, claims) = signed.split_once('.').ok_or(TicketError::Malformed)?;
         let header: Header = decode_part(header)?;
         if header.alg != "EdDSA" {

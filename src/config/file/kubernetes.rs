@@ -1,4 +1,5 @@
-//! Checks `[[endpoints.discover]]`, and the keys that it shares with a group of Kubernetes pods.
+//! Checks `[[endpoints.discover]]`, which finds existing Kubernetes pods to use as workers. Also
+//! checks the keys that this table shares with an `[[endpoints.groups]]` table of pods.
 
 use std::{str::FromStr, sync::Arc};
 

@@ -61,7 +61,8 @@ struct File {
     endpoints: Vec<EndpointTable>,
 }
 
-/// The `[limits]` table, as written. Some of its limits apply to each endpoint separately.
+/// The `[limits]` table, as written. `body`, `event`, `waiting` and `waiting_bodies` apply to each
+/// endpoint separately, and the other keys to the whole gateway.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [limits] table")]
 struct LimitsTable {
@@ -117,7 +118,8 @@ impl File {
         read!(limits.workers, positive_usize => config.max_workers);
         config.public_url = read!(self.public_url, BaseUrl::from_str);
 
-        let token_from_env = || env("USHER_ADMIN_TOKEN", true)?.parse().ok();
+        let is_optional = true;
+        let token_from_env = || env("USHER_ADMIN_TOKEN", is_optional)?.parse().ok();
         let admin_token = read!(self.admin_token, Secret::from_str).or_else(token_from_env);
         config.admin_token = admin_token.map(|token| token.digest());
         // The default addresses are valid, so an error can always point at one that the file sets.

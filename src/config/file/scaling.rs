@@ -1,4 +1,5 @@
-//! Checks `[endpoints.scaling]` and the endpoint's groups, whose bounds must agree.
+//! Checks `[endpoints.scaling]` and the endpoint's groups (the kinds of worker that usher can
+//! start), whose bounds must agree.
 
 use std::collections::{BTreeMap, HashSet};
 

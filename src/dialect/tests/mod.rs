@@ -1,4 +1,4 @@
-//! Tests of every dialect against replies as the engines write them.
+//! Tests of every dialect (engine API) against replies as the engines write them.
 //!
 //! The files in `tests/captures` were recorded from a real llama.cpp. Those in `tests/replies` are
 //! samples of the other engines' replies, written from their source code.

@@ -118,26 +118,37 @@ fn each_backend_is_asked_in_its_own_dialect() {
 
 #[test]
 fn search_options_are_refused_where_they_would_be_ignored() {
-    let supporting = |beam_search, stream| {
+    #[derive(PartialEq)]
+    enum Search {
+        BestOf,
+        Beam,
+    }
+    let supporting = |search: Search, mode: Mode| {
         let options = Options {
             best_of: Some(2),
-            beam_search,
+            beam_search: search == Search::Beam,
             ..Options::default()
         };
         let supporting = Backend::ALL.into_iter().filter(|backend| {
             backend
                 .generator()
-                .missing_feature(&options, stream)
+                .missing_feature(&options, mode == Streamed)
                 .is_none()
         });
         supporting.map(Backend::name).collect::<Vec<_>>().join(" ")
     };
     assert_eq!(
-        supporting(false, false),
+        supporting(Search::BestOf, Plain),
         "openai vllm-legacy tgi lorax fastchat"
     );
-    assert_eq!(supporting(false, true), "openai vllm-legacy fastchat");
-    assert_eq!(supporting(true, false), "vllm vllm-legacy fastchat ooba");
+    assert_eq!(
+        supporting(Search::BestOf, Streamed),
+        "openai vllm-legacy fastchat"
+    );
+    assert_eq!(
+        supporting(Search::Beam, Plain),
+        "vllm vllm-legacy fastchat ooba"
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The dialect of Hugging Face's text-generation-inference (TGI).
+//! The dialect (API) of Hugging Face's text-generation-inference (TGI).
 //!
 //! This file is the client's side: it writes requests and reads replies. Workers also answer in
 //! this dialect on behalf of other engines, and [`serve`] is that side.
@@ -90,7 +90,8 @@ impl Generator for Tgi {
     }
 }
 
-/// One frame, or a plain reply. Only the last frame of a stream has `generated_text`.
+/// One frame (piece) of a streamed reply, or a plain (not streamed) reply. Only the last frame of a
+/// stream has `generated_text`.
 #[derive(Deserialize)]
 struct Reply {
     token: Option<Token>,

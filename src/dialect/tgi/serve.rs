@@ -1,5 +1,6 @@
-//! The server's side of TGI's dialect. It parses clients' requests, and writes another engine's
-//! output as TGI's replies.
+//! The server's side of the dialect (API) of Hugging Face's TGI. It parses clients' requests, and
+//! writes another engine's output as TGI's replies. That output comes as [`Frame`]s, the decoded
+//! pieces of the engine's reply.
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -79,7 +80,8 @@ pub fn parse_request(body: &Object, stream: bool) -> Result<(GenerationRequest, 
     ))
 }
 
-/// Reads the output limit from an object's `max_new_tokens`, or returns the default.
+/// Reads the output limit from an object's `max_new_tokens`, or returns the default. The default is
+/// [`DEFAULT_COST`], the output that routing expects of a request with no limit.
 pub(in crate::dialect) fn max_new_tokens(fields: &Object) -> Result<u32, ApiError> {
     let limit = fields.get::<std::num::NonZeroU32>("max_new_tokens", "a whole number above 0")?;
     Ok(limit.map_or(DEFAULT_COST, Into::into))
@@ -104,7 +106,8 @@ pub struct ReplySummary {
 }
 
 impl ReplySummary {
-    /// Returns the headers of a plain reply. They hold only the counts that the engine itself gave.
+    /// Returns the headers of a plain (not streamed) reply. They hold only the counts that the
+    /// engine itself gave.
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
         for (name, tokens) in [

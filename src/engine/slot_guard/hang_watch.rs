@@ -1,14 +1,15 @@
 //! Ends a request whose engine has hung.
 //!
 //! A hung engine may keep its connections open and pass its probes, so the only sign is silence. A
-//! plain read timeout will not do: a long prefill is silent too, a slow client must not count
-//! against the engine, and resetting a timer for every token costs CPU.
+//! plain read timeout will not do: a long prefill (the engine's reading of a prompt) is silent too,
+//! a slow client must not count against the engine, and resetting a timer for every token costs
+//! CPU.
 //!
 //! So each request adds up its *silence*: the time that it has spent waiting for the engine since
 //! its last output. Time spent waiting for the client is left out. A timer wakes the request while
-//! it waits, and the request then asks the journal, which sees all the requests and decides whether
-//! their work explains the silence. This file decides only when to ask. Tokens never touch the
-//! timer: it is set again only after it has fired.
+//! it waits, and the request then asks the journal (the worker's record of all its requests), which
+//! decides whether their work explains the silence. This file decides only when to ask. Tokens
+//! never touch the timer: it is set again only after it has fired.
 //!
 //! For example, take the default `stall_timeout` of 20 s. Until its first output, a request asks
 //! every 250 ms. Once output flows, no hang can be declared until the last token is 20 s old, so

@@ -2,7 +2,8 @@
 //!
 //! The response body owns the [`SlotGuard`], so the slot is given back whether the reply completes,
 //! fails or is dropped by a client that hangs up. The guard also collects the request's token
-//! counts for the journal, and `hang_watch` has it end a request whose engine has hung.
+//! counts for the journal (the worker's record of its requests), and `hang_watch` has it end a
+//! request whose engine has hung.
 
 mod hang_watch;
 
@@ -27,15 +28,15 @@ use crate::{
     text::excerpt,
 };
 
-/// The least time that a request may wait for a slot, even where the endpoint allows no queueing. A
-/// ticket for a free slot can arrive just before that slot is given back.
+/// A request is allowed to wait this long for a slot, even if `max_queue_time` is shorter. A ticket
+/// for a free slot can arrive just before that slot is given back.
 const MIN_QUEUE_TIME: Duration = Duration::from_secs(1);
 /// The `Retry-After` of a request that got no slot.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// From this many prompt tokens, the end of a prefill changes the worker's load enough to be worth
-/// a report of its own.
+/// From this many prompt tokens, the end of the prefill (the engine's reading of the prompt)
+/// changes the worker's load enough to be worth a report of its own.
 const LONG_PROMPT_TOKENS: u32 = 256;
-/// The longest excerpt of an error's message that goes into a report.
+/// The longest excerpt of an error's message that goes into a report, in characters.
 const MAX_REPORTED_ERROR: usize = 300;
 
 /// Keeps one request open in the driver's journal. Dropping the guard ends the request as
@@ -47,14 +48,15 @@ pub struct SlotGuard {
     ticket: Option<TicketId>,
     /// The token counts so far. The journal fills in the timings when the request ends.
     counts: Measurement,
-    /// The output tokens so far, counting at least one for each frame with output.
+    /// The output tokens so far, counting at least one for each frame (event of the reply) with
+    /// output.
     output_progress: u32,
     silence: Silence,
 }
 
 impl SlotGuard {
     /// Opens a request in the journal, and waits until it has a slot. Waiting requests of different
-    /// API keys take turns.
+    /// API keys take turns. Fails if the worker's queue is full, or if no slot comes free in time.
     pub async fn acquire(
         driver: &Arc<EngineDriver>,
         entry: JournalEntry,
@@ -119,7 +121,8 @@ impl SlotGuard {
         self.counts.output_estimated = output.estimated;
     }
 
-    /// Ends the request with the outcome that fits `error`, and returns `error` for the client.
+    /// Ends the request with the outcome that fits `error`, and returns `error` for the client. A
+    /// request that has had no output is reported with no tokens at all.
     pub fn fail(&mut self, error: ApiError) -> ApiError {
         self.fail_as(outcome_of(error.cause), error)
     }
@@ -154,8 +157,8 @@ impl SlotGuard {
         }
     }
 
-    /// Ends the request in the journal, gives its slot back and logs it. Later calls do none of
-    /// that.
+    /// Ends the request in the journal, gives its slot back and logs it. A request that has already
+    /// ended keeps its first ending.
     pub fn release(&mut self, ending: impl Into<RequestEnd>) {
         self.silence.reset();
         let Some(ticket) = self.ticket.take() else {
@@ -163,19 +166,19 @@ impl SlotGuard {
         };
         let ending = ending.into();
         let outcome = ending.outcome;
-        let measure = self.driver.update(|state| {
+        let measurement = self.driver.update(|state| {
             state
                 .journal
                 .finish(ticket, ending, self.counts, Instant::now())
         });
-        let measure = measure.unwrap_or_default();
+        let measurement = measurement.unwrap_or_default();
         let Measurement {
             prompt_tokens,
             output_tokens,
             ..
-        } = measure;
-        let waited_ms = measure.waited_us / 1000;
-        let ran_ms = measure.ran_us / 1000;
+        } = measurement;
+        let waited_ms = measurement.waited_us / 1000;
+        let ran_ms = measurement.ran_us / 1000;
         let request_id = self.caller.request_id();
         tracing::info!(
             request_id,

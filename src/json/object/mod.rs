@@ -2,8 +2,9 @@
 //! for byte as the client wrote them.
 //!
 //! Values are kept as slices of the original bytes, and parsed only when asked for. Setting a field
-//! records a patch to those bytes. Removing a field, or setting one twice, makes the object rebuild
-//! its top level instead, which loses only the white space and escapes around and in the names.
+//! records a patch to those bytes. After a field is removed or set twice, the top level is written
+//! anew instead. That drops the white space between the top-level fields, and may spell escapes in
+//! their names differently. The values still keep their bytes.
 
 use std::ops::Range;
 
@@ -12,8 +13,8 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::syntax::{self, ScanError};
 
-/// The length in bytes from which a value is sent as a piece of its own. A shorter value is quicker
-/// to copy.
+/// The length in bytes from which a value stays a piece of its own when the top level is written
+/// anew. A shorter value is quicker to copy.
 const LONG_VALUE: usize = 1024;
 /// Some editors and shells start a UTF-8 file with this, though JSON does not allow it.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -48,7 +49,8 @@ struct Patch {
 }
 
 impl Object {
-    /// Checks the syntax of `body` and finds its top-level fields, without copying any value.
+    /// Checks the syntax of `body` and finds its top-level fields, without copying any value. A
+    /// leading byte order mark is dropped.
     pub fn parse(body: Bytes) -> Result<Self, JsonError> {
         let body = match body.strip_prefix(BYTE_ORDER_MARK) {
             Some(rest) => body.slice_ref(rest),
@@ -126,7 +128,8 @@ impl Object {
         self.set_raw(name, to_json(&value.into()).into());
     }
 
-    /// Sets a field to `value`, which must be valid JSON text. No other value changes.
+    /// Sets a field to a copy of `value`, which must be valid JSON text. Of several fields with
+    /// this name, only the last changes.
     pub fn set_raw(&mut self, name: &str, value: Bytes) {
         let separator = if self.fields.is_empty() { "" } else { "," };
         let old = self
@@ -214,8 +217,8 @@ impl Original {
     fn apply_patches(mut self) -> Vec<Bytes> {
         // The sort is stable, so appended fields keep their order.
         self.patches.sort_by_key(|patch| patch.range.start);
-        // Each patch makes two pieces and the tail one. The spare place is for the head of the HTTP
-        // request that will carry them.
+        // Each patch makes two pieces and the tail one. The one extra place is for the head of the
+        // HTTP request that will carry them.
         let mut pieces = Vec::with_capacity(2 * self.patches.len() + 2);
         let mut position = 0;
         for Patch { range, replacement } in self.patches {

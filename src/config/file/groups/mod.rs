@@ -21,7 +21,8 @@ use crate::config::{
 /// The shortest `call_timeout` for the built-in providers, whose calls wait for an engine to stop.
 const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An `[[endpoints.groups]]` table, as written in the file. It has the keys of every provider.
+/// An `[[endpoints.groups]]` table, as written in the file. It has the keys of every provider (the
+/// process, Docker, Kubernetes or hook code that starts the workers).
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[endpoints.groups]] table")]
 pub struct GroupTable {
@@ -109,7 +110,8 @@ impl GroupTable {
     }
 
     /// Returns the default for `max_workers`: what the GPUs hold, or else the endpoint's
-    /// `max_workers`, or else what the endpoint's budget pays for.
+    /// `max_workers`, or else what the endpoint's budget pays for, rounded up. Fails if none of
+    /// these is set.
     fn implied_max_workers(&self, group: &Group, scaling: &ScalingConfig) -> Result<u32, Problem> {
         if let Some(count) = self.workers_that_fit_gpus(group) {
             return Ok(count);

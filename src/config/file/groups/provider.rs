@@ -1,4 +1,5 @@
-//! Checks the keys of a group that choose its provider and say how to reach it.
+//! Checks the keys of an `[[endpoints.groups]]` table that choose its provider (what starts and
+//! stops the group's workers) and say how to reach that provider.
 
 use super::{GroupTable, texts};
 use crate::{
@@ -128,7 +129,7 @@ impl GroupTable {
             suspend: Vec::new(),
             resume: Vec::new(),
         };
-        // These two are optional, but each needs the other.
+        // `suspend` and `resume` are optional, but each needs the other.
         if self.suspend.is_some() || self.resume.is_some() {
             hooks.suspend = required("suspend", &self.suspend)?;
             hooks.resume = required("resume", &self.resume)?;

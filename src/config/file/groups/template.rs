@@ -1,4 +1,5 @@
-//! Checks the keys of a group that say what each of its workers runs.
+//! Checks the keys of an `[[endpoints.groups]]` table that say what each worker runs when usher
+//! starts it.
 
 use std::str::FromStr;
 
