@@ -64,8 +64,8 @@ pub struct Speed {
 }
 
 impl Speed {
-    /// The speed of a mid-sized model on a mid-range GPU. Routing uses it only until one worker of
-    /// the pool has been measured.
+    /// The speed of a mid-sized model on a mid-range GPU. It stands in wherever no speed has been
+    /// measured yet.
     pub const ASSUMED: Self = Self {
         step_alone: 0.025,
         step_per_extra_request: 0.025 * ASSUMED_SLOWDOWN,
@@ -164,7 +164,8 @@ impl SpeedLearner {
     }
 
     /// Learns from a completed request, of whose prompt the engine had `cached_tokens` cached.
-    /// Returns the request's step time in seconds, if that is reliable enough to eject a worker on.
+    /// Returns the request's step time in seconds, if that is reliable enough to take a worker out
+    /// of routing as too slow.
     pub fn learn(&mut self, sample: &Measurement, cached_tokens: u32, now: Instant) -> Option<f64> {
         let prefill_tokens = f64::from(sample.prompt_tokens.saturating_sub(cached_tokens));
         let decode = self.decode_timing(sample, prefill_tokens);
@@ -221,7 +222,7 @@ impl SpeedLearner {
             };
         };
         // Pauses for other requests' prefills say nothing about the step time. Use only the tokens
-        // that came outside those pauses, provided that they are a quarter of the output.
+        // that came outside those pauses, provided that they are at least a quarter of the output.
         if sample.decode_only_tokens > 0 && sample.decode_only_tokens >= sample.output_tokens / 4 {
             return DecodeTiming {
                 steps: sample.decode_only_tokens,
@@ -297,7 +298,7 @@ mod tests {
 
     use super::*;
 
-    /// Returns the measure of a streamed request on an engine whose real speed is `actual`.
+    /// Returns the measurement of a streamed request on an engine whose real speed is `actual`.
     fn sample(actual: Speed, batch: u8) -> Measurement {
         let step_time = actual.step_time(batch.into());
         let first_output = 1000.0 * actual.prefill_per_token + step_time;

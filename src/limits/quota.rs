@@ -3,7 +3,8 @@
 //! flow.
 //!
 //! A request's token count is known only when it ends. So it is charged an estimate when it is
-//! admitted, and the charge is corrected afterwards. An unused ticket's estimate stays charged.
+//! admitted, and the charge is corrected afterwards. The estimate is capped at one minute's
+//! allowance. An unused ticket's estimate stays charged.
 
 use std::{
     collections::HashMap,
@@ -29,7 +30,8 @@ pub struct LimitExceeded {
     pub retry_after: Option<Duration>,
 }
 
-/// Counts of one key's requests that are reserved, waiting or running on workers.
+/// Counts of one key's requests that are assigned to workers, whether on their way there, waiting
+/// or running. The pools keep these counts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct OpenRequestCounts {
     /// All of the key's open requests, proxied or not.
@@ -120,9 +122,9 @@ impl Quota {
         self.limits.max_concurrent.is_some() || limits_unused_tickets
     }
 
-    /// Admits and charges a request, or returns the first limit that it would exceed. `open` counts
-    /// the key's requests on workers. After a success, call [`Self::release`] once the gateway has
-    /// finished answering.
+    /// Admits and charges a request, or returns the first limit that it would exceed. `proxied` is
+    /// `false` for a call to `/route/`, which asks for a ticket. `open` counts the key's requests
+    /// on workers. After a success, call [`Self::release`] once the gateway has finished answering.
     pub fn admit(
         &mut self,
         ticket: TicketId,
@@ -219,6 +221,10 @@ fn check_count(limit: &'static str, max: Option<u32>, count: u32) -> Result<(), 
 mod tests {
     use super::*;
 
+    // The values of the `proxied` argument.
+    const PROXIED: bool = true;
+    const FOR_TICKET: bool = false;
+
     /// Admits a proxied request. An error holds the limit's name and the seconds until a retry.
     fn admit_proxied(
         quota: &mut Quota,
@@ -227,7 +233,7 @@ mod tests {
         now: Instant,
     ) -> Result<(), (&'static str, u64)> {
         let open = OpenRequestCounts::default();
-        let result = quota.admit(TicketId(ticket), tokens, true, open, now);
+        let result = quota.admit(TicketId(ticket), tokens, PROXIED, open, now);
         result.map_err(|exceeded| {
             let seconds = exceeded.retry_after.unwrap().as_secs_f64().round() as u64;
             (exceeded.limit, seconds)
@@ -298,10 +304,10 @@ mod tests {
                 .admit(TicketId(0), 1, proxied, open, now)
                 .map_err(|exceeded| exceeded.limit)
         };
-        assert_eq!(admit(false), Err("max_unused_tickets"));
-        assert_eq!(admit(true), Ok(()));
-        assert_eq!(admit(true), Err("max_concurrent"));
-        quota.release(true);
-        assert!(quota.admit(TicketId(0), 1, true, open, now).is_ok());
+        assert_eq!(admit(FOR_TICKET), Err("max_unused_tickets"));
+        assert_eq!(admit(PROXIED), Ok(()));
+        assert_eq!(admit(PROXIED), Err("max_concurrent"));
+        quota.release(PROXIED);
+        assert!(quota.admit(TicketId(0), 1, PROXIED, open, now).is_ok());
     }
 }

@@ -1,5 +1,8 @@
 //! The Docker provider: runs each worker as two containers on one network, the engine and its
 //! sidecar. It calls the Docker Engine API over the daemon's Unix socket.
+//!
+//! A *launch* is one worker that the scaler has ordered, and its *group* is the kind of worker,
+//! whose `template` in the config says how to run it.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -85,7 +88,7 @@ impl Provider for DockerProvider {
     fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()> {
         Box::pin(async move {
             // If no daemon answers, nothing can have been created. Reporting that as a refusal
-            // frees the launch's share of the budget at once.
+            // frees the launch's share of `max_price_per_hour` at once.
             self.send(self.http.get(format!("{BASE_URL}/_ping")))
                 .await
                 .map_err(|error| ProviderError::Refused(error.to_string()))?;
@@ -225,7 +228,7 @@ impl DockerProvider {
             .map_err(|error| self.provider_error(error))
     }
 
-    /// Sends a request, and returns whether the container or image that it names exists.
+    /// Sends a request, and returns `false` if the container or image that it names does not exist.
     async fn send_allowing_not_found(
         &self,
         request: RequestBuilder,
@@ -277,7 +280,7 @@ fn choose_engine_port(spec: &LaunchSpec) -> Result<u16, ProviderError> {
 fn launch_state(container_states: &[&str]) -> ListedState {
     match container_states {
         ["running", "running"] => ListedState::Running,
-        ["exited", "exited"] => ListedState::Stopped,
+        ["exited", "exited"] => ListedState::Suspended,
         _ => ListedState::Exited,
     }
 }

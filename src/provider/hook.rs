@@ -1,8 +1,11 @@
 //! The hook provider: starts and stops workers anywhere, by running the user's own commands.
 //!
+//! A *launch* is one worker that the scaler has ordered. The hooks are `start`, `suspend`, `resume`
+//! and `stop`, which each get one launch's id, and `list`.
+//!
 //! Each command (a hook) gets one line of JSON on standard input, and may print JSON in reply. A
-//! hook that prints `{"error": "…"}` has refused, and promises that it created nothing. After any
-//! other failure of a hook that has run, its outcome is unknown.
+//! hook other than `list` that exits with 0 and prints `{"error": "…"}` has refused, and promises
+//! that it created nothing. After any other failure of a hook that has run, its outcome is unknown.
 
 use std::{
     io,
@@ -103,7 +106,7 @@ fn parse_list(stdout: &[u8]) -> Result<LaunchList, ProviderError> {
             continue;
         };
         let state = match entry.get("state").and_then(Value::as_str) {
-            Some("stopped") => ListedState::Stopped,
+            Some("stopped") => ListedState::Suspended,
             Some("exited") => ListedState::Exited,
             _ => ListedState::Running,
         };

@@ -1,5 +1,8 @@
 //! Everything that a provider needs to start one worker, and the command line and environment of
 //! that worker's sidecar (the `usher worker` process in front of its engine).
+//!
+//! A *launch* is one worker that the scaler has ordered, and its *group* is the kind of worker,
+//! whose `template` in the config says how to run it.
 
 use std::{
     collections::BTreeMap,
@@ -27,7 +30,7 @@ pub struct LaunchSpec {
     pub gateway: BaseUrl,
     /// The gateways that the worker can join if `gateway` has died in the meantime.
     pub other_gateways: Vec<BaseUrl>,
-    /// The join token that admits this launch and no other.
+    /// The token with which the worker joins the gateway. It admits this launch and no other.
     pub launch_token: Secret,
     /// The ids of the GPUs that are set aside for the worker. Empty if its group lists none.
     pub gpus: Vec<String>,
@@ -60,8 +63,8 @@ impl LaunchSpec {
             .collect()
     }
 
-    /// Returns the address that the sidecar listens on. It is on loopback if the gateway's address
-    /// is, and on every interface otherwise.
+    /// Returns the address that the sidecar listens on. It is on loopback if the gateway's URL has
+    /// a loopback IP address, and on every interface otherwise.
     pub fn sidecar_address(&self) -> SocketAddr {
         let ip = match self.gateway.ip() {
             Some(ip) if ip.is_loopback() => ip,

@@ -41,7 +41,7 @@ const LOG_TAIL_LINES: u8 = 20;
 /// The caller makes one call at a time about any one launch. It enforces timeouts by dropping the
 /// future, so any call may be cancelled halfway.
 pub trait Provider: Send + Sync {
-    /// Starts a worker. Returns once the worker is on its way, not once it is ready.
+    /// Starts a worker. It waits until the worker is on its way, and not until it is ready.
     fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()>;
 
     /// Pauses a worker, and keeps whatever makes it quick to [`Self::resume`].
@@ -50,8 +50,8 @@ pub trait Provider: Send + Sync {
     /// Runs a suspended worker again.
     fn resume<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()>;
 
-    /// Removes whatever exists of a launch, and returns what its engine last printed. It succeeds
-    /// if nothing exists.
+    /// Removes whatever exists of a launch, and returns what its engine and sidecar last printed.
+    /// It succeeds if nothing exists.
     fn stop<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, String>;
 
     /// Lists every launch of which anything is left. That may include other gateways' launches.

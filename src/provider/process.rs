@@ -1,8 +1,9 @@
 //! The process provider: runs workers on the gateway's own machine. Each is a sidecar
 //! (`usher worker`) in a Unix session of its own, which starts the engine.
 //!
-//! A worker's processes are found again by searching `/proc` for its launch id. A stored process id
-//! would not do, since it may have been reused, or the gateway may have died before storing it.
+//! A worker's processes are found again by searching `/proc` for the id of its launch (the scaler's
+//! order for it). A stored process id would not do, since it may have been reused, or the gateway
+//! may have died before storing it.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
@@ -84,7 +85,8 @@ impl Provider for ProcessProvider {
             terminate(id).await?;
             let log = self.log_path(id);
             let output = read_tail(&log, MAX_OUTPUT_BYTES as u64).unwrap_or_default();
-            // The log of each group's last stopped worker is kept.
+            // For each group (a kind of worker in the config), the last stopped worker's log is
+            // kept.
             let _ = fs::rename(&log, self.log_dir.join(format!("{}.last", id.group())));
             Ok(String::from_utf8_lossy(&output).into())
         })
@@ -144,7 +146,7 @@ impl ProcessProvider {
         for pid in processes_of_this_user()? {
             if let Some(id) = launch_of_sidecar(pid) {
                 let state = if is_frozen(pid) {
-                    ListedState::Stopped
+                    ListedState::Suspended
                 } else {
                     ListedState::Running
                 };
@@ -155,7 +157,7 @@ impl ProcessProvider {
     }
 }
 
-/// Ends a launch's processes, and returns once none is left. Errors from signals are ignored, since
+/// Ends a launch's processes, and waits until none is left. Errors from signals are ignored, since
 /// they only mean that a process has already ended.
 async fn terminate(id: &LaunchId) -> Result<(), ProviderError> {
     let mut processes = LaunchProcesses::find(id).await?;
@@ -182,7 +184,8 @@ async fn terminate(id: &LaunchId) -> Result<(), ProviderError> {
 struct LaunchProcesses {
     sidecar: Option<Pid>,
     /// The process groups in which some process has the launch's id in its environment. Whole
-    /// groups are signalled, since an engine's child may overwrite its environment with a title.
+    /// process groups are signalled, since an engine's child may overwrite its environment with a
+    /// title.
     engine_groups: Vec<Pid>,
 }
 

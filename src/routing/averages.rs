@@ -1,5 +1,6 @@
-//! Averages over a pool's workers and recent requests. Forecasts use them for what is not known,
-//! such as the speed of a new worker or the size of the requests that will come next.
+//! Averages over a pool's workers and recent requests. The forecasts of a request's time on each
+//! worker use them for what is not known, such as the speed of a new worker or the size of the
+//! requests that will come next.
 
 use std::time::Duration;
 
@@ -20,12 +21,14 @@ pub struct PoolAverages {
     /// Mean speed of the workers that have been measured. It is assumed for the other workers.
     pub speed: Speed,
     /// Mean dollars per million output tokens, over the ready workers.
-    pub price_per_token: f64,
-    /// Mean number of open requests on the ready workers that are past their slow start.
+    pub price_per_million_tokens: f64,
+    /// Mean number of open requests on the ready workers that are past their slow start: the first
+    /// 10 s after a worker becomes ready, in which routing gives it less.
     pub open_per_worker: f64,
     /// Number of requests in the gateway's queue for each ready worker.
     pub queued_per_worker: f64,
-    /// Share of repeated prompt tokens that the engines had evicted before they came again.
+    /// Share of repeated prompt tokens that the engines had evicted from their prefix caches before
+    /// they came again.
     pub eviction_rate: f64,
     /// The endpoint's `latency_target`, kept here because the policies need it with the averages.
     pub latency_target: Duration,
@@ -37,17 +40,21 @@ pub struct PoolAverages {
     pub uncached_tokens: f64,
     /// Mean length of a request's output.
     pub output_tokens: f64,
-    /// Mean of the output limits that the requests were reserved with.
+    /// Mean of the requests' output limits. A request that states none counts with the output that
+    /// was assumed for it.
     output_limit: f64,
     /// Number of requests in the means so far, up to [`REQUEST_WINDOW`].
     sample_count: f64,
 }
 
 impl PoolAverages {
+    /// Creates the averages of a pool that has served nothing. Until a request completes, the
+    /// typical output is [`DEFAULT_COST`]: the output tokens assumed for a request that does not
+    /// state its size.
     pub fn new(latency_target: Duration) -> Self {
         Self {
             speed: Speed::ASSUMED,
-            price_per_token: 0.0,
+            price_per_million_tokens: 0.0,
             open_per_worker: 0.0,
             queued_per_worker: 0.0,
             eviction_rate: 0.0,
@@ -61,18 +68,18 @@ impl PoolAverages {
         }
     }
 
-    /// Adds a completed request to the means. They are exact until the window is full, and
-    /// exponential moving averages from then on.
-    pub fn record_completed(&mut self, measure: &Measurement, cached_tokens: u32) {
+    /// Adds a completed request to the means. They are plain means until the window is full, and
+    /// exponential moving averages from then on. Huge token counts are capped first.
+    pub fn record_completed(&mut self, measurement: &Measurement, cached_tokens: u32) {
         self.sample_count = (self.sample_count + 1.0).min(REQUEST_WINDOW);
         let sample_count = self.sample_count;
         let update = |mean: &mut f64, sample: u32| {
             *mean += (f64::from(sample) - *mean) / sample_count;
         };
-        let prompt = measure.prompt_tokens.min(MAX_COUNTED_PROMPT);
+        let prompt = measurement.prompt_tokens.min(MAX_COUNTED_PROMPT);
         let uncached = prompt.saturating_sub(cached_tokens);
-        let output = measure.output_tokens.clamp(1, MAX_COUNTED_OUTPUT);
-        let limit = measure.output_limit.clamp(1, MAX_COUNTED_OUTPUT);
+        let output = measurement.output_tokens.clamp(1, MAX_COUNTED_OUTPUT);
+        let limit = measurement.output_limit.clamp(1, MAX_COUNTED_OUTPUT);
         update(&mut self.prompt_tokens, prompt);
         update(&mut self.uncached_tokens, uncached);
         update(&mut self.output_tokens, output);

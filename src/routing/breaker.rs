@@ -5,14 +5,15 @@
 //! worker reports a hang, or when it has become far slower (see [`super::slowdown`]). A client's
 //! mistake or hang-up is no failure. The pool then decides on ejection (see [`super::ejection`]).
 //!
-//! An ejected worker gets no requests. After a backoff it is asked for a trial, which is a
-//! one-token request to its own engine, and passing that readmits it. The backoff doubles with each
-//! failed trial and with each ejection soon after a readmission, so that a flapping worker stays
-//! out longer.
+//! An ejected worker stays in the pool, but gets no requests. After a backoff it is asked for a
+//! trial, which is a one-token request to its own engine, and passing that readmits it. The backoff
+//! doubles with each failed trial and with each ejection soon after a readmission, so that a
+//! flapping worker stays out longer.
 //!
 //! For example, a worker that hangs is tried after 1 s, and then after 2, 4, 8, 16, 28 and 28 s. If
 //! it then passes and hangs again 5 s later, its next trial is 28 s away. Only after a minute in
-//! service does the backoff start at 1 s again.
+//! service does the backoff start at 1 s again. A worker that is ejected as slow waits at least 9 s
+//! for its first trial.
 //!
 //! The breaker also keeps an error rate, by which routing avoids a worker that is not ejected.
 
@@ -123,7 +124,8 @@ impl Breaker {
         rate.value * 0.5f64.powf(age.div_duration_f64(ERROR_RATE_HALF_LIFE))
     }
 
-    /// Records a finished request or trial, and returns the fault that it shows, if any.
+    /// Records a finished request or trial, and returns the fault that it shows, if any. On an
+    /// ejected worker, a trial's result readmits the worker or schedules its next trial.
     pub fn record_finished(&mut self, finished: &FinishedRequest, now: Instant) -> Option<Fault> {
         if finished.error.is_some() {
             self.move_error_rate_toward(1.0, now);
@@ -164,16 +166,17 @@ impl Breaker {
         self.count_failure(error)
     }
 
-    /// Records a completed request's step time in seconds, and returns a fault if the worker has
-    /// become far slower. `learned` is the worker's speed, with that request included.
+    /// Records a completed request's step time (seconds per output token), and returns a fault if
+    /// the worker has become far slower. `learned` is the worker's speed, with that request
+    /// included.
     pub fn record_step_time(
         &mut self,
         step_time: f64,
-        measure: &Measurement,
+        measurement: &Measurement,
         learned: Speed,
         now: Instant,
     ) -> Option<Fault> {
-        let slowdown = self.slowdown.observe(step_time, measure, learned, now);
+        let slowdown = self.slowdown.observe(step_time, measurement, learned, now);
         slowdown.map(Fault::Slow)
     }
 

@@ -1,11 +1,14 @@
-//! Decides whether a worker in which its breaker has found a fault is ejected (outlier detection).
+//! Decides whether a worker with a fault is ejected, which means that it gets no requests until it
+//! is readmitted (outlier detection). Each worker's circuit breaker finds the faults: the worker
+//! hangs, fails too many requests, or has become far slower.
 //!
 //! A fault is not always the worker's own. A bad deployment, or requests that fail on any engine,
 //! would have one worker after another ejected until none was left. Only the gateway sees all of
 //! the workers, so it decides, by these rules:
 //!
-//! - A worker is ejected only while another ready worker is free of the same fault. So a fault that
-//!   all workers share ejects none, and the last worker always stays.
+//! - A worker is ejected only while another ready worker is free of the same fault. So failures or
+//!   slowness that all workers share eject none, and the last worker always stays. A hang counts as
+//!   one worker's own, so any other ready worker is enough.
 //! - Failures and slowness eject no more workers once half of the pool is out. A hang is surer
 //!   evidence, and has no such limit.
 //! - If no worker is ready all the same, the ejected workers are readmitted.
@@ -23,7 +26,7 @@ use crate::protocol::ids::WorkerId;
 
 impl<W> Pool<W> {
     /// Records a failure that the worker cannot report itself: the gateway could not get a request
-    /// through to it.
+    /// through to it. Enough such failures eject the worker.
     pub fn record_connection_failure(&mut self, id: &WorkerId, error: String, now: Instant) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;

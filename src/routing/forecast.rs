@@ -1,4 +1,5 @@
-//! Predicts what one more request would experience on a worker, and what it would cost the others.
+//! Predicts what one more request would experience on a worker, and how much it would delay the
+//! others.
 //!
 //! A count of open requests is a poor guide to where a request runs best. Workers differ in speed,
 //! each request in a batch slows every decode step, and each prefill pauses the whole batch. So
@@ -12,9 +13,10 @@
 //!
 //! For example, a worker takes 25 ms a step, 1.25 ms more for each extra request, and 0.25 ms a
 //! prompt token. It has a free slot, and is decoding 8 long requests. A typical request has 400
-//! uncached and 200 output tokens. The new request has 1,000 and 200, so its prefill takes 0.25 s.
-//! Each of its steps takes 25 + 8 × 1.25 = 35 ms, plus 8 × 400 × 0.25 / 200 = 4 ms of pauses. So it
-//! runs for 0.25 + 200 × 0.039 = 8.05 s, and delays others by 8 × (0.25 + 200 × 0.00125) = 4 s.
+//! uncached and 200 output tokens. The new request has 1,000 uncached and 200 output tokens, so its
+//! prefill takes 0.25 s. Each of its steps takes 25 + 8 × 1.25 = 35 ms, plus 8 × 400 × 0.25 / 200 =
+//! 4 ms of pauses. So it runs for 0.25 + 200 × 0.039 = 8.05 s, and delays others by 8 × (0.25 + 200
+//! × 0.00125) = 4 s.
 //!
 //! The constants are tuning values. `benches/routing` shows the effect of changing one.
 
@@ -22,6 +24,8 @@ use super::{averages::PoolAverages, ledger::Load};
 use crate::speed::Speed;
 
 pub const SECONDS_PER_HOUR: f64 = 3600.0;
+/// The `ahead` argument of [`Forecast::wait`] for a request that is first in line at the gateway.
+pub const NO_REQUESTS_AHEAD: u32 = 0;
 /// Largest batch at which a price per token is computed. Without a cap, a worker with very many or
 /// unknown slots would be priced at a batch that it never runs.
 const MAX_PRICING_BATCH: u32 = 32;
@@ -38,8 +42,8 @@ const EXTRA_PREFILLS_PER_EVICTION_RATE: f64 = 200.0;
 pub struct Work {
     /// Prompt tokens that this worker does not have cached, and so has to prefill.
     pub uncached_tokens: f64,
-    /// The uncached tokens that another worker has cached, and that would so be cached twice. The
-    /// tokens of a named prefix count several times.
+    /// The uncached tokens that another worker has cached, and that would so be cached twice. They
+    /// count several times if the client named the prefix in a call to `/route/`.
     pub duplicated_tokens: f64,
     pub output_tokens: f64,
 }
@@ -58,7 +62,7 @@ impl Work {
 /// The facts about one worker from which its times are predicted.
 #[derive(Debug, Clone, Copy)]
 pub struct Forecast {
-    /// The worker's open work, from the ledger.
+    /// The worker's open work, from the gateway's account of it (the ledger).
     pub load: Load,
     /// Number of requests that the engine's gauges show, and that did not come through usher.
     pub foreign_requests: u32,
@@ -107,8 +111,8 @@ impl Forecast {
     /// Returns the seconds from getting a slot until the request's last token.
     pub fn run_time(&self, work: Work, averages: &PoolAverages) -> f64 {
         let others = self.concurrent_requests(work, averages);
-        // Each of the other requests is replaced when it ends, and the new one's prefill pauses
-        // all.
+        // Each of the other requests is replaced when it ends, and the new one's prefill pauses the
+        // whole batch.
         let pause_per_step = others * averages.uncached_tokens * self.speed.prefill_per_token
             / averages.output_tokens;
         let decode_time =
@@ -145,8 +149,9 @@ impl Forecast {
         delay_in_batch + requests_held_up * extra_prefill_time
     }
 
-    /// Returns the dollars per million output tokens, with the worker kept full.
-    pub fn price_per_token(&self) -> f64 {
+    /// Returns the dollars per million output tokens, with the worker's slots kept full, up to
+    /// [`MAX_PRICING_BATCH`]. Prefill time is left out.
+    pub fn price_per_million_tokens(&self) -> f64 {
         let batch = f64::from(self.slots.min(MAX_PRICING_BATCH));
         let dollars_per_step = self.price / SECONDS_PER_HOUR * self.speed.step_time(batch);
         dollars_per_step / batch * 1e6

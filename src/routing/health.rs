@@ -1,4 +1,5 @@
-//! Turns a series of probe results into a health state that one odd result does not flip.
+//! Turns the results of a series of probes (health calls) into a health state that one odd result
+//! does not flip.
 
 use crate::protocol::status::{Condition, WorkerState};
 

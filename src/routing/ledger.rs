@@ -1,4 +1,4 @@
-//! The gateway's account of the open work on one worker.
+//! The ledger: the gateway's account of the open work on one worker.
 //!
 //! Routing needs each worker's load at all times. But reports come late, get lost or are repeated,
 //! and a client may never use its ticket. A counter that went up and down with each event would
@@ -13,8 +13,8 @@
 //! 3. A finishes and C arrives, but report 8, which says so, is lost. Report 9 lists B and C as
 //! open, and repeats that A has finished. C's reservation is dropped, and the load is 2.
 //!
-//! Only a reservation expires with time (after `ticket_hold`). A request that a report has shown
-//! stays until a later report leaves it out, or until its worker is removed.
+//! Only a reservation expires with time: the pool releases it after `ticket_hold`. A request that a
+//! report has shown stays until a later report leaves it out, or until its worker is removed.
 
 use std::sync::Arc;
 
@@ -45,7 +45,8 @@ pub struct Load {
     pub requests: u32,
     /// Prompt tokens that still need prefill.
     pub prompt_tokens: u64,
-    /// Output tokens that are still to come, if every request runs to its limit.
+    /// Output tokens that are still to come, if every request runs to its limit. Each request
+    /// counts for at least 1 and at most [`MAX_COUNTED_OUTPUT`].
     pub output_tokens: u64,
 }
 
@@ -106,7 +107,8 @@ impl Reservation {
 #[derive(Debug, Default)]
 pub struct Ledger {
     reservations: HashMap<TicketId, Reservation>,
-    /// The expected cache hit of each request in the latest report that this gateway assigned.
+    /// The expected prefix cache hit of each request in the latest report that this gateway
+    /// assigned.
     expected_hits: HashMap<TicketId, ExpectedHit>,
     /// The work in the latest report and in the reservations together.
     load: Load,

@@ -5,9 +5,14 @@
 //! - This file: adding and removing workers, their reports, and the passing of time.
 //! - [`queueing`]: a request's way in, from asking for a slot until it gets one. [`waiting`] and
 //!   [`overbook`] hold the rules for passing up a free slot and for queueing at a full worker.
-//! - [`pick`]: the choice of a worker. It uses the [`ledger`] of open work and the [`prefix_cache`]
-//!   to make a [`forecast`] for each candidate, which the [`policy`] turns into a rank.
-//! - [`ejection`]: taking out a worker in which its [`breaker`] has found a fault.
+//! - [`pick`]: the choice of a worker. It uses the [`ledger`] of each worker's open work and the
+//!   [`prefix_cache`] to make a [`forecast`] for each candidate, which the [`policy`] turns into a
+//!   rank.
+//! - [`ejection`]: keeping requests from a worker in which its circuit [`breaker`] has found a
+//!   fault.
+//!
+//! To *reserve* a request on a worker is to count it in that worker's load until a report shows it.
+//! A *pick* is one choice of a worker for a request.
 //!
 //! Nothing here reads a clock or touches a socket. The time is always an argument, so the same code
 //! runs in the simulator's virtual time.
@@ -83,7 +88,8 @@ pub struct WorkerFeedback {
     pub acknowledged: u64,
     /// Number of requests that are reserved on the worker and have not been in its reports yet.
     pub reserved: u32,
-    /// Whether the worker is ejected and should now try a one-token request.
+    /// Whether the worker is ejected and should now send its engine a trial: a one-token request
+    /// that readmits the worker if it passes.
     pub wants_trial: bool,
     /// Whether this gateway's scaler is draining the worker.
     pub retired: bool,
@@ -117,7 +123,8 @@ pub struct Pool<W> {
     counts_by_key: CountsByKey,
     /// Number of ejections since the pool was created.
     ejections: u64,
-    /// An idle worker whose speed is unknown or out of date, to be given a request soon.
+    /// An idle worker whose speed is unknown or out of date, to be given a request soon so that it
+    /// is measured (exploration).
     worker_to_explore: Option<WorkerId>,
     /// When the averages and `worker_to_explore` are next updated.
     next_update_at: Option<Instant>,
@@ -165,7 +172,8 @@ impl<W> Pool<W> {
         }
     }
 
-    /// Adds a worker, in place of any with the same id. It gets requests once it reports as ready.
+    /// Adds a worker, in place of any with the same id. It gets requests once it reports as ready
+    /// and, if it has a sidecar, the gateway has reached the sidecar.
     pub fn add(&mut self, spec: WorkerSpec, now: Instant) {
         self.remove(&spec.id);
         self.pick_number += 1;
@@ -187,6 +195,7 @@ impl<W> Pool<W> {
     }
 
     /// Applies a worker's report, and returns the finished requests that no earlier report had.
+    /// Those requests may show a fault that ejects the worker.
     pub fn apply_report<'r>(
         &mut self,
         id: &WorkerId,
@@ -213,8 +222,8 @@ impl<W> Pool<W> {
             self.consider_ejecting(id, fault, now);
         }
         self.rerank(id);
-        // The first measurement replaces a guess that may be off tenfold, so it cannot wait for the
-        // next tick.
+        // The first measurement replaces a guess that may be off tenfold, so the averages cannot
+        // wait for the next tick.
         if is_measured && self.averages.speed == Speed::ASSUMED {
             self.update_averages();
         }
@@ -263,8 +272,8 @@ impl<W> Pool<W> {
         self.rerank(id);
     }
 
-    /// Does the work that depends on time, and returns the events about silent sidecars. Call it
-    /// once every [`TICK`].
+    /// Expires reservations, readmits ejected workers if no worker is ready, updates the averages,
+    /// and returns the events about silent sidecars. Call it once every [`TICK`].
     pub fn tick(&mut self, now: Instant) -> Vec<SidecarSilence> {
         while let Some(expired) = self.expiries.pop_front_if(|expiry| expiry.at <= now) {
             self.release_reservation(&expired.worker, expired.ticket);
@@ -398,8 +407,9 @@ impl<W> Pool<W> {
         }
 
         let ready = || self.workers.values().filter(|worker| worker.is_ready());
-        let prices = ready().map(|worker| worker.forecast(&self.averages).price_per_token());
-        self.averages.price_per_token = mean(prices);
+        let prices =
+            ready().map(|worker| worker.forecast(&self.averages).price_per_million_tokens());
+        self.averages.price_per_million_tokens = mean(prices);
         self.averages.queued_per_worker = self.queue.len() as f64 / ready().count().max(1) as f64;
         self.averages.eviction_rate = self.prefix_cache.eviction_rate();
         let loads = ready()

@@ -2,18 +2,20 @@
 //!
 //! A call to `/route/` has to be answered within 3 s, whether or not a slot is free, but its
 //! request may be willing to wait much longer. So such a request can get a ticket for a full worker
-//! (overbooking). Tickets that wait at a worker get its slots before anything in the gateway's
-//! queue, so three rules keep that fair:
+//! (overbooking). The requests that wait at a worker are its *backlog*. Tickets that wait at a
+//! worker get its slots before anything in the gateway's queue, so three rules keep that fair:
 //!
-//! 1. The expected wait must be within the request's deadline, and its key must not account for
-//!    more of that wait than an equal share of `max_queue_time`.
+//! 1. The expected wait must be within the request's deadline, and the request's API key must not
+//!    account for more of that wait than `max_queue_time` divided among the keys that are at the
+//!    worker or in the gateway's queue.
 //! 2. A ticket must not overtake an older proxied request that is ahead of it in the queue.
 //! 3. A key with few requests at a worker may join another key's backlog there at once. Keys take
 //!    turns at a worker too, so it does not have to wait for that backlog to clear.
 //!
 //! For example, a worker has one slot, each request takes 5 s, and `max_queue_time` is 30 s. Key A
-//! has one request there and key B four, so a new request would wait 25 s. Each key may account for
-//! 30 / 2 = 15 s. B accounts for 25 × 4/5 = 20 s and is refused, while A, at 5 s, gets a ticket.
+//! has one request there and key B has four, so a new request would wait 25 s. Each key may account
+//! for 30 / 2 = 15 s. B accounts for 25 × 4/5 = 20 s and is refused, while A, at 5 s, gets a
+//! ticket.
 
 use std::{collections::HashSet, time::Instant};
 
@@ -59,7 +61,7 @@ impl<W> Pool<W> {
     }
 
     /// Chooses a waiting request that may join another key's backlog while all workers are full
-    /// (rule 3), and returns it with its shortlist.
+    /// (rule 3), and returns it with its shortlist (the workers that were scored for it).
     pub(super) fn request_to_pass_backlog(&self, now: Instant) -> Option<(QueueHandle, Shortlist)> {
         let shortest_wait_worker = self.ranking.values().next()?;
         let (handle, waiter) = self

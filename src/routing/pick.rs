@@ -1,4 +1,5 @@
-//! Picks the best worker for a request, and reserves the request on it.
+//! Picks the best worker for a request, and reserves the request on it, so that it counts in the
+//! worker's load before any report shows it.
 //!
 //! Scoring every worker for every request would be slow in a large pool. So the pool keeps its
 //! workers ranked for a *typical* request. A pick scores only a shortlist for the *actual* request:
@@ -8,15 +9,16 @@
 //! The pick and its reservation are one step under the pool's lock. Each request of a burst thus
 //! sees the load of those before it, and they do not all go to the same worker.
 //!
-//! A worker that once looked slow would never be measured again. So `balanced` explores: it gives
-//! up to one request in 20 to an idle worker that has had none for a minute.
+//! A worker that once looked slow would never be measured again. So the `balanced` policy explores:
+//! it gives up to one request in 20 to an idle worker that has had no request for a minute, or none
+//! at all.
 
 use std::time::{Duration, Instant};
 
 use super::{
     Pool, ReservationExpiry,
     averages::PoolAverages,
-    forecast::{Forecast, Work},
+    forecast::{Forecast, NO_REQUESTS_AHEAD, Work},
     ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT, Reservation},
     policy::Rank,
     prefix_cache::Matches,
@@ -39,12 +41,13 @@ const SHORTLIST_LEN: usize = 4;
 const PICKS_PER_EXPLORATION: u64 = 20;
 /// Time without a request after which a worker's speed counts as out of date.
 const EXPLORE_AFTER: Duration = Duration::from_secs(60);
-/// A request is not used for exploring if it would lose this many cached tokens by it.
+/// A request is not used for exploring if another worker has at least this many more of its tokens
+/// cached.
 const MAX_CACHED_TOKENS_LOST: u32 = 512;
 /// Least length in tokens that is assumed for the prompt behind a named prefix.
 const MIN_NAMED_PROMPT_TOKENS: u32 = 2048;
-/// Factor on the cost of caching a named prefix on a second worker. By naming a prefix, a client
-/// says that more requests with it will come.
+/// Factor on the penalty for caching a named prefix on a second worker. By naming a prefix, a
+/// client says that more requests with it will come.
 const NAMED_DUPLICATE_WEIGHT: u32 = 4;
 
 /// The workers that were scored for one request.
@@ -77,21 +80,23 @@ impl Shortlist {
 impl Evaluation {
     /// Returns the expected time until the worker has a slot for the request.
     pub fn wait(&self, averages: &PoolAverages) -> Duration {
-        Duration::try_from_secs_f64(self.forecast.wait(0, averages)).unwrap_or(Duration::MAX)
+        Duration::try_from_secs_f64(self.forecast.wait(NO_REQUESTS_AHEAD, averages))
+            .unwrap_or(Duration::MAX)
     }
 }
 
 impl<W> Pool<W> {
     /// Gives a request the prefix that its client named in a call to `/route/`. Such a call shows
-    /// no prompt, so the prompt is assumed to have the mean length, with three quarters of it
-    /// shared.
+    /// no prompt, so this also sets the request's prompt length to the pool's mean, but at least
+    /// [`MIN_NAMED_PROMPT_TOKENS`]. Three quarters of that are taken to be the shared prefix.
     pub fn set_named_prefix(&self, request: &mut SlotRequest, name: &str) {
         let prompt_tokens = (self.averages.prompt_tokens as u32).max(MIN_NAMED_PROMPT_TOKENS);
         request.info.prompt_tokens = prompt_tokens;
         request.info.prefix = Prefix::named(name, prompt_tokens / 4 * 3);
     }
 
-    /// Scores the workers that may be best for a request, leaving out those that it has tried.
+    /// Scores the workers that may be best for a request, leaving out those on which it has already
+    /// failed.
     pub(super) fn shortlist(&self, request: &SlotRequest) -> Shortlist {
         let matches = self.prefix_cache.find(&request.info.prefix);
         let is_untried = |id: &&WorkerId| !request.tried.contains(id);
@@ -118,7 +123,8 @@ impl<W> Pool<W> {
     }
 
     /// Reserves a request on the best worker of its shortlist, or on a worker that is due to be
-    /// explored. Returns `None` if the shortlist is empty.
+    /// explored. It also records the prompt as cached there. Returns `None` if the shortlist is
+    /// empty.
     pub(super) fn reserve_best(
         &mut self,
         request: &SlotRequest,
@@ -200,7 +206,8 @@ impl<W> Pool<W> {
     }
 
     /// Returns the evaluation of the worker to explore, if an exploration is due and this request
-    /// suits it. A retry does not, and nor does a request whose prompt is cached elsewhere.
+    /// suits it. A retry does not suit it, and nor does a request with much more of its prompt
+    /// cached elsewhere. The worker is then no longer marked for exploration.
     fn take_exploration(&mut self, request: &SlotRequest, matches: &Matches) -> Option<Evaluation> {
         let is_due = self.pick_number >= self.last_exploration + PICKS_PER_EXPLORATION;
         if !is_due || !request.tried.is_empty() {
@@ -237,6 +244,7 @@ impl<W> Pool<W> {
         } else {
             NAMED_DUPLICATE_WEIGHT
         };
+        // A request's cost is the most output tokens that it is expected to make.
         let output_limit = info.cost.clamp(1, MAX_COUNTED_OUTPUT);
         let work = Work {
             uncached_tokens: uncached.min(MAX_COUNTED_PROMPT).into(),
@@ -255,7 +263,7 @@ impl<W> Pool<W> {
     /// Describes an evaluation for the record of why a request went where it did.
     fn to_candidate(&self, evaluation: &Evaluation, matches: &Matches) -> Candidate {
         let forecast = &evaluation.forecast;
-        let wait = forecast.wait(0, &self.averages);
+        let wait = forecast.wait(NO_REQUESTS_AHEAD, &self.averages);
         Candidate {
             worker: evaluation.worker.clone(),
             tier: evaluation.rank.tier,

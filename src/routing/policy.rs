@@ -1,26 +1,28 @@
-//! The routing policies, which turn a worker's forecast into a rank. The lowest rank wins.
+//! The routing policies, which turn a worker's forecast (the times predicted for a request on it)
+//! into a rank. The lowest rank wins.
 //!
 //! Workers differ in speed, load, cached prompts and price, and a policy reduces all that to one
 //! score. Under every policy, free workers rank before full ones, and full ones rank by their wait.
 //!
 //! - `balanced` scores in seconds: the request's own time, plus the delay that it causes to other
-//!   requests. Price scales that by up to 15% either way, and recent errors raise it steeply.
+//!   requests. Price multiplies or divides that by up to 1.15, and recent errors raise it steeply.
 //! - `cheapest` scores in millionths of a dollar, among the workers on which waiting and other
-//!   requests delay the request by at most `latency_target`. The rest follow, in `balanced` order.
+//!   requests delay the request by at most `latency_target`, and whose error rate is under 50%. The
+//!   other free workers follow as [`Tier::Crowded`], in `balanced` order.
 //! - `least-load` scores in open requests.
 //! - `round-robin` gives all the same score, so that the least recently picked worker wins.
 //!
 //! For example, under `balanced` a request would run for 8 s on a fast, busy worker and delay
-//! others by 4 s in all, which scores 12. On an idle worker of half the speed it would run for
-//! 10.5 s and delay nobody, so that worker wins. But if their prices per token are 0.5 and 1.5
-//! times the mean, the scores are 12 × 0.5^0.17 = 10.7 and 10.5 × 1.5^0.17 = 11.2, and the busy
-//! worker wins.
+//! others by 4 s in all, which scores 12. On an idle worker of half the speed it would run for 10.5
+//! s and delay nobody, so that worker wins. But if the busy worker's price per token is 0.5 times
+//! the mean and the idle worker's is 1.5 times, the scores are 12 × 0.5^0.17 = 10.7 and 10.5 ×
+//! 1.5^0.17 = 11.2, and the busy worker wins.
 //!
 //! The constants are tuning values. `benches/routing` shows the effect of changing one.
 
 use super::{
     averages::PoolAverages,
-    forecast::{Forecast, SECONDS_PER_HOUR, Work},
+    forecast::{Forecast, NO_REQUESTS_AHEAD, SECONDS_PER_HOUR, Work},
 };
 use crate::{config::Policy, protocol::decision::Tier};
 
@@ -36,13 +38,16 @@ const ERROR_RATE_SCALE: f64 = 0.99;
 /// Error rate from which `cheapest` no longer counts a worker as meeting the latency target.
 const MAX_ERROR_RATE_FOR_TARGET: f64 = 0.5;
 
-/// Lower bound on the limit of an optional wait, in seconds. It prevents a division by zero.
+/// Lower bound on the soft limit of an [`OptionalWait`], in seconds. It prevents a division by
+/// zero.
 const MIN_WAIT_LIMIT: f64 = 1e-6;
-/// Weight that an optional wait gains by its limit, if it saves prefill and idles no slot.
+/// Weight that an optional wait has gained when it reaches its soft limit, if it saves prefill and
+/// idles no slot.
 const USEFUL_WAIT_GROWTH: f64 = 0.7;
 /// Weight at which any other optional wait starts.
 const COSTLY_WAIT_WEIGHT: f64 = 2.0;
-/// Weight that any other optional wait gains by its limit. The gain is quadratic in the wait.
+/// Weight that any other optional wait has gained when it reaches its soft limit. The gain is
+/// quadratic in the wait.
 const COSTLY_WAIT_GROWTH: f64 = 6.0;
 
 /// A worker's position in a policy's order. Ranks compare field by field, and lower is better.
@@ -51,9 +56,11 @@ pub struct Rank {
     pub tier: Tier,
     /// The bits of the score. For floats that are not negative, the bits order as the values do.
     score_bits: u64,
+    /// Decides between equal scores. It is mostly the worker's open tokens, so that the less loaded
+    /// worker wins.
     tie_break: u64,
-    /// The pool's pick number when the worker was last picked. No two workers share one, so every
-    /// rank is unique, and workers that are otherwise equal take turns.
+    /// The pool's running count of picks when the worker was last picked. No two workers share one,
+    /// so every rank is unique, and workers that are otherwise equal take turns.
     last_pick_number: u64,
 }
 
@@ -92,7 +99,7 @@ impl Policy {
     ) -> Rank {
         let rank = |tier, score, tie_break| Rank::new(tier, score, tie_break, last_pick_number);
         let open_tokens = worker.load.total_tokens();
-        let wait = worker.wait(0, averages);
+        let wait = worker.wait(NO_REQUESTS_AHEAD, averages);
         if !worker.has_free_slot() {
             return rank(Tier::Full, wait, open_tokens);
         }
@@ -213,7 +220,7 @@ fn meets_latency_target(worker: &Forecast, work: Work, wait: f64, averages: &Poo
 /// Returns a request's price in millionths of a dollar, on a worker that is kept full. Its decoding
 /// shares the worker with the batch, while its prefill takes all of the worker.
 fn microdollars(worker: &Forecast, work: Work) -> f64 {
-    let for_decode = worker.price_per_token() * work.output_tokens;
+    let for_decode = worker.price_per_million_tokens() * work.output_tokens;
     let for_prefill = worker.price / SECONDS_PER_HOUR * worker.prefill_time(work) * 1e6;
     for_decode + for_prefill
 }
@@ -221,10 +228,10 @@ fn microdollars(worker: &Forecast, work: Work) -> f64 {
 /// Returns the factor by which a worker's price scales its `balanced` score. It is smooth and not a
 /// threshold, because learned speeds fluctuate, and so does the price per token of equal workers.
 fn price_factor(worker: &Forecast, averages: &PoolAverages) -> f64 {
-    if averages.price_per_token == 0.0 {
+    if averages.price_per_million_tokens == 0.0 {
         return 1.0;
     }
-    let relative_price = worker.price_per_token() / averages.price_per_token;
+    let relative_price = worker.price_per_million_tokens() / averages.price_per_million_tokens;
     relative_price
         .powf(PRICE_EXPONENT)
         .clamp(MAX_PRICE_FACTOR.recip(), MAX_PRICE_FACTOR)

@@ -3,7 +3,8 @@
 //! The caller first calls [`Pool::try_assign`]. If that gives no worker, it calls
 //! [`Pool::reject_early`] and then [`Pool::enqueue`]. The request leaves the queue in one of four
 //! ways: [`Pool::dispatch`] assigns it, [`Pool::withdraw`] removes it because its client has left,
-//! [`Pool::end_wait`] settles it because its time is up, or it is shed from a full queue.
+//! [`Pool::end_wait`] settles it because its time is up, or it is shed (dropped to make room) from
+//! a full queue.
 //!
 //! A request in the queue belongs to no worker (late binding), so it can take whichever slot frees.
 
@@ -24,8 +25,9 @@ use crate::{
 };
 
 impl<W> Pool<W> {
-    /// Reserves a free slot for a new request. Returns `None` if there is none, if other requests
-    /// are waiting, or if this request does better to wait for a full worker.
+    /// Counts a new request in the pool's traffic, and reserves a free slot for it. Returns `None`
+    /// if there is none, if other requests are waiting, or if this request does better to wait for
+    /// a full worker.
     pub fn try_assign(&mut self, request: &SlotRequest, now: Instant) -> Option<Assignment> {
         self.averages.traffic.requests += 1;
         if !self.queue.is_empty() {
@@ -62,7 +64,8 @@ impl<W> Pool<W> {
     /// the queue within its limits. The new request may be among those.
     pub fn enqueue(&mut self, request: SlotRequest, waker: W) -> (QueueHandle, Vec<W>) {
         // Clients often set a high output limit out of habit. So for its key's share, a request
-        // counts with at most twice the mean output, or the default cost if that is more.
+        // counts with at most twice the mean output, or the output assumed by default if that is
+        // more. Its cost is the most output tokens that it is expected to make.
         let plausible_output = DEFAULT_COST.max(2 * self.averages.output_tokens as u32);
         let info = &request.info;
         let params = QueueParams {
@@ -83,7 +86,8 @@ impl<W> Pool<W> {
         (handle, shed)
     }
 
-    /// Takes out a request whose client has left. Returns `None` if it is no longer in the queue.
+    /// Takes out a request whose client has left, which may count as a sign of overload. Returns
+    /// `None` if it is no longer in the queue.
     pub fn withdraw(&mut self, handle: &QueueHandle) -> Option<W> {
         self.queue.abandon(handle).map(|waiter| waiter.waker)
     }
@@ -141,7 +145,7 @@ impl<W> Pool<W> {
         Some(assignment.ok_or(Refusal::NoWorkerReady))
     }
 
-    /// Returns the measure by which the queue is over its limit, if it is.
+    /// Returns which of its limits the queue is over, if any: that on requests or that on bytes.
     fn exceeded_queue_limit(&self) -> Option<ShedBy> {
         if self.queue.len() > self.settings.max_waiting {
             Some(ShedBy::Requests)

@@ -35,7 +35,7 @@ impl SlotRequest {
     }
 }
 
-/// The worker on which a request has been reserved, and why it was chosen.
+/// The worker to which a request has been assigned, and why it was chosen.
 #[derive(Debug, Clone)]
 pub struct Assignment {
     pub worker: WorkerSpec,
@@ -53,7 +53,8 @@ pub struct Assignment {
 pub enum Refusal {
     /// No worker is ready, apart from any on which the request has already failed.
     NoWorkerReady,
-    /// The gateway's queue is at its limit of requests or bytes.
+    /// The request was dropped from the gateway's queue, which was over its limit of requests or
+    /// bytes.
     QueueFull,
     /// Every ready worker has filled both its slots and its own queue.
     WorkersFull,

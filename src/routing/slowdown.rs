@@ -1,9 +1,11 @@
 //! Detects that a worker has become far slower than it usually is.
 //!
 //! A worker that has always been slow is no problem, since routing allows for its speed. So each
-//! worker is compared only with its own baseline. It has a fault when three requests, one after
-//! another, take over four times the usual time per token and at least 20 ms a token longer. For a
-//! worker that usually takes 10 ms a token the threshold is 40 ms, and for one at 2 ms it is 22 ms.
+//! worker is compared only with its own baseline. A request is slow if its *step time* (the time
+//! per output token) is over four times the usual one, and also over 20 ms longer. Three slow
+//! requests in a row that did not overlap are a *fault*: a reason to take the worker out of
+//! service. For a worker that usually takes 10 ms a token the threshold is 40 ms, and for a worker
+//! at 2 ms it is 22 ms. Nothing is judged until the baseline has eight requests.
 
 use std::time::{Duration, Instant};
 
@@ -68,11 +70,11 @@ impl SlowdownDetector {
     pub fn observe(
         &mut self,
         step_time: f64,
-        measure: &Measurement,
+        measurement: &Measurement,
         learned: Speed,
         now: Instant,
     ) -> Option<f64> {
-        let batch = f64::from(measure.mean_batch_size);
+        let batch = f64::from(measurement.mean_batch_size);
         let baseline = self.baseline.get_or_insert(Baseline {
             speed: learned,
             largest_batch: batch.max(1.0),
@@ -91,7 +93,7 @@ impl SlowdownDetector {
         }
 
         // Requests that ran side by side may have shared one pause, so they count only once.
-        let run_time = Duration::from_micros(measure.ran_us);
+        let run_time = Duration::from_micros(measurement.ran_us);
         let overlaps_last_slow = self
             .last_slow_at
             .is_some_and(|at| now.saturating_duration_since(at) < run_time);

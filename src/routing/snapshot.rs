@@ -1,4 +1,4 @@
-//! Describes a pool to its scaler.
+//! Describes a pool to its scaler, which decides how many workers the pool should have.
 
 use super::{Pool, worker::Worker};
 use crate::scaling::PoolSnapshot;

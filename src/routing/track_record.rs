@@ -1,4 +1,8 @@
 //! What a pool learns from each request that a worker finishes.
+//!
+//! Besides clients' requests, a worker finishes two kinds of its own. A *trial* is a one-token
+//! request that shows whether its engine works, and a *benchmark* request measures its speed. A
+//! *fault* is a reason to take the worker out of service, which its circuit breaker finds.
 
 use std::time::Instant;
 
@@ -25,7 +29,7 @@ pub struct TrackRecord {
     pub completed: u64,
     /// Whether any request other than a trial has completed.
     has_succeeded: bool,
-    /// Whether any request other than a trial has failed or stalled.
+    /// Whether any request other than a trial has failed or been ended as hung.
     has_failed: bool,
 }
 
@@ -47,7 +51,7 @@ impl TrackRecord {
         now: Instant,
     ) -> Option<Fault> {
         let kind = RequestKind::of_issuer(&finished.issuer);
-        let measure = &finished.measurement;
+        let measurement = &finished.measurement;
         let is_completed = finished.outcome == Outcome::Completed;
         if kind != RequestKind::Trial {
             self.has_succeeded |= is_completed;
@@ -56,8 +60,8 @@ impl TrackRecord {
         // A benchmark request shows the worker's speed, but is not part of the pool's traffic.
         if kind == RequestKind::Benchmark {
             if is_completed {
-                let cached_tokens = measure.cached_tokens.unwrap_or(0);
-                self.speed.learn(measure, cached_tokens, now);
+                let cached_tokens = measurement.cached_tokens.unwrap_or(0);
+                self.speed.learn(measurement, cached_tokens, now);
             }
             return None;
         }
@@ -65,11 +69,11 @@ impl TrackRecord {
         let fault = self.breaker.record_finished(finished, now);
         let expected_speed = self.speed.expected(averages.speed);
         // A request that was cancelled while it ran has used a slot, so the scaler has to count it.
-        if finished.outcome == Outcome::Cancelled && measure.ran_us > 0 {
+        if finished.outcome == Outcome::Cancelled && measurement.ran_us > 0 {
             let cached_tokens = expected_hit.map_or(0, |hit| hit.cached_tokens);
             averages
                 .traffic
-                .record_finished(measure, cached_tokens, expected_speed);
+                .record_finished(measurement, cached_tokens, expected_speed);
         }
         if !is_completed || kind == RequestKind::Trial {
             return fault;
@@ -77,15 +81,15 @@ impl TrackRecord {
 
         self.completed += 1;
         let cached_tokens =
-            prefix_cache.record_completed(worker, expected_hit, measure, self.speed.measured());
-        averages.record_completed(measure, cached_tokens);
+            prefix_cache.record_completed(worker, expected_hit, measurement, self.speed.measured());
+        averages.record_completed(measurement, cached_tokens);
         averages
             .traffic
-            .record_finished(measure, cached_tokens, expected_speed);
+            .record_finished(measurement, cached_tokens, expected_speed);
         // The only fault that a completed request can show is slowness.
-        let step_time = self.speed.learn(measure, cached_tokens, now)?;
+        let step_time = self.speed.learn(measurement, cached_tokens, now)?;
         let learned = self.speed.measured()?;
         self.breaker
-            .record_step_time(step_time, measure, learned, now)
+            .record_step_time(step_time, measurement, learned, now)
     }
 }

@@ -7,13 +7,15 @@
 //! if that still beats the best free worker (as in delay scheduling). The weight grows as the total
 //! wait nears a limit: see [`OptionalWait`]. Nothing is promised to the request, and the choice is
 //! made again at every change. A free slot is offered to the first 64 requests in the queue and
-//! goes to the first that it suits, so that the caches stay useful under overload.
+//! goes to the first that would not rather wait, so that the caches stay useful under overload.
 //!
-//! For example, take `latency_target` at 2 s and a typical request that decodes for 5 s, so that
-//! the limit is 2.5 s. A new request's prompt is cached on a full worker that should have a slot in
-//! 0.5 s. That wait weighs 2 + 6 × (0.5 / 2.5)² = 2.24 times, so the request waits if the full
-//! worker's score is otherwise better by over 1.12 s. Once it has waited 2 s, another 0.5 s weighs
-//! 2 + 6 × 1² = 8 times, and the full worker has to be better by 4 s.
+//! For example, take the `balanced` policy, `latency_target` at 2 s and a typical request that
+//! decodes for 5 s, so that the limit is 2.5 s. A new request's prompt is cached on a full worker
+//! that should have a slot in 0.5 s. If the free slot would stay idle meanwhile, that wait weighs 2
+//! + 6 × (0.5 / 2.5)² = 2.24 times, so the request waits if the full worker's score is otherwise
+//! better by over 1.12 s. Once it has waited 2 s, another 0.5 s weighs 2 + 6 × 1² = 8 times, and
+//! the full worker has to be better by 4 s. If another request can take the free slot, the weight
+//! is only 1 + 0.7 × 0.5 / 2.5 = 1.14, however long the request has waited.
 
 use std::time::Instant;
 
@@ -31,7 +33,8 @@ use crate::{
 /// Number of requests at the front of the queue that one dispatch considers. More would find better
 /// matches, at more work for each free slot.
 pub(super) const LOOKAHEAD: usize = 64;
-/// A full worker counts as saving prefill if it has this many more of the prompt's tokens cached.
+/// A full worker counts as saving prefill if it has over this many more of the prompt's tokens
+/// cached.
 const MIN_TOKENS_SAVED: f64 = 200.0;
 /// A full worker also counts as saving prefill if its prefill is shorter by this share of a typical
 /// request's decode time.
@@ -41,8 +44,8 @@ const MIN_TIME_SHARE_SAVED: f64 = 0.05;
 const DEADLINE_MARGIN: f64 = 2.0;
 
 impl<W> Pool<W> {
-    /// Chooses the waiting request that gets a free slot, and returns it with its shortlist.
-    /// Returns `None` if the slot is better left idle.
+    /// Chooses the waiting request that gets a free slot, and returns it with its shortlist (the
+    /// workers that were scored for it). Returns `None` if the slot is better left idle.
     pub(super) fn request_for_free_slot(&self, now: Instant) -> Option<(QueueHandle, Shortlist)> {
         // The full worker that each request so far would rather wait for.
         let mut awaited = Vec::new();

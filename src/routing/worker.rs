@@ -1,4 +1,8 @@
 //! Everything that a pool knows about one worker, and whether that worker can take requests.
+//!
+//! Three things take a working worker out of routing. An operator *drains* it, the scaler *retires*
+//! it in order to stop or suspend it, and the pool *ejects* it when its circuit breaker finds that
+//! it hangs, fails or has become far slower.
 
 use std::time::{Duration, Instant};
 
@@ -40,7 +44,7 @@ pub struct WorkerSpec {
     pub has_sidecar: bool,
     /// Whether clients with a ticket reach the worker through the gateway, and not directly.
     pub relayed: bool,
-    /// The launch that the worker belongs to, if the scaler started it.
+    /// The id of the scaler's order for this worker (its launch), if the scaler started it.
     pub launch: Option<LaunchId>,
 }
 
@@ -48,6 +52,7 @@ pub struct WorkerSpec {
 #[derive(Debug)]
 pub(super) struct Worker {
     pub spec: WorkerSpec,
+    /// The gateway's account of the worker's open requests.
     pub ledger: Ledger,
     pub record: TrackRecord,
     /// Whether an operator has drained the worker at this gateway.
@@ -62,7 +67,8 @@ pub(super) struct Worker {
     pub silent: bool,
     /// When a request was last assigned to the worker.
     pub last_picked_at: Option<Instant>,
-    /// The pool's pick number when the worker was last picked, or else when it was added.
+    /// The pool's running count of picks when the worker was last picked, or else when it was
+    /// added.
     pub last_pick_number: u64,
     /// Number of requests that have been assigned to the worker.
     pub assignment_count: u64,
@@ -129,7 +135,7 @@ impl Worker {
     pub fn new(spec: WorkerSpec, pick_number: u64, now: Instant) -> Self {
         let mut reachability =
             Health::starting(format!("the gateway has not reached {} yet", spec.url));
-        // A bare engine has no sidecar to reach. Its reports tell whether the engine answers.
+        // With no sidecar to reach, the reports tell whether the engine answers.
         if !spec.has_sidecar {
             reachability.observe(Ok(()));
         }
@@ -283,7 +289,8 @@ impl Worker {
         self.is_ready() && self.ledger.load().requests < max_open.min(MAX_OPEN_REQUESTS)
     }
 
-    /// Returns how many requests the worker runs at once. Unknown slots count as [`MAX_OPEN`].
+    /// Returns how many requests the worker runs at once. Unknown slots count as
+    /// [`MAX_OPEN_REQUESTS`].
     pub fn slots(&self) -> u32 {
         self.reported.slots().unwrap_or(MAX_OPEN_REQUESTS).max(1)
     }
@@ -316,9 +323,11 @@ impl Worker {
             price: self.spec.price,
             in_flight: load.requests,
             reserved: self.ledger.reservation_count(),
+            // The status calls the slow start `easing_in`.
             easing_in: self.is_ready() && !self.is_past_slow_start(),
             drained: self.drained && !self.is_retired_anywhere(),
             foreign: self.reported.foreign_requests,
+            // This is the prompt and output tokens that the open requests have left.
             open_cost: load.total_tokens(),
             completed: self.record.completed,
             tokens_per_second: speed.map(|speed| speed.step_alone.recip()),

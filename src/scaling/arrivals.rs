@@ -1,7 +1,11 @@
 //! Measures how much work has arrived at a pool in the last seconds.
 //!
 //! What arrived is what finished, by its true tokens, plus the growth in open requests. A client's
-//! retry or an inflated `cost` therefore adds nothing.
+//! retry or an inflated `cost` (the output tokens that it claims to need) therefore adds nothing.
+//!
+//! The meter gets a sample at each *step* of the scaler, four times a second. Loads are in
+//! *standard workers*: workers of the endpoint's first group, where a group is a kind of worker
+//! that the scaler can start.
 
 use std::{
     collections::VecDeque,
@@ -35,7 +39,7 @@ pub struct PoolSample {
     pub running: u32,
     /// Requests that are waiting for a slot.
     pub waiting: u32,
-    /// The capacity of the ready workers, in standard workers (workers of the first group).
+    /// The capacity of the ready workers, in standard workers.
     pub ready_capacity: f64,
     /// How long the quickest group takes to start a worker, or zero if that is unknown.
     pub start_time: Duration,

@@ -1,9 +1,10 @@
-//! Counts a scaler's launches (the workers that it has ordered), and works out how many more the
-//! bounds, the budget and a group's failures allow.
+//! Counts a scaler's launches (the workers that it has ordered), and works out how many more it may
+//! order of each group (a kind of worker). The limits are `max_workers`, the budget
+//! (`max_price_per_hour`), the free GPUs and the group's failures.
 //!
 //! `max_workers` and `max_price_per_hour` count every launch from its order until its provider
 //! confirms that it is gone, a start that timed out included. They do not count workers that the
-//! scaler did not launch.
+//! scaler did not launch (*unmanaged* workers).
 
 use std::time::Instant;
 
@@ -61,7 +62,8 @@ impl Scaler {
     }
 
     /// Counts the launches that count toward `cold_workers`: those that hold the model or soon
-    /// will, running or suspended, and are not on their way out.
+    /// will, running or suspended, and are neither on their way out nor waiting to replace an
+    /// outdated worker.
     pub(super) fn workers_holding_model(&self) -> u32 {
         self.count(|launch| {
             let is_leaving = matches!(
@@ -96,9 +98,9 @@ impl Scaler {
             .min(state.gpu_room)
     }
 
-    /// Returns how many starts a group's failures allow. During its pause there are none. After the
-    /// pause comes a slow start: one worker at a time, and one more for each that has proved itself
-    /// since the failure.
+    /// Returns how many starts a group's failures allow. A failure pauses the group, and allows
+    /// none. After the pause, one worker may start at a time, and one more for each that has proved
+    /// itself since the failure, by serving for 10 s.
     fn room_under_backoff(&self, group: usize, now: Instant) -> u32 {
         let state = &self.groups[group];
         let Some(backoff) = &state.backoff else {
@@ -131,6 +133,6 @@ impl Scaler {
         // The bits of floats that are not negative sort as the floats do.
         (0..self.groups.len())
             .filter(|&group| include(group))
-            .min_by_key(|&group| self.groups[group].price_per_token().to_bits())
+            .min_by_key(|&group| self.groups[group].price_per_capacity().to_bits())
     }
 }

@@ -1,13 +1,14 @@
 //! Detects bursts of traffic that keep coming back, so that the pool stays large between them.
 //!
-//! The usual demand estimate forgets a burst after `scale_down_after`. If the lulls are longer than
-//! that, every burst meets a pool that has just shrunk.
+//! The usual estimate of the load (see `demand`) forgets a burst after `scale_down_after`. If the
+//! lulls are longer than that, every burst meets a pool that has just shrunk.
 //!
-//! So a second estimate, the *burst load*, is made from a history 12 times as long (an hour by
-//! default). It is the load at or below which 90% of the work arrived. Both estimates are then
-//! backtested: each second's load is compared with what they said one start time earlier, when a
-//! worker would have had to be ordered. The burst load is used only while it would have been ready
-//! for over 15% more of the work. A rise that is new surprises both alike, and counts for neither.
+//! So a second estimate, the *burst load*, is made from a history 12 times as long, but an hour at
+//! most (as it is by default). It is the load at or below which 90% of the work arrived. Both
+//! estimates are then backtested: each second's load is compared with what they said one start time
+//! earlier (the time that a worker takes to start), when a worker would have had to be ordered. The
+//! burst load is used only while it would have been ready for over 15% more of the work. A rise
+//! that is new surprises both alike, and counts for neither.
 //!
 //! For example, take a load of 10 workers for 30 s in every 10 minutes, and 0.2 in between. That is
 //! 300 worker-seconds of work in the burst and 114 outside it, so the burst load is 10, while the
@@ -24,7 +25,7 @@ use std::{
 
 use super::{arrivals::Arrivals, capacity::CapacityModel};
 
-/// The history is this many times as long as `scale_down_after`.
+/// The history is this many times as long as `scale_down_after`, up to [`MAX_SAMPLES`].
 const HISTORY_FACTOR: u32 = 12;
 /// Bounds each history to an hour of one-second samples, whatever the settings.
 const MAX_SAMPLES: usize = 3600;
@@ -37,7 +38,8 @@ const WORK_QUANTILE: f64 = 0.9;
 /// The burst load is used while it alone would have been ready for more than this share of work.
 const MIN_SHARE_SAVED: f64 = 0.15;
 
-/// What the two estimates said at one time, in standard workers (workers of the first group).
+/// What the two estimates said at one time, in standard workers (workers of the first kind that the
+/// endpoint's config lists).
 #[derive(Debug, Clone, Copy)]
 struct Estimates {
     made_at: Instant,

@@ -1,12 +1,12 @@
 //! Converts between tokens, requests and workers, so that load and capacity can be compared.
 //!
-//! How much a worker can do depends on the requests: long prompts take time in which it writes no
+//! How much a worker can do depends on the requests: long prompts take time in which it makes no
 //! output. So the model learns the *typical request*, the mean of about the last 500.
 //!
 //! A worker's *capacity* is the output tokens a second that it makes with every slot running a
 //! typical request. That figure moves with the prompts and with each wobble of a learned speed, so
 //! a load that has to be remembered is kept in *standard workers*: workers of the endpoint's first
-//! group.
+//! group, where a group is a kind of worker that the scaler can start.
 //!
 //! For example, a worker has 16 slots. It prefills a prompt token in 0.25 ms, and takes 40 ms for a
 //! decode step when full. The typical request has 1,000 uncached prompt tokens and 200 output
@@ -14,7 +14,8 @@
 //! 16 × 200 / 12 = 267 tokens a second. If this is the standard worker, 4 such requests a second
 //! are a load of 4 × 200 / 267 = 3 standard workers.
 //!
-//! The speeds are learned from finished requests, in `crate::speed`.
+//! The speeds are learned from finished requests, in `crate::speed`. A capacity is also divided by
+//! the ratio of true to predicted run time, which the example takes to be 1.
 
 use super::snapshot::Traffic;
 use crate::{protocol::route::DEFAULT_COST, speed::Speed};
@@ -46,7 +47,7 @@ struct RequestSize {
 /// What a pool's typical request and typical worker are like.
 #[derive(Debug)]
 pub struct CapacityModel {
-    /// The pool's running totals at the last step.
+    /// The pool's running totals at the scaler's last step.
     last_totals: Traffic,
     /// Exponentially decaying sums over about the last [`REQUESTS_AVERAGED`] requests.
     recent: Traffic,
@@ -119,8 +120,8 @@ impl CapacityModel {
         request.output_tokens * slots / (predicted_seconds * self.run_time_correction())
     }
 
-    /// Returns how many standard workers it takes to serve these prompt tokens, output tokens and
-    /// further typical requests in each second.
+    /// Returns how many standard workers it takes to serve this much in each second: the prompt
+    /// tokens, the output tokens, and on top of them a number of typical `requests`.
     pub fn load(&self, prefill_tokens: f64, output_tokens: f64, requests: f64) -> f64 {
         let typical = self.typical_request();
         let run_seconds = |prefill, output| {

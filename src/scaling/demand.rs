@@ -1,22 +1,25 @@
-//! Estimates how much load to plan for, in standard workers (workers of the first group).
+//! Estimates how much load to plan for, in standard workers: workers of the endpoint's first group,
+//! where a group is a kind of worker that the scaler can start.
 //!
 //! A worker comes one start time after it is ordered, when the spike that called for it is often
 //! over. Following the present load would buy workers too late and release them too soon. So each
 //! second the estimate is the highest of four loads:
 //!
 //! 1. *Usual:* the 80th percentile of the arrivals in the last four fifths of `scale_down_after`.
-//! 2. *Surge:* present arrivals, plus the backlog spread over one start time. This counts only
-//!    while the wait for a slot is above `target_queue_time`, and no burst load is in use.
+//! 2. *Surge:* present arrivals, plus the backlog (the requests that wait for a slot) spread over
+//!    one start time, or 30 s if that is longer. This counts only while the wait for a slot is
+//!    above `target_queue_time`, and no burst load is in use.
 //! 3. *Closed loop:* a slot for each client that waits for an answer before it sends again.
 //! 4. *Burst:* the load of bursts that keep coming back (see `bursts`).
 //!
 //! The pool grows for that estimate at once, but shrinks only to the estimate's peak over the last
-//! fifth of `scale_down_after`. A drop in load thus takes up to `scale_down_after` to free workers.
+//! fifth of `scale_down_after`, and never below the slots that requests steadily held or waited for
+//! in that time. A drop in load thus takes up to `scale_down_after` to free workers.
 //!
 //! For example, with the defaults the percentile covers 240 s. Arrivals jump from 2 workers' worth
 //! to 5, with 3 workers ready. The usual load stays at 2 for about 48 s. But once the backlog is
-//! over 3 workers × 2 s, the surge counts. With a backlog of 12 worker-seconds and a start time of
-//! 60 s, it is 5 + 12 / 60 = 5.2.
+//! over 3 workers × 2 s (`target_queue_time`), the surge counts. With a backlog of 12
+//! worker-seconds and a start time of 60 s, it is 5 + 12 / 60 = 5.2.
 //!
 //! The constants trade the price of idle workers against late requests. `benches/scaling` measures
 //! both.
@@ -72,7 +75,8 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// Takes in one step's sample, and updates the estimate about once a second.
+    /// Takes in the sample from one step of the scaler, and updates the estimate about once a
+    /// second.
     pub fn observe(
         &mut self,
         sample: PoolSample,
@@ -150,6 +154,7 @@ impl Demand {
         window_seconds: f64,
         target_queue_seconds: f64,
     ) -> f64 {
+        // Each waiting request counts as a typical request, so no tokens are given.
         let backlog_worker_seconds = model.load(0.0, 0.0, sample.waiting.into());
         let is_late = backlog_worker_seconds > sample.ready_capacity * target_queue_seconds;
         if !is_late {

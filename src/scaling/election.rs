@@ -1,13 +1,15 @@
 //! Leader election: decides which gateways are alive, and when the leader may be replaced.
 //!
-//! Of the gateways that share a store, only one (the leader) may run the scalers, or workers would
-//! be started twice. The leader holds a lease in the store. The gateways' clocks need not agree, so
-//! the lease has no expiry time. It has a counter, which the leader raises every second, and each
-//! gateway measures on its own monotonic clock how long that counter has stood still.
+//! Of the gateways that share a store (their database), only one (the leader) may start and stop
+//! workers, or workers would be started twice. The leader holds a lease in the store. The gateways'
+//! clocks need not agree, so the lease has no expiry time. It has a counter, which the leader
+//! raises every second, and each gateway measures on its own monotonic clock how long that counter
+//! has stood still.
 //!
 //! The leader acts for 6 s from when it *sent* its last successful renewal. A follower may take the
 //! lease 8 s after it first *read* the present counter. A read always comes after the send, so the
-//! two never act at once, however long either is paused.
+//! two never act at once, however long either is paused. A lease that has no holder, or that a
+//! restarted gateway finds in its own name, may be taken at once.
 //!
 //! For example, the leader sends a renewal at 10.0 s and then freezes. Its term ends at 16.0 s. A
 //! follower reads that renewal at 10.7 s, so it may take over from 18.7 s. If the leader wakes

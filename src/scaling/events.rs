@@ -1,5 +1,8 @@
 //! Passes what the pool and the providers report on to each launch (one ordered worker), and acts
 //! on the resulting events: logs them, learns start times, and makes failing groups back off.
+//!
+//! A *group* is a kind of worker, and its *provider* is what starts it, such as Docker. An *orphan*
+//! is a launch that a provider lists as this scaler's, but that the scaler has no record of.
 
 use std::{
     collections::HashMap,
@@ -19,7 +22,7 @@ use crate::protocol::ids::LaunchId;
 const MAX_LAUNCHES: usize = 30_000;
 
 impl Scaler {
-    /// Takes in the result of an [`Order::Call`]. A successful stop carries the engine's last
+    /// Takes in the result of an [`Order::Call`]. A successful stop carries the worker's last
     /// output, and other successes carry an empty string.
     pub fn handle_call_result(
         &mut self,
@@ -51,7 +54,8 @@ impl Scaler {
         }
     }
 
-    /// Takes in a provider's list of launches, which the caller asked for at `requested_at`.
+    /// Takes in a provider's list of launches, which the caller asked for at `requested_at`. The
+    /// orphans in it are stopped.
     pub fn handle_provider_list(
         &mut self,
         provider_index: usize,
@@ -95,7 +99,8 @@ impl Scaler {
         }
     }
 
-    /// Stops a listed launch whose id has this scaler's mark, but which the scaler does not know.
+    /// Stops a listed launch whose id names this scaler as its owner, but which the scaler does not
+    /// know.
     fn stop_if_orphan(&mut self, id: &LaunchId, provider_index: usize, now: Instant) {
         let is_orphan =
             id.group_if_owned_by(self.owner_mark).is_some() && !self.launches.contains_key(id);

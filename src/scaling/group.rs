@@ -1,9 +1,10 @@
 //! What the scaler has learned about a group (a kind of worker that it can start): how fast its
 //! workers are, how long they take to start, and how they have failed.
 //!
-//! A failure pauses the group with exponential backoff, from 1 s to 5 minutes. The backoff ends
-//! once a worker ordered since the failure has been ready for a minute, or after half an hour with
-//! no further failure.
+//! A launch (one ordered worker) *fails* if it is lost before it has been ready for a minute. That
+//! pauses the group with exponential backoff, from 1 s to 5 minutes. The backoff ends once a worker
+//! ordered since the failure has been ready for a minute, or after half an hour with no further
+//! failure.
 
 use std::time::{Duration, Instant};
 
@@ -22,13 +23,14 @@ const BACKOFF_EXPIRY: Duration = Duration::from_secs(1800);
 #[derive(Debug)]
 pub struct GroupState {
     pub config: Group,
-    /// The index by which the scaler's caller knows this group's provider.
+    /// The index by which the scaler's caller knows this group's provider, which starts its
+    /// workers.
     pub provider_index: usize,
     /// The smoothed mean speed of the group's workers, once one has been measured.
     pub speed: Option<Speed>,
     /// Requests that one worker runs at once, as last reported or else as configured.
     pub slots: Option<u32>,
-    /// How many more workers fit on the group's free GPUs.
+    /// How many more workers fit on the group's free GPUs. The scaler's caller sets it.
     pub gpu_room: u32,
     /// Output tokens a second that one worker makes, measured or else estimated.
     pub capacity: f64,
@@ -56,7 +58,7 @@ pub struct Backoff {
     pub pause: Duration,
     /// Why the latest launch failed.
     pub last_error: String,
-    /// What the engine of a failed launch last printed.
+    /// What the engine and sidecar of a failed launch last printed.
     pub last_output: Option<String>,
     /// How many of the pauses were for a [`FailureKind::Crash`].
     pub crashes: u32,
@@ -90,8 +92,9 @@ impl GroupState {
         }
     }
 
-    /// Returns the hourly price of one token a second of capacity, by which groups are ranked.
-    pub fn price_per_token(&self) -> f64 {
+    /// Returns the dollars per hour for each token a second of capacity, by which groups are
+    /// ranked.
+    pub fn price_per_capacity(&self) -> f64 {
         self.config.price / self.capacity
     }
 

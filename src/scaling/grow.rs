@@ -1,4 +1,6 @@
 //! Adds workers until the pool meets its target, and keeps the spares that `cold_workers` asks for.
+//! A *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it
+//! has ordered.
 //!
 //! A new worker is slow to come and is paid for while it starts, so capacity is taken from the
 //! quickest source first:
@@ -11,7 +13,7 @@
 //! Each group's own `min_workers` is met before that. Growth is immediate, and workers that are
 //! still starting count as capacity, so one rise in load is bought only once. Every start passes
 //! through [`Scaler::start_workers`], so none can break a bound or the budget. A group that fails
-//! has no room during its pause, so the next step turns to another group.
+//! is paused, so the scaler's next step turns to another group.
 //!
 //! For example, the target is 1,900 tokens a second and each worker makes 500. One worker is
 //! serving, one is draining and one is a spare. The draining worker is kept and the spare resumed,
@@ -40,8 +42,9 @@ impl Scaler {
         }
 
         let why = self.explain_growth(target, now);
+        let any_group = None;
         while !self.shortfall(target, now).is_met() {
-            if !self.reactivate_one(None, &why, now) {
+            if !self.reactivate_one(any_group, &why, now) {
                 break;
             }
         }
@@ -51,8 +54,8 @@ impl Scaler {
         self.shortfall(target, now)
     }
 
-    /// Releases a spare that is outdated or not needed, or else starts workers that will become
-    /// spares, so that `cold_workers` workers hold the model.
+    /// Releases one spare that is outdated (its group's definition has changed) or not needed, or
+    /// else starts workers that will become spares, so that `cold_workers` workers hold the model.
     pub(super) fn maintain_spares(&mut self, now: Instant) {
         let holding = self.workers_holding_model();
         let wanted = self.settings.cold_workers;
@@ -79,8 +82,8 @@ impl Scaler {
         }
     }
 
-    /// Starts up to `count` workers of a group, as far as there is room. Returns the id of the last
-    /// one, or `None` if none was started.
+    /// Adds up to `count` launches of a group, as far as the limits allow. Their provider is called
+    /// at the end of the step. Returns the id of the last one, or `None` if none was started.
     pub(super) fn start_workers(
         &mut self,
         group: usize,
@@ -214,7 +217,7 @@ impl Scaler {
             .filter(|(_, launch)| !launch.is_outdated && can_reactivate(launch))
             .min_by_key(|(_, launch)| {
                 let is_spare = launch.phase == Phase::Spare;
-                (is_spare, launch.price_per_token().to_bits())
+                (is_spare, launch.price_per_capacity().to_bits())
             })
             .map(|(id, _)| id.clone())
     }

@@ -1,9 +1,11 @@
-//! Finds the cheapest mix of workers, from several groups, that covers a capacity.
+//! Finds the cheapest mix of workers, from several groups (kinds of worker), that covers a
+//! capacity.
 //!
 //! This is a bounded knapsack problem. Buying only the group that is cheapest per token is not
 //! enough, since workers come whole and the last one may be mostly idle. But the best mix is
-//! usually nearly all of one group with a small remainder, so a short depth-first search finds it.
-//! For each group in turn, it tries the most workers that are of use, and then a few counts below.
+//! usually nearly all of one group with a small remainder, so a short depth-first search usually
+//! finds it. For each group in turn, it tries the most workers that are of use, and then a few
+//! counts below.
 //!
 //! The search runs with the groups in three orders, since different limits may bind: cheapest per
 //! token first, largest first (for `max_workers`), and cheapest per worker first (for
@@ -12,10 +14,10 @@
 //!
 //! For example, a small worker makes 100 tokens a second for $0.50 an hour, and a large one 500 for
 //! $2. For 1,150 tokens a second, the search tries three large workers ($6), two large and two
-//! small ($5), one large and seven small ($5.50), and twelve small ($6). It returns the second.
+//! small ($5), one large and seven small ($5.50), and twelve small ($6). It returns the mix for $5.
 //!
-//! The limits on the search bound its time, since it may run at every step of the scaler. A
-//! property test checks it against brute force on small cases.
+//! The limits on the search bound its time, since it may run at every step of the scaler, four
+//! times a second. A property test checks it against brute force on small cases.
 
 /// Sums of prices or capacities that differ by less than this are equal, which absorbs rounding.
 pub const EPSILON: f64 = 1e-6;
@@ -73,8 +75,9 @@ impl Goal {
     }
 }
 
-/// Returns how many workers to take of each option. If the goal is out of reach, the mix covers as
-/// much of it as it can. Between equal options, the first wins.
+/// Returns how many workers to take of each option, in the cheapest mix that the search finds. If
+/// the goal is out of reach, the mix covers as much of it as it can. Between equal options, the
+/// first wins.
 pub fn cheapest(options: &[GroupOption], goal: Goal) -> Vec<u32> {
     let mut search = Search {
         options,

@@ -7,7 +7,8 @@
 //! results, and carries out the [`Order`]s that come back. In the gateway that caller is the
 //! controller, and `usher plan` does the same in virtual time.
 //!
-//! Each [`Scaler::step`] goes through these stages:
+//! A *step* is one call to [`Scaler::step`], made four times a second. It goes through these
+//! stages:
 //!
 //! | stage | files |
 //! | --- | --- |
@@ -87,7 +88,8 @@ pub struct Scaler {
     groups: Vec<GroupState>,
     /// Every launch, from its order until its provider confirms that it is gone.
     launches: BTreeMap<LaunchId, Launch>,
-    /// Part of every launch id. It tells this endpoint's launches from others at the same provider.
+    /// A number that is part of every launch id. It tells this endpoint's launches from others at
+    /// the same provider.
     owner_mark: u32,
     /// The serial number in the latest launch id.
     last_serial: u32,
@@ -119,7 +121,7 @@ pub struct Scaler {
     wanted_workers: u32,
     /// Why the pool has its present size.
     reason: Reason,
-    /// The expected wait for the next worker to become ready, as of the last step.
+    /// What [`Self::ready_in`] returns, as of the last step.
     next_ready_in: Option<Duration>,
     /// The latest decisions with their times, oldest first.
     decisions: VecDeque<(Instant, String)>,
@@ -217,7 +219,8 @@ impl Scaler {
         std::mem::take(&mut self.orders)
     }
 
-    /// Returns when a client that found no ready worker should retry, if a worker is on its way.
+    /// Returns how long a client that found no ready worker should wait before it retries (1 to 15
+    /// s), or `None` if no worker that is likely to work is on its way.
     pub fn ready_in(&self) -> Option<Duration> {
         self.next_ready_in
     }
@@ -235,7 +238,8 @@ impl Scaler {
         self.is_closing = true;
     }
 
-    /// Holds the pool at this many workers, whatever the demand.
+    /// Sets both `min_workers` and `max_workers` to this count, so that the demand has no effect.
+    /// The budget and the groups' own limits still apply.
     pub fn set_fixed_size(&mut self, workers: u32) {
         self.settings.min_workers = workers;
         self.settings.max_workers = workers;
@@ -288,8 +292,10 @@ impl Scaler {
             if let Some(worker) = &launch.worker
                 && worker.retired != should_be_retired
             {
-                self.orders
-                    .push(Order::Retire(worker.id.clone(), should_be_retired));
+                self.orders.push(Order::SetRetired {
+                    worker: worker.id.clone(),
+                    retired: should_be_retired,
+                });
             }
             if let Some(call) = launch.begin_due_call(now) {
                 self.orders.push(Order::Call {

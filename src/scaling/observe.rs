@@ -1,5 +1,9 @@
 //! The first stage of a scaler's step: reads a snapshot of the pool, and works out the capacity of
 //! each group and each worker, in output tokens a second.
+//!
+//! A *step* is one round of the scaler's decisions, made four times a second. A *group* is a kind
+//! of worker that the scaler can start, and a *launch* is one worker that it has ordered. A launch
+//! is *outdated* if its group's definition has changed since.
 
 use std::time::Instant;
 
@@ -17,7 +21,8 @@ use crate::speed::Speed;
 const SPEED_SMOOTHING: f64 = 0.025;
 
 impl Scaler {
-    /// Takes in a snapshot of the pool, and returns what the demand estimate needs of it.
+    /// Takes in a snapshot of the pool, updates the capacities and the time of last use, and
+    /// returns what the demand estimate needs of the snapshot.
     pub(super) fn observe_pool(&mut self, snapshot: PoolSnapshot, now: Instant) -> PoolSample {
         let PoolSnapshot {
             traffic,
@@ -116,7 +121,8 @@ impl Scaler {
     }
 
     /// Sets the capacity of one worker of each group. A group that has not been measured is taken
-    /// to be like the first that has, scaled by the ratio of their configured `speed`.
+    /// to be like the first that has, scaled by the ratio of their configured `speed`. That key is
+    /// a factor by which groups compare, and not a [`Speed`].
     fn update_group_capacities(&mut self, pool_speed: Speed) {
         let (reference_speed, reference_configured_speed) = self
             .groups

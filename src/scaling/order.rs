@@ -1,6 +1,7 @@
 //! The orders that the scaler gives its caller, and the providers' results that it gets back.
 //!
-//! A launch is one worker that the scaler has ordered, and a provider is what runs it.
+//! A *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it
+//! has ordered. A *provider* is what runs a launch, such as Docker.
 
 use crate::protocol::ids::{LaunchId, WorkerId};
 
@@ -16,8 +17,8 @@ pub enum Order {
         /// The index of the launch's group in the settings, or `None` if it has left the config.
         group: Option<usize>,
     },
-    /// Stop routing requests to a worker (`true`), or route to it again (`false`).
-    Retire(WorkerId, bool),
+    /// Stop routing new requests to a worker if `retired` is set, and otherwise route to it again.
+    SetRetired { worker: WorkerId, retired: bool },
     /// Delete a launch's stored record, since nothing is left of the launch.
     Forget(LaunchId),
     /// Write a line to the log.
@@ -69,10 +70,11 @@ pub enum ProviderError {
 pub enum ListedState {
     /// The worker is running or on its way.
     Running,
-    /// The worker is running, but the provider's own template for it has changed.
+    /// The worker is running, but the provider's own template for it (a Kubernetes PodTemplate) has
+    /// changed.
     Outdated,
-    /// The worker is suspended, and can be resumed.
-    Stopped,
+    /// The worker is suspended, and can be resumed. A `list` hook calls this state `stopped`.
+    Suspended,
     /// The worker has ended, and has left something to clean up.
     Exited,
     /// The worker will never serve again, for the given reason.

@@ -1,5 +1,9 @@
 //! Puts into words why the pool has its size, and why it grows or shrinks, for the log and for
 //! `usher status`.
+//!
+//! A *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it
+//! has ordered. *Adopted* workers were ordered by an earlier scaler, as before a restart. A *step*
+//! is one round of the scaler's decisions, made four times a second.
 
 use std::{fmt, sync::Arc, time::Instant};
 

@@ -1,10 +1,13 @@
-//! Releases the workers that the pool can do without, and moves it to a cheaper mix of groups.
+//! Releases the workers that the pool can do without, and moves it to a cheaper mix of groups. A
+//! *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it has
+//! ordered.
 //!
-//! Releasing too eagerly costs a slow start soon after. So a worker goes only if the others still
-//! cover the target's `shrink_to`, which already trails the load by up to `scale_down_after`. A
-//! ready worker is never given up for one that is only starting. Broken and outdated workers go
-//! first, and then the dearest per token. A released worker drains, and becomes a spare (it is
-//! suspended and not stopped) if `cold_workers` needs it.
+//! A worker that is released too eagerly has to be started again soon after. So a worker goes only
+//! if the others still cover the target's `shrink_to`, a capacity in output tokens a second that
+//! already trails the load by up to `scale_down_after`. A ready worker is never given up for one
+//! that is only starting. Broken workers and outdated ones (whose group's definition has changed)
+//! go first, and then the dearest per token. A released worker drains, and becomes a spare (it is
+//! suspended and not stopped) if `cold_workers` needs it and its provider can suspend it.
 //!
 //! Growing and shrinking a step at a time can leave a mix that nobody would buy afresh. Once
 //! another mix has been cheaper for `scale_down_after`, by over 15% of what its new workers cost,
@@ -36,7 +39,7 @@ const MIN_SWAP_SAVING: f64 = 0.15;
 struct ReleaseOrder {
     is_working: bool,
     is_up_to_date: bool,
-    price_per_token: Reverse<u64>,
+    price_per_capacity: Reverse<u64>,
     price: Reverse<u64>,
     is_serving: bool,
     open_requests: u32,
@@ -48,7 +51,7 @@ impl ReleaseOrder {
         Self {
             is_working: launch.is_usable(now) && !launch.only_fails(),
             is_up_to_date: !launch.is_outdated,
-            price_per_token: Reverse(launch.price_per_token().to_bits()),
+            price_per_capacity: Reverse(launch.price_per_capacity().to_bits()),
             price: Reverse(launch.price.to_bits()),
             is_serving: launch.phase == Phase::Serving,
             open_requests: launch.worker.as_ref().map_or(0, |worker| worker.open),
@@ -80,15 +83,18 @@ impl Scaler {
         }
     }
 
-    /// Releases workers until the pool is within its bounds and budget, which adopted workers can
-    /// exceed if the config has changed. It also releases outdated workers that are not yet ready.
+    /// Releases workers until the pool is within its bounds and budget, which workers adopted from
+    /// an earlier scaler can exceed if the config has changed. It also releases outdated workers
+    /// that are not yet ready.
     pub(super) fn enforce_bounds(&mut self, now: Instant) {
         while let Some((id, reason, why)) = self.next_out_of_bounds(now) {
             self.release(&id, reason, why, now);
         }
     }
 
-    /// Takes a launch out of service: drains it if it is active, and stops it if it is a spare.
+    /// Takes a launch out of service: drains it if it is starting or serving, and stops it if it is
+    /// a spare. `reason` applies only to a serving launch. If that has been unhealthy for a while,
+    /// it is drained as lost instead, which counts against its group.
     pub(super) fn release(&mut self, id: &LaunchId, reason: DrainReason, why: &str, now: Instant) {
         let Some(launch) = self.launches.get_mut(id) else {
             return;
@@ -201,7 +207,8 @@ impl Scaler {
             .collect();
         candidates.sort_by_key(|(_, launch)| ReleaseOrder::of(launch, now));
         // `may_release` may scan the whole pool. Launches of one group in the same state are alike,
-        // so asking about the first of each run is enough, and keeps a large pool cheap.
+        // so asking about the first of several such neighbours is enough, and keeps a large pool
+        // cheap.
         candidates.dedup_by_key(|(_, launch)| {
             let is_serving = launch.phase == Phase::Serving;
             let is_usable = launch.is_usable(now);

@@ -17,7 +17,8 @@ use crate::{
 pub struct Traffic {
     /// Requests that asked for a worker, whatever came of it.
     pub requests: u64,
-    /// Requests that held a slot and have finished.
+    /// Requests that held a slot, and then completed or were cancelled. Failed requests do not
+    /// count.
     pub finished: f64,
     /// Prompt tokens of the finished requests, less those that were cached.
     pub prefill_tokens: f64,
@@ -31,19 +32,19 @@ pub struct Traffic {
 
 impl Traffic {
     /// Adds a finished request, which ran on a worker of the given speed.
-    pub fn record_finished(&mut self, measure: &Measurement, cached_tokens: u32, speed: Speed) {
-        let prefill_tokens = f64::from(measure.prompt_tokens.saturating_sub(cached_tokens));
-        let output_tokens = f64::from(measure.output_tokens.max(1));
+    pub fn record_finished(&mut self, measurement: &Measurement, cached_tokens: u32, speed: Speed) {
+        let prefill_tokens = f64::from(measurement.prompt_tokens.saturating_sub(cached_tokens));
+        let output_tokens = f64::from(measurement.output_tokens.max(1));
         // A worker reports the batch size, so it may be anything. This comparison also catches NaN.
-        let batch = if measure.mean_batch_size >= 1.0 {
-            f64::from(measure.mean_batch_size).min(MAX_OPEN_REQUESTS.into())
+        let batch = if measurement.mean_batch_size >= 1.0 {
+            f64::from(measurement.mean_batch_size).min(MAX_OPEN_REQUESTS.into())
         } else {
             1.0
         };
         self.finished += 1.0;
         self.prefill_tokens += prefill_tokens;
         self.output_tokens += output_tokens;
-        self.run_seconds += measure.ran_us as f64 / 1e6;
+        self.run_seconds += measurement.ran_us as f64 / 1e6;
         self.predicted_seconds += speed.run_time(prefill_tokens, output_tokens, batch);
     }
 }
@@ -54,7 +55,7 @@ pub struct PoolSnapshot {
     pub traffic: Traffic,
     /// Requests that have no slot yet, whether they are queued at the gateway or at a worker.
     pub waiting: u32,
-    /// Requests that hold a slot.
+    /// Requests that hold a slot. Neither count includes the requests on silent workers.
     pub running: u32,
     /// The mean speed of the measured workers, or an assumed speed if none has been measured.
     pub speed: Speed,
@@ -66,7 +67,7 @@ pub struct PoolSnapshot {
 #[derive(Debug, Clone)]
 pub struct WorkerSnapshot {
     pub id: WorkerId,
-    /// The launch that this worker came from, if a scaler ordered it.
+    /// The id of the order for this worker (its launch), if a scaler ordered it.
     pub launch: Option<LaunchId>,
     /// The worker's own health, which takes no account of `drained` or `retired`.
     pub condition: Condition,
@@ -78,7 +79,8 @@ pub struct WorkerSnapshot {
     pub silent: bool,
     /// Whether requests have failed on the worker and none has ever succeeded.
     pub only_fails: bool,
-    /// Requests that are running or waiting on the worker.
+    /// Requests that are running or waiting on the worker, or are on their way to it. It is at
+    /// least 1 for a retired worker to which another gateway may still send requests.
     pub open: u32,
     /// Requests that the worker runs at once, or `None` if that is unlimited or unknown.
     pub slots: Option<u32>,

@@ -1,4 +1,8 @@
 //! What the scaler tells operators, the other gateways, and clients that find no ready worker.
+//!
+//! A *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it
+//! has ordered. Of several gateways, the *leader* runs the scaler, and the others are its
+//! *followers*.
 
 use std::time::{Duration, Instant};
 
@@ -21,11 +25,11 @@ const MAX_RETRY_SECONDS: f64 = 15.0;
 /// A follower must read a launch from the store before it lets the worker join, so a worker may be
 /// ready there this many seconds later than at the leader.
 const FOLLOWER_LAG_SECONDS: f64 = 5.0;
-/// A start that is overdue, or has no usual time, is expected to need its age divided by this. So
-/// clients retry less often the longer it takes.
+/// A start that is overdue, or has no usual time, is expected to take a further time of its age
+/// divided by this. So clients retry less often the longer it takes.
 const OVERDUE_WAIT_DIVISOR: u32 = 8;
-/// After this many crashes in a row, clients are not told to wait for the group's next worker. One
-/// crash may be chance.
+/// After this many crashes (workers that started but did not work) in a row, clients are not told
+/// to wait for the group's next worker. One crash may be chance.
 const CRASH_LOOP_THRESHOLD: u32 = 2;
 
 impl Scaler {
@@ -77,8 +81,8 @@ impl Scaler {
         LeaderStatus { scaling, ready_in }
     }
 
-    /// Returns the expected wait for the next ready worker, in whole seconds for `Retry-After`. It
-    /// is `None` if no worker is coming, or only workers that are likely to fail.
+    /// Returns the expected wait for the next ready worker, in whole seconds from 1 to 15, for
+    /// `Retry-After`. It is `None` if no worker is coming, or only workers that are likely to fail.
     pub(super) fn estimate_next_ready(&self, now: Instant) -> Option<Duration> {
         if self.is_closing {
             return None;
@@ -158,6 +162,7 @@ impl Scaler {
             (Phase::Draining(_) | Phase::Suspending | Phase::Stopping, _) => {
                 (WorkerState::Draining, &*launch.phase_reason)
             }
+            // Status output shows a spare (a suspended worker) as stopped.
             (Phase::Spare, _) => (WorkerState::Stopped, &*launch.phase_reason),
         };
         let time_in_phase = now.saturating_duration_since(launch.phase_since);

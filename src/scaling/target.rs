@@ -1,5 +1,5 @@
-//! The scaling target: turns the estimated load into the capacity that the launched workers should
-//! have, in output tokens a second.
+//! The scaling target: turns the estimated load into the capacity that the launched workers (those
+//! that the scaler has ordered) should have, in output tokens a second.
 //!
 //! A pool that is sized exactly for its load queues at every ripple, and one with a single
 //! threshold starts and stops workers as the load crosses it. So each load is divided by
@@ -10,13 +10,14 @@
 //! - The pool *shrinks* no further than the load's recent peak, or `min_load` with a margin.
 //!
 //! Workers that the scaler did not launch are used first, so their capacity is taken off both.
-//! Until the pool has served something, the load means little, and any number of requests starts
-//! just one worker. After `idle_after` without a request, the load counts as zero.
+//! Until a request has finished or a worker has been ready for 3 s, the load means little, and any
+//! number of requests starts just one worker. After `idle_after` without a request, the load counts
+//! as zero.
 //!
 //! For example, the load is 900 tokens a second, its recent peak 1,080 and the ceiling 1,800, with
 //! a `target_util` of 0.9. A worker that was started by hand makes 300. The launched workers then
 //! grow to 900 / 0.9 − 300 = 700, and shrink no further than 1,080 / 0.9 − 300 = 900. With a
-//! ceiling of 720, they would grow only to 720 / 0.9 − 300 = 500.
+//! ceiling of 720, they would grow no further than 720 / 0.9 − 300 = 500.
 //!
 //! The loads come from `demand`, and `target_util`, `min_load` and `idle_after` are settings.
 

@@ -4,11 +4,11 @@
 //! do not take turns, and a faster worker cannot take a request over.
 //!
 //! When two readings in a row show a queue inside the engine, the limit becomes an eighth more than
-//! the engine was running, plus 1: 19 for an engine that ran 16. When the limit is reached and the
-//! engine has no queue, the limit grows by half, plus 1: from 19 to 29.
+//! the most that the engine ran at those readings, plus 1: 19 for an engine that ran 16. When the
+//! limit is reached and the engine has no queue, the limit grows by half, plus 1: from 19 to 29.
 
-/// Ratio of the limit to what the engine runs. A little extra keeps a request ready for it to
-/// start.
+/// Ratio of the limit to what the engine runs. A little extra keeps a request ready for the engine
+/// to start.
 const HEADROOM: f64 = 1.125;
 
 #[derive(Debug, Default)]

@@ -1,7 +1,8 @@
 //! Keeps a worker's finished requests until every gateway has acknowledged them.
 //!
 //! Each finished request gets a serial number, and is repeated in every report to a gateway until
-//! that gateway acknowledges the number. So a lost report loses nothing.
+//! that gateway acknowledges the number. So a lost report loses nothing, unless over 8,192 finished
+//! requests pile up.
 
 use std::collections::VecDeque;
 
@@ -12,7 +13,7 @@ use crate::protocol::control::{FinishedRequest, Measurement};
 /// of dropping the oldest requests.
 pub(super) const MAX_UNACKNOWLEDGED: usize = 8192;
 
-/// Identifies one gateway that reads the journal's finished requests.
+/// Identifies one gateway that reads the worker's finished requests.
 #[derive(Debug, Clone, Copy)]
 pub struct Subscriber(usize);
 
@@ -28,7 +29,7 @@ pub(super) struct FinishedLog {
 }
 
 impl FinishedLog {
-    pub fn push(&mut self, entry: JournalEntry, end: RequestEnd, measure: Measurement) {
+    pub fn push(&mut self, entry: JournalEntry, end: RequestEnd, measurement: Measurement) {
         if self.requests.len() == MAX_UNACKNOWLEDGED {
             self.requests.pop_front();
         }
@@ -39,7 +40,7 @@ impl FinishedLog {
             key: entry.key,
             issuer: entry.issuer,
             outcome: end.outcome,
-            measurement: measure,
+            measurement,
             error: end.error,
         });
     }
@@ -57,7 +58,8 @@ impl FinishedLog {
         self.acknowledged[subscriber.0] = None;
     }
 
-    /// Records a subscriber's acknowledgement, and drops the requests that every subscriber has.
+    /// Records a subscriber's acknowledgement, and drops the requests that every subscriber has
+    /// acknowledged.
     pub fn acknowledge(&mut self, subscriber: Subscriber, number: u64) {
         // An acknowledgement can neither go back nor cover requests that have not finished.
         let number = number.min(self.last_number);

@@ -3,22 +3,28 @@
 //! A hung engine often still passes its probes, so the only sign is that no tokens come. But one
 //! request's silence says little. It may be queued inside the engine, or paused by another
 //! request's long prefill, or unstreamed and so silent until its end. Hangs are judged at the
-//! worker, because only the worker sees every token.
+//! worker, in its journal (its own record of its requests), because only the worker sees every
+//! token.
 //!
 //! An engine has hung when it has made no token for *any* request for the stall timeout (20 s by
 //! default), and for longer than its open work can explain. All of its running requests then end.
-//! Work explains four times the time that it should take: for the prompts that are in prefill, and
-//! for the output of an unstreamed request. An unstreamed request with no output limit explains any
-//! silence, so the worker sends its engine a one-token trial to find out
-//! ([`Journal::needs_trial`]).
+//! Work explains four times the time that it should take: prompts in prefill explain any request's
+//! silence, and an unstreamed request's output explains that request's own, and that of requests
+//! which an engine with unknown slots may have queued behind it. Output with no limit explains any
+//! length of silence. So the worker reads the engine's token counter if it has one, or finds out
+//! with a *trial*, a one-token request ([`Journal::needs_trial`]).
+//!
+//! One request also ends on a working engine, after 10 minutes of silence if it is streamed and an
+//! hour if not. A configured `stall_timeout` replaces the 10 minutes, and a stream then gets no
+//! extra time for prefill.
 //!
 //! For example, an engine's slowest prefill so far took 0.5 ms a token, and its decode step takes
 //! 10 ms. With only short streams open, it is found hung after 20 s. With a prompt of 100,000
-//! tokens in prefill, it gets 100,000 × 0.5 ms × 4 = 200 s. An unstreamed request for up to 1,000
-//! tokens gets 1,000 × 10 ms × 4 = 40 s.
+//! tokens in prefill, it gets 100,000 × 0.5 ms × 4 = 200 s. A lone unstreamed request for up to
+//! 1,000 tokens gets 1,000 × 10 ms × 4 = 40 s.
 //!
-//! The constants err on the long side, because a false alarm ends good requests and ejects a
-//! worker.
+//! The constants err on the long side, because a false alarm ends good requests and takes a worker
+//! out of routing.
 
 use std::time::{Duration, Instant};
 
@@ -34,9 +40,11 @@ use crate::{
 /// Shortest silence that counts as a hang, if the endpoint sets no `stall_timeout`. It leaves 10 s
 /// of the default `max_queue_time` (30 s) in which to retry the request on another worker.
 pub const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// Silence after which a streamed request ends, even if the engine is serving other requests.
+/// Silence after which a streamed request ends, even if the engine is serving other requests. A
+/// configured `stall_timeout` replaces it.
 const MAX_STREAMED_SILENCE: Duration = Duration::from_secs(600);
-/// Silence after which an unstreamed request ends, even if the engine is serving other requests.
+/// Silence after which an unstreamed request ends, even if the engine is serving other requests. A
+/// configured `stall_timeout` can only lengthen it.
 const MAX_UNSTREAMED_SILENCE: Duration = Duration::from_secs(3600);
 /// Work may take this many times as long as the learned speed predicts.
 const SLACK: f64 = 4.0;
@@ -53,8 +61,8 @@ const MIN_SECONDS_PER_PROMPT_TOKEN: f64 = 0.001;
 /// A prefill that starts within this time after a silence began may be its cause. Later prefills do
 /// not count, or a steady flow of new requests would explain a hang for ever.
 const PREFILL_CAUSE_WINDOW: Duration = Duration::from_secs(1);
-/// Factor by which a trial is put off while the engine's speed is unknown. An engine that has never
-/// completed a request may just be slow.
+/// Factor by which a trial is put off while the engine's speed is unknown, if the endpoint sets no
+/// `stall_timeout`. An engine that has never completed a request may just be slow.
 const UNMEASURED_TRIAL_DELAY_FACTOR: u32 = 6;
 
 /// A silence that has lasted too long, so that the request has to end.
@@ -73,7 +81,7 @@ pub(super) struct Liveness {
     /// Most requests that the engine has been seen to run at once, or `None` if its slots are
     /// known.
     seen_concurrency: Option<u32>,
-    /// Most seconds per token that the prefill of a long prompt has taken.
+    /// Most seconds per token that a long prompt has taken in a prefill that overlapped no other.
     slowest_prefill: Option<f64>,
 }
 
@@ -145,13 +153,14 @@ impl<W> Journal<W> {
         self.liveness.silence.counter_idle_at = Some(now);
     }
 
-    /// Returns when the engine last made a token for any request.
+    /// Returns the time at which the engine last made a token for any request.
     pub fn last_output(&self) -> Instant {
         self.liveness.silence.began
     }
 
     /// Decides whether a request that has had nothing from the engine since `silent_since` has to
-    /// end. `stall_timeout` is the endpoint's setting, if it has one.
+    /// end. `stall_timeout` is the endpoint's setting, if it has one. A verdict of [`Hang::Engine`]
+    /// is remembered, and repeated for the other requests that were silent then.
     pub fn check_hang(
         &mut self,
         ticket: TicketId,
@@ -232,7 +241,7 @@ impl<W> Journal<W> {
     pub(super) fn update_liveness(
         &mut self,
         outcome: Outcome,
-        measure: &Measurement,
+        measurement: &Measurement,
         started_at: Instant,
         now: Instant,
     ) {
@@ -243,11 +252,11 @@ impl<W> Journal<W> {
             self.record_engine_output(now);
             self.observe_concurrency(started_at);
         }
-        if let Some(first_output_us) = measure.first_output_us
-            && measure.prefill_ran_alone
-            && measure.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
+        if let Some(first_output_us) = measurement.first_output_us
+            && measurement.prefill_ran_alone
+            && measurement.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
         {
-            let per_token = first_output_us as f64 / 1e6 / f64::from(measure.prompt_tokens);
+            let per_token = first_output_us as f64 / 1e6 / f64::from(measurement.prompt_tokens);
             let slowest = self.liveness.slowest_prefill.unwrap_or(per_token);
             self.liveness.slowest_prefill = Some(slowest.max(per_token));
         }

@@ -2,10 +2,11 @@
 //! and which have finished.
 //!
 //! The journal holds the worker to its slots, times each request, and detects a hung engine. Its
-//! snapshots go into the worker's reports, from which each gateway builds its ledger of open work.
+//! snapshots go into the worker's reports, from which each gateway builds its own account of the
+//! worker's load.
 //!
 //! Nothing here reads a clock or touches a socket. The time is always an argument, so the same code
-//! runs in a sidecar, in a gateway for a bare engine, and in the simulator.
+//! runs in a sidecar, in a gateway for an engine that has no sidecar, and in the simulator.
 
 mod estimator;
 mod finished;
@@ -57,7 +58,8 @@ pub struct JournalEntry {
 }
 
 impl JournalEntry {
-    /// Describes a request whose body has not been parsed yet.
+    /// Describes a request whose body has not been parsed yet. Its output is taken to be its cost:
+    /// the most output tokens that the gateway expects of it.
     pub fn of(info: &RequestInfo) -> Self {
         Self {
             ticket: info.ticket,
@@ -138,7 +140,8 @@ impl<W> Journal<W> {
         }
     }
 
-    /// Sets how many requests may run at once. With `None` (unknown), requests do not wait here.
+    /// Sets how many requests may run at once. With `None` (unknown), requests do not wait here,
+    /// and are refused only beyond [`MAX_OPEN_REQUESTS`].
     pub fn set_slots(&mut self, slots: Option<u32>) {
         self.slots = slots.unwrap_or(MAX_OPEN_REQUESTS).max(1);
         self.liveness.set_slots(slots);
@@ -195,7 +198,8 @@ impl<W> Journal<W> {
         Admission::Waiting
     }
 
-    /// Records a request that was never admitted, so that the gateway drops its reservation.
+    /// Records a request that was never admitted, so that the gateway stops counting it in the
+    /// worker's load.
     pub fn record_rejected(&mut self, entry: JournalEntry, outcome: Outcome) {
         self.finished
             .push(entry, outcome.into(), Measurement::default());
@@ -213,7 +217,7 @@ impl<W> Journal<W> {
     }
 
     /// Records that a stream has made `tokens_so_far` output tokens in total. Returns whether they
-    /// were its first.
+    /// were its first. For any request, the call also shows that the engine has not hung.
     pub fn record_progress(&mut self, ticket: TicketId, tokens_so_far: u32, now: Instant) -> bool {
         self.record_engine_output(now);
         let Some(open) = self.open.get_mut(&ticket) else {
@@ -232,8 +236,9 @@ impl<W> Journal<W> {
         is_first
     }
 
-    /// Closes a request, of which `counts` gives the token counts. Returns those counts with the
-    /// timings added, or `None` if the request was not open.
+    /// Closes a request, frees its slot and learns the engine's speed from it. `counts` gives its
+    /// token counts. Returns those counts with the timings added, or `None` if the request was not
+    /// open.
     pub fn finish(
         &mut self,
         ticket: TicketId,
@@ -249,18 +254,18 @@ impl<W> Journal<W> {
                 self.waiting.remove(handle);
             }
         }
-        let measure = request.finish(counts, &mut self.occupancy, &mut self.prefills, now);
+        let measurement = request.finish(counts, &mut self.occupancy, &mut self.prefills, now);
         if let Some(started_at) = request.started_at() {
-            self.update_liveness(end.outcome, &measure, started_at, now);
+            self.update_liveness(end.outcome, &measurement, started_at, now);
             if end.outcome == Outcome::Cancelled {
                 self.waiting.record_cancelled(&request.entry.key);
             } else if end.outcome == Outcome::Completed {
-                let cached_tokens = measure.cached_tokens.unwrap_or(0);
-                self.speed.learn(&measure, cached_tokens, now);
+                let cached_tokens = measurement.cached_tokens.unwrap_or(0);
+                self.speed.learn(&measurement, cached_tokens, now);
             }
         }
-        self.finished.push(request.entry, end, measure);
-        Some(measure)
+        self.finished.push(request.entry, end, measurement);
+        Some(measurement)
     }
 
     /// Adds a gateway for which finished requests are kept until it acknowledges them.
@@ -278,8 +283,8 @@ impl<W> Journal<W> {
     }
 
     /// Returns the content of a report: the open requests, and the finished requests that this
-    /// gateway has not acknowledged. Open benchmark requests are left out, because they give way to
-    /// real requests and so are not load.
+    /// gateway has not acknowledged. Open benchmark requests, by which a worker measures its own
+    /// speed, are left out, because they give way to real requests and so are not load.
     pub fn snapshot(
         &self,
         subscriber: Subscriber,

@@ -1,4 +1,6 @@
-//! Tests of the journal's admission, timing and hang detection, on a stepped clock.
+//! Tests of admission, timing and hang detection in the journal (a worker's own record of its
+//! requests), on a stepped clock. A *trial* is a one-token request that shows whether the engine
+//! has hung.
 
 use std::time::Duration;
 
@@ -252,10 +254,10 @@ fn the_pause_for_another_prefill_is_kept_out_of_the_step_time() {
         engine.output(1, frames, 107.25 + 0.25 * f64::from(frames));
     }
     // Each frame turns out to have held two tokens.
-    let measure = engine.complete(1, 10, 40, 112.25);
-    assert_eq!(measure.decode_only_tokens, 36);
-    assert_eq!(measure.decode_only_us, 4_500_000);
-    assert!(measure.prefill_ran_alone);
+    let measurement = engine.complete(1, 10, 40, 112.25);
+    assert_eq!(measurement.decode_only_tokens, 36);
+    assert_eq!(measurement.decode_only_us, 4_500_000);
+    assert!(measurement.prefill_ran_alone);
 }
 
 #[test]

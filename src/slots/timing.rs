@@ -1,7 +1,7 @@
 //! Times a worker's open requests, so that the engine's speed can be learned from them.
 //!
 //! A request's duration depends on the other requests too: a larger batch makes every decode step
-//! slower, and another request's prefill pauses decoding altogether. So the journal records each
+//! slower, and another request's prefill pauses decoding altogether. So the worker records each
 //! request's mean batch size, and times separately the tokens that came while no prefill ran.
 
 use std::time::{Duration, Instant};
@@ -36,7 +36,7 @@ pub(super) struct TrackedRequest {
     arrived_at: Instant,
     /// `None` while the request waits for a slot.
     start: Option<Start>,
-    /// The fields of the final measure that are filled in while the request runs.
+    /// The fields of the final measurement that are filled in while the request runs.
     timings: Measurement,
 }
 
@@ -133,7 +133,7 @@ impl TrackedRequest {
         }
     }
 
-    /// Returns when the request got its slot, or `None` if it is still waiting.
+    /// Returns the time at which the request got its slot, or `None` if it is still waiting.
     pub fn started_at(&self) -> Option<Instant> {
         self.start.map(|start| start.at)
     }
@@ -197,29 +197,30 @@ impl TrackedRequest {
     ) -> Measurement {
         // Progress may have been counted in frames, and a frame can hold several tokens. So scale
         // it to the final token count.
-        let quiet_tokens = u64::from(self.timings.decode_only_tokens)
+        let decode_only_tokens = u64::from(self.timings.decode_only_tokens)
             * u64::from(counts.output_tokens)
             / u64::from(self.tokens_so_far.max(1));
-        let mut measure = Measurement {
+        let mut measurement = Measurement {
             prompt_tokens: counts.prompt_tokens,
             cached_tokens: counts.cached_tokens,
             output_tokens: counts.output_tokens,
             prompt_estimated: counts.prompt_estimated,
             output_estimated: counts.output_estimated,
             waited_us: micros_between(self.arrived_at, self.started_at().unwrap_or(now)),
-            decode_only_tokens: quiet_tokens as u32,
+            decode_only_tokens: decode_only_tokens as u32,
             ..self.timings
         };
         if let Some(start) = self.start {
             occupancy.change_running(-1, now);
             let request_seconds = occupancy.request_seconds - start.request_seconds;
-            measure.ran_us = micros_between(start.at, now);
-            measure.mean_batch_size = (request_seconds * 1e6 / measure.ran_us.max(1) as f64) as f32;
+            measurement.ran_us = micros_between(start.at, now);
+            measurement.mean_batch_size =
+                (request_seconds * 1e6 / measurement.ran_us.max(1) as f64) as f32;
             if self.entry.streamed && self.tokens_so_far == 0 {
                 prefills.end_streamed();
             }
         }
-        measure
+        measurement
     }
 
     /// Describes the work that the request has left, for a report. A prefill shows no progress, and

@@ -6,7 +6,7 @@
 //! 1. A higher priority goes first.
 //! 2. Within a priority, the key that has been served the fewest tokens goes first (start-time fair
 //!    queuing). A key that had nothing waiting starts level with the key that was served last. So
-//!    it is next, but has saved up no credit while it was away.
+//!    it is next, unless another key is level too, but has saved up no credit while it was away.
 //! 3. Within a key, the earliest deadline goes first. If the key's clients keep hanging up, the
 //!    latest goes first instead (see [`overload`]).
 //!
@@ -32,7 +32,8 @@ pub struct QueueParams {
     /// Name of the API key that the request counts against.
     pub key: Arc<str>,
     pub priority: i8,
-    /// The time by which the request has to start.
+    /// The time by which the request has to start. It only sets the order: the queue's owner must
+    /// take out the requests that are late.
     pub deadline: Instant,
     /// Expected prompt and output tokens, which count toward the key's share when it is served.
     pub tokens: u32,
@@ -48,7 +49,7 @@ pub struct QueueHandle {
     order: Order,
 }
 
-/// The measure by which [`FairQueue::shed`] finds the largest key's queue.
+/// What [`FairQueue::shed`] counts in order to find the key with the largest queue.
 #[derive(Debug, Clone, Copy)]
 pub enum ShedBy {
     Requests,
@@ -222,8 +223,8 @@ impl<T> FairQueue<T> {
         self.take(handle, Removal::NotServed)
     }
 
-    /// Takes out a request whose client has hung up. If it had its key's earliest deadline, that
-    /// counts as a sign of overload.
+    /// Takes out a request whose client has hung up. If the request had its key's earliest
+    /// deadline, the hang-up counts as a sign of overload.
     pub fn abandon(&mut self, handle: &QueueHandle) -> Option<T> {
         let queue = self.key_queue_mut(handle)?;
         if queue.items.keys().next() == Some(&handle.order) {
@@ -232,7 +233,8 @@ impl<T> FairQueue<T> {
         self.remove(handle)
     }
 
-    /// Records that a client of `key` hung up while its request was running.
+    /// Records that a client of `key` hung up while its request was running, which counts as a sign
+    /// of overload in the key's queues.
     pub fn record_cancelled(&mut self, key: &str) {
         for level in self.levels.values_mut() {
             if let Some(queue) = level.queues.get_mut(key) {
@@ -267,8 +269,8 @@ impl<T> FairQueue<T> {
         queue.overload.excessive_wait(queue.items.len(), max_wait)
     }
 
-    /// Takes out a request to make room: the last one in the largest key's queue at the lowest
-    /// priority.
+    /// Takes out a request to make room: at the lowest priority, the request with the latest
+    /// deadline in the largest of the keys' queues.
     pub fn shed(&mut self, by: ShedBy) -> Option<T> {
         let (priority, key, queue) = self.key_queues().max_by_key(|(priority, _, queue)| {
             let size = match by {

@@ -3,10 +3,11 @@
 //! A queue that gets more than it can serve wastes effort in two ways. Each has its own rule.
 //!
 //! **Early rejection.** Requests wait out their whole timeout only to be refused. So when a request
-//! times out, the rate at which the queue moved during its wait is recorded. From then on, a new
-//! request is refused at once if at that rate it would need over three quarters of its max wait.
-//! For example, a request times out after 10 s in which 10 others were served: 1 a second. With 20
-//! requests ahead, a new one would wait 20 s. It is refused if it can wait 25 s, but not if 30 s.
+//! times out, the rate at which the queue moved during its wait is recorded, provided that at least
+//! 8 were served. From then on, a new request is refused at once if at that rate it would need over
+//! three quarters of its max wait. For example, a request times out after 10 s in which 10 others
+//! were served: 1 a second. With 20 requests ahead, a new one would wait 20 s. It is refused if its
+//! max wait is 25 s, but let in if that is 30 s.
 //!
 //! **Newest first (adaptive LIFO).** When clients give up, the oldest request is the likeliest to
 //! take a slot and then leave before its reply is done. So a score rises by 16 for each client that
@@ -22,8 +23,8 @@ use std::time::Duration;
 /// Points for a client that hangs up at the front of the queue. A served request takes 1 point off,
 /// so a few percent of such clients switch the order.
 const POINTS_PER_ABANDONED: u32 = 16;
-/// Points for a client that hangs up during its reply. Some do that with no queue at all, so it
-/// counts for less.
+/// Points for a client that hangs up during its reply. Some clients do that with no queue at all,
+/// so such a hang-up counts for less.
 const POINTS_PER_CANCELLED: u32 = 4;
 /// The score from which the newest request is served first.
 const NEWEST_FIRST_SCORE: u32 = 4 * POINTS_PER_ABANDONED;

@@ -48,7 +48,7 @@ impl PodDiscovery {
     /// Returns a worker for each running pod that the selector matches. An error says nothing about
     /// which pods are still there.
     pub async fn find(&self) -> Result<Vec<BareWorker>, String> {
-        // Pods that usher launched are left out, since they join through their sidecars.
+        // Pods that usher started itself are left out, since they join through their sidecars.
         let selector = format!("{},!{LAUNCH_LABEL}", self.settings.selector);
         let mut warnings = HashSet::new();
         let search = self

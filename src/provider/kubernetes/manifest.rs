@@ -1,8 +1,9 @@
 //! Builds the pod and the Secret of one launch (a worker that the scaler has ordered).
 //!
-//! The pod starts as a copy of the group's PodTemplate, if it has one, and the group's config keys
-//! are laid over that. In the template, the container named `usher` is the sidecar. The engine is
-//! the container named `engine`, or else the first of the others. Any more are kept as they are.
+//! The pod starts as a copy of the Kubernetes PodTemplate that the launch's group (its kind of
+//! worker) names, if any. The group's own config keys, in `group.template`, are laid over that. In
+//! the PodTemplate, the container named `usher` is the sidecar. The engine is the container named
+//! `engine`, or else the first of the others. Further containers are kept as they are.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::{Value, json};
@@ -171,14 +172,14 @@ fn engine_port(spec: &LaunchSpec) -> u16 {
 
 /// Lays the group's image, command, GPUs and environment over the template's engine container.
 fn engine_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
-    let worker = &spec.group.template;
-    if let Some(image) = worker.image.as_deref() {
+    let worker_template = &spec.group.template;
+    if let Some(image) = worker_template.image.as_deref() {
         container.insert("image".into(), image.into());
     }
-    if !worker.command.is_empty() {
+    if !worker_template.command.is_empty() {
         container.insert("args".into(), spec.engine_command(engine_port(spec)).into());
     }
-    if let Some(gpus) = worker.pod.as_ref().and_then(|pod| pod.gpus) {
+    if let Some(gpus) = worker_template.pod.as_ref().and_then(|pod| pod.gpus) {
         let mut resources = child_object(&container, "resources");
         // Kubernetes refuses a request for GPUs that differs from the limit.
         for kind in ["requests", "limits"] {
@@ -197,15 +198,15 @@ fn engine_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
 
 /// Lays the sidecar's image, arguments and environment over the template's sidecar container.
 fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
-    let worker = &spec.group.template;
-    let port = worker.sidecar_port;
-    if let Some(image) = worker.sidecar_image.as_deref() {
+    let worker_template = &spec.group.template;
+    let port = worker_template.sidecar_port;
+    if let Some(image) = worker_template.sidecar_image.as_deref() {
         container.insert("image".into(), image.into());
     }
 
     // The sidecar advertises its pod's address, since the one from which the gateway sees it call
     // may be that of a node or of a service mesh's proxy.
-    let scheme = if worker.tls { "https" } else { "http" };
+    let scheme = if worker_template.tls { "https" } else { "http" };
     let pod_arguments = vec![
         format!("--listen=0.0.0.0:{port}"),
         format!("--advertise={scheme}://$({POD_IP_VARIABLE}):{port}"),
@@ -272,8 +273,8 @@ fn secret_refs(id: &LaunchId, variables: Vec<SecretVariable>) -> Vec<Value> {
         .collect()
 }
 
-/// Puts `env` before a container's own variables, so that those can refer to it. It replaces any of
-/// the same name.
+/// Puts `env` before a container's own variables, so that those can refer to it. An entry of `env`
+/// replaces the container's own variable of the same name.
 fn prepend_env(container: &mut JsonObject, mut env: Vec<Value>) {
     let mut template_env = child_array(container, "env");
     template_env.retain(|old| env.iter().all(|new| new["name"] != old["name"]));

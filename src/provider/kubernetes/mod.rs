@@ -1,9 +1,10 @@
 //! The Kubernetes provider: runs each worker as a pod of two containers, the engine and its
 //! sidecar. This folder also has the discovery of engines that something else runs in a cluster.
 //!
-//! A launch's environment variables, its join token among them, go in a Secret. That is created
-//! after the pod and is owned by it, so the cluster removes both together whatever becomes of the
-//! gateway. The gateway therefore needs no right to read or delete Secrets.
+//! A *launch* is one worker that the scaler has ordered, and its *group* is the kind of worker. A
+//! launch's environment variables, among them the token with which it joins the gateway, go in a
+//! Secret. That is created after the pod and is owned by it, so the cluster removes both together
+//! whatever becomes of the gateway. The gateway therefore needs no right to read or delete Secrets.
 
 mod api;
 mod connect;
@@ -133,7 +134,8 @@ impl KubernetesProvider {
     /// Returns the group's PodTemplate, or null if it names none.
     ///
     /// It calls the cluster in either case. If the cluster is down, the start then fails before
-    /// anything can have been created, which frees the launch's share of the budget at once.
+    /// anything can have been created, which frees the launch's share of `max_price_per_hour` at
+    /// once.
     async fn fetch_template_or_ping(&self, spec: &LaunchSpec) -> Result<Value, ApiError> {
         if let Some(pod_settings) = &spec.group.template.pod
             && let Some(name) = &pod_settings.template
@@ -240,6 +242,7 @@ fn is_pod_of_launch(pod: &Pod, id: &LaunchId) -> bool {
     pod.name() == manifest::object_name(id)
 }
 
+/// Refuses to suspend or resume a pod. A spare is a worker that is kept suspended.
 fn refuse_spares() -> ProviderFuture<'static, ()> {
     let refusal = ProviderError::Refused("a pod cannot be kept as a spare".into());
     Box::pin(async { Err(refusal) })

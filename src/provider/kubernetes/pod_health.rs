@@ -18,7 +18,7 @@ const IMAGE_ERRORS: [&str; 4] = [
     "ErrImageNeverPull",
     "InvalidImageName",
 ];
-/// Reasons for waiting that mostly mean that a Secret is missing. The launch's own Secret is
+/// Reasons for waiting that mostly mean that a Secret is missing. The worker's own Secret is
 /// missing for a moment, since it is created after the pod.
 const CREATE_ERRORS: [&str; 2] = ["CreateContainerConfigError", "CreateContainerError"];
 /// How old a pod must be for [`CREATE_ERRORS`] to count. That allows for the call that creates its

@@ -6,8 +6,8 @@
 //!
 //! The capacity is learned from each repeated prompt's *reuse distance*: the tokens that the cache
 //! has taken in since the prompt was last used, its own included. An LRU cache hits exactly if that
-//! distance fits. So an unexpected miss lowers the capacity to just under the distance, and an
-//! unexpected hit raises it halfway to the distance.
+//! distance fits. So an unexpected miss lowers the capacity to just under the distance, though not
+//! below what earlier hits have proved, and an unexpected hit raises it halfway to the distance.
 //!
 //! For example, ten prompts of 1,000 tokens are sent, and then the fifth again, at a distance of
 //! 6,000. If it misses, the capacity drops from the assumed 4 million tokens to 0.95 × 6,000 =
@@ -56,7 +56,8 @@ pub struct ExpectedHit {
 #[derive(Debug)]
 pub(super) struct SentPrompt {
     pub prefix: Prefix,
-    /// Number of the prompt's leading blocks that have been put in the index.
+    /// Number of the prompt's leading blocks (hashed pieces of its text) that are in the pool's
+    /// index of which workers were sent each block.
     pub indexed_blocks: u32,
     /// Tokens that would be evicted with this prompt: those that no later prompt has reused.
     pub tokens: u32,

@@ -1,7 +1,9 @@
 //! The result of looking a prompt up in the prefix cache: how much of it each worker has.
 //!
-//! A worker has *seen* a start of the prompt if it was ever sent that start, and has it *cached* if
-//! its engine is thought not to have evicted it since.
+//! A worker has *seen* a start of the prompt if the gateway remembers sending it that start, and
+//! has it *cached* if its engine is thought not to have evicted it since. Prompts are compared in
+//! *blocks*, which are hashed pieces of their text, and a *holder* is a worker that was sent a
+//! block.
 
 use super::{Holder, engine_cache::PromptId};
 use crate::protocol::ids::WorkerId;

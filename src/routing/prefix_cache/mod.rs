@@ -4,10 +4,10 @@
 //! that has it cached is often by far the fastest choice. But engines say neither what their caches
 //! hold nor how large they are.
 //!
-//! So the gateway records which prompts it sent to which worker. It keeps a chain of block hashes
-//! for each prompt (see [`Prefix`]), and never the text. An index maps each block to its holders:
-//! the workers that were sent it. Each engine is modelled as a least-recently-used (LRU) cache
-//! whose capacity is learned from unexpected hits and misses (see [`engine_cache`]).
+//! So the gateway records which prompts it sent to which worker. It cuts each prompt into *blocks*
+//! and keeps a chain of their hashes (see [`Prefix`]), and never the text. An index maps each block
+//! to its holders: the workers that were sent it. Each engine is modelled as a least-recently-used
+//! (LRU) cache whose capacity is learned from unexpected hits and misses (see [`engine_cache`]).
 //!
 //! For example, with parts of 1,000 tokens each, worker 0 is sent A B C and worker 1 is sent A D.
 //! The prompt A B C E then finds about 3,000 tokens cached on worker 0 and 1,000 on worker 1.
@@ -173,19 +173,19 @@ impl PrefixCache {
         &mut self,
         worker: &WorkerId,
         expected: Option<ExpectedHit>,
-        measure: &Measurement,
+        measurement: &Measurement,
         speed: Option<Speed>,
     ) -> u32 {
         let (Some(expected), Some(cache)) = (expected, self.caches.get_mut(worker)) else {
-            return measure.cached_tokens.unwrap_or(0);
+            return measurement.cached_tokens.unwrap_or(0);
         };
         // The gateway estimates tokens from bytes, while the engine counts real tokens.
         let real_per_estimated =
-            f64::from(measure.prompt_tokens.max(1)) / f64::from(expected.prompt_tokens.max(1));
+            f64::from(measurement.prompt_tokens.max(1)) / f64::from(expected.prompt_tokens.max(1));
         let to_real = |estimated: u32| (f64::from(estimated) * real_per_estimated) as u32;
-        let observed = measure
+        let observed = measurement
             .cached_tokens
-            .or_else(|| cached_tokens_from_timing(measure, speed?));
+            .or_else(|| cached_tokens_from_timing(measurement, speed?));
         let Some(cached_tokens) = observed else {
             return to_real(expected.cached_tokens);
         };
@@ -196,12 +196,12 @@ impl PrefixCache {
             self.evicted_tokens += f64::from(expected.cached_tokens);
         }
 
-        if measure.cached_tokens.is_some() {
+        if measurement.cached_tokens.is_some() {
             return cached_tokens;
         }
         // A count from the timing rests on the learned speed, so it must not feed back into that
         // speed. It only decides between a full miss and a full hit.
-        if cached_tokens < measure.prompt_tokens / 2 {
+        if cached_tokens < measurement.prompt_tokens / 2 {
             0
         } else {
             to_real(expected.seen_tokens)
@@ -328,17 +328,17 @@ impl PrefixCache {
 
 /// Infers a request's cached tokens from its time to the first token, since most engines do not
 /// report them. Returns `None` if that time cannot show them.
-fn cached_tokens_from_timing(measure: &Measurement, speed: Speed) -> Option<u32> {
-    // A prefill that started behind another one has that one's time in its own.
-    if !measure.prefill_started_alone {
+fn cached_tokens_from_timing(measurement: &Measurement, speed: Speed) -> Option<u32> {
+    // The time to the first token would include any prefill that was already under way.
+    if !measurement.prefill_started_alone {
         return None;
     }
-    let first_output_time = measure.first_output_us? as f64 / 1e6;
-    let step_time = speed.step_time(measure.mean_batch_size.into());
-    let full_prefill_time = f64::from(measure.prompt_tokens) * speed.prefill_per_token;
+    let first_output_time = measurement.first_output_us? as f64 / 1e6;
+    let step_time = speed.step_time(measurement.mean_batch_size.into());
+    let full_prefill_time = f64::from(measurement.prompt_tokens) * speed.prefill_per_token;
     let is_measurable = full_prefill_time > MIN_PREFILL_STEPS_FOR_TIMING * step_time;
     let prefilled_tokens = ((first_output_time - step_time) / speed.prefill_per_token) as u32;
-    is_measurable.then_some(measure.prompt_tokens.saturating_sub(prefilled_tokens))
+    is_measurable.then_some(measurement.prompt_tokens.saturating_sub(prefilled_tokens))
 }
 
 #[cfg(test)]

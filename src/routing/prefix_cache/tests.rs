@@ -162,12 +162,12 @@ proptest! {
         for (target, parts, cached_tokens) in requests {
             let expected = send(&mut cache, target, &parts);
             prop_assert!(expected.cached_tokens <= expected.prompt_tokens);
-            let measure = Measurement {
+            let measurement = Measurement {
                 prompt_tokens: expected.prompt_tokens,
                 cached_tokens: Some(cached_tokens),
                 ..Measurement::default()
             };
-            cache.record_completed(&worker(target), Some(expected), &measure, None);
+            cache.record_completed(&worker(target), Some(expected), &measurement, None);
             if cached_tokens % 16 == 0 {
                 cache.forget(&worker(target));
             }

@@ -1,4 +1,8 @@
-//! Tests of silent sidecars, ejection and trials.
+//! Tests of silent sidecars, ejection (taking a faulty worker out of routing) and trials (the
+//! one-token requests by which it gets back in).
+//!
+//! `TestPool::new` takes the policy, each worker's slots (`None` for no limit) and the workers'
+//! prices.
 
 use super::*;
 use crate::protocol::{control::TRIAL, status::WorkerState};

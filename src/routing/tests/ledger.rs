@@ -1,4 +1,9 @@
-//! Tests that the ledger stays right whatever becomes of tickets and reports.
+//! Tests that the ledger (the gateway's account of a worker's open requests) stays right whatever
+//! becomes of tickets and reports.
+//!
+//! `TestPool::new` takes the policy, each worker's slots (`None` for no limit) and the workers'
+//! prices. A request's *cost*, the number given to `route`, is the most output tokens that it is
+//! expected to make.
 
 use std::collections::HashSet;
 

@@ -1,5 +1,6 @@
-//! Tests of a pool together with its workers' journals, on a stepped clock. This file holds the
-//! fixture that they share.
+//! Tests of a pool together with its workers' journals (their own records of their requests), on a
+//! stepped clock. This file holds the fixture that they share. A request's *cost* is the most
+//! output tokens that it is expected to make.
 
 mod health;
 mod ledger;
@@ -65,7 +66,8 @@ fn worker_index(assignment: &Assignment) -> usize {
 }
 
 impl TestPool {
-    /// Creates a pool with one ready worker for each of the `prices`.
+    /// Creates a pool with one ready worker for each of the `prices`. Each has `slots` slots, or no
+    /// limit if that is `None`.
     fn new(policy: Policy, slots: Option<u32>, prices: &[f64]) -> Self {
         let settings = SchedulingConfig {
             policy,
@@ -220,7 +222,7 @@ impl TestPool {
         statuses
     }
 
-    /// Returns each worker's open requests, as the ledger has them.
+    /// Returns each worker's open requests, as the pool counts them.
     fn loads(&self) -> Vec<u32> {
         self.statuses()
             .iter()

@@ -1,4 +1,8 @@
 //! Tests of which worker each policy picks.
+//!
+//! `TestPool::new` takes the policy, each worker's slots (`None` for no limit) and the workers'
+//! prices. A request's *cost*, the number given to `route`, is the most output tokens that it is
+//! expected to make. `burst` takes a number of requests and the cost of each.
 
 use super::*;
 

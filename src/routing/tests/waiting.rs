@@ -1,4 +1,9 @@
-//! Tests of the gateway's queue, of waiting for a better worker, and of overbooking.
+//! Tests of the gateway's queue, of waiting for a better worker, and of overbooking (a ticket for a
+//! full worker, to wait in its own queue).
+//!
+//! `TestPool::new` takes the policy, each worker's slots (`None` for no limit) and the workers'
+//! prices. A request's *cost*, the number given to `route`, is the most output tokens that it is
+//! expected to make.
 
 use super::*;
 
@@ -23,7 +28,8 @@ impl TestPool {
     fn overbook(&mut self, key: &str, cost: u32) -> Result<(), Refusal> {
         let request = self.request(key, cost);
         let (handle, _) = self.pool.enqueue(request, "ticket");
-        let result = self.pool.end_wait(&handle, true, self.now).unwrap();
+        let may_overbook = true;
+        let result = self.pool.end_wait(&handle, may_overbook, self.now).unwrap();
         result.map(drop)
     }
 

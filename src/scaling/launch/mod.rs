@@ -1,5 +1,5 @@
-//! The life cycle of a launch: one worker, from the order to start it until its provider confirms
-//! that it is gone.
+//! The life cycle of a launch: one worker, from the order to start it until its provider (what runs
+//! it, such as Docker) confirms that it is gone. Its *group* is the kind of worker that it is.
 //!
 //! ```text
 //! Starting ──> Serving <──> Draining ──> Stopping ──> gone
@@ -10,15 +10,16 @@
 //! ```
 //!
 //! A launch is known from three sources, which lag and may disagree: the pool's view of its worker
-//! (`pool_view`), and its provider's call results and lists (`provider_view`). A worker that
-//! reports is trusted over a list that lacks it. Whatever goes wrong, the launch ends in
-//! `Stopping`, and is forgotten only when its provider shows that nothing is left to pay for. No
-//! phase is stored. After a restart it is read from those sources again, so no crash can leave the
-//! store at odds with them.
+//! (`pool_view`), the results of calls to its provider, and that provider's lists (both in
+//! `provider_view`). A worker that reports is trusted over a list that lacks it. Whatever goes
+//! wrong, the launch ends in `Stopping`, and is forgotten only when its provider shows that nothing
+//! is left to pay for. No phase is stored. After a restart it is read from those sources again, so
+//! no crash can leave the database at odds with them.
 //!
-//! For example, a worker is ordered at 0 s, ready at 90 s and *proven* at 100 s. At 500 s it turns
-//! unhealthy. It counts as capacity until 510 s, when a replacement is ordered. It is drained and
-//! stopped once the pool can do without it, or at 620 s (the default `unhealthy_timeout`).
+//! For example, a worker is ordered at 0 s, ready at 90 s and *proven* (seen to work) at 100 s. At
+//! 500 s it turns unhealthy. It counts as capacity until 510 s, when a replacement is ordered. It
+//! is drained and stopped once the pool can do without it, or at 620 s (the default
+//! `unhealthy_timeout`).
 
 mod pool_view;
 mod provider_view;
@@ -34,7 +35,8 @@ const UNHEALTHY_GRACE: Duration = Duration::from_secs(10);
 /// How long a worker must serve to be proven. An engine that crashes on its first requests has done
 /// so by then.
 const PROVEN_AFTER: Duration = Duration::from_secs(10);
-/// How long adopted workers get to join a restarted gateway again.
+/// How long adopted workers (those that an earlier scaler ordered) get to join a restarted gateway
+/// again.
 pub const REJOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where a launch is in its life cycle.
@@ -113,7 +115,7 @@ pub struct Launch {
     pub cold_price: f64,
     /// Output tokens a second that the worker makes, or is expected to.
     pub capacity: f64,
-    /// Whether the group's definition has changed since this launch was ordered.
+    /// Whether the group's definition has changed or left the config since this launch was ordered.
     pub is_outdated: bool,
     /// The outdated launch that will be released once this one is proven.
     pub replaces: Option<LaunchId>,
@@ -178,7 +180,8 @@ impl Launch {
         launch
     }
 
-    /// Moves the launch to a phase, and schedules the provider call that the phase needs.
+    /// Moves the launch to a phase, and schedules the provider call that the phase needs. `why` is
+    /// shown in status output, and is empty for a phase that is active (starting or serving).
     pub fn enter(&mut self, phase: Phase, why: impl Into<String>, now: Instant) {
         self.phase = phase;
         self.phase_since = now;
@@ -208,8 +211,9 @@ impl Launch {
         matches!(self.phase, Phase::Starting(_) | Phase::Serving)
     }
 
-    /// Returns whether the launch's capacity can be planned with. A successor in a rolling update
-    /// does not count while the worker that it replaces does.
+    /// Returns whether the launch's capacity can be planned with. It must be starting or serving,
+    /// and not unhealthy for [`UNHEALTHY_GRACE`] or longer. A successor in a rolling update does
+    /// not count while the worker that it replaces does.
     pub fn is_usable(&self, now: Instant) -> bool {
         self.is_active()
             && self.replaces.is_none()
@@ -261,8 +265,9 @@ impl Launch {
         }
     }
 
-    /// Returns the hourly price of one token a second of capacity, by which launches are ranked.
-    pub fn price_per_token(&self) -> f64 {
+    /// Returns the dollars per hour for each token a second of capacity, by which launches are
+    /// ranked.
+    pub fn price_per_capacity(&self) -> f64 {
         self.price / self.capacity
     }
 

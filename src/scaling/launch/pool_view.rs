@@ -1,5 +1,8 @@
 //! Moves a launch (one ordered worker) through its phases from what the pool shows of that worker:
 //! it becomes ready, turns unhealthy, leaves the pool, or finishes draining.
+//!
+//! A launch is *active* while it is starting or serving. A *lost* launch counts against its group
+//! (its kind of worker), and a *spare* is a worker that is suspended for later use.
 
 use std::time::{Duration, Instant};
 
@@ -32,9 +35,9 @@ impl Launch {
         }
     }
 
-    /// Counts a worker that is being released as lost if it has been unhealthy for too long to be
-    /// usable. Otherwise a group whose workers always hang would never back off, and would have
-    /// them replaced for ever.
+    /// Counts a worker that is about to be released as lost, and drains it, if it has been
+    /// unhealthy for too long to count as capacity. Otherwise a group whose workers always hang
+    /// would never back off, and would have them replaced for ever.
     pub fn fail_if_unhealthy(&mut self, now: Instant) -> Option<Event> {
         if self.phase != Phase::Serving || self.unhealthy_since.is_none() || self.is_usable(now) {
             return None;
@@ -115,7 +118,8 @@ impl Launch {
         let open = match &self.worker {
             None => 0,
             Some(worker) if worker.retired => worker.open,
-            // Until the pool has retired the worker, it may get more requests.
+            // Until the pool has retired the worker (taken it out of routing), it may get more
+            // requests.
             Some(_) => return None,
         };
         if open > 0 && now - self.phase_since < drain_timeout {

@@ -1,5 +1,8 @@
 //! The provider's side of a launch (one ordered worker): which call to make next, and what the
 //! result of a call or an entry in the provider's list means for the launch's phase.
+//!
+//! A *provider* is what runs the worker, such as Docker. A *spare* is a suspended launch, and an
+//! *adopted* launch is one that an earlier scaler ordered.
 
 use std::time::Instant;
 
@@ -99,7 +102,7 @@ impl Launch {
         let why = match (self.phase, listed) {
             (Phase::Stopping, None) if !is_reporting => return Some(Event::Gone),
             (Phase::Stopping | Phase::Suspending, _) => return None,
-            (Phase::Spare, Some(ListedState::Stopped)) => return None,
+            (Phase::Spare, Some(ListedState::Suspended)) => return None,
             // A spare that runs costs the full price, so it is suspended again.
             (Phase::Spare, Some(ListedState::Running)) => {
                 self.enter(Phase::Suspending, IS_A_SPARE, now);
@@ -115,7 +118,7 @@ impl Launch {
             // From here on the list says that the worker is not running, but a worker that reports
             // is better evidence than a list.
             _ if is_reporting => return None,
-            (Phase::Starting(Origin::Adopted), Some(ListedState::Stopped)) => {
+            (Phase::Starting(Origin::Adopted), Some(ListedState::Suspended)) => {
                 self.enter(Phase::Spare, IS_A_SPARE, now);
                 return None;
             }

@@ -1,4 +1,8 @@
-//! Tests what becomes of single launches: drains, failures, spares, restarts and updates.
+//! Tests what becomes of single launches (ordered workers): drains, failures, spares (suspended
+//! workers), restarts and updates.
+//!
+//! A group is a kind of worker. `group` takes a name, a price in dollars per hour, a speed factor
+//! and `max_workers`. `Simulation::run` takes seconds.
 
 use std::time::Duration;
 

@@ -1,4 +1,7 @@
 //! A property test of what must hold whatever the demand and the providers do.
+//!
+//! A *group* is a kind of worker, its *provider* starts it, and a *machine* is one worker as the
+//! simulated cloud has it.
 
 use std::time::Duration;
 

@@ -1,5 +1,9 @@
 //! Runs a scaler against a simulated cloud, with one provider for each group. Traffic is modelled
 //! as a continuous flow and not as single requests, so an hour takes only a moment.
+//!
+//! A *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it
+//! has ordered. A *provider* is what starts a group's workers. A *step* is one round of the
+//! scaler's decisions, made four times a second.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -20,7 +24,7 @@ use crate::{
     speed::Speed,
 };
 
-/// The mark in the ids of the launches that the scaler under test owns.
+/// The number in a launch id that names the scaler under test as its owner.
 pub const OWNER_MARK: u32 = 7;
 /// Requests that each worker runs at once.
 const SLOTS: u32 = 4;
@@ -240,9 +244,9 @@ impl Simulation {
                     }
                     self.pending_calls.push_back((call, id, group));
                 }
-                Order::Retire(id, is_retired) => {
-                    if let Some(machine) = self.machines.get_mut(&LaunchId(id)) {
-                        machine.is_retired = is_retired;
+                Order::SetRetired { worker, retired } => {
+                    if let Some(machine) = self.machines.get_mut(&LaunchId(worker)) {
+                        machine.is_retired = retired;
                     }
                 }
                 Order::Forget(id) => {
@@ -292,7 +296,7 @@ impl Simulation {
         if machine.exits_at.is_some_and(|at| at <= self.now) {
             ListedState::Exited
         } else if machine.is_suspended {
-            ListedState::Stopped
+            ListedState::Suspended
         } else {
             ListedState::Running
         }

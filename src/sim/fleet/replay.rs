@@ -210,7 +210,9 @@ impl<'a> Replay<'a> {
                     group: Some(group),
                     ..
                 } => self.call_provider(call, id, group, now),
-                Order::Retire(worker, retired) => self.scheduler.pool.set_retired(&worker, retired),
+                Order::SetRetired { worker, retired } => {
+                    self.scheduler.pool.set_retired(&worker, retired)
+                }
                 _ => {}
             }
         }

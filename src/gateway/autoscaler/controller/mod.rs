@@ -235,7 +235,7 @@ impl Controller {
                 self.gpus.free(&id);
                 calls.spawn(self.clone().delete_record(id));
             }
-            Order::Retire(worker, retired) => {
+            Order::SetRetired { worker, retired } => {
                 if let Some(endpoint) = endpoint {
                     endpoint.set_retired(&worker, retired);
                 }
