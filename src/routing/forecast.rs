@@ -14,9 +14,9 @@
 //! For example, a worker takes 25 ms a step, 1.25 ms more for each extra request, and 0.25 ms a
 //! prompt token. It has a free slot, and is decoding 8 long requests. A typical request has 400
 //! uncached and 200 output tokens. The new request has 1,000 uncached and 200 output tokens, so its
-//! prefill takes 0.25 s. Each of its steps takes 25 + 8 × 1.25 = 35 ms, plus 8 × 400 × 0.25 / 200 =
-//! 4 ms of pauses. So it runs for 0.25 + 200 × 0.039 = 8.05 s, and delays others by 8 × (0.25 + 200
-//! × 0.00125) = 4 s.
+//! prefill takes 0.25 s. Each of its steps takes 25 + 8 × 1.25 = 35 ms, plus
+//! 8 × 400 × 0.25 / 200 = 4 ms of pauses. So it runs for 0.25 + 200 × 0.039 = 8.05 s, and delays
+//! others by 8 × (0.25 + 200 × 0.00125) = 4 s.
 //!
 //! The constants are tuning values. `benches/routing` shows the effect of changing one.
 

@@ -13,10 +13,10 @@
 //! - `round-robin` gives all the same score, so that the least recently picked worker wins.
 //!
 //! For example, under `balanced` a request would run for 8 s on a fast, busy worker and delay
-//! others by 4 s in all, which scores 12. On an idle worker of half the speed it would run for 10.5
-//! s and delay nobody, so that worker wins. But if the busy worker's price per token is 0.5 times
-//! the mean and the idle worker's is 1.5 times, the scores are 12 × 0.5^0.17 = 10.7 and 10.5 ×
-//! 1.5^0.17 = 11.2, and the busy worker wins.
+//! others by 4 s in all, which scores 12. On an idle worker of half the speed it would run for
+//! 10.5 s and delay nobody, so that worker wins. But if the busy worker's price per token is 0.5
+//! times the mean and the idle worker's is 1.5 times, the scores are 12 × 0.5^0.17 = 10.7 and
+//! 10.5 × 1.5^0.17 = 11.2, and the busy worker wins.
 //!
 //! The constants are tuning values. `benches/routing` shows the effect of changing one.
 

@@ -11,8 +11,8 @@
 //!
 //! For example, take the `balanced` policy, `latency_target` at 2 s and a typical request that
 //! decodes for 5 s, so that the limit is 2.5 s. A new request's prompt is cached on a full worker
-//! that should have a slot in 0.5 s. If the free slot would stay idle meanwhile, that wait weighs 2
-//! + 6 × (0.5 / 2.5)² = 2.24 times, so the request waits if the full worker's score is otherwise
+//! that should have a slot in 0.5 s. If the free slot would stay idle meanwhile, that wait weighs
+//! 2 + 6 × (0.5 / 2.5)² = 2.24 times, so the request waits if the full worker's score is otherwise
 //! better by over 1.12 s. Once it has waited 2 s, another 0.5 s weighs 2 + 6 × 1² = 8 times, and
 //! the full worker has to be better by 4 s. If another request can take the free slot, the weight
 //! is only 1 + 0.7 × 0.5 / 2.5 = 1.14, however long the request has waited.

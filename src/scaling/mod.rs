@@ -219,8 +219,8 @@ impl Scaler {
         std::mem::take(&mut self.orders)
     }
 
-    /// Returns how long a client that found no ready worker should wait before it retries (1 to 15
-    /// s), or `None` if no worker that is likely to work is on its way.
+    /// Returns how long a client that found no ready worker should wait before it retries (1 to
+    /// 15 s), or `None` if no worker that is likely to work is on its way.
     pub fn ready_in(&self) -> Option<Duration> {
         self.next_ready_in
     }

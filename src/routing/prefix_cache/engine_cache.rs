@@ -10,8 +10,8 @@
 //! below what earlier hits have proved, and an unexpected hit raises it halfway to the distance.
 //!
 //! For example, ten prompts of 1,000 tokens are sent, and then the fifth again, at a distance of
-//! 6,000. If it misses, the capacity drops from the assumed 4 million tokens to 0.95 × 6,000 =
-//! 5,700.
+//! 6,000. If it misses, the capacity drops from the assumed 4 million tokens to
+//! 0.95 × 6,000 = 5,700.
 
 use std::collections::VecDeque;
 
