@@ -4,8 +4,9 @@
     python3 benches/cost.py --against OTHER_USHER --cpu-only --rounds 5
 
 The first form compares usher with nginx and two LLM routers. The second compares two
-usher binaries, with bare engines and with sidecars. The routers take turns in front of
-four engines that do next to nothing, and each figure is the median over the rounds.
+usher binaries. usher runs both with bare engines, which have no sidecar, and with
+sidecars. The routers take turns in front of four engines that do next to nothing, and
+each figure is the median over the rounds.
 
 The script builds usher unless USHER names a binary. It installs what is missing: nginx
 and wrk from Debian, and the LLM routers from PyPI.
@@ -49,7 +50,8 @@ STREAM_OPENING_SECONDS = 12
 # The JSON around a prompt takes about this many of a request's bytes.
 JSON_OVERHEAD_BYTES = 140
 
-# The names of usher's rows in the table.
+# The names of usher's rows in the table: the gateway in front of bare engines, the
+# gateway in front of sidecars, and those four sidecars together (one, when idle).
 BARE = "usher"
 WITH_SIDECARS = "usher, before sidecars"
 SIDECARS = "those sidecars"

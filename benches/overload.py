@@ -3,8 +3,9 @@
     cargo build --release && python3 benches/overload.py [flood|readers]
 
 It takes five minutes. Goodput is the number of whole answers a second that reach a
-client who is still waiting, and its peak is the highest of all runs. Every figure is
-taken over the last third of a run, when the queue has had time to fill.
+client who is still waiting, and its peak is the highest of all runs. A flood's figures,
+except for memory, are taken over the last third of its run, when the queue has had time
+to fill.
 """
 
 import asyncio
@@ -38,12 +39,14 @@ CAPACITY = ENGINE_COUNT * SLOTS * 1000 / (OUTPUT_TOKENS * TOKEN_MS)
 MEMORY_PERIODS = 6
 STALLED_READERS = 200
 
-# The targets. Goodput has to hold at any overload, and the next two at ten times.
+# The targets. Goodput has to hold at any load above capacity. The time of a refusal and
+# the growth of memory are judged only at ten times capacity.
 MIN_SHARE_OF_PEAK_GOODPUT = 0.9
 MAX_REFUSAL_P99_MS = 50
 MAX_MEMORY_GROWTH_FACTOR = 1.02
 MAX_MEGABYTES_FOR_READERS = 20
-# A run counts only if the load tester sent this share of its requests on time.
+# A run misses its targets unless the load tester sent this share of the planned
+# requests within ON_TIME_SECONDS of when they were due.
 MIN_SHARE_ON_TIME = 0.95
 ON_TIME_SECONDS = 0.1
 
@@ -64,7 +67,8 @@ class Case:
 BATCHES = [
     [Case(0.5, 24), Case(1, 24), Case(2, 24), Case(2, 24, client_timeout=5)],
     # This case is long because the queue grows for 30 s. Only then do its refusals
-    # begin to fill the endpoint's list of decisions, which takes memory too.
+    # begin to fill the gateway's list of recent routing decisions, which takes memory
+    # too.
     [Case(10, 90)],
     [Case(10, 45, client_timeout=5)],
     [Case(10, 45, client_timeout=5, setting="max_queue_time = '2s'")],
@@ -80,7 +84,9 @@ class Result:
     tester_fell_behind: bool
     goodput: float = 0
     timeouts_per_second: float = 0
+    # The time of each whole answer, from when its request was due.
     answer_ms: list[float] = field(default_factory=list)
+    # The time of each failure other than a timeout, from when its request was sent.
     refusal_ms: list[float] = field(default_factory=list)
 
 
@@ -132,6 +138,7 @@ def summarize(case: Case, requests: list[Any], megabytes: list[float]) -> Result
     timeouts = 0
     for request in requests:
         ended_at = request["due_s"] + request["e2el_ms"] / 1e3
+        # A "cut" request is one that the tester dropped at the end of the run.
         if not 2 * third <= ended_at < case.seconds or request["outcome"] == "cut":
             continue
         if request["outcome"] == "completed":

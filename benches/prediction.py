@@ -2,7 +2,8 @@
 
     python3 benches/prediction.py AzureLLMInferenceTrace_conv.csv
 
-The gateway launches simulated engines, and `usher load` replays a part of the trace.
+The gateway launches simulated engines, and `usher load` replays a part of the trace,
+which is a recording of real requests. Each cell has the planned figure, then the real.
 """
 
 import json

@@ -1,8 +1,8 @@
-"""Times the proxy with default settings: a steady stream, a hang, a kill and a flood.
+"""Times the proxy on a steady stream, a hang, a long prompt, a kill and a flood.
 
     cargo build --release && python3 benches/proxy.py
 
-The engines are simulated, and each is behind a sidecar.
+The gateway has default settings. The engines are simulated, and each has a sidecar.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ class Pool:
     engines: list[Server]
 
     def run_load(self, flags: str, key: str = LIGHT_KEY) -> Any:
-        """Runs `usher load` through the proxy, and returns its first stage."""
+        """Runs `usher load` through the proxy, and returns its results."""
         target = f"--url {self.gateway.url} --api-key {key} --backend openai-chat"
         arguments = f"{target} {flags}".split()
         return self.testbed.run_load(*arguments, check=False, timeout=300)

@@ -3,6 +3,8 @@
     cargo build --release && python3 benches/reactions.py
 
 The pool has default settings, and one simulated engine behind a sidecar.
+
+The ledger, which a row of the table names, is the gateway's count of open requests.
 """
 
 import json

@@ -3,7 +3,8 @@
     cargo build --release && python3 benches/routers.py [ROUTER,…]
 
 It needs nginx, and installs the LLM routers from PyPI. Every router gets new simulated
-engines of mixed speeds and the same requests, at half the rate that they can serve.
+engines of mixed speeds and the same requests. The rates are about half of the highest
+that usher's `balanced` policy reaches on these engines, in docs/performance.md.
 """
 
 import sys
@@ -51,7 +52,7 @@ ROUTERS: dict[str, Router] = {
 
 
 def measure(router: Router, workload: Workload) -> Any:
-    """Returns the stage that `usher load` reports for one router and one workload."""
+    """Returns the results of `usher load` for one router and one workload."""
     rate = workload.requests_per_second
     with Testbed() as testbed:
         engines = [testbed.start_engine("--speed", speed) for speed in ENGINE_SPEEDS]

@@ -2,7 +2,8 @@
 """An example of usher's `hook` provider, to copy and adapt.
 
 usher runs this script with a command and one line of JSON on standard input.
-docs/providers.md has the protocol.
+docs/providers.md has the protocol. A launch is one worker that usher has ordered, and
+the JSON describes it.
 
 The "cloud" here is this machine: each worker is a process, with a folder under
 $HOOK_DIR. The script needs `usher` on the PATH, or its path in $HOOK_USHER. For a real
@@ -50,8 +51,8 @@ def start(launch: Json) -> Json:
         return {"error": "no capacity"}
     machine = MACHINES / launch["id"]
     machine.mkdir(parents=True, mode=0o700)
-    # `env` holds the worker's credential, so it goes in a private file and not on a
-    # command line.
+    # `env` holds the token with which the worker joins, so it goes in a private file
+    # and not on a command line.
     launch_file = machine / "launch.json"
     launch_file.touch(mode=0o600)
     launch_file.write_text(json.dumps(launch))
@@ -114,6 +115,7 @@ def resume(launch: Json) -> Json:
 
 
 def state_of(machine: Path) -> str:
+    """Returns a machine's state, in which "stopped" is usher's word for suspended."""
     if pid_of(machine):
         return "running"
     return "stopped" if (machine / "suspended").exists() else "exited"

@@ -2,7 +2,8 @@
 
     cargo build --release && python3 tests/limits.py [PART…]
 
-The parts are body, route, nesting, cost, event, workers and waiting. The cap is
+The parts are body, route, nesting, cost, event, workers and waiting. The cap is 256
+MiB, or 512 MiB for 10,000 sidecars and for the waiting requests. It is set as
 RLIMIT_DATA, so an allocation beyond it ends the process. Each row of the table has
 processes of its own. A refusal has to name the limit, and has to come within a second
 of the request's first byte.
@@ -50,9 +51,13 @@ MAX_WAITING = 10_000
 
 @dataclass
 class Reply:
+    """An HTTP reply, or the result of a command put in the same form."""
+
+    # This is 0 if no reply came. A command always has 200, and fails by `is_whole`.
     status: int
     body: bytes
     seconds: float
+    # Whether the body arrived without an error, or the command succeeded.
     is_whole: bool = True
 
     @property
@@ -328,6 +333,7 @@ def join_request(name: str, sidecar_address: str) -> bytes:
         "protocol": 1,
         "endpoint": "llm",
         "worker": name,
+        # The secret with which a sidecar proves that the worker's id is its own.
         "claim": name,
         "relay": False,
         "price": 1,

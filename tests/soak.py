@@ -8,7 +8,8 @@ file descriptors, threads, async tasks and metric series once a second.
 The first half of the run lets bounded buffers fill. A figure then counts as level if
 the last quarter is no higher than the third, apart from some slack. Memory is compared
 by its mean. Counts swing with the load, so they are compared by their minimum, which a
-leak would lift. Once everything is at rest, counts have to be back where they started.
+leak would lift. Once everything is at rest, descriptors, threads and tasks have to be
+back where they started, again with some slack.
 """
 
 import contextlib
@@ -30,10 +31,11 @@ from harness.wait import comes_true
 
 DEFAULT_MINUTES = 20
 CYCLE_SECONDS = 30
-# One bare engine and one sidecar stay for the whole run.
+# One bare engine (an engine with no sidecar) and one sidecar stay for the whole run.
 PERMANENT_WORKERS = 2
-# The permanent workers are faster than the temporary ones, so that they get most
-# prompts. A worker that leaves takes its part of the gateway's prefix cache with it.
+# A step is the simulated engine's time for each token. The permanent workers are faster
+# than the temporary ones, so that they get most prompts. A worker that leaves takes its
+# part of the gateway's record of cached prompts with it.
 PERMANENT_STEP = "20ms"
 TEMPORARY_STEP = "30ms"
 ENGINE_FLAGS = """
@@ -45,7 +47,7 @@ ENGINE_FLAGS = """
 # if no request succeeds.
 IMPATIENT = "--rate 2 --input-tokens 50 --max-tokens lognormal:4,1.2 --timeout 300ms"
 PROXY_LOADS = [
-    # These long prompts fill the prefix cache in about 9,000 requests.
+    # These long prompts fill the record of cached prompts in about 9,000 requests.
     "--rate 40 --input-tokens 3000 --max-tokens 8",
     IMPATIENT,
 ]

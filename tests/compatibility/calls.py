@@ -25,6 +25,7 @@ def post_completion(base_url, bearer=API_KEY, stream=False, tokens=TOKENS, **opt
 
 
 def spend(ticket, **options):
+    """Uses a ticket at its worker. Its `signature` field is the whole bearer token."""
     return post_completion(ticket["url"], ticket["signature"], **options)
 
 
@@ -49,4 +50,5 @@ def assert_serves(gateway):
 
 
 def usage_total(gateway, column):
+    """Returns the sum of one column of the stored usage, over keys and endpoints."""
     return sum(row[column] for row in gateway.admin("/api/usage"))

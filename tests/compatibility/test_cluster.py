@@ -1,4 +1,9 @@
-"""Gateways of both versions share one PostgreSQL store, as during a rolling upgrade."""
+"""Gateways of both versions share one PostgreSQL store, as during a rolling upgrade.
+
+The store is the gateways' database. The leader is the one gateway that launches and
+stops workers, and the others are followers. A launch is one worker that the leader has
+started.
+"""
 
 import pytest
 
@@ -60,6 +65,8 @@ def test_two_versions_share_the_work_and_hand_over(
     # Keys and usage are shared.
     secret = follower.admin_command("keys", "create", "team")
     eventually(lambda: post_completion(leader.url, secret).status_code == 200)
+    # One request woke the pool, `assert_serves` sent two to each gateway, and one
+    # succeeded with the new key. Refused requests are not usage.
     for gateway in [leader, follower]:
         eventually(lambda gateway=gateway: usage_total(gateway, "requests") == 6)
 

@@ -59,6 +59,7 @@ def test_tickets_and_the_proxy_work_and_are_counted(testbed, gateway, join, mode
         assert spend(ticket, verify=authority).status_code == 401
         assert_whole(post_completion(gateway.url, stream=stream))
 
+    # Each of the two rounds served one ticket and one proxied request.
     eventually(lambda: usage_total(gateway, "requests") == 4)
     assert usage_total(gateway, "completion_tokens") == 4 * TOKENS
     assert gateway.worker_values("completed") == [4]

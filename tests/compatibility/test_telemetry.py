@@ -123,7 +123,8 @@ def run_scenario(testbed, binary):
     for endpoint in ["llm", "bare", "launched"]:
         load = ["--requests", 8, "--max-tokens", 16]
         testbed.run_load(*gateway.ticket_flags(endpoint), *load)
-    # These three are refused, for a spent ticket, a wrong key and an unknown endpoint.
+    # A ticket is spent, and then three requests are refused: for that ticket, for a
+    # wrong key and for an unknown endpoint.
     ticket = gateway.ticket()
     assert_whole(spend(ticket, stream=True))
     assert not spend(ticket).ok
@@ -145,6 +146,7 @@ def run_scenario(testbed, binary):
         has_learned = LEARNED_METRICS <= metric_types(gateway).keys()
         return is_idle and has_learned and len(speeds) == 3
 
+    # That is 2 from `assert_serves`, 8 for each of three endpoints, and 1 stream.
     eventually(lambda: usage_total(gateway, "requests") == 27)
     eventually(has_settled)
     types = metric_types(gateway)

@@ -1,4 +1,9 @@
-"""A new gateway carries on where an old one stopped, on the same store."""
+"""A new gateway carries on where an old one stopped, on the same store.
+
+The store is the gateway's database, which the config calls `state`. A launch is one
+worker that the gateway has ordered, and a group is the config's description of one kind
+of such workers.
+"""
 
 import json
 import signal

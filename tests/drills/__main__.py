@@ -1,8 +1,8 @@
 """Injects random faults into a pool under load, and checks the pool after each.
 
 No ticket may be used twice, and no answer may be silently cut or reach the wrong
-caller. The ledger has to return to zero, no process may be orphaned, and the pool has
-to serve again.
+caller. The gateways' counts of open requests have to return to zero, no process may be
+orphaned, and the pool has to serve again.
 
 The drills need Linux and libfaketime, and PostgreSQL for two gateways. The seed fixes
 the faults, but not their timing.
@@ -47,7 +47,11 @@ Durations = dict[str, list[float]]
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tests/drills", description=__doc__)
     parser.add_argument(
-        "--rounds", type=int, default=len(FAULTS), help="by default, one for each fault"
+        "--rounds",
+        type=int,
+        default=len(FAULTS),
+        help="the number of faults to inject. The default, also with --only, is"
+        f" {len(FAULTS)}, which is one for each kind of fault",
     )
     parser.add_argument(
         "--seed", type=int, default=random.randrange(10**6), help="random by default"

@@ -1,6 +1,10 @@
 """The invariants that have to hold after each fault.
 
 A check is a generator that yields a sentence for each problem that it still finds.
+
+A nonce is the unique word that identifies a request in the engines' record, a file with
+a line for each request that an engine began. A launch is a worker that a gateway has
+started itself.
 """
 
 import contextlib
@@ -50,7 +54,7 @@ class Checks:
         self.pool = pool
         self.traffic = traffic
         self.engine_record = pool.engine_record.open()
-        # The engines that began each request, by the request's nonce.
+        # The engines that began each request, as NAME:PORT, by the request's nonce.
         self.runs: dict[str, list[str]] = defaultdict(list)
         # The nonces of the ticketed requests that ran more than once.
         self.run_twice: set[str] = set()
@@ -75,6 +79,7 @@ class Checks:
         require_eventually(self.not_ready)
 
     def not_ready(self) -> Iterator[str]:
+        """Finds unready gateways and workers. A server that has exited raises."""
         for name, server in self.pool.servers.items():
             if has_ended(server):
                 code = server.process.returncode
@@ -132,6 +137,7 @@ class Checks:
                     yield f"{log} tells of a panic"
 
     def open_work(self) -> Iterator[str]:
+        """Finds queued or open requests, at the gateways and at the engines."""
         ledger_fields = ["in_flight", "reserved", "open_cost"]
         for name, status in self.pool.statuses().items():
             for endpoint in status["endpoints"]:

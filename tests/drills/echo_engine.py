@@ -2,9 +2,11 @@
 
     echo_engine.py NAME PORT RECORD
 
-The first word of a prompt is the request's nonce, and the tokens are "NONCE.0 ",
-"NONCE.1 " and so on. The engine adds a line to the file RECORD for each request that it
-begins. It shares no code with usher, so its record is independent evidence.
+The first word of a prompt is the request's nonce, which no other request has. If the
+second word is "unframed", a stream is sent without chunked encoding. The tokens are
+"NONCE.0 ", "NONCE.1 " and so on. The engine adds a line to the file RECORD for each
+request that it begins. It shares no code with usher, so its record is independent
+evidence.
 """
 
 import contextlib
@@ -76,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             self.server.running.discard(self)
 
     def generate(self, nonce: str, count: int) -> Iterator[str]:
-        """Yields the tokens at the engine's pace, and stops if the client hangs up."""
+        """Yields a token every TOKEN_SECONDS, and raises if the client hangs up."""
         for index in range(count):
             # `select` also does the waiting, since time.sleep fails under libfaketime.
             readable, _, _ = select.select([self.connection], [], [], TOKEN_SECONDS)

@@ -2,6 +2,8 @@
 
 Each fault undoes what usher cannot undo itself, such as restarting a killed gateway.
 It then returns a few words on what it did.
+
+A role is "gateway", "sidecar" or "engine", and a component is one process in a role.
 """
 
 import random
@@ -20,7 +22,8 @@ from pool import Component, Pool, has_ended
 ROLES = ["gateway", "sidecar", "engine"]
 # The lengths of a freeze or a cut lie on both sides of the pool's timeouts.
 OUTAGE_SECONDS = [0.2, 0.5, 1, 1, 2.5, 4]
-# A gateway may also be out for longer than the leader's lease.
+# A gateway may also be out for so long that the other one takes over as the leader, the
+# gateway that launches workers.
 LONG_OUTAGE_SECONDS = 10
 # The time between the end of a server and its restart.
 DOWN_SECONDS = [0, 0, 0.5, 2.5]
@@ -158,7 +161,7 @@ class Faults:
         for gateway in self.pool.gateways.values():
             gateway.start()
 
-        require_eventually(self.sidecars_that_miss_the_clock)
+        require_eventually(self.sidecars_without_clock_warning)
         for sidecar in sidecars:
             send_signal(sidecar.pid, signal.SIGTERM)
         for sidecar in sidecars:
@@ -167,7 +170,8 @@ class Faults:
                 sidecar.server.start()
         return f"all gateways by {step} s, then all sidecars restarted"
 
-    def sidecars_that_miss_the_clock(self) -> Iterator[str]:
+    def sidecars_without_clock_warning(self) -> Iterator[str]:
+        """Finds which of the drills' own two sidecars has not noticed the clock."""
         complaining_urls = [
             worker["url"]
             for worker in self.pool.workers()

@@ -1,8 +1,11 @@
 """The system that the drills run on: gateways, and every kind of worker.
 
-The endpoint `own` has a bare engine, a direct sidecar, and a relayed sidecar that
-starts its engine. The endpoint `launched` has two workers of the process provider.
-Every server with a fixed port is reached through a forwarder, which a fault can cut.
+The endpoint `own` has a bare engine (one with no sidecar), a sidecar that clients call
+directly, and a relayed sidecar, which clients reach through a gateway and which starts
+its own engine. The endpoint `launched` has two workers that the gateways start as local
+processes. Every server that the drills start themselves is reached through a forwarder,
+a TCP proxy that a fault can cut. Only the gateways' admin addresses are called
+directly.
 """
 
 import json
@@ -62,7 +65,8 @@ class Pool:
         # Every engine adds a line to this file for each request that it begins.
         self.engine_record = self.folder / "record"
         self.engine_record.touch()
-        # These dicts are keyed by a server's name. `servers` includes the gateways.
+        # These dicts are keyed by a server's name. `servers` includes the gateways, and
+        # `forwarders` also has "database" if there is a PostgreSQL.
         self.servers: dict[str, Server] = {}
         self.gateways: dict[str, Gateway] = {}
         self.clocks: dict[str, Clock] = {}

@@ -15,10 +15,14 @@ MAX_IDLE_CONNECTIONS = 6
 
 class Verdict(enum.Enum):
     WHOLE = "whole"
+    # Any status but 200, or no status at all, as when the connection fails.
     REFUSED = "refused"
+    # A 200 whose body broke off in a way that HTTP shows.
     BROKEN = "visibly broken"
     ABANDONED = "abandoned by the client"
+    # A 200 that ended cleanly in HTTP, but lacks tokens or its end marker.
     CUT = "silently cut"
+    # A 200 with text other than this request's, or a body that cannot be read.
     WRONG = "not the caller's own"
     HUNG = "never ended"
 

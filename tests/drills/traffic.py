@@ -1,4 +1,9 @@
-"""The drills' clients. They use the proxy, new tickets, and tickets already spent."""
+"""The drills' clients. They use the proxy, new tickets, and tickets already spent.
+
+Every request has a nonce, a unique word that the engine repeats in each token. Servers
+are called through their forwarders, which are TCP proxies that a fault can cut. A
+launched sidecar, one that a gateway has started itself, has no forwarder.
+"""
 
 import contextlib
 import enum
@@ -28,6 +33,8 @@ PROXY_SHARE = 0.45
 TICKET_USES = [0] + [1] * 15 + [2] * 4
 # The share of replays that go to the ticket's own worker, and not to another.
 OWN_WORKER_SHARE = 0.8
+# A relayed ticket's URL is GATEWAY/w/WORKER, and the gateway passes the request on.
+RELAY_PATH_PREFIX = "/w/"
 
 
 class TicketForm(enum.Enum):
@@ -49,7 +56,7 @@ class Ticket:
     request: Request
     # The gateway's answer to /route/.
     fields: Any
-    # The URLs that have admitted this ticket. More than one is a violation.
+    # The URL of each use that got a 200. More than one use is a violation.
     admitted_at: list[str] = field(default_factory=list)
 
 
@@ -61,9 +68,13 @@ class Traffic:
         self.threads = ThreadPoolExecutor(MAX_OPEN_REQUESTS)
         self.connections = Connections()
         self.spent_tickets: deque[Ticket] = deque(maxlen=MAX_SPENT_TICKETS)
-        # The addresses of the launched sidecars, as of the last recovery.
+        # The addresses of the launched sidecars. `Checks.require_recovery` renews them
+        # after each fault, since a replacement has another port.
         self.launched_sidecars: list[str] = []
+        # The nonces of the requests that were sent with a ticket. `Checks` fails any of
+        # them that engines have begun twice.
         self.ticketed_nonces: set[str] = set()
+        # A sentence for each violation that a client saw, for `Checks` to report.
         self.violations: list[str] = []
         # The number of replies, by the kind of request and the verdict.
         self.counts: Counter[tuple[str, Verdict]] = Counter()
@@ -142,6 +153,8 @@ class Traffic:
         }
         reply = self.connections.post(route_url, body)
         if reply.status != 200 or reply.error:
+            # The status is left at 0 on purpose. A 200 from /route/ whose body broke
+            # off then counts as a refusal, and is not judged as an engine's answer.
             return self.record("ticket", request, route_url, Reply(error=reply.error))
         if uses == 0:
             return Verdict.ABANDONED
@@ -149,7 +162,9 @@ class Traffic:
         ticket = Ticket(request, json.loads(reply.body))
         self.ticketed_nonces.add(request.nonce)
         url = ticket.fields["url"]
-        kind = "relayed ticket" if "/w/" in url else "direct ticket"
+        kind = "relayed ticket" if RELAY_PATH_PREFIX in url else "direct ticket"
+        # The extra use is counted as a "replay" even if it wins the race. So the
+        # summary can show whole replays, which are no violation.
         with ThreadPoolExecutor(1) as thread:
             races = [
                 thread.submit(self.spend, "replay", ticket, url, TicketForm.choose(rng))
@@ -174,7 +189,7 @@ class Traffic:
         is_still_ours = own.netloc in gateways + sidecars
         if is_still_ours and rng.random() < OWN_WORKER_SHARE:
             target = own.netloc + own.path
-        elif own.path.startswith("/w/"):
+        elif own.path.startswith(RELAY_PATH_PREFIX):
             target = rng.choice(sidecars + [gateway + own.path for gateway in gateways])
         else:
             target = rng.choice(sidecars)

@@ -51,7 +51,7 @@ def metric(base_url: str, series: str) -> float:
 
 
 def connect(address: str, *options: tuple[int, int, int]) -> socket.socket:
-    """Returns a TCP connection to a loopback address. `options` go to setsockopt."""
+    """Connects to the address's port on 127.0.0.1. `options` go to setsockopt."""
     connection = socket.socket()
     try:
         for option in options:

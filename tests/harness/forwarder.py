@@ -13,10 +13,11 @@ READ_BYTES = 65536
 
 
 class Forwarder:
-    """Passes each connection to `address` on to the loopback address `target`.
+    """Listens on a free port, `self.address`, and passes connections on to `target`.
 
-    The target sees the connections come from `source_host`. The traffic can be cut or
-    stalled, until `restore` is called.
+    Only the port of `target` is used, on 127.0.0.1. If `source_host` is given, the
+    target sees the connections come from there. The traffic can be cut or stalled,
+    until `restore` is called.
     """
 
     def __init__(self, target: str, source_host: str | None = None) -> None:

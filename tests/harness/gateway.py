@@ -21,7 +21,7 @@ QUICK_START_FLAGS = (
 
 
 class Gateway(Server):
-    """`usher serve`. It reads usher.toml in its owner's folder, if there is one.
+    """`usher serve`. It reads usher.toml in the folder of `owner`, if there is one.
 
     `usher` is the command that runs the binary. `address` and `url` are for clients and
     sidecars, and `admin_address` and `admin_url` are for the admin API.
@@ -78,10 +78,11 @@ class Gateway(Server):
         return self.status()["gateway"]["peers"]
 
     def is_leader(self) -> bool:
+        """Returns whether this gateway launches the workers of a cluster."""
         return bool(self.status()["gateway"]["role"] == "leader")
 
     def scaling(self) -> Any:
-        """Returns the scaler's status for the first endpoint, or None without one."""
+        """Returns the first endpoint's autoscaling status, or None if it has none."""
         return self.status()["endpoints"][0]["scaling"]
 
     def workers(self) -> list[Any]:
@@ -105,7 +106,7 @@ class Gateway(Server):
         return self.metrics()[series]
 
     def metric_sum(self, name: str, containing: str = "") -> float:
-        """Returns the sum over a metric's series that have this text in a label."""
+        """Returns the sum over a metric's series whose name or labels have the text."""
         return sum(
             value
             for series, value in self.metrics().items()

@@ -24,7 +24,7 @@ def mock_engine(write_stream: StreamWriter) -> Iterator[str]:
     """Runs an OpenAI-style engine on a thread, and yields its URL.
 
     It answers every POST with an event stream, and any other request with a list of
-    one model.
+    one model. As a side effect, the whole script switches threads more often.
     """
     sys.setswitchinterval(THREAD_SWITCH_SECONDS)
     listener = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)

@@ -64,7 +64,8 @@ class ProcessSet(contextlib.ExitStack):
 
     Without `folder`, the set uses a temporary one. That takes the logs with it, so an
     exception that leaves the `with` block prints their ends first. `env` replaces this
-    script's environment for all the processes.
+    script's environment for all the processes. Making a set also raises this script's
+    limit on open files.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ class ProcessInfo:
 
     @property
     def launch_id(self) -> str | None:
-        """The id of the launch, if this is a sidecar that a gateway has launched."""
+        """The id that a gateway gave this sidecar on starting it, or else None."""
         if self.arguments[1:3] == ["worker", "--launch"]:
             return self.arguments[3]
         return None

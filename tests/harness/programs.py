@@ -15,7 +15,10 @@ CACHE = Path(os.environ.get("USHER_CI_CACHE", _USER_CACHE / "usher-ci"))
 
 
 def pypi_program(package: str, version: str) -> str:
-    """Returns the path of a package's program, after installing it if it is missing."""
+    """Returns the path of a package's program, after installing it if it is missing.
+
+    A program that is already there is used whatever its version.
+    """
     environment = CACHE / package
     program = environment / "bin" / package
     if not program.exists():

@@ -1,4 +1,9 @@
-"""Runs usher's commands together: gateways, sidecars, simulated engines and load."""
+"""Runs usher's commands together: gateways, sidecars, simulated engines and load.
+
+A stage is the results of `usher load` for one level of load. A bare engine is a worker
+that has no sidecar. A launch is one worker that the gateway has ordered, and a group is
+the config's description of one kind of such workers.
+"""
 
 import json
 import os

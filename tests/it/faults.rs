@@ -1,5 +1,8 @@
 //! Tests that the ticket flow avoids failures that gateways have in real use: leaked load, herding,
 //! unbounded metrics and misread streams. `proxy/ledger.rs` does the same for the proxy.
+//!
+//! An unused ticket holds a slot, as a reservation, until it lapses after `ticket_hold`. A worker's
+//! `reserved` counts those, and its `in_flight` counts them together with its open requests.
 
 use std::sync::Arc;
 
@@ -60,6 +63,7 @@ async fn callers_that_leave_leak_no_load() {
     engines.push(Engine::start(MANY_SLOTS).await);
     sidecars.push(Sidecar::start(&gateway.url, &engines[2].url, ""));
     gateway.wait_for_ready(3).await;
+    // A new worker is `easing_in` for 10 s (slow start), and gets less than its share meanwhile.
     gateway.wait_for_workers("easing_in", &[false; 3]).await;
     let _held = open_streams(&gateway, 30, 1).await;
     let open = wait_for_open_requests(&engines, 30).await;
@@ -179,6 +183,8 @@ async fn hanging_up_stops_the_engine() {
         }
         drop(reply);
         engine.wait_for_stat("aborted", 3).await;
+        // The engine may write a few more than the ten tokens before it learns of the hang-up. At
+        // 150 ms for each token, this bound allows it about 2 s.
         assert!(engine.stat("output_tokens").await < 25, "{topology:?}");
         gateway
             .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"cancelled\"} 3")
@@ -326,6 +332,7 @@ async fn events_may_be_split_at_any_byte() {
         (&json!(0), &json!(23 * split_count))
     );
 
+    // Each split was read in three ways.
     gateway
         .wait_for_metric(&format!(
             "usher_tokens_total{{endpoint=\"llm\",kind=\"completion\"}} {}",

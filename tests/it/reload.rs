@@ -66,7 +66,8 @@ async fn a_used_ticket_stays_used_when_a_reload_replaces_its_worker() {
         200
     );
     gateway.wait_for_workers("in_flight", &[0]).await;
-    // Any change to a bare engine's table, here its price, replaces the worker.
+    // Any change to the engine's `[[endpoints.workers]]` table, here its price, replaces the
+    // worker.
     gateway.reload_with("url = ", "price = 2\nurl = ");
     gateway.wait_for_workers("price", &[2.0]).await;
     assert_eq!(

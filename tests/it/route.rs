@@ -42,7 +42,8 @@ async fn the_library_gets_a_ticket_and_verifies_it_from_the_published_keys() {
 }
 
 /// This request has no trailing slash, no content type, the key in a header, a fractional cost and
-/// an unknown field. The ticket's relay URL is built from the `Host` header.
+/// an unknown field. The engine has no sidecar, so the ticket's URL leads through the gateway
+/// (`/w/WORKER`), and is built from the `Host` header.
 #[tokio::test]
 async fn a_route_request_may_be_written_in_several_ways() {
     let engine = Engine::start("").await;
@@ -247,6 +248,7 @@ async fn work_that_could_not_start_in_time_gets_503_with_retry_after() {
         .await;
     // This unused ticket reserves the only slot.
     gateway.ticket().await;
+    // `Retry-After` is the gateway's forecast of the wait for that slot, less `max_queue_time`.
     let reply = gateway.ticket_request().send().await.unwrap();
     assert_eq!(
         (

@@ -150,6 +150,8 @@ async fn a_store_of_each_released_format_opens_whole_and_can_be_backed_up() {
             (json!(gateway.keys().await), gateway.usage().await),
             (expected["keys"].clone(), expected["usage"].clone())
         );
+        // Vast's listing of endpoints shows a key that is derived from the caller's, which must
+        // stay the same too.
         let listing = |secret: &Value| {
             HTTP.get(format!("{}/api/v0/endptjobs/", gateway.url))
                 .bearer_auth(secret.as_str().unwrap())

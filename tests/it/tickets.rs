@@ -1,4 +1,6 @@
 //! Tests of the ticket check, which decides whether a request may reach a worker's engine.
+//!
+//! A ticket's `signature` field holds the whole signed token, a JWT.
 
 use axum::{Json, response::IntoResponse};
 use futures_util::future::join_all;
@@ -73,8 +75,8 @@ async fn of_sixteen_clients_racing_with_one_ticket_only_one_is_served() {
     }
 }
 
-/// The pool has a bare engine and a sidecar, and round robin gives a ticket for each. So both the
-/// gateway's check and the sidecar's are tested.
+/// The pool has a sidecar and a bare engine (one with no sidecar), and round robin gives a ticket
+/// for each. So both the gateway's check and the sidecar's are tested.
 #[tokio::test]
 async fn missing_altered_misdirected_and_expired_tickets_never_reach_the_engine() {
     let engine = Engine::start("").await;
@@ -121,7 +123,8 @@ async fn missing_altered_misdirected_and_expired_tickets_never_reach_the_engine(
         )
         .await;
     }
-    // The reservations last 5 s, so by then both tickets have expired.
+    // An unused ticket stays `reserved` for 5 s (`ticket_hold`), and so outlasts its 2 s of
+    // validity.
     gateway.wait_for_workers("reserved", &[0, 0]).await;
     for ticket in &tickets {
         assert_refused(

@@ -40,6 +40,7 @@ def test_llama_cpp_goes_from_zero_to_two_workers_and_back(testbed, gateway):
     assert len(stage["workers"]) == 2
     assert count_engines(testbed) == 2
     page = requests.get(f"{gateway.admin_url}/metrics").text
+    # This matches any amount below ten cents.
     assert f'usher_spent_dollars_total{{endpoint="llm",group="{GROUP}"}} 0.0' in page
 
     eventually(lambda: gateway.scaling()["launches"] == [])

@@ -1,6 +1,11 @@
 """Three gateways share a real PostgreSQL, and one gateway runs on a full disk.
 
 The tests also print times that they measure, which `pytest -s` shows.
+
+The leader is the one gateway that launches and stops workers, and the others are
+followers. A launch is one worker that the gateway has ordered, and a group is the
+config's description of one kind of such workers. The store is the shared database,
+which the config calls `state`.
 """
 
 import json
@@ -67,9 +72,9 @@ class Cluster:
         self.testbed.start_sidecar(gateway.url, engine.url)
         return engine.url
 
-    def start_load(self, gateway, pace="--rate 5", tokens=16):
+    def start_load(self, gateway, level_flags="--rate 5", tokens=16):
         report = self.testbed.folder / f"load-{len(self.loads)}.json"
-        flags = f"{pace} --duration 10m --input-tokens 16 --max-tokens {tokens}"
+        flags = f"{level_flags} --duration 10m --input-tokens 16 --max-tokens {tokens}"
         self.loads[report] = self.testbed.start_load(
             *gateway.ticket_flags(), "--json", report, *flags.split()
         )
@@ -139,7 +144,7 @@ def count_ready_launches(gateways):
 
 
 def stop_as_leader(gateway, peers):
-    """Stops a gateway once it scales and has `peers` peers, and returns its status."""
+    """Stops a gateway once it leads and has `peers` peers. Returns its exit code."""
     eventually(lambda: gateway.is_leader() and gateway.scaling())
     eventually(lambda: len(gateway.peers()) == peers)
     return gateway.stop()
@@ -199,6 +204,7 @@ def test_a_leader_that_was_frozen_launches_nothing(cluster):
     assert completion_status(leader) == 200
     assert not leader.is_leader()
     assert cluster.sidecars() == sidecars_before
+    # The log's line for a new launch has these words.
     assert " of group " not in leader.log.read_text()[log_length_before:]
 
 
@@ -250,6 +256,7 @@ def test_a_follower_has_callers_come_back_while_a_new_worker_has_yet_to_reach_it
     eventually(lambda: refusal_code() == "no_workers")
     [launch] = leader.scaling()["launches"]
     assert launch["state"] == "ready"
+    # For 5 s after a worker is ready at the leader, followers still answer "starting".
     assert launch["seconds"] >= 5
 
 
@@ -376,6 +383,7 @@ def test_a_sqlite_state_moves_into_postgresql(cluster):
     assert gateway.admin("/api/keys") == expected["keys"]
     assert gateway.admin("/api/usage") == expected["usage"]
 
+    # The password starts with "p@", which the URL escapes.
     with_wrong_password = cluster.state.replace("p%40", "x")
     serve = [USHER, "serve", "--state", with_wrong_password]
     refused = subprocess.run(serve, cwd=folder, capture_output=True, text=True)

@@ -1,6 +1,8 @@
 """The ticket flow runs over real llama.cpp, and counts tokens as the engine does.
 
 The engines' own /metrics and /tokenize are taken as the truth.
+
+A stage is the results of `usher load` for one level of load.
 """
 
 import json

@@ -73,6 +73,7 @@ def test_openai_plain_and_streamed_say_what_the_engine_says_directly(
     assert events[-1].type == "response.completed"
     assert events[-1].response.output_text
     completed = 'usher_requests_total{endpoint="llm",outcome="completed"}'
+    # The proxy served two chats, a completion and a response.
     eventually(lambda: pool.gateway.metric(completed) == 4)
 
 
@@ -116,6 +117,7 @@ def test_openai_embeddings(testbed, pool):
     reply = openai_client(pool.gateway.url).embeddings.create(
         model="llm", input=["one", "two words"]
     )
+    # SmolLM2's embeddings have 576 dimensions.
     assert [len(item.embedding) for item in reply.data] == [576, 576]
     prompt_tokens = 'usher_tokens_total{endpoint="llm",kind="prompt"}'
     eventually(lambda: pool.gateway.metric(prompt_tokens) == reply.usage.prompt_tokens)
@@ -176,5 +178,6 @@ def test_llama_cpps_gauges_show_load_that_bypasses_usher(pool, llamas, client):
         stream=True,
         extra_body={"ignore_eos": True},
     ):
+        # `foreign` counts the engine's requests that did not come through usher.
         eventually(lambda: pool.gateway.workers()[0]["foreign"] == 1)
     eventually(lambda: pool.gateway.workers()[0]["foreign"] == 0)

@@ -1,4 +1,7 @@
-"""`usher load` replays whole public traces, and the engine gets what the file says."""
+"""`usher load` replays whole public traces, and the engine gets what the file says.
+
+A trace is a recording of real requests: the time of each, and its lengths in tokens.
+"""
 
 import csv
 import json
@@ -53,7 +56,7 @@ def test_a_trace_replays_with_the_files_counts(testbed, name):
     assert (
         stage["total_output_tokens"] == engine_stats["output_tokens"] == output_tokens
     )
-    # Only Mooncake's prompts share prefixes, in a little over a third of their blocks.
+    # Only Mooncake's prompts share prefixes, in a little over a third of their tokens.
     if is_mooncake:
         assert 0.3 < stage["cached_share"] < 0.4
     else:

@@ -1,6 +1,9 @@
 """Vast's own SDKs and PyWorkers (its stock workers) work with usher, unchanged.
 
 They come from PyPI in two versions, and run on loopback.
+
+A PyWorker takes the place of usher's sidecar. With relayed tickets, clients reach it
+through the gateway, at /w/WORKER. With direct tickets they call it themselves.
 """
 
 import itertools
@@ -71,6 +74,7 @@ def vast(testbed, gateway):
 
 
 def result_of(client):
+    """Waits for vast/client.py, and returns the JSON that its docstring describes."""
     assert client.wait(300) == 0, client.log.read_text()
     lines = client.log.read_text().splitlines()
     return json.loads(next(line for line in lines if line.startswith('{"answers"')))
@@ -165,6 +169,7 @@ def test_both_pyworkers_serve_the_2023_client(testbed, gateway, vast):
             output = subprocess.check_output(arguments, text=True, timeout=120)
             assert "Failed" not in output
             assert "decoding error" not in output
+    # The client ran four times, with two requests each.
     eventually(lambda: gateway.worker_values("completed") == [4, 4])
     assert gateway.worker_values("in_flight") == [0, 0]
 

@@ -17,6 +17,7 @@ QUESTION = "What is the capital of France?"
 
 def test_all_eight_modes_get_text(pool, llamas):
     client = needed_file("OUTSIDE_DATA", "clients", "test_LLM.py")
+    # Without --use_auth, the client sends this token in place of a ticket.
     fixed_token = re.search(r'"token": "(\w+)"', Path(client).read_text())[1]
     for engine in llamas:
         pool.add_worker(

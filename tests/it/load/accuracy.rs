@@ -1,5 +1,8 @@
 //! Tests that `usher load` avoids the ways in which load testers mislead, where that takes real
 //! sockets to show. The tests about timing are unit tests in `src/load`.
+//!
+//! A stage is one level of load, and a sweep is a run of several stages. A trace is a recording of
+//! real requests.
 
 use futures_util::stream;
 use nix::sys::signal::Signal;
@@ -80,6 +83,7 @@ async fn sweeps_and_reruns_miss_the_cache_unless_asked_to_hit_it() {
             .chain(&second_run)
             .all(|stage| stage["cached_share"] == 0.0)
     );
+    // Two runs of three stages have sent 16 prompts of 1,000 tokens in each stage.
     assert_eq!(
         (
             engine.stat("prompt_tokens").await,
@@ -88,6 +92,7 @@ async fn sweeps_and_reruns_miss_the_cache_unless_asked_to_hit_it() {
         (96_000, 0)
     );
 
+    // The engine caches whole blocks of 16 tokens, which cover 992 of a prompt's 1,000.
     let (process, seeded_run) = run_load(&format!("{sweep} --seed {}", first_run[0]["seed"])).await;
     assert!(
         seeded_run

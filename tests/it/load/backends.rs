@@ -1,5 +1,8 @@
 //! Tests of `usher load` against every backend, in three ways: directly, with a ticket in the
 //! engine's own dialect, and with a ticket and a sidecar that translates from TGI.
+//!
+//! A backend is a kind of engine, and a dialect is an engine's API. TGI (Text Generation Inference)
+//! is the dialect that every sidecar accepts.
 
 use axum::{
     Json, Router,
@@ -206,6 +209,7 @@ async fn backends_that_the_simulator_lacks_work_against_fake_engines() {
                 }
             }
         }
+        // Two of the targets use the gateway, with two requests in each of two modes.
         gateway
             .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"completed\"} 8")
             .await;

@@ -1,4 +1,7 @@
 //! Tests of the load patterns that the manual gives as examples, scaled down.
+//!
+//! A stage is one level of load, and a sweep is a run of several stages. A static token is a fixed
+//! secret that a sidecar can be told to accept in place of a ticket.
 
 use crate::support::*;
 
@@ -20,6 +23,7 @@ async fn every_ticket_form_and_the_static_token_work_in_both_body_formats() {
                  --concurrency 256 --max-tokens 3 --print text"
             );
             let (process, _) = run_load(&flags).await;
+            // The simulated engine's first three tokens are " the pool of".
             let output = process.output();
             assert_eq!(
                 output

@@ -1,4 +1,6 @@
 //! Tests of the files that `usher load` writes, of its pass-or-fail checks, and of its exit codes.
+//!
+//! A stage is the results for one level of load.
 
 use axum::{Json, response::IntoResponse};
 use http::StatusCode;

@@ -1,4 +1,5 @@
-//! Tests of how `usher load` runs its stages, and how it counts successes and failures.
+//! Tests of how `usher load` runs its stages (the levels of load), and how it counts successes and
+//! failures.
 
 use nix::sys::signal::Signal;
 
@@ -81,6 +82,7 @@ async fn each_concurrency_level_is_a_stage_and_warm_up_is_left_out() {
         (&stages[0]["backend"], &stages[0]["model_id"]),
         (&json!("openai"), &json!("simulated"))
     );
+    // Each of the two stages sent two requests to warm up, and six to measure.
     assert_eq!(engine.stat("completed").await, 16);
     assert!(engine.stat("peak_open").await <= 3);
 }

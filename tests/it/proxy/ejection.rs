@@ -170,6 +170,7 @@ async fn a_worker_that_refuses_everything_at_once_does_not_attract_the_traffic()
                     .unwrap(),
             );
             let open = replies.iter().filter(|reply| reply.status() == 200).count();
+            // The ledger is the gateway's count of each worker's open requests.
             eventually("the ledger has only the open streams", async || {
                 let in_flight = pool.gateway.worker_fields("in_flight").await;
                 in_flight.iter().filter_map(Value::as_u64).sum::<u64>() == open as u64

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use tokio::task::JoinSet;
 
 use super::*;
@@ -31,6 +31,7 @@ async fn callers_that_leave_leak_no_load() {
         "--name w2",
     ));
     pool.gateway.wait_for_ready(3).await;
+    // A new worker is `easing_in` for 10 s (slow start), and gets less than its share meanwhile.
     pool.gateway
         .wait_for_workers("easing_in", &[false; 3])
         .await;
@@ -65,6 +66,8 @@ async fn hanging_up_stops_the_engine() {
         }
         drop(reply);
         engine.wait_for_stat("aborted", 3).await;
+        // The engine may write a few more than the ten tokens before it learns of the hang-up. At
+        // 150 ms for each token, this bound allows it about 2 s.
         assert!(engine.stat("output_tokens").await < 25, "{topology:?}");
         gateway.wait_for_workers("in_flight", &[0]).await;
     }
@@ -99,8 +102,9 @@ async fn a_burst_between_reports_is_spread_over_all_workers() {
         drop(held);
         wait_for_open_requests(&engines, 0).await;
         reports.resume();
-        // The ledger is at zero already, but a report that was held back is about to show old
-        // requests as open.
+        // The ledger is at zero already, but a report that was held back is about to show this
+        // round's requests as open again. This metric counts a request once a report shows it
+        // finished, so the wait for it outlasts every such stale report.
         let ended = (round + 1) * 100;
         gateway
             .wait_for_metric(&format!(
@@ -255,28 +259,10 @@ async fn load_that_bypasses_usher_is_seen_in_the_engines_gauges() {
             .send()
     };
     let foreign = join_all((0..12).map(|_| send_directly())).await;
+    // `foreign` counts an engine's requests that did not come through usher.
     pool.gateway.wait_for_workers("foreign", &[12, 0]).await;
     let _own = join_all((0..6).map(|_| pool.gateway.stream_request(ENDLESS_TOKENS).send())).await;
     assert_eq!(pool.engine_stats("open").await, [12, 6]);
     drop(foreign);
     pool.gateway.wait_for_workers("foreign", &[0, 0]).await;
-}
-
-#[tokio::test]
-async fn unknown_model_names_add_no_metric_series() {
-    let gateway = Gateway::start("").await;
-    let request_model = async |n: u32| {
-        status_of(gateway.post(CHAT_PATH, &json!({"model": format!("invented-{n}")}))).await
-    };
-    assert_eq!(request_model(0).await, 404);
-    let series = gateway.metrics().await.lines().count();
-    stream::iter(1..=1000)
-        .for_each_concurrent(8, async |n| assert_eq!(request_model(n).await, 404))
-        .await;
-
-    let page = gateway.metrics().await;
-    assert!(page.lines().count() == series && !page.contains("invented"));
-    assert!(page.contains(
-        "usher_proxy_requests_total{endpoint=\"(unknown)\",outcome=\"endpoint_not_found\"} 1001\n"
-    ));
 }

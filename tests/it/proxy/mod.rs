@@ -91,13 +91,14 @@ async fn is_whole(reply: Response) -> bool {
 struct Pool {
     gateway: Gateway,
     engines: Vec<Engine>,
-    /// One sidecar for each engine, or none if the engines are bare.
+    /// One sidecar for each engine, or none with `Topology::Bare`.
     sidecars: Vec<Sidecar>,
 }
 
 impl Pool {
     /// Starts one engine for each of `engine_flags`, and waits until all workers are ready.
-    /// `endpoint_toml` continues the endpoint's table in the config.
+    /// `endpoint_toml` continues the endpoint's table in the config. Sidecars are never started
+    /// with `--relay`, whatever the topology.
     async fn start(topology: Topology, engine_flags: &[&str], endpoint_toml: &str) -> Self {
         let engines = join_all(engine_flags.iter().map(|flags| Engine::start(flags))).await;
         let mut toml = endpoint_toml.to_owned();

@@ -209,7 +209,7 @@ async fn each_limit_of_a_key_refuses_with_its_name_and_retry_after() {
 }
 
 /// The engine runs 8 of the 20 requests and queues the rest, which its gauges show. The worker then
-/// gets a little more than 8 slots, and further requests wait at the gateway.
+/// gets 10 slots (an eighth more than 8, plus 1), and further requests wait at the gateway.
 #[tokio::test]
 async fn the_slots_of_an_engine_that_does_not_report_them_are_learned_from_its_queue() {
     let pool = Pool::start(Topology::Sidecar, &["--api openai --slots 8"], "").await;

@@ -1,6 +1,8 @@
 //! Tests of the proxy's routes: which paths lead to an endpoint, which requests are refused, and
 //! which web pages may call (CORS).
 
+use futures_util::{StreamExt, stream};
+
 use super::*;
 
 /// A TGI body names no model. So the endpoint comes from the path, or from a key that may use only
@@ -194,4 +196,23 @@ async fn only_the_listed_origins_may_call_from_a_browser() {
             .as_deref(),
         Some("*")
     );
+}
+
+#[tokio::test]
+async fn unknown_model_names_add_no_metric_series() {
+    let gateway = Gateway::start("").await;
+    let request_model = async |n: u32| {
+        status_of(gateway.post(CHAT_PATH, &json!({"model": format!("invented-{n}")}))).await
+    };
+    assert_eq!(request_model(0).await, 404);
+    let series = gateway.metrics().await.lines().count();
+    stream::iter(1..=1000)
+        .for_each_concurrent(8, async |n| assert_eq!(request_model(n).await, 404))
+        .await;
+
+    let page = gateway.metrics().await;
+    assert!(page.lines().count() == series && !page.contains("invented"));
+    assert!(page.contains(
+        "usher_proxy_requests_total{endpoint=\"(unknown)\",outcome=\"endpoint_not_found\"} 1001\n"
+    ));
 }

@@ -1,4 +1,7 @@
 //! Tests of providers that hang, fail or print nonsense.
+//!
+//! A launch is one worker that the gateway has ordered from a provider, and a group is the config's
+//! description of one kind of such workers. A hook is a command of the `hook` provider.
 
 use super::*;
 
@@ -65,6 +68,7 @@ async fn a_broken_hook_neither_blocks_routing_nor_causes_repeated_launches() {
                 .count(),
             1
         );
+        // Every launch's join token starts with `usher-launch-`, and none may be logged.
         assert!(
             pool.group_status("list_error").await.is_string()
                 && !pool.gateway.process.output().contains("usher-launch-")

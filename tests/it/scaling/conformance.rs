@@ -3,6 +3,9 @@
 //! Each scenario is a function that takes the provider. `provider_tests!` makes a test of it in a
 //! module for each provider, such as `conformance::docker`, and the CI scripts select tests by
 //! those module names.
+//!
+//! A launch is one worker that the gateway has ordered from a provider, and a group is the config's
+//! description of one kind of such workers. The store is the gateway's database.
 
 use super::*;
 

@@ -1,6 +1,9 @@
 //! Tests that usher avoids the ways in which autoscalers go wrong: phantom load, cut streams,
 //! double orders, crash loops and orphaned workers. The timing of a crash loop is tested on a
 //! stepped clock, in `src/scaling`.
+//!
+//! A launch is one worker that the gateway has ordered from a provider, and a group is the config's
+//! description of one kind of such workers.
 
 use super::*;
 

@@ -2,8 +2,8 @@
 //! helpers that those tests share.
 //!
 //! A launch is one worker that the gateway has ordered from a provider, and its id starts with the
-//! name of its group. Tests learn what really runs from the system (`/proc`, Docker or Kubernetes),
-//! and not from usher.
+//! name of its group, the config's description of one kind of worker. Tests learn what really runs
+//! from the system (`/proc`, Docker or Kubernetes), and not from usher.
 
 mod bad_providers;
 mod conformance;
@@ -78,7 +78,8 @@ impl Provider {
     }
 }
 
-/// A gateway with one group of workers. Dropping it removes whatever the gateway has left running.
+/// A gateway with a group of workers. Dropping it kills the gateway and that group's launches, but
+/// not those of any further group that a test adds to the config.
 struct ScaledPool {
     gateway: Gateway,
     /// The group's name, which no other test's group has.
@@ -124,7 +125,7 @@ impl ScaledPool {
         }
     }
 
-    /// Replaces `old` with `new` in the config, kills the gateway, and starts it again.
+    /// Replaces every `old` with `new` in the config, kills the gateway, and starts it again.
     async fn restart_with(&mut self, old: &str, new: &str) {
         let config = self.gateway.process.read_file("gateway.toml");
         assert!(config.contains(old));
@@ -157,7 +158,7 @@ impl ScaledPool {
             .collect()
     }
 
-    /// Waits until there is one launch in each of `states`, and no other.
+    /// Waits until there is one launch in each of `states`, in that order, and no other.
     async fn wait_for_launches(&self, states: &[&str]) {
         eventually(&format!("the launches are {states:?}"), async || {
             self.launch_fields("state").await == states

@@ -17,7 +17,8 @@ const CONFIG: &str = "[[keys]]\n\
                       max_workers = 9\n\
                       start_time = '20s'";
 
-/// What one scenario cost, and the share of its requests that were on time.
+/// What one scenario cost, and the share of its requests that met the plan's latency objective
+/// (`slo_attainment`).
 #[derive(Debug)]
 struct Outcome {
     dollars: f64,
@@ -78,6 +79,8 @@ async fn a_synthetic_day_is_cheaper_scaled_than_fixed_and_the_same_each_time() {
     );
 }
 
+/// A trace is a recording of requests. This one has a request every 25 s, so repeating it for 740 s
+/// gives 30.
 #[tokio::test]
 async fn a_trace_plays_once_or_fills_the_duration() {
     let trace = "TIMESTAMP,ContextTokens,GeneratedTokens\n\
@@ -102,7 +105,8 @@ async fn a_trace_plays_once_or_fills_the_duration() {
 #[tokio::test]
 async fn speeds_come_from_a_load_test() {
     // These are the results of an engine whose decode step takes 20 ms plus 2 ms for each request,
-    // and whose prefill takes 1,000 tokens a second.
+    // and whose prefill takes 1,000 tokens a second. So the first token takes 100 ms of prefill and
+    // one step. The prefill of each other request in the batch adds 1 ms to the mean step.
     let stage = |batch: f64| {
         let ttft_ms = 122.0;
         let step_ms = 20.0 + 2.0 * batch + (batch - 1.0);
@@ -123,6 +127,7 @@ async fn speeds_come_from_a_load_test() {
         &[("load.json", &result)],
     )
     .await;
+    // A step takes 22 ms for one request alone, and 52 ms for 16.
     assert!(
         process
             .output()

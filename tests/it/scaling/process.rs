@@ -1,5 +1,9 @@
 //! Tests of a launched worker's life, from its start to its replacement or stop, with the `process`
 //! provider.
+//!
+//! A launch is one worker that the gateway has ordered from a provider, and a group is the config's
+//! description of one kind of such workers. The benchmark is the requests with which a new
+//! worker's sidecar measures its engine.
 
 use super::*;
 

@@ -1,5 +1,8 @@
 //! Tests of how a sidecar translates between the client's dialect and the engine's, and passes the
 //! engine's own dialect through.
+//!
+//! A dialect is an engine's API, such as OpenAI's or that of TGI (Text Generation Inference). A
+//! backend is a kind of engine.
 
 use axum::{Json, response::IntoResponse};
 use futures_util::stream;

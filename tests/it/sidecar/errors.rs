@@ -16,7 +16,8 @@ use crate::support::*;
 async fn bad_requests_reach_no_engine_and_leak_no_slot() {
     let engine = MockEngine::start(|_| StatusCode::OK.into_response()).await;
     for topology in Topology::ALL {
-        // With so long a `ticket_hold`, a reservation that leaked would not lapse during the test.
+        // With so long a `ticket_hold`, a slot that a refused ticket still reserved would not come
+        // free during the test.
         let (gateway, _sidecar) = topology
             .start(&engine.url, "ticket_hold = '1h'\n[limits]\nbody = '4KiB'")
             .await;
@@ -81,8 +82,8 @@ async fn beyond_its_slots_and_queue_a_worker_answers_429() {
     let gateway = Gateway::start("ticket_hold = '1ms'").await;
     let _sidecar = Sidecar::start(&gateway.url, &engine.url, "--slots 1 --max-waiting 2");
     gateway.wait_for_ready(1).await;
-    // Each reservation lapses before the next ticket is asked for, so the gateway issues four
-    // tickets for a worker that has room for three requests.
+    // Each ticket's hold on the slot lapses before the next ticket is asked for, so the gateway
+    // issues four tickets for a worker that has room for three requests.
     let mut tickets = Vec::new();
     for _ in 0..4 {
         tickets.push(gateway.ticket().await);

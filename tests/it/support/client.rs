@@ -36,7 +36,8 @@ pub fn tgi_body(max_new_tokens: u32) -> Value {
 }
 
 /// Builds a request to the worker that `ticket` names, with the ticket as its bearer token.
-/// `ticket` is the JSON reply of the gateway's `/route/`.
+/// `ticket` is the JSON reply of the gateway's `/route/`, whose `signature` field is the whole
+/// signed token.
 pub fn post_with_ticket(ticket: &Value, path: &str, body: &Value) -> RequestBuilder {
     let url = format!("{}{path}", ticket["url"].as_str().unwrap());
     HTTP.post(url)

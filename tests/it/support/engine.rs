@@ -37,7 +37,8 @@ impl Engine {
         }
     }
 
-    /// Returns one counter of `/sim/stats`, such as the requests that are `open` or `completed`.
+    /// Returns one counter of `/sim/stats`, such as the requests that are `open` (running or
+    /// waiting), `completed`, `aborted` by their client, or `received` (refused ones included).
     pub async fn stat(&self, name: &str) -> u64 {
         let stats = get_json(format!("{}/sim/stats", self.url)).await;
         stats[name].as_u64().unwrap()
@@ -62,7 +63,7 @@ impl Engine {
     }
 
     /// Makes the engine hang until [`Self::resume`]. It accepts requests and passes probes, but
-    /// produces no tokens.
+    /// produces no tokens. The hang replaces every other injected fault.
     pub async fn pause(&self) {
         self.set_faults(json!({"hang": true})).await;
     }

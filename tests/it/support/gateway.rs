@@ -63,14 +63,15 @@ impl Gateway {
         }
     }
 
-    /// Kills the gateway, starts it again on the same config and store, and waits until it is up.
+    /// Kills the gateway, starts it again on the same config and database, and waits until it is
+    /// up.
     pub async fn restart(&mut self) {
         self.process.restart();
         self.process.wait_for_output("the gateway is up").await;
     }
 
-    /// Replaces `old` with `new` in the config file and sends SIGHUP. The reload may still be under
-    /// way when this returns.
+    /// Replaces every `old` with `new` in the config file and sends SIGHUP. The reload may still be
+    /// under way when this returns.
     pub fn reload_with(&self, old: &str, new: &str) {
         let config = self.process.read_file("gateway.toml");
         assert!(config.contains(old), "{config}");
@@ -160,6 +161,9 @@ impl Gateway {
     }
 
     /// Returns one status field of each worker of the endpoint `llm`, in the order of their ids.
+    ///
+    /// Among the fields, `in_flight` counts open requests and unused tickets, `reserved` only the
+    /// tickets that the worker has not seen yet, and `foreign` the requests that bypassed usher.
     pub async fn worker_fields(&self, field: &str) -> Vec<Value> {
         self.endpoint_status().await["workers"]
             .as_array()

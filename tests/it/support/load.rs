@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::process::Process;
 
-/// Runs `usher load` to its end. Returns the finished process, and the results of each stage (one
-/// level of load) from its JSON file.
+/// Runs `usher load` to its end, and does not check its exit code. Returns the finished process,
+/// and the results of each stage (one level of load) from its JSON file.
 pub async fn run_load(arguments: &str) -> (Process, Vec<Value>) {
     run_load_with(arguments, &[], &[]).await
 }

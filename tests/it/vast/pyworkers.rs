@@ -1,4 +1,7 @@
 //! Tests of how the gateway works with PyWorkers, which are Vast's stock workers.
+//!
+//! A mock engine stands in for each PyWorker, and the test posts its messages to the gateway. By
+//! default the gateway relays: it passes a client's ticketed request on to the PyWorker.
 
 use axum::response::IntoResponse;
 use http::StatusCode;
@@ -87,6 +90,7 @@ async fn a_pyworker_that_claims_a_url_replaces_a_pyworker_but_not_a_sidecar() {
         .process
         .wait_for_output("has taken over its URL")
         .await;
+    // PyWorker 2 has replaced PyWorker 0. The sidecar and its impostor, PyWorker 1, both remain.
     assert_eq!(gateway.process.output().matches("removed").count(), 1);
     assert_eq!(gateway.worker_fields("id").await.len(), 3);
 }
@@ -172,7 +176,7 @@ async fn deletions_free_only_their_own_workers_request_and_only_once() {
             .unwrap();
     }
     // This status is from before the deletion. It also lists a request that this gateway never
-    // issued, which counts as foreign.
+    // issued, which counts as `foreign`: load that did not come through usher.
     worker_message(
         &gateway,
         "worker_status",
@@ -246,7 +250,8 @@ async fn a_hook_can_launch_a_pyworker_and_repeated_polls_count_as_one_waiting_re
     })
     .await;
 
-    // The test plays the launched PyWorker, whose master token is its launch token.
+    // The test plays the launched PyWorker, whose master token is the join token that the start
+    // hook was given.
     let launch: Value = serde_json::from_str(&gateway.process.read_file("launch.json")).unwrap();
     let worker = MockEngine::start(|_| ().into_response()).await;
     let mut message = status_message(1, &worker, &[]);

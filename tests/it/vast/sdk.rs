@@ -1,4 +1,7 @@
 //! Tests of the routes that Vast's client SDK calls.
+//!
+//! The SDK polls `/route/` until it gets a ticket, and repeats the `request_idx` that the first
+//! reply gave it. A reservation is the slot that an unused ticket holds.
 
 use super::{gateway_with_pyworkers, json_of, sdk_route};
 use crate::support::*;

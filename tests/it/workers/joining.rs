@@ -146,7 +146,8 @@ async fn the_join_token_alone_cannot_report_or_join_as_an_existing_worker() {
             .bearer_auth(JOIN_TOKEN)
             .json(&body)
     };
-    // The gateway speaks version 2 of the sidecars' protocol, and does not know version 3.
+    // The gateway speaks version 1 of the sidecars' protocol, and accepts a version that differs by
+    // one. So it accepts 2 and refuses 3. `claim` is the secret that proves an id is the sender's.
     let join_body = |protocol| {
         json!({
             "protocol": protocol,

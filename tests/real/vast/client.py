@@ -3,7 +3,9 @@
     client.py GATEWAY_URL KEY CALLERS ROUNDS MODE…
 
 Each caller sends one request for each MODE ("plain" or "stream") in each round. The
-result is printed as one line of JSON.
+result is printed as one line of JSON: the `answers`, the times of each request's
+`calls` to /route/, the `workers` that the SDK lists, and the `key` that the SDK got for
+the endpoint.
 """
 
 import asyncio

@@ -20,7 +20,7 @@ async fn labelled_pods_join_and_leave_the_pool() {
     let engine = || simulated_engine(&[]);
     let no_annotations = || json!({});
     // Of these four pods only the first may join, and its price annotation is invalid. The others
-    // have another label, belong to a launch, or cannot start.
+    // have another label, are labelled as launched by usher, or cannot start.
     create_pod(
         "found-a",
         labels(),

@@ -1,5 +1,8 @@
 //! Tests against the real Kubernetes control plane that `.ci/kubernetes` starts, and their helpers.
 //! Gateways have only the rights of the Role that usher ships in `config/kubernetes`.
+//!
+//! A launch is one worker that a gateway has ordered. Here it is a pod and a Secret, both named
+//! `usher-ID`.
 
 mod discovery;
 mod manifests;

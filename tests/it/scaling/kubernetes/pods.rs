@@ -1,4 +1,7 @@
 //! Tests of what the `kubernetes` provider does beyond the conformance tests.
+//!
+//! A launch is one worker that the gateway has ordered from a provider, and a group is the config's
+//! description of one kind of such workers.
 
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 
@@ -29,6 +32,7 @@ async fn failure_of_skipped_group(group: &str, group_toml: &str) -> String {
         Provider::Process.group_toml("")
     );
     let mut pool = ScaledPool::start("max_price_per_hour = 2", &groups).await;
+    // The clean-up covers the process group, and must work without a cluster.
     pool.uses_kubernetes = false;
     assert!(
         read_stream(pool.stream_request(3).send().await.unwrap())
@@ -131,6 +135,7 @@ async fn secrets_stay_out_of_the_pod_and_go_with_it_even_if_the_gateway_is_dead(
     let id = only_ready_launch(&pool).await;
     let pod = get_object(&format!("pod usher-{id}"));
     let secret = get_object(&format!("secret usher-{id}"));
+    // Every launch's join token starts with `usher-launch-`.
     assert!(
         ["hunter2", "hunter3", "usher-launch-"]
             .iter()
