@@ -1,6 +1,7 @@
 //! The gateway's background tasks, which run on timers or when the config changes.
 //!
-//! Each job has a task of its own, so a store that hangs delays only the jobs that use it.
+//! The jobs that use the store (the database) have tasks of their own, so a store that hangs delays
+//! no other job.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,8 +18,8 @@ use crate::{
     routing::{SidecarSilence, TICK},
 };
 
-/// How often the store is asked for changed keys. A revocation takes this long to reach the other
-/// gateways.
+/// How often the store is asked for changed keys. A revocation takes up to this long to reach the
+/// other gateways.
 const LOAD_KEYS_INTERVAL: Duration = Duration::from_secs(1);
 /// How often usage is saved. A gateway that is killed loses the usage of up to this long.
 const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
@@ -41,7 +42,8 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks
 }
 
-/// Updates the workers after each reload, and whenever discovery finds other engines.
+/// Updates the workers after each reload, and whenever discovery (the listing of Kubernetes pods)
+/// finds other engines.
 ///
 /// One task does both, so that the workers of a removed endpoint have given up their ids and their
 /// share of the limit on workers before any new engine is added.
@@ -64,7 +66,8 @@ async fn update_workers(
     }
 }
 
-/// Tells the components that have no timer of their own that time has passed.
+/// Does the timed work of the pools, the signing keys and the report throttle, and removes the
+/// sidecars that have been silent for too long.
 async fn tick_components(gateway: Arc<Gateway>) {
     let mut ticks = every(TICK);
     loop {
@@ -101,6 +104,7 @@ async fn sample_history(gateway: Arc<Gateway>) {
     }
 }
 
+/// Deletes expired signing keys from the store, and loads the keys that have changed there.
 async fn load_keys(gateway: Arc<Gateway>) {
     let store = &gateway.store;
     let mut ticks = every(LOAD_KEYS_INTERVAL);

@@ -1,15 +1,14 @@
 //! The gateway: hands out tickets, proxies requests, keeps track of workers and scales them.
 //!
 //! It is made of components that each own their state. `setup.rs` builds them, and `server.rs`
-//! starts and stops them. A
-//! component imports only those below it in this list:
+//! starts and stops them. A component imports only those below it in this list:
 //!
 //! | module | job |
 //! | --- | --- |
 //! | `api`, `admin` | the handlers of the public and the admin address |
-//! | `vast` | Vast's SDK and its PyWorkers |
+//! | `vast` | support for Vast serverless: its Python SDK, and PyWorker, its sidecar |
 //! | `dispatch` | a request's life: its key's limits, the queue, attempts and tickets |
-//! | `autoscaler` | carries out the scalers' orders |
+//! | `autoscaler` | starts and stops workers, as each endpoint's scaler decides |
 //! | `cluster` | the other gateways, and which of them leads |
 //! | `workers` | the registry of workers, and how they join and are reached |
 //! | `endpoints` | the config, and each endpoint's pool |
@@ -26,9 +25,9 @@
 //! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota.
 //! - The relay: a worker's `trusted_keys`, then its ticket verifier.
 //!
-//! Nothing is locked while a pool is, so no two pools are locked together. The same holds for the
-//! watch channels, the launch tokens and a PyWorker's transport, which may therefore be locked under
-//! any of the locks above.
+//! No further lock is taken while a pool's is held, so no two pools are locked together. Nor is one
+//! taken under the lock of a watch channel, of `LaunchTokens` or of a PyWorker's transport. Those
+//! three may therefore be locked under any of the locks above.
 
 mod admin;
 mod api;
@@ -85,7 +84,8 @@ pub struct Gateway {
     store: Store,
     store_errors: Arc<StoreErrors>,
     metrics: Arc<Metrics>,
-    /// Counts the requests that were refused before their endpoint was known.
+    /// Counts the requests that were refused before they were handed to an endpoint, such as for a
+    /// wrong key or an unreadable body.
     unknown_endpoint_counters: OutcomeCounters,
     /// The connections to the public address.
     connections: ConnectionStats,
@@ -117,7 +117,8 @@ impl Gateway {
     pub fn reload(&self, config: anyhow::Result<Config>) {
         let may_launch = || self.cluster.claim_right_to_launch(&self.store);
         self.endpoints.reload(config, may_launch);
-        // Leadership comes after the new config. Under the old one, which may have no groups, the
+        // Leadership, the right to start and stop workers, is taken only after the new config is in
+        // place. The old config may have no groups (kinds of worker to start), and under it the
         // autoscaler would stop every worker on record.
         if self.endpoints.snapshot().config.has_groups() {
             self.cluster.lead_by_file_lock();

@@ -1,4 +1,5 @@
-//! Starts a gateway on its two addresses, and stops it without cutting its requests.
+//! Starts a gateway on its public and its admin address, and stops it after its open requests have
+//! had time to finish.
 
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use crate::{
 /// The most connections to the admin address, which serves only operators and Prometheus.
 const MAX_ADMIN_CONNECTIONS: usize = 256;
 
-/// A gateway that has bound its ports and loaded its store, and is ready to run.
+/// A gateway that has bound its ports and loaded its store (the database), and is ready to run.
 pub struct Server {
     parts: Parts,
     public: Listener,
@@ -86,12 +87,14 @@ impl Server {
 
     /// Serves until `stop` is cancelled, and then shuts down in these steps:
     ///
-    /// 1. New requests are refused, and the autoscaler stops its workers or leaves them to another gateway.
-    /// 2. Tickets for the relay that are still unused get the time to arrive.
+    /// 1. New requests are refused, and the autoscaler hands the workers that it launched to
+    ///    another gateway. If there is none, it stops them, unless `stop_on_exit` is off.
+    /// 2. Clients get the time to use the tickets that lead to this gateway's relay
+    ///    (`/w/WORKER/…`).
     /// 3. The public address closes, and its open requests finish.
     /// 4. The last usage is saved.
     ///
-    /// Steps 2 and 3 are cut short when `drain_timeout` has passed.
+    /// Steps 2 and 3 are cut short when `drain_timeout` has passed since `stop`.
     pub async fn run(self, stop: CancellationToken) {
         let Self {
             parts,
@@ -128,7 +131,8 @@ impl Server {
                 close_public.cancel();
                 std::future::pending::<()>().await;
             };
-            // Even if the deadline has passed, an idle listener gets a moment to close in good order.
+            // Even if the deadline has passed, an idle listener gets a moment to close in good
+            // order.
             let _ = timeout_at(deadline.max(Instant::now() + TICK), close_and_wait).await;
         };
         let router = api::router(gateway.clone());
@@ -140,7 +144,8 @@ impl Server {
             }
         }
 
-        // The last reports of bare engines come a few milliseconds after their last tokens.
+        // The last reports of engines without a sidecar come a few milliseconds after their last
+        // tokens.
         sleep(TICK / 2).await;
         drop(background_tasks);
         if let Err(error) = gateway.usage.save(&gateway.store).await {
@@ -158,7 +163,7 @@ async fn begin_shutdown(gateway: &Gateway, stop: &CancellationToken) -> Instant 
     Instant::now() + gateway.endpoints.snapshot().config.drain_timeout
 }
 
-/// Returns once every ticket that leads to this gateway's relay has been used or has lapsed.
+/// Waits until every ticket that leads to this gateway's relay has been used or has lapsed.
 async fn wait_for_relay_tickets(gateway: &Gateway) {
     loop {
         let status = gateway.status();

@@ -1,4 +1,5 @@
-//! Builds a gateway's components from its config and its store, each after those that it needs.
+//! Builds a gateway's components from its config and its store (the database), each after those
+//! that it needs.
 
 use std::{sync::Arc, time::Duration};
 
@@ -26,8 +27,9 @@ use crate::{
     transport::Connector,
 };
 
-/// A gateway that has just been killed may hold the store's lock for a moment more, so taking the
-/// lock is tried this many times, this far apart.
+/// With SQLite, only the gateway that has locked the store's file may start and stop workers. A
+/// gateway that has just been killed may hold that lock for a moment more, so taking the lock is
+/// tried this many times, this far apart.
 const LOCK_ATTEMPTS: u32 = 20;
 const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -38,7 +40,8 @@ pub struct Parts {
     pub autoscaler: Autoscaler,
 }
 
-/// Builds all components for a gateway that listens on `public`.
+/// Builds all components for a gateway that listens on `public`. This fails if the config has
+/// groups (kinds of worker to start) and another gateway has locked the store's file.
 pub async fn build(
     config: Config,
     store: Store,
@@ -200,7 +203,8 @@ fn url_for_workers(config: &Config, public: &Listener) -> Option<BaseUrl> {
     Some(public.local_url().with_tls_if(config.tls.is_some()))
 }
 
-/// Returns whether this gateway may launch workers, after waiting briefly for the store's lock.
+/// Returns whether this gateway may launch workers. With SQLite this takes the lock on the store's
+/// file, and waits up to a second for it.
 async fn wait_for_right_to_launch(cluster: &Cluster, store: &Store) -> anyhow::Result<bool> {
     for _ in 0..LOCK_ATTEMPTS {
         if cluster.claim_right_to_launch(store)? {

@@ -1,4 +1,5 @@
-//! Remembers which of the gateway's recurring uses of the store are failing, for the status.
+//! Remembers which of the gateway's recurring uses of the store (the database) are failing, for the
+//! status.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,8 @@ pub struct StoreErrors(Mutex<BTreeMap<&'static str, String>>);
 impl StoreErrors {
     /// Records the result of one run of a task.
     ///
-    /// Only a change is logged, so that an outage makes two lines and not one a second.
+    /// Only a task's first failure and its recovery are logged, so that an outage makes two lines
+    /// and not one a second.
     pub fn record(&self, task: &'static str, result: anyhow::Result<()>) {
         let mut errors = self.0.lock();
         match result {

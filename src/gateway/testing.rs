@@ -37,7 +37,8 @@ pub fn config_with(endpoint_names: &[&str]) -> Config {
     }
 }
 
-/// Makes the record of a launch for the endpoint `chat` that joins with `token`.
+/// Makes the record of a launch (a worker that the scaler has ordered) for the endpoint `chat`. Its
+/// worker joins with `token`.
 pub fn launch_record(token: &str) -> LaunchRecord {
     LaunchRecord {
         id: "launch-1".parse().unwrap(),
@@ -124,7 +125,8 @@ impl Components {
             join_proof: Digest::of(id),
             report_secret: Secret::from_random("", Default::default()),
         };
-        WorkerHandle::sidecar(worker, Arc::new(UnreachableTransport), session, false)
+        let relayed = false;
+        WorkerHandle::sidecar(worker, Arc::new(UnreachableTransport), session, relayed)
     }
 
     pub fn add(&self, worker: WorkerHandle) -> Arc<WorkerHandle> {
@@ -137,7 +139,11 @@ impl Components {
     /// Adds a sidecar that the pool takes to be ready and idle.
     pub fn add_ready_sidecar(&self, id: &str) -> Arc<WorkerHandle> {
         let worker = self.add(self.sidecar_handle(id));
-        let report = Report::new(1, None, 0, Default::default());
+        let report_number = 1;
+        let engine_info = None;
+        let max_waiting = 0;
+        let no_requests = Default::default();
+        let report = Report::new(report_number, engine_info, max_waiting, no_requests);
         worker.endpoint.record_reachability(&worker.spec.id, Ok(()));
         worker.endpoint.apply_report(&worker.spec, &report).unwrap();
         worker

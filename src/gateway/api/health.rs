@@ -16,7 +16,7 @@ pub async fn alive() -> Json<Value> {
     Json(json!({"status": "ok"}))
 }
 
-/// Answers `/readyz` until the gateway begins to stop.
+/// Answers `/readyz` with 200 until the gateway begins to stop.
 ///
 /// Readiness does not depend on workers. Behind a load balancer, they could never join a gateway
 /// that is not ready until they have joined.
@@ -25,7 +25,8 @@ pub async fn ready(State(gateway): State<Arc<Gateway>>) -> Result<Json<Value>, A
     Ok(alive().await)
 }
 
-/// Answers `/readyz/ENDPOINT` while the gateway is ready and that endpoint has a ready worker.
+/// Answers `/readyz/ENDPOINT` with 200 while the gateway is ready and that endpoint has a ready
+/// worker.
 pub async fn endpoint_ready(
     State(gateway): State<Arc<Gateway>>,
     uri: Uri,

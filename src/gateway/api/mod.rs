@@ -1,6 +1,7 @@
 //! The routes on the public address.
 //!
-//! A handler reads its request, calls the component that does the work, and turns the result into HTTP.
+//! A handler reads its request, calls the component that does the work, and turns the result into
+//! HTTP.
 
 mod health;
 mod models;
@@ -61,15 +62,18 @@ fn api_key(headers: &HeaderMap) -> Option<&str> {
     bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
 }
 
+/// Answers with every public key that a valid ticket may be signed with, as a JSON Web Key Set.
 async fn trusted_keys(State(gateway): State<Arc<Gateway>>) -> Json<Arc<KeySet>> {
     Json(gateway.signing_keys.trusted())
 }
 
+/// Answers with the public half of the key that signs tickets now.
 async fn signing_key(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
     let pem = gateway.signing_keys.public_pem();
     ([(CONTENT_TYPE, "text/plain; charset=utf-8")], pem)
 }
 
+/// Answers with the certificate of the authority that signs sidecars' TLS certificates.
 async fn authority_certificate(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
     let pem = gateway.sidecars.authority.pem.clone();
     ([(CONTENT_TYPE, "application/x-pem-file")], pem)

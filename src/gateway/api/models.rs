@@ -23,6 +23,7 @@ pub async fn list(
     Ok(Json(json!({"object": "list", "data": models})))
 }
 
+/// Handles `GET /v1/models/NAME`, which fails unless the key may use that endpoint or model.
 pub async fn describe(
     State(gateway): State<Arc<Gateway>>,
     Named(name): Named,

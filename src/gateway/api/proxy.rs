@@ -1,4 +1,5 @@
-//! The proxy: OpenAI's, Anthropic's and TGI's routes, answered by a worker that the gateway picks.
+//! The proxy: the routes of OpenAI, Anthropic and TGI (Hugging Face's Text Generation Inference),
+//! answered by a worker that the gateway picks.
 
 use std::sync::Arc;
 
@@ -31,7 +32,8 @@ use crate::{
     request::{Flow, RequestInfo},
 };
 
-/// TGI's clients name no model, so every route is also served under this prefix and an endpoint's name.
+/// TGI's clients name no model, so every route is also served under this prefix and an endpoint's
+/// name.
 const BY_NAME_PREFIX: &str = "/models/";
 
 pub fn router() -> Router<Arc<Gateway>> {
@@ -49,7 +51,8 @@ pub fn router() -> Router<Arc<Gateway>> {
 struct Accepted<'a> {
     endpoint: &'a Arc<Endpoint>,
     request: ProxyRequest,
-    /// Whether the reply goes in a JSON list of one, as TGI answers a plain request to its root.
+    /// Whether the reply goes in a JSON list of one, as TGI answers a request to `/` that does not
+    /// stream.
     wraps_reply_in_list: bool,
 }
 
@@ -58,7 +61,8 @@ struct Accepted<'a> {
 struct Target<'a> {
     /// The endpoint that the path names, if it is under [`BY_NAME_PREFIX`].
     endpoint: Option<&'a str>,
-    /// The inference route, or `None` for the root, where the body decides.
+    /// The inference route, or `None` for the root, where the body's `stream` field chooses between
+    /// TGI's two routes.
     route: Option<&'static str>,
 }
 
@@ -94,6 +98,9 @@ async fn proxy(
 }
 
 /// Checks the key, reads the body, finds the endpoint and describes the request.
+///
+/// The body may be edited on the way: an endpoint named in the path replaces its `model`, and with
+/// `ask_for_usage` a stream is made to ask for token counts.
 async fn accept<'a>(
     gateway: &Gateway,
     snapshot: &'a ConfigSnapshot,

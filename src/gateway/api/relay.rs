@@ -1,4 +1,6 @@
-//! `POST /w/WORKER/…`: takes a client's ticketed request to a worker that the client cannot reach.
+//! `POST /w/WORKER/…`: the relay, which takes a client's ticketed request to a worker that the
+//! client cannot call itself. That is an engine without a sidecar, or a sidecar that was started
+//! with `--relay`.
 
 use std::sync::Arc;
 
@@ -33,10 +35,12 @@ pub async fn relay(
     let body = read_body(body, max_body).await;
     let now = signing_keys.now_seconds();
     let (request, claims) = auth.authorize(route, bearer(&head.headers), body, now)?;
+    // Only a caller with a fixed token has no claims, and the relay accepts no such token.
     let claims = claims.ok_or_else(wrong_worker)?;
 
-    // The client's ticket was made out to this relay, and is now spent. A sidecar gets the same
-    // claims made out to itself, so it needs no second way in and its report matches the ledger.
+    // The client's ticket was made out to this relay, and is now spent. A sidecar gets a ticket
+    // with the same claims, made out to itself. So it checks a relayed request like any other, and
+    // reports it under the ticket id that the pool has reserved.
     let sign_ticket = || {
         signing_keys.sign(&Claims {
             aud: worker.spec.id.as_str().into(),

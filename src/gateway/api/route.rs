@@ -29,14 +29,16 @@ use crate::{
 /// The body of a call.
 struct RouteBody {
     request: RouteRequest,
-    /// The further fields that show the caller to be Vast's SDK, which needs other answers.
+    /// The further fields that show the caller to be the Python SDK of Vast serverless, which needs
+    /// other answers.
     sdk: Option<SdkFields>,
 }
 
 /// A 200 response.
 struct Answer {
     response: Response,
-    /// The refusal that the response stands for, if it tells Vast's SDK to wait. Metrics count that.
+    /// The refusal that the response stands for, if it tells Vast's SDK to wait. The metrics then
+    /// count the call as refused.
     refusal: Option<Cause>,
 }
 
@@ -109,8 +111,9 @@ async fn answer(
     })
 }
 
-/// Finds the caller's key. The secret is in the body or the `Authorization` header, and is either an
-/// API key or one of the route keys that Vast's SDK is given in its place.
+/// Finds the caller's key. The secret is in the body or the `Authorization` header, and is either
+/// an API key or a route key, which Vast's SDK is given in place of one and which is good only for
+/// `/route/` at one endpoint.
 fn authenticate(
     gateway: &Gateway,
     request: &RouteRequest,

@@ -39,8 +39,8 @@ pub async fn join(
         && !is_compatible(protocol)
     {
         return Err(Cause::InvalidRequest.because(format!(
-            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL_VERSION}; upgrade the older \
-             one"
+            "the sidecar speaks protocol {protocol} and the gateway {PROTOCOL_VERSION}; upgrade \
+             the older one"
         )));
     }
     let request = decode(&body.into_bytes())?;

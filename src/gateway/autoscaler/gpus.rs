@@ -1,4 +1,5 @@
-//! Hands out the GPUs that groups list, so that no two launched workers get the same one.
+//! Hands out the GPUs that the config lists for each group (a kind of worker to start), so that no
+//! two launches get the same one. A launch is one worker that the scaler has ordered.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -29,7 +30,8 @@ impl GpuAllocator {
         free.count() as u32 / group.gpus_per_worker
     }
 
-    /// Takes the GPUs for one worker of a group, or returns `None` if too few are free.
+    /// Takes the GPUs for one worker of a group, or returns `None` if too few are free. A group
+    /// that lists no GPUs gets an empty list.
     pub fn allocate(
         &self,
         group: &Group,
@@ -57,7 +59,8 @@ impl GpuAllocator {
         self.0.lock().retain(|_, holder| holder.launch != *launch);
     }
 
-    /// Frees the GPUs of all launches of an endpoint, before they are adopted again from their records.
+    /// Frees the GPUs of all launches of an endpoint, before a new controller passes those on
+    /// record to [`Self::adopt`].
     pub fn free_endpoint(&self, endpoint: &str) {
         self.0
             .lock()

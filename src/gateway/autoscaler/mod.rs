@@ -1,8 +1,12 @@
 //! Starts and stops workers as the scalers order, while this gateway has the right to.
 //!
-//! Each endpoint with groups or launched workers has a [`Controller`], which runs its scaler. A
-//! restart, a change of leader and a reload that affects the scaler are all handled alike: the old
-//! controller ends and leaves its workers running, and a new one adopts them from the store's records.
+//! A scaler decides how many workers one endpoint needs of each group, or kind of worker. Each
+//! endpoint with groups or launched workers has a [`Controller`], which runs its scaler. Of several
+//! gateways that share a store (the database), only the leader has controllers.
+//!
+//! A restart, a change of leader and a reload that affects the scaler are all handled alike: the
+//! old controller ends and leaves its workers running, and a new one adopts them from the store's
+//! records.
 
 mod controller;
 mod gpus;
@@ -23,8 +27,9 @@ pub use self::{
 use super::{cluster::Leadership, endpoints::ConfigSnapshot, store_errors::StoreErrors};
 use crate::scaling::STEP_INTERVAL;
 
-/// How long a stopping leader waits before it leaves its workers to a standby. Gateways are often
-/// stopped together, and by then a standby that is stopping too has said so in a heartbeat.
+/// How long a stopping leader waits before it leaves its workers to a standby, which is another
+/// gateway that can take them over. Gateways are often stopped together, and this gives a standby
+/// that is stopping too the time to say so.
 const STANDBY_CONFIRMATION: Duration = Duration::from_millis(2500);
 
 /// Keeps the right controllers running.
@@ -37,7 +42,8 @@ pub struct Autoscaler {
     leadership: watch::Receiver<Option<Leadership>>,
     /// The controllers by their endpoint's name.
     controllers: BTreeMap<Arc<str>, RunningController>,
-    /// What the controllers were last made to match, or `None` if that failed or they are not wanted.
+    /// What the controllers were last made to match, or `None` if that failed or this gateway does
+    /// not lead.
     reconciled: Option<Reconciled>,
 }
 
@@ -49,6 +55,7 @@ struct RunningController {
 
 struct Reconciled {
     snapshot: Arc<ConfigSnapshot>,
+    /// The number of this gateway's term as leader, or `None` if the store is not shared.
     epoch: Option<i64>,
 }
 
@@ -75,7 +82,8 @@ impl Autoscaler {
 
     /// Follows the config and the leadership until `stop`, and then ends the controllers.
     ///
-    /// This returns once the launched workers have been stopped, or left to another gateway.
+    /// The launched workers are left running for another gateway if there is one. Otherwise this
+    /// waits for them to be stopped, unless `stop_on_exit` is off.
     pub async fn run(mut self, stop: CancellationToken) {
         let mut has_failed = false;
         loop {
@@ -127,7 +135,8 @@ impl Autoscaler {
         }
     }
 
-    /// Ends the controllers that no longer fit the config or the leadership, and makes the missing ones.
+    /// Ends the controllers that no longer fit the config or the leadership, and makes the missing
+    /// ones.
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         let snapshot = self.config.borrow_and_update().clone();
         let leadership = *self.leadership.borrow_and_update();
@@ -204,7 +213,7 @@ impl RunningController {
             return;
         };
         endpoint.scaling.set_local_scaler(None);
-        // The next controller decides anew which workers to release.
+        // The next controller decides anew which workers to retire, that is, to drain and stop.
         for worker in endpoint.pool_snapshot().workers {
             if worker.retired {
                 endpoint.set_retired(&worker.id, false);

@@ -1,4 +1,5 @@
-//! Works out from the config how one endpoint's workers are to be launched.
+//! Works out from the config how the workers of each of an endpoint's groups are to be started. A
+//! group is a kind of worker, with its provider, its command or image, and its price.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -14,11 +15,12 @@ pub struct GatewayAddress {
     pub listen: SocketAddr,
     /// The gateway's URL on its own machine, without TLS.
     pub local_url: BaseUrl,
-    /// Whether other gateways share the store.
+    /// Whether the store (the database) is one that several gateways can share.
     pub is_one_of_several: bool,
 }
 
-/// Everything that a controller is made for. When the plan changes, the controller is replaced.
+/// All the settings of one endpoint's controller, which starts and stops its workers. When the plan
+/// changes, the controller is replaced.
 #[derive(PartialEq)]
 pub struct Plan {
     /// The name of the endpoint.
@@ -26,7 +28,7 @@ pub struct Plan {
     pub settings: ScalingConfig,
     /// One entry for each group in `settings`, in the same order.
     pub groups: Vec<GroupPlan>,
-    /// The epoch of the leadership lease, or `None` if the store is not shared.
+    /// The number of this gateway's term as leader, or `None` if the store is not shared.
     pub epoch: Option<i64>,
 }
 
@@ -72,7 +74,8 @@ impl Plan {
 impl GroupPlan {
     fn new(group: &Group, config: &Config, address: &GatewayAddress) -> Self {
         let template = &group.template;
-        // A hook may start its workers on any machine, so they need an address that is not local.
+        // A hook, which is the user's own command, may start its workers on any machine. So they
+        // get an address that is not local, if the config has one.
         let remote_url = match group.provider {
             ProviderConfig::Hook(_) => config.public_url.as_ref().or(config.advertise.as_ref()),
             _ => None,
@@ -84,7 +87,7 @@ impl GroupPlan {
             .unwrap_or(&address.local_url);
 
         // Clients on other machines can reach neither this machine's loopback address nor a
-        // container's own network, so workers there are relayed.
+        // container's own network, so by default the gateway relays requests to workers there.
         let is_on_loopback = gateway_url.ip().is_some_and(|ip| ip.is_loopback());
         let has_remote_clients = !address.listen.ip().is_loopback() || config.public_url.is_some();
         let needs_relay = (is_on_loopback && has_remote_clients) || template.network.is_some();

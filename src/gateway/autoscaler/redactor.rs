@@ -1,13 +1,16 @@
-//! Hides secrets in the output of engines and hooks.
+//! Hides secrets in the output of engines and of hooks, the user's commands that start and stop
+//! workers.
 //!
 //! That output goes into the status and the log, and such programs often print their own settings.
 
 use crate::{config::Group, gateway::workers::LAUNCH_TOKEN_PREFIX, text::excerpt};
 
 const MASK: &str = "[secret]";
-/// A variable or flag holds a secret if one of these words is part of its name.
+/// A variable or flag holds a secret if its name, split at `-` and `_`, has one of these words. So
+/// `HF_TOKEN` does, and `--tokenizer` does not.
 const SECRET_WORDS: [&str; 4] = ["key", "token", "secret", "password"];
-/// Shorter values are not hidden, because hiding `1` or `true` would garble every line.
+/// Shorter values of variables and flags are not hidden, because hiding `1` or `true` would garble
+/// every line.
 const MIN_SECRET_LENGTH: usize = 6;
 /// How much of a program's output is kept: enough for an error with a short stack trace.
 const MAX_LINES: usize = 12;
@@ -19,8 +22,9 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// Collects the groups' engine keys, and the values of all variables and flags whose names
-    /// suggest a secret. `environment` is the gateway's own, which its child processes inherit.
+    /// Collects the engine key of each group (a kind of worker to start), and the values of all
+    /// variables and flags whose names suggest a secret. `environment` is the gateway's own, which
+    /// its child processes inherit.
     pub fn new(groups: &[Group], environment: impl Iterator<Item = (String, String)>) -> Self {
         let templates = || groups.iter().map(|group| &group.template);
         let variables = templates().flat_map(|template| template.env.clone());
@@ -79,7 +83,8 @@ fn suggests_secret(name: &str) -> bool {
     })
 }
 
-/// Hides launch tokens by their prefix, since the gateway keeps only their digests.
+/// Hides the join tokens of launched workers. They are found by their prefix, since the gateway
+/// keeps only their digests.
 fn mask_launch_tokens(text: &str) -> String {
     let is_token_char = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let mut parts = text.split(LAUNCH_TOKEN_PREFIX);

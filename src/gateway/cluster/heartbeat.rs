@@ -1,8 +1,10 @@
-//! The task that keeps a gateway in touch with the others, through the store that they share.
+//! The task that keeps a gateway in touch with the others, through the store (the database) that
+//! they share.
 //!
-//! Once a second it reads the other gateways' heartbeats, takes or renews the lease, and publishes
-//! its own heartbeat. The rules for who is alive and when the lease may be taken are in
-//! `scaling::election`.
+//! Once a second it reads the other gateways' heartbeats, takes or renews the lease if it can, and
+//! publishes its own heartbeat. The holder of the lease is the leader, which alone starts and stops
+//! workers, and the others are followers. Each new leader gets a higher number, its epoch. The
+//! rules for who is alive and when the lease may be taken are in `scaling::election`.
 
 use std::{
     sync::Arc,
@@ -29,8 +31,8 @@ use crate::{
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// A store that fails this gateway fails the others too. So for this long after a failure, missing
-/// heartbeats do not mean that their gateways are gone.
+/// A store that fails this gateway probably fails the others too. So for this long after a failure,
+/// the list of live gateways is left as it was.
 const OUTAGE_GRACE: Duration = Duration::from_secs(4);
 
 /// The components that the heartbeat task reads and updates.
@@ -50,7 +52,8 @@ pub struct Heartbeats {
 #[derive(Default)]
 struct TaskState {
     election: Election,
-    /// Revision of the store's launch records when a follower last loaded them.
+    /// Revision of the store's launch records, one for each worker that the leader has ordered,
+    /// when a follower last loaded them.
     launches_revision: Option<i64>,
     /// When a heartbeat last failed.
     failed_at: Option<Instant>,
@@ -59,7 +62,8 @@ struct TaskState {
 impl Heartbeats {
     /// Sends heartbeats for as long as `work` runs, and then gives up the lease and signs off.
     ///
-    /// Once `stop` is cancelled, the heartbeats say that this gateway is stopping.
+    /// Once `stop` is cancelled, the heartbeats say that this gateway is stopping. If the store is
+    /// not shared, this only runs `work`.
     pub async fn run_during(&self, work: impl Future<Output = ()>, stop: &CancellationToken) {
         if !self.store.is_shared() {
             return work.await;
@@ -117,8 +121,8 @@ impl Heartbeats {
                 .await?;
         }
 
-        // A gateway without groups leads only to stop workers that are left over. They are not left
-        // over if another gateway has groups.
+        // A gateway without groups (kinds of worker to start) leads only to stop workers that are
+        // left over. They are not left over if another gateway has groups.
         let has_groups = self.endpoints.snapshot().config.has_groups();
         let has_leftovers =
             !self.launch_tokens.is_empty() && !others().any(|(row, _)| row.heartbeat.has_groups);
@@ -148,6 +152,7 @@ impl Heartbeats {
                 .iter()
                 .filter_map(|heartbeat| heartbeat.leader_status.as_ref());
             for launch in leaders.flat_map(|leader| &leader.scaling.launches) {
+                // The status shows a suspended launch as `Stopped`.
                 if launch.state == WorkerState::Stopped {
                     self.launch_tokens
                         .remove_suspended_if_silent(endpoint, &launch.id);

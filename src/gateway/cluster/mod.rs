@@ -1,8 +1,9 @@
-//! This gateway among the others that share its store, and its right to launch workers.
+//! This gateway among the others that share its store (the database), and its right to launch
+//! workers, that is, to start and stop them.
 //!
 //! Every gateway routes, but only one starts and stops workers. With PostgreSQL that is the leader,
-//! which holds a lease in the store and renews it with each heartbeat. With SQLite it is the
-//! gateway that has locked the store's file.
+//! which holds a lease in the store: a claim that runs out unless it is renewed, as each heartbeat
+//! does. With SQLite it is the gateway that has locked the store's file.
 
 mod heartbeat;
 
@@ -23,7 +24,7 @@ use crate::{
 /// What this gateway knows of the other gateways and of its own role.
 pub struct Cluster {
     is_store_shared: bool,
-    /// The right to launch workers, or `None` on a follower.
+    /// The right to launch workers, or `None` if this gateway does not have it.
     leadership: watch::Sender<Option<Leadership>>,
     /// The other live gateways as they were last read, so that an outage of the store removes none.
     peers: Mutex<Vec<Peer>>,
@@ -36,7 +37,8 @@ pub enum Leadership {
     FileLock,
     /// This gateway has taken the lease in a shared store.
     Lease {
-        /// A number that rises with each new leader. The store refuses the writes of an earlier one.
+        /// A number that rises with each new leader. The store refuses the writes of an earlier
+        /// one.
         epoch: i64,
         /// When the lease runs out unless it is renewed.
         until: Instant,
@@ -46,7 +48,8 @@ pub enum Leadership {
 /// Another live gateway.
 struct Peer {
     status: PeerStatus,
-    /// Whether the peer would take over the launched workers: it has groups, and is not stopping.
+    /// Whether the peer would take over the launched workers: its config has groups (kinds of
+    /// worker to start), and it is not stopping.
     is_standby: bool,
 }
 

@@ -1,9 +1,11 @@
 //! One try of a proxied request on one worker.
 //!
-//! An [`Attempt`] is a guard. It owns the charge on the request's key and the slot that was
-//! reserved in the ledger, and a streamed reply owns the attempt. So both are given back exactly
-//! once, whether the reply ends, the worker fails or the client hangs up. An attempt
-//! yields a typed [`Reply`] or error, and leaves it to the handler to turn those into HTTP.
+//! An [`Attempt`] is a guard. It owns the request's charge, which counts the request as open for
+//! its API key, and the slot that the pool has reserved on the worker. A streamed reply owns the
+//! attempt. So both are given back exactly once, whether the reply ends, the worker fails or the
+//! client hangs up.
+//!
+//! An attempt yields a typed [`Reply`] or error, and the handler turns those into HTTP.
 
 use std::{
     pin::Pin,
@@ -42,8 +44,9 @@ pub(super) struct Attempt {
     charge: QuotaGuard,
 }
 
-/// A slot in a worker's ledger. Dropping this frees the slot, unless the worker's reports have
-/// shown the request, in which case they also tell when it ends.
+/// A slot that is held for the request in the pool's account of a worker's load. Dropping this
+/// frees the slot, unless the worker's reports have shown the request, in which case a later report
+/// frees it.
 struct Reservation {
     endpoint: Arc<Endpoint>,
     worker: WorkerId,
@@ -52,7 +55,7 @@ struct Reservation {
 
 /// How an attempt began.
 pub(super) enum AttemptResult {
-    /// This is the client's answer: the reply, or an error that any other worker would give too.
+    /// This is the client's answer: the reply, or an error that is not the worker's fault.
     Final(Result<Reply, ApiError>),
     /// The worker failed before its first output, so another worker may be tried.
     WorkerFailed(FailedAttempt),
@@ -85,7 +88,7 @@ impl Attempt {
         }
     }
 
-    /// Sends the request, and returns when the worker has made its first output or has failed.
+    /// Sends the request, and waits until the worker's reply has begun or the worker has failed.
     pub async fn run(
         self,
         request: &ProxyRequest,
@@ -162,16 +165,17 @@ impl Stream for AttemptStream {
     }
 }
 
-/// Describes what went wrong, if it is the worker's fault and another worker might do better.
+/// Describes what went wrong, if it is the worker's fault and another worker might do better. This
+/// also clears the reply's `try_elsewhere` flag.
 fn worker_failure(answer: &mut Result<Reply, ApiError>) -> Option<String> {
     match answer {
         Ok(reply) => {
-            // The mark is for this gateway, and does not go on to the client.
-            let is_marked = std::mem::take(&mut reply.try_elsewhere);
+            // The flag is for this gateway, so it is cleared before the reply can go to the client.
+            let try_elsewhere = std::mem::take(&mut reply.try_elsewhere);
             let status = reply.status;
-            if is_marked && status == StatusCode::OK {
+            if try_elsewhere && status == StatusCode::OK {
                 Some("the engine sent an error in place of its first output".into())
-            } else if is_marked || is_worker_fault(status) {
+            } else if try_elsewhere || is_worker_fault(status) {
                 Some(format!("the worker answered {status}"))
             } else {
                 None

@@ -1,9 +1,9 @@
 //! The life of a request at the gateway, from its key's limits to its outcome.
 //!
-//! Every request is charged to its key, and then waits in its endpoint's queue for a slot on a
-//! worker. In the ticket flow that is all: the client gets a ticket for the slot. In the proxy the
-//! gateway makes an attempt on the worker, and another on a different worker if that one fails
-//! before its first output.
+//! Every request is charged to its key, that is, counted against the API key's limits. If need be
+//! it then waits in its endpoint's queue for a slot on a worker. For a call to `/route/` that is
+//! all: the client gets a ticket for the slot. In the proxy the gateway makes an attempt on the
+//! worker, and may make another on a different worker if that one fails before its first output.
 
 mod attempt;
 mod queue;
@@ -43,10 +43,12 @@ use crate::{
     routing::{Assignment, SlotRequest, TICK},
 };
 
-/// A retry may wait this long for a slot, even if the failed attempt used up the request's time.
+/// A retry may wait this long for a slot, even if the failed attempt used up the request's time. If
+/// the request's own maximum wait is shorter, the retry gets that instead.
 const RETRY_WAIT: Duration = Duration::from_secs(5);
 /// A client may see a request end just before the gateway does. So a request that finds too many of
-/// its key's requests open waits this long before it is refused.
+/// its key's requests open waits this long, plus the gap of throttled reports, before it is
+/// refused.
 const CONCURRENCY_GRACE: Duration = Duration::from_millis(100);
 /// How often the key's open requests are counted again during [`CONCURRENCY_GRACE`].
 const CONCURRENCY_RECHECK: Duration = Duration::from_millis(10);
@@ -111,7 +113,8 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Starts the description of a new request, with a new ticket id.
+    /// Starts the description of a new request, with a new ticket id. `cost` is its expected output
+    /// in tokens.
     pub fn new_request(&self, key: &KeyConfig, flow: Flow, cost: u32) -> RequestInfo {
         let ticket = TicketId(rand::random());
         RequestInfo::new(
@@ -129,7 +132,8 @@ impl Dispatcher {
         slot_request(info, call.endpoint, call.key, call.request.queue_options)
     }
 
-    /// Reserves a slot for a call to `/route/`, for which the caller then issues a ticket.
+    /// Charges a call to `/route/` to its key, and waits for a slot for it. Any prompt prefix that
+    /// the call names is added to `request`. Follow this with [`Self::issue_ticket`].
     pub async fn reserve(
         &self,
         call: &RouteCall<'_>,
@@ -177,7 +181,8 @@ impl Dispatcher {
 
     /// Runs a request on one worker after another, until one answers without a fault of its own.
     ///
-    /// If every attempt fails, the result is the last failure as it came.
+    /// The attempts end early when the endpoint's `retries` or its retry budget are used up, or no
+    /// other worker has a slot in time. The result is then the last worker's failure as it came.
     pub async fn proxy(
         &self,
         endpoint: &Arc<Endpoint>,
@@ -213,27 +218,29 @@ impl Dispatcher {
         }
     }
 
-    /// Counts a request against its key's limits, or refuses it.
+    /// Counts a request against its key's limits. This refuses the request if the key is over a
+    /// limit, or the gateway is stopping.
     async fn charge_key(&self, request: &SlotRequest) -> Result<QuotaGuard, ApiError> {
         self.check_serving()?;
         let key = &request.info.key;
         loop {
-            let excess = match self
+            let exceeded = match self
                 .api_keys
                 .charge(&request.info, || self.open_requests_of(key))
             {
                 Ok(charge) => return Ok(charge),
-                Err(excess) => excess,
+                Err(exceeded) => exceeded,
             };
-            // Throttled reports tell of a finished request later, which lengthens the grace.
+            // While the gateway slows the sidecars' reports, it hears of a finished request that
+            // much later.
             let grace_end = request.arrived + CONCURRENCY_GRACE + self.throttle.gap();
-            let is_concurrency_limit = excess.retry_after.is_none();
+            let is_concurrency_limit = exceeded.retry_after.is_none();
             if !is_concurrency_limit || Instant::now() >= grace_end {
                 let refusal = Cause::OverLimit.because(format!(
                     "key `{key}` is at its {} of {}; try again later, or raise it",
-                    excess.limit, excess.value
+                    exceeded.limit, exceeded.value
                 ));
-                return Err(refusal.retry_after(excess.retry_after.unwrap_or(CONCURRENCY_GRACE)));
+                return Err(refusal.retry_after(exceeded.retry_after.unwrap_or(CONCURRENCY_GRACE)));
             }
             sleep(CONCURRENCY_RECHECK).await;
         }
@@ -253,8 +260,8 @@ impl Dispatcher {
     }
 }
 
-/// Makes a request for a slot. A client may ask for a shorter wait than its endpoint's and a lower
-/// priority than its key's, but not for more.
+/// Makes a request for a slot. The wait that the client asks for is capped at its endpoint's
+/// `max_queue_time`, and the priority at its key's. Those are also the defaults.
 pub fn slot_request(
     info: RequestInfo,
     endpoint: &Endpoint,
@@ -274,8 +281,8 @@ pub fn slot_request(
     }
 }
 
-/// Decides whether a request that has failed on the `tried` workers gets another attempt, and if
-/// so takes it out of the endpoint's retry budget.
+/// Decides whether a request that has failed on the `tried` workers gets another attempt, and if so
+/// takes it out of the endpoint's retry budget, which keeps retries to a share of recent requests.
 fn spend_retry(endpoint: &Endpoint, tried: &[WorkerId]) -> bool {
     if tried.len() > endpoint.settings().retries as usize
         || !endpoint.read_pool(|pool, _| pool.has_ready_worker_except(tried))

@@ -25,8 +25,9 @@ use crate::{
 const MAX_ROUTE_WAIT: Duration = Duration::from_millis(2500);
 /// The longest `Retry-After` of a refusal by a busy pool.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
-/// A refused caller counts as demand only if it was willing to wait this long. One that does not
-/// wait may ask a thousand times a second, and would count as a thousand callers.
+/// A caller who is told that a worker is starting counts as still waiting, for the scaler that
+/// starts workers, but only if it was willing to wait this long. One that does not wait may ask a
+/// thousand times a second, and would count as a thousand callers.
 const MIN_WAIT_TO_COUNT_AS_DEMAND: Duration = Duration::from_secs(1);
 
 /// Reserves a slot for a request, and records which worker it got or why it got none.
@@ -49,6 +50,7 @@ pub async fn wait_for_slot(
         ),
         Err(refusal) => (None, refusal.message.clone().into(), [].as_slice()),
     };
+    // The log fills in `request_id` and `candidates`, so that it can reuse their memory.
     let decision = Decision {
         request_id: String::new(),
         ticket: request.info.ticket,
@@ -96,10 +98,11 @@ async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignm
     if let Ok(answer) = timeout_at(wait_until.into(), &mut queued.assignment).await {
         return answer.map_err(|_| Refusal::QueueFull);
     }
-    // The wait is over. The pool may still book a ticket on a full worker, which then queues it.
+    // The wait is over. A call to `/route/` may still get a ticket for a full worker, and its
+    // request then waits in that worker's own queue.
     match endpoint.update_pool(|pool, now| pool.end_wait(&queued.place, wants_ticket, now)) {
         Some(result) => result,
-        // The request has left the queue in this very moment.
+        // The request was assigned a slot, or dropped from the queue, just as its time ran out.
         None => queued.assignment.try_recv().map_err(|_| Refusal::QueueFull),
     }
 }
@@ -163,7 +166,9 @@ fn refuse(endpoint: &Endpoint, request: &SlotRequest, refusal: Refusal) -> ApiEr
     }
 }
 
-/// Tells the client when a worker will be ready if one is starting, and else that there is none.
+/// Makes the refusal for a pool with no ready worker. If one is starting and the request has not
+/// failed on another, the refusal says when to retry, and the caller may count as waiting until
+/// then.
 fn refuse_for_lack_of_workers(endpoint: &Endpoint, request: &SlotRequest) -> ApiError {
     let name = &endpoint.name;
     if request.tried.is_empty()

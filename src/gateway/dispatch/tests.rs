@@ -18,13 +18,15 @@ fn gateway() -> Components {
 
 fn chat_request(gateway: &Components, dispatcher: &Dispatcher) -> ProxyRequest {
     let key = gateway.key();
+    let expected_output_tokens = 10;
     let info = RequestInfo {
         route: "/v1/chat/completions".into(),
-        ..dispatcher.new_request(&key, Flow::Proxy, 10)
+        ..dispatcher.new_request(&key, Flow::Proxy, expected_output_tokens)
     };
     ProxyRequest {
         slot: slot_request(info, &gateway.endpoint(), &key, QueueOptions::default()),
         body: Object::parse("{}".into()).unwrap(),
+        // Any caller will do here, and a trial's is made without a connection.
         caller: Caller::trial(),
     }
 }

@@ -1,4 +1,8 @@
 //! Makes and signs the ticket for a slot that has been reserved.
+//!
+//! A ticket's claims are the signed statements in it, as in a JSON Web Token. Its audience, `aud`,
+//! names who may accept it: the worker, or this gateway's relay (`/w/WORKER/…`) if the client
+//! cannot call the worker itself. The answer's `signature` field holds the whole signed ticket.
 
 use std::sync::{
     Arc,
@@ -27,7 +31,7 @@ pub struct TicketIssuer {
     local_url: BaseUrl,
     signing_keys: Arc<SigningKeys>,
     registry: Arc<Registry>,
-    /// How many tickets clients have been given since the start.
+    /// How many tickets clients have been given since the start. It numbers their `request_idx`.
     issued: AtomicU64,
 }
 
@@ -67,7 +71,8 @@ impl TicketIssuer {
         let worker = &assignment.worker;
         let mut claims = self.claims(endpoint, request, worker);
         let url = if worker.relayed {
-            // If the worker has left in this very moment, the ticket gets an audience that fits none.
+            // If the worker has left in this very moment, the ticket gets an empty audience, which
+            // nothing accepts.
             let handle = self.registry.get(worker.id.as_str());
             let audience = handle.and_then(|handle| handle.relay_audience().cloned());
             claims.aud = audience.unwrap_or_default();
@@ -118,8 +123,8 @@ impl TicketIssuer {
 
     /// Returns the URL at which a client reaches this very gateway.
     fn url_for_clients(&self, config: &Config, headers: &HeaderMap) -> BaseUrl {
-        // `advertise` comes before the `Host` header, which may name a balancer of several gateways.
-        // Only the gateway that issued a relayed ticket accepts it.
+        // `advertise` comes before the `Host` header, which may name a balancer of several
+        // gateways. Only the gateway that issued a relayed ticket accepts it.
         if let Some(url) = config.public_url.as_ref().or(config.advertise.as_ref()) {
             return url.clone();
         }

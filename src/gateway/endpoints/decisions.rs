@@ -17,7 +17,8 @@ pub const MAX_DECISIONS: usize = 10_000;
 pub struct DecisionLog(Mutex<VecDeque<Decision>>);
 
 impl DecisionLog {
-    /// Adds a decision, with its `request_id` and `candidates` copied from the other arguments.
+    /// Adds a decision, with its `request_id` and `candidates` copied from the other arguments. A
+    /// full log drops its oldest decision.
     pub fn record(&self, mut decision: Decision, request_id: &str, candidates: &[Candidate]) {
         let mut decisions = self.0.lock();
         if decisions.len() == MAX_DECISIONS

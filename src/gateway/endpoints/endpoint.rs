@@ -32,11 +32,11 @@ use crate::{
 /// A pool whose waiting requests are each woken through a channel.
 type EndpointPool = Pool<oneshot::Sender<Assignment>>;
 
-/// Where finished requests are charged.
+/// Where finished requests are charged to their API keys' limits and usage.
 #[derive(Clone)]
 pub struct Accounting {
-    /// This gateway's id. A sidecar reports each request to every gateway, and only the gateway
-    /// that issued its ticket charges it.
+    /// This gateway's id. A sidecar reports each request to every gateway, and the gateway that
+    /// issued its ticket charges it. If that gateway has gone, the sidecar asks another to.
     pub gateway_id: Arc<str>,
     pub api_keys: Arc<ApiKeys>,
     pub usage: Arc<UsageMeter>,
@@ -105,7 +105,8 @@ impl Endpoint {
         result
     }
 
-    /// Applies a worker's report to the pool, and charges the requests that it shows as finished.
+    /// Applies a worker's report to the pool, and charges the newly finished requests whose tickets
+    /// this gateway issued.
     ///
     /// Returns what to answer the worker, or `None` if the worker is not in the pool.
     pub fn apply_report(&self, worker: &WorkerSpec, report: &Report) -> Option<WorkerFeedback> {
@@ -142,13 +143,15 @@ impl Endpoint {
         self.update_pool(|pool, _| pool.release_reservation(worker, ticket));
     }
 
-    /// Stops or resumes sending new requests to a worker, and returns the worker's status.
+    /// Stops or resumes sending new requests to a worker. Returns the worker's status, or `None` if
+    /// it is not in the pool.
     pub fn set_drained(&self, worker: &WorkerId, drained: bool) -> Option<WorkerStatus> {
         self.update_worker(worker, |pool, _| pool.set_drained(worker, drained))?;
         self.read_pool(|pool, _| pool.status(worker))
     }
 
-    /// Stops or resumes sending new requests to a worker that the scaler wants to release.
+    /// Stops or resumes sending new requests to a worker that the scaler, which starts and stops
+    /// workers, wants to stop or suspend.
     pub fn set_retired(&self, worker: &WorkerId, retired: bool) {
         self.update_worker(worker, |pool, _| pool.set_retired(worker, retired));
     }
@@ -158,15 +161,17 @@ impl Endpoint {
         self.read_pool(|pool, now| pool.time_since_report(worker, now))
     }
 
-    /// Counts a refused caller as demand until `within` has passed, since it will retry.
+    /// Makes the scaler count a refused caller as waiting until `within` has passed, since it will
+    /// retry. This replaces any earlier time for the same ticket.
     pub fn expect_retry(&self, ticket: TicketId, within: Duration) {
-        // Only a scaler reads this demand.
+        // An endpoint without groups (kinds of worker to start) has no use for the count.
         if !self.settings().scaling.groups.is_empty() {
             self.scaling.expect_retry(ticket, Instant::now() + within);
         }
     }
 
-    /// Describes the pool for the scaler, with the demand at all gateways.
+    /// Describes the pool for the scaler. Its count of waiting requests includes the expected
+    /// retries and the requests that wait at other gateways.
     pub fn pool_snapshot(&self) -> PoolSnapshot {
         let mut snapshot = self.read_pool(|pool, _| pool.snapshot());
         self.scaling
@@ -174,7 +179,7 @@ impl Endpoint {
         snapshot
     }
 
-    /// Describes this endpoint's demand and scaler for the other gateways.
+    /// Describes this endpoint's waiting requests and its scaler for the other gateways.
     pub fn heartbeat(&self) -> EndpointHeartbeat {
         let (queued, request_count) =
             self.read_pool(|pool, _| (pool.queue_depth(), pool.request_count()));

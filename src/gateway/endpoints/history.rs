@@ -17,7 +17,8 @@ use crate::{
 pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 /// One hour of samples. Prometheus keeps anything older.
 const MAX_SAMPLES: usize = 1800;
-/// The most first-token times that are kept for one sample. More would not improve a percentile.
+/// The most first-token times that are kept for one sample. Later ones are left out of its
+/// percentiles.
 const MAX_TIMINGS: usize = 4096;
 
 /// Counts an endpoint's finished requests, and turns the counts into samples.
@@ -35,26 +36,28 @@ struct State {
 struct Counts {
     completed_requests: u64,
     output_tokens: u64,
-    /// Each streamed request's time to its first token, in seconds.
+    /// Each streamed request's time from reaching its worker to its first token, in seconds. The
+    /// wait in the gateway's queue is not included.
     first_token_times: Vec<f32>,
 }
 
 impl HistoryRecorder {
-    /// Counts a finished request toward the next sample, if a client sent it.
+    /// Counts a finished request toward the next sample, if a client sent it through any gateway. A
+    /// worker's own test requests are left out.
     pub(super) fn count(&self, request: &FinishedRequest) {
         if RequestKind::of_issuer(&request.issuer) != RequestKind::Client {
             return;
         }
-        let measure = &request.measurement;
+        let measurement = &request.measurement;
         let counts = &mut self.0.lock().since_last_sample;
         if request.outcome == Outcome::Completed {
             counts.completed_requests += 1;
         }
-        counts.output_tokens += u64::from(measure.output_tokens);
-        if let Some(first_output_us) = measure.first_output_us
+        counts.output_tokens += u64::from(measurement.output_tokens);
+        if let Some(first_output_us) = measurement.first_output_us
             && counts.first_token_times.len() < MAX_TIMINGS
         {
-            let micros = first_output_us.saturating_add(measure.waited_us);
+            let micros = first_output_us.saturating_add(measurement.waited_us);
             counts.first_token_times.push(micros as f32 / 1e6);
         }
     }

@@ -1,9 +1,11 @@
 //! The current config, and the endpoints that it names.
 //!
 //! The config is an immutable [`ConfigSnapshot`] on a watch channel. A request keeps the snapshot
-//! that it started with, and tasks that follow the config wait on the channel. A reload
-//! replaces the snapshot whole or not at all. Each [`Endpoint`] outlives the snapshots, with its
-//! workers and its queue.
+//! that it started with, and tasks that follow the config wait on the channel. A reload replaces
+//! the snapshot whole or not at all.
+//!
+//! An [`Endpoint`] that stays in the config outlives the snapshots, with its workers and its queue.
+//! Its settings are replaced in place, so requests under way see the new ones.
 
 mod decisions;
 mod endpoint;
@@ -66,7 +68,7 @@ impl Endpoints {
         self.snapshot.borrow().clone()
     }
 
-    /// Returns a receiver that is woken by each later reload.
+    /// Returns a receiver that is woken by each later reload that succeeds.
     pub fn subscribe(&self) -> watch::Receiver<Arc<ConfigSnapshot>> {
         self.snapshot.subscribe()
     }
@@ -84,8 +86,8 @@ impl Endpoints {
     /// Switches to a new config, or keeps the old one and remembers why.
     ///
     /// `config` is the result of reading the file, so that an unreadable file shows in the status
-    /// too. `may_launch` is called if the config has groups, to ask whether this gateway may start
-    /// and stop workers.
+    /// too. `may_launch` is called if the config has groups (kinds of worker to start), to claim
+    /// the right to start and stop workers. If it returns `false`, the config is refused.
     pub fn reload(
         &self,
         config: anyhow::Result<Config>,

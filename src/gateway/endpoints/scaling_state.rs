@@ -1,4 +1,7 @@
-//! What an endpoint exchanges with its scaler, which runs in this gateway or in the leader.
+//! What an endpoint exchanges with its scaler, which decides which workers to start and stop.
+//!
+//! Of several gateways only one, the leader, runs the scalers, and the others are followers. Each
+//! publishes a heartbeat once a second. A launch is one worker that a scaler has ordered.
 //!
 //! The scaler needs the demand that the pool cannot see: callers who were told to retry, and
 //! requests that wait at other gateways. In return it says when a worker will be ready, and what to
@@ -48,8 +51,9 @@ struct State {
     last_request_at: Option<Instant>,
     /// How many requests wait at the other gateways.
     waiting_at_peers: u32,
-    /// How many readings of the other gateways' heartbeats have shown a recent request. The scaler
-    /// only needs to see this number rise to know that the endpoint is not idle.
+    /// How many readings of the other gateways' heartbeats have shown a recent request. It is added
+    /// to the count of requests that the scaler gets, whose rise shows that the endpoint is not
+    /// idle.
     peer_activity: u64,
 }
 
@@ -90,7 +94,8 @@ impl ScalingState {
             .find_map(|heartbeat| heartbeat.leader_status.clone());
     }
 
-    /// Counts the caller of a refused request as waiting until the given time.
+    /// Counts the caller of a refused request as waiting until the given time, unless
+    /// [`MAX_EXPECTED_RETRIES`] others are counted already.
     pub(super) fn expect_retry(&self, ticket: TicketId, until: Instant) {
         let expected = &mut self.0.lock().expected_retries;
         if expected.len() < MAX_EXPECTED_RETRIES || expected.contains_key(&ticket) {
@@ -108,13 +113,15 @@ impl ScalingState {
         snapshot.traffic.requests += state.peer_activity;
     }
 
-    /// Describes the scaler for the admin API. `workers` are those in this gateway's pool.
+    /// Describes the scaler for the admin API, or returns `None` if no gateway is known to run one.
+    /// `workers` are those in this gateway's pool.
     pub(super) fn status(&self, workers: &[WorkerStatus], now: Instant) -> Option<ScalingStatus> {
         let state = self.0.lock();
         if let Some(scaler) = &state.local_scaler {
             return Some(scaler.lock().status(now));
         }
-        // The leader's heartbeat leaves out the ready launches, since every pool has them.
+        // The leader's heartbeat leaves out the ready launches, since each gateway has their
+        // workers in its own pool.
         let mut status = state.leader_status.as_ref()?.scaling.clone();
         let mut ready = Vec::new();
         for worker in workers {

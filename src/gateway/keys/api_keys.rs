@@ -1,4 +1,5 @@
-//! The API keys of the config file and of the store, and what each has used of its limits.
+//! The API keys of the config file and of the store (the database), and each key's quota: what it
+//! has used of its limits at this gateway.
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
@@ -52,7 +53,8 @@ pub struct KeyRecord {
     revoked_at: Option<Timestamp>,
 }
 
-/// Counts one request against its key's limits until the guard is dropped.
+/// Counts one request as open for its key until the guard is dropped. Dropping it also refunds the
+/// request's estimated tokens, unless [`Self::commit`] was called.
 pub struct QuotaGuard {
     /// The key's quota, or `None` if the key has no limits.
     quota: Option<Arc<Mutex<Quota>>>,
@@ -121,7 +123,8 @@ impl ApiKeys {
         statuses
     }
 
-    /// Charges a request and its estimated tokens to its key, or names the limit that it exceeds.
+    /// Charges a request and its estimated tokens, prompt plus expected output, to its key. The
+    /// error names the limit that the request exceeds.
     ///
     /// `count_open` counts the key's open requests in the pools. It is called only if one of the
     /// key's limits depends on that, and with no lock held.
@@ -293,7 +296,7 @@ mod tests {
         let ticket = TicketId(rand::random());
         let request = RequestInfo::new(ticket, "app".into(), "gateway".into(), Flow::Proxy, cost);
         let charged = keys.charge(&request, OpenRequestCounts::default);
-        charged.map_err(|excess| excess.limit)
+        charged.map_err(|exceeded| exceeded.limit)
     }
 
     #[test]

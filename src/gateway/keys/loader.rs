@@ -1,4 +1,5 @@
-//! Copies the API keys and the signing keys from the store into memory.
+//! Copies the API keys and the signing keys from the store (the database) into memory. The signing
+//! keys are those that sign tickets.
 
 use std::sync::Arc;
 

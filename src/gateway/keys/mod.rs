@@ -1,7 +1,7 @@
 //! API keys with their limits and usage, and the keys that sign tickets.
 //!
-//! Requests read all of these from memory. [`KeyLoader`] copies the keys from the store when they
-//! change, and [`UsageMeter`] is saved to the store every few seconds.
+//! Requests read all of these from memory. [`KeyLoader`] copies the keys from the store (the
+//! database) when they change, and [`UsageMeter`] is saved to the store every few seconds.
 
 mod api_keys;
 mod loader;

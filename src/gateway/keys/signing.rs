@@ -1,7 +1,10 @@
 //! The keys that sign tickets, their rotation, and the clock by which tickets expire.
 //!
-//! A rotation fails no request. The new key is trusted at once but signs only after every sidecar
-//! has heard of it, and the old key stays trusted until its last ticket has expired.
+//! A rotation fails no request. The new key is trusted within about a second, when the gateways
+//! next load the keys. It signs only after every sidecar that still reports has had the time to
+//! hear of it. The old key stays trusted until its last ticket has expired.
+//!
+//! The store (the database) keeps each key as a seed: its secret bytes, and when it begins to sign.
 
 use std::{
     sync::Arc,
@@ -42,7 +45,7 @@ impl SigningKeys {
         })
     }
 
-    /// Replaces all keys.
+    /// Replaces all keys. [`Self::trusted`] follows at the next [`Self::refresh_trusted`].
     pub fn set_seeds(&self, seeds: &[SigningSeed]) -> anyhow::Result<()> {
         self.keyring.store(keyring_of(seeds)?);
         Ok(())
@@ -58,7 +61,7 @@ impl SigningKeys {
         self.now_ms() / 1000
     }
 
-    /// Signs a ticket with the key that was current when the ticket was issued.
+    /// Returns the whole signed ticket for `claims`, made with the key that signs at their `iat`.
     pub fn sign(&self, claims: &Claims) -> String {
         self.keyring.load().signer(claims.iat).sign(claims)
     }
@@ -94,7 +97,8 @@ impl SigningKeys {
         Ok(())
     }
 
-    /// Adds a new key to the store. Returns `None` if the last new key has not begun to sign.
+    /// Adds a new key to the store. If the last new key has not begun to sign, this adds none and
+    /// returns `None`.
     pub async fn rotate(&self, store: &Store, config: &Config) -> anyhow::Result<Option<Rotation>> {
         let now = self.now_seconds();
         let seeds = store.signing_seeds().await?;
@@ -119,6 +123,7 @@ impl SigningKeys {
 }
 
 fn keyring_of(seeds: &[SigningSeed]) -> anyhow::Result<Arc<Keyring>> {
+    // "It" is the store. At the start, this text follows "cannot use PATH as the --state".
     let keyring = Keyring::new(seeds).context("it has no signing key")?;
     Ok(Arc::new(keyring))
 }

@@ -1,4 +1,5 @@
-//! Counts what each key uses, and keeps the counts in memory until the store has them.
+//! Counts what each key uses, and keeps the counts in memory until the store (the database) has
+//! them.
 //!
 //! The store has one row for each hour, key, endpoint and gateway process. A save writes a row's
 //! whole total, so a write that is repeated after a timeout still counts once.
@@ -14,7 +15,8 @@ use crate::{
 };
 
 /// The most hourly rows that are kept in memory while the store is down. Usage that finds no room
-/// stays pending, and is put in the hour in which room is made.
+/// stays pending, and is put in the hour in which room is made. The pending totals have the same
+/// bound, beyond which usage is lost.
 const MAX_ROWS: usize = 200_000;
 /// How many rows are saved in one transaction, so that no save holds the store for long.
 const ROWS_PER_TRANSACTION: usize = 200;
@@ -63,7 +65,8 @@ impl UsageMeter {
         }
     }
 
-    /// Adds what one request used.
+    /// Adds what one request used, unless the key's name is not valid or [`MAX_ROWS`] other totals
+    /// are pending.
     pub fn add(&self, key: &Arc<str>, endpoint: &Arc<str>, used: Totals) {
         // The key's name comes from a worker's report, and a name that the store refuses would
         // keep all other rows from being saved.
@@ -146,9 +149,12 @@ mod tests {
 
     #[test]
     fn an_hour_is_kept_until_it_is_saved_and_is_never_begun_twice() {
+        const SAVE_SUCCEEDS: bool = true;
+        const SAVE_FAILS: bool = false;
         let meter = UsageMeter::new();
         let mut hours = HourlyTotals::default();
-        // Adds a request, and returns the hour and the request count of each row that a save writes.
+        // Adds a request at a Unix time, and returns the hour's start and the request count of each
+        // row that a save writes.
         let mut add_and_save = |second, save_succeeds| {
             let one_request = Totals {
                 requests: 1,
@@ -165,11 +171,11 @@ mod tests {
                 .map(|row| (row.start.unwrap().as_second(), row.totals.requests))
                 .collect::<Vec<_>>()
         };
-        assert_eq!(add_and_save(10, true), [(0, 1)]);
-        assert_eq!(add_and_save(20, false), [(0, 2)]);
-        assert_eq!(add_and_save(3700, true), [(0, 2), (3600, 1)]);
+        assert_eq!(add_and_save(10, SAVE_SUCCEEDS), [(0, 1)]);
+        assert_eq!(add_and_save(20, SAVE_FAILS), [(0, 2)]);
+        assert_eq!(add_and_save(3700, SAVE_SUCCEEDS), [(0, 2), (3600, 1)]);
         assert_eq!(
-            add_and_save(30, true),
+            add_and_save(30, SAVE_SUCCEEDS),
             [(3600, 2)],
             "the clock has been set back"
         );

@@ -1,6 +1,8 @@
-//! The routes of Vast's console that the SDK calls: the endpoints of an account, and their workers.
+//! The routes of Vast's web console that the Python SDK of Vast serverless calls: the endpoints of
+//! an account, and their workers.
 //!
-//! An API key stands for the account. Vast's ids are integers, so they are derived from usher's names.
+//! An API key stands for the account. Vast's ids are integers, so they are derived from usher's
+//! names.
 
 use std::sync::Arc;
 
@@ -51,7 +53,8 @@ pub async fn describe_endpoint(
     Ok(Json(json!({"success": true, "result": result})))
 }
 
-/// Handles `POST /get_endpoint_workers/`. Launches that have not joined are listed too.
+/// Handles `POST /get_endpoint_workers/`. Launches, the workers that the scaler has ordered, are
+/// listed even if they are not in the pool.
 pub async fn list_workers(
     State(vast): State<Arc<Vast>>,
     request: Request,
@@ -99,6 +102,7 @@ fn endpoint_object(vast: &Vast, key: &KeyConfig, endpoint: &config::EndpointConf
     json!({
         "id": numeric_id(&endpoint.name),
         "endpoint_name": endpoint.name,
+        // This is not the API key, but a stand-in that is good only for this endpoint's `/route/`.
         "api_key": vast.route_keys.derive(key, &endpoint.name),
         "user_id": numeric_id(&key.name),
         "created_at": 0,
@@ -123,6 +127,7 @@ fn worker_object(worker: &WorkerStatus) -> Value {
     json!({
         "id": container_id_of(&worker.id).unwrap_or_else(|| numeric_id(name)),
         "status": vast_status(worker.condition.state),
+        // The load is the work that the open requests have left, in prompt and output tokens.
         "cur_load": worker.open_cost,
         "reqs_working": worker.in_flight,
         "perf": speed,

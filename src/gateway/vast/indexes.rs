@@ -1,8 +1,9 @@
-//! Remembers the requests of Vast's SDK from one call to `/route/` to the next.
+//! Remembers the requests of the Python SDK of Vast serverless from one call to `/route/` to the
+//! next.
 //!
 //! The first answer gives a request an index, and the SDK sends that index each time that it polls
-//! for a worker or retries after a failure. That lets the gateway free the request's last ticket and
-//! avoid the workers that failed it. The SDK retries a refused connection with no pause, so the
+//! for a worker or retries after a failure. That lets the gateway free the request's last ticket
+//! and avoid the workers that failed it. The SDK retries a refused connection with no pause, so the
 //! gateway also spaces out its answers: 200 ms apart, doubling with each ticket up to 1.6 s.
 
 use std::{
@@ -38,6 +39,7 @@ struct SdkRequest {
     expires_at: Instant,
     /// The earliest time for the next answer.
     next_answer_at: Instant,
+    /// The least time between two answers, which doubles after each ticket that has failed.
     gap: Duration,
     last_answer: Option<Answer>,
     /// The workers whose tickets the SDK has given up on, the latest first.
@@ -47,14 +49,16 @@ struct SdkRequest {
 /// What a call to `/route/` got.
 #[derive(Debug, PartialEq)]
 pub enum Answer {
-    /// The SDK was told to wait. The call counts as demand under this id.
+    /// The SDK was told to wait. Under this id, the scaler counts the caller as still waiting.
     Wait(TicketId),
+    /// The SDK was given this ticket for this worker.
     Ticket(WorkerId, TicketId),
 }
 
 /// What is known of a request when a call for it begins.
 #[derive(Debug, Default, PartialEq)]
 pub struct CallHistory {
+    /// The index to answer with: the one that the call named, or a new one.
     pub index: u64,
     /// How long to wait before answering this call.
     pub delay: Duration,
@@ -73,9 +77,11 @@ impl RequestIndexes {
         }
     }
 
-    /// Looks up the request that a call names, and remembers it for `retention` more.
+    /// Looks up the request that a call names, and remembers it for `retention` more, up to
+    /// [`MAX_RETENTION`].
     ///
-    /// An index that is unknown, has expired or belongs to another key or endpoint starts a new request.
+    /// An index that is unknown, has expired or belongs to another key or endpoint starts a new
+    /// request.
     pub fn begin_call(
         &mut self,
         index: u64,

@@ -1,7 +1,8 @@
-//! The secrets behind Vast's protocol: route keys for the SDK, and RSA keys for PyWorkers' tickets.
+//! The secrets behind Vast's protocol: route keys, which its Python SDK uses in place of API keys,
+//! and RSA keys, which sign the tickets for PyWorker, Vast's own sidecar.
 //!
 //! Neither the SDK nor a PyWorker fetches its key a second time, so the secrets are kept in the
-//! store and survive a restart.
+//! store (the database) and survive a restart.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -70,7 +71,8 @@ impl VastKeys {
 pub struct RouteKeys(hmac::Key);
 
 impl RouteKeys {
-    /// Returns the route key of an API key for one endpoint: `route.NAME.MAC`, both parts in base64.
+    /// Returns the route key of an API key for one endpoint: `route.NAME.MAC`, both parts in
+    /// base64.
     pub fn derive(&self, key: &KeyConfig, endpoint: &str) -> String {
         let message = format!("{} {} {endpoint}", key.digest.hex(), key.name);
         let mac = URL_SAFE_NO_PAD.encode(hmac::sign(&self.0, message.as_bytes()));
@@ -102,7 +104,8 @@ impl RsaKey {
         })
     }
 
-    /// Returns the signature of a message in base64. This takes about a millisecond of CPU.
+    /// Returns the signature of a message in base64, or `None` if signing fails. This takes about a
+    /// millisecond of CPU.
     pub fn sign(&self, message: &str) -> Option<String> {
         let mut signature = vec![0; self.pair.public_modulus_len()];
         let random = SystemRandom::new();

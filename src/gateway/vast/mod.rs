@@ -1,7 +1,8 @@
-//! Stands in for Vast serverless, for its Python SDK and for PyWorker, its stock worker.
+//! Stands in for Vast serverless, for its Python SDK and for PyWorker, its own sidecar.
 //!
-//! Nothing outside this module knows their protocols. `/route/` hands the SDK's calls to
-//! [`Vast::answer_route`], and a PyWorker is a bare engine with a transport of its own.
+//! Their protocols are all in this module. `/route/` hands the SDK's calls to
+//! [`Vast::answer_route`]. To the rest of the gateway, a PyWorker looks like an engine without a
+//! sidecar, which is reached through a `Transport` of its own.
 
 mod account;
 mod indexes;
@@ -50,7 +51,7 @@ pub struct Vast {
     route_keys: RouteKeys,
     indexes: Mutex<RequestIndexes>,
     /// The PyWorkers of each endpoint that has an `[endpoints.vast]` table, by the endpoint's name.
-    /// A reload cannot change these tables.
+    /// A reload cannot change those tables of the config.
     pyworkers: HashMap<Arc<str>, Arc<PyWorkers>>,
 }
 

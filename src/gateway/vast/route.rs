@@ -1,7 +1,8 @@
-//! Answers `/route/` for Vast's SDK.
+//! Answers `/route/` for the Python SDK of Vast serverless.
 //!
 //! The SDK raises an exception on any refusal. So where another client would be refused for lack of
-//! room, the SDK gets a 200 that tells it to wait, and polls again with the same request index.
+//! room or of workers, or for a limit of its key that is about to lift, the SDK gets a 200 that
+//! tells it to wait. It then polls again with the request's index, a number from the first answer.
 
 use std::{
     sync::Arc,
@@ -35,8 +36,9 @@ use crate::{
 
 /// The longest time between two polls. The older SDK waits up to 15 s.
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(16);
-/// A PyWorker reports the end of a request up to this late, and until then the request counts
-/// against its key. A limit that lifts within this time must not cost the SDK an exception.
+/// A PyWorker (Vast's own sidecar) reports the end of a request up to this late, and until then the
+/// request counts against its key. A limit that lifts within this time must not cost the SDK an
+/// exception.
 const PYWORKER_REPORT_DELAY: Duration = Duration::from_secs(1);
 
 /// The fields of a call to `/route/` that only the SDK sends.
@@ -70,6 +72,7 @@ impl SdkFields {
 
 impl Vast {
     /// Finds the API key that a route key stands for, if the route key is for the named endpoint.
+    /// The SDK is given route keys in place of its API key.
     pub fn resolve_route_key(
         &self,
         route_key: &str,
@@ -115,7 +118,8 @@ impl Vast {
         }
         request.tried = workers_to_avoid(endpoint, history.failed_workers);
         if let Some(Answer::Wait(old_ticket)) = history.last_answer {
-            // The expected retry has come, and this call counts as demand in its place.
+            // The scaler has counted this caller as waiting since its last call. That ends now, or
+            // the caller would count twice.
             endpoint.expect_retry(old_ticket, Duration::ZERO);
         }
 
@@ -158,8 +162,8 @@ impl Vast {
         })
     }
 
-    /// Makes the ticket for a reserved slot: a PyWorker's own kind if that worker takes direct
-    /// tickets, and otherwise usher's.
+    /// Makes the ticket for a reserved slot: a PyWorker's own kind if clients may call that worker
+    /// directly, and otherwise usher's.
     async fn issue_ticket(
         &self,
         call: &RouteCall<'_>,

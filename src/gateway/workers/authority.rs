@@ -39,7 +39,8 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// Makes the authority from the key in the store. The first call generates that key.
+    /// Makes the authority from the key in the store (the database). If the store has none, this
+    /// generates and saves one.
     pub async fn load(store: &Store) -> anyhow::Result<Self> {
         let generate = || Ok(KeyPair::generate()?.serialize_der());
         Self::new(KeyPair::try_from(

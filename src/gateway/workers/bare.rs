@@ -1,6 +1,7 @@
 //! Adds and removes bare engines as the config and discovery list them.
 //!
-//! A bare engine has no sidecar, so it cannot join by itself.
+//! A bare engine has no sidecar, so it cannot join by itself. A discovery is the task that lists
+//! Kubernetes pods for one `[[endpoints.discover]]` table of the config.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -72,7 +73,8 @@ impl BareEngines {
     }
 
     /// Makes the registry match what the config and the discoveries list. An engine whose settings
-    /// have changed is replaced.
+    /// have changed is replaced. One that leaves may first finish its open requests, within
+    /// `drain_timeout`.
     pub fn reconcile(&mut self, snapshot: &ConfigSnapshot) {
         self.update_discoveries(&snapshot.config);
 
@@ -141,7 +143,8 @@ impl BareEngines {
             {
                 continue;
             }
-            // An edited table keeps the old table's engines until it has found its own.
+            // A new discovery starts with the engines of its endpoint's ended ones, so that editing
+            // a table removes no engine before the first listing.
             let inherited = ended
                 .iter()
                 .filter(|task| task.settings.endpoint == settings.endpoint)

@@ -1,4 +1,5 @@
-//! Keeps looking in Kubernetes for the engines that one `[[endpoints.discover]]` table describes.
+//! Keeps looking in Kubernetes for the engines that one `[[endpoints.discover]]` table of the
+//! config describes.
 
 use std::time::Duration;
 
@@ -17,7 +18,8 @@ const LIST_INTERVAL: Duration = Duration::from_secs(2);
 /// The task that follows one table. Dropping this ends the task.
 pub struct DiscoveryTask {
     pub settings: DiscoveryConfig,
-    /// The engines of the last listing that succeeded, so an outage of the cluster's API removes none.
+    /// The engines of the last listing that succeeded, without those whose address is not allowed.
+    /// An outage of the cluster's API therefore removes none.
     pub engines: watch::Receiver<Vec<BareWorker>>,
     _task: AbortOnDropHandle<()>,
 }

@@ -1,8 +1,9 @@
 //! The gateway's handle to one worker, through which every request to that worker is sent.
 //!
-//! Each engine has a driver in front of it, which holds requests to its slots and meters them. A
-//! sidecar runs its own driver, and needs a signed ticket with each request. For a bare engine the
-//! gateway runs the driver. [`WorkerHandle::send`] hides that difference from its callers.
+//! Each engine has a driver in front of it, which runs no more requests at once than the engine has
+//! slots, and counts their tokens. A sidecar runs its own driver, and needs a signed ticket with
+//! each request. For a bare engine, which has no sidecar, the gateway runs the driver.
+//! [`WorkerHandle::send`] hides that difference from its callers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,18 +33,18 @@ use crate::{
 
 /// How often a request that waits for a sidecar checks that the sidecar still reports.
 const SILENCE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// How much longer a request waits for a sidecar that has left or fallen silent. The sidecar's last
-/// report, or its own timeout, may be just ahead of the last bytes of its reply.
+/// How much longer a request waits for a sidecar that has left or fallen silent. The last bytes of
+/// its reply, or its own timeout error, may still be on their way.
 const LAST_BYTES_GRACE: Duration = Duration::from_secs(2);
 
 /// What a worker is known by when it is added, however it is reached.
 pub struct NewWorker {
     pub id: WorkerId,
-    /// The worker's address, as the status shows it and as direct tickets name it.
+    /// The worker's address, as the status shows it. Clients are sent there unless it is relayed.
     pub url: BaseUrl,
     /// The worker's price in dollars per hour.
     pub price: f64,
-    /// The launch that the worker belongs to, if the scaler started it.
+    /// The scaler's order for this worker, if the scaler started it.
     pub launch: Option<LaunchId>,
     pub endpoint: Arc<Endpoint>,
     /// The token that becomes [`WorkerHandle::removed`].
@@ -60,7 +61,8 @@ pub struct WorkerHandle {
     /// The way to the sidecar, or to the bare engine.
     pub(super) transport: Arc<dyn Transport>,
     driver: Driver,
-    /// Checks clients' tickets, if clients reach the worker through this gateway's relay.
+    /// Checks clients' tickets, if clients reach the worker through this gateway's relay
+    /// (`/w/WORKER/…`).
     relay_auth: Option<RelayAuth>,
 }
 
@@ -103,7 +105,8 @@ impl WorkerHandle {
     /// clients always reach it through the gateway.
     pub fn bare(worker: NewWorker, driver: Arc<EngineDriver>) -> Self {
         let transport = driver.transport().clone();
-        Self::new(worker, transport, Driver::InGateway(driver), true)
+        let relayed = true;
+        Self::new(worker, transport, Driver::InGateway(driver), relayed)
     }
 
     fn new(
@@ -132,7 +135,8 @@ impl WorkerHandle {
     /// Sends a request to the worker, and returns the reply once it has begun.
     ///
     /// `sign_ticket` makes a ticket for the worker. It is called only for a sidecar, since a driver
-    /// in this process needs no signature.
+    /// in this process needs no signature. If a sidecar gives no reply, this also frees the slot
+    /// that the pool has reserved for the request.
     pub async fn send(
         &self,
         request: AuthorizedRequest,
@@ -172,7 +176,8 @@ impl WorkerHandle {
         Some(&self.relay_auth.as_ref()?.audience)
     }
 
-    /// Returns the relay's ticket check, set to trust `keys`, or `None` if the worker is not relayed.
+    /// Returns the relay's ticket check, set to trust `keys`, or `None` if the worker is not
+    /// relayed.
     pub fn relay_auth(&self, keys: Arc<KeySet>) -> Option<&TicketAuth> {
         let relay = self.relay_auth.as_ref()?;
         let mut trusted_keys = relay.trusted_keys.lock();
@@ -222,14 +227,15 @@ impl WorkerHandle {
         let path = &*request.info.route;
         check_route(path)?;
 
-        let signature = sign_ticket();
+        let signed_ticket = sign_ticket();
         let mut headers = caller.headers();
-        // A sidecar takes top-level fields of these names for the ticket. A body that has its own
-        // is therefore nested in an envelope, beside the real ticket.
+        // A sidecar would read top-level fields of these names as the ticket. A body that has such
+        // a field is therefore nested in an envelope, an outer JSON object that has the real
+        // ticket.
         let body = if body.has("signature") || body.has("auth_data") {
-            wrap_in_envelope(&json!({"signature": signature}), body.into_pieces())
+            wrap_in_envelope(&json!({"signature": signed_ticket}), body.into_pieces())
         } else {
-            headers.extend(authorization(&signature));
+            headers.extend(authorization(&signed_ticket));
             body.into_pieces()
         };
         let request = Request {
@@ -279,7 +285,8 @@ impl RelayAuth {
     }
 }
 
-/// Returns an error once a sidecar has left the pool or has stopped reporting.
+/// Waits until a sidecar has left the pool, or has sent no report for the longer of `stall_timeout`
+/// and `report_timeout`. Returns the error for a request that was waiting for it.
 ///
 /// This is the gateway's only time limit on a sidecar's reply. A sidecar that still reports
 /// enforces the endpoint's time limits itself.

@@ -1,8 +1,9 @@
 //! Which launched workers may join, and which have joined.
 //!
-//! A launch is one worker that the scaler has ordered. It gets a join token of its own, whose digest
-//! is in the store's launch record. A worker that joins with that token belongs to the launch and
-//! has the launch's price. The token is good for one worker at a time, until the launch is stopped.
+//! A launch is one worker that the scaler has ordered. It gets a join token of its own, whose
+//! digest is in the launch's record in the store (the database). A worker that joins with that
+//! token belongs to the launch and has the launch's price. The token is good for one worker at a
+//! time, until the launch is stopped.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -24,6 +25,7 @@ use crate::{
 
 /// The start of every launch token, by which one is recognised where its digest is not known.
 pub const LAUNCH_TOKEN_PREFIX: &str = "usher-launch-";
+/// How long a worker has to be silent before the leading gateway is believed that it is suspended.
 /// A worker that is running would have reported twice in this time.
 const SUSPENDED_SILENCE: Duration = Duration::from_secs(2);
 
@@ -84,7 +86,8 @@ impl LaunchTokens {
         (*launch.endpoint == *endpoint).then_some(launch)
     }
 
-    /// Logs that a worker has joined. If it belongs to a launch, the launch's earlier worker is removed.
+    /// Logs that a worker has joined. If it belongs to a launch, the launch's earlier worker is
+    /// removed.
     pub fn record_join(&self, worker: &WorkerHandle) {
         let spec = &worker.spec;
         tracing::info!(
@@ -115,13 +118,14 @@ impl LaunchTokens {
         self.remove_worker(id, "it has been stopped");
     }
 
-    /// Removes the worker of a launch that has been suspended. Its token stays good for a resume.
+    /// Removes the worker of a launch that has been suspended, and so is a "spare". Its token stays
+    /// good for a resume.
     pub fn remove_suspended(&self, id: &LaunchId) {
         self.remove_worker(id, "it is a spare");
     }
 
-    /// Removes the worker of a launch that the leader lists as suspended, unless it still reports.
-    /// The leader may have resumed the launch since it wrote that list.
+    /// Removes the worker of a launch that the leading gateway lists as suspended, unless it still
+    /// reports. The leader may have resumed the launch since it wrote that list.
     pub fn remove_suspended_if_silent(&self, endpoint: &Endpoint, id: &LaunchId) {
         let worker = self.state.lock().joined.get(id).cloned();
         let silence = worker.and_then(|worker| endpoint.silence_of(&worker));
@@ -135,7 +139,8 @@ impl LaunchTokens {
         self.replace(records, |_| true);
     }
 
-    /// Replaces one endpoint's launches by `records`, and removes the workers of those that are gone.
+    /// Replaces one endpoint's launches by `records`, and removes the workers of those that are
+    /// gone.
     pub fn replace_for_endpoint(&self, endpoint: &str, records: &[LaunchRecord]) {
         self.replace(records, |launch| *launch.endpoint == *endpoint);
     }

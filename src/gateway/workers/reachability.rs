@@ -1,8 +1,9 @@
 //! Checks that each sidecar can be reached at its URL.
 //!
 //! A sidecar's reports show that it can reach the gateway, but not that requests can reach it. So
-//! the gateway calls the sidecar's hello route with a nonce, and expects that nonce and the
-//! sidecar's id back. A worker gets no tickets until this has succeeded.
+//! the gateway calls the sidecar's hello route with a nonce (a random string that is used once),
+//! and expects that nonce and the sidecar's id back. A sidecar gets no requests until this has
+//! succeeded.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -22,14 +23,16 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const SLOW_INTERVAL: Duration = Duration::from_secs(15);
 /// The time between checks while a sidecar is new or its last checks have failed.
 const FAST_INTERVAL: Duration = Duration::from_millis(700);
-/// The pool trusts a sidecar again after this many successes in a row, so checks stay fast until then.
+/// Checks stay fast until this many in a row have succeeded, since the pool needs as many before it
+/// uses a failed sidecar again.
 const SUCCESSES_TO_SLOW_DOWN: u8 = 2;
-/// A sidecar's answer is far shorter than this many bytes.
+/// The most bytes that are read of an answer. A sidecar's own is far shorter.
 const MAX_ANSWER: usize = 64 << 10;
 
 /// Starts a task that checks a sidecar until it is removed.
 ///
-/// `listen` is the address that the sidecar says it listens on, which improves the advice in errors.
+/// `listen` is the address that the sidecar says it listens on, which improves the advice in
+/// errors.
 pub fn start_checks(registry: Arc<Registry>, worker: Arc<WorkerHandle>, listen: SocketAddr) {
     let removed = worker.removed.clone();
     tokio::spawn(removed.run_until_cancelled_owned(async move {
@@ -48,9 +51,10 @@ async fn keep_checking(registry: &Registry, worker: &WorkerHandle, listen: Socke
             }
             successes_in_a_row = successes_in_a_row.saturating_add(1);
         } else {
-            // A sidecar that died before its first successful check is not removed when its
-            // successor is verified, so that is done here. One that still reports stays listed,
-            // so that the status shows what is wrong.
+            // When a new sidecar answers at a URL, the registry removes the one that answered there
+            // before. That misses a sidecar that died before its first successful check, so it is
+            // removed here. One that still reports stays listed, so that the status shows what is
+            // wrong.
             if worker.is_silent()
                 && let Some(successor) = registry.successor_at_url(worker)
             {

@@ -22,8 +22,9 @@ use crate::{
 #[derive(Default)]
 pub struct Registry {
     by_id: DashMap<WorkerId, Arc<WorkerHandle>>,
-    /// The sidecar that last answered at each URL. Adding and removing a worker hold this lock,
-    /// which keeps `by_id` and the pools consistent with each other.
+    /// The sidecar that last passed the gateway's reachability check at each URL. Adding and
+    /// removing a worker hold this lock, which keeps `by_id` and the pools consistent with each
+    /// other.
     verified_urls: Mutex<HashMap<BaseUrl, WorkerId>>,
     /// The parent of every handle's `removed` token.
     shutdown: CancellationToken,
@@ -32,7 +33,7 @@ pub struct Registry {
 /// The result of adding a worker.
 pub enum Insertion {
     Added(Arc<WorkerHandle>),
-    /// Nothing was added, because this worker has the id already.
+    /// Nothing was added, because the id is taken. The handle is that of the worker that has it.
     IdTaken(Arc<WorkerHandle>),
 }
 
@@ -51,7 +52,8 @@ impl Registry {
         self.shutdown.drop_guard_ref()
     }
 
-    /// Adds a worker here and to its endpoint's pool, unless there are `limit` workers already.
+    /// Adds a worker here and to its endpoint's pool, unless its id is taken. This fails if all
+    /// endpoints together have `limit` workers already.
     pub fn add(&self, worker: WorkerHandle, limit: usize) -> Result<Insertion, ApiError> {
         let _membership_lock = self.verified_urls.lock();
         if let Some(existing) = self.get(worker.spec.id.as_str()) {
@@ -109,7 +111,8 @@ impl Registry {
     }
 
     /// Follows a reloaded config: removes the workers of endpoints that it no longer has, and gives
-    /// the drivers of bare engines their endpoint's new limits.
+    /// the engines without a sidecar their endpoint's new limits. A removed worker may first finish
+    /// its open requests.
     pub fn apply_config(self: &Arc<Self>, snapshot: &ConfigSnapshot) {
         let workers: Vec<_> = self.by_id.iter().map(|worker| worker.clone()).collect();
         for worker in workers {

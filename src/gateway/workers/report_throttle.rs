@@ -2,8 +2,8 @@
 //! gateway's time.
 //!
 //! Each answer to a report names the least gap before the next. For example, 1,000 busy sidecars
-//! that would report 16 times a second are slowed to one report each 200 ms. The cost is that the
-//! gateway hears of a freed slot that much later.
+//! that would report 16 times a second are slowed to one report each 200 ms. The gap never passes a
+//! second. In return, the gateway hears of a freed slot up to one gap later.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
@@ -15,7 +15,8 @@ use crate::{
     routing::TICK,
 };
 
-/// On a slow core a report takes 90 µs, so this many take less than half of the core.
+/// On a slow core a report takes 90 µs, so this many in a second take less than half of the core.
+/// Above this rate the gap grows, and below it the gap shrinks.
 const MAX_REPORTS_PER_SECOND: f64 = 5000.0;
 /// The bounds on the factor by which the gap changes in one tick. The steps are small because a
 /// sidecar follows a new gap only from its next report on.
@@ -51,8 +52,9 @@ impl ReportThrottle {
 fn next_gap(mut gap: Duration, reports_per_second: f64) -> Duration {
     let factor = (reports_per_second / MAX_REPORTS_PER_SECOND).clamp(MIN_STEP, MAX_STEP);
     if factor > 1.0 {
-        // A gap of zero could not grow, so growth starts from the gap that sidecars keep anyway.
-        gap = gap.max(report_gap(0));
+        // A gap of zero could not grow, so growth starts from the gap that even idle sidecars keep.
+        let open_requests = 0;
+        gap = gap.max(report_gap(open_requests));
     }
     gap.mul_f64(factor).min(REPORT_INTERVAL)
 }

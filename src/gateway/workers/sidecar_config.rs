@@ -1,5 +1,5 @@
-//! The config that the gateway gives to its sidecars: the trusted keys, the endpoint's limits and
-//! the URLs of all gateways.
+//! The config that the gateway gives to its sidecars: the public keys that verify tickets, the
+//! endpoint's limits and the URLs of all gateways.
 //!
 //! The config has a version number. Each report names the version that its sidecar has, and the
 //! answer carries the config only if that version is out of date.
@@ -20,7 +20,8 @@ use crate::{
 /// Makes each sidecar's config, and keeps the version number that they all share.
 pub struct SidecarConfigs {
     version: AtomicU64,
-    /// A hash of the store's id, by which a sidecar tells which gateways share their keys.
+    /// A hash of the id of the store (the database), by which a sidecar tells which gateways share
+    /// their keys. It is sent as the config's `store_id`.
     store_fingerprint: u64,
     signing_keys: Arc<SigningKeys>,
     /// Where sidecars reach this gateway, if it is one of several.
@@ -57,7 +58,11 @@ impl SidecarConfigs {
     }
 
     /// Returns the config for a sidecar that has `version`, or `None` if that is up to date.
-    pub(super) fn if_newer_than(&self, version: u64, endpoint: &Endpoint) -> Option<SidecarConfig> {
+    pub(super) fn if_changed_from(
+        &self,
+        version: u64,
+        endpoint: &Endpoint,
+    ) -> Option<SidecarConfig> {
         let is_current = version == self.version.load(Ordering::Relaxed);
         (!is_current).then(|| self.current(endpoint))
     }
@@ -91,10 +96,10 @@ mod tests {
 
         let first = configs.current(&endpoint).version;
         configs.set_peer_urls(vec![peer.clone()]);
-        let second = configs.if_newer_than(first, &endpoint).unwrap();
+        let second = configs.if_changed_from(first, &endpoint).unwrap();
         assert_eq!(second.gateways, std::slice::from_ref(&peer));
 
         configs.set_peer_urls(vec![peer]);
-        assert!(configs.if_newer_than(second.version, &endpoint).is_none());
+        assert!(configs.if_changed_from(second.version, &endpoint).is_none());
     }
 }

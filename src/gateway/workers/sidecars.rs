@@ -28,11 +28,14 @@ use crate::{
     transport::{Connector, HttpTransport},
 };
 
+/// A report secret is never shown to people, so it needs no prefix to tell what it is.
+const REPORT_SECRET_PREFIX: &str = "";
+
 /// Handles the calls of all sidecars.
 pub struct Sidecars {
     pub gateway_id: Arc<str>,
-    /// Whether other gateways share the store, and so may launch workers that this one has not
-    /// heard of yet.
+    /// Whether other gateways may share the store (the database), and so may start workers that
+    /// this one has not heard of yet.
     pub is_store_shared: bool,
     pub registry: Arc<Registry>,
     pub launch_tokens: Arc<LaunchTokens>,
@@ -46,7 +49,11 @@ pub struct Sidecars {
 }
 
 impl Sidecars {
-    /// Adds a sidecar that has called from `peer` with a join token. Joining again changes nothing.
+    /// Adds a sidecar that has called from `peer` with a join token: its endpoint's, or a launch
+    /// token if the scaler started it.
+    ///
+    /// A sidecar that joins again keeps its entry and its report secret, and gets a new certificate
+    /// if it asks for one. Only an entry with a wrong URL is replaced.
     pub async fn join(
         &self,
         snapshot: &ConfigSnapshot,
@@ -75,7 +82,7 @@ impl Sidecars {
             join_proof,
             report_secret: self
                 .remove_if_at_wrong_url(&request, &url)
-                .unwrap_or_else(|| Secret::from_random("", rand::random())),
+                .unwrap_or_else(|| Secret::from_random(REPORT_SECRET_PREFIX, rand::random())),
         };
         let launch = self.launch_tokens.launch_of(token, &endpoint.name);
         let transport = Arc::new(HttpTransport::new(self.connector.clone(), url.clone()));
@@ -127,7 +134,8 @@ impl Sidecars {
         }
     }
 
-    /// Applies a sidecar's report and answers it. A report in the state `stopped` is its last.
+    /// Applies a sidecar's report and answers it. A report in the state `stopped` is its last, and
+    /// removes the worker.
     pub fn report(
         &self,
         worker: &WorkerHandle,
@@ -150,7 +158,9 @@ impl Sidecars {
             retired: feedback.retired,
             drained: feedback.drained,
             min_report_gap_ms: self.throttle.gap().as_millis() as u64,
-            config: self.configs.if_newer_than(report.config_version, endpoint),
+            config: self
+                .configs
+                .if_changed_from(report.config_version, endpoint),
         })
     }
 

@@ -1,8 +1,9 @@
-//! A controller's calls to its providers, and the launch records that go with them.
+//! The calls with which a controller carries out its scaler's orders. They go to providers, which
+//! start and stop workers as processes, as containers or through the user's commands.
 //!
-//! A launch is recorded in the store before it is started, and the record is deleted only after the
-//! provider has confirmed that the worker is gone. So whenever the gateway dies, the next one knows
-//! which workers to look for.
+//! A launch is one worker that the scaler has ordered. It is recorded in the store (the database)
+//! before it is started, and the record is deleted only after the provider has confirmed that the
+//! worker is gone. So whenever the gateway dies, the next one knows which workers to look for.
 
 use std::{sync::Arc, time::Instant};
 
@@ -28,14 +29,15 @@ pub(super) enum PreparedCall {
 
 /// What a start needs beyond the launch's id.
 pub(super) struct Start {
-    /// The index of the launch's group in the plan.
+    /// The index of the launch's group, or kind of worker, in the controller's plan.
     pub group: usize,
     /// The launch's GPUs, or `None` if too few were free.
     pub gpus: Option<Vec<String>>,
 }
 
 impl Controller {
-    /// Makes one call to a provider, and gives the scaler the result with its secrets hidden.
+    /// Makes one call to a provider, once this gateway leads and few enough other calls are under
+    /// way. Then gives the scaler the result with its secrets hidden.
     pub(super) async fn call_provider(
         self: Arc<Self>,
         provider_index: usize,
@@ -65,7 +67,8 @@ impl Controller {
             .handle_call_result(&id, result, Instant::now());
     }
 
-    /// Removes the last traces of a launch that is gone: its token, its worker and its record.
+    /// Removes what is left of a launch that is gone: its join token, its worker in the pool and
+    /// its record.
     pub(super) async fn delete_record(self: Arc<Self>, id: LaunchId) {
         self.context.launch_tokens.revoke(&id);
         // If this fails, the next controller finds that the launch is gone, and deletes it again.
@@ -74,7 +77,8 @@ impl Controller {
         }
     }
 
-    /// Makes the call. A stop returns the worker's last output, and the other calls an empty string.
+    /// Makes the call. A stop returns the worker's last output, and the other calls an empty
+    /// string.
     async fn perform(
         &self,
         provider: &dyn Provider,
@@ -104,7 +108,7 @@ impl Controller {
         };
         let starting = async {
             let spec = self.record_launch(id, start.group, gpus).await?;
-            // The write may have taken longer than the lease.
+            // This gateway's lease on the leadership may have run out during the write.
             self.wait_until_leading().await;
             provider.start(&spec).await
         };
@@ -116,7 +120,8 @@ impl Controller {
         }
     }
 
-    /// Makes a launch's token and stores its record. Returns what the provider needs to start it.
+    /// Makes a launch's join token, stores its record, and lets its worker join. Returns what the
+    /// provider needs to start it.
     async fn record_launch(
         &self,
         id: &LaunchId,

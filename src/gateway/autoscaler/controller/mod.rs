@@ -1,8 +1,12 @@
 //! Runs one endpoint's scaler: gives it the state of the pool and the providers' answers, and
 //! carries out its orders.
 //!
-//! Routing never waits for a provider. It only takes the scaler's lock, which is never held across
-//! a call.
+//! The scaler decides which workers to start and stop, and providers do so, as processes, as
+//! containers or through the user's commands. A launch is one worker that the scaler has ordered,
+//! and a group is a kind of worker that it may order. Only the leading gateway acts.
+//!
+//! A request never waits for a provider. At most it takes the scaler's lock, which is never held
+//! across a provider call.
 
 mod calls;
 mod setup;
@@ -37,7 +41,8 @@ use crate::{
     store::Store,
 };
 
-/// How long a stopping gateway waits for its providers to stop the workers, after those have drained.
+/// How long a stopping gateway waits for its providers to stop the workers, after those have
+/// drained.
 const FINAL_STOPS_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the provider calls under way may still take when another controller takes over.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -52,7 +57,8 @@ pub struct Context {
     pub cluster: Arc<Cluster>,
     pub launch_tokens: Arc<LaunchTokens>,
     pub store: Store,
-    /// The store's random id, which marks the workers launched from it as its own.
+    /// The database's random id. A hash of it is in every launch id, which tells this gateway's
+    /// workers from others that a provider lists.
     pub store_id: String,
     pub make_provider: ProviderFactory,
 }
@@ -62,7 +68,8 @@ pub struct Controller {
     pub plan: Plan,
     pub scaler: Arc<Mutex<Scaler>>,
     context: Arc<Context>,
-    /// The providers of the groups and of the adopted launches. The scaler names one by its index.
+    /// The providers of the groups, and of the launches taken over from an earlier controller. The
+    /// scaler names one by its index.
     providers: Vec<ProviderEntry>,
     gpus: Arc<GpuAllocator>,
     redactor: Redactor,
@@ -105,15 +112,16 @@ impl Controller {
         self.handover.cancel();
     }
 
-    /// Makes the controller end. With `stop_on_exit`, it first stops its workers.
+    /// Makes the controller end. With `stop_on_exit`, it first lets the endpoint's queue empty and
+    /// stops its workers, within a time limit.
     pub fn shut_down(&self) {
         self.shutdown.cancel();
     }
 
     /// Tells whether the leadership for which this controller was made still holds.
     ///
-    /// This goes by the clock, so a leader that was frozen finds that its lease has run out before
-    /// it has heard anything from the store.
+    /// This goes by the clock, so a leader whose process was paused finds that its lease on the
+    /// leadership has run out before it has heard anything from the store.
     pub fn is_leading(&self) -> bool {
         self.may_act_under(self.context.cluster.leadership())
     }
@@ -137,7 +145,8 @@ impl Controller {
             .await;
     }
 
-    /// Returns when a shutdown has had all the time that stopping the workers may take.
+    /// Waits for a shutdown and then, with `stop_on_exit`, for all the time that stopping the
+    /// workers may take.
     async fn shutdown_deadline(&self) {
         self.shutdown.cancelled().await;
         let settings = &self.plan.settings;
@@ -150,9 +159,11 @@ impl Controller {
         }
     }
 
-    /// Steps the scaler and carries out its orders. Returns when a shutdown has stopped all workers.
+    /// Asks the scaler for orders every [`STEP_INTERVAL`] and carries them out, until a shutdown
+    /// has stopped all workers.
     async fn keep_stepping(self: &Arc<Self>, calls: &mut JoinSet<()>) {
-        // Requests from before this controller must not wake the pool, unless they still wait.
+        // Requests from before this controller must not make the scaler start a worker, unless they
+        // still wait.
         let earlier_requests = snapshot_of(self.endpoint().as_deref()).traffic.requests;
         let mut has_listed_after_last_stop = false;
         let mut ticks = every(STEP_INTERVAL);
@@ -178,6 +189,8 @@ impl Controller {
         }
     }
 
+    /// Gives the scaler the state of the pool, and returns its orders. `earlier_requests` is the
+    /// pool's count of requests when this controller began, which is left out.
     fn step(&self, endpoint: Option<&Endpoint>, earlier_requests: u64) -> Vec<Order> {
         let mut snapshot = snapshot_of(endpoint);
         snapshot.traffic.requests = snapshot.traffic.requests.wrapping_sub(earlier_requests);

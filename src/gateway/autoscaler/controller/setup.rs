@@ -1,4 +1,8 @@
-//! Makes a controller from its plan, and adopts the launches that the store has on record.
+//! Makes a controller, which carries out one endpoint's scaling, from its plan.
+//!
+//! A new controller adopts, or takes over, the launches that the store (the database) has on
+//! record. A launch is one worker that was ordered from a provider, such as Docker. A group is a
+//! kind of worker in the config, and a hook is a provider that runs the user's own commands.
 
 use std::{sync::Arc, time::Instant};
 
@@ -20,7 +24,8 @@ use crate::{
 const MAX_CONCURRENT_CALLS: usize = 32;
 
 impl Controller {
-    /// Makes the controller. Of `records` it adopts those of the plan's endpoint.
+    /// Makes the controller. Of `records` it adopts those of the plan's endpoint, whose GPUs and
+    /// join tokens replace all that the endpoint had before.
     pub fn new(
         context: Arc<Context>,
         gpus: Arc<GpuAllocator>,
@@ -58,7 +63,10 @@ impl Controller {
             let provider_index = match group_index {
                 Some(index) if is_managed_by(record, &groups[index]) => provider_of_group[index],
                 _ => {
-                    let as_recorded = Group::new(endpoint.clone(), record.provider.clone(), 0);
+                    // This stand-in group only carries the recorded provider, and starts nothing.
+                    let max_workers = 0;
+                    let as_recorded =
+                        Group::new(endpoint.clone(), record.provider.clone(), max_workers);
                     find_or_add_provider(&mut providers, &as_recorded, &context)?
                 }
             };
@@ -117,8 +125,9 @@ fn find_or_add_provider(
     Ok(providers.len() - 1)
 }
 
-/// Returns the number that is part of every launch id of one endpoint and store. It tells these
-/// workers from others that the same provider lists. Running workers carry it, so it must not change.
+/// Returns the number that is part of every launch id of one endpoint and store. The number tells
+/// these workers from others that the same provider lists. Running workers carry it, so it must not
+/// change.
 fn launch_id_tag(store_id: &str, endpoint: &str) -> u32 {
     let hash = Sha256::digest(format!("{store_id} {endpoint}"));
     u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]])

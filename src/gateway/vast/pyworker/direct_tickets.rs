@@ -1,8 +1,10 @@
-//! Tracks one PyWorker's direct tickets, whose requests the gateway knows only from its messages.
+//! Tracks the direct tickets of one PyWorker, Vast's own sidecar. With such a ticket a client calls
+//! the worker itself, so the gateway knows of the request only from the worker's messages.
 //!
-//! A status lists the requests that are running, and a deletion names one that has ended. Either may
-//! be lost, late or repeated. So each ticket is closed exactly once, by whichever comes first: a
-//! deletion, its client asking `/route/` again, or `ticket_hold` passing while no status lists it.
+//! There are two messages. A status lists the requests that are running, and a deletion names one
+//! that has ended. Either may be lost, late or repeated. So each ticket is closed exactly once, by
+//! whichever comes first: a deletion, its client asking `/route/` again, or `ticket_hold` passing
+//! while no status lists it.
 //!
 //! Requests are named by the index that Vast's SDK keeps across its retries.
 
@@ -13,7 +15,7 @@ use std::{
 
 use hashlink::LinkedHashMap;
 
-use super::messages::RELAYED_INDEX;
+use super::messages::GATEWAY_REQUEST_INDEX;
 use crate::protocol::{control::Outcome, ids::TicketId};
 
 /// How many closed indexes are remembered, to recognise retries and statuses that are out of date.
@@ -29,7 +31,8 @@ pub struct OpenTicket {
     pub cost: u32,
     /// Whether any status has listed the request, which shows that the ticket was used.
     pub was_listed: bool,
-    /// Whether this worker had an earlier ticket with the same index, whose end it may still report.
+    /// Whether this worker had an earlier ticket with the same index, whose end it may still
+    /// report.
     is_retry: bool,
     /// Since when no status has listed the request, or `None` if the last one did.
     unlisted_since: Option<Instant>,
@@ -41,13 +44,14 @@ pub struct DirectTickets {
     open: HashMap<u64, OpenTicket>,
     /// When each recent index was closed, oldest first.
     recently_closed: LinkedHashMap<u64, Instant>,
-    /// Requests that the worker lists and that have no open ticket: the ticket has expired, has been
-    /// used twice, or is from before the gateway restarted.
+    /// Requests that the worker lists and that have no open ticket: the ticket has expired, has
+    /// been used twice, or is from before the gateway restarted.
     unknown: HashSet<u64>,
 }
 
 impl DirectTickets {
-    /// Opens a ticket. If its index had an open ticket already, that one is closed and returned.
+    /// Opens a ticket, whose `cost` is the expected output in tokens. If its index had an open
+    /// ticket already, that one is closed and returned.
     pub fn issue(
         &mut self,
         index: u64,
@@ -81,7 +85,9 @@ impl DirectTickets {
             closed_at.is_some_and(|at| now.saturating_duration_since(*at) < MAX_STATUS_DELAY)
         };
         let is_unknown = |index: &u64| {
-            *index != RELAYED_INDEX && !self.open.contains_key(index) && !has_just_closed(index)
+            *index != GATEWAY_REQUEST_INDEX
+                && !self.open.contains_key(index)
+                && !has_just_closed(index)
         };
         self.unknown = running.iter().copied().filter(is_unknown).collect();
     }
@@ -102,8 +108,8 @@ impl DirectTickets {
         self.close(index, now)
     }
 
-    /// Closes an index and returns its ticket. If the worker goes on with the request, that shows as
-    /// an unknown one.
+    /// Closes an index and returns its ticket. If the worker goes on with the request, it counts
+    /// among the [`Self::unknown_requests`].
     pub fn close(&mut self, index: u64, now: Instant) -> Option<OpenTicket> {
         self.unknown.remove(&index);
         self.recently_closed.insert(index, now);
@@ -147,11 +153,12 @@ mod tests {
             tickets.issue(index, TicketId(index.into()), 1, now);
         }
         tickets.apply_deletion(3, Outcome::Completed, now);
-        tickets.apply_status(&[RELAYED_INDEX, 1, 3, 9].into(), now);
+        tickets.apply_status(&[GATEWAY_REQUEST_INDEX, 1, 3, 9].into(), now);
 
         let expired = tickets.expire(HOLD, now + 100 * HOLD);
         let expired: Vec<_> = expired.iter().map(|ticket| ticket.id).collect();
         assert_eq!(expired, [TicketId(2)]);
+        // Index 9 never had a ticket. Index 3 does not count, because it has only just closed.
         assert_eq!(tickets.unknown_requests(), 1);
     }
 

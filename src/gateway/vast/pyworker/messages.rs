@@ -1,7 +1,9 @@
-//! The messages that a PyWorker posts to the gateway. Older versions leave some fields out.
+//! The messages that a PyWorker, Vast's own sidecar, posts to the gateway. Older versions leave
+//! some fields out.
 //!
 //! They name each request by its index, the `request_idx` of its ticket. A client that reuses a
-//! ticket can put any JSON there, so indexes are read as JSON values and the non-numbers are ignored.
+//! ticket can put any JSON there, so indexes are read as JSON values and the non-numbers are
+//! ignored.
 
 use std::collections::HashSet;
 
@@ -16,11 +18,12 @@ use crate::{
     text::excerpt,
 };
 
-/// The index of every request that the gateway sends itself. It sees those end, and so ignores what
-/// the worker says about them.
-pub const RELAYED_INDEX: u64 = 0;
+/// The index of every request that the gateway itself sends to a worker. The gateway sees those
+/// requests end, and so ignores what the worker says about them.
+pub const GATEWAY_REQUEST_INDEX: u64 = 0;
 
-/// The body of `worker_status`, which a PyWorker posts whenever its load changes and when it is idle.
+/// The body of `worker_status`, which a PyWorker posts whenever its load changes and when it is
+/// idle.
 #[derive(Debug, Clone, Deserialize)]
 pub struct Status {
     /// The worker's `CONTAINER_ID`.
@@ -60,7 +63,8 @@ struct Deletion {
 }
 
 impl Status {
-    /// Tells why the worker cannot serve, as the rest of a sentence that starts "the engine at URL".
+    /// Tells why the worker cannot serve, as the rest of a sentence that starts "the engine at
+    /// URL".
     pub fn problem(&self) -> Option<String> {
         if let Some(error) = self.error_msg.as_deref().filter(|error| !error.is_empty()) {
             let error = excerpt(error, 300);
@@ -74,7 +78,8 @@ impl Status {
         }
     }
 
-    /// Returns the indexes of the requests that the worker is working on, up to [`MAX_OPEN_REQUESTS`].
+    /// Returns the indexes of the requests that the worker is working on, up to
+    /// [`MAX_OPEN_REQUESTS`].
     pub fn working_indexes(&self) -> HashSet<u64> {
         let indexes = self.working_request_idxs.iter().filter_map(Value::as_u64);
         indexes.take(MAX_OPEN_REQUESTS as usize).collect()
@@ -84,8 +89,8 @@ impl Status {
 impl Deletions {
     /// Lists the index and the outcome of each request, whichever version sent the message.
     pub fn outcomes(&self) -> impl Iterator<Item = (u64, Outcome)> {
-        // The older version does not tell a refusal from a failure. It gets the benefit of the
-        // doubt, since only a failure counts against a worker.
+        // The older version does not tell a refusal from a failure. Both are taken as refusals,
+        // since only a failure counts against a worker's health.
         let shared_outcome = if self.success {
             Outcome::Completed
         } else {

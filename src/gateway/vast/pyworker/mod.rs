@@ -1,8 +1,9 @@
-//! PyWorkers, Vast's stock workers, as members of a pool.
+//! PyWorkers as members of a pool.
 //!
-//! A PyWorker is Vast's own sidecar in front of an engine. It joins by posting its status, and takes
-//! requests only in an envelope with an RSA signature. To the rest of the gateway it is a bare
-//! engine whose transport makes those envelopes, so the ledger and the scaler need not know of it.
+//! A PyWorker is Vast's own sidecar in front of an engine. It joins by posting its status, and
+//! takes requests only in an envelope, a JSON wrapper that holds an RSA-signed ticket. The rest of
+//! the gateway treats it as a bare engine (one without a sidecar) whose transport makes those
+//! envelopes, so routing and scaling need not know of it.
 
 mod direct_tickets;
 mod messages;
@@ -74,7 +75,8 @@ impl PyWorkers {
     }
 
     /// Passes on a worker's list of finished requests, if it came with the token that the worker
-    /// joined with. `launch` is that token's launch, or `None` for the master token.
+    /// joined with. If the scaler started the worker, it has a token of its own, and `launch` names
+    /// the scaler's order. For the endpoint's shared `master_token`, `launch` is `None`.
     fn apply_deletions(&self, deletions: &Deletions, launch: Option<LaunchId>) {
         let worker = self.workers.lock().get(&deletions.worker_id).cloned();
         if let Some(worker) = worker
@@ -85,6 +87,9 @@ impl PyWorkers {
     }
 
     /// Passes a status on to its worker, which is added to the pool if it is new.
+    ///
+    /// A new worker replaces any earlier one with its URL or its `CONTAINER_ID`. It is refused if
+    /// that id belongs to a ready worker at another URL.
     fn apply_status(
         self: &Arc<Self>,
         context: &Context,
@@ -121,7 +126,8 @@ impl PyWorkers {
         }
         workers.insert(status.id, worker.clone());
         context.launch_tokens.record_join(&worker.handle);
-        worker.handle.start_local_driver(Duration::ZERO);
+        let probe_delay = Duration::ZERO;
+        worker.handle.start_local_driver(probe_delay);
         tokio::spawn(self.clone().watch(registry.clone(), worker, status.id));
         Ok(())
     }
@@ -179,7 +185,8 @@ impl PyWorkers {
         }
     }
 
-    /// Checks a worker at intervals until it is removed from the registry, and then forgets it here.
+    /// Expires a worker's tickets at intervals, and removes the worker if it falls silent. Once it
+    /// has left the registry for any reason, this forgets it here too.
     async fn watch(
         self: Arc<Self>,
         registry: Arc<Registry>,

@@ -1,4 +1,5 @@
-//! The routes that PyWorkers call. Their `REPORT_ADDR` is the gateway's URL and `/vast/ENDPOINT`.
+//! The routes that PyWorkers call. A PyWorker is Vast's own sidecar, which error messages call a
+//! "stock worker". Its `REPORT_ADDR` variable is the gateway's URL followed by `/vast/ENDPOINT`.
 
 use std::sync::Arc;
 
@@ -49,7 +50,8 @@ pub async fn report(
     } = resolve(&vast, head.uri.path())?;
     let body = Object::parse(read_body(body, MAX_MESSAGE).await?)?;
 
-    // A worker's `MASTER_TOKEN` is the endpoint's, or its launch token if the scaler started it.
+    // A worker sends its `MASTER_TOKEN` variable as `mtoken`. That is the endpoint's
+    // `master_token`, or a token of the worker's own (a launch token) if the scaler started it.
     let token = body.peek::<String>("mtoken");
     let launch = vast
         .context

@@ -1,4 +1,5 @@
-//! Signs the tickets that PyWorkers take: RSA over some of their fields, as Python prints them.
+//! Signs the tickets that PyWorker, Vast's own sidecar, takes: RSA over a ticket's fields, as
+//! Python prints them. An "older" PyWorker is one up to version 1.0.
 
 use std::sync::Arc;
 
@@ -7,11 +8,12 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::{gateway::vast::keys::RsaKey, protocol::base_url::BaseUrl};
 
-/// How many tickets may have their `reqnum` and still wait for their signature. An older PyWorker
-/// refuses a `reqnum` that is 100 behind the highest that it has seen, so this stays well below that.
+/// How many tickets may have their serial number, `reqnum`, and still wait for their signature. An
+/// older PyWorker refuses a `reqnum` that is 100 behind the highest that it has seen, so this stays
+/// well below that.
 const MAX_CONCURRENT_SIGNINGS: usize = 16;
-/// The slots of an older PyWorker whose config names none. This keeps the `reqnum`s of its open
-/// requests within 100 of each other.
+/// The slots of an older PyWorker if `[endpoints.vast]` sets none. This keeps the `reqnum`s of its
+/// open requests within 100 of each other.
 const OLDER_WORKER_SLOTS: u32 = 64;
 
 /// The fields of a PyWorker's ticket, in the alphabetical order in which they are signed.
@@ -33,7 +35,8 @@ pub struct TicketFields {
 pub enum SignedFields {
     /// Versions up to 1.0 verify all fields.
     All,
-    /// Versions from 1.1 verify only the URL, so all tickets for one worker have the same signature.
+    /// Versions from 1.1 verify only the URL, so all tickets for one worker have the same
+    /// signature.
     UrlOnly,
 }
 
@@ -51,7 +54,7 @@ impl SignedFields {
         }
     }
 
-    /// Returns the slots of a worker whose config names none, or `None` for no limit.
+    /// Returns a worker's slots if `[endpoints.vast]` sets none. `None` means no limit.
     pub fn default_slots(self) -> Option<u32> {
         (self == Self::All).then_some(OLDER_WORKER_SLOTS)
     }

@@ -1,7 +1,8 @@
-//! The transport to a PyWorker, Vast's stock worker.
+//! Sends requests and health probes to a PyWorker, Vast's own sidecar.
 //!
-//! It wraps each request in the envelope that a PyWorker expects, with a ticket signed by RSA. A
-//! PyWorker has no health route, so probes are answered from the statuses that it posts.
+//! Each request is wrapped in the JSON envelope that a PyWorker expects, with a ticket signed by
+//! RSA. A PyWorker has no health route. So probes are answered from the statuses that it posts, and
+//! from a `HEAD /` now and then, which shows that it can be reached.
 
 use std::{
     sync::{
@@ -19,7 +20,7 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 
 use super::{
-    messages::{RELAYED_INDEX, Status},
+    messages::{GATEWAY_REQUEST_INDEX, Status},
     signing::{RsaSigner, SignedFields, TicketFields},
 };
 use crate::{
@@ -33,12 +34,13 @@ use crate::{
 /// A PyWorker that has posted no status for this long is unhealthy. An idle one posts only every 10
 /// or 11 s.
 pub const MAX_SILENCE: Duration = Duration::from_secs(30);
-/// A PyWorker logs every call, so while all is well it is called no more often than this.
+/// A PyWorker logs every call, so while all is well it gets a `HEAD /` no more often than this.
 const CONTACT_INTERVAL: Duration = Duration::from_secs(3);
-/// The time limit for that call, which is the same as for the probe of any engine.
+/// The time limit for a `HEAD /`, which is the same as for the probe of any engine.
 const CONTACT_TIMEOUT: Duration = Duration::from_millis(1800);
-/// How often a request is sent to an older PyWorker that refuses its ticket. In a burst, a ticket's
-/// `reqnum` can fall too far behind the others. The request has then not run, so it is safe to resend.
+/// The most times that one request is sent to a PyWorker up to version 1.0 that refuses its ticket.
+/// In a burst, a ticket's serial number, `reqnum`, can fall too far behind the others. The request
+/// has then not run, so it is safe to resend.
 const MAX_SENDS: usize = 4;
 
 /// The way to one PyWorker.
@@ -51,8 +53,9 @@ pub struct PyWorkerTransport {
     next_reqnum: AtomicU64,
     /// The one signature that all tickets have, for a version that signs only the URL.
     url_signature: OnceCell<String>,
-    /// Whether the worker has refused a direct ticket and has served no relayed request since.
-    /// Clients are then relayed, because only that lets the gateway see why it refuses.
+    /// Whether the worker has refused a request that a client sent it directly, and has served none
+    /// from the gateway since. Clients are then sent through the gateway, which can see why the
+    /// worker refuses.
     refuses_direct_tickets: AtomicBool,
     state: Mutex<State>,
 }
@@ -62,7 +65,8 @@ struct State {
     /// Why the worker cannot serve, according to its last status.
     problem: Option<String>,
     last_status_at: Instant,
-    /// When the worker last answered a call, or `None` if it has to be called again at the next probe.
+    /// When the worker last answered a `HEAD /`, or `None` if it has to be called again at the next
+    /// probe.
     last_contact_at: Option<Instant>,
 }
 
@@ -97,7 +101,7 @@ impl PyWorkerTransport {
         }
     }
 
-    /// Takes in a status, and returns whether it changes the worker's health.
+    /// Takes in a status, and returns whether it states another problem than the last one did.
     pub fn apply_status(&self, status: &Status) -> bool {
         let problem = status.problem();
         let mut state = self.state.lock();
@@ -126,7 +130,9 @@ impl PyWorkerTransport {
         self.refuses_direct_tickets.load(Ordering::Relaxed)
     }
 
-    /// Makes the next ticket for this worker. Returns `None` if signing fails.
+    /// Makes the next ticket for this worker. `cost` is the expected output in tokens, and
+    /// `request_idx` the number by which the worker's messages will name the request. Returns
+    /// `None` if signing fails.
     pub async fn sign_ticket(&self, cost: u32, request_idx: u64) -> Option<SignedTicket> {
         let _permit = self.signer.permit().await;
         let signed_fields = self.state.lock().signed_fields;
@@ -184,7 +190,7 @@ impl PyWorkerTransport {
     }
 
     async fn send_in_envelope(&self, request: Request<'_>) -> Result<Upstream, CallError> {
-        if !may_relay(request.path) {
+        if !may_forward(request.path) {
             return Err(CallError::Refused {
                 status: StatusCode::NOT_FOUND,
                 code: None,
@@ -211,7 +217,7 @@ impl PyWorkerTransport {
     }
 
     async fn send_once(&self, request: &Request<'_>) -> Result<Upstream, CallError> {
-        let Some(ticket) = self.sign_ticket(DEFAULT_COST, RELAYED_INDEX).await else {
+        let Some(ticket) = self.sign_ticket(DEFAULT_COST, GATEWAY_REQUEST_INDEX).await else {
             return Err(CallError::Unreachable("signing failed".into()));
         };
         let mut auth_data = json!(ticket.fields);
@@ -249,7 +255,7 @@ impl Transport for PyWorkerTransport {
 ///
 /// A PyWorker's own routes for sessions and updates check no signature, so they are refused, and so
 /// is any path with dots or escapes that the worker might resolve to one of them.
-fn may_relay(path: &str) -> bool {
+fn may_forward(path: &str) -> bool {
     let is_plain_byte = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
     let is_plain = |segment: &str| !segment.starts_with('.') && segment.bytes().all(is_plain_byte);
     let mut segments = path.split('/').filter(|segment| !segment.is_empty());
@@ -258,7 +264,7 @@ fn may_relay(path: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::may_relay;
+    use super::may_forward;
 
     #[test]
     fn a_workers_own_routes_cannot_be_reached_by_any_spelling() {
@@ -268,7 +274,7 @@ mod tests {
             "/v1/models/m:predict",
             "/",
         ] {
-            assert!(may_relay(path), "{path}");
+            assert!(may_forward(path), "{path}");
         }
         for path in [
             "/session/create",
@@ -279,7 +285,7 @@ mod tests {
             "/pyworker/update",
             "/a\\b",
         ] {
-            assert!(!may_relay(path), "{path}");
+            assert!(!may_forward(path), "{path}");
         }
     }
 }

@@ -1,8 +1,10 @@
-//! One PyWorker in the pool, and the accounting of its requests on direct tickets.
+//! One PyWorker (Vast's own sidecar) in the pool, and the accounting of its requests on direct
+//! tickets.
 //!
-//! With a direct ticket, a client calls the PyWorker itself, and the gateway never sees the request.
-//! The request is still opened and closed in the journal of the worker's engine driver, from what
-//! the PyWorker posts. So the ledger counts it like any other.
+//! With a direct ticket, a client calls the PyWorker itself, and the gateway never sees the
+//! request. The gateway runs an engine driver for the worker, whose journal records its requests. A
+//! direct request is opened there with its ticket, and closed from what the PyWorker posts. So the
+//! pool counts it like any other.
 
 use std::{
     collections::HashSet,
@@ -14,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::{
     direct_tickets::{DirectTickets, OpenTicket},
-    messages::{Deletions, RELAYED_INDEX, Status},
+    messages::{Deletions, GATEWAY_REQUEST_INDEX, Status},
     transport::{MAX_SILENCE, PyWorkerTransport},
 };
 use crate::{
@@ -37,7 +39,8 @@ pub struct PyWorker {
     transport: Arc<PyWorkerTransport>,
     /// Whether the config lets clients call this worker directly.
     allows_direct_tickets: bool,
-    /// How long a direct ticket stays open while the worker does not list its request.
+    /// How long a direct ticket stays open while the worker does not list its request. This is the
+    /// endpoint's setting when the worker joined, and a reload does not change it.
     ticket_hold: Duration,
     direct_tickets: Mutex<DirectTickets>,
 }
@@ -60,12 +63,14 @@ impl PyWorker {
         }
     }
 
-    /// Tells whether clients should be sent straight to this worker, and not through the relay.
+    /// Tells whether clients should be sent straight to this worker, and not through the gateway's
+    /// relay.
     pub fn takes_direct_tickets(&self) -> bool {
         self.allows_direct_tickets && !self.transport.refuses_direct_tickets()
     }
 
-    /// Turns a ticket for the relay into one for the PyWorker itself, and opens its request.
+    /// Turns a ticket for the relay into one for the PyWorker itself, and opens its request. Any
+    /// earlier ticket with the same index is closed.
     pub async fn make_direct_ticket(
         &self,
         ticket: Ticket,
@@ -123,7 +128,7 @@ impl PyWorker {
     /// Closes the requests that the worker has reported as finished.
     pub(super) fn apply_deletions(&self, deletions: &Deletions) {
         for (index, outcome) in deletions.outcomes() {
-            if index == RELAYED_INDEX {
+            if index == GATEWAY_REQUEST_INDEX {
                 continue;
             }
             if outcome == Outcome::Refused {
@@ -148,7 +153,8 @@ impl PyWorker {
         });
     }
 
-    /// Calls `update` with the locked tickets, and ends the requests that it returns with `outcome`.
+    /// Calls `update` with the locked tickets, and gives `outcome` to the tickets that it closes.
+    /// Then tells the driver how many requests the worker is running without a ticket.
     fn update_tickets<Closed>(
         &self,
         outcome: Outcome,
@@ -165,11 +171,12 @@ impl PyWorker {
 
     fn end_request(&self, ticket: OpenTicket, mut outcome: Outcome) {
         if outcome == Outcome::Cancelled && !ticket.was_listed {
-            // The ticket was never used, so it is not billed and says nothing of the worker's speed.
+            // No status listed the request, so its ticket is taken to be unused. It is not billed,
+            // and says nothing of the worker's speed.
             outcome = Outcome::Refused;
         }
         // A PyWorker reports no token counts, so the client's estimate has to do.
-        let measure = Measurement {
+        let measurement = Measurement {
             output_tokens: if outcome == Outcome::Completed {
                 ticket.cost
             } else {
@@ -181,6 +188,6 @@ impl PyWorker {
         let error =
             (outcome == Outcome::Failed).then(|| "its worker could not reach the engine".into());
         self.driver
-            .close_external(ticket.id, RequestEnd { outcome, error }, measure);
+            .close_external(ticket.id, RequestEnd { outcome, error }, measurement);
     }
 }
