@@ -3,8 +3,12 @@
 use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use super::ids::{TicketId, WorkerId};
+use super::{
+    ids::{TicketId, WorkerId},
+    schema::Count,
+};
 
 /// Returns the admin route that lists the decisions for a request id or a ticket's `jti`.
 pub fn request_path(id: &str) -> String {
@@ -12,11 +16,12 @@ pub fn request_path(id: &str) -> String {
 }
 
 /// One attempt to place a request on a worker. Each retry has a decision of its own.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Decision {
     /// The request's id, as in the `X-Request-Id` header of the gateway's reply.
     pub request_id: String,
     /// The id of the request's ticket, which is its `jti` claim.
+    #[schema(value_type = String, pattern = "^[0-9a-f]{32}$")]
     pub ticket: TicketId,
     /// The name of the endpoint that the request asked for.
     pub endpoint: Arc<str>,
@@ -27,23 +32,28 @@ pub struct Decision {
     /// When the decision was made, in Unix milliseconds.
     pub unix_ms: u64,
     /// How long the request waited in the gateway's queue, in milliseconds.
+    #[schema(value_type = Count)]
     pub queued_ms: u64,
     /// The expected length of the prompt, in tokens.
+    #[schema(value_type = Count)]
     pub prompt_tokens: u32,
     /// The expected length of the output, in tokens.
+    #[schema(value_type = Count)]
     pub output_tokens: u32,
     /// The worker that was chosen, or `null` if the request was refused.
+    #[schema(required)]
     pub worker: Option<WorkerId>,
     /// Why that worker was chosen, or why the request was refused.
     pub reason: Cow<'static, str>,
     /// The chosen worker, followed by the runners-up.
     pub candidates: Vec<Candidate>,
     /// What went wrong, if the proxy saw this attempt fail before its first output.
+    #[schema(required)]
     pub failure: Option<String>,
 }
 
 /// A worker that was considered for a request, as it stood at that moment.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Candidate {
     /// The worker's id.
     pub worker: WorkerId,
@@ -56,14 +66,16 @@ pub struct Candidate {
     /// The predicted time until the request would end, in seconds.
     pub finish: f64,
     /// The number of open requests on the worker.
+    #[schema(value_type = Count)]
     pub in_flight: u32,
     /// The number of prompt tokens that the worker's engine is thought to have cached.
     #[serde(rename = "warm_tokens")]
+    #[schema(value_type = Count)]
     pub cached_tokens: u32,
 }
 
 /// How much room a worker has for a request, from best to worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
     /// A slot is free.

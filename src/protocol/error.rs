@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::json::JsonError;
 
@@ -159,14 +160,19 @@ impl ApiError {
 }
 
 /// The body of every error response, in the shape that OpenAI's API uses.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Error, examples(json!({"error": {
+    "code": "not_found",
+    "message": "there is no worker `w-1`; `usher status` lists them",
+    "type": "not_found_error"
+}})))]
 pub struct ErrorBody {
     /// The error.
     pub error: ErrorDetail,
 }
 
 /// What went wrong with a request.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ErrorDetail {
     /// The cause, as a fixed name that programs can match on, such as `invalid_api_key`.
     pub code: String,

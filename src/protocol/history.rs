@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::schema::Count;
 
 /// The recent samples of every endpoint. A gateway keeps them in memory only.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub struct History {
     /// The time between samples, in seconds.
     pub step_seconds: u64,
@@ -14,7 +17,7 @@ pub struct History {
 }
 
 /// The recent samples of one endpoint.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, ToSchema)]
 pub struct EndpointHistory {
     /// The endpoint's name.
     pub name: Arc<str>,
@@ -24,20 +27,25 @@ pub struct EndpointHistory {
 
 /// An endpoint at one moment. The rates and times cover the requests that ended since the previous
 /// sample, whichever gateway sent them.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, ToSchema)]
 pub struct Sample {
     /// When the sample was taken, in Unix milliseconds.
     pub unix_ms: u64,
     /// The number of requests in this gateway's queue.
+    #[schema(value_type = Count)]
     pub queue_depth: u32,
     /// The number of open requests on all workers, including unused tickets.
+    #[schema(value_type = Count)]
     pub in_flight: u32,
     /// The number of ready workers.
+    #[schema(value_type = Count)]
     pub ready: u32,
     /// The median time to the first token, in seconds, or `null` if no streamed request ended.
+    #[schema(required)]
     pub ttft_p50: Option<f32>,
     /// The 95th percentile of the time to the first token, in seconds, or `null` if no streamed
     /// request ended.
+    #[schema(required)]
     pub ttft_p95: Option<f32>,
     /// The rate of output, in tokens a second.
     pub tokens_per_second: f32,

@@ -3,11 +3,16 @@
 use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use utoipa::ToSchema;
 
 /// A worker's id: 1 to 64 letters, digits, `-`, `_` or `.`. It appears in URLs, metric labels and
 /// logs, and needs escaping in none of them.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(try_from = "String")]
+#[schema(
+    pattern = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$",
+    examples("w-3fa85f64c2d1")
+)]
 pub struct WorkerId(Arc<str>);
 
 impl WorkerId {

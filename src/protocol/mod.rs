@@ -15,6 +15,7 @@ pub mod jwks;
 pub mod keys;
 pub mod route;
 pub mod scaling;
+pub mod schema;
 pub mod secret;
 pub mod status;
 pub mod usage;

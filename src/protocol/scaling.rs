@@ -1,14 +1,17 @@
 //! The admin API's account of what an endpoint's scaler has decided, and why.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use super::{ids::LaunchId, worker_state::WorkerState};
+use super::{ids::LaunchId, schema::Count, worker_state::WorkerState};
 
 /// The status of one endpoint's scaler.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Scaling)]
 pub struct ScalingStatus {
     /// The number of launched workers that should be running, before the bounds and the budget are
     /// applied.
+    #[schema(value_type = Count)]
     pub wanted: u32,
     /// Why the scaler wants that number of workers.
     pub reason: String,
@@ -17,10 +20,12 @@ pub struct ScalingStatus {
     /// What the ready and starting workers can make together, in output tokens a second.
     pub capacity: f64,
     /// The number of requests that have no slot, including callers who were told to retry.
+    #[schema(value_type = Count)]
     pub waiting: u32,
     /// The price of all launches, whatever their state, in dollars per hour.
     pub price_per_hour: f64,
     /// The budget for all launches, in dollars per hour, or `null` if there is none.
+    #[schema(required)]
     pub max_price_per_hour: Option<f64>,
     /// The groups from which the scaler can launch workers.
     pub groups: Vec<GroupStatus>,
@@ -31,7 +36,8 @@ pub struct ScalingStatus {
 }
 
 /// The status of a group, which is one kind of worker that usher can start.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Group)]
 pub struct GroupStatus {
     /// The group's name.
     pub name: String,
@@ -40,35 +46,46 @@ pub struct GroupStatus {
     /// The price of one running worker, in dollars per hour.
     pub price: f64,
     /// The most workers that the group may have.
+    #[schema(value_type = Count)]
     pub max_workers: u32,
     /// What one fully loaded worker makes, in output tokens a second, or `null` until a worker has
     /// been measured.
+    #[schema(required)]
     pub capacity: Option<f64>,
     /// The time that a new worker is expected to take to become ready, in seconds, or `null` if it
     /// is not known.
+    #[schema(required)]
     pub start_seconds: Option<f64>,
     /// The number of workers launched since the gateway started.
+    #[schema(value_type = Count)]
     pub launched: u64,
     /// The number of launches that have failed since the gateway started.
+    #[schema(value_type = Count)]
     pub failed: u64,
     /// What the group's workers have cost since the gateway started, in dollars.
     pub dollars_spent: f64,
     /// Why the group's last failed launch failed. It is cleared once a worker of the group has run
     /// for a minute.
+    #[schema(required)]
     pub last_failure: Option<String>,
     /// What the engine last printed before the failure in `last_failure`.
+    #[schema(required)]
     pub last_output: Option<String>,
     /// The time until the group may launch again after a failure, in seconds, or `null` if it is
     /// not paused.
+    #[schema(required)]
     pub retry_in_seconds: Option<f64>,
     /// Why the provider cannot list its workers, or `null` if it can.
+    #[schema(required)]
     pub list_error: Option<String>,
 }
 
 /// The status of a launch, which is one worker that the scaler has ordered.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Launch)]
 pub struct LaunchStatus {
     /// The launch's id.
+    #[schema(value_type = String)]
     pub id: LaunchId,
     /// The name of the launch's group.
     pub group: String,
@@ -103,7 +120,7 @@ impl LaunchStatus {
 }
 
 /// One thing that the scaler decided to do.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ScalingDecision {
     /// The time since the decision, in seconds.
     pub seconds_ago: f64,

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 pub use super::worker_state::{Condition, EngineInfo, WorkerState};
 use super::{
     base_url::BaseUrl,
     ids::{LaunchId, WorkerId},
     scaling::ScalingStatus,
+    schema::{Count, Policy},
 };
 
 pub const STATUS_PATH: &str = "/api/status";
@@ -19,7 +21,7 @@ pub fn drain_path(worker: &str) -> String {
 }
 
 /// Everything that one gateway knows at this moment.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     /// The gateway's release of usher.
     pub version: String,
@@ -30,7 +32,11 @@ pub struct Status {
 }
 
 /// The status of the gateway that answered.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Gateway, examples(json!({
+    "id": "usher-5d41402abc4b", "role": "alone", "store_error": null, "reload_error": null,
+    "peers": []
+})))]
 pub struct GatewayStatus {
     /// The gateway's id, which is the `iss` claim of its tickets.
     pub id: Arc<str>,
@@ -38,15 +44,17 @@ pub struct GatewayStatus {
     /// leader scales.
     pub role: Role,
     /// Why the state cannot be read or written at the moment, or `null` if it can.
+    #[schema(required)]
     pub store_error: Option<String>,
     /// Why the last reload of the config was refused, or `null` if it was not.
+    #[schema(required)]
     pub reload_error: Option<String>,
     /// The other live gateways that share this gateway's state.
     pub peers: Vec<PeerStatus>,
 }
 
 /// A gateway's role among the gateways that share its state.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// The gateway's state is not shared.
@@ -58,47 +66,63 @@ pub enum Role {
 }
 
 /// Another live gateway that shares the same state.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Peer)]
 pub struct PeerStatus {
     /// The other gateway's id.
     pub id: Arc<str>,
     /// The URL at which workers reach the other gateway, or `null` if it has published none.
+    #[schema(required, value_type = Option<String>)]
     pub url: Option<BaseUrl>,
     /// Whether the other gateway is the leader.
     pub is_leader: bool,
 }
 
 /// The status of one endpoint and its pool of workers.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Endpoint)]
 pub struct EndpointStatus {
     /// The endpoint's name.
     pub name: String,
     /// The name of the routing policy: `balanced`, `cheapest`, `least-load` or `round-robin`.
+    #[schema(value_type = Policy)]
     pub policy: String,
     /// The number of requests in this gateway's queue.
+    #[schema(value_type = Count)]
     pub queue_depth: usize,
     /// The price of all the endpoint's workers and launches, in dollars per hour.
     pub price_per_hour: f64,
     /// How many times a worker has been ejected for its results on real requests, since the gateway
     /// started.
+    #[schema(value_type = Count)]
     pub ejections: u64,
     /// The workers in the pool, ordered by id.
     pub workers: Vec<WorkerStatus>,
     /// The scaler's status, or `null` if the endpoint starts no workers. A follower shows what the
     /// leader has published, for as long as there is a leader.
     #[serde(default)]
+    #[schema(required)]
     pub scaling: Option<ScalingStatus>,
 }
 
 /// The status of one worker, as this gateway sees it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Worker, examples(json!({
+    "id": "w-3fa85f64c2d1", "url": "http://10.0.0.5:9001", "launch": null, "relayed": false,
+    "state": "ready", "reason": "",
+    "engine": {"backend": "vllm", "model": "Qwen/Qwen3-8B", "slots": 16},
+    "price": 0.8, "in_flight": 3, "reserved": 1, "foreign": 0, "easing_in": false, "drained": false,
+    "open_cost": 412, "completed": 9120, "tokens_per_second": 78.1
+})))]
 pub struct WorkerStatus {
     /// The worker's id.
     pub id: WorkerId,
     /// The URL at which the gateway calls the worker.
+    #[schema(value_type = String)]
     pub url: BaseUrl,
     /// The id of the worker's launch, or `null` if usher did not start the worker.
     #[serde(default)]
+    #[schema(required, value_type = Option<String>)]
     pub launch: Option<LaunchId>,
     /// Whether clients reach the worker through the gateway.
     pub relayed: bool,
@@ -106,27 +130,35 @@ pub struct WorkerStatus {
     #[serde(flatten)]
     pub condition: Condition,
     /// A description of the worker's engine, or `null` until the engine has answered.
+    #[schema(required)]
     pub engine: Option<EngineInfo>,
     /// The worker's price, in dollars per hour.
     pub price: f64,
     /// The number of open requests, including unused tickets.
+    #[schema(value_type = Count)]
     pub in_flight: u32,
     /// The number of tickets that have been issued for the worker and that it has not seen yet.
+    #[schema(value_type = Count)]
     pub reserved: u32,
     /// The number of requests that the worker's engine shows in its own gauges, and that reached it
     /// by some other way.
+    #[schema(value_type = Count)]
     pub foreign: u32,
     /// Whether the worker has only just become ready, and so gets less than its share while the
     /// other workers are busy.
     pub easing_in: bool,
     /// Whether an operator has drained the worker at this gateway, which can be undone.
     #[serde(default)]
+    #[schema(required)]
     pub drained: bool,
     /// The work that the open requests have left, in prompt and output tokens.
+    #[schema(value_type = Count)]
     pub open_cost: u64,
     /// The number of requests that this gateway has seen the worker complete.
+    #[schema(value_type = Count)]
     pub completed: u64,
     /// The measured output speed of a request that runs alone, in tokens a second, or `null` until
     /// it has been measured.
+    #[schema(required)]
     pub tokens_per_second: Option<f64>,
 }

@@ -4,8 +4,9 @@ use std::{ops::AddAssign, str::FromStr, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use super::control::Measurement;
+use super::{control::Measurement, schema::Count};
 use crate::text::choose;
 
 pub const USAGE_PATH: &str = "/api/usage";
@@ -13,13 +14,16 @@ pub const USAGE_PATH: &str = "/api/usage";
 pub const MAX_ROWS: usize = 100_000;
 
 /// The usage of a set of requests.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Totals {
     /// The number of requests.
+    #[schema(value_type = Count)]
     pub requests: u64,
     /// The number of prompt tokens.
+    #[schema(value_type = Count)]
     pub prompt_tokens: u64,
     /// The number of output tokens.
+    #[schema(value_type = Count)]
     pub completion_tokens: u64,
     /// The sum of each request's share of its worker's time, at that worker's price, in dollars.
     pub dollars: f64,
@@ -52,9 +56,14 @@ impl AddAssign for Totals {
 }
 
 /// What one API key used of one endpoint in one period.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Usage, examples(json!({
+    "start": "2027-01-31T00:00:00Z", "key": "app", "endpoint": "llama", "requests": 120,
+    "prompt_tokens": 18000, "completion_tokens": 30720, "dollars": 0.042
+})))]
 pub struct UsageRow {
     /// The start of the row's hour or day, or `null` if the row covers the whole span of the query.
+    #[schema(required, value_type = Option<String>, format = DateTime)]
     pub start: Option<Timestamp>,
     /// The API key's name.
     pub key: Arc<str>,
@@ -79,7 +88,8 @@ pub struct UsageQuery {
 }
 
 /// The span of time that one row of usage covers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ToSchema)]
+#[schema(rename_all = "snake_case")]
 pub enum Period {
     Hour,
     /// A calendar day in UTC.

@@ -1,9 +1,10 @@
 //! A worker's state and its engine's description. Sidecars' reports and the admin API share them.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// Where a worker is in its life. Only a ready worker gets new requests.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WorkerState {
     /// The worker has not become ready yet, as while its engine loads the model.
@@ -41,7 +42,7 @@ impl WorkerState {
 }
 
 /// A worker's state, with the reason for it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Condition {
     /// The worker's state.
     pub state: WorkerState,
@@ -68,12 +69,15 @@ impl Condition {
 }
 
 /// A description of an engine. Each value was either configured or asked of the engine.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Engine)]
 pub struct EngineInfo {
     /// The name of the kind of engine, such as `vllm`.
     pub backend: String,
     /// The engine's name for the model that it serves, or `null` if that is not known.
+    #[schema(required)]
     pub model: Option<String>,
     /// The number of requests that the engine runs at once, or `null` if no bound is known.
+    #[schema(required, format = Int64)]
     pub slots: Option<u32>,
 }

@@ -29,10 +29,10 @@ from harness.testbed import Testbed, simulated_engine_command
 from harness.wait import eventually
 from setups import ConfiguredGateway
 
-# Each side's document.
+# Each side's document. The admin one is a copy of what the gateway generates.
 FILES = {
     "public": REPOSITORY / "src/gateway/api/openapi.json",
-    "admin": REPOSITORY / "src/gateway/admin/openapi.json",
+    "admin": REPOSITORY / "docs/admin-openapi.json",
 }
 EXAMPLES = int(os.environ.get("USHER_FUZZ_EXAMPLES", 12))
 SEED = int(os.environ.get("USHER_FUZZ_SEED", 1))

@@ -1,7 +1,13 @@
-//! Who may use the admin address.
+//! Decides who may use the admin address.
 //!
-//! Any web page can make a browser call a loopback address, or send a password that the browser remembers. So the
-//! `Host` and the `Origin` are checked as well as the token.
+//! The admin token alone is not enough, because any web page can make a browser call this address:
+//!
+//! - A page on another site can send a request, and the browser adds a password that it remembers
+//!   (cross-site request forgery). So a request's `Origin` must be the admin address's own.
+//! - A site can point its own name at 127.0.0.1, and so reach a loopback address that has no token
+//!   (DNS rebinding). So on loopback, a request's `Host` must be a local name.
+//!
+//! A name in the config's `admin_hosts` passes both checks.
 
 use std::sync::Arc;
 
@@ -12,7 +18,7 @@ use axum::{
 };
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 use http::{
-    HeaderMap, HeaderValue,
+    HeaderMap, HeaderName, HeaderValue,
     header::{
         AUTHORIZATION, CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS,
     },
@@ -28,72 +34,100 @@ use crate::{
     },
 };
 
-pub async fn admit(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
-    let verdict = check(&gateway.endpoints.snapshot().config, request.headers());
-    let mut response = match verdict {
+/// Runs a request's handler if the request passes the checks. It is the middleware around every
+/// admin route, and also tells browsers not to cache an answer or guess at its type.
+pub async fn authorize(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let checked = check(&gateway.endpoints.snapshot().config, request.headers());
+    let mut response = match checked {
         Ok(()) => next.run(request).await,
+        // This header makes a browser ask its user for a password.
         Err(error) if error.cause == Cause::InvalidKey => {
             ([(WWW_AUTHENTICATE, r#"Basic realm="usher""#)], error).into_response()
         }
         Err(error) => error.into_response(),
     };
-    response
-        .headers_mut()
-        .insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response
-        .headers_mut()
-        .insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    let headers = response.headers_mut();
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }
 
+/// Checks a request's `Host`, `Origin` and token. A missing `Host` or `Origin` passes, because a
+/// web page cannot make a browser leave either out of a request that could do harm.
 fn check(config: &Config, headers: &HeaderMap) -> Result<(), ApiError> {
-    let text = |name| {
-        headers
-            .get(name)
-            .map(|value| value.to_str().unwrap_or_default())
-    };
-    let is_listed = |url: &BaseUrl| {
-        url.host()
-            .is_some_and(|host| config.admin_hosts.contains(&host))
-    };
-    let is_local = |url: &BaseUrl| {
-        url.ip().is_some_and(|ip| ip.is_loopback()) || url.host().as_deref() == Some("localhost")
-    };
-    let is_own_host = |host: &str| {
-        host.parse()
-            .is_ok_and(|url| is_local(&url) || is_listed(&url))
-    };
-    if config.admin_listen.ip().is_loopback() && !text(HOST).is_none_or(is_own_host) {
-        let message = "the admin address is on loopback, so call it as 127.0.0.1 or localhost, or add this name to admin_hosts";
+    let host = header_text(headers, HOST);
+    if config.admin_listen.ip().is_loopback()
+        && let Some(host) = host
+        && !is_own_host(config, host)
+    {
+        return Err(Cause::ForeignOrigin.because(
+            "the admin address is on loopback, so call it as 127.0.0.1 or localhost, or add this \
+             name to admin_hosts",
+        ));
+    }
+    if let Some(origin) = header_text(headers, ORIGIN)
+        && !is_own_origin(config, origin, host)
+    {
+        let message = "pages of other origins may not call the admin address";
         return Err(Cause::ForeignOrigin.because(message));
     }
-    let is_own_page = |origin: &str| {
-        origin.split_once("://").is_some_and(|(_, host)| {
-            Some(host) == text(HOST) || origin.parse().is_ok_and(|url| is_listed(&url))
-        })
-    };
-    if !text(ORIGIN).is_none_or(is_own_page) {
-        return Err(
-            Cause::ForeignOrigin.because("pages of other origins may not call the admin address")
-        );
-    }
-    if config.admin_token.is_some_and(|token| {
-        !token.matches(bearer(headers)) && !token.matches(password(headers).as_deref())
-    }) {
-        let message = "the admin address needs the admin_token, as a Bearer token or as the password of any user name";
-        return Err(Cause::InvalidKey.because(message));
+    if let Some(token) = config.admin_token
+        && !token.matches(bearer(headers))
+        && !token.matches(basic_password(headers).as_deref())
+    {
+        return Err(Cause::InvalidKey.because(
+            "the admin address needs the admin_token, as a Bearer token or as the password of any \
+             user name",
+        ));
     }
     Ok(())
 }
 
-/// As a browser sends it.
-fn password(headers: &HeaderMap) -> Option<String> {
-    let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    let decoded = String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()?;
-    decoded
-        .split_once(':')
-        .filter(|_| scheme.eq_ignore_ascii_case("basic"))
-        .map(|(_, password)| password.into())
+/// Returns a header's value. A value that is not text reads as empty, and so fails its check.
+fn header_text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    let value = headers.get(name)?;
+    Some(value.to_str().unwrap_or_default())
+}
+
+/// Tells whether a `Host` header names this machine's loopback address or one of `admin_hosts`.
+fn is_own_host(config: &Config, host: &str) -> bool {
+    let Ok(url) = host.parse::<BaseUrl>() else {
+        return false;
+    };
+    url.ip().is_some_and(|ip| ip.is_loopback())
+        || url.host().as_deref() == Some("localhost")
+        || is_in_admin_hosts(config, &url)
+}
+
+/// Tells whether an `Origin` header names the request's own `host` or one of `admin_hosts`.
+fn is_own_origin(config: &Config, origin: &str, host: Option<&str>) -> bool {
+    let Some((_scheme, origin_host)) = origin.split_once("://") else {
+        return false;
+    };
+    Some(origin_host) == host
+        || origin
+            .parse()
+            .is_ok_and(|url| is_in_admin_hosts(config, &url))
+}
+
+fn is_in_admin_hosts(config: &Config, url: &BaseUrl) -> bool {
+    url.host()
+        .is_some_and(|host| config.admin_hosts.contains(&host))
+}
+
+/// Returns the password of HTTP Basic authentication, which is how a browser sends the token.
+fn basic_password(headers: &HeaderMap) -> Option<String> {
+    let (scheme, encoded) = header_text(headers, AUTHORIZATION)?.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return None;
+    }
+    let credentials = String::from_utf8(STANDARD.decode(encoded.trim()).ok()?).ok()?;
+    let (_user, password) = credentials.split_once(':')?;
+    Some(password.into())
 }
 
 #[cfg(test)]
@@ -101,16 +135,19 @@ mod tests {
     use super::*;
     use crate::protocol::secret::Digest;
 
+    /// Returns the status of the guard's refusal, or 200 if the guard lets the request through.
     fn status(config: &Config, headers: &[(&'static str, &str)]) -> u16 {
         let headers = headers
             .iter()
-            .map(|(name, value)| (http::HeaderName::from_static(name), value.parse().unwrap()));
-        check(config, &headers.collect())
-            .map_or_else(|error| error.cause.status().as_u16(), |()| 200)
+            .map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap()));
+        match check(config, &headers.collect()) {
+            Ok(()) => 200,
+            Err(error) => error.cause.status().as_u16(),
+        }
     }
 
     #[test]
-    fn on_loopback_only_its_own_names_and_pages_get_in() {
+    fn on_loopback_only_its_own_hosts_and_origins_pass() {
         let config = Config {
             admin_hosts: vec!["ops.example".into()],
             ..Config::default()
@@ -121,14 +158,9 @@ mod tests {
             "[::1]:8081",
             "ops.example",
         ] {
-            assert_eq!(
-                status(
-                    &config,
-                    &[("host", host), ("origin", &format!("http://{host}"))]
-                ),
-                200,
-                "{host}"
-            );
+            let origin = format!("http://{host}");
+            let headers = [("host", host), ("origin", &origin)];
+            assert_eq!(status(&config, &headers), 200, "{host}");
         }
         for host in [
             "evil.example:8081",
@@ -140,11 +172,8 @@ mod tests {
             assert_eq!(status(&config, &[("host", host)]), 403, "{host}");
         }
         for origin in ["null", "http://evil.example", "http://127.0.0.1:3000"] {
-            assert_eq!(
-                status(&config, &[("host", "127.0.0.1:8081"), ("origin", origin)]),
-                403,
-                "{origin}"
-            );
+            let headers = [("host", "127.0.0.1:8081"), ("origin", origin)];
+            assert_eq!(status(&config, &headers), 403, "{origin}");
         }
     }
 
@@ -155,22 +184,15 @@ mod tests {
             admin_token: Some(Digest::of("a:b")),
             ..Config::default()
         };
-        let (host, basic) = (
-            ("host", "gw:8081"),
-            (
-                "authorization",
-                &*format!("Basic {}", STANDARD.encode("me:a:b")),
-            ),
-        );
-        let cases: [&[_]; 4] = [
-            &[host],
-            &[host, ("authorization", "Bearer a:b")],
-            &[host, basic],
-            &[host, basic, ("origin", "http://evil.example")],
-        ];
-        assert_eq!(
-            cases.map(|headers| status(&config, headers)),
-            [401, 200, 200, 403]
-        );
+        let credentials = format!("Basic {}", STANDARD.encode("me:a:b"));
+        let host = ("host", "gw:8081");
+        let basic = ("authorization", credentials.as_str());
+        let bearer = ("authorization", "Bearer a:b");
+        let foreign_origin = ("origin", "http://evil.example");
+
+        assert_eq!(status(&config, &[host]), 401);
+        assert_eq!(status(&config, &[host, bearer]), 200);
+        assert_eq!(status(&config, &[host, basic]), 200);
+        assert_eq!(status(&config, &[host, basic, foreign_origin]), 403);
     }
 }

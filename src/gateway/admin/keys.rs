@@ -1,4 +1,7 @@
-//! Makes, changes and revokes keys. A change is in the state before it is acknowledged.
+//! The routes that list, create, change and revoke API keys.
+//!
+//! A change is in the store (the database) before it is acknowledged. This gateway follows it at
+//! once, and other gateways that share the store follow within a second.
 
 use std::sync::Arc;
 
@@ -8,265 +11,265 @@ use axum::{
 };
 use http::StatusCode;
 use jiff::Timestamp;
-use serde_json::{Map, Value, json};
 
-use super::store_down;
+use super::{
+    key_schemas::{CreatedKey, KeyChanges, NewKey},
+    key_settings::{Fields, apply_changes},
+    refusals::{Conflict, Invalid, NotFound, StoreDown, TooLarge, TooSlow, store_down},
+};
 use crate::{
     config::values,
     gateway::{Gateway, keys::KeyRecord},
     http::request::{Named, read_body},
     protocol::{
         error::{ApiError, Cause},
-        keys::{KeySettings, KeyStatus, Rotation},
+        keys::{KEYS_PATH, KeySettings, KeyStatus},
+        schema::KeyName,
         secret::Secret,
     },
     store::StoredKey,
-    text::{excerpt, suggest},
+    text::excerpt,
 };
 
-/// Revoked ones included. Every gateway reads them all after each change.
+/// The route of one key. Its parameter is a wildcard, because a key's name may hold slashes.
+const KEY_PATH: &str = "/api/keys/{*name}";
+
+/// The most keys, including revoked keys. Every gateway reads all keys after each change.
 const MAX_KEYS: usize = 100_000;
-const MAX_BODY: usize = 64 << 10;
 
-type Fields = Map<String, Value>;
+/// The largest body of a request, which is far more than a key's settings need.
+const MAX_BODY_BYTES: usize = 64 * 1024;
 
+/// Lists the API keys.
+#[utoipa::path(
+    get,
+    path = KEYS_PATH,
+    operation_id = "listKeys",
+    tag = "keys",
+    responses(
+        (status = 200, body = Vec<KeyStatus>,
+            description = "The keys of the config file and of the state, including revoked keys."),
+    ),
+)]
 pub async fn list(State(gateway): State<Arc<Gateway>>) -> Json<Vec<KeyStatus>> {
     Json(gateway.api_keys.statuses())
 }
 
+/// Describes an API key.
+#[utoipa::path(
+    get,
+    path = KEY_PATH,
+    operation_id = "getKey",
+    tag = "keys",
+    params(("name" = KeyName, Path)),
+    responses(
+        (status = 200, description = "The key.", body = KeyStatus),
+        (status = 400, response = Invalid),
+        (status = 404, response = NotFound),
+    ),
+)]
 pub async fn show(
     State(gateway): State<Arc<Gateway>>,
     Named(name): Named,
 ) -> Result<Json<KeyStatus>, ApiError> {
-    gateway
-        .api_keys
-        .status(&name)
-        .map(Json)
-        .ok_or_else(no_such_key)
+    let status = gateway.api_keys.status(&name);
+    status.map(Json).ok_or_else(no_such_key)
 }
 
+/// Creates an API key.
+#[utoipa::path(
+    post,
+    path = KEYS_PATH,
+    operation_id = "createKey",
+    tag = "keys",
+    request_body(content = inline(NewKey), example = json!({
+        "name": "app", "endpoints": ["llama"], "requests_per_minute": 600,
+        "expires_at": "2030-01-31"
+    })),
+    responses(
+        (status = 201, body = inline(CreatedKey),
+            description = "The key, with its `secret`, which is not shown again."),
+        (status = 400, response = Invalid),
+        (status = 408, response = TooSlow),
+        (status = 409, response = Conflict),
+        (status = 413, response = TooLarge),
+        (status = 503, response = StoreDown),
+    ),
+)]
 pub async fn create(
     State(gateway): State<Arc<Gateway>>,
     request: Request,
 ) -> Result<(StatusCode, Json<KeyStatus>), ApiError> {
-    let mut fields = fields_of(request).await?;
-    let name = fields.remove("name").unwrap_or_default();
-    let name = values::key_name(name.as_str().unwrap_or_default())
-        .map_err(|why| invalid(format!("name: {why}")))?;
-    // It has to stand in a URL, on a command line and in a spreadsheet.
-    if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        return Err(invalid("name: must start with a letter or a digit".into()));
-    } else if gateway.api_keys.count() >= MAX_KEYS {
+    let mut fields = read_fields(request).await?;
+    let name = take_name(&mut fields)?;
+    if gateway.api_keys.count() >= MAX_KEYS {
         return Err(Cause::Conflict.because(format!("the state has its limit of {MAX_KEYS} keys")));
     }
-    let (terms, secret) = (
-        gateway.amend(&KeySettings::default(), fields)?,
-        Secret::from_random("usher-", rand::random()),
-    );
-    let created_at = this_second();
+    let settings = changed_settings(&gateway, &KeySettings::default(), fields)?;
+    let secret = Secret::from_random("usher-", rand::random());
     let key = StoredKey {
         name,
         digest: secret.digest(),
-        settings: terms,
-        created_at,
+        settings,
+        created_at: now_in_whole_seconds(),
         revoked_at: None,
     };
-    if gateway.api_keys.is_in_config(&key.name)
-        || !gateway.store.add_key(&key).await.map_err(store_down)?
-    {
-        return Err(Cause::Conflict.because(format!(
-            "there is or was a key `{}`; choose another name",
-            key.name
-        )));
+
+    let name_taken = || {
+        let name = &key.name;
+        Cause::Conflict.because(format!(
+            "there is or was a key `{name}`; choose another name"
+        ))
+    };
+    if gateway.api_keys.is_in_config(&key.name) {
+        return Err(name_taken());
     }
-    let status = gateway.acknowledge(key, "created").await;
-    Ok((
-        StatusCode::CREATED,
-        Json(KeyStatus {
-            secret: Some(secret),
-            ..status
-        }),
-    ))
+    let was_added = gateway.store.add_key(&key).await.map_err(store_down)?;
+    if !was_added {
+        return Err(name_taken());
+    }
+
+    let mut status = finish_change(&gateway, key, "created").await;
+    status.secret = Some(secret);
+    Ok((StatusCode::CREATED, Json(status)))
 }
 
+/// Changes what an API key may do.
+///
+/// A field that is left out stays as it is, and `null` lifts a restriction.
+#[utoipa::path(
+    patch,
+    path = KEY_PATH,
+    operation_id = "updateKey",
+    tag = "keys",
+    params(("name" = KeyName, Path)),
+    request_body(
+        content = inline(KeyChanges),
+        example = json!({"max_concurrent": 32, "expires_at": null}),
+    ),
+    responses(
+        (status = 200, description = "The key after the change.", body = KeyStatus),
+        (status = 400, response = Invalid),
+        (status = 404, response = NotFound),
+        (status = 408, response = TooSlow),
+        (status = 409, response = Conflict),
+        (status = 413, response = TooLarge),
+        (status = 503, response = StoreDown),
+    ),
+)]
 pub async fn update(
     State(gateway): State<Arc<Gateway>>,
     Named(name): Named,
     request: Request,
 ) -> Result<Json<KeyStatus>, ApiError> {
-    let (fields, key) = (fields_of(request).await?, gateway.stored_key(&name).await?);
-    let terms = gateway.amend(&key.settings, fields)?;
+    let fields = read_fields(request).await?;
+    let mut key = find_stored_key(&gateway, &name).await?;
+    let settings = changed_settings(&gateway, &key.settings, fields)?;
     if key.revoked_at.is_some() {
-        return Err(Cause::Conflict.because(format!(
-            "the key `{name}` has been revoked for good; create another"
-        )));
-    } else if !gateway
-        .store
-        .set_key_settings(&key, &terms)
-        .await
-        .map_err(store_down)?
-    {
-        return Err(Cause::Conflict.because(format!(
-            "the key `{name}` was being changed by someone else; try again"
-        )));
+        let message = format!("the key `{name}` has been revoked for good; create another");
+        return Err(Cause::Conflict.because(message));
     }
-    Ok(Json(
-        gateway
-            .acknowledge(
-                StoredKey {
-                    settings: terms,
-                    ..key
-                },
-                "changed",
-            )
-            .await,
-    ))
+    let was_set = gateway.store.set_key_settings(&key, &settings).await;
+    if !was_set.map_err(store_down)? {
+        let message = format!("the key `{name}` was being changed by someone else; try again");
+        return Err(Cause::Conflict.because(message));
+    }
+    key.settings = settings;
+    Ok(Json(finish_change(&gateway, key, "changed").await))
 }
 
+/// Revokes an API key for good.
+///
+/// The key's name and its usage stay. Revoking it again changes nothing.
+#[utoipa::path(
+    delete,
+    path = KEY_PATH,
+    operation_id = "revokeKey",
+    tag = "keys",
+    params(("name" = KeyName, Path)),
+    responses(
+        (status = 200, description = "The revoked key.", body = KeyStatus),
+        (status = 400, response = Invalid),
+        (status = 404, response = NotFound),
+        (status = 409, response = Conflict),
+        (status = 503, response = StoreDown),
+    ),
+)]
 pub async fn revoke(
     State(gateway): State<Arc<Gateway>>,
     Named(name): Named,
 ) -> Result<Json<KeyStatus>, ApiError> {
-    let (key, now) = (gateway.stored_key(&name).await?, this_second());
-    gateway
-        .store
-        .revoke_key(&name, now)
-        .await
-        .map_err(store_down)?;
-    Ok(Json(
-        gateway
-            .acknowledge(
-                StoredKey {
-                    revoked_at: key.revoked_at.or(Some(now)),
-                    ..key
-                },
-                "revoked",
-            )
-            .await,
-    ))
+    let mut key = find_stored_key(&gateway, &name).await?;
+    let now = now_in_whole_seconds();
+    let revoked = gateway.store.revoke_key(&name, now).await;
+    revoked.map_err(store_down)?;
+    key.revoked_at.get_or_insert(now);
+    Ok(Json(finish_change(&gateway, key, "revoked").await))
 }
 
-pub async fn rotate(
-    State(gateway): State<Arc<Gateway>>,
-) -> Result<(StatusCode, Json<Rotation>), ApiError> {
-    let under_way = || {
-        Cause::Conflict
-            .because("the last new signing key has not begun to sign; try again in a few seconds")
-    };
-    let rotation = gateway
-        .signing_keys
-        .rotate(&gateway.store, &gateway.endpoints.snapshot().config)
-        .await
-        .map_err(store_down)?
-        .ok_or_else(under_way)?;
-    tracing::info!(
-        kid = rotation.kid,
-        "a new signing key signs from {}",
-        rotation.signs_from
-    );
-    Ok((StatusCode::CREATED, Json(rotation)))
-}
-
-impl Gateway {
-    async fn stored_key(&self, name: &str) -> Result<StoredKey, ApiError> {
-        values::key_name(name).map_err(|_| no_such_key())?;
-        if self.api_keys.is_in_config(name) {
-            return Err(Cause::Conflict.because(format!(
-                "the key `{name}` is in the config file; change it there, and send SIGHUP"
-            )));
-        }
-        self.store
-            .key(name)
-            .await
-            .map_err(store_down)?
-            .ok_or_else(no_such_key)
-    }
-
-    /// This gateway follows the change at once, and the others within a second.
-    async fn acknowledge(&self, key: StoredKey, what: &str) -> KeyStatus {
-        tracing::info!(key = &*key.name, "a key was {what}");
-        self.store_errors.record(
-            "read the keys",
-            self.key_loader.load_if_changed(&self.store).await,
-        );
-        KeyRecord::from(key).status()
-    }
-
-    fn amend(&self, terms: &KeySettings, changes: Fields) -> Result<KeySettings, ApiError> {
-        let directory = self.endpoints.snapshot();
-        amend(
-            terms,
-            changes,
-            &directory
-                .endpoints
-                .keys()
-                .map(|name| &**name)
-                .collect::<Vec<_>>(),
-        )
-        .map_err(invalid)
-    }
-}
-
-/// A field that is left out stays as it is, and `null` lifts a restriction.
-fn amend(terms: &KeySettings, changes: Fields, endpoints: &[&str]) -> Result<KeySettings, String> {
-    let Value::Object(mut fields) = json!(terms) else {
-        return Ok(terms.clone());
-    };
-    for (name, value) in changes {
-        let names: Vec<_> = fields.keys().map(String::as_str).collect();
-        let text = value
-            .as_str()
-            .map_or_else(|| value.to_string(), String::from);
-        let known = |item: &Value| match item.as_str() {
-            Some(name) if endpoints.contains(&name) => Ok(item.clone()),
-            name => Err(format!(
-                "there is no endpoint {}; {}",
-                excerpt(&item.to_string(), 60),
-                suggest(name.unwrap_or_default(), endpoints)
-            )),
-        };
-        let checked = match (&*name, &value) {
-            _ if !names.contains(&&*name) => {
-                return Err(format!(
-                    "unknown field `{}`; {}",
-                    excerpt(&name, 60),
-                    suggest(&name, &names)
-                ));
-            }
-            ("priority", _) => values::priority(&text).map(Value::from),
-            (_, Value::Null) => Ok(Value::Null),
-            ("expires_at", _) => values::timestamp(&text).map(|time| json!(time)),
-            ("endpoints", Value::Array(items)) => items.iter().map(known).collect(),
-            ("endpoints", _) => Err("must be a list of names, or null for all".into()),
-            _ => values::positive_count(&text).map(Value::from),
-        };
-        fields.insert(
-            name.clone(),
-            checked.map_err(|why| format!("{name}: {why}"))?,
-        );
-    }
-    serde_json::from_value(fields.into()).map_err(|error| error.to_string())
-}
-
-async fn fields_of(request: Request) -> Result<Fields, ApiError> {
-    serde_json::from_slice(&read_body(request.into_body(), MAX_BODY).await?).map_err(|error| {
-        invalid(format!(
+/// Reads a request's body as a JSON object.
+async fn read_fields(request: Request) -> Result<Fields, ApiError> {
+    let body = read_body(request.into_body(), MAX_BODY_BYTES).await?;
+    serde_json::from_slice(&body).map_err(|error| {
+        Cause::InvalidRequest.because(format!(
             "the body must be a JSON object: {}",
             excerpt(&error.to_string(), 200)
         ))
     })
 }
 
-/// The state keeps whole seconds, and an answer should show what will be read back.
-fn this_second() -> Timestamp {
+/// Removes the new key's name from `fields`, and checks that name.
+fn take_name(fields: &mut Fields) -> Result<Arc<str>, ApiError> {
+    let name = fields.remove("name").unwrap_or_default();
+    let name = values::key_name(name.as_str().unwrap_or_default())
+        .map_err(|why| Cause::InvalidRequest.because(format!("name: {why}")))?;
+    // Leading punctuation has a meaning in a URL, on a command line and in a spreadsheet.
+    if !name.starts_with(|first: char| first.is_ascii_alphanumeric()) {
+        return Err(Cause::InvalidRequest.because("name: must start with a letter or a digit"));
+    }
+    Ok(name)
+}
+
+/// Reads a key from the store. A key from the config file is refused, since it cannot be changed.
+async fn find_stored_key(gateway: &Gateway, name: &str) -> Result<StoredKey, ApiError> {
+    if values::key_name(name).is_err() {
+        return Err(no_such_key());
+    }
+    if gateway.api_keys.is_in_config(name) {
+        return Err(Cause::Conflict.because(format!(
+            "the key `{name}` is in the config file; change it there, and send SIGHUP"
+        )));
+    }
+    let key = gateway.store.key(name).await.map_err(store_down)?;
+    key.ok_or_else(no_such_key)
+}
+
+/// Returns `settings` with a request's changes, which may name only the gateway's endpoints.
+fn changed_settings(
+    gateway: &Gateway,
+    settings: &KeySettings,
+    changes: Fields,
+) -> Result<KeySettings, ApiError> {
+    let snapshot = gateway.endpoints.snapshot();
+    let endpoint_names: Vec<_> = snapshot.endpoints.keys().map(|name| &**name).collect();
+    apply_changes(settings, changes, &endpoint_names)
+        .map_err(|why| Cause::InvalidRequest.because(why))
+}
+
+/// Logs a change that has been stored, puts it into effect at this gateway, and describes the key.
+async fn finish_change(gateway: &Gateway, key: StoredKey, verb: &str) -> KeyStatus {
+    tracing::info!(key = &*key.name, "a key was {verb}");
+    let loaded = gateway.key_loader.load_if_changed(&gateway.store).await;
+    gateway.store_errors.record("read the keys", loaded);
+    KeyRecord::from(key).status()
+}
+
+/// Returns the time as the store keeps it, so that an answer shows what will be read back later.
+fn now_in_whole_seconds() -> Timestamp {
     Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default()
 }
 
-fn invalid(message: String) -> ApiError {
-    Cause::InvalidRequest.because(message)
-}
-
-/// The name is not repeated, since people give a key's secret in its place.
+/// The message does not quote the name, because people sometimes give a key's secret in its place.
 fn no_such_key() -> ApiError {
     Cause::NotFound.because("there is no key of this name; `usher keys list` gives the names")
 }

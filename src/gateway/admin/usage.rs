@@ -1,4 +1,4 @@
-//! `GET /api/usage`.
+//! The route that exports what each API key has used, as JSON or CSV.
 
 use std::sync::Arc;
 
@@ -8,84 +8,127 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{Uri, header::CONTENT_TYPE};
+use utoipa::ToSchema;
 
-use super::{parameters, read, store_down};
+use super::{
+    query::parameters,
+    refusals::{Invalid, StoreDown, store_down},
+};
 use crate::{
     config::values,
     gateway::Gateway,
     protocol::{
         error::{ApiError, Cause},
-        usage::{MAX_ROWS, UsageQuery, UsageRow},
+        schema::{KeyName, Moment},
+        usage::{MAX_ROWS, Period, USAGE_PATH, UsageQuery, UsageRow},
     },
     report::table::escape_formula,
     text::choose,
 };
 
+const CSV_COLUMNS: [&str; 7] = [
+    "start",
+    "key",
+    "endpoint",
+    "requests",
+    "prompt_tokens",
+    "completion_tokens",
+    "dollars",
+];
+
+/// The format of the answer.
+#[derive(Clone, Copy, ToSchema)]
+#[schema(rename_all = "snake_case", default = "json")]
+enum Format {
+    Json,
+    Csv,
+}
+
+impl Format {
+    fn parse(text: &str) -> Result<Self, String> {
+        choose("format", text, &[Self::Json, Self::Csv], Self::name)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Json => "json",
+            Self::Csv => "csv",
+        }
+    }
+}
+
+/// Exports what the API keys have used.
+///
+/// Usage is kept by the hour. This sums the hours that start at or after `from` and before `to`. An
+/// answer of more than 100,000 rows is refused.
+#[utoipa::path(
+    get,
+    path = USAGE_PATH,
+    operation_id = "getUsage",
+    tag = "keys",
+    params(
+        ("from" = Option<Moment>, Query),
+        ("to" = Option<Moment>, Query),
+        ("key" = Option<KeyName>, Query),
+        ("by" = inline(Option<Period>), Query, description = "Gives a row for each hour, or for \
+            each day in UTC. By default one row covers the whole span."),
+        ("format" = inline(Option<Format>), Query),
+    ),
+    responses(
+        (status = 200, description = "A row for each period, key and endpoint.", content(
+            (Vec<UsageRow> = "application/json"),
+            ("text/csv", example = "\
+                start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars\n\
+                2027-01-31T00:00:00Z,app,llama,120,18000,30720,0.042000\n"),
+        )),
+        (status = 400, response = Invalid),
+        (status = 503, response = StoreDown),
+    ),
+)]
 pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Response, ApiError> {
     let [from, to, key, by, format] = parameters(&uri, ["from", "to", "key", "by", "format"])?;
-    let format = read("format", format, |text| {
-        choose("format", text, &["json", "csv"], |name| name)
-    })?;
+    let format = format.parse(Format::parse)?.unwrap_or(Format::Json);
     let query = UsageQuery {
-        from: read("from", from, values::timestamp)?,
-        to: read("to", to, values::timestamp)?,
-        key: read("key", key, values::key_name)?,
-        by: read("by", by, str::parse)?,
+        from: from.parse(values::timestamp)?,
+        to: to.parse(values::timestamp)?,
+        key: key.parse(values::key_name)?,
+        by: by.parse(str::parse)?,
     };
-    // On a full disk, what has been saved can still be read.
-    gateway
-        .store_errors
-        .record("save usage", gateway.usage.save(&gateway.store).await);
+
+    // The usage that is still in memory is saved first, so that the answer includes it. A failure
+    // is only recorded, because on a full disk the earlier usage can still be read.
+    let saved = gateway.usage.save(&gateway.store).await;
+    gateway.store_errors.record("save usage", saved);
+
     let rows = gateway.store.usage(&query).await.map_err(store_down)?;
     if rows.len() > MAX_ROWS {
-        let message = format!(
+        return Err(Cause::InvalidRequest.because(format!(
             "that is more than the limit of {MAX_ROWS} rows; ask for a shorter span, or for one key"
-        );
-        return Err(Cause::InvalidRequest.because(message));
+        )));
     }
     Ok(match format {
-        Some("csv") => (
-            [(CONTENT_TYPE, "text/csv; charset=utf-8")],
-            to_csv(&rows).unwrap_or_default(),
-        )
-            .into_response(),
-        _ => Json(rows).into_response(),
+        Format::Json => Json(rows).into_response(),
+        Format::Csv => {
+            // Writing to memory cannot fail.
+            let csv = to_csv(&rows).unwrap_or_default();
+            ([(CONTENT_TYPE, "text/csv; charset=utf-8")], csv).into_response()
+        }
     })
 }
 
-/// Writing to memory does not fail.
-fn to_csv(rows: &[UsageRow]) -> Option<Vec<u8>> {
+fn to_csv(rows: &[UsageRow]) -> anyhow::Result<Vec<u8>> {
     let mut csv = csv::Writer::from_writer(Vec::new());
-    csv.write_record([
-        "start",
-        "key",
-        "endpoint",
-        "requests",
-        "prompt_tokens",
-        "completion_tokens",
-        "dollars",
-    ])
-    .ok()?;
-    for UsageRow {
-        start,
-        key,
-        endpoint,
-        totals,
-    } in rows
-    {
-        let (names, dollars) = (
-            [key, endpoint].map(|name| escape_formula(name)),
-            format!("{:.6}", totals.dollars),
-        );
+    csv.write_record(CSV_COLUMNS)?;
+    for row in rows {
         csv.serialize((
-            start,
-            names,
-            totals.requests,
-            totals.prompt_tokens,
-            totals.completion_tokens,
-            dollars,
-        ))
-        .ok()?;
+            row.start,
+            escape_formula(&row.key),
+            escape_formula(&row.endpoint),
+            row.totals.requests,
+            row.totals.prompt_tokens,
+            row.totals.completion_tokens,
+            format!("{:.6}", row.totals.dollars),
+        ))?;
     }
-    csv.into_inner().ok()
+    Ok(csv.into_inner()?)
 }

@@ -214,8 +214,9 @@ impl EndpointCounters {
             .inc_by(measurement.cached_tokens.unwrap_or(0).into());
 
         // The worker measures from when the request got a slot, so its wait there is added.
-        let seconds_since_arrival =
-            |micros| Duration::from_micros(measurement.waited_us.saturating_add(micros)).as_secs_f64();
+        let seconds_since_arrival = |micros| {
+            Duration::from_micros(measurement.waited_us.saturating_add(micros)).as_secs_f64()
+        };
         if let Some(first_output_us) = measurement.first_output_us {
             self.time_to_first_token
                 .observe(seconds_since_arrival(first_output_us));

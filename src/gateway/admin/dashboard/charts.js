@@ -1,9 +1,13 @@
-// Figures, as text and as charts over time.
+// Shows numbers: as text (`formats`), and as the SVG line charts of an endpoint's traffic.
+//
+// A chart's span of time is cut into 75 equal buckets, and the samples in a bucket are merged into
+// one point. Over 5 minutes, for example, a point stands for 4 seconds. The SVG's coordinates run
+// from 0 to 100 on both axes, with y = 0 at the top.
 
-import { fill, fromTemplate, part } from "./dom.js";
+import { findPart, fromTemplate, setTexts } from "./dom.js";
 
 /**
- * @typedef {object} Sample An endpoint at one moment, as `api/history` tells it.
+ * @typedef {object} Sample An endpoint at one moment, from `GET /api/history`.
  * @property {number} unix_ms
  * @property {number} queue_depth
  * @property {number} in_flight
@@ -14,141 +18,199 @@ import { fill, fromTemplate, part } from "./dom.js";
  * @property {number} requests_per_second
  * @property {number} price_per_hour
  *
- * @typedef {Exclude<keyof Sample, "unix_ms">} Measure
- * @typedef {{end: number} & Record<Measure, number | null>} Point Samples of a stretch of time, taken together.
- * @typedef {{workers: number, slots: number | null} & Partial<Point>} Present What is known without the history.
+ * @typedef {Exclude<keyof Sample, "unix_ms">} Metric
  *
- * @typedef {object} Chart
+ * @typedef {{endMs: number} & Record<Metric, number | null>} Point
+ *   The merged samples of one bucket, which ends at the Unix time `endMs`.
+ *
+ * @typedef {{workers: number, slots: number | null} & Partial<Point>} LiveValues
+ *   The values that come from the gateway's status, and so are newer than any sample.
+ *
+ * @typedef {object} ChartSpec What one chart shows.
  * @property {string} title
- * @property {Measure} line
- * @property {{line: Measure, name: string}} [second]
- * @property {(value: number) => string} format
- * @property {(value: number) => string} [tick] For the axis, if a short number will not do.
- * @property {number} leastTop The axis reaches at least this, so that noise does not fill the chart.
- * @property {(point: Partial<Point & Present>) => string} note
+ * @property {Metric} metric The metric of the main line and of the headline number.
+ * @property {{metric: Metric, legend: string}} [secondLine]
+ * @property {(value: number) => string} format Formats the headline number.
+ * @property {(value: number) => string} [formatTick] Formats the y axis. It defaults to `short`.
+ * @property {number} minAxisTop The y axis reaches at least this, so that noise stays small.
+ * @property {(point: Partial<Point & LiveValues>) => string} note The text beside the headline.
  */
 
 const WHOLE = new Intl.NumberFormat("en");
-const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-const CENTS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+
+const SECONDS_PER_MINUTE = 60;
+const SECONDS_PER_HOUR = 3600;
+const SECONDS_PER_DAY = 86_400;
+const MS_PER_MINUTE = 60_000;
 
 /** @satisfies {Record<string, (value: number) => string>} */
 export const formats = {
+  /** Formats a whole number, such as "1,234". */
   count: (value) => WHOLE.format(Math.round(value)),
-  short: (value) => SHORT.format(value >= 1 ? value : Number(value.toFixed(2))),
-  dollars: (value) => CENTS.format(value),
+  /** Formats a number in few characters, such as "1.23K" or "0.05". */
+  short: (value) => COMPACT.format(value >= 1 ? value : Number(value.toFixed(2))),
+  dollars: (value) => DOLLARS.format(value),
+  /** Formats the local time of day. */
   clock: (unixMs) => CLOCK.format(unixMs),
-  latency: (seconds) => (seconds < 0.9995 ? `${Math.round(seconds * 1000)} ms` : `${SHORT.format(seconds)} s`),
+  /** Formats a short time, such as "250 ms" or "1.25 s". */
+  latency(seconds) {
+    // From 0.9995 s on, the milliseconds would be rounded to "1000 ms".
+    if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+    return `${COMPACT.format(seconds)} s`;
+  },
+  /** Formats a long time in one unit, such as "45 s" or "3 h". */
   duration(seconds) {
     if (seconds < 90) return `${Math.round(seconds)} s`;
-    if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;
-    return seconds < 48 * 3600 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} d`;
+    if (seconds < 90 * SECONDS_PER_MINUTE) return `${Math.round(seconds / SECONDS_PER_MINUTE)} min`;
+    if (seconds < 48 * SECONDS_PER_HOUR) return `${Math.round(seconds / SECONDS_PER_HOUR)} h`;
+    return `${Math.round(seconds / SECONDS_PER_DAY)} d`;
   },
 };
 
-/** @type {(value: number | null | undefined, format: (value: number) => string, otherwise?: string) => string} */
-export const ifKnown = (value, format, otherwise = "") => (value == null ? otherwise : format(value));
+/**
+ * Formats a value, or returns `fallback` if the value is missing.
+ * @param {number | null | undefined} value
+ * @param {(value: number) => string} format
+ */
+export function formatIfKnown(value, format, fallback = "") {
+  return value === null || value === undefined ? fallback : format(value);
+}
 
-/** @type {Chart[]} */
-const CHARTS = [
+/** @type {ChartSpec[]} */
+const CHART_SPECS = [
   {
     title: "Ready workers",
-    line: "ready",
+    metric: "ready",
     format: formats.count,
-    leastTop: 2,
-    note: ({ workers }) => ifKnown(workers, (count) => `of ${formats.count(count)}`),
+    minAxisTop: 2,
+    note: ({ workers }) => formatIfKnown(workers, (count) => `of ${formats.count(count)}`),
   },
   {
     title: "Requests in flight",
-    line: "in_flight",
+    metric: "in_flight",
     format: formats.count,
-    leastTop: 4,
+    minAxisTop: 4,
     note: ({ slots }) => (slots ? `on ${formats.count(slots)} slots` : ""),
   },
-  { title: "Queue", line: "queue_depth", format: formats.count, leastTop: 4, note: () => "waiting for a slot" },
+  {
+    title: "Queue",
+    metric: "queue_depth",
+    format: formats.count,
+    minAxisTop: 4,
+    note: () => "waiting for a slot",
+  },
   {
     title: "Time to first token",
-    line: "ttft_p50",
-    second: { line: "ttft_p95", name: "p95" },
+    metric: "ttft_p50",
+    secondLine: { metric: "ttft_p95", legend: "p95" },
     format: formats.latency,
-    tick: formats.latency,
-    leastTop: 0.1,
-    note: ({ ttft_p95 }) => ifKnown(ttft_p95, (seconds) => `median, p95 ${formats.latency(seconds)}`),
+    formatTick: formats.latency,
+    minAxisTop: 0.1,
+    note: ({ ttft_p95 }) =>
+      formatIfKnown(ttft_p95, (seconds) => `median, p95 ${formats.latency(seconds)}`),
   },
   {
     title: "Tokens per second",
-    line: "tokens_per_second",
+    metric: "tokens_per_second",
     format: formats.count,
-    leastTop: 10,
-    note: ({ requests_per_second }) => ifKnown(requests_per_second, (rate) => `in ${formats.short(rate)} requests/s`),
+    minAxisTop: 10,
+    note: ({ requests_per_second }) =>
+      formatIfKnown(requests_per_second, (rate) => `in ${formats.short(rate)} requests/s`),
   },
   {
     title: "Spend per hour",
-    line: "price_per_hour",
+    metric: "price_per_hour",
     format: formats.dollars,
-    tick: (price) => `$${formats.short(price)}`,
-    leastTop: 2,
-    note: ({ price_per_hour }) => ifKnown(price_per_hour, (price) => `${formats.dollars(price * 24)} a day`),
+    formatTick: (price) => `$${formats.short(price)}`,
+    minAxisTop: 2,
+    note: ({ price_per_hour }) =>
+      formatIfKnown(price_per_hour, (price) => `${formats.dollars(price * 24)} a day`),
   },
 ];
 
-/** The points across a chart. */
-const POINTS = 75;
+/** The number of points across a chart. More points show more detail, and more noise. */
+const POINT_COUNT = 75;
 
-/** Single samples are noisy, so the large figures take this many together. */
-const RECENT_SAMPLES = 5;
+/** The number of recent samples that a headline number merges, because one sample is noisy. */
+const HEADLINE_SAMPLES = 5;
 
-/** The charts of one endpoint. Pointing at a moment in one, or going there by arrow keys, shows its figures in all. */
-export class Charts {
+/**
+ * The charts of one endpoint. They share a cursor: when the user picks a moment in one chart, with
+ * the pointer or the arrow keys, every chart shows its numbers for that moment.
+ */
+export class TrafficCharts {
   /** @type {Sample[]} */
   #samples = [];
-  /** @type {Present} */
-  #present = { workers: 0, slots: null };
-  #spanMs = 5 * 60_000;
-  /** @type {number | null} The index of the point that is pointed at. */
+  /** @type {LiveValues} */
+  #liveValues = { workers: 0, slots: null };
+  /** The span of time that the charts cover. It starts as the button that index.html presses. */
+  #spanMs = 5 * MS_PER_MINUTE;
+  /**
+   * The index of the point under the cursor, or `null` to show the present.
+   * @type {number | null}
+   */
   #cursor = null;
-  #figures;
+  #charts = CHART_SPECS.map((spec) => new Chart(spec));
 
   /** @param {HTMLElement} section */
   constructor(section) {
-    this.#figures = CHARTS.map((chart) => new Figure(chart));
-    for (const { element, plot } of this.#figures) {
-      part(section, "charts").append(element);
-      plot.onpointermove = ({ clientX }) => {
-        const { left, width } = plot.getBoundingClientRect();
-        this.#pointAt(Math.round(((clientX - left) / width) * (POINTS - 1)));
-      };
-      plot.onkeydown = ({ key }) => {
-        const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
-        if (step) this.#pointAt((this.#cursor ?? POINTS) + step);
-      };
-      plot.onpointerleave = plot.onblur = () => this.#pointAt(null);
+    for (const chart of this.#charts) {
+      findPart(section, "charts").append(chart.element);
+      this.#listenForCursor(chart.plot);
     }
 
-    const choices = section.querySelectorAll("button");
-    for (const choice of choices) {
-      choice.onclick = () => {
-        choices.forEach((other) => other.setAttribute("aria-pressed", String(other === choice)));
-        this.#spanMs = Number(choice.dataset.minutes) * 60_000;
+    const spanButtons = section.querySelectorAll("button");
+    for (const button of spanButtons) {
+      button.onclick = () => {
+        for (const other of spanButtons) {
+          other.setAttribute("aria-pressed", String(other === button));
+        }
+        this.#spanMs = Number(button.dataset.minutes) * MS_PER_MINUTE;
         this.#draw();
       };
     }
   }
 
   /**
-   * @param {Sample[]} samples Oldest first.
-   * @param {Present} present
+   * Redraws the charts with new data.
+   * @param {Sample[]} samples The endpoint's samples, oldest first.
+   * @param {LiveValues} liveValues
    */
-  show(samples, present) {
+  show(samples, liveValues) {
     this.#samples = samples;
-    this.#present = present;
+    this.#liveValues = liveValues;
     this.#draw();
   }
 
-  /** @param {number | null} index */
-  #pointAt(index) {
-    const cursor = index === null ? null : Math.max(0, Math.min(index, POINTS - 1));
+  /** @param {HTMLElement} plot */
+  #listenForCursor(plot) {
+    plot.onpointermove = ({ clientX }) => {
+      const { left, width } = plot.getBoundingClientRect();
+      const fraction = (clientX - left) / width;
+      this.#moveCursor(Math.round(fraction * (POINT_COUNT - 1)));
+    };
+    plot.onkeydown = ({ key }) => {
+      // A cursor that is not shown starts just past the last point.
+      const index = this.#cursor ?? POINT_COUNT;
+      if (key === "ArrowLeft") {
+        this.#moveCursor(index - 1);
+      } else if (key === "ArrowRight") {
+        this.#moveCursor(index + 1);
+      }
+    };
+    plot.onpointerleave = () => this.#moveCursor(null);
+    plot.onblur = () => this.#moveCursor(null);
+  }
+
+  /**
+   * Moves the cursor to the point nearest to `index`, or hides the cursor if `index` is `null`.
+   * @param {number | null} index
+   */
+  #moveCursor(index) {
+    const cursor = index === null ? null : Math.max(0, Math.min(index, POINT_COUNT - 1));
     if (cursor === this.#cursor) return;
     this.#cursor = cursor;
     this.#draw();
@@ -156,122 +218,176 @@ export class Charts {
 
   #draw() {
     const points = toPoints(this.#samples, this.#spanMs);
-    const present = { ...merge(this.#samples.slice(-RECENT_SAMPLES), 0), ...this.#present };
-    for (const figure of this.#figures) {
-      figure.draw(points, this.#spanMs);
-      figure.tell(this.#cursor === null ? present : points[this.#cursor], this.#cursor);
+    const recent = mergeSamples(this.#samples.slice(-HEADLINE_SAMPLES), 0);
+    const present = { ...recent, ...this.#liveValues };
+    const headline = this.#cursor === null ? present : points[this.#cursor];
+    for (const chart of this.#charts) {
+      chart.drawLines(points, this.#spanMs);
+      chart.drawHeadline(headline, this.#cursor);
     }
   }
 }
 
-class Figure {
+/** One chart, with a headline number above its lines. */
+class Chart {
   element = fromTemplate("chart");
-  plot = part(this.element, "plot");
-  #chart;
+  plot = findPart(this.element, "plot");
+  #spec;
 
-  /** @param {Chart} chart */
-  constructor(chart) {
-    this.#chart = chart;
-    fill(this.element, { title: chart.title, legend: chart.second?.name });
+  /** @param {ChartSpec} spec */
+  constructor(spec) {
+    this.#spec = spec;
+    setTexts(this.element, { title: spec.title, legend: spec.secondLine?.legend });
   }
 
   /**
+   * Draws the lines and the axes.
    * @param {Point[]} points
    * @param {number} spanMs
    */
-  draw(points, spanMs) {
-    const { title, line, second, format, tick = formats.short, leastTop } = this.#chart;
-    const values = points.map((point) => point[line]);
-    const secondValues = points.map((point) => (second ? point[second.line] : null));
+  drawLines(points, spanMs) {
+    const { title, metric, secondLine, format, minAxisTop } = this.#spec;
+    const values = points.map((point) => point[metric]);
+    const secondValues = points.map((point) => (secondLine ? point[secondLine.metric] : null));
     const peak = Math.max(...[...values, ...secondValues].map((value) => value ?? 0));
-    const top = roundUp(Math.max(peak, leastTop));
+    const axisTop = roundUpForAxis(Math.max(peak, minAxisTop));
 
-    const runs = toRuns(values, top);
-    /** @type {(run: number[][]) => string} `h0` makes a dot of a run of one point. */
-    const stroke = (run) => `M${run.join(" ")}h0`;
-    part(this.element, "line").setAttribute("d", runs.map(stroke).join(""));
-    part(this.element, "area").setAttribute("d", runs.map((run) => `${stroke(run)}V100H${run[0][0]}Z`).join(""));
-    part(this.element, "second").setAttribute("d", toRuns(secondValues, top).map(stroke).join(""));
+    const segments = toSegments(values, axisTop);
+    this.#setPath("line", segments.map(linePath).join(""));
+    this.#setPath("area", segments.map(areaPath).join(""));
+    this.#setPath("second", toSegments(secondValues, axisTop).map(linePath).join(""));
 
+    const formatTick = this.#spec.formatTick ?? formats.short;
     const span = formats.duration(spanMs / 1000);
-    fill(this.element, { top: tick(top), middle: tick(top / 2), start: `${span} ago` });
+    setTexts(this.element, {
+      top: formatTick(axisTop),
+      middle: formatTick(axisTop / 2),
+      start: `${span} ago`,
+    });
     this.plot.setAttribute("aria-label", `${title} over the last ${span}: at most ${format(peak)}`);
   }
 
   /**
+   * Shows the numbers of one point, and marks that point with the cursor.
    * @param {Point} point
-   * @param {number | null} cursor Its index, unless it is the present.
+   * @param {number | null} cursor The point's index, or `null` if the point is the present.
    */
-  tell(point, cursor) {
-    const { line, format, note } = this.#chart;
-    const end = cursor === null ? "now" : formats.clock(point.end);
-    fill(this.element, { value: ifKnown(point[line], format, "–"), note: note(point), end });
-    part(this.element, "cursor").setAttribute("d", cursor === null ? "" : `M${xOf(cursor)} 0V100`);
+  drawHeadline(point, cursor) {
+    const { metric, format, note } = this.#spec;
+    setTexts(this.element, {
+      value: formatIfKnown(point[metric], format, "–"),
+      note: note(point),
+      end: cursor === null ? "now" : formats.clock(point.endMs),
+    });
+    this.#setPath("cursor", cursor === null ? "" : `M${xOfPoint(cursor)} 0V100`);
+  }
+
+  /** @type {(part: string, path: string) => void} */
+  #setPath(part, path) {
+    findPart(this.element, part).setAttribute("d", path);
   }
 }
 
 /**
- * Cuts the latest samples into even stretches. These lie on the clock's grid, so lines keep their shape as they move.
+ * Merges the samples of the last `spanMs` into `POINT_COUNT` points. The buckets start at multiples
+ * of their width in Unix time, so that a line keeps its shape as it moves to the left.
  * @type {(samples: Sample[], spanMs: number) => Point[]}
  */
 function toPoints(samples, spanMs) {
-  const width = spanMs / POINTS;
-  const first = Math.floor((samples.at(-1)?.unix_ms ?? Date.now()) / width) - (POINTS - 1);
-  const stretches = Array.from({ length: POINTS }, () => /** @type {Sample[]} */ ([]));
-  for (const sample of samples) stretches[Math.floor(sample.unix_ms / width) - first]?.push(sample);
-  return stretches.map((stretch, index) => merge(stretch, stretch.at(-1)?.unix_ms ?? (first + index + 1) * width));
+  const bucketMs = spanMs / POINT_COUNT;
+  const lastBucket = Math.floor((samples.at(-1)?.unix_ms ?? Date.now()) / bucketMs);
+  const firstBucket = lastBucket - (POINT_COUNT - 1);
+
+  /** @type {Sample[][]} */
+  const buckets = Array.from({ length: POINT_COUNT }, () => []);
+  for (const sample of samples) {
+    const index = Math.floor(sample.unix_ms / bucketMs) - firstBucket;
+    if (index >= 0 && index < POINT_COUNT) {
+      buckets[index].push(sample);
+    }
+  }
+  return buckets.map((bucket, index) => {
+    const bucketEndMs = (firstBucket + index + 1) * bucketMs;
+    return mergeSamples(bucket, bucket.at(-1)?.unix_ms ?? bucketEndMs);
+  });
 }
 
 /**
- * Takes samples together by their mean, or by the worst where a mean would hide trouble.
- * @type {(samples: Sample[], end: number) => Point}
+ * Merges samples into a point. A metric takes the mean, or the worst value where a mean would hide
+ * trouble, or `null` if no sample has a value for it.
+ * @type {(samples: Sample[], endMs: number) => Point}
  */
-function merge(samples, end) {
-  /** @type {(...values: number[]) => number} */
-  const mean = (...values) => values.reduce((sum, value) => sum + value) / values.length;
-  /** @type {(measure: Measure, combine: typeof mean) => number | null} */
-  const take = (measure, combine) => {
-    const values = samples.flatMap((sample) => sample[measure] ?? []);
-    return values.length ? combine(...values) : null;
+function mergeSamples(samples, endMs) {
+  /** @type {(metric: Metric, combine: (...values: number[]) => number) => number | null} */
+  const merge = (metric, combine) => {
+    const values = samples.map((sample) => sample[metric]).filter((value) => value !== null);
+    return values.length > 0 ? combine(...values) : null;
   };
   return {
-    end,
-    ready: take("ready", Math.min),
-    queue_depth: take("queue_depth", Math.max),
-    ttft_p95: take("ttft_p95", Math.max),
-    ttft_p50: take("ttft_p50", mean),
-    in_flight: take("in_flight", mean),
-    tokens_per_second: take("tokens_per_second", mean),
-    requests_per_second: take("requests_per_second", mean),
-    price_per_hour: take("price_per_hour", mean),
+    endMs,
+    ready: merge("ready", Math.min),
+    queue_depth: merge("queue_depth", Math.max),
+    ttft_p95: merge("ttft_p95", Math.max),
+    ttft_p50: merge("ttft_p50", mean),
+    in_flight: merge("in_flight", mean),
+    tokens_per_second: merge("tokens_per_second", mean),
+    requests_per_second: merge("requests_per_second", mean),
+    price_per_hour: merge("price_per_hour", mean),
   };
 }
 
+/** @param {number[]} values */
+function mean(...values) {
+  return values.reduce((sum, value) => sum + value) / values.length;
+}
+
+/** @typedef {[x: number, y: number][]} Segment An unbroken part of a line, in SVG coordinates. */
+
 /**
- * The unbroken parts of a line, as coordinates from 0 to 100.
- * @type {(values: (number | null)[], top: number) => number[][][]}
+ * Turns values into a line, which has a gap wherever a value is `null`.
+ * @type {(values: (number | null)[], axisTop: number) => Segment[]}
  */
-function toRuns(values, top) {
-  /** @type {number[][][]} */
-  const runs = [];
-  values.forEach((value, index) => {
-    if (value === null) return;
-    if (values[index - 1] == null) runs.push([]);
-    runs.at(-1)?.push([xOf(index), 100 - (100 * value) / top]);
-  });
-  return runs;
+function toSegments(values, axisTop) {
+  /** @type {Segment[]} */
+  const segments = [];
+  for (const [index, value] of values.entries()) {
+    if (value === null) continue;
+    if (index === 0 || values[index - 1] === null) {
+      segments.push([]);
+    }
+    segments.at(-1)?.push([xOfPoint(index), 100 - (100 * value) / axisTop]);
+  }
+  return segments;
+}
+
+/**
+ * Returns the SVG path of a segment. The closing `h0` makes a segment of one point show as a dot.
+ * @param {Segment} segment
+ */
+function linePath(segment) {
+  return `M${segment.join(" ")}h0`;
+}
+
+/**
+ * Returns the SVG path of the area between a segment and the x axis.
+ * @param {Segment} segment
+ */
+function areaPath(segment) {
+  const [firstX] = segment[0];
+  return `${linePath(segment)}V100H${firstX}Z`;
 }
 
 /** @param {number} index */
-function xOf(index) {
-  return (100 * index) / (POINTS - 1);
+function xOfPoint(index) {
+  return (100 * index) / (POINT_COUNT - 1);
 }
 
 /**
- * The next round number whose half is round too.
+ * Rounds up to a number whose half is round too, since the axis labels both: 27 becomes 40.
  * @param {number} value
  */
-function roundUp(value) {
-  const unit = 10 ** Math.floor(Math.log10(value));
-  return unit * ([1, 2, 4, 6, 8].find((factor) => factor * unit >= value) ?? 10);
+function roundUpForAxis(value) {
+  const powerOfTen = 10 ** Math.floor(Math.log10(value));
+  const factor = [1, 2, 4, 6, 8].find((candidate) => candidate * powerOfTen >= value) ?? 10;
+  return powerOfTen * factor;
 }

@@ -1,7 +1,11 @@
-// Fills the templates of index.html. Everything goes in as text, so nothing can become markup.
+// Helpers that fill the elements and templates of index.html. They insert everything as text, so
+// that nothing a worker says can become markup.
 
-/** @type {(root: ParentNode, name: string) => HTMLElement} */
-export function part(root, name) {
+/**
+ * Finds the element under `root` whose `data-part` attribute is `name`.
+ * @type {(root: ParentNode, name: string) => HTMLElement}
+ */
+export function findPart(root, name) {
   return /** @type {HTMLElement} */ (root.querySelector(`[data-part="${name}"]`));
 }
 
@@ -10,48 +14,63 @@ export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
 }
 
-/** @type {(id: string) => HTMLElement} */
+/**
+ * Returns a new copy of the element inside the `<template>` with this id.
+ * @type {(id: string) => HTMLElement}
+ */
 export function fromTemplate(id) {
   const { content } = /** @type {HTMLTemplateElement} */ (byId(id));
   return /** @type {HTMLElement} */ (document.importNode(content, true).firstElementChild);
 }
 
 /**
- * Sets the text of `[data-text]` elements. Text that has not changed is left alone, and so stays selected.
+ * Sets the text of the elements under `root` whose `data-text` attributes are the keys of `texts`.
+ * Text that has not changed is left alone, so that the user's selection survives a redraw.
  * @type {(root: ParentNode, texts: Record<string, string | null | undefined>) => void}
  */
-export function fill(root, texts) {
-  for (const [name, text] of Object.entries(texts)) {
+export function setTexts(root, texts) {
+  for (const [name, value] of Object.entries(texts)) {
     const element = /** @type {HTMLElement} */ (root.querySelector(`[data-text="${name}"]`));
-    if (element.textContent !== (text ?? "")) element.textContent = text ?? "";
+    const text = value ?? "";
+    if (element.textContent !== text) {
+      element.textContent = text;
+    }
   }
 }
 
 /**
- * Gives `parent` one copy of a template for each item, in order. An item keeps its element from call to call.
+ * Gives `parent` one copy of a template for each item, in order. An item keeps its element from
+ * call to call (keyed reconciliation).
  * @template T
  * @param {HTMLElement} parent
- * @param {string} template
- * @param {Map<string, T>} items By a key that lasts.
- * @param {(element: HTMLElement, item: T, key: string) => void} update
+ * @param {string} templateId
+ * @param {Map<string, T>} items The items, each under a key that is the same in every call.
+ * @param {(element: HTMLElement, item: T, key: string) => void} update Draws one item.
  */
-export function fillList(parent, template, items, update) {
+export function renderList(parent, templateId, items, update) {
   /** @type {Map<string, HTMLElement>} */
-  const kept = new Map();
+  const existing = new Map();
   for (const element of /** @type {HTMLElement[]} */ ([...parent.children])) {
     const key = element.dataset.key ?? "";
-    if (items.has(key)) kept.set(key, element);
-    else element.remove();
+    if (items.has(key)) {
+      existing.set(key, element);
+    } else {
+      element.remove();
+    }
   }
 
-  // An element that is moved loses its focus and selection, so the others move around it.
-  const inUse = [document.activeElement, getSelection()?.anchorNode ?? null];
-  let next = parent.firstElementChild;
+  // Moving an element clears its focus and its selection. An element that has either therefore
+  // stays where it is, and the other elements move around it.
+  const nodesInUse = [document.activeElement, getSelection()?.anchorNode ?? null];
+  let insertionPoint = parent.firstElementChild;
   for (const [key, item] of items) {
-    const element = kept.get(key) ?? fromTemplate(template);
+    const element = existing.get(key) ?? fromTemplate(templateId);
     element.dataset.key = key;
     update(element, item, key);
-    if (element === next || inUse.some((node) => element.contains(node))) next = element.nextElementSibling;
-    else parent.insertBefore(element, next);
+    if (element === insertionPoint || nodesInUse.some((node) => element.contains(node))) {
+      insertionPoint = element.nextElementSibling;
+    } else {
+      parent.insertBefore(element, insertionPoint);
+    }
   }
 }

@@ -1,9 +1,12 @@
-// The table of an endpoint's workers: filter, order, pages, and draining.
+// The table of an endpoint's workers, with its filters, sorting, pages and drain buttons.
 
-import { formats, ifKnown } from "./charts.js";
-import { byId, fill, fillList, part } from "./dom.js";
+import { formatIfKnown, formats } from "./charts.js";
+import { byId, findPart, renderList, setTexts } from "./dom.js";
 
 /**
+ * These types are the parts of `GET /api/status` that the table uses. `/openapi.json` explains each
+ * field.
+ *
  * @typedef {"unhealthy" | "draining" | "starting" | "ready" | "stopped"} State
  *
  * @typedef {object} Worker
@@ -22,7 +25,7 @@ import { byId, fill, fillList, part } from "./dom.js";
  * @property {number} completed
  * @property {number | null} tokens_per_second
  *
- * @typedef {object} Launch
+ * @typedef {object} Launch A worker that the scaler has ordered. It may not have joined yet.
  * @property {string} id
  * @property {string} group
  * @property {State} state
@@ -31,49 +34,73 @@ import { byId, fill, fillList, part } from "./dom.js";
  * @property {number} price
  * @property {boolean} outdated
  *
- * @typedef {object} Pool
+ * @typedef {object} Pool An endpoint's workers and launches.
  * @property {string} name
  * @property {string} policy
  * @property {number} ejections
  * @property {Worker[]} workers
  * @property {{launches: Launch[]} | null} scaling
- *
- * @typedef {Partial<Omit<Worker, "launch">> & Pick<Worker, "id" | "state" | "reason" | "price"> & Origin} Row
- *   A worker, or a launch that has not joined and so has no `url`.
- * @typedef {{isLaunched: boolean, launch?: Launch}} Origin
- *
- * @typedef {(id: string, drained: boolean) => Promise<void>} SetDrained
  */
 
-const PAGE_ROWS = 25;
+/**
+ * @typedef {Pick<Worker, "id" | "state" | "reason" | "price">} SharedFields
+ *   The fields that both a worker and a launch have.
+ * @typedef {{isLaunched: boolean, launch?: Launch}} LaunchFields
+ *   Whether usher started the worker, and the worker's launch if the scaler lists it.
+ * @typedef {Partial<Omit<Worker, "launch">> & SharedFields & LaunchFields} Row
+ *   A row of the table: a worker, or a launch that has not joined and so has no `url`.
+ *
+ * @typedef {(workerId: string, drained: boolean) => Promise<void>} SetDrained
+ *   Asks the gateway to drain a worker or to undo the drain, and throws if that fails.
+ */
 
-/** @type {State[]} Those that need a look come first. */
+const ROWS_PER_PAGE = 25;
+
+/**
+ * The states in the order of sorting, with those that need attention first.
+ * @type {State[]}
+ */
 const STATES = ["unhealthy", "draining", "starting", "ready", "stopped"];
 
-const alphabet = new Intl.Collator("en", { numeric: true });
+/** Compares names in natural order, in which "w2" comes before "w10". */
+const NAME_COLLATOR = new Intl.Collator("en", { numeric: true });
 
-/** @type {Record<string, (a: Row, b: Row) => number>} Ascending orders, by the `data-sort` of their column. */
-const ORDERS = {
-  name: (a, b) => alphabet.compare(a.id, b.id),
+/** Stands in for a missing number, which then sorts below zero. */
+const MISSING = -1;
+
+/**
+ * The ascending order of each column, by the `data-sort` attribute of the column's button.
+ * @type {Record<string, (a: Row, b: Row) => number>}
+ */
+const COMPARATORS = {
+  name: (a, b) => NAME_COLLATOR.compare(a.id, b.id),
   state: (a, b) => STATES.indexOf(a.state) - STATES.indexOf(b.state),
-  load: (a, b) => fullness(a) - fullness(b) || (a.in_flight ?? -1) - (b.in_flight ?? -1),
-  speed: (a, b) => (a.tokens_per_second ?? -1) - (b.tokens_per_second ?? -1),
-  completed: (a, b) => (a.completed ?? -1) - (b.completed ?? -1),
+  load: (a, b) =>
+    slotUsage(a) - slotUsage(b) || (a.in_flight ?? MISSING) - (b.in_flight ?? MISSING),
+  speed: (a, b) => (a.tokens_per_second ?? MISSING) - (b.tokens_per_second ?? MISSING),
+  completed: (a, b) => (a.completed ?? MISSING) - (b.completed ?? MISSING),
   price: (a, b) => a.price - b.price,
-  engine: (a, b) => alphabet.compare(a.engine?.model ?? "", b.engine?.model ?? ""),
+  engine: (a, b) => NAME_COLLATOR.compare(a.engine?.model ?? "", b.engine?.model ?? ""),
 };
-const HIGHEST_FIRST = ["load", "speed", "completed", "price"];
+
+/** The columns that the first click sorts in descending order. */
+const DESCENDING_FIRST = ["load", "speed", "completed", "price"];
 
 export class WorkerTable {
-  /** @type {Row[]} */
+  /**
+   * All rows of the endpoint, before any filter.
+   * @type {Row[]}
+   */
   #rows = [];
-  #endpoint = "";
+  #endpointName = "";
   /** @type {State | "all"} */
-  #state = "all";
-  #order = { column: "state", sign: 1 };
+  #stateFilter = "all";
+  #sortColumn = "state";
+  #isDescending = false;
+  /** The page that is shown, counted from 0. */
   #page = 0;
   #section;
-  #search;
+  #searchBox;
   #setDrained;
 
   /**
@@ -83,80 +110,126 @@ export class WorkerTable {
   constructor(section, setDrained) {
     this.#section = section;
     this.#setDrained = setDrained;
-    this.#search = /** @type {HTMLInputElement} */ (part(section, "search"));
-    this.#search.oninput = () => this.#turnTo(0);
-    part(section, "previous").onclick = () => this.#turnTo(this.#page - 1);
-    part(section, "next").onclick = () => this.#turnTo(this.#page + 1);
+    this.#searchBox = /** @type {HTMLInputElement} */ (findPart(section, "search"));
+    this.#searchBox.oninput = () => this.#drawPage(0);
+    findPart(section, "previous").onclick = () => this.#drawPage(this.#page - 1);
+    findPart(section, "next").onclick = () => this.#drawPage(this.#page + 1);
     for (const button of section.getElementsByTagName("thead")[0].querySelectorAll("button")) {
       button.onclick = () => this.#sortBy(button);
     }
   }
 
-  /** @param {Pool} pool */
+  /**
+   * Redraws the table with new data. A change of endpoint clears the filters.
+   * @param {Pool} pool
+   */
   show(pool) {
-    if (pool.name !== this.#endpoint) {
-      [this.#endpoint, this.#state, this.#search.value, this.#page] = [pool.name, "all", "", 0];
-      fill(this.#section, { endpoint: pool.name, outcome: "" });
+    const section = this.#section;
+    if (pool.name !== this.#endpointName) {
+      this.#endpointName = pool.name;
+      this.#stateFilter = "all";
+      this.#searchBox.value = "";
+      this.#page = 0;
+      setTexts(section, { endpoint: pool.name, outcome: "" });
     }
-    this.#rows = rowsOf(pool);
-    const ejections = pool.ejections ? ` · ejections: ${formats.count(pool.ejections)}` : "";
-    fill(this.#section, { policy: `policy: ${pool.policy}${ejections}` });
+    this.#rows = workerRows(pool);
+    const ejections = pool.ejections > 0 ? ` · ejections: ${formats.count(pool.ejections)}` : "";
+    setTexts(section, { policy: `policy: ${pool.policy}${ejections}` });
 
     const isEmpty = this.#rows.length === 0;
-    part(this.#section, "tools").hidden = part(this.#section, "list").hidden = isEmpty;
-    part(this.#section, "none-launched").hidden = !isEmpty || !pool.scaling;
-    part(this.#section, "none-joined").hidden = !isEmpty || !!pool.scaling;
-    this.#turnTo(this.#page);
+    const hasScaler = Boolean(pool.scaling);
+    findPart(section, "tools").hidden = isEmpty;
+    findPart(section, "list").hidden = isEmpty;
+    findPart(section, "none-launched").hidden = !(isEmpty && hasScaler);
+    findPart(section, "none-joined").hidden = !(isEmpty && !hasScaler);
+    this.#drawPage(this.#page);
   }
 
-  /** @param {HTMLElement} button */
+  /**
+   * Sorts by the column of a header button. A second click on the same column reverses the order.
+   * @param {HTMLElement} button
+   */
   #sortBy(button) {
     const column = button.dataset.sort ?? "";
-    const firstSign = HIGHEST_FIRST.includes(column) ? -1 : 1;
-    this.#order = { column, sign: column === this.#order.column ? -this.#order.sign : firstSign };
+    if (column === this.#sortColumn) {
+      this.#isDescending = !this.#isDescending;
+    } else {
+      this.#sortColumn = column;
+      this.#isDescending = DESCENDING_FIRST.includes(column);
+    }
+    const direction = this.#isDescending ? "descending" : "ascending";
     this.#section.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
-    button.parentElement?.setAttribute("aria-sort", this.#order.sign > 0 ? "ascending" : "descending");
-    this.#turnTo(0);
+    button.parentElement?.setAttribute("aria-sort", direction);
+    this.#drawPage(0);
   }
 
-  /** @param {number} page The nearest that exists is drawn. */
-  #turnTo(page) {
-    const words = this.#search.value.toLowerCase().match(/\S+/g);
-    const found = words ? this.#rows.filter((row) => mentions(row, words)) : this.#rows;
-    const { column, sign } = this.#order;
-    const listed = inState(found, this.#state).sort((a, b) => sign * ORDERS[column](a, b) || ORDERS.name(a, b));
-    const lastPage = Math.ceil(listed.length / PAGE_ROWS) - 1;
+  /**
+   * Compares two rows by the sorted column, and breaks a tie by their names.
+   * @type {(a: Row, b: Row) => number}
+   */
+  #compareRows(a, b) {
+    const sign = this.#isDescending ? -1 : 1;
+    return sign * COMPARATORS[this.#sortColumn](a, b) || COMPARATORS.name(a, b);
+  }
+
+  /**
+   * Filters and sorts the rows, and draws the existing page that is nearest to `page`.
+   * @param {number} page
+   */
+  #drawPage(page) {
+    const words = this.#searchBox.value.toLowerCase().match(/\S+/g);
+    const searchResults = words ? this.#rows.filter((row) => hasAllWords(row, words)) : this.#rows;
+    const rows = rowsInState(searchResults, this.#stateFilter);
+    rows.sort((a, b) => this.#compareRows(a, b));
+    const lastPage = Math.ceil(rows.length / ROWS_PER_PAGE) - 1;
     this.#page = Math.max(0, Math.min(page, lastPage));
 
     const focused = document.activeElement;
-    const first = this.#page * PAGE_ROWS;
-    const shown = new Map(listed.slice(first, first + PAGE_ROWS).map((row) => [row.id, row]));
-    fillList(part(this.#section, "rows"), "worker", shown, (element, row) => this.#drawRow(element, row));
-    this.#drawStates(found);
-    // If what had the focus has gone, the keyboard goes on from the table and not from the top of the page.
-    if (focused?.checkVisibility() === false) part(this.#section, "list").focus({ preventScroll: true });
+    const offset = this.#page * ROWS_PER_PAGE;
+    const pageRows = rows.slice(offset, offset + ROWS_PER_PAGE);
+    const byWorkerId = new Map(pageRows.map((row) => [row.id, row]));
+    renderList(findPart(this.#section, "rows"), "worker", byWorkerId, (element, row) => {
+      this.#drawRow(element, row);
+    });
+    this.#drawStateFilters(searchResults);
+    // If the focused element has gone, the table takes the focus. Otherwise a keyboard user would
+    // have to start again from the top of the page.
+    if (focused?.checkVisibility() === false) {
+      findPart(this.#section, "list").focus({ preventScroll: true });
+    }
 
-    const [from, to, total] = [first + 1, first + shown.size, listed.length].map(formats.count);
-    fill(this.#section, { range: shown.size ? `${from}–${to} of ${total}` : "No worker matches." });
-    part(this.#section, "pager").hidden = lastPage === 0;
-    part(this.#section, "previous").setAttribute("aria-disabled", String(this.#page === 0));
-    part(this.#section, "next").setAttribute("aria-disabled", String(this.#page >= lastPage));
+    const from = formats.count(offset + 1);
+    const to = formats.count(offset + pageRows.length);
+    const total = formats.count(rows.length);
+    const range = pageRows.length > 0 ? `${from}–${to} of ${total}` : "No worker matches.";
+    setTexts(this.#section, { range });
+    findPart(this.#section, "pager").hidden = lastPage === 0;
+    findPart(this.#section, "previous").setAttribute("aria-disabled", String(this.#page === 0));
+    findPart(this.#section, "next").setAttribute("aria-disabled", String(this.#page >= lastPage));
   }
 
-  /** @param {Row[]} rows */
-  #drawStates(rows) {
-    const states = /** @type {const} */ (["all", ...STATES]);
-    const counts = states.map((state) => ({ state, count: inState(rows, state).length }));
-    const offered = counts.filter(({ state, count }) => count > 0 || state === "all" || state === this.#state);
-    const choices = new Map(offered.map((choice) => [choice.state, choice]));
-    fillList(part(this.#section, "states"), "state-choice", choices, (button, { state, count }) => {
-      fill(button, { state, count: formats.count(count) });
+  /**
+   * Draws a filter button for "all", for the chosen state, and for each state that a row is in.
+   * @param {Row[]} rows
+   */
+  #drawStateFilters(rows) {
+    /** @type {Map<string, {state: State | "all", count: number}>} */
+    const filters = new Map();
+    for (const state of /** @type {const} */ (["all", ...STATES])) {
+      const count = rowsInState(rows, state).length;
+      if (count > 0 || state === "all" || state === this.#stateFilter) {
+        filters.set(state, { state, count });
+      }
+    }
+    const parent = findPart(this.#section, "states");
+    renderList(parent, "state-choice", filters, (button, { state, count }) => {
+      setTexts(button, { state, count: formats.count(count) });
       button.dataset.state = state;
       button.classList.toggle("state", state !== "all");
-      button.setAttribute("aria-pressed", String(state === this.#state));
+      button.setAttribute("aria-pressed", String(state === this.#stateFilter));
       button.onclick = () => {
-        this.#state = state;
-        this.#turnTo(0);
+        this.#stateFilter = state;
+        this.#drawPage(0);
       };
     });
   }
@@ -166,54 +239,65 @@ export class WorkerTable {
    * @param {Row} row
    */
   #drawRow(element, row) {
-    const action = actionFor(row);
-    const slots = row.engine?.slots;
+    const action = actionLabel(row);
+    const slots = formatIfKnown(row.engine?.slots, formats.count, "∞");
     element.dataset.state = row.state;
-    fill(element, {
+    setTexts(element, {
       id: row.id,
-      place: placeOf(row),
+      location: locationText(row),
       state: row.state,
-      reason: reasonOf(row),
-      load: ifKnown(row.in_flight, (open) => `${formats.count(open)} / ${ifKnown(slots, formats.count, "∞")}`),
+      reason: reasonText(row),
+      load: formatIfKnown(row.in_flight, (open) => `${formats.count(open)} / ${slots}`),
       foreign: row.foreign ? `+ ${formats.count(row.foreign)} from elsewhere` : "",
-      speed: ifKnown(row.tokens_per_second, formats.short),
-      completed: ifKnown(row.completed, formats.count),
+      speed: formatIfKnown(row.tokens_per_second, formats.short),
+      completed: formatIfKnown(row.completed, formats.count),
       price: formats.dollars(row.price),
       model: row.engine?.model,
       backend: row.engine?.backend,
       action,
     });
-    part(element, "meter").hidden = !slots;
-    part(element, "meter").classList.toggle("full", fullness(row) >= 1);
-    part(element, "level").style.width = `${100 * Math.min(fullness(row), 1)}%`;
-    part(element, "action").setAttribute("aria-label", `${action === "Undo" ? "Undo the drain of" : action} ${row.id}`);
-    part(element, "action").onclick = () => this.#confirm(row, action === "Drain");
+
+    const usage = slotUsage(row);
+    const meter = findPart(element, "meter");
+    meter.hidden = !row.engine?.slots;
+    meter.classList.toggle("full", usage >= 1);
+    findPart(element, "level").style.width = `${100 * Math.min(usage, 1)}%`;
+
+    const button = findPart(element, "action");
+    const spokenAction = action === "Undo" ? "Undo the drain of" : action;
+    button.setAttribute("aria-label", `${spokenAction} ${row.id}`);
+    button.onclick = () => this.#confirmAction(row, action);
   }
 
   /**
+   * Opens the dialog that asks before a drain or its undoing, and acts if the user agrees.
    * @param {Row} row
-   * @param {boolean} drained
+   * @param {ReturnType<typeof actionLabel>} action
    */
-  #confirm(row, drained) {
+  #confirmAction(row, action) {
     const dialog = /** @type {HTMLDialogElement} */ (byId("confirm"));
-    const isLast = row.state === "ready" && inState(this.#rows, "ready").length === 1;
-    const fate = row.isLaunched
+    const isDrain = action === "Drain";
+    const isLastReady = row.state === "ready" && rowsInState(this.#rows, "ready").length === 1;
+    const afterDrain = row.isLaunched
       ? "Then usher stops it for good, and starts another if one is needed."
       : "It keeps running, and you can undo this.";
-    fill(dialog, {
-      question: drained ? `Drain ${row.id}?` : `Put ${row.id} back to work?`,
-      effect: drained ? `It finishes its open requests and gets no new ones. ${fate}` : "It will get requests again.",
-      warning: isLast ? `It is the last ready worker of ${this.#endpoint}.` : "",
-      verb: drained ? "Drain" : "Undo drain",
+    setTexts(dialog, {
+      question: isDrain ? `Drain ${row.id}?` : `Put ${row.id} back to work?`,
+      effect: isDrain
+        ? `It finishes its open requests and gets no new ones. ${afterDrain}`
+        : "It will get requests again.",
+      warning: isLastReady ? `It is the last ready worker of ${this.#endpointName}.` : "",
+      verb: isDrain ? "Drain" : "Undo drain",
       failure: "",
     });
-    part(dialog, "proceed").onclick = async () => {
+    findPart(dialog, "proceed").onclick = async () => {
       try {
-        await this.#setDrained(row.id, drained);
+        await this.#setDrained(row.id, isDrain);
         dialog.close();
-        fill(this.#section, { outcome: drained ? `Drained ${row.id}.` : `Undid the drain of ${row.id}.` });
+        const outcome = isDrain ? `Drained ${row.id}.` : `Undid the drain of ${row.id}.`;
+        setTexts(this.#section, { outcome });
       } catch (error) {
-        fill(dialog, { failure: `That failed. ${/** @type {Error} */ (error).message}` });
+        setTexts(dialog, { failure: `That failed. ${/** @type {Error} */ (error).message}` });
       }
     };
     dialog.showModal();
@@ -221,59 +305,80 @@ export class WorkerTable {
 }
 
 /**
- * An endpoint's workers, and its launches that are not among them.
+ * Returns a row for each of an endpoint's workers, and for each launch that has no worker yet.
  * @type {(pool: Pool) => Row[]}
  */
-export function rowsOf({ workers, scaling }) {
+export function workerRows({ workers, scaling }) {
   const launches = new Map(scaling?.launches.map((launch) => [launch.id, launch]));
   const joined = workers.map((worker) => ({
     ...worker,
     isLaunched: worker.launch !== null,
     launch: launches.get(worker.launch ?? ""),
   }));
-  // Not by `in_pool`: on a follower that is the leader's word, which can be ahead of this gateway's or behind it.
-  for (const worker of workers) launches.delete(worker.launch ?? "");
-  return [...joined, ...[...launches.values()].map((launch) => ({ ...launch, isLaunched: true, launch }))];
+  // A launch's `in_pool` cannot tell whether it has a row already. On a follower that field
+  // describes the leader's pool, which can be ahead of this gateway's pool or behind it.
+  const joinedLaunchIds = new Set(workers.map((worker) => worker.launch));
+  const notJoined = [...launches.values()]
+    .filter((launch) => !joinedLaunchIds.has(launch.id))
+    .map((launch) => ({ ...launch, isLaunched: true, launch }));
+  return [...joined, ...notJoined];
 }
 
-/** @type {(rows: Row[], state: State | "all") => Row[]} */
-export function inState(rows, state) {
+/**
+ * Returns a new array of the rows that are in `state`.
+ * @type {(rows: Row[], state: State | "all") => Row[]}
+ */
+export function rowsInState(rows, state) {
   return rows.filter((row) => state === "all" || row.state === state);
 }
 
-/** @type {(row: Row, words: string[]) => boolean} */
-function mentions({ id, url, state, reason, engine }, words) {
+/**
+ * Tells whether a row's text contains every one of the lower-case `words`.
+ * @type {(row: Row, words: string[]) => boolean}
+ */
+function hasAllWords({ id, url, state, reason, engine }, words) {
   const text = [id, url, state, reason, engine?.model, engine?.backend].join(" ").toLowerCase();
   return words.every((word) => text.includes(word));
 }
 
-/** @param {Row} row */
-function fullness({ in_flight = 0, foreign = 0, engine }) {
+/**
+ * Returns a worker's requests as a fraction of its slots, or 0 if the slots are not known.
+ * @param {Row} row
+ */
+function slotUsage({ in_flight = 0, foreign = 0, engine }) {
   return (in_flight + foreign) / (engine?.slots || Infinity);
 }
 
-/** @param {Row} row */
-function placeOf({ url, relayed, launch }) {
-  return [url, relayed && "relayed", launch && `group ${launch.group}`].filter(Boolean).join(" · ");
+/**
+ * Returns the line under a worker's id, which says where the worker runs.
+ * @param {Row} row
+ */
+function locationText({ url, relayed, launch }) {
+  const parts = [url, relayed && "relayed", launch && `group ${launch.group}`];
+  return parts.filter(Boolean).join(" · ");
 }
 
-/** @param {Row} row */
-function reasonOf({ url, reason, easing_in, launch }) {
-  const remarks = [
+/**
+ * Returns the line under a worker's state, which explains that state.
+ * @param {Row} row
+ */
+function reasonText({ url, reason, easing_in, launch }) {
+  const parts = [
     reason,
     !url && launch && `for ${formats.duration(launch.seconds)}`,
     easing_in && "easing in",
     launch?.outdated && "its group's definition has changed",
   ];
-  return remarks.filter(Boolean).join(" · ");
+  return parts.filter(Boolean).join(" · ");
 }
 
 /**
- * The scaler stops a launched worker that is drained, so that cannot be undone.
- * @param {Row} row
+ * Returns the label of a row's button, or "" if the row has no button.
+ * @type {(row: Row) => "Drain" | "Undo" | ""}
  */
-function actionFor({ url, state, drained, isLaunched }) {
+function actionLabel({ url, state, drained, isLaunched }) {
   if (!url || state === "stopped") return "";
   if (state !== "draining") return "Drain";
-  return !isLaunched && drained ? "Undo" : "";
+  // The scaler stops a launched worker once it is drained, so that drain cannot be undone.
+  return drained && !isLaunched ? "Undo" : "";
 }

@@ -1,0 +1,71 @@
+//! The OpenAPI schemas of the bodies that create and change API keys.
+//!
+//! No message type fits these bodies, because the handlers read a request field by field.
+
+#![allow(
+    dead_code,
+    reason = "the structs only describe JSON, and are never built"
+)]
+
+use utoipa::{
+    PartialSchema, ToSchema,
+    openapi::{ObjectBuilder, RefOr, Schema, Type},
+};
+
+use crate::protocol::{
+    keys::KeyStatus,
+    schema::{Expiry, Limit, Priority, Scope},
+};
+
+/// The settings of an API key. Every field may be left out.
+#[derive(ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct KeyChanges {
+    #[schema(required = false)]
+    endpoints: Scope,
+    #[schema(required = false)]
+    priority: Priority,
+    #[schema(required = false)]
+    requests_per_minute: Limit,
+    #[schema(required = false)]
+    tokens_per_minute: Limit,
+    #[schema(required = false)]
+    max_concurrent: Limit,
+    #[schema(required = false)]
+    max_unused_tickets: Limit,
+    #[schema(required = false)]
+    expires_at: Expiry,
+}
+
+/// The fields of [`KeyChanges`], and a name. `#[serde(flatten)]` cannot say this: it gives an
+/// `allOf`, one part of which would refuse the name as an unknown field.
+pub struct NewKey;
+
+impl ToSchema for NewKey {}
+
+impl PartialSchema for NewKey {
+    fn schema() -> RefOr<Schema> {
+        let name = ObjectBuilder::new()
+            .schema_type(Type::String)
+            .pattern(Some("^[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,63}$"))
+            .description(Some("The key's name. It can never be used again."));
+        let mut schema = KeyChanges::schema();
+        if let RefOr::T(Schema::Object(object)) = &mut schema {
+            object.description = Some("The name and the settings of a new API key.".into());
+            object
+                .properties
+                .shift_insert(0, "name".into(), name.into());
+            object.required.push("name".into());
+        }
+        schema
+    }
+}
+
+/// An API key that has just been created.
+#[derive(ToSchema)]
+pub struct CreatedKey {
+    #[serde(flatten)]
+    key: KeyStatus,
+    /// The key's secret.
+    secret: String,
+}
