@@ -5,6 +5,7 @@
 //! own, and the program's entry ([`run`]).
 
 mod cli;
+mod clock;
 mod config;
 mod dialect;
 mod engine;

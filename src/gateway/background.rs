@@ -14,7 +14,7 @@ use super::{
     workers::BareEngines,
 };
 use crate::{
-    http::unix_ms,
+    clock::unix_ms,
     routing::{SidecarSilence, TICK},
 };
 

@@ -145,12 +145,8 @@ async fn build_gateway(
     };
 
     let dispatcher = Arc::new(Dispatcher::new(
-        TicketIssuer::new(
-            id.clone(),
-            public.local_url(),
-            signing_keys.clone(),
-            registry.clone(),
-        ),
+        id.clone(),
+        TicketIssuer::new(public.local_url(), signing_keys.clone(), registry.clone()),
         api_keys.clone(),
         endpoints.clone(),
         registry.clone(),

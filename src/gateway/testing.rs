@@ -83,12 +83,12 @@ impl Components {
 
     pub fn dispatcher(&self) -> Dispatcher {
         let tickets = TicketIssuer::new(
-            "gateway".into(),
             "http://gateway.invalid".parse().unwrap(),
             self.signing_keys.clone(),
             self.registry.clone(),
         );
         Dispatcher::new(
+            "gateway".into(),
             tickets,
             self.api_keys.clone(),
             self.endpoints.clone(),

@@ -13,8 +13,6 @@ pub mod route_client;
 pub mod server;
 pub mod tls;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 /// The header with the id that follows a request through the logs of every hop.
 pub const REQUEST_ID: http::HeaderName = http::HeaderName::from_static("x-request-id");
 /// The header and value by which a worker says that another worker might serve the request that it
@@ -27,9 +25,3 @@ pub const EVENT_STREAM_HEADERS: [(&str, &str); 3] = [
     ("cache-control", "no-cache"),
     ("x-accel-buffering", "no"),
 ];
-
-pub fn unix_ms() -> u64 {
-    SystemTime::now()
-        .duration_since(UNIX_EPOCH)
-        .map_or(0, |since| since.as_millis() as u64)
-}

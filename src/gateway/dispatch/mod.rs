@@ -55,6 +55,8 @@ const CONCURRENCY_RECHECK: Duration = Duration::from_millis(10);
 
 /// Gets requests their workers.
 pub struct Dispatcher {
+    /// This gateway's id, which each request carries as its issuer.
+    gateway_id: Arc<str>,
     tickets: TicketIssuer,
     api_keys: Arc<ApiKeys>,
     endpoints: Arc<Endpoints>,
@@ -83,6 +85,7 @@ pub enum OnRefusal {
 
 impl Dispatcher {
     pub fn new(
+        gateway_id: Arc<str>,
         tickets: TicketIssuer,
         api_keys: Arc<ApiKeys>,
         endpoints: Arc<Endpoints>,
@@ -90,6 +93,7 @@ impl Dispatcher {
         throttle: Arc<ReportThrottle>,
     ) -> Self {
         Self {
+            gateway_id,
             tickets,
             api_keys,
             endpoints,
@@ -120,7 +124,7 @@ impl Dispatcher {
         RequestInfo::new(
             ticket,
             key.name.clone(),
-            self.tickets.gateway_id().clone(),
+            self.gateway_id.clone(),
             flow,
             cost,
         )

@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use tokio::{sync::oneshot, time::timeout_at};
 
 use crate::{
+    clock::unix_ms,
     gateway::endpoints::Endpoint,
-    http::unix_ms,
     limits::QueueHandle,
     protocol::{
         decision::Decision,

@@ -26,7 +26,6 @@ const MIN_TTL_SECONDS: u64 = 2;
 
 /// Issues this gateway's tickets.
 pub struct TicketIssuer {
-    gateway_id: Arc<str>,
     /// This gateway's URL on its own machine, without TLS.
     local_url: BaseUrl,
     signing_keys: Arc<SigningKeys>,
@@ -37,23 +36,16 @@ pub struct TicketIssuer {
 
 impl TicketIssuer {
     pub fn new(
-        gateway_id: Arc<str>,
         local_url: BaseUrl,
         signing_keys: Arc<SigningKeys>,
         registry: Arc<Registry>,
     ) -> Self {
         Self {
-            gateway_id,
             local_url,
             signing_keys,
             registry,
             issued: AtomicU64::new(0),
         }
-    }
-
-    /// Returns the id of this gateway, which is the `iss` claim of its tickets.
-    pub(super) fn gateway_id(&self) -> &Arc<str> {
-        &self.gateway_id
     }
 
     /// Makes the answer to `/route/`. Its URL is the worker's own, or this gateway's relay to it.

@@ -16,8 +16,8 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 
 use crate::{
+    clock::unix_ms,
     config::{Config, EndpointConfig},
-    http::unix_ms,
     protocol::{jwks::KeySet, keys::Rotation},
     store::Store,
     ticket::{Claims, ForwardClock, Keyring, Signer, SigningSeed},

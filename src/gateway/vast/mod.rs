@@ -33,7 +33,7 @@ use super::{
     keys::ApiKeys,
     workers::{LaunchTokens, Registry},
 };
-use crate::{http::unix_ms, transport::Connector};
+use crate::{clock::unix_ms, transport::Connector};
 
 /// What the Vast support uses of the rest of the gateway.
 pub struct Context {

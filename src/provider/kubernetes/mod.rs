@@ -27,7 +27,7 @@ pub use self::discovery::PodDiscovery;
 use super::{
     LaunchList, ListedState, Provider, ProviderError, ProviderFuture, launch_spec::LaunchSpec,
 };
-use crate::{config::KubernetesTarget, http::unix_ms, protocol::ids::LaunchId};
+use crate::{clock::unix_ms, config::KubernetesTarget, protocol::ids::LaunchId};
 
 /// The label that holds a pod's launch id.
 const LAUNCH_LABEL: &str = "usher.launch";

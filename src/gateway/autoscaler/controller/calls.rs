@@ -11,8 +11,8 @@ use tokio::time::timeout;
 
 use super::{Controller, ProviderEntry};
 use crate::{
+    clock::unix_ms,
     gateway::workers::LAUNCH_TOKEN_PREFIX,
-    http::unix_ms,
     protocol::{ids::LaunchId, secret::Secret},
     provider::{LaunchSpec, Provider},
     scaling::ProviderError,
