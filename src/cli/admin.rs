@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::secret_parser::secret_parser;
 use crate::{
-    http::client::{CallError, call, client, succeed},
+    http::client::{CallError, client, fetch_json, require_success},
     protocol::{base_url::BaseUrl, error::Cause, secret::Secret, usage::USAGE_PATH},
 };
 
@@ -50,7 +50,9 @@ impl AdminClient {
     /// Sends a request without a body, and returns the parsed JSON reply.
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str) -> anyhow::Result<T> {
         let request = self.request(method, path)?;
-        call(request).await.map_err(|error| self.explain(error))
+        fetch_json(request)
+            .await
+            .map_err(|error| self.explain(error))
     }
 
     /// Sends a request with a JSON body, and returns the parsed JSON reply.
@@ -61,14 +63,16 @@ impl AdminClient {
         body: &Value,
     ) -> anyhow::Result<T> {
         let request = self.request(method, path)?.json(body);
-        call(request).await.map_err(|error| self.explain(error))
+        fetch_json(request)
+            .await
+            .map_err(|error| self.explain(error))
     }
 
     /// Sends a GET request, and returns the reply's body unparsed.
     pub async fn download(&self, path: &str) -> anyhow::Result<Bytes> {
         let request = self.request(Method::GET, path)?;
         let body = async {
-            let response = succeed(request.send().await?).await?;
+            let response = require_success(request.send().await?).await?;
             Ok(response.bytes().await?)
         };
         body.await.map_err(|error| self.explain(error))

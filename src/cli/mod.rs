@@ -43,7 +43,7 @@ use tracing::level_filters::LevelFilter;
 
 use self::signals::run_with_shutdown;
 use crate::{
-    http::{client::trust_everywhere, tls::read_pem},
+    http::{client::trust_extra_authorities, tls::read_pem},
     telemetry::logs,
 };
 
@@ -149,7 +149,7 @@ impl Cli {
         let level = self.log.unwrap_or(self.command.default_log_level());
         let _flush_on_return = logs::init(level, self.log_format);
         if let Some(path) = &self.ca_cert {
-            trust_everywhere(&read_pem(path)?)
+            trust_extra_authorities(&read_pem(path)?)
                 .with_context(|| format!("cannot use {} as --ca-cert", path.display()))?;
         }
         // The database and Kubernetes clients use the process's default TLS crypto provider. This

@@ -25,8 +25,7 @@ pub const PROXY_ROUTES: [&str; 7] = [
 /// Edits a streamed chat or completion so that the engine ends it with its token counts. This sets
 /// `stream_options.include_usage`, even if the client set it to false. Leaves any other request as
 /// it is.
-#[deprecated(note = "rename:ask_for_usage")]
-pub fn request_usage(route: &str, body: &mut Object) -> Result<(), JsonError> {
+pub fn ask_for_usage(route: &str, body: &mut Object) -> Result<(), JsonError> {
     if ![CHAT_PATH, COMPLETIONS_PATH].contains(&route) || !asks_for_stream(body) {
         return Ok(());
     }

@@ -37,7 +37,7 @@ pub async fn respond(
     translation: Translation,
     flow: Flow,
 ) -> Result<Reply, ApiError> {
-    let checked = exchange.upstream.succeed();
+    let checked = exchange.upstream.require_success();
     exchange.upstream = match exchange.slot.wait_for_engine(checked).await? {
         Ok(upstream) => upstream,
         Err(error) => return Err(exchange.slot.fail(error_for_client(error))),

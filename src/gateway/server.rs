@@ -41,16 +41,16 @@ impl Server {
         let certificate = config
             .tls
             .as_ref()
-            .map(Certificate::following)
+            .map(Certificate::from_watched_files)
             .transpose()?;
         let public = Listener::bind(config.listen, "--listen")?
-            .within(config.connections)
+            .with_limits(config.connections)
             .with_tls(certificate.clone());
 
         // An admin address on loopback needs no TLS, and the certificate would not name it.
         let admin_certificate = certificate.filter(|_| !config.admin_listen.ip().is_loopback());
         let admin = Listener::bind(config.admin_listen, "--admin-listen")?
-            .within(ConnectionLimits {
+            .with_limits(ConnectionLimits {
                 max: MAX_ADMIN_CONNECTIONS,
                 ..config.connections
             })

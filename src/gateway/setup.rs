@@ -178,7 +178,7 @@ async fn build_gateway(
         store_errors: Arc::new(StoreErrors::default()),
         unknown_endpoint_counters: metrics.unknown_endpoint_outcomes(),
         metrics,
-        connections: public.crowd(),
+        connections: public.connection_stats(),
     })
 }
 

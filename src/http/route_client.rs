@@ -8,7 +8,7 @@ use reqwest::Response;
 use serde_json::json;
 
 use super::{
-    client::{CallError, Client, client, read_json, read_start},
+    client::{CallError, Client, client, read_json, read_limited},
     tls::certificates,
 };
 use crate::protocol::{base_url::BaseUrl, control::CA_CERT_PATH, route::Ticket, secret::Secret};
@@ -85,7 +85,7 @@ impl RouteClient {
     pub(crate) async fn authority(&self) -> Option<Bytes> {
         let request = self.http.get(self.gateway.join(CA_CERT_PATH));
         let response = request.timeout(AUTHORITY_TIMEOUT).send().await.ok()?;
-        let pem = read_start(response, MAX_AUTHORITY_BYTES).await.ok()?;
+        let pem = read_limited(response, MAX_AUTHORITY_BYTES).await.ok()?;
         certificates(&pem).is_ok().then_some(pem)
     }
 

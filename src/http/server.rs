@@ -119,8 +119,7 @@ impl Listener {
     }
 
     /// Sets the limits. The process's limit on open files can lower the number of connections.
-    #[deprecated(note = "rename:with_limits")]
-    pub fn within(mut self, limits: ConnectionLimits) -> Self {
+    pub fn with_limits(mut self, limits: ConnectionLimits) -> Self {
         self.stats.limit = fit_to_file_limit(limits.max);
         self.header_timeout = limits.header_timeout;
         self
@@ -135,8 +134,7 @@ impl Listener {
     }
 
     /// Returns a view of the connections that stays current while the listener serves.
-    #[deprecated(note = "rename:connection_stats")]
-    pub fn crowd(&self) -> ConnectionStats {
+    pub fn connection_stats(&self) -> ConnectionStats {
         self.stats.clone()
     }
 

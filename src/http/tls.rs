@@ -53,8 +53,7 @@ impl Certificate {
 
     /// Loads a certificate from `files`, and loads it again whenever they change, for as long as
     /// the certificate is in use.
-    #[deprecated(note = "rename:from_watched_files")]
-    pub fn following(files: &CertificateFiles) -> anyhow::Result<Self> {
+    pub fn from_watched_files(files: &CertificateFiles) -> anyhow::Result<Self> {
         let certificate = Self::default();
         let mut watcher = FileWatcher {
             certificate: certificate.clone(),

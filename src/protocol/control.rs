@@ -136,8 +136,7 @@ pub struct SidecarConfig {
     /// therefore their signing keys, send the same value.
     #[serde(default)]
     #[serde(rename = "state")]
-    #[deprecated(note = "rename:store_fingerprint")]
-    pub store_id: u64,
+    pub store_fingerprint: u64,
     /// The public keys whose tickets the worker must accept.
     pub keys: KeySet,
     /// The endpoint's limits.

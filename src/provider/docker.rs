@@ -22,7 +22,7 @@ use super::{
 use crate::{
     config::EngineSettings,
     http::{
-        client::{CallError, call, read_start, root_cause, succeed},
+        client::{CallError, fetch_json, read_limited, require_success, root_cause},
         server::free_port,
     },
     protocol::ids::LaunchId,
@@ -140,9 +140,10 @@ impl Provider for DockerProvider {
         Box::pin(async move {
             let filters = url_encode(&json!({"label": [LAUNCH_LABEL]}).to_string());
             let url = format!("{BASE_URL}/containers/json?all=true&filters={filters}");
-            let containers: Vec<Container> = call(self.http.get(url).timeout(REQUEST_TIMEOUT))
-                .await
-                .map_err(|error| self.provider_error(error))?;
+            let containers: Vec<Container> =
+                fetch_json(self.http.get(url).timeout(REQUEST_TIMEOUT))
+                    .await
+                    .map_err(|error| self.provider_error(error))?;
 
             let mut states_by_launch = HashMap::<LaunchId, Vec<&str>>::new();
             for Container { labels, state } in &containers {
@@ -206,7 +207,7 @@ impl DockerProvider {
         let image = url_encode(image);
         let url = format!("{BASE_URL}/images/create?fromImage={image}{default_tag}");
         // The response streams progress reports, and ends when the pull does.
-        let mut progress = succeed(self.http.post(url).send().await?).await?;
+        let mut progress = require_success(self.http.post(url).send().await?).await?;
         while progress.chunk().await?.is_some() {}
         Ok(())
     }
@@ -217,7 +218,7 @@ impl DockerProvider {
             "{BASE_URL}/containers/{name}/logs?stdout=true&stderr=true&tail={LOG_TAIL_LINES}"
         );
         let response = self.http.get(url).timeout(REQUEST_TIMEOUT).send().await?;
-        let frames = read_start(succeed(response).await?, MAX_OUTPUT_BYTES).await?;
+        let frames = read_limited(require_success(response).await?, MAX_OUTPUT_BYTES).await?;
         Ok(decode_log_frames(&frames))
     }
 
@@ -260,7 +261,7 @@ async fn send_and_check(request: RequestBuilder) -> Result<(), CallError> {
     match request.timeout(REQUEST_TIMEOUT).send().await {
         // The container was already in the state that the request asked for.
         Ok(response) if response.status() == StatusCode::NOT_MODIFIED => Ok(()),
-        Ok(response) => succeed(response).await.map(drop),
+        Ok(response) => require_success(response).await.map(drop),
         Err(error) => Err(CallError::Unreachable(root_cause(&error))),
     }
 }

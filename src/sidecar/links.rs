@@ -208,7 +208,7 @@ impl Links {
         for link in self.0.values_mut() {
             if !link.is_answering()
                 && let Some(stale) = &mut link.config
-                && stale.store_id == config.store_id
+                && stale.store_fingerprint == config.store_fingerprint
                 && stale.keys != config.keys
             {
                 stale.keys = config.keys.clone();

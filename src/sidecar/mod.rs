@@ -91,13 +91,13 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
         Some(CertificateSource::Files(_)) | None => None,
     };
     let certificate = match &settings.tls {
-        Some(CertificateSource::Files(files)) => Some(Certificate::following(files)?),
+        Some(CertificateSource::Files(files)) => Some(Certificate::from_watched_files(files)?),
         Some(CertificateSource::Gateway) | None => {
             tls_key.as_ref().map(|key| key.certificate.clone())
         }
     };
     let listener = Listener::bind(settings.listen, "--listen")?
-        .within(settings.connections)
+        .with_limits(settings.connections)
         .with_tls(certificate);
     settings.listen = listener.address;
     let benchmark_token = Secret::from_random("", rand::random());

@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     engine::Reporter,
-    http::client::{CallError, call},
+    http::client::{CallError, fetch_json},
     protocol::{
         base_url::BaseUrl,
         control::{
@@ -391,7 +391,7 @@ impl<'a> Uplink<'a> {
             .http
             .post(self.gateway.join(path))
             .bearer_auth(bearer.expose());
-        call(request.json(body).timeout(CALL_TIMEOUT)).await
+        fetch_json(request.json(body).timeout(CALL_TIMEOUT)).await
     }
 
     /// Moves the sidecar's clock forward to the gateway's, and checks that it is not too far ahead.

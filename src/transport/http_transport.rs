@@ -5,7 +5,7 @@ use futures_util::future::BoxFuture;
 
 use super::{Probe, Request, Transport, connector::Connector, upstream::Upstream};
 use crate::{
-    http::client::{CallError, read_start, succeed},
+    http::client::{CallError, read_limited, require_success},
     protocol::base_url::BaseUrl,
 };
 
@@ -60,9 +60,9 @@ impl Transport for HttpTransport {
             .headers(probe.headers)
             .timeout(probe.timeout);
         Box::pin(async move {
-            let response = succeed(request.send().await?).await?;
+            let response = require_success(request.send().await?).await?;
             // The body is always read, because only then can the connection be used again.
-            Ok(read_start(response, probe.max_reply).await?)
+            Ok(read_limited(response, probe.max_reply).await?)
         })
     }
 }

@@ -65,8 +65,7 @@ impl Upstream {
     }
 
     /// Returns a 2xx reply unread, and turns any other into an error with the server's message.
-    #[deprecated(note = "rename:require_success")]
-    pub async fn succeed(mut self) -> Result<Self, CallError> {
+    pub async fn require_success(mut self) -> Result<Self, CallError> {
         if self.status.is_success() {
             return Ok(self);
         }

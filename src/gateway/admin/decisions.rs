@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 use super::refusals::{Invalid, NotFound};
 use crate::{
     gateway::{Gateway, endpoints::MAX_DECISIONS},
-    http::request::Named,
+    http::request::PathParam,
     protocol::{
         decision::{Decision, request_path},
         error::{ApiError, Cause},
@@ -42,7 +42,7 @@ pub struct Decisions(Vec<Decision>);
 )]
 pub async fn explain(
     State(gateway): State<Arc<Gateway>>,
-    Named(id): Named,
+    PathParam(id): PathParam,
 ) -> Result<Json<Decisions>, ApiError> {
     let snapshot = gateway.endpoints.snapshot();
     let decisions: Vec<_> = snapshot

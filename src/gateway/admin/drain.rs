@@ -7,7 +7,7 @@ use axum::{Json, extract::State};
 use super::refusals::{Invalid, NotFound};
 use crate::{
     gateway::Gateway,
-    http::request::Named,
+    http::request::PathParam,
     protocol::{
         error::{ApiError, Cause},
         ids::WorkerId,
@@ -31,7 +31,7 @@ use crate::{
 )]
 pub async fn drain(
     State(gateway): State<Arc<Gateway>>,
-    Named(id): Named,
+    PathParam(id): PathParam,
 ) -> Result<Json<WorkerStatus>, ApiError> {
     let worker = gateway.registry.get(&id);
     let status = worker.and_then(|worker| worker.endpoint.set_drained(&worker.spec.id, true));
@@ -53,7 +53,7 @@ pub async fn drain(
 )]
 pub async fn undrain(
     State(gateway): State<Arc<Gateway>>,
-    Named(id): Named,
+    PathParam(id): PathParam,
 ) -> Result<Json<WorkerStatus>, ApiError> {
     let worker = gateway.registry.get(&id);
     let status = worker.and_then(|worker| worker.endpoint.set_drained(&worker.spec.id, false));

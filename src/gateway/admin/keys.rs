@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::values,
     gateway::{Gateway, keys::KeyRecord},
-    http::request::{Named, read_body},
+    http::request::{PathParam, read_body},
     protocol::{
         error::{ApiError, Cause},
         keys::{KEYS_PATH, KeySettings, KeyStatus},
@@ -70,7 +70,7 @@ pub async fn list(State(gateway): State<Arc<Gateway>>) -> Json<Vec<KeyStatus>> {
 )]
 pub async fn show(
     State(gateway): State<Arc<Gateway>>,
-    Named(name): Named,
+    PathParam(name): PathParam,
 ) -> Result<Json<KeyStatus>, ApiError> {
     let status = gateway.api_keys.status(&name);
     status.map(Json).ok_or_else(no_such_key)
@@ -159,7 +159,7 @@ pub async fn create(
 )]
 pub async fn update(
     State(gateway): State<Arc<Gateway>>,
-    Named(name): Named,
+    PathParam(name): PathParam,
     request: Request,
 ) -> Result<Json<KeyStatus>, ApiError> {
     let fields = read_fields(request).await?;
@@ -197,7 +197,7 @@ pub async fn update(
 )]
 pub async fn revoke(
     State(gateway): State<Arc<Gateway>>,
-    Named(name): Named,
+    PathParam(name): PathParam,
 ) -> Result<Json<KeyStatus>, ApiError> {
     let mut key = find_stored_key(&gateway, &name).await?;
     let now = now_in_whole_seconds();

@@ -7,7 +7,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 
 use super::api_key;
-use crate::{gateway::Gateway, http::request::Named, protocol::error::ApiError};
+use crate::{gateway::Gateway, http::request::PathParam, protocol::error::ApiError};
 
 pub async fn list(
     State(gateway): State<Arc<Gateway>>,
@@ -26,7 +26,7 @@ pub async fn list(
 /// Handles `GET /v1/models/NAME`, which fails unless the key may use that endpoint or model.
 pub async fn describe(
     State(gateway): State<Arc<Gateway>>,
-    Named(name): Named,
+    PathParam(name): PathParam,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let key = gateway.api_keys.authenticate(api_key(&headers))?;

@@ -129,7 +129,7 @@ async fn accept<'a>(
         .route
         .unwrap_or_else(|| public_api::resolve_root(&body));
     if endpoint.settings().ask_for_usage {
-        public_api::request_usage(route, &mut body)?;
+        public_api::ask_for_usage(route, &mut body)?;
     }
 
     let cost = public_api::expected_output(route, &body);

@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Vast, pyworker::container_id_of};
 use crate::{
     config::{self, Config, KeyConfig},
-    http::request::{Named, bearer, read_body},
+    http::request::{PathParam, bearer, read_body},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -42,7 +42,7 @@ pub async fn list_endpoints(
 /// Handles `GET /api/v0/endptjobs/ID/`.
 pub async fn describe_endpoint(
     State(vast): State<Arc<Vast>>,
-    Named(id): Named,
+    PathParam(id): PathParam,
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {

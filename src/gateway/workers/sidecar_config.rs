@@ -74,7 +74,7 @@ impl SidecarConfigs {
         let peer_urls = self.peer_urls.lock().clone();
         SidecarConfig {
             version,
-            store_id: self.store_fingerprint,
+            store_fingerprint: self.store_fingerprint,
             keys: KeySet::clone(&self.signing_keys.trusted()),
             limits: endpoint.settings().limits,
             gateways: self.own_url.iter().cloned().chain(peer_urls).collect(),

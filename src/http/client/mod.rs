@@ -21,7 +21,7 @@ use rustls::pki_types::CertificateDer;
 pub use self::{
     error::{CallError, innermost_message, root_cause},
     resolver::Resolver,
-    response::{MAX_ERROR_REPLY, call, read_json, read_start, succeed},
+    response::{MAX_ERROR_REPLY, fetch_json, read_json, read_limited, require_success},
 };
 use super::tls;
 use crate::{config::AllowList, protocol::AGENT};
@@ -37,8 +37,7 @@ static EXTRA_AUTHORITIES: OnceLock<Vec<CertificateDer>> = OnceLock::new();
 
 /// Makes every client that this process creates from here on trust the authorities in `pem`. Only
 /// the first call has an effect.
-#[deprecated(note = "rename:trust_extra_authorities")]
-pub fn trust_everywhere(pem: &[u8]) -> anyhow::Result<()> {
+pub fn trust_extra_authorities(pem: &[u8]) -> anyhow::Result<()> {
     let _ = EXTRA_AUTHORITIES.set(tls::certificates(pem)?);
     Ok(())
 }

@@ -12,26 +12,24 @@ const MAX_JSON_REPLY: usize = 32 << 20;
 pub const MAX_ERROR_REPLY: usize = 64 << 10;
 
 /// Sends a request, and parses the JSON body of a 2xx reply.
-#[deprecated(note = "rename:fetch_json")]
-pub async fn call<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, CallError> {
+pub async fn fetch_json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, CallError> {
     read_json(request.send().await?).await
 }
 
 /// Parses the JSON body of a 2xx response.
 pub async fn read_json<T: DeserializeOwned>(response: Response) -> Result<T, CallError> {
-    let response = succeed(response).await?;
-    let body = read_start(response, MAX_JSON_REPLY).await?;
+    let response = require_success(response).await?;
+    let body = read_limited(response, MAX_JSON_REPLY).await?;
     serde_json::from_slice(&body).map_err(|_| CallError::Unreadable)
 }
 
 /// Returns a 2xx response unread, and turns any other into an error with the server's message.
-#[deprecated(note = "rename:require_success")]
-pub async fn succeed(response: Response) -> Result<Response, CallError> {
+pub async fn require_success(response: Response) -> Result<Response, CallError> {
     let status = response.status();
     if status.is_success() {
         return Ok(response);
     }
-    let body = read_start(response, MAX_ERROR_REPLY)
+    let body = read_limited(response, MAX_ERROR_REPLY)
         .await
         .unwrap_or_default();
     Err(CallError::refusal(status, &body))
@@ -39,8 +37,7 @@ pub async fn succeed(response: Response) -> Result<Response, CallError> {
 
 /// Reads a body until it ends or is longer than `limit` bytes. A result longer than `limit` tells
 /// the caller that the body may be incomplete.
-#[deprecated(note = "rename:read_limited")]
-pub async fn read_start(mut response: Response, limit: usize) -> reqwest::Result<Bytes> {
+pub async fn read_limited(mut response: Response, limit: usize) -> reqwest::Result<Bytes> {
     let mut body = BytesMut::new();
     while body.len() <= limit
         && let Some(chunk) = response.chunk().await?

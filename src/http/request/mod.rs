@@ -12,10 +12,9 @@ use crate::protocol::error::{ApiError, Cause};
 
 /// Extracts the one variable part of a route's path, such as the name in `/keys/{name}`. Unlike
 /// axum's `Path`, it fails with an error in usher's JSON format.
-#[deprecated(note = "rename:PathParam")]
-pub struct Named(pub String);
+pub struct PathParam(pub String);
 
-impl<S: Send + Sync> FromRequestParts<S> for Named {
+impl<S: Send + Sync> FromRequestParts<S> for PathParam {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {

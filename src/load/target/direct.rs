@@ -52,7 +52,7 @@ impl DirectServer {
                 .engine
                 .send(&self.identity, self.dialect, &path, body, stream, headers)
                 .await?;
-            reply.succeed().await
+            reply.require_success().await
         };
         call.await
             .map_err(|error| Failure::from_call(&self.name, error))

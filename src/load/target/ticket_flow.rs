@@ -89,7 +89,7 @@ impl TicketFlow {
         let call = async {
             let worker_url = ticket.url.parse().map_err(CallError::Unreachable)?;
             let reply = self.workers.post(&worker_url, &path, headers, body).await?;
-            reply.succeed().await
+            reply.require_success().await
         };
         call.await
             .map_err(|error| Failure::from_call(&ticket.url, error))

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::http::client::{CallError, read_start, succeed};
+use crate::http::client::{CallError, read_limited, require_success};
 
 /// Long enough for tens of megabytes on a slow link.
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(300);
@@ -36,8 +36,8 @@ pub async fn download_tokenizer(model: &str, max_bytes: usize) -> anyhow::Result
 
     let request = build_request(model)?;
     let fetch = async {
-        let response = succeed(request.send().await?).await?;
-        Ok::<_, CallError>(read_start(response, max_bytes).await?)
+        let response = require_success(request.send().await?).await?;
+        Ok::<_, CallError>(read_limited(response, max_bytes).await?)
     };
     let json = fetch.await.map_err(|why| {
         anyhow!(
