@@ -1,10 +1,11 @@
 //! An OpenAI-style engine with known timing, for measuring the proxy and the load tester.
 //!
-//! Run it as `timed_engine ADDRESS [MILLISECONDS [in-steps]]`. A stream gets its first token after
-//! 100 ms, and then one token every 10 ms, or every MILLISECONDS. With `in-steps`, all streams get
-//! their tokens at the same instants, as from an engine that batches. A request that is not
-//! streamed is answered at once. `GET /record` returns the engine's own account: its requests and
-//! tokens so far, and the median timings of its finished streams.
+//! Run it as `timed_engine ADDRESS [MILLISECONDS [in-steps]]`. A stream has 200 tokens, whatever
+//! its `max_tokens`. The first comes after 100 ms, and then one comes every 10 ms, or every
+//! MILLISECONDS. With `in-steps`, all streams get their tokens at the same instants, as from an
+//! engine that batches. A request that is not streamed is answered at once. `GET /record` returns
+//! the engine's own account: its requests and tokens so far, and the median timings of its finished
+//! streams.
 //!
 //! The engine shares no code with usher. It does little but write to sockets, so that it leaves the
 //! machine to the program that is measured. Each connection has a thread that reads its requests,

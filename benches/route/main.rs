@@ -27,13 +27,15 @@ use self::{process::ServerProcess, sidecars::Activity};
 const ROUNDS: usize = 3;
 /// Connections that call `/route/` at once.
 const CONNECTIONS: usize = 16;
-/// Longer than the gateway's `ticket_hold`, so that the slots held for unused tickets are freed as
+/// The time of calls before a measurement, and of rest after it. It is longer than the 1 s
+/// `ticket_hold` that `process.rs` sets, so that the slots held for unused tickets are freed as
 /// fast as they are taken by the time the measurement starts.
 const WARM_UP: Duration = Duration::from_millis(1500);
 /// The usual length of a measurement.
 const MEASUREMENT: Duration = Duration::from_secs(3);
-/// A gateway checks this often that it can reach each worker. From `LARGE_POOL` workers on, those
-/// checks take noticeable CPU time, so a measurement lasts a whole interval.
+/// A gateway checks this often that it can still reach each sidecar (`SLOW_INTERVAL` in
+/// `src/gateway/workers/reachability.rs`). From `LARGE_POOL` workers on, those checks take
+/// noticeable CPU time, so a measurement lasts a whole interval.
 const REACHABILITY_INTERVAL: Duration = Duration::from_secs(15);
 const LARGE_POOL: usize = 2000;
 

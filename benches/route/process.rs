@@ -26,7 +26,8 @@ impl ServerProcess {
     }
 
     /// Starts a gateway as it ships: with a key check, the `balanced` policy, metrics, and a log
-    /// line for each call.
+    /// line for each call. The benchmark uses no ticket, so a short `ticket_hold` frees their slots
+    /// soon. A long `report_timeout` keeps silent workers in service.
     pub fn usher(address: SocketAddr, folder: &Path) -> Self {
         let config = format!(
             "listen = '{address}'\n\

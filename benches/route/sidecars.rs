@@ -30,7 +30,8 @@ const BUSY_OPEN_REQUESTS: u64 = 16;
 const CHANGES_PER_REQUEST: f64 = 3.0;
 /// A busy worker's changes a second: 16 open requests of about 3 s each, with three changes each.
 const CHANGES_PER_SECOND: f64 = 16.0;
-/// A real sidecar's least gap between reports when it has 16 requests open.
+/// A real sidecar's least gap between reports when it has 16 requests open: 5 ms, and 0.2 ms for
+/// each (`report_gap` in `src/protocol`).
 const MIN_REPORT_GAP: Duration = Duration::from_micros(8200);
 /// With more workers than this, several share a connection, to stay within a usual limit on open
 /// files.
@@ -117,7 +118,8 @@ pub async fn join(gateway: SocketAddr, count: usize, activity: Activity) -> Join
 struct FakeSidecar {
     connection: Arc<Connection>,
     report_url: String,
-    /// The gateway's reply to the join, which has the secret for reports.
+    /// The gateway's reply to the join. Reports need its `secret`, and repeat its `gateway` (the
+    /// gateway's id) and its `version` (of the config).
     join_response: Value,
     activity: Activity,
     rng: SmallRng,
@@ -171,8 +173,8 @@ impl FakeSidecar {
     }
 
     /// Returns a report with these open and finished requests. On the wire, `briefing` is the
-    /// config version, and `measure` is the measurement. It is written as text, which takes little
-    /// of the CPU that the gateway needs.
+    /// config version, and `measure` is the measurement. The report is formatted by hand, which
+    /// leaves more of the CPU to the gateway.
     fn report(&self, number: u64, open: Range<u64>, finished: Range<u64>) -> String {
         let issuer = &self.join_response["gateway"];
         let config_version = &self.join_response["version"];

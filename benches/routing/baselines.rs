@@ -11,7 +11,8 @@ use hashlink::LinkedHashSet;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use usher::bench::{BLOCK_TOKENS, Dispatch, Hardware, Request, Router, TokenEvent};
 
-/// The sticky policy recognises a prefix by this many tokens at the start of a prompt.
+/// The sticky policy recognises a prefix by this many tokens at the start of a prompt. A shorter
+/// prompt goes to the least loaded engine.
 const STICKY_PREFIX_TOKENS: u32 = 1024;
 
 /// A baseline policy with its settings.

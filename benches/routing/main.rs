@@ -16,7 +16,8 @@ use self::{baselines::Policy, scenario::Scenario, workloads::Prompts};
 /// The speeds of the engines in each of the two fleets, as multiples of `Hardware::REFERENCE`.
 const EQUAL_SPEEDS: [f64; 8] = [1.0; 8];
 const MIXED_SPEEDS: [f64; 8] = [2.0, 2.0, 1.0, 1.0, 1.0, 0.5, 0.5, 0.5];
-/// The main scenarios are averaged over this many seeds. The many variations get one seed each.
+/// The main scenarios, except Mooncake's, are averaged over this many seeds. The many variations
+/// get one seed each.
 const MAIN_SEEDS: u64 = 3;
 
 fn main() -> Result<(), Box<dyn Error>> {

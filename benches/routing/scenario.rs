@@ -67,7 +67,8 @@ impl Scenario {
     }
 
     /// Returns copies of this scenario that each change one assumption, to show whether the result
-    /// depends on it. A step is an engine's round of one token for each running request, and "per
+    /// depends on it. In the last, requests state their output lengths and engines report their
+    /// cache hits. A step is an engine's round of one token for each running request, and "per
     /// request" is the time that each request adds to it.
     pub fn variations(&self) -> [Self; 13] {
         [
@@ -93,7 +94,7 @@ impl Scenario {
     }
 
     /// Returns a copy with `change` applied to every engine. The latency limits are multiplied by
-    /// `limit_factor`, so that slower engines can still meet them.
+    /// `limit_factor`, so that they stay in proportion to slower or faster engines.
     fn vary(&self, name: &str, limit_factor: f64, change: impl Fn(&mut Hardware)) -> Self {
         let mut varied = Self {
             name: format!("{}: {name}", self.name),
@@ -148,8 +149,8 @@ impl Scenario {
         Rates { baselines, usher }
     }
 
-    /// Returns the highest rate that a router sustains, or `rate_to_beat` if that is higher. Each
-    /// try gets a new router.
+    /// Returns the highest rate that a router sustains, or `rate_to_beat` if that is higher. A
+    /// `rate_to_beat` of 0 means that there is none. Each try gets a new router.
     fn highest_rate<R: Router>(
         &self,
         workload: &Workload,

@@ -42,7 +42,7 @@ pub enum OutputLengths {
 }
 
 /// Returns Poisson arrivals with log-normal lengths. The medians are about 150 tokens for a prompt
-/// without its shared prefix, and 100 for an answer.
+/// without its shared prefix, and 100 for an answer (e to the 5.0 and to the 4.6).
 pub fn made_up(
     prompts: Prompts,
     output_lengths: OutputLengths,

@@ -1,6 +1,6 @@
 //! Compares what a day of traffic costs under usher's scaler and under other rules, on simulated
-//! engines in virtual time. The other rules are tuned to the least cost at which 95% of requests
-//! get a slot within 2 s.
+//! engines in virtual time. The rules that are not usher's are tuned to the least cost at which 95%
+//! of requests get a slot within 2 s.
 //!
 //! Run it with `TRACES=FOLDER cargo bench --bench scaling [-- FILTER]`. The folder holds Azure's
 //! two LLM inference traces, which are recordings of requests' times and lengths. FILTER is a trace
@@ -23,8 +23,8 @@ use self::{
 /// How long a worker takes from its order until it is ready.
 const START_TIME: Duration = Duration::from_secs(90);
 const MAX_WORKERS: u32 = 40;
-/// Ever larger fixed pools are tried until one has this share of requests on time. A larger pool
-/// could gain next to nothing.
+/// Ever larger fixed pools are tried until one gives this share of requests a slot within 2 s. A
+/// larger pool could gain next to nothing.
 const NEAR_PERFECT_ATTAINMENT: f64 = 0.998;
 
 /// A kind of worker.
@@ -181,6 +181,7 @@ fn play_with_foresight(
         .iter()
         .map(|result| &result.on_time_by_minute[..])
         .collect();
+    // Each round replays a whole day. Eight narrow this range to about 2%, as seven do the next.
     let rounds = 8;
     let optimised = bisect(0.5..200.0, rounds, |worker_minute_cost| {
         play(foresight::cheapest_schedule(&on_time, worker_minute_cost))

@@ -2,8 +2,8 @@
 
 use crate::support::*;
 
-/// Without an `admin_token`, the `Host` and `Origin` checks keep web pages out (DNS rebinding and
-/// cross-site requests). With a token, every route needs it.
+/// The `Host` check (on a loopback address) and the `Origin` check keep web pages out, against DNS
+/// rebinding and cross-site requests. If `admin_token` is set, every route needs that token too.
 #[tokio::test]
 async fn the_admin_address_refuses_other_hosts_origins_and_tokens() {
     let gateway = Gateway::start("").await;

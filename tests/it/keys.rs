@@ -106,8 +106,8 @@ async fn usage_is_kept_for_each_key_across_restarts_and_exported() {
                 json!(["team", round, 20 * round])
             ]
         );
-        // The 20 tokens have 19 gaps of at least 12 ms each. At $3,600 an hour, a second costs a
-        // dollar.
+        // The 20 tokens have 19 gaps of at least 12 ms each, the simulated engine's default
+        // `--step`. At $3,600 an hour, a second costs a dollar.
         assert!(
             usage[1]["dollars"].as_f64() >= Some(0.012 * 19.0 * f64::from(round)),
             "{usage}"

@@ -2,8 +2,8 @@
 
 use crate::support::*;
 
-/// Three reloads replace the worker, the API key and an endpoint. The stream that was open on the
-/// first worker still finishes.
+/// Three reloads replace the worker and add an endpoint, replace the API key's secret, and remove
+/// that endpoint. The stream that was open on the first worker still finishes.
 #[tokio::test]
 async fn a_reload_swaps_workers_keys_and_endpoints_and_cuts_no_stream() {
     let old_engine = Engine::start("").await;
@@ -76,8 +76,8 @@ async fn a_used_ticket_stays_used_when_a_reload_replaces_its_worker() {
     );
 }
 
-/// Each new config here also has a new secret for the API key, so the old secret working shows that
-/// no part of a refused config was applied.
+/// The first two new configs are refused, and the third is accepted. All three have a new secret
+/// for the API key, so the old secret working shows that no part of a refused config was applied.
 #[tokio::test]
 async fn a_bad_config_is_refused_whole_and_a_good_one_reaches_the_sidecars() {
     let engine = Engine::start("").await;

@@ -76,7 +76,7 @@ async fn each_refusal_has_its_status_and_names_its_cause() {
                            secret = 'n'\n\
                            endpoints = ['other']";
     let gateway = Gateway::start(&format!("max_queue_time = '0s'\n{scoped_key_toml}")).await;
-    // JSON may nest 128 levels deep, and this has 200.
+    // usher lets JSON nest 128 levels deep, and this has 200.
     let deeply_nested = (0..200).fold(json!(1), |inner, _| json!([inner]));
     let cases = [
         (json!([]), 400, "JSON object"),
@@ -215,7 +215,8 @@ async fn a_caller_waits_for_a_slot_and_one_that_leaves_holds_nothing() {
     ));
     engine.wait_for_stat("open", 1).await;
 
-    // This caller asks again after each reply, so that it is in the queue when the test looks.
+    // `/route/` waits at most 2.5 s. This caller asks again after each reply, so that it is in the
+    // queue when the test looks.
     let request = gateway.ticket_request();
     let leaving_caller =
         tokio::spawn(async move { while request.try_clone().unwrap().send().await.is_ok() {} });

@@ -9,9 +9,9 @@ use tokio::sync::mpsc;
 
 use crate::support::*;
 
-/// Takes one new key after another through three steps, until the gateway stops answering: create
-/// (step 0), set the priority to 7 (step 1) and revoke (step 2). Sends the key's name and the step
-/// for each change that the gateway acknowledges.
+/// Takes one new key after another through three steps, until the gateway stops answering or 1,000
+/// keys are done: create (step 0), set the priority to 7 (step 1) and revoke (step 2). Sends the
+/// key's name and the step for each change that the gateway acknowledges.
 async fn change_keys(
     admin_url: String,
     name_prefix: String,

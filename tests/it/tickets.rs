@@ -123,8 +123,8 @@ async fn missing_altered_misdirected_and_expired_tickets_never_reach_the_engine(
         )
         .await;
     }
-    // An unused ticket stays `reserved` for 5 s (`ticket_hold`), and so outlasts its 2 s of
-    // validity.
+    // An unused ticket stays `reserved` for 5 s (`ticket_hold`). So once none is, both tickets are
+    // past their 2 s of validity.
     gateway.wait_for_workers("reserved", &[0, 0]).await;
     for ticket in &tickets {
         assert_refused(

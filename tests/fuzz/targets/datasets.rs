@@ -3,7 +3,8 @@
 //! - Any file is either read, or refused with a printable message.
 //! - Every row is either kept or reported as skipped.
 //! - The result does not depend on the file's text encoding, or on how it is cut into reads.
-//! - A limit on rows keeps the first rows, and a strict read fails at the first malformed row.
+//! - A limit on rows keeps the first prompts (a trace ignores it), and a strict read fails at the
+//!   first malformed row.
 //! - Prompts that are written in a known format read back unchanged.
 
 #![no_main]

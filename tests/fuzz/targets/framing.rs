@@ -129,7 +129,7 @@ struct ReferenceSplit {
     /// The most bytes that one frame takes on the wire, with its `data:` prefixes and any comments
     /// among its lines.
     max_wire_bytes: usize,
-    /// The number of bytes after the last line break.
+    /// The number of bytes after the last line break, or the whole body with `Framing::Whole`.
     tail_bytes: usize,
 }
 

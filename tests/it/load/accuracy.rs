@@ -56,6 +56,7 @@ async fn a_tester_that_falls_behind_says_so() {
         stage["request_rate"] == 200.0 && stage["achieved_request_rate"].as_f64() < Some(150.0),
         "{stage}"
     );
+    // At 200 a second for 5 s, 1,000 requests were due. `num_prompts` counts those that were sent.
     assert_eq!(
         stage["num_prompts"].as_u64().unwrap() + stage["unsent"].as_u64().unwrap(),
         1000
@@ -122,8 +123,8 @@ async fn shared_prefixes_and_conversations_hit_the_cache() {
     // Of the 30 requests, only the first with each of the two prefixes misses.
     assert_eq!(engine.stat("cached_tokens").await, 28 * 160);
 
-    // Each turn adds 16 tokens of reply and 16 of prompt. The second turn finds 16 tokens cached,
-    // and the third finds 48.
+    // Each turn adds 16 tokens of reply and 16 of prompt. The second turn finds the first turn's
+    // prompt cached (16 tokens), and the third finds the second's (48).
     for backend in ["openai", "openai-chat"] {
         let (_, stages) = run_load(&format!(
             "{common} --requests 3 --turns 3 --backend {backend}"

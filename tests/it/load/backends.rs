@@ -1,5 +1,5 @@
-//! Tests of `usher load` against every backend, in three ways: directly, with a ticket in the
-//! engine's own dialect, and with a ticket and a sidecar that translates from TGI.
+//! Tests of `usher load` against every backend but llama.cpp, in three ways: directly, with a
+//! ticket in the engine's own dialect, and with a ticket and a sidecar that translates from TGI.
 //!
 //! A backend is a kind of engine, and a dialect is an engine's API. TGI (Text Generation Inference)
 //! is the dialect that every sidecar accepts.
@@ -22,12 +22,15 @@ struct BackendCase {
     backend: &'static str,
     /// The route on which the engine is probed.
     health_path: &'static str,
+    /// The body that `health_path` returns, by which usher detects the backend unless `flags` names
+    /// it.
     health_reply: Value,
     /// The route for unstreamed requests.
     plain_path: &'static str,
     /// The route for streamed requests. If it equals `plain_path`, the body's `stream` decides.
     stream_path: &'static str,
-    /// A field that only a request body in this engine's dialect has.
+    /// A field that a request body in this engine's dialect has. The fake engine answers 400
+    /// without it.
     required_field: &'static str,
     /// Flags that tell usher what it cannot detect about this engine.
     flags: &'static str,
@@ -106,8 +109,8 @@ fn cases() -> Vec<BackendCase> {
     ]
 }
 
-/// Answers only on the engine's own routes, and only to its own dialect. The replies are the files
-/// in `tests/replies`, which were written from each engine's source code.
+/// Answers only on the engine's own routes, and only to a body that has the `required_field`. The
+/// replies are the files in `tests/replies`, which were written from each engine's source code.
 fn fake_reply(case: &BackendCase, path: &str, body: &[u8]) -> Response {
     if path == case.health_path || (path == "/health" && case.backend == "lorax") {
         return Json(&case.health_reply).into_response();

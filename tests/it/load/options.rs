@@ -56,7 +56,8 @@ async fn options_headers_and_extra_fields_reach_the_engine() {
     );
 }
 
-/// `OPENAI_API_KEY` goes only to an OpenAI backend, and `USHER_API_KEY` never goes to an engine.
+/// With `--backend` given, `OPENAI_API_KEY` goes only to an OpenAI-style engine. `USHER_API_KEY`
+/// never goes to an engine.
 #[tokio::test]
 async fn each_key_from_the_environment_goes_only_where_it_belongs() {
     let engine = MockEngine::start(|_| StatusCode::OK.into_response()).await;

@@ -55,6 +55,8 @@ async fn a_ramp_to_a_cap_prints_a_line_for_each_request() {
         &[("s.json", &json!([sharegpt_entry]).to_string())],
     )
     .await;
+    // Each of the five requests prints one line, and sends the dataset's only prompt, of five
+    // tokens.
     let is_request_line = |line: &&str| {
         line.starts_with('#') && line.contains("running") && line.contains(" 7 tokens")
     };
@@ -90,6 +92,8 @@ async fn a_sweep_splits_its_levels_between_engines_and_keeps_raw_times() {
     );
     let levels = sweep["results"].as_array().unwrap();
     for (level, batch) in levels.iter().zip([1, 2, 4, 8]) {
+        // `raw_ticks` has a list of requests for each client. A request is a list of times: its
+        // start, and then each event. `batch` is the concurrency.
         let clients = level["raw_ticks"].as_array().unwrap();
         let event_count: usize = clients
             .iter()

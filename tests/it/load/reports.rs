@@ -1,6 +1,6 @@
 //! Tests of the files that `usher load` writes, of its pass-or-fail checks, and of its exit codes.
 //!
-//! A stage is the results for one level of load.
+//! A stage is one level of load, and has its own entry in the results.
 
 use axum::{Json, response::IntoResponse};
 use http::StatusCode;

@@ -60,7 +60,8 @@ async fn hanging_up_stops_the_engine() {
         engine.resume().await;
         let mut reply = gateway.stream_request(1000).send().await.unwrap();
         let mut text = String::new();
-        // A blank line ends each event, so this reads the role event and ten of the 1,000 tokens.
+        // A blank line ends each event, so this reads the opening event, which has only the role,
+        // and ten of the 1,000 tokens.
         while text.matches("\n\n").count() <= 10 {
             text += &String::from_utf8_lossy(&reply.chunk().await.unwrap().unwrap());
         }

@@ -16,7 +16,8 @@ use reqwest::{RequestBuilder, Response};
 use crate::support::*;
 
 const CHAT_PATH: &str = "/v1/chat/completions";
-/// Flags for an engine that never fills up, has no prefill time, and takes 1 ms for each token.
+/// Flags for an engine with more slots (256) than a test fills, which has no prefill time and takes
+/// 1 ms for each output token.
 const FAST_ENGINE: &str = "--slots 256 --per-request 0ms --step 1ms --per-prefill-token 0ms";
 
 /// The topologies that differ for the proxy. It calls a relayed sidecar like any other sidecar.
@@ -41,7 +42,7 @@ impl Gateway {
         HTTP.post(format!("{}{path}", self.url)).bearer_auth(key)
     }
 
-    /// Builds a request that uses the default API key.
+    /// Builds a request that uses [`API_KEY`].
     fn post(&self, path: &str, body: &Value) -> RequestBuilder {
         self.post_as(API_KEY, path).json(body)
     }
@@ -60,7 +61,7 @@ impl Gateway {
     }
 
     /// Returns the gateway's routing decisions for the request that got this reply, one for each
-    /// attempt.
+    /// attempt (each try on a worker).
     async fn decisions(&self, reply: &Response) -> Value {
         get_json(format!(
             "{}/api/requests/{}",

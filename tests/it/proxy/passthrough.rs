@@ -8,7 +8,9 @@ use http::StatusCode;
 use super::*;
 
 /// The bodies have odd spacing, number forms and unknown fields, which parsing and writing them
-/// again would change. The engine's CORS header is dropped.
+/// again would change. Their `signature` must not be taken for a ticket's field of that name. The
+/// endpoint is `llm`, and `MockEngine` calls its model `engine-model`. The query, the client's
+/// cookie and the engine's CORS header are dropped too.
 #[tokio::test]
 async fn every_byte_passes_except_the_model_name_and_the_clients_key() {
     let reply = r#"{"choices": [], "usage": {"prompt_tokens": 1}, "invented" : [1.50]}"#;
@@ -59,8 +61,8 @@ async fn every_byte_passes_except_the_model_name_and_the_clients_key() {
                     && !format!("{:?}", received.headers).contains(API_KEY)
             );
         }
-        // A name in the endpoint's `models` reaches the engine as it is. Any other name is
-        // replaced.
+        // A name in the endpoint's `models` reaches the engine as it is. Under `/models/llm` the
+        // path picks the endpoint, so the body may have an unlisted name, which is replaced.
         gateway
             .post_as(API_KEY, CHAT_PATH)
             .body(body("adapter"))

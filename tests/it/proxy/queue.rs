@@ -36,7 +36,8 @@ impl Gateway {
             .json(&chat_body(max_tokens, false))
     }
 
-    /// Builds a request for a ticket of the lowest cost that uses the secret `key`.
+    /// Builds a request for a ticket that uses the secret `key`. Its cost (the expected output) is
+    /// one token.
     fn ticket_request_as(&self, key: &str) -> RequestBuilder {
         self.route_request(json!({"endpoint": "llm", "api_key": key, "cost": 1}))
     }

@@ -20,8 +20,8 @@ async fn a_request_is_moved_until_its_first_output_and_afterwards_ends_with_an_e
             "policy = 'round-robin'\neject = false",
         )
         .await;
-        // The engine fails before its first token. It has sent the role event by then, but that
-        // does not count as output.
+        // The engine fails before its first token. By then it has sent a chat stream's opening
+        // event, which has only the role and does not count as output.
         for fault in ["error_after", "cut_after", "truncate_after"] {
             pool.engines[0].set_faults(json!({fault: 0})).await;
             let before = pool.engine_stats("received").await[0];
@@ -99,8 +99,8 @@ async fn retries_keep_to_their_budget_and_a_shared_fault_ejects_none() {
     assert_eq!(pool.gateway.endpoint_status().await["ejections"], 0);
 }
 
-/// Each worker has three streams that have sent tokens and three that have not. Only the first
-/// three on the killed worker may fail.
+/// Each worker has three streams that have sent tokens and three that have not. Only the killed
+/// worker's three that have sent tokens may fail.
 #[tokio::test]
 async fn killing_one_of_three_workers_fails_only_the_streams_that_had_begun() {
     for (topology, kills_sidecar) in [

@@ -1,7 +1,8 @@
 //! Tests of providers that hang, fail or print nonsense.
 //!
 //! A launch is one worker that the gateway has ordered from a provider, and a group is the config's
-//! description of one kind of such workers. A hook is a command of the `hook` provider.
+//! description of one kind of such workers. A hook is a command of the `hook` provider. A bare
+//! engine is a worker with no sidecar.
 
 use super::*;
 
@@ -55,7 +56,7 @@ async fn a_broken_hook_neither_blocks_routing_nor_causes_repeated_launches() {
         );
         pool.wait_for_failure("last_failure", message).await;
         // A failed start may still have made a machine, so the launch counts until it is known to
-        // be gone.
+        // be gone. No second start is therefore made for `min_workers = 1`.
         pool.gateway
             .process
             .wait_for_output("is tried again in 2s")

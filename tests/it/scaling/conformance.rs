@@ -133,6 +133,8 @@ async fn a_restart_adopts_what_runs_and_cleans_up_the_rest(provider: Provider) {
 
     pool.gateway.process.kill();
     pool.kill_launches(dead);
+    // This restart only rewrites the config. The gateway is then killed again, and its store and
+    // SQLite's write-ahead log give way to the backup.
     pool.restart_with("min_workers = 3", "min_workers = 1")
         .await;
     pool.gateway.process.kill();

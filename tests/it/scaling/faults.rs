@@ -111,8 +111,8 @@ async fn at_the_drain_timeout_callers_can_tell_that_their_stream_was_cut() {
     }
 }
 
-/// Thirteen concurrent requests need four workers of four slots. The two new workers take 6 s to
-/// start, and the scaler must not order more while it waits for them.
+/// Thirteen concurrent requests need four workers of four slots. Two are ready. The other two take
+/// 6 s to start, and the scaler must not order more while it waits for them.
 #[tokio::test]
 async fn a_cold_start_is_ordered_once() {
     let pool = ScaledPool::start(

@@ -40,6 +40,7 @@ enum Provider {
 
 impl Provider {
     /// Returns the TOML of a group in which this provider runs a simulated engine with these flags.
+    /// The provider fills in `{port}`, and [`ScaledPool::start_named`] fills in `{gateway}`.
     fn group_toml(self, flags: &str) -> String {
         let quoted_flags: String = flags
             .split_whitespace()
@@ -186,9 +187,11 @@ impl ScaledPool {
             .json(&body)
     }
 
-    /// Returns the sidecars and engines of the launches whose ids start with `id_prefix`.
+    /// Returns the ids of all processes, engines included, of the launches whose ids start with
+    /// `id_prefix`.
     fn processes(&self, id_prefix: &str) -> Vec<Pid> {
-        // A launch's processes have its id in their command line or their environment.
+        // A sidecar has its launch's id in its command line, and puts that id in its engine's
+        // environment.
         let markers = [
             ("cmdline", format!("--launch\0{id_prefix}")),
             ("environ", format!("USHER_LAUNCH={id_prefix}")),

@@ -127,7 +127,8 @@ async fn speeds_come_from_a_load_test() {
         &[("load.json", &result)],
     )
     .await;
-    // A step takes 22 ms for one request alone, and 52 ms for 16.
+    // A step takes 22 ms for one request alone (45 tokens a second), and 52 ms for the default 16
+    // slots (308 tokens a second). "reads" is the prefill speed.
     assert!(
         process
             .output()

@@ -11,8 +11,8 @@ use http::StatusCode;
 use super::TWELVE_TOKENS;
 use crate::support::*;
 
-/// `/generate` takes TGI's body or oobabooga's (`prompt` and `max_new_tokens`), and always answers
-/// as TGI does.
+/// `/generate` and `/generate_stream` take TGI's body or oobabooga's (`prompt` and
+/// `max_new_tokens`), and answer both as TGI does.
 #[tokio::test]
 async fn tgi_and_ooba_bodies_get_tgi_answers_over_every_backend() {
     for (backend, api) in [
@@ -65,8 +65,8 @@ async fn tgi_and_ooba_bodies_get_tgi_answers_over_every_backend() {
                 (&json!(12), &json!("length"))
             );
         }
-        // Each of the four replies has three events, but the engine's count of twelve tokens is
-        // what is metered.
+        // In each of the four replies the engine sent its twelve tokens in three events. The
+        // metrics must count the tokens, and not the events.
         gateway
             .wait_for_metric("usher_tokens_total{endpoint=\"llm\",kind=\"completion\"} 48")
             .await;
@@ -106,8 +106,9 @@ async fn the_native_stream_of_llama_cpp_is_translated() {
     );
 }
 
-/// The sidecar puts in the engine's model name and key, and drops the query. The engine's refusal
-/// reaches the client and does not count against the worker.
+/// A chat body goes to the engine's chat route, even if it was sent to `/generate`. The sidecar
+/// puts in the engine's key and model name (`engine-model`, from `MockEngine`), and drops the
+/// query. The engine's refusal reaches the client and does not count against the worker.
 #[tokio::test]
 async fn the_engines_own_dialect_passes_with_its_own_model_name_and_key() {
     let refusal = json!({"error": {"message": "too long", "code": 400}});

@@ -13,7 +13,8 @@ use super::{
     wait::eventually,
 };
 
-/// Flags for an engine that never fills up, and takes 50 ms for each token at any load.
+/// Flags for an engine with more slots (256) than a test fills, which takes 50 ms for each output
+/// token however many requests it runs.
 pub const MANY_SLOTS: &str = "--slots 256 --per-request 0ms --step 50ms";
 
 /// A running simulated engine.
@@ -68,7 +69,7 @@ impl Engine {
         self.set_faults(json!({"hang": true})).await;
     }
 
-    /// Clears every injected fault, a pause included.
+    /// Clears every injected fault, and not only the hang from [`Self::pause`].
     pub async fn resume(&self) {
         self.set_faults(json!({})).await;
     }

@@ -109,7 +109,8 @@ impl Gateway {
         get_json(format!("{}/api/usage", self.admin_url)).await
     }
 
-    /// Builds a proxied, unstreamed OpenAI completion request that uses the secret `key`.
+    /// Builds a proxied, unstreamed OpenAI completion request to the endpoint `llm`. `key` is an
+    /// API key's secret.
     pub fn completion_request(&self, key: &str, max_tokens: u32) -> RequestBuilder {
         let body = json!({"model": "llm", "prompt": "one two three", "max_tokens": max_tokens});
         HTTP.post(format!("{}/v1/completions", self.url))
@@ -117,7 +118,8 @@ impl Gateway {
             .json(&body)
     }
 
-    /// Builds a proxied, streamed OpenAI completion request for five tokens.
+    /// Builds a proxied, streamed OpenAI completion request for five tokens. `model` names the
+    /// endpoint, and `key` is an API key's secret.
     pub fn short_stream_request(&self, model: &str, key: &str) -> RequestBuilder {
         let body = json!({"model": model, "prompt": "Hi", "max_tokens": 5, "stream": true});
         HTTP.post(format!("{}/v1/completions", self.url))

@@ -24,8 +24,8 @@ pub struct ReceivedRequest {
     pub body: Bytes,
 }
 
-/// Answers probes like a healthy vLLM whose model is `engine-model`. It records every other
-/// request, and replies to it as the test says.
+/// Answers probes like a healthy vLLM whose model is `engine-model`. It records all requests but
+/// those probes, and replies to them as the test says.
 pub struct MockEngine {
     pub url: String,
     /// The recorded requests, oldest first.

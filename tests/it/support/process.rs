@@ -18,8 +18,8 @@ const OUTPUT_FILE: &str = "output";
 /// Lines of each process's output that are shown when a test fails.
 const LINES_SHOWN_ON_FAILURE: usize = 25;
 
-/// Returns a free port on a loopback IP that nothing else uses. A server can therefore start late,
-/// or stop and come back, at a known address without losing the port to another test.
+/// Returns a free port, on Linux on a loopback IP that nothing else uses. A server can therefore
+/// start late, or stop and come back, at a known address without losing the port to another test.
 pub fn unique_address() -> SocketAddr {
     /// Values that one octet of the IP cycles through, which leaves out 0 and 255.
     const OCTET_VALUES: u32 = 250;

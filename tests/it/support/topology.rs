@@ -36,8 +36,8 @@ impl Topology {
     }
 }
 
-/// Starts a gateway, and a sidecar with these flags in front of the engine. Waits until the worker
-/// is ready.
+/// Starts a gateway, and a sidecar with these flags in front of the engine. Dropping either kills
+/// its process. Waits until the worker is ready.
 pub async fn gateway_and_sidecar(engine_url: &str, sidecar_flags: &str) -> (Gateway, Sidecar) {
     let gateway = Gateway::start("").await;
     let sidecar = Sidecar::start(&gateway.url, engine_url, sidecar_flags);

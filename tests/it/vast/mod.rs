@@ -48,7 +48,8 @@ fn worker_message(gateway: &Gateway, route: &str, message: Value) -> reqwest::Re
 }
 
 /// Returns the `worker_status` message of a ready PyWorker. `working` has the `request_idx` of each
-/// request that it is running.
+/// request that it is running. `max_perf` is its benchmark's score, and any score above 0 tells
+/// that the model is loaded.
 fn status_message(id: u64, worker: &MockEngine, working: &[&Value]) -> Value {
     json!({
         "id": id,
@@ -61,7 +62,7 @@ fn status_message(id: u64, worker: &MockEngine, working: &[&Value]) -> Value {
 }
 
 /// Starts a gateway with `count` ready PyWorkers, whose ids count from 0. `vast_toml` continues the
-/// `[endpoints.vast]` table.
+/// `[endpoints.vast]` table. Each answers a client's request with `{"image": "…"}`.
 async fn gateway_with_pyworkers(count: u64, vast_toml: &str) -> (Gateway, Vec<MockEngine>) {
     let gateway = Gateway::start(&format!(
         "ticket_hold = '1h'\n[endpoints.vast]\nmaster_token = '{MASTER_TOKEN}'\n{vast_toml}"

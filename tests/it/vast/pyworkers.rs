@@ -214,6 +214,7 @@ async fn the_rsa_key_survives_restarts_until_key_version_changes() {
         std::fs::write(gateway.process.folder.path().join("gateway.toml"), config).unwrap();
         gateway.restart().await;
     }
+    // `MIIBIj` is the usual start of a 2048-bit RSA public key in PEM.
     assert!(
         keys[0].starts_with("-----BEGIN PUBLIC KEY-----\nMIIBIj")
             && keys[0] == keys[1]

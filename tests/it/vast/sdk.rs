@@ -7,7 +7,7 @@ use super::{gateway_with_pyworkers, json_of, sdk_route};
 use crate::support::*;
 
 /// The SDK reads an `api_key` from the listing of endpoints. The gateway puts a derived key there,
-/// which must survive a restart and must open nothing else.
+/// which must survive a restart and must be good only for tickets to that endpoint.
 #[tokio::test]
 async fn the_key_in_the_endpoint_listing_only_gets_tickets_for_that_endpoint() {
     let engine = Engine::start("").await;
@@ -89,7 +89,7 @@ async fn a_poll_is_told_to_wait_and_is_charged_once() {
 }
 
 /// The SDK repeats a `request_idx` to retry, so the reservation moves to the other worker, even
-/// though that one costs more.
+/// though that one costs more: `prices` sets $9 an hour for PyWorker 1.
 #[tokio::test]
 async fn a_repeated_request_index_moves_its_reservation_unless_the_key_differs() {
     let (gateway, _workers) = gateway_with_pyworkers(

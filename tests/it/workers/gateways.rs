@@ -5,8 +5,8 @@ use nix::sys::signal::Signal;
 
 use crate::support::*;
 
-/// The sidecar knows one gateway under two URLs, and they take turns to stop working. Each request
-/// must be counted exactly once.
+/// The sidecar knows one gateway under two URLs, and the URLs take turns to stop working. Each
+/// request must be counted exactly once.
 #[tokio::test]
 async fn a_sidecar_that_is_given_one_gateway_twice_reports_to_it_once() {
     let engine = Engine::start("").await;

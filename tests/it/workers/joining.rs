@@ -126,7 +126,8 @@ async fn a_refused_sidecar_says_why_and_exits() {
         .assert_fails_with("cannot run `no-such-engine`")
         .await;
 
-    // A host name is checked against `worker_networks` each time that it is resolved.
+    // A host name is checked against `worker_networks` each time that it is resolved, and not at
+    // the join. So this sidecar logs the refusal but does not exit.
     let named = start(format!(
         "--endpoint llm --join-token {JOIN_TOKEN} --advertise http://localhost:{}",
         unique_address().port()

@@ -13,8 +13,9 @@ use usher_fuzz::{
     request::prefix::BlockHash,
 };
 
-/// A length of base64 just over the 4,096 bytes from which usher treats it as media, such as an
-/// image.
+/// A length of base64 just over the 4,096 bytes that usher counts at most for one piece of media,
+/// such as an image. Base64 is media only after a marker, such as `;base64,` or `"data":"`, which
+/// the input has to supply.
 const MEDIA_BYTES: usize = 4100;
 
 /// Tries `text` as the JSON body of a request.
@@ -109,7 +110,9 @@ fn check_translation(
         Some(request.max_tokens),
         "{backend}"
     );
-    // oobabooga's dialect recognizes no body on purpose, since its replies always need translating.
+    // A body that the engine's dialect recognizes goes to the engine untranslated. oobabooga's
+    // dialect recognizes none, because clients that send its bodies to `/generate` expect a reply
+    // in TGI's dialect.
     assert!(
         engine_dialect.recognizes_body(&translated) || backend == Backend::Ooba,
         "{backend} does not recognize a body in its own dialect"

@@ -160,7 +160,8 @@ fn reference_take_ticket(body: &Fields) -> Option<SeparatedBody> {
         (_, ticket) = parse_both_ways(auth_data)?;
         (_, payload) = parse_both_ways(raw_field(body, "payload")?)?;
     } else {
-        // With no signature in the body, the ticket is in a header and every field is the engine's.
+        // The body is flat. If it has a `signature`, the ticket's fields are taken out. Otherwise
+        // the ticket is in a header, and every field is the engine's.
         ticket = body.clone();
         payload = body.clone();
         if raw_field(body, "signature").is_some() {

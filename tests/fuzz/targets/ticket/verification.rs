@@ -38,7 +38,8 @@ static VALID_TICKET: LazyLock<String> =
 /// it accepts.
 static FORGERY_VERIFIER: LazyLock<TicketVerifier> = LazyLock::new(new_verifier);
 
-/// Tries the input as a ticket's claims, as its header, as a set of keys and as a whole ticket.
+/// Tries the input as a ticket's claims, its header or a set of keys, whichever it looks like, and
+/// then as a whole ticket.
 pub fn check(input: &[u8], rng: &mut InputRng) {
     // Signing takes as long as a hundred other inputs, so only what looks like claims or a header
     // is signed.
