@@ -76,7 +76,8 @@ pub struct SchedulingConfig {
     /// this long. If it is merely faster, the limit is at most this long. See `routing::policy`.
     pub latency_target: Duration,
     /// The longest that a request may wait for a slot at the gateway. The workers get the same
-    /// value in [`EndpointLimits`], for their own queues.
+    /// value in [`EndpointLimits`], for their own queues. A call to `/route/` waits at the gateway
+    /// for 2.5 s at most.
     pub max_queue_time: Duration,
     /// The most requests that may wait in the endpoint's queue at the gateway. Its key in the file
     /// is `limits.waiting`.
@@ -89,8 +90,9 @@ pub struct SchedulingConfig {
     /// How long a sidecar may send no report and still get requests.
     pub report_timeout: Duration,
     /// Whether a worker may be ejected (given no requests until it recovers) for failing, hanging
-    /// or slowing down on real requests. Even then, it is ejected only while another ready worker
-    /// is free of the same fault.
+    /// or slowing down on real requests. Even then, it is ejected only while another worker is
+    /// ready. For failing or slowing down, that other worker must also be free of the same fault,
+    /// and about half of the pool at most is ejected.
     pub eject: bool,
 }
 
@@ -116,7 +118,8 @@ pub enum Policy {
     /// adds to the other requests there. The worker's price and its recent errors adjust that time.
     Balanced,
     /// Takes the worker with the lowest price for the request, among those that would delay it by
-    /// at most `latency_target`. If there is no such worker, it chooses as `Balanced` does.
+    /// at most `latency_target` and whose error rate is under 50%. If there is no such worker, it
+    /// chooses as `Balanced` does.
     Cheapest,
     /// Takes the worker with the fewest open requests.
     LeastLoad,

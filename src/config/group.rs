@@ -35,6 +35,7 @@ pub struct Group {
     pub call_timeout: Duration,
     /// The GPUs that are handed out to this group's workers, each by index or UUID.
     pub gpus: Vec<String>,
+    /// How many of `gpus` each worker gets. Kubernetes uses [`PodTemplate::gpus`] instead.
     pub gpus_per_worker: u32,
     /// The provider that runs the workers.
     pub provider: ProviderConfig,
@@ -132,7 +133,8 @@ pub struct WorkerTemplate {
     pub command: Vec<String>,
     /// Environment variables for the worker.
     pub env: BTreeMap<String, String>,
-    /// The engine's port, if it has to be a particular one.
+    /// The engine's port, if it has to be a particular one. Workers that share the gateway's
+    /// network cannot all have one port, so there this and `sidecar_port` need `max_workers` = 1.
     pub port: Option<u16>,
     /// The port on which the sidecar listens, or 0 for any free port.
     pub sidecar_port: u16,
@@ -148,7 +150,7 @@ pub struct WorkerTemplate {
     pub gateway_url: Option<BaseUrl>,
     /// Whether tickets send clients to the gateway, which relays their requests to the workers.
     /// `None` relays if the workers are on a Docker network, or if they join over loopback while
-    /// the gateway has remote clients.
+    /// the gateway has remote clients. For Kubernetes, the file's default is `true`.
     pub relay: Option<bool>,
     /// Whether the sidecar serves TLS, with a certificate from the gateway.
     pub tls: bool,

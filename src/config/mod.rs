@@ -43,27 +43,31 @@ pub struct Config {
     pub admin_listen: SocketAddr,
     /// The digest of the token that the admin address requires, if it requires one.
     pub admin_token: Option<Digest>,
-    /// The `Host` names, besides localhost, under which a loopback admin address may be called.
+    /// The `Host` names, besides localhost, under which a loopback admin address may be called. Web
+    /// pages from these hosts may also call the admin address, on loopback or not.
     pub admin_hosts: Vec<String>,
     /// The database that holds the store. Its key in the file is `state`.
     pub database: Database,
-    /// The URL at which workers reach this particular gateway, when there are several.
+    /// The URL at which workers reach this particular gateway, when there are several. It also
+    /// stands in for `public_url` if that is not set.
     pub advertise: Option<BaseUrl>,
     /// The certificate to serve TLS with. `None` serves plain HTTP.
     pub tls: Option<CertificateFiles>,
     pub connections: ConnectionLimits,
     /// The URL at which clients reach this gateway. A ticket names it in place of the worker's URL
     /// if the gateway has to relay the request. `None` falls back on `advertise`, and then on the
-    /// request's `Host` header.
+    /// request's `Host` header. Workers that a hook starts join at this URL too, unless their group
+    /// has a `gateway_url`.
     pub public_url: Option<BaseUrl>,
     /// The addresses at which the gateway will call a worker.
     pub worker_networks: AllowList,
     /// The web pages that may call the gateway from a browser.
     pub cors_origins: Vec<Origin>,
-    /// How long proxied and relayed requests may take to finish after SIGTERM.
+    /// How long proxied and relayed requests may take to finish after SIGTERM. A worker whose
+    /// engine or endpoint is no longer listed gets as long to finish its requests.
     pub drain_timeout: Duration,
-    /// The size of the largest request to `/route/`, in bytes. Its key in the file is
-    /// `limits.route_body`.
+    /// The size of the largest request to `/route/` or to Vast's `/get_endpoint_workers/`, in
+    /// bytes. Its key in the file is `limits.route_body`.
     pub max_route_body: usize,
     /// The most workers that the gateway keeps, over all endpoints. Its key in the file is
     /// `limits.workers`.
@@ -190,7 +194,7 @@ impl Default for ConnectionLimits {
     }
 }
 
-/// An API key that the config file defines.
+/// An API key, from the config file or from the store (the database).
 #[derive(Debug, Clone)]
 pub struct KeyConfig {
     pub name: Arc<str>,

@@ -45,7 +45,8 @@ pub struct ScalingConfig {
     /// How long the endpoint must go without any request before its load counts as zero. It then
     /// keeps only the workers that its minimums and `min_load` call for.
     pub idle_after: Duration,
-    /// How long the load must stay lower before a worker is released.
+    /// The longest that a lasting drop in load takes to release workers, unless bursts keep coming
+    /// back. See `scaling::demand`.
     pub scale_down_after: Duration,
     /// The budget for all the workers that usher starts, spares included, in dollars per hour.
     /// Infinity means no budget.
@@ -58,6 +59,7 @@ pub struct ScalingConfig {
     /// from a client ends.
     pub benchmark: bool,
     /// Whether the gateway stops its workers when it exits. If not, its next start adopts them.
+    /// They are never stopped if another gateway can take them over.
     pub stop_on_exit: bool,
     /// The kinds of worker that the endpoint can start.
     pub groups: Vec<Group>,

@@ -11,7 +11,8 @@ use toml::de::{DeTable, DeValue, Deserializer};
 use crate::text::{excerpt, suggest};
 
 /// Looks up an environment variable by name. The second argument says whether the file can do
-/// without the variable, because it has a default.
+/// without the variable, because it has a default. `usher plan` makes up a value for one that has
+/// none.
 pub type EnvLookup<'a> = &'a dyn Fn(&str, bool) -> Option<String>;
 
 /// A mistake in a config file. `line` and `column` count from 1.

@@ -87,8 +87,9 @@ impl Server {
 
     /// Serves until `stop` is cancelled, and then shuts down in these steps:
     ///
-    /// 1. New requests are refused, and the autoscaler hands the workers that it launched to
-    ///    another gateway. If there is none, it stops them, unless `stop_on_exit` is off.
+    /// 1. New calls to `/route/` and the proxy are refused, and the autoscaler hands the workers
+    ///    that it launched to another gateway. If there is none, it stops them, unless
+    ///    `stop_on_exit` is off.
     /// 2. Clients get the time to use the tickets that lead to this gateway's relay
     ///    (`/w/WORKER/…`).
     /// 3. The public address closes, and its open requests finish.

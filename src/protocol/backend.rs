@@ -20,6 +20,7 @@ pub enum Backend {
     Tgi,
     Lorax,
     FastChat,
+    /// NVIDIA's TensorRT-LLM, behind its Triton server.
     TensorRtLlm,
     DeepSpeedMii,
     /// oobabooga's text-generation-webui.

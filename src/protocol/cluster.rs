@@ -13,8 +13,9 @@ use super::{base_url::BaseUrl, scaling::ScalingStatus};
 pub struct Heartbeat {
     /// The URL at which workers reach the gateway.
     pub url: Option<BaseUrl>,
-    /// Whether the gateway's config has groups (kinds of worker that usher can start). Only such a
-    /// gateway can become the leader.
+    /// Whether the gateway's config has groups (kinds of worker that usher can start). A gateway
+    /// without groups seeks to lead only if no other has any, to stop the workers that are left
+    /// over.
     pub has_groups: bool,
     /// Whether the gateway is the leader, which alone starts and stops workers.
     pub is_leader: bool,

@@ -41,14 +41,16 @@ pub const TRIAL: &str = "(trial)";
 /// The `issuer` and key name of the requests with which a new worker measures its speed. They give
 /// way to clients' requests, so they do not count as load.
 pub const BENCHMARK: &str = "(benchmark)";
-/// The environment variable that a sidecar which the scaler started sets on its engine, so that the
-/// engine's process can still be found after the sidecar has been killed.
+/// The environment variable that a sidecar which the scaler started sets on its engine, with the
+/// launch's id as its value. `provider::process` looks for it, to find the engine even after the
+/// sidecar has been killed.
 pub const LAUNCH_VARIABLE: &str = "USHER_LAUNCH";
 
 /// Returns the shortest time between two reports. Changes within that time share one report.
 ///
 /// The gap grows with the size of the report, which holds a busy worker's reports to a fixed share
-/// of the gateway's time: 5 ms for an idle worker, and 25 ms with 100 open requests.
+/// of the gateway's time: 5 ms for an idle worker, and 25 ms with 100 open requests. It is at most
+/// [`REPORT_INTERVAL`].
 pub fn report_gap(open_requests: usize) -> Duration {
     const BASE_GAP_US: u64 = 5000;
     const GAP_PER_REQUEST_US: u64 = 200;
@@ -150,7 +152,8 @@ pub struct SidecarConfig {
 /// The settings of an endpoint that its workers enforce.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct EndpointLimits {
-    /// How long a ticket is valid after it was issued.
+    /// How long a ticket is valid after it was issued. The gateway rounds it down to whole seconds,
+    /// and allows at least two.
     pub ticket_ttl: Duration,
     /// The longest that a request may wait for a slot. A worker allows at least a second.
     pub max_queue_time: Duration,

@@ -34,7 +34,8 @@ pub struct Decision {
     /// How long the request waited in the gateway's queue, in milliseconds.
     #[schema(value_type = Count)]
     pub queued_ms: u64,
-    /// The expected length of the prompt, in tokens.
+    /// The expected length of the prompt, in tokens. A call to `/route/` shows no prompt, so it has
+    /// 0, or an assumed length if it names a `prefix`.
     #[schema(value_type = Count)]
     pub prompt_tokens: u32,
     /// The expected length of the output, in tokens.
@@ -45,7 +46,7 @@ pub struct Decision {
     pub worker: Option<WorkerId>,
     /// Why that worker was chosen, or why the request was refused.
     pub reason: Cow<'static, str>,
-    /// The chosen worker, followed by the runners-up.
+    /// The chosen worker, followed by the runners-up. It is empty if the request was refused.
     pub candidates: Vec<Candidate>,
     /// What went wrong, if the proxy saw this attempt fail before its first output.
     #[schema(required)]
@@ -60,6 +61,7 @@ pub struct Candidate {
     /// How much room the worker had. Workers are ranked by tier first, and then by score.
     pub tier: Tier,
     /// The policy's score for the worker, in the policy's own unit. Lower is better within a tier.
+    /// A full worker's score is its wait in seconds.
     pub score: f64,
     /// The predicted time until a slot is free, in seconds.
     pub wait: f64,
@@ -80,7 +82,8 @@ pub struct Candidate {
 pub enum Tier {
     /// A slot is free.
     Free,
-    /// A slot is free, but the request would miss the latency target.
+    /// A slot is free, but the request would miss the latency target, or the worker's error rate is
+    /// 50% or more. Only the `cheapest` policy has this tier.
     Crowded,
     /// The request would wait for a slot.
     Full,

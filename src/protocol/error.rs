@@ -42,7 +42,8 @@ pub enum Cause {
     Conflict,
     /// The request is above a size limit.
     TooLarge,
-    /// This worker cannot take the request at the moment, though another worker might.
+    /// This worker cannot take the request at the moment, though another worker might. A gateway
+    /// too answers so while too many large bodies are being uploaded.
     WorkerBusy,
     /// The engine rejected a request that usher had translated for it, with this 4xx status.
     EngineRefused(StatusCode),
@@ -50,13 +51,15 @@ pub enum Cause {
     OverLimit,
     /// The worker or its engine failed while it had the request.
     WorkerFailed,
-    /// The engine stopped sending output.
+    /// The engine stopped sending output, or its sidecar left or stopped reporting.
     WorkerStalled,
     /// No worker is ready.
     NoWorkers,
-    /// No worker is ready, but one is starting.
+    /// No worker is ready, but one is starting. A launched worker also gets this if it joins a
+    /// gateway that has not heard of its launch.
     Starting,
-    /// A queue or another limit on capacity is full, or no slot came free in time.
+    /// A queue or another limit on capacity is full, no slot came free in time, or the gateway is
+    /// shutting down.
     NoRoom,
     /// The store cannot be read or written at the moment.
     StoreDown,
@@ -119,7 +122,8 @@ pub struct ApiError {
     pub cause: Cause,
     /// What is wrong and what to do, for people to read.
     pub message: String,
-    /// The value of the `Retry-After` header, if the response should have one.
+    /// The value of the `Retry-After` header, if the response should have one. It is sent rounded
+    /// up to whole seconds, from 1 to 3,600.
     pub retry_after: Option<Duration>,
 }
 

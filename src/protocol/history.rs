@@ -26,7 +26,8 @@ pub struct EndpointHistory {
 }
 
 /// An endpoint at one moment. The rates and times cover the requests that ended since the previous
-/// sample, whichever gateway sent them.
+/// sample, whichever gateway sent them. The times to the first token leave out the wait in a
+/// gateway's queue.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, ToSchema)]
 pub struct Sample {
     /// When the sample was taken, in Unix milliseconds.
@@ -49,7 +50,8 @@ pub struct Sample {
     pub ttft_p95: Option<f32>,
     /// The rate of output, in tokens a second.
     pub tokens_per_second: f32,
-    /// The rate at which requests ended, in requests a second.
+    /// The rate at which requests completed, in requests a second. Failed and cancelled ones are
+    /// left out.
     pub requests_per_second: f32,
     /// The price of all the endpoint's workers, in dollars per hour.
     pub price_per_hour: f32,

@@ -88,8 +88,9 @@ impl fmt::Display for WorkerId {
 /// The id of a launch, which is one worker that the scaler has ordered.
 ///
 /// The id is the group's name, `-`, an owner tag of 8 hex digits and a serial number of 6, as in
-/// `a100-9f3c01ab00002a`. The owner tag is a hash of the gateway's state and the endpoint's name,
-/// so an endpoint can tell its own workers from all others that a provider lists.
+/// `a100-9f3c01ab00002a`. The owner tag is a hash of the id of the gateway's store (its database)
+/// and of the endpoint's name, so an endpoint can tell its own workers from all others that a
+/// provider lists.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LaunchId(pub WorkerId);
 

@@ -21,8 +21,8 @@ pub struct KeySettings {
     /// The names of the endpoints that the key may use, or `null` for all.
     #[schema(required, value_type = Scope)]
     pub endpoints: Option<Vec<Arc<str>>>,
-    /// The key's priority, from -100 to 100. A higher priority goes first in the queue. The default
-    /// is 0.
+    /// The key's priority, from -100 to 100. A higher priority goes first in the queue. A request
+    /// may ask for a lower one. The default is 0.
     #[schema(required, value_type = Priority)]
     pub priority: i8,
     /// The key's limits on rate and concurrency.
@@ -43,7 +43,8 @@ pub struct KeyLimits {
     /// for no limit.
     #[schema(value_type = Limit)]
     pub tokens_per_minute: Option<u32>,
-    /// The most requests open at once at each gateway, over all endpoints, or `null` for no limit.
+    /// The most requests open at once at each gateway, over all endpoints and counting unused
+    /// tickets, or `null` for no limit.
     #[schema(value_type = Limit)]
     pub max_concurrent: Option<u32>,
     /// The most tickets issued but not yet used at each gateway, over all endpoints, or `null` for

@@ -14,7 +14,7 @@ pub const DEFAULT_COST: u32 = 256;
 
 /// The body of `POST /route/`.
 pub struct RouteRequest {
-    /// The name of the endpoint to route to.
+    /// The name of the endpoint to route to, or of one of its `models`.
     pub endpoint: String,
     /// The API key's secret, if the client sent it in the body.
     pub api_key: Option<String>,
@@ -80,19 +80,23 @@ impl RouteRequest {
 
 /// The right to run one request on one worker, as `/route/` hands it out.
 ///
-/// Workers trust only `signature`. The other fields are for the client.
+/// Workers trust only `signature`. The other fields are for the client. The exception is a direct
+/// ticket for a PyWorker (Vast's own sidecar), which has that program's RSA `signature` and its own
+/// `reqnum`.
 #[derive(Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Ticket {
     /// Where to send the request: append a route such as `/generate_stream`.
     pub url: String,
-    /// The endpoint that was asked for.
+    /// The endpoint's own name, even if the client asked for one of its `models`.
     pub endpoint: String,
-    /// The expected work, in tokens.
+    /// The expected output, in tokens.
     pub cost: u32,
-    /// The ticket's position among the tickets for this worker, counted from 1.
+    /// The request's position among those that this gateway has assigned to the worker, proxied
+    /// ones included, counted from 1.
     pub reqnum: u64,
-    /// The ticket's position among all the tickets of this gateway, counted from 1.
+    /// The ticket's position among those that this gateway has given to clients since it started,
+    /// counted from 1. Vast's SDK gets an index here that stays the same across its retries.
     pub request_idx: u64,
     /// When the ticket expires, in Unix seconds.
     pub expires_at: u64,

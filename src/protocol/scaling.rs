@@ -29,7 +29,8 @@ pub struct ScalingStatus {
     pub max_price_per_hour: Option<f64>,
     /// The groups from which the scaler can launch workers.
     pub groups: Vec<GroupStatus>,
-    /// The workers that the scaler has ordered and that are not gone yet.
+    /// The workers that the scaler has ordered and that are not gone yet, ordered by id. A follower
+    /// lists the ready ones last.
     pub launches: Vec<LaunchStatus>,
     /// The scaler's latest decisions, oldest first.
     pub decisions: Vec<ScalingDecision>,
@@ -56,13 +57,14 @@ pub struct GroupStatus {
     /// is not known.
     #[schema(required)]
     pub start_seconds: Option<f64>,
-    /// The number of workers launched since the gateway started.
+    /// The number of workers launched since the scaler started. It starts anew with the gateway,
+    /// with each new leader, and when a reload changes the endpoint's scaling or groups.
     #[schema(value_type = Count)]
     pub launched: u64,
-    /// The number of launches that have failed since the gateway started.
+    /// The number of launches that have failed since the scaler started.
     #[schema(value_type = Count)]
     pub failed: u64,
-    /// What the group's workers have cost since the gateway started, in dollars.
+    /// What the group's workers have cost since the scaler started, in dollars.
     pub dollars_spent: f64,
     /// Why the group's last failed launch failed. It is cleared once a worker of the group has run
     /// for a minute.
@@ -93,7 +95,8 @@ pub struct LaunchStatus {
     pub state: WorkerState,
     /// Why the worker is in that state.
     pub reason: String,
-    /// How long the worker has been in that state, in seconds.
+    /// How long the launch has been in its present phase, such as starting or serving, in seconds.
+    /// A change of health does not reset it. A follower shows 0 for a ready launch.
     pub seconds: f64,
     /// The launch's price, in dollars per hour.
     pub price: f64,

@@ -140,8 +140,8 @@ pub struct WorkerStatus {
     /// The number of tickets that have been issued for the worker and that it has not seen yet.
     #[schema(value_type = Count)]
     pub reserved: u32,
-    /// The number of requests that the worker's engine shows in its own gauges, and that reached it
-    /// by some other way.
+    /// The number of requests that the worker's engine shows in its own gauges, or that a PyWorker
+    /// lists, and that usher did not send or has lost track of.
     #[schema(value_type = Count)]
     pub foreign: u32,
     /// Whether the worker has only just become ready, and so gets less than its share while the

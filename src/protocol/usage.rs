@@ -16,7 +16,7 @@ pub const MAX_ROWS: usize = 100_000;
 /// The usage of a set of requests.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Totals {
-    /// The number of requests.
+    /// The number of requests that completed or that their client cancelled. No others are billed.
     #[schema(value_type = Count)]
     pub requests: u64,
     /// The number of prompt tokens.

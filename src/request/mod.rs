@@ -31,9 +31,11 @@ pub struct RequestInfo {
     /// The `model` field of the body, if there is one.
     pub model: Option<Box<str>>,
     /// The output tokens that the request is expected to make: the `cost` that the client gave to
-    /// `/route/`, or a proxied body's limit on output, or else a default. It is not enforced.
+    /// `/route/`, or a proxied body's limit on output, or else a default. An embedding counts as 1.
+    /// It is not enforced.
     pub cost: u32,
-    /// The estimated length of the prompt in tokens, or 0 if the prompt has not been seen.
+    /// The estimated length of the prompt in tokens, or 0 if the prompt has not been seen. A call
+    /// to `/route/` that names a prefix is given an assumed length.
     pub prompt_tokens: u32,
     /// The size of the body that the proxy holds in memory while the request waits.
     pub body_bytes: usize,

@@ -6,8 +6,9 @@
 //! write that names an old epoch fails, so a deposed leader can change nothing (the epoch is a
 //! fencing token).
 //!
-//! Neither table holds a time. Each write raises the row's `beat` counter, and a reader judges a
-//! row's age by how long that counter has stood still, so the gateways' clocks need not agree.
+//! Neither table holds a time. Each heartbeat or renewal raises its row's `beat` counter, and a
+//! reader judges a row's age by how long that counter has stood still, so the gateways' clocks need
+//! not agree.
 
 use std::sync::Arc;
 

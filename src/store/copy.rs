@@ -24,8 +24,8 @@ enum ColumnType {
     Real,
 }
 
-/// The tables to copy, with the types of their columns in order. The other tables describe only the
-/// gateways that are running.
+/// The tables to copy, with the types of their columns in order. The other tables only coordinate
+/// the running gateways, or record the migrations.
 const TABLES: [(&str, &[ColumnType]); 6] = [
     ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),

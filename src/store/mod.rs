@@ -26,7 +26,7 @@ use crate::text::excerpt;
 
 /// The longest that an ordinary operation may take.
 const TIMEOUT: Duration = Duration::from_secs(4);
-/// The longest that an operation may take if it can read a whole table.
+/// The longest that it may take to read all API keys, to sum the usage, or to upgrade the tables.
 const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much of a database's own error message is passed on.
 const MAX_ERROR_CHARS: usize = 300;

@@ -31,7 +31,8 @@ use crate::{
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Claims {
-    /// The id of the worker that may accept the ticket (the audience).
+    /// The id of the worker that may accept the ticket (the audience). If the gateway relays the
+    /// request, and so checks the ticket itself, `@` and a random suffix follow the id.
     pub aud: Arc<str>,
     /// The id of the gateway that issued the ticket.
     pub iss: Arc<str>,
@@ -43,7 +44,7 @@ pub struct Claims {
     pub iat: u64,
     /// The first Unix second in which the ticket is no longer valid.
     pub exp: u64,
-    /// The endpoint that was asked for.
+    /// The endpoint's own name, even if the client asked for one of its `models`.
     pub endpoint: Arc<str>,
     /// The output tokens that the request is expected to make. It is an estimate, and not a limit.
     pub cost: u32,

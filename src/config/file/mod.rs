@@ -118,6 +118,8 @@ impl File {
         read!(limits.workers, positive_usize => config.max_workers);
         config.public_url = read!(self.public_url, BaseUrl::from_str);
 
+        // Otherwise `usher plan`, which makes up values for required variables, would invent a
+        // token.
         let is_optional = true;
         let token_from_env = || env("USHER_ADMIN_TOKEN", is_optional)?.parse().ok();
         let admin_token = read!(self.admin_token, Secret::from_str).or_else(token_from_env);

@@ -38,7 +38,7 @@ pub async fn drain(
     status.map(Json).ok_or_else(|| no_such_worker(&id))
 }
 
-/// Lets a drained worker get requests again.
+/// Undoes a drain that was made at this gateway.
 #[utoipa::path(
     delete,
     path = drain_path("{worker}"),

@@ -230,7 +230,8 @@ fn take_name(fields: &mut Fields) -> Result<Arc<str>, ApiError> {
     Ok(name)
 }
 
-/// Reads a key from the store. A key from the config file is refused, since it cannot be changed.
+/// Reads a key from the store. A key from the config file is refused, since it can be changed only
+/// there.
 async fn find_stored_key(gateway: &Gateway, name: &str) -> Result<StoredKey, ApiError> {
     if values::key_name(name).is_err() {
         return Err(no_such_key());

@@ -60,7 +60,8 @@ impl Format {
 /// Exports what the API keys have used.
 ///
 /// Usage is kept by the hour. This sums the hours that start at or after `from` and before `to`. An
-/// answer of more than 100,000 rows is refused.
+/// answer of more than 100,000 rows is refused. The last five seconds of other gateways' usage may
+/// be missing.
 #[utoipa::path(
     get,
     path = USAGE_PATH,

@@ -23,8 +23,9 @@ pub struct Redactor {
 
 impl Redactor {
     /// Collects the engine key of each group (a kind of worker to start), and the values of all
-    /// variables and flags whose names suggest a secret. `environment` is the gateway's own, which
-    /// its child processes inherit.
+    /// variables and flags whose names suggest a secret, if they have at least
+    /// [`MIN_SECRET_LENGTH`] bytes. `environment` is the gateway's own, which its child processes
+    /// inherit.
     pub fn new(groups: &[Group], environment: impl Iterator<Item = (String, String)>) -> Self {
         let templates = || groups.iter().map(|group| &group.template);
         let variables = templates().flat_map(|template| template.env.clone());

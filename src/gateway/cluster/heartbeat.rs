@@ -31,8 +31,9 @@ use crate::{
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// A store that fails this gateway probably fails the others too. So for this long after a failure,
-/// the list of live gateways is left as it was.
+/// A store that fails this gateway probably fails the others too. Their heartbeats then stand
+/// still, and they look dead though they are not. So for this long after a failure, the list of
+/// live gateways is left as it was, which gives them a few heartbeats to show that they are alive.
 const OUTAGE_GRACE: Duration = Duration::from_secs(4);
 
 /// The components that the heartbeat task reads and updates.
@@ -42,6 +43,7 @@ pub struct Heartbeats {
     pub own_url: Option<BaseUrl>,
     pub cluster: Arc<Cluster>,
     pub endpoints: Arc<Endpoints>,
+    /// The join tokens of the launches, which are the workers that the leader has ordered.
     pub launch_tokens: Arc<LaunchTokens>,
     pub sidecar_configs: Arc<SidecarConfigs>,
     pub store: Store,
@@ -152,7 +154,8 @@ impl Heartbeats {
                 .iter()
                 .filter_map(|heartbeat| heartbeat.leader_status.as_ref());
             for launch in leaders.flat_map(|leader| &leader.scaling.launches) {
-                // The status shows a suspended launch as `Stopped`.
+                // The status shows a suspended launch as `Stopped`. Its worker is removed from this
+                // gateway's pool, and its token stays good for a resume.
                 if launch.state == WorkerState::Stopped {
                     self.launch_tokens
                         .remove_suspended_if_silent(endpoint, &launch.id);

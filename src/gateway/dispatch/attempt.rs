@@ -166,7 +166,8 @@ impl Stream for AttemptStream {
 }
 
 /// Describes what went wrong, if it is the worker's fault and another worker might do better. This
-/// also clears the reply's `try_elsewhere` flag.
+/// also clears the reply's `try_elsewhere` flag, by which a worker says that another worker may
+/// serve the request.
 fn worker_failure(answer: &mut Result<Reply, ApiError>) -> Option<String> {
     match answer {
         Ok(reply) => {

@@ -46,9 +46,9 @@ use crate::{
 /// A retry may wait this long for a slot, even if the failed attempt used up the request's time. If
 /// the request's own maximum wait is shorter, the retry gets that instead.
 const RETRY_WAIT: Duration = Duration::from_secs(5);
-/// A client may see a request end just before the gateway does. So a request that finds too many of
-/// its key's requests open waits this long, plus the gap of throttled reports, before it is
-/// refused.
+/// A client may see a request end just before the gateway does. So a request that finds its key at
+/// `max_concurrent` or `max_unused_tickets` waits up to this long before it is refused. Any gap
+/// that [`ReportThrottle`] puts between sidecars' reports is added.
 const CONCURRENCY_GRACE: Duration = Duration::from_millis(100);
 /// How often the key's open requests are counted again during [`CONCURRENCY_GRACE`].
 const CONCURRENCY_RECHECK: Duration = Duration::from_millis(10);
@@ -103,7 +103,8 @@ impl Dispatcher {
         }
     }
 
-    /// Refuses all new requests from now on. Those that are open go on.
+    /// Refuses new calls to `/route/` and the proxy from now on. Open requests go on, and the relay
+    /// still takes the tickets that have been issued.
     pub fn stop(&self) {
         self.is_stopping.store(true, Ordering::Relaxed);
     }
@@ -136,8 +137,9 @@ impl Dispatcher {
         slot_request(info, call.endpoint, call.key, call.request.queue_options)
     }
 
-    /// Charges a call to `/route/` to its key, and waits for a slot for it. Any prompt prefix that
-    /// the call names is added to `request`. Follow this with [`Self::issue_ticket`].
+    /// Charges a call to `/route/` to its key, and waits for a slot for it. If the call names a
+    /// prompt prefix, that and an assumed prompt length are added to `request`. Follow this with
+    /// [`Self::issue_ticket`].
     pub async fn reserve(
         &self,
         call: &RouteCall<'_>,

@@ -106,7 +106,7 @@ impl Endpoint {
     }
 
     /// Applies a worker's report to the pool, and charges the newly finished requests whose tickets
-    /// this gateway issued.
+    /// this gateway issued, and those that the report hands over from a gateway that has gone.
     ///
     /// Returns what to answer the worker, or `None` if the worker is not in the pool.
     pub fn apply_report(&self, worker: &WorkerSpec, report: &Report) -> Option<WorkerFeedback> {
@@ -162,7 +162,8 @@ impl Endpoint {
     }
 
     /// Makes the scaler count a refused caller as waiting until `within` has passed, since it will
-    /// retry. This replaces any earlier time for the same ticket.
+    /// retry. This replaces any earlier time for the same ticket, so a `within` of zero cancels the
+    /// count.
     pub fn expect_retry(&self, ticket: TicketId, within: Duration) {
         // An endpoint without groups (kinds of worker to start) has no use for the count.
         if !self.settings().scaling.groups.is_empty() {
@@ -195,6 +196,7 @@ impl Endpoint {
         let scaling = self.scaling.status(&workers, Instant::now());
 
         // The scaler's figure covers every launched worker, including those that have not joined.
+        // So only the other workers are added, or all of them if there is no such figure.
         let mut price_per_hour = scaling
             .as_ref()
             .map_or(0.0, |scaling| scaling.price_per_hour);
@@ -214,7 +216,8 @@ impl Endpoint {
         }
     }
 
-    /// Charges a finished request to its key. `price` is the worker's, in dollars per hour.
+    /// Counts a finished request in the metrics, and against its key's token limit and usage.
+    /// `price` is the worker's, in dollars per hour.
     fn charge(&self, request: &FinishedRequest, price: f64) {
         self.counters.record_finished(request);
         let used = Totals::of(&request.measurement, price);

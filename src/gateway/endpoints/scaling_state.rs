@@ -25,7 +25,7 @@ use crate::{
     scaling::{PoolSnapshot, Scaler},
 };
 
-/// The most refused callers that are remembered, which bounds the memory that a flood can take.
+/// The most refused requests that are remembered, which bounds the memory that a flood can take.
 const MAX_EXPECTED_RETRIES: usize = 10_000;
 /// Heartbeats mention a request for this long, so that a leader that reads late does not miss it.
 const RECENT_REQUEST_WINDOW: Duration = Duration::from_secs(3);
@@ -43,7 +43,8 @@ struct State {
     local_scaler: Option<Arc<Mutex<Scaler>>>,
     /// What the leader last published about its scaler, if another gateway leads.
     leader_status: Option<LeaderStatus>,
-    /// The refused callers that count as waiting, each with the time at which that ends.
+    /// The refused requests whose callers count as waiting, each with the time at which that ends.
+    /// Each call has a new ticket id, so a caller who is refused twice can count twice.
     expected_retries: HashMap<TicketId, Instant>,
     /// The pool's count of requests at the last heartbeat.
     request_count: u64,
@@ -95,7 +96,8 @@ impl ScalingState {
     }
 
     /// Counts the caller of a refused request as waiting until the given time, unless
-    /// [`MAX_EXPECTED_RETRIES`] others are counted already.
+    /// [`MAX_EXPECTED_RETRIES`] others are counted already. A time that has passed cancels the
+    /// count for this ticket.
     pub(super) fn expect_retry(&self, ticket: TicketId, until: Instant) {
         let expected = &mut self.0.lock().expected_retries;
         if expected.len() < MAX_EXPECTED_RETRIES || expected.contains_key(&ticket) {
@@ -123,6 +125,8 @@ impl ScalingState {
         // The leader's heartbeat leaves out the ready launches, since each gateway has their
         // workers in its own pool.
         let mut status = state.leader_status.as_ref()?.scaling.clone();
+        // The search below relies on `Scaler::status`, which lists the launches in the order of
+        // their ids.
         let mut ready = Vec::new();
         for worker in workers {
             if let Some(id) = &worker.launch

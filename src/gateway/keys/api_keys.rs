@@ -54,7 +54,8 @@ pub struct KeyRecord {
 }
 
 /// Counts one request as open for its key until the guard is dropped. Dropping it also refunds the
-/// request's estimated tokens, unless [`Self::commit`] was called.
+/// request's estimated tokens, unless [`Self::commit`] was called. After a call to `/route/` has
+/// been answered, its ticket is counted by the pool instead.
 pub struct QuotaGuard {
     /// The key's quota, or `None` if the key has no limits.
     quota: Option<Arc<Mutex<Quota>>>,

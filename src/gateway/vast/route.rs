@@ -57,7 +57,8 @@ pub struct SdkAnswer {
 }
 
 impl SdkFields {
-    /// Reads the fields, or returns `None` if the caller is not the SDK.
+    /// Reads the fields, or returns `None` if the body has no `replay_timeout`, the field by which
+    /// the SDK is recognised.
     pub fn read(body: &Object) -> Result<Option<Self>, ApiError> {
         let Some(seconds) = body.get::<f64>("replay_timeout", "a number of seconds")? else {
             return Ok(None);

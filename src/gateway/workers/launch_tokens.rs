@@ -1,9 +1,9 @@
 //! Which launched workers may join, and which have joined.
 //!
-//! A launch is one worker that the scaler has ordered. It gets a join token of its own, whose
-//! digest is in the launch's record in the store (the database). A worker that joins with that
-//! token belongs to the launch and has the launch's price. The token is good for one worker at a
-//! time, until the launch is stopped.
+//! A launch is one worker that the scaler has ordered. It gets a join token of its own, a launch
+//! token, whose digest is in the launch's record in the store (the database). A worker that joins
+//! with that token belongs to the launch and has the launch's price. The token is good for one
+//! worker at a time, until the launch is stopped.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -25,8 +25,8 @@ use crate::{
 
 /// The start of every launch token, by which one is recognised where its digest is not known.
 pub const LAUNCH_TOKEN_PREFIX: &str = "usher-launch-";
-/// How long a worker has to be silent before the leading gateway is believed that it is suspended.
-/// A worker that is running would have reported twice in this time.
+/// How long a worker has to be silent before this gateway believes the leading gateway that the
+/// worker is suspended. A worker that is running would have reported twice in this time.
 const SUSPENDED_SILENCE: Duration = Duration::from_secs(2);
 
 /// The join tokens of all launches.

@@ -182,6 +182,8 @@ impl Sidecars {
         if let Some(endpoint) = snapshot.endpoints.get(name).filter(accepts_token) {
             return Ok(endpoint);
         }
+        // The leader may have recorded this launch since this gateway last read the store. So the
+        // answer is a 503, which invites another try, and not a 401.
         if self.is_store_shared && token.is_some_and(|token| token.starts_with(LAUNCH_TOKEN_PREFIX))
         {
             let message = "this gateway has no record of this launch, or not yet";

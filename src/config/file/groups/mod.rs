@@ -111,7 +111,7 @@ impl GroupTable {
 
     /// Returns the default for `max_workers`: what the GPUs hold, or else the endpoint's
     /// `max_workers`, or else what the endpoint's budget pays for, rounded up. Fails if none of
-    /// these is set.
+    /// these gives a limit.
     fn implied_max_workers(&self, group: &Group, scaling: &ScalingConfig) -> Result<u32, Problem> {
         if let Some(count) = self.workers_that_fit_gpus(group) {
             return Ok(count);

@@ -57,8 +57,8 @@ pub struct Context {
     pub cluster: Arc<Cluster>,
     pub launch_tokens: Arc<LaunchTokens>,
     pub store: Store,
-    /// The database's random id. A hash of it is in every launch id, which tells this gateway's
-    /// workers from others that a provider lists.
+    /// The database's random id. A hash of it is in every launch id, which tells the workers of
+    /// this database's gateways from others that a provider lists.
     pub store_id: String,
     pub make_provider: ProviderFactory,
 }

@@ -254,7 +254,8 @@ impl Transport for PyWorkerTransport {
 /// Tells whether a client's request may be sent to this path.
 ///
 /// A PyWorker's own routes for sessions and updates check no signature, so they are refused, and so
-/// is any path with dots or escapes that the worker might resolve to one of them.
+/// is any path that the worker might resolve to one of them: one with an escape or other unusual
+/// character, or with a segment that starts with a dot.
 fn may_forward(path: &str) -> bool {
     let is_plain_byte = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
     let is_plain = |segment: &str| !segment.starts_with('.') && segment.bytes().all(is_plain_byte);
