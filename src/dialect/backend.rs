@@ -105,8 +105,8 @@ impl Backend {
     }
 }
 
-/// Extracts the model's name from a path of DeepSpeed-MII or Triton. Rejects a name that the engine
-/// could resolve to another route.
+/// Extracts the model's name from a path of DeepSpeed-MII or TensorRT-LLM. Rejects a name that the
+/// engine could resolve to another route.
 fn model_in_path(path: &str) -> Option<&str> {
     let model = match path.strip_prefix("/mii/") {
         Some(model) => model,

@@ -66,6 +66,7 @@ impl Dialect for DeepSpeedMii {
         Framing::Whole
     }
 
+    /// Returns true although no route streams, so that no `stream` field is added or believed.
     fn streams_by_path(&self) -> bool {
         true
     }

@@ -8,9 +8,11 @@
 //!    `owned_by`. See [`ModelList`].
 //! 3. A [`DetailsRoute`] gives llama.cpp's slots, or shows that the engine is TGI or LoRAX.
 //!
-//! The other engines serve none of these, and each has a [`BackendProbe`]. That probe is used at
-//! once if the settings name the backend. Otherwise the probes, except DeepSpeed-MII's, are tried
-//! in turn after the common routes have shown nothing.
+//! FastChat, TensorRT-LLM, oobabooga and DeepSpeed-MII serve none of these, and each has a
+//! [`BackendProbe`]. That probe is used at once if the settings name the backend. Otherwise the
+//! probes, except DeepSpeed-MII's, are tried in turn after the common routes have shown nothing.
+//! vLLM's old server (`VllmLegacy`) serves only `/health`, so like DeepSpeed-MII it is never
+//! detected, and the settings must name it.
 
 use http::{Method, StatusCode};
 use serde_json::Value;
@@ -43,6 +45,8 @@ pub enum DetectError {
 
 /// Tells whether a status means that the engine has no such route, as opposed to being unwell.
 pub fn means_no_such_route(status: StatusCode) -> bool {
+    // The range is every redirect (usher follows none) and 400, Bad Request. A probe has no body or
+    // parameters that could be bad, so a 400 is taken to be about its route.
     matches!(status.as_u16(), 300..=400 | 404 | 405 | 501)
 }
 
@@ -102,6 +106,8 @@ impl<'a> ModelList<'a> {
         let details = answers.details;
         let (detected, details) = match self.owner() {
             Some(owner) => (Some(owner), details),
+            // Only LoRAX has this field, though it may be null. LoRAX has TGI's field too, so it
+            // must be tested first.
             None if details.get("request_logger_url").is_some() => (Some(Backend::Lorax), details),
             None if details["max_concurrent_requests"].is_u64() => (Some(Backend::Tgi), details),
             // Whatever answered at `/info` is neither TGI nor LoRAX, so its fields mean nothing.

@@ -29,6 +29,7 @@ pub enum ReplyError {
     Refused(StatusCode, String),
     #[error("the reply is not in the backend's format: {0}")]
     Malformed(String),
+    /// A frame, or the whole text of a translated reply, has more than this many bytes.
     #[error("one event of the reply is larger than the limit of {0} bytes")]
     TooLarge(usize),
     #[error("the reply ended before its end marker")]
@@ -69,7 +70,7 @@ pub(super) fn check_error_field(error: Option<Value>) -> Result<(), ReplyError> 
 
 /// Extracts the human-readable message from the body of any engine's error reply.
 pub fn error_message(body: &[u8]) -> String {
-    // Triton writes even its refusals as server-sent events.
+    // Triton (TensorRT-LLM's server) writes even its refusals as server-sent events.
     match serde_json::from_slice(body.strip_prefix(b"data:").unwrap_or(body)) {
         Ok(json) => message_of(&json),
         Err(_) => excerpt(&String::from_utf8_lossy(body), MAX_MESSAGE),

@@ -29,7 +29,7 @@ pub struct EngineIdentity {
     pub model: Option<String>,
     /// The number of requests that the engine runs at once, if known.
     pub slots: Option<u32>,
-    /// The route at which to probe the engine's health, if it has one.
+    /// The route at which to probe the engine's health, if the engine has been asked what it is.
     pub health_route: Option<ProbeRoute>,
     /// Whether the engine closes the connection after a stream although it announced keep-alive.
     /// llama.cpp does, which would lose the next request on that connection.
@@ -40,7 +40,8 @@ pub struct EngineIdentity {
 /// Which routes a client may call on an engine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum AllowedRoutes {
-    /// Only the routes on the backend's allow-list.
+    /// Only the routes on the backend's allow-list, [`Backend::routes`], and TGI's `/generate` and
+    /// `/generate_stream`, which every worker serves.
     Listed,
     /// Any route, because another vendor's sidecar, such as Vast's PyWorker, guards the engine.
     /// Requests for routes that the backend does not list are forwarded untranslated.
@@ -78,8 +79,8 @@ impl EngineIdentity {
 
     /// Returns the model name to ask the engine for: its own if known, or else the endpoint's name.
     ///
-    /// Triton gets `None` in place of the endpoint's name. Its models have customary names, which
-    /// are seldom an endpoint's, so its dialect picks the default.
+    /// TensorRT-LLM gets `None` in place of the endpoint's name. The models of Triton, its server,
+    /// have customary names, which are seldom an endpoint's, so its dialect picks the default.
     pub fn model_or<'a>(&'a self, endpoint: &'a str) -> Option<&'a str> {
         match &self.model {
             Some(model) => Some(model),

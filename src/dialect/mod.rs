@@ -155,7 +155,8 @@ pub trait Generator: Dialect {
     /// this dialect, and so needs no translation.
     fn recognizes_body(&self, body: &Object) -> bool;
 
-    /// Edits a body in this dialect so that it asks for a streamed reply.
+    /// Edits a body in this dialect so that it asks for a streamed reply. By default it is left
+    /// alone if the route decides that.
     fn ask_for_stream(&self, body: &mut Object) {
         if !self.streams_by_path() {
             body.set("stream", true);

@@ -132,6 +132,7 @@ impl Dialect for Ooba {
         Ok(Frame::of_text(text))
     }
 
+    /// Reads the counts that a sidecar adds. oobabooga itself sends none.
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
         Tgi::STANDARD.usage_in_headers(headers)
     }

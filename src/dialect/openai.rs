@@ -69,6 +69,7 @@ impl Generator for Completions {
     }
 
     fn recognizes_body(&self, body: &Object) -> bool {
+        // oobabooga's bodies have `prompt` too, but call the output limit `max_new_tokens`.
         body.has("prompt")
             && !body.has("max_new_tokens")
             && (body.has("max_tokens") || body.has("model"))
@@ -149,7 +150,8 @@ struct Reply {
     message: Option<Value>,
 }
 
-/// One of a reply's completions. The completions API sets `text`, and the chat API sets `delta`.
+/// One of a reply's completions. The completions API sets `text`, and the chat API sets `delta`,
+/// which a plain reply calls `message`.
 #[derive(Deserialize)]
 struct Choice {
     index: Option<u32>,

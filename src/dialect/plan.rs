@@ -6,6 +6,8 @@
 //!   already in one of the engine's dialects is forwarded to that dialect's route.
 //! - Any other body sent there must be TGI's or oobabooga's. It is translated into the engine's
 //!   dialect, and the reply is translated into TGI's.
+//! - Behind another vendor's sidecar, such as Vast's PyWorker, a route or body that usher does not
+//!   know is forwarded untranslated, and not refused.
 
 use std::borrow::Cow;
 
@@ -51,7 +53,7 @@ pub struct EngineRequest {
 
 /// What is needed to answer a client in TGI's dialect, whichever one the engine speaks.
 pub struct Translation {
-    /// Whether the client asked for a stream. The engine may stream even if the client did not.
+    /// Whether the client asked for a stream. The engine's mode may differ, either way.
     pub stream: bool,
     /// The text before the output in `generated_text`: the prompt, if the client asked for it.
     pub text_prefix: String,
@@ -178,6 +180,7 @@ impl Planner<'_> {
         }
         let mut served = vec![tgi::PLAIN_PATH.into(), tgi::STREAM_PATH.into()];
         let paths = backend.routes(self.model()).map(|(path, _)| path);
+        // Some backends list the two routes above themselves, and they are not to appear twice.
         served.extend(paths.filter(|path| !path.starts_with(tgi::PLAIN_PATH)));
         Err(PlanError::NoSuchRoute { served })
     }
@@ -220,8 +223,8 @@ impl Planner<'_> {
         dialect: &'static dyn Dialect,
         mut body: Object,
     ) -> EngineRequest {
-        // The endpoint's name becomes the engine's name for its model. Any other name is the
-        // client's choice, such as one of the engine's adapters.
+        // On the routes under `/v1`, the endpoint's name, or no name, becomes the engine's name for
+        // its model. Any other name is the client's choice, such as one of the engine's adapters.
         let asked_model = self.info.model.as_deref();
         if let Some(model) = self.engine.model.as_deref()
             && asked_model.is_none_or(|asked| asked == self.endpoint)
@@ -230,6 +233,7 @@ impl Planner<'_> {
             body.set("model", model);
         }
         let stream = if dialect.streams_by_path() {
+            // Every streaming POST route of such a dialect ends this way.
             path.ends_with("_stream")
         } else {
             body.peek("stream") == Some(true)
@@ -263,7 +267,9 @@ impl Planner<'_> {
         let dialect = self.engine.backend.generator();
         let client_streams = request.stream;
         // Where it costs nothing, the engine streams even if the client did not ask for that. That
-        // shows when the first token comes, and the engine notices a closed connection sooner.
+        // shows when the first token comes, and the engine notices a closed connection sooner. A
+        // search among candidates (`best_of`) is never streamed, since its winner is known only at
+        // the end.
         let streaming_is_free = dialect.stream_text() == StreamText::Delta
             && dialect.has_end_marker()
             && !dialect.streams_over_websocket();

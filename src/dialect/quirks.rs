@@ -5,8 +5,8 @@ use http::StatusCode;
 
 use crate::protocol::backend::Backend;
 
-/// The backend that an engine is assumed to have if it cannot be identified. Most engines serve
-/// OpenAI's API.
+/// The backend that the load tester assumes for an engine that it cannot identify. Most engines
+/// serve OpenAI's API.
 pub const FALLBACK_BACKEND: Backend = Backend::OpenAi;
 /// The backend that a sidecar appears to have. It takes TGI's requests whatever its engine is.
 pub const SIDECAR_BACKEND: Backend = Backend::Tgi;

@@ -24,8 +24,9 @@ use crate::{
     transport::{Connector, HttpTransport, Probe, Request, Transport, Upstream},
 };
 
-/// The time limit of one probe. Two failed probes and the default pause before them take under 5 s,
-/// so even a frozen engine is out of service by then.
+/// The time limit of one probe, and of each call that identifies the engine or reads its metrics.
+/// Two failed probes and the default pause before them take under 5 s, so even a frozen engine is
+/// out of service by then.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(1800);
 /// The most bytes that are read of the reply to a probe, or of the metrics page.
 const MAX_PROBE_REPLY: usize = 1 << 20;
@@ -124,7 +125,8 @@ impl EngineClient {
     /// Asks the engine what it is. The settings take precedence over its answers.
     ///
     /// If the engine has several models, `preferred_model` is chosen if it is among them.
-    /// `default_backend` applies if the settings name no backend.
+    /// `default_backend`, such as the endpoint's, applies if the engine's settings name no backend.
+    /// It too overrides the answers.
     pub async fn identify(
         &self,
         preferred_model: Option<&str>,

@@ -2,8 +2,8 @@
 //! [`SlotGuard`] (its hold on a slot) about the tokens in each frame. A *frame* is one event of a
 //! streamed reply, or the whole of any other reply.
 //!
-//! Nothing is read from the engine until the client wants more, which gives back-pressure. Dropping
-//! the exchange closes the connection, which is how an engine is told to stop generating.
+//! The engine is read only when the exchange's owner asks, so a slow client gives back-pressure.
+//! Dropping the exchange closes the connection, which is how an engine is told to stop generating.
 
 use std::{
     fmt::Display,
@@ -55,7 +55,8 @@ impl Exchange {
         let driver = slot.driver.clone();
         let headers = slot.caller.headers();
         let limits = driver.limits();
-        // The engine does the prefill even for a client that leaves before any answer.
+        // The engine reads the prompt even for a client that leaves before any answer, so the
+        // prompt's estimate is recorded before sending.
         let prompt = TokenCount {
             count: request.prompt_estimate,
             estimated: true,
@@ -81,6 +82,8 @@ impl Exchange {
             Err(error) => return Err(fail_connection(&mut slot, "did not answer", error)),
         };
 
+        // A reply that is not streamed is one frame, so it may also be as large as a request's
+        // body.
         let max_frame_bytes = if request.stream {
             limits.max_event
         } else {

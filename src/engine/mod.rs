@@ -2,15 +2,16 @@
 //! engine's slots, forwards them, meters their replies and probes the engine's health.
 //!
 //! A sidecar runs one [`EngineDriver`]. A gateway runs one for each bare engine (an engine with no
-//! sidecar), and reads its reports as it would a sidecar's. What is specific to a kind of engine is
-//! in `dialect`, and not here.
+//! sidecar) and each of Vast's PyWorkers, and reads its reports as it would a sidecar's. What is
+//! specific to a kind of engine is in `dialect`, and not here.
 //!
 //! The driver's *journal* is its record of the open and finished requests, from which reports are
 //! made. To *meter* a reply is to count its tokens and time it for the journal.
 //!
 //! A request passes through these files:
 //!
-//! 1. `auth` checks its ticket, unless the gateway's proxy sent it.
+//! 1. `auth` checks its ticket, unless the gateway's proxy hands it straight to one of that
+//!    gateway's own drivers.
 //! 2. [`EngineDriver::forward`] has `dialect` plan what to send.
 //! 3. `slot_guard` waits for a slot, and holds it until the reply ends.
 //! 4. `exchange` sends the request through `client`, and meters the reply.
@@ -186,6 +187,7 @@ impl EngineDriver {
         if info.kind() == RequestKind::Client {
             *self.state.lock().only_embeddings.get_or_insert(true) &= is_embedding;
         }
+        // An embedding generates nothing, and counts as one token.
         let output_limit = if is_embedding {
             Some(1)
         } else {

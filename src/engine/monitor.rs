@@ -8,7 +8,8 @@ use super::{EngineDriver, client::ProbeError};
 use crate::{dialect::EngineIdentity, protocol::backend::Backend};
 
 /// The time between probes while the engine is unhealthy or has just failed one, so that a change
-/// is confirmed quickly. It also limits how often failing requests can trigger a probe.
+/// is confirmed quickly. A shorter `probe_interval` replaces it. It also limits how often failing
+/// requests can trigger a probe.
 const FAST_PROBE_INTERVAL: Duration = Duration::from_millis(400);
 
 impl EngineDriver {
@@ -88,8 +89,9 @@ impl EngineDriver {
         self.state.lock().journal.last_output() > start.into_std()
     }
 
-    /// Starts a trial (a one-token request of the worker's own) if the engine has long been silent,
-    /// and no open request would reveal a hang.
+    /// Starts a trial (a one-token request of the worker's own) if the engine has long been silent
+    /// while it had work that would not reveal a hang: unstreamed requests, or ones whose clients
+    /// gave up. An idle engine gets no trial.
     fn start_trial_if_too_quiet(self: &Arc<Self>, stall_timeout: Option<Duration>) {
         // Behind another vendor's sidecar, the engine may have no route for a trial.
         if !self.transport().probes_reach_routes() {

@@ -1,5 +1,5 @@
 //! Passes a reply on to the client without translating it: its status, its body, and its headers
-//! except those for CORS.
+//! except those for CORS and those that the transport has dropped.
 //!
 //! An engine's reply is *metered* on the way: its frames (the events of a stream) are decoded, and
 //! their tokens are counted for the journal, the worker's record of its requests.
@@ -183,8 +183,8 @@ impl MeteredBody {
         match error {
             // The client may understand what usher does not.
             ReplyError::Malformed(_) => {}
-            // A reply that is not streamed still passes, unmetered, because a batch of embeddings
-            // is far larger than its request.
+            // A reply that is not streamed still passes, unmetered. Its limit is sized for
+            // requests, and a batch of embeddings is far larger than its request.
             ReplyError::TooLarge(_) if !self.exchange.reader.is_streamed() => {}
             ReplyError::Unfinished | ReplyError::TooLarge(_) => {
                 return Err(self.exchange.fail(error));

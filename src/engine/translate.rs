@@ -43,6 +43,7 @@ pub async fn respond(
         Err(error) => return Err(exchange.slot.fail(error_for_client(error))),
     };
     let mut translator = Translator {
+        // TGI's last event repeats the whole text, so the limit on one event caps that text.
         writer: ReplyWriter::new(translation.text_prefix, exchange.limits.max_event),
         exchange,
         max_tokens: translation.max_tokens,

@@ -2,8 +2,8 @@
 //! that the engine generates tokens.
 //!
 //! The gateway asks for a trial from a worker that it has ejected (stopped sending requests to).
-//! `monitor` also starts one when the engine has been silent for long, and no open request would
-//! reveal a hang.
+//! `monitor` also starts one when the engine has long been silent while it had work that would not
+//! reveal a hang, such as unstreamed requests.
 
 use std::sync::{Arc, atomic::Ordering};
 

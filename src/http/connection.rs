@@ -110,7 +110,7 @@ impl Connection {
             // The future is boxed so that plain connections need no room for TLS.
             Box::pin(self.serve_tls(stream, certificate)).await;
         } else {
-            self.serve_http(stream, AllowedRoutes::All).await;
+            self.serve_http(stream, ServedPaths::All).await;
         }
     }
 
@@ -128,9 +128,9 @@ impl Connection {
             let Some(stream) = handshake.await.flatten().map(Box::new) else {
                 return;
             };
-            self.serve_http(stream, AllowedRoutes::All).await;
+            self.serve_http(stream, ServedPaths::All).await;
         } else if let Ok(local) = stream.local_addr() {
-            let routes = AllowedRoutes::without_tls(self.peer.ip(), local.ip());
+            let routes = ServedPaths::without_tls(self.peer.ip(), local.ip());
             self.serve_http(stream, routes).await;
         }
     }
@@ -150,7 +150,7 @@ impl Connection {
         tokio::time::sleep(SHUTDOWN_GRACE).await;
     }
 
-    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: AllowedRoutes) {
+    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: ServedPaths) {
         let got_request = AtomicBool::new(false);
         let service = service_fn(|request| {
             got_request.store(true, Ordering::Relaxed);
@@ -210,7 +210,7 @@ async fn handle_request(
     mut request: Request<LingeringBody>,
     peer: SocketAddr,
     router: Router,
-    routes: AllowedRoutes,
+    routes: ServedPaths,
 ) -> Result<Response, Infallible> {
     let caller = Caller::new(peer, request.headers());
     let uri = request.uri().clone();
@@ -249,17 +249,17 @@ fn log_error(error: &ApiError, status: StatusCode, caller: &Caller, path: &str) 
     );
 }
 
-/// The routes that a connection may call.
+/// The paths that are served on a connection. Any other is refused for lack of TLS.
 #[derive(Clone, Copy)]
-enum AllowedRoutes {
+enum ServedPaths {
     All,
     /// Only [`LOCAL_PLAIN_PATHS`].
     LocalPlain,
     None,
 }
 
-impl AllowedRoutes {
-    /// Returns the routes for plain HTTP from `peer` to a TLS listener at the address `local`.
+impl ServedPaths {
+    /// Returns the paths for plain HTTP from `peer` to a TLS listener at the address `local`.
     fn without_tls(peer: IpAddr, local: IpAddr) -> Self {
         if peer.to_canonical().is_loopback() || peer == local {
             Self::LocalPlain
@@ -281,12 +281,12 @@ impl AllowedRoutes {
 
 #[cfg(test)]
 mod tests {
-    use super::AllowedRoutes;
+    use super::ServedPaths;
 
     #[test]
     fn only_local_sidecars_and_health_checks_may_skip_tls() {
         let is_allowed = |peer: &str, path| {
-            AllowedRoutes::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path)
+            ServedPaths::without_tls(peer.parse().unwrap(), [10, 0, 0, 1].into()).include(path)
         };
         assert!(is_allowed("10.0.0.1", "/workers/join"));
         assert!(is_allowed("::ffff:127.0.0.1", "/readyz"));

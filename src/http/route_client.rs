@@ -89,7 +89,8 @@ impl RouteClient {
         certificates(&pem).is_ok().then_some(pem)
     }
 
-    /// Asks for a ticket to run about `cost` tokens of work on `endpoint`.
+    /// Asks for a ticket for a request to `endpoint` that will generate about `cost` tokens. The
+    /// ticket's `signature` is the whole signed token, to send to its `url` as the Bearer token.
     pub async fn route(&self, endpoint: &str, cost: u32) -> Result<Ticket, RouteError> {
         let response = self
             .http

@@ -39,7 +39,7 @@ const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(100);
 /// Past the connection limit, this many connections at a time get an error that names the limit.
 /// Any others are closed unread.
 const MAX_CONCURRENT_REFUSALS: usize = 64;
-/// How long a connection past the limit has to send its request's headers.
+/// How long a connection past the limit has for any TLS handshake and its request's headers.
 const REFUSAL_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a connection past the limit may stay open in all.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -53,7 +53,8 @@ pub struct Listener {
     pub address: SocketAddr,
     /// The certificate for TLS, or `None` for plain HTTP.
     pub certificate: Option<Certificate>,
-    /// How long a new connection has to send the headers of its first request.
+    /// How long a new connection has to finish any TLS handshake and send the headers of its first
+    /// request.
     header_timeout: Duration,
     stats: ConnectionStats,
 }
@@ -138,7 +139,8 @@ impl Listener {
         self.stats.clone()
     }
 
-    /// Returns the plain HTTP URL at which this machine reaches the listener.
+    /// Returns the plain HTTP URL at which this machine reaches the listener. A TLS listener serves
+    /// only `LOCAL_PLAIN_PATHS` (in `connection.rs`) there.
     pub fn local_url(&self) -> BaseUrl {
         if self.address.ip().is_unspecified() {
             SocketAddr::from((Ipv4Addr::LOCALHOST, self.address.port())).into()

@@ -129,6 +129,8 @@ impl Provider for DockerProvider {
             let mut output = String::new();
             for name in ContainerNames::of(id).in_stop_order() {
                 output += &self.log_tail(&name).await.unwrap_or_default();
+                // `force` removes a container even if it runs, and `v` removes its anonymous
+                // volumes.
                 let url = format!("{BASE_URL}/containers/{name}?force=true&v=true");
                 self.send_allowing_not_found(self.http.delete(url)).await?;
             }
@@ -167,6 +169,7 @@ impl DockerProvider {
     pub fn new(socket: &Path, usher_binary: PathBuf) -> anyhow::Result<Self> {
         let http = Client::builder()
             .no_proxy()
+            // The socket has no TLS, so the system's root certificates are not needed.
             .tls_certs_only([])
             .unix_socket(socket)
             .build()?;
@@ -277,7 +280,8 @@ fn choose_engine_port(spec: &LaunchSpec) -> Result<u16, ProviderError> {
     }
 }
 
-/// Returns a launch's state from those of its containers. Half a pair cannot serve or be resumed.
+/// Returns a launch's state from those of its containers. Anything but a pair that both run or have
+/// both exited counts as ended, since half a pair cannot serve or be resumed.
 fn launch_state(container_states: &[&str]) -> ListedState {
     match container_states {
         ["running", "running"] => ListedState::Running,
@@ -314,6 +318,7 @@ fn engine_container(spec: &LaunchSpec, engine_port: u16) -> Value {
         "DeviceRequests": gpus,
         "ShmSize": SHARED_MEMORY_BYTES,
     });
+    // The command becomes Docker's `Cmd`, so it follows the image's entrypoint, if there is one.
     // With no command, the image's own runs.
     let command = Some(spec.engine_command(engine_port)).filter(|command| !command.is_empty());
     let image = template.image.as_deref();

@@ -90,7 +90,8 @@ impl Provider for Hooks {
     }
 }
 
-/// Parses what the `list` hook printed.
+/// Parses what the `list` hook printed. The state `stopped` means suspended, `exited` means ended,
+/// and any other state, or none, counts as running.
 fn parse_list(stdout: &[u8]) -> Result<LaunchList, ProviderError> {
     let expected = r#"a JSON list like [{"id": "…", "state": "running"}]"#;
     let entries: Vec<JsonObject> = parse_reply("list", stdout, expected)?;

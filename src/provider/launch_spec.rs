@@ -42,7 +42,7 @@ pub struct LaunchSpec {
 
 impl LaunchSpec {
     /// Returns the engine's port. That is [`ANY_PORT`] if none is configured and the engine's
-    /// command can be told which to use.
+    /// command has `{port}`.
     pub(super) fn engine_port(&self) -> u16 {
         let template = &self.group.template;
         let has_placeholder = |argument: &String| argument.contains(PORT_PLACEHOLDER);
@@ -64,7 +64,7 @@ impl LaunchSpec {
     }
 
     /// Returns the address that the sidecar listens on. It is on loopback if the gateway's URL has
-    /// a loopback IP address, and on every interface otherwise.
+    /// a loopback IP address, and on every interface otherwise. Port 0 means any free port.
     pub fn sidecar_address(&self) -> SocketAddr {
         let ip = match self.gateway.ip() {
             Some(ip) if ip.is_loopback() => ip,
@@ -112,6 +112,7 @@ impl LaunchSpec {
     }
 
     /// Returns the arguments of `usher` for a supervisor: a sidecar that starts the engine itself.
+    /// The sidecar fills in `{port}`, and picks a free port in place of [`ANY_PORT`].
     pub(super) fn supervisor_arguments(&self) -> Vec<String> {
         let mut arguments = self.sidecar_arguments(self.engine_port());
         let engine_command = &self.group.template.command;

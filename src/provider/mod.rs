@@ -2,8 +2,8 @@
 //!
 //! There are four: local processes, Docker containers, Kubernetes pods, and the user's own commands
 //! (hooks). A provider only carries out calls about *launches*, the workers that the scaler has
-//! ordered. It keeps no state about them, and finds each one again by its launch id, so a restarted
-//! gateway can manage the workers of the one before.
+//! ordered. It keeps nothing about them in memory, and finds each one again by its launch id, so a
+//! restarted gateway can manage the workers of the one before.
 
 mod docker;
 mod hook;
@@ -31,7 +31,8 @@ pub type ProviderFuture<'a, T> = BoxFuture<'a, Result<T, ProviderError>>;
 /// The launches that a provider knows of, each with its state.
 pub type LaunchList = HashMap<LaunchId, ListedState>;
 
-/// The most that is read of a worker's last output. It is only shown to explain a failure.
+/// The most that is read of a worker's last output, and about what is kept of a hook's standard
+/// error. It is only shown to explain a failure.
 const MAX_OUTPUT_BYTES: usize = 16 << 10;
 /// How many of its last log lines a container is asked for.
 const LOG_TAIL_LINES: u8 = 20;
@@ -44,7 +45,8 @@ pub trait Provider: Send + Sync {
     /// Starts a worker. It waits until the worker is on its way, and not until it is ready.
     fn start<'a>(&'a self, spec: &'a LaunchSpec) -> ProviderFuture<'a, ()>;
 
-    /// Pauses a worker, and keeps whatever makes it quick to [`Self::resume`].
+    /// Pauses a worker, and keeps whatever makes it quick to [`Self::resume`]. Kubernetes refuses
+    /// both calls.
     fn suspend<'a>(&'a self, id: &'a LaunchId) -> ProviderFuture<'a, ()>;
 
     /// Runs a suspended worker again.

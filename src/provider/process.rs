@@ -183,9 +183,9 @@ async fn terminate(id: &LaunchId) -> Result<(), ProviderError> {
 /// The live processes of one launch.
 struct LaunchProcesses {
     sidecar: Option<Pid>,
-    /// The process groups in which some process has the launch's id in its environment. Whole
-    /// process groups are signalled, since an engine's child may overwrite its environment with a
-    /// title.
+    /// The process groups in which some process has the launch's id in its environment, where
+    /// `sidecar/supervisor.rs` puts it as [`LAUNCH_VARIABLE`]. Whole process groups are signalled,
+    /// since an engine's child may overwrite its environment when it sets its title for `ps`.
     engine_groups: Vec<Pid>,
 }
 

@@ -14,7 +14,8 @@ use super::{
 use crate::{http::server::Listener, protocol::secret::Secret};
 
 /// The pause between becoming ready and starting the benchmark. Requests that were waiting for this
-/// worker have come by then, and they measure it better than a benchmark does.
+/// worker have come by then. The first of them cancels the benchmark, since real requests measure
+/// the worker better.
 const START_DELAY: Duration = Duration::from_millis(500);
 
 impl Sidecar {

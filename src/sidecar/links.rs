@@ -188,7 +188,9 @@ impl Links {
             .all(|link| link.has_refused && link.config.is_none())
     }
 
-    /// Tells whether a gateway has published `url` as its own, so that it is no load balancer's.
+    /// Tells whether a gateway has published `url` as its own, so that it is no load balancer's. A
+    /// link that is not permanent always has such a URL, because it came from a gateway's list or
+    /// from `--peer`.
     pub fn is_direct(&self, url: &BaseUrl) -> bool {
         self.get(url).is_some_and(|link| !link.is_permanent) || self.is_listed(url)
     }

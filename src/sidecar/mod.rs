@@ -79,12 +79,14 @@ struct Sidecar {
     leaving: CancellationToken,
     /// Cancelled by the first request from a client, or when the sidecar is told to stop.
     stop_benchmark: CancellationToken,
-    /// Cancelled when the supervised engine has ended and will not be started again.
+    /// Cancelled when the supervised engine cannot be started, or has ended and will not be started
+    /// again.
     engine_gone: CancellationToken,
 }
 
 /// Runs a sidecar until `stop` is cancelled. It then drains, leaves the pool, and stops the engine
-/// if it started it.
+/// if it started it. It ends early, with an error, if every gateway refuses it from the start, or
+/// if its engine is gone for good.
 pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Result<()> {
     let tls_key = match settings.tls {
         Some(CertificateSource::Gateway) => Some(TlsKey::generate()?),

@@ -57,8 +57,8 @@ pub struct EngineCommand {
 }
 
 impl EngineCommand {
-    /// Checks that the program can be run, and replaces `{port}` in each word. Other braces stay,
-    /// because engines take JSON as arguments.
+    /// Checks that the program can be run, and replaces `{port}` in each word with the engine's
+    /// `port`. Other braces stay, because engines take JSON as arguments.
     pub fn new(words: &[String], port: u16, launch: Option<LaunchId>) -> anyhow::Result<Self> {
         let program = words
             .first()
@@ -123,6 +123,8 @@ impl EngineCommand {
             .args(&self.words)
             .stdin(Stdio::null())
             .process_group(0);
+        // The process provider (`provider/process.rs`) finds the engine's processes by this
+        // variable, in order to suspend or stop them.
         if let Some(launch) = &self.launch {
             command.env(LAUNCH_VARIABLE, launch.as_str());
         }
@@ -176,9 +178,9 @@ impl Drop for ProcessGroup {
 /// `kill -9`, stops this whole process group.
 ///
 /// A killed sidecar cannot stop its engine, so it starts the engine through this subcommand, to
-/// which Linux sends SIGHUP when the parent dies. `sidecar` is the process id that the parent
-/// should have.
-pub async fn tether(sidecar: Option<i32>, words: &[OsString]) -> anyhow::Result<ExitCode> {
+/// which Linux sends SIGHUP when the parent dies. If `sidecar_pid` is given and is not the parent's
+/// process id, the command is not run.
+pub async fn tether(sidecar_pid: Option<i32>, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (program, arguments) = words.split_first().context("there is no command to run")?;
     let mut parent_died = signal(SignalKind::hangup())?;
     // A SIGTERM to the group is meant for the engine. This process outlives it, to pass the
@@ -188,7 +190,7 @@ pub async fn tether(sidecar: Option<i32>, words: &[OsString]) -> anyhow::Result<
     nix::sys::prctl::set_pdeathsig(Signal::SIGHUP)?;
     // If the sidecar died before the signal was asked for, none will come.
     anyhow::ensure!(
-        sidecar.is_none_or(|pid| pid == Pid::parent().as_raw()),
+        sidecar_pid.is_none_or(|pid| pid == Pid::parent().as_raw()),
         "the sidecar has already ended"
     );
     let mut engine = Command::new(program)

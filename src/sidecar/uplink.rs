@@ -87,7 +87,8 @@ impl<'a> Uplink<'a> {
     }
 
     /// Reports until the gateway has gone for good, or until the sidecar leaves. In the second
-    /// case, a last report tells the gateway that the worker has stopped.
+    /// case, a last report tells the gateway that the worker has stopped. Fails if every gateway
+    /// refuses a sidecar that none has ever accepted.
     pub async fn run(mut self) -> anyhow::Result<()> {
         let leaving = &self.sidecar.leaving;
         if let Some(result) = leaving.run_until_cancelled(self.keep_reporting()).await {

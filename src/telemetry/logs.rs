@@ -46,8 +46,8 @@ pub enum Format {
     Json,
 }
 
-/// Starts logging usher's events at `level`, and its libraries' warnings and errors. Keep the guard
-/// until the process ends.
+/// Starts logging usher's events at `level`, and its libraries' warnings and errors as far as
+/// `level` allows. Keep the guard until the process ends.
 pub fn init(level: LevelFilter, format: Format) -> FlushGuard {
     let (queue, guard) = spawn_writer(io::stderr());
     let filter = Targets::new()

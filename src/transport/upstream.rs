@@ -28,7 +28,8 @@ type ReadResult = Result<Option<Bytes>, String>;
 pub struct Upstream {
     /// The HTTP status. A WebSocket always has 200.
     pub status: StatusCode,
-    /// The reply's headers, without those that describe the connection or the server.
+    /// The reply's headers, without those that describe the connection, the body's length or the
+    /// server.
     pub headers: HeaderMap,
     source: Source,
     /// The timer for [`BODY_END_TIMEOUT`], once that wait has begun.
@@ -86,7 +87,8 @@ impl Upstream {
     /// Returns the next bytes, or `None` at the end. A NUL follows each message of a WebSocket.
     ///
     /// `past_end_marker` says that the caller has seen the engine's own end of the stream, such as
-    /// `data: [DONE]`. From then on no read fails, and the reply ends within a second.
+    /// `data: [DONE]`. From then on no read fails, and the body's end is awaited for a second at
+    /// most.
     pub fn poll_read(
         &mut self,
         context: &mut Context<'_>,

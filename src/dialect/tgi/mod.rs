@@ -120,7 +120,8 @@ struct Details {
     prompt_tokens: Option<u32>,
     /// The prompt tokens that came from the prefix cache. Only usher's workers send this.
     cached_tokens: Option<u32>,
-    /// Set by usher's workers if the engine gave no counts, so that the ones here are estimates.
+    /// Set by usher's workers if the prompt's or the output's count is an estimate. All the counts
+    /// here are then ignored.
     #[serde(default)]
     estimated: bool,
 }

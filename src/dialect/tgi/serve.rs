@@ -151,7 +151,7 @@ pub struct ReplyWriter {
     generated_text: String,
     /// The length of the prefix in `generated_text`.
     prefix_bytes: usize,
-    /// The most output that is kept, in bytes.
+    /// The most bytes of output. A longer reply fails.
     max_output_bytes: usize,
     /// How much of `max_output_bytes` is still unused.
     bytes_left: usize,
@@ -203,6 +203,7 @@ impl ReplyWriter {
     /// Writes the body of a plain reply.
     pub fn into_plain_reply(self, summary: ReplySummary) -> Value {
         let mut details = summary.details();
+        // TGI's format has these lists of single tokens, which usher does not keep.
         details["prefill"] = json!([]);
         details["tokens"] = json!([]);
         json!({"generated_text": self.generated_text, "details": details})
@@ -210,6 +211,7 @@ impl ReplyWriter {
 
     fn event(&mut self, frame: &Frame, generated_text: Value, details: Value) -> Bytes {
         self.events_written += 1;
+        // TGI's format needs an id and a log probability, so 0 stands in for what is not known.
         let token = json!({
             "id": frame.token_id.unwrap_or(0),
             "text": frame.text,

@@ -136,7 +136,8 @@ impl SlotGuard {
             self.counts = Measurement::default();
         }
         // These statuses look like the client's mistake, but may mean that the worker has the wrong
-        // engine key or model.
+        // engine key or model. The report has an error's message only if the worker may be at
+        // fault.
         let may_be_misconfigured = matches!(error.cause.status().as_u16(), 401 | 403 | 404);
         let may_be_workers_fault = outcome != Outcome::Invalid || may_be_misconfigured;
         self.release(RequestEnd {

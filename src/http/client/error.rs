@@ -6,7 +6,7 @@ use http::StatusCode;
 
 use crate::{dialect::error_message, protocol::error::ErrorBody, text::excerpt};
 
-// Text from another server goes into logs and replies, so it is cut to these lengths.
+// Text from another server goes into logs and replies, so it is cut to these numbers of characters.
 const MAX_CODE_LENGTH: usize = 40;
 const MAX_MESSAGE_LENGTH: usize = 600;
 const MAX_CAUSE_LENGTH: usize = 300;

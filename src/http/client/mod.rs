@@ -1,4 +1,4 @@
-//! The HTTP client for ordinary calls to gateways, sidecars, engines and providers.
+//! The HTTP client for ordinary calls to gateways, sidecars and engines.
 //!
 //! It is reqwest with usher's settings: no proxy, no redirects, and optionally a list of the
 //! addresses that it may connect to.

@@ -46,8 +46,8 @@ impl Caller {
         }
     }
 
-    /// Makes the caller of a trial: a one-token request that an ejected worker sends to its own
-    /// engine, to see whether that works again.
+    /// Makes the caller of a trial: a one-token request that a worker sends to its own engine, to
+    /// see whether that still generates.
     pub fn trial() -> Self {
         Self {
             peer: (Ipv4Addr::UNSPECIFIED, 0).into(),

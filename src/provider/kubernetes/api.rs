@@ -169,8 +169,8 @@ impl ApiClient {
         Ok(created.metadata)
     }
 
-    /// Deletes this very pod, and never a later one of the same name. It succeeds if the pod is
-    /// already gone.
+    /// Deletes this very pod, and never a later one of the same name. It succeeds if no pod has
+    /// that name.
     pub async fn delete_pod(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ApiError> {
         let same_pod = Preconditions {
             uid: pod.metadata.uid.clone(),

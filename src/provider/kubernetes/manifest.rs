@@ -77,8 +77,8 @@ pub fn pod(spec: &LaunchSpec, pod_template: Value) -> Result<Value, String> {
     Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec}))
 }
 
-/// Returns the Secret that holds the environment variables of both containers. It is owned by the
-/// launch's pod, so that the cluster deletes it with the pod.
+/// Returns the Secret that holds the group's `env` for the engine, and the sidecar's variables. It
+/// is owned by the launch's pod, so that the cluster deletes it with the pod.
 pub fn secret(spec: &LaunchSpec, pod: &ObjectMeta) -> Value {
     let data: JsonObject = engine_variables(spec)
         .into_iter()
@@ -177,6 +177,7 @@ fn engine_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
         container.insert("image".into(), image.into());
     }
     if !worker_template.command.is_empty() {
+        // As `args`, the command follows the container's entrypoint and does not replace it.
         container.insert("args".into(), spec.engine_command(engine_port(spec)).into());
     }
     if let Some(gpus) = worker_template.pod.as_ref().and_then(|pod| pod.gpus) {
@@ -205,7 +206,8 @@ fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
     }
 
     // The sidecar advertises its pod's address, since the one from which the gateway sees it call
-    // may be that of a node or of a service mesh's proxy.
+    // may be that of a node or of a service mesh's proxy. Kubernetes replaces `$(NAME)` with that
+    // variable's value.
     let scheme = if worker_template.tls { "https" } else { "http" };
     let pod_arguments = vec![
         format!("--listen=0.0.0.0:{port}"),
@@ -217,6 +219,7 @@ fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
         .map(String::from)
         .collect();
     let mut arguments = spec.sidecar_arguments(engine_port(spec));
+    // Later flags win, so those in the PodTemplate override all of usher's.
     append_overriding_flags(&mut arguments, pod_arguments);
     append_overriding_flags(&mut arguments, template_arguments);
     container.insert("args".into(), arguments.into());

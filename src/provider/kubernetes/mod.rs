@@ -155,7 +155,8 @@ impl KubernetesProvider {
     }
 
     /// Returns the present digest of each template that these pods were made from, by its name. A
-    /// template that is gone or cannot be read is left out, since nothing could replace its pods.
+    /// pod with another digest is listed as outdated, and gets replaced. A template that is gone or
+    /// cannot be read is left out, since no replacement could be made from it.
     async fn template_digests(&self, pods: &[PodSummary]) -> HashMap<String, String> {
         let names: BTreeSet<&String> = pods
             .iter()

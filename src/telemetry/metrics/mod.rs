@@ -92,7 +92,8 @@ impl Metrics {
         status::add_connections(&current, connections)?;
         status::add_endpoints(&current, &status.endpoints)?;
         status::add_workers(&current, &status.endpoints)?;
-        // Followers leave these out, or a sum over the gateways would count each dollar many times.
+        // Of the gateways that share a pool, only the leader scales. The others (followers) leave
+        // these out, or a sum over the gateways would count each dollar many times.
         if status.gateway.role != Role::Follower {
             scaling::add_endpoints(&current, &status.endpoints)?;
             scaling::add_groups(&current, &status.endpoints)?;

@@ -5,7 +5,7 @@ use prometheus::Result;
 use super::families::Families;
 use crate::protocol::status::{EndpointStatus, WorkerState};
 
-/// Adds each endpoint's load, capacity, target and budget.
+/// Adds each endpoint's load, capacity, wanted workers and budget (`max_price_per_hour`).
 pub(super) fn add_endpoints(families: &Families, endpoints: &[EndpointStatus]) -> Result<()> {
     let gauge = |name, help| families.gauge(name, help, &["endpoint"]);
     let wanted = gauge(
@@ -40,7 +40,8 @@ pub(super) fn add_endpoints(families: &Families, endpoints: &[EndpointStatus]) -
     Ok(())
 }
 
-/// Adds the launches and the spending of each group, which is a kind of worker that usher starts.
+/// Adds the launches (ordered workers) and the spending of each group, which is a kind of worker
+/// that usher starts.
 pub(super) fn add_groups(families: &Families, endpoints: &[EndpointStatus]) -> Result<()> {
     let start_time = families.gauge(
         "usher_group_start_seconds",
