@@ -20,7 +20,8 @@ from harness.client import call
 from harness.tables import print_heading, print_row
 from harness.testbed import Testbed
 
-# With these flags the engine takes any number of requests, and prefills in no time.
+# With these flags the engine queues no request, and prefills in no time. Its
+# `--per-request` is a delay, whereas that of `usher load` names a report file.
 ENGINE_FLAGS = (
     "--per-request 0ms --per-prefill-token 0ms --slots 100000 --cache-tokens 0"
 )
@@ -28,7 +29,7 @@ DATASET_BYTES = 700_000_000
 
 
 def write_sharegpt(path: Path, size: int) -> None:
-    """Writes `size` bytes in the shape of the real ShareGPT dataset.
+    """Writes about `size` bytes in the shape of the real ShareGPT dataset.
 
     That is one indented array of conversations, whose turns differ greatly in length.
     """

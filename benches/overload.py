@@ -2,10 +2,11 @@
 
     cargo build --release && python3 benches/overload.py [flood|readers]
 
-It takes five minutes. Goodput is the number of whole answers a second that reach a
-client who is still waiting, and its peak is the highest of all runs. A flood's figures,
-except for memory, are taken over the last third of its run, when the queue has had time
-to fill.
+The part `flood` sends requests at a fixed rate, and `readers` opens streams that nobody
+reads. Together they take five minutes. Goodput is the number of whole answers a second
+that reach a client who is still waiting, and its peak is the highest of all runs. A
+flood's figures, except for memory, are taken over the last third of its run, when the
+queue has had time to fill.
 """
 
 import asyncio
@@ -43,7 +44,9 @@ STALLED_READERS = 200
 # the growth of memory are judged only at ten times capacity.
 MIN_SHARE_OF_PEAK_GOODPUT = 0.9
 MAX_REFUSAL_P99_MS = 50
+# Memory in a run's last period may be this multiple of the period before, plus 1 MB.
 MAX_MEMORY_GROWTH_FACTOR = 1.02
+# The memory that all the stalled readers together may add.
 MAX_MEGABYTES_FOR_READERS = 20
 # A run misses its targets unless the load tester sent this share of the planned
 # requests within ON_TIME_SECONDS of when they were due.

@@ -68,6 +68,7 @@ def stats_of(engine: Server) -> Any:
 
 def steady_stream() -> None:
     requests = 20
+    # The first token takes the delay and one step, 200 ms. The 50th comes at 1,425 ms.
     timing = "--first-token-delay 175ms --step 25ms"
     with running_pool(1, f"{timing} --per-request 0 --per-prefill-token 0") as pool:
         stage = pool.run_load(f"--requests {requests} --concurrency 1 --max-tokens 50")

@@ -2,9 +2,10 @@
 
     cargo build --release && python3 benches/routers.py [ROUTER,…]
 
-It needs nginx, and installs the LLM routers from PyPI. Every router gets new simulated
-engines of mixed speeds and the same requests. The rates are about half of the highest
-that usher's `balanced` policy reaches on these engines, in docs/performance.md.
+A ROUTER is the start of a name in ROUTERS, such as `smg`. The script needs nginx, and
+installs the LLM routers from PyPI. Every router gets new simulated engines of mixed
+speeds and the same requests. The rates are about half of the highest that usher's
+`balanced` policy reaches on these engines, in docs/performance.md.
 """
 
 import sys

@@ -1,14 +1,16 @@
 #!/usr/bin/env python3
 """An example of usher's `hook` provider, to copy and adapt.
 
-usher runs this script with a command and one line of JSON on standard input.
-docs/providers.md has the protocol. A launch is one worker that usher has ordered, and
-the JSON describes it.
+usher runs this script with a command (start, stop, list, suspend or resume) as its
+argument, and one line of JSON on standard input. docs/providers.md has the protocol. A
+launch is one worker that usher has ordered. The JSON has all its details for `start`,
+nothing for `list`, and its `id` for the other commands.
 
 The "cloud" here is this machine: each worker is a process, with a folder under
 $HOOK_DIR. The script needs `usher` on the PATH, or its path in $HOOK_USHER. For a real
 cloud, replace the bodies of the five commands with calls to its API, and put the
-launch's id in the machine's name or in a tag.
+launch's id in the machine's name or in a tag. In this config, the key `command` is the
+engine that each worker runs:
 
     [[endpoints.groups]]
     name = "cloud"
@@ -34,7 +36,7 @@ from typing import Any
 
 # This folder has a subfolder for each machine, named by the id of its launch.
 MACHINES = Path(os.environ.get("HOOK_DIR", "hook-machines"))
-# The cloud has room for this many machines.
+# The cloud has room for this many machines, whether they run or not.
 CAPACITY = int(os.environ.get("HOOK_CAPACITY", "8"))
 # usher gets this much of the end of a stopped worker's log.
 OUTPUT_CHARACTERS = 4000
@@ -62,7 +64,7 @@ def start(launch: Json) -> Json:
 def stop(launch: Json) -> Json:
     """Removes a machine, and also succeeds if there is no such machine.
 
-    usher shows the `output` in the answer if the worker has failed.
+    The answer's `output` is the end of the log, which usher shows if the worker failed.
     """
     suspend(launch)
     machine = MACHINES / launch["id"]
@@ -73,7 +75,7 @@ def stop(launch: Json) -> Json:
 
 
 def list_machines(_: Json) -> list[Json]:
-    """Lists the machines. Others' may be included, as usher knows its own ids."""
+    """Lists the machines. The list may include some that usher did not start."""
     return [
         {"id": machine.name, "state": state_of(machine)}
         for machine in MACHINES.glob("*")
@@ -83,7 +85,8 @@ def list_machines(_: Json) -> list[Json]:
 def suspend(launch: Json) -> Json:
     """Stops a machine but keeps it. A real cloud would power it off and keep its disk.
 
-    Only a config with `cold_workers` needs this command and `resume`.
+    usher calls this command and `resume` only if the config sets `cold_workers`, the
+    fewest workers to keep, whether running or suspended.
     """
     machine = MACHINES / launch["id"]
     if pid := pid_of(machine):
@@ -125,7 +128,7 @@ def pid_of(machine: Path) -> int | None:
     """Returns the process id of a machine's worker, if that is running.
 
     It searches by the worker's arguments, because this script may be killed before it
-    can save a process id.
+    can save a process id. The `args` from usher start with `worker --launch ID`.
     """
     wanted = [b"worker", b"--launch", machine.name.encode()]
     for process in Path("/proc").glob("[0-9]*"):

@@ -15,7 +15,7 @@ os.environ["no_proxy"] = "*"
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """Adds the end of each server's log to a failure, since CI keeps no files."""
+    """Adds the end of each log in `tmp_path` to a failure, since CI keeps no files."""
     report = yield
     folder = item.funcargs.get("tmp_path")
     if report.failed and folder:

@@ -94,7 +94,8 @@ class Pod:
         if "deletionTimestamp" in pod["metadata"]:
             self.continue_deleting(pod["metadata"]["deletionGracePeriodSeconds"])
         elif pod["status"]["phase"] == "Failed":
-            # A test has evicted the pod, as a node that is short of memory would.
+            # Either every container has ended, or a test has evicted the pod, as a
+            # node that is short of memory would.
             self.send_signal(signal.SIGKILL)
         else:
             states = [self.sync_container(container) for container in self.containers]

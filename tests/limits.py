@@ -1,4 +1,4 @@
-"""Tries each documented limit at its value and just above, under a cap on memory.
+"""Tries seven limits of docs/api.md at their value and just beyond, with memory capped.
 
     cargo build --release && python3 tests/limits.py [PART…]
 
@@ -57,7 +57,7 @@ class Reply:
     status: int
     body: bytes
     seconds: float
-    # Whether the body arrived without an error, or the command succeeded.
+    # Whether the body arrived without an error, or else whether the command succeeded.
     is_whole: bool = True
 
     @property
@@ -473,6 +473,7 @@ def waiting_limit() -> Iterator[Outcome]:
 
         is_full = comes_true(is_queue_full, timeout=20, interval=0.5)
         refusal = exchange(new_client(), request)
+        # A connection with something to read would have been refused or closed.
         is_accepted = is_full and not waiting.poll(0)
         peak = peak_if_alive(gateway)
     expected_text = f"limit of {count} requests"

@@ -125,6 +125,7 @@ class Soak:
         self.reload([self.permanent_bare_engine, self.temporary_bare_engine])
         yield 12
         leaving_sidecar.process.terminate()
+        # For 3 s, this engine breaks its streams off.
         call(faults_url, {"cut_after": 4})
         yield 15
         call(faults_url, {})
@@ -137,7 +138,10 @@ class Soak:
         leaving_sidecar.process.kill_group()
 
     def send_bad_requests(self) -> None:
-        """Uses a new name each time, so that a label or table that kept names grows."""
+        """Sends requests that are refused, and one whose ticket is never used.
+
+        The name is new each time, so that a label or table that kept names would grow.
+        """
         name = secrets.token_hex(8)
         for path, body, key in [
             ("/v1/completions", {"model": name, "prompt": "x"}, API_KEY),
@@ -211,7 +215,8 @@ def judge_figure(
     _, _, third, last = levels
 
     # The allocator keeps its pages, and a counter that has been used keeps its series.
-    # So only the other figures have to come back down.
+    # So only the other figures have to come back down. More slack in a threshold would
+    # give fewer false alarms, and hide slower leaks.
     if is_memory:
         misses = {"rising": last > 1.02 * third + 0.5}
     elif "series" in name:

@@ -1,4 +1,4 @@
-"""Both versions have the same metrics and the same JSON log fields.
+"""Both versions have the same metrics, and the same JSON fields for events they share.
 
 Dashboards, alerts and log pipelines depend on them. The same scenario runs once on each
 binary, and the two results are compared.

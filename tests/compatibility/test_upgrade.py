@@ -33,7 +33,7 @@ def state(request):
 
 
 def stored_data(gateway):
-    """Returns everything that a gateway shows from its store."""
+    """Returns the keys, the usage and the authority that a gateway has in its store."""
     jwks = requests.get(f"{gateway.url}/.well-known/jwks.json").json()
     ca_pem = requests.get(f"{gateway.url}/ca.pem").content
     authority = x509.load_pem_x509_certificate(ca_pem)
@@ -89,7 +89,7 @@ def provider_keys(provider, has_all_keys):
 
 
 def optional_group_keys(gateway_address):
-    """Returns a value for every optional key that a group of any provider has."""
+    """Sets the optional group keys that all providers share, bar the worker counts."""
     return f"""
         env = {{ MODEL_NAME = "small", GREETING = 'a "quoted" café' }}
         port = {free_port()}
@@ -136,6 +136,7 @@ def test_launched_workers_are_adopted_and_not_replaced(
 
     def start_gateway(version):
         gateway = testbed.new_gateway(binary=binaries[version], address=address)
+        # config/hook.py inherits this variable, and runs its sidecars with that binary.
         gateway.env = {"HOOK_USHER": binaries[version]}
         gateway.start().wait_for_workers(1)
         eventually(gateway.scaling)

@@ -60,7 +60,10 @@ class Checks:
         self.run_twice: set[str] = set()
 
     def require_recovery(self) -> None:
-        """Waits until every worker is ready at every gateway, and serves again."""
+        """Waits until every worker is ready at every gateway, and serves again.
+
+        It also gives `traffic` the launched sidecars' current addresses.
+        """
         require_eventually(self.not_ready)
         self.traffic.launched_sidecars = [
             f"127.0.0.1:{sidecar.port}"
@@ -138,6 +141,7 @@ class Checks:
 
     def open_work(self) -> Iterator[str]:
         """Finds queued or open requests, at the gateways and at the engines."""
+        # The ledger is a gateway's count of a worker's open and reserved requests.
         ledger_fields = ["in_flight", "reserved", "open_cost"]
         for name, status in self.pool.statuses().items():
             for endpoint in status["endpoints"]:
@@ -183,5 +187,6 @@ class Checks:
                 yield f"an orphan: {process}"
 
     def survivors(self) -> Iterator[str]:
+        """Finds the processes that still run after the whole pool has been stopped."""
         for process in self.pool.testbed.running():
             yield f"an orphan, after SIGTERM to all: {process}"

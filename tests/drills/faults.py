@@ -104,7 +104,10 @@ class Faults:
         return f"{component.name} for {seconds} s"
 
     def cut_off(self, role: str) -> str:
-        """Breaks the connections to a server, or for gateways also to the database."""
+        """Breaks the connections to one server that has a forwarder (a TCP proxy).
+
+        For the role "gateway", that server may also be the database.
+        """
         names = [
             name
             for name in self.pool.forwarders
@@ -128,7 +131,12 @@ class Faults:
         return f"{name}, by {method} for {seconds} s"
 
     def step_clock(self, role: str) -> str:
-        """Steps a worker's clock by itself, or all the gateways' clocks together."""
+        """Steps a sidecar's or an engine's clock, or else the gateways' clocks.
+
+        An engine that usher started shares its sidecar's clock, and all launched
+        workers share one. One gateway first steps alone by a few seconds, and then
+        all of them step far together.
+        """
         component = self.choose_component(role)
         step = self.rng.choice(CLOCK_STEP_SECONDS) * self.rng.choice([1, -1])
         start = component.clock.offset_seconds

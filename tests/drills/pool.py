@@ -4,8 +4,8 @@ The endpoint `own` has a bare engine (one with no sidecar), a sidecar that clien
 directly, and a relayed sidecar, which clients reach through a gateway and which starts
 its own engine. The endpoint `launched` has two workers that the gateways start as local
 processes. Every server that the drills start themselves is reached through a forwarder,
-a TCP proxy that a fault can cut. Only the gateways' admin addresses are called
-directly.
+a TCP proxy that a fault can cut. Only the gateways' status and the engines' counts of
+open requests are read directly.
 """
 
 import json
@@ -71,7 +71,8 @@ class Pool:
         self.gateways: dict[str, Gateway] = {}
         self.clocks: dict[str, Clock] = {}
         self.forwarders: dict[str, Forwarder] = {}
-        # All launched sidecars and their engines share this clock.
+        # All launched sidecars and their engines share this clock. They inherit
+        # libfaketime from their gateway, and the config points them to this file.
         self.launched_clock = Clock(self.folder / "launched.clock")
 
     def start(self, gateway_count: int) -> None:

@@ -8,22 +8,23 @@ import threading
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-# This is far longer than any fault, and than any of usher's own timeouts.
+# This is far longer than any fault, and than a request may wait in a gateway's queue.
 TIMEOUT_SECONDS = 90
 MAX_IDLE_CONNECTIONS = 6
 
 
 class Verdict(enum.Enum):
     WHOLE = "whole"
-    # Any status but 200, or no status at all, as when the connection fails.
+    # Any status but 200, or a connection that failed before it gave a status.
     REFUSED = "refused"
     # A 200 whose body broke off in a way that HTTP shows.
     BROKEN = "visibly broken"
     ABANDONED = "abandoned by the client"
     # A 200 that ended cleanly in HTTP, but lacks tokens or its end marker.
     CUT = "silently cut"
-    # A 200 with text other than this request's, or a body that cannot be read.
+    # A 200 with text other than this request's, or with JSON of the wrong shape.
     WRONG = "not the caller's own"
+    # Nothing arrived for TIMEOUT_SECONDS.
     HUNG = "never ended"
 
 

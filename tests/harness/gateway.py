@@ -78,7 +78,7 @@ class Gateway(Server):
         return self.status()["gateway"]["peers"]
 
     def is_leader(self) -> bool:
-        """Returns whether this gateway launches the workers of a cluster."""
+        """Returns whether this gateway has been elected to launch the workers."""
         return bool(self.status()["gateway"]["role"] == "leader")
 
     def scaling(self) -> Any:
@@ -106,7 +106,7 @@ class Gateway(Server):
         return self.metrics()[series]
 
     def metric_sum(self, name: str, containing: str = "") -> float:
-        """Returns the sum over a metric's series whose name or labels have the text."""
+        """Returns the sum of those series of a metric whose text has `containing`."""
         return sum(
             value
             for series, value in self.metrics().items()
@@ -114,7 +114,10 @@ class Gateway(Server):
         )
 
     def ticket(self, **fields: object) -> Any:
-        """Returns a new ticket. `fields` add to the request, or replace its values."""
+        """Returns the answer of /route/, whose `signature` is the whole signed ticket.
+
+        `fields` add to the request, or replace its values.
+        """
         body = {"endpoint": ENDPOINT, "api_key": API_KEY, **fields}
         return client.call(f"{self.url}/route/", body)
 

@@ -11,7 +11,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from harness.client import LAST_CHUNK, chunk
 
-# Writes the events of one response, in HTTP's chunked encoding.
+# Writes the events of one response, in HTTP's chunked encoding. The engine writes the
+# headers before them, and `[DONE]` after them.
 StreamWriter = Callable[[asyncio.StreamWriter], Awaitable[None]]
 
 BACKLOG = 4096

@@ -23,6 +23,7 @@ class Postgres:
         self._port = free_port()
         self.address = f"127.0.0.1:{self._port}"
         # The password has characters that a URL must escape, to test that usher copes.
+        # tests/real/test_gateways.py relies on how it starts.
         self._password = f"p@ss/word-{secrets.token_hex(8)}"
         # PostgreSQL refuses to run as root.
         self._user = "postgres" if os.geteuid() == 0 else None

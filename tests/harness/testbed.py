@@ -27,8 +27,9 @@ class Testbed(ProcessSet):
     """A process set that knows usher's commands.
 
     A `new_*` method returns a server that is not started yet. A `start_*` method starts
-    one. Their `binary` selects another usher than the one under test. `memory_cap`
-    limits each usher process to that many bytes of data (RLIMIT_DATA).
+    one. For a gateway or a sidecar, `binary` selects another usher than the one under
+    test. `memory_cap` limits each usher process to that many bytes of data
+    (RLIMIT_DATA).
     """
 
     # Despite its name, pytest must not collect this class as a test.
@@ -50,7 +51,7 @@ class Testbed(ProcessSet):
     def write_config(
         self, rest: str = "", top: str = "", first_endpoint: str = JOINABLE_ENDPOINT
     ) -> None:
-        """Writes usher.toml, with the usual API key and at least one endpoint.
+        """Writes usher.toml, with API_KEY as the key "app", and at least one endpoint.
 
         `top` holds top-level keys. `first_endpoint` opens the endpoint's table. `rest`
         continues that table, and may open further tables.

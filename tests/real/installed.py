@@ -1,4 +1,8 @@
-"""Finds what `.ci/tools` has installed, and skips the test if it is missing."""
+"""Finds the outside programs and files that tests need, and starts llama.cpp.
+
+If one is missing, the calling test is skipped. `eval "$(.ci/tools)"` installs the
+programs and sets their variables. `.ci/run` sets OUTSIDE_DATA.
+"""
 
 import os
 import shutil
@@ -38,6 +42,8 @@ def llama_command(port):
 def start_llama(processes, *flags):
     """Starts a llama.cpp server with four slots, and waits until it is healthy."""
     address = free_address()
+    # The slots share the context, so each holds 2,048 tokens. `--cache-ram 0` turns off
+    # a cache of earlier prompts that could grow to 8 GiB.
     settings = "--alias smollm2 --ctx-size 8192 --parallel 4 --metrics --cache-ram 0"
     command = [*llama_command(port_of(address)), *settings.split(), *flags]
     server = Server(processes, "llama", address, command).start()

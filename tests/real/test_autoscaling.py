@@ -22,6 +22,7 @@ def count_engines(testbed):
 
 def test_llama_cpp_goes_from_zero_to_two_workers_and_back(testbed, gateway):
     command = llama_command("{port}")
+    # `--cache-ram 0` turns off a cache of earlier prompts that could grow to 8 GiB.
     command += "--ctx-size 2048 --parallel 2 --cache-ram 0".split()
     gateway.serve(f"""
         scaling = {{ idle_after = "3s" }}
@@ -40,7 +41,7 @@ def test_llama_cpp_goes_from_zero_to_two_workers_and_back(testbed, gateway):
     assert len(stage["workers"]) == 2
     assert count_engines(testbed) == 2
     page = requests.get(f"{gateway.admin_url}/metrics").text
-    # This matches any amount below ten cents.
+    # This matches an amount that starts with 0.0, which is under ten cents.
     assert f'usher_spent_dollars_total{{endpoint="llm",group="{GROUP}"}} 0.0' in page
 
     eventually(lambda: gateway.scaling()["launches"] == [])

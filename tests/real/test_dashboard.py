@@ -51,6 +51,7 @@ class IdleEngines(asyncio.Protocol):
         if route == "v1/models":
             model = MARKUP if engine == "odd" else "small"
             return 200, {"data": [{"id": model, "owned_by": "vllm"}]}
+        # The second route is the probe of the backend `ooba`.
         if route in ("health", "api/v1/model"):
             return 200, {}
         return 404, {}
@@ -313,6 +314,7 @@ def test_a_thousand_workers_are_paged_filtered_and_sorted_with_the_troubled_firs
 
 
 def test_markup_from_engines_stays_text_and_fits_a_phone(gateway, page, engines):
+    # This group's engine prints the markup and exits.
     crash = group_table("crash", "sh", "-c", 'echo "$0"; exit 1', MARKUP, "{port}")
     gateway.serve(
         bare_table("odd", f"{engines}/odd")
@@ -337,6 +339,7 @@ def test_it_tells_of_a_refused_reload_and_a_gateway_that_is_gone_and_recovers(
     notices = page.locator("#notices")
     expect(field(rows(page), "state")).to_have_text("ready")
 
+    # The misspelt key makes the gateway refuse the reload.
     gateway.configure("polcy = 1")
     gateway.process.send_signal(signal.SIGHUP)
     expect(notices).to_contain_text(re.compile("new one was refused.*polcy", re.DOTALL))

@@ -27,7 +27,8 @@ from harness.testbed import Testbed, first_stage, simulated_engine_command
 from harness.wait import eventually, seconds_until
 
 OUTAGE_SECONDS = float(os.environ.get("OUTAGE_SECONDS", "12"))
-# A part of the database's password, as it is escaped in the URL. No log may show it.
+# A part of the password in harness/postgres.py, escaped as in the database's URL. No
+# log may show it.
 PASSWORD_FRAGMENT = "ss%2Fword"
 POLL_SECONDS = 0.05
 
@@ -199,6 +200,7 @@ def test_a_leader_that_was_frozen_launches_nothing(cluster):
     log_length_before = len(leader.log.read_text())
 
     leader.process.send_signal(signal.SIGCONT)
+    # A leader logs these words when another gateway has taken over.
     eventually(lambda: "this one only routes" in leader.log.read_text())
     wait_until_ready([leader], 1)
     assert completion_status(leader) == 200
@@ -208,7 +210,7 @@ def test_a_leader_that_was_frozen_launches_nothing(cluster):
     assert " of group " not in leader.log.read_text()[log_length_before:]
 
 
-def test_a_request_at_a_follower_wakes_the_pool_and_a_release_fails_none(cluster):
+def test_a_request_at_a_follower_wakes_the_pool_and_a_drain_fails_no_request(cluster):
     scaling = 'idle_after = "3s"\nscale_down_after = "2s"'
     leader, follower, other = cluster.start_three(scaling)
     eventually(follower.scaling)
@@ -236,9 +238,7 @@ def test_a_request_at_a_follower_wakes_the_pool_and_a_release_fails_none(cluster
     cluster.finish_loads()
 
 
-def test_a_follower_has_callers_come_back_while_a_new_worker_has_yet_to_reach_it(
-    cluster,
-):
+def test_a_follower_answers_starting_while_only_the_leader_has_the_new_worker(cluster):
     cluster.configure('idle_after = "10m"')
     leader = cluster.testbed.start_gateway()
     eventually(leader.is_leader)
@@ -348,6 +348,7 @@ def test_a_sidecar_that_knows_only_a_balancer_serves_every_gateway_and_outlasts_
         engine = cluster.testbed.start_engine()
         sidecar = cluster.testbed.start_sidecar(balancer.url, engine.url)
         wait_until_ready(gateways, 1)
+        # The hang keeps a request open while its gateway stops.
         requests.post(f"{engine.url}/sim/faults", json={"hang": True})
         with ThreadPoolExecutor() as threads:
             reply = threads.submit(post_completion, first, tokens=9)

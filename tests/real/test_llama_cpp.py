@@ -77,7 +77,7 @@ def test_each_backend_translates_text_and_refusals(pool, llamas, backend):
     streamed_text = "".join(event["token"]["text"] for event in events)
     assert streamed_text == events[-1]["generated_text"] != ""
 
-    # A slot's context holds 2,048 tokens.
+    # `start_llama` gives each slot a context of 2,048 tokens.
     too_long = post_with_ticket(pool, "/generate_stream", {"inputs": "a " * 2100})
     assert too_long.status_code == 400
     assert "context size" in too_long.json()["error"]["message"]
@@ -127,6 +127,7 @@ def test_a_client_that_leaves_frees_the_engines_slot(pool, llamas):
     with post_with_ticket(pool, "/generate_stream", body, stream=True) as reply:
         next(reply.iter_content(None))
     eventually(lambda: metric(llamas[0], "llamacpp:requests_processing") == 0)
+    # Running to the end would have taken 2,000 steps, one for each token.
     assert metric(llamas[0], "llamacpp:n_decode_total") - steps_before < 200
 
 

@@ -42,8 +42,9 @@ ADMIN_TOKEN = "the-admin-token"
 ENDPOINTS = ["llama", "org/translated"]
 # The simulated engine lacks these routes.
 NOT_SIMULATED = {"/v1/embeddings", "/v1/responses", "/v1/messages"}
-# Trying every bound of a schema is slow. These routes are spared that, since they have
-# the same body as /generate_stream or /v1/chat/completions.
+# schemathesis's "coverage" phase tries every bound of a schema, which is slow. It is
+# skipped for NOT_SIMULATED, and for these routes, which have the same body as
+# /generate_stream or /v1/chat/completions.
 SAME_BODIES = [
     "/generate",
     "/",
@@ -62,8 +63,10 @@ set_hypothesis_home_dir(Path(tempfile.gettempdir(), f"usher-hypothesis-{os.getui
 
 def load_schema(side):
     generation = {
+        # Both valid and invalid requests are made.
         "mode": "all",
         "max-examples": EXAMPLES,
+        # The tests supply the credentials themselves.
         "with-security-parameters": False,
         "database": "none",
     }
@@ -101,6 +104,9 @@ class FuzzedGateway(ConfiguredGateway):
         # Unused tickets hold slots, so the engines need plenty.
         flags = ["--speed", "1000", "--slots", "4096"]
         bare = self.testbed.start_engine(*flags).url
+        # The first line continues the table of the endpoint "llama". The endpoint
+        # "drained" exists so that the admin API has a worker to drain that no other
+        # test needs. That worker's name, "spare", does not mean a suspended worker.
         tables = f"""
             workers = [{{ url = "{bare}", price = 0.4 }}]
             [[endpoints]]
@@ -168,7 +174,10 @@ def gateway(tmp_path_factory):
 
 
 def checksum_of(case):
-    """Returns a number that stands in for chance, but is the same in every replay."""
+    """Returns a number that stands in for chance, but is the same in every replay.
+
+    The tests take their random choices from it, as remainders.
+    """
     return zlib.crc32(ascii((case.path_parameters, case.query, case.body)).encode())
 
 
@@ -207,7 +216,8 @@ def test_the_public_address(gateway, case):
     endpoint = ENDPOINTS[checksum % 2]
     body = case.body if isinstance(case.body, dict) else {}
     shorten_outputs(body)
-    # Seven cases in eight get real names.
+    # The lowest bit has chosen the endpoint. By the next three bits, seven cases in
+    # eight get real names.
     if checksum // 2 % 8 != 0:
         replace(
             body, endpoint=endpoint, model=endpoint, api_key=API_KEY, id=gateway.vast_id
@@ -241,14 +251,17 @@ def test_the_admin_address(gateway, request_id, case):
     checksum = checksum_of(case)
     # Seven cases in eight get real names.
     if checksum % 8 != 0:
-        # A revoked key takes no more changes, so each method has keys of its own.
+        # A revoked key takes no more changes, so each method has three keys of its own.
         name = f"{case.method}/{checksum % 3}"
         if case.path == "/api/keys/{name}":
             gateway.request("admin", "POST", "/api/keys", json={"name": name})
         elif checksum % 8 > 2:
+            # Five cases in eight get a valid, unused name, so that a key can be made.
             replace(case.body, name=f"new-{checksum}")
         replace(case.path_parameters, name=name, worker="spare", id=request_id)
+        # "app" is the name of the key that `Testbed.write_config` writes.
         replace(case.query, key="app")
+        # A key's list of endpoints gets none, one or both.
         replace(case.body, endpoints=ENDPOINTS[: checksum % 3])
     gateway.fuzz("admin", case, bearer("admin"))
 
@@ -287,10 +300,12 @@ def test_the_fuzzing_got_past_the_refusals(gateway):
         ("admin", "POST", "/api/keys"),
     ],
 )
-def test_a_refusal_that_is_ahead_of_the_body_does_not_cost_the_next_request(
-    gateway, side, method, path
-):
-    """The fuzzer meets this race only rarely, and hides it by sending again."""
+def test_the_request_after_an_early_refusal_succeeds(gateway, side, method, path):
+    """The gateway refuses before the body has been sent.
+
+    It then has to read the late body, or to say that it closes the connection. The
+    fuzzer meets this race only rarely, and hides it by sending again.
+    """
     connection = http.client.HTTPConnection(
         gateway.urls[side].removeprefix("http://"), timeout=10
     )

@@ -34,7 +34,10 @@ def openai_client(url, key=API_KEY):
 
 @pytest.fixture
 def client(pool, llamas):
-    """OpenAI's client, for a pool that has one llama.cpp worker."""
+    """Adds one llama.cpp worker to the pool, and returns OpenAI's client for the pool.
+
+    The tests of other SDKs use this fixture only for the worker.
+    """
     pool.add_worker(llamas[0])
     return openai_client(pool.gateway.url)
 
@@ -82,6 +85,7 @@ def test_openai_errors_raise_their_own_types(pool, client):
         openai_client(pool.gateway.url, "wrong").models.list()
     with pytest.raises(openai.NotFoundError, match="no endpoint `gpt`"):
         client.chat.completions.create(model="gpt", messages=HELLO)
+    # `start_llama` gives each slot a context of 2,048 tokens.
     for stream in [False, True]:
         with pytest.raises(openai.BadRequestError, match="context size"):
             client.completions.create(model="llm", prompt="a " * 2100, stream=stream)

@@ -13,7 +13,7 @@ import requests
 
 from installed import needed_file
 
-# Mooncake's prompts add up to 145 million tokens, so they are shrunk by this factor.
+# Mooncake's prompts add up to 145 million tokens, so each length is multiplied by this.
 MOONCAKE_SCALE = float(os.environ.get("TRACE_SCALE", "0.125"))
 TRACES = [
     "AzureLLMInferenceTrace_code.csv",

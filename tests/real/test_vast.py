@@ -41,6 +41,8 @@ class Vast:
 
     def start_pyworker(self, version, engine_url):
         port = str(free_port())
+        # PyWorker takes its settings from these variables. On Vast's machines,
+        # VAST_TCP_PORT_N is the public port that leads to the container's port N.
         env = {
             "REPORT_ADDR": f"{self.gateway.url}/vast/llm",
             "MASTER_TOKEN": MASTER_TOKEN,
@@ -84,7 +86,7 @@ def test_both_sdks_wake_llama_cpp_from_zero_and_then_use_it_warm(
     testbed, gateway, vast
 ):
     engine = [*llama_command("{port}"), "--ctx-size", "2048"]
-    # The pause makes sure that the SDKs are told to wait.
+    # The pause is longer than /route/ holds a call, so the SDKs are told to wait.
     command = ["sh", "-c", 'sleep 4; exec "$@"', "sh", *engine]
     gateway.serve(f"""
         [[endpoints.groups]]

@@ -1,4 +1,4 @@
-"""Sends requests with either of Vast's SDKs, of which only the addresses are changed.
+"""Sends requests with either of Vast's SDKs, pointed at a gateway in place of Vast.
 
     client.py GATEWAY_URL KEY CALLERS ROUNDS MODE…
 
