@@ -21,6 +21,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .as_deref()
         .or(args.config.as_deref())
         .unwrap_or(DEFAULT_CONFIG_PATH.as_ref());
+    // `usher check` has no `--admin-token`, so only the file and the environment can set one.
     let admin_token = None;
     let config = read_config(path, admin_token)?;
     print_line!("{} is valid", path.display());

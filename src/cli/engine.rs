@@ -26,7 +26,7 @@ pub struct Args {
         value_parser = values::address
     )]
     listen: SocketAddr,
-    /// The model's name
+    /// The model's name. An OpenAI-style request for any other model gets a 404
     #[arg(long, default_value = "simulated")]
     model: String,
     /// Serve only this API [default: both]

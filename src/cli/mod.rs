@@ -1,7 +1,8 @@
 //! The command line. This file parses the arguments, sets up the process, and runs a subcommand.
 //!
-//! Each subcommand has a module of its name, and the other modules are what subcommands share. The
-//! doc comment of a clap field or variant is its `--help` text, and a field's name is its flag.
+//! Each subcommand but `completions` and the hidden tether has a module of its name, and the other
+//! modules are their helpers. The doc comment of a clap field or variant is its `--help` text, and
+//! a field's name is its flag.
 
 /// Prints a line to standard output. Unlike `println!`, it does not panic when the reader has gone,
 /// as in `usher status | head -1`.
@@ -116,7 +117,8 @@ enum Command {
     /// Check a config file
     Check(check::Args),
     // A sidecar starts its engine through this hidden subcommand, which stops the engine if the
-    // sidecar dies. `sidecar` is the sidecar's process id.
+    // sidecar dies. `sidecar` is the sidecar's process id, by which the subcommand notices a
+    // sidecar that has died already. `command` is the engine's command line.
     #[command(name = crate::sidecar::TETHER, hide = true)]
     Tether {
         sidecar: Option<i32>,
@@ -194,9 +196,9 @@ impl Command {
             .build()
     }
 
-    /// Returns the number of runtime threads for this command. The commands that carry traffic get
-    /// no more than they need, because threads with little to do spend more time on waking each
-    /// other than on the work.
+    /// Returns the number of runtime threads for this command. `serve`, `worker` and `load` get no
+    /// more than they need, because threads with little to do spend more time on waking each other
+    /// than on the work.
     fn threads(&self, cores: usize) -> usize {
         match self {
             // By default, the gateway takes half of the cores. Half of a proxy's work is done by

@@ -103,7 +103,7 @@ pub struct Args {
     /// Let web pages of this origin call the sidecar, or * for all; may be repeated
     #[arg(long = "cors-origin", value_name = "ORIGIN")]
     cors_origins: Vec<Origin>,
-    /// After SIGTERM, how long open requests may take to finish
+    /// After SIGTERM or Ctrl-C, how long open requests may take to finish
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = values::duration)]
     drain_timeout: Duration,
 
@@ -115,7 +115,7 @@ pub struct Args {
     /// engine does
     #[arg(long, hide = true, conflicts_with = "name")]
     launch: Option<LaunchId>,
-    /// The other gateways that share a state with the gateway that started this worker
+    /// The other gateways that use the same --state as the gateway that started this worker
     #[arg(long = "peer", hide = true, value_parser = secret_parser::<BaseUrl>())]
     peers: Vec<BaseUrl>,
 

@@ -18,7 +18,7 @@ const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub struct StageSpec {
     pub arrivals: Arrivals,
     /// The number of simulated clients, and so the most requests that may be open at once. `None`
-    /// leaves only the cap of `dispatch`, which is 60,000.
+    /// leaves only `MAX_CLIENTS` in `dispatch.rs`, which is 60,000.
     pub concurrency: Option<u32>,
     /// The most requests that the stage sends.
     pub requests: Option<u64>,
@@ -34,8 +34,8 @@ impl StageSpec {
 /// The rule for when requests are due.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Arrivals {
-    /// A closed loop: a request is due when a client is free, but no sooner than `stagger` after
-    /// the previous request.
+    /// A closed loop: a conversation is due when a client is free, but no sooner than `stagger`
+    /// after the previous conversation was.
     Closed { stagger: Duration },
     /// An open loop: requests are due on a schedule, whether or not earlier ones have ended.
     Open {

@@ -24,6 +24,8 @@ pub fn record_read(
     sample: &mut Sample,
 ) -> Result<ReplyState, Failure> {
     let now = Instant::now();
+    // The failure "cut stream" comes from the server or the network. It is not `Outcome::Cut`, in
+    // which the tester drops the request.
     let chunk =
         read.map_err(|why| Failure::new("cut stream", format!("the reply broke off ({why})")))?;
     // The request ends at the stream's end marker (such as `[DONE]`), however much later the body

@@ -50,8 +50,9 @@ struct StageDurations {
 }
 
 impl<S: Sender> Runner<S> {
-    /// Runs a stage for each of `specs`, in order, and returns their results. Runs with different
-    /// `run_index`es get different prompts from the same seed.
+    /// Runs a stage for each of `specs`, in order, and returns their results. `run_index` tells
+    /// apart runners that go on at the same time, and is 0 for a lone one. Each index gets
+    /// different generated text and random gaps from the same seed.
     pub async fn run_stages(&self, specs: &[StageSpec], run_index: u64) -> Vec<StageResult> {
         let mut source = self.plan.workload.source(self.plan.seed, run_index);
         let mut stages = Vec::new();

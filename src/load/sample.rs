@@ -21,7 +21,7 @@ pub struct Sample {
     /// When the request could have been sent: later than `due_at` if no client was free.
     pub allowed_at: Instant,
     pub sent_at: Instant,
-    /// When the gateway issued the request's ticket. `None` outside the ticket flow.
+    /// When the request's ticket arrived from the gateway. `None` outside the ticket flow.
     pub routed_at: Option<Instant>,
     /// The name or URL of the worker that got the request.
     pub worker: Option<Arc<str>>,
@@ -102,7 +102,8 @@ impl Sample {
         self.sent_at - self.due_at
     }
 
-    /// Returns how long the gateway took to issue the ticket.
+    /// Returns how long it took to get the ticket, with any wait in the gateway's queue or for
+    /// workers to start.
     pub fn route_time(&self) -> Option<Duration> {
         Some(self.routed_at? - self.sent_at)
     }

@@ -20,8 +20,8 @@ pub struct Slo {
 }
 
 impl Slo {
-    /// Returns whether a request stayed within every limit. A reply that was not streamed counts
-    /// as having its first token at its end.
+    /// Returns whether a request stayed within every limit. A reply that was not streamed, or that
+    /// ended or was dropped before any output, counts as having its first token at its end.
     pub fn is_met_by(&self, sample: &Sample) -> bool {
         let end_to_end = sample.end_to_end();
         let first_token = sample.ttft().unwrap_or(end_to_end);

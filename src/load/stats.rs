@@ -26,7 +26,7 @@ const MAX_LISTED_REQUESTS: u64 = 2_000_000;
 ///
 /// The latency histograms and token counts leave out failed requests. A request that the tester cut
 /// (dropped at the deadline or on Ctrl-C) counts with the output that it had by then, except in
-/// `end_to_end` and `service_time`.
+/// `end_to_end` and `service_time`. If it had no output yet, it is left out like a failed request.
 #[derive(Debug, Default)]
 pub struct Stats {
     slo: Option<Slo>,
@@ -88,7 +88,7 @@ pub struct Stats {
     pub workers: BTreeMap<Arc<str>, WorkerStats>,
     pub timeline: Timeline,
     /// Each request's end-to-end latency in seconds, in the order of sending, failures included.
-    /// This list and the next stop at [`MAX_LISTED_REQUESTS`].
+    /// This list and `queue_times` stop at [`MAX_LISTED_REQUESTS`].
     pub latencies: Vec<f32>,
     /// Each request's seconds from due to sent, in the order of sending, failures included.
     pub queue_times: Vec<f32>,

@@ -27,7 +27,8 @@ const MAX_CATCH_UP: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub hardware: Hardware,
-    /// The name of the only model that the engine serves.
+    /// The name of the only language model that the engine serves. An OpenAI-style request that
+    /// names another gets a 404.
     pub model: String,
     /// How long the engine answers 503 after it starts, as if it were loading the model.
     pub startup: Duration,
@@ -70,6 +71,7 @@ pub struct Stats {
     pub completed: u64,
     /// Requests that were dropped before their last token.
     pub aborted: u64,
+    /// Prompt tokens of all accepted requests, cached tokens included.
     pub prompt_tokens: u64,
     /// Prompt tokens that were found in the prefix cache.
     pub cached_tokens: u64,
@@ -90,6 +92,8 @@ pub struct Engine {
 
 /// The part of an [`Engine`] that changes with every step.
 pub struct EngineState {
+    /// The engine's queue, batch and cache. It is unrelated to [`Settings::model`], which is a
+    /// name.
     pub model: TimingModel,
     pub stats: Stats,
     /// For each open request, by id, the channel that holds its latest token.
@@ -198,7 +202,8 @@ pub struct Generation {
 
 impl Generation {
     /// Waits until the request has `count` output tokens or has finished, and returns its latest
-    /// token. The first call starts the work.
+    /// token. The first call starts the work. `None` would mean that the request's channel had
+    /// closed, but only dropping this guard closes it.
     pub async fn wait_for_tokens(&mut self, count: u32) -> Option<TokenEvent> {
         if let Some(job) = self.unsubmitted_job.take() {
             let delay = self.engine.settings.first_token_delay;

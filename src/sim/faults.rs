@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 /// The ways in which the engine misbehaves. By default there are none.
 ///
-/// The three `_after` faults leave alone a stream that has no more than their number of tokens. A
-/// reply that is not streamed gets a 500 if it has at least that number.
+/// The three `_after` faults take the place of the first event that would follow their number of
+/// tokens, so a stream that has no such event is left alone. A reply that is not streamed gets a
+/// 500 if it has at least that number of tokens. A request keeps the `_after` faults that were set
+/// when it arrived.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Faults {

@@ -189,6 +189,7 @@ impl Reply {
         if api != Api::Tgi {
             return body.into_response();
         }
+        // TGI gives the counts of a whole reply in these headers, even without `details`.
         let headers = [
             ("x-prompt-tokens", counts.prompt.to_string()),
             ("x-generated-tokens", counts.output.to_string()),

@@ -1,5 +1,6 @@
-//! `usher demo`: a gateway, its workers and a load test in one process. Only the engines are
-//! simulated, and everything else runs as in production.
+//! `usher demo`: a gateway, its workers and a load test in one process. The engines are simulated,
+//! each worker is a task, and the database is in memory. The gateway and the sidecars run their
+//! production code.
 //!
 //! Three workers join. A load test then overloads them, so that the scaler (the gateway's
 //! autoscaler) starts more. After the test, the demo waits until the scaler has stopped those
@@ -39,7 +40,8 @@ const ENDPOINT_NAME: &str = "demo";
 /// Both the name and the secret of the demo's only API key.
 const API_KEY: &str = "demo";
 
-/// The name, the speed and the dollars per hour of each worker that is there from the start.
+/// The name, the speed (as a multiple of `Hardware::REFERENCE`'s) and the dollars per hour of each
+/// worker that is there from the start.
 const INITIAL_WORKERS: [(&str, f64, f64); 3] = [
     ("fast", 2.0, 2.50),
     ("medium", 1.0, 0.80),
@@ -47,8 +49,8 @@ const INITIAL_WORKERS: [(&str, f64, f64); 3] = [
 ];
 /// The most workers that the scaler may add.
 const MAX_EXTRA_WORKERS: u32 = 4;
-/// The load test's two stages, each as (concurrent clients, seconds). The initial workers have 48
-/// slots, so the first stage fits, and the second needs twice as many.
+/// The load test's two stages, each as (concurrent clients, seconds). The three initial workers
+/// have 16 slots each, 48 in all, so the first stage fits, and the second needs twice as many.
 const LOAD_STAGES: [(u32, u64); 2] = [(24, 3), (96, 8)];
 const PROMPT_TOKENS: u32 = 64;
 /// The scaler stops its workers after this long without a request. It is short enough to watch.
@@ -86,7 +88,7 @@ pub struct Args {
         value_parser = secret_parser::<Secret>()
     )]
     admin_token: Option<Secret>,
-    /// Quit after the load test
+    /// Quit once the load test is over and the pool has shrunk again
     #[arg(long)]
     exit: bool,
 }
@@ -146,7 +148,8 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
 }
 
 fn config(args: &Args, api_key: &Secret, join_token: &Secret) -> Config {
-    // The group names the process provider, but `run` gives the gateway a `TaskProvider` for it.
+    // A group is a kind of worker that the scaler may start, and a provider starts it. This group
+    // names the process provider, but `run` gives the gateway a `TaskProvider` for it.
     let group = Group {
         price: 1.20,
         speed: 1.5,
@@ -178,7 +181,8 @@ fn spawn_initial_workers(
     gateway: &BaseUrl,
     join_token: &Secret,
 ) -> JoinSet<anyhow::Result<()>> {
-    // Clients on other machines, or outside a container, may not be able to reach the sidecars.
+    // Off loopback, clients may be on other machines or outside a container, and unable to reach
+    // the sidecars' random ports. The gateway then passes their requests on.
     let relay = !args.listen.ip().is_loopback();
     let mut tasks = JoinSet::new();
     for (name, speed, price) in INITIAL_WORKERS {

@@ -27,7 +27,7 @@ const LAUNCH_STARTUP: Duration = Duration::from_secs(1);
 /// A simulated engine with a real sidecar.
 pub struct SimulatedWorker {
     pub name: WorkerId,
-    /// The engine's speed, as a multiple of the reference engine's.
+    /// The engine's speed, as a multiple of [`Hardware::REFERENCE`]'s.
     pub speed: f64,
     /// Dollars per hour.
     pub price: f64,

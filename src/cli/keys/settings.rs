@@ -21,7 +21,7 @@ pub struct KeySettings {
     /// Let the key use every endpoint again
     #[arg(long, conflicts_with = "endpoints")]
     all_endpoints: bool,
-    /// When the key expires: a span like 30d, a time like 2027-01-31, `now` or `never`
+    /// When the key expires: a span from now like 30d, a time like 2027-01-31, `now` or `never`
     #[arg(long, value_name = "WHEN")]
     expires: Option<String>,
     /// The key's priority, from -100 to 100. When requests wait, a higher priority goes first

@@ -78,13 +78,15 @@ pub struct TargetArgs {
     /// oobabooga's WebSocket server [default: five ports above --url]
     #[arg(long, value_name = "URL", value_parser = secret_parser::<BaseUrl>())]
     pub stream_url: Option<BaseUrl>,
-    /// An extra header, as 'Name: value'; may be repeated
+    /// An extra header for engines and workers, as 'Name: value'; may be repeated. Requests for
+    /// tickets do not carry it
     #[arg(long = "header", value_name = "HEADER")]
     pub headers: Vec<String>,
-    /// Open a new connection for each request
+    /// Open a new connection for each request to an engine or a worker
     #[arg(long)]
     pub new_connections: bool,
-    /// Where in the request to put the ticket
+    /// Where in the request to put the ticket: in the Authorization header, among the body's fields
+    /// (flat), or as auth_data beside the body as payload (envelope)
     #[arg(
         long,
         default_value = "header",
@@ -104,8 +106,8 @@ pub struct TargetArgs {
 #[command(group = clap::ArgGroup::new("by_rate").multiple(true))]
 pub struct TimingArgs {
     /// Requests in each stage, which is one level of load. With --duration, whichever comes first
-    /// ends the stage [default: the larger of 100 and 4 × --concurrency, unless there is a
-    /// --duration or a replayed trace]
+    /// ends the stage [default: the larger of 100 and 4 × --concurrency, except with --duration,
+    /// --find-max or a replayed trace]
     #[arg(long, value_name = "N", value_parser = values::positive_count)]
     pub requests: Option<u32>,
     /// How long each stage sends requests
@@ -141,7 +143,8 @@ pub struct TimingArgs {
         value_parser = values::positive_number
     )]
     pub ramp_to: Option<f64>,
-    /// Start at most one request in this time, while there is room under --concurrency
+    /// Start at most one request (with --turns, one conversation) in this time, while there is room
+    /// under --concurrency
     #[arg(long, conflicts_with = "by_rate", value_name = "TIME", value_parser = values::duration)]
     pub stagger: Option<Duration>,
     /// Replay a trace (a --dataset of recorded times and lengths) this many times as fast [default:
@@ -161,7 +164,8 @@ pub struct TimingArgs {
     /// --rate or 1. Each rate gets a stage of 20s, unless --duration or --requests is given
     #[arg(long, requires = "slo", group = "by_rate")]
     pub find_max: bool,
-    /// Requests to send before each stage, which are left out of its figures
+    /// Requests to send before each stage, which are left out of its figures. They ignore --rate,
+    /// and go --concurrency (or 8) at a time
     #[arg(long, default_value = "0", value_name = "N")]
     pub warmup: u64,
     /// A pause between stages
@@ -268,8 +272,8 @@ pub struct SamplingArgs {
     /// Make the engine generate up to the limit [default: with a trace, if the backend can]
     #[arg(long)]
     pub ignore_eos: bool,
-    /// The sampling temperature [default: 0, or the engine's own with --top-p, --top-k or
-    /// --best-of]
+    /// The sampling temperature [default: 0, or the engine's own with --top-p, --top-k or --best-of
+    /// and no --beam-search]
     #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 0.0..=100.0))]
     pub temperature: Option<f64>,
     #[arg(long, value_name = "X", value_parser = |text: &str| values::number_in(text, 1e-6..=1.0))]
@@ -323,8 +327,10 @@ pub struct CheckArgs {
     /// counts
     #[arg(long = "require", value_name = "RULE")]
     pub thresholds: Vec<Threshold>,
-    /// Exit with 3 if a stage is worse, by more than --tolerance, than the stage of the same rate
-    /// and concurrency in this earlier --json result, or has no such stage
+    /// An earlier --json result. Exit with 3 if a stage is invalid, has no valid match there by
+    /// rate and concurrency, is worse than its match by more than --tolerance, or has a share of
+    /// failures more than one percentage point higher. With --find-max, only the stage at the rate
+    /// found counts
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
     /// How much worse than --baseline a stage may be
@@ -349,7 +355,8 @@ pub struct OutputArgs {
     /// Write a line for each request: CSV if the name ends in .csv, else JSON lines
     #[arg(long, value_name = "FILE")]
     pub per_request: Option<PathBuf>,
-    /// Write a timestamped JSON file with the time of every streamed event into this folder
+    /// Write a timestamped JSON file with the time of every streamed event that has output into
+    /// this folder
     #[arg(long, value_name = "FOLDER")]
     pub result_dir: Option<PathBuf>,
     /// What else to print, as requests end

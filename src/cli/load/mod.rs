@@ -98,7 +98,7 @@ async fn run_test(
         addresses.join(", "),
         first_target.backend
     );
-    let run_against = |target: &Arc<Target>| Runner {
+    let runner_for = |target: &Arc<Target>| Runner {
         plan: plan.clone(),
         sender: target.clone(),
         observer: terminal.clone(),
@@ -109,18 +109,17 @@ async fn run_test(
         },
         stop: stop.clone(),
     };
+    // Only `--split-stages` makes several targets. Without it, all URLs form one target.
     let stages = if args.timing.find_max {
-        let search = run_against(first_target);
+        let search = runner_for(first_target);
         let (stages, search_result) = search.find_max_rate(specs[0], args.checks.slo_target).await;
         report.search_result = Some(search_result);
         stages
     } else if targets.len() == 1 {
         let run_index = 0;
-        run_against(first_target)
-            .run_stages(&specs, run_index)
-            .await
+        runner_for(first_target).run_stages(&specs, run_index).await
     } else {
-        run_split_stages(specs, targets.iter().map(run_against).collect(), seed).await
+        run_split_stages(specs, targets.iter().map(runner_for).collect(), seed).await
     };
     let request_file_written = terminal
         .finish()
@@ -143,12 +142,12 @@ async fn run_test(
 
 /// Runs `--split-stages`, and returns all stages, the lightest first.
 ///
-/// There is one run for each URL. The stages are dealt to the runs in turn, lightest first, and the
-/// runs go at the same time. Each run takes its stages in random order, so that a machine whose
-/// speed drifts over time does not look like an effect of the load.
+/// There is one runner for each URL. The stages are dealt to the runners in turn, lightest first,
+/// and the runners go at the same time. Each takes its stages in random order, so that a machine
+/// whose speed drifts over time does not look like an effect of the load.
 async fn run_split_stages(
     mut specs: Vec<StageSpec>,
-    runs: Vec<Runner<Target>>,
+    runners: Vec<Runner<Target>>,
     seed: u64,
 ) -> Vec<StageResult> {
     // Rates are positive, so their bits sort as the numbers do.
@@ -156,17 +155,18 @@ async fn run_split_stages(
     specs.sort_by_key(by_load);
 
     let mut running = Vec::new();
-    for (index, run) in runs.iter().enumerate() {
+    for (index, runner) in runners.iter().enumerate() {
         let mut own_specs: Vec<StageSpec> = specs
             .iter()
             .copied()
             .skip(index)
-            .step_by(runs.len())
+            .step_by(runners.len())
             .collect();
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_add(index as u64));
         own_specs.shuffle(&mut rng);
-        // Passing the index gives each run different prompts.
-        running.push(async move { run.run_stages(&own_specs, index as u64).await });
+        // The index gives each runner different generated text. Prompts from a file or `--prompt`
+        // are the same for all.
+        running.push(async move { runner.run_stages(&own_specs, index as u64).await });
     }
     let mut stages: Vec<StageResult> = join_all(running).await.into_iter().flatten().collect();
     stages.sort_by_key(|stage| by_load(&stage.spec));
@@ -182,8 +182,9 @@ fn print_preview(plan: &Plan, prompts_description: &str, specs: &[StageSpec]) {
     );
     let run_index = 0;
     let mut source = plan.workload.source(plan.seed, run_index);
-    let replays_trace = true;
-    source.begin_stage(replays_trace);
+    // A short trace is shown once, even if the real stages would repeat it.
+    let stop_at_trace_end = true;
+    source.begin_stage(stop_at_trace_end);
     for conversation in std::iter::from_fn(|| source.next()).take(PREVIEW_CONVERSATIONS) {
         let time = match conversation.trace_time {
             Some(at) => format!("at {:.3} s, ", at.as_secs_f64()),

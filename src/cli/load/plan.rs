@@ -15,9 +15,9 @@ use crate::{
 };
 
 impl Args {
-    /// Returns `base`, which has the workload and the seed, with all other flags applied. Streaming
-    /// is turned off if no target can stream, and `ignore_eos` is turned on for a trace (recorded
-    /// requests) if every target has it.
+    /// Returns `base`, which has the workload and the seed, with the flags for sampling, pauses,
+    /// limits and what to record applied. Streaming is turned off if no target can stream, and
+    /// `ignore_eos` is turned on for a trace (recorded requests) if every target has it.
     pub(super) fn complete_plan(&self, base: Plan, targets: &[Target]) -> anyhow::Result<Plan> {
         let template = self.prompts.template;
         let is_chat = targets

@@ -1,5 +1,5 @@
 //! Turns the flags of `usher load` into its targets: the gateway or the engines that get the
-//! requests, and the headers and other options that every request carries.
+//! requests, and the headers and other options of the requests to engines and workers.
 
 use anyhow::{Context, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue, header::CONNECTION};
@@ -86,7 +86,8 @@ impl TargetArgs {
         })
     }
 
-    /// Returns the headers that `--header` and `--new-connections` add to every request.
+    /// Returns the headers that `--header` and `--new-connections` add to every request to an
+    /// engine or a worker.
     fn header_map(&self) -> anyhow::Result<HeaderMap> {
         let mut headers = HeaderMap::new();
         for header in &self.headers {

@@ -33,8 +33,8 @@ impl CheckArgs {
         Ok(Some(baseline))
     }
 
-    /// Fails if a `--require` rule names a figure that the results will not have. `report` needs no
-    /// stages yet.
+    /// Fails if a `--require` rule names a figure that the results will not have. It can be called
+    /// before the test, while `report` has no stages.
     pub(super) fn validate_thresholds(&self, report: &LoadReport) -> anyhow::Result<()> {
         let example_summary = json::empty_stage_summary(report);
         for threshold in &self.thresholds {

@@ -29,12 +29,13 @@ pub struct Args {
     /// tried alone, never combined with another
     #[arg(long, value_name = "KEY=VALUES")]
     pub compare: Vec<String>,
-    /// Take the engine timing of a group (an [[endpoints.groups]] table) from the --json file of an
-    /// `usher load` on one of its engines; may be repeated. Unrelated to --speed
+    /// Take the engine timing of a group (an [[endpoints.groups]] table), or of a worker that the
+    /// config lists, from the --json file of an `usher load` on one such engine; may be repeated.
+    /// Unrelated to --speed
     #[arg(long, value_name = "GROUP=FILE")]
     pub speeds: Vec<String>,
     /// The latency limits that a good request meets, like ttft=2s,tpot=60ms [default: it gets a
-    /// slot within target_queue_time]
+    /// slot within the first config's target_queue_time]
     #[arg(long, value_name = "LIMITS")]
     pub slo: Option<Slo>,
     /// Write the results and their timelines as JSON

@@ -2,7 +2,7 @@
 //! page.
 //!
 //! A scenario is one config, or a variant of it from `--compare`. A request is good if it meets
-//! `--slo`, or without that flag if it gets a slot in time.
+//! `--slo`, or without that flag if it gets a slot within the first scenario's `target_queue_time`.
 
 use std::time::Duration;
 
@@ -22,8 +22,8 @@ use crate::{
 };
 
 /// A leading `>` aligns a column to the right. "settings" is the scenario's name, "cold starts"
-/// counts new workers, "found no worker" counts requests that arrived while none was ready, and
-/// "most" is the peak number of workers.
+/// counts workers started after the traffic began, "found no worker" counts requests that arrived
+/// while none was ready, and "most" is the peak number of workers.
 const HEADINGS: [&str; 9] = [
     "settings",
     ">dollars",
@@ -44,7 +44,7 @@ pub struct PlanReport<'a> {
     pub traffic: &'a Traffic,
     /// What makes a request good, in words.
     pub goal: String,
-    /// A line that describes each kind of engine.
+    /// A line for each kind of engine in the first scenario.
     pub engines: Vec<String>,
     pub results: Vec<ScenarioResult>,
 }

@@ -22,7 +22,7 @@ use crate::{
     sim::fleet::{DailyCycle, Request, TOKEN_BYTES},
 };
 
-/// These two limits bound the running time of a replay.
+/// This limit and `MAX_REQUESTS` bound the running time of a replay.
 const MAX_DURATION: Duration = Duration::from_secs(31 * 24 * 3600);
 const MAX_REQUESTS: f64 = 50e6;
 /// How many rows of a dataset of prompts are kept to take lengths from.

@@ -23,7 +23,9 @@ const NO_CONFIG: &str = "Without a config file";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The config file [default: usher.toml if it is there and no --worker is given]
+    /// The config file. --worker and --cors-origin add to it, and the flags for addresses, the
+    /// admin token, the state and TLS override it [default: usher.toml if it is there and no
+    /// --worker is given]
     #[arg(long, env = "USHER_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The address for clients and workers [default: 127.0.0.1:8080]

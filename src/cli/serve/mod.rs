@@ -57,9 +57,9 @@ async fn bind(config: Config) -> anyhow::Result<Server> {
     let store = Store::open(&config.database)
         .await
         .with_context(|| format!("cannot use {} as the --state", config.database))?;
-    // Providers, through which the gateway starts workers, run sidecars from this executable. Its
-    // path is looked up at the start, because the lookup gives no usable path once an upgrade has
-    // replaced the file.
+    // The process and Docker providers, which start workers for the gateway, run sidecars from this
+    // executable. Its path is looked up at the start, because the lookup gives no usable path once
+    // an upgrade has replaced the file.
     let executable = std::env::current_exe()?;
     let log_folder = std::path::absolute(config.database.log_dir())?;
     let server = Server::bind(

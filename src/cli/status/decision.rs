@@ -10,7 +10,8 @@ use crate::{
 };
 
 /// A leading `>` aligns a column to the right. Three headings differ from the fields of
-/// [`Candidate`]: "slot" is `tier`, "load" is `in_flight`, and "warm tokens" is `cached_tokens`.
+/// [`Candidate`]: "slot" is `tier` (free, crowded or full), "load" is `in_flight`, and "warm
+/// tokens" is `cached_tokens`.
 const CANDIDATE_HEADINGS: [&str; 7] = [
     "worker",
     "slot",

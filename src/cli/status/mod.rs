@@ -23,7 +23,7 @@ const MAX_REASON_CHARS: usize = 600;
 #[derive(clap::Args)]
 pub struct Args {
     /// Explain why this request got its worker. Give the X-Request-Id of the gateway's reply, or a
-    /// ticket's jti
+    /// ticket's id (the jti claim of its JWT)
     #[arg(long, value_name = "ID")]
     request: Option<String>,
     /// Print the admin API's JSON
@@ -36,6 +36,7 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let text = if let Some(id) = &args.request {
         let path = request_path(&url_encode(id));
+        // Each attempt to place the request, retries included, has a decision of its own.
         let decisions: Vec<Decision> = args.admin.call(Method::GET, &path).await?;
         if args.json {
             serde_json::to_string_pretty(&decisions)?

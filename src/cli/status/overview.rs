@@ -35,8 +35,8 @@ pub fn render_status(status: &Status) -> String {
 }
 
 /// Returns a line for each gateway of a cluster and for each error. The leader is the one gateway
-/// that also scales, and "the state" is the database. A healthy gateway that runs alone gets no
-/// lines.
+/// that also scales, and "The state" in the printed text is the database. A healthy gateway that
+/// runs alone gets no lines.
 fn gateway_lines(gateway: &GatewayStatus) -> Vec<String> {
     let mut lines = Vec::new();
     if gateway.role != Role::Alone {

@@ -49,7 +49,8 @@ struct SavedResult {
 /// The fields of a stage that a comparison needs. Naming them lets serde skip a long run's lists of
 /// latencies without holding them in memory.
 #[derive(serde::Deserialize, serde::Serialize)]
-// serde's error for a stage that is not an object quotes this name.
+// serde's error for a stage that is not an object quotes this text, which need not match the type's
+// name.
 #[serde(expecting = "struct Figures")]
 struct SavedStage {
     name: Option<String>,

@@ -1,8 +1,9 @@
 //! Detects from the first lines of a dataset file whether it is JSON, a table or plain text.
 //!
 //! The first line that starts JSON or is a known table header decides the layout, and any lines
-//! above it are taken for a title. A file without such a line is plain text, with a prompt on each
-//! line. Since any text would pass as prompts, a file that is evidently something else is refused.
+//! above it are taken for a title. A file without such a line near its top ([`MAX_TITLE_LINES`]) is
+//! plain text, with a prompt on each line. Since any text would pass as prompts, a file that is
+//! evidently something else is refused.
 
 use super::table::Table;
 

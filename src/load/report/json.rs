@@ -41,8 +41,9 @@ struct ResultFile<'a> {
 }
 
 /// A stage's summary, and its lists with a number for each request: the seconds from when it was
-/// due until it ended (`latencies`) and until it was sent (`queue_times`). The lists stay out of
-/// the `Value`, where each number would take twenty times the memory.
+/// due until it ended (`latencies`) and until it was sent (`queue_times`), for the first two
+/// million requests. The lists stay out of the `Value`, where each number would take twenty times
+/// the memory.
 #[derive(Serialize)]
 struct StageWithLists<'a> {
     #[serde(flatten)]
@@ -108,12 +109,15 @@ fn vllm_fields(report: &LoadReport, stage: &StageResult) -> Value {
     let LoadReport { plan, target, .. } = report;
     let stats = &stage.stats;
     let arrivals = stage.spec.arrivals;
-    // vLLM writes "inf" as the rate of a closed loop, and as the burstiness of even spacing.
+    // vLLM writes "inf" as the rate of a closed loop, and as the burstiness of even spacing. A
+    // replayed trace has no set rate either.
     let number_or_inf = |number: Option<f64>| number.map_or(json!("inf"), Value::from);
     let burstiness = match arrivals {
         Arrivals::Open { burstiness, .. } => number_or_inf(burstiness),
         Arrivals::Closed { .. } | Arrivals::Replay { .. } => Value::Null,
     };
+    // `label` and `rtfx` (a speed for audio models) mean nothing here, and are null so that vLLM's
+    // keys are all present.
     let mut fields = json!({
         "date": stage.started_at.strftime("%Y%m%d-%H%M%S").to_string(),
         "endpoint_type": target.backend,

@@ -16,6 +16,7 @@ use super::{
 /// Everything that the outputs of a load test are made from.
 pub struct LoadReport<'a> {
     pub plan: &'a Plan,
+    /// The servers under test. With `--split-stages`, this is only the first URL.
     pub target: &'a Target,
     /// A description for the user of where the prompts came from.
     pub prompts: &'a str,

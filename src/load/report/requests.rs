@@ -19,7 +19,8 @@ use crate::{
     report::table::{escape_formula, format_number},
 };
 
-/// One line of the file. The field names are its keys or columns.
+/// One line of the file. The field names are its keys or columns. `text` is filled in only if the
+/// reply's text was kept: for `--print text`, a next turn or `--tokenizer`.
 #[derive(Serialize)]
 struct RequestRecord<'a> {
     stage: String,

@@ -37,7 +37,8 @@ struct SweepStage<'a> {
     avg_token_latency: Option<f64>,
     failed: u64,
     valid: bool,
-    /// For each client, the times of each of its requests.
+    /// For each client, and each of its requests: the send time and then each frame's arrival, in
+    /// seconds from the stage's start.
     raw_ticks: Vec<&'a Vec<RequestTimes>>,
 }
 

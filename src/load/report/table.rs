@@ -1,5 +1,6 @@
 //! A load test's results as text and tables for the terminal. A stage is a period of the test at
-//! one level of load.
+//! one level of load. A request is cut when the tester drops it, at the stage's deadline or on
+//! Ctrl-C. A heading that starts with `>` aligns its column to the right.
 
 use super::{
     LoadReport,
@@ -17,6 +18,8 @@ use crate::{
 /// The most workers that are listed, to fit a screen. The JSON result has them all.
 const MAX_WORKER_ROWS: usize = 20;
 
+/// "tokens/s" is the worker's whole output, and "per request" is the tokens a second that one
+/// request saw.
 const WORKER_HEADINGS: [&str; 7] = [
     "worker",
     ">share",
@@ -35,6 +38,7 @@ pub fn stage_summary(stage: &StageResult) -> String {
     if stats.completed + stats.cut > 0 {
         lines.push(table(LATENCY_HEADINGS, latency_rows(stats)));
     }
+    // With tickets, even one row is useful: it names the chosen worker and gives its cost.
     let used_tickets = stats.route_time.mean_ms().is_some();
     if stats.workers.len() > 1 || used_tickets {
         lines.push(workers_table(stage));

@@ -45,8 +45,9 @@ pub struct RequestOptions {
     pub stream_url: Option<BaseUrl>,
     /// A JSON merge patch (RFC 7396) that is applied to each request body.
     pub extra_body: Option<Value>,
-    /// Extra headers for each request. They replace usher's own headers of the same name, except an
-    /// `Authorization` header that carries a ticket.
+    /// Extra headers for each request to an engine or a worker, but not for the gateway's
+    /// `/route/`. They replace usher's own headers of the same name, except an `Authorization`
+    /// header that carries a ticket.
     pub headers: HeaderMap,
     pub ticket_form: TicketForm,
     /// The longest random wait between getting a ticket and using it.

@@ -68,6 +68,7 @@ impl TicketFlow {
         let options = &encoder.options;
         let ticket = self.get_ticket(request.max_tokens).await?;
         sample.routed_at = Some(Instant::now());
+        // `signature` holds the whole JWT. If its claims cannot be read, the URL names the worker.
         let (worker, price) = Claims::peek_worker(&ticket.signature)
             .unwrap_or_else(|| (ticket.url.as_str().into(), None));
         sample.worker = Some(worker);
@@ -95,9 +96,9 @@ impl TicketFlow {
             .map_err(|error| Failure::from_call(&ticket.url, error))
     }
 
-    /// Asks the gateway for a ticket for `cost` tokens of work, and keeps asking while the
-    /// endpoint's workers are starting. That wait is part of the request's latency, and `--timeout`
-    /// limits it.
+    /// Asks the gateway for a ticket for `cost` tokens of work (the request's output limit), and
+    /// keeps asking while the endpoint's workers are starting. That wait is part of the request's
+    /// latency, and `--timeout` limits it.
     async fn get_ticket(&self, cost: u32) -> Result<Ticket, RouteError> {
         loop {
             match self.gateway.route(&self.endpoint, cost).await {

@@ -44,11 +44,13 @@ impl Template {
         request.history.clear();
     }
 
-    /// Returns the markers that end a reply, for an engine that does not stop at them by itself.
+    /// Returns the markers that end a reply or open another turn, for an engine that does not stop
+    /// at them by itself.
     pub fn stop_words(self) -> &'static [&'static str] {
         match self {
             Self::Plain => &[],
             Self::Qwen => &["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+            // `<s>` opens each turn, so a model that writes it has gone past its reply.
             Self::Llama => &["<s>"],
         }
     }

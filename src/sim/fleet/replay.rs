@@ -129,7 +129,8 @@ impl<'a> Replay<'a> {
         // All groups share provider 0.
         let providers = vec![0; groups.len()];
         let start = scheduler.instant(Duration::ZERO);
-        // These two go into the launch ids, and are fixed so that replays repeat.
+        // `owner_mark` and `last_serial` go into the launch ids, and are fixed so that replays
+        // repeat.
         let owner_mark = 0;
         let last_serial = 0;
         let scaler = Scaler::new(
@@ -213,6 +214,7 @@ impl<'a> Replay<'a> {
                 Order::SetRetired { worker, retired } => {
                     self.scheduler.pool.set_retired(&worker, retired)
                 }
+                // A replay keeps no records and writes no log, and no group leaves its config.
                 _ => {}
             }
         }

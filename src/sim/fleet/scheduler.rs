@@ -143,6 +143,8 @@ impl Scheduler {
             // Nothing connects to a simulated worker, so any address will do.
             url: SocketAddr::from(([0; 4], 0)).into(),
             price,
+            // A worker with a sidecar would need health calls, which are not simulated, to be
+            // ready.
             has_sidecar: false,
             relayed: true,
             launch,
@@ -279,7 +281,8 @@ impl Scheduler {
             .queue_deadlines
             .pop_front_if(|deadline| deadline.at <= now)
         {
-            // Overbooking would put the request into a full worker's own queue.
+            // Overbooking would put the request into a full worker's own queue. The gateway does
+            // that only for tickets, and every request here is proxied.
             let overbook = false;
             match self
                 .pool

@@ -1,6 +1,8 @@
 //! The results of a replay: what the simulated workers cost, and how well they served the requests.
-//! A replay plays traffic against a config in virtual time. A group is a kind of worker that the
-//! scaler may start.
+//! A replay plays traffic against a config in virtual time. The traffic begins after an unbilled
+//! warm-up, in which the first workers start. A request is good if it finishes and passes the
+//! `is_good` test given to `PoolSetup::replay`. A group is a kind of worker that the scaler may
+//! start.
 
 use std::time::Duration;
 
@@ -31,16 +33,17 @@ pub struct RequestTiming {
 #[derive(Debug)]
 pub struct ReplayTotals {
     /// Dollars spent on all workers once the traffic had begun, each from when it was ordered until
-    /// it was stopped.
+    /// it was stopped. Suspended workers count at their `cold_price`.
     pub dollars: f64,
     /// Workers that were started, and not resumed from a spare, once the traffic had begun.
     pub cold_starts: u64,
     /// The most workers that were starting or running at once.
     pub peak_workers: u32,
     pub(crate) requests: u64,
-    /// Requests that finished and passed the caller's `is_good` test.
+    /// Requests that were good.
     pub(crate) good: u64,
-    /// Requests that were refused, or cut off at the end of a drain.
+    /// Requests that were refused, or were still open when the scaler stopped or suspended their
+    /// worker.
     pub(crate) failed: u64,
     /// Requests that arrived while no worker was ready.
     pub(crate) found_no_worker: u64,
