@@ -5,10 +5,11 @@
 //! batch grows. Prefill (processing a prompt) pauses the decoding of all other requests.
 //!
 //! So each completed request gives one sample of the step time at its mean batch size, leaving out
-//! the pauses for other requests' prefills. [`SpeedLearner`] fits a straight line to the samples by
-//! weighted least squares, with exponential forgetting. A prior on the slope (as in ridge
-//! regression) keeps the line sensible while all samples have about the same batch size. The
-//! prefill rate is a decaying average, taken from the time to the first token of streamed requests.
+//! the pauses for other requests' prefills where its stream shows them. [`SpeedLearner`] fits a
+//! straight line to the samples by weighted least squares, with exponential forgetting. A prior on
+//! the slope (as in ridge regression) keeps the line sensible while all samples have about the same
+//! batch size. The prefill rate is a decaying average, taken from the time to the first token of
+//! streamed requests.
 //!
 //! For example, samples of 20 ms a token at batch 1 and 35 ms at batch 16 give a `step_alone` of
 //! 20 ms and a `step_per_extra_request` of 1 ms. At batch 8 a step is then expected to take

@@ -25,8 +25,8 @@ pub struct LimitExceeded {
     pub limit: &'static str,
     /// The limit's configured value.
     pub value: u32,
-    /// Time until the request would be admitted, or `None` if that depends on when the key's other
-    /// requests end.
+    /// Time until this limit would admit the request, or `None` if that depends on when the key's
+    /// other requests end.
     pub retry_after: Option<Duration>,
 }
 
@@ -38,7 +38,7 @@ pub struct OpenRequestCounts {
     pub requests: u32,
     /// The open requests for which a client was given a ticket.
     pub tickets: u32,
-    /// The tickets that no worker has reported yet.
+    /// The tickets that no worker has reported yet. Each counts for `ticket_hold` at most.
     pub unused_tickets: u32,
 }
 
@@ -116,7 +116,8 @@ impl Quota {
         self.limits = limits;
     }
 
-    /// Tells whether [`Self::admit`] needs the key's open tickets, which take work to count.
+    /// Tells whether [`Self::admit`] needs the key's open tickets, which take work to count. If
+    /// not, it may be given zeros.
     pub fn needs_ticket_counts(&self, proxied: bool) -> bool {
         let limits_unused_tickets = !proxied && self.limits.max_unused_tickets.is_some();
         self.limits.max_concurrent.is_some() || limits_unused_tickets
@@ -139,6 +140,8 @@ impl Quota {
         if let Some(bucket) = &mut self.token_bucket {
             check_rate("tokens_per_minute", bucket, estimated_tokens, now)?;
         }
+        // Proxied requests on workers are already in `proxied_in_progress`, so only tickets are
+        // taken from `open`.
         let concurrent = self.proxied_in_progress + self.route_calls_in_progress + open.tickets;
         check_count("max_concurrent", self.limits.max_concurrent, concurrent)?;
         if !proxied {
@@ -163,7 +166,8 @@ impl Quota {
         *self.in_progress(proxied) -= 1;
     }
 
-    /// Gives one request back to the `requests_per_minute` allowance.
+    /// Gives one request back to the `requests_per_minute` allowance, for a client that has been
+    /// told to ask again.
     pub fn refund_request(&mut self, now: Instant) {
         if let Some(bucket) = &mut self.request_bucket {
             bucket.add(1.0, now);

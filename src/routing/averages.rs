@@ -18,12 +18,13 @@ const REQUEST_WINDOW: f64 = 200.0;
 /// What a pool's workers and requests are like as a whole.
 #[derive(Debug, Clone, Copy)]
 pub struct PoolAverages {
-    /// Mean speed of the workers that have been measured. It is assumed for the other workers.
+    /// Mean speed of the workers that have been measured. It is assumed for the other workers, and
+    /// is [`Speed::ASSUMED`] until the first measurement.
     pub speed: Speed,
     /// Mean dollars per million output tokens, over the ready workers.
     pub price_per_million_tokens: f64,
     /// Mean number of open requests on the ready workers that are past their slow start: the first
-    /// 10 s after a worker becomes ready, in which routing gives it less.
+    /// 10 s after a worker becomes ready, in which its forecast counts it as busier than it is.
     pub open_per_worker: f64,
     /// Number of requests in the gateway's queue for each ready worker.
     pub queued_per_worker: f64,

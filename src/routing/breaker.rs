@@ -1,9 +1,10 @@
 //! A circuit breaker for one worker, which judges it by its real requests.
 //!
 //! A worker can pass every probe and still fail, hang or crawl on real requests. The breaker finds
-//! a [`Fault`] when five requests in a row fail, when half of the last twenty or so fail, when the
-//! worker reports a hang, or when it has become far slower (see [`super::slowdown`]). A client's
-//! mistake or hang-up is no failure. The pool then decides on ejection (see [`super::ejection`]).
+//! a [`Fault`] when five requests in a row fail, when a moving average of its failure rate reaches
+//! 50%, when the worker reports a hang, or when it has become far slower (see [`super::slowdown`]).
+//! A client's mistake or hang-up is no failure. The pool then decides on ejection (see
+//! [`super::ejection`]).
 //!
 //! An ejected worker stays in the pool, but gets no requests. After a backoff it is asked for a
 //! trial, which is a one-token request to its own engine, and passing that readmits it. The backoff
@@ -15,7 +16,10 @@
 //! service does the backoff start at 1 s again. A worker that is ejected as slow waits at least 9 s
 //! for its first trial.
 //!
-//! The breaker also keeps an error rate, by which routing avoids a worker that is not ejected.
+//! The breaker also keeps an error rate, by which the `balanced` and `cheapest` policies avoid a
+//! worker that is not ejected. It counts every error for which the worker may be to blame, such as
+//! its engine's refusal or a 401, 403 or 404. A refusal because the worker's own queue is full does
+//! not count.
 
 use std::time::{Duration, Instant};
 
@@ -31,7 +35,7 @@ use crate::{
 const MAX_CONSECUTIVE_FAILURES: u32 = 5;
 /// Failure rate that is a fault. It catches a worker that fails often, but not often in a row.
 const MAX_FAILURE_RATE: f64 = 0.5;
-/// Weight of each request in the failure rate, which so follows about the last twenty.
+/// Weight of each request in the failure rate. The last twenty then make up four fifths of it.
 const FAILURE_RATE_STEP: f64 = 0.08;
 /// Weight of each request in the error rate. It is high, so that routing reacts before ejection.
 const ERROR_RATE_STEP: f64 = 0.2;
@@ -44,7 +48,7 @@ const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(28);
 /// Time in service after which the backoff starts again from [`MIN_BACKOFF`].
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(60);
-/// Length to which a worker's error message is cut for the reason of an ejection.
+/// Characters to which a worker's error message is cut for the reason of an ejection.
 const MAX_ERROR_LEN: usize = 300;
 
 /// A reason to eject a worker.
@@ -63,7 +67,8 @@ pub struct Breaker {
     consecutive_failures: u32,
     /// Moving average of the share of requests that failed. It decides on ejection.
     failure_rate: f64,
-    /// Moving average of the share of requests that failed or were refused. It steers routing.
+    /// Moving average of the share of requests with an error, refusals by the engine included. It
+    /// steers routing.
     error_rate: Option<ErrorRate>,
     slowdown: SlowdownDetector,
     /// `Some` while the worker is ejected.
@@ -115,7 +120,8 @@ impl Breaker {
         }
     }
 
-    /// Returns the share of its recent requests that the worker failed or refused, from 0 to 1.
+    /// Returns the share of the worker's recent requests that ended in an error for which it may be
+    /// to blame, from 0 to 1. The share also fades with time.
     pub fn error_rate(&self, now: Instant) -> f64 {
         let Some(rate) = self.error_rate else {
             return 0.0;

@@ -9,8 +9,8 @@
 //! - A worker is ejected only while another ready worker is free of the same fault. So failures or
 //!   slowness that all workers share eject none, and the last worker always stays. A hang counts as
 //!   one worker's own, so any other ready worker is enough.
-//! - Failures and slowness eject no more workers once half of the pool is out. A hang is surer
-//!   evidence, and has no such limit.
+//! - Failures and slowness eject no more workers once half of the pool is ejected, not counting
+//!   workers that are out for another reason. A hang is surer evidence, and has no such limit.
 //! - If no worker is ready all the same, the ejected workers are readmitted.
 //!
 //! For example, in a pool of four, A and B fail and are ejected. When C fails too, it stays,
@@ -51,7 +51,8 @@ impl<W> Pool<W> {
     }
 
     /// Readmits the ejected workers if no worker is ready. The healthy workers that justified their
-    /// ejection may have left since, and a doubtful worker is better than none.
+    /// ejection may have left since, and a doubtful worker is better than none. Each gets requests
+    /// from its next report, which ranks it again.
     pub(super) fn readmit_if_none_is_ready(&mut self, now: Instant) {
         if self.has_ready_worker() {
             return;

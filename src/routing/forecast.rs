@@ -69,23 +69,27 @@ pub struct Forecast {
     /// Number of imaginary requests that a newly ready worker counts as having, so that it is not
     /// flooded.
     pub slow_start_load: f64,
+    /// Number of requests that the worker runs at once, which is at least 1.
     pub slots: u32,
     pub speed: Speed,
     /// The worker's price, in dollars per hour.
     pub price: f64,
-    /// Share of its recent requests that the worker failed or refused, from 0 to 1.
+    /// Share of the worker's recent requests that ended in an error for which it may be to blame,
+    /// from 0 to 1.
     pub error_rate: f64,
 }
 
 impl Forecast {
-    /// Tells whether the worker has a free slot. Foreign requests take no slot here: their senders
-    /// do not queue for one, so usher's own requests would never get a turn.
+    /// Tells whether the worker has a free slot. Foreign requests are left out, because their
+    /// senders do not queue for a slot. If they counted, they could keep every slot taken, and
+    /// usher's own requests would never get a turn.
     pub fn has_free_slot(&self) -> bool {
         self.load.requests < self.slots
     }
 
     /// Returns the seconds until the worker has a slot for a new request, if `ahead` more requests
-    /// at the gateway get one first.
+    /// at the gateway get one first. Foreign requests do count here, so a worker with a free slot
+    /// can have a wait.
     pub fn wait(&self, ahead: u32, averages: &PoolAverages) -> f64 {
         let slots = f64::from(self.slots);
         let contenders = self.load.requests + self.foreign_requests + ahead + 1;

@@ -15,7 +15,8 @@ pub struct Health {
 }
 
 impl Health {
-    /// Creates the starting state, which lasts until a probe passes, however many fail before that.
+    /// Creates the starting state, which lasts until a probe passes or [`Self::mark_unhealthy`] is
+    /// called. Failed probes do not end it.
     pub fn starting(reason: impl Into<String>) -> Self {
         Self {
             condition: Condition::new(WorkerState::Starting, reason),
@@ -45,7 +46,8 @@ impl Health {
         }
     }
 
-    /// Changes to unhealthy at once, without waiting for a second failed probe.
+    /// Changes to unhealthy at once, even while starting. It then takes two passed probes in a row
+    /// to become ready.
     pub fn mark_unhealthy(&mut self, reason: String) {
         self.change_to(Condition::new(WorkerState::Unhealthy, reason));
     }

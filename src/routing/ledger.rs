@@ -80,6 +80,7 @@ pub struct Reservation {
 impl Reservation {
     pub fn new(info: &RequestInfo, expected_hit: ExpectedHit) -> Self {
         let (kind, uncached_tokens) = if info.is_proxied() {
+            // `PrefixCache::record_sent` caps the cached tokens at the prompt's length.
             let uncached_tokens = info.prompt_tokens - expected_hit.cached_tokens;
             (OpenKind::Proxied, uncached_tokens)
         } else {
@@ -107,8 +108,8 @@ impl Reservation {
 #[derive(Debug, Default)]
 pub struct Ledger {
     reservations: HashMap<TicketId, Reservation>,
-    /// The expected prefix cache hit of each request in the latest report that this gateway
-    /// assigned.
+    /// For each open request in the latest report, how much of its prompt the engine was expected
+    /// to have cached. A request is missing if this gateway had no reservation for it.
     expected_hits: HashMap<TicketId, ExpectedHit>,
     /// The work in the latest report and in the reservations together.
     load: Load,
@@ -161,7 +162,8 @@ impl Ledger {
 
     /// Rebuilds the load from a report, and returns the finished requests that no earlier report
     /// had. `on_finished` is called for each of them, with its expected cache hit if this gateway
-    /// assigned it. Returns `None` for a report that is a repeat or older than the latest.
+    /// had a reservation for it. Returns `None` for a report that is a repeat or older than the
+    /// latest.
     pub fn apply_report<'r>(
         &mut self,
         report: &'r Report,
@@ -182,6 +184,7 @@ impl Ledger {
             self.count_open(open, expected_hit);
         }
 
+        // A report lists its finished requests in order of their numbers.
         let first_new = report
             .finished
             .partition_point(|finished| finished.number <= self.last_finished_number);

@@ -102,7 +102,8 @@ pub struct WorkerFeedback {
 pub enum SidecarSilence {
     /// The sidecar has just passed the report timeout, and gets no more requests.
     Began(WorkerId),
-    /// The sidecar has been silent for so long that the caller should remove it.
+    /// The sidecar has been silent for so long that the caller should remove it. This event repeats
+    /// at every tick until then.
     LastedTooLong(WorkerId),
 }
 
@@ -113,9 +114,10 @@ pub struct Pool<W> {
     settings: SchedulingConfig,
     averages: PoolAverages,
     workers: HashMap<WorkerId, Worker>,
-    /// The workers that can take another request, best first, as ranked for a typical request.
+    /// The workers that can take another request, into a slot or into their own queue. They are
+    /// ranked for the pool's mean request, best first.
     ranking: BTreeMap<Rank, WorkerId>,
-    /// The time at which each recent reservation expires, soonest first.
+    /// The time at which each recent reservation expires, in the order in which they were made.
     expiries: VecDeque<ReservationExpiry>,
     queue: FairQueue<Waiter<W>>,
     prefix_cache: PrefixCache,
@@ -272,8 +274,8 @@ impl<W> Pool<W> {
         self.rerank(id);
     }
 
-    /// Expires reservations, readmits ejected workers if no worker is ready, updates the averages,
-    /// and returns the events about silent sidecars. Call it once every [`TICK`].
+    /// Drops expired reservations, readmits ejected workers if no worker is ready, updates the
+    /// averages, and returns the events about silent sidecars. Call it once every [`TICK`].
     pub fn tick(&mut self, now: Instant) -> Vec<SidecarSilence> {
         while let Some(expired) = self.expiries.pop_front_if(|expiry| expiry.at <= now) {
             self.release_reservation(&expired.worker, expired.ticket);

@@ -61,8 +61,10 @@ impl<W> Pool<W> {
     }
 
     /// Chooses a waiting request that may join another key's backlog while all workers are full
-    /// (rule 3), and returns it with its shortlist (the workers that were scored for it).
+    /// (rule 3), and returns it with its shortlist (the workers that were scored for it). Only each
+    /// key's next request is considered.
     pub(super) fn request_to_pass_backlog(&self, now: Instant) -> Option<(QueueHandle, Shortlist)> {
+        // Full workers are ranked by their wait.
         let shortest_wait_worker = self.ranking.values().next()?;
         let (handle, waiter) = self
             .queue
@@ -86,8 +88,8 @@ impl<W> Pool<W> {
         (wait <= time_left).then_some((handle, shortlist))
     }
 
-    /// Tells whether a worker has a backlog, and some key has well over twice as many tickets there
-    /// as this request's key has requests.
+    /// Tells whether a worker has a backlog, and some key has at least 2n + 2 tickets there, where
+    /// n is the number of requests that this request's key has there.
     fn is_light_key_at(&self, request: &SlotRequest, id: &WorkerId) -> bool {
         let Some(worker) = self.workers.get(id) else {
             return false;
@@ -102,8 +104,9 @@ impl<W> Pool<W> {
             .any(|(_, other)| other.tickets > 2 * own_requests + 1)
     }
 
-    /// Tells whether an older proxied request is ahead of this request in the queue. That request
-    /// would starve if tickets kept filling the workers' queues.
+    /// Tells whether an older proxied request is ahead of this request, among the first
+    /// [`LOOKAHEAD`] in the queue. That request would starve if tickets kept filling the workers'
+    /// queues.
     fn would_overtake_proxied(&self, request: &SlotRequest) -> bool {
         self.queue
             .iter(LOOKAHEAD)

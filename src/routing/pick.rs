@@ -2,9 +2,10 @@
 //! worker's load before any report shows it.
 //!
 //! Scoring every worker for every request would be slow in a large pool. So the pool keeps its
-//! workers ranked for a *typical* request. A pick scores only a shortlist for the *actual* request:
-//! the first four free workers, the first four full ones, and those that have its prompt cached.
-//! The time for a pick therefore hardly depends on the pool's size.
+//! workers ranked for a *typical* request, which is the mean of the recent ones. A pick scores only
+//! a shortlist for the *actual* request: the first four free workers, the first four full ones, and
+//! those that have its prompt cached. The time for a pick therefore hardly depends on the pool's
+//! size.
 //!
 //! The pick and its reservation are one step under the pool's lock. Each request of a burst thus
 //! sees the load of those before it, and they do not all go to the same worker.
@@ -186,8 +187,8 @@ impl<W> Pool<W> {
         Some(assignment)
     }
 
-    /// Marks for exploration the idle worker that has gone longest without a request, among those
-    /// whose speed is unknown or out of date.
+    /// Under `balanced`, marks for exploration the idle worker that has gone longest without a
+    /// request, among those whose speed is unknown or out of date.
     pub(super) fn choose_worker_to_explore(&mut self, now: Instant) {
         if self.settings.policy != Policy::Balanced {
             return;
@@ -205,9 +206,10 @@ impl<W> Pool<W> {
             .map(|worker| worker.spec.id.clone());
     }
 
-    /// Returns the evaluation of the worker to explore, if an exploration is due and this request
-    /// suits it. A retry does not suit it, and nor does a request with much more of its prompt
-    /// cached elsewhere. The worker is then no longer marked for exploration.
+    /// Returns the evaluation of the worker to explore, if an exploration is due and the worker is
+    /// still idle, and clears `worker_to_explore`. A retry does not explore, and nor does a request
+    /// with much more of its prompt cached elsewhere. Those leave the worker marked for a later
+    /// request.
     fn take_exploration(&mut self, request: &SlotRequest, matches: &Matches) -> Option<Evaluation> {
         let is_due = self.pick_number >= self.last_exploration + PICKS_PER_EXPLORATION;
         if !is_due || !request.tried.is_empty() {

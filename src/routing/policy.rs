@@ -9,7 +9,8 @@
 //! - `cheapest` scores in millionths of a dollar, among the workers on which waiting and other
 //!   requests delay the request by at most `latency_target`, and whose error rate is under 50%. The
 //!   other free workers follow as [`Tier::Crowded`], in `balanced` order.
-//! - `least-load` scores in open requests.
+//! - `least-load` scores in open requests, including those that reached the engine some other way
+//!   (foreign requests).
 //! - `round-robin` gives all the same score, so that the least recently picked worker wins.
 //!
 //! For example, under `balanced` a request would run for 8 s on a fast, busy worker and delay
@@ -41,8 +42,8 @@ const MAX_ERROR_RATE_FOR_TARGET: f64 = 0.5;
 /// Lower bound on the soft limit of an [`OptionalWait`], in seconds. It prevents a division by
 /// zero.
 const MIN_WAIT_LIMIT: f64 = 1e-6;
-/// Weight that an optional wait has gained when it reaches its soft limit, if it saves prefill and
-/// idles no slot.
+/// An optional wait that saves prefill and idles no slot starts at a weight of 1, and has gained
+/// this much when it reaches its soft limit.
 const USEFUL_WAIT_GROWTH: f64 = 0.7;
 /// Weight at which any other optional wait starts.
 const COSTLY_WAIT_WEIGHT: f64 = 2.0;
@@ -56,8 +57,9 @@ pub struct Rank {
     pub tier: Tier,
     /// The bits of the score. For floats that are not negative, the bits order as the values do.
     score_bits: u64,
-    /// Decides between equal scores. It is mostly the worker's open tokens, so that the less loaded
-    /// worker wins.
+    /// Decides between equal scores. It is the tokens that the worker's open requests have left, so
+    /// that the less loaded worker wins. `cheapest` reverses that within its latency target, and
+    /// `round-robin` gives every free worker 0.
     tie_break: u64,
     /// The pool's running count of picks when the worker was last picked. No two workers share one,
     /// so every rank is unique, and workers that are otherwise equal take turns.
@@ -152,7 +154,8 @@ impl Policy {
 /// A request's wait for a full worker, while another worker has a free slot.
 #[derive(Debug, Clone, Copy)]
 pub struct OptionalWait {
-    /// Seconds that the request has already waited.
+    /// Seconds that the request has already waited. It is given as 0 with
+    /// [`PassedSlot::GoesToAnother`].
     pub so_far: f64,
     /// Expected seconds until the full worker has a slot for the request.
     pub remaining: f64,

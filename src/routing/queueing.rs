@@ -25,9 +25,9 @@ use crate::{
 };
 
 impl<W> Pool<W> {
-    /// Counts a new request in the pool's traffic, and reserves a free slot for it. Returns `None`
-    /// if there is none, if other requests are waiting, or if this request does better to wait for
-    /// a full worker.
+    /// Counts a request or a retry in the pool's traffic, and reserves a free slot for it. Returns
+    /// `None` if there is none, if other requests are waiting, or if this request does better to
+    /// wait for a full worker.
     pub fn try_assign(&mut self, request: &SlotRequest, now: Instant) -> Option<Assignment> {
         self.averages.traffic.requests += 1;
         if !self.queue.is_empty() {
@@ -44,7 +44,8 @@ impl<W> Pool<W> {
         self.reserve_best(request, shortlist, now)
     }
 
-    /// Refuses a request if its key's queue has proved too slow to serve it within `max_wait`.
+    /// Refuses a first attempt if its key's queue has proved too slow to serve it within
+    /// `max_wait`.
     pub fn reject_early(&self, request: &SlotRequest, max_wait: Duration) -> Result<(), Refusal> {
         // A retry has already waited once, so it is always let in.
         if !request.tried.is_empty() {
@@ -110,8 +111,9 @@ impl<W> Pool<W> {
     }
 
     /// Settles a request that cannot wait at the gateway any longer. It gets any free slot, or with
-    /// `may_overbook` perhaps a place in a full worker's own queue, and is otherwise refused.
-    /// Returns `None` if the request has already been dispatched or shed.
+    /// `may_overbook` perhaps a place in a full worker's own queue, and is otherwise refused. The
+    /// gateway sets `may_overbook` for calls to `/route/`. Returns `None` if the request has
+    /// already been dispatched or shed.
     pub fn end_wait(
         &mut self,
         handle: &QueueHandle,

@@ -60,7 +60,7 @@ pub enum Refusal {
     WorkersFull,
     /// The request could not start by its deadline. The value is the expected wait.
     WaitTooLong(Duration),
-    /// The request could start in time, but only by crowding out other keys or earlier requests.
+    /// A ticket for a full worker would crowd out other keys, or overtake an older proxied request.
     /// The value is the expected wait.
     OverFairShare(Duration),
 }

@@ -5,7 +5,8 @@
 //! per output token) is over four times the usual one, and also over 20 ms longer. Three slow
 //! requests in a row that did not overlap are a *fault*: a reason to take the worker out of
 //! service. For a worker that usually takes 10 ms a token the threshold is 40 ms, and for a worker
-//! at 2 ms it is 22 ms. Nothing is judged until the baseline has eight requests.
+//! at 2 ms it is 22 ms. Nothing is judged until the baseline has eight requests. A request is left
+//! out altogether unless `SpeedLearner::learn` finds its step time reliable.
 
 use std::time::{Duration, Instant};
 

@@ -4,7 +4,8 @@ use super::{Pool, worker::Worker};
 use crate::scaling::PoolSnapshot;
 
 impl<W> Pool<W> {
-    /// Returns how many requests have asked for a worker since the pool was created.
+    /// Returns how many requests have asked for a worker since the pool was created. Each retry
+    /// counts again.
     pub fn request_count(&self) -> u64 {
         self.averages.traffic.requests
     }

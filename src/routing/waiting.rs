@@ -4,10 +4,12 @@
 //! cached, and under overload the caches would thrash. Always waiting would leave slots idle.
 //!
 //! So a full worker is scored as if it were free, plus a weighted wait, and the request waits only
-//! if that still beats the best free worker (as in delay scheduling). The weight grows as the total
-//! wait nears a limit: see [`OptionalWait`]. Nothing is promised to the request, and the choice is
-//! made again at every change. A free slot is offered to the first 64 requests in the queue and
-//! goes to the first that would not rather wait, so that the caches stay useful under overload.
+//! if that still beats the best free worker (as in delay scheduling). Under `balanced`, the weight
+//! grows as the total wait nears a limit: see [`OptionalWait`]. `cheapest` waits for a cheaper
+//! worker within `latency_target`, and the other two policies never wait. Nothing is promised to
+//! the request, and the choice is made again at every change. A free slot is offered to the first
+//! 64 requests in the queue, taken key by key, and goes to the first that would not rather wait, so
+//! that the caches stay useful under overload.
 //!
 //! For example, take the `balanced` policy, `latency_target` at 2 s and a typical request that
 //! decodes for 5 s, so that the limit is 2.5 s. A new request's prompt is cached on a full worker
@@ -45,7 +47,8 @@ const DEADLINE_MARGIN: f64 = 2.0;
 
 impl<W> Pool<W> {
     /// Chooses the waiting request that gets a free slot, and returns it with its shortlist (the
-    /// workers that were scored for it). Returns `None` if the slot is better left idle.
+    /// workers that were scored for it). Returns `None` if the slot is better left idle, or if the
+    /// requests considered have all failed on the free workers already.
     pub(super) fn request_for_free_slot(&self, now: Instant) -> Option<(QueueHandle, Shortlist)> {
         // The full worker that each request so far would rather wait for.
         let mut awaited = Vec::new();

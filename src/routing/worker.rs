@@ -23,11 +23,12 @@ use crate::{
 };
 
 /// Length of a worker's slow start. A worker that has just become ready is empty, and would get
-/// every new request. So it also counts as having the others' mean load, less and less over this
-/// time.
+/// every new request. So its forecast also counts it as having the others' mean load, less and less
+/// over this time. That has no effect under `least-load` or `round-robin`.
 const SLOW_START: Duration = Duration::from_secs(10);
 
-// Text from a report is cut to these lengths, so that a worker cannot bloat the gateway's status.
+// Text from a report is cut to these numbers of characters, so that a worker cannot bloat the
+// gateway's status.
 const MAX_REASON_LEN: usize = 500;
 const MAX_BACKEND_LEN: usize = 50;
 const MAX_MODEL_LEN: usize = 300;
@@ -59,7 +60,8 @@ pub(super) struct Worker {
     pub drained: bool,
     /// Whether this gateway's scaler is draining the worker.
     pub retired: bool,
-    /// Whether the gateway can reach the sidecar at its advertised URL.
+    /// Whether the gateway can reach the sidecar at its advertised URL. It is always ready for a
+    /// worker with no sidecar.
     pub reachability: Health,
     /// When the worker's last report came, or when it was added if none has come.
     pub last_report_at: Instant,

@@ -1,7 +1,8 @@
 //! Measures how much work has arrived at a pool in the last seconds.
 //!
-//! What arrived is what finished, by its true tokens, plus the growth in open requests. A client's
-//! retry or an inflated `cost` (the output tokens that it claims to need) therefore adds nothing.
+//! What arrived is what finished, by its true tokens, plus the growth in open requests. So the
+//! tokens of a refused request count only once it has run, however often its client sends it. An
+//! inflated `cost` (the output tokens that a client claims to need) adds nothing.
 //!
 //! The meter gets a sample at each *step* of the scaler, four times a second. Loads are in
 //! *standard workers*: workers of the endpoint's first group, where a group is a kind of worker

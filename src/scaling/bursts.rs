@@ -91,6 +91,8 @@ impl BurstDetector {
 
         let load = arrivals.load(model);
         let only_burst_load_covered = (load.min(earlier.burst_load) - earlier.usual_load).max(0.0);
+        // This runs once a second, so the sums fade with the history's length as their time
+        // constant. The cap of an hour does not apply to them.
         let decay = (-history_length.as_secs_f64().recip()).exp();
         self.total_work = self.total_work * decay + load;
         self.saved_work = self.saved_work * decay + only_burst_load_covered;

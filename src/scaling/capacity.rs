@@ -154,6 +154,8 @@ impl CapacityModel {
         }
     }
 
+    /// Returns the mean of the recent requests. Until one has finished, it is a request with no
+    /// prompt and the output that is assumed by default.
     fn typical_request(&self) -> RequestSize {
         if self.has_seen_a_request_finish() {
             RequestSize {

@@ -1,9 +1,9 @@
 //! Estimates how much load to plan for, in standard workers: workers of the endpoint's first group,
 //! where a group is a kind of worker that the scaler can start.
 //!
-//! A worker comes one start time after it is ordered, when the spike that called for it is often
-//! over. Following the present load would buy workers too late and release them too soon. So each
-//! second the estimate is the highest of four loads:
+//! A worker comes one *start time* (here, that of the quickest group) after it is ordered, when the
+//! spike that called for it is often over. Following the present load would buy workers too late
+//! and release them too soon. So each second the estimate is the highest of four loads:
 //!
 //! 1. *Usual:* the 80th percentile of the arrivals in the last four fifths of `scale_down_after`.
 //! 2. *Surge:* present arrivals, plus the backlog (the requests that wait for a slot) spread over
@@ -12,9 +12,10 @@
 //! 3. *Closed loop:* a slot for each client that waits for an answer before it sends again.
 //! 4. *Burst:* the load of bursts that keep coming back (see `bursts`).
 //!
-//! The pool grows for that estimate at once, but shrinks only to the estimate's peak over the last
-//! fifth of `scale_down_after`, and never below the slots that requests steadily held or waited for
-//! in that time. A drop in load thus takes up to `scale_down_after` to free workers.
+//! The pool grows for that estimate at once (up to [`LoadEstimate::ceiling`]), but shrinks only to
+//! the estimate's peak over the last fifth of `scale_down_after`, and never below the slots that
+//! requests steadily held or waited for in that time. A drop in load thus takes up to
+//! `scale_down_after` to free workers, or longer while a burst load is in use.
 //!
 //! For example, with the defaults the percentile covers 240 s. Arrivals jump from 2 workers' worth
 //! to 5, with 3 workers ready. The usual load stays at 2 for about 48 s. But once the backlog is
@@ -55,8 +56,9 @@ pub struct LoadEstimate {
     /// The load below which the pool does not shrink: the recent peak of `current` and of the slots
     /// that requests held or waited for.
     pub recent_peak: f64,
-    /// The load if every open request had a slot, or the burst load if that is higher. No more can
-    /// be needed, whatever the rates seem to say.
+    /// The load if every open request had a slot, or the burst load if that is higher. The open
+    /// requests are their present or their usual number, whichever is higher. No more can be
+    /// needed, whatever the rates seem to say.
     pub ceiling: f64,
     /// Whether `current` comes from bursts that keep coming back.
     pub is_for_bursts: bool,
@@ -88,7 +90,8 @@ impl Demand {
         if !has_second_ended {
             return;
         }
-        // One request after an idle spell must not bring back the load from before it.
+        // One request after an idle spell must not bring back the load from before it. Only the
+        // burst detector keeps its history.
         if sample.is_idle {
             self.history.clear();
             self.recent_loads.clear();

@@ -48,7 +48,8 @@ pub struct Lease {
 /// Whether a gateway is alive, judged by its heartbeat counter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Liveness {
-    /// The counter has not been seen to move yet, so the gateway may be long dead.
+    /// The counter was first read under 5 s ago and has not moved yet, so the gateway may be long
+    /// dead.
     Unknown,
     /// The counter has moved within the last 5 s.
     Alive,

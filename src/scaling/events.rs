@@ -125,6 +125,8 @@ impl Scaler {
         }
         let mut events = Vec::new();
         for (id, launch) in &mut self.launches {
+            // A launch whose group has left the config was adopted, and gets only the time to
+            // rejoin.
             let start_timeout = launch.group.map_or(REJOIN_TIMEOUT, |group| {
                 self.groups[group].config.start_timeout
             });
@@ -173,9 +175,10 @@ impl Scaler {
         }
     }
 
-    /// Penalizes the group of a lost worker. An early loss is a failure, and the group backs off.
-    /// A worker that had been stable was probably taken away, as a spot machine is, so other groups
-    /// are merely preferred for `scale_down_after`.
+    /// Penalizes the group of a lost worker, unless the group's definition has changed since it was
+    /// ordered. An early loss is a failure, and the group backs off. A worker that had been stable
+    /// was probably taken away, as a spot machine is, so other groups are merely preferred for
+    /// `scale_down_after`.
     fn handle_loss(
         &mut self,
         id: &LaunchId,

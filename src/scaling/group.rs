@@ -32,11 +32,14 @@ pub struct GroupState {
     pub slots: Option<u32>,
     /// How many more workers fit on the group's free GPUs. The scaler's caller sets it.
     pub gpu_room: u32,
-    /// Output tokens a second that one worker makes, measured or else estimated.
+    /// Output tokens a second that one worker makes, measured or else estimated. It is a
+    /// placeholder of 1 until the scaler's first step.
     pub capacity: f64,
-    /// The usual time from the order for a new worker until it is ready.
+    /// The usual time from the order for a new worker until it is ready. It begins as the
+    /// configured value, if any, and moves halfway to each time that is measured.
     pub start_time: Option<Duration>,
-    /// The usual time from the order to resume a suspended worker until it is ready.
+    /// The usual time from the order to resume a suspended worker until it is ready. It is learned
+    /// as `start_time` is.
     pub resume_time: Option<Duration>,
     /// Set from a failure until the group has recovered.
     pub backoff: Option<Backoff>,

@@ -5,9 +5,11 @@
 //! A new worker is slow to come and is paid for while it starts, so capacity is taken from the
 //! quickest source first:
 //!
-//! 1. Draining workers, which go back to work at once.
+//! 1. Healthy workers that are draining only because they were surplus, which go back to work at
+//!    once.
 //! 2. Spares (suspended workers), which are resumed.
-//! 3. New workers, in the cheapest mix of the groups that have not lately lost a worker.
+//! 3. New workers, in the cheapest mix of the groups that have not lost a stable worker (one that
+//!    had been ready for a minute) within `scale_down_after`.
 //! 4. New workers of any group.
 //!
 //! Each group's own `min_workers` is met before that. Growth is immediate, and workers that are

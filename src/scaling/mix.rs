@@ -9,8 +9,8 @@
 //!
 //! The search runs with the groups in three orders, since different limits may bind: cheapest per
 //! token first, largest first (for `max_workers`), and cheapest per worker first (for
-//! `min_workers`). The best mix is the one that lacks the fewest workers, then lacks the least
-//! capacity, and then costs least.
+//! `min_workers`). The best mix is the one that falls least short of `min_workers`, then lacks the
+//! least capacity, and then costs least.
 //!
 //! For example, a small worker makes 100 tokens a second for $0.50 an hour, and a large one 500 for
 //! $2. For 1,150 tokens a second, the search tries three large workers ($6), two large and two

@@ -88,8 +88,8 @@ pub struct Scaler {
     groups: Vec<GroupState>,
     /// Every launch, from its order until its provider confirms that it is gone.
     launches: BTreeMap<LaunchId, Launch>,
-    /// A number that is part of every launch id. It tells this endpoint's launches from others at
-    /// the same provider.
+    /// The number that [`LaunchId`] calls the owner tag. It is part of every launch id, and tells
+    /// this endpoint's launches from others at the same provider.
     owner_mark: u32,
     /// The serial number in the latest launch id.
     last_serial: u32,
@@ -102,7 +102,7 @@ pub struct Scaler {
     request_count: u64,
     /// Requests that were waiting for a slot at the last step.
     waiting: u32,
-    /// When the endpoint was last in use. `idle_after` counts from here.
+    /// When the endpoint was last in use, or `None` if it never was. `idle_after` counts from here.
     last_active_at: Option<Instant>,
     /// Since when the pool has had a ready worker without a break.
     serving_since: Option<Instant>,
@@ -226,7 +226,7 @@ impl Scaler {
     }
 
     /// Sets how many more workers of each group fit on its free GPUs. Only the caller can know,
-    /// since groups and endpoints may share GPUs.
+    /// since groups and endpoints may share GPUs. Call it before each step, or never for no limit.
     pub fn set_gpu_room(&mut self, room_by_group: impl Iterator<Item = u32>) {
         for (group, room) in self.groups.iter_mut().zip(room_by_group) {
             group.gpu_room = room;

@@ -8,7 +8,8 @@ use crate::protocol::ids::{LaunchId, WorkerId};
 /// Something that the scaler's caller must do.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Order {
-    /// Call a provider about a launch, and pass the result to `Scaler::handle_call_result`.
+    /// Call a provider about a launch, and pass the result to `Scaler::handle_call_result`. Before
+    /// a start, store a record of the launch, so that a later scaler can adopt it.
     Call {
         call: ProviderCall,
         id: LaunchId,

@@ -37,7 +37,9 @@ pub enum Reason {
 /// What keeps the scaler from starting the workers that it needs.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Limit {
+    /// The endpoint is at its `max_workers`, or every group is at its own.
     MaxWorkers,
+    /// Another worker would exceed `max_price_per_hour`.
     Budget,
     Gpus,
     /// The group of this name is backing off after failures.

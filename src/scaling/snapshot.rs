@@ -15,7 +15,9 @@ use crate::{
 /// claimed by the client.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Traffic {
-    /// Requests that asked for a worker, whatever came of it.
+    /// Requests that asked for a worker, whatever came of it. Each retry counts again, and the
+    /// gateway raises the count for activity at other gateways. The scaler only looks at whether it
+    /// has changed.
     pub requests: u64,
     /// Requests that held a slot, and then completed or were cancelled. Failed requests do not
     /// count.
@@ -54,6 +56,8 @@ impl Traffic {
 pub struct PoolSnapshot {
     pub traffic: Traffic,
     /// Requests that have no slot yet, whether they are queued at the gateway or at a worker.
+    /// `Endpoint::pool_snapshot` adds those that wait at other gateways, and refused requests that
+    /// are expected back.
     pub waiting: u32,
     /// Requests that hold a slot. Neither count includes the requests on silent workers.
     pub running: u32,
@@ -73,7 +77,7 @@ pub struct WorkerSnapshot {
     pub condition: Condition,
     /// Whether an operator has taken the worker out of routing.
     pub drained: bool,
-    /// Whether the scaler has taken the worker out of routing.
+    /// Whether this gateway's scaler has taken the worker out of routing.
     pub retired: bool,
     /// Whether the worker's sidecar has stopped reporting, which makes `open` stale.
     pub silent: bool,

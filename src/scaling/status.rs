@@ -33,7 +33,8 @@ const OVERDUE_WAIT_DIVISOR: u32 = 8;
 const CRASH_LOOP_THRESHOLD: u32 = 2;
 
 impl Scaler {
-    /// Returns the scaler's state for `usher status`, the admin API and the metrics.
+    /// Returns the scaler's state for `usher status`, the admin API and the metrics. The launches
+    /// are sorted by id, which the followers rely on to search them.
     pub fn status(&self, now: Instant) -> ScalingStatus {
         let groups = self
             .groups

@@ -7,7 +7,8 @@
 //!
 //! - The pool *grows* to cover the current load. Rates can mislead, so growth stops at the ceiling,
 //!   where every open request has a slot. `min_load` is covered in any case.
-//! - The pool *shrinks* no further than the load's recent peak, or `min_load` with a margin.
+//! - The pool *shrinks* no further than the load's recent peak, or than `min_load` with a margin if
+//!   that is higher.
 //!
 //! Workers that the scaler did not launch are used first, so their capacity is taken off both.
 //! Until a request has finished or a worker has been ready for 3 s, the load means little, and any
@@ -39,7 +40,8 @@ pub struct Target {
     pub grow_to: f64,
     /// A worker is released only if the others have at least this capacity.
     pub shrink_to: f64,
-    /// The fewest launched workers, whatever their capacity.
+    /// The fewest launched workers, whatever their capacity. It is the `min_workers` setting, but
+    /// at least 1 if the endpoint is in use or has a `min_load`, and no other worker is ready.
     pub min_workers: u32,
     /// The whole endpoint's load, or `min_load` if that is higher. It is only for messages.
     pub load: f64,
@@ -100,7 +102,7 @@ impl Scaler {
         }
     }
 
-    /// Returns whether the endpoint has gone unused for `idle_after`.
+    /// Returns whether the endpoint has gone unused for `idle_after`, or has never been used.
     pub(super) fn is_idle(&self, now: Instant) -> bool {
         self.last_active_at
             .is_none_or(|at| now - at >= self.settings.idle_after)

@@ -71,8 +71,9 @@ impl Scaler {
         })
     }
 
-    /// Releases each old worker whose successor has proved itself. A pair is also dissolved once
-    /// either of the two is on its way out.
+    /// Releases each old worker whose successor has proved itself, unless the successor's group is
+    /// backing off after a failure. A pair is also dissolved once either of the two is on its way
+    /// out.
     fn finish_replacements(&mut self, now: Instant) {
         let pairs: Vec<_> = self
             .launches

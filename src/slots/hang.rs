@@ -68,7 +68,7 @@ const UNMEASURED_TRIAL_DELAY_FACTOR: u32 = 6;
 /// A silence that has lasted too long, so that the request has to end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Hang {
-    /// The engine has made no token for any request for this long.
+    /// The engine has made no token for any request for at least this long.
     Engine(Duration),
     /// This request has had no output for this long, but the engine is not known to have hung.
     Request(Duration),
@@ -147,8 +147,8 @@ impl<W> Journal<W> {
         self.liveness.silence = EngineSilence::beginning(now);
     }
 
-    /// Records that the engine's own token counter has not moved, which shows that no unstreamed
-    /// request is making progress either.
+    /// Records that the engine's own token counter has not moved, or cannot be read while the
+    /// engine fails its probes. That shows that no unstreamed request is making progress either.
     pub fn record_idle_counter(&mut self, now: Instant) {
         self.liveness.silence.counter_idle_at = Some(now);
     }
@@ -212,7 +212,8 @@ impl<W> Journal<W> {
 
     /// Tells whether the worker should send its engine a one-token request to see if it has hung.
     /// Real requests may never show that: unstreamed requests are silent until their end, and
-    /// clients may keep giving up before the stall timeout.
+    /// clients may keep giving up before the stall timeout. A trial is due at the earliest after
+    /// half of the stall timeout with no token.
     pub fn needs_trial(&self, stall_timeout: Option<Duration>, now: Instant) -> bool {
         let timeout = match stall_timeout {
             Some(timeout) => timeout,
@@ -262,8 +263,9 @@ impl<W> Journal<W> {
         }
     }
 
-    /// Learns from the output of a request that got its slot at `started_at`. The requests that
-    /// started earlier and are still open must have been running beside it.
+    /// Learns from the output of a request that got its slot at `started_at`. An engine is taken to
+    /// start requests in the order given, so those that got a slot earlier and are still open were
+    /// running beside it.
     pub(super) fn observe_concurrency(&mut self, started_at: Instant) {
         if let Some(seen) = self.liveness.seen_concurrency
             && seen <= self.running()

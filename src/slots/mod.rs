@@ -184,7 +184,7 @@ impl<W> Journal<W> {
             return Admission::Running;
         }
         // With the arrival time as the deadline, each key's requests are served in order of
-        // arrival.
+        // arrival, unless so many of its clients hang up that the queue turns to newest first.
         let params = QueueParams {
             key: entry.key.clone(),
             priority: 0,
@@ -236,9 +236,9 @@ impl<W> Journal<W> {
         is_first
     }
 
-    /// Closes a request, frees its slot and learns the engine's speed from it. `counts` gives its
-    /// token counts. Returns those counts with the timings added, or `None` if the request was not
-    /// open.
+    /// Closes a request, frees its slot and, if it completed, learns the engine's speed from it.
+    /// `counts` gives its token counts. Returns those counts with the timings added, or `None` if
+    /// the request was not open.
     pub fn finish(
         &mut self,
         ticket: TicketId,

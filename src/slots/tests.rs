@@ -1,6 +1,6 @@
 //! Tests of admission, timing and hang detection in the journal (a worker's own record of its
 //! requests), on a stepped clock. A *trial* is a one-token request that shows whether the engine
-//! has hung.
+//! has hung. `Journal::new` takes the most requests that may wait for a slot.
 
 use std::time::Duration;
 

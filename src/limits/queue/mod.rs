@@ -5,8 +5,10 @@
 //!
 //! 1. A higher priority goes first.
 //! 2. Within a priority, the key that has been served the fewest tokens goes first (start-time fair
-//!    queuing). A key that had nothing waiting starts level with the key that was served last. So
-//!    it is next, unless another key is level too, but has saved up no credit while it was away.
+//!    queuing). A key that had nothing waiting starts at the lowest count that a waiting key had
+//!    before the latest request was served. So it saves up no credit while it is away, and is
+//!    usually next. It keeps its own higher count if that lowest count has not risen since it was
+//!    last served.
 //! 3. Within a key, the earliest deadline goes first. If the key's clients keep hanging up, the
 //!    latest goes first instead (see [`overload`]).
 //!

@@ -2,18 +2,19 @@
 //!
 //! A queue that gets more than it can serve wastes effort in two ways. Each has its own rule.
 //!
-//! **Early rejection.** Requests wait out their whole timeout only to be refused. So when a request
-//! times out, the rate at which the queue moved during its wait is recorded, provided that at least
-//! 8 were served. From then on, a new request is refused at once if at that rate it would need over
-//! three quarters of its max wait. For example, a request times out after 10 s in which 10 others
-//! were served: 1 a second. With 20 requests ahead, a new one would wait 20 s. It is refused if its
-//! max wait is 25 s, but let in if that is 30 s.
+//! **Early rejection** (only at the gateway). Requests wait out their whole timeout only to be
+//! refused. So when a request times out, the rate at which the queue moved during its wait is
+//! recorded, provided that at least 8 were served. From then on, a new request is refused at once
+//! if at that rate it would need over three quarters of its max wait. For example, a request times
+//! out after 10 s in which 10 others were served: 1 a second. With 20 requests ahead, a new one
+//! would wait 20 s. It is refused if its max wait is 25 s, but let in if that is 30 s.
 //!
 //! **Newest first (adaptive LIFO).** When clients give up, the oldest request is the likeliest to
 //! take a slot and then leave before its reply is done. So a score rises by 16 for each client that
-//! hangs up at the front of the queue and by 4 for each that hangs up during its reply, and falls
-//! by 1 for each request served. At 64 or more, the queue serves the newest request first. Four
-//! hang-ups in a row at the front are enough, as is a lasting rate above 1 for every 16 served.
+//! hangs up at the front of the queue (with the earliest deadline, whatever the order of serving)
+//! and by 4 for each that hangs up during its reply, and falls by 1 for each request served. At 64
+//! or more, the queue serves the newest request first. Four hang-ups in a row at the front are
+//! enough, as is a lasting rate above 1 for every 16 served.
 //!
 //! Both rules reset when the key's queue empties. So a burst gets its full max wait, and in a
 //! lasting flood only the first refusals are slow.

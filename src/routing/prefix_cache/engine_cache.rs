@@ -104,8 +104,8 @@ impl EngineCache {
         self.prompts.get(self.index_of(id))
     }
 
-    /// If the block at `position` is the first of a prompt that is not indexed, counts it as
-    /// indexed and returns it for the caller to put in the index.
+    /// If exactly the blocks before `position` of prompt `id` are indexed, counts the block at
+    /// `position` as indexed too, and returns it for the caller to put in the index.
     pub fn mark_indexed(&mut self, id: PromptId, position: usize) -> Option<BlockHash> {
         let prompt = self.prompts.get_mut(self.index_of(id))?;
         if prompt.indexed_blocks as usize != position {

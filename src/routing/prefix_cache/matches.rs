@@ -11,7 +11,8 @@ use crate::protocol::ids::WorkerId;
 /// How many leading tokens of one prompt each worker has.
 #[derive(Debug, Default)]
 pub struct Matches {
-    /// Number of tokens that so many workers have cached that they count as cached on all.
+    /// Leading tokens that count as cached on every worker, because as many workers have them
+    /// cached as a block can list (`MAX_HOLDERS`).
     cached_everywhere: u32,
     by_worker: Vec<WorkerMatch>,
 }

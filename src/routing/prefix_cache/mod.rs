@@ -192,6 +192,7 @@ impl PrefixCache {
 
         let cached_as_estimated = (f64::from(cached_tokens) / real_per_estimated) as u32;
         cache.learn_capacity(expected, cached_as_estimated);
+        // An unexpected miss is an eviction that `record_sent` could not count.
         if cached_as_estimated < expected.cached_tokens / 2 {
             self.evicted_tokens += f64::from(expected.cached_tokens);
         }
@@ -208,7 +209,8 @@ impl PrefixCache {
         }
     }
 
-    /// Forgets all that was sent to a worker, because it has left or its engine has restarted.
+    /// Forgets all that was sent to a worker, because it has left or its engine has probably
+    /// restarted.
     pub fn forget(&mut self, worker: &WorkerId) {
         if self.caches.contains_key(worker) {
             while self.forget_oldest(worker) {}

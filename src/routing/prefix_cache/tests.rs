@@ -9,7 +9,8 @@ fn worker(number: usize) -> WorkerId {
     WorkerId::sanitized(&format!("w{number}"))
 }
 
-/// Returns a prompt made of parts of 1,000 tokens each. Equal numbers stand for equal text.
+/// Returns a prompt made of parts of 4,000 bytes, which count as 1,000 tokens each. Equal numbers
+/// stand for equal text.
 fn prompt(parts: &[u32]) -> Prefix {
     let text: Vec<u8> = parts
         .iter()
@@ -80,6 +81,7 @@ fn a_miss_lowers_the_capacity_whether_the_engine_reports_it_or_the_timing_shows_
         ..request
     };
     let timed_miss = Measurement {
+        // At the assumed speed, that is a full prefill (250 ms) and one step (25 ms).
         first_output_us: Some(275_000),
         prefill_started_alone: true,
         ..request

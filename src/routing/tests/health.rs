@@ -64,6 +64,7 @@ fn a_silent_sidecar_gets_no_tickets_keeps_its_load_and_returns_by_itself() {
     test.advance(0.0);
     let id = test.sidecars[0].id.clone();
 
+    // The default `report_timeout` is 4 s, and a silent sidecar is to be removed 60 s after that.
     assert_eq!(test.pool.tick(test.now + Duration::from_secs(3)), []);
     assert_eq!(
         test.pool.tick(test.now + Duration::from_secs(4)),
@@ -110,6 +111,7 @@ fn a_fault_that_all_share_ejects_none_and_the_last_worker_always_stays() {
     let mut test = TestPool::with_three_workers();
     test.run_rounds(50, &[0, 1, 2], Outcome::Failed, 0.0);
     assert_eq!(test.states(), "rrr");
+    // A hang is the exception: it always counts as one worker's own.
     test.run_rounds(1, &[0, 1, 2], Outcome::Stalled, 0.0);
     assert_eq!(test.states(), "uur");
     test.set_drained(2, true);

@@ -18,6 +18,7 @@ fn an_unused_ticket_expires_but_running_work_never_does() {
     let used = test.route(100).unwrap();
     let _unused = test.route(100).unwrap();
     test.start(used, 100);
+    // The default `ticket_hold` is 5 s.
     test.advance(4.9);
     assert_eq!(test.loads(), [2]);
     test.advance(0.1);

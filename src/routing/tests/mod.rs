@@ -60,7 +60,7 @@ struct TestPool {
     ticket_count: u128,
 }
 
-/// Returns the index of an assignment's worker in [`TestPool::sidecars`].
+/// Returns the index of an assignment's worker in [`TestPool::sidecars`], from its id (`w0003`).
 fn worker_index(assignment: &Assignment) -> usize {
     assignment.worker.id.as_str()[1..].parse().unwrap()
 }

@@ -1,5 +1,7 @@
 //! The life cycle of a launch: one worker, from the order to start it until its provider (what runs
-//! it, such as Docker) confirms that it is gone. Its *group* is the kind of worker that it is.
+//! it, such as Docker) confirms that it is gone. Its *group* is the kind of worker that it is. The
+//! diagram shows the usual paths. A launch that fails or is not wanted can skip ahead to `Draining`
+//! or `Stopping`.
 //!
 //! ```text
 //! Starting ──> Serving <──> Draining ──> Stopping ──> gone
@@ -70,7 +72,8 @@ pub enum Origin {
 /// Why a launch is draining, which decides what becomes of it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DrainReason {
-    /// The worker will be suspended, unless demand returns first.
+    /// The worker will be suspended, unless demand returns first. It is stopped instead if it is
+    /// unhealthy by then, or still has requests at `drain_timeout`.
     BecomingSpare,
     /// The worker will be stopped, unless demand returns first.
     Surplus,
@@ -213,7 +216,7 @@ impl Launch {
 
     /// Returns whether the launch's capacity can be planned with. It must be starting or serving,
     /// and not unhealthy for [`UNHEALTHY_GRACE`] or longer. A successor in a rolling update does
-    /// not count while the worker that it replaces does.
+    /// not count while `replaces` is set.
     pub fn is_usable(&self, now: Instant) -> bool {
         self.is_active()
             && self.replaces.is_none()

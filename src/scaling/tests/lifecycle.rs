@@ -124,6 +124,7 @@ fn a_failing_group_is_tried_one_worker_at_a_time() {
         } else {
             1
         };
+        // Pauses that double from 1 s up to 5 minutes allow about 20 retries in an hour.
         let single_retries = 25;
         assert!(
             sim.starts <= full_sets * 20 + single_retries,

@@ -60,7 +60,7 @@ pub enum Behavior {
     NeverReady,
     /// Each new worker turns unhealthy a second after it is ready.
     TurnsUnhealthy,
-    /// Each new worker passes its probes, but serves no request.
+    /// Each new worker passes its probes, but its snapshot says that every request has failed.
     FailsEveryRequest,
 }
 
@@ -264,7 +264,8 @@ impl Simulation {
         }
     }
 
-    /// Counts the machines that are ready and in routing.
+    /// Counts the running machines that have become ready and are not retired. Those that have
+    /// turned unhealthy or fail every request still count, and still serve the simulated traffic.
     pub fn serving(&self) -> u32 {
         self.serving_machines().count() as u32
     }

@@ -1,7 +1,7 @@
 //! Tests how many workers the scaler keeps, and of which groups (kinds of worker).
 //!
-//! Every worker here has 4 slots, serves 4 requests of 100 tokens a second, and starts in 30 s.
-//! `group` takes a name, a price in dollars per hour, a speed factor and `max_workers`.
+//! Every worker here has 4 slots, serves 4 requests a second, of 100 tokens each, and starts in 30
+//! s. `group` takes a name, a price in dollars per hour, a speed factor and `max_workers`.
 //! `Simulation::run` takes seconds.
 
 use super::simulation::{Behavior, Simulation, group};
