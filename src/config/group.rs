@@ -25,9 +25,11 @@ pub struct Group {
     pub max_workers: u32,
     /// A worker's speed relative to the other groups. It is used until a worker has been measured.
     pub speed: f64,
-    /// How long a new worker is expected to take to become ready, until a start has been timed.
+    /// How long a new worker is expected to take to become ready. This is the first value of an
+    /// average that follows the measured times.
     pub start_time: Option<Duration>,
-    /// How long a spare is expected to take to become ready, until a resume has been timed.
+    /// How long a spare is expected to take to become ready. Like `start_time`, this is only the
+    /// first value of an average.
     pub resume_time: Option<Duration>,
     /// How long a worker may take to become ready before its launch counts as failed.
     pub start_timeout: Duration,

@@ -7,19 +7,21 @@
 //! decoder.
 //!
 //! For example, the frame `{"choices":[{"text":"Hi"}]}` leaves the 20 bytes `{"choices":[{"text":`
-//! and the 3 bytes `}]}`. The next frame, `{"choices":[{"text":" all"}]}`, matches both, so only `"
-//! all"` is parsed. A frame that adds a `finish_reason` does not match, and is decoded in full.
+//! and the 3 bytes `}]}`. The next frame, `{"choices":[{"text":" all"}]}`, matches both, so only
+//! `" all"` is parsed. A frame that adds a `finish_reason` does not match, and is decoded in
+//! full.
 //!
 //! The stencil knows no dialect's format. It finds the text by searching the frame for it, and
 //! checks the place by putting other text there and asking the dialect what that frame holds. The
-//! result always equals the dialect's own, which debug builds assert. To switch the stencil off,
-//! set [`IS_ENABLED`] to false.
+//! result always equals the dialect's own, which debug builds assert.
+//!
+//! The stencil saves 6% to 9% of the CPU time that `usher load` spends on a token, and 3% to 4% of
+//! the gateway's for a chunk, most of which is the kernel's. That was measured with and without it
+//! in turns, on two cores, with OpenAI chat frames.
 
 use super::{Dialect, error::ReplyError, frame::Frame};
 use crate::json::to_json;
 
-/// Whether the fast path is used. It exists so that the gain can be measured.
-const IS_ENABLED: bool = true;
 /// The largest frame to learn from, in bytes. Its copy takes memory for as long as the stream
 /// lasts.
 const MAX_FRAME_BYTES: usize = 1024;
@@ -40,9 +42,6 @@ pub struct Stencil {
 impl Stencil {
     /// Decodes a frame of a stream, with the same result as `dialect.decode(bytes)`.
     pub fn decode(&mut self, dialect: &dyn Dialect, bytes: &[u8]) -> Result<Frame, ReplyError> {
-        if !IS_ENABLED {
-            return dialect.decode(bytes);
-        }
         if let Some(frame) = self.try_match(bytes) {
             debug_assert_eq!(dialect.decode(bytes).as_ref(), Ok(&frame));
             self.tries_without_match = 0;

@@ -33,7 +33,7 @@ use tower::ServiceExt;
 
 use super::{
     REQUEST_ID, error_response::MAX_PATH_LENGTH, linger::LingeringBody, request::Caller,
-    tls::Certificate,
+    tls::Certificate, yielding::yield_to_ready_tasks,
 };
 use crate::{
     protocol::{
@@ -228,6 +228,7 @@ async fn handle_request(
     response
         .headers_mut()
         .insert(REQUEST_ID, caller.into_request_id());
+    yield_to_ready_tasks().await;
     Ok(response)
 }
 

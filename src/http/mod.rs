@@ -12,6 +12,7 @@ pub mod request;
 pub mod route_client;
 pub mod server;
 pub mod tls;
+pub mod yielding;
 
 /// The header with the id that follows a request through the logs of every hop.
 pub const REQUEST_ID: http::HeaderName = http::HeaderName::from_static("x-request-id");

@@ -4,9 +4,10 @@
 //! crosses all three. Here a stream is a socket and a few words of state. Calls that are not
 //! inference go through reqwest.
 //!
-//! Against hyper-util's pooled client, this one saved 23% of the gateway's CPU time for a 1 KB
-//! request, 11% for a 32 KB request, and about 8% for a streamed chunk. That was with four bare
-//! engines on loopback and two busy cores, where each figure is good to about 10 points.
+//! Against hyper-util's pooled client, this one saves 40% of the gateway's memory at 5,000 open
+//! streams (129 MB against 214 MB), which is the main reason to keep it. It saves 13% of the CPU
+//! time for a request of 1 KB (11% to 16% at 95% confidence), 12% at 32 KB, and 4% for a streamed
+//! chunk. Both clients were measured in turns on two cores, with four engines that have no sidecar.
 
 mod codec;
 mod dial;
@@ -23,7 +24,10 @@ use http::{HeaderMap, StatusCode, header::CONNECTION};
 use self::{dial::Dialer, exchange::Reuse, idle::IdleConnections};
 pub(super) use self::{dial::Socket, exchange::Exchange};
 use crate::{
-    http::client::{CallError, Client},
+    http::{
+        client::{CallError, Client},
+        yielding::yield_to_ready_tasks,
+    },
     protocol::base_url::BaseUrl,
 };
 
@@ -65,6 +69,7 @@ impl Http1Client {
         let may_reuse = headers
             .get(CONNECTION)
             .is_none_or(|value| !value.as_bytes().eq_ignore_ascii_case(b"close"));
+        yield_to_ready_tasks().await;
         let socket = match self.idle.take(server) {
             Some(socket) => socket,
             // The future is boxed so that requests on idle connections need no room for a handshake.
