@@ -103,7 +103,7 @@ impl Scaler {
     /// know.
     fn stop_if_orphan(&mut self, id: &LaunchId, provider_index: usize, now: Instant) {
         let is_orphan =
-            id.group_if_owned_by(self.owner_mark).is_some() && !self.launches.contains_key(id);
+            id.group_if_owned_by(self.owner_tag).is_some() && !self.launches.contains_key(id);
         if !is_orphan || self.launches.len() >= MAX_LAUNCHES {
             return;
         }

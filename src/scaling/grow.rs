@@ -125,7 +125,7 @@ impl Scaler {
         loop {
             self.last_serial = self.last_serial.wrapping_add(1);
             let name = &self.groups[group].config.name;
-            let id = LaunchId::new(name, self.owner_mark, self.last_serial);
+            let id = LaunchId::new(name, self.owner_tag, self.last_serial);
             if !self.launches.contains_key(&id) {
                 return id;
             }

@@ -90,7 +90,7 @@ pub struct Scaler {
     launches: BTreeMap<LaunchId, Launch>,
     /// The number that [`LaunchId`] calls the owner tag. It is part of every launch id, and tells
     /// this endpoint's launches from others at the same provider.
-    owner_mark: u32,
+    owner_tag: u32,
     /// The serial number in the latest launch id.
     last_serial: u32,
     capacity_model: CapacityModel,
@@ -132,12 +132,12 @@ pub struct Scaler {
 impl Scaler {
     /// Creates a scaler with no launches.
     ///
-    /// `provider_indexes` has the caller's index of each group's provider. `owner_mark` goes into
+    /// `provider_indexes` has the caller's index of each group's provider. `owner_tag` goes into
     /// every launch id. `last_serial` should be random, so that ids do not repeat after a restart.
     pub fn new(
         mut settings: ScalingConfig,
         provider_indexes: &[usize],
-        owner_mark: u32,
+        owner_tag: u32,
         last_serial: u32,
         now: Instant,
     ) -> Self {
@@ -150,7 +150,7 @@ impl Scaler {
             settings,
             groups,
             launches: BTreeMap::new(),
-            owner_mark,
+            owner_tag,
             last_serial,
             capacity_model: CapacityModel::new(),
             demand: Demand::default(),
@@ -311,7 +311,7 @@ impl Scaler {
     /// Returns the group that a launch id names, unless the id is another owner's or the group has
     /// left the config.
     fn group_of(&self, id: &LaunchId) -> Option<usize> {
-        let name = id.group_if_owned_by(self.owner_mark)?;
+        let name = id.group_if_owned_by(self.owner_tag)?;
         self.groups
             .iter()
             .position(|group| *group.config.name == *name)

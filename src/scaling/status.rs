@@ -170,7 +170,7 @@ impl Scaler {
         LaunchStatus {
             id: id.clone(),
             group: id
-                .group_if_owned_by(self.owner_mark)
+                .group_if_owned_by(self.owner_tag)
                 .unwrap_or_default()
                 .into(),
             state,

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::simulation::{Behavior, Definition, Machine, OWNER_MARK, Simulation, group};
+use super::simulation::{Behavior, Definition, Machine, OWNER_TAG, Simulation, group};
 use crate::{config::Group, protocol::ids::LaunchId};
 
 /// Returns a simulation in which `min_workers` workers of one group are serving.
@@ -164,14 +164,14 @@ fn a_restart_adopts_what_runs_and_stops_only_its_own_orphans() {
     let mut sim = Simulation::new(&[group("a", 1.0, 1.0, 9)], "");
     sim.clients = 10;
     sim.run(200);
-    let own_orphan = LaunchId::new("a", OWNER_MARK, 999);
-    let foreign = LaunchId::new("a", OWNER_MARK + 1, 1);
+    let own_orphan = LaunchId::new("a", OWNER_TAG, 999);
+    let foreign = LaunchId::new("a", OWNER_TAG + 1, 1);
     for id in [&own_orphan, &foreign] {
         let mut machine = Machine::new(0, Behavior::Healthy, sim.now);
         machine.is_suspended = true;
         sim.machines.insert(id.clone(), machine);
     }
-    let never_started = LaunchId::new("a", OWNER_MARK, 998);
+    let never_started = LaunchId::new("a", OWNER_TAG, 998);
     sim.stored_launches.insert(never_started);
 
     sim.restart(Definition::Unchanged);

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The number in a launch id that names the scaler under test as its owner.
-pub const OWNER_MARK: u32 = 7;
+pub const OWNER_TAG: u32 = 7;
 /// Requests that each worker runs at once.
 const SLOTS: u32 = 4;
 /// Output tokens of every request. A slot of a group with `speed` 1 serves one request a second.
@@ -139,7 +139,7 @@ pub fn group(name: &str, price: f64, speed: f64, max_workers: u32) -> Group {
 
 fn new_scaler(settings: &ScalingConfig, serial: u32, now: Instant) -> Scaler {
     let provider_indexes = Vec::from_iter(0..settings.groups.len());
-    Scaler::new(settings.clone(), &provider_indexes, OWNER_MARK, serial, now)
+    Scaler::new(settings.clone(), &provider_indexes, OWNER_TAG, serial, now)
 }
 
 /// Returns the speed of a worker that is `factor` times as fast as one of a group with `speed` 1.

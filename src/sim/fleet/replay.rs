@@ -129,14 +129,14 @@ impl<'a> Replay<'a> {
         // All groups share provider 0.
         let providers = vec![0; groups.len()];
         let start = scheduler.instant(Duration::ZERO);
-        // `owner_mark` and `last_serial` go into the launch ids, and are fixed so that replays
+        // `owner_tag` and `last_serial` go into the launch ids, and are fixed so that replays
         // repeat.
-        let owner_mark = 0;
+        let owner_tag = 0;
         let last_serial = 0;
         let scaler = Scaler::new(
             setup.scaling.clone(),
             &providers,
-            owner_mark,
+            owner_tag,
             last_serial,
             start,
         );

@@ -40,12 +40,12 @@ impl Controller {
         for group in groups {
             provider_of_group.push(find_or_add_provider(&mut providers, group, &context)?);
         }
-        let id_tag = launch_id_tag(&context.store_id, endpoint);
+        let owner_tag = owner_tag_of(&context.store_id, endpoint);
         let first_serial = rand::random();
         let mut scaler = Scaler::new(
             plan.settings.clone(),
             &provider_of_group,
-            id_tag,
+            owner_tag,
             first_serial,
             now,
         );
@@ -53,7 +53,7 @@ impl Controller {
         gpus.free_endpoint(endpoint);
         let mut adopted = Vec::new();
         for record in records.iter().filter(|record| record.endpoint == *endpoint) {
-            let group_name = record.id.group_if_owned_by(id_tag);
+            let group_name = record.id.group_if_owned_by(owner_tag);
             let group_index = groups
                 .iter()
                 .position(|group| Some(&*group.name) == group_name);
@@ -128,7 +128,7 @@ fn find_or_add_provider(
 /// Returns the number that is part of every launch id of one endpoint and store. The number tells
 /// these workers from others that the same provider lists. Running workers carry it, so it must not
 /// change.
-fn launch_id_tag(store_id: &str, endpoint: &str) -> u32 {
+fn owner_tag_of(store_id: &str, endpoint: &str) -> u32 {
     let hash = Sha256::digest(format!("{store_id} {endpoint}"));
     u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]])
 }
