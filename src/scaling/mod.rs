@@ -88,7 +88,7 @@ pub struct Scaler {
     groups: Vec<GroupState>,
     /// Every launch, from its order until its provider confirms that it is gone.
     launches: BTreeMap<LaunchId, Launch>,
-    /// The number that [`LaunchId`] calls the owner tag. It is part of every launch id, and tells
+    /// A number that is part of every [`LaunchId`] that this scaler makes. It tells
     /// this endpoint's launches from others at the same provider.
     owner_tag: u32,
     /// The serial number in the latest launch id.

@@ -71,13 +71,13 @@ struct CreatedObject {
 /// Why a call to the API server failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct ApiError {
+pub struct KubernetesError {
     /// The status with which the server refused the call, or `None` for any other failure.
     pub status: Option<StatusCode>,
     message: String,
 }
 
-impl ApiError {
+impl KubernetesError {
     fn without_status(message: impl Into<String>) -> Self {
         Self {
             status: None,
@@ -129,7 +129,7 @@ impl ApiClient {
         &self,
         selector: &str,
         mut extract: impl FnMut(Pod) -> Option<T>,
-    ) -> Result<Vec<T>, ApiError> {
+    ) -> Result<Vec<T>, KubernetesError> {
         let mut params = ListParams::default().labels(selector).limit(PODS_PER_PAGE);
         let mut extracted = Vec::new();
         for _ in 0..MAX_PAGES {
@@ -142,14 +142,14 @@ impl ApiClient {
             }
         }
         let max_pods = PODS_PER_PAGE * MAX_PAGES;
-        Err(ApiError::without_status(format!(
+        Err(KubernetesError::without_status(format!(
             "more than {max_pods} pods have the labels {selector}; narrow them"
         )))
     }
 
     /// Returns the `template` of a PodTemplate. It is plain JSON, which keeps the fields of
     /// Kubernetes releases that are newer than this build.
-    pub async fn pod_template(&self, name: &str) -> Result<Value, ApiError> {
+    pub async fn pod_template(&self, name: &str) -> Result<Value, KubernetesError> {
         let params = GetParams::default();
         let body = self
             .call("podtemplates", |templates| templates.get(name, &params))
@@ -159,7 +159,11 @@ impl ApiClient {
     }
 
     /// Creates an object of a resource such as `pods`, and returns the metadata that it was given.
-    pub async fn create(&self, resource: &str, object: &Value) -> Result<ObjectMeta, ApiError> {
+    pub async fn create(
+        &self,
+        resource: &str,
+        object: &Value,
+    ) -> Result<ObjectMeta, KubernetesError> {
         let body = self
             .call(resource, |collection| {
                 collection.create(&PostParams::default(), object.to_string().into())
@@ -171,7 +175,7 @@ impl ApiClient {
 
     /// Deletes this very pod, and never a later one of the same name. It succeeds if no pod has
     /// that name.
-    pub async fn delete_pod(&self, pod: &Pod, grace_seconds: u32) -> Result<(), ApiError> {
+    pub async fn delete_pod(&self, pod: &Pod, grace_seconds: u32) -> Result<(), KubernetesError> {
         let same_pod = Preconditions {
             uid: pod.metadata.uid.clone(),
             resource_version: None,
@@ -189,7 +193,7 @@ impl ApiClient {
     }
 
     /// Returns the last lines that one of a pod's containers printed.
-    pub async fn log_tail(&self, pod: &Pod, container: &str) -> Result<String, ApiError> {
+    pub async fn log_tail(&self, pod: &Pod, container: &str) -> Result<String, KubernetesError> {
         let params = LogParams {
             container: Some(container.into()),
             tail_lines: Some(LOG_TAIL_LINES.into()),
@@ -208,9 +212,9 @@ impl ApiClient {
         &self,
         resource: &str,
         build: impl FnOnce(Request) -> Result<http::Request<Vec<u8>>, request::Error>,
-    ) -> Result<Bytes, ApiError> {
+    ) -> Result<Bytes, KubernetesError> {
         let Ok(connection) = timeout(TIMEOUT, self.get_or_connect()).await else {
-            return Err(ApiError::without_status(format!(
+            return Err(KubernetesError::without_status(format!(
                 "the credentials for Kubernetes were not to be had within {TIMEOUT:?}"
             )));
         };
@@ -218,10 +222,10 @@ impl ApiClient {
             client,
             host,
             namespace,
-        } = connection.map_err(ApiError::without_status)?;
+        } = connection.map_err(KubernetesError::without_status)?;
         let path = format!("/api/v1/namespaces/{namespace}/{resource}");
         let request = build(Request::new(path)).map_err(|error| {
-            ApiError::without_status(format!("cannot make a request to Kubernetes: {error}"))
+            KubernetesError::without_status(format!("cannot make a request to Kubernetes: {error}"))
         })?;
 
         let response = timeout(TIMEOUT, send(&client, request))
@@ -229,10 +233,10 @@ impl ApiClient {
             .unwrap_or_else(|_| Err(format!("none in {TIMEOUT:?}")));
         let error = match response {
             Ok((status, body)) if status.is_success() => return Ok(body),
-            Ok((status, body)) => ApiError::from_response(status, &body),
-            Err(why) => {
-                ApiError::without_status(format!("no answer from Kubernetes at {host}: {why}"))
-            }
+            Ok((status, body)) => KubernetesError::from_response(status, &body),
+            Err(why) => KubernetesError::without_status(format!(
+                "no answer from Kubernetes at {host}: {why}"
+            )),
         };
         // The address, the certificates or the token may have been renewed since they were read,
         // so the next call connects afresh.
@@ -280,9 +284,9 @@ async fn send(
 }
 
 /// Parses a response body. The error leaves out serde's own message, which could quote a Secret.
-fn parse_response<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {
+fn parse_response<T: DeserializeOwned>(body: &[u8]) -> Result<T, KubernetesError> {
     serde_json::from_slice(body).map_err(|_| {
-        ApiError::without_status(
+        KubernetesError::without_status(
             "the answer is not that of a Kubernetes API server; check `kubeconfig` and `context`",
         )
     })

@@ -22,7 +22,7 @@ use http::StatusCode;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use self::api::{ApiClient, ApiError, Pod};
+use self::api::{ApiClient, KubernetesError, Pod};
 pub use self::discovery::PodDiscovery;
 use super::{
     LaunchList, ListedState, Provider, ProviderError, ProviderFuture, launch_spec::LaunchSpec,
@@ -136,7 +136,7 @@ impl KubernetesProvider {
     /// It calls the cluster in either case. If the cluster is down, the start then fails before
     /// anything can have been created, which frees the launch's share of `max_price_per_hour` at
     /// once.
-    async fn fetch_template_or_ping(&self, spec: &LaunchSpec) -> Result<Value, ApiError> {
+    async fn fetch_template_or_ping(&self, spec: &LaunchSpec) -> Result<Value, KubernetesError> {
         if let Some(pod_settings) = &spec.group.template.pod
             && let Some(name) = &pod_settings.template
         {
@@ -147,7 +147,7 @@ impl KubernetesProvider {
     }
 
     /// Returns the launch's pod, if it exists.
-    async fn pods_of_launch(&self, id: &LaunchId) -> Result<Vec<Pod>, ApiError> {
+    async fn pods_of_launch(&self, id: &LaunchId) -> Result<Vec<Pod>, KubernetesError> {
         let selector = format!("{LAUNCH_LABEL}={id}");
         self.api
             .list_pods(&selector, |pod| is_pod_of_launch(&pod, id).then_some(pod))
@@ -251,7 +251,7 @@ fn refuse_spares() -> ProviderFuture<'static, ()> {
 
 /// Tells whether a failed request for a pod may have left one. A 4xx status means that none was
 /// created, except for 409, which means that a pod of that name exists.
-fn classify_create_error(error: ApiError) -> ProviderError {
+fn classify_create_error(error: KubernetesError) -> ProviderError {
     match error.status {
         Some(status) if status.is_client_error() && status != StatusCode::CONFLICT => {
             ProviderError::Refused(error.to_string())
@@ -260,8 +260,8 @@ fn classify_create_error(error: ApiError) -> ProviderError {
     }
 }
 
-impl From<ApiError> for ProviderError {
-    fn from(error: ApiError) -> Self {
+impl From<KubernetesError> for ProviderError {
+    fn from(error: KubernetesError) -> Self {
         Self::OutcomeUnknown(error.to_string())
     }
 }
