@@ -26,7 +26,9 @@ from peers import MODEL, Router
 
 # Each engine's speed, as a multiple of the simulated engine's default.
 ENGINE_SPEEDS = [2, 2, 1, 1, 1, 0.5, 0.5, 0.5]
-WARM_UP_SECONDS = 25
+# The warm-up is a number of requests: this many times the workload's rate. `usher load`
+# sends them 8 at a time, and not at that rate.
+WARM_UP_REQUESTS_PER_RATE = 25
 MEASURED_SECONDS = 50
 
 
@@ -53,7 +55,7 @@ ROUTERS: dict[str, Router] = {
 
 
 def measure(router: Router, workload: Workload) -> Any:
-    """Returns the results of `usher load` for one router and one workload."""
+    """Returns the stage of `usher load`'s JSON report, for a router and workload."""
     rate = workload.requests_per_second
     with Testbed() as testbed:
         engines = [testbed.start_engine("--speed", speed) for speed in ENGINE_SPEEDS]
@@ -64,8 +66,10 @@ def measure(router: Router, workload: Workload) -> Any:
             --seed 1 {workload.prefix_flags}
             --input-tokens lognormal:5,1 --max-tokens lognormal:4.6,0.9
             --rate {rate} --arrivals poisson
-            --warmup {rate * WARM_UP_SECONDS:.0f} --duration {MEASURED_SECONDS}s
+            --warmup {rate * WARM_UP_REQUESTS_PER_RATE:.0f}
+            --duration {MEASURED_SECONDS}s
         """
+        # Failed requests are a result here, so the exit status is not checked.
         return testbed.run_load(*flags.split(), check=False)
 
 
@@ -77,6 +81,7 @@ def install(router: Router) -> None:
 
 def cells_of(stage: Any) -> list[str]:
     succeeded = stage["completed"] / (stage["completed"] + stage["failed"])
+    # A stage is invalid if the tester limited it, but also if no request succeeded.
     remark = "" if stage["valid"] else " (the tester lagged)"
     return [
         f"{stage['mean_e2el_ms']:,.0f}{remark}",

@@ -43,8 +43,8 @@ const FULL_WEIGHT_TOKENS: f64 = 16.0;
 /// Weight of a prefill that overlapped with other prefills. Its time includes theirs, so it should
 /// matter only when there is no better sample.
 const OVERLAPPED_PREFILL_WEIGHT: f64 = 0.01;
-/// Prompt tokens from which a prefill that started first counts in full. Prompts that arrived later
-/// share only the last step of such a long prefill.
+/// Uncached prompt tokens from which an overlapped prefill counts in full, if no other prefill was
+/// under way when it began. Later prompts share only the last step of so long a prefill.
 const LONG_PROMPT_TOKENS: f64 = 2000.0;
 /// Prompt tokens that are assumed to take one `step_alone`. This prior keeps the fixed delay of a
 /// short prompt from being mistaken for the prefill rate.
@@ -164,7 +164,9 @@ impl SpeedLearner {
         typical.blend(measured, weight / (weight + TYPICAL_SPEED_WEIGHT))
     }
 
-    /// Learns from a completed request, of whose prompt the engine had `cached_tokens` cached.
+    /// Learns from a completed request. `cached_tokens` is how much of its prompt was cached: the
+    /// engine's own count (`sample.cached_tokens`) if it gave one, or else the gateway's estimate.
+    ///
     /// Returns the request's step time in seconds, if that is reliable enough to take a worker out
     /// of routing as too slow.
     pub fn learn(&mut self, sample: &Measurement, cached_tokens: u32, now: Instant) -> Option<f64> {
@@ -188,8 +190,9 @@ impl SpeedLearner {
         let weight = (steps / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
         self.step_sums.add(other_requests, step_time, weight);
 
-        // Unless the engine gave it, `cached_tokens` may be off by a tenth. That error would swamp
-        // a short uncached remainder.
+        // The gateway estimates cached tokens from the prompt's bytes, and may be off by about a
+        // tenth. That error would swamp a short uncached remainder, so an estimate is trusted only
+        // if at least half of the prompt was uncached.
         let knows_prefill_tokens =
             sample.cached_tokens.is_some() || prefill_tokens >= f64::from(cached_tokens);
         if knows_prefill_tokens && let Some(first_output_us) = sample.first_output_us {
@@ -201,10 +204,12 @@ impl SpeedLearner {
         }
         self.fitted = Some(self.fit());
 
-        // The step time is free of prefill time if the pauses were measured and left out, or if the
-        // request had a short prompt and ran nearly alone.
-        let excludes_prefill = decode.steps == sample.decode_only_tokens
-            || (other_requests < 1.0 && prefill_tokens <= SHORT_PROMPT_RATIO * steps);
+        // The step time is free of prefill time in two cases. In the first, `decode_timing` timed
+        // only the decode-only tokens, which came while no other request was in prefill.
+        let left_out_pauses = decode.steps == sample.decode_only_tokens;
+        let is_short_and_nearly_alone =
+            other_requests < 1.0 && prefill_tokens <= SHORT_PROMPT_RATIO * steps;
+        let excludes_prefill = left_out_pauses || is_short_and_nearly_alone;
         (steps >= FULL_WEIGHT_TOKENS && excludes_prefill).then_some(step_time)
     }
 
@@ -283,6 +288,7 @@ impl SpeedLearner {
         Speed {
             step_alone: intercept,
             step_per_extra_request: slope,
+            // The prior adds one imagined prefill: `PREFILL_PRIOR_TOKENS` in one `step_alone`.
             prefill_per_token: (self.prefill_seconds + intercept)
                 / (self.prefill_tokens + PREFILL_PRIOR_TOKENS),
         }

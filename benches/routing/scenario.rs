@@ -1,5 +1,7 @@
 //! One row of the routing benchmark: a fleet, a kind of prompts and latency limits, and the search
 //! for the highest request rate at which a router keeps to those limits.
+//!
+//! The prompts are made up, or come from Mooncake's trace, a public recording of a chat service.
 
 use std::{env, error::Error, time::Duration};
 
@@ -71,6 +73,8 @@ impl Scenario {
     /// cache hits. A step is an engine's round of one token for each running request, and "per
     /// request" is the time that each request adds to it.
     pub fn variations(&self) -> [Self; 13] {
+        // The number after each name multiplies the latency limits. A step's fixed time and its
+        // time per request are each only part of the step, so four times either gets a factor of 2.
         [
             self.vary("all times × 4", 4.0, |engine| engine.speed /= 4.0),
             self.vary("all times ÷ 4", 0.25, |engine| engine.speed *= 4.0),
@@ -202,13 +206,14 @@ impl Scenario {
     }
 }
 
-/// Scales a workload's times to `rate` requests a second. The first half of the warm-up arrives at
-/// half that rate, because the caches are still empty.
+/// Scales a workload's times, which average one request a second, to `rate` requests a second. The
+/// first half of the warm-up arrives at half that rate, because the caches are still empty.
 fn arrivals_at_rate(workload: &Workload, rate: f64) -> Vec<(Duration, &Request)> {
     let (half_rate_until, _) = workload[workload.len() / WARM_UP_DIVISOR / 2];
     workload
         .iter()
         .map(|(arrival, request)| {
+            // Times up to `half_rate_until` are doubled, and later ones are shifted to follow.
             let stretched = arrival + arrival.min(half_rate_until);
             (Duration::from_secs_f64(stretched / rate), request)
         })

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-/// The histogram's precision. Three digits put a percentile within 0.05% of its true value.
+/// The histogram's precision. Three digits put a percentile within 0.05% of its true value, plus
+/// up to 1 µs, since values are recorded in whole microseconds.
 const SIGNIFICANT_DIGITS: u8 = 3;
 
 /// Gives the exact mean and standard deviation of a set of durations, and close percentiles. Each

@@ -18,7 +18,8 @@ pub struct Plan {
     /// The chat template that turns a conversation into one prompt. `None` for a chat API, which
     /// takes the messages as they are.
     pub template: Option<Template>,
-    /// Counts tokens where the engine reports no count.
+    /// Counts tokens where the engine reports no count. The same tokenizer has already sized the
+    /// prompts of `workload`.
     pub tokenizer: Option<Tokenizer>,
     /// The sampling options of every request, such as the temperature.
     pub options: Options,
@@ -32,16 +33,17 @@ pub struct Plan {
     pub rest: Duration,
     /// The longest that one request may take from when it is sent, including any wait for a ticket.
     pub timeout: Duration,
-    /// Whether to drop the requests that are open when a stage's time is up. Otherwise the stage
-    /// waits for them to finish.
+    /// Whether to drop the requests that are open when a stage's time is up. They count as "cut",
+    /// neither completed nor failed, and their output so far counts. Otherwise the stage waits for
+    /// them to finish.
     pub cut_at_deadline: bool,
     /// The latency limits within which a request counts as good.
     pub slo: Option<Slo>,
     /// Whether the record of every request must hold its reply's text. The text is also kept where
     /// a next turn or the tokenizer needs it.
     pub keep_text: bool,
-    /// Whether a stage's statistics keep the arrival time of every frame (event) of a streamed
-    /// reply that has output.
+    /// Whether a stage's statistics keep, for `--result-dir`, when each request was sent and when
+    /// each frame (event) that carried output arrived.
     pub keep_frame_times: bool,
     /// Seeds the prompts and the arrival times, so that a run can be repeated.
     pub seed: u64,

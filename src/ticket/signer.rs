@@ -22,7 +22,8 @@ pub struct Signer {
     /// which is used for verifying because there it is faster and stricter.
     key: Ed25519KeyPair,
     public: VerifyingKey,
-    /// The JWS header in base64. It is the same for every ticket, so it is encoded once.
+    /// The JWS header in unpadded base64url. It is the same for every ticket, so it is encoded
+    /// once.
     header: String,
 }
 
@@ -45,7 +46,8 @@ impl Signer {
         }
     }
 
-    /// Returns the signed ticket: its header, claims and signature, each in base64, joined by dots.
+    /// Returns the signed ticket: its header, claims and signature, each in unpadded base64url,
+    /// joined by dots.
     pub fn sign(&self, claims: &Claims) -> String {
         let mut ticket = String::with_capacity(TYPICAL_TICKET_LEN);
         ticket.push_str(&self.header);

@@ -67,6 +67,8 @@ async fn every_hop_speaks_tls_with_sidecars_certified_by_the_gateway() {
     let engine = Engine::start("").await;
     let (gateway, folder, authority) = gateway_with_tls().await;
     let ca_flag = format!("--ca-cert {}/ca.pem", folder.path().display());
+    // Clients call the first sidecar directly, and the second through the gateway. `--benchmark`
+    // makes the first also run its own short load test, with TLS on.
     let sidecars = ["--benchmark", "--relay"].map(|flag| {
         Sidecar::start(
             &gateway.url,
@@ -104,6 +106,7 @@ async fn every_hop_speaks_tls_with_sidecars_certified_by_the_gateway() {
         .text()
         .await
         .unwrap();
+    // The fixture's `Sidecar::url` starts with `http:` even under `--tls`.
     let sidecar_health_url = format!("{}/healthz", sidecars[0].url.replace("http:", "https:"));
     assert!(
         client_trusting(&workers_authority)

@@ -28,7 +28,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// List the keys, without their secrets [default]
+    /// List the keys, without their secrets (the default)
     List,
     /// Create a key and print its secret, which cannot be shown again
     Create {

@@ -52,7 +52,7 @@ fn parse_field(name: &str, value: Value, endpoint_names: &[&str]) -> Result<Valu
         other => other.to_string(),
     };
     match name {
-        // The priority comes first, because it is the one field that cannot be `null`.
+        // This arm is above the one that accepts `null`, so that a `null` priority is refused.
         "priority" => values::priority(&text).map(Value::from),
         _ if value.is_null() => Ok(Value::Null),
         "expires_at" => values::timestamp(&text).map(|time| json!(time)),

@@ -87,14 +87,16 @@ impl GroupPlan {
             .unwrap_or(&address.local_url);
 
         // Clients on other machines can reach neither this machine's loopback address nor a
-        // container's own network, so by default the gateway relays requests to workers there.
-        let is_on_loopback = gateway_url.ip().is_some_and(|ip| ip.is_loopback());
+        // container's own network, so by default the gateway relays requests to workers there. A
+        // worker that joins over loopback is on this machine, and is known by a loopback address.
+        let joins_over_loopback = gateway_url.ip().is_some_and(|ip| ip.is_loopback());
         let has_remote_clients = !address.listen.ip().is_loopback() || config.public_url.is_some();
-        let needs_relay = (is_on_loopback && has_remote_clients) || template.network.is_some();
+        let needs_relay = (joins_over_loopback && has_remote_clients) || template.network.is_some();
         let relay = template.relay.unwrap_or(needs_relay);
 
-        // Among several gateways a worker finds the others by itself. The URL is then left out of
-        // the revision, or each new leader would replace every worker.
+        // Among several gateways a worker finds the others by itself. A URL that comes from this
+        // gateway is then left out of the revision, or each new leader would replace every worker.
+        // A group's own `gateway_url` always counts, as part of its template.
         let url_in_revision = (!address.is_one_of_several).then_some(gateway_url);
         Self {
             revision: group.revision(url_in_revision, relay),

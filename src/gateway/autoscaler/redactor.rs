@@ -22,10 +22,13 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// Collects the engine key of each group (a kind of worker to start), and the values of all
+    /// Collects the engine key of each group (a kind of worker to start), and the values of
     /// variables and flags whose names suggest a secret, if they have at least
-    /// [`MIN_SECRET_LENGTH`] bytes. `environment` is the gateway's own, which its child processes
-    /// inherit.
+    /// [`MIN_SECRET_LENGTH`] bytes.
+    ///
+    /// The variables are each group's `env` and `environment`, the gateway's own, which its child
+    /// processes inherit. The flags are those of each group's engine command. A hook's flags are
+    /// not scanned.
     pub fn new(groups: &[Group], environment: impl Iterator<Item = (String, String)>) -> Self {
         let templates = || groups.iter().map(|group| &group.template);
         let variables = templates().flat_map(|template| template.env.clone());
@@ -43,7 +46,7 @@ impl Redactor {
         }
     }
 
-    /// Returns the text as one short line, without secrets.
+    /// Returns the text as one short line, with known secrets and launch tokens masked.
     pub fn line(&self, text: &str) -> String {
         let mut text = text.to_owned();
         for secret in &self.secrets {
@@ -52,7 +55,8 @@ impl Redactor {
         excerpt(&mask_launch_tokens(&text), MAX_LINE_CHARS)
     }
 
-    /// Returns the last lines of a program's output that are not blank, without secrets.
+    /// Returns the last lines of a program's output that are not blank, with secrets masked. Each
+    /// line is searched alone, so a secret that spans lines, such as a PEM key, is not found.
     pub fn last_lines(&self, output: &str) -> String {
         let lines: Vec<_> = output
             .split(['\n', '\r'])
@@ -84,8 +88,8 @@ fn suggests_secret(name: &str) -> bool {
     })
 }
 
-/// Hides the join tokens of launched workers. They are found by their prefix, since the gateway
-/// keeps only their digests.
+/// Hides launch tokens, the join tokens of launched workers. They are found by their prefix, since
+/// the gateway keeps only their digests.
 fn mask_launch_tokens(text: &str) -> String {
     let is_token_char = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let mut parts = text.split(LAUNCH_TOKEN_PREFIX);

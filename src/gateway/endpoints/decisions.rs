@@ -1,4 +1,5 @@
-//! Why an endpoint's latest requests went where they did, for `usher status --request`.
+//! Why an endpoint's latest requests went where they did, or got no worker, for
+//! `usher status --request`. Each attempt is one decision, so a retried request has several.
 
 use std::collections::VecDeque;
 

@@ -21,7 +21,7 @@ use crate::{
 pub struct SidecarConfigs {
     version: AtomicU64,
     /// A hash of the id of the store (the database), by which a sidecar tells which gateways share
-    /// their keys. It is sent as the config's `store_id`.
+    /// their keys. In the config's JSON it is named `state`.
     store_fingerprint: u64,
     signing_keys: Arc<SigningKeys>,
     /// Where sidecars reach this gateway, if it is one of several.

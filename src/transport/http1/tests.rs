@@ -16,6 +16,8 @@ use crate::{http::client::client, testing::seeded, transport::Connector};
 const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n";
 /// A whole reply with no content.
 const EMPTY: &str = "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
+/// A read size, in bytes, that takes a short reply in one read.
+const ALL_AT_ONCE: usize = 99;
 
 /// Decodes `reply` in reads of `read_size` bytes. Returns the content, and the body's last state
 /// (`None` if the head is incomplete) or the error.
@@ -84,14 +86,18 @@ fn a_broken_reply_is_an_error_and_not_an_end() {
         "0\n\n",
     ] {
         assert_eq!(
-            decode(&format!("{CHUNKED}2\r\nab\r\n{rest}"), 99),
+            decode(&format!("{CHUNKED}2\r\nab\r\n{rest}"), ALL_AT_ONCE),
             ("ab".into(), Err(Malformed::Chunk)),
             "{rest}"
         );
     }
     for lengths in ["1\r\ncontent-length: 2", "1, 2", "+1", ""] {
         let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {lengths}\r\n\r\nab");
-        assert_eq!(decode(&reply, 99).1, Err(Malformed::Length), "{lengths}");
+        assert_eq!(
+            decode(&reply, ALL_AT_ONCE).1,
+            Err(Malformed::Length),
+            "{lengths}"
+        );
     }
     let endless = "1".repeat(70_000);
     assert_eq!(
@@ -106,6 +112,7 @@ fn a_broken_reply_is_an_error_and_not_an_end() {
 
 #[test]
 fn a_head_that_trickles_in_is_parsed_only_where_a_line_ends() {
+    // A NUL is not allowed in a head, so the error shows when the line was parsed.
     assert_eq!(decode("HTTP/1.1 200 OK\r\n\0", 1).1, Ok(None));
     assert_eq!(decode("HTTP/1.1 200 OK\r\n\0\n", 1).1, Err(Malformed::Head));
     assert_eq!(decode("\n", 1).1, Err(Malformed::Head));
@@ -157,11 +164,13 @@ async fn answer(socket: &mut TcpStream, reply: &str) {
 /// Posts `{}` in three pieces, and returns the first read of the reply's body.
 async fn post_and_read(connector: &Connector, url: &BaseUrl) -> Result<Option<Bytes>, String> {
     let body = vec!["{".into(), Bytes::new(), "}".into()];
+    // After an engine's end marker, such as `data: [DONE]`, a read would hide its errors.
+    let past_end_marker = false;
     connector
         .post(url, "/", HeaderMap::new(), body)
         .await
         .unwrap()
-        .read(false)
+        .read(past_end_marker)
         .await
 }
 
@@ -229,7 +238,9 @@ async fn a_refusal_is_read_while_the_request_is_still_being_sent() {
 async fn closed_idle_connections_are_never_reused_however_many_there_are() {
     let (listener, url) = listen().await;
     let idle = Arc::new(IdleConnections::default());
-    // This is more than tokio's cooperative budget of 128 operations.
+    // After 128 operations without a yield (its cooperative budget), tokio reports every socket as
+    // not ready. With more sockets than that, a check that used the budget would take a closed one
+    // for open.
     for _ in 0..200 {
         let socket = TcpStream::connect(listener.local_addr().unwrap())
             .await

@@ -1,5 +1,8 @@
 //! Checks the keys of an `[[endpoints.groups]]` table that say what each worker runs when usher
 //! starts it.
+//!
+//! Those keys make up a [`WorkerTemplate`], whose [`PodTemplate`] holds the settings that only
+//! Kubernetes has. The config key `template` is a third thing: it names an object in the cluster.
 
 use std::str::FromStr;
 
@@ -44,6 +47,7 @@ impl GroupTable {
                 .map(|(name, value)| (name.clone(), value.text().into()))
                 .collect(),
             port: read!(self.port, values::port),
+            // Port 0 lets the sidecar take any free port.
             sidecar_port: read!(self.sidecar_port, values::port).unwrap_or(0),
             slots: read!(self.slots, values::positive_count),
             backend: read!(self.backend, str::parse),
@@ -60,7 +64,7 @@ impl GroupTable {
         })
     }
 
-    /// Adds the keys and the defaults of the Kubernetes provider to the group's template.
+    /// Adds the keys and the defaults of the Kubernetes provider to the group's worker template.
     pub(super) fn add_pod_settings(&self, group: &mut Group) -> Result<(), Problem> {
         let mut pod = PodTemplate {
             template: read!(self.template, object_name),
@@ -71,15 +75,14 @@ impl GroupTable {
         }
         read!(self.schedule_timeout, values::duration => pod.schedule_timeout);
 
-        let template = &mut group.template;
-        template.pod = Some(pod);
-        template.sidecar_port =
-            read!(self.sidecar_port, values::port).unwrap_or(SIDECAR_PORT_IN_POD);
+        let worker = &mut group.template;
+        worker.pod = Some(pod);
+        worker.sidecar_port = read!(self.sidecar_port, values::port).unwrap_or(SIDECAR_PORT_IN_POD);
         // Clients outside the cluster cannot reach a pod.
-        template.relay.get_or_insert(true);
+        worker.relay.get_or_insert(true);
 
-        let engine_port = template.port.unwrap_or(EngineSettings::DEFAULT_PORT);
-        if engine_port == template.sidecar_port
+        let engine_port = worker.port.unwrap_or(EngineSettings::DEFAULT_PORT);
+        if engine_port == worker.sidecar_port
             && let Some(port) = self.fixed_port()
         {
             return Err(port.problem(

@@ -1,7 +1,8 @@
 //! The page that `--html` writes: a whole load test, with charts, in one self-contained file.
 //!
 //! A stage is a period of the test at one level of load. The SLO is the latency limits of `--slo`.
-//! Goodput is the rate of requests that met the SLO.
+//! Goodput is the rate of requests that met the SLO. A stage is invalid if no request succeeded, or
+//! if the tester, and not the server, limited it.
 
 mod charts;
 
@@ -152,8 +153,11 @@ fn tiles(stage: &StageResult) -> Markup {
     }
 }
 
+/// Renders a row for each of the busiest workers. The column "per request" is in tokens/s: the
+/// speed that one request saw.
 fn workers_table(stage: &StageResult) -> Markup {
     let rows = worker_rows(stage);
+    // `worker_rows` sorts by completed requests, so the first row has the largest share.
     let largest_share = rows.first().map_or(1.0, |row| row.share).max(f64::EPSILON);
     html! {
         table {
@@ -179,6 +183,7 @@ fn workers_table(stage: &StageResult) -> Markup {
 fn worker_table_row(row: &WorkerRow, largest_share: f64) -> Markup {
     let bar_px = (row.share / largest_share * LONGEST_BAR_PX).round();
     let percent = (row.share * 100.0).round();
+    // The bar's class `c0` is the first chart colour in `page.css`.
     html! {
         tr {
             td { (row.worker) }
@@ -205,6 +210,7 @@ fn failures_section(stages: &[StageResult]) -> Markup {
             ]);
         }
     }
+    // The `>` before a heading aligns its column to the right.
     html! {
         @if !rows.is_empty() {
             h2 { "Failures" }
