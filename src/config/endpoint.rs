@@ -1,6 +1,7 @@
 //! An endpoint's settings: how it queues and routes requests, and which workers it has besides the
 //! ones that usher starts. A *bare engine* is a worker with no sidecar, which the gateway calls
-//! itself.
+//! itself. A *ticket* is the gateway's signed answer to `/route/`, with which a client calls a
+//! worker directly.
 
 use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
 
@@ -74,6 +75,8 @@ pub struct SchedulingConfig {
     /// For `balanced`, it shapes the soft limit on how long a request waits for a better worker
     /// while another is free. If the better worker has the prompt cached, that limit is at least
     /// this long. If it is merely faster, the limit is at most this long. See `routing::policy`.
+    ///
+    /// Under any policy, it is also the default of the scaler's `target_queue_time`.
     pub latency_target: Duration,
     /// The longest that a request may wait for a slot at the gateway. The workers get the same
     /// value in [`EndpointLimits`], for their own queues. A call to `/route/` waits at the gateway

@@ -29,7 +29,8 @@ pub enum ReplyError {
     Refused(StatusCode, String),
     #[error("the reply is not in the backend's format: {0}")]
     Malformed(String),
-    /// A frame, or the whole text of a translated reply, has more than this many bytes.
+    /// A frame has more than this many bytes, or so has the text that usher collects to translate a
+    /// reply into TGI's format.
     #[error("one event of the reply is larger than the limit of {0} bytes")]
     TooLarge(usize),
     #[error("the reply ended before its end marker")]
@@ -37,7 +38,8 @@ pub enum ReplyError {
 }
 
 impl ReplyError {
-    /// Tells whether the engine found the request invalid, so that any other worker would too.
+    /// Tells whether the engine found the request invalid, so that any other worker would too. TGI
+    /// gives such a refusal the status 422.
     pub fn is_invalid_request(&self) -> bool {
         matches!(self, Self::Refused(StatusCode::UNPROCESSABLE_ENTITY, _))
     }

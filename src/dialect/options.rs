@@ -17,12 +17,13 @@ pub struct Options {
     /// Whether to go on past the end-of-text token, up to the output limit.
     pub ignore_eos: bool,
     /// The number of candidate replies to choose from, always above 1. With `beam_search`, it is
-    /// the beam's width.
+    /// the beam's width, and is always set.
     pub best_of: Option<u32>,
     pub beam_search: bool,
 }
 
-/// An option that only some APIs have. Every API has `temperature`, `top_p` and `top_k`.
+/// An option that only some APIs have. A request that needs one that its API lacks is refused.
+/// Every API has `temperature`, `top_p` and `top_k`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Feature {
     Seed,

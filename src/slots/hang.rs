@@ -8,15 +8,15 @@
 //!
 //! An engine has hung when it has made no token for *any* request for the stall timeout (20 s by
 //! default), and for longer than its open work can explain. All of its running requests then end.
-//! Work explains four times the time that it should take: prompts in prefill explain any request's
-//! silence, and an unstreamed request's output explains that request's own, and that of requests
-//! which an engine with unknown slots may have queued behind it. Output with no limit explains any
-//! length of silence. So the worker reads the engine's token counter if it has one, or finds out
-//! with a *trial*, a one-token request ([`Journal::needs_trial`]).
+//! Work is allowed four times its expected duration. Prompts in prefill explain any request's
+//! silence. An unstreamed request's output explains its own silence and, if the engine's slots (the
+//! requests that it runs at once) are unknown, that of requests which may be queued behind it.
+//! Output with no limit explains any length of silence. So the worker reads the engine's token
+//! counter if it has one, or sends a *trial*, a one-token request ([`Journal::needs_trial`]).
 //!
 //! One request also ends on a working engine, after 10 minutes of silence if it is streamed and an
-//! hour if not. A configured `stall_timeout` replaces the 10 minutes, and a stream then gets no
-//! extra time for prefill.
+//! hour if not. A configured `stall_timeout` replaces both the 20 s and the 10 minutes, and a
+//! stream then gets no extra time for prefill.
 //!
 //! For example, an engine's slowest prefill so far took 0.5 ms a token, and its decode step takes
 //! 10 ms. With only short streams open, it is found hung after 20 s. With a prompt of 100,000
@@ -187,7 +187,7 @@ impl<W> Journal<W> {
             if stream_timeout.is_some() {
                 expected.prefill = 0.0;
             }
-            // A token counter that had not moved by half of the timeout rules out decoding.
+            // A token counter that stood still for at least half of the timeout rules out decoding.
             let counter_idle_at = self.liveness.silence.counter_idle_at;
             if counter_idle_at.is_some_and(|at| at >= silence_began + timeout / 2) {
                 expected.decode = 0.0;
@@ -213,7 +213,8 @@ impl<W> Journal<W> {
     /// Tells whether the worker should send its engine a one-token request to see if it has hung.
     /// Real requests may never show that: unstreamed requests are silent until their end, and
     /// clients may keep giving up before the stall timeout. A trial is due at the earliest after
-    /// half of the stall timeout with no token.
+    /// half of the stall timeout with no token. Unless clients have been giving up, it also needs a
+    /// free slot, so a worker that is full of unstreamed requests gets none.
     pub fn needs_trial(&self, stall_timeout: Option<Duration>, now: Instant) -> bool {
         let timeout = match stall_timeout {
             Some(timeout) => timeout,

@@ -47,13 +47,15 @@ struct SavedResult {
 }
 
 /// The fields of a stage that a comparison needs. Naming them lets serde skip a long run's lists of
-/// latencies without holding them in memory.
+/// latencies without holding them in memory. That does not hold for a vLLM result, because serde
+/// buffers everything at the top level for a flattened field.
 #[derive(serde::Deserialize, serde::Serialize)]
 // serde's error for a stage that is not an object quotes this text, which need not match the type's
 // name.
 #[serde(expecting = "struct Figures")]
 struct SavedStage {
     name: Option<String>,
+    /// False if no request succeeded or the tester limited the stage. vLLM does not write it.
     valid: Option<bool>,
     /// A number, or `"inf"` for a stage without a fixed rate.
     request_rate: Option<Value>,

@@ -3,7 +3,8 @@
 //!
 //! A launch is one worker that the scaler has ordered. It is recorded in the store (the database)
 //! before it is started, and the record is deleted only after the provider has confirmed that the
-//! worker is gone. So whenever the gateway dies, the next one knows which workers to look for.
+//! worker is gone. So whenever the gateway dies, the next one knows which workers to look for. Both
+//! writes carry the plan's epoch (this gateway's term as leader), so they fail for a former leader.
 
 use std::{sync::Arc, time::Instant};
 
@@ -90,6 +91,7 @@ impl Controller {
             PreparedCall::Resume => provider.resume(id).await?,
             PreparedCall::Suspend => {
                 provider.suspend(id).await?;
+                // This takes the worker out of the pool. Its token stays valid for a resume.
                 self.context.launch_tokens.remove_suspended(id);
             }
             PreparedCall::Stop => return provider.stop(id).await,
