@@ -6,7 +6,8 @@
 
 use std::{future::poll_fn, task::Poll};
 
-/// Lets every other task that is ready run first. Call it just before writing to a socket.
+/// Lets the other tasks that are ready on this thread run first. It is called just before a request
+/// or the head of a response is written to a socket, and not for each chunk of a stream.
 ///
 /// A write runs the kernel's network code and may wake another process, which leaves the CPU's
 /// caches cold. It is cheaper if all ready requests do their own work first, and then all write.

@@ -338,6 +338,7 @@ async fn a_conversation_repeats_its_history_and_waits_between_turns() {
             "<s>[INST] Hi [/INST]"
         ]
     );
+    // The think time comes only between the turns of one conversation, so it passes once.
     assert_eq!(stage.duration, ms(1030));
     assert_eq!(stage.stats.end_to_end.mean_ms(), Some(10.0));
 }

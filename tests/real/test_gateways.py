@@ -343,7 +343,8 @@ def test_a_sidecar_that_knows_only_a_balancer_serves_every_gateway_and_outlasts_
 ):
     gateways = cluster.start_three()
     first, second, _ = gateways
-    # A real balancer connects from an address of its own, which is not the sidecar's.
+    # The balancer connects from an address of its own. That is on loopback, so the
+    # gateway still takes the sidecar's URL from its --listen, and never gets it wrong.
     with Forwarder(first.address, source_host="127.0.0.9") as balancer:
         engine = cluster.testbed.start_engine()
         sidecar = cluster.testbed.start_sidecar(balancer.url, engine.url)
@@ -359,6 +360,7 @@ def test_a_sidecar_that_knows_only_a_balancer_serves_every_gateway_and_outlasts_
             requests.post(f"{engine.url}/sim/faults", json={})
             assert reply.result().ok
             assert first.process.wait(60) == 0
+        # The usage of that last request is in the store, though its gateway has gone.
         usage = eventually(lambda: second.admin("/api/usage"))
         assert usage[0]["completion_tokens"] == 9
 

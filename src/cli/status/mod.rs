@@ -17,7 +17,8 @@ use crate::protocol::{
     status::{STATUS_PATH, Status},
 };
 
-/// A reason or an error is cut to this many characters, since it may quote a long engine reply.
+/// The reason for a worker's state, and an attempt's failure, are cut to this many characters,
+/// since they may quote a long engine reply.
 const MAX_REASON_CHARS: usize = 600;
 
 #[derive(clap::Args)]

@@ -86,8 +86,9 @@ impl Endpoints {
     /// Switches to a new config, or keeps the old one and remembers why.
     ///
     /// `config` is the result of reading the file, so that an unreadable file shows in the status
-    /// too. `may_launch` is called if the config has groups (kinds of worker to start), to claim
-    /// the right to start and stop workers. If it returns `false`, the config is refused.
+    /// too. `may_launch` is called if the config has groups (kinds of worker to start), and tells
+    /// whether this gateway may start and stop workers, now or once it is elected. If it returns
+    /// `false`, the config is refused.
     pub fn reload(
         &self,
         config: anyhow::Result<Config>,

@@ -35,9 +35,9 @@ impl Launch {
         }
     }
 
-    /// Counts a worker that is about to be released as lost, and drains it, if it has been
-    /// unhealthy for too long to count as capacity. Otherwise a group whose workers always hang
-    /// would never back off, and would have them replaced for ever.
+    /// Drains the launch as lost if it is unhealthy and does not count as capacity (see
+    /// [`Self::is_usable`]). The scaler calls this before it releases a launch. Without it, a group
+    /// whose workers always hang would never back off, and would have them replaced for ever.
     pub fn fail_if_unhealthy(&mut self, now: Instant) -> Option<Event> {
         if self.phase != Phase::Serving || self.unhealthy_since.is_none() || self.is_usable(now) {
             return None;
@@ -108,7 +108,8 @@ impl Launch {
         None
     }
 
-    /// Suspends or stops the worker once it is empty, or stops it at `drain_timeout`.
+    /// Stops the worker once it is empty, or at `drain_timeout`. A worker that is to become a spare
+    /// is suspended instead, if it is empty and healthy.
     fn advance_draining(
         &mut self,
         reason: DrainReason,

@@ -67,6 +67,7 @@ async fn past_the_drain_timeout_a_stream_is_visibly_cut() {
 async fn a_sidecar_starts_restarts_and_stops_its_engine() {
     let gateway = Gateway::start("").await;
     let address = unique_address();
+    // The sidecar replaces `{port}` with the port of the engine's URL, and keeps other braces.
     let command = format!(
         "-- {} engine --listen {}:{{port}} --faults {{}}",
         env!("CARGO_BIN_EXE_usher"),

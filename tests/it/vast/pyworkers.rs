@@ -11,8 +11,9 @@ use super::{
 };
 use crate::support::*;
 
-/// A PyWorker takes only the envelope of `auth_data` and `payload`, so the relay builds one. The
-/// PyWorker's session routes are not relayed.
+/// A flat body has the ticket's fields and the request's side by side. A PyWorker takes only the
+/// envelope of `auth_data` and `payload`, so the relay builds one. The PyWorker's own routes, such
+/// as those for sessions, are not relayed.
 #[tokio::test]
 async fn the_relay_wraps_a_flat_body_for_any_route_but_the_workers_own() {
     let (gateway, workers) = gateway_with_pyworkers(1, "").await;
@@ -21,6 +22,7 @@ async fn the_relay_wraps_a_flat_body_for_any_route_but_the_workers_own() {
     flat["workflow"] = json!({"seed": 1});
     let send = || HTTP.post(format!("{url}/generate/sync")).json(&flat);
     assert_eq!(json_of(send()).await, json!({"image": "…"}));
+    // A ticket is valid only once.
     assert_eq!(status_of(send()).await, 401);
 
     let posted = workers[0]
@@ -48,6 +50,7 @@ async fn the_relay_wraps_a_flat_body_for_any_route_but_the_workers_own() {
 #[tokio::test]
 async fn a_request_moves_on_from_a_pyworker_that_refuses_the_signature() {
     let (gateway, _working) = gateway_with_pyworkers(1, "").await;
+    // An empty 401 is how a PyWorker that holds an old public key refuses a ticket.
     let stale = MockEngine::start(|_| StatusCode::UNAUTHORIZED.into_response()).await;
     worker_message(&gateway, "worker_status", status_message(1, &stale, &[]))
         .send()
@@ -175,8 +178,8 @@ async fn deletions_free_only_their_own_workers_request_and_only_once() {
             .await
             .unwrap();
     }
-    // This status is from before the deletion. It also lists a request that this gateway never
-    // issued, which counts as `foreign`: load that did not come through usher.
+    // This status is from before the deletion, so it still lists the deleted request. Only index 5,
+    // which this gateway never issued, counts as `foreign`: a request with no open ticket.
     worker_message(
         &gateway,
         "worker_status",
