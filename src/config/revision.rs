@@ -7,9 +7,9 @@
 //! the new gateway would replace every running worker.
 //!
 //! For that reason the names and the order of the fields are written out here, and not derived from
-//! the Rust types. Each struct is destructured in full, so a new field does not compile until
-//! someone decides whether it belongs in the hash. Hash a new field only when it differs from its
-//! default, as with `tls`, so that existing configs keep their revisions.
+//! the Rust types. The provider and the template are destructured in full, so a new field there
+//! forces a decision about the hash. A new field of `Group` does not. Hash a new field only when it
+//! differs from its default, as with `tls`, so that existing configs keep their revisions.
 
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ use super::{
 use crate::protocol::{base_url::BaseUrl, secret::Digest};
 
 impl Group {
-    /// Returns the SHA-256, in hex, of every setting that a running worker cannot change.
+    /// Returns the SHA-256, in hex, of the provider, template, `gpus_per_worker` and arguments.
     ///
     /// `gateway_url` is the address that the workers are told to join. Pass `None` when gateways
     /// share a store: workers then find the other gateways by themselves, and a new leader (the

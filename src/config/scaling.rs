@@ -15,7 +15,7 @@ use crate::text::{excerpt, suggest};
 /// The scaler keeps a sample of the demand for each second of `scale_down_after`, so this bounds
 /// its memory.
 const MAX_SCALE_DOWN_AFTER: Duration = Duration::from_secs(3600);
-/// The load is divided by `target_util`, so this caps the capacity at 20 times the load.
+/// The load is divided by `target_util`, so the scaler plans for at most 20 times the load.
 const MIN_TARGET_UTIL: f64 = 0.05;
 /// Keeps rounding in a sum of prices from exceeding a budget that the prices meet exactly.
 const PRICE_TOLERANCE: f64 = 1e-9;
@@ -30,7 +30,8 @@ const EITHER: &str = "lower one or raise the other";
 pub struct ScalingConfig {
     /// The fewest workers that are kept running.
     pub min_workers: u32,
-    /// The most workers, running and suspended together.
+    /// The most workers, running and suspended together. It is also the default `max_workers` of a
+    /// group without `gpus`.
     pub max_workers: u32,
     /// The fewest workers that hold the model, running or suspended. Any that are not needed are
     /// kept suspended, as spares.
@@ -45,11 +46,11 @@ pub struct ScalingConfig {
     /// How long the endpoint must go without any request before its load counts as zero. It then
     /// keeps only the workers that its minimums and `min_load` call for.
     pub idle_after: Duration,
-    /// The longest that a lasting drop in load takes to release workers, unless bursts keep coming
-    /// back. See `scaling::demand`.
+    /// About how long a drop in load takes to release workers (see `scaling::demand`). It is also
+    /// the wait before a swap to cheaper workers, and how long a group that lost one is avoided.
     pub scale_down_after: Duration,
     /// The budget for all the workers that usher starts, spares included, in dollars per hour.
-    /// Infinity means no budget.
+    /// Infinity means no budget. A group with no other limit gets its `max_workers` from it.
     pub max_price_per_hour: f64,
     /// How long a released worker may take to finish its requests.
     pub drain_timeout: Duration,

@@ -44,8 +44,8 @@ impl Backend {
         self.generators()[0]
     }
 
-    /// Returns the dialect in which to ask this engine for text through its sidecar. It differs
-    /// from the usual one only for oobabooga, because a sidecar serves no WebSocket.
+    /// Returns the dialect in which the load tester asks this engine through its sidecar. It
+    /// differs from the usual one only for oobabooga, because a sidecar serves no WebSocket.
     pub fn generator_via_sidecar(self) -> &'static dyn Generator {
         if self == Self::Ooba {
             &Ooba::ViaSidecar

@@ -9,10 +9,10 @@
 //! 3. A [`DetailsRoute`] gives llama.cpp's slots, or shows that the engine is TGI or LoRAX.
 //!
 //! FastChat, TensorRT-LLM, oobabooga and DeepSpeed-MII serve none of these, and each has a
-//! [`BackendProbe`]. That probe is used at once if the settings name the backend. Otherwise the
-//! probes, except DeepSpeed-MII's, are tried in turn after the common routes have shown nothing.
-//! vLLM's old server (`VllmLegacy`) serves only `/health`, so like DeepSpeed-MII it is never
-//! detected, and the settings must name it.
+//! [`BackendProbe`]. That probe is used at once if the settings name the backend. If they name none
+//! and the common routes show nothing, all but DeepSpeed-MII's are tried in turn. vLLM's old server
+//! (`VllmLegacy`) serves only `/health`, so like DeepSpeed-MII it is never detected, and the
+//! settings must name it.
 
 use http::{Method, StatusCode};
 use serde_json::Value;

@@ -12,7 +12,7 @@ const BYTES_PER_TOKEN: usize = 4;
 /// What one frame adds to a reply.
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame {
-    /// The generated text.
+    /// The generated text. Until a `Reader` cuts it, it may repeat the prompt or earlier output.
     pub text: String,
     /// Whether the frame has output that is not in `text`: reasoning, a tool call or a special
     /// token.
@@ -44,7 +44,7 @@ impl Frame {
     }
 
     /// Tells whether the engine generated anything for this frame. A frame with only a role, a ping
-    /// or usage has no output, and so does not count as the first token.
+    /// or usage has no output.
     pub fn has_output(&self) -> bool {
         self.has_other_output || !self.text.is_empty()
     }

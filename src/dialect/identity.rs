@@ -43,8 +43,8 @@ pub(super) enum AllowedRoutes {
     /// Only the routes on the backend's allow-list, [`Backend::routes`], and TGI's `/generate` and
     /// `/generate_stream`, which every worker serves.
     Listed,
-    /// Any route, because another vendor's sidecar, such as Vast's PyWorker, guards the engine.
-    /// Requests for routes that the backend does not list are forwarded untranslated.
+    /// Any route that the transport allows, because another vendor's sidecar, such as Vast's
+    /// PyWorker, guards the engine. Routes that the backend does not list are not translated.
     Any,
     /// Any route, as with `Any`, but nobody has named the backend. It is assumed to be OpenAI's,
     /// and that is relied on only for the routes under `/v1`.

@@ -114,7 +114,7 @@ pub trait Dialect: Sync {
     }
 
     /// Tells whether a complete stream has an end marker, such as `[DONE]`. Without one, a stream
-    /// counts as complete if its HTTP body ends cleanly.
+    /// counts as complete if its HTTP body ends cleanly after at least one frame.
     fn has_end_marker(&self) -> bool {
         true
     }

@@ -22,8 +22,8 @@ pub struct Options {
     pub beam_search: bool,
 }
 
-/// An option that only some APIs have. A request that needs one that its API lacks is refused.
-/// Every API has `temperature`, `top_p` and `top_k`.
+/// An option that only some APIs have. usher writes no request that needs one that the API lacks,
+/// but does not check forwarded bodies. Every API has `temperature`, `top_p` and `top_k`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Feature {
     Seed,

@@ -7,7 +7,7 @@
 //! - Any other body sent there must be TGI's or oobabooga's. It is translated into the engine's
 //!   dialect, and the reply is translated into TGI's.
 //! - Behind another vendor's sidecar, such as Vast's PyWorker, a route or body that usher does not
-//!   know is forwarded untranslated, and not refused.
+//!   know is forwarded untranslated. If no backend is named there, nothing is translated.
 
 use std::borrow::Cow;
 
@@ -105,7 +105,7 @@ pub struct TrialRequest {
 }
 
 impl TrialRequest {
-    /// Asks for one token. Every worker serves this route, by translation if need be.
+    /// Asks for one token. It is translated if need be, unless the backend is only a guess.
     pub const GENERATION: Self = Self {
         path: tgi::STREAM_PATH,
         body: r#"{"inputs": "Hi", "parameters": {"max_new_tokens": 1}}"#,

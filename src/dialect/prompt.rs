@@ -1,4 +1,4 @@
-//! Measures a request's prompt and finds its output limit, in any engine's API.
+//! Measures a request's prompt and finds its output limit, without knowing its API.
 //!
 //! This runs for every request, so it works on the raw JSON and decodes no text. Images and other
 //! media in base64 get special care, because their size says nothing about their tokens.
@@ -64,7 +64,7 @@ pub fn prefix(body: &Object) -> Prefix {
     }))
 }
 
-/// Returns the most output tokens that a request allows, if it sets a limit.
+/// Returns a request's limit on output tokens. One in SGLang's `sampling_params` is not found.
 pub fn output_limit(body: &Object) -> Option<u32> {
     let tgi_limit = || body.child("parameters").ok()??.peek("max_new_tokens");
     OUTPUT_LIMIT_FIELDS

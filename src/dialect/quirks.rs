@@ -8,7 +8,7 @@ use crate::protocol::backend::Backend;
 /// The backend that the load tester assumes for an engine that it cannot identify. Most engines
 /// serve OpenAI's API.
 pub const FALLBACK_BACKEND: Backend = Backend::OpenAi;
-/// The backend that a sidecar appears to have. It takes TGI's requests whatever its engine is.
+/// The backend that the load tester assumes for a sidecar, which takes TGI's bodies for any engine.
 pub const SIDECAR_BACKEND: Backend = Backend::Tgi;
 
 /// oobabooga serves HTTP on port 5000 by default, and streams on 5005.

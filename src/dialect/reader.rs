@@ -8,7 +8,7 @@
 //!
 //! A [`Reader`] hides these differences. Each frame that it returns holds only new output. Token
 //! counts are the engine's own where it gives any. Otherwise a stream counts one token for each
-//! frame with output, and a plain reply is estimated from its length. A reply is complete only if
+//! frame with output, and a plain reply is estimated from its length. A stream is complete only if
 //! its end marker came or, in a dialect with no marker, if the body ended after at least one frame.
 //!
 //! For example, vLLM's old server answers the prompt "Say" with the frames "Say Hi" and "Say Hi

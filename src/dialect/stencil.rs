@@ -1,10 +1,10 @@
-//! A fast path that decodes most frames of a stream without parsing their JSON.
+//! A fast path that decodes the text-only frames of a stream without parsing their JSON.
 //!
-//! Every token of every request arrives in a frame that has to be decoded, yet the frames of one
-//! stream usually differ only in their text. So the stencil keeps the bytes that stood before and
-//! after the text of an earlier frame. If a new frame starts and ends with those bytes, and has one
-//! JSON string between them, that string is its text. Any other frame goes to the dialect's
-//! decoder.
+//! Every token of every request arrives in a frame that has to be decoded, yet those of an OpenAI
+//! stream usually differ only in their text. (TGI's have token ids, and never match.) So the
+//! stencil keeps the bytes that stood before and after the text of an earlier frame. If a new frame
+//! starts and ends with those bytes, and has one JSON string between them, that string is its text.
+//! Any other frame goes to the dialect's decoder.
 //!
 //! For example, the frame `{"choices":[{"text":"Hi"}]}` leaves the 20 bytes `{"choices":[{"text":`
 //! and the 3 bytes `}]}`. The next frame, `{"choices":[{"text":" all"}]}`, matches both, so only

@@ -3,7 +3,7 @@
 //! streamed reply, or the whole of any other reply.
 //!
 //! The engine is read only when the exchange's owner asks, so a slow client gives back-pressure.
-//! Dropping the exchange closes the connection, which is how an engine is told to stop generating.
+//! Dropping the exchange early closes the connection, which tells the engine to stop generating.
 
 use std::{
     fmt::Display,

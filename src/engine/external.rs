@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl EngineDriver {
-    /// Records that a client is sending a request straight to the other sidecar.
+    /// Opens a request when a client is issued a ticket for the other sidecar.
     pub fn open_external(&self, entry: JournalEntry) {
         // No task here waits for this request's slot, so the receiver is not kept.
         let (waker, _) = oneshot::channel();

@@ -1,5 +1,5 @@
 //! The engine driver, which stands in front of one inference engine. It holds requests to the
-//! engine's slots, forwards them, meters their replies and probes the engine's health.
+//! engine's stated slots, forwards them, meters their replies and probes the engine's health.
 //!
 //! A sidecar runs one [`EngineDriver`]. A gateway runs one for each bare engine (an engine with no
 //! sidecar) and each of Vast's PyWorkers, and reads its reports as it would a sidecar's. What is

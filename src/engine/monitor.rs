@@ -91,7 +91,7 @@ impl EngineDriver {
 
     /// Starts a trial (a one-token request of the worker's own) if the engine has long been silent
     /// while it had work that would not reveal a hang: unstreamed requests, or ones whose clients
-    /// gave up. An idle engine gets no trial.
+    /// gave up.
     fn start_trial_if_too_quiet(self: &Arc<Self>, stall_timeout: Option<Duration>) {
         // Behind another vendor's sidecar, the engine may have no route for a trial.
         if !self.transport().probes_reach_routes() {

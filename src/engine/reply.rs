@@ -19,8 +19,8 @@ pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: ReplyBody,
-    /// Whether the reply tells of a failure that another worker need not share. The status does not
-    /// always show that: an engine may answer 200, and then send an error as its first event.
+    /// Whether another worker may succeed, because a sidecar says so or the engine answered 200 and
+    /// then failed before any output. An engine's error status does not set this.
     pub try_elsewhere: bool,
 }
 

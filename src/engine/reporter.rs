@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// One gateway's subscription to a driver's journal. While it exists, the journal keeps finished
-/// requests until they are acknowledged.
+/// requests until they are acknowledged, or too many pile up.
 pub struct Reporter {
     driver: Arc<EngineDriver>,
     subscriber: Subscriber,

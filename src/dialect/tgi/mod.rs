@@ -38,7 +38,8 @@ impl Tgi {
     pub const STANDARD: Self = Self {
         features: &[Seed, RepetitionPenalty, FrequencyPenalty, Stop, BestOf],
     };
-    /// The dialect as usher's workers serve it, which adds `ignore_eos_token`.
+    /// The dialect that usher's workers parse, which adds `ignore_eos_token`. The engine behind a
+    /// worker may support less.
     pub const EXTENDED: Self = Self {
         features: &[
             Seed,
@@ -201,7 +202,7 @@ impl Dialect for Tgi {
         Ok(Frame { text, ..frame })
     }
 
-    /// Reads the headers, which are the only place where a plain reply has its prompt's count.
+    /// Reads the headers, which are the only place where TGI itself counts a plain reply's prompt.
     fn usage_in_headers(&self, headers: &HeaderMap) -> Usage {
         let count = |name| headers.get(name)?.to_str().ok()?.parse().ok();
         Usage {

@@ -133,8 +133,7 @@ impl SlotGuard {
     /// either.
     fn find_hang(&self, silence: Duration) -> Option<Hang> {
         let Some(ticket) = self.ticket else {
-            // The request has already left the journal. Only the rest of an error's body is to
-            // come.
+            // The request has already left the journal. Only the rest of its body is to come.
             return (silence > DEFAULT_STALL_TIMEOUT).then_some(Hang::Request(silence));
         };
         let state = &mut *self.driver.state.lock();
