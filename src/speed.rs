@@ -33,12 +33,12 @@ const MAX_SLOWDOWN: f64 = 1.0;
 const SLOWDOWN_PRIOR_WEIGHT: f64 = 8.0;
 /// Factor by which a sample's weight falls with each later sample. About the last 33 count.
 const DECAY_PER_SAMPLE: f64 = 0.97;
-/// Seconds in which a sample's weight also halves, so that one new sample outweighs an old history.
+/// Seconds in which a step sample's weight also halves. The prefill rate does not age with time.
 const HALF_LIFE_SECONDS: f64 = 30.0;
 /// Number of samples that the pool's typical speed counts as, so that one slow first request does
 /// not mark a worker as slow.
 const TYPICAL_SPEED_WEIGHT: f64 = 1.0;
-/// Output tokens at which a sample gets its full weight. With fewer, its step time is mostly noise.
+/// Timed tokens from which a sample has its full weight, and may show a worker to be too slow.
 const FULL_WEIGHT_TOKENS: f64 = 16.0;
 /// Weight of a prefill that overlapped with other prefills. Its time includes theirs, so it should
 /// matter only when there is no better sample.
@@ -65,8 +65,7 @@ pub struct Speed {
 }
 
 impl Speed {
-    /// The speed of a mid-sized model on a mid-range GPU. It stands in wherever no speed has been
-    /// measured yet.
+    /// The speed of a mid-sized model on a mid-range GPU, as a first guess before any measurement.
     pub const ASSUMED: Self = Self {
         step_alone: 0.025,
         step_per_extra_request: 0.025 * ASSUMED_SLOWDOWN,
@@ -165,7 +164,7 @@ impl SpeedLearner {
     }
 
     /// Learns from a completed request. `cached_tokens` is how much of its prompt was cached: the
-    /// engine's own count (`sample.cached_tokens`) if it gave one, or else the gateway's estimate.
+    /// engine's own count (`sample.cached_tokens`) if it gave one, or else an estimate or 0.
     ///
     /// Returns the request's step time in seconds, if that is reliable enough to take a worker out
     /// of routing as too slow.

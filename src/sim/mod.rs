@@ -22,8 +22,7 @@ use self::engine::Engine;
 pub use self::{engine::Settings, faults::Faults, model::Hardware};
 use crate::http::server::Listener;
 
-/// Serves a simulated engine until `stop` is cancelled. Like a real engine that is shut down, it
-/// does not wait for open requests.
+/// Serves a simulated engine until `stop` is cancelled. It does not wait for open requests.
 pub async fn run(settings: Settings, listener: Listener, stop: CancellationToken) {
     tracing::info!(listen = %listener.address, "the simulated engine is up");
     let engine = Arc::new(Engine::new(settings));

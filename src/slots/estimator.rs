@@ -1,7 +1,7 @@
 //! Estimates the slots of an engine that does not state them, from its running and waiting gauges.
 //!
-//! Without a slot limit, every request would go straight into the engine's own queue. There, keys
-//! do not take turns, and a faster worker cannot take a request over.
+//! Without a limit, every request would go straight into the engine's own queue, where keys do not
+//! take turns and no faster worker can take over. Gateways apply the limit; the worker does not.
 //!
 //! When two readings in a row show a queue inside the engine, the limit becomes an eighth more than
 //! the most that the engine ran at those readings, plus 1: 19 for an engine that ran 16. When the

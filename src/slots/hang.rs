@@ -11,8 +11,8 @@
 //! Work is allowed four times its expected duration. Prompts in prefill explain any request's
 //! silence. An unstreamed request's output explains its own silence and, if the engine's slots (the
 //! requests that it runs at once) are unknown, that of requests which may be queued behind it.
-//! Output with no limit explains any length of silence. So the worker reads the engine's token
-//! counter if it has one, or sends a *trial*, a one-token request ([`Journal::needs_trial`]).
+//! Output with no limit explains any length of silence. So the worker also reads the engine's token
+//! counter if it has one, and may send a *trial*, a one-token request ([`Journal::needs_trial`]).
 //!
 //! One request also ends on a working engine, after 10 minutes of silence if it is streamed and an
 //! hour if not. A configured `stall_timeout` replaces both the 20 s and the 10 minutes, and a
@@ -37,8 +37,8 @@ use crate::{
     request::RequestKind,
 };
 
-/// Shortest silence that counts as a hang, if the endpoint sets no `stall_timeout`. It leaves 10 s
-/// of the default `max_queue_time` (30 s) in which to retry the request on another worker.
+/// Shortest silence that counts as a hang, or a sidecar as lost, if no `stall_timeout` is set. It
+/// leaves 10 s of the default `max_queue_time` (30 s) in which to retry on another worker.
 pub const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// Silence after which a streamed request ends, even if the engine is serving other requests. A
 /// configured `stall_timeout` replaces it.
@@ -214,7 +214,7 @@ impl<W> Journal<W> {
     /// Real requests may never show that: unstreamed requests are silent until their end, and
     /// clients may keep giving up before the stall timeout. A trial is due at the earliest after
     /// half of the stall timeout with no token. Unless clients have been giving up, it also needs a
-    /// free slot, so a worker that is full of unstreamed requests gets none.
+    /// free slot, no running stream, and an unstreamed request that has run for that long.
     pub fn needs_trial(&self, stall_timeout: Option<Duration>, now: Instant) -> bool {
         let timeout = match stall_timeout {
             Some(timeout) => timeout,

@@ -1,9 +1,9 @@
 //! A worker's own record of its requests (the journal): which of them run, which wait for a slot,
 //! and which have finished.
 //!
-//! The journal holds the worker to its slots, times each request, and detects a hung engine. Its
-//! snapshots go into the worker's reports, from which each gateway builds its own account of the
-//! worker's load.
+//! The journal holds the worker to its slots, unless they are unknown or only estimated. It also
+//! times each request, and detects a hung engine. Its snapshots go into the worker's reports, from
+//! which each gateway builds its own account of the worker's load.
 //!
 //! Nothing here reads a clock or touches a socket. The time is always an argument, so the same code
 //! runs in a sidecar, in a gateway for an engine that has no sidecar, and in the simulator.

@@ -3,8 +3,8 @@
 //!
 //! Each gateway writes a heartbeat row, whose `news` column holds a [`Heartbeat`] as JSON. The
 //! leader also holds the lease, a single row whose epoch rises whenever the lease changes hands. A
-//! write that names an old epoch fails, so a deposed leader can change nothing (the epoch is a
-//! fencing token).
+//! write that names an old epoch fails, so a deposed leader cannot change the lease or the launch
+//! records (the epoch is a fencing token).
 //!
 //! Neither table holds a time. Each heartbeat or renewal raises its row's `beat` counter, and a
 //! reader judges a row's age by how long that counter has stood still, so the gateways' clocks need

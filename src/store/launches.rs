@@ -28,8 +28,8 @@ pub struct LaunchRecord {
     /// The provider that runs the worker. It is stored because the worker's `[[endpoints.groups]]`
     /// table may leave the config.
     pub provider: ProviderConfig,
-    /// The revision (a hash of the settings) of the worker's group at the time of the launch. A
-    /// worker whose revision differs from its group's is replaced.
+    /// A hash of those settings of the worker's group that a running worker cannot change, as at
+    /// the launch. A worker whose revision differs from its group's is replaced.
     pub revision: String,
     /// The digest of the launch token, with which the worker joins.
     pub token_digest: Digest,

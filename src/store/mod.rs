@@ -87,8 +87,8 @@ impl Store {
         Ok(())
     }
 
-    /// Moves SQLite's write-ahead log into the main file, so that a backup of that file alone
-    /// misses no key or launch. It does nothing on PostgreSQL.
+    /// Tries to move SQLite's write-ahead log into the main file, for backups of that file alone.
+    /// Another process's reader can hold that back. It does nothing on PostgreSQL.
     async fn checkpoint(&self) {
         if !self.is_shared() {
             // A failure loses nothing: the changes stay safe in the log.

@@ -1,8 +1,8 @@
 //! The two ways in which a client can put its ticket in a request's body.
 //!
 //! In the envelope form, the body is `{"auth_data": TICKET, "payload": REQUEST}`. In the flat form,
-//! the ticket's fields are merged into the request's own top level. Either way only the ticket's
-//! `signature` field counts. Despite its name, it holds the whole signed ticket.
+//! the ticket's fields are merged into the request's own top level. Either way usher reads only
+//! the ticket's `signature` field. Despite its name, it holds the whole signed ticket.
 
 use bytes::Bytes;
 

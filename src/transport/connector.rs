@@ -27,7 +27,7 @@ pub struct Connector {
 }
 
 impl Connector {
-    /// Makes a connector that trusts the same authorities and allows the same addresses as `client`.
+    /// Makes a connector that shares `client`'s trusted authorities and name resolver.
     pub fn new(client: Client) -> Self {
         Self {
             http1: Arc::new(Http1Client::new(&client)),

@@ -22,7 +22,7 @@ use crate::http::client::CallError;
 pub trait Transport: Send + Sync {
     /// Sends an inference request, and returns the reply as soon as its head has come.
     ///
-    /// A reply of any status is `Ok`. A request that may have run is never sent a second time.
+    /// The engine's reply to a POST is `Ok` at any status. No request that may have run is resent.
     fn send<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<Upstream, CallError>>;
 
     /// Makes a short call that asks about the server, and returns the body of a 2xx reply.
@@ -43,7 +43,7 @@ pub struct Request<'a> {
     pub path: &'a str,
     /// Headers to send beside those that describe the body.
     pub headers: HeaderMap,
-    /// The body in pieces, which are written one after the other so that no prompt is copied.
+    /// The body in pieces, which a POST writes one after the other so that no prompt is copied.
     pub body: Vec<Bytes>,
     /// Whether the body goes as one WebSocket message, and not as a POST.
     pub over_websocket: bool,

@@ -305,7 +305,7 @@ impl Router for Scheduler {
 
         let ticket = TicketId(request_id as u128);
         let key = Arc::<str>::from("app");
-        // A request's cost is its stated size in tokens.
+        // A request's cost is the output tokens that are expected of it.
         let cost = request.max_tokens.unwrap_or(DEFAULT_COST);
         let entry = JournalEntry {
             ticket,

@@ -14,7 +14,7 @@ const BUCKETS: [f64; 19] = [
     30.0, 60.0, 120.0, 300.0,
 ];
 
-/// A set of metric families. Adding one fails only if its name is invalid or taken.
+/// A set of metric families. Adding one fails if its definition is invalid or its name taken.
 #[derive(Default)]
 pub(super) struct Families(Registry);
 

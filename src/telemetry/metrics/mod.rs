@@ -28,7 +28,7 @@ pub use self::{
 };
 use crate::protocol::status::{EndpointStatus, Role, Status};
 
-/// The `endpoint` label of requests that name no existing endpoint. No endpoint can have this name.
+/// The `endpoint` label of requests that were not matched to one. No endpoint can have this name.
 const NO_ENDPOINT: &str = "(unknown)";
 
 /// The metrics of one gateway.
@@ -62,7 +62,8 @@ impl Metrics {
         self.requests.endpoint_counters(endpoint)
     }
 
-    /// Returns the counters of requests that name no existing endpoint.
+    /// Returns the counters of requests that name no existing endpoint or have an unreadable body.
+    /// The proxy counts here all that it refuses before dispatch, such as for a wrong key.
     pub fn unknown_endpoint_outcomes(&self) -> OutcomeCounters {
         self.requests.outcome_counters(NO_ENDPOINT)
     }

@@ -24,7 +24,7 @@ const REFUSALS: [Cause; 8] = [
     Cause::NoRoom,
     Cause::OverLimit,
 ];
-/// The further causes of the proxy. `/route/` never meets them, since it calls no worker.
+/// The further causes that have a series for the proxy, but not for `/route/`.
 const WORKER_FAILURES: [Cause; 3] = [Cause::WorkerBusy, Cause::WorkerFailed, Cause::WorkerStalled];
 
 /// The families from which each endpoint's counters are made.
@@ -158,7 +158,7 @@ impl OutcomeCounter {
         }
     }
 
-    /// Counts one request. `error` is `None` if it succeeded.
+    /// Counts one request. `error` is `None` for a ticket, or a worker's reply of any status.
     pub fn record(&self, error: Option<Cause>) {
         let counter = match error {
             None => &self.ok,
@@ -190,7 +190,7 @@ impl EndpointCounters {
         self.queue_wait.observe(waited.as_secs_f64());
     }
 
-    /// Counts a further attempt that the proxy made on another worker.
+    /// Counts a further attempt that the retry budget allowed. It may still find no slot.
     pub fn record_retry(&self) {
         self.retries_made.inc();
     }
@@ -200,7 +200,8 @@ impl EndpointCounters {
         self.retries_over_budget.inc();
     }
 
-    /// Records the outcome, the tokens and the times of a request that a worker has finished.
+    /// Records the outcome, the tokens and the times of a finished request. Among several gateways,
+    /// only the one that charges the request's key calls this.
     pub fn record_finished(&self, request: &FinishedRequest) {
         let measurement = &request.measurement;
         if let Some(counter) = find(&self.finished, request.outcome) {

@@ -4,8 +4,8 @@
 //! [`take_head`] until the status line and headers are complete, and then [`Body::take`] after each
 //! read. Both remove what they have decoded from the buffer, and leave the rest for the next call.
 //!
-//! httparse parses the lines, and the body's length is decided as in RFC 9112, section 6. A broken
-//! or unfinished body must never pass for a complete one.
+//! httparse parses the lines, and the body's length is decided as in RFC 9112, section 6. An
+//! unfinished body must never pass for a complete one, if it has a length or chunks to show that.
 //!
 //! For example, a chunked body may come as the reads `5\r\nhel` and `lo\r\n0\r\n\r\n`. The first
 //! yields `hel`, and leaves the state `Chunk(2)`. The second yields `lo`, and goes through

@@ -1,5 +1,5 @@
-//! Opens TCP and TLS connections, with the same allowed addresses and trusted authorities as the
-//! general HTTP client.
+//! Opens TCP and TLS connections, with the general HTTP client's trusted authorities and resolver.
+//! The resolver checks a name against the allowed addresses. A literal IP address is not checked.
 
 use std::{error::Error, sync::Arc, time::Duration};
 

@@ -38,7 +38,7 @@ pub(super) struct Http1Client {
 }
 
 impl Http1Client {
-    /// Makes a client that trusts the same authorities and allows the same addresses as `client`.
+    /// Makes a client that shares `client`'s trusted authorities and name resolver.
     pub fn new(client: &Client) -> Self {
         Self {
             dialer: Dialer {
