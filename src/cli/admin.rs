@@ -15,9 +15,9 @@ use crate::{
     protocol::{base_url::BaseUrl, error::Cause, secret::Secret, usage::USAGE_PATH},
 };
 
-/// Longer than the gateway's own timeout for its store, so that the user gets the gateway's error.
+/// Longer than the gateway's timeout for an ordinary store call, so that the user gets that error.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// An export of usage is the only call that may take long.
+/// The gateway allows its store longer to sum the usage.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// The flags that say where the admin API is, with the methods that call it.

@@ -1,8 +1,8 @@
 //! The short load test of `usher worker --benchmark`, with which a new worker measures its engine.
 //!
 //! The test sends requests to the worker's own sidecar, and discards the results. The sidecar
-//! reports their timings to the gateway like those of any request, so the gateway knows the
-//! worker's speed before the first client arrives. The test lives here because `sidecar` may not
+//! reports their timings to the gateway like those of any request, so the gateway learns the
+//! worker's speed. The first real request ends the test. It lives here because `sidecar` may not
 //! import `load`.
 
 use std::{sync::Arc, time::Duration};

@@ -34,9 +34,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints an endpoint and its groups (the kinds of worker that the scaler may start). The count of
-/// keys leaves out those made with `usher keys`, which are not in the file. A "bare worker" is an
-/// engine without a sidecar.
+/// Prints an endpoint and its groups (the kinds of worker that the scaler may start). It counts
+/// only the keys and the "bare workers" (engines without a sidecar) that the file lists.
 fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
     let keys = config
         .keys

@@ -10,8 +10,7 @@ use crate::{
 };
 
 pub const DEFAULT_CONFIG_PATH: &str = "usher.toml";
-/// The largest config file that is read. It has room for the limit of 10,000 workers many times
-/// over.
+/// The largest config file that is read. It has room for the default limit of 10,000 workers.
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
 /// Reads a config, and fills in its `${VARIABLES}` from the environment.

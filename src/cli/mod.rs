@@ -2,7 +2,7 @@
 //!
 //! Each subcommand but `completions` and the hidden tether has a module of its name, and the other
 //! modules are their helpers. The doc comment of a clap field or variant is its `--help` text, and
-//! a field's name is its flag.
+//! a bare `long` makes the field's name its flag.
 
 /// Prints a line to standard output. Unlike `println!`, it does not panic when the reader has gone,
 /// as in `usher status | head -1`.
@@ -196,9 +196,9 @@ impl Command {
             .build()
     }
 
-    /// Returns the number of runtime threads for this command. `serve`, `worker` and `load` get no
-    /// more than they need, because threads with little to do spend more time on waking each other
-    /// than on the work.
+    /// Returns the number of runtime threads for this command. `serve`, `worker` and `load` may get
+    /// fewer than one a core, because threads with little to do spend more time on waking each
+    /// other than on the work.
     fn threads(&self, cores: usize) -> usize {
         match self {
             // By default, the gateway takes half of the cores. Half of a proxy's work is done by

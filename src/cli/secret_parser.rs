@@ -4,8 +4,8 @@ use std::{ffi::OsStr, fmt::Display, marker::PhantomData, str::FromStr};
 
 use clap::{Arg, Command, builder::TypedValueParser, error::ErrorKind};
 
-/// Parses a flag's value with `FromStr`. Unlike clap's own parser, it does not repeat a refused
-/// value in the error message.
+/// Parses a flag's value with `FromStr`. Unlike clap's own parser, it does not add a refused value
+/// to the error message, so `T`'s error must not quote it either.
 #[derive(Clone)]
 pub struct SecretParser<T>(PhantomData<T>);
 

@@ -1,5 +1,5 @@
-//! Graceful shutdown. The first SIGINT or SIGTERM asks a command to stop, and a second one ends it
-//! at once.
+//! Graceful shutdown, for the commands that opt in. The first SIGINT or SIGTERM asks the command to
+//! stop, and a second one ends it at once.
 
 use anyhow::bail;
 use tokio::signal::unix::{SignalKind, signal};

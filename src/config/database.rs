@@ -12,7 +12,7 @@ pub enum Database {
 }
 
 impl Database {
-    /// Returns the directory for the output of workers that run on the gateway's machine.
+    /// Returns the directory for the output of workers that run as local processes.
     pub fn log_dir(&self) -> PathBuf {
         match self {
             Self::File(path) => path.with_added_extension("logs"),

@@ -88,9 +88,10 @@ pub struct SchedulingConfig {
     /// The most bytes that the bodies of all waiting requests may take together. Its key in the
     /// file is `limits.waiting_bodies`.
     pub max_waiting_bytes: usize,
-    /// How long an unused ticket reserves a slot.
+    /// How long an unused ticket reserves a slot, and a PyWorker's direct ticket may go unreported.
     pub ticket_hold: Duration,
-    /// How long a sidecar may send no report and still get requests.
+    /// How long a sidecar may send no report and still get requests. The longest among the
+    /// endpoints also delays the first use of a new signing key.
     pub report_timeout: Duration,
     /// Whether a worker may be ejected (given no requests until it recovers) for failing, hanging
     /// or slowing down on real requests. Even then, it is ejected only while another worker is
@@ -124,9 +125,9 @@ pub enum Policy {
     /// at most `latency_target` and whose error rate is under 50%. If there is no such worker, it
     /// chooses as `Balanced` does.
     Cheapest,
-    /// Takes the worker with the fewest open requests.
+    /// Takes the worker with the fewest open requests, among those with a free slot.
     LeastLoad,
-    /// Takes the workers in turn.
+    /// Takes the workers with a free slot in turn.
     RoundRobin,
 }
 
@@ -171,14 +172,15 @@ pub struct PyWorkerSettings {
     /// The digest of the token with which PyWorkers join. `None` admits only those that usher
     /// itself started.
     pub master_token: Option<Digest>,
-    /// The price of a worker that `prices` does not list, in dollars per hour.
+    /// The price of a worker that `prices` does not list, in dollars per hour. A worker that usher
+    /// started has its group's price instead of either.
     pub price: f64,
     /// The prices of single workers in dollars per hour, by their `CONTAINER_ID`.
     pub prices: BTreeMap<u64, f64>,
     /// The number of requests that each worker runs at once. `None` means 64 for a PyWorker up to
     /// version 1.0, and no limit for a later one.
     pub slots: Option<u32>,
-    /// The engines' name for the model, if requests are to be renamed to it.
+    /// The engines' name for the model, which replaces the endpoint's name in requests.
     pub model: Option<String>,
     /// Whether Vast's SDK gets tickets that a PyWorker itself accepts, so that its requests bypass
     /// the gateway. Such tickets never expire.

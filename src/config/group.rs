@@ -23,7 +23,8 @@ pub struct Group {
     pub min_workers: u32,
     /// The most workers of this group, running and suspended together.
     pub max_workers: u32,
-    /// A worker's speed relative to the other groups. It is used until a worker has been measured.
+    /// A worker's speed relative to the other groups. The scaler uses it until one of this group's
+    /// workers has been measured, and `usher plan` as a multiple of its reference engine's speed.
     pub speed: f64,
     /// How long a new worker is expected to take to become ready. This is the first value of an
     /// average that follows the measured times.
@@ -33,7 +34,8 @@ pub struct Group {
     pub resume_time: Option<Duration>,
     /// How long a worker may take to become ready before its launch counts as failed.
     pub start_timeout: Duration,
-    /// The longest that one call to the provider may take.
+    /// The timeout of one call to the provider. A group with the same `provider` as an earlier one
+    /// gets that group's timeout if it is longer.
     pub call_timeout: Duration,
     /// The GPUs that are handed out to this group's workers, each by index or UUID.
     pub gpus: Vec<String>,
@@ -133,7 +135,7 @@ impl ProviderConfig {
 pub struct WorkerTemplate {
     /// The engine's program and arguments. `{port}` in an argument stands for the engine's port.
     pub command: Vec<String>,
-    /// Environment variables for the worker.
+    /// Environment variables for the engine.
     pub env: BTreeMap<String, String>,
     /// The engine's port, if it has to be a particular one. Workers that share the gateway's
     /// network cannot all have one port, so there this and `sidecar_port` need `max_workers` = 1.
@@ -156,7 +158,8 @@ pub struct WorkerTemplate {
     pub relay: Option<bool>,
     /// Whether the sidecar serves TLS, with a certificate from the gateway.
     pub tls: bool,
-    /// The engine's container image.
+    /// The engine's container image. Docker also runs the sidecar on it if `sidecar_image` is
+    /// `None`.
     pub image: Option<String>,
     /// The container image from which the sidecar runs.
     pub sidecar_image: Option<String>,

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{backend::Backend, secret::Secret};
 
-/// One namespace of a Kubernetes cluster. A field that is `None` is taken from the gateway's own
-/// pod, or else chosen as kubectl would choose it.
+/// One namespace of a Kubernetes cluster. A gateway in a pod uses that pod's cluster unless
+/// `kubeconfig` or `context` is set. Otherwise a field that is `None` is chosen as by kubectl.
 ///
 /// The database's record of each pod that usher started holds this as JSON, so the names of the
 /// fields must never change.
@@ -27,7 +27,7 @@ pub struct PodTemplate {
     pub template: Option<String>,
     /// The number of GPUs that each pod asks for. `None` leaves that to the PodTemplate object.
     pub gpus: Option<u32>,
-    /// How long a pod may stay unschedulable before its start counts as failed.
+    /// The age from which an unschedulable pod counts as a failed start.
     pub schedule_timeout: Duration,
 }
 

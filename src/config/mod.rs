@@ -1,8 +1,8 @@
 //! A gateway's configuration.
 //!
-//! [`parse`] reads `usher.toml` and checks every value and the rules between them. The rest of
-//! usher then trusts the [`Config`] that it gets. The field names mostly match the file's keys,
-//! which `config/usher.toml` in the repository lists with their defaults.
+//! [`parse`] reads `usher.toml` and checks its values and the rules between them. The rest of usher
+//! then trusts the [`Config`] that it gets. The field names mostly match the file's keys, which
+//! `config/usher.toml` in the repository lists with their defaults.
 
 mod allow_list;
 mod database;
@@ -49,7 +49,7 @@ pub struct Config {
     /// The database that holds the store. Its key in the file is `state`.
     pub database: Database,
     /// The URL at which workers reach this particular gateway, when there are several. It also
-    /// stands in for `public_url` if that is not set.
+    /// stands in for `public_url` if that is not set, and the gateway's id depends on it.
     pub advertise: Option<BaseUrl>,
     /// The certificate to serve TLS with. `None` serves plain HTTP.
     pub tls: Option<CertificateFiles>,
@@ -101,8 +101,8 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Checks the rules about `listen` and `admin_listen`. Flags can override both, so call this
-    /// again after applying them.
+    /// Checks the rules about `listen` and `admin_listen`. Flags can override both, so the gateway
+    /// checks them again at its start and on a reload.
     pub fn check_addresses(&self) -> Result<(), String> {
         let admin = self.admin_listen;
         if !admin.ip().is_loopback() && self.admin_token.is_none() {

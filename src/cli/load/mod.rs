@@ -2,8 +2,8 @@
 //!
 //! The tester itself is `crate::load`. This module turns flags into its inputs: the `workload`
 //! (which prompts), the `stages` (each a period at one level of load: how many requests, and how
-//! fast), the `targets` (where they go) and the `plan` (how each is made). Whatever can be refused
-//! is refused before the first request.
+//! fast), the `targets` (where they go) and the `plan` (how each is made). The flags are checked
+//! before any load is sent.
 
 mod args;
 mod output;

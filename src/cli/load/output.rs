@@ -16,8 +16,8 @@ use crate::{
 };
 
 impl OutputArgs {
-    /// Checks that every file can be written, so that a wrong path does not fail after an hour's
-    /// test. This creates any missing file or folder, and empties the `--per-request` file. Returns
+    /// Opens the result files, so that a wrong path does not fail after an hour's test. This
+    /// empties the `--per-request` file. For `--result-dir`, it only creates the folder. Returns
     /// the observer that shows the test's progress and writes the `--per-request` file.
     pub(super) fn prepare(&self) -> anyhow::Result<TerminalObserver> {
         for path in [&self.json, &self.html].into_iter().flatten() {

@@ -1,6 +1,6 @@
 //! Completes the [`Plan`] of `usher load`, which says how each request is made, once the targets'
-//! APIs are known. A target is a gateway's endpoint or a list of engines. A flag that a target
-//! cannot honour is refused here, before the first request.
+//! APIs are known. A target is a gateway's endpoint or a list of engines. A sampling flag that a
+//! target's API lacks is refused here. The engines behind a gateway are not checked.
 
 use anyhow::{bail, ensure};
 

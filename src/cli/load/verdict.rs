@@ -13,7 +13,7 @@ use crate::load::{
 };
 
 /// The exit code of a test that ran but missed a threshold or its baseline, or found no rate that
-/// meets its `--slo`. An error exits with 1, and a wrong flag with 2.
+/// meets its `--slo`. An error exits with 1, or with 2 if it comes from clap.
 const EXIT_CHECK_FAILED: u8 = 3;
 
 impl CheckArgs {
@@ -33,8 +33,8 @@ impl CheckArgs {
         Ok(Some(baseline))
     }
 
-    /// Fails if a `--require` rule names a figure that the results will not have. It can be called
-    /// before the test, while `report` has no stages.
+    /// Fails if a `--require` rule names no numeric key of a stage's JSON. It can be called before
+    /// the test, while `report` has no stages.
     pub(super) fn validate_thresholds(&self, report: &LoadReport) -> anyhow::Result<()> {
         let example_summary = json::empty_stage_summary(report);
         for threshold in &self.thresholds {

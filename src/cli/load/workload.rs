@@ -16,8 +16,8 @@ use crate::{
     text::excerpt,
 };
 
-/// How many of a dataset's rows are kept when the number of requests is not known beforehand. With
-/// more rows, the prompts would start repeating later, but take more memory.
+/// The most prompts that are kept from a dataset when the number of requests is not known
+/// beforehand. With more rows, the prompts would start repeating later, but take more memory.
 const OPEN_ENDED_ROWS: usize = 50_000;
 /// How many characters of `--prompt` its description quotes.
 const MAX_QUOTED_CHARS: usize = 300;

@@ -13,7 +13,7 @@ use crate::{
     text::suggest,
 };
 
-/// Each scenario is a whole replay, so this bounds the running time.
+/// `--compare` may not take the number of scenarios above this, since each is a whole replay.
 const MAX_SCENARIOS: usize = 32;
 
 /// One pool to simulate.
@@ -116,7 +116,7 @@ fn choose_endpoint<'a>(
     }
 }
 
-/// Sets one key of `--compare`: `workers` for a pool of fixed size with no suspended workers,
+/// Sets one key of `--compare`: `workers` (the scaler keeps that many running, and none suspended),
 /// `policy`, or any key of `[endpoints.scaling]`.
 fn change_setting(setup: &mut PoolSetup, key: &str, value: &str) -> Result<(), String> {
     let scaling = &mut setup.scaling;

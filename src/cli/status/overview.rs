@@ -8,8 +8,8 @@ use crate::{
 };
 
 /// A leading `>` aligns a column to the right. "load" is the open requests, unused tickets
-/// included, "done" is the completed requests, and "tokens/s" is the speed of a request that runs
-/// alone.
+/// included, "done" is the completed requests that this gateway saw, and "tokens/s" is the speed of
+/// a request that runs alone.
 const WORKER_HEADINGS: [&str; 8] = [
     "worker",
     "state",
@@ -35,8 +35,8 @@ pub fn render_status(status: &Status) -> String {
 }
 
 /// Returns a line for each gateway of a cluster and for each error. The leader is the one gateway
-/// that also scales, and "The state" in the printed text is the database. A healthy gateway that
-/// runs alone gets no lines.
+/// that also scales, and "The state" in the printed text is the database. A healthy gateway whose
+/// database cannot be shared gets no lines.
 fn gateway_lines(gateway: &GatewayStatus) -> Vec<String> {
     let mut lines = Vec::new();
     if gateway.role != Role::Alone {
@@ -106,8 +106,8 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
 }
 
 fn worker_row(worker: &WorkerStatus) -> [String; 8] {
-    // For example "3/16 +2 foreign": 3 open requests, 16 slots, and 2 requests that reached the
-    // engine without passing through usher.
+    // For example "3/16 +2 foreign": 3 open requests, 16 slots, and 2 requests on the engine that
+    // usher did not send or has lost track of.
     let mut load = worker.in_flight.to_string();
     if let Some(slots) = worker.engine.as_ref().and_then(|engine| engine.slots) {
         load += &format!("/{slots}");

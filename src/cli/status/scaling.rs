@@ -9,7 +9,7 @@ use crate::{
     report::table::{format_number, table},
 };
 
-/// How many of the scaler's latest decisions are shown. `--json` has the earlier ones too.
+/// How many of the scaler's latest decisions are shown. `--json` has more.
 const DECISIONS_SHOWN: usize = 8;
 
 /// A leading `>` aligns a column to the right. "workers" is the group's launches out of its

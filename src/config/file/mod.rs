@@ -1,7 +1,7 @@
 //! Reads `usher.toml` into a [`Config`].
 //!
-//! Each TOML table has a struct that mirrors it, and whose values are still text with a position.
-//! The struct's `check` method parses the values and enforces the rules between them, so that every
+//! Nearly every TOML table has a struct that mirrors it, and whose values are still text with a
+//! position. The `check` methods parse the values and enforce the rules between them, so that an
 //! error can point at a line.
 
 mod endpoints;
@@ -62,7 +62,7 @@ struct File {
 }
 
 /// The `[limits]` table, as written. `body`, `event`, `waiting` and `waiting_bodies` apply to each
-/// endpoint separately, and the other keys to the whole gateway.
+/// endpoint separately, `connections` to `listen` alone, and the rest to the whole gateway.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [limits] table")]
 struct LimitsTable {

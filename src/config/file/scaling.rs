@@ -8,7 +8,7 @@ use toml::Spanned;
 use super::groups::GroupTable;
 use crate::config::{scaling::ScalingConfig, source::Problem};
 
-/// The most groups of one endpoint. The scaler may have to weigh every mix of them.
+/// The most groups of one endpoint. The scaler's search for the cheapest mix grows with them.
 const MAX_GROUPS: usize = 32;
 
 /// An `[endpoints.scaling]` table, as written in the file. It is a map and not a struct because

@@ -18,7 +18,7 @@ use crate::config::{
     values,
 };
 
-/// The shortest `call_timeout` for the built-in providers, whose calls wait for an engine to stop.
+/// The shortest `call_timeout` for every provider but `hook`, as calls wait for engines to stop.
 const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// An `[[endpoints.groups]]` table, as written in the file. It has the keys of every provider (the
