@@ -100,8 +100,8 @@ struct EventBuffer {
     /// The start of a line whose end has not come. No client can use half a line, and an SDK would
     /// raise a parse error on it in place of the real error.
     partial_line: BytesMut,
-    /// Whether an error event of usher's has passed through. A gateway that passes a sidecar's
-    /// stream on then adds no second one.
+    /// Whether a sidecar's error event has been seen, so that a gateway adds no second one. Only a
+    /// chunk of whole lines is searched for it.
     has_sent_error: bool,
 }
 

@@ -1,9 +1,10 @@
 //! Trials: a worker's own one-token requests. A trial shows what a probe (a health call) cannot,
-//! that the engine generates tokens.
+//! that the engine generates tokens. An engine that has been asked only for embeddings is asked for
+//! one of those.
 //!
 //! The gateway asks for a trial from a worker that it has ejected (stopped sending requests to).
-//! `monitor` also starts one when the engine has long been silent while it had work that would not
-//! reveal a hang, such as unstreamed requests.
+//! `monitor` may also start one if the engine has long been silent on work that would not reveal a
+//! hang, such as unstreamed requests.
 
 use std::sync::{Arc, atomic::Ordering};
 

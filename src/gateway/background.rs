@@ -18,10 +18,10 @@ use crate::{
     routing::{SidecarSilence, TICK},
 };
 
-/// How often the store is asked for changed keys. A revocation takes up to this long to reach the
-/// other gateways.
+/// How often the store is asked for changed keys. This is how a revocation reaches the other
+/// gateways.
 const LOAD_KEYS_INTERVAL: Duration = Duration::from_secs(1);
-/// How often usage is saved. A gateway that is killed loses the usage of up to this long.
+/// How often usage is saved. A gateway that is killed loses all usage since its last good save.
 const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Starts the tasks. They end when the returned set is dropped.
@@ -45,8 +45,8 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
 /// Updates the workers after each reload, and whenever discovery (the listing of Kubernetes pods)
 /// finds other engines.
 ///
-/// One task does both, so that the workers of a removed endpoint have given up their ids and their
-/// share of the limit on workers before any new engine is added.
+/// One task does both, so that a removed endpoint's idle workers give up their ids and their share
+/// of the limit on workers before any new engine is added. Busy ones keep both while they drain.
 async fn update_workers(
     gateway: Arc<Gateway>,
     mut config: watch::Receiver<Arc<ConfigSnapshot>>,

@@ -84,8 +84,8 @@ pub struct Gateway {
     store: Store,
     store_errors: Arc<StoreErrors>,
     metrics: Arc<Metrics>,
-    /// Counts the requests that were refused before they were handed to an endpoint, such as for a
-    /// wrong key or an unreadable body.
+    /// Counts the proxy's refusals before dispatch, such as for a wrong key, and the calls to
+    /// `/route/` that are unreadable or name no known endpoint.
     unknown_endpoint_counters: OutcomeCounters,
     /// The connections to the public address.
     connections: ConnectionStats,

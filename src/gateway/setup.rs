@@ -182,8 +182,8 @@ async fn build_gateway(
     })
 }
 
-/// Derives the gateway's id from where it runs. The id therefore survives a restart, and a request
-/// whose ticket was issued before the restart is still charged after it.
+/// Derives the gateway's id from its host name and addresses. After a restart that keeps those, it
+/// therefore still charges the requests whose tickets it issued before.
 fn gateway_id(config: &Config, public: &Listener) -> Arc<str> {
     let hostname = nix::unistd::gethostname();
     let location = format!("{hostname:?} {} {:?}", public.address, config.advertise);

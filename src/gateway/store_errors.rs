@@ -13,7 +13,7 @@ impl StoreErrors {
     /// Records the result of one run of a task.
     ///
     /// Only a task's first failure and its recovery are logged, so that an outage makes two lines
-    /// and not one a second.
+    /// for each task and not one a second.
     pub fn record(&self, task: &'static str, result: anyhow::Result<()>) {
         let mut errors = self.0.lock();
         match result {

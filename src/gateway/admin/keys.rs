@@ -1,7 +1,7 @@
 //! The routes that list, create, change and revoke API keys.
 //!
-//! A change is in the store (the database) before it is acknowledged. This gateway follows it at
-//! once, and other gateways that share the store follow within a second.
+//! A change is in the store (the database) before it is acknowledged. While the store can be read,
+//! this gateway follows it at once, and other gateways within a second.
 
 use std::sync::Arc;
 

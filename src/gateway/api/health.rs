@@ -37,7 +37,7 @@ pub async fn endpoint_ready(
     if endpoint.is_some_and(|endpoint| endpoint.read_pool(|pool, _| pool.has_ready_worker())) {
         return ready(State(gateway)).await;
     }
-    // An unknown name gets this answer too, so that a caller without a key learns no names.
+    // An unknown name gets this answer too, so only a ready endpoint reveals that it exists.
     let message = "no endpoint of this name has a ready worker; `usher status` says why";
     Err(Cause::NoWorkers.because(message))
 }

@@ -62,7 +62,7 @@ fn api_key(headers: &HeaderMap) -> Option<&str> {
     bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
 }
 
-/// Answers with every public key that a valid ticket may be signed with, as a JSON Web Key Set.
+/// Answers with the public keys that verify usher's own tickets, as a JSON Web Key Set.
 async fn trusted_keys(State(gateway): State<Arc<Gateway>>) -> Json<Arc<KeySet>> {
     Json(gateway.signing_keys.trusted())
 }

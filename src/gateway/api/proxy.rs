@@ -100,7 +100,7 @@ async fn proxy(
 /// Checks the key, reads the body, finds the endpoint and describes the request.
 ///
 /// The body may be edited on the way: an endpoint named in the path replaces its `model`, and with
-/// `ask_for_usage` a stream is made to ask for token counts.
+/// `ask_for_usage` a streamed chat or completion is made to ask for token counts.
 async fn accept<'a>(
     gateway: &Gateway,
     snapshot: &'a ConfigSnapshot,

@@ -1,6 +1,6 @@
 //! `POST /w/WORKER/…`: the relay, which takes a client's ticketed request to a worker that the
-//! client cannot call itself. That is an engine without a sidecar, or a sidecar that was started
-//! with `--relay`.
+//! client cannot call itself. That is an engine without a sidecar, a sidecar that was started with
+//! `--relay`, or a PyWorker (Vast's own sidecar) that takes no direct tickets.
 
 use std::sync::Arc;
 

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 
 use crate::{config::Group, protocol::ids::LaunchId};
 
-/// The GPUs that are in use, by their names in the config. All endpoints share one allocator,
-/// because their groups may list the same GPUs.
+/// The GPUs that are in use, by their names in the config, so an index and a UUID count as two. All
+/// endpoints share one allocator, because their groups may list the same GPUs.
 #[derive(Default)]
 pub struct GpuAllocator(Mutex<HashMap<String, Holder>>);
 

@@ -82,8 +82,8 @@ impl Autoscaler {
 
     /// Follows the config and the leadership until `stop`, and then ends the controllers.
     ///
-    /// The launched workers are left running for another gateway if there is one. Otherwise this
-    /// waits for them to be stopped, unless `stop_on_exit` is off.
+    /// The launched workers are left running if there is a standby or this gateway no longer leads.
+    /// Otherwise this waits for them to be stopped, unless `stop_on_exit` is off.
     pub async fn run(mut self, stop: CancellationToken) {
         let mut has_failed = false;
         loop {

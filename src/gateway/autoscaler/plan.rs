@@ -94,9 +94,9 @@ impl GroupPlan {
         let needs_relay = (joins_over_loopback && has_remote_clients) || template.network.is_some();
         let relay = template.relay.unwrap_or(needs_relay);
 
-        // Among several gateways a worker finds the others by itself. A URL that comes from this
-        // gateway is then left out of the revision, or each new leader would replace every worker.
-        // A group's own `gateway_url` always counts, as part of its template.
+        // With a shared store a worker finds the other gateways by itself. A URL that comes from
+        // this gateway is then left out of the revision, or each new leader would replace every
+        // worker. A group's own `gateway_url` always counts, as part of its template.
         let url_in_revision = (!address.is_one_of_several).then_some(gateway_url);
         Self {
             revision: group.revision(url_in_revision, relay),

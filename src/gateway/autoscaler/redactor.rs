@@ -26,9 +26,9 @@ impl Redactor {
     /// variables and flags whose names suggest a secret, if they have at least
     /// [`MIN_SECRET_LENGTH`] bytes.
     ///
-    /// The variables are each group's `env` and `environment`, the gateway's own, which its child
-    /// processes inherit. The flags are those of each group's engine command. A hook's flags are
-    /// not scanned.
+    /// The variables are those of each group's `env`, and the gateway's own (`environment`), which
+    /// its child processes inherit. The flags are those of each group's engine command. A hook's
+    /// flags are not scanned.
     pub fn new(groups: &[Group], environment: impl Iterator<Item = (String, String)>) -> Self {
         let templates = || groups.iter().map(|group| &group.template);
         let variables = templates().flat_map(|template| template.env.clone());

@@ -123,8 +123,8 @@ impl Heartbeats {
                 .await?;
         }
 
-        // A gateway without groups (kinds of worker to start) leads only to stop workers that are
-        // left over. They are not left over if another gateway has groups.
+        // A gateway without groups (kinds of worker to start) takes the lease only to stop workers
+        // that are left over. They are not left over if another gateway has groups.
         let has_groups = self.endpoints.snapshot().config.has_groups();
         let has_leftovers =
             !self.launch_tokens.is_empty() && !others().any(|(row, _)| row.heartbeat.has_groups);

@@ -3,7 +3,7 @@
 //!
 //! Every gateway routes, but only one starts and stops workers. With PostgreSQL that is the leader,
 //! which holds a lease in the store: a claim that runs out unless it is renewed, as each heartbeat
-//! does. With SQLite it is the gateway that has locked the store's file.
+//! does. With SQLite it is the gateway that has locked the store's `.lock` file.
 
 mod heartbeat;
 
@@ -37,8 +37,8 @@ pub enum Leadership {
     FileLock,
     /// This gateway has taken the lease in a shared store.
     Lease {
-        /// A number that rises with each new leader. The store refuses the writes of an earlier
-        /// one.
+        /// A number that rises with each new leader. An earlier leader cannot change the store's
+        /// records of launched workers.
         epoch: i64,
         /// When the lease runs out unless it is renewed.
         until: Instant,

@@ -20,8 +20,8 @@ use crate::{
     routing::{Assignment, Refusal, SlotRequest},
 };
 
-/// The longest that a call to `/route/` waits at the gateway, whatever its `max_wait`. Clients give
-/// up on it after 4 s and never retry, so it has to answer within 3 s.
+/// The longest that a call to `/route/` waits at the gateway, whatever its `max_wait`. Some clients
+/// give up on it after 4 s and never retry, so it has to answer within 3 s.
 const MAX_ROUTE_WAIT: Duration = Duration::from_millis(2500);
 /// The longest `Retry-After` of a refusal by a busy pool.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);

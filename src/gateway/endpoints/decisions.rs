@@ -1,4 +1,4 @@
-//! Why an endpoint's latest requests went where they did, or got no worker, for
+//! Why an endpoint's latest requests for a slot went where they did, or got no worker, for
 //! `usher status --request`. Each attempt is one decision, so a retried request has several.
 
 use std::collections::VecDeque;

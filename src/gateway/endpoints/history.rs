@@ -15,7 +15,7 @@ use crate::{
 
 /// The time between two samples.
 pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
-/// One hour of samples. Prometheus keeps anything older.
+/// One hour of samples.
 const MAX_SAMPLES: usize = 1800;
 /// The most first-token times that are kept for one sample. Later ones are left out of its
 /// percentiles.
@@ -42,7 +42,7 @@ struct Counts {
 }
 
 impl HistoryRecorder {
-    /// Counts a finished request toward the next sample, if a client sent it through any gateway. A
+    /// Counts a finished request toward the next sample, whether or not this gateway routed it. A
     /// worker's own test requests are left out.
     pub(super) fn count(&self, request: &FinishedRequest) {
         if RequestKind::of_issuer(&request.issuer) != RequestKind::Client {

@@ -5,7 +5,7 @@
 //! the snapshot whole or not at all.
 //!
 //! An [`Endpoint`] that stays in the config outlives the snapshots, with its workers and its queue.
-//! Its settings are replaced in place, so requests under way see the new ones.
+//! Its settings are replaced in place, so a request under way may see both old and new ones.
 
 mod decisions;
 mod endpoint;

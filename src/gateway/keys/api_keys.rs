@@ -248,7 +248,7 @@ impl KeyRecord {
 impl QuotaGuard {
     /// Keeps the estimated tokens charged when the guard is dropped.
     ///
-    /// Call this once the request has a worker, whose report will bring the true count.
+    /// Call this once the request has a worker. If its ticket goes unused, the estimate stands.
     pub fn commit(&mut self) {
         self.refundable = None;
     }

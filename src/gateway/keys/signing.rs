@@ -1,8 +1,8 @@
-//! The keys that sign tickets, their rotation, and the clock by which tickets expire.
+//! The keys that sign usher's own tickets, their rotation, and the clock by which tickets expire.
 //!
-//! A rotation fails no request. The new key is trusted within about a second, when the gateways
-//! next load the keys. It signs only after every sidecar that still reports has had the time to
-//! hear of it. The old key stays trusted until its last ticket has expired.
+//! A rotation fails no request, if every gateway can load the new key. They then trust it within
+//! about a second. It signs only after every sidecar that still reports has had the time to hear of
+//! it. The old key stays trusted until its last ticket has expired.
 //!
 //! The store (the database) keeps each key as a seed: its secret bytes, and when it begins to sign.
 

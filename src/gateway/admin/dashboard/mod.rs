@@ -18,8 +18,8 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 use super::refusals::NotFound;
 use crate::gateway::Gateway;
 
-/// The Content Security Policy. Text from a worker could not run a script or load anything, even
-/// if a mistake let it into the page as markup.
+/// The Content Security Policy. Text from a worker could not run inline code or load from another
+/// origin, even if a mistake let it into the page as markup.
 const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'";
 

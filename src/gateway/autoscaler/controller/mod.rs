@@ -73,7 +73,7 @@ pub struct Controller {
     providers: Vec<ProviderEntry>,
     gpus: Arc<GpuAllocator>,
     redactor: Redactor,
-    /// Bounds the provider calls that run at once.
+    /// Bounds the provider calls that run at once, other than listings.
     call_permits: Semaphore,
     /// Cancelled when the gateway is stopping and no other gateway will take over the workers.
     shutdown: CancellationToken,

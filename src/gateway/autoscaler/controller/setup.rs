@@ -19,8 +19,8 @@ use crate::{
     store::LaunchRecord,
 };
 
-/// The most provider calls that one endpoint makes at once, so that a large order does not start
-/// hundreds of hook processes or API calls together.
+/// The most provider calls, other than listings, that one endpoint makes at once, so that a large
+/// order does not start hundreds of hook processes or API calls together.
 const MAX_CONCURRENT_CALLS: usize = 32;
 
 impl Controller {
