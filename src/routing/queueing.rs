@@ -1,6 +1,6 @@
 //! A request's way through the pool: it gets a slot at once, or waits in the queue until one frees.
 //!
-//! The caller first calls [`Pool::try_assign`]. If that gives no worker, it calls
+//! The gateway first calls [`Pool::try_assign`]. If that gives no worker, it calls
 //! [`Pool::reject_early`] and then [`Pool::enqueue`]. The request leaves the queue in one of four
 //! ways: [`Pool::dispatch`] assigns it, [`Pool::withdraw`] removes it because its client has left,
 //! [`Pool::end_wait`] settles it because its time is up, or it is shed (dropped to make room) from
@@ -44,8 +44,8 @@ impl<W> Pool<W> {
         self.reserve_best(request, shortlist, now)
     }
 
-    /// Refuses a first attempt if its key's queue has proved too slow to serve it within
-    /// `max_wait`.
+    /// Refuses a first attempt that would be the last in its key's queue, if that queue has proved
+    /// too slow for `max_wait`.
     pub fn reject_early(&self, request: &SlotRequest, max_wait: Duration) -> Result<(), Refusal> {
         // A retry has already waited once, so it is always let in.
         if !request.tried.is_empty() {

@@ -39,8 +39,8 @@ impl SlotRequest {
 #[derive(Debug, Clone)]
 pub struct Assignment {
     pub worker: WorkerSpec,
-    /// Serial number of this assignment among the worker's, from 1. A ticket carries it as
-    /// `reqnum`.
+    /// Serial number of this assignment among this gateway's to the worker, from 1. A ticket
+    /// carries it as `reqnum`.
     pub reqnum: u64,
     /// Why the worker was chosen, as `usher status --request` shows it.
     pub reason: &'static str,

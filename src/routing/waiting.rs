@@ -32,8 +32,8 @@ use crate::{
     protocol::{decision::Tier, ids::WorkerId},
 };
 
-/// Number of requests at the front of the queue that one dispatch considers. More would find better
-/// matches, at more work for each free slot.
+/// Number of requests at the front of the queue that a dispatch or an overbooking check considers.
+/// More would find better matches, at more work for each free slot.
 pub(super) const LOOKAHEAD: usize = 64;
 /// A full worker counts as saving prefill if it has over this many more of the prompt's tokens
 /// cached.

@@ -1,8 +1,8 @@
 //! Everything that a pool knows about one worker, and whether that worker can take requests.
 //!
 //! Three things take a working worker out of routing. An operator *drains* it, the scaler *retires*
-//! it in order to stop or suspend it, and the pool *ejects* it when its circuit breaker finds that
-//! it hangs, fails or has become far slower.
+//! it in order to stop or suspend it, and the pool may *eject* it when its circuit breaker finds
+//! that it hangs, fails or has become far slower.
 
 use std::time::{Duration, Instant};
 
@@ -264,7 +264,7 @@ impl Worker {
     }
 
     /// Tells whether the worker reports as ready, can be reached, and is not being drained. Only an
-    /// ejection can then keep it from getting requests.
+    /// ejection can then keep it out of service.
     pub fn is_ready_unless_ejected(&self) -> bool {
         !self.silent
             && self.drain_reason().is_none()

@@ -56,9 +56,8 @@ pub struct LoadEstimate {
     /// The load below which the pool does not shrink: the recent peak of `current` and of the slots
     /// that requests held or waited for.
     pub recent_peak: f64,
-    /// The load if every open request had a slot, or the burst load if that is higher. The open
-    /// requests are their present or their usual number, whichever is higher. No more can be
-    /// needed, whatever the rates seem to say.
+    /// The load if every open request had a slot, or the burst load if that is higher. It takes the
+    /// fewest requests that were open in the last 2 s, or that figure's 80th percentile if higher.
     pub ceiling: f64,
     /// Whether `current` comes from bursts that keep coming back.
     pub is_for_bursts: bool,

@@ -7,9 +7,9 @@
 //! has stood still.
 //!
 //! The leader acts for 6 s from when it *sent* its last successful renewal. A follower may take the
-//! lease 8 s after it first *read* the present counter. A read always comes after the send, so the
-//! two never act at once, however long either is paused. A lease that has no holder, or that a
-//! restarted gateway finds in its own name, may be taken at once.
+//! lease 8 s after it first *read* the present counter. A read always comes after the send, so
+//! their terms never overlap, however long either process is paused. A lease that has no holder, or
+//! that a restarted gateway finds in its own name, may be taken at once.
 //!
 //! For example, the leader sends a renewal at 10.0 s and then freezes. Its term ends at 16.0 s. A
 //! follower reads that renewal at 10.7 s, so it may take over from 18.7 s. If the leader wakes
@@ -39,7 +39,7 @@ const GONE_AFTER: Duration = Duration::from_secs(60);
 pub struct Lease {
     /// The id of the gateway that holds the lease, or empty if none does.
     pub holder: String,
-    /// Goes up each time that the lease is taken. It fences off the writes of an earlier leader.
+    /// Goes up when the lease is taken or released. It fences off the writes of an earlier leader.
     pub epoch: i64,
     /// Goes up each time that the holder renews the lease.
     pub renewals: i64,

@@ -1,10 +1,10 @@
 //! What the scaler has learned about a group (a kind of worker that it can start): how fast its
 //! workers are, how long they take to start, and how they have failed.
 //!
-//! A launch (one ordered worker) *fails* if it is lost before it has been ready for a minute. That
-//! pauses the group with exponential backoff, from 1 s to 5 minutes. The backoff ends once a worker
-//! ordered since the failure has been ready for a minute, or after half an hour with no further
-//! failure.
+//! A launch (one ordered worker) *fails* if it is lost before it has been ready for a minute, or if
+//! suspending it fails. That pauses the group with exponential backoff, from 1 s to 5 minutes. The
+//! backoff ends once a worker ordered since the failure has been ready for a minute, or after half
+//! an hour with no further failure.
 
 use std::time::{Duration, Instant};
 
@@ -151,14 +151,14 @@ impl GroupState {
         self.avoid_until.take_if(|until| *until <= now);
     }
 
-    /// Returns the rest of the group's pause, or `None` if it may start a worker.
+    /// Returns the rest of the group's pause, or `None` if it is not paused.
     pub fn retry_in(&self, now: Instant) -> Option<Duration> {
         let backoff = self.backoff.as_ref()?;
         (backoff.failed_at + backoff.pause).checked_duration_since(now)
     }
 }
 
-/// Returns the next pause of an exponential backoff: 1 s, 2 s, 4 s and so on, up to 5 minutes.
+/// Returns the next pause for a failing group or a failing stop: 1 s, 2 s, 4 s, up to 5 minutes.
 pub fn next_pause(previous: Option<Duration>) -> Duration {
     previous.map_or(FIRST_PAUSE, |pause| (2 * pause).min(LONGEST_PAUSE))
 }

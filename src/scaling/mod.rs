@@ -238,7 +238,7 @@ impl Scaler {
         self.is_closing = true;
     }
 
-    /// Sets both `min_workers` and `max_workers` to this count, so that the demand has no effect.
+    /// Sets both `min_workers` and `max_workers` to this count, so the demand cannot change it.
     /// The budget and the groups' own limits still apply.
     pub fn set_fixed_size(&mut self, workers: u32) {
         self.settings.min_workers = workers;

@@ -2,13 +2,13 @@
 //! *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it has
 //! ordered.
 //!
-//! A worker that is released too eagerly has to be started again soon after. So a worker goes only
-//! if the others still cover the target's `shrink_to`, a capacity in output tokens a second that
-//! already trails the load by up to `scale_down_after`, or longer if bursts keep coming back. A
-//! starting worker never makes a ready one surplus. Broken workers and outdated ones (whose group's
-//! definition has changed) go first, and then the dearest per token. A released worker drains, and
-//! becomes a spare (it is suspended and not stopped) if `cold_workers` needs it and its provider
-//! can suspend it.
+//! A worker that is released too eagerly has to be started again soon after. So a worker is surplus
+//! only if the others still cover the target's `shrink_to`, a capacity in output tokens a second
+//! that already trails the load by up to `scale_down_after`, or longer if bursts keep coming back.
+//! A starting worker never makes a ready one surplus. Broken workers and outdated ones (whose
+//! group's definition has changed) go first, and then the dearest per token. A surplus worker
+//! drains, and becomes a spare (it is suspended and not stopped) if `cold_workers` needs it and its
+//! provider can suspend it.
 //!
 //! Growing and shrinking a step at a time can leave a mix that nobody would buy afresh. Once
 //! another mix has been cheaper for `scale_down_after`, by over 15% of what its new workers cost,

@@ -73,7 +73,7 @@ pub struct WorkerSnapshot {
     pub id: WorkerId,
     /// The id of the order for this worker (its launch), if a scaler ordered it.
     pub launch: Option<LaunchId>,
-    /// The worker's own health, which takes no account of `drained` or `retired`.
+    /// The worker's state as the pool sees it, ejection included, but not `drained` or `retired`.
     pub condition: Condition,
     /// Whether an operator has taken the worker out of routing.
     pub drained: bool,

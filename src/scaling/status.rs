@@ -20,7 +20,7 @@ use crate::protocol::{
 
 /// The shortest wait that `Retry-After` can ask for, since it is in whole seconds.
 const MIN_RETRY_SECONDS: f64 = 1.0;
-/// No client is told to wait longer than this, since a start may be much quicker than the last.
+/// The longest `Retry-After` for a starting worker. A start may be much quicker than the last.
 const MAX_RETRY_SECONDS: f64 = 15.0;
 /// A follower must read a launch from the store before it lets the worker join, so a worker may be
 /// ready there this many seconds later than at the leader.

@@ -6,7 +6,7 @@
 //! `target_util` for headroom, and there are two thresholds (hysteresis):
 //!
 //! - The pool *grows* to cover the current load. Rates can mislead, so growth stops at the ceiling,
-//!   where every open request has a slot. `min_load` is covered in any case.
+//!   where every open request has a slot. The ceiling does not limit `min_load`.
 //! - The pool *shrinks* no further than the load's recent peak, or than `min_load` with a margin if
 //!   that is higher.
 //!
@@ -41,9 +41,9 @@ pub struct Target {
     /// A worker is released only if the others have at least this capacity.
     pub shrink_to: f64,
     /// The fewest launched workers, whatever their capacity. It is the `min_workers` setting, but
-    /// at least 1 if the endpoint is in use or has a `min_load`, and no other worker is ready.
+    /// at least 1 if the endpoint is in use or has a `min_load`, and only launches can serve it.
     pub min_workers: u32,
-    /// The whole endpoint's load, or `min_load` if that is higher. It is only for messages.
+    /// The whole endpoint's load, or `min_load` if that is higher. It is only for display.
     pub load: f64,
     /// The recent peak of `load`. It is only for messages.
     pub recent_peak_load: f64,

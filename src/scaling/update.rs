@@ -2,10 +2,10 @@
 //! ones). A *group* is a kind of worker that the scaler can start, and a *launch* is one worker
 //! that it has ordered.
 //!
-//! Up to a quarter of the serving workers are replaced at a time, and at least one. An old worker
-//! is released only after its successor has proved itself, by being ready for 10 s without failing
-//! every request. If the bounds leave no room for a successor, one old worker goes first. A new
-//! definition that fails halts the update, so it takes at most one old worker with it.
+//! Up to a quarter of the serving workers are replaced at a time, and at least one. The update
+//! releases an old worker after its successor has proved itself, by being ready for 10 s without
+//! failing every request. If the bounds leave no room for a successor, one old worker goes first. A
+//! new definition whose workers never prove themselves halts the update.
 
 use std::time::Instant;
 

@@ -7,7 +7,7 @@
 //!
 //! So the sidecar keeps a [`Link`] for each URL that it knows, by these rules:
 //!
-//! - Each gateway that answers lists all the gateways, and a listed URL gets a link.
+//! - Each gateway that answers lists the gateways that it knows of, and a listed URL gets a link.
 //! - A link whose call fails is removed if the gateways that answer no longer list its URL. The
 //!   URLs given with `--gateway` are never removed.
 //! - If two links lead to the same gateway, one reports and the other stands by.

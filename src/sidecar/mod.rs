@@ -1,5 +1,6 @@
 //! The sidecar (`usher worker`): the process in front of one engine. It accepts requests that have
-//! a ticket, runs them through an [`EngineDriver`], and reports to its gateways.
+//! a ticket or the static token, runs them through an [`EngineDriver`], and reports to its
+//! gateways.
 //!
 //! This file starts and stops it. `routes` serves the requests, `links` keeps what is known of each
 //! gateway, an `uplink` joins and reports to one gateway, and `supervisor` runs the engine if the

@@ -15,7 +15,7 @@ use crate::{
 pub struct Settings {
     /// The worker's name. A random suffix is added to make its id.
     pub name: WorkerId,
-    /// The gateways to join. The sidecar never stops trying these URLs.
+    /// The gateways to join, which are never forgotten. The first records the static token's usage.
     pub gateways: Vec<BaseUrl>,
     /// More gateways to join, each of which is forgotten once it has gone.
     pub peers: Vec<BaseUrl>,

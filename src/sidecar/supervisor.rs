@@ -3,7 +3,8 @@
 //! its engine exits, the sidecar ends too.
 //!
 //! The sidecar does not start the engine directly. It starts `usher tether`, which starts the
-//! engine, both in a new process group. The tether stops that group if the sidecar is killed.
+//! engine, both in a new process group. On Linux, the tether stops that group if the sidecar is
+//! killed.
 
 use std::{
     ffi::OsString,

@@ -41,8 +41,8 @@ use crate::{
     },
 };
 
-/// The time limit of a call to the gateway. It is short enough that a second try still arrives
-/// before the gateway takes this worker to be silent.
+/// The time limit of a call to the gateway. With the default `report_timeout`, a second try still
+/// arrives before the gateway takes this worker to be silent.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this many failures in a row the uplink tries to join in place of reporting. A join costs
 /// far less than a report that keeps growing.

@@ -37,8 +37,8 @@ const UNHEALTHY_GRACE: Duration = Duration::from_secs(10);
 /// How long a worker must serve to be proven. An engine that crashes on its first requests has done
 /// so by then.
 const PROVEN_AFTER: Duration = Duration::from_secs(10);
-/// How long adopted workers (those that an earlier scaler ordered) get to join a restarted gateway
-/// again.
+/// How long the scaler waits for adopted workers (those that an earlier scaler ordered) to join.
+/// After that it resizes the pool, and believes a provider's list that lacks them.
 pub const REJOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where a launch is in its life cycle.
@@ -118,7 +118,8 @@ pub struct Launch {
     pub cold_price: f64,
     /// Output tokens a second that the worker makes, or is expected to.
     pub capacity: f64,
-    /// Whether the group's definition has changed or left the config since this launch was ordered.
+    /// Whether, since this launch was ordered, its group has left the config, or the group's
+    /// definition or its provider's template has changed.
     pub is_outdated: bool,
     /// The outdated launch that will be released once this one is proven.
     pub replaces: Option<LaunchId>,

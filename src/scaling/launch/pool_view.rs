@@ -1,8 +1,8 @@
 //! Moves a launch (one ordered worker) through its phases from what the pool shows of that worker:
 //! it becomes ready, turns unhealthy, leaves the pool, or finishes draining.
 //!
-//! A launch is *active* while it is starting or serving. A *lost* launch counts against its group
-//! (its kind of worker), and a *spare* is a worker that is suspended for later use.
+//! A launch is *active* while it is starting or serving. A *lost* launch may count against its
+//! group (its kind of worker), and a *spare* is a worker that is suspended for later use.
 
 use std::time::{Duration, Instant};
 
@@ -36,8 +36,8 @@ impl Launch {
     }
 
     /// Drains the launch as lost if it is unhealthy and does not count as capacity (see
-    /// [`Self::is_usable`]). The scaler calls this before it releases a launch. Without it, a group
-    /// whose workers always hang would never back off, and would have them replaced for ever.
+    /// [`Self::is_usable`]). `Scaler::release` calls this first. Without it, a group whose workers
+    /// always hang would never back off, and would have them replaced for ever.
     pub fn fail_if_unhealthy(&mut self, now: Instant) -> Option<Event> {
         if self.phase != Phase::Serving || self.unhealthy_since.is_none() || self.is_usable(now) {
             return None;

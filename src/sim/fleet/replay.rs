@@ -4,9 +4,9 @@
 //! on, and not the scaler's.
 //!
 //! A formula cannot predict the bill, because the scaler reacts to queues that depend on its own
-//! earlier orders. So a replay runs the production code, and simulates only the engines and the
-//! provider. The simulated provider never fails, stops a worker at once, and has a worker ready
-//! exactly its group's start time (or resume time) after the order.
+//! earlier orders. So a replay runs the production scaler and pool, and simulates the clients,
+//! workers and provider. The simulated provider never fails, stops a worker at once, and has a
+//! worker ready exactly its group's start time (or resume time) after the order.
 //!
 //! Once in each [`STEP_INTERVAL`] of the scaler, the replay adds the workers that have become
 //! ready, shows the scaler the pool, carries out its orders, and bills every worker for the step. A
