@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::json::JsonError;
 
-/// Why a request was refused or failed. Each cause has one HTTP status and one error code.
+/// Why a request was refused or failed. The cause decides the HTTP status and the error code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cause {
     /// The request is malformed, or holds a wrong value.
@@ -45,7 +45,7 @@ pub enum Cause {
     /// This worker cannot take the request at the moment, though another worker might. A gateway
     /// too answers so while too many large bodies are being uploaded.
     WorkerBusy,
-    /// The engine rejected a request that usher had translated for it, with this 4xx status.
+    /// The engine refused the request with this status, which is not always a 4xx.
     EngineRefused(StatusCode),
     /// The API key has reached one of its limits.
     OverLimit,
@@ -53,7 +53,7 @@ pub enum Cause {
     WorkerFailed,
     /// The engine stopped sending output, or its sidecar left or stopped reporting.
     WorkerStalled,
-    /// No worker is ready.
+    /// No worker is ready. A worker also answers so while its own engine is not ready.
     NoWorkers,
     /// No worker is ready, but one is starting. A launched worker also gets this if it joins a
     /// gateway that has not heard of its launch.

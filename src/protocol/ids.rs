@@ -30,7 +30,7 @@ impl WorkerId {
         Self(name.into())
     }
 
-    /// Returns this id with a random suffix, shortened as needed to fit. A worker takes a new
+    /// Returns this id with a random suffix, shortened as needed to fit. A sidecar takes a new
     /// suffix at each start, which voids the tickets issued for its earlier starts.
     pub fn with_suffix(&self, random: u64) -> Self {
         // The top 48 bits make 12 hex digits.
@@ -137,8 +137,8 @@ impl fmt::Display for LaunchId {
     }
 }
 
-/// The id of a ticket (its `jti` claim) and of the request that the ticket admits: 128 random bits,
-/// written in hex.
+/// The id of a ticket (its `jti` claim): 128 random bits, written in hex. Reports name a request by
+/// it, so a request that needs no ticket gets one too. It is not the `X-Request-Id`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TicketId(pub(crate) u128);
 

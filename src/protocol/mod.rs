@@ -21,5 +21,5 @@ pub mod status;
 pub mod usage;
 mod worker_state;
 
-/// The `User-Agent` header of every HTTP call that usher makes.
+/// The `User-Agent` header of usher's calls to gateways, sidecars and engines.
 pub const AGENT: &str = concat!("usher/", env!("CARGO_PKG_VERSION"));

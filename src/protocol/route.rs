@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::error::{ApiError, Cause};
 use crate::json::Object;
 
-/// The largest cost (expected output, in tokens) that a request may state. It fits a `u32`.
+/// The largest cost (expected output, in tokens) that a call to `/route/` may state.
 pub const MAX_COST: f64 = 1e9;
-/// The cost of a request that says nothing about its size, in tokens.
+/// The cost of a request that says nothing about its size, in tokens. It is also the default
+/// `max_new_tokens` of a translated TGI request, where it really limits the output.
 pub const DEFAULT_COST: u32 = 256;
 
 /// The body of `POST /route/`.
@@ -32,7 +33,8 @@ pub struct RouteRequest {
 pub struct QueueOptions {
     /// The priority to queue at, from -100 to 100, if that is lower than the key's.
     pub priority: Option<i8>,
-    /// The longest that the request will wait, if that is shorter than the endpoint's limit.
+    /// The longest wait that the gateway plans for, if that is shorter than the endpoint's limit. A
+    /// worker's own queue does not enforce it.
     pub max_wait: Option<Duration>,
 }
 

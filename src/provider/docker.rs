@@ -36,7 +36,7 @@ const LAUNCH_LABEL: &str = "usher.launch";
 const USHER_MOUNT_PATH: &str = "/usher";
 /// The timeout of every call but an image pull, which may take much longer.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
-/// How long a container gets between SIGTERM and SIGKILL. A worker has drained before it stops.
+/// How long a container gets between SIGTERM and SIGKILL. Any draining comes before the stop.
 const STOP_GRACE_SECONDS: u32 = 10;
 /// An engine on several GPUs needs more shared memory than Docker's default of 64 MiB. This is only
 /// a limit, and reserves nothing.

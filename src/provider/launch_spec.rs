@@ -64,7 +64,8 @@ impl LaunchSpec {
     }
 
     /// Returns the address that the sidecar listens on. It is on loopback if the gateway's URL has
-    /// a loopback IP address, and on every interface otherwise. Port 0 means any free port.
+    /// a loopback IP address, and on every interface otherwise. Port 0 means any free port. A
+    /// Kubernetes pod overrides it.
     pub fn sidecar_address(&self) -> SocketAddr {
         let ip = match self.gateway.ip() {
             Some(ip) if ip.is_loopback() => ip,

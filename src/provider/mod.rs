@@ -31,7 +31,7 @@ pub type ProviderFuture<'a, T> = BoxFuture<'a, Result<T, ProviderError>>;
 /// The launches that a provider knows of, each with its state.
 pub type LaunchList = HashMap<LaunchId, ListedState>;
 
-/// The most that is read of a worker's last output, and about what is kept of a hook's standard
+/// About how much is read of each log of a stopped worker, and is kept of a hook's standard
 /// error. It is only shown to explain a failure.
 const MAX_OUTPUT_BYTES: usize = 16 << 10;
 /// How many of its last log lines a container is asked for.

@@ -35,7 +35,7 @@ const LIST_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_LOG_BYTES: u64 = 16 << 20;
 /// How much of a log's end is kept when it is trimmed.
 const TRIMMED_LOG_BYTES: u64 = 1 << 20;
-/// Only the gateway's user may read the logs, since an engine may print secrets.
+/// The mode with which a missing log folder is created. An engine may print secrets.
 const LOG_DIR_MODE: u32 = 0o700;
 
 /// Starts workers as local processes.
@@ -165,7 +165,7 @@ async fn terminate(id: &LaunchId) -> Result<(), ProviderError> {
     // A frozen process cannot handle SIGTERM.
     let _ = processes.signal(Signal::SIGCONT);
     if let Some(sidecar) = processes.sidecar {
-        // The sidecar tells the gateway that it is leaving, and then stops the engine itself.
+        // The sidecar drains, and then stops the engine itself.
         let _ = kill(sidecar, Signal::SIGTERM);
     } else {
         let _ = processes.signal(Signal::SIGTERM);

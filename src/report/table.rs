@@ -6,8 +6,8 @@ use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
 /// mark itself is not shown.
 pub(super) const NUMBER_COLUMN_MARK: char = '>';
 
-/// Renders a table that fits the terminal's width. A heading that starts with `>`, such as
-/// `">count"`, aligns its column to the right.
+/// Renders a table that fits the terminal's width, if there is a terminal. A heading that starts
+/// with `>`, such as `">count"`, aligns its column to the right.
 pub fn table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,

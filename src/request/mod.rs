@@ -22,7 +22,7 @@ pub struct RequestInfo {
     /// The name of the API key that the request counts against.
     pub key: Arc<str>,
     /// The id of the gateway that records the request's usage. A worker's own requests have
-    /// [`TRIAL`] or [`BENCHMARK`] here.
+    /// [`TRIAL`] or [`BENCHMARK`] here, and it is empty for one with a sidecar's static token.
     pub issuer: Arc<str>,
     /// The way by which the request came in.
     pub flow: Flow,
@@ -39,14 +39,15 @@ pub struct RequestInfo {
     pub prompt_tokens: u32,
     /// The size of the body that the proxy holds in memory while the request waits.
     pub body_bytes: usize,
-    /// Hashes of the prompt's start, by which routing finds a worker that has it cached.
+    /// Hashes by which routing finds a worker that has the prompt cached. Empty in a sidecar.
     pub prefix: Prefix,
 }
 
 /// The two ways by which a request reaches a worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flow {
-    /// The client gets a ticket from `/route/` and presents it to the worker.
+    /// The client gets a ticket from `/route/` and presents it to the worker. A request with a
+    /// sidecar's static or benchmark token also counts as this.
     Ticket,
     /// The gateway sends the request for its client. The worker holds the reply back until the
     /// first output, so that the gateway can still try another worker after a failure.
@@ -86,7 +87,7 @@ impl RequestInfo {
         RequestKind::of_issuer(&self.issuer)
     }
 
-    /// Tells whether the request came through the proxy, and not on a client's ticket.
+    /// Tells whether the request came through the proxy. A trial also counts as proxied.
     pub fn is_proxied(&self) -> bool {
         self.flow == Flow::Proxy
     }

@@ -38,8 +38,8 @@ pub struct BlockHash {
 }
 
 impl Prefix {
-    /// Hashes a prompt. `parts` are its pieces, in the order in which an engine reads them. Text
-    /// after the last whole block is left out.
+    /// Hashes a prompt. `parts` are its pieces, in the order in which an engine reads them. The
+    /// hashes also depend on where the pieces end. Text after the last whole block is left out.
     pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut blocks = Vec::new();
         let mut hash = 0;

@@ -18,8 +18,8 @@ const REQUEST_WINDOW: f64 = 200.0;
 /// What a pool's workers and requests are like as a whole.
 #[derive(Debug, Clone, Copy)]
 pub struct PoolAverages {
-    /// Mean speed of the workers that have been measured. It is assumed for the other workers, and
-    /// is [`Speed::ASSUMED`] until the first measurement.
+    /// Mean speed of the measured workers, or [`Speed::ASSUMED`] until there is one. A worker is
+    /// expected to have this speed at first, and its own as its measurements add up.
     pub speed: Speed,
     /// Mean dollars per million output tokens, over the ready workers.
     pub price_per_million_tokens: f64,

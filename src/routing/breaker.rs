@@ -3,8 +3,8 @@
 //! A worker can pass every probe and still fail, hang or crawl on real requests. The breaker finds
 //! a [`Fault`] when five requests in a row fail, when a moving average of its failure rate reaches
 //! 50%, when the worker reports a hang, or when it has become far slower (see [`super::slowdown`]).
-//! A client's mistake or hang-up is no failure. The pool then decides on ejection (see
-//! [`super::ejection`]).
+//! A refusal for lack of room is no failure, and nor is a client's mistake or hang-up. The pool
+//! then decides on ejection (see [`super::ejection`]).
 //!
 //! An ejected worker stays in the pool, but gets no requests. After a backoff it is asked for a
 //! trial, which is a one-token request to its own engine, and passing that readmits it. The backoff
@@ -165,7 +165,7 @@ impl Breaker {
         }
     }
 
-    /// Records that the gateway could not get a request through to the worker, and returns the
+    /// Records that the gateway could not get a request through to a sidecar, and returns the
     /// fault that this shows, if any.
     pub fn record_connection_failure(&mut self, error: String, now: Instant) -> Option<Fault> {
         self.move_error_rate_toward(1.0, now);

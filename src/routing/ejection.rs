@@ -6,9 +6,9 @@
 //! would have one worker after another ejected until none was left. Only the gateway sees all of
 //! the workers, so it decides, by these rules:
 //!
-//! - A worker is ejected only while another ready worker is free of the same fault. So failures or
-//!   slowness that all workers share eject none, and the last worker always stays. A hang counts as
-//!   one worker's own, so any other ready worker is enough.
+//! - A worker is ejected only while another ready worker shows no sign of the same fault, which is
+//!   also true of one that has had no requests. So the last ready worker is never ejected. A hang
+//!   counts as one worker's own, so any other ready worker is enough.
 //! - Failures and slowness eject no more workers once half of the pool is ejected, not counting
 //!   workers that are out for another reason. A hang is surer evidence, and has no such limit.
 //! - If no worker is ready all the same, the ejected workers are readmitted.
@@ -26,7 +26,7 @@ use crate::protocol::ids::WorkerId;
 
 impl<W> Pool<W> {
     /// Records a failure that the worker cannot report itself: the gateway could not get a request
-    /// through to it. Enough such failures eject the worker.
+    /// through to its sidecar. Enough such failures are a fault.
     pub fn record_connection_failure(&mut self, id: &WorkerId, error: String, now: Instant) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;

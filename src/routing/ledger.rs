@@ -4,10 +4,10 @@
 //! and a client may never use its ticket. A counter that went up and down with each event would
 //! drift for good after one lost message.
 //!
-//! So the load is the open requests in the worker's latest report, plus the *reservations*:
-//! requests that this gateway has assigned and that no report has shown yet. Each report is a
-//! numbered, full snapshot, and the load is rebuilt from it. The next report thus repairs any
-//! error, and also informs a gateway that has restarted.
+//! So the load is the open requests in the worker's latest report, whoever sent them, plus the
+//! *reservations*: requests that this gateway has assigned and that no report has shown yet. Each
+//! report is a numbered, full snapshot, and the load is rebuilt from it. The next report thus makes
+//! up for a lost one, and also informs a gateway that has restarted.
 //!
 //! For example, report 7 lists the requests A and B, and the gateway then reserves C: the load is
 //! 3. A finishes and C arrives, but report 8, which says so, is lost. Report 9 lists B and C as
@@ -32,10 +32,10 @@ use crate::{
     request::RequestInfo,
 };
 
-/// Most output tokens that one request counts as, so that a client cannot block a worker merely by
-/// stating a huge limit.
+/// Most output tokens that one request counts as in routing, so that a client cannot block a worker
+/// merely by stating a huge limit.
 pub const MAX_COUNTED_OUTPUT: u32 = 4096;
-/// Most prompt tokens that one request counts as, so that one huge prompt cannot block a worker.
+/// Most prompt tokens that one request counts as in routing, so that it cannot block a worker.
 pub const MAX_COUNTED_PROMPT: u32 = 131_072;
 
 /// The open work on one worker.

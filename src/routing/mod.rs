@@ -309,7 +309,8 @@ impl<W> Pool<W> {
         Some(now.saturating_duration_since(worker.last_report_at))
     }
 
-    /// Counts a key's open requests on all workers. Requests in the gateway's queue do not count.
+    /// Counts a key's open requests on all workers, including those that other gateways sent.
+    /// Requests in the gateway's queue do not count.
     pub fn open_requests_of(&self, key: &str) -> OpenRequestCounts {
         self.counts_by_key.get(key)
     }
@@ -375,7 +376,7 @@ impl<W> Pool<W> {
         silences
     }
 
-    /// Updates a worker's position in the ranking. Call it after every change to the worker.
+    /// Updates a worker's position in the ranking, which does not follow its changes by itself.
     fn rerank(&mut self, id: &WorkerId) {
         let Some(worker) = self.workers.get_mut(id) else {
             return;

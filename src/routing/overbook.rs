@@ -9,8 +9,9 @@
 //!    account for more of that wait than `max_queue_time` divided among the keys that are at the
 //!    worker or in the gateway's queue.
 //! 2. A ticket must not overtake an older proxied request that is ahead of it in the queue.
-//! 3. A key with few requests at a worker may join another key's backlog there at once. Keys take
-//!    turns at a worker too, so it does not have to wait for that backlog to clear.
+//! 3. A key with few requests at a worker may join another key's backlog there at once, even with a
+//!    proxied request, and regardless of rules 1 and 2. Keys take turns at a worker too, so it only
+//!    needs the next free slot to come within its deadline.
 //!
 //! For example, a worker has one slot, each request takes 5 s, and `max_queue_time` is 30 s. Key A
 //! has one request there and key B has four, so a new request would wait 25 s. Each key may account

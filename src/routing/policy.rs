@@ -3,6 +3,7 @@
 //!
 //! Workers differ in speed, load, cached prompts and price, and a policy reduces all that to one
 //! score. Under every policy, free workers rank before full ones, and full ones rank by their wait.
+//! A request may still pass up a free worker to wait for a full one (see [`OptionalWait`]).
 //!
 //! - `balanced` scores in seconds: the request's own time, plus the delay that it causes to other
 //!   requests. Price multiplies or divides that by up to 1.15, and recent errors raise it steeply.

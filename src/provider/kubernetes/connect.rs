@@ -24,7 +24,7 @@ pub struct Connection {
 /// and may run a kubeconfig's credential plugin.
 pub fn connect(cluster: &KubernetesTarget) -> Result<Connection, String> {
     let mut config = load_config(cluster)?;
-    // The API server is called directly and never through a proxy, as workers are.
+    // Like the workers, the API server is called directly and never through a proxy.
     config.proxy_url = None;
     // The scaler does its own retrying, and shows the reason.
     config.default_retry = false;

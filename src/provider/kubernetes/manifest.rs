@@ -219,7 +219,7 @@ fn sidecar_container(spec: &LaunchSpec, mut container: JsonObject) -> Value {
         .map(String::from)
         .collect();
     let mut arguments = spec.sidecar_arguments(engine_port(spec));
-    // Later flags win, so those in the PodTemplate override all of usher's.
+    // Each call removes the flags that it sets again, so the PodTemplate's override usher's.
     append_overriding_flags(&mut arguments, pod_arguments);
     append_overriding_flags(&mut arguments, template_arguments);
     container.insert("args".into(), arguments.into());

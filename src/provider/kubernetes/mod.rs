@@ -45,7 +45,7 @@ const ENGINE_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-contain
 /// The name of the sidecar's container.
 const SIDECAR_CONTAINER: &str = "usher";
 
-/// The grace period when usher deletes a pod. It is short because the worker has already drained.
+/// The grace period when usher deletes a pod. It is short because any draining has come before.
 /// The template's own grace period is for evictions.
 const DELETE_GRACE_SECONDS: u32 = 10;
 /// How long to wait for a container's log. Logs come from the pod's node, which may be dead.
@@ -190,7 +190,7 @@ impl KubernetesProvider {
 /// What a list needs to keep of a launch's pod.
 struct PodSummary {
     id: LaunchId,
-    /// Why the pod can never serve, if so.
+    /// Why the pod counts as failed, if it does.
     failure: Option<String>,
     /// The PodTemplate that the pod was made from, if any.
     template: Option<TemplateVersion>,

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::config::values;
 
-/// Reasons for waiting that mean that a container's image cannot be had. The kubelet would keep
-/// trying for ever.
+/// Reasons for waiting that mean that a container's image cannot be had. They fail the pod at once,
+/// though the kubelet might succeed with a later try.
 const IMAGE_ERRORS: [&str; 4] = [
     "ErrImagePull",
     "ImagePullBackOff",
@@ -22,7 +22,7 @@ const IMAGE_ERRORS: [&str; 4] = [
 /// missing for a moment, since it is created after the pod.
 const CREATE_ERRORS: [&str; 2] = ["CreateContainerConfigError", "CreateContainerError"];
 /// How old a pod must be for [`CREATE_ERRORS`] to count. That allows for the call that creates its
-/// Secret, and about as long again for the kubelet to retry.
+/// Secret, and for the kubelet to retry.
 const CREATE_ERROR_GRACE_SECONDS: i64 = 45;
 
 /// A container that has exited.
@@ -31,7 +31,7 @@ struct ContainerExit<'a> {
     state: &'a ContainerStateTerminated,
 }
 
-/// Returns why a pod will never serve again, or `None` if it still may. A running pod that is being
+/// Returns why a pod counts as failed, or `None` if it does not. A running pod that is being
 /// deleted has not failed yet, since its sidecar is draining.
 pub fn failure(pod: &Pod, unix_seconds: i64) -> Option<String> {
     let status = &pod.status;

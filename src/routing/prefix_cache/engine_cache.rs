@@ -38,7 +38,7 @@ const MIN_TOKENS_TO_LEARN: u32 = 256;
 pub(super) type PromptId = u64;
 
 /// The cache hit that was expected when a request was sent to a worker. All counts are the
-/// gateway's estimates from the prompt's bytes.
+/// gateway's estimates, and not an engine's real tokens.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct ExpectedHit {
     /// Length of the whole prompt.

@@ -39,7 +39,7 @@ impl Matches {
         cached.max(self.cached_everywhere)
     }
 
-    /// Lists the workers that have more cached than the part that every worker has.
+    /// Lists the workers that have more cached than the part that counts as cached on all.
     pub fn workers_with_extra_cached(&self) -> impl Iterator<Item = &WorkerId> {
         self.by_worker
             .iter()
