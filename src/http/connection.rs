@@ -46,8 +46,8 @@ use crate::{
 /// How long a connection may wait for the headers of its next request. Load balancers keep idle
 /// connections for 60 s, and usher must not be the one to close first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
-/// A client that has vanished, or has read nothing for this long, loses its connection. That frees
-/// the slot of its request.
+/// On Linux, a client that has vanished or has read nothing for this long loses its connection.
+/// That frees the slot of its request.
 const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
 /// Bytes that hyper may hold for a slow client before back-pressure reaches the engine. This is
 /// also the limit on a request's headers.

@@ -6,8 +6,8 @@
 
 use std::{future::poll_fn, task::Poll};
 
-/// Lets the other tasks that are ready on this thread run first. It is called just before a request
-/// or the head of a response is written to a socket, and not for each chunk of a stream.
+/// Lets the other tasks that are ready on this thread run first. It is called just before an
+/// inference request or the head of a response is written, and not for each chunk of a stream.
 ///
 /// A write runs the kernel's network code and may wake another process, which leaves the CPU's
 /// caches cold. It is cheaper if all ready requests do their own work first, and then all write.

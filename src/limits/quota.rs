@@ -4,7 +4,7 @@
 //!
 //! A request's token count is known only when it ends. So it is charged an estimate when it is
 //! admitted, and the charge is corrected afterwards. The estimate is capped at one minute's
-//! allowance. An unused ticket's estimate stays charged.
+//! allowance. An unused ticket's estimate stays charged, unless it is a PyWorker's direct ticket.
 
 use std::{
     collections::HashMap,
@@ -14,8 +14,8 @@ use std::{
 use super::token_bucket::TokenBucket;
 use crate::protocol::{ids::TicketId, keys::KeyLimits};
 
-/// Most token estimates that are kept for correction. Unused tickets never end, so their estimates
-/// would otherwise pile up. An estimate that is dropped stays charged.
+/// Most token estimates that are kept for correction. Those of unused tickets would otherwise pile
+/// up. An estimate that is dropped stays charged.
 const MAX_ESTIMATES: usize = 16_384;
 
 /// The limit that a refused request would have exceeded.

@@ -1,7 +1,7 @@
 //! Limits how many retries an endpoint makes, so that retries cannot feed an overload.
 //!
-//! In any 10 s, the retries are at most a fifth of the requests, plus 10. So an endpoint that gets
-//! 100 requests a second may make 1,000 / 5 + 10 = 210 retries in 10 s.
+//! A retry is allowed while those of the last 10 s are fewer than a fifth of the proxied requests
+//! of that time, plus 10. So 100 requests a second allow 1,000 / 5 + 10 = 210 retries in 10 s.
 
 use std::{
     collections::VecDeque,

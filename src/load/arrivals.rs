@@ -13,7 +13,7 @@ use rand_distr::{Distribution, Gamma};
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// The load that one stage applies. The stage sends until it reaches `requests`, `duration` or the
-/// end of a replayed trace, whichever comes first.
+/// end of a replayed trace, whichever comes first. It gives up early if it gets only failures.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct StageSpec {
     pub arrivals: Arrivals,
@@ -37,7 +37,7 @@ pub enum Arrivals {
     /// A closed loop: a conversation is due when a client is free, but no sooner than `stagger`
     /// after the previous conversation was.
     Closed { stagger: Duration },
-    /// An open loop: requests are due on a schedule, whether or not earlier ones have ended.
+    /// An open loop: conversations are due on a schedule, whether or not earlier ones have ended.
     Open {
         /// Requests per second, at the stage's start.
         rate: f64,

@@ -118,7 +118,7 @@ fn endpoint_object(vast: &Vast, key: &KeyConfig, endpoint: &config::EndpointConf
 }
 
 fn worker_object(worker: &WorkerStatus) -> Value {
-    // A launched worker keeps the id that it was listed under before it joined.
+    // A launched worker keeps the id that it had before it joined, unless it is a PyWorker.
     let name = worker
         .launch
         .as_ref()

@@ -1,8 +1,8 @@
 //! Answers `/route/` for the Python SDK of Vast serverless.
 //!
-//! The SDK raises an exception on any refusal. So where another client would be refused for lack of
-//! room or of workers, or for a limit of its key that is about to lift, the SDK gets a 200 that
-//! tells it to wait. It then polls again with the request's index, a number from the first answer.
+//! The SDK raises an exception on any refusal. So if room or workers are lacking, its key has too
+//! many open requests, or a rate limit is about to lift, it gets a 200 that tells it to wait. It
+//! then polls again with the request's index, a number from the first answer.
 
 use std::{
     sync::Arc,

@@ -34,7 +34,7 @@ const P256_POINT_BYTES: usize = 65;
 pub struct Authority {
     issuer: Issuer<'static, KeyPair>,
     /// The authority's own certificate. It is made anew at each start, and only its key is stored,
-    /// since any certificate for that key verifies the same sidecars.
+    /// since a certificate with the same key and name verifies the same sidecars.
     pub pem: String,
 }
 

@@ -72,9 +72,9 @@ impl BareEngines {
         std::future::pending().await
     }
 
-    /// Makes the registry match what the config and the discoveries list. An engine whose settings
-    /// have changed is replaced. One that leaves may first finish its open requests, within
-    /// `drain_timeout`.
+    /// Makes the registry match what the config and the discoveries list. An engine is replaced if
+    /// a setting other than its id has changed. One that leaves may first finish its open requests,
+    /// within `drain_timeout`.
     pub fn reconcile(&mut self, snapshot: &ConfigSnapshot) {
         self.update_discoveries(&snapshot.config);
 

@@ -1,4 +1,4 @@
-//! The gateway's handle to one worker, through which every request to that worker is sent.
+//! The gateway's handle to one worker, through which it sends proxied and relayed requests.
 //!
 //! Each engine has a driver in front of it, which runs no more requests at once than the engine has
 //! slots, and counts their tokens. A sidecar runs its own driver, and needs a signed ticket with
@@ -101,8 +101,8 @@ impl WorkerHandle {
         Self::new(worker, transport, Driver::InSidecar(session), relayed)
     }
 
-    /// Makes the handle of an engine that the gateway drives. Such an engine checks no tickets, so
-    /// clients always reach it through the gateway.
+    /// Makes the handle of an engine that the gateway drives. It cannot check usher's tickets, so
+    /// those send clients through the gateway.
     pub fn bare(worker: NewWorker, driver: Arc<EngineDriver>) -> Self {
         let transport = driver.transport().clone();
         let relayed = true;

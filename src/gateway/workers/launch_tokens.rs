@@ -26,7 +26,7 @@ use crate::{
 /// The start of every launch token, by which one is recognised where its digest is not known.
 pub const LAUNCH_TOKEN_PREFIX: &str = "usher-launch-";
 /// How long a worker has to be silent before this gateway believes the leading gateway that the
-/// worker is suspended. A worker that is running would have reported twice in this time.
+/// worker is suspended. A sidecar that is running would have reported twice in this time.
 const SUSPENDED_SILENCE: Duration = Duration::from_secs(2);
 
 /// The join tokens of all launches.

@@ -2,6 +2,7 @@
 //!
 //! [`Registry`] has a [`WorkerHandle`] for each worker. Sidecars get there by joining, through
 //! [`Sidecars`]. Bare engines get there from the config or from discovery, through [`BareEngines`].
+//! The `vast` module adds PyWorkers, Vast's own sidecars, as bare engines.
 
 mod authority;
 mod bare;

@@ -79,7 +79,7 @@ async fn keep_checking(registry: &Registry, worker: &WorkerHandle, listen: Socke
 
 /// Checks that this very sidecar answers at its URL.
 ///
-/// The error is sent to the sidecar too, so it repeats nothing that a third party at the URL said.
+/// The error is sent to the sidecar too, so it never quotes the body of a third party's answer.
 async fn check_reachable(worker: &WorkerHandle, listen: SocketAddr) -> Result<(), String> {
     let expected = Hello {
         worker: worker.spec.id.clone(),

@@ -14,7 +14,7 @@ const MAX_CAUSE_LENGTH: usize = 300;
 /// Why a call to another server failed.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
-    /// The connection could not be opened, or broke. The text says why.
+    /// The connection failed or broke, or the call could not be made at all. The text says why.
     #[error("{0}")]
     Unreachable(String),
     #[error("no answer in time")]

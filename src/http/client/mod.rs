@@ -1,7 +1,7 @@
 //! The HTTP client for ordinary calls to gateways, sidecars and engines.
 //!
 //! It is reqwest with usher's settings: no proxy, no redirects, and optionally a list of the
-//! addresses that it may connect to.
+//! addresses that host names may resolve to.
 
 mod error;
 mod resolver;
@@ -26,8 +26,8 @@ pub use self::{
 use super::tls;
 use crate::{config::AllowList, protocol::AGENT};
 
-/// How long an idle connection is kept for reuse. uvicorn and llama.cpp close theirs after 5 s, and
-/// a request that is sent just then would be lost.
+/// How long an idle connection is kept for reuse, for inference requests too. uvicorn and llama.cpp
+/// close theirs after 5 s, and a request that is sent just then would be lost.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// Time limit for opening a connection, including the name lookup and the TLS handshake.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,8 +35,8 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The certificate authorities from `--ca-cert`, which are trusted beside the system's.
 static EXTRA_AUTHORITIES: OnceLock<Vec<CertificateDer>> = OnceLock::new();
 
-/// Makes every client that this process creates from here on trust the authorities in `pem`. Only
-/// the first call has an effect.
+/// Makes every [`Client`] that is created from here on trust the authorities in `pem`. Only the
+/// first call has an effect.
 pub fn trust_extra_authorities(pem: &[u8]) -> anyhow::Result<()> {
     let _ = EXTRA_AUTHORITIES.set(tls::certificates(pem)?);
     Ok(())

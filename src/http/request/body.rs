@@ -1,8 +1,8 @@
 //! Reads a request's body into memory, with bounds on its size, its time and all uploads together.
 //!
-//! A ticket may be anywhere in a body, so a body is read before its sender is known to be allowed.
-//! Large bodies therefore share one memory budget. Small ones are not counted, so that a flood of
-//! large uploads cannot lock out ordinary requests.
+//! A ticket may be anywhere in a body, so a body may be read before its sender is known to be
+//! allowed. Large bodies therefore share one memory budget. Small ones are not counted, so that a
+//! flood of large uploads cannot lock out ordinary requests.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering},
@@ -22,7 +22,7 @@ const BASE_TIMEOUT: Duration = Duration::from_secs(30);
 const MIN_BYTES_PER_SECOND: usize = 64 << 10;
 /// A body of up to this many bytes does not count against [`UPLOAD_BUDGET`].
 const SMALL_BODY_BYTES: usize = 64 << 10;
-/// Bytes that the large bodies which are still arriving may hold together.
+/// A large body is refused while the other large bodies still arriving hold this many bytes.
 const UPLOAD_BUDGET: usize = 256 << 20;
 /// When a client is told to try again if the budget is used up.
 const BUDGET_RETRY_AFTER: Duration = Duration::from_secs(2);

@@ -236,8 +236,8 @@ fn range_within(whole: &[u8], part: &[u8]) -> Option<Range<usize>> {
     (start < whole.len()).then(|| start..start + part.len())
 }
 
-/// Serializes one of usher's own types. That could fail only for a map whose keys are not text, and
-/// usher has no such map.
+/// Serializes a value. One that serde_json cannot write, such as a map with tuples for keys, gives
+/// no bytes.
 pub fn to_json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).unwrap_or_default()
 }

@@ -15,7 +15,8 @@
 //! For example, key A queues two requests of 250 tokens and key B four of 100. A1 goes first, which
 //! brings A to 250. B1, B2 and B3 follow and bring B to 300. Then come A2 and B4.
 //!
-//! The queue has no size limit of its own. Its owner calls [`FairQueue::shed`] when it is too full.
+//! The queue has no size limit of its own. When it is too full, the gateway calls
+//! [`FairQueue::shed`], and a worker refuses the new request.
 
 mod overload;
 
@@ -34,8 +35,8 @@ pub struct QueueParams {
     /// Name of the API key that the request counts against.
     pub key: Arc<str>,
     pub priority: i8,
-    /// The time by which the request has to start. It only sets the order: the queue's owner must
-    /// take out the requests that are late.
+    /// The time by which the request has to start, or at a worker its arrival. It only sets the
+    /// order: the queue never takes out a late request by itself.
     pub deadline: Instant,
     /// Expected prompt and output tokens, which count toward the key's share when it is served.
     pub tokens: u32,

@@ -31,8 +31,7 @@ pub struct OpenTicket {
     pub cost: u32,
     /// Whether any status has listed the request, which shows that the ticket was used.
     pub was_listed: bool,
-    /// Whether this worker had an earlier ticket with the same index, whose end it may still
-    /// report.
+    /// Whether the index was in `recently_closed`, so the worker may yet report an earlier end.
     is_retry: bool,
     /// Since when no status has listed the request, or `None` if the last one did.
     unlisted_since: Option<Instant>,
@@ -42,7 +41,7 @@ pub struct OpenTicket {
 #[derive(Debug, Default)]
 pub struct DirectTickets {
     open: HashMap<u64, OpenTicket>,
-    /// When each recent index was closed, oldest first.
+    /// When each recent index was closed, other than by expiry, oldest first.
     recently_closed: LinkedHashMap<u64, Instant>,
     /// Requests that the worker lists and that have no open ticket: the ticket has expired, has
     /// been used twice, or is from before the gateway restarted.

@@ -12,8 +12,8 @@ use crate::{gateway::vast::keys::RsaKey, protocol::base_url::BaseUrl};
 /// older PyWorker refuses a `reqnum` that is 100 behind the highest that it has seen, so this stays
 /// well below that.
 const MAX_CONCURRENT_SIGNINGS: usize = 16;
-/// The slots of an older PyWorker if `[endpoints.vast]` sets none. This keeps the `reqnum`s of its
-/// open requests within 100 of each other.
+/// The slots of an older PyWorker if `[endpoints.vast]` sets none. With so few requests on their
+/// way at once, a `reqnum` seldom arrives 100 behind.
 const OLDER_WORKER_SLOTS: u32 = 64;
 
 /// The fields of a PyWorker's ticket, in the alphabetical order in which they are signed.

@@ -31,8 +31,8 @@ use crate::{
     transport::{Connector, Probe, Request, Transport, Upstream},
 };
 
-/// A PyWorker that has posted no status for this long is unhealthy. An idle one posts only every 10
-/// or 11 s.
+/// A PyWorker that has posted no status for this long is unhealthy, and is taken to be running no
+/// requests. An idle one posts only every 10 or 11 s.
 pub const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// A PyWorker logs every call, so while all is well it gets a `HEAD /` no more often than this.
 const CONTACT_INTERVAL: Duration = Duration::from_secs(3);
