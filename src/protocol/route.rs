@@ -10,7 +10,7 @@ use crate::json::Object;
 /// The largest cost (expected output, in tokens) that a call to `/route/` may state.
 pub const MAX_COST: f64 = 1e9;
 /// The cost of a request that says nothing about its size, in tokens. It is also the default
-/// `max_new_tokens` of a translated TGI request, where it really limits the output.
+/// `max_new_tokens` of a request that usher translates, where it really limits the output.
 pub const DEFAULT_COST: u32 = 256;
 
 /// The body of `POST /route/`.
