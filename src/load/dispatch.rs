@@ -53,7 +53,7 @@ pub async fn dispatch<S: Sender>(
     // A closed loop has no schedule, only this earliest time for the next start.
     let mut earliest_start = stage.start;
 
-    // Each conversation is generated before its time comes, so that generating it delays nothing.
+    // Generating a conversation comes before the wait for it, and delays it only if it is due.
     while requests_left > 0
         && let Some(conversation) = source.next()
     {

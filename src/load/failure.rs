@@ -5,7 +5,7 @@ use crate::{
     http::{client::CallError, route_client::RouteError},
 };
 
-/// The [`Failure::cause`] for which the tester's machine is at fault, and not the server.
+/// The [`Failure::cause`] that blames the tester's machine. A call for a ticket never gets it.
 pub const OUT_OF_SOCKETS: &str = "tester out of sockets";
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -18,8 +18,7 @@ pub struct Plan {
     /// The chat template that turns a conversation into one prompt. `None` for a chat API, which
     /// takes the messages as they are.
     pub template: Option<Template>,
-    /// Counts tokens where the engine reports no count. The same tokenizer has already sized the
-    /// prompts of `workload`.
+    /// Counts tokens where the engine reports no count.
     pub tokenizer: Option<Tokenizer>,
     /// The sampling options of every request, such as the temperature.
     pub options: Options,

@@ -1,6 +1,6 @@
 //! Runs the stages of a load test in order, each after its warm-up, with a pause between them. A
-//! stage is a period of the test at one level of load. A request is cut when the tester drops it
-//! before its end.
+//! stage is a period of the test at one level of load. A request is cut when the tester drops it,
+//! at the deadline or on Ctrl-C.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -43,7 +43,7 @@ enum StageKind {
 }
 
 /// The time from a stage's start until it had started its last conversation or reached its deadline
-/// (`sending`), and until its last request ended or was cut (`total`).
+/// (`sending`), and until, after that, no conversation was left (`total`).
 struct StageDurations {
     sending: Duration,
     total: Duration,

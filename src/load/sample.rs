@@ -47,7 +47,7 @@ pub struct Sample {
 pub enum Outcome {
     Completed,
     Failed(Failure),
-    /// The tester dropped the request, at the stage's deadline or on Ctrl-C.
+    /// The tester dropped the request, on Ctrl-C or because of `--cut-at-deadline`.
     Cut,
 }
 
@@ -62,7 +62,7 @@ pub struct MeasuredTokens {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CountSource {
-    /// The engine's reply gave the count.
+    /// The engine's reply gave the count. It is also the source of the 0 before any reply.
     #[default]
     Engine,
     /// The tester counted with the user's `--tokenizer`.

@@ -18,7 +18,7 @@ pub struct StageResult {
     /// How busy the tester itself was.
     pub tester_load: TesterLoad,
     pub started_at: jiff::Timestamp,
-    /// The time from the stage's start until its last request ended or was cut.
+    /// The time from the stage's start until it had stopped sending and had no request open.
     pub duration: Duration,
     /// The time for which the stage was sending: from its start to its last send, or to its
     /// deadline if that is what ended the sending.

@@ -47,8 +47,8 @@ pub struct Stats {
     pub empty_replies: u64,
     /// The number of completed requests that met the SLO.
     pub met_slo: u64,
-    /// The number of requests that were due before the deadline, but were not sent by then.
-    /// `dispatch` sets this and `tester_missed_deadline` when it stops.
+    /// The number of conversations that were due before the deadline, but never started. `dispatch`
+    /// sets this and `tester_missed_deadline` when it stops.
     pub unsent: u64,
     /// When the latest request was sent, from the stage's start.
     pub last_send_time: Duration,

@@ -29,8 +29,8 @@ pub struct Heartbeat {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EndpointHeartbeat {
-    /// The number of requests that wait at this gateway, including callers who were told to retry.
-    /// The leader sees all other requests in the workers' reports.
+    /// The number of requests that wait at this gateway, including callers who are expected back
+    /// when a starting worker is ready. The leader sees running requests in the sidecars' reports.
     pub waiting: u32,
     /// Whether a request for the endpoint has reached this gateway in the last few seconds.
     #[serde(rename = "was_asked")]
@@ -46,7 +46,7 @@ pub struct LeaderStatus {
     /// The scaler's status, whose list of launches (workers that the scaler ordered) leaves out the
     /// ready ones. Every gateway has those workers in its own pool.
     pub scaling: ScalingStatus,
-    /// The expected time until the next worker is ready, if one is starting. It becomes the
-    /// `Retry-After` of a refused request.
+    /// The expected time until the next worker is ready, if one is starting or has only just become
+    /// ready. It is the `Retry-After` of a request that finds no ready worker.
     pub ready_in: Option<Duration>,
 }

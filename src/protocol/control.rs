@@ -30,8 +30,8 @@ pub const JOIN_PATH: &str = "/workers/join";
 pub const CA_CERT_PATH: &str = "/ca.pem";
 /// The time between the reports of a worker on which nothing changes.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-/// The most requests that one worker holds, even with unbounded slots. This bound keeps a report
-/// under [`MAX_REPORT_BYTES`].
+/// The most requests that one worker holds, even with unbounded slots. This bound keeps a report's
+/// list of them under [`MAX_REPORT_BYTES`].
 pub const MAX_OPEN_REQUESTS: u32 = 65_536;
 /// The largest report that a gateway accepts.
 pub const MAX_REPORT_BYTES: usize = 16 << 20;
@@ -94,10 +94,10 @@ pub struct JoinRequest {
     pub advertise: Option<BaseUrl>,
     /// Whether clients cannot reach the worker, so that the gateway must relay their requests.
     pub relay: bool,
-    /// The worker's price, in dollars per hour.
+    /// The worker's price, in dollars per hour. It is not used with a launch token.
     pub price: f64,
-    /// Whether the sidecar is calling the URL that this gateway published for itself. If so, no
-    /// load balancer hides the sidecar's address.
+    /// Whether the sidecar is calling a URL that a gateway published or that `--peer` gave. If so,
+    /// it is assumed that no load balancer hides the sidecar's address.
     #[serde(default)]
     pub is_direct: bool,
     /// Whether the sidecar serves TLS.
@@ -118,7 +118,7 @@ pub struct JoinResponse {
     pub secret: Secret,
     /// The URL under which the gateway has registered the worker.
     pub url: BaseUrl,
-    /// The gateway's clock, in Unix milliseconds. The sidecar expires tickets by this clock.
+    /// The gateway's clock, in Unix milliseconds. Tickets expire by the clock furthest ahead.
     pub now_ms: u64,
     /// The certificate for the request's `public_key`, in PEM.
     #[serde(default)]
@@ -144,7 +144,7 @@ pub struct SidecarConfig {
     /// The endpoint's limits.
     #[serde(rename = "terms")]
     pub limits: EndpointLimits,
-    /// The URL of every gateway that shares this gateway's store, including its own.
+    /// The known URLs of the live gateways that share this gateway's store, including its own.
     #[serde(default)]
     pub gateways: Vec<BaseUrl>,
 }
@@ -161,9 +161,9 @@ pub struct EndpointLimits {
     /// absent, and long prompts or unstreamed requests extend it. If it is set, it also limits each
     /// stream's own silence, even before the first token. See `slots::hang`.
     pub stall_timeout: Option<Duration>,
-    /// The time between probes of the engine's health.
+    /// The time between probes of a healthy engine. A fault brings the next probe forward.
     pub probe_interval: Duration,
-    /// The size of the largest request body, in bytes.
+    /// The largest request body, in bytes. An unstreamed reply may reach this or `max_event`.
     pub max_body: usize,
     /// The size of the largest single event in an engine's stream, in bytes. It also limits the
     /// whole text of a reply that the worker translates.
@@ -223,7 +223,7 @@ pub struct Report {
     /// but that did not come through this worker.
     #[serde(default)]
     pub foreign: u32,
-    /// The requests that are running or waiting.
+    /// The requests that are running or waiting, apart from those of [`BENCHMARK`].
     pub open: Vec<OpenRequest>,
     /// The finished requests that this gateway has not acknowledged, oldest first. A worker keeps
     /// only the latest 8,192.
@@ -237,7 +237,7 @@ pub struct Report {
     #[serde(rename = "elsewhere")]
     pub other_gateways: GatewayView,
     /// Finished requests whose own gateway has gone. The gateway that gets this report records
-    /// their usage instead.
+    /// their usage instead. They are sent only once, so a lost report loses them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "bequeathed")]
     pub orphaned: Vec<FinishedRequest>,
@@ -317,7 +317,8 @@ pub struct FinishedRequest {
     pub ticket: TicketId,
     /// The name of the API key that the request counts against.
     pub key: Arc<str>,
-    /// The id of the gateway that records the request's usage, or [`TRIAL`] or [`BENCHMARK`].
+    /// The id of the gateway that records the request's usage, or [`TRIAL`] or [`BENCHMARK`]. For a
+    /// request with the static token it is empty, except in reports to the first `--gateway`.
     pub issuer: Arc<str>,
     /// How the request ended.
     pub outcome: Outcome,
@@ -335,12 +336,11 @@ pub struct FinishedRequest {
 pub enum Outcome {
     /// The engine gave a whole answer.
     Completed,
-    /// The client left before the end.
+    /// The request was dropped before its end, usually because the client left.
     Cancelled,
     /// The request was rejected with a status that blames the client: 501, or a 4xx other than 429.
     Invalid,
-    /// The worker or its engine had no room for the request, or the worker was starting or
-    /// stopping.
+    /// The worker had no room or was starting or stopping, or its engine answered 429.
     Refused,
     /// The engine hung: it stopped making tokens for this request and for all others.
     Stalled,
@@ -403,14 +403,14 @@ pub struct Measurement {
     /// The mean number of requests that ran while this request did, including itself.
     #[serde(rename = "batch")]
     pub mean_batch_size: f32,
-    /// Whether no other request was in prefill when this request started.
+    /// Whether this request was streamed, and no other was in prefill when it started.
     #[serde(rename = "read_first")]
     pub prefill_started_alone: bool,
-    /// Whether no other request was in prefill at any time from this request's start to its first
+    /// Whether this request was streamed, and no other was in prefill from its start to its first
     /// output.
     #[serde(rename = "read_alone")]
     pub prefill_ran_alone: bool,
-    /// The number of output tokens that came while no request was in prefill.
+    /// The number of streamed tokens, after the first, that came while no request was in prefill.
     #[serde(rename = "quiet_tokens")]
     pub decode_only_tokens: u32,
     /// The time that the tokens counted in `decode_only_tokens` took, in microseconds.

@@ -55,7 +55,7 @@ struct SavedResult {
 #[serde(expecting = "struct Figures")]
 struct SavedStage {
     name: Option<String>,
-    /// False if no request succeeded or the tester limited the stage. vLLM does not write it.
+    /// False if the stage had no success and no output, or the tester limited it. vLLM omits it.
     valid: Option<bool>,
     /// A number, or `"inf"` for a stage without a fixed rate.
     request_rate: Option<Value>,

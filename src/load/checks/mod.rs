@@ -33,7 +33,7 @@ impl Check {
 }
 
 /// Applies every threshold and the baseline to every stage. If there is anything to check, a stage
-/// that is marked invalid (nothing succeeded, or the tester was the bottleneck) fails too.
+/// that is marked invalid (no success and no output, or limited by the tester) fails too.
 pub fn run(stages: &[Value], thresholds: &[Threshold], baseline: Option<&Baseline>) -> Vec<Check> {
     let mut checks = Vec::new();
     if thresholds.is_empty() && baseline.is_none() {

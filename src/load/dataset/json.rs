@@ -2,7 +2,7 @@
 //! Such a trace records the time and lengths of each request, and ids for the blocks of its prompt,
 //! but no text.
 //!
-//! Keys are matched without case or punctuation, so `"maxtokens"` here stands for `max_tokens`,
+//! `take_field` ignores case and punctuation, so `"maxtokens"` here stands for `max_tokens`,
 //! `maxTokens` and so on. Each error is a message for the user, which follows "line N: ", so its
 //! "it" is the row.
 

@@ -1,8 +1,8 @@
 //! Reads a load test's prompts or trace from a file, and recognises the format from the content. A
 //! trace is a recording of real requests' times and lengths, without their text.
 //!
-//! The file is read as a stream, and only what the run can use is kept, so it may be far larger
-//! than memory. The steps are:
+//! The file is read as a stream, and only what the run can use is kept, so a file of prompts may be
+//! far larger than memory. The steps are:
 //!
 //! 1. `layout` looks at the start of the file to tell JSON, a table and plain text apart.
 //! 2. `split` cuts the file into rows, and `json` parses each. `table` does both for CSV.
@@ -41,7 +41,8 @@ pub struct ReadOptions<'a> {
     pub rows: usize,
     /// The most turns to keep of each conversation.
     pub turns: u32,
-    /// Whether the run sets its own output limit, so that a prompt's limit in the file is ignored.
+    /// Whether the run sets its own output limit, so that only a trace's rows are skipped for their
+    /// output length.
     pub fixed_output: bool,
     /// Whether to count a malformed row and go on. Otherwise the first malformed row is an error.
     pub skip_bad_rows: bool,
@@ -93,7 +94,7 @@ pub enum Content {
 /// One row of a file of any format.
 #[derive(Debug)]
 enum Row {
-    /// The messages of a conversation, in which prompts and replies alternate.
+    /// The messages of a conversation, taken to be prompts and replies in turn.
     Conversation(Vec<String>),
     Prompt {
         text: String,

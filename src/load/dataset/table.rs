@@ -18,7 +18,7 @@ use crate::text::excerpt;
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// ASCII's unit separator, which stands in for "no separator" because text does not contain it.
 const UNUSED_SEPARATOR: u8 = 0x1f;
-/// A first line with more words than this in a cell is taken for a sentence, and not for a header.
+/// The most words in a cell of a header of prompts, unless it has a column for the output limit.
 const MAX_WORDS_IN_COLUMN_NAME: usize = 3;
 
 /// Each trace's column names for the arrival time, the input tokens and the output tokens.

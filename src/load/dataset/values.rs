@@ -1,8 +1,8 @@
 //! Parses the single values in a dataset's row: names, token counts and times.
 //!
-//! Files pass through spreadsheets in many locales, so several spellings are accepted. A value that
-//! could mean two things is refused and not guessed at. Each error is a message for the user, which
-//! follows "line N: ", and `name` is the column or key that it mentions.
+//! Files pass through spreadsheets in many locales, so several spellings are accepted. Each error
+//! is a message for the user, which follows "line N: ", and `name` is the column or key that it
+//! mentions.
 
 use std::time::Duration;
 
@@ -31,8 +31,8 @@ pub fn parse_utf8(bytes: &[u8]) -> Result<&str, String> {
 }
 
 /// Parses a token count from 0 to [`MAX_TOKENS`]: `4808`, `4808.0`, `4.808E+03`, or with its
-/// thousands set apart as `4,808`, `4.808` or `4 808`. A count has no fraction, so these cannot
-/// mean anything else. `4.000` could be 4 or 4000, and is refused.
+/// thousands set apart as `4,808`, `4.808` or `4 808`. `4,000` is read as 4000, but `4.000` could
+/// well be 4, and is refused.
 pub fn parse_token_count(name: &str, text: &str) -> Result<u32, String> {
     let text = text.trim();
     let count = if text.contains(['e', 'E']) {

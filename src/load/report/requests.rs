@@ -1,5 +1,5 @@
-//! A line for each request of a load test, written as the request ends: to the `--per-request` file
-//! as JSON lines or CSV, or to the terminal.
+//! A line for each request of a load test, apart from warm-ups, written as it ends: to the
+//! `--per-request` file as JSON lines or CSV, or to the terminal.
 //!
 //! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
 //! at the stage's deadline or on Ctrl-C.

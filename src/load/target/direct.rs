@@ -99,7 +99,7 @@ impl DirectServerBuilder<'_> {
         self.options.static_token.is_some()
     }
 
-    /// Asks the engine at `url` for its backend (its kind) and model. A sidecar is not asked. If
+    /// Asks the engine at `url` for its backend (its kind) and model. A static token skips that. If
     /// the question fails, this assumes an answer, so that the run goes ahead, counts its failures
     /// and writes its result files.
     async fn identify(&self, url: &BaseUrl) -> EngineIdentity {

@@ -119,7 +119,7 @@ impl Target {
         dialects.all(|(_, dialect)| predicate(dialect))
     }
 
-    /// Refuses a sampling option, or streaming, if some server would ignore it or fail on it.
+    /// Refuses a sampling option, or streaming, that some server's dialect cannot express.
     pub fn check_supported(&self, options: &Options, stream: bool) -> anyhow::Result<()> {
         for (backend, dialect) in self.dialects() {
             if let Some(feature) = dialect.missing_feature(options, stream) {

@@ -1,5 +1,5 @@
-//! Keeps a load test's keys, if they have at least 8 bytes, out of the errors and raw traffic that
-//! it prints. Servers quote requests in their error messages, and those messages go into reports.
+//! Removes whole, literal copies of a load test's keys from the errors of its requests and from raw
+//! traffic. Servers quote requests in their error messages, and those messages go into reports.
 
 use super::options::{Destination, RequestOptions};
 use crate::protocol::secret::Secret;

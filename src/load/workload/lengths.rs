@@ -6,8 +6,8 @@ use std::str::FromStr;
 use rand::{Rng, RngExt};
 use rand_distr::StandardNormal;
 
-/// The longest prompt or reply. A generated prompt of this many words is about as large as a
-/// request body may be.
+/// The largest length that is parsed or drawn. It does not bound a text or a conversation. A
+/// generated prompt of this many words is about as large as a request body may be.
 pub const MAX_TOKENS: u32 = 4_000_000;
 
 /// Counts the tokens of a text. The dataset reader takes this trait, so that `tests/fuzz` can

@@ -8,8 +8,8 @@ use super::{
 pub enum Prompts {
     /// The same text in every request.
     Fixed(String),
-    /// Random words. Prompts share no start beyond the prefixes asked for, so an engine's prefix
-    /// cache cannot make it look faster than it is.
+    /// Random words. Beyond the prefixes asked for, prompts start alike only by chance, so an
+    /// engine's prefix cache gains little, unless an earlier run had the same seed.
     Synthetic {
         /// The length of a prompt, without its prefix.
         lengths: Lengths,

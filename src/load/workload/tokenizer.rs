@@ -1,7 +1,7 @@
 //! Counts tokens with a Hugging Face tokenizer (`--tokenizer`).
 //!
-//! The counts size made-up prompts and a dataset's texts before a test, and replace the tester's
-//! estimates where an engine reports no count.
+//! The counts pick the words of made-up prompts and size a dataset's conversations. They also
+//! replace the tester's estimates where an engine reports no count.
 
 use std::{
     path::{Path, PathBuf},

@@ -90,7 +90,7 @@ fn requested_load(stage: &StageResult) -> f64 {
     stage.spec.arrivals.rate().or(concurrency).unwrap_or(0.0)
 }
 
-/// Plots a lone stage, which would be a single point, with a point for each of its seconds.
+/// Plots a lone stage, which would be a single point, with a point for each group of seconds.
 fn wait_against_throughput(stage: &StageResult) -> Markup {
     let points = downsampled_timeline(stage, 1)
         .filter_map(|(_, second)| Some((second.output_tokens.into(), second.mean_wait_ms()?)));

@@ -1,8 +1,8 @@
 //! The page that `--html` writes: a whole load test, with charts, in one self-contained file.
 //!
 //! A stage is a period of the test at one level of load. The SLO is the latency limits of `--slo`.
-//! Goodput is the rate of requests that met the SLO. A stage is invalid if no request succeeded, or
-//! if the tester, and not the server, limited it.
+//! Goodput is the rate of requests that met the SLO. A stage is invalid if it had no success and no
+//! output, or if the tester, and not the server, limited it.
 
 mod charts;
 
