@@ -80,8 +80,7 @@ impl Sidecars {
         let join_proof = request.id_secret.digest();
         let session = SidecarSession {
             join_proof,
-            report_secret: self
-                .remove_if_at_wrong_url(&request, &url)
+            report_secret: remove_if_at_wrong_url(&self.registry, &request, &url)
                 .unwrap_or_else(|| Secret::from_random(REPORT_SECRET_PREFIX, rand::random())),
         };
         let launch = self.launch_tokens.launch_of(token, &endpoint.name);
@@ -202,25 +201,28 @@ impl Sidecars {
         };
         Err(Cause::InvalidJoinToken.because(message))
     }
+}
 
-    /// Removes a sidecar's earlier entry if that has a wrong URL, and returns its report secret.
-    ///
-    /// A sidecar that first joined through a load balancer was taken to be at the balancer's
-    /// address. When it then calls this gateway directly, its true address shows.
-    fn remove_if_at_wrong_url(&self, request: &JoinRequest, url: &BaseUrl) -> Option<Secret> {
-        let earlier = self.registry.get(request.worker.as_str())?;
-        let session = earlier.session()?;
-        let is_at_wrong_url = request.is_direct
-            && earlier.spec.url != *url
-            && session.join_proof == request.id_secret.digest()
-            && !self.registry.is_verified(&earlier);
-        if !is_at_wrong_url {
-            return None;
-        }
-        self.registry
-            .remove(&request.worker, "it has called from its own address");
-        Some(session.report_secret.clone())
+/// Removes a sidecar's earlier entry if that has a wrong URL, and returns its report secret.
+///
+/// A sidecar that first joined through a load balancer was taken to be at the balancer's
+/// address. When it then calls this gateway directly, its true address shows.
+fn remove_if_at_wrong_url(
+    registry: &Registry,
+    request: &JoinRequest,
+    url: &BaseUrl,
+) -> Option<Secret> {
+    let earlier = registry.get(request.worker.as_str())?;
+    let session = earlier.session()?;
+    let is_at_wrong_url = request.is_direct
+        && earlier.spec.url != *url
+        && session.join_proof == request.id_secret.digest()
+        && !registry.is_verified(&earlier);
+    if !is_at_wrong_url {
+        return None;
     }
+    registry.remove(&request.worker, "it has called from its own address");
+    Some(session.report_secret.clone())
 }
 
 fn unknown_worker() -> ApiError {
@@ -240,6 +242,55 @@ fn url_from_call(peer: SocketAddr, listen: SocketAddr) -> BaseUrl {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gateway::testing::{Components, config_with};
+
+    /// Makes a second join of the sidecar `a`, as a direct call from that same process.
+    fn direct_join() -> JoinRequest {
+        let request = serde_json::json!({
+            "protocol": 1, "endpoint": "chat", "worker": "a", "claim": "a",
+            "listen": "0.0.0.0:9001", "relay": false, "price": 0.0, "is_direct": true,
+        });
+        serde_json::from_value(request).unwrap()
+    }
+
+    #[test]
+    fn a_direct_join_from_another_address_replaces_the_entry_and_keeps_its_secret() {
+        let gateway = Components::new(config_with(&["chat"]));
+        let earlier = gateway.add(gateway.sidecar_handle("a"));
+        let true_url = "http://192.0.2.2:9001".parse().unwrap();
+
+        let secret = remove_if_at_wrong_url(&gateway.registry, &direct_join(), &true_url).unwrap();
+        assert!(secret.digest() == earlier.session().unwrap().report_secret.digest());
+        assert!(gateway.worker_ids().is_empty());
+    }
+
+    #[test]
+    fn an_entry_stays_unless_its_own_sidecar_shows_that_an_unverified_url_is_wrong() {
+        let gateway = Components::new(config_with(&["chat"]));
+        let earlier = gateway.add(gateway.sidecar_handle("a"));
+        let other_url = "http://192.0.2.2:9001".parse().unwrap();
+        let removes = |request: JoinRequest, url: &BaseUrl| {
+            remove_if_at_wrong_url(&gateway.registry, &request, url).is_some()
+        };
+
+        assert!(!removes(direct_join(), &earlier.spec.url));
+
+        let through_balancer = JoinRequest {
+            is_direct: false,
+            ..direct_join()
+        };
+        assert!(!removes(through_balancer, &other_url));
+
+        let from_another_process = JoinRequest {
+            id_secret: Secret::from_random("", Default::default()),
+            ..direct_join()
+        };
+        assert!(!removes(from_another_process, &other_url));
+
+        gateway.registry.mark_verified(&earlier);
+        assert!(!removes(direct_join(), &other_url));
+        assert_eq!(gateway.worker_ids(), ["a"]);
+    }
 
     #[test]
     fn the_default_url_is_the_callers_address_with_its_listening_port() {
