@@ -132,6 +132,14 @@ pub enum Policy {
 }
 
 impl Policy {
+    /// The policies that a config may name.
+    pub const ALL: [Self; 4] = [
+        Self::Balanced,
+        Self::Cheapest,
+        Self::LeastLoad,
+        Self::RoundRobin,
+    ];
+
     /// Returns the policy's name, as the config spells it.
     pub fn name(self) -> &'static str {
         match self {
@@ -147,13 +155,7 @@ impl FromStr for Policy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let all = [
-            Self::Balanced,
-            Self::Cheapest,
-            Self::LeastLoad,
-            Self::RoundRobin,
-        ];
-        choose("policy", text, &all, Self::name)
+        choose("policy", text, &Self::ALL, Self::name)
     }
 }
 

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::kubernetes::{KubernetesTarget, PodTemplate};
+use super::kubernetes::{KubernetesTarget, PodSettings};
 use crate::protocol::{backend::Backend, base_url::BaseUrl, secret::Secret};
 
 /// A kind of worker that usher can start: one `[[endpoints.groups]]` table.
@@ -39,7 +39,7 @@ pub struct Group {
     pub call_timeout: Duration,
     /// The GPUs that are handed out to this group's workers, each by index or UUID.
     pub gpus: Vec<String>,
-    /// How many of `gpus` each worker gets. Kubernetes uses [`PodTemplate::gpus`] instead.
+    /// How many of `gpus` each worker gets. Kubernetes uses [`PodSettings::gpus`] instead.
     pub gpus_per_worker: u32,
     /// The provider that runs the workers.
     pub provider: ProviderConfig,
@@ -168,5 +168,5 @@ pub struct WorkerTemplate {
     /// The Docker network to attach to. `None` is the host's network.
     pub network: Option<String>,
     /// The settings that only Kubernetes uses. It is `None` for every other provider.
-    pub pod: Option<PodTemplate>,
+    pub pod: Option<PodSettings>,
 }

@@ -22,7 +22,7 @@ pub struct KubernetesTarget {
 
 /// The settings that an `[[endpoints.groups]]` table has only with `provider = "kubernetes"`.
 #[derive(Debug, Clone, PartialEq)]
-pub struct PodTemplate {
+pub struct PodSettings {
     /// The name of the PodTemplate object, in the cluster, from which pods are made.
     pub template: Option<String>,
     /// The number of GPUs that each pod asks for. `None` leaves that to the PodTemplate object.
@@ -31,7 +31,7 @@ pub struct PodTemplate {
     pub schedule_timeout: Duration,
 }
 
-impl Default for PodTemplate {
+impl Default for PodSettings {
     fn default() -> Self {
         Self {
             template: None,

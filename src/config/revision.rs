@@ -7,15 +7,15 @@
 //! the new gateway would replace every running worker.
 //!
 //! For that reason the names and the order of the fields are written out here, and not derived from
-//! the Rust types. The provider and the template are destructured in full, so a new field there
-//! forces a decision about the hash. A new field of `Group` does not. Hash a new field only when it
-//! differs from its default, as with `tls`, so that existing configs keep their revisions.
+//! the Rust types. The group, its provider and its template are destructured in full, so a new
+//! field forces a decision about the hash. Hash a new field only when it differs from its default,
+//! as with `tls`, so that existing configs keep their revisions.
 
 use serde_json::{Value, json};
 
 use super::{
     group::{Group, Hooks, ProviderConfig, WorkerTemplate},
-    kubernetes::{KubernetesTarget, PodTemplate},
+    kubernetes::{KubernetesTarget, PodSettings},
 };
 use crate::protocol::{base_url::BaseUrl, secret::Digest};
 
@@ -27,10 +27,27 @@ impl Group {
     /// gateway that scales) must not replace them. `relay` says whether clients reach the workers
     /// through the gateway.
     pub fn revision(&self, gateway_url: Option<&BaseUrl>, relay: bool) -> String {
+        let Self {
+            provider,
+            template,
+            gpus_per_worker,
+            // A change to any of the rest is no reason to replace workers.
+            name: _,
+            price: _,
+            cold_price: _,
+            min_workers: _,
+            max_workers: _,
+            speed: _,
+            start_time: _,
+            resume_time: _,
+            start_timeout: _,
+            call_timeout: _,
+            gpus: _,
+        } = self;
         let definition = json!([
-            provider_fields(&self.provider),
-            template_fields(&self.template),
-            self.gpus_per_worker,
+            provider_fields(provider),
+            template_fields(template),
+            gpus_per_worker,
             gateway_url,
             relay
         ]);
@@ -108,7 +125,7 @@ fn template_fields(template: &WorkerTemplate) -> Value {
     fields["sidecar_image"] = json!(sidecar_image);
     fields["volumes"] = json!(volumes);
     fields["network"] = json!(network);
-    if let Some(PodTemplate {
+    if let Some(PodSettings {
         template,
         gpus,
         // A different timeout is no reason to replace workers.

@@ -87,6 +87,16 @@ mod tests {
     use std::{env, fs};
 
     use super::*;
+    use crate::config::Policy;
+
+    #[test]
+    fn the_document_lists_the_policies_that_the_config_accepts() {
+        let document: serde_json::Value = serde_json::from_str(&DOCUMENT).unwrap();
+        assert_eq!(
+            document["components"]["schemas"]["Policy"]["enum"],
+            serde_json::json!(Policy::ALL.map(Policy::name))
+        );
+    }
 
     #[test]
     fn the_copy_in_the_manual_is_current() {

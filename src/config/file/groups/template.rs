@@ -1,7 +1,7 @@
 //! Checks the keys of an `[[endpoints.groups]]` table that say what each worker runs when usher
 //! starts it.
 //!
-//! Those keys make up a [`WorkerTemplate`], whose [`PodTemplate`] holds the settings that only
+//! Those keys make up a [`WorkerTemplate`], whose [`PodSettings`] holds the settings that only
 //! Kubernetes has. The config key `template` is a third thing: it names an object in the cluster.
 
 use std::str::FromStr;
@@ -12,7 +12,7 @@ use crate::{
         engine::EngineSettings,
         file::{kubernetes::object_name, scalar::read},
         group::{Group, WorkerTemplate},
-        kubernetes::PodTemplate,
+        kubernetes::PodSettings,
         source::Problem,
         values,
     },
@@ -66,9 +66,9 @@ impl GroupTable {
 
     /// Adds the keys and the defaults of the Kubernetes provider to the group's worker template.
     pub(super) fn add_pod_settings(&self, group: &mut Group) -> Result<(), Problem> {
-        let mut pod = PodTemplate {
+        let mut pod = PodSettings {
             template: read!(self.template, object_name),
-            ..PodTemplate::default()
+            ..PodSettings::default()
         };
         if self.gpus_per_worker.is_some() {
             pod.gpus = Some(group.gpus_per_worker);
