@@ -158,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn the_limit_is_found_in_every_api() {
+    fn the_limit_is_found_at_the_top_level_or_in_tgi_parameters() {
         for body in [
             json!({"max_output_tokens": 9}),
             json!({"max_tokens": null, "parameters": {"max_new_tokens": 9}}),

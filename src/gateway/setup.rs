@@ -80,7 +80,7 @@ pub async fn build(
     let address = GatewayAddress {
         listen: public.address,
         local_url: public.local_url(),
-        is_one_of_several: store.is_shared(),
+        is_store_shared: store.is_shared(),
     };
     let context = autoscaler::Context {
         endpoints: gateway.endpoints.clone(),

@@ -58,7 +58,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 const TLS_HANDSHAKE: u8 = 0x16;
 /// Path prefixes that a TLS listener also serves in plain HTTP to its own machine. Local sidecars
 /// and health checks call 127.0.0.1, which no certificate names.
-const LOCAL_PLAIN_PATHS: [&str; 3] = ["/workers/", "/healthz", "/readyz"];
+const LOCAL_PLAIN_PREFIXES: [&str; 3] = ["/workers/", "/healthz", "/readyz"];
 
 /// Tells a listener's connections to finish their current request and close.
 #[derive(Default)]
@@ -254,7 +254,7 @@ fn log_error(error: &ApiError, status: StatusCode, caller: &Caller, path: &str) 
 #[derive(Clone, Copy)]
 enum ServedPaths {
     All,
-    /// Only [`LOCAL_PLAIN_PATHS`].
+    /// Only [`LOCAL_PLAIN_PREFIXES`].
     LocalPlain,
     None,
 }
@@ -272,7 +272,7 @@ impl ServedPaths {
     fn include(self, path: &str) -> bool {
         match self {
             Self::All => true,
-            Self::LocalPlain => LOCAL_PLAIN_PATHS
+            Self::LocalPlain => LOCAL_PLAIN_PREFIXES
                 .iter()
                 .any(|prefix| path.starts_with(prefix)),
             Self::None => false,

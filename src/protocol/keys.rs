@@ -43,8 +43,8 @@ pub struct KeyLimits {
     /// for no limit.
     #[schema(value_type = Limit)]
     pub tokens_per_minute: Option<u32>,
-    /// The most requests open at once at each gateway, over all endpoints and counting unused
-    /// tickets, or `null` for no limit.
+    /// The most requests open at once, over all endpoints and counting unused tickets, or `null`
+    /// for no limit. Only those that run on tickets at a sidecar count at every gateway.
     #[schema(value_type = Limit)]
     pub max_concurrent: Option<u32>,
     /// The most tickets issued but not yet used at each gateway, over all endpoints, or `null` for

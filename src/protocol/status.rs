@@ -147,7 +147,8 @@ pub struct WorkerStatus {
     /// Whether the worker has only just become ready, and so gets less than its share while the
     /// other workers are busy.
     pub easing_in: bool,
-    /// Whether an operator has drained the worker at this gateway, which can be undone.
+    /// Whether an operator has drained the worker at this gateway, which can be undone. It is false
+    /// once the scaler has chosen to stop the worker.
     #[serde(default)]
     #[schema(required)]
     pub drained: bool,

@@ -110,7 +110,7 @@ impl Breaker {
 
     /// Tells whether this worker's recent requests show no sign of another worker's `fault`. A hang
     /// always counts as the other worker's own.
-    pub fn is_free_of(&self, fault: &Fault) -> bool {
+    pub fn shows_no_sign_of(&self, fault: &Fault) -> bool {
         match fault {
             Fault::Hung(_) => true,
             Fault::Failing(_) => {

@@ -75,6 +75,7 @@ impl<W> Pool<W> {
         let is_within_limit = matches!(fault, Fault::Hung(_)) || 2 * ejected < pool_size;
         self.settings.eject
             && is_within_limit
-            && others().any(|other| other.is_ready() && other.record.breaker.is_free_of(fault))
+            && others()
+                .any(|other| other.is_ready() && other.record.breaker.shows_no_sign_of(fault))
     }
 }

@@ -15,7 +15,7 @@ use crate::{
         Slo,
         checks::Threshold,
         target::TicketForm,
-        workload::{Lengths, MAX_TOKENS, Template},
+        workload::{Lengths, MAX_LENGTH_TOKENS, Template},
     },
     protocol::{
         backend::{Backend, StreamText},
@@ -241,7 +241,7 @@ pub struct PromptArgs {
         default_value = "1024",
         requires = "prefixes",
         value_name = "N",
-        value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_TOKENS))
+        value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_LENGTH_TOKENS))
     )]
     pub prefix_tokens: u32,
     /// Requests in a conversation; each repeats the earlier prompts and replies

@@ -18,7 +18,7 @@ use crate::{
 
 /// The most prompts that are kept from a dataset when the number of requests is not known
 /// beforehand. With more rows, the prompts would start repeating later, but take more memory.
-const OPEN_ENDED_ROWS: usize = 50_000;
+const MAX_ROWS_WHEN_OPEN_ENDED: usize = 50_000;
 /// How many characters of `--prompt` its description quotes.
 const MAX_QUOTED_CHARS: usize = 300;
 
@@ -76,7 +76,7 @@ impl Args {
         let args = &self.prompts;
         let rows_wanted = self
             .total_requests()
-            .map_or(OPEN_ENDED_ROWS, |requests| requests as usize);
+            .map_or(MAX_ROWS_WHEN_OPEN_ENDED, |requests| requests as usize);
         let options = ReadOptions {
             rows: rows_wanted,
             turns: args.turns,
@@ -88,7 +88,10 @@ impl Args {
         let (content, mut description) = read_dataset(path, options)?;
         let prompts = match content {
             Content::Texts(rows) => {
-                if rows.len() < rows_wanted && rows_wanted != OPEN_ENDED_ROWS && args.turns == 1 {
+                if rows.len() < rows_wanted
+                    && rows_wanted != MAX_ROWS_WHEN_OPEN_ENDED
+                    && args.turns == 1
+                {
                     description +=
                         "\n  the run needs more, so they repeat, and may hit the engine's cache";
                 }

@@ -16,7 +16,7 @@ pub struct GatewayAddress {
     /// The gateway's URL on its own machine, without TLS.
     pub local_url: BaseUrl,
     /// Whether the store (the database) is one that several gateways can share.
-    pub is_one_of_several: bool,
+    pub is_store_shared: bool,
 }
 
 /// All the settings of one endpoint's controller, which starts and stops its workers. When the plan
@@ -97,7 +97,7 @@ impl GroupPlan {
         // With a shared store a worker finds the other gateways by itself. A URL that comes from
         // this gateway is then left out of the revision, or each new leader would replace every
         // worker. A group's own `gateway_url` always counts, as part of its template.
-        let url_in_revision = (!address.is_one_of_several).then_some(gateway_url);
+        let url_in_revision = (!address.is_store_shared).then_some(gateway_url);
         Self {
             revision: group.revision(url_in_revision, relay),
             gateway_url: gateway_url.clone(),
@@ -110,12 +110,12 @@ impl GroupPlan {
 mod tests {
     use super::*;
 
-    fn plan(listen: &str, is_one_of_several: bool) -> GroupPlan {
+    fn plan(listen: &str, is_store_shared: bool) -> GroupPlan {
         let listen: SocketAddr = listen.parse().unwrap();
         let address = GatewayAddress {
             listen,
             local_url: SocketAddr::from(([127, 0, 0, 1], listen.port())).into(),
-            is_one_of_several,
+            is_store_shared,
         };
         let group = Group::new("local".into(), ProviderConfig::Process, 1);
         GroupPlan::new(&group, &Config::default(), &address)
@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn another_address_changes_the_revision_only_for_a_lone_gateway() {
-        let revision = |listen, is_one_of_several| plan(listen, is_one_of_several).revision;
+        let revision = |listen, is_store_shared| plan(listen, is_store_shared).revision;
         assert_ne!(
             revision("127.0.0.1:1", false),
             revision("127.0.0.1:2", false)

@@ -158,7 +158,7 @@ impl Heartbeats {
                 // gateway's pool, and its token stays good for a resume.
                 if launch.state == WorkerState::Stopped {
                     self.launch_tokens
-                        .remove_suspended_if_silent(endpoint, &launch.id);
+                        .remove_spare_worker_if_silent(endpoint, &launch.id);
                 }
             }
         }

@@ -120,17 +120,17 @@ impl LaunchTokens {
 
     /// Removes the worker of a launch that has been suspended, and so is a "spare". Its token stays
     /// good for a resume.
-    pub fn remove_suspended(&self, id: &LaunchId) {
+    pub fn remove_spare_worker(&self, id: &LaunchId) {
         self.remove_worker(id, "it is a spare");
     }
 
     /// Removes the worker of a launch that the leading gateway lists as suspended, unless it still
     /// reports. The leader may have resumed the launch since it wrote that list.
-    pub fn remove_suspended_if_silent(&self, endpoint: &Endpoint, id: &LaunchId) {
+    pub fn remove_spare_worker_if_silent(&self, endpoint: &Endpoint, id: &LaunchId) {
         let worker = self.state.lock().joined.get(id).cloned();
         let silence = worker.and_then(|worker| endpoint.silence_of(&worker));
         if silence.is_some_and(|silence| silence >= SUSPENDED_SILENCE) {
-            self.remove_suspended(id);
+            self.remove_spare_worker(id);
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
-use crate::{load::workload::MAX_TOKENS, text::excerpt};
+use crate::{load::workload::MAX_LENGTH_TOKENS, text::excerpt};
 
 /// The most characters of a name or value that an error message quotes.
 pub const MAX_QUOTED_CHARS: usize = 40;
@@ -30,7 +30,7 @@ pub fn parse_utf8(bytes: &[u8]) -> Result<&str, String> {
     str::from_utf8(bytes).map_err(|_| "it is not UTF-8 (save the file as UTF-8)".into())
 }
 
-/// Parses a token count from 0 to [`MAX_TOKENS`]: `4808`, `4808.0`, `4.808E+03`, or with its
+/// Parses a token count from 0 to [`MAX_LENGTH_TOKENS`]: `4808`, `4808.0`, `4.808E+03`, or with its
 /// thousands set apart as `4,808`, `4.808` or `4 808`. `4,000` is read as 4000, but `4.000` could
 /// well be 4, and is refused.
 pub fn parse_token_count(name: &str, text: &str) -> Result<u32, String> {
@@ -41,9 +41,9 @@ pub fn parse_token_count(name: &str, text: &str) -> Result<u32, String> {
         strip_zero_fraction(text).and_then(parse_grouped)
     };
     match count {
-        Some(count) if count <= MAX_TOKENS => Ok(count),
+        Some(count) if count <= MAX_LENGTH_TOKENS => Ok(count),
         _ => {
-            let expected = format!("plainly a count from 0 to {MAX_TOKENS}");
+            let expected = format!("plainly a count from 0 to {MAX_LENGTH_TOKENS}");
             Err(invalid_value(name, text, &expected))
         }
     }

@@ -8,7 +8,7 @@ use rand_distr::StandardNormal;
 
 /// The largest length that is parsed or drawn. It does not bound a text or a conversation. A
 /// generated prompt of this many words is about as large as a request body may be.
-pub const MAX_TOKENS: u32 = 4_000_000;
+pub const MAX_LENGTH_TOKENS: u32 = 4_000_000;
 
 /// Counts the tokens of a text. The dataset reader takes this trait, so that `tests/fuzz` can
 /// compile it without the tokenizer library.
@@ -36,7 +36,7 @@ pub enum Lengths {
 }
 
 impl Lengths {
-    /// Draws one length, from 1 to [`MAX_TOKENS`].
+    /// Draws one length, from 1 to [`MAX_LENGTH_TOKENS`].
     pub fn draw(self, rng: &mut impl Rng) -> u32 {
         let tokens = match self {
             Self::Fixed(tokens) => return tokens,
@@ -48,13 +48,13 @@ impl Lengths {
                 (mu + sigma * rng.sample::<f64, _>(StandardNormal)).exp()
             }
         };
-        (tokens.round() as u32).clamp(1, MAX_TOKENS)
+        (tokens.round() as u32).clamp(1, MAX_LENGTH_TOKENS)
     }
 
     /// Parses lower-case text. A distribution is refused if one standard deviation above its centre
-    /// is past [`MAX_TOKENS`].
+    /// is past [`MAX_LENGTH_TOKENS`].
     fn parse(text: &str) -> Option<Self> {
-        let longest = f64::from(MAX_TOKENS);
+        let longest = f64::from(MAX_LENGTH_TOKENS);
         match text.split_once([':', '-']) {
             None => parse_count(text).map(Self::Fixed),
             Some(("normal", parameters)) => {
@@ -80,17 +80,17 @@ impl FromStr for Lengths {
     fn from_str(text: &str) -> Result<Self, String> {
         Self::parse(&text.to_lowercase()).ok_or_else(|| {
             format!(
-                "write 1 to {MAX_TOKENS} tokens as 256, 100-500, normal:MEAN,SD or \
+                "write 1 to {MAX_LENGTH_TOKENS} tokens as 256, 100-500, normal:MEAN,SD or \
                  lognormal:MU,SIGMA (such as 5,1)"
             )
         })
     }
 }
 
-/// Parses a whole number from 1 to [`MAX_TOKENS`].
+/// Parses a whole number from 1 to [`MAX_LENGTH_TOKENS`].
 fn parse_count(text: &str) -> Option<u32> {
     let count = text.trim().parse().ok()?;
-    (1..=MAX_TOKENS).contains(&count).then_some(count)
+    (1..=MAX_LENGTH_TOKENS).contains(&count).then_some(count)
 }
 
 /// Parses two numbers that are not negative, with a comma between them.

@@ -11,7 +11,7 @@ mod trace;
 mod words;
 
 pub use self::{
-    lengths::{CountTokens, Lengths, MAX_TOKENS},
+    lengths::{CountTokens, Lengths, MAX_LENGTH_TOKENS},
     prompts::Prompts,
     source::{ConversationSource, Turn},
     template::Template,

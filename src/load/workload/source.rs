@@ -10,7 +10,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use super::{
     Workload,
-    lengths::{Lengths, MAX_TOKENS},
+    lengths::{Lengths, MAX_LENGTH_TOKENS},
     prompts::Prompts,
     trace::{TextTurn, Trace, TraceRow},
 };
@@ -186,7 +186,7 @@ impl<'a> ConversationSource<'a> {
     fn trace_turn(&mut self, trace: &Trace, row: TraceRow, scale: f64) -> Turn {
         let scaled = |tokens: u32| {
             let scaled = (f64::from(tokens) * scale).round();
-            scaled.clamp(1.0, MAX_TOKENS.into()) as u32
+            scaled.clamp(1.0, MAX_LENGTH_TOKENS.into()) as u32
         };
         let words = &self.workload.words;
         let tokens = scaled(row.input);

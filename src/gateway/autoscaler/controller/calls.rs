@@ -92,7 +92,7 @@ impl Controller {
             PreparedCall::Suspend => {
                 provider.suspend(id).await?;
                 // This takes the worker out of the pool. Its token stays valid for a resume.
-                self.context.launch_tokens.remove_suspended(id);
+                self.context.launch_tokens.remove_spare_worker(id);
             }
             PreparedCall::Stop => return provider.stop(id).await,
         }
