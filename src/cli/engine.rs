@@ -1,7 +1,8 @@
 //! `usher engine`: runs one simulated inference engine, which needs no GPU.
 //!
-//! The engine works in steps, each of which gives every running request one token. The timing
-//! defaults in the help text are copied by hand from [`Hardware::REFERENCE`].
+//! The engine works in steps, each of which gives one token to every running request whose prompt
+//! is prefilled. The timing defaults in the help text are copied by hand from
+//! [`Hardware::REFERENCE`].
 
 use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
@@ -45,8 +46,8 @@ pub struct Args {
     )]
     faults: Faults,
 
-    /// Run this many times as fast. The engine works in steps, each of which gives every running
-    /// request a token, and the time of every step is divided by this
+    /// Run this many times as fast. The engine works in steps, each of which prefills prompts and
+    /// generates tokens, and the time of every step is divided by this
     #[arg(
         long,
         default_value = "1",
@@ -91,7 +92,8 @@ pub struct Args {
         help_heading = TIMING
     )]
     first_token_delay: Duration,
-    /// How long the engine answers 503 after it starts, as if loading a model
+    /// How long /health and generation requests get a 503 after the start, as if a model were
+    /// loading
     #[arg(
         long,
         default_value = "0s",

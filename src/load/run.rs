@@ -1,6 +1,7 @@
 //! Runs the stages of a load test in order, each after its warm-up, with a pause between them. A
-//! stage is a period of the test at one level of load. A request is cut when the tester drops it,
-//! at the deadline or on Ctrl-C.
+//! stage is a period of the test at one level of load. A conversation is one or more requests that
+//! are sent in order. A request is cut when the tester drops it: on Ctrl-C, or at the stage's
+//! deadline if the plan has `cut_at_deadline`.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -42,8 +43,8 @@ enum StageKind {
     Measured,
 }
 
-/// The time from a stage's start until it had started its last conversation or reached its deadline
-/// (`sending`), and until, after that, no conversation was left (`total`).
+/// The time from a stage's start until it stopped starting conversations (`sending`), and until,
+/// after that, they had all ended or were cut (`total`).
 struct StageDurations {
     sending: Duration,
     total: Duration,

@@ -1,6 +1,6 @@
-//! One simulated engine on the real clock. The engine works in steps, each of which gives the
-//! running requests a token. A task runs the steps of the [`TimingModel`], sleeps for the length of
-//! each, and then wakes the requests that got a token.
+//! One simulated engine on the real clock. The engine works in steps, each of which gives a token
+//! to every running request whose prompt is prefilled. A task runs the steps of the
+//! [`TimingModel`], sleeps for the length of each, and then wakes the requests that got a token.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -30,7 +30,8 @@ pub struct Settings {
     /// The name of the only language model that the engine serves. An OpenAI-style request that
     /// names another gets a 404.
     pub model: String,
-    /// How long the engine answers 503 after it starts, as if it were loading the model.
+    /// How long `/health` and generation requests get a 503 after the start, as if the model were
+    /// loading.
     pub startup: Duration,
     /// A wait before each request's first token. The request takes no slot meanwhile.
     pub first_token_delay: Duration,

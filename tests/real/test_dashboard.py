@@ -51,7 +51,7 @@ class IdleEngines(asyncio.Protocol):
         if route == "v1/models":
             model = MARKUP if engine == "odd" else "small"
             return 200, {"data": [{"id": model, "owned_by": "vllm"}]}
-        # The second route is the probe of the backend `ooba`.
+        # The gateway probes an engine of the backend `ooba` at api/v1/model.
         if route in ("health", "api/v1/model"):
             return 200, {}
         return 404, {}
@@ -114,7 +114,7 @@ def page(browser, gateway, errors):
 
 
 def bare_table(name, url, price=0.5):
-    """Returns the config of a bare engine with four slots."""
+    """Returns the config of a bare engine (one with no sidecar) with four slots."""
     return bare_engine_table(url, f'name = "{name}"\nprice = {price}\nslots = 4')
 
 
@@ -145,7 +145,7 @@ def chart(page, title):
 
 
 def wait_for_refresh(page):
-    """Waits for a redraw. The page asks for a status only after drawing the last."""
+    """Waits for a redraw. The page draws each status before it asks for the next."""
     for _ in range(2):
         page.wait_for_event(
             "request", lambda request: request.url.endswith("/api/status")
@@ -206,6 +206,7 @@ def test_workers_and_charts_follow_the_load(testbed, gateway, page):
 
     page.get_by_role("button", name="1 hour").click()
     expect(field(chart(page, "Spend"), "start")).to_have_text("60 min ago")
+    # The charts share a cursor. This moves it to before the gateway started.
     chart(page, "Queue").get_by_role("img").focus()
     for _ in range(10):
         page.keyboard.press("ArrowLeft")

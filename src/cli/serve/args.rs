@@ -54,8 +54,9 @@ pub struct Args {
         value_parser = secret_parser::<Database>()
     )]
     state: Option<Database>,
-    /// The URL at which workers reach this gateway, when there are several gateways [default:
-    /// --listen, if that is one address]
+    /// The URL at which workers reach this gateway, when there are several gateways. If given, it
+    /// is also the default of the config's public_url, which clients use [default: --listen, unless
+    /// that is 0.0.0.0 or ::]
     #[arg(
         long,
         env = "USHER_ADVERTISE",
@@ -89,8 +90,8 @@ pub struct Args {
         value_parser = secret_parser::<Secret>()
     )]
     engine_key: Option<Secret>,
-    /// The endpoint that the --worker engines serve [default: the config's only one, or else
-    /// "default"]
+    /// The endpoint that the --worker engines serve [default: the config's only one, or "default"
+    /// without a config file]
     #[arg(long, value_name = "NAME", value_parser = values::endpoint_name)]
     pub endpoint: Option<Arc<str>>,
     /// The API key for clients [default: generated and printed]

@@ -1,9 +1,10 @@
 //! This gateway among the others that share its store (the database), and its right to launch
 //! workers, that is, to start and stop them.
 //!
-//! Every gateway routes, but only one starts and stops workers. With PostgreSQL that is the leader,
-//! which holds a lease in the store: a claim that runs out unless it is renewed, as each heartbeat
-//! does. With SQLite it is the gateway that has locked the store's `.lock` file.
+//! Every gateway routes, but at most one starts and stops workers. With PostgreSQL (a shared store)
+//! that is the leader, which holds a lease in the store: a claim that runs out unless it is
+//! renewed, as each heartbeat does. With SQLite it is the gateway that has locked the store's
+//! `.lock` file, and any other gateway with groups (kinds of worker to start) refuses to start.
 
 mod heartbeat;
 
@@ -48,8 +49,8 @@ pub enum Leadership {
 /// Another live gateway.
 struct Peer {
     status: PeerStatus,
-    /// Whether the peer would take over the launched workers: its config has groups (kinds of
-    /// worker to start), and it is not stopping.
+    /// Whether the peer would take over the launched workers: its config has groups, and it is not
+    /// stopping.
     is_standby: bool,
 }
 
@@ -101,6 +102,9 @@ impl Cluster {
 
     /// Makes this gateway the one that launches workers, after it has locked the store's file. With
     /// a shared store this does nothing, since the lease decides there.
+    ///
+    /// Call this only once the config that the lock was taken for is in place. Under an older
+    /// config without groups, the autoscaler would stop every worker on record.
     pub fn lead_by_file_lock(&self) {
         if !self.is_store_shared {
             self.leadership.send_replace(Some(Leadership::FileLock));

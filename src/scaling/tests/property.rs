@@ -13,7 +13,9 @@ use crate::{
     testing::seeded,
 };
 
-/// Something that happens to the simulation. Groups and machines are given by index.
+/// Something that happens to the simulation. Groups and machines are given by index. The rate is
+/// open-loop requests a second, and the clients are closed-loop. `Restart` kills and restarts the
+/// gateway, which finds its groups' definitions changed or unchanged.
 #[derive(Debug, Clone, Copy)]
 enum Change {
     SetRate(u8),
@@ -151,7 +153,8 @@ proptest! {
             }
         }
 
-        // With healthy providers and a steady load, the pool stops changing.
+        // With healthy providers and a steady load, the pool stops changing. The runs below are
+        // given in seconds, each of which is several steps.
         sim.behaviors.fill(Behavior::Healthy);
         sim.rate = final_rate.into();
         sim.clients = 0;
