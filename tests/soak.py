@@ -34,8 +34,8 @@ CYCLE_SECONDS = 30
 # One bare engine (an engine with no sidecar) and one sidecar stay for the whole run.
 PERMANENT_WORKERS = 2
 # A step is the simulated engine's time for each token. The permanent workers are faster
-# than the temporary ones, so that they get most prompts. A worker that leaves takes its
-# part of the gateway's record of cached prompts with it.
+# than the temporary ones, so that they get most prompts. Otherwise the gateway's record
+# of cached prompts would not fill, since a worker that leaves takes its part with it.
 PERMANENT_STEP = "20ms"
 TEMPORARY_STEP = "30ms"
 ENGINE_FLAGS = """

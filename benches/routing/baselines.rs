@@ -55,7 +55,7 @@ pub enum Affinity {
 
 impl Policy {
     /// Returns each baseline's name, with every setting of it to try. The benchmark reports the
-    /// best.
+    /// setting that sustains the highest request rate.
     pub fn all() -> [(&'static str, Vec<Self>); 5] {
         let affinities = [
             Affinity::Hashed,
@@ -113,7 +113,8 @@ pub struct BaselineRouter {
     dispatches: VecDeque<Dispatch>,
 }
 
-/// What the router knows of one engine.
+/// What the router knows of one engine. Only [`Policy::TokensTimesBatch`] uses more than
+/// `open_requests`.
 #[derive(Default)]
 struct EngineView {
     open_requests: u32,
@@ -175,6 +176,7 @@ impl BaselineRouter {
     ) -> usize {
         let least_loaded = self.least_loaded();
         let prefix_blocks = (STICKY_PREFIX_TOKENS / BLOCK_TOKENS) as usize;
+        // A block's hash covers the whole prompt up to that block's end.
         let Some(&prefix) = request.block_hashes().get(prefix_blocks - 1) else {
             return least_loaded;
         };

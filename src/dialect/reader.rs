@@ -37,8 +37,8 @@ pub struct ReaderOptions {
     pub stream: bool,
     /// The length of the prompt in bytes, which is cut from the text if the dialect repeats it.
     pub prompt_bytes: usize,
-    /// What a frame's text is, for a server that was set to another mode than its dialect's usual
-    /// one.
+    /// Whether a frame holds only new text or all the text so far. `None` means the dialect's usual
+    /// mode.
     pub stream_text: Option<StreamText>,
     /// The size of the largest frame that is accepted, in bytes.
     pub max_frame_bytes: usize,

@@ -3,11 +3,12 @@
 //! A sidecar joins with a [`JoinRequest`] and gets a [`JoinResponse`]. The gateway then calls the
 //! sidecar's URL and expects a [`Hello`], which proves that the URL leads to that worker. From then
 //! on the sidecar sends a [`Report`] every second, or sooner after a change, and gets a
-//! [`ReportResponse`] for each, until it leaves.
+//! [`ReportResponse`] for each. It leaves by reporting the state `Stopped`.
 //!
 //! Where a field has `#[serde(rename)]`, that older name is the one on the wire. Both sides ignore
 //! unknown fields, so a release may add optional ones. Any other change must raise
-//! [`PROTOCOL_VERSION`].
+//! [`PROTOCOL_VERSION`], and must still work with the version before: a gateway accepts a sidecar
+//! that is one version older or newer.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -94,10 +95,10 @@ pub struct JoinRequest {
     pub advertise: Option<BaseUrl>,
     /// Whether clients cannot reach the worker, so that the gateway must relay their requests.
     pub relay: bool,
-    /// The worker's price, in dollars per hour. It is not used with a launch token.
+    /// The worker's price, in dollars per hour. With a launch token, the launch's price is used.
     pub price: f64,
     /// Whether the sidecar is calling a URL that a gateway published or that `--peer` gave. If so,
-    /// it is assumed that no load balancer hides the sidecar's address.
+    /// no load balancer is taken to hide its address, so this join may correct an unverified URL.
     #[serde(default)]
     pub is_direct: bool,
     /// Whether the sidecar serves TLS.
@@ -118,7 +119,8 @@ pub struct JoinResponse {
     pub secret: Secret,
     /// The URL under which the gateway has registered the worker.
     pub url: BaseUrl,
-    /// The gateway's clock, in Unix milliseconds. Tickets expire by the clock furthest ahead.
+    /// The gateway's clock, in Unix milliseconds. A sidecar checks the expiry of tickets against
+    /// the gateway clock that is furthest ahead, and never against its own machine's date.
     pub now_ms: u64,
     /// The certificate for the request's `public_key`, in PEM.
     #[serde(default)]
@@ -163,7 +165,8 @@ pub struct EndpointLimits {
     pub stall_timeout: Option<Duration>,
     /// The time between probes of a healthy engine. A fault brings the next probe forward.
     pub probe_interval: Duration,
-    /// The largest request body, in bytes. An unstreamed reply may reach this or `max_event`.
+    /// The largest request body, in bytes. The larger of this and `max_event` also limits an
+    /// unstreamed reply.
     pub max_body: usize,
     /// The size of the largest single event in an engine's stream, in bytes. It also limits the
     /// whole text of a reply that the worker translates.
@@ -219,8 +222,8 @@ pub struct Report {
     pub engine: Option<EngineInfo>,
     /// The most requests that the worker will queue while all its slots are taken.
     pub max_waiting: u32,
-    /// The number of requests that the engine has, by its own metrics or another vendor's sidecar,
-    /// but that did not come through this worker.
+    /// The number of requests that the engine has but that did not come through this worker. The
+    /// engine's metrics tell it, or the status of a PyWorker (Vast's own sidecar).
     #[serde(default)]
     pub foreign: u32,
     /// The requests that are running or waiting, apart from those of [`BENCHMARK`].
@@ -317,8 +320,9 @@ pub struct FinishedRequest {
     pub ticket: TicketId,
     /// The name of the API key that the request counts against.
     pub key: Arc<str>,
-    /// The id of the gateway that records the request's usage, or [`TRIAL`] or [`BENCHMARK`]. For a
-    /// request with the static token it is empty, except in reports to the first `--gateway`.
+    /// The id of the gateway that records the request's usage, or [`TRIAL`] or [`BENCHMARK`]. A
+    /// request that used the sidecar's static token has no ticket from a gateway, so this is empty,
+    /// except in reports to the first `--gateway`, which records it.
     pub issuer: Arc<str>,
     /// How the request ended.
     pub outcome: Outcome,

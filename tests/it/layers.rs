@@ -1,7 +1,8 @@
 //! Checks the structure of `src/` by reading the paths that each file mentions.
 //!
-//! Imports point down the table of layers in `docs/architecture.md`, no two modules import each
-//! other, and the lowest layers touch no clock, socket or file.
+//! Imports point down the table of layers in `docs/architecture.md`, no service imports another,
+//! and no sibling modules form a cycle. The two lowest layers touch no clock, socket or file. Test
+//! code is exempt from the last two rules only.
 
 mod cycles;
 mod mentions;

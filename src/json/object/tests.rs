@@ -43,6 +43,7 @@ fn setting_a_field_changes_no_other_byte() {
         object.clone().into_bytes(),
         "{ \"model\" : \"longer\",\r\n \"\\u0062\":[ 1e3 ] ,\"stream\":true}\n"
     );
+    // Setting a field a second time rebuilds the top level, so only the values keep their bytes.
     object.set("model", "again");
     assert_eq!(
         object.into_bytes(),
@@ -75,6 +76,7 @@ fn a_long_value_is_not_copied_whatever_is_edited() {
     }
 }
 
+/// A value's place is found from its address, so the second edit of `b` could hit `a` by mistake.
 #[test]
 fn a_value_taken_from_another_field_can_be_replaced() {
     let mut object = parse(r#"{"a":1,"b":2}"#).unwrap();

@@ -35,7 +35,7 @@ pub struct ReplayTotals {
     /// Dollars spent on all workers once the traffic had begun, each from when it was ordered until
     /// it was stopped. Suspended workers count at their `cold_price`.
     pub dollars: f64,
-    /// Workers that were started, and not resumed from a spare, once the traffic had begun.
+    /// How often a new worker was started once the traffic had begun. Resumes do not count.
     pub cold_starts: u64,
     /// The most workers that were starting or running at once.
     pub peak_workers: u32,
@@ -45,14 +45,14 @@ pub struct ReplayTotals {
     /// Requests that were refused, or were still open when the scaler stopped or suspended their
     /// worker.
     pub(crate) failed: u64,
-    /// Requests that arrived while no worker was ready.
+    /// Requests that arrived while no worker was ready. They may still have been served later.
     pub(crate) found_no_worker: u64,
     /// How often a spare (a suspended worker) was resumed.
     pub(crate) resumes: u64,
     pub(crate) output_tokens: u64,
     /// Hours that workers were starting or running, summed over the workers.
     pub(crate) worker_hours: f64,
-    /// What each group cost, in the config's order.
+    /// What each group cost, in the config's order. Engines listed by URL count only in `dollars`.
     pub(crate) groups: Vec<GroupSpend>,
     /// The length of each slice of the timeline.
     pub(crate) slice_length: Duration,

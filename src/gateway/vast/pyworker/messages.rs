@@ -1,9 +1,9 @@
 //! The messages that a PyWorker, Vast's own sidecar, posts to the gateway. Older versions leave
 //! some fields out.
 //!
-//! They name each request by its index, the `request_idx` of its ticket. A client that reuses a
-//! ticket can put any JSON there, so indexes are read as JSON values and the non-numbers are
-//! ignored.
+//! They name each request by its index, the `request_idx` of its ticket. From version 1.1 the
+//! signature does not cover that field, so a client can put any JSON there. Indexes are therefore
+//! read as JSON values, and any that is not a `u64` is ignored.
 
 use std::collections::HashSet;
 

@@ -14,10 +14,11 @@ use crate::{
 const PERCENTILES: [f64; 6] = [10.0, 50.0, 75.0, 90.0, 95.0, 99.0];
 const PERCENTILE_LABELS: [&str; 6] = ["p10", "p50", "p75", "p90", "p95", "p99"];
 /// The timelines of all stages together are averaged down to about this many points, about one for
-/// each pixel of its plot.
+/// each pixel of a chart's width.
 const MAX_POINTS: usize = 400;
 
 const THROUGHPUT_LABEL: &str = "output tokens/s";
+/// The wait is the mean time to first output. For an unstreamed reply, that is its whole time.
 const WAIT_TITLE: &str = "Wait for output, ms";
 
 /// A latency that gets a chart of its own.
@@ -53,7 +54,8 @@ pub fn stage_legend(stages: &[StageResult]) -> Markup {
     legend(named.iter().map(|stage| stage.name.as_str()).enumerate())
 }
 
-/// Plots each latency's p50 and p99 against throughput, with a point for each stage.
+/// Plots each latency's p50 and p99 against throughput, with a point for each stage. A lone stage
+/// gets one chart of its waits instead.
 pub fn latency_against_throughput(stages: &[StageResult]) -> Markup {
     if let [stage] = stages {
         return wait_against_throughput(stage);
