@@ -28,7 +28,8 @@ pub struct Args {
     #[arg(long)]
     undo: bool,
     /// How long to wait for the worker's requests to finish; 0 does not wait. When the time is up,
-    /// the command fails and the worker goes on draining. No request is ever cut off
+    /// the command fails and the worker goes on draining. This limit cuts off no request, but a
+    /// launched worker is stopped for good, at the latest after its scaling drain_timeout
     #[arg(long, default_value = "10m", value_name = "TIME", value_parser = values::duration)]
     wait: Duration,
     #[command(flatten)]

@@ -86,7 +86,7 @@ async fn check_warns_and_names_the_line_of_an_error() {
 }
 
 #[tokio::test]
-async fn common_mistakes_get_a_one_line_error() {
+async fn common_mistakes_get_an_error_that_names_the_cause() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let taken = listener.local_addr().unwrap();
     let free = unique_address();

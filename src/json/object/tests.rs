@@ -35,7 +35,7 @@ fn an_edit_leaves_other_values_as_written() {
 }
 
 #[test]
-fn setting_a_field_changes_no_other_byte() {
+fn setting_a_field_once_changes_no_other_byte() {
     let mut object = parse("{ \"model\" : \"a\",\r\n \"\\u0062\":[ 1e3 ] }\n").unwrap();
     object.set("stream", true);
     object.set("model", "longer");

@@ -2,7 +2,7 @@
 //! tools for vLLM's results can read it, and then usher's own keys.
 //!
 //! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
-//! at the stage's deadline or on Ctrl-C. The fields of [`Stats`] define the counts.
+//! as on Ctrl-C. The fields of [`Stats`] define the counts.
 
 use std::time::Duration;
 

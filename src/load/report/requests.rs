@@ -2,7 +2,7 @@
 //! `--per-request` file as JSON lines or CSV, or to the terminal.
 //!
 //! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
-//! at the stage's deadline or on Ctrl-C.
+//! on Ctrl-C or at the deadline of a stage that does not wait for its last requests.
 
 use std::{
     fs::File,

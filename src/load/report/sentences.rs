@@ -1,7 +1,7 @@
 //! The lines of prose that a load test's terminal and HTML outputs share.
 //!
 //! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
-//! at the stage's deadline or on Ctrl-C. The SLO is the latency limits of `--slo`.
+//! as on Ctrl-C. The SLO is the latency limits of `--slo`.
 
 use crate::{
     load::{rate_search::SearchResult, sample::CountSource, stage::StageResult},

@@ -1,6 +1,6 @@
 //! A load test's results as text and tables for the terminal. A stage is a period of the test at
-//! one level of load. A request is cut when the tester drops it, at the stage's deadline or on
-//! Ctrl-C. A heading that starts with `>` aligns its column to the right.
+//! one level of load. A request is cut when the tester drops it, as on Ctrl-C. A heading that
+//! starts with `>` aligns its column to the right.
 
 use super::{
     LoadReport,
