@@ -71,8 +71,9 @@ pub struct FlushGuard(Option<WorkerGuard>);
 
 impl Drop for FlushGuard {
     fn drop(&mut self) {
-        // If the queue is full, `WorkerGuard` prints a complaint to standard output, which may be
-        // the same stalled pipe. Dropping it on another thread keeps that from blocking the exit.
+        // If the queue is full, `WorkerGuard` gives up on it and prints a complaint to standard
+        // output, which may be the same stalled pipe. Dropping it on another thread keeps that from
+        // blocking the exit.
         let worker = self.0.take();
         let (done, finished) = mpsc::channel();
         let _ = thread::Builder::new().spawn(move || {

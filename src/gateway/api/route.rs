@@ -86,7 +86,6 @@ async fn answer(
     // The key is checked first, so that a stranger cannot learn which endpoints exist.
     let key = authenticate(gateway, &body.request, headers)?;
     let call = RouteCall {
-        config: &snapshot.config,
         endpoint: snapshot.endpoint_for(&body.request.endpoint, &key)?,
         key: &key,
         request: &body.request,

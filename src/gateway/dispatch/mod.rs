@@ -30,7 +30,7 @@ use super::{
     workers::{Registry, ReportThrottle},
 };
 use crate::{
-    config::{Config, KeyConfig},
+    config::KeyConfig,
     engine::Reply,
     http::request::Caller,
     limits::OpenRequestCounts,
@@ -67,7 +67,6 @@ pub struct Dispatcher {
 
 /// A call to `/route/` by a valid key, for an endpoint that the key may use.
 pub struct RouteCall<'a> {
-    pub config: &'a Config,
     pub endpoint: &'a Endpoint,
     pub key: &'a KeyConfig,
     pub request: &'a RouteRequest,
@@ -176,13 +175,10 @@ impl Dispatcher {
         request: &RequestInfo,
         assignment: &Assignment,
     ) -> Ticket {
-        self.tickets.issue(
-            call.endpoint,
-            request,
-            assignment,
-            call.config,
-            call.headers,
-        )
+        // A reload may have changed `public_url` while the call waited, so the config is read now.
+        let config = &self.endpoints.snapshot().config;
+        self.tickets
+            .issue(call.endpoint, request, assignment, config, call.headers)
     }
 
     /// Runs a request on one worker after another, until one answers without a fault of its own.

@@ -90,6 +90,14 @@ struct ProviderEntry {
     call_timeout: Duration,
 }
 
+/// The result of one step of the scaler.
+struct Step {
+    orders: Vec<Order>,
+    /// Whether the scaler was left with no launch. It is read under the same lock as `orders`,
+    /// since a stop that ends a moment later queues an order that only the next step delivers.
+    has_no_launches: bool,
+}
+
 impl Controller {
     /// Scales the endpoint until [`Self::hand_over`] or [`Self::shut_down`] has taken effect.
     pub async fn run(self: Arc<Self>) {
@@ -173,11 +181,12 @@ impl Controller {
             while calls.try_join_next().is_some() {}
 
             let endpoint = self.endpoint();
-            for order in self.step(endpoint.as_deref(), earlier_requests) {
+            let step = self.step(endpoint.as_deref(), earlier_requests);
+            for order in step.orders {
                 self.carry_out(order, endpoint.as_deref(), calls);
             }
 
-            if self.stopping_all.is_cancelled() && self.scaler.lock().is_empty() {
+            if self.stopping_all.is_cancelled() && step.has_no_launches {
                 while calls.join_next().await.is_some() {}
                 if has_listed_after_last_stop {
                     return;
@@ -191,7 +200,7 @@ impl Controller {
 
     /// Gives the scaler the state of the pool, and returns its orders. `earlier_requests` is the
     /// pool's count of requests when this controller began, which is left out.
-    fn step(&self, endpoint: Option<&Endpoint>, earlier_requests: u64) -> Vec<Order> {
+    fn step(&self, endpoint: Option<&Endpoint>, earlier_requests: u64) -> Step {
         let mut snapshot = snapshot_of(endpoint);
         snapshot.traffic.requests = snapshot.traffic.requests.wrapping_sub(earlier_requests);
         let queued = endpoint.map_or(0, |endpoint| {
@@ -211,7 +220,11 @@ impl Controller {
                 .iter()
                 .map(|group| self.gpus.room_for(group)),
         );
-        scaler.step(snapshot, Instant::now())
+        let orders = scaler.step(snapshot, Instant::now());
+        Step {
+            orders,
+            has_no_launches: scaler.is_empty(),
+        }
     }
 
     /// Carries out one order. GPUs change hands here and not in the spawned tasks, because the next
