@@ -2,6 +2,7 @@
 //! into: embeddings, OpenAI's responses and Anthropic's messages.
 //!
 //! Only the token counts, the errors and the end of these replies are read, and not their text.
+//! `UnknownDialect` also uses this decoder, to find token counts in the replies of other routes.
 
 use serde_json::Value;
 
@@ -54,6 +55,7 @@ impl Dialect for Opaque {
 }
 
 /// Finds the token counts under any of the names that OpenAI, Anthropic and llama.cpp give them.
+/// llama.cpp's `tokens_evaluated` and `tokens_predicted` are here for `UnknownDialect`.
 fn usage_in(reply: &Value) -> Usage {
     let first_count = |pointers: [&str; 3]| -> Option<u32> {
         pointers

@@ -27,6 +27,8 @@ pub fn allow(origins: &[Origin], router: Router) -> Router {
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([REQUEST_ID, RETRY_AFTER])
         .max_age(PREFLIGHT_MAX_AGE);
+    // The outer router makes the layer run before routing. The server's own JSON answer to a wrong
+    // method reaches only the outer router, so that answer is set on the inner one here.
     Router::new()
         .fallback_service(router.method_not_allowed_fallback(wrong_method))
         .layer(layer)

@@ -1,4 +1,5 @@
-//! The public keys that verify tickets, as a JSON Web Key Set (JWKS, RFC 7517).
+//! The public keys that verify tickets, as a JSON Web Key Set (JWKS, RFC 7517). A *ticket* is a
+//! token, signed by a gateway, with which a client calls a worker directly.
 
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
 use ed25519_dalek::VerifyingKey;
@@ -59,6 +60,7 @@ impl KeySet {
     }
 }
 
+/// Joins sets in order, such as the keys of a rotation or those of all a sidecar's gateways.
 impl FromIterator<KeySet> for KeySet {
     fn from_iter<I: IntoIterator<Item = KeySet>>(sets: I) -> Self {
         Self {

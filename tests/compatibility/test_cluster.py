@@ -1,8 +1,8 @@
-"""Gateways of both versions share one PostgreSQL store, as during a rolling upgrade.
+"""Gateways of two versions share one PostgreSQL database, as during a rolling upgrade.
 
-The store is the gateways' database. The leader is the one gateway that launches and
-stops workers, and the others are followers. A launch is one worker that the leader has
-started.
+"Old" is the last release, and "new" is the binary under test. The leader is the one
+gateway that launches and stops workers, and the others are followers. A launch is one
+worker that the leader has started.
 """
 
 import pytest

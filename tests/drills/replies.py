@@ -1,4 +1,7 @@
-"""Sends one request of the drills, and judges the reply that comes back."""
+"""Sends one request of the drills (load under injected faults), and judges its reply.
+
+The engine is echo_engine.py, which reads the nonce and the framing from the prompt.
+"""
 
 import enum
 import http.client

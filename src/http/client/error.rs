@@ -7,6 +7,7 @@ use http::StatusCode;
 use crate::{dialect::error_message, protocol::error::ErrorBody, text::excerpt};
 
 // Text from another server goes into logs and replies, so it is cut to these numbers of characters.
+// The first two apply to errors in usher's own shape. `error_message` has its own limit for others.
 const MAX_CODE_LENGTH: usize = 40;
 const MAX_MESSAGE_LENGTH: usize = 600;
 const MAX_CAUSE_LENGTH: usize = 300;
@@ -30,8 +31,8 @@ pub enum CallError {
     /// The server answered with 2xx, but its body could not be parsed.
     #[error("its answer is not the expected JSON")]
     Unreadable,
-    /// The transport knows that the server cannot take requests. The text completes a sentence that
-    /// starts with "the engine at URL".
+    /// A `Transport` with its own health check (Vast's PyWorker) has found that the server cannot
+    /// take requests. The text completes a sentence that starts with "the engine at URL".
     #[error("{0}")]
     Unhealthy(String),
 }

@@ -17,7 +17,7 @@ const COMMON_WORDS: &str = "\
     public bad same able make know take see come think look want give use find tell ask seem \
     feel try leave call";
 
-/// With fewer words than this, random prompts would too often start alike.
+/// With fewer words than this, random prompts would too often share a cached prefix by chance.
 const MIN_WORDS: usize = 20;
 
 pub struct Words(Vec<&'static str>);

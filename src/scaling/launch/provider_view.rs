@@ -115,13 +115,14 @@ impl Launch {
             }
             (_, Some(ListedState::Failed(why))) => why,
             (_, Some(ListedState::Exited)) if !self.is_healthy() => "it has exited",
-            // From here on the list says that the worker is not running, but a worker that reports
-            // is better evidence than a list.
+            // From here on the list says that the worker is not running, but a sidecar that still
+            // reports to the gateway is better evidence than a list.
             _ if is_reporting => return None,
             (Phase::Starting(Origin::Adopted), Some(ListedState::Suspended)) => {
                 self.enter(Phase::Spare, IS_A_SPARE, now);
                 return None;
             }
+            // An adopted worker gets time to join this gateway before the list is believed.
             (Phase::Starting(Origin::Adopted), _) if now - self.phase_since < REJOIN_TIMEOUT => {
                 return None;
             }

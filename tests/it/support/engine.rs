@@ -39,7 +39,8 @@ impl Engine {
     }
 
     /// Returns one counter of `/sim/stats`, such as the requests that are `open` (running or
-    /// waiting), `completed`, `aborted` by their client, or `received` (refused ones included).
+    /// waiting), `completed`, `aborted` (dropped before their last token, by the client or by an
+    /// injected fault), or `received` (refused ones included).
     pub async fn stat(&self, name: &str) -> u64 {
         let stats = get_json(format!("{}/sim/stats", self.url)).await;
         stats[name].as_u64().unwrap()
@@ -63,8 +64,8 @@ impl Engine {
             .unwrap();
     }
 
-    /// Makes the engine hang until [`Self::resume`]. It accepts requests and passes probes, but
-    /// produces no tokens. The hang replaces every other injected fault.
+    /// Makes the engine hang until [`Self::resume`]. It accepts requests and answers `/health`,
+    /// but produces no tokens. The hang replaces every other injected fault.
     pub async fn pause(&self) {
         self.set_faults(json!({"hang": true})).await;
     }
