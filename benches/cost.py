@@ -4,9 +4,9 @@
     python3 benches/cost.py --against OTHER_USHER --cpu-only --rounds 5
 
 The first form compares usher with nginx and two LLM routers. The second compares two
-usher binaries. usher runs both with bare engines, which have no sidecar, and with
-sidecars. The routers take turns in front of four engines that do next to nothing, and
-each figure is the median over the rounds.
+usher binaries. usher is measured twice: in front of bare engines, which have no
+sidecar, and in front of sidecars. The routers take turns in front of four engines that
+do next to nothing. A chunk is one token, and each figure is the median over the rounds.
 
 The script builds usher unless USHER names a binary. It installs what is missing: nginx
 and wrk from Debian, and the LLM routers from PyPI.

@@ -42,6 +42,7 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
         .iter()
         .filter(|key| key.may_use(&endpoint.name))
         .count();
+    // The sidecars that usher starts for a group can join even without a `join_token`.
     let sidecars = match endpoint.join_token {
         Some(_) => "may join",
         None => "may not join",

@@ -55,7 +55,8 @@ impl Config {
     }
 
     /// Warns about a group (a kind of worker that usher can start) that the budget cannot limit,
-    /// or whose workers run on the gateway's machine in a way that may not work.
+    /// or whose workers run on the gateway's machine in a way that may not work. Of gateways that
+    /// share a store, only one, the leader, starts workers.
     fn warn_about_group(
         &self,
         endpoint: &EndpointConfig,

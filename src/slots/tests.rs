@@ -1,6 +1,7 @@
 //! Tests of admission, timing and hang detection in the journal (a worker's own record of its
 //! requests), on a stepped clock. A *trial* is a one-token request that shows whether the engine
-//! has hung. `Journal::new` takes the most requests that may wait for a slot.
+//! has hung. `Journal::new` takes the most requests that may wait for a slot, and `admit` takes a
+//! waker, which `start_next` hands back. [`super::hang`] gives the rules behind the expected times.
 
 use std::time::Duration;
 
@@ -159,6 +160,8 @@ impl MeasuredEngine {
             .unwrap()
     }
 
+    /// Checks at second `at` on a request that is silent from `since`. `timeout` is the endpoint's
+    /// `stall_timeout`, if it sets one.
     fn check(&mut self, id: u128, since: u32, timeout: Option<Duration>, at: u32) -> Option<Hang> {
         let silent_since = self.at(since.into());
         let now = self.at(at.into());
@@ -253,7 +256,8 @@ fn the_pause_for_another_prefill_is_kept_out_of_the_step_time() {
     for frames in 11..=20 {
         engine.output(1, frames, 107.25 + 0.25 * f64::from(frames));
     }
-    // Each frame turns out to have held two tokens.
+    // Each frame (a piece of the stream) turns out to have held two tokens. Of the 19 gaps between
+    // frames, one overlaps request 2's prefill. That leaves 18 gaps of two tokens and 0.25 s each.
     let measurement = engine.complete(1, 10, 40, 112.25);
     assert_eq!(measurement.decode_only_tokens, 36);
     assert_eq!(measurement.decode_only_us, 4_500_000);

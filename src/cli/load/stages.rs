@@ -7,11 +7,12 @@ use std::time::Duration;
 use super::args::{Args, Spacing, TimingArgs};
 use crate::load::{Arrivals, StageSpec};
 
-/// A stage that has no other end sends this many requests, or `REQUESTS_PER_CLIENT` for each client
-/// if that is more.
+/// A stage that has no other end sends this many requests, or `REQUESTS_PER_CLIENT` times its
+/// concurrency if that is more.
 const DEFAULT_REQUESTS: u64 = 100;
 const REQUESTS_PER_CLIENT: u64 = 4;
-/// The length of each stage of `--find-max`, unless a flag sets it.
+/// The length of each stage of `--find-max` (a search for the highest rate that meets `--slo`),
+/// unless `--duration` or `--requests` is given.
 const SEARCH_STAGE_DURATION: Duration = Duration::from_secs(20);
 /// The requests a second with which `--find-max` starts, unless `--rate` is given.
 const SEARCH_START_RATE: f64 = 1.0;

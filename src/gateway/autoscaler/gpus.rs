@@ -59,8 +59,8 @@ impl GpuAllocator {
         self.0.lock().retain(|_, holder| holder.launch != *launch);
     }
 
-    /// Frees the GPUs of all launches of an endpoint, before a new controller passes those on
-    /// record to [`Self::adopt`].
+    /// Frees the GPUs of all launches of an endpoint, when its scaler is set up anew. The caller
+    /// then passes each of the endpoint's recorded launches to [`Self::adopt`].
     pub fn free_endpoint(&self, endpoint: &str) {
         self.0
             .lock()

@@ -21,7 +21,7 @@ const DEFAULT_MAX_TOKENS: u32 = 64;
 
 /// The requests that one client sends one after another.
 pub struct Conversation {
-    /// The conversation's time since the start of its trace. `None` if it is not from a trace.
+    /// When the conversation arrived, since the start of its trace. `None` without a trace.
     pub trace_time: Option<Duration>,
     /// Never empty.
     pub turns: Vec<Turn>,
@@ -40,7 +40,7 @@ pub struct Turn {
 
 /// A conversation that was passed over without generating its text.
 pub struct SkippedConversation {
-    /// The conversation's time since the start of its trace. `None` if it is not from a trace.
+    /// When the conversation arrived, since the start of its trace. `None` without a trace.
     pub trace_time: Option<Duration>,
 }
 
@@ -255,7 +255,7 @@ mod tests {
         assert_eq!(distinct_starts(20), 3);
         assert_eq!(distinct_starts(30), 100);
 
-        // The same seed repeats the prompts, except in a run with another index.
+        // The same seed repeats the prompts, unless the second argument (`run_index`) differs.
         assert_eq!(next_prompts(&mut workload.source(1, 0), 100), prompts);
         assert_ne!(next_prompts(&mut workload.source(1, 1), 1)[0], prompts[0]);
     }

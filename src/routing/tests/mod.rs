@@ -15,16 +15,19 @@ use crate::{
     slots::{Journal, JournalEntry, Subscriber},
 };
 
-/// Number of requests that each test worker queues beyond its slots.
+/// Number of requests that each test worker reports that it will queue beyond its slots.
 const MAX_WAITING: u32 = 1000;
 
 /// A stand-in for a sidecar: a real journal with no engine behind it.
 struct TestSidecar {
     id: WorkerId,
+    /// The slots that the sidecar reports. The journal is not given them, so it never queues, and
+    /// every admitted request runs at once.
     slots: Option<u32>,
     journal: Journal<()>,
     gateway: Subscriber,
     report_count: u64,
+    /// The reported number of requests that reached the engine without going through usher.
     foreign_requests: u32,
 }
 
@@ -66,8 +69,8 @@ fn worker_index(assignment: &Assignment) -> usize {
 }
 
 impl TestPool {
-    /// Creates a pool with one ready worker for each of the `prices`. Each has `slots` slots, or no
-    /// limit if that is `None`.
+    /// Creates a pool with one ready worker for each of the `prices`. Each reports `slots` slots.
+    /// `None` means unknown, for which the pool applies only its cap on any worker's open requests.
     fn new(policy: Policy, slots: Option<u32>, prices: &[f64]) -> Self {
         let settings = SchedulingConfig {
             policy,
@@ -148,7 +151,7 @@ impl TestPool {
         TicketId(self.ticket_count)
     }
 
-    /// Returns a new request in the ticket flow.
+    /// Returns a new request for a ticket, with which its client would call the worker itself.
     fn request(&mut self, key: &str, cost: u32) -> SlotRequest {
         let ticket = self.new_ticket();
         let info = RequestInfo::new(ticket, key.into(), "gateway".into(), Flow::Ticket, cost);
@@ -222,7 +225,7 @@ impl TestPool {
         statuses
     }
 
-    /// Returns each worker's open requests, as the pool counts them.
+    /// Returns each worker's open requests as the pool counts them, unused tickets included.
     fn loads(&self) -> Vec<u32> {
         self.statuses()
             .iter()

@@ -1,5 +1,8 @@
 //! Tests of what a client gets when its request is bad, the worker is full or the engine fails, and
 //! of a client that stops reading.
+//!
+//! A ticket is the gateway's permission to send one request to one worker. It reserves a slot there
+//! until it is used or `ticket_hold` has passed.
 
 use std::sync::{
     Arc,
@@ -119,7 +122,8 @@ async fn beyond_its_slots_and_queue_a_worker_answers_429() {
 }
 
 /// After two tokens the engine sends an error event, cuts the connection, or ends without its end
-/// marker. In each case the client's last event must be an error.
+/// marker. In each case the client's last event must be an error. usher then also cuts the client's
+/// connection, unless the error event is the engine's own and needed no translation.
 #[tokio::test]
 async fn a_stream_that_fails_cannot_pass_for_a_whole_one() {
     for (topology, api) in [
