@@ -1,7 +1,7 @@
 //! Tests of the gateway's queue, of waiting for a better worker, and of overbooking (a ticket for a
 //! full worker, to wait in its own queue).
 //!
-//! `TestPool::new` takes the policy, each worker's slots (`None` for no limit) and the workers'
+//! `TestPool::new` takes the policy, each worker's slots (`None` if unknown) and the workers'
 //! prices. A request's *cost*, the number given to `route`, is the most output tokens that it is
 //! expected to make.
 
