@@ -16,7 +16,7 @@ use usher_fuzz::{
     InputRng, assert_printable,
     load::{
         dataset::{self, Content, Dataset, DatasetError, ReadOptions},
-        workload::{MAX_TOKENS, TextTurn, Trace},
+        workload::{MAX_LENGTH_TOKENS, TextTurn, Trace},
     },
 };
 
@@ -118,7 +118,10 @@ fn check_conversations(conversations: &[Vec<TextTurn>]) {
     for turns in conversations {
         assert!((1..=MAX_TURNS as usize).contains(&turns.len()));
         for turn in turns {
-            assert!(turn.max_tokens.is_none_or(|limit| limit <= MAX_TOKENS));
+            assert!(
+                turn.max_tokens
+                    .is_none_or(|limit| limit <= MAX_LENGTH_TOKENS)
+            );
         }
     }
 }
@@ -130,8 +133,8 @@ fn check_trace(trace: &Trace) {
     assert!(trace.rows.is_sorted_by_key(|row| row.at()));
     let mut block_count = 0;
     for &row in &trace.rows {
-        assert!(row.input <= MAX_TOKENS);
-        assert!((1..=MAX_TOKENS).contains(&row.output));
+        assert!(row.input <= MAX_LENGTH_TOKENS);
+        assert!((1..=MAX_LENGTH_TOKENS).contains(&row.output));
         block_count += trace.blocks(row).len();
     }
     assert_eq!(block_count, trace.block_count());
