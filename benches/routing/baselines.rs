@@ -17,7 +17,7 @@ const STICKY_PREFIX_TOKENS: u32 = 1024;
 
 /// A baseline policy with its settings.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Policy {
+pub enum BaselinePolicy {
     RoundRobin,
     LeastConnections,
     /// Picks two engines at random, and takes the one with fewer open requests.
@@ -53,7 +53,7 @@ pub enum Affinity {
     Remembered { moves: bool },
 }
 
-impl Policy {
+impl BaselinePolicy {
     /// Returns each baseline's name, with every setting of it to try. The benchmark reports the
     /// setting that sustains the highest request rate.
     pub fn all() -> [(&'static str, Vec<Self>); 5] {
@@ -103,7 +103,7 @@ impl Policy {
 
 /// A router that follows one baseline policy.
 pub struct BaselineRouter {
-    policy: Policy,
+    policy: BaselinePolicy,
     engines: Vec<EngineView>,
     /// For [`Affinity::Remembered`], the engine's index for each prefix's hash.
     engine_by_prefix: HashMap<u64, usize>,
@@ -113,7 +113,7 @@ pub struct BaselineRouter {
     dispatches: VecDeque<Dispatch>,
 }
 
-/// What the router knows of one engine. Only [`Policy::TokensTimesBatch`] uses more than
+/// What the router knows of one engine. Only [`BaselinePolicy::TokensTimesBatch`] uses more than
 /// `open_requests`.
 #[derive(Default)]
 struct EngineView {
@@ -128,7 +128,7 @@ struct EngineView {
 }
 
 impl BaselineRouter {
-    pub fn new(policy: Policy, fleet: &[Hardware]) -> Self {
+    pub fn new(policy: BaselinePolicy, fleet: &[Hardware]) -> Self {
         let engines = fleet.iter().map(|hardware| EngineView {
             cache_tokens: hardware.cache_tokens,
             ..EngineView::default()
@@ -231,15 +231,15 @@ impl Router for BaselineRouter {
     fn on_arrival(&mut self, request_id: usize, request: &Request, _now: Duration) {
         self.arrivals += 1;
         let engine = match self.policy {
-            Policy::RoundRobin => self.arrivals % self.engines.len(),
-            Policy::LeastConnections => self.least_loaded(),
-            Policy::PowerOfTwo => self.pick_power_of_two(),
-            Policy::Sticky {
+            BaselinePolicy::RoundRobin => self.arrivals % self.engines.len(),
+            BaselinePolicy::LeastConnections => self.least_loaded(),
+            BaselinePolicy::PowerOfTwo => self.pick_power_of_two(),
+            BaselinePolicy::Sticky {
                 affinity,
                 load_factor,
                 slack,
             } => self.pick_sticky(request, affinity, load_factor, slack),
-            Policy::TokensTimesBatch {
+            BaselinePolicy::TokensTimesBatch {
                 index_factor,
                 counts_queued,
             } => {

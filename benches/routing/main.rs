@@ -11,7 +11,7 @@ mod workloads;
 
 use std::{env, error::Error};
 
-use self::{baselines::Policy, scenario::Scenario, workloads::Prompts};
+use self::{baselines::BaselinePolicy, scenario::Scenario, workloads::Prompts};
 
 /// The speeds of the engines in each of the two fleets, as multiples of `Hardware::REFERENCE`.
 const EQUAL_SPEEDS: [f64; 8] = [1.0; 8];
@@ -52,7 +52,7 @@ fn print_table(
     if scenarios.is_empty() {
         return Ok(());
     }
-    let baseline_names = Policy::all().map(|(name, _)| name).join(" | ");
+    let baseline_names = BaselinePolicy::all().map(|(name, _)| name).join(" | ");
     println!("| requests a second | {baseline_names} | balanced | ÷ best |");
     println!("|{}", " --- |".repeat(8));
 

@@ -8,7 +8,7 @@ use std::{env, error::Error, time::Duration};
 use usher::bench::{CacheReporting, Hardware, Request, Router, Scheduler, Served, play};
 
 use crate::{
-    baselines::{BaselineRouter, Policy},
+    baselines::{BaselinePolicy, BaselineRouter},
     workloads::{self, OutputLengths, Prompts, Workload},
 };
 
@@ -28,7 +28,7 @@ const FINE_GROWTH: f64 = 1.15;
 /// The highest sustained rate of each router, in requests a second.
 #[derive(Default)]
 pub struct Rates {
-    /// Each baseline at its best setting, in the order of [`Policy::all`].
+    /// Each baseline at its best setting, in the order of [`BaselinePolicy::all`].
     pub baselines: [f64; 5],
     pub usher: f64,
 }
@@ -142,7 +142,7 @@ impl Scenario {
             let slots = self.fleet.iter().map(|engine| engine.slots);
             Scheduler::new(slots, self.cache_reporting)
         });
-        let baselines = Policy::all().map(|(_, settings)| {
+        let baselines = BaselinePolicy::all().map(|(_, settings)| {
             let mut best = 0.0;
             for policy in settings {
                 best =

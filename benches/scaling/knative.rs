@@ -25,7 +25,7 @@ const TARGET_BASE: f64 = 1.1;
 const MAX_TARGET_POWER: i32 = 32;
 
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct KnativeSettings {
     /// The open requests that each worker should have.
     pub target: f64,
     /// The pool keeps the highest size that was decided within this time.
@@ -42,8 +42,8 @@ struct GridPoint {
 }
 
 impl GridPoint {
-    fn settings(self) -> Settings {
-        Settings {
+    fn settings(self) -> KnativeSettings {
+        KnativeSettings {
             target: TARGET_BASE.powi(self.target_power),
             scale_down_delay: Duration::from_secs(DELAY_SECONDS[self.delay_index]),
         }
@@ -80,7 +80,7 @@ impl GridPoint {
 ///
 /// Bisection would not do, because a higher target panics more often and so may cost more. The
 /// search tries a coarse grid, and then climbs through the neighbours of the best point so far.
-pub fn tune(play: impl Fn(Settings) -> DayResult) -> Option<(Settings, DayResult)> {
+pub fn tune(play: impl Fn(KnativeSettings) -> DayResult) -> Option<(KnativeSettings, DayResult)> {
     let mut untried = GridPoint::grid([8, 16, 22, 26, 30], [2, 4, 6]);
     let mut results = BTreeMap::new();
     loop {
@@ -101,7 +101,7 @@ pub fn tune(play: impl Fn(Settings) -> DayResult) -> Option<(Settings, DayResult
 
 /// The state of Knative's autoscaler.
 pub struct Knative {
-    settings: Settings,
+    settings: KnativeSettings,
     /// The time and the open requests of each sample in the stable window, oldest first.
     samples: VecDeque<(Duration, u32)>,
     panic: Option<Panic>,
@@ -118,7 +118,7 @@ struct Panic {
 }
 
 impl Knative {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: KnativeSettings) -> Self {
         Self {
             settings,
             samples: VecDeque::new(),

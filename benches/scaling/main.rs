@@ -197,7 +197,7 @@ fn play_with_foresight(
         .min_by(DayResult::cmp_cost)
 }
 
-fn play_knative(trace: &Trace, setup: &PoolSetup, settings: knative::Settings) -> DayResult {
+fn play_knative(trace: &Trace, setup: &PoolSetup, settings: knative::KnativeSettings) -> DayResult {
     let mut knative = Knative::new(settings);
     let mut rule = |now, open_requests, ready_workers| {
         knative

@@ -11,8 +11,8 @@ use futures_util::future::BoxFuture;
 
 use crate::{
     load::{
-        Arrivals, Observer, Plan, Runner, StageSpec,
-        target::{Destination, RequestOptions, Target},
+        ArrivalPattern, LoadPlan, Observer, Runner, StageSpec,
+        target::{Destination, LoadTarget, RequestOptions},
         workload::{Lengths, Prompts, Workload},
     },
     sidecar::BenchmarkTarget,
@@ -54,7 +54,7 @@ async fn run_stages(benchmark: BenchmarkTarget) -> anyhow::Result<()> {
         static_token: Some(benchmark.token),
         ..RequestOptions::default()
     };
-    let target = Arc::new(Target::prepare(destination, options).await?);
+    let target = Arc::new(LoadTarget::prepare(destination, options).await?);
 
     // Long prompts, one at a time, show the speed of prefill.
     let prefill_stage = BenchmarkStage {
@@ -85,14 +85,14 @@ async fn run_stages(benchmark: BenchmarkTarget) -> anyhow::Result<()> {
 }
 
 impl BenchmarkStage {
-    fn plan(&self) -> Plan {
+    fn plan(&self) -> LoadPlan {
         let prompts = Prompts::Synthetic {
             lengths: Lengths::Fixed(self.prompt_tokens),
             prefixes: 0,
             prefix_tokens: 0,
         };
         let workload = Workload::new(prompts, Some(Lengths::Fixed(OUTPUT_TOKENS)));
-        let mut plan = Plan::new(workload, rand::random());
+        let mut plan = LoadPlan::new(workload, rand::random());
         plan.options.ignore_eos = true;
         plan.cut_at_deadline = true;
         plan
@@ -100,7 +100,7 @@ impl BenchmarkStage {
 
     fn spec(&self) -> StageSpec {
         StageSpec {
-            arrivals: Arrivals::CLOSED,
+            arrivals: ArrivalPattern::CLOSED,
             concurrency: Some(self.concurrency),
             requests: Some(self.requests.into()),
             duration: Some(STAGE_TIMEOUT),

@@ -5,7 +5,7 @@ use std::{fs::File, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::load::dataset::{self, Content, Format, ReadOptions};
+use crate::load::dataset::{self, Content, DatasetFormat, ReadOptions};
 
 /// A file with one of these extensions is never taken as plain text with a prompt on each line. If
 /// its format is not recognised, the user has probably misnamed a column.
@@ -23,13 +23,13 @@ pub fn read_dataset(path: &Path, options: ReadOptions) -> anyhow::Result<(Conten
             .any(|structured| extension.eq_ignore_ascii_case(structured))
     });
     ensure!(
-        dataset.format != Format::Text || !has_structured_extension,
+        dataset.format != DatasetFormat::Text || !has_structured_extension,
         "{name} has no `prompt` column, trace header or JSON rows; \
          if each line is a prompt, name it .txt"
     );
     let description = format!("{name} is {dataset}");
     ensure!(
-        options.turns == 1 || dataset.format == Format::ShareGpt,
+        options.turns == 1 || dataset.format == DatasetFormat::ShareGpt,
         "--turns needs conversations, and {description}"
     );
     Ok((dataset.content, description))

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     config::values,
     http::server::Listener,
-    sim::{self, Faults, Hardware, Settings},
+    sim::{self, Faults, Hardware, SimSettings},
 };
 
 /// A heading in `--help`.
@@ -123,7 +123,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
             .unwrap_or(reference.per_prefill_token),
         ..reference
     };
-    let settings = Settings {
+    let settings = SimSettings {
         hardware,
         model: args.model,
         startup: args.startup,

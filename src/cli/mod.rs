@@ -85,7 +85,7 @@ struct Cli {
         ignore_case = true,
         help_heading = "Logs"
     )]
-    log_format: logs::Format,
+    log_format: logs::LogFormat,
 }
 
 #[derive(Subcommand)]

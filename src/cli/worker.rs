@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{secret_parser::secret_parser, tls::CertificateArgs};
 use crate::{
-    config::{ConnectionLimits, EngineSettings, Origin, values},
+    config::{ConnectionLimits, CorsOrigin, EngineSettings, values},
     http::server::free_port,
     protocol::{
         backend::{Backend, StreamText},
@@ -16,7 +16,7 @@ use crate::{
         ids::{LaunchId, WorkerId},
         secret::Secret,
     },
-    sidecar::{self, CertificateSource, EngineCommand, Settings},
+    sidecar::{self, CertificateSource, EngineCommand, SidecarSettings},
 };
 
 /// A heading in `--help`.
@@ -102,7 +102,7 @@ pub struct Args {
     static_token: Option<Secret>,
     /// Let web pages of this origin call the sidecar, or * for all; may be repeated
     #[arg(long = "cors-origin", value_name = "ORIGIN")]
-    cors_origins: Vec<Origin>,
+    cors_origins: Vec<CorsOrigin>,
     /// After SIGTERM or Ctrl-C, how long open requests may take to finish
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = values::duration)]
     drain_timeout: Duration,
@@ -204,7 +204,7 @@ impl Args {
         Ok(Some(source))
     }
 
-    fn into_settings(self) -> anyhow::Result<Settings> {
+    fn into_settings(self) -> anyhow::Result<SidecarSettings> {
         let tls = self.tls_source()?;
         let command = if self.command.is_empty() {
             None
@@ -222,7 +222,7 @@ impl Args {
             stream_url: self.stream_url,
             max_waiting: self.max_waiting,
         };
-        Ok(Settings {
+        Ok(SidecarSettings {
             name: self.name,
             gateways: self.gateways,
             endpoint: self.endpoint,

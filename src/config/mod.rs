@@ -28,7 +28,7 @@ pub use self::{
     file::parse,
     group::{Group, Hooks, ProviderConfig},
     kubernetes::{DiscoveryConfig, KubernetesTarget},
-    origin::Origin,
+    origin::CorsOrigin,
     scaling::ScalingConfig,
     source::{EnvLookup, decode},
 };
@@ -62,7 +62,7 @@ pub struct Config {
     /// The addresses at which the gateway will call a worker.
     pub worker_networks: AllowList,
     /// The web pages that may call the gateway from a browser.
-    pub cors_origins: Vec<Origin>,
+    pub cors_origins: Vec<CorsOrigin>,
     /// How long proxied and relayed requests may take to finish after SIGTERM. A worker whose
     /// engine or endpoint is no longer listed gets as long to finish its requests.
     pub drain_timeout: Duration,

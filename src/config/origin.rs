@@ -7,14 +7,14 @@ use url::Url;
 
 /// One entry of `cors_origins`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Origin {
+pub enum CorsOrigin {
     /// Every origin, which is written `*`.
     Any,
     /// One origin, as a browser sends it: in lower case, with no default port and no final slash.
     Exactly(HeaderValue),
 }
 
-impl FromStr for Origin {
+impl FromStr for CorsOrigin {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -27,7 +27,7 @@ impl FromStr for Origin {
     }
 }
 
-/// Returns the `Origin` header for a URL, or `None` if it has a path, a `*` or no web origin.
+/// Returns the `CorsOrigin` header for a URL, or `None` if it has a path, a `*` or no web origin.
 fn exact_origin(text: &str) -> Option<HeaderValue> {
     let url = Url::parse(text).ok()?;
     let origin = url.origin();
@@ -45,7 +45,7 @@ mod tests {
     fn an_origin_is_spelled_as_browsers_send_it() {
         assert_eq!(
             "HTTPS://App.test:443/".parse(),
-            Ok(Origin::Exactly(HeaderValue::from_static(
+            Ok(CorsOrigin::Exactly(HeaderValue::from_static(
                 "https://app.test"
             )))
         );
@@ -57,7 +57,7 @@ mod tests {
             "null",
             "",
         ] {
-            assert!(text.parse::<Origin>().is_err(), "{text}");
+            assert!(text.parse::<CorsOrigin>().is_err(), "{text}");
         }
     }
 }

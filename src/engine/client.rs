@@ -21,7 +21,7 @@ use crate::{
         backend::{Backend, StreamText},
         base_url::BaseUrl,
     },
-    transport::{Connector, HttpTransport, Probe, Request, Transport, Upstream},
+    transport::{Connector, HttpTransport, InferenceRequest, Probe, Transport, Upstream},
 };
 
 /// The time limit of one probe, and of each call that identifies the engine or reads its metrics.
@@ -188,7 +188,7 @@ impl EngineClient {
                 .or_insert(HeaderValue::from_static("close"));
         }
         let over_websocket = stream && dialect.streams_over_websocket();
-        let request = Request {
+        let request = InferenceRequest {
             path,
             headers,
             body,

@@ -1,6 +1,6 @@
-//! One request at the engine. An [`Exchange`] sends it, reads the reply, and tells the request's
-//! [`SlotGuard`] (its hold on a slot) about the tokens in each frame. A *frame* is one event of a
-//! streamed reply, or the whole of any other reply.
+//! One request at the engine. An [`EngineExchange`] sends it, reads the reply, and tells the
+//! request's [`SlotGuard`] (its hold on a slot) about the tokens in each frame. A *frame* is one
+//! event of a streamed reply, or the whole of any other reply.
 //!
 //! The engine is read only when the exchange's owner asks, so a slow client gives back-pressure.
 //! Dropping the exchange early closes the connection, which tells the engine to stop generating.
@@ -32,7 +32,7 @@ use crate::{
 const MAX_FRAMES_WITHOUT_OUTPUT: u32 = 8;
 
 /// A request that the engine has begun to answer.
-pub struct Exchange {
+pub struct EngineExchange {
     /// The engine's reply: its status, its headers and the rest of its body.
     pub upstream: Upstream,
     pub slot: SlotGuard,
@@ -45,7 +45,7 @@ pub struct Exchange {
     frames_without_output: u32,
 }
 
-impl Exchange {
+impl EngineExchange {
     /// Sends the request, whose body is taken out of it, and waits for the head of the reply.
     pub async fn open(
         mut slot: SlotGuard,

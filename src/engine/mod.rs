@@ -56,7 +56,7 @@ pub use self::{
     reply::{Chunks, Reply, ReplyBody},
     reporter::Reporter,
 };
-use self::{exchange::Exchange, slot_guard::SlotGuard};
+use self::{exchange::EngineExchange, slot_guard::SlotGuard};
 use crate::{
     dialect::{
         EMBEDDINGS_PATH, EngineIdentity,
@@ -104,7 +104,7 @@ struct State {
     /// What the engine was last identified as, or `None` until it has answered once.
     identity: Option<Arc<EngineIdentity>>,
     limits: EndpointLimits,
-    phase: Phase,
+    phase: DriverPhase,
     /// The number of reports made so far. All reporters share this count, because one may take over
     /// reporting to a gateway from another.
     report_count: u64,
@@ -124,7 +124,7 @@ struct State {
 
 /// How far a driver has got in shutting down.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum DriverPhase {
     Serving,
     /// Reports tell the gateways to issue no more tickets, but those already issued are accepted.
     Draining,
@@ -144,7 +144,7 @@ impl EngineDriver {
             )),
             identity: None,
             limits,
-            phase: Phase::Serving,
+            phase: DriverPhase::Serving,
             report_count: 0,
             peak_running: 0,
             foreign_requests: 0,
@@ -199,7 +199,7 @@ impl EngineDriver {
         entry.streamed = planned.stream;
 
         let slot = SlotGuard::acquire(self, entry, caller).await?;
-        let exchange = Exchange::open(slot, &identity, &mut planned).await?;
+        let exchange = EngineExchange::open(slot, &identity, &mut planned).await?;
         match planned.translation {
             None => passthrough::respond(exchange, info.flow).await,
             Some(translation) => translate::respond(exchange, translation, info.flow).await,
@@ -250,7 +250,7 @@ impl EngineDriver {
         self.changed.send_replace(());
     }
 
-    pub fn set_phase(&self, phase: Phase) {
+    pub fn set_phase(&self, phase: DriverPhase) {
         self.update(|state| state.phase = phase);
     }
 
@@ -296,7 +296,7 @@ impl EngineDriver {
     /// requests.
     fn identity_if_accepting(&self) -> Result<Arc<EngineIdentity>, ApiError> {
         let state = self.state.lock();
-        let refusal = if state.phase == Phase::Closed {
+        let refusal = if state.phase == DriverPhase::Closed {
             Cause::WorkerBusy.because("this worker is shutting down; ask /route/ for another")
         } else if let Some(identity) = &state.identity {
             return Ok(identity.clone());
@@ -335,8 +335,8 @@ impl EngineDriver {
 impl State {
     fn condition(&self) -> Condition {
         match self.phase {
-            Phase::Serving => self.health.condition().clone(),
-            Phase::Draining | Phase::Closed => {
+            DriverPhase::Serving => self.health.condition().clone(),
+            DriverPhase::Draining | DriverPhase::Closed => {
                 Condition::new(WorkerState::Draining, "it was asked to stop")
             }
         }

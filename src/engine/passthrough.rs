@@ -15,7 +15,7 @@ use futures_util::stream::{self, StreamExt};
 use http::HeaderMap;
 
 use super::{
-    exchange::Exchange,
+    exchange::EngineExchange,
     reply::{Reply, ReplyBody},
 };
 use crate::{
@@ -40,7 +40,7 @@ const RECENT_READ: Duration = Duration::from_secs(2);
 /// For a proxied request, nothing is sent before the first output, unless an error, an unreadable
 /// frame or [`MAX_HELD_BYTES`] comes first. Until then a failure is still an error, and the gateway
 /// can retry it on another worker.
-pub async fn respond(mut exchange: Exchange, flow: Flow) -> Result<Reply, ApiError> {
+pub async fn respond(mut exchange: EngineExchange, flow: Flow) -> Result<Reply, ApiError> {
     let status = exchange.upstream.status;
     let (headers, has_try_elsewhere_header) = take_headers(&mut exchange.upstream);
     if !status.is_success() {
@@ -123,7 +123,7 @@ where
 
 /// The body of an engine's reply, whose frames are decoded and counted as its bytes pass.
 struct MeteredBody {
-    exchange: Exchange,
+    exchange: EngineExchange,
     /// Whether frames are still being decoded. That stops at an error or at anything unreadable,
     /// and the bytes still pass.
     is_metering: bool,
@@ -134,7 +134,7 @@ struct MeteredBody {
 impl MeteredBody {
     /// Tells whether to read more before the response starts.
     fn should_hold(&self, flow: Flow, held_bytes: usize) -> bool {
-        let Exchange {
+        let EngineExchange {
             upstream,
             slot,
             reader,

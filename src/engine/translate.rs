@@ -10,7 +10,7 @@ use futures_util::stream::{self, StreamExt, try_unfold};
 use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE};
 
 use super::{
-    exchange::Exchange,
+    exchange::EngineExchange,
     reply::{Reply, ReplyBody},
 };
 use crate::{
@@ -33,7 +33,7 @@ use crate::{
 /// For a proxied request, a stream starts only once it has its first event. Until then a failure is
 /// still an error, and the gateway can retry it on another worker.
 pub async fn respond(
-    mut exchange: Exchange,
+    mut exchange: EngineExchange,
     translation: Translation,
     flow: Flow,
 ) -> Result<Reply, ApiError> {
@@ -100,7 +100,7 @@ fn error_for_client(error: CallError) -> ApiError {
 
 /// Reads an engine's frames, and writes them as TGI's events.
 struct Translator {
-    exchange: Exchange,
+    exchange: EngineExchange,
     writer: ReplyWriter,
     /// The request's limit on output tokens.
     max_tokens: u32,

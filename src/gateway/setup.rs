@@ -82,7 +82,7 @@ pub async fn build(
         local_url: public.local_url(),
         is_store_shared: store.is_shared(),
     };
-    let context = autoscaler::Context {
+    let context = autoscaler::ControllerContext {
         endpoints: gateway.endpoints.clone(),
         cluster: gateway.cluster.clone(),
         launch_tokens: launch_tokens.clone(),
@@ -152,7 +152,7 @@ async fn build_gateway(
         registry.clone(),
         sidecars.throttle.clone(),
     ));
-    let vast_context = vast::Context {
+    let vast_context = vast::VastContext {
         api_keys: api_keys.clone(),
         endpoints: endpoints.clone(),
         registry: registry.clone(),

@@ -22,7 +22,7 @@ use crate::{
     store::LaunchRecord,
     telemetry::metrics::Metrics,
     ticket::SigningSeed,
-    transport::{Probe, Request, Transport, Upstream},
+    transport::{InferenceRequest, Probe, Transport, Upstream},
 };
 
 /// Makes a config with these endpoints and one API key, named `app`.
@@ -154,7 +154,7 @@ impl Components {
 struct UnreachableTransport;
 
 impl Transport for UnreachableTransport {
-    fn send<'a>(&'a self, _: Request<'a>) -> BoxFuture<'a, Result<Upstream, CallError>> {
+    fn send<'a>(&'a self, _: InferenceRequest<'a>) -> BoxFuture<'a, Result<Upstream, CallError>> {
         Box::pin(async { Err(CallError::Unreachable("connection refused".into())) })
     }
 

@@ -94,7 +94,7 @@ impl Shutdown {
 }
 
 /// What is needed to serve one client's connection.
-pub(super) struct Connection {
+pub(super) struct ClientConnection {
     pub peer: SocketAddr,
     pub router: Router,
     /// When the TLS handshake and the headers of the first request must be complete.
@@ -102,7 +102,7 @@ pub(super) struct Connection {
     pub shutdown: Arc<Shutdown>,
 }
 
-impl Connection {
+impl ClientConnection {
     /// Serves requests until the connection closes. With a certificate, TLS is expected.
     pub async fn serve(self, stream: TcpStream, certificate: Option<Certificate>) {
         set_socket_options(&stream);
@@ -165,7 +165,8 @@ impl Connection {
             .max_header_size(MAX_BUFFER_BYTES);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
 
-        // hyper has one timeout for the headers of all requests, and the first has its own deadline.
+        // hyper has one timeout for the headers of all requests, and the first has its own
+        // deadline.
         let first_request = poll_fn(|context| match connection.as_mut().poll(context) {
             Poll::Ready(_) => Poll::Ready(Opening::Closed),
             Poll::Pending if got_request.load(Ordering::Relaxed) => {

@@ -7,7 +7,7 @@ use http::{Method, header::RETRY_AFTER};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::{REQUEST_ID, error_response::wrong_method};
-use crate::config::Origin;
+use crate::config::CorsOrigin;
 
 /// How long a browser may cache the answer to a preflight request.
 const PREFLIGHT_MAX_AGE: Duration = Duration::from_secs(3600);
@@ -15,7 +15,7 @@ const PREFLIGHT_MAX_AGE: Duration = Duration::from_secs(3600);
 /// Wraps `router` so that pages from `origins` may call it. With no origins, it is left as it is.
 ///
 /// Cookies are never allowed, since usher has no use for them.
-pub fn allow(origins: &[Origin], router: Router) -> Router {
+pub fn allow(origins: &[CorsOrigin], router: Router) -> Router {
     if origins.is_empty() {
         return router;
     }
@@ -34,12 +34,12 @@ pub fn allow(origins: &[Origin], router: Router) -> Router {
         .layer(layer)
 }
 
-fn allowed_origins(origins: &[Origin]) -> AllowOrigin {
+fn allowed_origins(origins: &[CorsOrigin]) -> AllowOrigin {
     let mut listed = Vec::new();
     for origin in origins {
         match origin {
-            Origin::Any => return AllowOrigin::any(),
-            Origin::Exactly(origin) => listed.push(origin.clone()),
+            CorsOrigin::Any => return AllowOrigin::any(),
+            CorsOrigin::Exactly(origin) => listed.push(origin.clone()),
         }
     }
     AllowOrigin::list(listed)

@@ -22,7 +22,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use super::error_response::no_such_route;
 use super::{
-    connection::{Connection, Shutdown},
+    connection::{ClientConnection, Shutdown},
     error_response::wrong_method,
     tls::Certificate,
 };
@@ -171,7 +171,7 @@ impl Listener {
                 }
             };
             let serve = |router: &Router, header_timeout| {
-                let connection = Connection {
+                let connection = ClientConnection {
                     peer,
                     router: router.clone(),
                     first_request_deadline: Instant::now() + header_timeout,

@@ -16,7 +16,7 @@ const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// end of a replayed trace, whichever comes first. It gives up early if it gets only failures.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct StageSpec {
-    pub arrivals: Arrivals,
+    pub arrivals: ArrivalPattern,
     /// The number of simulated clients, and so the most requests that may be open at once. `None`
     /// leaves only `MAX_CLIENTS` in `dispatch.rs`, which is 60,000.
     pub concurrency: Option<u32>,
@@ -33,7 +33,7 @@ impl StageSpec {
 
 /// The rule for when requests are due.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Arrivals {
+pub enum ArrivalPattern {
     /// A closed loop: a conversation is due when a client is free, but no sooner than `stagger`
     /// after the previous conversation was.
     Closed { stagger: Duration },
@@ -51,7 +51,7 @@ pub enum Arrivals {
     Replay { speed: f64 },
 }
 
-impl Arrivals {
+impl ArrivalPattern {
     /// A closed loop in which all clients start at once.
     pub const CLOSED: Self = Self::Closed {
         stagger: Duration::ZERO,
@@ -70,14 +70,14 @@ impl Arrivals {
 impl fmt::Display for StageSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.arrivals {
-            Arrivals::Closed { .. } => {
+            ArrivalPattern::Closed { .. } => {
                 return write!(f, "concurrency {}", self.concurrency.unwrap_or_default());
             }
-            Arrivals::Open { rate, ramp_to, .. } => match ramp_to {
+            ArrivalPattern::Open { rate, ramp_to, .. } => match ramp_to {
                 Some(end_rate) => write!(f, "{rate} to {end_rate} requests/s")?,
                 None => write!(f, "{rate} requests/s")?,
             },
-            Arrivals::Replay { speed } => write!(f, "replay at {speed}×")?,
+            ArrivalPattern::Replay { speed } => write!(f, "replay at {speed}×")?,
         }
         if let Some(concurrency) = self.concurrency {
             write!(f, ", at most {concurrency} at once")?;
@@ -108,9 +108,9 @@ impl Schedule {
     /// client is free. `trace_time` is the conversation's time in a trace, if it comes from one.
     pub fn next(&mut self, trace_time: Option<Duration>, turns: usize) -> Option<Duration> {
         let seconds = match self.spec.arrivals {
-            Arrivals::Closed { .. } => return None,
-            Arrivals::Replay { speed } => trace_time?.as_secs_f64() / speed,
-            Arrivals::Open {
+            ArrivalPattern::Closed { .. } => return None,
+            ArrivalPattern::Replay { speed } => trace_time?.as_secs_f64() / speed,
+            ArrivalPattern::Open {
                 rate,
                 ramp_to,
                 burstiness,
@@ -166,7 +166,7 @@ mod tests {
     /// Returns the due times, in seconds, of 20,000 requests that start at 10 a second.
     fn due_times(ramp_to: Option<f64>, burstiness: Option<f64>, seed: u64) -> Vec<f64> {
         let spec = StageSpec {
-            arrivals: Arrivals::Open {
+            arrivals: ArrivalPattern::Open {
                 rate: 10.0,
                 ramp_to,
                 burstiness,

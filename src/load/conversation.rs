@@ -1,7 +1,7 @@
 //! Sends the turns of one load-test conversation, and records each in the stage's statistics.
 //!
 //! A conversation is one or more requests (turns) that one simulated client sends in order. A stage
-//! is a period of the test at one level of load. A [`Sample`] is the record of one request.
+//! is a period of the test at one level of load. A [`RequestSample`] is the record of one request.
 
 use std::sync::Arc;
 
@@ -12,16 +12,16 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Observer, Sender,
     failure::Failure,
-    plan::Plan,
-    sample::{CountSource, MeasuredTokens, Outcome, Sample},
-    stats::Stats,
+    plan::LoadPlan,
+    sample::{CountSource, MeasuredTokens, RequestSample, SampleOutcome},
+    stats::StageStats,
     workload::Turn,
 };
 use crate::dialect::GenerationRequest;
 
 /// The state that the conversations of one stage share.
 pub struct StageContext<S> {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<LoadPlan>,
     pub sender: Arc<S>,
     /// Is told of each request that ends. `None` in a warm-up.
     pub observer: Option<Arc<dyn Observer>>,
@@ -31,13 +31,13 @@ pub struct StageContext<S> {
     /// When the stage stops sending. Open requests go on until `cut` is cancelled. `None` if it has
     /// no time limit.
     pub deadline: Option<Instant>,
-    pub stats: Mutex<Stats>,
+    pub stats: Mutex<StageStats>,
     /// Drops every open request when cancelled. Those requests count as cut, and not as failed.
     pub cut: CancellationToken,
 }
 
-/// The values of [`Sample::due_at`] and [`Sample::allowed_at`] for a request that is yet to be
-/// sent.
+/// The values of [`RequestSample::due_at`] and [`RequestSample::allowed_at`] for a request that is
+/// yet to be sent.
 #[derive(Clone, Copy)]
 pub struct SendTimes {
     pub due_at: Instant,
@@ -94,7 +94,7 @@ impl<S: Sender> StageContext<S> {
                 return;
             };
             let next_due = sample.ended_at + plan.think_time;
-            if sample.outcome != Outcome::Completed || self.is_past_deadline(next_due) {
+            if sample.outcome != SampleOutcome::Completed || self.is_past_deadline(next_due) {
                 return;
             }
             history.push((prompt, sample.text.unwrap_or_default()));
@@ -111,10 +111,10 @@ impl<S: Sender> StageContext<S> {
     }
 
     /// Counts a request as sent at this moment, and returns the sample that its reply fills in.
-    fn start_sample(&self, client: u32, times: SendTimes, estimated_input: u32) -> Sample {
+    fn start_sample(&self, client: u32, times: SendTimes, estimated_input: u32) -> RequestSample {
         let sent_at = Instant::now();
         let number = self.stats.lock().record_send(sent_at - self.start);
-        Sample {
+        RequestSample {
             number,
             client,
             stage_start: self.start,
@@ -133,7 +133,7 @@ impl<S: Sender> StageContext<S> {
             cached_tokens: None,
             output: MeasuredTokens::default(),
             text: None,
-            outcome: Outcome::Cut,
+            outcome: SampleOutcome::Cut,
         }
     }
 
@@ -141,7 +141,7 @@ impl<S: Sender> StageContext<S> {
     async fn send(
         &self,
         request: &GenerationRequest,
-        sample: &mut Sample,
+        sample: &mut RequestSample,
         cut: &CancellationToken,
     ) {
         let limit = self.plan.timeout;
@@ -149,15 +149,15 @@ impl<S: Sender> StageContext<S> {
             .run_until_cancelled(timeout(limit, self.sender.send(request, sample)))
             .await;
         sample.outcome = match result {
-            Some(Ok(Ok(()))) => Outcome::Completed,
-            Some(Ok(Err(failure))) => Outcome::Failed(failure),
-            Some(Err(_timed_out)) => Outcome::Failed(Failure::new(
+            Some(Ok(Ok(()))) => SampleOutcome::Completed,
+            Some(Ok(Err(failure))) => SampleOutcome::Failed(failure),
+            Some(Err(_timed_out)) => SampleOutcome::Failed(Failure::new(
                 "timeout",
                 format!("no end after {limit:?}; see --timeout"),
             )),
-            None => Outcome::Cut,
+            None => SampleOutcome::Cut,
         };
-        if sample.outcome != Outcome::Completed {
+        if sample.outcome != SampleOutcome::Completed {
             sample.ended_at = Instant::now();
         }
     }

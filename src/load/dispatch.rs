@@ -20,7 +20,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     Sender,
-    arrivals::{Arrivals, Schedule, StageSpec},
+    arrivals::{ArrivalPattern, Schedule, StageSpec},
     conversation::{SendTimes, StageContext, wait_until},
     workload::ConversationSource,
 };
@@ -89,7 +89,7 @@ pub async fn dispatch<S: Sender>(
         };
 
         let due_at = scheduled.unwrap_or(earliest_start.max(client.free_since));
-        if let Arrivals::Closed { stagger } = spec.arrivals {
+        if let ArrivalPattern::Closed { stagger } = spec.arrivals {
             earliest_start = due_at + stagger;
         }
         if stage.is_past_deadline(due_at) {

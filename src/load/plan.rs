@@ -13,7 +13,7 @@ use crate::dialect::Options;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// What a load test sends, and how it judges the replies.
-pub struct Plan {
+pub struct LoadPlan {
     pub workload: Workload,
     /// The chat template that turns a conversation into one prompt. `None` for a chat API, which
     /// takes the messages as they are.
@@ -48,7 +48,7 @@ pub struct Plan {
     pub seed: u64,
 }
 
-impl Plan {
+impl LoadPlan {
     /// Returns a plan that streams `workload`, with no warm-up, pauses or latency limits.
     pub fn new(workload: Workload, seed: u64) -> Self {
         Self {

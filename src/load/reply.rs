@@ -1,10 +1,10 @@
-//! Records the reply to a load-test request in its [`Sample`] (the record of that request), one
-//! network read at a time.
+//! Records the reply to a load-test request in its [`RequestSample`] (the record of that request),
+//! one network read at a time.
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{failure::Failure, sample::Sample};
+use super::{failure::Failure, sample::RequestSample};
 use crate::dialect::Reader;
 
 /// Whether more of a reply's body is to come.
@@ -21,11 +21,11 @@ pub enum ReplyState {
 pub fn record_read(
     read: Result<Option<Bytes>, String>,
     reader: &mut Reader,
-    sample: &mut Sample,
+    sample: &mut RequestSample,
 ) -> Result<ReplyState, Failure> {
     let now = Instant::now();
-    // The failure "cut stream" comes from the server or the network. It is not `Outcome::Cut`, in
-    // which the tester drops the request.
+    // The failure "cut stream" comes from the server or the network. It is not
+    // `SampleOutcome::Cut`, in which the tester drops the request.
     let chunk =
         read.map_err(|why| Failure::new("cut stream", format!("the reply broke off ({why})")))?;
     // The request ends at the stream's end marker (such as `[DONE]`), however much later the body

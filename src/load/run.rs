@@ -11,14 +11,14 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Observer, Sender,
-    arrivals::{Arrivals, StageSpec},
+    arrivals::{ArrivalPattern, StageSpec},
     conversation::StageContext,
     dispatch::dispatch,
-    plan::Plan,
+    plan::LoadPlan,
     rate_search::{RateSearch, SearchResult},
     self_monitor::SelfMonitor,
     stage::StageResult,
-    stats::Stats,
+    stats::StageStats,
     workload::ConversationSource,
 };
 
@@ -27,7 +27,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Runs a load test's stages against one target.
 pub struct Runner<S> {
-    pub plan: Arc<Plan>,
+    pub plan: Arc<LoadPlan>,
     pub sender: Arc<S>,
     pub observer: Arc<dyn Observer>,
     /// A prefix for each stage's name, which tells apart runs that go on at the same time.
@@ -83,7 +83,7 @@ impl<S: Sender> Runner<S> {
         let mut stages = Vec::new();
         let mut search = RateSearch::new(spec.arrivals.rate().unwrap_or(1.0));
         while let Some(next_rate) = search.next_rate()
-            && let Arrivals::Open { rate, .. } = &mut spec.arrivals
+            && let ArrivalPattern::Open { rate, .. } = &mut spec.arrivals
         {
             *rate = next_rate;
             if !stages.is_empty() && !self.pause_between_stages().await {
@@ -123,7 +123,7 @@ impl<S: Sender> Runner<S> {
     ) -> StageResult {
         if self.plan.warmup > 0 {
             let warmup = StageSpec {
-                arrivals: Arrivals::CLOSED,
+                arrivals: ArrivalPattern::CLOSED,
                 concurrency: Some(spec.concurrency.unwrap_or(StageSpec::DEFAULT_CONCURRENCY)),
                 requests: Some(self.plan.warmup),
                 duration: None,
@@ -141,7 +141,7 @@ impl<S: Sender> Runner<S> {
         source: &mut ConversationSource<'_>,
         kind: StageKind,
     ) -> StageResult {
-        let is_replay = matches!(spec.arrivals, Arrivals::Replay { .. });
+        let is_replay = matches!(spec.arrivals, ArrivalPattern::Replay { .. });
         source.begin_stage(is_replay);
         let monitor = SelfMonitor::start();
         let started_at = jiff::Timestamp::now();
@@ -180,7 +180,7 @@ impl<S: Sender> Runner<S> {
             name,
             start,
             deadline: spec.duration.map(|duration| start + duration),
-            stats: Mutex::new(Stats::new(&self.plan)),
+            stats: Mutex::new(StageStats::new(&self.plan)),
             cut: self.stop.child_token(),
         }
     }

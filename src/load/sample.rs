@@ -10,7 +10,7 @@ use crate::dialect::TokenCount;
 
 /// Everything that was measured of one request.
 #[derive(Debug)]
-pub struct Sample {
+pub struct RequestSample {
     /// The request's position, from 0, in the order in which the stage sent its requests.
     pub number: u64,
     /// The index of the simulated client that sent the request.
@@ -39,12 +39,12 @@ pub struct Sample {
     pub output: MeasuredTokens,
     /// The reply's text. It is collected only if this is `Some` when the request is sent.
     pub text: Option<String>,
-    pub outcome: Outcome,
+    pub outcome: SampleOutcome,
 }
 
 /// How a request ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Outcome {
+pub enum SampleOutcome {
     Completed,
     Failed(Failure),
     /// The tester dropped the request, on Ctrl-C or because of `--cut-at-deadline`.
@@ -85,7 +85,7 @@ impl From<TokenCount> for MeasuredTokens {
     }
 }
 
-impl Sample {
+impl RequestSample {
     /// Records that a frame with output arrived at `now`.
     pub fn record_frame(&mut self, now: Instant) {
         let since_send = now - self.sent_at;

@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, interval};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{failure::OUT_OF_SOCKETS, histogram::DurationHistogram, stats::Stats};
+use super::{failure::OUT_OF_SOCKETS, histogram::DurationHistogram, stats::StageStats};
 
 /// How often read lag is measured.
 const READ_LAG_INTERVAL: Duration = Duration::from_millis(20);
@@ -94,7 +94,7 @@ async fn measure_read_lag(read_lag: Arc<Mutex<DurationHistogram>>) {
 
 impl TesterLoad {
     /// Explains to the user how the tester limited the stage. `None` if it did not.
-    pub fn bottleneck(&self, stats: &Stats) -> Option<String> {
+    pub fn bottleneck(&self, stats: &StageStats) -> Option<String> {
         let reason = self
             .excessive_lag(stats)
             .or_else(|| self.exhausted_resource(stats))?;
@@ -106,7 +106,7 @@ impl TesterLoad {
 
     /// Describes send lag or read lag at the lowest percentile that is over its limit, if any is.
     /// Send lag is checked first.
-    fn excessive_lag(&self, stats: &Stats) -> Option<String> {
+    fn excessive_lag(&self, stats: &StageStats) -> Option<String> {
         // A stage's opening burst is both sent latest and answered slowest, so send lag is compared
         // with the same percentile of the latency.
         for (percent, factor) in [(50.0, 1.0), (90.0, 1.0), (99.0, P99_TOLERANCE_FACTOR)] {
@@ -126,7 +126,7 @@ impl TesterLoad {
     }
 
     /// Describes how the tester ran short of CPU or sockets, or missed the deadline, if it did.
-    fn exhausted_resource(&self, stats: &Stats) -> Option<String> {
+    fn exhausted_resource(&self, stats: &StageStats) -> Option<String> {
         if self.cpu_share > MAX_CPU_SHARE {
             let percent = self.cpu_share * 100.0;
             return Some(format!(
@@ -146,7 +146,7 @@ impl TesterLoad {
 
 /// Returns the lag that is tolerated beside this percentile of the server's latency. That latency
 /// is the time to first token, or the time of the whole reply if replies were not streamed.
-fn tolerated_lag_ms(stats: &Stats, percent: f64) -> f64 {
+fn tolerated_lag_ms(stats: &StageStats, percent: f64) -> f64 {
     let latency_ms = stats
         .service_ttft
         .percentile_ms(percent)

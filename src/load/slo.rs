@@ -3,7 +3,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use super::sample::Sample;
+use super::sample::RequestSample;
 use crate::{config::values, text::choose};
 
 const USAGE: &str = "write it like ttft=500ms,tpot=50ms,e2el=10s";
@@ -22,7 +22,7 @@ pub struct Slo {
 impl Slo {
     /// Returns whether a request stayed within every limit. A reply that was not streamed, or that
     /// ended or was dropped before any output, counts as having its first token at its end.
-    pub fn is_met_by(&self, sample: &Sample) -> bool {
+    pub fn is_met_by(&self, sample: &RequestSample) -> bool {
         let end_to_end = sample.end_to_end();
         let first_token = sample.ttft().unwrap_or(end_to_end);
         self.is_met(first_token, sample.tpot(), end_to_end)

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{arrivals::StageSpec, self_monitor::TesterLoad, stats::Stats};
+use super::{arrivals::StageSpec, self_monitor::TesterLoad, stats::StageStats};
 
 /// The shortest time that a count is divided by, so that an empty stage has finite rates.
 const MIN_SECONDS: f64 = 1e-6;
@@ -14,7 +14,7 @@ pub struct StageResult {
     pub name: String,
     /// The load that was asked for.
     pub spec: StageSpec,
-    pub stats: Stats,
+    pub stats: StageStats,
     /// How busy the tester itself was.
     pub tester_load: TesterLoad,
     pub started_at: jiff::Timestamp,

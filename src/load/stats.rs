@@ -1,14 +1,14 @@
 //! Adds up the requests of one load-test stage: counts, latencies, tokens, failures and workers.
 //!
-//! A stage is a period of the test at one level of load. A [`Sample`] is the record of one request.
-//! The SLO is the latency limits of `--slo`. A frame is one event of a streamed reply.
+//! A stage is a period of the test at one level of load. A [`RequestSample`] is the record of one
+//! request. The SLO is the latency limits of `--slo`. A frame is one event of a streamed reply.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
     histogram::DurationHistogram,
-    plan::Plan,
-    sample::{CountSource, Outcome, Sample},
+    plan::LoadPlan,
+    sample::{CountSource, RequestSample, SampleOutcome},
     slo::Slo,
     timeline::Timeline,
 };
@@ -28,7 +28,7 @@ const MAX_LISTED_REQUESTS: u64 = 2_000_000;
 /// (dropped at the deadline or on Ctrl-C) counts with the output that it had by then, except in
 /// `end_to_end` and `service_time`. If it had no output yet, it is left out like a failed request.
 #[derive(Debug, Default)]
-pub struct Stats {
+pub struct StageStats {
     slo: Option<Slo>,
 
     /// The number of requests that were sent. Each is then open, completed, failed or cut.
@@ -130,8 +130,8 @@ pub struct WorkerStats {
     pub completed_output_tokens: u64,
 }
 
-impl Stats {
-    pub fn new(plan: &Plan) -> Self {
+impl StageStats {
+    pub fn new(plan: &LoadPlan) -> Self {
         Self {
             slo: plan.slo,
             frame_times: plan.keep_frame_times.then(BTreeMap::new),
@@ -151,7 +151,7 @@ impl Stats {
     }
 
     /// Adds a request that has ended, and returns the number of requests that are still open.
-    pub fn record_end(&mut self, sample: &Sample) -> u64 {
+    pub fn record_end(&mut self, sample: &RequestSample) -> u64 {
         self.open -= 1;
         self.send_lag.record(sample.send_lag());
         self.list_latencies(sample);
@@ -159,9 +159,9 @@ impl Stats {
         self.add_to_worker(sample);
         self.timeline.record(sample);
         match &sample.outcome {
-            Outcome::Completed => self.add_completed(sample),
-            Outcome::Cut => self.add_cut(sample),
-            Outcome::Failed(failure) => {
+            SampleOutcome::Completed => self.add_completed(sample),
+            SampleOutcome::Cut => self.add_cut(sample),
+            SampleOutcome::Failed(failure) => {
                 self.failed += 1;
                 let cause = key_or_other(&self.failures, failure.cause.clone(), MAX_FAILURE_CAUSES);
                 let group = self.failures.entry(cause).or_insert_with(|| FailureGroup {
@@ -192,7 +192,7 @@ impl Stats {
         Some(cache_use.cached_tokens as f64 / cache_use.prompt_tokens.max(1) as f64)
     }
 
-    fn add_completed(&mut self, sample: &Sample) {
+    fn add_completed(&mut self, sample: &RequestSample) {
         self.completed += 1;
         if sample.output.tokens == 0 {
             self.empty_replies += 1;
@@ -205,7 +205,7 @@ impl Stats {
         self.add_output(sample);
     }
 
-    fn add_cut(&mut self, sample: &Sample) {
+    fn add_cut(&mut self, sample: &RequestSample) {
         self.cut += 1;
         if self.slo.is_some_and(|slo| !slo.is_met_by(sample)) {
             self.cut_after_missing_slo += 1;
@@ -218,7 +218,7 @@ impl Stats {
     }
 
     /// Adds the latencies and token counts that even a partial reply has.
-    fn add_output(&mut self, sample: &Sample) {
+    fn add_output(&mut self, sample: &RequestSample) {
         self.route_time.extend(sample.route_time());
         self.ttft.extend(sample.ttft());
         self.service_ttft.extend(sample.service_ttft());
@@ -235,7 +235,7 @@ impl Stats {
         }
     }
 
-    fn list_latencies(&mut self, sample: &Sample) {
+    fn list_latencies(&mut self, sample: &RequestSample) {
         if sample.number >= MAX_LISTED_REQUESTS {
             return;
         }
@@ -249,7 +249,7 @@ impl Stats {
         self.queue_times[index] = sample.queue_time().as_secs_f32();
     }
 
-    fn list_frame_times(&mut self, sample: &Sample) {
+    fn list_frame_times(&mut self, sample: &RequestSample) {
         let Some(clients) = &mut self.frame_times else {
             return;
         };
@@ -262,7 +262,7 @@ impl Stats {
         clients.entry(sample.client).or_default().push(times);
     }
 
-    fn add_to_worker(&mut self, sample: &Sample) {
+    fn add_to_worker(&mut self, sample: &RequestSample) {
         let Some(name) = sample.worker.clone() else {
             return;
         };
@@ -271,9 +271,9 @@ impl Stats {
         worker.price = sample.price;
         let output_tokens = u64::from(sample.output.tokens);
         match sample.outcome {
-            Outcome::Failed(_) => worker.failed += 1,
-            Outcome::Cut => worker.output_tokens += output_tokens,
-            Outcome::Completed => {
+            SampleOutcome::Failed(_) => worker.failed += 1,
+            SampleOutcome::Cut => worker.output_tokens += output_tokens,
+            SampleOutcome::Completed => {
                 worker.completed += 1;
                 worker.output_tokens += output_tokens;
                 worker.completed_service_time += sample.service_time();

@@ -35,7 +35,11 @@ impl<F> Sender for ScriptedServer<F>
 where
     F: Fn(&GenerationRequest) -> Vec<Event> + Send + Sync + 'static,
 {
-    async fn send(&self, request: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
+    async fn send(
+        &self,
+        request: &GenerationRequest,
+        sample: &mut RequestSample,
+    ) -> Result<(), Failure> {
         let reader_options = ReaderOptions {
             stream: true,
             prompt_bytes: 0,
@@ -75,7 +79,7 @@ struct SerialServer {
 }
 
 impl Sender for SerialServer {
-    async fn send(&self, _: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
+    async fn send(&self, _: &GenerationRequest, sample: &mut RequestSample) -> Result<(), Failure> {
         let done_at = {
             let mut busy_until = self.busy_until.lock();
             *busy_until = Instant::now().max(*busy_until) + ms(100);
@@ -104,16 +108,16 @@ fn text_after(delay_ms: u64, content: &str) -> Event {
     }
 }
 
-fn default_plan() -> Plan {
+fn default_plan() -> LoadPlan {
     let prompts = Prompts::Synthetic {
         lengths: Lengths::Fixed(4),
         prefixes: 0,
         prefix_tokens: 0,
     };
-    Plan::new(Workload::new(prompts, None), 1)
+    LoadPlan::new(Workload::new(prompts, None), 1)
 }
 
-fn runner<S: Sender>(plan: Plan, server: S) -> Runner<S> {
+fn runner<S: Sender>(plan: LoadPlan, server: S) -> Runner<S> {
     Runner {
         plan: Arc::new(plan),
         sender: Arc::new(server),
@@ -124,7 +128,7 @@ fn runner<S: Sender>(plan: Plan, server: S) -> Runner<S> {
 }
 
 /// Runs one stage against `server`.
-async fn run_stage(plan: Plan, spec: StageSpec, server: impl Sender) -> StageResult {
+async fn run_stage(plan: LoadPlan, spec: StageSpec, server: impl Sender) -> StageResult {
     let run_index = 0;
     let mut stages = runner(plan, server).run_stages(&[spec], run_index).await;
     stages.remove(0)
@@ -134,7 +138,7 @@ async fn run_stage(plan: Plan, spec: StageSpec, server: impl Sender) -> StageRes
 /// `requests`.
 fn closed_loop(concurrency: u32, requests: u64) -> StageSpec {
     StageSpec {
-        arrivals: Arrivals::CLOSED,
+        arrivals: ArrivalPattern::CLOSED,
         concurrency: Some(concurrency),
         requests: Some(requests),
         duration: None,
@@ -153,7 +157,7 @@ fn timed_closed_loop(concurrency: u32, duration: Duration) -> StageSpec {
 /// Returns a stage that sends `rate` evenly spaced requests a second, whatever the replies do.
 fn even_rate(rate: f64, seconds: u64) -> StageSpec {
     StageSpec {
-        arrivals: Arrivals::Open {
+        arrivals: ArrivalPattern::Open {
             rate,
             ramp_to: None,
             burstiness: None,
@@ -247,7 +251,7 @@ async fn requests_keep_coming_while_the_server_is_frozen() {
 
 #[tokio::test(start_paused = true)]
 async fn requests_that_never_got_a_free_client_miss_the_slo() {
-    let plan = Plan {
+    let plan = LoadPlan {
         slo: "e2el=1h".parse().ok(),
         ..default_plan()
     };
@@ -264,12 +268,12 @@ async fn requests_that_never_got_a_free_client_miss_the_slo() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stagger_spaces_the_starts_without_counting_as_latency() {
-    let plan = Plan {
+    let plan = LoadPlan {
         keep_frame_times: true,
         ..default_plan()
     };
     let spec = StageSpec {
-        arrivals: Arrivals::Closed { stagger: ms(300) },
+        arrivals: ArrivalPattern::Closed { stagger: ms(300) },
         ..closed_loop(3, 6)
     };
     let stage = run_stage(plan, spec, replying(vec![text_after(1000, "Hi")])).await;
@@ -279,7 +283,7 @@ async fn a_stagger_spaces_the_starts_without_counting_as_latency() {
 
 #[tokio::test(start_paused = true)]
 async fn streams_that_are_cut_at_the_deadline_count_their_tokens_so_far() {
-    let plan = Plan {
+    let plan = LoadPlan {
         cut_at_deadline: true,
         ..default_plan()
     };
@@ -294,7 +298,7 @@ async fn streams_that_are_cut_at_the_deadline_count_their_tokens_so_far() {
 
 #[tokio::test(start_paused = true)]
 async fn a_request_that_is_cut_with_its_first_token_overdue_misses_the_slo() {
-    let plan = Plan {
+    let plan = LoadPlan {
         cut_at_deadline: true,
         slo: "ttft=300ms".parse().ok(),
         ..default_plan()
@@ -324,10 +328,10 @@ async fn a_conversation_repeats_its_history_and_waits_between_turns() {
         turns: 2,
         ..Workload::new(Prompts::Fixed("Hi".into()), None)
     };
-    let plan = Plan {
+    let plan = LoadPlan {
         template: Some(Template::Llama),
         think_time: ms(1000),
-        ..Plan::new(workload, 1)
+        ..LoadPlan::new(workload, 1)
     };
     let stage = run_stage(plan, closed_loop(1, 3), server).await;
     assert_eq!(
@@ -350,12 +354,12 @@ async fn a_trace_is_replayed_at_its_own_times_divided_by_the_speed() {
         trace.push(ms(arrival_ms), 5, 1, &[]);
     }
     let workload = Workload::new(Prompts::Trace { trace, scale: 1.0 }, None);
-    let plan = Plan {
+    let plan = LoadPlan {
         keep_frame_times: true,
-        ..Plan::new(workload, 1)
+        ..LoadPlan::new(workload, 1)
     };
     let spec = StageSpec {
-        arrivals: Arrivals::Replay { speed: 4.0 },
+        arrivals: ArrivalPattern::Replay { speed: 4.0 },
         concurrency: None,
         requests: None,
         duration: None,
@@ -366,7 +370,7 @@ async fn a_trace_is_replayed_at_its_own_times_divided_by_the_speed() {
 
 #[tokio::test(start_paused = true)]
 async fn the_search_finds_a_servers_capacity() {
-    let plan = Plan {
+    let plan = LoadPlan {
         slo: "e2el=300ms".parse().ok(),
         ..default_plan()
     };

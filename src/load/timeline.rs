@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::sample::{Outcome, Sample};
+use super::sample::{RequestSample, SampleOutcome};
 
 /// The timeline covers a week, which bounds its memory. Anything later counts in its last second.
 const MAX_SECONDS: usize = 7 * 24 * 3600;
@@ -50,12 +50,12 @@ impl Timeline {
     /// Adds a request that has ended. Its open time and tokens go to the seconds in which they
     /// happened, its wait to the second in which it was due, and a failure to the second of its
     /// end. A failed request adds no tokens and no wait.
-    pub fn record(&mut self, sample: &Sample) {
+    pub fn record(&mut self, sample: &RequestSample) {
         let due = sample.due_at - sample.stage_start;
         let sent = sample.sent_at - sample.stage_start;
         let ended = sample.ended_at - sample.stage_start;
 
-        if let Outcome::Failed(_) = sample.outcome {
+        if let SampleOutcome::Failed(_) = sample.outcome {
             self.second_at(ended).failed += 1.0;
             self.add_open_time(sent, ended, 0.0);
             return;
@@ -79,7 +79,7 @@ impl Timeline {
 
         let wait = match sample.ttft() {
             Some(ttft) => ttft,
-            None if sample.outcome == Outcome::Completed => sample.end_to_end(),
+            None if sample.outcome == SampleOutcome::Completed => sample.end_to_end(),
             None => return,
         };
         let second = self.second_at(due);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT};
 use crate::{
     protocol::{control::Measurement, route::DEFAULT_COST},
-    scaling::Traffic,
+    scaling::TrafficTotals,
     speed::Speed,
 };
 
@@ -34,7 +34,7 @@ pub struct PoolAverages {
     /// The endpoint's `latency_target`, kept here because the policies need it with the averages.
     pub latency_target: Duration,
     /// Totals of the pool's requests, for the scaler.
-    pub traffic: Traffic,
+    pub traffic: TrafficTotals,
     /// Mean length of a prompt.
     pub prompt_tokens: f64,
     /// Mean number of a prompt's tokens that were not cached, and so needed prefill.
@@ -60,7 +60,7 @@ impl PoolAverages {
             queued_per_worker: 0.0,
             eviction_rate: 0.0,
             latency_target,
-            traffic: Traffic::default(),
+            traffic: TrafficTotals::default(),
             prompt_tokens: 0.0,
             uncached_tokens: 0.0,
             output_tokens: DEFAULT_COST.into(),

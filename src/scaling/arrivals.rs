@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{capacity::CapacityModel, snapshot::Traffic};
+use super::{capacity::CapacityModel, snapshot::TrafficTotals};
 
 /// Arrivals are averaged over at least this many seconds, since a shorter window is mostly noise.
 const MIN_WINDOW_SECONDS: usize = 3;
@@ -35,7 +35,7 @@ const LEVEL_TOLERANCE_PER_FINISHED: f64 = 0.03;
 /// What the demand estimate needs to know about the pool at one step.
 #[derive(Debug, Clone, Copy)]
 pub struct PoolSample {
-    pub traffic: Traffic,
+    pub traffic: TrafficTotals,
     /// Requests that hold a slot.
     pub running: u32,
     /// Requests that are waiting for a slot.
@@ -53,7 +53,7 @@ pub struct PoolSample {
 /// Tokens and requests are kept apart, since the size of a typical request may be learned only
 /// after the rate was measured.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Arrivals {
+pub struct ArrivalRate {
     /// Uncached prompt tokens a second, of the requests that finished.
     prefill_rate: f64,
     /// Output tokens a second, of the requests that finished.
@@ -64,7 +64,7 @@ pub struct Arrivals {
     pub steadily_open: u32,
 }
 
-impl Arrivals {
+impl ArrivalRate {
     /// Returns how many standard workers it takes to keep up with these arrivals.
     pub fn load(&self, model: &CapacityModel) -> f64 {
         model
@@ -99,7 +99,7 @@ impl OpenRange {
 struct Bucket {
     ended_at: Instant,
     /// The pool's running totals at the end of the second.
-    traffic: Traffic,
+    traffic: TrafficTotals,
     /// Open requests at the end of the second.
     open: u32,
     open_range: OpenRange,
@@ -145,16 +145,16 @@ impl ArrivalMeter {
     }
 
     /// Returns the mean rate of arrivals over about the last `window_seconds`.
-    pub fn arrivals(&self, window_seconds: f64) -> Arrivals {
+    pub fn arrivals(&self, window_seconds: f64) -> ArrivalRate {
         let window = (window_seconds as usize).clamp(MIN_WINDOW_SECONDS, MAX_WINDOW_SECONDS);
         let (Some(start), Some(end)) = (self.newest(window + 1).last(), self.buckets.back()) else {
-            return Arrivals::default();
+            return ArrivalRate::default();
         };
         // A history that is shorter than the window counts as having been quiet before it began.
         let seconds = (end.ended_at - start.ended_at)
             .as_secs_f64()
             .max(window as f64);
-        Arrivals {
+        ArrivalRate {
             prefill_rate: (end.traffic.prefill_tokens - start.traffic.prefill_tokens) / seconds,
             output_rate: (end.traffic.output_tokens - start.traffic.output_tokens) / seconds,
             open_growth_rate: (f64::from(end.open) - f64::from(start.open)) / seconds,

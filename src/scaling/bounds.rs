@@ -10,13 +10,13 @@ use std::time::Instant;
 
 use super::{
     Scaler,
-    launch::{DrainReason, Launch, Phase},
+    launch::{DrainReason, Launch, LaunchPhase},
     mix::{Goal, GroupOption},
 };
 
 /// Sums over some launches.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Totals {
+pub struct LaunchTotals {
     pub workers: u32,
     /// Output tokens a second.
     pub capacity: f64,
@@ -26,8 +26,8 @@ pub struct Totals {
 
 impl Scaler {
     /// Sums the launches that `include` accepts.
-    pub(super) fn totals(&self, include: impl Fn(&Launch) -> bool) -> Totals {
-        let mut totals = Totals::default();
+    pub(super) fn totals(&self, include: impl Fn(&Launch) -> bool) -> LaunchTotals {
+        let mut totals = LaunchTotals::default();
         for launch in self.launches.values().filter(|launch| include(launch)) {
             totals.workers += 1;
             totals.capacity += launch.capacity;
@@ -47,7 +47,7 @@ impl Scaler {
     }
 
     /// Sums the launches whose capacity can be planned with, which includes starting ones.
-    pub(super) fn usable(&self, now: Instant) -> Totals {
+    pub(super) fn usable(&self, now: Instant) -> LaunchTotals {
         self.totals(|launch| launch.is_usable(now))
     }
 
@@ -68,7 +68,8 @@ impl Scaler {
         self.count(|launch| {
             let is_leaving = matches!(
                 launch.phase,
-                Phase::Draining(DrainReason::Surplus | DrainReason::Unwanted) | Phase::Stopping
+                LaunchPhase::Draining(DrainReason::Surplus | DrainReason::Unwanted)
+                    | LaunchPhase::Stopping
             );
             !is_leaving && launch.replaces.is_none()
         })

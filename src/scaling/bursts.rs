@@ -23,7 +23,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{arrivals::Arrivals, capacity::CapacityModel};
+use super::{arrivals::ArrivalRate, capacity::CapacityModel};
 
 /// The history is this many times as long as `scale_down_after`, up to [`MAX_SAMPLES`].
 const HISTORY_FACTOR: u32 = 12;
@@ -51,7 +51,7 @@ struct Estimates {
 #[derive(Debug, Default)]
 pub struct BurstDetector {
     /// Each second's arrivals, oldest first.
-    history: VecDeque<(Instant, Arrivals)>,
+    history: VecDeque<(Instant, ArrivalRate)>,
     /// When the burst load was last computed, and its value.
     cached_burst_load: Option<(Instant, f64)>,
     /// Each second's estimates, back to one start time ago, oldest first.
@@ -66,7 +66,7 @@ impl BurstDetector {
     /// Takes in one second's arrivals, and returns the load to plan for if bursts keep coming back.
     pub fn observe(
         &mut self,
-        arrivals: Arrivals,
+        arrivals: ArrivalRate,
         usual_load: f64,
         model: &CapacityModel,
         scale_down_after: Duration,

@@ -17,7 +17,7 @@
 //! The speeds are learned from finished requests, in `crate::speed`. A capacity is also divided by
 //! the ratio of true to predicted run time, which the example takes to be 1.
 
-use super::snapshot::Traffic;
+use super::snapshot::TrafficTotals;
 use crate::{protocol::route::DEFAULT_COST, speed::Speed};
 
 /// The batch size at which a worker with unlimited or unknown slots counts as full.
@@ -48,9 +48,9 @@ struct RequestSize {
 #[derive(Debug)]
 pub struct CapacityModel {
     /// The pool's running totals at the scaler's last step.
-    last_totals: Traffic,
+    last_totals: TrafficTotals,
     /// Exponentially decaying sums over about the last [`REQUESTS_AVERAGED`] requests.
-    recent: Traffic,
+    recent: TrafficTotals,
     /// The speed of the pool's typical worker.
     typical_speed: Speed,
     /// The mean number of slots of the pool's workers.
@@ -67,8 +67,8 @@ pub struct CapacityModel {
 impl CapacityModel {
     pub fn new() -> Self {
         Self {
-            last_totals: Traffic::default(),
-            recent: Traffic::default(),
+            last_totals: TrafficTotals::default(),
+            recent: TrafficTotals::default(),
             typical_speed: Speed::ASSUMED,
             typical_slots: ASSUMED_SLOTS.into(),
             slot_capacity: 1.0,
@@ -78,20 +78,20 @@ impl CapacityModel {
     }
 
     /// Updates the typical request from the pool's running totals.
-    pub fn learn_requests(&mut self, totals: Traffic) {
+    pub fn learn_requests(&mut self, totals: TrafficTotals) {
         let previous = std::mem::replace(&mut self.last_totals, totals);
         let newly_finished = totals.finished - previous.finished;
         let decay = (-newly_finished / REQUESTS_AVERAGED).exp();
-        let decayed_sum = |field: fn(&Traffic) -> f64| {
+        let decayed_sum = |field: fn(&TrafficTotals) -> f64| {
             field(&self.recent) * decay + field(&totals) - field(&previous)
         };
-        self.recent = Traffic {
+        self.recent = TrafficTotals {
             finished: decayed_sum(|traffic| traffic.finished),
             prefill_tokens: decayed_sum(|traffic| traffic.prefill_tokens),
             output_tokens: decayed_sum(|traffic| traffic.output_tokens),
             run_seconds: decayed_sum(|traffic| traffic.run_seconds),
             predicted_seconds: decayed_sum(|traffic| traffic.predicted_seconds),
-            ..Traffic::default()
+            ..TrafficTotals::default()
         };
     }
 

@@ -31,7 +31,7 @@ use std::{
 };
 
 use super::{
-    arrivals::{ArrivalMeter, Arrivals, PoolSample},
+    arrivals::{ArrivalMeter, ArrivalRate, PoolSample},
     bursts::BurstDetector,
     capacity::CapacityModel,
 };
@@ -68,7 +68,7 @@ pub struct LoadEstimate {
 pub struct Demand {
     meter: ArrivalMeter,
     /// Each second's arrivals within the window of the quantile, oldest first.
-    history: VecDeque<(Instant, Arrivals)>,
+    history: VecDeque<(Instant, ArrivalRate)>,
     bursts: BurstDetector,
     /// Each second's load within the hold time, oldest first.
     recent_loads: VecDeque<(Instant, f64)>,
@@ -168,7 +168,7 @@ impl Demand {
     }
 
     /// Returns the [`QUANTILE`] of one figure over the history, or 0 if the history is empty.
-    fn quantile_of(&self, figure: impl Fn(&Arrivals) -> f64) -> f64 {
+    fn quantile_of(&self, figure: impl Fn(&ArrivalRate) -> f64) -> f64 {
         let mut values: Vec<_> = self
             .history
             .iter()

@@ -47,7 +47,7 @@ pub struct Lease {
 
 /// Whether a gateway is alive, judged by its heartbeat counter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Liveness {
+pub enum GatewayLiveness {
     /// The counter was first read under 5 s ago and has not moved yet, so the gateway may be long
     /// dead.
     Unknown,
@@ -68,16 +68,16 @@ struct SeenHeartbeat {
 }
 
 impl SeenHeartbeat {
-    fn liveness(&self, now: Instant) -> Liveness {
+    fn liveness(&self, now: Instant) -> GatewayLiveness {
         let unchanged_for = now - self.unchanged_since;
         if unchanged_for >= GONE_AFTER {
-            Liveness::Gone
+            GatewayLiveness::Gone
         } else if unchanged_for >= SILENT_AFTER {
-            Liveness::Silent
+            GatewayLiveness::Silent
         } else if self.has_ever_changed {
-            Liveness::Alive
+            GatewayLiveness::Alive
         } else {
-            Liveness::Unknown
+            GatewayLiveness::Unknown
         }
     }
 }
@@ -111,7 +111,7 @@ impl Election {
         &mut self,
         heartbeats: impl Iterator<Item = (&'a Arc<str>, i64)>,
         now: Instant,
-    ) -> Vec<Liveness> {
+    ) -> Vec<GatewayLiveness> {
         let previous = std::mem::take(&mut self.seen_heartbeats);
         let mut liveness = Vec::new();
         for (gateway, counter) in heartbeats {
@@ -143,12 +143,12 @@ mod tests {
         let start = Instant::now();
         let id = Arc::from("a");
         for (second, counter, expected) in [
-            (0, 7, Liveness::Unknown),
-            (1, 8, Liveness::Alive),
-            (5, 8, Liveness::Alive),
-            (6, 8, Liveness::Silent),
-            (61, 8, Liveness::Gone),
-            (62, 9, Liveness::Alive),
+            (0, 7, GatewayLiveness::Unknown),
+            (1, 8, GatewayLiveness::Alive),
+            (5, 8, GatewayLiveness::Alive),
+            (6, 8, GatewayLiveness::Silent),
+            (61, 8, GatewayLiveness::Gone),
+            (62, 9, GatewayLiveness::Alive),
         ] {
             let now = start + Duration::from_secs(second);
             let liveness = election.observe_heartbeats([(&id, counter)].into_iter(), now);

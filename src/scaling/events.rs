@@ -12,7 +12,7 @@ use std::{
 use super::{
     Scaler,
     group::STABLE_AFTER,
-    launch::{Event, Launch, Origin, Phase, REJOIN_TIMEOUT},
+    launch::{Event, Launch, LaunchPhase, REJOIN_TIMEOUT, StartKind},
     order::{ListedState, Order, ProviderCall, ProviderError},
 };
 use crate::protocol::ids::LaunchId;
@@ -109,7 +109,7 @@ impl Scaler {
         }
         let group = self.group_of(id);
         let price = group.map_or(0.0, |group| self.groups[group].config.price);
-        let launch = Launch::new(group, provider_index, price, Phase::Stopping, now);
+        let launch = Launch::new(group, provider_index, price, LaunchPhase::Stopping, now);
         self.launches.insert(id.clone(), launch);
         self.log_warning(
             format!("stopping {id}, which was started here and has no record"),
@@ -150,12 +150,12 @@ impl Scaler {
         };
         match event {
             Event::Ready {
-                origin: Origin::Adopted,
+                origin: StartKind::Adopted,
                 ..
             } => self.log_info(format!("adopted {id}"), now),
             Event::Ready { origin, took } => {
                 if let Some(group) = launch.current_group() {
-                    if origin == Origin::Resumed {
+                    if origin == StartKind::Resumed {
                         self.groups[group].record_resume_time(took);
                     } else {
                         self.groups[group].record_start_time(took);

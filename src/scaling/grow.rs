@@ -26,15 +26,15 @@ use std::time::Instant;
 use super::{
     Scaler,
     group::GroupState,
-    launch::{DrainReason, Launch, Origin, Phase},
+    launch::{DrainReason, Launch, LaunchPhase, StartKind},
     mix::{self, EPSILON, Goal},
-    target::Target,
+    target::ScalingTarget,
 };
 use crate::protocol::ids::LaunchId;
 
 impl Scaler {
     /// Adds workers to meet the target, and returns the part of it that could not be met.
-    pub(super) fn grow(&mut self, target: &Target, now: Instant) -> Goal {
+    pub(super) fn grow(&mut self, target: &ScalingTarget, now: Instant) -> Goal {
         for group in 0..self.groups.len() {
             self.meet_group_minimum(group, now);
         }
@@ -64,7 +64,7 @@ impl Scaler {
         let worst_spare = self
             .launches
             .iter()
-            .filter(|(_, launch)| launch.phase == Phase::Spare)
+            .filter(|(_, launch)| launch.phase == LaunchPhase::Spare)
             .max_by_key(|(_, spare)| (spare.is_outdated, spare.cold_price.to_bits()));
         if let Some((id, spare)) = worst_spare
             && (spare.is_outdated || holding > wanted)
@@ -105,7 +105,7 @@ impl Scaler {
                 Some(group),
                 state.provider_index,
                 state.config.price,
-                Phase::Starting(Origin::New),
+                LaunchPhase::Starting(StartKind::New),
                 now,
             );
             launch.cold_price = state.config.cold_price;
@@ -148,7 +148,7 @@ impl Scaler {
     /// Covers the shortfall with the cheapest mix of the groups that `include` accepts.
     fn start_cheapest_mix(
         &mut self,
-        target: &Target,
+        target: &ScalingTarget,
         include: impl Fn(&GroupState) -> bool,
         why: &str,
         now: Instant,
@@ -169,7 +169,7 @@ impl Scaler {
     }
 
     /// Returns what the usable launches lack of the target, with what is left of the limits.
-    fn shortfall(&self, target: &Target, now: Instant) -> Goal {
+    fn shortfall(&self, target: &ScalingTarget, now: Instant) -> Goal {
         let usable = self.usable(now);
         Goal {
             capacity: target.grow_to - usable.capacity,
@@ -187,11 +187,11 @@ impl Scaler {
         let Some(launch) = self.launches.get_mut(&id) else {
             return false;
         };
-        if launch.phase == Phase::Spare {
-            launch.enter(Phase::Starting(Origin::Resumed), "", now);
+        if launch.phase == LaunchPhase::Spare {
+            launch.enter(LaunchPhase::Starting(StartKind::Resumed), "", now);
             self.log_info(format!("resuming {id}: {why}"), now);
         } else {
-            launch.enter(Phase::Serving, "", now);
+            launch.enter(LaunchPhase::Serving, "", now);
             self.log_info(format!("keeping {id}: {why}"), now);
         }
         true
@@ -204,10 +204,10 @@ impl Scaler {
         }
         let budget = self.remaining_limits().budget;
         let can_reactivate = |launch: &Launch| match (launch.phase, launch.group) {
-            (Phase::Draining(DrainReason::BecomingSpare | DrainReason::Surplus), _) => {
+            (LaunchPhase::Draining(DrainReason::BecomingSpare | DrainReason::Surplus), _) => {
                 launch.is_healthy()
             }
-            (Phase::Spare, Some(group)) => {
+            (LaunchPhase::Spare, Some(group)) => {
                 let extra_price = launch.price - launch.cold_price;
                 self.groups[group].retry_in(now).is_none() && extra_price <= budget + EPSILON
             }
@@ -218,7 +218,7 @@ impl Scaler {
             .filter(|(_, launch)| only_group.is_none() || launch.group == only_group)
             .filter(|(_, launch)| !launch.is_outdated && can_reactivate(launch))
             .min_by_key(|(_, launch)| {
-                let is_spare = launch.phase == Phase::Spare;
+                let is_spare = launch.phase == LaunchPhase::Spare;
                 (is_spare, launch.price_per_capacity().to_bits())
             })
             .map(|(id, _)| id.clone())

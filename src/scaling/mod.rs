@@ -50,13 +50,13 @@ use self::{
     capacity::CapacityModel,
     demand::Demand,
     group::GroupState,
-    launch::{Launch, Origin, Phase, REJOIN_TIMEOUT},
+    launch::{Launch, LaunchPhase, REJOIN_TIMEOUT, StartKind},
     reason::Reason,
 };
 pub use self::{
-    election::{Election, LEASE_TERM, Lease, Liveness},
+    election::{Election, GatewayLiveness, LEASE_TERM, Lease},
     order::{ListedState, Order, ProviderCall, ProviderError},
-    snapshot::{PoolSnapshot, Traffic, WorkerSnapshot},
+    snapshot::{PoolSnapshot, TrafficTotals, WorkerSnapshot},
 };
 use crate::{config::ScalingConfig, protocol::ids::LaunchId};
 
@@ -178,7 +178,7 @@ impl Scaler {
     /// or its provider shows what has become of it.
     pub fn adopt(&mut self, adopted: AdoptedLaunch, now: Instant) {
         let group = self.group_of(&adopted.id);
-        let phase = Phase::Starting(Origin::Adopted);
+        let phase = LaunchPhase::Starting(StartKind::Adopted);
         let mut launch = Launch::new(group, adopted.provider_index, adopted.price, phase, now);
         launch.is_outdated = adopted.is_outdated || group.is_none();
         if let Some(group) = group
@@ -279,7 +279,7 @@ impl Scaler {
     /// pool's true size is unknown.
     fn is_waiting_for_adopted_workers(&self, now: Instant) -> bool {
         let is_missing = |launch: &Launch| {
-            launch.phase == Phase::Starting(Origin::Adopted) && launch.worker.is_none()
+            launch.phase == LaunchPhase::Starting(StartKind::Adopted) && launch.worker.is_none()
         };
         self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT)
             && self.launches.values().any(is_missing)

@@ -11,7 +11,7 @@ use super::{
     Scaler,
     arrivals::PoolSample,
     capacity::{ASSUMED_SLOTS, WorkerSize},
-    launch::{Launch, Origin, Phase},
+    launch::{Launch, LaunchPhase, StartKind},
     snapshot::{PoolSnapshot, WorkerSnapshot},
 };
 use crate::speed::Speed;
@@ -47,7 +47,8 @@ impl Scaler {
         self.request_count = traffic.requests;
         self.waiting = waiting;
 
-        let ready = self.totals(|launch| launch.phase == Phase::Serving && launch.is_healthy());
+        let ready =
+            self.totals(|launch| launch.phase == LaunchPhase::Serving && launch.is_healthy());
         let ready_capacity = self.unmanaged_capacity + ready.capacity;
         self.serving_since = (ready_capacity > 0.0).then_some(self.serving_since.unwrap_or(now));
 
@@ -181,8 +182,10 @@ impl Scaler {
     /// Returns whether a worker is being started or resumed in a group that is not failing.
     fn is_a_worker_on_its_way(&self) -> bool {
         self.launches.values().any(|launch: &Launch| {
-            let is_starting =
-                matches!(launch.phase, Phase::Starting(Origin::New | Origin::Resumed));
+            let is_starting = matches!(
+                launch.phase,
+                LaunchPhase::Starting(StartKind::New | StartKind::Resumed)
+            );
             is_starting
                 && launch
                     .group

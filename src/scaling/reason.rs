@@ -7,7 +7,7 @@
 
 use std::{fmt, sync::Arc, time::Instant};
 
-use super::{Scaler, launch::Phase, mix::Goal, target::Target};
+use super::{Scaler, launch::LaunchPhase, mix::Goal, target::ScalingTarget};
 
 /// Why the pool has its present size.
 #[derive(Debug, Clone, PartialEq)]
@@ -31,12 +31,15 @@ pub enum Reason {
     /// This many workers are starting, and no more are needed.
     Starting { workers: u32 },
     /// More workers are needed than can be started.
-    Limited { missing_workers: u32, limit: Limit },
+    Limited {
+        missing_workers: u32,
+        limit: GrowthLimit,
+    },
 }
 
 /// What keeps the scaler from starting the workers that it needs.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Limit {
+pub enum GrowthLimit {
     /// The endpoint is at its `max_workers`, or every group is at its own.
     MaxWorkers,
     /// Another worker would exceed `max_price_per_hour`.
@@ -101,7 +104,7 @@ impl fmt::Display for Reason {
     }
 }
 
-impl fmt::Display for Limit {
+impl fmt::Display for GrowthLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::MaxWorkers => write!(f, "max_workers allows no more"),
@@ -136,11 +139,11 @@ impl Scaler {
     /// Returns why the pool has the size that this step has left it at.
     pub(super) fn explain_size(
         &self,
-        target: &Target,
+        target: &ScalingTarget,
         missing_workers: u32,
         now: Instant,
     ) -> Reason {
-        let starting = self.count(|launch| matches!(launch.phase, Phase::Starting(_)));
+        let starting = self.count(|launch| matches!(launch.phase, LaunchPhase::Starting(_)));
         if missing_workers > 0 {
             Reason::Limited {
                 missing_workers,
@@ -164,7 +167,7 @@ impl Scaler {
     }
 
     /// Returns why workers are about to be added.
-    pub(super) fn explain_growth(&self, target: &Target, now: Instant) -> String {
+    pub(super) fn explain_growth(&self, target: &ScalingTarget, now: Instant) -> String {
         let capacity = self.total_capacity(now);
         if self.usable(now).workers < self.settings.min_workers {
             format!("min_workers is {}", self.settings.min_workers)
@@ -181,7 +184,7 @@ impl Scaler {
     }
 
     /// Returns why a surplus worker is about to be released.
-    pub(super) fn explain_shrinking(&self, target: &Target, now: Instant) -> String {
+    pub(super) fn explain_shrinking(&self, target: &ScalingTarget, now: Instant) -> String {
         if target.is_idle {
             let idle_after = self.settings.idle_after;
             format!("there has been no request for idle_after ({idle_after:?})")
@@ -193,7 +196,7 @@ impl Scaler {
     }
 
     /// Returns the limit that best explains why no more workers were started.
-    fn binding_limit(&self) -> Limit {
+    fn binding_limit(&self) -> GrowthLimit {
         // Failed launches are left out, so that a group that is full of them shows as failing.
         let mut groups_below_max = Vec::new();
         for (group, state) in self.groups.iter().enumerate() {
@@ -205,13 +208,13 @@ impl Scaler {
             .iter()
             .find(|group| group.backoff.is_some())
         {
-            Limit::FailingGroup(failing.config.name.clone())
+            GrowthLimit::FailingGroup(failing.config.name.clone())
         } else if self.remaining_limits().max_workers == 0 || groups_below_max.is_empty() {
-            Limit::MaxWorkers
+            GrowthLimit::MaxWorkers
         } else if groups_below_max.iter().all(|group| group.gpu_room == 0) {
-            Limit::Gpus
+            GrowthLimit::Gpus
         } else {
-            Limit::Budget
+            GrowthLimit::Budget
         }
     }
 }

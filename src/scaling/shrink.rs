@@ -24,9 +24,9 @@ use std::{cmp::Reverse, time::Instant};
 
 use super::{
     Scaler,
-    launch::{DrainReason, Launch, Phase},
+    launch::{DrainReason, Launch, LaunchPhase},
     mix::{self, EPSILON, Goal},
-    target::Target,
+    target::ScalingTarget,
 };
 use crate::protocol::ids::LaunchId;
 
@@ -54,7 +54,7 @@ impl ReleaseOrder {
             is_up_to_date: !launch.is_outdated,
             price_per_capacity: Reverse(launch.price_per_capacity().to_bits()),
             price: Reverse(launch.price.to_bits()),
-            is_serving: launch.phase == Phase::Serving,
+            is_serving: launch.phase == LaunchPhase::Serving,
             open_requests: launch.worker.as_ref().map_or(0, |worker| worker.open),
             ordered_at: Reverse(launch.ordered_at),
         }
@@ -63,7 +63,7 @@ impl ReleaseOrder {
 
 impl Scaler {
     /// Releases surplus workers, and starts the swap to a cheaper mix when it is due.
-    pub(super) fn shrink(&mut self, target: &Target, now: Instant) {
+    pub(super) fn shrink(&mut self, target: &ScalingTarget, now: Instant) {
         if self.is_learning_demand(target, now) {
             return;
         }
@@ -105,12 +105,12 @@ impl Scaler {
             return;
         }
         let phase = match launch.phase {
-            Phase::Spare => Phase::Stopping,
-            Phase::Starting(_) => Phase::Draining(DrainReason::Unwanted),
-            _ => Phase::Draining(reason),
+            LaunchPhase::Spare => LaunchPhase::Stopping,
+            LaunchPhase::Starting(_) => LaunchPhase::Draining(DrainReason::Unwanted),
+            _ => LaunchPhase::Draining(reason),
         };
         launch.enter(phase, why, now);
-        if phase == Phase::Draining(DrainReason::BecomingSpare) {
+        if phase == LaunchPhase::Draining(DrainReason::BecomingSpare) {
             self.log_info(format!("making a spare of {id}: {why}"), now);
         } else {
             self.log_info(format!("releasing {id}: {why}"), now);
@@ -122,13 +122,13 @@ impl Scaler {
         self.wanted_workers = 0;
         for launch in self.launches.values_mut() {
             let next_phase = match launch.phase {
-                Phase::Starting(_)
-                | Phase::Serving
-                | Phase::Draining(DrainReason::BecomingSpare) => {
-                    Phase::Draining(DrainReason::Unwanted)
+                LaunchPhase::Starting(_)
+                | LaunchPhase::Serving
+                | LaunchPhase::Draining(DrainReason::BecomingSpare) => {
+                    LaunchPhase::Draining(DrainReason::Unwanted)
                 }
-                Phase::Suspending | Phase::Spare => Phase::Stopping,
-                Phase::Draining(_) | Phase::Stopping => continue,
+                LaunchPhase::Suspending | LaunchPhase::Spare => LaunchPhase::Stopping,
+                LaunchPhase::Draining(_) | LaunchPhase::Stopping => continue,
             };
             launch.enter(next_phase, "the gateway is stopping", now);
         }
@@ -137,7 +137,7 @@ impl Scaler {
     /// Returns whether it is too soon after an adoption to shrink. A new scaler knows nothing of
     /// the demand that its workers were started for, so it waits for `scale_down_after`, unless the
     /// endpoint is idle.
-    pub(super) fn is_learning_demand(&self, target: &Target, now: Instant) -> bool {
+    pub(super) fn is_learning_demand(&self, target: &ScalingTarget, now: Instant) -> bool {
         !target.is_idle
             && self
                 .adopted_at
@@ -146,7 +146,12 @@ impl Scaler {
 
     /// Releases every surplus worker, except those that belong to `cheaper_mix`. Those are surplus
     /// for now, but are about to take over.
-    fn release_surplus(&mut self, target: &Target, cheaper_mix: Option<&[u32]>, now: Instant) {
+    fn release_surplus(
+        &mut self,
+        target: &ScalingTarget,
+        cheaper_mix: Option<&[u32]>,
+        now: Instant,
+    ) {
         loop {
             let is_surplus = |launch: &Launch| self.is_surplus(launch, target, cheaper_mix, now);
             let Some(id) = self.first_to_release(is_surplus, now) else {
@@ -190,7 +195,7 @@ impl Scaler {
         }
 
         let is_outdated_and_starting =
-            |launch: &Launch| launch.is_outdated && launch.phase != Phase::Serving;
+            |launch: &Launch| launch.is_outdated && launch.phase != LaunchPhase::Serving;
         let id = self.first_to_release(is_outdated_and_starting, now)?;
         Some((id, DrainReason::Unwanted, "its definition is outdated"))
     }
@@ -211,7 +216,7 @@ impl Scaler {
         // so asking about the first of several such neighbours is enough, and keeps a large pool
         // cheap.
         candidates.dedup_by_key(|(_, launch)| {
-            let is_serving = launch.phase == Phase::Serving;
+            let is_serving = launch.phase == LaunchPhase::Serving;
             let is_usable = launch.is_usable(now);
             (launch.group, launch.is_outdated, is_serving, is_usable)
         });
@@ -227,16 +232,16 @@ impl Scaler {
     fn is_surplus(
         &self,
         launch: &Launch,
-        target: &Target,
+        target: &ScalingTarget,
         cheaper_mix: Option<&[u32]>,
         now: Instant,
     ) -> bool {
-        let is_starting = launch.phase != Phase::Serving;
+        let is_starting = launch.phase != LaunchPhase::Serving;
         // A ready worker is not given up for one that is only starting.
         let can_stand_in = |other: &Launch| {
             !std::ptr::eq(other, launch)
                 && other.is_usable(now)
-                && (is_starting || other.phase == Phase::Serving)
+                && (is_starting || other.phase == LaunchPhase::Serving)
         };
         let others = self.totals(can_stand_in);
         let others_in_group =
@@ -260,7 +265,7 @@ impl Scaler {
 
     /// Returns the worker count of each group in the cheapest mix for the target, if that mix saves
     /// enough to be worth a swap.
-    fn cheaper_mix(&self, target: &Target, now: Instant) -> Option<Vec<u32>> {
+    fn cheaper_mix(&self, target: &ScalingTarget, now: Instant) -> Option<Vec<u32>> {
         if self.groups.len() < 2 {
             return None;
         }

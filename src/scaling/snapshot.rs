@@ -14,7 +14,7 @@ use crate::{
 /// Work is counted when a request finishes, since only then is its size known and not merely
 /// claimed by the client.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Traffic {
+pub struct TrafficTotals {
     /// Requests that asked for a worker, whatever came of it. Each retry counts again, and the
     /// gateway raises the count for activity at other gateways. The scaler only looks at whether it
     /// has changed.
@@ -32,7 +32,7 @@ pub struct Traffic {
     pub predicted_seconds: f64,
 }
 
-impl Traffic {
+impl TrafficTotals {
     /// Adds a finished request, which ran on a worker of the given speed.
     pub fn record_finished(&mut self, measurement: &Measurement, cached_tokens: u32, speed: Speed) {
         let prefill_tokens = f64::from(measurement.prompt_tokens.saturating_sub(cached_tokens));
@@ -54,7 +54,7 @@ impl Traffic {
 /// A pool at one moment.
 #[derive(Debug, Clone)]
 pub struct PoolSnapshot {
-    pub traffic: Traffic,
+    pub traffic: TrafficTotals,
     /// Requests that have no slot yet, whether they are queued at the gateway or at a worker.
     /// `Endpoint::pool_snapshot` adds those that wait at other gateways, and refused requests that
     /// are expected back.

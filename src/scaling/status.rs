@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::{
     Scaler,
     group::GroupState,
-    launch::{Launch, Origin, Phase},
+    launch::{Launch, LaunchPhase, StartKind},
 };
 use crate::protocol::{
     cluster::LeaderStatus,
@@ -113,8 +113,8 @@ impl Scaler {
             return None;
         }
         let usual_time = match launch.phase {
-            Phase::Starting(Origin::New) => group.start_time,
-            Phase::Starting(_) => group.resume_time,
+            LaunchPhase::Starting(StartKind::New) => group.start_time,
+            LaunchPhase::Starting(_) => group.resume_time,
             _ => return None,
         };
         let age = now - launch.phase_since;
@@ -126,7 +126,7 @@ impl Scaler {
     /// then only be waiting for the room that this launch still takes.
     fn is_room_about_to_open(&self) -> bool {
         let is_leaving = |launch: &Launch| {
-            !launch.is_active() && !launch.is_stop_failing() && launch.phase != Phase::Spare
+            !launch.is_active() && !launch.is_stop_failing() && launch.phase != LaunchPhase::Spare
         };
         self.launches.values().any(is_leaving)
             && self.groups.iter().all(|group| group.backoff.is_none())
@@ -155,16 +155,18 @@ impl Scaler {
     fn launch_status(&self, id: &LaunchId, launch: &Launch, now: Instant) -> LaunchStatus {
         let condition = launch.worker.as_ref().map(|worker| &worker.condition);
         let (state, reason) = match (launch.phase, condition) {
-            (Phase::Serving, Some(condition)) => (condition.state, &*condition.reason),
-            (Phase::Starting(_), Some(condition)) => (WorkerState::Starting, &*condition.reason),
-            (Phase::Starting(_) | Phase::Serving, None) => {
+            (LaunchPhase::Serving, Some(condition)) => (condition.state, &*condition.reason),
+            (LaunchPhase::Starting(_), Some(condition)) => {
+                (WorkerState::Starting, &*condition.reason)
+            }
+            (LaunchPhase::Starting(_) | LaunchPhase::Serving, None) => {
                 (WorkerState::Starting, "its sidecar has not joined yet")
             }
-            (Phase::Draining(_) | Phase::Suspending | Phase::Stopping, _) => {
+            (LaunchPhase::Draining(_) | LaunchPhase::Suspending | LaunchPhase::Stopping, _) => {
                 (WorkerState::Draining, &*launch.phase_reason)
             }
             // Status output shows a spare (a suspended worker) as stopped.
-            (Phase::Spare, _) => (WorkerState::Stopped, &*launch.phase_reason),
+            (LaunchPhase::Spare, _) => (WorkerState::Stopped, &*launch.phase_reason),
         };
         let time_in_phase = now.saturating_duration_since(launch.phase_since);
         LaunchStatus {

@@ -35,7 +35,7 @@ const FIRST_RESPONSE_WAIT: Duration = Duration::from_secs(3);
 
 /// What the launched workers have to cover. Capacities and loads are in output tokens a second.
 #[derive(Debug, Clone, Copy)]
-pub struct Target {
+pub struct ScalingTarget {
     /// Workers are added while the launched capacity is below this.
     pub grow_to: f64,
     /// A worker is released only if the others have at least this capacity.
@@ -53,7 +53,7 @@ pub struct Target {
 
 impl Scaler {
     /// Computes the target from the latest estimate of the load.
-    pub(super) fn target(&self, now: Instant) -> Target {
+    pub(super) fn target(&self, now: Instant) -> ScalingTarget {
         let model = &self.capacity_model;
         let is_idle = self.is_idle(now);
         let to_tokens_per_second = |standard_workers: f64| {
@@ -92,7 +92,7 @@ impl Scaler {
         }
 
         let needs_a_worker = (!is_idle || min_load > 0.0) && self.unmanaged_capacity == 0.0;
-        Target {
+        ScalingTarget {
             grow_to: grow_to - self.unmanaged_capacity,
             shrink_to: shrink_to - self.unmanaged_capacity,
             min_workers: self.settings.min_workers.max(needs_a_worker.into()),

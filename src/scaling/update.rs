@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use super::{
     Scaler,
-    launch::{DrainReason, Launch, Phase},
+    launch::{DrainReason, Launch, LaunchPhase},
 };
 use crate::protocol::ids::LaunchId;
 
@@ -32,7 +32,7 @@ impl Scaler {
             self.release(&old_id, DrainReason::Unwanted, why, now);
             return;
         };
-        let serving = self.count(|launch| launch.phase == Phase::Serving);
+        let serving = self.count(|launch| launch.phase == LaunchPhase::Serving);
         let max_at_once = (serving / REPLACE_ONE_IN).max(1);
         if self.count(|launch| launch.replaces.is_some()) >= max_at_once {
             return;
@@ -58,7 +58,7 @@ impl Scaler {
         };
         self.launches
             .iter()
-            .filter(|(_, launch)| launch.is_outdated && launch.phase == Phase::Serving)
+            .filter(|(_, launch)| launch.is_outdated && launch.phase == LaunchPhase::Serving)
             .find(|(id, _)| !has_successor(id))
             .map(|(id, launch)| (id.clone(), launch.group))
     }
@@ -66,8 +66,8 @@ impl Scaler {
     /// Returns whether no launch is starting or leaving, and every new worker has proved itself.
     fn is_pool_settled(&self, now: Instant) -> bool {
         self.launches.values().all(|launch| match launch.phase {
-            Phase::Serving => launch.is_outdated || launch.is_proven(now),
-            phase => phase == Phase::Spare,
+            LaunchPhase::Serving => launch.is_outdated || launch.is_proven(now),
+            phase => phase == LaunchPhase::Spare,
         })
     }
 

@@ -32,11 +32,11 @@ use tokio_util::sync::CancellationToken;
 
 use self::{links::Links, orphaned_usage::OrphanedUsage, tls_key::TlsKey, uplink::Uplink};
 pub use self::{
-    settings::{BenchmarkTarget, CertificateSource, Settings},
+    settings::{BenchmarkTarget, CertificateSource, SidecarSettings},
     supervisor::{EngineCommand, TETHER, tether},
 };
 use crate::{
-    engine::{EngineClient, EngineDriver, Phase, TicketAuth},
+    engine::{DriverPhase, EngineClient, EngineDriver, TicketAuth},
     http::{
         client::{Client, client},
         cors,
@@ -64,7 +64,7 @@ struct Sidecar {
     /// keeps anyone else from joining under this one.
     id_secret: Secret,
     /// The settings, with `listen` replaced by the address that was bound.
-    settings: Settings,
+    settings: SidecarSettings,
     driver: Arc<EngineDriver>,
     auth: TicketAuth,
     /// The clock by which tickets expire. It follows the gateways' clocks.
@@ -88,7 +88,7 @@ struct Sidecar {
 /// Runs a sidecar until `stop` is cancelled. It then drains, leaves the pool, and stops the engine
 /// if it started it. It ends early, with an error, if every gateway refuses it from the start, or
 /// if its engine is gone for good.
-pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Result<()> {
+pub async fn run(mut settings: SidecarSettings, stop: CancellationToken) -> anyhow::Result<()> {
     let tls_key = match settings.tls {
         Some(CertificateSource::Gateway) => Some(TlsKey::generate()?),
         Some(CertificateSource::Files(_)) | None => None,
@@ -122,7 +122,7 @@ pub async fn run(mut settings: Settings, stop: CancellationToken) -> anyhow::Res
 
 impl Sidecar {
     fn new(
-        settings: Settings,
+        settings: SidecarSettings,
         tls_key: Option<TlsKey>,
         benchmark_token: &Secret,
         stop: &CancellationToken,
@@ -237,7 +237,7 @@ impl Sidecar {
             open = self.driver.open_requests(),
             "draining; a second signal stops at once"
         );
-        self.driver.set_phase(Phase::Draining);
+        self.driver.set_phase(DriverPhase::Draining);
         let mut links = self.links.subscribe();
         tokio::select! {
             result = timeout(self.settings.drain_timeout, self.finish_requests()) => {
@@ -261,7 +261,7 @@ impl Sidecar {
         let mut links = self.links.subscribe();
         let no_more_tickets = links.wait_for(|links| !links.view().may_send);
         let _ = timeout(MAX_WAIT_FOR_TICKETS, no_more_tickets).await;
-        self.driver.set_phase(Phase::Closed);
+        self.driver.set_phase(DriverPhase::Closed);
         self.driver.wait_until_idle().await;
     }
 }

@@ -7,12 +7,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::supervisor::EngineCommand;
 use crate::{
-    config::{CertificateFiles, ConnectionLimits, EngineSettings, Origin},
+    config::{CertificateFiles, ConnectionLimits, CorsOrigin, EngineSettings},
     protocol::{base_url::BaseUrl, ids::WorkerId, secret::Secret},
 };
 
 /// The settings of one sidecar, which `usher worker` takes from its flags.
-pub struct Settings {
+pub struct SidecarSettings {
     /// The worker's name. A random suffix is added to make its id.
     pub name: WorkerId,
     /// The gateways to join, which are never forgotten. The first records the static token's usage.
@@ -36,7 +36,7 @@ pub struct Settings {
     /// A fixed token that old clients may send in place of a ticket.
     pub static_token: Option<Secret>,
     /// The origins of the web pages that may call this sidecar.
-    pub cors_origins: Vec<Origin>,
+    pub cors_origins: Vec<CorsOrigin>,
     /// The longest that a stopping sidecar waits for its open requests. It does not wait if a
     /// gateway's scaler has drained it already.
     pub drain_timeout: Duration,

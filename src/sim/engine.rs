@@ -25,7 +25,7 @@ const MAX_CATCH_UP: Duration = Duration::from_millis(50);
 
 /// How a simulated engine behaves.
 #[derive(Debug, Clone)]
-pub struct Settings {
+pub struct SimSettings {
     pub hardware: Hardware,
     /// The name of the only language model that the engine serves. An OpenAI-style request that
     /// names another gets a 404.
@@ -43,7 +43,7 @@ pub struct Settings {
     pub faults: Faults,
 }
 
-impl Settings {
+impl SimSettings {
     /// Returns the settings of an engine that is ready at once, serves both APIs and has no faults.
     pub fn new(hardware: Hardware) -> Self {
         Self {
@@ -61,7 +61,7 @@ impl Settings {
 
 /// The engine's own counts, served at `/sim/stats`. Tests trust these over usher's counters.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Stats {
+pub struct SimStats {
     /// Generation requests received, refused ones included.
     pub received: u64,
     /// Requests that are running or waiting.
@@ -81,7 +81,7 @@ pub struct Stats {
 
 /// What the HTTP handlers and the stepping task share.
 pub struct Engine {
-    pub settings: Settings,
+    pub settings: SimSettings,
     /// The current faults. A hung engine watches this channel for the end of its hang.
     pub faults: watch::Sender<Faults>,
     pub state: Mutex<EngineState>,
@@ -93,19 +93,19 @@ pub struct Engine {
 
 /// The part of an [`Engine`] that changes with every step.
 pub struct EngineState {
-    /// The engine's queue, batch and cache. It is unrelated to [`Settings::model`], which is a
+    /// The engine's queue, batch and cache. It is unrelated to [`SimSettings::model`], which is a
     /// name.
     pub model: TimingModel,
-    pub stats: Stats,
+    pub stats: SimStats,
     /// For each open request, by id, the channel that holds its latest token.
     token_senders: HashMap<u64, watch::Sender<Option<TokenEvent>>>,
 }
 
 impl Engine {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: SimSettings) -> Self {
         let state = EngineState {
             model: TimingModel::new(settings.hardware),
-            stats: Stats::default(),
+            stats: SimStats::default(),
             token_senders: HashMap::new(),
         };
         Self {

@@ -19,11 +19,11 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use self::engine::Engine;
-pub use self::{engine::Settings, faults::Faults, model::Hardware};
+pub use self::{engine::SimSettings, faults::Faults, model::Hardware};
 use crate::http::server::Listener;
 
 /// Serves a simulated engine until `stop` is cancelled. It does not wait for open requests.
-pub async fn run(settings: Settings, listener: Listener, stop: CancellationToken) {
+pub async fn run(settings: SimSettings, listener: Listener, stop: CancellationToken) {
     tracing::info!(listen = %listener.address, "the simulated engine is up");
     let engine = Arc::new(Engine::new(settings));
     let serving = listener.serve(routes::router(engine.clone()), stop.clone());

@@ -76,7 +76,7 @@ pub enum Hang {
 
 /// The evidence of whether the engine is making tokens.
 #[derive(Debug)]
-pub(super) struct Liveness {
+pub(super) struct TokenProgress {
     silence: EngineSilence,
     /// Most requests that the engine has been seen to run at once, or `None` if its slots are
     /// known.
@@ -109,7 +109,7 @@ impl EngineSilence {
     }
 }
 
-impl Liveness {
+impl TokenProgress {
     pub fn new(now: Instant) -> Self {
         Self {
             silence: EngineSilence::beginning(now),

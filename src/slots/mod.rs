@@ -24,7 +24,7 @@ pub use self::{
 };
 use self::{
     finished::FinishedLog,
-    hang::Liveness,
+    hang::TokenProgress,
     timing::{Occupancy, Prefills, TrackedRequest},
 };
 use crate::{
@@ -120,7 +120,7 @@ pub struct Journal<W> {
     occupancy: Occupancy,
     prefills: Prefills,
     speed: SpeedLearner,
-    liveness: Liveness,
+    liveness: TokenProgress,
     finished: FinishedLog,
 }
 
@@ -135,7 +135,7 @@ impl<W> Journal<W> {
             occupancy: Occupancy::new(now),
             prefills: Prefills::default(),
             speed: SpeedLearner::default(),
-            liveness: Liveness::new(now),
+            liveness: TokenProgress::new(now),
             finished: FinishedLog::default(),
         }
     }

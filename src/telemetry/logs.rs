@@ -40,15 +40,16 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(10);
 /// How long the process waits at exit for its last lines to be written.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// How each log line is written.
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
-pub enum Format {
+pub enum LogFormat {
     Text,
     Json,
 }
 
 /// Starts logging usher's events at `level`, and its libraries' warnings and errors as far as
 /// `level` allows. Keep the guard until the process ends.
-pub fn init(level: LevelFilter, format: Format) -> FlushGuard {
+pub fn init(level: LevelFilter, format: LogFormat) -> FlushGuard {
     let (queue, guard) = spawn_writer(io::stderr());
     let filter = Targets::new()
         .with_default(level.min(LevelFilter::WARN))
@@ -58,10 +59,10 @@ pub fn init(level: LevelFilter, format: Format) -> FlushGuard {
     let registry = tracing_subscriber::registry().with(filter);
     // This fails only if a program that embeds usher has its own subscriber, which should win.
     let _ = match format {
-        Format::Text => registry
+        LogFormat::Text => registry
             .with(text_layer(queue, io::stderr().is_terminal()))
             .try_init(),
-        Format::Json => registry.with(json_layer(queue)).try_init(),
+        LogFormat::Json => registry.with(json_layer(queue)).try_init(),
     };
     guard
 }

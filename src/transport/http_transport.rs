@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{Probe, Request, Transport, connector::Connector, upstream::Upstream};
+use super::{InferenceRequest, Probe, Transport, connector::Connector, upstream::Upstream};
 use crate::{
     http::client::{CallError, read_limited, require_success},
     protocol::base_url::BaseUrl,
@@ -37,8 +37,11 @@ impl HttpTransport {
 }
 
 impl Transport for HttpTransport {
-    fn send<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<Upstream, CallError>> {
-        let Request {
+    fn send<'a>(
+        &'a self,
+        request: InferenceRequest<'a>,
+    ) -> BoxFuture<'a, Result<Upstream, CallError>> {
+        let InferenceRequest {
             path,
             headers,
             body,

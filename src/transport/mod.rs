@@ -23,7 +23,10 @@ pub trait Transport: Send + Sync {
     /// Sends an inference request, and returns the reply as soon as its head has come.
     ///
     /// The engine's reply to a POST is `Ok` at any status. No request that may have run is resent.
-    fn send<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<Upstream, CallError>>;
+    fn send<'a>(
+        &'a self,
+        request: InferenceRequest<'a>,
+    ) -> BoxFuture<'a, Result<Upstream, CallError>>;
 
     /// Makes a short call that asks about the server, and returns the body of a 2xx reply.
     fn probe<'a>(&'a self, probe: Probe<'a>) -> BoxFuture<'a, Result<Bytes, CallError>>;
@@ -38,7 +41,7 @@ pub trait Transport: Send + Sync {
 }
 
 /// An inference request with a JSON body.
-pub struct Request<'a> {
+pub struct InferenceRequest<'a> {
     /// The route to call.
     pub path: &'a str,
     /// Headers to send beside those that describe the body.

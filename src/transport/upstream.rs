@@ -13,7 +13,7 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Sleep, sleep};
 use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
-use super::http1::{Exchange, Socket};
+use super::http1::{Http1Exchange, Socket};
 use crate::http::client::{CallError, MAX_ERROR_REPLY};
 
 /// How long to wait for the end of a body once its content is complete. Only a connection whose
@@ -37,12 +37,16 @@ pub struct Upstream {
 }
 
 enum Source {
-    Http(Exchange),
+    Http(Http1Exchange),
     WebSocket(Box<WebSocketStream<Socket>>),
 }
 
 impl Upstream {
-    pub(super) fn from_http(status: StatusCode, headers: HeaderMap, exchange: Exchange) -> Self {
+    pub(super) fn from_http(
+        status: StatusCode,
+        headers: HeaderMap,
+        exchange: Http1Exchange,
+    ) -> Self {
         Self {
             status,
             headers,

@@ -28,8 +28,8 @@ use crate::{
     config::{Config, EndpointConfig, Group, KeyConfig, ProviderConfig, ScalingConfig, values},
     gateway::{Gateway, Server},
     load::{
-        Arrivals, Plan, Runner, StageSpec,
-        target::{Destination, RequestOptions, Target},
+        ArrivalPattern, LoadPlan, Runner, StageSpec,
+        target::{Destination, LoadTarget, RequestOptions},
         workload::{Lengths, Prompts, Workload},
     },
     protocol::{base_url::BaseUrl, ids::WorkerId, secret::Secret, status::EndpointStatus},
@@ -223,7 +223,7 @@ async fn run_load_test(
         prefix_tokens: 0,
     };
     let specs = LOAD_STAGES.map(|(clients, seconds)| StageSpec {
-        arrivals: Arrivals::CLOSED,
+        arrivals: ArrivalPattern::CLOSED,
         concurrency: Some(clients),
         requests: None,
         duration: Some(Duration::from_secs(seconds)),
@@ -231,8 +231,8 @@ async fn run_load_test(
     let seed = 0;
     let terminal = Arc::new(TerminalObserver::new());
     let runner = Runner {
-        plan: Arc::new(Plan::new(Workload::new(prompts, None), seed)),
-        sender: Arc::new(Target::prepare(destination, RequestOptions::default()).await?),
+        plan: Arc::new(LoadPlan::new(Workload::new(prompts, None), seed)),
+        sender: Arc::new(LoadTarget::prepare(destination, RequestOptions::default()).await?),
         observer: terminal.clone(),
         label: String::new(),
         stop: stop.clone(),

@@ -46,7 +46,7 @@ impl SimulatedWorker {
         stop: CancellationToken,
     ) -> anyhow::Result<()> {
         let engine_listener = Listener::bind((Ipv4Addr::LOCALHOST, 0).into(), "--listen")?;
-        let sidecar_settings = sidecar::Settings {
+        let sidecar_settings = sidecar::SidecarSettings {
             name: self.name,
             listen: (gateway.ip().unwrap_or(Ipv4Addr::LOCALHOST.into()), 0).into(),
             gateways: vec![gateway],
@@ -69,9 +69,9 @@ impl SimulatedWorker {
             speed: self.speed,
             ..Hardware::REFERENCE
         };
-        let engine_settings = sim::Settings {
+        let engine_settings = sim::SimSettings {
             startup: self.startup,
-            ..sim::Settings::new(hardware)
+            ..sim::SimSettings::new(hardware)
         };
 
         let engine_stop = CancellationToken::new();

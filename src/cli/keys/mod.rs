@@ -10,7 +10,7 @@ use http::Method;
 
 use self::{
     output::{OutputFormat, key_table},
-    settings::KeySettings,
+    settings::KeyFlags,
 };
 use super::admin::{AdminClient, url_encode};
 use crate::protocol::keys::{KEYS_PATH, KeyStatus, Rotation, SIGNING_KEYS_PATH};
@@ -34,14 +34,14 @@ enum Command {
     Create {
         name: String,
         #[command(flatten)]
-        settings: KeySettings,
+        settings: KeyFlags,
     },
     /// Change a key's endpoints, limits or expiry
     #[command(arg_required_else_help = true)]
     Update {
         name: String,
         #[command(flatten)]
-        settings: KeySettings,
+        settings: KeyFlags,
     },
     /// Disable a key permanently. The record of its usage is kept
     Revoke { name: String },
@@ -78,7 +78,7 @@ async fn create(
     admin: &AdminClient,
     format: OutputFormat,
     name: String,
-    settings: KeySettings,
+    settings: KeyFlags,
 ) -> anyhow::Result<()> {
     let mut body = settings.into_json()?;
     body["name"] = name.into();
@@ -99,7 +99,7 @@ async fn update(
     admin: &AdminClient,
     format: OutputFormat,
     name: &str,
-    settings: KeySettings,
+    settings: KeyFlags,
 ) -> anyhow::Result<()> {
     let body = settings.into_json()?;
     let key: KeyStatus = admin

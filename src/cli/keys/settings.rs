@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::config::values;
 
 #[derive(clap::Args)]
-pub struct KeySettings {
+pub struct KeyFlags {
     /// An endpoint that the key may use; may be repeated. On update, these replace the key's list
     /// [default: all]
     #[arg(
@@ -41,7 +41,7 @@ pub struct KeySettings {
     max_unused_tickets: Option<String>,
 }
 
-impl KeySettings {
+impl KeyFlags {
     /// Returns a body for the admin API, with a field for each flag that was given. A null removes
     /// a restriction.
     pub fn into_json(self) -> anyhow::Result<Value> {

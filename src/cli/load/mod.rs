@@ -25,9 +25,9 @@ pub use self::{args::Args, terminal::TerminalObserver, verdict::ensure_any_succe
 use super::signals::run_with_shutdown;
 use crate::{
     load::{
-        Plan, Runner, StageResult, StageSpec,
+        LoadPlan, Runner, StageResult, StageSpec,
         report::{LoadReport, table},
-        target::Target,
+        target::LoadTarget,
         workload::Prompts,
     },
     text::excerpt,
@@ -49,9 +49,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Prompts::Trace { .. } => args.timing.stage_specs_for_trace(),
         _ => args.timing.stage_specs(),
     };
-    let base_plan = Plan {
+    let base_plan = LoadPlan {
         tokenizer,
-        ..Plan::new(workload, seed)
+        ..LoadPlan::new(workload, seed)
     };
     if args.output.dry_run {
         print_preview(&base_plan, &prompts_description, &specs);
@@ -70,7 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 /// Connects to the targets, runs the stages, and prints and writes the results.
 async fn run_test(
     args: &Args,
-    base_plan: Plan,
+    base_plan: LoadPlan,
     prompts_description: &str,
     specs: Vec<StageSpec>,
     stop: CancellationToken,
@@ -98,7 +98,7 @@ async fn run_test(
         addresses.join(", "),
         first_target.backend
     );
-    let runner_for = |target: &Arc<Target>| Runner {
+    let runner_for = |target: &Arc<LoadTarget>| Runner {
         plan: plan.clone(),
         sender: target.clone(),
         observer: terminal.clone(),
@@ -147,7 +147,7 @@ async fn run_test(
 /// whose speed drifts over time does not look like an effect of the load.
 async fn run_split_stages(
     mut specs: Vec<StageSpec>,
-    runners: Vec<Runner<Target>>,
+    runners: Vec<Runner<LoadTarget>>,
     seed: u64,
 ) -> Vec<StageResult> {
     // Rates are positive, so their bits sort as the numbers do.
@@ -174,7 +174,7 @@ async fn run_split_stages(
 }
 
 /// Prints the stages and the first few requests, for `--dry-run`.
-fn print_preview(plan: &Plan, prompts_description: &str, specs: &[StageSpec]) {
+fn print_preview(plan: &LoadPlan, prompts_description: &str, specs: &[StageSpec]) {
     let stages: Vec<_> = specs.iter().map(StageSpec::to_string).collect();
     print_line!(
         "Prompts: {prompts_description}\nStages: {}",

@@ -1,6 +1,6 @@
-//! Completes the [`Plan`] of `usher load`, which says how each request is made, once the targets'
-//! APIs are known. A target is a gateway's endpoint or a list of engines. A sampling flag that a
-//! target's API lacks is refused here. The engines behind a gateway are not checked.
+//! Completes the [`LoadPlan`] of `usher load`, which says how each request is made, once the
+//! targets' APIs are known. A target is a gateway's endpoint or a list of engines. A sampling flag
+//! that a target's API lacks is refused here. The engines behind a gateway are not checked.
 
 use anyhow::{bail, ensure};
 
@@ -8,8 +8,8 @@ use super::args::{Args, Print, SamplingArgs};
 use crate::{
     dialect::{Options, quirks::needs_template_stop_words},
     load::{
-        Plan,
-        target::Target,
+        LoadPlan,
+        target::LoadTarget,
         workload::{Prompts, Template},
     },
 };
@@ -18,7 +18,11 @@ impl Args {
     /// Returns `base`, which has the workload and the seed, with the flags for sampling, pauses,
     /// limits and what to record applied. Streaming is turned off if no target can stream, and
     /// `ignore_eos` is turned on for a trace (recorded requests) if every target has it.
-    pub(super) fn complete_plan(&self, base: Plan, targets: &[Target]) -> anyhow::Result<Plan> {
+    pub(super) fn complete_plan(
+        &self,
+        base: LoadPlan,
+        targets: &[LoadTarget],
+    ) -> anyhow::Result<LoadPlan> {
         let template = self.prompts.template;
         let is_chat = targets
             .iter()
@@ -68,7 +72,7 @@ impl Args {
             target.check_supported(&options, stream)?;
         }
 
-        Ok(Plan {
+        Ok(LoadPlan {
             template: if is_chat {
                 None
             } else {

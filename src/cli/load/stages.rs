@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::args::{Args, Spacing, TimingArgs};
-use crate::load::{Arrivals, StageSpec};
+use crate::load::{ArrivalPattern, StageSpec};
 
 /// A stage that has no other end sends this many requests, or `REQUESTS_PER_CLIENT` times its
 /// concurrency if that is more.
@@ -52,7 +52,7 @@ impl TimingArgs {
         if self.find_max {
             return self.for_each_concurrency(self.open_loop(SEARCH_START_RATE), None);
         }
-        let closed_loop = Arrivals::Closed {
+        let closed_loop = ArrivalPattern::Closed {
             stagger: self.stagger.unwrap_or_default(),
         };
         self.for_each_concurrency(closed_loop, Some(StageSpec::DEFAULT_CONCURRENCY))
@@ -64,15 +64,15 @@ impl TimingArgs {
         if self.no_replay || self.find_max || !self.rate.is_empty() || self.stagger.is_some() {
             return self.stage_specs();
         }
-        let replay = Arrivals::Replay {
+        let replay = ArrivalPattern::Replay {
             speed: self.speed.unwrap_or(1.0),
         };
         self.for_each_concurrency(replay, None)
     }
 
     /// Returns arrivals at `rate` requests a second, which do not wait for earlier replies.
-    fn open_loop(&self, rate: f64) -> Arrivals {
-        Arrivals::Open {
+    fn open_loop(&self, rate: f64) -> ArrivalPattern {
+        ArrivalPattern::Open {
             rate,
             ramp_to: self.ramp_to,
             burstiness: self
@@ -83,7 +83,11 @@ impl TimingArgs {
 
     /// Returns a stage for each value of `--concurrency`. Without that flag, returns one stage
     /// whose cap on open requests is `default`, where `None` is no cap.
-    fn for_each_concurrency(&self, arrivals: Arrivals, default: Option<u32>) -> Vec<StageSpec> {
+    fn for_each_concurrency(
+        &self,
+        arrivals: ArrivalPattern,
+        default: Option<u32>,
+    ) -> Vec<StageSpec> {
         if self.concurrency.is_empty() {
             return vec![self.stage_spec(arrivals, default)];
         }
@@ -93,12 +97,13 @@ impl TimingArgs {
             .collect()
     }
 
-    fn stage_spec(&self, arrivals: Arrivals, concurrency: Option<u32>) -> StageSpec {
+    fn stage_spec(&self, arrivals: ArrivalPattern, concurrency: Option<u32>) -> StageSpec {
         let duration = match self.duration {
             None if self.find_max && self.requests.is_none() => Some(SEARCH_STAGE_DURATION),
             duration => duration,
         };
-        let ends_by_itself = duration.is_some() || matches!(arrivals, Arrivals::Replay { .. });
+        let ends_by_itself =
+            duration.is_some() || matches!(arrivals, ArrivalPattern::Replay { .. });
         let requests = match self.requests {
             Some(requests) => Some(requests.into()),
             None if ends_by_itself => None,

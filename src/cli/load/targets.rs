@@ -7,18 +7,18 @@ use serde_json::Value;
 
 use super::args::{Args, Print, TargetArgs};
 use crate::{
-    load::target::{Destination, RequestOptions, Target},
+    load::target::{Destination, LoadTarget, RequestOptions},
     protocol::{base_url::BaseUrl, secret::Secret},
 };
 
 impl Args {
     /// Returns one target that is ready for requests, or with `--split-stages` one for each URL.
-    pub(super) async fn prepare_targets(&self) -> anyhow::Result<Vec<Target>> {
+    pub(super) async fn prepare_targets(&self) -> anyhow::Result<Vec<LoadTarget>> {
         let destinations = self.destinations()?;
         let options = self.request_options()?;
         let mut targets = Vec::new();
         for destination in destinations {
-            targets.push(Target::prepare(destination, options.clone()).await?);
+            targets.push(LoadTarget::prepare(destination, options.clone()).await?);
         }
         Ok(targets)
     }

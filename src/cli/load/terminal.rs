@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
 use crate::load::{
-    Observer, Sample, StageResult, Stats,
+    Observer, RequestSample, StageResult, StageStats,
     report::{
         self,
         requests::{RequestFile, terminal_line},
@@ -64,7 +64,7 @@ impl TerminalObserver {
         }
     }
 
-    fn write_to_request_file(&self, stage: &str, sample: &Sample) {
+    fn write_to_request_file(&self, stage: &str, sample: &RequestSample) {
         let Some(request_file) = &self.request_file else {
             return;
         };
@@ -83,7 +83,7 @@ impl TerminalObserver {
 }
 
 impl Observer for TerminalObserver {
-    fn progress(&self, stage: &str, fraction_done: f64, elapsed: Duration, stats: &Stats) {
+    fn progress(&self, stage: &str, fraction_done: f64, elapsed: Duration, stats: &StageStats) {
         let message = format!(
             "{} s, {} completed, {} failed, {} open",
             elapsed.as_secs(),
@@ -105,7 +105,7 @@ impl Observer for TerminalObserver {
         }
     }
 
-    fn request(&self, stage: &str, sample: &Sample, still_open: u64) {
+    fn request(&self, stage: &str, sample: &RequestSample, still_open: u64) {
         self.write_to_request_file(stage, sample);
         if self.print_requests {
             self.print(&terminal_line(sample, still_open));

@@ -16,14 +16,14 @@ pub use self::args::Args;
 use self::{
     report::{PlanReport, ScenarioResult, describe_engines},
     scenarios::Scenario,
-    traffic::Traffic,
+    traffic::PlannedTraffic,
 };
 use super::output_file::{check_writable, save};
 use crate::{load::Slo, sim::fleet::RequestTiming};
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let scenarios = scenarios::from_args(args)?;
-    let traffic = Traffic::from_args(&args.traffic)?;
+    let traffic = PlannedTraffic::from_args(&args.traffic)?;
     for path in [&args.json, &args.html].into_iter().flatten() {
         check_writable(path)?;
     }
@@ -76,7 +76,7 @@ fn meets_slo(timing: &RequestTiming, slo: Slo) -> bool {
 /// in the scenarios' order.
 fn replay_all(
     scenarios: &[Scenario],
-    traffic: &Traffic,
+    traffic: &PlannedTraffic,
     is_good: &(dyn Fn(&RequestTiming) -> bool + Sync),
 ) -> anyhow::Result<Vec<ScenarioResult>> {
     let replay = |scenario: &Scenario| {

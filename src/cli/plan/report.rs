@@ -9,7 +9,7 @@ use std::time::Duration;
 use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use super::traffic::Traffic;
+use super::traffic::PlannedTraffic;
 use crate::{
     report::{
         page::{
@@ -41,7 +41,7 @@ const MAX_SECONDS_SHOWN_IN_MINUTES: u64 = 3 * 3600;
 
 /// The results of all scenarios, and what they were given.
 pub struct PlanReport<'a> {
-    pub traffic: &'a Traffic,
+    pub traffic: &'a PlannedTraffic,
     /// What makes a request good, in words.
     pub goal: String,
     /// A line for each kind of engine in the first scenario.

@@ -35,7 +35,7 @@ const DEFAULT_PEAK_RATE: f64 = 5.0;
 const DEFAULT_SWING: f64 = 4.0;
 
 /// Traffic that can be played any number of times, always with the same requests.
-pub struct Traffic {
+pub struct PlannedTraffic {
     /// The length, the rates and the source of the traffic, for the user.
     pub description: String,
     cycle: DailyCycle,
@@ -54,7 +54,7 @@ enum Source {
     MadeUp { prompt: Lengths, output: Lengths },
 }
 
-impl Traffic {
+impl PlannedTraffic {
     /// Reads the dataset, if there is one, and checks that the traffic is within the limits.
     pub fn from_args(args: &TrafficArgs) -> anyhow::Result<Self> {
         let (source, source_description) = Source::from_args(args)?;

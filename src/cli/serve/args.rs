@@ -14,7 +14,7 @@ use crate::{
         secret_parser::secret_parser,
         tls::CertificateArgs,
     },
-    config::{BareWorker, Config, Database, EngineSettings, Origin, values},
+    config::{BareWorker, Config, CorsOrigin, Database, EngineSettings, values},
     protocol::{base_url::BaseUrl, secret::Secret},
 };
 
@@ -76,7 +76,7 @@ pub struct Args {
     certificate: CertificateArgs,
     /// Let web pages of this origin call the gateway, or * for all; may be repeated
     #[arg(long = "cors-origin", value_name = "ORIGIN")]
-    cors_origins: Vec<Origin>,
+    cors_origins: Vec<CorsOrigin>,
     /// The URL of a running engine without a sidecar, which clients reach through the gateway; may
     /// be repeated
     #[arg(long = "worker", value_name = "URL", value_parser = secret_parser::<BaseUrl>())]

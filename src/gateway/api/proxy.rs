@@ -58,7 +58,7 @@ struct Accepted<'a> {
 
 /// What a request's path says.
 #[derive(Debug, PartialEq)]
-struct Target<'a> {
+struct ProxyPath<'a> {
     /// The endpoint that the path names, if it is under [`BY_NAME_PREFIX`].
     endpoint: Option<&'a str>,
     /// The inference route, or `None` for the root, where the body's `stream` field chooses between
@@ -114,7 +114,7 @@ async fn accept<'a>(
     let body_bytes = bytes.len();
     let mut body = Object::parse(bytes)?;
 
-    let target = Target::of(head.uri.path());
+    let target = ProxyPath::of(head.uri.path());
     let mut model = body.get::<Box<str>>("model", "a string")?;
     let endpoint = choose_endpoint(snapshot, target.endpoint.or(model.as_deref()), &key)?;
     if let Some(name) = target.endpoint
@@ -167,7 +167,7 @@ fn choose_endpoint<'a>(
     })
 }
 
-impl<'a> Target<'a> {
+impl<'a> ProxyPath<'a> {
     fn of(path: &'a str) -> Self {
         let mut routes = public_api::PROXY_ROUTES.into_iter();
         let Some(rest) = path.strip_prefix(BY_NAME_PREFIX) else {
@@ -219,7 +219,7 @@ fn wrap_in_list(body: Body) -> Body {
 
 #[cfg(test)]
 mod tests {
-    use super::Target;
+    use super::ProxyPath;
 
     #[test]
     fn a_path_names_an_endpoint_a_route_or_both() {
@@ -233,7 +233,7 @@ mod tests {
                 Some("/generate"),
             ),
         ] {
-            assert_eq!(Target::of(path), Target { endpoint, route });
+            assert_eq!(ProxyPath::of(path), ProxyPath { endpoint, route });
         }
     }
 }

@@ -19,9 +19,9 @@ use futures_util::future::join_all;
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use self::{controller::Controller, gpus::GpuAllocator, plan::Plan};
+use self::{controller::Controller, gpus::GpuAllocator, plan::ControllerPlan};
 pub use self::{
-    controller::{Context, ProviderFactory},
+    controller::{ControllerContext, ProviderFactory},
     plan::GatewayAddress,
 };
 use super::{cluster::Leadership, endpoints::ConfigSnapshot, store_errors::StoreErrors};
@@ -34,7 +34,7 @@ const STANDBY_CONFIRMATION: Duration = Duration::from_millis(2500);
 
 /// Keeps the right controllers running.
 pub struct Autoscaler {
-    context: Arc<Context>,
+    context: Arc<ControllerContext>,
     address: GatewayAddress,
     store_errors: Arc<StoreErrors>,
     gpus: Arc<GpuAllocator>,
@@ -62,7 +62,7 @@ struct Reconciled {
 impl Autoscaler {
     /// Makes the controllers that are needed now. They do nothing until [`Self::run`].
     pub async fn new(
-        context: Context,
+        context: ControllerContext,
         address: GatewayAddress,
         store_errors: Arc<StoreErrors>,
     ) -> anyhow::Result<Self> {
@@ -154,7 +154,8 @@ impl Autoscaler {
         self.reconciled = None;
 
         let address = self.address.clone();
-        let plan_for = |endpoint: &str| Plan::new(&snapshot.config, endpoint, &address, epoch);
+        let plan_for =
+            |endpoint: &str| ControllerPlan::new(&snapshot.config, endpoint, &address, epoch);
         self.end_controllers(|controller| controller.plan != plan_for(&controller.plan.endpoint))
             .await;
 

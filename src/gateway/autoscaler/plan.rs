@@ -22,7 +22,7 @@ pub struct GatewayAddress {
 /// All the settings of one endpoint's controller, which starts and stops its workers. When the plan
 /// changes, the controller is replaced.
 #[derive(PartialEq)]
-pub struct Plan {
+pub struct ControllerPlan {
     /// The name of the endpoint.
     pub endpoint: Arc<str>,
     pub settings: ScalingConfig,
@@ -43,7 +43,7 @@ pub struct GroupPlan {
     pub revision: String,
 }
 
-impl Plan {
+impl ControllerPlan {
     /// Makes the plan of an endpoint. An endpoint that has left the config gets a plan with no
     /// groups, so that its workers are stopped.
     pub fn new(

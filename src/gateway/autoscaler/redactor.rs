@@ -17,11 +17,11 @@ const MAX_LINES: usize = 12;
 const MAX_LINE_CHARS: usize = 400;
 
 /// Replaces the secrets that it knows of in text.
-pub struct Redactor {
+pub struct OutputRedactor {
     secrets: Vec<String>,
 }
 
-impl Redactor {
+impl OutputRedactor {
     /// Collects the engine key of each group (a kind of worker to start), and the values of
     /// variables and flags whose names suggest a secret, if they have at least
     /// [`MIN_SECRET_LENGTH`] bytes.
@@ -115,7 +115,7 @@ mod tests {
             .map(|(name, value)| (name.into(), value.into()))
             .into();
         let environment = [("CLOUD_SECRET".into(), "hunter4".into())];
-        let redactor = Redactor::new(&[group], environment.into_iter());
+        let redactor = OutputRedactor::new(&[group], environment.into_iter());
 
         let output =
             "hunter1 hunter2 llama-3\r\n\nhunter3 /models hunter4 'usher-launch-a_B-9'\x1b";

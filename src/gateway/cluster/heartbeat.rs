@@ -26,7 +26,7 @@ use crate::{
         cluster::Heartbeat,
         status::{PeerStatus, Role, WorkerState},
     },
-    scaling::{Election, LEASE_TERM, Liveness},
+    scaling::{Election, GatewayLiveness, LEASE_TERM},
     store::{HeartbeatRow, Store, TrackedTable},
 };
 
@@ -115,7 +115,7 @@ impl Heartbeats {
             .failed_at
             .is_none_or(|at| at.elapsed() >= OUTAGE_GRACE)
         {
-            let alive = others().filter(|(_, liveness)| **liveness == Liveness::Alive);
+            let alive = others().filter(|(_, liveness)| **liveness == GatewayLiveness::Alive);
             self.apply_peers(&alive.map(|(row, _)| row).collect::<Vec<_>>());
         }
         if self.cluster.leadership().is_none() {
@@ -134,7 +134,7 @@ impl Heartbeats {
         self.publish(has_groups, stop.is_cancelled()).await?;
 
         for (row, liveness) in others() {
-            if *liveness == Liveness::Gone {
+            if *liveness == GatewayLiveness::Gone {
                 self.store.remove_heartbeat(&row.gateway).await?;
             }
         }

@@ -36,7 +36,7 @@ use super::{
 use crate::{clock::unix_ms, transport::Connector};
 
 /// What the Vast support uses of the rest of the gateway.
-pub struct Context {
+pub struct VastContext {
     pub api_keys: Arc<ApiKeys>,
     pub endpoints: Arc<Endpoints>,
     pub registry: Arc<Registry>,
@@ -47,7 +47,7 @@ pub struct Context {
 
 /// The state of the Vast support.
 pub struct Vast {
-    context: Context,
+    context: VastContext,
     route_keys: RouteKeys,
     indexes: Mutex<RequestIndexes>,
     /// The PyWorkers of each endpoint that has an `[endpoints.vast]` table, by the endpoint's name.
@@ -56,7 +56,7 @@ pub struct Vast {
 }
 
 impl Vast {
-    pub fn new(context: Context, mut keys: VastKeys) -> Self {
+    pub fn new(context: VastContext, mut keys: VastKeys) -> Self {
         let mut pyworkers = HashMap::new();
         for endpoint in &context.endpoints.snapshot().config.endpoints {
             if let Some(settings) = &endpoint.vast

@@ -28,7 +28,7 @@ use crate::{
     routing::WorkerSpec,
     slots::DEFAULT_STALL_TIMEOUT,
     ticket::{TicketVerifier, wrap_in_envelope},
-    transport::{Request, Transport},
+    transport::{InferenceRequest, Transport},
 };
 
 /// How often a request that waits for a sidecar checks that the sidecar still reports.
@@ -238,7 +238,7 @@ impl WorkerHandle {
             headers.extend(authorization(&signed_ticket));
             body.into_pieces()
         };
-        let request = Request {
+        let request = InferenceRequest {
             path,
             headers,
             body,

@@ -18,7 +18,9 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::{Content, Dataset, DatasetError, Format, ParsedRow, ReadOptions, Row, SkipReason};
+use super::{
+    Content, Dataset, DatasetError, DatasetFormat, ParsedRow, ReadOptions, Row, SkipReason,
+};
 use crate::{
     dialect::TokenCount,
     load::workload::{TextTurn, Trace},
@@ -48,7 +50,7 @@ const OUTSIDE_FILTER_BY_ESTIMATE: SkipReason = "are outside vLLM's filter (promp
 pub struct Collector<'a> {
     options: ReadOptions<'a>,
     /// The format of the first row that parsed. Every later row must have the same.
-    format: Option<Format>,
+    format: Option<DatasetFormat>,
     rows_seen: u64,
     /// For each reason to skip a row: the number of such rows, and the line of the first.
     skipped: BTreeMap<SkipReason, (u64, u64)>,

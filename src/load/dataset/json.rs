@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Format, ParsedRow, Row, values};
+use super::{DatasetFormat, ParsedRow, Row, values};
 
 /// The keys under which datasets give a row's output length, in order of preference.
 const OUTPUT_LENGTH_KEYS: [&str; 5] = [
@@ -26,7 +26,7 @@ pub fn parse_row(bytes: &[u8]) -> ParsedRow {
     let mut row = parse_json(bytes)?;
     if let Value::String(text) = row {
         let max_tokens = None;
-        return Ok((Format::Prompts, Row::Prompt { text, max_tokens }));
+        return Ok((DatasetFormat::Prompts, Row::Prompt { text, max_tokens }));
     }
 
     let output_length = take_field(&mut row, &OUTPUT_LENGTH_KEYS).map(number_text);
@@ -40,13 +40,13 @@ pub fn parse_row(bytes: &[u8]) -> ParsedRow {
         } else {
             Row::Conversation(messages)
         };
-        Ok((Format::ShareGpt, row))
+        Ok((DatasetFormat::ShareGpt, row))
     } else if let Some(prompt) = take_field(&mut row, &["prompt", "text", "inputs"]) {
         let text = expect_string(Some(prompt), "the prompt")?;
-        Ok((Format::Prompts, prompt_row(text, output_length)?))
+        Ok((DatasetFormat::Prompts, prompt_row(text, output_length)?))
     } else if let Some(input_length) = take_field(&mut row, &["inputlength"]) {
         let row = mooncake_row(row, &number_text(input_length), output_length)?;
-        Ok((Format::Mooncake, row))
+        Ok((DatasetFormat::Mooncake, row))
     } else {
         Err("it has none of `prompt`, `text`, `conversations` and `input_length`".into())
     }

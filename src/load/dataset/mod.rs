@@ -54,7 +54,7 @@ pub struct ReadOptions<'a> {
 
 /// The kinds of dataset that can be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub enum DatasetFormat {
     /// JSON conversations, or chat requests.
     ShareGpt,
     /// JSON or CSV with a prompt in each row.
@@ -72,7 +72,7 @@ pub enum Format {
 /// What was read from a file. Its `Display` is a summary for the user.
 #[derive(Debug)]
 pub struct Dataset {
-    pub format: Format,
+    pub format: DatasetFormat,
     pub content: Content,
     /// The number of rows in the file, whether or not they were kept.
     pub rows: u64,
@@ -112,7 +112,7 @@ enum Row {
 }
 
 /// A row and the format that it belongs to, or a message that says why the row is malformed.
-type ParsedRow = Result<(Format, Row), String>;
+type ParsedRow = Result<(DatasetFormat, Row), String>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DatasetError {
@@ -126,7 +126,7 @@ pub enum DatasetError {
     Io(#[from] std::io::Error),
 }
 
-/// Reads a dataset of any [`Format`].
+/// Reads a dataset of any [`DatasetFormat`].
 pub fn read(file: impl Read, options: ReadOptions) -> Result<Dataset, DatasetError> {
     // The decoder converts UTF-16 that has a byte order mark. It passes anything else through, and
     // each row is later checked to be UTF-8, so that an error can name its line.
@@ -179,18 +179,18 @@ fn parse_text_row(bytes: &[u8]) -> ParsedRow {
         text: values::parse_utf8(bytes)?.trim().into(),
         max_tokens: None,
     };
-    Ok((Format::Text, prompt))
+    Ok((DatasetFormat::Text, prompt))
 }
 
 impl fmt::Display for Dataset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let format = match self.format {
-            Format::ShareGpt => "ShareGPT conversations",
-            Format::Prompts => "a list of prompts",
-            Format::Text => "plain text, a prompt a line",
-            Format::Azure => "an Azure trace",
-            Format::BurstGpt => "a BurstGPT trace",
-            Format::Mooncake => "a Mooncake trace",
+            DatasetFormat::ShareGpt => "ShareGPT conversations",
+            DatasetFormat::Prompts => "a list of prompts",
+            DatasetFormat::Text => "plain text, a prompt a line",
+            DatasetFormat::Azure => "an Azure trace",
+            DatasetFormat::BurstGpt => "a BurstGPT trace",
+            DatasetFormat::Mooncake => "a Mooncake trace",
         };
         write!(f, "{format}: {} rows, ", self.rows)?;
         match &self.content {

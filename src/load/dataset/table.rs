@@ -7,7 +7,7 @@ use std::{io::Read, time::Duration};
 use csv::ByteRecord;
 
 use super::{
-    DatasetError, Format, ParsedRow, Row,
+    DatasetError, DatasetFormat, ParsedRow, Row,
     line_counter::LineCounter,
     split::{DOS_EOF, is_filler},
     values,
@@ -22,13 +22,13 @@ const UNUSED_SEPARATOR: u8 = 0x1f;
 const MAX_WORDS_IN_COLUMN_NAME: usize = 3;
 
 /// Each trace's column names for the arrival time, the input tokens and the output tokens.
-const TRACE_HEADERS: [(Format, [&str; 3]); 2] = [
+const TRACE_HEADERS: [(DatasetFormat, [&str; 3]); 2] = [
     (
-        Format::Azure,
+        DatasetFormat::Azure,
         ["TIMESTAMP", "ContextTokens", "GeneratedTokens"],
     ),
     (
-        Format::BurstGpt,
+        DatasetFormat::BurstGpt,
         ["Timestamp", "Request tokens", "Response tokens"],
     ),
 ];
@@ -44,7 +44,7 @@ pub struct Table {
 /// The indexes of the columns that are used.
 enum Columns {
     Trace {
-        format: Format,
+        format: DatasetFormat,
         time: usize,
         input: usize,
         output: usize,
@@ -145,7 +145,7 @@ impl Table {
                 let name = &self.header[time];
                 let time = unquoted_cell(record, time)?;
                 let arrival = match format {
-                    Format::Azure => values::parse_date(name, time)?,
+                    DatasetFormat::Azure => values::parse_date(name, time)?,
                     _ => values::parse_offset(name, time, Duration::from_secs(1))?,
                 };
                 let row = Row::Traced {
@@ -164,7 +164,7 @@ impl Table {
                     _ => None,
                 };
                 let text = cell(record, text)?.into();
-                Ok((Format::Prompts, Row::Prompt { text, max_tokens }))
+                Ok((DatasetFormat::Prompts, Row::Prompt { text, max_tokens }))
             }
         }
     }

@@ -2,7 +2,7 @@
 //! tools for vLLM's results can read it, and then usher's own keys.
 //!
 //! A stage is a period of the test at one level of load. A request is cut when the tester drops it,
-//! as on Ctrl-C. The fields of [`Stats`] define the counts.
+//! as on Ctrl-C. The fields of [`StageStats`] define the counts.
 
 use std::time::Duration;
 
@@ -14,13 +14,13 @@ use super::{
     rows::{Latency, latencies, worker_rows},
 };
 use crate::load::{
-    arrivals::{Arrivals, StageSpec},
+    arrivals::{ArrivalPattern, StageSpec},
     checks::Check,
     rate_search::SearchResult,
     sample::CountSource,
     self_monitor::TesterLoad,
     stage::StageResult,
-    stats::Stats,
+    stats::StageStats,
 };
 
 /// The percentiles that are written of each latency, each with the start of its key.
@@ -71,12 +71,12 @@ pub fn empty_stage_summary(report: &LoadReport) -> Value {
     let stage = StageResult {
         name: String::new(),
         spec: StageSpec {
-            arrivals: Arrivals::CLOSED,
+            arrivals: ArrivalPattern::CLOSED,
             concurrency: None,
             requests: None,
             duration: None,
         },
-        stats: Stats::default(),
+        stats: StageStats::default(),
         tester_load: TesterLoad::default(),
         started_at: jiff::Timestamp::UNIX_EPOCH,
         duration: Duration::ZERO,
@@ -113,8 +113,8 @@ fn vllm_fields(report: &LoadReport, stage: &StageResult) -> Value {
     // replayed trace has no set rate either.
     let number_or_inf = |number: Option<f64>| number.map_or(json!("inf"), Value::from);
     let burstiness = match arrivals {
-        Arrivals::Open { burstiness, .. } => number_or_inf(burstiness),
-        Arrivals::Closed { .. } | Arrivals::Replay { .. } => Value::Null,
+        ArrivalPattern::Open { burstiness, .. } => number_or_inf(burstiness),
+        ArrivalPattern::Closed { .. } | ArrivalPattern::Replay { .. } => Value::Null,
     };
     // `label` and `rtfx` (a speed for audio models) mean nothing here, and are null so that vLLM's
     // keys are all present.
@@ -142,7 +142,7 @@ fn vllm_fields(report: &LoadReport, stage: &StageResult) -> Value {
         "max_concurrent_requests": stats.peak_open,
         "rtfx": null,
     });
-    if let Arrivals::Open {
+    if let ArrivalPattern::Open {
         rate,
         ramp_to: Some(end_rate),
         ..

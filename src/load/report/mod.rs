@@ -10,14 +10,15 @@ pub mod sweep;
 pub mod table;
 
 use super::{
-    checks::Check, plan::Plan, rate_search::SearchResult, stage::StageResult, target::Target,
+    checks::Check, plan::LoadPlan, rate_search::SearchResult, stage::StageResult,
+    target::LoadTarget,
 };
 
 /// Everything that the outputs of a load test are made from.
 pub struct LoadReport<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a LoadPlan,
     /// The servers under test. With `--split-stages`, this is only the first URL.
-    pub target: &'a Target,
+    pub target: &'a LoadTarget,
     /// A description for the user of where the prompts came from.
     pub prompts: &'a str,
     /// The result of each stage, which is a period at one level of load.

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use super::rows::{estimate_mark, number_or_dash};
 use crate::{
-    load::sample::{CountSource, Outcome, Sample},
+    load::sample::{CountSource, RequestSample, SampleOutcome},
     report::table::{escape_formula, format_number},
 };
 
@@ -57,11 +57,13 @@ struct RequestRecord<'a> {
 
 impl<'a> RequestRecord<'a> {
     /// Builds the record. `escape` is applied to all free text, most of which the server wrote.
-    fn new(stage: &str, sample: &'a Sample, escape: fn(&str) -> String) -> Self {
+    fn new(stage: &str, sample: &'a RequestSample, escape: fn(&str) -> String) -> Self {
         let (outcome, error) = match &sample.outcome {
-            Outcome::Completed => ("completed", None),
-            Outcome::Cut => ("cut", None),
-            Outcome::Failed(failure) => (failure.cause.as_str(), Some(escape(&failure.detail))),
+            SampleOutcome::Completed => ("completed", None),
+            SampleOutcome::Cut => ("cut", None),
+            SampleOutcome::Failed(failure) => {
+                (failure.cause.as_str(), Some(escape(&failure.detail)))
+            }
         };
         Self {
             stage: escape(stage),
@@ -106,7 +108,7 @@ impl RequestFile {
     }
 
     /// Appends the line of a request that has ended, in the stage named `stage`.
-    pub fn write(&mut self, stage: &str, sample: &Sample) -> io::Result<()> {
+    pub fn write(&mut self, stage: &str, sample: &RequestSample) -> io::Result<()> {
         match self {
             Self::Csv(file) => {
                 let record = RequestRecord::new(stage, sample, escape_formula);
@@ -129,14 +131,14 @@ impl RequestFile {
 }
 
 /// Returns the line that `--print requests` shows for a request that has ended.
-pub fn terminal_line(sample: &Sample, still_open: u64) -> String {
+pub fn terminal_line(sample: &RequestSample, still_open: u64) -> String {
     let prefix = format!("#{:<5} {still_open:>4} running ", sample.number + 1);
     let suffix = match &sample.outcome {
-        Outcome::Failed(failure) => {
+        SampleOutcome::Failed(failure) => {
             return format!("{prefix} {}: {}", failure.cause, failure.detail);
         }
-        Outcome::Cut => "  (cut short)",
-        Outcome::Completed => "",
+        SampleOutcome::Cut => "  (cut short)",
+        SampleOutcome::Completed => "",
     };
     let first_token = number_or_dash(sample.ttft().map(millis));
     let total = format_number(millis(sample.end_to_end()));

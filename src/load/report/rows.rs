@@ -9,7 +9,7 @@ use crate::{
         histogram::DurationHistogram,
         sample::CountSource,
         stage::StageResult,
-        stats::{Stats, WorkerStats},
+        stats::{StageStats, WorkerStats},
     },
     report::table::format_number,
 };
@@ -58,7 +58,7 @@ pub struct WorkerRow<'a> {
 }
 
 /// Returns every latency, whether or not the stage has values of it.
-pub fn latencies(stats: &Stats) -> [Latency<'_>; 8] {
+pub fn latencies(stats: &StageStats) -> [Latency<'_>; 8] {
     let latency = |key, label, histogram| Latency {
         key,
         label,
@@ -81,7 +81,7 @@ pub fn latencies(stats: &Stats) -> [Latency<'_>; 8] {
 }
 
 /// Returns a row with the mean, p50, p90 and p99 of each latency that has values.
-pub fn latency_rows(stats: &Stats) -> impl Iterator<Item = [String; 5]> {
+pub fn latency_rows(stats: &StageStats) -> impl Iterator<Item = [String; 5]> {
     latencies(stats).into_iter().filter_map(|latency| {
         let histogram = latency.histogram;
         Some([

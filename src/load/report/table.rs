@@ -11,7 +11,7 @@ use super::{
     sentences,
 };
 use crate::{
-    load::{checks::Check, stage::StageResult, stats::Stats},
+    load::{checks::Check, stage::StageResult, stats::StageStats},
     report::table::{format_number, table},
 };
 
@@ -90,7 +90,7 @@ fn workers_table(stage: &StageResult) -> String {
     }
 }
 
-fn failures_table(stats: &Stats) -> String {
+fn failures_table(stats: &StageStats) -> String {
     let failures = stats.failures.iter();
     let rows = failures.map(|(cause, group)| {
         [

@@ -12,7 +12,7 @@ use crate::{
         quirks::{FALLBACK_BACKEND, SIDECAR_BACKEND, needs_model_name},
     },
     engine::{EngineClient, ProbeError},
-    load::{failure::Failure, sample::Sample},
+    load::{failure::Failure, sample::RequestSample},
     protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
     transport::{Connector, Upstream},
 };
@@ -35,7 +35,7 @@ impl DirectServer {
         &self,
         encoder: &RequestEncoder,
         request: &GenerationRequest,
-        sample: &mut Sample,
+        sample: &mut RequestSample,
     ) -> Result<Upstream, Failure> {
         sample.worker = Some(self.name.clone());
         // The HTTP client adds the user's `--header`s only to the calls that detect the engine. An

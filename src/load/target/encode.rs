@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     options::{RequestOptions, TicketForm},
-    redact::Redactor,
+    redact::ReplyRedactor,
 };
 use crate::{
     dialect::{GenerationRequest, Generator},
@@ -18,7 +18,7 @@ use crate::{
 /// Turns requests into bodies as the user's options say.
 pub struct RequestEncoder {
     pub options: RequestOptions,
-    pub redactor: Redactor,
+    pub redactor: ReplyRedactor,
 }
 
 impl RequestEncoder {

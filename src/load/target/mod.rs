@@ -1,6 +1,6 @@
-//! The servers that a load test measures: a gateway's endpoint, or a list of engines. A [`Target`]
-//! sends one request to them and reads its reply to the end. A backend is a kind of engine, and a
-//! dialect is the API in which a server is called.
+//! The servers that a load test measures: a gateway's endpoint, or a list of engines. A
+//! [`LoadTarget`] sends one request to them and reads its reply to the end. A backend is a kind of
+//! engine, and a dialect is the API in which a server is called.
 
 mod direct;
 mod encode;
@@ -17,14 +17,14 @@ pub use self::options::{Destination, RequestOptions, TicketForm};
 use self::{
     direct::{DirectServer, DirectServerBuilder},
     encode::RequestEncoder,
-    redact::Redactor,
+    redact::ReplyRedactor,
     ticket_flow::TicketFlow,
 };
 use super::{
     Sender,
     failure::Failure,
     reply::{ReplyState, record_read},
-    sample::Sample,
+    sample::RequestSample,
 };
 use crate::{
     dialect::{
@@ -40,7 +40,7 @@ use crate::{
 const BODY_END_WAIT: Duration = Duration::from_millis(1);
 
 /// The servers under test, ready to be sent requests.
-pub struct Target {
+pub struct LoadTarget {
     servers: Servers,
     encoder: RequestEncoder,
     /// The backend that reports name. With several engines, it is that of the first.
@@ -57,7 +57,7 @@ enum Servers {
     Direct(Vec<DirectServer>),
 }
 
-impl Target {
+impl LoadTarget {
     /// Sets up the clients for `destination`, and asks each engine what it is. A gateway is not
     /// asked, and nor is a sidecar that gets a static token.
     pub async fn prepare(
@@ -65,7 +65,7 @@ impl Target {
         options: RequestOptions,
     ) -> anyhow::Result<Self> {
         let encoder = RequestEncoder {
-            redactor: Redactor::new(&destination, &options),
+            redactor: ReplyRedactor::new(&destination, &options),
             options,
         };
         let options = &encoder.options;
@@ -144,7 +144,7 @@ impl Target {
     async fn start_request(
         &self,
         request: &GenerationRequest,
-        sample: &mut Sample,
+        sample: &mut RequestSample,
     ) -> Result<(Upstream, &'static dyn Generator), Failure> {
         match &self.servers {
             Servers::Gateway(flow) => {
@@ -165,7 +165,7 @@ impl Target {
     async fn send_and_read(
         &self,
         request: &GenerationRequest,
-        sample: &mut Sample,
+        sample: &mut RequestSample,
     ) -> Result<(), Failure> {
         // This future is boxed, so that thousands of open streams do not each keep room for it.
         let (mut reply, dialect) = Box::pin(self.start_request(request, sample)).await?;
@@ -206,8 +206,12 @@ impl Target {
     }
 }
 
-impl Sender for Target {
-    async fn send(&self, request: &GenerationRequest, sample: &mut Sample) -> Result<(), Failure> {
+impl Sender for LoadTarget {
+    async fn send(
+        &self,
+        request: &GenerationRequest,
+        sample: &mut RequestSample,
+    ) -> Result<(), Failure> {
         let result = self.send_and_read(request, sample).await;
         result.map_err(|failure| Failure {
             detail: self.encoder.redactor.redact(failure.detail),

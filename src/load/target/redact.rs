@@ -8,11 +8,11 @@ use crate::protocol::secret::Secret;
 const MIN_SECRET_BYTES: usize = 8;
 
 /// Removes known secrets from text.
-pub struct Redactor {
+pub struct ReplyRedactor {
     secrets: Vec<String>,
 }
 
-impl Redactor {
+impl ReplyRedactor {
     /// Collects the API keys, the static token and the values of the user's headers.
     pub fn new(destination: &Destination, options: &RequestOptions) -> Self {
         let mut keys: Vec<&Secret> = match destination {

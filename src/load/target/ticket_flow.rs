@@ -17,7 +17,7 @@ use crate::{
         request::authorization,
         route_client::{RouteClient, RouteError},
     },
-    load::{failure::Failure, sample::Sample},
+    load::{failure::Failure, sample::RequestSample},
     protocol::{base_url::BaseUrl, error::Cause, route::Ticket, secret::Secret},
     ticket::Claims,
     transport::{Connector, Upstream},
@@ -63,7 +63,7 @@ impl TicketFlow {
         encoder: &RequestEncoder,
         request: &GenerationRequest,
         model: Option<&str>,
-        sample: &mut Sample,
+        sample: &mut RequestSample,
     ) -> Result<Upstream, Failure> {
         let options = &encoder.options;
         let ticket = self.get_ticket(request.max_tokens).await?;

@@ -13,7 +13,7 @@ use anyhow::{Context, anyhow, ensure};
 use super::{download::download_tokenizer, lengths::CountTokens};
 use crate::{
     dialect::GenerationRequest,
-    load::sample::{CountSource, MeasuredTokens, Outcome, Sample},
+    load::sample::{CountSource, MeasuredTokens, RequestSample, SampleOutcome},
 };
 
 /// The size limit of a `tokenizer.json`. The largest in use are a third of this.
@@ -78,11 +78,11 @@ impl Tokenizer {
     pub(in crate::load) async fn replace_estimates(
         &self,
         request: GenerationRequest,
-        sample: &mut Sample,
+        sample: &mut RequestSample,
     ) {
         let input_is_estimate = sample.input.source == CountSource::Estimate;
         let output_is_estimate = sample.output.source == CountSource::Estimate;
-        let has_failed = matches!(sample.outcome, Outcome::Failed(_));
+        let has_failed = matches!(sample.outcome, SampleOutcome::Failed(_));
         if has_failed || !(input_is_estimate || output_is_estimate) {
             return;
         }

@@ -18,7 +18,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{sync::Mutex, time::timeout};
 
-use super::connect::{Connection, connect, root_cause};
+use super::connect::{ClusterConnection, connect, root_cause};
 use crate::{
     config::KubernetesTarget,
     provider::{LOG_TAIL_LINES, MAX_OUTPUT_BYTES},
@@ -112,7 +112,7 @@ pub struct ApiClient {
     cluster: KubernetesTarget,
     /// The connection is made at the first call, so that a cluster that is down or a missing
     /// kubeconfig cannot keep the gateway from starting.
-    connection: Arc<Mutex<Option<Connection>>>,
+    connection: Arc<Mutex<Option<ClusterConnection>>>,
 }
 
 impl ApiClient {
@@ -218,7 +218,7 @@ impl ApiClient {
                 "the credentials for Kubernetes were not to be had within {TIMEOUT:?}"
             )));
         };
-        let Connection {
+        let ClusterConnection {
             client,
             host,
             namespace,
@@ -248,7 +248,7 @@ impl ApiClient {
         Err(error)
     }
 
-    async fn get_or_connect(&self) -> Result<Connection, String> {
+    async fn get_or_connect(&self) -> Result<ClusterConnection, String> {
         let mut cached = self.connection.clone().lock_owned().await;
         if let Some(connection) = &*cached {
             return Ok(connection.clone());

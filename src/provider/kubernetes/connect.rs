@@ -13,7 +13,7 @@ use crate::config::KubernetesTarget;
 
 /// What it takes to call one namespace of a cluster.
 #[derive(Clone)]
-pub struct Connection {
+pub struct ClusterConnection {
     pub client: Client,
     /// The API server's host and port, for error messages.
     pub host: String,
@@ -22,7 +22,7 @@ pub struct Connection {
 
 /// Builds a client for a cluster, without calling the cluster. This blocks, since it reads files
 /// and may run a kubeconfig's credential plugin.
-pub fn connect(cluster: &KubernetesTarget) -> Result<Connection, String> {
+pub fn connect(cluster: &KubernetesTarget) -> Result<ClusterConnection, String> {
     let mut config = load_config(cluster)?;
     // Like the workers, the API server is called directly and never through a proxy.
     config.proxy_url = None;
@@ -39,7 +39,7 @@ pub fn connect(cluster: &KubernetesTarget) -> Result<Connection, String> {
     };
     let client = Client::try_from(config)
         .map_err(|error| format!("cannot call Kubernetes: {}", root_cause(&error)))?;
-    Ok(Connection {
+    Ok(ClusterConnection {
         client,
         host,
         namespace,

@@ -43,9 +43,9 @@ pub const REJOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where a launch is in its life cycle.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum LaunchPhase {
     /// The worker is not ready yet.
-    Starting(Origin),
+    Starting(StartKind),
     /// The worker has become ready, though it may since have turned unhealthy.
     Serving,
     /// The worker gets no new requests, and is finishing its open ones.
@@ -60,7 +60,7 @@ pub enum Phase {
 
 /// How a launch came to be starting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
+pub enum StartKind {
     /// This scaler ordered a new worker.
     New,
     /// This scaler is resuming a spare.
@@ -85,7 +85,7 @@ pub enum DrainReason {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
     /// The worker has become ready, after starting for the time `took`.
-    Ready { origin: Origin, took: Duration },
+    Ready { origin: StartKind, took: Duration },
     /// The worker has failed or vanished.
     Lost {
         why: String,
@@ -123,7 +123,7 @@ pub struct Launch {
     pub is_outdated: bool,
     /// The outdated launch that will be released once this one is proven.
     pub replaces: Option<LaunchId>,
-    pub phase: Phase,
+    pub phase: LaunchPhase,
     /// When the launch entered its phase.
     pub phase_since: Instant,
     /// Why the launch is in its phase, for status output. It is empty while the launch is active.
@@ -155,7 +155,7 @@ impl Launch {
         group: Option<usize>,
         provider_index: usize,
         price: f64,
-        phase: Phase,
+        phase: LaunchPhase,
         now: Instant,
     ) -> Self {
         let mut launch = Self {
@@ -186,17 +186,19 @@ impl Launch {
 
     /// Moves the launch to a phase, and schedules the provider call that the phase needs. `why` is
     /// shown in status output, and is empty for a phase that is active (starting or serving).
-    pub fn enter(&mut self, phase: Phase, why: impl Into<String>, now: Instant) {
+    pub fn enter(&mut self, phase: LaunchPhase, why: impl Into<String>, now: Instant) {
         self.phase = phase;
         self.phase_since = now;
         self.phase_reason = why.into();
         self.stop_retry_pause = None;
         let needs_call = matches!(
             phase,
-            Phase::Starting(Origin::New | Origin::Resumed) | Phase::Suspending | Phase::Stopping
+            LaunchPhase::Starting(StartKind::New | StartKind::Resumed)
+                | LaunchPhase::Suspending
+                | LaunchPhase::Stopping
         );
         self.call_due_at = needs_call.then_some(now);
-        if let Phase::Starting(_) = phase {
+        if let LaunchPhase::Starting(_) = phase {
             self.ordered_at = now;
             self.has_joined = false;
             self.was_listed_running = false;
@@ -212,7 +214,7 @@ impl Launch {
 
     /// Returns whether the launch is starting or serving.
     pub fn is_active(&self) -> bool {
-        matches!(self.phase, Phase::Starting(_) | Phase::Serving)
+        matches!(self.phase, LaunchPhase::Starting(_) | LaunchPhase::Serving)
     }
 
     /// Returns whether the launch's capacity can be planned with. It must be starting or serving,
@@ -228,7 +230,7 @@ impl Launch {
 
     /// Returns whether the worker has served for long enough to show that it works.
     pub fn is_proven(&self, now: Instant) -> bool {
-        self.phase == Phase::Serving
+        self.phase == LaunchPhase::Serving
             && now - self.phase_since >= PROVEN_AFTER
             && self.is_healthy()
             && !self.only_fails()
@@ -262,7 +264,7 @@ impl Launch {
 
     /// Returns the dollars per hour that the launch costs in its present phase.
     pub fn current_price(&self) -> f64 {
-        if self.phase == Phase::Spare {
+        if self.phase == LaunchPhase::Spare {
             self.cold_price
         } else {
             self.price
@@ -276,12 +278,14 @@ impl Launch {
     }
 
     /// Gives up on the launch, moves it to `next_phase`, and returns the event to report.
-    fn give_up(&mut self, next_phase: Phase, why: String, now: Instant) -> Event {
+    fn give_up(&mut self, next_phase: LaunchPhase, why: String, now: Instant) -> Event {
         // A launch that nobody expected to serve is no loss, and is not held against its group.
-        let is_only_cleanup = next_phase == Phase::Stopping
+        let is_only_cleanup = next_phase == LaunchPhase::Stopping
             && matches!(
                 self.phase,
-                Phase::Starting(Origin::Adopted) | Phase::Draining(_) | Phase::Spare
+                LaunchPhase::Starting(StartKind::Adopted)
+                    | LaunchPhase::Draining(_)
+                    | LaunchPhase::Spare
             );
         let event = if is_only_cleanup {
             Event::Warning(format!("is cleaned up: {why}"))
@@ -289,7 +293,8 @@ impl Launch {
             let ready_until = self.unhealthy_since.unwrap_or(now);
             Event::Lost {
                 why: why.clone(),
-                ready_for: (self.phase == Phase::Serving).then(|| ready_until - self.phase_since),
+                ready_for: (self.phase == LaunchPhase::Serving)
+                    .then(|| ready_until - self.phase_since),
             }
         };
         self.enter(next_phase, why, now);

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{DrainReason, Event, Launch, Origin, PROVEN_AFTER, Phase};
+use super::{DrainReason, Event, Launch, LaunchPhase, PROVEN_AFTER, StartKind};
 use crate::{config::ScalingConfig, protocol::status::WorkerState};
 
 impl Launch {
@@ -18,7 +18,7 @@ impl Launch {
         now: Instant,
     ) -> Option<Event> {
         let is_unhealthy =
-            self.phase == Phase::Serving && self.worker_state() != Some(WorkerState::Ready);
+            self.phase == LaunchPhase::Serving && self.worker_state() != Some(WorkerState::Ready);
         self.unhealthy_since = is_unhealthy.then_some(self.unhealthy_since.unwrap_or(now));
         self.has_joined |= self.worker.is_some();
 
@@ -28,10 +28,12 @@ impl Launch {
             return Some(event);
         }
         match self.phase {
-            Phase::Starting(origin) => self.advance_starting(origin, start_timeout, now),
-            Phase::Serving => self.advance_serving(settings.unhealthy_timeout, now),
-            Phase::Draining(reason) => self.advance_draining(reason, settings.drain_timeout, now),
-            Phase::Suspending | Phase::Spare | Phase::Stopping => None,
+            LaunchPhase::Starting(origin) => self.advance_starting(origin, start_timeout, now),
+            LaunchPhase::Serving => self.advance_serving(settings.unhealthy_timeout, now),
+            LaunchPhase::Draining(reason) => {
+                self.advance_draining(reason, settings.drain_timeout, now)
+            }
+            LaunchPhase::Suspending | LaunchPhase::Spare | LaunchPhase::Stopping => None,
         }
     }
 
@@ -39,7 +41,10 @@ impl Launch {
     /// [`Self::is_usable`]). `Scaler::release` calls this first. Without it, a group whose workers
     /// always hang would never back off, and would have them replaced for ever.
     pub fn fail_if_unhealthy(&mut self, now: Instant) -> Option<Event> {
-        if self.phase != Phase::Serving || self.unhealthy_since.is_none() || self.is_usable(now) {
+        if self.phase != LaunchPhase::Serving
+            || self.unhealthy_since.is_none()
+            || self.is_usable(now)
+        {
             return None;
         }
         let worker = self.worker.as_ref()?;
@@ -60,7 +65,7 @@ impl Launch {
             return Some(self.drain_as_lost(self.worker_reason().into(), now));
         }
         if worker.drained {
-            let phase = Phase::Draining(DrainReason::Unwanted);
+            let phase = LaunchPhase::Draining(DrainReason::Unwanted);
             self.enter(phase, "an operator has drained it", now);
             let text = "will be stopped, since an operator has drained it";
             return Some(Event::Warning(text.into()));
@@ -70,13 +75,13 @@ impl Launch {
 
     fn advance_starting(
         &mut self,
-        origin: Origin,
+        origin: StartKind,
         start_timeout: Duration,
         now: Instant,
     ) -> Option<Event> {
         let took = now - self.phase_since;
         if self.worker_state() == Some(WorkerState::Ready) {
-            self.enter(Phase::Serving, "", now);
+            self.enter(LaunchPhase::Serving, "", now);
             return Some(Event::Ready { origin, took });
         }
         if took >= start_timeout {
@@ -127,9 +132,9 @@ impl Launch {
             return None;
         }
         let next_phase = if reason == DrainReason::BecomingSpare && open == 0 && self.is_healthy() {
-            Phase::Suspending
+            LaunchPhase::Suspending
         } else {
-            Phase::Stopping
+            LaunchPhase::Stopping
         };
         let why = std::mem::take(&mut self.phase_reason);
         self.enter(next_phase, why, now);
@@ -143,7 +148,7 @@ impl Launch {
 
     /// Gives up on the launch, but lets any requests that it still has finish.
     fn drain_as_lost(&mut self, why: String, now: Instant) -> Event {
-        self.give_up(Phase::Draining(DrainReason::Unwanted), why, now)
+        self.give_up(LaunchPhase::Draining(DrainReason::Unwanted), why, now)
     }
 
     fn worker_state(&self) -> Option<WorkerState> {

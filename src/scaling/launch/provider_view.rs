@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use super::{CallState, Event, Launch, Origin, Phase, REJOIN_TIMEOUT};
+use super::{CallState, Event, Launch, LaunchPhase, REJOIN_TIMEOUT, StartKind};
 use crate::scaling::{
     group::next_pause,
     order::{ListedState, ProviderCall, ProviderError},
@@ -23,9 +23,9 @@ impl Launch {
             return None;
         }
         let call = match self.phase {
-            Phase::Starting(Origin::New) => ProviderCall::Start,
-            Phase::Starting(_) => ProviderCall::Resume,
-            Phase::Suspending => ProviderCall::Suspend,
+            LaunchPhase::Starting(StartKind::New) => ProviderCall::Start,
+            LaunchPhase::Starting(_) => ProviderCall::Resume,
+            LaunchPhase::Suspending => ProviderCall::Suspend,
             _ => ProviderCall::Stop,
         };
         self.call_due_at = None;
@@ -55,20 +55,20 @@ impl Launch {
                 None
             }
             (ProviderCall::Start | ProviderCall::Resume, Err(error)) => {
-                if !matches!(self.phase, Phase::Starting(_)) {
+                if !matches!(self.phase, LaunchPhase::Starting(_)) {
                     return None;
                 }
-                Some(self.give_up(Phase::Stopping, error.to_string(), now))
+                Some(self.give_up(LaunchPhase::Stopping, error.to_string(), now))
             }
             (ProviderCall::Suspend, Ok(())) => {
-                if self.phase == Phase::Suspending {
-                    self.enter(Phase::Spare, IS_A_SPARE, now);
+                if self.phase == LaunchPhase::Suspending {
+                    self.enter(LaunchPhase::Spare, IS_A_SPARE, now);
                 }
                 None
             }
             (ProviderCall::Suspend, Err(error)) => {
                 let why = format!("suspending it failed: {error}");
-                self.enter(Phase::Stopping, why.clone(), now);
+                self.enter(LaunchPhase::Stopping, why.clone(), now);
                 Some(Event::Lost {
                     why,
                     ready_for: None,
@@ -100,12 +100,12 @@ impl Launch {
         }
         let is_reporting = self.worker.as_ref().is_some_and(|worker| !worker.silent);
         let why = match (self.phase, listed) {
-            (Phase::Stopping, None) if !is_reporting => return Some(Event::Gone),
-            (Phase::Stopping | Phase::Suspending, _) => return None,
-            (Phase::Spare, Some(ListedState::Suspended)) => return None,
+            (LaunchPhase::Stopping, None) if !is_reporting => return Some(Event::Gone),
+            (LaunchPhase::Stopping | LaunchPhase::Suspending, _) => return None,
+            (LaunchPhase::Spare, Some(ListedState::Suspended)) => return None,
             // A spare that runs costs the full price, so it is suspended again.
-            (Phase::Spare, Some(ListedState::Running)) => {
-                self.enter(Phase::Suspending, IS_A_SPARE, now);
+            (LaunchPhase::Spare, Some(ListedState::Running)) => {
+                self.enter(LaunchPhase::Suspending, IS_A_SPARE, now);
                 return None;
             }
             (_, Some(state @ (ListedState::Running | ListedState::Outdated))) => {
@@ -118,16 +118,19 @@ impl Launch {
             // From here on the list says that the worker is not running, but a sidecar that still
             // reports to the gateway is better evidence than a list.
             _ if is_reporting => return None,
-            (Phase::Starting(Origin::Adopted), Some(ListedState::Suspended)) => {
-                self.enter(Phase::Spare, IS_A_SPARE, now);
+            (LaunchPhase::Starting(StartKind::Adopted), Some(ListedState::Suspended)) => {
+                self.enter(LaunchPhase::Spare, IS_A_SPARE, now);
                 return None;
             }
             // An adopted worker gets time to join this gateway before the list is believed.
-            (Phase::Starting(Origin::Adopted), _) if now - self.phase_since < REJOIN_TIMEOUT => {
+            (LaunchPhase::Starting(StartKind::Adopted), _)
+                if now - self.phase_since < REJOIN_TIMEOUT =>
+            {
                 return None;
             }
             // A cloud's list may lag behind its own answer to a start or a resume.
-            (Phase::Starting(Origin::New), None) | (Phase::Starting(Origin::Resumed), _)
+            (LaunchPhase::Starting(StartKind::New), None)
+            | (LaunchPhase::Starting(StartKind::Resumed), _)
                 if !self.was_listed_running =>
             {
                 return None;
@@ -135,7 +138,7 @@ impl Launch {
             (_, Some(_)) => "its provider has stopped it",
             (_, None) => "its provider no longer lists it",
         };
-        Some(self.give_up(Phase::Stopping, why.into(), now))
+        Some(self.give_up(LaunchPhase::Stopping, why.into(), now))
     }
 
     /// Returns whether a list from `requested_at` reflects every call about this launch. It does

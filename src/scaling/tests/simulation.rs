@@ -19,7 +19,7 @@ use crate::{
     },
     scaling::{
         AdoptedLaunch, ListedState, Order, PoolSnapshot, ProviderCall, ProviderError,
-        STEP_INTERVAL, Scaler, Traffic, WorkerSnapshot,
+        STEP_INTERVAL, Scaler, TrafficTotals, WorkerSnapshot,
     },
     speed::Speed,
 };
@@ -120,7 +120,7 @@ pub struct Simulation {
     pub clients: u32,
     /// Requests from `rate` that are waiting for a slot.
     pub backlog: f64,
-    pub traffic: Traffic,
+    pub traffic: TrafficTotals,
     steps: u32,
     /// How many start calls the providers have had, refused ones included.
     pub starts: u32,
@@ -177,7 +177,7 @@ impl Simulation {
             rate: 0.0,
             clients: 0,
             backlog: 0.0,
-            traffic: Traffic::default(),
+            traffic: TrafficTotals::default(),
             steps: 0,
             starts: 0,
             stops: 0,
@@ -205,7 +205,7 @@ impl Simulation {
         for machine in self.machines.values_mut() {
             machine.is_retired = false;
         }
-        self.traffic = Traffic::default();
+        self.traffic = TrafficTotals::default();
     }
 
     pub fn run(&mut self, seconds: u32) {

@@ -5,7 +5,7 @@
 //! `Simulation::run` takes seconds.
 
 use super::simulation::{Behavior, Simulation, group};
-use crate::scaling::Traffic;
+use crate::scaling::TrafficTotals;
 
 /// The index of the cheap group in [`dear_and_cheap_groups`].
 const CHEAP: usize = 1;
@@ -104,7 +104,7 @@ fn min_load_is_planned_for_without_any_request() {
     let mut sim = one_group("min_load=1000 target_util=1");
     sim.run(300);
     // One odd request changes nothing. It has a long prompt, and takes far longer than predicted.
-    sim.traffic = Traffic {
+    sim.traffic = TrafficTotals {
         requests: 1,
         finished: 1.0,
         prefill_tokens: 5000.0,

@@ -35,7 +35,7 @@ const MAX_PIECES_PER_WRITE: usize = 16;
 const CLOSED_EARLY: &str = "connection closed before message completed";
 
 /// One request and its reply. Its errors are messages for people.
-pub struct Exchange {
+pub struct Http1Exchange {
     /// The connection, or `None` once the reply's body has ended.
     socket: Option<Socket>,
     /// The rest of the request, or `None` once sending has finished or failed.
@@ -62,7 +62,7 @@ enum Received {
     Eof,
 }
 
-impl Exchange {
+impl Http1Exchange {
     /// Prepares to send the pieces of `request`. Nothing is sent until [`Self::read_head`] runs.
     pub(super) fn new(request: VecDeque<Bytes>, socket: Socket, reuse: Option<Reuse>) -> Self {
         Self {

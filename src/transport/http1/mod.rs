@@ -22,7 +22,7 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode, header::CONNECTION};
 
 use self::{dial::Dialer, exchange::Reuse, idle::IdleConnections};
-pub(super) use self::{dial::Socket, exchange::Exchange};
+pub(super) use self::{dial::Socket, exchange::Http1Exchange};
 use crate::{
     http::{
         client::{CallError, Client},
@@ -64,7 +64,7 @@ impl Http1Client {
         path: &str,
         headers: HeaderMap,
         body: Vec<Bytes>,
-    ) -> Result<(StatusCode, HeaderMap, Exchange), CallError> {
+    ) -> Result<(StatusCode, HeaderMap, Http1Exchange), CallError> {
         let request = codec::encode_post(server, path, &headers, body);
         let may_reuse = headers
             .get(CONNECTION)
@@ -72,14 +72,15 @@ impl Http1Client {
         yield_to_ready_tasks().await;
         let socket = match self.idle.take(server) {
             Some(socket) => socket,
-            // The future is boxed so that requests on idle connections need no room for a handshake.
+            // The future is boxed so that requests on idle connections need no room for a
+            // handshake.
             None => Box::pin(self.dialer.dial(server)).await?,
         };
         let reuse = may_reuse.then(|| Reuse {
             idle: self.idle.clone(),
             server: server.clone(),
         });
-        let mut exchange = Exchange::new(request, socket, reuse);
+        let mut exchange = Http1Exchange::new(request, socket, reuse);
         let (status, headers) = exchange.read_head().await.map_err(CallError::Unreachable)?;
         Ok((status, headers, exchange))
     }

@@ -26,7 +26,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::calls::{PreparedCall, Start};
-use super::{gpus::GpuAllocator, plan::Plan, redactor::Redactor};
+use super::{gpus::GpuAllocator, plan::ControllerPlan, redactor::OutputRedactor};
 use crate::{
     config::ProviderConfig,
     gateway::{
@@ -52,7 +52,7 @@ pub type ProviderFactory =
     Box<dyn Fn(&ProviderConfig) -> anyhow::Result<Arc<dyn Provider>> + Send + Sync>;
 
 /// What all controllers use of the rest of the gateway.
-pub struct Context {
+pub struct ControllerContext {
     pub endpoints: Arc<Endpoints>,
     pub cluster: Arc<Cluster>,
     pub launch_tokens: Arc<LaunchTokens>,
@@ -65,14 +65,14 @@ pub struct Context {
 
 /// The scaler of one endpoint, with the providers that carry out its orders.
 pub struct Controller {
-    pub plan: Plan,
+    pub plan: ControllerPlan,
     pub scaler: Arc<Mutex<Scaler>>,
-    context: Arc<Context>,
+    context: Arc<ControllerContext>,
     /// The providers of the groups, and of the launches taken over from an earlier controller. The
     /// scaler names one by its index.
     providers: Vec<ProviderEntry>,
     gpus: Arc<GpuAllocator>,
-    redactor: Redactor,
+    redactor: OutputRedactor,
     /// Bounds the provider calls that run at once, other than listings.
     call_permits: Semaphore,
     /// Cancelled when the gateway is stopping and no other gateway will take over the workers.

@@ -11,10 +11,10 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::{Context, Controller, ProviderEntry};
+use super::{Controller, ControllerContext, ProviderEntry};
 use crate::{
     config::{Group, ProviderConfig},
-    gateway::autoscaler::{gpus::GpuAllocator, plan::Plan, redactor::Redactor},
+    gateway::autoscaler::{gpus::GpuAllocator, plan::ControllerPlan, redactor::OutputRedactor},
     scaling::{AdoptedLaunch, Scaler},
     store::LaunchRecord,
 };
@@ -27,9 +27,9 @@ impl Controller {
     /// Makes the controller. Of `records` it adopts those of the plan's endpoint, whose GPUs and
     /// join tokens replace all that the endpoint had before.
     pub fn new(
-        context: Arc<Context>,
+        context: Arc<ControllerContext>,
         gpus: Arc<GpuAllocator>,
-        plan: Plan,
+        plan: ControllerPlan,
         records: &[LaunchRecord],
     ) -> anyhow::Result<Self> {
         let now = Instant::now();
@@ -91,7 +91,7 @@ impl Controller {
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         Ok(Self {
-            redactor: Redactor::new(groups, environment),
+            redactor: OutputRedactor::new(groups, environment),
             scaler: Arc::new(Mutex::new(scaler)),
             call_permits: Semaphore::new(MAX_CONCURRENT_CALLS),
             shutdown: CancellationToken::new(),
@@ -109,7 +109,7 @@ impl Controller {
 fn find_or_add_provider(
     providers: &mut Vec<ProviderEntry>,
     group: &Group,
-    context: &Context,
+    context: &ControllerContext,
 ) -> anyhow::Result<usize> {
     let serves_group = |entry: &ProviderEntry| {
         entry.config == group.provider && entry.call_timeout >= group.call_timeout
@@ -134,7 +134,7 @@ fn owner_tag_of(store_id: &str, endpoint: &str) -> u32 {
 }
 
 /// Tells whether a launch is what its group would start now, on GPUs that the group still lists.
-fn is_up_to_date(record: &LaunchRecord, plan: &Plan, group_index: usize) -> bool {
+fn is_up_to_date(record: &LaunchRecord, plan: &ControllerPlan, group_index: usize) -> bool {
     let listed_gpus = &plan.settings.groups[group_index].gpus;
     record.revision == plan.groups[group_index].revision
         && record.gpus.is_empty() == listed_gpus.is_empty()

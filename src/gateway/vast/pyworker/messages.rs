@@ -25,7 +25,7 @@ pub const GATEWAY_REQUEST_INDEX: u64 = 0;
 /// The body of `worker_status`, which a PyWorker posts whenever its load changes and when it is
 /// idle.
 #[derive(Debug, Clone, Deserialize)]
-pub struct Status {
+pub struct PyWorkerStatus {
     /// The worker's `CONTAINER_ID`.
     pub id: u64,
     /// Where the worker says that it can be reached.
@@ -62,7 +62,7 @@ struct Deletion {
     status: Option<String>,
 }
 
-impl Status {
+impl PyWorkerStatus {
     /// Tells why the worker cannot serve, as the rest of a sentence that starts "the engine at
     /// URL".
     pub fn problem(&self) -> Option<String> {

@@ -20,11 +20,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::worker::PyWorker;
 use self::{
-    messages::{Deletions, Status},
+    messages::{Deletions, PyWorkerStatus},
     signing::{RsaSigner, SignedFields},
     transport::PyWorkerTransport,
 };
-use super::{Context, keys::RsaKey};
+use super::{VastContext, keys::RsaKey};
 use crate::{
     config::{EngineSettings, PyWorkerSettings},
     engine::{EngineClient, EngineDriver},
@@ -92,9 +92,9 @@ impl PyWorkers {
     /// that id belongs to a ready worker at another URL.
     fn apply_status(
         self: &Arc<Self>,
-        context: &Context,
+        context: &VastContext,
         endpoint: &Arc<Endpoint>,
-        status: &Status,
+        status: &PyWorkerStatus,
         launch: Option<TokenLaunch>,
     ) -> Result<(), ApiError> {
         let registry = &context.registry;
@@ -134,9 +134,9 @@ impl PyWorkers {
 
     fn add_to_registry(
         &self,
-        context: &Context,
+        context: &VastContext,
         endpoint: &Arc<Endpoint>,
-        status: &Status,
+        status: &PyWorkerStatus,
         launch: Option<TokenLaunch>,
     ) -> Result<Arc<PyWorker>, ApiError> {
         let config = &context.endpoints.snapshot().config;

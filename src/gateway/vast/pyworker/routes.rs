@@ -21,7 +21,7 @@ use crate::{
 const MAX_MESSAGE: usize = 16 << 20;
 
 /// What a path of the form `/vast/ENDPOINT/ROUTE/` names.
-struct Target<'a> {
+struct PyWorkerPath<'a> {
     endpoint: Arc<Endpoint>,
     workers: &'a Arc<PyWorkers>,
     route: &'a str,
@@ -43,7 +43,7 @@ pub async fn report(
     request: Request,
 ) -> Result<StatusCode, ApiError> {
     let (head, body) = request.into_parts();
-    let Target {
+    let PyWorkerPath {
         endpoint,
         workers,
         route,
@@ -83,12 +83,12 @@ pub async fn endpoint_missing() -> ApiError {
     Cause::RouteNotFound.because("a stock worker's REPORT_ADDR has to end in /vast/ENDPOINT")
 }
 
-fn resolve<'a>(vast: &'a Vast, path: &'a str) -> Result<Target<'a>, ApiError> {
+fn resolve<'a>(vast: &'a Vast, path: &'a str) -> Result<PyWorkerPath<'a>, ApiError> {
     let find = || {
         // An endpoint's name may contain slashes, so the route is what follows the last one.
         let rest = path.strip_prefix("/vast/")?.trim_end_matches('/');
         let (name, route) = rest.rsplit_once('/')?;
-        Some(Target {
+        Some(PyWorkerPath {
             endpoint: vast.context.endpoints.get(name)?,
             workers: vast.pyworkers.get(name)?,
             route,

@@ -20,7 +20,7 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 
 use super::{
-    messages::{GATEWAY_REQUEST_INDEX, Status},
+    messages::{GATEWAY_REQUEST_INDEX, PyWorkerStatus},
     signing::{RsaSigner, SignedFields, TicketFields},
 };
 use crate::{
@@ -28,7 +28,7 @@ use crate::{
     http::client::{CallError, root_cause},
     protocol::{base_url::BaseUrl, route::DEFAULT_COST},
     ticket::wrap_in_envelope,
-    transport::{Connector, Probe, Request, Transport, Upstream},
+    transport::{Connector, InferenceRequest, Probe, Transport, Upstream},
 };
 
 /// A PyWorker that has posted no status for this long is unhealthy, and is taken to be running no
@@ -82,7 +82,7 @@ impl PyWorkerTransport {
         connector: Connector,
         endpoint: Arc<str>,
         signer: Arc<RsaSigner>,
-        status: &Status,
+        status: &PyWorkerStatus,
     ) -> Self {
         Self {
             connector,
@@ -102,7 +102,7 @@ impl PyWorkerTransport {
     }
 
     /// Takes in a status, and returns whether it states another problem than the last one did.
-    pub fn apply_status(&self, status: &Status) -> bool {
+    pub fn apply_status(&self, status: &PyWorkerStatus) -> bool {
         let problem = status.problem();
         let mut state = self.state.lock();
         let has_changed = problem != state.problem;
@@ -189,7 +189,7 @@ impl PyWorkerTransport {
         }
     }
 
-    async fn send_in_envelope(&self, request: Request<'_>) -> Result<Upstream, CallError> {
+    async fn send_in_envelope(&self, request: InferenceRequest<'_>) -> Result<Upstream, CallError> {
         if !may_forward(request.path) {
             return Err(CallError::Refused {
                 status: StatusCode::NOT_FOUND,
@@ -216,7 +216,7 @@ impl PyWorkerTransport {
         Err(CallError::Unreachable(message.into()))
     }
 
-    async fn send_once(&self, request: &Request<'_>) -> Result<Upstream, CallError> {
+    async fn send_once(&self, request: &InferenceRequest<'_>) -> Result<Upstream, CallError> {
         let Some(ticket) = self.sign_ticket(DEFAULT_COST, GATEWAY_REQUEST_INDEX).await else {
             return Err(CallError::Unreachable("signing failed".into()));
         };
@@ -235,7 +235,10 @@ impl PyWorkerTransport {
 }
 
 impl Transport for PyWorkerTransport {
-    fn send<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<Upstream, CallError>> {
+    fn send<'a>(
+        &'a self,
+        request: InferenceRequest<'a>,
+    ) -> BoxFuture<'a, Result<Upstream, CallError>> {
         Box::pin(self.send_in_envelope(request))
     }
 

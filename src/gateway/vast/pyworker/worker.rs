@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use super::{
     direct_tickets::{DirectTickets, OpenTicket},
-    messages::{Deletions, GATEWAY_REQUEST_INDEX, Status},
+    messages::{Deletions, GATEWAY_REQUEST_INDEX, PyWorkerStatus},
     transport::{MAX_SILENCE, PyWorkerTransport},
 };
 use crate::{
@@ -115,7 +115,7 @@ impl PyWorker {
     }
 
     /// Takes in the worker's health and the requests that it is working on.
-    pub(super) fn apply_status(&self, status: &Status) {
+    pub(super) fn apply_status(&self, status: &PyWorkerStatus) {
         let has_health_changed = self.transport.apply_status(status);
         if has_health_changed {
             self.driver.probe_soon();

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 
 use crate::{
-    load::{histogram::DurationHistogram, stage::StageResult, stats::Stats, timeline::Second},
+    load::{histogram::DurationHistogram, stage::StageResult, stats::StageStats, timeline::Second},
     report::page::chart::{Chart, Series, legend},
 };
 
@@ -24,7 +24,7 @@ const WAIT_TITLE: &str = "Wait for output, ms";
 /// A latency that gets a chart of its own.
 struct ChartedLatency {
     title: &'static str,
-    histogram: fn(&Stats) -> &DurationHistogram,
+    histogram: fn(&StageStats) -> &DurationHistogram,
 }
 
 const LATENCIES: [ChartedLatency; 3] = [
