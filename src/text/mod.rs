@@ -1,10 +1,12 @@
-//! Helpers for text that people type and read: matching names against a list, and quoting input in
-//! messages.
+//! Helpers for text that people type and read: matching names against a list, quoting input in
+//! messages, and hiding secrets.
 
 mod choice;
 mod excerpt;
+mod mask;
 
 pub use self::{
     choice::{choose, suggest},
     excerpt::excerpt,
+    mask::{MASK, mask_secrets},
 };

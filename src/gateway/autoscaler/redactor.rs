@@ -3,9 +3,12 @@
 //!
 //! That output goes into the status and the log, and such programs often print their own settings.
 
-use crate::{config::Group, gateway::workers::LAUNCH_TOKEN_PREFIX, text::excerpt};
+use crate::{
+    config::Group,
+    gateway::workers::LAUNCH_TOKEN_PREFIX,
+    text::{MASK, excerpt, mask_secrets},
+};
 
-const MASK: &str = "[secret]";
 /// A variable or flag holds a secret if its name, split at `-` and `_`, has one of these words. So
 /// `HF_TOKEN` does, and `--tokenizer` does not.
 const SECRET_WORDS: [&str; 4] = ["key", "token", "secret", "password"];
@@ -48,10 +51,7 @@ impl OutputRedactor {
 
     /// Returns the text as one short line, with known secrets and launch tokens masked.
     pub fn line(&self, text: &str) -> String {
-        let mut text = text.to_owned();
-        for secret in &self.secrets {
-            text = text.replace(secret, MASK);
-        }
+        let text = mask_secrets(text.to_owned(), &self.secrets);
         excerpt(&mask_launch_tokens(&text), MAX_LINE_CHARS)
     }
 

@@ -2,7 +2,7 @@
 //! traffic. Servers quote requests in their error messages, and those messages go into reports.
 
 use super::options::{Destination, RequestOptions};
-use crate::protocol::secret::Secret;
+use crate::{protocol::secret::Secret, text::mask_secrets};
 
 /// A shorter value is not redacted, because it would also match ordinary words.
 const MIN_SECRET_BYTES: usize = 8;
@@ -40,10 +40,7 @@ impl ReplyRedactor {
     }
 
     /// Returns `text` with `[secret]` in place of each secret of at least [`MIN_SECRET_BYTES`].
-    pub fn redact(&self, mut text: String) -> String {
-        for secret in &self.secrets {
-            text = text.replace(secret, "[secret]");
-        }
-        text
+    pub fn redact(&self, text: String) -> String {
+        mask_secrets(text, &self.secrets)
     }
 }
