@@ -52,17 +52,31 @@ pub struct AuthorizedRequest {
     /// ticket in its header and a broken body is still passed on to `EngineDriver::forward`, so
     /// that it shows in a report, which frees the slot that the gateway reserved for it.
     pub body: Result<Object, ApiError>,
+    /// Whether `info` has the body's model and prompt length. The proxy reads them for routing.
+    pub has_body_facts: bool,
 }
 
 impl AuthorizedRequest {
-    /// Completes `info` with the route that was called and with what the body says of the request.
+    /// Completes `info` with the route that was called.
     pub fn new(mut info: RequestInfo, route: &str, body: Result<Object, ApiError>) -> Self {
         info.route = route.to_owned().into();
-        if let Ok(body) = &body {
-            info.model = body.peek("model");
-            info.prompt_tokens = prompt::estimate_tokens(body);
+        Self {
+            info,
+            body,
+            has_body_facts: false,
         }
-        Self { info, body }
+    }
+
+    /// Adds the body's model and prompt length to `info`, unless it has them. The estimate scans
+    /// the prompt, so it is left until an engine is called: a relay to a sidecar has no use for it.
+    pub(super) fn read_body_facts(&mut self) {
+        if let Ok(body) = &self.body
+            && !self.has_body_facts
+        {
+            self.info.model = body.peek("model");
+            self.info.prompt_tokens = prompt::estimate_tokens(body);
+            self.has_body_facts = true;
+        }
     }
 }
 

@@ -166,10 +166,11 @@ impl EngineDriver {
     /// ends, its ticket appears as finished in a later report.
     pub async fn forward(
         self: &Arc<Self>,
-        request: AuthorizedRequest,
+        mut request: AuthorizedRequest,
         caller: Caller,
     ) -> Result<Reply, ApiError> {
-        let AuthorizedRequest { info, body } = request;
+        request.read_body_facts();
+        let AuthorizedRequest { info, body, .. } = request;
         let mut entry = JournalEntry::of(&info);
         let (identity, mut planned) = match self.plan(&info, body) {
             Ok(plan) => plan,

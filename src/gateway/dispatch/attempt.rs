@@ -130,6 +130,7 @@ impl Attempt {
         let authorized = AuthorizedRequest {
             info: info.clone(),
             body: Ok(request.body.clone()),
+            has_body_facts: true,
         };
         let sign_ticket = || tickets.sign_for_sidecar(&worker.endpoint, info, &worker.spec);
         worker.send(authorized, &request.caller, sign_ticket).await
