@@ -24,6 +24,7 @@ const DELAY_SECONDS: [u64; 8] = [0, 60, 120, 180, 300, 600, 1200, 3600];
 const TARGET_BASE: f64 = 1.1;
 const MAX_TARGET_POWER: i32 = 32;
 
+/// The parameters of Knative's scaling rule.
 #[derive(Clone, Copy)]
 pub struct KnativeSettings {
     /// The open requests that each worker should have.

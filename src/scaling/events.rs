@@ -150,12 +150,12 @@ impl Scaler {
         };
         match event {
             Event::Ready {
-                origin: StartKind::Adopted,
+                kind: StartKind::Adopted,
                 ..
             } => self.log_info(format!("adopted {id}"), now),
-            Event::Ready { origin, took } => {
+            Event::Ready { kind, took } => {
                 if let Some(group) = launch.current_group() {
-                    if origin == StartKind::Resumed {
+                    if kind == StartKind::Resumed {
                         self.groups[group].record_resume_time(took);
                     } else {
                         self.groups[group].record_start_time(took);

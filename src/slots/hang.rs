@@ -144,18 +144,18 @@ struct ExpectedSilence {
 impl<W> Journal<W> {
     /// Records any sign that the engine is making tokens.
     pub fn record_engine_output(&mut self, now: Instant) {
-        self.liveness.silence = EngineSilence::beginning(now);
+        self.progress.silence = EngineSilence::beginning(now);
     }
 
     /// Records that the engine's own token counter has not moved, or cannot be read while the
     /// engine fails its probes. That shows that no unstreamed request is making progress either.
     pub fn record_idle_counter(&mut self, now: Instant) {
-        self.liveness.silence.counter_idle_at = Some(now);
+        self.progress.silence.counter_idle_at = Some(now);
     }
 
     /// Returns the time at which the engine last made a token for any request.
     pub fn last_output(&self) -> Instant {
-        self.liveness.silence.began
+        self.progress.silence.began
     }
 
     /// Decides whether a request that has had nothing from the engine since `silent_since` has to
@@ -174,7 +174,7 @@ impl<W> Journal<W> {
         let engine_silence = now.saturating_duration_since(silence_began);
 
         // Once the engine is found hung, every request that was waiting for it then ends at once.
-        let hung_at = self.liveness.silence.hung_at;
+        let hung_at = self.progress.silence.hung_at;
         if hung_at.is_some_and(|hung_at| silent_since <= hung_at) {
             return Some(Hang::Engine(engine_silence));
         }
@@ -188,14 +188,14 @@ impl<W> Journal<W> {
                 expected.prefill = 0.0;
             }
             // A token counter that stood still for at least half of the timeout rules out decoding.
-            let counter_idle_at = self.liveness.silence.counter_idle_at;
+            let counter_idle_at = self.progress.silence.counter_idle_at;
             if counter_idle_at.is_some_and(|at| at >= silence_began + timeout / 2) {
                 expected.decode = 0.0;
             }
             let is_explained = engine_silence.as_secs_f64() < expected.prefill + expected.decode;
             if !is_explained {
-                self.liveness.silence.hung_at = Some(now);
-                self.liveness.silence.abandoned_wait = Duration::ZERO;
+                self.progress.silence.hung_at = Some(now);
+                self.progress.silence.abandoned_wait = Duration::ZERO;
                 return Some(Hang::Engine(engine_silence));
             }
         }
@@ -226,7 +226,7 @@ impl<W> Journal<W> {
         if !is_long_ago(self.last_output()) {
             return false;
         }
-        if self.liveness.silence.abandoned_wait >= trial_delay {
+        if self.progress.silence.abandoned_wait >= trial_delay {
             return true;
         }
         let has_slot_for_trial = self.running() < self.slots;
@@ -249,7 +249,7 @@ impl<W> Journal<W> {
     ) {
         if outcome == Outcome::Cancelled {
             let waited = now.saturating_duration_since(started_at.max(self.last_output()));
-            self.liveness.silence.abandoned_wait += waited;
+            self.progress.silence.abandoned_wait += waited;
         } else if outcome == Outcome::Completed {
             self.record_engine_output(now);
             self.observe_concurrency(started_at);
@@ -259,8 +259,8 @@ impl<W> Journal<W> {
             && measurement.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
         {
             let per_token = first_output_us as f64 / 1e6 / f64::from(measurement.prompt_tokens);
-            let slowest = self.liveness.slowest_prefill.unwrap_or(per_token);
-            self.liveness.slowest_prefill = Some(slowest.max(per_token));
+            let slowest = self.progress.slowest_prefill.unwrap_or(per_token);
+            self.progress.slowest_prefill = Some(slowest.max(per_token));
         }
     }
 
@@ -268,14 +268,14 @@ impl<W> Journal<W> {
     /// start requests in the order given, so those that got a slot earlier and are still open were
     /// running beside it.
     pub(super) fn observe_concurrency(&mut self, started_at: Instant) {
-        if let Some(seen) = self.liveness.seen_concurrency
+        if let Some(seen) = self.progress.seen_concurrency
             && seen <= self.running()
         {
             let started_earlier = self
                 .running_requests()
                 .filter(|(_, other_started_at)| *other_started_at < started_at)
                 .count();
-            self.liveness.seen_concurrency = Some(seen.max(started_earlier as u32 + 1));
+            self.progress.seen_concurrency = Some(seen.max(started_earlier as u32 + 1));
         }
     }
 
@@ -313,7 +313,7 @@ impl<W> Journal<W> {
                 longest_decode = allowance.decode_time(other).max(longest_decode);
             }
         }
-        match self.liveness.seen_concurrency {
+        match self.progress.seen_concurrency {
             Some(seen) if unstreamed_ahead >= seen => longest_decode,
             _ => 0.0,
         }
@@ -330,7 +330,7 @@ impl<W> Journal<W> {
                 per_output_token: speed.step_time(self.running().into()) * SLACK,
             },
         };
-        if let Some(slowest) = self.liveness.slowest_prefill {
+        if let Some(slowest) = self.progress.slowest_prefill {
             allowance.per_prompt_token = slowest * SLACK;
         }
         allowance.per_prompt_token = allowance.per_prompt_token.max(MIN_SECONDS_PER_PROMPT_TOKEN);

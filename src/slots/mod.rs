@@ -120,7 +120,7 @@ pub struct Journal<W> {
     occupancy: Occupancy,
     prefills: Prefills,
     speed: SpeedLearner,
-    liveness: TokenProgress,
+    progress: TokenProgress,
     finished: FinishedLog,
 }
 
@@ -135,7 +135,7 @@ impl<W> Journal<W> {
             occupancy: Occupancy::new(now),
             prefills: Prefills::default(),
             speed: SpeedLearner::default(),
-            liveness: TokenProgress::new(now),
+            progress: TokenProgress::new(now),
             finished: FinishedLog::default(),
         }
     }
@@ -144,7 +144,7 @@ impl<W> Journal<W> {
     /// and are refused only beyond [`MAX_OPEN_REQUESTS`].
     pub fn set_slots(&mut self, slots: Option<u32>) {
         self.slots = slots.unwrap_or(MAX_OPEN_REQUESTS).max(1);
-        self.liveness.set_slots(slots);
+        self.progress.set_slots(slots);
     }
 
     pub fn max_waiting(&self) -> u32 {

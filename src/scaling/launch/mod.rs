@@ -85,7 +85,7 @@ pub enum DrainReason {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
     /// The worker has become ready, after starting for the time `took`.
-    Ready { origin: StartKind, took: Duration },
+    Ready { kind: StartKind, took: Duration },
     /// The worker has failed or vanished.
     Lost {
         why: String,

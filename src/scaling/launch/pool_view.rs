@@ -28,7 +28,7 @@ impl Launch {
             return Some(event);
         }
         match self.phase {
-            LaunchPhase::Starting(origin) => self.advance_starting(origin, start_timeout, now),
+            LaunchPhase::Starting(kind) => self.advance_starting(kind, start_timeout, now),
             LaunchPhase::Serving => self.advance_serving(settings.unhealthy_timeout, now),
             LaunchPhase::Draining(reason) => {
                 self.advance_draining(reason, settings.drain_timeout, now)
@@ -75,14 +75,14 @@ impl Launch {
 
     fn advance_starting(
         &mut self,
-        origin: StartKind,
+        kind: StartKind,
         start_timeout: Duration,
         now: Instant,
     ) -> Option<Event> {
         let took = now - self.phase_since;
         if self.worker_state() == Some(WorkerState::Ready) {
             self.enter(LaunchPhase::Serving, "", now);
-            return Some(Event::Ready { origin, took });
+            return Some(Event::Ready { kind, took });
         }
         if took >= start_timeout {
             let why = format!(
