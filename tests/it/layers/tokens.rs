@@ -1,6 +1,6 @@
 //! Splits Rust source into tokens, just well enough to find the paths in it.
 
-/// Returns the words, the `::` and the single punctuation marks. Comments and literals are left out.
+/// Returns the words, each `::` and each punctuation mark, without the comments and literals.
 pub fn tokenize(mut text: &str) -> Vec<&str> {
     let mut tokens = Vec::new();
     while let Some(first) = text.chars().next() {
