@@ -27,7 +27,7 @@ impl FromStr for CorsOrigin {
     }
 }
 
-/// Returns the `CorsOrigin` header for a URL, or `None` if it has a path, a `*` or no web origin.
+/// Returns the `Origin` header for a URL, or `None` if it has a path, a `*` or no web origin.
 fn exact_origin(text: &str) -> Option<HeaderValue> {
     let url = Url::parse(text).ok()?;
     let origin = url.origin();
