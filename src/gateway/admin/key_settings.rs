@@ -11,8 +11,8 @@ use crate::{
     text::{excerpt, suggest},
 };
 
-/// The fields of a JSON object.
-pub type Fields = Map<String, Value>;
+/// A JSON object whose fields are not yet checked.
+pub type JsonObject = Map<String, Value>;
 
 /// The most characters of a wrong name that an error quotes.
 const MAX_QUOTED: usize = 60;
@@ -21,7 +21,7 @@ const MAX_QUOTED: usize = 60;
 /// left out stays as it is, and `null` lifts a restriction.
 pub fn apply_changes(
     settings: &KeySettings,
-    changes: Fields,
+    changes: JsonObject,
     endpoint_names: &[&str],
 ) -> Result<KeySettings, String> {
     // A struct always becomes an object, and its fields are the names that a change may have.

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 
 use super::{
     key_schemas::{CreatedKey, KeyChanges, NewKey},
-    key_settings::{Fields, apply_changes},
+    key_settings::{JsonObject, apply_changes},
     refusals::{Conflict, Invalid, NotFound, StoreDown, TooLarge, TooSlow, store_down},
 };
 use crate::{
@@ -208,7 +208,7 @@ pub async fn revoke(
 }
 
 /// Reads a request's body as a JSON object.
-async fn read_fields(request: Request) -> Result<Fields, ApiError> {
+async fn read_fields(request: Request) -> Result<JsonObject, ApiError> {
     let body = read_body(request.into_body(), MAX_BODY_BYTES).await?;
     serde_json::from_slice(&body).map_err(|error| {
         Cause::InvalidRequest.because(format!(
@@ -219,7 +219,7 @@ async fn read_fields(request: Request) -> Result<Fields, ApiError> {
 }
 
 /// Removes the new key's name from `fields`, and checks that name.
-fn take_name(fields: &mut Fields) -> Result<Arc<str>, ApiError> {
+fn take_name(fields: &mut JsonObject) -> Result<Arc<str>, ApiError> {
     let name = fields.remove("name").unwrap_or_default();
     let name = values::key_name(name.as_str().unwrap_or_default())
         .map_err(|why| Cause::InvalidRequest.because(format!("name: {why}")))?;
@@ -249,7 +249,7 @@ async fn find_stored_key(gateway: &Gateway, name: &str) -> Result<StoredKey, Api
 fn changed_settings(
     gateway: &Gateway,
     settings: &KeySettings,
-    changes: Fields,
+    changes: JsonObject,
 ) -> Result<KeySettings, ApiError> {
     let snapshot = gateway.endpoints.snapshot();
     let endpoint_names: Vec<_> = snapshot.endpoints.keys().map(|name| &**name).collect();
