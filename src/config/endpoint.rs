@@ -3,13 +3,10 @@
 //! itself. A *ticket* is the gateway's signed answer to `/route/`, with which a client calls a
 //! worker directly.
 
-use std::{collections::BTreeMap, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{engine::EngineSettings, kubernetes::DiscoveryConfig, scaling::ScalingConfig};
-use crate::{
-    protocol::{control::EndpointLimits, ids::WorkerId, secret::Digest},
-    text::choose,
-};
+use crate::protocol::{control::EndpointLimits, ids::WorkerId, policy::Policy, secret::Digest};
 
 /// One `[[endpoints]]` table: a named service with its own pool of workers.
 #[derive(Debug, Clone)]
@@ -112,50 +109,6 @@ impl Default for SchedulingConfig {
             report_timeout: Duration::from_secs(4),
             eject: true,
         }
-    }
-}
-
-/// The rule by which an endpoint chooses a worker for a request.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Policy {
-    /// Takes the worker on which the request costs the least time: its own, plus the delay that it
-    /// adds to the other requests there. The worker's price and its recent errors adjust that time.
-    Balanced,
-    /// Takes the worker with the lowest price for the request, among those that would delay it by
-    /// at most `latency_target` and whose error rate is under 50%. If there is no such worker, it
-    /// chooses as `Balanced` does.
-    Cheapest,
-    /// Takes the worker with the fewest open requests, among those with a free slot.
-    LeastLoad,
-    /// Takes the workers with a free slot in turn.
-    RoundRobin,
-}
-
-impl Policy {
-    /// The policies that a config may name.
-    pub const ALL: [Self; 4] = [
-        Self::Balanced,
-        Self::Cheapest,
-        Self::LeastLoad,
-        Self::RoundRobin,
-    ];
-
-    /// Returns the policy's name, as the config spells it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Balanced => "balanced",
-            Self::Cheapest => "cheapest",
-            Self::LeastLoad => "least-load",
-            Self::RoundRobin => "round-robin",
-        }
-    }
-}
-
-impl FromStr for Policy {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        choose("policy", text, &Self::ALL, Self::name)
     }
 }
 

@@ -23,7 +23,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time
 pub use self::{
     allow_list::AllowList,
     database::Database,
-    endpoint::{BareWorker, EndpointConfig, Policy, PyWorkerSettings, SchedulingConfig},
+    endpoint::{BareWorker, EndpointConfig, PyWorkerSettings, SchedulingConfig},
     engine::EngineSettings,
     file::parse,
     group::{Group, Hooks, ProviderConfig},

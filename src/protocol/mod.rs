@@ -13,6 +13,7 @@ pub mod history;
 pub mod ids;
 pub mod jwks;
 pub mod keys;
+pub mod policy;
 pub mod route;
 pub mod scaling;
 pub mod schema;

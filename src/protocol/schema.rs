@@ -20,16 +20,6 @@ use utoipa::{
 #[derive(ToSchema)]
 pub struct Count(u64);
 
-/// The name of a routing policy.
-#[derive(ToSchema)]
-#[schema(rename_all = "kebab-case")]
-pub enum Policy {
-    Balanced,
-    Cheapest,
-    LeastLoad,
-    RoundRobin,
-}
-
 /// The name of an API key.
 #[derive(ToSchema)]
 #[schema(pattern = "^[A-Za-z0-9._:/@+-]{1,64}$", examples("app"))]

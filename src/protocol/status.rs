@@ -9,8 +9,9 @@ pub use super::worker_state::{Condition, EngineInfo, WorkerState};
 use super::{
     base_url::BaseUrl,
     ids::{LaunchId, WorkerId},
+    policy::Policy,
     scaling::ScalingStatus,
-    schema::{Count, Policy},
+    schema::Count,
 };
 
 pub const STATUS_PATH: &str = "/api/status";

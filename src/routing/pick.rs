@@ -27,10 +27,10 @@ use super::{
     worker::Worker,
 };
 use crate::{
-    config::Policy,
     protocol::{
         decision::{Candidate, Tier},
         ids::WorkerId,
+        policy::Policy,
     },
     request::prefix::Prefix,
 };

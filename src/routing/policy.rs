@@ -26,7 +26,7 @@ use super::{
     averages::PoolAverages,
     forecast::{Forecast, NO_REQUESTS_AHEAD, SECONDS_PER_HOUR, Work},
 };
-use crate::{config::Policy, protocol::decision::Tier};
+use crate::protocol::{decision::Tier, policy::Policy};
 
 /// `balanced` multiplies time by the relative price to this power. So a third of the price is worth
 /// 20% more time.

@@ -87,7 +87,7 @@ mod tests {
     use std::{env, fs};
 
     use super::*;
-    use crate::config::Policy;
+    use crate::protocol::policy::Policy;
 
     #[test]
     fn the_document_lists_the_policies_that_the_config_accepts() {

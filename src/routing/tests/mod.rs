@@ -9,8 +9,7 @@ mod waiting;
 
 use super::*;
 use crate::{
-    config::Policy,
-    protocol::{control::Measurement, status::EngineInfo},
+    protocol::{control::Measurement, policy::Policy, status::EngineInfo},
     request::{Flow, RequestInfo, prefix::Prefix},
     slots::{Journal, JournalEntry, Subscriber},
 };
