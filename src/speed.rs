@@ -100,7 +100,7 @@ impl Speed {
 }
 
 /// Estimates one worker's [`Speed`] from its completed requests.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct SpeedLearner {
     step_sums: RegressionSums,
     /// Decaying sum of the prompt tokens that were prefilled.
@@ -114,7 +114,7 @@ pub struct SpeedLearner {
 
 /// The weighted sums for a least-squares line, where `x` is the number of other requests that ran
 /// beside a request and `y` is its step time in seconds.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 struct RegressionSums {
     weight: f64,
     x: f64,

@@ -12,7 +12,7 @@ use crate::{
     config::values,
     protocol::{
         ids::WorkerId,
-        status::{STATUS_PATH, Status, WorkerStatus, drain_path},
+        status::{STATUS_PATH, Status, WorkerState, WorkerStatus, drain_path},
     },
     text::suggest,
 };
@@ -24,7 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Args {
     /// The worker's id, or a prefix of it that matches no other worker
     worker: WorkerId,
-    /// Put the worker back in the pool
+    /// Put the worker back in the pool. A worker that usher launched cannot be put back
     #[arg(long)]
     undo: bool,
     /// How long to wait for the worker's requests to finish; 0 does not wait. When the time is up,
@@ -45,11 +45,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Method::PUT
     };
     let worker: WorkerStatus = admin.call(method, &drain_path(id.as_str())).await?;
+    let status: Status = admin.call(Method::GET, STATUS_PATH).await?;
+    if let Some(error) = status.gateway.store_error {
+        print_line!("The gateway {error}. Until that works, a restart may forget this change.");
+    }
     if args.undo {
-        print_line!(
-            "{id} is back in the pool, and {}.",
-            worker.condition.state.name()
-        );
+        print_line!("{}", describe_undo(&worker)?);
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -73,12 +74,32 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             .map_or(0, |worker| worker.in_flight);
     }
     if in_flight == 0 {
-        print_line!(
-            "It is idle, but for any ticket that a client still holds. \
-             `usher drain --undo {id}` puts it back."
-        );
+        let what_follows = match worker.launch {
+            Some(_) => "usher launched it, and now stops it for good.".into(),
+            None => format!("`usher drain --undo {id}` puts it back."),
+        };
+        print_line!("It is idle, but for any ticket that a client still holds. {what_follows}");
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Says what has become of a worker whose drain was undone. Fails if it is being stopped anyway.
+fn describe_undo(worker: &WorkerStatus) -> anyhow::Result<String> {
+    let WorkerStatus { id, condition, .. } = worker;
+    if condition.state != WorkerState::Draining {
+        let state = condition.state.name();
+        return Ok(format!("{id} is back in the pool, and {state}."));
+    }
+    if worker.launch.is_some() {
+        bail!(
+            "{id} cannot be put back: usher launched it, and is stopping it. \
+             The scaler starts another if one is needed"
+        );
+    }
+    Ok(format!(
+        "The drain of {id} is undone, but it is still draining: {}.",
+        condition.reason
+    ))
 }
 
 /// Returns the workers of all endpoints.

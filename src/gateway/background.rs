@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{sync::watch, task::JoinSet, time::Instant};
 
 use super::{
     Gateway,
@@ -21,6 +21,11 @@ use crate::{
 /// How often the store is asked for changed keys. This is how a revocation reaches the other
 /// gateways.
 const LOAD_KEYS_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the store is asked for changed drain marks, and given any that are unsaved.
+const SYNC_DRAIN_MARKS_INTERVAL: Duration = Duration::from_secs(1);
+/// How often unused drain marks are deleted. The first time is this long after the start, when the
+/// workers have joined again.
+const CLEAN_DRAIN_MARKS_INTERVAL: Duration = Duration::from_secs(600);
 /// How often usage is saved. A gateway that is killed loses all usage since its last good save.
 const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -38,6 +43,7 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks.spawn(tick_components(gateway.clone()));
     tasks.spawn(sample_history(gateway.clone()));
     tasks.spawn(load_keys(gateway.clone()));
+    tasks.spawn(maintain_drain_marks(gateway.clone()));
     tasks.spawn(save_usage(gateway.clone()));
     tasks
 }
@@ -73,7 +79,12 @@ async fn tick_components(gateway: Arc<Gateway>) {
     loop {
         ticks.tick().await;
         let snapshot = gateway.endpoints.snapshot();
-        for endpoint in snapshot.endpoints.values() {
+        let removed = gateway.endpoints.removed();
+        for endpoint in &removed {
+            // Dropping the wakers tells the requests that they are refused.
+            drop(endpoint.update_pool(|pool, _| pool.shed_hopeless_requests()));
+        }
+        for endpoint in snapshot.endpoints.values().chain(&removed) {
             for silence in endpoint.update_pool(|pool, now| pool.tick(now)) {
                 match silence {
                     SidecarSilence::Began(worker) => {
@@ -120,6 +131,25 @@ async fn load_keys(gateway: Arc<Gateway>) {
             .record("delete an old signing key", deleted);
         let loaded = gateway.key_loader.load_if_changed(store).await;
         gateway.store_errors.record("read the keys", loaded);
+    }
+}
+
+async fn maintain_drain_marks(gateway: Arc<Gateway>) {
+    let mut ticks = every(SYNC_DRAIN_MARKS_INTERVAL);
+    let mut cleaned_at = Instant::now();
+    loop {
+        ticks.tick().await;
+        gateway.sync_drain_marks().await;
+        if cleaned_at.elapsed() >= CLEAN_DRAIN_MARKS_INTERVAL {
+            let registry = &gateway.registry;
+            let deleted = registry.delete_unused_drain_marks(&gateway.store).await;
+            if deleted.is_ok() {
+                cleaned_at = Instant::now();
+            }
+            gateway
+                .store_errors
+                .record("delete old drain marks", deleted);
+        }
     }
 }
 

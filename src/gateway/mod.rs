@@ -19,7 +19,8 @@
 //! Most locks are taken alone, and no synchronous lock is held across an `await`. Where a lock is
 //! taken while another is held, the one on the left comes first:
 //!
-//! - Workers: an endpoint's table of PyWorkers, then the registry's `verified_urls`, then one pool.
+//! - Workers: an endpoint's table of PyWorkers or one worker's `departure`, then the registry's
+//!   `verified_urls`, then the drain marks or one pool.
 //! - PyWorkers: that table, then one worker's direct tickets, then its engine driver.
 //! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
 //! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota.
@@ -110,6 +111,13 @@ impl Gateway {
                 .map(|endpoint| endpoint.status())
                 .collect(),
         }
+    }
+
+    /// Saves this gateway's drains in the store, and applies those that other gateways have saved.
+    async fn sync_drain_marks(&self) {
+        let synced = self.registry.sync_drain_marks(&self.store).await;
+        self.store_errors
+            .record("read or save the drain marks", synced);
     }
 
     /// Switches to the config that has just been read. If it could not be read or cannot be

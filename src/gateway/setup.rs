@@ -122,6 +122,7 @@ async fn build_gateway(
     let config = &endpoints.snapshot().config;
 
     let registry = Arc::new(Registry::default());
+    registry.sync_drain_marks(&store).await?;
     let authority = Authority::load(&store).await?;
     let client = guarded_client(&config.worker_networks, authority.pem.as_bytes())?;
     let url_among_peers = url_for_workers(config, public).filter(|_| store.is_shared());

@@ -62,7 +62,7 @@ pub enum Fault {
     Slow(f64),
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Breaker {
     consecutive_failures: u32,
     /// Moving average of the share of requests that failed. It decides on ejection.
@@ -85,7 +85,7 @@ struct ErrorRate {
     updated_at: Instant,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Ejection {
     reason: String,
     next_trial_at: Instant,

@@ -10,6 +10,7 @@
 //!   rank.
 //! - [`ejection`]: keeping requests from a worker in which its circuit [`breaker`] has found a
 //!   fault.
+//! - [`departure`]: how a worker leaves after a reload has removed it.
 //!
 //! To *reserve* a request on a worker is to count it in that worker's load until a report shows it.
 //! A *pick* is one choice of a worker for a request.
@@ -19,6 +20,7 @@
 
 mod averages;
 mod breaker;
+mod departure;
 mod ejection;
 mod forecast;
 mod health;
@@ -55,6 +57,7 @@ use self::{
 pub use self::{
     health::Health,
     slot_request::{Assignment, Refusal, SlotRequest},
+    track_record::TrackRecord,
     worker::WorkerSpec,
 };
 use crate::{
@@ -134,6 +137,8 @@ pub struct Pool<W> {
     pick_number: u64,
     /// The value of `pick_number` when a request last went to `worker_to_explore`.
     last_exploration: u64,
+    /// Whether a reload has removed the pool's endpoint, so that no worker can join any more.
+    is_endpoint_removed: bool,
 }
 
 /// The time at which a reservation is dropped, unless a report has shown its request by then.
@@ -160,6 +165,7 @@ impl<W> Pool<W> {
             next_update_at: None,
             pick_number: 0,
             last_exploration: 0,
+            is_endpoint_removed: false,
         }
     }
 
@@ -253,6 +259,14 @@ impl<W> Pool<W> {
     pub fn set_drained(&mut self, id: &WorkerId, drained: bool) {
         if let Some(worker) = self.workers.get_mut(id) {
             worker.drained = drained;
+        }
+        self.rerank(id);
+    }
+
+    /// Changes a worker's price, in dollars per hour.
+    pub fn set_price(&mut self, id: &WorkerId, price: f64) {
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.spec.price = price;
         }
         self.rerank(id);
     }

@@ -27,7 +27,7 @@ const BASELINE_STEP: f64 = 0.05;
 /// the baseline, and the worker ends up in the pool as a slow worker.
 const BASELINE_STEP_WHEN_SLOW: f64 = 0.03;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct SlowdownDetector {
     baseline: Option<Baseline>,
     consecutive_slow: u32,
@@ -36,7 +36,7 @@ pub struct SlowdownDetector {
 }
 
 /// A worker's usual speed. It follows the learned speed with a lag, so that a sudden change shows.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Baseline {
     speed: Speed,
     /// The largest mean batch size among the normal requests so far.

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// How fast and how reliable one worker has been.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct TrackRecord {
     pub speed: SpeedLearner,
     pub breaker: Breaker,

@@ -1,15 +1,15 @@
 //! Everything that a pool knows about one worker, and whether that worker can take requests.
 //!
-//! Three things take a working worker out of routing. An operator *drains* it, the scaler *retires*
-//! it in order to stop or suspend it, and the pool may *eject* it when its circuit breaker finds
-//! that it hangs, fails or has become far slower.
+//! Four things take a working worker out of routing. An operator *drains* it, the scaler *retires*
+//! it in order to stop or suspend it, and it *departs* when a reload removes it. And the pool may
+//! *eject* it when its circuit breaker finds that it hangs, fails or has become far slower.
 
 use std::time::{Duration, Instant};
 
 use super::{
-    averages::PoolAverages, breaker::Fault, forecast::Forecast, health::Health,
-    key_counts::CountsByKey, ledger::Ledger, policy::Rank, prefix_cache::PrefixCache,
-    track_record::TrackRecord,
+    averages::PoolAverages, breaker::Fault, departure::Departure, forecast::Forecast,
+    health::Health, key_counts::CountsByKey, ledger::Ledger, policy::Rank,
+    prefix_cache::PrefixCache, track_record::TrackRecord,
 };
 use crate::{
     protocol::{
@@ -34,7 +34,7 @@ const MAX_BACKEND_LEN: usize = 50;
 const MAX_MODEL_LEN: usize = 300;
 const MAX_WARNING_LEN: usize = 1000;
 
-/// The facts about a worker that are fixed when it is added to a pool.
+/// The facts about a worker that are known when it is added to a pool. Only the price can change.
 #[derive(Debug, Clone)]
 pub struct WorkerSpec {
     pub id: WorkerId,
@@ -61,6 +61,8 @@ pub(super) struct Worker {
     pub drained: bool,
     /// Whether this gateway's scaler is draining the worker.
     pub retired: bool,
+    /// How far the worker has got in leaving, if a reload has removed it.
+    pub departure: Option<Departure>,
     /// Whether the gateway can reach the sidecar at its advertised URL. It is always ready for a
     /// worker with no sidecar.
     pub reachability: Health,
@@ -149,6 +151,7 @@ impl Worker {
             record: TrackRecord::default(),
             drained: false,
             retired: false,
+            departure: None,
             reachability,
             last_report_at: now,
             silent: false,
@@ -235,6 +238,10 @@ impl Worker {
     fn drain_reason(&self) -> Option<&'static str> {
         if self.is_retired_anywhere() {
             Some("the scaler is releasing it")
+        } else if self.departure == Some(Departure::Draining) {
+            Some("it is no longer in the config")
+        } else if self.drained && self.spec.launch.is_some() {
+            Some("an operator has drained it, so the scaler will stop it")
         } else if self.drained {
             Some("an operator has drained it; `usher drain --undo` brings it back")
         } else if self.reported.other_gateways.drained {
@@ -356,7 +363,7 @@ impl Worker {
             id: self.spec.id.clone(),
             launch: self.spec.launch.clone(),
             condition: self.health(),
-            drained: self.drained || other_gateways.drained,
+            drained: self.drained || other_gateways.drained || self.departure.is_some(),
             retired: self.retired,
             silent: self.silent,
             only_fails: self.record.has_only_failed(),

@@ -1,14 +1,17 @@
 //! The store: the database in which a gateway keeps what must outlast a restart, and through which
 //! several gateways cooperate. Users know it as the "state".
 //!
-//! It holds API keys, signing keys, usage, and a launch record for each worker that usher has
-//! started. It also holds the gateways' heartbeats, and the leadership lease, which says which
-//! gateway scales. It is a SQLite file for one gateway, or PostgreSQL for several, and the same
-//! statements run on both. The tables are described in `migrations/`.
+//! It holds API keys, signing keys, usage, the marks of drained workers, and a launch record for
+//! each worker that usher has started.
+//!
+//! It also holds the gateways' heartbeats, and the leadership lease, which says which gateway
+//! scales. It is a SQLite file for one gateway, or PostgreSQL for several, and the same statements
+//! run on both. The tables are described in `migrations/`.
 
 mod cluster;
 mod connect;
 mod copy;
+mod drain_marks;
 mod keys;
 mod launches;
 mod secrets;
@@ -21,7 +24,12 @@ use parking_lot::Mutex;
 use sqlx::{Any, AnyPool, Transaction};
 
 use self::connect::Location;
-pub use self::{cluster::HeartbeatRow, keys::StoredKey, launches::LaunchRecord};
+pub use self::{
+    cluster::HeartbeatRow,
+    drain_marks::{DrainMark, MAX_DRAIN_MARKS},
+    keys::StoredKey,
+    launches::LaunchRecord,
+};
 use crate::text::excerpt;
 
 /// The longest that an ordinary operation may take.
@@ -48,6 +56,8 @@ pub enum TrackedTable {
     Keys,
     /// The launch records.
     Launches,
+    /// The marks of the workers that an operator has drained.
+    DrainMarks,
 }
 
 impl TrackedTable {
@@ -56,6 +66,7 @@ impl TrackedTable {
         match self {
             Self::Keys => "keys",
             Self::Launches => "launches",
+            Self::DrainMarks => "drain_marks",
         }
     }
 }

@@ -50,11 +50,14 @@ test_on_both_databases!(
     usage_that_is_saved_twice_counts_once,
     the_lease_has_one_holder_and_fences_out_the_previous_one,
     a_copy_there_and_back_loses_nothing,
+    the_drain_marks_seen_longest_ago_make_room,
 );
 
 async fn new_postgres_database() -> Database {
     sqlx::any::install_default_drivers();
-    let server = AnyPool::connect("postgres:///postgres").await.unwrap();
+    let server = sqlx::AnyPool::connect("postgres:///postgres")
+        .await
+        .unwrap();
     let name = format!("usher_{}", rand::random::<u64>());
     sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}")))
         .execute(&server)
@@ -293,6 +296,38 @@ async fn the_lease_has_one_holder_and_fences_out_the_previous_one(database: &Dat
     ));
 }
 
+fn drain_mark(worker: &str) -> DrainMark {
+    DrainMark {
+        worker: worker.into(),
+        endpoint: "llm".into(),
+    }
+}
+
+async fn the_drain_marks_seen_longest_ago_make_room(database: &Database) {
+    let store = Store::open(database).await.unwrap();
+    let fill = sqlx::query(
+        "WITH RECURSIVE numbers (n) AS \
+         (SELECT CAST(1 AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < $1) \
+         INSERT INTO drain_marks SELECT CAST(n AS TEXT), 'llm', n FROM numbers",
+    );
+    let fill = fill.bind(MAX_DRAIN_MARKS as i64);
+    fill.execute(&store.pool()).await.unwrap();
+
+    let now = 1 << 31;
+    store.renew_drain_mark(&drain_mark("1"), now).await.unwrap();
+    for (worker, drained) in [("new", true), ("new", true), ("3", false)] {
+        let mark = drain_mark(worker);
+        store.set_drain_mark(&mark, drained, now).await.unwrap();
+    }
+    let marks = store.drain_marks().await.unwrap();
+    assert_eq!(marks.len(), MAX_DRAIN_MARKS - 1);
+    let is_kept = ["1", "2", "3", "4", "new"].map(|worker| marks.contains(&drain_mark(worker)));
+    assert_eq!(is_kept, [true, false, false, true, true]);
+
+    store.remove_drain_marks_unseen_since(now).await.unwrap();
+    assert_eq!(store.drain_marks().await.unwrap().len(), 2);
+}
+
 async fn a_copy_there_and_back_loses_nothing(database: &Database) {
     let first = Store::in_memory().await.unwrap();
     let last = Store::in_memory().await.unwrap();
@@ -303,6 +338,10 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
     let epoch = None;
     first
         .add_launch(&launch("g-1"), ORDERED_AT, epoch)
+        .await
+        .unwrap();
+    first
+        .set_drain_mark(&drain_mark("w-1"), true, 5)
         .await
         .unwrap();
     // This many rows take several inserts to copy.
@@ -323,6 +362,7 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
                 .unwrap(),
             store.keys().await.unwrap(),
             store.launches().await.unwrap(),
+            store.drain_marks().await.unwrap(),
             store.usage(&hourly).await.unwrap(),
         )
     };

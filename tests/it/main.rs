@@ -14,6 +14,7 @@ mod layers;
 mod load;
 mod proxy;
 mod reload;
+mod reload_engines;
 mod route;
 mod scaling;
 mod sidecar;

@@ -66,10 +66,11 @@ async fn a_used_ticket_stays_used_when_a_reload_replaces_its_worker() {
         200
     );
     gateway.wait_for_workers("in_flight", &[0]).await;
-    // Any change to the engine's `[[endpoints.workers]]` table, here its price, replaces the
-    // worker.
-    gateway.reload_with("url = ", "price = 2\nurl = ");
-    gateway.wait_for_workers("price", &[2.0]).await;
+    let listing = format!("[[endpoints.workers]]\nurl = '{}'", engine.url);
+    gateway.reload_with(&listing, "# no worker");
+    gateway.wait_for_ready(0).await;
+    gateway.reload_with("# no worker", &listing);
+    gateway.wait_for_ready(1).await;
     assert_eq!(
         status_of(post_with_ticket(&ticket, "/generate", &tgi_body(1))).await,
         401

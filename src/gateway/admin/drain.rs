@@ -1,8 +1,9 @@
 //! The routes with which an operator takes a worker out of service, and puts it back.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{Json, extract::State};
+use tokio::time::timeout;
 
 use super::refusals::{Invalid, NotFound};
 use crate::{
@@ -15,6 +16,9 @@ use crate::{
     },
     text::excerpt,
 };
+
+/// The longest that an answer waits for the change to be saved. The saving goes on after that.
+const MAX_SAVE_WAIT: Duration = Duration::from_secs(5);
 
 /// Lets a worker finish its requests, and gives it no new ones.
 #[utoipa::path(
@@ -33,12 +37,10 @@ pub async fn drain(
     State(gateway): State<Arc<Gateway>>,
     PathParam(id): PathParam,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    let worker = gateway.registry.get(&id);
-    let status = worker.and_then(|worker| worker.endpoint.set_drained(&worker.spec.id, true));
-    status.map(Json).ok_or_else(|| no_such_worker(&id))
+    set_drained(gateway, &id, true).await.map(Json)
 }
 
-/// Undoes a drain that was made at this gateway.
+/// Undoes a drain. A launched worker that the scaler has begun to stop is not brought back.
 #[utoipa::path(
     delete,
     path = drain_path("{worker}"),
@@ -55,9 +57,20 @@ pub async fn undrain(
     State(gateway): State<Arc<Gateway>>,
     PathParam(id): PathParam,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    let worker = gateway.registry.get(&id);
-    let status = worker.and_then(|worker| worker.endpoint.set_drained(&worker.spec.id, false));
-    status.map(Json).ok_or_else(|| no_such_worker(&id))
+    set_drained(gateway, &id, false).await.map(Json)
+}
+
+/// Makes the change at once, and saves it if the store works. Otherwise it is saved later.
+async fn set_drained(
+    gateway: Arc<Gateway>,
+    id: &str,
+    drained: bool,
+) -> Result<WorkerStatus, ApiError> {
+    let status = gateway.registry.set_drained(id, drained)?;
+    let status = status.ok_or_else(|| no_such_worker(id))?;
+    let saving = tokio::spawn(async move { gateway.sync_drain_marks().await });
+    let _ = timeout(MAX_SAVE_WAIT, saving).await;
+    Ok(status)
 }
 
 fn no_such_worker(id: &str) -> ApiError {

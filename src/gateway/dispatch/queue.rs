@@ -94,7 +94,7 @@ async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignm
         },
     };
 
-    // The channel closes with no assignment if the queue is full and drops this request.
+    // The channel closes with no assignment if the queue drops this request, as when it is full.
     if let Ok(answer) = timeout_at(wait_until.into(), &mut queued.assignment).await {
         return answer.map_err(|_| Refusal::QueueFull);
     }
@@ -134,6 +134,10 @@ fn refuse(endpoint: &Endpoint, request: &SlotRequest, refusal: Refusal) -> ApiEr
             .because(message)
             .retry_after(retry_after.min(MAX_RETRY_AFTER))
     };
+    if endpoint.read_pool(|pool, _| pool.is_endpoint_removed()) {
+        let message = format!("a reload has removed the endpoint `{name}`; ask for another");
+        return Cause::EndpointNotFound.because(message);
+    }
     match refusal {
         Refusal::NoWorkerReady => refuse_for_lack_of_workers(endpoint, request),
         Refusal::QueueFull => {

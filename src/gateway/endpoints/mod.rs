@@ -6,6 +6,8 @@
 //!
 //! An [`Endpoint`] that stays in the config outlives the snapshots, with its workers and its queue.
 //! Its settings are replaced in place, so a request under way may see both old and new ones.
+//! One that leaves the config lasts while it has workers or requests, and a later reload can take it
+//! back.
 
 mod decisions;
 mod endpoint;
@@ -13,7 +15,11 @@ mod history;
 mod responses;
 mod scaling_state;
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, Weak},
+};
 
 use anyhow::{bail, ensure};
 use parking_lot::Mutex;
@@ -36,6 +42,8 @@ pub struct Endpoints {
     snapshot: watch::Sender<Arc<ConfigSnapshot>>,
     /// Why the last reload was refused. Holding this lock makes reloads take turns.
     reload_error: Mutex<Option<String>>,
+    /// The endpoints that have left the config, and may still be in use.
+    removed: Mutex<Vec<Weak<Endpoint>>>,
     accounting: Accounting,
     metrics: Arc<Metrics>,
 }
@@ -59,6 +67,7 @@ impl Endpoints {
         Self {
             snapshot: watch::Sender::new(Arc::new(snapshot)),
             reload_error: Mutex::default(),
+            removed: Mutex::default(),
             accounting,
             metrics,
         }
@@ -77,6 +86,12 @@ impl Endpoints {
     /// Finds an endpoint of the current config by its own name.
     pub fn get(&self, name: &str) -> Option<Arc<Endpoint>> {
         self.snapshot.borrow().endpoints.get(name).cloned()
+    }
+
+    /// Lists the endpoints that have left the config, but still have workers or requests.
+    pub fn removed(&self) -> Vec<Arc<Endpoint>> {
+        let removed = self.removed.lock();
+        removed.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Tells why the last reload was refused, if it was.
@@ -127,7 +142,19 @@ impl Endpoints {
         }
 
         self.accounting.api_keys.set_configured(&config.keys);
-        let new = ConfigSnapshot::new(config, &old.endpoints, &self.accounting, &self.metrics);
+        let mut existing = old.endpoints.clone();
+        let removed = self.removed().into_iter();
+        existing.extend(removed.map(|endpoint| (endpoint.name.clone(), endpoint)));
+        let new = ConfigSnapshot::new(config, &existing, &self.accounting, &self.metrics);
+        let mut removed = Vec::new();
+        for (name, endpoint) in &existing {
+            let is_removed = !new.endpoints.contains_key(name);
+            endpoint.update_pool(|pool, _| pool.set_endpoint_removed(is_removed));
+            if is_removed {
+                removed.push(Arc::downgrade(endpoint));
+            }
+        }
+        *self.removed.lock() = removed;
         self.snapshot.send_replace(Arc::new(new));
         Ok(())
     }

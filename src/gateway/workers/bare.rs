@@ -2,6 +2,10 @@
 //!
 //! A bare engine has no sidecar, so it cannot join by itself. A discovery is the task that lists
 //! Kubernetes pods for one `[[endpoints.discover]]` table of the config.
+//!
+//! No reload may put an engine over its slots, or forget what is known of it. An engine whose
+//! settings change stays the same worker (`local_driver.rs`). One that is listed again after it has
+//! left, in any endpoint, takes over from its earlier worker (`departed.rs`).
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,6 +16,7 @@ use std::{
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{
+    departed::{DepartedEngines, Listing},
     discovery::DiscoveryTask,
     handle::{NewWorker, WorkerHandle},
     registry::{Insertion, Registry},
@@ -37,12 +42,12 @@ pub struct BareEngines {
     registry: Arc<Registry>,
     connector: Connector,
     added: HashMap<EngineKey, AddedEngine>,
+    departed: DepartedEngines,
     discoveries: Vec<DiscoveryTask>,
 }
 
 struct AddedEngine {
-    /// The settings with which the engine was added.
-    settings: BareWorker,
+    listing: Listing,
     handle: Arc<WorkerHandle>,
 }
 
@@ -53,6 +58,7 @@ impl BareEngines {
             registry,
             connector,
             added: HashMap::new(),
+            departed: DepartedEngines::default(),
             discoveries: Vec::new(),
         }
     }
@@ -72,9 +78,8 @@ impl BareEngines {
         std::future::pending().await
     }
 
-    /// Makes the registry match what the config and the discoveries list. An engine is replaced if
-    /// a setting other than its id has changed. One that leaves may first finish its open requests,
-    /// within `drain_timeout`.
+    /// Makes the registry match what the config and the discoveries list. An engine that leaves may
+    /// first finish its work, within `drain_timeout`.
     pub fn reconcile(&mut self, snapshot: &ConfigSnapshot) {
         self.update_discoveries(&snapshot.config);
 
@@ -82,46 +87,82 @@ impl BareEngines {
         let mut seen = HashSet::new();
         let mut missing = Vec::new();
         for endpoint in snapshot.endpoints.values() {
-            for settings in self.listed_engines(endpoint) {
-                let key = (endpoint.name.clone(), settings.engine.url.clone());
+            for listing in self.listed_engines(endpoint) {
+                let key = (endpoint.name.clone(), listing.settings.engine.url.clone());
                 if !seen.insert(key.clone()) {
                     continue;
                 }
-                if unlisted
-                    .get(&key)
-                    .is_some_and(|added| added.matches(&settings, endpoint))
-                {
-                    self.added.extend(unlisted.remove_entry(&key));
-                } else {
-                    missing.push((key, settings, endpoint));
+                let existing = unlisted.remove(&key).or_else(|| {
+                    let (listing, handle) =
+                        self.departed
+                            .take_back(&listing, endpoint, &self.registry)?;
+                    Some(AddedEngine { listing, handle })
+                });
+                match existing {
+                    Some(mut engine) => {
+                        self.update(&mut engine, listing);
+                        self.added.insert(key, engine);
+                    }
+                    None => missing.push((key, listing, endpoint)),
                 }
             }
         }
 
+        let mut leaving = Vec::new();
         for engine in unlisted.into_values() {
-            let drain_timeout = snapshot.config.drain_timeout;
-            self.registry
-                .drain_and_remove(engine.handle, drain_timeout, "it is no longer listed");
+            self.departed.record(engine.listing, &engine.handle);
+            leaving.push(engine.handle);
         }
+        let drain_timeout = snapshot.config.drain_timeout;
+        self.registry
+            .drain_and_remove(leaving, drain_timeout, "it is no longer listed");
+
         let mut probe_delay = Duration::ZERO;
-        for (key, settings, endpoint) in missing {
-            if let Some(handle) = self.add(&settings, endpoint, snapshot.config.max_workers) {
+        for (key, listing, endpoint) in missing {
+            if let Some(handle) = self.add(&listing, endpoint, snapshot.config.max_workers) {
                 handle.start_local_driver(probe_delay);
-                self.added.insert(key, AddedEngine { settings, handle });
+                self.added.insert(key, AddedEngine { listing, handle });
             }
             probe_delay += FIRST_PROBE_SPACING;
         }
+        self.departed.forget_oldest();
     }
 
     /// Lists an endpoint's engines: first those of the config, then the discovered ones.
-    fn listed_engines(&mut self, endpoint: &Endpoint) -> Vec<BareWorker> {
-        let mut engines = endpoint.settings().workers.clone();
+    fn listed_engines(&mut self, endpoint: &Endpoint) -> Vec<Listing> {
+        let listing = |settings: &BareWorker, is_discovered| Listing {
+            settings: settings.clone(),
+            is_discovered,
+        };
+        let configured = &endpoint.settings().workers;
+        let mut engines: Vec<_> = configured.iter().map(|one| listing(one, false)).collect();
         for discovery in &mut self.discoveries {
             if discovery.settings.endpoint == endpoint.name {
-                engines.extend_from_slice(&discovery.engines.borrow_and_update());
+                let discovered = discovery.engines.borrow_and_update();
+                engines.extend(discovered.iter().map(|one| listing(one, true)));
             }
         }
         engines
+    }
+
+    /// Gives an engine that stays the settings with which it is listed now. It keeps its id.
+    fn update(&self, engine: &mut AddedEngine, listing: Listing) {
+        let old = &engine.listing.settings;
+        let new = &listing.settings;
+        if let Some(driver) = engine.handle.local_driver() {
+            if new.price != old.price {
+                driver.set_price(new.price);
+            }
+            if new.engine != old.engine {
+                driver.replace(self.new_driver(new, &engine.handle.endpoint));
+            }
+        }
+        engine.listing = listing;
+    }
+
+    fn new_driver(&self, settings: &BareWorker, endpoint: &Endpoint) -> Arc<EngineDriver> {
+        let engine = EngineClient::new(self.connector.clone(), settings.engine.clone());
+        EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().limits)
     }
 
     /// Ends the discoveries that the config no longer has, and starts its new ones.
@@ -160,11 +201,12 @@ impl BareEngines {
 
     /// Adds one engine to the registry, or logs why it is left out.
     fn add(
-        &self,
-        settings: &BareWorker,
+        &mut self,
+        listing: &Listing,
         endpoint: &Arc<Endpoint>,
         max_workers: usize,
     ) -> Option<Arc<WorkerHandle>> {
+        let settings = &listing.settings;
         let url = &settings.engine.url;
         // The worker that this one replaces may still be draining under the same id.
         let id = match self.registry.get(settings.id.as_str()) {
@@ -179,13 +221,14 @@ impl BareEngines {
             endpoint: endpoint.clone(),
             removed: self.registry.removal_token(),
         };
-        let engine = EngineClient::new(self.connector.clone(), settings.engine.clone());
-        let driver = EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().limits);
-        match self
-            .registry
-            .add(WorkerHandle::bare(worker, driver), max_workers)
-        {
-            Ok(Insertion::Added(handle)) => Some(handle),
+        let mut worker = WorkerHandle::bare(worker, self.new_driver(settings, endpoint));
+        worker.is_listed = true;
+        worker.drain_mark.worker = listing.lasting_name();
+        match self.registry.add(worker, max_workers) {
+            Ok(Insertion::Added(handle)) => {
+                self.departed.pass_on(listing, &handle, &self.registry);
+                Some(handle)
+            }
             Ok(Insertion::IdTaken(other)) => {
                 tracing::warn!(
                     "leaving out the engine at {url}: another worker is named {}",
@@ -198,14 +241,5 @@ impl BareEngines {
                 None
             }
         }
-    }
-}
-
-impl AddedEngine {
-    /// Tells whether this engine can stay as it is, given how it is listed now.
-    fn matches(&self, settings: &BareWorker, endpoint: &Arc<Endpoint>) -> bool {
-        self.settings.engine == settings.engine
-            && self.settings.price == settings.price
-            && Arc::ptr_eq(&self.handle.endpoint, endpoint)
     }
 }

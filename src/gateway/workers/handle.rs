@@ -12,10 +12,9 @@ use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::local_driver::LocalDriver;
 use crate::{
-    engine::{
-        AuthorizedRequest, EngineDriver, Reply, Reporter, TicketAuth, check_route, pass_unmetered,
-    },
+    engine::{AuthorizedRequest, EngineDriver, Reply, TicketAuth, check_route, pass_unmetered},
     gateway::endpoints::Endpoint,
     http::request::{Caller, authorization},
     protocol::{
@@ -27,6 +26,7 @@ use crate::{
     },
     routing::WorkerSpec,
     slots::DEFAULT_STALL_TIMEOUT,
+    store::DrainMark,
     ticket::{TicketVerifier, wrap_in_envelope},
     transport::{InferenceRequest, Transport},
 };
@@ -53,11 +53,17 @@ pub struct NewWorker {
 
 /// One worker in the registry.
 pub struct WorkerHandle {
-    /// What the endpoint's pool knows of the worker.
+    /// What the worker was added to its pool with. Only the pool has a price from a later reload.
     pub spec: WorkerSpec,
     pub endpoint: Arc<Endpoint>,
     /// Cancelled when the worker is removed, which ends the tasks that watch it.
     pub removed: CancellationToken,
+    /// The name under which the store records that an operator has drained the worker.
+    pub(super) drain_mark: DrainMark,
+    /// Whether the worker is here because the config or a discovery lists it, and did not join.
+    pub(super) is_listed: bool,
+    /// Set while the worker is leaving because of a reload. Cancelling it keeps the worker.
+    pub(super) departure: Mutex<Option<CancellationToken>>,
     /// The way to the sidecar, or to the bare engine.
     pub(super) transport: Arc<dyn Transport>,
     driver: Driver,
@@ -69,7 +75,7 @@ pub struct WorkerHandle {
 /// Where a worker's engine driver runs.
 enum Driver {
     InSidecar(SidecarSession),
-    InGateway(Arc<EngineDriver>),
+    InGateway(LocalDriver),
 }
 
 /// The secrets by which the gateway recognises a sidecar that has joined.
@@ -106,7 +112,8 @@ impl WorkerHandle {
     pub fn bare(worker: NewWorker, driver: Arc<EngineDriver>) -> Self {
         let transport = driver.transport().clone();
         let relayed = true;
-        Self::new(worker, transport, Driver::InGateway(driver), relayed)
+        let driver = Driver::InGateway(LocalDriver::new(driver));
+        Self::new(worker, transport, driver, relayed)
     }
 
     fn new(
@@ -117,6 +124,12 @@ impl WorkerHandle {
     ) -> Self {
         Self {
             relay_auth: relayed.then(|| RelayAuth::new(&worker.id)),
+            drain_mark: DrainMark {
+                worker: worker.id.to_string(),
+                endpoint: worker.endpoint.name.to_string(),
+            },
+            is_listed: false,
+            departure: Mutex::default(),
             spec: WorkerSpec {
                 id: worker.id,
                 url: worker.url,
@@ -144,7 +157,7 @@ impl WorkerHandle {
         sign_ticket: impl FnOnce() -> String,
     ) -> Result<Reply, ApiError> {
         if let Driver::InGateway(driver) = &self.driver {
-            return driver.forward(request, caller.clone()).await;
+            return driver.current().forward(request, caller.clone()).await;
         }
         let ticket = request.info.ticket;
         let reply = self.send_to_sidecar(request, caller, sign_ticket).await;
@@ -164,7 +177,7 @@ impl WorkerHandle {
     }
 
     /// Returns the driver of a bare engine, or `None` for a sidecar.
-    pub(super) fn local_driver(&self) -> Option<&Arc<EngineDriver>> {
+    pub(super) fn local_driver(&self) -> Option<&LocalDriver> {
         match &self.driver {
             Driver::InSidecar(_) => None,
             Driver::InGateway(driver) => Some(driver),
@@ -198,23 +211,14 @@ impl WorkerHandle {
     /// Starts a task that does a sidecar's work for a bare engine, from `delay` on until the worker
     /// is removed: it probes the engine, and hands the driver's reports to the pool.
     pub fn start_local_driver(self: &Arc<Self>, delay: Duration) {
-        let Some(driver) = self.local_driver().cloned() else {
-            return;
-        };
         let worker = self.clone();
         let task = async move {
             sleep(delay).await;
-            let reporter = Reporter::new(driver.clone());
-            tokio::join!(driver.monitor(), worker.apply_reports(reporter));
+            if let Some(driver) = worker.local_driver() {
+                driver.run(&worker.endpoint, worker.spec.clone()).await;
+            }
         };
         tokio::spawn(self.removed.clone().run_until_cancelled_owned(task));
-    }
-
-    async fn apply_reports(&self, mut reporter: Reporter) {
-        while let Some(feedback) = self.endpoint.apply_report(&self.spec, &reporter.report()) {
-            reporter.apply_response(feedback.acknowledged, feedback.wants_trial);
-            reporter.wait_until_due().await;
-        }
     }
 
     async fn send_to_sidecar(

@@ -6,9 +6,13 @@
 
 mod authority;
 mod bare;
+mod departed;
 mod discovery;
+mod drain_marks;
 mod handle;
+mod held_slots;
 mod launch_tokens;
+mod local_driver;
 mod reachability;
 mod registry;
 mod report_throttle;

@@ -7,25 +7,31 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuardRef};
 
-use super::handle::WorkerHandle;
+use super::{
+    drain_marks::{self, DrainMarks},
+    handle::WorkerHandle,
+};
 use crate::{
     gateway::endpoints::ConfigSnapshot,
     protocol::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
         ids::WorkerId,
+        status::WorkerStatus,
     },
     routing::TICK,
+    store::Store,
 };
 
 /// All workers that this gateway knows.
 #[derive(Default)]
 pub struct Registry {
     by_id: DashMap<WorkerId, Arc<WorkerHandle>>,
-    /// The sidecar that last passed the gateway's reachability check at each URL. Adding and
-    /// removing a worker hold this lock, which keeps `by_id` and the pools consistent with each
-    /// other.
+    /// The sidecar that last passed the gateway's reachability check at each URL. Adding,
+    /// removing and draining a worker hold this lock, which keeps `by_id`, the drain marks and the
+    /// pools consistent with each other.
     verified_urls: Mutex<HashMap<BaseUrl, WorkerId>>,
+    drain_marks: DrainMarks,
     /// The parent of every handle's `removed` token.
     shutdown: CancellationToken,
 }
@@ -53,7 +59,7 @@ impl Registry {
     }
 
     /// Adds a worker here and to its endpoint's pool, unless its id is taken. This fails if all
-    /// endpoints together have `limit` workers already.
+    /// endpoints together have `limit` workers already. A worker with a drain mark starts drained.
     pub fn add(&self, worker: WorkerHandle, limit: usize) -> Result<Insertion, ApiError> {
         let _membership_lock = self.verified_urls.lock();
         if let Some(existing) = self.get(worker.spec.id.as_str()) {
@@ -67,6 +73,9 @@ impl Registry {
         worker
             .endpoint
             .update_pool(|pool, now| pool.add(worker.spec.clone(), now));
+        if self.drain_marks.contains(&worker.drain_mark) {
+            worker.endpoint.set_drained(&worker.spec.id, true);
+        }
         self.by_id.insert(worker.spec.id.clone(), worker.clone());
         Ok(Insertion::Added(worker))
     }
@@ -85,46 +94,125 @@ impl Registry {
         tracing::info!(endpoint = &*worker.endpoint.name, worker = %id, "removed: {reason}");
     }
 
-    /// Gives a worker no new requests, and removes it when it has finished its open ones or
-    /// `drain_timeout` has passed.
+    /// Drains a worker for an operator, or undoes that. Returns the worker's status, or `None` if
+    /// there is no such worker. [`Self::sync_drain_marks`] makes the change last.
+    pub fn set_drained(&self, id: &str, drained: bool) -> Result<Option<WorkerStatus>, ApiError> {
+        let _membership_lock = self.verified_urls.lock();
+        let Some(worker) = self.get(id) else {
+            return Ok(None);
+        };
+        self.drain_marks.set(&worker.drain_mark, drained)?;
+        Ok(worker.endpoint.set_drained(&worker.spec.id, drained))
+    }
+
+    /// Saves this gateway's drains in the store, and applies the ones that it finds there.
+    pub async fn sync_drain_marks(&self, store: &Store) -> anyhow::Result<()> {
+        if self.drain_marks.sync(store).await? {
+            for worker in self.all() {
+                let _membership_lock = self.verified_urls.lock();
+                if !worker.removed.is_cancelled() {
+                    let drained = self.drain_marks.contains(&worker.drain_mark);
+                    worker.endpoint.set_drained(&worker.spec.id, drained);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes from the store the drain marks of workers that have long been absent.
+    pub async fn delete_unused_drain_marks(&self, store: &Store) -> anyhow::Result<()> {
+        let mut in_use: Vec<_> = self
+            .all()
+            .iter()
+            .map(|worker| worker.drain_mark.clone())
+            .collect();
+        in_use.retain(|mark| self.drain_marks.contains(mark));
+        drain_marks::delete_unused(store, &in_use).await
+    }
+
+    pub(super) fn drain_marks(&self) -> &DrainMarks {
+        &self.drain_marks
+    }
+
+    /// Lets workers that have left the config finish their work, and removes each when it is done
+    /// or `drain_timeout` has passed. A worker that is already leaving keeps its own deadline.
     pub(super) fn drain_and_remove(
         self: &Arc<Self>,
-        worker: Arc<WorkerHandle>,
+        mut workers: Vec<Arc<WorkerHandle>>,
         drain_timeout: Duration,
         reason: &'static str,
     ) {
-        if !drain_and_check_busy(&worker) {
-            self.remove(&worker.spec.id, reason);
-            return;
+        workers
+            .retain(|worker| !worker.removed.is_cancelled() && worker.departure.lock().is_none());
+        // All are marked first, so that none of them counts on another to serve the queue.
+        for worker in &workers {
+            let endpoint = &worker.endpoint;
+            endpoint.update_pool(|pool, now| pool.begin_departure(&worker.spec.id, now));
         }
-        let registry = self.clone();
-        let removed = worker.removed.clone();
-        tokio::spawn(removed.run_until_cancelled_owned(async move {
-            let finished = async {
-                while drain_and_check_busy(&worker) {
-                    sleep(TICK).await;
+        for worker in workers {
+            if !advance_departure(&worker) {
+                self.remove(&worker.spec.id, reason);
+                continue;
+            }
+            let cancelled = worker.removed.child_token();
+            *worker.departure.lock() = Some(cancelled.clone());
+            let registry = self.clone();
+            tokio::spawn(cancelled.clone().run_until_cancelled_owned(async move {
+                let finished = async {
+                    while advance_departure(&worker) {
+                        sleep(TICK).await;
+                    }
+                };
+                let _ = timeout(drain_timeout, finished).await;
+                // The lock keeps a reload from taking the worker back while it is being removed.
+                let _departure_lock = worker.departure.lock();
+                if !cancelled.is_cancelled() {
+                    registry.remove(&worker.spec.id, reason);
                 }
-            };
-            let _ = timeout(drain_timeout, finished).await;
-            registry.remove(&worker.spec.id, reason);
-        }));
+            }));
+        }
     }
 
-    /// Follows a reloaded config: removes the workers of endpoints that it no longer has, and gives
-    /// the engines without a sidecar their endpoint's new limits. A removed worker may first finish
-    /// its open requests.
+    /// Ends any departure of a worker, because the config has it. Returns `false` if it is too
+    /// late, and the worker has been removed.
+    pub(super) fn keep(&self, worker: &WorkerHandle) -> bool {
+        let mut departure = worker.departure.lock();
+        if worker.removed.is_cancelled() {
+            return false;
+        }
+        if let Some(task) = departure.take() {
+            task.cancel();
+            let endpoint = &worker.endpoint;
+            endpoint.update_pool(|pool, _| pool.cancel_departure(&worker.spec.id));
+        }
+        true
+    }
+
+    /// Follows a reloaded config: gives the engines without a sidecar their endpoint's new limits,
+    /// and has the workers that joined by themselves leave or stay with their endpoint.
     pub fn apply_config(self: &Arc<Self>, snapshot: &ConfigSnapshot) {
-        let workers: Vec<_> = self.by_id.iter().map(|worker| worker.clone()).collect();
-        for worker in workers {
-            // An endpoint that has left the config and come back has a new pool under its old name.
-            let current = snapshot.endpoints.get(&worker.endpoint.name);
-            if !current.is_some_and(|current| Arc::ptr_eq(current, &worker.endpoint)) {
-                let drain_timeout = snapshot.config.drain_timeout;
-                self.drain_and_remove(worker, drain_timeout, "its endpoint has left the config");
-            } else if let Some(driver) = worker.local_driver() {
-                driver.set_limits(worker.endpoint.settings().limits);
+        let mut leaving = Vec::new();
+        for worker in self.all() {
+            if let Some(driver) = worker.local_driver() {
+                driver
+                    .current()
+                    .set_limits(worker.endpoint.settings().limits);
+            }
+            if worker.is_listed {
+                continue;
+            }
+            if snapshot.endpoints.contains_key(&worker.endpoint.name) {
+                self.keep(&worker);
+            } else {
+                leaving.push(worker);
             }
         }
+        let drain_timeout = snapshot.config.drain_timeout;
+        self.drain_and_remove(leaving, drain_timeout, "its endpoint has left the config");
+    }
+
+    fn all(&self) -> Vec<Arc<WorkerHandle>> {
+        self.by_id.iter().map(|worker| worker.clone()).collect()
     }
 
     /// Records that a sidecar has answered at its URL, and removes the one that was there before.
@@ -156,11 +244,10 @@ impl Registry {
     }
 }
 
-/// Drains a worker, and tells whether it still has open requests. The drain is repeated at each
-/// check because an operator may have lifted it.
-fn drain_and_check_busy(worker: &WorkerHandle) -> bool {
-    let status = worker.endpoint.set_drained(&worker.spec.id, true);
-    status.is_some_and(|status| status.in_flight > 0)
+/// Drains a departing worker once it can be spared, and tells whether it still has work.
+fn advance_departure(worker: &WorkerHandle) -> bool {
+    let endpoint = &worker.endpoint;
+    endpoint.update_pool(|pool, _| pool.advance_departure(&worker.spec.id))
 }
 
 #[cfg(test)]
@@ -192,7 +279,7 @@ mod tests {
     }
 
     #[test]
-    fn the_workers_of_an_endpoint_that_left_are_removed_even_if_it_is_back() {
+    fn a_worker_leaves_with_its_endpoint_unless_that_is_back_in_time() {
         let gateway = Components::new(config_with(&["chat"]));
         let worker = gateway.add_ready_sidecar("a");
         for names in [["other"], ["chat"]] {
@@ -200,6 +287,11 @@ mod tests {
                 .endpoints
                 .reload(Ok(config_with(&names)), || Ok(true));
         }
+        gateway.registry.apply_config(&gateway.endpoints.snapshot());
+        assert_eq!(gateway.worker_ids(), ["a"]);
+
+        let without_chat = config_with(&["other"]);
+        gateway.endpoints.reload(Ok(without_chat), || Ok(true));
         gateway.registry.apply_config(&gateway.endpoints.snapshot());
         assert!(worker.removed.is_cancelled());
     }

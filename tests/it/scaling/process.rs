@@ -196,15 +196,8 @@ async fn each_worker_has_its_own_launch_token_that_ends_with_it() {
         .all(|text| !text.contains(first_token))
     );
 
-    assert_eq!(
-        Process::start(&format!(
-            "drain {} --admin {}",
-            ids[0], pool.gateway.admin_url
-        ))
-        .exit_code()
-        .await,
-        Some(0)
-    );
+    let said = pool.gateway.run_command(&format!("drain {}", ids[0])).await;
+    assert!(said.contains("for good") && !said.contains("--undo"));
     pool.gateway
         .process
         .wait_for_output(&format!("{} is gone", ids[0]))

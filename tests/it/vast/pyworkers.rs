@@ -276,3 +276,16 @@ async fn a_hook_can_launch_a_pyworker_and_repeated_polls_count_as_one_waiting_re
             && gateway.worker_fields("price").await == [3.0]
     );
 }
+
+#[tokio::test]
+async fn a_drained_pyworker_is_still_drained_after_a_restart() {
+    let (mut gateway, workers) = gateway_with_pyworkers(1, "").await;
+    gateway.run_command("drain vast-0").await;
+    gateway.restart().await;
+    let status = status_message(0, &workers[0], &[]);
+    assert_eq!(
+        status_of(worker_message(&gateway, "worker_status", status)).await,
+        204
+    );
+    assert_eq!(gateway.worker_fields("drained").await, [true]);
+}
