@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::engine_error::EngineError;
-use crate::text::excerpt;
+use crate::{protocol::error_class::ErrorClass, text::excerpt};
 
 /// The longest excerpts of the parser's error, and of the frame itself, in the message about a
 /// malformed frame. They keep that message to about one line.
@@ -35,6 +35,17 @@ pub enum ReplyError {
 }
 
 impl ReplyError {
+    /// Tells whether this is an engine's report of an error that is not the client's mistake.
+    pub(super) fn is_workers_fault(&self) -> bool {
+        let is_engine_idle = false;
+        match self {
+            Self::Engine(error) | Self::Aborted(error) => {
+                error.class(is_engine_idle) != ErrorClass::Client
+            }
+            Self::Malformed(_) | Self::TooLarge(_) | Self::Unfinished => false,
+        }
+    }
+
     /// Makes the error for the value of a frame's `error` field.
     pub(super) fn from_engine(error: &Value) -> Self {
         Self::Engine(EngineError::from_event(error))

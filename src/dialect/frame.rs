@@ -20,6 +20,8 @@ pub struct Frame {
     /// The text of that other output, if it is reasoning or a delta of an API that is only
     /// forwarded. It serves to notice a model that repeats itself.
     pub other_text: String,
+    /// Whether that other output is a part of a chat's tool call.
+    pub has_tool_call: bool,
     /// The vocabulary id of the frame's token, if the engine gives it.
     pub token_id: Option<u32>,
     pub usage: Usage,

@@ -27,6 +27,15 @@ pub fn sse_event(data: &impl Serialize) -> Bytes {
         .into()
 }
 
+/// Returns the offset just past the first blank line, which ends a server-sent event.
+pub fn end_of_event(bytes: &[u8]) -> Option<usize> {
+    memchr::memchr_iter(b'\n', bytes).find_map(|at| match bytes[at + 1..] {
+        [b'\n', ..] => Some(at + 2),
+        [b'\r', b'\n', ..] => Some(at + 3),
+        _ => None,
+    })
+}
+
 /// Buffers the bytes of one reply, and returns them a frame at a time.
 ///
 /// Every frame reuses the same buffers. With thousands of streams, fresh memory for each frame

@@ -81,6 +81,7 @@ impl Dialect for LlamaCpp {
         check_error_field(reply.error)?;
         let cached = reply.timings.and_then(|timings| timings.cache_n);
         Ok(Frame {
+            has_tool_call: false,
             text: reply
                 .content
                 .ok_or_else(|| ReplyError::Malformed("it has no `content`".into()))?,

@@ -10,6 +10,7 @@
 //! - [`detect`] finds out which backend an engine is, and [`quirks`] has the remaining oddities.
 //! - [`plan`] decides what to send to an engine for a client's request.
 //! - [`Reader`] follows the reply and counts its tokens.
+//! - [`resume`] continues a broken stream on another engine.
 //! - [`EngineError`] decides whose fault an engine's error is, and [`ClientApi`] writes usher's own
 //!   errors as each API's clients expect them.
 //!
@@ -44,6 +45,7 @@ pub mod quirks;
 mod reader;
 pub mod reserved_fields;
 pub mod responses;
+pub mod resume;
 mod sglang;
 mod stencil;
 mod tensorrt_llm;

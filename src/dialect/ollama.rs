@@ -98,6 +98,7 @@ impl Dialect for Ollama {
             text: reply.response.or(reply.message.content).unwrap_or_default(),
             has_other_output: !thinking.is_empty() || !tool_calls.is_empty(),
             other_text: thinking,
+            has_tool_call: !tool_calls.is_empty(),
             token_id: None,
             usage: Usage {
                 prompt: reply.prompt_eval_count,

@@ -20,19 +20,16 @@ const END_EVENTS: [&str; 3] = ["message_stop", "response.completed", "response.i
 
 pub struct Opaque;
 
-impl Dialect for Opaque {
-    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
-        if frame == DONE {
-            return Ok(Frame::end_marker());
-        }
-        let event: Value = parse_json(frame)?;
+impl Opaque {
+    /// Decodes a frame whose JSON has been parsed.
+    pub(super) fn read_event(event: &Value) -> Result<Frame, ReplyError> {
         // The first event of Anthropic's messages, and the last of OpenAI's responses, wrap the
         // reply so far.
         let reply = ["message", "response"]
             .iter()
             .map(|name| &event[name])
             .find(|value| value.is_object())
-            .unwrap_or(&event);
+            .unwrap_or(event);
         let event_type = event["type"].as_str().unwrap_or_default();
         if !reply["error"].is_null() || event_type == "error" {
             let error = EngineError::from_event(reply);
@@ -61,6 +58,15 @@ impl Dialect for Opaque {
             is_last: END_EVENTS.contains(&event_type),
             ..Frame::default()
         })
+    }
+}
+
+impl Dialect for Opaque {
+    fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {
+        if frame == DONE {
+            return Ok(Frame::end_marker());
+        }
+        Self::read_event(&parse_json(frame)?)
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {

@@ -190,14 +190,14 @@ struct Message {
 }
 
 impl Message {
-    fn has_reasoning_or_tool_call(&self) -> bool {
+    fn has_reasoning(&self) -> bool {
         let has_text = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.is_empty());
-        has_text(&self.reasoning)
-            || has_text(&self.reasoning_content)
-            || self
-                .tool_calls
-                .as_ref()
-                .is_some_and(|calls| !calls.is_empty())
+        has_text(&self.reasoning) || has_text(&self.reasoning_content)
+    }
+
+    fn has_tool_call(&self) -> bool {
+        let calls = self.tool_calls.as_ref();
+        calls.is_some_and(|calls| !calls.is_empty())
     }
 }
 
@@ -264,7 +264,8 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
     };
     for choice in reply.choices.into_iter().flatten() {
         let message = choice.delta.unwrap_or_default();
-        frame.has_other_output |= message.has_reasoning_or_tool_call();
+        frame.has_tool_call |= message.has_tool_call();
+        frame.has_other_output |= message.has_reasoning() || message.has_tool_call();
         let text = choice.text.or(message.content).unwrap_or_default();
         let matched_stop_word = choice
             .stop_reason

@@ -10,7 +10,10 @@ use bytes::{Bytes, BytesMut};
 use memchr::memmem::Finder;
 use serde_json::Value;
 
-use super::openai::{CHAT_PATH, COMPLETIONS_PATH};
+use super::{
+    framing::end_of_event,
+    openai::{CHAT_PATH, COMPLETIONS_PATH},
+};
 use crate::json::{JsonError, Object};
 
 /// Every usage event has this name in it, and hardly any other event does.
@@ -74,15 +77,6 @@ impl UsageEventFilter {
     pub fn finish(&mut self) -> Bytes {
         self.held.split().freeze()
     }
-}
-
-/// Returns the offset just past the first blank line.
-fn end_of_event(bytes: &[u8]) -> Option<usize> {
-    memchr::memchr_iter(b'\n', bytes).find_map(|at| match bytes[at + 1..] {
-        [b'\n', ..] => Some(at + 2),
-        [b'\r', b'\n', ..] => Some(at + 3),
-        _ => None,
-    })
 }
 
 fn is_usage_event(event: &[u8]) -> bool {

@@ -1,10 +1,11 @@
-//! Fuzzes the code that knows each engine's API (its *dialect*). Each input is read in four ways:
+//! Fuzzes the code that knows each engine's API (its *dialect*). Each input is read in five ways:
 //!
 //! - `answers`: as a stream that usher only watches, and as an engine's answer about itself.
 //! - `replies`: as a reply in each dialect. The result does not depend on how the bytes arrive, a
 //!   truncated reply does not pass for a whole one, and a translation keeps the text and counts.
 //! - `requests`: as a client's request. The estimate of the prompt is bounded by the body's size,
 //!   and a request survives being written out and parsed again.
+//! - `resume`: as a stream that breaks off, and as its continuation.
 //! - [`check_gauges`]: as an engine's page of Prometheus metrics, whose lines are independent.
 
 #![no_main]
@@ -12,6 +13,7 @@
 mod answers;
 mod replies;
 mod requests;
+mod resume;
 
 use usher_fuzz::{
     InputRng, assert_printable,
@@ -21,6 +23,7 @@ use usher_fuzz::{
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut rng = InputRng::new(input);
     answers::check(input);
+    resume::check(input);
     replies::check_in_every_dialect(input, &mut rng);
     assert_printable(&format!("it said: {}", error_message(input)));
     if let Ok(text) = str::from_utf8(input) {
