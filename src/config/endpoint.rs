@@ -23,6 +23,8 @@ pub struct EndpointConfig {
     /// The most further workers that the proxy tries for a request that fails before its first
     /// output. The endpoint's retry budget may allow fewer.
     pub retries: u32,
+    /// Whether a proxied stream that breaks off goes on at another worker.
+    pub resume: bool,
     /// Whether the proxy asks the engine for token counts on every streamed chat or completion,
     /// and passes them on even to a client that did not ask. [`EndpointLimits::automatic_usage`] is
     /// what happens if the file does not set this.
@@ -50,6 +52,7 @@ impl EndpointConfig {
             hide_prices: false,
             models: Vec::new(),
             retries: 2,
+            resume: true,
             ask_for_usage: false,
             keep_alive_in_queue: false,
             scheduling: SchedulingConfig::default(),

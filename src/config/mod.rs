@@ -69,6 +69,9 @@ pub struct Config {
     /// The size of the largest request to `/route/` or to Vast's `/get_endpoint_workers/`, in
     /// bytes. Its key in the file is `limits.route_body`.
     pub max_route_body: usize,
+    /// The most bytes that are kept in order to resume streams. Its key in the file is
+    /// `limits.resume_memory`.
+    pub max_resume_memory: usize,
     /// The most workers that the gateway keeps, over all endpoints. Its key in the file is
     /// `limits.workers`.
     pub max_workers: usize,
@@ -93,6 +96,7 @@ impl Default for Config {
             cors_origins: Vec::new(),
             drain_timeout: Duration::from_secs(120),
             max_route_body: 64 << 10,
+            max_resume_memory: 1 << 30,
             max_workers: 10_000,
             keys: Vec::new(),
             endpoints: Vec::new(),

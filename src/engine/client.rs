@@ -103,7 +103,9 @@ pub enum ProbeError {
 impl From<CallError> for ProbeError {
     fn from(error: CallError) -> Self {
         match error {
-            CallError::Unreachable(reason) => Self::Unreachable(reason),
+            CallError::Unreachable(reason) | CallError::NotConnected(reason) => {
+                Self::Unreachable(reason)
+            }
             CallError::TimedOut => Self::TimedOut,
             CallError::Unhealthy(reason) => Self::Unhealthy(reason),
             CallError::Refused {

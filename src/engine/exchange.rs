@@ -95,8 +95,9 @@ impl EngineExchange {
                 return Err(slot.fail(Cause::EngineRefused(status).because(message)));
             }
             Err(error) => {
-                let error =
-                    Cause::WorkerFailed.because(format!("the engine did not answer ({error})"));
+                let error = Cause::WorkerFailed
+                    .because(format!("the engine did not answer ({error})"))
+                    .before_sending(error.is_unsent());
                 return Err(fail_connection(&mut slot, error));
             }
         };

@@ -64,7 +64,7 @@ use tokio::sync::{Notify, oneshot, watch};
 pub use self::{
     auth::{AuthorizedRequest, TicketAuth, check_route, read_worker_body},
     client::{EngineClient, ProbeError},
-    reply::{Reply, ReplyBody},
+    reply::{Chunks, Reply, ReplyBody},
     reporter::Reporter,
     respond::Responder,
     sidecar_reply::pass_unmetered,

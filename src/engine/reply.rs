@@ -9,6 +9,7 @@ use futures_util::{
 };
 use http::{HeaderMap, HeaderValue, StatusCode};
 
+use super::streaming_body::BodyFormat;
 use crate::{
     dialect::error_message,
     http::{EVENT_STREAM_HEADERS, client::MAX_ERROR_REPLY},
@@ -91,22 +92,33 @@ impl Reply {
 
     /// Returns an answer's body, for a client that has already been sent the status 200. A reply
     /// with an error status becomes an error.
-    pub(super) async fn into_chunks(answer: Result<Self, ApiError>) -> Result<Chunks, ApiError> {
+    pub async fn into_chunks(answer: Result<Self, ApiError>) -> Result<Chunks, ApiError> {
         let reply = answer?;
-        let mut chunks = match reply.body {
+        let chunks = match reply.body {
             ReplyBody::Complete(bytes) => stream::iter([Ok(bytes)]).boxed(),
             ReplyBody::Streamed(chunks) => chunks,
         };
         if reply.status.is_success() {
             return Ok(chunks);
         }
+        let body = Self::read_start(chunks, MAX_ERROR_REPLY).await?;
+        Err(Cause::EngineRefused(reply.status).because(error_message(&body)))
+    }
+
+    /// Reads a body until it ends, or at least `limit` bytes have come.
+    pub async fn read_start(mut chunks: Chunks, limit: usize) -> Result<Bytes, ApiError> {
         let mut body = Vec::new();
-        while body.len() < MAX_ERROR_REPLY
+        while body.len() < limit
             && let Some(chunk) = chunks.try_next().await?
         {
             body.extend_from_slice(&chunk);
         }
-        Err(Cause::EngineRefused(reply.status).because(error_message(&body)))
+        Ok(body.into())
+    }
+
+    /// Tells whether this is a successful reply whose body is a series of events.
+    pub fn is_stream_of_output(&self) -> bool {
+        self.status.is_success() && BodyFormat::of(&self.headers) != BodyFormat::Other
     }
 
     /// Returns the status that an answer has, or will have as a response.

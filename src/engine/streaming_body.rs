@@ -29,6 +29,8 @@ use crate::{
 pub const KEEP_ALIVE_COMMENT: &str = ": keep-alive\n\n";
 /// The same comment between two lines of one event, where a blank line would end that event.
 const KEEP_ALIVE_LINE: &str = ": keep-alive\n";
+/// The first line of usher's error event.
+const ERROR_EVENT_NAME: &[u8] = b"event: error\n";
 /// The start of usher's error event. Its blank line ends any event that was open.
 static ERROR_EVENT_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(b"\n\nevent: error\n"));
 /// The start of an error in a stream of JSON lines.
@@ -246,7 +248,9 @@ impl LineBuffer {
         self.has_sent_error |= match self.format {
             BodyFormat::JsonLines => memmem::find_iter(bytes, ERROR_LINE_START)
                 .any(|offset| offset == 0 || bytes[offset - 1] == b'\n'),
-            BodyFormat::EventStream | BodyFormat::Other => ERROR_EVENT_FINDER.find(bytes).is_some(),
+            BodyFormat::EventStream | BodyFormat::Other => {
+                bytes.starts_with(ERROR_EVENT_NAME) || ERROR_EVENT_FINDER.find(bytes).is_some()
+            }
         };
         if self.api == ClientApi::Responses {
             self.response.observe(bytes);

@@ -2,11 +2,17 @@
 //!
 //! A retry is allowed while those of the last 10 s are fewer than a fifth of the proxied requests
 //! of that time, plus 10. So 100 requests a second allow 1,000 / 5 + 10 = 210 retries in 10 s.
+//!
+//! The requests of a worker that is lost need no budget, so a request that finds none left waits a
+//! moment to hear of that. A worker that has failed requests, and yet stayed ready, is remembered
+//! as a *survivor* for 10 s, so that its next failures do not wait.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     time::{Duration, Instant},
 };
+
+use crate::protocol::ids::WorkerId;
 
 /// Length of the sliding window over which requests earn retries.
 const WINDOW: Duration = Duration::from_secs(10);
@@ -22,6 +28,8 @@ const FREE_RETRIES: u64 = 10;
 pub struct RetryBudget {
     /// The counts for each recent interval, oldest first.
     intervals: VecDeque<Interval>,
+    /// When each recent survivor was found to be still ready.
+    survivors: HashMap<WorkerId, Instant>,
 }
 
 #[derive(Debug)]
@@ -65,6 +73,18 @@ impl RetryBudget {
             current.retries += 1;
         }
         true
+    }
+
+    /// Records that a worker has stayed ready, although it has failed a request.
+    pub fn record_survivor(&mut self, worker: &WorkerId, now: Instant) {
+        self.survivors
+            .retain(|_, found_at| now < *found_at + WINDOW);
+        self.survivors.insert(worker.clone(), now);
+    }
+
+    pub fn is_survivor(&self, worker: &WorkerId, now: Instant) -> bool {
+        let found_at = self.survivors.get(worker);
+        found_at.is_some_and(|found_at| now < *found_at + WINDOW)
     }
 
     /// Drops the intervals that no longer count, and makes sure that the last one covers `now`.

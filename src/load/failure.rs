@@ -30,10 +30,14 @@ impl Failure {
             CallError::Refused {
                 status, message, ..
             } => Self::new(format!("HTTP {}", status.as_u16()), message),
-            CallError::Unreachable(why) if is_out_of_sockets(&why) => Self::new(
-                OUT_OF_SOCKETS,
-                format!("{why}; raise `ulimit -n` or ip_local_port_range"),
-            ),
+            CallError::Unreachable(why) | CallError::NotConnected(why)
+                if is_out_of_sockets(&why) =>
+            {
+                Self::new(
+                    OUT_OF_SOCKETS,
+                    format!("{why}; raise `ulimit -n` or ip_local_port_range"),
+                )
+            }
             other => Self::new("no connection", format!("{url} does not answer ({other})")),
         }
     }

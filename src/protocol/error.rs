@@ -122,6 +122,7 @@ impl Cause {
             cause: self,
             message: message.into(),
             retry_after: None,
+            is_unsent: false,
         }
     }
 }
@@ -136,6 +137,8 @@ pub struct ApiError {
     /// The value of the `Retry-After` header, if the response should have one. It is sent rounded
     /// up to whole seconds, from 1 to 3,600.
     pub retry_after: Option<Duration>,
+    /// Whether the request is known not to have reached its worker.
+    pub is_unsent: bool,
 }
 
 impl From<JsonError> for ApiError {
@@ -145,6 +148,11 @@ impl From<JsonError> for ApiError {
 }
 
 impl ApiError {
+    /// Says whether the error came before any of the request had been sent to its worker.
+    pub fn before_sending(self, is_unsent: bool) -> Self {
+        Self { is_unsent, ..self }
+    }
+
     /// Tells the client to try again after `pause`.
     pub fn retry_after(self, pause: Duration) -> Self {
         Self {

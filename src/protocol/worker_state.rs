@@ -94,3 +94,11 @@ pub struct EngineInfo {
     #[schema(required)]
     pub warning: Option<String>,
 }
+
+impl EngineInfo {
+    /// Tells whether another engine has the same backend and model, and so can take over this one's
+    /// streams.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.backend == other.backend && self.model == other.model
+    }
+}

@@ -96,16 +96,16 @@ impl<W> Pool<W> {
         request.info.prefix = Prefix::named(name, prompt_tokens / 4 * 3);
     }
 
-    /// Scores the workers that may be best for a request, leaving out those on which it has already
-    /// failed. A request that requires a worker gets only that one.
+    /// Scores the workers that may be best for a request, leaving out those that it cannot go
+    /// to. A request that requires a worker gets only that one.
     pub(super) fn shortlist(&self, request: &SlotRequest) -> Shortlist {
         let matches = self.prefix_cache.find(&request.info.prefix);
-        let is_untried = |id: &&WorkerId| !request.tried.contains(id);
+        let is_eligible = |id: &&WorkerId| self.is_eligible(id, request);
         let free = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id);
         let full = self.ranking.range(Rank::FIRST_FULL..).map(|(_, id)| id);
-        let best_free = free.filter(is_untried).take(SHORTLIST_LEN);
-        let best_full = full.filter(is_untried).take(SHORTLIST_LEN);
-        let with_cached_prompt = matches.workers_with_extra_cached().filter(is_untried);
+        let best_free = free.filter(is_eligible).take(SHORTLIST_LEN);
+        let best_full = full.filter(is_eligible).take(SHORTLIST_LEN);
+        let with_cached_prompt = matches.workers_with_extra_cached().filter(is_eligible);
 
         let mut evaluations: Vec<Evaluation> = Vec::with_capacity(2 * SHORTLIST_LEN);
         let best = best_free.chain(best_full).chain(with_cached_prompt);
@@ -123,6 +123,15 @@ impl<W> Pool<W> {
             evaluations,
             matches,
         }
+    }
+
+    /// Tells whether a request has not failed on a worker, and that worker has the engine it needs.
+    fn is_eligible(&self, id: &WorkerId, request: &SlotRequest) -> bool {
+        let has_engine = request.required_engine.as_ref().is_none_or(|required| {
+            let engine = self.workers.get(id).and_then(Worker::engine);
+            engine.is_some_and(|engine| engine.is_like(required))
+        });
+        has_engine && !request.tried.contains(id)
     }
 
     /// Reserves a request on the best worker of its shortlist, or on a worker that is due to be
@@ -181,6 +190,7 @@ impl<W> Pool<W> {
         worker.assignment_count += 1;
         let assignment = Assignment {
             worker: worker.spec.clone(),
+            engine: worker.engine().filter(|_| info.is_proxied()).cloned(),
             reqnum: worker.assignment_count,
             reason,
             candidates,

@@ -1,10 +1,13 @@
 //! A request for a slot on one of a pool's workers, and the two answers that it can get.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::worker::WorkerSpec;
 use crate::{
-    protocol::{decision::Candidate, ids::WorkerId},
+    protocol::{decision::Candidate, ids::WorkerId, status::EngineInfo},
     request::RequestInfo,
 };
 
@@ -23,6 +26,8 @@ pub struct SlotRequest {
     /// The only worker that can serve the request, because it has a stored response that the
     /// request continues.
     pub required_worker: Option<WorkerId>,
+    /// An engine that the worker's has to be like, because the request continues its stream.
+    pub required_engine: Option<Arc<EngineInfo>>,
 }
 
 impl SlotRequest {
@@ -35,6 +40,7 @@ impl SlotRequest {
             deadline: arrived + max_wait,
             tried: Vec::new(),
             required_worker: None,
+            required_engine: None,
         }
     }
 }
@@ -43,6 +49,8 @@ impl SlotRequest {
 #[derive(Debug, Clone)]
 pub struct Assignment {
     pub worker: WorkerSpec,
+    /// What the worker has reported of its engine. It is given only for a proxied request.
+    pub engine: Option<EngineInfo>,
     /// Serial number of this assignment among this gateway's to the worker, from 1. A ticket
     /// carries it as `reqnum`.
     pub reqnum: u64,

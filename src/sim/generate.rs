@@ -76,6 +76,7 @@ pub async fn generate(
             id,
             model: model.clone(),
             wants_counts: request.wants_counts,
+            first_position: request.continued_tokens,
         },
         faults,
         tokens_per_event: engine.settings.tokens_per_event,
@@ -100,6 +101,8 @@ struct GenerateRequest {
     max_tokens: u32,
     /// Whether the request set TGI's `details` or OpenAI's `include_usage`.
     wants_counts: bool,
+    /// The tokens of the answer that a chat has supplied itself, and asks to have continued.
+    continued_tokens: u32,
 }
 
 impl GenerateRequest {
@@ -132,8 +135,23 @@ impl GenerateRequest {
             prompt: prompt.ok_or("the prompt is missing, or is not text")?,
             max_tokens,
             wants_counts: body.pointer(counts_flag) == Some(&json!(true)),
+            continued_tokens: continued_tokens(body).unwrap_or(0),
         })
     }
+}
+
+/// Counts the words of a chat's last message, if vLLM's `continue_final_message` is set.
+fn continued_tokens(body: &Value) -> Option<u32> {
+    let messages = body["messages"].as_array()?;
+    let last = messages
+        .last()
+        .filter(|_| body["continue_final_message"] == true)?;
+    last["content"]
+        .as_str()?
+        .split_whitespace()
+        .count()
+        .try_into()
+        .ok()
 }
 
 /// Joins the text of all chat messages. A message's content is a string or a list of parts.

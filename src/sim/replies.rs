@@ -87,6 +87,9 @@ pub struct ReplyFormat {
     pub model: String,
     /// Whether the request set TGI's `details` or OpenAI's `include_usage`.
     pub wants_counts: bool,
+    /// The position in the usual text at which this reply starts. It is 0 unless a chat continues an
+    /// answer.
+    pub first_position: u32,
 }
 
 /// Whether a JSON object is one event of a stream, or a whole reply.
@@ -118,7 +121,8 @@ impl ReplyFormat {
             return self.tgi_event(tokens, final_counts);
         }
         let finish_reason = final_counts.map(|_| "length");
-        let choices = self.openai_choices(Delivery::Streamed, output_text(tokens), finish_reason);
+        let choices =
+            self.openai_choices(Delivery::Streamed, self.output_text(tokens), finish_reason);
         let mut events = event(&self.openai_object(Delivery::Streamed, choices));
         if let Some(counts) = final_counts {
             if self.wants_counts {
@@ -142,7 +146,7 @@ impl ReplyFormat {
 
     /// Returns the body of a reply that is not streamed.
     pub fn whole_body(&self, counts: TokenCounts) -> Value {
-        let text = output_text(0..counts.output);
+        let text = self.output_text(0..counts.output);
         if self.api == Api::Tgi {
             let details = self.tgi_details(Delivery::Whole, counts);
             return json!({"generated_text": text, "details": details});
@@ -155,13 +159,13 @@ impl ReplyFormat {
 
     /// Returns one event of a TGI stream. The last event repeats the whole text.
     fn tgi_event(&self, tokens: Range<u32>, final_counts: Option<TokenCounts>) -> String {
-        let whole_text = final_counts.map(|counts| output_text(0..counts.output));
+        let whole_text = final_counts.map(|counts| self.output_text(0..counts.output));
         let details = final_counts.and_then(|counts| self.tgi_details(Delivery::Streamed, counts));
         event(&json!({
             "index": tokens.end,
             "token": {
                 "id": tokens.start,
-                "text": output_text(tokens.clone()),
+                "text": self.output_text(tokens.clone()),
                 "logprob": -0.5,
                 "special": false,
             },
@@ -207,6 +211,14 @@ impl ReplyFormat {
         Value::Array(vec![choice])
     }
 
+    /// Returns the text of the output tokens at these positions. Every answer has the same text.
+    fn output_text(&self, positions: Range<u32>) -> String {
+        let first = self.first_position as usize;
+        positions
+            .map(|position| WORDS[(first + position as usize) % WORDS.len()])
+            .collect()
+    }
+
     /// Wraps `choices` in the outer object of an OpenAI reply or event.
     fn openai_object(&self, delivery: Delivery, choices: Value) -> Value {
         let kind = match self.api {
@@ -232,13 +244,6 @@ fn openai_usage(counts: TokenCounts) -> Value {
         "total_tokens": counts.prompt + counts.output,
         "prompt_tokens_details": {"cached_tokens": counts.cached},
     })
-}
-
-/// Returns the text of the output tokens at these positions. Every reply has the same text.
-fn output_text(positions: Range<u32>) -> String {
-    positions
-        .map(|position| WORDS[position as usize % WORDS.len()])
-        .collect()
 }
 
 /// Frames JSON as a server-sent event.

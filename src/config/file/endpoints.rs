@@ -46,6 +46,7 @@ pub(super) struct EndpointTable {
     #[serde(default)]
     models: Vec<Scalar>,
     retries: Option<Scalar>,
+    resume: Option<bool>,
     eject: Option<bool>,
     ask_for_usage: Option<bool>,
     keep_alive: Option<Scalar>,
@@ -128,6 +129,7 @@ impl EndpointTable {
         endpoint.limits.automatic_usage = self.ask_for_usage.is_none();
         endpoint.keep_alive_in_queue = self.keep_alive_in_queue;
         read!(self.retries, values::count => endpoint.retries);
+        endpoint.resume = self.resume.unwrap_or(endpoint.resume);
         for model in &self.models {
             let name = model.read("models", values::endpoint_name)?;
             model.check_unique(

@@ -72,6 +72,7 @@ struct LimitsTable {
     workers: Option<Scalar>,
     waiting: Option<Scalar>,
     waiting_bodies: Option<Scalar>,
+    resume_memory: Option<Scalar>,
     connections: Option<Scalar>,
     header_timeout: Option<Scalar>,
 }
@@ -115,6 +116,7 @@ impl File {
         config.admin_hosts = read_all(&self.admin_hosts, "admin_hosts", values::host)?;
         read!(self.drain_timeout, values::duration => config.drain_timeout);
         read!(limits.route_body, values::size => config.max_route_body);
+        read!(limits.resume_memory, values::size => config.max_resume_memory);
         read!(limits.workers, positive_usize => config.max_workers);
         config.public_url = read!(self.public_url, BaseUrl::from_str);
 

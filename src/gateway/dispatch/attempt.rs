@@ -9,13 +9,14 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::oneshot;
 
 use super::tickets::TicketIssuer;
 use crate::{
     dialect::responses::{ResponseIdFinder, may_be_stored},
-    engine::{AuthorizedRequest, Reply, ReplyBody},
+    engine::{AuthorizedRequest, Chunks, Reply, ReplyBody},
     gateway::{endpoints::Endpoint, keys::QuotaGuard, workers::Registry},
     http::request::Caller,
     json::Object,
@@ -24,6 +25,7 @@ use crate::{
         error_class::ErrorClass,
         ids::{TicketId, WorkerId},
     },
+    request::RequestInfo,
     routing::SlotRequest,
 };
 
@@ -46,7 +48,8 @@ impl ProxyRequest {
         tickets: &TicketIssuer,
     ) -> Result<Reply, ApiError> {
         let Some(worker) = registry.get(worker.as_str()) else {
-            return Err(Cause::WorkerFailed.because("the worker has just left the pool"));
+            let error = Cause::WorkerFailed.because("the worker has just left the pool");
+            return Err(error.before_sending(true));
         };
         let info = &self.slot.info;
         let authorized = AuthorizedRequest {
@@ -79,17 +82,12 @@ pub(super) enum AttemptResult {
     /// This is the client's answer: the reply, or an error that is not the worker's fault.
     Final(Result<Reply, ApiError>),
     /// The worker refused or failed before its first output, so there may be another attempt.
-    WorkerFailed(FailedAttempt),
-}
-
-/// What is left of an attempt whose worker failed.
-pub(super) struct FailedAttempt {
-    /// The failure, which the client gets if there is no further attempt.
-    pub answer: Result<Reply, ApiError>,
-    /// Whether the worker refused or failed.
-    pub class: ErrorClass,
-    /// The key's charge, which passes to the next attempt so that the request counts once.
-    pub charge: QuotaGuard,
+    WorkerFailed {
+        /// The failure, which the client gets if there is no further attempt.
+        answer: Result<Reply, ApiError>,
+        /// Whether the worker refused or failed.
+        class: ErrorClass,
+    },
 }
 
 impl Attempt {
@@ -111,9 +109,48 @@ impl Attempt {
         }
     }
 
+    pub fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.reservation.endpoint
+    }
+
+    pub fn worker(&self) -> &WorkerId {
+        &self.reservation.worker
+    }
+
+    pub fn ticket(&self) -> TicketId {
+        self.reservation.ticket
+    }
+
+    /// Frees the slot early, because the worker has failed or is not used after all.
+    pub fn release_slot(&self) {
+        self.endpoint().release(self.worker(), self.ticket());
+    }
+
+    /// Frees the slot, and returns the key's charge for the next attempt, so that the request
+    /// counts once.
+    pub fn into_charge(self) -> QuotaGuard {
+        self.charge
+    }
+
+    /// Takes over the slot that the pool has reserved on `worker` for the request's new ticket.
+    /// Call [`Self::commit_charge`] before the request is sent there.
+    pub fn move_to(&mut self, worker: &WorkerId, request: &RequestInfo) {
+        self.reservation = Reservation {
+            endpoint: self.endpoint().clone(),
+            worker: worker.clone(),
+            ticket: request.ticket,
+        };
+        self.charge.renew(request);
+    }
+
+    /// Keeps the request's estimated tokens charged to its key, until a report corrects them.
+    pub fn commit_charge(&mut self) {
+        self.charge.commit();
+    }
+
     /// Sends the request, and waits until the worker's reply has begun or the worker has failed.
     pub async fn run(
-        self,
+        &self,
         request: &ProxyRequest,
         registry: &Registry,
         tickets: &TicketIssuer,
@@ -134,72 +171,49 @@ impl Attempt {
         if let Ok(reply) = &mut answer {
             reply.error_class = None;
         }
-        let class = match class {
+        match class {
             None | Some(ErrorClass::Client) => {
-                return AttemptResult::Final(answer.map(|reply| self.follow(reply, request)));
+                AttemptResult::Final(answer.map(|reply| self.watch_for_stored_id(reply, request)))
             }
-            Some(class) => class,
-        };
-        let Reservation {
-            endpoint, ticket, ..
-        } = &self.reservation;
-        endpoint
-            .decisions
-            .record_failure(*ticket, describe_failure(&answer));
-        AttemptResult::WorkerFailed(FailedAttempt {
-            answer,
-            class,
-            charge: self.charge,
-        })
+            Some(class) => {
+                let decisions = &self.endpoint().decisions;
+                decisions.record_failure(self.ticket(), describe_failure(&answer));
+                AttemptResult::WorkerFailed { answer, class }
+            }
+        }
     }
 
-    /// Makes a streamed reply own this attempt. For a complete reply the attempt ends here.
-    fn follow(self, mut reply: Reply, request: &ProxyRequest) -> Reply {
+    /// Makes a streamed body own this attempt, which then lasts until the body is dropped.
+    pub fn last_until_end_of(self, chunks: Chunks) -> Chunks {
+        let keep_attempt = move |_: &_| {
+            let _attempt = &self;
+        };
+        chunks.inspect(keep_attempt).boxed()
+    }
+
+    /// Has the id of a response that the engine may store recorded, before the client can see it.
+    fn watch_for_stored_id(&self, mut reply: Reply, request: &ProxyRequest) -> Reply {
         let info = &request.slot.info;
-        let is_stored = reply.status.is_success() && may_be_stored(&info.route, &request.body);
-        let mut watcher = ReplyWatcher {
-            attempt: self,
-            key: info.key.clone(),
-            id_finder: is_stored.then(ResponseIdFinder::default),
+        if !reply.status.is_success() || !may_be_stored(&info.route, &request.body) {
+            return reply;
+        }
+        let endpoint = self.endpoint().clone();
+        let worker = self.worker().clone();
+        let key = info.key.clone();
+        let mut id_finder = ResponseIdFinder::default();
+        let mut observe = move |bytes: &Bytes| {
+            if let Some(id) = id_finder.push(bytes) {
+                endpoint.responses.record(&key, &id, &worker);
+            }
         };
         reply.body = match reply.body {
             ReplyBody::Complete(bytes) => {
-                watcher.observe(&bytes);
+                observe(&bytes);
                 ReplyBody::Complete(bytes)
             }
-            ReplyBody::Streamed(chunks) => ReplyBody::Streamed(
-                chunks
-                    .inspect_ok(move |bytes| watcher.observe(bytes))
-                    .boxed(),
-            ),
+            ReplyBody::Streamed(chunks) => ReplyBody::Streamed(chunks.inspect_ok(observe).boxed()),
         };
         reply
-    }
-}
-
-/// Keeps an attempt until its reply is dropped, and records the id of a stored response before the
-/// client can see it.
-struct ReplyWatcher {
-    attempt: Attempt,
-    /// The name of the API key that owns the response.
-    key: Arc<str>,
-    /// Set if the engine may store the response.
-    id_finder: Option<ResponseIdFinder>,
-}
-
-impl ReplyWatcher {
-    fn observe(&mut self, bytes: &[u8]) {
-        if let Some(id) = self
-            .id_finder
-            .as_mut()
-            .and_then(|finder| finder.push(bytes))
-        {
-            let reservation = &self.attempt.reservation;
-            reservation
-                .endpoint
-                .responses
-                .record(&self.key, &id, &reservation.worker);
-        }
     }
 }
 

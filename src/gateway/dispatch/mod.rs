@@ -4,11 +4,13 @@
 //! it then waits in its endpoint's queue for a slot on a worker. For a call to `/route/` that is
 //! all: the client gets a ticket for the slot. In the proxy the gateway makes an attempt on the
 //! worker, and may make another on a different worker if that one fails before its first output.
+//! A stream that breaks off later is resumed on another worker, where that can be done faithfully.
 
 mod attempt;
 mod auxiliary;
 mod proxy;
 mod queue;
+mod resume;
 #[cfg(test)]
 mod tests;
 mod tickets;
@@ -25,6 +27,7 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
+use self::resume::ResumeMemory;
 pub use self::{attempt::ProxyRequest, tickets::TicketIssuer};
 use super::{
     endpoints::{Endpoint, Endpoints},
@@ -62,6 +65,7 @@ pub struct Dispatcher {
     registry: Arc<Registry>,
     throttle: Arc<ReportThrottle>,
     auxiliary_calls: Mutex<AuxiliaryCalls>,
+    resume_memory: Arc<ResumeMemory>,
     is_stopping: AtomicBool,
 }
 
@@ -99,6 +103,7 @@ impl Dispatcher {
             registry,
             throttle,
             auxiliary_calls: Mutex::default(),
+            resume_memory: Arc::default(),
             is_stopping: AtomicBool::new(false),
         }
     }

@@ -9,14 +9,18 @@
 //!   the endpoint's `retries`.
 //!
 //! Only a failure spends the retry budget, which keeps retries from feeding an overload. A refusal
-//! has cost the engine nothing. A hang ends all of a worker's requests at once, which no budget
-//! would cover, and takes too long to cause a flood.
+//! has cost the engine nothing. A worker that hangs or dies ends all of its requests at once, which
+//! no budget would cover, and its requests add no load by moving. A worker that could not even be
+//! connected to has not seen the request, so that attempt does not count among the `retries` either.
+//!
+//! A stream that breaks off after its first output is left to `resume`.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use tokio::time::sleep;
 
@@ -24,28 +28,35 @@ use super::{
     Dispatcher,
     attempt::{Attempt, AttemptResult, ProxyRequest},
     queue,
+    resume::mentions_error,
 };
 use crate::{
     dialect::auxiliary::is_auxiliary,
-    engine::{MAX_RESENDS, Reply, is_worth_waiting_out, resend_pause},
+    engine::{MAX_RESENDS, Reply, ReplyBody, is_worth_waiting_out, resend_pause},
     gateway::endpoints::Endpoint,
     protocol::{
         error::ApiError,
         error_class::ErrorClass,
         ids::{TicketId, WorkerId},
+        status::EngineInfo,
     },
-    routing::SlotRequest,
+    routing::{SlotRequest, TICK},
 };
 
-/// A retry may wait this long for a slot, even if the failed attempt used up the request's time. If
-/// the request's own maximum wait is shorter, the retry gets that instead.
-const RETRY_WAIT: Duration = Duration::from_secs(5);
+/// A refused request may wait this long for another worker, even if it has used up its own time. If
+/// the request's own maximum wait is shorter, it gets that instead.
+const WAIT_AFTER_REFUSAL: Duration = Duration::from_secs(5);
+/// The most unreachable workers that one request passes over, beside its `retries`.
+const MAX_UNREACHED_WORKERS: usize = 32;
+/// How long a request waits to hear whether the worker that has failed it is lost. It takes two
+/// probes, 400 ms apart, to find a dead engine.
+const LOSS_VERDICT_WAIT: Duration = Duration::from_millis(1500);
 
 impl Dispatcher {
     /// Gets a proxied request its answer. If the attempts run out, or no other worker has a slot in
     /// time, that is the last worker's error as it came.
     pub async fn proxy(
-        &self,
+        self: &Arc<Self>,
         endpoint: &Arc<Endpoint>,
         mut request: ProxyRequest,
     ) -> Result<Reply, ApiError> {
@@ -55,9 +66,7 @@ impl Dispatcher {
         }
         let request_id = request.caller.request_id();
         let mut charge = self.charge_key(&request.slot).await?;
-        let mut worker = queue::wait_for_slot(endpoint, &request.slot, request_id)
-            .await?
-            .worker;
+        let mut assignment = queue::wait_for_slot(endpoint, &request.slot, request_id).await?;
         charge.commit();
         endpoint.retry_budget.lock().record_request(Instant::now());
         if let Some(sender) = request.on_assigned.take() {
@@ -66,37 +75,82 @@ impl Dispatcher {
 
         let max_wait = request.slot.deadline - request.slot.arrived;
         let mut requeues = 0;
+        let mut unreached_workers = 0;
         loop {
-            let attempt = Attempt::new(endpoint, &worker.id, request.slot.info.ticket, charge);
-            let failed = match attempt.run(&request, &self.registry, &self.tickets).await {
-                AttemptResult::Final(answer) => return answer,
-                AttemptResult::WorkerFailed(failed) => failed,
+            let worker = assignment.worker.id;
+            let attempt = Attempt::new(endpoint, &worker, request.slot.info.ticket, charge);
+            let (answer, class) = match attempt.run(&request, &self.registry, &self.tickets).await {
+                AttemptResult::Final(answer) => {
+                    return Ok(self.follow(answer?, attempt, request, assignment.engine));
+                }
+                AttemptResult::WorkerFailed { answer, class } => (answer, class),
             };
 
-            charge = failed.charge;
+            charge = attempt.into_charge();
             let slot = &mut request.slot;
-            let status = Reply::status_of(&failed.answer);
-            if failed.class == ErrorClass::Refusal
-                && pause_if_worth_waiting(endpoint, &worker.id, slot, status, requeues).await
+            let status = Reply::status_of(&answer);
+            if class == ErrorClass::Refusal
+                && pause_if_worth_waiting(endpoint, &worker, slot, status, requeues).await
             {
                 requeues += 1;
                 // A sidecar accepts each ticket only once.
                 slot.info.ticket = TicketId(rand::random());
                 charge.renew(&slot.info);
             } else {
-                slot.tried.push(worker.id);
-                if !may_try_another(endpoint, slot, failed.class, status) {
-                    return failed.answer;
+                slot.tried.push(worker.clone());
+                let is_unsent = answer.as_ref().is_err_and(|error| error.is_unsent);
+                if is_unsent && unreached_workers < MAX_UNREACHED_WORKERS {
+                    unreached_workers += 1;
                 }
-                let retry_deadline = Instant::now() + RETRY_WAIT.min(max_wait);
-                slot.deadline = slot.deadline.max(retry_deadline);
+                // A hang ends a request with this status.
+                let has_hung = status == StatusCode::GATEWAY_TIMEOUT;
+                let is_free = class == ErrorClass::Refusal || has_hung || is_unsent;
+                if !has_retry_left(endpoint, slot, unreached_workers)
+                    || !(is_free || pay_for_retry(endpoint, &worker).await)
+                {
+                    return answer;
+                }
+                // A failure may come long after the request's deadline, so its wait starts over.
+                let retry_wait = match class {
+                    ErrorClass::Refusal => WAIT_AFTER_REFUSAL.min(max_wait),
+                    ErrorClass::Client | ErrorClass::Failure => max_wait,
+                };
+                slot.deadline = slot.deadline.max(Instant::now() + retry_wait);
             }
             match queue::wait_for_slot(endpoint, slot, request_id).await {
-                Ok(assignment) => worker = assignment.worker,
-                Err(_) => return failed.answer,
+                Ok(next) => assignment = next,
+                Err(_) => return answer,
             }
             endpoint.counters.record_retry();
             charge.commit();
+        }
+    }
+
+    /// Makes a streamed reply own its attempt, and has it resumed if it breaks off. For a complete
+    /// reply the attempt ends here. `engine` describes the engine that has written the reply.
+    fn follow(
+        self: &Arc<Self>,
+        reply: Reply,
+        attempt: Attempt,
+        request: ProxyRequest,
+        engine: Option<EngineInfo>,
+    ) -> Reply {
+        let is_resumable = reply.is_stream_of_output() && attempt.endpoint().settings().resume;
+        let chunks = match reply.body {
+            ReplyBody::Streamed(chunks) => chunks,
+            // A stream that failed soon may have arrived in one piece.
+            ReplyBody::Complete(bytes) if is_resumable && mentions_error(&bytes) => {
+                stream::iter([Ok(bytes)]).boxed()
+            }
+            ReplyBody::Complete(_) => return reply,
+        };
+        let chunks = match engine.filter(|_| is_resumable) {
+            Some(engine) => self.make_resumable(chunks, attempt, request, engine),
+            None => attempt.last_until_end_of(chunks),
+        };
+        Reply {
+            body: ReplyBody::Streamed(chunks),
+            ..reply
         }
     }
 }
@@ -142,28 +196,38 @@ async fn pause_if_worth_waiting(
     true
 }
 
-/// Decides whether a request gets an attempt on a worker that it has not tried. If that spends the
-/// endpoint's retry budget, this takes it out.
-fn may_try_another(
-    endpoint: &Endpoint,
-    request: &SlotRequest,
-    class: ErrorClass,
-    status: StatusCode,
-) -> bool {
-    if request.required_worker.is_some()
-        || request.tried.len() > endpoint.settings().retries as usize
-        || !endpoint.read_pool(|pool, _| pool.has_ready_worker_except(&request.tried))
-    {
-        return false;
-    }
-    // A hang ends a request with this status.
-    let has_hung = status == StatusCode::GATEWAY_TIMEOUT;
-    if class == ErrorClass::Refusal || has_hung {
+/// Tells whether the endpoint's `retries` allow another attempt, and a worker is there for it.
+fn has_retry_left(endpoint: &Endpoint, request: &SlotRequest, unreached_workers: usize) -> bool {
+    let retries = endpoint.settings().retries as usize;
+    request.required_worker.is_none()
+        && retries > 0
+        && request.tried.len() - unreached_workers <= retries
+        && endpoint.read_pool(|pool, _| pool.has_ready_worker_except(&request.tried))
+}
+
+/// Takes a retry from the endpoint's budget. If none is left, the retry is still allowed if the
+/// worker that has failed soon turns out to be lost.
+async fn pay_for_retry(endpoint: &Endpoint, failed_worker: &WorkerId) -> bool {
+    let budget = &endpoint.retry_budget;
+    if budget.lock().try_spend(Instant::now()) {
         return true;
     }
-    let is_within_budget = endpoint.retry_budget.lock().try_spend(Instant::now());
-    if !is_within_budget {
-        endpoint.counters.record_retry_over_budget();
+    let verdict_due = Instant::now() + LOSS_VERDICT_WAIT;
+    loop {
+        let feedback = endpoint.read_pool(|pool, now| pool.feedback_for(failed_worker, now));
+        if feedback.is_none_or(|feedback| !feedback.condition.is_ready()) {
+            return true;
+        }
+        let now = Instant::now();
+        if budget.lock().is_survivor(failed_worker, now) {
+            break;
+        }
+        if now >= verdict_due {
+            budget.lock().record_survivor(failed_worker, now);
+            break;
+        }
+        sleep(TICK).await;
     }
-    is_within_budget
+    endpoint.counters.record_retry_over_budget();
+    false
 }

@@ -47,7 +47,7 @@ fn is_all_given_back(gateway: &Components, dispatcher: &Dispatcher) -> bool {
 #[tokio::test]
 async fn a_failed_attempt_moves_to_another_worker_and_leaves_nothing_held() {
     let gateway = gateway();
-    let dispatcher = gateway.dispatcher();
+    let dispatcher = Arc::new(gateway.dispatcher());
     gateway.add_ready_sidecar("a");
     gateway.add_ready_sidecar("b");
 
@@ -70,7 +70,7 @@ async fn a_failed_attempt_moves_to_another_worker_and_leaves_nothing_held() {
 #[tokio::test]
 async fn a_client_that_hangs_up_in_the_queue_leaves_nothing_held() {
     let gateway = gateway();
-    let dispatcher = gateway.dispatcher();
+    let dispatcher = Arc::new(gateway.dispatcher());
     let endpoint = gateway.endpoint();
 
     let mut call = Box::pin(dispatcher.proxy(&endpoint, chat_request(&gateway, &dispatcher)));
@@ -85,7 +85,7 @@ async fn a_client_that_hangs_up_in_the_queue_leaves_nothing_held() {
 #[tokio::test]
 async fn a_stopping_gateway_refuses_new_requests() {
     let gateway = gateway();
-    let dispatcher = gateway.dispatcher();
+    let dispatcher = Arc::new(gateway.dispatcher());
     gateway.add_ready_sidecar("a");
     dispatcher.stop();
     let request = chat_request(&gateway, &dispatcher);
@@ -100,7 +100,7 @@ async fn a_stopping_gateway_refuses_new_requests() {
 #[tokio::test]
 async fn a_ticket_is_made_out_to_the_worker_that_has_the_reservation() {
     let gateway = gateway();
-    let dispatcher = gateway.dispatcher();
+    let dispatcher = Arc::new(gateway.dispatcher());
     let worker = gateway.add_ready_sidecar("a");
     let body = Object::parse(r#"{"endpoint": "chat", "cost": 7}"#.into()).unwrap();
     let call = RouteCall {

@@ -13,7 +13,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    decisions::DecisionLog, history::HistoryRecorder, responses::StoredResponses,
+    corrections::{Correction, Corrections},
+    decisions::DecisionLog,
+    history::HistoryRecorder,
+    responses::StoredResponses,
     scaling_state::ScalingState,
 };
 use crate::{
@@ -54,6 +57,7 @@ pub struct Endpoint {
     pub scaling: ScalingState,
     pub history: HistoryRecorder,
     pub responses: StoredResponses,
+    pub corrections: Corrections,
     settings: ArcSwap<config::EndpointConfig>,
     accounting: Accounting,
     pool: Mutex<EndpointPool>,
@@ -73,6 +77,7 @@ impl Endpoint {
             scaling: ScalingState::default(),
             history: HistoryRecorder::default(),
             responses: StoredResponses::default(),
+            corrections: Corrections::default(),
             settings: ArcSwap::from_pointee(settings.clone()),
             accounting,
             pool: Mutex::new(Pool::new(settings.scheduling)),
@@ -227,14 +232,24 @@ impl Endpoint {
     /// Counts a finished request in the metrics, and against its key's token limit and usage.
     /// `price` is the worker's, in dollars per hour.
     fn charge(&self, request: &FinishedRequest, price: f64) {
+        let correction = self.corrections.take(request.ticket);
+        if matches!(correction, Some(Correction::Test)) {
+            return;
+        }
         self.counters.record_finished(request);
-        let used = Totals::of(&request.measurement, price);
+        let measurement = match correction {
+            Some(correction) => correction.billed(request.measurement),
+            None => Some(request.measurement),
+        };
+        let used = Totals::of(&measurement.unwrap_or(request.measurement), price);
         let tokens = used.prompt_tokens + used.completion_tokens;
         self.accounting
             .api_keys
             .settle(&request.key, request.ticket, tokens);
         // A key is not billed for a request that a worker refused or failed.
-        if matches!(request.outcome, Outcome::Completed | Outcome::Cancelled) {
+        if measurement.is_some()
+            && matches!(request.outcome, Outcome::Completed | Outcome::Cancelled)
+        {
             self.accounting.usage.add(&request.key, &self.name, used);
         }
     }

@@ -9,6 +9,7 @@
 //! One that leaves the config lasts while it has workers or requests, and a later reload can take it
 //! back.
 
+mod corrections;
 mod decisions;
 mod endpoint;
 mod history;
@@ -26,6 +27,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use self::{
+    corrections::Correction,
     decisions::MAX_DECISIONS,
     endpoint::{Accounting, Endpoint},
     history::SAMPLE_INTERVAL,

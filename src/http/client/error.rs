@@ -18,6 +18,9 @@ pub enum CallError {
     /// The connection failed or broke, or the call could not be made at all. The text says why.
     #[error("{0}")]
     Unreachable(String),
+    /// No connection could be opened, so the server has not seen the call. The text says why.
+    #[error("{0}")]
+    NotConnected(String),
     #[error("no answer in time")]
     TimedOut,
     /// The server answered with a status other than 2xx.
@@ -38,6 +41,11 @@ pub enum CallError {
 }
 
 impl CallError {
+    /// Tells whether the server is known not to have seen the call.
+    pub fn is_unsent(&self) -> bool {
+        matches!(self, Self::NotConnected(_))
+    }
+
     /// Makes the error for a reply that is not 2xx, with the best message that its body offers.
     pub fn refusal(status: StatusCode, body: &[u8]) -> Self {
         if let Ok(ErrorBody { error }) = serde_json::from_slice(body) {

@@ -8,9 +8,12 @@ use std::time::Duration;
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, Result};
 
 use super::families::Families;
-use crate::protocol::{
-    control::{FinishedRequest, Outcome},
-    error::Cause,
+use crate::{
+    dialect::resume::Obstacle,
+    protocol::{
+        control::{FinishedRequest, Outcome},
+        error::Cause,
+    },
 };
 
 /// The causes that have a series of their own, beside [`Cause::InvalidRequest`].
@@ -32,6 +35,7 @@ pub(super) struct RequestFamilies {
     routed: IntCounterVec,
     proxied: IntCounterVec,
     retries: IntCounterVec,
+    resumes: IntCounterVec,
     finished: IntCounterVec,
     tokens: IntCounterVec,
     estimated_tokens: IntCounterVec,
@@ -57,6 +61,11 @@ impl RequestFamilies {
             retries: families.counter(
                 "usher_retries_total",
                 "Attempts that the proxy made on another worker, or had no budget for.",
+                &["endpoint", "outcome"],
+            )?,
+            resumes: families.counter(
+                "usher_resumed_streams_total",
+                "Streams that broke off: ok if another worker went on, or else the reason why not.",
                 &["endpoint", "outcome"],
             )?,
             finished: families.counter(
@@ -114,10 +123,13 @@ impl RequestFamilies {
             let counter = self.finished.with_label_values(&[endpoint, outcome.name()]);
             (outcome, counter)
         });
+        let resumes = |outcome| self.resumes.with_label_values(&[endpoint, outcome]);
         EndpointCounters {
             outcomes: self.outcome_counters(endpoint),
             retries_made: self.retries.with_label_values(&[endpoint, "made"]),
             retries_over_budget: self.retries.with_label_values(&[endpoint, "over_budget"]),
+            resumed: resumes("ok"),
+            not_resumed: Obstacle::ALL.map(|obstacle| (obstacle, resumes(obstacle.name()))),
             finished,
             prompt_tokens: token_counters("prompt"),
             output_tokens: token_counters("completion"),
@@ -174,6 +186,8 @@ pub struct EndpointCounters {
     pub outcomes: OutcomeCounters,
     retries_made: IntCounter,
     retries_over_budget: IntCounter,
+    resumed: IntCounter,
+    not_resumed: [(Obstacle, IntCounter); Obstacle::ALL.len()],
     /// Requests that reached a worker, by how they ended there.
     finished: [(Outcome, IntCounter); Outcome::ALL.len()],
     prompt_tokens: TokenCounters,
@@ -198,6 +212,17 @@ impl EndpointCounters {
     /// Counts a further attempt that the retry budget did not allow.
     pub fn record_retry_over_budget(&self) {
         self.retries_over_budget.inc();
+    }
+
+    /// Counts a stream that has broken off, by whether another worker has taken it over.
+    pub fn record_resume(&self, result: std::result::Result<(), Obstacle>) {
+        let counter = match result {
+            Ok(()) => Some(&self.resumed),
+            Err(obstacle) => find(&self.not_resumed, obstacle),
+        };
+        if let Some(counter) = counter {
+            counter.inc();
+        }
     }
 
     /// Records the outcome, the tokens and the times of a finished request. Among several gateways,

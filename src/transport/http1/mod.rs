@@ -86,13 +86,18 @@ impl Http1Client {
         };
         yield_to_ready_tasks().await;
         let mut kept = self.idle.take(server);
+        let mut is_resend = false;
         loop {
             let is_kept = kept.is_some();
             let socket = match kept.take() {
                 Some(socket) => socket,
                 // The future is boxed so that requests on idle connections need no room for a
                 // handshake.
-                None => Box::pin(self.dialer.dial(server)).await?,
+                None => match Box::pin(self.dialer.dial(server)).await {
+                    Ok(socket) => socket,
+                    Err(error) if is_resend => return Err(error),
+                    Err(error) => return Err(CallError::NotConnected(error.to_string())),
+                },
             };
             let sent_at = Instant::now();
             let mut exchange = Http1Exchange::new(request.clone(), socket, reuse());
@@ -106,6 +111,7 @@ impl Http1Client {
             if !was_stale {
                 return Err(CallError::Unreachable(error));
             }
+            is_resend = true;
         }
     }
 }

@@ -9,6 +9,7 @@ mod error_classes;
 mod ledger;
 mod passthrough;
 mod queue;
+mod resume;
 mod retries;
 mod routes;
 mod stored_responses;

@@ -1,0 +1,197 @@
+//! Keeps a proxied stream going when its worker dies, hangs or is stopped in the middle of it.
+//!
+//! `dialect::resume` knows how to continue an answer, and when that would go wrong. This module
+//! does the rest. It notices that a stream has broken, has `takeover` find another worker, and
+//! splices that worker's stream in. The client sees a pause, in which it gets keep-alives as usual.
+//! A stream that cannot be resumed ends with its worker's error, and the reason is counted.
+//!
+//! Resumes do not spend the retry budget. A lost worker breaks all its streams at once, which no
+//! budget would cover. They add no load either, since each takes a slot in the queue like any
+//! request. What bounds them is a limit for each stream, and the `memory` that they may keep.
+
+mod memory;
+mod takeover;
+
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use memchr::memmem::Finder;
+
+pub use self::memory::ResumeMemory;
+use self::{memory::MemoryClaim, takeover::Takeover};
+use super::{Dispatcher, ProxyRequest, attempt::Attempt};
+use crate::{
+    dialect::resume::{Interruption, Obstacle, Recorder},
+    engine::Chunks,
+    gateway::endpoints::Endpoint,
+    protocol::{
+        error::{ApiError, Cause},
+        error_class::ErrorClass,
+        status::EngineInfo,
+    },
+};
+
+/// The name of the error in every API's error event. In a model's text, the quotes would be
+/// escaped.
+static ERROR_FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(br#""error":"#));
+
+impl Dispatcher {
+    /// Returns the stream for the client, which goes on at another worker if `chunks` breaks off.
+    /// `engine` describes the engine that writes `chunks`.
+    pub(super) fn make_resumable(
+        self: &Arc<Self>,
+        chunks: Chunks,
+        attempt: Attempt,
+        request: ProxyRequest,
+        engine: EngineInfo,
+    ) -> Chunks {
+        let endpoint = attempt.endpoint().clone();
+        let ProxyRequest {
+            slot, body, caller, ..
+        } = request;
+        let max_event_bytes = endpoint.settings().limits.max_event;
+        let recorder = match engine.backend.parse() {
+            Ok(backend) => Recorder::new(&slot.info.route, body, backend, max_event_bytes),
+            Err(_) => Err(Obstacle::Engine),
+        };
+        let recorder = match recorder {
+            Ok(recorder) => recorder,
+            Err(obstacle) => return count_if_broken(chunks, attempt, obstacle),
+        };
+        let max_memory = self.endpoints.snapshot().config.max_resume_memory;
+        let resumable = Box::new(ResumableStream {
+            chunks,
+            recorder,
+            memory: Some(self.resume_memory.open_claim(&slot.info.key, max_memory)),
+            body_bytes: slot.info.body_bytes,
+            interruption: None,
+            is_resume_uncounted: false,
+            takeover: Takeover::new(self.clone(), attempt, slot, caller, engine),
+            endpoint,
+        });
+        stream::unfold(resumable, async |mut resumable| {
+            let chunk = resumable.next_chunk().await?;
+            Some((chunk, resumable))
+        })
+        .boxed()
+    }
+}
+
+/// A client's stream, of which several workers may each write a part.
+struct ResumableStream {
+    /// The stream of the present worker.
+    chunks: Chunks,
+    recorder: Recorder,
+    /// Accounts for what `recorder` keeps, for as long as it keeps anything.
+    memory: Option<MemoryClaim>,
+    /// The size of the request's body, which `recorder` keeps.
+    body_bytes: usize,
+    /// Set once the recorder has interrupted `chunks`, until the events before that have been sent.
+    interruption: Option<Interruption>,
+    /// Whether a resume is under way that has not been counted as `ok` yet.
+    is_resume_uncounted: bool,
+    takeover: Takeover,
+    endpoint: Arc<Endpoint>,
+}
+
+impl ResumableStream {
+    /// Returns the next bytes for the client, or `None` at the end.
+    async fn next_chunk(&mut self) -> Option<Result<Bytes, ApiError>> {
+        loop {
+            // This is how the client's stream ends if it is not resumed, after any held bytes.
+            let ending: Chunks = match self.interruption.take() {
+                Some(Interruption::WorkerError) => std::mem::replace(&mut self.chunks, no_chunks()),
+                Some(Interruption::Mismatch) => {
+                    self.takeover.abandon_attempt();
+                    self.chunks = no_chunks();
+                    let message = "the worker broke off, and no other went on with the same text";
+                    stream::iter([Err(Cause::WorkerFailed.because(message))]).boxed()
+                }
+                None => match self.chunks.next().await {
+                    Some(Ok(chunk)) => match self.record(chunk) {
+                        bytes if bytes.is_empty() => continue,
+                        bytes => return Some(Ok(bytes)),
+                    },
+                    Some(Err(error)) if is_workers_fault(&error) && !self.recorder.is_over() => {
+                        stream::iter([Err(error)]).boxed()
+                    }
+                    Some(Err(error)) => return Some(Err(error)),
+                    // A worker ends a stream cleanly only if it takes it for complete.
+                    None => {
+                        self.chunks = no_chunks();
+                        let rest = self.recorder.give_up();
+                        return (!rest.is_empty()).then_some(Ok(rest));
+                    }
+                },
+            };
+            // The future is boxed so that the streams that never break stay small.
+            if let Err(obstacle) = Box::pin(self.resume()).await {
+                self.takeover.report_failure(obstacle);
+                self.endpoint.counters.record_resume(Err(obstacle));
+                let held = stream::iter([Ok(self.recorder.give_up())]);
+                self.chunks = held.chain(ending).boxed();
+            }
+        }
+    }
+
+    /// Records a worker's bytes, and returns those that may go to the client.
+    fn record(&mut self, chunk: Bytes) -> Bytes {
+        let (bytes, interruption) = self.recorder.push(chunk);
+        self.interruption = interruption;
+        if self.is_resume_uncounted && !self.recorder.is_joining() {
+            self.is_resume_uncounted = false;
+            self.endpoint.counters.record_resume(Ok(()));
+        }
+        if let Some(memory) = &mut self.memory {
+            let recorded = self.recorder.recorded_bytes();
+            if !recorded.is_some_and(|bytes| memory.cover(self.body_bytes + bytes)) {
+                self.recorder.stop_recording(Obstacle::Memory);
+                self.memory = None;
+            }
+        }
+        bytes
+    }
+
+    /// Replaces the broken stream by a continuation on another worker.
+    async fn resume(&mut self) -> Result<(), Obstacle> {
+        self.recorder.check()?;
+        let (chunks, continuation) = self.takeover.start_continuation(&self.recorder).await?;
+        self.chunks = chunks;
+        self.recorder.switch_to(continuation);
+        self.is_resume_uncounted = true;
+        Ok(())
+    }
+}
+
+/// Passes on a stream that can never be resumed, and counts `obstacle` if it breaks off.
+fn count_if_broken(chunks: Chunks, attempt: Attempt, obstacle: Obstacle) -> Chunks {
+    let mut is_counted = false;
+    let count = move |chunk: &Result<Bytes, ApiError>| {
+        let has_broken = match chunk {
+            Ok(bytes) => mentions_error(bytes),
+            Err(error) => is_workers_fault(error),
+        };
+        if has_broken && !is_counted {
+            is_counted = true;
+            attempt.endpoint().counters.record_resume(Err(obstacle));
+        }
+    };
+    chunks.inspect(count).boxed()
+}
+
+/// Tells whether any of these events has an error, without parsing them.
+pub fn mentions_error(events: &[u8]) -> bool {
+    ERROR_FINDER.find_iter(events).any(|offset| {
+        let value = &events[offset + ERROR_FINDER.needle().len()..];
+        !value.trim_ascii_start().starts_with(b"null")
+    })
+}
+
+fn is_workers_fault(error: &ApiError) -> bool {
+    error.cause.class() != ErrorClass::Client
+}
+
+fn no_chunks() -> Chunks {
+    stream::empty().boxed()
+}
