@@ -31,8 +31,8 @@ def usher(*flags: str, binary: str = USHER) -> Router:
     return command
 
 
-def nginx(policy: str = "") -> Router:
-    """Returns nginx in one process. `policy` is a directive such as `least_conn;`."""
+def nginx(policy: str = "", proxy_settings: str = "") -> Router:
+    """Returns nginx in one process. Each argument is a directive, like `ip_hash;`."""
 
     def command(address: str, engines: list[str], folder: Path) -> list[str]:
         servers = " ".join(f"server {engine};" for engine in engines)
@@ -58,6 +58,7 @@ def nginx(policy: str = "") -> Router:
                         proxy_http_version 1.1;
                         proxy_set_header Connection "";
                         proxy_buffering off;
+                        {proxy_settings}
                     }}
                 }}
             }}""")

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from apis import COMMON_APIS, LONG_OUTPUT, PROMPT
+from apis import CHAT, COMMON_APIS, LONG_OUTPUT, PROMPT
 from clients import Client
+from cut_answers import assert_is_one_stream, read_answer, resumes, serving_worker
 from harness.testbed import Testbed
 from harness.wait import eventually
 from pools import MODES, Growth, Pool, assert_settles
@@ -153,3 +154,20 @@ def test_a_background_response_that_vllm_drops_ends_and_ejects_no_worker(
     assert_settles(pool.in_flight, 0)
     counts = pool.counts()
     assert (counts["failed"], counts["stalled"], counts["ejections"]) == (0, 0, 0)
+
+
+def test_an_answer_goes_on_when_its_vllm_is_killed(testbed, vllms):
+    """This test leaves one engine dead, so it has to be the last in this file."""
+    pool = Pool(testbed, "bare", vllms)
+
+    def kill():
+        url = serving_worker(pool.gateway)["url"]
+        [engine] = [engine for engine in vllms if engine.url == url]
+        engine.process.kill_group()
+
+    uncut = read_answer(pool.client, CHAT, 60)
+    assert_settles(pool.in_flight, 0)
+    cut = read_answer(pool.client, CHAT, 60, fault=kill, after_events=10)
+    assert (cut.text, cut.tokens) == (uncut.text, uncut.tokens)
+    assert_is_one_stream(CHAT, cut)
+    assert resumes(pool.gateway) == {"ok": 1}
