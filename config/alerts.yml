@@ -149,6 +149,20 @@ groups:
         annotations:
           summary: Workers of group {{ $labels.group }} of {{ $labels.endpoint }} keep failing to start. Read their last output in `usher status`.
 
+      - alert: UsherRolloutHalted
+        expr: max by (job, endpoint, group) (usher_rollout_halted) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The new definition of group {{ $labels.group }} of {{ $labels.endpoint }} has failed. Read why in `usher status`, and mend the config.
+          description: The old workers go on serving. `usher rollout retry` tries the same definition again.
+
+      - alert: UsherRolloutUndecided
+        expr: max by (job, endpoint, group) (usher_rollout_undecided) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The new definition of group {{ $labels.group }} of {{ $labels.endpoint }} seems worse for some keys. Read `usher status`, and revert or accept it.
+
       - alert: UsherScalingHeldBack
         expr: |
           max by (job, endpoint) (usher_workers_wanted)

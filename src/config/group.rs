@@ -131,7 +131,10 @@ impl ProviderConfig {
 
 /// What each worker of a group runs, and how its sidecar is set up. A change to any of this, except
 /// a pod's `schedule_timeout`, replaces the group's workers; see [`Group::revision`].
-#[derive(Debug, Clone, Default, PartialEq)]
+///
+/// The store keeps a group's last good template as JSON, so the names of the fields must not change.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct WorkerTemplate {
     /// The engine's program and arguments. `{port}` in an argument stands for the engine's port.
     pub command: Vec<String>,

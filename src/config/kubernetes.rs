@@ -21,7 +21,8 @@ pub struct KubernetesTarget {
 }
 
 /// The settings that an `[[endpoints.groups]]` table has only with `provider = "kubernetes"`.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PodSettings {
     /// The name of the PodTemplate object, in the cluster, from which pods are made.
     pub template: Option<String>,

@@ -5,6 +5,9 @@ use utoipa::ToSchema;
 
 use super::{ids::LaunchId, schema::Count, worker_state::WorkerState};
 
+/// The admin route that takes an operator's decision about a group's rollout.
+pub const ROLLOUTS_PATH: &str = "/api/rollouts";
+
 /// The status of one endpoint's scaler.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[schema(as = Scaling)]
@@ -58,7 +61,7 @@ pub struct GroupStatus {
     #[schema(required)]
     pub start_seconds: Option<f64>,
     /// The number of workers launched since the scaler started. It starts anew with the gateway,
-    /// with each new leader, and when a reload changes the endpoint's scaling or groups.
+    /// and with each new leader.
     #[schema(value_type = Count)]
     pub launched: u64,
     /// The number of launches that have failed since the scaler started.
@@ -80,6 +83,63 @@ pub struct GroupStatus {
     /// Why the provider cannot list its workers, or `null` if it can.
     #[schema(required)]
     pub list_error: Option<String>,
+    /// The rollout of the group's new definition, or `null` if none is under way or halted.
+    #[serde(default)]
+    #[schema(required)]
+    pub rollout: Option<RolloutStatus>,
+}
+
+/// The status of a rollout, in which a group's new definition replaces its previous one.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[schema(as = Rollout)]
+pub struct RolloutStatus {
+    /// How far the rollout has come.
+    pub state: RolloutState,
+    /// What the new definition is waiting for, or why it has failed.
+    pub reason: String,
+    /// A hash of the new definition.
+    pub revision: String,
+    /// Whether the previous definition is known, so that a halted group starts its workers from it.
+    /// If not, a halted group keeps its old workers and starts none.
+    pub can_roll_back: bool,
+    /// What a worker of a halted definition last printed before it failed.
+    #[schema(required)]
+    pub last_output: Option<String>,
+}
+
+/// The state of a rollout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutState {
+    /// The new definition is being compared with the old, and replaces workers while it passes.
+    Proving,
+    /// The new definition has long seemed worse for some API keys, but not certainly for most. It
+    /// keeps its workers, and replaces no more.
+    Undecided,
+    /// The new definition has failed, and no worker is started from it.
+    Halted,
+}
+
+/// An operator's decision about one group's rollout.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RolloutDecision {
+    /// The name of the group's endpoint.
+    pub endpoint: String,
+    /// The group's name.
+    pub group: String,
+    /// What to do.
+    pub action: RolloutAction,
+}
+
+/// What an operator can do about a rollout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutAction {
+    /// End a halt, and let the new definition prove itself again.
+    Retry,
+    /// Count the new definition as proven, whatever its requests have shown.
+    Accept,
 }
 
 /// The status of a launch, which is one worker that the scaler has ordered.

@@ -11,6 +11,7 @@
 //! - [`ejection`]: keeping requests from a worker in which its circuit [`breaker`] has found a
 //!   fault.
 //! - [`departure`]: how a worker leaves after a reload has removed it.
+//! - [`comparisons`] and [`sampling`]: the evidence by which a new definition of workers is judged.
 //!
 //! To *reserve* a request on a worker is to count it in that worker's load until a report shows it.
 //! A *pick* is one choice of a worker for a request.
@@ -20,6 +21,7 @@
 
 mod averages;
 mod breaker;
+mod comparisons;
 mod departure;
 mod ejection;
 mod forecast;
@@ -31,6 +33,7 @@ mod pick;
 mod policy;
 mod prefix_cache;
 mod queueing;
+mod sampling;
 mod slot_request;
 mod slowdown;
 mod snapshot;
@@ -47,6 +50,7 @@ use foldhash::HashMap;
 
 use self::{
     averages::PoolAverages,
+    comparisons::Comparisons,
     forecast::Work,
     key_counts::{Change, CountsByKey},
     policy::Rank,
@@ -91,8 +95,8 @@ pub struct WorkerFeedback {
     pub acknowledged: u64,
     /// Number of requests that are reserved on the worker and have not been in its reports yet.
     pub reserved: u32,
-    /// Whether the worker is ejected and should now send its engine a trial: a one-token request
-    /// that readmits the worker if it passes.
+    /// Whether the worker should now send its engine a trial: a one-token request that readmits an
+    /// ejected worker, or tests a new definition.
     pub wants_trial: bool,
     /// Whether this gateway's scaler is draining the worker.
     pub retired: bool,
@@ -124,6 +128,8 @@ pub struct Pool<W> {
     expiries: VecDeque<ReservationExpiry>,
     queue: FairQueue<Waiter<W>>,
     prefix_cache: PrefixCache,
+    /// What is recorded for the scaler's rollouts.
+    comparisons: Comparisons,
     /// Each key's open requests, summed over all workers.
     counts_by_key: CountsByKey,
     /// Number of ejections since the pool was created.
@@ -159,6 +165,7 @@ impl<W> Pool<W> {
             expiries: VecDeque::new(),
             queue: FairQueue::default(),
             prefix_cache: PrefixCache::default(),
+            comparisons: Comparisons::default(),
             counts_by_key: CountsByKey::default(),
             ejections: 0,
             worker_to_explore: None,
@@ -222,6 +229,9 @@ impl<W> Pool<W> {
         );
         let is_measured = worker.record.speed.measured().is_some();
         for finished in applied.newly_finished {
+            if let Some(launch) = &worker.spec.launch {
+                self.comparisons.record(launch, finished, now);
+            }
             if finished.outcome == Outcome::Cancelled {
                 self.queue.record_cancelled(&finished.key);
             }
@@ -296,6 +306,7 @@ impl<W> Pool<W> {
         }
         let silences = self.check_for_silence(now);
         self.readmit_if_none_is_ready(now);
+        self.comparisons.tick(now);
         if self.next_update_at.is_none_or(|due| now >= due) {
             self.next_update_at = Some(now + UPDATE_DELAY_PER_WORKER * self.workers.len() as u32);
             self.update_averages();
@@ -307,11 +318,15 @@ impl<W> Pool<W> {
     /// Returns what a worker is to be told in reply to its report.
     pub fn feedback_for(&self, id: &WorkerId, now: Instant) -> Option<WorkerFeedback> {
         let worker = self.workers.get(id)?;
+        let is_compared = |launch| worker.is_ready() && self.comparisons.wants_trial(launch, now);
+        let wants_trial = (worker.is_ready_unless_ejected()
+            && worker.record.breaker.wants_trial(now))
+            || worker.spec.launch.as_ref().is_some_and(is_compared);
         Some(WorkerFeedback {
             condition: worker.condition(),
             acknowledged: worker.ledger.acknowledged(),
             reserved: worker.ledger.reservation_count(),
-            wants_trial: worker.is_ready_unless_ejected() && worker.record.breaker.wants_trial(now),
+            wants_trial,
             retired: worker.retired,
             drained: worker.drained,
         })

@@ -37,6 +37,9 @@ impl<W> Pool<W> {
         if !shortlist.has_free_slot() {
             return None;
         }
+        if let Some(assignment) = self.try_sample(request, &shortlist, now) {
+            return Some(assignment);
+        }
         let better = self.worth_waiting_for(request, &shortlist, &[], PassedSlot::StaysIdle, now);
         if better.is_some() {
             return None;

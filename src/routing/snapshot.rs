@@ -1,7 +1,7 @@
 //! Describes a pool to its scaler, which decides how many workers the pool should have.
 
 use super::{Pool, worker::Worker};
-use crate::scaling::PoolSnapshot;
+use crate::scaling::{Comparison, Evidence, PoolSnapshot};
 
 impl<W> Pool<W> {
     /// Returns how many requests have asked for a worker since the pool was created. Each retry
@@ -27,6 +27,26 @@ impl<W> Pool<W> {
             running,
             speed: self.averages.speed,
             workers,
+            evidence: self.evidence(),
         }
+    }
+
+    /// Makes the pool gather evidence for these comparisons of new and old workers, and no others.
+    pub fn set_comparisons(&mut self, comparisons: Vec<Comparison>) {
+        self.comparisons.set(comparisons);
+    }
+
+    fn evidence(&self) -> Vec<Evidence> {
+        let mut all_evidence = self.comparisons.evidence();
+        for evidence in &mut all_evidence {
+            for worker in self.workers.values() {
+                if let Some(id) = &worker.spec.launch
+                    && let Some(launch) = evidence.launches.get_mut(id)
+                {
+                    launch.is_ejected = worker.is_ready_unless_ejected() && !worker.is_ready();
+                }
+            }
+        }
+        all_evidence
     }
 }

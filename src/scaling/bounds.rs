@@ -63,7 +63,7 @@ impl Scaler {
 
     /// Counts the launches that count toward `cold_workers`: those that hold the model or soon
     /// will, running or suspended, and are neither on their way out nor waiting to replace an
-    /// outdated worker.
+    /// outdated worker. An outdated spare does not count, since it is never resumed.
     pub(super) fn workers_holding_model(&self) -> u32 {
         self.count(|launch| {
             let is_leaving = matches!(
@@ -71,7 +71,8 @@ impl Scaler {
                 LaunchPhase::Draining(DrainReason::Surplus | DrainReason::Unwanted)
                     | LaunchPhase::Stopping
             );
-            !is_leaving && launch.replaces.is_none()
+            let is_outdated_spare = launch.is_outdated && launch.phase == LaunchPhase::Spare;
+            !is_leaving && !is_outdated_spare && launch.replaces.is_none()
         })
     }
 
@@ -90,13 +91,16 @@ impl Scaler {
     /// Returns how many more workers of a group may be started now.
     pub(super) fn room_in_group(&self, group: usize, now: Instant) -> u32 {
         let state = &self.groups[group];
+        if state.versions.is_blocked() {
+            return 0;
+        }
         let by_endpoint = self.remaining_limits().affordable(state.config.price);
         let launches = self.count_in_group(group, |_| true);
         let by_group = state.config.max_workers.saturating_sub(launches);
         by_endpoint
             .min(by_group)
             .min(self.room_under_backoff(group, now))
-            .min(state.gpu_room)
+            .min(state.gpu_room.workers)
     }
 
     /// Returns how many starts a group's failures allow. A failure pauses the group, and allows
@@ -114,8 +118,8 @@ impl Scaler {
             launch.is_proven(now) && launch.ordered_at >= backoff.failed_at
         });
         let failed_or_unproven = self.count_in_group(group, |launch| {
-            let is_unproven = launch.is_active() && !launch.is_proven(now) && !launch.is_outdated;
-            launch.has_failed || is_unproven
+            let is_unproven = launch.is_active() && !launch.is_proven(now);
+            !launch.is_outdated && (launch.has_failed || is_unproven)
         });
         (1 + proven_since_failure).saturating_sub(failed_or_unproven)
     }

@@ -95,6 +95,11 @@ impl CapacityModel {
         };
     }
 
+    /// Returns how many requests had finished in the pool at the scaler's last step.
+    pub fn finished_requests(&self) -> f64 {
+        self.last_totals.finished
+    }
+
     pub fn has_seen_a_request_finish(&self) -> bool {
         self.recent.finished > 0.0
     }

@@ -35,18 +35,28 @@ impl Scaler {
         };
         if launch.has_failed
             && let Some(group) = launch.group
-            && let Some(backoff) = &mut self.groups[group].backoff
             && let Ok(output) = &result
             && !output.is_empty()
         {
-            backoff.last_output = Some(output.clone());
+            let group = &mut self.groups[group];
+            if let Some(halt) = &mut group.versions.record.halt
+                && halt.revision == launch.revision
+            {
+                halt.last_output = Some(output.clone());
+            } else if let Some(backoff) = &mut group.backoff {
+                backoff.last_output = Some(output.clone());
+            }
             self.orders
                 .push(Order::warning(format!("{id} last printed: {output:?}")));
         }
 
         let was_never_created = launch.call_in_progress() == Some(ProviderCall::Start)
             && matches!(result, Err(ProviderError::Refused(_)));
-        if let Some(event) = launch.finish_call(result.map(drop), now) {
+        let mut event = launch.finish_call(result.map(drop), now);
+        if event.is_none() && !self.has_lists {
+            event = launch.trust_stop();
+        }
+        if let Some(event) = event {
             self.handle_event(id, event, now);
         }
         if was_never_created {
@@ -63,6 +73,7 @@ impl Scaler {
         requested_at: Instant,
         now: Instant,
     ) {
+        self.has_lists = true;
         let list = match list {
             Ok(list) => list,
             Err(error) => {
@@ -70,6 +81,7 @@ impl Scaler {
                 if previous_error.is_none() {
                     self.log_warning(format!("a provider cannot list its workers: {error}"), now);
                 }
+                self.trust_stops(provider_index, now);
                 return;
             }
         };
@@ -87,13 +99,54 @@ impl Scaler {
         }
 
         let mut events = Vec::new();
+        let mut changed_templates = HashMap::new();
         for (id, launch) in &mut self.launches {
-            if launch.provider_index == provider_index
-                && let Some(event) = launch.apply_listed_state(list.get(id), requested_at, now)
-            {
+            if launch.provider_index != provider_index {
+                continue;
+            }
+            let listed = list.get(id);
+            let had_old_template = launch.has_old_template;
+            if let Some(event) = launch.apply_listed_state(listed, requested_at, now) {
                 events.push((id.clone(), event));
             }
+            let Some(group) = launch.group else { continue };
+            let state = &self.groups[group];
+            if launch.has_old_template != had_old_template {
+                launch.compare_with(state);
+            }
+            if let Some(ListedState::Outdated(digest)) = listed
+                && launch.revision == state.versions.configured.revision
+            {
+                changed_templates.insert(group, digest);
+            }
         }
+        for (group, digest) in changed_templates {
+            self.observe_template(group, digest, now);
+        }
+        for (id, event) in events {
+            self.handle_event(&id, event, now);
+        }
+    }
+
+    /// Tells whether a provider's next list would settle whether a launch has been stopped.
+    pub fn has_stop_to_confirm(&self, provider_index: usize) -> bool {
+        let can_list = !self.list_errors.contains_key(&provider_index);
+        self.launches.values().any(|launch| {
+            // A list that fails again settles a stop too, if the provider's word can be taken.
+            launch.provider_index == provider_index
+                && launch.is_stop_unconfirmed
+                && (can_list || launch.trust_stop().is_some())
+        })
+    }
+
+    /// Forgets the launches that a provider says it has stopped, since it cannot list them.
+    fn trust_stops(&mut self, provider_index: usize, now: Instant) {
+        let events: Vec<_> = self
+            .launches
+            .iter()
+            .filter(|(_, launch)| launch.provider_index == provider_index)
+            .filter_map(|(id, launch)| Some((id.clone(), launch.trust_stop()?)))
+            .collect();
         for (id, event) in events {
             self.handle_event(&id, event, now);
         }
@@ -109,7 +162,9 @@ impl Scaler {
         }
         let group = self.group_of(id);
         let price = group.map_or(0.0, |group| self.groups[group].config.price);
-        let launch = Launch::new(group, provider_index, price, LaunchPhase::Stopping, now);
+        let mut launch = Launch::new(group, provider_index, price, LaunchPhase::Stopping, now);
+        // Nothing is known of an orphan's definition.
+        launch.is_outdated = true;
         self.launches.insert(id.clone(), launch);
         self.log_warning(
             format!("stopping {id}, which was started here and has no record"),
@@ -190,14 +245,16 @@ impl Scaler {
             return;
         };
         let was_stable = ready_for.is_some_and(|time| time >= STABLE_AFTER);
-        if let Some(group) = launch.current_group() {
-            let group = &mut self.groups[group];
+        if let Some(index) = launch.current_group() {
+            let group = &mut self.groups[index];
             if !was_stable {
-                group.record_failure(why.clone(), launch.failure_kind(), launch.ordered_at, now);
+                let kind = launch.failure_kind();
+                group.record_failure(why.clone(), kind, launch.ordered_at, now);
                 launch.has_failed = true;
                 let pause = group.retry_in(now).unwrap_or_default().as_secs_f64();
                 let text = format!("{id} failed, and its group pauses for {pause:.0} s: {why}");
                 self.log_warning(text, now);
+                self.count_failure_in_rollout(index, id, kind, &why, now);
                 return;
             }
             group.avoid_until = Some(now + self.settings.scale_down_after);

@@ -6,8 +6,12 @@
 //! backoff ends once a worker ordered since the failure has been ready for a minute, or after half
 //! an hour with no further failure.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use super::versions::{GroupSetup, Versions};
 use crate::{config::Group, speed::Speed};
 
 /// A worker that has been ready for this long was not in a crash loop.
@@ -15,14 +19,19 @@ pub const STABLE_AFTER: Duration = Duration::from_secs(60);
 /// The first pause is short, so that a passing fault costs little.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// The longest pause bounds how late a recovery is noticed.
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// A backoff ends by itself after this long without another failure.
 const BACKOFF_EXPIRY: Duration = Duration::from_secs(1800);
 
 /// One group's config, and what the scaler has learned about it.
 #[derive(Debug)]
 pub struct GroupState {
+    /// The group's config with the definition that is in use, which during a halted rollout is the
+    /// previous one.
     pub config: Group,
+    /// The hash of that definition.
+    pub revision: Arc<str>,
+    pub versions: Versions,
     /// The index by which the scaler's caller knows this group's provider, which starts its
     /// workers.
     pub provider_index: usize,
@@ -30,8 +39,8 @@ pub struct GroupState {
     pub speed: Option<Speed>,
     /// Requests that one worker runs at once, as last reported or else as configured.
     pub slots: Option<u32>,
-    /// How many more workers fit on the group's free GPUs. The scaler's caller sets it.
-    pub gpu_room: u32,
+    /// The room on the group's GPUs. The scaler's caller sets it.
+    pub gpu_room: GpuRoom,
     /// Output tokens a second that one worker makes, measured or else estimated. It is a
     /// placeholder of 1 until the scaler's first step.
     pub capacity: f64,
@@ -50,6 +59,24 @@ pub struct GroupState {
     /// How many of the group's launches have failed.
     pub failed: u64,
     pub dollars_spent: f64,
+}
+
+/// The room for more workers on a group's GPUs.
+#[derive(Debug, Clone, Copy)]
+pub struct GpuRoom {
+    /// How many more workers fit on the free GPUs.
+    pub workers: u32,
+    /// Whether more GPUs may soon be free, because another endpoint is replacing or stopping a
+    /// worker on them.
+    pub may_grow: bool,
+}
+
+impl GpuRoom {
+    /// The room of a group that lists no GPUs.
+    pub const UNLIMITED: Self = Self {
+        workers: u32::MAX,
+        may_grow: false,
+    };
 }
 
 /// A group's current run of failures.
@@ -77,12 +104,17 @@ pub enum FailureKind {
 }
 
 impl GroupState {
-    pub fn new(config: Group, provider_index: usize) -> Self {
+    pub fn new(config: Group, setup: GroupSetup) -> Self {
+        let versions = Versions::new(config, setup);
+        let definition = versions.in_use().clone();
+        let config = definition.config;
         Self {
-            provider_index,
+            revision: definition.revision,
+            provider_index: definition.provider_index,
+            versions,
             speed: None,
             slots: config.template.slots,
-            gpu_room: u32::MAX,
+            gpu_room: GpuRoom::UNLIMITED,
             capacity: 1.0,
             start_time: config.start_time,
             resume_time: config.resume_time,
@@ -92,6 +124,56 @@ impl GroupState {
             failed: 0,
             dollars_spent: 0.0,
             config,
+        }
+    }
+
+    /// Takes over what was learned about the group before a reload, as far as it still holds.
+    pub fn inherit(&mut self, earlier: Self) {
+        self.launched = earlier.launched;
+        self.failed = earlier.failed;
+        self.dollars_spent = earlier.dollars_spent;
+        self.capacity = earlier.capacity;
+        self.avoid_until = earlier.avoid_until;
+        // A time that the operator has just set replaces the learned one.
+        if self.config.start_time == earlier.config.start_time {
+            self.start_time = earlier.start_time;
+        }
+        if self.config.resume_time == earlier.config.resume_time {
+            self.resume_time = earlier.resume_time;
+        }
+        if self.revision == earlier.revision {
+            self.speed = earlier.speed;
+            self.slots = earlier.slots;
+        }
+        // Any change to the group may be the fix for its failures.
+        if self.config == earlier.config && self.revision == earlier.revision {
+            self.backoff = earlier.backoff;
+        }
+        if self.versions.configured.revision == earlier.versions.configured.revision {
+            self.versions.template = earlier.versions.template;
+            self.versions.proven_template = earlier.versions.proven_template;
+            self.versions.proof = earlier.versions.proof;
+        }
+    }
+
+    /// Changes to the definition that `versions` now calls for, and forgets the failures so far.
+    pub fn switch_definition(&mut self) {
+        self.backoff = None;
+        let definition = self.versions.in_use().clone();
+        if definition.revision == self.revision {
+            return;
+        }
+        self.config = definition.config;
+        self.revision = definition.revision;
+        self.provider_index = definition.provider_index;
+        self.speed = None;
+        self.slots = self.config.template.slots;
+        if !self.config.gpus.is_empty() {
+            // The room for this definition's workers is known only at the next step.
+            self.gpu_room = GpuRoom {
+                workers: 0,
+                may_grow: true,
+            };
         }
     }
 

@@ -61,15 +61,24 @@ impl Scaler {
     pub(super) fn maintain_spares(&mut self, now: Instant) {
         let holding = self.workers_holding_model();
         let wanted = self.settings.cold_workers;
+        let is_unwanted = |spare: &Launch| {
+            if spare.is_outdated {
+                !self.is_kept_for_rollback(spare, holding < wanted, now)
+            } else {
+                holding > wanted
+            }
+        };
         let worst_spare = self
             .launches
             .iter()
-            .filter(|(_, launch)| launch.phase == LaunchPhase::Spare)
+            .filter(|(_, launch)| launch.phase == LaunchPhase::Spare && is_unwanted(launch))
             .max_by_key(|(_, spare)| (spare.is_outdated, spare.cold_price.to_bits()));
-        if let Some((id, spare)) = worst_spare
-            && (spare.is_outdated || holding > wanted)
-        {
-            let why = "cold_workers does not need it";
+        if let Some((id, spare)) = worst_spare {
+            let why = if spare.is_outdated {
+                "its definition is outdated"
+            } else {
+                "cold_workers does not need it"
+            };
             self.release(&id.clone(), DrainReason::Unwanted, why, now);
             return;
         }
@@ -82,6 +91,20 @@ impl Scaler {
         {
             self.start_workers(group, wanted - holding, "as a spare, for cold_workers", now);
         }
+    }
+
+    /// Returns whether an outdated spare is kept, because its group's new definition may yet fail.
+    /// It is not kept if a worker is needed and the spare may be taking its room.
+    fn is_kept_for_rollback(&self, spare: &Launch, lacks_spares: bool, now: Instant) -> bool {
+        let Some(group) = spare.group else {
+            return false;
+        };
+        let state = &self.groups[group];
+        let lacks_workers = lacks_spares || self.wanted_workers > self.usable(now).workers;
+        let is_room_short = self.room_in_group(group, now) == 0
+            && state.backoff.is_none()
+            && !self.launches.values().any(Launch::is_leaving);
+        state.versions.is_unproven() && !(lacks_workers && is_room_short)
     }
 
     /// Adds up to `count` launches of a group, as far as the limits allow. Their provider is called
@@ -110,12 +133,14 @@ impl Scaler {
             );
             launch.cold_price = state.config.cold_price;
             launch.capacity = state.capacity;
+            launch.revision = state.revision.clone();
+            launch.is_unproven = state.versions.proof.is_some();
             self.launches.insert(id.clone(), launch);
             last_id = Some(id);
         }
         let state = &mut self.groups[group];
         state.launched += u64::from(count);
-        state.gpu_room -= count;
+        state.gpu_room.workers -= count;
         let text = format!("starting {count} of group {}: {why}", state.config.name);
         self.log_info(text, now);
         last_id

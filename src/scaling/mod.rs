@@ -16,15 +16,17 @@
 //! | move each launch through its life cycle | `events`, `launch` |
 //! | estimate the load to plan for | `demand`, `arrivals`, `bursts` |
 //! | turn that load into a capacity target | `target` |
+//! | judge the groups' new definitions | `rollout`, `versions` |
 //! | start, replace and release workers | `grow`, `update`, `shrink`, `mix`, `bounds` |
 //! | explain the result | `reason`, `status` |
 //!
-//! `election` stands apart: it decides which of several gateways runs the scalers.
+//! `configure` applies a reload. `election` stands apart: it decides which of several gateways runs the scalers.
 
 mod arrivals;
 mod bounds;
 mod bursts;
 mod capacity;
+mod configure;
 mod demand;
 mod election;
 mod events;
@@ -35,11 +37,13 @@ mod mix;
 mod observe;
 mod order;
 mod reason;
+mod rollout;
 mod shrink;
 mod snapshot;
 mod status;
 mod target;
 mod update;
+mod versions;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -54,30 +58,26 @@ use self::{
     reason::Reason,
 };
 pub use self::{
+    configure::{AdoptedLaunch, Placement},
     election::{Election, GatewayLiveness, LEASE_TERM, Lease},
+    group::GpuRoom,
     order::{ListedState, Order, ProviderCall, ProviderError},
     snapshot::{PoolSnapshot, TrafficTotals, WorkerSnapshot},
+    versions::{
+        Comparison, Definition, Evidence, GroupSetup, KeyEvidence, Sides, Tally, TrialResult,
+        VersionRecord, is_in_doubt,
+    },
 };
-use crate::{config::ScalingConfig, protocol::ids::LaunchId};
+use crate::{
+    config::{Group, ScalingConfig},
+    protocol::ids::LaunchId,
+};
 
 /// How often the caller must call [`Scaler::step`].
 pub const STEP_INTERVAL: Duration = Duration::from_millis(250);
 /// How many of its latest decisions the scaler keeps for `usher status`.
 const MAX_DECISIONS: usize = 50;
 const SECONDS_PER_HOUR: f64 = 3600.0;
-
-/// A stored launch that an earlier scaler ordered, before a restart, a reload or a change of
-/// leader.
-#[derive(Debug)]
-pub struct AdoptedLaunch {
-    pub id: LaunchId,
-    /// The caller's index of the provider that runs this launch.
-    pub provider_index: usize,
-    /// Dollars per hour. A launch that is up to date takes its group's price instead.
-    pub price: f64,
-    /// Whether the group's definition has changed since this launch was ordered.
-    pub is_outdated: bool,
-}
 
 /// Makes the scaling decisions for one endpoint.
 #[derive(Debug)]
@@ -102,6 +102,10 @@ pub struct Scaler {
     request_count: u64,
     /// Requests that were waiting for a slot at the last step.
     waiting: u32,
+    /// Requests that held a slot at the last step.
+    running: u32,
+    /// When a step last found that a request had finished.
+    last_finished_at: Option<Instant>,
     /// When the endpoint was last in use, or `None` if it never was. `idle_after` counts from here.
     last_active_at: Option<Instant>,
     /// Since when the pool has had a ready worker without a break.
@@ -114,6 +118,13 @@ pub struct Scaler {
     last_stop_at: HashMap<usize, Instant>,
     /// Why a provider's latest attempt to list its launches failed, by provider index.
     list_errors: HashMap<usize, String>,
+    /// Whether the caller passes in its providers' lists, which then have to confirm each stop.
+    /// `usher plan` does not.
+    has_lists: bool,
+    /// The id of the latest attempt to roll a definition out.
+    last_proof_id: u64,
+    /// What the pool was last told to compare, or `None` if it has to be told again.
+    comparisons: Option<Vec<Comparison>>,
     /// Whether the gateway is stopping, so that every worker has to go.
     is_closing: bool,
     last_step_at: Instant,
@@ -144,7 +155,13 @@ impl Scaler {
         let groups = std::mem::take(&mut settings.groups)
             .into_iter()
             .zip(provider_indexes)
-            .map(|(config, &provider_index)| GroupState::new(config, provider_index))
+            .map(|(config, &provider_index)| {
+                let setup = GroupSetup {
+                    provider_index,
+                    ..GroupSetup::default()
+                };
+                GroupState::new(config, setup)
+            })
             .collect();
         Self {
             settings,
@@ -158,12 +175,18 @@ impl Scaler {
 
             request_count: 0,
             waiting: 0,
+            running: 0,
+            last_finished_at: None,
             last_active_at: None,
             serving_since: None,
             adopted_at: None,
             cheaper_mix_since: None,
             last_stop_at: HashMap::new(),
             list_errors: HashMap::new(),
+            has_lists: false,
+            // The pool may still have the evidence of an earlier scaler's rollout.
+            last_proof_id: u64::from(last_serial),
+            comparisons: None,
             is_closing: false,
             last_step_at: now,
             wanted_workers: 0,
@@ -172,25 +195,6 @@ impl Scaler {
             decisions: VecDeque::new(),
             orders: Vec::new(),
         }
-    }
-
-    /// Takes over a launch that an earlier scaler ordered. It counts as starting until its sidecar
-    /// or its provider shows what has become of it.
-    pub fn adopt(&mut self, adopted: AdoptedLaunch, now: Instant) {
-        let group = self.group_of(&adopted.id);
-        let phase = LaunchPhase::Starting(StartKind::Adopted);
-        let mut launch = Launch::new(group, adopted.provider_index, adopted.price, phase, now);
-        launch.is_outdated = adopted.is_outdated || group.is_none();
-        if let Some(group) = group
-            && !adopted.is_outdated
-        {
-            let config = &self.groups[group].config;
-            launch.price = config.price;
-            launch.cold_price = config.cold_price;
-        }
-        self.launches.insert(adopted.id, launch);
-        self.adopted_at = Some(now);
-        self.last_active_at = Some(now);
     }
 
     /// Makes one round of decisions, and returns the orders to carry out.
@@ -207,6 +211,7 @@ impl Scaler {
         } else {
             self.demand
                 .observe(sample, &self.capacity_model, &self.settings, now);
+            self.advance_rollouts(now);
             self.resize(now)
         };
         if !reason.is_same_kind(&self.reason) {
@@ -215,6 +220,7 @@ impl Scaler {
         self.reason = reason;
         self.next_ready_in = self.estimate_next_ready(now);
 
+        self.queue_comparisons();
         self.queue_launch_orders(now);
         std::mem::take(&mut self.orders)
     }
@@ -225,12 +231,28 @@ impl Scaler {
         self.next_ready_in
     }
 
-    /// Sets how many more workers of each group fit on its free GPUs. Only the caller can know,
-    /// since groups and endpoints may share GPUs. Call it before each step, or never for no limit.
-    pub fn set_gpu_room(&mut self, room_by_group: impl Iterator<Item = u32>) {
-        for (group, room) in self.groups.iter_mut().zip(room_by_group) {
-            group.gpu_room = room;
+    /// Asks `room_for` how many more workers of each group fit on its free GPUs. Only the caller can
+    /// know, since groups and endpoints may share GPUs. Call it before each step, or never for no
+    /// limit.
+    pub fn set_gpu_room(&mut self, room_for: impl Fn(&Group) -> GpuRoom) {
+        for group in &mut self.groups {
+            group.gpu_room = room_for(&group.config);
         }
+    }
+
+    /// Lists the launches that have gone since the last step. The caller must free their GPUs before
+    /// [`Self::set_gpu_room`], or the next step would find the launches gone and their GPUs taken.
+    pub fn newly_gone(&self) -> impl Iterator<Item = &LaunchId> {
+        self.orders.iter().filter_map(|order| match order {
+            Order::Forget(id) => Some(id),
+            _ => None,
+        })
+    }
+
+    /// Returns whether a worker is being replaced or is leaving, so that GPUs will soon be free.
+    pub fn will_free_gpus(&self) -> bool {
+        let mut launches = self.launches.values();
+        launches.any(|launch| launch.replaces.is_some() || launch.is_leaving())
     }
 
     /// Makes every later step drain and stop all workers.
@@ -303,6 +325,9 @@ impl Scaler {
                     id: id.clone(),
                     provider_index: launch.provider_index,
                     group: launch.group,
+                    is_rolled_back: launch
+                        .group
+                        .is_some_and(|group| self.groups[group].versions.is_rolled_back()),
                 });
             }
         }

@@ -10,7 +10,8 @@ use std::time::Instant;
 use super::{
     Scaler,
     arrivals::PoolSample,
-    capacity::{ASSUMED_SLOTS, WorkerSize},
+    capacity::{ASSUMED_SLOTS, CapacityModel, WorkerSize},
+    demand::Demand,
     launch::{Launch, LaunchPhase, StartKind},
     snapshot::{PoolSnapshot, WorkerSnapshot},
 };
@@ -30,7 +31,17 @@ impl Scaler {
             waiting,
             speed: pool_speed,
             workers,
+            evidence,
         } = snapshot;
+        self.observe_evidence(evidence);
+        let finished_before = self.capacity_model.finished_requests();
+        if traffic.finished > finished_before {
+            self.last_finished_at = Some(now);
+        } else if traffic.finished < finished_before {
+            // The endpoint has left the config, and its pool's totals have gone with it.
+            self.capacity_model = CapacityModel::new();
+            self.demand = Demand::default();
+        }
         self.capacity_model.learn_requests(traffic);
 
         let mut sizes = self.match_workers_to_launches(workers, pool_speed);
@@ -46,6 +57,7 @@ impl Scaler {
         }
         self.request_count = traffic.requests;
         self.waiting = waiting;
+        self.running = running;
 
         let ready =
             self.totals(|launch| launch.phase == LaunchPhase::Serving && launch.is_healthy());

@@ -3,6 +3,9 @@
 //! A *group* is a kind of worker that the scaler can start, and a *launch* is one worker that it
 //! has ordered. A *provider* is what runs a launch, such as Docker.
 
+use std::sync::Arc;
+
+use super::versions::Comparison;
 use crate::protocol::ids::{LaunchId, WorkerId};
 
 /// Something that the scaler's caller must do.
@@ -17,7 +20,11 @@ pub enum Order {
         provider_index: usize,
         /// The index of the launch's group in the settings, or `None` if it has left the config.
         group: Option<usize>,
+        /// Whether a start is to use the group's previous definition, and not the configured one.
+        is_rolled_back: bool,
     },
+    /// Make the pool gather evidence for these comparisons, and for no others.
+    Compare(Vec<Comparison>),
     /// Stop routing new requests to a worker if `retired` is set, and otherwise route to it again.
     SetRetired { worker: WorkerId, retired: bool },
     /// Delete a launch's stored record, since nothing is left of the launch.
@@ -72,8 +79,8 @@ pub enum ListedState {
     /// The worker is running or on its way.
     Running,
     /// The worker is running, but the provider's own template for it (a Kubernetes PodTemplate) has
-    /// changed.
-    Outdated,
+    /// changed. The value is a digest of the template as it is now.
+    Outdated(Arc<str>),
     /// The worker is suspended, and can be resumed. A `list` hook calls this state `stopped`.
     Suspended,
     /// The worker has ended, and has left something to clean up.

@@ -47,6 +47,8 @@ pub enum GrowthLimit {
     Gpus,
     /// The group of this name is backing off after failures.
     FailingGroup(Arc<str>),
+    /// The rollout of the group of this name is halted, and its previous definition is not known.
+    HaltedGroup(Arc<str>),
 }
 
 impl Reason {
@@ -111,6 +113,7 @@ impl fmt::Display for GrowthLimit {
             Self::Budget => write!(f, "max_price_per_hour allows no more"),
             Self::Gpus => write!(f, "other workers have the GPUs"),
             Self::FailingGroup(name) => write!(f, "group {name} is failing, and is tried slowly"),
+            Self::HaltedGroup(name) => write!(f, "the rollout of group {name} is halted"),
         }
     }
 }
@@ -209,9 +212,17 @@ impl Scaler {
             .find(|group| group.backoff.is_some())
         {
             GrowthLimit::FailingGroup(failing.config.name.clone())
+        } else if let Some(halted) = groups_below_max
+            .iter()
+            .find(|group| group.versions.is_blocked())
+        {
+            GrowthLimit::HaltedGroup(halted.config.name.clone())
         } else if self.remaining_limits().max_workers == 0 || groups_below_max.is_empty() {
             GrowthLimit::MaxWorkers
-        } else if groups_below_max.iter().all(|group| group.gpu_room == 0) {
+        } else if groups_below_max
+            .iter()
+            .all(|group| group.gpu_room.workers == 0)
+        {
             GrowthLimit::Gpus
         } else {
             GrowthLimit::Budget

@@ -5,8 +5,9 @@
 //! A worker that is released too eagerly has to be started again soon after. So a worker is surplus
 //! only if the others still cover the target's `shrink_to`, a capacity in output tokens a second
 //! that already trails the load by up to `scale_down_after`, or longer if bursts keep coming back.
-//! A starting worker never makes a ready one surplus. Broken workers and outdated ones (whose
-//! group's definition has changed) go first, and then the dearest per token. A surplus worker
+//! A worker that is starting, or whose new definition has yet to pass, never makes a working one
+//! surplus. Broken workers go first, then those unproven ones, then outdated ones (whose group's
+//! definition has changed), and then the dearest per token. A surplus worker
 //! drains, and becomes a spare (it is suspended and not stopped) if `cold_workers` needs it and its
 //! provider can suspend it.
 //!
@@ -24,7 +25,7 @@ use std::{cmp::Reverse, time::Instant};
 
 use super::{
     Scaler,
-    launch::{DrainReason, Launch, LaunchPhase},
+    launch::{DrainReason, Launch, LaunchPhase, REJOIN_TIMEOUT},
     mix::{self, EPSILON, Goal},
     target::ScalingTarget,
 };
@@ -39,6 +40,7 @@ const MIN_SWAP_SAVING: f64 = 0.15;
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ReleaseOrder {
     is_working: bool,
+    has_passed: bool,
     is_up_to_date: bool,
     price_per_capacity: Reverse<u64>,
     price: Reverse<u64>,
@@ -51,6 +53,7 @@ impl ReleaseOrder {
     fn of(launch: &Launch, now: Instant) -> Self {
         Self {
             is_working: launch.is_usable(now) && !launch.only_fails(),
+            has_passed: !launch.is_unproven,
             is_up_to_date: !launch.is_outdated,
             price_per_capacity: Reverse(launch.price_per_capacity().to_bits()),
             price: Reverse(launch.price.to_bits()),
@@ -86,7 +89,7 @@ impl Scaler {
 
     /// Releases workers until the pool is within its bounds and budget, which workers adopted from
     /// an earlier scaler can exceed if the config has changed. It also releases outdated workers
-    /// that are not yet ready.
+    /// that are not yet ready, unless their group's new definition may still fail.
     pub(super) fn enforce_bounds(&mut self, now: Instant) {
         while let Some((id, reason, why)) = self.next_out_of_bounds(now) {
             self.release(&id, reason, why, now);
@@ -194,8 +197,19 @@ impl Scaler {
             return Some((id, DrainReason::Unwanted, ABOVE_A_BOUND));
         }
 
-        let is_outdated_and_starting =
-            |launch: &Launch| launch.is_outdated && launch.phase != LaunchPhase::Serving;
+        // An adopted worker counts as starting for a moment, though it may have served for long.
+        let is_rejoining = self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT);
+        let is_outdated_and_starting = |launch: &Launch| {
+            let may_be_needed = launch.group.is_some_and(|group| {
+                let versions = &self.groups[group].versions;
+                let has_worked = versions.record.proven.as_ref() == Some(&launch.revision);
+                has_worked && (versions.is_unproven() || versions.is_blocked())
+            });
+            launch.is_outdated
+                && launch.phase != LaunchPhase::Serving
+                && !may_be_needed
+                && !is_rejoining
+        };
         let id = self.first_to_release(is_outdated_and_starting, now)?;
         Some((id, DrainReason::Unwanted, "its definition is outdated"))
     }
@@ -218,7 +232,13 @@ impl Scaler {
         candidates.dedup_by_key(|(_, launch)| {
             let is_serving = launch.phase == LaunchPhase::Serving;
             let is_usable = launch.is_usable(now);
-            (launch.group, launch.is_outdated, is_serving, is_usable)
+            (
+                launch.group,
+                launch.is_outdated,
+                launch.is_unproven,
+                is_serving,
+                is_usable,
+            )
         });
         candidates
             .into_iter()
@@ -228,7 +248,7 @@ impl Scaler {
 
     /// Returns whether the target, the group's `min_workers` and the group's part in `cheaper_mix`
     /// are all met without this active launch. A launch is never surplus while it is replacing an
-    /// outdated worker, or is starting and needed for `cold_workers`.
+    /// outdated worker, or is needed for `cold_workers` and still starting or unproven.
     fn is_surplus(
         &self,
         launch: &Launch,
@@ -237,11 +257,12 @@ impl Scaler {
         now: Instant,
     ) -> bool {
         let is_starting = launch.phase != LaunchPhase::Serving;
-        // A ready worker is not given up for one that is only starting.
+        // A ready worker is not given up for one that is only starting, or may yet fail.
         let can_stand_in = |other: &Launch| {
             !std::ptr::eq(other, launch)
                 && other.is_usable(now)
                 && (is_starting || other.phase == LaunchPhase::Serving)
+                && (launch.is_unproven || !other.is_unproven)
         };
         let others = self.totals(can_stand_in);
         let others_in_group =
@@ -254,8 +275,9 @@ impl Scaler {
             && others.workers >= target.min_workers
             && others_in_group >= group_minimum;
 
-        // A worker has to load the model before it can be suspended as a spare.
-        let is_future_spare = is_starting && !self.has_more_than_cold_workers();
+        // A worker has to load the model, and to pass, before it can be suspended as a spare.
+        let is_future_spare =
+            (is_starting || launch.is_unproven) && !self.has_more_than_cold_workers();
         is_covered && !is_future_spare && launch.replaces.is_none()
     }
 
@@ -278,7 +300,9 @@ impl Scaler {
         // Each group's `min_workers` is part of any mix, so the search is only for the rest.
         let mut options = Vec::new();
         for (group, state) in self.groups.iter().enumerate() {
-            let may_grow = state.retry_in(now).is_none() && state.avoid_until.is_none();
+            let may_grow = !state.versions.is_blocked()
+                && state.retry_in(now).is_none()
+                && state.avoid_until.is_none();
             let max_count = if may_grow {
                 state.config.max_workers
             } else {

@@ -1,5 +1,6 @@
 //! The scaler's input: a snapshot of one endpoint's pool of workers and of its traffic.
 
+use super::versions::Evidence;
 use crate::{
     protocol::{
         control::{MAX_OPEN_REQUESTS, Measurement},
@@ -65,6 +66,8 @@ pub struct PoolSnapshot {
     pub speed: Speed,
     /// Every worker in the pool, whether or not the scaler launched it.
     pub workers: Vec<WorkerSnapshot>,
+    /// What the pool has recorded for each comparison that the scaler has asked for.
+    pub evidence: Vec<Evidence>,
 }
 
 /// One worker of a pool at one moment.

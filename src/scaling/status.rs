@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 
 use super::{
     Scaler,
-    group::GroupState,
     launch::{Launch, LaunchPhase, StartKind},
+    versions::Verdict,
 };
 use crate::protocol::{
     cluster::LeaderStatus,
     ids::LaunchId,
-    scaling::{GroupStatus, LaunchStatus, ScalingDecision, ScalingStatus},
+    scaling::{
+        GroupStatus, LaunchStatus, RolloutState, RolloutStatus, ScalingDecision, ScalingStatus,
+    },
     status::WorkerState,
 };
 
@@ -36,10 +38,7 @@ impl Scaler {
     /// Returns the scaler's state for `usher status`, the admin API and the metrics. The launches
     /// are sorted by id, which the followers rely on to search them.
     pub fn status(&self, now: Instant) -> ScalingStatus {
-        let groups = self
-            .groups
-            .iter()
-            .map(|group| self.group_status(group, now));
+        let groups = (0..self.groups.len()).map(|group| self.group_status(group, now));
         let launches = self
             .launches
             .iter()
@@ -125,14 +124,12 @@ impl Scaler {
     /// Returns whether a launch is on its way out while no group is failing. The next start may
     /// then only be waiting for the room that this launch still takes.
     fn is_room_about_to_open(&self) -> bool {
-        let is_leaving = |launch: &Launch| {
-            !launch.is_active() && !launch.is_stop_failing() && launch.phase != LaunchPhase::Spare
-        };
-        self.launches.values().any(is_leaving)
+        self.launches.values().any(Launch::is_leaving)
             && self.groups.iter().all(|group| group.backoff.is_none())
     }
 
-    fn group_status(&self, group: &GroupState, now: Instant) -> GroupStatus {
+    fn group_status(&self, index: usize, now: Instant) -> GroupStatus {
+        let group = &self.groups[index];
         let backoff = group.backoff.as_ref();
         let is_measured = group.speed.is_some();
         GroupStatus {
@@ -149,7 +146,31 @@ impl Scaler {
             last_output: backoff.and_then(|backoff| backoff.last_output.clone()),
             retry_in_seconds: group.retry_in(now).map(|pause| pause.as_secs_f64()),
             list_error: self.list_errors.get(&group.provider_index).cloned(),
+            rollout: self.rollout_status(index),
         }
+    }
+
+    fn rollout_status(&self, group: usize) -> Option<RolloutStatus> {
+        let versions = &self.groups[group].versions;
+        let halt = versions.record.halt.as_ref();
+        let (state, reason) = match halt {
+            Some(halt) => (RolloutState::Halted, halt.reason.clone()),
+            None => match &versions.proof.as_ref()?.verdict {
+                Verdict::Undecided(why) => (RolloutState::Undecided, why.clone()),
+                Verdict::Wait(why) | Verdict::Fail(why) => (RolloutState::Proving, why.clone()),
+                Verdict::Pass => (
+                    RolloutState::Proving,
+                    "nothing speaks against it so far".into(),
+                ),
+            },
+        };
+        Some(RolloutStatus {
+            state,
+            reason,
+            revision: versions.configured.revision.to_string(),
+            can_roll_back: versions.previous.is_some(),
+            last_output: halt.and_then(|halt| halt.last_output.clone()),
+        })
     }
 
     fn launch_status(&self, id: &LaunchId, launch: &Launch, now: Instant) -> LaunchStatus {

@@ -8,7 +8,7 @@
 //! Among several gateways, only the holder of the leadership lease may write these records. It
 //! proves that with the lease's *epoch*, a number that rises whenever the lease changes hands.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, ensure};
 use sqlx::{Any, any::AnyArguments, query::Query};
@@ -74,6 +74,16 @@ impl Store {
             .context("its list of launched workers is damaged")
     }
 
+    /// Returns when each recorded launch was ordered, in Unix seconds.
+    pub async fn launch_times(&self) -> anyhow::Result<HashMap<LaunchId, i64>> {
+        let select = sqlx::query_as("SELECT id, created_at FROM launches");
+        let rows: Vec<(String, i64)> = self.with_timeout(select.fetch_all(&self.pool())).await?;
+        let times = rows
+            .into_iter()
+            .filter_map(|(id, time)| Some((id.parse().ok()?, time)));
+        Ok(times.collect())
+    }
+
     /// Records a launch that was ordered at `unix_seconds`. If `epoch` is given, this renews the
     /// leadership lease, and fails unless the lease is still in that epoch.
     pub async fn add_launch(
@@ -103,7 +113,7 @@ impl Store {
 
     /// Runs `statement` in one transaction with the check of the lease, so that a deposed leader
     /// cannot change the launches.
-    async fn change_launches(
+    pub(super) async fn change_launches(
         &self,
         statement: Query<'_, Any, AnyArguments>,
         epoch: Option<i64>,

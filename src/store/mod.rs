@@ -14,6 +14,7 @@ mod copy;
 mod drain_marks;
 mod keys;
 mod launches;
+mod rollouts;
 mod secrets;
 mod usage;
 
@@ -29,6 +30,7 @@ pub use self::{
     drain_marks::{DrainMark, MAX_DRAIN_MARKS},
     keys::StoredKey,
     launches::LaunchRecord,
+    rollouts::PendingDecision,
 };
 use crate::text::excerpt;
 

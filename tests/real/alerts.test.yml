@@ -250,6 +250,37 @@ tests:
               summary: Workers of group spot of llm keep failing to start. Read their last output in `usher status`.
       - {eval_time: 50m, alertname: UsherGroupFailing}
 
+  - name: a halted rollout alerts at once, across a change of leader, until it is mended
+    interval: 1m
+    input_series:
+      - {series: 'usher_rollout_halted{job="usher",instance="a",endpoint="llm",group="spot"}', values: 0x4 1x4 stale}
+      - {series: 'usher_rollout_halted{job="usher",instance="b",endpoint="llm",group="spot"}', values: _x10 1x4 0x9}
+      - {series: 'usher_rollout_halted{job="usher",instance="b",endpoint="llm",group="dear"}', values: _x10 0x14}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: UsherRolloutHalted}
+      - eval_time: 5m
+        alertname: UsherRolloutHalted
+        exp_alerts: &halted
+          - exp_labels: {severity: warning, job: usher, endpoint: llm, group: spot}
+            exp_annotations:
+              summary: The new definition of group spot of llm has failed. Read why in `usher status`, and mend the config.
+              description: The old workers go on serving. `usher rollout retry` tries the same definition again.
+      - {eval_time: 12m, alertname: UsherRolloutHalted, exp_alerts: *halted}
+      - {eval_time: 16m, alertname: UsherRolloutHalted}
+
+  - name: a rollout that stays undecided alerts
+    interval: 1m
+    input_series:
+      - {series: 'usher_rollout_undecided{job="usher",instance="a",endpoint="llm",group="spot"}', values: 1 1 0 1x9}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: UsherRolloutUndecided}
+      - eval_time: 9m
+        alertname: UsherRolloutUndecided
+        exp_alerts:
+          - exp_labels: {severity: warning, job: usher, endpoint: llm, group: spot}
+            exp_annotations:
+              summary: The new definition of group spot of llm seems worse for some keys. Read `usher status`, and revert or accept it.
+
   - name: starting workers count as had, and a lack outlasts a change of leader
     interval: 1m
     input_series:

@@ -3,7 +3,7 @@
 
 use crate::{
     protocol::{
-        scaling::{GroupStatus, ScalingStatus},
+        scaling::{GroupStatus, RolloutState, ScalingStatus},
         status::WorkerState,
     },
     report::table::{format_number, table},
@@ -54,6 +54,7 @@ pub fn render_scaling(scaling: &ScalingStatus) -> String {
 
     let rows = scaling.groups.iter().map(|group| group_row(scaling, group));
     lines.push(table(GROUP_HEADINGS, rows));
+    lines.extend(scaling.groups.iter().flat_map(rollout_lines));
     lines.extend(scaling.groups.iter().flat_map(failure_lines));
 
     let first_shown = scaling.decisions.len().saturating_sub(DECISIONS_SHOWN);
@@ -84,6 +85,38 @@ fn group_row(scaling: &ScalingStatus, group: &GroupStatus) -> [String; 9] {
         group.failed.to_string(),
         format!("{:.2}", group.dollars_spent),
     ]
+}
+
+/// Returns the state of the rollout of a group's new definition, and what an operator can do.
+fn rollout_lines(group: &GroupStatus) -> Vec<String> {
+    let Some(rollout) = &group.rollout else {
+        return Vec::new();
+    };
+    let name = &group.name;
+    let (state, advice) = match rollout.state {
+        RolloutState::Proving => ("under way", None),
+        RolloutState::Undecided => {
+            let advice = format!("Change the config, or run `usher rollout accept {name}`.");
+            ("undecided", Some(advice))
+        }
+        RolloutState::Halted => {
+            let effect = if rollout.can_roll_back {
+                "Workers are started from the previous definition."
+            } else {
+                "No previous definition is known, so the group starts no workers."
+            };
+            let advice = format!("{effect} Mend the config, or run `usher rollout retry {name}`.");
+            ("halted", Some(advice))
+        }
+    };
+    let mut lines = vec![format!(
+        "The rollout of {name}'s new definition is {state}: {}",
+        rollout.reason
+    )];
+    let output = rollout.last_output.iter().flat_map(|output| output.lines());
+    lines.extend(output.map(|line| format!("  | {line}")));
+    lines.extend(advice);
+    lines
 }
 
 /// Returns a group's last failure, the failed engine's last output, and any error in listing the

@@ -15,6 +15,7 @@ mod monitoring;
 mod openapi;
 mod query;
 mod refusals;
+mod rollouts;
 mod signing_keys;
 mod usage;
 
@@ -41,6 +42,7 @@ fn documented_routes() -> OpenApiRouter<Arc<Gateway>> {
         .routes(routes!(monitoring::history))
         .routes(routes!(decisions::explain))
         .routes(routes!(drain::drain, drain::undrain))
+        .routes(routes!(rollouts::decide))
         .routes(routes!(keys::list, keys::create))
         .routes(routes!(keys::show, keys::update, keys::revoke))
         .routes(routes!(usage::export))

@@ -4,22 +4,33 @@
 //! endpoint with groups or launched workers has a [`Controller`], which runs its scaler. Of several
 //! gateways that share a store (the database), only the leader has controllers.
 //!
-//! A restart, a change of leader and a reload that affects the scaler are all handled alike: the
-//! old controller ends and leaves its workers running, and a new one adopts them from the store's
-//! records.
+//! At a restart or a change of leader, the old controller ends and leaves its workers running, and a
+//! new one adopts them from the store's records. At a reload, the new controller goes on with the
+//! old one's scaler and provider calls.
 
 mod controller;
 mod gpus;
 mod plan;
 mod redactor;
+mod stored_definition;
+mod version_book;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use self::{controller::Controller, gpus::GpuAllocator, plan::ControllerPlan};
+use self::{
+    controller::{Controller, Stored},
+    gpus::GpuAllocator,
+    plan::ControllerPlan,
+    version_book::VersionBook,
+};
 pub use self::{
     controller::{ControllerContext, ProviderFactory},
     plan::GatewayAddress,
@@ -135,8 +146,8 @@ impl Autoscaler {
         }
     }
 
-    /// Ends the controllers that no longer fit the config or the leadership, and makes the missing
-    /// ones.
+    /// Ends the controllers that no longer fit the leadership or have nothing to do, replaces those
+    /// whose plan has changed, and makes the missing ones.
     async fn reconcile(&mut self) -> anyhow::Result<()> {
         let snapshot = self.config.borrow_and_update().clone();
         let leadership = *self.leadership.borrow_and_update();
@@ -156,31 +167,53 @@ impl Autoscaler {
         let address = self.address.clone();
         let plan_for =
             |endpoint: &str| ControllerPlan::new(&snapshot.config, endpoint, &address, epoch);
-        self.end_controllers(|controller| controller.plan != plan_for(&controller.plan.endpoint))
-            .await;
+        self.end_controllers(|controller| {
+            let plan = plan_for(&controller.plan.endpoint);
+            let has_no_work = plan.groups.is_empty() && controller.scaler.lock().is_empty();
+            controller.plan.epoch != epoch || has_no_work
+        })
+        .await;
 
-        // An endpoint that has launch records but no groups gets a controller too, to stop them.
-        let records = self.context.store.launches().await?;
+        let store = &self.context.store;
+        let records = store.launches().await?;
+        let ordered_at = store.launch_times().await?;
+        let mut books = BTreeMap::<String, VersionBook>::from_iter(store.versions().await?);
         let endpoints = snapshot.config.endpoints.iter();
         let with_groups = endpoints.filter(|endpoint| !endpoint.scaling.groups.is_empty());
-        let with_records = records.iter().map(|record| &record.endpoint);
-        for name in with_groups
-            .map(|endpoint| &endpoint.name)
-            .chain(with_records)
-        {
-            if !self.controllers.contains_key(name) {
-                let controller = Controller::new(
-                    self.context.clone(),
-                    self.gpus.clone(),
-                    plan_for(name),
-                    &records,
-                )?;
-                let running = RunningController {
-                    controller: Arc::new(controller),
-                    task: None,
-                };
-                self.controllers.insert(name.clone(), running);
-            }
+        let mut names: BTreeSet<_> = with_groups.map(|endpoint| endpoint.name.clone()).collect();
+        for name in books.keys().filter(|name| !names.contains(name.as_str())) {
+            store.remove_versions(name, epoch).await?;
+        }
+        // An endpoint that has launch records but no groups gets a controller too, to stop them.
+        names.extend(records.iter().map(|record| record.endpoint.clone()));
+        names.extend(self.controllers.keys().cloned());
+
+        for name in names {
+            let plan = plan_for(&name);
+            let launches: Vec<_> = records
+                .iter()
+                .filter(|record| record.endpoint == name)
+                .collect();
+            let controller = match self.controllers.get_mut(&name) {
+                Some(running) if running.controller.plan == plan => continue,
+                Some(running) => {
+                    running.pause().await;
+                    running.controller.reloaded(plan, &launches)?
+                }
+                None => {
+                    let stored = Stored {
+                        launches,
+                        ordered_at: &ordered_at,
+                        book: books.remove(&*name).unwrap_or_default(),
+                    };
+                    Controller::new(self.context.clone(), self.gpus.clone(), plan, stored)?
+                }
+            };
+            let running = RunningController {
+                controller: Arc::new(controller),
+                task: None,
+            };
+            self.controllers.insert(name, running);
         }
         for (name, endpoint) in &snapshot.endpoints {
             let scaler = self
@@ -205,6 +238,14 @@ impl Autoscaler {
 }
 
 impl RunningController {
+    /// Stops the controller's task, and leaves its provider calls running.
+    async fn pause(&mut self) {
+        if let Some(task) = self.task.take() {
+            task.abort();
+            let _ = task.await;
+        }
+    }
+
     async fn end(self) {
         self.controller.hand_over();
         if let Some(task) = self.task {
@@ -214,6 +255,7 @@ impl RunningController {
             return;
         };
         endpoint.scaling.set_local_scaler(None);
+        endpoint.update_pool(|pool, _| pool.set_comparisons(Vec::new()));
         // The next controller decides anew which workers to retire, that is, to drain and stop.
         for worker in endpoint.pool_snapshot().workers {
             if worker.retired {

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Where this gateway is, as far as its launched workers are concerned.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct GatewayAddress {
     /// The address that the public listener is bound to.
     pub listen: SocketAddr,
@@ -30,10 +30,19 @@ pub struct ControllerPlan {
     pub groups: Vec<GroupPlan>,
     /// The number of this gateway's term as leader, or `None` if the store is not shared.
     pub epoch: Option<i64>,
+    urls: GatewayUrls,
+}
+
+/// The ways to this gateway, from which a group's plan is derived.
+#[derive(PartialEq)]
+struct GatewayUrls {
+    address: GatewayAddress,
+    public_url: Option<BaseUrl>,
+    advertise: Option<BaseUrl>,
 }
 
 /// What is derived for one group.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct GroupPlan {
     /// The URL at which the group's workers join.
     pub gateway_url: BaseUrl,
@@ -59,25 +68,35 @@ impl ControllerPlan {
         let settings = configured
             .map(|endpoint| endpoint.scaling.clone())
             .unwrap_or_default();
+        let urls = GatewayUrls {
+            address: address.clone(),
+            public_url: config.public_url.clone(),
+            advertise: config.advertise.clone(),
+        };
         let groups = settings.groups.iter();
         Self {
             endpoint: endpoint.into(),
-            groups: groups
-                .map(|group| GroupPlan::new(group, config, address))
-                .collect(),
+            groups: groups.map(|group| GroupPlan::new(group, &urls)).collect(),
             settings,
             epoch,
+            urls,
         }
+    }
+
+    /// Makes the plan of a definition that is no longer in the config.
+    pub fn for_group(&self, group: &Group) -> GroupPlan {
+        GroupPlan::new(group, &self.urls)
     }
 }
 
 impl GroupPlan {
-    fn new(group: &Group, config: &Config, address: &GatewayAddress) -> Self {
+    fn new(group: &Group, urls: &GatewayUrls) -> Self {
+        let address = &urls.address;
         let template = &group.template;
         // A hook, which is the user's own command, may start its workers on any machine. So they
         // get an address that is not local, if the config has one.
         let remote_url = match group.provider {
-            ProviderConfig::Hook(_) => config.public_url.as_ref().or(config.advertise.as_ref()),
+            ProviderConfig::Hook(_) => urls.public_url.as_ref().or(urls.advertise.as_ref()),
             _ => None,
         };
         let gateway_url = template
@@ -90,7 +109,7 @@ impl GroupPlan {
         // container's own network, so by default the gateway relays requests to workers there. A
         // worker that joins over loopback is on this machine, and is known by a loopback address.
         let joins_over_loopback = gateway_url.ip().is_some_and(|ip| ip.is_loopback());
-        let has_remote_clients = !address.listen.ip().is_loopback() || config.public_url.is_some();
+        let has_remote_clients = !address.listen.ip().is_loopback() || urls.public_url.is_some();
         let needs_relay = (joins_over_loopback && has_remote_clients) || template.network.is_some();
         let relay = template.relay.unwrap_or(needs_relay);
 
@@ -118,7 +137,8 @@ mod tests {
             is_store_shared,
         };
         let group = Group::new("local".into(), ProviderConfig::Process, 1);
-        GroupPlan::new(&group, &Config::default(), &address)
+        let epoch = None;
+        ControllerPlan::new(&Config::default(), "chat", &address, epoch).for_group(&group)
     }
 
     #[test]

@@ -49,6 +49,11 @@ impl OutputRedactor {
         }
     }
 
+    /// Tells whether a text contains one of the known secrets.
+    pub fn holds_secret(&self, text: &str) -> bool {
+        self.secrets.iter().any(|secret| text.contains(secret))
+    }
+
     /// Returns the text as one short line, with known secrets and launch tokens masked.
     pub fn line(&self, text: &str) -> String {
         let text = mask_secrets(text.to_owned(), &self.secrets);

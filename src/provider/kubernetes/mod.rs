@@ -231,7 +231,7 @@ impl PodSummary {
             && let Some(current_digest) = current_digests.get(&template.name)
             && *current_digest != template.digest
         {
-            return ListedState::Outdated;
+            return ListedState::Outdated(current_digest.as_str().into());
         }
         ListedState::Running
     }

@@ -26,9 +26,16 @@
 mod pool_view;
 mod provider_view;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use super::{group::FailureKind, order::ProviderCall, snapshot::WorkerSnapshot};
+use super::{
+    group::{FailureKind, GroupState},
+    order::ProviderCall,
+    snapshot::WorkerSnapshot,
+};
 use crate::protocol::ids::LaunchId;
 
 /// An unhealthy worker still counts as capacity for this long, since most recover sooner than a new
@@ -36,7 +43,7 @@ use crate::protocol::ids::LaunchId;
 const UNHEALTHY_GRACE: Duration = Duration::from_secs(10);
 /// How long a worker must serve to be proven. An engine that crashes on its first requests has done
 /// so by then.
-const PROVEN_AFTER: Duration = Duration::from_secs(10);
+pub const PROVEN_AFTER: Duration = Duration::from_secs(10);
 /// How long the scaler waits for adopted workers (those that an earlier scaler ordered) to join.
 /// After that it resizes the pool, and believes a provider's list that lacks them.
 pub const REJOIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -121,6 +128,17 @@ pub struct Launch {
     /// Whether, since this launch was ordered, its group has left the config, or the group's
     /// definition or its provider's template has changed.
     pub is_outdated: bool,
+    /// The hash of the definition from which the launch was started.
+    pub revision: Arc<str>,
+    /// The GPUs that the launch was given, or `None` if they are sure to suit its group.
+    pub gpus: Option<Vec<String>>,
+    /// Whether the provider's own template has changed since the launch was started.
+    pub has_old_template: bool,
+    /// Whether the launch has a definition that is being rolled out, and has yet to pass (see
+    /// `rollout`). No other worker is given up for it until then.
+    pub is_unproven: bool,
+    /// Until when an earlier scaler's call to start the launch may still be under way.
+    pub may_be_starting_until: Option<Instant>,
     /// The outdated launch that will be released once this one is proven.
     pub replaces: Option<LaunchId>,
     pub phase: LaunchPhase,
@@ -148,6 +166,10 @@ pub struct Launch {
     call_due_at: Option<Instant>,
     /// The present pause between attempts to stop the launch, if one has failed.
     stop_retry_pause: Option<Duration>,
+    /// Whether the provider says that it has stopped the launch, and no list has confirmed that.
+    pub is_stop_unconfirmed: bool,
+    /// Whether a list has shown the launch after its provider had reported it as stopped.
+    has_outlived_a_stop: bool,
 }
 
 impl Launch {
@@ -165,6 +187,11 @@ impl Launch {
             cold_price: 0.0,
             capacity: 0.0,
             is_outdated: false,
+            revision: Arc::default(),
+            gpus: None,
+            has_old_template: false,
+            is_unproven: false,
+            may_be_starting_until: None,
             replaces: None,
             phase,
             phase_since: now,
@@ -179,6 +206,8 @@ impl Launch {
             call_state: CallState::Idle { since: now },
             call_due_at: None,
             stop_retry_pause: None,
+            is_stop_unconfirmed: false,
+            has_outlived_a_stop: false,
         };
         launch.enter(phase, "", now);
         launch
@@ -206,6 +235,24 @@ impl Launch {
         }
     }
 
+    /// Works out whether the launch is what its group would start now. If so, it takes the group's
+    /// prices.
+    pub fn compare_with(&mut self, group: &GroupState) {
+        let listed = &group.config.gpus;
+        let has_listed_gpus = self.gpus.as_ref().is_none_or(|gpus| {
+            gpus.is_empty() == listed.is_empty() && gpus.iter().all(|gpu| listed.contains(gpu))
+        });
+        self.is_outdated =
+            self.revision != group.revision || self.has_old_template || !has_listed_gpus;
+        self.is_unproven &= !self.is_outdated && group.versions.proof.is_some();
+        if self.is_outdated {
+            self.replaces = None;
+        } else {
+            self.price = group.config.price;
+            self.cold_price = group.config.cold_price;
+        }
+    }
+
     /// Returns the launch's group, unless the launch is outdated. An outdated launch says nothing
     /// about the group as it is now defined.
     pub fn current_group(&self) -> Option<usize> {
@@ -215,6 +262,11 @@ impl Launch {
     /// Returns whether the launch is starting or serving.
     pub fn is_active(&self) -> bool {
         matches!(self.phase, LaunchPhase::Starting(_) | LaunchPhase::Serving)
+    }
+
+    /// Returns whether the launch is draining, or its provider is about to suspend or remove it.
+    pub fn is_leaving(&self) -> bool {
+        !self.is_active() && !self.is_stop_failing() && self.phase != LaunchPhase::Spare
     }
 
     /// Returns whether the launch's capacity can be planned with. It must be starting or serving,
@@ -255,7 +307,7 @@ impl Launch {
 
     /// Returns what kind of failure the loss of this launch would be.
     pub fn failure_kind(&self) -> FailureKind {
-        if self.is_start_confirmed {
+        if self.is_start_confirmed || self.has_joined {
             FailureKind::Crash
         } else {
             FailureKind::NotStarted

@@ -105,7 +105,8 @@ impl Launch {
             return Some(self.drain_as_lost(why, now));
         }
         // In a rolling update, a successor that cannot serve must not take over from one that can.
-        let is_successor = self.replaces.is_some();
+        // The errors of a new definition are left to `rollout`, which allows for clients' mistakes.
+        let is_successor = self.replaces.is_some() && !self.is_unproven;
         if is_successor && self.only_fails() && now - self.phase_since >= PROVEN_AFTER {
             let why = "it passes its probes, but every request on it has failed";
             return Some(self.drain_as_lost(why.into(), now));
@@ -147,7 +148,7 @@ impl Launch {
     }
 
     /// Gives up on the launch, but lets any requests that it still has finish.
-    fn drain_as_lost(&mut self, why: String, now: Instant) -> Event {
+    pub fn drain_as_lost(&mut self, why: String, now: Instant) -> Event {
         self.give_up(LaunchPhase::Draining(DrainReason::Unwanted), why, now)
     }
 

@@ -3,6 +3,9 @@
 //!
 //! A *provider* is what runs the worker, such as Docker. A *spare* is a suspended launch, and an
 //! *adopted* launch is one that an earlier scaler ordered.
+//!
+//! A provider may say that it has stopped a worker that still runs and is paid for. So a stopped
+//! launch is gone only once a list lacks it, and is stopped again for as long as one has it.
 
 use std::time::Instant;
 
@@ -74,17 +77,30 @@ impl Launch {
                     ready_for: None,
                 })
             }
-            (ProviderCall::Stop, Ok(())) => Some(Event::Gone),
-            (ProviderCall::Stop, Err(error)) => {
-                let pause = next_pause(self.stop_retry_pause);
-                self.stop_retry_pause = Some(pause);
-                self.call_due_at = Some(now + pause);
-                self.phase_reason = format!("stopping it failed: {error}");
-                Some(Event::Warning(format!(
-                    "could not be stopped, and is tried again in {pause:?}: {error}"
-                )))
+            (ProviderCall::Stop, Ok(())) => {
+                self.is_stop_unconfirmed = true;
+                None
             }
+            (ProviderCall::Stop, Err(error)) => Some(self.retry_stop(&error.to_string(), now)),
         }
+    }
+
+    /// Takes the provider's word for a stop, because no list can confirm it. That is not done for a
+    /// launch that a list has already shown after a stop.
+    pub fn trust_stop(&self) -> Option<Event> {
+        (self.is_stop_unconfirmed && !self.has_outlived_a_stop).then_some(Event::Gone)
+    }
+
+    /// Schedules another attempt to stop the launch, after a pause that doubles each time.
+    fn retry_stop(&mut self, error: &str, now: Instant) -> Event {
+        let pause = next_pause(self.stop_retry_pause);
+        self.is_stop_unconfirmed = false;
+        self.stop_retry_pause = Some(pause);
+        self.call_due_at = Some(now + pause);
+        self.phase_reason = format!("stopping it failed: {error}");
+        Event::Warning(format!(
+            "could not be stopped, and is tried again in {pause:?}: {error}"
+        ))
     }
 
     /// Takes in the launch's state in a list that its provider was asked for at `requested_at`, and
@@ -100,7 +116,14 @@ impl Launch {
         }
         let is_reporting = self.worker.as_ref().is_some_and(|worker| !worker.silent);
         let why = match (self.phase, listed) {
-            (LaunchPhase::Stopping, None) if !is_reporting => return Some(Event::Gone),
+            (LaunchPhase::Stopping, None) if self.is_stop_unconfirmed || !is_reporting => {
+                return Some(Event::Gone);
+            }
+            (LaunchPhase::Stopping, Some(_)) if self.is_stop_unconfirmed => {
+                self.has_outlived_a_stop = true;
+                let error = "its provider reported success, but still lists it";
+                return Some(self.retry_stop(error, now));
+            }
             (LaunchPhase::Stopping | LaunchPhase::Suspending, _) => return None,
             (LaunchPhase::Spare, Some(ListedState::Suspended)) => return None,
             // A spare that runs costs the full price, so it is suspended again.
@@ -108,9 +131,9 @@ impl Launch {
                 self.enter(LaunchPhase::Suspending, IS_A_SPARE, now);
                 return None;
             }
-            (_, Some(state @ (ListedState::Running | ListedState::Outdated))) => {
+            (_, Some(state @ (ListedState::Running | ListedState::Outdated(_)))) => {
                 self.was_listed_running = true;
-                self.is_outdated |= *state == ListedState::Outdated;
+                self.has_old_template = *state != ListedState::Running;
                 return None;
             }
             (_, Some(ListedState::Failed(why))) => why,
@@ -125,6 +148,13 @@ impl Launch {
             // An adopted worker gets time to join this gateway before the list is believed.
             (LaunchPhase::Starting(StartKind::Adopted), _)
                 if now - self.phase_since < REJOIN_TIMEOUT =>
+            {
+                return None;
+            }
+            // The gateway that ordered the worker may have ended in the middle of that call.
+            (LaunchPhase::Starting(StartKind::Adopted), None)
+                if !self.was_listed_running
+                    && self.may_be_starting_until.is_some_and(|until| now < until) =>
             {
                 return None;
             }

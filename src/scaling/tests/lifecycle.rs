@@ -187,7 +187,7 @@ fn an_update_keeps_the_pool_whole_if_there_is_room_and_loses_one_at_a_time_if_no
     for (max_workers, fewest_serving) in [(4, 3), (3, 2)] {
         let mut sim = with_ready_workers(3, max_workers, "");
         let old_launches = sim.stored_launches.clone();
-        sim.restart(Definition::Changed);
+        sim.restart(Definition::Changed(Behavior::Healthy));
         sim.run_checking(300, |sim| {
             assert!(sim.serving() >= fewest_serving);
             assert!(sim.machines.len() <= max_workers as usize);
@@ -199,24 +199,18 @@ fn an_update_keeps_the_pool_whole_if_there_is_room_and_loses_one_at_a_time_if_no
 }
 
 #[test]
-fn an_update_that_fails_leaves_the_old_workers_serving() {
-    for behavior in [
-        Behavior::Crashes,
-        Behavior::TurnsUnhealthy,
-        Behavior::FailsEveryRequest,
-    ] {
-        for (max_workers, expected_old_workers) in [(4, 3), (3, 2)] {
-            let mut sim = with_ready_workers(3, max_workers, "");
-            sim.behaviors[0] = behavior;
-            sim.restart(Definition::Changed);
-            sim.run(3600);
-            let old_workers = sim
-                .machines
-                .values()
-                .filter(|machine| machine.behavior == Behavior::Healthy);
-            assert_eq!(old_workers.count(), expected_old_workers, "{behavior:?}");
-        }
-    }
+fn a_machine_that_outlives_its_stop_stays_on_record_and_takes_its_room() {
+    let mut sim = with_ready_workers(2, 2, "");
+    sim.behaviors[0] = Behavior::StopLies;
+    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.run_checking(100, |sim| {
+        assert!(sim.machines.keys().eq(&sim.stored_launches))
+    });
+    assert_eq!((sim.starts, sim.status().price_per_hour), (2, 2.0));
+
+    sim.behaviors[0] = Behavior::Healthy;
+    sim.run(300);
+    assert_eq!((sim.starts, sim.serving()), (4, 2));
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Tests of the whole scaler, against a simulated cloud and simulated traffic on a stepped clock.
 
+mod evidence;
 mod lifecycle;
 mod property;
+mod rollouts;
 mod simulation;
 mod sizing;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::simulation::{Behavior, Definition, Simulation, group};
+use super::simulation::{Behavior, Definition, FLAWS, Simulation, group};
 use crate::{
     config::{Group, ScalingConfig},
     testing::seeded,
@@ -15,7 +15,7 @@ use crate::{
 
 /// Something that happens to the simulation. Groups and machines are given by index. The rate is
 /// open-loop requests a second, and the clients are closed-loop. `Restart` kills and restarts the
-/// gateway, which finds its groups' definitions changed or unchanged.
+/// gateway, which finds its groups' definitions changed or unchanged, as it does at a `Reload`.
 #[derive(Debug, Clone, Copy)]
 enum Change {
     SetRate(u8),
@@ -24,6 +24,7 @@ enum Change {
     MachineVanishes(usize),
     MachineExits(usize),
     Restart(Definition),
+    Reload(Definition),
 }
 
 impl Change {
@@ -46,6 +47,7 @@ impl Change {
                 }
             }
             Self::Restart(definition) => sim.restart(definition),
+            Self::Reload(definition) => sim.reload(definition),
         }
     }
 }
@@ -59,22 +61,28 @@ fn any_change() -> impl Strategy<Value = Change> {
         Behavior::Crashes,
         Behavior::NeverReady,
         Behavior::TurnsUnhealthy,
+        Behavior::StopLies,
     ]);
-    let definitions = any::<bool>().prop_map(|has_changed| {
-        if has_changed {
-            Definition::Changed
-        } else {
-            Definition::Unchanged
-        }
-    });
+    let definitions = || {
+        prop_oneof![
+            Just(Definition::Unchanged),
+            Just(Definition::Changed(Behavior::Healthy)),
+            any_flaw().prop_map(Definition::Changed),
+        ]
+    };
     prop_oneof![
         (0..60u8).prop_map(Change::SetRate),
         (0..60u8).prop_map(Change::SetClients),
         (0..3usize, behaviors).prop_map(|(group, behavior)| Change::SetBehavior(group, behavior)),
         (0..9usize).prop_map(Change::MachineVanishes),
         (0..9usize).prop_map(Change::MachineExits),
-        definitions.prop_map(Change::Restart),
+        definitions().prop_map(Change::Restart),
+        definitions().prop_map(Change::Reload),
     ]
+}
+
+fn any_flaw() -> impl Strategy<Value = Behavior> {
+    prop::sample::select(FLAWS.as_slice())
 }
 
 fn any_groups() -> impl Strategy<Value = Vec<Group>> {
@@ -153,9 +161,10 @@ proptest! {
             }
         }
 
-        // With healthy providers and a steady load, the pool stops changing. The runs below are
-        // given in seconds, each of which is several steps.
+        // With healthy providers, a good definition and a steady load, the pool stops changing. The
+        // runs below are given in seconds, each of which is several steps.
         sim.behaviors.fill(Behavior::Healthy);
+        sim.reload(Definition::Changed(Behavior::Healthy));
         sim.rate = final_rate.into();
         sim.clients = 0;
         sim.run_checking(700, assert_within_bounds);
@@ -171,5 +180,43 @@ proptest! {
         prop_assert!(sim.machines.is_empty());
         prop_assert!(sim.stored_launches.is_empty());
         prop_assert!(sim.scaler.is_empty());
+    }
+
+    #[test]
+    fn a_bad_definition_costs_at_most_one_good_worker_and_leaves_none_of_its_own(
+        workers in 1..9u32,
+        room in 0..3u32,
+        flaw in any_flaw(),
+        client_error_share in 0.0..0.3,
+        interruptions in prop::collection::vec((any::<bool>(), 1..30u32), 0..5),
+    ) {
+        let group = Group {
+            start_timeout: Duration::from_secs(20),
+            ..group("a", 1.0, 1.0, workers + room)
+        };
+        let mut sim = Simulation::new(&[group], &format!("min_workers={workers} scale_down_after=20s unhealthy_timeout=20s"));
+        sim.start_time = Duration::from_secs(8);
+        sim.client_error_share = client_error_share;
+        sim.run(10);
+        sim.rate = workers.into();
+        sim.run(20);
+
+        sim.reload(Definition::Changed(flaw));
+        let check = |sim: &Simulation| {
+            assert_within_bounds(sim);
+            assert!(sim.good_workers() + u32::from(room == 0) >= workers, "{:#?}", sim.status());
+        };
+        for (is_restart, seconds) in interruptions {
+            sim.run_checking(seconds, check);
+            // A restart loses the keys' history, which is all that a lone worker is judged by.
+            if is_restart && workers + room > 1 {
+                sim.restart(Definition::Unchanged);
+            } else {
+                sim.reload(Definition::Unchanged);
+            }
+        }
+        sim.run_checking(200, check);
+        prop_assert!(sim.good_workers() >= workers, "{:#?}", sim.status());
+        prop_assert_eq!(sim.machines.len() as u32, sim.good_workers(), "{:#?}", sim.status());
     }
 }

@@ -7,9 +7,11 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use super::evidence::Recorder;
 use crate::{
     config::{Group, ProviderConfig, ScalingConfig},
     protocol::{
@@ -18,8 +20,8 @@ use crate::{
         status::{Condition, WorkerState},
     },
     scaling::{
-        AdoptedLaunch, ListedState, Order, PoolSnapshot, ProviderCall, ProviderError,
-        STEP_INTERVAL, Scaler, TrafficTotals, WorkerSnapshot,
+        self, AdoptedLaunch, GroupSetup, ListedState, Order, Placement, PoolSnapshot, ProviderCall,
+        ProviderError, STEP_INTERVAL, Scaler, TrafficTotals, VersionRecord, WorkerSnapshot,
     },
     speed::Speed,
 };
@@ -60,9 +62,33 @@ pub enum Behavior {
     NeverReady,
     /// Each new worker turns unhealthy a second after it is ready.
     TurnsUnhealthy,
-    /// Each new worker passes its probes, but its snapshot says that every request has failed.
+    /// Each new worker passes its probes, but every request fails on it.
     FailsEveryRequest,
+    /// Each new worker calls every request the client's mistake.
+    RejectsEveryRequest,
+    /// Each new worker passes its trial, but rejects two requests in five.
+    RejectsSomeRequests,
+    /// Each new worker's answers are empty.
+    AnswersNothing,
+    /// Each new worker's requests report five times the usual time per token.
+    Slow,
+    /// The provider reports that it has stopped a machine, and leaves it running.
+    StopLies,
 }
+
+/// The ways in which a new definition can be bad.
+pub const FLAWS: [Behavior; 10] = [
+    Behavior::SoldOut,
+    Behavior::StartTimesOut,
+    Behavior::Crashes,
+    Behavior::NeverReady,
+    Behavior::TurnsUnhealthy,
+    Behavior::FailsEveryRequest,
+    Behavior::RejectsEveryRequest,
+    Behavior::RejectsSomeRequests,
+    Behavior::AnswersNothing,
+    Behavior::Slow,
+];
 
 /// One worker in the simulated cloud.
 #[derive(Debug)]
@@ -93,11 +119,12 @@ impl Machine {
     }
 }
 
-/// Whether a restarted gateway finds its groups defined as before.
+/// Whether a gateway finds its groups defined as before, when it restarts or reloads.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Definition {
     Unchanged,
-    Changed,
+    /// Every group has a new definition, whose workers behave like this.
+    Changed(Behavior),
 }
 
 /// A scaler, and everything around it.
@@ -112,6 +139,18 @@ pub struct Simulation {
     pub machines: BTreeMap<LaunchId, Machine>,
     /// The launches that the gateway has in its store.
     pub stored_launches: BTreeSet<LaunchId>,
+    /// The revision of each launch's definition.
+    launch_revisions: BTreeMap<LaunchId, Arc<str>>,
+    /// The revision of every group's definition in the config.
+    pub revision: Arc<str>,
+    /// The behavior of each definition that is not healthy, by its group and revision. It applies while
+    /// the group's own behavior is healthy.
+    flaws: BTreeMap<(usize, Arc<str>), Behavior>,
+    /// Whether the gateway can restore a group's proven definition after the config has changed.
+    pub knows_previous_definition: bool,
+    recorder: Recorder,
+    /// The share of the requests that fail on any worker.
+    pub client_error_share: f64,
     /// Provider calls, each with its group, that the next step will answer.
     pending_calls: VecDeque<(ProviderCall, LaunchId, usize)>,
     /// Requests a second that arrive whether or not earlier ones were answered.
@@ -173,6 +212,12 @@ impl Simulation {
             start_time: Duration::from_secs(30),
             machines: BTreeMap::new(),
             stored_launches: BTreeSet::new(),
+            launch_revisions: BTreeMap::new(),
+            revision: Arc::default(),
+            flaws: BTreeMap::new(),
+            knows_previous_definition: true,
+            recorder: Recorder::default(),
+            client_error_share: 0.0,
             pending_calls: VecDeque::new(),
             rate: 0.0,
             clients: 0,
@@ -190,15 +235,22 @@ impl Simulation {
     pub fn restart(&mut self, definition: Definition) {
         self.pending_calls.truncate(self.pending_calls.len() / 2);
         self.answer_calls();
+        let setups = self.group_setups(definition);
         // Each restart gets a range of serial numbers of its own.
         self.scaler = new_scaler(&self.settings, self.steps * 1000, self.now);
+        self.configure(setups);
+        self.recorder = Recorder::default();
         for id in self.stored_launches.clone() {
             let group = self.scaler.group_of(&id).unwrap();
             let adopted = AdoptedLaunch {
-                id,
-                provider_index: group,
+                placement: Placement {
+                    provider_index: group,
+                    gpus: None,
+                },
                 price: self.settings.groups[group].price,
-                is_outdated: definition == Definition::Changed,
+                revision: self.launch_revisions.get(&id).cloned().unwrap_or_default(),
+                may_be_starting_until: None,
+                id,
             };
             self.scaler.adopt(adopted, self.now);
         }
@@ -206,6 +258,63 @@ impl Simulation {
             machine.is_retired = false;
         }
         self.traffic = TrafficTotals::default();
+    }
+
+    /// Makes the gateway read `settings` again.
+    pub fn reload(&mut self, definition: Definition) {
+        let setups = self.group_setups(definition);
+        self.configure(setups);
+    }
+
+    /// Reloads with one more group, whose workers behave as given.
+    pub fn add_group(&mut self, group: Group, behavior: Behavior) {
+        self.settings.groups.push(group);
+        self.behaviors.push(behavior);
+        self.reload(Definition::Unchanged);
+    }
+
+    fn configure(&mut self, setups: Vec<GroupSetup>) {
+        let place = |_: &LaunchId, provider_index| Placement {
+            provider_index,
+            gpus: None,
+        };
+        self.scaler
+            .configure(self.settings.clone(), setups, place, self.now);
+    }
+
+    /// Changes the groups' definitions if asked to, and returns what the gateway then knows of them.
+    fn group_setups(&mut self, definition: Definition) -> Vec<GroupSetup> {
+        if let Definition::Changed(behavior) = definition {
+            self.revision = format!("{}+", self.revision).into();
+            for group in 0..self.behaviors.len() {
+                self.flaws.insert((group, self.revision.clone()), behavior);
+            }
+            self.flaws
+                .retain(|_, behavior| *behavior != Behavior::Healthy);
+        }
+        let mut records = self.scaler.version_records().cloned();
+        let mut setups = Vec::new();
+        for (provider_index, config) in self.settings.groups.iter().enumerate() {
+            let record = records.next().unwrap_or(VersionRecord {
+                is_added: true,
+                ..VersionRecord::default()
+            });
+            let proven = record.proven.clone();
+            let previous = proven
+                .filter(|proven| *proven != self.revision && self.knows_previous_definition)
+                .map(|revision| scaling::Definition {
+                    config: config.clone(),
+                    revision,
+                    provider_index,
+                });
+            setups.push(GroupSetup {
+                revision: self.revision.clone(),
+                provider_index,
+                previous,
+                record,
+            });
+        }
+        setups
     }
 
     pub fn run(&mut self, seconds: u32) {
@@ -225,8 +334,8 @@ impl Simulation {
         self.now += STEP_INTERVAL;
         self.steps += 1;
         self.answer_calls();
-        if self.steps % STEPS_PER_LIST == 1 {
-            for group in 0..self.behaviors.len() {
+        for group in 0..self.behaviors.len() {
+            if self.steps % STEPS_PER_LIST == 1 || self.scaler.has_stop_to_confirm(group) {
                 self.list_machines(group);
             }
         }
@@ -241,6 +350,8 @@ impl Simulation {
                 } => {
                     if call == ProviderCall::Start {
                         self.stored_launches.insert(id.clone());
+                        let revision = self.scaler.launches[&id].revision.clone();
+                        self.launch_revisions.insert(id.clone(), revision);
                     }
                     self.pending_calls.push_back((call, id, group));
                 }
@@ -252,6 +363,7 @@ impl Simulation {
                 Order::Forget(id) => {
                     self.stored_launches.remove(&id);
                 }
+                Order::Compare(comparisons) => self.recorder.set_comparisons(comparisons),
                 Order::Log { .. } => {}
             }
         }
@@ -270,6 +382,14 @@ impl Simulation {
         self.serving_machines().count() as u32
     }
 
+    /// Counts the serving machines that have no flaw.
+    pub fn good_workers(&self) -> u32 {
+        let machines = self.serving_machines();
+        machines
+            .filter(|machine| machine.behavior == Behavior::Healthy)
+            .count() as u32
+    }
+
     /// Counts each group's machines that are not suspended.
     pub fn running_by_group(&self) -> Vec<usize> {
         let mut counts = vec![0; self.behaviors.len()];
@@ -286,11 +406,15 @@ impl Simulation {
     }
 
     fn serving_machines(&self) -> impl Iterator<Item = &Machine> {
-        self.machines.values().filter(|machine| {
-            self.listed_state(machine) == ListedState::Running
-                && machine.ready_at <= self.now
-                && !machine.is_retired
-        })
+        self.machines
+            .values()
+            .filter(|machine| self.is_serving(machine))
+    }
+
+    fn is_serving(&self, machine: &Machine) -> bool {
+        self.listed_state(machine) == ListedState::Running
+            && machine.ready_at <= self.now
+            && !machine.is_retired
     }
 
     fn listed_state(&self, machine: &Machine) -> ListedState {
@@ -332,7 +456,11 @@ impl Simulation {
         id: &LaunchId,
         group: usize,
     ) -> Result<String, ProviderError> {
-        let behavior = self.behaviors[group];
+        let revision = self.launch_revisions.get(id).cloned().unwrap_or_default();
+        let behavior = match (self.behaviors[group], self.flaws.get(&(group, revision))) {
+            (Behavior::Healthy, Some(&flaw)) => flaw,
+            (behavior, _) => behavior,
+        };
         let no_answer = Err(ProviderError::OutcomeUnknown("no answer".into()));
         match (call, behavior) {
             (_, Behavior::ProviderDown) => no_answer,
@@ -364,6 +492,7 @@ impl Simulation {
                 }
                 Ok(String::new())
             }
+            (ProviderCall::Stop, Behavior::StopLies) => Ok(String::new()),
             (ProviderCall::Stop, _) => {
                 if self.machines.remove(id).is_some() {
                     self.stops += 1;
@@ -393,6 +522,16 @@ impl Simulation {
         self.traffic.finished += served;
         self.traffic.output_tokens += served * TOKENS_PER_REQUEST;
 
+        let machines = self.machines.iter();
+        let serving: Vec<_> = machines
+            .filter(|(_, machine)| self.is_serving(machine))
+            .collect();
+        for (id, machine) in &serving {
+            let requests = served / serving.len() as f64;
+            self.recorder
+                .record(id, machine.behavior, requests, self.client_error_share);
+        }
+
         let utilization = served / can_serve.max(1e-9);
         let ripple = if self.rate > 0.0 {
             self.steps % 2 * RIPPLE
@@ -410,6 +549,7 @@ impl Simulation {
             waiting: self.backlog as u32 + self.clients.saturating_sub(slots),
             speed: speed(1.0),
             workers: workers.collect(),
+            evidence: self.recorder.evidence(),
         }
     }
 

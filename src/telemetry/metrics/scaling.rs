@@ -3,7 +3,10 @@
 use prometheus::Result;
 
 use super::families::Families;
-use crate::protocol::status::{EndpointStatus, WorkerState};
+use crate::protocol::{
+    scaling::RolloutState,
+    status::{EndpointStatus, WorkerState},
+};
 
 /// Adds each endpoint's load, capacity, wanted workers and budget (`max_price_per_hour`).
 pub(super) fn add_endpoints(families: &Families, endpoints: &[EndpointStatus]) -> Result<()> {
@@ -68,6 +71,24 @@ pub(super) fn add_groups(families: &Families, endpoints: &[EndpointStatus]) -> R
         "Launched workers, by state.",
         &["endpoint", "group", "state"],
     )?;
+    let gauge = |name, help| families.gauge(name, help, &["endpoint", "group"]);
+    let proving = gauge(
+        "usher_rollout_proving",
+        "1 while a new definition is proving itself.",
+    )?;
+    let undecided = gauge(
+        "usher_rollout_undecided",
+        "1 while the keys' requests disagree on a new definition.",
+    )?;
+    let halted = gauge(
+        "usher_rollout_halted",
+        "1 while a new definition is halted because it failed.",
+    )?;
+    let rollout_gauges = [
+        (RolloutState::Proving, proving),
+        (RolloutState::Undecided, undecided),
+        (RolloutState::Halted, halted),
+    ];
 
     for endpoint in endpoints {
         let Some(scaling) = &endpoint.scaling else {
@@ -81,6 +102,12 @@ pub(super) fn add_groups(families: &Families, endpoints: &[EndpointStatus]) -> R
             launches.with_label_values(&labels).inc_by(group.launched);
             failures.with_label_values(&labels).inc_by(group.failed);
             spent.with_label_values(&labels).inc_by(group.dollars_spent);
+            let rollout_state = group.rollout.as_ref().map(|rollout| rollout.state);
+            for (state, gauge) in &rollout_gauges {
+                gauge
+                    .with_label_values(&labels)
+                    .set((rollout_state == Some(*state)).into());
+            }
             for state in WorkerState::ALL {
                 let count = scaling
                     .launches

@@ -128,3 +128,75 @@ async fn a_group_that_cannot_start_is_skipped_even_on_a_tight_budget() {
         );
     }
 }
+
+/// Starts a gateway on a cloud whose machines are the files in the folder `machines`. `start` and
+/// `stop` are shell commands, in which `$id` is the launch's id. The `list` hook tells the truth.
+async fn start_file_cloud(scaling_toml: &str, start: &str, stop: &str) -> ScaledPool {
+    let list = r#"ls | sed 's/.*/{"id":"&"}/' | paste -sd, | sed 's/.*/[&]/'"#;
+    let hook = |name: &str, command: &str| {
+        let script = format!(
+            r#"id=$(cut -d'"' -f4); echo {name} >> calls; mkdir -p machines; cd machines; {command}"#
+        );
+        format!("{name} = ['sh', '-c', {}]\n", json!(script))
+    };
+    let hooks = [hook("start", start), hook("stop", stop), hook("list", list)].concat();
+    let group_toml = format!("provider = 'hook'\nprice = 2\ncommand = ['engine']\n{hooks}");
+    let pool = ScaledPool::start(scaling_toml, &group_toml).await;
+    eventually("a start has begun", async || {
+        count_calls(&pool, "start") > 0
+    })
+    .await;
+    pool
+}
+
+fn count_calls(pool: &ScaledPool, hook: &str) -> usize {
+    let calls = pool.gateway.process.read_file("calls");
+    calls.matches(hook).count()
+}
+
+fn count_machines(pool: &ScaledPool) -> usize {
+    std::fs::read_dir(pool.path_of("machines")).unwrap().count()
+}
+
+/// The start goes on until the test creates the file `go`, or removes the gateway's folder.
+#[tokio::test]
+async fn neither_a_reload_nor_a_shutdown_cuts_a_start_or_strands_its_machine() {
+    let start = "while [ -e ../calls -a ! -e ../go ]; do sleep 0.05; done; \
+                 touch $id; echo made >> ../calls";
+    let mut pool = start_file_cloud("min_workers = 1\nmax_workers = 1", start, "rm -f $id").await;
+    pool.gateway.reload_with("price = 2", "price = 3");
+    eventually("the reload has taken effect", async || {
+        pool.group_status("price").await == 3.0
+    })
+    .await;
+    pool.gateway.process.signal(Signal::SIGTERM);
+    pool.gateway
+        .process
+        .wait_for_output("stopping every worker")
+        .await;
+
+    std::fs::write(pool.path_of("go"), "").unwrap();
+    assert_eq!(pool.gateway.process.exit_code().await, Some(0));
+    assert_eq!(
+        ["start", "made"].map(|hook| count_calls(&pool, hook)),
+        [1, 1]
+    );
+    assert_eq!(count_machines(&pool), 0);
+}
+
+#[tokio::test]
+async fn a_machine_that_is_listed_after_its_stop_counts_against_the_budget() {
+    let scaling_toml = "min_workers = 1\nmax_price_per_hour = 2";
+    let stop = "if [ -e ../honest ]; then rm -f $id; fi";
+    let pool = start_file_cloud(scaling_toml, "touch $id; exit 1", stop).await;
+    let warning = "tried again in 2s: its provider reported success, but still lists it";
+    pool.gateway.process.wait_for_output(warning).await;
+    assert_eq!((count_calls(&pool, "start"), count_machines(&pool)), (1, 1));
+    assert_eq!(pool.scaling_status().await["price_per_hour"], 2.0);
+
+    std::fs::write(pool.path_of("honest"), "").unwrap();
+    eventually("another start is made", async || {
+        count_calls(&pool, "start") > 1
+    })
+    .await;
+}

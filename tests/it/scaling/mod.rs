@@ -11,6 +11,7 @@ mod faults;
 mod kubernetes;
 mod plan;
 mod process;
+mod rollouts;
 
 use std::{
     process::Command,

@@ -49,6 +49,13 @@ import { WorkerTable, rowsInState, workerRows } from "./workers.js";
  * @property {string | null} last_output
  * @property {number | null} retry_in_seconds
  * @property {string | null} list_error
+ * @property {Rollout | null} rollout
+ *
+ * @typedef {object} Rollout The replacement of a group's workers by those of a new definition.
+ * @property {"proving" | "undecided" | "halted"} state
+ * @property {string} reason
+ * @property {boolean} can_roll_back
+ * @property {string | null} last_output
  */
 
 /**
@@ -259,6 +266,10 @@ function currentNotices() {
   }
   for (const { name, scaling } of snapshot.status.endpoints) {
     for (const group of scaling?.groups ?? []) {
+      if (group.rollout && hasRolloutProblem(group)) {
+        const title = `The rollout of group ${group.name} of ${name} is ${group.rollout.state}.`;
+        notices.set(title, rolloutAdvice(group.name, group.rollout));
+      }
       const error = groupError(group);
       if (error) {
         notices.set(`Group ${group.name} of ${name} is failing:`, error);
@@ -274,6 +285,28 @@ function currentNotices() {
  */
 function groupError(group) {
   return group.list_error ?? group.last_failure;
+}
+
+/**
+ * Tells whether the rollout of a group's new definition needs an operator.
+ * @param {Group} group
+ */
+function hasRolloutProblem({ rollout }) {
+  return rollout?.state === "halted" || rollout?.state === "undecided";
+}
+
+/**
+ * Says what a halted or undecided rollout means for the pool, and what an operator can do.
+ * @type {(groupName: string, rollout: Rollout) => string}
+ */
+function rolloutAdvice(groupName, { state, can_roll_back }) {
+  if (state === "undecided") {
+    return `The old workers stay. Change the configuration, or run “usher rollout accept ${groupName}”.`;
+  }
+  const effect = can_roll_back
+    ? "Workers are started from the previous definition."
+    : "No previous definition is known, so the group starts no workers.";
+  return `${effect} Mend the configuration, or run “usher rollout retry ${groupName}”.`;
 }
 
 /**
@@ -297,7 +330,8 @@ function drawEndpointLinks(endpoints, selected) {
     setTexts(link, { name, summary: rows.length > 0 ? readyOfAll : "no workers" });
 
     const hasUnhealthyWorker = rowsInState(rows, "unhealthy").length > 0;
-    const hasFailingGroup = endpoint.scaling?.groups.some(groupError);
+    const groups = endpoint.scaling?.groups ?? [];
+    const hasFailingGroup = groups.some((group) => groupError(group) || hasRolloutProblem(group));
     if (hasUnhealthyWorker || hasFailingGroup) {
       link.dataset.state = ready > 0 ? "degraded" : "unhealthy";
     } else {
@@ -376,9 +410,13 @@ function drawGroup(element, group, launches) {
   const workers = launches.filter((launch) => launch.group === group.name).length;
   if (groupError(group)) {
     element.dataset.state = "unhealthy";
+  } else if (hasRolloutProblem(group)) {
+    element.dataset.state = "degraded";
   } else {
     element.dataset.state = workers > 0 ? "ready" : "stopped";
   }
+  const { rollout } = group;
+  const rolloutText = rollout && `The new definition is ${rollout.state}: ${rollout.reason}`;
   setTexts(element, {
     name: group.name,
     kind: `${group.provider} · ${formats.dollars(group.price)} per hour`,
@@ -387,10 +425,12 @@ function drawGroup(element, group, launches) {
     start: formatIfKnown(group.start_seconds, formats.duration, "–"),
     failed: `${formats.count(group.failed)} of ${formats.count(group.launched)}`,
     spent: formats.dollars(group.dollars_spent),
+    rollout: hasRolloutProblem(group) ? null : rolloutText,
+    rolloutProblem: hasRolloutProblem(group) ? rolloutText : null,
     listError: group.list_error && `Its workers cannot be listed: ${group.list_error}`,
     failure: group.last_failure && `Last failure: ${group.last_failure}`,
     retry: formatIfKnown(group.retry_in_seconds, (wait) => `next try in ${formats.duration(wait)}`),
-    output: group.last_output,
+    output: group.last_output ?? rollout?.last_output ?? null,
   });
 }
 

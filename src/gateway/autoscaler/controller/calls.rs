@@ -5,15 +5,21 @@
 //! before it is started, and the record is deleted only after the provider has confirmed that the
 //! worker is gone. So whenever the gateway dies, the next one knows which workers to look for. Both
 //! writes carry the plan's epoch (this gateway's term as leader), so they fail for a former leader.
+//!
+//! A cloud goes on making a machine even if its caller has gone, and a stop that comes too early
+//! finds nothing. So a start that has reached its provider runs to its end or its timeout, whatever
+//! becomes of the controller. The exception is a start on this machine when the gateway stops all
+//! workers, since Docker may pull an image for many minutes.
 
 use std::{sync::Arc, time::Instant};
 
 use tokio::time::timeout;
 
-use super::{Controller, ProviderEntry};
+use super::{Controller, ProviderEntry, Shared};
 use crate::{
     clock::unix_ms,
-    gateway::workers::LAUNCH_TOKEN_PREFIX,
+    config::Group,
+    gateway::{autoscaler::plan::GroupPlan, workers::LAUNCH_TOKEN_PREFIX},
     protocol::{ids::LaunchId, secret::Secret},
     provider::{LaunchSpec, Provider},
     scaling::ProviderError,
@@ -22,7 +28,7 @@ use crate::{
 
 /// A call that the scaler has ordered, with what the controller has set aside for it.
 pub(super) enum PreparedCall {
-    Start(Start),
+    Start(Box<Start>),
     Resume,
     Suspend,
     Stop,
@@ -30,8 +36,9 @@ pub(super) enum PreparedCall {
 
 /// What a start needs beyond the launch's id.
 pub(super) struct Start {
-    /// The index of the launch's group, or kind of worker, in the controller's plan.
-    pub group: usize,
+    /// The launch's group, or kind of worker, with the definition to start.
+    pub group: Group,
+    pub plan: GroupPlan,
     /// The launch's GPUs, or `None` if too few were free.
     pub gpus: Option<Vec<String>>,
 }
@@ -45,15 +52,34 @@ impl Controller {
         id: LaunchId,
         call: PreparedCall,
     ) {
-        let _permit = self.call_permits.acquire().await;
-        self.wait_until_leading().await;
+        let ended = &self.shared.ended;
+        let turn = async {
+            let permit = self.shared.call_permits.acquire().await;
+            self.wait_until_leading().await;
+            permit
+        };
+        let Some(_permit) = ended.run_until_cancelled(turn).await else {
+            return;
+        };
         let ProviderEntry {
             provider,
             call_timeout,
             ..
         } = &self.providers[provider_index];
         let redact = |text: &str| self.redactor.line(text);
-        let result = match timeout(*call_timeout, self.perform(&**provider, &id, call)).await {
+        let is_start = matches!(call, PreparedCall::Start(_));
+        let performing = timeout(*call_timeout, self.perform(&**provider, &id, call));
+        let outcome = if is_start {
+            performing.await
+        } else if let Some(outcome) = ended.run_until_cancelled(performing).await {
+            outcome
+        } else {
+            return;
+        };
+        if is_start && outcome.is_err() {
+            self.shared.timed_out_starts.lock().insert(id.clone());
+        }
+        let result = match outcome {
             Ok(Ok(output)) => Ok(self.redactor.last_lines(&output)),
             Ok(Err(ProviderError::Refused(reason))) => Err(ProviderError::Refused(redact(&reason))),
             Ok(Err(ProviderError::OutcomeUnknown(reason))) => {
@@ -72,6 +98,15 @@ impl Controller {
     /// its record.
     pub(super) async fn delete_record(self: Arc<Self>, id: LaunchId) {
         self.context.launch_tokens.revoke(&id);
+        // A running gateway would find a late machine in its provider's list, and stop it.
+        let has_timed_out = self.shared.timed_out_starts.lock().remove(&id);
+        if has_timed_out && self.shared.stopping_all.is_cancelled() {
+            tracing::warn!(
+                "the start of {id} timed out, so its machine may yet appear; \
+                 it stays on record for the next gateway to stop"
+            );
+            return;
+        }
         // If this fails, the next controller finds that the launch is gone, and deletes it again.
         if let Err(error) = self.context.store.remove_launch(&id, self.plan.epoch).await {
             tracing::warn!("cannot remove {id} from the state: {error:#}");
@@ -87,7 +122,7 @@ impl Controller {
         call: PreparedCall,
     ) -> Result<String, ProviderError> {
         match call {
-            PreparedCall::Start(start) => self.start(provider, id, start).await?,
+            PreparedCall::Start(start) => self.start(provider, id, *start).await?,
             PreparedCall::Resume => provider.resume(id).await?,
             PreparedCall::Suspend => {
                 provider.suspend(id).await?;
@@ -108,18 +143,34 @@ impl Controller {
         let Some(gpus) = start.gpus else {
             return Err(ProviderError::Refused("other workers have its GPUs".into()));
         };
-        let starting = async {
-            let spec = self.record_launch(id, start.group, gpus).await?;
-            // This gateway's lease on the leadership may have run out during the write.
-            self.wait_until_leading().await;
-            provider.start(&spec).await
-        };
-        match self.stopping_all.run_until_cancelled(starting).await {
-            Some(result) => result,
-            None => Err(ProviderError::OutcomeUnknown(
-                "the gateway is stopping".into(),
-            )),
+        let Shared {
+            stopping_all,
+            ended,
+            ..
+        } = &*self.shared;
+        let stopping = || "the gateway is stopping".to_owned();
+        if stopping_all.is_cancelled() {
+            return Err(ProviderError::Refused(stopping()));
         }
+        let spec = self
+            .record_launch(id, start.group, start.plan, gpus)
+            .await?;
+        // This gateway's lease on the leadership may have run out during the write.
+        if ended
+            .run_until_cancelled(self.wait_until_leading())
+            .await
+            .is_none()
+        {
+            return Err(ProviderError::Refused(
+                "another gateway has taken over".into(),
+            ));
+        }
+        let starting = provider.start(&spec);
+        if !spec.group.provider.is_local() {
+            return starting.await;
+        }
+        let result = stopping_all.run_until_cancelled(starting).await;
+        result.unwrap_or_else(|| Err(ProviderError::OutcomeUnknown(stopping())))
     }
 
     /// Makes a launch's join token, stores its record, and lets its worker join. Returns what the
@@ -127,11 +178,10 @@ impl Controller {
     async fn record_launch(
         &self,
         id: &LaunchId,
-        group_index: usize,
+        group: Group,
+        group_plan: GroupPlan,
         gpus: Vec<String>,
     ) -> Result<LaunchSpec, ProviderError> {
-        let group = &self.plan.settings.groups[group_index];
-        let group_plan = &self.plan.groups[group_index];
         let token = Secret::from_random(LAUNCH_TOKEN_PREFIX, rand::random());
         let record = LaunchRecord {
             id: id.clone(),
@@ -140,7 +190,7 @@ impl Controller {
             token_digest: token.digest(),
             price: group.price,
             gpus: gpus.clone(),
-            revision: group_plan.revision.clone(),
+            revision: group_plan.revision,
         };
         let unix_seconds = (unix_ms() / 1000).cast_signed();
         if let Err(error) = self
@@ -157,8 +207,8 @@ impl Controller {
         Ok(LaunchSpec {
             id: id.clone(),
             endpoint: self.plan.endpoint.clone(),
-            group: group.clone(),
-            gateway: group_plan.gateway_url.clone(),
+            group,
+            gateway: group_plan.gateway_url,
             other_gateways: self.context.cluster.peer_urls(),
             launch_token: token,
             gpus,

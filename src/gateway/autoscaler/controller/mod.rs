@@ -9,9 +9,11 @@
 //! across a provider call.
 
 mod calls;
+mod rollouts;
 mod setup;
 
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -20,13 +22,18 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
-    task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::calls::{PreparedCall, Start};
-use super::{gpus::GpuAllocator, plan::ControllerPlan, redactor::OutputRedactor};
+pub use self::setup::Stored;
+use super::{
+    gpus::GpuAllocator,
+    plan::ControllerPlan,
+    redactor::OutputRedactor,
+    version_book::{PreviousDefinition, VersionBook},
+};
 use crate::{
     config::ProviderConfig,
     gateway::{
@@ -35,6 +42,7 @@ use crate::{
         ticks::every,
         workers::LaunchTokens,
     },
+    protocol::ids::LaunchId,
     provider::Provider,
     routing::Pool,
     scaling::{Order, PoolSnapshot, ProviderCall, STEP_INTERVAL, Scaler},
@@ -44,7 +52,7 @@ use crate::{
 /// How long a stopping gateway waits for its providers to stop the workers, after those have
 /// drained.
 const FINAL_STOPS_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long the provider calls under way may still take when another controller takes over.
+/// How long the provider calls under way may still take when the workers are left running.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Makes the provider that a group's config describes.
@@ -67,21 +75,42 @@ pub struct ControllerContext {
 pub struct Controller {
     pub plan: ControllerPlan,
     pub scaler: Arc<Mutex<Scaler>>,
+    shared: Arc<Shared>,
     context: Arc<ControllerContext>,
+    /// For each group of the plan, the definition that it goes back to if its configured one fails.
+    previous: Vec<Option<PreviousDefinition>>,
     /// The providers of the groups, and of the launches taken over from an earlier controller. The
     /// scaler names one by its index.
     providers: Vec<ProviderEntry>,
     gpus: Arc<GpuAllocator>,
     redactor: OutputRedactor,
-    /// Bounds the provider calls that run at once, other than listings.
-    call_permits: Semaphore,
     /// Cancelled when the gateway is stopping and no other gateway will take over the workers.
     shutdown: CancellationToken,
-    /// Cancelled during a shutdown once the scaler has been told to stop all workers. It aborts the
-    /// starts that are under way.
-    stopping_all: CancellationToken,
     /// Cancelled when the controller is to end and leave its workers to another controller.
     handover: CancellationToken,
+}
+
+/// What a controller passes on, with its scaler, to the controller that replaces it at a reload.
+struct Shared {
+    /// The provider calls and the deletions of records that are under way.
+    calls: TaskTracker,
+    /// Bounds the provider calls that run at once, other than listings.
+    call_permits: Semaphore,
+    /// Cancelled during a shutdown once the scaler has been told to stop all workers.
+    stopping_all: CancellationToken,
+    /// Cancelled when the last of these controllers has ended. It aborts every call except the
+    /// starts that have reached their provider.
+    ended: CancellationToken,
+    /// The launches whose start was cut at its timeout, so that their machines may yet appear.
+    timed_out_starts: Mutex<HashSet<LaunchId>>,
+    /// The pool's count of requests when the first of these controllers began. Those requests must
+    /// not make the scaler start a worker, unless they still wait.
+    earlier_requests: u64,
+    book: Mutex<VersionBook>,
+    /// The book as it was last written to the store.
+    saved_book: Mutex<Option<VersionBook>>,
+    /// The gateway's environment variables, some of which hold secrets.
+    environment: Vec<(String, String)>,
 }
 
 struct ProviderEntry {
@@ -100,19 +129,35 @@ struct Step {
 
 impl Controller {
     /// Scales the endpoint until [`Self::hand_over`] or [`Self::shut_down`] has taken effect.
+    ///
+    /// For a reload the future is dropped instead, which leaves the provider calls running.
     pub async fn run(self: Arc<Self>) {
-        let mut calls = JoinSet::new();
         let listings = (0..self.providers.len()).map(|index| self.keep_listing(index));
-        tokio::select! {
-            () = self.keep_stepping(&mut calls) => {}
-            _ = join_all(listings) => {}
-            () = self.shutdown_deadline() => {}
-            () = self.handover.cancelled() => {}
-        }
+        let listings = async {
+            join_all(listings).await;
+            // A controller with no provider still has to end in one of the other ways.
+            std::future::pending().await
+        };
+        let leaves_workers = tokio::select! {
+            () = self.keep_stepping() => false,
+            () = listings => false,
+            () = self.keep_saving_versions() => false,
+            () = self.keep_taking_decisions() => false,
+            () = self.shutdown_deadline() => !self.plan.settings.stop_on_exit,
+            () = self.handover.cancelled() => true,
+        };
         // A gateway that no longer leads aborts its calls, which could undo the new leader's work.
-        if self.handover.is_cancelled() && self.is_leading() {
-            let _ = timeout(HANDOVER_TIMEOUT, calls.join_all()).await;
+        if self.is_leading() {
+            if let Err(error) = self.save_versions().await {
+                tracing::warn!("cannot save the groups' definitions: {error:#}");
+            }
+            if leaves_workers {
+                let _ = timeout(HANDOVER_TIMEOUT, self.shared.calls.wait()).await;
+            }
         }
+        self.shared.ended.cancel();
+        let will_free_gpus = false;
+        self.gpus.set_will_free(&self.plan.endpoint, will_free_gpus);
     }
 
     /// Makes the controller end soon, and leave its workers running.
@@ -169,25 +214,21 @@ impl Controller {
 
     /// Asks the scaler for orders every [`STEP_INTERVAL`] and carries them out, until a shutdown
     /// has stopped all workers.
-    async fn keep_stepping(self: &Arc<Self>, calls: &mut JoinSet<()>) {
-        // Requests from before this controller must not make the scaler start a worker, unless they
-        // still wait.
-        let earlier_requests = snapshot_of(self.endpoint().as_deref()).traffic.requests;
+    async fn keep_stepping(self: &Arc<Self>) {
         let mut has_listed_after_last_stop = false;
         let mut ticks = every(STEP_INTERVAL);
         loop {
             ticks.tick().await;
             self.wait_until_leading().await;
-            while calls.try_join_next().is_some() {}
 
             let endpoint = self.endpoint();
-            let step = self.step(endpoint.as_deref(), earlier_requests);
+            let step = self.step(endpoint.as_deref());
             for order in step.orders {
-                self.carry_out(order, endpoint.as_deref(), calls);
+                self.carry_out(order, endpoint.as_deref());
             }
 
-            if self.stopping_all.is_cancelled() && step.has_no_launches {
-                while calls.join_next().await.is_some() {}
+            if self.shared.stopping_all.is_cancelled() && step.has_no_launches {
+                self.shared.calls.wait().await;
                 if has_listed_after_last_stop {
                     return;
                 }
@@ -198,10 +239,10 @@ impl Controller {
         }
     }
 
-    /// Gives the scaler the state of the pool, and returns its orders. `earlier_requests` is the
-    /// pool's count of requests when this controller began, which is left out.
-    fn step(&self, endpoint: Option<&Endpoint>, earlier_requests: u64) -> Step {
+    /// Gives the scaler the state of the pool, and returns its orders.
+    fn step(&self, endpoint: Option<&Endpoint>) -> Step {
         let mut snapshot = snapshot_of(endpoint);
+        let earlier_requests = self.shared.earlier_requests;
         snapshot.traffic.requests = snapshot.traffic.requests.wrapping_sub(earlier_requests);
         let queued = endpoint.map_or(0, |endpoint| {
             endpoint.read_pool(|pool, _| pool.queue_depth())
@@ -212,15 +253,15 @@ impl Controller {
         // A shutdown first lets the waiting requests get their workers.
         if self.shutdown.is_cancelled() && settings.stop_on_exit && queued == 0 {
             scaler.close();
-            self.stopping_all.cancel();
+            self.shared.stopping_all.cancel();
         }
-        scaler.set_gpu_room(
-            settings
-                .groups
-                .iter()
-                .map(|group| self.gpus.room_for(group)),
-        );
+        let name = &self.plan.endpoint;
+        for id in scaler.newly_gone() {
+            self.gpus.free(id);
+        }
+        scaler.set_gpu_room(|group| self.gpus.room_for(group, name));
         let orders = scaler.step(snapshot, Instant::now());
+        self.gpus.set_will_free(name, scaler.will_free_gpus());
         Step {
             orders,
             has_no_launches: scaler.is_empty(),
@@ -229,27 +270,29 @@ impl Controller {
 
     /// Carries out one order. GPUs change hands here and not in the spawned tasks, because the next
     /// order or step may need the same GPUs.
-    fn carry_out(
-        self: &Arc<Self>,
-        order: Order,
-        endpoint: Option<&Endpoint>,
-        calls: &mut JoinSet<()>,
-    ) {
+    fn carry_out(self: &Arc<Self>, order: Order, endpoint: Option<&Endpoint>) {
         let name = &self.plan.endpoint;
+        let calls = &self.shared.calls;
         match order {
             Order::Call {
                 call,
                 id,
                 provider_index,
                 group,
+                is_rolled_back,
             } => {
                 let call = match (call, group) {
-                    (ProviderCall::Start, Some(group)) => PreparedCall::Start(Start {
-                        group,
-                        gpus: self
-                            .gpus
-                            .allocate(&self.plan.settings.groups[group], &id, name),
-                    }),
+                    (ProviderCall::Start, Some(index)) => {
+                        let (group, plan) = match &self.previous[index] {
+                            Some(previous) if is_rolled_back => (&previous.group, &previous.plan),
+                            _ => (&self.plan.settings.groups[index], &self.plan.groups[index]),
+                        };
+                        PreparedCall::Start(Box::new(Start {
+                            gpus: self.gpus.allocate(group, &id, name),
+                            group: group.clone(),
+                            plan: plan.clone(),
+                        }))
+                    }
                     (ProviderCall::Resume, _) => PreparedCall::Resume,
                     (ProviderCall::Suspend, _) => PreparedCall::Suspend,
                     // A launch whose group has left the config cannot be started.
@@ -266,6 +309,11 @@ impl Controller {
                     endpoint.set_retired(&worker, retired);
                 }
             }
+            Order::Compare(comparisons) => {
+                if let Some(endpoint) = endpoint {
+                    endpoint.update_pool(|pool, _| pool.set_comparisons(comparisons));
+                }
+            }
             Order::Log { text, is_warning } => {
                 if is_warning {
                     tracing::warn!(endpoint = &**name, "{text}");
@@ -276,10 +324,20 @@ impl Controller {
         }
     }
 
+    /// Lists a provider's workers at its interval, and sooner if that would confirm a stop.
     async fn keep_listing(&self, provider_index: usize) {
+        let interval = self.providers[provider_index].provider.list_interval();
         loop {
             self.list(provider_index).await;
-            sleep(self.providers[provider_index].provider.list_interval()).await;
+            let until_a_stop = async {
+                loop {
+                    sleep(STEP_INTERVAL).await;
+                    if self.scaler.lock().has_stop_to_confirm(provider_index) {
+                        return;
+                    }
+                }
+            };
+            let _ = timeout(interval, until_a_stop).await;
         }
     }
 

@@ -1,21 +1,34 @@
 //! Makes a controller, which carries out one endpoint's scaling, from its plan.
 //!
-//! A new controller adopts, or takes over, the launches that the store (the database) has on
-//! record. A launch is one worker that was ordered from a provider, such as Docker. A group is a
-//! kind of worker in the config, and a hook is a provider that runs the user's own commands.
+//! After a reload, a controller goes on with the scaler of the one before it. Otherwise it adopts,
+//! or takes over, the launches that the store (the database) has on record.
+//!
+//! A launch is one worker that was ordered from a provider, such as Docker. A group is a kind of
+//! worker in the config, and a hook is a provider that runs the user's own commands.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Controller, ControllerContext, ProviderEntry};
+use super::{Controller, ControllerContext, ProviderEntry, Shared, snapshot_of};
 use crate::{
-    config::{Group, ProviderConfig},
-    gateway::autoscaler::{gpus::GpuAllocator, plan::ControllerPlan, redactor::OutputRedactor},
-    scaling::{AdoptedLaunch, Scaler},
+    clock::unix_ms,
+    config::{Group, ProviderConfig, ScalingConfig},
+    gateway::autoscaler::{
+        gpus::GpuAllocator,
+        plan::ControllerPlan,
+        redactor::OutputRedactor,
+        version_book::{PreviousDefinition, VersionBook},
+    },
+    protocol::ids::LaunchId,
+    scaling::{AdoptedLaunch, Definition, GroupSetup, Placement, Scaler},
     store::LaunchRecord,
 };
 
@@ -23,86 +36,255 @@ use crate::{
 /// order does not start hundreds of hook processes or API calls together.
 const MAX_CONCURRENT_CALLS: usize = 32;
 
+/// What the store has on one endpoint.
+pub struct Stored<'a> {
+    pub launches: Vec<&'a LaunchRecord>,
+    /// When each launch was ordered, in Unix seconds. It may have other endpoints' launches too.
+    pub ordered_at: &'a HashMap<LaunchId, i64>,
+    pub book: VersionBook,
+}
+
+/// A plan's groups with their providers, ready to be given to a scaler.
+struct Groups {
+    providers: Vec<ProviderEntry>,
+    setups: Vec<GroupSetup>,
+    previous: Vec<Option<PreviousDefinition>>,
+}
+
 impl Controller {
-    /// Makes the controller. Of `records` it adopts those of the plan's endpoint, whose GPUs and
-    /// join tokens replace all that the endpoint had before.
+    /// Makes a controller that adopts the stored launches, whose GPUs and join tokens replace all
+    /// that the endpoint had before.
     pub fn new(
         context: Arc<ControllerContext>,
         gpus: Arc<GpuAllocator>,
         plan: ControllerPlan,
-        records: &[LaunchRecord],
+        stored: Stored,
     ) -> anyhow::Result<Self> {
         let now = Instant::now();
         let endpoint = &plan.endpoint;
-        let groups = &plan.settings.groups;
-        let mut providers = Vec::new();
-        let mut provider_of_group = Vec::new();
-        for group in groups {
-            provider_of_group.push(find_or_add_provider(&mut providers, group, &context)?);
-        }
+        let shared = Shared::new(&context, endpoint, stored.book);
+        let mut groups = Groups::new(&plan, &shared, &stored.launches, &context)?;
         let owner_tag = owner_tag_of(&context.store_id, endpoint);
         let first_serial = rand::random();
-        let mut scaler = Scaler::new(
-            plan.settings.clone(),
-            &provider_of_group,
-            owner_tag,
-            first_serial,
-            now,
-        );
+        let mut scaler = Scaler::new(ScalingConfig::default(), &[], owner_tag, first_serial, now);
+        let unplaced = |_: &LaunchId, provider_index| Placement {
+            provider_index,
+            gpus: None,
+        };
+        scaler.configure(plan.settings.clone(), groups.setups.clone(), unplaced, now);
 
         gpus.free_endpoint(endpoint);
-        let mut adopted = Vec::new();
-        for record in records.iter().filter(|record| record.endpoint == *endpoint) {
-            let group_name = record.id.group_if_owned_by(owner_tag);
-            let group_index = groups
-                .iter()
-                .position(|group| Some(&*group.name) == group_name);
-            // An up-to-date launch takes its group's current price. An outdated one keeps its own.
-            let current_group = group_index.filter(|&index| is_up_to_date(record, &plan, index));
-            let price = current_group.map_or(record.price, |index| groups[index].price);
-            let provider_index = match group_index {
-                Some(index) if is_managed_by(record, &groups[index]) => provider_of_group[index],
-                _ => {
-                    // This stand-in group only carries the recorded provider, and starts nothing.
-                    let max_workers = 0;
-                    let as_recorded =
-                        Group::new(endpoint.clone(), record.provider.clone(), max_workers);
-                    find_or_add_provider(&mut providers, &as_recorded, &context)?
-                }
-            };
-
+        for record in &stored.launches {
+            let provider_index =
+                groups.provider_for(&record.id, &record.provider, &plan, &context)?;
+            let ordered_at = stored.ordered_at.get(&record.id);
+            let time_left =
+                ordered_at.and_then(|&at| start_time_left(&groups.providers[provider_index], at));
             gpus.adopt(&record.gpus, &record.id, endpoint);
             let launch = AdoptedLaunch {
                 id: record.id.clone(),
-                provider_index,
-                price,
-                is_outdated: current_group.is_none(),
+                placement: Placement {
+                    provider_index,
+                    gpus: Some(record.gpus.clone()),
+                },
+                price: record.price,
+                revision: record.revision.as_str().into(),
+                may_be_starting_until: time_left.and_then(|left| now.checked_add(left)),
             };
             scaler.adopt(launch, now);
-            adopted.push(LaunchRecord {
-                price,
-                ..record.clone()
-            });
         }
+        let adopted = with_present_prices(&stored.launches, &scaler);
         context
             .launch_tokens
             .replace_for_endpoint(endpoint, &adopted);
 
+        let scaler = Arc::new(Mutex::new(scaler));
+        Ok(Self::assemble(
+            context,
+            gpus,
+            plan,
+            scaler,
+            Arc::new(shared),
+            groups,
+        ))
+    }
+
+    /// Makes the controller that goes on with this one's scaler and provider calls, under the plan
+    /// of a reloaded config. This controller must not be running. If that fails, nothing changes.
+    pub fn reloaded(
+        &self,
+        plan: ControllerPlan,
+        launches: &[&LaunchRecord],
+    ) -> anyhow::Result<Self> {
+        let context = &self.context;
+        self.update_book();
+        let mut groups = Groups::new(&plan, &self.shared, launches, context)?;
+        let mut scaler = self.scaler.lock();
+        let mut provider_indexes = HashMap::new();
+        for (id, index) in scaler.launch_providers() {
+            let provider = &self.providers[index].config;
+            provider_indexes.insert(
+                id.clone(),
+                groups.provider_for(id, provider, &plan, context)?,
+            );
+        }
+        let place = |id: &LaunchId, _| Placement {
+            provider_index: provider_indexes[id],
+            gpus: Some(self.gpus.held_by(id)),
+        };
+        scaler.configure(
+            plan.settings.clone(),
+            groups.setups.clone(),
+            place,
+            Instant::now(),
+        );
+        let repriced = with_present_prices(launches, &scaler);
+        drop(scaler);
+
+        for record in &repriced {
+            context.launch_tokens.add(record);
+        }
+        Ok(Self::assemble(
+            context.clone(),
+            self.gpus.clone(),
+            plan,
+            self.scaler.clone(),
+            self.shared.clone(),
+            groups,
+        ))
+    }
+
+    fn assemble(
+        context: Arc<ControllerContext>,
+        gpus: Arc<GpuAllocator>,
+        plan: ControllerPlan,
+        scaler: Arc<Mutex<Scaler>>,
+        shared: Arc<Shared>,
+        groups: Groups,
+    ) -> Self {
+        let mut definitions = plan.settings.groups.clone();
+        let previous = groups.previous.iter().flatten();
+        definitions.extend(previous.map(|previous| previous.group.clone()));
+        Self {
+            redactor: OutputRedactor::new(&definitions, shared.environment.iter().cloned()),
+            shutdown: CancellationToken::new(),
+            handover: CancellationToken::new(),
+            providers: groups.providers,
+            previous: groups.previous,
+            plan,
+            scaler,
+            shared,
+            context,
+            gpus,
+        }
+    }
+}
+
+impl Shared {
+    fn new(context: &ControllerContext, endpoint: &str, book: VersionBook) -> Self {
         let environment = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        Ok(Self {
-            redactor: OutputRedactor::new(groups, environment),
-            scaler: Arc::new(Mutex::new(scaler)),
+        // A closed tracker still takes tasks, and can be waited on until it has none.
+        let calls = TaskTracker::new();
+        calls.close();
+        let snapshot = snapshot_of(context.endpoints.get(endpoint).as_deref());
+        Self {
+            calls,
             call_permits: Semaphore::new(MAX_CONCURRENT_CALLS),
-            shutdown: CancellationToken::new(),
             stopping_all: CancellationToken::new(),
-            handover: CancellationToken::new(),
-            plan,
-            context,
-            providers,
-            gpus,
-        })
+            ended: CancellationToken::new(),
+            timed_out_starts: Mutex::default(),
+            earlier_requests: snapshot.traffic.requests,
+            book: Mutex::new(book),
+            saved_book: Mutex::default(),
+            environment: environment.collect(),
+        }
     }
+}
+
+impl Groups {
+    fn new(
+        plan: &ControllerPlan,
+        shared: &Shared,
+        launches: &[&LaunchRecord],
+        context: &ControllerContext,
+    ) -> anyhow::Result<Self> {
+        let mut groups = Self {
+            providers: Vec::new(),
+            setups: Vec::new(),
+            previous: Vec::new(),
+        };
+        let has_launch = |revision: &str| launches.iter().any(|record| record.revision == revision);
+        let book = shared.book.lock();
+        for (index, group) in plan.settings.groups.iter().enumerate() {
+            let provider_index = find_or_add_provider(&mut groups.providers, group, context)?;
+            let (record, previous) = book.look_up(plan, index, has_launch, &shared.environment);
+            // A previous definition whose provider cannot be made is of no use.
+            let definition = previous.as_ref().and_then(|previous| {
+                let provider =
+                    find_or_add_provider(&mut groups.providers, &previous.group, context);
+                Some(Definition {
+                    config: previous.group.clone(),
+                    revision: previous.plan.revision.as_str().into(),
+                    provider_index: provider.ok()?,
+                })
+            });
+            groups.previous.push(previous);
+            groups.setups.push(GroupSetup {
+                revision: plan.groups[index].revision.as_str().into(),
+                provider_index,
+                previous: definition,
+                record,
+            });
+        }
+        Ok(groups)
+    }
+
+    /// Returns the index of the provider that is to manage a launch which `recorded` has started.
+    fn provider_for(
+        &mut self,
+        id: &LaunchId,
+        recorded: &ProviderConfig,
+        plan: &ControllerPlan,
+        context: &ControllerContext,
+    ) -> anyhow::Result<usize> {
+        let mut groups = plan.settings.groups.iter().zip(&self.setups);
+        if let Some((group, setup)) = groups.find(|(group, _)| *group.name == *id.group()) {
+            if is_managed_by(recorded, group) {
+                return Ok(setup.provider_index);
+            }
+            if let Some(previous) = &setup.previous
+                && previous.config.provider == *recorded
+            {
+                return Ok(previous.provider_index);
+            }
+        }
+        // This stand-in group only carries the recorded provider, and starts nothing.
+        let max_workers = 0;
+        let as_recorded = Group::new(plan.endpoint.clone(), recorded.clone(), max_workers);
+        find_or_add_provider(&mut self.providers, &as_recorded, context)
+    }
+}
+
+/// Returns the records of the launches that the scaler has, with the prices that it gives them.
+fn with_present_prices(launches: &[&LaunchRecord], scaler: &Scaler) -> Vec<LaunchRecord> {
+    let repriced = launches.iter().filter_map(|&record| {
+        Some(LaunchRecord {
+            price: scaler.price_of(&record.id)?,
+            ..record.clone()
+        })
+    });
+    repriced.collect()
+}
+
+/// Returns for how much longer a start that was ordered at `unix_seconds` may take effect. Only a
+/// hook's work can outlast the gateway that began it.
+fn start_time_left(provider: &ProviderEntry, unix_seconds: i64) -> Option<Duration> {
+    if !matches!(provider.config, ProviderConfig::Hook(_)) {
+        return None;
+    }
+    let age = (unix_ms() / 1000).saturating_sub(unix_seconds.try_into().ok()?);
+    provider.call_timeout.checked_sub(Duration::from_secs(age))
 }
 
 /// Returns the index of a provider that serves `group`. Groups share one where they can.
@@ -133,18 +315,10 @@ fn owner_tag_of(store_id: &str, endpoint: &str) -> u32 {
     u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]])
 }
 
-/// Tells whether a launch is what its group would start now, on GPUs that the group still lists.
-fn is_up_to_date(record: &LaunchRecord, plan: &ControllerPlan, group_index: usize) -> bool {
-    let listed_gpus = &plan.settings.groups[group_index].gpus;
-    record.revision == plan.groups[group_index].revision
-        && record.gpus.is_empty() == listed_gpus.is_empty()
-        && record.gpus.iter().all(|gpu| listed_gpus.contains(gpu))
-}
-
 /// Tells whether a launch is to be stopped through its group's provider as the config has it now,
-/// and not through the provider in its record.
-fn is_managed_by(record: &LaunchRecord, group: &Group) -> bool {
-    match (&record.provider, &group.provider) {
+/// and not through the `recorded` one, which started it.
+fn is_managed_by(recorded: &ProviderConfig, group: &Group) -> bool {
+    match (recorded, &group.provider) {
         (recorded, current) if recorded == current => true,
         // If the recorded stop command has been moved or deleted, only the current one can work.
         (ProviderConfig::Hook(recorded), ProviderConfig::Hook(_)) => recorded

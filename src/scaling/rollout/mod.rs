@@ -1,0 +1,308 @@
+//! Rollouts: a group's new definition has to prove itself, or the old one is brought back.
+//!
+//! A *group* is a kind of worker that the scaler can start, its *definition* is what its workers
+//! run, and a *launch* is one worker that the scaler has ordered. A worker can pass every probe and
+//! still be useless, so being ready is not enough for it to replace another.
+//!
+//! ```text
+//! proven ── the definition changes ──> proving ── it passes, and no old worker is left ──> proven
+//!                                       │   ^
+//!                              it fails v   │ another definition, or `usher rollout retry`
+//!                                      halted
+//! ```
+//!
+//! While a definition is *proving*, the pool compares its workers with the old ones, and each new
+//! worker makes a trial request (`versions` has both checks). A launch is *unproven* until it
+//! has served for 10 s and both checks pass. Only then does `update` release an old worker for it.
+//! A minute after the first launch has passed, and once no old worker is left, the definition is
+//! proven.
+//!
+//! A definition that serves worse, crashes or cannot be started is *halted* (`halt`). The group
+//! then starts its workers from the previous definition, so the old workers are up to
+//! date again and the new ones are outdated.
+//!
+//! A group that is added beside others is compared with their workers, since it may replace them as
+//! the cheaper one. A group's first definition has nothing to be compared with, and counts as
+//! proven once a worker is ready.
+
+mod halt;
+
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Order, Scaler,
+    group::{GroupState, STABLE_AFTER},
+    launch::{Launch, LaunchPhase, PROVEN_AFTER, REJOIN_TIMEOUT},
+    versions::{Circumstances, Comparison, Evidence, Proof, Verdict, WorkerCheck, judge},
+};
+use crate::protocol::ids::LaunchId;
+
+/// An endpoint has no traffic if no request is running, and none has finished for this long.
+const QUIET_AFTER: Duration = Duration::from_secs(20);
+/// How long the last old worker is kept for its trial, if its successor needs its room.
+const WAIT_FOR_OLD_TRIAL: Duration = Duration::from_secs(5);
+/// While there is traffic, it is kept for up to this long, until [`BASELINE_REQUESTS`] are known.
+const WAIT_FOR_BASELINE: Duration = Duration::from_secs(30);
+const BASELINE_REQUESTS: f64 = 20.0;
+
+impl Scaler {
+    /// Returns the names of the groups whose rollout is under way or halted.
+    pub fn groups_with_rollouts(&self) -> Vec<Arc<str>> {
+        let groups = self.groups.iter();
+        groups
+            .filter(|group| group.versions.proof.is_some() || group.versions.is_halted())
+            .map(|group| group.config.name.clone())
+            .collect()
+    }
+
+    /// Gives each rollout the pool's latest evidence.
+    pub(super) fn observe_evidence(&mut self, evidence: Vec<Evidence>) {
+        for evidence in evidence {
+            let groups = self.groups.iter_mut();
+            let mut proofs = groups.filter_map(|group| group.versions.proof.as_mut());
+            if let Some(proof) = proofs.find(|proof| proof.evidence.id == evidence.id) {
+                proof.evidence = evidence;
+            }
+        }
+    }
+
+    /// Begins, judges, completes and halts the groups' rollouts.
+    pub(super) fn advance_rollouts(&mut self, now: Instant) {
+        for group in 0..self.groups.len() {
+            self.confirm_previous(group);
+            self.lift_pointless_halt(group, now);
+            self.begin_rollout_if_due(group, now);
+            self.judge_rollout(group, now);
+        }
+    }
+
+    /// Tells the pool which launches to compare, if that has changed.
+    pub(super) fn queue_comparisons(&mut self) {
+        let comparisons: Vec<_> = (0..self.groups.len())
+            .filter_map(|group| self.comparison(group))
+            .collect();
+        if self.comparisons.as_ref() != Some(&comparisons) {
+            self.orders.push(Order::Compare(comparisons.clone()));
+            self.comparisons = Some(comparisons);
+        }
+    }
+
+    /// Tells whether the group's last old worker has to serve a little longer, to show what its
+    /// successor is to be compared with.
+    pub(super) fn awaits_baseline(&self, group: usize, now: Instant) -> bool {
+        let Some(proof) = &self.groups[group].versions.proof else {
+            return false;
+        };
+        let waited = now - proof.began_at;
+        let keys = proof.evidence.keys.values();
+        let known_requests: f64 = keys.map(|key| key.earlier.requests).sum();
+        // A scaler that has just started cannot know yet whether there is traffic.
+        let has_just_adopted = self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT);
+        let lacks_requests = known_requests < BASELINE_REQUESTS
+            && (self.has_traffic(now) || has_just_adopted)
+            && waited < WAIT_FOR_BASELINE;
+        let lacks_trial = proof.evidence.old_trial.is_none() && waited < WAIT_FOR_OLD_TRIAL;
+        (lacks_requests || lacks_trial) && self.old_side(group).len() == 1
+    }
+
+    fn has_traffic(&self, now: Instant) -> bool {
+        self.running > 0
+            || self
+                .last_finished_at
+                .is_some_and(|at| now - at < QUIET_AFTER)
+    }
+
+    /// Counts a group's first definition as proven if a worker of it serves, though the config has
+    /// changed before that could be recorded.
+    fn confirm_previous(&mut self, group: usize) {
+        let versions = &mut self.groups[group].versions;
+        if versions.record.proven.is_none()
+            && let Some(previous) = &versions.previous
+            && self.launches.values().any(|launch| {
+                launch.phase == LaunchPhase::Serving
+                    && launch.revision == previous.revision
+                    && !versions.record.is_added
+            })
+        {
+            versions.record.proven = Some(previous.revision.clone());
+        }
+    }
+
+    /// Tells whether a group was added beside others that can do its work.
+    fn is_added_beside_others(&self, group: usize) -> bool {
+        let is_added = |state: &GroupState| state.versions.record.is_added;
+        is_added(&self.groups[group]) && !self.groups.iter().all(is_added)
+    }
+
+    fn begin_rollout_if_due(&mut self, group: usize, now: Instant) {
+        let versions = &self.groups[group].versions;
+        if versions.proof.is_some() || versions.is_halted() || versions.is_proven() {
+            return;
+        }
+        let is_first = versions.record.proven.is_none()
+            && !self.is_any_serving(&self.old_side(group))
+            && !self.is_added_beside_others(group);
+        if is_first {
+            if self.is_any_serving(&self.new_side(group)) {
+                self.groups[group].versions.mark_proven();
+            }
+            return;
+        }
+
+        self.last_proof_id += 1;
+        let state = &mut self.groups[group];
+        state.versions.proof = Some(Proof::new(self.last_proof_id, now));
+        let text = format!(
+            "rolling out a new definition of group {}",
+            state.config.name
+        );
+        self.log_info(text, now);
+        for launch in self.launches.values_mut() {
+            launch.is_unproven |= launch.current_group() == Some(group);
+        }
+    }
+
+    /// Updates the verdict on the group's new definition, and acts on it.
+    fn judge_rollout(&mut self, group: usize, now: Instant) {
+        if self.groups[group].versions.proof.is_none() {
+            return;
+        }
+        let new_side = self.new_side(group);
+        let is_new_serving = self.is_any_serving(&new_side);
+        let is_old_serving = self.is_any_serving(&self.old_side(group));
+        let has_traffic = self.has_traffic(now);
+        let Some(proof) = &mut self.groups[group].versions.proof else {
+            return;
+        };
+        if is_new_serving {
+            proof.serving_since.get_or_insert(now);
+        }
+        if proof.has_passed() && !is_old_serving {
+            // From here on only the new side gets requests, and the traffic may change.
+            proof.verdict = Verdict::Pass;
+        } else if let Some(since) = proof.serving_since {
+            let circumstances = Circumstances {
+                serving_for: now - since,
+                has_traffic,
+                is_old_serving,
+                has_failed_a_trial: proof.has_failed_a_trial(),
+            };
+            proof.verdict = judge(&proof.evidence, circumstances);
+        }
+
+        if let Verdict::Fail(reason) = proof.verdict.clone() {
+            self.halt(group, reason, now);
+            return;
+        }
+        for id in &new_side {
+            self.check_new_worker(group, id, now);
+        }
+        self.halt_if_start_is_stuck(group, now);
+        self.complete_rollout_if_due(group, now);
+    }
+
+    /// Marks an unproven launch as proven if it and its definition pass, or gives up on a launch
+    /// that has failed its trial.
+    fn check_new_worker(&mut self, group: usize, id: &LaunchId, now: Instant) {
+        let Some(proof) = &mut self.groups[group].versions.proof else {
+            return;
+        };
+        let Some(launch) = self.launches.get_mut(id) else {
+            return;
+        };
+        if launch.phase != LaunchPhase::Serving {
+            return;
+        }
+        let serving_for = now - launch.phase_since;
+        match proof.check_worker(id, serving_for) {
+            WorkerCheck::Failed(why) => {
+                let event = launch.drain_as_lost(why, now);
+                self.handle_event(id, event, now);
+            }
+            WorkerCheck::Passed
+                if proof.verdict == Verdict::Pass
+                    && serving_for >= PROVEN_AFTER
+                    && launch.is_healthy() =>
+            {
+                launch.is_unproven = false;
+                proof.passed_at.get_or_insert(now);
+            }
+            WorkerCheck::Passed | WorkerCheck::Pending => {}
+        }
+    }
+
+    /// Completes a rollout that has no old worker left to replace, once a crash loop would have
+    /// shown.
+    fn complete_rollout_if_due(&mut self, group: usize, now: Instant) {
+        let proof = self.groups[group].versions.proof.as_ref();
+        let passed_at = proof.and_then(|proof| proof.passed_at);
+        let is_to_be_replaced = |launch: &Launch| launch.is_outdated && launch.is_active();
+        if passed_at.is_some_and(|at| now - at >= STABLE_AFTER)
+            && self.count_in_group(group, is_to_be_replaced) == 0
+        {
+            self.complete_rollout(group, "it has proved itself", now);
+        }
+    }
+
+    fn complete_rollout(&mut self, group: usize, why: &str, now: Instant) {
+        self.groups[group].versions.mark_proven();
+        self.use_definition(group);
+        let name = &self.groups[group].config.name;
+        let text = format!("keeping the new definition of group {name}: {why}");
+        self.log_info(text, now);
+    }
+
+    fn comparison(&self, group: usize) -> Option<Comparison> {
+        let state = &self.groups[group];
+        let proof = state.versions.proof.as_ref()?;
+        let new = self.new_side(group);
+        let old = self.old_side(group);
+        Some(Comparison {
+            id: proof.evidence.id,
+            group: state.config.name.clone(),
+            is_side_by_side: self.is_any_serving(&new) && self.is_any_serving(&old),
+            new,
+            old,
+        })
+    }
+
+    /// Returns the launches of the definition that the group has in use.
+    fn new_side(&self, group: usize) -> BTreeSet<LaunchId> {
+        self.ids_of(|launch| launch.current_group() == Some(group))
+    }
+
+    /// Returns the active launches that a group's new definition is compared with: the first of
+    /// these sets that has any.
+    fn old_side(&self, group: usize) -> BTreeSet<LaunchId> {
+        let record = &self.groups[group].versions.record;
+        let is_old = |launch: &Launch| launch.group == Some(group) && launch.is_outdated;
+        let sets: [&dyn Fn(&Launch) -> bool; 4] = [
+            &|launch| is_old(launch) && record.proven.as_ref() == Some(&launch.revision),
+            &is_old,
+            &|launch| launch.group.is_none(),
+            &|launch| record.is_added && launch.group != Some(group) && !launch.is_unproven,
+        ];
+        sets.into_iter()
+            .map(|include| self.ids_of(|launch| launch.is_active() && include(launch)))
+            .find(|ids| !ids.is_empty())
+            .unwrap_or_default()
+    }
+
+    fn ids_of(&self, include: impl Fn(&Launch) -> bool) -> BTreeSet<LaunchId> {
+        let launches = self.launches.iter();
+        launches
+            .filter(|(_, launch)| include(launch))
+            .map(|(id, _)| id.clone())
+            .collect()
+    }
+
+    fn is_any_serving(&self, ids: &BTreeSet<LaunchId>) -> bool {
+        ids.iter()
+            .filter_map(|id| self.launches.get(id))
+            .any(|launch| launch.phase == LaunchPhase::Serving)
+    }
+}
