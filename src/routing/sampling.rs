@@ -38,7 +38,10 @@ impl<W> Pool<W> {
         now: Instant,
     ) -> Option<Assignment> {
         let running = self.comparisons.running();
-        if running.is_empty() || !request.tried.is_empty() || request.required_worker.is_some() {
+        let is_restricted = !request.tried.is_empty()
+            || request.required_worker.is_some()
+            || request.required_engine.is_some();
+        if running.is_empty() || is_restricted {
             return None;
         }
         // A ticket's id is random, and no client knows it yet. So its digits serve as the dice.

@@ -303,8 +303,12 @@ impl Scaler {
         let is_missing = |launch: &Launch| {
             launch.phase == LaunchPhase::Starting(StartKind::Adopted) && launch.worker.is_none()
         };
+        self.has_just_adopted(now) && self.launches.values().any(is_missing)
+    }
+
+    /// Returns whether adopted workers may still be joining this gateway.
+    fn has_just_adopted(&self, now: Instant) -> bool {
         self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT)
-            && self.launches.values().any(is_missing)
     }
 
     /// Queues the orders that bring the pool and the providers in line with each launch's phase.

@@ -25,7 +25,7 @@ use std::{cmp::Reverse, time::Instant};
 
 use super::{
     Scaler,
-    launch::{DrainReason, Launch, LaunchPhase, REJOIN_TIMEOUT},
+    launch::{DrainReason, Launch, LaunchPhase},
     mix::{self, EPSILON, Goal},
     target::ScalingTarget,
 };
@@ -198,7 +198,7 @@ impl Scaler {
         }
 
         // An adopted worker counts as starting for a moment, though it may have served for long.
-        let is_rejoining = self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT);
+        let is_rejoining = self.has_just_adopted(now);
         let is_outdated_and_starting = |launch: &Launch| {
             let may_be_needed = launch.group.is_some_and(|group| {
                 let versions = &self.groups[group].versions;

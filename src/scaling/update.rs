@@ -2,11 +2,11 @@
 //! ones). A *group* is a kind of worker that the scaler can start, and a *launch* is one worker
 //! that it has ordered.
 //!
-//! Up to a quarter of the serving workers are replaced at a time, and at least one. The update
-//! releases an old worker after its successor has been ready for 10 s and has shown that it works.
-//! For a new definition, `rollout` decides that. If the bounds leave no room for a successor, a
-//! spare (a suspended worker) goes first, or else one old worker. Room that is about to be freed is
-//! waited for.
+//! Up to a quarter of a group's serving workers are replaced at a time, and at least one. The
+//! update releases an old worker after its successor has been ready for 10 s and has shown that it
+//! works. For a new definition, `rollout` decides that. If the bounds leave no room for a
+//! successor, a spare (a suspended worker) goes first, or else one old worker. Room that is about to
+//! be freed is waited for.
 
 use std::time::Instant;
 
@@ -22,10 +22,22 @@ use crate::protocol::ids::LaunchId;
 const REPLACE_ONE_IN: u32 = 4;
 
 impl Scaler {
-    /// Finishes the replacements that are done, and begins at most one more.
+    /// Finishes the replacements that are done, and begins at most one more for each group.
     pub(super) fn replace_outdated(&mut self, now: Instant) {
         self.finish_replacements(now);
-        let Some((old_id, old_group)) = self.next_to_replace() else {
+        for group in 0..self.groups.len() {
+            if !self.groups[group].versions.is_blocked() {
+                self.begin_replacement(Some(group), now);
+            }
+        }
+        let removed_groups = None;
+        self.begin_replacement(removed_groups, now);
+    }
+
+    /// Begins to replace one outdated worker of a group, or with `None` one whose group has left
+    /// the config.
+    fn begin_replacement(&mut self, old_group: Option<usize>, now: Instant) {
+        let Some(old_id) = self.next_to_replace(old_group) else {
             return;
         };
         let why = "its definition is outdated";
@@ -34,9 +46,12 @@ impl Scaler {
             self.release(&old_id, DrainReason::Unwanted, why, now);
             return;
         };
-        let serving = self.count(|launch| launch.phase == LaunchPhase::Serving);
+        let serving = self.count(|launch| {
+            launch.phase == LaunchPhase::Serving
+                && (launch.group == old_group || launch.group == Some(group))
+        });
         let max_at_once = (serving / REPLACE_ONE_IN).max(1);
-        if self.count(|launch| launch.replaces.is_some()) >= max_at_once {
+        if self.count_in_group(group, |launch| launch.replaces.is_some()) >= max_at_once {
             return;
         }
 
@@ -88,14 +103,8 @@ impl Scaler {
             .map(|(id, _)| id.clone())
     }
 
-    /// Returns the id and group of an outdated, serving worker that has no successor yet, and whose
-    /// group can start one.
-    fn next_to_replace(&self) -> Option<(LaunchId, Option<usize>)> {
-        let is_blocked = |launch: &Launch| {
-            launch
-                .group
-                .is_some_and(|group| self.groups[group].versions.is_blocked())
-        };
+    /// Returns an outdated, serving worker of a group that has no successor yet.
+    fn next_to_replace(&self, group: Option<usize>) -> Option<LaunchId> {
         let has_successor = |id: &LaunchId| {
             self.launches
                 .values()
@@ -104,9 +113,9 @@ impl Scaler {
         self.launches
             .iter()
             .filter(|(_, launch)| launch.is_outdated && launch.phase == LaunchPhase::Serving)
-            .filter(|(_, launch)| !is_blocked(launch))
+            .filter(|(_, launch)| launch.group == group)
             .find(|(id, _)| !has_successor(id))
-            .map(|(id, launch)| (id.clone(), launch.group))
+            .map(|(id, _)| id.clone())
     }
 
     /// Returns whether no launch is starting or leaving, and every new worker has proved itself.

@@ -19,7 +19,12 @@ from harness.testbed import Testbed, bare_engine_table, simulated_engine_command
 from harness.wait import eventually
 
 # The names of the metrics that have been added since the release.
-ADDED_METRICS = {"usher_resumed_streams_total"}
+ADDED_METRICS = {
+    "usher_resumed_streams_total",
+    "usher_rollout_halted",
+    "usher_rollout_proving",
+    "usher_rollout_undecided",
+}
 # This metric comes and goes with the timing of probes, so it cannot be compared.
 TRANSIENT_METRICS = {"usher_worker_foreign_requests"}
 # These metrics appear only once the gateway has learned their values.

@@ -332,6 +332,24 @@ def test_markup_from_engines_stays_text_and_fits_a_phone(gateway, page, engines)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_it_tells_of_a_halted_rollout(gateway, page):
+    engine = (str(USHER), "engine", "--listen", "{port}")
+    gateway.serve(group_table("local", *engine))
+    page.goto(gateway.admin_url)
+    expect(field(rows(page), "state")).to_have_text("ready")
+
+    # With room for a second worker, the first need not make way for its successor.
+    broken = group_table("local", *engine, "--no-such-flag")
+    gateway.configure(broken.replace("max_workers = 1", "max_workers = 2"))
+    gateway.process.send_signal(signal.SIGHUP)
+    notices = page.locator("#notices")
+    expect(notices).to_contain_text("The rollout of group local of llm is halted.")
+    expect(notices).to_contain_text("usher rollout retry local")
+    expect(field(page, "rolloutProblem")).to_contain_text("has exited")
+    expect(field(page, "output")).to_contain_text("--no-such-flag")
+    expect(field(rows(page), "state")).to_have_text("ready")
+
+
 def test_it_tells_of_a_refused_reload_and_a_gateway_that_is_gone_and_recovers(
     gateway, page, engines, errors
 ):

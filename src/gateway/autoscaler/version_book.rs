@@ -39,6 +39,25 @@ pub struct PreviousDefinition {
 }
 
 impl VersionBook {
+    /// If one group has left the plan and one has come, the new one takes the old one's entry. So a
+    /// group can go back to its definition even if its name has changed along with it.
+    pub fn follow_rename(&mut self, plan: &ControllerPlan) {
+        let planned = || plan.settings.groups.iter().map(|group| &group.name);
+        let added: Vec<_> = planned()
+            .filter(|name| !self.groups.contains_key(*name))
+            .collect();
+        let names = self.groups.keys();
+        let removed: Vec<_> = names
+            .filter(|name| planned().all(|kept| kept != *name))
+            .cloned()
+            .collect();
+        if let ([old_name], [new_name]) = (&removed[..], &added[..])
+            && let Some(entry) = self.groups.remove(old_name)
+        {
+            self.groups.insert(Arc::clone(new_name), entry);
+        }
+    }
+
     /// Returns the record of the plan's group at `index`, and the definition that it can go back
     /// to. `has_launch` tells whether a launch has a given revision (the hash of a definition).
     pub fn look_up(
@@ -109,9 +128,10 @@ impl VersionBook {
     }
 }
 
-/// Gives a previous definition the bounds that the config now sets, and its GPUs if those can serve
-/// it. The prices and timeouts stay, since they go with the definition.
+/// Gives a previous definition the name and bounds that the config now sets, and its GPUs if those
+/// can serve it. The prices and timeouts stay, since they go with the definition.
 fn with_present_bounds(mut previous: Group, configured: &Group) -> Group {
+    previous.name = configured.name.clone();
     previous.min_workers = configured.min_workers;
     previous.max_workers = configured.max_workers;
     if !previous.gpus.is_empty() && configured.gpus.len() >= previous.gpus_per_worker as usize {

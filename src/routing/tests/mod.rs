@@ -2,6 +2,7 @@
 //! stepped clock. This file holds the fixture that they share. A request's *cost* is the most
 //! output tokens that it is expected to make.
 
+mod comparisons;
 mod health;
 mod ledger;
 mod picking;

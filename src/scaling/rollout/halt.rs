@@ -11,7 +11,7 @@ use crate::{
     scaling::{
         Scaler,
         group::{FailureKind, LONGEST_PAUSE, STABLE_AFTER},
-        launch::{DrainReason, Launch, LaunchPhase, REJOIN_TIMEOUT},
+        launch::{DrainReason, Launch, LaunchPhase},
         versions::Halt,
     },
 };
@@ -22,6 +22,7 @@ const MAX_REFUSALS: u32 = 3;
 /// One crash is tolerated for this many workers of the definition that have served for a minute. In
 /// a large pool, some machine is always lost.
 const STABLE_WORKERS_PER_CRASH: u32 = 4;
+const DEFINITION_HAS_FAILED: &str = "its definition has failed";
 
 impl Scaler {
     /// Carries out an operator's decision about the rollout of a group's configured definition. It
@@ -164,10 +165,30 @@ impl Scaler {
                 LaunchPhase::Suspending | LaunchPhase::Stopping => false,
             };
             if must_go {
-                self.release(id, DrainReason::Unwanted, "its definition has failed", now);
+                self.release(id, DrainReason::Unwanted, DEFINITION_HAS_FAILED, now);
             }
         }
         self.use_definition(group);
+    }
+
+    /// Releases the adopted workers of a halted definition, if most of the pool is left then. They
+    /// were probably draining when the earlier gateway ended, which no record shows.
+    pub(super) fn release_adopted_failures(&mut self, group: usize, now: Instant) {
+        let Some(halt) = &self.groups[group].versions.record.halt else {
+            return;
+        };
+        // Where a template has failed, the good workers have the same revision as the bad.
+        if !self.has_just_adopted(now) || halt.template.is_some() {
+            return;
+        }
+        let failed = self.ids_of(|launch| {
+            launch.group == Some(group) && launch.revision == halt.revision && launch.is_active()
+        });
+        if 2 * failed.len() <= self.count(Launch::is_active) as usize {
+            for id in &failed {
+                self.release(id, DrainReason::Unwanted, DEFINITION_HAS_FAILED, now);
+            }
+        }
     }
 
     /// Ends a halt that no longer protects anything, since the group has no old worker and cannot
@@ -175,8 +196,7 @@ impl Scaler {
     pub(super) fn lift_pointless_halt(&mut self, group: usize, now: Instant) {
         let state = &self.groups[group];
         // Only a provider's first list shows which adopted workers have an old template.
-        let has_just_adopted = self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT);
-        if !state.versions.is_halted() || has_just_adopted {
+        if !state.versions.is_halted() || self.has_just_adopted(now) {
             return;
         }
         if state.versions.is_blocked() {

@@ -36,7 +36,7 @@ use std::{
 use super::{
     Order, Scaler,
     group::{GroupState, STABLE_AFTER},
-    launch::{Launch, LaunchPhase, PROVEN_AFTER, REJOIN_TIMEOUT},
+    launch::{Launch, LaunchPhase, PROVEN_AFTER},
     versions::{Circumstances, Comparison, Evidence, Proof, Verdict, WorkerCheck, judge},
 };
 use crate::protocol::ids::LaunchId;
@@ -74,6 +74,7 @@ impl Scaler {
     pub(super) fn advance_rollouts(&mut self, now: Instant) {
         for group in 0..self.groups.len() {
             self.confirm_previous(group);
+            self.release_adopted_failures(group, now);
             self.lift_pointless_halt(group, now);
             self.begin_rollout_if_due(group, now);
             self.judge_rollout(group, now);
@@ -101,9 +102,8 @@ impl Scaler {
         let keys = proof.evidence.keys.values();
         let known_requests: f64 = keys.map(|key| key.earlier.requests).sum();
         // A scaler that has just started cannot know yet whether there is traffic.
-        let has_just_adopted = self.adopted_at.is_some_and(|at| now - at < REJOIN_TIMEOUT);
         let lacks_requests = known_requests < BASELINE_REQUESTS
-            && (self.has_traffic(now) || has_just_adopted)
+            && (self.has_traffic(now) || self.has_just_adopted(now))
             && waited < WAIT_FOR_BASELINE;
         let lacks_trial = proof.evidence.old_trial.is_none() && waited < WAIT_FOR_OLD_TRIAL;
         (lacks_requests || lacks_trial) && self.old_side(group).len() == 1

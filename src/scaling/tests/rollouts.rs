@@ -300,3 +300,58 @@ fn a_reload_keeps_what_the_scaler_has_learned() {
     assert!(after.groups[0].dollars_spent > before.groups[0].dollars_spent);
     assert_eq!(after.price_per_hour, 3.0);
 }
+
+#[test]
+fn a_providers_bad_template_is_halted_until_it_changes_again() {
+    for next_template in ["", "mended"] {
+        let mut sim = serving(2, 3, 2.0);
+        let old_launches = sim.stored_launches.clone();
+        sim.template = "bad";
+        sim.behaviors[0] = Behavior::RejectsSomeRequests;
+        sim.run(100);
+        sim.restart(Definition::Unchanged);
+        assert_stays_good(&mut sim, 2);
+        assert_eq!(state(&sim), Some(RolloutState::Halted));
+
+        sim.template = next_template;
+        sim.behaviors[0] = Behavior::Healthy;
+        sim.run(130);
+        assert_eq!((state(&sim), sim.good_workers()), (None, 2));
+        assert_eq!(
+            sim.stored_launches == old_launches,
+            next_template.is_empty()
+        );
+    }
+}
+
+#[test]
+fn a_restart_does_not_put_a_draining_worker_of_a_halted_definition_back_to_work() {
+    let mut sim = serving(2, 3, 2.0);
+    sim.reload(Definition::Changed(Behavior::RejectsEveryRequest));
+    sim.run(20);
+    sim.hold_requests(1);
+    sim.run(20);
+    assert_eq!((sim.machines.len(), sim.serving()), (3, 2));
+    sim.restart(Definition::Unchanged);
+    sim.run_checking(10, |sim| assert_eq!(sim.serving(), 2));
+}
+
+#[test]
+fn one_groups_stuck_rollout_does_not_hold_up_anothers() {
+    let groups = ["a", "b"].map(|name| Group {
+        min_workers: 1,
+        ..group(name, 1.0, 1.0, 2)
+    });
+    let mut sim = Simulation::new(&groups, "");
+    sim.run(40);
+    let old_launches = sim.stored_launches.clone();
+    sim.behaviors[0] = Behavior::NeverReady;
+    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.run(45);
+    let left = Vec::from_iter(
+        old_launches
+            .intersection(&sim.stored_launches)
+            .map(|id| id.group()),
+    );
+    assert_eq!((left, sim.good_workers()), (vec!["a"], 2));
+}

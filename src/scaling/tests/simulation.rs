@@ -103,6 +103,8 @@ pub struct Machine {
     pub is_retired: bool,
     /// Open requests that end only when a test says so.
     pub held_requests: u32,
+    /// The provider's own template when this machine was started.
+    template: &'static str,
 }
 
 impl Machine {
@@ -115,6 +117,7 @@ impl Machine {
             is_suspended: false,
             is_retired: false,
             held_requests: 0,
+            template: "",
         }
     }
 }
@@ -148,6 +151,8 @@ pub struct Simulation {
     flaws: BTreeMap<(usize, Arc<str>), Behavior>,
     /// Whether the gateway can restore a group's proven definition after the config has changed.
     pub knows_previous_definition: bool,
+    /// The providers' own template. A machine that was made from another is listed as outdated.
+    pub template: &'static str,
     recorder: Recorder,
     /// The share of the requests that fail on any worker.
     pub client_error_share: f64,
@@ -216,6 +221,7 @@ impl Simulation {
             revision: Arc::default(),
             flaws: BTreeMap::new(),
             knows_previous_definition: true,
+            template: "",
             recorder: Recorder::default(),
             client_error_share: 0.0,
             pending_calls: VecDeque::new(),
@@ -237,7 +243,7 @@ impl Simulation {
         self.answer_calls();
         let setups = self.group_setups(definition);
         // Each restart gets a range of serial numbers of its own.
-        self.scaler = new_scaler(&self.settings, self.steps * 1000, self.now);
+        self.scaler = new_scaler(&ScalingConfig::default(), self.steps * 1000, self.now);
         self.configure(setups);
         self.recorder = Recorder::default();
         for id in self.stored_launches.clone() {
@@ -435,7 +441,12 @@ impl Simulation {
                 .machines
                 .iter()
                 .filter(|(_, machine)| machine.group == group)
-                .map(|(id, machine)| (id.clone(), self.listed_state(machine)))
+                .map(|(id, machine)| match self.listed_state(machine) {
+                    ListedState::Running if machine.template != self.template => {
+                        (id.clone(), ListedState::Outdated(self.template.into()))
+                    }
+                    state => (id.clone(), state),
+                })
                 .collect())
         };
         self.scaler
@@ -475,7 +486,10 @@ impl Simulation {
                 } else {
                     self.start_time / RESUME_SPEEDUP
                 };
-                let machine = Machine::new(group, behavior, self.now + delay);
+                let machine = Machine {
+                    template: self.template,
+                    ..Machine::new(group, behavior, self.now + delay)
+                };
                 let earlier = self.machines.insert(id.clone(), machine);
                 assert!(
                     call == ProviderCall::Resume || earlier.is_none(),

@@ -146,3 +146,21 @@ async fn a_good_definition_is_rolled_out_over_one_spare_gpu_despite_a_clients_mi
     .await;
     assert_eq!(old_launches.iter().filter(|id| pool.is_gone(id)).count(), 1);
 }
+
+#[tokio::test]
+async fn a_group_that_is_renamed_along_with_a_bad_change_goes_back_to_its_definition() {
+    let pool = start_pool(1, "max_workers = 3").await;
+    let old_table = format!(
+        "name = '{}'\nprovider = 'process'\ncommand = ['{USHER}'",
+        pool.group
+    );
+    let new_table = format!(
+        "name = '{}-2'\nprovider = 'process'\ncommand = ['false'",
+        pool.group
+    );
+    pool.gateway.reload_with(&old_table, &new_table);
+    eventually("an old worker runs under the new name", async || {
+        is_halted(&pool).await && has_models(&pool, &["old"; 2]).await
+    })
+    .await;
+}

@@ -215,7 +215,8 @@ impl Groups {
             previous: Vec::new(),
         };
         let has_launch = |revision: &str| launches.iter().any(|record| record.revision == revision);
-        let book = shared.book.lock();
+        let mut book = shared.book.lock();
+        book.follow_rename(plan);
         for (index, group) in plan.settings.groups.iter().enumerate() {
             let provider_index = find_or_add_provider(&mut groups.providers, group, context)?;
             let (record, previous) = book.look_up(plan, index, has_launch, &shared.environment);
