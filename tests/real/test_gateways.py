@@ -42,7 +42,7 @@ class Cluster:
         # The process of each background load, by the path of its report.
         self.loads = {}
 
-    def configure(self, scaling=None):
+    def configure(self, scaling=None, engine_flags=()):
         """Writes the config. With `scaling` keys, the endpoint also gets a group."""
         tables = ""
         if scaling:
@@ -53,7 +53,7 @@ class Cluster:
                 [[endpoints.groups]]
                 name = "local"
                 provider = "process"
-                command = {simulated_engine_command()}
+                command = {simulated_engine_command(*engine_flags)}
                 max_workers = 4
             """
         self.testbed.write_config(tables, top=f'state = "{self.state}"')
@@ -186,6 +186,43 @@ def test_a_killed_leader_is_replaced_with_no_double_launch_and_no_failed_request
     assert len(cluster.sidecars()) == 2
     assert stop_as_leader(last, peers=0) == 0
     assert len(cluster.sidecars()) == 0
+
+
+def test_a_followers_requests_halt_a_rollout_and_the_next_leader_keeps_it_halted(
+    cluster,
+):
+    leader, *others = cluster.start_three("min_workers = 1")
+    wait_until_ready([leader, *others], 1)
+    # The new definition passes its trial, so only clients' requests can show its fault.
+    faults = json.dumps({"fail_every": 2, "fail_status": 400})
+    cluster.configure("min_workers = 1", ["--model", "new", "--faults", faults])
+    for gateway in [leader, *others]:
+        gateway.process.send_signal(signal.SIGHUP)
+
+    def rollout_state(gateway):
+        rollout = gateway.scaling()["groups"][0]["rollout"]
+        return rollout and rollout["state"]
+
+    def is_halted_after_more_requests():
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(completion_status, others * 8))
+        return rollout_state(others[0]) == "halted"
+
+    eventually(is_halted_after_more_requests)
+    eventually(lambda: len(cluster.sidecars()) == 1)
+    ((old_launch, old_pid),) = cluster.sidecars().items()
+    leader.process.kill()
+    os.kill(old_pid, signal.SIGTERM)
+    eventually(lambda: set(cluster.sidecars()) - {old_launch})
+    wait_until_ready(others, 1)
+    new_leader, follower = leader_first(others)
+    assert new_leader.workers()[0]["engine"]["model"] != "new"
+    assert rollout_state(new_leader) == "halted"
+
+    decision = {"endpoint": "llm", "group": "local", "action": "retry"}
+    url = f"{follower.admin_url}/api/rollouts"
+    eventually(lambda: requests.post(url, json=decision).status_code == 202)
+    eventually(lambda: rollout_state(new_leader) == "proving")
 
 
 def test_a_leader_that_was_frozen_launches_nothing(cluster):

@@ -8,6 +8,7 @@ gateway's two addresses, "public" or "admin", each of which has its own document
 import http.client
 import os
 import re
+import signal
 import tempfile
 import time
 import tomllib
@@ -138,11 +139,33 @@ class FuzzedGateway(ConfiguredGateway):
             name = "drained"
             workers = [{{ url = "{bare}", name = "spare" }}]
         """
-        self.serve(tables, top=f'admin_token = "{ADMIN_TOKEN}"\ndrain_timeout = "1s"')
+        top = f'admin_token = "{ADMIN_TOKEN}"\ndrain_timeout = "1s"'
+        self.serve(tables, top=top)
         eventually(lambda: all(map(self.is_ready, ENDPOINTS)), timeout=30)
+        eventually(lambda: self.groups()[0]["start_seconds"])
+        # An added group has a rollout for the admin API to accept. This group is too
+        # dear to be started.
+        added = f"""[[endpoints.groups]]
+            name = "added"
+            provider = "process"
+            command = {simulated_engine_command()}
+            price = 100
+            max_workers = 1
+            [[endpoints]]
+            name = "drained"
+        """
+        last_endpoint = re.compile(r'\[\[endpoints]]\s*name = "drained"')
+        self.configure(last_endpoint.sub(added, tables), top=top)
+        self.process.send_signal(signal.SIGHUP)
+        eventually(lambda: self.groups()[-1]["rollout"])
         # Vast's API names an endpoint by a number.
         listed = self.request("public", "GET", "/api/v0/endptjobs/").json()
         self.vast_id = listed["results"][0]["id"]
+
+    def groups(self):
+        endpoints = self.request("admin", "GET", "/api/status").json()["endpoints"]
+        (scaling,) = filter(None, (endpoint["scaling"] for endpoint in endpoints))
+        return scaling["groups"]
 
     def is_ready(self, endpoint):
         return self.request("public", "GET", f"/readyz/{endpoint}").ok
@@ -273,6 +296,7 @@ def test_the_admin_address(gateway, request_id, case):
             # Five cases in eight get a valid, unused name, so that a key can be made.
             replace(case.body, name=f"new-{checksum}")
         replace(case.path_parameters, name=name, worker="spare", id=request_id)
+        replace(case.body, endpoint="org/translated", group="added", action="accept")
         # "app" is the name of the key that `Testbed.write_config` writes.
         replace(case.query, key="app")
         # A key's list of endpoints gets none, one or both.
