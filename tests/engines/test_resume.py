@@ -78,6 +78,17 @@ def test_a_cut_answer_equals_the_uncut_one(testbed, engine, subtests):
         assert resumes(pool.gateway) == {"ok": len(RESUMABLE_APIS[engine.kind])}
 
 
+@only("vllm")
+def test_an_answer_that_is_cut_inside_a_token_equals_the_uncut_one(testbed, engine):
+    # vLLM holds back as many characters as could be the start of a stop word.
+    options = {"stop": ["THE END"]}
+    with cuttable_pool(testbed, engine) as pool:
+        uncut = read_answer(pool.client, CHAT, LIMIT, **options)
+        cut = pool.read_cut_answer(CHAT, after_events=7, **options)
+        assert (cut.text, cut.tokens) == (uncut.text, uncut.tokens)
+        assert resumes(pool.gateway) == {"ok": 1}
+
+
 @only("ollama")
 def test_ollama_is_not_asked_to_continue(testbed, engine):
     with cuttable_pool(testbed, engine) as pool:

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::{
     CountShift, Obstacle, RequestFacts, ResumableApi, Splicer, TEST_PROMPT,
-    options::{self, read_limit},
+    conversation::{append_message, ends_with_model},
+    options::{self, is_on, read_limit},
     seam::{replace, update_count},
     transcript::{Output, Transcript},
 };
@@ -53,11 +54,7 @@ impl ResumableApi for Messages {
 
     fn read_request(&self, body: &Object, _: Backend) -> Result<RequestFacts, Obstacle> {
         options::check(body)?;
-        let messages: Vec<Value> = body.peek("messages").ok_or(Obstacle::Option)?;
-        if messages
-            .last()
-            .is_none_or(|last| last["role"] == "assistant")
-        {
+        if ends_with_model(body, "messages")? {
             return Err(Obstacle::Option);
         }
         // Without a limit of the client's, the engine would apply its default twice.
@@ -65,7 +62,8 @@ impl ResumableApi for Messages {
         Ok(RequestFacts {
             output_limit: Some(output_limit),
             has_template: true,
-            lead_in: String::new(),
+            preceding_text: String::new(),
+            has_stop_words: is_on(body, "stop_sequences"),
         })
     }
 
@@ -80,10 +78,8 @@ impl ResumableApi for Messages {
     }
 
     fn append_output(&self, body: &mut Object, output: &Output) -> Result<(), Obstacle> {
-        let mut messages: Vec<Value> = body.peek("messages").ok_or(Obstacle::Option)?;
-        messages.push(json!({"role": "assistant", "content": output.text}));
-        body.set("messages", messages);
-        Ok(())
+        let message = json!({"role": "assistant", "content": output.text});
+        append_message(body, "messages", &message)
     }
 
     fn set_output_limit(&self, body: &mut Object, limit: u32) {

@@ -16,6 +16,7 @@
 //! - An [`Obstacle`] is a reason why a stream cannot be resumed. In doubt there is one, since a
 //!   client can handle an error, but cannot notice a wrong continuation.
 
+mod conversation;
 mod events;
 mod messages;
 mod obstacle;
@@ -83,7 +84,8 @@ struct RequestFacts {
     has_template: bool,
     /// The end of the text that the output directly follows: a completion's prompt, or the start of
     /// the answer if the client has supplied one.
-    lead_in: String,
+    preceding_text: String,
+    has_stop_words: bool,
 }
 
 /// Rewrites the events of one continuation.

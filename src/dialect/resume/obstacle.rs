@@ -21,16 +21,18 @@ pub enum Obstacle {
     Engine,
     #[error("the stream has an event that usher cannot read")]
     Unreadable,
-    #[error("the endpoint's limits.resume_memory was used up")]
+    #[error("the gateway's limits.resume_memory was used up")]
     Memory,
     #[error("no other worker with the same backend and model had a slot in time")]
     NoWorker,
+    #[error("the next worker did not write the end of the output again as it was")]
+    Mismatch,
     #[error("it has broken off too often")]
     TooOften,
 }
 
 impl Obstacle {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Grammar,
         Self::ToolCall,
         Self::SeveralChoices,
@@ -41,6 +43,7 @@ impl Obstacle {
         Self::Unreadable,
         Self::Memory,
         Self::NoWorker,
+        Self::Mismatch,
         Self::TooOften,
     ];
 
@@ -56,6 +59,7 @@ impl Obstacle {
             Self::Unreadable => "unreadable",
             Self::Memory => "memory",
             Self::NoWorker => "no_worker",
+            Self::Mismatch => "mismatch",
             Self::TooOften => "too_often",
         }
     }

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::{
     CountShift, Obstacle, RequestFacts, ResumableApi, Splicer, TEST_PROMPT,
-    options::{self, read_limit},
+    conversation::{append_message, ends_with_model},
+    options::{self, is_on, read_limit},
     plan::end_of_prompt,
     seam::{replace, update_count},
     transcript::{Output, Transcript},
@@ -17,7 +18,7 @@ use crate::{
 
 /// The names of the limit on output tokens, in order of precedence. The first is llama.cpp's.
 const LIMIT_FIELDS: [&str; 3] = ["n_predict", "max_completion_tokens", "max_tokens"];
-/// The limit that vLLM and SGLang give a completion that does not mention one.
+/// The limit that vLLM and SGLang give a completion that has none.
 const DEFAULT_COMPLETION_LIMIT: u32 = 16;
 
 pub struct Chat;
@@ -30,24 +31,22 @@ impl ResumableApi for Chat {
 
     fn read_request(&self, body: &Object, backend: Backend) -> Result<RequestFacts, Obstacle> {
         options::check(body)?;
-        let messages: Vec<Value> = body.peek("messages").ok_or(Obstacle::Option)?;
-        let last = messages.last().ok_or(Obstacle::Option)?;
-        let is_assistants = last["role"] == "assistant";
-        let lead_in = if continues_last_message(body) && is_assistants {
-            last["content"].as_str().ok_or(Obstacle::Option)?
-        } else if is_assistants
-            || continues_last_message(body)
-            || body.peek("add_generation_prompt") == Some(false)
+        let is_prefilled = continues_last_message(body);
+        let omits_answer_cue = body.peek("add_generation_prompt") == Some(false);
+        // Each engine makes something else of these requests.
+        if ends_with_model(body, "messages")? != is_prefilled || (omits_answer_cue && !is_prefilled)
         {
-            // Each engine makes something else of these requests.
             return Err(Obstacle::Option);
-        } else {
-            ""
-        };
+        }
+        let mut prefill = String::new();
+        if is_prefilled {
+            edit_prefill(body, |content| prefill = std::mem::take(content))?;
+        }
         Ok(RequestFacts {
             output_limit: output_limit(body, backend)?,
             has_template: true,
-            lead_in: lead_in.into(),
+            preceding_text: prefill,
+            has_stop_words: is_on(body, "stop"),
         })
     }
 
@@ -62,29 +61,12 @@ impl ResumableApi for Chat {
     }
 
     fn append_output(&self, body: &mut Object, output: &Output) -> Result<(), Obstacle> {
-        let mut messages: Vec<Value> = body.peek("messages").ok_or(Obstacle::Option)?;
         if continues_last_message(body) {
-            let content = messages.last_mut().and_then(|last| last.get_mut("content"));
-            let Some(Value::String(content)) = content else {
-                return Err(Obstacle::Option);
-            };
-            content.push_str(&output.text);
+            let messages = edit_prefill(body, |content| content.push_str(&output.text))?;
+            body.set("messages", messages);
         } else {
-            let mut message = json!({"role": "assistant", "content": output.text});
-            if !output.reasoning.is_empty() {
-                // A template writes the line breaks around the reasoning's tags itself.
-                let mut reasoning = output.reasoning.trim_start_matches('\n');
-                if !output.is_in_reasoning() {
-                    reasoning = reasoning.trim_end_matches('\n');
-                    message["content"] = output.text.trim_start_matches('\n').into();
-                }
-                // The first name is vLLM's, and the second is llama.cpp's.
-                message["reasoning"] = reasoning.into();
-                message["reasoning_content"] = reasoning.into();
-            }
-            messages.push(message);
+            append_message(body, "messages", &assistant_message(output))?;
         }
-        body.set("messages", messages);
         body.set("continue_final_message", true);
         body.set("add_generation_prompt", false);
         Ok(())
@@ -108,17 +90,15 @@ impl ResumableApi for Completions {
         options::check(body)?;
         // Text cannot be appended to a prompt of token ids.
         let prompt: String = body.peek("prompt").ok_or(Obstacle::Option)?;
-        // A limit of `null` is no limit, and not the default.
-        let mentions_limit = body.names().any(|name| name == "max_tokens");
         let output_limit = match backend {
             Backend::LlamaCpp => output_limit(body, backend)?,
-            _ if mentions_limit => read_limit(body, "max_tokens")?,
-            _ => Some(DEFAULT_COMPLETION_LIMIT),
+            _ => read_limit(body, "max_tokens")?.or(Some(DEFAULT_COMPLETION_LIMIT)),
         };
         Ok(RequestFacts {
             output_limit,
             has_template: false,
-            lead_in: end_of_prompt(&prompt),
+            preceding_text: end_of_prompt(&prompt),
+            has_stop_words: is_on(body, "stop"),
         })
     }
 
@@ -143,8 +123,36 @@ impl ResumableApi for Completions {
 }
 
 fn continues_last_message(body: &Object) -> bool {
-    body.raw("continue_final_message")
-        .is_some_and(|value| value != "false")
+    is_on(body, "continue_final_message")
+}
+
+/// Returns a chat's messages, after `edit` has had the start of the answer that the client supplied.
+fn edit_prefill(body: &Object, edit: impl FnOnce(&mut String)) -> Result<Vec<Value>, Obstacle> {
+    let mut messages: Vec<Value> = body.peek("messages").ok_or(Obstacle::Option)?;
+    let content = messages.last_mut().and_then(|last| last.get_mut("content"));
+    let Some(Value::String(content)) = content else {
+        return Err(Obstacle::Option);
+    };
+    edit(content);
+    Ok(messages)
+}
+
+fn assistant_message(output: &Output) -> Value {
+    if output.reasoning.is_empty() {
+        return json!({"role": "assistant", "content": output.text});
+    }
+    // A template writes the line breaks around the reasoning's tags itself.
+    let mut reasoning = output.reasoning.trim_start_matches('\n');
+    if !output.is_in_reasoning() {
+        reasoning = reasoning.trim_end_matches('\n');
+    }
+    // The first name for the reasoning is vLLM's, and the second is llama.cpp's.
+    json!({
+        "role": "assistant",
+        "content": output.text.trim_start_matches('\n'),
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+    })
 }
 
 fn output_limit(body: &Object, backend: Backend) -> Result<Option<u32>, Obstacle> {
@@ -166,8 +174,6 @@ fn set_output_limit(body: &mut Object, limit: u32) {
 
 fn ask_for_one_token(body: &mut Object) {
     set_output_limit(body, 1);
-    body.remove("min_tokens");
-    body.remove("stop");
     body.set("temperature", 0);
     body.set("stream_options", json!({"include_usage": true}));
 }

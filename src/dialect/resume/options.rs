@@ -1,12 +1,14 @@
 //! Finds the options of a request that a continuation (a request that goes on from the output so
 //! far) would get wrong. The names are those of vLLM, SGLang and llama.cpp, in all their APIs.
 
+use bytes::Bytes;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::Obstacle;
 use crate::{dialect::prompt::has_several_sequences, json::Object};
 
-/// The fields that bring a grammar, whatever their value.
+/// The fields that bring a grammar, unless they are an empty string.
 const GRAMMAR_FIELDS: [&str; 10] = [
     "structured_outputs",
     "structural_tag",
@@ -19,24 +21,26 @@ const GRAMMAR_FIELDS: [&str; 10] = [
     "regex",
     "ebnf",
 ];
-/// The places of an output format, each as a field and a JSON pointer into it. Any format but
+/// The places of an output format's type, each as a field and a JSON pointer into it. Any format but
 /// plain text brings a grammar.
 const FORMAT_FIELDS: [(&str, &str); 4] = [
-    ("response_format", ""),
-    ("output_format", ""),
-    ("output_config", "/format"),
-    ("text", "/format"),
+    ("response_format", "/type"),
+    ("output_format", "/type"),
+    ("output_config", "/format/type"),
+    ("text", "/format/type"),
 ];
-/// The other fields that rule a continuation out, unless they are `false`.
-const UNSUPPORTED_FIELDS: [&str; 24] = [
+/// The other fields that rule a continuation out, unless they are `false` or empty.
+const UNSUPPORTED_FIELDS: [&str; 28] = [
     // These would repeat the prompt, or give details of tokens that no longer line up.
     "echo",
     "logprobs",
     "prompt_logprobs",
-    "n_probs",
     "return_token_ids",
     "return_prompt_text",
     "return_hidden_states",
+    "return_routed_experts",
+    "return_input_ids_in_sglext",
+    "return_output_ids_in_sglext",
     // With these, the output does not directly follow the prompt's text.
     "suffix",
     "input_ids",
@@ -51,6 +55,8 @@ const UNSUPPORTED_FIELDS: [&str; 24] = [
     // These depend on the output so far, and would start over.
     "logits_processors",
     "custom_logit_processor",
+    "repetition_detection",
+    "include_stop_str_in_output",
     "stop_regex",
     "thinking_token_budget",
     "thinking_budget_tokens",
@@ -74,7 +80,8 @@ pub fn check(body: &Object) -> Result<(), Obstacle> {
     if body.peek("include_reasoning") == Some(false) {
         return Err(Obstacle::Reasoning);
     }
-    if UNSUPPORTED_FIELDS.iter().any(|name| is_on(body, name)) {
+    let has_probabilities = body.peek::<u32>("n_probs").is_some_and(|count| count > 0);
+    if has_probabilities || UNSUPPORTED_FIELDS.iter().any(|name| is_on(body, name)) {
         return Err(Obstacle::Option);
     }
     Ok(())
@@ -89,17 +96,20 @@ pub fn read_limit(body: &Object, name: &str) -> Result<Option<u32>, Obstacle> {
     Ok(limit.try_into().ok())
 }
 
-fn is_on(body: &Object, name: &str) -> bool {
-    body.raw(name).is_some_and(|value| value != "false")
+/// Tells whether a field is present, and neither `false` nor empty.
+pub fn is_on(body: &Object, name: &str) -> bool {
+    let is_off = |value: &Bytes| ["false", "\"\"", "[]", "{}"].iter().any(|off| value == off);
+    body.raw(name).is_some_and(|value| !is_off(value))
 }
 
 fn has_grammar(body: &Object) -> bool {
     let is_structured = |(name, pointer): &(&str, &str)| {
         let field = body.peek::<Value>(name).unwrap_or_default();
-        let format = field.pointer(pointer).filter(|format| !format.is_null());
-        format.is_some_and(|format| format["type"] != "text")
+        let kind = field.pointer(pointer).and_then(Value::as_str);
+        kind.is_some_and(|kind| kind != "text")
     };
-    GRAMMAR_FIELDS.iter().any(|name| body.has(name))
+    let is_given = |name: &&str| body.raw(name).is_some_and(|value| value != "\"\"");
+    GRAMMAR_FIELDS.iter().any(is_given)
         || FORMAT_FIELDS.iter().any(is_structured)
         || has_tool_grammar(body)
 }
@@ -112,8 +122,21 @@ fn has_tool_grammar(body: &Object) -> bool {
     if is_choice("none") {
         return false;
     }
-    let is_strict = |tool: &Value| tool["strict"] == true || tool["function"]["strict"] == true;
-    let tools = body.peek::<Vec<Value>>("tools").unwrap_or_default();
+    let tools = body.peek::<Vec<Tool>>("tools").unwrap_or_default();
     let is_forced = !choice.is_null() && !is_choice("auto");
-    is_forced || tools.iter().any(is_strict)
+    is_forced || tools.iter().any(Tool::is_strict)
+}
+
+/// The part of a tool's definition that says whether calls have to keep to its schema.
+#[derive(Deserialize)]
+struct Tool {
+    strict: Option<bool>,
+    /// A chat nests the definition here.
+    function: Option<Box<Tool>>,
+}
+
+impl Tool {
+    fn is_strict(&self) -> bool {
+        self.strict == Some(true) || self.function.as_deref().is_some_and(Self::is_strict)
+    }
 }

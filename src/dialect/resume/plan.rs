@@ -14,6 +14,10 @@
 //! Many templates trim white space from a message, so that the model would write a final newline
 //! again. The output is then replayed only up to its last event that does not end in white space.
 //! The continuation has to write the rest again, which is not passed on. That is the *overlap*.
+//!
+//! While a request has stop words, vLLM holds the last few characters back, so its stream breaks in
+//! the middle of a token. The last word is then the overlap, so that the model goes on from its own
+//! tokens. If it samples another word there, the next continuation replays the half word.
 
 use bytes::Bytes;
 
@@ -41,7 +45,7 @@ pub trait NextEngine: Sync {
     fn send_test(&self, body: Object) -> impl Future<Output = Result<Bytes, Self::Error>> + Send;
 
     /// Returns the error for a stream in which the engine says that it has failed.
-    fn failure(&self) -> Self::Error;
+    fn worker_failed(&self) -> Self::Error;
 }
 
 /// A request that continues a broken stream.
@@ -65,6 +69,8 @@ pub(super) struct Planner<'a, E> {
     /// The client's request.
     pub body: &'a Object,
     pub transcript: &'a Transcript,
+    /// Whether an earlier continuation has failed to write its overlap.
+    pub has_mismatched: bool,
     pub engine: &'a E,
 }
 
@@ -139,9 +145,14 @@ impl<E: NextEngine> Planner<'_, E> {
     }
 
     /// Returns the output tokens of an answer to which nothing is to be added.
-    fn count_complete_output(&self, request: &RequestFacts, replay: &Replay, replayed: u32) -> u32 {
+    fn count_complete_output(
+        &self,
+        request: &RequestFacts,
+        replay: &Replay,
+        earlier_output: u32,
+    ) -> u32 {
         let overlap_events = self.transcript.output.events - replay.output.events;
-        let written = replayed.saturating_add(overlap_events);
+        let written = earlier_output.saturating_add(overlap_events);
         let limit = request.output_limit;
         match self.transcript.finish {
             // Engines count the token that ends the text.
@@ -160,39 +171,54 @@ impl<E: NextEngine> Planner<'_, E> {
         if output.is_empty() {
             return Ok(Replay::default());
         }
-        let lead_in = request.lead_in.as_str();
+        let preceding_text = request.preceding_text.as_str();
         let unanswered = self.test("", &Output::default()).await?;
         if !output.reasoning.is_empty() {
-            self.check_continues_reasoning(lead_in).await?;
+            self.check_continues_reasoning().await?;
         } else if request.has_template {
             self.check_continues_text(&unanswered).await?;
         }
-        let tokens_before = if lead_in.is_empty() {
+        let tokens_before = if preceding_text.is_empty() {
             unanswered.prompt_tokens
         } else {
-            self.count(lead_in, &Output::default()).await?
+            self.count(preceding_text, &Output::default()).await?
         };
 
-        let mut replay = Replay {
-            output: output.clone(),
-            ..Replay::default()
-        };
-        let mut tokens_after = self.count(lead_in, output).await?;
-        if request.has_template {
-            if self.trims_start(lead_in).await? {
-                return Err(Obstacle::Engine.into());
+        if request.has_template && self.trims_start(preceding_text).await? {
+            return Err(Obstacle::Engine.into());
+        }
+
+        let mut replay = Replay::default();
+        (replay.output, replay.overlap) = self
+            .split_before_broken_token(request)
+            .unwrap_or_else(|| (output.clone(), String::new()));
+        let mut tokens_after = self.count(preceding_text, &replay.output).await?;
+        if request.has_template
+            && self
+                .trims_end(preceding_text, &replay.output, tokens_after)
+                .await?
+        {
+            (replay.output, replay.overlap) = self.transcript.split_off_blank_end();
+            // An answer that is cut back to nothing would leave the reasoning unfinished.
+            if replay.output.is_in_reasoning() && !output.is_in_reasoning() {
+                return Err(Obstacle::Reasoning.into());
             }
-            if self.trims_end(lead_in, tokens_after).await? {
-                (replay.output, replay.overlap) = self.transcript.split_off_blank_end();
-                // An answer that is cut back to nothing would leave the reasoning unfinished.
-                if replay.output.is_in_reasoning() && !output.is_in_reasoning() {
-                    return Err(Obstacle::Reasoning.into());
-                }
-                tokens_after = self.count(lead_in, &replay.output).await?;
-            }
+            tokens_after = self.count(preceding_text, &replay.output).await?;
         }
         replay.tokens = tokens_after.saturating_sub(tokens_before);
         Ok(replay)
+    }
+
+    /// Splits the output before its last word, if it may end in the middle of a token.
+    fn split_before_broken_token(&self, request: &RequestFacts) -> Option<(Output, String)> {
+        let is_holding_back = self.backend == Backend::Vllm
+            && request.has_stop_words
+            && self.transcript.finish.is_none();
+        if is_holding_back && !self.has_mismatched {
+            self.transcript.split_off_last_word()
+        } else {
+            None
+        }
     }
 
     /// Fails unless the engine goes on with an answer's text where it ends.
@@ -213,13 +239,8 @@ impl<E: NextEngine> Planner<'_, E> {
 
     /// Fails unless the engine puts a message's reasoning into the prompt, and then goes on with
     /// the part of the message that is open.
-    async fn check_continues_reasoning(&self, lead_in: &str) -> Result<(), E::Error> {
+    async fn check_continues_reasoning(&self) -> Result<(), E::Error> {
         let is_in_reasoning = self.transcript.output.is_in_reasoning();
-        // Only llama.cpp can be asked to go on reasoning. A second answer would start with
-        // reasoning too, so the test below could not tell that from a continuation.
-        if !lead_in.is_empty() || (is_in_reasoning && self.backend != Backend::LlamaCpp) {
-            return Err(Obstacle::Reasoning.into());
-        }
         let text = if is_in_reasoning { "" } else { UNFINISHED_TEXT };
         let with_reasoning = |reasoning: &str| Output {
             reasoning: reasoning.into(),
@@ -238,10 +259,10 @@ impl<E: NextEngine> Planner<'_, E> {
 
     /// Tells whether the template drops white space with which the answer starts, so that the model
     /// would go on from another text than it wrote.
-    async fn trims_start(&self, lead_in: &str) -> Result<bool, E::Error> {
+    async fn trims_start(&self, preceding_text: &str) -> Result<bool, E::Error> {
         let output = &self.transcript.output;
         // After reasoning, a template writes that white space itself.
-        if !lead_in.is_empty()
+        if !preceding_text.is_empty()
             || !output.reasoning.is_empty()
             || !output.text.starts_with(char::is_whitespace)
         {
@@ -252,28 +273,34 @@ impl<E: NextEngine> Planner<'_, E> {
         Ok(padding_inside.saturating_sub(padding_first) > 1)
     }
 
-    /// Tells whether the template drops white space with which the output ends. `tokens` is the
-    /// count for the whole output.
-    async fn trims_end(&self, lead_in: &str, tokens: u32) -> Result<bool, E::Error> {
-        let output = &self.transcript.output;
+    /// Tells whether the template drops white space with which `output` ends. `tokens` is its
+    /// count.
+    async fn trims_end(
+        &self,
+        preceding_text: &str,
+        output: &Output,
+        tokens: u32,
+    ) -> Result<bool, E::Error> {
         if !output.open_part().ends_with(char::is_whitespace) {
             return Ok(false);
         }
         let mut padded = output.clone();
         padded.open_part_mut().push_str(PADDING);
-        Ok(self.count(lead_in, &padded).await? <= tokens)
+        Ok(self.count(preceding_text, &padded).await? <= tokens)
     }
 
-    async fn count(&self, lead_in: &str, output: &Output) -> Result<u32, E::Error> {
-        Ok(self.test(lead_in, output).await?.prompt_tokens)
+    async fn count(&self, preceding_text: &str, output: &Output) -> Result<u32, E::Error> {
+        Ok(self.test(preceding_text, output).await?.prompt_tokens)
     }
 
-    /// Runs a test request that goes on from `lead_in` and `output`.
-    async fn test(&self, lead_in: &str, output: &Output) -> Result<TestResult, E::Error> {
+    /// Runs a test request that goes on from `preceding_text` and `output`.
+    async fn test(&self, preceding_text: &str, output: &Output) -> Result<TestResult, E::Error> {
         let mut body = self.body.clone();
+        body.remove("min_tokens");
+        body.remove("stop");
         self.api.make_test_request(&mut body);
         let mut output = output.clone();
-        output.text.insert_str(0, lead_in);
+        output.text.insert_str(0, preceding_text);
         if !output.is_empty() {
             self.api.append_output(&mut body, &output)?;
         }
@@ -284,7 +311,7 @@ impl<E: NextEngine> Planner<'_, E> {
         for data in split_events(&stream).filter_map(data_of) {
             let frame = match self.api.dialect().decode(&data) {
                 Ok(frame) => frame,
-                Err(error) if error.is_workers_fault() => return Err(self.engine.failure()),
+                Err(error) if error.is_workers_fault() => return Err(self.engine.worker_failed()),
                 Err(_) => return Err(Obstacle::Engine.into()),
             };
             prompt_tokens = frame.usage.prompt.or(prompt_tokens);
@@ -296,6 +323,22 @@ impl<E: NextEngine> Planner<'_, E> {
             output,
         })
     }
+}
+
+/// Fails if the output has reasoning that no engine of this backend could take up.
+pub(super) fn check_reasoning(
+    request: &RequestFacts,
+    output: &Output,
+    backend: Backend,
+) -> Result<(), Obstacle> {
+    // Only llama.cpp can be asked to go on reasoning. A second answer would start with reasoning
+    // too, so no test request could tell that from a continuation.
+    let cannot_go_on = output.is_in_reasoning() && backend != Backend::LlamaCpp;
+    let is_after_text = !output.reasoning.is_empty() && !request.preceding_text.is_empty();
+    if cannot_go_on || is_after_text {
+        return Err(Obstacle::Reasoning);
+    }
+    Ok(())
 }
 
 /// Returns enough of a prompt's end to show how its last token joins with the output's first.

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::{
     Obstacle, ResumableApi, api_for,
     events::{EventBuffer, data_of, split_events},
-    plan::{Continuation, NextEngine, Planner},
+    plan::{Continuation, NextEngine, Planner, check_reasoning},
     seam::Seam,
     transcript::Transcript,
 };
@@ -31,6 +31,8 @@ pub struct Recorder {
     stencil: Stencil,
     /// Set while the events come from a continuation.
     seam: Option<Seam>,
+    /// Whether a continuation has failed to fit the output.
+    has_mismatched: bool,
     /// The worker's error event and the whole events after it, which the client has not been sent.
     held_error: Bytes,
     /// Whether the client has been sent the end marker or an error. Any later bytes pass unread.
@@ -79,13 +81,14 @@ impl Recorder {
             max_event_bytes,
             stencil: Stencil::default(),
             seam: None,
+            has_mismatched: false,
             held_error: Bytes::new(),
             is_over: false,
         })
     }
 
     /// Takes a worker's next bytes, and returns those for the client. After an interruption, call
-    /// [`Self::switch_to`] or [`Self::give_up`].
+    /// [`Self::switch_to`] or [`Self::finish`].
     pub fn push(&mut self, chunk: Bytes) -> (Bytes, Option<Interruption>) {
         if self.is_over {
             return (chunk, None);
@@ -94,6 +97,7 @@ impl Recorder {
         let mut interruption = None;
         if let Some(seam) = &mut self.seam {
             (events, interruption) = seam.rewrite(&events);
+            self.has_mismatched |= interruption.is_some();
         }
 
         let mut passed_bytes = 0;
@@ -134,14 +138,17 @@ impl Recorder {
 
     /// Frees the record, since the stream will not be resumed.
     pub fn stop_recording(&mut self, obstacle: Obstacle) {
-        // The request's own obstacle is the earlier one, and says more.
-        self.record = Err(self.check().err().unwrap_or(obstacle));
+        if self.record.is_ok() {
+            self.record = Err(obstacle);
+        }
     }
 
     /// Fails if the request or the output so far rules a continuation out, on any engine.
     pub fn check(&self) -> Result<(), Obstacle> {
         let record = self.record.as_ref().map_err(|obstacle| *obstacle)?;
-        self.api.read_request(&record.body, self.backend)?;
+        let request = self.api.read_request(&record.body, self.backend)?;
+        check_reasoning(&request, &record.transcript.output, self.backend)?;
+        self.api.splicer(&record.body, &record.transcript)?;
         Ok(())
     }
 
@@ -153,6 +160,7 @@ impl Recorder {
             backend: self.backend,
             body: &record.body,
             transcript: &record.transcript,
+            has_mismatched: self.has_mismatched,
             engine,
         };
         planner.plan().await
@@ -165,8 +173,8 @@ impl Recorder {
         self.seam = Some(continuation.seam);
     }
 
-    /// Returns the bytes that were held back, for a stream that is not resumed.
-    pub fn give_up(&mut self) -> Bytes {
+    /// Stops reading a stream that has ended or is not resumed, and returns the bytes held back.
+    pub fn finish(&mut self) -> Bytes {
         let held_error = std::mem::take(&mut self.held_error);
         self.end_with(held_error)
     }
@@ -174,7 +182,6 @@ impl Recorder {
     /// Stops reading the stream, and returns `events` with all that the buffer holds.
     fn end_with(&mut self, events: Bytes) -> Bytes {
         self.is_over = true;
-        self.record = Err(Obstacle::Unreadable);
         match self.buffer.take() {
             rest if rest.is_empty() => events,
             rest => [events, rest].concat().into(),

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::{
     CountShift, Obstacle, RequestFacts, ResumableApi, Splicer, TEST_PROMPT,
-    options::{self, read_limit},
+    conversation::{append_message, ends_with_model},
+    options::{self, is_on, read_limit},
     seam::{replace, update_count},
     transcript::{Output, Transcript},
 };
@@ -50,11 +51,11 @@ impl ResumableApi for Responses {
 
     fn read_request(&self, body: &Object, _: Backend) -> Result<RequestFacts, Obstacle> {
         options::check(body)?;
-        let items = input_items(body)?;
-        let is_models_own =
-            |item: &Value| item["role"] == "assistant" || item["type"] == "reasoning";
+        let is_text = body
+            .raw("input")
+            .is_some_and(|input| input.starts_with(b"\""));
         let included: Vec<String> = body.peek("include").unwrap_or_default();
-        if items.last().is_none_or(is_models_own)
+        if (!is_text && ends_with_model(body, "input")?)
             || included.iter().any(|name| name.ends_with("logprobs"))
             || body.peek("truncation") == Some("auto")
         {
@@ -63,7 +64,8 @@ impl ResumableApi for Responses {
         Ok(RequestFacts {
             output_limit: read_limit(body, "max_output_tokens")?,
             has_template: true,
-            lead_in: String::new(),
+            preceding_text: String::new(),
+            has_stop_words: is_on(body, "stop"),
         })
     }
 
@@ -75,14 +77,12 @@ impl ResumableApi for Responses {
     }
 
     fn append_output(&self, body: &mut Object, output: &Output) -> Result<(), Obstacle> {
-        let mut items = input_items(body)?;
-        items.push(message_item(
-            "msg_resumed".into(),
-            "in_progress",
-            &output.text,
-        ));
-        body.set("input", items);
-        Ok(())
+        // An input that is a text stands for one message of the user's.
+        if let Some(text) = body.peek::<String>("input") {
+            body.set("input", json!([{"role": "user", "content": text}]));
+        }
+        let message = message_item("msg_resumed".into(), "in_progress", &output.text);
+        append_message(body, "input", &message)
     }
 
     fn set_output_limit(&self, body: &mut Object, limit: u32) {
@@ -108,15 +108,6 @@ impl ResumableApi for Responses {
             events: transcript.events,
             message: MessageState::Undecided,
         }))
-    }
-}
-
-/// Returns a request's input as a list of items. A text stands for one message of the user's.
-fn input_items(body: &Object) -> Result<Vec<Value>, Obstacle> {
-    match body.peek("input") {
-        Some(Value::String(text)) => Ok(vec![json!({"role": "user", "content": text})]),
-        Some(Value::Array(items)) => Ok(items),
-        _ => Err(Obstacle::Option),
     }
 }
 

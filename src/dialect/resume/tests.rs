@@ -43,7 +43,7 @@ impl NextEngine for WordCounter {
         Ok(format!("data: {}\n\n", json!({"usage": {"input_tokens": tokens}})).into())
     }
 
-    fn failure(&self) -> Obstacle {
+    fn worker_failed(&self) -> Obstacle {
         Obstacle::NoWorker
     }
 }
@@ -134,7 +134,7 @@ fn every_engines_tool_call_and_dying_words_are_noticed() {
         (output.concat().into(), Some(Interruption::WorkerError))
     );
     assert_eq!(recorder.check(), Ok(()));
-    assert_eq!(recorder.give_up(), error_and_end.concat());
+    assert_eq!(recorder.finish(), error_and_end.concat());
 }
 
 #[test]
@@ -192,10 +192,10 @@ proptest! {
             let (bytes, interruption) = recorder.push(Bytes::copy_from_slice(read));
             passed.extend(bytes);
             if interruption.is_some() {
-                passed.extend(recorder.give_up());
+                passed.extend(recorder.finish());
             }
         }
-        passed.extend(recorder.give_up());
+        passed.extend(recorder.finish());
         prop_assert_eq!(String::from_utf8(passed).unwrap(), stream);
     }
 }

@@ -34,7 +34,8 @@ impl ResumableApi for Tgi {
         Ok(RequestFacts {
             output_limit: Some(request.max_tokens),
             has_template: false,
-            lead_in: end_of_prompt(&request.prompt),
+            preceding_text: end_of_prompt(&request.prompt),
+            has_stop_words: !request.options.stop.is_empty(),
         })
     }
 

@@ -8,6 +8,9 @@ use crate::dialect::{FinishReason, Frame};
 /// The most events that are kept from a stream's start. Every API has named its ids by then.
 const MAX_OPENING_EVENTS: usize = 4;
 
+/// Text that has no space for longer than this is not taken for one word.
+const MAX_WORD_BYTES: usize = 40;
+
 /// What a model has written.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Output {
@@ -122,13 +125,28 @@ impl Transcript {
     }
 
     /// Splits the output after the last event that does not end in white space. Returns the output
-    /// up to there, and the rest of its open part. Splitting between events keeps each token whole.
+    /// up to there, and the rest of its open part. An event usually ends with a whole token.
     pub fn split_off_blank_end(&self) -> (Output, String) {
         let mut kept = self.output.clone();
         kept.events = kept.events.saturating_sub(self.blank_end.events);
         let part = kept.open_part_mut();
         let rest = part.split_off(part.len() - self.blank_end.bytes);
         (kept, rest)
+    }
+
+    /// Splits the output before its last word, if that is short. Returns the output up to there,
+    /// whose number of events is not known, and the rest of its open part.
+    pub fn split_off_last_word(&self) -> Option<(Output, String)> {
+        let part = self.output.open_part();
+        let start = part.trim_end().rfind(' ')?;
+        let start = part[..start].trim_end().len();
+        if start == 0 || part.len() - start > MAX_WORD_BYTES {
+            return None;
+        }
+        let mut kept = self.output.clone();
+        kept.events = 0;
+        let rest = kept.open_part_mut().split_off(start);
+        Some((kept, rest))
     }
 
     /// Lists the stream's events up to its first output.

@@ -2,8 +2,8 @@
 //! their output so far.
 //!
 //! A key may take more only while it has no more than is left free (a dynamic threshold). So one
-//! key gets half of the memory at most, two busy keys get a third each, and a key with small
-//! requests always finds room.
+//! key gets half of the memory at most, two busy keys come to have a third each, and a key
+//! with small requests always finds room.
 
 use std::sync::Arc;
 

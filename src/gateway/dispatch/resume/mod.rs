@@ -25,6 +25,7 @@ use crate::{
     dialect::resume::{Interruption, Obstacle, Recorder},
     engine::Chunks,
     gateway::endpoints::Endpoint,
+    http::request::Caller,
     protocol::{
         error::{ApiError, Cause},
         error_class::ErrorClass,
@@ -57,7 +58,7 @@ impl Dispatcher {
         };
         let recorder = match recorder {
             Ok(recorder) => recorder,
-            Err(obstacle) => return count_if_broken(chunks, attempt, obstacle),
+            Err(obstacle) => return count_if_broken(chunks, attempt, caller, obstacle),
         };
         let max_memory = self.endpoints.snapshot().config.max_resume_memory;
         let resumable = Box::new(ResumableStream {
@@ -66,7 +67,7 @@ impl Dispatcher {
             memory: Some(self.resume_memory.open_claim(&slot.info.key, max_memory)),
             body_bytes: slot.info.body_bytes,
             interruption: None,
-            is_resume_uncounted: false,
+            awaits_join: false,
             takeover: Takeover::new(self.clone(), attempt, slot, caller, engine),
             endpoint,
         });
@@ -89,8 +90,8 @@ struct ResumableStream {
     body_bytes: usize,
     /// Set once the recorder has interrupted `chunks`, until the events before that have been sent.
     interruption: Option<Interruption>,
-    /// Whether a resume is under way that has not been counted as `ok` yet.
-    is_resume_uncounted: bool,
+    /// Whether a continuation has begun, and has yet to show that it fits. It then counts as `ok`.
+    awaits_join: bool,
     takeover: Takeover,
     endpoint: Arc<Endpoint>,
 }
@@ -99,8 +100,9 @@ impl ResumableStream {
     /// Returns the next bytes for the client, or `None` at the end.
     async fn next_chunk(&mut self) -> Option<Result<Bytes, ApiError>> {
         loop {
+            let interruption = self.interruption.take();
             // This is how the client's stream ends if it is not resumed, after any held bytes.
-            let ending: Chunks = match self.interruption.take() {
+            let ending: Chunks = match interruption {
                 Some(Interruption::WorkerError) => std::mem::replace(&mut self.chunks, no_chunks()),
                 Some(Interruption::Mismatch) => {
                     self.takeover.abandon_attempt();
@@ -120,16 +122,19 @@ impl ResumableStream {
                     // A worker ends a stream cleanly only if it takes it for complete.
                     None => {
                         self.chunks = no_chunks();
-                        let rest = self.recorder.give_up();
+                        let rest = self.recorder.finish();
                         return (!rest.is_empty()).then_some(Ok(rest));
                     }
                 },
             };
             // The future is boxed so that the streams that never break stay small.
             if let Err(obstacle) = Box::pin(self.resume()).await {
-                self.takeover.report_failure(obstacle);
-                self.endpoint.counters.record_resume(Err(obstacle));
-                let held = stream::iter([Ok(self.recorder.give_up())]);
+                let obstacle = match (interruption, obstacle) {
+                    (Some(Interruption::Mismatch), Obstacle::TooOften) => Obstacle::Mismatch,
+                    _ => obstacle,
+                };
+                record_failure(&self.endpoint, self.takeover.caller(), obstacle);
+                let held = stream::iter([Ok(self.recorder.finish())]);
                 self.chunks = held.chain(ending).boxed();
             }
         }
@@ -139,8 +144,8 @@ impl ResumableStream {
     fn record(&mut self, chunk: Bytes) -> Bytes {
         let (bytes, interruption) = self.recorder.push(chunk);
         self.interruption = interruption;
-        if self.is_resume_uncounted && !self.recorder.is_joining() {
-            self.is_resume_uncounted = false;
+        if self.awaits_join && !self.recorder.is_joining() {
+            self.awaits_join = false;
             self.endpoint.counters.record_resume(Ok(()));
         }
         if let Some(memory) = &mut self.memory {
@@ -159,13 +164,13 @@ impl ResumableStream {
         let (chunks, continuation) = self.takeover.start_continuation(&self.recorder).await?;
         self.chunks = chunks;
         self.recorder.switch_to(continuation);
-        self.is_resume_uncounted = true;
+        self.awaits_join = true;
         Ok(())
     }
 }
 
 /// Passes on a stream that can never be resumed, and counts `obstacle` if it breaks off.
-fn count_if_broken(chunks: Chunks, attempt: Attempt, obstacle: Obstacle) -> Chunks {
+fn count_if_broken(chunks: Chunks, attempt: Attempt, caller: Caller, obstacle: Obstacle) -> Chunks {
     let mut is_counted = false;
     let count = move |chunk: &Result<Bytes, ApiError>| {
         let has_broken = match chunk {
@@ -174,10 +179,21 @@ fn count_if_broken(chunks: Chunks, attempt: Attempt, obstacle: Obstacle) -> Chun
         };
         if has_broken && !is_counted {
             is_counted = true;
-            attempt.endpoint().counters.record_resume(Err(obstacle));
+            record_failure(attempt.endpoint(), &caller, obstacle);
         }
     };
     chunks.inspect(count).boxed()
+}
+
+/// Counts and logs a stream that has broken off, and ends with an error.
+fn record_failure(endpoint: &Endpoint, caller: &Caller, obstacle: Obstacle) {
+    endpoint.counters.record_resume(Err(obstacle));
+    tracing::info!(
+        request_id = caller.request_id(),
+        endpoint = &*endpoint.name,
+        outcome = obstacle.name(),
+        "a stream has broken off, and is not resumed: {obstacle}"
+    );
 }
 
 /// Tells whether any of these events has an error, without parsing them.

@@ -1,7 +1,7 @@
 //! Finds the worker that takes a broken stream over, and starts the continuation there: the request
 //! that goes on from the output so far.
 //!
-//! The stream waits at the front of its key's queue for a slot on a worker with the same backend
+//! The stream waits at the front of the queue for a slot on a worker with the same backend
 //! and model. In that slot the worker first gets a few one-token test requests, which show whether
 //! it can continue, and then the continuation.
 //!
@@ -9,7 +9,10 @@
 //! given as prompt, but that earlier workers had generated, are moved back to the output.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -123,13 +126,8 @@ impl Takeover {
         corrections.insert(self.attempt.ticket(), Correction::Superseded);
     }
 
-    /// Logs that the stream ends with an error.
-    pub fn report_failure(&self, obstacle: Obstacle) {
-        tracing::info!(
-            request_id = self.caller.request_id(),
-            endpoint = &*self.endpoint.name,
-            "a stream has broken off, and is not resumed: {obstacle}"
-        );
+    pub fn caller(&self) -> &Caller {
+        &self.caller
     }
 
     /// Starts a continuation of what `recorder` has recorded, and returns its stream.
@@ -215,8 +213,15 @@ impl Takeover {
         let candidate = Candidate {
             takeover: self,
             worker,
+            has_answered: AtomicBool::new(false),
         };
-        let continuation = recorder.plan(&candidate).await?;
+        let planned = recorder.plan(&candidate).await;
+        // The first test request holds none of the stream's text. A later one may have crashed the
+        // engine, and so counts like a continuation.
+        if matches!(planned, Err(Setback::Failed)) && candidate.has_answered.into_inner() {
+            self.continuations += 1;
+        }
+        let continuation = planned?;
 
         let shift = continuation.count_shift();
         let mut request = self.request_with(continuation.body.clone());
@@ -259,6 +264,8 @@ impl Takeover {
 struct Candidate<'a> {
     takeover: &'a Takeover,
     worker: &'a WorkerId,
+    /// Whether the worker has answered a test request.
+    has_answered: AtomicBool,
 }
 
 impl NextEngine for Candidate<'_> {
@@ -289,12 +296,13 @@ impl NextEngine for Candidate<'_> {
         }
         let to_setback = |error: ApiError| Setback::from(error.cause.class());
         let chunks = Reply::into_chunks(answer).await.map_err(to_setback)?;
+        self.has_answered.store(true, Ordering::Relaxed);
         Reply::read_start(chunks, MAX_TEST_REPLY)
             .await
             .map_err(to_setback)
     }
 
-    fn failure(&self) -> Setback {
+    fn worker_failed(&self) -> Setback {
         Setback::Failed
     }
 }

@@ -42,7 +42,7 @@ impl NextEngine for AbleEngine {
         Ok(format!("data: {{{fields}}}\n\n").into())
     }
 
-    fn failure(&self) -> Obstacle {
+    fn worker_failed(&self) -> Obstacle {
         Obstacle::NoWorker
     }
 }
@@ -67,10 +67,10 @@ pub fn check(input: &[u8]) {
             let (bytes, interruption) = recorder.push(half.clone());
             passed.extend(bytes);
             if interruption.is_some() {
-                passed.extend(recorder.give_up());
+                passed.extend(recorder.finish());
             }
         }
-        passed.extend(recorder.give_up());
+        passed.extend(recorder.finish());
         assert_eq!(passed, input);
 
         let mut recorder = start(BODY.into()).unwrap();

@@ -22,6 +22,8 @@ pub enum Template {
     Continues,
     Trims,
     StartsAnotherTurn,
+    /// The engine fails if it is given the start of [`ANSWER`].
+    FailsOnAnswer,
 }
 
 /// How a stream fails.
@@ -52,7 +54,11 @@ pub async fn start_engine(model: &str, template: Template, breaks: &Breaks) -> M
     let breaks = breaks.clone();
     MockEngine::scripted(pages, move |request| {
         let body = request.json();
-        let events = write_events(&body, &render(&body, template));
+        let prompt = render(&body, template);
+        if template == Template::FailsOnAnswer && prompt.contains("Señ") {
+            return std::future::ready(http::StatusCode::INTERNAL_SERVER_ERROR.into_response());
+        }
+        let events = write_events(&body, &prompt);
         // usher's own test requests ask for one token.
         let planned = (body["max_tokens"] != 1).then(|| breaks.0.lock().pop_front());
         std::future::ready(respond(events, planned.flatten()))
@@ -70,7 +76,7 @@ pub fn render(body: &Value, template: Template) -> String {
         let content = message["content"].as_str().unwrap();
         let content = match template {
             Template::Trims => content.trim(),
-            Template::Continues | Template::StartsAnotherTurn => content,
+            _ => content,
         };
         prompt += &format!("<{}>{content}<end>", message["role"].as_str().unwrap());
     }

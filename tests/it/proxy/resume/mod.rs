@@ -198,7 +198,8 @@ async fn a_completion_keeps_the_engines_default_limit_and_gets_no_usage_unasked(
     for topology in TOPOLOGIES {
         let pool = BreakingPool::start_pair(topology, Template::Continues, "").await;
         pool.breaks.add(2, Break::Cut);
-        let body = json!({"model": "llm", "prompt": ANSWER_CUE, "stream": true});
+        let body =
+            json!({"model": "llm", "prompt": ANSWER_CUE, "stream": true, "max_tokens": null});
         let EndedStream { events, .. } = pool.stream("/v1/completions", &body).await;
         assert_eq!(join(&events, "/choices/0/text"), answer_start(16));
         assert!(events.iter().all(|event| event.get("usage").is_none()));
@@ -264,4 +265,18 @@ async fn a_stream_stays_with_its_model_and_passes_over_a_worker_that_cannot_cont
     assert_eq!(other.request_count(), streams_at_other);
     assert_eq!(pool.resumes("no_worker").await, streams_at_other);
     assert!((1..12).contains(&streams_at_other));
+}
+
+/// The answer breaks off after "日本語 lis". With stop words, that may be the middle of a token.
+#[tokio::test]
+async fn vllm_writes_the_last_word_again_if_the_request_has_stop_words() {
+    let pool = BreakingPool::start_pair(Topology::Bare, Template::Continues, "").await;
+    pool.breaks.add(7, Break::Cut);
+    let body = chat(json!({"stop": ["END"], "max_tokens": 30}));
+    let stream = pool.stream(CHAT_PATH, &body).await;
+    assert_one_answer(&stream, &answer_start(30), "length", [PROMPT_TOKENS, 30]);
+    let is_replayed = |engine: &MockEngine| {
+        engine.last_request().json()["messages"][1]["content"] == "Señor,\nthe 日本語"
+    };
+    assert!(pool.engines.iter().any(is_replayed));
 }

@@ -67,7 +67,7 @@ async fn a_request_whose_options_would_go_wrong_reaches_no_second_worker() {
         pool.breaks.add(3, Break::Cut);
         let harmless = chat(json!({
             "response_format": {"type": "text"}, "tools": tool(false), "tool_choice": "auto",
-            "n": 1, "logprobs": false, "grammar": null, "max_tokens": 12,
+            "n": 1, "logprobs": false, "grammar": "", "n_probs": 0, "functions": [], "max_tokens": 12,
         }));
         let stream = pool.stream(CHAT_PATH, &harmless).await;
         assert_one_answer(&stream, &answer_start(12), "length", [PROMPT_TOKENS, 12]);
@@ -162,4 +162,17 @@ async fn an_endpoint_can_turn_resuming_off() {
         "worker_failed"
     );
     assert_eq!(pool.request_count(), 1);
+}
+
+#[tokio::test]
+async fn output_that_crashes_every_engine_reaches_only_five_more() {
+    let pool = BreakingPool::start(Topology::Bare, &[("m", Template::FailsOnAnswer); 8], "").await;
+    pool.breaks.add(3, Break::Cut);
+    pool.assert_not_resumed(CHAT_PATH, &chat(json!({})), "too_often")
+        .await;
+    let used = pool
+        .engines
+        .iter()
+        .filter(|engine| engine.request_count() > 0);
+    assert_eq!(used.count(), 6);
 }
