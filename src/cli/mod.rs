@@ -43,7 +43,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tracing::level_filters::LevelFilter;
 
-use self::signals::run_with_shutdown;
+use self::signals::{OnTerminalClosed, ignore_user_signals, run_with_shutdown};
 use crate::{
     http::{client::trust_extra_authorities, tls::read_pem},
     telemetry::logs,
@@ -215,13 +215,16 @@ impl Command {
     }
 
     async fn execute(self) -> anyhow::Result<ExitCode> {
+        use OnTerminalClosed::{Continue, Stop};
+
+        ignore_user_signals()?;
         match self {
-            Self::Demo(args) => run_with_shutdown(|stop| demo::run(args, stop)).await,
-            Self::Serve(args) => run_with_shutdown(|stop| serve::run(*args, stop)).await,
-            Self::Worker(args) => run_with_shutdown(|stop| worker::run(*args, stop)).await,
+            Self::Demo(args) => run_with_shutdown(Stop, |stop| demo::run(args, stop)).await,
+            Self::Serve(args) => run_with_shutdown(Continue, |stop| serve::run(*args, stop)).await,
+            Self::Worker(args) => run_with_shutdown(Stop, |stop| worker::run(*args, stop)).await,
             Self::Doctor(args) => doctor::run(args).await,
             Self::Load(args) => load::run(*args).await,
-            Self::Engine(args) => run_with_shutdown(|stop| engine::run(args, stop)).await,
+            Self::Engine(args) => run_with_shutdown(Stop, |stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Drain(args) => drain::run(args).await,
             Self::Keys(args) => keys::run(*args).await,

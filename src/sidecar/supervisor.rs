@@ -183,7 +183,8 @@ impl Drop for ProcessGroup {
 /// process id, the command is not run.
 pub async fn tether(sidecar_pid: Option<i32>, words: &[OsString]) -> anyhow::Result<ExitCode> {
     let (program, arguments) = words.split_first().context("there is no command to run")?;
-    let mut parent_died = signal(SignalKind::hangup())?;
+    let parent = Pid::parent();
+    let mut hangups = signal(SignalKind::hangup())?;
     // A SIGTERM to the group is meant for the engine. This process outlives it, to pass the
     // engine's exit code on.
     let _ignore_sigterm = signal(SignalKind::terminate())?;
@@ -198,9 +199,12 @@ pub async fn tether(sidecar_pid: Option<i32>, words: &[OsString]) -> anyhow::Res
         .args(arguments)
         .spawn()
         .with_context(|| format!("cannot run {program:?}"))?;
+    // Anyone may send SIGHUP, so only a new parent shows that the sidecar has died. The kernel sends
+    // the signal again each time that this process passes to another of the sidecar's threads.
+    let parent_died = async { while hangups.recv().await.is_some() && Pid::parent() == parent {} };
     tokio::select! {
         status = engine.wait() => Ok(exit_code_of(status?)),
-        _ = parent_died.recv() => {
+        () = parent_died => {
             // Dropping the group kills whatever is left of it, this process included.
             let group = ProcessGroup(Some(Pid::this()));
             group.signal(Signal::SIGTERM);

@@ -22,7 +22,7 @@ use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 use tokio_util::sync::CancellationToken;
 
 pub use self::{args::Args, terminal::TerminalObserver, verdict::ensure_any_succeeded};
-use super::signals::run_with_shutdown;
+use super::signals::{OnTerminalClosed, run_with_shutdown};
 use crate::{
     load::{
         LoadPlan, Runner, StageResult, StageSpec,
@@ -64,7 +64,10 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     // Signals are caught only from here on. Before, they simply end the process, because a long
     // read of a dataset would not notice a request to stop.
-    run_with_shutdown(|stop| run_test(&args, base_plan, &prompts_description, specs, stop)).await
+    run_with_shutdown(OnTerminalClosed::Stop, |stop| {
+        run_test(&args, base_plan, &prompts_description, specs, stop)
+    })
+    .await
 }
 
 /// Connects to the targets, runs the stages, and prints and writes the results.
