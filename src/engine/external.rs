@@ -3,6 +3,9 @@
 //! Another vendor's sidecar, such as Vast's PyWorker, takes requests straight from clients and
 //! tells the gateway about them. Entering them in the driver's journal (its record of requests,
 //! from which reports are made) makes them count as load and as usage.
+//!
+//! During a handover, another gateway process has requests on the engine too. The drivers of the two
+//! then divide the slots, by the rule in `slots::share`.
 
 use std::time::Instant;
 
@@ -10,8 +13,9 @@ use tokio::sync::oneshot;
 
 use super::EngineDriver;
 use crate::{
+    limits::ResponseIndex,
     protocol::{control::Measurement, ids::TicketId},
-    slots::{JournalEntry, RequestEnd},
+    slots::{JournalEntry, Loan, RequestEnd, SlotShare},
 };
 
 impl EngineDriver {
@@ -33,5 +37,39 @@ impl EngineDriver {
         if previous != requests {
             self.publish_change();
         }
+    }
+
+    /// Leaves this many slots to other processes. Returns the number of slots that none of this
+    /// driver's requests is running on.
+    pub fn set_slots_aside(&self, slots: u32) -> u32 {
+        self.set_share(SlotShare::AllBut(slots));
+        let journal = &self.state.lock().journal;
+        journal.slots().saturating_sub(journal.running())
+    }
+
+    /// Gives up the slots that this driver has no request for, and returns what it wants and keeps.
+    pub fn trim_loan(&self) -> Loan {
+        let journal = &mut self.state.lock().journal;
+        let wanted = journal.open_count() as u32;
+        let granted = journal.usable_slots().min(wanted).max(journal.running());
+        journal.share = SlotShare::Borrowed(granted);
+        Loan { wanted, granted }
+    }
+
+    pub fn share(&self) -> SlotShare {
+        self.state.lock().journal.share
+    }
+
+    /// Sets the part of the engine's slots that this driver may use.
+    pub fn set_share(&self, share: SlotShare) {
+        let previous = std::mem::replace(&mut self.state.lock().journal.share, share);
+        if previous != share {
+            self.publish_change();
+        }
+    }
+
+    /// Calls `access` with the locked index of stored responses, to copy it between processes.
+    pub fn with_stored_responses<T>(&self, access: impl FnOnce(&mut ResponseIndex<u32>) -> T) -> T {
+        access(&mut self.state.lock().responses)
     }
 }

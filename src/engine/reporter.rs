@@ -56,6 +56,7 @@ impl Reporter {
         let mut report = Report::new(state.report_count, engine, max_waiting, (open, finished));
         report.condition = state.condition();
         report.foreign = state.foreign_requests;
+        state.journal.share.apply_to(&mut report);
         report
     }
 

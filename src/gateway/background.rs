@@ -28,6 +28,7 @@ const SYNC_DRAIN_MARKS_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAN_DRAIN_MARKS_INTERVAL: Duration = Duration::from_secs(600);
 /// How often usage is saved. A gateway that is killed loses all usage since its last good save.
 const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
+const DELETE_BILLING_MARKS_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Starts the tasks. They end when the returned set is dropped.
 pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
@@ -45,6 +46,7 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks.spawn(load_keys(gateway.clone()));
     tasks.spawn(maintain_drain_marks(gateway.clone()));
     tasks.spawn(save_usage(gateway.clone()));
+    tasks.spawn(delete_old_billing_marks(gateway.clone()));
     tasks
 }
 
@@ -157,7 +159,19 @@ async fn save_usage(gateway: Arc<Gateway>) {
     let mut ticks = every(SAVE_USAGE_INTERVAL);
     loop {
         ticks.tick().await;
+        // A process that has handed over saves through its successor.
+        if gateway.handover.has_given_way() {
+            continue;
+        }
         let saved = gateway.usage.save(&gateway.store).await;
         gateway.store_errors.record("save usage", saved);
+    }
+}
+
+async fn delete_old_billing_marks(gateway: Arc<Gateway>) {
+    loop {
+        tokio::time::sleep(DELETE_BILLING_MARKS_INTERVAL).await;
+        // A failure shows in the other uses of the store, and the next run makes up for it.
+        let _ = gateway.store.delete_old_billing_marks().await;
     }
 }

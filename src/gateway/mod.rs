@@ -1,11 +1,12 @@
 //! The gateway: hands out tickets, proxies requests, keeps track of workers and scales them.
 //!
-//! It is made of components that each own their state. `setup.rs` builds them, and `server.rs`
-//! starts and stops them. A component imports only those below it in this list:
+//! It is made of components that each own their state. `setup.rs` builds them for
+//! `startup.rs`, and `server.rs` runs and stops them. A component imports only those below it in this list:
 //!
 //! | module | job |
 //! | --- | --- |
 //! | `api`, `admin` | the handlers of the public and the admin address |
+//! | `handover` | passes the gateway from one process to the next |
 //! | `vast` | support for Vast serverless: its Python SDK, and PyWorker, its sidecar |
 //! | `dispatch` | a request's life: its key's limits, the queue, attempts and tickets |
 //! | `autoscaler` | starts and stops workers, as each endpoint's scaler decides |
@@ -25,6 +26,7 @@
 //! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
 //! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota.
 //! - The relay: a worker's `trusted_keys`, then its ticket verifier.
+//! - Handovers: `borrowers`, then `unconfirmed`, then any of the locks above or the billing marks.
 //!
 //! No further lock is taken while a pool's is held, so no two pools are locked together. Nor is one
 //! taken under the lock of a watch channel, of `LaunchTokens` or of a PyWorker's transport. Those
@@ -37,9 +39,11 @@ mod background;
 mod cluster;
 mod dispatch;
 mod endpoints;
+mod handover;
 mod keys;
 mod server;
 mod setup;
+mod startup;
 mod store_errors;
 #[cfg(test)]
 mod testing;
@@ -49,16 +53,17 @@ mod workers;
 
 use std::{sync::Arc, time::Instant};
 
-pub use self::server::Server;
 use self::{
     cluster::Cluster,
     dispatch::Dispatcher,
     endpoints::Endpoints,
+    handover::HandoverState,
     keys::{ApiKeys, KeyLoader, SigningKeys, UsageMeter},
     store_errors::StoreErrors,
     vast::Vast,
     workers::{Registry, Sidecars},
 };
+pub use self::{handover::InvitationCode, server::Server};
 use crate::{
     config::Config,
     http::server::ConnectionStats,
@@ -81,6 +86,7 @@ pub struct Gateway {
     cluster: Arc<Cluster>,
     dispatcher: Arc<Dispatcher>,
     vast: Arc<Vast>,
+    pub handover: HandoverState,
     /// The database. Only background tasks and the admin API wait for it.
     store: Store,
     store_errors: Arc<StoreErrors>,
@@ -103,6 +109,7 @@ impl Gateway {
                 role: self.cluster.role(Instant::now()),
                 store_error: self.store_errors.first(),
                 reload_error: self.endpoints.reload_error(),
+                handover_error: self.handover.last_error(),
                 peers: self.cluster.peers(),
             },
             endpoints: snapshot
@@ -123,6 +130,11 @@ impl Gateway {
     /// Switches to the config that has just been read. If it could not be read or cannot be
     /// applied, the old config stays and the status says why.
     pub fn reload(&self, config: anyhow::Result<Config>) {
+        if self.handover.has_given_way() {
+            return tracing::warn!(
+                "no reload, since a new process is taking over; signal that one"
+            );
+        }
         let may_launch = || self.cluster.claim_right_to_launch(&self.store);
         self.endpoints.reload(config, may_launch);
         // Leadership, the right to start and stop workers, is taken only after the new config is in

@@ -1,72 +1,62 @@
-//! Starts a gateway on its public and its admin address, and stops it after its open requests have
-//! had time to finish.
+//! Runs a gateway on its public and its admin address, until it has stopped or handed over to a
+//! successor, and its open requests have ended.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use anyhow::Context;
-use tokio::time::{Instant, sleep, timeout_at};
-use tokio_util::sync::CancellationToken;
+use futures_util::future::maybe_done;
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     Gateway, admin, api,
-    autoscaler::ProviderFactory,
-    background,
-    setup::{self, Parts},
+    autoscaler::Autoscaler,
+    cluster::Heartbeats,
+    handover::{Drain, HandoverSocket, Listeners, Offer},
+    setup::Parts,
 };
 use crate::{
-    config::{Config, ConnectionLimits},
-    http::{cors, server::Listener, tls::Certificate},
+    http::{
+        cors,
+        server::{Listener, ListenerHandle},
+    },
     protocol::base_url::BaseUrl,
     routing::TICK,
-    store::Store,
 };
 
-/// The most connections to the admin address, which serves only operators and Prometheus.
-const MAX_ADMIN_CONNECTIONS: usize = 256;
+/// How long a stopping gateway that has open requests keeps its launched workers for a successor,
+/// before it begins to stop them.
+const SUCCESSOR_WAIT: Duration = Duration::from_secs(5);
+/// The last report of a request comes a few milliseconds after its last token.
+const LAST_REPORTS_WAIT: Duration = Duration::from_millis(50);
 
-/// A gateway that has bound its ports and loaded its store (the database), and is ready to run.
+/// A gateway that has its ports and has loaded its store (the database), and is ready to run.
+/// `startup.rs` makes one.
 pub struct Server {
-    parts: Parts,
-    public: Listener,
-    admin: Listener,
+    pub(super) parts: Parts,
+    pub(super) background_tasks: JoinSet<()>,
+    pub(super) public: Listener,
+    pub(super) admin: Listener,
+    pub(super) handover_socket: Option<HandoverSocket>,
+}
+
+/// The steps of a shutdown, each of which is cancelled when it is reached.
+#[derive(Default)]
+struct Milestones {
+    /// The gateway has been told to stop.
+    stop: CancellationToken,
+    /// No successor has come in time, so the autoscaler is to end.
+    stop_scaling: CancellationToken,
+    scaling_ended: CancellationToken,
+    /// The public address has closed, and its last request has ended.
+    requests_ended: CancellationToken,
+    /// `drain_timeout` has passed since `stop`.
+    overdue: CancellationToken,
 }
 
 impl Server {
-    pub async fn bind(
-        config: Config,
-        store: Store,
-        make_provider: ProviderFactory,
-    ) -> anyhow::Result<Self> {
-        config.check_addresses().map_err(anyhow::Error::msg)?;
-        let certificate = config
-            .tls
-            .as_ref()
-            .map(Certificate::from_watched_files)
-            .transpose()?;
-        let public = Listener::bind(config.listen, "--listen")?
-            .with_limits(config.connections)
-            .with_tls(certificate.clone());
-
-        // An admin address on loopback needs no TLS, and the certificate would not name it.
-        let admin_certificate = certificate.filter(|_| !config.admin_listen.ip().is_loopback());
-        let admin = Listener::bind(config.admin_listen, "--admin-listen")?
-            .with_limits(ConnectionLimits {
-                max: MAX_ADMIN_CONNECTIONS,
-                ..config.connections
-            })
-            .with_tls(admin_certificate);
-
-        let failure = format!("cannot use {} as the --state", config.database);
-        let parts = setup::build(config, store, &public, make_provider)
-            .await
-            .context(failure)?;
-        Ok(Self {
-            parts,
-            public,
-            admin,
-        })
-    }
-
     /// Returns the URL of the public address on this machine.
     pub fn url(&self) -> BaseUrl {
         self.public
@@ -87,94 +77,210 @@ impl Server {
 
     /// Serves until `stop` is cancelled, and then shuts down in these steps:
     ///
-    /// 1. New calls to `/route/` and the proxy are refused, and the autoscaler hands the workers
-    ///    that it launched to another gateway. If there is none, it stops them, unless
-    ///    `stop_on_exit` is off.
-    /// 2. Clients get the time to use the tickets that lead to this gateway's relay
-    ///    (`/w/WORKER/…`).
-    /// 3. The public address closes, and its open requests finish.
-    /// 4. The last usage is saved.
+    /// 1. New calls to `/route/` and the proxy are refused.
+    /// 2. The autoscaler hands the workers that it launched to another gateway. If there is none, it
+    ///    stops them, unless `stop_on_exit` is off.
+    /// 3. The public address stays open while tickets lead to its relay (`/w/WORKER/…`), or open
+    ///    requests depend on the sidecars' reports.
+    /// 4. The public address closes, and its open requests finish.
+    /// 5. The last usage is saved.
     ///
-    /// Steps 2 and 3 are cut short when `drain_timeout` has passed since `stop`.
+    /// A successor may take over before `stop` or during these steps. This process then only
+    /// finishes its requests. Either way they are cut when `drain_timeout` has passed since `stop`.
     pub async fn run(self, stop: CancellationToken) {
         let Self {
             parts,
+            background_tasks,
             public,
             admin,
+            handover_socket,
         } = self;
         let Parts {
             gateway,
             heartbeats,
             autoscaler,
+            store_id,
         } = parts;
         let _worker_tasks = gateway.registry.stop_tasks_on_drop();
-        let background_tasks = background::start(&gateway);
         tracing::info!(
             listen = %public.address,
             admin = %admin.address,
             id = &*gateway.id,
+            pid = std::process::id(),
             "the gateway is up"
         );
 
-        // The admin address stays up until the end, so that metrics show the requests that drain.
-        let close_admin = CancellationToken::new();
-        let _admin_guard = close_admin.drop_guard_ref();
-        tokio::spawn(admin.serve(admin::router(gateway.clone()), close_admin.clone()));
-
-        let close_public = CancellationToken::new();
-        let shutdown_overdue = async {
-            // Launched workers report to the public address until they have drained, so it closes
-            // only after the autoscaler has ended.
-            let scaling = heartbeats.run_during(autoscaler.run(stop.clone()), &stop);
-            let (deadline, ()) = tokio::join!(begin_shutdown(&gateway, &stop), scaling);
-            let close_and_wait = async {
-                wait_for_relay_tickets(&gateway).await;
-                close_public.cancel();
-                std::future::pending::<()>().await;
-            };
-            // Even if the deadline has passed, an idle listener gets a moment to close in good
-            // order.
-            let _ = timeout_at(deadline.max(Instant::now() + TICK), close_and_wait).await;
+        let milestones = Milestones {
+            stop,
+            ..Milestones::default()
         };
+        let close_both = CancellationToken::new();
+        let _close_on_return = close_both.drop_guard_ref();
+        let close_public = close_both.child_token();
+        let public_handle = public.handle();
+        let admin_handle = admin.handle();
+        let listeners = Listeners {
+            public_address: public.address,
+            public: public.handle(),
+            admin: admin.handle(),
+            close: close_both.clone(),
+        };
+        let stop = milestones.stop.clone();
+        let mut offer = Offer::start(
+            handover_socket,
+            gateway.clone(),
+            listeners,
+            store_id,
+            stop.clone(),
+        );
+        let _timer = AbortOnDropHandle::new(tokio::spawn(time_shutdown(
+            gateway.clone(),
+            stop,
+            milestones.overdue.clone(),
+        )));
+
+        // The admin address stays up until the end, so that metrics show the requests that drain.
+        tokio::spawn(admin.serve(admin::router(gateway.clone()), close_both.clone()));
         let router = api::router(gateway.clone());
         let router = cors::allow(&gateway.endpoints.snapshot().config.cors_origins, router);
-        tokio::select! {
-            () = public.serve(router, close_public.clone()) => {}
-            () = shutdown_overdue => {
-                tracing::warn!("drain_timeout is up; cutting the requests that are left");
-            }
-        }
+        let serving = public.serve(router, close_public.clone());
+        let on_requests_ended = milestones.requests_ended.clone().drop_guard();
+        tokio::spawn(async move {
+            serving.await;
+            drop(on_requests_ended);
+        });
 
-        // The last reports of engines without a sidecar come a few milliseconds after their last
-        // tokens.
-        sleep(TICK / 2).await;
-        drop(background_tasks);
-        if let Err(error) = gateway.usage.save(&gateway.store).await {
+        let shutdown = shut_down(&gateway, &public_handle, &close_public, &milestones);
+        let drain =
+            scale_until_end(heartbeats, autoscaler, &mut offer, shutdown, &milestones).await;
+        let saved = if let Some(drain) = drain {
+            drop(offer);
+            close_both.cancel();
+            let requests = async {
+                wait_for_requests(&milestones).await;
+                let admin_calls = wait_while(|| admin_handle.has_open_requests());
+                milestones.overdue.run_until_cancelled(admin_calls).await;
+            };
+            drain.run_during(requests).await
+        } else {
+            // A successor that calls now waits until `offer` is dropped, and so finds this usage.
+            drop(background_tasks);
+            gateway.usage.save(&gateway.store).await
+        };
+        if let Err(error) = saved {
             tracing::warn!("the latest usage is lost: {error:#}");
         }
         gateway.store.close().await;
     }
 }
 
-/// Waits for `stop`, refuses new requests from then on, and returns the deadline for the open ones.
-async fn begin_shutdown(gateway: &Gateway, stop: &CancellationToken) -> Instant {
+/// Runs the autoscaler and the heartbeats beside `shutdown`, and pauses them for each handover.
+/// Returns `None` when the shutdown is over, or the drain that follows a handover.
+async fn scale_until_end(
+    heartbeats: Heartbeats,
+    mut autoscaler: Autoscaler,
+    offer: &mut Offer,
+    shutdown: impl Future<Output = ()>,
+    milestones: &Milestones,
+) -> Option<Drain> {
+    let mut shutdown = pin!(shutdown);
+    loop {
+        let pause = CancellationToken::new();
+        let mut scaling = pin!(maybe_done(async {
+            if milestones.scaling_ended.is_cancelled() {
+                return;
+            }
+            let work = autoscaler.run(&milestones.stop_scaling, &pause);
+            heartbeats.run_during(work, &milestones.stop, &pause).await;
+            if !pause.is_cancelled() {
+                milestones.scaling_ended.cancel();
+            }
+        }));
+        let candidate = tokio::select! {
+            _ = async { tokio::join!(&mut scaling, &mut shutdown) } => return None,
+            candidate = offer.next_candidate() => candidate,
+        };
+        pause.cancel();
+        scaling.await;
+        if let Some(drain) = candidate.hand_over().await {
+            return Some(drain);
+        }
+    }
+}
+
+/// Waits for `stop`, refuses new requests from then on, and cancels `overdue` when the time of the
+/// open ones is up.
+async fn time_shutdown(gateway: Arc<Gateway>, stop: CancellationToken, overdue: CancellationToken) {
     stop.cancelled().await;
     tracing::info!("stopping once proxied and relayed requests have finished");
     gateway.dispatcher.stop();
-    Instant::now() + gateway.endpoints.snapshot().config.drain_timeout
+    sleep(gateway.endpoints.snapshot().config.drain_timeout).await;
+    overdue.cancel();
 }
 
-/// Waits until every ticket that leads to this gateway's relay has been used or has lapsed.
-async fn wait_for_relay_tickets(gateway: &Gateway) {
-    loop {
-        let status = gateway.status();
-        let mut workers = status
-            .endpoints
+/// Waits for the order to stop, and takes steps 2 to 4 of [`Server::run`].
+async fn shut_down(
+    gateway: &Gateway,
+    public: &ListenerHandle,
+    close_public: &CancellationToken,
+    milestones: &Milestones,
+) {
+    milestones.stop.cancelled().await;
+    let has_requests = || public.has_open_requests() || gateway.handover.draining_processes() > 0;
+    if !gateway.sidecars.launch_tokens.is_empty() && !gateway.cluster.has_standby() {
+        let waiting = timeout(SUCCESSOR_WAIT, wait_while(has_requests));
+        milestones.overdue.run_until_cancelled(waiting).await;
+    }
+    // Launched workers report to the public address until they have drained, so it closes only after
+    // the autoscaler has ended.
+    milestones.stop_scaling.cancel();
+    milestones.scaling_ended.cancelled().await;
+
+    // PyWorkers, Vast's own sidecars, report too, but their slots are counted in this process.
+    let has_sidecars = || {
+        gateway
+            .registry
+            .all()
             .iter()
-            .flat_map(|endpoint| &endpoint.workers);
-        if !workers.any(|worker| worker.relayed && worker.reserved > 0) {
-            return;
+            .any(|worker| worker.spec.has_sidecar)
+    };
+    let port_is_needed = async {
+        wait_while(|| has_relay_tickets(gateway) || (has_requests() && has_sidecars())).await;
+        if has_sidecars() {
+            sleep(LAST_REPORTS_WAIT).await;
         }
+    };
+    milestones.overdue.run_until_cancelled(port_is_needed).await;
+    close_public.cancel();
+    wait_for_requests(milestones).await;
+}
+
+/// Waits until the requests of the closed public address have ended, or their time is up.
+async fn wait_for_requests(milestones: &Milestones) {
+    let overdue = async {
+        milestones.overdue.cancelled().await;
+        // Even then, an idle listener gets a moment to close in good order.
+        sleep(TICK).await;
+    };
+    tokio::select! {
+        () = milestones.requests_ended.cancelled() => {}
+        () = overdue => tracing::warn!("drain_timeout is up; cutting the requests that are left"),
+    }
+    sleep(LAST_REPORTS_WAIT).await;
+}
+
+/// Tells whether a ticket that leads to this gateway's relay has neither been used nor lapsed.
+fn has_relay_tickets(gateway: &Gateway) -> bool {
+    let status = gateway.status();
+    let mut workers = status
+        .endpoints
+        .iter()
+        .flat_map(|endpoint| &endpoint.workers);
+    workers.any(|worker| worker.relayed && worker.reserved > 0)
+}
+
+async fn wait_while(condition: impl Fn() -> bool) {
+    while condition() {
         sleep(TICK).await;
     }
 }

@@ -1,22 +1,26 @@
 //! Builds a gateway's components from its config and its store (the database), each after those
 //! that it needs.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::ensure;
-use tokio::time::sleep;
+use tokio::sync::broadcast;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Gateway,
     autoscaler::{self, Autoscaler, GatewayAddress, ProviderFactory},
-    cluster::{Cluster, Heartbeats},
+    cluster::{Cluster, Heartbeats, wait_for_right_to_launch},
     dispatch::{Dispatcher, TicketIssuer},
     endpoints::{Accounting, Endpoints},
-    keys::{ApiKeys, KeyLoader, SigningKeys, UsageMeter},
+    handover::HandoverState,
+    keys::{ApiKeys, KeyLoader, MAX_MARKS, SigningKeys, UsageMeter},
     store_errors::StoreErrors,
     vast::{self, Vast, VastKeys},
-    workers::{Authority, LaunchTokens, Registry, ReportThrottle, SidecarConfigs, Sidecars},
+    workers::{
+        Authority, LaunchTokens, MAX_RELAYED_REPORTS, Registry, ReportThrottle, SidecarConfigs,
+        Sidecars,
+    },
 };
 use crate::{
     config::Config,
@@ -27,44 +31,38 @@ use crate::{
     transport::Connector,
 };
 
-/// With SQLite, only the gateway that has locked the store's file may start and stop workers. A
-/// gateway that has just been killed may hold that lock for a moment more, so taking the lock is
-/// tried this many times, this far apart.
-const LOCK_ATTEMPTS: u32 = 20;
-const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(50);
-
 /// A gateway with the components that run as tasks of their own. None of them has been started.
 pub struct Parts {
     pub gateway: Arc<Gateway>,
     pub heartbeats: Heartbeats,
     pub autoscaler: Autoscaler,
+    /// The store's random id.
+    pub store_id: Arc<str>,
 }
 
 /// Builds all components for a gateway that listens on `public`. This fails if the config has
-/// groups (kinds of worker to start) and another gateway has locked the store's file.
+/// groups (kinds of worker to start) and another gateway has locked the store's file. A successor
+/// keeps its predecessor's id, which is `inherited_id`.
 pub async fn build(
     config: Config,
     store: Store,
     public: &Listener,
     make_provider: ProviderFactory,
+    inherited_id: Option<Arc<str>>,
 ) -> anyhow::Result<Parts> {
     let own_url = url_for_workers(&config, public);
     let store_id = store.store_id().await?;
-    let gateway = build_gateway(config, store.clone(), &store_id, public).await?;
+    let id = inherited_id.unwrap_or_else(|| gateway_id(&config, public));
+    let gateway = build_gateway(id, config, store.clone(), &store_id, public).await?;
     let launch_tokens = &gateway.sidecars.launch_tokens;
 
-    let has_groups = gateway.endpoints.snapshot().config.has_groups();
-    if has_groups || !launch_tokens.is_empty() {
-        let may_launch = wait_for_right_to_launch(&gateway.cluster, &store).await?;
-        // A gateway without groups can serve while the other one looks after the launched workers.
-        ensure!(
-            may_launch || !has_groups,
-            "another usher is starting and stopping its workers; stop that one, or give this one \
-             a state of its own"
-        );
-        if may_launch {
-            gateway.cluster.lead_by_file_lock();
-        }
+    let config = &gateway.endpoints.snapshot().config;
+    claim_launches(config, &store).await?;
+    // A gateway without groups can serve while another one looks after the launched workers.
+    if config.has_groups()
+        || (!launch_tokens.is_empty() && wait_for_right_to_launch(&store).await?)
+    {
+        gateway.cluster.lead_by_file_lock();
     }
 
     let heartbeats = Heartbeats {
@@ -87,27 +85,41 @@ pub async fn build(
         cluster: gateway.cluster.clone(),
         launch_tokens: launch_tokens.clone(),
         store,
-        store_id,
+        store_id: store_id.clone(),
         make_provider,
     };
     Ok(Parts {
         autoscaler: Autoscaler::new(context, address, gateway.store_errors.clone()).await?,
         gateway: Arc::new(gateway),
         heartbeats,
+        store_id: store_id.into(),
     })
 }
 
+/// Takes the right to start and stop workers if the config has groups, or fails.
+pub async fn claim_launches(config: &Config, store: &Store) -> anyhow::Result<()> {
+    ensure!(
+        !config.has_groups() || wait_for_right_to_launch(store).await?,
+        "another usher is starting and stopping its workers; stop that one, or give this one a \
+         state of its own"
+    );
+    Ok(())
+}
+
 async fn build_gateway(
+    id: Arc<str>,
     config: Config,
     store: Store,
     store_id: &str,
     public: &Listener,
 ) -> anyhow::Result<Gateway> {
-    let id = gateway_id(&config, public);
     let metrics = Arc::new(Metrics::new()?);
 
     let api_keys = Arc::new(ApiKeys::default());
-    let usage = Arc::new(UsageMeter::new());
+    let usage = Arc::new(UsageMeter::new(id.clone()));
+    let billing_marks = store.billing_marks(&id, MAX_MARKS).await?;
+    let is_unsaved = false;
+    usage.marks().merge(billing_marks, is_unsaved);
     let signing_keys = Arc::new(SigningKeys::new(&store.signing_seeds().await?)?);
     let key_loader = KeyLoader::new(api_keys.clone(), signing_keys.clone());
     key_loader.load_if_changed(&store).await?;
@@ -143,6 +155,7 @@ async fn build_gateway(
         throttle: Arc::new(ReportThrottle::default()),
         authority,
         connector: Connector::new(client),
+        applied_reports: broadcast::Sender::new(MAX_RELAYED_REPORTS),
     };
 
     let dispatcher = Arc::new(Dispatcher::new(
@@ -175,6 +188,7 @@ async fn build_gateway(
         cluster: Arc::new(Cluster::new(store.is_shared())),
         dispatcher,
         vast: Arc::new(vast),
+        handover: HandoverState::default(),
         store,
         store_errors: Arc::new(StoreErrors::default()),
         unknown_endpoint_counters: metrics.unknown_endpoint_outcomes(),
@@ -198,16 +212,4 @@ fn url_for_workers(config: &Config, public: &Listener) -> Option<BaseUrl> {
         return config.advertise.clone();
     }
     Some(public.local_url().with_tls_if(config.tls.is_some()))
-}
-
-/// Returns whether this gateway may launch workers. With SQLite this takes the lock on the store's
-/// file, and waits up to a second for it.
-async fn wait_for_right_to_launch(cluster: &Cluster, store: &Store) -> anyhow::Result<bool> {
-    for _ in 0..LOCK_ATTEMPTS {
-        if cluster.claim_right_to_launch(store)? {
-            return Ok(true);
-        }
-        sleep(LOCK_RETRY_INTERVAL).await;
-    }
-    Ok(false)
 }

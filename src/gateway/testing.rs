@@ -70,7 +70,7 @@ impl Components {
         let accounting = Accounting {
             gateway_id: "gateway".into(),
             api_keys: Arc::default(),
-            usage: Arc::new(UsageMeter::new()),
+            usage: Arc::new(UsageMeter::new("gateway".into())),
         };
         let metrics = Arc::new(Metrics::new().unwrap());
         Self {
@@ -121,10 +121,9 @@ impl Components {
             endpoint: self.endpoint(),
             removed: self.registry.removal_token(),
         };
-        let session = SidecarSession {
-            join_proof: Digest::of(id),
-            report_secret: Secret::from_random("", Default::default()),
-        };
+        let report_secret = Secret::from_random("", Default::default());
+        let listen = "0.0.0.0:9001".parse().unwrap();
+        let session = SidecarSession::new(&worker.id, Digest::of(id), report_secret, listen);
         let relayed = false;
         WorkerHandle::sidecar(worker, Arc::new(UnreachableTransport), session, relayed)
     }

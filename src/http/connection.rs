@@ -3,11 +3,13 @@
 use std::{
     convert::Infallible,
     future::poll_fn,
+    io::Cursor,
     net::{IpAddr, SocketAddr},
-    pin::pin,
+    os::fd::OwnedFd,
+    pin::{Pin, pin},
     sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     task::Poll,
     time::Duration,
@@ -18,22 +20,28 @@ use axum::{
     extract::Request,
     response::{IntoResponse, Response},
 };
-use futures_util::future::{Either, select};
-use http::StatusCode;
+use bytes::Bytes;
+use http::{HeaderValue, StatusCode, header::CONNECTION};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::TcpStream,
+    sync::mpsc,
     time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{
-    REQUEST_ID, error_response::MAX_PATH_LENGTH, linger::LingeringBody, request::Caller,
-    tls::Certificate, yielding::yield_to_ready_tasks,
+    REQUEST_ID,
+    activity::{Activity, BusyBody, WatchedStream},
+    error_response::MAX_PATH_LENGTH,
+    linger::LingeringBody,
+    request::Caller,
+    tls::Certificate,
+    yielding::yield_to_ready_tasks,
 };
 use crate::{
     protocol::{
@@ -54,6 +62,9 @@ const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_BUFFER_BYTES: usize = 32 << 10;
 /// How long a stopping server waits for the first request of a client that has just connected.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
+/// How long a replaced server keeps an idle connection that it cannot pass to its successor. A
+/// sidecar reports every second, so it is told to reconnect before then.
+const LAST_REQUEST_WAIT: Duration = Duration::from_secs(2);
 /// The first byte that a TLS client sends: the record type "handshake".
 const TLS_HANDSHAKE: u8 = 0x16;
 /// Path prefixes that a TLS listener also serves in plain HTTP to its own machine. Local sidecars
@@ -66,6 +77,8 @@ pub(super) struct Shutdown {
     token: CancellationToken,
     /// A copy of the token's state that can be read without a lock.
     has_begun: AtomicBool,
+    /// Where idle connections go in place of being closed, if the listener has a successor.
+    pub successor: OnceLock<mpsc::UnboundedSender<OwnedFd>>,
 }
 
 impl Shutdown {
@@ -100,6 +113,8 @@ pub(super) struct ClientConnection {
     /// When the TLS handshake and the headers of the first request must be complete.
     pub first_request_deadline: Instant,
     pub shutdown: Arc<Shutdown>,
+    /// The number of the listener's connections that have a request under way.
+    pub busy_connections: Arc<AtomicUsize>,
 }
 
 impl ClientConnection {
@@ -110,7 +125,7 @@ impl ClientConnection {
             // The future is boxed so that plain connections need no room for TLS.
             Box::pin(self.serve_tls(stream, certificate)).await;
         } else {
-            self.serve_http(stream, ServedPaths::All).await;
+            self.serve_plain(stream, ServedPaths::All).await;
         }
     }
 
@@ -128,10 +143,14 @@ impl ClientConnection {
             let Some(stream) = handshake.await.flatten().map(Box::new) else {
                 return;
             };
-            self.serve_http(stream, ServedPaths::All).await;
+            // The keys of a TLS session cannot be passed to another process.
+            if let Some((stream, unread)) = self.serve_http(stream, ServedPaths::All).await {
+                self.serve_last_request(stream, unread, ServedPaths::All)
+                    .await;
+            }
         } else if let Ok(local) = stream.local_addr() {
             let routes = ServedPaths::without_tls(self.peer.ip(), local.ip());
-            self.serve_http(stream, routes).await;
+            self.serve_plain(stream, routes).await;
         }
     }
 
@@ -150,47 +169,138 @@ impl ClientConnection {
         tokio::time::sleep(SHUTDOWN_GRACE).await;
     }
 
-    async fn serve_http(&self, stream: impl AsyncRead + AsyncWrite + Unpin, routes: ServedPaths) {
+    /// Serves plain HTTP, and passes the connection to the listener's successor if there is one.
+    async fn serve_plain(&self, stream: TcpStream, routes: ServedPaths) {
+        let Some((stream, unread)) = self.serve_http(stream, routes).await else {
+            return;
+        };
+        if !unread.is_empty() {
+            Box::pin(self.serve_last_request(stream, unread, routes)).await;
+        } else if let Some(successor) = self.shutdown.successor.get()
+            && let Ok(stream) = stream.into_std()
+        {
+            let _ = successor.send(stream.into());
+        }
+    }
+
+    /// Serves requests until the connection closes. Once the listener has a successor, this returns
+    /// the stream as soon as it is idle, with any bytes of the next request that have been read.
+    async fn serve_http<S>(&self, stream: S, routes: ServedPaths) -> Option<(S, Bytes)>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
         let got_request = AtomicBool::new(false);
+        let activity = Activity::new(self.busy_connections.clone());
         let service = service_fn(|request| {
             got_request.store(true, Ordering::Relaxed);
-            let request = LingeringBody::wrap(request);
-            handle_request(request, self.peer, self.router.clone(), routes)
+            self.respond(request, routes, &activity)
         });
-        let mut builder = http1::Builder::new();
-        builder
-            .timer(TokioTimer::new())
-            .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(MAX_BUFFER_BYTES)
-            .max_header_size(MAX_BUFFER_BYTES);
-        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let stream = TokioIo::new(WatchedStream {
+            stream,
+            activity: activity.clone(),
+        });
+        let mut connection = http_settings(IDLE_TIMEOUT).serve_connection(stream, service);
 
         // hyper has one timeout for the headers of all requests, and the first has its own
         // deadline.
-        let first_request = poll_fn(|context| match connection.as_mut().poll(context) {
+        let first_request = poll_fn(|context| match Pin::new(&mut connection).poll(context) {
             Poll::Ready(_) => Poll::Ready(Opening::Closed),
             Poll::Pending if got_request.load(Ordering::Relaxed) => {
                 Poll::Ready(Opening::GotRequest)
             }
             Poll::Pending => Poll::Pending,
         });
-        if self.before_first_request(first_request).await != Some(Opening::GotRequest) {
-            return;
+        match self.before_first_request(first_request).await {
+            Some(Opening::GotRequest) => {}
+            None if self.shutdown.successor.get().is_some() => {}
+            Some(Opening::Closed) | None => return None,
         }
 
-        let is_stopping = matches!(
-            select(&mut connection, pin!(self.shutdown.wait())).await,
-            Either::Right(_)
-        );
-        if is_stopping {
-            connection.as_mut().graceful_shutdown();
+        tokio::select! {
+            biased;
+            _ = &mut connection => return None,
+            () = self.shutdown.wait() => {}
+        }
+        if self.shutdown.successor.get().is_none() {
+            Pin::new(&mut connection).graceful_shutdown();
             let _ = connection.await;
+            return None;
+        }
+        // The connection has to be idle both before and after a poll. Only that poll shows that
+        // hyper would keep it open.
+        let is_open = poll_fn(|context| {
+            loop {
+                let was_idle = activity.is_idle();
+                if Pin::new(&mut connection).poll(context).is_ready() {
+                    return Poll::Ready(false);
+                } else if !activity.is_idle() {
+                    return Poll::Pending;
+                } else if was_idle {
+                    return Poll::Ready(true);
+                }
+            }
+        });
+        if !is_open.await {
+            return None;
+        }
+        let parts = connection.into_parts();
+        Some((parts.io.into_inner().stream, parts.read_buf))
+    }
+
+    /// Waits briefly for one more request, which starts with `unread`. Its response tells the
+    /// client to reconnect.
+    async fn serve_last_request(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        unread: Bytes,
+        routes: ServedPaths,
+    ) {
+        let (reader, writer) = tokio::io::split(stream);
+        let stream = tokio::io::join(Cursor::new(unread).chain(reader), writer);
+        let activity = Activity::new(self.busy_connections.clone());
+        let service = service_fn(|request| self.respond(request, routes, &activity));
+        let connection = http_settings(LAST_REQUEST_WAIT)
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service);
+        let _ = connection.await;
+    }
+
+    /// Answers one request, during which the connection counts as busy.
+    fn respond(
+        &self,
+        request: Request<hyper::body::Incoming>,
+        routes: ServedPaths,
+        activity: &Arc<Activity>,
+    ) -> impl Future<Output = Result<Response<BusyBody>, Infallible>> + use<> {
+        let busy = activity.busy();
+        let request = LingeringBody::wrap(request, activity.busy());
+        let peer = self.peer;
+        let router = self.router.clone();
+        // A client that sends requests without a pause must not keep a replaced server alive.
+        let is_last = self.shutdown.successor.get().is_some();
+        async move {
+            let mut response = handle_request(request, peer, router, routes).await?;
+            if is_last {
+                let close = HeaderValue::from_static("close");
+                response.headers_mut().insert(CONNECTION, close);
+            }
+            Ok(response.map(|body| BusyBody { body, _busy: busy }))
         }
     }
 }
 
+/// Returns hyper's settings for a connection that waits `idle_timeout` for each request's headers.
+fn http_settings(idle_timeout: Duration) -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(idle_timeout)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .max_header_size(MAX_BUFFER_BYTES);
+    builder
+}
+
 /// How the wait for a connection's first request ended.
-#[derive(PartialEq)]
 enum Opening {
     GotRequest,
     Closed,

@@ -14,6 +14,8 @@ use http::{Request, header::EXPECT};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
+use super::activity::Busy;
+
 /// The longest time that is spent on discarding one body.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -24,15 +26,18 @@ pub(super) struct LingeringBody {
     /// Whether the client sent `Expect: 100-continue` and still waits for the go-ahead. It has then
     /// sent no body, and reading would tell it to send one.
     awaits_continue: bool,
+    /// Keeps the connection busy until the body has been read or discarded.
+    busy: Option<Busy>,
 }
 
 impl LingeringBody {
     /// Replaces the body of `request` with a lingering one.
-    pub fn wrap(request: Request<Incoming>) -> Request<Self> {
+    pub fn wrap(request: Request<Incoming>, busy: Busy) -> Request<Self> {
         let awaits_continue = request.headers().contains_key(EXPECT);
         request.map(|body| Self {
             unread: Some(body),
             awaits_continue,
+            busy: Some(busy),
         })
     }
 }
@@ -73,7 +78,11 @@ impl Drop for LingeringBody {
         }
         // There is no runtime while the process ends.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async { tokio::time::timeout(DISCARD_TIMEOUT, discard(unread)).await });
+            let busy = self.busy.take();
+            runtime.spawn(async {
+                let _ = tokio::time::timeout(DISCARD_TIMEOUT, discard(unread)).await;
+                drop(busy);
+            });
         }
     }
 }

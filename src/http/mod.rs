@@ -3,6 +3,7 @@
 //! Their limits and timeouts suit replies that stream for minutes. Inference requests to a worker
 //! do not use this client: see [`crate::transport`].
 
+mod activity;
 pub mod client;
 mod connection;
 pub mod cors;

@@ -3,9 +3,10 @@
 use std::{
     io::{self, ErrorKind},
     net::{Ipv4Addr, SocketAddr},
+    os::fd::{AsFd, OwnedFd},
     sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
+        Arc, Weak,
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -15,7 +16,8 @@ use axum::Router;
 use http::header::CONNECTION;
 use nix::sys::resource::{Resource, getrlimit};
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::mpsc,
     time::{Instant, sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -48,7 +50,10 @@ const REFUSAL_RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// A bound socket, and the settings for its connections.
 pub struct Listener {
-    socket: TcpListener,
+    socket: Arc<TcpListener>,
+    handle: ListenerHandle,
+    /// The connections that come through [`ListenerHandle::adopt_connection`].
+    adopted: mpsc::Receiver<OwnedFd>,
     /// The bound address, with the real port if port 0 was asked for.
     pub address: SocketAddr,
     /// The certificate for TLS, or `None` for plain HTTP.
@@ -57,6 +62,44 @@ pub struct Listener {
     /// request.
     header_timeout: Duration,
     stats: ConnectionStats,
+}
+
+/// Lets a listener and its connections be passed from one process to another while it serves.
+#[derive(Clone)]
+pub struct ListenerHandle {
+    socket: Weak<TcpListener>,
+    shutdown: Arc<Shutdown>,
+    busy_connections: Arc<AtomicUsize>,
+    adopted: mpsc::Sender<OwnedFd>,
+}
+
+impl ListenerHandle {
+    /// Returns a second descriptor of the listening socket, or `None` if it has been closed.
+    pub fn duplicate_socket(&self) -> io::Result<Option<OwnedFd>> {
+        let socket = self.socket.upgrade();
+        socket
+            .map(|socket| socket.as_fd().try_clone_to_owned())
+            .transpose()
+    }
+
+    /// Makes the listener give up its connections when it stops, each as soon as it is idle, in
+    /// place of closing them. The limit on connections also bounds the returned channel.
+    pub fn release_idle_connections(&self) -> mpsc::UnboundedReceiver<OwnedFd> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let _ = self.shutdown.successor.set(sender);
+        receiver
+    }
+
+    /// Serves a connection that another process has accepted. It is closed if the listener has
+    /// stopped.
+    pub async fn adopt_connection(&self, connection: OwnedFd) {
+        let _ = self.adopted.send(connection).await;
+    }
+
+    /// Tells whether a request is being read or answered.
+    pub fn has_open_requests(&self) -> bool {
+        self.busy_connections.load(Ordering::Relaxed) > 0
+    }
 }
 
 /// A live view of a listener's connections. Clones show the same counts.
@@ -104,10 +147,27 @@ impl Listener {
         };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        let socket = socket.listen(BACKLOG)?;
+        Self::new(socket.listen(BACKLOG)?)
+    }
+
+    /// Takes over a listening socket from another process, with the default limits.
+    pub fn adopt(socket: OwnedFd) -> io::Result<Self> {
+        Self::new(TcpListener::from_std(socket.into())?)
+    }
+
+    fn new(socket: TcpListener) -> io::Result<Self> {
+        let socket = Arc::new(socket);
+        let (sender, adopted) = mpsc::channel(BACKLOG as usize);
         let limits = ConnectionLimits::default();
         Ok(Self {
             address: socket.local_addr()?,
+            handle: ListenerHandle {
+                socket: Arc::downgrade(&socket),
+                shutdown: Arc::default(),
+                busy_connections: Arc::default(),
+                adopted: sender,
+            },
+            adopted,
             socket,
             certificate: None,
             header_timeout: limits.header_timeout,
@@ -134,6 +194,10 @@ impl Listener {
         }
     }
 
+    pub fn handle(&self) -> ListenerHandle {
+        self.handle.clone()
+    }
+
     /// Returns a view of the connections that stays current while the listener serves.
     pub fn connection_stats(&self) -> ConnectionStats {
         self.stats.clone()
@@ -150,7 +214,7 @@ impl Listener {
     }
 
     /// Serves until `stop` is cancelled, and then until the requests under way have finished.
-    pub async fn serve(self, router: Router, stop: CancellationToken) {
+    pub async fn serve(mut self, router: Router, stop: CancellationToken) {
         let ConnectionStats {
             open,
             refused,
@@ -159,9 +223,19 @@ impl Listener {
         let router = router.method_not_allowed_fallback(wrong_method);
         let refusing_router = refusing_router(limit);
         let refusals = TaskTracker::new();
-        let shutdown = Arc::<Shutdown>::default();
+        let shutdown = &self.handle.shutdown;
 
-        while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                Some(connection) = self.adopted.recv() => match register(connection) {
+                    Ok(accepted) => Ok(accepted),
+                    // The client has hung up meanwhile.
+                    Err(_) => continue,
+                },
+                () = stop.cancelled() => break,
+                accepted = self.socket.accept() => accepted,
+            };
             let (stream, peer) = match accepted {
                 Ok(accepted) => accepted,
                 Err(error) => {
@@ -176,6 +250,7 @@ impl Listener {
                     router: router.clone(),
                     first_request_deadline: Instant::now() + header_timeout,
                     shutdown: shutdown.clone(),
+                    busy_connections: self.handle.busy_connections.clone(),
                 };
                 connection.serve(stream, self.certificate.clone())
             };
@@ -191,10 +266,18 @@ impl Listener {
         }
 
         drop(self.socket);
+        drop(self.adopted);
         shutdown.begin();
         open.close();
         open.wait().await;
     }
+}
+
+/// Registers another process's connection with the runtime, and finds the client's address.
+fn register(connection: OwnedFd) -> io::Result<(TcpStream, SocketAddr)> {
+    let stream = TcpStream::from_std(connection.into())?;
+    let peer = stream.peer_addr()?;
+    Ok((stream, peer))
 }
 
 /// Lowers a connection limit to 45% of the process's limit on open files. Each connection may need

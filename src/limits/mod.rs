@@ -14,7 +14,7 @@ mod token_bucket;
 pub use self::{
     auxiliary_calls::{AuxiliaryCalls, OpenCall},
     queue::QueueHandle,
-    quota::{LimitExceeded, OpenRequestCounts, Quota},
-    response_index::ResponseIndex,
+    quota::{LimitExceeded, OpenRequestCounts, Quota, QuotaUse},
+    response_index::{IndexedResponse, ResponseIndex},
     retry_budget::RetryBudget,
 };

@@ -11,6 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::token_bucket::TokenBucket;
 use crate::protocol::{ids::TicketId, keys::KeyLimits};
 
@@ -65,6 +67,32 @@ pub struct Quota {
     proxied_in_progress: u32,
     /// Number of calls to `/route/` that the gateway is answering. Each may become a ticket.
     route_calls_in_progress: u32,
+    /// Number of requests that the processes which this one has replaced are still answering.
+    in_progress_elsewhere: u32,
+    /// What the successor has yet to be told, once this process has handed over.
+    unreported: Option<QuotaUse>,
+}
+
+/// What one process has used of a key's limits, for the process that replaces it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QuotaUse {
+    /// The amounts to take out of the two buckets.
+    requests: f64,
+    tokens: f64,
+    /// The estimated tokens of the open requests, which are part of `tokens`.
+    estimates: Vec<(TicketId, u32)>,
+    /// The true tokens of requests that have ended, which replace any estimates.
+    corrections: Vec<(TicketId, u64)>,
+    /// Number of requests that the process is answering.
+    pub in_progress: u32,
+}
+
+impl QuotaUse {
+    pub fn is_empty(&self) -> bool {
+        let has_lists = !self.estimates.is_empty() || !self.corrections.is_empty();
+        self.requests == 0.0 && self.tokens == 0.0 && self.in_progress == 0 && !has_lists
+    }
 }
 
 /// The tokens that were charged for each request that has not ended. They are kept in two
@@ -101,6 +129,8 @@ impl Quota {
             estimates: Estimates::default(),
             proxied_in_progress: 0,
             route_calls_in_progress: 0,
+            in_progress_elsewhere: 0,
+            unreported: None,
         }
     }
 
@@ -142,7 +172,8 @@ impl Quota {
         }
         // Proxied requests on workers are already in `proxied_in_progress`, so only tickets are
         // taken from `open`.
-        let concurrent = self.proxied_in_progress + self.route_calls_in_progress + open.tickets;
+        let in_progress = self.proxied_in_progress + self.route_calls_in_progress;
+        let concurrent = in_progress + self.in_progress_elsewhere + open.tickets;
         check_count("max_concurrent", self.limits.max_concurrent, concurrent)?;
         if !proxied {
             let unused = self.route_calls_in_progress + open.unused_tickets;
@@ -150,9 +181,7 @@ impl Quota {
         }
 
         *self.in_progress(proxied) += 1;
-        if let Some(bucket) = &mut self.request_bucket {
-            bucket.add(-1.0, now);
-        }
+        self.charge_requests(1.0, now);
         self.charge_estimate(ticket, estimated_tokens, now);
         Ok(())
     }
@@ -174,17 +203,15 @@ impl Quota {
     /// Gives one request back to the `requests_per_minute` allowance, for a client that has been
     /// told to ask again.
     pub fn refund_request(&mut self, now: Instant) {
-        if let Some(bucket) = &mut self.request_bucket {
-            bucket.add(1.0, now);
-        }
+        self.charge_requests(-1.0, now);
     }
 
     /// Counts a call toward `requests_per_minute`, and toward no other limit.
     pub fn admit_request_only(&mut self, now: Instant) -> Result<(), LimitExceeded> {
         if let Some(bucket) = &mut self.request_bucket {
             check_rate("requests_per_minute", bucket, 1, now)?;
-            bucket.add(-1.0, now);
         }
+        self.charge_requests(1.0, now);
         Ok(())
     }
 
@@ -194,6 +221,69 @@ impl Quota {
         let charged = self.estimates.remove(ticket).unwrap_or(0);
         if let Some(bucket) = &mut self.token_bucket {
             bucket.add(f64::from(charged) - used_tokens as f64, now);
+            if let Some(unreported) = &mut self.unreported
+                && unreported.corrections.len() < MAX_ESTIMATES
+            {
+                unreported.corrections.push((ticket, used_tokens));
+            }
+        }
+    }
+
+    /// Returns all that the key has used, for a successor. From now on, [`Self::take_changes`]
+    /// returns what it uses in addition.
+    pub fn export(&mut self, now: Instant) -> QuotaUse {
+        self.unreported = Some(QuotaUse::default());
+        let used = |bucket: &mut Option<TokenBucket>| {
+            bucket.as_mut().map_or(0.0, |bucket| bucket.used(now))
+        };
+        let estimates = self.estimates.older.iter().chain(&self.estimates.newer);
+        QuotaUse {
+            estimates: estimates
+                .map(|(ticket, tokens)| (*ticket, *tokens))
+                .collect(),
+            requests: used(&mut self.request_bucket),
+            tokens: used(&mut self.token_bucket),
+            ..self.take_changes()
+        }
+    }
+
+    /// Returns what the key has used since the last call, or since [`Self::export`].
+    pub fn take_changes(&mut self) -> QuotaUse {
+        QuotaUse {
+            in_progress: self.proxied_in_progress + self.route_calls_in_progress,
+            ..self
+                .unreported
+                .as_mut()
+                .map(std::mem::take)
+                .unwrap_or_default()
+        }
+    }
+
+    /// Charges what the key has used in a process that this one has replaced.
+    pub fn import(&mut self, used: QuotaUse, now: Instant) {
+        self.charge_requests(used.requests, now);
+        if let Some(bucket) = &mut self.token_bucket {
+            bucket.add(-used.tokens, now);
+        }
+        for (ticket, tokens) in used.estimates {
+            self.estimates.insert(ticket, tokens);
+        }
+        for (ticket, tokens) in used.corrections {
+            self.correct_token_charge(ticket, tokens, now);
+        }
+    }
+
+    /// Sets how many of the key's requests the replaced processes are still answering.
+    pub fn set_in_progress_elsewhere(&mut self, requests: u32) {
+        self.in_progress_elsewhere = requests;
+    }
+
+    fn charge_requests(&mut self, requests: f64, now: Instant) {
+        if let Some(bucket) = &mut self.request_bucket {
+            bucket.add(-requests, now);
+        }
+        if let Some(unreported) = &mut self.unreported {
+            unreported.requests += requests;
         }
     }
 

@@ -4,13 +4,11 @@
 //! full, the key with the most responses loses its oldest ones. So a busy key cannot push out the
 //! conversations of a quiet one.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use hashlink::LinkedHashMap;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// A full index drops this fraction of one key's responses at once, so that it seldom has to search
 /// for that key.
@@ -20,26 +18,76 @@ const EVICTED_FRACTION: usize = 8;
 #[derive(Debug)]
 pub struct ResponseIndex<V> {
     /// Each key's responses, oldest first. They are found by a hash of their id, to save memory.
-    by_key: HashMap<Arc<str>, LinkedHashMap<u64, V>>,
-    /// Its secret seed keeps a client from finding an id with the hash of another.
-    hasher: RandomState,
+    by_key: HashMap<Arc<str>, LinkedHashMap<IdHash, V>>,
     len: usize,
     capacity: usize,
+    /// The responses that the successor has yet to be told of, once this process has handed over.
+    unreported: Option<Vec<IndexedResponse<V>>>,
 }
 
-impl<V> ResponseIndex<V> {
+/// The first 128 bits of an id's SHA-256, too many for a client to find an id with another's hash.
+type IdHash = [u64; 2];
+
+/// One entry of an index, on its way to the index of another process: the key, the hash of the id,
+/// and the value.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct IndexedResponse<V>(Arc<str>, IdHash, V);
+
+impl<V> IndexedResponse<V> {
+    pub fn map(self, change: impl FnOnce(V) -> V) -> Self {
+        Self(self.0, self.1, change(self.2))
+    }
+}
+
+impl<V: Clone> ResponseIndex<V> {
     pub fn new(capacity: usize) -> Self {
         Self {
             by_key: HashMap::new(),
-            hasher: RandomState::new(),
             len: 0,
             capacity,
+            unreported: None,
         }
     }
 
+    /// Returns all entries, for a successor. From now on, [`Self::take_changes`] returns the new
+    /// ones.
+    pub fn export(&mut self) -> Vec<IndexedResponse<V>> {
+        self.unreported = Some(Vec::new());
+        let mut entries = Vec::with_capacity(self.len);
+        for (key, responses) in &self.by_key {
+            for (hash, value) in responses {
+                entries.push(IndexedResponse(key.clone(), *hash, value.clone()));
+            }
+        }
+        entries
+    }
+
+    /// Returns the entries that were added since the last call, or since [`Self::export`].
+    pub fn take_changes(&mut self) -> Vec<IndexedResponse<V>> {
+        self.unreported
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
     pub fn insert(&mut self, key: &Arc<str>, id: &str, value: V) {
-        let responses = self.by_key.entry(key.clone()).or_default();
-        if responses.insert(self.hasher.hash_one(id), value).is_none() {
+        self.import(IndexedResponse(key.clone(), hash_of(id), value));
+    }
+
+    /// Adds an entry of another index.
+    pub fn import(&mut self, IndexedResponse(key, hash, value): IndexedResponse<V>) {
+        if let Some(unreported) = &mut self.unreported
+            && unreported.len() < self.capacity
+        {
+            unreported.push(IndexedResponse(key.clone(), hash, value.clone()));
+        }
+        if self
+            .by_key
+            .entry(key)
+            .or_default()
+            .insert(hash, value)
+            .is_none()
+        {
             self.len += 1;
         }
         if self.len > self.capacity {
@@ -48,7 +96,7 @@ impl<V> ResponseIndex<V> {
     }
 
     pub fn get(&self, key: &str, id: &str) -> Option<&V> {
-        self.by_key.get(key)?.get(&self.hasher.hash_one(id))
+        self.by_key.get(key)?.get(&hash_of(id))
     }
 
     fn evict(&mut self) {
@@ -63,6 +111,11 @@ impl<V> ResponseIndex<V> {
         largest.shrink_to_fit();
         self.by_key.retain(|_, responses| !responses.is_empty());
     }
+}
+
+fn hash_of(id: &str) -> IdHash {
+    let digest = Sha256::digest(id);
+    [0, 8].map(|start| u64::from_le_bytes(std::array::from_fn(|index| digest[start + index])))
 }
 
 #[cfg(test)]

@@ -37,6 +37,12 @@ impl TokenBucket {
         self.per_minute
     }
 
+    /// Returns how much of the allowance is used up.
+    pub fn used(&mut self, now: Instant) -> f64 {
+        self.refill(now);
+        f64::from(self.per_minute) - self.level
+    }
+
     /// Adds `amount` to the allowance, up to the bucket's capacity. A negative amount is a charge.
     pub fn add(&mut self, amount: f64, now: Instant) {
         self.refill(now);

@@ -35,7 +35,7 @@ pub struct Status {
 /// The status of the gateway that answered.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Gateway, examples(json!({
-    "id": "usher-5d41402abc4b", "role": "alone", "store_error": null, "reload_error": null,
+    "id": "usher-5d41402abc4b", "role": "alone", "store_error": null, "reload_error": null, "handover_error": null,
     "peers": []
 })))]
 pub struct GatewayStatus {
@@ -50,6 +50,10 @@ pub struct GatewayStatus {
     /// Why the last reload of the config was refused, or `null` if it was not.
     #[schema(required)]
     pub reload_error: Option<String>,
+    /// Why this process's last handover to a new one did not happen, or `null` if none has failed.
+    #[serde(default)]
+    #[schema(required)]
+    pub handover_error: Option<String>,
     /// The other live gateways that share this gateway's state.
     pub peers: Vec<PeerStatus>,
 }

@@ -74,6 +74,35 @@ pub struct UsageRow {
     pub totals: Totals,
 }
 
+/// One write of usage to the store. Repeating it changes nothing.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct UsageBatch {
+    /// The id of the gateway that has billed this usage.
+    pub gateway: Arc<str>,
+    /// A random number that tells the rows of one process from those of all others.
+    pub run: u64,
+    /// All that the process has counted so far in each row's hour.
+    pub rows: Vec<UsageRow>,
+    pub marks: Vec<BillingMark>,
+}
+
+/// How far a gateway has billed the finished requests of one sidecar.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BillingMark {
+    pub key: MarkKey,
+    /// The highest `number` of a finished request that has been dealt with.
+    pub last_number: u64,
+}
+
+/// The requests that a [`BillingMark`] is about.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MarkKey {
+    /// A name for one run of a sidecar.
+    pub sidecar: Arc<str>,
+    /// The id of the gateway that issued the requests' tickets.
+    pub issuer: Arc<str>,
+}
+
 /// Selects and groups usage, which is kept by the hour.
 #[derive(Debug, Default)]
 pub struct UsageQuery {

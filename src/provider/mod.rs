@@ -90,7 +90,7 @@ pub fn from_config(
 pub fn command_without_usher_env(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"USHER_") {
+        if name.as_encoded_bytes().starts_with(b"USHER_") || name == "NOTIFY_SOCKET" {
             command.env_remove(name);
         }
     }

@@ -13,6 +13,7 @@ mod finished;
 mod hang;
 mod loaded_models;
 mod refusal_limit;
+mod share;
 mod timing;
 
 use std::{sync::Arc, time::Instant};
@@ -24,6 +25,7 @@ pub use self::{
     finished::Subscriber,
     hang::{DEFAULT_STALL_TIMEOUT, Hang},
     loaded_models::{LoadedModels, MAX_LOAD_TIME},
+    share::{Loan, SlotShare},
 };
 use self::{
     finished::FinishedLog,
@@ -134,6 +136,8 @@ pub struct Journal<W> {
     /// Most requests that may run at once, as the engine or its settings state it.
     stated_slots: u32,
     refusal_limit: RefusalLimit,
+    /// The part of the slots that this process may use. It is all of them, except in a handover.
+    pub share: SlotShare,
     /// Most requests that may wait for a slot.
     max_waiting: u32,
     /// The requests that are running or waiting.
@@ -152,6 +156,7 @@ impl<W> Journal<W> {
         Self {
             stated_slots: MAX_OPEN_REQUESTS,
             refusal_limit: RefusalLimit::default(),
+            share: SlotShare::ALL,
             max_waiting,
             open: HashMap::default(),
             waiting: FairQueue::default(),
@@ -244,7 +249,7 @@ impl<W> Journal<W> {
             return Admission::Full;
         }
         let ticket = entry.ticket;
-        if self.running() < self.slots() && self.waiting.is_empty() {
+        if self.running() < self.usable_slots() && self.waiting.is_empty() {
             self.open
                 .insert(ticket, TrackedRequest::new(entry, None, now));
             self.start(ticket, now);
@@ -275,7 +280,7 @@ impl<W> Journal<W> {
     /// Gives a free slot to the next waiting request, and returns that request's waker. After
     /// anything that may free a slot, call this until it returns `None`.
     pub fn start_next(&mut self, now: Instant) -> Option<W> {
-        if self.running() >= self.slots() {
+        if self.running() >= self.usable_slots() {
             return None;
         }
         let (ticket, waker) = self.waiting.pop()?;
@@ -369,8 +374,13 @@ impl<W> Journal<W> {
         (open, self.finished.unacknowledged(subscriber))
     }
 
-    /// Returns the most requests that may run at once.
-    fn slots(&self) -> u32 {
+    /// Returns the most requests that this process may run at once.
+    pub fn usable_slots(&self) -> u32 {
+        self.share.of(self.slots())
+    }
+
+    /// Returns the most requests that the engine may run at once.
+    pub fn slots(&self) -> u32 {
         self.stated_slots
             .min(self.refusal_limit().unwrap_or(u32::MAX))
     }

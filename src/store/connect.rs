@@ -1,25 +1,23 @@
-//! Opens a SQLite file or a PostgreSQL database as a [`Store`], and creates or upgrades its tables.
+//! Opens a SQLite file or a PostgreSQL database as a [`Store`].
 
 use std::{
     fs::{File, OpenOptions, Permissions, TryLockError},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
+use parking_lot::Mutex;
 use sqlx::{
     AnyConnection, AnyPool, Connection,
     any::{AnyConnectOptions, AnyPoolOptions},
-    migrate::{MigrateError, Migrator},
 };
 use url::Url;
 
 use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error};
 use crate::config::Database;
-
-static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
 
 const POSTGRES_CONNECTIONS: u32 = 4;
 /// Runs on each new PostgreSQL connection. The timeout keeps a gateway that freezes in a
@@ -41,9 +39,9 @@ pub(super) enum Location {
         path: PathBuf,
         /// Stays open for as long as the store does, because closing any handle to a file drops the
         /// POSIX locks that SQLite holds on it.
-        _handle: File,
+        handle: File,
         /// The lock file, once this process has locked it with `try_lock_scaling`.
-        scaling_lock: OnceLock<File>,
+        scaling_lock: Mutex<Option<File>>,
     },
     /// A SQLite database in memory, which is lost when the process ends.
     Memory,
@@ -56,6 +54,13 @@ impl Store {
     /// an existing one is made private to its owner. In an error, "it" is the database, which the
     /// caller names.
     pub async fn open(database: &Database) -> anyhow::Result<Self> {
+        let store = Self::open_unmigrated(database).await?;
+        store.migrate().await?;
+        Ok(store)
+    }
+
+    /// Does the same as [`Self::open`], but leaves the tables as they are.
+    pub async fn open_unmigrated(database: &Database) -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
         match database {
             Database::File(path) => Self::open_file(path).await,
@@ -65,7 +70,6 @@ impl Store {
                 let connection = connect(&options).await?;
                 connection.close().await.map_err(describe_error)?;
                 let pool = postgres_pool(options.clone());
-                migrate(&pool).await?;
                 Ok(Self::new(pool, Location::Postgres(options)))
             }
         }
@@ -91,8 +95,9 @@ impl Store {
     pub async fn in_memory() -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
         let pool = sqlite_pool("sqlite::memory:".parse()?);
-        migrate(&pool).await?;
-        Ok(Self::new(pool, Location::Memory))
+        let store = Self::new(pool, Location::Memory);
+        store.migrate().await?;
+        Ok(store)
     }
 
     /// Tells whether gateways on other machines may be using this store too.
@@ -111,17 +116,35 @@ impl Store {
         else {
             return Ok(!self.is_shared());
         };
-        if scaling_lock.get().is_none() {
+        let mut scaling_lock = scaling_lock.lock();
+        if scaling_lock.is_none() {
             let file = open_private_file(&path.with_added_extension("lock"))?;
             match file.try_lock() {
-                Ok(()) => {
-                    let _ = scaling_lock.set(file);
-                }
+                Ok(()) => *scaling_lock = Some(file),
                 Err(TryLockError::WouldBlock) => return Ok(false),
                 Err(TryLockError::Error(error)) => return Err(error),
             }
         }
         Ok(true)
+    }
+
+    /// Gives up what [`Self::try_lock_scaling`] has taken, so that a successor can take it.
+    pub fn unlock_scaling(&self) {
+        if let Location::File { scaling_lock, .. } = &*self.location
+            && let Some(file) = scaling_lock.lock().take()
+        {
+            // Closing alone would not do while a child that is being started has a copy of the file.
+            let _ = file.unlock();
+        }
+    }
+
+    /// Keeps other gateways from opening or migrating a SQLite file, until the guard is dropped.
+    pub(super) fn lock_file(&self) -> std::io::Result<Option<FileLock<'_>>> {
+        let Location::File { handle, .. } = &*self.location else {
+            return Ok(None);
+        };
+        handle.lock()?;
+        Ok(Some(FileLock(handle)))
     }
 
     /// Closes the connections. SQLite then moves its write-ahead log into the main file.
@@ -142,7 +165,7 @@ impl Store {
         // gives its other files the mode of this one.
         let handle = open_private_file(path)?;
         let path = path.canonicalize()?;
-        // Without this lock, two gateways that start together would both run the migrations.
+        // Without this lock, two gateways that start together would both set the file up.
         handle.lock()?;
         let options = file_options(&path)?;
         let mut connection = connect(&options).await?;
@@ -158,12 +181,11 @@ impl Store {
                 .context("other users can read it")?;
         }
         let pool = sqlite_pool(options);
-        migrate(&pool).await?;
         handle.unlock()?;
         let location = Location::File {
             path,
-            _handle: handle,
-            scaling_lock: OnceLock::new(),
+            handle,
+            scaling_lock: Mutex::default(),
         };
         Ok(Self::new(pool, location))
     }
@@ -176,21 +198,12 @@ impl Store {
     }
 }
 
-/// Creates or upgrades the tables. In an error, "it" is the database, which the caller names.
-async fn migrate(pool: &AnyPool) -> anyhow::Result<()> {
-    let Ok(result) = tokio::time::timeout(LONG_TIMEOUT, MIGRATIONS.run(pool)).await else {
-        bail!("another program has kept its tables locked for {LONG_TIMEOUT:?}");
-    };
-    match result {
-        Ok(()) => Ok(()),
-        Err(MigrateError::VersionMissing(_)) => bail!("a later release of usher has upgraded it"),
-        Err(MigrateError::VersionMismatch(_)) => {
-            bail!("it holds another program's tables; give usher a database of its own")
-        }
-        Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) => {
-            Err(describe_error(error))
-        }
-        Err(error) => bail!("{error}"),
+/// Unlocks a file when it is dropped.
+pub(super) struct FileLock<'a>(&'a File);
+
+impl Drop for FileLock<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
     }
 }
 

@@ -26,10 +26,11 @@ enum ColumnType {
 
 /// The tables to copy, with the types of their columns in order. The other tables only coordinate
 /// the running gateways, or record the migrations.
-const TABLES: [(&str, &[ColumnType]); 7] = [
+const TABLES: [(&str, &[ColumnType]); 8] = [
     ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),
     ("identity", &[Integer, Text]),
+    ("billing_marks", &[Text, Text, Text, Integer, Integer]),
     ("drain_marks", &[Text, Text, Integer]),
     ("api_keys", &[Text, Text, Text, Integer, Integer]),
     (

@@ -14,6 +14,7 @@ mod copy;
 mod drain_marks;
 mod keys;
 mod launches;
+mod migrate;
 mod rollouts;
 mod secrets;
 mod usage;

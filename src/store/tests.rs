@@ -93,6 +93,20 @@ fn launch(id: &str) -> LaunchRecord {
 }
 
 /// Makes the usage of `key` in the given hour since 1970, with totals in proportion to `requests`.
+fn batch_of(run: u64, rows: &[UsageRow]) -> crate::protocol::usage::UsageBatch {
+    let key = crate::protocol::usage::MarkKey {
+        sidecar: "sidecar".into(),
+        issuer: "gateway".into(),
+    };
+    let last_number = rows.len() as u64;
+    crate::protocol::usage::UsageBatch {
+        gateway: "gateway".into(),
+        run,
+        rows: rows.to_vec(),
+        marks: vec![crate::protocol::usage::BillingMark { key, last_number }],
+    }
+}
+
 fn usage_row(hour: i64, key: &str, requests: u64) -> UsageRow {
     let totals = Totals {
         requests,
@@ -203,17 +217,20 @@ async fn a_signing_key_is_removed_only_once_it_is_superseded(database: &Database
 
 async fn usage_that_is_saved_twice_counts_once(database: &Database) {
     let store = Store::open(database).await.unwrap();
-    store.save_usage(1, &[usage_row(1, "a", 1)]).await.unwrap();
+    store
+        .save_usage(&batch_of(1, &[usage_row(1, "a", 1)]))
+        .await
+        .unwrap();
     for run in [1, 1, u64::MAX] {
         store
-            .save_usage(
+            .save_usage(&batch_of(
                 run,
                 &[
                     usage_row(1, "a", 4),
                     usage_row(2, "a", 1),
                     usage_row(25, "b", 2),
                 ],
-            )
+            ))
             .await
             .unwrap();
     }
@@ -346,7 +363,7 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
         .unwrap();
     // This many rows take several inserts to copy.
     let usage: Vec<_> = (0..1100).map(|hour| usage_row(hour, "kept", 4)).collect();
-    first.save_usage(1, &usage).await.unwrap();
+    first.save_usage(&batch_of(1, &usage)).await.unwrap();
     let contents = async |store: &Store| {
         let random_secret = || Ok(rand::random::<[u8; 8]>().into());
         let hourly = UsageQuery {

@@ -2,17 +2,32 @@
 //!
 //! Each run of a gateway has rows of its own, and writes running totals in place of increments. A
 //! write that is repeated after a timeout therefore counts only once.
+//!
+//! The billing marks, which say how far each sidecar's requests have been billed, are saved in the
+//! same transaction.
 
 use jiff::Timestamp;
 
 use super::{LONG_TIMEOUT, Store};
-use crate::protocol::usage::{MAX_ROWS, Period, Totals, UsageQuery, UsageRow};
+use crate::protocol::usage::{
+    BillingMark, MAX_ROWS, MarkKey, Period, Totals, UsageBatch, UsageQuery, UsageRow,
+};
 
 /// Writes one row, in place of any earlier row for the same hour, key, endpoint and run.
 const SAVE: &str = "INSERT INTO key_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
     ON CONFLICT (hour_start, key_name, endpoint, run) DO UPDATE SET
     requests = excluded.requests, prompt_tokens = excluded.prompt_tokens,
     completion_tokens = excluded.completion_tokens, dollars = excluded.dollars";
+
+/// Writes one billing mark, unless the store has a higher one.
+const SAVE_MARK: &str = "INSERT INTO billing_marks VALUES ($1, $2, $3, $4, $5)
+    ON CONFLICT (gateway, sidecar, issuer) DO UPDATE SET
+    last_number = excluded.last_number, updated_at = excluded.updated_at
+    WHERE excluded.last_number > billing_marks.last_number";
+
+/// How long a billing mark is kept after it last moved, in seconds: 30 days. A repeat could be
+/// billed again only if its sidecar had not had one answer from the gateway in all that time.
+const MARK_LIFE: i64 = 30 * 24 * 3600;
 
 /// Sums the usage by period, key and endpoint.
 ///
@@ -29,17 +44,26 @@ const SUM: &str =
 type SumRow = (i64, String, String, i64, i64, i64, f64);
 
 impl Store {
-    /// Saves usage under `run`, the id of this gateway process. Each row must have the start of its
-    /// hour, and everything that this process has counted for that hour so far.
-    pub async fn save_usage(&self, run: u64, rows: &[UsageRow]) -> anyhow::Result<()> {
+    /// Saves a batch of usage, all or nothing. Each row must have the start of its hour.
+    pub async fn save_usage(&self, batch: &UsageBatch) -> anyhow::Result<()> {
         self.with_timeout(async {
             let mut transaction = self.pool().begin().await?;
-            for row in rows {
+            for mark in &batch.marks {
+                sqlx::query(SAVE_MARK)
+                    .bind(&*batch.gateway)
+                    .bind(&*mark.key.sidecar)
+                    .bind(&*mark.key.issuer)
+                    .bind(mark.last_number.cast_signed())
+                    .bind(Timestamp::now().as_second())
+                    .execute(&mut *transaction)
+                    .await?;
+            }
+            for row in &batch.rows {
                 sqlx::query(SAVE)
                     .bind(row.start.unwrap_or_default().as_second())
                     .bind(&*row.key)
                     .bind(&*row.endpoint)
-                    .bind(run.cast_signed())
+                    .bind(batch.run.cast_signed())
                     .bind(row.totals.requests.cast_signed())
                     .bind(row.totals.prompt_tokens.cast_signed())
                     .bind(row.totals.completion_tokens.cast_signed())
@@ -50,6 +74,54 @@ impl Store {
             transaction.commit().await
         })
         .await
+    }
+
+    /// Returns the `limit` billing marks of `gateway` that moved last, oldest first.
+    pub async fn billing_marks(
+        &self,
+        gateway: &str,
+        limit: usize,
+    ) -> anyhow::Result<Vec<BillingMark>> {
+        let select = sqlx::query_as(
+            "SELECT sidecar, issuer, last_number FROM billing_marks WHERE gateway = $1 \
+             ORDER BY updated_at DESC LIMIT $2",
+        )
+        .bind(gateway)
+        .bind(limit as i64);
+        let rows: Vec<(String, String, i64)> =
+            self.with_timeout(select.fetch_all(&self.pool())).await?;
+        let marks = rows
+            .into_iter()
+            .rev()
+            .map(|(sidecar, issuer, number)| BillingMark {
+                key: MarkKey {
+                    sidecar: sidecar.into(),
+                    issuer: issuer.into(),
+                },
+                last_number: number.cast_unsigned(),
+            });
+        Ok(marks.collect())
+    }
+
+    /// Returns how far the key's issuer has itself billed the key's sidecar, or 0 if it has not.
+    pub async fn issuers_own_mark(&self, key: &MarkKey) -> anyhow::Result<u64> {
+        let select = sqlx::query_scalar(
+            "SELECT last_number FROM billing_marks WHERE gateway = $1 AND sidecar = $2 AND issuer = $1",
+        )
+        .bind(&*key.issuer)
+        .bind(&*key.sidecar);
+        let number: Option<i64> = self
+            .with_timeout(select.fetch_optional(&self.pool()))
+            .await?;
+        Ok(number.unwrap_or(0).cast_unsigned())
+    }
+
+    /// Deletes the billing marks of sidecars that have long gone.
+    pub async fn delete_old_billing_marks(&self) -> anyhow::Result<()> {
+        let delete = sqlx::query("DELETE FROM billing_marks WHERE updated_at < $1")
+            .bind(Timestamp::now().as_second() - MARK_LIFE);
+        self.with_timeout(delete.execute(&self.pool())).await?;
+        Ok(())
     }
 
     /// Returns the usage that `query` selects, summed over all gateways. It returns at most one row

@@ -105,8 +105,18 @@ impl TicketVerifier {
         if *claims.aud != self.audience {
             return Err(TicketError::WrongWorker);
         }
-        self.spent.lock().spend(&claims, now)?;
+        self.spent.lock().spend((claims.exp, claims.jti), now)?;
         Ok(claims)
+    }
+
+    /// Lists the expiry and the id of each spent ticket, for a verifier that replaces this one.
+    pub(crate) fn spent_tickets(&self) -> Vec<(u64, TicketId)> {
+        self.spent.lock().tickets.iter().copied().collect()
+    }
+
+    /// Marks a ticket that another verifier has checked as spent, by its expiry and its id.
+    pub(crate) fn spend(&self, ticket: (u64, TicketId), now: u64) -> Result<(), TicketError> {
+        self.spent.lock().spend(ticket, now)
     }
 
     /// Returns a ticket's claims if a trusted key signed them.
@@ -140,7 +150,7 @@ impl TicketVerifier {
 impl SpentTickets {
     /// Drops the tickets that have expired, and adds this one unless it is expired or already
     /// spent.
-    fn spend(&mut self, claims: &Claims, now: u64) -> Result<(), TicketError> {
+    fn spend(&mut self, (expiry, id): (u64, TicketId), now: u64) -> Result<(), TicketError> {
         self.latest_time = self.latest_time.max(now);
         while self
             .tickets
@@ -149,11 +159,11 @@ impl SpentTickets {
         {
             self.tickets.pop_first();
         }
-        if claims.exp <= self.latest_time {
+        if expiry <= self.latest_time {
             Err(TicketError::Expired)
         } else if self.tickets.len() >= MAX_SPENT {
             Err(TicketError::TooManySpent)
-        } else if self.tickets.insert((claims.exp, claims.jti)) {
+        } else if self.tickets.insert((expiry, id)) {
             Ok(())
         } else {
             Err(TicketError::Spent)

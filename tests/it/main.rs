@@ -9,6 +9,7 @@ mod admin;
 mod commands;
 mod connections;
 mod faults;
+mod handover;
 mod keys;
 mod layers;
 mod load;

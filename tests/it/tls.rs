@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// Makes a new certificate authority and a certificate for `host`, and writes `ca.pem`, `cert.pem`
 /// and `key.pem`. Returns the authority's certificate in PEM.
-fn write_certificates(folder: &TempDir, host: &str) -> String {
+pub fn write_certificates(folder: &TempDir, host: &str) -> String {
     let mut authority_params = CertificateParams::default();
     authority_params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority_params

@@ -96,10 +96,13 @@ pub struct Args {
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
     let api_key: Secret = API_KEY.parse().map_err(anyhow::Error::msg)?;
     let join_token = Secret::from_random("", rand::random());
-    let server = Server::bind(
+    let invitation = None;
+    let server = Server::start(
         config(&args, &api_key, &join_token),
         Store::in_memory().await?,
         Box::new(|_| Ok(Arc::new(TaskProvider::default()))),
+        invitation,
+        &stop,
     )
     .await?;
     let url = server.url();

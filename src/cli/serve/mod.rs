@@ -1,7 +1,10 @@
-//! `usher serve`: runs the gateway, and reloads its config file on SIGHUP.
+//! `usher serve`: runs the gateway, reloads its config file on SIGHUP, and hands over to a new
+//! process on SIGUSR2.
 
 mod args;
 mod quick_start;
+mod systemd;
+mod upgrade;
 
 use std::{path::Path, process::ExitCode, sync::Arc};
 
@@ -13,17 +16,19 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use self::args::Args;
-use self::quick_start::QuickStart;
+use self::{quick_start::QuickStart, upgrade::Upgrader};
 use crate::{
     config::Config,
-    gateway::{Gateway, Server},
+    gateway::{Gateway, InvitationCode, Server},
     provider,
     store::Store,
 };
 
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
-    // The handler is installed first, because without one SIGHUP would end the process.
+    // A signal that comes during the start is acted on afterwards.
     let hangups = signal(SignalKind::hangup())?;
+    let upgrades = signal(SignalKind::user_defined2())?;
+    let invitation = upgrade::invitation()?;
     let args = Arc::new(args);
     let config_path = args.config_path();
     let (config, quick_start) = match config_path {
@@ -40,21 +45,29 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         tracing::warn!("{warning}");
     }
 
-    let server = bind(config).await?;
-    if let Some(quick_start) = quick_start {
+    let upgrader = Upgrader::new(quick_start.iter().flat_map(QuickStart::secrets).collect())?;
+    let is_successor = invitation.is_some();
+    let server = start(config, invitation, &stop).await?;
+    systemd::notify_ready(std::process::id().into());
+    if let Some(quick_start) = quick_start.filter(|_| !is_successor) {
         quick_start.print_instructions(&args, &server);
     }
     let gateway = server.gateway();
     tokio::select! {
-        () = server.run(stop) => {}
+        () = server.run(stop.clone()) => {}
+        () = upgrader.upgrade_on(upgrades, &gateway, &stop) => {}
         () = reload_on_hangup(hangups, &gateway, &args, config_path) => {}
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// Opens the store (the gateway's database) and the gateway's listeners.
-async fn bind(config: Config) -> anyhow::Result<Server> {
-    let store = Store::open(&config.database)
+async fn start(
+    config: Config,
+    invitation: Option<InvitationCode>,
+    stop: &CancellationToken,
+) -> anyhow::Result<Server> {
+    let store = Store::open_unmigrated(&config.database)
         .await
         .with_context(|| format!("cannot use {} as the --state", config.database))?;
     // The process and Docker providers, which start workers for the gateway, run sidecars from this
@@ -62,12 +75,14 @@ async fn bind(config: Config) -> anyhow::Result<Server> {
     // an upgrade has replaced the file.
     let executable = std::env::current_exe()?;
     let log_folder = std::path::absolute(config.database.log_dir())?;
-    let server = Server::bind(
+    let server = Server::start(
         config,
         store,
         Box::new(move |provider_config| {
             provider::from_config(provider_config, executable.clone(), &log_folder)
         }),
+        invitation,
+        stop,
     )
     .await?;
     Ok(server)

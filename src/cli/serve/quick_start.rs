@@ -42,6 +42,14 @@ impl QuickStart {
         }
     }
 
+    /// Returns the environment variables that give a successor the same secrets.
+    pub fn secrets(&self) -> Vec<(&'static str, Secret)> {
+        vec![
+            ("USHER_API_KEY", self.api_key.clone()),
+            ("USHER_JOIN_TOKEN", self.join_token.clone()),
+        ]
+    }
+
     /// Tells the user how to add a worker and send a request. A secret is printed only if it was
     /// generated, since the user has no other way to learn it.
     pub fn print_instructions(&self, args: &Args, server: &Server) {

@@ -69,6 +69,9 @@ fn gateway_lines(gateway: &GatewayStatus) -> Vec<String> {
     if let Some(error) = &gateway.reload_error {
         lines.push(format!("The last reload was refused: {error}"));
     }
+    if let Some(error) = &gateway.handover_error {
+        lines.push(format!("The last handover did not happen: {error}"));
+    }
     lines
 }
 

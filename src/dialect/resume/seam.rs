@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The difference between a continuation's token counts and those of the whole answer.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct CountShift {
     /// The tokens of the continuation's prompt that are earlier output.
     pub replayed: u32,

@@ -74,10 +74,13 @@ async fn authorize(
     let max_body = worker.endpoint.settings().limits.max_body;
     let body = read_worker_body(route, body, max_body).await;
     let now = signing_keys.now_seconds();
-    let (mut request, claims) = auth.authorize(route, bearer(&head.headers), body, now)?;
+    let spend = || {
+        let (request, claims) = auth.authorize(route, bearer(&head.headers), body, now)?;
+        // Only a caller with a fixed token has no claims, and the relay accepts no such token.
+        Ok((request, claims.ok_or_else(wrong_worker)?))
+    };
+    let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
     request.info.method = head.method.clone();
-    // Only a caller with a fixed token has no claims, and the relay accepts no such token.
-    let claims = claims.ok_or_else(wrong_worker)?;
     Ok((worker, request, claims))
 }
 

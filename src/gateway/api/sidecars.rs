@@ -44,6 +44,9 @@ pub async fn join(
         )));
     }
     let request = decode(&body.into_bytes())?;
+    if gateway.handover.has_closed_books() {
+        return Err(Cause::Starting.because("a new gateway process is taking over; try again"));
+    }
     let snapshot = gateway.endpoints.snapshot();
     let response = gateway
         .sidecars
@@ -63,7 +66,7 @@ pub async fn report(
         .sidecars
         .authenticate(worker_id, bearer(&head.headers))?;
     let report = decode(&read_body(body, MAX_REPORT_BYTES).await?)?;
-    Ok(Json(gateway.sidecars.report(&worker, &report)?))
+    Ok(Json(gateway.sidecars.report(&worker, report)?))
 }
 
 fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, ApiError> {

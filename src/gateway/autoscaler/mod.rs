@@ -95,8 +95,21 @@ impl Autoscaler {
     ///
     /// The launched workers are left running if there is a standby or this gateway no longer leads.
     /// Otherwise this waits for them to be stopped, unless `stop_on_exit` is off.
-    pub async fn run(mut self, stop: CancellationToken) {
-        let mut has_failed = false;
+    ///
+    /// `pause` ends the controllers at any point and leaves the workers running, for a successor. If
+    /// that fails, this may be called again.
+    pub async fn run(&mut self, stop: &CancellationToken, pause: &CancellationToken) {
+        self.follow_until(stop, pause).await;
+        pause.run_until_cancelled(self.shut_down()).await;
+        if pause.is_cancelled() {
+            self.reconciled = None;
+            self.end_controllers(|_| true).await;
+        }
+    }
+
+    async fn follow_until(&mut self, stop: &CancellationToken, pause: &CancellationToken) {
+        // After a pause there are no controllers, and a shutdown needs them too.
+        let mut has_failed = self.reconcile().await.is_err();
         loop {
             for running in self.controllers.values_mut() {
                 running
@@ -105,7 +118,8 @@ impl Autoscaler {
             }
             tokio::select! {
                 biased;
-                () = stop.cancelled() => break,
+                () = stop.cancelled() => return,
+                () = pause.cancelled() => return,
                 Ok(()) = self.config.changed() => {}
                 Ok(()) = self.leadership.changed() => {}
                 () = sleep(STEP_INTERVAL), if has_failed => {}
@@ -115,10 +129,9 @@ impl Autoscaler {
             self.store_errors
                 .record("take over the launched workers", result);
         }
-        self.shut_down().await;
     }
 
-    async fn shut_down(self) {
+    async fn shut_down(&mut self) {
         let cluster = &self.context.cluster;
         if !self.controllers.is_empty() && cluster.has_standby() {
             sleep(STANDBY_CONFIRMATION).await;
@@ -131,12 +144,13 @@ impl Autoscaler {
                 controller.shut_down();
             }
         }
-        join_all(
-            self.controllers
-                .into_values()
-                .filter_map(|running| running.task),
-        )
-        .await;
+        for running in self.controllers.values_mut() {
+            // The task stays in place until it has ended, in case a pause cuts this wait short.
+            if let Some(task) = &mut running.task {
+                let _ = task.await;
+            }
+            running.task = None;
+        }
 
         let left = self.context.launch_tokens.len();
         if left > 0 && !has_standby {

@@ -64,15 +64,24 @@ struct TaskState {
 impl Heartbeats {
     /// Sends heartbeats for as long as `work` runs, and then gives up the lease and signs off.
     ///
-    /// Once `stop` is cancelled, the heartbeats say that this gateway is stopping. If the store is
-    /// not shared, this only runs `work`.
-    pub async fn run_during(&self, work: impl Future<Output = ()>, stop: &CancellationToken) {
+    /// Once `stop` is cancelled, the heartbeats say that this gateway is stopping. If `pause` is
+    /// cancelled, the lease and the heartbeat stay, for a successor with the same id. If the store
+    /// is not shared, this only runs `work`.
+    pub async fn run_during(
+        &self,
+        work: impl Future<Output = ()>,
+        stop: &CancellationToken,
+        pause: &CancellationToken,
+    ) {
         if !self.store.is_shared() {
             return work.await;
         }
         tokio::select! {
             () = work => {}
             () = self.keep_beating(stop) => {}
+        }
+        if pause.is_cancelled() {
+            return;
         }
         // If these writes fail, the other gateways notice this one's silence a few seconds later.
         let epoch = self

@@ -8,10 +8,13 @@
 
 mod heartbeat;
 
-use std::{io, time::Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::sleep};
 
 pub use self::heartbeat::Heartbeats;
 use crate::{
@@ -21,6 +24,23 @@ use crate::{
     },
     store::Store,
 };
+
+/// A gateway that has just been killed may hold the lock on the store's file for a moment more, so
+/// taking the lock is tried this many times, this far apart.
+const LOCK_ATTEMPTS: u32 = 20;
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Returns whether a gateway may launch workers, now or once it is elected. With SQLite this takes
+/// the lock on the store's file, and waits up to a second for it.
+pub async fn wait_for_right_to_launch(store: &Store) -> io::Result<bool> {
+    for _ in 0..LOCK_ATTEMPTS {
+        if store.is_shared() || store.try_lock_scaling()? {
+            return Ok(true);
+        }
+        sleep(LOCK_RETRY_INTERVAL).await;
+    }
+    Ok(false)
+}
 
 /// What this gateway knows of the other gateways and of its own role.
 pub struct Cluster {
@@ -34,7 +54,8 @@ pub struct Cluster {
 /// The right to start and stop workers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Leadership {
-    /// This gateway has locked a store that is not shared, and keeps the lock until it exits.
+    /// This gateway has locked a store that is not shared, and keeps the lock until it exits or hands
+    /// over.
     FileLock,
     /// This gateway has taken the lease in a shared store.
     Lease {
@@ -108,6 +129,17 @@ impl Cluster {
     pub fn lead_by_file_lock(&self) {
         if !self.is_store_shared {
             self.leadership.send_replace(Some(Leadership::FileLock));
+        }
+    }
+
+    /// Takes back the lock on the store's file, which was released for a successor that has failed.
+    pub async fn lock_again(&self, store: &Store) {
+        if !wait_for_right_to_launch(store).await.unwrap_or(false) {
+            self.leadership.send_replace(None);
+            tracing::error!(
+                "another usher has locked the state, so this one starts and stops no workers; end \
+                 that one, and reload this one"
+            );
         }
     }
 

@@ -5,6 +5,7 @@
 
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     dialect::resume::CountShift,
@@ -16,7 +17,7 @@ use crate::{
 const CAPACITY: usize = 65_536;
 
 /// What a request is to a resumed stream.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Correction {
     /// It has only tested whether a worker can continue the stream.
     Test,
@@ -40,18 +41,49 @@ impl Correction {
 
 /// The corrections for one endpoint's requests that have not been reported as finished.
 #[derive(Default)]
-pub struct Corrections(Mutex<LinkedHashMap<TicketId, Correction>>);
+pub struct Corrections(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    by_ticket: LinkedHashMap<TicketId, Correction>,
+    /// The corrections that the successor has yet to be told of, once this process has handed over.
+    unreported: Option<Vec<(TicketId, Correction)>>,
+}
 
 impl Corrections {
     pub fn insert(&self, ticket: TicketId, correction: Correction) {
-        let mut corrections = self.0.lock();
-        corrections.insert(ticket, correction);
-        if corrections.len() > CAPACITY {
-            corrections.pop_front();
+        let mut state = self.0.lock();
+        state.by_ticket.insert(ticket, correction);
+        if state.by_ticket.len() > CAPACITY {
+            state.by_ticket.pop_front();
+        }
+        if let Some(unreported) = &mut state.unreported
+            && unreported.len() < CAPACITY
+        {
+            unreported.push((ticket, correction));
         }
     }
 
     pub fn take(&self, ticket: TicketId) -> Option<Correction> {
-        self.0.lock().remove(&ticket)
+        self.0.lock().by_ticket.remove(&ticket)
+    }
+
+    /// Returns all corrections, for a successor, which bills the sidecars' requests. From now on,
+    /// [`Self::take_changes`] returns the new ones.
+    pub fn export(&self) -> Vec<(TicketId, Correction)> {
+        let mut state = self.0.lock();
+        state.unreported = Some(Vec::new());
+        let all = state.by_ticket.iter();
+        all.map(|(ticket, correction)| (*ticket, *correction))
+            .collect()
+    }
+
+    pub fn take_changes(&self) -> Vec<(TicketId, Correction)> {
+        let mut state = self.0.lock();
+        state
+            .unreported
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
     }
 }

@@ -21,14 +21,14 @@ use super::{
 };
 use crate::{
     config,
-    gateway::keys::{ApiKeys, UsageMeter},
+    gateway::keys::{ApiKeys, UsageMeter, is_storable},
     limits::RetryBudget,
     protocol::{
         cluster::EndpointHeartbeat,
         control::{FinishedRequest, Outcome, Report},
         ids::{TicketId, WorkerId},
         status::{EndpointStatus, WorkerState, WorkerStatus},
-        usage::Totals,
+        usage::{MarkKey, Totals},
     },
     routing::{Assignment, Pool, WorkerFeedback, WorkerSpec},
     scaling::PoolSnapshot,
@@ -115,8 +115,8 @@ impl Endpoint {
         result
     }
 
-    /// Applies a worker's report to the pool, and charges the newly finished requests whose tickets
-    /// this gateway issued, and those that the report hands over from a gateway that has gone.
+    /// Applies a worker's report to the pool. For a bare engine this also charges the newly finished
+    /// requests. A sidecar may repeat those, so they are charged by [`Self::bill_report`].
     ///
     /// Returns what to answer the worker, or `None` if the worker is not in the pool.
     pub fn apply_report(&self, worker: &WorkerSpec, report: &Report) -> Option<WorkerFeedback> {
@@ -128,15 +128,66 @@ impl Endpoint {
             if let Some(id) = &request.response_id {
                 self.responses.record(&request.key, id, &worker.id);
             }
-            if request.issuer == self.accounting.gateway_id {
-                self.charge(request, worker.price);
+            if !worker.has_sidecar && request.issuer == self.accounting.gateway_id {
+                self.charge(request, worker.price, None);
             }
         }
-        // These requests were issued by a gateway that has gone, so this one charges them.
-        for request in &report.orphaned {
-            self.charge(request, worker.price);
-        }
         Some(feedback)
+    }
+
+    /// Charges those of a sidecar's finished requests that have not been charged before: the ones
+    /// whose tickets this gateway issued, and the orphans, whose own gateway has gone. `sidecar`
+    /// names its run. Returns the number up to which requests have been dealt with, if the report
+    /// has any. With a `delay`, this gateway's own requests are charged that much later.
+    pub fn bill_report(
+        self: &Arc<Self>,
+        sidecar: &Arc<str>,
+        price: f64,
+        report: &Report,
+        delay: Option<Duration>,
+    ) -> Option<u64> {
+        let Accounting {
+            gateway_id, usage, ..
+        } = &self.accounting;
+        let mark_key = |issuer: &Arc<str>| MarkKey {
+            sidecar: sidecar.clone(),
+            issuer: issuer.clone(),
+        };
+        for orphans in report.orphaned.chunk_by(|a, b| a.issuer == b.issuer) {
+            let issuer = &orphans[0].issuer;
+            if is_storable(issuer) {
+                let (unbilled, _) = usage.marks().claim(mark_key(issuer), orphans);
+                for request in unbilled {
+                    self.charge(request, price, Some(mark_key(issuer)));
+                }
+            }
+        }
+        if report.finished.is_empty() {
+            return None;
+        }
+        let (unbilled, mark) = usage.marks().claim(mark_key(gateway_id), &report.finished);
+        match delay.filter(|_| !unbilled.is_empty()) {
+            None => unbilled
+                .iter()
+                .for_each(|request| self.charge(request, price, None)),
+            Some(delay) => {
+                let endpoint = self.clone();
+                let unbilled: Vec<_> = unbilled.into_iter().cloned().collect();
+                let due = tokio::time::sleep(delay);
+                tokio::spawn(async move {
+                    due.await;
+                    for request in &unbilled {
+                        endpoint.charge(request, price, None);
+                    }
+                });
+            }
+        }
+        Some(mark)
+    }
+
+    /// Tells whether this process bills sidecars' requests, which it does until it hands over.
+    pub fn bills_sidecars(&self) -> bool {
+        !self.accounting.usage.marks().is_frozen
     }
 
     /// Records whether a call to a sidecar's URL reached that sidecar.
@@ -230,8 +281,8 @@ impl Endpoint {
     }
 
     /// Counts a finished request in the metrics, and against its key's token limit and usage.
-    /// `price` is the worker's, in dollars per hour.
-    fn charge(&self, request: &FinishedRequest, price: f64) {
+    /// `price` is the worker's, in dollars per hour. `orphan_of` is set for another gateway's request.
+    fn charge(&self, request: &FinishedRequest, price: f64, orphan_of: Option<MarkKey>) {
         let correction = self.corrections.take(request.ticket);
         if matches!(correction, Some(Correction::Test)) {
             return;
@@ -250,7 +301,11 @@ impl Endpoint {
         if measurement.is_some()
             && matches!(request.outcome, Outcome::Completed | Outcome::Cancelled)
         {
-            self.accounting.usage.add(&request.key, &self.name, used);
+            let usage = &self.accounting.usage;
+            match orphan_of {
+                Some(source) => usage.add_orphan(source, request, &self.name, used),
+                None => usage.add(&request.key, &self.name, used),
+            }
         }
     }
 

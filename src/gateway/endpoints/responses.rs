@@ -6,11 +6,11 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{dialect::responses::MAX_ID_BYTES, limits::ResponseIndex, protocol::ids::WorkerId};
 
-/// The most responses that one endpoint remembers. They take about 6 MB.
+/// The most responses that one endpoint remembers. They take about 7 MB.
 const CAPACITY: usize = 100_000;
 
 /// One endpoint's stored responses.
@@ -27,6 +27,11 @@ impl StoredResponses {
         if id.len() <= MAX_ID_BYTES {
             self.0.lock().insert(key, id, worker.clone());
         }
+    }
+
+    /// Locks the index, so that it can be copied from one process to another.
+    pub fn index(&self) -> MutexGuard<'_, ResponseIndex<WorkerId>> {
+        self.0.lock()
     }
 
     /// Returns the worker that has a response, if `key` made it.

@@ -52,6 +52,8 @@ struct State {
     last_request_at: Option<Instant>,
     /// How many requests wait at the other gateways.
     waiting_at_peers: u32,
+    /// How many requests wait in the processes that have handed over to this one.
+    waiting_at_predecessors: u32,
     /// How many readings of the other gateways' heartbeats have shown a recent request. It is added
     /// to the count of requests that the scaler gets, whose rise shows that the endpoint is not
     /// idle.
@@ -95,6 +97,10 @@ impl ScalingState {
             .find_map(|heartbeat| heartbeat.leader_status.clone());
     }
 
+    pub fn set_waiting_at_predecessors(&self, requests: u32) {
+        self.0.lock().waiting_at_predecessors = requests;
+    }
+
     /// Counts the caller of a refused request as waiting until the given time, unless
     /// [`MAX_EXPECTED_RETRIES`] others are counted already. A time that has passed cancels the
     /// count for this ticket.
@@ -111,6 +117,7 @@ impl ScalingState {
         snapshot.waiting = snapshot
             .waiting
             .saturating_add(state.count_expected_retries(now))
+            .saturating_add(state.waiting_at_predecessors)
             .saturating_add(state.waiting_at_peers);
         snapshot.traffic.requests += state.peer_activity;
     }
@@ -155,7 +162,9 @@ impl ScalingState {
             state.last_request_at = Some(now);
         }
         EndpointHeartbeat {
-            waiting: queued as u32 + state.count_expected_retries(now),
+            waiting: queued as u32
+                + state.count_expected_retries(now)
+                + state.waiting_at_predecessors,
             had_recent_request: state
                 .last_request_at
                 .is_some_and(|at| now - at < RECENT_REQUEST_WINDOW),

@@ -173,6 +173,13 @@ impl ApiKeys {
         }
     }
 
+    /// Calls `visit` with the name and the quota of each key that has limits.
+    pub fn for_each_quota(&self, mut visit: impl FnMut(&Arc<str>, &mut Quota)) {
+        for (name, quota) in &self.index.load().quotas {
+            visit(name, &mut quota.lock());
+        }
+    }
+
     /// Builds the lookup tables anew. What a key has used of its limits carries over.
     fn rebuild_index(&self, sources: &KeySources) {
         let now = Instant::now();

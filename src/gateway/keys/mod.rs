@@ -4,13 +4,15 @@
 //! database) when they change, and [`UsageMeter`] is saved to the store every few seconds.
 
 mod api_keys;
+mod billing_marks;
 mod loader;
 mod signing;
 mod usage;
 
 pub use self::{
     api_keys::{ApiKeys, KeyRecord, QuotaGuard},
+    billing_marks::MAX_MARKS,
     loader::KeyLoader,
     signing::SigningKeys,
-    usage::UsageMeter,
+    usage::{UsageMeter, is_storable},
 };

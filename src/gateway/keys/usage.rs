@@ -3,14 +3,21 @@
 //!
 //! The store has one row for each hour, key, endpoint and gateway process. A save writes a row's
 //! whole total, so a write that is repeated after a timeout still counts once.
+//! [`BillingMarks`] keep a request that is reported twice from being counted twice.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use dashmap::DashMap;
 use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
 
+use super::billing_marks::BillingMarks;
 use crate::{
-    protocol::usage::{Period, Totals, UsageRow},
+    protocol::control::FinishedRequest,
+    protocol::usage::{MarkKey, Period, Totals, UsageBatch, UsageRow},
     store::Store,
 };
 
@@ -23,6 +30,18 @@ const ROWS_PER_TRANSACTION: usize = 200;
 /// The longest name that an API key can have, in bytes.
 const MAX_KEY_NAME: usize = 64;
 
+/// The most orphaned requests that wait for the store. Later ones are not billed.
+const MAX_ORPHANS: usize = 100_000;
+
+/// The usage of an *orphaned* request: one whose own gateway has gone, and which a sidecar has asked
+/// this one to bill. It waits until the store shows that its gateway had not billed it already.
+struct Orphan {
+    source: MarkKey,
+    number: u64,
+    owner: KeyAndEndpoint,
+    used: Totals,
+}
+
 /// Whose usage a total is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct KeyAndEndpoint {
@@ -32,11 +51,14 @@ struct KeyAndEndpoint {
 
 /// The usage that this process has recorded.
 pub struct UsageMeter {
+    gateway_id: Arc<str>,
     /// A random number that tells this process's rows in the store from those of other processes.
     process_id: u64,
     /// Usage since the last save. Requests add to it without waiting for a save under way.
     pending: DashMap<KeyAndEndpoint, Totals>,
     hours: tokio::sync::Mutex<HourlyTotals>,
+    marks: Mutex<BillingMarks>,
+    orphans: Mutex<Vec<Orphan>>,
 }
 
 /// The totals of the current hour, and of earlier hours that have not been saved.
@@ -47,6 +69,8 @@ struct HourlyTotals {
     /// The start of the current hour. It never goes back, because a row that has been dropped here
     /// would then be written again from zero.
     current_hour: Timestamp,
+    /// The billing marks that go with the rows that have not been saved.
+    unsaved_marks: BillingMarks,
 }
 
 #[derive(Default)]
@@ -57,21 +81,48 @@ struct HourlyRow {
 }
 
 impl UsageMeter {
-    pub fn new() -> Self {
+    pub fn new(gateway_id: Arc<str>) -> Self {
         Self {
+            gateway_id,
+            marks: Mutex::default(),
+            orphans: Mutex::default(),
             process_id: rand::random(),
             pending: DashMap::new(),
             hours: Default::default(),
         }
     }
 
+    /// Locks the marks that say which of the sidecars' requests have been billed.
+    pub fn marks(&self) -> MutexGuard<'_, BillingMarks> {
+        self.marks.lock()
+    }
+
+    /// Adds what an orphaned request used at the next save, unless its own gateway has billed it.
+    pub fn add_orphan(
+        &self,
+        source: MarkKey,
+        request: &FinishedRequest,
+        endpoint: &Arc<str>,
+        used: Totals,
+    ) {
+        let mut orphans = self.orphans.lock();
+        if orphans.len() < MAX_ORPHANS && is_storable(&request.key) {
+            orphans.push(Orphan {
+                source,
+                number: request.number,
+                owner: KeyAndEndpoint {
+                    key: request.key.clone(),
+                    endpoint: endpoint.clone(),
+                },
+                used,
+            });
+        }
+    }
+
     /// Adds what one request used, unless the key's name is not valid or [`MAX_ROWS`] other totals
     /// are pending.
     pub fn add(&self, key: &Arc<str>, endpoint: &Arc<str>, used: Totals) {
-        // The key's name comes from a worker's report, and a name that the store refuses would
-        // keep all other rows from being saved.
-        let is_printable = key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-        if !is_printable || !(1..=MAX_KEY_NAME).contains(&key.len()) {
+        if !is_storable(key) {
             return;
         }
         let owner = KeyAndEndpoint {
@@ -85,14 +136,71 @@ impl UsageMeter {
 
     /// Writes every row that has changed to the store. What fails is kept for the next call.
     pub async fn save(&self, store: &Store) -> anyhow::Result<()> {
+        self.save_through(store, |batch| async move { store.save_usage(&batch).await })
+            .await
+    }
+
+    /// Does the same as [`Self::save`], but gives the batches to `write`, and only reads `store`.
+    pub async fn save_through<F>(
+        &self,
+        store: &Store,
+        write: impl Fn(UsageBatch) -> F,
+    ) -> anyhow::Result<()>
+    where
+        F: Future<Output = anyhow::Result<()>>,
+    {
         let mut hours = self.hours.lock().await;
+        let orphans_added = self.add_unbilled_orphans(store).await;
         hours.take_pending(&self.pending, Timestamp::now());
-        for batch in hours.unsaved_rows().chunks(ROWS_PER_TRANSACTION) {
-            store.save_usage(self.process_id, batch).await?;
-            hours.mark_saved(batch);
+        // The marks are read after the usage and written with its first rows. So the store never
+        // has usage without its mark, wherever the process dies.
+        hours.unsaved_marks.merge(self.marks().take_unsaved(), true);
+        let mut marks = hours.unsaved_marks.all();
+        for rows in hours.unsaved_rows().chunks(ROWS_PER_TRANSACTION) {
+            write(UsageBatch {
+                gateway: self.gateway_id.clone(),
+                run: self.process_id,
+                rows: rows.to_vec(),
+                marks: std::mem::take(&mut marks),
+            })
+            .await?;
+            hours.unsaved_marks = BillingMarks::default();
+            hours.mark_saved(rows);
         }
+        orphans_added
+    }
+
+    /// Counts the orphaned requests that their own gateways have not billed. They stay in the list
+    /// until the store has answered, since a save may fail or be cancelled.
+    async fn add_unbilled_orphans(&self, store: &Store) -> anyhow::Result<()> {
+        let mut billed: HashMap<MarkKey, u64> = {
+            let orphans = self.orphans.lock();
+            orphans
+                .iter()
+                .map(|orphan| (orphan.source.clone(), 0))
+                .collect()
+        };
+        for (source, last_number) in &mut billed {
+            *last_number = store.issuers_own_mark(source).await?;
+        }
+        self.orphans.lock().retain(|orphan| {
+            let Some(&last_number) = billed.get(&orphan.source) else {
+                return true;
+            };
+            if orphan.number > last_number {
+                self.add(&orphan.owner.key, &orphan.owner.endpoint, orphan.used);
+            }
+            false
+        });
         Ok(())
     }
+}
+
+/// Tells whether a key's name or a gateway's id is fit for the store. Both come from a worker's
+/// report, and one that the store refuses would keep all other rows from being saved.
+pub fn is_storable(name: &str) -> bool {
+    let is_printable = name.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    is_printable && (1..=MAX_KEY_NAME).contains(&name.len())
 }
 
 impl HourlyTotals {
@@ -151,7 +259,7 @@ mod tests {
     fn an_hour_is_kept_until_it_is_saved_and_is_never_begun_twice() {
         const SAVE_SUCCEEDS: bool = true;
         const SAVE_FAILS: bool = false;
-        let meter = UsageMeter::new();
+        let meter = UsageMeter::new("gateway".into());
         let mut hours = HourlyTotals::default();
         // Adds a request at a Unix time, and returns the hour's start and the request count of each
         // row that a save writes.

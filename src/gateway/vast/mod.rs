@@ -25,6 +25,7 @@ use self::{
 };
 pub use self::{
     keys::VastKeys,
+    pyworker::PyWorkerRecord,
     route::{SdkAnswer, SdkFields},
 };
 use super::{

@@ -5,9 +5,15 @@
 //! each request. For a bare engine, which has no sidecar, the gateway runs the driver.
 //! [`WorkerHandle::send`] hides that difference from its callers.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -19,15 +25,16 @@ use crate::{
     http::request::{Caller, authorization},
     protocol::{
         base_url::BaseUrl,
+        control::Report,
         error::{ApiError, Cause},
-        ids::{LaunchId, WorkerId},
+        ids::{LaunchId, TicketId, WorkerId},
         jwks::KeySet,
         secret::{Digest, Secret},
     },
     routing::WorkerSpec,
     slots::DEFAULT_STALL_TIMEOUT,
     store::DrainMark,
-    ticket::{TicketVerifier, wrap_in_envelope},
+    ticket::{TicketError, TicketVerifier, wrap_in_envelope},
     transport::{InferenceRequest, Transport},
 };
 
@@ -70,6 +77,8 @@ pub struct WorkerHandle {
     /// Checks clients' tickets, if clients reach the worker through this gateway's relay
     /// (`/w/WORKER/…`).
     relay_auth: Option<RelayAuth>,
+    /// The check of this gateway's predecessor, which takes the place of `relay_auth`.
+    inherited_relay_auth: OnceLock<RelayAuth>,
 }
 
 /// Where a worker's engine driver runs.
@@ -78,12 +87,54 @@ enum Driver {
     InGateway(LocalDriver),
 }
 
-/// The secrets by which the gateway recognises a sidecar that has joined.
+/// What the gateway knows of a sidecar that has joined, with the secrets by which it recognises it.
 pub struct SidecarSession {
     /// The digest of a secret that the sidecar chose. Only its holder may join under this id again.
     pub join_proof: Digest,
     /// The bearer token of the sidecar's reports, which the gateway chose.
     pub report_secret: Secret,
+    /// The address on which the sidecar says that it listens.
+    pub listen: SocketAddr,
+    /// The name of this run of the sidecar in the billing marks. Another run may have the same id.
+    pub billing_name: Arc<str>,
+    /// The report with the highest number, from which a successor learns the sidecar's load.
+    pub last_report: ArcSwapOption<Report>,
+}
+
+impl SidecarSession {
+    pub fn new(
+        id: &WorkerId,
+        join_proof: Digest,
+        report_secret: Secret,
+        listen: SocketAddr,
+    ) -> Self {
+        Self {
+            billing_name: format!("{id}@{:.16}", join_proof.hex()).into(),
+            last_report: ArcSwapOption::empty(),
+            join_proof,
+            report_secret,
+            listen,
+        }
+    }
+
+    pub fn keep_if_latest(&self, report: &Arc<Report>) {
+        if self
+            .last_report
+            .load()
+            .as_ref()
+            .is_none_or(|last| last.number < report.number)
+        {
+            self.last_report.store(Some(report.clone()));
+        }
+    }
+}
+
+/// What another process needs in order to accept a relay's tickets, and none of them twice.
+#[derive(Serialize, Deserialize)]
+pub struct RelayRecord {
+    audience: Arc<str>,
+    /// The expiry and the id of each spent ticket.
+    spent: Vec<(u64, TicketId)>,
 }
 
 struct RelayAuth {
@@ -123,7 +174,10 @@ impl WorkerHandle {
         relayed: bool,
     ) -> Self {
         Self {
-            relay_auth: relayed.then(|| RelayAuth::new(&worker.id)),
+            relay_auth: relayed.then(|| {
+                RelayAuth::new(format!("{}@{:016x}", worker.id, rand::random::<u64>()).into())
+            }),
+            inherited_relay_auth: OnceLock::new(),
             drain_mark: DrainMark {
                 worker: worker.id.to_string(),
                 endpoint: worker.endpoint.name.to_string(),
@@ -184,15 +238,59 @@ impl WorkerHandle {
         }
     }
 
+    /// Returns the driver that gets a bare engine's new requests, or `None` for a sidecar.
+    pub fn engine_driver(&self) -> Option<Arc<EngineDriver>> {
+        Some(self.local_driver()?.current())
+    }
+
+    /// Tells whether the worker's pool would give it a request.
+    pub fn is_ready(&self) -> bool {
+        let status = self
+            .endpoint
+            .read_pool(|pool, _| pool.status(&self.spec.id));
+        status.is_some_and(|status| status.condition.is_ready())
+    }
+
+    fn relay(&self) -> Option<&RelayAuth> {
+        self.inherited_relay_auth.get().or(self.relay_auth.as_ref())
+    }
+
+    pub fn export_relay(&self) -> Option<RelayRecord> {
+        let relay = self.relay()?;
+        Some(RelayRecord {
+            audience: relay.audience.clone(),
+            spent: relay.auth.verifier.spent_tickets(),
+        })
+    }
+
+    /// Accepts a predecessor's tickets from now on. Call this before any ticket has been issued.
+    pub fn inherit_relay(&self, record: RelayRecord, now: u64) {
+        let relay = RelayAuth::new(record.audience);
+        for ticket in record.spent {
+            // This fails for a ticket that has expired meanwhile.
+            let _ = relay.auth.verifier.spend(ticket, now);
+        }
+        let _ = self.inherited_relay_auth.set(relay);
+    }
+
+    /// Marks a ticket that a predecessor has checked as spent, by its expiry and its id.
+    pub fn spend_relay_ticket(&self, ticket: (u64, TicketId), now: u64) -> Result<(), TicketError> {
+        self.relay()
+            .ok_or(TicketError::WrongWorker)?
+            .auth
+            .verifier
+            .spend(ticket, now)
+    }
+
     /// Returns the `aud` claim of tickets for the relay, or `None` if the worker is not relayed.
     pub fn relay_audience(&self) -> Option<&Arc<str>> {
-        Some(&self.relay_auth.as_ref()?.audience)
+        Some(&self.relay()?.audience)
     }
 
     /// Returns the relay's ticket check, set to trust `keys`, or `None` if the worker is not
     /// relayed.
     pub fn relay_auth(&self, keys: Arc<KeySet>) -> Option<&TicketAuth> {
-        let relay = self.relay_auth.as_ref()?;
+        let relay = self.relay()?;
         let mut trusted_keys = relay.trusted_keys.lock();
         if !Arc::ptr_eq(&trusted_keys, &keys) {
             relay.auth.verifier.trust(&keys);
@@ -276,8 +374,7 @@ impl WorkerHandle {
 }
 
 impl RelayAuth {
-    fn new(worker: &WorkerId) -> Self {
-        let audience: Arc<str> = format!("{worker}@{:016x}", rand::random::<u64>()).into();
+    fn new(audience: Arc<str>) -> Self {
         Self {
             auth: TicketAuth {
                 verifier: TicketVerifier::new(&*audience, &KeySet::default()),

@@ -86,6 +86,15 @@ impl LaunchTokens {
         (*launch.endpoint == *endpoint).then_some(launch)
     }
 
+    pub fn get(&self, id: &LaunchId) -> Option<TokenLaunch> {
+        let state = self.state.lock();
+        state
+            .by_token
+            .values()
+            .find(|launch| launch.id == *id)
+            .cloned()
+    }
+
     /// Logs that a worker has joined. If it belongs to a launch, the launch's earlier worker is
     /// removed.
     pub fn record_join(&self, worker: &WorkerHandle) {

@@ -176,6 +176,7 @@ impl Drivers {
         };
         // A later reload may have changed the limits since the driver was made.
         next.driver.set_limits(endpoint.settings().limits);
+        next.driver.set_share(self.current.driver.share());
         let predecessor = Predecessor {
             driver: self.current.driver.clone(),
             worker: None,

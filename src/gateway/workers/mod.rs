@@ -17,6 +17,7 @@ mod reachability;
 mod registry;
 mod report_throttle;
 mod sidecar_config;
+mod sidecar_records;
 mod sidecars;
 
 #[cfg(test)]
@@ -24,10 +25,11 @@ pub use self::handle::SidecarSession;
 pub use self::{
     authority::Authority,
     bare::BareEngines,
-    handle::{NewWorker, WorkerHandle},
+    handle::{NewWorker, RelayRecord, WorkerHandle},
     launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens, TokenLaunch},
     registry::{Insertion, Registry},
     report_throttle::ReportThrottle,
     sidecar_config::SidecarConfigs,
-    sidecars::Sidecars,
+    sidecar_records::{ReportFeed, SidecarRecord},
+    sidecars::{MAX_RELAYED_REPORTS, Sidecars},
 };

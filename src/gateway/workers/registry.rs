@@ -211,7 +211,7 @@ impl Registry {
         self.drain_and_remove(leaving, drain_timeout, "its endpoint has left the config");
     }
 
-    fn all(&self) -> Vec<Arc<WorkerHandle>> {
+    pub fn all(&self) -> Vec<Arc<WorkerHandle>> {
         self.by_id.iter().map(|worker| worker.clone()).collect()
     }
 

@@ -48,6 +48,15 @@ impl SidecarConfigs {
         self.version.fetch_add(1, Ordering::Release);
     }
 
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    /// Moves past the version of a predecessor, so that its sidecars get this gateway's config.
+    pub fn continue_after(&self, version: u64) {
+        self.version.fetch_add(version, Ordering::Release);
+    }
+
     /// Sets the other gateways' URLs, and bumps the version if they have changed.
     pub fn set_peer_urls(&self, urls: Vec<BaseUrl>) {
         let mut peer_urls = self.peer_urls.lock();

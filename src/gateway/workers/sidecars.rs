@@ -1,6 +1,8 @@
 //! The gateway's side of the sidecar protocol: lets sidecars join, and answers their reports.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::sync::broadcast;
 
 use super::{
     authority::Authority,
@@ -24,12 +26,19 @@ use crate::{
         secret::Secret,
         status::WorkerState,
     },
+    routing::WorkerFeedback,
     text::excerpt,
     transport::{Connector, HttpTransport},
 };
 
 /// A report secret is never shown to people, so it needs no prefix to tell what it is.
 const REPORT_SECRET_PREFIX: &str = "";
+
+/// The most reports that wait to be passed on to another process. They are taken every 10 ms.
+pub const MAX_RELAYED_REPORTS: usize = 4096;
+/// While a predecessor drains, requests are charged this long after their report. If it has resumed
+/// a stream, it says how to bill that request in its next call, and those are 10 ms apart.
+const CHARGE_DELAY: Duration = Duration::from_millis(40);
 
 /// Handles the calls of all sidecars.
 pub struct Sidecars {
@@ -46,6 +55,8 @@ pub struct Sidecars {
     pub authority: Authority,
     /// Opens the connections to sidecars.
     pub connector: Connector,
+    /// Passes the reports on to the other processes of a handover, while there are any.
+    pub applied_reports: broadcast::Sender<(Arc<WorkerHandle>, Arc<Report>)>,
 }
 
 impl Sidecars {
@@ -78,11 +89,10 @@ impl Sidecars {
         };
 
         let join_proof = request.id_secret.digest();
-        let session = SidecarSession {
-            join_proof,
-            report_secret: remove_if_at_wrong_url(&self.registry, &request, &url)
-                .unwrap_or_else(|| Secret::from_random(REPORT_SECRET_PREFIX, rand::random())),
-        };
+        let report_secret = remove_if_at_wrong_url(&self.registry, &request, &url)
+            .unwrap_or_else(|| Secret::from_random(REPORT_SECRET_PREFIX, rand::random()));
+        let session =
+            SidecarSession::new(&request.worker, join_proof, report_secret, request.listen);
         let launch = self.launch_tokens.launch_of(token, &endpoint.name);
         let transport = Arc::new(HttpTransport::new(self.connector.clone(), url.clone()));
         let worker = NewWorker {
@@ -137,17 +147,20 @@ impl Sidecars {
     /// removes the worker.
     pub fn report(
         &self,
-        worker: &WorkerHandle,
-        report: &Report,
+        worker: &Arc<WorkerHandle>,
+        report: Report,
     ) -> Result<ReportResponse, ApiError> {
         self.throttle.count_report();
         let endpoint = &worker.endpoint;
-        let feedback = endpoint
-            .apply_report(&worker.spec, report)
+        let config_version = report.config_version;
+        let feedback = self
+            .apply_and_publish(worker, Arc::new(report))
             .ok_or_else(unknown_worker)?;
-        if report.condition.state == WorkerState::Stopped {
-            self.registry.remove(&worker.spec.id, "it has left");
-        }
+        // After a handover, the config that counts is the successor's.
+        let config = self
+            .configs
+            .if_changed_from(config_version, endpoint)
+            .filter(|_| endpoint.bills_sidecars());
         Ok(ReportResponse {
             acknowledged: feedback.acknowledged,
             now_ms: self.signing_keys.now_ms(),
@@ -157,10 +170,44 @@ impl Sidecars {
             retired: feedback.retired,
             drained: feedback.drained,
             min_report_gap_ms: self.throttle.gap().as_millis() as u64,
-            config: self
-                .configs
-                .if_changed_from(report.config_version, endpoint),
+            config,
         })
+    }
+
+    /// Does the same as [`Self::apply`], and passes the report on to any other process.
+    pub(super) fn apply_and_publish(
+        &self,
+        worker: &Arc<WorkerHandle>,
+        report: Arc<Report>,
+    ) -> Option<WorkerFeedback> {
+        let feedback = self.apply(worker, &report)?;
+        // This fails if there is no other process.
+        let _ = self.applied_reports.send((worker.clone(), report));
+        Some(feedback)
+    }
+
+    /// Applies a report to the pool, and bills its requests. Returns `None` if the worker has left.
+    pub(super) fn apply(
+        &self,
+        worker: &WorkerHandle,
+        report: &Arc<Report>,
+    ) -> Option<WorkerFeedback> {
+        let session = worker.session()?;
+        let endpoint = &worker.endpoint;
+        let mut feedback = endpoint.apply_report(&worker.spec, report)?;
+        session.keep_if_latest(report);
+        let delay = (self.applied_reports.receiver_count() > 0).then_some(CHARGE_DELAY);
+        // A request is acknowledged only once it is billed, which a process that has handed over
+        // leaves to its successor.
+        if let Some(billed) =
+            endpoint.bill_report(&session.billing_name, worker.spec.price, report, delay)
+        {
+            feedback.acknowledged = feedback.acknowledged.min(billed);
+        }
+        if report.condition.state == WorkerState::Stopped {
+            self.registry.remove(&worker.spec.id, "it has left");
+        }
+        Some(feedback)
     }
 
     /// Finds the endpoint that a sidecar asks to join, if `token` is good for that endpoint.

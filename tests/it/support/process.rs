@@ -15,6 +15,12 @@ use super::wait::eventually;
 /// The file in a process's folder that gets its standard output and standard error.
 const OUTPUT_FILE: &str = "output";
 
+/// If a process's folder has a file of this name, that is run in place of the built binary.
+pub const EXECUTABLE_FILE: &str = "usher";
+
+/// If a process's folder has a socket of this name, `NOTIFY_SOCKET` names it, as under systemd.
+pub const NOTIFY_SOCKET_FILE: &str = "notify";
+
 /// Lines of each process's output that are shown when a test fails.
 const LINES_SHOWN_ON_FAILURE: usize = 25;
 
@@ -63,10 +69,14 @@ impl Process {
         files: &[(&str, &str)],
     ) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let arguments: Vec<_> = arguments.into_iter().map(String::from).collect();
         for (name, text) in files {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
+        Self::start_in(folder, arguments)
+    }
+
+    pub fn start_in<'a>(folder: TempDir, arguments: impl IntoIterator<Item = &'a str>) -> Self {
+        let arguments: Vec<_> = arguments.into_iter().map(String::from).collect();
         Self {
             child: spawn(&arguments, &folder),
             arguments,
@@ -86,8 +96,12 @@ impl Process {
         self.child = spawn(&self.arguments, &self.folder);
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        nix::sys::signal::kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+        nix::sys::signal::kill(self.pid(), signal).unwrap();
     }
 
     /// Returns the text of a file in the process's folder, or an empty string if there is none.
@@ -132,8 +146,13 @@ impl Process {
 /// variable can affect it.
 fn spawn(arguments: &[String], folder: &TempDir) -> Child {
     let output = File::create(folder.path().join(OUTPUT_FILE)).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_usher"));
+    let existing = |name| Some(folder.path().join(name)).filter(|path| path.exists());
+    let executable = existing(EXECUTABLE_FILE).unwrap_or(env!("CARGO_BIN_EXE_usher").into());
+    let mut command = Command::new(executable);
     command.args(arguments).current_dir(folder).env_clear();
+    if let Some(socket) = existing(NOTIFY_SOCKET_FILE) {
+        command.env("NOTIFY_SOCKET", socket);
+    }
     if let Some(path) = std::env::var_os("PATH") {
         command.env("PATH", path);
     }

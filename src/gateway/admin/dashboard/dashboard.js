@@ -21,6 +21,7 @@ import { WorkerTable, rowsInState, workerRows } from "./workers.js";
  * @property {"alone" | "leader" | "follower"} role
  * @property {string | null} store_error
  * @property {string | null} reload_error
+ * @property {string | null} handover_error
  * @property {{id: string, url: string | null, is_leader: boolean}[]} peers
  *
  * @typedef {object} Scaling
@@ -254,12 +255,15 @@ function currentNotices() {
   }
   if (!snapshot) return notices;
 
-  const { store_error, reload_error, role, peers } = snapshot.status.gateway;
+  const { store_error, reload_error, handover_error, role, peers } = snapshot.status.gateway;
   if (store_error) {
     notices.set("Routing goes on, but the store is failing:", store_error);
   }
   if (reload_error) {
     notices.set("The old configuration still serves, since the new one was refused:", reload_error);
+  }
+  if (handover_error) {
+    notices.set("The old process still serves, since the last handover did not happen:", handover_error);
   }
   if (role === "follower" && !peers.some((peer) => peer.is_leader)) {
     notices.set("No gateway leads.", "Until one does, no worker is started or stopped.");

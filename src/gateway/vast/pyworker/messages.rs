@@ -7,7 +7,7 @@
 
 use std::collections::HashSet;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
@@ -24,7 +24,7 @@ pub const GATEWAY_REQUEST_INDEX: u64 = 0;
 
 /// The body of `worker_status`, which a PyWorker posts whenever its load changes and when it is
 /// idle.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PyWorkerStatus {
     /// The worker's `CONTAINER_ID`.
     pub id: u64,

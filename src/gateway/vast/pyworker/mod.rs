@@ -7,6 +7,7 @@
 
 mod direct_tickets;
 mod messages;
+mod records;
 pub(super) mod routes;
 mod signing;
 mod transport;
@@ -18,12 +19,12 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub use self::worker::PyWorker;
 use self::{
     messages::{Deletions, PyWorkerStatus},
     signing::{RsaSigner, SignedFields},
     transport::PyWorkerTransport,
 };
+pub use self::{records::PyWorkerRecord, worker::PyWorker};
 use super::{VastContext, keys::RsaKey};
 use crate::{
     config::{EngineSettings, PyWorkerSettings},

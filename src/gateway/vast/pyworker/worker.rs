@@ -43,6 +43,8 @@ pub struct PyWorker {
     /// endpoint's setting when the worker joined, and a reload does not change it.
     ticket_hold: Duration,
     direct_tickets: Mutex<DirectTickets>,
+    /// The worker's latest status, from which a successor of this gateway adds the worker.
+    pub(super) last_status: Mutex<Option<PyWorkerStatus>>,
 }
 
 impl PyWorker {
@@ -60,6 +62,7 @@ impl PyWorker {
             allows_direct_tickets: settings.direct_tickets,
             ticket_hold,
             direct_tickets: Mutex::default(),
+            last_status: Mutex::default(),
         }
     }
 
@@ -116,6 +119,7 @@ impl PyWorker {
 
     /// Takes in the worker's health and the requests that it is working on.
     pub(super) fn apply_status(&self, status: &PyWorkerStatus) {
+        *self.last_status.lock() = Some(status.clone());
         let has_health_changed = self.transport.apply_status(status);
         if has_health_changed {
             self.driver.probe_soon();
