@@ -11,19 +11,16 @@ use std::{
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 use sqlx::{
-    AnyConnection, AnyPool, Connection,
+    ConnectOptions, Connection,
     any::{AnyConnectOptions, AnyPoolOptions},
+    postgres::{PgConnectOptions, PgPoolOptions},
 };
 use url::Url;
 
-use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error};
+use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error, pool::Pool};
 use crate::config::Database;
 
 const POSTGRES_CONNECTIONS: u32 = 4;
-/// Runs on each new PostgreSQL connection. The timeout keeps a gateway that freezes in a
-/// transaction from holding its row locks, one of which is on the leadership lease.
-const POSTGRES_SETUP: &str =
-    "SET idle_in_transaction_session_timeout = '3s'; SET client_min_messages = warning";
 /// Runs on each new SQLite connection. It turns on the write-ahead log, and syncs every commit.
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
 
@@ -46,7 +43,7 @@ pub(super) enum Location {
     /// A SQLite database in memory, which is lost when the process ends.
     Memory,
     /// A PostgreSQL database, with the options for connecting to it again.
-    Postgres(AnyConnectOptions),
+    Postgres(Box<PgConnectOptions>),
 }
 
 impl Store {
@@ -65,12 +62,10 @@ impl Store {
         match database {
             Database::File(path) => Self::open_file(path).await,
             Database::Postgres(url) => {
-                let options: AnyConnectOptions = url.as_str().parse().map_err(describe_error)?;
-                // A direct connection fails with the real cause, which the pool would hide.
-                let connection = connect(&options).await?;
-                connection.close().await.map_err(describe_error)?;
+                let options = postgres_options(url)?;
+                check_connection(&options).await?;
                 let pool = postgres_pool(options.clone());
-                Ok(Self::new(pool, Location::Postgres(options)))
+                Ok(Self::new(pool, Location::Postgres(options.into())))
             }
         }
     }
@@ -79,15 +74,23 @@ impl Store {
     /// A missing SQLite file is an error.
     pub async fn exists_in(database: &Database) -> anyhow::Result<bool> {
         sqlx::any::install_default_drivers();
-        let options = match database {
-            Database::File(path) => file_options(&path.canonicalize()?)?,
-            Database::Postgres(url) => url.as_str().parse().map_err(describe_error)?,
+        let pool = match database {
+            Database::File(path) => {
+                let options = file_options(&path.canonicalize()?)?;
+                check_connection(&options).await?;
+                // The store's own pool would turn on the write-ahead log, which changes the file.
+                Pool::Sqlite(AnyPoolOptions::new().connect_lazy_with(options))
+            }
+            Database::Postgres(url) => {
+                let options = postgres_options(url)?;
+                check_connection(&options).await?;
+                postgres_pool(options)
+            }
         };
-        let mut connection = connect(&options).await?;
-        let found = sqlx::query("SELECT seed FROM signing_keys")
-            .fetch_optional(&mut connection)
+        let found = sqlx::query("SELECT seed FROM signing_keys LIMIT 1")
+            .fetch_optional(&pool)
             .await;
-        connection.close().await.map_err(describe_error)?;
+        pool.close().await;
         Ok(found.is_ok_and(|row| row.is_some()))
     }
 
@@ -153,10 +156,11 @@ impl Store {
     }
 
     /// Replaces the PostgreSQL pool. Otherwise connections to a server that has vanished would fill
-    /// it until TCP gives up, a quarter of an hour later.
+    /// it until TCP gives up, a quarter of an hour later, and those to a former primary would stay
+    /// for half an hour.
     pub(super) fn reconnect(&self) {
         if let Location::Postgres(options) = &*self.location {
-            *self.pool.lock() = postgres_pool(options.clone());
+            *self.pool.lock() = postgres_pool((**options).clone());
         }
     }
 
@@ -190,7 +194,7 @@ impl Store {
         Ok(Self::new(pool, location))
     }
 
-    fn new(pool: AnyPool, location: Location) -> Self {
+    fn new(pool: Pool, location: Location) -> Self {
         Self {
             pool: Arc::new(pool.into()),
             location: Arc::new(location),
@@ -209,11 +213,26 @@ impl Drop for FileLock<'_> {
 
 /// Opens one connection without a pool. A pool would keep retrying, and then report only that it
 /// had timed out.
-async fn connect(options: &AnyConnectOptions) -> anyhow::Result<AnyConnection> {
-    let connected = tokio::time::timeout(2 * TIMEOUT, AnyConnection::connect_with(options)).await;
+async fn connect<O: ConnectOptions<Connection: Sized>>(
+    options: &O,
+) -> anyhow::Result<O::Connection> {
+    let connected = tokio::time::timeout(2 * TIMEOUT, options.connect()).await;
     connected
         .unwrap_or(Err(sqlx::Error::PoolTimedOut))
         .map_err(describe_error)
+}
+
+/// Fails with the real cause if the database takes no connection.
+async fn check_connection(options: &impl ConnectOptions<Connection: Sized>) -> anyhow::Result<()> {
+    let connection = connect(options).await?;
+    connection.close().await.map_err(describe_error)
+}
+
+/// Returns options that also suit a pooler, as `pool.rs` explains. Floats travel in binary, so
+/// `extra_float_digits` would change nothing.
+fn postgres_options(url: &Url) -> anyhow::Result<PgConnectOptions> {
+    let options = PgConnectOptions::from_url(url).map_err(describe_error)?;
+    Ok(options.extra_float_digits(None).statement_cache_capacity(0))
 }
 
 fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
@@ -232,27 +251,30 @@ fn open_private_file(path: &Path) -> std::io::Result<File> {
 
 /// Makes a pool of one connection that is never closed. SQLite has one writer at a time anyway, and
 /// a database in memory lasts only as long as its connection.
-fn sqlite_pool(options: AnyConnectOptions) -> AnyPool {
-    pool_options(SQLITE_SETUP)
+fn sqlite_pool(options: AnyConnectOptions) -> Pool {
+    let pool = AnyPoolOptions::new()
+        .acquire_timeout(LONG_TIMEOUT)
+        .acquire_slow_threshold(Duration::MAX)
+        .after_connect(|connection, _| {
+            Box::pin(async {
+                sqlx::Executor::execute(connection, SQLITE_SETUP)
+                    .await
+                    .map(drop)
+            })
+        })
         .max_connections(1)
         .idle_timeout(None)
         .max_lifetime(None)
         .test_before_acquire(false)
-        .connect_lazy_with(options)
+        .connect_lazy_with(options);
+    Pool::Sqlite(pool)
 }
 
-fn postgres_pool(options: AnyConnectOptions) -> AnyPool {
-    pool_options(POSTGRES_SETUP)
-        .max_connections(POSTGRES_CONNECTIONS)
-        .connect_lazy_with(options)
-}
-
-/// Returns the options for a pool that runs the SQL in `setup` on each new connection.
-fn pool_options(setup: &'static str) -> AnyPoolOptions {
-    AnyPoolOptions::new()
+fn postgres_pool(options: PgConnectOptions) -> Pool {
+    let pool = PgPoolOptions::new()
         .acquire_timeout(LONG_TIMEOUT)
         .acquire_slow_threshold(Duration::MAX)
-        .after_connect(move |connection, _| {
-            Box::pin(async move { sqlx::Executor::execute(connection, setup).await.map(drop) })
-        })
+        .max_connections(POSTGRES_CONNECTIONS)
+        .connect_lazy_with(options);
+    Pool::Postgres(pool)
 }

@@ -4,13 +4,13 @@
 use anyhow::ensure;
 use futures_util::TryStreamExt;
 use sqlx::{
-    Any, AnyConnection, AssertSqlSafe, Row,
+    Any, AssertSqlSafe, Row,
     any::{AnyArguments, AnyRow},
     query::Query,
 };
 
 use self::ColumnType::{Integer, Real, Text};
-use super::{Store, describe_error};
+use super::{Store, describe_error, pool::Transaction};
 
 /// With at most eight columns, this many rows stay far below either database's limit on the
 /// parameters of one statement.
@@ -74,7 +74,7 @@ impl Store {
 
     /// Begins a transaction that sees one snapshot throughout, and may sit idle while the other
     /// side works. A SQLite transaction does both by default.
-    async fn begin_copy(&self) -> anyhow::Result<sqlx::Transaction<'static, Any>> {
+    async fn begin_copy(&self) -> anyhow::Result<Box<Transaction>> {
         let mut copy = self.pool().begin().await.map_err(describe_error)?;
         if self.is_shared() {
             let setup = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; \
@@ -90,8 +90,8 @@ impl Store {
 
 /// Copies every row of `table`, and returns how many there were.
 async fn copy_table(
-    from: &mut AnyConnection,
-    to: &mut AnyConnection,
+    from: &mut Transaction,
+    to: &mut Transaction,
     table: &str,
     columns: &[ColumnType],
 ) -> sqlx::Result<usize> {

@@ -3,12 +3,24 @@
 //!
 //! In the errors, "it" is the database, which the caller names.
 
+use std::sync::LazyLock;
+
 use anyhow::bail;
 use sqlx::migrate::{MigrateError, Migrator};
 
-use super::{LONG_TIMEOUT, Store, describe_error};
+use super::{
+    LONG_TIMEOUT, Store, describe_error,
+    pool::{Pool, Transaction},
+};
 
-pub(super) static MIGRATIONS: Migrator = sqlx::migrate!("src/store/migrations");
+/// The migrations, without sqlx's own lock. That belongs to a session, so a pooler would keep it.
+pub(super) static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
+    let mut migrations = sqlx::migrate!("src/store/migrations");
+    migrations.set_locking(false);
+    migrations
+});
+/// Makes gateways that start together on PostgreSQL migrate in turns. The number spells "usher".
+const POSTGRES_LOCK: &str = "SELECT pg_advisory_xact_lock(504447395186)";
 
 impl Store {
     /// Tells whether the tables are exactly those of this release.
@@ -36,25 +48,44 @@ impl Store {
     pub async fn migrate(&self) -> anyhow::Result<()> {
         // Without this lock, two gateways that start together would both migrate a SQLite file.
         let _lock = self.lock_file()?;
-        explain(MIGRATIONS.run(&self.pool())).await
+        match self.pool() {
+            Pool::Sqlite(pool) => explain(MIGRATIONS.run(&pool)).await,
+            // One transaction keeps all statements on one of a pooler's server connections.
+            pool @ Pool::Postgres(_) => {
+                explain(async { Ok(migrate_in_transaction(&pool).await?.commit().await?) }).await
+            }
+        }
     }
 
     /// Runs the migrations in a transaction that is rolled back.
     pub async fn rehearse_migration(&self) -> anyhow::Result<()> {
         let _lock = self.lock_file()?;
-        // SQLite fails a transaction that has read first, if another process writes meanwhile.
-        let begin = if self.is_shared() {
-            "BEGIN"
-        } else {
-            "BEGIN IMMEDIATE"
-        };
-        explain(async {
-            let mut transaction = self.pool().begin_with(begin).await?;
-            MIGRATIONS.run(&mut *transaction).await?;
-            Ok(transaction.rollback().await?)
-        })
-        .await
+        let pool = self.pool();
+        explain(async { Ok(migrate_in_transaction(&pool).await?.rollback().await?) }).await
     }
+}
+
+/// Runs the migrations in a new transaction, and returns that still open.
+async fn migrate_in_transaction(pool: &Pool) -> Result<Box<Transaction>, MigrateError> {
+    let mut transaction = match pool {
+        // SQLite fails a transaction that has read first, if another process writes meanwhile.
+        Pool::Sqlite(pool) => Transaction::Sqlite(pool.begin_with("BEGIN IMMEDIATE").await?).into(),
+        Pool::Postgres(_) => pool.begin().await?,
+    };
+    let last_version = None;
+    let only_record = false;
+    match &mut *transaction {
+        Transaction::Sqlite(open) => {
+            let migrating = MIGRATIONS.run_direct(last_version, &mut **open, only_record);
+            migrating.await?;
+        }
+        Transaction::Postgres(open) => {
+            sqlx::raw_sql(POSTGRES_LOCK).execute(&mut **open).await?;
+            let migrating = MIGRATIONS.run_direct(last_version, &mut **open, only_record);
+            migrating.await?;
+        }
+    }
+    Ok(transaction)
 }
 
 /// Runs a migration under a time limit, and words its error for an operator.

@@ -15,6 +15,7 @@ mod drain_marks;
 mod keys;
 mod launches;
 mod migrate;
+mod pool;
 mod rollouts;
 mod secrets;
 mod usage;
@@ -23,15 +24,17 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use parking_lot::Mutex;
-use sqlx::{Any, AnyPool, Transaction};
 
-use self::connect::Location;
 pub use self::{
     cluster::HeartbeatRow,
     drain_marks::{DrainMark, MAX_DRAIN_MARKS},
     keys::StoredKey,
     launches::LaunchRecord,
     rollouts::PendingDecision,
+};
+use self::{
+    connect::Location,
+    pool::{Pool, Transaction},
 };
 use crate::text::excerpt;
 
@@ -41,13 +44,15 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much of a database's own error message is passed on.
 const MAX_ERROR_CHARS: usize = 300;
+/// The SQLSTATE with which PostgreSQL refuses a write on a standby, or on a read-only database.
+const READ_ONLY: &str = "25006";
 
 /// A handle to the database. Clones share their connections.
 #[derive(Clone)]
 pub struct Store {
     /// The connections. The mutex lets `reconnect` replace them all, and is never held over a
     /// query.
-    pool: Arc<Mutex<AnyPool>>,
+    pool: Arc<Mutex<Pool>>,
     location: Arc<Location>,
 }
 
@@ -85,7 +90,7 @@ impl Store {
 
     /// Begins a transaction that raises the table's revision. Writing that one row first also makes
     /// concurrent changes to the table take turns.
-    async fn begin_change(&self, table: TrackedTable) -> sqlx::Result<Transaction<'static, Any>> {
+    async fn begin_change(&self, table: TrackedTable) -> sqlx::Result<Box<Transaction>> {
         let mut change = self.pool().begin().await?;
         sqlx::query("UPDATE revisions SET revision = revision + 1 WHERE subject = $1")
             .bind(table.name())
@@ -95,7 +100,7 @@ impl Store {
     }
 
     /// Commits a transaction. The change is on disk when this returns.
-    async fn commit(&self, change: Transaction<'static, Any>) -> sqlx::Result<()> {
+    async fn commit(&self, change: Box<Transaction>) -> sqlx::Result<()> {
         change.commit().await?;
         self.checkpoint().await;
         Ok(())
@@ -112,7 +117,7 @@ impl Store {
         }
     }
 
-    fn pool(&self) -> AnyPool {
+    fn pool(&self) -> Pool {
         self.pool.lock().clone()
     }
 
@@ -124,8 +129,9 @@ impl Store {
         self.with_custom_timeout(TIMEOUT, work).await
     }
 
-    /// Runs a database operation for at most `limit`. After a timeout on PostgreSQL, later
-    /// operations get fresh connections.
+    /// Runs a database operation for at most `limit`. If PostgreSQL does not answer or has turned
+    /// read-only, later operations get fresh connections, which after a failover reach the new
+    /// primary.
     async fn with_custom_timeout<T>(
         &self,
         limit: Duration,
@@ -134,17 +140,27 @@ impl Store {
         let result = tokio::time::timeout(limit, work)
             .await
             .unwrap_or(Err(sqlx::Error::PoolTimedOut));
-        if matches!(result, Err(sqlx::Error::PoolTimedOut)) {
+        if let Err(error) = &result
+            && (matches!(error, sqlx::Error::PoolTimedOut) || is_read_only(error))
+        {
             self.reconnect();
         }
         result.map_err(describe_error)
     }
 }
 
+fn is_read_only(error: &sqlx::Error) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
+    code.is_some_and(|code| code == READ_ONLY)
+}
+
 /// Turns a database error into one short line for an operator.
 fn describe_error(error: sqlx::Error) -> anyhow::Error {
     match error {
         sqlx::Error::PoolTimedOut => anyhow!("the database does not answer"),
+        _ if is_read_only(&error) => {
+            anyhow!("the database is read-only; its address has to lead to the primary")
+        }
         sqlx::Error::Database(error) => {
             anyhow!(
                 "the database says: {}",

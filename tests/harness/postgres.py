@@ -17,14 +17,20 @@ INITDB = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
 
 
 class Postgres:
-    """A server that runs for the length of a `with` block, and is then deleted."""
+    """A server that runs for the length of a `with` block, and is then deleted.
 
-    def __init__(self) -> None:
+    With `primary`, it is a read-only standby that follows that server.
+    """
+
+    def __init__(self, primary: "Postgres | None" = None) -> None:
+        self._primary = primary
         self._port = free_port()
         self.address = f"127.0.0.1:{self._port}"
         # The password has characters that a URL must escape, to test that usher copes.
         # tests/real/test_gateways.py relies on how it starts.
-        self._password = f"p@ss/word-{secrets.token_hex(8)}"
+        self.password: str = f"p@ss/word-{secrets.token_hex(8)}"
+        if primary:
+            self.password = primary.password
         # PostgreSQL refuses to run as root.
         self._user = "postgres" if os.geteuid() == 0 else None
         self._database_numbers = itertools.count(1)
@@ -32,9 +38,14 @@ class Postgres:
     def __enter__(self) -> Self:
         self._folder = Path(tempfile.mkdtemp())
         shutil.chown(self._folder, self._user or os.geteuid())
-        (self._folder / "password").write_text(self._password)
-        login = ["-U", "usher", "--pwfile=password", "--auth=scram-sha-256"]
-        self._run("initdb", "-D", "data", *login, "--no-sync")
+        if self._primary:
+            source = ["-h", "127.0.0.1", "-p", str(self._primary._port), "-U", "usher"]
+            options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+            self._run("pg_basebackup", "-D", "data", *source, *options)
+        else:
+            (self._folder / "password").write_text(self.password)
+            login = ["-U", "usher", "--pwfile=password", "--auth=scram-sha-256"]
+            self._run("initdb", "-D", "data", *login, "--no-sync")
         self.start()
         return self
 
@@ -52,6 +63,10 @@ class Postgres:
         """Stops the server at once, as a crash would."""
         self._run("pg_ctl", "stop", "-D", "data", "-m", "immediate")
 
+    def promote(self) -> None:
+        """Makes a standby take writes."""
+        self._run("pg_ctl", "promote", "-D", "data")
+
     def new_database(self, through: str | None = None) -> str:
         """Makes an empty database, and returns its URL.
 
@@ -61,7 +76,7 @@ class Postgres:
         name = f"db{next(self._database_numbers)}"
         server = ["-h", "127.0.0.1", "-p", str(self._port)]
         self._run("createdb", *server, "-U", "usher", name)
-        password = quote(self._password, safe="")
+        password = quote(self.password, safe="")
         return f"postgres://usher:{password}@{through or self.address}/{name}"
 
     def _run(self, program: str, *arguments: str) -> None:
@@ -71,7 +86,7 @@ class Postgres:
             [INITDB.with_name(program), *arguments],
             cwd=self._folder,
             user=self._user,
-            env={"PGPASSWORD": self._password},
+            env={"PGPASSWORD": self.password},
             check=True,
             stdout=subprocess.DEVNULL,
         )

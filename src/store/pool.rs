@@ -1,0 +1,191 @@
+//! The connections to a store's database, on which the same `sqlx` queries run for SQLite and for
+//! PostgreSQL.
+//!
+//! sqlx has such a pool itself, `AnyPool`. But it takes only a URL, and no URL keeps sqlx from
+//! sending PostgreSQL the startup parameter `extra_float_digits`, which a stock PgBouncer refuses.
+//! So PostgreSQL gets a pool of its own here, and its arguments and rows are converted as `AnyPool`
+//! would convert them.
+//!
+//! A pooler in transaction mode may give each transaction another server connection, so nothing may
+//! depend on a session:
+//!
+//! - Settings are made with `SET LOCAL`, as each transaction begins.
+//! - No prepared statement has a name, or is kept.
+//! - Even a single statement runs in a transaction, because sqlx prepares and runs it in two steps.
+
+use futures_util::{
+    FutureExt, StreamExt, TryFutureExt, TryStreamExt,
+    future::{self, BoxFuture},
+    stream::{self, BoxStream},
+};
+use sqlx::{
+    Any, AnyPool, Describe, Either, Execute, Executor, PgConnection, PgPool, Postgres, SqlStr,
+    any::{AnyArguments, AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo},
+    postgres::PgArguments,
+};
+
+/// Begins each PostgreSQL transaction. The timeout keeps a gateway that freezes in a transaction
+/// from holding its row locks, one of which is on the leadership lease.
+const POSTGRES_BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
+                              SET LOCAL client_min_messages = warning";
+
+/// What a query yields: each of its rows, and then the number of rows that it has changed.
+type Step = Either<AnyQueryResult, AnyRow>;
+
+/// A pool of connections. Clones share them.
+#[derive(Debug, Clone)]
+pub(super) enum Pool {
+    Sqlite(AnyPool),
+    Postgres(PgPool),
+}
+
+/// An open transaction. Dropping it rolls it back.
+#[derive(Debug)]
+pub(super) enum Transaction {
+    Sqlite(sqlx::Transaction<'static, Any>),
+    Postgres(sqlx::Transaction<'static, Postgres>),
+}
+
+impl Pool {
+    /// Begins a transaction. Queries run on it as `&mut *transaction`.
+    pub async fn begin(&self) -> sqlx::Result<Box<Transaction>> {
+        let transaction = match self {
+            Self::Sqlite(pool) => Transaction::Sqlite(pool.begin().await?),
+            Self::Postgres(pool) => Transaction::Postgres(pool.begin_with(POSTGRES_BEGIN).await?),
+        };
+        Ok(Box::new(transaction))
+    }
+
+    pub async fn close(&self) {
+        match self {
+            Self::Sqlite(pool) => pool.close().await,
+            Self::Postgres(pool) => pool.close().await,
+        }
+    }
+
+    async fn run_in_transaction<'q>(
+        &self,
+        query: impl 'q + Execute<'q, Any>,
+    ) -> sqlx::Result<Vec<Step>> {
+        let mut transaction = self.begin().await?;
+        let steps = (&mut *transaction).fetch_many(query).try_collect().await?;
+        transaction.commit().await?;
+        Ok(steps)
+    }
+}
+
+impl Transaction {
+    pub async fn commit(self) -> sqlx::Result<()> {
+        match self {
+            Self::Sqlite(transaction) => transaction.commit().await,
+            Self::Postgres(transaction) => transaction.commit().await,
+        }
+    }
+
+    pub async fn rollback(self) -> sqlx::Result<()> {
+        match self {
+            Self::Sqlite(transaction) => transaction.rollback().await,
+            Self::Postgres(transaction) => transaction.rollback().await,
+        }
+    }
+}
+
+/// Implements the methods of [`Executor`] that follow from its `fetch_many`, and those that the
+/// store has no use for.
+macro_rules! other_executor_methods {
+    () => {
+        fn fetch_optional<'e, 'q: 'e, E>(
+            self,
+            query: E,
+        ) -> BoxFuture<'e, sqlx::Result<Option<AnyRow>>>
+        where
+            'c: 'e,
+            E: 'q + Execute<'q, Any>,
+        {
+            let rows = self.fetch_all(query);
+            rows.map_ok(|rows| rows.into_iter().next()).boxed()
+        }
+
+        fn prepare_with<'e>(
+            self,
+            _: SqlStr,
+            _: &'e [AnyTypeInfo],
+        ) -> BoxFuture<'e, sqlx::Result<AnyStatement>>
+        where
+            'c: 'e,
+        {
+            refuse_to_prepare()
+        }
+
+        fn describe<'e>(self, _: SqlStr) -> BoxFuture<'e, sqlx::Result<Describe<Any>>>
+        where
+            'c: 'e,
+        {
+            refuse_to_prepare()
+        }
+    };
+}
+
+impl<'c> Executor<'c> for &'c Pool {
+    type Database = Any;
+
+    fn fetch_many<'e, 'q: 'e, E>(self, query: E) -> BoxStream<'e, sqlx::Result<Step>>
+    where
+        'c: 'e,
+        E: 'q + Execute<'q, Any>,
+    {
+        match self {
+            Pool::Sqlite(pool) => pool.fetch_many(query),
+            Pool::Postgres(_) => self
+                .run_in_transaction(query)
+                .map_ok(|steps| stream::iter(steps).map(Ok))
+                .try_flatten_stream()
+                .boxed(),
+        }
+    }
+
+    other_executor_methods!();
+}
+
+impl<'c> Executor<'c> for &'c mut Transaction {
+    type Database = Any;
+
+    fn fetch_many<'e, 'q: 'e, E>(self, query: E) -> BoxStream<'e, sqlx::Result<Step>>
+    where
+        'c: 'e,
+        E: 'q + Execute<'q, Any>,
+    {
+        match self {
+            Transaction::Sqlite(transaction) => (&mut **transaction).fetch_many(query),
+            Transaction::Postgres(transaction) => run_on_postgres(transaction, query),
+        }
+    }
+
+    other_executor_methods!();
+}
+
+fn run_on_postgres<'e, 'q>(
+    connection: &'e mut PgConnection,
+    mut query: impl Execute<'q, Any>,
+) -> BoxStream<'e, sqlx::Result<Step>> {
+    let arguments = query.take_arguments().and_then(|arguments| {
+        arguments
+            .map(AnyArguments::convert_into::<PgArguments>)
+            .transpose()
+    });
+    let arguments = match arguments {
+        Ok(arguments) => arguments,
+        Err(error) => return stream::iter([Err(sqlx::Error::Encode(error))]).boxed(),
+    };
+    let steps = connection.fetch_many((query.sql(), arguments));
+    let converted = steps.map(|step| match step? {
+        Either::Left(result) => Ok(Either::Left(result.into())),
+        Either::Right(row) => AnyRow::try_from(&row).map(Either::Right),
+    });
+    converted.boxed()
+}
+
+fn refuse_to_prepare<'e, T: Send + 'e>() -> BoxFuture<'e, sqlx::Result<T>> {
+    let message = "a prepared statement would not outlast its transaction";
+    future::err(sqlx::Error::InvalidArgument(message.into())).boxed()
+}
