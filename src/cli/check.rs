@@ -53,6 +53,13 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
         endpoint.scheduling.policy.name(),
         endpoint.workers.len(),
     );
+    for target in &endpoint.split.0 {
+        print_line!(
+            "    sends {} of its conversations to {}",
+            target.share,
+            target.endpoint
+        );
+    }
     for group in &endpoint.scaling.groups {
         print_line!(
             "    group {}: {} to {} worker(s) by {}, ${:.2}/h each",

@@ -5,7 +5,9 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{engine::EngineSettings, kubernetes::DiscoveryConfig, scaling::ScalingConfig};
+use super::{
+    engine::EngineSettings, kubernetes::DiscoveryConfig, scaling::ScalingConfig, split::Split,
+};
 use crate::protocol::{control::EndpointLimits, ids::WorkerId, policy::Policy, secret::Digest};
 
 /// One `[[endpoints]]` table: a named service with its own pool of workers.
@@ -20,6 +22,8 @@ pub struct EndpointConfig {
     pub hide_prices: bool,
     /// Further names that clients may ask for as `model`. They reach the engine unchanged.
     pub models: Vec<Arc<str>>,
+    /// The shares of this endpoint's conversations that other endpoints serve.
+    pub split: Split,
     /// The most further workers that the proxy tries for a request that fails before its first
     /// output. The endpoint's retry budget may allow fewer.
     pub retries: u32,
@@ -51,6 +55,7 @@ impl EndpointConfig {
             join_token: None,
             hide_prices: false,
             models: Vec::new(),
+            split: Split::default(),
             retries: 2,
             resume: true,
             ask_for_usage: false,

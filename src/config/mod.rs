@@ -15,6 +15,7 @@ mod origin;
 mod revision;
 mod scaling;
 mod source;
+mod split;
 pub mod values;
 mod warnings;
 

@@ -82,6 +82,27 @@ fn each_mistake_is_named_at_its_line() {
             "3:14: the environment variable NOPE is not set",
         ),
         ("join_token = true", "3:14: expected a string or a number"),
+        (
+            "split = { lama = 10 }",
+            "3:18: split: there is no endpoint `lama`",
+        ),
+        (
+            "split = { llama = 10 }",
+            "`llama` -> `llama` is a loop; remove",
+        ),
+        ("split = 10", "like { chat-v2 = 10 }"),
+        (
+            "split = { b = 1 }\n[[endpoints]]\nname = 'b'\nsplit = { llama = 1 }",
+            "6:19: split: `b` -> `llama` -> `b` is a loop",
+        ),
+        (
+            "split = { b = 101 }\n[[endpoints]]\nname = 'b'",
+            "3:15: split: a share is a percentage from 0 to 100",
+        ),
+        (
+            "split = { c = 60, b = 40.5 }\n[[endpoints]]\nname = 'b'\n[[endpoints]]\nname = 'c'",
+            "3:23: split: the shares add up to 100.5%; lower them",
+        ),
         ("policy = “balanced”", "replace the curly quotes"),
         (
             "\n[[endpoints]]\nname = \"llama\"",

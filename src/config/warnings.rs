@@ -1,6 +1,12 @@
 //! Warnings about a config that is valid but probably not what its author meant.
 
-use super::{Config, database::Database, endpoint::EndpointConfig, group::Group};
+use super::{
+    Config,
+    database::Database,
+    endpoint::EndpointConfig,
+    group::Group,
+    split::{Share, Split},
+};
 use crate::protocol::base_url::BaseUrl;
 
 impl Config {
@@ -12,7 +18,7 @@ impl Config {
         }
         for endpoint in &self.endpoints {
             let name = &endpoint.name;
-            if !can_get_workers(endpoint) {
+            if !can_get_workers(endpoint) && endpoint.split.total() < Share::ALL {
                 warnings.push(format!(
                     "endpoint `{name}` can get no workers; \
                      add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"
@@ -21,7 +27,7 @@ impl Config {
             for group in &endpoint.scaling.groups {
                 self.warn_about_group(endpoint, group, &mut warnings);
             }
-            if !self.keys.iter().any(|key| key.may_use(name)) {
+            if !self.keys.iter().any(|key| key.may_use(name)) && !self.is_split_target(name) {
                 warnings.push(format!(
                     "no key in the config may use endpoint `{name}`; \
                      add one under [[keys]], or with `usher keys create`"
@@ -29,6 +35,13 @@ impl Config {
             }
         }
         warnings
+    }
+
+    fn is_split_target(&self, name: &str) -> bool {
+        let splits = self.endpoints.iter().map(|endpoint| &endpoint.split);
+        splits
+            .flat_map(Split::endpoints)
+            .any(|target| **target == *name)
     }
 
     /// Tells whether other gateways may use the same store.

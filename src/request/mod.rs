@@ -4,6 +4,7 @@
 //! a worker, the ticket's claims and the worker's journal (its record of requests) all read that
 //! value, and the journal's reports carry it into the usage.
 
+pub mod conversation;
 pub mod prefix;
 
 use std::{borrow::Cow, sync::Arc};

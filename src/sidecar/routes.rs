@@ -67,11 +67,14 @@ async fn authorize(
     refuse_compressed(&head.headers)?;
     let body = read_worker_body(path, body, sidecar.driver.limits().max_body).await;
     let unix_seconds = sidecar.clock.unix_ms(Instant::now()) / 1000;
-    let (mut request, _) =
+    let (mut request, claims) =
         sidecar
             .auth
             .authorize(path, bearer(&head.headers), body, unix_seconds)?;
     request.info.method = head.method.clone();
+    if let (Some(claims), Ok(body)) = (claims, &mut request.body) {
+        claims.follow_split(body);
+    }
     Ok(request)
 }
 

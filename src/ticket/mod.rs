@@ -22,6 +22,7 @@ pub use self::{
     verifier::{TicketError, TicketVerifier},
 };
 use crate::{
+    json::Object,
     protocol::ids::TicketId,
     request::{Flow, RequestInfo},
     text::excerpt,
@@ -46,6 +47,9 @@ pub struct Claims {
     pub exp: u64,
     /// The endpoint's own name, even if the client asked for one of its `models`.
     pub endpoint: Arc<str>,
+    /// The endpoint that the client asked for, if its `split` has sent the request to `endpoint`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split_from: Option<Arc<str>>,
     /// The output tokens that the request is expected to make. It is an estimate, and not a limit.
     pub cost: u32,
     /// The worker's price in dollars per hour, unless it has none or the endpoint hides prices.
@@ -71,6 +75,18 @@ impl Claims {
             flow,
             self.cost,
         )
+    }
+
+    /// Makes a body that names the endpoint which the client asked for name the worker's own. The
+    /// client need not know of a split, and the engine would not know that name.
+    pub(crate) fn follow_split(&self, body: &mut Object) {
+        if let Some(asked) = &self.split_from
+            && body
+                .peek::<String>("model")
+                .is_some_and(|model| *model == **asked)
+        {
+            body.set("model", &*self.endpoint);
+        }
     }
 
     /// Returns the id and the price of the worker that a signed ticket names. Nothing is verified,

@@ -195,6 +195,7 @@ mod tests {
             iat: 100,
             exp,
             endpoint: "llama".into(),
+            split_from: None,
             cost: 256,
             price: None,
             proxied: false,

@@ -16,6 +16,7 @@ use super::{
     positive_usize,
     scalar::{Scalar, read},
     scaling::{self, ScalingTable},
+    split::SplitTable,
 };
 use crate::{
     config::{
@@ -45,6 +46,8 @@ pub(super) struct EndpointTable {
     hide_prices: bool,
     #[serde(default)]
     models: Vec<Scalar>,
+    #[serde(default)]
+    pub(super) split: SplitTable,
     retries: Option<Scalar>,
     resume: Option<bool>,
     eject: Option<bool>,

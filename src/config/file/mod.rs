@@ -10,6 +10,7 @@ mod keys;
 mod kubernetes;
 mod scalar;
 mod scaling;
+mod split;
 
 use std::{ops::Range, str::FromStr};
 
@@ -92,6 +93,9 @@ impl File {
         for table in &self.endpoints {
             let endpoint = table.check(&self.limits, &config.worker_networks, &mut used_names)?;
             config.endpoints.push(endpoint);
+        }
+        for (index, table) in self.endpoints.iter().enumerate() {
+            split::check(&table.split, index, &mut config.endpoints)?;
         }
         check_endpoint_totals(&config)?;
         config.keys = keys::check(&self.keys, &config.endpoints)?;

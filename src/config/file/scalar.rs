@@ -45,6 +45,11 @@ impl Scalar {
         &self.0.get_ref().0
     }
 
+    /// Returns where the value starts in the file, in bytes.
+    pub fn offset(&self) -> usize {
+        self.0.span().start
+    }
+
     /// Parses the text. An error starts with `key`, and points at this value.
     pub fn read<T, E: fmt::Display>(
         &self,

@@ -32,6 +32,7 @@ use crate::{
         control::{CA_CERT_PATH, JOIN_PATH},
         jwks::KeySet,
     },
+    request::conversation::ConversationId,
 };
 
 pub fn router(gateway: Arc<Gateway>) -> Router {
@@ -88,4 +89,10 @@ async fn signing_key(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
 async fn authority_certificate(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
     let pem = gateway.sidecars.authority.pem.clone();
     ([(CONTENT_TYPE, "application/x-pem-file")], pem)
+}
+
+/// Returns the conversation that a client has named in a header, if it has.
+fn named_conversation(headers: &HeaderMap) -> Option<ConversationId> {
+    let name = headers.get("x-usher-conversation")?.as_bytes();
+    (!name.is_empty()).then(|| ConversationId::named(name))
 }

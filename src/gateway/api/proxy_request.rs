@@ -6,7 +6,7 @@ use axum::body::Body;
 use http::{HeaderMap, Method, request::Parts};
 
 use super::{
-    api_key,
+    api_key, named_conversation,
     proxy_path::{BY_NAME_PREFIX, ProxyPath},
     unknown_route::missing_route,
 };
@@ -29,7 +29,7 @@ use crate::{
         ids::WorkerId,
         route::QueueOptions,
     },
-    request::{Flow, RequestInfo},
+    request::{Flow, RequestInfo, conversation::ConversationId},
 };
 
 /// A request that has been read and authorized.
@@ -40,8 +40,9 @@ pub struct Accepted {
 
 /// Checks the key, reads the body, finds the endpoint and describes the request.
 ///
-/// The body may be edited on the way: an endpoint named in the path replaces its `model`, and with
-/// `ask_for_usage` a streamed chat or completion is made to ask for token counts.
+/// The body may be edited on the way: an endpoint that the path names or a split chooses replaces
+/// its `model`, and with `ask_for_usage` a streamed chat or completion is made to ask for token
+/// counts.
 pub async fn accept(
     gateway: &Gateway,
     head: &Parts,
@@ -67,8 +68,18 @@ pub async fn accept(
     let name = name.map(|name| offered_name(&snapshot, name));
     let (endpoint, required_worker) = match responses::needed_id(route, &body)? {
         Some(id) => locate_response(gateway, &snapshot, &key, name, &id).await?,
-        None => (choose_endpoint(&snapshot, name, &key)?, None),
+        None => {
+            let asked = choose_endpoint(&snapshot, name, &key)?;
+            let conversation =
+                || named_conversation(&head.headers).or_else(|| ConversationId::of(&body));
+            (snapshot.side_of(asked, name, conversation), None)
+        }
     };
+    // After a split, the name of the endpoint that was asked for would mean nothing to the worker.
+    let name = name.map(|name| match snapshot.endpoints.get(name) {
+        Some(_) => &*endpoint.name,
+        None => name,
+    });
     if let Some(name) = name
         && model.as_deref().is_some_and(|asked| asked != name)
     {
@@ -189,7 +200,8 @@ fn choose_endpoint<'a>(
 }
 
 /// Finds the endpoint that has a key's stored response, and the worker that the request must go to.
-/// Without a `name`, every endpoint that the key may use is searched.
+/// Without a `name`, every endpoint that the key may use is searched. So are the endpoints
+/// that their splits lead to.
 async fn locate_response<'a>(
     gateway: &Gateway,
     snapshot: &'a ConfigSnapshot,
@@ -201,6 +213,7 @@ async fn locate_response<'a>(
         Some(name) => vec![snapshot.endpoint_for(name, key)?],
         None => snapshot.endpoints_for(key).collect(),
     };
+    let endpoints = snapshot.with_split_targets(endpoints);
     // The future is boxed so that other requests' futures stay small.
     Box::pin(
         gateway

@@ -81,6 +81,9 @@ async fn authorize(
     };
     let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
     request.info.method = head.method.clone();
+    if let Ok(body) = &mut request.body {
+        claims.follow_split(body);
+    }
     Ok((worker, request, claims))
 }
 

@@ -10,12 +10,13 @@ use axum::{
 };
 use http::HeaderMap;
 
+use super::named_conversation;
 use crate::{
     config::KeyConfig,
     gateway::{
         Gateway,
         dispatch::{OnRefusal, RouteCall},
-        endpoints::ConfigSnapshot,
+        endpoints::{ConfigSnapshot, Endpoint},
         vast::{SdkAnswer, SdkFields},
     },
     http::request::{Caller, bearer, read_body},
@@ -24,6 +25,7 @@ use crate::{
         error::{ApiError, Cause},
         route::RouteRequest,
     },
+    request::conversation::ConversationId,
 };
 
 /// The body of a call.
@@ -56,7 +58,20 @@ pub async fn route(
             if let Some(endpoint) = snapshot.by_model.get(body.request.endpoint.as_str()) {
                 counters = &endpoint.counters.outcomes;
             }
-            answer(&gateway, &snapshot, &body, &head.headers, &caller).await
+            match authorize(&gateway, &snapshot, &body, &head.headers) {
+                Ok((key, endpoint)) => {
+                    counters = &endpoint.counters.outcomes;
+                    let call = RouteCall {
+                        endpoint,
+                        key: &key,
+                        request: &body.request,
+                        headers: &head.headers,
+                        caller: &caller,
+                    };
+                    answer(&gateway, call, body.sdk.as_ref()).await
+                }
+                Err(error) => Err(error),
+            }
         }
         Err(error) => Err(error),
     };
@@ -76,23 +91,43 @@ async fn read(body: Body, limit: usize) -> Result<RouteBody, ApiError> {
     })
 }
 
-async fn answer(
+/// Returns the caller's key, and the endpoint that is to serve the call.
+fn authorize<'a>(
     gateway: &Gateway,
-    snapshot: &ConfigSnapshot,
+    snapshot: &'a ConfigSnapshot,
     body: &RouteBody,
     headers: &HeaderMap,
-    caller: &Caller,
-) -> Result<Answer, ApiError> {
+) -> Result<(Arc<KeyConfig>, &'a Arc<Endpoint>), ApiError> {
     // The key is checked first, so that a stranger cannot learn which endpoints exist.
     let key = authenticate(gateway, &body.request, headers)?;
-    let call = RouteCall {
-        endpoint: snapshot.endpoint_for(&body.request.endpoint, &key)?,
-        key: &key,
-        request: &body.request,
-        headers,
-        caller,
+    let name = &body.request.endpoint;
+    let asked = snapshot.endpoint_for(name, &key)?;
+    let by_prefix = || {
+        Some(ConversationId::named(
+            body.request.prefix.as_ref()?.as_bytes(),
+        ))
     };
-    if let Some(sdk) = &body.sdk {
+    let conversation = || named_conversation(headers).or_else(by_prefix);
+    let side = snapshot.side_of(asked, Some(name), conversation);
+
+    // The SDK calls several times for one request, which has to keep its side while that can serve.
+    let sdk = body.sdk.as_ref();
+    let earlier = sdk.and_then(|sdk| gateway.vast.endpoint_of_earlier_call(sdk, &key));
+    let earlier = earlier.and_then(|name| {
+        let mut sides = snapshot.with_split_targets(vec![asked]).into_iter();
+        sides.find(|side| side.name == name)
+    });
+    let is_ready = |side: &Endpoint| side.read_pool(|pool, _| pool.has_ready_worker());
+    let kept = earlier.filter(|earlier| is_ready(earlier) || !is_ready(side));
+    Ok((key, kept.unwrap_or(side)))
+}
+
+async fn answer(
+    gateway: &Gateway,
+    call: RouteCall<'_>,
+    sdk: Option<&SdkFields>,
+) -> Result<Answer, ApiError> {
+    if let Some(sdk) = sdk {
         // The future is boxed so that other callers' futures stay small.
         let SdkAnswer { response, refusal } =
             Box::pin(gateway.vast.answer_route(&call, sdk)).await?;

@@ -71,6 +71,7 @@ pub struct Dispatcher {
 
 /// A call to `/route/` by a valid key, for an endpoint that the key may use.
 pub struct RouteCall<'a> {
+    /// The endpoint that serves the call, which a split may have chosen.
     pub endpoint: &'a Endpoint,
     pub key: &'a KeyConfig,
     pub request: &'a RouteRequest,
@@ -182,9 +183,19 @@ impl Dispatcher {
         assignment: &Assignment,
     ) -> Ticket {
         // A reload may have changed `public_url` while the call waited, so the config is read now.
-        let config = &self.endpoints.snapshot().config;
-        self.tickets
-            .issue(call.endpoint, request, assignment, config, call.headers)
+        let snapshot = self.endpoints.snapshot();
+        let asked = snapshot.endpoints.get(call.request.endpoint.as_str());
+        let asked = asked.map(|endpoint| endpoint.name.clone());
+        let split_from = asked.filter(|name| *name != call.endpoint.name);
+        let config = &snapshot.config;
+        self.tickets.issue(
+            call.endpoint,
+            split_from,
+            request,
+            assignment,
+            config,
+            call.headers,
+        )
     }
 
     /// Finds which of `endpoints` has the stored response `id`, if `key` made it. Also returns the
@@ -237,14 +248,17 @@ impl Dispatcher {
     }
 
     /// Counts a key's open requests. This locks one pool at a time, and only the pools of the
-    /// endpoints that the key may use.
+    /// endpoints that the key may use or be sent to.
     fn open_requests_of(&self, key_name: &str) -> OpenRequestCounts {
         let key = self.api_keys.active_key(key_name);
         let snapshot = self.endpoints.snapshot();
         snapshot
             .endpoints
             .values()
-            .filter(|endpoint| key.as_ref().is_none_or(|key| key.may_use(&endpoint.name)))
+            .filter(|endpoint| {
+                key.as_ref().is_none_or(|key| key.may_use(&endpoint.name))
+                    || snapshot.split_targets.contains(&endpoint.name)
+            })
             .map(|endpoint| endpoint.read_pool(|pool, _| pool.open_requests_of(key_name)))
             .fold(OpenRequestCounts::default(), OpenRequestCounts::plus)
     }

@@ -51,10 +51,11 @@ impl TicketIssuer {
     /// Makes the answer to `/route/`. Its URL is the worker's own, or this gateway's relay to it.
     ///
     /// `headers` are those of the client's call, whose `Host` may be all that tells how the client
-    /// reaches this gateway.
+    /// reaches this gateway. `split_from` becomes the claim of that name.
     pub(super) fn issue(
         &self,
         endpoint: &Endpoint,
+        split_from: Option<Arc<str>>,
         request: &RequestInfo,
         assignment: &Assignment,
         config: &Config,
@@ -62,6 +63,7 @@ impl TicketIssuer {
     ) -> Ticket {
         let worker = &assignment.worker;
         let mut claims = self.claims(endpoint, request, worker);
+        claims.split_from = split_from;
         let url = if worker.relayed {
             // If the worker has left in this very moment, the ticket gets an empty audience, which
             // nothing accepts.
@@ -107,6 +109,7 @@ impl TicketIssuer {
             iat: now,
             exp: now + settings.limits.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
             endpoint: endpoint.name.clone(),
+            split_from: None,
             cost: request.cost,
             price: shows_price.then_some(worker.price),
             proxied: request.is_proxied(),

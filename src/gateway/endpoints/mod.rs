@@ -15,9 +15,10 @@ mod endpoint;
 mod history;
 mod responses;
 mod scaling_state;
+mod split;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
     sync::{Arc, Weak},
 };
@@ -57,6 +58,8 @@ pub struct ConfigSnapshot {
     pub endpoints: BTreeMap<Arc<str>, Arc<Endpoint>>,
     /// The endpoints by every name that a client may ask for: their own, and their `models`.
     pub by_model: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    /// The names of the endpoints that some split leads to. Any key may have requests there.
+    pub split_targets: BTreeSet<Arc<str>>,
     /// The largest request body that any endpoint takes, in bytes.
     pub max_body: usize,
 }
@@ -173,6 +176,7 @@ impl ConfigSnapshot {
     ) -> Self {
         let mut endpoints = BTreeMap::new();
         let mut by_model = BTreeMap::new();
+        let mut split_targets = BTreeSet::new();
         let mut max_body = 0;
         for settings in &config.endpoints {
             let endpoint = match existing.get(&settings.name) {
@@ -186,12 +190,14 @@ impl ConfigSnapshot {
                 by_model.insert(name.clone(), endpoint.clone());
             }
             endpoints.insert(settings.name.clone(), endpoint);
+            split_targets.extend(settings.split.endpoints().cloned());
             max_body = max_body.max(settings.limits.max_body);
         }
         Self {
             config,
             endpoints,
             by_model,
+            split_targets,
             max_body,
         }
     }

@@ -117,6 +117,12 @@ impl RequestIndexes {
         }
     }
 
+    /// Returns the endpoint at which one of a key's requests has been handled so far.
+    pub fn endpoint_of(&self, index: u64, key: &str) -> Option<Arc<str>> {
+        let request = self.requests.get(&index)?;
+        (*request.key == *key).then(|| request.endpoint.clone())
+    }
+
     /// Records what the current call of a request has got.
     pub fn record_answer(&mut self, index: u64, answer: Answer) {
         if let Some(request) = self.requests.get_mut(&index) {

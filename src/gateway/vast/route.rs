@@ -89,6 +89,13 @@ impl Vast {
         expected.matches(Some(route_key)).then_some(key)
     }
 
+    /// Returns the name of the endpoint that handled the request's previous call, if it had one.
+    pub fn endpoint_of_earlier_call(&self, sdk: &SdkFields, key: &KeyConfig) -> Option<Arc<str>> {
+        self.indexes
+            .lock()
+            .endpoint_of(sdk.request_index, &key.name)
+    }
+
     /// Answers one call of the SDK with a ticket, or by telling it to wait.
     pub async fn answer_route(
         &self,

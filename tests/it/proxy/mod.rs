@@ -12,6 +12,7 @@ mod queue;
 mod resume;
 mod retries;
 mod routes;
+mod split;
 mod stored_responses;
 mod streams;
 
