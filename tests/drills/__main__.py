@@ -1,47 +1,36 @@
 """Injects random faults into a pool under load, and checks the pool after each.
 
 No ticket may be used twice, and no answer may be silently cut or reach the wrong
-caller. The gateways' counts of open requests have to return to zero, no process may be
-orphaned, and the pool has to serve again.
+caller. A proxied request has to succeed unless its own gateway is hit. The gateways'
+counts of open requests have to return to zero, no process may be orphaned, and the pool
+has to serve again.
 
 The drills need Linux and libfaketime, and PostgreSQL for two gateways. The seed fixes
 the faults, but not their timing.
 """
 
 import argparse
-import contextlib
 import itertools
-import json
-import os
+import multiprocessing
 import random
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from checks import Checks, Violation, require, require_eventually
 from clocks import LIBFAKETIME
-from faults import FAULTS, Faults
+from faults import FAULTS, shuffled_names
 from harness.postgres import INITDB
 from harness.programs import USHER
 from harness.tables import print_heading, print_row
-from harness.testbed import Testbed
-from pool import Pool
 from replies import Verdict
-from traffic import Traffic
-
-# Traffic flows for this long before each fault, so that the fault hits open requests.
-WARM_UP_SECONDS = 0.5
-# This many tickets from just before a fault are replayed after the recovery.
-REPLAYED_TICKETS = 20
-
-# The seconds that each round took, by the name of its fault.
-Durations = dict[str, list[float]]
+from rounds import Job, Results, run_job
 
 
 def parse_options() -> argparse.Namespace:
@@ -57,6 +46,12 @@ def parse_options() -> argparse.Namespace:
         "--seed", type=int, default=random.randrange(10**6), help="random by default"
     )
     parser.add_argument(
+        "--pools",
+        type=int,
+        default=2,
+        help="the number of pools that share the rounds, and run at once (default 2)",
+    )
+    parser.add_argument(
         "--gateways",
         type=int,
         choices=[1, 2],
@@ -67,6 +62,8 @@ def parse_options() -> argparse.Namespace:
         "--only", default="", metavar="TEXT", help="only faults with this in their name"
     )
     options = parser.parse_args()
+    if options.pools < 1 or options.rounds < 1:
+        parser.error("--pools and --rounds are at least 1")
     if not Path(USHER).is_file():
         parser.error(f"there is no {USHER}; run `cargo build --release`, or set USHER")
     if not LIBFAKETIME:
@@ -78,38 +75,13 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def run_rounds(
-    pool: Pool, traffic: Traffic, options: argparse.Namespace, durations: Durations
-) -> None:
-    """Runs the rounds and stops the pool. Each round adds its time to `durations`."""
-    checks = Checks(pool, traffic)
-    faults = Faults(pool, options.seed)
-    checks.require_recovery()
-    names = itertools.islice(faults.shuffled_names(options.only), options.rounds)
-    for number, name in enumerate(names, start=1):
-        start = time.monotonic()
-        # The time is in UTC, as in usher's logs.
-        time_of_day = time.strftime("%T", time.gmtime())
-        print(f"{number:3} {time_of_day} {name}: ", end="", flush=True)
-        with traffic.flowing():
-            time.sleep(WARM_UP_SECONDS)
-            spent_before_fault = traffic.spent_tickets.copy()
-            description = FAULTS[name](faults)
-            print(description, end="", flush=True)
-            checks.require_recovery()
-        traffic.replay_each(list(spent_before_fault)[-REPLAYED_TICKETS:])
-        checks.require_clean_rest()
-        seconds = time.monotonic() - start
-        durations[name].append(seconds)
-        print(f" ({seconds:.1f} s)", flush=True)
-
-    for server in pool.servers.values():
-        server.process.terminate()
-    require_eventually(checks.survivors)
-    require(checks.safety_violations)
-
-
-def print_summary(traffic: Traffic, durations: Durations) -> None:
+def print_summary(all_results: list[Results]) -> None:
+    durations = defaultdict(list)
+    counts: Counter[tuple[str, Verdict]] = Counter()
+    for results in all_results:
+        counts += results.counts
+        for name, round_seconds in results.durations:
+            durations[name].append(round_seconds)
     print()
     print_heading("fault", "rounds", "mean seconds", "longest")
     for name, seconds in sorted(durations.items()):
@@ -117,9 +89,10 @@ def print_summary(traffic: Traffic, durations: Durations) -> None:
         print_row(name, len(seconds), f"{mean:.1f}", f"{max(seconds):.1f}")
     print()
     print_heading("requests", *(verdict.value for verdict in Verdict))
-    for kind in sorted({kind for kind, _ in traffic.counts}):
-        print_row(kind, *(traffic.counts[kind, verdict] for verdict in Verdict))
-    print()
+    for kind in sorted({kind for kind, _ in counts}):
+        print_row(kind, *(counts[kind, verdict] for verdict in Verdict))
+    repeated = sum(results.repeated_requests for results in all_results)
+    print(f"\n{repeated} proxied requests were resumed or run again\n")
 
 
 def main() -> None:
@@ -127,24 +100,26 @@ def main() -> None:
     start = time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="usher-drills-"))
     print(f"seed {options.seed}, logs in {folder}", flush=True)
-    durations: Durations = defaultdict(list)
-    # Only PATH is passed on, since USHER_STATE or a proxy would lead out of this run.
-    with Testbed(folder, env={"PATH": os.environ["PATH"]}) as testbed:
-        pool = Pool(testbed)
-        pool.start(options.gateways)
-        traffic = Traffic(pool, options.seed)
-        try:
-            run_rounds(pool, traffic, options, durations)
-        except Violation as violation:
-            with contextlib.suppress(OSError):
-                statuses = json.dumps(pool.statuses(), indent=2)
-                (folder / "status.json").write_text(statuses)
-            sys.exit(
-                f"\nVIOLATION with --seed {options.seed};"
-                f" the logs are kept in {folder}\n{violation}"
-            )
-        finally:
-            print_summary(traffic, durations)
+    names = itertools.islice(shuffled_names(options.seed, options.only), options.rounds)
+    rounds = list(enumerate(names, start=1))
+    jobs = [
+        Job(
+            folder / f"pool-{index + 1}",
+            seed=f"{options.seed} {index}",
+            gateways=options.gateways,
+            rounds=rounds[index :: options.pools],
+        )
+        for index in range(min(options.pools, options.rounds))
+    ]
+    # A forked process would try the same ports as its siblings.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(len(jobs), context) as processes:
+        all_results = list(processes.map(run_job, jobs))
+    print_summary(all_results)
+    if violations := [
+        results.violation for results in all_results if results.violation
+    ]:
+        sys.exit(f"VIOLATION with --seed {options.seed}\n" + "\n".join(violations))
     shutil.rmtree(folder)
     print(
         f"no violation in {options.rounds} rounds with --seed {options.seed},"

@@ -8,6 +8,7 @@ started itself.
 """
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -21,6 +22,8 @@ from traffic import Traffic
 # when one fault follows another.
 RECOVERY_SECONDS = 120
 MAX_PROBLEMS_SHOWN = 20
+# usher's own requests, such as its trials, start with other words.
+CLIENTS_NONCE = re.compile(r"n\d+")
 
 Check = Callable[[], Iterable[str]]
 
@@ -126,8 +129,18 @@ class Checks:
             if len(self.runs[nonce]) > 1 and nonce in self.traffic.ticketed_nonces:
                 self.run_twice.add(nonce)
 
+    def runs_of(self, nonce: str) -> list[str]:
+        """Returns the engines that have begun a request so far, as NAME:PORT."""
+        self.read_engine_record()
+        return self.runs[nonce].copy()
+
+    def count_repeated_requests(self) -> int:
+        """Counts the clients' requests that were resumed, or run again."""
+        nonces = filter(CLIENTS_NONCE.fullmatch, self.runs)
+        return sum(len(self.runs[nonce]) > 1 for nonce in nonces)
+
     def safety_violations(self) -> Iterator[str]:
-        """Finds what must never happen: a reused ticket, a wrong answer or a panic."""
+        """Finds what must never happen: a reused ticket, a bad answer or a panic."""
         self.read_engine_record()
         for nonce in sorted(self.run_twice):
             yield f"one ticket ran {nonce} on {self.runs[nonce]}"

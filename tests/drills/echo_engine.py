@@ -1,36 +1,108 @@
-"""An OpenAI-style engine whose every token names the request that it belongs to.
+"""An engine that passes for vLLM, and whose every token names its request.
 
-    echo_engine.py NAME PORT RECORD
+    echo_engine.py NAME PORT RECORD VERSION
 
 The first word of a prompt is the request's nonce, which no other request has. If the
 second word is "unframed", a stream is sent without chunked encoding. The tokens are
-"NONCE.0 ", "NONCE.1 " and so on. The engine adds a line to the file RECORD for each
+"NONCE.0;", "NONCE.1;" and so on. The engine adds a line to the file RECORD for each
 request that it begins. It shares no code with usher, so its record is independent
 evidence.
+
+It can continue an answer. That is the text after the first ";" of a completion's
+prompt, or a chat's last message with `continue_final_message`.
+
+A VERSION that starts with "failing" or "refusing" answers every request with 500 or
+400, and one that starts with "crashing" exits at once. Any other works.
 """
 
 import contextlib
+import itertools
 import json
+import os
+import re
 import select
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 TOKEN_SECONDS = 0.02
 # Every other write of a stream stops this many bytes before the end of its event, so
 # that a cut connection can also fall inside an event.
 HELD_BACK_BYTES = 15
-LAST_EVENTS = (
-    'data: {"choices": [{"text": "", "finish_reason": "length"}]}\n\ndata: [DONE]\n\n'
-)
+# A token is a word, and ends at the latest with a semicolon.
+TOKEN = re.compile(r"[^;\s]+;?|;")
+ERROR_STATUSES = {"failing": 500, "refusing": 400}
+
+
+def count_tokens(text: str) -> int:
+    return len(TOKEN.findall(text))
+
+
+@dataclass
+class Job:
+    """One request, with what the engine has read out of it."""
+
+    id: str
+    body: Any
+    is_chat: bool
+    prompt: str
+    # The answer so far, from which the engine goes on.
+    earlier_output: str
+
+    @staticmethod
+    def read(id: str, body: Any) -> "Job":
+        if "messages" not in body:
+            prompt, separator, earlier_output = body["prompt"].partition(";")
+            return Job(id, body, False, prompt + separator, earlier_output)
+        texts = [message["content"] for message in body["messages"]]
+        earlier_output = texts.pop() if body.get("continue_final_message") else ""
+        return Job(id, body, True, " ".join(texts), earlier_output)
+
+    def usage(self) -> dict[str, int]:
+        prompt_tokens = count_tokens(self.prompt) + count_tokens(self.earlier_output)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.body["max_tokens"],
+            "total_tokens": prompt_tokens + self.body["max_tokens"],
+        }
+
+    def whole_reply(self, text: str) -> object:
+        message = {"role": "assistant", "content": text}
+        output = {"message": message} if self.is_chat else {"text": text}
+        choice = {**output, "finish_reason": "length"}
+        return {"id": self.id, "choices": [choice], "usage": self.usage()}
+
+    def events(self, tokens: Iterator[str]) -> Iterator[str]:
+        """Yields the data of each event of a stream."""
+
+        def event(text: str, finish_reason: str | None = None, **role: str) -> str:
+            delta = {**role, "content": text}
+            output = {"delta": delta} if self.is_chat else {"text": text}
+            choice = {"index": 0, **output, "finish_reason": finish_reason}
+            return json.dumps({"id": self.id, "choices": [choice]})
+
+        if self.is_chat:
+            yield event("", role="assistant")
+        yield from map(event, tokens)
+        yield event("", "length")
+        if self.body.get("stream_options", {}).get("include_usage"):
+            yield json.dumps({"id": self.id, "choices": [], "usage": self.usage()})
+        yield "[DONE]"
 
 
 class Engine(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, name: str, port: str, record: str) -> None:
+    def __init__(self, name: str, port: str, record: str, version: str) -> None:
+        kind = version.split("-")[0]
+        if kind == "crashing":
+            sys.exit("this version cannot start")
         super().__init__(("127.0.0.1", int(port)), Handler)
         self.name = name
+        self.error_status = ERROR_STATUSES.get(kind)
+        self.request_numbers = itertools.count()
         self.record = open(record, "ab", buffering=0)
         # The handlers that are generating tokens.
         self.running: set[Handler] = set()
@@ -53,7 +125,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/health":
             self.send_json(200, {"open": len(self.server.running)})
         elif self.path == "/v1/models":
-            self.send_json(200, {"data": [{"id": "echo"}]})
+            self.send_json(200, {"data": [{"id": "echo", "owned_by": "vllm"}]})
         else:
             self.send_json(404, None)
 
@@ -62,29 +134,34 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionAbortedError
-        request = json.loads(body)
-        nonce, *other_words = request["prompt"].split()
+        if status := self.server.error_status:
+            self.send_json(status, {"error": {"message": "this version is bad"}})
+            return
+        job_id = f"{os.getpid()}-{next(self.server.request_numbers)}"
+        job = Job.read(job_id, json.loads(body))
+        nonce, *other_words = job.prompt.split()
         engine = f"{self.server.name}:{self.server.server_port}"
         self.server.record.write(f"{nonce} {engine}\n".encode())
         self.server.running.add(self)
         try:
-            tokens = self.generate(nonce, request["max_tokens"])
-            if request.get("stream"):
-                self.send_stream(tokens, is_chunked=other_words[:1] != ["unframed"])
+            first = count_tokens(job.earlier_output)
+            tokens = self.generate(nonce, range(first, first + job.body["max_tokens"]))
+            if job.body.get("stream"):
+                is_chunked = other_words[:1] != ["unframed"]
+                self.send_stream(job.events(tokens), is_chunked)
             else:
-                choice = {"text": "".join(tokens), "finish_reason": "length"}
-                self.send_json(200, {"choices": [choice]})
+                self.send_json(200, job.whole_reply("".join(tokens)))
         finally:
             self.server.running.discard(self)
 
-    def generate(self, nonce: str, count: int) -> Iterator[str]:
+    def generate(self, nonce: str, indexes: range) -> Iterator[str]:
         """Yields a token every TOKEN_SECONDS, and raises if the client hangs up."""
-        for index in range(count):
+        for index in indexes:
             # `select` also does the waiting, since time.sleep fails under libfaketime.
             readable, _, _ = select.select([self.connection], [], [], TOKEN_SECONDS)
             if readable:
                 raise ConnectionAbortedError
-            yield f"{nonce}.{index} "
+            yield f"{nonce}.{index};"
 
     def send_json(self, status: int, document: object) -> None:
         body = json.dumps(document).encode()
@@ -94,8 +171,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def send_stream(self, tokens: Iterator[str], is_chunked: bool) -> None:
-        """Sends an event for each token.
+    def send_stream(self, events: Iterator[str], is_chunked: bool) -> None:
+        """Sends server-sent events with the given data.
 
         Without chunked encoding, HTTP cannot tell a cut from the end. usher then has to
         notice by itself that the end marker is missing.
@@ -115,13 +192,13 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
         held_back = ""
-        for index, token in enumerate(tokens):
-            event = json.dumps({"choices": [{"text": token}]})
+        for index, event in enumerate(events):
             text = f"{held_back}data: {event}\n\n"
             end = len(text) - HELD_BACK_BYTES if index % 2 else len(text)
             write(text[:end])
             held_back = text[end:]
-        write(held_back + LAST_EVENTS)
+        if held_back:
+            write(held_back)
         # An empty chunk ends a chunked body.
         write("")
 

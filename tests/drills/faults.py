@@ -12,12 +12,15 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from checks import Violation, require_eventually
+from checks import Checks, Violation, require_eventually
 from clocks import has_fake_clock
+from harness.ports import port_of
 from harness.processes import Server, send_signal
 from harness.procfs import process_tree
 from harness.wait import eventually
-from pool import Component, Pool, has_ended
+from pool import WORKER_COUNTS, Component, Pool, has_ended
+from replies import Api, Request
+from upgrades import Upgrades
 
 ROLES = ["gateway", "sidecar", "engine"]
 # The lengths of a freeze or a cut lie on both sides of the pool's timeouts.
@@ -31,18 +34,17 @@ DOWN_SECONDS = [0, 0, 0.5, 2.5]
 CLOCK_STEP_SECONDS = [90, 3600, 400 * 86400]
 # Gateways' clocks have to agree within a few seconds, and this is the difference tried.
 GATEWAY_SKEW_SECONDS = 3
+# The streams that are broken on purpose take two seconds.
+LONG_STREAM_TOKENS = 100
 
 
 class Faults:
-    def __init__(self, pool: Pool, seed: int) -> None:
-        self.pool = pool
+    def __init__(self, checks: Checks, seed: str) -> None:
+        self.checks = checks
+        self.pool: Pool = checks.pool
+        self.traffic = checks.traffic
         self.rng = random.Random(seed)
-
-    def shuffled_names(self, containing: str) -> Iterator[str]:
-        """Yields names of faults for ever, each once before any comes again."""
-        names = [name for name in FAULTS if containing in name]
-        while True:
-            yield from self.rng.sample(names, len(names))
+        self.upgrades = Upgrades(self.pool, self.traffic, self.rng)
 
     def choose_component(self, role: str) -> Component:
         components = self.pool.components(role)
@@ -61,6 +63,11 @@ class Faults:
 
     def end_and_restart(self, component: Component, number: signal.Signals) -> str:
         down_seconds = self.rng.choice(DOWN_SECONDS)
+        excuses = self.traffic.excuses
+        if number == signal.SIGKILL:
+            excuses.lost_gateways.add(component.name)
+        else:
+            excuses.stopping_gateways.add(component.name)
         send_signal(component.pid, number)
         self.wait_until_ended(component)
         if not component.server:
@@ -81,6 +88,28 @@ class Faults:
 
         require_eventually(still_running)
 
+    def break_streams(self) -> str:
+        """Kills an engine in the middle of long streams, which have to be resumed."""
+        endpoint = self.rng.choice(list(WORKER_COUNTS))
+        streams = {}
+        for api in Api:
+            nonce = self.traffic.new_nonce()
+            request = Request(nonce, endpoint, LONG_STREAM_TOKENS, stream=True, api=api)
+            gateway = self.rng.choice(list(self.pool.gateways))
+            streams[nonce] = self.traffic.threads.submit(
+                self.traffic.send_by_proxy, request, gateway
+            )
+        engines = {engine.port: engine for engine in self.pool.components("engine")}
+        victim = self.rng.choice(list(streams))
+        [run] = eventually(lambda: self.checks.runs_of(victim), interval=0.01)
+        time.sleep(self.rng.uniform(0.1, 0.8))
+        description = self.end_and_restart(engines[port_of(run)], signal.SIGKILL)
+        for stream in streams.values():
+            stream.result()
+        if len(self.checks.runs_of(victim)) < 2:
+            raise Violation(f"{victim} was not resumed on another engine")
+        return description
+
     def kill_while_starting(self) -> str:
         """Kills a sidecar that has only just forked to start its engine."""
         sidecar = self.pool.servers["relayed-sidecar"]
@@ -98,6 +127,7 @@ class Faults:
     def freeze(self, role: str) -> str:
         component = self.choose_component(role)
         seconds = self.choose_outage_seconds(role)
+        self.traffic.excuses.lost_gateways.add(component.name)
         send_signal(component.pid, signal.SIGSTOP)
         time.sleep(seconds)
         send_signal(component.pid, signal.SIGCONT)
@@ -117,6 +147,7 @@ class Faults:
         method = self.rng.choice(["FIN", "RST", "stall"])
         seconds = self.choose_outage_seconds(role)
         forwarder = self.pool.forwarders[name]
+        self.traffic.excuses.lost_gateways.add(name)
         if method == "stall":
             forwarder.stall()
             time.sleep(seconds)
@@ -161,6 +192,7 @@ class Faults:
         step = self.rng.choice(CLOCK_STEP_SECONDS)
         gateways = self.pool.components("gateway")
         sidecars = self.pool.components("sidecar")
+        self.traffic.excuses.lost_gateways.update(self.pool.gateways)
         start = gateways[0].clock.offset_seconds
         set_clocks(gateways, start + step)
         set_clocks(gateways, start)
@@ -223,4 +255,17 @@ FAULTS: dict[str, Callable[[Faults], str]] = {
     },
     "kill while starting": Faults.kill_while_starting,
     "come back with the clock behind": Faults.come_back_behind,
+    "break long streams": Faults.break_streams,
+    "hand over": lambda faults: faults.upgrades.hand_over(),
+    "hand over to a bad binary": lambda faults: faults.upgrades.hand_over_in_vain(),
+    "roll out a good version": lambda faults: faults.upgrades.roll_out_good_version(),
+    "roll out a bad version": lambda faults: faults.upgrades.roll_out_bad_version(),
 }
+
+
+def shuffled_names(seed: int, containing: str) -> Iterator[str]:
+    """Yields names of faults for ever, each once before any comes again."""
+    rng = random.Random(seed)
+    names = [name for name in FAULTS if containing in name]
+    while True:
+        yield from rng.sample(names, len(names))

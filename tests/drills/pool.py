@@ -21,11 +21,14 @@ from harness.gateway import JOIN_TOKEN, Gateway
 from harness.ports import free_address, port_of
 from harness.postgres import Postgres
 from harness.processes import Server
+from harness.programs import USHER
 from harness.testbed import Testbed
 
 # The number of workers, by endpoint.
 WORKER_COUNTS = {"own": 3, "launched": 2}
 SLOTS = 3
+# The version of echo_engine.py with which every engine starts.
+FIRST_VERSION = "good-0"
 ECHO_ENGINE = Path(__file__).resolve().with_name("echo_engine.py")
 # These are shorter than the defaults, so that a fault of a few seconds outlasts them.
 SHORT_TIMEOUTS = """
@@ -74,18 +77,28 @@ class Pool:
         # All launched sidecars and their engines share this clock. They inherit
         # libfaketime from their gateway, and the config points them to this file.
         self.launched_clock = Clock(self.folder / "launched.clock")
+        # The gateways are started through this link, so that a fault can replace their
+        # binary.
+        self.gateway_binary = self.folder / "usher"
+        self.install_gateway_binary(USHER)
+        # The config's `state`, and the last good version of the launched engines.
+        self.state = "usher.db"
+        self.launched_version = FIRST_VERSION
+
+    def install_gateway_binary(self, program: str) -> None:
+        self.gateway_binary.unlink(missing_ok=True)
+        self.gateway_binary.symlink_to(Path(program).resolve())
 
     def start(self, gateway_count: int) -> None:
         """Starts everything. One gateway gets SQLite, and two share PostgreSQL."""
-        state = "usher.db"
         if gateway_count > 1:
             postgres = self.testbed.enter_context(Postgres())
             forwarder = self.add_forwarder("database", postgres.address)
-            state = postgres.new_database(through=forwarder.address)
+            self.state = postgres.new_database(through=forwarder.address)
         self.testbed.callback(self.tidy_up_after_servers)
         self.start_engine("bare")
         self.start_engine("direct")
-        self.write_config(state)
+        self.write_config(self.launched_version)
         for name in ["gateway-a", "gateway-b"][:gateway_count]:
             self.start_gateway(name)
         self.start_sidecar("direct", self.forwarders["direct-engine"].address)
@@ -106,10 +119,12 @@ class Pool:
         self.clocks[server.name] = clock
         self.servers[server.name] = server.start()
 
-    def engine_command(self, kind: str, port: str = "{port}") -> list[str]:
+    def engine_command(
+        self, kind: str, port: str = "{port}", version: str = FIRST_VERSION
+    ) -> list[str]:
         # With -I and -S Python starts faster, and ignores the machine's own setup.
         script = [sys.executable, "-IS", str(ECHO_ENGINE)]
-        return [*script, kind, port, str(self.engine_record)]
+        return [*script, kind, port, str(self.engine_record), version]
 
     def start_engine(self, kind: str) -> None:
         name = f"{kind}-engine"
@@ -121,7 +136,11 @@ class Pool:
     def start_gateway(self, name: str) -> None:
         forwarder = self.add_forwarder(name, free_address())
         self.gateways[name] = self.testbed.new_gateway(
-            "--advertise", forwarder.url, name=name, address=forwarder.target
+            "--advertise",
+            forwarder.url,
+            binary=str(self.gateway_binary),
+            name=name,
+            address=forwarder.target,
         )
         self.start_on_own_clock(self.gateways[name])
 
@@ -138,7 +157,9 @@ class Pool:
         )
         self.start_on_own_clock(sidecar)
 
-    def write_config(self, state: str) -> None:
+    def write_config(self, launched_version: str, spare_room: int = 0) -> None:
+        """Writes the config. `spare_room` allows that many more launched workers."""
+        command = self.engine_command("launched", version=launched_version)
         tables = f"""
             {SHORT_TIMEOUTS}
             [[endpoints.workers]]
@@ -153,14 +174,14 @@ class Pool:
             [[endpoints.groups]]
             name = "local"
             provider = "process"
-            command = {json.dumps(self.engine_command("launched"))}
+            command = {json.dumps(command)}
             env = {{ FAKETIME_TIMESTAMP_FILE = "{self.launched_clock.file}" }}
             slots = {SLOTS}
-            max_workers = {WORKER_COUNTS["launched"]}
+            max_workers = {WORKER_COUNTS["launched"] + spare_room}
         """
         self.testbed.write_config(
             tables,
-            top=f'state = "{state}"',
+            top=f'state = "{self.state}"',
             first_endpoint=f'name = "own"\njoin_token = "{JOIN_TOKEN}"',
         )
 

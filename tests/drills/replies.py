@@ -8,7 +8,8 @@ import http.client
 import json
 import select
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
 # This is far longer than any fault, and than a request may wait in a gateway's queue.
@@ -27,12 +28,24 @@ class Verdict(enum.Enum):
     CUT = "silently cut"
     # A 200 with text other than this request's, or with JSON of the wrong shape.
     WRONG = "not the caller's own"
+    # A stream with a seam: several ids, several roles, or wrong token counts.
+    SEAMED = "badly resumed"
     # Nothing arrived for TIMEOUT_SECONDS.
     HUNG = "never ended"
 
 
 # No fault excuses these verdicts.
-VIOLATIONS = {Verdict.CUT, Verdict.WRONG, Verdict.HUNG}
+VIOLATIONS = {Verdict.CUT, Verdict.WRONG, Verdict.SEAMED, Verdict.HUNG}
+# The number of tokens in every prompt, as the engine counts them.
+PROMPT_TOKENS = 3
+
+
+class Api(enum.Enum):
+    """usher passes OpenAI's two APIs through, and translates TGI's."""
+
+    CHAT = enum.auto()
+    COMPLETIONS = enum.auto()
+    TGI = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -42,9 +55,7 @@ class Request:
     endpoint: str
     tokens: int = 3
     stream: bool = False
-    # Whether the body is in TGI's dialect, which usher translates. Otherwise it is in
-    # OpenAI's, which usher passes through.
-    tgi: bool = False
+    api: Api = Api.COMPLETIONS
     # Whether the engine streams without chunked encoding, and closes at the end.
     unframed: bool = False
     # The number of bytes by which the prompt is made longer.
@@ -53,21 +64,23 @@ class Request:
     abandon: bool = False
 
     def path(self) -> str:
-        if not self.tgi:
+        if self.api == Api.CHAT:
+            return "/v1/chat/completions"
+        if self.api == Api.COMPLETIONS:
             return "/v1/completions"
         return "/generate_stream" if self.stream else "/generate"
 
     def body(self) -> dict[str, object]:
         framing = "unframed" if self.unframed else "framed"
-        prompt = f"{self.nonce} {framing} {'x' * self.padding}"
-        if self.tgi:
+        prompt = f"{self.nonce} {framing} {'x' * self.padding};"
+        if self.api == Api.TGI:
             return {"inputs": prompt, "parameters": {"max_new_tokens": self.tokens}}
-        return {
-            "model": self.endpoint,
-            "prompt": prompt,
-            "max_tokens": self.tokens,
-            "stream": self.stream,
-        }
+        body = {"model": self.endpoint, "max_tokens": self.tokens}
+        if self.stream:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if self.api == Api.CHAT:
+            return body | {"messages": [{"role": "user", "content": prompt}]}
+        return body | {"prompt": prompt}
 
 
 @dataclass
@@ -147,6 +160,11 @@ class Answer:
     text: str = ""
     # Whether the reply has the end marker of its dialect.
     has_ended: bool = False
+    # The rest is only for OpenAI's streams: the ids of the events, the number of events
+    # that name a role, and each event's counts of prompt and output tokens.
+    ids: set[str] = field(default_factory=set)
+    role_events: int = 0
+    usages: list[tuple[int, int]] = field(default_factory=list)
 
 
 def judge(request: Request, reply: Reply) -> Verdict:
@@ -158,7 +176,7 @@ def judge(request: Request, reply: Reply) -> Verdict:
         return Verdict.HUNG
     if reply.status != 200:
         return Verdict.REFUSED
-    expected = "".join(f"{request.nonce}.{index} " for index in range(request.tokens))
+    expected = "".join(f"{request.nonce}.{index};" for index in range(request.tokens))
     read_answer = read_stream if request.stream else read_plain
     try:
         answer = read_answer(request, reply.body)
@@ -170,9 +188,20 @@ def judge(request: Request, reply: Reply) -> Verdict:
         return Verdict.ABANDONED
     if reply.error:
         return Verdict.BROKEN
-    if answer.has_ended and answer.text == expected:
-        return Verdict.WHOLE
-    return Verdict.CUT
+    if not answer.has_ended or answer.text != expected:
+        return Verdict.CUT
+    return Verdict.SEAMED if has_seam(request, answer) else Verdict.WHOLE
+
+
+def has_seam(request: Request, answer: Answer) -> bool:
+    """Returns whether a whole stream shows that more than one engine has written it."""
+    if not request.stream or request.api == Api.TGI:
+        return False
+    return (
+        len(answer.ids) != 1
+        or answer.role_events != (1 if request.api == Api.CHAT else 0)
+        or answer.usages != [(PROMPT_TOKENS, request.tokens)]
+    )
 
 
 def read_plain(request: Request, body: bytes) -> Answer:
@@ -180,9 +209,11 @@ def read_plain(request: Request, body: bytes) -> Answer:
         document = json.loads(body)
     except json.JSONDecodeError:
         return Answer()
-    if request.tgi:
+    if request.api == Api.TGI:
         return Answer(document["generated_text"], has_ended=True)
-    return Answer(document["choices"][0]["text"], has_ended=True)
+    choice = document["choices"][0]
+    text = choice["message"]["content"] if request.api == Api.CHAT else choice["text"]
+    return Answer(text, has_ended=True)
 
 
 def read_stream(request: Request, body: bytes) -> Answer:
@@ -195,8 +226,22 @@ def read_stream(request: Request, body: bytes) -> Answer:
             event = json.loads(line.removeprefix(b"data:"))
             if "error" in event:
                 continue
-            token = event["token"] if request.tgi else event["choices"][0]
-            answer.text += str(token["text"])
-            # TGI's end marker is an event that repeats the whole text.
-            answer.has_ended = event.get("generated_text") == answer.text
+            if request.api == Api.TGI:
+                answer.text += str(event["token"]["text"])
+                # TGI's end marker is an event that repeats the whole text.
+                answer.has_ended = event.get("generated_text") == answer.text
+            else:
+                add_openai_event(answer, event)
     return answer
+
+
+def add_openai_event(answer: Answer, event: Any) -> None:
+    answer.ids.add(event["id"])
+    if usage := event.get("usage"):
+        answer.usages.append((usage["prompt_tokens"], usage["completion_tokens"]))
+    for choice in event["choices"]:
+        if "delta" in choice:
+            answer.text += choice["delta"]["content"]
+            answer.role_events += "role" in choice["delta"]
+        else:
+            answer.text += choice["text"]

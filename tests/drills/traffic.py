@@ -11,6 +11,7 @@ import itertools
 import json
 import random
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from urllib.parse import urlsplit
 
 from harness.gateway import API_KEY
 from pool import SLOTS, WORKER_COUNTS, Pool
-from replies import VIOLATIONS, Connections, Reply, Request, Verdict, judge
+from replies import VIOLATIONS, Api, Connections, Reply, Request, Verdict, judge
 
 REQUESTS_PER_SECOND = 40
 MAX_OPEN_REQUESTS = 64
@@ -60,8 +61,32 @@ class Ticket:
     admitted_at: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Excuses:
+    """The reasons for which a proxied request may fail in the present round.
+
+    Every endpoint always has a healthy worker left, and every request of the drills can
+    be repeated or resumed. So a fault in a worker is no such reason, and a worker's
+    name in these sets has no effect.
+    """
+
+    # The gateways that are killed, frozen or cut off, and lose requests with that.
+    lost_gateways: set[str] = field(default_factory=set)
+    # The gateways that are stopping. They may refuse requests, but not break any off.
+    stopping_gateways: set[str] = field(default_factory=set)
+    # The endpoints with an engine that calls every request the client's mistake.
+    refusing_endpoints: set[str] = field(default_factory=set)
+
+    def cover(self, gateway: str, request: Request, reply: Reply) -> bool:
+        return (
+            gateway in self.lost_gateways
+            or (gateway in self.stopping_gateways and reply.status in (0, 503))
+            or (request.endpoint in self.refusing_endpoints and reply.status == 400)
+        )
+
+
 class Traffic:
-    def __init__(self, pool: Pool, seed: int) -> None:
+    def __init__(self, pool: Pool, seed: str) -> None:
         self.pool = pool
         self.seed = seed
         self.numbers = itertools.count()
@@ -76,6 +101,10 @@ class Traffic:
         self.ticketed_nonces: set[str] = set()
         # A sentence for each violation that a client saw, for `Checks` to report.
         self.violations: list[str] = []
+        # A fault adds its excuses before it strikes, and each round starts with none.
+        self.excuses = Excuses()
+        # Whether requests with a fresh ticket have to succeed too, in this round.
+        self.spares_tickets = False
         # The number of replies, by the kind of request and the verdict.
         self.counts: Counter[tuple[str, Verdict]] = Counter()
         self.counts_lock = threading.Lock()
@@ -86,6 +115,8 @@ class Traffic:
 
         Requests keep coming while others are stuck, up to MAX_OPEN_REQUESTS.
         """
+        self.excuses = Excuses()
+        self.spares_tickets = False
         stop = threading.Event()
         rng = random.Random(f"{self.seed} pace {next(self.numbers)}")
         requests: list[Future[Verdict]] = []
@@ -124,7 +155,7 @@ class Traffic:
             endpoint=rng.choices(list(WORKER_COUNTS), list(WORKER_COUNTS.values()))[0],
             tokens=rng.choice([1, 3, 6, 10, 15, 30]),
             stream=rng.random() < 0.7,
-            tgi=rng.random() < 0.35,
+            api=rng.choice(list(Api)),
             unframed=rng.random() < 0.3,
             padding=rng.choice([0] * 9 + [100_000]),
             abandon=rng.random() < 0.05,
@@ -136,10 +167,22 @@ class Traffic:
 
     def send_by_proxy(self, request: Request, gateway: str) -> Verdict:
         # A TGI body has no `model`, so the path has to name the endpoint.
-        prefix = f"/models/{request.endpoint}" if request.tgi else ""
+        prefix = f"/models/{request.endpoint}" if request.api == Api.TGI else ""
         url = self.pool.forwarders[gateway].url + prefix + request.path()
         reply = self.connections.post(url, request.body(), API_KEY, request.abandon)
-        return self.record("proxy", request, url, reply)
+        verdict = self.record("proxy", request, url, reply)
+        if not self.excuses.cover(gateway, request, reply):
+            self.require_success(verdict, f"through {gateway}: {request}, {reply}")
+        return verdict
+
+    def require_success(self, verdict: Verdict, details: str) -> None:
+        if verdict in (Verdict.REFUSED, Verdict.BROKEN):
+            # The time is in UTC, as in usher's logs.
+            now = time.strftime("%T", time.gmtime())
+            self.violations.append(
+                f"at {now}, beside a healthy worker, a request was {verdict.value}"
+                f" {details}"
+            )
 
     def send_by_ticket(
         self, request: Request, gateway: str, rng: random.Random, uses: int = 1
@@ -155,6 +198,8 @@ class Traffic:
         if reply.status != 200 or reply.error:
             # The status is left at 0 on purpose. A 200 from /route/ whose body broke
             # off then counts as a refusal, and is not judged as an engine's answer.
+            if self.spares_tickets:
+                self.require_success(Verdict.REFUSED, f"at {route_url}: {reply}")
             return self.record("ticket", request, route_url, Reply(error=reply.error))
         if uses == 0:
             return Verdict.ABANDONED
@@ -173,6 +218,8 @@ class Traffic:
             verdict = self.spend(kind, ticket, url, TicketForm.choose(rng))
         for race in races:
             race.result()
+        if self.spares_tickets and uses == 1:
+            self.require_success(verdict, f"with a ticket for {url}: {request}")
         self.spent_tickets.append(ticket)
         return verdict
 
