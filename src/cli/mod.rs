@@ -27,6 +27,7 @@ mod keys;
 mod load;
 mod output_file;
 mod plan;
+mod rollout;
 mod secret_parser;
 mod serve;
 mod signals;
@@ -110,6 +111,8 @@ enum Command {
     Status(status::Args),
     /// Stop sending new requests to a worker, and let its open requests finish
     Drain(drain::Args),
+    /// Retry or accept a group's new definition
+    Rollout(rollout::Args),
     /// Create, change and revoke API keys, and export their usage
     Keys(Box<keys::Args>),
     /// Back up a gateway's state (its database), or move it to PostgreSQL
@@ -227,6 +230,7 @@ impl Command {
             Self::Engine(args) => run_with_shutdown(Stop, |stop| engine::run(args, stop)).await,
             Self::Status(args) => status::run(args).await,
             Self::Drain(args) => drain::run(args).await,
+            Self::Rollout(args) => rollout::run(args).await,
             Self::Keys(args) => keys::run(*args).await,
             Self::State(command) => state::run(command).await,
             Self::Completions { shell } => {

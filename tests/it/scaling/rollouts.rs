@@ -68,6 +68,18 @@ async fn a_definition_that_rejects_some_requests_is_halted_and_everything_says_s
     for expected in ["is halted", "with an error", "usher rollout retry"] {
         assert!(status.output().contains(expected), "{}", status.output());
     }
+
+    let mut retry = pool.gateway.start_command("rollout retry");
+    assert_eq!(retry.exit_code().await, Some(0), "{}", retry.output());
+    pool.wait_for_launches(&["ready"; 2]).await;
+    let mut retry = pool.gateway.start_command("rollout retry");
+    retry.assert_fails_with("no halted rollout fits").await;
+    let mut accept = pool.gateway.start_command("rollout accept");
+    assert_eq!(accept.exit_code().await, Some(0), "{}", accept.output());
+    eventually("the rollout is over", async || {
+        pool.group_status("rollout").await.is_null()
+    })
+    .await;
 }
 
 /// There is no traffic and no room for a second worker, and the gateway knows the old definition
