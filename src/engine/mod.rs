@@ -68,6 +68,7 @@ pub use self::{
     reporter::Reporter,
     respond::Responder,
     sidecar_reply::pass_unmetered,
+    streaming_body::BodyFormat,
 };
 use crate::{
     dialect::EngineIdentity,

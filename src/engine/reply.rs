@@ -9,7 +9,6 @@ use futures_util::{
 };
 use http::{HeaderMap, HeaderValue, StatusCode};
 
-use super::streaming_body::BodyFormat;
 use crate::{
     dialect::error_message,
     http::{EVENT_STREAM_HEADERS, client::MAX_ERROR_REPLY},
@@ -114,11 +113,6 @@ impl Reply {
             body.extend_from_slice(&chunk);
         }
         Ok(body.into())
-    }
-
-    /// Tells whether this is a successful reply whose body is a series of events.
-    pub fn is_stream_of_output(&self) -> bool {
-        self.status.is_success() && BodyFormat::of(&self.headers) != BodyFormat::Other
     }
 
     /// Returns the status that an answer has, or will have as a response.

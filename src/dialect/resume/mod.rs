@@ -37,7 +37,7 @@ use self::transcript::{Output, Transcript};
 pub use self::{
     obstacle::Obstacle,
     plan::{Continuation, NextEngine},
-    recorder::{Interruption, Recorder},
+    recorder::Recorder,
     seam::CountShift,
 };
 use super::{
@@ -50,6 +50,15 @@ use crate::{json::Object, protocol::backend::Backend};
 
 /// The prompt that stands in for the client's in a test request, which only has to be short.
 const TEST_PROMPT: &str = "Hi";
+
+/// A reason to stop reading a worker's stream, though it has not ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Interruption {
+    /// The worker has sent an error event that is not the client's fault.
+    WorkerError,
+    /// A continuation does not fit the output that the client already has.
+    Mismatch,
+}
 
 /// What differs between the APIs whose streams can be resumed.
 trait ResumableApi: Sync {

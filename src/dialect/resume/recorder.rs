@@ -7,7 +7,7 @@
 use bytes::Bytes;
 
 use super::{
-    Obstacle, ResumableApi, api_for,
+    Interruption, Obstacle, ResumableApi, api_for,
     events::{EventBuffer, data_of, split_events},
     plan::{Continuation, NextEngine, Planner, check_reasoning},
     seam::Seam,
@@ -43,15 +43,6 @@ struct Record {
     /// The client's request.
     body: Object,
     transcript: Transcript,
-}
-
-/// A reason to stop reading a worker's stream, though it has not ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Interruption {
-    /// The worker has sent an error event that is not the client's fault.
-    WorkerError,
-    /// A continuation does not fit the output that the client already has.
-    Mismatch,
 }
 
 /// What becomes of one event.

@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     dialect::auxiliary::is_auxiliary,
-    engine::{MAX_RESENDS, Reply, ReplyBody, is_worth_waiting_out, resend_pause},
+    engine::{BodyFormat, MAX_RESENDS, Reply, ReplyBody, is_worth_waiting_out, resend_pause},
     gateway::endpoints::Endpoint,
     protocol::{
         error::ApiError,
@@ -135,7 +135,9 @@ impl Dispatcher {
         request: ProxyRequest,
         engine: Option<EngineInfo>,
     ) -> Reply {
-        let is_resumable = reply.is_stream_of_output() && attempt.endpoint().settings().resume;
+        let has_events = BodyFormat::of(&reply.headers) != BodyFormat::Other;
+        let is_resumable =
+            reply.status.is_success() && has_events && attempt.endpoint().settings().resume;
         let chunks = match reply.body {
             ReplyBody::Streamed(chunks) => chunks,
             // A stream that failed soon may have arrived in one piece.

@@ -367,7 +367,9 @@ impl WorkerHandle {
                 let message = format!("the worker did not answer ({error})");
                 self.endpoint
                     .record_send_failure(&self.spec.id, message.clone());
-                Err(Cause::WorkerFailed.because(message))
+                Err(Cause::WorkerFailed
+                    .because(message)
+                    .before_sending(error.is_unsent()))
             }
         }
     }
