@@ -11,16 +11,14 @@ use std::{
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 use sqlx::{
-    ConnectOptions, Connection,
+    AnyConnection, Connection,
     any::{AnyConnectOptions, AnyPoolOptions},
-    postgres::{PgConnectOptions, PgPoolOptions},
 };
 use url::Url;
 
-use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error, pool::Pool};
+use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error, pool::Pool, postgres::PostgresAddress};
 use crate::config::Database;
 
-const POSTGRES_CONNECTIONS: u32 = 4;
 /// Runs on each new SQLite connection. It turns on the write-ahead log, and syncs every commit.
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
 
@@ -42,8 +40,8 @@ pub(super) enum Location {
     },
     /// A SQLite database in memory, which is lost when the process ends.
     Memory,
-    /// A PostgreSQL database, with the options for connecting to it again.
-    Postgres(Box<PgConnectOptions>),
+    /// A PostgreSQL database, with what it takes to connect to it again.
+    Postgres(Box<PostgresAddress>),
 }
 
 impl Store {
@@ -62,10 +60,11 @@ impl Store {
         match database {
             Database::File(path) => Self::open_file(path).await,
             Database::Postgres(url) => {
-                let options = postgres_options(url)?;
-                check_connection(&options).await?;
-                let pool = postgres_pool(options.clone());
-                Ok(Self::new(pool, Location::Postgres(options.into())))
+                let address = connect_in_time(PostgresAddress::probe(url)).await?;
+                Ok(Self::new(
+                    address.new_pool(),
+                    Location::Postgres(address.into()),
+                ))
             }
         }
     }
@@ -77,15 +76,17 @@ impl Store {
         let pool = match database {
             Database::File(path) => {
                 let options = file_options(&path.canonicalize()?)?;
-                check_connection(&options).await?;
+                connect(&options)
+                    .await?
+                    .close()
+                    .await
+                    .map_err(describe_error)?;
                 // The store's own pool would turn on the write-ahead log, which changes the file.
                 Pool::Sqlite(AnyPoolOptions::new().connect_lazy_with(options))
             }
-            Database::Postgres(url) => {
-                let options = postgres_options(url)?;
-                check_connection(&options).await?;
-                postgres_pool(options)
-            }
+            Database::Postgres(url) => connect_in_time(PostgresAddress::probe(url))
+                .await?
+                .new_pool(),
         };
         let found = sqlx::query("SELECT seed FROM signing_keys LIMIT 1")
             .fetch_optional(&pool)
@@ -159,8 +160,8 @@ impl Store {
     /// it until TCP gives up, a quarter of an hour later, and those to a former primary would stay
     /// for half an hour.
     pub(super) fn reconnect(&self) {
-        if let Location::Postgres(options) = &*self.location {
-            *self.pool.lock() = postgres_pool((**options).clone());
+        if let Location::Postgres(address) = &*self.location {
+            *self.pool.lock() = address.new_pool();
         }
     }
 
@@ -213,26 +214,17 @@ impl Drop for FileLock<'_> {
 
 /// Opens one connection without a pool. A pool would keep retrying, and then report only that it
 /// had timed out.
-async fn connect<O: ConnectOptions<Connection: Sized>>(
-    options: &O,
-) -> anyhow::Result<O::Connection> {
-    let connected = tokio::time::timeout(2 * TIMEOUT, options.connect()).await;
+async fn connect(options: &AnyConnectOptions) -> anyhow::Result<AnyConnection> {
+    connect_in_time(AnyConnection::connect_with(options)).await
+}
+
+async fn connect_in_time<T>(
+    connecting: impl Future<Output = sqlx::Result<T>>,
+) -> anyhow::Result<T> {
+    let connected = tokio::time::timeout(2 * TIMEOUT, connecting).await;
     connected
         .unwrap_or(Err(sqlx::Error::PoolTimedOut))
         .map_err(describe_error)
-}
-
-/// Fails with the real cause if the database takes no connection.
-async fn check_connection(options: &impl ConnectOptions<Connection: Sized>) -> anyhow::Result<()> {
-    let connection = connect(options).await?;
-    connection.close().await.map_err(describe_error)
-}
-
-/// Returns options that also suit a pooler, as `pool.rs` explains. Floats travel in binary, so
-/// `extra_float_digits` would change nothing.
-fn postgres_options(url: &Url) -> anyhow::Result<PgConnectOptions> {
-    let options = PgConnectOptions::from_url(url).map_err(describe_error)?;
-    Ok(options.extra_float_digits(None).statement_cache_capacity(0))
 }
 
 fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
@@ -268,13 +260,4 @@ fn sqlite_pool(options: AnyConnectOptions) -> Pool {
         .test_before_acquire(false)
         .connect_lazy_with(options);
     Pool::Sqlite(pool)
-}
-
-fn postgres_pool(options: PgConnectOptions) -> Pool {
-    let pool = PgPoolOptions::new()
-        .acquire_timeout(LONG_TIMEOUT)
-        .acquire_slow_threshold(Duration::MAX)
-        .max_connections(POSTGRES_CONNECTIONS)
-        .connect_lazy_with(options);
-    Pool::Postgres(pool)
 }

@@ -51,7 +51,7 @@ impl Store {
         match self.pool() {
             Pool::Sqlite(pool) => explain(MIGRATIONS.run(&pool)).await,
             // One transaction keeps all statements on one of a pooler's server connections.
-            pool @ Pool::Postgres(_) => {
+            pool @ Pool::Postgres { .. } => {
                 explain(async { Ok(migrate_in_transaction(&pool).await?.commit().await?) }).await
             }
         }
@@ -70,7 +70,7 @@ async fn migrate_in_transaction(pool: &Pool) -> Result<Box<Transaction>, Migrate
     let mut transaction = match pool {
         // SQLite fails a transaction that has read first, if another process writes meanwhile.
         Pool::Sqlite(pool) => Transaction::Sqlite(pool.begin_with("BEGIN IMMEDIATE").await?).into(),
-        Pool::Postgres(_) => pool.begin().await?,
+        Pool::Postgres { .. } => pool.begin().await?,
     };
     let last_version = None;
     let only_record = false;

@@ -16,6 +16,7 @@ mod keys;
 mod launches;
 mod migrate;
 mod pool;
+mod postgres;
 mod rollouts;
 mod secrets;
 mod usage;

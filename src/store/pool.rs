@@ -6,12 +6,14 @@
 //! So PostgreSQL gets a pool of its own here, and its arguments and rows are converted as `AnyPool`
 //! would convert them.
 //!
-//! A pooler in transaction mode may give each transaction another server connection, so nothing may
-//! depend on a session:
+//! A pooler in transaction mode may give each transaction another server connection, so behind a
+//! pooler nothing depends on a session:
 //!
 //! - Settings are made with `SET LOCAL`, as each transaction begins.
 //! - No prepared statement has a name, or is kept.
 //! - Even a single statement runs in a transaction, because sqlx prepares and runs it in two steps.
+//!
+//! That takes three more round trips for a statement, so a direct connection does without it.
 
 use futures_util::{
     FutureExt, StreamExt, TryFutureExt, TryStreamExt,
@@ -24,9 +26,8 @@ use sqlx::{
     postgres::PgArguments,
 };
 
-/// Begins each PostgreSQL transaction. The timeout keeps a gateway that freezes in a transaction
-/// from holding its row locks, one of which is on the leadership lease.
-const POSTGRES_BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
+/// Begins each transaction behind a pooler, with the settings that a direct connection makes once.
+const POOLED_BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
                               SET LOCAL client_min_messages = warning";
 
 /// What a query yields: each of its rows, and then the number of rows that it has changed.
@@ -36,7 +37,11 @@ type Step = Either<AnyQueryResult, AnyRow>;
 #[derive(Debug, Clone)]
 pub(super) enum Pool {
     Sqlite(AnyPool),
-    Postgres(PgPool),
+    Postgres {
+        pool: PgPool,
+        /// Whether no pooler stands between the gateway and the server.
+        is_direct: bool,
+    },
 }
 
 /// An open transaction. Dropping it rolls it back.
@@ -51,7 +56,10 @@ impl Pool {
     pub async fn begin(&self) -> sqlx::Result<Box<Transaction>> {
         let transaction = match self {
             Self::Sqlite(pool) => Transaction::Sqlite(pool.begin().await?),
-            Self::Postgres(pool) => Transaction::Postgres(pool.begin_with(POSTGRES_BEGIN).await?),
+            Self::Postgres { pool, is_direct } => {
+                let begin = if *is_direct { "BEGIN" } else { POOLED_BEGIN };
+                Transaction::Postgres(pool.begin_with(begin).await?)
+            }
         };
         Ok(Box::new(transaction))
     }
@@ -59,14 +67,21 @@ impl Pool {
     pub async fn close(&self) {
         match self {
             Self::Sqlite(pool) => pool.close().await,
-            Self::Postgres(pool) => pool.close().await,
+            Self::Postgres { pool, .. } => pool.close().await,
         }
     }
 
-    async fn run_in_transaction<'q>(
-        &self,
-        query: impl 'q + Execute<'q, Any>,
-    ) -> sqlx::Result<Vec<Step>> {
+    /// Runs one statement to its end.
+    async fn run<'q>(&self, query: impl 'q + Execute<'q, Any>) -> sqlx::Result<Vec<Step>> {
+        if let Self::Postgres {
+            pool,
+            is_direct: true,
+        } = self
+        {
+            let mut connection = pool.acquire().await?;
+            let steps = run_on_postgres(&mut connection, query);
+            return steps.try_collect().await;
+        }
         let mut transaction = self.begin().await?;
         let steps = (&mut *transaction).fetch_many(query).try_collect().await?;
         transaction.commit().await?;
@@ -136,8 +151,8 @@ impl<'c> Executor<'c> for &'c Pool {
     {
         match self {
             Pool::Sqlite(pool) => pool.fetch_many(query),
-            Pool::Postgres(_) => self
-                .run_in_transaction(query)
+            Pool::Postgres { .. } => self
+                .run(query)
                 .map_ok(|steps| stream::iter(steps).map(Ok))
                 .try_flatten_stream()
                 .boxed(),

@@ -19,11 +19,12 @@ PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 class PgBouncer:
     """A pooler in front of `server`, for the length of a `with` block.
 
-    `mode` is "session" or "transaction". The settings are otherwise the defaults, but
-    that the server connections take turns, which shows any reliance on a session.
+    `mode` is "session" or "transaction", and `ignored` lists the startup parameters to
+    drop. The settings are otherwise the defaults, but that the server connections take
+    turns, which shows any reliance on a session.
     """
 
-    def __init__(self, server: Postgres, mode: str) -> None:
+    def __init__(self, server: Postgres, mode: str, ignored: str = "") -> None:
         self._port = free_port()
         self.address = f"127.0.0.1:{self._port}"
         self._users = f'"usher" "{server.password}"\n'
@@ -37,6 +38,7 @@ class PgBouncer:
             "auth_type = scram-sha-256",
             "auth_file = users",
             f"pool_mode = {mode}",
+            f"ignore_startup_parameters = {ignored}",
             "server_round_robin = 1",
         ]
         self._settings = "\n".join(lines) + "\n"

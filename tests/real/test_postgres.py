@@ -31,9 +31,12 @@ def key_names(gateway):
 
 
 @pytest.mark.skipif(not PGBOUNCER, reason="PgBouncer is not installed")
-@pytest.mark.parametrize("mode", ["session", "transaction"])
-def test_gateways_share_their_state_through_a_stock_pgbouncer(testbed, postgres, mode):
-    pooler = testbed.enter_context(PgBouncer(postgres, mode))
+@pytest.mark.parametrize(
+    ("mode", "ignored"),
+    [("session", ""), ("transaction", ""), ("transaction", "extra_float_digits")],
+)
+def test_gateways_share_their_state_through_pgbouncer(testbed, postgres, mode, ignored):
+    pooler = testbed.enter_context(PgBouncer(postgres, mode, ignored))
     state = postgres.new_database(through=pooler.address)
     engine = testbed.start_engine()
     gateways = start_gateways(testbed, state, 3, bare_engine_table(engine.url))
