@@ -87,7 +87,9 @@ impl Server {
     ///
     /// A successor may take over before `stop` or during these steps. This process then only
     /// finishes its requests. Either way they are cut when `drain_timeout` has passed since `stop`.
-    pub async fn run(self, stop: CancellationToken) {
+    ///
+    /// Fails, after all of that, if step 2 could not stop a worker.
+    pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
         let Self {
             parts,
             background_tasks,
@@ -98,7 +100,7 @@ impl Server {
         let Parts {
             gateway,
             heartbeats,
-            autoscaler,
+            mut autoscaler,
             store_id,
         } = parts;
         let _worker_tasks = gateway.registry.stop_tasks_on_drop();
@@ -151,8 +153,20 @@ impl Server {
         });
 
         let shutdown = shut_down(&gateway, &public_handle, &close_public, &milestones);
-        let drain =
-            scale_until_end(heartbeats, autoscaler, &mut offer, shutdown, &milestones).await;
+        let drain = scale_until_end(
+            heartbeats,
+            &mut autoscaler,
+            &mut offer,
+            shutdown,
+            &milestones,
+        )
+        .await;
+        // A successor adopts whatever is left.
+        let workers_stopped = match drain {
+            Some(_) => Ok(()),
+            None => autoscaler.ensure_workers_stopped(),
+        };
+        drop(autoscaler);
         let saved = if let Some(drain) = drain {
             drop(offer);
             close_both.cancel();
@@ -171,6 +185,7 @@ impl Server {
             tracing::warn!("the latest usage is lost: {error:#}");
         }
         gateway.store.close().await;
+        workers_stopped
     }
 }
 
@@ -178,7 +193,7 @@ impl Server {
 /// Returns `None` when the shutdown is over, or the drain that follows a handover.
 async fn scale_until_end(
     heartbeats: Heartbeats,
-    mut autoscaler: Autoscaler,
+    autoscaler: &mut Autoscaler,
     offer: &mut Offer,
     shutdown: impl Future<Output = ()>,
     milestones: &Milestones,

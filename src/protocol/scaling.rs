@@ -138,7 +138,7 @@ pub struct RolloutDecision {
 pub enum RolloutAction {
     /// End a halt, and let the new definition prove itself again.
     Retry,
-    /// Count the new definition as proven, whatever its requests have shown.
+    /// Roll the new definition out without comparing it with the old. It still has to start.
     Accept,
 }
 

@@ -104,8 +104,8 @@ impl Scaler {
     }
 
     /// Returns how many starts a group's failures allow. A failure pauses the group, and allows
-    /// none. After the pause, one worker may start at a time, and one more for each that has proved
-    /// itself since the failure, by serving for 10 s.
+    /// none. After the pause, one worker may start at a time, and one more for each that has
+    /// served for 10 s since the failure.
     fn room_under_backoff(&self, group: usize, now: Instant) -> u32 {
         let state = &self.groups[group];
         let Some(backoff) = &state.backoff else {
@@ -114,14 +114,14 @@ impl Scaler {
         if state.retry_in(now).is_some() {
             return 0;
         }
-        let proven_since_failure = self.count_in_group(group, |launch| {
-            launch.is_proven(now) && launch.ordered_at >= backoff.failed_at
+        let working_since_failure = self.count_in_group(group, |launch| {
+            launch.is_seen_to_work(now) && launch.ordered_at >= backoff.failed_at
         });
-        let failed_or_unproven = self.count_in_group(group, |launch| {
-            let is_unproven = launch.is_active() && !launch.is_proven(now);
-            !launch.is_outdated && (launch.has_failed || is_unproven)
+        let failed_or_pending = self.count_in_group(group, |launch| {
+            let is_pending = launch.is_active() && !launch.is_seen_to_work(now);
+            !launch.is_outdated && (launch.has_failed || is_pending)
         });
-        (1 + proven_since_failure).saturating_sub(failed_or_unproven)
+        (1 + working_since_failure).saturating_sub(failed_or_pending)
     }
 
     /// Describes a group to the search for the cheapest mix.

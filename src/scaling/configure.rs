@@ -120,7 +120,7 @@ impl Scaler {
             Some(group) => launch.compare_with(&self.groups[group]),
             None => {
                 launch.is_outdated = true;
-                launch.is_unproven = false;
+                launch.has_yet_to_pass = false;
                 launch.replaces = None;
             }
         }

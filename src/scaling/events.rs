@@ -11,7 +11,7 @@ use std::{
 
 use super::{
     Scaler,
-    group::STABLE_AFTER,
+    group::{FailureKind, STABLE_AFTER},
     launch::{Event, Launch, LaunchPhase, REJOIN_TIMEOUT, StartKind},
     order::{ListedState, Order, ProviderCall, ProviderError},
 };
@@ -188,7 +188,7 @@ impl Scaler {
             if let Some(event) = launch.advance(start_timeout, &self.settings, now) {
                 events.push((id.clone(), event));
             }
-            let is_stable = launch.is_proven(now) && now - launch.phase_since >= STABLE_AFTER;
+            let is_stable = launch.is_seen_to_work(now) && now - launch.phase_since >= STABLE_AFTER;
             if is_stable && let Some(group) = launch.group {
                 self.groups[group].record_stable_worker(launch.ordered_at);
             }
@@ -233,7 +233,7 @@ impl Scaler {
     /// Penalizes the group of a lost worker, unless the group's definition has changed since it was
     /// ordered. An early loss is a failure, and the group backs off. A worker that had been stable
     /// was probably taken away, as a spot machine is, so other groups are merely preferred for
-    /// `scale_down_after`.
+    /// `scale_down_after`. A rollout that is under way counts both kinds of loss.
     fn handle_loss(
         &mut self,
         id: &LaunchId,
@@ -258,6 +258,12 @@ impl Scaler {
                 return;
             }
             group.avoid_until = Some(now + self.settings.scale_down_after);
+            if group.versions.proof.is_some() {
+                launch.has_failed = true;
+                self.log_warning(format!("{id} is lost: {why}"), now);
+                self.count_failure_in_rollout(index, id, FailureKind::Crash, &why, now);
+                return;
+            }
         }
         self.log_warning(format!("{id} is lost: {why}"), now);
     }

@@ -104,7 +104,7 @@ impl Scaler {
         let is_room_short = self.room_in_group(group, now) == 0
             && state.backoff.is_none()
             && !self.launches.values().any(Launch::is_leaving);
-        state.versions.is_unproven() && !(lacks_workers && is_room_short)
+        state.versions.has_yet_to_pass() && !(lacks_workers && is_room_short)
     }
 
     /// Adds up to `count` launches of a group, as far as the limits allow. Their provider is called
@@ -134,7 +134,7 @@ impl Scaler {
             launch.cold_price = state.config.cold_price;
             launch.capacity = state.capacity;
             launch.revision = state.revision.clone();
-            launch.is_unproven = state.versions.proof.is_some();
+            launch.has_yet_to_pass = state.versions.proof.is_some();
             self.launches.insert(id.clone(), launch);
             last_id = Some(id);
         }

@@ -224,8 +224,14 @@ impl Scaler {
             .all(|group| group.gpu_room.workers == 0)
         {
             GrowthLimit::Gpus
-        } else {
+        } else if groups_below_max
+            .iter()
+            .any(|group| self.remaining_limits().affordable(group.config.price) == 0)
+        {
             GrowthLimit::Budget
+        } else {
+            // A failed launch that has yet to be stopped fills its group.
+            GrowthLimit::MaxWorkers
         }
     }
 }

@@ -6,7 +6,7 @@
 //! only if the others still cover the target's `shrink_to`, a capacity in output tokens a second
 //! that already trails the load by up to `scale_down_after`, or longer if bursts keep coming back.
 //! A worker that is starting, or whose new definition has yet to pass, never makes a working one
-//! surplus. Broken workers go first, then those unproven ones, then outdated ones (whose group's
+//! surplus. Broken workers go first, then those yet to pass, then outdated ones (whose group's
 //! definition has changed), and then the dearest per token. A surplus worker
 //! drains, and becomes a spare (it is suspended and not stopped) if `cold_workers` needs it and its
 //! provider can suspend it.
@@ -53,7 +53,7 @@ impl ReleaseOrder {
     fn of(launch: &Launch, now: Instant) -> Self {
         Self {
             is_working: launch.is_usable(now) && !launch.only_fails(),
-            has_passed: !launch.is_unproven,
+            has_passed: !launch.has_yet_to_pass,
             is_up_to_date: !launch.is_outdated,
             price_per_capacity: Reverse(launch.price_per_capacity().to_bits()),
             price: Reverse(launch.price.to_bits()),
@@ -203,7 +203,7 @@ impl Scaler {
             let may_be_needed = launch.group.is_some_and(|group| {
                 let versions = &self.groups[group].versions;
                 let has_worked = versions.record.proven.as_ref() == Some(&launch.revision);
-                has_worked && (versions.is_unproven() || versions.is_blocked())
+                has_worked && (versions.has_yet_to_pass() || versions.is_blocked())
             });
             launch.is_outdated
                 && launch.phase != LaunchPhase::Serving
@@ -235,7 +235,7 @@ impl Scaler {
             (
                 launch.group,
                 launch.is_outdated,
-                launch.is_unproven,
+                launch.has_yet_to_pass,
                 is_serving,
                 is_usable,
             )
@@ -248,7 +248,7 @@ impl Scaler {
 
     /// Returns whether the target, the group's `min_workers` and the group's part in `cheaper_mix`
     /// are all met without this active launch. A launch is never surplus while it is replacing an
-    /// outdated worker, or is needed for `cold_workers` and still starting or unproven.
+    /// outdated worker, or is needed for `cold_workers` and still starting or yet to pass.
     fn is_surplus(
         &self,
         launch: &Launch,
@@ -262,7 +262,7 @@ impl Scaler {
             !std::ptr::eq(other, launch)
                 && other.is_usable(now)
                 && (is_starting || other.phase == LaunchPhase::Serving)
-                && (launch.is_unproven || !other.is_unproven)
+                && (launch.has_yet_to_pass || !other.has_yet_to_pass)
         };
         let others = self.totals(can_stand_in);
         let others_in_group =
@@ -277,7 +277,7 @@ impl Scaler {
 
         // A worker has to load the model, and to pass, before it can be suspended as a spare.
         let is_future_spare =
-            (is_starting || launch.is_unproven) && !self.has_more_than_cold_workers();
+            (is_starting || launch.has_yet_to_pass) && !self.has_more_than_cold_workers();
         is_covered && !is_future_spare && launch.replaces.is_none()
     }
 

@@ -156,6 +156,15 @@ impl Scaler {
         let (state, reason) = match halt {
             Some(halt) => (RolloutState::Halted, halt.reason.clone()),
             None => match &versions.proof.as_ref()?.verdict {
+                Verdict::Pass if versions.is_accepted() => (
+                    RolloutState::Proving,
+                    "an operator has accepted it, and its workers are watched for crashes".into(),
+                ),
+                Verdict::Pass if versions.proof.as_ref()?.confirmed_at.is_none() => (
+                    RolloutState::Proving,
+                    "nothing speaks against it, but it has completed no client's request yet"
+                        .into(),
+                ),
                 Verdict::Undecided(why) => (RolloutState::Undecided, why.clone()),
                 Verdict::Wait(why) | Verdict::Fail(why) => (RolloutState::Proving, why.clone()),
                 Verdict::Pass => (

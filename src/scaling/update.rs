@@ -118,7 +118,7 @@ impl Scaler {
             .map(|(id, _)| id.clone())
     }
 
-    /// Returns whether no launch is starting or leaving, and every new worker has proved itself.
+    /// Returns whether no launch is starting or leaving, and every new worker can take over.
     fn is_pool_settled(&self, now: Instant) -> bool {
         self.launches.values().all(|launch| match launch.phase {
             LaunchPhase::Serving => launch.is_outdated || self.can_take_over(launch, now),
@@ -134,9 +134,9 @@ impl Scaler {
             .and_then(|group| self.groups[group].versions.proof.as_ref());
         match proof {
             Some(proof) => {
-                !launch.is_unproven && launch.is_healthy() && proof.verdict == Verdict::Pass
+                !launch.has_yet_to_pass && launch.is_healthy() && proof.verdict == Verdict::Pass
             }
-            None => launch.is_proven(now),
+            None => launch.is_seen_to_work(now),
         }
     }
 

@@ -2,7 +2,11 @@
 //!
 //! There is one document for each endpoint, with its groups' last good definitions and any halt. An
 //! operator's decision about a rollout waits here too, until the gateway that scales takes it. Both
-//! are JSON, in rows of the `secrets` table, whose other readers ask for rows by name.
+//! are JSON.
+//!
+//! Neither is a secret. They are rows of the `secrets` table because that is a plain table of names
+//! and values, so they need no migration, and an older gateway that shares the database ignores
+//! them. The JSON is in base64 only because that table's schema says that all its values are.
 
 use anyhow::Context;
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};

@@ -54,7 +54,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     }
     let gateway = server.gateway();
     tokio::select! {
-        () = server.run(stop.clone()) => {}
+        result = server.run(stop.clone()) => result?,
         () = upgrader.upgrade_on(upgrades, &gateway, &stop) => {}
         () = reload_on_hangup(hangups, &gateway, &args, config_path) => {}
     }

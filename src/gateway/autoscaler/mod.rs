@@ -56,6 +56,8 @@ pub struct Autoscaler {
     /// What the controllers were last made to match, or `None` if that failed or this gateway does
     /// not lead.
     reconciled: Option<Reconciled>,
+    /// The launched workers that a shutdown had to stop, and could not.
+    unstopped: Vec<String>,
 }
 
 struct RunningController {
@@ -86,6 +88,7 @@ impl Autoscaler {
             gpus: Arc::default(),
             controllers: BTreeMap::new(),
             reconciled: None,
+            unstopped: Vec::new(),
         };
         autoscaler.reconcile().await?;
         Ok(autoscaler)
@@ -105,6 +108,17 @@ impl Autoscaler {
             self.reconciled = None;
             self.end_controllers(|_| true).await;
         }
+    }
+
+    /// Fails if the shutdown has left workers that it had to stop, since those still cost money.
+    pub fn ensure_workers_stopped(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.unstopped.is_empty(),
+            "these launched workers could not be stopped, and may still be running: {}. Stop them \
+             at their provider, or start the gateway again, which adopts them",
+            self.unstopped.join(", ")
+        );
+        Ok(())
     }
 
     async fn follow_until(&mut self, stop: &CancellationToken, pause: &CancellationToken) {
@@ -152,6 +166,14 @@ impl Autoscaler {
             running.task = None;
         }
 
+        self.unstopped.clear();
+        for RunningController { controller, .. } in self.controllers.values() {
+            if !has_standby && controller.is_leading() && controller.plan.settings.stop_on_exit {
+                let scaler = controller.scaler.lock();
+                let ids = scaler.launch_providers().map(|(id, _)| id.to_string());
+                self.unstopped.extend(ids);
+            }
+        }
         let left = self.context.launch_tokens.len();
         if left > 0 && !has_standby {
             tracing::warn!(

@@ -19,8 +19,22 @@ use crate::{
     protocol::secret::Digest,
 };
 
-/// A value in `env` of this many bytes is withheld whatever its name. Real credentials are long.
+/// A value in `env` of this many bytes is withheld, unless it is plainly a model's id or a path.
+/// Real credentials are long.
 const WITHHELD_ENV_LENGTH: usize = 16;
+/// A variable names a model or a path if its name is one of these, or ends in `_` and one of these.
+const MODEL_AND_PATH_NAMES: [&str; 10] = [
+    "MODEL",
+    "MODEL_ID",
+    "MODEL_NAME",
+    "MODEL_PATH",
+    "TOKENIZER",
+    "DIR",
+    "HOME",
+    "CACHE",
+    "LIBRARY_PATH",
+    "PYTHONPATH",
+];
 /// The only key of the object that stands for a withheld text. No variable can have this name.
 const WITHHELD: &str = "=withheld";
 
@@ -47,7 +61,11 @@ impl StoredDefinition {
             OutputRedactor::new(std::slice::from_ref(group), environment.iter().cloned());
         let is_long_env_value = |text: &str| {
             text.len() >= WITHHELD_ENV_LENGTH
-                && group.template.env.values().any(|value| value == text)
+                && group
+                    .template
+                    .env
+                    .iter()
+                    .any(|(name, value)| value == text && !is_model_or_path(name, value))
         };
         let mut template = json!(group.template);
         visit_leaves(&mut template, &mut |leaf| {
@@ -109,6 +127,21 @@ fn check_of(group: &Group) -> String {
     group.revision(gateway_url, relay)
 }
 
+/// Tells whether both the name and the value of a variable show that it is a model's id or a path.
+/// The value must be made of short words, so that a token or a hash inside it is still withheld.
+fn is_model_or_path(name: &str, value: &str) -> bool {
+    let name = format!("_{}", name.to_ascii_uppercase());
+    let mut known_names = MODEL_AND_PATH_NAMES.iter();
+    let has_known_name =
+        name == "_PATH" || known_names.any(|known| name.ends_with(&format!("_{known}")));
+    let is_word = |part: &str| {
+        let digits = part.bytes().filter(u8::is_ascii_digit).count();
+        let looks_random = part.len() >= WITHHELD_ENV_LENGTH || (part.len() >= 8 && digits > 2);
+        part.bytes().all(|byte| byte.is_ascii_alphanumeric()) && !looks_random
+    };
+    has_known_name && !value.contains("://") && value.split(['/', '-', '_', '.', ':']).all(is_word)
+}
+
 /// Tells whether a text has a URL with a user's name or password in it.
 fn has_password(text: &str) -> bool {
     text.split_once("://")
@@ -161,6 +194,39 @@ mod tests {
         let stored: StoredDefinition = serde_json::from_str(&json).unwrap();
         let new = group(&OLD.replace("engine:1", "engine:2").replace("fast", "slow"));
         assert_eq!(stored.restore(&new, &environment), Some(group(OLD)));
+    }
+
+    #[test]
+    fn a_model_or_a_path_is_stored_unless_it_may_hold_a_secret() {
+        for (name, value, is_stored) in [
+            ("MODEL", "meta-llama/Llama-3.0-8B", true),
+            (
+                "served_model_name",
+                "mistralai/Mixtral-8x7B-Instruct-v0.1",
+                true,
+            ),
+            ("HF_HOME", "/var/cache/huggingface", true),
+            ("PATH", "/usr/local/bin:/usr/bin", true),
+            ("MODEL", "https://host/model?sig=abc", false),
+            ("MODEL", "hf_AbCdEfGhIjKlMnOpQrStUv", false),
+            (
+                "MODEL_PATH",
+                "/m/550e8400-e29b-41d4-a716-446655440000",
+                false,
+            ),
+            ("MODEL_AUTH", "correct-horse-battery", false),
+            ("SECRET_MODEL", "correct-horse-battery", false),
+            ("WEBHOOK_PATH", "/correct/horse/battery", false),
+        ] {
+            let with = |value| group(&OLD.replace("MODE = 'fast'", &format!("{name} = '{value}'")));
+            let stored = StoredDefinition::of(&with(value), &[]);
+            assert_eq!(
+                json!(stored).to_string().contains(value),
+                is_stored,
+                "{name}={value}"
+            );
+            assert_eq!(stored.restore(&with("other"), &[]).is_some(), is_stored);
+        }
     }
 
     #[test]

@@ -18,7 +18,7 @@
 //! is left to pay for. No phase is stored. After a restart it is read from those sources again, so
 //! no crash can leave the database at odds with them.
 //!
-//! For example, a worker is ordered at 0 s, ready at 90 s and *proven* (seen to work) at 100 s. At
+//! For example, a worker is ordered at 0 s, ready at 90 s and *seen to work* at 100 s. At
 //! 500 s it turns unhealthy. It counts as capacity until 510 s, when a replacement is ordered. It
 //! is drained and stopped once the pool can do without it, or at 620 s (the default
 //! `unhealthy_timeout`).
@@ -41,9 +41,9 @@ use crate::protocol::ids::LaunchId;
 /// An unhealthy worker still counts as capacity for this long, since most recover sooner than a new
 /// one could start.
 const UNHEALTHY_GRACE: Duration = Duration::from_secs(10);
-/// How long a worker must serve to be proven. An engine that crashes on its first requests has done
-/// so by then.
-pub const PROVEN_AFTER: Duration = Duration::from_secs(10);
+/// How long a worker must serve to be seen to work. An engine that crashes on its first requests
+/// has done so by then.
+pub const SEEN_TO_WORK_AFTER: Duration = Duration::from_secs(10);
 /// How long the scaler waits for adopted workers (those that an earlier scaler ordered) to join.
 /// After that it resizes the pool, and believes a provider's list that lacks them.
 pub const REJOIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -136,10 +136,10 @@ pub struct Launch {
     pub has_old_template: bool,
     /// Whether the launch has a definition that is being rolled out, and has yet to pass (see
     /// `rollout`). No other worker is given up for it until then.
-    pub is_unproven: bool,
+    pub has_yet_to_pass: bool,
     /// Until when an earlier scaler's call to start the launch may still be under way.
     pub may_be_starting_until: Option<Instant>,
-    /// The outdated launch that will be released once this one is proven.
+    /// The outdated launch that will be released once this one can take over.
     pub replaces: Option<LaunchId>,
     pub phase: LaunchPhase,
     /// When the launch entered its phase.
@@ -190,7 +190,7 @@ impl Launch {
             revision: Arc::default(),
             gpus: None,
             has_old_template: false,
-            is_unproven: false,
+            has_yet_to_pass: false,
             may_be_starting_until: None,
             replaces: None,
             phase,
@@ -244,7 +244,7 @@ impl Launch {
         });
         self.is_outdated =
             self.revision != group.revision || self.has_old_template || !has_listed_gpus;
-        self.is_unproven &= !self.is_outdated && group.versions.proof.is_some();
+        self.has_yet_to_pass &= !self.is_outdated && group.versions.proof.is_some();
         if self.is_outdated {
             self.replaces = None;
         } else {
@@ -281,9 +281,9 @@ impl Launch {
     }
 
     /// Returns whether the worker has served for long enough to show that it works.
-    pub fn is_proven(&self, now: Instant) -> bool {
+    pub fn is_seen_to_work(&self, now: Instant) -> bool {
         self.phase == LaunchPhase::Serving
-            && now - self.phase_since >= PROVEN_AFTER
+            && now - self.phase_since >= SEEN_TO_WORK_AFTER
             && self.is_healthy()
             && !self.only_fails()
     }

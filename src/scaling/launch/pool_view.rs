@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{DrainReason, Event, Launch, LaunchPhase, PROVEN_AFTER, StartKind};
+use super::{DrainReason, Event, Launch, LaunchPhase, SEEN_TO_WORK_AFTER, StartKind};
 use crate::{config::ScalingConfig, protocol::status::WorkerState};
 
 impl Launch {
@@ -106,8 +106,8 @@ impl Launch {
         }
         // In a rolling update, a successor that cannot serve must not take over from one that can.
         // The errors of a new definition are left to `rollout`, which allows for clients' mistakes.
-        let is_successor = self.replaces.is_some() && !self.is_unproven;
-        if is_successor && self.only_fails() && now - self.phase_since >= PROVEN_AFTER {
+        let is_successor = self.replaces.is_some() && !self.has_yet_to_pass;
+        if is_successor && self.only_fails() && now - self.phase_since >= SEEN_TO_WORK_AFTER {
             let why = "it passes its probes, but every request on it has failed";
             return Some(self.drain_as_lost(why.into(), now));
         }

@@ -18,7 +18,7 @@ use crate::{
 
 /// How many starts a provider must fail to make for a rollout to halt. A cloud may be sold out for
 /// a moment.
-const MAX_REFUSALS: u32 = 3;
+const MAX_FAILED_STARTS: u32 = 3;
 /// One crash is tolerated for this many workers of the definition that have served for a minute. In
 /// a large pool, some machine is always lost.
 const STABLE_WORKERS_PER_CRASH: u32 = 4;
@@ -41,8 +41,27 @@ impl Scaler {
         };
         match action {
             RolloutAction::Retry => self.lift_halt(group, "an operator has asked for it", now),
-            RolloutAction::Accept => self.complete_rollout(group, "an operator accepts it", now),
+            RolloutAction::Accept => self.accept(group, now),
         }
+    }
+
+    /// Waives the comparison of the group's new definition with the old. It is still halted if it
+    /// cannot start or crashes, unless it has already replaced every old worker.
+    fn accept(&mut self, group: usize, now: Instant) {
+        let why = "an operator accepts it";
+        let versions = &self.groups[group].versions;
+        let has_passed = match &versions.proof {
+            Some(proof) => proof.has_passed(),
+            None if versions.is_halted() => false,
+            None => return,
+        };
+        if has_passed && !self.has_workers_to_replace(group) {
+            self.complete_rollout(group, why, now);
+            return;
+        }
+        self.lift_halt(group, why, now);
+        let versions = &mut self.groups[group].versions;
+        versions.record.accepted = Some(versions.configured.revision.clone());
     }
 
     /// Takes note that a provider's own template for a group has changed, and now has this digest.
@@ -56,6 +75,7 @@ impl Scaler {
         if versions.template.as_ref() != Some(digest) {
             versions.template = Some(digest.clone());
             versions.proof = None;
+            versions.record.accepted = None;
             self.lift_halt(group, "its template has changed again", now);
         }
     }
@@ -92,9 +112,9 @@ impl Scaler {
             // Once a worker has passed, the definition is known to start.
             FailureKind::NotStarted if is_added || proof.has_passed() => false,
             FailureKind::NotStarted => {
-                proof.refusals += 1;
-                proof.last_refusal = Some(format!("{id} failed: {why}"));
-                proof.refusals >= MAX_REFUSALS
+                proof.failed_starts += 1;
+                proof.last_start_error = Some(format!("{id} failed: {why}"));
+                proof.failed_starts >= MAX_FAILED_STARTS
             }
         };
         if is_too_many {
@@ -103,14 +123,14 @@ impl Scaler {
     }
 
     /// Halts a rollout whose failed start cannot be cleaned up. The group starts no other worker
-    /// until it has been, so [`MAX_REFUSALS`] would never be reached.
+    /// until it has been, so [`MAX_FAILED_STARTS`] would never be reached.
     pub(super) fn halt_if_start_is_stuck(&mut self, group: usize, now: Instant) {
         let is_stuck = |launch: &Launch| {
             launch.current_group() == Some(group) && launch.has_failed && launch.is_stop_failing()
         };
         if let Some(proof) = &self.groups[group].versions.proof
             && !proof.has_passed()
-            && let Some(reason) = &proof.last_refusal
+            && let Some(reason) = &proof.last_start_error
             && self.count(is_stuck) > 0
         {
             self.halt(group, reason.clone(), now);
@@ -142,6 +162,7 @@ impl Scaler {
         let Some(proof) = versions.proof.take() else {
             return;
         };
+        versions.record.accepted = None;
         versions.record.halt = Some(Halt {
             revision: versions.configured.revision.clone(),
             template: versions.template.clone(),
@@ -151,8 +172,7 @@ impl Scaler {
         let text = format!("halting the rollout of group {name}'s new definition: {reason}");
         self.log_warning(text, now);
 
-        let total = proof.evidence.total;
-        let is_useless = total.failed > 0.0 && total.completed == 0.0;
+        let is_useless = proof.evidence.total.has_completed_none();
         let can_do_without = is_useless || 2 * new_serving <= all_serving;
         for id in &failed_launches {
             let Some(launch) = self.launches.get(id) else {

@@ -5,17 +5,18 @@
 //! still be useless, so being ready is not enough for it to replace another.
 //!
 //! ```text
-//! proven ── the definition changes ──> proving ── it passes, and no old worker is left ──> proven
+//! proven ── the definition changes ──> proving ── it serves well, and no old worker is left ──> proven
 //!                                       │   ^
 //!                              it fails v   │ another definition, or `usher rollout retry`
 //!                                      halted
 //! ```
 //!
 //! While a definition is *proving*, the pool compares its workers with the old ones, and each new
-//! worker makes a trial request (`versions` has both checks). A launch is *unproven* until it
-//! has served for 10 s and both checks pass. Only then does `update` release an old worker for it.
-//! A minute after the first launch has passed, and once no old worker is left, the definition is
-//! proven.
+//! worker makes a trial request (`versions` has both checks). A launch *passes* once it has
+//! served for 10 s and both checks are good. Only then does `update` release an old worker for it.
+//! The definition is *proven* when no old worker is left, and a minute has gone by since a launch
+//! passed and since clients' requests bore that out. Until then it can be rolled back, so with no
+//! traffic it stays proving.
 //!
 //! A definition that serves worse, crashes or cannot be started is *halted* (`halt`). The group
 //! then starts its workers from the previous definition, so the old workers are up to
@@ -36,8 +37,8 @@ use std::{
 use super::{
     Order, Scaler,
     group::{GroupState, STABLE_AFTER},
-    launch::{Launch, LaunchPhase, PROVEN_AFTER},
-    versions::{Circumstances, Comparison, Evidence, Proof, Verdict, WorkerCheck, judge},
+    launch::{Launch, LaunchPhase, SEEN_TO_WORK_AFTER},
+    versions::{Comparison, Evidence, PoolState, Proof, Verdict, WorkerCheck},
 };
 use crate::protocol::ids::LaunchId;
 
@@ -116,8 +117,9 @@ impl Scaler {
                 .is_some_and(|at| now - at < QUIET_AFTER)
     }
 
-    /// Counts a group's first definition as proven if a worker of it serves, though the config has
-    /// changed before that could be recorded.
+    /// Records the previous definition as proven if the group has no proven one, and a worker of the
+    /// previous one is serving. That happens when the config changes while a group's very first
+    /// worker is starting. The configured definition then has something to go back to.
     fn confirm_previous(&mut self, group: usize) {
         let versions = &mut self.groups[group].versions;
         if versions.record.proven.is_none()
@@ -162,7 +164,7 @@ impl Scaler {
         );
         self.log_info(text, now);
         for launch in self.launches.values_mut() {
-            launch.is_unproven |= launch.current_group() == Some(group);
+            launch.has_yet_to_pass |= launch.current_group() == Some(group);
         }
     }
 
@@ -172,27 +174,19 @@ impl Scaler {
             return;
         }
         let new_side = self.new_side(group);
-        let is_new_serving = self.is_any_serving(&new_side);
-        let is_old_serving = self.is_any_serving(&self.old_side(group));
-        let has_traffic = self.has_traffic(now);
+        let old_side = self.old_side(group);
+        let versions = &self.groups[group].versions;
+        let is_accepted = versions.is_accepted();
+        let pool = PoolState {
+            has_traffic: self.has_traffic(now),
+            is_new_serving: self.is_any_serving(&new_side),
+            is_old_serving: self.is_any_serving(&old_side),
+            can_only_roll_back: old_side.is_empty() && versions.previous.is_some(),
+        };
         let Some(proof) = &mut self.groups[group].versions.proof else {
             return;
         };
-        if is_new_serving {
-            proof.serving_since.get_or_insert(now);
-        }
-        if proof.has_passed() && !is_old_serving {
-            // From here on only the new side gets requests, and the traffic may change.
-            proof.verdict = Verdict::Pass;
-        } else if let Some(since) = proof.serving_since {
-            let circumstances = Circumstances {
-                serving_for: now - since,
-                has_traffic,
-                is_old_serving,
-                has_failed_a_trial: proof.has_failed_a_trial(),
-            };
-            proof.verdict = judge(&proof.evidence, circumstances);
-        }
+        proof.update_verdict(pool, is_accepted, now);
 
         if let Verdict::Fail(reason) = proof.verdict.clone() {
             self.halt(group, reason, now);
@@ -205,9 +199,10 @@ impl Scaler {
         self.complete_rollout_if_due(group, now);
     }
 
-    /// Marks an unproven launch as proven if it and its definition pass, or gives up on a launch
-    /// that has failed its trial.
+    /// Lets a launch pass if its own check and the verdict on its definition are good, or gives up
+    /// on a launch that has failed its check.
     fn check_new_worker(&mut self, group: usize, id: &LaunchId, now: Instant) {
+        let is_accepted = self.groups[group].versions.is_accepted();
         let Some(proof) = &mut self.groups[group].versions.proof else {
             return;
         };
@@ -218,34 +213,48 @@ impl Scaler {
             return;
         }
         let serving_for = now - launch.phase_since;
-        match proof.check_worker(id, serving_for) {
+        let check = if !is_accepted {
+            proof.check_worker(id, serving_for)
+        } else if launch.only_fails() && serving_for >= SEEN_TO_WORK_AFTER {
+            WorkerCheck::Failed("every request on it has failed".into())
+        } else {
+            proof.check_accepted_worker(id)
+        };
+        match check {
             WorkerCheck::Failed(why) => {
                 let event = launch.drain_as_lost(why, now);
                 self.handle_event(id, event, now);
             }
             WorkerCheck::Passed
                 if proof.verdict == Verdict::Pass
-                    && serving_for >= PROVEN_AFTER
+                    && serving_for >= SEEN_TO_WORK_AFTER
                     && launch.is_healthy() =>
             {
-                launch.is_unproven = false;
+                launch.has_yet_to_pass = false;
                 proof.passed_at.get_or_insert(now);
             }
             WorkerCheck::Passed | WorkerCheck::Pending => {}
         }
     }
 
-    /// Completes a rollout that has no old worker left to replace, once a crash loop would have
-    /// shown.
+    /// Completes a rollout that has no old worker left to replace, once a crash loop or failing
+    /// requests would have shown. A trial alone is not enough, unless an operator has accepted it.
     fn complete_rollout_if_due(&mut self, group: usize, now: Instant) {
-        let proof = self.groups[group].versions.proof.as_ref();
-        let passed_at = proof.and_then(|proof| proof.passed_at);
-        let is_to_be_replaced = |launch: &Launch| launch.is_outdated && launch.is_active();
-        if passed_at.is_some_and(|at| now - at >= STABLE_AFTER)
-            && self.count_in_group(group, is_to_be_replaced) == 0
+        let versions = &self.groups[group].versions;
+        let Some(proof) = &versions.proof else {
+            return;
+        };
+        let has_lasted = |since: Option<Instant>| since.is_some_and(|at| now - at >= STABLE_AFTER);
+        if has_lasted(proof.passed_at)
+            && (has_lasted(proof.confirmed_at) || versions.is_accepted())
+            && !self.has_workers_to_replace(group)
         {
             self.complete_rollout(group, "it has proved itself", now);
         }
+    }
+
+    fn has_workers_to_replace(&self, group: usize) -> bool {
+        self.count_in_group(group, |launch| launch.is_outdated && launch.is_active()) > 0
     }
 
     fn complete_rollout(&mut self, group: usize, why: &str, now: Instant) {
@@ -275,8 +284,13 @@ impl Scaler {
         self.ids_of(|launch| launch.current_group() == Some(group))
     }
 
-    /// Returns the active launches that a group's new definition is compared with: the first of
-    /// these sets that has any.
+    /// Returns the active launches that a group's new definition is compared with. They are the
+    /// first of these sets that is not empty:
+    ///
+    /// 1. The group's launches of its proven definition.
+    /// 2. Its other outdated launches.
+    /// 3. The launches of groups that have left the config.
+    /// 4. For an added group, the other groups' launches, except those that have yet to pass.
     fn old_side(&self, group: usize) -> BTreeSet<LaunchId> {
         let record = &self.groups[group].versions.record;
         let is_old = |launch: &Launch| launch.group == Some(group) && launch.is_outdated;
@@ -284,7 +298,7 @@ impl Scaler {
             &|launch| is_old(launch) && record.proven.as_ref() == Some(&launch.revision),
             &is_old,
             &|launch| launch.group.is_none(),
-            &|launch| record.is_added && launch.group != Some(group) && !launch.is_unproven,
+            &|launch| record.is_added && launch.group != Some(group) && !launch.has_yet_to_pass,
         ];
         sets.into_iter()
             .map(|include| self.ids_of(|launch| launch.is_active() && include(launch)))

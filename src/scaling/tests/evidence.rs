@@ -76,6 +76,7 @@ impl Recorder {
 fn results_of(behavior: Behavior, requests: f64, client_error_share: f64) -> Tally {
     let share_served = match behavior {
         Behavior::FailsEveryRequest | Behavior::RejectsEveryRequest => 0.0,
+        Behavior::FailsAfterItsTrial | Behavior::OutlastsClients => 0.0,
         Behavior::RejectsSomeRequests => 0.6,
         _ => 1.0,
     };
@@ -87,6 +88,8 @@ fn results_of(behavior: Behavior, requests: f64, client_error_share: f64) -> Tal
         ..Tally::default()
     };
     match behavior {
+        Behavior::FailsAfterItsTrial => results.faults = requests,
+        Behavior::OutlastsClients => results.failed = 0.0,
         Behavior::AnswersNothing => results.empty = completed,
         Behavior::Slow => results.record_time(5.0 * SECONDS_PER_TOKEN, completed),
         _ => results.record_time(SECONDS_PER_TOKEN, completed),

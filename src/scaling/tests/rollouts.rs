@@ -56,6 +56,8 @@ fn a_bad_definition_is_halted_and_the_old_one_comes_back() {
                 let fewest = workers - u32::from(workers == max_workers);
                 sim.run_checking(150, |sim| {
                     assert!(sim.good_workers() >= fewest, "{flaw:?} {:#?}", sim.status());
+                    let reason = sim.scaler.reason.to_string();
+                    assert!(!reason.contains("max_price_per_hour"), "{flaw:?} {reason}");
                 });
                 assert_eq!(
                     state(&sim),
@@ -83,6 +85,88 @@ fn without_traffic_a_trial_decides() {
         sim.run(45);
         assert!(sim.stored_launches.is_disjoint(&old_launches));
         assert_stays_good(&mut sim, 1);
+    }
+}
+
+#[test]
+fn a_definition_that_passed_without_traffic_is_still_judged_by_its_first_requests() {
+    for (behavior, earlier_rate, is_bad) in [
+        (Behavior::FailsAfterItsTrial, 2.0, true),
+        (Behavior::FailsAfterItsTrial, 0.0, true),
+        (Behavior::OutlastsClients, 2.0, true),
+        (Behavior::Healthy, 2.0, false),
+    ] {
+        let mut sim = serving(2, 3, earlier_rate);
+        sim.rate = 0.0;
+        sim.run(30);
+        let old_launches = sim.stored_launches.clone();
+        sim.reload(Definition::Changed(behavior));
+        sim.run(400);
+        assert!(sim.stored_launches.is_disjoint(&old_launches));
+        assert_eq!(state(&sim), Some(RolloutState::Proving));
+
+        sim.rate = 2.0;
+        sim.run(100);
+        let expected = is_bad.then_some(RolloutState::Halted);
+        assert_eq!(state(&sim), expected, "{behavior:?} {:#?}", sim.status());
+        assert_stays_good(&mut sim, 2);
+    }
+}
+
+#[test]
+fn a_definition_whose_clients_all_time_out_is_halted() {
+    for max_workers in [1, 2] {
+        let mut sim = serving(1, max_workers, 2.0);
+        sim.reload(Definition::Changed(Behavior::OutlastsClients));
+        sim.run(100);
+        assert_eq!(state(&sim), Some(RolloutState::Halted));
+        assert_stays_good(&mut sim, 1);
+    }
+}
+
+/// Two minutes bring about five requests, which are too few to be certain.
+#[test]
+fn an_undecided_definition_is_rolled_back_if_no_old_worker_is_left() {
+    let mut sim = serving(1, 1, 2.0);
+    sim.rate = 0.04;
+    sim.reload(Definition::Changed(Behavior::OutlastsClients));
+    sim.run(140);
+    assert_eq!(state(&sim), Some(RolloutState::Proving));
+    sim.run(25);
+    assert_eq!(state(&sim), Some(RolloutState::Halted));
+    sim.run(40);
+    assert_stays_good(&mut sim, 1);
+}
+
+#[test]
+fn a_crash_after_a_workers_first_minute_halts_a_rollout_that_is_not_complete() {
+    let mut sim = serving(1, 2, 2.0);
+    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.run(95);
+    assert_eq!(state(&sim), Some(RolloutState::Proving));
+    let (_, machine) = sim.machines.pop_first().unwrap();
+    assert!(sim.now - machine.ready_at > Duration::from_secs(60));
+    sim.run(1);
+    assert_eq!(state(&sim), Some(RolloutState::Halted));
+}
+
+#[test]
+fn an_accepted_definition_that_does_not_work_is_halted_again() {
+    for flaw in [
+        Behavior::SoldOut,
+        Behavior::Crashes,
+        Behavior::NeverReady,
+        Behavior::FailsEveryRequest,
+    ] {
+        for max_workers in [2, 3] {
+            let mut sim = serving(2, max_workers, 2.0);
+            sim.reload(Definition::Changed(flaw));
+            sim.run(150);
+            decide(&mut sim, RolloutAction::Accept);
+            sim.run_checking(150, |sim| assert!(sim.good_workers() + 1 >= max_workers));
+            assert_eq!(state(&sim), Some(RolloutState::Halted), "{flaw:?}");
+            assert_stays_good(&mut sim, 2);
+        }
     }
 }
 
@@ -145,7 +229,9 @@ fn an_operator_can_retry_or_accept_a_halted_definition() {
     assert_eq!(state(&sim), Some(RolloutState::Halted));
 
     decide(&mut sim, RolloutAction::Accept);
-    sim.run(100);
+    sim.run(20);
+    sim.restart(Definition::Unchanged);
+    sim.run(130);
     assert_eq!(
         (state(&sim), sim.serving(), sim.good_workers()),
         (None, 2, 0)
@@ -201,7 +287,7 @@ fn a_spare_is_replaced_only_by_one_that_has_passed() {
         assert!(sim.stored_launches.is_disjoint(&old_spare));
         assert_eq!(
             (sim.machines.len(), sim.running_by_group(), state(&sim)),
-            (1, vec![0], None)
+            (1, vec![0], Some(RolloutState::Proving))
         );
     }
 }

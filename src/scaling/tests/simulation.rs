@@ -68,6 +68,10 @@ pub enum Behavior {
     RejectsEveryRequest,
     /// Each new worker passes its trial, but rejects two requests in five.
     RejectsSomeRequests,
+    /// Each new worker passes its trial, but breaks off every client's request.
+    FailsAfterItsTrial,
+    /// Each new worker passes its trial, but is so slow to begin that every client leaves.
+    OutlastsClients,
     /// Each new worker's answers are empty.
     AnswersNothing,
     /// Each new worker's requests report five times the usual time per token.

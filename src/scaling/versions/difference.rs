@@ -1,16 +1,17 @@
 //! Measures how much worse one set of requests (the *new* one) went than another (the *old* one),
 //! and how likely it is that chance alone made that difference.
 //!
-//! There are three ways to be worse: more errors, more empty answers, and far slower tokens. A
-//! difference counts only if it is large enough to matter. Its certainty is then given as a
-//! z-score: by a G-test for the two shares, and by Welch's test on logarithms for the times.
+//! The ways to be worse are more errors, more empty answers, far slower tokens, more cancellations,
+//! and no completed request at all. A difference counts only if it is large enough to matter. Its
+//! certainty is then given as a z-score: by a G-test for the shares, and by Welch's test on
+//! logarithms for the times.
 //!
 //! For example, 8 errors in 8 requests against none in 8 give z = 4.7, which is certain. So are 15
 //! in 150 against none in 150. But 2 in 20 against none in 20 give z = 1.7, which is only a hint.
 
 use super::evidence::Tally;
 
-/// A share of errors or empty answers must be higher by this much to matter.
+/// A share of bad requests must be higher by this much to matter.
 const SHARE_MARGIN: f64 = 0.03;
 /// It must also be higher by this part of the old share.
 const RELATIVE_SHARE_MARGIN: f64 = 0.25;
@@ -26,7 +27,9 @@ const MIN_LOG_TIME_VARIANCE: f64 = 0.1;
 /// allows for looking four times a second at every key.
 const CERTAIN_Z: f64 = 4.2;
 /// The fewest bad requests that can make a difference certain.
-const MIN_BAD_REQUESTS: f64 = 8.0;
+pub const MIN_BAD_REQUESTS: f64 = 8.0;
+/// A run of requests with no completion is a certain difference if it is less likely than this.
+const MAX_CHANCE_OF_RUN: f64 = 0.001;
 const LIKELY_Z: f64 = 2.0;
 /// A share that is higher by this much is a likely difference, however few the requests.
 const LIKELY_SHARE_EXCESS: f64 = 0.5;
@@ -52,6 +55,8 @@ enum Symptom {
     Errors { new: Share, old: Share },
     EmptyAnswers { new: Share, old: Share },
     Slowness { factor: f64 },
+    Cancellations { new: Share, old: Share },
+    NoCompletion { requests: f64 },
 }
 
 /// How many of some requests were bad.
@@ -64,6 +69,31 @@ struct Share {
 impl Difference {
     /// Returns the surest way in which `new` went worse than `old`, or `None` if it did not.
     pub fn between(new: &Tally, old: &Tally) -> Option<Self> {
+        let cancelled = |tally: &Tally| Share {
+            bad: tally.cancelled(),
+            of: tally.requests,
+        };
+        let in_cancellations =
+            compare_shares(cancelled(new), cancelled(old)).map(|certainty| Self {
+                certainty,
+                symptom: Symptom::Cancellations {
+                    new: cancelled(new),
+                    old: cancelled(old),
+                },
+            });
+        [
+            run_without_completion(new, old),
+            in_cancellations,
+            Self::in_answers(new, old),
+        ]
+        .into_iter()
+        .flatten()
+        .max_by_key(|difference| difference.certainty)
+    }
+
+    /// Does the same as [`Self::between`], but leaves cancellations out. A client can decide on
+    /// those after it has seen which worker answers.
+    pub fn in_answers(new: &Tally, old: &Tally) -> Option<Self> {
         let errors = |tally: &Tally| Share {
             bad: tally.failed,
             of: tally.requests,
@@ -115,11 +145,37 @@ impl Difference {
                 new.of,
                 against(old)
             ),
+            Symptom::Cancellations { new, old } => format!(
+                "clients gave up on {:.0} of its {:.0} requests {whose}, {}",
+                new.bad,
+                new.of,
+                against(old)
+            ),
+            Symptom::NoCompletion { requests } => format!(
+                "it completed none of {requests:.0} requests {whose}, though the old completed some"
+            ),
             Symptom::Slowness { factor } => {
                 format!("its tokens for requests {whose} took {factor:.1} times as long as the old")
             }
         }
     }
+}
+
+/// Finds a run of new requests with no completion that the old requests make too unlikely. The
+/// G-test cannot, if the old are few: 127 errors in 127 against none in 1 give only z = 3.4.
+fn run_without_completion(new: &Tally, old: &Tally) -> Option<Difference> {
+    // One more request of each kind keeps a few old requests from giving a chance of zero.
+    let chance_of_one = (old.requests - old.completed + 1.0) / (old.requests + 2.0);
+    let is_certain = new.completed == 0.0
+        && old.completed > 0.0
+        && new.requests >= MIN_BAD_REQUESTS
+        && chance_of_one.powf(new.requests) < MAX_CHANCE_OF_RUN;
+    is_certain.then_some(Difference {
+        certainty: Certainty::Certain,
+        symptom: Symptom::NoCompletion {
+            requests: new.requests,
+        },
+    })
 }
 
 fn compare_shares(new: Share, old: Share) -> Option<Certainty> {

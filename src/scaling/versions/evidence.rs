@@ -108,6 +108,8 @@ pub struct Tally {
     pub requests: f64,
     /// Requests that ended in an error of any class, the client's mistakes included.
     pub failed: f64,
+    /// Failed requests that were the worker's fault: it broke off or stalled.
+    pub faults: f64,
     pub completed: f64,
     /// Completed requests that had no output.
     pub empty: f64,
@@ -137,11 +139,23 @@ impl Tally {
                 }
             }
             Outcome::Cancelled => {}
-            Outcome::Invalid | Outcome::Refused | Outcome::Stalled | Outcome::Failed => {
+            Outcome::Invalid | Outcome::Refused => self.failed += 1.0,
+            Outcome::Stalled | Outcome::Failed => {
                 self.failed += 1.0;
+                self.faults += 1.0;
             }
         }
         self.requests += 1.0;
+    }
+
+    /// Returns the number of requests whose clients left before the end, as they do at a timeout.
+    pub fn cancelled(&self) -> f64 {
+        (self.requests - self.failed - self.completed).max(0.0)
+    }
+
+    /// Tells whether there have been requests, and none of them has completed.
+    pub fn has_completed_none(&self) -> bool {
+        self.requests > 0.0 && self.completed == 0.0
     }
 
     /// Adds the time per output token of a number of requests.
@@ -155,6 +169,7 @@ impl Tally {
     pub fn add(&mut self, other: &Self, weight: f64) {
         self.requests += weight * other.requests;
         self.failed += weight * other.failed;
+        self.faults += weight * other.faults;
         self.completed += weight * other.completed;
         self.empty += weight * other.empty;
         self.timed += weight * other.timed;

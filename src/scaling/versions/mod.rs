@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     evidence::{Comparison, Evidence, KeyEvidence, Sides, Tally, TrialResult},
-    proof::{Proof, WorkerCheck},
-    verdict::{Circumstances, Verdict, is_in_doubt, judge},
+    proof::{PoolState, Proof, WorkerCheck},
+    verdict::{Verdict, is_in_doubt},
 };
 use crate::config::Group;
 
@@ -54,6 +54,8 @@ pub struct VersionRecord {
     /// Whether the group was added to an endpoint that had others, and has yet to be proven.
     pub is_added: bool,
     pub halt: Option<Halt>,
+    /// The revision that an operator has accepted, which is rolled out without a comparison.
+    pub accepted: Option<Arc<str>>,
 }
 
 /// A rollout that was stopped because its definition failed.
@@ -86,10 +88,13 @@ pub struct Versions {
 }
 
 impl Versions {
-    /// A halt is kept only if the definition that failed is still the configured one.
+    /// A halt or an acceptance is kept only if its definition is still the configured one.
     pub fn new(config: Group, setup: GroupSetup) -> Self {
         let mut record = setup.record;
         record.halt.take_if(|halt| halt.revision != setup.revision);
+        record
+            .accepted
+            .take_if(|accepted| *accepted != setup.revision);
         // A first definition that has had no ready worker is nothing to go back to.
         let is_halted_without_previous = record.halt.is_some() && record.proven.is_none();
         Self {
@@ -118,6 +123,10 @@ impl Versions {
         self.record.halt.is_some()
     }
 
+    pub fn is_accepted(&self) -> bool {
+        self.record.accepted.is_some()
+    }
+
     /// Tells whether the rollout is halted, and the previous definition is in use again.
     pub fn is_rolled_back(&self) -> bool {
         self.is_halted() && self.previous.is_some()
@@ -130,7 +139,7 @@ impl Versions {
     }
 
     /// Tells whether a rollout is under way, and its definition has not passed yet.
-    pub fn is_unproven(&self) -> bool {
+    pub fn has_yet_to_pass(&self) -> bool {
         self.proof.as_ref().is_some_and(|proof| !proof.has_passed())
     }
 

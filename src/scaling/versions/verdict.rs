@@ -8,11 +8,12 @@
 //! - Proxied requests whose side was drawn at random cannot be aimed at a side. If those went
 //!   worse, for one key or for all keys together, the definition fails.
 //! - Other requests can be aimed: a ticket names its worker, and a repeated prompt returns to the
-//!   worker that has it cached. For those the keys vote. The definition fails if it is certainly
-//!   worse for one key, and seems worse for most of the active keys. If the vote stays tied, the
-//!   rollout is *undecided*, and the old workers stay.
+//!   worker that has it cached. So can cancellations. For those the keys vote. The definition fails
+//!   if it is certainly worse for one key, and seems worse for most of the active keys. If the vote
+//!   stays tied, or the difference stays uncertain, the rollout is *undecided*.
 //! - With nothing against it, the definition passes once it has completed enough requests, or at
-//!   once if there is no traffic. Each worker also has to pass a trial, which `proof` checks.
+//!   once if there is no traffic. It does not pass if it has had requests and completed none. Each
+//!   worker also has to pass a trial, which `proof` checks.
 //!
 //! For example, key A's requests all succeed, and half of key B's are malformed. B has 50% errors
 //! on both sides, so a good definition passes. A definition that rejects A's tool calls fails after
@@ -21,7 +22,7 @@
 use std::time::Duration;
 
 use super::{
-    difference::{Certainty, Difference},
+    difference::{Certainty, Difference, MIN_BAD_REQUESTS},
     evidence::{Evidence, KeyEvidence, Sides},
 };
 
@@ -75,6 +76,12 @@ pub fn judge(evidence: &Evidence, circumstances: Circumstances) -> Verdict {
     if let Some(clause) = unbiased_failure(evidence) {
         return Verdict::Fail(explain(clause));
     }
+    // A worker's own faults need no comparison if they are all that the clients get.
+    let faults = evidence.total.faults;
+    if !circumstances.is_old_serving && faults >= MIN_BAD_REQUESTS && serves_nobody(evidence) {
+        let clause = format!("{faults:.0} requests failed on it, and it completed none");
+        return Verdict::Fail(explain(clause));
+    }
 
     let mut objections = Vec::new();
     let mut votes_for = 0;
@@ -119,7 +126,7 @@ pub fn is_in_doubt(key: &KeyEvidence) -> bool {
 /// Describes a certain difference that no single key can have arranged, if there is one.
 fn unbiased_failure(evidence: &Evidence) -> Option<String> {
     let certain = |sides: &Sides| {
-        Difference::between(&sides.new, &sides.old)
+        Difference::in_answers(&sides.new, &sides.old)
             .filter(|difference| difference.certainty == Certainty::Certain)
     };
     let mut random = Sides::default();
@@ -174,14 +181,21 @@ fn is_served_by_old(key: &KeyEvidence) -> bool {
     key.all.old.completed + key.earlier.completed > 0.0
 }
 
+/// Tells whether the new side has had requests and completed none. Keys that got only errors from
+/// the old side too do not count, or one broken client could hold up an idle pool's rollout.
+fn serves_nobody(evidence: &Evidence) -> bool {
+    let fails_anywhere =
+        |key: &KeyEvidence| !is_served_by_old(key) && key.all.old.failed + key.earlier.failed > 0.0;
+    let excused = evidence.keys.values().filter(|key| fails_anywhere(key));
+    let excused_requests: f64 = excused.map(|key| key.all.new.requests).sum();
+    evidence.total.completed == 0.0 && evidence.total.requests > excused_requests
+}
+
 /// Says which requests the definition still waits for, or returns `None` if it has had enough.
 fn wait_for_requests(evidence: &Evidence, circumstances: Circumstances) -> Option<String> {
     let completed = evidence.total.completed;
-    let has_unexplained_errors = |key: &KeyEvidence| {
-        key.all.new.failed > 0.0 && key.all.old.failed + key.earlier.failed == 0.0
-    };
-    if completed == 0.0 && evidence.keys.values().any(has_unexplained_errors) {
-        return Some("every request on it has failed so far".into());
+    if serves_nobody(evidence) {
+        return Some("no request on it has completed so far".into());
     }
     if !circumstances.has_traffic {
         return None;
@@ -302,6 +316,35 @@ mod tests {
         assert_eq!(verdicts(&[aimed((3, 3), (0, 500))]), "WU");
         assert_eq!(verdicts(&[aimed((1, 25), (0, 25))]), "WP");
         assert_eq!(verdicts(&[aimed((200, 10_000), (0, 10_000))]), "PP");
+    }
+
+    /// Returns the evidence of a key whose clients left each request on the new side.
+    fn cancelling(requests: u32, old: Counts) -> KeyEvidence {
+        let mut key = random((0, requests), old);
+        key.all.new.completed = 0.0;
+        key.random = key.all;
+        key
+    }
+
+    #[test]
+    fn cancelled_requests_are_not_successes_and_the_keys_vote_on_them() {
+        assert_eq!(verdicts(&[cancelling(8, (0, 8))]), "FF");
+        assert_eq!(verdicts(&[cancelling(50, (0, 0))]), "WW");
+        let good = random((0, 30), (0, 30));
+        assert_eq!(verdicts(&[good, good, cancelling(50, (0, 50))]), "WP");
+
+        let mut half_cancelled = random((0, 60), (0, 60));
+        half_cancelled.all.new.completed = 30.0;
+        half_cancelled.random = half_cancelled.all;
+        assert_eq!(verdicts(&[half_cancelled]), "FF");
+    }
+
+    #[test]
+    fn one_old_request_is_enough_against_a_definition_that_completes_none() {
+        assert_eq!(verdicts(&[aimed((8, 8), (0, 1))]), "FF");
+        assert_eq!(verdicts(&[aimed((7, 7), (0, 1))]), "WU");
+        assert_eq!(verdicts(&[aimed((8, 8), (99, 100))]), "WW");
+        assert_eq!(verdicts(&[aimed((8, 8), (8, 8))]), "WP");
     }
 
     #[test]

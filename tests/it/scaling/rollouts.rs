@@ -76,8 +76,9 @@ async fn a_definition_that_rejects_some_requests_is_halted_and_everything_says_s
     retry.assert_fails_with("no halted rollout fits").await;
     let mut accept = pool.gateway.start_command("rollout accept");
     assert_eq!(accept.exit_code().await, Some(0), "{}", accept.output());
-    eventually("the rollout is over", async || {
-        pool.group_status("rollout").await.is_null()
+    eventually("the comparison is waived", async || {
+        let rollout = pool.group_status("rollout").await;
+        rollout["reason"].to_string().contains("has accepted it")
     })
     .await;
 }
