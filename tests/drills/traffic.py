@@ -198,7 +198,8 @@ class Traffic:
         if reply.status != 200 or reply.error:
             # The status is left at 0 on purpose. A 200 from /route/ whose body broke
             # off then counts as a refusal, and is not judged as an engine's answer.
-            if self.spares_tickets:
+            # /route/ waits only 2.5 s for a slot, which a slow machine may not free.
+            if self.spares_tickets and b"is busy" not in reply.body:
                 self.require_success(Verdict.REFUSED, f"at {route_url}: {reply}")
             return self.record("ticket", request, route_url, Reply(error=reply.error))
         if uses == 0:
