@@ -63,7 +63,10 @@ use self::{
     vast::Vast,
     workers::{Registry, Sidecars},
 };
-pub use self::{handover::InvitationCode, server::Server};
+pub use self::{
+    handover::{InvitationCode, tell_inviter_of_error},
+    server::Server,
+};
 use crate::{
     config::Config,
     http::server::ConnectionStats,
@@ -106,6 +109,7 @@ impl Gateway {
             version: env!("CARGO_PKG_VERSION").into(),
             gateway: GatewayStatus {
                 id: self.id.clone(),
+                pid: Some(std::process::id()),
                 role: self.cluster.role(Instant::now()),
                 store_error: self.store_errors.first(),
                 reload_error: self.endpoints.reload_error(),

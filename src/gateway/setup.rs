@@ -118,8 +118,7 @@ async fn build_gateway(
     let api_keys = Arc::new(ApiKeys::default());
     let usage = Arc::new(UsageMeter::new(id.clone()));
     let billing_marks = store.billing_marks(&id, MAX_MARKS).await?;
-    let is_unsaved = false;
-    usage.marks().merge(billing_marks, is_unsaved);
+    usage.marks().merge_saved(billing_marks);
     let signing_keys = Arc::new(SigningKeys::new(&store.signing_seeds().await?)?);
     let key_loader = KeyLoader::new(api_keys.clone(), signing_keys.clone());
     key_loader.load_if_changed(&store).await?;

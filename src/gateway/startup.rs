@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     autoscaler::ProviderFactory,
     background,
-    handover::{HandoverSocket, InvitationCode, Predecessor, Sockets},
+    handover::{HandoverSocket, InvitationCode, Predecessor, Sockets, tell_inviter_of_error},
     server::Server,
     setup,
 };
@@ -36,12 +36,8 @@ impl Server {
         invitation: Option<InvitationCode>,
         stop: &CancellationToken,
     ) -> anyhow::Result<Self> {
-        config.check_addresses().map_err(anyhow::Error::msg)?;
-        let certificate = config
-            .tls
-            .as_ref()
-            .map(Certificate::from_watched_files)
-            .transpose()?;
+        let certificate = check_listener_settings(&config);
+        let certificate = tell_inviter_of_error(invitation.as_ref(), certificate).await?;
         let database = config.database.clone();
         let unusable = || format!("cannot use {database} as the --state");
         let must_migrate = !store.is_up_to_date().await;
@@ -54,6 +50,15 @@ impl Server {
             Some(socket) => Ok(socket),
             None => HandoverSocket::bind(public.address),
         };
+        if let Err(error) = &handover_socket
+            && error.kind() != std::io::ErrorKind::Unsupported
+        {
+            tracing::warn!(
+                "this gateway cannot hand over until it is restarted, since it cannot bind the \
+                 Unix socket @usher/{}: {error}; `ss -xlp` shows which process has it",
+                public.address
+            );
+        }
 
         let make_provider = Arc::new(make_provider);
         let provider_factory = || -> ProviderFactory {
@@ -107,6 +112,13 @@ impl Server {
             handover_socket: handover_socket.ok(),
         })
     }
+}
+
+/// Checks the config's addresses, and loads its certificate if it has one.
+fn check_listener_settings(config: &Config) -> anyhow::Result<Option<Certificate>> {
+    config.check_addresses().map_err(anyhow::Error::msg)?;
+    let files = config.tls.as_ref();
+    files.map(Certificate::from_watched_files).transpose()
 }
 
 /// Makes the public and the admin listener, from the predecessor's sockets where there are any.

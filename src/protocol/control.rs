@@ -238,6 +238,10 @@ pub struct Report {
     /// engine's metrics tell it, or the status of a PyWorker (Vast's own sidecar).
     #[serde(default)]
     pub foreign: u32,
+    /// Whether all the engine's slots are lent to gateway processes that have handed over. Only a
+    /// gateway's own drivers set this, so it is never sent.
+    #[serde(skip)]
+    pub is_fully_lent: bool,
     /// The requests that are running or waiting, apart from those of [`BENCHMARK`].
     pub open: Vec<OpenRequest>,
     /// The finished requests that this gateway has not acknowledged, oldest first. A worker keeps
@@ -272,6 +276,7 @@ impl Report {
             engine,
             max_waiting,
             foreign: 0,
+            is_fully_lent: false,
             open,
             finished,
             config_version: 0,

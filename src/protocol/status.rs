@@ -35,12 +35,16 @@ pub struct Status {
 /// The status of the gateway that answered.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Gateway, examples(json!({
-    "id": "usher-5d41402abc4b", "role": "alone", "store_error": null, "reload_error": null, "handover_error": null,
-    "peers": []
+    "id": "usher-5d41402abc4b", "pid": 4242, "role": "alone", "store_error": null,
+    "reload_error": null, "handover_error": null, "peers": []
 })))]
 pub struct GatewayStatus {
     /// The gateway's id, which is the `iss` claim of its tickets.
     pub id: Arc<str>,
+    /// The id of the gateway's process, to which signals go. A handover changes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = u32, required, format = Int64)]
+    pub pid: Option<u32>,
     /// The gateway's role. It is `alone` if its state is not shared. Of several gateways, only the
     /// leader scales.
     pub role: Role,

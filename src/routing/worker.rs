@@ -98,6 +98,8 @@ struct Reported {
     max_waiting: u32,
     /// Number of requests in the engine that did not come through this worker.
     foreign_requests: u32,
+    /// Whether gateway processes that have handed over hold all the engine's slots.
+    is_fully_lent: bool,
     /// Whether other gateways have drained or retired the worker, or may still send it requests.
     other_gateways: GatewayView,
 }
@@ -108,6 +110,7 @@ impl Reported {
         self.condition = Condition::new(report.condition.state, reason);
         self.max_waiting = report.max_waiting;
         self.foreign_requests = report.foreign.min(MAX_OPEN_REQUESTS);
+        self.is_fully_lent = report.is_fully_lent;
         self.other_gateways = report.other_gateways;
         if self.engine != report.engine {
             let cut = |text: &Option<String>, limit| Some(excerpt(text.as_ref()?, limit));
@@ -164,6 +167,7 @@ impl Worker {
                 engine: None,
                 max_waiting: 0,
                 foreign_requests: 0,
+                is_fully_lent: false,
                 other_gateways: GatewayView::default(),
             },
             ready_since: None,
@@ -313,9 +317,17 @@ impl Worker {
 
     /// Gathers the facts from which the worker's times are predicted.
     pub fn forecast(&self, averages: &PoolAverages) -> Forecast {
+        let mut load = self.ledger.load();
+        let mut foreign_requests = self.reported.foreign_requests;
+        if self.reported.is_fully_lent {
+            // A foreign request takes no slot. The one on the last slot has to, or a request would
+            // be sent to wait here while another worker becomes free.
+            load.requests += 1;
+            foreign_requests = foreign_requests.saturating_sub(1);
+        }
         Forecast {
-            load: self.ledger.load(),
-            foreign_requests: self.reported.foreign_requests,
+            load,
+            foreign_requests,
             // The share is squared, so that workers that started a second apart stay about even.
             slow_start_load: self.slow_start_left.powi(2) * averages.open_per_worker,
             slots: self.slots(),

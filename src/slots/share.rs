@@ -43,14 +43,16 @@ impl SlotShare {
                     .engine
                     .as_mut()
                     .and_then(|engine| engine.slots.as_mut());
-                // A pool gives every worker one slot at least. What is set aside beyond the others
-                // counts as someone else's requests, which makes the pool prefer another worker.
+                let has_known_slots = slots.is_some();
+                // A pool gives every worker one slot at least, so it is told if that one is lent too.
+                // What is set aside beyond the hidden slots counts as someone else's requests.
                 let hidden = slots.map_or(0, |slots| {
                     let hidden = set_aside.min(slots.saturating_sub(1));
                     *slots -= hidden;
                     hidden
                 });
                 report.foreign = report.foreign.max(set_aside) - hidden;
+                report.is_fully_lent = has_known_slots && set_aside > hidden;
             }
             // A borrower asks for a slot by sending its driver a request, so it has to see them all.
             Self::Borrowed(_) => report.foreign = 0,

@@ -81,9 +81,10 @@ def test_a_leader_stays_the_leader_and_each_request_is_billed_once(tmp_path, pos
     ("wrapper", "reason"),
     [
         ([], "this process is PID 1"),
-        (["sh", "-c", '"$@"; exit', "init"], "PID 1 runs only this process"),
+        (["sh", "-c", '"$@"; exit', "init"], "PID 1 has started this process"),
+        (["sh", "-c", '"$@" --threads 1; exit', "-"], "PID 1 has started this process"),
     ],
-    ids=["alone", "under an init"],
+    ids=["alone", "under an init", "under an entrypoint script"],
 )
 def test_the_first_process_of_a_container_refuses(tmp_path, wrapper, reason):
     if subprocess.run([*NEW_PID_NAMESPACE, "true"], check=False).returncode != 0:
@@ -99,3 +100,25 @@ def test_the_first_process_of_a_container_refuses(tmp_path, wrapper, reason):
         os.kill(pid, signal.SIGUSR2)
         error = eventually(lambda: gateway.status()["gateway"]["handover_error"])
         assert reason in error
+
+
+@pytest.mark.parametrize(
+    "script",
+    ['USHER_FORCE_HANDOVER=1 "$@"', """setsid sh -c '"$@" &' - "$@" """],
+    ids=["overridden", "orphaned"],
+)
+def test_a_gateway_hands_over_under_a_pid_1_that_goes_on(tmp_path, script):
+    if subprocess.run([*NEW_PID_NAMESPACE, "true"], check=False).returncode != 0:
+        pytest.skip("this user cannot make a PID namespace")
+    # PID 1 signals the gateway, whose id in the status holds only in the namespace.
+    pid_file = tmp_path / "pid"
+    os.mkfifo(pid_file)
+    init = f'{script} & read pid < {pid_file}; kill -USR2 "$pid"; sleep 60'
+    with Testbed(tmp_path) as testbed:
+        usher = [*NEW_PID_NAMESPACE, "--kill-child", "sh", "-c", init, "-", USHER]
+        gateway = Gateway(testbed, usher, QUICK_START_FLAGS).start()
+        gateway.wait_until_up()
+        old = gateway.status()["gateway"]["pid"]
+        pid_file.write_text(f"{old}\n")
+        eventually(lambda: gateway.status()["gateway"]["pid"] != old)
+        gateway.process.kill()

@@ -2,7 +2,9 @@
 //! process on SIGUSR2.
 
 mod args;
+mod process_tree;
 mod quick_start;
+mod supervisor;
 mod systemd;
 mod upgrade;
 
@@ -16,10 +18,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use self::args::Args;
-use self::{quick_start::QuickStart, upgrade::Upgrader};
+use self::{quick_start::QuickStart, supervisor::Supervisor, upgrade::Upgrader};
 use crate::{
     config::Config,
-    gateway::{Gateway, InvitationCode, Server},
+    gateway::{Gateway, InvitationCode, Server, tell_inviter_of_error},
     provider,
     store::Store,
 };
@@ -29,24 +31,27 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
     let hangups = signal(SignalKind::hangup())?;
     let upgrades = signal(SignalKind::user_defined2())?;
     let invitation = upgrade::invitation()?;
+    let is_successor = invitation.is_some();
+    let supervisor = Supervisor::detect(is_successor);
     let args = Arc::new(args);
     let config_path = args.config_path();
     let (config, quick_start) = match config_path {
         Some(path) => {
             args.warn_of_ignored_flags(path);
-            (args.load_config(path)?, None)
+            (args.load_config(path), None)
         }
         None => {
             let quick_start = QuickStart::new(&args);
-            (args.apply_to(quick_start.config())?, Some(quick_start))
+            (args.apply_to(quick_start.config()), Some(quick_start))
         }
     };
+    let config = tell_inviter_of_error(invitation.as_ref(), config).await?;
     for warning in config.warnings() {
         tracing::warn!("{warning}");
     }
 
-    let upgrader = Upgrader::new(quick_start.iter().flat_map(QuickStart::secrets).collect())?;
-    let is_successor = invitation.is_some();
+    let secrets = quick_start.iter().flat_map(QuickStart::secrets).collect();
+    let upgrader = Upgrader::new(supervisor, secrets, is_successor)?;
     let server = start(config, invitation, &stop).await?;
     systemd::notify_ready(std::process::id().into());
     if let Some(quick_start) = quick_start.filter(|_| !is_successor) {
@@ -69,7 +74,8 @@ async fn start(
 ) -> anyhow::Result<Server> {
     let store = Store::open_unmigrated(&config.database)
         .await
-        .with_context(|| format!("cannot use {} as the --state", config.database))?;
+        .with_context(|| format!("cannot use {} as the --state", config.database));
+    let store = tell_inviter_of_error(invitation.as_ref(), store).await?;
     // The process and Docker providers, which start workers for the gateway, run sidecars from this
     // executable. Its path is looked up at the start, because the lookup gives no usable path once
     // an upgrade has replaced the file.

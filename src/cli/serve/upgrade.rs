@@ -2,18 +2,14 @@
 //!
 //! This file only starts and watches the new process. The handover is in `gateway::handover`.
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{ffi::OsString, time::Duration};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use nix::unistd::Pid;
+use anyhow::{Context, anyhow, ensure};
+use serde::{Deserialize, Serialize};
 use tokio::{process::Command, signal::unix::Signal, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::systemd;
+use super::{process_tree, supervisor::Supervisor, systemd};
 use crate::{
     gateway::{Gateway, InvitationCode},
     protocol::secret::Secret,
@@ -21,6 +17,8 @@ use crate::{
 
 /// The environment variable that tells the new process whom to take over from.
 const INVITATION_VARIABLE: &str = "USHER_HANDOVER";
+/// The environment variable that gives the new process its [`StartCommand`], as JSON.
+const COMMAND_VARIABLE: &str = "USHER_HANDOVER_COMMAND";
 /// How long the new process gets to read its config, reach the store and call the gateway.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a new process that has failed may take to exit before it is killed.
@@ -33,26 +31,37 @@ pub fn invitation() -> anyhow::Result<Option<InvitationCode>> {
     parsed.with_context(|| format!("only usher itself may set {INVITATION_VARIABLE}"))
 }
 
+/// The command that starts each new process. It is passed from one to the next, because a process
+/// that a script at this path has started sees only what the script ran.
+#[derive(Serialize, Deserialize)]
+struct StartCommand {
+    executable: OsString,
+    arguments: Vec<OsString>,
+}
+
 /// How to start this gateway again.
 pub struct Upgrader {
-    executable: PathBuf,
+    command: StartCommand,
+    supervisor: Supervisor,
     /// The environment variables that give the new process the secrets that this one generated.
     secrets: Vec<(&'static str, Secret)>,
 }
 
 impl Upgrader {
     /// Call this at the start, while the executable's path still leads to the running file.
-    pub fn new(secrets: Vec<(&'static str, Secret)>) -> std::io::Result<Self> {
-        // The path by which the process was started may be a link that an upgrade points elsewhere.
-        let running = std::env::current_exe()?;
-        let as_started = std::env::args_os()
-            .next()
-            .and_then(|name| which::which(name).ok());
-        let as_started = as_started
-            .filter(|path| path.canonicalize().is_ok_and(|file| file == running))
-            .and_then(|path| std::path::absolute(path).ok());
+    pub fn new(
+        supervisor: Supervisor,
+        secrets: Vec<(&'static str, Secret)>,
+        is_successor: bool,
+    ) -> anyhow::Result<Self> {
+        let command = match std::env::var(COMMAND_VARIABLE) {
+            Ok(json) if is_successor => serde_json::from_str(&json)
+                .map_err(|_| anyhow!("only usher itself may set {COMMAND_VARIABLE}"))?,
+            _ => own_command()?,
+        };
         Ok(Self {
-            executable: as_started.unwrap_or(running),
+            command,
+            supervisor,
             secrets,
         })
     }
@@ -81,12 +90,13 @@ impl Upgrader {
             !stop.is_cancelled(),
             "the gateway is stopping; start its successor instead"
         );
-        check_supervisor()?;
+        self.supervisor.check_allows_handover()?;
         let mut invitation = gateway.handover.invite()?;
-        let executable = self.executable.display();
+        let executable = self.command.executable.display();
         tracing::info!(%executable, "starting a new process to hand over to");
-        let mut child = Command::new(&self.executable)
-            .args(std::env::args_os().skip(1))
+        let mut child = Command::new(&self.command.executable)
+            .args(&self.command.arguments)
+            .env(COMMAND_VARIABLE, serde_json::to_string(&self.command)?)
             .env(INVITATION_VARIABLE, invitation.code.to_string())
             .envs(
                 self.secrets
@@ -127,8 +137,9 @@ impl Upgrader {
                 if tokio::time::timeout(EXIT_GRACE, child.wait())
                     .await
                     .is_err()
+                    && let Some(pid) = child.id()
                 {
-                    let _ = child.start_kill();
+                    process_tree::kill(pid);
                 }
                 Err(error)
             }
@@ -136,57 +147,18 @@ impl Upgrader {
     }
 }
 
-/// Fails if the end of this process would be taken for the end of the service.
-fn check_supervisor() -> anyhow::Result<()> {
-    let advice = "replace the container, with a second gateway to serve meanwhile";
-    if Pid::this().as_raw() == 1 {
-        bail!("this process is PID 1, and all others would end with it; {advice}");
-    }
-    let arguments: Vec<_> = std::env::args_os().collect();
-    if Pid::parent().as_raw() == 1 && is_wrapper_of(Path::new("/proc/1/cmdline"), &arguments) {
-        bail!("PID 1 runs only this process, and would end with it; {advice}");
-    }
-    ensure!(
-        !systemd::is_bound_to_this_process(),
-        "systemd would take the end of this process for the end of the service; give the unit \
-         Type=notify and NotifyAccess=all, and restart once"
-    );
-    Ok(())
-}
-
-/// Tells whether the command line in a file ends with `arguments`, as in `tini -- usher serve`.
-fn is_wrapper_of(command_line: &Path, arguments: &[OsString]) -> bool {
-    let words: Vec<_> = arguments
-        .iter()
-        .map(|word| word.to_string_lossy())
-        .collect();
-    // A shell has the whole command in one argument.
-    let command_line = std::fs::read_to_string(command_line)
-        .unwrap_or_default()
-        .replace('\0', " ");
-    command_line.trim_end().ends_with(&words.join(" "))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_init_that_runs_only_the_gateway_is_told_from_one_that_runs_a_machine() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let arguments = ["usher".into(), "serve".into()];
-        for (command_line, is_wrapper) in [
-            ("/sbin/docker-init\0--\0usher\0serve\0", true),
-            ("/bin/sh\0-c\0./prepare && usher serve\0", true),
-            ("/sbin/init\0splash\0", false),
-            ("tini\0--\0sleep\0infinity\0", false),
-        ] {
-            std::fs::write(&file, command_line).unwrap();
-            assert_eq!(
-                is_wrapper_of(file.path(), &arguments),
-                is_wrapper,
-                "{command_line}"
-            );
-        }
-    }
+/// Returns the executable's path and the arguments with which this process was started.
+fn own_command() -> std::io::Result<StartCommand> {
+    // The path by which the process was started may be a link that an upgrade points elsewhere.
+    let running = std::env::current_exe()?;
+    let as_started = std::env::args_os()
+        .next()
+        .and_then(|name| which::which(name).ok());
+    let as_started = as_started
+        .filter(|path| path.canonicalize().is_ok_and(|file| file == running))
+        .and_then(|path| std::path::absolute(path).ok());
+    Ok(StartCommand {
+        executable: as_started.unwrap_or(running).into(),
+        arguments: std::env::args_os().skip(1).collect(),
+    })
 }

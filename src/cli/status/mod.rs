@@ -48,6 +48,11 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         let status: Status = args.admin.call(Method::GET, STATUS_PATH).await?;
         if args.json {
             serde_json::to_string_pretty(&status)?
+        } else if let Some(pid) = status.gateway.pid {
+            format!(
+                "{}\n\nThe gateway's process id is {pid}",
+                render_status(&status)
+            )
         } else {
             render_status(&status)
         }

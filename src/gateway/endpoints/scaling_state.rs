@@ -97,6 +97,11 @@ impl ScalingState {
             .find_map(|heartbeat| heartbeat.leader_status.clone());
     }
 
+    /// Returns how many requests wait in the processes that have handed over to this one.
+    pub fn waiting_at_predecessors(&self) -> u32 {
+        self.0.lock().waiting_at_predecessors
+    }
+
     pub fn set_waiting_at_predecessors(&self, requests: u32) {
         self.0.lock().waiting_at_predecessors = requests;
     }

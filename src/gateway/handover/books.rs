@@ -4,7 +4,10 @@ use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 
-use super::messages::{Books, Borrower, Entries, Preview, WorkerName};
+use super::{
+    messages::{Books, Holdings, Preview, RequestRecords, WorkerName},
+    state::BooksState,
+};
 use crate::{
     gateway::{Gateway, workers::WorkerHandle},
     limits::{IndexedResponse, ResponseIndex},
@@ -12,7 +15,7 @@ use crate::{
     slots::Loan,
 };
 
-/// Which entries to read.
+/// Which records to read.
 #[derive(Clone, Copy)]
 pub enum Selection {
     All,
@@ -53,14 +56,16 @@ pub fn ready_engines(gateway: &Gateway) -> Vec<WorkerName> {
 pub fn close(gateway: &Gateway) -> Books {
     // This lock keeps any round of an earlier predecessor from coming in between.
     let borrowers = gateway.handover.borrowers.lock();
-    *gateway.handover.unconfirmed.write() = Some(Mutex::default());
+    *gateway.handover.books.write() = BooksState::Closed {
+        tickets_to_check: Mutex::default(),
+    };
     gateway.usage.marks().is_frozen = true;
     let billing_marks = gateway.usage.marks().all();
 
-    let entries = read_entries(gateway, Selection::All);
-    let own_holdings = Borrower {
+    let records = read_records(gateway, Selection::All);
+    let own_holdings = Holdings {
         loans: trim_loans(gateway),
-        in_progress: in_progress_of(&entries),
+        in_progress: in_progress_of(&records),
         queued: queued_requests(gateway),
     };
     let mut borrowers = borrowers.export();
@@ -77,7 +82,7 @@ pub fn close(gateway: &Gateway) -> Books {
         join_tokens: join_tokens(gateway),
         relays: relays.collect(),
         borrowers,
-        entries,
+        records,
     }
 }
 
@@ -85,7 +90,7 @@ pub fn close(gateway: &Gateway) -> Books {
 /// that finished meanwhile.
 pub fn reopen(gateway: &Gateway) {
     let borrowers = gateway.handover.borrowers.lock();
-    *gateway.handover.unconfirmed.write() = None;
+    *gateway.handover.books.write() = BooksState::Open;
     gateway.usage.marks().is_frozen = false;
     borrowers.apply(gateway);
 }
@@ -93,8 +98,8 @@ pub fn reopen(gateway: &Gateway) {
 /// Installs a predecessor's books. With `is_restart`, a changed join token shuts out the sidecars
 /// that joined with the old one, as it does in any other restart.
 pub fn install(gateway: &Gateway, books: Books, is_restart: bool) {
-    let is_unsaved = false;
-    gateway.usage.marks().merge(books.billing_marks, is_unsaved);
+    // The predecessor saves these marks itself, together with the usage that they stand for.
+    gateway.usage.marks().merge_saved(books.billing_marks);
     gateway
         .sidecars
         .configs
@@ -116,7 +121,7 @@ pub fn install(gateway: &Gateway, books: Books, is_restart: bool) {
             worker.inherit_relay(relay, gateway.signing_keys.now_seconds());
         }
     }
-    add_entries(gateway, books.entries);
+    add_records(gateway, books.records);
 
     let mut borrowers = gateway.handover.borrowers.lock();
     borrowers.import(books.borrowers, Instant::now());
@@ -147,15 +152,15 @@ pub fn queued_requests(gateway: &Gateway) -> HashMap<Arc<str>, u32> {
     queued
 }
 
-pub fn read_entries(gateway: &Gateway, selection: Selection) -> Entries {
-    let mut entries = Entries::default();
+pub fn read_records(gateway: &Gateway, selection: Selection) -> RequestRecords {
+    let mut records = RequestRecords::default();
     gateway.api_keys.for_each_quota(|key, quota| {
         let used = match selection {
             Selection::All => quota.export(Instant::now()),
             Selection::New => quota.take_changes(),
         };
         if !used.is_empty() {
-            entries.quotas.insert(key.clone(), used);
+            records.quotas.insert(key.clone(), used);
         }
     });
     for (name, endpoint) in &gateway.endpoints.snapshot().endpoints {
@@ -164,54 +169,54 @@ pub fn read_entries(gateway: &Gateway, selection: Selection) -> Entries {
             Selection::New => endpoint.corrections.take_changes(),
         };
         if !corrections.is_empty() {
-            entries.corrections.insert(name.clone(), corrections);
+            records.corrections.insert(name.clone(), corrections);
         }
         let responses = selection.of(&mut endpoint.responses.index());
         if !responses.is_empty() {
-            entries.responses.insert(name.clone(), responses);
+            records.responses.insert(name.clone(), responses);
         }
     }
-    if !entries.responses.is_empty() {
-        entries.engine_ids = engine_ids(gateway);
+    if !records.responses.is_empty() {
+        records.engine_ids = engine_ids(gateway);
     }
     for worker in gateway.registry.all() {
         if let Some(driver) = worker.engine_driver() {
             let responses = driver.with_stored_responses(|index| selection.of(index));
             if !responses.is_empty() {
-                entries
+                records
                     .engine_responses
                     .push((WorkerName::of(&worker), responses));
             }
         }
     }
-    entries
+    records
 }
 
-pub fn add_entries(gateway: &Gateway, mut entries: Entries) {
-    if !entries.quotas.is_empty() {
+pub fn add_records(gateway: &Gateway, mut records: RequestRecords) {
+    if !records.quotas.is_empty() {
         gateway.api_keys.for_each_quota(|key, quota| {
-            if let Some(used) = entries.quotas.remove(key) {
+            if let Some(used) = records.quotas.remove(key) {
                 quota.import(used, Instant::now());
             }
         });
     }
-    for (name, corrections) in entries.corrections {
+    for (name, corrections) in records.corrections {
         if let Some(endpoint) = gateway.endpoints.get(&name) {
             for (ticket, correction) in corrections {
                 endpoint.corrections.insert(ticket, correction);
             }
         }
     }
-    if entries.responses.is_empty() && entries.engine_responses.is_empty() {
+    if records.responses.is_empty() && records.engine_responses.is_empty() {
         return;
     }
 
     let workers = workers_by_name(gateway);
-    let engine_ids = entries.engine_ids.into_iter();
+    let engine_ids = records.engine_ids.into_iter();
     let own_ids: HashMap<_, _> = engine_ids
         .filter_map(|(name, id)| Some((id, workers.get(&name)?.spec.id.clone())))
         .collect();
-    for (name, responses) in entries.responses {
+    for (name, responses) in records.responses {
         let Some(endpoint) = gateway.endpoints.get(&name) else {
             continue;
         };
@@ -220,7 +225,7 @@ pub fn add_entries(gateway: &Gateway, mut entries: Entries) {
             index.import(response.map(|id| own_ids.get(&id).cloned().unwrap_or(id)));
         }
     }
-    for (name, responses) in entries.engine_responses {
+    for (name, responses) in records.engine_responses {
         if let Some(driver) = workers.get(&name).and_then(|worker| worker.engine_driver()) {
             driver.with_stored_responses(|index| {
                 responses
@@ -231,9 +236,9 @@ pub fn add_entries(gateway: &Gateway, mut entries: Entries) {
     }
 }
 
-/// Returns how many requests of each key the process that made `entries` is answering.
-pub fn in_progress_of(entries: &Entries) -> HashMap<Arc<str>, u32> {
-    let quotas = entries.quotas.iter();
+/// Returns how many requests of each key the process that made `records` is answering.
+pub fn in_progress_of(records: &RequestRecords) -> HashMap<Arc<str>, u32> {
+    let quotas = records.quotas.iter();
     quotas
         .map(|(key, used)| (key.clone(), used.in_progress))
         .collect()

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::messages::{Borrower, WorkerName};
+use super::messages::{Holdings, WorkerName};
 use crate::{gateway::Gateway, protocol::ids::WorkerId};
 
 /// How long a process keeps what it holds while it has no link, as just after a handover. It needs
@@ -21,7 +21,7 @@ pub struct Borrowers(HashMap<u64, Entry>);
 
 #[derive(Default)]
 struct Entry {
-    holds: Borrower,
+    holds: Holdings,
     /// When the process is forgotten, or `None` while it has a link.
     expires_at: Option<Instant>,
 }
@@ -31,14 +31,14 @@ impl Borrowers {
         self.0.len()
     }
 
-    pub fn export(&self) -> Vec<(u64, Borrower)> {
+    pub fn export(&self) -> Vec<(u64, Holdings)> {
         let all = self.0.iter();
         all.map(|(process, entry)| (*process, entry.holds.clone()))
             .collect()
     }
 
     /// Adds processes that have yet to call.
-    pub fn import(&mut self, borrowers: Vec<(u64, Borrower)>, now: Instant) {
+    pub fn import(&mut self, borrowers: Vec<(u64, Holdings)>, now: Instant) {
         for (process, holds) in borrowers {
             let expires_at = Some(now + RECONNECT_TIMEOUT);
             self.0.insert(process, Entry { holds, expires_at });
@@ -68,7 +68,7 @@ impl Borrowers {
     pub fn renew(
         &mut self,
         process: u64,
-        holds: Borrower,
+        holds: Holdings,
         gateway: &Gateway,
     ) -> HashMap<WorkerId, u32> {
         self.0.insert(

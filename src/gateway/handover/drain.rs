@@ -17,7 +17,7 @@ use super::{
     link::{Link, MAX_SOCKETS, Side},
     listeners::Listeners,
     messages::{Call, Port, Round, RoundReply},
-    state::UnconfirmedTicket,
+    state::{BooksState, TicketToCheck},
 };
 use crate::{
     gateway::{Gateway, ticks::every, workers::ReportFeed},
@@ -110,6 +110,8 @@ impl Drain {
                 Err(error) if is_nobody_there(&error) => {
                     self.collect(&mut pending);
                     pending = PendingRound::default();
+                    // With no lender left, no slot would ever be granted. Setting nothing aside
+                    // gives this process all the slots, so that it can finish its queue.
                     let no_borrowers = Borrowers::default();
                     no_borrowers.apply(&self.gateway);
                 }
@@ -151,9 +153,9 @@ impl Drain {
         let reply: RoundReply = link.receive().await?;
         *kept_link = Some(link);
 
-        for unconfirmed in std::mem::take(pending).tickets {
-            if reply.spent_tickets.contains(&unconfirmed.ticket.1) {
-                let _ = unconfirmed.on_spent.send(());
+        for checked in std::mem::take(pending).tickets {
+            if reply.spent_tickets.contains(&checked.ticket.1) {
+                let _ = checked.on_spent.send(());
             }
         }
         let Gateway {
@@ -182,13 +184,13 @@ impl Drain {
         let round = &mut pending.round;
         round.loans = books::trim_loans(&self.gateway);
         round.queued = books::queued_requests(&self.gateway);
-        if !pending.has_entries {
-            round.entries = books::read_entries(&self.gateway, Selection::New);
+        if !pending.has_records {
+            round.records = books::read_records(&self.gateway, Selection::New);
             round.reports = self.reports.take();
-            pending.has_entries = true;
+            pending.has_records = true;
         }
-        if let Some(unconfirmed) = &*self.gateway.handover.unconfirmed.read() {
-            for one in unconfirmed.lock().drain(..) {
+        if let BooksState::Closed { tickets_to_check } = &*self.gateway.handover.books.read() {
+            for one in tickets_to_check.lock().drain(..) {
                 round.tickets.push((one.worker.clone(), one.ticket));
                 pending.tickets.push(one);
             }
@@ -208,10 +210,10 @@ impl Drain {
 #[derive(Default)]
 struct PendingRound {
     round: Round,
-    /// Whether the round has its entries and reports. Later ones wait for the next round.
-    has_entries: bool,
+    /// Whether the round has its records and reports. Later ones wait for the next round.
+    has_records: bool,
     connections: Vec<OwnedFd>,
-    tickets: Vec<UnconfirmedTicket>,
+    tickets: Vec<TicketToCheck>,
 }
 
 impl ServingGateway {

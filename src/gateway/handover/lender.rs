@@ -7,7 +7,7 @@ use super::{
     books,
     link::Link,
     listeners::Listeners,
-    messages::{Borrower, Port, Round, RoundReply},
+    messages::{Holdings, Port, Round, RoundReply},
 };
 use crate::{gateway::Gateway, ticket::TicketError};
 
@@ -63,16 +63,16 @@ fn answer(gateway: &Gateway, process: u64, round: Round) -> Option<RoundReply> {
     if gateway.handover.has_closed_books() {
         return None;
     }
-    let holds = Borrower {
+    let holds = Holdings {
         loans: round.loans,
         queued: round.queued,
-        in_progress: books::in_progress_of(&round.entries),
+        in_progress: books::in_progress_of(&round.records),
     };
     let mut reply = RoundReply {
         granted: borrowers.renew(process, holds, gateway),
         ..RoundReply::default()
     };
-    books::add_entries(gateway, round.entries);
+    books::add_records(gateway, round.records);
     for report in round.reports {
         gateway.sidecars.apply_relayed(report);
     }

@@ -33,6 +33,8 @@ pub enum Call {
     /// The caller is draining, and may not know the store's tables as they are now. The answer
     /// tells whether the usage has been saved.
     SaveUsage(UsageBatch),
+    /// The caller was invited, and cannot start. The link is closed once that has been recorded.
+    CannotStart { invitation: Secret, reason: String },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +46,9 @@ pub struct TakeOver {
     pub admin_listen: SocketAddr,
     /// Whether the caller has to migrate the store, which may take long.
     pub must_migrate: bool,
+    /// The caller's release of usher, for the log.
+    #[serde(default)]
+    pub version: String,
 }
 
 /// A predecessor's messages during a handover, in order. The successor answers the first three with
@@ -109,14 +114,15 @@ pub struct Books {
     pub join_tokens: HashMap<Arc<str>, String>,
     pub relays: Vec<(WorkerName, RelayRecord)>,
     /// The processes that still have requests, including the predecessor, by their numbers.
-    pub borrowers: Vec<(u64, Borrower)>,
-    pub entries: Entries,
+    pub borrowers: Vec<(u64, Holdings)>,
+    pub records: RequestRecords,
 }
 
-/// The part of the books that a draining process adds to.
+/// What requests leave behind for later ones: quota use, billing corrections and stored responses.
+/// It is the part of the books that a draining process still adds to.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entries {
+pub struct RequestRecords {
     /// What each key with limits has used, by the key's name.
     pub quotas: HashMap<Arc<str>, QuotaUse>,
     /// How to bill the requests of resumed streams, by the endpoint's name.
@@ -132,7 +138,7 @@ pub struct Entries {
 /// What one draining process holds.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Borrower {
+pub struct Holdings {
     /// Its slots on bare engines, by the ids that it has for them.
     pub loans: HashMap<WorkerId, (WorkerName, Loan)>,
     /// Its open requests of each key with limits.
@@ -149,7 +155,7 @@ pub struct Round {
     pub loans: HashMap<WorkerId, (WorkerName, Loan)>,
     /// The requests in its queues, by the endpoint's name.
     pub queued: HashMap<Arc<str>, u32>,
-    pub entries: Entries,
+    pub records: RequestRecords,
     /// The reports that have reached it on connections from before the handover.
     pub reports: Vec<SidecarRecord>,
     /// The expiry and the id of each relay ticket that has reached it in the same way.

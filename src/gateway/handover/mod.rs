@@ -47,5 +47,5 @@ pub use self::{
     listeners::Listeners,
     predecessor::Offer,
     state::{HandoverState, InvitationCode},
-    successor::{Predecessor, Sockets},
+    successor::{Predecessor, Sockets, tell_inviter_of_error},
 };

@@ -33,6 +33,10 @@ const MIGRATION_STEP_TIMEOUT: Duration = Duration::from_secs(70);
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A successor that is started together with the SIGTERM may call before the signal is handled.
 const SIGNAL_GRACE: Duration = Duration::from_millis(200);
+/// How long a gateway with another store waits for this one to become idle. A sidecar's report
+/// counts as an open request for a moment.
+const IDLE_WAIT: Duration = Duration::from_millis(500);
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// The most calls at once: two from each draining process, and a few successors.
 const MAX_CALLS: usize = 2 * MAX_DRAINING + 8;
 
@@ -57,6 +61,8 @@ struct Callee {
 pub struct Candidate {
     callee: Arc<Callee>,
     link: Link,
+    /// The process's release of usher.
+    version: String,
     step_timeout: Duration,
     /// Where the outcome goes, if the gateway has invited this process.
     invited: Option<oneshot::Sender<Outcome>>,
@@ -140,6 +146,11 @@ impl Callee {
                     let _ = candidates.send(candidate).await;
                 }
             }
+            Call::CannotStart { invitation, reason } => {
+                if let Some(invited) = self.gateway.handover.claim_invitation(&invitation) {
+                    let _ = invited.send(Err(anyhow!("the new process cannot start: {reason}")));
+                }
+            }
             _ if !has_same_store => {}
             Call::Drain(process) => {
                 lender::answer_rounds(&self.gateway, &self.listeners, link, process).await;
@@ -182,14 +193,14 @@ impl Callee {
             return None;
         };
         if invited.is_none() && !has_same_store {
-            // A gateway with another store gets only the addresses, once they have been closed.
-            self.listeners.close.cancel();
+            self.yield_addresses_if_idle(link).await;
             return None;
         }
 
         let mut candidate = Candidate {
             callee: self,
             link,
+            version: request.version.clone(),
             step_timeout: if request.must_migrate {
                 MIGRATION_STEP_TIMEOUT
             } else {
@@ -208,6 +219,32 @@ impl Callee {
                 None
             }
         }
+    }
+
+    /// Closes the listeners for a gateway that has another store, or tells it why not. Such a gateway
+    /// cannot pass on the sidecars' reports, share the engines' slots or adopt the launched workers.
+    async fn yield_addresses_if_idle(&self, mut link: Link) {
+        let is_busy = || {
+            self.listeners.public.has_open_requests()
+                || self.gateway.handover.draining_processes() > 0
+                || !self.gateway.sidecars.launch_tokens.is_empty()
+        };
+        let until_idle = async {
+            while is_busy() {
+                sleep(IDLE_CHECK_INTERVAL).await;
+            }
+        };
+        if timeout(IDLE_WAIT, until_idle).await.is_ok() {
+            self.listeners.close.cancel();
+            return;
+        }
+        let address = self.listeners.public_address;
+        let reason = format!(
+            "{address} is already in use by a stopping gateway that has another state, and still \
+             has requests or launched workers; use its --state and working directory to take \
+             over, or wait until it has exited"
+        );
+        let _ = link.send(&Step::Refused(reason)).await;
     }
 }
 
@@ -248,6 +285,7 @@ impl Candidate {
                 let successor = self.link.peer_pid;
                 tracing::info!(
                     successor,
+                    version = self.version,
                     "handed over; this process exits when its requests have ended"
                 );
                 gateway.handover.set_address(Err(

@@ -38,16 +38,28 @@ pub struct HandoverState {
     invited: Mutex<Option<(Secret, oneshot::Sender<Outcome>)>>,
     /// Whether a successor may have the store's lock, or has taken over altogether.
     has_given_way: AtomicBool,
-    /// The relay tickets that the successor has yet to confirm. It is `None` until the books have
-    /// gone to a successor. The relay spends tickets under the read lock, so each ticket is either
-    /// in the books or in this list.
-    pub(super) unconfirmed: RwLock<Option<Mutex<Vec<UnconfirmedTicket>>>>,
+    /// The relay spends tickets under this read lock, so each spent ticket is either in the books
+    /// that the successor gets or in the list of those that it has to check.
+    pub(super) books: RwLock<BooksState>,
     pub(super) borrowers: Mutex<Borrowers>,
     last_error: Mutex<Option<String>>,
 }
 
-/// A relay ticket that this process has accepted after the handover.
-pub(super) struct UnconfirmedTicket {
+/// Which process keeps the books: the record of what has been billed, spent and lent.
+#[derive(Default)]
+pub(super) enum BooksState {
+    /// This process keeps them.
+    #[default]
+    Open,
+    /// They have gone to a successor, which has to check each relay ticket that still comes here.
+    Closed {
+        tickets_to_check: Mutex<Vec<TicketToCheck>>,
+    },
+}
+
+/// A relay ticket that has reached this process after the handover, and may have been spent at the
+/// successor.
+pub(super) struct TicketToCheck {
     pub worker: WorkerName,
     /// The ticket's expiry and id.
     pub ticket: (u64, TicketId),
@@ -74,7 +86,7 @@ impl Default for HandoverState {
             address: Mutex::new(Err("this gateway is not serving yet".into())),
             invited: Mutex::default(),
             has_given_way: AtomicBool::new(false),
-            unconfirmed: RwLock::default(),
+            books: RwLock::default(),
             borrowers: Mutex::default(),
             last_error: Mutex::default(),
         }
@@ -142,7 +154,7 @@ impl HandoverState {
 
     /// Tells whether the books have gone to a successor.
     pub fn has_closed_books(&self) -> bool {
-        self.unconfirmed.read().is_some()
+        matches!(*self.books.read(), BooksState::Closed { .. })
     }
 
     /// Counts the predecessors that still have requests.
@@ -158,13 +170,13 @@ impl HandoverState {
         spend: impl FnOnce() -> Result<(T, Claims), ApiError>,
     ) -> Result<(T, Claims), ApiError> {
         let (spent, was_spent_at_successor) = {
-            let unconfirmed = self.unconfirmed.read();
+            let books = self.books.read();
             let (request, claims) = spend()?;
-            let Some(unconfirmed) = &*unconfirmed else {
+            let BooksState::Closed { tickets_to_check } = &*books else {
                 return Ok((request, claims));
             };
             let (on_spent, verdict) = oneshot::channel();
-            unconfirmed.lock().push(UnconfirmedTicket {
+            tickets_to_check.lock().push(TicketToCheck {
                 worker: WorkerName::of(worker),
                 ticket: (claims.exp, claims.jti),
                 on_spent,

@@ -48,6 +48,29 @@ pub struct Sockets {
     pub handover: Option<HandoverSocket>,
 }
 
+/// Passes `result` through. If it is an error, the gateway that has invited this process is told
+/// first, so that its status can show the reason. Use it for the steps before [`Predecessor::call`].
+pub async fn tell_inviter_of_error<T>(
+    invitation: Option<&InvitationCode>,
+    result: anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    if let (Some(code), Err(error)) = (invitation, &result) {
+        let call = Call::CannotStart {
+            invitation: code.secret.clone(),
+            reason: format!("{error:#}"),
+        };
+        let exchange = async {
+            let mut link = Link::connect(code.address).await?;
+            // The store is not open yet, so the invitation is the only proof.
+            link.greet(Side::Caller, "").await?;
+            link.send(&call).await?;
+            link.receive::<()>().await
+        };
+        let _ = timeout(CALL_TIMEOUT, exchange).await;
+    }
+    result
+}
+
 impl Predecessor {
     /// Calls the gateway that has the config's address, or the one that has invited this process.
     /// Fails if there is one and it will not give way.
@@ -70,6 +93,7 @@ impl Predecessor {
             listen: config.listen,
             admin_listen: config.admin_listen,
             must_migrate,
+            version: env!("CARGO_PKG_VERSION").into(),
         });
         let opening = async {
             let has_same_store = link

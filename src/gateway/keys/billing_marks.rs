@@ -8,6 +8,9 @@
 //! *mark*. Marks outlive a worker's place in the pool, are saved with the usage, and pass to a
 //! successor. For example, a gateway bills requests 1 to 7, saves, and is killed before the sidecar
 //! hears of it. The restarted gateway gets 1 to 9, finds the mark 7, and bills 8 and 9.
+//!
+//! A request's *issuer* is the gateway that issued its ticket, and is the one that bills it. Several
+//! gateways may share a sidecar, so there is a mark for each pair of a sidecar and an issuer.
 
 use std::sync::Arc;
 
@@ -39,8 +42,8 @@ struct Mark {
 }
 
 impl BillingMarks {
-    /// Returns those of `requests` that have the key's issuer and have not been billed, and counts
-    /// them as billed. Also returns the mark, up to which the sidecar need not repeat requests.
+    /// Returns those of `requests` that the gateway `key.issuer` has yet to bill, and counts them as
+    /// billed. Also returns the mark, up to which the sidecar need not repeat requests.
     pub fn claim<'a>(
         &mut self,
         key: MarkKey,
@@ -63,8 +66,17 @@ impl BillingMarks {
         (unbilled, mark.last_number)
     }
 
-    /// Raises the marks to those given. With `is_unsaved`, they go into the next save.
-    pub fn merge(&mut self, marks: Vec<BillingMark>, is_unsaved: bool) {
+    /// Raises the marks to those given, which this process does not have to save.
+    pub fn merge_saved(&mut self, marks: Vec<BillingMark>) {
+        self.merge(marks, false);
+    }
+
+    /// Raises the marks to those given, and includes them in the next save.
+    pub fn merge_unsaved(&mut self, marks: Vec<BillingMark>) {
+        self.merge(marks, true);
+    }
+
+    fn merge(&mut self, marks: Vec<BillingMark>, is_unsaved: bool) {
         for BillingMark { key, last_number } in marks {
             let mark = self.entry(key);
             mark.last_number = mark.last_number.max(last_number);

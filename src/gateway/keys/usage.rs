@@ -154,7 +154,9 @@ impl UsageMeter {
         hours.take_pending(&self.pending, Timestamp::now());
         // The marks are read after the usage and written with its first rows. So the store never
         // has usage without its mark, wherever the process dies.
-        hours.unsaved_marks.merge(self.marks().take_unsaved(), true);
+        hours
+            .unsaved_marks
+            .merge_unsaved(self.marks().take_unsaved());
         let mut marks = hours.unsaved_marks.all();
         for rows in hours.unsaved_rows().chunks(ROWS_PER_TRANSACTION) {
             write(UsageBatch {

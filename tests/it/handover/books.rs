@@ -306,3 +306,29 @@ async fn the_new_process_starts_a_worker_for_a_request_that_waits_in_the_old_one
     service.hand_over().await;
     assert_whole(&waiting.await.unwrap(), 3);
 }
+
+#[tokio::test]
+async fn no_request_waits_on_an_engine_that_the_old_process_fills() {
+    let full = Engine::start("--slots 2").await;
+    let other = Engine::start("--slots 1").await;
+    let mut service = Service::start(&worker_toml(&full)).await;
+    service.wait_for_ready(1).await;
+    full.pause().await;
+    let _old_streams = [0; 2].map(|_| spawn_stream(service.stream_request(3)));
+    full.wait_for_stat("open", 2).await;
+    let config = service.process.read_file("gateway.toml") + &worker_toml(&other);
+    std::fs::write(service.path_of("gateway.toml"), config).unwrap();
+    service.hand_over().await;
+    service.wait_for_ready(2).await;
+
+    other.pause().await;
+    let streams = [0; 3].map(|_| spawn_stream(service.stream_request(3)));
+    eventually("two requests wait in the pool's queue", async || {
+        service.endpoint_status().await["queue_depth"] == 2
+    })
+    .await;
+    other.resume().await;
+    for stream in streams {
+        assert_whole(&stream.await.unwrap(), 3);
+    }
+}

@@ -66,7 +66,7 @@ async fn a_process_that_cannot_start_changes_nothing_and_a_later_one_migrates_th
     service.restore_executable();
 
     for (old, new, reason) in [
-        ("[[keys]]", "nonsense = 1\n[[keys]]", "exit status: 1"),
+        ("[[keys]]", "nonsense = 1\n[[keys]]", "nonsense"),
         (
             "[[keys]]",
             "state = 'other.db'\n[[keys]]",
@@ -75,7 +75,7 @@ async fn a_process_that_cannot_start_changes_nothing_and_a_later_one_migrates_th
         (
             "[[keys]]",
             "[tls]\ncert = 'no.pem'\nkey = 'no.pem'\n[[keys]]",
-            "exit status: 1",
+            "no.pem",
         ),
         (
             "listen = '",
@@ -111,9 +111,9 @@ async fn a_process_that_cannot_start_changes_nothing_and_a_later_one_migrates_th
 }
 
 #[tokio::test]
-async fn a_process_that_hangs_is_killed() {
+async fn a_script_that_hangs_is_killed_with_its_children() {
     let mut service = Service::start("").await;
-    service.replace_executable("exec sleep 600");
+    service.replace_executable("(sleep 600; true); true");
     service
         .fail_to_hand_over("has not asked to take over within 10s")
         .await;
@@ -218,4 +218,26 @@ async fn a_service_whose_main_process_cannot_change_refuses() {
     service.gateway.restart().await;
     service.main_pid = service.process.pid();
     service.fail_to_hand_over("Type=notify").await;
+}
+
+#[tokio::test]
+async fn a_script_at_the_path_starts_every_later_process() {
+    let mut service = Service::start("").await;
+    service.replace_executable(&format!(
+        "echo ran >> runs; exec {USHER} \"$@\" --threads 1"
+    ));
+    service.hand_over().await;
+    service.hand_over().await;
+    assert_eq!(service.process.read_file("runs"), "ran\nran\n");
+    let output = service.process.output();
+    let line = output.lines().find(|line| line.contains("handed over;"));
+    assert!(line.unwrap().contains(env!("CARGO_PKG_VERSION")));
+
+    let pid = service.main_pid.as_raw();
+    eventually("the status names the new process", async || {
+        service.status_field("pid").await == pid
+    })
+    .await;
+    let status = service.run_command("status").await;
+    assert!(status.contains(&format!("process id is {pid}")), "{status}");
 }

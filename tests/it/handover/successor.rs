@@ -84,9 +84,8 @@ async fn a_bare_engine_stays_within_its_slots_after_the_old_port_has_closed() {
     successor.wait_for_output("the gateway is up").await;
     service.process.wait_for_output("handed over").await;
     let new_streams = [0; 2].map(|_| spawn_stream(service.stream_request(3)));
-    // One new request waits in the engine's driver, and the other in the queue.
     eventually("the new requests wait", async || {
-        service.endpoint_status().await["queue_depth"] == 1
+        service.endpoint_status().await["queue_depth"] == 2
     })
     .await;
     engine.resume().await;
@@ -98,17 +97,54 @@ async fn a_bare_engine_stays_within_its_slots_after_the_old_port_has_closed() {
 }
 
 #[tokio::test]
-async fn a_gateway_with_another_state_gets_the_port_and_nothing_else() {
-    let engine = Engine::start(MANY_SLOTS).await;
-    let service = Service::start("").await;
-    let sidecar = Sidecar::start(&service.url, &engine.url, "");
+async fn a_gateway_with_another_state_is_refused_while_requests_remain() {
+    let engine = Engine::start("--slots 1").await;
+    let mut service = Service::start("").await;
+    let _sidecar = Sidecar::start(&service.url, &engine.url, "");
     service.wait_for_ready(1).await;
-    let mut endless = service.stream_request(ENDLESS_TOKENS).send().await.unwrap();
+    engine.pause().await;
+    let streams = [0; 2].map(|_| spawn_stream(service.stream_request(3)));
+    eventually("one request waits", async || {
+        service.endpoint_status().await["queue_depth"] == 1
+    })
+    .await;
     service.signal(Signal::SIGTERM);
 
-    let address = service.url.trim_start_matches("http://").parse().unwrap();
-    let other = Gateway::start_at(address, "", "").await;
-    other.wait_for_ready(1).await;
-    assert!(sidecar.process.output().contains("joining again"));
-    assert!(endless.chunk().await.unwrap().is_some());
+    let config = service.path_of("gateway.toml");
+    Process::start(&format!(
+        "serve --config {} --state other.db",
+        config.display()
+    ))
+    .assert_fails_with("has another state")
+    .await;
+    engine.resume().await;
+    for stream in streams {
+        assert_whole(&stream.await.unwrap(), 3);
+    }
+    assert_eq!(service.gateway.process.exit_code().await, Some(0));
+    service.gateway.restart().await;
+    service.wait_for_bill(2, 6).await;
+}
+
+#[tokio::test]
+async fn a_stopping_successor_keeps_its_workers_for_the_queue_of_the_old_process() {
+    let group = group_toml("127.0.0.1:{port}", "--slots 1 --step 100ms");
+    let mut service = Service::start(&group).await;
+    service.wait_for_ready(1).await;
+    // This stream outlasts the 5 s for which a stopping gateway keeps its workers in any case.
+    let running = spawn_stream(service.stream_request(80));
+    eventually("the stream runs", async || {
+        service.worker_fields("in_flight").await == [1]
+    })
+    .await;
+    let queued = spawn_stream(service.stream_request(2));
+    eventually("one request waits", async || {
+        service.endpoint_status().await["queue_depth"] == 1
+    })
+    .await;
+
+    service.hand_over().await;
+    service.signal(Signal::SIGTERM);
+    assert_whole(&running.await.unwrap(), 80);
+    assert_whole(&queued.await.unwrap(), 2);
 }

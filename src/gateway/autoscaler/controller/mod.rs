@@ -245,7 +245,9 @@ impl Controller {
         let earlier_requests = self.shared.earlier_requests;
         snapshot.traffic.requests = snapshot.traffic.requests.wrapping_sub(earlier_requests);
         let queued = endpoint.map_or(0, |endpoint| {
-            endpoint.read_pool(|pool, _| pool.queue_depth())
+            // The processes that have handed over to this one depend on its workers too.
+            let at_predecessors = endpoint.scaling.waiting_at_predecessors() as usize;
+            endpoint.read_pool(|pool, _| pool.queue_depth()) + at_predecessors
         });
 
         let settings = &self.plan.settings;
