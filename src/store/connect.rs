@@ -159,9 +159,15 @@ impl Store {
     /// Replaces the PostgreSQL pool. Otherwise connections to a server that has vanished would fill
     /// it until TCP gives up, a quarter of an hour later, and those to a former primary would stay
     /// for half an hour.
-    pub(super) fn reconnect(&self) {
-        if let Location::Postgres(address) = &*self.location {
-            *self.pool.lock() = address.new_pool();
+    ///
+    /// Nothing happens if the `failed` pool has been replaced already. Several operations fail at
+    /// once, and each would discard the connections that the others have just made.
+    pub(super) fn reconnect(&self, failed: &Arc<Pool>) {
+        let mut pool = self.pool.lock();
+        if let Location::Postgres(address) = &*self.location
+            && Arc::ptr_eq(&pool, failed)
+        {
+            *pool = Arc::new(address.new_pool());
         }
     }
 
@@ -197,7 +203,7 @@ impl Store {
 
     fn new(pool: Pool, location: Location) -> Self {
         Self {
-            pool: Arc::new(pool.into()),
+            pool: Arc::new(Mutex::new(Arc::new(pool))),
             location: Arc::new(location),
         }
     }

@@ -53,7 +53,7 @@ const READ_ONLY: &str = "25006";
 pub struct Store {
     /// The connections. The mutex lets `reconnect` replace them all, and is never held over a
     /// query.
-    pool: Arc<Mutex<Pool>>,
+    pool: Arc<Mutex<Arc<Pool>>>,
     location: Arc<Location>,
 }
 
@@ -119,7 +119,7 @@ impl Store {
     }
 
     fn pool(&self) -> Pool {
-        self.pool.lock().clone()
+        Pool::clone(&self.pool.lock())
     }
 
     /// Runs a database operation under the ordinary [`TIMEOUT`].
@@ -138,13 +138,14 @@ impl Store {
         limit: Duration,
         work: impl Future<Output = sqlx::Result<T>>,
     ) -> anyhow::Result<T> {
+        let used_pool = self.pool.lock().clone();
         let result = tokio::time::timeout(limit, work)
             .await
             .unwrap_or(Err(sqlx::Error::PoolTimedOut));
         if let Err(error) = &result
             && (matches!(error, sqlx::Error::PoolTimedOut) || is_read_only(error))
         {
-            self.reconnect();
+            self.reconnect(&used_pool);
         }
         result.map_err(describe_error)
     }
