@@ -25,6 +25,8 @@ ADDED_METRICS = {
     "usher_rollout_proving",
     "usher_rollout_undecided",
 }
+# The fields that have been added to log events since the release.
+ADDED_LOG_FIELDS = {"pid"}
 # This metric comes and goes with the timing of probes, so it cannot be compared.
 TRANSIENT_METRICS = {"usher_worker_foreign_requests"}
 # These metrics appear only once the gateway has learned their values.
@@ -95,7 +97,9 @@ def log_fields(*servers):
             entry = json.loads(line)
             message = re.sub(r"\S*\d\S*", "*", entry["message"])
             fields = [
-                f"{name}: {type(value).__name__}" for name, value in entry.items()
+                f"{name}: {type(value).__name__}"
+                for name, value in entry.items()
+                if name not in ADDED_LOG_FIELDS
             ]
             shape = (entry["level"], *sorted(fields))
             fields_by_event[f"{server.name}: {message}"].add(shape)

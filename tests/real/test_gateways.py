@@ -394,10 +394,11 @@ def test_a_sidecar_that_knows_only_a_balancer_serves_every_gateway_and_outlasts_
             stats_url = f"{engine.url}/sim/stats"
             eventually(lambda: requests.get(stats_url).json()["received"] == 1)
             first.process.terminate()
-            eventually(lambda: "this gateway has gone" in sidecar.log.read_text())
+            eventually(lambda: requests.get(f"{first.url}/readyz").status_code == 503)
             requests.post(f"{engine.url}/sim/faults", json={})
             assert reply.result().ok
             assert first.process.wait(60) == 0
+        eventually(lambda: "this gateway has gone" in sidecar.log.read_text())
         # The usage of that last request is in the store, though its gateway has gone.
         usage = eventually(lambda: second.admin("/api/usage"))
         assert usage[0]["completion_tokens"] == 9
