@@ -105,6 +105,8 @@ def test_streams_that_the_engine_aborts_end_in_errors(testbed, engine, subtests)
     assert_all_end_in_errors(streams, subtests)
 
 
+# Once a runner has died, the next request would upset the count of open ones.
+@pytest.mark.last
 @only("ollama")
 def test_streams_whose_runner_dies_end_in_errors(testbed, engine, subtests):
     # On OpenAI's and Anthropic's routes, Ollama just ends such a stream, with no error.
