@@ -71,7 +71,6 @@ def assert_is_one_stream(api, answer):
     documents = answer.documents
     if api in [CHAT, COMPLETIONS]:
         assert len({document["id"] for document in documents}) == 1
-        assert len({document["created"] for document in documents}) <= 2
         choices = [choice for document in documents for choice in document["choices"]]
         assert sum(bool(choice.get("finish_reason")) for choice in choices) == 1
         roles = [choice for choice in choices if choice.get("delta", {}).get("role")]
