@@ -1,7 +1,7 @@
 //! Starts a gateway: gets its ports, from a predecessor if there is one, and brings its store (the
 //! database) up to date.
 //!
-//! A migration locks older releases out of the store. So it comes only after every check that needs
+//! A migration may lock older releases out of the store. So it comes only after every check that needs
 //! no change has passed, and any gateway that has these ports has agreed to give way.
 
 use std::sync::Arc;

@@ -1,38 +1,63 @@
-//! Creates or upgrades a store's tables. An older release refuses a store that has been upgraded, so
-//! a gateway can first find out whether a migration is needed, and whether it would work.
+//! Creates or upgrades a store's tables.
+//!
+//! A release refuses a store whose table `_sqlx_migrations` lists a migration that it does not know.
+//! That is right for a change that it would misread. But after a migration that only adds tables, it
+//! would keep an old gateway from restarting beside new ones, and an operator from going back. So
+//! such *additive* migrations are listed in a table of their own, where unknown entries are ignored.
 //!
 //! In the errors, "it" is the database, which the caller names.
 
 use std::sync::LazyLock;
 
 use anyhow::bail;
-use sqlx::migrate::{MigrateError, Migrator};
+use sqlx::{
+    AssertSqlSafe,
+    migrate::{Migrate, MigrateError, Migrator},
+};
 
 use super::{
     LONG_TIMEOUT, Store, describe_error,
     pool::{Pool, Transaction},
 };
 
-/// The migrations, without sqlx's own lock. That belongs to a session, so a pooler would keep it.
-pub(super) static MIGRATIONS: LazyLock<Migrator> = LazyLock::new(|| {
-    let mut migrations = sqlx::migrate!("src/store/migrations");
-    migrations.set_locking(false);
-    migrations
+/// The migrations that every gateway on a store has to know, and then the additive ones.
+static MIGRATORS: LazyLock<[Migrator; 2]> = LazyLock::new(|| {
+    let mut required = sqlx::migrate!("src/store/migrations");
+    let mut additive = sqlx::migrate!("src/store/migrations/additive");
+    additive.dangerous_set_table_name("additive_migrations");
+    additive.set_ignore_missing(true);
+    // sqlx's own lock belongs to a session, so a pooler would keep it.
+    required.set_locking(false);
+    additive.set_locking(false);
+    [required, additive]
 });
 /// Makes gateways that start together on PostgreSQL migrate in turns. The number spells "usher".
 const POSTGRES_LOCK: &str = "SELECT pg_advisory_xact_lock(504447395186)";
 
 impl Store {
-    /// Tells whether the tables are exactly those of this release.
+    /// Tells whether this release can use the tables as they are.
     pub async fn is_up_to_date(&self) -> bool {
-        let select =
-            sqlx::query_as("SELECT version, checksum FROM _sqlx_migrations ORDER BY version");
+        for migrator in MIGRATORS.iter() {
+            if !self.has_applied(migrator).await {
+                return false;
+            }
+        }
+        true
+    }
+
+    async fn has_applied(&self, migrator: &Migrator) -> bool {
+        let table = &migrator.table_name;
+        let statement = format!("SELECT version, checksum FROM {table} ORDER BY version");
+        let select = sqlx::query_as(AssertSqlSafe(statement));
         // A new database has no such table. Any other error is reported by the migration.
-        let applied: Vec<(i64, Vec<u8>)> = self
+        let mut applied: Vec<(i64, Vec<u8>)> = self
             .with_timeout(select.fetch_all(&self.pool()))
             .await
             .unwrap_or_default();
-        let known = MIGRATIONS
+        if migrator.ignore_missing {
+            applied.retain(|(version, _)| migrator.version_exists(*version));
+        }
+        let known = migrator
             .iter()
             .map(|one| (one.version, one.checksum.to_vec()));
         known.eq(applied)
@@ -49,7 +74,9 @@ impl Store {
         // Without this lock, two gateways that start together would both migrate a SQLite file.
         let _lock = self.lock_file()?;
         match self.pool() {
-            Pool::Sqlite(pool) => explain(MIGRATIONS.run(&pool)).await,
+            Pool::Sqlite(pool) => {
+                explain(async { run_migrations(&mut *pool.acquire().await?).await }).await
+            }
             // One transaction keeps all statements on one of a pooler's server connections.
             pool @ Pool::Postgres { .. } => {
                 explain(async { Ok(migrate_in_transaction(&pool).await?.commit().await?) }).await
@@ -72,20 +99,24 @@ async fn migrate_in_transaction(pool: &Pool) -> Result<Box<Transaction>, Migrate
         Pool::Sqlite(pool) => Transaction::Sqlite(pool.begin_with("BEGIN IMMEDIATE").await?).into(),
         Pool::Postgres { .. } => pool.begin().await?,
     };
-    let last_version = None;
-    let only_record = false;
     match &mut *transaction {
-        Transaction::Sqlite(open) => {
-            let migrating = MIGRATIONS.run_direct(last_version, &mut **open, only_record);
-            migrating.await?;
-        }
+        Transaction::Sqlite(open) => run_migrations(&mut **open).await?,
         Transaction::Postgres(open) => {
             sqlx::raw_sql(POSTGRES_LOCK).execute(&mut **open).await?;
-            let migrating = MIGRATIONS.run_direct(last_version, &mut **open, only_record);
-            migrating.await?;
+            run_migrations(&mut **open).await?;
         }
     }
     Ok(transaction)
+}
+
+async fn run_migrations(connection: &mut impl Migrate) -> Result<(), MigrateError> {
+    let last_version = None;
+    let only_record = false;
+    for migrator in MIGRATORS.iter() {
+        let migrating = migrator.run_direct(last_version, connection, only_record);
+        migrating.await?;
+    }
+    Ok(())
 }
 
 /// Runs a migration under a time limit, and words its error for an operator.

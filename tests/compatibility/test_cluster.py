@@ -5,8 +5,6 @@ gateway that launches and stops workers, and the others are followers. A launch 
 worker that the leader has started.
 """
 
-import signal
-
 import pytest
 
 from calls import assert_serves, assert_whole, post_completion, usage_total
@@ -14,26 +12,13 @@ from harness.testbed import simulated_engine_command
 from harness.wait import eventually
 
 
-def start_leader_and_follower(testbed, binaries, leader_version):
-    """Starts the old gateway first, since it cannot open a state that is upgraded."""
-    old = testbed.start_gateway(binary=binaries["old"])
-    eventually(old.is_leader)
-    if leader_version == "old":
-        return old, testbed.start_gateway(binary=binaries["new"])
-    follower = testbed.start_gateway(binary=binaries["old"])
-    new = testbed.start_gateway(binary=binaries["new"])
-    # While it is frozen, the follower cannot win the election.
-    follower.process.send_signal(signal.SIGSTOP)
-    assert old.stop() == 0
-    eventually(new.is_leader)
-    follower.process.send_signal(signal.SIGCONT)
-    eventually(lambda: len(new.peers()) == len(follower.peers()) == 1)
-    return new, follower
-
-
-@pytest.mark.parametrize("leader_version", ["old", "new"])
+@pytest.mark.parametrize(
+    ("leader_version", "follower_version"),
+    [("old", "new"), ("new", "old")],
+    ids=["old leads", "new leads"],
+)
 def test_two_versions_share_the_work_and_hand_over(
-    testbed, binaries, postgres, leader_version
+    testbed, binaries, postgres, leader_version, follower_version
 ):
     tables = f"""
         scaling = {{ benchmark = false }}
@@ -45,7 +30,9 @@ def test_two_versions_share_the_work_and_hand_over(
         max_workers = 1
     """
     testbed.write_config(tables, top=f'state = "{postgres.new_database()}"')
-    leader, follower = start_leader_and_follower(testbed, binaries, leader_version)
+    leader = testbed.start_gateway(binary=binaries[leader_version])
+    eventually(leader.is_leader)
+    follower = testbed.start_gateway(binary=binaries[follower_version])
 
     # Each gateway sees the other as its peer.
     for gateway, other in [(leader, follower), (follower, leader)]:

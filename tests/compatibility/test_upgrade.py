@@ -72,6 +72,14 @@ def test_a_store_that_the_old_gateway_wrote_opens_whole(testbed, binaries, state
     assert_whole(post_completion(new.url, kept_secret))
     assert post_completion(new.url, revoked_secret).status_code == 401
     eventually(lambda: usage_total(new, "requests") == 3)
+    upgraded = stored_data(new)
+    assert new.stop() == 0
+
+    # An operator can still go back.
+    old = testbed.start_gateway(binary=binaries["old"])
+    assert stored_data(old) == upgraded
+    old.wait_for_workers(1)
+    assert_whole(post_completion(old.url, kept_secret))
 
 
 def provider_keys(provider, has_all_keys):

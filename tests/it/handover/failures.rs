@@ -26,7 +26,7 @@ impl Service {
 
     /// Makes the state look as if this release had one more migration to run.
     async fn undo_a_migration(&self) {
-        let undo = "DELETE FROM _sqlx_migrations WHERE version = 7; DROP TABLE billing_marks";
+        let undo = "DELETE FROM additive_migrations WHERE version = 7; DROP TABLE billing_marks";
         sqlx::raw_sql(undo)
             .execute(&mut self.open_state().await)
             .await
