@@ -216,3 +216,25 @@ async fn a_gateway_killed_at_any_point_of_a_launch_leaves_no_orphan_and_no_dupli
         known_processes
     );
 }
+
+#[tokio::test]
+async fn the_record_of_a_dead_worker_is_deleted_once_the_state_can_be_written() {
+    let pool = ScaledPool::start("min_workers = 1", &process_group("", "max_workers = 1")).await;
+    pool.wait_for_launches(&["ready"]).await;
+    let id = pool.launch_fields("id").await.remove(0);
+    let url = format!("sqlite://{}", pool.path_of("usher.db").display());
+    let state = sqlx::SqlitePool::connect(&url).await.unwrap();
+    let obstacle = "CREATE TRIGGER obstacle BEFORE DELETE ON launches \
+                    BEGIN SELECT RAISE(ABORT, 'not now'); END";
+    sqlx::raw_sql(obstacle).execute(&state).await.unwrap();
+
+    pool.kill_launches(&id);
+    pool.gateway.process.wait_for_output("not now").await;
+    let repair = sqlx::raw_sql("DROP TRIGGER obstacle");
+    repair.execute(&state).await.unwrap();
+    eventually("the record is gone", async || {
+        let select = sqlx::query("SELECT id FROM launches WHERE id = ?").bind(&id);
+        select.fetch_optional(&state).await.unwrap().is_none()
+    })
+    .await;
+}

@@ -11,9 +11,12 @@
 //! becomes of the controller. The exception is a start on this machine when the gateway stops all
 //! workers, since Docker may pull an image for many minutes.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Controller, ProviderEntry, Shared};
 use crate::{
@@ -25,6 +28,11 @@ use crate::{
     scaling::ProviderError,
     store::LaunchRecord,
 };
+
+/// How often the deletion of a launch's record is tried, and the pause between tries. Together they
+/// outlast a database's failover.
+const MAX_DELETE_TRIES: u32 = 30;
+const DELETE_PAUSE: Duration = Duration::from_secs(2);
 
 /// A call that the scaler has ordered, with what the controller has set aside for it.
 pub(super) enum PreparedCall {
@@ -107,9 +115,17 @@ impl Controller {
             );
             return;
         }
-        // If this fails, the next controller finds that the launch is gone, and deletes it again.
-        if let Err(error) = self.context.store.remove_launch(&id, self.plan.epoch).await {
+        for _ in 0..MAX_DELETE_TRIES {
+            let Err(error) = self.context.store.remove_launch(&id, self.plan.epoch).await else {
+                return;
+            };
             tracing::warn!("cannot remove {id} from the state: {error:#}");
+            // The next controller finds that the launch is gone, and deletes the record itself.
+            tokio::select! {
+                () = sleep(DELETE_PAUSE) => {}
+                () = self.shared.ended.cancelled() => return,
+                () = self.shared.stopping_all.cancelled() => return,
+            }
         }
     }
 
