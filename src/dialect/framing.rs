@@ -36,6 +36,15 @@ pub fn end_of_event(bytes: &[u8]) -> Option<usize> {
     })
 }
 
+/// Returns the data that one line of a server-sent event holds, if it is such a line.
+pub fn data_in_line(line: &[u8]) -> Option<&[u8]> {
+    // Older releases of llama.cpp send an error in a field of that name.
+    let data = line
+        .strip_prefix(b"data:")
+        .or_else(|| line.strip_prefix(b"error:"))?;
+    Some(data.trim_ascii())
+}
+
 /// Buffers the bytes of one reply, and returns them a frame at a time.
 ///
 /// Every frame reuses the same buffers. With thousands of streams, fresh memory for each frame
@@ -119,15 +128,11 @@ impl Splitter {
         }
         while let Some(range) = self.next_line(b'\n') {
             let line = &self.buffer[range];
-            // Older releases of llama.cpp send an error in a field of that name.
-            if let Some(data) = line
-                .strip_prefix(b"data:")
-                .or_else(|| line.strip_prefix(b"error:"))
-            {
+            if let Some(data) = data_in_line(line) {
                 if !self.event.is_empty() {
                     self.event.push(b'\n');
                 }
-                self.event.extend_from_slice(data.trim_ascii());
+                self.event.extend_from_slice(data);
             } else if line.trim_ascii().is_empty() && !self.event.is_empty() {
                 self.event_is_complete = true;
                 return;

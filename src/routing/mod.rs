@@ -378,7 +378,7 @@ impl<W> Pool<W> {
         let worker = ranked.chain(self.workers.values()).find(|worker| {
             worker.is_ready()
                 && !excluded.contains(&worker.spec.id)
-                && worker.engine().is_some_and(&suitable)
+                && worker.engine().is_some_and(|engine| suitable(engine))
         })?;
         Some(worker.spec.id.clone())
     }
@@ -391,7 +391,10 @@ impl<W> Pool<W> {
 
     /// Lists what the workers have reported of their engines, in no particular order.
     pub fn engines(&self) -> impl Iterator<Item = &EngineInfo> {
-        self.workers.values().filter_map(Worker::engine)
+        self.workers
+            .values()
+            .filter_map(Worker::engine)
+            .map(|engine| &**engine)
     }
 
     /// Returns the number of requests that wait at the gateway.

@@ -50,7 +50,7 @@ impl SlotRequest {
 pub struct Assignment {
     pub worker: WorkerSpec,
     /// What the worker has reported of its engine. It is given only for a proxied request.
-    pub engine: Option<EngineInfo>,
+    pub engine: Option<Arc<EngineInfo>>,
     /// Serial number of this assignment among this gateway's to the worker, from 1. A ticket
     /// carries it as `reqnum`.
     pub reqnum: u64,

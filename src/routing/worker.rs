@@ -4,7 +4,10 @@
 //! it in order to stop or suspend it, and it *departs* when a reload removes it. And the pool may
 //! *eject* it when its circuit breaker finds that it hangs, fails or has become far slower.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     averages::PoolAverages, breaker::Fault, departure::Departure, forecast::Forecast,
@@ -93,7 +96,7 @@ pub(super) struct Worker {
 struct Reported {
     /// The worker's own view of its state.
     condition: Condition,
-    engine: Option<EngineInfo>,
+    engine: Option<Arc<EngineInfo>>,
     /// Number of requests that the worker will queue beyond its slots.
     max_waiting: u32,
     /// Number of requests in the engine that did not come through this worker.
@@ -112,9 +115,9 @@ impl Reported {
         self.foreign_requests = report.foreign.min(MAX_OPEN_REQUESTS);
         self.is_fully_lent = report.is_fully_lent;
         self.other_gateways = report.other_gateways;
-        if self.engine != report.engine {
+        if self.engine.as_deref() != report.engine.as_ref() {
             let cut = |text: &Option<String>, limit| Some(excerpt(text.as_ref()?, limit));
-            self.engine = report.engine.as_ref().map(|engine| EngineInfo {
+            let engine = report.engine.as_ref().map(|engine| EngineInfo {
                 backend: excerpt(&engine.backend, MAX_BACKEND_LEN),
                 model: cut(&engine.model, MAX_MODEL_LEN),
                 slots: engine.slots,
@@ -122,6 +125,7 @@ impl Reported {
                 version: cut(&engine.version, MAX_BACKEND_LEN),
                 warning: cut(&engine.warning, MAX_WARNING_LEN),
             });
+            self.engine = engine.map(Arc::new);
         }
     }
 
@@ -291,7 +295,7 @@ impl Worker {
     }
 
     /// Returns what the worker has reported of its engine.
-    pub fn engine(&self) -> Option<&EngineInfo> {
+    pub fn engine(&self) -> Option<&Arc<EngineInfo>> {
         self.reported.engine.as_ref()
     }
 
@@ -347,7 +351,7 @@ impl Worker {
             launch: self.spec.launch.clone(),
             relayed: self.spec.relayed,
             condition: self.condition(),
-            engine: self.reported.engine.clone(),
+            engine: self.reported.engine.as_deref().cloned(),
             price: self.spec.price,
             in_flight: load.requests,
             reserved: self.ledger.reservation_count(),

@@ -53,14 +53,7 @@ async fn a_route_request_may_be_written_in_several_ways() {
         .post(format!("{}/route?api_key=x", gateway.url))
         .bearer_auth(API_KEY)
         .body(body);
-    let ticket: Value = request
-        .header("host", "llm.example:81")
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let ticket = json_of(request.header("host", "llm.example:81")).await;
     assert_eq!(
         (&ticket["cost"], &ticket["url"]),
         (&json!(8), &json!("http://llm.example:81/w/llm-1"))

@@ -156,13 +156,7 @@ async fn a_store_of_each_released_format_opens_whole_and_can_be_backed_up() {
             HTTP.get(format!("{}/api/v0/endptjobs/", gateway.url))
                 .bearer_auth(secret.as_str().unwrap())
         };
-        let listed: Value = listing(&expected["secrets"]["kept"])
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap();
+        let listed = json_of(listing(&expected["secrets"]["kept"])).await;
         assert_eq!(listed["results"][0]["api_key"], expected["route_key"]);
         assert_refused(
             listing(&expected["secrets"]["revoked"]),

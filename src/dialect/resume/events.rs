@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::dialect::framing::end_of_event;
+use crate::dialect::framing::{data_in_line, end_of_event};
 
 /// Holds back the start of an event until its end has come.
 #[derive(Default)]
@@ -57,16 +57,12 @@ pub fn data_of(event: &[u8]) -> Option<Cow<'_, [u8]>> {
     for line_end in memchr::memchr_iter(b'\n', event).chain([event.len()]) {
         let line = &event[line_start..line_end];
         line_start = line_end + 1;
-        // Older releases of llama.cpp send an error in a field of that name.
-        let Some(value) = line
-            .strip_prefix(b"data:")
-            .or_else(|| line.strip_prefix(b"error:"))
-        else {
+        let Some(value) = data_in_line(line) else {
             continue;
         };
         match &mut data {
-            None => data = Some(value.trim_ascii().into()),
-            Some(data) => data.to_mut().extend([b"\n", value.trim_ascii()].concat()),
+            None => data = Some(value.into()),
+            Some(data) => data.to_mut().extend([b"\n", value].concat()),
         }
     }
     data.filter(|data| !data.is_empty())

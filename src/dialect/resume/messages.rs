@@ -18,9 +18,9 @@ use crate::{
 
 pub const PATH: &str = "/v1/messages";
 
-pub struct Messages;
+pub struct MessagesApi;
 
-impl Dialect for Messages {
+impl Dialect for MessagesApi {
     fn decode(&self, data: &[u8]) -> Result<Frame, ReplyError> {
         let event: Value = parse_json(data)?;
         let mut frame = Opaque::read_event(&event)?;
@@ -47,7 +47,7 @@ impl Dialect for Messages {
     }
 }
 
-impl ResumableApi for Messages {
+impl ResumableApi for MessagesApi {
     fn dialect(&self) -> &'static dyn Dialect {
         &Self
     }
@@ -87,12 +87,7 @@ impl ResumableApi for Messages {
     }
 
     fn splicer(&self, _: &Object, transcript: &Transcript) -> Result<Box<dyn Splicer>, Obstacle> {
-        if !transcript.output.reasoning.is_empty() {
-            return Err(Obstacle::Reasoning);
-        }
-        if transcript.output.is_empty() || transcript.finish.is_some() {
-            return Err(Obstacle::Api);
-        }
+        transcript.check_is_open_text()?;
         Ok(Box::new(BlockSplicer { index_shift: None }))
     }
 }

@@ -115,12 +115,12 @@ fn api_for(
         return Err(Obstacle::Engine);
     }
     match route {
-        CHAT_PATH => Ok(&openai::Chat),
-        COMPLETIONS_PATH => Ok(&openai::Completions),
-        STREAM_PATH if body.has("inputs") => Ok(&tgi::Tgi),
+        CHAT_PATH => Ok(&openai::ChatApi),
+        COMPLETIONS_PATH => Ok(&openai::CompletionsApi),
+        STREAM_PATH if body.has("inputs") => Ok(&tgi::TgiApi),
         // The other engines take a last assistant message in these APIs for a finished turn.
-        messages::PATH if backend == Backend::LlamaCpp => Ok(&messages::Messages),
-        RESPONSES_PATH if backend == Backend::Vllm => Ok(&responses::Responses),
+        messages::PATH if backend == Backend::LlamaCpp => Ok(&messages::MessagesApi),
+        RESPONSES_PATH if backend == Backend::Vllm => Ok(&responses::ResponsesApi),
         _ => Err(Obstacle::Api),
     }
 }

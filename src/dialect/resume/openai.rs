@@ -21,10 +21,10 @@ const LIMIT_FIELDS: [&str; 3] = ["n_predict", "max_completion_tokens", "max_toke
 /// The limit that vLLM and SGLang give a completion that has none.
 const DEFAULT_COMPLETION_LIMIT: u32 = 16;
 
-pub struct Chat;
-pub struct Completions;
+pub struct ChatApi;
+pub struct CompletionsApi;
 
-impl ResumableApi for Chat {
+impl ResumableApi for ChatApi {
     fn dialect(&self) -> &'static dyn Dialect {
         &openai::Chat
     }
@@ -81,7 +81,7 @@ impl ResumableApi for Chat {
     }
 }
 
-impl ResumableApi for Completions {
+impl ResumableApi for CompletionsApi {
     fn dialect(&self) -> &'static dyn Dialect {
         &openai::Completions::OPENAI
     }

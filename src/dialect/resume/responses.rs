@@ -18,9 +18,9 @@ use crate::{
 
 const TEXT_DELTA: &str = "response.output_text.delta";
 
-pub struct Responses;
+pub struct ResponsesApi;
 
-impl Dialect for Responses {
+impl Dialect for ResponsesApi {
     fn decode(&self, data: &[u8]) -> Result<Frame, ReplyError> {
         let event: Value = parse_json(data)?;
         let mut frame = Opaque::read_event(&event)?;
@@ -44,7 +44,7 @@ impl Dialect for Responses {
     }
 }
 
-impl ResumableApi for Responses {
+impl ResumableApi for ResponsesApi {
     fn dialect(&self) -> &'static dyn Dialect {
         &Self
     }
@@ -90,12 +90,7 @@ impl ResumableApi for Responses {
     }
 
     fn splicer(&self, _: &Object, transcript: &Transcript) -> Result<Box<dyn Splicer>, Obstacle> {
-        if !transcript.output.reasoning.is_empty() {
-            return Err(Obstacle::Reasoning);
-        }
-        if transcript.output.is_empty() || transcript.finish.is_some() {
-            return Err(Obstacle::Api);
-        }
+        transcript.check_is_open_text()?;
         let find = |pointer| {
             let mut opening = transcript.opening_events();
             let found = opening.find_map(|mut event| event.pointer_mut(pointer).map(Value::take));

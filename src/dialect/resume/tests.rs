@@ -146,10 +146,10 @@ fn a_continuation_that_does_not_repeat_its_overlap_is_stopped_before_any_output(
     transcript.record(b"{}", &Frame::default()).unwrap();
     let rewrite = |deltas: &[Value]| {
         let body = Object::parse("{}".into()).unwrap();
-        let splicer = openai::Chat.splicer(&body, &transcript).unwrap();
+        let splicer = openai::ChatApi.splicer(&body, &transcript).unwrap();
         let overlap = Overlap::Text(".\n\n".into());
         let mut seam = Seam::new(
-            openai::Chat.dialect(),
+            openai::ChatApi.dialect(),
             splicer,
             CountShift::default(),
             overlap,

@@ -18,9 +18,9 @@ use crate::{
     protocol::backend::Backend,
 };
 
-pub struct Tgi;
+pub struct TgiApi;
 
-impl ResumableApi for Tgi {
+impl ResumableApi for TgiApi {
     fn dialect(&self) -> &'static dyn Dialect {
         &tgi::Tgi::STANDARD
     }

@@ -149,6 +149,18 @@ impl Transcript {
         Some((kept, rest))
     }
 
+    /// Fails unless the output is a text that has begun and has not ended. The APIs that divide an
+    /// answer into blocks can be resumed only there.
+    pub fn check_is_open_text(&self) -> Result<(), Obstacle> {
+        if !self.output.reasoning.is_empty() {
+            return Err(Obstacle::Reasoning);
+        }
+        if self.output.is_empty() || self.finish.is_some() {
+            return Err(Obstacle::Api);
+        }
+        Ok(())
+    }
+
     /// Lists the stream's events up to its first output.
     pub fn opening_events(&self) -> impl Iterator<Item = Value> {
         self.opening

@@ -133,7 +133,7 @@ impl Dispatcher {
         reply: Reply,
         attempt: Attempt,
         request: ProxyRequest,
-        engine: Option<EngineInfo>,
+        engine: Option<Arc<EngineInfo>>,
     ) -> Reply {
         let has_events = BodyFormat::of(&reply.headers) != BodyFormat::Other;
         let is_resumable =

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     books::{self, Selection},
     borrowers::Borrowers,
-    link::{Link, MAX_SOCKETS, Side},
+    link::{MAX_SOCKETS, ProcessLink, Role},
     listeners::Listeners,
     messages::{Call, Port, Round, RoundReply},
     state::{BooksState, TicketToCheck},
@@ -133,7 +133,7 @@ impl Drain {
     /// `pending` keeps what has to be sent again.
     async fn make_round(
         &mut self,
-        kept_link: &mut Option<Link>,
+        kept_link: &mut Option<ProcessLink>,
         pending: &mut PendingRound,
     ) -> io::Result<()> {
         let mut link = match kept_link.take() {
@@ -217,9 +217,9 @@ struct PendingRound {
 }
 
 impl ServingGateway {
-    async fn call(&self, call: &Call) -> io::Result<Link> {
-        let mut link = Link::connect(self.address).await?;
-        if !link.greet(Side::Caller, &self.store_id).await? {
+    async fn call(&self, call: &Call) -> io::Result<ProcessLink> {
+        let mut link = ProcessLink::connect(self.address).await?;
+        if !link.greet(Role::Caller, &self.store_id).await? {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         link.send(call).await?;

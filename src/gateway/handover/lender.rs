@@ -5,14 +5,19 @@ use std::{io, os::fd::OwnedFd, time::Instant};
 
 use super::{
     books,
-    link::Link,
+    link::ProcessLink,
     listeners::Listeners,
     messages::{Holdings, Port, Round, RoundReply},
 };
 use crate::{gateway::Gateway, ticket::TicketError};
 
 /// Answers rounds until the process exits, or until this gateway hands over in turn.
-pub async fn answer_rounds(gateway: &Gateway, listeners: &Listeners, mut link: Link, process: u64) {
+pub async fn answer_rounds(
+    gateway: &Gateway,
+    listeners: &Listeners,
+    mut link: ProcessLink,
+    process: u64,
+) {
     let _: io::Result<()> = async {
         let mut feed = gateway.sidecars.subscribe();
         // The first reply makes up for any reports that the process missed while it had no link.

@@ -92,9 +92,9 @@ impl HandoverSocket {
     }
 
     /// Waits for a call from a process of this user. Any other call is closed.
-    pub(super) async fn accept(&self) -> io::Result<Link> {
+    pub(super) async fn accept(&self) -> io::Result<ProcessLink> {
         loop {
-            if let Ok(link) = Link::new(self.0.accept().await?.0) {
+            if let Ok(link) = ProcessLink::new(self.0.accept().await?.0) {
                 return Ok(link);
             }
         }
@@ -102,7 +102,7 @@ impl HandoverSocket {
 }
 
 /// One connection between two gateway processes. A call that is cancelled leaves it unusable.
-pub struct Link {
+pub struct ProcessLink {
     stream: UnixStream,
     /// The other process's id, which is unknown if it is in another PID namespace.
     pub peer_pid: Option<i32>,
@@ -110,7 +110,7 @@ pub struct Link {
 
 /// Which end of a link a process is.
 #[derive(Debug, Clone, Copy)]
-pub enum Side {
+pub enum Role {
     Caller,
     Callee,
 }
@@ -121,7 +121,7 @@ struct Greeting {
     nonce: String,
 }
 
-impl Link {
+impl ProcessLink {
     /// Calls the gateway that has this public address.
     pub async fn connect(public: SocketAddr) -> io::Result<Self> {
         Self::new(UnixStream::connect_addr(&address_for(public)?.into()).await?)
@@ -142,7 +142,7 @@ impl Link {
     }
 
     /// Opens the conversation, and tells whether the other process has the store with this id.
-    pub async fn greet(&mut self, side: Side, store_id: &str) -> io::Result<bool> {
+    pub async fn greet(&mut self, role: Role, store_id: &str) -> io::Result<bool> {
         let nonce = format!("{:032x}", rand::random::<u128>());
         let greeting = Greeting {
             version: VERSION,
@@ -154,14 +154,14 @@ impl Link {
             let message = "the two releases are too far apart for a handover; restart instead";
             return Err(io::Error::new(ErrorKind::Unsupported, message));
         }
-        let other_side = match side {
-            Side::Caller => Side::Callee,
-            Side::Callee => Side::Caller,
+        let other_role = match role {
+            Role::Caller => Role::Callee,
+            Role::Callee => Role::Caller,
         };
-        let proof = |side: Side, nonce: &str| Digest::of(&format!("{side:?} {nonce} {store_id}"));
-        self.send(&proof(side, &other.nonce).hex()).await?;
+        let proof = |role: Role, nonce: &str| Digest::of(&format!("{role:?} {nonce} {store_id}"));
+        self.send(&proof(role, &other.nonce).hex()).await?;
         let others_proof: String = self.receive().await?;
-        Ok(others_proof.parse() == Ok(proof(other_side, &nonce)))
+        Ok(others_proof.parse() == Ok(proof(other_role, &nonce)))
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
@@ -260,11 +260,11 @@ mod tests {
         let public = port.local_addr().unwrap();
         let socket = HandoverSocket::bind(public).unwrap();
         for (callers_store, is_trusted) in [("ours", true), ("another", false)] {
-            let mut caller = Link::connect(public).await.unwrap();
+            let mut caller = ProcessLink::connect(public).await.unwrap();
             let mut callee = socket.accept().await.unwrap();
             let verdicts = tokio::try_join!(
-                caller.greet(Side::Caller, callers_store),
-                callee.greet(Side::Callee, "ours"),
+                caller.greet(Role::Caller, callers_store),
+                callee.greet(Role::Callee, "ours"),
             );
             assert_eq!(verdicts.unwrap(), (is_trusted, is_trusted));
         }

@@ -15,7 +15,7 @@ use super::{
     books,
     drain::Drain,
     lender,
-    link::{HandoverSocket, Link, Side},
+    link::{HandoverSocket, ProcessLink, Role},
     listeners::Listeners,
     messages::{Call, Port, Step, TakeOver},
     state::{MAX_DRAINING, Outcome},
@@ -42,7 +42,7 @@ const MAX_CALLS: usize = 2 * MAX_DRAINING + 8;
 
 /// Answers calls at the handover socket until it is dropped.
 pub struct Offer {
-    candidates: mpsc::Receiver<Candidate>,
+    candidates: mpsc::Receiver<CandidateProcess>,
     _task: Option<AbortOnDropHandle<()>>,
 }
 
@@ -58,9 +58,9 @@ struct Callee {
 }
 
 /// A process that wants to take over.
-pub struct Candidate {
+pub struct CandidateProcess {
     callee: Arc<Callee>,
-    link: Link,
+    link: ProcessLink,
     /// The process's release of usher.
     version: String,
     step_timeout: Duration,
@@ -94,7 +94,7 @@ impl Offer {
     }
 
     /// Waits for a process that has passed its own checks. Nothing has been changed for it yet.
-    pub async fn next_candidate(&mut self) -> Candidate {
+    pub async fn next_candidate(&mut self) -> CandidateProcess {
         match self.candidates.recv().await {
             Some(candidate) => candidate,
             None => std::future::pending().await,
@@ -106,7 +106,7 @@ impl Callee {
     async fn answer_calls(
         self: Arc<Self>,
         socket: Arc<HandoverSocket>,
-        candidates: mpsc::Sender<Candidate>,
+        candidates: mpsc::Sender<CandidateProcess>,
     ) {
         let mut calls = JoinSet::new();
         let mut ticks = every(TICK);
@@ -127,12 +127,12 @@ impl Callee {
 
     async fn answer(
         self: Arc<Self>,
-        mut link: Link,
+        mut link: ProcessLink,
         socket: Arc<HandoverSocket>,
-        candidates: mpsc::Sender<Candidate>,
+        candidates: mpsc::Sender<CandidateProcess>,
     ) {
         let opening = async {
-            let has_same_store = link.greet(Side::Callee, &self.store_id).await?;
+            let has_same_store = link.greet(Role::Callee, &self.store_id).await?;
             std::io::Result::Ok((has_same_store, link.receive().await?))
         };
         let Ok(Ok((has_same_store, call))) = timeout(STEP_TIMEOUT, opening).await else {
@@ -165,11 +165,11 @@ impl Callee {
     /// Decides whether a process may take over. If so, it gets the sockets and does its checks.
     async fn consider(
         self: Arc<Self>,
-        mut link: Link,
+        mut link: ProcessLink,
         request: &TakeOver,
         has_same_store: bool,
         socket: &HandoverSocket,
-    ) -> Option<Candidate> {
+    ) -> Option<CandidateProcess> {
         let handover = &self.gateway.handover;
         let invited = request
             .invitation
@@ -197,7 +197,7 @@ impl Callee {
             return None;
         }
 
-        let mut candidate = Candidate {
+        let mut candidate = CandidateProcess {
             callee: self,
             link,
             version: request.version.clone(),
@@ -223,7 +223,7 @@ impl Callee {
 
     /// Closes the listeners for a gateway that has another store, or tells it why not. Such a gateway
     /// cannot pass on the sidecars' reports, share the engines' slots or adopt the launched workers.
-    async fn yield_addresses_if_idle(&self, mut link: Link) {
+    async fn yield_addresses_if_idle(&self, mut link: ProcessLink) {
         let is_busy = || {
             self.listeners.public.has_open_requests()
                 || self.gateway.handover.draining_processes() > 0
@@ -248,7 +248,7 @@ impl Callee {
     }
 }
 
-impl Candidate {
+impl CandidateProcess {
     /// Gives way to the candidate. Call this once the autoscaler and the heartbeats have paused.
     ///
     /// After a success, stop the listeners and run the [`Drain`]. After a failure, which is `None`,

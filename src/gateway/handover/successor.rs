@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     books,
-    link::{HandoverSocket, Link, Side},
+    link::{HandoverSocket, ProcessLink, Role},
     messages::{Call, Port, Preview, Step, TakeOver, WorkerName},
     state::InvitationCode,
 };
@@ -35,7 +35,7 @@ const EXIT_TIME: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Predecessor {
     /// The link, or `None` if there is no such process or it has exited.
-    link: Option<Link>,
+    link: Option<ProcessLink>,
     is_invited: bool,
     preview: Preview,
 }
@@ -60,9 +60,9 @@ pub async fn tell_inviter_of_error<T>(
             reason: format!("{error:#}"),
         };
         let exchange = async {
-            let mut link = Link::connect(code.address).await?;
+            let mut link = ProcessLink::connect(code.address).await?;
             // The store is not open yet, so the invitation is the only proof.
-            link.greet(Side::Caller, "").await?;
+            link.greet(Role::Caller, "").await?;
             link.send(&call).await?;
             link.receive::<()>().await
         };
@@ -84,7 +84,7 @@ impl Predecessor {
             .as_ref()
             .map_or(config.listen, |code| code.address);
         // Whatever else may be in the way shows when the port is bound.
-        let Ok(mut link) = Link::connect(address).await else {
+        let Ok(mut link) = ProcessLink::connect(address).await else {
             return Ok(Default::default());
         };
         let is_invited = invitation.is_some();
@@ -97,7 +97,7 @@ impl Predecessor {
         });
         let opening = async {
             let has_same_store = link
-                .greet(Side::Caller, store_id.unwrap_or_default())
+                .greet(Role::Caller, store_id.unwrap_or_default())
                 .await?;
             link.send(&request).await?;
             std::io::Result::Ok((has_same_store, link.receive_with_sockets().await?))

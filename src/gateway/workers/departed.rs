@@ -14,7 +14,7 @@ use std::{
 
 use super::{
     handle::WorkerHandle,
-    held_slots::{DepartingWorker, Predecessor},
+    held_slots::{DepartingWorker, PreviousDriver},
     registry::Registry,
 };
 use crate::{
@@ -110,7 +110,7 @@ impl DepartedEngines {
         };
         let old_worker = departed.worker.upgrade();
         let latest_driver = old_worker.as_ref().and_then(|old| old.local_driver());
-        let predecessor = Predecessor {
+        let predecessor = PreviousDriver {
             driver: latest_driver.map_or(departed.driver, |driver| driver.current()),
             worker: old_worker.as_ref().map(|old| DepartingWorker {
                 id: old.spec.id.clone(),

@@ -29,7 +29,7 @@ pub(super) const PLACEHOLDER_KEY: &str = "(held slot)";
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The driver that an engine had before.
-pub(super) struct Predecessor {
+pub(super) struct PreviousDriver {
     pub driver: Arc<EngineDriver>,
     /// The departing worker that may still give that driver requests, if there is one.
     pub worker: Option<DepartingWorker>,
@@ -42,7 +42,7 @@ pub(super) struct DepartingWorker {
     pub removed: CancellationToken,
 }
 
-impl Predecessor {
+impl PreviousDriver {
     /// Holds as many of `successor`'s slots as this driver needs, until it needs none. Call it
     /// before `successor` gets its first request.
     pub fn hold_slots_of(self, successor: Arc<EngineDriver>) {

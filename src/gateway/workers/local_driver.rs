@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::held_slots::{PLACEHOLDER_KEY, Predecessor};
+use super::held_slots::{PLACEHOLDER_KEY, PreviousDriver};
 use crate::{
     engine::{EngineDriver, Reporter},
     gateway::endpoints::Endpoint,
@@ -177,7 +177,7 @@ impl Drivers {
         // A later reload may have changed the limits since the driver was made.
         next.driver.set_limits(endpoint.settings().limits);
         next.driver.set_share(self.current.driver.share());
-        let predecessor = Predecessor {
+        let predecessor = PreviousDriver {
             driver: self.current.driver.clone(),
             worker: None,
         };

@@ -1,7 +1,7 @@
 //! Plays the pool's part in a simulated rollout: it tallies the simulated traffic, which is that of
 //! one API key, on the new and the old workers, and gives the results of their trials.
 
-use super::simulation::Behavior;
+use super::machine::Behavior;
 use crate::{
     protocol::ids::LaunchId,
     scaling::{Comparison, Evidence, Tally, TrialResult},
@@ -10,13 +10,13 @@ use crate::{
 const SECONDS_PER_TOKEN: f64 = 0.01;
 
 #[derive(Default)]
-pub struct Recorder {
+pub struct EvidenceLog {
     comparisons: Vec<(Comparison, Evidence)>,
     /// The results of the requests on workers that were not on a comparison's new side.
     history: Tally,
 }
 
-impl Recorder {
+impl EvidenceLog {
     pub fn set_comparisons(&mut self, comparisons: Vec<Comparison>) {
         let earlier = self.evidence();
         let with_evidence = comparisons.into_iter().map(|comparison| {

@@ -6,7 +6,10 @@
 
 use std::time::Duration;
 
-use super::simulation::{Behavior, Definition, Machine, OWNER_TAG, Simulation, group};
+use super::{
+    machine::{Behavior, Machine},
+    simulation::{OWNER_TAG, Redefinition, Simulation, group},
+};
 use crate::{config::Group, protocol::ids::LaunchId};
 
 /// Returns a simulation in which `min_workers` workers of one group are serving.
@@ -146,7 +149,7 @@ fn a_spare_is_made_beforehand_and_resumes_quickly() {
     assert_eq!(sim.machines.len(), 2);
     assert_eq!(sim.status().price_per_hour, 0.2);
 
-    sim.restart(Definition::Unchanged);
+    sim.restart(Redefinition::Unchanged);
     sim.run(100);
     sim.clients = 1;
     sim.run(5);
@@ -174,7 +177,7 @@ fn a_restart_adopts_what_runs_and_stops_only_its_own_orphans() {
     let never_started = LaunchId::new("a", OWNER_TAG, 998);
     sim.stored_launches.insert(never_started);
 
-    sim.restart(Definition::Unchanged);
+    sim.restart(Redefinition::Unchanged);
     sim.run_checking(600, |sim| assert_eq!(sim.serving(), 3));
     assert_eq!(sim.starts, 3);
     assert_eq!(sim.stored_launches.len(), 3);
@@ -187,7 +190,7 @@ fn an_update_keeps_the_pool_whole_if_there_is_room_and_loses_one_at_a_time_if_no
     for (max_workers, fewest_serving) in [(4, 3), (3, 2)] {
         let mut sim = with_ready_workers(3, max_workers, "");
         let old_launches = sim.stored_launches.clone();
-        sim.restart(Definition::Changed(Behavior::Healthy));
+        sim.restart(Redefinition::Changed(Behavior::Healthy));
         sim.run_checking(300, |sim| {
             assert!(sim.serving() >= fewest_serving);
             assert!(sim.machines.len() <= max_workers as usize);
@@ -202,7 +205,7 @@ fn an_update_keeps_the_pool_whole_if_there_is_room_and_loses_one_at_a_time_if_no
 fn a_machine_that_outlives_its_stop_stays_on_record_and_takes_its_room() {
     let mut sim = with_ready_workers(2, 2, "");
     sim.behaviors[0] = Behavior::StopLies;
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run_checking(100, |sim| {
         assert!(sim.machines.keys().eq(&sim.stored_launches))
     });

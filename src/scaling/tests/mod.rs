@@ -2,6 +2,7 @@
 
 mod evidence;
 mod lifecycle;
+mod machine;
 mod property;
 mod rollouts;
 mod simulation;

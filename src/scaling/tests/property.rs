@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::simulation::{Behavior, Definition, FLAWS, Simulation, group};
+use super::{
+    machine::{Behavior, FLAWS},
+    simulation::{Redefinition, Simulation, group},
+};
 use crate::{
     config::{Group, ScalingConfig},
     testing::seeded,
@@ -23,8 +26,8 @@ enum Change {
     SetBehavior(usize, Behavior),
     MachineVanishes(usize),
     MachineExits(usize),
-    Restart(Definition),
-    Reload(Definition),
+    Restart(Redefinition),
+    Reload(Redefinition),
 }
 
 impl Change {
@@ -65,9 +68,9 @@ fn any_change() -> impl Strategy<Value = Change> {
     ]);
     let definitions = || {
         prop_oneof![
-            Just(Definition::Unchanged),
-            Just(Definition::Changed(Behavior::Healthy)),
-            any_flaw().prop_map(Definition::Changed),
+            Just(Redefinition::Unchanged),
+            Just(Redefinition::Changed(Behavior::Healthy)),
+            any_flaw().prop_map(Redefinition::Changed),
         ]
     };
     prop_oneof![
@@ -164,7 +167,7 @@ proptest! {
         // With healthy providers, a good definition and a steady load, the pool stops changing. The
         // runs below are given in seconds, each of which is several steps.
         sim.behaviors.fill(Behavior::Healthy);
-        sim.reload(Definition::Changed(Behavior::Healthy));
+        sim.reload(Redefinition::Changed(Behavior::Healthy));
         sim.rate = final_rate.into();
         sim.clients = 0;
         sim.run_checking(700, assert_within_bounds);
@@ -201,7 +204,7 @@ proptest! {
         sim.rate = workers.into();
         sim.run(20);
 
-        sim.reload(Definition::Changed(flaw));
+        sim.reload(Redefinition::Changed(flaw));
         let check = |sim: &Simulation| {
             assert_within_bounds(sim);
             assert!(sim.good_workers() + u32::from(room == 0) >= workers, "{:#?}", sim.status());
@@ -210,9 +213,9 @@ proptest! {
             sim.run_checking(seconds, check);
             // A restart loses the keys' history, which is all that a lone worker is judged by.
             if is_restart && workers + room > 1 {
-                sim.restart(Definition::Unchanged);
+                sim.restart(Redefinition::Unchanged);
             } else {
-                sim.reload(Definition::Unchanged);
+                sim.reload(Redefinition::Unchanged);
             }
         }
         sim.run_checking(200, check);

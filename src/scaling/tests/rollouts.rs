@@ -5,7 +5,10 @@
 
 use std::time::Duration;
 
-use super::simulation::{Behavior, Definition, FLAWS, Simulation, group};
+use super::{
+    machine::{Behavior, FLAWS},
+    simulation::{Redefinition, Simulation, group},
+};
 use crate::{
     config::Group,
     protocol::scaling::{RolloutAction, RolloutState, ScalingStatus},
@@ -52,7 +55,7 @@ fn a_bad_definition_is_halted_and_the_old_one_comes_back() {
         for (workers, max_workers) in [(3, 4), (3, 3), (1, 1)] {
             for change in [Simulation::reload, Simulation::restart] {
                 let mut sim = serving(workers, max_workers, 2.0);
-                change(&mut sim, Definition::Changed(flaw));
+                change(&mut sim, Redefinition::Changed(flaw));
                 let fewest = workers - u32::from(workers == max_workers);
                 sim.run_checking(150, |sim| {
                     assert!(sim.good_workers() >= fewest, "{flaw:?} {:#?}", sim.status());
@@ -75,13 +78,13 @@ fn a_bad_definition_is_halted_and_the_old_one_comes_back() {
 fn without_traffic_a_trial_decides() {
     for max_workers in [1, 2] {
         let mut sim = serving(1, max_workers, 0.0);
-        sim.reload(Definition::Changed(Behavior::RejectsEveryRequest));
+        sim.reload(Redefinition::Changed(Behavior::RejectsEveryRequest));
         sim.run(70);
         assert_eq!(state(&sim), Some(RolloutState::Halted));
         assert_stays_good(&mut sim, 1);
 
         let old_launches = sim.stored_launches.clone();
-        sim.reload(Definition::Changed(Behavior::Healthy));
+        sim.reload(Redefinition::Changed(Behavior::Healthy));
         sim.run(45);
         assert!(sim.stored_launches.is_disjoint(&old_launches));
         assert_stays_good(&mut sim, 1);
@@ -100,7 +103,7 @@ fn a_definition_that_passed_without_traffic_is_still_judged_by_its_first_request
         sim.rate = 0.0;
         sim.run(30);
         let old_launches = sim.stored_launches.clone();
-        sim.reload(Definition::Changed(behavior));
+        sim.reload(Redefinition::Changed(behavior));
         sim.run(400);
         assert!(sim.stored_launches.is_disjoint(&old_launches));
         assert_eq!(state(&sim), Some(RolloutState::Proving));
@@ -117,7 +120,7 @@ fn a_definition_that_passed_without_traffic_is_still_judged_by_its_first_request
 fn a_definition_whose_clients_all_time_out_is_halted() {
     for max_workers in [1, 2] {
         let mut sim = serving(1, max_workers, 2.0);
-        sim.reload(Definition::Changed(Behavior::OutlastsClients));
+        sim.reload(Redefinition::Changed(Behavior::OutlastsClients));
         sim.run(100);
         assert_eq!(state(&sim), Some(RolloutState::Halted));
         assert_stays_good(&mut sim, 1);
@@ -129,7 +132,7 @@ fn a_definition_whose_clients_all_time_out_is_halted() {
 fn an_undecided_definition_is_rolled_back_if_no_old_worker_is_left() {
     let mut sim = serving(1, 1, 2.0);
     sim.rate = 0.04;
-    sim.reload(Definition::Changed(Behavior::OutlastsClients));
+    sim.reload(Redefinition::Changed(Behavior::OutlastsClients));
     sim.run(140);
     assert_eq!(state(&sim), Some(RolloutState::Proving));
     sim.run(25);
@@ -141,7 +144,7 @@ fn an_undecided_definition_is_rolled_back_if_no_old_worker_is_left() {
 #[test]
 fn a_crash_after_a_workers_first_minute_halts_a_rollout_that_is_not_complete() {
     let mut sim = serving(1, 2, 2.0);
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run(95);
     assert_eq!(state(&sim), Some(RolloutState::Proving));
     let (_, machine) = sim.machines.pop_first().unwrap();
@@ -160,7 +163,7 @@ fn an_accepted_definition_that_does_not_work_is_halted_again() {
     ] {
         for max_workers in [2, 3] {
             let mut sim = serving(2, max_workers, 2.0);
-            sim.reload(Definition::Changed(flaw));
+            sim.reload(Redefinition::Changed(flaw));
             sim.run(150);
             decide(&mut sim, RolloutAction::Accept);
             sim.run_checking(150, |sim| assert!(sim.good_workers() + 1 >= max_workers));
@@ -177,7 +180,7 @@ fn a_good_definition_takes_one_start_and_ten_seconds_for_each_quarter_of_the_poo
     sim.client_error_share = 0.3;
     sim.run(60);
     let old_launches = sim.stored_launches.clone();
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run_checking(4 * 42, |sim| assert!(sim.serving() >= 8));
     assert!(sim.stored_launches.is_disjoint(&old_launches));
     assert_stays_good(&mut sim, 8);
@@ -188,7 +191,7 @@ fn a_good_definition_takes_one_start_and_ten_seconds_for_each_quarter_of_the_poo
 fn light_traffic_delays_a_good_definition_by_a_minute_at_most() {
     let mut sim = serving(1, 2, 0.1);
     let old_launches = sim.stored_launches.clone();
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run(50);
     assert!(sim.stored_launches.is_superset(&old_launches));
     sim.run(45);
@@ -198,7 +201,7 @@ fn light_traffic_delays_a_good_definition_by_a_minute_at_most() {
 #[test]
 fn a_halt_outlasts_reloads_and_restarts_and_new_workers_get_the_old_definition() {
     let mut sim = serving(2, 5, 2.0);
-    sim.reload(Definition::Changed(Behavior::Crashes));
+    sim.reload(Redefinition::Changed(Behavior::Crashes));
     sim.run(60);
     let rollout = sim.status().groups[0].rollout.clone().unwrap();
     assert!(rollout.reason.contains("exited") && rollout.can_roll_back);
@@ -209,7 +212,7 @@ fn a_halt_outlasts_reloads_and_restarts_and_new_workers_get_the_old_definition()
         (4, Simulation::restart),
     ] {
         sim.settings.min_workers = workers;
-        change(&mut sim, Definition::Unchanged);
+        change(&mut sim, Redefinition::Unchanged);
         sim.machines.pop_first();
         sim.run(60);
         assert_eq!(state(&sim), Some(RolloutState::Halted));
@@ -220,7 +223,7 @@ fn a_halt_outlasts_reloads_and_restarts_and_new_workers_get_the_old_definition()
 #[test]
 fn an_operator_can_retry_or_accept_a_halted_definition() {
     let mut sim = serving(2, 3, 2.0);
-    sim.reload(Definition::Changed(Behavior::Slow));
+    sim.reload(Redefinition::Changed(Behavior::Slow));
     sim.run(100);
     decide(&mut sim, RolloutAction::Retry);
     sim.run(1);
@@ -230,7 +233,7 @@ fn an_operator_can_retry_or_accept_a_halted_definition() {
 
     decide(&mut sim, RolloutAction::Accept);
     sim.run(20);
-    sim.restart(Definition::Unchanged);
+    sim.restart(Redefinition::Unchanged);
     sim.run(130);
     assert_eq!(
         (state(&sim), sim.serving(), sim.good_workers()),
@@ -242,10 +245,10 @@ fn an_operator_can_retry_or_accept_a_halted_definition() {
 fn going_back_to_the_old_config_ends_a_halt_and_replaces_nothing() {
     let mut sim = serving(2, 3, 2.0);
     let good_revision = sim.revision.clone();
-    sim.reload(Definition::Changed(Behavior::RejectsEveryRequest));
+    sim.reload(Redefinition::Changed(Behavior::RejectsEveryRequest));
     sim.run(100);
     sim.revision = good_revision;
-    sim.reload(Definition::Unchanged);
+    sim.reload(Redefinition::Unchanged);
     assert_stays_good(&mut sim, 2);
     assert_eq!(state(&sim), None);
 }
@@ -258,7 +261,7 @@ fn a_pool_at_zero_goes_back_to_the_old_definition() {
     sim.rate = 0.0;
     sim.run(60);
     assert!(sim.machines.is_empty());
-    sim.restart(Definition::Changed(Behavior::RejectsEveryRequest));
+    sim.restart(Redefinition::Changed(Behavior::RejectsEveryRequest));
     sim.rate = 1.0;
     sim.run(80);
     assert_stays_good(&mut sim, 1);
@@ -270,7 +273,7 @@ fn a_spare_is_replaced_only_by_one_that_has_passed() {
         let mut sim = Simulation::new(&[group("a", 1.0, 1.0, max_workers)], "cold_workers=1");
         sim.run(60);
         let first_spare = sim.stored_launches.clone();
-        sim.reload(Definition::Changed(Behavior::FailsEveryRequest));
+        sim.reload(Redefinition::Changed(Behavior::FailsEveryRequest));
         sim.run(100);
         assert_eq!(state(&sim), Some(RolloutState::Halted));
         assert_eq!(sim.stored_launches == first_spare, max_workers == 2);
@@ -282,7 +285,7 @@ fn a_spare_is_replaced_only_by_one_that_has_passed() {
         assert_eq!(spares, [(true, Behavior::Healthy)]);
 
         let old_spare = sim.stored_launches.clone();
-        sim.reload(Definition::Changed(Behavior::Healthy));
+        sim.reload(Redefinition::Changed(Behavior::Healthy));
         sim.run(120);
         assert!(sim.stored_launches.is_disjoint(&old_spare));
         assert_eq!(
@@ -297,7 +300,7 @@ fn a_spare_gives_up_its_room_before_a_serving_worker_does() {
     let mut sim = Simulation::new(&[group("a", 1.0, 1.0, 3)], "min_workers=2 cold_workers=3");
     sim.run(100);
     let old_launches = sim.stored_launches.clone();
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run_checking(300, |sim| {
         assert!(sim.serving() >= 2, "{:#?}", sim.status())
     });
@@ -309,7 +312,7 @@ fn a_spare_gives_up_its_room_before_a_serving_worker_does() {
 fn a_halt_with_no_known_old_definition_keeps_the_old_workers_until_none_is_left() {
     let mut sim = serving(2, 3, 2.0);
     sim.knows_previous_definition = false;
-    sim.restart(Definition::Changed(Behavior::RejectsEveryRequest));
+    sim.restart(Redefinition::Changed(Behavior::RejectsEveryRequest));
     sim.run(100);
     assert!(
         !sim.status().groups[0]
@@ -335,7 +338,7 @@ fn a_halt_with_no_known_old_definition_keeps_the_old_workers_until_none_is_left(
 fn a_halt_ends_if_the_old_definition_keeps_failing_too() {
     let mut sim = serving(1, 1, 0.0);
     sim.behaviors[0] = Behavior::SoldOut;
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run(30);
     assert_eq!(state(&sim), Some(RolloutState::Halted));
     sim.run(1200);
@@ -369,7 +372,7 @@ fn a_reload_keeps_what_the_scaler_has_learned() {
     let mut sim = serving(2, 3, 2.0);
     let before = sim.status();
     sim.settings.groups[0].price = 1.5;
-    sim.reload(Definition::Unchanged);
+    sim.reload(Redefinition::Unchanged);
     sim.step();
     let after = sim.status();
     let learned = |status: &ScalingStatus| {
@@ -395,7 +398,7 @@ fn a_providers_bad_template_is_halted_until_it_changes_again() {
         sim.template = "bad";
         sim.behaviors[0] = Behavior::RejectsSomeRequests;
         sim.run(100);
-        sim.restart(Definition::Unchanged);
+        sim.restart(Redefinition::Unchanged);
         assert_stays_good(&mut sim, 2);
         assert_eq!(state(&sim), Some(RolloutState::Halted));
 
@@ -413,12 +416,12 @@ fn a_providers_bad_template_is_halted_until_it_changes_again() {
 #[test]
 fn a_restart_does_not_put_a_draining_worker_of_a_halted_definition_back_to_work() {
     let mut sim = serving(2, 3, 2.0);
-    sim.reload(Definition::Changed(Behavior::RejectsEveryRequest));
+    sim.reload(Redefinition::Changed(Behavior::RejectsEveryRequest));
     sim.run(20);
     sim.hold_requests(1);
     sim.run(20);
     assert_eq!((sim.machines.len(), sim.serving()), (3, 2));
-    sim.restart(Definition::Unchanged);
+    sim.restart(Redefinition::Unchanged);
     sim.run_checking(10, |sim| assert_eq!(sim.serving(), 2));
 }
 
@@ -432,7 +435,7 @@ fn one_groups_stuck_rollout_does_not_hold_up_anothers() {
     sim.run(40);
     let old_launches = sim.stored_launches.clone();
     sim.behaviors[0] = Behavior::NeverReady;
-    sim.reload(Definition::Changed(Behavior::Healthy));
+    sim.reload(Redefinition::Changed(Behavior::Healthy));
     sim.run(45);
     let left = Vec::from_iter(
         old_launches

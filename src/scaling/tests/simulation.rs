@@ -11,7 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::evidence::Recorder;
+use super::{
+    evidence::EvidenceLog,
+    machine::{Behavior, Machine, TIME_TO_FAILURE},
+};
 use crate::{
     config::{Group, ProviderConfig, ScalingConfig},
     protocol::{
@@ -41,94 +44,13 @@ const MAX_WAIT_SECONDS: f64 = 30.0;
 const RESUME_SPEEDUP: u32 = 10;
 /// A start time that no test outlasts.
 const NEVER: Duration = Duration::from_secs(1 << 20);
-/// How long a worker that is going to crash or turn unhealthy works first.
-const TIME_TO_FAILURE: Duration = Duration::from_secs(1);
 /// Traffic at a rate has this many more requests open at every other step, so that it does not look
 /// like closed-loop clients.
 const RIPPLE: u32 = 9;
 
-/// How a group's provider, or the workers that it starts, behave.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Behavior {
-    Healthy,
-    /// The provider refuses every start and resume.
-    SoldOut,
-    /// The provider creates the machine, but its answer is lost.
-    StartTimesOut,
-    /// Every call to the provider fails.
-    ProviderDown,
-    /// Each new worker exits a second after it is ready.
-    Crashes,
-    NeverReady,
-    /// Each new worker turns unhealthy a second after it is ready.
-    TurnsUnhealthy,
-    /// Each new worker passes its probes, but every request fails on it.
-    FailsEveryRequest,
-    /// Each new worker calls every request the client's mistake.
-    RejectsEveryRequest,
-    /// Each new worker passes its trial, but rejects two requests in five.
-    RejectsSomeRequests,
-    /// Each new worker passes its trial, but breaks off every client's request.
-    FailsAfterItsTrial,
-    /// Each new worker passes its trial, but is so slow to begin that every client leaves.
-    OutlastsClients,
-    /// Each new worker's answers are empty.
-    AnswersNothing,
-    /// Each new worker's requests report five times the usual time per token.
-    Slow,
-    /// The provider reports that it has stopped a machine, and leaves it running.
-    StopLies,
-}
-
-/// The ways in which a new definition can be bad.
-pub const FLAWS: [Behavior; 10] = [
-    Behavior::SoldOut,
-    Behavior::StartTimesOut,
-    Behavior::Crashes,
-    Behavior::NeverReady,
-    Behavior::TurnsUnhealthy,
-    Behavior::FailsEveryRequest,
-    Behavior::RejectsEveryRequest,
-    Behavior::RejectsSomeRequests,
-    Behavior::AnswersNothing,
-    Behavior::Slow,
-];
-
-/// One worker in the simulated cloud.
-#[derive(Debug)]
-pub struct Machine {
-    pub group: usize,
-    /// The group's behavior when this machine was started.
-    pub behavior: Behavior,
-    pub ready_at: Instant,
-    pub exits_at: Option<Instant>,
-    pub is_suspended: bool,
-    /// Whether the scaler has taken the machine out of routing.
-    pub is_retired: bool,
-    /// Open requests that end only when a test says so.
-    pub held_requests: u32,
-    /// The provider's own template when this machine was started.
-    template: &'static str,
-}
-
-impl Machine {
-    pub fn new(group: usize, behavior: Behavior, ready_at: Instant) -> Self {
-        Self {
-            group,
-            behavior,
-            ready_at,
-            exits_at: (behavior == Behavior::Crashes).then_some(ready_at + TIME_TO_FAILURE),
-            is_suspended: false,
-            is_retired: false,
-            held_requests: 0,
-            template: "",
-        }
-    }
-}
-
 /// Whether a gateway finds its groups defined as before, when it restarts or reloads.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Definition {
+pub enum Redefinition {
     Unchanged,
     /// Every group has a new definition, whose workers behave like this.
     Changed(Behavior),
@@ -157,7 +79,7 @@ pub struct Simulation {
     pub knows_previous_definition: bool,
     /// The providers' own template. A machine that was made from another is listed as outdated.
     pub template: &'static str,
-    recorder: Recorder,
+    recorder: EvidenceLog,
     /// The share of the requests that fail on any worker.
     pub client_error_share: f64,
     /// Provider calls, each with its group, that the next step will answer.
@@ -226,7 +148,7 @@ impl Simulation {
             flaws: BTreeMap::new(),
             knows_previous_definition: true,
             template: "",
-            recorder: Recorder::default(),
+            recorder: EvidenceLog::default(),
             client_error_share: 0.0,
             pending_calls: VecDeque::new(),
             rate: 0.0,
@@ -242,14 +164,14 @@ impl Simulation {
     }
 
     /// Restarts the gateway as after `kill -9`. Only half of the calls in progress take effect.
-    pub fn restart(&mut self, definition: Definition) {
+    pub fn restart(&mut self, definition: Redefinition) {
         self.pending_calls.truncate(self.pending_calls.len() / 2);
         self.answer_calls();
         let setups = self.group_setups(definition);
         // Each restart gets a range of serial numbers of its own.
         self.scaler = new_scaler(&ScalingConfig::default(), self.steps * 1000, self.now);
         self.configure(setups);
-        self.recorder = Recorder::default();
+        self.recorder = EvidenceLog::default();
         for id in self.stored_launches.clone() {
             let group = self.scaler.group_of(&id).unwrap();
             let adopted = AdoptedLaunch {
@@ -271,7 +193,7 @@ impl Simulation {
     }
 
     /// Makes the gateway read `settings` again.
-    pub fn reload(&mut self, definition: Definition) {
+    pub fn reload(&mut self, definition: Redefinition) {
         let setups = self.group_setups(definition);
         self.configure(setups);
     }
@@ -280,7 +202,7 @@ impl Simulation {
     pub fn add_group(&mut self, group: Group, behavior: Behavior) {
         self.settings.groups.push(group);
         self.behaviors.push(behavior);
-        self.reload(Definition::Unchanged);
+        self.reload(Redefinition::Unchanged);
     }
 
     fn configure(&mut self, setups: Vec<GroupSetup>) {
@@ -293,8 +215,8 @@ impl Simulation {
     }
 
     /// Changes the groups' definitions if asked to, and returns what the gateway then knows of them.
-    fn group_setups(&mut self, definition: Definition) -> Vec<GroupSetup> {
-        if let Definition::Changed(behavior) = definition {
+    fn group_setups(&mut self, definition: Redefinition) -> Vec<GroupSetup> {
+        if let Redefinition::Changed(behavior) = definition {
             self.revision = format!("{}+", self.revision).into();
             for group in 0..self.behaviors.len() {
                 self.flaws.insert((group, self.revision.clone()), behavior);

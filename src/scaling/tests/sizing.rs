@@ -4,7 +4,10 @@
 //! s. `group` takes a name, a price in dollars per hour, a speed factor and `max_workers`.
 //! `Simulation::run` takes seconds.
 
-use super::simulation::{Behavior, Simulation, group};
+use super::{
+    machine::Behavior,
+    simulation::{Simulation, group},
+};
 use crate::scaling::TrafficTotals;
 
 /// The index of the cheap group in [`dear_and_cheap_groups`].

@@ -18,14 +18,7 @@ impl Reporter {
         let call = HTTP
             .post(format!("{}/workers/join", gateway.url))
             .bearer_auth(JOIN_TOKEN);
-        let joined: Value = call
-            .json(&request)
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap();
+        let joined = json_of(call.json(&request)).await;
         Self {
             url: format!("{}/workers/w/report", gateway.url),
             secret: joined["secret"].as_str().unwrap().into(),

@@ -49,7 +49,7 @@ async fn ollamas_own_routes_pass_and_a_guessed_model_is_shown() {
         .await;
 
         let disguised = gateway.post("/api/chat", &json!({"model": "llm", "Model": "smol"}));
-        let refusal: Value = disguised.send().await.unwrap().json().await.unwrap();
+        let refusal = json_of(disguised).await;
         assert_eq!(refusal["error"], "write the field `Model` in lower case");
 
         let get = async |path| -> Value {

@@ -205,15 +205,7 @@ async fn conversations_and_named_prefixes_stay_on_the_workers_that_cached_them()
             })
         };
         let body = json!({"messages": (0..turns).map(message).collect::<Value>(), "max_tokens": 2});
-        let reply: Value = pool
-            .gateway
-            .post(CHAT_PATH, &body)
-            .send()
-            .await
-            .unwrap()
-            .json()
-            .await
-            .unwrap();
+        let reply = json_of(pool.gateway.post(CHAT_PATH, &body)).await;
         reply["usage"]["prompt_tokens_details"]["cached_tokens"]
             .as_u64()
             .unwrap()

@@ -168,14 +168,7 @@ async fn each_limit_of_a_key_refuses_with_its_name_and_retry_after() {
     assert_eq!(status_of(gateway.chat_request_as("tokens", 900)).await, 200);
     assert!(expect_429(gateway.chat_request_as("tokens", 900), "tokens_per_minute").await > 1);
 
-    let ticket: Value = gateway
-        .ticket_request_as("concurrent")
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let ticket = json_of(gateway.ticket_request_as("concurrent")).await;
     let running = post_with_ticket(&ticket, "/generate_stream", &tgi_body(MAX_TOKENS))
         .send()
         .await
@@ -192,14 +185,7 @@ async fn each_limit_of_a_key_refuses_with_its_name_and_retry_after() {
     expect_429(gateway.ticket_request_as("concurrent"), "max_concurrent").await;
     drop(running);
 
-    let ticket: Value = gateway
-        .ticket_request_as("tickets")
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let ticket = json_of(gateway.ticket_request_as("tickets")).await;
     expect_429(gateway.ticket_request_as("tickets"), "max_unused_tickets").await;
     assert_eq!(
         status_of(post_with_ticket(&ticket, "/generate", &tgi_body(1))).await,

@@ -85,13 +85,12 @@ async fn the_native_stream_of_llama_cpp_is_translated() {
         "inputs": "Once",
         "parameters": {"max_new_tokens": 8, "return_full_text": true, "stop": ["x"]},
     });
-    let reply: Value = post_with_ticket(&gateway.ticket().await, "/generate", &body)
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let reply = json_of(post_with_ticket(
+        &gateway.ticket().await,
+        "/generate",
+        &body,
+    ))
+    .await;
     assert_eq!(reply["generated_text"], "Once, I was a young man, just");
     let sent = json!({
         "prompt": "Once",

@@ -23,7 +23,12 @@ pub static HTTP: LazyLock<Client> = LazyLock::new(|| {
 });
 
 pub async fn get_json(url: String) -> Value {
-    HTTP.get(url).send().await.unwrap().json().await.unwrap()
+    json_of(HTTP.get(url)).await
+}
+
+/// Sends a request and returns the reply's JSON body.
+pub async fn json_of(request: RequestBuilder) -> Value {
+    request.send().await.unwrap().json().await.unwrap()
 }
 
 /// Returns a request body in the dialect of TGI (Text Generation Inference). The simulated engine

@@ -45,7 +45,7 @@ impl Dispatcher {
         chunks: Chunks,
         attempt: Attempt,
         request: ProxyRequest,
-        engine: EngineInfo,
+        engine: Arc<EngineInfo>,
     ) -> Chunks {
         let endpoint = attempt.endpoint().clone();
         let ProxyRequest {

@@ -104,7 +104,7 @@ impl Takeover {
         attempt: Attempt,
         slot: SlotRequest,
         caller: Caller,
-        engine: EngineInfo,
+        engine: Arc<EngineInfo>,
     ) -> Self {
         Self {
             dispatcher,
@@ -112,7 +112,7 @@ impl Takeover {
             attempt,
             slot,
             caller,
-            engine: Arc::new(engine),
+            engine,
             continuations: 0,
             is_abandoned: false,
         }
@@ -210,15 +210,15 @@ impl Takeover {
         worker: &WorkerId,
         recorder: &Recorder,
     ) -> Result<(Chunks, Continuation), Setback> {
-        let candidate = Candidate {
+        let tested = WorkerUnderTest {
             takeover: self,
             worker,
             has_answered: AtomicBool::new(false),
         };
-        let planned = recorder.plan(&candidate).await;
+        let planned = recorder.plan(&tested).await;
         // The first test request holds none of the stream's text. A later one may have crashed the
         // engine, and so counts like a continuation.
-        if matches!(planned, Err(Setback::Failed)) && candidate.has_answered.into_inner() {
+        if matches!(planned, Err(Setback::Failed)) && tested.has_answered.into_inner() {
             self.continuations += 1;
         }
         let continuation = planned?;
@@ -261,14 +261,14 @@ impl Takeover {
 }
 
 /// A worker that has a slot for a stream, and is being tested.
-struct Candidate<'a> {
+struct WorkerUnderTest<'a> {
     takeover: &'a Takeover,
     worker: &'a WorkerId,
     /// Whether the worker has answered a test request.
     has_answered: AtomicBool,
 }
 
-impl NextEngine for Candidate<'_> {
+impl NextEngine for WorkerUnderTest<'_> {
     type Error = Setback;
 
     async fn send_test(&self, body: Object) -> Result<Bytes, Setback> {
