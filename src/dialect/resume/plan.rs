@@ -11,13 +11,18 @@
 //! | "a" | 10 | The turn is left open. A closed turn and a new one would add more than 1. |
 //! | "The capital" | 11 | The output so far has 2 tokens. Events are not tokens. |
 //!
-//! Many templates trim white space from a message, so that the model would write a final newline
-//! again. The output is then replayed only up to its last event that does not end in white space.
-//! The continuation has to write the rest again, which is not passed on. That is the *overlap*.
+//! The end of the output cannot always be given to the engine as text. It is then left out of the
+//! prompt, and the continuation has to write it again, which is not passed on. That is the
+//! *overlap*. There are three causes:
 //!
-//! While a request has stop words, vLLM holds the last few characters back, so its stream breaks in
-//! the middle of a token. The last word is then the overlap, so that the model goes on from its own
-//! tokens. If it samples another word there, the next continuation replays the half word.
+//! - Many templates trim white space from a message.
+//! - Tokenizers split white space by what follows it. Two newlines may be two tokens before a word,
+//!   but one at the end of a prompt, after which the model goes on differently.
+//! - While a request has stop words, vLLM holds the last few characters back, so its stream breaks
+//!   in the middle of a token.
+//!
+//! If the model samples other text in the overlap, the next continuation has an overlap only for
+//! the first cause.
 
 use bytes::Bytes;
 
@@ -26,7 +31,7 @@ use super::{
     events::{data_of, split_events},
     options::read_limit,
     seam::{CountShift, Overlap, Seam},
-    transcript::{Output, Transcript},
+    transcript::{MAX_WORD_BYTES, Output, Transcript},
 };
 use crate::{dialect::FinishReason, json::Object, protocol::backend::Backend};
 
@@ -190,7 +195,7 @@ impl<E: NextEngine> Planner<'_, E> {
 
         let mut replay = Replay::default();
         (replay.output, replay.overlap) = self
-            .split_before_broken_token(request)
+            .split_before_uncertain_tokens(request)
             .unwrap_or_else(|| (output.clone(), String::new()));
         let mut tokens_after = self.count(preceding_text, &replay.output).await?;
         if request.has_template
@@ -209,16 +214,18 @@ impl<E: NextEngine> Planner<'_, E> {
         Ok(replay)
     }
 
-    /// Splits the output before its last word, if it may end in the middle of a token.
-    fn split_before_broken_token(&self, request: &RequestFacts) -> Option<(Output, String)> {
-        let is_holding_back = self.backend == Backend::Vllm
-            && request.has_stop_words
-            && self.transcript.finish.is_none();
-        if is_holding_back && !self.has_mismatched {
-            self.transcript.split_off_last_word()
-        } else {
-            None
+    /// Splits off an end of the output that the engine may read as other tokens than the model wrote.
+    fn split_before_uncertain_tokens(&self, request: &RequestFacts) -> Option<(Output, String)> {
+        let transcript = self.transcript;
+        if self.has_mismatched || transcript.finish.is_some() {
+            return None;
         }
+        if self.backend == Backend::Vllm && request.has_stop_words {
+            return transcript.split_off_last_word();
+        }
+        let (kept, rest) = transcript.split_off_blank_end();
+        let is_in_same_part = kept.is_in_reasoning() == transcript.output.is_in_reasoning();
+        (is_in_same_part && rest.len() <= MAX_WORD_BYTES).then_some((kept, rest))
     }
 
     /// Fails unless the engine goes on with an answer's text where it ends.
@@ -335,7 +342,11 @@ pub(super) fn check_reasoning(
     // too, so no test request could tell that from a continuation.
     let cannot_go_on = output.is_in_reasoning() && backend != Backend::LlamaCpp;
     let is_after_text = !output.reasoning.is_empty() && !request.preceding_text.is_empty();
-    if cannot_go_on || is_after_text {
+    // A template writes its own line breaks after the reasoning, of which the client may have only
+    // some.
+    let is_among_line_breaks =
+        !output.reasoning.is_empty() && !output.text.is_empty() && output.text.trim().is_empty();
+    if cannot_go_on || is_after_text || is_among_line_breaks {
         return Err(Obstacle::Reasoning);
     }
     Ok(())

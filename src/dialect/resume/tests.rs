@@ -48,6 +48,24 @@ impl NextEngine for WordCounter {
     }
 }
 
+/// An engine to which each letter of a chat's last assistant message is a token.
+struct LetterCounter;
+
+impl NextEngine for LetterCounter {
+    type Error = Obstacle;
+
+    async fn send_test(&self, body: Object) -> Result<Bytes, Obstacle> {
+        let messages: Value = body.peek("messages").unwrap();
+        let tokens = 5 + messages[1]["content"].as_str().unwrap_or_default().len();
+        let event = json!({"choices": [], "usage": {"prompt_tokens": tokens}});
+        Ok(format!("data: {event}\n\n").into())
+    }
+
+    fn worker_failed(&self) -> Obstacle {
+        Obstacle::NoWorker
+    }
+}
+
 /// Returns the events that a client gets of `first`, continued by `second`.
 fn splice(mut recorder: Recorder, first: &[Bytes], second: &[Bytes]) -> Vec<Value> {
     let (before, _) = recorder.push(first.concat().into());
@@ -115,6 +133,50 @@ fn a_response_whose_text_was_complete_is_closed_and_keeps_its_message() {
     assert_eq!(response["usage"]["output_tokens"], 16 + 2);
 }
 
+/// Returns a recorder that has passed on a chat's deltas.
+fn recorded_chat(deltas: &[Value]) -> Recorder {
+    let body = json!({"messages": [{"role": "user", "content": "Hi"}]});
+    let mut recorder = recorder(CHAT_PATH, Backend::Vllm, &body);
+    for delta in deltas {
+        recorder.push(chat_chunk(delta).into());
+    }
+    recorder
+}
+
+fn chat_chunk(delta: &Value) -> String {
+    format!("data: {}\n\n", json!({"choices": [{"delta": delta}]}))
+}
+
+#[test]
+fn white_space_at_the_end_is_written_again_unless_the_model_has_written_something_else() {
+    let deltas = ["It", " ends.", "\n", "\n"].map(|text| json!({"content": text}));
+    let mut recorder = recorded_chat(&deltas);
+    let resume = |recorder: &mut Recorder| {
+        let continuation = recorder.plan(&LetterCounter).now_or_never().unwrap();
+        let continuation = continuation.unwrap();
+        let messages: Value = continuation.body.peek("messages").unwrap();
+        recorder.switch_to(continuation);
+        messages[1]["content"].clone()
+    };
+
+    assert_eq!(resume(&mut recorder), "It ends.");
+    let passed = recorder.push(chat_chunk(&json!({"content": " Or"})).into());
+    assert_eq!(passed, (Bytes::new(), Some(Interruption::Mismatch)));
+    assert_eq!(resume(&mut recorder), "It ends.\n\n");
+}
+
+#[test]
+fn a_chat_is_not_resumed_between_its_reasoning_and_its_first_word() {
+    let deltas = [
+        json!({"reasoning": "Hm"}),
+        json!({"content": "\n"}),
+        json!({"content": "\nYes"}),
+    ];
+    let checks = [1, 2, 3].map(|count| recorded_chat(&deltas[..count]).check());
+    let refusal = Err(Obstacle::Reasoning);
+    assert_eq!(checks, [refusal, refusal, Ok(())]);
+}
+
 #[test]
 fn every_engines_tool_call_and_dying_words_are_noticed() {
     let body = json!({"messages": [{"role": "user", "content": "Hi"}]});
@@ -141,7 +203,6 @@ fn every_engines_tool_call_and_dying_words_are_noticed() {
 fn a_continuation_that_does_not_repeat_its_overlap_is_stopped_before_any_output() {
     use seam::{Overlap, Seam};
 
-    let chunk = |delta: Value| format!("data: {}\n\n", json!({"choices": [{"delta": delta}]}));
     let mut transcript = Transcript::default();
     transcript.record(b"{}", &Frame::default()).unwrap();
     let rewrite = |deltas: &[Value]| {
@@ -154,7 +215,7 @@ fn a_continuation_that_does_not_repeat_its_overlap_is_stopped_before_any_output(
             CountShift::default(),
             overlap,
         );
-        let stream: String = deltas.iter().cloned().map(chunk).collect();
+        let stream: String = deltas.iter().map(chat_chunk).collect();
         let (events, interruption) = seam.rewrite(stream.as_bytes());
         let texts = parse(&events).into_iter();
         let texts = texts.map(|event| event["choices"][0]["delta"]["content"].clone());

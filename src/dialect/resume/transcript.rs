@@ -9,7 +9,7 @@ use crate::dialect::{FinishReason, Frame};
 const MAX_OPENING_EVENTS: usize = 4;
 
 /// Text that has no space for longer than this is not taken for one word.
-const MAX_WORD_BYTES: usize = 40;
+pub const MAX_WORD_BYTES: usize = 40;
 
 /// What a model has written.
 #[derive(Debug, Clone, Default, PartialEq)]
