@@ -21,6 +21,8 @@ pub const ANSWER_CUE: &str = "<assistant>";
 pub enum Template {
     Continues,
     Trims,
+    /// The template trims, and a continued answer leaves [`ANSWER`], as a sampled one may.
+    TrimsAndDiverges,
     StartsAnotherTurn,
     /// The engine fails if it is given the start of [`ANSWER`].
     FailsOnAnswer,
@@ -58,7 +60,7 @@ pub async fn start_engine(model: &str, template: Template, breaks: &Breaks) -> M
         if template == Template::FailsOnAnswer && prompt.contains("Señ") {
             return std::future::ready(http::StatusCode::INTERNAL_SERVER_ERROR.into_response());
         }
-        let events = write_events(&body, &prompt);
+        let events = write_events(&body, &prompt, template);
         // usher's own test requests ask for one token.
         let planned = (body["max_tokens"] != 1).then(|| breaks.0.lock().pop_front());
         std::future::ready(respond(events, planned.flatten()))
@@ -75,7 +77,7 @@ pub fn render(body: &Value, template: Template) -> String {
     for message in messages {
         let content = message["content"].as_str().unwrap();
         let content = match template {
-            Template::Trims => content.trim(),
+            Template::Trims | Template::TrimsAndDiverges => content.trim(),
             _ => content,
         };
         prompt += &format!("<{}>{content}<end>", message["role"].as_str().unwrap());
@@ -88,9 +90,12 @@ pub fn render(body: &Value, template: Template) -> String {
     }
 }
 
-fn write_events(body: &Value, prompt: &str) -> Vec<String> {
+fn write_events(body: &Value, prompt: &str, template: Template) -> Vec<String> {
     let written = prompt.rsplit(ANSWER_CUE).next().unwrap();
-    let rest: Vec<char> = ANSWER.chars().skip(written.chars().count()).collect();
+    let mut rest: Vec<char> = ANSWER.chars().skip(written.chars().count()).collect();
+    if template == Template::TrimsAndDiverges && !written.is_empty() {
+        rest.insert(0, '?');
+    }
     let is_chat = body["messages"].is_array();
     let default_limit = if is_chat { 1000 } else { 16 };
     let limit = body["max_tokens"].as_u64().unwrap_or(default_limit) as usize;

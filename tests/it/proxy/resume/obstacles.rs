@@ -113,6 +113,17 @@ async fn an_engine_that_would_start_a_second_answer_is_only_tested() {
 }
 
 #[tokio::test]
+async fn a_continuation_that_never_writes_the_trimmed_end_again_reaches_no_client() {
+    for topology in TOPOLOGIES {
+        let pool = BreakingPool::start_pair(topology, Template::TrimsAndDiverges, "").await;
+        // The sixth event ends in a space.
+        pool.breaks.add(6, Break::Cut);
+        pool.assert_not_resumed(CHAT_PATH, &chat(json!({})), "mismatch")
+            .await;
+    }
+}
+
+#[tokio::test]
 async fn a_backend_or_an_api_that_cannot_continue_is_not_asked_to() {
     for (endpoint_toml, path, outcome) in [
         ("backend = 'openai'", CHAT_PATH, "engine"),
@@ -133,8 +144,9 @@ async fn a_backend_or_an_api_that_cannot_continue_is_not_asked_to() {
 async fn each_bound_ends_a_stream_with_its_own_reason() {
     let toml = "[limits]\nresume_memory = '64KiB'";
     let pool = BreakingPool::start_pair(Topology::Bare, Template::Continues, toml).await;
+    // Each continuation gets two events of text out, since the first may only repeat its overlap.
     for _ in 0..6 {
-        pool.breaks.add(2, Break::Cut);
+        pool.breaks.add(3, Break::Cut);
     }
     pool.assert_not_resumed(CHAT_PATH, &chat(json!({})), "too_often")
         .await;
