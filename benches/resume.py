@@ -29,12 +29,6 @@ from servers import LlamaCpp, Sglang, Vllm
 
 # With this, vLLM runs the real model, and not the tests' cheap stand-in for it.
 REAL_MODEL = ["--additional-config", '{"forward": "transformers"}']
-THINKING = [
-    "--chat-template",
-    cut_answers.THINKING_TEMPLATE,
-    "--reasoning-parser",
-    "olmo3",
-]
 # The kill has to land before the engine has written its last token.
 TOKENS_AFTER_LAST_KILL = 10
 
@@ -52,15 +46,17 @@ class Case:
 
 CASES = {
     "vllm": Case(Vllm, [*REAL_MODEL]),
+    # The stand-in takes 20 ms for a step, which is about what a GPU takes.
+    "vllm-stand-in": Case(Vllm),
     "vllm-sidecar": Case(Vllm, [*REAL_MODEL], kills_sidecar=True),
     # vLLM cannot go on in the middle of its reasoning, so these kills come after that.
     "vllm-reasoning": Case(
         Vllm,
-        [*REAL_MODEL, *THINKING],
+        [*REAL_MODEL, *cut_answers.VLLM_THINKING_FLAGS],
         kills_sidecar=True,
         prompt=cut_answers.THINKING_PROMPT,
         limit=50,
-        first_event=22,
+        first_event=20,
     ),
     "sglang": Case(Sglang),
     "sglang-sidecar": Case(Sglang, kills_sidecar=True),
@@ -126,6 +122,7 @@ def main() -> None:
             )
 
         uncut = read()
+        assert bool(uncut.reasoning) == (case.prompt == cut_answers.THINKING_PROMPT)
         points = range(case.first_event, len(uncut.documents) - TOKENS_AFTER_LAST_KILL)
         answers = [
             read(fault=pair.kill_serving_worker, after_events=point)

@@ -11,6 +11,10 @@ STORY_PROMPT = "Write a numbered list of ten things to see in Paris, with detail
 # With this template and prompt, SmolLM2 reasons for a sentence before it answers.
 THINKING_TEMPLATE = Path(__file__).with_name("thinking.jinja")
 THINKING_PROMPT = "Describe the capital of France."
+VLLM_THINKING_FLAGS = [
+    *["--chat-template", THINKING_TEMPLATE, "--reasoning-parser", "last-turn"],
+    *["--reasoning-parser-plugin", Path(__file__).with_name("thinking_parser.py")],
+]
 
 
 @dataclass
