@@ -64,12 +64,14 @@ impl FromStr for Share {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let percent = text.trim().trim_end_matches('%').parse::<f64>();
-        match percent {
-            Ok(percent) if percent == 0.0 || (0.01..=100.0).contains(&percent) => {
-                Ok(Self((percent * 100.0).round() as u64))
-            }
-            _ => Err("a share is a percentage from 0 to 100, like 10 or 0.25"),
+        const MISTAKE: &str =
+            "a share is a percentage from 0 to 100 with at most two decimals, like 10 or 0.25";
+        let percent: f64 = text.trim().trim_end_matches('%').parse().or(Err(MISTAKE))?;
+        let hundredths = (percent * 100.0).round();
+        if (0.0..=100.0).contains(&percent) && hundredths / 100.0 == percent {
+            Ok(Self(hundredths as u64))
+        } else {
+            Err(MISTAKE)
         }
     }
 }

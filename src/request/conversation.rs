@@ -16,7 +16,7 @@ use std::{borrow::Cow, fmt};
 
 use serde::{
     Deserialize, Deserializer,
-    de::{IgnoredAny, MapAccess, SeqAccess, Visitor},
+    de::{DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -27,18 +27,22 @@ const PROMPT_FIELDS: [&str; 6] = ["messages", "input", "prompt", "inputs", "text
 /// The fields by which clients tell their users or sessions apart. They spread conversations that
 /// open alike. Anthropic's API has `metadata.user_id` instead.
 const SESSION_FIELDS: [&str; 2] = ["user", "prompt_cache_key"];
-/// The fields of a part of a message that say nothing about its content.
-const IGNORED_FIELDS: [&str; 3] = ["type", "cache_control", "detail"];
+/// The fields of a message or of its parts that say nothing about its content.
+const IGNORED_FIELDS: [&str; 4] = ["cache_control", "detail", "id", "status"];
 /// What comes before a reply in a chat that the client has put through a template itself.
-const REPLY_MARKERS: [&str; 8] = [
+const REPLY_MARKERS: [&str; 12] = [
     "<|im_start|>assistant",
     "<|start_header_id|>assistant",
+    "<|header_start|>assistant",
+    "<|start|>assistant",
+    "<\u{ff5c}Assistant\u{ff5c}>",
     "<|assistant|>",
     "<start_of_turn>model",
     "[/INST]",
     "\nAssistant:",
     "ASSISTANT:",
     "### Assistant",
+    "### Response:",
 ];
 
 /// A hash that all requests of one conversation share, at every gateway.
@@ -51,7 +55,8 @@ impl ConversationId {
         Self(xxh3_64(name))
     }
 
-    /// Works the id out from a request's body. Returns `None` if the body has no prompt.
+    /// Works the id out from a request's body. Returns `None` if nothing in it tells
+    /// conversations apart.
     pub fn of(body: &Object) -> Option<Self> {
         let prompt = PROMPT_FIELDS.iter().find_map(|name| body.raw(name))?;
         let mut json = serde_json::Deserializer::from_slice(prompt);
@@ -60,10 +65,16 @@ impl ConversationId {
         let user_id = metadata.and_then(|metadata| metadata.peek::<String>("user_id"));
         let sessions = SESSION_FIELDS.iter().filter_map(|name| body.peek(name));
         for session in sessions.chain(user_id) {
-            hash = xxh3_64_with_seed(session.as_bytes(), hash);
+            hash = Some(xxh3_64_with_seed(session.as_bytes(), hash.unwrap_or(0)));
         }
-        Some(Self(hash))
+        hash.map(Self)
     }
+}
+
+/// Returns a plain prompt up to its first reply marker.
+fn before_first_reply(text: &str) -> &str {
+    let replies = REPLY_MARKERS.iter().filter_map(|start| text.find(start));
+    &text[..replies.min().unwrap_or(text.len())]
 }
 
 /// Adds an item to the hash of a list. A list of one item has that item's hash.
@@ -72,38 +83,34 @@ fn append(list: u64, item: u64) -> u64 {
     list.wrapping_mul(0x100_0000_01b3).wrapping_add(item)
 }
 
-/// Hashes the opening of a list of messages, or of a plain prompt.
+/// Hashes the opening of a list of messages, or of a plain prompt. Gives `None` for a list in which
+/// the user says nothing.
 struct OpeningVisitor;
 
 impl<'de> Visitor<'de> for OpeningVisitor {
-    type Value = u64;
+    type Value = Option<u64>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("a prompt or a list of messages")
     }
 
-    fn visit_str<E>(self, prompt: &str) -> Result<u64, E> {
-        let replies = REPLY_MARKERS.iter().filter_map(|start| prompt.find(start));
-        let end = replies.min().unwrap_or(prompt.len());
-        Ok(xxh3_64(&prompt.as_bytes()[..end]))
+    fn visit_str<E>(self, prompt: &str) -> Result<Self::Value, E> {
+        Ok(Some(xxh3_64(before_first_reply(prompt).as_bytes())))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut messages: A) -> Result<u64, A::Error> {
-        let mut hash = 0;
-        let mut has_user_spoken = false;
-        while let Some(message) = messages.next_element::<Content>()? {
-            match message.speaker {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+        let mut hash = None;
+        let item_visitor = ContentVisitor { is_prompt: true };
+        while let Some(item) = items.next_element_seed(item_visitor)? {
+            match item.speaker {
                 Speaker::System => {}
-                Speaker::Model if has_user_spoken => break,
+                Speaker::Model if hash.is_some() => break,
                 // A greeting before the user's first message is like a system prompt.
                 Speaker::Model => {}
-                Speaker::User => {
-                    hash = append(hash, message.hash);
-                    has_user_spoken = true;
-                }
+                Speaker::User => hash = Some(append(hash.unwrap_or(0), item.hash)),
             }
         }
-        while messages.next_element::<IgnoredAny>()?.is_some() {}
+        while items.next_element::<IgnoredAny>()?.is_some() {}
         Ok(hash)
     }
 }
@@ -137,11 +144,23 @@ impl Content {
 
 impl<'de> Deserialize<'de> for Content {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ContentVisitor)
+        deserializer.deserialize_any(ContentVisitor { is_prompt: false })
     }
 }
 
-struct ContentVisitor;
+#[derive(Clone, Copy)]
+struct ContentVisitor {
+    /// Whether the value, if it is a text, is a whole prompt and not a part of a message.
+    is_prompt: bool,
+}
+
+impl<'de> DeserializeSeed<'de> for ContentVisitor {
+    type Value = Content;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Content, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
 
 impl<'de> Visitor<'de> for ContentVisitor {
     type Value = Content;
@@ -151,6 +170,11 @@ impl<'de> Visitor<'de> for ContentVisitor {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Content, E> {
+        let text = if self.is_prompt {
+            before_first_reply(text)
+        } else {
+            text
+        };
         Ok(Content::of(text.as_bytes()))
     }
 
@@ -183,16 +207,21 @@ impl<'de> Visitor<'de> for ContentVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Content, A::Error> {
-        // In the Responses API, the model's reasoning and tool calls are items with no role.
-        let mut speaker = Speaker::Model;
+        let mut named_speaker = None;
+        let mut is_models_item = false;
         let mut hash = 0_u64;
         while let Some(name) = fields.next_key::<Cow<str>>()? {
             if name == "role" {
-                speaker = match fields.next_value::<Option<String>>()?.as_deref() {
-                    Some("system" | "developer") => Speaker::System,
-                    Some("user") => Speaker::User,
-                    _ => Speaker::Model,
+                named_speaker = match fields.next_value::<Option<String>>()?.as_deref() {
+                    Some("system" | "developer") => Some(Speaker::System),
+                    Some("user" | "human") => Some(Speaker::User),
+                    _ => Some(Speaker::Model),
                 };
+            } else if name == "type" {
+                // In the Responses API, the model's reasoning and tool calls are items with a type
+                // and no role.
+                fields.next_value::<IgnoredAny>()?;
+                is_models_item = true;
             } else if IGNORED_FIELDS.contains(&&*name) {
                 fields.next_value::<IgnoredAny>()?;
             } else {
@@ -200,6 +229,11 @@ impl<'de> Visitor<'de> for ContentVisitor {
                 hash = hash.wrapping_add(fields.next_value::<Content>()?.hash);
             }
         }
+        let speaker = match named_speaker {
+            Some(speaker) => speaker,
+            None if is_models_item => Speaker::Model,
+            None => Speaker::User,
+        };
         Ok(Content { hash, speaker })
     }
 }
@@ -232,6 +266,8 @@ mod tests {
             json!({"system": "Be brief", "messages": [says("user", cached), reply, next]}),
             json!({"input": "Héllo"}),
             json!({"input": [hello, call, next]}),
+            json!({"input": [{"id": "m1", "status": "completed", "role": "user", "content": "Héllo"}]}),
+            json!({"messages": [says("human", "Héllo"), reply, next]}),
         ] {
             assert_eq!(id(&body), Some(ConversationId::named("Héllo".as_bytes())));
         }
@@ -241,12 +277,13 @@ mod tests {
             id(&json!({"messages": [hello]}))
         );
 
-        let first = "System\nUser: Hi\nAssistant:";
-        let second = format!("{first} Yes?\nUser: Bye\nAssistant:");
-        assert_eq!(
-            id(&json!({"prompt": first})),
-            id(&json!({"prompt": second}))
-        );
+        for marker in REPLY_MARKERS {
+            let first = format!("System\nUser: Hi{marker}");
+            let second = format!("{first} Yes?\nUser: Bye{marker}");
+            let expected = id(&json!({"prompt": first}));
+            assert_eq!(id(&json!({"prompt": second})), expected);
+            assert_eq!(id(&json!({"prompt": [second]})), expected);
+        }
     }
 
     #[test]
@@ -254,7 +291,7 @@ mod tests {
         let long = "word ".repeat(10_000);
         let image = |url: &str| json!([{"text": "Describe"}, {"image_url": {"url": url}}]);
         let hi = [says("user", "Hi")];
-        let bodies: [&dyn Fn(&str) -> Value; 8] = [
+        let bodies: [&dyn Fn(&str) -> Value; 10] = [
             &|own| json!({"messages": [says("system", &*long), says("user", own)]}),
             &|own| json!({"messages": [says("user", &*long), says("user", own)]}),
             &|own| json!({"messages": [says("user", image(own))]}),
@@ -263,10 +300,13 @@ mod tests {
             &|own| json!({"prompt": format!("{long}{own}")}),
             &|own| json!({"prompt": [1, 2, own.as_bytes()[0]]}),
             &|own| json!({"input": ["same", own]}),
+            &|own| json!({"input": [{"text": own}]}),
+            &|own| json!({"messages": [says("user", format!("Say ASSISTANT: {own}"))]}),
         ];
         for body in bodies {
             assert_ne!(id(&body("a")), id(&body("b")));
         }
         assert_eq!(id(&json!({"model": "chat"})), None);
+        assert_eq!(id(&json!({"messages": [says("system", "Hi")]})), None);
     }
 }

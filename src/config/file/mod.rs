@@ -95,7 +95,7 @@ impl File {
             config.endpoints.push(endpoint);
         }
         for (index, table) in self.endpoints.iter().enumerate() {
-            split::check(&table.split, index, &mut config.endpoints)?;
+            split::apply(&table.split, index, &mut config.endpoints)?;
         }
         check_endpoint_totals(&config)?;
         config.keys = keys::check(&self.keys, &config.endpoints)?;

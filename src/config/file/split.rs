@@ -1,4 +1,4 @@
-//! Checks the endpoints' `split` keys, which can be done only once all endpoints are known.
+//! Reads and checks the endpoints' `split` keys, which can be done only once all endpoints are known.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -48,7 +48,7 @@ impl<'de> Visitor<'de> for SplitTable {
 
 /// Gives the endpoint at `index` its split. Call this for one endpoint after another, so that a
 /// loop is found at the entry that closes it.
-pub(super) fn check(
+pub(super) fn apply(
     table: &SplitTable,
     index: usize,
     endpoints: &mut [EndpointConfig],

@@ -213,7 +213,11 @@ async fn locate_response<'a>(
         Some(name) => vec![snapshot.endpoint_for(name, key)?],
         None => snapshot.endpoints_for(key).collect(),
     };
-    let endpoints = snapshot.with_split_targets(endpoints);
+    let asked_count = endpoints.len();
+    let mut endpoints = snapshot.with_split_targets(endpoints);
+    let mut targets = endpoints.split_off(asked_count);
+    targets.retain(|target| snapshot.may_answer(target, name));
+    endpoints.extend(targets);
     // The future is boxed so that other requests' futures stay small.
     Box::pin(
         gateway

@@ -119,6 +119,12 @@ async fn a_stored_response_is_continued_on_its_own_side() {
         let fetched = answer_to(fetch.bearer_auth(NARROW_KEY)).await;
         assert_eq!(fetched["side"], first["side"]);
         sides.push(first["side"] == "new");
+
+        // The canary has no such adapter, and its base model must not answer in its place.
+        let for_adapter = json!({"model": "adapter", "input": "More", "previous_response_id": id});
+        let request = gateway.post_as(NARROW_KEY, "/v1/responses");
+        let expected = if first["side"] == "new" { 404 } else { 200 };
+        assert_eq!(status_of(request.json(&for_adapter)).await, expected);
     }
     assert!((1..20).contains(&count(&sides)));
 }
