@@ -38,7 +38,9 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let admin = &args.admin;
-    let id = resolve_worker_id(&list_workers(admin).await?, &args.worker)?;
+    let workers = list_workers(admin).await?;
+    let id = resolve_worker_id(&workers, &args.worker)?;
+    let was_drained = workers.iter().any(|one| one.id == id && one.drained);
     let method = if args.undo {
         Method::DELETE
     } else {
@@ -50,7 +52,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         print_line!("The gateway {error}. Until that works, a restart may forget this change.");
     }
     if args.undo {
-        print_line!("{}", describe_undo(&worker)?);
+        print_line!("{}", describe_undo(&worker, was_drained)?);
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -78,17 +80,21 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Some(_) => "usher launched it, and now stops it for good.".into(),
             None => format!("`usher drain --undo {id}` puts it back."),
         };
-        print_line!("It is idle, but for any ticket that a client still holds. {what_follows}");
+        print_line!("It is idle, except for any ticket that a client still holds. {what_follows}");
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// Says what has become of a worker whose drain was undone. Fails if it is being stopped anyway.
-fn describe_undo(worker: &WorkerStatus) -> anyhow::Result<String> {
+fn describe_undo(worker: &WorkerStatus, was_drained: bool) -> anyhow::Result<String> {
     let WorkerStatus { id, condition, .. } = worker;
     if condition.state != WorkerState::Draining {
         let state = condition.state.name();
-        return Ok(format!("{id} is back in the pool, and {state}."));
+        return Ok(if was_drained {
+            format!("{id} is back in the pool, and {state}.")
+        } else {
+            format!("{id} was not drained, and is {state}. `usher status` shows which workers are.")
+        });
     }
     if worker.launch.is_some() {
         bail!(

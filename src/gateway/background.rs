@@ -141,6 +141,10 @@ async fn maintain_drain_marks(gateway: Arc<Gateway>) {
     let mut cleaned_at = Instant::now();
     loop {
         ticks.tick().await;
+        // A successor has the unsaved drains, and may have undone one since.
+        if gateway.handover.has_given_way() {
+            continue;
+        }
         gateway.sync_drain_marks().await;
         if cleaned_at.elapsed() >= CLEAN_DRAIN_MARKS_INTERVAL {
             let registry = &gateway.registry;

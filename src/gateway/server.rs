@@ -175,10 +175,15 @@ impl Server {
                 let admin_calls = wait_while(|| admin_handle.has_open_requests());
                 milestones.overdue.run_until_cancelled(admin_calls).await;
             };
-            drain.run_during(requests).await
+            drain.run_during(requests, &milestones.overdue).await
         } else {
             // A successor that calls now waits until `offer` is dropped, and so finds this usage.
             drop(background_tasks);
+            if !gateway.registry.unsaved_drains().is_empty()
+                && let Err(error) = gateway.registry.sync_drain_marks(&gateway.store).await
+            {
+                tracing::warn!("the latest drains are forgotten: {error:#}");
+            }
             gateway.usage.save(&gateway.store).await
         };
         if let Err(error) = saved {

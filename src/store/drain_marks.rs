@@ -4,15 +4,18 @@
 //! come back, so gateways note when they last had each one, and delete the marks that are long
 //! unused.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Store, TrackedTable};
 
 /// The most marks that are kept. Beyond that, those whose workers were seen longest ago go.
 pub const MAX_DRAIN_MARKS: usize = 20_000;
 
 /// Names a worker in a way that lasts across restarts of the gateway.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DrainMark {
-    /// The worker's id, or the URL of an engine that the config lists.
+    /// The worker's id, or the URL of an engine that the config lists. A loopback URL is followed
+    /// by the gateway's host name.
     pub worker: String,
     pub endpoint: String,
 }
@@ -37,7 +40,8 @@ impl Store {
         let delete = sqlx::query("DELETE FROM drain_marks WHERE worker = $1 AND endpoint = $2")
             .bind(&mark.worker)
             .bind(&mark.endpoint);
-        // SQLite allows no OFFSET without a LIMIT.
+        // This keeps the marks that were seen last, and leaves room for one more. The LIMIT is there
+        // only because SQLite allows no OFFSET without one.
         let make_room = sqlx::query(
             "DELETE FROM drain_marks WHERE (worker, endpoint) IN \
              (SELECT worker, endpoint FROM drain_marks ORDER BY seen_at DESC LIMIT $1 OFFSET $1)",

@@ -214,6 +214,26 @@ async fn a_drain_outlasts_every_kind_of_reload() {
 }
 
 #[tokio::test]
+async fn a_drain_that_is_undone_at_another_endpoint_does_not_come_back() {
+    let engine = Engine::start("").await;
+    let mut gateway = Gateway::start(&format!("workers = [{{ url = '{}' }}]", engine.url)).await;
+    gateway.run_command("drain llm-1").await;
+    gateway.reload_with("name = 'llm'", "name = 'moved'");
+    let draining = r#"usher_workers{endpoint="moved",state="draining"} 1"#;
+    gateway.wait_for_metric(draining).await;
+    gateway.run_command("drain --undo moved-1").await;
+
+    let config = gateway.process.read_file("gateway.toml");
+    let path = gateway.process.folder.path().join("gateway.toml");
+    std::fs::write(path, config.replace("'moved'", "'llm'")).unwrap();
+    gateway.restart().await;
+    gateway.wait_for_ready(1).await;
+    let mut undo = gateway.start_command("drain --undo llm-1");
+    undo.wait_for_output("llm-1 was not drained").await;
+    assert_eq!(undo.exit_code().await, Some(0));
+}
+
+#[tokio::test]
 async fn a_drain_and_its_undoing_outlast_a_restart() {
     let engine = Engine::start("").await;
     for topology in [Topology::Bare, Topology::Sidecar] {

@@ -83,6 +83,7 @@ pub fn close(gateway: &Gateway) -> Books {
         relays: relays.collect(),
         borrowers,
         records,
+        unsaved_drains: gateway.registry.unsaved_drains(),
     }
 }
 
@@ -122,6 +123,7 @@ pub fn install(gateway: &Gateway, books: Books, is_restart: bool) {
         }
     }
     add_records(gateway, books.records);
+    gateway.registry.inherit_drains(&books.unsaved_drains);
 
     let mut borrowers = gateway.handover.borrowers.lock();
     borrowers.import(books.borrowers, Instant::now());

@@ -30,6 +30,8 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(10);
 /// The time between saves of new usage. It is short because the successor's admin API cannot ask
 /// for them.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
+/// The time between tries to save the last usage.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the successor gets to save usage, or to answer the last rounds.
 const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -71,8 +73,13 @@ impl Drain {
         }
     }
 
-    /// Keeps in touch while `requests` runs, and then passes on the last connections and usage.
-    pub async fn run_during(mut self, requests: impl Future<Output = ()>) -> anyhow::Result<()> {
+    /// Keeps in touch while `requests` runs, and then passes on the last connections and usage. If
+    /// the store is down, this waits for it until `overdue` is cancelled.
+    pub async fn run_during(
+        mut self,
+        requests: impl Future<Output = ()>,
+        overdue: &CancellationToken,
+    ) -> anyhow::Result<()> {
         let gateway = self.gateway.clone();
         let serving = self.serving.clone();
         let has_ended = CancellationToken::new();
@@ -94,7 +101,15 @@ impl Drain {
             () = self.keep_calling(&has_ended) => {}
             () = keep_saving => {}
         }
-        serving.save_usage(&gateway).await
+        let mut saved = serving.save_usage(&gateway).await;
+        if let Err(error) = &saved {
+            tracing::warn!("this process waits for the state, to save its last usage: {error:#}");
+        }
+        while saved.is_err() && !overdue.is_cancelled() {
+            tokio::time::sleep(RETRY_INTERVAL).await;
+            saved = serving.save_usage(&gateway).await;
+        }
+        saved
     }
 
     /// Makes rounds until `has_ended` is cancelled and nothing is left to pass on.

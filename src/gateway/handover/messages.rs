@@ -21,6 +21,7 @@ use crate::{
         usage::{BillingMark, UsageBatch},
     },
     slots::Loan,
+    store::DrainMark,
 };
 
 /// The first message of a call.
@@ -116,6 +117,8 @@ pub struct Books {
     /// The processes that still have requests, including the predecessor, by their numbers.
     pub borrowers: Vec<(u64, Holdings)>,
     pub records: RequestRecords,
+    /// The drains (`true`) and undoings (`false`) that the predecessor could not save.
+    pub unsaved_drains: Vec<(DrainMark, bool)>,
 }
 
 /// What requests leave behind for later ones: quota use, billing corrections and stored responses.

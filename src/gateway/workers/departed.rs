@@ -132,9 +132,15 @@ impl DepartedEngines {
         }
         let marks = registry.drain_marks();
         let was_drained = marks.contains(&departed.drain_mark);
-        if was_drained != marks.contains(&successor.drain_mark)
-            && let Err(error) = registry.set_drained(id.as_str(), was_drained)
-        {
+        let mut kept = Ok(());
+        if was_drained != marks.contains(&successor.drain_mark) {
+            kept = registry.set_drained(id.as_str(), was_drained).map(drop);
+        }
+        // A mark that stayed with the old endpoint would outlast the drain's undoing.
+        if was_drained && departed.drain_mark != successor.drain_mark {
+            kept = kept.and_then(|()| marks.set(&departed.drain_mark, false));
+        }
+        if let Err(error) = kept {
             tracing::warn!(worker = %id, "cannot keep its drain: {error}");
         }
     }

@@ -54,12 +54,16 @@ impl DrainMarks {
         Ok(())
     }
 
+    /// Lists the changes that the store lacks: `true` for a drain, and `false` for its undoing.
+    pub fn unsaved(&self) -> Vec<(DrainMark, bool)> {
+        self.state.lock().unsaved.clone().into_iter().collect()
+    }
+
     /// Saves this gateway's changes, and loads the marks if they have changed in the store. Returns
     /// whether it has loaded them.
     pub async fn sync(&self, store: &Store) -> anyhow::Result<bool> {
         let mut loaded_revision = self.loaded_revision.lock().await;
-        let changes = self.state.lock().unsaved.clone();
-        for (mark, drained) in changes {
+        for (mark, drained) in self.unsaved() {
             store.set_drain_mark(&mark, drained, unix_seconds()).await?;
             self.state.lock().record_saved(mark, drained);
         }

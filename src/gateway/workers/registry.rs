@@ -20,7 +20,7 @@ use crate::{
         status::WorkerStatus,
     },
     routing::TICK,
-    store::Store,
+    store::{DrainMark, Store},
 };
 
 /// All workers that this gateway knows.
@@ -108,15 +108,34 @@ impl Registry {
     /// Saves this gateway's drains in the store, and applies the ones that it finds there.
     pub async fn sync_drain_marks(&self, store: &Store) -> anyhow::Result<()> {
         if self.drain_marks.sync(store).await? {
-            for worker in self.all() {
-                let _membership_lock = self.verified_urls.lock();
-                if !worker.removed.is_cancelled() {
-                    let drained = self.drain_marks.contains(&worker.drain_mark);
-                    worker.endpoint.set_drained(&worker.spec.id, drained);
-                }
-            }
+            self.apply_drain_marks();
         }
         Ok(())
+    }
+
+    /// Lists the drains and undoings that the store has not taken yet.
+    pub fn unsaved_drains(&self) -> Vec<(DrainMark, bool)> {
+        self.drain_marks.unsaved()
+    }
+
+    /// Takes over the [`Self::unsaved_drains`] of the process that this one replaces.
+    pub fn inherit_drains(&self, changes: &[(DrainMark, bool)]) {
+        for (mark, drained) in changes {
+            if let Err(error) = self.drain_marks.set(mark, *drained) {
+                tracing::warn!("cannot keep a drain: {error}");
+            }
+        }
+        self.apply_drain_marks();
+    }
+
+    fn apply_drain_marks(&self) {
+        for worker in self.all() {
+            let _membership_lock = self.verified_urls.lock();
+            if !worker.removed.is_cancelled() {
+                let drained = self.drain_marks.contains(&worker.drain_mark);
+                worker.endpoint.set_drained(&worker.spec.id, drained);
+            }
+        }
     }
 
     /// Deletes from the store the drain marks of workers that have long been absent.

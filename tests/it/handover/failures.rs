@@ -241,3 +241,33 @@ async fn a_script_at_the_path_starts_every_later_process() {
     let status = service.run_command("status").await;
     assert!(status.contains(&format!("process id is {pid}")), "{status}");
 }
+
+#[tokio::test]
+async fn a_drain_and_usage_that_the_state_has_not_taken_outlast_a_handover() {
+    let engine = Engine::start("").await;
+    let mut service = Service::start(&worker_toml(&engine)).await;
+    service.wait_for_ready(1).await;
+    let mut state = service.open_state().await;
+    let refuse = "CREATE TRIGGER no_drain BEFORE INSERT ON drain_marks \
+                  BEGIN SELECT RAISE(FAIL, 'the disk is full'); END; \
+                  CREATE TRIGGER no_usage BEFORE INSERT ON key_usage \
+                  BEGIN SELECT RAISE(FAIL, 'the disk is full'); END";
+    sqlx::raw_sql(refuse).execute(&mut state).await.unwrap();
+    assert_eq!(status_of(service.completion_request(API_KEY, 3)).await, 200);
+    service.run_command("drain llm-1").await;
+
+    let old = service.hand_over().await;
+    service.process.wait_for_output("waits for the state").await;
+    assert_eq!(service.worker_fields("drained").await, [true]);
+
+    let allow = sqlx::raw_sql("DROP TRIGGER no_drain; DROP TRIGGER no_usage");
+    allow.execute(&mut state).await.unwrap();
+    service.wait_for_exit(old).await;
+    assert_eq!(service.usage().await[0]["completion_tokens"], 3);
+    eventually("the drain is saved", async || {
+        let select = sqlx::query("SELECT worker FROM drain_marks");
+        let mut state = service.open_state().await;
+        select.fetch_optional(&mut state).await.unwrap().is_some()
+    })
+    .await;
+}
