@@ -36,7 +36,13 @@ pub async fn run(Command::Copy { from, to }: Command) -> anyhow::Result<ExitCode
         Store::exists_in(&from).await.with_context(cannot_read)?,
         "{from} holds no state of usher's; correct --from"
     );
-    let source = Store::open(&from).await.with_context(cannot_read)?;
+    // Opening the target would migrate it. A file that does not exist yet gives an error here.
+    ensure!(
+        !Store::exists_in(&to).await.unwrap_or(false),
+        "cannot copy into {to}: it holds a state already, and nothing was changed; \
+         give a new file or an empty database"
+    );
+    let source = open_source(&from).await.with_context(cannot_read)?;
     let destination = Store::open(&to)
         .await
         .with_context(|| format!("cannot use {to}"))?;
@@ -52,4 +58,20 @@ pub async fn run(Command::Copy { from, to }: Command) -> anyhow::Result<ExitCode
         .collect();
     print_line!("Copied {from} to {to}. Rows: {}.", counts.join(", "));
     Ok(ExitCode::SUCCESS)
+}
+
+/// Opens the state to copy. Only one of an earlier release is written to, so that a standby or a
+/// role that may only read is enough for a backup.
+async fn open_source(database: &Database) -> anyhow::Result<Store> {
+    let store = Store::open_unmigrated(database).await?;
+    if !store.is_up_to_date().await {
+        store.migrate().await?;
+    }
+    if store.has_later_tables().await? {
+        print_line!(
+            "A later release has added tables to {database}. They are not copied, unless that \
+             release makes the copy."
+        );
+    }
+    Ok(store)
 }

@@ -41,7 +41,8 @@ impl Server {
         let database = config.database.clone();
         let unusable = || format!("cannot use {database} as the --state");
         let must_migrate = !store.is_up_to_date().await;
-        let store_id = store.existing_id().await;
+        let store_id = store.existing_id().await.with_context(unusable);
+        let store_id = tell_inviter_of_error(invitation.as_ref(), store_id).await?;
 
         let (mut predecessor, mut sockets) =
             Predecessor::call(&config, invitation, store_id.as_deref(), must_migrate).await?;

@@ -1,4 +1,5 @@
-//! Opens a SQLite file or a PostgreSQL database as a [`Store`].
+//! Opens a SQLite file or a PostgreSQL database as a [`Store`], and keeps its connections and file
+//! locks.
 
 use std::{
     fs::{File, OpenOptions, Permissions, TryLockError},
@@ -16,7 +17,10 @@ use sqlx::{
 };
 use url::Url;
 
-use super::{LONG_TIMEOUT, Store, TIMEOUT, describe_error, pool::Pool, postgres::PostgresAddress};
+use super::{
+    LONG_TIMEOUT, Store, TIMEOUT, describe_error, none_if_no_table, pool::Pool,
+    postgres::PostgresAddress,
+};
 use crate::config::Database;
 
 /// Runs on each new SQLite connection. It turns on the write-ahead log, and syncs every commit.
@@ -92,7 +96,7 @@ impl Store {
             .fetch_optional(&pool)
             .await;
         pool.close().await;
-        Ok(found.is_ok_and(|row| row.is_some()))
+        Ok(none_if_no_table(found).map_err(describe_error)?.is_some())
     }
 
     /// Opens an empty store that keeps nothing on disk.

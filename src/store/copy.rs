@@ -60,8 +60,7 @@ impl Store {
                 .map_err(describe_error)?;
             ensure!(
                 existing_row.is_none(),
-                "it holds a state already, and nothing was changed; \
-                 give a new file or an empty database"
+                "it holds a state already; give a new file or an empty database"
             );
             let count = copy_table(&mut reading, &mut writing, table, columns)
                 .await

@@ -13,7 +13,7 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::{Context, ensure};
 use sqlx::{Any, any::AnyArguments, query::Query};
 
-use super::{Store, TrackedTable, cluster::renew_lease_query};
+use super::{Store, TrackedTable, cluster::renew_lease_query, none_if_no_table};
 use crate::{
     config::ProviderConfig,
     protocol::{ids::LaunchId, secret::Digest},
@@ -47,18 +47,23 @@ impl Store {
     /// Returns the store's random id, which the first call creates. The id of every launch holds a
     /// hash of it, so that gateways with different stores leave each other's workers alone.
     pub async fn store_id(&self) -> anyhow::Result<String> {
-        let pool = self.pool();
-        let select = || sqlx::query_scalar("SELECT owner FROM identity");
-        if let Some(id) = self.with_timeout(select().fetch_optional(&pool)).await? {
+        if let Some(id) = self.existing_id().await? {
             return Ok(id);
         }
         let insert =
             sqlx::query("INSERT INTO identity (id, owner) VALUES (1, $1) ON CONFLICT DO NOTHING")
                 .bind(format!("{:032x}", rand::random::<u128>()));
-        self.with_timeout(insert.execute(&pool)).await?;
+        self.with_timeout(insert.execute(&self.pool())).await?;
         self.checkpoint().await;
         // Another gateway's insert may have won, so the id is read back.
-        self.with_timeout(select().fetch_one(&pool)).await
+        self.existing_id().await?.context("its id has been deleted")
+    }
+
+    /// Returns the store's id without making one. The store need not have any tables yet.
+    pub async fn existing_id(&self) -> anyhow::Result<Option<String>> {
+        let select = sqlx::query_scalar("SELECT owner FROM identity");
+        let found = async { none_if_no_table(select.fetch_optional(&self.pool()).await) };
+        self.with_timeout(found).await
     }
 
     /// Returns the launch records of all endpoints. In an error, "its" refers to the database,

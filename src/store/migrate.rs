@@ -5,6 +5,8 @@
 //! would keep an old gateway from restarting beside new ones, and an operator from going back. So
 //! such *additive* migrations are listed in a table of their own, where unknown entries are ignored.
 //!
+//! On a new database all the other migrations run first, so none of them can rely on an additive one.
+//!
 //! In the errors, "it" is the database, which the caller names.
 
 use std::sync::LazyLock;
@@ -49,7 +51,7 @@ impl Store {
         let table = &migrator.table_name;
         let statement = format!("SELECT version, checksum FROM {table} ORDER BY version");
         let select = sqlx::query_as(AssertSqlSafe(statement));
-        // A new database has no such table. Any other error is reported by the migration.
+        // A new database has no such table. If another error lasts, the migration reports it.
         let mut applied: Vec<(i64, Vec<u8>)> = self
             .with_timeout(select.fetch_all(&self.pool()))
             .await
@@ -63,10 +65,12 @@ impl Store {
         known.eq(applied)
     }
 
-    /// Returns the store's random id without making one, or `None` if none can be read.
-    pub async fn existing_id(&self) -> Option<String> {
-        let select = sqlx::query_scalar("SELECT owner FROM identity");
-        self.with_timeout(select.fetch_one(&self.pool())).await.ok()
+    /// Tells whether a later release has added tables, which this one ignores.
+    pub async fn has_later_tables(&self) -> anyhow::Result<bool> {
+        let [_, additive] = &*MIGRATORS;
+        let select = sqlx::query_scalar("SELECT version FROM additive_migrations");
+        let applied: Vec<i64> = self.with_timeout(select.fetch_all(&self.pool())).await?;
+        Ok(!applied.into_iter().all(|one| additive.version_exists(one)))
     }
 
     /// Brings the tables up to date.
@@ -122,7 +126,9 @@ async fn run_migrations(connection: &mut impl Migrate) -> Result<(), MigrateErro
 /// Runs a migration under a time limit, and words its error for an operator.
 async fn explain(migration: impl Future<Output = Result<(), MigrateError>>) -> anyhow::Result<()> {
     let Ok(result) = tokio::time::timeout(LONG_TIMEOUT, migration).await else {
-        bail!("another program has kept its tables locked for {LONG_TIMEOUT:?}");
+        bail!(
+            "it has not answered for {LONG_TIMEOUT:?}; another program may have locked its tables"
+        );
     };
     match result {
         Ok(()) => Ok(()),

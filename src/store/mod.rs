@@ -1,8 +1,8 @@
 //! The store: the database in which a gateway keeps what must outlast a restart, and through which
 //! several gateways cooperate. Users know it as the "state".
 //!
-//! It holds API keys, signing keys, usage, the marks of drained workers, and a launch record for
-//! each worker that usher has started.
+//! It holds API keys, signing keys, usage with its billing marks, the marks of drained workers, the
+//! groups' rollouts, and a launch record for each worker that usher has started.
 //!
 //! It also holds the gateways' heartbeats, and the leadership lease, which says which gateway
 //! scales. It is a SQLite file for one gateway, or PostgreSQL for several, and the same statements
@@ -170,6 +170,21 @@ fn describe_error(error: sqlx::Error) -> anyhow::Error {
             )
         }
         other => anyhow!("{}", excerpt(&other.to_string(), MAX_ERROR_CHARS)),
+    }
+}
+
+/// Turns a query's error for a missing table into a result with no row.
+fn none_if_no_table<T>(result: sqlx::Result<Option<T>>) -> sqlx::Result<Option<T>> {
+    /// PostgreSQL's code for that error. SQLite has none of its own.
+    const UNDEFINED_TABLE: &str = "42P01";
+    match result {
+        Err(sqlx::Error::Database(error))
+            if error.code().as_deref() == Some(UNDEFINED_TABLE)
+                || error.message().starts_with("no such table") =>
+        {
+            Ok(None)
+        }
+        result => result,
     }
 }
 

@@ -10,7 +10,7 @@
 //! pooler nothing depends on a session:
 //!
 //! - Settings are made with `SET LOCAL`, as each transaction begins.
-//! - No prepared statement has a name, or is kept.
+//! - No prepared statement has a name, or is kept. `postgres.rs` turns their cache off for that.
 //! - Even a single statement runs in a transaction, because sqlx prepares and runs it in two steps.
 //!
 //! That takes three more round trips for a statement, so a direct connection does without it.
@@ -26,11 +26,12 @@ use sqlx::{
     postgres::PgArguments,
 };
 
-/// Begins each transaction behind a pooler, with the settings that a direct connection makes once.
+/// Begins each transaction behind a pooler, with the settings that `postgres.rs` makes once for a
+/// direct connection, and explains.
 const POOLED_BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
                               SET LOCAL client_min_messages = warning";
 
-/// What a query yields: each of its rows, and then the number of rows that it has changed.
+/// One thing that a query yields: a row (`Right`), or at its end the number of changed rows (`Left`).
 type Step = Either<AnyQueryResult, AnyRow>;
 
 /// A pool of connections. Clones share them.

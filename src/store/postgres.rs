@@ -38,6 +38,7 @@ impl PostgresAddress {
             .extra_float_digits(None)
             .statement_cache_capacity(0);
         let mut connection = match options.connect().await {
+            // A pooler may refuse the startup parameter. Any other refusal will come again.
             Err(sqlx::Error::Database(_)) => for_pooler.connect().await?,
             result => result?,
         };

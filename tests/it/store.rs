@@ -9,6 +9,8 @@ use tokio::sync::mpsc;
 
 use crate::support::*;
 
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/states");
+
 /// Takes one new key after another through three steps, until the gateway stops answering or 1,000
 /// keys are done: create (step 0), set the priority to 7 (step 1) and revoke (step 2). Sends the
 /// key's name and the step for each change that the gateway acknowledges.
@@ -113,17 +115,38 @@ async fn a_store_that_cannot_be_written_stops_no_request_and_loses_no_usage() {
     assert_eq!(gateway.usage().await[0]["completion_tokens"], 6);
 }
 
-/// `tests/states/1.db` is a store in the first released format, and `1.json` says what it holds.
-/// The store and a copy made by `usher state copy` must both serve all of that.
 #[tokio::test]
-async fn a_store_of_each_released_format_opens_whole_and_can_be_backed_up() {
+async fn a_copy_names_a_damaged_source_and_leaves_a_used_target_as_it_was() {
     let folder = tempfile::tempdir().unwrap();
-    let fixtures = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/states");
+    let whole = std::fs::read(format!("{FIXTURES}/1.db")).unwrap();
+    let [source, half, used] = ["source", "half", "used"].map(|name| folder.path().join(name));
+    std::fs::write(&source, &whole).unwrap();
+    std::fs::write(&half, &whole[..whole.len() / 2]).unwrap();
+    std::fs::write(&used, &whole).unwrap();
+    let to = used.display();
+    for (from, error) in [(half, "malformed"), (source, "nothing was changed")] {
+        let mut copy = Process::start(&format!("state copy --from {} --to {to}", from.display()));
+        copy.assert_fails_with(error).await;
+    }
+    assert!(std::fs::read(&used).unwrap() == whole);
+}
+
+#[tokio::test]
+async fn a_store_of_each_format_opens_whole_and_can_be_backed_up() {
+    for format in 1..=2 {
+        assert_format_opens_whole(format).await;
+    }
+}
+
+/// `tests/states/N.db` is a store in format N, and `N.json` says what it holds. The store and a copy
+/// made by `usher state copy` must both serve all of that.
+async fn assert_format_opens_whole(format: u32) {
+    let folder = tempfile::tempdir().unwrap();
     let old = folder.path().join("old.db");
     let backup = folder.path().join("backup.db");
-    std::fs::copy(format!("{fixtures}/1.db"), &old).unwrap();
-    let expected: Value =
-        serde_json::from_slice(&std::fs::read(format!("{fixtures}/1.json")).unwrap()).unwrap();
+    std::fs::copy(format!("{FIXTURES}/{format}.db"), &old).unwrap();
+    let expected = std::fs::read(format!("{FIXTURES}/{format}.json")).unwrap();
+    let expected: Value = serde_json::from_slice(&expected).unwrap();
     let mut copy = Process::start(&format!(
         "state copy --from {} --to {}",
         old.display(),
@@ -164,5 +187,14 @@ async fn a_store_of_each_released_format_opens_whole_and_can_be_backed_up() {
             "has been revoked",
         )
         .await;
+        if format >= 2 {
+            let url = format!("sqlite://{}", store.display());
+            let mut connection = SqliteConnection::connect(&url).await.unwrap();
+            let select =
+                sqlx::query_as("SELECT worker, last_number FROM drain_marks, billing_marks");
+            let marks: (String, i64) = select.fetch_one(&mut connection).await.unwrap();
+            let expected_marks = json!([expected["drained"], expected["last_billed_number"]]);
+            assert_eq!(json!(marks), expected_marks);
+        }
     }
 }

@@ -66,7 +66,8 @@ impl Controller {
             self.wait_until_leading().await;
             let groups = self.scaler.lock().groups_with_rollouts();
             for group in groups {
-                // After an error the decision stays in the store, for the next tick.
+                // After an error the next tick tries again. If the decision was deleted all the
+                // same, status still shows the halt, and the operator has to repeat the command.
                 let store = &self.context.store;
                 if let Ok(Some(decision)) = store
                     .take_rollout_decision(&self.plan.endpoint, &group)
