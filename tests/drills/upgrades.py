@@ -13,7 +13,7 @@ import signal
 from collections.abc import Iterator
 from typing import cast
 
-from checks import Violation, require_eventually
+from checks import RECOVERY_SECONDS, Violation, require_eventually
 from harness.client import call
 from harness.gateway import Gateway
 from harness.processes import Process, send_signal
@@ -26,6 +26,9 @@ from traffic import Traffic
 BAD_VERSIONS = ["failing", "refusing", "crashing"]
 # What a gateway logs when its successor has failed.
 HANDOVER_FAILED = "no handover"
+# usher watches a version for this long if it seems worse. That can happen by chance,
+# since the drills' clients abandon requests at random.
+DOUBT_SECONDS = 120
 
 
 class Successor:
@@ -110,7 +113,7 @@ class Upgrades:
             if (running := set(self.launched_versions().values())) != {version}:
                 yield f"{version} has not replaced the others: {running}"
 
-        require_eventually(not_replaced)
+        require_eventually(not_replaced, DOUBT_SECONDS + RECOVERY_SECONDS)
         # For another minute, the next fault would count against the new version.
         if self.rollout_state() == "proving":
             decision = {"endpoint": "launched", "group": "local", "action": "accept"}
