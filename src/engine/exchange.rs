@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{HeaderValue, StatusCode, header::CONNECTION};
 
 use super::slot_guard::SlotGuard;
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
         control::EndpointLimits,
         error::{ApiError, Cause},
     },
+    request::Flow,
     transport::Upstream,
 };
 
@@ -66,9 +67,15 @@ impl EngineExchange {
         mut slot: SlotGuard,
         identity: &EngineIdentity,
         request: &EngineRequest,
+        flow: Flow,
     ) -> Result<Self, ApiError> {
         let driver = slot.driver.clone();
-        let headers = slot.caller.headers();
+        let mut headers = slot.caller.headers();
+        // A request on a kept connection is sent again if that closes, though the engine may have
+        // begun it. A ticket is good for one run only, so it gets a connection of its own.
+        if flow != Flow::Proxy {
+            headers.insert(CONNECTION, HeaderValue::from_static("close"));
+        }
         let limits = driver.limits();
         // The engine reads the prompt even for a client that leaves before any answer, so the
         // prompt's estimate is recorded before sending.

@@ -112,7 +112,7 @@ impl RequestRunner {
         let entry = self.journal_entry();
         let slot = SlotGuard::acquire(&self.driver, entry, self.caller.clone()).await?;
         self.last_sent_at = Instant::now();
-        EngineExchange::open(slot, &self.identity, &self.planned).await
+        EngineExchange::open(slot, &self.identity, &self.planned, self.info.flow).await
     }
 
     fn is_streamed_to_client(&self, exchange: &EngineExchange) -> bool {

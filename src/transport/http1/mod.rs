@@ -65,7 +65,8 @@ impl Http1Client {
     /// and the exchange from which its body can be read.
     ///
     /// If a kept connection closes at once and without a byte of reply, the request is sent once
-    /// more on a new connection.
+    /// more on a new connection. A request with `Connection: close` gets a new connection from the
+    /// start, and so is never sent twice.
     pub async fn send(
         &self,
         method: Method,
@@ -85,7 +86,7 @@ impl Http1Client {
             })
         };
         yield_to_ready_tasks().await;
-        let mut kept = self.idle.take(server);
+        let mut kept = may_reuse.then(|| self.idle.take(server)).flatten();
         let mut is_resend = false;
         loop {
             let is_kept = kept.is_some();

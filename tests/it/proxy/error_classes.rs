@@ -157,10 +157,13 @@ async fn an_engine_key_that_an_error_quotes_reaches_no_client_and_no_log() {
 #[tokio::test]
 async fn a_kept_connection_that_the_engine_closes_costs_no_request() {
     // This engine answers one inference request on each connection, and closes at the next.
+    let dropped_requests = Arc::new(Semaphore::new(0));
+    let counter = dropped_requests.clone();
     let listener = TcpListener::bind(unique_address()).await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(async move {
         while let Ok((mut socket, _)) = listener.accept().await {
+            let counter = counter.clone();
             tokio::spawn(async move {
                 let body = r#"{"data": [], "choices": [{"text": "Hi"}]}"#;
                 let reply = format!(
@@ -173,8 +176,11 @@ async fn a_kept_connection_that_the_engine_closes_costs_no_request() {
                     .read(&mut request)
                     .await
                     .is_ok_and(|length| length > 0)
-                    && !has_answered_post
                 {
+                    if has_answered_post {
+                        counter.add_permits(1);
+                        break;
+                    }
                     has_answered_post = request.starts_with(b"POST");
                     socket.write_all(reply.as_bytes()).await.unwrap();
                 }
@@ -185,6 +191,14 @@ async fn a_kept_connection_that_the_engine_closes_costs_no_request() {
     for _ in 0..3 {
         assert_eq!(status_of(gateway.completion_request(API_KEY, 1)).await, 200);
     }
+
+    // The engine sees a request with a ticket only once.
+    let dropped_before = dropped_requests.available_permits();
+    for _ in 0..3 {
+        let request = post_with_ticket(&gateway.ticket().await, CHAT_PATH, &chat_body(1, false));
+        assert_eq!(status_of(request).await, 200);
+    }
+    assert_eq!(dropped_requests.available_permits(), dropped_before);
 }
 
 #[tokio::test]
