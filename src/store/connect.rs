@@ -18,7 +18,7 @@ use sqlx::{
 use url::Url;
 
 use super::{
-    LONG_TIMEOUT, Store, TIMEOUT, describe_error, none_if_no_table, pool::Pool,
+    LONG_TIMEOUT, Store, TIMEOUT, describe_error, none_if_no_table, pool::ConnectionPool,
     postgres::PostgresAddress,
 };
 use crate::config::Database;
@@ -86,7 +86,7 @@ impl Store {
                     .await
                     .map_err(describe_error)?;
                 // The store's own pool would turn on the write-ahead log, which changes the file.
-                Pool::Sqlite(AnyPoolOptions::new().connect_lazy_with(options))
+                ConnectionPool::Sqlite(AnyPoolOptions::new().connect_lazy_with(options))
             }
             Database::Postgres(url) => connect_in_time(PostgresAddress::probe(url))
                 .await?
@@ -166,7 +166,7 @@ impl Store {
     ///
     /// Nothing happens if the `failed` pool has been replaced already. Several operations fail at
     /// once, and each would discard the connections that the others have just made.
-    pub(super) fn reconnect(&self, failed: &Arc<Pool>) {
+    pub(super) fn reconnect(&self, failed: &Arc<ConnectionPool>) {
         let mut pool = self.pool.lock();
         if let Location::Postgres(address) = &*self.location
             && Arc::ptr_eq(&pool, failed)
@@ -205,7 +205,7 @@ impl Store {
         Ok(Self::new(pool, location))
     }
 
-    fn new(pool: Pool, location: Location) -> Self {
+    fn new(pool: ConnectionPool, location: Location) -> Self {
         Self {
             pool: Arc::new(Mutex::new(Arc::new(pool))),
             location: Arc::new(location),
@@ -253,7 +253,7 @@ fn open_private_file(path: &Path) -> std::io::Result<File> {
 
 /// Makes a pool of one connection that is never closed. SQLite has one writer at a time anyway, and
 /// a database in memory lasts only as long as its connection.
-fn sqlite_pool(options: AnyConnectOptions) -> Pool {
+fn sqlite_pool(options: AnyConnectOptions) -> ConnectionPool {
     let pool = AnyPoolOptions::new()
         .acquire_timeout(LONG_TIMEOUT)
         .acquire_slow_threshold(Duration::MAX)
@@ -269,5 +269,5 @@ fn sqlite_pool(options: AnyConnectOptions) -> Pool {
         .max_lifetime(None)
         .test_before_acquire(false)
         .connect_lazy_with(options);
-    Pool::Sqlite(pool)
+    ConnectionPool::Sqlite(pool)
 }

@@ -19,7 +19,7 @@ use sqlx::{
 
 use super::{
     LONG_TIMEOUT, Store, describe_error,
-    pool::{Pool, Transaction},
+    pool::{ConnectionPool, Transaction},
 };
 
 /// The migrations that every gateway on a store has to know, and then the additive ones.
@@ -78,11 +78,11 @@ impl Store {
         // Without this lock, two gateways that start together would both migrate a SQLite file.
         let _lock = self.lock_file()?;
         match self.pool() {
-            Pool::Sqlite(pool) => {
+            ConnectionPool::Sqlite(pool) => {
                 explain(async { run_migrations(&mut *pool.acquire().await?).await }).await
             }
             // One transaction keeps all statements on one of a pooler's server connections.
-            pool @ Pool::Postgres { .. } => {
+            pool @ ConnectionPool::Postgres { .. } => {
                 explain(async { Ok(migrate_in_transaction(&pool).await?.commit().await?) }).await
             }
         }
@@ -97,11 +97,13 @@ impl Store {
 }
 
 /// Runs the migrations in a new transaction, and returns that still open.
-async fn migrate_in_transaction(pool: &Pool) -> Result<Box<Transaction>, MigrateError> {
+async fn migrate_in_transaction(pool: &ConnectionPool) -> Result<Box<Transaction>, MigrateError> {
     let mut transaction = match pool {
         // SQLite fails a transaction that has read first, if another process writes meanwhile.
-        Pool::Sqlite(pool) => Transaction::Sqlite(pool.begin_with("BEGIN IMMEDIATE").await?).into(),
-        Pool::Postgres { .. } => pool.begin().await?,
+        ConnectionPool::Sqlite(pool) => {
+            Transaction::Sqlite(pool.begin_with("BEGIN IMMEDIATE").await?).into()
+        }
+        ConnectionPool::Postgres { .. } => pool.begin().await?,
     };
     match &mut *transaction {
         Transaction::Sqlite(open) => run_migrations(&mut **open).await?,

@@ -35,7 +35,7 @@ pub use self::{
 };
 use self::{
     connect::Location,
-    pool::{Pool, Transaction},
+    pool::{ConnectionPool, Transaction},
 };
 use crate::text::excerpt;
 
@@ -53,7 +53,7 @@ const READ_ONLY: &str = "25006";
 pub struct Store {
     /// The connections. The mutex lets `reconnect` replace them all, and is never held over a
     /// query.
-    pool: Arc<Mutex<Arc<Pool>>>,
+    pool: Arc<Mutex<Arc<ConnectionPool>>>,
     location: Arc<Location>,
 }
 
@@ -118,8 +118,8 @@ impl Store {
         }
     }
 
-    fn pool(&self) -> Pool {
-        Pool::clone(&self.pool.lock())
+    fn pool(&self) -> ConnectionPool {
+        ConnectionPool::clone(&self.pool.lock())
     }
 
     /// Runs a database operation under the ordinary [`TIMEOUT`].

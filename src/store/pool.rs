@@ -36,7 +36,7 @@ type Step = Either<AnyQueryResult, AnyRow>;
 
 /// A pool of connections. Clones share them.
 #[derive(Debug, Clone)]
-pub(super) enum Pool {
+pub(super) enum ConnectionPool {
     Sqlite(AnyPool),
     Postgres {
         pool: PgPool,
@@ -52,7 +52,7 @@ pub(super) enum Transaction {
     Postgres(sqlx::Transaction<'static, Postgres>),
 }
 
-impl Pool {
+impl ConnectionPool {
     /// Begins a transaction. Queries run on it as `&mut *transaction`.
     pub async fn begin(&self) -> sqlx::Result<Box<Transaction>> {
         let transaction = match self {
@@ -142,7 +142,7 @@ macro_rules! other_executor_methods {
     };
 }
 
-impl<'c> Executor<'c> for &'c Pool {
+impl<'c> Executor<'c> for &'c ConnectionPool {
     type Database = Any;
 
     fn fetch_many<'e, 'q: 'e, E>(self, query: E) -> BoxStream<'e, sqlx::Result<Step>>
@@ -151,8 +151,8 @@ impl<'c> Executor<'c> for &'c Pool {
         E: 'q + Execute<'q, Any>,
     {
         match self {
-            Pool::Sqlite(pool) => pool.fetch_many(query),
-            Pool::Postgres { .. } => self
+            ConnectionPool::Sqlite(pool) => pool.fetch_many(query),
+            ConnectionPool::Postgres { .. } => self
                 .run(query)
                 .map_ok(|steps| stream::iter(steps).map(Ok))
                 .try_flatten_stream()

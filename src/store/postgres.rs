@@ -12,7 +12,7 @@ use sqlx::{
 };
 use url::Url;
 
-use super::{LONG_TIMEOUT, pool::Pool};
+use super::{LONG_TIMEOUT, pool::ConnectionPool};
 
 const MAX_CONNECTIONS: u32 = 4;
 /// Runs on each new direct connection. The timeout keeps a gateway that freezes in a transaction
@@ -54,7 +54,7 @@ impl PostgresAddress {
     }
 
     /// Makes a pool that has no connections yet.
-    pub fn new_pool(&self) -> Pool {
+    pub fn new_pool(&self) -> ConnectionPool {
         let is_direct = self.is_direct;
         let pool = PgPoolOptions::new()
             .acquire_timeout(LONG_TIMEOUT)
@@ -69,6 +69,6 @@ impl PostgresAddress {
                 })
             })
             .connect_lazy_with(self.options.clone());
-        Pool::Postgres { pool, is_direct }
+        ConnectionPool::Postgres { pool, is_direct }
     }
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     books::{self, Selection},
     borrowers::Borrowers,
-    link::{MAX_SOCKETS, ProcessLink, Role},
+    link::{LinkEnd, MAX_SOCKETS, ProcessLink},
     listeners::Listeners,
     messages::{Call, Port, Round, RoundReply},
     state::{BooksState, TicketToCheck},
@@ -234,7 +234,7 @@ struct PendingRound {
 impl ServingGateway {
     async fn call(&self, call: &Call) -> io::Result<ProcessLink> {
         let mut link = ProcessLink::connect(self.address).await?;
-        if !link.greet(Role::Caller, &self.store_id).await? {
+        if !link.greet(LinkEnd::Caller, &self.store_id).await? {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         link.send(call).await?;

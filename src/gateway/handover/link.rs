@@ -110,7 +110,7 @@ pub struct ProcessLink {
 
 /// Which end of a link a process is.
 #[derive(Debug, Clone, Copy)]
-pub enum Role {
+pub enum LinkEnd {
     Caller,
     Callee,
 }
@@ -142,7 +142,7 @@ impl ProcessLink {
     }
 
     /// Opens the conversation, and tells whether the other process has the store with this id.
-    pub async fn greet(&mut self, role: Role, store_id: &str) -> io::Result<bool> {
+    pub async fn greet(&mut self, end: LinkEnd, store_id: &str) -> io::Result<bool> {
         let nonce = format!("{:032x}", rand::random::<u128>());
         let greeting = Greeting {
             version: VERSION,
@@ -154,14 +154,14 @@ impl ProcessLink {
             let message = "the two releases are too far apart for a handover; restart instead";
             return Err(io::Error::new(ErrorKind::Unsupported, message));
         }
-        let other_role = match role {
-            Role::Caller => Role::Callee,
-            Role::Callee => Role::Caller,
+        let other_end = match end {
+            LinkEnd::Caller => LinkEnd::Callee,
+            LinkEnd::Callee => LinkEnd::Caller,
         };
-        let proof = |role: Role, nonce: &str| Digest::of(&format!("{role:?} {nonce} {store_id}"));
-        self.send(&proof(role, &other.nonce).hex()).await?;
+        let proof = |end: LinkEnd, nonce: &str| Digest::of(&format!("{end:?} {nonce} {store_id}"));
+        self.send(&proof(end, &other.nonce).hex()).await?;
         let others_proof: String = self.receive().await?;
-        Ok(others_proof.parse() == Ok(proof(other_role, &nonce)))
+        Ok(others_proof.parse() == Ok(proof(other_end, &nonce)))
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
@@ -263,8 +263,8 @@ mod tests {
             let mut caller = ProcessLink::connect(public).await.unwrap();
             let mut callee = socket.accept().await.unwrap();
             let verdicts = tokio::try_join!(
-                caller.greet(Role::Caller, callers_store),
-                callee.greet(Role::Callee, "ours"),
+                caller.greet(LinkEnd::Caller, callers_store),
+                callee.greet(LinkEnd::Callee, "ours"),
             );
             assert_eq!(verdicts.unwrap(), (is_trusted, is_trusted));
         }

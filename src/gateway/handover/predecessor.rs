@@ -15,7 +15,7 @@ use super::{
     books,
     drain::Drain,
     lender,
-    link::{HandoverSocket, ProcessLink, Role},
+    link::{HandoverSocket, LinkEnd, ProcessLink},
     listeners::Listeners,
     messages::{Call, Port, Step, TakeOver},
     state::{MAX_DRAINING, Outcome},
@@ -132,7 +132,7 @@ impl Callee {
         candidates: mpsc::Sender<CandidateProcess>,
     ) {
         let opening = async {
-            let has_same_store = link.greet(Role::Callee, &self.store_id).await?;
+            let has_same_store = link.greet(LinkEnd::Callee, &self.store_id).await?;
             std::io::Result::Ok((has_same_store, link.receive().await?))
         };
         let Ok(Ok((has_same_store, call))) = timeout(STEP_TIMEOUT, opening).await else {

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     books,
-    link::{HandoverSocket, ProcessLink, Role},
+    link::{HandoverSocket, LinkEnd, ProcessLink},
     messages::{Call, Port, Preview, Step, TakeOver, WorkerName},
     state::InvitationCode,
 };
@@ -62,7 +62,7 @@ pub async fn tell_inviter_of_error<T>(
         let exchange = async {
             let mut link = ProcessLink::connect(code.address).await?;
             // The store is not open yet, so the invitation is the only proof.
-            link.greet(Role::Caller, "").await?;
+            link.greet(LinkEnd::Caller, "").await?;
             link.send(&call).await?;
             link.receive::<()>().await
         };
@@ -97,7 +97,7 @@ impl Predecessor {
         });
         let opening = async {
             let has_same_store = link
-                .greet(Role::Caller, store_id.unwrap_or_default())
+                .greet(LinkEnd::Caller, store_id.unwrap_or_default())
                 .await?;
             link.send(&request).await?;
             std::io::Result::Ok((has_same_store, link.receive_with_sockets().await?))
