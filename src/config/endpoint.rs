@@ -8,7 +8,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use super::{
     engine::EngineSettings, kubernetes::DiscoveryConfig, scaling::ScalingConfig, split::Split,
 };
-use crate::protocol::{control::EndpointLimits, ids::WorkerId, policy::Policy, secret::Digest};
+use crate::protocol::{
+    control::EndpointLimits, ids::WorkerId, policy::Policy, secret::Digest, usage::TokenPrices,
+};
 
 /// One `[[endpoints]]` table: a named service with its own pool of workers.
 #[derive(Debug, Clone)]
@@ -20,6 +22,8 @@ pub struct EndpointConfig {
     pub join_token: Option<Digest>,
     /// Whether to leave the workers' prices out of tickets.
     pub hide_prices: bool,
+    /// What usage is charged at. With `None` it is charged by the workers' time.
+    pub token_prices: Option<TokenPrices>,
     /// Further names that clients may ask for as `model`. They reach the engine unchanged.
     pub models: Vec<Arc<str>>,
     /// The shares of this endpoint's conversations that other endpoints serve.
@@ -54,6 +58,7 @@ impl EndpointConfig {
             name,
             join_token: None,
             hide_prices: false,
+            token_prices: None,
             models: Vec::new(),
             split: Split::default(),
             retries: 2,

@@ -33,7 +33,7 @@ pub use self::{
     scaling::ScalingConfig,
     source::{EnvLookup, decode},
 };
-use crate::protocol::{base_url::BaseUrl, keys::KeySettings, secret::Digest};
+use crate::protocol::{base_url::BaseUrl, budget::Budgets, keys::KeySettings, secret::Digest};
 
 /// The whole configuration of one gateway.
 #[derive(Debug, Clone)]
@@ -78,6 +78,7 @@ pub struct Config {
     pub max_workers: usize,
     /// The API keys that the file defines. The store holds any others.
     pub keys: Vec<KeyConfig>,
+    pub teams: Vec<TeamConfig>,
     pub endpoints: Vec<EndpointConfig>,
 }
 
@@ -100,6 +101,7 @@ impl Default for Config {
             max_resume_memory: 1 << 30,
             max_workers: 10_000,
             keys: Vec::new(),
+            teams: Vec::new(),
             endpoints: Vec::new(),
         }
     }
@@ -197,6 +199,13 @@ impl Default for ConnectionLimits {
             header_timeout: Duration::from_secs(10),
         }
     }
+}
+
+/// One `[[teams]]` table: a set of API keys that share budgets.
+#[derive(Debug, Clone, PartialEq)]
+pub struct TeamConfig {
+    pub name: Arc<str>,
+    pub budgets: Budgets,
 }
 
 /// An API key, from the config file or from the store (the database).

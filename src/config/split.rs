@@ -27,6 +27,10 @@ pub struct Share(u64);
 
 impl Share {
     pub const ALL: Self = Self(10_000);
+
+    pub fn percent(self) -> f64 {
+        self.0 as f64 / 100.0
+    }
 }
 
 impl Split {
@@ -78,7 +82,7 @@ impl FromStr for Share {
 
 impl fmt::Display for Share {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}%", self.0 as f64 / 100.0)
+        write!(f, "{}%", self.percent())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The admin API's account of why a request went to the worker that it did.
+//! The admin API's account of why a request went to the worker that it did, and what happened there.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -8,6 +8,7 @@ use utoipa::ToSchema;
 use super::{
     ids::{TicketId, WorkerId},
     schema::Count,
+    trouble::{RequestOutcome, UsedTokens},
 };
 
 /// Returns the admin route that lists the decisions for a request id or a ticket's `jti`.
@@ -15,7 +16,8 @@ pub fn request_path(id: &str) -> String {
     format!("/api/requests/{id}")
 }
 
-/// One attempt to place a request on a worker. Each retry has a decision of its own.
+/// One attempt to place a request on a worker, and its outcome. Each retry has a decision of its own,
+/// and so has a refusal.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Decision {
     /// The request's id, as in the `X-Request-Id` header of the gateway's reply.
@@ -23,9 +25,9 @@ pub struct Decision {
     /// The id of the request's ticket, which is its `jti` claim.
     #[schema(value_type = String, pattern = "^[0-9a-f]{32}$")]
     pub ticket: TicketId,
-    /// The name of the endpoint that the request asked for.
+    /// The endpoint's name, or an empty string if the request was refused before that was known.
     pub endpoint: Arc<str>,
-    /// The name of the API key that the request counts against.
+    /// The name of the request's API key, or an empty string if it had no valid one.
     pub key: Arc<str>,
     /// The name of the routing policy that made the decision.
     pub policy: Cow<'static, str>,
@@ -48,9 +50,27 @@ pub struct Decision {
     pub reason: Cow<'static, str>,
     /// The chosen worker, followed by the runners-up. It is empty if the request was refused.
     pub candidates: Vec<Candidate>,
-    /// What went wrong, if the proxy saw this attempt fail before its first output.
+    /// What went wrong, or `null` if nothing did.
     #[schema(required)]
     pub failure: Option<String>,
+    /// How the attempt has ended.
+    #[serde(default)]
+    #[schema(required)]
+    pub outcome: RequestOutcome,
+    /// The time from the request's arrival to this attempt's first token, in milliseconds, or `null`
+    /// if it has streamed none. For a ticket it leaves out the client's way to the worker.
+    #[serde(default)]
+    #[schema(required)]
+    pub ttft_ms: Option<u64>,
+    /// The time from the request's arrival to this attempt's end, in milliseconds, or `null` while
+    /// that is not known.
+    #[serde(default)]
+    #[schema(required)]
+    pub duration_ms: Option<u64>,
+    /// The tokens that the attempt has used, or `null` until its worker has reported them.
+    #[serde(default)]
+    #[schema(required)]
+    pub usage: Option<UsedTokens>,
 }
 
 /// A worker that was considered for a request, as it stood at that moment.

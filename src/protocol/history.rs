@@ -48,6 +48,15 @@ pub struct Sample {
     /// request ended.
     #[schema(required)]
     pub ttft_p95: Option<f32>,
+    /// The median time from a completed request reaching its worker to its end, streamed or not, in
+    /// seconds, or `null` if none completed.
+    #[schema(required)]
+    pub duration_p50: Option<f32>,
+    /// The 95th percentile of the same time.
+    #[schema(required)]
+    pub duration_p95: Option<f32>,
+    /// The rate at which this gateway's requests failed or found no room, in requests a second.
+    pub errors_per_second: f32,
     /// The rate of output, in tokens a second.
     pub tokens_per_second: f32,
     /// The rate at which requests completed, in requests a second. Failed and cancelled ones are

@@ -111,6 +111,13 @@ impl LaunchId {
             .map_or("", |(group, _)| group)
     }
 
+    /// Returns the id without its owner tag, which is the same for all of an endpoint's launches.
+    pub fn display_name(&self) -> String {
+        let id = self.as_str();
+        let serial = &id[id.len().saturating_sub(Self::SERIAL_DIGITS)..];
+        format!("{}-{serial}", self.group())
+    }
+
     /// Returns the name of the launch's group, or `None` unless the id has this owner tag.
     pub fn group_if_owned_by(&self, owner_tag: u32) -> Option<&str> {
         let (group, tail) = self.as_str().rsplit_once('-')?;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
+    budget::Budgets,
     schema::{KeyName, Limit, Priority, Scope},
     secret::Secret,
 };
@@ -28,6 +29,12 @@ pub struct KeySettings {
     /// The key's limits on rate and concurrency.
     #[serde(flatten)]
     pub limits: KeyLimits,
+    /// The name of the key's team, or `null` for none.
+    #[schema(required)]
+    pub team: Option<Arc<str>>,
+    /// The key's own budgets. Those of its team hold as well.
+    #[serde(flatten)]
+    pub budgets: Budgets,
     /// When the key stops working, or `null` for never.
     #[schema(required, value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,

@@ -5,6 +5,7 @@
 
 pub mod backend;
 pub mod base_url;
+pub mod budget;
 pub mod cluster;
 pub mod control;
 pub mod decision;
@@ -20,6 +21,7 @@ pub mod scaling;
 pub mod schema;
 pub mod secret;
 pub mod status;
+pub mod trouble;
 pub mod usage;
 mod worker_state;
 

@@ -1,6 +1,6 @@
 //! The admin API's view of a gateway, its endpoints and their workers.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -12,6 +12,7 @@ use super::{
     policy::Policy,
     scaling::ScalingStatus,
     schema::Count,
+    trouble::{EndpointHealth, KeyErrors, Latency, RecentOutcomes, WorkerErrors},
 };
 
 pub const STATUS_PATH: &str = "/api/status";
@@ -105,6 +106,26 @@ pub struct EndpointStatus {
     /// started.
     #[schema(value_type = Count)]
     pub ejections: u64,
+    /// Whether the endpoint serves its requests.
+    #[serde(default)]
+    #[schema(required)]
+    pub health: EndpointHealth,
+    /// How its requests have ended in the last minute.
+    #[serde(default)]
+    #[schema(required)]
+    pub recent: RecentOutcomes,
+    /// How long its requests take.
+    #[serde(default)]
+    #[schema(required)]
+    pub latency: Latency,
+    /// The 20 keys with the most errors in the last minute, worst first.
+    #[serde(default)]
+    #[schema(required)]
+    pub key_errors: Vec<KeyErrors>,
+    /// The endpoints that get a share of this one's conversations, each with its percentage.
+    #[serde(default)]
+    #[schema(required)]
+    pub split: BTreeMap<String, f64>,
     /// The workers in the pool, ordered by id.
     pub workers: Vec<WorkerStatus>,
     /// The scaler's status, or `null` if the endpoint starts no workers. A follower shows what the
@@ -117,7 +138,8 @@ pub struct EndpointStatus {
 /// The status of one worker, as this gateway sees it.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Worker, examples(json!({
-    "id": "w-3fa85f64c2d1", "url": "http://10.0.0.5:9001", "launch": null, "relayed": false,
+    "id": "w-3fa85f64c2d1", "name": "w-3fa85f64c2d1", "url": "http://10.0.0.5:9001", "launch": null,
+    "relayed": false, "failed": 0, "failed_recently": 0, "last_error": null,
     "state": "ready", "reason": "",
     "engine": {
         "backend": "vllm", "model": "Qwen/Qwen3-8B", "slots": 16, "max_model_len": 32768,
@@ -129,6 +151,11 @@ pub struct EndpointStatus {
 pub struct WorkerStatus {
     /// The worker's id.
     pub id: WorkerId,
+    /// A name to show to people. For a worker that usher started, it is the group's name and a
+    /// serial number, such as `a100-00002a`. For any other it is the id.
+    #[serde(default)]
+    #[schema(required)]
+    pub name: String,
     /// The URL at which the gateway calls the worker.
     #[schema(value_type = String)]
     pub url: BaseUrl,
@@ -170,6 +197,9 @@ pub struct WorkerStatus {
     /// The number of requests that this gateway has seen the worker complete.
     #[schema(value_type = Count)]
     pub completed: u64,
+    /// The attempts that have failed on the worker.
+    #[serde(flatten)]
+    pub errors: WorkerErrors,
     /// The measured output speed of a request that runs alone, in tokens a second, or `null` until
     /// it has been measured.
     #[schema(required)]

@@ -13,6 +13,20 @@ pub const USAGE_PATH: &str = "/api/usage";
 /// The most rows in one answer. A query that has more is refused.
 pub const MAX_ROWS: usize = 100_000;
 
+/// An endpoint's prices, in dollars per million tokens.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TokenPrices {
+    pub input: f64,
+    pub output: f64,
+}
+
+impl TokenPrices {
+    /// Returns the price of a request, in dollars.
+    pub fn of(self, prompt_tokens: u64, output_tokens: u64) -> f64 {
+        (prompt_tokens as f64 * self.input + output_tokens as f64 * self.output) / 1e6
+    }
+}
+
 /// The usage of a set of requests.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Totals {

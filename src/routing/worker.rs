@@ -347,6 +347,10 @@ impl Worker {
         let speed = self.record.speed.measured();
         WorkerStatus {
             id: self.spec.id.clone(),
+            name: match &self.spec.launch {
+                Some(launch) => launch.display_name(),
+                None => self.spec.id.to_string(),
+            },
             url: self.spec.url.clone(),
             launch: self.spec.launch.clone(),
             relayed: self.spec.relayed,
@@ -362,6 +366,8 @@ impl Worker {
             // This is the prompt and output tokens that the open requests have left.
             open_cost: load.total_tokens(),
             completed: self.record.completed,
+            // The endpoint counts these, since it also sees the attempts that no report shows.
+            errors: Default::default(),
             tokens_per_second: speed.map(|speed| speed.step_alone.recip()),
         }
     }

@@ -64,6 +64,8 @@ impl KeyTable {
             endpoints: allowed_endpoints,
             priority,
             limits,
+            team: None,
+            budgets: Default::default(),
             expires_at: read!(self.expires_at, values::timestamp),
         };
         Ok(KeyConfig {

@@ -65,6 +65,10 @@ pub async fn wait_for_slot(
         reason,
         candidates: Vec::new(),
         failure: None,
+        outcome: Default::default(),
+        ttft_ms: None,
+        duration_ms: None,
+        usage: None,
     };
     endpoint.decisions.record(decision, request_id, candidates);
     result

@@ -275,6 +275,11 @@ impl Endpoint {
             queue_depth,
             price_per_hour,
             ejections,
+            health: Default::default(),
+            recent: Default::default(),
+            latency: Default::default(),
+            key_errors: Vec::new(),
+            split: Default::default(),
             workers,
             scaling,
         }

@@ -92,6 +92,9 @@ impl HistoryRecorder {
             price_per_hour: status.price_per_hour as f32,
             ttft_p50: percentile(50),
             ttft_p95: percentile(95),
+            duration_p50: None,
+            duration_p95: None,
+            errors_per_second: 0.0,
             tokens_per_second: counts.output_tokens as f32 / seconds,
             requests_per_second: counts.completed_requests as f32 / seconds,
         });
