@@ -10,13 +10,11 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 use super::{
     Gateway,
     endpoints::{ConfigSnapshot, SAMPLE_INTERVAL},
+    keys::SpendReader,
     ticks::every,
     workers::BareEngines,
 };
-use crate::{
-    clock::unix_ms,
-    routing::{SidecarSilence, TICK},
-};
+use crate::routing::{SidecarSilence, TICK};
 
 /// How often the store is asked for changed keys. This is how a revocation reaches the other
 /// gateways.
@@ -27,7 +25,11 @@ const SYNC_DRAIN_MARKS_INTERVAL: Duration = Duration::from_secs(1);
 /// workers have joined again.
 const CLEAN_DRAIN_MARKS_INTERVAL: Duration = Duration::from_secs(600);
 /// How often usage is saved. A gateway that is killed loses all usage since its last good save.
-const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(5);
+const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the other processes' spend is read while there are budgets. Without any it is only
+/// shown, and is read every fifth time.
+const SYNC_SPEND_INTERVAL: Duration = Duration::from_secs(1);
+const SYNCS_PER_READ_WITHOUT_BUDGETS: u64 = 5;
 const DELETE_BILLING_MARKS_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Starts the tasks. They end when the returned set is dropped.
@@ -46,6 +48,7 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks.spawn(load_keys(gateway.clone()));
     tasks.spawn(maintain_drain_marks(gateway.clone()));
     tasks.spawn(save_usage(gateway.clone()));
+    tasks.spawn(sync_spend(gateway.clone()));
     tasks.spawn(delete_old_billing_marks(gateway.clone()));
     tasks
 }
@@ -74,7 +77,7 @@ async fn update_workers(
     }
 }
 
-/// Does the timed work of the pools, the signing keys and the report throttle, and removes the
+/// Does the timed work of the pools, the open requests, the signing keys and the report throttle, and removes the
 /// sidecars that have been silent for too long.
 async fn tick_components(gateway: Arc<Gateway>) {
     let mut ticks = every(TICK);
@@ -87,6 +90,7 @@ async fn tick_components(gateway: Arc<Gateway>) {
             drop(endpoint.update_pool(|pool, _| pool.shed_hopeless_requests()));
         }
         for endpoint in snapshot.endpoints.values().chain(&removed) {
+            endpoint.close_overdue_requests();
             for silence in endpoint.update_pool(|pool, now| pool.tick(now)) {
                 match silence {
                     SidecarSilence::Began(worker) => {
@@ -104,6 +108,12 @@ async fn tick_components(gateway: Arc<Gateway>) {
             gateway.sidecars.configs.bump_version();
         }
         gateway.sidecars.throttle.adjust();
+        let handover = &gateway.handover;
+        let other_gateways = gateway.cluster.peer_count()
+            + handover.draining_processes()
+            + usize::from(handover.has_given_way());
+        let mut budgets = gateway.api_keys.budgets.book();
+        budgets.set_other_gateways(other_gateways as u32);
     }
 }
 
@@ -112,7 +122,7 @@ async fn sample_history(gateway: Arc<Gateway>) {
     loop {
         ticks.tick().await;
         for endpoint in gateway.endpoints.snapshot().endpoints.values() {
-            endpoint.history.take_sample(&endpoint.status(), unix_ms());
+            endpoint.take_sample();
         }
     }
 }
@@ -169,6 +179,24 @@ async fn save_usage(gateway: Arc<Gateway>) {
         }
         let saved = gateway.usage.save(&gateway.store).await;
         gateway.store_errors.record("save usage", saved);
+    }
+}
+
+/// Tells the budgets what the other gateways, and this one's earlier runs, have spent and hold.
+async fn sync_spend(gateway: Arc<Gateway>) {
+    let budgets = &gateway.api_keys.budgets;
+    let mut reader = SpendReader::new(gateway.usage.process_id);
+    let mut ticks = every(SYNC_SPEND_INTERVAL);
+    for round in 0.. {
+        ticks.tick().await;
+        if round % SYNCS_PER_READ_WITHOUT_BUDGETS != 0 && !budgets.book().has_budgets() {
+            continue;
+        }
+        budgets.book().begin_sync();
+        let is_saved =
+            !gateway.handover.has_given_way() && gateway.usage.save(&gateway.store).await.is_ok();
+        let updated = reader.update(budgets, &gateway.store, is_saved).await;
+        gateway.store_errors.record("read the spend", updated);
     }
 }
 

@@ -13,7 +13,8 @@
 //! | `cluster` | the other gateways, and which of them leads |
 //! | `workers` | the registry of workers, and how they join and are reached |
 //! | `endpoints` | the config, and each endpoint's pool |
-//! | `keys` | API keys, usage and signing keys |
+//! | `requests` | what happens to each request, and the recent errors |
+//! | `keys` | API keys, budgets, usage and signing keys |
 //!
 //! # Lock order
 //!
@@ -24,7 +25,9 @@
 //!   `verified_urls`, then the drain marks or one pool.
 //! - PyWorkers: that table, then one worker's direct tickets, then its engine driver.
 //! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
-//! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota.
+//! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota
+//!   or the budgets.
+//! - Requests: an endpoint's open requests, then one quota or the budgets.
 //! - The relay: a worker's `trusted_keys`, then its ticket verifier.
 //! - Handovers: `borrowers`, then `unconfirmed`, then any of the locks above or the billing marks.
 //!
@@ -41,6 +44,7 @@ mod dispatch;
 mod endpoints;
 mod handover;
 mod keys;
+mod requests;
 mod server;
 mod setup;
 mod startup;
@@ -59,6 +63,7 @@ use self::{
     endpoints::Endpoints,
     handover::HandoverState,
     keys::{ApiKeys, KeyLoader, SigningKeys, UsageMeter},
+    requests::RequestLog,
     store_errors::StoreErrors,
     vast::Vast,
     workers::{Registry, Sidecars},
@@ -83,6 +88,7 @@ pub struct Gateway {
     signing_keys: Arc<SigningKeys>,
     key_loader: KeyLoader,
     usage: Arc<UsageMeter>,
+    requests: Arc<RequestLog>,
     endpoints: Arc<Endpoints>,
     registry: Arc<Registry>,
     sidecars: Sidecars,

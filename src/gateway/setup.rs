@@ -14,7 +14,8 @@ use super::{
     dispatch::{Dispatcher, TicketIssuer},
     endpoints::{Accounting, Endpoints},
     handover::HandoverState,
-    keys::{ApiKeys, KeyLoader, MAX_MARKS, SigningKeys, UsageMeter},
+    keys::{ApiKeys, KeyLoader, MAX_MARKS, SigningKeys, SpendReader, UsageMeter},
+    requests::RequestLog,
     store_errors::StoreErrors,
     vast::{self, Vast, VastKeys},
     workers::{
@@ -116,7 +117,7 @@ async fn build_gateway(
     let metrics = Arc::new(Metrics::new()?);
 
     let api_keys = Arc::new(ApiKeys::default());
-    let usage = Arc::new(UsageMeter::new(id.clone()));
+    let usage = Arc::new(UsageMeter::new(id.clone(), api_keys.budgets.clone()));
     let billing_marks = store.billing_marks(&id, MAX_MARKS).await?;
     usage.marks().merge_saved(billing_marks);
     let signing_keys = Arc::new(SigningKeys::new(&store.signing_seeds().await?)?);
@@ -124,13 +125,23 @@ async fn build_gateway(
     key_loader.load_if_changed(&store).await?;
     signing_keys.refresh_trusted(&config);
 
+    let requests = Arc::new(RequestLog::default());
     let accounting = Accounting {
         gateway_id: id.clone(),
         api_keys: api_keys.clone(),
         usage: usage.clone(),
+        requests: requests.clone(),
     };
     let endpoints = Arc::new(Endpoints::new(config, accounting, metrics.clone()));
     let config = &endpoints.snapshot().config;
+
+    // A budget has to hold from the first request on. Without any, the start does not wait for this.
+    let has_budgets = api_keys.budgets.book().has_budgets();
+    if has_budgets {
+        let is_saved = false;
+        let mut reader = SpendReader::new(usage.process_id);
+        reader.update(&api_keys.budgets, &store, is_saved).await?;
+    }
 
     let registry = Arc::new(Registry::default());
     registry.sync_drain_marks(&store).await?;
@@ -181,6 +192,7 @@ async fn build_gateway(
         signing_keys,
         key_loader,
         usage,
+        requests,
         endpoints,
         registry,
         sidecars,

@@ -9,6 +9,7 @@ use super::{
     dispatch::{Dispatcher, TicketIssuer},
     endpoints::{Accounting, Endpoint, Endpoints},
     keys::{ApiKeys, SigningKeys, UsageMeter},
+    requests::RequestLog,
     workers::{Insertion, NewWorker, Registry, SidecarSession, WorkerHandle},
 };
 use crate::{
@@ -54,6 +55,7 @@ pub fn launch_record(token: &str) -> LaunchRecord {
 /// The components that the others are built on. The methods work on the endpoint `chat`.
 pub struct Components {
     pub api_keys: Arc<ApiKeys>,
+    pub requests: Arc<RequestLog>,
     pub signing_keys: Arc<SigningKeys>,
     pub endpoints: Arc<Endpoints>,
     pub registry: Arc<Registry>,
@@ -67,14 +69,17 @@ impl Components {
         };
         let signing_keys = SigningKeys::new(&[seed]).unwrap();
         signing_keys.refresh_trusted(&config);
+        let api_keys = Arc::new(ApiKeys::default());
         let accounting = Accounting {
             gateway_id: "gateway".into(),
-            api_keys: Arc::default(),
-            usage: Arc::new(UsageMeter::new("gateway".into())),
+            usage: Arc::new(UsageMeter::new("gateway".into(), api_keys.budgets.clone())),
+            api_keys,
+            requests: Arc::default(),
         };
         let metrics = Arc::new(Metrics::new().unwrap());
         Self {
             api_keys: accounting.api_keys.clone(),
+            requests: accounting.requests.clone(),
             signing_keys: Arc::new(signing_keys),
             endpoints: Arc::new(Endpoints::new(config, accounting, metrics)),
             registry: Arc::default(),

@@ -6,7 +6,7 @@ use axum::Router;
 use http::{Method, header::RETRY_AFTER};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{REQUEST_ID, error_response::wrong_method};
+use super::{RATE_LIMIT_HEADERS, REQUEST_ID, error_response::wrong_method};
 use crate::config::CorsOrigin;
 
 /// How long a browser may cache the answer to a preflight request.
@@ -25,7 +25,13 @@ pub fn allow(origins: &[CorsOrigin], router: Router) -> Router {
         .allow_origin(allowed_origins(origins))
         .allow_methods([Method::GET, Method::POST, Method::DELETE])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([REQUEST_ID, RETRY_AFTER])
+        .expose_headers(
+            [
+                &[REQUEST_ID, RETRY_AFTER],
+                RATE_LIMIT_HEADERS.as_flattened(),
+            ]
+            .concat(),
+        )
         .max_age(PREFLIGHT_MAX_AGE);
     // The outer router makes the layer run before routing. The server's own JSON answer to a wrong
     // method reaches only the outer router, so that answer is set on the inner one here.

@@ -31,3 +31,17 @@ pub const EVENT_STREAM_HEADERS: [(&str, &str); 3] = [
     ("cache-control", "no-cache"),
     NO_BUFFERING,
 ];
+/// OpenAI's headers for a limit, what is left of it and when it is whole again: first for requests,
+/// and then for tokens.
+pub const RATE_LIMIT_HEADERS: [[http::HeaderName; 3]; 2] = [
+    [
+        http::HeaderName::from_static("x-ratelimit-limit-requests"),
+        http::HeaderName::from_static("x-ratelimit-remaining-requests"),
+        http::HeaderName::from_static("x-ratelimit-reset-requests"),
+    ],
+    [
+        http::HeaderName::from_static("x-ratelimit-limit-tokens"),
+        http::HeaderName::from_static("x-ratelimit-remaining-tokens"),
+        http::HeaderName::from_static("x-ratelimit-reset-tokens"),
+    ],
+];

@@ -1,10 +1,12 @@
 //! The rules that keep one API key, or a flood of requests, from taking all of the workers: the
-//! fair queue, each key's quota and its limit on calls that take no slot, the retry budget, and the
-//! index of who owns a stored response.
+//! fair queue, each key's quota and its limit on calls that take no slot, the budgets of keys and
+//! teams, the retry budget, and the index of who owns a stored response.
 //!
 //! Nothing here reads a clock or touches a socket. The time is always an argument.
 
 mod auxiliary_calls;
+mod budgets;
+mod calendar;
 pub mod queue;
 mod quota;
 mod response_index;
@@ -13,8 +15,10 @@ mod token_bucket;
 
 pub use self::{
     auxiliary_calls::{AuxiliaryCalls, OpenCall},
+    budgets::{BudgetBook, BudgetExceeded, PeriodSpend, Scope, SpendElsewhere},
+    calendar::Day,
     queue::QueueHandle,
-    quota::{LimitExceeded, OpenRequestCounts, Quota, QuotaUse},
+    quota::{LimitExceeded, OpenRequestCounts, Quota, QuotaUse, RateStatus},
     response_index::{IndexedResponse, ResponseIndex},
     retry_budget::RetryBudget,
 };

@@ -4,7 +4,8 @@
 //!
 //! A request's token count is known only when it ends. So it is charged an estimate when it is
 //! admitted, and the charge is corrected afterwards. The estimate is capped at one minute's
-//! allowance. An unused ticket's estimate stays charged, unless it is a PyWorker's direct ticket.
+//! allowance. Clients often set a high `max_tokens` out of habit, so a proxied request's output is
+//! taken to be no more than twice the key's mean.
 
 use std::{
     collections::HashMap,
@@ -14,11 +15,24 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::token_bucket::TokenBucket;
-use crate::protocol::{ids::TicketId, keys::KeyLimits};
+use crate::{
+    protocol::{ids::TicketId, keys::KeyLimits, route::DEFAULT_COST},
+    request::RequestInfo,
+};
 
-/// Most token estimates that are kept for correction. Those of unused tickets would otherwise pile
-/// up. An estimate that is dropped stays charged.
+/// Most token estimates that are kept for correction. An estimate that is dropped stays charged.
 const MAX_ESTIMATES: usize = 16_384;
+/// Weight of each request in a key's mean output.
+const MEAN_OUTPUT_STEP: f64 = 0.2;
+
+/// How much is left of a limit per minute.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RateStatus {
+    pub limit: u32,
+    pub remaining: u32,
+    /// Time until the whole limit is available again.
+    pub reset: Duration,
+}
 
 /// The limit that a refused request would have exceeded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -63,6 +77,8 @@ pub struct Quota {
     /// The bucket for `tokens_per_minute`, if the key has that limit.
     token_bucket: Option<TokenBucket>,
     estimates: Estimates,
+    /// Moving average of the output tokens of the key's requests.
+    mean_output: f64,
     /// Number of proxied requests that the gateway is answering.
     proxied_in_progress: u32,
     /// Number of calls to `/route/` that the gateway is answering. Each may become a ticket.
@@ -127,6 +143,7 @@ impl Quota {
             request_bucket: limits.requests_per_minute.map(full_bucket),
             token_bucket: limits.tokens_per_minute.map(full_bucket),
             estimates: Estimates::default(),
+            mean_output: 0.0,
             proxied_in_progress: 0,
             route_calls_in_progress: 0,
             in_progress_elsewhere: 0,
@@ -151,6 +168,36 @@ impl Quota {
     pub fn needs_ticket_counts(&self, proxied: bool) -> bool {
         let limits_unused_tickets = !proxied && self.limits.max_unused_tickets.is_some();
         self.limits.max_concurrent.is_some() || limits_unused_tickets
+    }
+
+    /// Returns the tokens that a request is charged until its true count is known.
+    pub fn estimate(&self, request: &RequestInfo) -> u32 {
+        // A ticket's `cost` is all that is known of its size, and the client has chosen it as such.
+        let max_output = if request.is_proxied() {
+            DEFAULT_COST.max((2.0 * self.mean_output) as u32)
+        } else {
+            u32::MAX
+        };
+        let output = request.cost.min(max_output);
+        request.prompt_tokens.saturating_add(output)
+    }
+
+    /// Learns from the output of a request that has run.
+    pub fn record_output(&mut self, tokens: u64) {
+        self.mean_output += (tokens as f64 - self.mean_output) * MEAN_OUTPUT_STEP;
+    }
+
+    /// Returns what is left of `requests_per_minute` and of `tokens_per_minute`, where they are set.
+    pub fn rates(&mut self, now: Instant) -> [Option<RateStatus>; 2] {
+        [&mut self.request_bucket, &mut self.token_bucket].map(|bucket| {
+            let bucket = bucket.as_mut()?;
+            let limit = bucket.per_minute();
+            Some(RateStatus {
+                limit,
+                remaining: (f64::from(limit) - bucket.used(now)) as u32,
+                reset: bucket.wait_for(limit, now).unwrap_or_default(),
+            })
+        })
     }
 
     /// Admits and charges a request, or returns the first limit that it would exceed. `proxied` is

@@ -52,6 +52,8 @@ pub enum Cause {
     EngineRefused(StatusCode),
     /// The API key has reached one of its limits.
     OverLimit,
+    /// The API key or its team has no room in one of its budgets.
+    BudgetExceeded,
     /// The worker or its engine failed while it had the request.
     WorkerFailed,
     /// The engine stopped sending output, or its sidecar left or stopped reporting.
@@ -92,6 +94,7 @@ impl Cause {
             }
             Self::WorkerBusy => (StatusCode::TOO_MANY_REQUESTS, "worker_busy"),
             Self::OverLimit => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
+            Self::BudgetExceeded => (StatusCode::TOO_MANY_REQUESTS, "budget_exceeded"),
             Self::EngineRefused(status) => (status, "engine_refused"),
             Self::WorkerFailed => (StatusCode::BAD_GATEWAY, "worker_failed"),
             Self::WorkerStalled => (StatusCode::GATEWAY_TIMEOUT, "worker_stalled"),

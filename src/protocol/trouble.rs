@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{ids::WorkerId, schema::Count};
+use super::{control::Outcome, ids::WorkerId, schema::Count};
 
 /// The admin route that lists recent failed and slow requests.
 pub const RECENT_REQUESTS_PATH: &str = "/api/requests";
@@ -148,6 +148,19 @@ pub enum RequestOutcome {
     Unknown,
 }
 
+impl From<Outcome> for RequestOutcome {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::Completed => Self::Completed,
+            Outcome::Cancelled => Self::Cancelled,
+            Outcome::Invalid => Self::Invalid,
+            Outcome::Refused => Self::Refused,
+            Outcome::Stalled => Self::Stalled,
+            Outcome::Failed => Self::Failed,
+        }
+    }
+}
+
 impl RequestOutcome {
     /// Returns the outcome's name, as JSON spells it.
     pub fn name(self) -> &'static str {
@@ -171,8 +184,8 @@ pub struct RecentRequests {
     /// Up to 100 requests that ended in an error or had an attempt fail, newest first. The keys take
     /// turns for the places, so that one key's errors cannot hide another's.
     pub failed: Vec<RequestSummary>,
-    /// Up to 50 requests that took longest among those that completed or were cancelled in the last
-    /// five minutes, slowest first.
+    /// Up to 50 requests that took longest, slowest first. They are chosen from the remembered
+    /// requests of the last five minutes that completed or were cancelled.
     pub slow: Vec<RequestSummary>,
 }
 

@@ -6,12 +6,23 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{control::Measurement, schema::Count};
+use super::{
+    budget::{Spend, Spender},
+    control::Measurement,
+    schema::Count,
+};
 use crate::text::choose;
 
 pub const USAGE_PATH: &str = "/api/usage";
 /// The most rows in one answer. A query that has more is refused.
 pub const MAX_ROWS: usize = 100_000;
+
+const SECONDS_PER_HOUR: i64 = 3600;
+
+/// Returns the start of the hour to which usage at `time` belongs.
+pub fn start_of_hour(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second() / SECONDS_PER_HOUR * SECONDS_PER_HOUR).unwrap_or(time)
+}
 
 /// An endpoint's prices, in dollars per million tokens.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -39,23 +50,53 @@ pub struct Totals {
     /// The number of output tokens.
     #[schema(value_type = Count)]
     pub completion_tokens: u64,
-    /// The sum of each request's share of its worker's time, at that worker's price, in dollars.
+    /// What the requests cost, in dollars: their tokens at the endpoint's prices or, if it has none,
+    /// their share of their workers' time at those workers' prices.
     pub dollars: f64,
+    /// The part of the prompt tokens that engines said they had cached.
+    #[serde(default)]
+    #[schema(required, value_type = Count)]
+    pub cached_tokens: u64,
+    /// The part of the prompt and output tokens that usher estimated, because the engine gave no count.
+    #[serde(default)]
+    #[schema(required, value_type = Count)]
+    pub estimated_tokens: u64,
 }
 
 impl Totals {
-    /// Returns the usage of one request, which shares the price of its running time with the
-    /// requests that ran beside it. For example, 36 s in a batch of 4 on a worker at $2 an hour is
-    /// charged 9 s, or $0.005.
-    pub fn of(measurement: &Measurement, price_per_hour: f64) -> Self {
+    /// Returns the usage of one request. Without `token_prices`, it shares the price of its running
+    /// time with the requests that ran beside it. For example, 36 s in a batch of 4 on a worker at $2
+    /// an hour is charged 9 s, or $0.005.
+    pub fn of(
+        measurement: &Measurement,
+        price_per_hour: f64,
+        token_prices: Option<TokenPrices>,
+    ) -> Self {
         const MICROS_PER_HOUR: f64 = 3.6e9;
+        let prompt_tokens = u64::from(measurement.prompt_tokens);
+        let completion_tokens = u64::from(measurement.output_tokens);
         let hours_run = measurement.ran_us as f64 / MICROS_PER_HOUR;
         let hours_charged = hours_run / f64::from(measurement.mean_batch_size).max(1.0);
+        let if_estimated = |tokens, is_estimate| if is_estimate { tokens } else { 0 };
         Self {
             requests: 1,
-            prompt_tokens: measurement.prompt_tokens.into(),
-            completion_tokens: measurement.output_tokens.into(),
-            dollars: hours_charged * price_per_hour,
+            prompt_tokens,
+            completion_tokens,
+            dollars: match token_prices {
+                Some(prices) => prices.of(prompt_tokens, completion_tokens),
+                None => hours_charged * price_per_hour,
+            },
+            cached_tokens: prompt_tokens.min(measurement.cached_tokens.unwrap_or(0).into()),
+            estimated_tokens: if_estimated(prompt_tokens, measurement.prompt_estimated)
+                + if_estimated(completion_tokens, measurement.output_estimated),
+        }
+    }
+
+    /// Returns what this usage counts against budgets.
+    pub fn spend(&self) -> Spend {
+        Spend {
+            tokens: self.prompt_tokens + self.completion_tokens,
+            dollars: self.dollars,
         }
     }
 }
@@ -66,6 +107,8 @@ impl AddAssign for Totals {
         self.prompt_tokens += more.prompt_tokens;
         self.completion_tokens += more.completion_tokens;
         self.dollars += more.dollars;
+        self.cached_tokens += more.cached_tokens;
+        self.estimated_tokens += more.estimated_tokens;
     }
 }
 
@@ -73,10 +116,11 @@ impl AddAssign for Totals {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Usage, examples(json!({
     "start": "2027-01-31T00:00:00Z", "key": "app", "endpoint": "llama", "requests": 120,
-    "prompt_tokens": 18000, "completion_tokens": 30720, "dollars": 0.042
+    "prompt_tokens": 18000, "completion_tokens": 30720, "dollars": 0.042, "cached_tokens": 9000,
+    "estimated_tokens": 0, "team": "search"
 })))]
 pub struct UsageRow {
-    /// The start of the row's hour or day, or `null` if the row covers the whole span of the query.
+    /// The start of the row's period, or `null` if the row covers the whole span of the query.
     #[schema(required, value_type = Option<String>, format = DateTime)]
     pub start: Option<Timestamp>,
     /// The API key's name.
@@ -86,6 +130,10 @@ pub struct UsageRow {
     /// What the key used.
     #[serde(flatten)]
     pub totals: Totals,
+    /// The team that the key was in at the time, or `null` for none.
+    #[serde(default)]
+    #[schema(required)]
+    pub team: Option<Arc<str>>,
 }
 
 /// One write of usage to the store. Repeating it changes nothing.
@@ -98,6 +146,9 @@ pub struct UsageBatch {
     /// All that the process has counted so far in each row's hour.
     pub rows: Vec<UsageRow>,
     pub marks: Vec<BillingMark>,
+    /// What the process's open requests hold of their budgets, or `None` to leave that as it is.
+    #[serde(default)]
+    pub holds: Option<Vec<(Spender, Spend)>>,
 }
 
 /// How far a gateway has billed the finished requests of one sidecar.
@@ -126,6 +177,8 @@ pub struct UsageQuery {
     pub to: Option<Timestamp>,
     /// Only the usage of the API key of this name counts.
     pub key: Option<Arc<str>>,
+    /// Only what keys used while they were in the team of this name counts.
+    pub team: Option<Arc<str>>,
     /// The period that each row covers. `None` sums over the whole span.
     pub by: Option<Period>,
 }
@@ -137,6 +190,8 @@ pub enum Period {
     Hour,
     /// A calendar day in UTC.
     Day,
+    /// A calendar month in UTC.
+    Month,
 }
 
 impl Period {
@@ -144,13 +199,16 @@ impl Period {
         match self {
             Self::Hour => "hour",
             Self::Day => "day",
+            Self::Month => "month",
         }
     }
 
-    pub fn seconds(self) -> i64 {
+    /// Returns the period's length, unless that varies.
+    pub fn seconds(self) -> Option<i64> {
         match self {
-            Self::Hour => 3600,
-            Self::Day => 24 * 3600,
+            Self::Hour => Some(SECONDS_PER_HOUR),
+            Self::Day => Some(24 * SECONDS_PER_HOUR),
+            Self::Month => None,
         }
     }
 }
@@ -159,6 +217,11 @@ impl FromStr for Period {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        choose("period", text, &[Self::Hour, Self::Day], Self::name)
+        choose(
+            "period",
+            text,
+            &[Self::Hour, Self::Day, Self::Month],
+            Self::name,
+        )
     }
 }

@@ -26,7 +26,7 @@ enum ColumnType {
 
 /// The tables to copy, with the types of their columns in order. The other tables only coordinate
 /// the running gateways, or record the migrations.
-const TABLES: [(&str, &[ColumnType]); 8] = [
+const TABLES: [(&str, &[ColumnType]); 9] = [
     ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),
     ("identity", &[Integer, Text]),
@@ -41,6 +41,12 @@ const TABLES: [(&str, &[ColumnType]); 8] = [
         "key_usage",
         &[
             Integer, Text, Text, Integer, Integer, Integer, Integer, Real,
+        ],
+    ),
+    (
+        "usage_details",
+        &[
+            Integer, Text, Text, Integer, Integer, Text, Integer, Integer,
         ],
     ),
 ];

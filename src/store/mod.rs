@@ -19,6 +19,7 @@ mod pool;
 mod postgres;
 mod rollouts;
 mod secrets;
+mod spend;
 mod usage;
 
 use std::{sync::Arc, time::Duration};

@@ -109,6 +109,8 @@ fn batch_of(run: u64, rows: &[UsageRow]) -> crate::protocol::usage::UsageBatch {
 
 fn usage_row(hour: i64, key: &str, requests: u64) -> UsageRow {
     let totals = Totals {
+        cached_tokens: 0,
+        estimated_tokens: 0,
         requests,
         // This needs more than 32 bits.
         prompt_tokens: requests << 33,
@@ -116,6 +118,7 @@ fn usage_row(hour: i64, key: &str, requests: u64) -> UsageRow {
         dollars: requests as f64 / 4.0,
     };
     UsageRow {
+        team: None,
         start: Some(timestamp(hour * 3600)),
         key: key.into(),
         endpoint: "llm".into(),

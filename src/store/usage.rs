@@ -6,11 +6,17 @@
 //! The billing marks, which say how far each sidecar's requests have been billed, are saved in the
 //! same transaction.
 
-use jiff::Timestamp;
+use std::{ops::Range, sync::Arc};
 
-use super::{LONG_TIMEOUT, Store};
-use crate::protocol::usage::{
-    BillingMark, MAX_ROWS, MarkKey, Period, Totals, UsageBatch, UsageQuery, UsageRow,
+use jiff::Timestamp;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{LONG_TIMEOUT, Store, pool::Transaction, spend::save_holds};
+use crate::{
+    limits::Day,
+    protocol::usage::{
+        BillingMark, MAX_ROWS, MarkKey, Period, Totals, UsageBatch, UsageQuery, UsageRow,
+    },
 };
 
 /// Writes one row, in place of any earlier row for the same hour, key, endpoint and run.
@@ -18,6 +24,11 @@ const SAVE: &str = "INSERT INTO key_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8
     ON CONFLICT (hour_start, key_name, endpoint, run) DO UPDATE SET
     requests = excluded.requests, prompt_tokens = excluded.prompt_tokens,
     completion_tokens = excluded.completion_tokens, dollars = excluded.dollars";
+
+/// Writes the further columns of such a row.
+const SAVE_DETAILS: &str = "INSERT INTO usage_details VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+    ON CONFLICT (hour_start, key_name, endpoint, run) DO UPDATE SET
+    cached_tokens = excluded.cached_tokens, estimated_tokens = excluded.estimated_tokens";
 
 /// Writes one billing mark, unless the store has a higher one.
 const SAVE_MARK: &str = "INSERT INTO billing_marks VALUES ($1, $2, $3, $4, $5)
@@ -29,19 +40,21 @@ const SAVE_MARK: &str = "INSERT INTO billing_marks VALUES ($1, $2, $3, $4, $5)
 /// billed again only if its sidecar had not had one answer from the gateway in all that time.
 const MARK_LIFE: i64 = 30 * 24 * 3600;
 
-/// Sums the usage by period, key and endpoint.
+/// Sums the usage by period, key, endpoint and team.
 ///
 /// `$1` is the length of a period in seconds, so the integer division `hour_start / $1 * $1` gives
 /// the start of an hour's period. `$2` is 1, or 0 to merge all periods into one. `$3` and `$4`
-/// bound the hours, `$5` is a key's name or empty for all keys, and `$6` is the most rows.
-const SUM: &str =
-    "SELECT hour_start / $1 * $1 * $2, key_name, endpoint, CAST(SUM(requests) AS BIGINT),
-    CAST(SUM(prompt_tokens) AS BIGINT), CAST(SUM(completion_tokens) AS BIGINT), SUM(dollars)
-    FROM key_usage WHERE hour_start >= $3 AND hour_start < $4 AND ($5 = '' OR key_name = $5)
-    GROUP BY 1, 2, 3 ORDER BY 1, 2, 3 LIMIT $6";
+/// bound the hours. `$5` is a key's name and `$6` a team's, or empty for all. `$7` is the most rows.
+const SUM: &str = "SELECT hour_start / $1 * $1 * $2, key_name, endpoint, COALESCE(team, ''),
+    CAST(SUM(requests) AS BIGINT), CAST(SUM(prompt_tokens) AS BIGINT),
+    CAST(SUM(completion_tokens) AS BIGINT), SUM(dollars),
+    CAST(SUM(COALESCE(cached_tokens, 0)) AS BIGINT), CAST(SUM(COALESCE(estimated_tokens, 0)) AS BIGINT)
+    FROM key_usage LEFT JOIN usage_details USING (hour_start, key_name, endpoint, run)
+    WHERE hour_start >= $3 AND hour_start < $4 AND ($5 = '' OR key_name = $5) AND ($6 = '' OR team = $6)
+    GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4 LIMIT $7";
 
 /// The columns that [`SUM`] selects.
-type SumRow = (i64, String, String, i64, i64, i64, f64);
+type SumRow = (i64, String, String, String, i64, i64, i64, f64, i64, i64);
 
 impl Store {
     /// Saves a batch of usage, all or nothing. Each row must have the start of its hour.
@@ -59,17 +72,10 @@ impl Store {
                     .await?;
             }
             for row in &batch.rows {
-                sqlx::query(SAVE)
-                    .bind(row.start.unwrap_or_default().as_second())
-                    .bind(&*row.key)
-                    .bind(&*row.endpoint)
-                    .bind(batch.run.cast_signed())
-                    .bind(row.totals.requests.cast_signed())
-                    .bind(row.totals.prompt_tokens.cast_signed())
-                    .bind(row.totals.completion_tokens.cast_signed())
-                    .bind(row.totals.dollars)
-                    .execute(&mut *transaction)
-                    .await?;
+                save_row(&mut transaction, batch.run, row).await?;
+            }
+            if let Some(holds) = &batch.holds {
+                save_holds(&mut transaction, batch.run, holds).await?;
             }
             transaction.commit().await
         })
@@ -127,36 +133,119 @@ impl Store {
     /// Returns the usage that `query` selects, summed over all gateways. It returns at most one row
     /// more than [`MAX_ROWS`], so that the caller can tell when there are too many.
     pub async fn usage(&self, query: &UsageQuery) -> anyhow::Result<Vec<UsageRow>> {
-        let period_seconds = query.by.map(Period::seconds);
+        let mut hours = query.from.unwrap_or(Timestamp::MIN)..query.to.unwrap_or(Timestamp::MAX);
+        if query.by != Some(Period::Month) {
+            return self.sum_usage(query, hours, MAX_ROWS + 1).await;
+        }
+        // Months differ in length, so each one that has usage gets a statement of its own.
+        let mut rows = Vec::new();
+        while rows.len() <= MAX_ROWS
+            && let Some(first_hour) = self.first_hour_with_usage(hours.clone()).await?
+        {
+            let day = Day::of(first_hour);
+            hours.start = day.month_end().min(hours.end);
+            let room = MAX_ROWS + 1 - rows.len();
+            let month = self.sum_usage(query, first_hour..hours.start, room).await?;
+            rows.extend(month.into_iter().map(|row| UsageRow {
+                start: Some(day.month_start()),
+                ..row
+            }));
+        }
+        Ok(rows)
+    }
+
+    async fn first_hour_with_usage(
+        &self,
+        hours: Range<Timestamp>,
+    ) -> anyhow::Result<Option<Timestamp>> {
+        let select = sqlx::query_scalar(
+            "SELECT hour_start FROM key_usage WHERE hour_start >= $1 AND hour_start < $2 \
+             ORDER BY hour_start LIMIT 1",
+        )
+        .bind(hours.start.as_second())
+        .bind(hours.end.as_second());
+        let first = self
+            .with_timeout(select.fetch_optional(&self.pool()))
+            .await?;
+        Ok(first.map(Timestamp::from_second).transpose()?)
+    }
+
+    /// Sums `hours` by the query's period if that has a fixed length, and otherwise as one.
+    async fn sum_usage(
+        &self,
+        query: &UsageQuery,
+        hours: Range<Timestamp>,
+        max_rows: usize,
+    ) -> anyhow::Result<Vec<UsageRow>> {
+        let period_seconds = query.by.and_then(Period::seconds);
         let select = sqlx::query_as(SUM)
             .bind(period_seconds.unwrap_or(1))
             .bind(i64::from(period_seconds.is_some()))
-            .bind(query.from.unwrap_or(Timestamp::MIN).as_second())
-            .bind(query.to.unwrap_or(Timestamp::MAX).as_second())
+            .bind(hours.start.as_second())
+            .bind(hours.end.as_second())
             .bind(query.key.as_deref().unwrap_or_default())
-            .bind(MAX_ROWS as i64 + 1);
+            .bind(query.team.as_deref().unwrap_or_default())
+            .bind(max_rows as i64);
         let rows = self
             .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.pool()))
             .await?;
         Ok(rows
             .into_iter()
-            .map(|row| parse_row(row, query.by))
+            .map(|row| parse_row(row, period_seconds.is_some()))
             .collect())
     }
 }
 
-fn parse_row(row: SumRow, period: Option<Period>) -> UsageRow {
-    let (start, key, endpoint, requests, prompt_tokens, completion_tokens, dollars) = row;
+async fn save_row(transaction: &mut Transaction, process: u64, row: &UsageRow) -> sqlx::Result<()> {
+    // A key that changes teams has two rows in that hour, which only their runs can tell apart.
+    let run = match &row.team {
+        Some(team) => xxh3_64_with_seed(team.as_bytes(), process),
+        None => process,
+    };
+    let with_row_key = |statement: &'static str| {
+        sqlx::query(statement)
+            .bind(row.start.unwrap_or_default().as_second())
+            .bind(&*row.key)
+            .bind(&*row.endpoint)
+            .bind(run.cast_signed())
+    };
+    let totals = &row.totals;
+    with_row_key(SAVE)
+        .bind(totals.requests.cast_signed())
+        .bind(totals.prompt_tokens.cast_signed())
+        .bind(totals.completion_tokens.cast_signed())
+        .bind(totals.dollars)
+        .execute(&mut *transaction)
+        .await?;
+    with_row_key(SAVE_DETAILS)
+        .bind(process.cast_signed())
+        .bind(row.team.as_deref().unwrap_or_default())
+        .bind(totals.cached_tokens.cast_signed())
+        .bind(totals.estimated_tokens.cast_signed())
+        .execute(&mut *transaction)
+        .await?;
+    Ok(())
+}
+
+pub(super) fn team_from_column(team: String) -> Option<Arc<str>> {
+    (!team.is_empty()).then(|| team.into())
+}
+
+fn parse_row(row: SumRow, has_start: bool) -> UsageRow {
+    let (start, key, endpoint, team, requests, prompt, completion, dollars, cached, estimated) =
+        row;
     UsageRow {
-        // A sum over the whole span has no start.
-        start: period.and_then(|_| Timestamp::from_second(start).ok()),
+        start: Timestamp::from_second(start).ok().filter(|_| has_start),
         key: key.into(),
         endpoint: endpoint.into(),
         totals: Totals {
             requests: requests.cast_unsigned(),
-            prompt_tokens: prompt_tokens.cast_unsigned(),
-            completion_tokens: completion_tokens.cast_unsigned(),
+            prompt_tokens: prompt.cast_unsigned(),
+            completion_tokens: completion.cast_unsigned(),
             dollars,
+            cached_tokens: cached.cast_unsigned(),
+            estimated_tokens: estimated.cast_unsigned(),
         },
+        team: team_from_column(team),
     }
 }

@@ -21,7 +21,7 @@ const KEY_HEADINGS: [&str; 7] = [
     "expires (UTC)",
     "created (UTC)",
 ];
-const USAGE_HEADINGS: [&str; 7] = [
+const USAGE_HEADINGS: [&str; 10] = [
     "period (UTC)",
     "key",
     "endpoint",
@@ -29,6 +29,9 @@ const USAGE_HEADINGS: [&str; 7] = [
     ">prompt tokens",
     ">output tokens",
     ">dollars",
+    "team",
+    ">cached",
+    ">estimated",
 ];
 
 /// Whether the user asked for `--json`.
@@ -106,7 +109,7 @@ pub fn usage_table(rows: &[UsageRow]) -> String {
     table(USAGE_HEADINGS, rows.iter().map(usage_row))
 }
 
-fn usage_row(row: &UsageRow) -> [String; 7] {
+fn usage_row(row: &UsageRow) -> [String; 10] {
     [
         row.start.map_or("all".into(), format_time),
         row.key.to_string(),
@@ -115,6 +118,9 @@ fn usage_row(row: &UsageRow) -> [String; 7] {
         row.totals.prompt_tokens.to_string(),
         row.totals.completion_tokens.to_string(),
         format!("{:.4}", row.totals.dollars),
+        row.team.as_deref().unwrap_or("-").to_owned(),
+        row.totals.cached_tokens.to_string(),
+        row.totals.estimated_tokens.to_string(),
     ]
 }
 

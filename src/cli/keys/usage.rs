@@ -10,22 +10,23 @@ use super::output::{OutputFormat, usage_table};
 use crate::{
     cli::admin::{AdminClient, url_encode},
     config::values,
-    protocol::usage::{Period, USAGE_PATH, UsageRow},
+    protocol::usage::{Period, USAGE_PATH, UsageRow, start_of_hour},
 };
-
-const SECONDS_PER_HOUR: i64 = 3600;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Show only this key
     key: Option<String>,
+    /// Show only what keys used while they were in this team
+    #[arg(long)]
+    team: Option<String>,
     /// Start with the hour of this time: a date like 2027-01-01 (UTC), or a span ago like 30d
     #[arg(long, visible_alias = "since", value_name = "WHEN", value_parser = parse_past_time)]
     from: Option<Timestamp>,
     /// Include only the hours that began before this time
     #[arg(long, visible_alias = "until", value_name = "WHEN", value_parser = parse_past_time)]
     to: Option<Timestamp>,
-    /// Print a row for each `hour` or `day` [default: one for the whole span]
+    /// Print a row for each `hour`, `day` or `month` [default: one for the whole span]
     #[arg(long, value_name = "PERIOD")]
     by: Option<Period>,
     /// Print CSV
@@ -52,9 +53,10 @@ impl Args {
     /// Returns the query string for the admin API, with a parameter for each flag that was given.
     fn query(&self) -> String {
         // Usage is kept by the hour. Without rounding down, `--from 30m` could match nothing.
-        let from = self.from.and_then(start_of_hour);
+        let from = self.from.map(start_of_hour);
         let parameters = [
             ("key", self.key.clone()),
+            ("team", self.team.clone()),
             ("from", from.map(|time| time.to_string())),
             ("to", self.to.map(|time| time.to_string())),
             ("by", self.by.map(|period| period.name().into())),
@@ -68,10 +70,6 @@ impl Args {
         }
         pairs.join("&")
     }
-}
-
-fn start_of_hour(time: Timestamp) -> Option<Timestamp> {
-    Timestamp::from_second(time.as_second() / SECONDS_PER_HOUR * SECONDS_PER_HOUR).ok()
 }
 
 /// Parses a time, or a span like `30d` that counts back from the present.

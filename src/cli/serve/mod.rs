@@ -24,6 +24,7 @@ use crate::{
     gateway::{Gateway, InvitationCode, Server, tell_inviter_of_error},
     provider,
     store::Store,
+    telemetry::spans,
 };
 
 pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode> {
@@ -50,6 +51,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         tracing::warn!("{warning}");
     }
 
+    let _spans = spans::init();
     let secrets = quick_start.iter().flat_map(QuickStart::secrets).collect();
     let upgrader = Upgrader::new(supervisor, secrets, is_successor)?;
     let server = start(config, invitation, &stop).await?;

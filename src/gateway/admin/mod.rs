@@ -5,7 +5,6 @@
 //! OpenAPI document. A handler's doc comment is published in that document too.
 
 mod dashboard;
-mod decisions;
 mod drain;
 mod guard;
 mod key_schemas;
@@ -15,6 +14,7 @@ mod monitoring;
 mod openapi;
 mod query;
 mod refusals;
+mod requests;
 mod rollouts;
 mod signing_keys;
 mod usage;
@@ -40,12 +40,14 @@ fn documented_routes() -> OpenApiRouter<Arc<Gateway>> {
     OpenApiRouter::with_openapi(openapi::without_routes())
         .routes(routes!(monitoring::status))
         .routes(routes!(monitoring::history))
-        .routes(routes!(decisions::explain))
+        .routes(routes!(requests::list))
+        .routes(routes!(requests::explain))
         .routes(routes!(drain::drain, drain::undrain))
         .routes(routes!(rollouts::decide))
         .routes(routes!(keys::list, keys::create))
         .routes(routes!(keys::show, keys::update, keys::revoke))
         .routes(routes!(usage::export))
+        .routes(routes!(usage::spend))
         .routes(routes!(signing_keys::rotate))
         .routes(routes!(monitoring::metrics))
         .routes(routes!(openapi::document))

@@ -83,7 +83,10 @@ pub async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
             limit: gateway.connections.limit,
             refused: gateway.connections.refused(),
         };
-        gateway.metrics.render(&gateway.status(), connections)
+        let spend = gateway.api_keys.budgets.report();
+        gateway
+            .metrics
+            .render(&gateway.status(), &spend, connections)
     };
     let page = tokio::task::spawn_blocking(render).await;
     let content_type = "text/plain; version=0.0.4; charset=utf-8";

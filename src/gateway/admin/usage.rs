@@ -1,4 +1,4 @@
-//! The route that exports what each API key has used, as JSON or CSV.
+//! The routes that export what each API key has used, and show what is left of the budgets.
 
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ use crate::{
     config::values,
     gateway::Gateway,
     protocol::{
+        budget::{SPEND_PATH, SpendReport},
         error::{ApiError, Cause},
         schema::{KeyName, Moment},
         usage::{MAX_ROWS, Period, USAGE_PATH, UsageQuery, UsageRow},
@@ -26,7 +27,7 @@ use crate::{
     text::choose,
 };
 
-const CSV_COLUMNS: [&str; 7] = [
+const CSV_COLUMNS: [&str; 10] = [
     "start",
     "key",
     "endpoint",
@@ -34,6 +35,9 @@ const CSV_COLUMNS: [&str; 7] = [
     "prompt_tokens",
     "completion_tokens",
     "dollars",
+    "team",
+    "cached_tokens",
+    "estimated_tokens",
 ];
 
 /// The format of the answer.
@@ -60,7 +64,7 @@ impl Format {
 /// Exports what the API keys have used.
 ///
 /// Usage is kept by the hour. This sums the hours that start at or after `from` and before `to`. An
-/// answer of more than 100,000 rows is refused. The last five seconds of other gateways' usage may
+/// answer of more than 100,000 rows is refused. The last second of other gateways' usage may
 /// be missing.
 #[utoipa::path(
     get,
@@ -71,28 +75,32 @@ impl Format {
         ("from" = Option<Moment>, Query),
         ("to" = Option<Moment>, Query),
         ("key" = Option<KeyName>, Query),
-        ("by" = inline(Option<Period>), Query, description = "Gives a row for each hour, or for \
-            each day in UTC. By default one row covers the whole span."),
+        ("team" = Option<KeyName>, Query),
+        ("by" = inline(Option<Period>), Query, description = "Gives a row for each hour, day or \
+            month, in UTC. By default one row covers the whole span."),
         ("format" = inline(Option<Format>), Query),
     ),
     responses(
-        (status = 200, description = "A row for each period, key and endpoint.", content(
+        (status = 200, description = "A row for each period, key, endpoint and team.", content(
             (Vec<UsageRow> = "application/json"),
             ("text/csv", example = "\
-                start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars\n\
-                2027-01-31T00:00:00Z,app,llama,120,18000,30720,0.042000\n"),
+                start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars,team,\
+                cached_tokens,estimated_tokens\n\
+                2027-01-31T00:00:00Z,app,llama,120,18000,30720,0.042000,search,9000,0\n"),
         )),
         (status = 400, response = Invalid),
         (status = 503, response = StoreDown),
     ),
 )]
 pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Response, ApiError> {
-    let [from, to, key, by, format] = parameters(&uri, ["from", "to", "key", "by", "format"])?;
+    let [from, to, key, team, by, format] =
+        parameters(&uri, ["from", "to", "key", "team", "by", "format"])?;
     let format = format.parse(Format::parse)?.unwrap_or(Format::Json);
     let query = UsageQuery {
         from: from.parse(values::timestamp)?,
         to: to.parse(values::timestamp)?,
         key: key.parse(values::key_name)?,
+        team: team.parse(values::key_name)?,
         by: by.parse(str::parse)?,
     };
 
@@ -117,6 +125,20 @@ pub async fn export(State(gateway): State<Arc<Gateway>>, uri: Uri) -> Result<Res
     })
 }
 
+/// Lists what the teams and keys have spent today and this month, and what is left of their budgets.
+///
+/// This does not wait for the state. The last seconds of other gateways' spend may be missing.
+#[utoipa::path(
+    get,
+    path = SPEND_PATH,
+    operation_id = "getSpend",
+    tag = "keys",
+    responses((status = 200, description = "The spend at this moment.", body = SpendReport)),
+)]
+pub async fn spend(State(gateway): State<Arc<Gateway>>) -> Json<SpendReport> {
+    Json(gateway.api_keys.budgets.report())
+}
+
 fn to_csv(rows: &[UsageRow]) -> anyhow::Result<Vec<u8>> {
     let mut csv = csv::Writer::from_writer(Vec::new());
     csv.write_record(CSV_COLUMNS)?;
@@ -129,6 +151,9 @@ fn to_csv(rows: &[UsageRow]) -> anyhow::Result<Vec<u8>> {
             row.totals.prompt_tokens,
             row.totals.completion_tokens,
             format!("{:.6}", row.totals.dollars),
+            escape_formula(row.team.as_deref().unwrap_or_default()),
+            row.totals.cached_tokens,
+            row.totals.estimated_tokens,
         ))?;
     }
     Ok(csv.into_inner()?)

@@ -3,7 +3,9 @@
 //! A handler reads its request, calls the component that does the work, and turns the result into
 //! HTTP.
 
+mod early_refusal;
 mod health;
+mod key_limits;
 mod models;
 mod ollama;
 mod proxy;
@@ -43,6 +45,7 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
     proxy::router()
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*model}", get(models::describe))
+        .route("/v1/usage", get(key_limits::usage))
         .route(TAGS_PATH, get(ollama::tags))
         .route(VERSION_PATH, get(ollama::version))
         .route("/route/", post(route::route))

@@ -1,7 +1,7 @@
 //! The proxy: the routes of OpenAI, Anthropic, Ollama and TGI (Hugging Face's Text Generation
 //! Inference), answered by a worker that the gateway picks.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Extension, Router,
@@ -15,6 +15,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::{
+    api_key, early_refusal, key_limits,
     proxy_path::ProxyPath,
     proxy_request::{Accepted, accept},
     unknown_route::unknown_route,
@@ -47,16 +48,29 @@ async fn proxy(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Response {
+    let arrived = Instant::now();
     let (head, body) = request.into_parts();
     let path = ProxyPath::of(head.uri.path());
-    let mut accepted = match accept(&gateway, &head, &path, body, caller).await {
-        Ok(accepted) => accepted,
-        Err(error) => {
-            let counters = &gateway.unknown_endpoint_counters;
-            counters.proxied.record(Some(error.cause));
-            return Responder::new(path.route.unwrap_or_default()).respond(Err(error));
-        }
+    let refuse = |key, error: ApiError| {
+        let counters = &gateway.unknown_endpoint_counters;
+        counters.proxied.record(Some(error.cause));
+        early_refusal::record(&gateway, &caller, key, arrived, &error);
+        Responder::new(path.route.unwrap_or_default()).respond(Err(error))
     };
+    // The key is checked first, so that a stranger's body takes no memory.
+    let key = match gateway.api_keys.authenticate(api_key(&head.headers)) {
+        Ok(key) => key,
+        Err(error) => return refuse(None, error),
+    };
+    let mut response = match accept(&gateway, key.clone(), &head, &path, body, &caller).await {
+        Ok(accepted) => answer(gateway.clone(), &path, accepted).await,
+        Err(error) => refuse(Some(&key.name), error),
+    };
+    key_limits::add_headers(&gateway, &key.name, &mut response);
+    response
+}
+
+async fn answer(gateway: Arc<Gateway>, path: &ProxyPath<'_>, mut accepted: Accepted) -> Response {
     let route = &accepted.request.slot.info.route;
     let responder = Responder::new(route);
     if !public_api::expects_event_stream(route, &accepted.request.body) {
@@ -90,10 +104,7 @@ async fn proxy(
 
 async fn dispatch(gateway: Arc<Gateway>, accepted: Accepted) -> Result<Reply, ApiError> {
     let Accepted { endpoint, request } = accepted;
-    let answer = gateway.dispatcher.proxy(&endpoint, request).await;
-    let refusal = answer.as_ref().err().map(|error| error.cause);
-    endpoint.counters.outcomes.proxied.record(refusal);
-    answer
+    gateway.dispatcher.proxy(&endpoint, request).await
 }
 
 fn wrap_in_list(body: Body) -> Body {

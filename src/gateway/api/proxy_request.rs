@@ -1,4 +1,4 @@
-//! Reads a request to the proxy: checks its key and its body, and finds its endpoint.
+//! Reads a request to the proxy: checks its body, and finds its endpoint.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -6,7 +6,7 @@ use axum::body::Body;
 use http::{HeaderMap, Method, request::Parts};
 
 use super::{
-    api_key, named_conversation,
+    named_conversation,
     proxy_path::{BY_NAME_PREFIX, ProxyPath},
     unknown_route::missing_route,
 };
@@ -38,20 +38,19 @@ pub struct Accepted {
     pub request: ProxyRequest,
 }
 
-/// Checks the key, reads the body, finds the endpoint and describes the request.
+/// Reads the body of a request with a valid `key`, finds the endpoint and describes the request.
 ///
 /// The body may be edited on the way: an endpoint that the path names or a split chooses replaces
 /// its `model`, and with `ask_for_usage` a streamed chat or completion is made to ask for token
 /// counts.
 pub async fn accept(
     gateway: &Gateway,
+    key: Arc<KeyConfig>,
     head: &Parts,
     path: &ProxyPath<'_>,
     body: Body,
-    caller: Caller,
+    caller: &Caller,
 ) -> Result<Accepted, ApiError> {
-    // The key is checked first, so that a stranger's body takes no memory.
-    let key = gateway.api_keys.authenticate(api_key(&head.headers))?;
     let snapshot = gateway.endpoints.snapshot();
     check_path(&snapshot, &key, head, path)?;
     let body = decompress(&head.headers, body, snapshot.max_body).await?;
@@ -111,7 +110,7 @@ pub async fn accept(
         request: ProxyRequest {
             slot,
             body,
-            caller,
+            caller: caller.clone(),
             on_assigned: None,
         },
     })

@@ -10,7 +10,7 @@ use axum::{
 };
 use http::HeaderMap;
 
-use super::named_conversation;
+use super::{early_refusal, key_limits, named_conversation};
 use crate::{
     config::KeyConfig,
     gateway::{
@@ -48,39 +48,48 @@ pub async fn route(
     State(gateway): State<Arc<Gateway>>,
     Extension(caller): Extension<Caller>,
     request: Request,
-) -> Result<Response, ApiError> {
+) -> Response {
     let started = Instant::now();
     let (head, body) = request.into_parts();
     let snapshot = gateway.endpoints.snapshot();
     let mut counters = &gateway.unknown_endpoint_counters;
-    let result = match read(body, snapshot.config.max_route_body).await {
-        Ok(body) => {
-            if let Some(endpoint) = snapshot.by_model.get(body.request.endpoint.as_str()) {
-                counters = &endpoint.counters.outcomes;
-            }
-            match authorize(&gateway, &snapshot, &body, &head.headers) {
-                Ok((key, endpoint)) => {
-                    counters = &endpoint.counters.outcomes;
-                    let call = RouteCall {
-                        endpoint,
-                        key: &key,
-                        request: &body.request,
-                        headers: &head.headers,
-                        caller: &caller,
-                    };
-                    answer(&gateway, call, body.sdk.as_ref()).await
-                }
-                Err(error) => Err(error),
-            }
+    let mut known_key = None;
+    let mut is_dispatched = false;
+    let result = async {
+        let body = read(body, snapshot.config.max_route_body).await?;
+        if let Some(endpoint) = snapshot.by_model.get(body.request.endpoint.as_str()) {
+            counters = &endpoint.counters.outcomes;
         }
-        Err(error) => Err(error),
-    };
+        // The key is checked first, so that a stranger cannot learn which endpoints exist.
+        let key = known_key.insert(authenticate(&gateway, &body.request, &head.headers)?);
+        let endpoint = choose_endpoint(&gateway, &snapshot, key, &body, &head.headers)?;
+        counters = &endpoint.counters.outcomes;
+        is_dispatched = true;
+        let call = RouteCall {
+            endpoint,
+            key,
+            request: &body.request,
+            headers: &head.headers,
+            caller: &caller,
+        };
+        answer(&gateway, call, body.sdk.as_ref()).await
+    }
+    .await;
     counters.routed.record(match &result {
         Ok(answer) => answer.refusal,
         Err(error) => Some(error.cause),
     });
     gateway.metrics.record_route_duration(started.elapsed());
-    result.map(|answer| answer.response)
+
+    let key_name = known_key.as_ref().map(|key| &key.name);
+    if !is_dispatched && let Err(error) = &result {
+        early_refusal::record(&gateway, &caller, key_name, started, error);
+    }
+    let mut response = result.map(|answer| answer.response).into_response();
+    if let Some(key_name) = key_name {
+        key_limits::add_headers(&gateway, key_name, &mut response);
+    }
+    response
 }
 
 async fn read(body: Body, limit: usize) -> Result<RouteBody, ApiError> {
@@ -91,17 +100,16 @@ async fn read(body: Body, limit: usize) -> Result<RouteBody, ApiError> {
     })
 }
 
-/// Returns the caller's key, and the endpoint that is to serve the call.
-fn authorize<'a>(
+/// Returns the endpoint that is to serve a call of `key`.
+fn choose_endpoint<'a>(
     gateway: &Gateway,
     snapshot: &'a ConfigSnapshot,
+    key: &KeyConfig,
     body: &RouteBody,
     headers: &HeaderMap,
-) -> Result<(Arc<KeyConfig>, &'a Arc<Endpoint>), ApiError> {
-    // The key is checked first, so that a stranger cannot learn which endpoints exist.
-    let key = authenticate(gateway, &body.request, headers)?;
+) -> Result<&'a Arc<Endpoint>, ApiError> {
     let name = &body.request.endpoint;
-    let asked = snapshot.endpoint_for(name, &key)?;
+    let asked = snapshot.endpoint_for(name, key)?;
     let by_prefix = || {
         Some(ConversationId::named(
             body.request.prefix.as_ref()?.as_bytes(),
@@ -112,14 +120,14 @@ fn authorize<'a>(
 
     // The SDK calls several times for one request, which has to keep its side while that can serve.
     let sdk = body.sdk.as_ref();
-    let earlier = sdk.and_then(|sdk| gateway.vast.endpoint_of_earlier_call(sdk, &key));
+    let earlier = sdk.and_then(|sdk| gateway.vast.endpoint_of_earlier_call(sdk, key));
     let earlier = earlier.and_then(|name| {
         let mut sides = snapshot.with_split_targets(vec![asked]).into_iter();
         sides.find(|side| side.name == name)
     });
     let is_ready = |side: &Endpoint| side.read_pool(|pool, _| pool.has_ready_worker());
     let kept = earlier.filter(|earlier| is_ready(earlier) || !is_ready(side));
-    Ok((key, kept.unwrap_or(side)))
+    Ok(kept.unwrap_or(side))
 }
 
 async fn answer(

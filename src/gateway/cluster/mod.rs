@@ -166,6 +166,10 @@ impl Cluster {
             .collect()
     }
 
+    pub fn peer_count(&self) -> usize {
+        self.peers.lock().len()
+    }
+
     /// Lists the URLs at which workers reach the other gateways.
     pub fn peer_urls(&self) -> Vec<BaseUrl> {
         self.peers

@@ -1,8 +1,8 @@
 //! One try of a proxied request on one worker.
 //!
 //! An [`Attempt`] is a guard. It owns the request's charge, which counts the request as open for
-//! its API key, and the slot that the pool has reserved on the worker. A streamed reply owns the
-//! attempt. So both are given back exactly once, whether the reply ends, the worker fails or the
+//! its API key, its open record, and the slot that the pool has reserved on the worker. A streamed
+//! reply owns the attempt. So all are given back exactly once, whether the reply ends, the worker fails or the
 //! client hangs up.
 //!
 //! An attempt yields a typed [`Reply`] or error, and the handler turns those into HTTP.
@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::oneshot;
 
-use super::tickets::TicketIssuer;
+use super::{tickets::TicketIssuer, tracker::Tracker};
 use crate::{
     dialect::responses::{ResponseIdFinder, may_be_stored},
     engine::{AuthorizedRequest, Chunks, Reply, ReplyBody},
@@ -62,10 +62,16 @@ impl ProxyRequest {
     }
 }
 
+/// What a request holds from its admission to its end, over all its attempts.
+pub(super) struct Admitted {
+    pub charge: QuotaGuard,
+    pub tracker: Tracker,
+}
+
 /// What a request holds while it runs on a worker.
 pub(super) struct Attempt {
     reservation: Reservation,
-    charge: QuotaGuard,
+    admitted: Admitted,
 }
 
 /// A slot that is held for the request in the pool's account of a worker's load. Dropping this
@@ -92,21 +98,25 @@ pub(super) enum AttemptResult {
 
 impl Attempt {
     /// Takes over the slot that the pool has reserved for `ticket` on `worker`.
-    pub fn new(
-        endpoint: &Arc<Endpoint>,
-        worker: &WorkerId,
-        ticket: TicketId,
-        charge: QuotaGuard,
-    ) -> Self {
+    pub fn new(worker: &WorkerId, ticket: TicketId, admitted: Admitted) -> Self {
         let reservation = Reservation {
-            endpoint: endpoint.clone(),
+            endpoint: admitted.tracker.endpoint().clone(),
             worker: worker.clone(),
             ticket,
         };
         Self {
             reservation,
-            charge,
+            admitted,
         }
+    }
+
+    pub fn tracker(&self) -> &Tracker {
+        &self.admitted.tracker
+    }
+
+    /// Has the proxy's metric count the request when this attempt, or a later one, has ended.
+    pub fn count_at_end(&mut self) {
+        self.admitted.tracker.count_at_end();
     }
 
     pub fn endpoint(&self) -> &Arc<Endpoint> {
@@ -126,10 +136,9 @@ impl Attempt {
         self.endpoint().release(self.worker(), self.ticket());
     }
 
-    /// Frees the slot, and returns the key's charge for the next attempt, so that the request
-    /// counts once.
-    pub fn into_charge(self) -> QuotaGuard {
-        self.charge
+    /// Frees the slot, and returns the rest for the next attempt, so that the request counts once.
+    pub fn into_admitted(self) -> Admitted {
+        self.admitted
     }
 
     /// Takes over the slot that the pool has reserved on `worker` for the request's new ticket.
@@ -140,12 +149,12 @@ impl Attempt {
             worker: worker.clone(),
             ticket: request.ticket,
         };
-        self.charge.renew(request);
+        self.admitted.charge.renew(request);
     }
 
     /// Keeps the request's estimated tokens charged to its key, until a report corrects them.
     pub fn commit_charge(&mut self) {
-        self.charge.commit();
+        self.admitted.charge.commit();
     }
 
     /// Sends the request, and waits until the worker's reply has begun or the worker has failed.
@@ -163,9 +172,8 @@ impl Attempt {
             ticket = %self.reservation.ticket,
             "proxied"
         );
-        let mut answer = request
-            .send_to(&self.reservation.worker, registry, tickets)
-            .await;
+        let sent = request.send_to(&self.reservation.worker, registry, tickets);
+        let mut answer = self.tracker().watch(sent.await);
         let class = Reply::error_class_of(&answer);
         // The class is for this gateway, so it is cleared before the reply can go to the client.
         if let Ok(reply) = &mut answer {
@@ -175,11 +183,7 @@ impl Attempt {
             None | Some(ErrorClass::Client) => {
                 AttemptResult::Final(answer.map(|reply| self.watch_for_stored_id(reply, request)))
             }
-            Some(class) => {
-                let decisions = &self.endpoint().decisions;
-                decisions.record_failure(self.ticket(), describe_failure(&answer));
-                AttemptResult::WorkerFailed { answer, class }
-            }
+            Some(class) => AttemptResult::WorkerFailed { answer, class },
         }
     }
 
@@ -214,17 +218,6 @@ impl Attempt {
             ReplyBody::Streamed(chunks) => ReplyBody::Streamed(chunks.inspect_ok(observe).boxed()),
         };
         reply
-    }
-}
-
-/// Says what went wrong with an attempt, for the record of the request's decisions.
-fn describe_failure(answer: &Result<Reply, ApiError>) -> String {
-    match answer {
-        Ok(reply) if reply.status.is_success() => {
-            "the engine sent an error in place of its first output".into()
-        }
-        Ok(reply) => format!("the worker answered {}", reply.status),
-        Err(error) => error.message.clone(),
     }
 }
 

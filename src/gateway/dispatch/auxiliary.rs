@@ -5,10 +5,14 @@
 //! `requests_per_minute`, but not toward `max_concurrent`: a key at that limit must still be able
 //! to cancel its own background response. These calls have a limit of their own instead.
 
-use super::{Dispatcher, ProxyRequest, over_limit, queue};
+use super::{
+    Dispatcher, ProxyRequest, over_limit, queue,
+    tracker::{Tracker, Wait},
+};
 use crate::{
     engine::Reply,
     gateway::endpoints::Endpoint,
+    limits::OpenCall,
     protocol::{
         backend::Backend, error::ApiError, error_class::ErrorClass, ids::WorkerId,
         status::EngineInfo,
@@ -20,23 +24,20 @@ impl Dispatcher {
     /// the endpoint's `retries`.
     pub(super) async fn call_auxiliary(
         &self,
-        endpoint: &Endpoint,
+        tracker: Tracker,
         mut request: ProxyRequest,
     ) -> Result<Reply, ApiError> {
-        self.check_serving()?;
-        let key = &request.slot.info.key;
-        let open_call = self.auxiliary_calls.lock().open(key)?;
-        let charged = self.api_keys.charge_request_only(key);
-        charged.map_err(|exceeded| over_limit(key, &exceeded))?;
-
-        let mut worker = match choose_worker(endpoint, &request) {
-            Some(worker) => worker,
-            None => wait_for_worker(endpoint, &request).await?,
-        };
+        let endpoint = tracker.endpoint();
+        let wait = Wait::begin(&tracker);
+        let admitted = self.admit_auxiliary(endpoint, &request).await;
+        wait.end();
+        let (open_call, mut worker) =
+            admitted.inspect_err(|error| tracker.record_refusal(error))?;
         loop {
             let mut answer = request
                 .send_to(&worker, &self.registry, &self.tickets)
                 .await;
+            tracker.record_auxiliary(&worker, &answer);
             let class = Reply::error_class_of(&answer);
             if let Ok(reply) = &mut answer {
                 reply.error_class = None;
@@ -49,6 +50,24 @@ impl Dispatcher {
                 Some(None) | None => return answer.map(|reply| reply.holding(open_call)),
             }
         }
+    }
+
+    /// Counts the call against its key's limits, and finds its first worker.
+    async fn admit_auxiliary(
+        &self,
+        endpoint: &Endpoint,
+        request: &ProxyRequest,
+    ) -> Result<(OpenCall, WorkerId), ApiError> {
+        self.check_serving()?;
+        let key = &request.slot.info.key;
+        let open_call = self.auxiliary_calls.lock().open(key)?;
+        let charged = self.api_keys.charge_request_only(key);
+        charged.map_err(|exceeded| over_limit(key, &exceeded))?;
+        let worker = match choose_worker(endpoint, request) {
+            Some(worker) => worker,
+            None => wait_for_worker(endpoint, request).await?,
+        };
+        Ok((open_call, worker))
     }
 }
 
@@ -75,8 +94,7 @@ async fn wait_for_worker(
     endpoint: &Endpoint,
     request: &ProxyRequest,
 ) -> Result<WorkerId, ApiError> {
-    let assignment =
-        queue::wait_for_slot(endpoint, &request.slot, request.caller.request_id()).await?;
+    let assignment = queue::reserve_slot(endpoint, &request.slot).await?;
     endpoint.release(&assignment.worker.id, request.slot.info.ticket);
     Ok(assignment.worker.id)
 }

@@ -1,6 +1,6 @@
 //! The life of a request at the gateway, from its key's limits to its outcome.
 //!
-//! Every request is charged to its key, that is, counted against the API key's limits. If need be
+//! Every request is charged to its key, that is, counted against the API key's limits and budgets. If need be
 //! it then waits in its endpoint's queue for a slot on a worker. For a call to `/route/` that is
 //! all: the client gets a ticket for the slot. In the proxy the gateway makes an attempt on the
 //! worker, and may make another on a different worker if that one fails before its first output.
@@ -8,12 +8,14 @@
 
 mod attempt;
 mod auxiliary;
+mod budget;
 mod proxy;
 mod queue;
 mod resume;
 #[cfg(test)]
 mod tests;
 mod tickets;
+mod tracker;
 
 use std::{
     sync::{
@@ -27,17 +29,23 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use self::resume::ResumeMemory;
 pub use self::{attempt::ProxyRequest, tickets::TicketIssuer};
+use self::{
+    budget::BudgetWaiters,
+    resume::ResumeMemory,
+    tracker::{Tracker, Wait},
+};
 use super::{
     endpoints::{Endpoint, Endpoints},
     keys::{ApiKeys, QuotaGuard},
+    requests::TicketLife,
     workers::{Registry, ReportThrottle},
 };
 use crate::{
     config::KeyConfig,
     dialect::responses,
     http::request::Caller,
+    json::Object,
     limits::{AuxiliaryCalls, LimitExceeded, OpenRequestCounts},
     protocol::{
         error::{ApiError, Cause},
@@ -65,6 +73,7 @@ pub struct Dispatcher {
     registry: Arc<Registry>,
     throttle: Arc<ReportThrottle>,
     auxiliary_calls: Mutex<AuxiliaryCalls>,
+    budget_waiters: BudgetWaiters,
     resume_memory: Arc<ResumeMemory>,
     is_stopping: AtomicBool,
 }
@@ -72,7 +81,7 @@ pub struct Dispatcher {
 /// A call to `/route/` by a valid key, for an endpoint that the key may use.
 pub struct RouteCall<'a> {
     /// The endpoint that serves the call, which a split may have chosen.
-    pub endpoint: &'a Endpoint,
+    pub endpoint: &'a Arc<Endpoint>,
     pub key: &'a KeyConfig,
     pub request: &'a RouteRequest,
     pub headers: &'a HeaderMap,
@@ -104,6 +113,7 @@ impl Dispatcher {
             registry,
             throttle,
             auxiliary_calls: Mutex::default(),
+            budget_waiters: BudgetWaiters::default(),
             resume_memory: Arc::default(),
             is_stopping: AtomicBool::new(false),
         }
@@ -154,16 +164,22 @@ impl Dispatcher {
     ) -> Result<Assignment, ApiError> {
         let endpoint = call.endpoint;
         let request_id = call.caller.request_id();
-        let mut charge = self.charge_key(request).await?;
+        let tracker = Tracker::new(endpoint, request, call.caller);
+        let mut charge = self.admit(&tracker, request, None).await?;
         if let Some(prefix_name) = &call.request.prefix {
             endpoint.read_pool(|pool, _| pool.set_named_prefix(request, prefix_name));
         }
-        let result = queue::wait_for_slot(endpoint, request, request_id).await;
+        let result = queue::wait_for_slot(&tracker, request, None).await;
         if result.is_err() && on_refusal == OnRefusal::Refund {
             charge.refund_request();
         }
         let assignment = result?;
         charge.commit();
+        let now = Instant::now();
+        tracker.await_ticket(TicketLife {
+            lapses_at: now + endpoint.settings().scheduling.ticket_hold,
+            expires_at: now + self.ticket_ttl(call),
+        });
         tracing::info!(
             request_id,
             endpoint = &*endpoint.name,
@@ -188,14 +204,25 @@ impl Dispatcher {
         let asked = asked.map(|endpoint| endpoint.name.clone());
         let split_from = asked.filter(|name| *name != call.endpoint.name);
         let config = &snapshot.config;
-        self.tickets.issue(
-            call.endpoint,
-            split_from,
-            request,
-            assignment,
-            config,
-            call.headers,
-        )
+        let ttl = self.ticket_ttl(call);
+        self.tickets
+            .issue(call, split_from, ttl, request, assignment, config)
+    }
+
+    /// Returns how long a call's ticket can be used. An unused ticket counts against its key only
+    /// for `ticket_hold`, so a key with a limit that it could escape that way gets no longer.
+    fn ticket_ttl(&self, call: &RouteCall) -> Duration {
+        let limits = call.key.settings.limits;
+        let has_budgets = self.api_keys.budgets.book().is_limited(&call.key.name);
+        let settings = call.endpoint.settings();
+        if has_budgets || limits.max_concurrent.is_some() || limits.max_unused_tickets.is_some() {
+            settings
+                .limits
+                .ticket_ttl
+                .min(settings.scheduling.ticket_hold)
+        } else {
+            settings.limits.ticket_ttl
+        }
     }
 
     /// Finds which of `endpoints` has the stored response `id`, if `key` made it. Also returns the
@@ -223,10 +250,27 @@ impl Dispatcher {
         }
     }
 
-    /// Counts a request against its key's limits. This refuses the request if the key is over a
-    /// limit, or the gateway is stopping.
+    /// Counts a request against its budgets and its key's limits. This refuses the request if it is
+    /// over one of them, or the gateway is stopping. `body` is that of a proxied request.
+    async fn admit(
+        &self,
+        tracker: &Tracker,
+        request: &SlotRequest,
+        body: Option<&Object>,
+    ) -> Result<QuotaGuard, ApiError> {
+        let wait = Wait::begin(tracker);
+        let charge = async {
+            self.check_serving()?;
+            self.hold_budgets(tracker, request, body).await?;
+            self.charge_key(request).await
+        };
+        let charge = charge.await;
+        wait.end();
+        charge.inspect_err(|refusal| tracker.record_refusal(refusal))
+    }
+
+    /// Counts a request against its key's limits, or refuses it.
     async fn charge_key(&self, request: &SlotRequest) -> Result<QuotaGuard, ApiError> {
-        self.check_serving()?;
         let key = &request.info.key;
         loop {
             let exceeded = match self

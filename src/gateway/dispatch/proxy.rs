@@ -26,9 +26,10 @@ use tokio::time::sleep;
 
 use super::{
     Dispatcher,
-    attempt::{Attempt, AttemptResult, ProxyRequest},
+    attempt::{Admitted, Attempt, AttemptResult, ProxyRequest},
     queue,
     resume::mentions_error,
+    tracker::Tracker,
 };
 use crate::{
     dialect::auxiliary::is_auxiliary,
@@ -58,16 +59,40 @@ impl Dispatcher {
     pub async fn proxy(
         self: &Arc<Self>,
         endpoint: &Arc<Endpoint>,
-        mut request: ProxyRequest,
+        request: ProxyRequest,
     ) -> Result<Reply, ApiError> {
-        if is_auxiliary(&request.slot.info.route) {
+        let tracker = Tracker::new(endpoint, &request.slot, &request.caller);
+        let mut is_counted_at_end = false;
+        let answer = if is_auxiliary(&request.slot.info.route) {
             // The future is boxed so that other requests' futures stay small.
-            return Box::pin(self.call_auxiliary(endpoint, request)).await;
+            Box::pin(self.call_auxiliary(tracker, request)).await
+        } else {
+            self.make_attempts(endpoint, tracker, request, &mut is_counted_at_end)
+                .await
+        };
+        if !is_counted_at_end {
+            let refusal = answer.as_ref().err().map(|error| error.cause);
+            endpoint.counters.outcomes.proxied.record(refusal);
         }
-        let request_id = request.caller.request_id();
-        let mut charge = self.charge_key(&request.slot).await?;
-        let mut assignment = queue::wait_for_slot(endpoint, &request.slot, request_id).await?;
-        charge.commit();
+        answer
+    }
+
+    /// Runs a request that needs a slot. Sets `is_counted_at_end` if the answer is a stream, whose
+    /// outcome is not known yet.
+    async fn make_attempts(
+        self: &Arc<Self>,
+        endpoint: &Arc<Endpoint>,
+        tracker: Tracker,
+        mut request: ProxyRequest,
+        is_counted_at_end: &mut bool,
+    ) -> Result<Reply, ApiError> {
+        let charge = self
+            .admit(&tracker, &request.slot, Some(&request.body))
+            .await?;
+        let mut admitted = Admitted { charge, tracker };
+        let caller = Some(&mut request.caller);
+        let mut assignment = queue::wait_for_slot(&admitted.tracker, &request.slot, caller).await?;
+        admitted.charge.commit();
         endpoint.retry_budget.lock().record_request(Instant::now());
         if let Some(sender) = request.on_assigned.take() {
             let _ = sender.send(());
@@ -78,15 +103,20 @@ impl Dispatcher {
         let mut unreached_workers = 0;
         loop {
             let worker = assignment.worker.id;
-            let attempt = Attempt::new(endpoint, &worker, request.slot.info.ticket, charge);
+            let mut attempt = Attempt::new(&worker, request.slot.info.ticket, admitted);
             let (answer, class) = match attempt.run(&request, &self.registry, &self.tickets).await {
                 AttemptResult::Final(answer) => {
-                    return Ok(self.follow(answer?, attempt, request, assignment.engine));
+                    let reply = answer?;
+                    *is_counted_at_end = BodyFormat::of(&reply.headers) != BodyFormat::Other;
+                    if *is_counted_at_end {
+                        attempt.count_at_end();
+                    }
+                    return Ok(self.follow(reply, attempt, request, assignment.engine));
                 }
                 AttemptResult::WorkerFailed { answer, class } => (answer, class),
             };
 
-            charge = attempt.into_charge();
+            admitted = attempt.into_admitted();
             let slot = &mut request.slot;
             let status = Reply::status_of(&answer);
             if class == ErrorClass::Refusal
@@ -95,7 +125,7 @@ impl Dispatcher {
                 requeues += 1;
                 // A sidecar accepts each ticket only once.
                 slot.info.ticket = TicketId(rand::random());
-                charge.renew(&slot.info);
+                admitted.charge.renew(&slot.info);
             } else {
                 slot.tried.push(worker.clone());
                 let is_unsent = answer.as_ref().is_err_and(|error| error.is_unsent);
@@ -117,12 +147,12 @@ impl Dispatcher {
                 };
                 slot.deadline = slot.deadline.max(Instant::now() + retry_wait);
             }
-            match queue::wait_for_slot(endpoint, slot, request_id).await {
+            match queue::wait_for_slot(&admitted.tracker, slot, Some(&mut request.caller)).await {
                 Ok(next) => assignment = next,
                 Err(_) => return answer,
             }
             endpoint.counters.record_retry();
-            charge.commit();
+            admitted.charge.commit();
         }
     }
 

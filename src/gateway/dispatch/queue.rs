@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use tokio::{sync::oneshot, time::timeout_at};
 
+use super::tracker::{Tracker, Wait};
 use crate::{
-    clock::unix_ms,
     gateway::endpoints::Endpoint,
+    http::request::Caller,
     limits::QueueHandle,
     protocol::{
-        decision::Decision,
         error::{ApiError, Cause},
         ids::TicketId,
     },
@@ -30,48 +30,40 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// thousand times a second, and would count as a thousand callers.
 const MIN_WAIT_TO_COUNT_AS_DEMAND: Duration = Duration::from_secs(1);
 
-/// Reserves a slot for a request, and records which worker it got or why it got none.
+/// Reserves a slot for a request, and records which worker it got or why it got none. If spans are
+/// on, `caller` is made to name the new attempt as the parent of the worker's.
 pub async fn wait_for_slot(
+    tracker: &Tracker,
+    request: &SlotRequest,
+    caller: Option<&mut Caller>,
+) -> Result<Assignment, ApiError> {
+    let wait = Wait::begin(tracker);
+    let mut result = reserve_slot(tracker.endpoint(), request).await;
+    let waited = wait.end();
+    tracker.endpoint().counters.record_queue_wait(waited);
+    let trace_parent = tracker.record_decision(request, waited, &mut result);
+    if let Some((caller, parent)) = caller.zip(trace_parent) {
+        caller.set_trace_parent(parent);
+    }
+    result
+}
+
+/// Reserves a slot for a request, and records nothing.
+pub async fn reserve_slot(
     endpoint: &Endpoint,
     request: &SlotRequest,
-    request_id: &str,
 ) -> Result<Assignment, ApiError> {
-    let started = Instant::now();
     let result = find_slot(endpoint, request).await;
-    let result = result.map_err(|refusal| refuse(endpoint, request, refusal));
-    let waited = started.elapsed();
-    endpoint.counters.record_queue_wait(waited);
+    result.map_err(|refusal| refuse(endpoint, request, refusal))
+}
 
-    let (worker, reason, candidates) = match &result {
-        Ok(assignment) => (
-            Some(assignment.worker.id.clone()),
-            assignment.reason.into(),
-            assignment.candidates.as_slice(),
-        ),
-        Err(refusal) => (None, refusal.message.clone().into(), [].as_slice()),
-    };
-    // The log fills in `request_id` and `candidates`, so that it can reuse their memory.
-    let decision = Decision {
-        request_id: String::new(),
-        ticket: request.info.ticket,
-        endpoint: endpoint.name.clone(),
-        key: request.info.key.clone(),
-        policy: endpoint.settings().scheduling.policy.name().into(),
-        unix_ms: unix_ms(),
-        queued_ms: waited.as_millis() as u64,
-        prompt_tokens: request.info.prompt_tokens,
-        output_tokens: request.info.cost,
-        worker,
-        reason,
-        candidates: Vec::new(),
-        failure: None,
-        outcome: Default::default(),
-        ttft_ms: None,
-        duration_ms: None,
-        usage: None,
-    };
-    endpoint.decisions.record(decision, request_id, candidates);
-    result
+/// Returns the time until which a request may wait at the gateway.
+pub fn wait_end(request: &SlotRequest) -> Instant {
+    if request.info.is_proxied() {
+        request.deadline
+    } else {
+        request.deadline.min(request.arrived + MAX_ROUTE_WAIT)
+    }
 }
 
 /// What the pool does with a request that it does not refuse outright.
@@ -83,11 +75,7 @@ enum Admission {
 
 async fn find_slot(endpoint: &Endpoint, request: &SlotRequest) -> Result<Assignment, Refusal> {
     let wants_ticket = !request.info.is_proxied();
-    let wait_until = if wants_ticket {
-        request.deadline.min(request.arrived + MAX_ROUTE_WAIT)
-    } else {
-        request.deadline
-    };
+    let wait_until = wait_end(request);
     let mut queued = match assign_or_enqueue(endpoint, request, wait_until)? {
         Admission::Assigned(assignment) => return Ok(assignment),
         Admission::Queued(place, assignment) => QueueGuard {

@@ -60,7 +60,7 @@ async fn a_failed_attempt_moves_to_another_worker_and_leaves_nothing_held() {
         .unwrap();
     assert_eq!(error.cause, Cause::WorkerFailed);
 
-    let attempts = gateway.endpoint().decisions.find(&request_id);
+    let attempts = gateway.requests.find(&request_id, None);
     assert_eq!(attempts.len(), 2);
     assert_ne!(attempts[0].worker, attempts[1].worker);
     assert!(attempts.iter().all(|attempt| attempt.failure.is_some()));

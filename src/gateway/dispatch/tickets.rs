@@ -4,13 +4,17 @@
 //! names who may accept it: the worker, or this gateway's relay (`/w/WORKER/…`) if the client
 //! cannot call the worker itself. The answer's `signature` field holds the whole signed ticket.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use http::{HeaderMap, header::HOST};
 
+use super::RouteCall;
 use crate::{
     config::Config,
     gateway::{endpoints::Endpoint, keys::SigningKeys, workers::Registry},
@@ -50,19 +54,21 @@ impl TicketIssuer {
 
     /// Makes the answer to `/route/`. Its URL is the worker's own, or this gateway's relay to it.
     ///
-    /// `headers` are those of the client's call, whose `Host` may be all that tells how the client
-    /// reaches this gateway. `split_from` becomes the claim of that name.
+    /// The ticket is valid for `ttl`, and `split_from` becomes the claim of that name.
     pub(super) fn issue(
         &self,
-        endpoint: &Endpoint,
+        call: &RouteCall,
         split_from: Option<Arc<str>>,
+        ttl: Duration,
         request: &RequestInfo,
         assignment: &Assignment,
         config: &Config,
-        headers: &HeaderMap,
     ) -> Ticket {
+        let RouteCall {
+            endpoint, headers, ..
+        } = *call;
         let worker = &assignment.worker;
-        let mut claims = self.claims(endpoint, request, worker);
+        let mut claims = self.claims(endpoint, request, worker, ttl);
         claims.split_from = split_from;
         let url = if worker.relayed {
             // If the worker has left in this very moment, the ticket gets an empty audience, which
@@ -92,12 +98,19 @@ impl TicketIssuer {
         request: &RequestInfo,
         worker: &WorkerSpec,
     ) -> String {
+        let ttl = endpoint.settings().limits.ticket_ttl;
         self.signing_keys
-            .sign(&self.claims(endpoint, request, worker))
+            .sign(&self.claims(endpoint, request, worker, ttl))
     }
 
     /// Makes the claims of a ticket that the worker itself will check.
-    fn claims(&self, endpoint: &Endpoint, request: &RequestInfo, worker: &WorkerSpec) -> Claims {
+    fn claims(
+        &self,
+        endpoint: &Endpoint,
+        request: &RequestInfo,
+        worker: &WorkerSpec,
+        ttl: Duration,
+    ) -> Claims {
         let now = self.signing_keys.now_seconds();
         let settings = endpoint.settings();
         let shows_price = worker.price > 0.0 && !settings.hide_prices;
@@ -107,7 +120,7 @@ impl TicketIssuer {
             sub: request.key.clone(),
             jti: request.ticket,
             iat: now,
-            exp: now + settings.limits.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
+            exp: now + ttl.as_secs().max(MIN_TTL_SECONDS),
             endpoint: endpoint.name.clone(),
             split_from: None,
             cost: request.cost,

@@ -13,22 +13,22 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    corrections::{Correction, Corrections},
-    decisions::DecisionLog,
-    history::HistoryRecorder,
-    responses::StoredResponses,
-    scaling_state::ScalingState,
+    corrections::Corrections, history::HistoryRecorder, pricing::TokenTimePrice,
+    responses::StoredResponses, scaling_state::ScalingState,
 };
 use crate::{
+    clock::unix_ms,
     config,
-    gateway::keys::{ApiKeys, UsageMeter, is_storable},
+    gateway::{
+        keys::{ApiKeys, UsageMeter},
+        requests::{OpenRequests, RequestLog, Trouble},
+    },
     limits::RetryBudget,
     protocol::{
         cluster::EndpointHeartbeat,
-        control::{FinishedRequest, Outcome, Report},
+        control::Report,
         ids::{TicketId, WorkerId},
         status::{EndpointStatus, WorkerState, WorkerStatus},
-        usage::{MarkKey, Totals},
     },
     routing::{Assignment, Pool, WorkerFeedback, WorkerSpec},
     scaling::PoolSnapshot,
@@ -38,7 +38,7 @@ use crate::{
 /// A pool whose waiting requests are each woken through a channel.
 type EndpointPool = Pool<oneshot::Sender<Assignment>>;
 
-/// Where finished requests are charged to their API keys' limits and usage.
+/// Where finished requests are charged to their API keys' limits and usage, and recorded.
 #[derive(Clone)]
 pub struct Accounting {
     /// This gateway's id. A sidecar reports each request to every gateway, and the gateway that
@@ -46,6 +46,7 @@ pub struct Accounting {
     pub gateway_id: Arc<str>,
     pub api_keys: Arc<ApiKeys>,
     pub usage: Arc<UsageMeter>,
+    pub requests: Arc<RequestLog>,
 }
 
 /// A named service that clients ask for, with one pool of workers and one queue.
@@ -53,13 +54,15 @@ pub struct Endpoint {
     pub name: Arc<str>,
     pub counters: EndpointCounters,
     pub retry_budget: Mutex<RetryBudget>,
-    pub decisions: DecisionLog,
+    pub requests: Mutex<OpenRequests>,
+    pub(super) trouble: Mutex<Trouble>,
+    pub(super) token_time_price: Mutex<Option<TokenTimePrice>>,
     pub scaling: ScalingState,
     pub history: HistoryRecorder,
     pub responses: StoredResponses,
     pub corrections: Corrections,
     settings: ArcSwap<config::EndpointConfig>,
-    accounting: Accounting,
+    pub(super) accounting: Accounting,
     pool: Mutex<EndpointPool>,
 }
 
@@ -73,7 +76,9 @@ impl Endpoint {
             name: settings.name.clone(),
             counters: metrics.endpoint_counters(&settings.name),
             retry_budget: Mutex::default(),
-            decisions: DecisionLog::default(),
+            requests: Mutex::default(),
+            trouble: Mutex::default(),
+            token_time_price: Mutex::default(),
             scaling: ScalingState::default(),
             history: HistoryRecorder::default(),
             responses: StoredResponses::default(),
@@ -128,66 +133,12 @@ impl Endpoint {
             if let Some(id) = &request.response_id {
                 self.responses.record(&request.key, id, &worker.id);
             }
-            if !worker.has_sidecar && request.issuer == self.accounting.gateway_id {
-                self.charge(request, worker.price, None);
-            }
+        }
+        self.record_worker_failures(&worker.id, newly_finished);
+        if !worker.has_sidecar {
+            self.bill_bare_report(worker, report, newly_finished);
         }
         Some(feedback)
-    }
-
-    /// Charges those of a sidecar's finished requests that have not been charged before: the ones
-    /// whose tickets this gateway issued, and the orphans, whose own gateway has gone. `sidecar`
-    /// names its run. Returns the number up to which requests have been dealt with, if the report
-    /// has any. With a `delay`, this gateway's own requests are charged that much later.
-    pub fn bill_report(
-        self: &Arc<Self>,
-        sidecar: &Arc<str>,
-        price: f64,
-        report: &Report,
-        delay: Option<Duration>,
-    ) -> Option<u64> {
-        let Accounting {
-            gateway_id, usage, ..
-        } = &self.accounting;
-        let mark_key = |issuer: &Arc<str>| MarkKey {
-            sidecar: sidecar.clone(),
-            issuer: issuer.clone(),
-        };
-        for orphans in report.orphaned.chunk_by(|a, b| a.issuer == b.issuer) {
-            let issuer = &orphans[0].issuer;
-            if is_storable(issuer) {
-                let (unbilled, _) = usage.marks().claim(mark_key(issuer), orphans);
-                for request in unbilled {
-                    self.charge(request, price, Some(mark_key(issuer)));
-                }
-            }
-        }
-        if report.finished.is_empty() {
-            return None;
-        }
-        let (unbilled, mark) = usage.marks().claim(mark_key(gateway_id), &report.finished);
-        match delay.filter(|_| !unbilled.is_empty()) {
-            None => unbilled
-                .iter()
-                .for_each(|request| self.charge(request, price, None)),
-            Some(delay) => {
-                let endpoint = self.clone();
-                let unbilled: Vec<_> = unbilled.into_iter().cloned().collect();
-                let due = tokio::time::sleep(delay);
-                tokio::spawn(async move {
-                    due.await;
-                    for request in &unbilled {
-                        endpoint.charge(request, price, None);
-                    }
-                });
-            }
-        }
-        Some(mark)
-    }
-
-    /// Tells whether this process bills sidecars' requests, which it does until it hands over.
-    pub fn bills_sidecars(&self) -> bool {
-        !self.accounting.usage.marks().is_frozen
     }
 
     /// Records whether a call to a sidecar's URL reached that sidecar.
@@ -269,9 +220,11 @@ impl Endpoint {
                 price_per_hour += worker.price;
             }
         }
-        EndpointStatus {
+        let settings = self.settings();
+        let split = settings.split.0.iter();
+        let mut status = EndpointStatus {
             name: self.name.to_string(),
-            policy: self.settings().scheduling.policy.name().into(),
+            policy: settings.scheduling.policy.name().into(),
             queue_depth,
             price_per_hour,
             ejections,
@@ -279,39 +232,21 @@ impl Endpoint {
             recent: Default::default(),
             latency: Default::default(),
             key_errors: Vec::new(),
-            split: Default::default(),
+            split: split
+                .map(|target| (target.endpoint.to_string(), target.share.percent()))
+                .collect(),
             workers,
             scaling,
-        }
+        };
+        self.trouble.lock().describe(&mut status, Instant::now());
+        status
     }
 
-    /// Counts a finished request in the metrics, and against its key's token limit and usage.
-    /// `price` is the worker's, in dollars per hour. `orphan_of` is set for another gateway's request.
-    fn charge(&self, request: &FinishedRequest, price: f64, orphan_of: Option<MarkKey>) {
-        let correction = self.corrections.take(request.ticket);
-        if matches!(correction, Some(Correction::Test)) {
-            return;
-        }
-        self.counters.record_finished(request);
-        let measurement = match correction {
-            Some(correction) => correction.billed(request.measurement),
-            None => Some(request.measurement),
-        };
-        let used = Totals::of(&measurement.unwrap_or(request.measurement), price);
-        let tokens = used.prompt_tokens + used.completion_tokens;
-        self.accounting
-            .api_keys
-            .settle(&request.key, request.ticket, tokens);
-        // A key is not billed for a request that a worker refused or failed.
-        if measurement.is_some()
-            && matches!(request.outcome, Outcome::Completed | Outcome::Cancelled)
-        {
-            let usage = &self.accounting.usage;
-            match orphan_of {
-                Some(source) => usage.add_orphan(source, request, &self.name, used),
-                None => usage.add(&request.key, &self.name, used),
-            }
-        }
+    /// Adds a sample to the endpoint's history.
+    pub fn take_sample(&self) {
+        let status = self.status();
+        let unserved = self.trouble.lock().sample(&status, Instant::now());
+        self.history.take_sample(&status, unserved, unix_ms());
     }
 
     /// Updates the pool, and logs the worker's new state if the update has changed it.

@@ -17,7 +17,7 @@ use crate::{
 pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 /// One hour of samples.
 const MAX_SAMPLES: usize = 1800;
-/// The most first-token times that are kept for one sample. Later ones are left out of its
+/// The most times of each kind that are kept for one sample. Later ones are left out of its
 /// percentiles.
 const MAX_TIMINGS: usize = 4096;
 
@@ -39,6 +39,8 @@ struct Counts {
     /// Each streamed request's time from reaching its worker to its first token, in seconds. The
     /// wait in the gateway's queue is not included.
     first_token_times: Vec<f32>,
+    /// Each completed request's time from reaching its worker to its end, in seconds.
+    durations: Vec<f32>,
 }
 
 impl HistoryRecorder {
@@ -52,6 +54,10 @@ impl HistoryRecorder {
         let counts = &mut self.0.lock().since_last_sample;
         if request.outcome == Outcome::Completed {
             counts.completed_requests += 1;
+            if counts.durations.len() < MAX_TIMINGS {
+                let micros = measurement.ran_us.saturating_add(measurement.waited_us);
+                counts.durations.push(micros as f32 / 1e6);
+            }
         }
         counts.output_tokens += u64::from(measurement.output_tokens);
         if let Some(first_output_us) = measurement.first_output_us
@@ -62,8 +68,9 @@ impl HistoryRecorder {
         }
     }
 
-    /// Adds a sample of the endpoint's `status` and of the requests since the last sample.
-    pub fn take_sample(&self, status: &EndpointStatus, unix_ms: u64) {
+    /// Adds a sample of the endpoint's `status` and of the requests since the last sample, of which
+    /// `unserved` have failed or found no room.
+    pub fn take_sample(&self, status: &EndpointStatus, unserved: u32, unix_ms: u64) {
         let mut state = self.0.lock();
         let elapsed = match state.samples.back() {
             Some(last) => Duration::from_millis(unix_ms.saturating_sub(last.unix_ms)),
@@ -73,9 +80,8 @@ impl HistoryRecorder {
         let seconds = elapsed.max(SAMPLE_INTERVAL / 2).as_secs_f32();
 
         let counts = std::mem::take(&mut state.since_last_sample);
-        let mut times = counts.first_token_times;
-        times.sort_unstable_by(f32::total_cmp);
-        let percentile = |percent| times.get(times.len() * percent / 100).copied();
+        let [ttft_p50, ttft_p95] = median_and_p95(counts.first_token_times);
+        let [duration_p50, duration_p95] = median_and_p95(counts.durations);
         let ready = status
             .workers
             .iter()
@@ -90,11 +96,11 @@ impl HistoryRecorder {
             in_flight: status.workers.iter().map(|worker| worker.in_flight).sum(),
             ready: ready.count() as u32,
             price_per_hour: status.price_per_hour as f32,
-            ttft_p50: percentile(50),
-            ttft_p95: percentile(95),
-            duration_p50: None,
-            duration_p95: None,
-            errors_per_second: 0.0,
+            ttft_p50,
+            ttft_p95,
+            duration_p50,
+            duration_p95,
+            errors_per_second: unserved as f32 / seconds,
             tokens_per_second: counts.output_tokens as f32 / seconds,
             requests_per_second: counts.completed_requests as f32 / seconds,
         });
@@ -109,4 +115,9 @@ impl HistoryRecorder {
             .filter(|sample| sample.unix_ms > unix_ms);
         later.copied().collect()
     }
+}
+
+fn median_and_p95(mut times: Vec<f32>) -> [Option<f32>; 2] {
+    times.sort_unstable_by(f32::total_cmp);
+    [50, 95].map(|percent| times.get(times.len() * percent / 100).copied())
 }

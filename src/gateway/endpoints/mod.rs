@@ -9,10 +9,12 @@
 //! One that leaves the config lasts while it has workers or requests, and a later reload can take it
 //! back.
 
+mod billing;
 mod corrections;
-mod decisions;
 mod endpoint;
 mod history;
+mod outcomes;
+mod pricing;
 mod responses;
 mod scaling_state;
 mod split;
@@ -29,7 +31,6 @@ use tokio::sync::watch;
 
 pub use self::{
     corrections::Correction,
-    decisions::MAX_DECISIONS,
     endpoint::{Accounting, Endpoint},
     history::SAMPLE_INTERVAL,
 };
@@ -67,6 +68,7 @@ pub struct ConfigSnapshot {
 impl Endpoints {
     /// Makes the endpoints of the first config, and gives its API keys to `accounting`.
     pub fn new(config: Config, accounting: Accounting, metrics: Arc<Metrics>) -> Self {
+        accounting.api_keys.set_teams(&config.teams);
         accounting.api_keys.set_configured(&config.keys);
         let snapshot = ConfigSnapshot::new(config, &BTreeMap::new(), &accounting, &metrics);
         Self {
@@ -146,6 +148,7 @@ impl Endpoints {
             tracing::warn!("{warning}");
         }
 
+        self.accounting.api_keys.set_teams(&config.teams);
         self.accounting.api_keys.set_configured(&config.keys);
         let mut existing = old.endpoints.clone();
         let removed = self.removed().into_iter();

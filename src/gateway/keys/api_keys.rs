@@ -7,14 +7,17 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use super::budgets::BudgetKeeper;
 use crate::{
-    config::KeyConfig,
-    limits::{LimitExceeded, OpenRequestCounts, Quota},
+    config::{KeyConfig, TeamConfig},
+    limits::{LimitExceeded, OpenRequestCounts, Quota, RateStatus},
     protocol::{
+        budget::Spender,
         error::{ApiError, Cause},
         ids::TicketId,
         keys::{KeyLimits, KeyState, KeyStatus},
         secret::Digest,
+        usage::Totals,
     },
     request::RequestInfo,
     store::StoredKey,
@@ -27,6 +30,7 @@ pub struct ApiKeys {
     index: ArcSwap<KeyIndex>,
     /// The lists that `index` is built from. Holding this lock makes rebuilds take turns.
     sources: Mutex<KeySources>,
+    pub budgets: Arc<BudgetKeeper>,
 }
 
 #[derive(Default)]
@@ -75,6 +79,12 @@ impl ApiKeys {
         let mut sources = self.sources.lock();
         sources.configured = keys.iter().map(record).collect();
         self.rebuild_index(&sources);
+    }
+
+    /// Replaces the teams, all of which come from the config file.
+    pub fn set_teams(&self, teams: &[TeamConfig]) {
+        let budgets = teams.iter().map(|team| (team.name.clone(), team.budgets));
+        self.budgets.book().set_teams(budgets);
     }
 
     /// Replaces the keys that come from the store.
@@ -143,11 +153,9 @@ impl ApiKeys {
             } else {
                 OpenRequestCounts::default()
             };
-            let tokens = estimated_tokens(request);
-            let now = Instant::now();
-            quota
-                .lock()
-                .admit(request.ticket, tokens, is_proxied, open, now)?;
+            let mut quota = quota.lock();
+            let tokens = quota.estimate(request);
+            quota.admit(request.ticket, tokens, is_proxied, open, Instant::now())?;
         }
         Ok(QuotaGuard {
             quota,
@@ -165,11 +173,26 @@ impl ApiKeys {
     }
 
     /// Replaces the tokens that were estimated for a request by those that it really used.
-    pub fn settle(&self, key: &str, ticket: TicketId, used_tokens: u64) {
+    pub fn settle(&self, key: &str, ticket: TicketId, used: &Totals) {
         if let Some(quota) = self.index.load().quotas.get(key) {
-            quota
-                .lock()
-                .correct_token_charge(ticket, used_tokens, Instant::now());
+            let mut quota = quota.lock();
+            quota.correct_token_charge(ticket, used.spend().tokens, Instant::now());
+            if used.completion_tokens > 0 {
+                quota.record_output(used.completion_tokens);
+            }
+        }
+    }
+
+    /// Gives back the tokens that were estimated for a request which no worker will report.
+    pub fn refund(&self, key: &str, ticket: TicketId) {
+        self.settle(key, ticket, &Totals::default());
+    }
+
+    /// Returns what a key has left of its requests and of its tokens a minute, where it has limits.
+    pub fn rates(&self, key: &str) -> [Option<RateStatus>; 2] {
+        match self.index.load().quotas.get(key) {
+            Some(quota) => quota.lock().rates(Instant::now()),
+            None => [None; 2],
         }
     }
 
@@ -202,6 +225,14 @@ impl ApiKeys {
             quota.lock().set_limits(limits, now);
             new.quotas.insert(name.clone(), quota);
         }
+        let budgets = new.by_name.values().map(|KeyRecord { key, .. }| {
+            let spender = Spender {
+                key: key.name.clone(),
+                team: key.settings.team.clone(),
+            };
+            (spender, key.settings.budgets)
+        });
+        self.budgets.book().set_keys(budgets);
         self.index.store(Arc::new(new));
     }
 }
@@ -260,27 +291,21 @@ impl KeyRecord {
     }
 }
 
-/// Returns the tokens that a request is charged until its true count is known.
-fn estimated_tokens(request: &RequestInfo) -> u32 {
-    request.prompt_tokens.saturating_add(request.cost)
-}
-
 impl QuotaGuard {
     /// Charges the estimated tokens again, under the request's new ticket. The old ticket's are
     /// given back when its worker reports the refusal. Call [`Self::commit`] again too.
     pub fn renew(&mut self, request: &RequestInfo) {
         if let Some(quota) = &self.quota {
-            let tokens = estimated_tokens(request);
-            quota
-                .lock()
-                .charge_estimate(request.ticket, tokens, Instant::now());
+            let mut quota = quota.lock();
+            let tokens = quota.estimate(request);
+            quota.charge_estimate(request.ticket, tokens, Instant::now());
         }
         self.refundable = Some(request.ticket);
     }
 
     /// Keeps the estimated tokens charged when the guard is dropped.
     ///
-    /// Call this once the request has a worker. If its ticket goes unused, the estimate stands.
+    /// Call this once the request has a worker.
     pub fn commit(&mut self) {
         self.refundable = None;
     }
@@ -336,7 +361,7 @@ mod tests {
     fn a_request_that_goes_back_into_the_queue_stays_charged_until_it_leaves() {
         let keys = ApiKeys::default();
         keys.set_configured(&[limited_key(KeyLimits {
-            tokens_per_minute: Some(600),
+            tokens_per_minute: Some(300),
             ..KeyLimits::default()
         })]);
         let mut request = RequestInfo::new(
@@ -344,16 +369,36 @@ mod tests {
             "app".into(),
             "gateway".into(),
             Flow::Proxy,
-            500,
+            250,
         );
         let mut guard = keys.charge(&request, OpenRequestCounts::default).unwrap();
         guard.commit();
-        keys.settle("app", request.ticket, 0);
+        keys.refund("app", request.ticket);
         request.ticket = TicketId(2);
         guard.renew(&request);
-        assert_eq!(charge(&keys, 500).err(), Some("tokens_per_minute"));
+        assert_eq!(charge(&keys, 250).err(), Some("tokens_per_minute"));
         drop(guard);
-        assert!(charge(&keys, 500).is_ok());
+        assert!(charge(&keys, 250).is_ok());
+    }
+
+    #[test]
+    fn a_high_output_limit_is_charged_only_once_the_key_writes_that_much() {
+        let admitted_after = |output_tokens| {
+            let keys = ApiKeys::default();
+            keys.set_configured(&[limited_key(KeyLimits {
+                tokens_per_minute: Some(10_000),
+                ..KeyLimits::default()
+            })]);
+            let used = Totals {
+                completion_tokens: output_tokens,
+                ..Totals::default()
+            };
+            keys.settle("app", TicketId(1), &used);
+            let open: Vec<_> = (0..20).map_while(|_| charge(&keys, 32_000).ok()).collect();
+            open.len()
+        };
+        assert_eq!(admitted_after(50), 20);
+        assert_eq!(admitted_after(5000), 2);
     }
 
     #[test]

@@ -1,10 +1,11 @@
-//! API keys with their limits and usage, and the keys that sign tickets.
+//! API keys with their limits, budgets and usage, and the keys that sign tickets.
 //!
 //! Requests read all of these from memory. [`KeyLoader`] copies the keys from the store (the
-//! database) when they change, and [`UsageMeter`] is saved to the store every few seconds.
+//! database) when they change, and [`UsageMeter`] is saved to the store every second.
 
 mod api_keys;
 mod billing_marks;
+mod budgets;
 mod loader;
 mod signing;
 mod usage;
@@ -12,6 +13,7 @@ mod usage;
 pub use self::{
     api_keys::{ApiKeys, KeyRecord, QuotaGuard},
     billing_marks::MAX_MARKS,
+    budgets::{BudgetHold, SpendReader},
     loader::KeyLoader,
     signing::SigningKeys,
     usage::{UsageMeter, is_storable},

@@ -1,7 +1,7 @@
 //! Counts what each key uses, and keeps the counts in memory until the store (the database) has
 //! them.
 //!
-//! The store has one row for each hour, key, endpoint and gateway process. A save writes a row's
+//! The store has one row for each hour, key, team, endpoint and gateway process. A save writes a row's
 //! whole total, so a write that is repeated after a timeout still counts once.
 //! [`BillingMarks`] keep a request that is reported twice from being counted twice.
 
@@ -14,10 +14,13 @@ use dashmap::DashMap;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::billing_marks::BillingMarks;
+use super::{billing_marks::BillingMarks, budgets::BudgetKeeper};
 use crate::{
     protocol::control::FinishedRequest,
-    protocol::usage::{MarkKey, Period, Totals, UsageBatch, UsageRow},
+    protocol::{
+        budget::Spender,
+        usage::{MarkKey, Totals, UsageBatch, UsageRow, start_of_hour},
+    },
     store::Store,
 };
 
@@ -38,14 +41,15 @@ const MAX_ORPHANS: usize = 100_000;
 struct Orphan {
     source: MarkKey,
     number: u64,
-    owner: KeyAndEndpoint,
+    key: Arc<str>,
+    endpoint: Arc<str>,
     used: Totals,
 }
 
 /// Whose usage a total is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct KeyAndEndpoint {
-    key: Arc<str>,
+struct UsageOwner {
+    spender: Spender,
     endpoint: Arc<str>,
 }
 
@@ -53,9 +57,10 @@ struct KeyAndEndpoint {
 pub struct UsageMeter {
     gateway_id: Arc<str>,
     /// A random number that tells this process's rows in the store from those of other processes.
-    process_id: u64,
+    pub process_id: u64,
+    budgets: Arc<BudgetKeeper>,
     /// Usage since the last save. Requests add to it without waiting for a save under way.
-    pending: DashMap<KeyAndEndpoint, Totals>,
+    pending: DashMap<UsageOwner, Totals>,
     hours: tokio::sync::Mutex<HourlyTotals>,
     marks: Mutex<BillingMarks>,
     orphans: Mutex<Vec<Orphan>>,
@@ -65,12 +70,14 @@ pub struct UsageMeter {
 #[derive(Default)]
 struct HourlyTotals {
     /// The rows by the start of their hour.
-    rows: BTreeMap<(Timestamp, KeyAndEndpoint), HourlyRow>,
+    rows: BTreeMap<(Timestamp, UsageOwner), HourlyRow>,
     /// The start of the current hour. It never goes back, because a row that has been dropped here
     /// would then be written again from zero.
     current_hour: Timestamp,
     /// The billing marks that go with the rows that have not been saved.
     unsaved_marks: BillingMarks,
+    /// Whether the store may have holds of this process, which the next save has to replace.
+    has_saved_holds: bool,
 }
 
 #[derive(Default)]
@@ -81,9 +88,10 @@ struct HourlyRow {
 }
 
 impl UsageMeter {
-    pub fn new(gateway_id: Arc<str>) -> Self {
+    pub fn new(gateway_id: Arc<str>, budgets: Arc<BudgetKeeper>) -> Self {
         Self {
             gateway_id,
+            budgets,
             marks: Mutex::default(),
             orphans: Mutex::default(),
             process_id: rand::random(),
@@ -110,10 +118,8 @@ impl UsageMeter {
             orphans.push(Orphan {
                 source,
                 number: request.number,
-                owner: KeyAndEndpoint {
-                    key: request.key.clone(),
-                    endpoint: endpoint.clone(),
-                },
+                key: request.key.clone(),
+                endpoint: endpoint.clone(),
                 used,
             });
         }
@@ -125,8 +131,11 @@ impl UsageMeter {
         if !is_storable(key) {
             return;
         }
-        let owner = KeyAndEndpoint {
-            key: key.clone(),
+        let owner = UsageOwner {
+            spender: self
+                .budgets
+                .book()
+                .record(key, used.spend(), Timestamp::now()),
             endpoint: endpoint.clone(),
         };
         if self.pending.contains_key(&owner) || self.pending.len() < MAX_ROWS {
@@ -151,6 +160,9 @@ impl UsageMeter {
     {
         let mut hours = self.hours.lock().await;
         let orphans_added = self.add_unbilled_orphans(store).await;
+        // The holds are read before the usage and written after it. So the other gateways see each
+        // request in one or the other.
+        let holds = self.budgets.book().holds();
         hours.take_pending(&self.pending, Timestamp::now());
         // The marks are read after the usage and written with its first rows. So the store never
         // has usage without its mark, wherever the process dies.
@@ -158,16 +170,30 @@ impl UsageMeter {
             .unsaved_marks
             .merge_unsaved(self.marks().take_unsaved());
         let mut marks = hours.unsaved_marks.all();
+        let empty_batch = || UsageBatch {
+            gateway: self.gateway_id.clone(),
+            run: self.process_id,
+            ..UsageBatch::default()
+        };
         for rows in hours.unsaved_rows().chunks(ROWS_PER_TRANSACTION) {
             write(UsageBatch {
-                gateway: self.gateway_id.clone(),
-                run: self.process_id,
                 rows: rows.to_vec(),
                 marks: std::mem::take(&mut marks),
+                ..empty_batch()
             })
             .await?;
             hours.unsaved_marks = BillingMarks::default();
             hours.mark_saved(rows);
+        }
+        let has_holds = !holds.is_empty();
+        if has_holds || hours.has_saved_holds {
+            hours.has_saved_holds = true;
+            write(UsageBatch {
+                holds: Some(holds),
+                ..empty_batch()
+            })
+            .await?;
+            hours.has_saved_holds = has_holds;
         }
         orphans_added
     }
@@ -190,7 +216,7 @@ impl UsageMeter {
                 return true;
             };
             if orphan.number > last_number {
-                self.add(&orphan.owner.key, &orphan.owner.endpoint, orphan.used);
+                self.add(&orphan.key, &orphan.endpoint, orphan.used);
             }
             false
         });
@@ -207,10 +233,8 @@ pub fn is_storable(name: &str) -> bool {
 
 impl HourlyTotals {
     /// Moves the pending usage into the current hour, and drops the saved rows of earlier hours.
-    fn take_pending(&mut self, pending: &DashMap<KeyAndEndpoint, Totals>, now: Timestamp) {
-        let hour = Period::Hour.seconds();
-        let hour_start = Timestamp::from_second(now.as_second() / hour * hour).unwrap_or_default();
-        self.current_hour = self.current_hour.max(hour_start);
+    fn take_pending(&mut self, pending: &DashMap<UsageOwner, Totals>, now: Timestamp) {
+        self.current_hour = self.current_hour.max(start_of_hour(now));
         self.rows
             .retain(|(start, _), row| *start == self.current_hour || !row.is_saved);
 
@@ -232,7 +256,8 @@ impl HourlyTotals {
             .filter(|(_, row)| !row.is_saved)
             .map(|((start, owner), row)| UsageRow {
                 start: Some(*start),
-                key: owner.key.clone(),
+                key: owner.spender.key.clone(),
+                team: owner.spender.team.clone(),
                 endpoint: owner.endpoint.clone(),
                 totals: row.totals,
             })
@@ -241,8 +266,11 @@ impl HourlyTotals {
 
     fn mark_saved(&mut self, saved: &[UsageRow]) {
         for saved_row in saved {
-            let owner = KeyAndEndpoint {
-                key: saved_row.key.clone(),
+            let owner = UsageOwner {
+                spender: Spender {
+                    key: saved_row.key.clone(),
+                    team: saved_row.team.clone(),
+                },
                 endpoint: saved_row.endpoint.clone(),
             };
             let start = saved_row.start.unwrap_or_default();
@@ -261,7 +289,7 @@ mod tests {
     fn an_hour_is_kept_until_it_is_saved_and_is_never_begun_twice() {
         const SAVE_SUCCEEDS: bool = true;
         const SAVE_FAILS: bool = false;
-        let meter = UsageMeter::new("gateway".into());
+        let meter = UsageMeter::new("gateway".into(), Arc::default());
         let mut hours = HourlyTotals::default();
         // Adds a request at a Unix time, and returns the hour's start and the request count of each
         // row that a save writes.

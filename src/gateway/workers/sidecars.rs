@@ -200,7 +200,7 @@ impl Sidecars {
         // A request is acknowledged only once it is billed, which a process that has handed over
         // leaves to its successor.
         if let Some(billed) =
-            endpoint.bill_report(&session.billing_name, worker.spec.price, report, delay)
+            endpoint.bill_report(&session.billing_name, &worker.spec, report, delay)
         {
             feedback.acknowledged = feedback.acknowledged.min(billed);
         }

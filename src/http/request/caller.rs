@@ -62,6 +62,15 @@ impl Caller {
         self.forwarded.iter().cloned().chain([request_id]).collect()
     }
 
+    /// Replaces the `traceparent` that goes to the next hop.
+    pub fn set_trace_parent(&mut self, parent: String) {
+        const NAME: HeaderName = HeaderName::from_static("traceparent");
+        if let Ok(value) = HeaderValue::try_from(parent) {
+            self.forwarded.retain(|(name, _)| name != NAME);
+            self.forwarded.push((NAME, value));
+        }
+    }
+
     pub fn request_id(&self) -> &str {
         self.request_id.to_str().unwrap_or_default()
     }

@@ -4,6 +4,7 @@
 //! configuration, so no request can add one. All other metrics are read from the gateway's status
 //! at each scrape (`status.rs`, `scaling.rs`), so a worker's series disappear with it.
 
+mod budgets;
 mod families;
 mod requests;
 mod scaling;
@@ -26,7 +27,10 @@ pub use self::{
     requests::{EndpointCounters, OutcomeCounters},
     status::ConnectionCounts,
 };
-use crate::protocol::status::{EndpointStatus, Role, Status};
+use crate::protocol::{
+    budget::SpendReport,
+    status::{EndpointStatus, Role, Status},
+};
 
 /// The `endpoint` label of requests that were not matched to one. No endpoint can have this name.
 const NO_ENDPOINT: &str = "(unknown)";
@@ -74,8 +78,13 @@ impl Metrics {
     }
 
     /// Returns the page for `/metrics`. It must be called inside the tokio runtime.
-    pub fn render(&self, status: &Status, connections: ConnectionCounts) -> String {
-        self.try_render(status, connections)
+    pub fn render(
+        &self,
+        status: &Status,
+        spend: &SpendReport,
+        connections: ConnectionCounts,
+    ) -> String {
+        self.try_render(status, spend, connections)
             .unwrap_or_else(|error| {
                 // Only a mistake in a family's definition can cause this.
                 tracing::error!("cannot render the metrics: {error}");
@@ -86,6 +95,7 @@ impl Metrics {
     fn try_render(
         &self,
         status: &Status,
+        spend: &SpendReport,
         connections: ConnectionCounts,
     ) -> prometheus::Result<String> {
         let current = Families::default();
@@ -93,6 +103,7 @@ impl Metrics {
         status::add_connections(&current, connections)?;
         status::add_endpoints(&current, &status.endpoints)?;
         status::add_workers(&current, &status.endpoints)?;
+        budgets::add(&current, spend)?;
         // Of the gateways that share a pool, only the leader scales. The others (followers) leave
         // these out, or a sum over the gateways would count each dollar many times.
         if status.gateway.role != Role::Follower {

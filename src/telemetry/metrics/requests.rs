@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The causes that have a series of their own, beside [`Cause::InvalidRequest`].
-const REFUSALS: [Cause; 8] = [
+const REFUSALS: [Cause; 9] = [
     Cause::TooLarge,
     Cause::InvalidKey,
     Cause::KeyNotAllowed,
@@ -26,6 +26,7 @@ const REFUSALS: [Cause; 8] = [
     Cause::Starting,
     Cause::NoRoom,
     Cause::OverLimit,
+    Cause::BudgetExceeded,
 ];
 /// The further causes that have a series for the proxy, but not for `/route/`.
 const WORKER_FAILURES: [Cause; 3] = [Cause::WorkerBusy, Cause::WorkerFailed, Cause::WorkerStalled];
@@ -55,7 +56,7 @@ impl RequestFamilies {
             )?,
             proxied: families.counter(
                 "usher_proxy_requests_total",
-                "Requests to the proxy, by outcome. Any answer of a worker counts as ok.",
+                "Requests to the proxy, by outcome. Any whole answer of a worker counts as ok.",
                 &["endpoint", "outcome"],
             )?,
             retries: families.counter(
@@ -225,13 +226,17 @@ impl EndpointCounters {
         }
     }
 
-    /// Records the outcome, the tokens and the times of a finished request. Among several gateways,
-    /// only the one that charges the request's key calls this.
-    pub fn record_finished(&self, request: &FinishedRequest) {
-        let measurement = &request.measurement;
-        if let Some(counter) = find(&self.finished, request.outcome) {
-            counter.inc();
+    /// Counts requests that have ended on a worker with this outcome.
+    pub fn record_outcome(&self, outcome: Outcome, requests: u64) {
+        if let Some(counter) = find(&self.finished, outcome) {
+            counter.inc_by(requests);
         }
+    }
+
+    /// Records the tokens and the times of a finished request. Among several gateways, only the one
+    /// that charges the request's key calls this.
+    pub fn record_measurement(&self, request: &FinishedRequest) {
+        let measurement = &request.measurement;
         self.prompt_tokens
             .add(measurement.prompt_tokens, measurement.prompt_estimated);
         self.output_tokens

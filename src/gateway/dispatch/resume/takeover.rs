@@ -30,7 +30,10 @@ use crate::{
         resume::{Continuation, NextEngine, Obstacle, Recorder},
     },
     engine::{Chunks, Reply, resend_pause},
-    gateway::endpoints::{Correction, Endpoint},
+    gateway::{
+        endpoints::{Correction, Endpoint},
+        requests::AttemptEnd,
+    },
     http::request::Caller,
     json::Object,
     protocol::{
@@ -135,6 +138,7 @@ impl Takeover {
         &mut self,
         recorder: &Recorder,
     ) -> Result<(Chunks, Continuation), Obstacle> {
+        self.record_setback("the stream broke off");
         let broken = &self.attempt;
         // A worker that was only cut off may later report the request as cancelled.
         let corrections = &self.endpoint.corrections;
@@ -161,7 +165,7 @@ impl Takeover {
             match self.continue_on(&worker, recorder).await {
                 Ok(started) => return Ok(started),
                 Err(Setback::Refused) => {
-                    self.attempt.release_slot();
+                    self.give_up_attempt("the worker had no room to continue the stream");
                     sleep(resend_pause(refusals)).await;
                     refusals += 1;
                     continue;
@@ -172,13 +176,26 @@ impl Takeover {
                     unable_workers += 1;
                 }
             }
-            self.attempt.release_slot();
+            self.give_up_attempt("the worker could not continue the stream");
             self.slot.tried.push(worker);
             if unable_workers >= MAX_UNABLE_WORKERS {
                 break;
             }
         }
         Err(obstacle)
+    }
+
+    /// Frees the latest attempt's slot, and records why.
+    fn give_up_attempt(&self, reason: &str) {
+        self.attempt.release_slot();
+        self.record_setback(reason);
+    }
+
+    /// Records that the latest attempt has come to nothing, unless it has an error already.
+    fn record_setback(&self, reason: &str) {
+        self.attempt
+            .tracker()
+            .end_attempt(AttemptEnd::GivenUp(reason));
     }
 
     /// Waits for a slot under a new ticket, and makes that the latest attempt. Returns `None` at
@@ -192,14 +209,14 @@ impl Takeover {
         }
         // A sidecar accepts each ticket only once.
         self.slot.info.ticket = TicketId(rand::random());
-        let assigned = queue::wait_for_slot(&self.endpoint, &self.slot, self.caller.request_id());
+        let assigned =
+            queue::wait_for_slot(self.attempt.tracker(), &self.slot, Some(&mut self.caller));
         let worker = assigned.await.ok()?.worker.id;
 
         let info = &self.slot.info;
         // A lost worker never reports, so the estimate for its ticket would stay charged.
-        let used_tokens = 0;
         let api_keys = &self.dispatcher.api_keys;
-        api_keys.settle(&info.key, self.attempt.ticket(), used_tokens);
+        api_keys.refund(&info.key, self.attempt.ticket());
         self.attempt.move_to(&worker, info);
         Some(worker)
     }

@@ -1,0 +1,120 @@
+//! Brings what the gateway and the workers have seen of an endpoint's requests into their records,
+//! and closes those records.
+
+use std::time::Instant;
+
+use super::Endpoint;
+use crate::{
+    clock::unix_ms,
+    gateway::requests::{AttemptEnd, RequestRecord, TrackedRequest},
+    protocol::{
+        control::{FinishedRequest, Outcome, Report},
+        ids::{TicketId, WorkerId},
+        trouble::LastError,
+    },
+    request::RequestKind,
+    text::excerpt,
+};
+
+/// The longest error message that is shown for a worker, in characters.
+const MAX_ERROR_CHARS: usize = 300;
+
+impl Endpoint {
+    /// Records what the gateway has seen of the end of a request's latest attempt.
+    pub fn end_attempt(&self, id: TicketId, end: AttemptEnd) {
+        let now = Instant::now();
+        let mut requests = self.requests.lock();
+        let Some(worker) = requests.end_attempt(id, end, now) else {
+            return;
+        };
+        let record = requests.get_mut(id).map(|request| &request.record);
+        let failure = record.and_then(|record| record.attempts.last()?.failure.as_deref());
+        let error = LastError {
+            message: failure.unwrap_or_default().into(),
+            unix_ms: unix_ms(),
+            request_id: record.map(|record| record.request_id.clone()),
+        };
+        self.trouble.lock().record_failure(&worker, error, now);
+    }
+
+    /// Counts the failures in a worker's report, apart from those that the gateway has seen itself.
+    pub(super) fn record_worker_failures(&self, worker: &WorkerId, finished: &[FinishedRequest]) {
+        let failures = finished.iter().filter(|request| {
+            matches!(request.outcome, Outcome::Failed | Outcome::Stalled)
+                && RequestKind::of_issuer(&request.issuer) == RequestKind::Client
+        });
+        for request in failures {
+            let message = request.error.as_deref().unwrap_or("no reason given");
+            let message = excerpt(message, MAX_ERROR_CHARS).into();
+            let mut requests = self.requests.lock();
+            if requests.broken.contains(worker, request.ticket) {
+                self.trouble.lock().reword_failure(worker, message);
+                continue;
+            }
+            // Marking the attempt as reported here keeps the gateway from counting it too.
+            let error = LastError {
+                message,
+                unix_ms: unix_ms(),
+                request_id: requests.mark_reported(worker, request),
+            };
+            self.trouble
+                .lock()
+                .record_failure(worker, error, Instant::now());
+        }
+    }
+
+    /// Adds a worker's report to the records. Returns the requests that are to be closed.
+    pub(super) fn apply_to_requests(
+        &self,
+        worker: &WorkerId,
+        report: &Report,
+    ) -> Vec<TrackedRequest> {
+        let mut requests = self.requests.lock();
+        requests.apply_open(&report.open, Instant::now());
+        let finished = report.finished.iter();
+        finished
+            .filter_map(|finished| requests.apply_finished(worker, finished))
+            .collect()
+    }
+
+    /// Closes the requests that no worker will report, and counts the failed attempts among them.
+    pub fn close_overdue_requests(&self) {
+        let now = Instant::now();
+        let mut requests = self.requests.lock();
+        let overdue = requests.close_overdue(now, |record| self.refund_estimates(record));
+        let lost_attempts = requests.broken.count_overdue(now);
+        drop(requests);
+        // A successor counts what the sidecars report, so this process cannot tell what is lost.
+        if lost_attempts > 0 && self.bills_sidecars() {
+            self.counters.record_outcome(Outcome::Failed, lost_attempts);
+        }
+        overdue.into_iter().for_each(|request| self.close(request));
+    }
+
+    /// Ends a request: gives back what it still holds, and has it counted, traced and logged.
+    pub fn close(&self, request: TrackedRequest) {
+        let TrackedRequest {
+            record,
+            spans,
+            hold,
+            ..
+        } = request;
+        drop(hold);
+        self.refund_estimates(&record);
+        let summary = record.summary();
+        spans.finish(&summary, record.attempts.last());
+        self.trouble
+            .lock()
+            .record_request(&record, &summary, Instant::now());
+        self.accounting.requests.add(record, &summary);
+    }
+
+    /// Takes the attempts for which no worker has counted any tokens off `tokens_per_minute`.
+    fn refund_estimates(&self, record: &RequestRecord) {
+        for attempt in &record.attempts {
+            if attempt.worker.is_some() && attempt.usage.is_none() {
+                self.accounting.api_keys.refund(&record.key, attempt.ticket);
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Judges in one word whether an endpoint serves its requests.
+//!
+//! Ready workers prove little, since an engine can pass every probe and fail every request. So the
+//! verdict also rests on how requests have ended. A client's own mistakes and its key's limits do
+//! not count against the endpoint.
+
+use std::time::Duration;
+
+use super::trouble::OutcomeCounts;
+use crate::protocol::{
+    status::{EndpointStatus, WorkerState},
+    trouble::{EndpointHealth, HealthState},
+};
+
+/// One error in this many requests is trouble.
+const REQUESTS_PER_ERROR: u32 = 20;
+/// A pool is stuck when requests have waited this long, and no worker has made any progress.
+const MAX_STANDSTILL: Duration = Duration::from_secs(20);
+
+/// What an endpoint's requests show, beyond its status.
+pub struct Evidence {
+    pub last_minute: OutcomeCounts,
+    /// The outcomes of the last few seconds, and the attempts that have failed in them.
+    pub latest: OutcomeCounts,
+    pub latest_failed_attempts: u32,
+    /// How long requests have waited with no progress on any worker.
+    pub standstill: Duration,
+}
+
+pub fn judge(status: &EndpointStatus, evidence: &Evidence) -> EndpointHealth {
+    let mut workers = status.workers.iter();
+    let (state, reason) = if workers.any(|worker| worker.condition.is_ready()) {
+        judge_with_workers(status, evidence)
+    } else {
+        judge_without_workers(status, evidence)
+    };
+    EndpointHealth { state, reason }
+}
+
+fn judge_with_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthState, String) {
+    if evidence.standstill >= MAX_STANDSTILL {
+        let seconds = evidence.standstill.as_secs();
+        let reason =
+            format!("requests are waiting, and no worker has made progress for {seconds} s");
+        return (HealthState::Stuck, reason);
+    }
+    if let Some(verdict) = judge_outcomes(evidence) {
+        return verdict;
+    }
+    let workers = || status.workers.iter();
+    let failed_attempts = workers().map(|worker| worker.errors.failed_recently).sum();
+    if is_trouble(failed_attempts, &evidence.last_minute)
+        || is_trouble(evidence.latest_failed_attempts, &evidence.latest)
+    {
+        let reason = format!("workers have failed {failed_attempts} of the last minute's attempts");
+        return (HealthState::Degraded, reason);
+    }
+    let unhealthy = count_workers(status, WorkerState::Unhealthy);
+    if unhealthy > 0 {
+        let reason = format!("{unhealthy} of {} workers cannot serve", workers().count());
+        return (HealthState::Degraded, reason);
+    }
+    match launch_problem(status) {
+        Some(problem) => (HealthState::Degraded, problem),
+        None => (HealthState::Ok, String::new()),
+    }
+}
+
+fn judge_without_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthState, String) {
+    if let Some(problem) = launch_problem(status) {
+        return (HealthState::Stuck, problem);
+    }
+    let has_unhealthy = count_workers(status, WorkerState::Unhealthy) > 0;
+    let starting = (HealthState::Starting, "a worker is starting".to_owned());
+    match &status.scaling {
+        Some(scaling) if scaling.wanted == 0 && scaling.waiting == 0 && !has_unhealthy => {
+            let idle = "no worker runs until a request needs one".to_owned();
+            return judge_outcomes(evidence).unwrap_or((HealthState::Idle, idle));
+        }
+        Some(scaling) if scaling.launches.is_empty() && evidence.standstill >= MAX_STANDSTILL => {
+            let reason = format!(
+                "requests are waiting, and no worker starts: {}",
+                scaling.reason
+            );
+            return (HealthState::Stuck, reason);
+        }
+        Some(_) if !has_unhealthy && evidence.latest.unserved() == 0 => return starting,
+        _ => {}
+    }
+    if count_workers(status, WorkerState::Starting) > 0 && evidence.latest.unserved() == 0 {
+        return starting;
+    }
+    let reason = match status.workers.first() {
+        Some(worker) => format!(
+            "no worker is ready; {}: {}",
+            worker.name, worker.condition.reason
+        ),
+        None => "it has no workers".to_owned(),
+    };
+    (HealthState::Down, reason)
+}
+
+/// Returns a verdict if too many requests have gone unserved.
+fn judge_outcomes(evidence: &Evidence) -> Option<(HealthState, String)> {
+    let Evidence {
+        last_minute,
+        latest,
+        ..
+    } = evidence;
+    let is_failing_now = is_trouble(latest.unserved(), latest);
+    if !is_failing_now && !is_trouble(last_minute.unserved(), last_minute) {
+        return None;
+    }
+    let what = match (last_minute.failed, last_minute.refused) {
+        (_, 0) => "failed",
+        (0, _) => "found no room",
+        _ => "failed or found no room",
+    };
+    let unserved = last_minute.unserved();
+    let servable = last_minute.servable();
+    let reason = format!("{unserved} of {servable} requests {what} in the last minute");
+    let has_recovered = !is_failing_now && latest.servable() >= REQUESTS_PER_ERROR;
+    Some(if has_recovered {
+        let reason = format!("{reason}, but the latest succeed");
+        (HealthState::Degraded, reason)
+    } else {
+        (HealthState::Failing, reason)
+    })
+}
+
+fn is_trouble(errors: u32, counts: &OutcomeCounts) -> bool {
+    errors > 0 && errors >= counts.servable().div_ceil(REQUESTS_PER_ERROR)
+}
+
+/// Says why the scaler cannot start the workers that it wants, if it cannot.
+fn launch_problem(status: &EndpointStatus) -> Option<String> {
+    let scaling = status.scaling.as_ref()?;
+    let ready = count_workers(status, WorkerState::Ready);
+    if scaling.wanted as usize <= ready {
+        return None;
+    }
+    scaling.groups.iter().find_map(|group| {
+        let problem = group.list_error.as_ref().or(group.last_failure.as_ref())?;
+        Some(format!(
+            "the group `{}` fails to start workers: {problem}",
+            group.name
+        ))
+    })
+}
+
+fn count_workers(status: &EndpointStatus, state: WorkerState) -> usize {
+    let workers = status.workers.iter();
+    workers
+        .filter(|worker| worker.condition.state == state)
+        .count()
+}

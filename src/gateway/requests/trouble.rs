@@ -1,0 +1,287 @@
+//! One endpoint's errors and latency over the last minute: in all, by key and by worker.
+
+use std::{
+    cmp::Reverse,
+    collections::VecDeque,
+    ops::AddAssign,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use foldhash::{HashMap, HashSet};
+
+use super::{
+    RequestRecord,
+    health::{self, Evidence},
+    window::{MINUTE, Window},
+};
+use crate::protocol::{
+    error::Cause,
+    ids::WorkerId,
+    status::EndpointStatus,
+    trouble::{
+        KeyErrors, LastError, Latency, RecentOutcomes, RequestOutcome, RequestSummary, WorkerErrors,
+    },
+};
+
+/// The short span over which errors are judged too, so that they show soon after a good minute.
+const LATEST: Duration = Duration::from_secs(10);
+/// The most keys that one endpoint follows at a time. Further ones count only in its totals.
+const MAX_KEYS: usize = 2000;
+const LISTED_KEYS: usize = 20;
+/// How many of the latest completed requests the latency is taken from.
+const MAX_TIMINGS: usize = 512;
+
+/// Numbers of requests, by how they ended.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct OutcomeCounts {
+    pub requests: u32,
+    pub failed: u32,
+    /// The requests that found no room or no worker, apart from those in `told_to_wait`.
+    pub refused: u32,
+    /// The requests that were told that a worker is starting, which is no fault of the pool.
+    pub told_to_wait: u32,
+    pub limited: u32,
+    pub invalid: u32,
+}
+
+impl AddAssign for OutcomeCounts {
+    fn add_assign(&mut self, more: Self) {
+        self.requests += more.requests;
+        self.failed += more.failed;
+        self.refused += more.refused;
+        self.told_to_wait += more.told_to_wait;
+        self.limited += more.limited;
+        self.invalid += more.invalid;
+    }
+}
+
+impl OutcomeCounts {
+    fn of(outcome: RequestOutcome, refusal: Option<Cause>) -> Self {
+        let mut counts = Self {
+            requests: 1,
+            ..Self::default()
+        };
+        match (outcome, refusal) {
+            (RequestOutcome::Failed | RequestOutcome::Stalled, _) => counts.failed = 1,
+            (RequestOutcome::Invalid, _) => counts.invalid = 1,
+            (RequestOutcome::Refused, Some(Cause::OverLimit | Cause::BudgetExceeded)) => {
+                counts.limited = 1;
+            }
+            (RequestOutcome::Refused, Some(Cause::Starting)) => counts.told_to_wait = 1,
+            (RequestOutcome::Refused, _) => counts.refused = 1,
+            _ => {}
+        }
+        counts
+    }
+
+    /// Counts the requests that the pool should have served, and has not.
+    pub fn unserved(&self) -> u32 {
+        self.failed + self.refused
+    }
+
+    /// Counts the other errors.
+    fn excused(&self) -> u32 {
+        self.told_to_wait + self.limited + self.invalid
+    }
+
+    /// Counts the requests that the pool should have served.
+    pub fn servable(&self) -> u32 {
+        self.requests - self.excused()
+    }
+}
+
+/// The outcomes of an endpoint's requests, or of one key's.
+#[derive(Default)]
+struct Outcomes {
+    counts: Window<OutcomeCounts>,
+    last_unserved: Option<LastError>,
+    last_excused: Option<LastError>,
+}
+
+impl Outcomes {
+    fn add(&mut self, counts: OutcomeCounts, error: Option<LastError>, now: Instant) {
+        self.counts.add(counts, now);
+        if counts.unserved() > 0 {
+            self.last_unserved = error;
+        } else if counts.excused() > 0 {
+            self.last_excused = error;
+        }
+    }
+
+    fn describe(&self, now: Instant) -> RecentOutcomes {
+        let counts = self.counts.sum(MINUTE, now);
+        RecentOutcomes {
+            requests: counts.requests,
+            failed: counts.failed,
+            refused: counts.refused + counts.told_to_wait,
+            limited: counts.limited,
+            invalid: counts.invalid,
+            last_error: match (counts.unserved(), counts.excused()) {
+                (0, 0) => None,
+                (0, _) => self.last_excused.clone(),
+                _ => self.last_unserved.clone(),
+            },
+        }
+    }
+}
+
+#[derive(Default)]
+struct WorkerFailures {
+    total: u64,
+    recent: Window<u32>,
+    last_error: Option<LastError>,
+}
+
+struct Timing {
+    ended_at: Instant,
+    duration_ms: u64,
+    ttft_ms: Option<u64>,
+}
+
+/// What has lately gone wrong at one endpoint.
+#[derive(Default)]
+pub struct Trouble {
+    outcomes: Outcomes,
+    by_key: HashMap<Arc<str>, Outcomes>,
+    by_worker: HashMap<WorkerId, WorkerFailures>,
+    timings: VecDeque<Timing>,
+    /// The requests that went unserved since [`Self::sample`] was last called.
+    unserved_since_sample: u32,
+    /// The workers' finished requests and open tokens while requests wait, and since when those
+    /// have been the same.
+    standstill: Option<((u64, u64), Instant)>,
+}
+
+impl Trouble {
+    /// Counts a closed request. `summary` is the record's.
+    pub fn record_request(
+        &mut self,
+        record: &RequestRecord,
+        summary: &RequestSummary,
+        now: Instant,
+    ) {
+        let counts = OutcomeCounts::of(summary.outcome, record.refusal);
+        let error = summary.error.as_deref().map(|message| LastError {
+            message: message.into(),
+            unix_ms: summary.unix_ms + summary.duration_ms,
+            request_id: Some(record.request_id.clone()),
+        });
+        self.unserved_since_sample += counts.unserved();
+        if self.by_key.len() < MAX_KEYS || self.by_key.contains_key(&record.key) {
+            let of_key = self.by_key.entry(record.key.clone()).or_default();
+            of_key.add(counts, error.clone(), now);
+        }
+        self.outcomes.add(counts, error, now);
+        // A call that only counts tokens has no usage, and would lower the latency.
+        if summary.outcome == RequestOutcome::Completed && summary.usage.is_some() {
+            if self.timings.len() == MAX_TIMINGS {
+                self.timings.pop_front();
+            }
+            self.timings.push_back(Timing {
+                ended_at: now,
+                duration_ms: summary.duration_ms,
+                ttft_ms: summary.ttft_ms,
+            });
+        }
+    }
+
+    /// Counts an attempt that has failed on `worker`.
+    pub fn record_failure(&mut self, worker: &WorkerId, error: LastError, now: Instant) {
+        let failures = self.by_worker.entry(worker.clone()).or_default();
+        failures.total += 1;
+        failures.recent.add(1, now);
+        failures.last_error = Some(error);
+    }
+
+    /// Puts a worker's own account of a failure in place of the gateway's, which knows less.
+    pub fn reword_failure(&mut self, worker: &WorkerId, message: Arc<str>) {
+        let failures = self.by_worker.get_mut(worker);
+        if let Some(error) = failures.and_then(|failures| failures.last_error.as_mut()) {
+            error.message = message;
+        }
+    }
+
+    /// Notes whether the pool makes progress, and forgets the keys and workers that have gone. Call
+    /// it every few seconds. Returns the number of unserved requests since the last call.
+    pub fn sample(&mut self, status: &EndpointStatus, now: Instant) -> u32 {
+        let workers = || status.workers.iter();
+        let progress = (
+            workers().map(|worker| worker.completed).sum(),
+            workers().map(|worker| worker.open_cost).sum(),
+        );
+        self.standstill = match self.standstill {
+            _ if status.queue_depth == 0 => None,
+            Some((before, since)) if before == progress => Some((before, since)),
+            _ => Some((progress, now)),
+        };
+        self.by_key.retain(|_, key| !key.counts.is_empty(now));
+        if !self.by_worker.is_empty() {
+            let present: HashSet<_> = workers().map(|worker| &worker.id).collect();
+            self.by_worker.retain(|id, _| present.contains(id));
+        }
+        std::mem::take(&mut self.unserved_since_sample)
+    }
+
+    /// Fills in the errors, the latency and the health of an endpoint's status.
+    pub fn describe(&self, status: &mut EndpointStatus, now: Instant) {
+        for worker in &mut status.workers {
+            if let Some(failures) = self.by_worker.get(&worker.id) {
+                worker.errors = WorkerErrors {
+                    failed: failures.total,
+                    failed_recently: failures.recent.sum(MINUTE, now),
+                    last_error: failures.last_error.clone(),
+                };
+            }
+        }
+        status.recent = self.outcomes.describe(now);
+        status.latency = self.latency(now);
+        status.key_errors = self.key_errors(now);
+        let failures = self.by_worker.values();
+        let evidence = Evidence {
+            last_minute: self.outcomes.counts.sum(MINUTE, now),
+            latest: self.outcomes.counts.sum(LATEST, now),
+            latest_failed_attempts: failures.map(|worker| worker.recent.sum(LATEST, now)).sum(),
+            standstill: self
+                .standstill
+                .map_or(Duration::ZERO, |(_, since)| now - since),
+        };
+        status.health = health::judge(status, &evidence);
+    }
+
+    fn key_errors(&self, now: Instant) -> Vec<KeyErrors> {
+        let describe = |(key, outcomes): (&Arc<str>, &Outcomes)| KeyErrors {
+            key: key.clone(),
+            recent: outcomes.describe(now),
+        };
+        let mut keys: Vec<_> = self.by_key.iter().map(describe).collect();
+        keys.retain(|key| key.recent.last_error.is_some());
+        keys.sort_unstable_by_key(|KeyErrors { key, recent }| {
+            let errors = (
+                recent.failed + recent.refused,
+                recent.limited + recent.invalid,
+            );
+            (Reverse(errors), key.clone())
+        });
+        keys.truncate(LISTED_KEYS);
+        keys
+    }
+
+    fn latency(&self, now: Instant) -> Latency {
+        let percentiles = |of: fn(&Timing) -> Option<u64>| {
+            let timings = self.timings.iter();
+            let recent = timings.filter(|timing| now < timing.ended_at + MINUTE);
+            let mut times: Vec<_> = recent.filter_map(of).collect();
+            times.sort_unstable();
+            [50, 95].map(|percent| times.get(times.len() * percent / 100).copied())
+        };
+        let [duration_p50_ms, duration_p95_ms] = percentiles(|timing| Some(timing.duration_ms));
+        let [ttft_p50_ms, ttft_p95_ms] = percentiles(|timing| timing.ttft_ms);
+        Latency {
+            duration_p50_ms,
+            duration_p95_ms,
+            ttft_p50_ms,
+            ttft_p95_ms,
+        }
+    }
+}
