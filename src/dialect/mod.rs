@@ -46,6 +46,7 @@ mod reader;
 pub mod reserved_fields;
 pub mod responses;
 pub mod resume;
+mod sequences;
 mod sglang;
 mod stencil;
 mod tensorrt_llm;

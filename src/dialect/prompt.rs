@@ -8,6 +8,7 @@ use std::{ops::Range, sync::LazyLock};
 use memchr::memmem::{self, Finder};
 
 use super::frame::TokenCount;
+pub use super::sequences::sequences;
 use crate::{json::Object, request::prefix::Prefix};
 
 /// The fields that make up a prompt, in the order in which chat templates render them. Those from
