@@ -39,6 +39,9 @@ pub struct RequestInfo {
     /// `/route/`, or a proxied body's limit on output, or else a default. An embedding counts as 1.
     /// It is not enforced.
     pub cost: u32,
+    /// The number of sequences that the engine generates, each with `cost` tokens. It is 1 if the
+    /// body has not been seen.
+    pub sequences: u32,
     /// The estimated length of the prompt in tokens, or 0 if the prompt has not been seen. A call
     /// to `/route/` that names a prefix is given an assumed length.
     pub prompt_tokens: u32,
@@ -82,6 +85,7 @@ impl RequestInfo {
             route: Cow::Borrowed(""),
             model: None,
             cost,
+            sequences: 1,
             prompt_tokens: 0,
             body_bytes: 0,
             prefix: Prefix::default(),

@@ -102,6 +102,7 @@ pub async fn accept(
     };
     if !is_auxiliary(route) {
         info.prompt_tokens = prompt::estimate_tokens(&body);
+        info.sequences = prompt::sequences(&body);
         info.prefix = public_api::cacheable_prefix(route, &body);
     }
     let mut slot = slot_request(info, endpoint, &key, queue_options(&head.headers)?);

@@ -85,6 +85,12 @@ impl Object {
         self.fields.iter().map(|(name, _)| name.as_str())
     }
 
+    /// Lists each field's name and its value's JSON text, in order and with any repeats.
+    pub fn fields(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        let fields = self.fields.iter();
+        fields.map(|(name, value)| (name.as_str(), &value[..]))
+    }
+
     /// Tells whether the field is present and not `null`.
     pub fn has(&self, name: &str) -> bool {
         self.raw(name).is_some()
