@@ -1,8 +1,11 @@
-//! `usher check`: validates a config file, and prints a summary of its endpoints.
+//! `usher check`: validates a config file, and prints a summary of its endpoints and teams.
 
 use std::{path::PathBuf, process::ExitCode};
 
-use super::config_file::{DEFAULT_CONFIG_PATH, read_config};
+use super::{
+    config_file::{DEFAULT_CONFIG_PATH, read_config},
+    keys::describe_budgets,
+};
 use crate::config::{Config, EndpointConfig};
 
 #[derive(clap::Args)]
@@ -27,6 +30,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     print_line!("{} is valid", path.display());
     for endpoint in &config.endpoints {
         print_endpoint(&config, endpoint);
+    }
+    for team in &config.teams {
+        if team.budgets.is_empty() {
+            print_line!("  team {}: no budget", team.name);
+        } else {
+            print_line!("  team {}: {}", team.name, describe_budgets(&team.budgets));
+        }
     }
     for warning in config.warnings() {
         print_line!("warning: {warning}");
@@ -53,6 +63,13 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
         endpoint.scheduling.policy.name(),
         endpoint.workers.len(),
     );
+    if let Some(prices) = endpoint.token_prices {
+        print_line!(
+            "    charges ${} for a million prompt tokens, and ${} for a million output tokens",
+            prices.input,
+            prices.output
+        );
+    }
     for target in &endpoint.split.0 {
         print_line!(
             "    sends {} of its conversations to {}",

@@ -33,7 +33,10 @@ pub use self::{
     scaling::ScalingConfig,
     source::{EnvLookup, decode},
 };
-use crate::protocol::{base_url::BaseUrl, budget::Budgets, keys::KeySettings, secret::Digest};
+use crate::{
+    protocol::{base_url::BaseUrl, budget::Budgets, keys::KeySettings, secret::Digest},
+    text::suggest,
+};
 
 /// The whole configuration of one gateway.
 #[derive(Debug, Clone)]
@@ -78,6 +81,7 @@ pub struct Config {
     pub max_workers: usize,
     /// The API keys that the file defines. The store holds any others.
     pub keys: Vec<KeyConfig>,
+    /// The teams. A stored key may name a team that is no longer among them.
     pub teams: Vec<TeamConfig>,
     pub endpoints: Vec<EndpointConfig>,
 }
@@ -168,6 +172,20 @@ impl Config {
             .collect()
     }
 
+    /// Returns `name` if a team has it, and otherwise an error that suggests the nearest name.
+    pub fn find_team(&self, name: &str) -> Result<Arc<str>, String> {
+        if let Some(team) = self.teams.iter().find(|team| *team.name == *name) {
+            return Ok(team.name.clone());
+        }
+        let names: Vec<_> = self.teams.iter().map(|team| &*team.name).collect();
+        let advice = if names.is_empty() {
+            "add a [[teams]] table for it to the config".into()
+        } else {
+            suggest(name, &names)
+        };
+        Err(format!("there is no team of this name; {advice}"))
+    }
+
     /// Tells whether any endpoint can start workers of its own.
     pub fn has_groups(&self) -> bool {
         self.endpoints
@@ -236,5 +254,7 @@ impl KeyConfig {
     }
 }
 
+#[cfg(test)]
+mod budget_tests;
 #[cfg(test)]
 mod tests;

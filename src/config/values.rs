@@ -17,6 +17,10 @@ use crate::protocol::{base_url::BaseUrl, ids::WorkerId};
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The highest price, in dollars per hour. It is far above any real one, and keeps sums finite.
 const MAX_PRICE: f64 = 1e6;
+/// The largest budget in dollars.
+const MAX_BUDGET_DOLLARS: f64 = 1e12;
+/// The largest budget in tokens. A double, and so any reader of JSON, holds it exactly.
+const MAX_BUDGET_TOKENS: u64 = 1_000_000_000_000_000;
 /// The largest value of any setting that counts workers.
 pub const MAX_WORKERS: u32 = 10_000;
 
@@ -122,6 +126,27 @@ pub fn is_price(price: f64) -> bool {
     (0.0..=MAX_PRICE).contains(&price)
 }
 
+/// Parses a price in dollars per million tokens, with or without a `$`.
+pub fn token_price(text: &str) -> Result<f64, String> {
+    // `abs` turns a price of -0 into 0, which would otherwise show its sign in every bill.
+    price(text)
+        .map(f64::abs)
+        .map_err(|_| "not a price; write dollars per million tokens, like 0.40".into())
+}
+
+/// Parses a budget in dollars, with or without a `$`.
+pub fn dollar_budget(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_start_matches('$');
+    parse_in(number, &(f64::MIN_POSITIVE..=MAX_BUDGET_DOLLARS)).ok_or_else(|| {
+        format!("must be dollars above 0 and up to {MAX_BUDGET_DOLLARS}, like 500 or 2.50")
+    })
+}
+
+/// Parses a budget in tokens.
+pub fn token_budget(text: &str) -> Result<u64, String> {
+    whole_number_in(text, 1..=MAX_BUDGET_TOKENS)
+}
+
 /// Parses a whole number from 0 up.
 pub fn count(text: &str) -> Result<u32, String> {
     whole_number_in(text, 0..=u32::MAX)
@@ -196,7 +221,8 @@ pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 128)
 }
 
-/// Parses an API key's name, which is kept short because every ticket and report carries it.
+/// Parses an API key's name, which is kept short because every ticket and report carries it. A
+/// team's name follows the same rule.
 pub fn key_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 64)
 }

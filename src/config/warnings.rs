@@ -1,13 +1,13 @@
 //! Warnings about a config that is valid but probably not what its author meant.
 
 use super::{
-    Config,
+    Config, KeyConfig,
     database::Database,
     endpoint::EndpointConfig,
     group::Group,
     split::{Share, Split},
 };
-use crate::protocol::base_url::BaseUrl;
+use crate::protocol::{base_url::BaseUrl, budget::Budgets};
 
 impl Config {
     /// Returns a sentence for each setting that is allowed but is probably a mistake.
@@ -33,8 +33,37 @@ impl Config {
                      add one under [[keys]], or with `usher keys create`"
                 ));
             }
+            if is_free_by_omission(endpoint)
+                && let Some(owner) = self.dollar_budget_on(name)
+            {
+                warnings.push(format!(
+                    "endpoint `{name}` has neither token prices nor priced workers, so using it \
+                     never reaches the dollar budget of {owner}; \
+                     set input_price and output_price, or give its workers a price"
+                ));
+            }
         }
         warnings
+    }
+
+    /// Names the first key or team that has a budget in dollars and may use the endpoint.
+    fn dollar_budget_on(&self, endpoint: &str) -> Option<String> {
+        let is_split_target = self.is_split_target(endpoint);
+        let may_use = |key: &KeyConfig| is_split_target || key.may_use(endpoint);
+        for key in &self.keys {
+            if counts_dollars(&key.settings.budgets) && may_use(key) {
+                return Some(format!("key `{}`", key.name));
+            }
+        }
+        for team in &self.teams {
+            let is_member = |key: &&KeyConfig| key.settings.team.as_ref() == Some(&team.name);
+            let mut members = self.keys.iter().filter(is_member).peekable();
+            // A team with no key in the file has its keys in the store, where any may use it.
+            if counts_dollars(&team.budgets) && (members.peek().is_none() || members.any(may_use)) {
+                return Some(format!("team `{}`", team.name));
+            }
+        }
+        None
     }
 
     fn is_split_target(&self, name: &str) -> bool {
@@ -109,4 +138,27 @@ fn can_get_workers(endpoint: &EndpointConfig) -> bool {
         || !endpoint.discover.is_empty()
         || !endpoint.scaling.groups.is_empty()
         || endpoint.vast.is_some()
+}
+
+/// Tells whether the endpoint's usage is certain to cost nothing, although the file does not say
+/// so. A sidecar that joins by itself and a discovered pod may each bring a price of their own.
+fn is_free_by_omission(endpoint: &EndpointConfig) -> bool {
+    if endpoint.token_prices.is_some()
+        || endpoint.join_token.is_some()
+        || !endpoint.discover.is_empty()
+        || !can_get_workers(endpoint)
+    {
+        return false;
+    }
+    let mut prices: Vec<f64> = endpoint.workers.iter().map(|worker| worker.price).collect();
+    prices.extend(endpoint.scaling.groups.iter().map(|group| group.price));
+    if let Some(vast) = &endpoint.vast {
+        prices.push(vast.price);
+        prices.extend(vast.prices.values());
+    }
+    prices.iter().all(|price| *price == 0.0)
+}
+
+fn counts_dollars(budgets: &Budgets) -> bool {
+    budgets.dollars_per_day.is_some() || budgets.dollars_per_month.is_some()
 }

@@ -77,7 +77,9 @@ pub enum KeyState {
 #[schema(as = Key, examples(json!({
     "name": "app", "state": "active", "in_config": false, "endpoints": ["llama"], "priority": 0,
     "requests_per_minute": 600, "tokens_per_minute": null, "max_concurrent": null,
-    "max_unused_tickets": null, "expires_at": "2030-01-31T00:00:00Z",
+    "max_unused_tickets": null, "team": "search", "dollars_per_day": null,
+    "dollars_per_month": 100, "tokens_per_day": null, "tokens_per_month": null,
+    "expires_at": "2030-01-31T00:00:00Z",
     "created_at": "2027-01-04T09:30:00Z", "revoked_at": null
 })))]
 pub struct KeyStatus {

@@ -39,6 +39,23 @@ pub struct Priority(i8);
 #[schema(minimum = 1, maximum = 4_294_967_295_i64)]
 pub struct Limit(Option<u64>);
 
+/// The name of one of the config's teams, or `null` for none.
+#[derive(ToSchema)]
+#[schema(pattern = "^[A-Za-z0-9._:/@+-]{1,64}$")]
+pub struct Team(Option<String>);
+
+/// The most dollars in a calendar period in UTC, over all endpoints and gateways, or `null` for no
+/// limit.
+#[derive(ToSchema)]
+#[schema(exclusive_minimum = 0, maximum = 1_000_000_000_000_i64)]
+pub struct DollarBudget(Option<f64>);
+
+/// The most prompt and output tokens in a calendar period in UTC, over all endpoints and gateways,
+/// or `null` for no limit.
+#[derive(ToSchema)]
+#[schema(minimum = 1, maximum = 1_000_000_000_000_000_i64)]
+pub struct TokenBudget(Option<u64>);
+
 /// When an API key stops working, or `null` for never.
 #[derive(ToSchema)]
 pub struct Expiry(Option<Moment>);

@@ -8,6 +8,7 @@ use std::{io::Write, process::ExitCode};
 
 use http::Method;
 
+pub use self::output::describe_budgets;
 use self::{
     output::{OutputFormat, key_table},
     settings::KeyFlags,
@@ -36,7 +37,7 @@ enum Command {
         #[command(flatten)]
         settings: KeyFlags,
     },
-    /// Change a key's endpoints, limits or expiry
+    /// Change a key's endpoints, limits, team, budgets or expiry
     #[command(arg_required_else_help = true)]
     Update {
         name: String,

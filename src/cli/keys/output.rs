@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::{
     protocol::{
+        budget::{BudgetKind, Budgets},
         keys::{KeyLimits, KeyState, KeyStatus},
         usage::UsageRow,
     },
@@ -12,7 +13,7 @@ use crate::{
 };
 
 // In both tables, a leading `>` aligns a column to the right.
-const KEY_HEADINGS: [&str; 7] = [
+const KEY_HEADINGS: [&str; 9] = [
     "key",
     "state",
     "endpoints",
@@ -20,6 +21,8 @@ const KEY_HEADINGS: [&str; 7] = [
     ">priority",
     "expires (UTC)",
     "created (UTC)",
+    "team",
+    "budgets",
 ];
 const USAGE_HEADINGS: [&str; 7] = [
     "period (UTC)",
@@ -61,7 +64,7 @@ pub fn key_table(keys: &[KeyStatus]) -> String {
     table(KEY_HEADINGS, keys.iter().map(key_row))
 }
 
-fn key_row(key: &KeyStatus) -> [String; 7] {
+fn key_row(key: &KeyStatus) -> [String; 9] {
     let state = match key.state {
         KeyState::Active => "active",
         KeyState::Expired => "expired",
@@ -79,6 +82,8 @@ fn key_row(key: &KeyStatus) -> [String; 7] {
         key.settings.priority.to_string(),
         key.settings.expires_at.map(format_time).unwrap_or_default(),
         key.created_at.map_or("in the config".into(), format_time),
+        key.settings.team.as_deref().unwrap_or_default().into(),
+        describe_budgets(&key.settings.budgets),
     ]
 }
 
@@ -96,6 +101,18 @@ fn describe_limits(limits: &KeyLimits) -> String {
             parts.push(format!("{limit} {unit}"));
         }
     }
+    parts.join(", ")
+}
+
+/// Lists the budgets that are set, as in "$500/month, 2000000 tokens/day".
+pub fn describe_budgets(budgets: &Budgets) -> String {
+    let describe = |(kind, limit): (BudgetKind, f64)| match kind {
+        BudgetKind::DollarsPerDay => format!("${limit}/day"),
+        BudgetKind::DollarsPerMonth => format!("${limit}/month"),
+        BudgetKind::TokensPerDay => format!("{limit} tokens/day"),
+        BudgetKind::TokensPerMonth => format!("{limit} tokens/month"),
+    };
+    let parts: Vec<_> = budgets.limits().map(describe).collect();
     parts.join(", ")
 }
 

@@ -39,6 +39,21 @@ pub struct KeyFlags {
     /// The most unspent tickets that the key may hold, at each gateway; `none` removes the limit
     #[arg(long, value_name = "N")]
     max_unused_tickets: Option<String>,
+    /// The key's team, one of the config's, whose budgets it shares; `none` removes it
+    #[arg(long, value_name = "NAME")]
+    team: Option<String>,
+    /// The most dollars in a calendar day (UTC), over all gateways; `none` removes the budget
+    #[arg(long, allow_negative_numbers = true, value_name = "DOLLARS")]
+    dollars_per_day: Option<String>,
+    /// The most dollars in a calendar month (UTC), over all gateways; `none` removes the budget
+    #[arg(long, allow_negative_numbers = true, value_name = "DOLLARS")]
+    dollars_per_month: Option<String>,
+    /// The most tokens in a calendar day (UTC), over all gateways; `none` removes the budget
+    #[arg(long, allow_negative_numbers = true, value_name = "N")]
+    tokens_per_day: Option<String>,
+    /// The most tokens in a calendar month (UTC), over all gateways; `none` removes the budget
+    #[arg(long, allow_negative_numbers = true, value_name = "N")]
+    tokens_per_month: Option<String>,
 }
 
 impl KeyFlags {
@@ -58,13 +73,18 @@ impl KeyFlags {
         if let Some(priority) = self.priority {
             fields.insert("priority".into(), priority.into());
         }
-        let limits = [
+        let removable = [
             ("requests_per_minute", self.requests_per_minute),
             ("tokens_per_minute", self.tokens_per_minute),
             ("max_concurrent", self.max_concurrent),
             ("max_unused_tickets", self.max_unused_tickets),
+            ("team", self.team),
+            ("dollars_per_day", self.dollars_per_day),
+            ("dollars_per_month", self.dollars_per_month),
+            ("tokens_per_day", self.tokens_per_day),
+            ("tokens_per_month", self.tokens_per_month),
         ];
-        for (name, text) in limits {
+        for (name, text) in removable {
             let value = match text {
                 Some(text) if text.eq_ignore_ascii_case("none") => Value::Null,
                 Some(text) => text.into(),

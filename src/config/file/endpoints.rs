@@ -27,7 +27,10 @@ use crate::{
         source::Problem,
         values,
     },
-    protocol::{base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret},
+    protocol::{
+        base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret,
+        usage::TokenPrices,
+    },
 };
 
 /// With a shorter `report_timeout`, one late report would take a worker out of service.
@@ -44,6 +47,8 @@ pub(super) struct EndpointTable {
     join_token: Option<Scalar>,
     #[serde(default)]
     hide_prices: bool,
+    input_price: Option<Scalar>,
+    output_price: Option<Scalar>,
     #[serde(default)]
     models: Vec<Scalar>,
     #[serde(default)]
@@ -128,6 +133,7 @@ impl EndpointTable {
         )?;
         endpoint.join_token = read!(self.join_token, Secret::from_str).map(|token| token.digest());
         endpoint.hide_prices = self.hide_prices;
+        endpoint.token_prices = self.check_token_prices()?;
         endpoint.ask_for_usage = self.ask_for_usage == Some(true);
         endpoint.limits.automatic_usage = self.ask_for_usage.is_none();
         endpoint.keep_alive_in_queue = self.keep_alive_in_queue;
@@ -162,6 +168,23 @@ impl EndpointTable {
             endpoint.workers.push(BareWorker { id, price, engine });
         }
         Ok(endpoint)
+    }
+
+    /// Parses `input_price` and `output_price`. One alone is refused, since forgetting the other
+    /// would give those tokens away.
+    fn check_token_prices(&self) -> Result<Option<TokenPrices>, Problem> {
+        let missing = |key: &str| {
+            format!("{key} is missing; set it too, and write {key} = 0 if those tokens are free")
+        };
+        match (&self.input_price, &self.output_price) {
+            (None, None) => Ok(None),
+            (Some(input), None) => Err(input.problem(missing("output_price"))),
+            (None, Some(output)) => Err(output.problem(missing("input_price"))),
+            (Some(input), Some(output)) => Ok(Some(TokenPrices {
+                input: input.read("input_price", values::token_price)?,
+                output: output.read("output_price", values::token_price)?,
+            })),
+        }
     }
 
     /// Overrides the endpoint's defaults with this table's keys and those of `[limits]`.

@@ -4,10 +4,14 @@ use std::{collections::HashSet, str::FromStr, sync::Arc};
 
 use serde::Deserialize;
 
-use super::scalar::{Scalar, read, read_all};
+use super::{
+    scalar::{Scalar, read, read_all},
+    teams::read_budgets,
+};
 use crate::{
-    config::{KeyConfig, endpoint::EndpointConfig, source::Problem, values},
+    config::{Config, KeyConfig, endpoint::EndpointConfig, source::Problem, values},
     protocol::{
+        budget::Budgets,
         keys::{KeyLimits, KeySettings},
         secret::{Digest, Secret},
     },
@@ -27,16 +31,22 @@ pub struct KeyTable {
     tokens_per_minute: Option<Scalar>,
     max_concurrent: Option<Scalar>,
     max_unused_tickets: Option<Scalar>,
+    team: Option<Scalar>,
+    dollars_per_day: Option<Scalar>,
+    dollars_per_month: Option<Scalar>,
+    tokens_per_day: Option<Scalar>,
+    tokens_per_month: Option<Scalar>,
     expires_at: Option<Scalar>,
 }
 
-/// Parses the tables, and checks that no two keys share a name or a secret.
-pub fn check(tables: &[KeyTable], endpoints: &[EndpointConfig]) -> Result<Vec<KeyConfig>, Problem> {
+/// Parses the tables, and checks that no two keys share a name or a secret. `config` has the
+/// endpoints and teams that a key may name.
+pub fn check(tables: &[KeyTable], config: &Config) -> Result<Vec<KeyConfig>, Problem> {
     let mut keys = Vec::new();
     let mut names = HashSet::new();
     let mut digests = HashSet::new();
     for table in tables {
-        let key = table.check(endpoints)?;
+        let key = table.check(config)?;
         let name = &table.name;
         name.check_unique(&mut names, key.name.clone(), "another key has this name")?;
         name.check_unique(&mut digests, key.digest, "another key has the same secret")?;
@@ -46,7 +56,8 @@ pub fn check(tables: &[KeyTable], endpoints: &[EndpointConfig]) -> Result<Vec<Ke
 }
 
 impl KeyTable {
-    fn check(&self, endpoints: &[EndpointConfig]) -> Result<KeyConfig, Problem> {
+    fn check(&self, config: &Config) -> Result<KeyConfig, Problem> {
+        let endpoints = &config.endpoints;
         let digest = self.check_secret()?;
         let limits = KeyLimits {
             requests_per_minute: read!(self.requests_per_minute, values::positive_count),
@@ -64,8 +75,8 @@ impl KeyTable {
             endpoints: allowed_endpoints,
             priority,
             limits,
-            team: None,
-            budgets: Default::default(),
+            team: read!(self.team, |name| config.find_team(name)),
+            budgets: read_budgets!(self),
             expires_at: read!(self.expires_at, values::timestamp),
         };
         Ok(KeyConfig {

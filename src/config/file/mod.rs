@@ -11,6 +11,7 @@ mod kubernetes;
 mod scalar;
 mod scaling;
 mod split;
+mod teams;
 
 use std::{ops::Range, str::FromStr};
 
@@ -20,6 +21,7 @@ use self::{
     endpoints::{EndpointTable, UsedNames},
     keys::KeyTable,
     scalar::{Scalar, read, read_all},
+    teams::TeamTable,
 };
 use super::{
     CertificateFiles, Config,
@@ -56,6 +58,8 @@ struct File {
     drain_timeout: Option<Scalar>,
     #[serde(default)]
     limits: LimitsTable,
+    #[serde(default)]
+    teams: Vec<TeamTable>,
     #[serde(default)]
     keys: Vec<KeyTable>,
     #[serde(default)]
@@ -98,11 +102,12 @@ impl File {
             split::apply(&table.split, index, &mut config.endpoints)?;
         }
         check_endpoint_totals(&config)?;
-        config.keys = keys::check(&self.keys, &config.endpoints)?;
+        config.teams = teams::check(&self.teams)?;
+        config.keys = keys::check(&self.keys, &config)?;
         Ok(config)
     }
 
-    /// Returns a config with everything but its endpoints and API keys.
+    /// Returns a config with everything but its endpoints, teams and API keys.
     fn check_gateway_settings(&self, env: EnvLookup) -> Result<Config, Problem> {
         let limits = &self.limits;
         let mut config = Config::default();

@@ -14,7 +14,7 @@ use utoipa::{
 
 use crate::protocol::{
     keys::KeyStatus,
-    schema::{Expiry, Limit, Priority, Scope},
+    schema::{DollarBudget, Expiry, Limit, Priority, Scope, Team, TokenBudget},
 };
 
 /// The settings of an API key. Every field may be left out.
@@ -33,6 +33,16 @@ pub struct KeyChanges {
     max_concurrent: Limit,
     #[schema(required = false)]
     max_unused_tickets: Limit,
+    #[schema(required = false)]
+    team: Team,
+    #[schema(required = false)]
+    dollars_per_day: DollarBudget,
+    #[schema(required = false)]
+    dollars_per_month: DollarBudget,
+    #[schema(required = false)]
+    tokens_per_day: TokenBudget,
+    #[schema(required = false)]
+    tokens_per_month: TokenBudget,
     #[schema(required = false)]
     expires_at: Expiry,
 }

@@ -245,15 +245,15 @@ async fn find_stored_key(gateway: &Gateway, name: &str) -> Result<StoredKey, Api
     key.ok_or_else(no_such_key)
 }
 
-/// Returns `settings` with a request's changes, which may name only the gateway's endpoints.
+/// Returns `settings` with a request's changes, which may name only the config's endpoints and
+/// teams.
 fn changed_settings(
     gateway: &Gateway,
     settings: &KeySettings,
     changes: JsonObject,
 ) -> Result<KeySettings, ApiError> {
     let snapshot = gateway.endpoints.snapshot();
-    let endpoint_names: Vec<_> = snapshot.endpoints.keys().map(|name| &**name).collect();
-    apply_changes(settings, changes, &endpoint_names)
+    apply_changes(settings, changes, &snapshot.config)
         .map_err(|why| Cause::InvalidRequest.because(why))
 }
 
