@@ -59,6 +59,20 @@ pub fn duration_at_least(text: &str, min: Duration) -> Result<Duration, String> 
     Ok(duration)
 }
 
+/// Parses how long a rotated key's old secret goes on working: a [`duration`], or days as in `7d`.
+pub fn grace_period(text: &str) -> Result<Duration, String> {
+    const DAY: Duration = Duration::from_secs(24 * 3600);
+    const MAX_DAYS: u32 = 30;
+    let in_days = || {
+        let days = text.trim().strip_suffix(['d', 'D'])?;
+        Some(DAY * parse_in(days, &(0..=MAX_DAYS))?)
+    };
+    in_days()
+        .or_else(|| duration(text).ok())
+        .filter(|grace| *grace <= DAY * MAX_DAYS)
+        .ok_or_else(|| format!("must be a duration from 0 to {MAX_DAYS} days, like 15m, 1h or 7d"))
+}
+
 /// Parses a time such as `2027-01-31T18:00+01:00`, or a date such as `2027-01-31`, which stands for
 /// the start of that day. Without an offset, either is in UTC.
 pub fn timestamp(text: &str) -> Result<Timestamp, String> {
@@ -290,6 +304,16 @@ mod tests {
         }
         for text in ["", "-1s", "-1", "soon", "inf", "NaN", "1e30", "99999999h"] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_grace_period_is_from_nothing_to_thirty_days() {
+        for (text, hours) in [("0", 0), ("0s", 0), ("1h", 1), ("7d", 168), ("720h", 720)] {
+            assert_eq!(grace_period(text), Ok(Duration::from_secs(hours * 3600)));
+        }
+        for text in ["", "d", "-1", "-1d", "31d", "721h", "inf", "true"] {
+            assert!(grace_period(text).is_err(), "{text}");
         }
     }
 

@@ -13,6 +13,8 @@ use super::{
 };
 
 pub const KEYS_PATH: &str = "/api/keys";
+/// What follows a key's path in the route that gives the key a new secret.
+pub const ROTATE_SUFFIX: &str = "/rotate";
 pub const SIGNING_KEYS_PATH: &str = "/api/signing-keys";
 
 /// What an API key may do. The store keeps this as JSON.
@@ -80,7 +82,7 @@ pub enum KeyState {
     "max_unused_tickets": null, "team": "search", "dollars_per_day": null,
     "dollars_per_month": 100, "tokens_per_day": null, "tokens_per_month": null,
     "expires_at": "2030-01-31T00:00:00Z",
-    "created_at": "2027-01-04T09:30:00Z", "revoked_at": null
+    "created_at": "2027-01-04T09:30:00Z", "revoked_at": null, "previous_secret_expires_at": null
 })))]
 pub struct KeyStatus {
     /// The key's name. The name of a revoked key can never be used again.
@@ -99,7 +101,11 @@ pub struct KeyStatus {
     /// When the key was revoked, or `null` if it has not been.
     #[schema(required, value_type = Option<String>, format = DateTime)]
     pub revoked_at: Option<Timestamp>,
-    /// The key's secret. Only the answer to the call that made the key has it.
+    /// When the secret that the latest rotation replaced stops or stopped working, or `null` if
+    /// the key has never been rotated.
+    #[schema(required, value_type = Option<String>, format = DateTime)]
+    pub previous_secret_expires_at: Option<Timestamp>,
+    /// The key's secret. Only the answer to the call that made or rotated the key has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schema(value_type = String)]
     pub secret: Option<Secret>,

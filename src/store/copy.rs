@@ -26,13 +26,14 @@ enum ColumnType {
 
 /// The tables to copy, with the types of their columns in order. The other tables only coordinate
 /// the running gateways, or record the migrations.
-const TABLES: [(&str, &[ColumnType]); 8] = [
+const TABLES: [(&str, &[ColumnType]); 9] = [
     ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),
     ("identity", &[Integer, Text]),
     ("billing_marks", &[Text, Text, Text, Integer, Integer]),
     ("drain_marks", &[Text, Text, Integer]),
     ("api_keys", &[Text, Text, Text, Integer, Integer]),
+    ("previous_secrets", &[Text, Text, Integer]),
     (
         "launches",
         &[Text, Text, Text, Text, Text, Real, Text, Integer],

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use sqlx::{Any, any::AnyArguments, query::Query};
+use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
 
 use super::{LONG_TIMEOUT, Store, TrackedTable};
 use crate::protocol::{keys::KeySettings, secret::Digest};
@@ -21,17 +21,38 @@ pub struct StoredKey {
     pub settings: KeySettings,
     pub created_at: Timestamp,
     pub revoked_at: Option<Timestamp>,
+    /// The secret that the latest rotation replaced, if the key has been rotated.
+    pub previous_secret: Option<PreviousSecret>,
 }
 
-/// The columns of the `api_keys` table, in the order of [`StoredKey`]'s fields. The `terms` column
-/// holds the settings as JSON.
-type Row = (String, String, String, i64, Option<i64>);
+/// A secret that a rotation has replaced. It goes on working for a grace period.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct PreviousSecret {
+    pub digest: Digest,
+    /// The end of the grace period.
+    pub expires_at: Timestamp,
+}
+
+/// Selects the keys, in the order of [`StoredKey`]'s fields. `terms` holds the settings as JSON.
+const SELECT: &str = "SELECT name, api_keys.digest, terms, created_at, revoked_at,
+    previous_secrets.digest, expires_at
+    FROM api_keys LEFT JOIN previous_secrets ON key_name = name";
+
+/// The columns that [`SELECT`] gives.
+type Row = (
+    String,
+    String,
+    String,
+    i64,
+    Option<i64>,
+    Option<String>,
+    Option<i64>,
+);
 
 impl Store {
     /// Returns every API key in the store, including the revoked ones.
     pub async fn keys(&self) -> anyhow::Result<Vec<StoredKey>> {
-        let select =
-            sqlx::query_as("SELECT name, digest, terms, created_at, revoked_at FROM api_keys");
+        let select = sqlx::query_as(SELECT);
         let rows = self
             .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.pool()))
             .await?;
@@ -40,10 +61,7 @@ impl Store {
 
     /// Returns the API key of this name, even if it is revoked.
     pub async fn key(&self, name: &str) -> anyhow::Result<Option<StoredKey>> {
-        let select = sqlx::query_as(
-            "SELECT name, digest, terms, created_at, revoked_at FROM api_keys WHERE name = $1",
-        )
-        .bind(name);
+        let select = sqlx::query_as(AssertSqlSafe(format!("{SELECT} WHERE name = $1"))).bind(name);
         let row = self
             .with_timeout(select.fetch_optional(&self.pool()))
             .await?;
@@ -93,6 +111,41 @@ impl Store {
         .await
     }
 
+    /// Gives a key a new secret, and keeps `previous` in place of any earlier one. This is a
+    /// compare-and-swap: it returns `false` if the key has been revoked, or if its secret is no
+    /// longer `previous`.
+    pub async fn rotate_key(
+        &self,
+        name: &str,
+        previous: PreviousSecret,
+        new_digest: Digest,
+    ) -> anyhow::Result<bool> {
+        let replace = sqlx::query(
+            "UPDATE api_keys SET digest = $1 \
+             WHERE name = $2 AND digest = $3 AND revoked_at IS NULL",
+        )
+        .bind(new_digest.hex())
+        .bind(name)
+        .bind(previous.digest.hex());
+        let keep_previous = sqlx::query(
+            "INSERT INTO previous_secrets VALUES ($1, $2, $3) ON CONFLICT (key_name) \
+             DO UPDATE SET digest = excluded.digest, expires_at = excluded.expires_at",
+        )
+        .bind(name)
+        .bind(previous.digest.hex())
+        .bind(previous.expires_at.as_second());
+        self.with_timeout(async {
+            let mut change = self.begin_change(TrackedTable::Keys).await?;
+            if replace.execute(&mut *change).await?.rows_affected() == 0 {
+                return Ok(false);
+            }
+            keep_previous.execute(&mut *change).await?;
+            self.commit(change).await?;
+            Ok(true)
+        })
+        .await
+    }
+
     /// Revokes a key. A key that is already revoked keeps its first time of revocation.
     pub async fn revoke_key(&self, name: &str, now: Timestamp) -> anyhow::Result<()> {
         let update = sqlx::query(
@@ -121,14 +174,22 @@ impl Store {
 }
 
 fn parse_row(row: Row) -> anyhow::Result<StoredKey> {
-    let (name, digest_hex, settings_json, created_at, revoked_at) = row;
+    let (name, digest_hex, settings_json, created_at, revoked_at, previous_hex, previous_end) = row;
     let parse = || {
+        let previous_secret = match previous_hex.zip(previous_end) {
+            Some((hex, end)) => Some(PreviousSecret {
+                digest: hex.parse().ok()?,
+                expires_at: Timestamp::from_second(end).ok()?,
+            }),
+            None => None,
+        };
         Some(StoredKey {
             name: name.as_str().into(),
             digest: digest_hex.parse().ok()?,
             settings: serde_json::from_str(&settings_json).ok()?,
             created_at: Timestamp::from_second(created_at).ok()?,
             revoked_at: revoked_at.map(Timestamp::from_second).transpose().ok()?,
+            previous_secret,
         })
     };
     parse().with_context(|| format!("the key `{name}` is damaged"))

@@ -29,7 +29,7 @@ use parking_lot::Mutex;
 pub use self::{
     cluster::HeartbeatRow,
     drain_marks::{DrainMark, MAX_DRAIN_MARKS},
-    keys::StoredKey,
+    keys::{PreviousSecret, StoredKey},
     launches::LaunchRecord,
     rollouts::PendingDecision,
 };

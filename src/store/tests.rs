@@ -46,6 +46,7 @@ macro_rules! test_on_both_databases {
 test_on_both_databases!(
     gateways_that_start_together_get_the_same_secrets,
     a_key_is_made_once_changed_and_revoked,
+    of_two_rotations_from_one_secret_only_one_succeeds,
     a_signing_key_is_removed_only_once_it_is_superseded,
     usage_that_is_saved_twice_counts_once,
     the_lease_has_one_holder_and_fences_out_the_previous_one,
@@ -77,6 +78,7 @@ fn key(name: &str) -> StoredKey {
         settings: KeySettings::default(),
         created_at: timestamp(5),
         revoked_at: None,
+        previous_secret: None,
     }
 }
 
@@ -191,6 +193,34 @@ async fn a_key_is_made_once_changed_and_revoked(database: &Database) {
     );
     assert_eq!(store.keys().await.unwrap(), [last]);
     assert_eq!(store.key("other").await.unwrap(), None);
+}
+
+fn previous_secret(secret: &str) -> PreviousSecret {
+    PreviousSecret {
+        digest: Digest::of(secret),
+        expires_at: timestamp(60),
+    }
+}
+
+async fn of_two_rotations_from_one_secret_only_one_succeeds(database: &Database) {
+    let store = Store::open(database).await.unwrap();
+    store.add_key(&key("app")).await.unwrap();
+    let rotate = async |old, new| {
+        let rotated = store.rotate_key("app", previous_secret(old), Digest::of(new));
+        rotated.await.unwrap()
+    };
+    let (a_won, b_won) = tokio::join!(rotate("app", "a"), rotate("app", "b"));
+    assert_ne!(a_won, b_won);
+    let winner = if a_won { "a" } else { "b" };
+    assert!(rotate(winner, "c").await);
+    let expected = StoredKey {
+        digest: Digest::of("c"),
+        previous_secret: Some(previous_secret(winner)),
+        ..key("app")
+    };
+    assert_eq!(store.keys().await.unwrap(), [expected]);
+    store.revoke_key("app", timestamp(9)).await.unwrap();
+    assert!(!rotate("c", "d").await);
 }
 
 async fn a_signing_key_is_removed_only_once_it_is_superseded(database: &Database) {
@@ -351,6 +381,8 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
     for name in ["kept", "revoked"] {
         first.add_key(&key(name)).await.unwrap();
     }
+    let rotated = first.rotate_key("kept", previous_secret("kept"), Digest::of("new"));
+    assert!(rotated.await.unwrap());
     first.revoke_key("revoked", timestamp(9)).await.unwrap();
     let epoch = None;
     first

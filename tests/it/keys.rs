@@ -1,5 +1,5 @@
-//! Tests of API keys that are created while the gateway runs, of their usage records, and of
-//! rotating the key that signs tickets.
+//! Tests of API keys that are created while the gateway runs, of their teams, budgets, usage
+//! and rotation, and of rotating the key that signs tickets.
 
 use nix::sys::signal::Signal;
 
@@ -68,6 +68,138 @@ async fn a_key_is_created_scoped_limited_expired_and_revoked_while_running() {
     }
     gateway.process.wait_for_output("name: a name is").await;
     assert!(!gateway.process.output().contains(&secret));
+}
+
+#[tokio::test]
+async fn a_team_and_budgets_are_set_listed_and_removed_and_the_key_outlasts_its_team() {
+    let engine = Engine::start("").await;
+    let workers = format!("workers = [{{ url = '{}' }}]", engine.url);
+    let gateway = Gateway::start(&format!("{workers}\n[[teams]]\nname = 'search'")).await;
+    let secret = gateway
+        .create_key("a --team search --dollars-per-day 2.50 --tokens-per-month 9000000000")
+        .await;
+    let listing = gateway.run_command("keys list").await;
+    assert!(
+        listing.contains("search") && listing.contains("9000000000 tokens/month, $2.5/day"),
+        "{listing}"
+    );
+    let url = format!("{}/api/keys/a", gateway.admin_url);
+    for (change, message) in [
+        (json!({"team": "serch"}), "did you mean `search`?"),
+        (json!({"team": 7}), "team: must be a team's name"),
+        (json!({"dollars_per_month": 0}), "must be dollars above 0"),
+        (json!({"dollars_per_day": "NaN"}), "must be dollars above 0"),
+        (json!({"tokens_per_day": 1.5}), "must be a whole number"),
+    ] {
+        assert_refused(HTTP.patch(&url).json(&change), 400, message).await;
+    }
+
+    gateway.reload_with("name = 'search'", "name = 'ads'");
+    gateway.process.wait_for_output("has been reloaded").await;
+    assert_eq!(status_of(gateway.completion_request(&secret, 1)).await, 200);
+    let settings_after = async |flags: &str| {
+        gateway.run_command(&format!("keys update a {flags}")).await;
+        let key = get_json(url.clone()).await;
+        json!([key["team"], key["dollars_per_day"], key["tokens_per_month"]])
+    };
+    assert_eq!(
+        settings_after("--tokens-per-month none").await,
+        json!(["search", 2.5, null])
+    );
+    assert_eq!(
+        settings_after("--team none --dollars-per-day none").await,
+        json!([null, null, null])
+    );
+}
+
+/// Returns the route key that Vast's SDK is given for `secret`.
+async fn route_key(gateway: &Gateway, secret: &str) -> String {
+    let listing = HTTP.get(format!("{}/api/v0/endptjobs/", gateway.url));
+    let listing = json_of(listing.bearer_auth(secret)).await;
+    listing["results"][0]["api_key"].as_str().unwrap().into()
+}
+
+/// Rotates a key, and returns the new secret.
+async fn rotate(gateway: &Gateway, arguments: &str) -> String {
+    let printed = gateway
+        .run_command(&format!("keys rotate {arguments}"))
+        .await;
+    let secret = printed.lines().find(|line| line.starts_with("usher-"));
+    secret.unwrap().into()
+}
+
+/// Returns the statuses of a proxied request with `secret`, and of `/route/` with `route_key`.
+async fn statuses(gateway: &Gateway, secret: &str, route_key: &str) -> [u16; 2] {
+    let route = gateway.route_request(json!({"endpoint": "llm", "api_key": route_key}));
+    [
+        status_of(gateway.completion_request(secret, 1)).await,
+        status_of(route).await,
+    ]
+}
+
+#[tokio::test]
+async fn an_old_secret_and_its_route_keys_work_only_during_their_grace() {
+    let engine = Engine::start("").await;
+    let (mut gateway, _) = Topology::Bare.start(&engine.url, "").await;
+    // The name ends like the route that rotates a key.
+    let first = gateway.create_key("a/rotate").await;
+    let first_route_key = route_key(&gateway, &first).await;
+    let second = rotate(&gateway, "a/rotate").await;
+    let second_route_key = route_key(&gateway, &second).await;
+    gateway.restart().await;
+    gateway.wait_for_ready(1).await;
+    assert_eq!(statuses(&gateway, &first, &first_route_key).await, [200; 2]);
+    assert_eq!(
+        statuses(&gateway, &second, &second_route_key).await,
+        [200; 2]
+    );
+    assert_eq!(route_key(&gateway, &first).await, first_route_key);
+    assert_ne!(second_route_key, first_route_key);
+
+    let third = rotate(&gateway, "a/rotate --grace 1s").await;
+    assert_eq!(statuses(&gateway, &first, &first_route_key).await, [401; 2]);
+    eventually("the grace period ends", async || {
+        statuses(&gateway, &second, &second_route_key).await == [401; 2]
+    })
+    .await;
+    assert_refused(gateway.completion_request(&second, 1), 401, "was rotated").await;
+    assert_eq!(status_of(gateway.completion_request(&third, 1)).await, 200);
+
+    rotate(&gateway, "a/rotate --grace 0").await;
+    assert_refused(gateway.completion_request(&third, 1), 401, "was rotated").await;
+    assert!(!gateway.process.output().contains(&third));
+}
+
+#[tokio::test]
+async fn both_secrets_of_a_rotated_key_share_its_limits_and_its_revocation() {
+    let engine = Engine::start("").await;
+    let (gateway, _) = Topology::Bare.start(&engine.url, "").await;
+    let old = gateway.create_key("a --requests-per-minute 1").await;
+    assert_eq!(status_of(gateway.completion_request(&old, 1)).await, 200);
+    let url = format!("{}/api/keys/a", gateway.admin_url);
+    assert_refused(HTTP.post(&url), 405, "does not take POST").await;
+    let rotated = json_of(HTTP.post(format!("{url}/rotate"))).await;
+    let secrets = [&old, rotated["secret"].as_str().unwrap()];
+    for secret in secrets {
+        let request = gateway.completion_request(secret, 1);
+        assert_refused(request, 429, "requests_per_minute").await;
+    }
+    gateway.run_command("keys revoke a").await;
+    for secret in secrets {
+        assert_refused(gateway.completion_request(secret, 1), 401, "revoked").await;
+    }
+    for (arguments, message) in [
+        ("a", "revoked for good; create another"),
+        ("app", "is in the config file; change it there"),
+        ("b", "there is no key of this name"),
+        (
+            "a --grace 31d",
+            "grace: must be a duration from 0 to 30 days",
+        ),
+    ] {
+        let mut command = gateway.start_command(&format!("keys rotate {arguments}"));
+        command.assert_fails_with(message).await;
+    }
 }
 
 /// In each round the key `team` makes a proxied request, the key `app` uses a ticket, and the

@@ -10,6 +10,15 @@ use tokio::sync::mpsc;
 use crate::support::*;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/states");
+/// The fields of a key that formats 1 and 2 do not have.
+const LATER_KEY_FIELDS: [&str; 6] = [
+    "team",
+    "dollars_per_day",
+    "dollars_per_month",
+    "tokens_per_day",
+    "tokens_per_month",
+    "previous_secret_expires_at",
+];
 
 /// Takes one new key after another through three steps, until the gateway stops answering or 1,000
 /// keys are done: create (step 0), set the priority to 7 (step 1) and revoke (step 2). Sends the
@@ -169,9 +178,19 @@ async fn assert_format_opens_whole(format: u32) {
             get_json(format!("{}/.well-known/jwks.json", gateway.url)).await,
             expected["jwks"]
         );
+        // The fields that were added after a format must be there, and empty.
+        let mut expected_keys = expected["keys"].clone();
+        for key in expected_keys.as_array_mut().unwrap() {
+            for field in LATER_KEY_FIELDS {
+                key.as_object_mut()
+                    .unwrap()
+                    .entry(field)
+                    .or_insert(Value::Null);
+            }
+        }
         assert_eq!(
             (json!(gateway.keys().await), gateway.usage().await),
-            (expected["keys"].clone(), expected["usage"].clone())
+            (expected_keys, expected["usage"].clone())
         );
         // Vast's listing of endpoints shows a key that is derived from the caller's, which must
         // stay the same too.

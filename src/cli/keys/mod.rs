@@ -7,6 +7,7 @@ mod usage;
 use std::{io::Write, process::ExitCode};
 
 use http::Method;
+use serde_json::json;
 
 pub use self::output::describe_budgets;
 use self::{
@@ -14,7 +15,7 @@ use self::{
     settings::KeyFlags,
 };
 use super::admin::{AdminClient, url_encode};
-use crate::protocol::keys::{KEYS_PATH, KeyStatus, Rotation, SIGNING_KEYS_PATH};
+use crate::protocol::keys::{KEYS_PATH, KeyStatus, ROTATE_SUFFIX, Rotation, SIGNING_KEYS_PATH};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,6 +45,14 @@ enum Command {
         #[command(flatten)]
         settings: KeyFlags,
     },
+    /// Give a key a new secret and print it. The key keeps its name, limits, budgets and usage
+    Rotate {
+        name: String,
+        /// How long the old secret goes on working, from 0 to 30d. Any secret before that one ends
+        /// at once [default: 1h]
+        #[arg(long, allow_hyphen_values = true, value_name = "DURATION")]
+        grace: Option<String>,
+    },
     /// Disable a key permanently. The record of its usage is kept
     Revoke { name: String },
     /// Show or export the requests, tokens and dollars of each key
@@ -63,6 +72,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         Command::List => list(admin, format).await,
         Command::Create { name, settings } => create(admin, format, name, settings).await,
         Command::Update { name, settings } => update(admin, format, &name, settings).await,
+        Command::Rotate { name, grace } => rotate(admin, format, &name, grace).await,
         Command::Revoke { name } => revoke(admin, format, &name).await,
         Command::Usage(args) => usage::run(admin, format, args).await,
         Command::RotateSigningKey => rotate_signing_key(admin, format).await,
@@ -84,13 +94,33 @@ async fn create(
     let mut body = settings.into_json()?;
     body["name"] = name.into();
     let key: KeyStatus = admin.call_with_body(Method::POST, KEYS_PATH, &body).await?;
-    // Only the secret goes to standard output, so that a script can capture it.
-    let _ = writeln!(
-        std::io::stderr(),
-        "Created `{}`. Keep its secret now: it cannot be shown again.",
+    print_secret(format, &key, &format!("Created `{}`.", key.name))
+}
+
+async fn rotate(
+    admin: &AdminClient,
+    format: OutputFormat,
+    name: &str,
+    grace: Option<String>,
+) -> anyhow::Result<()> {
+    let path = key_path(name) + ROTATE_SUFFIX;
+    let body = json!({"grace": grace});
+    let key: KeyStatus = admin.call_with_body(Method::POST, &path, &body).await?;
+    let end = key.previous_secret_expires_at.unwrap_or_default();
+    let news = format!(
+        "Rotated `{}`. Its old secret is refused from {end}.",
         key.name
     );
-    format.print(&key, || match &key.secret {
+    print_secret(format, &key, &news)
+}
+
+/// Prints a key's new secret. Only that goes to standard output, so that a script can capture it.
+fn print_secret(format: OutputFormat, key: &KeyStatus, news: &str) -> anyhow::Result<()> {
+    let _ = writeln!(
+        std::io::stderr(),
+        "{news} Keep the new secret now: it cannot be shown again."
+    );
+    format.print(key, || match &key.secret {
         Some(secret) => secret.expose().into(),
         None => String::new(),
     })

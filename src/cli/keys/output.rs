@@ -65,7 +65,9 @@ pub fn key_table(keys: &[KeyStatus]) -> String {
 }
 
 fn key_row(key: &KeyStatus) -> [String; 9] {
+    let is_in_grace = key.previous_secret_expires_at > Some(Timestamp::now());
     let state = match key.state {
+        KeyState::Active if is_in_grace => "active, two secrets",
         KeyState::Active => "active",
         KeyState::Expired => "expired",
         KeyState::Revoked => "revoked",

@@ -1,4 +1,4 @@
-//! The OpenAPI schemas of the bodies that create and change API keys.
+//! The OpenAPI schemas of the bodies that create, change and rotate API keys.
 //!
 //! No message type fits these bodies, because the handlers read a request field by field.
 
@@ -9,7 +9,7 @@
 
 use utoipa::{
     PartialSchema, ToSchema,
-    openapi::{ObjectBuilder, RefOr, Schema, Type},
+    openapi::{ObjectBuilder, RefOr, Schema, Type, schema::SchemaType},
 };
 
 use crate::protocol::{
@@ -71,7 +71,31 @@ impl PartialSchema for NewKey {
     }
 }
 
-/// An API key that has just been created.
+/// How to rotate an API key. The body may be left out.
+#[derive(ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RotationOptions {
+    /// How long the old secret goes on working, from `0` to `30d`: a duration such as `15m` or
+    /// `7d`, or a number of seconds. The default is `1h`.
+    #[schema(required = false, inline)]
+    grace: Grace,
+}
+
+/// A duration as text, or in seconds.
+struct Grace;
+
+impl ToSchema for Grace {}
+
+impl PartialSchema for Grace {
+    fn schema() -> RefOr<Schema> {
+        let types = [Type::String, Type::Number, Type::Null];
+        ObjectBuilder::new()
+            .schema_type(SchemaType::from_iter(types))
+            .into()
+    }
+}
+
+/// An API key that has just been created or rotated.
 #[derive(ToSchema)]
 pub struct CreatedKey {
     #[serde(flatten)]

@@ -32,13 +32,13 @@ use crate::{
 };
 
 /// The route of one key. Its parameter is a wildcard, because a key's name may hold slashes.
-const KEY_PATH: &str = "/api/keys/{*name}";
+pub(super) const KEY_PATH: &str = "/api/keys/{*name}";
 
 /// The most keys, including revoked keys. Every gateway reads all keys after each change.
 const MAX_KEYS: usize = 100_000;
 
 /// The largest body of a request, which is far more than a key's settings need.
-const MAX_BODY_BYTES: usize = 64 * 1024;
+pub(super) const MAX_BODY_BYTES: usize = 64 * 1024;
 
 /// Lists the API keys.
 #[utoipa::path(
@@ -106,13 +106,14 @@ pub async fn create(
         return Err(Cause::Conflict.because(format!("the state has its limit of {MAX_KEYS} keys")));
     }
     let settings = changed_settings(&gateway, &KeySettings::default(), fields)?;
-    let secret = Secret::from_random("usher-", rand::random());
+    let secret = new_secret();
     let key = StoredKey {
         name,
         digest: secret.digest(),
         settings,
         created_at: now_in_whole_seconds(),
         revoked_at: None,
+        previous_secret: None,
     };
 
     let name_taken = || {
@@ -165,10 +166,7 @@ pub async fn update(
     let fields = read_fields(request).await?;
     let mut key = find_stored_key(&gateway, &name).await?;
     let settings = changed_settings(&gateway, &key.settings, fields)?;
-    if key.revoked_at.is_some() {
-        let message = format!("the key `{name}` has been revoked for good; create another");
-        return Err(Cause::Conflict.because(message));
-    }
+    ensure_not_revoked(&key)?;
     let was_set = gateway.store.set_key_settings(&key, &settings).await;
     if !was_set.map_err(store_down)? {
         let message = format!("the key `{name}` was being changed by someone else; try again");
@@ -207,10 +205,26 @@ pub async fn revoke(
     Ok(Json(finish_change(&gateway, key, "revoked").await))
 }
 
+pub(super) fn new_secret() -> Secret {
+    Secret::from_random("usher-", rand::random())
+}
+
+pub(super) fn ensure_not_revoked(key: &StoredKey) -> Result<(), ApiError> {
+    if key.revoked_at.is_none() {
+        return Ok(());
+    }
+    let name = &key.name;
+    let message = format!("the key `{name}` has been revoked for good; create another");
+    Err(Cause::Conflict.because(message))
+}
+
 /// Reads a request's body as a JSON object.
 async fn read_fields(request: Request) -> Result<JsonObject, ApiError> {
-    let body = read_body(request.into_body(), MAX_BODY_BYTES).await?;
-    serde_json::from_slice(&body).map_err(|error| {
+    parse_fields(&read_body(request.into_body(), MAX_BODY_BYTES).await?)
+}
+
+pub(super) fn parse_fields(body: &[u8]) -> Result<JsonObject, ApiError> {
+    serde_json::from_slice(body).map_err(|error| {
         Cause::InvalidRequest.because(format!(
             "the body must be a JSON object: {}",
             excerpt(&error.to_string(), 200)
@@ -232,7 +246,7 @@ fn take_name(fields: &mut JsonObject) -> Result<Arc<str>, ApiError> {
 
 /// Reads a key from the store. A key from the config file is refused, since it can be changed only
 /// there.
-async fn find_stored_key(gateway: &Gateway, name: &str) -> Result<StoredKey, ApiError> {
+pub(super) async fn find_stored_key(gateway: &Gateway, name: &str) -> Result<StoredKey, ApiError> {
     if values::key_name(name).is_err() {
         return Err(no_such_key());
     }
@@ -258,7 +272,7 @@ fn changed_settings(
 }
 
 /// Logs a change that has been stored, puts it into effect at this gateway, and describes the key.
-async fn finish_change(gateway: &Gateway, key: StoredKey, verb: &str) -> KeyStatus {
+pub(super) async fn finish_change(gateway: &Gateway, key: StoredKey, verb: &str) -> KeyStatus {
     tracing::info!(key = &*key.name, "a key was {verb}");
     let loaded = gateway.key_loader.load_if_changed(&gateway.store).await;
     gateway.store_errors.record("read the keys", loaded);

@@ -67,7 +67,8 @@ impl VastKeys {
 /// Derives route keys, which the SDK is given in place of an API key.
 ///
 /// The SDK sends its endpoint's key to every worker that it calls. So it gets a key that is good
-/// only for `/route/` at that endpoint. A route key stands for an API key, and ends when that does.
+/// only for `/route/` at that endpoint. A route key stands for one secret of an API key, and ends
+/// when that secret does: with the key, or with the grace period after a rotation.
 pub struct RouteKeys(hmac::Key);
 
 impl RouteKeys {
