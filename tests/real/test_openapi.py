@@ -290,13 +290,14 @@ def test_the_admin_address(gateway, request_id, case):
     if checksum % 8 != 0:
         # A revoked key takes no more changes, so each method has three keys of its own.
         name = f"{case.method}/{checksum % 3}"
-        if case.path == "/api/keys/{name}":
+        if case.path.startswith("/api/keys/{name}"):
             gateway.request("admin", "POST", "/api/keys", json={"name": name})
         elif checksum % 8 > 2:
             # Five cases in eight get a valid, unused name, so that a key can be made.
             replace(case.body, name=f"new-{checksum}")
         replace(case.path_parameters, name=name, worker="spare", id=request_id)
         replace(case.body, endpoint="org/translated", group="added", action="accept")
+        replace(case.body, grace="1h")
         # "app" is the name of the key that `Testbed.write_config` writes.
         replace(case.query, key="app")
         # A key's list of endpoints gets none, one or both.

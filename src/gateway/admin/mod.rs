@@ -8,6 +8,7 @@ mod dashboard;
 mod decisions;
 mod drain;
 mod guard;
+mod key_rotation;
 mod key_schemas;
 mod key_settings;
 mod keys;
@@ -44,7 +45,12 @@ fn documented_routes() -> OpenApiRouter<Arc<Gateway>> {
         .routes(routes!(drain::drain, drain::undrain))
         .routes(routes!(rollouts::decide))
         .routes(routes!(keys::list, keys::create))
-        .routes(routes!(keys::show, keys::update, keys::revoke))
+        .routes(routes!(
+            keys::show,
+            keys::update,
+            keys::revoke,
+            key_rotation::rotate
+        ))
         .routes(routes!(usage::export))
         .routes(routes!(signing_keys::rotate))
         .routes(routes!(monitoring::metrics))

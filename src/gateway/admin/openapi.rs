@@ -11,7 +11,7 @@ use http::header::CONTENT_TYPE;
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::{documented_routes, refusals};
+use super::{documented_routes, key_rotation, refusals};
 
 /// The document's JSON text. It is made on first use, which on most gateways never comes.
 static DOCUMENT: LazyLock<String> = LazyLock::new(generate);
@@ -67,6 +67,7 @@ fn generate() -> String {
 
     let mut document = json!(openapi);
     document["components"]["securitySchemes"] = security_schemes();
+    key_rotation::correct_path_in_document(&mut document);
     refusals::add_to_document(&mut document);
     format!("{document:#}\n")
 }

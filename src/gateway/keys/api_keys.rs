@@ -17,7 +17,7 @@ use crate::{
         secret::Digest,
     },
     request::RequestInfo,
-    store::StoredKey,
+    store::{PreviousSecret, StoredKey},
 };
 
 /// All API keys that this gateway knows.
@@ -51,6 +51,7 @@ pub struct KeyRecord {
     /// When the key was made. A key of the config file has no such date.
     created_at: Option<Timestamp>,
     revoked_at: Option<Timestamp>,
+    previous_secret: Option<PreviousSecret>,
 }
 
 /// Counts one request as open for its key until the guard is dropped. Dropping it also refunds the
@@ -71,6 +72,7 @@ impl ApiKeys {
             key: Arc::new(key.clone()),
             created_at: None,
             revoked_at: None,
+            previous_secret: None,
         };
         let mut sources = self.sources.lock();
         sources.configured = keys.iter().map(record).collect();
@@ -98,6 +100,12 @@ impl ApiKeys {
     /// Finds the key of this name, unless it has expired or been revoked.
     pub fn active_key(&self, name: &str) -> Option<Arc<KeyConfig>> {
         self.index.load().by_name.get(name)?.active_key().ok()
+    }
+
+    /// Finds the key of this name as its previous secret opens it, while that secret still works.
+    pub fn active_previous_key(&self, name: &str) -> Option<Arc<KeyConfig>> {
+        let record = self.index.load().by_name.get(name)?.for_previous_secret()?;
+        record.active_key().ok()
     }
 
     /// Tells whether the config file has a key of this name.
@@ -191,6 +199,10 @@ impl ApiKeys {
         }
         for (name, record) in &new.by_name {
             new.by_digest.insert(record.key.digest, record.clone());
+            if let Some(previous) = record.for_previous_secret() {
+                // A config key that has been given this very secret goes first.
+                new.by_digest.entry(previous.key.digest).or_insert(previous);
+            }
             let limits = record.key.settings.limits;
             if limits == KeyLimits::default() {
                 continue;
@@ -216,6 +228,7 @@ impl From<StoredKey> for KeyRecord {
             }),
             created_at: Some(stored.created_at),
             revoked_at: stored.revoked_at,
+            previous_secret: stored.previous_secret,
         }
     }
 }
@@ -230,8 +243,25 @@ impl KeyRecord {
             settings: self.key.settings.clone(),
             created_at: self.created_at,
             revoked_at: self.revoked_at,
+            previous_secret_expires_at: self.previous_secret.map(|secret| secret.expires_at),
             secret: None,
         }
+    }
+
+    /// Returns the key with the digest of its previous secret. Route keys are derived from the
+    /// digest, so the holder of that secret never gets one that outlasts it.
+    fn for_previous_secret(&self) -> Option<Self> {
+        let digest = self.previous_secret?.digest;
+        let mut record = self.clone();
+        Arc::make_mut(&mut record.key).digest = digest;
+        Some(record)
+    }
+
+    /// Tells whether this record stands for a previous secret whose grace period is over.
+    fn is_past_grace(&self) -> bool {
+        self.previous_secret.is_some_and(|previous| {
+            previous.digest == self.key.digest && previous.expires_at <= Timestamp::now()
+        })
     }
 
     fn is_in_config(&self) -> bool {
@@ -251,6 +281,7 @@ impl KeyRecord {
 
     fn active_key(&self) -> Result<Arc<KeyConfig>, ApiError> {
         let problem = match self.state() {
+            KeyState::Active if self.is_past_grace() => "was rotated, and this secret has ended",
             KeyState::Active => return Ok(self.key.clone()),
             KeyState::Expired => "has expired",
             KeyState::Revoked => "has been revoked",
@@ -322,6 +353,7 @@ mod tests {
             settings: KeySettings::default(),
             created_at: Timestamp::UNIX_EPOCH,
             revoked_at,
+            previous_secret: None,
         }
     }
 

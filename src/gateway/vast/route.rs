@@ -79,14 +79,15 @@ impl Vast {
         route_key: &str,
         endpoint_name: &str,
     ) -> Option<Arc<KeyConfig>> {
-        let key = self
-            .context
-            .api_keys
-            .active_key(&RouteKeys::unverified_key_name(route_key)?)?;
+        let name = RouteKeys::unverified_key_name(route_key)?;
         let snapshot = self.context.endpoints.snapshot();
         let endpoint = snapshot.by_model.get(endpoint_name)?;
-        let expected = Digest::of(&self.route_keys.derive(&key, &endpoint.name));
-        expected.matches(Some(route_key)).then_some(key)
+        let is_its_key = |key: &Arc<KeyConfig>| {
+            Digest::of(&self.route_keys.derive(key, &endpoint.name)).matches(Some(route_key))
+        };
+        let api_keys = &self.context.api_keys;
+        let present = api_keys.active_key(&name).filter(is_its_key);
+        present.or_else(|| api_keys.active_previous_key(&name).filter(is_its_key))
     }
 
     /// Returns the name of the endpoint that handled the request's previous call, if it had one.
