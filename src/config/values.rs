@@ -17,6 +17,10 @@ use crate::protocol::{base_url::BaseUrl, ids::WorkerId};
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The highest price, in dollars per hour. It is far above any real one, and keeps sums finite.
 const MAX_PRICE: f64 = 1e6;
+/// The largest budget in dollars.
+const MAX_BUDGET_DOLLARS: f64 = 1e12;
+/// The largest budget in tokens. A double, and so any reader of JSON, holds it exactly.
+const MAX_BUDGET_TOKENS: u64 = 1_000_000_000_000_000;
 /// The largest value of any setting that counts workers.
 pub const MAX_WORKERS: u32 = 10_000;
 
@@ -53,6 +57,20 @@ pub fn duration_at_least(text: &str, min: Duration) -> Result<Duration, String> 
         return Err(format!("must be at least {min:?}"));
     }
     Ok(duration)
+}
+
+/// Parses how long a rotated key's old secret goes on working: a [`duration`], or days as in `7d`.
+pub fn grace_period(text: &str) -> Result<Duration, String> {
+    const DAY: Duration = Duration::from_secs(24 * 3600);
+    const MAX_DAYS: u32 = 30;
+    let in_days = || {
+        let days = text.trim().strip_suffix(['d', 'D'])?;
+        Some(DAY * parse_in(days, &(0..=MAX_DAYS))?)
+    };
+    in_days()
+        .or_else(|| duration(text).ok())
+        .filter(|grace| *grace <= DAY * MAX_DAYS)
+        .ok_or_else(|| format!("must be a duration from 0 to {MAX_DAYS} days, like 15m, 1h or 7d"))
 }
 
 /// Parses a time such as `2027-01-31T18:00+01:00`, or a date such as `2027-01-31`, which stands for
@@ -120,6 +138,27 @@ pub fn price(text: &str) -> Result<f64, String> {
 /// Tells whether a number is acceptable as dollars per hour.
 pub fn is_price(price: f64) -> bool {
     (0.0..=MAX_PRICE).contains(&price)
+}
+
+/// Parses a price in dollars per million tokens, with or without a `$`.
+pub fn token_price(text: &str) -> Result<f64, String> {
+    // `abs` turns a price of -0 into 0, which would otherwise show its sign in every bill.
+    price(text)
+        .map(f64::abs)
+        .map_err(|_| "not a price; write dollars per million tokens, like 0.40".into())
+}
+
+/// Parses a budget in dollars, with or without a `$`.
+pub fn dollar_budget(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_start_matches('$');
+    parse_in(number, &(f64::MIN_POSITIVE..=MAX_BUDGET_DOLLARS)).ok_or_else(|| {
+        format!("must be dollars above 0 and up to {MAX_BUDGET_DOLLARS}, like 500 or 2.50")
+    })
+}
+
+/// Parses a budget in tokens.
+pub fn token_budget(text: &str) -> Result<u64, String> {
+    whole_number_in(text, 1..=MAX_BUDGET_TOKENS)
 }
 
 /// Parses a whole number from 0 up.
@@ -196,7 +235,8 @@ pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 128)
 }
 
-/// Parses an API key's name, which is kept short because every ticket and report carries it.
+/// Parses an API key's name, which is kept short because every ticket and report carries it. A
+/// team's name follows the same rule.
 pub fn key_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 64)
 }
@@ -264,6 +304,16 @@ mod tests {
         }
         for text in ["", "-1s", "-1", "soon", "inf", "NaN", "1e30", "99999999h"] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_grace_period_is_from_nothing_to_thirty_days() {
+        for (text, hours) in [("0", 0), ("0s", 0), ("1h", 1), ("7d", 168), ("720h", 720)] {
+            assert_eq!(grace_period(text), Ok(Duration::from_secs(hours * 3600)));
+        }
+        for text in ["", "d", "-1", "-1d", "31d", "721h", "inf", "true"] {
+            assert!(grace_period(text).is_err(), "{text}");
         }
     }
 

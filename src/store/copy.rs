@@ -33,6 +33,7 @@ const TABLES: [(&str, &[ColumnType]); 9] = [
     ("billing_marks", &[Text, Text, Text, Integer, Integer]),
     ("drain_marks", &[Text, Text, Integer]),
     ("api_keys", &[Text, Text, Text, Integer, Integer]),
+    ("previous_secrets", &[Text, Text, Integer]),
     (
         "launches",
         &[Text, Text, Text, Text, Text, Real, Text, Integer],
