@@ -171,3 +171,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Endpoint {{ $labels.endpoint }} lacks workers ({{ $value }}). Read in `usher status` which bound, budget or failure holds it back.
+
+      - alert: UsherBudgetNearlyUsed
+        expr: max by (job, scope, name, budget) (usher_budget_used_ratio) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.scope }} {{ $labels.name }} has used {{ $value | humanizePercentage }} of its {{ $labels.budget }}. Raise it, or its requests get 429 from 100%.

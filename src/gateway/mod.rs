@@ -27,7 +27,7 @@
 //! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
 //! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota
 //!   or the budgets.
-//! - Requests: an endpoint's open requests, then one quota or the budgets.
+//! - Requests: an endpoint's open requests, then its errors, one quota or the budgets.
 //! - The relay: a worker's `trusted_keys`, then its ticket verifier.
 //! - Handovers: `borrowers`, then `unconfirmed`, then any of the locks above or the billing marks.
 //!

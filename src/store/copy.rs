@@ -26,7 +26,7 @@ enum ColumnType {
 
 /// The tables to copy, with the types of their columns in order. The other tables only coordinate
 /// the running gateways, or record the migrations.
-const TABLES: [(&str, &[ColumnType]); 9] = [
+const TABLES: [(&str, &[ColumnType]); 10] = [
     ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),
     ("identity", &[Integer, Text]),

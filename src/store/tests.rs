@@ -106,6 +106,7 @@ fn batch_of(run: u64, rows: &[UsageRow]) -> crate::protocol::usage::UsageBatch {
         run,
         rows: rows.to_vec(),
         marks: vec![crate::protocol::usage::BillingMark { key, last_number }],
+        holds: None,
     }
 }
 

@@ -20,11 +20,14 @@ from harness.wait import eventually
 
 # The names of the metrics that have been added since the release.
 ADDED_METRICS = {
+    "usher_budget_used_ratio",
     "usher_resumed_streams_total",
     "usher_rollout_halted",
     "usher_rollout_proving",
     "usher_rollout_undecided",
 }
+# The labels that older metrics have gained since the release.
+ADDED_LABELS = {'outcome="budget_exceeded"'}
 # The fields that have been added to log events since the release.
 ADDED_LOG_FIELDS = {"pid"}
 # This metric comes and goes with the timing of probes, so it cannot be compared.
@@ -81,7 +84,7 @@ def series_of(gateway):
         name, _, label_text = series.partition("{")
         label_text = re.sub(r'worker=".*?"', 'worker="*"', label_text)
         labels = sorted(re.findall(r'\w+=".*?"', label_text))
-        if not is_ignored(name):
+        if not is_ignored(name) and not ADDED_LABELS.intersection(labels):
             found.add(f"{name}{{{','.join(labels)}}}")
     return found
 

@@ -298,3 +298,17 @@ tests:
           - exp_labels: {severity: warning, job: usher, endpoint: llm}
             exp_annotations:
               summary: Endpoint llm lacks workers (2). Read in `usher status` which bound, budget or failure holds it back.
+
+  - name: a budget alerts once from 80%, however many gateways show it
+    interval: 1m
+    input_series:
+      - {series: 'usher_budget_used_ratio{job="usher",instance="a",scope="team",name="search",budget="dollars_per_month"}', values: 0.79 0.8}
+      - {series: 'usher_budget_used_ratio{job="usher",instance="b",scope="team",name="search",budget="dollars_per_month"}', values: 0.79 0.8}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: UsherBudgetNearlyUsed}
+      - eval_time: 1m
+        alertname: UsherBudgetNearlyUsed
+        exp_alerts:
+          - exp_labels: {severity: warning, job: usher, scope: team, name: search, budget: dollars_per_month}
+            exp_annotations:
+              summary: The team search has used 80% of its dollars_per_month. Raise it, or its requests get 429 from 100%.

@@ -2,11 +2,13 @@
 //! request to a worker. This file has the helpers that those tests share.
 
 mod admin_commands;
+mod budgets;
 mod clients;
 mod ejection;
 mod engines;
 mod error_classes;
 mod ledger;
+mod outcomes;
 mod passthrough;
 mod queue;
 mod resume;
