@@ -9,7 +9,6 @@ use super::{
     dispatch::{Dispatcher, TicketIssuer},
     endpoints::{Accounting, Endpoint, Endpoints},
     keys::{ApiKeys, SigningKeys, UsageMeter},
-    requests::RequestLog,
     workers::{Insertion, NewWorker, Registry, SidecarSession, WorkerHandle},
 };
 use crate::{
@@ -55,7 +54,6 @@ pub fn launch_record(token: &str) -> LaunchRecord {
 /// The components that the others are built on. The methods work on the endpoint `chat`.
 pub struct Components {
     pub api_keys: Arc<ApiKeys>,
-    pub requests: Arc<RequestLog>,
     pub signing_keys: Arc<SigningKeys>,
     pub endpoints: Arc<Endpoints>,
     pub registry: Arc<Registry>,
@@ -79,7 +77,6 @@ impl Components {
         let metrics = Arc::new(Metrics::new().unwrap());
         Self {
             api_keys: accounting.api_keys.clone(),
-            requests: accounting.requests.clone(),
             signing_keys: Arc::new(signing_keys),
             endpoints: Arc::new(Endpoints::new(config, accounting, metrics)),
             registry: Arc::default(),

@@ -1,12 +1,12 @@
 //! What the gateways tell each other so that budgets hold across all of them: what each key has
 //! spent, which is summed from the usage, and what its open requests hold.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use anyhow::Context;
 use jiff::Timestamp;
 
-use super::{LONG_TIMEOUT, Store, pool::Transaction, usage::team_from_column};
+use super::{LONG_TIMEOUT, Store, pool::Transaction};
 use crate::{
     limits::{Day, PeriodSpend},
     protocol::budget::{Spend, Spender},
@@ -101,4 +101,9 @@ pub(super) async fn save_holds(
             .await?;
     }
     Ok(())
+}
+
+/// Reads a `team` column, which is empty for a key without one.
+pub(super) fn team_from_column(team: String) -> Option<Arc<str>> {
+    (!team.is_empty()).then(|| team.into())
 }

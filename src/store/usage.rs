@@ -6,12 +6,16 @@
 //! The billing marks, which say how far each sidecar's requests have been billed, are saved in the
 //! same transaction.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use jiff::Timestamp;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{LONG_TIMEOUT, Store, pool::Transaction, spend::save_holds};
+use super::{
+    LONG_TIMEOUT, Store,
+    pool::Transaction,
+    spend::{save_holds, team_from_column},
+};
 use crate::{
     limits::Day,
     protocol::usage::{
@@ -225,10 +229,6 @@ async fn save_row(transaction: &mut Transaction, process: u64, row: &UsageRow) -
         .execute(&mut *transaction)
         .await?;
     Ok(())
-}
-
-pub(super) fn team_from_column(team: String) -> Option<Arc<str>> {
-    (!team.is_empty()).then(|| team.into())
 }
 
 fn parse_row(row: SumRow, has_start: bool) -> UsageRow {

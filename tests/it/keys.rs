@@ -249,7 +249,8 @@ async fn usage_is_kept_for_each_key_across_restarts_and_exported() {
     let csv = gateway.run_command("keys usage team --csv").await;
     assert!(
         csv.starts_with(
-            "start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars\n,team,llm,2,"
+            "start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars,team,cached_tokens,\
+             estimated_tokens\n,team,llm,2,"
         ),
         "{csv}"
     );

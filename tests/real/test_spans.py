@@ -53,6 +53,13 @@ def http_server(answer_post):
             server.shutdown()
 
 
+def start_gateway(testbed, **variables):
+    gateway = testbed.new_gateway()
+    gateway.env = variables
+    gateway.start().wait_until_up()
+    return gateway
+
+
 def ask(gateway, sampled=True):
     return requests.post(
         f"{gateway.url}/v1/completions",
@@ -73,9 +80,7 @@ def attributes(span):
 
 
 @pytest.mark.parametrize("has_sidecars", [False, True])
-def test_spans_join_the_clients_trace_and_the_engines(
-    testbed, monkeypatch, has_sidecars
-):
+def test_spans_join_the_clients_trace_and_the_engines(testbed, has_sidecars):
     exports, engine_parents = [], []
 
     def collect(_headers, body):
@@ -96,10 +101,9 @@ def test_spans_join_the_clients_trace_and_the_engines(
         http_server(fail_once_then_answer) as first,
         http_server(fail_once_then_answer) as second,
     ):
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector)
         bare = [] if has_sidecars else [first, second]
         testbed.write_config("".join(bare_engine_table(url) for url in bare))
-        gateway = testbed.start_gateway()
+        gateway = start_gateway(testbed, OTEL_EXPORTER_OTLP_ENDPOINT=collector)
         for url in [first, second] if has_sidecars else []:
             testbed.start_sidecar(gateway.url, url)
         gateway.wait_for_workers(2)
@@ -141,7 +145,7 @@ def test_spans_join_the_clients_trace_and_the_engines(
 
 
 @pytest.mark.parametrize("collector_is", ["down", "hung"])
-def test_requests_go_on_without_the_collector(testbed, monkeypatch, collector_is):
+def test_requests_go_on_without_the_collector(testbed, collector_is):
     test_has_ended = threading.Event()
 
     def hang(_headers, _body):
@@ -150,13 +154,15 @@ def test_requests_go_on_without_the_collector(testbed, monkeypatch, collector_is
 
     with http_server(hang) as hung:
         collector = hung if collector_is == "hung" else f"http://{free_address()}"
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector)
-        # An export now outlasts the test, and the queue is full after four requests.
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")
-        monkeypatch.setenv("OTEL_BSP_MAX_QUEUE_SIZE", "16")
-        monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
         testbed.write_config(bare_engine_table(testbed.start_engine().url))
-        gateway = testbed.start_gateway()
+        # An export outlasts the test, and the queue is full after four requests.
+        gateway = start_gateway(
+            testbed,
+            OTEL_EXPORTER_OTLP_ENDPOINT=collector,
+            OTEL_EXPORTER_OTLP_TIMEOUT="600000",
+            OTEL_BSP_MAX_QUEUE_SIZE="16",
+            OTEL_BSP_SCHEDULE_DELAY="10",
+        )
         gateway.wait_for_workers(1)
         try:
             assert all(ask(gateway).ok for _ in range(40))

@@ -60,7 +60,12 @@ async fn a_failed_attempt_moves_to_another_worker_and_leaves_nothing_held() {
         .unwrap();
     assert_eq!(error.cause, Cause::WorkerFailed);
 
-    let attempts = gateway.requests.find(&request_id, None);
+    // The record stays open for a moment, in case the last worker reports the request.
+    let endpoint = gateway.endpoint();
+    let attempts = endpoint
+        .requests
+        .lock()
+        .find(&request_id, None, Instant::now());
     assert_eq!(attempts.len(), 2);
     assert_ne!(attempts[0].worker, attempts[1].worker);
     assert!(attempts.iter().all(|attempt| attempt.failure.is_some()));

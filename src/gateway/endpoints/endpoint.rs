@@ -56,7 +56,8 @@ pub struct Endpoint {
     pub retry_budget: Mutex<RetryBudget>,
     pub requests: Mutex<OpenRequests>,
     pub(super) trouble: Mutex<Trouble>,
-    pub(super) token_time_price: Mutex<Option<TokenTimePrice>>,
+    /// The dollars that one token's time costs on the dearest worker, and when that was found.
+    pub(super) token_time_price: Mutex<Option<(f64, Instant)>>,
     pub scaling: ScalingState,
     pub history: HistoryRecorder,
     pub responses: StoredResponses,

@@ -16,13 +16,6 @@ const SLOWNESS_MARGIN: f64 = 2.0;
 /// The prompt tokens that take no longer than one output token, on any engine.
 const PROMPT_TOKENS_PER_STEP: f64 = 10.0;
 
-/// What the time for one output token costs on an endpoint's dearest worker.
-#[derive(Clone, Copy)]
-pub(super) struct TokenTimePrice {
-    dollars: f64,
-    found_at: Instant,
-}
-
 impl Endpoint {
     /// Returns the most that a request with this many tokens spends here.
     pub fn max_spend(&self, prompt_tokens: u64, output_tokens: u64) -> Spend {
@@ -40,10 +33,11 @@ impl Endpoint {
         }
     }
 
+    /// Returns what the time for one output token costs on the dearest worker, in dollars.
     fn price_of_token_time(&self) -> f64 {
         let known = *self.token_time_price.lock();
-        if let Some(price) = known.filter(|price| price.found_at.elapsed() < PRICE_LIFE) {
-            return price.dollars;
+        if let Some((dollars, _)) = known.filter(|(_, found_at)| found_at.elapsed() < PRICE_LIFE) {
+            return dollars;
         }
         let workers = self.read_pool(|pool, _| pool.statuses());
         let mut offers: Vec<_> = workers
@@ -65,10 +59,7 @@ impl Endpoint {
         };
         let prices = offers.into_iter().map(per_token);
         let dollars = prices.filter(|price| price.is_finite()).fold(0.0, f64::max);
-        *self.token_time_price.lock() = Some(TokenTimePrice {
-            dollars,
-            found_at: Instant::now(),
-        });
+        *self.token_time_price.lock() = Some((dollars, Instant::now()));
         dollars
     }
 }

@@ -2,11 +2,11 @@
 //!
 //! Ready workers prove little, since an engine can pass every probe and fail every request. So the
 //! verdict also rests on how requests have ended. A client's own mistakes and its key's limits do
-//! not count against the endpoint.
+//! not count against the endpoint, unless nothing else happens there.
 
 use std::time::Duration;
 
-use super::trouble::OutcomeCounts;
+use super::counts::OutcomeCounts;
 use crate::protocol::{
     status::{EndpointStatus, WorkerState},
     trouble::{EndpointHealth, HealthState},
@@ -14,6 +14,8 @@ use crate::protocol::{
 
 /// One error in this many requests is trouble.
 const REQUESTS_PER_ERROR: u32 = 20;
+/// This many requests that were rejected as invalid are trouble, if no request was served.
+const MIN_REJECTIONS: u32 = 5;
 /// A pool is stuck when requests have waited this long, and no worker has made any progress.
 const MAX_STANDSTILL: Duration = Duration::from_secs(20);
 
@@ -53,6 +55,13 @@ fn judge_with_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthSt
         || is_trouble(evidence.latest_failed_attempts, &evidence.latest)
     {
         let reason = format!("workers have failed {failed_attempts} of the last minute's attempts");
+        return (HealthState::Degraded, reason);
+    }
+    // An engine that has the wrong model answers every request as if the client were at fault.
+    let OutcomeCounts { invalid, .. } = evidence.last_minute;
+    if invalid >= MIN_REJECTIONS && evidence.last_minute.servable() == 0 {
+        let reason =
+            format!("{invalid} requests were rejected in the last minute, and none served");
         return (HealthState::Degraded, reason);
     }
     let unhealthy = count_workers(status, WorkerState::Unhealthy);

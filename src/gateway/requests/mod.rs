@@ -7,6 +7,7 @@
 //! gateway's [`RequestLog`].
 
 mod broken;
+mod counts;
 mod health;
 mod log;
 mod open;

@@ -3,7 +3,6 @@
 use std::{
     cmp::Reverse,
     collections::VecDeque,
-    ops::AddAssign,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,11 +11,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     RequestRecord,
+    counts::OutcomeCounts,
     health::{self, Evidence},
     window::{MINUTE, Window},
 };
 use crate::protocol::{
-    error::Cause,
     ids::WorkerId,
     status::EndpointStatus,
     trouble::{
@@ -31,65 +30,6 @@ const MAX_KEYS: usize = 2000;
 const LISTED_KEYS: usize = 20;
 /// How many of the latest completed requests the latency is taken from.
 const MAX_TIMINGS: usize = 512;
-
-/// Numbers of requests, by how they ended.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct OutcomeCounts {
-    pub requests: u32,
-    pub failed: u32,
-    /// The requests that found no room or no worker, apart from those in `told_to_wait`.
-    pub refused: u32,
-    /// The requests that were told that a worker is starting, which is no fault of the pool.
-    pub told_to_wait: u32,
-    pub limited: u32,
-    pub invalid: u32,
-}
-
-impl AddAssign for OutcomeCounts {
-    fn add_assign(&mut self, more: Self) {
-        self.requests += more.requests;
-        self.failed += more.failed;
-        self.refused += more.refused;
-        self.told_to_wait += more.told_to_wait;
-        self.limited += more.limited;
-        self.invalid += more.invalid;
-    }
-}
-
-impl OutcomeCounts {
-    fn of(outcome: RequestOutcome, refusal: Option<Cause>) -> Self {
-        let mut counts = Self {
-            requests: 1,
-            ..Self::default()
-        };
-        match (outcome, refusal) {
-            (RequestOutcome::Failed | RequestOutcome::Stalled, _) => counts.failed = 1,
-            (RequestOutcome::Invalid, _) => counts.invalid = 1,
-            (RequestOutcome::Refused, Some(Cause::OverLimit | Cause::BudgetExceeded)) => {
-                counts.limited = 1;
-            }
-            (RequestOutcome::Refused, Some(Cause::Starting)) => counts.told_to_wait = 1,
-            (RequestOutcome::Refused, _) => counts.refused = 1,
-            _ => {}
-        }
-        counts
-    }
-
-    /// Counts the requests that the pool should have served, and has not.
-    pub fn unserved(&self) -> u32 {
-        self.failed + self.refused
-    }
-
-    /// Counts the other errors.
-    fn excused(&self) -> u32 {
-        self.told_to_wait + self.limited + self.invalid
-    }
-
-    /// Counts the requests that the pool should have served.
-    pub fn servable(&self) -> u32 {
-        self.requests - self.excused()
-    }
-}
 
 /// The outcomes of an endpoint's requests, or of one key's.
 #[derive(Default)]

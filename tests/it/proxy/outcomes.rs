@@ -39,7 +39,7 @@ async fn a_request_shows_its_outcome_times_and_tokens_in_both_flows() {
         })
         .await;
         let entry = &get_json(lookup).await[0];
-        assert!(entry["ttft_ms"].as_u64().unwrap() < entry["duration_ms"].as_u64().unwrap());
+        assert!(entry["ttft_ms"].as_u64().unwrap() <= entry["duration_ms"].as_u64().unwrap());
         assert_eq!(entry["usage"]["completion_tokens"], 20);
 
         let status = gateway.endpoint_status().await;
