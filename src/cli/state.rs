@@ -5,7 +5,10 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 
 use super::secret_parser::secret_parser;
-use crate::{config::Database, store::Store};
+use crate::{
+    config::Database,
+    store::{HOLDS_A_STATE, Store},
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -36,14 +39,13 @@ pub async fn run(Command::Copy { from, to }: Command) -> anyhow::Result<ExitCode
         Store::exists_in(&from).await.with_context(cannot_read)?,
         "{from} holds no state of usher's; correct --from"
     );
-    // Opening the target would migrate it. A file that does not exist yet gives an error here.
+    // Copying would migrate the target. A file that does not exist yet gives an error here.
     ensure!(
         !Store::exists_in(&to).await.unwrap_or(false),
-        "cannot copy into {to}: it holds a state already, and nothing was changed; \
-         give a new file or an empty database"
+        "cannot copy into {to}: {HOLDS_A_STATE}"
     );
     let source = open_source(&from).await.with_context(cannot_read)?;
-    let destination = Store::open(&to)
+    let destination = Store::open_as_it_is(&to)
         .await
         .with_context(|| format!("cannot use {to}"))?;
     let row_counts = source

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use parking_lot::Mutex;
 use sqlx::{
     AnyConnection, Connection,
@@ -18,13 +18,19 @@ use sqlx::{
 use url::Url;
 
 use super::{
-    LONG_TIMEOUT, Store, TIMEOUT, describe_error, none_if_no_table, pool::ConnectionPool,
+    LONG_TIMEOUT, Store, TIMEOUT, describe_error,
+    file_check::FileCheck,
+    none_if_no_table,
+    pool::{ConnectionPool, Pools, READER_IDLE_TIMEOUT},
     postgres::PostgresAddress,
 };
 use crate::config::Database;
 
 /// Runs on each new SQLite connection. It turns on the write-ahead log, and syncs every commit.
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+
+/// How long closing a store waits for long reads, which may have been abandoned.
+const READERS_CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The file mode of a database, which holds private keys.
 const OWNER_ONLY: u32 = 0o600;
@@ -38,7 +44,8 @@ pub(super) enum Location {
         path: PathBuf,
         /// Stays open for as long as the store does, because closing any handle to a file drops the
         /// POSIX locks that SQLite holds on it.
-        handle: File,
+        handle: Arc<File>,
+        check: FileCheck,
         /// The lock file, once this process has locked it with `try_lock_scaling`.
         scaling_lock: Mutex<Option<File>>,
     },
@@ -60,13 +67,35 @@ impl Store {
 
     /// Does the same as [`Self::open`], but leaves the tables as they are.
     pub async fn open_unmigrated(database: &Database) -> anyhow::Result<Self> {
+        // This cannot be refused: `mktemp` makes such a file, and so does a volume's setup.
+        if let Database::File(path) = database
+            && path
+                .metadata()
+                .is_ok_and(|file| file.is_file() && file.len() == 0)
+        {
+            tracing::warn!(
+                "the state {database} is an empty file, so this gateway starts with NO stored API \
+                 keys, usage or launched workers. If it held a state, stop now and restore a backup"
+            );
+        }
+        let store = Self::open_as_it_is(database).await?;
+        ensure!(
+            !store.has_unfinished_copy().await?,
+            "`usher state copy` has not finished copying into it; \
+             run that again, or give a new file or an empty database"
+        );
+        Ok(store)
+    }
+
+    /// Opens the database whatever it holds, as the target of a copy has to be opened.
+    pub async fn open_as_it_is(database: &Database) -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
         match database {
             Database::File(path) => Self::open_file(path).await,
             Database::Postgres(url) => {
                 let address = connect_in_time(PostgresAddress::probe(url)).await?;
                 Ok(Self::new(
-                    address.new_pool(),
+                    address.new_pools(),
                     Location::Postgres(address.into()),
                 ))
             }
@@ -88,9 +117,12 @@ impl Store {
                 // The store's own pool would turn on the write-ahead log, which changes the file.
                 ConnectionPool::Sqlite(AnyPoolOptions::new().connect_lazy_with(options))
             }
-            Database::Postgres(url) => connect_in_time(PostgresAddress::probe(url))
-                .await?
-                .new_pool(),
+            Database::Postgres(url) => {
+                connect_in_time(PostgresAddress::probe(url))
+                    .await?
+                    .new_pools()
+                    .main
+            }
         };
         let found = sqlx::query("SELECT seed FROM signing_keys LIMIT 1")
             .fetch_optional(&pool)
@@ -103,7 +135,9 @@ impl Store {
     pub async fn in_memory() -> anyhow::Result<Self> {
         sqlx::any::install_default_drivers();
         let pool = sqlite_pool("sqlite::memory:".parse()?);
-        let store = Self::new(pool, Location::Memory);
+        // No other connection could see this database.
+        let pools = Pools::new(pool.clone(), |_| pool.clone());
+        let store = Self::new(pools, Location::Memory);
         store.migrate().await?;
         Ok(store)
     }
@@ -157,28 +191,38 @@ impl Store {
 
     /// Closes the connections. SQLite then moves its write-ahead log into the main file.
     pub async fn close(&self) {
-        let _ = tokio::time::timeout(TIMEOUT, self.pool().close()).await;
+        let pools = self.pools.lock().clone();
+        let close_readers = async { tokio::join!(pools.reports.close(), pools.exports.close()) };
+        let readers_closed = tokio::time::timeout(READERS_CLOSE_TIMEOUT, close_readers).await;
+        let close_main = async {
+            // SQLite moves the log by itself only when the last connection closes.
+            if readers_closed.is_err() {
+                self.checkpoint().await;
+            }
+            pools.main.close().await;
+        };
+        let _ = tokio::time::timeout(TIMEOUT, close_main).await;
     }
 
-    /// Replaces the PostgreSQL pool. Otherwise connections to a server that has vanished would fill
-    /// it until TCP gives up, a quarter of an hour later, and those to a former primary would stay
+    /// Replaces the PostgreSQL pools. Otherwise connections to a server that has vanished would fill
+    /// them until TCP gives up, a quarter of an hour later, and those to a former primary would stay
     /// for half an hour.
     ///
-    /// Nothing happens if the `failed` pool has been replaced already. Several operations fail at
+    /// Nothing happens if the `failed` pools have been replaced already. Several operations fail at
     /// once, and each would discard the connections that the others have just made.
-    pub(super) fn reconnect(&self, failed: &Arc<ConnectionPool>) {
-        let mut pool = self.pool.lock();
+    pub(super) fn reconnect(&self, failed: &Arc<Pools>) {
+        let mut pools = self.pools.lock();
         if let Location::Postgres(address) = &*self.location
-            && Arc::ptr_eq(&pool, failed)
+            && Arc::ptr_eq(&pools, failed)
         {
-            *pool = Arc::new(address.new_pool());
+            *pools = Arc::new(address.new_pools());
         }
     }
 
     async fn open_file(path: &Path) -> anyhow::Result<Self> {
         // The file is created here because SQLite would make it readable by everyone. SQLite then
         // gives its other files the mode of this one.
-        let handle = open_private_file(path)?;
+        let handle = Arc::new(open_private_file(path)?);
         let path = path.canonicalize()?;
         // Without this lock, two gateways that start together would both set the file up.
         handle.lock()?;
@@ -195,19 +239,24 @@ impl Store {
                 .set_permissions(Permissions::from_mode(OWNER_ONLY))
                 .context("other users can read it")?;
         }
-        let pool = sqlite_pool(options);
+        let main = sqlite_pool(options.clone());
+        // The first read opens the write-ahead log, which then lasts as long as the connection.
+        connect_in_time(sqlx::query("SELECT 1 FROM sqlite_master LIMIT 1").execute(&main)).await?;
+        let check = FileCheck::new(&path, handle.clone())?;
+        let pools = Pools::new(main, |size| sqlite_readers(options.clone(), size));
         handle.unlock()?;
         let location = Location::File {
             path,
             handle,
+            check,
             scaling_lock: Mutex::default(),
         };
-        Ok(Self::new(pool, location))
+        Ok(Self::new(pools, location))
     }
 
-    fn new(pool: ConnectionPool, location: Location) -> Self {
+    fn new(pools: Pools, location: Location) -> Self {
         Self {
-            pool: Arc::new(Mutex::new(Arc::new(pool))),
+            pools: Arc::new(Mutex::new(Arc::new(pools))),
             location: Arc::new(location),
         }
     }
@@ -245,6 +294,7 @@ fn file_options(path: &Path) -> anyhow::Result<AnyConnectOptions> {
 /// Opens a file, and creates it for its owner alone if it does not exist.
 fn open_private_file(path: &Path) -> std::io::Result<File> {
     OpenOptions::new()
+        .read(true)
         .append(true)
         .create(true)
         .mode(OWNER_ONLY)
@@ -268,6 +318,17 @@ fn sqlite_pool(options: AnyConnectOptions) -> ConnectionPool {
         .idle_timeout(None)
         .max_lifetime(None)
         .test_before_acquire(false)
+        .connect_lazy_with(options);
+    ConnectionPool::Sqlite(pool)
+}
+
+/// Makes a pool for long reads. With a write-ahead log, they and the writer never wait for each other.
+fn sqlite_readers(options: AnyConnectOptions, size: u32) -> ConnectionPool {
+    let pool = AnyPoolOptions::new()
+        .acquire_timeout(LONG_TIMEOUT)
+        .acquire_slow_threshold(Duration::MAX)
+        .max_connections(size)
+        .idle_timeout(READER_IDLE_TIMEOUT)
         .connect_lazy_with(options);
     ConnectionPool::Sqlite(pool)
 }

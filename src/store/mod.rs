@@ -12,6 +12,7 @@ mod cluster;
 mod connect;
 mod copy;
 mod drain_marks;
+mod file_check;
 mod keys;
 mod launches;
 mod migrate;
@@ -28,6 +29,7 @@ use parking_lot::Mutex;
 
 pub use self::{
     cluster::HeartbeatRow,
+    copy::HOLDS_A_STATE,
     drain_marks::{DrainMark, MAX_DRAIN_MARKS},
     keys::{PreviousSecret, StoredKey},
     launches::LaunchRecord,
@@ -35,7 +37,7 @@ pub use self::{
 };
 use self::{
     connect::Location,
-    pool::{ConnectionPool, Transaction},
+    pool::{ConnectionPool, Pools, Transaction},
 };
 use crate::text::excerpt;
 
@@ -53,7 +55,7 @@ const READ_ONLY: &str = "25006";
 pub struct Store {
     /// The connections. The mutex lets `reconnect` replace them all, and is never held over a
     /// query.
-    pool: Arc<Mutex<Arc<ConnectionPool>>>,
+    pools: Arc<Mutex<Arc<Pools>>>,
     location: Arc<Location>,
 }
 
@@ -118,8 +120,29 @@ impl Store {
         }
     }
 
+    /// Returns the connections for writes and short reads, which keys and launches depend on.
     fn pool(&self) -> ConnectionPool {
-        ConnectionPool::clone(&self.pool.lock())
+        self.pools.lock().main.clone()
+    }
+
+    /// Returns the connection for long reads that usher makes by itself, such as sums of spend.
+    /// Run them under [`LONG_TIMEOUT`].
+    fn report_pool(&self) -> ConnectionPool {
+        self.pools.lock().reports.clone()
+    }
+
+    /// Returns the connections for long reads that someone asks for, such as the usage export.
+    /// However many are asked for or abandoned, they hold up only each other.
+    fn export_pool(&self) -> ConnectionPool {
+        self.pools.lock().exports.clone()
+    }
+
+    /// Fails if a SQLite store's files are no longer the ones that the next start would open.
+    async fn check_files(&self) -> anyhow::Result<()> {
+        match &*self.location {
+            Location::File { check, .. } => check.run(&self.pool()).await,
+            Location::Memory | Location::Postgres(_) => Ok(()),
+        }
     }
 
     /// Runs a database operation under the ordinary [`TIMEOUT`].
@@ -138,14 +161,22 @@ impl Store {
         limit: Duration,
         work: impl Future<Output = sqlx::Result<T>>,
     ) -> anyhow::Result<T> {
-        let used_pool = self.pool.lock().clone();
-        let result = tokio::time::timeout(limit, work)
+        let used_pools = self.pools.lock().clone();
+        // The first check keeps a change out of a damaged file. The second keeps one from being
+        // acknowledged if the file went meanwhile.
+        let checked_work = async {
+            self.check_files().await?;
+            let result = work.await;
+            self.check_files().await?;
+            anyhow::Ok(result)
+        };
+        let result = tokio::time::timeout(limit, Box::pin(checked_work))
             .await
-            .unwrap_or(Err(sqlx::Error::PoolTimedOut));
+            .unwrap_or(Ok(Err(sqlx::Error::PoolTimedOut)))?;
         if let Err(error) = &result
             && (matches!(error, sqlx::Error::PoolTimedOut) || is_read_only(error))
         {
-            self.reconnect(&used_pool);
+            self.reconnect(&used_pools);
         }
         result.map_err(describe_error)
     }
@@ -188,5 +219,7 @@ fn none_if_no_table<T>(result: sqlx::Result<Option<T>>) -> sqlx::Result<Option<T
     }
 }
 
+#[cfg(test)]
+mod fault_tests;
 #[cfg(test)]
 mod tests;

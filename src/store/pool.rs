@@ -15,6 +15,8 @@
 //!
 //! That takes three more round trips for a statement, so a direct connection does without it.
 
+use std::time::Duration;
+
 use futures_util::{
     FutureExt, StreamExt, TryFutureExt, TryStreamExt,
     future::{self, BoxFuture},
@@ -31,6 +33,40 @@ use sqlx::{
 const POOLED_BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
                               SET LOCAL client_min_messages = warning";
 
+/// The same for a connection that makes long reads.
+const POOLED_BEGIN_READING: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '3s'; \
+                                    SET LOCAL statement_timeout = '60s'";
+
+/// The most connections of [`Pools::reports`] and of [`Pools::exports`].
+const MAX_REPORT_CONNECTIONS: u32 = 1;
+const MAX_EXPORT_CONNECTIONS: u32 = 2;
+/// How long a connection for long reads stays open without one.
+pub(super) const READER_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// All connections of a store.
+///
+/// A long read keeps its connection until the database has finished it, even if its caller has
+/// left. So long reads have connections of their own, which are opened only when they are needed.
+pub(super) struct Pools {
+    /// For writes and short reads.
+    pub main: ConnectionPool,
+    /// For long reads that usher makes by itself.
+    pub reports: ConnectionPool,
+    /// For long reads that someone asks for.
+    pub exports: ConnectionPool,
+}
+
+impl Pools {
+    /// `new_readers` makes a pool for long reads, with at most the given number of connections.
+    pub fn new(main: ConnectionPool, new_readers: impl Fn(u32) -> ConnectionPool) -> Self {
+        Self {
+            main,
+            reports: new_readers(MAX_REPORT_CONNECTIONS),
+            exports: new_readers(MAX_EXPORT_CONNECTIONS),
+        }
+    }
+}
+
 /// One thing that a query yields: a row (`Right`), or at its end the number of changed rows (`Left`).
 type Step = Either<AnyQueryResult, AnyRow>;
 
@@ -42,6 +78,7 @@ pub(super) enum ConnectionPool {
         pool: PgPool,
         /// Whether no pooler stands between the gateway and the server.
         is_direct: bool,
+        is_for_long_reads: bool,
     },
 }
 
@@ -57,8 +94,16 @@ impl ConnectionPool {
     pub async fn begin(&self) -> sqlx::Result<Box<Transaction>> {
         let transaction = match self {
             Self::Sqlite(pool) => Transaction::Sqlite(pool.begin().await?),
-            Self::Postgres { pool, is_direct } => {
-                let begin = if *is_direct { "BEGIN" } else { POOLED_BEGIN };
+            Self::Postgres {
+                pool,
+                is_direct,
+                is_for_long_reads,
+            } => {
+                let begin = match (is_direct, is_for_long_reads) {
+                    (true, _) => "BEGIN",
+                    (false, false) => POOLED_BEGIN,
+                    (false, true) => POOLED_BEGIN_READING,
+                };
                 Transaction::Postgres(pool.begin_with(begin).await?)
             }
         };
@@ -77,6 +122,7 @@ impl ConnectionPool {
         if let Self::Postgres {
             pool,
             is_direct: true,
+            ..
         } = self
         {
             let mut connection = pool.acquire().await?;

@@ -12,13 +12,20 @@ use sqlx::{
 };
 use url::Url;
 
-use super::{LONG_TIMEOUT, pool::ConnectionPool};
+use super::{
+    LONG_TIMEOUT,
+    pool::{ConnectionPool, Pools, READER_IDLE_TIMEOUT},
+};
 
 const MAX_CONNECTIONS: u32 = 4;
 /// Runs on each new direct connection. The timeout keeps a gateway that freezes in a transaction
 /// from holding its row locks, one of which is on the leadership lease.
 const SESSION_SETUP: &str =
     "SET idle_in_transaction_session_timeout = '3s'; SET client_min_messages = warning";
+/// The same for a connection that makes long reads. The server ends a read that has outlasted
+/// [`LONG_TIMEOUT`], since nobody waits for it any more.
+const READER_SETUP: &str =
+    "SET idle_in_transaction_session_timeout = '3s'; SET statement_timeout = '60s'";
 const IS_DIRECT: &str =
     "SELECT source = 'client' FROM pg_settings WHERE name = 'extra_float_digits'";
 
@@ -53,22 +60,39 @@ impl PostgresAddress {
         })
     }
 
-    /// Makes a pool that has no connections yet.
-    pub fn new_pool(&self) -> ConnectionPool {
+    /// Makes pools that have no connections yet.
+    pub fn new_pools(&self) -> Pools {
+        let main = PgPoolOptions::new().max_connections(MAX_CONNECTIONS);
+        let is_for_long_reads = true;
+        Pools::new(self.new_pool(main, !is_for_long_reads), |size| {
+            let readers = PgPoolOptions::new().max_connections(size);
+            self.new_pool(readers.idle_timeout(READER_IDLE_TIMEOUT), is_for_long_reads)
+        })
+    }
+
+    fn new_pool(&self, options: PgPoolOptions, is_for_long_reads: bool) -> ConnectionPool {
         let is_direct = self.is_direct;
-        let pool = PgPoolOptions::new()
+        let setup = if is_for_long_reads {
+            READER_SETUP
+        } else {
+            SESSION_SETUP
+        };
+        let pool = options
             .acquire_timeout(LONG_TIMEOUT)
             .acquire_slow_threshold(Duration::MAX)
-            .max_connections(MAX_CONNECTIONS)
             .after_connect(move |connection, _| {
                 Box::pin(async move {
                     if is_direct {
-                        connection.execute(SESSION_SETUP).await?;
+                        connection.execute(setup).await?;
                     }
                     Ok(())
                 })
             })
             .connect_lazy_with(self.options.clone());
-        ConnectionPool::Postgres { pool, is_direct }
+        ConnectionPool::Postgres {
+            pool,
+            is_direct,
+            is_for_long_reads,
+        }
     }
 }

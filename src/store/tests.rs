@@ -51,6 +51,8 @@ test_on_both_databases!(
     usage_that_is_saved_twice_counts_once,
     the_lease_has_one_holder_and_fences_out_the_previous_one,
     a_copy_there_and_back_loses_nothing,
+    a_failed_copy_is_no_state_until_it_is_made_again,
+    exports_that_take_all_their_connections_hold_up_nothing_else,
     the_drain_marks_seen_longest_ago_make_room,
 );
 
@@ -71,7 +73,7 @@ fn timestamp(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
 }
 
-fn key(name: &str) -> StoredKey {
+pub(super) fn key(name: &str) -> StoredKey {
     StoredKey {
         name: name.into(),
         digest: Digest::of(name),
@@ -428,6 +430,52 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
             .to_string()
             .contains("holds a state already")
     );
+}
+
+async fn a_failed_copy_is_no_state_until_it_is_made_again(database: &Database) {
+    let source = Store::in_memory().await.unwrap();
+    source.add_key(&key("app")).await.unwrap();
+    let run = async |sql| sqlx::query(sql).execute(&source.pool()).await.unwrap();
+    let target = Store::open_as_it_is(database).await.unwrap();
+    // The launches are copied after the keys.
+    run("ALTER TABLE launches RENAME TO hidden").await;
+    assert!(source.copy_into(&target).await.is_err());
+    let refusal = Store::open(database).await.err().unwrap();
+    assert!(refusal.to_string().contains("has not finished copying"));
+
+    run("ALTER TABLE hidden RENAME TO launches").await;
+    source.copy_into(&target).await.unwrap();
+    assert!(source.copy_into(&target).await.is_err());
+    let copy = Store::open(database).await.unwrap();
+    assert_eq!(copy.keys().await.unwrap(), [key("app")]);
+}
+
+async fn exports_that_take_all_their_connections_hold_up_nothing_else(database: &Database) {
+    let store = Store::open(database).await.unwrap();
+    let count_keys = || sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM api_keys");
+    let mut long_reads = Vec::new();
+    for _ in 0..2 {
+        let mut read = store.export_pool().begin().await.unwrap();
+        count_keys().fetch_one(&mut *read).await.unwrap();
+        long_reads.push(read);
+    }
+    let query = UsageQuery::default();
+    let mut export = std::pin::pin!(store.usage(&query));
+    let other_work = async {
+        assert!(store.add_key(&key("app")).await.unwrap());
+        let epoch = None;
+        store
+            .add_launch(&launch("g-1"), ORDERED_AT, epoch)
+            .await
+            .unwrap();
+        count_keys().fetch_one(&store.report_pool()).await.unwrap()
+    };
+    tokio::select! {
+        _ = &mut export => panic!("a third export has got a connection"),
+        keys = other_work => assert_eq!(keys, 1),
+    }
+    drop(long_reads);
+    assert_eq!(export.await.unwrap(), []);
 }
 
 async fn open_and_close(path: &Path) -> anyhow::Result<()> {
