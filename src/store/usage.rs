@@ -136,7 +136,7 @@ impl Store {
             .bind(query.key.as_deref().unwrap_or_default())
             .bind(MAX_ROWS as i64 + 1);
         let rows = self
-            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.pool()))
+            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.export_pool()))
             .await?;
         Ok(rows
             .into_iter()
