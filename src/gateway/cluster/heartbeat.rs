@@ -106,7 +106,8 @@ impl Heartbeats {
             if result.is_err() {
                 state.failed_at = Some(Instant::now());
             }
-            self.store_errors.record("reach the other gateways", result);
+            self.store_errors
+                .record("update its heartbeat in the state", result);
         }
     }
 
