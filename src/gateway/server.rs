@@ -3,6 +3,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
+use anyhow::anyhow;
 use futures_util::future::maybe_done;
 use tokio::{
     task::JoinSet,
@@ -15,6 +16,7 @@ use super::{
     autoscaler::Autoscaler,
     cluster::Heartbeats,
     handover::{Drain, HandoverSocket, Listeners, Offer},
+    last_usage::save_last_usage,
     setup::Parts,
 };
 use crate::{
@@ -83,12 +85,12 @@ impl Server {
     /// 3. The public address stays open while tickets lead to its relay (`/w/WORKER/…`), or open
     ///    requests depend on the sidecars' reports.
     /// 4. The public address closes, and its open requests finish.
-    /// 5. The last usage is saved.
+    /// 5. The last usage is saved. A store that is down is tried for 30 s.
     ///
     /// A successor may take over before `stop` or during these steps. This process then only
     /// finishes its requests. Either way they are cut when `drain_timeout` has passed since `stop`.
     ///
-    /// Fails, after all of that, if step 2 could not stop a worker.
+    /// Fails, after all of that, if step 2 could not stop a worker, or if usage is lost.
     pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
         let Self {
             parts,
@@ -179,18 +181,21 @@ impl Server {
         } else {
             // A successor that calls now waits until `offer` is dropped, and so finds this usage.
             drop(background_tasks);
+            let may_stay_longer = || false;
+            let saved =
+                save_last_usage(|| gateway.usage.save(&gateway.store), may_stay_longer).await;
             if !gateway.registry.unsaved_drains().is_empty()
                 && let Err(error) = gateway.registry.sync_drain_marks(&gateway.store).await
             {
                 tracing::warn!("the latest drains are forgotten: {error:#}");
             }
-            gateway.usage.save(&gateway.store).await
+            saved
         };
-        if let Err(error) = saved {
-            tracing::warn!("the latest usage is lost: {error:#}");
-        }
         gateway.store.close().await;
-        workers_stopped
+        match (workers_stopped, saved) {
+            (Err(workers), Err(usage)) => Err(anyhow!("{workers:#}. Also, {usage:#}")),
+            (workers_stopped, saved) => workers_stopped.and(saved),
+        }
     }
 }
 

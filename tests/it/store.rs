@@ -1,8 +1,9 @@
 //! Tests that the store (the gateway's database) loses nothing when the gateway is killed, when the
-//! database is locked, or when an earlier release wrote it.
+//! database is locked or deleted, or when an earlier release wrote it.
 
 use std::collections::HashMap;
 
+use nix::sys::signal::Signal;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use sqlx::{Connection, SqliteConnection};
 use tokio::sync::mpsc;
@@ -94,6 +95,65 @@ async fn a_hundred_kills_during_key_changes_lose_no_acknowledged_change() {
     );
 }
 
+/// Locks a gateway's SQLite file, until the returned connection is closed.
+async fn lock_store(gateway: &Gateway) -> SqliteConnection {
+    let path = gateway.process.folder.path().join("usher.db");
+    let url = format!("sqlite://{}", path.display());
+    let mut lock_holder = SqliteConnection::connect(&url).await.unwrap();
+    let lock = sqlx::raw_sql("BEGIN EXCLUSIVE");
+    lock.execute(&mut lock_holder).await.unwrap();
+    lock_holder
+}
+
+#[tokio::test]
+async fn a_stopping_gateway_waits_for_a_locked_store_until_a_second_signal() {
+    let engine = Engine::start("").await;
+    for is_released in [true, false] {
+        let (mut gateway, _) = Topology::Bare.start(&engine.url, "").await;
+        let lock_holder = lock_store(&gateway).await;
+        assert_eq!(status_of(gateway.completion_request(API_KEY, 3)).await, 200);
+        gateway.process.signal(Signal::SIGTERM);
+        gateway.process.wait_for_output("waits for the state").await;
+        if is_released {
+            lock_holder.close().await.unwrap();
+            assert_eq!(gateway.process.exit_code().await, Some(0));
+            gateway.restart().await;
+            assert_eq!(gateway.usage().await[0]["completion_tokens"], 3);
+        } else {
+            gateway.process.signal(Signal::SIGTERM);
+            gateway.process.assert_fails_with("a second signal").await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_deleted_store_is_reported_refuses_changes_and_fails_the_exit() {
+    let engine = Engine::start("").await;
+    let (mut gateway, _) = Topology::Bare.start(&engine.url, "").await;
+    let secret = gateway.create_key("team").await;
+    let path = gateway.process.folder.path().join("usher.db");
+    std::fs::remove_file(&path).unwrap();
+    let reason = "usher.db has been deleted or moved";
+    let mut create = gateway.start_command("keys create late");
+    create.assert_fails_with(reason).await;
+    gateway.wait_for_metric("usher_store_up 0").await;
+    let error = gateway.status_field("store_error").await;
+    assert!(error.as_str().unwrap().contains(reason), "{error}");
+    assert_eq!(status_of(gateway.completion_request(&secret, 3)).await, 200);
+    gateway.process.signal(Signal::SIGTERM);
+    gateway.process.assert_fails_with("good save is lost").await;
+
+    std::fs::write(&path, "").unwrap();
+    gateway.restart().await;
+    assert!(
+        gateway
+            .process
+            .output()
+            .contains("usher.db is an empty file")
+    );
+    gateway.create_key("team").await;
+}
+
 /// The test locks the SQLite file. Requests go on, and their usage is written once the lock is
 /// released.
 #[tokio::test]
@@ -101,14 +161,7 @@ async fn a_store_that_cannot_be_written_stops_no_request_and_loses_no_usage() {
     let engine = Engine::start("").await;
     let (gateway, _) = Topology::Bare.start(&engine.url, "").await;
     let secret = gateway.create_key("team").await;
-    let path = gateway.process.folder.path().join("usher.db");
-    let mut lock_holder = SqliteConnection::connect(&format!("sqlite://{}", path.display()))
-        .await
-        .unwrap();
-    sqlx::raw_sql("BEGIN EXCLUSIVE")
-        .execute(&mut lock_holder)
-        .await
-        .unwrap();
+    let lock_holder = lock_store(&gateway).await;
 
     assert_eq!(status_of(gateway.completion_request(&secret, 3)).await, 200);
     gateway.wait_for_metric("usher_store_up 0").await;
