@@ -41,6 +41,7 @@ mod dispatch;
 mod endpoints;
 mod handover;
 mod keys;
+mod last_usage;
 mod server;
 mod setup;
 mod startup;

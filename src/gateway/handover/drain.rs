@@ -20,7 +20,7 @@ use super::{
     state::{BooksState, TicketToCheck},
 };
 use crate::{
-    gateway::{Gateway, ticks::every, workers::ReportFeed},
+    gateway::{Gateway, last_usage::save_last_usage, ticks::every, workers::ReportFeed},
     protocol::usage::UsageBatch,
     slots::SlotShare,
 };
@@ -30,8 +30,6 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(10);
 /// The time between saves of new usage. It is short because the successor's admin API cannot ask
 /// for them.
 const SAVE_INTERVAL: Duration = Duration::from_millis(100);
-/// The time between tries to save the last usage.
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long the successor gets to save usage, or to answer the last rounds.
 const SUCCESSOR_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -74,7 +72,7 @@ impl Drain {
     }
 
     /// Keeps in touch while `requests` runs, and then passes on the last connections and usage. If
-    /// the store is down, this waits for it until `overdue` is cancelled.
+    /// the store is down, this waits for it until `overdue` is cancelled, and for 30 s at least.
     pub async fn run_during(
         mut self,
         requests: impl Future<Output = ()>,
@@ -101,15 +99,7 @@ impl Drain {
             () = self.keep_calling(&has_ended) => {}
             () = keep_saving => {}
         }
-        let mut saved = serving.save_usage(&gateway).await;
-        if let Err(error) = &saved {
-            tracing::warn!("this process waits for the state, to save its last usage: {error:#}");
-        }
-        while saved.is_err() && !overdue.is_cancelled() {
-            tokio::time::sleep(RETRY_INTERVAL).await;
-            saved = serving.save_usage(&gateway).await;
-        }
-        saved
+        save_last_usage(|| serving.save_usage(&gateway), || !overdue.is_cancelled()).await
     }
 
     /// Makes rounds until `has_ended` is cancelled and nothing is left to pass on.
