@@ -22,6 +22,15 @@ from harness.wait import eventually
 
 # The scaler decides about once a second, so a wrong replacement shows within this time.
 WATCH_SECONDS = 3
+# The fields of an API key that the old gateway does not have.
+NEW_KEY_FIELDS = [
+    "team",
+    "dollars_per_day",
+    "dollars_per_month",
+    "tokens_per_day",
+    "tokens_per_month",
+    "previous_secret_expires_at",
+]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -37,8 +46,9 @@ def stored_data(gateway):
     jwks = requests.get(f"{gateway.url}/.well-known/jwks.json").json()
     ca_pem = requests.get(f"{gateway.url}/ca.pem").content
     authority = x509.load_pem_x509_certificate(ca_pem)
+    unset = dict.fromkeys(NEW_KEY_FIELDS)
     return {
-        "API keys": gateway.admin("/api/keys"),
+        "API keys": [unset | key for key in gateway.admin("/api/keys")],
         "usage": gateway.admin("/api/usage?by=hour"),
         "signing keys": sorted(jwks["keys"], key=lambda key: key["kid"]),
         # Each start signs the certificate anew, so its signature is left out.
