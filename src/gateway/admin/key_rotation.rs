@@ -34,6 +34,10 @@ use crate::{
 
 /// Long enough to deploy the new secret, and short enough that a leaked one is soon useless.
 const DEFAULT_GRACE: Duration = Duration::from_secs(3600);
+/// The time between reading a key and replacing its secret. Calls that are made together, as by a
+/// double click, then read the same secret, and only one can replace it. Otherwise they could
+/// succeed in turn, and the second would end the secret that clients are still using.
+const OVERLAP_WINDOW: Duration = Duration::from_millis(250);
 
 /// Gives an API key a new secret.
 ///
@@ -74,6 +78,7 @@ pub async fn rotate(
     let grace = parse_grace(&read_body(request.into_body(), MAX_BODY_BYTES).await?)?;
     let mut key = find_stored_key(&gateway, name).await?;
     ensure_not_revoked(&key)?;
+    tokio::time::sleep(OVERLAP_WINDOW).await;
 
     let secret = new_secret();
     let previous = PreviousSecret {

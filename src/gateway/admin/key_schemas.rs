@@ -75,8 +75,6 @@ impl PartialSchema for NewKey {
 #[derive(ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RotationOptions {
-    /// How long the old secret goes on working, from `0` to `30d`: a duration such as `15m` or
-    /// `7d`, or a number of seconds. The default is `1h`.
     #[schema(required = false, inline)]
     grace: Grace,
 }
@@ -91,6 +89,10 @@ impl PartialSchema for Grace {
         let types = [Type::String, Type::Number, Type::Null];
         ObjectBuilder::new()
             .schema_type(SchemaType::from_iter(types))
+            .description(Some(
+                "How long the old secret goes on working, from `0` to `30d`: a duration such as \
+                 `15m` or `7d`, or a number of seconds. The default is `1h`.",
+            ))
             .into()
     }
 }
