@@ -15,6 +15,7 @@ import requests
 from cryptography import x509
 
 from calls import assert_serves, assert_whole, post_completion, usage_total
+from harness.key_fields import with_new_fields
 from harness.ports import free_address, free_port
 from harness.programs import REPOSITORY
 from harness.testbed import bare_engine_table, simulated_engine_command
@@ -22,15 +23,6 @@ from harness.wait import eventually
 
 # The scaler decides about once a second, so a wrong replacement shows within this time.
 WATCH_SECONDS = 3
-# The fields of an API key that the old gateway does not have.
-NEW_KEY_FIELDS = [
-    "team",
-    "dollars_per_day",
-    "dollars_per_month",
-    "tokens_per_day",
-    "tokens_per_month",
-    "previous_secret_expires_at",
-]
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -46,9 +38,8 @@ def stored_data(gateway):
     jwks = requests.get(f"{gateway.url}/.well-known/jwks.json").json()
     ca_pem = requests.get(f"{gateway.url}/ca.pem").content
     authority = x509.load_pem_x509_certificate(ca_pem)
-    unset = dict.fromkeys(NEW_KEY_FIELDS)
     return {
-        "API keys": [unset | key for key in gateway.admin("/api/keys")],
+        "API keys": with_new_fields(gateway.admin("/api/keys")),
         "usage": gateway.admin("/api/usage?by=hour"),
         "signing keys": sorted(jwks["keys"], key=lambda key: key["kid"]),
         # Each start signs the certificate anew, so its signature is left out.

@@ -1,0 +1,16 @@
+"""Makes a list of API keys from an earlier release comparable with today's."""
+
+# The fields of an API key that the released gateway and its stored states do not have.
+NEW_FIELDS = [
+    "team",
+    "dollars_per_day",
+    "dollars_per_month",
+    "tokens_per_day",
+    "tokens_per_month",
+    "previous_secret_expires_at",
+]
+
+
+def with_new_fields(keys: list[dict[str, object]]) -> list[dict[str, object]]:
+    """Returns the keys, with None in each new field that they lack."""
+    return [{**dict.fromkeys(NEW_FIELDS), **key} for key in keys]
