@@ -46,7 +46,7 @@ services:
       start_period: 30s
     restart: unless-stopped
     # On a stop, the gateway gives open streams two minutes to finish.
-    stop_grace_period: 130s
+    stop_grace_period: 170s
 
   worker:
     <<: *usher
@@ -72,7 +72,7 @@ services:
       interval: 3s
       start_period: 30s
     restart: unless-stopped
-    stop_grace_period: 130s
+    stop_grace_period: 170s
 
   load:
     <<: *usher

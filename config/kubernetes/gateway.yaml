@@ -20,7 +20,7 @@ spec:
       serviceAccountName: usher
       enableServiceLinks: false
       # This covers the preStop pause (5 s) and drain_timeout in config.yaml (2m), with a margin.
-      terminationGracePeriodSeconds: 150
+      terminationGracePeriodSeconds: 180
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

@@ -44,6 +44,7 @@ mod dispatch;
 mod endpoints;
 mod handover;
 mod keys;
+mod last_usage;
 mod requests;
 mod server;
 mod setup;

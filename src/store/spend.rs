@@ -39,7 +39,7 @@ impl Store {
             .bind(process.cast_signed())
             .bind(day.start().as_second());
         let rows: Vec<(String, String, i64, f64, i64, f64)> = self
-            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.pool()))
+            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.report_pool()))
             .await?;
         let spend = |tokens: i64, dollars| Spend {
             tokens: tokens.cast_unsigned(),

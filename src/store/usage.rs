@@ -191,7 +191,7 @@ impl Store {
             .bind(query.team.as_deref().unwrap_or_default())
             .bind(max_rows as i64);
         let rows = self
-            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.pool()))
+            .with_custom_timeout(LONG_TIMEOUT, select.fetch_all(&self.export_pool()))
             .await?;
         Ok(rows
             .into_iter()

@@ -15,6 +15,7 @@ import requests
 from cryptography import x509
 
 from calls import assert_serves, assert_whole, post_completion, usage_total
+from harness.key_fields import with_new_fields
 from harness.ports import free_address, free_port
 from harness.programs import REPOSITORY
 from harness.testbed import bare_engine_table, simulated_engine_command
@@ -38,7 +39,7 @@ def stored_data(gateway):
     ca_pem = requests.get(f"{gateway.url}/ca.pem").content
     authority = x509.load_pem_x509_certificate(ca_pem)
     return {
-        "API keys": gateway.admin("/api/keys"),
+        "API keys": with_new_fields(gateway.admin("/api/keys")),
         "usage": gateway.admin("/api/usage?by=hour"),
         "signing keys": sorted(jwks["keys"], key=lambda key: key["kid"]),
         # Each start signs the certificate anew, so its signature is left out.

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    corrections::Corrections, history::HistoryRecorder, pricing::TokenTimePrice,
-    responses::StoredResponses, scaling_state::ScalingState,
+    corrections::Corrections, history::HistoryRecorder, responses::StoredResponses,
+    scaling_state::ScalingState,
 };
 use crate::{
     clock::unix_ms,

@@ -123,12 +123,11 @@ async fn the_engine_gets_its_own_key_and_ask_for_usage_edits_the_body() {
 async fn an_engines_refusal_passes_as_it_is() {
     let statuses = [400, 404, 422, 429, 501];
     let error = r#"{"error": {"message": "no", "param": "x"}}"#;
-    let engine = MockEngine::start(move |index| {
-        (
-            StatusCode::from_u16(statuses[index % statuses.len()]).unwrap(),
-            error,
-        )
-            .into_response()
+    // Each request names its status as its output limit, since a 429 may be sent again.
+    let engine = MockEngine::scripted(vllm_pages(), move |request| {
+        let status = request.json()["max_tokens"].as_u64().unwrap() as u16;
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST);
+        std::future::ready((status, error).into_response())
     })
     .await;
     for topology in TOPOLOGIES {
@@ -136,7 +135,7 @@ async fn an_engines_refusal_passes_as_it_is() {
         for is_streamed in [true, false] {
             for status in statuses {
                 let reply = gateway
-                    .post(CHAT_PATH, &chat_body(1, is_streamed))
+                    .post(CHAT_PATH, &chat_body(status.into(), is_streamed))
                     .send()
                     .await
                     .unwrap();

@@ -70,7 +70,7 @@ async fn only_the_gateway_retries_and_never_on_the_same_worker() {
         assert_eq!(decisions.as_array().unwrap().len(), attempts);
         assert_eq!(
             decisions[0]["failure"],
-            "the worker answered 500 Internal Server Error"
+            "the engine answered 500 Internal Server Error: a simulated failure"
         );
         assert_eq!(reply.status(), 500);
         assert_eq!(
