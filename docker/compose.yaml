@@ -45,7 +45,7 @@ services:
       interval: 3s
       start_period: 30s
     restart: unless-stopped
-    # On a stop, the gateway gives open streams two minutes to finish.
+    # On a stop, the gateway gives open streams two minutes to finish, and its state 40 s to take the last usage.
     stop_grace_period: 170s
 
   worker:

@@ -19,7 +19,7 @@ spec:
     spec:
       serviceAccountName: usher
       enableServiceLinks: false
-      # This covers the preStop pause (5 s) and drain_timeout in config.yaml (2m), with a margin.
+      # This covers the preStop pause (5 s), drain_timeout in config.yaml (2m) and the last save (40 s).
       terminationGracePeriodSeconds: 180
       securityContext:
         runAsNonRoot: true

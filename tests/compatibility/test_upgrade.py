@@ -15,7 +15,7 @@ import requests
 from cryptography import x509
 
 from calls import assert_serves, assert_whole, post_completion, usage_total
-from harness.key_fields import with_new_fields
+from harness.new_fields import with_new_columns, with_new_fields
 from harness.ports import free_address, free_port
 from harness.programs import REPOSITORY
 from harness.testbed import bare_engine_table, simulated_engine_command
@@ -40,7 +40,7 @@ def stored_data(gateway):
     authority = x509.load_pem_x509_certificate(ca_pem)
     return {
         "API keys": with_new_fields(gateway.admin("/api/keys")),
-        "usage": gateway.admin("/api/usage?by=hour"),
+        "usage": with_new_columns(gateway.admin("/api/usage?by=hour")),
         "signing keys": sorted(jwks["keys"], key=lambda key: key["kid"]),
         # Each start signs the certificate anew, so its signature is left out.
         "certificate authority": authority.tbs_certificate_bytes,

@@ -21,7 +21,7 @@ import requests
 
 from harness.forwarder import Forwarder
 from harness.gateway import API_KEY, Gateway
-from harness.key_fields import with_new_fields
+from harness.new_fields import with_new_columns, with_new_fields
 from harness.ports import free_address
 from harness.programs import REPOSITORY, USHER
 from harness.testbed import Testbed, first_stage, simulated_engine_command
@@ -424,7 +424,7 @@ def test_a_sqlite_state_moves_into_postgresql(cluster):
     jwks = requests.get(f"{gateway.url}/.well-known/jwks.json").json()
     assert jwks == expected["jwks"]
     assert gateway.admin("/api/keys") == with_new_fields(expected["keys"])
-    assert gateway.admin("/api/usage") == expected["usage"]
+    assert gateway.admin("/api/usage") == with_new_columns(expected["usage"])
 
     # The password starts with "p@", which the URL escapes.
     with_wrong_password = cluster.state.replace("p%40", "x")

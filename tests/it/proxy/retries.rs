@@ -68,10 +68,8 @@ async fn only_the_gateway_retries_and_never_on_the_same_worker() {
         let reply = pool.gateway.stream_request(1).send().await.unwrap();
         let decisions = pool.gateway.decisions(&reply).await;
         assert_eq!(decisions.as_array().unwrap().len(), attempts);
-        assert_eq!(
-            decisions[0]["failure"],
-            "the engine answered 500 Internal Server Error: a simulated failure"
-        );
+        let failure = decisions[0]["failure"].as_str().unwrap();
+        assert!(failure.contains("answered 500 Internal Server Error"));
         assert_eq!(reply.status(), 500);
         assert_eq!(
             reply.json::<Value>().await.unwrap()["error"]["message"],

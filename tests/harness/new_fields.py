@@ -1,4 +1,4 @@
-"""Makes a list of API keys from an earlier release comparable with today's."""
+"""The fields that the admin API's keys and usage have gained since the release."""
 
 # The fields of an API key that the released gateway and its stored states do not have.
 NEW_FIELDS = [
@@ -14,3 +14,9 @@ NEW_FIELDS = [
 def with_new_fields(keys: list[dict[str, object]]) -> list[dict[str, object]]:
     """Returns the keys, with None in each new field that they lack."""
     return [{**dict.fromkeys(NEW_FIELDS), **key} for key in keys]
+
+
+def with_new_columns(rows: list[dict[str, object]]) -> list[dict[str, object]]:
+    """Returns rows of usage, with the empty value in each new column that they lack."""
+    empty = {"team": None, "cached_tokens": 0, "estimated_tokens": 0}
+    return [{**empty, **row} for row in rows]
