@@ -1,12 +1,12 @@
-"""Tries seven limits of docs/api.md at their value and just beyond, with memory capped.
+"""Tries eight limits of docs/api.md at their value and just beyond, with memory capped.
 
     cargo build --release && python3 tests/limits.py [PART…]
 
-The parts are body, route, nesting, cost, event, workers and waiting. The cap is 256
-MiB, or 512 MiB for 10,000 sidecars and for the waiting requests. It is set as
-RLIMIT_DATA, so an allocation beyond it ends the process. Each row of the table has
-processes of its own. A refusal has to name the limit, and has to come within a second
-of the request's first byte.
+The parts are body, memory, route, nesting, cost, event, workers and waiting. The cap is
+256 MiB, or 512 MiB for a key's share of the memory, for 10,000 sidecars and for the
+waiting requests. It is set as RLIMIT_DATA, so an allocation beyond it ends the process.
+Each row of the table has processes of its own. A refusal has to name the limit, and has
+to come within a second of the request's first byte.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ from harness.wait import comes_true
 KIB = 2**10
 MIB = 2**20
 MEMORY_CAP = 256 * MIB
-# The cap for the rows that have 10,000 sidecars or connections.
+# The cap for the rows that have 10,000 sidecars or connections, or many large bodies.
 LARGE_MEMORY_CAP = 512 * MIB
 MAX_REFUSAL_SECONDS = 1
 # Only the end of an answer is kept, since some are larger than the cap.
@@ -44,6 +44,7 @@ KEPT_ANSWER_BYTES = 16 * MIB
 COMPLETIONS = "/v1/completions"
 
 # usher's default limits.
+KEY_SHARE_BYTES = 256 * MIB
 MAX_EVENT_BYTES = 8 * MIB
 MAX_WORKERS = 10_000
 MAX_WAITING = 10_000
@@ -231,6 +232,35 @@ def body_limit() -> Iterator[Outcome]:
         yield from try_body_size(
             name, role, COMPLETIONS, template, 32 * MIB, "32.0 MiB"
         )
+
+
+def body_memory_limit() -> Iterator[Outcome]:
+    # usher adds 4 KiB to each body for its parsed fields.
+    count = 16
+    size = KEY_SHARE_BYTES // count - 4 * KIB
+    template = '{"model":"llm","stream":true,"prompt":"…"}'
+    request = raw_post(COMPLETIONS, padded(template, size), API_KEY)
+
+    with Testbed(memory_cap=LARGE_MEMORY_CAP) as testbed:
+        stream = LargeEventStream()
+        engine_url = testbed.enter_context(mock_engine(stream.write))
+        testbed.write_config(bare_engine_table(engine_url))
+        gateway = testbed.start_gateway()
+        gateway.wait_for_workers(1)
+        clients = [
+            testbed.enter_context(connect(gateway.address)) for _ in range(count + 1)
+        ]
+        # Each upload stays in memory for as long as its last byte is missing.
+        for client in clients[:count]:
+            client.sendall(request[:-1])
+        small_request = raw_post(COMPLETIONS, padded(template, KIB), API_KEY)
+        refusal = exchange(clients[count], small_request)
+        replies = [exchange(client, request[-1:]) for client in clients[:count]]
+        is_accepted = all(reply.is_accepted for reply in replies)
+        peak = peak_if_alive(gateway)
+    name = "one key's 256 MiB of bodies"
+    expected_text = "limits.body_memory"
+    yield Outcome(name, is_accepted, refusal, expected_text, peak, LARGE_MEMORY_CAP)
 
 
 def route_body_limit() -> Iterator[Outcome]:
@@ -508,6 +538,7 @@ def print_outcome(table: TargetTable, outcome: Outcome) -> None:
 
 PARTS = {
     "body": body_limit,
+    "memory": body_memory_limit,
     "route": route_body_limit,
     "nesting": nesting_limit,
     "cost": cost_limit,

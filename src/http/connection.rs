@@ -9,7 +9,7 @@ use std::{
     pin::{Pin, pin},
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
     task::Poll,
     time::Duration,
@@ -17,6 +17,7 @@ use std::{
 
 use axum::{
     Router,
+    body::HttpBody,
     extract::Request,
     response::{IntoResponse, Response},
 };
@@ -37,9 +38,11 @@ use tower::ServiceExt;
 use super::{
     REQUEST_ID,
     activity::{Activity, BusyBody, WatchedStream},
+    body_memory::BodyClaim,
     error_response::MAX_PATH_LENGTH,
     linger::LingeringBody,
     request::Caller,
+    sender::Sender,
     tls::Certificate,
     yielding::yield_to_ready_tasks,
 };
@@ -60,6 +63,9 @@ const DEAD_PEER_TIMEOUT: Duration = Duration::from_secs(120);
 /// Bytes that hyper may hold for a slow client before back-pressure reaches the engine. This is
 /// also the limit on a request's headers.
 const MAX_BUFFER_BYTES: usize = 32 << 10;
+/// A complete reply above this size counts against its key's share of the memory for bodies. A
+/// smaller one soon leaves for the socket's buffer.
+const LARGE_REPLY_BYTES: u64 = 256 << 10;
 /// How long a stopping server waits for the first request of a client that has just connected.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 /// How long a replaced server keeps an idle connection that it cannot pass to its successor. A
@@ -113,8 +119,7 @@ pub(super) struct ClientConnection {
     /// When the TLS handshake and the headers of the first request must be complete.
     pub first_request_deadline: Instant,
     pub shutdown: Arc<Shutdown>,
-    /// The number of the listener's connections that have a request under way.
-    pub busy_connections: Arc<AtomicUsize>,
+    pub activity: Arc<Activity>,
 }
 
 impl ClientConnection {
@@ -190,10 +195,10 @@ impl ClientConnection {
         S: AsyncRead + AsyncWrite + Unpin,
     {
         let got_request = AtomicBool::new(false);
-        let activity = Activity::new(self.busy_connections.clone());
+        let activity = &self.activity;
         let service = service_fn(|request| {
             got_request.store(true, Ordering::Relaxed);
-            self.respond(request, routes, &activity)
+            self.respond(request, routes)
         });
         let stream = TokioIo::new(WatchedStream {
             stream,
@@ -257,8 +262,7 @@ impl ClientConnection {
     ) {
         let (reader, writer) = tokio::io::split(stream);
         let stream = tokio::io::join(Cursor::new(unread).chain(reader), writer);
-        let activity = Activity::new(self.busy_connections.clone());
-        let service = service_fn(|request| self.respond(request, routes, &activity));
+        let service = service_fn(|request| self.respond(request, routes));
         let connection = http_settings(LAST_REQUEST_WAIT)
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
@@ -270,21 +274,26 @@ impl ClientConnection {
         &self,
         request: Request<hyper::body::Incoming>,
         routes: ServedPaths,
-        activity: &Arc<Activity>,
     ) -> impl Future<Output = Result<Response<BusyBody>, Infallible>> + use<> {
+        let activity = self.activity.clone();
         let busy = activity.busy();
         let request = LingeringBody::wrap(request, activity.busy());
-        let peer = self.peer;
+        let caller = Caller::new(self.peer, activity.clone(), request.headers());
         let router = self.router.clone();
         // A client that sends requests without a pause must not keep a replaced server alive.
         let is_last = self.shutdown.successor.get().is_some();
         async move {
-            let mut response = handle_request(request, peer, router, routes).await?;
+            let (mut response, claim) =
+                handle_request(request, caller, &activity, router, routes).await?;
             if is_last {
                 let close = HeaderValue::from_static("close");
                 response.headers_mut().insert(CONNECTION, close);
             }
-            Ok(response.map(|body| BusyBody { body, _busy: busy }))
+            Ok(response.map(|body| BusyBody {
+                body,
+                claim,
+                _busy: busy,
+            }))
         }
     }
 }
@@ -317,13 +326,14 @@ fn set_socket_options(stream: &TcpStream) {
 }
 
 /// Passes a request to the router, logs an error response, and adds the request's id to the reply.
+/// Also returns the claim on memory that the reply has to keep.
 async fn handle_request(
     mut request: Request<LingeringBody>,
-    peer: SocketAddr,
+    caller: Caller,
+    activity: &Activity,
     router: Router,
     routes: ServedPaths,
-) -> Result<Response, Infallible> {
-    let caller = Caller::new(peer, request.headers());
+) -> Result<(Response, Option<BodyClaim>), Infallible> {
     let uri = request.uri().clone();
     request.extensions_mut().insert(caller.clone());
     let mut response = if routes.include(uri.path()) {
@@ -333,6 +343,10 @@ async fn handle_request(
             .because("this address speaks TLS; use https://")
             .into_response()
     };
+    let claim = claim_large_reply(&response, activity).unwrap_or_else(|refusal| {
+        response = refusal.into_response();
+        None
+    });
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         log_error(&error, response.status(), &caller, uri.path());
     }
@@ -340,7 +354,25 @@ async fn handle_request(
         .headers_mut()
         .insert(REQUEST_ID, caller.into_request_id());
     yield_to_ready_tasks().await;
-    Ok(response)
+    Ok((response, claim))
+}
+
+/// Claims the memory of a reply that is large and complete, since its client may never read it. A
+/// reply that is streamed needs no claim: it is made only as fast as it is read.
+fn claim_large_reply(
+    response: &Response,
+    activity: &Activity,
+) -> Result<Option<BodyClaim>, ApiError> {
+    let size = response.body().size_hint().exact();
+    let Some(size) = size.filter(|size| *size > LARGE_REPLY_BYTES) else {
+        return Ok(None);
+    };
+    let sender @ Sender::Key(_) = activity.sender() else {
+        return Ok(None);
+    };
+    let claim = activity.body_memory().open_claim(sender);
+    claim.cover(size as usize)?;
+    Ok(Some(claim))
 }
 
 /// Logs an error response. `path` must have no query, since some clients put their API key there.

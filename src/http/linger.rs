@@ -40,6 +40,12 @@ impl LingeringBody {
             busy: Some(busy),
         })
     }
+
+    fn set_awaits_body(&self, awaits_body: bool) {
+        if let Some(busy) = &self.busy {
+            busy.set_awaits_body(awaits_body);
+        }
+    }
 }
 
 impl Body for LingeringBody {
@@ -54,7 +60,9 @@ impl Body for LingeringBody {
         let Some(unread) = &mut self.unread else {
             return Poll::Ready(None);
         };
-        let frame = ready!(Pin::new(unread).poll_frame(context));
+        let polled = Pin::new(unread).poll_frame(context);
+        self.set_awaits_body(polled.is_pending());
+        let frame = ready!(polled);
         if matches!(frame, None | Some(Err(_))) {
             self.unread = None;
         }
@@ -70,6 +78,7 @@ impl Body for LingeringBody {
 
 impl Drop for LingeringBody {
     fn drop(&mut self) {
+        self.set_awaits_body(false);
         let Some(unread) = self.unread.take() else {
             return;
         };
@@ -77,11 +86,13 @@ impl Drop for LingeringBody {
             return;
         }
         // There is no runtime while the process ends.
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            let busy = self.busy.take();
-            runtime.spawn(async {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && let Some(busy) = self.busy.take()
+        {
+            busy.set_awaits_body(true);
+            runtime.spawn(async move {
                 let _ = tokio::time::timeout(DISCARD_TIMEOUT, discard(unread)).await;
-                drop(busy);
+                busy.set_awaits_body(false);
             });
         }
     }

@@ -4,13 +4,17 @@
 //! do not use this client: see [`crate::transport`].
 
 mod activity;
+pub mod body_memory;
 pub mod client;
+mod closing_order;
 mod connection;
 pub mod cors;
 mod error_response;
 mod linger;
+mod open_connections;
 pub mod request;
 pub mod route_client;
+mod sender;
 pub mod server;
 pub mod tls;
 pub mod yielding;

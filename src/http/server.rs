@@ -1,4 +1,5 @@
-//! Listens on an address, and accepts connections up to a limit.
+//! Listens on an address, and accepts connections up to a limit. At the limit, a new connection
+//! takes the place of one that waits for its client (see [`super::closing_order`]), or is refused.
 
 use std::{
     io::{self, ErrorKind},
@@ -6,7 +7,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, Weak,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -24,8 +25,11 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use super::error_response::no_such_route;
 use super::{
+    activity::{Activity, ListenerState},
+    body_memory::BodyMemory,
     connection::{ClientConnection, Shutdown},
     error_response::wrong_method,
+    open_connections::OpenConnections,
     tls::Certificate,
 };
 use crate::{
@@ -69,7 +73,7 @@ pub struct Listener {
 pub struct ListenerHandle {
     socket: Weak<TcpListener>,
     shutdown: Arc<Shutdown>,
-    busy_connections: Arc<AtomicUsize>,
+    state: Arc<ListenerState>,
     adopted: mpsc::Sender<OwnedFd>,
 }
 
@@ -98,7 +102,7 @@ impl ListenerHandle {
 
     /// Tells whether a request is being read or answered.
     pub fn has_open_requests(&self) -> bool {
-        self.busy_connections.load(Ordering::Relaxed) > 0
+        self.state.busy_connections.load(Ordering::Relaxed) > 0
     }
 }
 
@@ -108,6 +112,9 @@ pub struct ConnectionStats {
     /// One task for each open connection.
     open: TaskTracker,
     refused: Arc<AtomicU64>,
+    displaced: Arc<AtomicU64>,
+    /// The memory that the bodies on these connections take.
+    pub body_memory: Arc<BodyMemory>,
     /// The most connections that may be open at once.
     pub limit: usize,
 }
@@ -121,6 +128,11 @@ impl ConnectionStats {
     /// Returns how many connections have been turned away because of the limit.
     pub fn refused(&self) -> u64 {
         self.refused.load(Ordering::Relaxed)
+    }
+
+    /// Returns how many idle or stalled connections have been closed to make room for new ones.
+    pub fn displaced(&self) -> u64 {
+        self.displaced.load(Ordering::Relaxed)
     }
 }
 
@@ -159,12 +171,13 @@ impl Listener {
         let socket = Arc::new(socket);
         let (sender, adopted) = mpsc::channel(BACKLOG as usize);
         let limits = ConnectionLimits::default();
+        let state = Arc::new(ListenerState::default());
         Ok(Self {
             address: socket.local_addr()?,
             handle: ListenerHandle {
                 socket: Arc::downgrade(&socket),
                 shutdown: Arc::default(),
-                busy_connections: Arc::default(),
+                state: state.clone(),
                 adopted: sender,
             },
             adopted,
@@ -174,6 +187,8 @@ impl Listener {
             stats: ConnectionStats {
                 open: TaskTracker::new(),
                 refused: Arc::default(),
+                displaced: Arc::default(),
+                body_memory: state.body_memory.clone(),
                 limit: fit_to_file_limit(limits.max),
             },
         })
@@ -218,12 +233,15 @@ impl Listener {
         let ConnectionStats {
             open,
             refused,
+            displaced,
             limit,
+            ..
         } = self.stats;
         let router = router.method_not_allowed_fallback(wrong_method);
         let refusing_router = refusing_router(limit);
         let refusals = TaskTracker::new();
         let shutdown = &self.handle.shutdown;
+        let mut connections = OpenConnections::default();
 
         loop {
             let accepted = tokio::select! {
@@ -244,18 +262,26 @@ impl Listener {
                     continue;
                 }
             };
+            let mut has_room = open.len() < limit;
+            if !has_room && connections.make_room(open.len()).await {
+                displaced.fetch_add(1, Ordering::Relaxed);
+                has_room = true;
+            }
+            let activity = Activity::new(self.handle.state.clone());
             let serve = |router: &Router, header_timeout| {
                 let connection = ClientConnection {
                     peer,
                     router: router.clone(),
                     first_request_deadline: Instant::now() + header_timeout,
                     shutdown: shutdown.clone(),
-                    busy_connections: self.handle.busy_connections.clone(),
+                    activity: activity.clone(),
                 };
                 connection.serve(stream, self.certificate.clone())
             };
-            if open.len() < limit {
-                open.spawn(serve(&router, self.header_timeout));
+            if has_room || open.len() < limit {
+                let task = open.spawn(serve(&router, self.header_timeout));
+                activity.set_task(task.abort_handle());
+                connections.add(&activity, open.len());
                 continue;
             }
             refused.fetch_add(1, Ordering::Relaxed);

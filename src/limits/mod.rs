@@ -1,10 +1,13 @@
 //! The rules that keep one API key, or a flood of requests, from taking all of the workers: the
-//! fair queue, each key's quota and its limit on calls that take no slot, the retry budget, and the
-//! index of who owns a stored response.
+//! fair queue, each key's quota and its limit on calls that take no slot, the retry budget, each
+//! key's share of the memory and of the indexes, and the index of who owns a stored response.
 //!
 //! Nothing here reads a clock or touches a socket. The time is always an argument.
 
 mod auxiliary_calls;
+mod fair_index;
+mod fair_memory;
+mod index_shares;
 pub mod queue;
 mod quota;
 mod response_index;
@@ -13,6 +16,9 @@ mod token_bucket;
 
 pub use self::{
     auxiliary_calls::{AuxiliaryCalls, OpenCall},
+    fair_index::FairIndex,
+    fair_memory::{FairMemory, MemoryClaim, ShareExceeded},
+    index_shares::{KeyUse, fair_cuts},
     queue::QueueHandle,
     quota::{LimitExceeded, OpenRequestCounts, Quota, QuotaUse},
     response_index::{IndexedResponse, ResponseIndex},

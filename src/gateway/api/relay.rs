@@ -29,7 +29,7 @@ pub async fn relay(
     let (head, body) = request.into_parts();
     let (_, route) = split_path(head.uri.path());
     let responder = Responder::new(route);
-    let (worker, request, claims) = match authorize(&gateway, &head, body).await {
+    let (worker, request, claims) = match authorize(&gateway, &head, body, &caller).await {
         Ok(authorized) => authorized,
         Err(error) => return responder.respond(Err(error)),
     };
@@ -57,6 +57,7 @@ async fn authorize(
     gateway: &Gateway,
     head: &Parts,
     body: Body,
+    caller: &Caller,
 ) -> Result<(Arc<WorkerHandle>, AuthorizedRequest, Claims), ApiError> {
     let (worker_id, route) = split_path(head.uri.path());
     // A PyWorker may have POST routes that usher does not know, so those are checked later.
@@ -72,14 +73,17 @@ async fn authorize(
         .ok_or_else(wrong_worker)?;
 
     let max_body = worker.endpoint.settings().limits.max_body;
-    let body = read_worker_body(route, body, max_body).await;
+    let in_header = auth.check_header(bearer(&head.headers), signing_keys.now_seconds());
+    let mut reader = caller.body_reader(in_header.sender());
+    let body = read_worker_body(&mut reader, route, body, max_body).await;
     let now = signing_keys.now_seconds();
     let spend = || {
-        let (request, claims) = auth.authorize(route, bearer(&head.headers), body, now)?;
+        let (request, claims) = auth.authorize(route, in_header, body, now)?;
         // Only a caller with a fixed token has no claims, and the relay accepts no such token.
         Ok((request, claims.ok_or_else(wrong_worker)?))
     };
     let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
+    request.keep_body(reader);
     request.info.method = head.method.clone();
     if let Ok(body) = &mut request.body {
         claims.follow_split(body);

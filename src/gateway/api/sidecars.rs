@@ -12,11 +12,12 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     gateway::Gateway,
-    http::request::{Caller, bearer, read_body},
+    http::request::{Caller, Sender, bearer},
     json::Object,
     protocol::{
         control::{
-            JoinResponse, MAX_REPORT_BYTES, PROTOCOL_VERSION, ReportResponse, is_compatible,
+            JoinRequest, JoinResponse, MAX_REPORT_BYTES, PROTOCOL_VERSION, ReportResponse,
+            is_compatible,
         },
         error::{ApiError, Cause},
     },
@@ -33,7 +34,8 @@ pub async fn join(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<JoinResponse>, ApiError> {
-    let body = Object::parse(read_body(body, MAX_JOIN).await?)?;
+    let mut reader = caller.body_reader(Sender::Unknown);
+    let body = Object::parse(reader.read(body, MAX_JOIN).await?)?;
     // The version is checked first, since the other fields may have changed with it.
     if let Some(protocol) = body.peek("protocol")
         && !is_compatible(protocol)
@@ -43,20 +45,24 @@ pub async fn join(
              the older one"
         )));
     }
-    let request = decode(&body.into_bytes())?;
+    let request: JoinRequest = decode(&body.into_bytes())?;
     if gateway.handover.has_closed_books() {
         return Err(Cause::Starting.because("a new gateway process is taking over; try again"));
     }
     let snapshot = gateway.endpoints.snapshot();
+    let worker = Sender::Worker(request.worker.clone());
     let response = gateway
         .sidecars
-        .join(&snapshot, request, bearer(&headers), caller.peer);
-    Ok(Json(response.await?))
+        .join(&snapshot, request, bearer(&headers), caller.peer)
+        .await?;
+    caller.identify(&worker);
+    Ok(Json(response))
 }
 
 /// Handles `POST /workers/ID/report`.
 pub async fn report(
     State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Json<ReportResponse>, ApiError> {
     let (head, body) = request.into_parts();
@@ -65,7 +71,8 @@ pub async fn report(
     let worker = gateway
         .sidecars
         .authenticate(worker_id, bearer(&head.headers))?;
-    let report = decode(&read_body(body, MAX_REPORT_BYTES).await?)?;
+    let mut reader = caller.body_reader(Sender::Worker(worker.spec.id.clone()));
+    let report = decode(&reader.read(body, MAX_REPORT_BYTES).await?)?;
     Ok(Json(gateway.sidecars.report(&worker, report)?))
 }
 

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::{Request, State},
 };
 use http::{HeaderMap, Uri};
@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Vast, pyworker::container_id_of};
 use crate::{
     config::{self, Config, KeyConfig},
-    http::request::{PathParam, bearer, read_body},
+    http::request::{Caller, PathParam, Sender, bearer},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -28,10 +28,11 @@ use crate::{
 /// Handles `GET /api/v0/endptjobs/`.
 pub async fn list_endpoints(
     State(vast): State<Arc<Vast>>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
-    let key = authenticate(&vast, None, &headers, &uri)?;
+    let key = authenticate(&vast, &caller, None, &headers, &uri)?;
     let snapshot = vast.context.endpoints.snapshot();
     let results: Value = usable_endpoints(&snapshot.config, &key)
         .map(|endpoint| endpoint_object(&vast, &key, endpoint))
@@ -42,11 +43,12 @@ pub async fn list_endpoints(
 /// Handles `GET /api/v0/endptjobs/ID/`.
 pub async fn describe_endpoint(
     State(vast): State<Arc<Vast>>,
+    Extension(caller): Extension<Caller>,
     PathParam(id): PathParam,
     headers: HeaderMap,
     uri: Uri,
 ) -> Result<Json<Value>, ApiError> {
-    let key = authenticate(&vast, None, &headers, &uri)?;
+    let key = authenticate(&vast, &caller, None, &headers, &uri)?;
     let snapshot = vast.context.endpoints.snapshot();
     let endpoint = endpoint_by_id(&snapshot.config, &key, id.parse().ok())?;
     let result = endpoint_object(&vast, &key, endpoint);
@@ -57,13 +59,15 @@ pub async fn describe_endpoint(
 /// listed even if they are not in the pool.
 pub async fn list_workers(
     State(vast): State<Arc<Vast>>,
+    Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Json<Vec<Value>>, ApiError> {
     let (head, body) = request.into_parts();
     let snapshot = vast.context.endpoints.snapshot();
-    let body = Object::parse(read_body(body, snapshot.config.max_route_body).await?)?;
+    let mut reader = caller.body_reader(Sender::Unknown);
+    let body = Object::parse(reader.read(body, snapshot.config.max_route_body).await?)?;
     let secret = body.get("api_key", "a string")?;
-    let key = authenticate(&vast, secret, &head.headers, &head.uri)?;
+    let key = authenticate(&vast, &caller, secret, &head.headers, &head.uri)?;
     let id = body.get("id", "an endpoint's number")?;
     let name = &endpoint_by_id(&snapshot.config, &key, id)?.name;
     let status = snapshot.endpoint_for(name, &key)?.status();
@@ -81,6 +85,7 @@ pub async fn list_workers(
 /// Finds the caller's key, whose secret the SDK puts in the body, a header or the query.
 fn authenticate(
     vast: &Vast,
+    caller: &Caller,
     in_body: Option<String>,
     headers: &HeaderMap,
     uri: &Uri,
@@ -93,7 +98,9 @@ fn authenticate(
         .as_deref()
         .or(bearer(headers))
         .or(in_query.as_deref());
-    vast.context.api_keys.authenticate(secret)
+    let key = vast.context.api_keys.authenticate(secret)?;
+    caller.identify(&Sender::Key(key.name.clone()));
+    Ok(key)
 }
 
 fn endpoint_object(vast: &Vast, key: &KeyConfig, endpoint: &config::EndpointConfig) -> Value {

@@ -1,10 +1,14 @@
 //! Who sent a request, and which of its headers travel on to the next hop.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::http::REQUEST_ID;
+use super::BodyReader;
+use crate::http::{REQUEST_ID, activity::Activity, sender::Sender};
 
 /// A client's headers that reach an engine, beside the request id. Its key and cookies never do.
 const FORWARDED_HEADERS: [&str; 5] = [
@@ -21,6 +25,8 @@ const MAX_REQUEST_ID_BYTES: usize = 64;
 pub struct Caller {
     /// The address at the other end of the connection.
     pub peer: SocketAddr,
+    /// The connection that the request came on. A trial has none.
+    connection: Option<Arc<Activity>>,
     request_id: HeaderValue,
     /// The request's headers that are named in [`FORWARDED_HEADERS`].
     forwarded: Vec<(HeaderName, HeaderValue)>,
@@ -29,7 +35,11 @@ pub struct Caller {
 impl Caller {
     /// Describes the sender of a request. Its request id is kept if that is safe to log, so that
     /// one id follows the request through every hop. Otherwise it gets a random one.
-    pub(in crate::http) fn new(peer: SocketAddr, headers: &HeaderMap) -> Self {
+    pub(in crate::http) fn new(
+        peer: SocketAddr,
+        connection: Arc<Activity>,
+        headers: &HeaderMap,
+    ) -> Self {
         let request_id = match headers.get(REQUEST_ID) {
             Some(id) if is_safe_to_log(id.as_bytes()) => id.clone(),
             _ => rand::random::<u64>().into(),
@@ -41,6 +51,7 @@ impl Caller {
             .collect();
         Self {
             peer,
+            connection: Some(connection),
             request_id,
             forwarded,
         }
@@ -51,9 +62,25 @@ impl Caller {
     pub fn trial() -> Self {
         Self {
             peer: (Ipv4Addr::UNSPECIFIED, 0).into(),
+            connection: None,
             request_id: HeaderValue::from_static("trial"),
             forwarded: Vec::new(),
         }
+    }
+
+    /// Records that the request has shown a valid key, ticket or token. A listener at its limit
+    /// then closes the request's connection only after those that have shown none.
+    pub fn identify(&self, sender: &Sender) {
+        if let Some(connection) = &self.connection {
+            connection.identify(sender);
+        }
+    }
+
+    /// Returns the reader for the request's body, and [identifies](Self::identify) the `sender`
+    /// that its headers have shown.
+    pub fn body_reader(&self, sender: Sender) -> BodyReader {
+        self.identify(&sender);
+        BodyReader::new(self.connection.clone(), sender)
     }
 
     /// Returns the headers to send to the next hop, with the request id among them.

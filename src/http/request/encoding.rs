@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http::{HeaderMap, header::CONTENT_ENCODING};
 use tokio_util::io::ReaderStream;
 
-use super::read_body;
+use super::BodyReader;
 use crate::protocol::error::{ApiError, Cause};
 
 /// The base-2 logarithm of the largest zstd window, which is the 8 MiB that HTTP allows (RFC 9659).
@@ -26,7 +26,12 @@ const COMPRESSIONS: [&str; 6] = ["gzip", "x-gzip", "deflate", "zstd", "br", "com
 ///
 /// All of the compressed bytes, at most `limit`, have to come first. Otherwise a client could hold
 /// megabytes of memory with a few kilobytes of an upload that it never finishes.
-pub async fn decompress(headers: &HeaderMap, body: Body, limit: usize) -> Result<Body, ApiError> {
+pub async fn decompress(
+    reader: &mut BodyReader,
+    headers: &HeaderMap,
+    body: Body,
+    limit: usize,
+) -> Result<Body, ApiError> {
     let decode: fn(Cursor<Bytes>) -> Body = match compression_of(headers) {
         None => return Ok(body),
         Some("gzip" | "x-gzip") => |compressed| {
@@ -50,7 +55,7 @@ pub async fn decompress(headers: &HeaderMap, body: Body, limit: usize) -> Result
             )));
         }
     };
-    Ok(decode(Cursor::new(read_body(body, limit).await?)))
+    Ok(decode(Cursor::new(reader.read(body, limit).await?)))
 }
 
 /// Refuses a compressed body where it would be read before its sender is known. A stranger could
@@ -78,13 +83,17 @@ mod tests {
     use http::HeaderValue;
 
     use super::*;
+    use crate::http::sender::Sender;
 
     #[tokio::test(start_paused = true)]
     async fn an_unfinished_upload_is_not_decoded() {
         let compressed = ReaderStream::new(GzipEncoder::new(Cursor::new(vec![b' '; 1 << 20])));
         let never_ends = Body::from_stream(compressed.chain(stream::pending()));
         let headers = HeaderMap::from_iter([(CONTENT_ENCODING, HeaderValue::from_static("gzip"))]);
-        let error = decompress(&headers, never_ends, 2 << 20).await.unwrap_err();
+        let mut reader = BodyReader::new(None, Sender::Unknown);
+        let error = decompress(&mut reader, &headers, never_ends, 2 << 20)
+            .await
+            .unwrap_err();
         assert_eq!(error.cause, Cause::RequestTimeout);
     }
 }

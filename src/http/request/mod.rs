@@ -9,10 +9,11 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, header::AUTHORIZATION, request::Parts};
 
 pub use self::{
-    body::read_body,
+    body::{BodyReader, read_body},
     caller::Caller,
     encoding::{decompress, refuse_compressed},
 };
+pub use super::sender::Sender;
 use crate::protocol::error::{ApiError, Cause};
 
 /// Extracts the one variable part of a route's path, such as the name in `/keys/{name}`. Unlike

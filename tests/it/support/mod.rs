@@ -9,6 +9,7 @@ mod load;
 mod mock;
 mod process;
 mod sidecar;
+mod socket;
 mod topology;
 mod wait;
 
@@ -16,5 +17,5 @@ pub use serde_json::{Value, json};
 
 pub use self::{
     client::*, engine::*, forwarder::*, gateway::*, load::*, mock::*, process::*, sidecar::*,
-    topology::*, wait::*,
+    socket::*, topology::*, wait::*,
 };

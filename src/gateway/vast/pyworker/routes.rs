@@ -3,16 +3,25 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
+use axum::{
+    Extension,
+    extract::{Request, State},
+};
 use http::{StatusCode, Uri};
 use serde::de::DeserializeOwned;
 
 use super::PyWorkers;
 use crate::{
     gateway::{endpoints::Endpoint, vast::Vast},
-    http::{request::read_body, server::no_such_route},
+    http::{
+        request::{Caller, Sender},
+        server::no_such_route,
+    },
     json::Object,
-    protocol::error::{ApiError, Cause},
+    protocol::{
+        error::{ApiError, Cause},
+        ids::WorkerId,
+    },
     text::excerpt,
 };
 
@@ -40,6 +49,7 @@ pub async fn public_key(State(vast): State<Arc<Vast>>, uri: Uri) -> Result<Strin
 /// Handles `POST /vast/ENDPOINT/worker_status/` and `POST /vast/ENDPOINT/delete_requests/`.
 pub async fn report(
     State(vast): State<Arc<Vast>>,
+    Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<StatusCode, ApiError> {
     let (head, body) = request.into_parts();
@@ -48,7 +58,8 @@ pub async fn report(
         workers,
         route,
     } = resolve(&vast, head.uri.path())?;
-    let body = Object::parse(read_body(body, MAX_MESSAGE).await?)?;
+    let mut reader = caller.body_reader(Sender::Unknown);
+    let body = Object::parse(reader.read(body, MAX_MESSAGE).await?)?;
 
     // A worker sends its `MASTER_TOKEN` variable as `mtoken`. That is the endpoint's
     // `master_token`, or a token of the worker's own (a launch token) if the scaler started it.
@@ -62,6 +73,8 @@ pub async fn report(
         let message = "the mtoken is wrong; set MASTER_TOKEN to the endpoint's master_token";
         return Err(Cause::InvalidJoinToken.because(message));
     }
+    // Only the endpoint is known so far, so its PyWorkers count as one.
+    caller.identify(&Sender::Worker(WorkerId::sanitized(&endpoint.name)));
 
     match route {
         "worker_status" => {

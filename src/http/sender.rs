@@ -1,0 +1,17 @@
+//! Who has sent a request, for the purpose of sharing memory and connections fairly.
+
+use std::sync::Arc;
+
+use crate::protocol::ids::WorkerId;
+
+/// The one whose share a body or a connection counts against.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub enum Sender {
+    /// Anyone who has not shown a valid key, ticket or token so far.
+    #[default]
+    Unknown,
+    /// The API key of this name, shown by its secret or by a ticket that was issued to it.
+    Key(Arc<str>),
+    /// A worker, shown by a join token or by its secret for reports.
+    Worker(WorkerId),
+}
