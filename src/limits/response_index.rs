@@ -4,23 +4,18 @@
 //! full, the key with the most responses loses its oldest ones. So a busy key cannot push out the
 //! conversations of a quiet one.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
-use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// A full index drops this fraction of one key's responses at once, so that it seldom has to search
-/// for that key.
-const EVICTED_FRACTION: usize = 8;
+use super::FairIndex;
 
 /// The stored responses of every key, each with a value, such as the worker that has it.
 #[derive(Debug)]
 pub struct ResponseIndex<V> {
-    /// Each key's responses, oldest first. They are found by a hash of their id, to save memory.
-    by_key: HashMap<Arc<str>, LinkedHashMap<IdHash, V>>,
-    len: usize,
-    capacity: usize,
+    /// The responses are found by a hash of their id, to save memory.
+    entries: FairIndex<IdHash, V>,
     /// The responses that the successor has yet to be told of, once this process has handed over.
     unreported: Option<Vec<IndexedResponse<V>>>,
 }
@@ -42,9 +37,7 @@ impl<V> IndexedResponse<V> {
 impl<V: Clone> ResponseIndex<V> {
     pub fn new(capacity: usize) -> Self {
         Self {
-            by_key: HashMap::new(),
-            len: 0,
-            capacity,
+            entries: FairIndex::new(capacity),
             unreported: None,
         }
     }
@@ -53,13 +46,10 @@ impl<V: Clone> ResponseIndex<V> {
     /// ones.
     pub fn export(&mut self) -> Vec<IndexedResponse<V>> {
         self.unreported = Some(Vec::new());
-        let mut entries = Vec::with_capacity(self.len);
-        for (key, responses) in &self.by_key {
-            for (hash, value) in responses {
-                entries.push(IndexedResponse(key.clone(), *hash, value.clone()));
-            }
-        }
+        let entries = self.entries.iter();
         entries
+            .map(|(key, hash, value)| IndexedResponse(key.clone(), *hash, value.clone()))
+            .collect()
     }
 
     /// Returns the entries that were added since the last call, or since [`Self::export`].
@@ -77,39 +67,24 @@ impl<V: Clone> ResponseIndex<V> {
     /// Adds an entry of another index.
     pub fn import(&mut self, IndexedResponse(key, hash, value): IndexedResponse<V>) {
         if let Some(unreported) = &mut self.unreported
-            && unreported.len() < self.capacity
+            && unreported.len() < self.entries.capacity()
         {
             unreported.push(IndexedResponse(key.clone(), hash, value.clone()));
         }
-        if self
-            .by_key
-            .entry(key)
-            .or_default()
-            .insert(hash, value)
-            .is_none()
-        {
-            self.len += 1;
-        }
-        if self.len > self.capacity {
-            self.evict();
-        }
+        self.entries.insert(key, hash, value);
     }
 
     pub fn get(&self, key: &str, id: &str) -> Option<&V> {
-        self.by_key.get(key)?.get(&hash_of(id))
+        self.entries.get(key, &hash_of(id))
     }
 
-    fn evict(&mut self) {
-        let all = self.by_key.values_mut();
-        let Some(largest) = all.max_by_key(|responses| responses.len()) else {
-            return;
-        };
-        for _ in 0..largest.len().div_ceil(EVICTED_FRACTION) {
-            largest.pop_front();
-            self.len -= 1;
-        }
-        largest.shrink_to_fit();
-        self.by_key.retain(|_, responses| !responses.is_empty());
+    pub fn entries(&self) -> &FairIndex<IdHash, V> {
+        &self.entries
+    }
+
+    /// Drops all but a key's `keep` newest responses.
+    pub fn cut(&mut self, key: &str, keep: usize) {
+        self.entries.cut(key, keep);
     }
 }
 
@@ -128,7 +103,7 @@ mod tests {
         index.insert(&"quiet".into(), "mine", 1);
         for number in 0..1000 {
             index.insert(&"busy".into(), &number.to_string(), 2);
-            assert!(index.len <= 100);
+            assert!(index.entries.entry_count() <= 100);
         }
         assert_eq!(index.get("quiet", "mine"), Some(&1));
         assert_eq!(index.get("busy", "mine"), None);

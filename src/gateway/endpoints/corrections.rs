@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// The most corrections that one endpoint keeps, in about 5 MB. Those for a lost worker's requests
-/// are never taken out, so the oldest make room.
+/// are never taken out, so the oldest make room. All endpoints together have a bound too, in
+/// `gateway/index_bounds.rs`.
 const CAPACITY: usize = 65_536;
 
 /// What a request is to a resumed stream.
@@ -65,7 +66,26 @@ impl Corrections {
     }
 
     pub fn take(&self, ticket: TicketId) -> Option<Correction> {
-        self.0.lock().by_ticket.remove(&ticket)
+        let by_ticket = &mut self.0.lock().by_ticket;
+        let correction = by_ticket.remove(&ticket)?;
+        // A map keeps the memory of its removed entries, which no bound would count.
+        if by_ticket.is_empty() {
+            by_ticket.shrink_to_fit();
+        }
+        Some(correction)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.lock().by_ticket.len()
+    }
+
+    /// Drops all but the `keep` newest corrections, and frees their memory.
+    pub fn cut(&self, keep: usize) {
+        let by_ticket = &mut self.0.lock().by_ticket;
+        while by_ticket.len() > keep {
+            by_ticket.pop_front();
+        }
+        by_ticket.shrink_to_fit();
     }
 
     /// Returns all corrections, for a successor, which bills the sidecars' requests. From now on,

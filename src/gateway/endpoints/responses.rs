@@ -10,7 +10,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{dialect::responses::MAX_ID_BYTES, limits::ResponseIndex, protocol::ids::WorkerId};
 
-/// The most responses that one endpoint remembers. They take about 7 MB.
+/// The most responses that one endpoint remembers. They take about 7 MB. All endpoints together
+/// have a bound too, in `gateway/index_bounds.rs`.
 const CAPACITY: usize = 100_000;
 
 /// One endpoint's stored responses.
@@ -29,7 +30,7 @@ impl StoredResponses {
         }
     }
 
-    /// Locks the index, so that it can be copied from one process to another.
+    /// Locks the index, so that it can be cut back, or copied from one process to another.
     pub fn index(&self) -> MutexGuard<'_, ResponseIndex<WorkerId>> {
         self.0.lock()
     }

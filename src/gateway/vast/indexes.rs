@@ -11,11 +11,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hashlink::LinkedHashMap;
-
-use crate::protocol::ids::{TicketId, WorkerId};
+use crate::{
+    limits::FairIndex,
+    protocol::ids::{TicketId, WorkerId},
+};
 
 /// Bounds on the memory that clients can take: how many requests are remembered, and for how long.
+/// The key that has the most loses its oldest ones.
 const MAX_REQUESTS: usize = 100_000;
 const MAX_RETENTION: Duration = Duration::from_secs(600);
 /// The first and the longest gap between two answers to one request.
@@ -28,13 +30,12 @@ const MAX_FAILED_WORKERS: usize = 4;
 #[derive(Debug)]
 pub struct RequestIndexes {
     last_index: u64,
-    /// The request whose last call is oldest comes first.
-    requests: LinkedHashMap<u64, SdkRequest>,
+    /// Of each key, the request whose last call is oldest comes first.
+    requests: FairIndex<u64, SdkRequest>,
 }
 
 #[derive(Debug)]
 struct SdkRequest {
-    key: Arc<str>,
     endpoint: Arc<str>,
     expires_at: Instant,
     /// The earliest time for the next answer.
@@ -73,7 +74,7 @@ impl RequestIndexes {
     pub fn new(last_index: u64) -> Self {
         Self {
             last_index,
-            requests: LinkedHashMap::new(),
+            requests: FairIndex::new(MAX_REQUESTS),
         }
     }
 
@@ -90,19 +91,20 @@ impl RequestIndexes {
         retention: Duration,
         now: Instant,
     ) -> CallHistory {
-        self.forget_old_requests(now);
+        self.requests
+            .drop_oldest_while(key, |oldest| oldest.expires_at <= now);
         let expires_at = now + retention.min(MAX_RETENTION);
-        let is_known = self.requests.get(&index).is_some_and(|request| {
-            request.key == *key && request.endpoint == *endpoint && now < request.expires_at
-        });
-        if is_known && let Some(request) = self.requests.to_back(&index) {
+        let is_known = self
+            .requests
+            .get(key, &index)
+            .is_some_and(|request| request.endpoint == *endpoint && now < request.expires_at);
+        if is_known && let Some(request) = self.requests.refresh(key, &index) {
             request.expires_at = expires_at;
             return request.begin_repeated_call(index, now);
         }
 
         self.last_index += 1;
         let request = SdkRequest {
-            key: key.clone(),
             endpoint: endpoint.clone(),
             expires_at,
             next_answer_at: now + FIRST_GAP,
@@ -110,7 +112,7 @@ impl RequestIndexes {
             last_answer: None,
             failed_workers: Vec::new(),
         };
-        self.requests.insert(self.last_index, request);
+        self.requests.insert(key.clone(), self.last_index, request);
         CallHistory {
             index: self.last_index,
             ..CallHistory::default()
@@ -119,22 +121,13 @@ impl RequestIndexes {
 
     /// Returns the endpoint at which one of a key's requests has been handled so far.
     pub fn endpoint_of(&self, index: u64, key: &str) -> Option<Arc<str>> {
-        let request = self.requests.get(&index)?;
-        (*request.key == *key).then(|| request.endpoint.clone())
+        Some(self.requests.get(key, &index)?.endpoint.clone())
     }
 
     /// Records what the current call of a request has got.
-    pub fn record_answer(&mut self, index: u64, answer: Answer) {
-        if let Some(request) = self.requests.get_mut(&index) {
+    pub fn record_answer(&mut self, index: u64, key: &str, answer: Answer) {
+        if let Some(request) = self.requests.refresh(key, &index) {
             request.last_answer = Some(answer);
-        }
-    }
-
-    fn forget_old_requests(&mut self, now: Instant) {
-        while let Some((_, oldest)) = self.requests.front()
-            && (oldest.expires_at <= now || self.requests.len() > MAX_REQUESTS)
-        {
-            self.requests.pop_front();
         }
     }
 }
@@ -180,7 +173,7 @@ mod tests {
         // Returns the call's index, and whether its request was known.
         let mut call = |index, key: &str, endpoint: &str, at| {
             let history = indexes.begin_call(index, &key.into(), &endpoint.into(), MINUTE, at);
-            indexes.record_answer(history.index, a_ticket());
+            indexes.record_answer(history.index, key, a_ticket());
             (history.index, history.last_answer.is_some())
         };
         assert_eq!(call(0, "a", "chat", now), (41, false));
@@ -188,6 +181,19 @@ mod tests {
         assert_eq!(call(41, "a", "other", now), (43, false));
         assert_eq!(call(41, "a", "chat", now + MINUTE / 2), (41, true));
         assert_eq!(call(41, "a", "chat", now + 2 * MINUTE), (44, false));
+    }
+
+    #[test]
+    fn one_keys_flood_does_not_push_out_anothers_request() {
+        let mut indexes = RequestIndexes::new(0);
+        let now = Instant::now();
+        let [quiet, busy, endpoint] = ["quiet", "busy", "chat"].map(Arc::from);
+        indexes.begin_call(0, &quiet, &endpoint, MINUTE, now);
+        for _ in 0..2 * MAX_REQUESTS {
+            indexes.begin_call(0, &busy, &endpoint, MINUTE, now);
+        }
+        assert!(indexes.requests.entry_count() <= MAX_REQUESTS);
+        assert_eq!(indexes.endpoint_of(1, &quiet), Some(endpoint));
     }
 
     #[test]
@@ -199,7 +205,7 @@ mod tests {
         for callers_pause_ms in [0, 0, 0, 0, 0, 0, 2000] {
             now += Duration::from_millis(callers_pause_ms);
             let delay = indexes.begin_call(1, &name, &name, MINUTE, now).delay;
-            indexes.record_answer(1, a_ticket());
+            indexes.record_answer(1, &name, a_ticket());
             now += delay;
             delays_ms.push(delay.as_millis());
         }

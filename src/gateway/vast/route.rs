@@ -137,7 +137,9 @@ impl Vast {
         {
             Ok(assignment) => {
                 let answer = Answer::Ticket(assignment.worker.id.clone(), ticket_id);
-                self.indexes.lock().record_answer(index, answer);
+                self.indexes
+                    .lock()
+                    .record_answer(index, &call.key.name, answer);
                 let ticket = self
                     .issue_ticket(call, &request.info, &assignment, index)
                     .await?;
@@ -152,7 +154,7 @@ impl Vast {
             Cause::Starting | Cause::NoWorkers | Cause::NoRoom => {
                 self.indexes
                     .lock()
-                    .record_answer(index, Answer::Wait(ticket_id));
+                    .record_answer(index, &call.key.name, Answer::Wait(ticket_id));
                 endpoint.expect_retry(ticket_id, MAX_POLL_INTERVAL);
             }
             Cause::OverLimit

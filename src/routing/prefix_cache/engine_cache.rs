@@ -13,8 +13,9 @@
 //! 6,000. If it misses, the capacity drops from the assumed 4 million tokens to
 //! 0.95 × 6,000 = 5,700.
 
-use std::collections::VecDeque;
+use std::{collections::BTreeMap, time::Instant};
 
+use super::proven_capacity::{KeyHash, ProvenCapacity};
 use crate::request::prefix::{BlockHash, Prefix};
 
 /// Capacity in tokens that a cache is assumed to have, until a miss shows that it has less.
@@ -28,9 +29,6 @@ const MAX_CAPACITY: f64 = 64e6;
 const GROWTH_PER_HIT: f64 = 1.0003;
 /// Share of an unexpected miss's reuse distance that the capacity is lowered to.
 const CAPACITY_SHARE_AFTER_MISS: f64 = 0.95;
-/// Factor by which each unexpected miss lowers the proven capacity. Not every engine evicts in LRU
-/// order, so one miss must not undo what hits have shown.
-const PROVEN_DECAY_PER_MISS: f64 = 0.995;
 /// Fewest repeated tokens for which a hit can be told from a miss.
 const MIN_TOKENS_TO_LEARN: u32 = 256;
 
@@ -50,49 +48,64 @@ pub struct ExpectedHit {
     /// Capacity that the cache needs in order to still hold the seen tokens, or `None` if a miss
     /// would say nothing about the capacity.
     pub(super) reuse_distance: Option<u64>,
+    /// The request's own prompt, if that has been stored.
+    pub(super) stored: Option<StoredAs>,
+}
+
+/// Identifies a request's prompt in the cache of the engine that it was sent to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct StoredAs {
+    pub id: PromptId,
+    pub key: KeyHash,
+    pub sent_at: Instant,
 }
 
 /// One prompt that was sent to the engine.
 #[derive(Debug)]
 pub(super) struct SentPrompt {
     pub prefix: Prefix,
+    pub key: KeyHash,
     /// Number of the prompt's leading blocks (hashed pieces of its text) that are in the pool's
     /// index of which workers were sent each block.
     pub indexed_blocks: u32,
-    /// Tokens that would be evicted with this prompt: those that no later prompt has reused.
-    pub tokens: u32,
+    /// Tokens that would be evicted with this prompt: those that no later prompt has reused. The
+    /// tokens of forgotten prompts that came right after this one are added to them.
+    pub tokens: u64,
+    /// Tokens that count only once the request has completed.
+    pub unconfirmed_tokens: u32,
+    /// An earlier prompt of another key, whose place in the index this prompt has taken for the
+    /// start that they share. It gets that place back if this prompt is forgotten first.
+    pub heir: Option<PromptId>,
 }
 
 #[derive(Debug)]
 pub(super) struct EngineCache {
     /// The prompts that are still remembered, oldest first.
-    prompts: VecDeque<SentPrompt>,
-    /// Id of the first element of `prompts`.
-    oldest_stored: PromptId,
-    /// Id of the oldest prompt that counts as cached.
+    prompts: BTreeMap<PromptId, SentPrompt>,
+    next_id: PromptId,
+    /// The prompts from this id on count as cached.
     oldest_cached: PromptId,
     /// Total tokens of the prompts that count as cached.
     cached_tokens: u64,
     /// Estimated number of tokens that the cache can hold.
     capacity: f64,
-    /// The longest reuse distance at which a prompt has hit. Misses wear it down slowly.
-    proven_capacity: f64,
+    proven_capacity: ProvenCapacity,
 }
 
 impl EngineCache {
     pub fn new() -> Self {
         Self {
-            prompts: VecDeque::new(),
-            oldest_stored: 0,
+            prompts: BTreeMap::new(),
+            next_id: 0,
             oldest_cached: 0,
             cached_tokens: 0,
             capacity: ASSUMED_CAPACITY,
-            proven_capacity: 0.0,
+            proven_capacity: ProvenCapacity::default(),
         }
     }
 
     pub fn next_prompt_id(&self) -> PromptId {
-        self.oldest_stored + self.prompts.len() as u64
+        self.next_id
     }
 
     /// Tells whether a prompt counts as cached.
@@ -101,13 +114,13 @@ impl EngineCache {
     }
 
     pub fn prompt(&self, id: PromptId) -> Option<&SentPrompt> {
-        self.prompts.get(self.index_of(id))
+        self.prompts.get(&id)
     }
 
     /// If exactly the blocks before `position` of prompt `id` are indexed, counts the block at
     /// `position` as indexed too, and returns it for the caller to put in the index.
     pub fn mark_indexed(&mut self, id: PromptId, position: usize) -> Option<BlockHash> {
-        let prompt = self.prompts.get_mut(self.index_of(id))?;
+        let prompt = self.prompts.get_mut(&id)?;
         if prompt.indexed_blocks as usize != position {
             return None;
         }
@@ -118,35 +131,51 @@ impl EngineCache {
 
     /// Adds the newest prompt, which may evict older ones.
     pub fn push(&mut self, prompt: SentPrompt) {
-        self.cached_tokens += u64::from(prompt.tokens);
-        self.prompts.push_back(prompt);
+        self.cached_tokens += prompt.tokens;
+        self.prompts.insert(self.next_id, prompt);
+        self.next_id += 1;
         self.fit_to_capacity();
     }
 
-    /// Removes the oldest stored prompt, and returns it with its id.
-    pub fn pop_oldest(&mut self) -> Option<(PromptId, SentPrompt)> {
-        let prompt = self.prompts.pop_front()?;
-        let id = self.oldest_stored;
-        self.oldest_stored += 1;
-        if self.holds(id) {
-            self.oldest_cached = self.oldest_stored;
-            self.cached_tokens -= u64::from(prompt.tokens);
+    /// Counts a completed request's unconfirmed tokens, but no more than `max_tokens` of them.
+    pub fn confirm(&mut self, id: PromptId, max_tokens: u32) {
+        let Some(prompt) = self.prompts.get_mut(&id) else {
+            return;
+        };
+        let tokens = u64::from(std::mem::take(&mut prompt.unconfirmed_tokens).min(max_tokens));
+        prompt.tokens += tokens;
+        if tokens > 0 && self.holds(id) {
+            self.cached_tokens += tokens;
+            self.fit_to_capacity();
         }
-        Some((id, prompt))
+    }
+
+    /// Removes a prompt from the list. The prompt before it takes over its tokens, so that the reuse
+    /// distances of all earlier prompts stay the same.
+    pub fn remove(&mut self, id: PromptId) -> Option<SentPrompt> {
+        let prompt = self.prompts.remove(&id)?;
+        if self.holds(id) {
+            self.cached_tokens -= prompt.tokens;
+        }
+        if let Some((&earlier_id, earlier)) = self.prompts.range_mut(..id).next_back() {
+            earlier.tokens += prompt.tokens;
+            if self.holds(earlier_id) {
+                self.cached_tokens += prompt.tokens;
+            }
+        }
+        Some(prompt)
     }
 
     /// Returns the tokens of a prompt and of all later prompts.
     pub fn reuse_distance(&self, id: PromptId) -> u64 {
-        self.prompts
-            .range(self.index_of(id)..)
-            .map(|prompt| u64::from(prompt.tokens))
-            .sum()
+        let prompts = self.prompts.range(id..);
+        prompts.map(|(_, prompt)| prompt.tokens).sum()
     }
 
     /// Adjusts the capacity after a request that turned out to have `cached_tokens` cached. It
     /// counts as a hit if more than half of the tokens that the engine had seen were cached.
     pub fn learn_capacity(&mut self, expected: ExpectedHit, cached_tokens: u32) {
-        let Some(distance) = expected.reuse_distance else {
+        let (Some(distance), Some(stored)) = (expected.reuse_distance, expected.stored) else {
             return;
         };
         if expected.seen_tokens < MIN_TOKENS_TO_LEARN {
@@ -158,14 +187,18 @@ impl EngineCache {
         if expected_hit && was_hit {
             self.capacity *= GROWTH_PER_HIT;
         } else if expected_hit {
-            self.proven_capacity *= PROVEN_DECAY_PER_MISS;
-            let lowered = self.capacity.min(CAPACITY_SHARE_AFTER_MISS * distance);
-            self.capacity = lowered.max(self.proven_capacity);
+            self.proven_capacity.record_miss(stored.key, stored.sent_at);
+            // A miss where another key has hit is not for lack of room.
+            if distance > self.proven_capacity.tokens_without(stored.key) {
+                let lowered = self.capacity.min(CAPACITY_SHARE_AFTER_MISS * distance);
+                self.capacity = lowered.max(self.proven_capacity.tokens());
+            }
         } else if was_hit {
             self.capacity = self.capacity.max(self.capacity.midpoint(distance));
         }
         if was_hit {
-            self.proven_capacity = self.proven_capacity.max(distance);
+            self.proven_capacity
+                .record_hit(stored.key, distance, stored.sent_at);
         }
         self.capacity = self.capacity.clamp(MIN_CAPACITY, MAX_CAPACITY);
         self.fit_to_capacity();
@@ -174,37 +207,33 @@ impl EngineCache {
     /// Takes `tokens` off an earlier prompt because a new prompt reuses them. They will be evicted
     /// with the new prompt instead.
     pub fn deduct_reused(&mut self, id: PromptId, tokens: u32) {
-        let Some(prompt) = self.prompts.get_mut(self.index_of(id)) else {
+        let Some(prompt) = self.prompts.get_mut(&id) else {
             return;
         };
-        let tokens = tokens.min(prompt.tokens);
+        let unconfirmed = tokens.min(prompt.unconfirmed_tokens);
+        prompt.unconfirmed_tokens -= unconfirmed;
+        let tokens = u64::from(tokens - unconfirmed).min(prompt.tokens);
         prompt.tokens -= tokens;
         if self.holds(id) {
-            self.cached_tokens -= u64::from(tokens);
+            self.cached_tokens -= tokens;
         }
     }
 
     /// Counts as cached as many of the newest prompts as fit. The very newest always counts.
     fn fit_to_capacity(&mut self) {
         let capacity = self.capacity as u64;
-        while self.oldest_cached + 1 < self.next_prompt_id() && self.cached_tokens > capacity {
-            self.cached_tokens -= self.tokens_of(self.oldest_cached);
-            self.oldest_cached += 1;
-        }
-        while self.oldest_cached > self.oldest_stored
-            && self.cached_tokens + self.tokens_of(self.oldest_cached - 1) <= capacity
+        while self.cached_tokens > capacity
+            && let Some((&id, oldest)) = self.prompts.range(self.oldest_cached..).next()
+            && id + 1 < self.next_id
         {
-            self.oldest_cached -= 1;
-            self.cached_tokens += self.tokens_of(self.oldest_cached);
+            self.cached_tokens -= oldest.tokens;
+            self.oldest_cached = id + 1;
         }
-    }
-
-    fn tokens_of(&self, id: PromptId) -> u64 {
-        self.prompts[self.index_of(id)].tokens.into()
-    }
-
-    /// Returns a stored prompt's position in `prompts`.
-    fn index_of(&self, id: PromptId) -> usize {
-        (id - self.oldest_stored) as usize
+        while let Some((&id, evicted)) = self.prompts.range(..self.oldest_cached).next_back()
+            && self.cached_tokens + evicted.tokens <= capacity
+        {
+            self.cached_tokens += evicted.tokens;
+            self.oldest_cached = id;
+        }
     }
 }

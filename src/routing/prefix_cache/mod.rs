@@ -16,26 +16,43 @@
 //! has. A lookup that ends there compares the rest with the stored prompt, and the index is
 //! extended when another prompt with that start is sent. So the part that never comes again, which
 //! is most of most prompts, costs one entry. Above, A B C takes a single entry until A D is sent.
+//!
+//! API keys share the engines' caches, and so this model, but one key must not be able to falsify it
+//! for the others. Each has a fair share of the memory (see [`forgetting`]), and its misses do not
+//! undo another's hits (see [`proven_capacity`]). And a ticket may go unused, or an engine may refuse
+//! a huge prompt. So once several keys have prompts here, a prompt pushes others out of a cache only
+//! when its request has completed.
 
 mod engine_cache;
+mod forgetting;
 mod matches;
+mod proven_capacity;
 
-use std::collections::{VecDeque, hash_map::Entry};
+use std::{
+    collections::hash_map::Entry,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
+use xxhash_rust::xxh3::xxh3_64;
 
-use self::engine_cache::{EngineCache, PromptId, SentPrompt};
 pub use self::{engine_cache::ExpectedHit, matches::Matches};
+use self::{
+    engine_cache::{EngineCache, PromptId, SentPrompt, StoredAs},
+    forgetting::KeyPrompts,
+};
 use crate::{
     protocol::{control::Measurement, ids::WorkerId},
-    request::prefix::Prefix,
+    request::{RequestInfo, prefix::Prefix},
     speed::Speed,
 };
 
-/// Most block hashes that are stored for all of an endpoint's workers together, which bounds the
-/// memory. The oldest prompts are forgotten first.
-const MAX_BLOCKS: usize = 1 << 18;
+/// After this long without use, what a key has stored or proved gives way to the other keys.
+const IDLE_AFTER: Duration = Duration::from_secs(600);
+/// A completed prompt counts with at most this many times the tokens that its engine has counted.
+const MAX_OVERESTIMATE: u32 = 2;
 /// Most holders that are listed for one block. A block that this many workers have cached is taken
 /// to be cached on all, like a system prompt that every request starts with.
 const MAX_HOLDERS: usize = 16;
@@ -51,8 +68,8 @@ pub struct PrefixCache {
     /// The holders of each indexed block, by its hash. Most have one, which needs no allocation.
     holders: HashMap<u64, SmallVec<[Holder; 1]>>,
     caches: HashMap<WorkerId, EngineCache>,
-    /// The worker to which each stored prompt was sent, oldest prompt first.
-    send_order: VecDeque<WorkerId>,
+    /// The stored prompts of each API key that has any.
+    by_key: HashMap<Arc<str>, KeyPrompts>,
     /// Number of block hashes in the stored prompts, plus one for each prompt.
     stored_blocks: usize,
     /// Decaying sum of the prompt tokens that had been sent to some worker before.
@@ -121,15 +138,17 @@ impl PrefixCache {
 
     /// Records that a prompt is sent to a worker, and returns the cache hit to expect there.
     /// `prefill_backlog` is the prompt tokens that the worker has yet to process, and `matches` is
-    /// what [`Self::find`] returned for `prefix`.
+    /// what [`Self::find`] returned for the request's prefix.
     pub fn record_sent(
         &mut self,
         worker: &WorkerId,
-        prefix: &Prefix,
-        prompt_tokens: u32,
+        request: &RequestInfo,
         prefill_backlog: u64,
         matches: &Matches,
+        now: Instant,
     ) -> ExpectedHit {
+        let prefix = &request.prefix;
+        let prompt_tokens = request.prompt_tokens;
         if prefix.blocks().is_empty() && !self.caches.contains_key(worker) {
             return ExpectedHit {
                 prompt_tokens,
@@ -157,12 +176,12 @@ impl PrefixCache {
             }
             _ => None,
         };
-        self.store(worker, prefix, prompt_tokens);
         ExpectedHit {
             prompt_tokens,
             cached_tokens,
             seen_tokens: seen_tokens.max(cached_tokens),
             reuse_distance,
+            stored: self.store(worker, request, now),
         }
     }
 
@@ -179,6 +198,10 @@ impl PrefixCache {
         let (Some(expected), Some(cache)) = (expected, self.caches.get_mut(worker)) else {
             return measurement.cached_tokens.unwrap_or(0);
         };
+        if let Some(stored) = expected.stored {
+            let max_tokens = measurement.prompt_tokens.saturating_mul(MAX_OVERESTIMATE);
+            cache.confirm(stored.id, max_tokens);
+        }
         // The gateway estimates tokens from bytes, while the engine counts real tokens.
         let real_per_estimated =
             f64::from(measurement.prompt_tokens.max(1)) / f64::from(expected.prompt_tokens.max(1));
@@ -206,16 +229,6 @@ impl PrefixCache {
             0
         } else {
             to_real(expected.seen_tokens)
-        }
-    }
-
-    /// Forgets all that was sent to a worker, because it has left or its engine has probably
-    /// restarted.
-    pub fn forget(&mut self, worker: &WorkerId) {
-        if self.caches.contains_key(worker) {
-            while self.forget_oldest(worker) {}
-            self.caches.remove(worker);
-            self.send_order.retain(|sent_to| sent_to != worker);
         }
     }
 
@@ -257,10 +270,15 @@ impl PrefixCache {
     }
 
     /// Stores a prompt in the worker's cache, and indexes it up to its first new block.
-    fn store(&mut self, worker: &WorkerId, prefix: &Prefix, prompt_tokens: u32) {
-        let Some(cache) = self.caches.get_mut(worker) else {
-            return;
-        };
+    fn store(
+        &mut self,
+        worker: &WorkerId,
+        request: &RequestInfo,
+        now: Instant,
+    ) -> Option<StoredAs> {
+        let cache = self.caches.get_mut(worker)?;
+        let prefix = &request.prefix;
+        let key = xxh3_64(request.key.as_bytes());
         let id = cache.next_prompt_id();
         let new_holder = || Holder {
             worker: worker.clone(),
@@ -268,6 +286,7 @@ impl PrefixCache {
         };
         let mut indexed_blocks = 0;
         let mut untracked_tokens = 0;
+        let mut heir = None;
         for block in prefix.blocks() {
             indexed_blocks += 1;
             let holders = match self.holders.entry(block.hash) {
@@ -278,6 +297,10 @@ impl PrefixCache {
                 }
             };
             if let Some(holder) = holders.iter_mut().find(|holder| holder.worker == *worker) {
+                heir = match cache.prompt(holder.prompt) {
+                    Some(earlier) if earlier.key != key => Some(holder.prompt),
+                    earlier => heir.or(earlier.and_then(|earlier| earlier.heir)),
+                };
                 cache.deduct_reused(holder.prompt, block.tokens);
                 holder.prompt = id;
             } else if holders.len() < MAX_HOLDERS {
@@ -288,43 +311,28 @@ impl PrefixCache {
                 untracked_tokens += block.tokens;
             }
         }
+        let tokens = request.prompt_tokens.saturating_sub(untracked_tokens);
+        let has_other_keys = self.by_key.keys().any(|other| *other != request.key);
+        let unconfirmed_tokens = if has_other_keys { tokens } else { 0 };
         cache.push(SentPrompt {
             prefix: prefix.clone(),
+            key,
             indexed_blocks,
-            tokens: prompt_tokens.saturating_sub(untracked_tokens),
+            tokens: (tokens - unconfirmed_tokens).into(),
+            unconfirmed_tokens,
+            heir,
         });
-
-        self.send_order.push_back(worker.clone());
-        self.stored_blocks += prefix.blocks().len() + 1;
-        while self.stored_blocks > MAX_BLOCKS
-            && let Some(sent_to) = self.send_order.pop_front()
-        {
-            self.forget_oldest(&sent_to);
-        }
-    }
-
-    /// Forgets the oldest prompt that was sent to a worker. Returns `false` if there was none.
-    fn forget_oldest(&mut self, worker: &WorkerId) -> bool {
-        let Some(cache) = self.caches.get_mut(worker) else {
-            return false;
-        };
-        let Some((id, prompt)) = cache.pop_oldest() else {
-            return false;
-        };
-        let blocks = prompt.prefix.blocks();
-        self.stored_blocks -= blocks.len() + 1;
-        for block in blocks.iter().take(prompt.indexed_blocks as usize) {
-            let Entry::Occupied(mut holders) = self.holders.entry(block.hash) else {
-                continue;
-            };
-            holders
-                .get_mut()
-                .retain(|holder| holder.prompt != id || holder.worker != *worker);
-            if holders.get().is_empty() {
-                holders.remove();
-            }
-        }
-        true
+        self.count_prompt(
+            &request.key,
+            (worker.clone(), id),
+            prefix.blocks().len(),
+            now,
+        );
+        Some(StoredAs {
+            id,
+            key,
+            sent_at: now,
+        })
     }
 }
 
