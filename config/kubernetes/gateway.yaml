@@ -73,7 +73,7 @@ spec:
               sleep: {seconds: 5}
           resources:
             requests: {cpu: 500m, memory: 256Mi}
-            # The bodies of waiting requests may take 1 GiB for each endpoint (limits.waiting_bodies).
+            # The bodies of requests may take 512 MiB (limits.body_memory), and each connection more.
             limits: {memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false

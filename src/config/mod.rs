@@ -73,6 +73,9 @@ pub struct Config {
     /// The most bytes that are kept in order to resume streams. Its key in the file is
     /// `limits.resume_memory`.
     pub max_resume_memory: usize,
+    /// The most bytes that the bodies of all requests take. Its key in the file is
+    /// `limits.body_memory`.
+    pub max_body_memory: usize,
     /// The most workers that the gateway keeps, over all endpoints. Its key in the file is
     /// `limits.workers`.
     pub max_workers: usize,
@@ -80,6 +83,20 @@ pub struct Config {
     pub keys: Vec<KeyConfig>,
     pub teams: Vec<TeamConfig>,
     pub endpoints: Vec<EndpointConfig>,
+}
+
+/// The memory for all bodies at a gateway or a sidecar, unless other limits need more.
+pub const DEFAULT_BODY_MEMORY: usize = 512 << 20;
+
+/// Returns the least memory for bodies with which a body of `max_body` bytes can be served. One key
+/// gets half of it, which has to hold a body both before and after decompression, and a bit more.
+pub fn least_body_memory(max_body: usize) -> usize {
+    max_body.saturating_mul(5).max(1 << 20)
+}
+
+/// Returns the memory for bodies of up to `max_body` bytes, where it is not set.
+pub fn default_body_memory(max_body: usize) -> usize {
+    DEFAULT_BODY_MEMORY.max(least_body_memory(max_body))
 }
 
 impl Default for Config {
@@ -99,6 +116,7 @@ impl Default for Config {
             drain_timeout: Duration::from_secs(120),
             max_route_body: 64 << 10,
             max_resume_memory: 1 << 30,
+            max_body_memory: DEFAULT_BODY_MEMORY,
             max_workers: 10_000,
             keys: Vec::new(),
             teams: Vec::new(),

@@ -39,6 +39,21 @@ fn the_example_is_valid_and_its_commented_values_are_the_defaults() {
 }
 
 #[test]
+fn the_memory_for_bodies_grows_with_the_other_limits_unless_it_is_set() {
+    for (limits, mebibytes) in [
+        ("waiting_bodies = '64MiB'", 512),
+        ("waiting_bodies = '1GiB'", 2048),
+        ("resume_memory = '1GiB'", 1024),
+        ("body = '200MiB'", 1000),
+        ("waiting_bodies = '1GiB'\nbody_memory = '200MiB'", 200),
+        ("body_memory = '8GiB'", 8192),
+    ] {
+        let config = read(format!("[limits]\n{limits}\n[[endpoints]]\nname = 'a'")).unwrap();
+        assert_eq!(config.max_body_memory >> 20, mebibytes, "{limits}");
+    }
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean = format!("{:?}", read(EXAMPLE).unwrap());
     let windows = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n"));
@@ -71,6 +86,10 @@ fn each_mistake_is_named_at_its_line() {
         (
             "policy = \"cheepest\"",
             "3:10: policy: unknown policy `cheepest`; did you mean `cheapest`?",
+        ),
+        (
+            "[limits]\nbody_memory = \"64MiB\"",
+            "4:15: body_memory has to be at least 160.0 MiB",
         ),
         ("ticket_ttl = \"soon\"", "3:14: ticket_ttl: not a duration"),
         (

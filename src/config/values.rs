@@ -191,6 +191,14 @@ pub fn size(text: &str) -> Result<usize, String> {
     }
 }
 
+/// Parses an amount of memory, which may be larger than a [`size`]. Returns bytes.
+pub fn memory(text: &str) -> Result<usize, String> {
+    match text.trim().parse::<ByteSize>() {
+        Ok(size) if (KIB..=1024 * GIB).contains(&size.as_u64()) => Ok(size.as_u64() as usize),
+        _ => Err("must be a size of up to 1TiB, like 2GiB".into()),
+    }
+}
+
 /// Parses an endpoint's name. Endpoints are named like models, so `org/Model-7B:latest` has to fit.
 pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 128)

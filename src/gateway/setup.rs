@@ -114,6 +114,8 @@ async fn build_gateway(
     public: &Listener,
 ) -> anyhow::Result<Gateway> {
     let metrics = Arc::new(Metrics::new()?);
+    let body_memory = public.connection_stats().body_memory;
+    body_memory.set_limit(config.max_body_memory);
 
     let api_keys = Arc::new(ApiKeys::default());
     let usage = Arc::new(UsageMeter::new(id.clone()));

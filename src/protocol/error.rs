@@ -46,7 +46,7 @@ pub enum Cause {
     /// The request's body is compressed in a way that usher cannot read.
     UnsupportedEncoding,
     /// This worker cannot take the request at the moment, though another worker might. A gateway
-    /// too answers so while too many large bodies are being uploaded.
+    /// too answers so while the caller's share of the memory for bodies is used up.
     WorkerBusy,
     /// The engine refused the request with this status, which is not always a 4xx.
     EngineRefused(StatusCode),

@@ -74,6 +74,7 @@ struct LimitsTable {
     waiting: Option<Scalar>,
     waiting_bodies: Option<Scalar>,
     resume_memory: Option<Scalar>,
+    body_memory: Option<Scalar>,
     connections: Option<Scalar>,
     header_timeout: Option<Scalar>,
 }
@@ -84,6 +85,34 @@ struct LimitsTable {
 struct TlsTable {
     cert: Scalar,
     key: Scalar,
+}
+
+impl LimitsTable {
+    /// Returns `body_memory`. If it is not set, it leaves room for the other limits that are.
+    fn body_memory(&self, config: &Config) -> Result<usize, Problem> {
+        let bodies = config
+            .endpoints
+            .iter()
+            .map(|endpoint| endpoint.limits.max_body);
+        let max_body = bodies.max().unwrap_or(0);
+        let Some(scalar) = &self.body_memory else {
+            // One key gets half of this memory, but could fill a queue by itself.
+            let waiting = read!(self.waiting_bodies, values::size).unwrap_or(0);
+            let resumes = read!(self.resume_memory, values::size).unwrap_or(0);
+            let needed = waiting.saturating_mul(2).max(resumes);
+            return Ok(super::default_body_memory(max_body).max(needed));
+        };
+        let memory = scalar.read("body_memory", values::memory)?;
+        let least = super::least_body_memory(max_body);
+        if memory < least {
+            return Err(scalar.problem(format!(
+                "body_memory has to be at least {} to serve the largest body; raise it, or lower \
+                 `body`",
+                bytesize::ByteSize(least as u64)
+            )));
+        }
+        Ok(memory)
+    }
 }
 
 impl File {
@@ -98,6 +127,7 @@ impl File {
             split::apply(&table.split, index, &mut config.endpoints)?;
         }
         check_endpoint_totals(&config)?;
+        config.max_body_memory = self.limits.body_memory(&config)?;
         config.keys = keys::check(&self.keys, &config.endpoints)?;
         Ok(config)
     }
