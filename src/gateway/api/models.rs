@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
-use axum::{Json, extract::State};
+use axum::{Extension, Json, extract::State};
 use http::HeaderMap;
 use serde_json::{Value, json};
 
 use super::api_key;
-use crate::{gateway::Gateway, http::request::PathParam, protocol::error::ApiError};
+use crate::{
+    gateway::Gateway,
+    http::request::{Caller, PathParam, Sender},
+    protocol::error::ApiError,
+};
 
 pub async fn list(
     State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let key = gateway.api_keys.authenticate(api_key(&headers))?;
+    caller.identify(&Sender::Key(key.name.clone()));
     let snapshot = gateway.endpoints.snapshot();
     let models: Value = snapshot
         .names_for(&key)
@@ -26,10 +32,12 @@ pub async fn list(
 /// Handles `GET /v1/models/NAME`, which fails unless the key may use that endpoint or model.
 pub async fn describe(
     State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
     PathParam(name): PathParam,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let key = gateway.api_keys.authenticate(api_key(&headers))?;
+    caller.identify(&Sender::Key(key.name.clone()));
     gateway.endpoints.snapshot().endpoint_for(&name, &key)?;
     Ok(Json(model_object(&name)))
 }

@@ -22,7 +22,7 @@ use crate::{
         dispatch::{ProxyRequest, slot_request},
         endpoints::{ConfigSnapshot, Endpoint},
     },
-    http::request::{Caller, decompress},
+    http::request::{Caller, Sender, decompress},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -54,10 +54,13 @@ pub async fn accept(
     let key = gateway.api_keys.authenticate(api_key(&head.headers))?;
     let snapshot = gateway.endpoints.snapshot();
     check_path(&snapshot, &key, head, path)?;
-    let body = decompress(&head.headers, body, snapshot.max_body).await?;
-    let bytes = read_worker_body(path.route.unwrap_or_default(), body, snapshot.max_body).await?;
+    let mut reader = caller.body_reader(Sender::Key(key.name.clone()));
+    let body = decompress(&mut reader, &head.headers, body, snapshot.max_body).await?;
+    let named_route = path.route.unwrap_or_default();
+    let bytes = read_worker_body(&mut reader, named_route, body, snapshot.max_body).await?;
     let body_bytes = bytes.len();
     let mut body = Object::parse(bytes)?;
+    reader.keep_for(&key.name, &body)?;
     let route = path
         .route
         .unwrap_or_else(|| public_api::resolve_root(&body));

@@ -19,7 +19,7 @@ use crate::{
         endpoints::{ConfigSnapshot, Endpoint},
         vast::{SdkAnswer, SdkFields},
     },
-    http::request::{Caller, bearer, read_body},
+    http::request::{Caller, Sender, bearer},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -53,13 +53,14 @@ pub async fn route(
     let (head, body) = request.into_parts();
     let snapshot = gateway.endpoints.snapshot();
     let mut counters = &gateway.unknown_endpoint_counters;
-    let result = match read(body, snapshot.config.max_route_body).await {
+    let result = match read(&caller, body, snapshot.config.max_route_body).await {
         Ok(body) => {
             if let Some(endpoint) = snapshot.by_model.get(body.request.endpoint.as_str()) {
                 counters = &endpoint.counters.outcomes;
             }
             match authorize(&gateway, &snapshot, &body, &head.headers) {
                 Ok((key, endpoint)) => {
+                    caller.identify(&Sender::Key(key.name.clone()));
                     counters = &endpoint.counters.outcomes;
                     let call = RouteCall {
                         endpoint,
@@ -83,8 +84,9 @@ pub async fn route(
     result.map(|answer| answer.response)
 }
 
-async fn read(body: Body, limit: usize) -> Result<RouteBody, ApiError> {
-    let object = Object::parse(read_body(body, limit).await?)?;
+async fn read(caller: &Caller, body: Body, limit: usize) -> Result<RouteBody, ApiError> {
+    let mut reader = caller.body_reader(Sender::Unknown);
+    let object = Object::parse(reader.read(body, limit).await?)?;
     Ok(RouteBody {
         request: RouteRequest::parse(&object)?,
         sdk: SdkFields::read(&object)?,

@@ -7,9 +7,9 @@
 //!
 //! Resumes do not spend the retry budget. A lost worker breaks all its streams at once, which no
 //! budget would cover. They add no load either, since each takes a slot in the queue like any
-//! request. What bounds them is a limit for each stream, and the `memory` that they may keep.
+//! request. What bounds them is a limit for each stream, and the memory that they may keep,
+//! of which each key has a fair share.
 
-mod memory;
 mod takeover;
 
 use std::sync::{Arc, LazyLock};
@@ -18,20 +18,26 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use memchr::memmem::Finder;
 
-pub use self::memory::ResumeMemory;
-use self::{memory::MemoryClaim, takeover::Takeover};
+use self::takeover::Takeover;
 use super::{Dispatcher, ProxyRequest, attempt::Attempt};
 use crate::{
     dialect::resume::{Interruption, Obstacle, Recorder},
     engine::Chunks,
     gateway::endpoints::Endpoint,
     http::request::Caller,
+    limits::{FairMemory, MemoryClaim},
     protocol::{
         error::{ApiError, Cause},
         error_class::ErrorClass,
         status::EngineInfo,
     },
 };
+
+/// A stream claims memory in steps of this size, so that few tokens have to take the lock.
+const MEMORY_STEP_BYTES: usize = 8 << 10;
+
+/// The memory that each key's streams keep: their requests' bodies, and their output so far.
+pub type ResumeMemory = FairMemory<Arc<str>>;
 
 /// The name of the error in every API's error event. In a model's text, the quotes would be
 /// escaped.
@@ -64,7 +70,10 @@ impl Dispatcher {
         let resumable = Box::new(ResumableStream {
             chunks,
             recorder,
-            memory: Some(self.resume_memory.open_claim(&slot.info.key, max_memory)),
+            memory: Some(
+                self.resume_memory
+                    .open_claim(slot.info.key.clone(), max_memory),
+            ),
             body_bytes: slot.info.body_bytes,
             interruption: None,
             awaits_join: false,
@@ -85,7 +94,7 @@ struct ResumableStream {
     chunks: Chunks,
     recorder: Recorder,
     /// Accounts for what `recorder` keeps, for as long as it keeps anything.
-    memory: Option<MemoryClaim>,
+    memory: Option<MemoryClaim<Arc<str>>>,
     /// The size of the request's body, which `recorder` keeps.
     body_bytes: usize,
     /// Set once the recorder has interrupted `chunks`, until the events before that have been sent.
@@ -150,7 +159,9 @@ impl ResumableStream {
         }
         if let Some(memory) = &mut self.memory {
             let recorded = self.recorder.recorded_bytes();
-            if !recorded.is_some_and(|bytes| memory.cover(self.body_bytes + bytes)) {
+            let needed =
+                recorded.map(|bytes| (self.body_bytes + bytes).next_multiple_of(MEMORY_STEP_BYTES));
+            if needed.is_none_or(|bytes| memory.cover(bytes).is_err()) {
                 self.recorder.stop_recording(Obstacle::Memory);
                 self.memory = None;
             }
