@@ -9,7 +9,10 @@ use http::Method;
 
 use crate::{
     dialect::{auxiliary, prompt, public_api},
-    http::{request::read_body, server::no_such_route},
+    http::{
+        request::{BodyReader, Sender},
+        server::no_such_route,
+    },
     json::Object,
     protocol::{
         backend::Backend,
@@ -48,8 +51,13 @@ pub fn check_route(method: &Method, path: &str) -> Result<(), ApiError> {
 
 /// Reads the body of a request for a worker's `route`. A call that generates
 /// nothing may have no body, which then reads as an empty object.
-pub async fn read_worker_body(route: &str, body: Body, limit: usize) -> Result<Bytes, ApiError> {
-    let bytes = read_body(body, limit).await?;
+pub async fn read_worker_body(
+    reader: &mut BodyReader,
+    route: &str,
+    body: Body,
+    limit: usize,
+) -> Result<Bytes, ApiError> {
+    let bytes = reader.read(body, limit).await?;
     if bytes.is_empty() && auxiliary::is_auxiliary(route) {
         return Ok("{}".into());
     }
@@ -64,6 +72,23 @@ pub struct TicketAuth {
     pub static_token: Option<Digest>,
     /// The digest of the token that a sidecar's benchmark of itself sends in the `token` field.
     pub benchmark_token: Option<Digest>,
+}
+
+/// What a request's Bearer token is, as far as that is known before its body has been read.
+pub struct HeaderTicket {
+    /// The result of verifying the token as a ticket, or `None` if there is no token.
+    verified: Option<Result<Claims, TicketError>>,
+    is_unspent: bool,
+}
+
+impl HeaderTicket {
+    /// Returns whose share of the memory the request's body counts against while it is read.
+    pub fn sender(&self) -> Sender {
+        match &self.verified {
+            Some(Ok(claims)) if self.is_unspent => Sender::Key(claims.sub.clone()),
+            _ => Sender::Unknown,
+        }
+    }
 }
 
 /// A request that is allowed to run on a worker.
@@ -85,6 +110,16 @@ impl AuthorizedRequest {
             info,
             body,
             has_body_facts: false,
+        }
+    }
+
+    /// Counts the body that `reader` has read against its key's share of the memory. If that has no
+    /// room, the body is replaced by the refusal.
+    pub fn keep_body(&mut self, reader: BodyReader) {
+        if let Ok(body) = &self.body
+            && let Err(refusal) = reader.keep_for(&self.info.key, body)
+        {
+            self.body = Err(refusal);
         }
     }
 
@@ -135,15 +170,25 @@ impl FixedToken {
 }
 
 impl TicketAuth {
+    /// Verifies a request's Bearer token as a ticket, without spending it. A bad one is no reason
+    /// to refuse the request yet, since the body may hold a good one.
+    pub fn check_header(&self, bearer: Option<&str>, now: u64) -> HeaderTicket {
+        let verified = bearer.map(|ticket| self.verifier.verify(ticket));
+        HeaderTicket {
+            is_unspent: matches!(&verified, Some(Ok(claims)) if self.verifier.is_unspent(claims, now)),
+            verified,
+        }
+    }
+
     /// Checks a request's ticket or fixed token, and spends the ticket. Also returns the ticket's
     /// claims, which are `None` if the request came with a fixed token.
     ///
-    /// A ticket in the body takes precedence over a fixed token, and both over `bearer`. `now` is
-    /// in Unix seconds, by the gateway's clock.
+    /// A ticket in the body takes precedence over a fixed token, and both over `in_header`. `now`
+    /// is in Unix seconds, by the gateway's clock.
     pub fn authorize(
         &self,
         route: &str,
-        bearer: Option<&str>,
+        in_header: HeaderTicket,
         body: Result<Bytes, ApiError>,
         now: u64,
     ) -> Result<(AuthorizedRequest, Option<Claims>), ApiError> {
@@ -151,7 +196,7 @@ impl TicketAuth {
         let (ticket_in_body, mut body) = match parsed {
             Ok((ticket, body)) => (ticket, Ok(body)),
             // The header may hold a ticket, which is spent even though the body is broken.
-            Err(error) if bearer.is_some() && error.cause != Cause::InvalidTicket => {
+            Err(error) if in_header.verified.is_some() && error.cause != Cause::InvalidTicket => {
                 (None, Err(error))
             }
             Err(error) => return Err(error),
@@ -168,8 +213,9 @@ impl TicketAuth {
             body.remove("token");
         }
 
-        let ticket_in_header = if fixed_token.is_some() { None } else { bearer };
-        let Some(ticket) = ticket_in_body.as_deref().or(ticket_in_header) else {
+        let ticket_in_header = in_header.verified.filter(|_| fixed_token.is_none());
+        let ticket_in_body = ticket_in_body.map(|ticket| self.verifier.verify(&ticket));
+        let Some(verified) = ticket_in_body.or(ticket_in_header) else {
             return match fixed_token {
                 Some(fixed) => Ok((
                     AuthorizedRequest::new(fixed.request_info(), route, body),
@@ -178,7 +224,11 @@ impl TicketAuth {
                 None => Err(self.missing_ticket_error(token.as_deref())),
             };
         };
-        match self.verifier.redeem(ticket, now) {
+        let redeemed = verified.and_then(|claims| {
+            self.verifier.spend((claims.exp, claims.jti), now)?;
+            Ok(claims)
+        });
+        match redeemed {
             Ok(claims) => {
                 let request = AuthorizedRequest::new(claims.request_info(), route, body);
                 Ok((request, Some(claims)))

@@ -38,6 +38,7 @@ pub use self::{
 use crate::{
     engine::{DriverPhase, EngineClient, EngineDriver, TicketAuth},
     http::{
+        body_memory::BodyMemory,
         client::{Client, client},
         cors,
         server::Listener,
@@ -67,6 +68,7 @@ struct Sidecar {
     settings: SidecarSettings,
     driver: Arc<EngineDriver>,
     auth: TicketAuth,
+    body_memory: Arc<BodyMemory>,
     /// The clock by which tickets expire. It follows the gateways' clocks.
     clock: ForwardClock,
     /// What is known about each gateway. Tasks subscribe to wait for a change.
@@ -104,7 +106,13 @@ pub async fn run(mut settings: SidecarSettings, stop: CancellationToken) -> anyh
         .with_tls(certificate);
     settings.listen = listener.address;
     let benchmark_token = Secret::from_random("", rand::random());
-    let sidecar = Arc::new(Sidecar::new(settings, tls_key, &benchmark_token, &stop)?);
+    let sidecar = Arc::new(Sidecar::new(
+        settings,
+        &listener,
+        tls_key,
+        &benchmark_token,
+        &stop,
+    )?);
     tracing::info!(listen = %listener.address, worker = %sidecar.id, "the sidecar is up");
 
     // The engine is stopped only after serving has ended, so that open requests can finish.
@@ -123,6 +131,7 @@ pub async fn run(mut settings: SidecarSettings, stop: CancellationToken) -> anyh
 impl Sidecar {
     fn new(
         settings: SidecarSettings,
+        listener: &Listener,
         tls_key: Option<TlsKey>,
         benchmark_token: &Secret,
         stop: &CancellationToken,
@@ -143,6 +152,7 @@ impl Sidecar {
             id_secret: Secret::from_random("", rand::random()),
             driver,
             auth,
+            body_memory: listener.connection_stats().body_memory,
             clock: ForwardClock::unset(Instant::now()),
             links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
             tls_key,

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::Sidecar;
 use crate::{
+    config::default_body_memory,
     engine::{AuthorizedRequest, Responder, check_route, read_worker_body},
     http::request::{Caller, bearer, refuse_compressed},
     protocol::{
@@ -40,7 +41,7 @@ async fn infer(
 ) -> Response {
     let (head, body) = request.into_parts();
     let responder = Responder::new(head.uri.path());
-    let request = match authorize(&sidecar, &head, body).await {
+    let request = match authorize(&sidecar, &head, body, &caller).await {
         Ok(request) => request,
         Err(error) => return responder.respond(Err(error)),
     };
@@ -61,16 +62,21 @@ async fn authorize(
     sidecar: &Sidecar,
     head: &Parts,
     body: Body,
+    caller: &Caller,
 ) -> Result<AuthorizedRequest, ApiError> {
     let path = head.uri.path();
     check_route(&head.method, path)?;
     refuse_compressed(&head.headers)?;
-    let body = read_worker_body(path, body, sidecar.driver.limits().max_body).await;
-    let unix_seconds = sidecar.clock.unix_ms(Instant::now()) / 1000;
-    let (mut request, claims) =
-        sidecar
-            .auth
-            .authorize(path, bearer(&head.headers), body, unix_seconds)?;
+    let max_body = sidecar.driver.limits().max_body;
+    // The gateway can change the largest body at any time.
+    sidecar.body_memory.set_limit(default_body_memory(max_body));
+    let unix_seconds = || sidecar.clock.unix_ms(Instant::now()) / 1000;
+    let auth = &sidecar.auth;
+    let in_header = auth.check_header(bearer(&head.headers), unix_seconds());
+    let mut reader = caller.body_reader(in_header.sender());
+    let body = read_worker_body(&mut reader, path, body, max_body).await;
+    let (mut request, claims) = auth.authorize(path, in_header, body, unix_seconds())?;
+    request.keep_body(reader);
     request.info.method = head.method.clone();
     if let (Some(claims), Ok(body)) = (claims, &mut request.body) {
         claims.follow_split(body);

@@ -101,12 +101,29 @@ impl TicketVerifier {
     /// the `signature` field that `/route/` returned. `now` is in Unix seconds by the gateway's
     /// clock.
     pub fn redeem(&self, ticket: &str, now: u64) -> Result<Claims, TicketError> {
+        let claims = self.verify(ticket)?;
+        self.spend((claims.exp, claims.jti), now)?;
+        Ok(claims)
+    }
+
+    /// Returns a ticket's claims if a trusted key signed them for this worker. The ticket may still
+    /// be expired or spent.
+    pub(crate) fn verify(&self, ticket: &str) -> Result<Claims, TicketError> {
         let claims = self.authenticate(ticket)?;
         if *claims.aud != self.audience {
             return Err(TicketError::WrongWorker);
         }
-        self.spent.lock().spend((claims.exp, claims.jti), now)?;
         Ok(claims)
+    }
+
+    /// Tells whether a verified ticket is neither expired nor spent.
+    pub(crate) fn is_unspent(&self, claims: &Claims, now: u64) -> bool {
+        now < claims.exp
+            && !self
+                .spent
+                .lock()
+                .tickets
+                .contains(&(claims.exp, claims.jti))
     }
 
     /// Lists the expiry and the id of each spent ticket, for a verifier that replaces this one.
@@ -114,7 +131,7 @@ impl TicketVerifier {
         self.spent.lock().tickets.iter().copied().collect()
     }
 
-    /// Marks a ticket that another verifier has checked as spent, by its expiry and its id.
+    /// Marks a ticket that has been verified as spent, by its expiry and its id.
     pub(crate) fn spend(&self, ticket: (u64, TicketId), now: u64) -> Result<(), TicketError> {
         self.spent.lock().spend(ticket, now)
     }
