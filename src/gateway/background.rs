@@ -10,6 +10,7 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 use super::{
     Gateway,
     endpoints::{ConfigSnapshot, SAMPLE_INTERVAL},
+    index_bounds,
     ticks::every,
     workers::BareEngines,
 };
@@ -42,6 +43,7 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(update_workers(gateway.clone(), config, bare_engines));
     tasks.spawn(tick_components(gateway.clone()));
+    tasks.spawn(index_bounds::keep_within_bounds(gateway.clone()));
     tasks.spawn(sample_history(gateway.clone()));
     tasks.spawn(load_keys(gateway.clone()));
     tasks.spawn(maintain_drain_marks(gateway.clone()));

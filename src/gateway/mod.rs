@@ -40,6 +40,7 @@ mod cluster;
 mod dispatch;
 mod endpoints;
 mod handover;
+mod index_bounds;
 mod keys;
 mod server;
 mod setup;
@@ -141,6 +142,8 @@ impl Gateway {
         }
         let may_launch = || self.cluster.claim_right_to_launch(&self.store);
         self.endpoints.reload(config, may_launch);
+        let body_memory = self.endpoints.snapshot().config.max_body_memory;
+        self.connections.body_memory.set_limit(body_memory);
         // Leadership, the right to start and stop workers, is taken only after the new config is in
         // place. The old config may have no groups (kinds of worker to start), and under it the
         // autoscaler would stop every worker on record.

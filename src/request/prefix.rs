@@ -71,9 +71,11 @@ impl Prefix {
     }
 
     /// Makes a prefix of one block, `tokens` long, for a client that gives only a name for the
-    /// start that its prompts share.
-    pub fn named(name: &str, tokens: u32) -> Self {
-        let hash = xxh3_64_with_seed(name.as_bytes(), NAME_SEED);
+    /// start that its prompts share. Nothing shows that two API keys mean the same by a name, so
+    /// the hash depends on the `key` too.
+    pub fn named(key: &str, name: &str, tokens: u32) -> Self {
+        let seed = xxh3_64_with_seed(key.as_bytes(), NAME_SEED);
+        let hash = xxh3_64_with_seed(name.as_bytes(), seed);
         Self(Some([BlockHash { hash, tokens }].into()))
     }
 

@@ -209,6 +209,15 @@ impl<W> Pool<W> {
         self.prefix_cache.forget(id);
     }
 
+    pub fn prefix_cache(&self) -> &PrefixCache {
+        &self.prefix_cache
+    }
+
+    /// Forgets a key's oldest prompts until it has at most `keep` blocks in the prefix cache.
+    pub fn cut_prefix_cache(&mut self, key: &str, keep: usize) {
+        self.prefix_cache.cut(key, keep);
+    }
+
     /// Applies a worker's report, and returns the finished requests that no earlier report had.
     /// Those requests may show a fault that ejects the worker.
     pub fn apply_report<'r>(

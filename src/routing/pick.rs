@@ -93,7 +93,7 @@ impl<W> Pool<W> {
     pub fn set_named_prefix(&self, request: &mut SlotRequest, name: &str) {
         let prompt_tokens = (self.averages.prompt_tokens as u32).max(MIN_NAMED_PROMPT_TOKENS);
         request.info.prompt_tokens = prompt_tokens;
-        request.info.prefix = Prefix::named(name, prompt_tokens / 4 * 3);
+        request.info.prefix = Prefix::named(&request.info.key, name, prompt_tokens / 4 * 3);
     }
 
     /// Scores the workers that may be best for a request, leaving out those that it cannot go
@@ -169,10 +169,10 @@ impl<W> Pool<W> {
         let info = &request.info;
         let expected_hit = self.prefix_cache.record_sent(
             id,
-            &info.prefix,
-            info.prompt_tokens,
+            info,
             worker.ledger.load().prompt_tokens,
             &matches,
+            now,
         );
         let reservation = Reservation::new(info, expected_hit);
         worker

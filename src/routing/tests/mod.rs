@@ -162,7 +162,7 @@ impl TestPool {
         let mut request = self.request("app", 100);
         request.info.flow = Flow::Proxy;
         request.info.prompt_tokens = 3000;
-        request.info.prefix = Prefix::named(name, 3000);
+        request.info.prefix = Prefix::named(&request.info.key, name, 3000);
         request
     }
 
