@@ -82,6 +82,9 @@ pub async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
             open: gateway.connections.open(),
             limit: gateway.connections.limit,
             refused: gateway.connections.refused(),
+            displaced: gateway.connections.displaced(),
+            body_bytes: gateway.connections.body_memory.in_use(),
+            max_body_bytes: gateway.connections.body_memory.limit(),
         };
         gateway.metrics.render(&gateway.status(), connections)
     };

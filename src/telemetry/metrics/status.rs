@@ -13,6 +13,11 @@ pub struct ConnectionCounts {
     pub limit: usize,
     /// How many have been turned away because of the limit, since the gateway started.
     pub refused: u64,
+    /// How many idle or stalled ones have been closed to make room for new ones.
+    pub displaced: u64,
+    /// The memory that the bodies on these connections take, and its limit.
+    pub body_bytes: usize,
+    pub max_body_bytes: usize,
 }
 
 pub(super) fn add_gateway(families: &Families, gateway: &GatewayStatus) -> Result<()> {
@@ -62,6 +67,26 @@ pub(super) fn add_connections(families: &Families, connections: ConnectionCounts
         "Their limit.",
         connections.limit,
     )?;
+    add_single_gauge(
+        families,
+        "usher_body_memory_bytes",
+        "Memory that the bodies of requests and of large replies take.",
+        connections.body_bytes,
+    )?;
+    add_single_gauge(
+        families,
+        "usher_max_body_memory_bytes",
+        "Its limit.",
+        connections.max_body_bytes,
+    )?;
+    let displaced = families.counter(
+        "usher_connections_displaced_total",
+        "Idle or stalled connections that were closed at the limit, to make room for new ones.",
+        NO_LABELS,
+    )?;
+    displaced
+        .with_label_values(NO_LABELS)
+        .inc_by(connections.displaced);
     let refused = families.counter(
         "usher_connections_refused_total",
         "Connections that came past that limit.",
