@@ -98,7 +98,50 @@ mod tests {
             testing::{Components, config_with},
         },
         protocol::ids::{TicketId, WorkerId},
+        request::{Flow, RequestInfo, prefix::Prefix},
+        routing::SlotRequest,
     };
+
+    /// Assigns a request with this prefix to the endpoint's worker, and frees its slot again.
+    fn send(endpoint: &Endpoint, key: &str, prefix: &Prefix) {
+        let info = RequestInfo {
+            prefix: prefix.clone(),
+            ..RequestInfo::new(TicketId(0), key.into(), "gateway".into(), Flow::Proxy, 1)
+        };
+        let assignment = endpoint.update_pool(|pool, now| {
+            pool.try_assign(&SlotRequest::new(info, now, Duration::ZERO), now)
+        });
+        endpoint.release(&assignment.unwrap().worker.id, TicketId(0));
+    }
+
+    #[test]
+    fn the_prefix_caches_of_all_endpoints_are_cut_to_the_bound_and_spare_a_quiet_key() {
+        let long = Prefix::of([&vec![b'a'; 30 << 20][..]]);
+        let quiet = Prefix::named("quiet", "name", 1000);
+        let mut endpoints = Vec::new();
+        for _ in 0..5 {
+            let gateway = Components::new(config_with(&["chat"]));
+            gateway.add_ready_sidecar("worker");
+            let endpoint = gateway.endpoint();
+            send(&endpoint, "quiet", &quiet);
+            for _ in 0..MAX_PREFIX_BLOCKS / 4 / long.blocks().len() {
+                send(&endpoint, "busy", &long);
+            }
+            endpoints.push(endpoint);
+        }
+        let blocks = |endpoint: &Arc<Endpoint>| {
+            endpoint.read_pool(|pool, _| pool.prefix_cache().stored_blocks())
+        };
+        assert!(endpoints.iter().map(blocks).sum::<usize>() > MAX_PREFIX_BLOCKS);
+
+        cut_endpoints(&endpoints);
+        let total: usize = endpoints.iter().map(blocks).sum();
+        assert!((MAX_PREFIX_BLOCKS / 100 * 99..=MAX_PREFIX_BLOCKS).contains(&total));
+        for endpoint in &endpoints {
+            let matches = endpoint.read_pool(|pool, _| pool.prefix_cache().find(&quiet));
+            assert_eq!(matches.most_cached(), 1000);
+        }
+    }
 
     #[test]
     fn a_flood_over_many_endpoints_is_cut_to_the_bound_and_spares_a_quiet_key() {

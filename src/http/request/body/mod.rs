@@ -69,17 +69,20 @@ impl BodyReader {
         }
     }
 
-    /// Counts the body and its `parsed` form against the share of `key`, for as long as the body is
-    /// kept. The connection counts as that key's too.
-    pub fn keep_for(self, key: &Arc<str>, parsed: &Object) -> Result<(), ApiError> {
+    /// Counts `copies` of the body, and its `parsed` form, against the share of `key` for as long as
+    /// the body is kept. The connection counts as that key's too.
+    pub fn keep_for(self, key: &Arc<str>, parsed: &Object, copies: usize) -> Result<(), ApiError> {
         let (Some(connection), Some(claim)) = (&self.connection, &self.claim) else {
             return Ok(());
         };
         let sender = Sender::Key(key.clone());
         connection.identify(&sender);
         let fields = parsed.names().map(|name| name.len() + BYTES_PER_FIELD);
-        let needed = self.buffer_bytes + COPIES_OF_FIELDS * fields.sum::<usize>();
-        connection.body_memory().reassign(claim, sender, needed)
+        let memory = connection.body_memory();
+        // The copies of the largest body must not be more than an idle listener gives one key.
+        let with_copies = (copies * self.buffer_bytes).min(memory.limit() / 5 * 2);
+        let needed = with_copies.max(self.buffer_bytes) + COPIES_OF_FIELDS * fields.sum::<usize>();
+        memory.reassign(claim, sender, needed)
     }
 
     async fn receive(&mut self, body: Body, limit: usize) -> Result<Bytes, ApiError> {

@@ -128,7 +128,7 @@ async fn a_body_moves_to_the_share_of_the_key_that_it_shows() {
         let body = reader.read(chunked(json.clone().into()), MAX_BODY).await;
         let body = body.unwrap();
         let parsed = Object::parse(body.clone()).unwrap();
-        assert_eq!(reader.keep_for(&"app".into(), &parsed).is_ok(), fits);
+        assert_eq!(reader.keep_for(&"app".into(), &parsed, 1).is_ok(), fits);
         kept.push(body);
     }
 }
@@ -139,8 +139,20 @@ async fn the_parsed_fields_of_a_body_count_too() {
     let json = format!(r#"{{{}"":0}}"#, r#""":0,"#.repeat(999));
     let mut reader = listener.reader(key("app"));
     let parsed = Object::parse(reader.read(json.into(), MAX_BODY).await.unwrap()).unwrap();
-    reader.keep_for(&"app".into(), &parsed).unwrap();
+    reader.keep_for(&"app".into(), &parsed, 1).unwrap();
     assert!(listener.in_use() > 1000 * size_of::<(String, Bytes)>());
+}
+
+#[tokio::test]
+async fn copies_of_a_body_count_but_never_shut_out_the_largest_one() {
+    for (size, least_counted) in [(100 * KIB, 300 * KIB), (MAX_BODY, 2 * MAX_BODY)] {
+        let listener = TestListener::new();
+        let json = format!("{{{}}}", " ".repeat(size - 2));
+        let mut reader = listener.reader(key("app"));
+        let parsed = Object::parse(reader.read(json.into(), MAX_BODY).await.unwrap()).unwrap();
+        reader.keep_for(&"app".into(), &parsed, 3).unwrap();
+        assert!(listener.in_use() >= least_counted);
+    }
 }
 
 #[tokio::test]
