@@ -45,6 +45,16 @@ pub fn expects_event_stream(route: &str, body: &Object) -> bool {
     route.starts_with("/v1/") && asks_for_stream(body)
 }
 
+/// Returns how many copies of its prompt a running request may keep in memory. A request to TGI's
+/// routes may be translated for its engine, and its reply may have to start with the prompt.
+pub fn copies_of_prompt(route: &str) -> usize {
+    if [tgi::PLAIN_PATH, tgi::STREAM_PATH].contains(&route) {
+        3
+    } else {
+        1
+    }
+}
+
 /// Returns the route that a call to `/` stands for. TGI serves both its plain and its streamed
 /// route there, and chooses by the body's `stream` field.
 pub fn resolve_root(body: &Object) -> &'static str {

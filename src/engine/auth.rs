@@ -116,8 +116,9 @@ impl AuthorizedRequest {
     /// Counts the body that `reader` has read against its key's share of the memory. If that has no
     /// room, the body is replaced by the refusal.
     pub fn keep_body(&mut self, reader: BodyReader) {
+        let copies = public_api::copies_of_prompt(&self.info.route);
         if let Ok(body) = &self.body
-            && let Err(refusal) = reader.keep_for(&self.info.key, body)
+            && let Err(refusal) = reader.keep_for(&self.info.key, body, copies)
         {
             self.body = Err(refusal);
         }

@@ -60,10 +60,10 @@ pub async fn accept(
     let bytes = read_worker_body(&mut reader, named_route, body, snapshot.max_body).await?;
     let body_bytes = bytes.len();
     let mut body = Object::parse(bytes)?;
-    reader.keep_for(&key.name, &body)?;
     let route = path
         .route
         .unwrap_or_else(|| public_api::resolve_root(&body));
+    reader.keep_for(&key.name, &body, public_api::copies_of_prompt(route))?;
     reserved_fields::check(route, &body)?;
 
     let mut model = body.get::<Box<str>>("model", "a string")?;
