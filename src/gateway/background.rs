@@ -11,6 +11,7 @@ use super::{
     Gateway,
     endpoints::{ConfigSnapshot, SAMPLE_INTERVAL},
     keys::SpendReader,
+    index_bounds,
     ticks::every,
     workers::BareEngines,
 };
@@ -44,6 +45,7 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(update_workers(gateway.clone(), config, bare_engines));
     tasks.spawn(tick_components(gateway.clone()));
+    tasks.spawn(index_bounds::keep_within_bounds(gateway.clone()));
     tasks.spawn(sample_history(gateway.clone()));
     tasks.spawn(load_keys(gateway.clone()));
     tasks.spawn(maintain_drain_marks(gateway.clone()));

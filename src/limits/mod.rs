@@ -1,12 +1,16 @@
 //! The rules that keep one API key, or a flood of requests, from taking all of the workers: the
 //! fair queue, each key's quota and its limit on calls that take no slot, the budgets of keys and
-//! teams, the retry budget, and the index of who owns a stored response.
+//! teams, the retry budget, each key's share of the memory and of the indexes, and the index of who
+//! owns a stored response.
 //!
 //! Nothing here reads a clock or touches a socket. The time is always an argument.
 
 mod auxiliary_calls;
 mod budgets;
 mod calendar;
+mod fair_index;
+mod fair_memory;
+mod index_shares;
 pub mod queue;
 mod quota;
 mod response_index;
@@ -17,6 +21,9 @@ pub use self::{
     auxiliary_calls::{AuxiliaryCalls, OpenCall},
     budgets::{BudgetBook, BudgetExceeded, PeriodSpend, Scope, SpendElsewhere},
     calendar::Day,
+    fair_index::FairIndex,
+    fair_memory::{FairMemory, MemoryClaim, ShareExceeded},
+    index_shares::{KeyUse, fair_cuts},
     queue::QueueHandle,
     quota::{LimitExceeded, OpenRequestCounts, Quota, QuotaUse, RateStatus},
     response_index::{IndexedResponse, ResponseIndex},

@@ -3,15 +3,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use axum::{Json, extract::State, response::Response};
+use axum::{Extension, Json, extract::State, response::Response};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::api_key;
+use super::authenticate;
 use crate::{
     gateway::Gateway,
-    http::RATE_LIMIT_HEADERS,
+    http::{RATE_LIMIT_HEADERS, request::Caller},
     protocol::error::{ApiError, Cause},
 };
 
@@ -23,9 +23,10 @@ const MAX_HONOURED_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// Answers with what the caller's key and its team have spent, and what is left of their budgets.
 pub async fn usage(
     State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
-    let key = gateway.api_keys.authenticate(api_key(&headers))?;
+    let key = authenticate(&gateway, &caller, &headers)?;
     let budgets = &gateway.api_keys.budgets;
     let (own, team) = budgets.book().spending_of(&key.name, Timestamp::now());
     let mut answer = json!({"key": own, "team": team});

@@ -28,10 +28,12 @@ use http::{HeaderMap, header::CONTENT_TYPE};
 
 use super::Gateway;
 use crate::{
+    config::KeyConfig,
     dialect::ollama::{TAGS_PATH, VERSION_PATH},
-    http::request::bearer,
+    http::request::{Caller, Sender, bearer},
     protocol::{
         control::{CA_CERT_PATH, JOIN_PATH},
+        error::ApiError,
         jwks::KeySet,
     },
     request::conversation::ConversationId,
@@ -72,9 +74,17 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .with_state(gateway)
 }
 
-/// Finds the API key of a call to the proxy. Anthropic's SDKs send it in a header of their own.
-fn api_key(headers: &HeaderMap) -> Option<&str> {
-    bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok())
+/// Checks the API key of a call to the proxy, and marks the caller's connection as that key's.
+fn authenticate(
+    gateway: &Gateway,
+    caller: &Caller,
+    headers: &HeaderMap,
+) -> Result<Arc<KeyConfig>, ApiError> {
+    // Anthropic's SDKs send the key in a header of their own.
+    let secret = bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok());
+    let key = gateway.api_keys.authenticate(secret)?;
+    caller.identify(&Sender::Key(key.name.clone()));
+    Ok(key)
 }
 
 /// Answers with the public keys that verify usher's own tickets, as a JSON Web Key Set.

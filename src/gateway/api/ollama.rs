@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::{
+use axum::{Extension, 
     Json,
     extract::State,
     response::{IntoResponse, Response},
@@ -11,7 +11,7 @@ use http::HeaderMap;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{api_key, unknown_route::missing_route};
+use super::{authenticate, unknown_route::missing_route};
 use crate::{
     dialect::ollama::{TAGS_PATH, VERSION_PATH},
     engine::Responder,
@@ -22,7 +22,7 @@ use crate::{
 /// Lists the names that the key may ask for, as `/v1/models` does. An engine's own list would show
 /// models that the gateway does not offer.
 pub async fn tags(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Response {
-    let list = gateway.api_keys.authenticate(api_key(&headers)).map(|key| {
+    let list = authenticate(&gateway, &caller, &headers).map(|key| {
         let snapshot = gateway.endpoints.snapshot();
         let models: Value = snapshot.names_for(&key).into_iter().map(tag).collect();
         json!({"models": models})

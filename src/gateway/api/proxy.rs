@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::{
-    api_key, early_refusal, key_limits,
+    authenticate, early_refusal, key_limits,
     proxy_path::ProxyPath,
     proxy_request::{Accepted, accept},
     unknown_route::unknown_route,
@@ -58,7 +58,7 @@ async fn proxy(
         Responder::new(path.route.unwrap_or_default()).respond(Err(error))
     };
     // The key is checked first, so that a stranger's body takes no memory.
-    let key = match gateway.api_keys.authenticate(api_key(&head.headers)) {
+    let key = match authenticate(&gateway, &caller, &head.headers) {
         Ok(key) => key,
         Err(error) => return refuse(None, error),
     };

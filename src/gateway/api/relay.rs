@@ -2,7 +2,7 @@
 //! client cannot call itself. That is an engine without a sidecar, a sidecar that was started with
 //! `--relay`, or a PyWorker (Vast's own sidecar) that takes no direct tickets.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Extension,
@@ -12,6 +12,7 @@ use axum::{
 };
 use http::{Method, request::Parts};
 
+use super::early_refusal;
 use crate::{
     dialect::auxiliary::is_auxiliary,
     engine::{AuthorizedRequest, Responder, check_route, read_worker_body},
@@ -26,13 +27,20 @@ pub async fn relay(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Response {
+    let arrived = Instant::now();
     let (head, body) = request.into_parts();
     let (_, route) = split_path(head.uri.path());
     let responder = Responder::new(route);
-    let (worker, request, claims) = match authorize(&gateway, &head, body).await {
+    let (worker, request, claims) = match authorize(&gateway, &head, body, &caller).await {
         Ok(authorized) => authorized,
-        Err(error) => return responder.respond(Err(error)),
+        Err(error) => {
+            early_refusal::record(&gateway, &caller, None, arrived, &error);
+            return responder.respond(Err(error));
+        }
     };
+    if let Some(open) = worker.endpoint.requests.lock().get_mut(claims.jti) {
+        open.record.relay_request_id = Some(caller.request_id().into());
+    }
     let keep_alive = worker.endpoint.settings().limits.keep_alive;
     let keep_alive = keep_alive.filter(|_| request.expects_event_stream());
 
@@ -57,6 +65,7 @@ async fn authorize(
     gateway: &Gateway,
     head: &Parts,
     body: Body,
+    caller: &Caller,
 ) -> Result<(Arc<WorkerHandle>, AuthorizedRequest, Claims), ApiError> {
     let (worker_id, route) = split_path(head.uri.path());
     // A PyWorker may have POST routes that usher does not know, so those are checked later.
@@ -72,14 +81,17 @@ async fn authorize(
         .ok_or_else(wrong_worker)?;
 
     let max_body = worker.endpoint.settings().limits.max_body;
-    let body = read_worker_body(route, body, max_body).await;
+    let in_header = auth.check_header(bearer(&head.headers), signing_keys.now_seconds());
+    let mut reader = caller.body_reader(in_header.sender());
+    let body = read_worker_body(&mut reader, route, body, max_body).await;
     let now = signing_keys.now_seconds();
     let spend = || {
-        let (request, claims) = auth.authorize(route, bearer(&head.headers), body, now)?;
+        let (request, claims) = auth.authorize(route, in_header, body, now)?;
         // Only a caller with a fixed token has no claims, and the relay accepts no such token.
         Ok((request, claims.ok_or_else(wrong_worker)?))
     };
     let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
+    request.keep_body(reader);
     request.info.method = head.method.clone();
     if let Ok(body) = &mut request.body {
         claims.follow_split(body);

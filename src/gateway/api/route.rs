@@ -19,7 +19,7 @@ use crate::{
         endpoints::{ConfigSnapshot, Endpoint},
         vast::{SdkAnswer, SdkFields},
     },
-    http::request::{Caller, bearer, read_body},
+    http::request::{Caller, Sender, bearer},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -56,12 +56,13 @@ pub async fn route(
     let mut known_key = None;
     let mut is_dispatched = false;
     let result = async {
-        let body = read(body, snapshot.config.max_route_body).await?;
+        let body = read(&caller, body, snapshot.config.max_route_body).await?;
         if let Some(endpoint) = snapshot.by_model.get(body.request.endpoint.as_str()) {
             counters = &endpoint.counters.outcomes;
         }
         // The key is checked first, so that a stranger cannot learn which endpoints exist.
         let key = known_key.insert(authenticate(&gateway, &body.request, &head.headers)?);
+        caller.identify(&Sender::Key(key.name.clone()));
         let endpoint = choose_endpoint(&gateway, &snapshot, key, &body, &head.headers)?;
         counters = &endpoint.counters.outcomes;
         is_dispatched = true;
@@ -92,8 +93,9 @@ pub async fn route(
     response
 }
 
-async fn read(body: Body, limit: usize) -> Result<RouteBody, ApiError> {
-    let object = Object::parse(read_body(body, limit).await?)?;
+async fn read(caller: &Caller, body: Body, limit: usize) -> Result<RouteBody, ApiError> {
+    let mut reader = caller.body_reader(Sender::Unknown);
+    let object = Object::parse(reader.read(body, limit).await?)?;
     Ok(RouteBody {
         request: RouteRequest::parse(&object)?,
         sdk: SdkFields::read(&object)?,

@@ -27,6 +27,8 @@ const MAX_ERROR_CHARS: usize = 300;
 #[derive(Debug, Clone)]
 pub struct RequestRecord {
     pub request_id: Arc<str>,
+    /// The id of the second call, in which the client has spent its ticket at the gateway's relay.
+    pub relay_request_id: Option<Box<str>>,
     /// The endpoint's name, which is empty if the request was refused before that was known.
     pub endpoint: Arc<str>,
     /// The API key's name, which is empty if the request had no valid key.
@@ -51,6 +53,7 @@ impl RequestRecord {
     ) -> Self {
         Self {
             request_id: request_id.into(),
+            relay_request_id: None,
             endpoint,
             key,
             arrived,
@@ -146,7 +149,7 @@ impl RequestRecord {
     /// Tells whether `id` is the request's id, or `ticket` is that of one of its attempts.
     pub fn is_named(&self, id: &str, ticket: Option<TicketId>) -> bool {
         let has_ticket = |attempt: &Decision| Some(attempt.ticket) == ticket;
-        *self.request_id == *id || self.attempts.iter().any(has_ticket)
+        *self.request_id == *id || self.relay_request_id.as_deref() == Some(id) || self.attempts.iter().any(has_ticket)
     }
 
     /// Lists the entries as the admin API shows them.
