@@ -96,7 +96,9 @@ fn judge_without_workers(status: &EndpointStatus, evidence: &Evidence) -> (Healt
         Some(_) if !has_unhealthy && evidence.latest.unserved() == 0 => return starting,
         _ => {}
     }
-    if count_workers(status, WorkerState::Starting) > 0 && evidence.latest.unserved() == 0 {
+    // An engine that usher has not launched counts as starting for as long as it has never answered.
+    let is_missed = evidence.latest.unserved() > 0 || evidence.standstill >= MAX_STANDSTILL;
+    if count_workers(status, WorkerState::Starting) > 0 && !is_missed {
         return starting;
     }
     let reason = match status.workers.first() {
