@@ -37,6 +37,8 @@ pub async fn status(State(gateway): State<Arc<Gateway>>) -> Json<Status> {
     params(
         ("since" = Option<u64>, Query, example = 1_798_000_000_000_u64,
             description = "Only samples after this time, in Unix milliseconds."),
+        ("endpoint" = Option<String>, Query, example = "llama",
+            description = "Only the endpoint with this name, if there is one."),
     ),
     responses(
         (status = 200, description = "The samples, which are kept in memory.", body = History),
@@ -47,10 +49,15 @@ pub async fn history(
     State(gateway): State<Arc<Gateway>>,
     uri: Uri,
 ) -> Result<Json<History>, ApiError> {
-    let [since] = parameters(&uri, ["since"])?;
+    let [since, only] = parameters(&uri, ["since", "endpoint"])?;
+    let only = only.parse(|name| Ok(name.to_owned()))?;
     let since_ms = since.parse(parse_unix_ms)?.unwrap_or(0);
     let snapshot = gateway.endpoints.snapshot();
-    let endpoints = snapshot.endpoints.values().map(|endpoint| EndpointHistory {
+    let chosen = snapshot
+        .endpoints
+        .values()
+        .filter(|endpoint| only.as_deref().is_none_or(|name| *name == *endpoint.name));
+    let endpoints = chosen.map(|endpoint| EndpointHistory {
         name: endpoint.name.clone(),
         samples: endpoint.history.samples_after(since_ms),
     });
