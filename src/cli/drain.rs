@@ -11,9 +11,10 @@ use super::admin::AdminClient;
 use crate::{
     config::values,
     protocol::{
-        ids::WorkerId,
+        ids::{LaunchId, WorkerId},
         status::{STATUS_PATH, Status, WorkerState, WorkerStatus, drain_path},
     },
+    report::table::printable,
     text::suggest,
 };
 
@@ -22,7 +23,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The worker's id, or a prefix of it that matches no other worker
+    /// The worker's name in `usher status`, its id, or a prefix of the id that matches no other
+    /// worker
     worker: WorkerId,
     /// Put the worker back in the pool. A worker that usher launched cannot be put back
     #[arg(long)]
@@ -49,6 +51,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let worker: WorkerStatus = admin.call(method, &drain_path(id.as_str())).await?;
     let status: Status = admin.call(Method::GET, STATUS_PATH).await?;
     if let Some(error) = status.gateway.store_error {
+        let error = printable(&error);
         print_line!("The gateway {error}. Until that works, a restart may forget this change.");
     }
     if args.undo {
@@ -104,7 +107,7 @@ fn describe_undo(worker: &WorkerStatus, was_drained: bool) -> anyhow::Result<Str
     }
     Ok(format!(
         "The drain of {id} is undone, but it is still draining: {}.",
-        condition.reason
+        printable(&condition.reason)
     ))
 }
 
@@ -118,7 +121,8 @@ async fn list_workers(admin: &AdminClient) -> anyhow::Result<Vec<WorkerStatus>> 
         .collect())
 }
 
-/// Returns the id that equals `name`, or else the only id that starts with `name`.
+/// Returns the id that equals `name`, or else that of the only launched worker with this short name,
+/// or else the only id that starts with `name`.
 fn resolve_worker_id(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Result<WorkerId> {
     if workers.is_empty() {
         bail!("the gateway has no workers");
@@ -126,21 +130,30 @@ fn resolve_worker_id(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Resul
     if workers.iter().any(|worker| worker.id == *name) {
         return Ok(name.clone());
     }
-    let matches: Vec<_> = workers
+    let short_name = |worker: &WorkerStatus| worker.launch.as_ref().map(LaunchId::display_name);
+    let mut matches: Vec<_> = workers
         .iter()
+        .filter(|worker| short_name(worker).as_deref() == Some(name.as_str()))
         .map(|worker| &worker.id)
-        .filter(|id| id.as_str().starts_with(name.as_str()))
         .collect();
+    if matches.is_empty() {
+        let ids = workers.iter().map(|worker| &worker.id);
+        matches.extend(ids.filter(|id| id.as_str().starts_with(name.as_str())));
+    }
     match matches[..] {
         [id] => Ok(id.clone()),
         [first, second, ..] => bail!(
             "`{name}` fits several workers, such as {first} and {second}; give more of the id"
         ),
         [] => {
-            let ids: Vec<_> = workers.iter().map(|worker| worker.id.as_str()).collect();
+            let names: Vec<_> = workers
+                .iter()
+                .map(|worker| short_name(worker).unwrap_or_else(|| worker.id.to_string()))
+                .collect();
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
             bail!(
                 "there is no worker `{name}`; {}",
-                suggest(name.as_str(), &ids)
+                suggest(name.as_str(), &names)
             )
         }
     }

@@ -17,7 +17,7 @@ pub fn table<const N: usize>(
         .load_style(presets::UTF8_BORDERS_ONLY)
         .set_content_arrangement(ContentArrangement::Dynamic)
         .set_header(headings.map(|heading| heading.trim_start_matches(NUMBER_COLUMN_MARK)))
-        .add_rows(rows);
+        .add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
     for (column, heading) in table.column_iter_mut().zip(headings) {
         if heading.starts_with(NUMBER_COLUMN_MARK) {
             column.set_cell_alignment(CellAlignment::Right);
@@ -36,6 +36,27 @@ pub fn format_number(value: f64) -> String {
         _ => 3,
     };
     format!("{value:.decimals$}")
+}
+
+/// Formats a time in milliseconds, as `250 ms` or `1.50 s`.
+pub fn format_millis(millis: u64) -> String {
+    if millis < 1000 {
+        format!("{millis} ms")
+    } else {
+        format!("{} s", format_number(millis as f64 / 1000.0))
+    }
+}
+
+/// Tells whether a character could move a terminal's cursor, start an escape sequence, or reverse
+/// the text after it. A line feed does not count.
+pub fn controls_terminal(c: char) -> bool {
+    let sets_direction = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    sets_direction || (c.is_control() && c != '\n')
+}
+
+/// Makes untrusted text safe for a terminal, with a space for each character that could control it.
+pub fn printable(text: &str) -> String {
+    text.replace(controls_terminal, " ")
 }
 
 /// Makes untrusted text safe for a CSV cell. A spreadsheet would run text that starts like a

@@ -1,11 +1,15 @@
-//! The text of `usher status --request`: which worker each attempt of a request got, and why.
+//! The text of `usher status --request`: which worker each attempt of a request got and why, and
+//! its outcome beside the forecast.
 
 use jiff::Timestamp;
 
 use super::MAX_REASON_CHARS;
 use crate::{
-    protocol::decision::{Candidate, Decision},
-    report::table::table,
+    protocol::{
+        decision::{Candidate, Decision},
+        trouble::RequestOutcome,
+    },
+    report::table::{format_millis, printable, table},
     text::excerpt,
 };
 
@@ -21,40 +25,129 @@ const CANDIDATE_HEADINGS: [&str; 7] = [
     ">load",
     ">warm tokens",
 ];
+/// The last three columns are in tokens.
+const COMPARISON_HEADINGS: [&str; 7] = [
+    "",
+    ">queue",
+    ">first token",
+    ">duration",
+    ">prompt",
+    ">cached",
+    ">output",
+];
 
 /// Returns a paragraph for each routing decision.
 pub fn render_decisions(decisions: &[Decision]) -> String {
-    let paragraphs: Vec<_> = decisions.iter().map(render_decision).collect();
-    paragraphs.join("\n\n")
+    let mut paragraphs: Vec<_> = decisions.iter().map(render_decision).collect();
+    if decisions.iter().any(has_comparison) {
+        paragraphs.push(
+            "A forecast counts from the choice of the worker, and an outcome from the request's \
+             arrival. ~ marks an estimate."
+                .into(),
+        );
+    }
+    printable(&paragraphs.join("\n\n"))
 }
 
 fn render_decision(decision: &Decision) -> String {
-    let time = Timestamp::from_millisecond(decision.unix_ms.cast_signed()).unwrap_or_default();
     let verdict = match &decision.worker {
         Some(worker) => format!("{} chose {worker}", decision.policy),
+        None if decision.outcome == RequestOutcome::Cancelled => "the client left".into(),
         None => "it was refused".into(),
     };
-    // The tokens "asked for" are the output that the gateway expected, which need not be the
-    // client's limit.
+    let reason = excerpt(&decision.reason, MAX_REASON_CHARS);
     let mut lines = vec![
-        format!(
-            "{time}: key {} asked {} for {} tokens, on a prompt of about {}.",
-            decision.key, decision.endpoint, decision.output_tokens, decision.prompt_tokens
-        ),
+        describe_request(decision),
         format!(
             "After {} ms in the queue, {verdict}: {}.",
-            decision.queued_ms, decision.reason
+            decision.queued_ms,
+            reason.trim_end_matches('.')
         ),
     ];
     if !decision.candidates.is_empty() {
         let rows = decision.candidates.iter().map(candidate_row);
         lines.push(table(CANDIDATE_HEADINGS, rows));
     }
-    if let Some(failure) = &decision.failure {
+    // A released gateway gives no outcome.
+    if decision.outcome != RequestOutcome::Unknown {
+        let after = decision
+            .duration_ms
+            .map(|millis| format!(", after {}", format_millis(millis)));
+        let outcome = decision.outcome.name();
+        lines.push(format!("Outcome: {outcome}{}.", after.unwrap_or_default()));
+    }
+    // A refusal's failure may only repeat its reason.
+    if let Some(failure) = &decision.failure
+        && (decision.worker.is_some() || *failure != decision.reason)
+    {
         let failure = excerpt(failure, MAX_REASON_CHARS);
         lines.push(format!("That attempt failed: {failure}"));
     }
+    if has_comparison(decision) {
+        let rows = [forecast_row(decision), outcome_row(decision)];
+        lines.push(table(COMPARISON_HEADINGS, rows));
+    }
     lines.join("\n")
+}
+
+fn has_comparison(decision: &Decision) -> bool {
+    decision.worker.is_some() && decision.outcome != RequestOutcome::Unknown
+}
+
+/// Says who asked for what, as far as the gateway knew that before any refusal.
+fn describe_request(decision: &Decision) -> String {
+    let time = Timestamp::from_millisecond(decision.unix_ms.cast_signed()).unwrap_or_default();
+    let caller = match &*decision.key {
+        "" => "a client with no valid key".into(),
+        key => format!("key {key}"),
+    };
+    let endpoint = excerpt(&decision.endpoint, MAX_REASON_CHARS);
+    let deed = match (decision.output_tokens, decision.prompt_tokens) {
+        _ if endpoint.is_empty() => "made a request".into(),
+        (0, 0) => format!("made a request to {endpoint}"),
+        // The tokens "asked for" are the output that the gateway expected, which need not be the
+        // client's limit.
+        (output, prompt) => {
+            format!("asked {endpoint} for {output} tokens, on a prompt of about {prompt}")
+        }
+    };
+    format!("{time}: {caller} {deed}.")
+}
+
+fn forecast_row(decision: &Decision) -> [String; 7] {
+    let chosen = decision.candidates.first();
+    let duration = chosen.map(|chosen| format_millis((chosen.finish * 1000.0).round() as u64));
+    let cached = chosen.map(|chosen| chosen.cached_tokens.to_string());
+    [
+        "forecast".into(),
+        String::new(),
+        String::new(),
+        duration.unwrap_or_default(),
+        decision.prompt_tokens.to_string(),
+        cached.unwrap_or_default(),
+        decision.output_tokens.to_string(),
+    ]
+}
+
+fn outcome_row(decision: &Decision) -> [String; 7] {
+    let [prompt, cached, output] = decision.usage.map_or_else(Default::default, |usage| {
+        let mark = if usage.estimated { "~" } else { "" };
+        let cached = usage.cached_tokens.map(|tokens| tokens.to_string());
+        [
+            format!("{mark}{}", usage.prompt_tokens),
+            cached.unwrap_or_default(),
+            format!("{mark}{}", usage.completion_tokens),
+        ]
+    });
+    [
+        "outcome".into(),
+        format_millis(decision.queued_ms),
+        decision.ttft_ms.map(format_millis).unwrap_or_default(),
+        decision.duration_ms.map(format_millis).unwrap_or_default(),
+        prompt,
+        cached,
+        output,
+    ]
 }
 
 fn candidate_row(candidate: &Candidate) -> [String; 7] {

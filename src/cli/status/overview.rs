@@ -1,20 +1,25 @@
 //! The text of `usher status`: the gateways, and each endpoint with a table of its workers.
 
-use super::{MAX_REASON_CHARS, scaling::render_scaling};
+use super::{
+    MAX_REASON_CHARS,
+    scaling::render_scaling,
+    trouble::{error_lines, health_word, summary_lines, troubled_endpoints_line},
+};
 use crate::{
     protocol::status::{EndpointStatus, GatewayStatus, Role, Status, WorkerStatus},
-    report::table::{format_number, table},
+    report::table::{format_number, printable, table},
     text::excerpt,
 };
 
 /// A leading `>` aligns a column to the right. "load" is the open requests, unused tickets
-/// included, "done" is the completed requests that this gateway saw, and "tokens/s" is the speed of
-/// a request that runs alone.
-const WORKER_HEADINGS: [&str; 8] = [
+/// included, "done" is the completed requests that this gateway saw, "failed" is the attempts that
+/// it saw fail, and "tokens/s" is the speed of a request that runs alone.
+const WORKER_HEADINGS: [&str; 9] = [
     "worker",
     "state",
     ">load",
     ">done",
+    ">failed",
     ">tokens/s",
     ">$/h",
     "engine",
@@ -33,7 +38,20 @@ pub fn render_status(status: &Status) -> String {
         paragraphs.push(gateway_lines.join("\n"));
     }
     paragraphs.extend(status.endpoints.iter().map(render_endpoint));
-    paragraphs.join("\n\n")
+    // With many endpoints, the paragraph about a failing one may have scrolled out of sight.
+    if status.endpoints.len() > 1 {
+        paragraphs.extend(troubled_endpoints_line(&status.endpoints));
+    }
+    printable(&paragraphs.join("\n\n"))
+}
+
+/// Returns a launched worker's short name, or any other worker's id. It does not read the status's
+/// `name`, which a released gateway does not send.
+pub(super) fn display_name(worker: &WorkerStatus) -> String {
+    match &worker.launch {
+        Some(launch) => launch.display_name(),
+        None => worker.id.to_string(),
+    }
 }
 
 /// Returns a line for each gateway of a cluster and for each error. The leader is the one gateway
@@ -88,21 +106,32 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
         .filter(|launch| !launch.in_pool)
         .count();
 
+    let health = health_word(&endpoint.health).map(|word| format!(", health {word}"));
     let mut lines = vec![format!(
-        "{}: {} of {} workers ready, {} waiting, ${:.2}/h, policy {}",
+        "{}: {} of {} workers ready, {} waiting, ${:.2}/h, policy {}{}",
         endpoint.name,
         ready.len(),
         workers.len() + launches_outside_pool,
         endpoint.queue_depth,
         endpoint.price_per_hour,
         endpoint.policy,
+        health.unwrap_or_default(),
     )];
+    lines.extend(summary_lines(endpoint));
+    if !endpoint.split.is_empty() {
+        let shares: Vec<_> = endpoint
+            .split
+            .iter()
+            .map(|(target, percent)| format!("{percent}% to {target}"))
+            .collect();
+        lines.push(format!("Split: {}", shares.join(", ")));
+    }
     if !workers.is_empty() {
         lines.push(table(WORKER_HEADINGS, workers.iter().map(worker_row)));
     }
     for worker in not_ready {
         let reason = excerpt(&worker.condition.reason, MAX_REASON_CHARS);
-        lines.push(format!("{}: {reason}", worker.id));
+        lines.push(format!("{}: {reason}", display_name(worker)));
     }
     for worker in workers {
         if let Some(warning) = worker
@@ -111,16 +140,17 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
             .and_then(|engine| engine.warning.as_ref())
         {
             let warning = excerpt(warning, MAX_WARNING_CHARS);
-            lines.push(format!("{}: warning: {warning}", worker.id));
+            lines.push(format!("{}: warning: {warning}", display_name(worker)));
         }
     }
+    lines.extend(error_lines(endpoint));
     if let Some(scaling) = &endpoint.scaling {
         lines.push(render_scaling(scaling));
     }
     lines.join("\n")
 }
 
-fn worker_row(worker: &WorkerStatus) -> [String; 8] {
+fn worker_row(worker: &WorkerStatus) -> [String; 9] {
     // For example "3/16 +2 foreign": 3 open requests, 16 slots, and 2 requests on the engine that
     // usher did not send or has lost track of.
     let mut load = worker.in_flight.to_string();
@@ -135,11 +165,14 @@ fn worker_row(worker: &WorkerStatus) -> [String; 8] {
         excerpt(&format!("{} {model}", engine.backend), MAX_ENGINE_CHARS)
     });
     let relay_note = if worker.relayed { " (relayed)" } else { "" };
+    // A released gateway sends no name and counts no failures, which is not the same as none.
+    let failed = (!worker.name.is_empty()).then(|| worker.errors.failed.to_string());
     [
-        worker.id.to_string(),
+        display_name(worker),
         worker.condition.state.name().into(),
         load,
         worker.completed.to_string(),
+        failed.unwrap_or_default(),
         worker
             .tokens_per_second
             .map(format_number)

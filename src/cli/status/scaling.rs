@@ -35,7 +35,7 @@ pub fn render_scaling(scaling: &ScalingStatus) -> String {
         if !launch.in_pool || launch.state == WorkerState::Draining {
             lines.push(format!(
                 "{}: {} for {:.0} s; {}",
-                launch.id,
+                launch.id.display_name(),
                 launch.state.name(),
                 launch.seconds,
                 launch.reason
