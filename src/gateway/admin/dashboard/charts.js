@@ -1,10 +1,11 @@
-// Shows numbers: as text (`formats`), and as the SVG line charts of an endpoint's traffic.
+// The SVG line charts of an endpoint's traffic.
 //
 // A chart's span of time is cut into 75 equal buckets, and the samples in a bucket are merged into
 // one point. Over 5 minutes, for example, a point stands for 4 seconds. The SVG's coordinates run
 // from 0 to 100 on both axes, with y = 0 at the top.
 
 import { findPart, fromTemplate, setTexts } from "./dom.js";
+import { formatIfKnown, formats } from "./formats.js";
 
 /**
  * @typedef {object} Sample An endpoint at one moment, from `GET /api/history`.
@@ -14,6 +15,9 @@ import { findPart, fromTemplate, setTexts } from "./dom.js";
  * @property {number} ready
  * @property {number | null} ttft_p50
  * @property {number | null} ttft_p95
+ * @property {number | null} duration_p50
+ * @property {number | null} duration_p95
+ * @property {number} errors_per_second
  * @property {number} tokens_per_second
  * @property {number} requests_per_second
  * @property {number} price_per_hour
@@ -32,52 +36,12 @@ import { findPart, fromTemplate, setTexts } from "./dom.js";
  * @property {{metric: Metric, legend: string}} [secondLine]
  * @property {(value: number) => string} format Formats the headline number.
  * @property {(value: number) => string} [formatTick] Formats the y axis. It defaults to `short`.
+ * @property {boolean} [isTrouble] Whether any value above zero is bad, and is drawn in red.
  * @property {number} minAxisTop The y axis reaches at least this, so that noise stays small.
  * @property {(point: Partial<Point & LiveValues>) => string} note The text beside the headline.
  */
 
-const WHOLE = new Intl.NumberFormat("en");
-const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
-const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
-
-const SECONDS_PER_MINUTE = 60;
-const SECONDS_PER_HOUR = 3600;
-const SECONDS_PER_DAY = 86_400;
 const MS_PER_MINUTE = 60_000;
-
-/** @satisfies {Record<string, (value: number) => string>} */
-export const formats = {
-  /** Formats a whole number, such as "1,234". */
-  count: (value) => WHOLE.format(Math.round(value)),
-  /** Formats a number in few characters, such as "1.23K" or "0.05". */
-  short: (value) => COMPACT.format(value >= 1 ? value : Number(value.toFixed(2))),
-  dollars: (value) => DOLLARS.format(value),
-  /** Formats the local time of day. */
-  clock: (unixMs) => CLOCK.format(unixMs),
-  /** Formats a short time, such as "250 ms" or "1.25 s". */
-  latency(seconds) {
-    // From 0.9995 s on, the milliseconds would be rounded to "1000 ms".
-    if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
-    return `${COMPACT.format(seconds)} s`;
-  },
-  /** Formats a long time in one unit, such as "45 s" or "3 h". */
-  duration(seconds) {
-    if (seconds < 90) return `${Math.round(seconds)} s`;
-    if (seconds < 90 * SECONDS_PER_MINUTE) return `${Math.round(seconds / SECONDS_PER_MINUTE)} min`;
-    if (seconds < 48 * SECONDS_PER_HOUR) return `${Math.round(seconds / SECONDS_PER_HOUR)} h`;
-    return `${Math.round(seconds / SECONDS_PER_DAY)} d`;
-  },
-};
-
-/**
- * Formats a value, or returns `fallback` if the value is missing.
- * @param {number | null | undefined} value
- * @param {(value: number) => string} format
- */
-export function formatIfKnown(value, format, fallback = "") {
-  return value === null || value === undefined ? fallback : format(value);
-}
 
 /** @type {ChartSpec[]} */
 const CHART_SPECS = [
@@ -101,6 +65,24 @@ const CHART_SPECS = [
     format: formats.count,
     minAxisTop: 4,
     note: () => "waiting for a slot",
+  },
+  {
+    title: "Errors per second",
+    metric: "errors_per_second",
+    format: formats.short,
+    isTrouble: true,
+    minAxisTop: 1,
+    note: () => "failed or refused",
+  },
+  {
+    title: "Request duration",
+    metric: "duration_p50",
+    secondLine: { metric: "duration_p95", legend: "p95" },
+    format: formats.latency,
+    formatTick: formats.latency,
+    minAxisTop: 0.1,
+    note: ({ duration_p95 }) =>
+      formatIfKnown(duration_p95, (seconds) => `median, p95 ${formats.latency(seconds)}`),
   },
   {
     title: "Time to first token",
@@ -246,11 +228,12 @@ class Chart {
    * @param {number} spanMs
    */
   drawLines(points, spanMs) {
-    const { title, metric, secondLine, format, minAxisTop } = this.#spec;
+    const { title, metric, secondLine, format, minAxisTop, isTrouble } = this.#spec;
     const values = points.map((point) => point[metric]);
     const secondValues = points.map((point) => (secondLine ? point[secondLine.metric] : null));
     const peak = Math.max(...[...values, ...secondValues].map((value) => value ?? 0));
     const axisTop = roundUpForAxis(Math.max(peak, minAxisTop));
+    this.element.classList.toggle("shows-trouble", Boolean(isTrouble) && peak > 0);
 
     const segments = toSegments(values, axisTop);
     this.#setPath("line", segments.map(linePath).join(""));
@@ -329,6 +312,9 @@ function mergeSamples(samples, endMs) {
     queue_depth: merge("queue_depth", Math.max),
     ttft_p95: merge("ttft_p95", Math.max),
     ttft_p50: merge("ttft_p50", mean),
+    duration_p95: merge("duration_p95", Math.max),
+    duration_p50: merge("duration_p50", mean),
+    errors_per_second: merge("errors_per_second", mean),
     in_flight: merge("in_flight", mean),
     tokens_per_second: merge("tokens_per_second", mean),
     requests_per_second: merge("requests_per_second", mean),

@@ -1,4 +1,4 @@
-// Helpers that fill the elements and templates of index.html. They insert everything as text, so
+// Helpers that fill the elements and templates of the page. They insert everything as text, so
 // that nothing a worker says can become markup.
 
 /**
@@ -73,4 +73,13 @@ export function renderList(parent, templateId, items, update) {
       parent.insertBefore(element, insertionPoint);
     }
   }
+}
+
+/**
+ * Fills a `.meter` bar to a share of its length. A share of 1 or more marks it as full.
+ * @type {(meter: HTMLElement, share: number) => void}
+ */
+export function drawMeter(meter, share) {
+  meter.classList.toggle("full", share >= 1);
+  findPart(meter, "level").style.width = `${100 * Math.min(share, 1)}%`;
 }

@@ -1,4 +1,4 @@
-//! Serves the dashboard, a web page that shows a gateway's endpoints and workers.
+//! Serves the dashboard, a web page that shows a gateway's endpoints, requests and spend.
 //!
 //! The page's files are compiled into the binary, and it gets all its data from the admin API.
 
@@ -27,6 +27,15 @@ const HTML: &str = "text/html; charset=utf-8";
 const CSS: &str = "text/css; charset=utf-8";
 const JAVASCRIPT: &str = "text/javascript; charset=utf-8";
 
+/// The page's frame, followed by the templates of what goes into it.
+const PAGE: &str = concat!(
+    include_str!("index.html"),
+    include_str!("templates/overview.html"),
+    include_str!("templates/endpoint.html"),
+    include_str!("templates/requests.html"),
+    include_str!("templates/spend.html"),
+);
+
 /// The style sheets, served as one. Their order matters, since a later rule overrides an earlier.
 const STYLE_SHEET: &str = concat!(
     include_str!("../../../report/page/palette.css"),
@@ -34,17 +43,33 @@ const STYLE_SHEET: &str = concat!(
     include_str!("style/shared.css"),
     include_str!("style/header.css"),
     include_str!("style/charts.css"),
+    include_str!("style/tables.css"),
     include_str!("style/workers.css"),
+    include_str!("style/trouble.css"),
+    include_str!("style/spend.css"),
     include_str!("style/scaling.css"),
     include_str!("style/narrow.css"),
 );
 
 /// The name, content type and text of each file under `/dashboard/`.
-const FILES: [(&str, &str, &str); 5] = [
+const FILES: [(&str, &str, &str); 18] = [
     ("dashboard.css", CSS, STYLE_SHEET),
     ("dashboard.js", JAVASCRIPT, include_str!("dashboard.js")),
+    ("api.js", JAVASCRIPT, include_str!("api.js")),
+    ("attempts.js", JAVASCRIPT, include_str!("attempts.js")),
     ("charts.js", JAVASCRIPT, include_str!("charts.js")),
     ("dom.js", JAVASCRIPT, include_str!("dom.js")),
+    ("endpoint.js", JAVASCRIPT, include_str!("endpoint.js")),
+    ("formats.js", JAVASCRIPT, include_str!("formats.js")),
+    ("gateway.js", JAVASCRIPT, include_str!("gateway.js")),
+    ("header.js", JAVASCRIPT, include_str!("header.js")),
+    ("health.js", JAVASCRIPT, include_str!("health.js")),
+    ("links.js", JAVASCRIPT, include_str!("links.js")),
+    ("overview.js", JAVASCRIPT, include_str!("overview.js")),
+    ("requests.js", JAVASCRIPT, include_str!("requests.js")),
+    ("scaling.js", JAVASCRIPT, include_str!("scaling.js")),
+    ("spend.js", JAVASCRIPT, include_str!("spend.js")),
+    ("table.js", JAVASCRIPT, include_str!("table.js")),
     ("workers.js", JAVASCRIPT, include_str!("workers.js")),
 ];
 
@@ -75,7 +100,7 @@ pub fn routes() -> OpenApiRouter<Arc<Gateway>> {
     ),
 )]
 async fn page() -> Response {
-    file(HTML, include_str!("index.html"))
+    file(HTML, PAGE)
 }
 
 /// Returns one of the dashboard's files.

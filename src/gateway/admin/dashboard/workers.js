@@ -1,16 +1,21 @@
-// The table of an endpoint's workers, with its filters, sorting, pages and drain buttons.
+// The table of an endpoint's workers, with its drain buttons.
 
-import { formatIfKnown, formats } from "./charts.js";
-import { byId, findPart, renderList, setTexts } from "./dom.js";
+import { byId, drawMeter, findPart, setTexts } from "./dom.js";
+import { formatIfKnown, formats, joinParts } from "./formats.js";
+import { drawLastError } from "./links.js";
+import { MISSING, PagedTable, compareNames } from "./table.js";
 
 /**
  * These types are the parts of `GET /api/status` that the table uses. `/openapi.json` explains each
  * field.
  *
+ * @import {LastError} from "./links.js"
+ *
  * @typedef {"unhealthy" | "draining" | "starting" | "ready" | "stopped"} State
  *
  * @typedef {object} Worker
  * @property {string} id
+ * @property {string} name
  * @property {string} url
  * @property {string | null} launch
  * @property {boolean} relayed
@@ -24,6 +29,9 @@ import { byId, findPart, renderList, setTexts } from "./dom.js";
  * @property {boolean} easing_in
  * @property {boolean} drained
  * @property {number} completed
+ * @property {number} failed
+ * @property {number} failed_recently
+ * @property {LastError | null} last_error
  * @property {number | null} tokens_per_second
  *
  * @typedef {object} Launch A worker that the scaler has ordered. It may not have joined yet.
@@ -44,7 +52,7 @@ import { byId, findPart, renderList, setTexts } from "./dom.js";
  */
 
 /**
- * @typedef {Pick<Worker, "id" | "state" | "reason" | "price">} SharedFields
+ * @typedef {Pick<Worker, "id" | "name" | "state" | "reason" | "price">} SharedFields
  *   The fields that both a worker and a launch have.
  * @typedef {{isLaunched: boolean, launch?: Launch}} LaunchFields
  *   Whether usher started the worker, and the worker's launch if the scaler lists it.
@@ -55,7 +63,8 @@ import { byId, findPart, renderList, setTexts } from "./dom.js";
  *   Asks the gateway to drain a worker or to undo the drain, and throws if that fails.
  */
 
-const ROWS_PER_PAGE = 25;
+/** A launch's id ends in a serial number of this many digits. */
+const SERIAL_DIGITS = 6;
 
 /**
  * The states in the order of sorting, with those that need attention first.
@@ -63,29 +72,23 @@ const ROWS_PER_PAGE = 25;
  */
 const STATES = ["unhealthy", "draining", "starting", "ready", "stopped"];
 
-/** Compares names in natural order, in which "w2" comes before "w10". */
-const NAME_COLLATOR = new Intl.Collator("en", { numeric: true });
-
-/** Stands in for a missing number, which then sorts below zero. */
-const MISSING = -1;
-
 /**
  * The ascending order of each column, by the `data-sort` attribute of the column's button.
  * @type {Record<string, (a: Row, b: Row) => number>}
  */
 const COMPARATORS = {
-  name: (a, b) => NAME_COLLATOR.compare(a.id, b.id),
-  state: (a, b) => STATES.indexOf(a.state) - STATES.indexOf(b.state),
+  name: (a, b) => compareNames(a.name, b.name),
+  state: (a, b) =>
+    STATES.indexOf(a.state) - STATES.indexOf(b.state) ||
+    Number(hasRecentFailures(b)) - Number(hasRecentFailures(a)),
   load: (a, b) =>
     slotUsage(a) - slotUsage(b) || (a.in_flight ?? MISSING) - (b.in_flight ?? MISSING),
   speed: (a, b) => (a.tokens_per_second ?? MISSING) - (b.tokens_per_second ?? MISSING),
   completed: (a, b) => (a.completed ?? MISSING) - (b.completed ?? MISSING),
+  failed: (a, b) => (a.failed ?? MISSING) - (b.failed ?? MISSING),
   price: (a, b) => a.price - b.price,
-  engine: (a, b) => NAME_COLLATOR.compare(a.engine?.model ?? "", b.engine?.model ?? ""),
+  engine: (a, b) => compareNames(a.engine?.model ?? "", b.engine?.model ?? ""),
 };
-
-/** The columns that the first click sorts in descending order. */
-const DESCENDING_FIRST = ["load", "speed", "completed", "price"];
 
 export class WorkerTable {
   /**
@@ -94,14 +97,8 @@ export class WorkerTable {
    */
   #rows = [];
   #endpointName = "";
-  /** @type {State | "all"} */
-  #stateFilter = "all";
-  #sortColumn = "state";
-  #isDescending = false;
-  /** The page that is shown, counted from 0. */
-  #page = 0;
   #section;
-  #searchBox;
+  #table;
   #setDrained;
 
   /**
@@ -111,13 +108,23 @@ export class WorkerTable {
   constructor(section, setDrained) {
     this.#section = section;
     this.#setDrained = setDrained;
-    this.#searchBox = /** @type {HTMLInputElement} */ (findPart(section, "search"));
-    this.#searchBox.oninput = () => this.#drawPage(0);
-    findPart(section, "previous").onclick = () => this.#drawPage(this.#page - 1);
-    findPart(section, "next").onclick = () => this.#drawPage(this.#page + 1);
-    for (const button of section.getElementsByTagName("thead")[0].querySelectorAll("button")) {
-      button.onclick = () => this.#sortBy(button);
-    }
+    this.#table = new PagedTable(section, {
+      rowTemplate: "worker",
+      keyOf: (row) => row.id,
+      drawRow: (element, row) => this.#drawRow(element, row),
+      searchText,
+      comparators: COMPARATORS,
+      descendingFirst: ["load", "speed", "completed", "failed", "price"],
+      filters: [
+        { label: "with errors", look: "degraded", accepts: hasRecentFailures },
+        ...STATES.map((state) => ({
+          label: state,
+          look: state,
+          accepts: (/** @type {Row} */ row) => row.state === state,
+        })),
+      ],
+      noMatch: "No worker matches.",
+    });
   }
 
   /**
@@ -128,9 +135,7 @@ export class WorkerTable {
     const section = this.#section;
     if (pool.name !== this.#endpointName) {
       this.#endpointName = pool.name;
-      this.#stateFilter = "all";
-      this.#searchBox.value = "";
-      this.#page = 0;
+      this.#table.clearFilters();
       setTexts(section, { endpoint: pool.name, outcome: "" });
     }
     this.#rows = workerRows(pool);
@@ -143,96 +148,7 @@ export class WorkerTable {
     findPart(section, "list").hidden = isEmpty;
     findPart(section, "none-launched").hidden = !(isEmpty && hasScaler);
     findPart(section, "none-joined").hidden = !(isEmpty && !hasScaler);
-    this.#drawPage(this.#page);
-  }
-
-  /**
-   * Sorts by the column of a header button. A second click on the same column reverses the order.
-   * @param {HTMLElement} button
-   */
-  #sortBy(button) {
-    const column = button.dataset.sort ?? "";
-    if (column === this.#sortColumn) {
-      this.#isDescending = !this.#isDescending;
-    } else {
-      this.#sortColumn = column;
-      this.#isDescending = DESCENDING_FIRST.includes(column);
-    }
-    const direction = this.#isDescending ? "descending" : "ascending";
-    this.#section.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
-    button.parentElement?.setAttribute("aria-sort", direction);
-    this.#drawPage(0);
-  }
-
-  /**
-   * Compares two rows by the sorted column, and breaks a tie by their names.
-   * @type {(a: Row, b: Row) => number}
-   */
-  #compareRows(a, b) {
-    const sign = this.#isDescending ? -1 : 1;
-    return sign * COMPARATORS[this.#sortColumn](a, b) || COMPARATORS.name(a, b);
-  }
-
-  /**
-   * Filters and sorts the rows, and draws the existing page that is nearest to `page`.
-   * @param {number} page
-   */
-  #drawPage(page) {
-    const words = this.#searchBox.value.toLowerCase().match(/\S+/g);
-    const searchResults = words ? this.#rows.filter((row) => hasAllWords(row, words)) : this.#rows;
-    const rows = rowsInState(searchResults, this.#stateFilter);
-    rows.sort((a, b) => this.#compareRows(a, b));
-    const lastPage = Math.ceil(rows.length / ROWS_PER_PAGE) - 1;
-    this.#page = Math.max(0, Math.min(page, lastPage));
-
-    const focused = document.activeElement;
-    const offset = this.#page * ROWS_PER_PAGE;
-    const pageRows = rows.slice(offset, offset + ROWS_PER_PAGE);
-    const byWorkerId = new Map(pageRows.map((row) => [row.id, row]));
-    renderList(findPart(this.#section, "rows"), "worker", byWorkerId, (element, row) => {
-      this.#drawRow(element, row);
-    });
-    this.#drawStateFilters(searchResults);
-    // If the focused element has gone, the table takes the focus. Otherwise a keyboard user would
-    // have to start again from the top of the page.
-    if (focused?.checkVisibility() === false) {
-      findPart(this.#section, "list").focus({ preventScroll: true });
-    }
-
-    const from = formats.count(offset + 1);
-    const to = formats.count(offset + pageRows.length);
-    const total = formats.count(rows.length);
-    const range = pageRows.length > 0 ? `${from}–${to} of ${total}` : "No worker matches.";
-    setTexts(this.#section, { range });
-    findPart(this.#section, "pager").hidden = lastPage === 0;
-    findPart(this.#section, "previous").setAttribute("aria-disabled", String(this.#page === 0));
-    findPart(this.#section, "next").setAttribute("aria-disabled", String(this.#page >= lastPage));
-  }
-
-  /**
-   * Draws a filter button for "all", for the chosen state, and for each state that a row is in.
-   * @param {Row[]} rows
-   */
-  #drawStateFilters(rows) {
-    /** @type {Map<string, {state: State | "all", count: number}>} */
-    const filters = new Map();
-    for (const state of /** @type {const} */ (["all", ...STATES])) {
-      const count = rowsInState(rows, state).length;
-      if (count > 0 || state === "all" || state === this.#stateFilter) {
-        filters.set(state, { state, count });
-      }
-    }
-    const parent = findPart(this.#section, "states");
-    renderList(parent, "state-choice", filters, (button, { state, count }) => {
-      setTexts(button, { state, count: formats.count(count) });
-      button.dataset.state = state;
-      button.classList.toggle("state", state !== "all");
-      button.setAttribute("aria-pressed", String(state === this.#stateFilter));
-      button.onclick = () => {
-        this.#stateFilter = state;
-        this.#drawPage(0);
-      };
-    });
+    this.#table.show(this.#rows);
   }
 
   /**
@@ -242,8 +158,10 @@ export class WorkerTable {
   #drawRow(element, row) {
     const action = actionLabel(row);
     const slots = formatIfKnown(row.engine?.slots, formats.count, "∞");
-    element.dataset.state = row.state;
+    const isErring = hasRecentFailures(row);
+    element.dataset.state = isErring && row.state === "ready" ? "degraded" : row.state;
     setTexts(element, {
+      name: row.name === row.id ? "" : row.name,
       id: row.id,
       location: locationText(row),
       state: row.state,
@@ -252,21 +170,22 @@ export class WorkerTable {
       foreign: row.foreign ? `+ ${formats.count(row.foreign)} from elsewhere` : "",
       speed: formatIfKnown(row.tokens_per_second, formats.short),
       completed: formatIfKnown(row.completed, formats.count),
+      failed: formatIfKnown(row.failed, formats.count),
       price: formats.dollars(row.price),
       model: row.engine?.model,
       backend: row.engine?.backend,
       action,
     });
 
-    const usage = slotUsage(row);
-    const meter = findPart(element, "meter");
-    meter.hidden = !row.engine?.slots;
-    meter.classList.toggle("full", usage >= 1);
-    findPart(element, "level").style.width = `${100 * Math.min(usage, 1)}%`;
+    drawLastError(findPart(element, "error"), row.last_error);
+    findPart(element, "error").classList.toggle("bad", isErring);
+    findPart(element, "failed").classList.toggle("bad", isErring);
+    drawMeter(findPart(element, "meter"), slotUsage(row));
+    findPart(element, "meter").hidden = !row.engine?.slots;
 
     const button = findPart(element, "action");
     const spokenAction = action === "Undo" ? "Undo the drain of" : action;
-    button.setAttribute("aria-label", `${spokenAction} ${row.id}`);
+    button.setAttribute("aria-label", `${spokenAction} ${row.name}`);
     button.onclick = () => this.#confirmAction(row, action);
   }
 
@@ -283,7 +202,7 @@ export class WorkerTable {
       ? "Then usher stops it for good, and starts another if one is needed."
       : "It keeps running, and you can undo this.";
     setTexts(dialog, {
-      question: isDrain ? `Drain ${row.id}?` : `Put ${row.id} back to work?`,
+      question: isDrain ? `Drain ${row.name}?` : `Put ${row.name} back to work?`,
       effect: isDrain
         ? `It finishes its open requests and gets no new ones. ${afterDrain}`
         : "It will get requests again.",
@@ -295,7 +214,7 @@ export class WorkerTable {
       try {
         await this.#setDrained(row.id, isDrain);
         dialog.close();
-        const outcome = isDrain ? `Drained ${row.id}.` : `Undid the drain of ${row.id}.`;
+        const outcome = isDrain ? `Drained ${row.name}.` : `Undid the drain of ${row.name}.`;
         setTexts(this.#section, { outcome });
       } catch (error) {
         setTexts(dialog, { failure: `That failed. ${/** @type {Error} */ (error).message}` });
@@ -321,25 +240,32 @@ export function workerRows({ workers, scaling }) {
   const joinedLaunchIds = new Set(workers.map((worker) => worker.launch));
   const notJoined = [...launches.values()]
     .filter((launch) => !joinedLaunchIds.has(launch.id))
-    .map((launch) => ({ ...launch, isLaunched: true, launch }));
+    .map((launch) => ({
+      ...launch,
+      // This is the name that the gateway will give the launch's worker.
+      name: `${launch.group}-${launch.id.slice(-SERIAL_DIGITS)}`,
+      isLaunched: true,
+      launch,
+    }));
   return [...joined, ...notJoined];
 }
 
 /**
  * Returns a new array of the rows that are in `state`.
- * @type {(rows: Row[], state: State | "all") => Row[]}
+ * @type {(rows: Row[], state: State) => Row[]}
  */
 export function rowsInState(rows, state) {
-  return rows.filter((row) => state === "all" || row.state === state);
+  return rows.filter((row) => row.state === state);
 }
 
-/**
- * Tells whether a row's text contains every one of the lower-case `words`.
- * @type {(row: Row, words: string[]) => boolean}
- */
-function hasAllWords({ id, url, state, reason, engine }, words) {
-  const text = [id, url, state, reason, engine?.model, engine?.backend].join(" ").toLowerCase();
-  return words.every((word) => text.includes(word));
+/** @param {Row} row */
+function hasRecentFailures({ failed_recently = 0 }) {
+  return failed_recently > 0;
+}
+
+/** @param {Row} row */
+function searchText({ id, name, url, state, reason, engine, last_error }) {
+  return [id, name, url, state, reason, engine?.model, engine?.backend, last_error?.message];
 }
 
 /**
@@ -355,23 +281,22 @@ function slotUsage({ in_flight = 0, foreign = 0, engine }) {
  * @param {Row} row
  */
 function locationText({ url, relayed, launch }) {
-  const parts = [url, relayed && "relayed", launch && `group ${launch.group}`];
-  return parts.filter(Boolean).join(" · ");
+  return joinParts(url, relayed && "relayed", launch && `group ${launch.group}`);
 }
 
 /**
  * Returns the line under a worker's state, which explains that state.
  * @param {Row} row
  */
-function reasonText({ url, reason, engine, easing_in, launch }) {
-  const parts = [
+function reasonText({ url, reason, engine, easing_in, launch, failed_recently }) {
+  return joinParts(
     reason,
+    failed_recently && `${formats.count(failed_recently)} failed in the last minute`,
     engine?.warning,
     !url && launch && `for ${formats.duration(launch.seconds)}`,
     easing_in && "easing in",
     launch?.outdated && "its group's definition has changed",
-  ];
-  return parts.filter(Boolean).join(" · ");
+  );
 }
 
 /**

@@ -1,161 +1,26 @@
-"""The dashboard of a real gateway works in a real browser."""
+"""The dashboard's page of one endpoint works in a real browser, on a real gateway."""
 
-import asyncio
-import json
 import re
 import signal
-import socket
-import threading
 
 import pytest
 import requests
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from harness.programs import USHER
-from harness.testbed import bare_engine_table
-from installed import needed_program
+from page_parts import (
+    MARKUP,
+    bare_table,
+    chart,
+    endpoint_tabs,
+    expect_only_network_errors,
+    field,
+    group_table,
+    rows,
+    wait_for_refresh,
+)
 
-# Text that would run a script or load an image if the page did not escape it.
-MARKUP = "<img src=//127.0.0.1:9/x onerror=alert(1)><script>alert(2)</script>"
 ADMIN_TOKEN = "the-admin-token"
-
-expect.set_options(timeout=30_000)
-
-
-class IdleEngines(asyncio.Protocol):
-    """Answers probes for any number of idle engines, each under a path of its own.
-
-    The engine under /sick fails every probe. The one under /odd has markup in the name
-    of its model.
-    """
-
-    def connection_made(self, transport):
-        self.transport = transport
-        self.head = b""
-
-    def data_received(self, data):
-        self.head += data
-        if not self.head.endswith(b"\r\n\r\n"):
-            return
-        path = self.head.split()[1].decode()
-        self.head = b""
-        _, engine, route = path.split("/", 2)
-        status, document = self.answer(engine, route)
-        body = json.dumps(document)
-        head = f"HTTP/1.1 {status} -\r\nContent-Length: {len(body)}\r\n\r\n"
-        self.transport.write((head + body).encode())
-
-    def answer(self, engine, route):
-        if engine == "sick":
-            return 500, {"error": {"message": f"no such device: {MARKUP}"}}
-        if route == "v1/models":
-            model = MARKUP if engine == "odd" else "small"
-            return 200, {"data": [{"id": model, "owned_by": "vllm"}]}
-        # The gateway probes an engine of the backend `ooba` at api/v1/model.
-        if route in ("health", "api/v1/model"):
-            return 200, {}
-        return 404, {}
-
-
-@pytest.fixture(scope="module")
-def engines():
-    """The base URL of the `IdleEngines`."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    starting = loop.create_server(IdleEngines, sock=listener, backlog=2048)
-    server = asyncio.run_coroutine_threadsafe(starting, loop).result()
-    yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    server.close()
-    loop.close()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = needed_program("chromium")
-    with sync_playwright() as playwright:
-        offline = [
-            "--no-proxy-server",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        yield playwright.chromium.launch(executable_path=chromium, args=offline)
-
-
-@pytest.fixture
-def errors():
-    """The browser's complaints, including refusals by the Content-Security-Policy."""
-    return []
-
-
-@pytest.fixture
-def page(browser, gateway, errors):
-    """A tab. It may call only the admin address, and has to leave `errors` empty."""
-
-    def on_console(message):
-        if message.type in ("error", "warning"):
-            errors.append(message.text)
-
-    urls = []
-    page = browser.new_page()
-    page.on("request", lambda request: urls.append(request.url))
-    page.on("console", on_console)
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    page.on("dialog", lambda dialog: errors.append(f"a script ran: {dialog.message}"))
-    yield page
-    page.close()
-    assert errors == []
-    assert urls
-    for url in urls:
-        without_password = re.sub(r"//[^/]*@", "//", url)
-        assert without_password.startswith(f"{gateway.admin_url}/")
-
-
-def bare_table(name, url, price=0.5):
-    """Returns the config of a bare engine (one with no sidecar) with four slots."""
-    return bare_engine_table(url, f'name = "{name}"\nprice = {price}\nslots = 4')
-
-
-def group_table(name, *command, provider="process"):
-    """Returns the config of a group that keeps exactly one worker."""
-    return f"""
-        [[endpoints.groups]]
-        name = "{name}"
-        provider = "{provider}"
-        command = {json.dumps(command)}
-        price = 0.8
-        min_workers = 1
-        max_workers = 1
-    """
-
-
-def field(root, name):
-    """Locates the element in which the page shows the value called `name`."""
-    return root.locator(f'[data-text="{name}"]')
-
-
-def rows(page, having=None):
-    return page.locator("tbody tr", has_text=having)
-
-
-def chart(page, title):
-    return page.locator("figure", has_text=title)
-
-
-def wait_for_refresh(page):
-    """Waits for a redraw. The page draws each status before it asks for the next."""
-    for _ in range(2):
-        page.wait_for_event(
-            "request", lambda request: request.url.endswith("/api/status")
-        )
-
-
-def expect_only_network_errors(errors):
-    assert errors
-    assert all(error.startswith("Failed to load resource") for error in errors)
-    errors.clear()
 
 
 def test_an_empty_pool_says_how_to_add_a_worker_and_then_shows_it(
@@ -164,9 +29,10 @@ def test_an_empty_pool_says_how_to_add_a_worker_and_then_shows_it(
     gateway.serve('[[endpoints]]\nname = "other"')
     response = page.goto(gateway.admin_url)
     assert "default-src 'none'" in response.headers["content-security-policy"]
-    expect(page.get_by_role("link")).to_have_text(
-        ["llm no workers", "other no workers"]
+    expect(endpoint_tabs(page)).to_have_text(
+        ["llm down no workers", "other down no workers"]
     )
+    endpoint_tabs(page).first.click()
     expect(
         page.get_by_text("usher worker --gateway GATEWAY_URL --endpoint llm")
     ).to_be_visible()
@@ -177,7 +43,7 @@ def test_an_empty_pool_says_how_to_add_a_worker_and_then_shows_it(
     expect(field(rows(page), "state")).to_have_text("ready")
     expect(page.get_by_text("No workers yet")).to_be_hidden()
 
-    page.get_by_role("link", name="other").click()
+    endpoint_tabs(page).last.click()
     page.reload()
     expect(page.get_by_text("--endpoint other")).to_be_visible()
 
@@ -274,6 +140,23 @@ def test_a_launch_shows_before_it_joins_and_its_drain_is_called_final(gateway, p
     expect(page.get_by_role("dialog")).to_contain_text("stops it for good")
 
 
+def test_a_launched_worker_is_shown_and_drained_by_its_short_name(gateway, page):
+    group = group_table("local", USHER, "engine", "--listen", "{port}")
+    gateway.serve(f'{group}\n[[endpoints]]\nname = "other"\n{group}')
+    gateway.wait_for_workers(2)
+    first, second = gateway.workers()
+    assert re.fullmatch("local-[0-9a-f]{6}", first["name"])
+    page.goto(f"{gateway.admin_url}/#/llm")
+    expect(field(rows(page), "name")).to_have_text(first["name"])
+    expect(field(rows(page), "id")).to_have_text(first["id"])
+    assert f" {first['name']} " in gateway.admin_command("status")
+
+    said = gateway.admin_command("drain", first["name"])
+    assert said.startswith(f"{first['id']} gets no new requests")
+    reply = requests.put(f"{gateway.admin_url}/api/workers/{second['name']}/drain")
+    assert (reply.json()["id"], reply.json()["state"]) == (second["id"], "draining")
+
+
 def test_a_thousand_workers_are_paged_filtered_and_sorted_with_the_troubled_first(
     gateway, page, engines
 ):
@@ -289,7 +172,7 @@ def test_a_thousand_workers_are_paged_filtered_and_sorted_with_the_troubled_firs
     )
     page.goto(gateway.admin_url)
     names = field(rows(page), "id")
-    expect(page.get_by_role("link")).to_have_text("llm 999 of 1,000 ready")
+    expect(endpoint_tabs(page)).to_have_text("llm degraded 999 of 1,000 ready")
     expect(names).to_have_text(["zombie", *(f"w{number}" for number in range(1, 25))])
 
     page.get_by_role("button", name="Next").click()

@@ -1,0 +1,81 @@
+// Decides how healthy an endpoint looks. Every page asks here, so that they all agree.
+
+/**
+ * @import {Endpoint} from "./endpoint.js"
+ * @import {Group} from "./scaling.js"
+ *
+ * @typedef {object} Health
+ * @property {string} state The word to show.
+ * @property {string} reason
+ * @property {Look} look
+ * @property {number} rank The place in the order from worst, which is 0, to best.
+ * @property {boolean} isTrouble Whether an operator should look at the endpoint.
+ *
+ * @typedef {"unhealthy" | "degraded" | "starting" | "ready" | "stopped"} Look
+ *   The value of `data-state` that gives a state its colour and its mark.
+ */
+
+/**
+ * The look of each state, worst first.
+ * @type {Map<string, Look>}
+ */
+const LOOKS = new Map([
+  ["down", "unhealthy"],
+  ["stuck", "unhealthy"],
+  ["failing", "unhealthy"],
+  ["degraded", "degraded"],
+  ["unknown", "degraded"],
+  ["starting", "starting"],
+  ["ok", "ready"],
+  ["idle", "stopped"],
+]);
+const STATES = [...LOOKS.keys()];
+
+/**
+ * Returns the gateway's verdict on an endpoint. A good verdict becomes "degraded" if one of the
+ * endpoint's groups needs an operator, even though no request has suffered yet.
+ * @type {(endpoint: Endpoint) => Health}
+ */
+export function healthOf({ health, scaling }) {
+  const verdict = describe(LOOKS.has(health.state) ? health.state : "unknown", health.reason);
+  const group = scaling?.groups.find((group) => groupError(group) || hasRolloutProblem(group));
+  if (verdict.isTrouble || !group) return verdict;
+  const reason = groupError(group)
+    ? `Group ${group.name} is failing: ${groupError(group)}`
+    : `The rollout of group ${group.name} is ${group.rollout?.state}.`;
+  return describe("degraded", reason);
+}
+
+/** @type {(state: string, reason: string) => Health} */
+function describe(state, reason) {
+  const look = LOOKS.get(state) ?? "degraded";
+  const isTrouble = look === "unhealthy" || look === "degraded";
+  return { state, reason, look, rank: STATES.indexOf(state), isTrouble };
+}
+
+/**
+ * Returns the endpoints that are in trouble, worst first.
+ * @param {Endpoint[]} endpoints
+ */
+export function troubledEndpoints(endpoints) {
+  return endpoints
+    .map((endpoint) => ({ name: endpoint.name, health: healthOf(endpoint) }))
+    .filter(({ health }) => health.isTrouble)
+    .sort((a, b) => a.health.rank - b.health.rank);
+}
+
+/**
+ * Returns why a group's workers cannot be listed or started, or `null` if they can.
+ * @param {Group} group
+ */
+export function groupError(group) {
+  return group.list_error ?? group.last_failure;
+}
+
+/**
+ * Tells whether the rollout of a group's new definition needs an operator.
+ * @param {Group} group
+ */
+export function hasRolloutProblem({ rollout }) {
+  return rollout?.state === "halted" || rollout?.state === "undecided";
+}
