@@ -121,8 +121,8 @@ async fn list_workers(admin: &AdminClient) -> anyhow::Result<Vec<WorkerStatus>> 
         .collect())
 }
 
-/// Returns the id that equals `name`, or else that of the only launched worker with this short name,
-/// or else the only id that starts with `name`.
+/// Returns the id that equals `name`, or else that of the only launched worker with this short
+/// name, or else the only id that starts with `name`.
 fn resolve_worker_id(workers: &[WorkerStatus], name: &WorkerId) -> anyhow::Result<WorkerId> {
     if workers.is_empty() {
         bail!("the gateway has no workers");

@@ -7,7 +7,7 @@ use super::{budgets::render_budgets, escape_controls, render_decisions, render_s
 /// A message that would clear the screen, set the title, and forge a line of its own.
 const HOSTILE: &str = "boom\x1b[2J\x1b]0;x\x07\u{9b}1m\u{202e}\r\nllm is ok";
 
-/// Returns an endpoint with one launched worker, in only the fields that the released gateway sends.
+/// Returns an endpoint with one launched worker, as the released gateway describes it.
 fn released_endpoint() -> Value {
     json!({
         "name": "llm", "policy": "balanced", "queue_depth": 0, "price_per_hour": 0.8,
@@ -165,7 +165,9 @@ fn failed_attempt() -> Value {
         "unix_ms": 0, "queued_ms": 12, "prompt_tokens": 90, "output_tokens": 200, "worker": "w1",
         "reason": "it was free", "failure": "no memory", "outcome": "failed", "ttft_ms": 80,
         "duration_ms": 2500,
-        "usage": {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 64, "estimated": true},
+        "usage": {
+            "prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 64, "estimated": true
+        },
         "candidates": [{
             "worker": "w1", "tier": "free", "score": 2, "wait": 0, "finish": 1.5, "in_flight": 0,
             "warm_tokens": 32

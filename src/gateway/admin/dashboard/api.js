@@ -4,7 +4,7 @@
 const CALL_TIMEOUT_MS = 10_000;
 
 /**
- * One piece of data from the gateway, which can be loaded again. After a failure the old data stays.
+ * Data from the gateway, which can be loaded again. After a failure the old data stays.
  * @template T
  */
 export class Resource {

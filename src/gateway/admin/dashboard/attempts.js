@@ -85,13 +85,15 @@ function drawComparison(body, decision) {
   /** @type {(tokens: number) => string} */
   const counted = (tokens) => (usage?.estimated ? "~" : "") + formats.count(tokens);
   const { count, latency, millis } = formats;
+  const known = formatIfKnown;
+  // Each measure has its forecast, and then its outcome.
   const rows = new Map([
     ["Time in the queue", ["", millis(decision.queued_ms)]],
-    ["First token", ["", formatIfKnown(decision.ttft_ms, millis)]],
-    ["Duration", [formatIfKnown(chosen?.finish, latency), formatIfKnown(decision.duration_ms, millis)]],
-    ["Prompt tokens", [count(decision.prompt_tokens), formatIfKnown(usage?.prompt_tokens, counted)]],
-    ["Cached tokens", [formatIfKnown(chosen?.warm_tokens, count), formatIfKnown(usage?.cached_tokens, count)]],
-    ["Output tokens", [count(decision.output_tokens), formatIfKnown(usage?.completion_tokens, counted)]],
+    ["First token", ["", known(decision.ttft_ms, millis)]],
+    ["Duration", [known(chosen?.finish, latency), known(decision.duration_ms, millis)]],
+    ["Prompt tokens", [count(decision.prompt_tokens), known(usage?.prompt_tokens, counted)]],
+    ["Cached tokens", [known(chosen?.warm_tokens, count), known(usage?.cached_tokens, count)]],
+    ["Output tokens", [count(decision.output_tokens), known(usage?.completion_tokens, counted)]],
   ]);
   renderList(body, "comparison-row", rows, (row, [forecast, actual], measure) => {
     setTexts(row, { measure, forecast: forecast || "–", actual: actual || "–" });

@@ -4,10 +4,13 @@
 // one point. Over 5 minutes, for example, a point stands for 4 seconds. The SVG's coordinates run
 // from 0 to 100 on both axes, with y = 0 at the top.
 
+import { CHART_SPECS } from "./chart_specs.js";
 import { findPart, fromTemplate, setTexts } from "./dom.js";
 import { formatIfKnown, formats } from "./formats.js";
 
 /**
+ * @import {ChartSpec} from "./chart_specs.js"
+ *
  * @typedef {object} Sample An endpoint at one moment, from `GET /api/history`.
  * @property {number} unix_ms
  * @property {number} queue_depth
@@ -29,89 +32,9 @@ import { formatIfKnown, formats } from "./formats.js";
  *
  * @typedef {{workers: number, slots: number | null} & Partial<Point>} LiveValues
  *   The values that come from the gateway's status, and so are newer than any sample.
- *
- * @typedef {object} ChartSpec What one chart shows.
- * @property {string} title
- * @property {Metric} metric The metric of the main line and of the headline number.
- * @property {{metric: Metric, legend: string}} [secondLine]
- * @property {(value: number) => string} format Formats the headline number.
- * @property {(value: number) => string} [formatTick] Formats the y axis. It defaults to `short`.
- * @property {boolean} [isTrouble] Whether any value above zero is bad, and is drawn in red.
- * @property {number} minAxisTop The y axis reaches at least this, so that noise stays small.
- * @property {(point: Partial<Point & LiveValues>) => string} note The text beside the headline.
  */
 
 const MS_PER_MINUTE = 60_000;
-
-/** @type {ChartSpec[]} */
-const CHART_SPECS = [
-  {
-    title: "Ready workers",
-    metric: "ready",
-    format: formats.count,
-    minAxisTop: 2,
-    note: ({ workers }) => formatIfKnown(workers, (count) => `of ${formats.count(count)}`),
-  },
-  {
-    title: "Requests in flight",
-    metric: "in_flight",
-    format: formats.count,
-    minAxisTop: 4,
-    note: ({ slots }) => (slots ? `on ${formats.count(slots)} slots` : ""),
-  },
-  {
-    title: "Queue",
-    metric: "queue_depth",
-    format: formats.count,
-    minAxisTop: 4,
-    note: () => "waiting for a slot",
-  },
-  {
-    title: "Errors per second",
-    metric: "errors_per_second",
-    format: formats.short,
-    isTrouble: true,
-    minAxisTop: 1,
-    note: () => "failed or refused",
-  },
-  {
-    title: "Request duration",
-    metric: "duration_p50",
-    secondLine: { metric: "duration_p95", legend: "p95" },
-    format: formats.latency,
-    formatTick: formats.latency,
-    minAxisTop: 0.1,
-    note: ({ duration_p95 }) =>
-      formatIfKnown(duration_p95, (seconds) => `median, p95 ${formats.latency(seconds)}`),
-  },
-  {
-    title: "Time to first token",
-    metric: "ttft_p50",
-    secondLine: { metric: "ttft_p95", legend: "p95" },
-    format: formats.latency,
-    formatTick: formats.latency,
-    minAxisTop: 0.1,
-    note: ({ ttft_p95 }) =>
-      formatIfKnown(ttft_p95, (seconds) => `median, p95 ${formats.latency(seconds)}`),
-  },
-  {
-    title: "Tokens per second",
-    metric: "tokens_per_second",
-    format: formats.count,
-    minAxisTop: 10,
-    note: ({ requests_per_second }) =>
-      formatIfKnown(requests_per_second, (rate) => `in ${formats.short(rate)} requests/s`),
-  },
-  {
-    title: "Spend per hour",
-    metric: "price_per_hour",
-    format: formats.dollars,
-    formatTick: (price) => `$${formats.short(price)}`,
-    minAxisTop: 2,
-    note: ({ price_per_hour }) =>
-      formatIfKnown(price_per_hour, (price) => `${formats.dollars(price * 24)} a day`),
-  },
-];
 
 /** The number of points across a chart. More points show more detail, and more noise. */
 const POINT_COUNT = 75;

@@ -52,11 +52,12 @@ const STYLE_SHEET: &str = concat!(
 );
 
 /// The name, content type and text of each file under `/dashboard/`.
-const FILES: [(&str, &str, &str); 18] = [
+const FILES: [(&str, &str, &str); 19] = [
     ("dashboard.css", CSS, STYLE_SHEET),
     ("dashboard.js", JAVASCRIPT, include_str!("dashboard.js")),
     ("api.js", JAVASCRIPT, include_str!("api.js")),
     ("attempts.js", JAVASCRIPT, include_str!("attempts.js")),
+    ("chart_specs.js", JAVASCRIPT, include_str!("chart_specs.js")),
     ("charts.js", JAVASCRIPT, include_str!("charts.js")),
     ("dom.js", JAVASCRIPT, include_str!("dom.js")),
     ("endpoint.js", JAVASCRIPT, include_str!("endpoint.js")),

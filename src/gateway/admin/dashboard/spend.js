@@ -46,7 +46,7 @@ const COMPARATORS = {
 export class SpendPage {
   element = fromTemplate("spend-page");
   #teams = this.#addTable("Teams", "Team", "No team to show. [[teams]] tables define them.");
-  #keys = this.#addTable("Keys", "Key", "No key to show. One is listed once it has a budget or spend.");
+  #keys = this.#addTable("Keys", "Key", "No key to show. Keys appear once they are used.");
   #report;
 
   /** @param {Resource<SpendReport>} report */

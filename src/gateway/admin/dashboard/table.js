@@ -14,7 +14,7 @@ import { formats } from "./formats.js";
  * @property {Record<string, (a: Row, b: Row) => number>} [comparators] The ascending order of each
  *   column, by the `data-sort` attribute of its button. The one called `name` breaks ties. Without
  *   these, the rows keep their order.
- * @property {string[]} [descendingFirst] The columns that the first click sorts in descending order.
+ * @property {string[]} [descendingFirst] The columns that a first click sorts downwards.
  * @property {Filter<Row>[]} filters
  * @property {string} noMatch The text in place of the rows when there are none to show.
  */
