@@ -19,6 +19,7 @@ mod pool;
 mod postgres;
 mod rollouts;
 mod secrets;
+mod spend;
 mod usage;
 
 use std::{sync::Arc, time::Duration};
@@ -29,7 +30,7 @@ use parking_lot::Mutex;
 pub use self::{
     cluster::HeartbeatRow,
     drain_marks::{DrainMark, MAX_DRAIN_MARKS},
-    keys::StoredKey,
+    keys::{PreviousSecret, StoredKey},
     launches::LaunchRecord,
     rollouts::PendingDecision,
 };

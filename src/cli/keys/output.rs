@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::{
     protocol::{
+        budget::{BudgetKind, Budgets},
         keys::{KeyLimits, KeyState, KeyStatus},
         usage::UsageRow,
     },
@@ -12,7 +13,7 @@ use crate::{
 };
 
 // In both tables, a leading `>` aligns a column to the right.
-const KEY_HEADINGS: [&str; 7] = [
+const KEY_HEADINGS: [&str; 9] = [
     "key",
     "state",
     "endpoints",
@@ -20,8 +21,10 @@ const KEY_HEADINGS: [&str; 7] = [
     ">priority",
     "expires (UTC)",
     "created (UTC)",
+    "team",
+    "budgets",
 ];
-const USAGE_HEADINGS: [&str; 7] = [
+const USAGE_HEADINGS: [&str; 10] = [
     "period (UTC)",
     "key",
     "endpoint",
@@ -29,6 +32,9 @@ const USAGE_HEADINGS: [&str; 7] = [
     ">prompt tokens",
     ">output tokens",
     ">dollars",
+    "team",
+    ">cached",
+    ">estimated",
 ];
 
 /// Whether the user asked for `--json`.
@@ -61,8 +67,10 @@ pub fn key_table(keys: &[KeyStatus]) -> String {
     table(KEY_HEADINGS, keys.iter().map(key_row))
 }
 
-fn key_row(key: &KeyStatus) -> [String; 7] {
+fn key_row(key: &KeyStatus) -> [String; 9] {
+    let is_in_grace = key.previous_secret_expires_at > Some(Timestamp::now());
     let state = match key.state {
+        KeyState::Active if is_in_grace => "active, two secrets",
         KeyState::Active => "active",
         KeyState::Expired => "expired",
         KeyState::Revoked => "revoked",
@@ -79,6 +87,8 @@ fn key_row(key: &KeyStatus) -> [String; 7] {
         key.settings.priority.to_string(),
         key.settings.expires_at.map(format_time).unwrap_or_default(),
         key.created_at.map_or("in the config".into(), format_time),
+        key.settings.team.as_deref().unwrap_or_default().into(),
+        describe_budgets(&key.settings.budgets),
     ]
 }
 
@@ -99,6 +109,18 @@ fn describe_limits(limits: &KeyLimits) -> String {
     parts.join(", ")
 }
 
+/// Lists the budgets that are set, as in "$500/month, 2000000 tokens/day".
+pub fn describe_budgets(budgets: &Budgets) -> String {
+    let describe = |(kind, limit): (BudgetKind, f64)| match kind {
+        BudgetKind::DollarsPerDay => format!("${limit}/day"),
+        BudgetKind::DollarsPerMonth => format!("${limit}/month"),
+        BudgetKind::TokensPerDay => format!("{limit} tokens/day"),
+        BudgetKind::TokensPerMonth => format!("{limit} tokens/month"),
+    };
+    let parts: Vec<_> = budgets.limits().map(describe).collect();
+    parts.join(", ")
+}
+
 pub fn usage_table(rows: &[UsageRow]) -> String {
     if rows.is_empty() {
         return "No usage is on record for that.".into();
@@ -106,7 +128,7 @@ pub fn usage_table(rows: &[UsageRow]) -> String {
     table(USAGE_HEADINGS, rows.iter().map(usage_row))
 }
 
-fn usage_row(row: &UsageRow) -> [String; 7] {
+fn usage_row(row: &UsageRow) -> [String; 10] {
     [
         row.start.map_or("all".into(), format_time),
         row.key.to_string(),
@@ -115,6 +137,9 @@ fn usage_row(row: &UsageRow) -> [String; 7] {
         row.totals.prompt_tokens.to_string(),
         row.totals.completion_tokens.to_string(),
         format!("{:.4}", row.totals.dollars),
+        row.team.as_deref().unwrap_or("-").to_owned(),
+        row.totals.cached_tokens.to_string(),
+        row.totals.estimated_tokens.to_string(),
     ]
 }
 

@@ -1,4 +1,4 @@
-//! The OpenAPI schemas of the bodies that create and change API keys.
+//! The OpenAPI schemas of the bodies that create, change and rotate API keys.
 //!
 //! No message type fits these bodies, because the handlers read a request field by field.
 
@@ -9,12 +9,12 @@
 
 use utoipa::{
     PartialSchema, ToSchema,
-    openapi::{ObjectBuilder, RefOr, Schema, Type},
+    openapi::{ObjectBuilder, RefOr, Schema, Type, schema::SchemaType},
 };
 
 use crate::protocol::{
     keys::KeyStatus,
-    schema::{Expiry, Limit, Priority, Scope},
+    schema::{DollarBudget, Expiry, Limit, Priority, Scope, Team, TokenBudget},
 };
 
 /// The settings of an API key. Every field may be left out.
@@ -33,6 +33,16 @@ pub struct KeyChanges {
     max_concurrent: Limit,
     #[schema(required = false)]
     max_unused_tickets: Limit,
+    #[schema(required = false)]
+    team: Team,
+    #[schema(required = false)]
+    dollars_per_day: DollarBudget,
+    #[schema(required = false)]
+    dollars_per_month: DollarBudget,
+    #[schema(required = false)]
+    tokens_per_day: TokenBudget,
+    #[schema(required = false)]
+    tokens_per_month: TokenBudget,
     #[schema(required = false)]
     expires_at: Expiry,
 }
@@ -61,7 +71,31 @@ impl PartialSchema for NewKey {
     }
 }
 
-/// An API key that has just been created.
+/// How to rotate an API key. The body may be left out.
+#[derive(ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RotationOptions {
+    /// How long the old secret goes on working, from `0` to `30d`: a duration such as `15m` or
+    /// `7d`, or a number of seconds. The default is `1h`.
+    #[schema(required = false, inline)]
+    grace: Grace,
+}
+
+/// A duration as text, or in seconds.
+struct Grace;
+
+impl ToSchema for Grace {}
+
+impl PartialSchema for Grace {
+    fn schema() -> RefOr<Schema> {
+        let types = [Type::String, Type::Number, Type::Null];
+        ObjectBuilder::new()
+            .schema_type(SchemaType::from_iter(types))
+            .into()
+    }
+}
+
+/// An API key that has just been created or rotated.
 #[derive(ToSchema)]
 pub struct CreatedKey {
     #[serde(flatten)]
