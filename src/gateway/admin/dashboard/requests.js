@@ -178,7 +178,8 @@ function drawRow(element, row) {
     duration: formats.millis(row.duration_ms),
     error: row.error,
     details: joinParts(
-      row.workerName && `on ${row.workerName}`,
+      // After a retry, the error is that of an earlier attempt on another worker.
+      row.workerName && `${wasRescued ? "then answered by" : "on"} ${row.workerName}`,
       usage && `${mark}${formats.count(usage.prompt_tokens)} tokens in`,
       usage && `${mark}${formats.count(usage.completion_tokens)} out`,
     ),
