@@ -172,7 +172,7 @@ def test_a_thousand_workers_are_paged_filtered_and_sorted_with_the_troubled_firs
     )
     page.goto(gateway.admin_url)
     names = field(rows(page), "id")
-    expect(endpoint_tabs(page)).to_have_text("llm degraded 999 of 1,000 ready")
+    expect(endpoint_tabs(page)).to_have_text("llm 999 of 1,000 ready")
     expect(names).to_have_text(["zombie", *(f"w{number}" for number in range(1, 25))])
 
     page.get_by_role("button", name="Next").click()

@@ -5,7 +5,6 @@ import re
 from playwright.sync_api import expect
 
 from harness import client
-from harness.wait import eventually
 from page_parts import bare_table, field, open_page, rows, section
 
 
@@ -63,7 +62,6 @@ def test_budgets_warn_and_are_used_up_among_thousands_of_keys(testbed, gateway, 
     expect(field(first_key, "resets")).to_have_text(re.compile(r"resets in \d+"))
     expect(field(team, "level")).to_have_text("nearly used")
     expect(page.get_by_role("link", name="Keys")).to_contain_text("1 used up")
-    eventually(lambda: "USED UP" in gateway.admin_command("status"))
     status = gateway.admin_command("status")
     assert re.search("team search +tokens_per_month +850 +1000 +85% +nearly", status)
     assert re.search("key web +tokens_per_day +850 +850 +100% +USED UP", status)

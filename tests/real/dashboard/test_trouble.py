@@ -11,7 +11,6 @@ from playwright.sync_api import expect
 
 from harness import client
 from harness.gateway import API_KEY
-from harness.wait import eventually
 from page_parts import (
     MARKUP,
     bare_table,
@@ -248,24 +247,24 @@ def test_hostile_errors_stay_text_on_every_page_and_in_the_terminal(
 
 def test_two_hundred_endpoints_are_listed_with_the_worst_first(gateway, page, engines):
     def endpoint(number):
-        engine = "sick" if number == 150 else number
+        worker = bare_table(f"w{number}", f"{engines}/{number}")
         return f"""
             [[endpoints]]
             name = "e{number}"
             backend = "ooba"
             probe_interval = "1m"
-            {bare_table(f"w{number}", f"{engines}/{engine}")}
+            {"" if number == 150 else worker}
         """
 
     first = "split = { e1 = 10 }\n" + bare_table("w0", f"{engines}/0")
     gateway.serve(first + "".join(map(endpoint, range(1, 200))))
-    eventually(lambda: gateway.worker_values("state").count("ready") == 199)
+    gateway.wait_for_workers(199)
     page.goto(gateway.admin_url)
     names = rows(page).get_by_role("rowheader").get_by_role("link")
     expect(names).to_have_text(["e150", *(f"e{number}" for number in range(1, 25))])
     expect(field(rows(page).first, "health")).to_have_text("down")
-    expect(field(rows(page).first, "reason")).not_to_be_empty()
-    expect(field(page, "totalWorkers")).to_have_text("199 of 200")
+    expect(field(rows(page).first, "reason")).to_have_text("it has no workers")
+    expect(field(page, "totalWorkers")).to_have_text("199 of 199")
     expect(endpoint_tabs(page)).to_have_count(0)
     assert "In trouble: e150 is DOWN\n" in gateway.admin_command("status")
 
