@@ -10,8 +10,8 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 use super::{
     Gateway,
     endpoints::{ConfigSnapshot, SAMPLE_INTERVAL},
-    keys::SpendReader,
     index_bounds,
+    keys::SpendReader,
     ticks::every,
     workers::BareEngines,
 };

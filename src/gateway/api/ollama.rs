@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::{Extension, 
-    Json,
+use axum::{
+    Extension, Json,
     extract::State,
     response::{IntoResponse, Response},
 };
@@ -22,7 +22,11 @@ use crate::{
 
 /// Lists the names that the key may ask for, as `/v1/models` does. An engine's own list would show
 /// models that the gateway does not offer.
-pub async fn tags(State(gateway): State<Arc<Gateway>>, Extension(caller): Extension<Caller>, headers: HeaderMap) -> Response {
+pub async fn tags(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+) -> Response {
     let list = authenticate(&gateway, &caller, &headers).map(|key| {
         let snapshot = gateway.endpoints.snapshot();
         let models: Value = snapshot.names_for(&key).into_iter().map(tag).collect();
@@ -32,11 +36,19 @@ pub async fn tags(State(gateway): State<Arc<Gateway>>, Extension(caller): Extens
 }
 
 /// Gives the version of an Ollama that the key may use. Clients choose their features by it.
-pub async fn version(State(gateway): State<Arc<Gateway>>, Extension(caller): Extension<Caller>, headers: HeaderMap) -> Response {
+pub async fn version(
+    State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+) -> Response {
     respond(VERSION_PATH, find_version(&gateway, &caller, &headers))
 }
 
-fn find_version(gateway: &Gateway, caller: &Caller, headers: &HeaderMap) -> Result<Value, ApiError> {
+fn find_version(
+    gateway: &Gateway,
+    caller: &Caller,
+    headers: &HeaderMap,
+) -> Result<Value, ApiError> {
     let key = authenticate(gateway, caller, headers)?;
     let snapshot = gateway.endpoints.snapshot();
     let version = snapshot.endpoints_for(&key).find_map(|endpoint| {

@@ -3,22 +3,24 @@
 use std::sync::Arc;
 
 use axum::{
+    Extension,
     extract::State,
     response::{IntoResponse, Response},
 };
 use http::{HeaderMap, Uri};
 
-use super::api_key;
+use super::authenticate;
 use crate::{
     dialect::public_api::PROXY_ROUTES,
     engine::Responder,
     gateway::{Gateway, endpoints::Endpoint},
-    http::server::no_such_route,
+    http::{request::Caller, server::no_such_route},
     protocol::{backend::Backend, error::ApiError, status::STATUS_PATH},
 };
 
 pub async fn unknown_route(
     State(gateway): State<Arc<Gateway>>,
+    Extension(caller): Extension<Caller>,
     uri: Uri,
     headers: HeaderMap,
 ) -> Response {
@@ -27,7 +29,7 @@ pub async fn unknown_route(
         return no_such_route(path, "that is on the admin address (admin_listen)").into_response();
     }
     let snapshot = gateway.endpoints.snapshot();
-    let key = gateway.api_keys.authenticate(api_key(&headers)).ok();
+    let key = authenticate(&gateway, &caller, &headers).ok();
     let endpoint = key.and_then(|key| snapshot.only_endpoint_for(&key));
     let error = missing_route(path, endpoint.map(Arc::as_ref));
     Responder::new(path).respond(Err(error))

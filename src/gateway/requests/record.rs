@@ -149,7 +149,9 @@ impl RequestRecord {
     /// Tells whether `id` is the request's id, or `ticket` is that of one of its attempts.
     pub fn is_named(&self, id: &str, ticket: Option<TicketId>) -> bool {
         let has_ticket = |attempt: &Decision| Some(attempt.ticket) == ticket;
-        *self.request_id == *id || self.relay_request_id.as_deref() == Some(id) || self.attempts.iter().any(has_ticket)
+        *self.request_id == *id
+            || self.relay_request_id.as_deref() == Some(id)
+            || self.attempts.iter().any(has_ticket)
     }
 
     /// Lists the entries as the admin API shows them.
