@@ -22,6 +22,8 @@ pub struct Frame {
     pub other_text: String,
     /// Whether that other output is a part of a chat's tool call.
     pub has_tool_call: bool,
+    /// The estimated tokens in the choices after the first, which `text` leaves out.
+    pub other_choices_tokens: u32,
     /// The vocabulary id of the frame's token, if the engine gives it.
     pub token_id: Option<u32>,
     pub usage: Usage,

@@ -82,6 +82,7 @@ impl Dialect for LlamaCpp {
         let cached = reply.timings.and_then(|timings| timings.cache_n);
         Ok(Frame {
             has_tool_call: false,
+            other_choices_tokens: 0,
             text: reply
                 .content
                 .ok_or_else(|| ReplyError::Malformed("it has no `content`".into()))?,

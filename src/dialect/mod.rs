@@ -33,6 +33,7 @@ mod gauges;
 mod identity;
 mod llama_cpp;
 mod lorax;
+mod media;
 pub mod ollama;
 pub mod ooba;
 mod opaque;
@@ -52,6 +53,7 @@ mod stencil;
 mod tensorrt_llm;
 pub mod tgi;
 mod unknown;
+mod unusual;
 pub mod usage_event;
 mod vllm_legacy;
 

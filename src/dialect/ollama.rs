@@ -99,6 +99,7 @@ impl Dialect for Ollama {
             has_other_output: !thinking.is_empty() || !tool_calls.is_empty(),
             other_text: thinking,
             has_tool_call: !tool_calls.is_empty(),
+            other_choices_tokens: 0,
             token_id: None,
             usage: Usage {
                 prompt: reply.prompt_eval_count,

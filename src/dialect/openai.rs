@@ -11,7 +11,7 @@ use super::{
     engine_error::EngineError,
     error::{ReplyError, check_error_field, parse_json},
     fields::{Fields, SamplingNames},
-    frame::{DONE, FinishReason, Frame, Usage},
+    frame::{DONE, FinishReason, Frame, TokenCount, Usage},
     options::Feature::{self, *},
 };
 use crate::json::Object;
@@ -264,9 +264,14 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
     };
     for choice in reply.choices.into_iter().flatten() {
         let message = choice.delta.unwrap_or_default();
-        frame.has_tool_call |= message.has_tool_call();
-        frame.has_other_output |= message.has_reasoning() || message.has_tool_call();
+        let has_tool_call = message.has_tool_call();
+        frame.has_tool_call |= has_tool_call;
+        frame.has_other_output |= message.has_reasoning() || has_tool_call;
         let text = choice.text.or(message.content).unwrap_or_default();
+        let reasoning = message
+            .reasoning
+            .or(message.reasoning_content)
+            .unwrap_or_default();
         let matched_stop_word = choice
             .stop_reason
             .is_some_and(|matched| matched.is_string());
@@ -278,12 +283,32 @@ fn decode(frame: &[u8]) -> Result<Frame, ReplyError> {
         // Only the first choice counts as the reply's text.
         if choice.index.unwrap_or(0) > 0 {
             frame.has_other_output |= !text.is_empty();
+            let tokens = estimate_choice(text.len() + reasoning.len(), has_tool_call, &frame);
+            frame.other_choices_tokens = frame.other_choices_tokens.saturating_add(tokens);
         } else {
             frame.text = text;
-            let reasoning = message.reasoning.or(message.reasoning_content);
-            frame.other_text = reasoning.unwrap_or_default();
+            frame.other_text = reasoning;
             frame.finish = finish;
         }
     }
     Ok(frame)
+}
+
+/// Estimates the tokens of a later choice with this many bytes of text. `first` has the first
+/// choice, and its count is taken to be of that choice alone, as llama.cpp's is.
+///
+/// For example, if the first choice has 30 tokens in 90 bytes, a choice of 60 bytes has 20.
+fn estimate_choice(bytes: usize, has_tool_call: bool, first: &Frame) -> u32 {
+    let first_bytes = first.text.len() + first.other_text.len();
+    let by_length = TokenCount::estimate_from_bytes(bytes);
+    match first.usage.output {
+        // A tool call is not decoded, so its length is unknown.
+        Some(tokens) if has_tool_call => tokens.max(by_length),
+        Some(tokens) if first_bytes > 0 && !first.has_tool_call => {
+            // No token is shorter than a byte.
+            let tokens_per_byte = (f64::from(tokens) / first_bytes as f64).min(1.0);
+            (bytes as f64 * tokens_per_byte).round() as u32
+        }
+        _ => by_length,
+    }
 }

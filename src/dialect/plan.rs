@@ -19,8 +19,11 @@ use super::{
     frame::TokenCount,
     identity::{AllowedRoutes, EngineIdentity},
     ollama::{self, ModelInstance},
-    ooba, prompt, reserved_fields, responses, tgi,
+    ooba, prompt, reserved_fields, responses,
+    sequences::prompt_count,
+    tgi,
     unknown::UnknownDialect,
+    unusual::is_unusual,
     usage_event::ask_for_usage,
 };
 use crate::{
@@ -51,8 +54,11 @@ pub struct EngineRequest {
     pub output_limit: Option<u32>,
     /// Whether a stream may be silent while the engine generates, as during a tool call.
     pub may_hold_output: bool,
-    /// Whether the engine counts the request as several, because of its choices or its prompts.
-    pub has_several_sequences: bool,
+    /// The number of sequences that the engine generates. The limit applies to each.
+    pub sequences: u32,
+    pub has_several_prompts: bool,
+    /// Whether the request's own content may make it slow, as a grammar or an image can.
+    pub is_unusual: bool,
     /// Whether usher has asked for a usage event that the client did not, and must not get.
     pub hides_usage: bool,
     /// The model that the engine may first have to load, if it loads models on demand.
@@ -116,7 +122,12 @@ impl EngineRequest {
         if engine.quirks.is_ollama {
             ollama::adapt_body(&mut body)?;
         }
-        if !planner.understands(&body) {
+        let is_understood = planner.understands(&body);
+        // On a route of an unknown API, a field of that name may mean something else.
+        if is_understood || info.route.starts_with("/v1/") {
+            reserved_fields::drop_priority(engine.backend, &mut body);
+        }
+        if !is_understood {
             return Ok(planner.forward_unknown(body)?);
         }
         // Engines disagree on what `1` or `"true"` means, and a reply that is read in the wrong
@@ -298,7 +309,9 @@ impl Planner<'_> {
             prompt_estimate: self.info.prompt_tokens,
             output_limit: dialect.output_limit(&body),
             may_hold_output: prompt::may_hold_output(&body),
-            has_several_sequences: prompt::has_several_sequences(&body),
+            sequences: prompt::sequences(&body),
+            has_several_prompts: prompt_count(&body) > 1,
+            is_unusual: is_unusual(&body),
             hides_usage,
             model_to_load: is_ollama.then(|| ModelInstance::of(&path, &body)),
             may_be_stored: responses::may_be_stored(&path, &body),
@@ -335,6 +348,7 @@ impl Planner<'_> {
         }
         request.stream = stream;
         let body = Value::from(dialect.encode(&request, self.model()));
+        let sequences = request.options.best_of.unwrap_or(1).max(1);
         let model_to_load = self.model().filter(|_| self.engine.quirks.is_ollama);
         Ok(EngineRequest {
             path: dialect.path(stream, self.model()),
@@ -345,7 +359,9 @@ impl Planner<'_> {
             prompt_estimate: TokenCount::estimate_from_bytes(request.prompt.len()),
             output_limit: Some(request.max_tokens),
             may_hold_output: false,
-            has_several_sequences: false,
+            sequences,
+            has_several_prompts: false,
+            is_unusual: sequences > 1,
             hides_usage: false,
             model_to_load: model_to_load.map(ModelInstance::named),
             may_be_stored: false,

@@ -1,14 +1,18 @@
 //! Measures a request's prompt and finds its output limit, without knowing its API.
 //!
 //! This runs for every request, so it works on the raw JSON and decodes no text. Images and other
-//! media in base64 get special care, because their size says nothing about their tokens.
+//! media in base64 get special care, because their size says nothing about their tokens: see
+//! [`media`].
 
-use std::{ops::Range, sync::LazyLock};
+use std::sync::LazyLock;
 
-use memchr::memmem::{self, Finder};
+use memchr::memmem::Finder;
 
-use super::frame::TokenCount;
 pub use super::sequences::sequences;
+use super::{
+    frame::TokenCount,
+    media::{self, MEDIA_BYTES},
+};
 use crate::{json::Object, request::prefix::Prefix};
 
 /// The fields that make up a prompt, in the order in which chat templates render them. Those from
@@ -39,12 +43,11 @@ const NESTED_OUTPUT_LIMITS: [(&str, &str); 3] = [
     ("sampling_params", "max_new_tokens"),
     ("options", "num_predict"),
 ];
-/// The bytes that come just before base64 media: in a data URL, and in Anthropic's and OpenAI's own
-/// fields.
-const MEDIA_MARKERS: [&[u8]; 3] = [b";base64,", br#""data":""#, br#""data": ""#];
-/// The most bytes of text that one piece of media counts as. An image is about a thousand tokens,
-/// however large its file is.
-const MEDIA_BYTES: usize = 4096;
+/// Engines put many more fields into the prompt, such as `suffix`, `documents` and `chat_template`,
+/// and each release adds some. So any other field counts too if it has more than this many bytes.
+const MAX_OPTION_BYTES: usize = 256;
+/// The fields that may be long, and that no engine puts into the prompt.
+const LONG_OPTIONS: [&str; 5] = ["logit_bias", "metadata", "stop", "stop_sequences", "user"];
 
 /// Finds the start of the text with which Claude Code opens its system prompt. That text may differ
 /// in every request, and engines leave it out of the prompt.
@@ -54,9 +57,20 @@ static ATTRIBUTION_FINDER: LazyLock<Finder> =
 const ATTRIBUTION_SEARCH_BYTES: usize = 256;
 
 /// Estimates the number of tokens in a request's prompt from the length of its raw JSON, quotes and
-/// field names included.
+/// field names included. A repeated field counts each time, since engines differ in which they read.
 pub fn estimate_tokens(body: &Object) -> u32 {
-    let bytes = prompt_parts(body).map(|part| part.len() - excess_media_bytes(part));
+    let is_prompt = |&(name, json): &(&str, &[u8])| {
+        if PROMPT_FIELDS.contains(&name) {
+            json != b"null"
+        } else {
+            json.len() > MAX_OPTION_BYTES && !LONG_OPTIONS.contains(&name)
+        }
+    };
+    let bytes = body.fields().filter(is_prompt).map(|(name, json)| {
+        let pieces = media::long_pieces(name, json);
+        let excess: usize = pieces.iter().map(|piece| piece.len() - MEDIA_BYTES).sum();
+        json.len() - excess
+    });
     TokenCount::estimate_from_bytes(bytes.sum())
 }
 
@@ -65,17 +79,22 @@ pub fn estimate_tokens(body: &Object) -> u32 {
 /// The prefix ends at the first piece of media longer than [`MEDIA_BYTES`], whose bytes would pass
 /// for far more tokens than they are. Claude Code's attribution is left out.
 pub fn prefix(body: &Object) -> Prefix {
-    let mut parts = prompt_parts(body).flat_map(without_attribution);
+    let mut fields = PROMPT_FIELDS
+        .iter()
+        .filter_map(|name| Some((name, body.raw(name)?)));
     let mut has_reached_media = false;
-    Prefix::of(std::iter::from_fn(|| {
+    let parts = std::iter::from_fn(|| {
         if has_reached_media {
             return None;
         }
-        let part = parts.next()?;
-        let media_start = find_media(part).map(|media| media.start).min();
+        let (name, json) = fields.next()?;
+        let media_start = media::long_pieces(name, json)
+            .first()
+            .map(|piece| piece.start);
         has_reached_media = media_start.is_some();
-        Some(&part[..media_start.unwrap_or(part.len())])
-    }))
+        Some(&json[..media_start.unwrap_or(json.len())])
+    });
+    Prefix::of(parts.flat_map(without_attribution))
 }
 
 /// Returns a request's limit on output tokens.
@@ -94,8 +113,9 @@ pub(super) fn may_hold_output(body: &Object) -> bool {
     offers("tools") || offers("functions") || body.peek("include_reasoning") == Some(false)
 }
 
-/// Tells whether a request asks for several choices or has several prompts, each of which an engine
-/// counts as a request of its own.
+/// Tells whether a request asks for several choices or has a list of prompts, so that its reply has
+/// another shape. Unlike [`sequences`], this includes a list of one, and leaves out hidden
+/// candidates.
 pub(super) fn has_several_sequences(body: &Object) -> bool {
     let is_above_one = |name| body.raw(name).is_some_and(|count| count != "1");
     // A list of numbers is the token ids of one prompt.
@@ -118,47 +138,6 @@ fn without_attribution(json: &[u8]) -> [&[u8]; 2] {
     let (before, text) = json.split_at(quote + 1);
     let end = memchr::memchr2(b'"', b'\\', text).unwrap_or(0);
     [before, &text[end..]]
-}
-
-/// Lists the raw JSON of each prompt field that the body has.
-fn prompt_parts(body: &Object) -> impl Iterator<Item = &[u8]> {
-    PROMPT_FIELDS
-        .iter()
-        .filter_map(|name| Some(&body.raw(name)?[..]))
-}
-
-/// Returns the bytes by which the pieces of media are longer than what they count as.
-fn excess_media_bytes(json: &[u8]) -> usize {
-    let excess: usize = find_media(json)
-        .map(|media| media.len() - MEDIA_BYTES)
-        .sum();
-    excess.min(json.len())
-}
-
-/// Lists the range of each piece of media that is longer than [`MEDIA_BYTES`].
-fn find_media(json: &[u8]) -> impl Iterator<Item = Range<usize>> {
-    // Media that long must cover a whole block of half its length. Prose has a space in the first
-    // few bytes of every block, so this test skips the search after reading almost nothing.
-    let may_have_media = json
-        .chunks_exact(MEDIA_BYTES / 2)
-        .any(|block| end_of_base64(block).is_none());
-    let markers = if may_have_media {
-        &MEDIA_MARKERS[..]
-    } else {
-        &[]
-    };
-    let starts = markers.iter().flat_map(move |marker| {
-        memmem::find_iter(json, marker).map(|offset| offset + marker.len())
-    });
-    starts
-        .map(move |start| start..start + end_of_base64(&json[start..]).unwrap_or(0))
-        .filter(|media| media.len() > MEDIA_BYTES)
-}
-
-/// Finds the first quote, semicolon or space, none of which occurs in base64. Every marker holds
-/// one of them too, which keeps the search linear whatever the text.
-fn end_of_base64(json: &[u8]) -> Option<usize> {
-    memchr::memchr3(b'"', b';', b' ', json)
 }
 
 #[cfg(test)]
@@ -210,8 +189,8 @@ mod tests {
     fn an_image_counts_as_an_image_and_not_as_its_file() {
         let data = "QUJD".repeat(250_000);
         for image in [
-            json!({"url": format!("data:image/png;base64,{data}")}),
-            json!({"data": data}),
+            json!({"content": [{"image_url": format!("data:image/png;base64,{data}")}]}),
+            json!({"images": [data]}),
         ] {
             let body = object(&json!({"messages": ["word ".repeat(400), image]}));
             assert!(
@@ -220,6 +199,22 @@ mod tests {
                 estimate_tokens(&body)
             );
             assert_eq!(prefix(&body).blocks().len(), 7);
+        }
+    }
+
+    #[test]
+    fn text_counts_wherever_it_is_put() {
+        for body in [
+            r#"{"messages": [{"content": ";base64,$"}]}"#,
+            r#"{"prompt": "a", "suffix": "$"}"#,
+            r#"{"documents": [{"data": "$"}]}"#,
+            r#"{"chat_template_kwargs": {"a": "$"}}"#,
+            r#"{"Prompt": "$"}"#,
+            r#"{"prompt": "$", "prompt": null}"#,
+        ] {
+            let text = body.replace('$', &"the/fox/".repeat(5000));
+            let tokens = estimate_tokens(&Object::parse(text.into()).unwrap());
+            assert!((10_000..10_020).contains(&tokens), "{body}: {tokens}");
         }
     }
 

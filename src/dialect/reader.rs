@@ -61,6 +61,8 @@ pub struct Reader {
     output_frames: u32,
     /// The total length of the text that has been returned.
     text_bytes: usize,
+    /// The estimated tokens of the latest frame's choices after the first.
+    other_choices_tokens: u32,
     finish: Option<FinishReason>,
     has_frames: bool,
     /// Whether the end marker, or the one frame of a plain reply, has been decoded.
@@ -98,6 +100,7 @@ impl Reader {
             usage: dialect.usage_in_headers(headers),
             output_frames: 0,
             text_bytes: 0,
+            other_choices_tokens: 0,
             finish: None,
             has_frames: false,
             has_ended: false,
@@ -150,6 +153,7 @@ impl Reader {
         self.usage = frame.usage.or(self.usage);
         self.output_frames = self.output_frames.saturating_add(frame.has_output().into());
         self.text_bytes += frame.text.len();
+        self.other_choices_tokens = frame.other_choices_tokens;
         self.finish = frame.finish.or(self.finish);
         self.has_frames = true;
         self.has_ended |= frame.is_last || !self.is_streamed;
@@ -199,9 +203,20 @@ impl Reader {
         self.usage.cached
     }
 
-    /// Returns the number of frames that have had output.
-    pub fn output_frames(&self) -> u32 {
-        self.output_frames
+    /// Returns the output tokens of all choices, for an engine whose count is of only one of them.
+    pub fn output_tokens_of_all_choices(&self) -> TokenCount {
+        let counted = self.output_tokens();
+        let estimate = if self.is_streamed {
+            self.output_frames
+        } else if counted.estimated {
+            counted.count
+        } else {
+            counted.count.saturating_add(self.other_choices_tokens)
+        };
+        TokenCount {
+            count: counted.count.max(estimate),
+            estimated: counted.estimated || estimate > counted.count,
+        }
     }
 
     /// Returns the engine's count of output tokens so far, or else an estimate.
@@ -210,6 +225,7 @@ impl Reader {
             self.output_frames
         } else {
             TokenCount::estimate_from_bytes(self.text_bytes)
+                .saturating_add(self.other_choices_tokens)
         };
         // Some engines give a count of 0 or 1 at the start, and the true one only at the end.
         let is_current = |count: &u32| self.has_ended || !self.is_streamed || *count >= estimate;

@@ -1,9 +1,12 @@
-//! The request fields that no client may send, because an engine trusts them as its own router's.
+//! The request fields that no client may set, because an engine trusts them as its own router's.
 
 use super::responses::RESPONSES_PATH;
 use crate::{
     json::Object,
-    protocol::error::{ApiError, Cause},
+    protocol::{
+        backend::Backend,
+        error::{ApiError, Cause},
+    },
 };
 
 /// The fields by which vLLM, SGLang and TensorRT-LLM are told to fetch a prompt's cache from
@@ -55,9 +58,36 @@ pub fn check(route: &str, body: &Object) -> Result<(), ApiError> {
     Ok(())
 }
 
+/// Removes a `priority`, by which a request would pass those of other keys in the engine's queue, or
+/// make the engine pause them. The request then runs like any other.
+///
+/// A priority of 0 or more stays for vLLM, where it can only put the request further back. In
+/// SGLang a flag decides which way the numbers count, and any may rank above a request without one.
+pub(super) fn drop_priority(backend: Backend, body: &mut Object) {
+    let only_yields = backend == Backend::Vllm && body.peek::<u32>("priority").is_some();
+    if !only_yields {
+        body.remove("priority");
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_priority_stays_only_where_it_cannot_put_a_request_first() {
+        for (backend, body, expected) in [
+            (Backend::Vllm, r#"{"priority":5}"#, r#"{"priority":5}"#),
+            (Backend::Vllm, r#"{"priority":-1,"n":1}"#, r#"{"n":1}"#),
+            (Backend::Vllm, r#"{"priority":1,"priority":"-1"}"#, "{}"),
+            (Backend::Sglang, r#"{"priority":5}"#, "{}"),
+            (Backend::OpenAi, r#"{"priority":0}"#, "{}"),
+        ] {
+            let mut object = Object::parse(body.into()).unwrap();
+            drop_priority(backend, &mut object);
+            assert_eq!(object.into_bytes(), expected);
+        }
+    }
 
     #[test]
     fn a_reserved_field_is_refused_wherever_the_engine_would_read_it() {

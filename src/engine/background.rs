@@ -159,7 +159,8 @@ impl BackgroundResponse {
         self.slot.fail(error)
     }
 
-    /// Ends the request with the engine's counts. Output that it has not counted is not billed.
+    /// Ends the request with the engine's counts. The journal estimates the output of a cancelled
+    /// response that has no count.
     fn release(mut self, outcome: Outcome, usage: Usage) {
         let prompt = TokenCount::counted_or(usage.prompt, self.prompt_estimate);
         let output = TokenCount::counted_or(usage.output, 0);

@@ -50,6 +50,8 @@ pub struct EngineExchange {
     frames_without_output: u32,
     /// Whether the engine's count of output tokens leaves out all but one of the reply's sequences.
     has_partial_count: bool,
+    /// Whether the engine's count of prompt tokens may leave out all but one of the prompts.
+    has_partial_prompt_count: bool,
     /// Set if the engine ends a stream in which the model repeats itself.
     repeats: Option<RepeatCounter>,
 }
@@ -137,7 +139,9 @@ impl EngineExchange {
             defers_blame: false,
             prompt_estimate: request.prompt_estimate,
             frames_without_output: 0,
-            has_partial_count: identity.quirks.counts_one_sequence && request.has_several_sequences,
+            has_partial_count: identity.quirks.counts_one_sequence && request.sequences > 1,
+            has_partial_prompt_count: identity.quirks.counts_one_sequence
+                && request.has_several_prompts,
             repeats: identity.quirks.is_ollama.then(RepeatCounter::default),
         })
     }
@@ -186,13 +190,11 @@ impl EngineExchange {
         let Some(frame) = self.reader.next_frame()? else {
             return Ok(None);
         };
-        let mut output = self.reader.output_tokens();
-        if self.has_partial_count && output.count < self.reader.output_frames() {
-            output = TokenCount {
-                count: self.reader.output_frames(),
-                estimated: true,
-            };
-        }
+        let output = if self.has_partial_count {
+            self.reader.output_tokens_of_all_choices()
+        } else {
+            self.reader.output_tokens()
+        };
         self.slot
             .set_counts(self.prompt_tokens(), self.reader.cached_tokens(), output);
         if let Some(repeats) = &mut self.repeats {
@@ -209,7 +211,12 @@ impl EngineExchange {
 
     /// Returns the engine's count of prompt tokens if it has given one, and the estimate otherwise.
     pub fn prompt_tokens(&self) -> TokenCount {
-        self.reader.prompt_tokens(self.prompt_estimate)
+        let counted = self.reader.prompt_tokens(self.prompt_estimate);
+        // A count that is near the estimate is of the whole batch, or of most of it.
+        if self.has_partial_prompt_count && counted.count < self.prompt_estimate / 3 * 2 {
+            return TokenCount::counted_or(None, self.prompt_estimate);
+        }
+        counted
     }
 
     /// Ends the request because of a bad reply, and returns the error for the client.

@@ -8,13 +8,12 @@ use crate::{
         EngineIdentity,
         auxiliary::is_auxiliary,
         plan::{EndpointRules, EngineRequest, PlanError},
-        public_api::is_embedding,
         responses,
     },
     http::{request::Caller, server::no_such_route},
     json::Object,
     protocol::error::ApiError,
-    request::{Flow, RequestInfo, RequestKind},
+    request::{Flow, RequestInfo},
 };
 
 impl EngineDriver {
@@ -34,9 +33,6 @@ impl EngineDriver {
         let (identity, planned) = self.plan(&info, body).inspect_err(|error| {
             self.record_unadmitted(&info, error.cause.class().into());
         })?;
-        if info.kind() == RequestKind::Client {
-            *self.state.lock().only_embeddings.get_or_insert(true) &= is_embedding(&info.route);
-        }
 
         let runner = RequestRunner::new(self.clone(), identity, planned, info, caller);
         runner.answer().await

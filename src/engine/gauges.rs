@@ -116,9 +116,12 @@ impl GaugeHistory {
         self.record_progress(gauges, state, now);
         if let Some(gauges) = gauges {
             let peak_with_foreign = peak.saturating_add(excess);
+            let waiting = gauges
+                .waiting
+                .saturating_sub(state.journal.waiting_by_choice(now));
             state
                 .slot_estimator
-                .observe(gauges.running, gauges.waiting, peak_with_foreign);
+                .observe(gauges.running, waiting, peak_with_foreign);
             self.last_gauges = Some(gauges);
         }
     }

@@ -140,9 +140,8 @@ struct State {
     /// An estimate of the slots, for an engine that does not state them. It goes into the reports,
     /// but the driver does not enforce it.
     slot_estimator: SlotEstimator,
-    /// Whether every client request so far was for embeddings, or `None` before the first. Such an
-    /// engine may be unable to generate text.
-    only_embeddings: Option<bool>,
+    /// What clients' requests have shown of the kinds of work that the engine can do.
+    known_tasks: trial::KnownTasks,
     /// Whether the engine's metrics say that it has put its model aside.
     is_asleep: bool,
     /// When the engine's gauges last showed that it had made tokens, and then had no request left.
@@ -187,7 +186,7 @@ impl EngineDriver {
             peak_running: 0,
             foreign_requests: 0,
             slot_estimator: SlotEstimator::default(),
-            only_embeddings: None,
+            known_tasks: trial::KnownTasks::default(),
             is_asleep: false,
             emptied_at: None,
             loaded_models: LoadedModels::default(),

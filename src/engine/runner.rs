@@ -21,12 +21,13 @@ use super::{
     resend_pause,
     slot_guard::SlotGuard,
     translate,
+    trial::Task,
 };
 use crate::{
     dialect::{EngineIdentity, plan::EngineRequest, public_api::is_embedding},
     http::request::Caller,
     protocol::{error::ApiError, error_class::ErrorClass},
-    request::RequestInfo,
+    request::{RequestInfo, RequestKind},
     slots::JournalEntry,
 };
 
@@ -110,7 +111,10 @@ impl RequestRunner {
     /// Waits for a slot, sends the request, and waits for the head of the engine's reply.
     async fn send(&mut self) -> Result<EngineExchange, ApiError> {
         let entry = self.journal_entry();
-        let slot = SlotGuard::acquire(&self.driver, entry, self.caller.clone()).await?;
+        let mut slot = SlotGuard::acquire(&self.driver, entry, self.caller.clone()).await?;
+        if self.info.kind() == RequestKind::Client {
+            slot.set_task(Task::of_route(&self.info.route));
+        }
         self.last_sent_at = Instant::now();
         EngineExchange::open(slot, &self.identity, &self.planned, self.info.flow).await
     }
@@ -176,7 +180,8 @@ impl RequestRunner {
             has_output_limit: output_limit.is_some(),
             streamed: planned.stream,
             may_hold_output: planned.may_hold_output,
-            has_several_sequences: planned.has_several_sequences,
+            sequences: planned.sequences,
+            is_unusual: planned.is_unusual,
             // A gateway counts a proxied request toward its key's `max_concurrent` only until the
             // reply ends, and any other for as long as it is open here.
             proxied: info.is_proxied() && !planned.is_background,

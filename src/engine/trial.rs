@@ -1,5 +1,5 @@
 //! Trials: a worker's own one-token requests. A trial shows what a probe (a health call) cannot,
-//! that the engine generates tokens. An engine that has been asked only for embeddings is asked for
+//! that the engine generates tokens. An engine that has served only embeddings is asked for
 //! one of those.
 //!
 //! The gateway asks for a trial from a worker that it has ejected (stopped sending requests to).
@@ -12,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::{EngineDriver, Reply, auth::AuthorizedRequest};
 use crate::{
-    dialect::plan::TrialRequest,
+    dialect::{plan::TrialRequest, public_api::is_embedding},
     http::request::Caller,
     json::Object,
     protocol::{control::TRIAL, ids::TicketId},
@@ -24,6 +24,42 @@ const TRIAL_COST: u32 = 1;
 /// The most pieces that are read of a trial's reply.
 const MAX_REPLY_CHUNKS: usize = 1024;
 
+/// A kind of work. Of two that an engine is equally known to do, a trial asks for the later one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Task {
+    Embedding,
+    Generation,
+}
+
+impl Task {
+    pub fn of_route(route: &str) -> Self {
+        if is_embedding(route) {
+            Self::Embedding
+        } else {
+            Self::Generation
+        }
+    }
+}
+
+/// The kinds of work that clients have asked an engine for. Any client can ask for what the engine
+/// cannot do, so that counts only until some request has completed.
+#[derive(Debug, Default)]
+pub(super) struct KnownTasks {
+    asked: Option<Task>,
+    completed: Option<Task>,
+}
+
+impl KnownTasks {
+    pub fn record(&mut self, task: Task, has_completed: bool) {
+        self.asked = self.asked.max(Some(task));
+        self.completed = self.completed.max(has_completed.then_some(task));
+    }
+
+    fn best(&self) -> Option<Task> {
+        self.completed.or(self.asked)
+    }
+}
+
 impl EngineDriver {
     /// Starts a trial, unless one is running. Its outcome shows in the reports, like any request's.
     pub fn start_trial(self: &Arc<Self>) {
@@ -34,7 +70,7 @@ impl EngineDriver {
         let only_embeddings = {
             let state = self.state.lock();
             let identity = state.identity.as_ref();
-            state.only_embeddings == Some(true)
+            state.known_tasks.best() == Some(Task::Embedding)
                 || identity.is_some_and(|identity| identity.quirks.only_embeds)
         };
         let trial = if only_embeddings {
@@ -56,5 +92,20 @@ impl EngineDriver {
             }
             driver.is_trial_running.store(false, Ordering::Relaxed);
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_that_the_engine_cannot_serve_does_not_change_its_trial() {
+        let mut tasks = KnownTasks::default();
+        tasks.record(Task::Embedding, true);
+        tasks.record(Task::Generation, false);
+        assert_eq!(tasks.best(), Some(Task::Embedding));
+        tasks.record(Task::Generation, true);
+        assert_eq!(tasks.best(), Some(Task::Generation));
     }
 }

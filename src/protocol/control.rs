@@ -427,6 +427,17 @@ pub struct Measurement {
     /// The request's own limit on output tokens or, if it set none, the number that it was expected
     /// to make.
     pub output_limit: u32,
+    /// The number of sequences that made the output, each within `output_limit`. It is 0 from a
+    /// sidecar that is too old to tell, which also leaves out the next two fields.
+    pub sequences: u32,
+    /// Whether this request, or one that ran beside it, had content that may slow an engine, such
+    /// as a grammar, an image or several sequences.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_unusual: bool,
+    /// The time for which the reply stood still because the client did not read it, in
+    /// microseconds.
+    #[serde(skip_serializing_if = "is_default")]
+    pub client_wait_us: u64,
     /// The time spent waiting for a slot, in microseconds.
     pub waited_us: u64,
     /// The time from getting a slot to the first output, in microseconds. Only a streamed request
@@ -450,6 +461,10 @@ pub struct Measurement {
     /// The time that the tokens counted in `decode_only_tokens` took, in microseconds.
     #[serde(rename = "quiet_us")]
     pub decode_only_us: u64,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// A gateway's answer to a [`Report`].

@@ -80,7 +80,10 @@ impl PoolAverages {
         let prompt = measurement.prompt_tokens.min(MAX_COUNTED_PROMPT);
         let uncached = prompt.saturating_sub(cached_tokens);
         let output = measurement.output_tokens.clamp(1, MAX_COUNTED_OUTPUT);
-        let limit = measurement.output_limit.clamp(1, MAX_COUNTED_OUTPUT);
+        let limit = measurement
+            .output_limit
+            .saturating_mul(measurement.sequences.max(1));
+        let limit = limit.clamp(1, MAX_COUNTED_OUTPUT);
         update(&mut self.prompt_tokens, prompt);
         update(&mut self.uncached_tokens, uncached);
         update(&mut self.output_tokens, output);

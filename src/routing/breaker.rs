@@ -16,32 +16,22 @@
 //! service does the backoff start at 1 s again. A worker that is ejected as slow waits at least 9 s
 //! for its first trial.
 //!
-//! The breaker also keeps an error rate, by which the `balanced` and `cheapest` policies avoid a
-//! worker that is not ejected. It counts every error for which the worker may be to blame, such as
-//! its engine's refusal or a 404. A refusal because the worker's own queue is full does
-//! not count.
+//! The breaker also keeps error rates (see [`super::failures`]), by which the `balanced` and
+//! `cheapest` policies avoid a worker that is not ejected. A refusal because the worker's own queue
+//! is full does not count in them.
 
 use std::time::{Duration, Instant};
 
-use super::slowdown::SlowdownDetector;
+use super::{
+    failures::{Failures, Finding, NO_KEY},
+    slowdown::SlowdownDetector,
+};
 use crate::{
-    protocol::control::{FinishedRequest, Measurement, Outcome},
+    protocol::control::{FinishedRequest, Outcome},
     request::RequestKind,
-    speed::Speed,
     text::excerpt,
 };
 
-/// Number of failures in a row that is a fault.
-const MAX_CONSECUTIVE_FAILURES: u32 = 5;
-/// Failure rate that is a fault. It catches a worker that fails often, but not often in a row.
-const MAX_FAILURE_RATE: f64 = 0.5;
-/// Weight of each request in the failure rate. The last twenty then make up four fifths of it.
-const FAILURE_RATE_STEP: f64 = 0.08;
-/// Weight of each request in the error rate. It is high, so that routing reacts before ejection.
-const ERROR_RATE_STEP: f64 = 0.2;
-/// Time in which the error rate halves by itself. A worker that routing avoids gets no requests
-/// with which to lower it.
-const ERROR_RATE_HALF_LIFE: Duration = Duration::from_secs(10);
 /// Time from an ejection to the first trial.
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 /// Longest time between trials. With a second for the worker to be told, it stays under 30 s.
@@ -64,25 +54,13 @@ pub enum Fault {
 
 #[derive(Debug, Clone, Default)]
 pub struct Breaker {
-    consecutive_failures: u32,
-    /// Moving average of the share of requests that failed. It decides on ejection.
-    failure_rate: f64,
-    /// Moving average of the share of requests with an error, refusals by the engine included. It
-    /// steers routing.
-    error_rate: Option<ErrorRate>,
-    slowdown: SlowdownDetector,
+    pub failures: Failures,
+    pub slowdown: SlowdownDetector,
     /// `Some` while the worker is ejected.
     ejection: Option<Ejection>,
     /// The present time between trials. It outlasts an ejection, so that the next can double it.
     backoff: Duration,
     readmitted_at: Option<Instant>,
-}
-
-/// An error rate, as it was when it last changed.
-#[derive(Debug, Clone, Copy)]
-struct ErrorRate {
-    value: f64,
-    updated_at: Instant,
 }
 
 #[derive(Debug, Clone)]
@@ -108,37 +86,9 @@ impl Breaker {
             .is_some_and(|ejection| now >= ejection.next_trial_at)
     }
 
-    /// Tells whether this worker's recent requests show no sign of another worker's `fault`. A hang
-    /// always counts as the other worker's own.
-    pub fn shows_no_sign_of(&self, fault: &Fault) -> bool {
-        match fault {
-            Fault::Hung(_) => true,
-            Fault::Failing(_) => {
-                self.consecutive_failures == 0 && self.failure_rate < MAX_FAILURE_RATE / 2.0
-            }
-            Fault::Slow(_) => !self.slowdown.last_request_was_slow(),
-        }
-    }
-
-    /// Returns the share of the worker's recent requests that ended in an error for which it may be
-    /// to blame, from 0 to 1. The share also fades with time.
-    pub fn error_rate(&self, now: Instant) -> f64 {
-        let Some(rate) = self.error_rate else {
-            return 0.0;
-        };
-        let age = now.saturating_duration_since(rate.updated_at);
-        rate.value * 0.5f64.powf(age.div_duration_f64(ERROR_RATE_HALF_LIFE))
-    }
-
     /// Records a finished request or trial, and returns the fault that it shows, if any. On an
     /// ejected worker, a trial's result readmits the worker or schedules its next trial.
     pub fn record_finished(&mut self, finished: &FinishedRequest, now: Instant) -> Option<Fault> {
-        if finished.error.is_some() {
-            self.move_error_rate_toward(1.0, now);
-        } else if finished.outcome == Outcome::Completed {
-            self.move_error_rate_toward(0.0, now);
-        }
-
         let is_trial = RequestKind::of_issuer(&finished.issuer) == RequestKind::Trial;
         if self.is_ejected() {
             // Other requests date from before the ejection, and prove nothing.
@@ -151,39 +101,31 @@ impl Breaker {
             let message = finished.error.as_deref().unwrap_or("no reason given");
             excerpt(message, MAX_ERROR_LEN)
         };
-        match finished.outcome {
-            Outcome::Stalled => Some(Fault::Hung(error())),
-            // A worker in service sends itself a trial only to find out whether it has hung.
-            _ if is_trial => None,
-            Outcome::Failed => self.count_failure(error()),
-            Outcome::Completed => {
-                self.consecutive_failures = 0;
-                self.failure_rate *= 1.0 - FAILURE_RATE_STEP;
-                None
-            }
-            Outcome::Cancelled | Outcome::Invalid | Outcome::Refused => None,
+        let finding = match finished.outcome {
+            Outcome::Completed => Finding::Success,
+            // A trial of a worker in service ejects it only by finding a hang.
+            Outcome::Failed if !is_trial => Finding::Failure,
+            _ if finished.error.is_some() => Finding::Error,
+            Outcome::Stalled => Finding::Error,
+            _ => return None,
+        };
+        if !is_trial {
+            self.failures.record(&finished.key, finding, now);
+        } else if finding == Finding::Error {
+            self.failures.record(&NO_KEY.into(), finding, now);
         }
+        if finished.outcome == Outcome::Stalled {
+            return Some(Fault::Hung(error()));
+        }
+        let is_fault = self.failures.is_fault() || self.failures.is_fault_for(&finished.key);
+        (finding == Finding::Failure && is_fault).then(|| Fault::Failing(error()))
     }
 
     /// Records that the gateway could not get a request through to a sidecar, and returns the
     /// fault that this shows, if any.
     pub fn record_connection_failure(&mut self, error: String, now: Instant) -> Option<Fault> {
-        self.move_error_rate_toward(1.0, now);
-        self.count_failure(error)
-    }
-
-    /// Records a completed request's step time (seconds per output token), and returns a fault if
-    /// the worker has become far slower. `learned` is the worker's speed, with that request
-    /// included.
-    pub fn record_step_time(
-        &mut self,
-        step_time: f64,
-        measurement: &Measurement,
-        learned: Speed,
-        now: Instant,
-    ) -> Option<Fault> {
-        let slowdown = self.slowdown.observe(step_time, measurement, learned, now);
-        slowdown.map(Fault::Slow)
+        self.failures.record(&NO_KEY.into(), Finding::Failure, now);
+        self.failures.is_fault().then_some(Fault::Failing(error))
     }
 
     /// Ejects the worker, and schedules its first trial.
@@ -220,9 +162,7 @@ impl Breaker {
     pub fn readmit(&mut self, now: Instant) {
         self.ejection = None;
         self.readmitted_at = Some(now);
-        self.consecutive_failures = 0;
-        self.failure_rate = 0.0;
-        self.error_rate = None;
+        self.failures = Failures::default();
         self.slowdown.forget_slow_requests();
     }
 
@@ -243,23 +183,6 @@ impl Breaker {
             }
             Outcome::Cancelled => {}
         }
-    }
-
-    fn count_failure(&mut self, error: String) -> Option<Fault> {
-        self.consecutive_failures += 1;
-        self.failure_rate += (1.0 - self.failure_rate) * FAILURE_RATE_STEP;
-        let is_fault = self.consecutive_failures >= MAX_CONSECUTIVE_FAILURES
-            || self.failure_rate >= MAX_FAILURE_RATE;
-        is_fault.then_some(Fault::Failing(error))
-    }
-
-    /// Adds one request to the error rate. `sample` is 1 for an error and 0 for a success.
-    fn move_error_rate_toward(&mut self, sample: f64, now: Instant) {
-        let current = self.error_rate(now);
-        self.error_rate = Some(ErrorRate {
-            value: current + (sample - current) * ERROR_RATE_STEP,
-            updated_at: now,
-        });
     }
 
     fn double_backoff(&mut self) {

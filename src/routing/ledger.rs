@@ -91,7 +91,7 @@ impl Reservation {
             key: info.key.clone(),
             kind,
             uncached_tokens,
-            output_tokens: info.cost,
+            output_tokens: info.cost.saturating_mul(info.sequences),
             expected_hit,
         }
     }
@@ -137,6 +137,12 @@ impl Ledger {
 
     pub fn counts_by_key(&self) -> &CountsByKey {
         &self.counts_by_key
+    }
+
+    /// Returns the API key that was given this ticket, if the ticket is reserved here and unused.
+    pub fn holder_of(&self, ticket: TicketId) -> Option<&Arc<str>> {
+        let reservation = self.reservations.get(&ticket)?;
+        (reservation.kind == OpenKind::UnusedTicket).then_some(&reservation.key)
     }
 
     /// Adds a reservation, in place of any with the same ticket.

@@ -10,6 +10,7 @@
 //!   rank.
 //! - [`ejection`]: keeping requests from a worker in which its circuit [`breaker`] has found a
 //!   fault.
+//! - [`ticket_use`]: keeping unused tickets from holding slots and buying workers.
 //! - [`departure`]: how a worker leaves after a reload has removed it.
 //! - [`comparisons`] and [`sampling`]: the evidence by which a new definition of workers is judged.
 //!
@@ -24,6 +25,7 @@ mod breaker;
 mod comparisons;
 mod departure;
 mod ejection;
+mod failures;
 mod forecast;
 mod health;
 mod key_counts;
@@ -37,6 +39,7 @@ mod sampling;
 mod slot_request;
 mod slowdown;
 mod snapshot;
+mod ticket_use;
 mod track_record;
 mod waiting;
 mod worker;
@@ -56,6 +59,7 @@ use self::{
     policy::Rank,
     prefix_cache::PrefixCache,
     slot_request::Waiter,
+    ticket_use::TicketUse,
     worker::Worker,
 };
 pub use self::{
@@ -72,6 +76,8 @@ use crate::{
         ids::{TicketId, WorkerId},
         status::{Condition, EngineInfo, WorkerState, WorkerStatus},
     },
+    request::RequestKind,
+    slots::RecentKeys,
     speed::Speed,
 };
 
@@ -132,6 +138,11 @@ pub struct Pool<W> {
     comparisons: Comparisons,
     /// Each key's open requests, summed over all workers.
     counts_by_key: CountsByKey,
+    /// The keys of the latest requests, at this gateway or another.
+    recent_keys: RecentKeys,
+    ticket_use: TicketUse,
+    /// The slots of all ready workers, at the last update of the averages.
+    ready_slots: u32,
     /// Number of ejections since the pool was created.
     ejections: u64,
     /// An idle worker whose speed is unknown or out of date, to be given a request soon so that it
@@ -167,6 +178,9 @@ impl<W> Pool<W> {
             prefix_cache: PrefixCache::default(),
             comparisons: Comparisons::default(),
             counts_by_key: CountsByKey::default(),
+            recent_keys: RecentKeys::default(),
+            ticket_use: TicketUse::default(),
+            ready_slots: 0,
             ejections: 0,
             worker_to_explore: None,
             next_update_at: None,
@@ -217,6 +231,7 @@ impl<W> Pool<W> {
         report: &'r Report,
         now: Instant,
     ) -> &'r [FinishedRequest] {
+        self.record_used_tickets(id, report);
         let Some(worker) = self.workers.get_mut(id) else {
             return &[];
         };
@@ -235,7 +250,11 @@ impl<W> Pool<W> {
             if finished.outcome == Outcome::Cancelled {
                 self.queue.record_cancelled(&finished.key);
             }
+            if RequestKind::of_issuer(&finished.issuer) == RequestKind::Client {
+                self.recent_keys.record(&finished.key, now);
+            }
         }
+        worker.update_penalties(&self.recent_keys, now);
         if let Some(fault) = &applied.fault {
             self.consider_ejecting(id, fault, now);
         }
@@ -294,6 +313,9 @@ impl<W> Pool<W> {
         let Some(worker) = self.workers.get_mut(id) else {
             return;
         };
+        if let Some(key) = worker.ledger.holder_of(ticket) {
+            self.ticket_use.record_lapse(key);
+        }
         worker.ledger.release(ticket, &mut self.counts_by_key);
         self.rerank(id);
     }
@@ -307,6 +329,7 @@ impl<W> Pool<W> {
         let silences = self.check_for_silence(now);
         self.readmit_if_none_is_ready(now);
         self.comparisons.tick(now);
+        self.ticket_use.tick(now);
         if self.next_update_at.is_none_or(|due| now >= due) {
             self.next_update_at = Some(now + UPDATE_DELAY_PER_WORKER * self.workers.len() as u32);
             self.update_averages();
@@ -473,6 +496,7 @@ impl<W> Pool<W> {
             ready().map(|worker| worker.forecast(&self.averages).price_per_million_tokens());
         self.averages.price_per_million_tokens = mean(prices);
         self.averages.queued_per_worker = self.queue.len() as f64 / ready().count().max(1) as f64;
+        self.ready_slots = ready().map(Worker::slots).fold(0, u32::saturating_add);
         self.averages.eviction_rate = self.prefix_cache.eviction_rate();
         let loads = ready()
             .filter(|worker| worker.is_past_slow_start())

@@ -70,6 +70,7 @@ impl<W> Pool<W> {
         let (handle, waiter) = self
             .queue
             .iter(1)
+            .filter(|(_, waiter)| !self.is_at_ticket_limit(&waiter.request, now))
             .take(LOOKAHEAD)
             .find(|(_, waiter)| self.is_light_key_at(&waiter.request, shortest_wait_worker))?;
         let request = &waiter.request;

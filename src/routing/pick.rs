@@ -99,8 +99,31 @@ impl<W> Pool<W> {
     /// Scores the workers that may be best for a request, leaving out those that it cannot go
     /// to. A request that requires a worker gets only that one.
     pub(super) fn shortlist(&self, request: &SlotRequest) -> Shortlist {
+        let is_avoided = |id: &WorkerId| {
+            let worker = self.workers.get(id);
+            worker.is_some_and(|worker| {
+                worker
+                    .record
+                    .breaker
+                    .failures
+                    .is_avoided_by(&request.info.key)
+            })
+        };
+        let shortlist = self.shortlist_among(request, |id| !is_avoided(id));
+        // A worker that has been failing the key's requests is better than none.
+        if shortlist.best().is_none() && !self.ranking.is_empty() {
+            return self.shortlist_among(request, |_| true);
+        }
+        shortlist
+    }
+
+    fn shortlist_among(
+        &self,
+        request: &SlotRequest,
+        is_wanted: impl Fn(&WorkerId) -> bool,
+    ) -> Shortlist {
         let matches = self.prefix_cache.find(&request.info.prefix);
-        let is_eligible = |id: &&WorkerId| self.is_eligible(id, request);
+        let is_eligible = |id: &&WorkerId| self.is_eligible(id, request) && is_wanted(id);
         let free = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id);
         let full = self.ranking.range(Rank::FIRST_FULL..).map(|(_, id)| id);
         let best_free = free.filter(is_eligible).take(SHORTLIST_LEN);
@@ -259,13 +282,16 @@ impl<W> Pool<W> {
             NAMED_DUPLICATE_WEIGHT
         };
         // A request's cost is the most output tokens that it is expected to make.
-        let output_limit = info.cost.clamp(1, MAX_COUNTED_OUTPUT);
+        let output_limit = info
+            .cost
+            .saturating_mul(info.sequences)
+            .clamp(1, MAX_COUNTED_OUTPUT);
         let work = Work {
             uncached_tokens: uncached.min(MAX_COUNTED_PROMPT).into(),
             duplicated_tokens: (duplicate_weight * cached_elsewhere.min(MAX_COUNTED_PROMPT)).into(),
             output_tokens: f64::from(output_limit) * self.averages.share_of_limit_used(),
         };
-        let forecast = worker.forecast(&self.averages);
+        let forecast = worker.forecast_for(&info.key, &self.averages);
         Evaluation {
             worker: worker.spec.id.clone(),
             rank: policy.rank(&forecast, work, worker.last_pick_number, &self.averages),

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     Pool,
-    ledger::MAX_COUNTED_PROMPT,
+    ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT},
     policy::PassedSlot,
     slot_request::{Assignment, Refusal, SlotRequest, Waiter},
 };
@@ -30,7 +30,8 @@ impl<W> Pool<W> {
     /// wait for a full worker.
     pub fn try_assign(&mut self, request: &SlotRequest, now: Instant) -> Option<Assignment> {
         self.averages.traffic.requests += 1;
-        if !self.queue.is_empty() {
+        self.recent_keys.record(&request.info.key, now);
+        if !self.queue.is_empty() || self.is_at_ticket_limit(request, now) {
             return None;
         }
         let shortlist = self.shortlist(request);
@@ -72,11 +73,21 @@ impl<W> Pool<W> {
         // more. Its cost is the most output tokens that it is expected to make.
         let plausible_output = DEFAULT_COST.max(2 * self.averages.output_tokens as u32);
         let info = &request.info;
+        let output_tokens = if self.is_wasteful(&request) {
+            MAX_COUNTED_OUTPUT
+        } else {
+            info.cost
+                .min(plausible_output)
+                .saturating_mul(info.sequences)
+        };
         let params = QueueParams {
             key: info.key.clone(),
             priority: request.priority,
             deadline: request.deadline,
-            tokens: info.prompt_tokens.min(MAX_COUNTED_PROMPT) + info.cost.min(plausible_output),
+            tokens: info
+                .prompt_tokens
+                .min(MAX_COUNTED_PROMPT)
+                .saturating_add(output_tokens),
             bytes: info.body_bytes,
         };
         let handle = self.queue.push(params, Waiter { request, waker });
@@ -128,6 +139,9 @@ impl<W> Pool<W> {
         let verdict = match shortlist.best() {
             None if self.has_ready_worker_except(&request.tried) => Err(Refusal::WorkersFull),
             None => Err(Refusal::NoWorkerReady),
+            Some(_) if self.is_at_ticket_limit(&request, now) => {
+                Err(Refusal::OverFairShare(self.settings.ticket_hold))
+            }
             Some(_) if shortlist.has_free_slot() => Ok(()),
             Some(best) if may_overbook => self.check_overbooking(&request, best, now),
             Some(best) => Err(Refusal::WaitTooLong(best.wait(&self.averages))),

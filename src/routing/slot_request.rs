@@ -73,7 +73,7 @@ pub enum Refusal {
     /// The request could not start by its deadline. The value is the expected wait.
     WaitTooLong(Duration),
     /// A ticket for a full worker would crowd out other keys, or overtake an older proxied request.
-    /// The value is the expected wait.
+    /// Or the key holds too many unused tickets. The value is the expected wait.
     OverFairShare(Duration),
 }
 

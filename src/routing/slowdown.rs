@@ -6,9 +6,13 @@
 //! requests in a row that did not overlap are a *fault*: a reason to take the worker out of
 //! service. For a worker that usually takes 10 ms a token the threshold is 40 ms, and for a worker
 //! at 2 ms it is 22 ms. Nothing is judged until the baseline has eight requests. A request is left
-//! out altogether unless `SpeedLearner::learn` finds its step time reliable.
+//! out altogether unless `SpeedLearner::learn` finds its step time reliable. So is a slow
+//! one whose prompt is far longer than any before it, since each step reads the whole context.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use crate::{protocol::control::Measurement, speed::Speed};
 
@@ -26,6 +30,8 @@ const BASELINE_STEP: f64 = 0.05;
 /// Share of the way that the baseline moves with a slow request. A lasting slowdown thus becomes
 /// the baseline, and the worker ends up in the pool as a slow worker.
 const BASELINE_STEP_WHEN_SLOW: f64 = 0.03;
+/// A prompt of up to this many tokens is too short to make steps slow.
+const MAX_SHORT_PROMPT_TOKENS: u32 = 8192;
 
 #[derive(Debug, Clone, Default)]
 pub struct SlowdownDetector {
@@ -33,6 +39,8 @@ pub struct SlowdownDetector {
     consecutive_slow: u32,
     /// When the last request that was counted as slow finished.
     last_slow_at: Option<Instant>,
+    /// The API keys of the slow requests in a row. Two are enough to know.
+    slow_keys: Vec<Arc<str>>,
 }
 
 /// A worker's usual speed. It follows the learned speed with a lag, so that a sudden change shows.
@@ -41,6 +49,8 @@ struct Baseline {
     speed: Speed,
     /// The largest mean batch size among the normal requests so far.
     largest_batch: f64,
+    /// The longest prompt among the normal requests so far, in tokens.
+    longest_prompt: u32,
     /// Number of normal requests so far.
     samples: u32,
 }
@@ -59,10 +69,19 @@ impl SlowdownDetector {
         self.consecutive_slow > 0
     }
 
+    /// Returns the key of the latest slow requests, if they all had the same.
+    pub fn only_slow_key(&self) -> Option<&str> {
+        match self.slow_keys.as_slice() {
+            [key] => Some(key),
+            _ => None,
+        }
+    }
+
     /// Starts the count of slow requests again, and keeps the baseline.
     pub fn forget_slow_requests(&mut self) {
         self.consecutive_slow = 0;
         self.last_slow_at = None;
+        self.slow_keys.clear();
     }
 
     /// Records a completed request's step time in seconds. If that makes a fault, returns how many
@@ -70,6 +89,7 @@ impl SlowdownDetector {
     /// included.
     pub fn observe(
         &mut self,
+        key: &Arc<str>,
         step_time: f64,
         measurement: &Measurement,
         learned: Speed,
@@ -79,6 +99,7 @@ impl SlowdownDetector {
         let baseline = self.baseline.get_or_insert(Baseline {
             speed: learned,
             largest_batch: batch.max(1.0),
+            longest_prompt: 0,
             samples: 0,
         });
         let usual = baseline.step_time(batch);
@@ -86,11 +107,24 @@ impl SlowdownDetector {
         let is_slow = baseline.samples >= MIN_BASELINE_SAMPLES && step_time > threshold;
         if !is_slow {
             self.consecutive_slow = 0;
+            self.slow_keys.clear();
+            baseline.longest_prompt = baseline.longest_prompt.max(measurement.prompt_tokens);
             baseline.samples = baseline.samples.saturating_add(1);
             let share = f64::from(baseline.samples).recip().max(BASELINE_STEP);
             baseline.speed = baseline.speed.blend(learned, share);
             baseline.largest_batch = baseline.largest_batch.max(batch);
             return None;
+        }
+
+        let usual_prompt = baseline
+            .longest_prompt
+            .saturating_mul(2)
+            .max(MAX_SHORT_PROMPT_TOKENS);
+        if measurement.prompt_tokens > usual_prompt {
+            return None;
+        }
+        if self.slow_keys.len() < 2 && !self.slow_keys.contains(key) {
+            self.slow_keys.push(key.clone());
         }
 
         // Requests that ran side by side may have shared one pause, so they count only once.

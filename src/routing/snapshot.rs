@@ -14,13 +14,17 @@ impl<W> Pool<W> {
     pub fn snapshot(&self) -> PoolSnapshot {
         let workers: Vec<_> = self.workers.values().map(Worker::snapshot).collect();
         let mut running = 0;
-        let mut waiting = self.queue.len() as u32;
+        let mut waiting = self.waiting_demand() as u32;
         // The load of a silent worker is out of date, so it does not count.
         for worker in workers.iter().filter(|worker| !worker.silent) {
             let in_slots = worker.open.min(worker.slots.unwrap_or(u32::MAX));
             running += in_slots;
             waiting += worker.open - in_slots;
         }
+        // Doubtful tickets are no demand, and nor is the wait that they cause for other requests.
+        let doubtful = self.doubtful_tickets();
+        running -= doubtful.saturating_sub(waiting).min(running);
+        waiting = waiting.saturating_sub(doubtful);
         PoolSnapshot {
             traffic: self.averages.traffic,
             waiting,

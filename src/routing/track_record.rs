@@ -4,7 +4,7 @@
 //! request that shows whether its engine works, and a *benchmark* request measures its speed. A
 //! *fault* is a reason to take the worker out of service, which its circuit breaker finds.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
 use super::{
     averages::PoolAverages,
@@ -17,7 +17,8 @@ use crate::{
         ids::WorkerId,
     },
     request::RequestKind,
-    speed::SpeedLearner,
+    slots::RecentKeys,
+    speed::{Source, SpeedLearner},
 };
 
 /// How fast and how reliable one worker has been.
@@ -29,14 +30,30 @@ pub struct TrackRecord {
     pub completed: u64,
     /// Whether any request other than a trial has completed.
     has_succeeded: bool,
-    /// Whether any request other than a trial has failed or been ended as hung.
-    has_failed: bool,
+    failed_for: FailedFor,
+}
+
+/// Whose requests have failed on a worker or been ended as hung, trials aside.
+#[derive(Debug, Clone, Default)]
+enum FailedFor {
+    #[default]
+    Nobody,
+    /// They were all of one API key, which may itself be the cause.
+    OneKey(Arc<str>),
+    /// They were of several keys, or the worker's own.
+    Anybody,
 }
 
 impl TrackRecord {
-    /// Tells whether requests have failed on the worker, and none has ever succeeded.
-    pub fn has_only_failed(&self) -> bool {
-        self.has_failed && !self.has_succeeded
+    /// Tells whether requests have failed on the worker, and none has ever succeeded. One key's
+    /// failures are not enough while `pool_keys` has others.
+    pub fn has_only_failed(&self, pool_keys: &RecentKeys, now: Instant) -> bool {
+        !self.has_succeeded
+            && match &self.failed_for {
+                FailedFor::Nobody => false,
+                FailedFor::OneKey(key) => !pool_keys.has_other_than(key, now),
+                FailedFor::Anybody => true,
+            }
     }
 
     /// Learns from a request that `worker` has finished, and passes it on to the pool's prefix
@@ -59,7 +76,17 @@ impl TrackRecord {
         }
         if kind != RequestKind::Trial {
             self.has_succeeded |= is_completed;
-            self.has_failed |= matches!(finished.outcome, Outcome::Failed | Outcome::Stalled);
+            if matches!(finished.outcome, Outcome::Failed | Outcome::Stalled) {
+                self.failed_for = match &self.failed_for {
+                    FailedFor::Nobody if kind == RequestKind::Client => {
+                        FailedFor::OneKey(finished.key.clone())
+                    }
+                    FailedFor::OneKey(key) if *key == finished.key => {
+                        FailedFor::OneKey(key.clone())
+                    }
+                    _ => FailedFor::Anybody,
+                };
+            }
         }
         // A benchmark request shows the worker's speed, but is not part of the pool's traffic.
         if kind == RequestKind::Benchmark {
@@ -91,9 +118,18 @@ impl TrackRecord {
             .traffic
             .record_finished(measurement, cached_tokens, expected_speed);
         // The only fault that a completed request can show is slowness.
-        let step_time = self.speed.learn(measurement, cached_tokens, now)?;
+        let key = &finished.key;
+        let source = Source {
+            key,
+            pool_speed: Some(averages.speed),
+        };
+        let step_time = self
+            .speed
+            .learn_from(source, measurement, cached_tokens, now)?;
         let learned = self.speed.measured()?;
-        self.breaker
-            .record_step_time(step_time, measurement, learned, now)
+        let slowdown = &mut self.breaker.slowdown;
+        slowdown
+            .observe(key, step_time, measurement, learned, now)
+            .map(Fault::Slow)
     }
 }

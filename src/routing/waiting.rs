@@ -63,6 +63,7 @@ impl<W> Pool<W> {
             .queue
             .iter(MAX_SCANNED_PER_KEY)
             .filter(|(_, waiter)| !self.is_blocked_by_required_worker(&waiter.request))
+            .filter(|(_, waiter)| !self.is_at_ticket_limit(&waiter.request, now))
             .take(LOOKAHEAD);
         for (handle, waiter) in considered {
             let shortlist = self.shortlist(&waiter.request);

@@ -22,6 +22,7 @@ use crate::{
         status::{Condition, EngineInfo, WorkerState, WorkerStatus},
     },
     scaling::WorkerSnapshot,
+    slots::RecentKeys,
     text::excerpt,
 };
 
@@ -87,8 +88,11 @@ pub(super) struct Worker {
     ready_since: Option<Instant>,
     /// Share of [`SLOW_START`] that was left at the last update, from 1 down to 0.
     slow_start_left: f64,
-    /// The breaker's error rate at the last update. It is copied so that a forecast needs no clock.
+    /// The error rate for all keys at the last update. It is copied so that a forecast needs no
+    /// clock.
     error_rate: f64,
+    /// Whether no request had succeeded at the last update, and some had failed.
+    has_only_failed: bool,
 }
 
 /// What a worker said in its latest report, apart from its requests.
@@ -177,6 +181,7 @@ impl Worker {
             ready_since: None,
             slow_start_left: 1.0,
             error_rate: 0.0,
+            has_only_failed: false,
         }
     }
 
@@ -195,8 +200,9 @@ impl Worker {
         let mut fault = None;
         let on_finished = |finished: &FinishedRequest, expected_hit| {
             match record.record_finished(id, finished, expected_hit, prefix_cache, averages, now) {
-                // Slowness does not replace a fault that an earlier request of this report showed.
+                // A lesser fault does not replace one that an earlier request of this report showed.
                 Some(Fault::Slow(_)) if fault.is_some() => {}
+                Some(_) if matches!(fault, Some(Fault::Hung(_))) => {}
                 Some(found) => fault = Some(found),
                 None => {}
             }
@@ -213,7 +219,6 @@ impl Worker {
             prefix_cache.forget(&self.spec.id);
         }
         self.reported.update(report);
-        self.update_penalties(now);
         AppliedReport {
             newly_finished,
             fault,
@@ -221,8 +226,12 @@ impl Worker {
     }
 
     /// Updates the two routing penalties that fade with time: the error rate and the slow start.
-    pub fn update_penalties(&mut self, now: Instant) {
-        self.error_rate = self.record.breaker.error_rate(now);
+    /// `pool_keys` are the API keys that use the pool.
+    pub fn update_penalties(&mut self, pool_keys: &RecentKeys, now: Instant) {
+        let failures = &mut self.record.breaker.failures;
+        failures.expire(now);
+        self.error_rate = failures.shared_error_rate(pool_keys, now);
+        self.has_only_failed = self.record.has_only_failed(pool_keys, now);
         if !self.is_ready() {
             self.ready_since = None;
         } else if self.ready_since.is_none() {
@@ -341,6 +350,19 @@ impl Worker {
         }
     }
 
+    /// Returns the forecast for one key's request, for which that key's own errors count as well.
+    pub fn forecast_for(&self, key: &str, averages: &PoolAverages) -> Forecast {
+        let own_rate = self
+            .record
+            .breaker
+            .failures
+            .error_rate_of(key, self.last_report_at);
+        Forecast {
+            error_rate: self.error_rate.max(own_rate),
+            ..self.forecast(averages)
+        }
+    }
+
     /// Describes the worker for the admin API and `usher status`.
     pub fn status(&self) -> WorkerStatus {
         let load = self.ledger.load();
@@ -388,7 +410,7 @@ impl Worker {
             drained: self.drained || other_gateways.drained || self.departure.is_some(),
             retired: self.retired,
             silent: self.silent,
-            only_fails: self.record.has_only_failed(),
+            only_fails: self.has_only_failed,
             open: open_requests,
             slots: self.reported.slots(),
             speed: self.record.speed.measured(),

@@ -47,7 +47,11 @@ impl TrafficTotals {
         self.finished += 1.0;
         self.prefill_tokens += prefill_tokens;
         self.output_tokens += output_tokens;
-        self.run_seconds += measurement.ran_us as f64 / 1e6;
+        // A client that reads slowly must not make the workers look slow.
+        self.run_seconds += measurement
+            .ran_us
+            .saturating_sub(measurement.client_wait_us) as f64
+            / 1e6;
         self.predicted_seconds += speed.run_time(prefill_tokens, output_tokens, batch);
     }
 }
@@ -60,7 +64,8 @@ pub struct PoolSnapshot {
     /// `Endpoint::pool_snapshot` adds those that wait at other gateways, and refused requests that
     /// are expected back.
     pub waiting: u32,
-    /// Requests that hold a slot. Neither count includes the requests on silent workers.
+    /// Requests that hold a slot. Neither count includes the requests on silent workers, or the
+    /// tickets of a key that leaves its tickets unused.
     pub running: u32,
     /// The mean speed of the measured workers, or an assumed speed if none has been measured.
     pub speed: Speed,

@@ -18,9 +18,13 @@
 //! tool call back until it is whole. A model that is loading explains silence too: see
 //! `loaded_models`.
 //!
+//! An *unusual* request, such as one with a grammar or an image's URL, can keep an idle engine silent
+//! for any time before its first token. So its silence ends only itself, and a trial decides about
+//! the engine. Otherwise one client could end everybody's unstreamed requests.
+//!
 //! One request also ends on a working engine, after 10 minutes of silence if it is streamed and an
 //! hour if not. A configured `stall_timeout` replaces both the 20 s and the 10 minutes, and a
-//! stream then gets no extra time for prefill.
+//! stream then gets no extra time for prefill, though its prefill still shows no hang of the engine.
 //!
 //! For example, an engine's slowest prefill so far took 0.5 ms a token, and its decode step takes
 //! 10 ms. With only short streams open, it is found hung after 20 s. With a prompt of 100,000
@@ -187,6 +191,14 @@ impl<W> Journal<W> {
         self.progress.silence.began
     }
 
+    /// Returns for how long after `start` the engine's own counter has shown it to make no token,
+    /// in its present silence.
+    pub(super) fn idle_time_since(&self, start: Instant) -> Duration {
+        let silence = &self.progress.silence;
+        let idle_until = silence.counter_idle_at.unwrap_or(start);
+        idle_until.saturating_duration_since(start.max(silence.began))
+    }
+
     /// Decides whether a request that has had nothing from the engine since `silent_since` has to
     /// end. `stall_timeout` is the endpoint's setting, if it has one. A verdict of [`Hang::Engine`]
     /// is remembered, and repeated for the other requests that were silent then.
@@ -225,15 +237,18 @@ impl<W> Journal<W> {
         let stream_timeout = stall_timeout.filter(|_| request.entry.shows_progress() && !is_trial);
         if engine_silence >= timeout {
             let mut expected = self.expected_silence(request, silence_began);
-            if stream_timeout.is_some() {
-                expected.prefill = 0.0;
-            }
             // A token counter that stood still for at least half of the timeout rules out decoding.
             let counter_idle_at = self.progress.silence.counter_idle_at;
             if counter_idle_at.is_some_and(|at| at >= silence_began + timeout / 2) {
                 expected.decode = 0.0;
             }
             let is_explained = engine_silence.as_secs_f64() < expected.prefill + expected.decode;
+            let has_timed_out = stream_timeout.is_some() && is_explained;
+            if has_timed_out || (!is_explained && request.may_start_late()) {
+                // The request ends without a verdict on the engine, so a trial is made due.
+                self.progress.silence.abandoned_wait += engine_silence;
+                return Some(Hang::Request(engine_silence));
+            }
             if !is_explained {
                 self.progress.silence.hung_at = Some(now);
                 self.progress.silence.abandoned_wait = Duration::ZERO;
@@ -273,9 +288,10 @@ impl<W> Journal<W> {
         // Even a slow engine is soon asked if its token counter stands still, or a stream waits for
         // it.
         let is_urgent = self.progress.silence.counter_idle_at.is_some()
-            || self
-                .running_requests()
-                .any(|(request, _)| request.entry.may_hold_output);
+            || self.running_requests().any(|(request, _)| {
+                request.entry.may_hold_output
+                    || (request.entry.streamed && request.may_start_late())
+            });
         let delay = if is_urgent {
             usual_delay
         } else {
@@ -288,7 +304,7 @@ impl<W> Journal<W> {
         has_slot_for_trial
             && self
                 .running_requests()
-                .all(|(request, _)| !request.entry.shows_progress())
+                .all(|(request, _)| !request.entry.shows_progress() || request.may_start_late())
             && self
                 .running_requests()
                 .any(|(_, started_at)| now.saturating_duration_since(started_at) >= delay)
@@ -311,6 +327,7 @@ impl<W> Journal<W> {
         }
         if let Some(first_output_us) = measurement.first_output_us
             && measurement.prefill_ran_alone
+            && !measurement.is_unusual
             && measurement.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
         {
             let per_token = first_output_us as f64 / 1e6 / f64::from(measurement.prompt_tokens);
@@ -414,7 +431,7 @@ impl Allowance {
     /// Returns the seconds that a request's whole output may take. With no limit, that is infinite.
     fn decode_time(&self, request: &TrackedRequest) -> f64 {
         if request.entry.has_output_limit {
-            f64::from(request.entry.output_tokens) * self.per_output_token
+            f64::from(request.entry.total_output_tokens()) * self.per_output_token
         } else {
             f64::INFINITY
         }

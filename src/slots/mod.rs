@@ -8,10 +8,12 @@
 //! Nothing here reads a clock or touches a socket. The time is always an argument, so the same code
 //! runs in a sidecar, in a gateway for an engine that has no sidecar, and in the simulator.
 
+mod abandoned;
 mod estimator;
 mod finished;
 mod hang;
 mod loaded_models;
+mod recent_keys;
 mod refusal_limit;
 mod share;
 mod timing;
@@ -25,6 +27,7 @@ pub use self::{
     finished::Subscriber,
     hang::{DEFAULT_STALL_TIMEOUT, Hang},
     loaded_models::{LoadedModels, MAX_LOAD_TIME},
+    recent_keys::RecentKeys,
     share::{Loan, SlotShare},
 };
 use self::{
@@ -40,7 +43,7 @@ use crate::{
         ids::TicketId,
     },
     request::{RequestInfo, RequestKind},
-    speed::SpeedLearner,
+    speed::{Source, SpeedLearner},
 };
 
 /// No engine refuses a prompt of up to this many tokens for its size.
@@ -64,8 +67,10 @@ pub struct JournalEntry {
     pub streamed: bool,
     /// Whether a stream may be silent while the engine generates, as during a tool call.
     pub may_hold_output: bool,
-    /// Whether the engine counts the request as several, because of its choices or its prompts.
-    pub has_several_sequences: bool,
+    /// Number of sequences that the engine generates, each with up to `output_tokens`.
+    pub sequences: u32,
+    /// Whether the request's own content may make it slow, as a grammar or an image can.
+    pub is_unusual: bool,
     /// Whether the request came through a gateway's proxy, and not on a client's ticket.
     pub proxied: bool,
 }
@@ -83,7 +88,8 @@ impl JournalEntry {
             has_output_limit: false,
             streamed: false,
             may_hold_output: false,
-            has_several_sequences: false,
+            sequences: 1,
+            is_unusual: false,
             proxied: info.is_proxied(),
         }
     }
@@ -91,6 +97,11 @@ impl JournalEntry {
     /// Tells whether silence on this request means that the engine is not generating for it.
     fn shows_progress(&self) -> bool {
         self.streamed && !self.may_hold_output
+    }
+
+    /// Returns the most output tokens that all of the request's sequences are expected to make.
+    fn total_output_tokens(&self) -> u32 {
+        self.output_tokens.saturating_mul(self.sequences)
     }
 
     fn kind(&self) -> RequestKind {
@@ -148,6 +159,8 @@ pub struct Journal<W> {
     speed: SpeedLearner,
     progress: TokenProgress,
     finished: FinishedLog,
+    /// The keys of clients' latest requests.
+    recent_keys: RecentKeys,
 }
 
 impl<W> Journal<W> {
@@ -165,6 +178,7 @@ impl<W> Journal<W> {
             speed: SpeedLearner::default(),
             progress: TokenProgress::new(now),
             finished: FinishedLog::default(),
+            recent_keys: RecentKeys::default(),
         }
     }
 
@@ -180,7 +194,8 @@ impl<W> Journal<W> {
     ///
     /// The refusal of an unusually large request changes nothing, since smaller ones may still fit.
     /// Nor does one while a request has several sequences, since the engine then counts more
-    /// requests than the journal does. Otherwise one client could lower the slots for all.
+    /// requests than the journal does. While other keys use the worker, it also takes the refusal of
+    /// a second key. Otherwise one client could lower the slots for all.
     pub fn record_refusal(&mut self, ticket: TicketId, now: Instant) {
         let Some(refused) = self.open.get(&ticket).map(|request| &request.entry) else {
             return;
@@ -191,11 +206,41 @@ impl<W> Journal<W> {
             return;
         };
         let usual_prompt = longest_prompt.saturating_mul(2).max(SHORT_PROMPT_TOKENS);
-        let has_several_sequences = running().any(|entry| entry.has_several_sequences);
-        if !has_several_sequences && refused.prompt_tokens <= usual_prompt {
-            self.refusal_limit
-                .lower_to(self.running().saturating_sub(1), now);
+        let has_several_sequences = running().any(|entry| entry.sequences > 1);
+        if has_several_sequences || refused.prompt_tokens > usual_prompt {
+            return;
         }
+        let accepted = self.running().saturating_sub(1);
+        if self.is_shared_with(&refused.key, now) {
+            self.refusal_limit
+                .lower_if_confirmed(&refused.key, accepted, now);
+        } else {
+            self.refusal_limit.lower_to(accepted, now);
+        }
+    }
+
+    /// Returns how many of the sequences in the engine's own queue may be there because of one key's
+    /// unusual requests, and not for lack of room. An engine counts a request as waiting while it
+    /// compiles its grammar, for example. It is 0 if no other key uses the worker.
+    pub fn waiting_by_choice(&self, now: Instant) -> u32 {
+        let mut by_key: HashMap<&str, u32> = HashMap::default();
+        for (request, _) in self.running_requests() {
+            if request.may_start_late() {
+                let count = by_key.entry(&request.entry.key).or_default();
+                *count = count.saturating_add(request.entry.sequences);
+            }
+        }
+        let most = by_key.into_iter().max_by_key(|&(_, count)| count);
+        most.filter(|(key, _)| self.is_shared_with(key, now))
+            .map_or(0, |(_, count)| count)
+    }
+
+    /// Tells whether any key but this one has an open request, or has just had one.
+    fn is_shared_with(&self, key: &str, now: Instant) -> bool {
+        let is_of_other_key =
+            |entry: &JournalEntry| entry.kind() == RequestKind::Client && *entry.key != *key;
+        self.recent_keys.has_other_than(key, now)
+            || self.open.values().any(|open| is_of_other_key(&open.entry))
     }
 
     /// Raises the limit that refusals have set, if that is due. Call this every few seconds.
@@ -261,7 +306,9 @@ impl<W> Journal<W> {
             key: entry.key.clone(),
             priority: 0,
             deadline: now,
-            tokens: entry.prompt_tokens.saturating_add(entry.output_tokens),
+            tokens: entry
+                .prompt_tokens
+                .saturating_add(entry.total_output_tokens()),
             bytes: 0,
         };
         let handle = self.waiting.push(params, (ticket, waker));
@@ -309,8 +356,8 @@ impl<W> Journal<W> {
     }
 
     /// Closes a request, frees its slot and, if it completed, learns the engine's speed from it.
-    /// `counts` gives its token counts. Returns those counts with the timings added, or `None` if
-    /// the request was not open.
+    /// `counts` gives its token counts, to which the unseen output of a cancelled request is added.
+    /// Returns those counts with the timings, or `None` if the request was not open.
     pub fn finish(
         &mut self,
         ticket: TicketId,
@@ -329,14 +376,23 @@ impl<W> Journal<W> {
         if end.outcome == Outcome::Completed {
             self.refusal_limit.raise_if_reached(self.running(), now);
         }
-        let measurement = request.finish(counts, &mut self.occupancy, &mut self.prefills, now);
+        if request.entry.kind() == RequestKind::Client {
+            self.recent_keys.record(&request.entry.key, now);
+        }
+        let mut measurement = request.finish(counts, &mut self.occupancy, &mut self.prefills, now);
         if let Some(started_at) = request.started_at() {
             self.update_liveness(end.outcome, &measurement, started_at, now);
             if end.outcome == Outcome::Cancelled {
                 self.waiting.record_cancelled(&request.entry.key);
+                self.estimate_unseen_output(&request.entry, &mut measurement, started_at, now);
             } else if end.outcome == Outcome::Completed {
                 let cached_tokens = measurement.cached_tokens.unwrap_or(0);
-                self.speed.learn(&measurement, cached_tokens, now);
+                let source = Source {
+                    key: &request.entry.key,
+                    pool_speed: None,
+                };
+                self.speed
+                    .learn_from(source, &measurement, cached_tokens, now);
             }
         }
         self.finished.push(request.entry, end, measurement);

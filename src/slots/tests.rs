@@ -18,7 +18,8 @@ fn streamed(id: u128) -> JournalEntry {
         has_output_limit: true,
         streamed: true,
         may_hold_output: false,
-        has_several_sequences: false,
+        sequences: 1,
+        is_unusual: false,
         proxied: false,
     }
 }
@@ -398,7 +399,7 @@ fn the_refusal_limit_rises_although_no_request_ends() {
 #[test]
 fn a_refusal_that_an_unusually_large_request_explains_lowers_no_limit() {
     let several = |id| JournalEntry {
-        has_several_sequences: true,
+        sequences: 2,
         ..streamed(id)
     };
     for (running, refused) in [
@@ -413,4 +414,69 @@ fn a_refusal_that_an_unusually_large_request_explains_lowers_no_limit() {
         journal.record_refusal(TicketId(2), now);
         assert_eq!(journal.refusal_limit(), None);
     }
+}
+
+#[test]
+fn the_output_of_an_abandoned_unstreamed_request_is_estimated() {
+    // The speed is assumed to be 40 tokens a second.
+    for (entry, is_engine_idle, expected) in [
+        (unstreamed(1, None), false, 400),
+        (unstreamed(1, Some(50)), false, 50),
+        (
+            JournalEntry {
+                sequences: 3,
+                ..unstreamed(1, Some(50))
+            },
+            false,
+            150,
+        ),
+        (unstreamed(1, None), true, 0),
+        (unstreamed(1, Some(1)), false, 0),
+        (streamed(1), false, 0),
+    ] {
+        let start = Instant::now();
+        let end = start + Duration::from_millis(10_010);
+        let mut journal = Journal::new(10, start);
+        journal.admit(entry, (), start);
+        if is_engine_idle {
+            journal.record_idle_counter(end);
+        }
+        let measurement = finish(&mut journal, 1, Outcome::Cancelled, end);
+        assert_eq!(measurement.output_tokens, expected);
+        assert!(measurement.output_estimated || expected == 0);
+    }
+}
+
+fn unusual(id: u128) -> JournalEntry {
+    JournalEntry {
+        key: "other".into(),
+        is_unusual: true,
+        ..streamed(id)
+    }
+}
+
+#[test]
+fn the_silence_of_an_unusual_request_ends_no_other_and_calls_for_a_trial() {
+    let start = Instant::now();
+    let mut journal = Journal::new(10, start);
+    journal.admit(unstreamed(1, None), (), start);
+    journal.admit(unusual(2), (), start);
+    assert!(journal.needs_trial(None, start + DEFAULT_STALL_TIMEOUT / 2));
+    let now = start + DEFAULT_STALL_TIMEOUT;
+    let mut check = |id| journal.check_hang(TicketId(id), start, None, now);
+    assert_eq!(check(2), Some(Hang::Request(DEFAULT_STALL_TIMEOUT)));
+    assert_eq!(check(1), None);
+}
+
+#[test]
+fn a_request_is_marked_if_it_ran_beside_an_unusual_one() {
+    let now = Instant::now();
+    let mut journal = Journal::new(10, now);
+    journal.admit(streamed(1), (), now);
+    journal.admit(unusual(2), (), now);
+    assert_eq!(journal.waiting_by_choice(now), 1);
+    assert!(finish(&mut journal, 2, Outcome::Completed, now).is_unusual);
+    journal.admit(streamed(3), (), now);
+    assert!(finish(&mut journal, 1, Outcome::Completed, now).is_unusual);
+    assert!(!finish(&mut journal, 3, Outcome::Completed, now).is_unusual);
 }

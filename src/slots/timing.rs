@@ -46,6 +46,8 @@ struct Start {
     at: Instant,
     /// The value of [`Occupancy::request_seconds`] at that moment.
     request_seconds: f64,
+    /// The number of unusual requests that had ended by that moment.
+    unusual_ended: u64,
 }
 
 /// Tracks the running requests that are in prefill, which pauses all other requests.
@@ -97,6 +99,10 @@ pub(super) struct Occupancy {
     /// The integral of `running` up to `updated_at`.
     request_seconds: f64,
     updated_at: Instant,
+    /// The numbers of unusual requests that have got a slot, and that have given it back. Such a
+    /// request may slow every step of the batch.
+    unusual_started: u64,
+    unusual_ended: u64,
 }
 
 impl Occupancy {
@@ -105,6 +111,8 @@ impl Occupancy {
             running: 0,
             request_seconds: 0.0,
             updated_at: now,
+            unusual_started: 0,
+            unusual_ended: 0,
         }
     }
 
@@ -125,6 +133,7 @@ impl TrackedRequest {
     pub fn new(entry: JournalEntry, queue_handle: Option<QueueHandle>, now: Instant) -> Self {
         let timings = Measurement {
             output_limit: entry.output_tokens,
+            sequences: entry.sequences,
             ..Measurement::default()
         };
         Self {
@@ -144,6 +153,11 @@ impl TrackedRequest {
         self.start.map(|start| start.at)
     }
 
+    /// Tells whether the request has had no output yet, and its own content may be the reason.
+    pub fn may_start_late(&self) -> bool {
+        self.entry.is_unusual && self.tokens_so_far == 0
+    }
+
     /// Records that the request has got a slot, and so begins its prefill. `speed` is the engine's
     /// measured speed, if it has one.
     pub fn start(
@@ -154,10 +168,12 @@ impl TrackedRequest {
         now: Instant,
     ) {
         occupancy.change_running(1, now);
+        occupancy.unusual_started += u64::from(self.entry.is_unusual);
         self.queue_handle = None;
         self.start = Some(Start {
             at: now,
             request_seconds: occupancy.request_seconds,
+            unusual_ended: occupancy.unusual_ended,
         });
         if self.entry.streamed {
             prefills.begin_streamed();
@@ -212,12 +228,15 @@ impl TrackedRequest {
             output_tokens: counts.output_tokens,
             prompt_estimated: counts.prompt_estimated,
             output_estimated: counts.output_estimated,
+            client_wait_us: counts.client_wait_us,
             waited_us: micros_between(self.arrived_at, self.started_at().unwrap_or(now)),
             decode_only_tokens: decode_only_tokens as u32,
             ..self.timings
         };
         if let Some(start) = self.start {
             occupancy.change_running(-1, now);
+            measurement.is_unusual = occupancy.unusual_started > start.unusual_ended;
+            occupancy.unusual_ended += u64::from(self.entry.is_unusual);
             let request_seconds = occupancy.request_seconds - start.request_seconds;
             measurement.ran_us = micros_between(start.at, now);
             measurement.mean_batch_size =
@@ -246,13 +265,14 @@ impl TrackedRequest {
         } else {
             // Be cautious: assume half the speed of a lone request, and at most half of the output.
             let decoded = speed.map_or(0, |speed| (run_time / speed.step_alone / 2.0) as u32);
-            (not_prefilled, decoded.min(entry.output_tokens / 2))
+            let decoded = decoded.min(entry.output_tokens / 2);
+            (not_prefilled, decoded.saturating_mul(entry.sequences))
         };
         OpenRequest {
             ticket: entry.ticket,
             key: entry.key.clone(),
             prompt_left,
-            output_left: entry.output_tokens.saturating_sub(decoded),
+            output_left: entry.total_output_tokens().saturating_sub(decoded),
             proxied: entry.proxied,
         }
     }

@@ -6,21 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Obstacle;
-use crate::{dialect::prompt::has_several_sequences, json::Object};
+use crate::{
+    dialect::{prompt::has_several_sequences, unusual::GRAMMAR_FIELDS},
+    json::Object,
+};
 
-/// The fields that bring a grammar, unless they are an empty string.
-const GRAMMAR_FIELDS: [&str; 10] = [
-    "structured_outputs",
-    "structural_tag",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "json_schema",
-    "grammar",
-    "regex",
-    "ebnf",
-];
 /// The places of an output format's type, each as a field and a JSON pointer into it. Any format but
 /// plain text brings a grammar.
 const FORMAT_FIELDS: [(&str, &str); 4] = [

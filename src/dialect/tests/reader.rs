@@ -231,3 +231,27 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_count_of_one_choice_is_extended_to_the_others_by_their_length() {
+    let options = ReaderOptions {
+        stream: false,
+        prompt_bytes: 0,
+        stream_text: None,
+        max_frame_bytes: 1000,
+    };
+    let mut reader = Reader::new(
+        &crate::dialect::openai::Chat,
+        options,
+        &http::HeaderMap::new(),
+    );
+    let choice = |index: u32, bytes| serde_json::json!({"index": index, "message": {"content": "a".repeat(bytes)}});
+    let choices = [choice(0, 90), choice(1, 60), choice(2, 120)];
+    let reply = serde_json::json!({"choices": choices, "usage": {"completion_tokens": 30}});
+    reader.feed(Some(reply.to_string().as_bytes()));
+    reader.feed(None);
+    reader.next_frame().unwrap();
+    assert_eq!(reader.output_tokens().count, 30);
+    let all = reader.output_tokens_of_all_choices();
+    assert_eq!((all.count, all.estimated), (90, true));
+}

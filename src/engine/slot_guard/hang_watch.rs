@@ -38,6 +38,9 @@ use crate::{
 /// How often a silent request asks the journal. A shorter interval finds a hang sooner, and takes
 /// the driver's lock more often.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// A pause between two reads of the engine is the client's doing if it lasts this long. Shorter
+/// ones come from the runtime's scheduling.
+const MIN_CLIENT_WAIT: Duration = Duration::from_millis(20);
 
 /// How long the engine has kept one request waiting since its last output.
 pub(super) struct Silence {
@@ -45,6 +48,8 @@ pub(super) struct Silence {
     past_waits: Duration,
     /// When the present wait began, or `None` if the request is not waiting for the engine.
     waiting_since: Option<Instant>,
+    /// When the engine last gave the request something, until the request asks for more.
+    answered_at: Option<Instant>,
     /// Wakes the request for the next check.
     timer: Pin<Box<Sleep>>,
 }
@@ -54,6 +59,7 @@ impl Silence {
         Self {
             past_waits: Duration::ZERO,
             waiting_since: None,
+            answered_at: None,
             timer: Box::pin(sleep(CHECK_INTERVAL)),
         }
     }
@@ -81,13 +87,20 @@ impl SlotGuard {
         polled: Poll<T>,
         context: &mut Context<'_>,
     ) -> Poll<Result<T, ApiError>> {
+        let now = Instant::now();
+        if let Some(answered_at) = self.silence.answered_at.take()
+            && now - answered_at >= MIN_CLIENT_WAIT
+        {
+            self.counts.client_wait_us += (now - answered_at).as_micros() as u64;
+        }
         if polled.is_ready() {
             if let Some(since) = self.silence.waiting_since.take() {
-                self.silence.past_waits += since.elapsed();
+                self.silence.past_waits += now - since;
             }
+            self.silence.answered_at = Some(now);
             return polled.map(Ok);
         }
-        let waiting_since = *self.silence.waiting_since.get_or_insert_with(Instant::now);
+        let waiting_since = *self.silence.waiting_since.get_or_insert(now);
         while self.silence.timer.as_mut().poll(context).is_ready() {
             let silence = self.silence.past_waits + waiting_since.elapsed();
             let timeout = self

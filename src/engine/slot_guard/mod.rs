@@ -15,7 +15,7 @@ use std::{
 use tokio::{sync::oneshot, time::timeout};
 
 use self::hang_watch::Silence;
-use super::EngineDriver;
+use super::{EngineDriver, trial::Task};
 use crate::{
     dialect::{EngineError, TokenCount, ollama::ModelInstance},
     http::request::Caller,
@@ -47,7 +47,8 @@ pub struct SlotGuard {
     pub caller: Caller,
     /// The request's ticket, or `None` once the slot has been given back.
     ticket: Option<TicketId>,
-    /// The token counts so far. The journal fills in the timings when the request ends.
+    /// The token counts and the waits for the client so far. The journal fills in the other timings
+    /// when the request ends.
     counts: Measurement,
     /// The output tokens so far, counting at least one for each frame (event of the reply) with
     /// output.
@@ -57,6 +58,8 @@ pub struct SlotGuard {
     key: Arc<str>,
     /// The model that the engine may have to load first, until the request's first output.
     model_to_load: Option<Box<ModelInstance>>,
+    /// The kind of work that the request asks for, if it is a client's.
+    task: Option<Task>,
     /// The id under which the engine may have stored the response.
     response_id: Option<Box<str>>,
 }
@@ -88,6 +91,7 @@ impl SlotGuard {
             silence: Silence::new(),
             key,
             model_to_load: None,
+            task: None,
             response_id: None,
         };
         if admission == Admission::Waiting {
@@ -134,6 +138,11 @@ impl SlotGuard {
     /// Names the model that the request needs, on an engine that loads models on demand.
     pub fn set_model_to_load(&mut self, model: Option<ModelInstance>) {
         self.model_to_load = model.map(Box::new);
+    }
+
+    /// Names the kind of work that a client asks for, so that trials can ask for the same.
+    pub(super) fn set_task(&mut self, task: Task) {
+        self.task = Some(task);
     }
 
     /// Records that the request's key owns the response that the engine stores under `id`.
@@ -224,6 +233,11 @@ impl SlotGuard {
                 let counts = &self.counts;
                 let tokens = counts.prompt_tokens.saturating_add(counts.output_tokens);
                 state.responses.insert(&self.key, id, tokens);
+            }
+            if let Some(task) = self.task {
+                state
+                    .known_tasks
+                    .record(task, outcome == Outcome::Completed);
             }
             // An embedding completes without any output.
             if outcome == Outcome::Completed

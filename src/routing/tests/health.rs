@@ -36,7 +36,7 @@ impl TestPool {
     }
 
     /// Returns the first letter of each worker's state: ready, unhealthy or draining.
-    fn states(&self) -> String {
+    pub(super) fn states(&self) -> String {
         self.statuses()
             .iter()
             .map(|status| &status.condition.state.name()[..1])

@@ -4,6 +4,7 @@
 
 mod comparisons;
 mod health;
+mod isolation;
 mod ledger;
 mod picking;
 mod waiting;
@@ -238,7 +239,8 @@ fn journal_entry(ticket: TicketId, output_limit: u32) -> JournalEntry {
     JournalEntry {
         ticket,
         may_hold_output: false,
-        has_several_sequences: false,
+        sequences: 1,
+        is_unusual: false,
         key: "app".into(),
         issuer: "gateway".into(),
         prompt_tokens: 0,

@@ -315,7 +315,8 @@ impl Router for Scheduler {
             has_output_limit: request.max_tokens.is_some(),
             streamed: true,
             may_hold_output: false,
-            has_several_sequences: false,
+            sequences: 1,
+            is_unusual: false,
             proxied: true,
         };
         self.open_requests.insert(request_id, entry);

@@ -15,10 +15,16 @@
 //! 20 ms and a `step_per_extra_request` of 1 ms. At batch 8 a step is then expected to take
 //! 20 + 7 × 1 = 27 ms, so 100 output tokens take 2.7 s.
 //!
+//! A client has a say in how long its own request takes. So clients' samples are first checked
+//! against those of other keys (see [`cross_check`]), and a reply that was read slowly gives none.
+//!
 //! The constants are tuning values. Most of them trade a steady estimate against a quick reaction.
 
-use std::time::Instant;
+mod cross_check;
 
+use std::{sync::Arc, time::Instant};
+
+use self::cross_check::{CrossCheck, Verdict, Vote};
 use crate::protocol::control::Measurement;
 
 /// Share of `step_alone` that each extra request is assumed to add to a step, until samples at
@@ -52,6 +58,12 @@ const PREFILL_PRIOR_TOKENS: f64 = 100.0;
 /// Prompt tokens per output token up to which a request's own prefill hardly distorts its step
 /// time.
 const SHORT_PROMPT_RATIO: f64 = 10.0;
+/// A request gives no sample if it waited for its client for more than one part in this many of its
+/// run time.
+const MAX_CLIENT_WAIT_PARTS: u64 = 10;
+/// An old sidecar does not count sequences. Output that is an exact multiple of a limit of at least
+/// this many tokens is taken to come from that many sequences.
+const MIN_LIMIT_TO_INFER_SEQUENCES: u32 = 8;
 
 /// A linear model of one engine's speed.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -110,6 +122,16 @@ pub struct SpeedLearner {
     last_sample_at: Option<Instant>,
     /// The speed that fits the samples, or `None` before the first sample.
     fitted: Option<Speed>,
+    cross_check: CrossCheck,
+}
+
+/// Where a client's sample comes from.
+#[derive(Debug, Clone, Copy)]
+pub struct Source<'a> {
+    /// The name of the request's API key.
+    pub key: &'a Arc<str>,
+    /// The mean speed of the worker's pool, if the learner is at a gateway.
+    pub pool_speed: Option<Speed>,
 }
 
 /// The weighted sums for a least-squares line, where `x` is the number of other requests that ran
@@ -163,6 +185,53 @@ impl SpeedLearner {
         typical.blend(measured, weight / (weight + TYPICAL_SPEED_WEIGHT))
     }
 
+    /// Learns from a client's completed request as [`Self::learn`] does, unless its timing may be
+    /// the client's own doing. An unusual request never shows a worker to be too slow.
+    pub fn learn_from(
+        &mut self,
+        source: Source,
+        sample: &Measurement,
+        cached_tokens: u32,
+        now: Instant,
+    ) -> Option<f64> {
+        if sample.client_wait_us > sample.ran_us / MAX_CLIENT_WAIT_PARTS {
+            return None;
+        }
+        let sample = of_one_sequence(sample);
+        let prefill_tokens = f64::from(sample.prompt_tokens.saturating_sub(cached_tokens));
+        let decode = self.decode_timing(&sample, prefill_tokens)?;
+        let speed = self.fitted.unwrap_or(Speed::ASSUMED);
+        let batch_factor = speed.step_time(sample.mean_batch_size.into()) / speed.step_alone;
+        let vote = Vote {
+            key: source.key.clone(),
+            step_alone: decode.seconds / f64::from(decode.steps) / batch_factor,
+            is_unusual: sample.is_unusual,
+            at: now,
+        };
+        let is_from_old_sidecar = sample.sequences == 0;
+        let tie_breaker = source.pool_speed.filter(|_| is_from_old_sidecar);
+        match self
+            .cross_check
+            .judge(&vote, tie_breaker.map(|speed| speed.step_alone))
+        {
+            Verdict::Reject => return None,
+            Verdict::AcceptStepTime => {
+                self.add_step(&sample, &decode, now);
+                self.fitted = Some(self.fit());
+                return None;
+            }
+            Verdict::Accept => {}
+            Verdict::StartOver => {
+                *self = Self {
+                    cross_check: std::mem::take(&mut self.cross_check),
+                    ..Self::default()
+                };
+            }
+        }
+        self.learn(&sample, cached_tokens, now)
+            .filter(|_| !sample.is_unusual)
+    }
+
     /// Learns from a completed request. `cached_tokens` is how much of its prompt was cached: the
     /// engine's own count (`sample.cached_tokens`) if it gave one, or else an estimate or 0.
     ///
@@ -170,24 +239,11 @@ impl SpeedLearner {
     /// of routing as too slow.
     pub fn learn(&mut self, sample: &Measurement, cached_tokens: u32, now: Instant) -> Option<f64> {
         let prefill_tokens = f64::from(sample.prompt_tokens.saturating_sub(cached_tokens));
-        let decode = self.decode_timing(sample, prefill_tokens);
-        if decode.steps == 0 || decode.seconds <= 0.0 || !sample.mean_batch_size.is_finite() {
-            return None;
-        }
-        self.decay(now);
-
+        let decode = self.decode_timing(sample, prefill_tokens)?;
+        self.add_step(sample, &decode, now);
         let steps = f64::from(decode.steps);
         let step_time = decode.seconds / steps;
-        let other_requests = (f64::from(sample.mean_batch_size) - 1.0).max(0.0);
-        // The prefill time of an unstreamed request is only an estimate. The larger its share of
-        // the run, the less the sample counts.
-        let certainty = if sample.first_output_us.is_some() {
-            1.0
-        } else {
-            decode.seconds / seconds(sample.ran_us)
-        };
-        let weight = (steps / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
-        self.step_sums.add(other_requests, step_time, weight);
+        let other_requests = other_requests_beside(sample);
 
         // The gateway estimates cached tokens from the prompt's bytes, and may be off by about a
         // tenth. That error would swamp a short uncached remainder, so an estimate is trusted only
@@ -212,8 +268,16 @@ impl SpeedLearner {
         (steps >= FULL_WEIGHT_TOKENS && excludes_prefill).then_some(step_time)
     }
 
+    /// Returns the part of a request's decoding that can be timed, or `None` if there is none.
+    fn decode_timing(&self, sample: &Measurement, prefill_tokens: f64) -> Option<DecodeTiming> {
+        let decode = self.without_prefill(sample, prefill_tokens);
+        let is_usable =
+            decode.steps > 0 && decode.seconds > 0.0 && sample.mean_batch_size.is_finite();
+        is_usable.then_some(decode)
+    }
+
     /// Separates a request's decode time from its prefill time, as well as the sample allows.
-    fn decode_timing(&self, sample: &Measurement, prefill_tokens: f64) -> DecodeTiming {
+    fn without_prefill(&self, sample: &Measurement, prefill_tokens: f64) -> DecodeTiming {
         let run_time = seconds(sample.ran_us);
         let Some(first_output_us) = sample.first_output_us else {
             // An unstreamed request does not show where its prefill ended. Subtract the expected
@@ -238,6 +302,25 @@ impl SpeedLearner {
             steps: sample.output_tokens.saturating_sub(1),
             seconds: run_time - seconds(first_output_us),
         }
+    }
+
+    /// Adds a request's step time to the sums from which the line is fitted.
+    fn add_step(&mut self, sample: &Measurement, decode: &DecodeTiming, now: Instant) {
+        self.decay(now);
+        // The prefill time of an unstreamed request is only an estimate. The larger its share of
+        // the run, the less the sample counts.
+        let certainty = if sample.first_output_us.is_some() {
+            1.0
+        } else {
+            decode.seconds / seconds(sample.ran_us)
+        };
+        let steps = f64::from(decode.steps);
+        let weight = (steps / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
+        self.step_sums.add(
+            other_requests_beside(sample),
+            decode.seconds / steps,
+            weight,
+        );
     }
 
     /// Adds one prefill to the decaying sums that give the prefill rate.
@@ -294,96 +377,31 @@ impl SpeedLearner {
     }
 }
 
+/// Returns the measurement of one of a request's sequences. They run side by side, so each step makes
+/// a token for every one of them.
+fn of_one_sequence(sample: &Measurement) -> Measurement {
+    let limit = sample.output_limit;
+    let is_multiple =
+        limit >= MIN_LIMIT_TO_INFER_SEQUENCES && sample.output_tokens.is_multiple_of(limit);
+    let sequences = match sample.sequences {
+        0 if is_multiple => (sample.output_tokens / limit).max(1),
+        count => count.max(1),
+    };
+    Measurement {
+        output_tokens: sample.output_tokens / sequences,
+        decode_only_tokens: sample.decode_only_tokens / sequences,
+        is_unusual: sample.is_unusual || sequences > 1,
+        ..*sample
+    }
+}
+
+fn other_requests_beside(sample: &Measurement) -> f64 {
+    (f64::from(sample.mean_batch_size) - 1.0).max(0.0)
+}
+
 fn seconds(micros: u64) -> f64 {
     micros as f64 / 1e6
 }
 
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    /// Returns the measurement of a streamed request on an engine whose real speed is `actual`.
-    fn sample(actual: Speed, batch: u8) -> Measurement {
-        let step_time = actual.step_time(batch.into());
-        let first_output = 1000.0 * actual.prefill_per_token + step_time;
-        Measurement {
-            prompt_tokens: 1000,
-            output_tokens: 101,
-            first_output_us: Some((first_output * 1e6) as u64),
-            ran_us: ((first_output + 100.0 * step_time) * 1e6) as u64,
-            mean_batch_size: batch.into(),
-            prefill_ran_alone: true,
-            ..Measurement::default()
-        }
-    }
-
-    #[track_caller]
-    fn assert_near(value: f64, expected: f64) {
-        assert!(
-            (value / expected - 1.0).abs() < 0.1,
-            "{value} is not within 10% of {expected}"
-        );
-    }
-
-    #[test]
-    fn the_learner_finds_the_step_time_its_slope_and_the_prefill_rate() {
-        let actual = Speed {
-            step_alone: 0.04,
-            step_per_extra_request: 0.006,
-            prefill_per_token: 0.001,
-        };
-        let mut learner = SpeedLearner::default();
-        let now = Instant::now();
-        for index in 0..64 {
-            learner.learn(&sample(actual, 1 + index % 16), 0, now);
-        }
-        let measured = learner.measured().unwrap();
-        assert_near(measured.step_alone, actual.step_alone);
-        assert_near(
-            measured.step_per_extra_request,
-            actual.step_per_extra_request,
-        );
-        assert_near(measured.prefill_per_token, actual.prefill_per_token);
-    }
-
-    #[test]
-    fn one_new_sample_outweighs_many_old_ones() {
-        let mut learner = SpeedLearner::default();
-        let now = Instant::now();
-        let slow = Speed {
-            step_alone: 0.1,
-            ..Speed::ASSUMED
-        };
-        for _ in 0..50 {
-            learner.learn(&sample(slow, 1), 0, now);
-        }
-        let much_later = now + Duration::from_secs(600);
-        learner.learn(&sample(Speed::ASSUMED, 1), 0, much_later);
-        assert_near(
-            learner.measured().unwrap().step_alone,
-            Speed::ASSUMED.step_alone,
-        );
-    }
-
-    #[test]
-    fn unusable_samples_are_ignored() {
-        let mut learner = SpeedLearner::default();
-        let good = sample(Speed::ASSUMED, 1);
-        for bad in [
-            Measurement {
-                output_tokens: 1,
-                ..good
-            },
-            Measurement { ran_us: 0, ..good },
-            Measurement {
-                mean_batch_size: f32::NAN,
-                ..good
-            },
-        ] {
-            learner.learn(&bad, 0, Instant::now());
-        }
-        assert_eq!(learner.measured(), None);
-    }
-}
+mod tests;
