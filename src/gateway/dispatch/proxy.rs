@@ -68,7 +68,10 @@ impl Dispatcher {
         let mut charge = self.charge_key(&request.slot).await?;
         let mut assignment = queue::wait_for_slot(endpoint, &request.slot, request_id).await?;
         charge.commit();
-        endpoint.retry_budget.lock().record_request(Instant::now());
+        endpoint
+            .retry_budget
+            .lock()
+            .record_request(&request.slot.info.key, Instant::now());
         if let Some(sender) = request.on_assigned.take() {
             let _ = sender.send(());
         }
@@ -106,7 +109,7 @@ impl Dispatcher {
                 let has_hung = status == StatusCode::GATEWAY_TIMEOUT;
                 let is_free = class == ErrorClass::Refusal || has_hung || is_unsent;
                 if !has_retry_left(endpoint, slot, unreached_workers)
-                    || !(is_free || pay_for_retry(endpoint, &worker).await)
+                    || !(is_free || pay_for_retry(endpoint, &slot.info.key, &worker).await)
                 {
                     return answer;
                 }
@@ -207,11 +210,11 @@ fn has_retry_left(endpoint: &Endpoint, request: &SlotRequest, unreached_workers:
         && endpoint.read_pool(|pool, _| pool.has_ready_worker_except(&request.tried))
 }
 
-/// Takes a retry from the endpoint's budget. If none is left, the retry is still allowed if the
+/// Takes a retry from the key's budget. If none is left, the retry is still allowed if the
 /// worker that has failed soon turns out to be lost.
-async fn pay_for_retry(endpoint: &Endpoint, failed_worker: &WorkerId) -> bool {
+async fn pay_for_retry(endpoint: &Endpoint, key: &Arc<str>, failed_worker: &WorkerId) -> bool {
     let budget = &endpoint.retry_budget;
-    if budget.lock().try_spend(Instant::now()) {
+    if budget.lock().try_spend(key, Instant::now()) {
         return true;
     }
     let verdict_due = Instant::now() + LOSS_VERDICT_WAIT;
@@ -221,11 +224,11 @@ async fn pay_for_retry(endpoint: &Endpoint, failed_worker: &WorkerId) -> bool {
             return true;
         }
         let now = Instant::now();
-        if budget.lock().is_survivor(failed_worker, now) {
+        if budget.lock().is_survivor(key, failed_worker, now) {
             break;
         }
         if now >= verdict_due {
-            budget.lock().record_survivor(failed_worker, now);
+            budget.lock().record_survivor(key, failed_worker, now);
             break;
         }
         sleep(TICK).await;

@@ -247,7 +247,7 @@ impl Endpoint {
     /// Describes this endpoint's waiting requests and its scaler for the other gateways.
     pub fn heartbeat(&self) -> EndpointHeartbeat {
         let (queued, request_count) =
-            self.read_pool(|pool, _| (pool.queue_depth(), pool.request_count()));
+            self.read_pool(|pool, _| (pool.waiting_demand(), pool.request_count()));
         self.scaling
             .heartbeat(queued, request_count, Instant::now())
     }

@@ -153,7 +153,9 @@ impl Vast {
                 self.indexes
                     .lock()
                     .record_answer(index, Answer::Wait(ticket_id));
-                endpoint.expect_retry(ticket_id, MAX_POLL_INTERVAL);
+                if endpoint.read_pool(|pool, _| pool.is_real_demand(&request)) {
+                    endpoint.expect_retry(ticket_id, MAX_POLL_INTERVAL);
+                }
             }
             Cause::OverLimit
                 if refusal
