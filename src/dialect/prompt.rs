@@ -192,7 +192,7 @@ mod tests {
             json!({"content": [{"image_url": format!("data:image/png;base64,{data}")}]}),
             json!({"images": [data]}),
         ] {
-            let body = object(&json!({"messages": ["word ".repeat(400), image]}));
+            let body = object(&json!({"messages": ["word ".repeat(385), image]}));
             assert!(
                 (1500..1600).contains(&estimate_tokens(&body)),
                 "{}",

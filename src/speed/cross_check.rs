@@ -5,9 +5,8 @@
 //! one. A sample is accepted only if it is within a factor of two of the median over the keys. A key
 //! has one vote, however many requests it sends. A worker that really changes does so for all keys.
 //!
-//! With an even number of keys there are two medians. The faster one counts, since a client can slow
-//! its own requests at will, and can speed them up only by several sequences, which workers mark. An
-//! old sidecar does not mark them, so there the one nearer to the pool's mean speed counts.
+//! With an even number of keys there are two medians. A client can make its requests look fast as
+//! well as slow, so the one that is nearer to the expected step time counts.
 //!
 //! *Unusual* samples, such as those of requests with a grammar, vote only if there have been no
 //! ordinary ones for ten minutes. A pool that gets no other requests still learns its speeds.
@@ -59,8 +58,8 @@ pub struct CrossCheck {
 
 impl CrossCheck {
     /// Records a sample's vote, and judges the sample. A tie between two medians goes to the one
-    /// that is nearer to `tie_breaker` if there is one, and else to the faster.
-    pub fn judge(&mut self, vote: &Vote, tie_breaker: Option<f64>) -> Verdict {
+    /// that is nearer to the `expected` step time.
+    pub fn judge(&mut self, vote: &Vote, expected: f64) -> Verdict {
         let age = |other: &Vote| vote.at.saturating_duration_since(other.at);
         self.votes.retain(|other| age(other) < ORDINARY_VOTE_LASTS);
         let has_ordinary = self.votes.iter().any(|other| !other.is_unusual);
@@ -83,7 +82,7 @@ impl CrossCheck {
             .iter()
             .filter(counts)
             .map(|other| other.step_alone);
-        let median = median(steps.collect(), tie_breaker);
+        let median = median(steps.collect(), expected);
         if median.is_some_and(|median| !agree(median, vote.step_alone)) {
             Verdict::Reject
         } else if is_outranked {
@@ -109,11 +108,11 @@ fn agree(first: f64, second: f64) -> bool {
     first <= second * TOLERANCE && second <= first * TOLERANCE
 }
 
-fn median(mut steps: Vec<f64>, tie_breaker: Option<f64>) -> Option<f64> {
+fn median(mut steps: Vec<f64>, expected: f64) -> Option<f64> {
     steps.sort_unstable_by(f64::total_cmp);
     let slower = *steps.get(steps.len() / 2)?;
     let faster = steps[(steps.len() - 1) / 2];
-    let prefers_slower = tie_breaker.is_some_and(|step| step > (faster * slower).sqrt());
+    let prefers_slower = expected > (faster * slower).sqrt();
     Some(if prefers_slower { slower } else { faster })
 }
 
@@ -123,24 +122,24 @@ mod tests {
 
     /// Judges samples in turn. Each is a key, a step time, whether it is unusual, and its verdict.
     #[track_caller]
-    fn assert_verdicts(tie_breaker: Option<f64>, samples: &[(&str, f64, bool, Verdict)]) {
+    fn assert_verdicts(expected: f64, samples: &[(&str, f64, bool, Verdict)]) {
         let mut check = CrossCheck::default();
         let at = Instant::now();
-        for (index, &(key, step_alone, is_unusual, expected)) in samples.iter().enumerate() {
+        for (index, &(key, step_alone, is_unusual, verdict)) in samples.iter().enumerate() {
             let vote = Vote {
                 key: key.into(),
                 step_alone,
                 is_unusual,
                 at,
             };
-            assert_eq!(check.judge(&vote, tie_breaker), expected, "sample {index}");
+            assert_eq!(check.judge(&vote, expected), verdict, "sample {index}");
         }
     }
 
     #[test]
     fn a_change_counts_once_most_keys_show_it() {
         assert_verdicts(
-            None,
+            20.0,
             &[
                 ("a", 20.0, false, Accept),
                 ("c", 200.0, false, Reject),
@@ -153,9 +152,9 @@ mod tests {
     }
 
     #[test]
-    fn the_pools_speed_breaks_a_tie_between_unmarked_samples() {
+    fn the_expected_step_time_breaks_a_tie() {
         assert_verdicts(
-            Some(30.0),
+            30.0,
             &[
                 ("a", 4.0, false, Accept),
                 ("b", 32.0, false, Accept),
@@ -167,7 +166,7 @@ mod tests {
     #[test]
     fn unusual_samples_count_only_as_far_as_ordinary_ones_agree() {
         assert_verdicts(
-            None,
+            20.0,
             &[
                 ("a", 200.0, true, Accept),
                 ("a", 20.0, false, StartOver),

@@ -208,12 +208,8 @@ impl SpeedLearner {
             is_unusual: sample.is_unusual,
             at: now,
         };
-        let is_from_old_sidecar = sample.sequences == 0;
-        let tie_breaker = source.pool_speed.filter(|_| is_from_old_sidecar);
-        match self
-            .cross_check
-            .judge(&vote, tie_breaker.map(|speed| speed.step_alone))
-        {
+        let expected = source.pool_speed.unwrap_or(speed);
+        match self.cross_check.judge(&vote, expected.step_alone) {
             Verdict::Reject => return None,
             Verdict::AcceptStepTime => {
                 self.add_step(&sample, &decode, now);
