@@ -15,6 +15,7 @@
 //! (90 − 10) / 100 = 0.8, so those 4 tickets and 16 waiting calls count as 16 requests.
 
 use std::{
+    hash::BuildHasher,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,7 +25,7 @@ use foldhash::HashMap;
 use super::{Pool, slot_request::SlotRequest};
 use crate::protocol::{
     control::{Outcome, Report},
-    ids::WorkerId,
+    ids::{TicketId, WorkerId},
 };
 
 /// Time in which a ticket's weight falls to 1/e. A count divided by this is a rate.
@@ -87,10 +88,15 @@ impl TicketUse {
 }
 
 impl<W> Pool<W> {
-    /// Tells whether a request's caller is known to bring real work, so that the scaler should count
-    /// on its return after a refusal.
-    pub fn is_real_demand(&self, request: &SlotRequest) -> bool {
-        request.info.is_proxied() || self.credit_of(&request.info.key) > 0.0
+    /// Returns the id under which the scaler counts a refused request as waiting. It is the same for
+    /// all calls of a key without credit, so that they count as one.
+    pub fn demand_id(&self, request: &SlotRequest) -> TicketId {
+        let info = &request.info;
+        if info.is_proxied() || self.credit_of(&info.key) > 0.0 {
+            info.ticket
+        } else {
+            TicketId(self.ticket_use.by_key.hasher().hash_one(&info.key).into())
+        }
     }
 
     /// Returns the number of requests in the gateway's queue that the scaler should count.

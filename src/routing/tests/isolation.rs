@@ -150,6 +150,11 @@ fn only_a_key_that_uses_its_tickets_is_demand_for_the_scaler() {
     assert_eq!(test.demand(), (4, 20));
     test.queue_calls("new", 20);
     assert_eq!(test.demand(), (4, 21));
+    for (key, counts_as_one) in [("app", false), ("new", true)] {
+        let calls = [test.request(key, 100), test.request(key, 100)];
+        let [first, second] = calls.map(|call| test.pool.demand_id(&call));
+        assert_eq!(first == second, counts_as_one);
+    }
 }
 
 #[test]
