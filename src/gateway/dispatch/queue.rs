@@ -183,10 +183,9 @@ fn refuse_for_lack_of_workers(endpoint: &Endpoint, request: &SlotRequest) -> Api
     if request.tried.is_empty()
         && let Some(ready_in) = endpoint.scaling.ready_in()
     {
-        if request.deadline - request.arrived >= MIN_WAIT_TO_COUNT_AS_DEMAND
-            && endpoint.read_pool(|pool, _| pool.is_real_demand(request))
-        {
-            endpoint.expect_retry(request.info.ticket, ready_in);
+        if request.deadline - request.arrived >= MIN_WAIT_TO_COUNT_AS_DEMAND {
+            let demand_id = endpoint.read_pool(|pool, _| pool.demand_id(request));
+            endpoint.expect_retry(demand_id, ready_in);
         }
         let message = format!("a worker for `{name}` is starting; try again in {ready_in:?}");
         return Cause::Starting.because(message).retry_after(ready_in);

@@ -150,12 +150,11 @@ impl Vast {
         };
         match refusal.cause {
             Cause::Starting | Cause::NoWorkers | Cause::NoRoom => {
+                let demand_id = endpoint.read_pool(|pool, _| pool.demand_id(&request));
                 self.indexes
                     .lock()
-                    .record_answer(index, Answer::Wait(ticket_id));
-                if endpoint.read_pool(|pool, _| pool.is_real_demand(&request)) {
-                    endpoint.expect_retry(ticket_id, MAX_POLL_INTERVAL);
-                }
+                    .record_answer(index, Answer::Wait(demand_id));
+                endpoint.expect_retry(demand_id, MAX_POLL_INTERVAL);
             }
             Cause::OverLimit
                 if refusal
