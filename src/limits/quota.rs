@@ -178,7 +178,10 @@ impl Quota {
         } else {
             u32::MAX
         };
-        let output = request.cost.min(max_output);
+        let output = request
+            .cost
+            .saturating_mul(request.sequences)
+            .min(max_output);
         request.prompt_tokens.saturating_add(output)
     }
 

@@ -128,10 +128,9 @@ fn max_spend(
     };
     let assumed = body.map_or(request.cost, |_| OUTPUT_WITHOUT_LIMIT);
     let per_sequence = limit.unwrap_or(assumed).min(MAX_HELD_OUTPUT);
-    let sequences = body.map_or(1, prompt::sequences);
     let spend = endpoint.max_spend(
         u64::from(request.prompt_tokens) * PROMPT_MARGIN,
-        u64::from(per_sequence) * u64::from(sequences),
+        u64::from(per_sequence) * u64::from(request.sequences),
     );
     if limit.is_some() {
         return spend;
