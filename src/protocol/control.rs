@@ -32,6 +32,11 @@ pub const JOIN_PATH: &str = "/workers/join";
 pub const CA_CERT_PATH: &str = "/ca.pem";
 /// The time between the reports of a worker on which nothing changes.
 pub const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// A gateway bills nothing from a report that it reads this long after the answer before it. The
+/// sidecar may have given up on that report, and have asked another gateway to bill its requests.
+pub const MAX_REPORT_AGE: Duration = Duration::from_secs(5);
+/// The most finished requests in one report, and also the most orphaned ones.
+pub const MAX_REPORTED_REQUESTS: usize = 8192;
 /// The most requests that one worker holds, even with unbounded slots. This bound keeps a report's
 /// list of them under [`MAX_REPORT_BYTES`].
 pub const MAX_OPEN_REQUESTS: u32 = 65_536;
@@ -126,6 +131,10 @@ pub struct JoinResponse {
     /// The certificate for the request's `public_key`, in PEM.
     #[serde(default)]
     pub certificate: Option<String>,
+    /// Whether the gateway bills a repeated orphaned request only once, and sets
+    /// [`ReportResponse::has_taken_orphans`].
+    #[serde(default)]
+    pub drops_repeats: bool,
     /// The settings that the sidecar starts with.
     #[serde(flatten)]
     pub config: SidecarConfig,
@@ -244,8 +253,7 @@ pub struct Report {
     pub is_fully_lent: bool,
     /// The requests that are running or waiting, apart from those of [`BENCHMARK`].
     pub open: Vec<OpenRequest>,
-    /// The finished requests that this gateway has not acknowledged, oldest first. A worker keeps
-    /// only the latest 8,192.
+    /// The finished requests that this gateway has not acknowledged, oldest first.
     pub finished: Vec<FinishedRequest>,
     /// The `version` of the [`SidecarConfig`] that the sidecar has from this gateway.
     #[serde(default)]
@@ -256,10 +264,13 @@ pub struct Report {
     #[serde(rename = "elsewhere")]
     pub other_gateways: GatewayView,
     /// Finished requests whose own gateway has gone. The gateway that gets this report records
-    /// their usage instead. They are sent only once, so a lost report loses them.
+    /// their usage instead. They are sent only once, unless [`JoinResponse::drops_repeats`] is set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "bequeathed")]
     pub orphaned: Vec<FinishedRequest>,
+    /// The `now_ms` of this gateway's latest answer to the sidecar. See [`MAX_REPORT_AGE`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_answer_ms: Option<u64>,
 }
 
 impl Report {
@@ -282,6 +293,7 @@ impl Report {
             config_version: 0,
             other_gateways: GatewayView::default(),
             orphaned: Vec::new(),
+            last_answer_ms: None,
         }
     }
 }
@@ -338,8 +350,8 @@ pub struct FinishedRequest {
     /// The name of the API key that the request counts against.
     pub key: Arc<str>,
     /// The id of the gateway that records the request's usage, or [`TRIAL`] or [`BENCHMARK`]. A
-    /// request that used the sidecar's static token has no ticket from a gateway, so this is empty,
-    /// except in reports to the first `--gateway`, which records it.
+    /// request that used the sidecar's static token has no ticket from a gateway, so the sidecar
+    /// names its first `--gateway`. For a request that is billed already, it names no real gateway.
     pub issuer: Arc<str>,
     /// How the request ended.
     pub outcome: Outcome,
@@ -457,6 +469,9 @@ pub struct Measurement {
 pub struct ReportResponse {
     /// The highest `number` of a finished request that the sidecar need not send again.
     pub acknowledged: u64,
+    /// Whether the sidecar need not send the report's orphaned requests again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_taken_orphans: bool,
     /// The gateway's clock, in Unix milliseconds.
     pub now_ms: u64,
     /// The worker's state, as the gateway sees it.
