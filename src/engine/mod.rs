@@ -264,11 +264,6 @@ impl EngineDriver {
         self.state.lock().journal.open_count()
     }
 
-    /// Tells whether any open request has a ticket from the gateway with this id.
-    pub fn has_open_from(&self, issuer: &str) -> bool {
-        self.state.lock().journal.has_open_from(issuer)
-    }
-
     /// Waits until no request is open.
     pub async fn wait_until_idle(&self) {
         let mut changes = self.changed.subscribe();

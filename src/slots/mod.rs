@@ -228,11 +228,6 @@ impl<W> Journal<W> {
         self.open.len()
     }
 
-    /// Tells whether any running or waiting request has this issuer.
-    pub fn has_open_from(&self, issuer: &str) -> bool {
-        self.open.values().any(|open| *open.entry.issuer == *issuer)
-    }
-
     /// Returns the number of requests that have a slot.
     pub fn running(&self) -> u32 {
         self.occupancy.running()

@@ -15,6 +15,7 @@ mod launch_tokens;
 mod local_driver;
 mod reachability;
 mod registry;
+mod report_checks;
 mod report_throttle;
 mod sidecar_config;
 mod sidecar_records;
