@@ -195,11 +195,13 @@ impl Links {
         self.get(url).is_some_and(|link| !link.is_permanent) || self.is_listed(url)
     }
 
-    /// Tells whether the gateway with this id is answering on any link.
-    pub fn is_gateway_answering(&self, gateway_id: &str) -> bool {
+    /// Tells whether the gateway with this id neither answers on any link, nor is listed by those
+    /// that do. That is also so once its URL leads to a gateway with another id.
+    pub fn has_gone(&self, gateway_id: &str) -> bool {
         self.0
-            .values()
-            .any(|link| link.is_answering() && link.gateway_id.as_deref() == Some(gateway_id))
+            .iter()
+            .filter(|(_, link)| link.gateway_id.as_deref() == Some(gateway_id))
+            .all(|(url, link)| !link.is_answering() && !self.is_listed(url))
     }
 
     /// Records the config that the gateway at `url` has sent.

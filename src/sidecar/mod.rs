@@ -3,22 +3,23 @@
 //! gateways.
 //!
 //! This file starts and stops it. `routes` serves the requests, `links` keeps what is known of each
-//! gateway, an `uplink` joins and reports to one gateway, and `supervisor` runs the engine if the
-//! sidecar was given its command.
+//! gateway, an `uplink` joins and reports to one gateway, `billing` sees to it that each request is
+//! billed once, and `supervisor` runs the engine if the sidecar was given its command.
 //!
 //! # Lock order
 //!
 //! The outer lock is the one inside the watch channel `Sidecar::links`. While it is held, a task
-//! may take one of the inner locks: the driver's, the ticket verifier's or the orphaned usage's. No
-//! inner lock is held while `links` is taken, and no lock is held across an `await`.
+//! may take one of the inner locks: the driver's, the ticket verifier's or the unbilled requests'.
+//! No inner lock is held while `links` is taken, and no lock is held across an `await`.
 
 mod benchmark;
+mod billing;
 mod links;
-mod orphaned_usage;
 mod routes;
 mod settings;
 mod supervisor;
 mod tls_key;
+mod unbilled;
 mod uplink;
 
 use std::{
@@ -27,10 +28,11 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::{links::Links, orphaned_usage::OrphanedUsage, tls_key::TlsKey, uplink::Uplink};
+use self::{links::Links, tls_key::TlsKey, unbilled::Unbilled, uplink::Uplink};
 pub use self::{
     settings::{BenchmarkTarget, CertificateSource, SidecarSettings},
     supervisor::{EngineCommand, TETHER, tether},
@@ -73,8 +75,8 @@ struct Sidecar {
     links: watch::Sender<Links>,
     /// The key that the gateway certifies, if the certificate comes from there.
     tls_key: Option<TlsKey>,
-    /// The finished requests of gateways that have gone, for another gateway to record.
-    orphaned_usage: OrphanedUsage,
+    /// The finished requests that no gateway has acknowledged billing.
+    unbilled: Mutex<Unbilled>,
     http: Client,
     /// Cancelled when the sidecar stops, which makes each uplink send its last report.
     leaving: CancellationToken,
@@ -146,7 +148,7 @@ impl Sidecar {
             clock: ForwardClock::unset(Instant::now()),
             links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
             tls_key,
-            orphaned_usage: OrphanedUsage::default(),
+            unbilled: Mutex::default(),
             http,
             leaving: CancellationToken::new(),
             stop_benchmark: stop.child_token(),
@@ -190,6 +192,11 @@ impl Sidecar {
             () = drained => {}
         }
 
+        self.driver.set_phase(DriverPhase::Closed);
+        tokio::select! {
+            result = &mut uplinks => return result,
+            () = self.wait_until_billed() => {}
+        }
         close_listener.cancel();
         self.leaving.cancel();
         let reply_grace = if self.driver.open_requests() > 0 {
@@ -201,6 +208,7 @@ impl Sidecar {
             timeout(SHUTDOWN_GRACE, uplinks),
             timeout(reply_grace, server)
         );
+        self.log_usage_left_behind();
         Ok(())
     }
 

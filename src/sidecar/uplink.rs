@@ -62,6 +62,8 @@ pub struct Uplink<'a> {
     reporter: Reporter,
     /// The gateway's response to the last join, or `None` if the uplink has to join.
     joined: Option<JoinResponse>,
+    /// The gateway's clock in its latest answer, in Unix milliseconds.
+    last_answer_ms: Option<u64>,
     /// When the uplink was made, or last tried to renew its certificate.
     last_renewal_at: Instant,
     consecutive_failures: u32,
@@ -79,6 +81,7 @@ impl<'a> Uplink<'a> {
             gateway,
             reporter: Reporter::new(sidecar.driver.clone()),
             joined: None,
+            last_answer_ms: None,
             last_renewal_at: Instant::now(),
             consecutive_failures: 0,
             clock_problem: None,
@@ -114,7 +117,9 @@ impl<'a> Uplink<'a> {
                 continue;
             };
             self.update_link(Link::record_failure);
-            if self.close_if_gateway_has_gone().await {
+            // The journal keeps only its latest requests, and a failed join has made no report.
+            self.sidecar.collect_unbilled(&self.reporter.report());
+            if self.close_if_gateway_has_gone() {
                 return Ok(());
             }
             let pause = self.handle_failure(error)?;
@@ -123,28 +128,15 @@ impl<'a> Uplink<'a> {
     }
 
     /// Removes the link if the other gateways no longer list this one, and tells whether it did.
-    /// Before it returns, the usage of that gateway's last tickets is collected for another to
-    /// record.
-    async fn close_if_gateway_has_gone(&mut self) -> bool {
-        let links = &self.sidecar.links;
+    fn close_if_gateway_has_gone(&self) -> bool {
         let gateway = &self.gateway;
-        let gateway_id = links
-            .borrow()
-            .get(gateway)
-            .and_then(|link| link.gateway_id.clone());
+        let links = &self.sidecar.links;
         let was_removed = links.send_if_modified(|links| links.remove_if_unlisted(gateway));
-        if !was_removed {
-            return false;
+        if was_removed {
+            tracing::info!(%gateway, "this gateway has gone");
+            self.refresh_trusted_keys();
         }
-        tracing::info!(%gateway, "this gateway has gone");
-        self.joined = None;
-        self.refresh_trusted_keys();
-        if let Some(gateway_id) = gateway_id {
-            self.sidecar
-                .collect_orphaned_usage(&gateway_id, &mut self.reporter)
-                .await;
-        }
-        true
+        was_removed
     }
 
     /// Logs a failed round, and returns the time from its start to the next try.
@@ -305,6 +297,12 @@ impl<'a> Uplink<'a> {
                 .map_err(|error| CallError::Unreachable(format!("{error:#}")))?;
         }
         self.sync_clock(joined.now_ms);
+        self.sidecar.unbilled.lock().record_join(
+            &joined.gateway,
+            joined.config.store_fingerprint,
+            joined.drops_repeats,
+            Instant::now(),
+        );
         self.update_link(|link| {
             link.secret_digest = Some(joined.secret.digest());
             link.gateway_id = Some(joined.gateway.clone());
@@ -354,9 +352,13 @@ impl<'a> Uplink<'a> {
         joined: &JoinResponse,
         mut report: Report,
     ) -> Result<ReportResponse, CallError> {
+        self.sidecar.collect_unbilled(&report);
         self.complete_report(&mut report, joined, &self.sidecar.links.borrow());
         let path = report_path(self.sidecar.id.as_str());
-        self.post(&path, &joined.secret, &report).await
+        let response: ReportResponse = self.post(&path, &joined.secret, &report).await?;
+        let unbilled = &mut self.sidecar.unbilled.lock();
+        unbilled.record_response(&joined.gateway, &report, &response, Instant::now());
+        Ok(response)
     }
 
     /// Adds to the driver's report what only the sidecar knows.
@@ -365,19 +367,20 @@ impl<'a> Uplink<'a> {
         let config = link.and_then(|link| link.config.as_ref());
         report.config_version = config.map_or(0, |config| config.version);
         report.other_gateways = links.view_of_others(&self.gateway);
-        // Orphaned usage (of requests whose own gateway has gone) is sent only once, so it goes
-        // only to a gateway that is likely to get it.
+
+        let mut unbilled = self.sidecar.unbilled.lock();
+        // A gateway applies a report that looks old to its pool, but bills nothing from it.
+        report.last_answer_ms = if unbilled.must_wait(&joined.gateway, Instant::now()) {
+            Some(0)
+        } else {
+            self.last_answer_ms
+        };
+        let static_issuer = self.sidecar.static_issuer(links);
+        unbilled.complete_finished(&joined.gateway, &mut report.finished, static_issuer);
+        // Orphans stay with the gateway that is first sent them, so it should be likely to get them.
         if link.is_some_and(Link::is_answering) {
-            report.orphaned = self.sidecar.orphaned_usage.take();
-        }
-        // A request with the static token has no issuer, so the first `--gateway` records its
-        // usage.
-        let first_url = self.sidecar.settings.gateways.first();
-        let first_gateway = first_url.and_then(|url| links.get(url)?.secret_digest);
-        for request in &mut report.finished {
-            if request.issuer.is_empty() && first_gateway == Some(joined.secret.digest()) {
-                request.issuer = joined.gateway.clone();
-            }
+            let has_gone = |gateway: &str| links.has_gone(gateway);
+            report.orphaned = unbilled.orphans_for(&joined.gateway, has_gone, Instant::now());
         }
     }
 
@@ -400,6 +403,7 @@ impl<'a> Uplink<'a> {
     /// The clock follows the fastest gateway and never goes back, so a slower gateway's tickets
     /// look older than they are. That is a problem once it takes more than half of their lifetime.
     fn sync_clock(&mut self, gateway_ms: u64) {
+        self.last_answer_ms = Some(gateway_ms);
         let own_ms = self.sidecar.clock.follow(gateway_ms, Instant::now());
         // The gateway read its clock up to one call's time ago.
         let lead = Duration::from_millis(own_ms - gateway_ms).saturating_sub(CALL_TIMEOUT);

@@ -2,16 +2,17 @@
 //!
 //! Each finished request gets a serial number, and is repeated in every report to a gateway until
 //! that gateway acknowledges the number. So a lost report loses nothing, unless over 8,192 finished
-//! requests pile up.
+//! requests pile up. A sidecar keeps those that are still to be billed for longer, in
+//! `sidecar::unbilled`.
 
 use std::collections::VecDeque;
 
 use super::{JournalEntry, RequestEnd};
-use crate::protocol::control::{FinishedRequest, Measurement};
+use crate::protocol::control::{FinishedRequest, MAX_REPORTED_REQUESTS, Measurement};
 
 /// Most finished requests that are kept. It bounds the memory while a gateway is away, at the cost
 /// of dropping the oldest requests.
-pub(super) const MAX_UNACKNOWLEDGED: usize = 8192;
+pub(super) const MAX_UNACKNOWLEDGED: usize = MAX_REPORTED_REQUESTS;
 
 /// Identifies one gateway that reads the worker's finished requests.
 #[derive(Debug, Clone, Copy)]

@@ -10,6 +10,7 @@ use super::{
     launch_tokens::{LAUNCH_TOKEN_PREFIX, LaunchTokens},
     reachability,
     registry::{Insertion, Registry},
+    report_checks,
     report_throttle::ReportThrottle,
     sidecar_config::SidecarConfigs,
 };
@@ -126,6 +127,7 @@ impl Sidecars {
             url: worker.spec.url.clone(),
             now_ms: self.signing_keys.now_ms(),
             certificate,
+            drops_repeats: true,
             config: self.configs.current(&worker.endpoint),
         })
     }
@@ -148,13 +150,18 @@ impl Sidecars {
     pub fn report(
         &self,
         worker: &Arc<WorkerHandle>,
-        report: Report,
+        mut report: Report,
     ) -> Result<ReportResponse, ApiError> {
         self.throttle.count_report();
+        report_checks::limit(&mut report);
+        let report = Arc::new(report);
         let endpoint = &worker.endpoint;
         let config_version = report.config_version;
+        // A handover may begin or be undone meanwhile, so this is asked before and after.
+        let takes_orphans = || !report.orphaned.is_empty() && self.may_bill(endpoint, &report);
+        let took_orphans_before = takes_orphans();
         let feedback = self
-            .apply_and_publish(worker, Arc::new(report))
+            .apply_and_publish(worker, report.clone())
             .ok_or_else(unknown_worker)?;
         // After a handover, the config that counts is the successor's.
         let config = self
@@ -163,6 +170,7 @@ impl Sidecars {
             .filter(|_| endpoint.bills_sidecars());
         Ok(ReportResponse {
             acknowledged: feedback.acknowledged,
+            has_taken_orphans: took_orphans_before && takes_orphans(),
             now_ms: self.signing_keys.now_ms(),
             condition: feedback.condition,
             reserved: feedback.reserved,
@@ -199,7 +207,9 @@ impl Sidecars {
         let delay = (self.applied_reports.receiver_count() > 0).then_some(CHARGE_DELAY);
         // A request is acknowledged only once it is billed, which a process that has handed over
         // leaves to its successor.
-        if let Some(billed) =
+        if report_checks::is_stale(report, self.signing_keys.now_ms()) {
+            feedback.acknowledged = 0;
+        } else if let Some(billed) =
             endpoint.bill_report(&session.billing_name, worker.spec.price, report, delay)
         {
             feedback.acknowledged = feedback.acknowledged.min(billed);
@@ -208,6 +218,11 @@ impl Sidecars {
             self.registry.remove(&worker.spec.id, "it has left");
         }
         Some(feedback)
+    }
+
+    /// Tells whether this process would bill a report's requests at this moment.
+    fn may_bill(&self, endpoint: &Endpoint, report: &Report) -> bool {
+        endpoint.bills_sidecars() && !report_checks::is_stale(report, self.signing_keys.now_ms())
     }
 
     /// Finds the endpoint that a sidecar asks to join, if `token` is good for that endpoint.
