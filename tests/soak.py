@@ -9,7 +9,8 @@ The first half of the run lets bounded buffers fill. A figure then counts as lev
 the last quarter is no higher than the third, apart from some slack. Memory is compared
 by its mean. Counts swing with the load, so they are compared by their minimum, which a
 leak would lift. Once everything is at rest, descriptors, threads and tasks have to be
-back where they started, again with some slack.
+back where they started, again with some slack. The keys' usage has to be right too, as
+soak_books.py describes.
 """
 
 import contextlib
@@ -22,12 +23,13 @@ import time
 from collections.abc import Iterator
 
 from harness.client import call
-from harness.gateway import API_KEY
+from harness.gateway import API_KEY, secret_of
 from harness.processes import Process, Server
 from harness.procfs import descriptor_count, resident_megabytes, thread_count
 from harness.tables import TargetTable
 from harness.testbed import Testbed, bare_engine_table, simulated_engine_command
 from harness.wait import comes_true
+from soak_books import SoakBooks, work_of
 
 DEFAULT_MINUTES = 20
 CYCLE_SECONDS = 30
@@ -36,7 +38,8 @@ PERMANENT_WORKERS = 2
 # A step is the simulated engine's time for each token. The permanent workers are faster
 # than the temporary ones, so that they get most prompts. Otherwise the gateway's record
 # of cached prompts would not fill, since a worker that leaves takes its part with it.
-PERMANENT_STEP = "20ms"
+PERMANENT_STEP_MS = 20
+PERMANENT_STEP = f"{PERMANENT_STEP_MS}ms"
 TEMPORARY_STEP = "30ms"
 ENGINE_FLAGS = """
     --api openai --tokens-per-event 4
@@ -46,16 +49,19 @@ ENGINE_FLAGS = """
 # Most of these clients leave in mid-stream. A few finish, because `usher load` gives up
 # if no request succeeds.
 IMPATIENT = "--rate 2 --input-tokens 50 --max-tokens lognormal:4,1.2 --timeout 300ms"
-PROXY_LOADS = [
+# The flags of each load, by the name of its API key.
+PROXY_LOADS = {
     # These long prompts fill the record of cached prompts in about 9,000 requests.
-    "--rate 40 --input-tokens 3000 --max-tokens 8",
-    IMPATIENT,
-]
-TICKET_LOADS = [
-    "--rate 10 --input-tokens 50 --max-tokens 8",
-    "--rate 2 --input-tokens 50 --max-tokens 8 --no-stream --ticket-form flat",
-    IMPATIENT,
-]
+    "proxy": "--rate 40 --input-tokens 3000 --max-tokens 8",
+    "proxy-impatient": IMPATIENT,
+}
+TICKET_LOADS = {
+    "tickets": "--rate 10 --input-tokens 50 --max-tokens 8",
+    "tickets-plain": (
+        "--rate 2 --input-tokens 50 --max-tokens 8 --no-stream --ticket-form flat"
+    ),
+    "tickets-impatient": IMPATIENT,
+}
 # This burst makes the endpoint `elastic` launch workers, which it then retires.
 ELASTIC_LOAD = "--rate 55 --duration 15s --input-tokens 20 --max-tokens 4"
 # At rest, a count may be this far above its value at the start.
@@ -68,6 +74,8 @@ Sample = dict[str, float]
 class Soak:
     def __init__(self, testbed: Testbed) -> None:
         self.testbed = testbed
+        self.books = SoakBooks(testbed.folder, PERMANENT_STEP_MS)
+        self.engines: list[Server] = []
         self.permanent_bare_engine = self.start_engine(PERMANENT_STEP)
         self.temporary_bare_engine = self.start_engine(TEMPORARY_STEP)
         self.write_config([self.permanent_bare_engine])
@@ -80,20 +88,24 @@ class Soak:
         self.gateway.wait_for_workers(PERMANENT_WORKERS)
 
     def start_engine(self, step: str, *flags: str) -> Server:
-        return self.testbed.start_engine(*ENGINE_FLAGS, "--step", step, *flags)
+        self.engines.append(
+            self.testbed.start_engine(*ENGINE_FLAGS, "--step", step, *flags)
+        )
+        return self.engines[-1]
 
     def start_sidecar(self, engine: Server, *flags: str) -> Server:
         gateway_url = self.gateway.url
         return self.testbed.start_sidecar(gateway_url, engine.url, "--slots=16", *flags)
 
-    def start_load(self, target: list[str], flags: str) -> Process:
-        return self.testbed.start_load(*target, "--threads=1", *flags.split())
+    def start_load(self, key: str, target: list[str], flags: str) -> Process:
+        record = f"--per-request={self.books.new_file(key)}"
+        return self.testbed.start_load(*target, "--threads=1", record, *flags.split())
 
     def write_config(self, bare_engines: list[Server]) -> None:
         tables = [
             bare_engine_table(engine.url, "slots = 16") for engine in bare_engines
         ]
-        self.testbed.write_config(f"""
+        rest = f"""
             {"".join(tables)}
             [[endpoints]]
             name = "elastic"
@@ -108,7 +120,9 @@ class Soak:
             price = 1
             slots = 4
             max_workers = 2
-        """)
+        """
+        keys = [*PROXY_LOADS, *TICKET_LOADS, "elastic"]
+        self.testbed.write_config(rest, more_keys=keys)
 
     def reload(self, bare_engines: list[Server]) -> None:
         self.write_config(bare_engines)
@@ -117,7 +131,8 @@ class Soak:
     def cycle(self) -> Iterator[int]:
         """Plays one cycle. Each `yield` waits until that second of the cycle."""
         faults_url = f"{self.temporary_bare_engine.url}/sim/faults"
-        burst = self.start_load(self.gateway.proxy_flags("elastic"), ELASTIC_LOAD)
+        target = self.gateway.proxy_flags("elastic", secret_of("elastic"))
+        burst = self.start_load("elastic", target, ELASTIC_LOAD)
         leaving_sidecar = self.start_sidecar(self.engine_of_leaving_sidecar)
         yield 3
         killed_sidecar = self.start_sidecar(self.engine_of_killed_sidecar, "--relay")
@@ -129,12 +144,16 @@ class Soak:
         call(faults_url, {"cut_after": 4})
         yield 15
         call(faults_url, {})
+        yield 19
+        # Requests take under 0.5 s, so these include all that ended in the last 0.5 s.
+        earlier_work = work_of(self.engine_of_killed_sidecar)
         yield 20
         killed_sidecar.process.kill_group()
+        self.books.unreported += work_of(self.engine_of_killed_sidecar) - earlier_work
         yield 23
         self.reload([self.permanent_bare_engine])
         yield CYCLE_SECONDS
-        burst.kill_group()
+        end_load(burst)
         leaving_sidecar.process.kill_group()
 
     def send_bad_requests(self) -> None:
@@ -173,10 +192,12 @@ class Soak:
         """Runs the cycles under load, and returns a sample for each second."""
         duration = f" --duration {(cycles + 1) * CYCLE_SECONDS}s"
         loads = []
-        for flags in PROXY_LOADS:
-            loads.append(self.start_load(self.gateway.proxy_flags(), flags + duration))
-        for flags in TICKET_LOADS:
-            loads.append(self.start_load(self.gateway.ticket_flags(), flags + duration))
+        for key, flags in PROXY_LOADS.items():
+            target = self.gateway.proxy_flags(key=secret_of(key))
+            loads.append(self.start_load(key, target, flags + duration))
+        for key, flags in TICKET_LOADS.items():
+            target = self.gateway.ticket_flags(key=secret_of(key))
+            loads.append(self.start_load(key, target, flags + duration))
 
         samples: list[Sample] = []
         start = time.monotonic()
@@ -190,7 +211,7 @@ class Soak:
                 if any(load.poll() is not None for load in loads):
                     raise RuntimeError("a load has ended early")
         for load in loads:
-            load.kill_group()
+            end_load(load)
         return samples
 
     def count_leftovers(self) -> int:
@@ -201,6 +222,12 @@ class Soak:
         in_metrics = set(re.findall(r'worker="(.*?)"', "".join(self.gateway.metrics())))
         only_in_metrics = in_metrics - {worker["id"] for worker in workers}
         return open_requests + extra_workers + len(only_in_metrics)
+
+
+def end_load(load: Process) -> None:
+    """Interrupts `usher load`, and waits until it has written its results."""
+    load.send_signal(signal.SIGINT)
+    load.wait(60)
 
 
 def judge_figure(
@@ -276,7 +303,9 @@ def main() -> None:
             judge_figure(figures, name, values, before[name], after[name])
         print()
         work = judge_work(soak, cycles)
-    if figures.has_missed or work.has_missed:
+        print()
+        books = soak.books.judge(soak.gateway, soak.engines)
+    if figures.has_missed or work.has_missed or books.has_missed:
         sys.exit(1)
 
 

@@ -3,7 +3,7 @@
 No ticket may be used twice, and no answer may be silently cut or reach the wrong
 caller. A proxied request has to succeed unless its own gateway is hit. The gateways'
 counts of open requests have to return to zero, no process may be orphaned, and the pool
-has to serve again.
+has to serve again. Each request has to be billed once, with the engine's own counts.
 
 The drills need Linux and libfaketime, and PostgreSQL for two gateways. The seed fixes
 the faults, but not their timing.
@@ -93,6 +93,11 @@ def print_summary(all_results: list[Results]) -> None:
         print_row(kind, *(counts[kind, verdict] for verdict in Verdict))
     repeated = sum(results.repeated_requests for results in all_results)
     print(f"\n{repeated} proxied requests were resumed or run again\n")
+    books = sum((results.books for results in all_results), Counter[str]())
+    print_heading("the books", "count")
+    for name, count in sorted(books.items()):
+        print_row(name, count)
+    print()
 
 
 def main() -> None:

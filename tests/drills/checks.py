@@ -2,16 +2,16 @@
 
 A check is a generator that yields a sentence for each problem that it still finds.
 
-A nonce is the unique word that identifies a request in the engines' record, a file with
-a line for each request that an engine began. A launch is a worker that a gateway has
-started itself.
+A nonce is the unique word that identifies a request in the engines' record. A launch is
+a worker that a gateway has started itself.
 """
 
 import contextlib
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from books import Books
+from engine_record import EngineRecord
 from harness.client import call
 from harness.wait import comes_true
 from pool import WORKER_COUNTS, Pool, has_ended
@@ -21,6 +21,9 @@ from traffic import Traffic
 # This is long because usher doubles its pause before it tries or starts a worker again
 # when one fault follows another.
 RECOVERY_SECONDS = 120
+# A sidecar gives a lost gateway's requests to another after 10 s, and holds that
+# gateway's own billing back for 5 s more if it returns.
+BILLING_SECONDS = 25
 MAX_PROBLEMS_SHOWN = 20
 # usher's own requests, such as its trials, start with other words.
 CLIENTS_NONCE = re.compile(r"n\d+")
@@ -56,11 +59,8 @@ class Checks:
     def __init__(self, pool: Pool, traffic: Traffic) -> None:
         self.pool = pool
         self.traffic = traffic
-        self.engine_record = pool.engine_record.open()
-        # The engines that began each request, as NAME:PORT, by the request's nonce.
-        self.runs: dict[str, list[str]] = defaultdict(list)
-        # The nonces of the ticketed requests that ran more than once.
-        self.run_twice: set[str] = set()
+        self.record = EngineRecord(pool.engine_record)
+        self.books = Books(pool, traffic, self.record)
 
     def require_recovery(self) -> None:
         """Waits until every worker is ready at every gateway, and serves again.
@@ -83,6 +83,14 @@ class Checks:
         # Requests that a fault held up have reached the engines' record by now.
         require(self.safety_violations)
         require_eventually(self.not_ready)
+
+    def require_true_books(self, tests_itself: bool = False) -> None:
+        """Checks the usage, once the pool is at rest, and starts the next round's."""
+        self.books.add_round()
+        require_eventually(self.books.errors, BILLING_SECONDS)
+        if tests_itself:
+            require(self.books.unnoticed_errors)
+        self.books.close_round()
 
     def not_ready(self) -> Iterator[str]:
         """Finds unready gateways and workers. A server that has exited raises."""
@@ -111,39 +119,26 @@ class Checks:
     def not_serving(self, serving_engines: set[str]) -> Iterator[str]:
         """Sends a burst, and adds the engines that answer it to `serving_engines`."""
         verdicts = self.traffic.fill_every_slot()
-        self.read_engine_record()
         for nonce, verdict in verdicts.items():
             if verdict == Verdict.WHOLE:
-                serving_engines.add(self.runs[nonce][-1])
+                serving_engines.add(self.record.engines_of(nonce)[-1])
             else:
                 yield f"the pool has not recovered: request {nonce} was {verdict.value}"
         if len(serving_engines) < sum(WORKER_COUNTS.values()):
             yield f"the pool has not recovered: only {sorted(serving_engines)} serve"
 
-    def read_engine_record(self) -> None:
-        """Reads the lines that the engines have added since the last call."""
-        for line in self.engine_record.readlines():
-            nonce, engine = line.split()
-            self.runs[nonce].append(engine)
-            # Only the proxy may try a request again.
-            if len(self.runs[nonce]) > 1 and nonce in self.traffic.ticketed_nonces:
-                self.run_twice.add(nonce)
-
-    def runs_of(self, nonce: str) -> list[str]:
-        """Returns the engines that have begun a request so far, as NAME:PORT."""
-        self.read_engine_record()
-        return self.runs[nonce].copy()
-
     def count_repeated_requests(self) -> int:
         """Counts the clients' requests that were resumed, or run again."""
-        nonces = filter(CLIENTS_NONCE.fullmatch, self.runs)
-        return sum(len(self.runs[nonce]) > 1 for nonce in nonces)
+        nonces = filter(CLIENTS_NONCE.fullmatch, self.record.runs)
+        return sum(len(self.record.runs[nonce]) > 1 for nonce in nonces)
 
     def safety_violations(self) -> Iterator[str]:
         """Finds what must never happen: a reused ticket, a bad answer or a panic."""
-        self.read_engine_record()
-        for nonce in sorted(self.run_twice):
-            yield f"one ticket ran {nonce} on {self.runs[nonce]}"
+        self.record.read()
+        # Only the proxy may try a request again.
+        for nonce in sorted(self.traffic.ticketed_nonces):
+            if len(self.record.runs[nonce]) > 1:
+                yield f"one ticket ran {nonce} on {self.record.engines_of(nonce)}"
         yield from self.traffic.violations
         folder = self.pool.folder
         for log in [*folder.glob("*.log"), *folder.glob("*.logs/*")]:

@@ -4,9 +4,11 @@
 
 The first word of a prompt is the request's nonce, which no other request has. If the
 second word is "unframed", a stream is sent without chunked encoding. The tokens are
-"NONCE.0;", "NONCE.1;" and so on. The engine adds a line to the file RECORD for each
-request that it begins. It shares no code with usher, so its record is independent
-evidence.
+"NONCE.0;", "NONCE.1;" and so on. The engine adds two lines to the file RECORD for each
+request. It shares no code with usher, so its record is independent evidence.
+
+    begin ID NONCE NAME:PORT PROMPT_TOKENS
+    end ID OUTPUT_TOKENS MONOTONIC_SECONDS
 
 It can continue an answer. That is the text after the first ";" of a completion's
 prompt, or a chat's last message with `continue_final_message`.
@@ -22,6 +24,7 @@ import os
 import re
 import select
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -112,6 +115,8 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: Engine
+    # The number of tokens that the present request has made.
+    output_tokens = 0
 
     def handle(self) -> None:
         # Broken connections are what the drills are about, and need no traceback.
@@ -141,7 +146,9 @@ class Handler(BaseHTTPRequestHandler):
         job = Job.read(job_id, json.loads(body))
         nonce, *other_words = job.prompt.split()
         engine = f"{self.server.name}:{self.server.server_port}"
-        self.server.record.write(f"{nonce} {engine}\n".encode())
+        prompt_tokens = job.usage()["prompt_tokens"]
+        self.write_record("begin", job_id, nonce, engine, prompt_tokens)
+        self.output_tokens = 0
         self.server.running.add(self)
         try:
             first = count_tokens(job.earlier_output)
@@ -152,7 +159,11 @@ class Handler(BaseHTTPRequestHandler):
             else:
                 self.send_json(200, job.whole_reply("".join(tokens)))
         finally:
+            self.write_record("end", job_id, self.output_tokens, time.monotonic())
             self.server.running.discard(self)
+
+    def write_record(self, *words: object) -> None:
+        self.server.record.write(f"{' '.join(map(str, words))}\n".encode())
 
     def generate(self, nonce: str, indexes: range) -> Iterator[str]:
         """Yields a token every TOKEN_SECONDS, and raises if the client hangs up."""
@@ -161,6 +172,7 @@ class Handler(BaseHTTPRequestHandler):
             readable, _, _ = select.select([self.connection], [], [], TOKEN_SECONDS)
             if readable:
                 raise ConnectionAbortedError
+            self.output_tokens += 1
             yield f"{nonce}.{index};"
 
     def send_json(self, status: int, document: object) -> None:

@@ -43,6 +43,7 @@ class Faults:
         self.checks = checks
         self.pool: Pool = checks.pool
         self.traffic = checks.traffic
+        self.books = checks.books
         self.rng = random.Random(seed)
         self.upgrades = Upgrades(self.pool, self.traffic, self.rng)
 
@@ -68,8 +69,14 @@ class Faults:
             excuses.lost_gateways.add(component.name)
         else:
             excuses.stopping_gateways.add(component.name)
+        # A gateway or a sidecar that gets SIGTERM finishes its requests.
+        if number == signal.SIGKILL or "engine" in component.name:
+            self.books.may_break_requests = True
+        sent_at = time.monotonic()
         send_signal(component.pid, number)
         self.wait_until_ended(component)
+        if number == signal.SIGKILL:
+            self.books.record_kill(component.name, sent_at)
         if not component.server:
             return component.name
         time.sleep(down_seconds)
@@ -101,23 +108,23 @@ class Faults:
             )
         engines = {engine.port: engine for engine in self.pool.components("engine")}
         victim = self.rng.choice(list(streams))
-        [run] = eventually(lambda: self.checks.runs_of(victim), interval=0.01)
+        [run] = eventually(lambda: self.checks.record.engines_of(victim), interval=0.01)
         time.sleep(self.rng.uniform(0.1, 0.8))
         description = self.end_and_restart(engines[port_of(run)], signal.SIGKILL)
         for stream in streams.values():
             stream.result()
-        if len(self.checks.runs_of(victim)) < 2:
+        if len(self.checks.record.engines_of(victim)) < 2:
             raise Violation(f"{victim} was not resumed on another engine")
         return description
 
     def kill_while_starting(self) -> str:
         """Kills a sidecar that has only just forked to start its engine."""
         sidecar = self.pool.servers["relayed-sidecar"]
-        kill_and_wait(sidecar)
+        self.kill_and_wait(sidecar)
         time.sleep(0.5)
         sidecar.start()
         eventually(lambda: len(process_tree(sidecar.process.pid)) > 1, interval=0)
-        kill_and_wait(sidecar)
+        self.kill_and_wait(sidecar)
         # An orphaned engine gets time to take its port. If the next engine took the
         # port first, the orphan would exit without being noticed.
         time.sleep(1.5)
@@ -128,6 +135,7 @@ class Faults:
         component = self.choose_component(role)
         seconds = self.choose_outage_seconds(role)
         self.traffic.excuses.lost_gateways.add(component.name)
+        self.books.may_break_requests = True
         send_signal(component.pid, signal.SIGSTOP)
         time.sleep(seconds)
         send_signal(component.pid, signal.SIGCONT)
@@ -148,6 +156,7 @@ class Faults:
         seconds = self.choose_outage_seconds(role)
         forwarder = self.pool.forwarders[name]
         self.traffic.excuses.lost_gateways.add(name)
+        self.books.may_break_requests = True
         if method == "stall":
             forwarder.stall()
             time.sleep(seconds)
@@ -197,7 +206,7 @@ class Faults:
         set_clocks(gateways, start + step)
         set_clocks(gateways, start)
         for gateway in self.pool.gateways.values():
-            kill_and_wait(gateway)
+            self.kill_and_wait(gateway)
         for gateway in self.pool.gateways.values():
             gateway.start()
 
@@ -222,11 +231,13 @@ class Faults:
             if not any(address in url for url in complaining_urls):
                 yield f"{name} does not say that the gateway's clock is behind"
 
-
-def kill_and_wait(server: Server) -> None:
-    """Kills only the server's own process. Its children have to end by themselves."""
-    server.process.kill()
-    eventually(lambda: has_ended(server), interval=0.002)
+    def kill_and_wait(self, server: Server) -> None:
+        """Kills only the server's own process. Its children must end by themselves."""
+        self.books.may_break_requests = True
+        sent_at = time.monotonic()
+        server.process.kill()
+        eventually(lambda: has_ended(server), interval=0.002)
+        self.books.record_kill(server.name, sent_at)
 
 
 def set_clocks(components: list[Component], offset_seconds: int) -> None:

@@ -27,6 +27,10 @@ from harness.testbed import Testbed
 # The number of workers, by endpoint.
 WORKER_COUNTS = {"own": 3, "launched": 2}
 SLOTS = 3
+# The names of the API keys that requests take turns with.
+KEYS = [f"key-{number}" for number in range(500)]
+# The keys for a rollout, in which usher compares each key's requests on both versions.
+ROLLOUT_KEYS = {"stays": "rollout-stays", "leaves": "rollout-leaves"}
 # The version of echo_engine.py with which every engine starts.
 FIRST_VERSION = "good-0"
 ECHO_ENGINE = Path(__file__).resolve().with_name("echo_engine.py")
@@ -65,7 +69,7 @@ class Pool:
     def __init__(self, testbed: Testbed) -> None:
         self.testbed = testbed
         self.folder = testbed.folder
-        # Every engine adds a line to this file for each request that it begins.
+        # Every engine records in this file each request that it begins and ends.
         self.engine_record = self.folder / "record"
         self.engine_record.touch()
         # These dicts are keyed by a server's name. `servers` includes the gateways, and
@@ -183,6 +187,7 @@ class Pool:
             tables,
             top=f'state = "{self.state}"',
             first_endpoint=f'name = "own"\njoin_token = "{JOIN_TOKEN}"',
+            more_keys=[*KEYS, *ROLLOUT_KEYS.values()],
         )
 
     def statuses(self) -> dict[str, Any]:

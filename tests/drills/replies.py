@@ -36,8 +36,6 @@ class Verdict(enum.Enum):
 
 # No fault excuses these verdicts.
 VIOLATIONS = {Verdict.CUT, Verdict.WRONG, Verdict.SEAMED, Verdict.HUNG}
-# The number of tokens in every prompt, as the engine counts them.
-PROMPT_TOKENS = 3
 
 
 class Api(enum.Enum):
@@ -58,10 +56,16 @@ class Request:
     api: Api = Api.COMPLETIONS
     # Whether the engine streams without chunked encoding, and closes at the end.
     unframed: bool = False
-    # The number of bytes by which the prompt is made longer.
+    # The number of words, of four bytes each, by which the prompt is made longer.
     padding: int = 0
     # Whether the client hangs up after the first piece of the answer.
     abandon: bool = False
+    # The seconds after which the client hangs up if no answer has begun.
+    patience: float | None = None
+
+    def prompt_tokens(self) -> int:
+        """Returns the length of the prompt, as the engine counts it."""
+        return 3 + self.padding
 
     def path(self) -> str:
         if self.api == Api.CHAT:
@@ -72,7 +76,7 @@ class Request:
 
     def body(self) -> dict[str, object]:
         framing = "unframed" if self.unframed else "framed"
-        prompt = f"{self.nonce} {framing} {'x' * self.padding};"
+        prompt = f"{self.nonce} {framing} {'pad ' * self.padding};"
         if self.api == Api.TGI:
             return {"inputs": prompt, "parameters": {"max_new_tokens": self.tokens}}
         body = {"model": self.endpoint, "max_tokens": self.tokens}
@@ -107,8 +111,9 @@ class Connections(threading.local):
         self.idle: dict[str, http.client.HTTPConnection] = {}
 
     def post(
-        self, url: str, body: object, bearer: str = "", abandon: bool = False
+        self, url: str, body: object, bearer: str = "", request: Request | None = None
     ) -> Reply:
+        """Sends `body`, and hangs up early if `request` says so."""
         parts = urlsplit(url)
         connection = self.take(parts.netloc)
         headers = {"content-type": "application/json"}
@@ -117,11 +122,14 @@ class Connections(threading.local):
         reply = Reply()
         try:
             connection.request("POST", parts.path, json.dumps(body).encode(), headers)
+            patience = request and request.patience
+            if patience and not has_input(connection, patience):
+                raise ClientHungUp
             response = connection.getresponse()
             reply.status = response.status
             while piece := response.read1():
                 reply.body += piece
-                if abandon:
+                if request and request.abandon:
                     raise ClientHungUp
             # `read1` does not complain about a body that is shorter than announced.
             if response.length:
@@ -135,7 +143,7 @@ class Connections(threading.local):
 
     def take(self, address: str) -> http.client.HTTPConnection:
         connection = self.idle.pop(address, None)
-        if connection and is_reusable(connection):
+        if connection and not has_input(connection):
             return connection
         return http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
 
@@ -145,12 +153,12 @@ class Connections(threading.local):
             self.idle.pop(old_address).close()
 
 
-def is_reusable(connection: http.client.HTTPConnection) -> bool:
-    """Returns False if the server has closed the idle connection or written to it."""
+def has_input(connection: http.client.HTTPConnection, seconds: float = 0) -> bool:
+    """Returns whether the server closes the connection or writes to it in that time."""
     poll = select.poll()
     if connection.sock:
         poll.register(connection.sock, select.POLLIN)
-    return not poll.poll(0)
+    return bool(poll.poll(seconds * 1000))
 
 
 @dataclass
@@ -174,6 +182,8 @@ def judge(request: Request, reply: Reply) -> Verdict:
     """
     if isinstance(reply.error, TimeoutError):
         return Verdict.HUNG
+    if reply.status == 0 and isinstance(reply.error, ClientHungUp):
+        return Verdict.ABANDONED
     if reply.status != 200:
         return Verdict.REFUSED
     expected = "".join(f"{request.nonce}.{index};" for index in range(request.tokens))
@@ -193,6 +203,14 @@ def judge(request: Request, reply: Reply) -> Verdict:
     return Verdict.SEAMED if has_seam(request, answer) else Verdict.WHOLE
 
 
+def count_received_tokens(request: Request, reply: Reply) -> int:
+    """Counts the tokens in a reply that `judge` has found no violation in."""
+    read_answer = read_stream if request.stream else read_plain
+    if reply.status != 200:
+        return 0
+    return read_answer(request, reply.body).text.count(";")
+
+
 def has_seam(request: Request, answer: Answer) -> bool:
     """Returns whether a whole stream shows that more than one engine has written it."""
     if not request.stream or request.api == Api.TGI:
@@ -200,7 +218,7 @@ def has_seam(request: Request, answer: Answer) -> bool:
     return (
         len(answer.ids) != 1
         or answer.role_events != (1 if request.api == Api.CHAT else 0)
-        or answer.usages != [(PROMPT_TOKENS, request.tokens)]
+        or answer.usages != [(request.prompt_tokens(), request.tokens)]
     )
 
 

@@ -43,6 +43,8 @@ class Results:
     # The number of replies, by the kind of request and the verdict.
     counts: Counter[tuple[str, Verdict]] = field(default_factory=Counter)
     repeated_requests: int = 0
+    # The counts of `Books`.
+    books: Counter[str] = field(default_factory=Counter)
     # The violation that has ended the job, if any.
     violation: str = ""
 
@@ -59,10 +61,13 @@ def run_job(job: Job) -> Results:
         stage = "the start"
         try:
             checks.require_recovery()
+            checks.require_true_books(tests_itself=True)
             for number, name in job.rounds:
                 stage = f"round {number} ({name})"
                 results.durations.append((name, run_round(faults, number, name)))
             stage = "the end"
+            require(checks.books.errors)
+            require(checks.books.bad_estimates)
             for server in pool.servers.values():
                 server.process.terminate()
             require_eventually(checks.survivors)
@@ -74,6 +79,7 @@ def run_job(job: Job) -> Results:
             heading = f"VIOLATION at {stage}; the logs are kept in {job.folder}"
             print(heading, flush=True)
             results.violation = f"{heading}\n{violation}"
+        results.books = checks.books.counts
         results.counts = checks.traffic.counts
         results.repeated_requests = checks.count_repeated_requests()
     return results
@@ -94,6 +100,7 @@ def run_round(faults: Faults, number: int, name: str) -> float:
             checks.require_recovery()
         traffic.replay_each(list(spent_before_fault)[-REPLAYED_TICKETS:])
         checks.require_clean_rest()
+        checks.require_true_books()
     finally:
         seconds = time.monotonic() - start
         print(f"{line} ({seconds:.1f} s)", flush=True)

@@ -15,13 +15,23 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from harness.gateway import API_KEY
-from pool import SLOTS, WORKER_COUNTS, Pool
-from replies import VIOLATIONS, Api, Connections, Reply, Request, Verdict, judge
+from echo_engine import TOKEN_SECONDS
+from harness.gateway import secret_of
+from pool import KEYS, ROLLOUT_KEYS, SLOTS, WORKER_COUNTS, Pool
+from replies import (
+    VIOLATIONS,
+    Api,
+    Connections,
+    Reply,
+    Request,
+    Verdict,
+    count_received_tokens,
+    judge,
+)
 
 REQUESTS_PER_SECOND = 40
 MAX_OPEN_REQUESTS = 64
@@ -53,8 +63,27 @@ class TicketForm(enum.Enum):
 
 
 @dataclass
-class Ticket:
+class Use:
+    """One sending of a request, and what came of it."""
+
     request: Request
+    # The names of the API key, and of the gateway that has to bill the request.
+    key: str
+    gateway: str
+    is_replay: bool = False
+    status: int = 0
+    verdict: Verdict = Verdict.REFUSED
+    received_tokens: int = 0
+    # Whether usher has told the client that the request failed.
+    has_error_from_usher: bool = False
+    # The monotonic time at which the client was done.
+    ended_at: float = 0
+
+
+@dataclass
+class Ticket:
+    # What each use of the ticket starts from.
+    use: Use
     # The gateway's answer to /route/.
     fields: Any
     # The URL of each use that got a 200. More than one use is a violation.
@@ -108,6 +137,11 @@ class Traffic:
         # The number of replies, by the kind of request and the verdict.
         self.counts: Counter[tuple[str, Verdict]] = Counter()
         self.counts_lock = threading.Lock()
+        # The requests that `Books` has yet to take.
+        self.uses: list[Use] = []
+        self.keys = itertools.cycle(KEYS)
+        # Whether requests use ROLLOUT_KEYS, in this round.
+        self.uses_rollout_keys = False
 
     @contextlib.contextmanager
     def flowing(self) -> Iterator[None]:
@@ -117,6 +151,7 @@ class Traffic:
         """
         self.excuses = Excuses()
         self.spares_tickets = False
+        self.uses_rollout_keys = False
         stop = threading.Event()
         rng = random.Random(f"{self.seed} pace {next(self.numbers)}")
         requests: list[Future[Verdict]] = []
@@ -139,6 +174,18 @@ class Traffic:
     def new_nonce(self) -> str:
         return f"n{next(self.numbers)}"
 
+    def new_use(self, request: Request, gateway: str) -> Use:
+        key = next(self.keys)
+        if self.uses_rollout_keys:
+            key = ROLLOUT_KEYS[
+                "leaves" if request.abandon or request.patience else "stays"
+            ]
+        return Use(request, key, gateway)
+
+    def take_uses(self) -> list[Use]:
+        uses, self.uses = self.uses, []
+        return uses
+
     def rng_for(self, nonce: str) -> random.Random:
         """Returns a request's own generator, which no other thread disturbs."""
         return random.Random(f"{self.seed} {nonce}")
@@ -157,9 +204,12 @@ class Traffic:
             stream=rng.random() < 0.7,
             api=rng.choice(list(Api)),
             unframed=rng.random() < 0.3,
-            padding=rng.choice([0] * 9 + [100_000]),
+            padding=rng.choice([0] * 9 + [25_000]),
             abandon=rng.random() < 0.05,
         )
+        if request.abandon and not request.stream:
+            # The first piece would be all of the answer, so this client leaves halfway.
+            request = replace(request, tokens=30, patience=15 * TOKEN_SECONDS)
         gateway = rng.choice(list(self.pool.gateways))
         if rng.random() < PROXY_SHARE:
             return self.send_by_proxy(request, gateway)
@@ -169,8 +219,9 @@ class Traffic:
         # A TGI body has no `model`, so the path has to name the endpoint.
         prefix = f"/models/{request.endpoint}" if request.api == Api.TGI else ""
         url = self.pool.forwarders[gateway].url + prefix + request.path()
-        reply = self.connections.post(url, request.body(), API_KEY, request.abandon)
-        verdict = self.record("proxy", request, url, reply)
+        use = self.new_use(request, gateway)
+        reply = self.connections.post(url, request.body(), secret_of(use.key), request)
+        verdict = self.record("proxy", use, url, reply)
         if not self.excuses.cover(gateway, request, reply):
             self.require_success(verdict, f"through {gateway}: {request}, {reply}")
         return verdict
@@ -189,9 +240,10 @@ class Traffic:
     ) -> Verdict:
         """Gets a ticket and spends it `uses` times. Two uses race each other."""
         route_url = f"{self.pool.forwarders[gateway].url}/route/"
+        use = self.new_use(request, gateway)
         body = {
             "endpoint": request.endpoint,
-            "api_key": API_KEY,
+            "api_key": secret_of(use.key),
             "cost": request.tokens,
         }
         reply = self.connections.post(route_url, body)
@@ -201,11 +253,11 @@ class Traffic:
             # /route/ waits only 2.5 s for a slot, which a slow machine may not free.
             if self.spares_tickets and b"is busy" not in reply.body:
                 self.require_success(Verdict.REFUSED, f"at {route_url}: {reply}")
-            return self.record("ticket", request, route_url, Reply(error=reply.error))
+            return self.count("ticket", request, route_url, Reply(error=reply.error))
         if uses == 0:
             return Verdict.ABANDONED
 
-        ticket = Ticket(request, json.loads(reply.body))
+        ticket = Ticket(use, json.loads(reply.body))
         self.ticketed_nonces.add(request.nonce)
         url = ticket.fields["url"]
         kind = "relayed ticket" if RELAY_PATH_PREFIX in url else "direct ticket"
@@ -244,7 +296,7 @@ class Traffic:
         return self.spend("replay", ticket, f"http://{target}", TicketForm.choose(rng))
 
     def spend(self, kind: str, ticket: Ticket, url: str, form: TicketForm) -> Verdict:
-        request = ticket.request
+        request = ticket.use.request
         body = request.body()
         bearer = ""
         if form == TicketForm.BEARER_TOKEN:
@@ -254,7 +306,7 @@ class Traffic:
         else:
             body = ticket.fields | body
         url = url.rstrip("/") + request.path()
-        reply = self.connections.post(url, body, bearer, request.abandon)
+        reply = self.connections.post(url, body, bearer, request)
         if reply.status == 200:
             ticket.admitted_at.append(url)
             if len(ticket.admitted_at) > 1:
@@ -262,9 +314,21 @@ class Traffic:
                     f"the ticket for {request.nonce} was admitted twice:"
                     f" {ticket.admitted_at}"
                 )
-        return self.record(kind, request, url, reply)
+        use = replace(ticket.use, is_replay=kind == "replay")
+        return self.record(kind, use, url, reply)
 
-    def record(self, kind: str, request: Request, url: str, reply: Reply) -> Verdict:
+    def record(self, kind: str, use: Use, url: str, reply: Reply) -> Verdict:
+        """Does the same as `count`, and keeps the result for the check of the books."""
+        use.ended_at = time.monotonic()
+        use.status = reply.status
+        use.verdict = self.count(kind, use.request, url, reply)
+        use.has_error_from_usher = reply.status >= 400 or b'"error":' in reply.body
+        if use.verdict not in VIOLATIONS:
+            use.received_tokens = count_received_tokens(use.request, reply)
+            self.uses.append(use)
+        return use.verdict
+
+    def count(self, kind: str, request: Request, url: str, reply: Reply) -> Verdict:
         """Judges and counts a reply, and returns the verdict."""
         verdict = judge(request, reply)
         with self.counts_lock:

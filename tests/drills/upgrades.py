@@ -152,6 +152,7 @@ class Upgrades:
         require_eventually(not_ended)
 
     def reload(self, version: str, spare_room: int = 0) -> None:
+        self.traffic.uses_rollout_keys = True
         self.pool.write_config(version, spare_room)
         for gateway in self.pool.gateways.values():
             send_signal(gateway.process.pid, signal.SIGHUP)

@@ -20,6 +20,11 @@ QUICK_START_FLAGS = (
 )
 
 
+def secret_of(key_name: str) -> str:
+    """Returns the secret of one of the `more_keys` of `Testbed.write_config`."""
+    return f"a-long-enough-secret-for-{key_name}"
+
+
 class Gateway(Server):
     """`usher serve`. It reads usher.toml in the folder of `owner`, if there is one.
 
@@ -121,11 +126,11 @@ class Gateway(Server):
         body = {"endpoint": ENDPOINT, "api_key": API_KEY, **fields}
         return client.call(f"{self.url}/route/", body)
 
-    def ticket_flags(self, endpoint: str = ENDPOINT) -> list[str]:
+    def ticket_flags(self, endpoint: str = ENDPOINT, key: str = API_KEY) -> list[str]:
         """Returns the flags that make `usher load` use this gateway's ticket flow."""
-        return ["--gateway", self.url, "--endpoint", endpoint, "--api-key", API_KEY]
+        return ["--gateway", self.url, "--endpoint", endpoint, "--api-key", key]
 
-    def proxy_flags(self, endpoint: str = ENDPOINT) -> list[str]:
+    def proxy_flags(self, endpoint: str = ENDPOINT, key: str = API_KEY) -> list[str]:
         """Returns the flags that make `usher load` use this gateway's proxy."""
         target = ["--url", self.url, "--backend", "openai", "--model", endpoint]
-        return [*target, "--api-key", API_KEY]
+        return [*target, "--api-key", key]

@@ -8,12 +8,12 @@ the config's description of one kind of such workers.
 import json
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from harness.client import call_text
-from harness.gateway import API_KEY, ENDPOINT, JOIN_TOKEN, Gateway
+from harness.gateway import API_KEY, ENDPOINT, JOIN_TOKEN, Gateway, secret_of
 from harness.ports import free_address
 from harness.processes import Environment, Process, ProcessSet, Server
 from harness.programs import USHER
@@ -49,15 +49,24 @@ class Testbed(ProcessSet):
         return [*self._wrapper, binary]
 
     def write_config(
-        self, rest: str = "", top: str = "", first_endpoint: str = JOINABLE_ENDPOINT
+        self,
+        rest: str = "",
+        top: str = "",
+        first_endpoint: str = JOINABLE_ENDPOINT,
+        more_keys: Iterable[str] = (),
     ) -> None:
         """Writes usher.toml, with API_KEY as the key "app", and at least one endpoint.
 
         `top` holds top-level keys. `first_endpoint` opens the endpoint's table. `rest`
-        continues that table, and may open further tables.
+        continues that table, and may open further tables. `more_keys` names further API
+        keys, whose secrets `secret_of` gives.
         """
+        secrets = {"app": API_KEY} | {name: secret_of(name) for name in more_keys}
+        keys = [
+            f'{{ name = "{name}", secret = "{secrets[name]}" }}' for name in secrets
+        ]
         (self.folder / "usher.toml").write_text(f"""
-            keys = [{{ name = "app", secret = "{API_KEY}" }}]
+            keys = [{", ".join(keys)}]
             {top}
             [[endpoints]]
             {first_endpoint}
