@@ -33,6 +33,9 @@ class Forwarder:
         # This event is clear during a stall.
         self._flowing = threading.Event()
         self._flowing.set()
+        # This one is clear while only the target's bytes are held back.
+        self._answering = threading.Event()
+        self._answering.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -41,6 +44,7 @@ class Forwarder:
     def __exit__(self, *_: object) -> None:
         self.cut(reset=False)
         self._flowing.set()
+        self._answering.set()
         # Closing alone would not wake the thread that waits in `accept`.
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
@@ -59,8 +63,13 @@ class Forwarder:
         """Holds back all bytes, and leaves the connections open."""
         self._flowing.clear()
 
+    def stall_answers(self) -> None:
+        """Holds back the target's bytes, and still passes on those for it."""
+        self._answering.clear()
+
     def restore(self) -> None:
         """Ends a cut or a stall."""
+        self._answering.set()
         self._is_cut = False
         self._flowing.set()
 
@@ -82,19 +91,23 @@ class Forwarder:
             self._sockets |= {client, server}
             if not self._is_cut:
                 responses = threading.Thread(
-                    target=self._copy, args=[server, client], daemon=True
+                    target=self._copy, args=[server, client, True], daemon=True
                 )
                 responses.start()
                 self._copy(client, server)
                 responses.join()
             self._sockets -= {client, server}
 
-    def _copy(self, source: socket.socket, sink: socket.socket) -> None:
+    def _copy(
+        self, source: socket.socket, sink: socket.socket, is_answer: bool = False
+    ) -> None:
         """Copies bytes until `source` ends, and then ends `sink` in the same way."""
         try:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(READ_BYTES):
                 self._flowing.wait()
+                if is_answer:
+                    self._answering.wait()
                 sink.sendall(data)
         except OSError:
             _reset_on_close(sink)
