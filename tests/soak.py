@@ -62,8 +62,9 @@ TICKET_LOADS = {
     ),
     "tickets-impatient": IMPATIENT,
 }
-# This burst makes the endpoint `elastic` launch workers, which it then retires.
-ELASTIC_LOAD = "--rate 55 --duration 15s --input-tokens 20 --max-tokens 4"
+# This burst makes the endpoint `elastic` launch workers, which it then retires. Its
+# timeout makes it end within its cycle.
+ELASTIC_LOAD = "--rate 55 --duration 15s --timeout 14s --input-tokens 20 --max-tokens 4"
 # At rest, a count may be this far above its value at the start.
 SLACK_AT_REST = 3
 
@@ -76,6 +77,7 @@ class Soak:
         self.testbed = testbed
         self.books = SoakBooks(testbed.folder, PERMANENT_STEP_MS)
         self.engines: list[Server] = []
+        self.loads: list[Process] = []
         self.permanent_bare_engine = self.start_engine(PERMANENT_STEP)
         self.temporary_bare_engine = self.start_engine(TEMPORARY_STEP)
         self.write_config([self.permanent_bare_engine])
@@ -99,7 +101,9 @@ class Soak:
 
     def start_load(self, key: str, target: list[str], flags: str) -> Process:
         record = f"--per-request={self.books.new_file(key)}"
-        return self.testbed.start_load(*target, "--threads=1", record, *flags.split())
+        load = self.testbed.start_load(*target, "--threads=1", record, *flags.split())
+        self.loads.append(load)
+        return load
 
     def write_config(self, bare_engines: list[Server]) -> None:
         tables = [
@@ -132,7 +136,7 @@ class Soak:
         """Plays one cycle. Each `yield` waits until that second of the cycle."""
         faults_url = f"{self.temporary_bare_engine.url}/sim/faults"
         target = self.gateway.proxy_flags("elastic", secret_of("elastic"))
-        burst = self.start_load("elastic", target, ELASTIC_LOAD)
+        self.start_load("elastic", target, ELASTIC_LOAD)
         leaving_sidecar = self.start_sidecar(self.engine_of_leaving_sidecar)
         yield 3
         killed_sidecar = self.start_sidecar(self.engine_of_killed_sidecar, "--relay")
@@ -153,7 +157,6 @@ class Soak:
         yield 23
         self.reload([self.permanent_bare_engine])
         yield CYCLE_SECONDS
-        end_load(burst)
         leaving_sidecar.process.kill_group()
 
     def send_bad_requests(self) -> None:
@@ -210,8 +213,11 @@ class Soak:
                     self.send_bad_requests()
                 if any(load.poll() is not None for load in loads):
                     raise RuntimeError("a load has ended early")
+        # A load that is interrupted finishes its requests, and writes its results.
         for load in loads:
-            end_load(load)
+            load.send_signal(signal.SIGINT)
+        for load in self.loads:
+            load.wait(90)
         return samples
 
     def count_leftovers(self) -> int:
@@ -222,12 +228,6 @@ class Soak:
         in_metrics = set(re.findall(r'worker="(.*?)"', "".join(self.gateway.metrics())))
         only_in_metrics = in_metrics - {worker["id"] for worker in workers}
         return open_requests + extra_workers + len(only_in_metrics)
-
-
-def end_load(load: Process) -> None:
-    """Interrupts `usher load`, and waits until it has written its results."""
-    load.send_signal(signal.SIGINT)
-    load.wait(60)
 
 
 def judge_figure(
