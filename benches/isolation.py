@@ -18,6 +18,7 @@ import contextlib
 import http.client
 import itertools
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -42,7 +43,7 @@ from harness.gateway import API_KEY, Gateway
 from harness.paced_engine import SLOTS, TOKEN, TOKEN_SECONDS
 from harness.ports import free_address, port_of
 from harness.processes import Server
-from harness.procfs import peak_resident_megabytes
+from harness.procfs import cpu_seconds, peak_resident_megabytes
 from harness.tables import TargetTable
 from harness.testbed import Testbed, bare_engine_table, wait_until_healthy
 
@@ -78,6 +79,9 @@ class Result:
     answers_per_second: float = 0
     bad_counts: Counter[str] = field(default_factory=Counter)
     peak_megabytes: float = 0
+    # The cores that the gateway used, and the share of the whole machine that was idle.
+    gateway_cores: float = 0
+    idle_share: float = 0
 
 
 def start_pool(testbed: Testbed) -> Gateway:
@@ -139,6 +143,11 @@ def call_steadily(
             result.answers.append((end, end - start))
 
 
+def idle_seconds() -> float:
+    """Returns how long the machine's average core has been idle since it started."""
+    return float(Path("/proc/uptime").read_text().split()[1]) / (os.cpu_count() or 1)
+
+
 def run(way: str | None) -> Result:
     """Runs one way of behaving badly, or the baseline."""
     result = Result()
@@ -157,7 +166,11 @@ def run(way: str | None) -> Result:
                 result.bad_counts = bad_key.counts
             time.sleep(ONSET_SECONDS)
             start = time.monotonic()
+            cpu_before, idle_before = cpu_seconds(gateway.process.pid), idle_seconds()
             time.sleep(COUNTED_SECONDS)
+            cpu_used = cpu_seconds(gateway.process.pid) - cpu_before
+            result.gateway_cores = cpu_used / COUNTED_SECONDS
+            result.idle_share = (idle_seconds() - idle_before) / COUNTED_SECONDS
             stop.set()
         for caller in callers:
             caller.result()
@@ -188,7 +201,8 @@ def print_result(
         f"{result.answers_per_second / fair_share:.0%}",
         describe(result.lost),
         f"{longest:.1f} s",
-        f"{result.peak_megabytes:.0f}",
+        f"{result.peak_megabytes:.0f} MB, {result.gateway_cores:.2f} cores",
+        f"{result.idle_share:.0%}",
         misses={"lost requests": bool(result.lost), **misses},
     )
 
@@ -211,7 +225,7 @@ def main() -> None:
     table = TargetTable(
         *["the bad key", "its connections, and answers by status"],
         *["good answers a second", "of the fair share", "good requests lost"],
-        *["slowest good answer", "gateway's peak MB"],
+        *["slowest good answer", "the gateway's peak memory, and CPU", "machine idle"],
     )
     is_slow = baseline.answers_per_second < MIN_BASELINE_SHARE * CAPACITY
     print_result(table, "absent", baseline, fair_share, {"a busy machine": is_slow})
