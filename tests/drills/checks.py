@@ -49,9 +49,11 @@ def require(check: Check) -> None:
         raise Violation("\n".join(problems[:MAX_PROBLEMS_SHOWN]))
 
 
-def require_eventually(check: Check, timeout: float = RECOVERY_SECONDS) -> None:
+def require_eventually(
+    check: Check, timeout: float = RECOVERY_SECONDS, interval: float = 0.1
+) -> None:
     """Raises Violation if the check still finds a problem after `timeout` seconds."""
-    if not comes_true(lambda: not problems_of(check), timeout, interval=0.1):
+    if not comes_true(lambda: not problems_of(check), timeout, interval):
         require(check)
 
 
@@ -87,7 +89,7 @@ class Checks:
     def require_true_books(self, tests_itself: bool = False) -> None:
         """Checks the usage, once the pool is at rest, and starts the next round's."""
         self.books.add_round()
-        require_eventually(self.books.errors, BILLING_SECONDS)
+        require_eventually(self.books.errors, BILLING_SECONDS, interval=0.5)
         if tests_itself:
             require(self.books.unnoticed_errors)
         self.books.close_round()
