@@ -52,7 +52,7 @@ use crate::{
 
 /// The longest that a draining sidecar waits for tickets that a gateway has already issued.
 const MAX_WAIT_FOR_TICKETS: Duration = Duration::from_secs(5);
-/// The time that a stopping sidecar gives its last replies, and its last reports, to be sent.
+/// The time that a stopping sidecar gives its last replies to be sent, and then its last reports.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// The time that the last replies get if requests are still open. Those requests are being cut off,
 /// so only their errors are worth waiting for.
@@ -193,21 +193,24 @@ impl Sidecar {
         }
 
         self.driver.set_phase(DriverPhase::Closed);
-        tokio::select! {
-            result = &mut uplinks => return result,
-            () = self.wait_until_billed() => {}
-        }
         close_listener.cancel();
-        self.leaving.cancel();
         let reply_grace = if self.driver.open_requests() > 0 {
             SHUTDOWN_GRACE_WITH_OPEN_REQUESTS
         } else {
             SHUTDOWN_GRACE
         };
-        let _ = tokio::join!(
-            timeout(SHUTDOWN_GRACE, uplinks),
-            timeout(reply_grace, server)
-        );
+        // A request may still complete during the grace, so the last reports come after it.
+        let finish = async {
+            let _ = timeout(reply_grace, server).await;
+            self.wait_until_billed().await;
+        };
+        tokio::select! {
+            result = &mut uplinks => return result,
+            () = finish => {}
+        }
+
+        self.leaving.cancel();
+        let _ = timeout(SHUTDOWN_GRACE, uplinks).await;
         self.log_usage_left_behind();
         Ok(())
     }
