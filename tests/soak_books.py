@@ -84,7 +84,8 @@ class SoakBooks:
         for key in sorted(bills.keys() | self.files.keys()):
             expected = self.expected_for(key)
             total += expected
-            source = f"its clients' {expected.lowest.requests:,} requests"
+            lowest, highest = expected.lowest.requests, expected.highest.requests
+            source = f"its clients' {lowest:,} to {highest:,} requests"
             print_row(key, bills[key], self.allow_for_kills(expected), source)
         source = f"the same, less the {self.unreported.requests} that kills may lose"
         print_row(
