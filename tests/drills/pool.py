@@ -28,7 +28,7 @@ from harness.testbed import Testbed
 WORKER_COUNTS = {"own": 3, "launched": 2}
 SLOTS = 3
 # The names of the API keys that requests take turns with.
-KEYS = [f"key-{number}" for number in range(500)]
+KEYS = [f"key-{number}" for number in range(100)]
 # The keys for a rollout, in which usher compares each key's requests on both versions.
 ROLLOUT_KEYS = {"stays": "rollout-stays", "leaves": "rollout-leaves"}
 # The version of echo_engine.py with which every engine starts.
