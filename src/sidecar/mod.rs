@@ -3,22 +3,23 @@
 //! gateways.
 //!
 //! This file starts and stops it. `routes` serves the requests, `links` keeps what is known of each
-//! gateway, an `uplink` joins and reports to one gateway, and `supervisor` runs the engine if the
-//! sidecar was given its command.
+//! gateway, an `uplink` joins and reports to one gateway, `billing` sees to it that each request is
+//! billed once, and `supervisor` runs the engine if the sidecar was given its command.
 //!
 //! # Lock order
 //!
 //! The outer lock is the one inside the watch channel `Sidecar::links`. While it is held, a task
-//! may take one of the inner locks: the driver's, the ticket verifier's or the orphaned usage's. No
-//! inner lock is held while `links` is taken, and no lock is held across an `await`.
+//! may take one of the inner locks: the driver's, the ticket verifier's or the unbilled requests'.
+//! No inner lock is held while `links` is taken, and no lock is held across an `await`.
 
 mod benchmark;
+mod billing;
 mod links;
-mod orphaned_usage;
 mod routes;
 mod settings;
 mod supervisor;
 mod tls_key;
+mod unbilled;
 mod uplink;
 
 use std::{
@@ -27,10 +28,11 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::{links::Links, orphaned_usage::OrphanedUsage, tls_key::TlsKey, uplink::Uplink};
+use self::{links::Links, tls_key::TlsKey, unbilled::Unbilled, uplink::Uplink};
 pub use self::{
     settings::{BenchmarkTarget, CertificateSource, SidecarSettings},
     supervisor::{EngineCommand, TETHER, tether},
@@ -51,7 +53,7 @@ use crate::{
 
 /// The longest that a draining sidecar waits for tickets that a gateway has already issued.
 const MAX_WAIT_FOR_TICKETS: Duration = Duration::from_secs(5);
-/// The time that a stopping sidecar gives its last replies, and its last reports, to be sent.
+/// The time that a stopping sidecar gives its last replies to be sent, and then its last reports.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// The time that the last replies get if requests are still open. Those requests are being cut off,
 /// so only their errors are worth waiting for.
@@ -75,8 +77,8 @@ struct Sidecar {
     links: watch::Sender<Links>,
     /// The key that the gateway certifies, if the certificate comes from there.
     tls_key: Option<TlsKey>,
-    /// The finished requests of gateways that have gone, for another gateway to record.
-    orphaned_usage: OrphanedUsage,
+    /// The finished requests that no gateway has acknowledged billing.
+    unbilled: Mutex<Unbilled>,
     http: Client,
     /// Cancelled when the sidecar stops, which makes each uplink send its last report.
     leaving: CancellationToken,
@@ -156,7 +158,7 @@ impl Sidecar {
             clock: ForwardClock::unset(Instant::now()),
             links: watch::Sender::new(Links::new(&settings.gateways, &settings.peers)),
             tls_key,
-            orphaned_usage: OrphanedUsage::default(),
+            unbilled: Mutex::default(),
             http,
             leaving: CancellationToken::new(),
             stop_benchmark: stop.child_token(),
@@ -200,17 +202,26 @@ impl Sidecar {
             () = drained => {}
         }
 
+        self.driver.set_phase(DriverPhase::Closed);
         close_listener.cancel();
-        self.leaving.cancel();
         let reply_grace = if self.driver.open_requests() > 0 {
             SHUTDOWN_GRACE_WITH_OPEN_REQUESTS
         } else {
             SHUTDOWN_GRACE
         };
-        let _ = tokio::join!(
-            timeout(SHUTDOWN_GRACE, uplinks),
-            timeout(reply_grace, server)
-        );
+        // A request may still complete during the grace, so the last reports come after it.
+        let finish = async {
+            let _ = timeout(reply_grace, server).await;
+            self.wait_until_billed().await;
+        };
+        tokio::select! {
+            result = &mut uplinks => return result,
+            () = finish => {}
+        }
+
+        self.leaving.cancel();
+        let _ = timeout(SHUTDOWN_GRACE, uplinks).await;
+        self.log_usage_left_behind();
         Ok(())
     }
 
