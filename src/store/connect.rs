@@ -59,6 +59,7 @@ impl Store {
     /// Opens the database and brings its tables up to date. A missing SQLite file is created, and
     /// an existing one is made private to its owner. In an error, "it" is the database, which the
     /// caller names.
+    #[cfg(test)]
     pub async fn open(database: &Database) -> anyhow::Result<Self> {
         let store = Self::open_unmigrated(database).await?;
         store.migrate().await?;
