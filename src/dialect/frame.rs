@@ -50,6 +50,14 @@ impl Frame {
         }
     }
 
+    /// Returns the fewest tokens that the frame can hold. An engine may put several in one frame, and
+    /// a word takes at least one.
+    pub fn min_tokens(&self) -> u32 {
+        let words =
+            [&self.text, &self.other_text].map(|text| text.split_ascii_whitespace().count());
+        u32::from(self.has_output()).max((words[0] + words[1]) as u32)
+    }
+
     /// Tells whether the engine generated anything for this frame. A frame with only a role, a ping
     /// or usage has no output.
     pub fn has_output(&self) -> bool {

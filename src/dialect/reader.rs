@@ -8,7 +8,7 @@
 //!
 //! A [`Reader`] hides these differences. Each frame that it returns holds only new output. Token
 //! counts are the engine's own where it gives any. Otherwise a stream counts one token for each
-//! frame with output, and a plain reply is estimated from its length. A stream is complete only if
+//! frame with output or, if that is more, for each word, and a plain reply is estimated from its length. A stream is complete only if
 //! its end marker came or, in a dialect with no marker, if the body ended after at least one frame.
 //!
 //! For example, vLLM's old server answers the prompt "Say" with the frames "Say Hi" and "Say Hi
@@ -59,6 +59,8 @@ pub struct Reader {
     usage: Usage,
     /// The number of frames that had output.
     output_frames: u32,
+    /// The fewest tokens that those frames can have had.
+    min_output_tokens: u32,
     /// The total length of the text that has been returned.
     text_bytes: usize,
     /// The estimated tokens of the latest frame's choices after the first.
@@ -99,6 +101,7 @@ impl Reader {
             cumulative: is_cumulative.then(CumulativeText::default),
             usage: dialect.usage_in_headers(headers),
             output_frames: 0,
+            min_output_tokens: 0,
             text_bytes: 0,
             other_choices_tokens: 0,
             finish: None,
@@ -152,6 +155,7 @@ impl Reader {
 
         self.usage = frame.usage.or(self.usage);
         self.output_frames = self.output_frames.saturating_add(frame.has_output().into());
+        self.min_output_tokens = self.min_output_tokens.saturating_add(frame.min_tokens());
         self.text_bytes += frame.text.len();
         self.other_choices_tokens = frame.other_choices_tokens;
         self.finish = frame.finish.or(self.finish);
@@ -222,13 +226,14 @@ impl Reader {
     /// Returns the engine's count of output tokens so far, or else an estimate.
     pub fn output_tokens(&self) -> TokenCount {
         let estimate = if self.is_streamed {
-            self.output_frames
+            self.min_output_tokens
         } else {
             TokenCount::estimate_from_bytes(self.text_bytes)
                 .saturating_add(self.other_choices_tokens)
         };
         // Some engines give a count of 0 or 1 at the start, and the true one only at the end.
-        let is_current = |count: &u32| self.has_ended || !self.is_streamed || *count >= estimate;
+        let is_current =
+            |count: &u32| self.has_ended || !self.is_streamed || *count >= self.output_frames;
         TokenCount::counted_or(self.usage.output.filter(is_current), estimate)
     }
 }

@@ -52,6 +52,8 @@ pub struct LimitExceeded {
 pub struct OpenRequestCounts {
     /// All of the key's open requests, proxied or not.
     pub requests: u32,
+    /// The sequences that engines generate for them, which is one for most requests.
+    pub sequences: u32,
     /// The open requests for which a client was given a ticket.
     pub tickets: u32,
     /// The tickets that no worker has reported yet. Each counts for `ticket_hold` at most.
@@ -62,6 +64,7 @@ impl OpenRequestCounts {
     pub fn plus(self, other: Self) -> Self {
         Self {
             requests: self.requests + other.requests,
+            sequences: self.sequences.saturating_add(other.sequences),
             tickets: self.tickets + other.tickets,
             unused_tickets: self.unused_tickets + other.unused_tickets,
         }
@@ -454,6 +457,7 @@ mod tests {
         let mut quota = Quota::new(limits, now);
         let open = OpenRequestCounts {
             requests: 2,
+            sequences: 2,
             tickets: 2,
             unused_tickets: 1,
         };

@@ -338,6 +338,9 @@ pub struct OpenRequest {
     /// Whether the request came through a gateway's proxy, and not on a client's ticket.
     #[serde(default)]
     pub proxied: bool,
+    /// The number of sequences that the engine generates for it, if that is more than one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sequences: Option<u32>,
 }
 
 /// A request that has ended, in whatever way.

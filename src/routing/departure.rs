@@ -97,13 +97,13 @@ impl<W> Pool<W> {
         if !self.is_endpoint_removed || self.has_ready_worker() {
             return Vec::new();
         }
-        let waiters = std::iter::from_fn(|| self.queue.pop());
+        let waiters = std::iter::from_fn(|| self.queue.pop(|_| 0));
         waiters.map(|waiter| waiter.waker).collect()
     }
 
     /// Tells whether a request that arrived by `since` still waits, with no ready worker that stays.
     fn queue_needs_departing_workers(&self, since: Instant) -> bool {
-        let mut waiting = self.queue.iter(usize::MAX);
+        let mut waiting = self.waiting_requests(usize::MAX);
         let mut workers = self.workers.values();
         waiting.any(|(_, waiter)| waiter.request.arrived <= since)
             && !workers.any(|worker| worker.departure.is_none() && worker.is_ready())

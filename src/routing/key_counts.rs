@@ -6,6 +6,9 @@ use foldhash::HashMap;
 
 use crate::limits::OpenRequestCounts;
 
+/// Most sequences that one request counts as, so that no sum can overflow.
+const MAX_COUNTED_SEQUENCES: u32 = 128;
+
 /// Whether an amount is added to a total or subtracted from it.
 #[derive(Debug, Clone, Copy)]
 pub enum Change {
@@ -66,9 +69,10 @@ impl CountsByKey {
     }
 
     /// Adds or subtracts one request.
-    pub fn count(&mut self, change: Change, key: &Arc<str>, kind: OpenKind) {
+    pub fn count(&mut self, change: Change, key: &Arc<str>, kind: OpenKind, sequences: u32) {
         let one_request = OpenRequestCounts {
             requests: 1,
+            sequences: sequences.clamp(1, MAX_COUNTED_SEQUENCES),
             tickets: (kind != OpenKind::Proxied).into(),
             unused_tickets: (kind == OpenKind::UnusedTicket).into(),
         };
@@ -78,6 +82,7 @@ impl CountsByKey {
     fn update(&mut self, change: Change, key: &Arc<str>, amounts: OpenRequestCounts) {
         let counts = self.0.entry(key.clone()).or_default();
         change.apply(&mut counts.requests, amounts.requests);
+        change.apply(&mut counts.sequences, amounts.sequences);
         change.apply(&mut counts.tickets, amounts.tickets);
         change.apply(&mut counts.unused_tickets, amounts.unused_tickets);
         if counts.requests == 0 {

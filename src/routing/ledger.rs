@@ -74,6 +74,7 @@ pub struct Reservation {
     uncached_tokens: u32,
     /// Most output tokens that the request is expected to make.
     output_tokens: u32,
+    sequences: u32,
     expected_hit: ExpectedHit,
 }
 
@@ -92,6 +93,7 @@ impl Reservation {
             kind,
             uncached_tokens,
             output_tokens: info.cost.saturating_mul(info.sequences),
+            sequences: info.sequences,
             expected_hit,
         }
     }
@@ -99,7 +101,7 @@ impl Reservation {
     /// Adds this reservation to a worker's totals, or subtracts it from them.
     fn count(&self, change: Change, load: &mut Load, counts: &mut CountsByKey) {
         load.count(change, self.uncached_tokens, self.output_tokens);
-        counts.count(change, &self.key, self.kind);
+        counts.count(change, &self.key, self.kind, self.sequences);
     }
 }
 
@@ -154,7 +156,12 @@ impl Ledger {
     ) {
         self.release(ticket, pool_counts);
         reservation.count(Change::Add, &mut self.load, &mut self.counts_by_key);
-        pool_counts.count(Change::Add, &reservation.key, reservation.kind);
+        pool_counts.count(
+            Change::Add,
+            &reservation.key,
+            reservation.kind,
+            reservation.sequences,
+        );
         self.reservations.insert(ticket, reservation);
     }
 
@@ -162,7 +169,12 @@ impl Ledger {
     pub fn release(&mut self, ticket: TicketId, pool_counts: &mut CountsByKey) {
         if let Some(reservation) = self.reservations.remove(&ticket) {
             reservation.count(Change::Subtract, &mut self.load, &mut self.counts_by_key);
-            pool_counts.count(Change::Subtract, &reservation.key, reservation.kind);
+            pool_counts.count(
+                Change::Subtract,
+                &reservation.key,
+                reservation.kind,
+                reservation.sequences,
+            );
         }
     }
 
@@ -237,6 +249,7 @@ impl Ledger {
         } else {
             OpenKind::UsedTicket
         };
-        self.counts_by_key.count(Change::Add, &open.key, kind);
+        self.counts_by_key
+            .count(Change::Add, &open.key, kind, open.sequences.unwrap_or(1));
     }
 }

@@ -68,8 +68,7 @@ impl<W> Pool<W> {
         // Full workers are ranked by their wait.
         let shortest_wait_worker = self.ranking.values().next()?;
         let (handle, waiter) = self
-            .queue
-            .iter(1)
+            .waiting_requests(1)
             .filter(|(_, waiter)| !self.is_at_ticket_limit(&waiter.request, now))
             .take(LOOKAHEAD)
             .find(|(_, waiter)| self.is_light_key_at(&waiter.request, shortest_wait_worker))?;
@@ -110,8 +109,7 @@ impl<W> Pool<W> {
     /// [`LOOKAHEAD`] in the queue. That request would starve if tickets kept filling the workers'
     /// queues.
     fn would_overtake_proxied(&self, request: &SlotRequest) -> bool {
-        self.queue
-            .iter(LOOKAHEAD)
+        self.waiting_requests(LOOKAHEAD)
             .take(LOOKAHEAD)
             .map(|(_, waiter)| &waiter.request)
             .take_while(|other| other.info.ticket != request.info.ticket)

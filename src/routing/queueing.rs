@@ -164,6 +164,15 @@ impl<W> Pool<W> {
         Some(assignment.ok_or(Refusal::NoWorkerReady))
     }
 
+    /// Lists the first `max_per_key` waiting requests of each key, in serving order.
+    pub(super) fn waiting_requests(
+        &self,
+        max_per_key: usize,
+    ) -> impl Iterator<Item = (QueueHandle, &Waiter<W>)> {
+        self.queue
+            .iter(max_per_key, |key| self.counts_by_key.get(key).sequences)
+    }
+
     /// Returns which of its limits the queue is over, if any: that on requests or that on bytes.
     fn exceeded_queue_limit(&self) -> Option<ShedBy> {
         if self.queue.len() > self.settings.max_waiting {

@@ -103,7 +103,7 @@ impl<W> Pool<W> {
     pub fn waiting_demand(&self) -> usize {
         let mut proxied = 0;
         let mut calls_by_key: HashMap<&str, f64> = HashMap::default();
-        for (_, waiter) in self.queue.iter(usize::MAX) {
+        for (_, waiter) in self.waiting_requests(usize::MAX) {
             let info = &waiter.request.info;
             if info.is_proxied() {
                 proxied += 1;

@@ -18,7 +18,7 @@ mod refusal_limit;
 mod share;
 mod timing;
 
-use std::{sync::Arc, time::Instant};
+use std::{cell::OnceCell, sync::Arc, time::Instant};
 
 use foldhash::HashMap;
 
@@ -325,7 +325,13 @@ impl<W> Journal<W> {
         if self.running() >= self.usable_slots() {
             return None;
         }
-        let (ticket, waker) = self.waiting.pop()?;
+        let running_sequences = OnceCell::new();
+        let sequences_of = |key: &str| {
+            let by_key = running_sequences.get_or_init(|| running_sequences_by_key(&self.open));
+            by_key.get(key).copied().unwrap_or(0)
+        };
+        let (ticket, waker) = self.waiting.pop(sequences_of)?;
+        drop(running_sequences);
         self.start(ticket, now);
         Some(waker)
     }
@@ -443,6 +449,15 @@ impl<W> Journal<W> {
             open.start(&mut self.occupancy, &mut self.prefills, speed, now);
         }
     }
+}
+
+fn running_sequences_by_key(open: &HashMap<TicketId, TrackedRequest>) -> HashMap<&str, u32> {
+    let mut by_key = HashMap::<&str, u32>::default();
+    for request in open.values().filter(|open| open.started_at().is_some()) {
+        let sequences = by_key.entry(&request.entry.key).or_default();
+        *sequences = sequences.saturating_add(request.entry.sequences);
+    }
+    by_key
 }
 
 #[cfg(test)]

@@ -274,6 +274,7 @@ impl TrackedRequest {
             prompt_left,
             output_left: entry.total_output_tokens().saturating_sub(decoded),
             proxied: entry.proxied,
+            sequences: Some(entry.sequences).filter(|&count| count > 1),
         }
     }
 }

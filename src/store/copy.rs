@@ -28,7 +28,7 @@ const MARK_FINISHED: &str = "DROP TABLE unfinished_copy";
 
 /// With at most eight columns, this many rows stay far below either database's limit on the
 /// parameters of one statement.
-const ROWS_PER_INSERT: usize = 500;
+pub(super) const ROWS_PER_INSERT: usize = 500;
 
 /// The SQL type of a column. Only an integer may be `NULL`.
 #[derive(Clone, Copy)]
@@ -173,7 +173,7 @@ async fn copy_table(
 }
 
 /// Returns the parameters of a multi-row insert, such as `($1, $2), ($3, $4)` for two rows of two.
-fn placeholders(rows: usize, columns: usize) -> String {
+pub(super) fn placeholders(rows: usize, columns: usize) -> String {
     let one_row = |row: usize| {
         let parameters: Vec<_> = (1..=columns)
             .map(|column| format!("${}", row * columns + column))

@@ -9,10 +9,12 @@
 use std::ops::Range;
 
 use jiff::Timestamp;
+use sqlx::{Any, AssertSqlSafe, any::AnyArguments, query::Query};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     LONG_TIMEOUT, Store,
+    copy::{ROWS_PER_INSERT, placeholders},
     pool::Transaction,
     spend::{save_holds, team_from_column},
 };
@@ -23,22 +25,49 @@ use crate::{
     },
 };
 
-/// Writes one row, in place of any earlier row for the same hour, key, endpoint and run.
-const SAVE: &str = "INSERT INTO key_usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
-    ON CONFLICT (hour_start, key_name, endpoint, run) DO UPDATE SET
-    requests = excluded.requests, prompt_tokens = excluded.prompt_tokens,
-    completion_tokens = excluded.completion_tokens, dollars = excluded.dollars";
+/// A statement that writes many rows at once, since each statement is a round trip to the database.
+struct Upsert {
+    table: &'static str,
+    columns: usize,
+    on_conflict: &'static str,
+}
 
-/// Writes the further columns of such a row.
-const SAVE_DETAILS: &str = "INSERT INTO usage_details VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
-    ON CONFLICT (hour_start, key_name, endpoint, run) DO UPDATE SET
-    cached_tokens = excluded.cached_tokens, estimated_tokens = excluded.estimated_tokens";
+/// Writes usage, in place of any earlier row for the same hour, key, endpoint and run.
+const SAVE: Upsert = Upsert {
+    table: "key_usage",
+    columns: 8,
+    on_conflict: "(hour_start, key_name, endpoint, run) DO UPDATE SET
+        requests = excluded.requests, prompt_tokens = excluded.prompt_tokens,
+        completion_tokens = excluded.completion_tokens, dollars = excluded.dollars",
+};
 
-/// Writes one billing mark, unless the store has a higher one.
-const SAVE_MARK: &str = "INSERT INTO billing_marks VALUES ($1, $2, $3, $4, $5)
-    ON CONFLICT (gateway, sidecar, issuer) DO UPDATE SET
-    last_number = excluded.last_number, updated_at = excluded.updated_at
-    WHERE excluded.last_number > billing_marks.last_number";
+/// Writes the further columns of those rows.
+const SAVE_DETAILS: Upsert = Upsert {
+    table: "usage_details",
+    columns: 8,
+    on_conflict: "(hour_start, key_name, endpoint, run) DO UPDATE SET
+        cached_tokens = excluded.cached_tokens, estimated_tokens = excluded.estimated_tokens",
+};
+
+/// Writes billing marks, unless the store has higher ones.
+const SAVE_MARKS: Upsert = Upsert {
+    table: "billing_marks",
+    columns: 5,
+    on_conflict: "(gateway, sidecar, issuer) DO UPDATE SET
+        last_number = excluded.last_number, updated_at = excluded.updated_at
+        WHERE excluded.last_number > billing_marks.last_number",
+};
+
+impl Upsert {
+    /// Makes the statement for this many rows, whose values are then bound one row after another.
+    fn for_rows(&self, rows: usize) -> Query<'static, Any, AnyArguments> {
+        let values = placeholders(rows, self.columns);
+        sqlx::query(AssertSqlSafe(format!(
+            "INSERT INTO {} VALUES {values} ON CONFLICT {}",
+            self.table, self.on_conflict
+        )))
+    }
+}
 
 /// How long a billing mark is kept after it last moved, in seconds: 30 days. A repeat could be
 /// billed again only if its sidecar had not had one answer from the gateway in all that time.
@@ -65,18 +94,20 @@ impl Store {
     pub async fn save_usage(&self, batch: &UsageBatch) -> anyhow::Result<()> {
         self.with_timeout(async {
             let mut transaction = self.pool().begin().await?;
-            for mark in &batch.marks {
-                sqlx::query(SAVE_MARK)
-                    .bind(&*batch.gateway)
-                    .bind(&*mark.key.sidecar)
-                    .bind(&*mark.key.issuer)
-                    .bind(mark.last_number.cast_signed())
-                    .bind(Timestamp::now().as_second())
-                    .execute(&mut *transaction)
-                    .await?;
+            for marks in batch.marks.chunks(ROWS_PER_INSERT) {
+                let mut save = SAVE_MARKS.for_rows(marks.len());
+                for mark in marks {
+                    save = save
+                        .bind(&*batch.gateway)
+                        .bind(&*mark.key.sidecar)
+                        .bind(&*mark.key.issuer)
+                        .bind(mark.last_number.cast_signed())
+                        .bind(Timestamp::now().as_second());
+                }
+                save.execute(&mut *transaction).await?;
             }
-            for row in &batch.rows {
-                save_row(&mut transaction, batch.run, row).await?;
+            for rows in batch.rows.chunks(ROWS_PER_INSERT) {
+                save_rows(&mut transaction, batch.run, rows).await?;
             }
             if let Some(holds) = &batch.holds {
                 save_holds(&mut transaction, batch.run, holds).await?;
@@ -200,34 +231,40 @@ impl Store {
     }
 }
 
-async fn save_row(transaction: &mut Transaction, process: u64, row: &UsageRow) -> sqlx::Result<()> {
-    // A key that changes teams has two rows in that hour, which only their runs can tell apart.
-    let run = match &row.team {
-        Some(team) => xxh3_64_with_seed(team.as_bytes(), process),
-        None => process,
-    };
-    let with_row_key = |statement: &'static str| {
-        sqlx::query(statement)
-            .bind(row.start.unwrap_or_default().as_second())
-            .bind(&*row.key)
-            .bind(&*row.endpoint)
-            .bind(run.cast_signed())
-    };
-    let totals = &row.totals;
-    with_row_key(SAVE)
-        .bind(totals.requests.cast_signed())
-        .bind(totals.prompt_tokens.cast_signed())
-        .bind(totals.completion_tokens.cast_signed())
-        .bind(totals.dollars)
-        .execute(&mut *transaction)
-        .await?;
-    with_row_key(SAVE_DETAILS)
-        .bind(process.cast_signed())
-        .bind(row.team.as_deref().unwrap_or_default())
-        .bind(totals.cached_tokens.cast_signed())
-        .bind(totals.estimated_tokens.cast_signed())
-        .execute(&mut *transaction)
-        .await?;
+async fn save_rows(
+    transaction: &mut Transaction,
+    process: u64,
+    rows: &[UsageRow],
+) -> sqlx::Result<()> {
+    let mut save = SAVE.for_rows(rows.len());
+    let mut save_details = SAVE_DETAILS.for_rows(rows.len());
+    for row in rows {
+        // A key that changes teams has two rows in that hour, which only their runs can tell apart.
+        let run = match &row.team {
+            Some(team) => xxh3_64_with_seed(team.as_bytes(), process),
+            None => process,
+        };
+        let with_row_key = |statement: Query<'static, Any, AnyArguments>| {
+            statement
+                .bind(row.start.unwrap_or_default().as_second())
+                .bind(&*row.key)
+                .bind(&*row.endpoint)
+                .bind(run.cast_signed())
+        };
+        let totals = &row.totals;
+        save = with_row_key(save)
+            .bind(totals.requests.cast_signed())
+            .bind(totals.prompt_tokens.cast_signed())
+            .bind(totals.completion_tokens.cast_signed())
+            .bind(totals.dollars);
+        save_details = with_row_key(save_details)
+            .bind(process.cast_signed())
+            .bind(row.team.as_deref().unwrap_or_default())
+            .bind(totals.cached_tokens.cast_signed())
+            .bind(totals.estimated_tokens.cast_signed());
+    }
+    save.execute(&mut *transaction).await?;
+    save_details.execute(&mut *transaction).await?;
     Ok(())
 }
 

@@ -7,13 +7,14 @@ its ticket, and an orphan is a request whose issuer has gone.
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness.books import LAG_SECONDS, SAVE_USAGE_SECONDS, Bill, read_bills
 from harness.client import call
 from harness.forwarder import Forwarder
-from harness.gateway import JOIN_TOKEN
+from harness.gateway import API_KEY, JOIN_TOKEN
 from harness.ports import free_address
 from harness.testbed import bare_engine_table
 from harness.wait import comes_true, eventually
@@ -111,6 +112,26 @@ def test_a_partition_of_a_minute_bills_nothing_twice(testbed, gateway, engine):
     gateway.wait_for_workers(0)
     link.restore()
     assert_true_books(engine, gateway)
+
+
+@pytest.mark.parametrize("flow", ["proxy", "relay"])
+def test_an_answer_that_is_lost_after_its_report_is_not_billed(
+    testbed, gateway, engine, flow
+):
+    link = testbed.enter_context(Forwarder(free_address()))
+    flags = ["--relay", "--advertise", link.url]
+    testbed.new_sidecar(gateway.url, engine.url, *flags, address=link.target).start()
+    gateway.wait_for_workers(1)
+    proxy = {"url": gateway.url, "signature": API_KEY}
+    link.stall_answers()
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(spend, proxy if flow == "proxy" else gateway.ticket())
+        eventually(lambda: gateway.worker_values("completed") == [1])
+        link.cut(reset=False)
+        link.restore()
+        assert answer.exception().code == 502
+    have_one_more_billed(gateway)
+    assert billed_at(gateway) == Bill(1, 3, 4)
 
 
 def test_a_restart_beside_a_dead_gateway_bills_nothing_twice(two_gateways, engine):

@@ -3,7 +3,7 @@
 use super::{
     MAX_REASON_CHARS,
     scaling::render_scaling,
-    trouble::{error_lines, health_word, summary_lines, troubled_endpoints_line},
+    trouble::{display_name, error_lines, health_word, summary_lines, troubled_endpoints_line},
 };
 use crate::{
     protocol::status::{EndpointStatus, GatewayStatus, Role, Status, WorkerStatus},
@@ -43,15 +43,6 @@ pub fn render_status(status: &Status) -> String {
         paragraphs.extend(troubled_endpoints_line(&status.endpoints));
     }
     printable(&paragraphs.join("\n\n"))
-}
-
-/// Returns a launched worker's short name, or any other worker's id. It does not read the status's
-/// `name`, which a released gateway does not send.
-pub(super) fn display_name(worker: &WorkerStatus) -> String {
-    match &worker.launch {
-        Some(launch) => launch.display_name(),
-        None => worker.id.to_string(),
-    }
 }
 
 /// Returns a line for each gateway of a cluster and for each error. The leader is the one gateway

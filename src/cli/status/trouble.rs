@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 
 use jiff::Timestamp;
 
-use super::{MAX_REASON_CHARS, overview::display_name};
+use super::MAX_REASON_CHARS;
 use crate::{
     protocol::{
         status::{EndpointStatus, WorkerStatus},
@@ -108,6 +108,15 @@ fn first_lines(lines: impl ExactSizeIterator<Item = String>, noun: &str) -> Vec<
         shown.push(format!("More {noun} with errors: {left_out}; see --json"));
     }
     shown
+}
+
+/// Returns a launched worker's short name, or any other worker's id. It does not read the status's
+/// `name`, which a released gateway does not send.
+pub(super) fn display_name(worker: &WorkerStatus) -> String {
+    match &worker.launch {
+        Some(launch) => launch.display_name(),
+        None => worker.id.to_string(),
+    }
 }
 
 fn worker_line(worker: &WorkerStatus) -> String {

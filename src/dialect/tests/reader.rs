@@ -255,3 +255,12 @@ fn a_count_of_one_choice_is_extended_to_the_others_by_their_length() {
     let all = reader.output_tokens_of_all_choices();
     assert_eq!((all.count, all.estimated), (90, true));
 }
+
+#[test]
+fn an_event_with_several_words_is_estimated_as_that_many_tokens() {
+    let events = [" one two three", "s", " four five"]
+        .map(|text| sse_event(&json!({"choices": [{"delta": {"content": text}}]})));
+    let stream = [events.concat(), b"data: [DONE]\n\n".to_vec()].concat();
+    let expected = estimated(" one two threes four five", 6);
+    assert_reads_as(&openai::Chat, Streamed, stream, expected);
+}

@@ -93,19 +93,23 @@ impl Endpoint {
 
     /// Counts a finished request in the metrics, and against its key's token limit and usage.
     /// `orphan_of` is set for another gateway's request.
-    fn charge(&self, request: &FinishedRequest, worker: &WorkerSpec, orphan_of: Option<MarkKey>) {
+    pub(super) fn charge(
+        &self,
+        request: &FinishedRequest,
+        worker: &WorkerSpec,
+        orphan_of: Option<MarkKey>,
+    ) {
+        let Some(request) = self.deliveries.check(request, worker) else {
+            return;
+        };
+        let request = &*request;
         let correction = self.corrections.take(request.ticket);
         if matches!(correction, Some(Correction::Test)) {
             return;
         }
         let breakage = self.requests.lock().broken.take(&worker.id, request.ticket);
-        let outcome = match request.outcome {
-            // The client has had an error or another worker's answer, whatever this worker thinks.
-            Outcome::Completed | Outcome::Cancelled if breakage.is_some() => Outcome::Failed,
-            outcome => outcome,
-        };
         if breakage != Some(Breakage::Counted) {
-            self.counters.record_outcome(outcome, 1);
+            self.counters.record_outcome(request.outcome, 1);
         }
         self.counters.record_measurement(request);
 
@@ -123,7 +127,9 @@ impl Endpoint {
         } = &self.accounting;
         api_keys.settle(&request.key, request.ticket, &used);
         // A key is not billed for a request that a worker refused or failed.
-        if measurement.is_some() && matches!(outcome, Outcome::Completed | Outcome::Cancelled) {
+        if measurement.is_some()
+            && matches!(request.outcome, Outcome::Completed | Outcome::Cancelled)
+        {
             match orphan_of {
                 Some(source) => usage.add_orphan(source, request, &self.name, used),
                 None => usage.add(&request.key, &self.name, used),

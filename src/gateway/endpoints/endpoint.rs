@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    corrections::Corrections, history::HistoryRecorder, responses::StoredResponses,
-    scaling_state::ScalingState,
+    corrections::Corrections, deliveries::Deliveries, history::HistoryRecorder,
+    responses::StoredResponses, scaling_state::ScalingState,
 };
 use crate::{
     clock::unix_ms,
@@ -62,6 +62,7 @@ pub struct Endpoint {
     pub history: HistoryRecorder,
     pub responses: StoredResponses,
     pub corrections: Corrections,
+    pub(super) deliveries: Deliveries,
     settings: ArcSwap<config::EndpointConfig>,
     pub(super) accounting: Accounting,
     pool: Mutex<EndpointPool>,
@@ -84,6 +85,7 @@ impl Endpoint {
             history: HistoryRecorder::default(),
             responses: StoredResponses::default(),
             corrections: Corrections::default(),
+            deliveries: Deliveries::default(),
             settings: ArcSwap::from_pointee(settings.clone()),
             accounting,
             pool: Mutex::new(Pool::new(settings.scheduling)),

@@ -11,6 +11,8 @@
 
 mod billing;
 mod corrections;
+mod deliveries;
+mod delivery_guard;
 mod endpoint;
 mod history;
 mod outcomes;
@@ -31,6 +33,7 @@ use tokio::sync::watch;
 
 pub use self::{
     corrections::Correction,
+    delivery_guard::Delivery,
     endpoint::{Accounting, Endpoint},
     history::SAMPLE_INTERVAL,
 };

@@ -7,7 +7,10 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use dashmap::DashMap;
@@ -64,6 +67,8 @@ pub struct UsageMeter {
     hours: tokio::sync::Mutex<HourlyTotals>,
     marks: Mutex<BillingMarks>,
     orphans: Mutex<Vec<Orphan>>,
+    /// The number of requests whose usage has found no room since the last save.
+    dropped: AtomicU64,
 }
 
 /// The totals of the current hour, and of earlier hours that have not been saved.
@@ -94,6 +99,7 @@ impl UsageMeter {
             budgets,
             marks: Mutex::default(),
             orphans: Mutex::default(),
+            dropped: AtomicU64::new(0),
             process_id: rand::random(),
             pending: DashMap::new(),
             hours: Default::default(),
@@ -114,7 +120,9 @@ impl UsageMeter {
         used: Totals,
     ) {
         let mut orphans = self.orphans.lock();
-        if orphans.len() < MAX_ORPHANS && is_storable(&request.key) {
+        if orphans.len() >= MAX_ORPHANS {
+            self.dropped.fetch_add(1, Ordering::Relaxed);
+        } else if is_storable(&request.key) {
             orphans.push(Orphan {
                 source,
                 number: request.number,
@@ -140,6 +148,8 @@ impl UsageMeter {
         };
         if self.pending.contains_key(&owner) || self.pending.len() < MAX_ROWS {
             *self.pending.entry(owner).or_default() += used;
+        } else {
+            self.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
 
@@ -159,6 +169,12 @@ impl UsageMeter {
         F: Future<Output = anyhow::Result<()>>,
     {
         let mut hours = self.hours.lock().await;
+        let dropped = self.dropped.swap(0, Ordering::Relaxed);
+        if dropped > 0 {
+            tracing::error!(
+                "the usage of {dropped} requests is lost: too much is waiting for the state"
+            );
+        }
         let orphans_added = self.add_unbilled_orphans(store).await;
         // The holds are read before the usage and written after it. So the other gateways see each
         // request in one or the other.

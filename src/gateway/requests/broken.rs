@@ -1,9 +1,8 @@
-//! Remembers the attempts that the gateway has seen fail, so that each is counted once and is never
-//! billed.
+//! Remembers the attempts that the gateway has seen fail, so that each is counted once.
 //!
 //! A worker usually reports such an attempt a moment later. A sidecar that has died never does, so
 //! the gateway counts the failure itself after a short wait. A sidecar that was only cut off may
-//! report it much later, even as completed, though its client has had an error or another answer.
+//! report it much later.
 
 use std::time::{Duration, Instant};
 

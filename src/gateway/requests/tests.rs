@@ -149,6 +149,7 @@ fn a_ticket_lapses_once_and_closes_as_unused_unless_it_is_used_late() {
         prompt_left: 0,
         output_left: 1,
         proxied: false,
+        sequences: None,
     };
     used_late.apply_open(&[open], now + seconds(59));
     assert_eq!(overdue_outcomes(&mut used_late, now + seconds(70)), []);

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::local_driver::LocalDriver;
 use crate::{
     engine::{AuthorizedRequest, EngineDriver, Reply, TicketAuth, check_route, pass_unmetered},
-    gateway::endpoints::Endpoint,
+    gateway::endpoints::{Delivery, Endpoint},
     http::request::{Caller, authorization},
     protocol::{
         base_url::BaseUrl,
@@ -214,7 +214,8 @@ impl WorkerHandle {
             return driver.current().forward(request, caller.clone()).await;
         }
         let ticket = request.info.ticket;
-        let reply = self.send_to_sidecar(request, caller, sign_ticket).await;
+        let delivery = Delivery::begin(&self.endpoint, &self.spec.id, ticket);
+        let reply = delivery.follow(self.send_to_sidecar(request, caller, sign_ticket).await);
         if reply.is_err() {
             // The sidecar may never have seen the ticket, and then no report would free its slot.
             self.endpoint.release(&self.spec.id, ticket);

@@ -4,16 +4,18 @@
 //! queue of its own, and the order is:
 //!
 //! 1. A higher priority goes first.
-//! 2. Within a priority, the key that has been served the fewest tokens goes first (start-time fair
+//! 2. Within a priority, the key that has the fewest sequences on workers goes first. That takes no
+//!    client's word for a request's size, so a key cannot gain slots with long requests.
+//! 3. Among keys that have equally many, the one that has been served the fewest tokens goes first (start-time fair
 //!    queuing). A key that had nothing waiting starts at the lowest count that a waiting key had
 //!    before the latest request was served. So it saves up no credit while it is away, and is
 //!    usually next. It keeps its own higher count if that lowest count has not risen since it was
 //!    last served.
-//! 3. Within a key, the earliest deadline goes first. If the key's clients keep hanging up, the
+//! 4. Within a key, the earliest deadline goes first. If the key's clients keep hanging up, the
 //!    latest goes first instead (see [`overload`]).
 //!
-//! For example, key A queues two requests of 250 tokens and key B four of 100. A1 goes first, which
-//! brings A to 250. B1, B2 and B3 follow and bring B to 300. Then come A2 and B4.
+//! For example, with one slot, key A queues two requests of 250 tokens and key B four of 100. A1 goes
+//! first, which brings A to 250. B1, B2 and B3 follow and bring B to 300. Then come A2 and B4.
 //!
 //! The queue has no size limit of its own. When it is too full, the gateway calls
 //! [`FairQueue::shed`], and a worker refuses the new request.
@@ -27,7 +29,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use smallvec::SmallVec;
+
 use self::overload::Overload;
+
+/// Number of keys that are ordered by what they have on workers. Any further keys
+/// follow in the order of their served tokens, which keeps a dispatch fast with thousands of keys.
+const MAX_COMPARED_KEYS: usize = 64;
 
 /// The facts about a request that decide its position in the queue.
 #[derive(Debug, Clone)]
@@ -190,19 +198,31 @@ impl<T> FairQueue<T> {
     }
 
     /// Lists the waiting requests key by key, starting with the key that is to be served next. It
-    /// gives the first `max_per_key` requests of each key.
-    pub fn iter(&self, max_per_key: usize) -> impl Iterator<Item = (QueueHandle, &T)> {
-        self.key_queues().flat_map(move |(priority, key, queue)| {
-            let items = queue.in_serving_order().take(max_per_key);
-            items.map(move |(&order, item)| {
-                let handle = QueueHandle {
-                    key: key.clone(),
-                    priority,
-                    order,
-                };
-                (handle, &item.value)
+    /// gives the first `max_per_key` requests of each key. `sequences_of` tells how many sequences a
+    /// key has on workers, and is called only if several keys wait.
+    pub fn iter(
+        &self,
+        max_per_key: usize,
+        sequences_of: impl Fn(&str) -> u32,
+    ) -> impl Iterator<Item = (QueueHandle, &T)> {
+        let mut queues = self.key_queues();
+        let mut first: SmallVec<[_; 4]> = queues.by_ref().take(MAX_COMPARED_KEYS).collect();
+        // The sort is stable, so keys that are equal here stay in the order of their served tokens.
+        first.sort_by_cached_key(|(priority, key, _)| (*priority, sequences_of(key)));
+        first
+            .into_iter()
+            .chain(queues)
+            .flat_map(move |(priority, key, queue)| {
+                let items = queue.in_serving_order().take(max_per_key);
+                items.map(move |(&order, item)| {
+                    let handle = QueueHandle {
+                        key: key.clone(),
+                        priority,
+                        order,
+                    };
+                    (handle, &item.value)
+                })
             })
-        })
     }
 
     pub fn get(&self, handle: &QueueHandle) -> Option<&T> {
@@ -216,8 +236,8 @@ impl<T> FairQueue<T> {
     }
 
     /// Serves the request that is next in order.
-    pub fn pop(&mut self) -> Option<T> {
-        let (first, _) = self.iter(1).next()?;
+    pub fn pop(&mut self, sequences_of: impl Fn(&str) -> u32) -> Option<T> {
+        let (first, _) = self.iter(1, sequences_of).next()?;
         self.serve(&first)
     }
 
@@ -291,7 +311,7 @@ impl<T> FairQueue<T> {
         self.remove(&handle)
     }
 
-    /// Lists the queues that have requests, each with its priority and key, in serving order.
+    /// Lists the queues that have requests, each with its priority and key, by served tokens.
     fn key_queues(&self) -> impl Iterator<Item = (Reverse<i8>, &Arc<str>, &KeyQueue<T>)> {
         self.levels.iter().flat_map(|(&priority, level)| {
             let keys = level.waiting_keys.iter();

@@ -47,7 +47,7 @@ impl TestQueue {
     /// Serves every request, and returns their names in the order served.
     fn serve_all(&mut self) -> String {
         let mut names = Vec::new();
-        while let Some(name) = self.queue.pop() {
+        while let Some(name) = self.queue.pop(|_| 0) {
             names.push(name);
         }
         names.join(" ")
@@ -101,12 +101,12 @@ fn a_new_key_is_next_but_cannot_starve_a_flood_by_coming_back() {
         test.push("flood", 0, 0, 10);
     }
     for _ in 0..10 {
-        test.queue.pop();
+        test.queue.pop(|_| 0);
     }
     test.push("light", 0, 0, 10);
     let mut keys_served = String::new();
     for _ in 0..8 {
-        let name = test.queue.pop().unwrap();
+        let name = test.queue.pop(|_| 0).unwrap();
         keys_served += &name[..1];
         if name == "light" {
             test.push("light", 0, 0, 10);
@@ -122,10 +122,10 @@ fn a_large_estimate_does_not_delay_a_light_keys_next_request() {
         test.push("flood", 0, 0, 10);
     }
     for _ in 0..5 {
-        assert_eq!(test.queue.pop(), Some("flood"));
-        assert_eq!(test.queue.pop(), Some("flood"));
+        assert_eq!(test.queue.pop(|_| 0), Some("flood"));
+        assert_eq!(test.queue.pop(|_| 0), Some("flood"));
         test.push("light", 0, 0, 4096);
-        assert_eq!(test.queue.pop(), Some("light"));
+        assert_eq!(test.queue.pop(|_| 0), Some("light"));
     }
 }
 
@@ -147,14 +147,14 @@ fn while_clients_give_up_the_newest_goes_first() {
     for handle in handles[10..14].iter().chain(&handles[..3]) {
         test.queue.abandon(handle);
     }
-    let (_, next) = test.queue.iter(1).next().unwrap();
+    let (_, next) = test.queue.iter(1, |_| 0).next().unwrap();
     assert_eq!(
         *next, "a-old",
         "three hang-ups at the front, and any number further back, do not switch the order"
     );
     test.queue.abandon(&handles[3]);
-    assert_eq!(test.queue.pop(), Some("a-new"));
-    assert_eq!(test.queue.pop(), Some("a-old"));
+    assert_eq!(test.queue.pop(|_| 0), Some("a-new"));
+    assert_eq!(test.queue.pop(|_| 0), Some("a-old"));
 }
 
 #[test]
@@ -167,7 +167,7 @@ fn after_a_timeout_requests_that_would_also_time_out_are_rejected_early() {
     let mut test = TestQueue::new();
     let handles: Vec<_> = (0..31).map(|_| test.push("a", 0, 10, 1)).collect();
     for _ in 0..10 {
-        test.queue.pop();
+        test.queue.pop(|_| 0);
     }
     assert_eq!(excessive_wait(&test, "a", 10), None);
     test.queue.expire(&handles[10], Duration::from_secs(10));
@@ -199,11 +199,35 @@ fn clients_that_leave_during_their_replies_switch_the_order_only_if_many_do() {
         let mut test = TestQueue::new();
         test.push_old_and_new(150, 200);
         for served in 0..40 {
-            test.queue.pop();
+            test.queue.pop(|_| 0);
             if served % cancel_every == 0 {
                 test.queue.record_cancelled("a");
             }
         }
-        assert_eq!(test.queue.pop(), Some(expected_next));
+        assert_eq!(test.queue.pop(|_| 0), Some(expected_next));
     }
+}
+
+#[test]
+fn the_key_with_the_least_on_workers_goes_first_whatever_sizes_it_states() {
+    let mut queue = FairQueue::default();
+    for (key, tokens, priority) in [("understates", 1, 0), ("honest", 500, 0), ("low", 1, -1)] {
+        for _ in 0..8 {
+            let params = QueueParams {
+                key: key.into(),
+                priority,
+                deadline: Instant::now(),
+                tokens,
+                bytes: 0,
+            };
+            queue.push(params, key);
+        }
+    }
+    let mut running = Vec::new();
+    for _ in 0..8 {
+        let count = |key: &str| running.iter().filter(|other| **other == key).count() as u32;
+        running.push(queue.pop(count).unwrap());
+    }
+    running.sort_unstable();
+    assert_eq!(running, [["honest"; 4], ["understates"; 4]].concat());
 }
