@@ -39,6 +39,7 @@ pub mod ooba;
 mod opaque;
 mod openai;
 mod options;
+pub mod output_bound;
 pub mod plan;
 pub mod prompt;
 pub mod public_api;

@@ -191,6 +191,9 @@ impl Server {
             }
             saved
         };
+        for endpoint in gateway.endpoints.snapshot().endpoints.values() {
+            endpoint.close_all_requests();
+        }
         gateway.store.close().await;
         match (workers_stopped, saved) {
             (Err(workers), Err(usage)) => Err(anyhow!("{workers:#}. Also, {usage:#}")),

@@ -1,6 +1,6 @@
 //! The 404 for a route that the gateway does not have, which names the routes that it does.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     Extension,
@@ -9,7 +9,7 @@ use axum::{
 };
 use http::{HeaderMap, Uri};
 
-use super::authenticate;
+use super::{authenticate, early_refusal};
 use crate::{
     dialect::public_api::PROXY_ROUTES,
     engine::Responder,
@@ -30,8 +30,11 @@ pub async fn unknown_route(
     }
     let snapshot = gateway.endpoints.snapshot();
     let key = authenticate(&gateway, &caller, &headers).ok();
-    let endpoint = key.and_then(|key| snapshot.only_endpoint_for(&key));
+    let endpoint = key.as_ref().and_then(|key| snapshot.only_endpoint_for(key));
     let error = missing_route(path, endpoint.map(Arc::as_ref));
+    if let Some(key) = &key {
+        early_refusal::record(&gateway, &caller, Some(&key.name), Instant::now(), &error);
+    }
     Responder::new(path).respond(Err(error))
 }
 

@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use super::{Dispatcher, queue, tracker::Tracker};
 use crate::{
-    dialect::{prompt, public_api::is_embedding},
+    dialect::{output_bound::output_bound, public_api::is_embedding},
     gateway::endpoints::Endpoint,
     json::Object,
     limits::BudgetExceeded,
@@ -31,6 +31,8 @@ use crate::{
 /// How many times its estimate a prompt's tokens can be. The estimate takes four bytes for a token,
 /// and no tokenizer makes more than one token of a byte.
 const PROMPT_MARGIN: u64 = 4;
+/// The prompt that is held for a ticket, until one of its key's requests has shown its size.
+const UNSEEN_PROMPT: u64 = 4096;
 /// The output that is held for a request that sets no limit, unless its key's have been longer.
 const OUTPUT_WITHOUT_LIMIT: u32 = 4096;
 /// The most output that is held for one sequence, so that an absurd limit does not hold a whole
@@ -122,14 +124,17 @@ fn max_spend(
 ) -> Spend {
     let limit = match body {
         Some(_) if is_embedding(&request.route) => Some(0),
-        // Some engines take a limit of 0 for none.
-        Some(body) => prompt::output_limit(body).filter(|&limit| limit > 0),
+        Some(body) => output_bound(&request.route, body),
         None => None,
     };
     let assumed = body.map_or(request.cost, |_| OUTPUT_WITHOUT_LIMIT);
     let per_sequence = limit.unwrap_or(assumed).min(MAX_HELD_OUTPUT);
+    let prompt_tokens = match body {
+        None if largest_request.tokens == 0 => UNSEEN_PROMPT,
+        _ => u64::from(request.prompt_tokens) * PROMPT_MARGIN,
+    };
     let spend = endpoint.max_spend(
-        u64::from(request.prompt_tokens) * PROMPT_MARGIN,
+        prompt_tokens,
         u64::from(per_sequence) * u64::from(request.sequences),
     );
     if limit.is_some() {
@@ -162,7 +167,7 @@ fn refusal(exceeded: &BudgetExceeded) -> ApiError {
     }
     let message = format!(
         "open requests may use what {scope} `{owner}` has left of its {budget} of {limit}, which \
-         resets at {resets_at}; try again when they have ended, and set a lower max_tokens"
+         resets at {resets_at}; try again when they have ended"
     );
     Cause::BudgetExceeded
         .because(message)

@@ -212,10 +212,9 @@ impl Dispatcher {
     /// Returns how long a call's ticket can be used. An unused ticket counts against its key only
     /// for `ticket_hold`, so a key with a limit that it could escape that way gets no longer.
     fn ticket_ttl(&self, call: &RouteCall) -> Duration {
-        let limits = call.key.settings.limits;
         let has_budgets = self.api_keys.budgets.book().is_limited(&call.key.name);
         let settings = call.endpoint.settings();
-        if has_budgets || limits.max_concurrent.is_some() || limits.max_unused_tickets.is_some() {
+        if has_budgets || call.key.settings.limits.max_concurrent.is_some() {
             settings
                 .limits
                 .ticket_ttl

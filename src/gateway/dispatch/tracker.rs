@@ -28,6 +28,9 @@ use crate::{
     telemetry::spans::RequestSpans,
 };
 
+/// A client that allows less waiting than this is often refused by a pool that is merely busy.
+const SHORT_WAIT: Duration = Duration::from_secs(1);
+
 /// Keeps one request's record open. Dropping it says that the gateway has finished answering.
 pub struct Tracker {
     endpoint: Arc<Endpoint>,
@@ -42,13 +45,16 @@ pub struct Tracker {
 impl Tracker {
     pub fn new(endpoint: &Arc<Endpoint>, request: &SlotRequest, caller: &Caller) -> Self {
         let age = request.arrived.elapsed();
-        let record = RequestRecord::new(
+        let mut record = RequestRecord::new(
             caller.request_id(),
             endpoint.name.clone(),
             request.info.key.clone(),
             request.arrived,
             unix_ms().saturating_sub(age.as_millis() as u64),
         );
+        let max_wait = request.deadline - request.arrived;
+        record.declines_to_wait =
+            max_wait < SHORT_WAIT.min(endpoint.settings().limits.max_queue_time);
         let spans = RequestSpans::start(age, || caller.headers());
         let tracked = Box::new(TrackedRequest::new(record, spans));
         let id = request.info.ticket;
@@ -74,7 +80,7 @@ impl Tracker {
     pub fn record_refusal(&self, error: &ApiError) {
         self.update(|TrackedRequest { record, .. }| {
             let now = Instant::now();
-            let decision = record.new_decision(self.id, Duration::ZERO, now);
+            let decision = record.new_decision(self.id, now - record.arrived, now);
             record.push_refusal(decision, error, now);
         });
     }
@@ -91,6 +97,11 @@ impl Tracker {
         let policy = self.endpoint.settings().scheduling.policy.name();
         let mut requests = self.endpoint.requests.lock();
         let TrackedRequest { record, spans, .. } = requests.get_mut(self.id)?;
+        // The first attempt may have waited for a budget before it waited for a slot.
+        let waited = match record.attempts.is_empty() {
+            true => now - record.arrived,
+            false => waited,
+        };
         let mut decision = Decision {
             policy: policy.into(),
             prompt_tokens: request.info.prompt_tokens,

@@ -91,6 +91,12 @@ impl Endpoint {
         overdue.into_iter().for_each(|request| self.close(request));
     }
 
+    /// Closes the requests that are still open as the process exits, so that each has its log line.
+    pub fn close_all_requests(&self) {
+        let open = self.requests.lock().close_all();
+        open.into_iter().for_each(|request| self.close(request));
+    }
+
     /// Ends a request: gives back what it still holds, and has it counted, traced and logged.
     pub fn close(&self, request: TrackedRequest) {
         let TrackedRequest {

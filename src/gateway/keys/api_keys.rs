@@ -81,6 +81,12 @@ impl ApiKeys {
         let mut sources = self.sources.lock();
         sources.configured = keys.iter().map(record).collect();
         self.rebuild_index(&sources);
+        for team in self.budgets.book().unknown_teams() {
+            tracing::warn!(
+                "stored keys are in the team `{team}`, which the config does not have, so no team's \
+                 budget limits them; add it to [[teams]], or move them with `usher keys update`"
+            );
+        }
     }
 
     /// Replaces the teams, all of which come from the config file.

@@ -2,6 +2,7 @@
 
 use std::ops::AddAssign;
 
+use super::RequestRecord;
 use crate::protocol::{error::Cause, trouble::RequestOutcome};
 
 /// Numbers of requests, by how they ended.
@@ -11,7 +12,8 @@ pub struct OutcomeCounts {
     pub failed: u32,
     /// The requests that found no room or no worker, apart from those in `told_to_wait`.
     pub refused: u32,
-    /// The requests that were told that a worker is starting, which is no fault of the pool.
+    /// The requests that were told that a worker is starting, or would not wait for a slot. That is no
+    /// fault of the pool.
     pub told_to_wait: u32,
     pub limited: u32,
     pub invalid: u32,
@@ -29,18 +31,21 @@ impl AddAssign for OutcomeCounts {
 }
 
 impl OutcomeCounts {
-    pub fn of(outcome: RequestOutcome, refusal: Option<Cause>) -> Self {
+    pub fn of(record: &RequestRecord) -> Self {
         let mut counts = Self {
             requests: 1,
             ..Self::default()
         };
-        match (outcome, refusal) {
+        match (record.outcome(), record.refusal) {
             (RequestOutcome::Failed | RequestOutcome::Stalled, _) => counts.failed = 1,
             (RequestOutcome::Invalid, _) => counts.invalid = 1,
             (RequestOutcome::Refused, Some(Cause::OverLimit | Cause::BudgetExceeded)) => {
                 counts.limited = 1;
             }
             (RequestOutcome::Refused, Some(Cause::Starting)) => counts.told_to_wait = 1,
+            (RequestOutcome::Refused, Some(Cause::NoRoom)) if record.declines_to_wait => {
+                counts.told_to_wait = 1;
+            }
             (RequestOutcome::Refused, _) => counts.refused = 1,
             _ => {}
         }
@@ -52,7 +57,7 @@ impl OutcomeCounts {
         self.failed + self.refused
     }
 
-    /// Counts the other errors.
+    /// Counts the errors for which the pool is not to blame.
     pub fn excused(&self) -> u32 {
         self.told_to_wait + self.limited + self.invalid
     }

@@ -16,6 +16,8 @@ use crate::protocol::{
 const REQUESTS_PER_ERROR: u32 = 20;
 /// This many requests that were rejected as invalid are trouble, if no request was served.
 const MIN_REJECTIONS: u32 = 5;
+/// This many clients in a row that leave with no output are trouble.
+const MIN_ABANDONED: u32 = 2;
 /// A pool is stuck when requests have waited this long, and no worker has made any progress.
 const MAX_STANDSTILL: Duration = Duration::from_secs(20);
 
@@ -25,6 +27,8 @@ pub struct Evidence {
     /// The outcomes of the last few seconds, and the attempts that have failed in them.
     pub latest: OutcomeCounts,
     pub latest_failed_attempts: u32,
+    /// How many clients have lately left with no output, since a request last had any.
+    pub abandoned: u32,
     /// How long requests have waited with no progress on any worker.
     pub standstill: Duration,
 }
@@ -55,6 +59,14 @@ fn judge_with_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthSt
         || is_trouble(evidence.latest_failed_attempts, &evidence.latest)
     {
         let reason = format!("workers have failed {failed_attempts} of the last minute's attempts");
+        return (HealthState::Degraded, reason);
+    }
+    // A hung engine fails no request whose client gives up first.
+    if evidence.abandoned >= MIN_ABANDONED {
+        let reason = format!(
+            "the last {} clients have left with no answer",
+            evidence.abandoned
+        );
         return (HealthState::Degraded, reason);
     }
     // An engine that has the wrong model answers every request as if the client were at fault.
@@ -140,7 +152,9 @@ fn judge_outcomes(evidence: &Evidence) -> Option<(HealthState, String)> {
 }
 
 fn is_trouble(errors: u32, counts: &OutcomeCounts) -> bool {
-    errors > 0 && errors >= counts.servable().div_ceil(REQUESTS_PER_ERROR)
+    // One error among successes may be chance.
+    let is_repeated = errors > 1 || errors >= counts.servable().max(1);
+    is_repeated && errors >= counts.servable().div_ceil(REQUESTS_PER_ERROR)
 }
 
 /// Says why the scaler cannot start the workers that it wants, if it cannot.

@@ -192,8 +192,8 @@ impl TrackedRequest {
         }
     }
 
-    /// Tells whether a worker may still count the request, and the gateway is waiting for that.
-    fn is_charged(&self) -> bool {
+    /// Tells whether the request's estimated tokens are to stay charged until a worker reports it.
+    fn awaits_worker(&self) -> bool {
         self.expects_report && !matches!(self.phase, Phase::Lapsed(_))
     }
 }
@@ -349,10 +349,10 @@ impl OpenRequests {
         let keeps_lapsed = self.requests.len() < MAX_OPEN_WITH_LAPSED_TICKETS;
         let mut overdue = Vec::new();
         for (id, request) in &mut self.requests {
-            let was_charged = request.is_charged();
+            let awaited_worker = request.awaits_worker();
             if request.expire(keeps_lapsed, now) {
                 overdue.push(*id);
-            } else if was_charged && !request.is_charged() {
+            } else if awaited_worker && !request.awaits_worker() {
                 on_lapsed(&request.record);
             }
         }
@@ -360,6 +360,12 @@ impl OpenRequests {
             .into_iter()
             .filter_map(|id| self.remove(id))
             .collect()
+    }
+
+    /// Closes and returns all requests, as they stand.
+    pub fn close_all(&mut self) -> Vec<TrackedRequest> {
+        self.first_tickets.clear();
+        self.requests.drain().map(|(_, request)| *request).collect()
     }
 
     /// Lists the entries of the requests that have this id or ticket. One that still waits for its

@@ -40,6 +40,8 @@ pub struct RequestRecord {
     pub attempts: Vec<Decision>,
     /// Why the gateway has refused the request, if it has.
     pub refusal: Option<Cause>,
+    /// Whether the client has asked not to wait, so that a refusal says nothing about the pool.
+    pub declines_to_wait: bool,
 }
 
 impl RequestRecord {
@@ -60,6 +62,7 @@ impl RequestRecord {
             unix_ms,
             attempts: Vec::with_capacity(1),
             refusal: None,
+            declines_to_wait: false,
         }
     }
 

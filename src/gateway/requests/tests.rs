@@ -184,7 +184,7 @@ fn one_keys_flood_pushes_out_none_of_anothers_records() {
 
 #[tokio::test]
 async fn an_endpoints_health_follows_its_requests_within_seconds() {
-    use RequestOutcome::{Completed, Failed, Invalid};
+    use RequestOutcome::{Cancelled, Completed, Failed, Invalid};
     let gateway = Components::new(config_with(&["chat"]));
     let endpoint = gateway.endpoint();
     assert_eq!(endpoint.status().health.state, HealthState::Down);
@@ -215,5 +215,6 @@ async fn an_endpoints_health_follows_its_requests_within_seconds() {
     assert_eq!(state_after(20, &[Failed], 0), HealthState::Failing);
     assert_eq!(state_after(15, &[Completed], 0), HealthState::Degraded);
     assert_eq!(state_after(60, &[Completed], 0), HealthState::Ok);
+    assert_eq!(state_after(1, &[Cancelled], 0), HealthState::Degraded);
     assert_eq!(state_after(25, &[], 3), HealthState::Stuck);
 }

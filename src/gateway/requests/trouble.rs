@@ -86,6 +86,8 @@ pub struct Trouble {
     by_key: HashMap<Arc<str>, Outcomes>,
     by_worker: HashMap<WorkerId, WorkerFailures>,
     timings: VecDeque<Timing>,
+    /// The clients that have left with no output, since a request last had any.
+    abandoned: Window<u32>,
     /// The requests that went unserved since [`Self::sample`] was last called.
     unserved_since_sample: u32,
     /// The workers' finished requests and open tokens while requests wait, and since when those
@@ -101,7 +103,12 @@ impl Trouble {
         summary: &RequestSummary,
         now: Instant,
     ) {
-        let counts = OutcomeCounts::of(summary.outcome, record.refusal);
+        let counts = OutcomeCounts::of(record);
+        if summary.outcome == RequestOutcome::Completed || summary.ttft_ms.is_some() {
+            self.abandoned = Window::default();
+        } else if summary.outcome == RequestOutcome::Cancelled {
+            self.abandoned.add(1, now);
+        }
         let error = summary.error.as_deref().map(|message| LastError {
             message: message.into(),
             unix_ms: summary.unix_ms + summary.duration_ms,
@@ -182,6 +189,7 @@ impl Trouble {
             last_minute: self.outcomes.counts.sum(MINUTE, now),
             latest: self.outcomes.counts.sum(LATEST, now),
             latest_failed_attempts: failures.map(|worker| worker.recent.sum(LATEST, now)).sum(),
+            abandoned: self.abandoned.sum(MINUTE, now),
             standstill: self
                 .standstill
                 .map_or(Duration::ZERO, |(_, since)| now - since),

@@ -42,12 +42,14 @@ pub(super) struct Account {
     /// What this process's open requests hold.
     pub held: Spend,
     pub held_elsewhere: Spend,
+    /// The open hold with which a team's holds have passed one of its budgets, and its key.
+    pub crossing_hold: Option<(Arc<str>, Spend)>,
     /// The most that one request has spent here, which fades as smaller ones follow.
     pub largest_request: Spend,
     /// What this process had spent in the month and held, when the present sync began.
     taken_at_sync: Spend,
     /// The same at the last two syncs that were saved. The other gateways know of one or the other.
-    saved: [Spend; 2],
+    taken_at_saves: [Spend; 2],
 }
 
 impl Account {
@@ -67,11 +69,20 @@ impl Account {
         self.used(budget) * (1.0 + ROUNDING_SHARE)
     }
 
-    /// Returns how much of a budget may be gone once all open requests have ended.
-    pub fn taken(&self, budget: BudgetKind, other_gateways: u32) -> f64 {
-        let held = budget.amount_of(self.held + self.held_elsewhere);
-        let [newer, older] = self.saved.map(|saved| budget.amount_of(saved));
-        let unseen = (budget.amount_of(self.taken_here()) - newer.min(older)).max(0.0);
+    /// Returns the part of the holds that does not count for a request of `key` with this `amount`.
+    pub fn hold_ignored_for(&self, key: &str, amount: Spend) -> Spend {
+        match &self.crossing_hold {
+            Some((holder, held)) if **holder != *key && held.tokens / 10 >= amount.tokens => *held,
+            _ => Spend::default(),
+        }
+    }
+
+    /// Returns the most of a budget that can be spent once all open requests have ended, leaving out
+    /// the `ignored` part of this process's holds.
+    pub fn most_spent(&self, budget: BudgetKind, ignored: Spend, other_gateways: u32) -> f64 {
+        let held = budget.amount_of(self.held - ignored + self.held_elsewhere);
+        let [newer, older] = self.taken_at_saves.map(|taken| budget.amount_of(taken));
+        let unseen = (budget.amount_of(self.taken_here() - ignored) - newer.min(older)).max(0.0);
         self.spent(budget) + held + unseen * f64::from(other_gateways)
     }
 
@@ -82,7 +93,7 @@ impl Account {
     /// Forgets what was known of the other processes, which the caller then adds anew.
     pub fn finish_sync(&mut self, is_saved: bool) {
         if is_saved {
-            self.saved = [self.taken_at_sync, self.saved[0]];
+            self.taken_at_saves = [self.taken_at_sync, self.taken_at_saves[0]];
         }
         self.spent_elsewhere = PeriodSpend::default();
         self.held_elsewhere = Spend::default();
@@ -97,7 +108,7 @@ impl Account {
         }
         if is_new_month {
             self.taken_at_sync = Spend::default();
-            self.saved = Default::default();
+            self.taken_at_saves = Default::default();
         }
     }
 
@@ -139,6 +150,7 @@ impl Account {
         total
     }
 
+    /// Returns what this process has spent in the month, and holds.
     fn taken_here(&self) -> Spend {
         self.spent_here.this_month + self.held
     }

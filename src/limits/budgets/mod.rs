@@ -5,6 +5,9 @@
 //! admitted while the spend and the holds together are below the budget. The last one admitted may
 //! cross it, so one gateway overshoots a budget by at most one request.
 //!
+//! A huge output limit would thus let one key block its whole team at no cost. So the hold that has
+//! crossed a team's budget does not count for other keys' requests of a tenth its size or less.
+//!
 //! Gateways *sync* through the store about once a second: each saves its spend and its holds, and
 //! reads those of the others. What a gateway has taken since the sync before last may be *unseen* by
 //! the others, and each of them may have taken as much. So that part counts once for each gateway.
@@ -16,7 +19,10 @@ mod account;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
@@ -115,6 +121,14 @@ impl BudgetBook {
         }
     }
 
+    /// Lists the teams that keys are in, and that the config does not have.
+    pub fn unknown_teams(&self) -> BTreeSet<Arc<str>> {
+        let teams = self.keys.values().filter_map(|key| key.team.clone());
+        teams
+            .filter(|name| self.teams.get(name).is_none_or(|team| !team.is_listed))
+            .collect()
+    }
+
     pub fn set_other_gateways(&mut self, count: u32) {
         self.other_gateways = count;
     }
@@ -147,13 +161,19 @@ impl BudgetBook {
         self.advance_to(now);
         // The client is told of the budget that keeps it out for longest.
         let worst = self
-            .exceeded_budgets(key)
+            .exceeded_budgets(key, amount)
             .max_by_key(|exceeded| (exceeded.is_used_up, exceeded.resets_at));
         if let Some(exceeded) = worst {
             return Err(exceeded);
         }
         let spender = self.spender(key);
         self.update(&spender, |account| account.held += amount);
+        let crosses_team_budget = self
+            .exceeded_budgets(key, amount)
+            .any(|exceeded| exceeded.scope == Scope::Team);
+        if crosses_team_budget && let Some(team) = self.team_of(&spender) {
+            team.crossing_hold.get_or_insert((key.clone(), amount));
+        }
         let holds = self.holds.entry(spender.clone()).or_default();
         holds.requests += 1;
         holds.amount += amount;
@@ -163,6 +183,10 @@ impl BudgetBook {
     /// Gives back what [`Self::hold`] has held.
     pub fn release(&mut self, spender: &Spender, amount: Spend) {
         self.update(spender, |account| account.held = account.held - amount);
+        if let Some(team) = self.team_of(spender) {
+            team.crossing_hold
+                .take_if(|(key, held)| *key == spender.key && *held == amount);
+        }
         if let Some(holds) = self.holds.get_mut(spender) {
             holds.requests -= 1;
             holds.amount = holds.amount - amount;
@@ -246,13 +270,19 @@ impl BudgetBook {
         }
     }
 
-    fn exceeded_budgets(&self, key: &str) -> impl Iterator<Item = BudgetExceeded> {
+    fn team_of(&mut self, spender: &Spender) -> Option<&mut Account> {
+        self.teams.get_mut(spender.team.as_ref()?)
+    }
+
+    /// Lists the budgets that have no room for a request of `key` that would hold `amount`.
+    fn exceeded_budgets(&self, key: &str, amount: Spend) -> impl Iterator<Item = BudgetExceeded> {
         self.accounts_of(key)
             .flat_map(move |(scope, owner, account)| {
                 let limits = account.budgets.limits();
                 limits
                     .filter(move |&(budget, limit)| {
-                        account.taken(budget, self.other_gateways) >= limit
+                        let ignored = account.hold_ignored_for(key, amount);
+                        account.most_spent(budget, ignored, self.other_gateways) >= limit
                     })
                     .map(move |(budget, limit)| BudgetExceeded {
                         scope,

@@ -77,6 +77,17 @@ fn the_keys_of_a_team_share_its_budget_and_a_key_that_moves_leaves_its_spend() {
 }
 
 #[test]
+fn one_keys_huge_hold_does_not_block_its_team() {
+    let mut book = book(Budgets::default(), tokens_per_day(1000));
+    let huge = tokens(1_000_000);
+    let holder = book.hold(&"a".into(), huge, noon()).unwrap();
+    assert!(book.hold(&"b".into(), huge, noon()).is_err());
+    assert_eq!((burst(&mut book, "a"), burst(&mut book, "b")), (0, 10));
+    book.release(&holder, huge);
+    assert_eq!(burst(&mut book, "b"), 0);
+}
+
+#[test]
 fn budgets_reset_at_midnight_and_a_clock_that_steps_back_resets_nothing() {
     let monthly = Budgets {
         dollars_per_month: Some(1.0),
