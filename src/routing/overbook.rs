@@ -8,7 +8,8 @@
 //! 1. The expected wait must be within the request's deadline, and the request's API key must not
 //!    account for more of that wait than `max_queue_time` divided among the keys that are at the
 //!    worker or in the gateway's queue.
-//! 2. A ticket must not overtake an older proxied request that is ahead of it in the queue.
+//! 2. A ticket must not overtake a proxied request that is ahead of it in the queue, if that is
+//!    older or another key's.
 //! 3. A key with few requests at a worker may join another key's backlog there at once, even with a
 //!    proxied request, and regardless of rules 1 and 2. Keys take turns at a worker too, so it only
 //!    needs the next free slot to come within its deadline.
@@ -105,14 +106,15 @@ impl<W> Pool<W> {
             .any(|(_, other)| other.tickets > 2 * own_requests + 1)
     }
 
-    /// Tells whether an older proxied request is ahead of this request, among the first
-    /// [`LOOKAHEAD`] in the queue. That request would starve if tickets kept filling the workers'
+    /// Tells whether a proxied request that is older or another key's is ahead of this request, among
+    /// the first [`LOOKAHEAD`] in the queue. That request would starve if tickets kept filling the workers'
     /// queues.
     fn would_overtake_proxied(&self, request: &SlotRequest) -> bool {
         self.waiting_requests(LOOKAHEAD)
             .take(LOOKAHEAD)
             .map(|(_, waiter)| &waiter.request)
             .take_while(|other| other.info.ticket != request.info.ticket)
-            .any(|other| other.info.is_proxied() && other.arrived < request.arrived)
+            .filter(|other| other.info.is_proxied())
+            .any(|other| other.arrived < request.arrived || other.info.key != request.info.key)
     }
 }
