@@ -443,12 +443,15 @@ pub struct Measurement {
     /// to make.
     pub output_limit: u32,
     /// The number of sequences that made the output, each within `output_limit`. It is 0 from a
-    /// sidecar that is too old to tell, which also leaves out the next two fields.
+    /// sidecar that is too old to tell, which also leaves out the next three fields.
     pub sequences: u32,
-    /// Whether this request, or one that ran beside it, had content that may slow an engine, such
-    /// as a grammar, an image or several sequences.
+    /// Whether this request had content that may slow an engine, such as a grammar, an image or
+    /// several sequences.
     #[serde(skip_serializing_if = "is_default")]
     pub is_unusual: bool,
+    /// Whether an unusual request, which may be this one, ran at any time while this one did.
+    #[serde(skip_serializing_if = "is_default")]
+    pub overlapped_unusual: bool,
     /// The time for which the reply stood still because the client did not read it, in
     /// microseconds.
     #[serde(skip_serializing_if = "is_default")]
