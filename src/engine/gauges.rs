@@ -118,7 +118,7 @@ impl GaugeHistory {
             let peak_with_foreign = peak.saturating_add(excess);
             let waiting = gauges
                 .waiting
-                .saturating_sub(state.journal.waiting_by_choice(now));
+                .saturating_sub(state.journal.waiting_due_to_unusual_requests(now));
             state
                 .slot_estimator
                 .observe(gauges.running, waiting, peak_with_foreign);
