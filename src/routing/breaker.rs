@@ -61,6 +61,8 @@ pub struct Breaker {
     /// The present time between trials. It outlasts an ejection, so that the next can double it.
     backoff: Duration,
     readmitted_at: Option<Instant>,
+    /// Whether a trial is to show if one key's failures are the worker's own fault.
+    awaits_confirming_trial: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -79,11 +81,17 @@ impl Breaker {
         Some(&self.ejection.as_ref()?.reason)
     }
 
-    /// Tells whether the worker is ejected and its next trial is due.
+    /// Tells whether the worker should now make a trial.
     pub fn wants_trial(&self, now: Instant) -> bool {
-        self.ejection
-            .as_ref()
-            .is_some_and(|ejection| now >= ejection.next_trial_at)
+        match &self.ejection {
+            Some(ejection) => now >= ejection.next_trial_at,
+            None => self.awaits_confirming_trial,
+        }
+    }
+
+    /// Asks a worker in service for a trial, whose failure will count like that of a second key.
+    pub fn ask_for_confirming_trial(&mut self) {
+        self.awaits_confirming_trial = true;
     }
 
     /// Records a finished request or trial, and returns the fault that it shows, if any. On an
@@ -101,17 +109,18 @@ impl Breaker {
             let message = finished.error.as_deref().unwrap_or("no reason given");
             excerpt(message, MAX_ERROR_LEN)
         };
+        let is_confirming = is_trial && std::mem::take(&mut self.awaits_confirming_trial);
         let finding = match finished.outcome {
             Outcome::Completed => Finding::Success,
-            // A trial of a worker in service ejects it only by finding a hang.
-            Outcome::Failed if !is_trial => Finding::Failure,
+            // Any other trial of a worker in service ejects it only by finding a hang.
+            Outcome::Failed if !is_trial || is_confirming => Finding::Failure,
             _ if finished.error.is_some() => Finding::Error,
             Outcome::Stalled => Finding::Error,
             _ => return None,
         };
         if !is_trial {
             self.failures.record(&finished.key, finding, now);
-        } else if finding == Finding::Error {
+        } else if finding != Finding::Success {
             self.failures.record(&NO_KEY.into(), finding, now);
         }
         if finished.outcome == Outcome::Stalled {
@@ -152,6 +161,7 @@ impl Breaker {
                 format!("ejected as slow: tokens take {factor:.0} times as long as they did")
             }
         };
+        self.awaits_confirming_trial = false;
         self.ejection = Some(Ejection {
             reason,
             next_trial_at: now + self.backoff,

@@ -12,7 +12,9 @@
 //!   workers show no sign of failing them, which is also true of a worker that has had none, or one
 //!   that shows no sign has completed several requests since those failures began.
 //! - While several keys use the pool, failures and slowness have to be seen by two of them. A worker
-//!   that fails only one key's requests is avoided by that key, and stays for the others.
+//!   that fails only one key's requests is avoided by that key, and stays for the others. It is
+//!   ejected all the same if it then fails a trial (a one-token request of its own), or serves
+//!   nobody for 10 s.
 //! - Failures and slowness eject no more workers once half of the pool is ejected, not counting
 //!   workers that are out for another reason. A hang is surer evidence, and has no such limit.
 //! - If no worker is ready all the same, the ejected workers are readmitted.
@@ -65,6 +67,9 @@ impl<W> Pool<W> {
         for key in failing_keys {
             if breaker.failures.is_fault_for(&key) && self.recent_keys.has_other_than(&key, now) {
                 breaker.failures.avoid(&key, now);
+                if *key != *NO_KEY && breaker.failures.is_fault() {
+                    breaker.ask_for_confirming_trial();
+                }
             }
         }
     }
@@ -106,7 +111,11 @@ impl<W> Pool<W> {
             Fault::Failing(_) => {
                 let is_confirmed = match failing_keys {
                     [] => false,
-                    [key] => **key == *NO_KEY || is_alone(key),
+                    [key] => {
+                        **key == *NO_KEY
+                            || is_alone(key)
+                            || breaker.failures.has_served_nobody_while_failing(key, now)
+                    }
                     _ => true,
                 };
                 is_within_limit && is_confirmed && breaker.failures.is_fault()

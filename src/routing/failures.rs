@@ -41,6 +41,8 @@ const FORGET_KEY_AFTER: Duration = Duration::from_secs(60);
 const MAX_KEYS: usize = 64;
 /// How long a key is kept from a worker that has failed only its requests.
 const AVOID_FOR: Duration = Duration::from_secs(10);
+/// Time without any success after which one key's failures need no other key to confirm them.
+const MAX_WAIT_FOR_OTHER_KEY: Duration = Duration::from_secs(10);
 /// Number of successes by which a worker proves that it works.
 const SUCCESSES_AS_PROOF: usize = 8;
 
@@ -187,6 +189,15 @@ impl Failures {
     /// Tells whether [`SUCCESSES_AS_PROOF`] requests have succeeded since `time`.
     pub fn has_worked_since(&self, time: Instant) -> bool {
         self.successes[0].is_some_and(|oldest| oldest > time)
+    }
+
+    /// Tells whether a key's requests have been failing for [`MAX_WAIT_FOR_OTHER_KEY`], and no
+    /// request of any key has succeeded in that time.
+    pub fn has_served_nobody_while_failing(&self, key: &str, now: Instant) -> bool {
+        let is_old = |at| now.saturating_duration_since(at) >= MAX_WAIT_FOR_OTHER_KEY;
+        let record = self.by_key.get(key);
+        record.is_some_and(|record| is_old(record.failing_since))
+            && self.successes[SUCCESSES_AS_PROOF - 1].is_none_or(is_old)
     }
 
     /// Keeps a key that has failed here from the worker for a while.

@@ -338,7 +338,7 @@ impl<W> Pool<W> {
         let silences = self.check_for_silence(now);
         self.readmit_if_none_is_ready(now);
         self.comparisons.tick(now);
-        self.ticket_use.tick(now);
+        self.ticket_use.tick(&self.counts_by_key, now);
         if self.next_update_at.is_none_or(|due| now >= due) {
             self.next_update_at = Some(now + UPDATE_DELAY_PER_WORKER * self.workers.len() as u32);
             self.update_averages();

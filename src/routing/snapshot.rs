@@ -21,10 +21,11 @@ impl<W> Pool<W> {
             running += in_slots;
             waiting += worker.open - in_slots;
         }
-        // Doubtful tickets are no demand, and nor is the wait that they cause for other requests.
-        let doubtful = self.doubtful_tickets();
-        running -= doubtful.saturating_sub(waiting).min(running);
-        waiting = waiting.saturating_sub(doubtful);
+        // Tickets that will probably lapse are no demand, and nor is the wait that they cause for
+        // other requests.
+        let uncredited = self.unused_tickets_without_credit();
+        running -= uncredited.saturating_sub(waiting).min(running);
+        waiting = waiting.saturating_sub(uncredited);
         PoolSnapshot {
             traffic: self.averages.traffic,
             waiting,

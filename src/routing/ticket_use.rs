@@ -1,18 +1,20 @@
 //! Tracks whether each API key uses the tickets that it asks for.
 //!
-//! A ticket holds a slot until it is used or `ticket_hold` has passed, and costs its key nothing. So
-//! unused tickets could fill a pool, and make the scaler buy workers that then run nothing. Two rules
-//! prevent that:
+//! A ticket holds a slot until it is used or `ticket_hold` has passed, and one that lapses is not
+//! billed. So unused tickets could fill a pool, and make the scaler buy workers that then run
+//! nothing. Two rules prevent that:
 //!
 //! - For the scaler, a key's unused tickets and waiting calls to `/route/` count by its *credit*.
-//!   That is 1 if the key has used all of its recent tickets, and 0 if it has used half or fewer. A
-//!   key that has had no ticket yet counts as one waiting request, however many calls it makes.
+//!   That is 1 if the key has left no recent ticket unused, as is true of a new key. It is 0 if the
+//!   unused ones are half or more of its tickets, by number or by the time that they held slots.
 //! - While other keys use the pool, a key that has let tickets lapse may hold only so many unused
 //!   ones: a tenth of the slots if it has no credit, and half of them if its lapsed tickets have held
 //!   over a quarter. With no credit, its calls also count as large requests in the fair queue.
 //!
-//! For example, a key has lately used 90 tickets, let 6 lapse and holds 4. Its credit is
-//! (90 − 10) / 100 = 0.8, so those 4 tickets and 16 waiting calls count as 16 requests.
+//! For example, a key has lately used 90 tickets, let 6 lapse and holds 4. By number, its credit is
+//! (90 − 10) / 100 = 0.8, so those 4 tickets and 16 waiting calls count as 16 requests. But the
+//! unused ones count for 6 × 5 + 4 × 1 = 34 s. If the used ones held slots for no longer than that
+//! in all, its credit is 0.
 
 use std::{
     hash::BuildHasher,
@@ -22,7 +24,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{Pool, slot_request::SlotRequest};
+use super::{Pool, key_counts::CountsByKey, slot_request::SlotRequest};
 use crate::protocol::{
     control::{Outcome, Report},
     ids::{TicketId, WorkerId},
@@ -37,27 +39,43 @@ const MIN_WEIGHT: f64 = 0.01;
 const MIN_LAPSED_TO_LIMIT: f64 = 1.5;
 /// A key with no credit may hold one in this many of the pool's slots.
 const SLOTS_PER_TICKET_WITHOUT_CREDIT: u32 = 10;
+/// The slot time that a ticket counts for while it is neither used nor lapsed.
+const SECONDS_PER_HELD_TICKET: f64 = 1.0;
+/// The slot time that a used ticket counts for besides its run time. Without it, a key with very
+/// short requests would have no credit while its next tickets are on their way.
+const SECONDS_TO_REACH_WORKER: f64 = 0.1;
 
 /// The fading counts of one key's recent tickets.
 #[derive(Debug, Clone, Copy, Default)]
 struct Counts {
     used: f64,
     lapsed: f64,
+    /// The time for which the requests on the used tickets have run.
+    run_seconds: f64,
 }
 
 impl Counts {
     /// Returns the key's credit from 0 to 1, if it now holds `unused` more tickets.
-    fn credit(self, unused: u32) -> f64 {
-        let not_used = self.lapsed + f64::from(unused);
-        if self.used <= not_used {
-            return 0.0;
-        }
-        (self.used - not_used) / (self.used + not_used)
+    fn credit(self, unused: u32, ticket_hold: Duration) -> f64 {
+        let unused = f64::from(unused);
+        let unused_seconds =
+            self.lapsed * ticket_hold.as_secs_f64() + unused * SECONDS_PER_HELD_TICKET;
+        let used_seconds = self.run_seconds + self.used * SECONDS_TO_REACH_WORKER;
+        let by_number = net_share_used(self.used, self.lapsed + unused);
+        by_number.min(net_share_used(used_seconds, unused_seconds))
     }
 
     fn is_wasteful(self) -> bool {
         self.lapsed >= MIN_LAPSED_TO_LIMIT && self.lapsed >= self.used
     }
+}
+
+/// Returns 1 if nothing is unused, falling to 0 when as much is unused as used.
+fn net_share_used(used: f64, unused: f64) -> f64 {
+    if unused <= 0.0 {
+        return 1.0;
+    }
+    ((used - unused) / (used + unused)).max(0.0)
 }
 
 #[derive(Debug, Default)]
@@ -71,15 +89,20 @@ impl TicketUse {
         self.by_key.entry(key.clone()).or_default().lapsed += 1.0;
     }
 
-    /// Lets the counts fade. Call it at least once a second.
-    pub fn tick(&mut self, now: Instant) {
+    /// Adds the run time of the `open` requests, and lets the counts fade. Call it at least once a
+    /// second.
+    pub fn tick(&mut self, open: &CountsByKey, now: Instant) {
         let elapsed = now.saturating_duration_since(*self.decayed_at.get_or_insert(now));
         if elapsed < DECAY_INTERVAL {
             return;
         }
         self.decayed_at = Some(now);
         let factor = (-elapsed.div_duration_f64(MEMORY)).exp();
-        self.by_key.retain(|_, counts| {
+        self.by_key.retain(|key, counts| {
+            let open = open.get(key);
+            let running = open.tickets.saturating_sub(open.unused_tickets);
+            counts.run_seconds += f64::from(running) * elapsed.as_secs_f64();
+            counts.run_seconds *= factor;
             counts.used *= factor;
             counts.lapsed *= factor;
             counts.used + counts.lapsed >= MIN_WEIGHT
@@ -111,25 +134,19 @@ impl<W> Pool<W> {
                 *calls_by_key.entry(&info.key).or_default() += 1.0;
             }
         }
-        let counted = calls_by_key.into_iter().map(|(key, calls)| {
-            let is_new =
-                !self.ticket_use.by_key.contains_key(key) && self.unused_tickets_of(key) == 0;
-            if is_new {
-                1.0
-            } else {
-                calls * self.credit_of(key)
-            }
-        });
+        let counted = calls_by_key
+            .into_iter()
+            .map(|(key, calls)| calls * self.credit_of(key));
         proxied + counted.sum::<f64>().round() as usize
     }
 
     /// Returns the number of unused tickets that the scaler should not count.
-    pub(super) fn doubtful_tickets(&self) -> u32 {
-        let doubtful = self
+    pub(super) fn unused_tickets_without_credit(&self) -> u32 {
+        let uncredited = self
             .counts_by_key
             .iter()
             .map(|(key, counts)| f64::from(counts.unused_tickets) * (1.0 - self.credit_of(key)));
-        doubtful.sum::<f64>().round() as u32
+        uncredited.sum::<f64>().round() as u32
     }
 
     /// Counts the reserved tickets that a worker's report shows to have been used for real work.
@@ -141,15 +158,20 @@ impl<W> Pool<W> {
         if ledger.reservation_count() == 0 {
             return;
         }
+        // The run time of an open request is added as it passes, by `TicketUse::tick`.
         let open = report.open.iter().filter(|open| !open.proxied);
         let completed = report.finished.iter().filter(|finished| {
             finished.outcome == Outcome::Completed && finished.measurement.ran_us > 0
         });
         let tickets = open
-            .map(|open| open.ticket)
-            .chain(completed.map(|finished| finished.ticket));
-        for key in tickets.filter_map(|ticket| ledger.holder_of(ticket)) {
-            self.ticket_use.by_key.entry(key.clone()).or_default().used += 1.0;
+            .map(|open| (open.ticket, 0))
+            .chain(completed.map(|finished| (finished.ticket, finished.measurement.ran_us)));
+        for (ticket, ran_us) in tickets {
+            if let Some(key) = ledger.holder_of(ticket) {
+                let counts = self.ticket_use.by_key.entry(key.clone()).or_default();
+                counts.used += 1.0;
+                counts.run_seconds += Duration::from_micros(ran_us).as_secs_f64();
+            }
         }
     }
 
@@ -186,8 +208,11 @@ impl<W> Pool<W> {
     }
 
     fn credit_of(&self, key: &str) -> f64 {
-        let counts = self.ticket_use.by_key.get(key);
-        counts.map_or(0.0, |counts| counts.credit(self.unused_tickets_of(key)))
+        let counts = self.ticket_use.by_key.get(key).copied();
+        let unused = self.unused_tickets_of(key);
+        counts
+            .unwrap_or_default()
+            .credit(unused, self.settings.ticket_hold)
     }
 
     fn unused_tickets_of(&self, key: &str) -> u32 {

@@ -4,7 +4,7 @@
 //! prices.
 
 use super::*;
-use crate::slots::RequestEnd;
+use crate::{protocol::control::TRIAL, slots::RequestEnd};
 
 impl TestPool {
     /// Runs a key's request of 100 tokens on a worker without routing it. It ends after `seconds`.
@@ -12,6 +12,7 @@ impl TestPool {
         let ticket = self.new_ticket();
         let entry = JournalEntry {
             key: key.into(),
+            issuer: if key == TRIAL { TRIAL } else { "gateway" }.into(),
             ..journal_entry(ticket, 100)
         };
         self.admit(worker, entry);
@@ -149,8 +150,11 @@ fn only_a_key_that_uses_its_tickets_is_demand_for_the_scaler() {
     test.queue_calls("app", 20);
     assert_eq!(test.demand(), (4, 20));
     test.queue_calls("new", 20);
-    assert_eq!(test.demand(), (4, 21));
-    for (key, counts_as_one) in [("app", false), ("new", true)] {
+    assert_eq!(test.demand(), (4, 40));
+    test.pool.ticket_use.record_lapse(&"idle".into());
+    test.queue_calls("idle", 20);
+    assert_eq!(test.demand(), (4, 40));
+    for (key, counts_as_one) in [("app", false), ("new", false), ("idle", true)] {
         let calls = [test.request(key, 100), test.request(key, 100)];
         let [first, second] = calls.map(|call| test.pool.demand_id(&call));
         assert_eq!(first == second, counts_as_one);
@@ -194,4 +198,54 @@ fn each_sequence_counts_in_the_load_and_in_the_keys_share_of_the_queue() {
     served.sort_unstable();
     assert_eq!(served[0], ("many", 800));
     assert_eq!(served[1..], [("one", 100); 8]);
+}
+
+#[test]
+fn short_requests_do_not_make_up_for_tickets_that_lapse() {
+    for (run_seconds, has_credit) in [(0.01, false), (3.0, true)] {
+        let mut test = TestPool::new(Policy::Balanced, Some(14), &[1.0]);
+        let tickets = test.tickets_for("app", 14);
+        for &ticket in &tickets[..12] {
+            test.start(ticket, 100);
+        }
+        test.advance(run_seconds);
+        for &ticket in &tickets[..12] {
+            test.finish(ticket, Outcome::Completed, 100);
+        }
+        test.advance(5.0);
+        test.queue_calls("app", 20);
+        assert_eq!(test.pool.waiting_demand() > 0, has_credit);
+    }
+}
+
+#[test]
+fn a_failed_trial_confirms_one_keys_failures() {
+    for (outcome, states) in [(Outcome::Failed, "ur"), (Outcome::Completed, "rr")] {
+        let mut test = TestPool::new(Policy::Balanced, None, &[1.0; 2]);
+        let wants_trial = |test: &TestPool| {
+            let feedback = test.pool.feedback_for(&test.sidecars[0].id, test.now);
+            feedback.unwrap().wants_trial
+        };
+        test.repeat_as("other", 1, &[1], Outcome::Completed);
+        test.repeat_as("app", 4, &[0], Outcome::Failed);
+        assert!(!wants_trial(&test));
+        test.repeat_as("app", 1, &[0], Outcome::Failed);
+        assert!(wants_trial(&test));
+        test.run_as(TRIAL, 0, outcome, 0.01);
+        assert_eq!(test.states(), states);
+        assert!(!wants_trial(&test));
+    }
+}
+
+#[test]
+fn another_key_keeps_a_failing_worker_in_only_while_it_is_served_there() {
+    for (others_worker, states) in [(0, "rr"), (1, "ur")] {
+        let mut test = TestPool::new(Policy::Balanced, None, &[1.0; 2]);
+        test.repeat_as("other", 1, &[0], Outcome::Completed);
+        test.repeat_as("app", 5, &[0], Outcome::Failed);
+        test.run_as("other", others_worker, Outcome::Completed, 10.0);
+        assert_eq!(test.states(), "rr");
+        test.repeat_as("app", 5, &[0], Outcome::Failed);
+        assert_eq!(test.states(), states);
+    }
 }
