@@ -35,7 +35,7 @@ impl<W> Journal<W> {
         let run_time = now.saturating_duration_since(started_at);
         let prefill_time = f64::from(measurement.prompt_tokens) * speed.prefill_per_token;
         // A client that gives up on a hung engine has not been served in that time.
-        let silent_time = prefill_time.max(self.idle_time_since(started_at).as_secs_f64());
+        let silent_time = prefill_time.max(self.idle_time_since(started_at, now).as_secs_f64());
         let step_time = speed.step_time(measurement.mean_batch_size.into());
         // The cast makes 0 of a request that was still in prefill.
         let steps = ((run_time.as_secs_f64() - silent_time) / step_time) as u32;

@@ -192,10 +192,13 @@ impl<W> Journal<W> {
     }
 
     /// Returns for how long after `start` the engine's own counter has shown it to make no token,
-    /// in its present silence.
-    pub(super) fn idle_time_since(&self, start: Instant) -> Duration {
+    /// in its present silence. If the engine has been found hung, all of that silence counts.
+    pub(super) fn idle_time_since(&self, start: Instant, now: Instant) -> Duration {
         let silence = &self.progress.silence;
-        let idle_until = silence.counter_idle_at.unwrap_or(start);
+        let idle_until = match silence.hung_at {
+            Some(_) => now,
+            None => silence.counter_idle_at.unwrap_or(start),
+        };
         idle_until.saturating_duration_since(start.max(silence.began))
     }
 
@@ -327,7 +330,7 @@ impl<W> Journal<W> {
         }
         if let Some(first_output_us) = measurement.first_output_us
             && measurement.prefill_ran_alone
-            && !measurement.is_unusual
+            && !measurement.overlapped_unusual
             && measurement.prompt_tokens >= MIN_TOKENS_FOR_PREFILL_RATE
         {
             let per_token = first_output_us as f64 / 1e6 / f64::from(measurement.prompt_tokens);

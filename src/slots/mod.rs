@@ -206,8 +206,8 @@ impl<W> Journal<W> {
             return;
         };
         let usual_prompt = longest_prompt.saturating_mul(2).max(SHORT_PROMPT_TOKENS);
-        let has_several_sequences = running().any(|entry| entry.sequences > 1);
-        if has_several_sequences || refused.prompt_tokens > usual_prompt {
+        let engine_counts_more = running().any(|entry| entry.sequences > 1);
+        if engine_counts_more || refused.prompt_tokens > usual_prompt {
             return;
         }
         let accepted = self.running().saturating_sub(1);
@@ -222,7 +222,7 @@ impl<W> Journal<W> {
     /// Returns how many of the sequences in the engine's own queue may be there because of one key's
     /// unusual requests, and not for lack of room. An engine counts a request as waiting while it
     /// compiles its grammar, for example. It is 0 if no other key uses the worker.
-    pub fn waiting_by_choice(&self, now: Instant) -> u32 {
+    pub fn waiting_due_to_unusual_requests(&self, now: Instant) -> u32 {
         let mut by_key: HashMap<&str, u32> = HashMap::default();
         for (request, _) in self.running_requests() {
             if request.may_start_late() {

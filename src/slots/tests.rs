@@ -447,6 +447,20 @@ fn the_output_of_an_abandoned_unstreamed_request_is_estimated() {
     }
 }
 
+#[test]
+fn a_request_that_is_abandoned_on_an_engine_found_hung_has_no_output() {
+    let start = Instant::now();
+    let mut journal = Journal::new(10, start);
+    journal.admit(streamed(1), (), start);
+    let now = start + Duration::from_secs(60);
+    let hang = journal.check_hang(TicketId(1), start, None, now);
+    assert!(matches!(hang, Some(Hang::Engine(_))));
+    journal.admit(unstreamed(2, None), (), now);
+    let end = now + Duration::from_secs(8);
+    let measurement = finish(&mut journal, 2, Outcome::Cancelled, end);
+    assert_eq!(measurement.output_tokens, 0);
+}
+
 fn unusual(id: u128) -> JournalEntry {
     JournalEntry {
         key: "other".into(),
@@ -474,9 +488,10 @@ fn a_request_is_marked_if_it_ran_beside_an_unusual_one() {
     let mut journal = Journal::new(10, now);
     journal.admit(streamed(1), (), now);
     journal.admit(unusual(2), (), now);
-    assert_eq!(journal.waiting_by_choice(now), 1);
+    assert_eq!(journal.waiting_due_to_unusual_requests(now), 1);
     assert!(finish(&mut journal, 2, Outcome::Completed, now).is_unusual);
     journal.admit(streamed(3), (), now);
-    assert!(finish(&mut journal, 1, Outcome::Completed, now).is_unusual);
-    assert!(!finish(&mut journal, 3, Outcome::Completed, now).is_unusual);
+    let neighbour = finish(&mut journal, 1, Outcome::Completed, now);
+    assert!(neighbour.overlapped_unusual && !neighbour.is_unusual);
+    assert!(!finish(&mut journal, 3, Outcome::Completed, now).overlapped_unusual);
 }

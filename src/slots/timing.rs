@@ -235,7 +235,8 @@ impl TrackedRequest {
         };
         if let Some(start) = self.start {
             occupancy.change_running(-1, now);
-            measurement.is_unusual = occupancy.unusual_started > start.unusual_ended;
+            measurement.is_unusual = self.entry.is_unusual;
+            measurement.overlapped_unusual = occupancy.unusual_started > start.unusual_ended;
             occupancy.unusual_ended += u64::from(self.entry.is_unusual);
             let request_seconds = occupancy.request_seconds - start.request_seconds;
             measurement.ran_us = micros_between(start.at, now);

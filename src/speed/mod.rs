@@ -186,7 +186,8 @@ impl SpeedLearner {
     }
 
     /// Learns from a client's completed request as [`Self::learn`] does, unless its timing may be
-    /// the client's own doing. An unusual request never shows a worker to be too slow.
+    /// the client's own doing. A request that ran beside an unusual one counts for the speed, since
+    /// the next request may fare the same. But neither of them shows a worker to be too slow.
     pub fn learn_from(
         &mut self,
         source: Source,
@@ -225,7 +226,7 @@ impl SpeedLearner {
             }
         }
         self.learn(&sample, cached_tokens, now)
-            .filter(|_| !sample.is_unusual)
+            .filter(|_| !sample.is_unusual && !sample.overlapped_unusual)
     }
 
     /// Learns from a completed request. `cached_tokens` is how much of its prompt was cached: the

@@ -159,3 +159,26 @@ fn what_a_client_does_to_its_own_request_does_not_change_the_speed() {
         );
     }
 }
+
+#[test]
+fn a_request_beside_an_unusual_one_lowers_the_speed_and_ejects_nobody() {
+    let mut learner = SpeedLearner::default();
+    let now = Instant::now();
+    let source = Source {
+        key: &"app".into(),
+        pool_speed: Some(Speed::ASSUMED),
+    };
+    learner.learn_from(source, &sample(Speed::ASSUMED, 1), 0, now);
+    let slow = Speed {
+        step_alone: 12.0 * Speed::ASSUMED.step_alone,
+        ..Speed::ASSUMED
+    };
+    let neighbour = Measurement {
+        overlapped_unusual: true,
+        ..sample(slow, 1)
+    };
+    for _ in 0..10 {
+        assert_eq!(learner.learn_from(source, &neighbour, 0, now), None);
+    }
+    assert!(learner.measured().unwrap().step_alone > 0.8 * slow.step_alone);
+}
