@@ -11,7 +11,7 @@ use super::{
     fields::{Fields, SamplingNames},
     frame::{FinishReason, Frame, Usage},
     options::Feature::{self, *},
-    prompt::has_several_sequences,
+    prompt::has_choices_or_prompt_list,
 };
 use crate::json::Object;
 
@@ -73,7 +73,7 @@ struct Timings {
 
 impl Dialect for LlamaCpp {
     fn variant_for(&self, body: &Object) -> Option<&'static dyn Dialect> {
-        has_several_sequences(body).then_some(&Batch)
+        has_choices_or_prompt_list(body).then_some(&Batch)
     }
 
     fn decode(&self, frame: &[u8]) -> Result<Frame, ReplyError> {

@@ -6,7 +6,11 @@
 //!
 //! - It stands where an API takes media, such as `messages[].content[].image_url.url`. An engine
 //!   decodes such a string as a file or refuses it, and never reads it as text.
-//! - It is base64 throughout, after any header of a data URL.
+//! - It is base64 throughout, after any header of a data URL. A video may be a list of frames with
+//!   commas between them, each of which is one piece of media.
+//!
+//! An image inside TGI's `inputs` is the exception to the first rule, since other engines read it as
+//! text. It also has to begin as an image file does.
 //!
 //! For example, `"data:image/png;base64,iVBOR…"` is media as an `image_url`. As a message's
 //! `content`, or as the `data` of a tool call's arguments, the same string is text.
@@ -25,6 +29,8 @@ const MAX_HEADER_BYTES: usize = 128;
 const HEADER_END: &[u8] = b";base64,";
 /// What comes before the URL of an image in TGI's prompts.
 const MARKDOWN_IMAGE: &[u8] = b"![](";
+/// How PNG, JPEG (with and without JSON's escape), GIF and WebP files begin in base64.
+const IMAGE_SIGNATURES: [&[u8]; 5] = [b"iVBORw0KGgo", b"/9j/", br"\/9j\/", b"R0lGOD", b"UklGR"];
 /// The escapes that JSON writers use in base64: for `/`, `+`, `=` and line breaks.
 const BASE64_ESCAPES: [&[u8]; 6] = [b"/", b"n", b"r", b"u002b", b"u002f", b"u003d"];
 
@@ -67,7 +73,7 @@ impl Place {
             (Self::Message, b"images" | b"image" | b"multimodal_data")
             | (Self::Part, b"image_url" | b"video_url" | b"audio_url" | b"input_audio")
             | (Self::Part, b"image" | b"image_embeds" | b"file" | b"file_data" | b"source")
-            | (Self::Media, b"url" | b"data" | b"file_data") => Self::Media,
+            | (Self::Media, b"url" | b"data" | b"file_data" | b"image_embeds") => Self::Media,
             _ => Self::Text,
         }
     }
@@ -200,7 +206,7 @@ impl Walk<'_> {
                 };
                 let url = start..start + length;
                 start = url.end;
-                if json[url.clone()].starts_with(b"data:") {
+                if is_image_data_url(&json[url.clone()]) {
                     self.record(url);
                 }
                 self.found.is_present = true;
@@ -211,12 +217,30 @@ impl Walk<'_> {
     fn record(&mut self, piece: Range<usize>) {
         self.found.is_present = true;
         let text = &self.json[piece.clone()];
-        let header = memmem::find(&text[..text.len().min(MAX_HEADER_BYTES)], HEADER_END);
-        let start = header.map_or(0, |offset| offset + HEADER_END.len());
-        if text.len() - start > MEDIA_BYTES && is_base64(&text[start..]) {
-            self.found.long_pieces.push(piece.start + start..piece.end);
+        let header = header_length(text);
+        let is_video = text.starts_with(b"data:video");
+        let mut start = piece.start + header;
+        for frame in text[header..].split(|&byte| is_video && byte == b',') {
+            if frame.len() > MEDIA_BYTES && is_base64(frame) {
+                self.found.long_pieces.push(start..start + frame.len());
+            }
+            start += frame.len() + 1;
         }
     }
+}
+
+/// Returns the length of a data URL's header, or 0 if the text has none.
+fn header_length(text: &[u8]) -> usize {
+    let end = memmem::find(&text[..text.len().min(MAX_HEADER_BYTES)], HEADER_END);
+    end.map_or(0, |offset| offset + HEADER_END.len())
+}
+
+fn is_image_data_url(url: &[u8]) -> bool {
+    let base64 = &url[header_length(url)..];
+    url.starts_with(b"data:image")
+        && IMAGE_SIGNATURES
+            .iter()
+            .any(|start| base64.starts_with(start))
 }
 
 fn is_base64(json: &[u8]) -> bool {
@@ -252,6 +276,7 @@ mod tests {
         for part in [
             r#"{"type": "image_url", "image_url": {"url": "data:image/png;base64,$"}}"#,
             r#"{"type": "input_image", "image_url": "data:image\/png;base64,$"}"#,
+            r#"{"type": "image_embeds", "image_embeds": {"image_embeds": "$"}}"#,
             r#"{"input_audio": {"data": "$", "format": "wav"}}"#,
             r#"{"file": {"file_data": "data:application/pdf;base64,$"}}"#,
             r#"{"type": "tool_result", "content": [{"source": {"type": "base64", "data": "$"}}]}"#,
@@ -266,8 +291,9 @@ mod tests {
             ("prompt", r#"{"multimodal_data": ["$", "$"]}"#),
             (
                 "inputs",
-                r#""![](data:a;base64,$) and ![](data:a;base64,$)""#,
+                r#""![](data:image/gif;base64,R0lGOD$) and ![](data:image/jpeg;base64,/9j/$)""#,
             ),
+            ("video_data", r#""data:video/jpeg;base64,$,QUJD,$""#),
         ] {
             assert_eq!(pieces(name, json, "QUJD"), 2, "{json}");
         }
@@ -286,6 +312,10 @@ mod tests {
         }
         let image = with_part(r#"{"image_url": "data:image/png;base64,$"}"#);
         assert_eq!(pieces("messages", &image, r"word\u0020"), 0);
+        for header in ["data:a;base64,", "data:image/png;base64,"] {
+            let prompt = format!(r#""![]({header}$)""#);
+            assert_eq!(pieces("inputs", &prompt, "the/fox/"), 0);
+        }
         assert_eq!(pieces("tools", &image, "QUJD"), 0);
         assert_eq!(pieces("prompt", r#"";base64,$""#, "QUJD"), 0);
     }

@@ -116,7 +116,7 @@ pub(super) fn may_hold_output(body: &Object) -> bool {
 /// Tells whether a request asks for several choices or has a list of prompts, so that its reply has
 /// another shape. Unlike [`sequences`], this includes a list of one, and leaves out hidden
 /// candidates.
-pub(super) fn has_several_sequences(body: &Object) -> bool {
+pub(super) fn has_choices_or_prompt_list(body: &Object) -> bool {
     let is_above_one = |name| body.raw(name).is_some_and(|count| count != "1");
     // A list of numbers is the token ids of one prompt.
     let is_batch = |name| {

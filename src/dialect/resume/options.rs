@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Obstacle;
 use crate::{
-    dialect::{prompt::has_several_sequences, unusual::GRAMMAR_FIELDS},
+    dialect::{prompt::has_choices_or_prompt_list, unusual::GRAMMAR_FIELDS},
     json::Object,
 };
 
@@ -58,7 +58,7 @@ const UNSUPPORTED_FIELDS: [&str; 28] = [
 
 /// Fails if a request has an option that a continuation would get wrong.
 pub fn check(body: &Object) -> Result<(), Obstacle> {
-    if has_several_sequences(body)
+    if has_choices_or_prompt_list(body)
         || body.peek::<u32>("best_of").is_some_and(|count| count > 1)
         || is_on(body, "use_beam_search")
     {
