@@ -110,6 +110,10 @@ async fn tick_components(gateway: Arc<Gateway>) {
             gateway.sidecars.configs.bump_version();
         }
         gateway.sidecars.throttle.adjust();
+        let lapsed_tickets = &gateway.api_keys.lapsed_tickets;
+        lapsed_tickets
+            .lock()
+            .forget_expired(Instant::now().into_std());
         let handover = &gateway.handover;
         let other_gateways = gateway.cluster.peer_count()
             + handover.draining_processes()

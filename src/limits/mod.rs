@@ -11,6 +11,7 @@ mod calendar;
 mod fair_index;
 mod fair_memory;
 mod index_shares;
+mod lapsed_tickets;
 pub mod queue;
 mod quota;
 mod response_index;
@@ -24,6 +25,7 @@ pub use self::{
     fair_index::FairIndex,
     fair_memory::{FairMemory, MemoryClaim, ShareExceeded},
     index_shares::{KeyUse, fair_cuts},
+    lapsed_tickets::{LapsedTicket, LapsedTickets, REVOCATION_DELAY},
     queue::QueueHandle,
     quota::{LimitExceeded, OpenRequestCounts, Quota, QuotaUse, RateStatus},
     response_index::{IndexedResponse, ResponseIndex},

@@ -223,10 +223,7 @@ impl Quota {
         if let Some(bucket) = &mut self.token_bucket {
             check_rate("tokens_per_minute", bucket, estimated_tokens, now)?;
         }
-        // Proxied requests on workers are already in `proxied_in_progress`, so only tickets are
-        // taken from `open`.
-        let in_progress = self.proxied_in_progress + self.route_calls_in_progress;
-        let concurrent = in_progress + self.in_progress_elsewhere + open.tickets;
+        let concurrent = self.concurrent(open);
         check_count("max_concurrent", self.limits.max_concurrent, concurrent)?;
         if !proxied {
             let unused = self.route_calls_in_progress + open.unused_tickets;
@@ -237,6 +234,19 @@ impl Quota {
         self.charge_requests(1.0, now);
         self.charge_estimate(ticket, estimated_tokens, now);
         Ok(())
+    }
+
+    /// Returns how many more requests `max_concurrent` allows beside the `open` ones, if it is set.
+    pub fn free_places(&self, open: OpenRequestCounts) -> Option<u32> {
+        let max = self.limits.max_concurrent?;
+        Some(max.saturating_sub(self.concurrent(open)))
+    }
+
+    fn concurrent(&self, open: OpenRequestCounts) -> u32 {
+        // Proxied requests on workers are already in `proxied_in_progress`, so only tickets are
+        // taken from `open`.
+        let in_progress = self.proxied_in_progress + self.route_calls_in_progress;
+        in_progress + self.in_progress_elsewhere + open.tickets
     }
 
     /// Charges a request's estimated tokens, without checking the limit.

@@ -490,6 +490,9 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 pub struct ReportResponse {
     /// The highest `number` of a finished request that the sidecar need not send again.
     pub acknowledged: u64,
+    /// Unused tickets that the sidecar must no longer accept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub revoked_tickets: Vec<TicketId>,
     /// Whether the sidecar need not send the report's orphaned requests again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_taken_orphans: bool,

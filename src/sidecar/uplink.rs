@@ -201,6 +201,7 @@ impl<'a> Uplink<'a> {
             .apply_response(response.acknowledged, response.wants_trial);
         self.reporter
             .throttle(Duration::from_millis(response.min_report_gap_ms));
+        self.sidecar.auth.verifier.revoke(&response.revoked_tickets);
         self.sync_clock(response.now_ms);
         self.update_link(|link| link.record_response(&response));
         if let Some(config) = response.config.take() {

@@ -9,6 +9,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use base64::{Engine as _, engine::general_purpose::URL_SAFE_NO_PAD};
 use ed25519_dalek::{Signature, VerifyingKey};
+use hashlink::LinkedHashSet;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -73,6 +74,8 @@ struct SpentTickets {
     /// The latest time seen, in Unix seconds. Going by an earlier time would revive tickets that
     /// have been dropped.
     latest_time: u64,
+    /// The latest tickets that the gateway has revoked, oldest first.
+    revoked: LinkedHashSet<TicketId>,
 }
 
 /// The fields of a ticket's JWS header that are checked: the algorithm and the key's id.
@@ -126,6 +129,19 @@ impl TicketVerifier {
                 .contains(&(claims.exp, claims.jti))
     }
 
+    /// Makes these tickets count as expired.
+    pub(crate) fn revoke(&self, tickets: &[TicketId]) {
+        /// The most revoked tickets that are remembered.
+        const MAX_REVOKED: usize = 16_384;
+        for ticket in tickets {
+            let revoked = &mut self.spent.lock().revoked;
+            revoked.insert(*ticket);
+            if revoked.len() > MAX_REVOKED {
+                revoked.pop_front();
+            }
+        }
+    }
+
     /// Lists the expiry and the id of each spent ticket, for a verifier that replaces this one.
     pub(crate) fn spent_tickets(&self) -> Vec<(u64, TicketId)> {
         self.spent.lock().tickets.iter().copied().collect()
@@ -176,7 +192,7 @@ impl SpentTickets {
         {
             self.tickets.pop_first();
         }
-        if expiry <= self.latest_time {
+        if expiry <= self.latest_time || self.revoked.contains(&id) {
             Err(TicketError::Expired)
         } else if self.tickets.len() >= MAX_SPENT {
             Err(TicketError::TooManySpent)

@@ -91,6 +91,14 @@ async fn authorize(
         Ok((request, claims.ok_or_else(wrong_worker)?))
     };
     let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
+    if gateway
+        .api_keys
+        .lapsed_tickets
+        .lock()
+        .is_revoked(&worker.spec.id, claims.jti)
+    {
+        return Err(Cause::InvalidTicket.because(TicketError::Expired.to_string()));
+    }
     request.keep_body(reader);
     request.info.method = head.method.clone();
     if let Ok(body) = &mut request.body {

@@ -46,7 +46,7 @@ use crate::{
     dialect::responses,
     http::request::Caller,
     json::Object,
-    limits::{AuxiliaryCalls, LimitExceeded, OpenRequestCounts},
+    limits::{AuxiliaryCalls, LimitExceeded, OpenRequestCounts, REVOCATION_DELAY},
     protocol::{
         error::{ApiError, Cause},
         ids::{TicketId, WorkerId},
@@ -176,9 +176,15 @@ impl Dispatcher {
         let assignment = result?;
         charge.commit();
         let now = Instant::now();
+        let (hold, ttl) = {
+            let settings = endpoint.settings();
+            (settings.scheduling.ticket_hold, settings.limits.ticket_ttl)
+        };
         tracker.await_ticket(TicketLife {
-            lapses_at: now + endpoint.settings().scheduling.ticket_hold,
-            expires_at: now + self.ticket_ttl(call),
+            // The ticket has to be known as lapsed by the time that the pool frees its slot.
+            lapses_at: now + hold.saturating_sub(TICK),
+            expires_at: now + ttl,
+            is_relayed: assignment.worker.relayed,
         });
         tracing::info!(
             request_id,
@@ -204,24 +210,8 @@ impl Dispatcher {
         let asked = asked.map(|endpoint| endpoint.name.clone());
         let split_from = asked.filter(|name| *name != call.endpoint.name);
         let config = &snapshot.config;
-        let ttl = self.ticket_ttl(call);
         self.tickets
-            .issue(call, split_from, ttl, request, assignment, config)
-    }
-
-    /// Returns how long a call's ticket can be used. An unused ticket counts against its key only
-    /// for `ticket_hold`, so a key with a limit that it could escape that way gets no longer.
-    fn ticket_ttl(&self, call: &RouteCall) -> Duration {
-        let has_budgets = self.api_keys.budgets.book().is_limited(&call.key.name);
-        let settings = call.endpoint.settings();
-        if has_budgets || call.key.settings.limits.max_concurrent.is_some() {
-            settings
-                .limits
-                .ticket_ttl
-                .min(settings.scheduling.ticket_hold)
-        } else {
-            settings.limits.ticket_ttl
-        }
+            .issue(call, split_from, request, assignment, config)
     }
 
     /// Finds which of `endpoints` has the stored response `id`, if `key` made it. Also returns the
@@ -261,11 +251,37 @@ impl Dispatcher {
         let charge = async {
             self.check_serving()?;
             self.hold_budgets(tracker, request, body).await?;
+            let charge = self.charge_key(request).await?;
+            if !self.wait_for_revocations(&request.info.key).await {
+                return Ok(charge);
+            }
+            // The key may have used a revoked ticket before its sidecar heard of that.
+            charge.refund_request();
+            drop(charge);
             self.charge_key(request).await
         };
         let charge = charge.await;
         wait.end();
         charge.inspect_err(|refusal| tracker.record_refusal(refusal))
+    }
+
+    /// Waits until the sidecars know of the tickets that were revoked to make room for `key`. Returns
+    /// whether there were any.
+    async fn wait_for_revocations(&self, key: &str) -> bool {
+        let lapsed = &self.api_keys.lapsed_tickets;
+        let overdue_at = Instant::now() + REVOCATION_DELAY;
+        let mut has_waited = false;
+        while lapsed.lock().is_revocation_pending(key, Instant::now())
+            && Instant::now() < overdue_at
+        {
+            has_waited = true;
+            sleep(REPORT_RECHECK).await;
+        }
+        if has_waited {
+            // The answer to the report has yet to reach the sidecar.
+            sleep(REPORT_GRACE).await;
+        }
+        has_waited
     }
 
     /// Counts a request against its key's limits, or refuses it.

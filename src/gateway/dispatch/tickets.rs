@@ -4,12 +4,9 @@
 //! names who may accept it: the worker, or this gateway's relay (`/w/WORKER/…`) if the client
 //! cannot call the worker itself. The answer's `signature` field holds the whole signed ticket.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
 };
 
 use http::{HeaderMap, header::HOST};
@@ -54,12 +51,11 @@ impl TicketIssuer {
 
     /// Makes the answer to `/route/`. Its URL is the worker's own, or this gateway's relay to it.
     ///
-    /// The ticket is valid for `ttl`, and `split_from` becomes the claim of that name.
+    /// `split_from` becomes the claim of that name.
     pub(super) fn issue(
         &self,
         call: &RouteCall,
         split_from: Option<Arc<str>>,
-        ttl: Duration,
         request: &RequestInfo,
         assignment: &Assignment,
         config: &Config,
@@ -68,7 +64,7 @@ impl TicketIssuer {
             endpoint, headers, ..
         } = *call;
         let worker = &assignment.worker;
-        let mut claims = self.claims(endpoint, request, worker, ttl);
+        let mut claims = self.claims(endpoint, request, worker);
         claims.split_from = split_from;
         let url = if worker.relayed {
             // If the worker has left in this very moment, the ticket gets an empty audience, which
@@ -98,19 +94,12 @@ impl TicketIssuer {
         request: &RequestInfo,
         worker: &WorkerSpec,
     ) -> String {
-        let ttl = endpoint.settings().limits.ticket_ttl;
         self.signing_keys
-            .sign(&self.claims(endpoint, request, worker, ttl))
+            .sign(&self.claims(endpoint, request, worker))
     }
 
     /// Makes the claims of a ticket that the worker itself will check.
-    fn claims(
-        &self,
-        endpoint: &Endpoint,
-        request: &RequestInfo,
-        worker: &WorkerSpec,
-        ttl: Duration,
-    ) -> Claims {
+    fn claims(&self, endpoint: &Endpoint, request: &RequestInfo, worker: &WorkerSpec) -> Claims {
         let now = self.signing_keys.now_seconds();
         let settings = endpoint.settings();
         let shows_price = worker.price > 0.0 && !settings.hide_prices;
@@ -120,7 +109,7 @@ impl TicketIssuer {
             sub: request.key.clone(),
             jti: request.ticket,
             iat: now,
-            exp: now + ttl.as_secs().max(MIN_TTL_SECONDS),
+            exp: now + settings.limits.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
             endpoint: endpoint.name.clone(),
             split_from: None,
             cost: request.cost,

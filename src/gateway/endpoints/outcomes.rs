@@ -6,9 +6,11 @@ use std::time::Instant;
 use super::Endpoint;
 use crate::{
     clock::unix_ms,
-    gateway::requests::{AttemptEnd, RequestRecord, TrackedRequest},
+    gateway::requests::{AttemptEnd, RequestRecord, TicketLife, TrackedRequest},
+    limits::{LapsedTicket, REVOCATION_DELAY},
     protocol::{
         control::{FinishedRequest, Outcome, Report},
+        decision::Decision,
         ids::{TicketId, WorkerId},
         trouble::LastError,
     },
@@ -81,7 +83,7 @@ impl Endpoint {
     pub fn close_overdue_requests(&self) {
         let now = Instant::now();
         let mut requests = self.requests.lock();
-        let overdue = requests.close_overdue(now, |record| self.refund_estimates(record));
+        let overdue = requests.close_overdue(now, |request, life| self.lapse(request, life, now));
         let lost_attempts = requests.broken.count_overdue(now);
         drop(requests);
         // A successor counts what the sidecars report, so this process cannot tell what is lost.
@@ -89,6 +91,55 @@ impl Endpoint {
             self.counters.record_outcome(Outcome::Failed, lost_attempts);
         }
         overdue.into_iter().for_each(|request| self.close(request));
+    }
+
+    /// Frees the place of an unused ticket whose client has asked for another, as if it had lapsed.
+    pub fn lapse_early(&self, ticket: TicketId) {
+        let mut requests = self.requests.lock();
+        if let Some(request) = requests.get_mut(ticket) {
+            request.lapse_early(Instant::now());
+            drop(requests);
+            self.close_overdue_requests();
+        }
+    }
+
+    /// Gives back the estimated tokens of a ticket that has lapsed. The ticket stays valid unless its
+    /// budgets need its hold back, or until its key's `max_concurrent` needs its place.
+    fn lapse(&self, request: &mut TrackedRequest, life: TicketLife, now: Instant) {
+        self.refund_estimates(&request.record);
+        let Some(Decision {
+            ticket,
+            worker: Some(worker),
+            key,
+            ..
+        }) = request.record.attempts.last()
+        else {
+            return;
+        };
+        let lapsed = LapsedTicket {
+            ticket: *ticket,
+            worker: worker.clone(),
+            is_relayed: life.is_relayed,
+            expires_at: life.expires_at,
+        };
+        let api_keys = &self.accounting.api_keys;
+        let limits = api_keys.active_key(key).map(|key| key.settings.limits);
+        if request
+            .hold
+            .as_ref()
+            .is_some_and(|hold| !hold.is_affordable())
+        {
+            api_keys.lapsed_tickets.lock().revoke(lapsed, now);
+            request.expire_by(now + REVOCATION_DELAY);
+        } else if limits.is_some_and(|limits| limits.max_concurrent.is_some()) {
+            api_keys.lapsed_tickets.lock().add(key, lapsed, now);
+        }
+    }
+
+    /// Returns the tickets that a sidecar is to be told have been revoked.
+    pub fn revoked_tickets(&self, worker: &WorkerId) -> Vec<TicketId> {
+        let mut lapsed = self.accounting.api_keys.lapsed_tickets.lock();
+        lapsed.tell(worker, Instant::now())
     }
 
     /// Closes the requests that are still open as the process exits, so that each has its log line.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::budgets::BudgetKeeper;
 use crate::{
     config::{KeyConfig, TeamConfig},
-    limits::{LimitExceeded, OpenRequestCounts, Quota, RateStatus},
+    limits::{LapsedTickets, LimitExceeded, OpenRequestCounts, Quota, RateStatus},
     protocol::{
         budget::Spender,
         error::{ApiError, Cause},
@@ -31,6 +31,8 @@ pub struct ApiKeys {
     /// The lists that `index` is built from. Holding this lock makes rebuilds take turns.
     sources: Mutex<KeySources>,
     pub budgets: Arc<BudgetKeeper>,
+    /// No other lock is taken while this one is held.
+    pub lapsed_tickets: Mutex<LapsedTickets>,
 }
 
 #[derive(Default)]
@@ -149,7 +151,8 @@ impl ApiKeys {
     }
 
     /// Charges a request and its estimated tokens, prompt plus expected output, to its key. The
-    /// error names the limit that the request exceeds.
+    /// error names the limit that the request exceeds. Lapsed tickets for which `max_concurrent` then
+    /// has no place are revoked.
     ///
     /// `count_open` counts the key's open requests in the pools. It is called only if one of the
     /// key's limits depends on that, and with no lock held.
@@ -170,6 +173,12 @@ impl ApiKeys {
             let mut quota = quota.lock();
             let tokens = quota.estimate(request);
             quota.admit(request.ticket, tokens, is_proxied, open, Instant::now())?;
+            let free_places = quota.free_places(open);
+            drop(quota);
+            if let Some(places) = free_places {
+                let mut lapsed = self.lapsed_tickets.lock();
+                lapsed.revoke_beyond(&request.key, places as usize, Instant::now());
+            }
         }
         Ok(QuotaGuard {
             quota,

@@ -64,6 +64,13 @@ impl BudgetKeeper {
     }
 }
 
+impl BudgetHold {
+    /// Tells whether the budgets have so much room that keeping this hold delays no request.
+    pub fn is_affordable(&self) -> bool {
+        self.keeper.book().has_ample_room(&self.spender.key)
+    }
+}
+
 impl Drop for BudgetHold {
     fn drop(&mut self) {
         self.keeper.book().release(&self.spender, self.amount);

@@ -14,13 +14,15 @@ mod open;
 mod record;
 #[cfg(test)]
 mod tests;
+mod tracked;
 mod trouble;
 mod window;
 
 pub use self::{
     broken::Breakage,
     log::{MAX_ERRORS, MAX_SUCCESSES, RequestLog},
-    open::{AttemptEnd, OpenRequests, TicketLife, TrackedRequest},
+    open::{AttemptEnd, OpenRequests},
     record::RequestRecord,
+    tracked::{TicketLife, TrackedRequest},
     trouble::Trouble,
 };

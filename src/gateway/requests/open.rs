@@ -10,42 +10,27 @@ use std::{
 };
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
 
 use super::{
     broken::{Breakage, BrokenAttempts, FAILURE_REPORT_WAIT},
-    record::{RequestRecord, outcome_of_error, short_error},
+    record::outcome_of_error,
+    tracked::{Phase, TicketLife, TrackedRequest},
 };
-use crate::{
-    gateway::keys::BudgetHold,
-    protocol::{
-        control::{FinishedRequest, OpenRequest, Outcome},
-        decision::Decision,
-        error::ApiError,
-        error_class::ErrorClass,
-        ids::{TicketId, WorkerId},
-        trouble::{RequestOutcome, UsedTokens},
-    },
-    telemetry::spans::RequestSpans,
+use crate::protocol::{
+    control::{FinishedRequest, OpenRequest},
+    decision::Decision,
+    error::ApiError,
+    error_class::ErrorClass,
+    ids::{TicketId, WorkerId},
+    trouble::RequestOutcome,
 };
 
 /// How long a request that has been answered waits for its report. Reports come at least every
 /// second, unless the gateway has asked for fewer.
 const REPORT_WAIT: Duration = Duration::from_secs(5);
-/// A request with a ticket counts as lost once no report has listed it for this long.
-const MAX_SILENCE: Duration = Duration::from_secs(15);
 /// While this many requests are open, an unused ticket is closed as soon as its hold is over. Its
 /// record then misses a late use, which is billed all the same.
 const MAX_OPEN_WITH_LAPSED_TICKETS: usize = 20_000;
-
-/// How long an issued ticket counts.
-#[derive(Debug, Clone, Copy)]
-pub struct TicketLife {
-    /// When an unused ticket stops holding its slot, its estimated tokens and its budgets.
-    pub lapses_at: Instant,
-    /// When it can no longer be used.
-    pub expires_at: Instant,
-}
 
 /// What the gateway has seen of an attempt's end.
 pub enum AttemptEnd<'a> {
@@ -55,147 +40,6 @@ pub enum AttemptEnd<'a> {
     Error(ErrorClass, &'a ApiError),
     /// The gateway has given the attempt up for this reason, and leaves any blame to the report.
     GivenUp(&'a str),
-}
-
-/// What a request is waiting for.
-#[derive(Debug, Clone, Copy)]
-enum Phase {
-    /// The gateway is still answering it.
-    Answering,
-    /// The gateway has answered, and waits for the worker's report until this time.
-    AwaitingReport(Instant),
-    /// The client has a ticket that no worker has reported.
-    Issued(TicketLife),
-    /// That ticket has lapsed, but can be used until this time.
-    Lapsed(Instant),
-    /// A report at this time listed the ticket as open.
-    Running(Instant),
-}
-
-/// One open request.
-pub struct TrackedRequest {
-    pub record: RequestRecord,
-    /// What the request holds of its budgets, until it has been billed.
-    pub hold: Option<BudgetHold>,
-    pub spans: RequestSpans,
-    phase: Phase,
-    /// When the latest attempt got its worker.
-    assigned_at: Instant,
-    /// Whether a worker has yet to report the latest attempt.
-    expects_report: bool,
-    /// The tickets of its attempts, apart from the one under which it is filed.
-    later_tickets: SmallVec<[TicketId; 1]>,
-}
-
-impl TrackedRequest {
-    pub fn new(record: RequestRecord, spans: RequestSpans) -> Self {
-        Self {
-            assigned_at: record.arrived,
-            record,
-            hold: None,
-            spans,
-            phase: Phase::Answering,
-            expects_report: false,
-            later_tickets: SmallVec::new(),
-        }
-    }
-
-    /// Notes that the latest attempt has begun to stream.
-    pub fn record_first_output(&mut self, now: Instant) {
-        let millis = self.record.millis_at(now);
-        if let Some(attempt) = self.record.attempts.last_mut() {
-            attempt.ttft_ms.get_or_insert(millis);
-        }
-    }
-
-    /// Ends the latest attempt with `outcome`, unless it has ended.
-    fn end_if_open(&mut self, outcome: RequestOutcome, now: Instant) {
-        let millis = self.record.millis_at(now);
-        if let Some(attempt) = self.record.attempts.last_mut() {
-            attempt.duration_ms.get_or_insert(millis);
-            if attempt.outcome == RequestOutcome::Open {
-                attempt.outcome = outcome;
-            }
-        }
-    }
-
-    /// Ends the latest attempt with an error, unless it has one.
-    fn end_with_error(&mut self, outcome: RequestOutcome, message: &str, now: Instant) {
-        self.end_if_open(outcome, now);
-        if let Some(attempt) = self.record.attempts.last_mut()
-            && attempt.failure.is_none()
-        {
-            attempt.outcome = outcome;
-            attempt.failure = Some(short_error(message));
-        }
-    }
-
-    /// Adds what `worker` has reported to the attempt that it is about.
-    fn apply(&mut self, worker: &WorkerId, finished: &FinishedRequest) {
-        let assigned_ms = self.record.millis_at(self.assigned_at);
-        let is_reported = |attempt: &Decision| {
-            attempt.ticket == finished.ticket && attempt.worker.as_ref() == Some(worker)
-        };
-        let attempts = &mut self.record.attempts;
-        let Some(index) = attempts.iter().rposition(is_reported) else {
-            return;
-        };
-        let is_latest = index + 1 == attempts.len();
-        let attempt = &mut attempts[index];
-        // A worker that has lost its connection to the gateway takes that for the client leaving.
-        let is_error = !matches!(finished.outcome, Outcome::Completed | Outcome::Cancelled);
-        if is_error || attempt.failure.is_none() {
-            attempt.outcome = finished.outcome.into();
-        }
-        if let Some(error) = &finished.error {
-            attempt.failure = Some(short_error(error));
-        }
-        let measurement = &finished.measurement;
-        attempt.usage = (measurement.prompt_tokens > 0 || measurement.output_tokens > 0).then_some(
-            UsedTokens {
-                prompt_tokens: measurement.prompt_tokens,
-                completion_tokens: measurement.output_tokens,
-                cached_tokens: measurement.cached_tokens,
-                estimated: measurement.prompt_estimated || measurement.output_estimated,
-            },
-        );
-        if !is_latest {
-            return;
-        }
-        self.expects_report = false;
-        if !matches!(self.phase, Phase::Answering | Phase::AwaitingReport(_)) {
-            // The gateway does not see the reply to a ticket, so the times are the worker's.
-            let since_arrival =
-                |micros: u64| assigned_ms + measurement.waited_us / 1000 + micros / 1000;
-            attempt.ttft_ms = measurement.first_output_us.map(since_arrival);
-            attempt.duration_ms = Some(since_arrival(measurement.ran_us));
-        }
-    }
-
-    /// Moves on if what the request waits for is overdue. Returns whether it is to be closed.
-    fn expire(&mut self, keeps_lapsed: bool, now: Instant) -> bool {
-        match self.phase {
-            Phase::Answering => false,
-            Phase::AwaitingReport(until) | Phase::Lapsed(until) => now >= until,
-            Phase::Issued(life) if now >= life.lapses_at => {
-                self.end_if_open(RequestOutcome::Unused, self.assigned_at);
-                self.hold = None;
-                self.phase = Phase::Lapsed(life.expires_at + FAILURE_REPORT_WAIT);
-                !keeps_lapsed
-            }
-            Phase::Running(listed_at) if now >= listed_at + MAX_SILENCE => {
-                let message = "the worker has stopped reporting";
-                self.end_with_error(RequestOutcome::Failed, message, listed_at);
-                true
-            }
-            Phase::Issued(_) | Phase::Running(_) => false,
-        }
-    }
-
-    /// Tells whether the request's estimated tokens are to stay charged until a worker reports it.
-    fn awaits_worker(&self) -> bool {
-        self.expects_report && !matches!(self.phase, Phase::Lapsed(_))
-    }
 }
 
 /// The open requests of one endpoint. Each is named by the ticket that it had at first.
@@ -344,16 +188,17 @@ impl OpenRequests {
     pub fn close_overdue(
         &mut self,
         now: Instant,
-        mut on_lapsed: impl FnMut(&RequestRecord),
+        mut on_lapsed: impl FnMut(&mut TrackedRequest, TicketLife),
     ) -> Vec<TrackedRequest> {
         let keeps_lapsed = self.requests.len() < MAX_OPEN_WITH_LAPSED_TICKETS;
         let mut overdue = Vec::new();
         for (id, request) in &mut self.requests {
-            let awaited_worker = request.awaits_worker();
+            let before = request.phase;
             if request.expire(keeps_lapsed, now) {
                 overdue.push(*id);
-            } else if awaited_worker && !request.awaits_worker() {
-                on_lapsed(&request.record);
+            }
+            if let (Phase::Issued(life), Phase::Lapsed(_)) = (before, request.phase) {
+                on_lapsed(request, life);
             }
         }
         overdue

@@ -67,7 +67,7 @@ fn reported(outcome: Outcome) -> FinishedRequest {
 }
 
 fn overdue_outcomes(requests: &mut OpenRequests, now: Instant) -> Vec<RequestOutcome> {
-    let closed = requests.close_overdue(now, |_| {});
+    let closed = requests.close_overdue(now, |_, _| {});
     closed
         .iter()
         .map(|request| request.record.outcome())
@@ -122,6 +122,7 @@ fn a_ticket_lapses_once_and_closes_as_unused_unless_it_is_used_late() {
     let life = TicketLife {
         lapses_at: now + seconds(5),
         expires_at: now + seconds(60),
+        is_relayed: false,
     };
     let lapsed = || {
         let mut requests = one_attempt(now);
@@ -130,7 +131,7 @@ fn a_ticket_lapses_once_and_closes_as_unused_unless_it_is_used_late() {
         for later in [4, 5, 6] {
             assert!(
                 requests
-                    .close_overdue(now + seconds(later), |_| refunds += 1)
+                    .close_overdue(now + seconds(later), |_, _| refunds += 1)
                     .is_empty()
             );
         }

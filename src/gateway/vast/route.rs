@@ -118,6 +118,9 @@ impl Vast {
 
         if let Some(Answer::Ticket(worker, old_ticket)) = &history.last_answer {
             endpoint.release(worker, *old_ticket);
+            if call.key.settings.limits.max_concurrent.is_some() {
+                endpoint.lapse_early(*old_ticket);
+            }
             if let Some(pyworker) = self.pyworker(endpoint, worker) {
                 pyworker.withdraw_ticket(index);
             }

@@ -170,6 +170,7 @@ impl Sidecars {
             .filter(|_| endpoint.bills_sidecars());
         Ok(ReportResponse {
             acknowledged: feedback.acknowledged,
+            revoked_tickets: endpoint.revoked_tickets(&worker.spec.id),
             has_taken_orphans: took_orphans_before && takes_orphans(),
             now_ms: self.signing_keys.now_ms(),
             condition: feedback.condition,

@@ -144,6 +144,16 @@ impl BudgetBook {
             .any(|(_, _, account)| !account.budgets.is_empty())
     }
 
+    /// Tells whether open requests hold less than half of what is left of each of a key's budgets.
+    pub fn has_ample_room(&self, key: &str) -> bool {
+        self.accounts_of(key).all(|(_, _, account)| {
+            account.budgets.limits().all(|(budget, limit)| {
+                let most_spent = account.most_spent(budget, Spend::default(), self.other_gateways);
+                most_spent < limit.midpoint(account.spent(budget))
+            })
+        })
+    }
+
     /// Returns the most that one of a key's recent requests has spent.
     pub fn largest_request(&self, key: &str) -> Spend {
         let account = self.keys.get(key);

@@ -137,12 +137,31 @@ async fn an_unused_ticket_gives_back_its_tokens_and_its_budget_and_then_cannot_b
         status_of(gateway.route_request(body.clone())).await == 200
     })
     .await;
-    let now = jiff::Timestamp::now().as_second();
-    assert!(hoarded["expires_at"].as_i64().unwrap() <= now + 1);
+    let late_use = post_with_ticket(&hoarded, "/generate", &tgi_body(1));
+    assert_refused(late_use, 401, "expired").await;
     assert_eq!(
         own_usage(gateway, &secret).await["key"]["today"]["tokens"],
         0
     );
+}
+
+#[tokio::test]
+async fn a_lapsed_ticket_stays_valid_until_max_concurrent_needs_its_place() {
+    for topology in TOPOLOGIES {
+        let pool = Pool::start(topology, &[FAST_ENGINE], "ticket_hold = '300ms'").await;
+        let gateway = &pool.gateway;
+        let secret = gateway.create_key("two --max-concurrent 2").await;
+        let mut tickets = Vec::new();
+        for _ in 0..4 {
+            let body = json!({"endpoint": "llm", "api_key": secret});
+            tickets.push(json_of(gateway.route_request(body)).await);
+            gateway.wait_for_workers("reserved", &[0]).await;
+        }
+        for (ticket, status) in tickets.iter().zip([401, 401, 200, 200]) {
+            let late_use = post_with_ticket(ticket, "/generate", &tgi_body(1));
+            assert_eq!(status_of(late_use).await, status);
+        }
+    }
 }
 
 #[tokio::test]
