@@ -223,6 +223,16 @@ impl Reader {
         }
     }
 
+    /// Does the same as [`Self::output_tokens`], but estimates a stream at one token for each frame.
+    /// The load tester's times per token are measured between frames.
+    pub fn output_tokens_by_frames(&self) -> TokenCount {
+        let mut tokens = self.output_tokens();
+        if tokens.estimated && self.is_streamed {
+            tokens.count = self.output_frames;
+        }
+        tokens
+    }
+
     /// Returns the engine's count of output tokens so far, or else an estimate.
     pub fn output_tokens(&self) -> TokenCount {
         let estimate = if self.is_streamed {

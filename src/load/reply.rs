@@ -45,7 +45,7 @@ pub fn record_read(
     }
     sample.input = reader.prompt_tokens(sample.input.tokens).into();
     sample.cached_tokens = reader.cached_tokens();
-    sample.output = reader.output_tokens().into();
+    sample.output = reader.output_tokens_by_frames().into();
     if chunk.is_some() {
         return Ok(ReplyState::InProgress);
     }

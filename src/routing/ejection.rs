@@ -136,6 +136,7 @@ impl<W> Pool<W> {
         let works_elsewhere = |&(key, failing_since): &(&Arc<str>, Instant)| {
             let others = self
                 .ready_besides(worker)
+                .filter(|other| !is_first_result_on_its_way(other))
                 .map(|other| &other.record.breaker.failures);
             let mut working = others
                 .filter(|other| other.seems_to_work_for(key))
@@ -155,4 +156,10 @@ impl<W> Pool<W> {
         let workers = self.workers.values();
         workers.filter(|other| other.spec.id != worker.spec.id && other.is_ready())
     }
+}
+
+/// Tells whether a worker has completed nothing, and has not reported since it was given a request.
+/// It may have failed that request already, so its clean record shows nothing.
+fn is_first_result_on_its_way(worker: &Worker) -> bool {
+    worker.record.completed == 0 && worker.last_picked_at > Some(worker.last_report_at)
 }

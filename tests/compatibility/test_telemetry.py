@@ -20,7 +20,10 @@ from harness.wait import eventually
 
 # The names of the metrics that have been added since the release.
 ADDED_METRICS = {
+    "usher_body_memory_bytes",
     "usher_budget_used_ratio",
+    "usher_connections_displaced_total",
+    "usher_max_body_memory_bytes",
     "usher_resumed_streams_total",
     "usher_rollout_halted",
     "usher_rollout_proving",

@@ -67,6 +67,9 @@ def label_sets(testbed, gateway):
         provider = "process"
         command = {simulated_engine_command()}
         price = 1
+        [[teams]]
+        name = "search"
+        dollars_per_month = 500
     """)
     eventually(lambda: requests.get(f"{gateway.url}/readyz/llm").ok)
     testbed.run_load(*gateway.ticket_flags(), "--requests", 8, "--max-tokens", 16)

@@ -11,6 +11,7 @@ use crate::{
     protocol::{
         control::{FinishedRequest, Outcome, Report},
         decision::Decision,
+        error::Cause,
         ids::{TicketId, WorkerId},
         trouble::LastError,
     },
@@ -25,18 +26,22 @@ impl Endpoint {
     /// Records what the gateway has seen of the end of a request's latest attempt.
     pub fn end_attempt(&self, id: TicketId, end: AttemptEnd) {
         let now = Instant::now();
+        let has_only_status = matches!(end, AttemptEnd::Error(_, error) if matches!(error.cause, Cause::EngineRefused(_)));
         let mut requests = self.requests.lock();
         let Some(worker) = requests.end_attempt(id, end, now) else {
             return;
         };
         let record = requests.get_mut(id).map(|request| &request.record);
         let failure = record.and_then(|record| record.attempts.last()?.failure.as_deref());
+        let mut trouble = self.trouble.lock();
+        // The report will bring the engine's message. Until then the previous one says more than a status.
+        let previous = trouble.last_message(&worker).filter(|_| has_only_status);
         let error = LastError {
-            message: failure.unwrap_or_default().into(),
+            message: previous.unwrap_or_else(|| failure.unwrap_or_default().into()),
             unix_ms: unix_ms(),
             request_id: record.map(|record| record.request_id.clone()),
         };
-        self.trouble.lock().record_failure(&worker, error, now);
+        trouble.record_failure(&worker, error, now);
     }
 
     /// Counts the failures in a worker's report, apart from those that the gateway has seen itself.

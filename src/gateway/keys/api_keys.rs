@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::budgets::BudgetKeeper;
+use super::{budgets::BudgetKeeper, quota_guard::QuotaGuard};
 use crate::{
     config::{KeyConfig, TeamConfig},
     limits::{LapsedTickets, LimitExceeded, OpenRequestCounts, Quota, RateStatus},
@@ -58,17 +58,6 @@ pub struct KeyRecord {
     created_at: Option<Timestamp>,
     revoked_at: Option<Timestamp>,
     previous_secret: Option<PreviousSecret>,
-}
-
-/// Counts one request as open for its key until the guard is dropped. Dropping it also refunds the
-/// request's estimated tokens, unless [`Self::commit`] was called. After a call to `/route/` has
-/// been answered, its ticket is counted by the pool instead.
-pub struct QuotaGuard {
-    /// The key's quota, or `None` if the key has no limits.
-    quota: Option<Arc<Mutex<Quota>>>,
-    is_proxied: bool,
-    /// The request's ticket, for as long as dropping the guard refunds the estimated tokens.
-    refundable: Option<TicketId>,
 }
 
 impl ApiKeys {
@@ -180,11 +169,7 @@ impl ApiKeys {
                 lapsed.revoke_beyond(&request.key, places as usize, Instant::now());
             }
         }
-        Ok(QuotaGuard {
-            quota,
-            is_proxied,
-            refundable: Some(request.ticket),
-        })
+        Ok(QuotaGuard::new(quota, request))
     }
 
     /// Counts a call that generates nothing toward its key's `requests_per_minute`.
@@ -334,44 +319,6 @@ impl KeyRecord {
         };
         let name = &self.key.name;
         Err(Cause::InvalidKey.because(format!("the API key `{name}` {problem}; ask for a new one")))
-    }
-}
-
-impl QuotaGuard {
-    /// Charges the estimated tokens again, under the request's new ticket. The old ticket's are
-    /// given back when its worker reports the refusal. Call [`Self::commit`] again too.
-    pub fn renew(&mut self, request: &RequestInfo) {
-        if let Some(quota) = &self.quota {
-            let mut quota = quota.lock();
-            let tokens = quota.estimate(request);
-            quota.charge_estimate(request.ticket, tokens, Instant::now());
-        }
-        self.refundable = Some(request.ticket);
-    }
-
-    /// Keeps the estimated tokens charged when the guard is dropped.
-    ///
-    /// Call this once the request has a worker.
-    pub fn commit(&mut self) {
-        self.refundable = None;
-    }
-
-    /// Takes the request off `requests_per_minute`, for a caller who has been told to ask again.
-    pub fn refund_request(&self) {
-        if let Some(quota) = &self.quota {
-            quota.lock().refund_request(Instant::now());
-        }
-    }
-}
-
-impl Drop for QuotaGuard {
-    fn drop(&mut self) {
-        let Some(quota) = &self.quota else { return };
-        let mut quota = quota.lock();
-        quota.release(self.is_proxied);
-        if let Some(ticket) = self.refundable {
-            quota.correct_token_charge(ticket, 0, Instant::now());
-        }
     }
 }
 

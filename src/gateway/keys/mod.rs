@@ -7,14 +7,16 @@ mod api_keys;
 mod billing_marks;
 mod budgets;
 mod loader;
+mod quota_guard;
 mod signing;
 mod usage;
 
 pub use self::{
-    api_keys::{ApiKeys, KeyRecord, QuotaGuard},
+    api_keys::{ApiKeys, KeyRecord},
     billing_marks::MAX_MARKS,
     budgets::{BudgetHold, SpendReader},
     loader::KeyLoader,
+    quota_guard::QuotaGuard,
     signing::SigningKeys,
     usage::{UsageMeter, is_storable},
 };

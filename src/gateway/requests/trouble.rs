@@ -141,6 +141,12 @@ impl Trouble {
         failures.last_error = Some(error);
     }
 
+    /// Returns the message of a worker's latest failure.
+    pub fn last_message(&self, worker: &WorkerId) -> Option<Arc<str>> {
+        let error = self.by_worker.get(worker)?.last_error.as_ref()?;
+        Some(error.message.clone())
+    }
+
     /// Puts a worker's own account of a failure in place of the gateway's, which knows less.
     pub fn reword_failure(&mut self, worker: &WorkerId, message: Arc<str>) {
         let failures = self.by_worker.get_mut(worker);
