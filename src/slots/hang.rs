@@ -19,8 +19,8 @@
 //! `loaded_models`.
 //!
 //! An *unusual* request, such as one with a grammar or an image's URL, can keep an idle engine silent
-//! for any time before its first token. So its silence ends only itself, and a trial decides about
-//! the engine. Otherwise one client could end everybody's unstreamed requests.
+//! for any time before its first token. So its silence ends only itself, unless a trial has been
+//! silent too. Otherwise one client could end everybody's unstreamed requests.
 //!
 //! One request also ends on a working engine, after 10 minutes of silence if it is streamed and an
 //! hour if not. A configured `stall_timeout` replaces both the 20 s and the 10 minutes, and a
@@ -247,7 +247,11 @@ impl<W> Journal<W> {
             }
             let is_explained = engine_silence.as_secs_f64() < expected.prefill + expected.decode;
             let has_timed_out = stream_timeout.is_some() && is_explained;
-            if has_timed_out || (!is_explained && request.may_start_late()) {
+            let is_trial_silent = self.running_requests().any(|(other, started_at)| {
+                other.entry.kind() == RequestKind::Trial && now >= started_at + timeout / 4
+            });
+            let may_be_own_fault = request.may_start_late() && !is_trial_silent;
+            if has_timed_out || (!is_explained && may_be_own_fault) {
                 // The request ends without a verdict on the engine, so a trial is made due.
                 self.progress.silence.abandoned_wait += engine_silence;
                 return Some(Hang::Request(engine_silence));
