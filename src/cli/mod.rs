@@ -44,7 +44,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tracing::level_filters::LevelFilter;
 
-use self::signals::{OnTerminalClosed, ignore_user_signals, run_with_shutdown};
+use self::signals::{
+    OnTerminalClosed, ignore_user_signals, run_with_last_grace, run_with_shutdown,
+};
 use crate::{
     http::{client::trust_extra_authorities, tls::read_pem},
     telemetry::logs,
@@ -224,7 +226,10 @@ impl Command {
         match self {
             Self::Demo(args) => run_with_shutdown(Stop, |stop| demo::run(args, stop)).await,
             Self::Serve(args) => run_with_shutdown(Continue, |stop| serve::run(*args, stop)).await,
-            Self::Worker(args) => run_with_shutdown(Stop, |stop| worker::run(*args, stop)).await,
+            Self::Worker(args) => {
+                let grace = args.grace_after_second_signal();
+                run_with_last_grace(Stop, grace, |stop| worker::run(*args, stop)).await
+            }
             Self::Doctor(args) => doctor::run(args).await,
             Self::Load(args) => load::run(*args).await,
             Self::Engine(args) => run_with_shutdown(Stop, |stop| engine::run(args, stop)).await,

@@ -6,7 +6,7 @@
 //! default each ends a process, and `pkill -HUP usher` sends it to every sidecar too. So a command
 //! that has no use for one of them ignores it.
 
-use std::io::IsTerminal;
+use std::{io::IsTerminal, time::Duration};
 
 use anyhow::bail;
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,6 +24,18 @@ pub enum OnTerminalClosed {
 /// or an error if a second such signal comes before it.
 pub async fn run_with_shutdown<T, F>(
     on_terminal_closed: OnTerminalClosed,
+    command: impl FnOnce(CancellationToken) -> F,
+) -> anyhow::Result<T>
+where
+    F: Future<Output = anyhow::Result<T>>,
+{
+    run_with_last_grace(on_terminal_closed, Duration::ZERO, command).await
+}
+
+/// Does the same as [`run_with_shutdown`], but lets `command` run for `grace` after a second signal.
+pub async fn run_with_last_grace<T, F>(
+    on_terminal_closed: OnTerminalClosed,
+    grace: Duration,
     command: impl FnOnce(CancellationToken) -> F,
 ) -> anyhow::Result<T>
 where
@@ -55,6 +67,7 @@ where
         }
         stop.cancel();
         next_signal().await;
+        tokio::time::sleep(grace).await;
     };
     tokio::select! {
         result = command(stop.clone()) => result,

@@ -190,6 +190,15 @@ pub async fn run(mut args: Args, stop: CancellationToken) -> anyhow::Result<Exit
 }
 
 impl Args {
+    /// Returns how long the sidecar may go on after a second signal. A launched one that somebody
+    /// has stopped gets that signal from its provider, perhaps before its last usage is billed.
+    pub fn grace_after_second_signal(&self) -> Duration {
+        match self.launch {
+            Some(_) => Duration::from_secs(4),
+            None => Duration::ZERO,
+        }
+    }
+
     /// Returns where the sidecar gets its certificate, or `None` if it serves plain HTTP.
     fn tls_source(&self) -> anyhow::Result<Option<CertificateSource>> {
         let source = match self.certificate.files() {
