@@ -156,8 +156,7 @@ async fn each_limit_of_a_key_refuses_with_its_name_and_retry_after() {
         )
     );
 
-    // This request is charged the key's whole limit as an estimate. The engine refuses it, so the
-    // charge is refunded.
+    // This request is charged an estimate. The engine refuses it, so the charge is refunded.
     assert_eq!(
         status_of(gateway.chat_request_as("tokens", TOO_MANY_TOKENS)).await,
         400
@@ -166,6 +165,10 @@ async fn each_limit_of_a_key_refuses_with_its_name_and_retry_after() {
         .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"invalid\"} 1")
         .await;
     assert_eq!(status_of(gateway.chat_request_as("tokens", 900)).await, 200);
+    // So long an output is charged in full only once its worker has reported it.
+    gateway
+        .wait_for_metric("usher_requests_total{endpoint=\"llm\",outcome=\"completed\"} 3")
+        .await;
     assert!(expect_429(gateway.chat_request_as("tokens", 900), "tokens_per_minute").await > 1);
 
     let ticket = json_of(gateway.ticket_request_as("concurrent")).await;
