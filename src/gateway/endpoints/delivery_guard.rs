@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
+use http::StatusCode;
 
 use super::{Endpoint, deliveries::DeliveryId};
 use crate::{
@@ -41,6 +42,12 @@ impl Delivery {
                 return Err(error);
             }
         };
+        // A request whose connection breaks may be sent again, and then finds its ticket spent. The
+        // sidecar reports the first run as cancelled, though the client has only had this error.
+        if reply.status == StatusCode::UNAUTHORIZED {
+            self.break_off();
+            return Ok(reply);
+        }
         if let ReplyBody::Streamed(chunks) = reply.body {
             let mut delivery = Some(self);
             let watched = chunks.inspect(move |chunk| {
