@@ -20,7 +20,7 @@ mod token_bucket;
 
 pub use self::{
     auxiliary_calls::{AuxiliaryCalls, OpenCall},
-    budgets::{BudgetBook, BudgetExceeded, PeriodSpend, Scope, SpendElsewhere},
+    budgets::{BudgetBook, BudgetExceeded, BudgetScope, PeriodSpend, SpendElsewhere},
     calendar::Day,
     fair_index::FairIndex,
     fair_memory::{FairMemory, MemoryClaim, ShareExceeded},

@@ -14,7 +14,7 @@ use crate::{
     gateway::{
         endpoints::Endpoint,
         keys::BudgetHold,
-        requests::{AttemptEnd, RequestRecord, TicketLife, TrackedRequest},
+        requests::{AttemptEnd, RequestInProgress, RequestRecord, TicketLife},
     },
     http::request::Caller,
     protocol::{
@@ -56,7 +56,7 @@ impl Tracker {
         record.declines_to_wait =
             max_wait < SHORT_WAIT.min(endpoint.settings().limits.max_queue_time);
         let spans = RequestSpans::start(age, || caller.headers());
-        let tracked = Box::new(TrackedRequest::new(record, spans));
+        let tracked = Box::new(RequestInProgress::new(record, spans));
         let id = request.info.ticket;
         endpoint.requests.lock().insert(id, tracked);
         Self {
@@ -78,7 +78,7 @@ impl Tracker {
 
     /// Records that the request has been refused before it could wait for a slot.
     pub fn record_refusal(&self, error: &ApiError) {
-        self.update(|TrackedRequest { record, .. }| {
+        self.update(|RequestInProgress { record, .. }| {
             let now = Instant::now();
             let decision = record.new_decision(self.id, now - record.arrived, now);
             record.push_refusal(decision, error, now);
@@ -96,7 +96,7 @@ impl Tracker {
         let now = Instant::now();
         let policy = self.endpoint.settings().scheduling.policy.name();
         let mut requests = self.endpoint.requests.lock();
-        let TrackedRequest { record, spans, .. } = requests.get_mut(self.id)?;
+        let RequestInProgress { record, spans, .. } = requests.get_mut(self.id)?;
         // The first attempt may have waited for a budget before it waited for a slot.
         let waited = match record.attempts.is_empty() {
             true => now - record.arrived,
@@ -123,7 +123,7 @@ impl Tracker {
 
     /// Records that the client has left after waiting this long for a slot or a budget.
     pub fn record_leaving(&self, waited: Duration) {
-        self.update(|TrackedRequest { record, .. }| {
+        self.update(|RequestInProgress { record, .. }| {
             record.push(Decision {
                 reason: "the client left while it waited".into(),
                 outcome: RequestOutcome::Cancelled,
@@ -134,7 +134,7 @@ impl Tracker {
 
     /// Records a call that takes no slot, and that no worker reports, with its answer.
     pub fn record_auxiliary(&self, worker: &WorkerId, answer: &Result<Reply, ApiError>) {
-        self.update(|TrackedRequest { record, .. }| {
+        self.update(|RequestInProgress { record, .. }| {
             record.push(Decision {
                 worker: Some(worker.clone()),
                 reason: "it generates nothing, and needs no slot".into(),
@@ -192,7 +192,7 @@ impl Tracker {
         self.is_uncounted_stream = true;
     }
 
-    fn update(&self, change: impl FnOnce(&mut TrackedRequest)) {
+    fn update(&self, change: impl FnOnce(&mut RequestInProgress)) {
         if let Some(request) = self.endpoint.requests.lock().get_mut(self.id) {
             change(request);
         }

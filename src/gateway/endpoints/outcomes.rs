@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::Endpoint;
 use crate::{
     clock::unix_ms,
-    gateway::requests::{AttemptEnd, RequestRecord, TicketLife, TrackedRequest},
+    gateway::requests::{AttemptEnd, RequestInProgress, RequestRecord, TicketLife},
     limits::{LapsedTicket, REVOCATION_DELAY},
     protocol::{
         control::{FinishedRequest, Outcome, Report},
@@ -75,7 +75,7 @@ impl Endpoint {
         &self,
         worker: &WorkerId,
         report: &Report,
-    ) -> Vec<TrackedRequest> {
+    ) -> Vec<RequestInProgress> {
         let mut requests = self.requests.lock();
         requests.apply_open(&report.open, Instant::now());
         let finished = report.finished.iter();
@@ -110,7 +110,7 @@ impl Endpoint {
 
     /// Gives back the estimated tokens of a ticket that has lapsed. The ticket stays valid unless its
     /// budgets need its hold back, or until its key's `max_concurrent` needs its place.
-    fn lapse(&self, request: &mut TrackedRequest, life: TicketLife, now: Instant) {
+    fn lapse(&self, request: &mut RequestInProgress, life: TicketLife, now: Instant) {
         self.refund_estimates(&request.record);
         let Some(Decision {
             ticket,
@@ -154,8 +154,8 @@ impl Endpoint {
     }
 
     /// Ends a request: gives back what it still holds, and has it counted, traced and logged.
-    pub fn close(&self, request: TrackedRequest) {
-        let TrackedRequest {
+    pub fn close(&self, request: RequestInProgress) {
+        let RequestInProgress {
             record,
             spans,
             hold,

@@ -22,7 +22,7 @@ const MIN_ABANDONED: u32 = 2;
 const MAX_STANDSTILL: Duration = Duration::from_secs(20);
 
 /// What an endpoint's requests show, beyond its status.
-pub struct Evidence {
+pub struct RequestEvidence {
     pub last_minute: OutcomeCounts,
     /// The outcomes of the last few seconds, and the attempts that have failed in them.
     pub latest: OutcomeCounts,
@@ -33,7 +33,7 @@ pub struct Evidence {
     pub standstill: Duration,
 }
 
-pub fn judge(status: &EndpointStatus, evidence: &Evidence) -> EndpointHealth {
+pub fn judge(status: &EndpointStatus, evidence: &RequestEvidence) -> EndpointHealth {
     let mut workers = status.workers.iter();
     let (state, reason) = if workers.any(|worker| worker.condition.is_ready()) {
         judge_with_workers(status, evidence)
@@ -43,7 +43,10 @@ pub fn judge(status: &EndpointStatus, evidence: &Evidence) -> EndpointHealth {
     EndpointHealth { state, reason }
 }
 
-fn judge_with_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthState, String) {
+fn judge_with_workers(
+    status: &EndpointStatus,
+    evidence: &RequestEvidence,
+) -> (HealthState, String) {
     if evidence.standstill >= MAX_STANDSTILL {
         let seconds = evidence.standstill.as_secs();
         let reason =
@@ -87,7 +90,10 @@ fn judge_with_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthSt
     }
 }
 
-fn judge_without_workers(status: &EndpointStatus, evidence: &Evidence) -> (HealthState, String) {
+fn judge_without_workers(
+    status: &EndpointStatus,
+    evidence: &RequestEvidence,
+) -> (HealthState, String) {
     if let Some(problem) = launch_problem(status) {
         return (HealthState::Stuck, problem);
     }
@@ -124,8 +130,8 @@ fn judge_without_workers(status: &EndpointStatus, evidence: &Evidence) -> (Healt
 }
 
 /// Returns a verdict if too many requests have gone unserved.
-fn judge_outcomes(evidence: &Evidence) -> Option<(HealthState, String)> {
-    let Evidence {
+fn judge_outcomes(evidence: &RequestEvidence) -> Option<(HealthState, String)> {
+    let RequestEvidence {
         last_minute,
         latest,
         ..

@@ -9,20 +9,20 @@
 mod broken;
 mod counts;
 mod health;
+mod in_progress;
 mod log;
 mod open;
 mod record;
 #[cfg(test)]
 mod tests;
-mod tracked;
 mod trouble;
 mod window;
 
 pub use self::{
     broken::Breakage,
+    in_progress::{RequestInProgress, TicketLife},
     log::{MAX_ERRORS, MAX_SUCCESSES, RequestLog},
     open::{AttemptEnd, OpenRequests},
     record::RequestRecord,
-    tracked::{TicketLife, TrackedRequest},
     trouble::Trouble,
 };

@@ -13,8 +13,8 @@ use foldhash::HashMap;
 
 use super::{
     broken::{Breakage, BrokenAttempts, FAILURE_REPORT_WAIT},
+    in_progress::{Phase, RequestInProgress, TicketLife},
     record::outcome_of_error,
-    tracked::{Phase, TicketLife, TrackedRequest},
 };
 use crate::protocol::{
     control::{FinishedRequest, OpenRequest},
@@ -45,18 +45,18 @@ pub enum AttemptEnd<'a> {
 /// The open requests of one endpoint. Each is named by the ticket that it had at first.
 #[derive(Default)]
 pub struct OpenRequests {
-    requests: HashMap<TicketId, Box<TrackedRequest>>,
+    requests: HashMap<TicketId, Box<RequestInProgress>>,
     /// The first ticket of the request that each later ticket belongs to.
     first_tickets: HashMap<TicketId, TicketId>,
     pub broken: BrokenAttempts,
 }
 
 impl OpenRequests {
-    pub fn insert(&mut self, id: TicketId, request: Box<TrackedRequest>) {
+    pub fn insert(&mut self, id: TicketId, request: Box<RequestInProgress>) {
         self.requests.insert(id, request);
     }
 
-    pub fn get_mut(&mut self, id: TicketId) -> Option<&mut TrackedRequest> {
+    pub fn get_mut(&mut self, id: TicketId) -> Option<&mut RequestInProgress> {
         self.requests.get_mut(&id).map(Box::as_mut)
     }
 
@@ -112,7 +112,7 @@ impl OpenRequests {
         id: TicketId,
         life: Option<TicketLife>,
         now: Instant,
-    ) -> Option<TrackedRequest> {
+    ) -> Option<RequestInProgress> {
         let request = self.requests.get_mut(&id)?;
         if let Some(life) = life {
             request.phase = Phase::Issued(life);
@@ -130,7 +130,7 @@ impl OpenRequests {
         None
     }
 
-    fn remove(&mut self, id: TicketId) -> Option<TrackedRequest> {
+    fn remove(&mut self, id: TicketId) -> Option<RequestInProgress> {
         let request = self.requests.remove(&id)?;
         for ticket in &request.later_tickets {
             self.first_tickets.remove(ticket);
@@ -173,7 +173,7 @@ impl OpenRequests {
         &mut self,
         worker: &WorkerId,
         finished: &FinishedRequest,
-    ) -> Option<TrackedRequest> {
+    ) -> Option<RequestInProgress> {
         let id = self.first_ticket(finished.ticket);
         let request = self.requests.get_mut(&id)?;
         request.apply(worker, finished);
@@ -188,8 +188,8 @@ impl OpenRequests {
     pub fn close_overdue(
         &mut self,
         now: Instant,
-        mut on_lapsed: impl FnMut(&mut TrackedRequest, TicketLife),
-    ) -> Vec<TrackedRequest> {
+        mut on_lapsed: impl FnMut(&mut RequestInProgress, TicketLife),
+    ) -> Vec<RequestInProgress> {
         let keeps_lapsed = self.requests.len() < MAX_OPEN_WITH_LAPSED_TICKETS;
         let mut overdue = Vec::new();
         for (id, request) in &mut self.requests {
@@ -208,7 +208,7 @@ impl OpenRequests {
     }
 
     /// Closes and returns all requests, as they stand.
-    pub fn close_all(&mut self) -> Vec<TrackedRequest> {
+    pub fn close_all(&mut self) -> Vec<RequestInProgress> {
         self.first_tickets.clear();
         self.requests.drain().map(|(_, request)| *request).collect()
     }

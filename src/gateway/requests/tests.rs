@@ -47,7 +47,7 @@ fn one_attempt(now: Instant) -> OpenRequests {
     let mut requests = OpenRequests::default();
     requests.insert(
         TICKET,
-        Box::new(TrackedRequest::new(record, RequestSpans::default())),
+        Box::new(RequestInProgress::new(record, RequestSpans::default())),
     );
     requests.begin_attempt(TICKET, attempt, now);
     requests

@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use super::{
     RequestRecord,
     counts::OutcomeCounts,
-    health::{self, Evidence},
+    health::{self, RequestEvidence},
     window::{MINUTE, Window},
 };
 use crate::protocol::{
@@ -191,7 +191,7 @@ impl Trouble {
         status.latency = self.latency(now);
         status.key_errors = self.key_errors(now);
         let failures = self.by_worker.values();
-        let evidence = Evidence {
+        let evidence = RequestEvidence {
             last_minute: self.outcomes.counts.sum(MINUTE, now),
             latest: self.outcomes.counts.sum(LATEST, now),
             latest_failed_attempts: failures.map(|worker| worker.recent.sum(LATEST, now)).sum(),

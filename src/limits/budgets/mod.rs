@@ -37,12 +37,12 @@ const MAX_ACCOUNTS: usize = 200_000;
 
 /// Whether a budget is a key's or a team's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
+pub enum BudgetScope {
     Key,
     Team,
 }
 
-impl Scope {
+impl BudgetScope {
     pub fn name(self) -> &'static str {
         match self {
             Self::Key => "key",
@@ -54,7 +54,7 @@ impl Scope {
 /// The budget that has no room for a request.
 #[derive(Debug, Clone, PartialEq)]
 pub struct BudgetExceeded {
-    pub scope: Scope,
+    pub scope: BudgetScope,
     /// The name of the key or team.
     pub owner: Arc<str>,
     pub budget: BudgetKind,
@@ -180,7 +180,7 @@ impl BudgetBook {
         self.update(&spender, |account| account.held += amount);
         let crosses_team_budget = self
             .exceeded_budgets(key, amount)
-            .any(|exceeded| exceeded.scope == Scope::Team);
+            .any(|exceeded| exceeded.scope == BudgetScope::Team);
         if crosses_team_budget && let Some(team) = self.team_of(&spender) {
             team.crossing_hold.get_or_insert((key.clone(), amount));
         }
@@ -306,10 +306,10 @@ impl BudgetBook {
     }
 
     /// Lists a key's account and its team's, each with its owner's name.
-    fn accounts_of(&self, key: &str) -> impl Iterator<Item = (Scope, &Arc<str>, &Account)> {
+    fn accounts_of(&self, key: &str) -> impl Iterator<Item = (BudgetScope, &Arc<str>, &Account)> {
         let own = self.keys.get_key_value(key);
         let team = own.and_then(|(_, account)| self.teams.get_key_value(account.team.as_ref()?));
-        [(Scope::Key, own), (Scope::Team, team)]
+        [(BudgetScope::Key, own), (BudgetScope::Team, team)]
             .into_iter()
             .filter_map(|(scope, found)| found.map(|(name, account)| (scope, name, account)))
     }

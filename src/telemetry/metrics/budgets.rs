@@ -3,7 +3,7 @@
 use prometheus::Result;
 
 use super::families::Families;
-use crate::{limits::Scope, protocol::budget::SpendReport};
+use crate::{limits::BudgetScope, protocol::budget::SpendReport};
 
 /// The most budgets that get a series. Those that are nearest to their limits come first.
 const MAX_SERIES: usize = 1000;
@@ -15,7 +15,10 @@ pub(super) fn add(families: &Families, report: &SpendReport) -> Result<()> {
         &["scope", "name", "budget"],
     )?;
     let mut series = Vec::new();
-    for (scope, owners) in [(Scope::Team, &report.teams), (Scope::Key, &report.keys)] {
+    for (scope, owners) in [
+        (BudgetScope::Team, &report.teams),
+        (BudgetScope::Key, &report.keys),
+    ] {
         for owner in owners {
             for status in &owner.budgets {
                 let labels = [scope.name(), &*owner.name, status.budget.name()];

@@ -49,7 +49,7 @@ pub(super) enum Phase {
 }
 
 /// One open request.
-pub struct TrackedRequest {
+pub struct RequestInProgress {
     pub record: RequestRecord,
     /// What the request holds of its budgets, until it has been billed.
     pub hold: Option<BudgetHold>,
@@ -63,7 +63,7 @@ pub struct TrackedRequest {
     pub(super) later_tickets: SmallVec<[TicketId; 1]>,
 }
 
-impl TrackedRequest {
+impl RequestInProgress {
     pub fn new(record: RequestRecord, spans: RequestSpans) -> Self {
         Self {
             assigned_at: record.arrived,
