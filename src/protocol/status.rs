@@ -12,7 +12,7 @@ use super::{
     policy::Policy,
     scaling::ScalingStatus,
     schema::Count,
-    trouble::{EndpointHealth, KeyErrors, Latency, RecentOutcomes, WorkerErrors},
+    trouble::{EndpointHealth, KeyErrors, RecentLatency, RecentOutcomes, WorkerErrors},
 };
 
 pub const STATUS_PATH: &str = "/api/status";
@@ -117,7 +117,7 @@ pub struct EndpointStatus {
     /// How long its requests take.
     #[serde(default)]
     #[schema(required)]
-    pub latency: Latency,
+    pub latency: RecentLatency,
     /// The 20 keys with the most errors in the last minute, worst first.
     #[serde(default)]
     #[schema(required)]

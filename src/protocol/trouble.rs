@@ -92,7 +92,8 @@ pub struct KeyErrors {
 /// How long an endpoint's latest completed requests took, from their arrival at the gateway. It
 /// covers up to 512 requests of the last minute.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Latency {
+#[schema(as = Latency)]
+pub struct RecentLatency {
     /// The median time to the end, in milliseconds, or `null` if no request completed.
     #[schema(required)]
     pub duration_p50_ms: Option<u64>,

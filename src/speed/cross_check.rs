@@ -40,7 +40,7 @@ pub struct Vote {
 
 /// What to do with a sample.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum SampleVerdict {
     Reject,
     /// The sample is unusual, and ordinary ones agree with its step time. They are still the better
     /// guide to the prefill rate.
@@ -59,7 +59,7 @@ pub struct CrossCheck {
 impl CrossCheck {
     /// Records a sample's vote, and judges the sample. A tie between two medians goes to the one
     /// that is nearer to the `expected` step time.
-    pub fn judge(&mut self, vote: &Vote, expected: f64) -> Verdict {
+    pub fn judge(&mut self, vote: &Vote, expected: f64) -> SampleVerdict {
         let age = |other: &Vote| vote.at.saturating_duration_since(other.at);
         self.votes.retain(|other| age(other) < ORDINARY_VOTE_LASTS);
         let has_ordinary = self.votes.iter().any(|other| !other.is_unusual);
@@ -84,13 +84,13 @@ impl CrossCheck {
             .map(|other| other.step_alone);
         let median = median(steps.collect(), expected);
         if median.is_some_and(|median| !agree(median, vote.step_alone)) {
-            Verdict::Reject
+            SampleVerdict::Reject
         } else if is_outranked {
-            Verdict::AcceptStepTime
+            SampleVerdict::AcceptStepTime
         } else if !vote.is_unusual && !has_ordinary && contradicts_latest {
-            Verdict::StartOver
+            SampleVerdict::StartOver
         } else {
-            Verdict::Accept
+            SampleVerdict::Accept
         }
     }
 
@@ -118,11 +118,11 @@ fn median(mut steps: Vec<f64>, expected: f64) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Verdict::*, *};
+    use super::{SampleVerdict::*, *};
 
     /// Judges samples in turn. Each is a key, a step time, whether it is unusual, and its verdict.
     #[track_caller]
-    fn assert_verdicts(expected: f64, samples: &[(&str, f64, bool, Verdict)]) {
+    fn assert_verdicts(expected: f64, samples: &[(&str, f64, bool, SampleVerdict)]) {
         let mut check = CrossCheck::default();
         let at = Instant::now();
         for (index, &(key, step_alone, is_unusual, verdict)) in samples.iter().enumerate() {

@@ -24,7 +24,7 @@ mod cross_check;
 
 use std::{sync::Arc, time::Instant};
 
-use self::cross_check::{CrossCheck, Verdict, Vote};
+use self::cross_check::{CrossCheck, SampleVerdict, Vote};
 use crate::protocol::control::Measurement;
 
 /// Share of `step_alone` that each extra request is assumed to add to a step, until samples at
@@ -211,14 +211,14 @@ impl SpeedLearner {
         };
         let expected = source.pool_speed.unwrap_or(speed);
         match self.cross_check.judge(&vote, expected.step_alone) {
-            Verdict::Reject => return None,
-            Verdict::AcceptStepTime => {
+            SampleVerdict::Reject => return None,
+            SampleVerdict::AcceptStepTime => {
                 self.add_step(&sample, &decode, now);
                 self.fitted = Some(self.fit());
                 return None;
             }
-            Verdict::Accept => {}
-            Verdict::StartOver => {
+            SampleVerdict::Accept => {}
+            SampleVerdict::StartOver => {
                 *self = Self {
                     cross_check: std::mem::take(&mut self.cross_check),
                     ..Self::default()

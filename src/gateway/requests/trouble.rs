@@ -19,7 +19,8 @@ use crate::protocol::{
     ids::WorkerId,
     status::EndpointStatus,
     trouble::{
-        KeyErrors, LastError, Latency, RecentOutcomes, RequestOutcome, RequestSummary, WorkerErrors,
+        KeyErrors, LastError, RecentLatency, RecentOutcomes, RequestOutcome, RequestSummary,
+        WorkerErrors,
     },
 };
 
@@ -221,7 +222,7 @@ impl Trouble {
         keys
     }
 
-    fn latency(&self, now: Instant) -> Latency {
+    fn latency(&self, now: Instant) -> RecentLatency {
         let percentiles = |of: fn(&Timing) -> Option<u64>| {
             let timings = self.timings.iter();
             let recent = timings.filter(|timing| now < timing.ended_at + MINUTE);
@@ -231,7 +232,7 @@ impl Trouble {
         };
         let [duration_p50_ms, duration_p95_ms] = percentiles(|timing| Some(timing.duration_ms));
         let [ttft_p50_ms, ttft_p95_ms] = percentiles(|timing| timing.ttft_ms);
-        Latency {
+        RecentLatency {
             duration_p50_ms,
             duration_p95_ms,
             ttft_p50_ms,
