@@ -65,6 +65,9 @@ TICKET_LOADS = {
 # This burst makes the endpoint `elastic` launch workers, which it then retires. Its
 # timeout makes it end within its cycle.
 ELASTIC_LOAD = "--rate 55 --duration 15s --timeout 14s --input-tokens 20 --max-tokens 4"
+# Each kind of bad request is sent this many times a second, so that the gateway's
+# 10,000 records of errors are full within the first half of the run.
+REFUSED_ROUNDS = 5
 # At rest, a count may be this far above its value at the start.
 SLACK_AT_REST = 3
 
@@ -165,16 +168,16 @@ class Soak:
         The name is new each time, so that a label or table that kept names would grow.
         """
         name = secrets.token_hex(8)
-        for path, body, key in [
+        refused: list[tuple[str, object, str]] = [
             ("/v1/completions", {"model": name, "prompt": "x"}, API_KEY),
             ("/v1/completions", {"model": "llm", "prompt": "x"}, name),
             ("/v1/completions", {"model": "llm", "prompt": 0}, API_KEY),
             ("/route/", {"endpoint": name}, API_KEY),
             ("/route/", [], API_KEY),
-            # This request succeeds, but its ticket is never used.
-            ("/route/", {"endpoint": "llm", "prefix": name}, API_KEY),
             (f"/{name}", {}, API_KEY),
-        ]:
+        ]
+        unused = ("/route/", {"endpoint": "llm", "prefix": name}, API_KEY)
+        for path, body, key in [*refused * REFUSED_ROUNDS, unused]:
             with contextlib.suppress(OSError):
                 call(self.gateway.url + path, body, key)
 
