@@ -85,6 +85,10 @@ fn a_wrong_team_is_refused_at_its_line() {
         (format!("{TEAM}\n{TEAM}"), "6:8: another team has this name"),
         ("[[teams]]\nname = 'a b'".into(), "4:8: name: a name is"),
         (
+            "[[teams]]\nname = 'None'".into(),
+            "4:8: name: `--team none`",
+        ),
+        (
             format!("{TEAM}\ndollar_per_day = 1"),
             "5:1: unknown key `dollar_per_day`; did you mean `dollars_per_day`?",
         ),

@@ -243,10 +243,17 @@ pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 128)
 }
 
-/// Parses an API key's name, which is kept short because every ticket and report carries it. A
-/// team's name follows the same rule.
+/// Parses an API key's name, which is kept short because every ticket and report carries it.
 pub fn key_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 64)
+}
+
+/// Parses a team's name, which follows the rules for a key's.
+pub fn team_name(text: &str) -> Result<Arc<str>, String> {
+    if text.eq_ignore_ascii_case("none") {
+        return Err("`--team none` takes a key out of its team, so choose another name".into());
+    }
+    key_name(text)
 }
 
 /// Parses a group's name. The ids of the group's workers and containers start with this name, so it

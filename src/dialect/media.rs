@@ -9,8 +9,8 @@
 //! - It is base64 throughout, after any header of a data URL. A video may be a list of frames with
 //!   commas between them, each of which is one piece of media.
 //!
-//! An image inside TGI's `inputs` is the exception to the first rule, since other engines read it as
-//! text. It also has to begin as an image file does.
+//! An image inside TGI's `inputs` is the exception to the first rule, since a model without vision
+//! reads it as text. It also has to begin as an image file does, and is sent to no engine but TGI.
 //!
 //! For example, `"data:image/png;base64,iVBOR…"` is media as an `image_url`. As a message's
 //! `content`, or as the `data` of a tool call's arguments, the same string is text.

@@ -39,7 +39,7 @@ pub mod ooba;
 mod opaque;
 mod openai;
 mod options;
-pub mod output_bound;
+pub mod output_limit;
 pub mod plan;
 pub mod prompt;
 pub mod public_api;

@@ -11,7 +11,7 @@ use super::{
     engine_error::EngineError,
     error::{ReplyError, parse_json},
     frame::{DONE, Frame, Usage},
-    prompt,
+    output_limit::likely_limit,
 };
 use crate::json::Object;
 
@@ -70,7 +70,7 @@ impl Dialect for Opaque {
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
-        prompt::output_limit(body)
+        likely_limit(body)
     }
 }
 

@@ -18,6 +18,7 @@ use super::{
     Dialect, EMBEDDINGS_PATH, GenerationRequest,
     frame::TokenCount,
     identity::{AllowedRoutes, EngineIdentity},
+    media,
     ollama::{self, ModelInstance},
     ooba, prompt, reserved_fields, responses,
     sequences::prompt_count,
@@ -253,7 +254,11 @@ impl Planner<'_> {
             }
             return self.forward(dialect.path(stream, self.model()), dialect, body);
         }
-        let (request, returns_prompt) = if body.has("inputs") {
+        let (request, returns_prompt) = if let Some(inputs) = body.raw("inputs") {
+            // The engine would read the file as text, far more of it than the gateway has counted.
+            if !media::long_pieces("inputs", inputs).is_empty() {
+                return Err(tgi::serve::untranslatable("an image"));
+            }
             tgi::serve::parse_request(&body, stream)?
         } else if body.has("prompt") {
             (ooba::parse_request(&body, stream)?, false)

@@ -1,4 +1,4 @@
-//! Measures a request's prompt and finds its output limit, without knowing its API.
+//! Measures a request's prompt, without knowing its API.
 //!
 //! This runs for every request, so it works on the raw JSON and decodes no text. Images and other
 //! media in base64 get special care, because their size says nothing about their tokens: see
@@ -28,20 +28,6 @@ const PROMPT_FIELDS: [&str; 10] = [
     "text",
     "text_input",
     "prompts",
-];
-/// The APIs' names for the limit on output tokens, in order of precedence.
-const OUTPUT_LIMIT_FIELDS: [&str; 5] = [
-    "max_completion_tokens",
-    "max_tokens",
-    "max_output_tokens",
-    "max_new_tokens",
-    "n_predict",
-];
-/// The limits that TGI, SGLang and Ollama have inside an object, each after that object's name.
-const NESTED_OUTPUT_LIMITS: [(&str, &str); 3] = [
-    ("parameters", "max_new_tokens"),
-    ("sampling_params", "max_new_tokens"),
-    ("options", "num_predict"),
 ];
 /// Engines put many more fields into the prompt, such as `suffix`, `documents` and `chat_template`,
 /// and each release adds some. So any other field counts too if it has more than this many bytes.
@@ -95,15 +81,6 @@ pub fn prefix(body: &Object) -> Prefix {
         Some(&json[..media_start.unwrap_or(json.len())])
     });
     Prefix::of(parts.flat_map(without_attribution))
-}
-
-/// Returns a request's limit on output tokens.
-pub fn output_limit(body: &Object) -> Option<u32> {
-    let nested_limit = |(object, name): &(&str, &str)| body.child(object).ok()??.peek(name);
-    OUTPUT_LIMIT_FIELDS
-        .iter()
-        .find_map(|name| body.peek(name))
-        .or_else(|| NESTED_OUTPUT_LIMITS.iter().find_map(nested_limit))
 }
 
 /// Tells whether a stream may be silent while the engine generates. An engine may hold a tool call
@@ -216,18 +193,5 @@ mod tests {
             let tokens = estimate_tokens(&Object::parse(text.into()).unwrap());
             assert!((10_000..10_020).contains(&tokens), "{body}: {tokens}");
         }
-    }
-
-    #[test]
-    fn the_limit_is_found_at_the_top_level_or_in_an_engines_own_object() {
-        for body in [
-            json!({"max_output_tokens": 9}),
-            json!({"sampling_params": {"max_new_tokens": 9}}),
-            json!({"options": {"num_predict": 9}}),
-            json!({"max_tokens": null, "parameters": {"max_new_tokens": 9}}),
-        ] {
-            assert_eq!(output_limit(&object(&body)), Some(9));
-        }
-        assert_eq!(output_limit(&object(&json!({"max_tokens": -1}))), None);
     }
 }

@@ -6,6 +6,7 @@ use super::{
     auxiliary::{COUNT_TOKENS_PATH, DETOKENIZE_PATH, TOKENIZE_PATH},
     ollama,
     openai::{CHAT_PATH, COMPLETIONS_PATH},
+    output_limit::likely_limit,
     prompt,
     responses::{INPUT_TOKENS_PATH, RESPONSES_PATH},
     tgi,
@@ -71,7 +72,7 @@ pub fn expected_output(route: &str, body: &Object) -> u32 {
     if is_embedding(route) {
         1
     } else {
-        prompt::output_limit(body).unwrap_or(DEFAULT_COST)
+        likely_limit(body).unwrap_or(DEFAULT_COST)
     }
 }
 

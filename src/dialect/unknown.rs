@@ -2,7 +2,9 @@
 //! reads whatever token counts it can find, and never fails on what a reply holds, not even on an
 //! error message.
 
-use super::{Dialect, error::ReplyError, frame::Frame, opaque::Opaque, prompt, tgi::Tgi};
+use super::{
+    Dialect, error::ReplyError, frame::Frame, opaque::Opaque, output_limit::likely_limit, tgi::Tgi,
+};
 use crate::json::Object;
 
 /// Reads a reply as TGI's if it can. Any other frame (piece) of a stream is taken to hold output.
@@ -27,7 +29,7 @@ impl Dialect for UnknownDialect {
     }
 
     fn output_limit(&self, body: &Object) -> Option<u32> {
-        prompt::output_limit(body)
+        likely_limit(body)
     }
 }
 

@@ -10,7 +10,7 @@ use http::Method;
 use crate::{
     dialect::{auxiliary, prompt, public_api},
     http::{
-        request::{BodyReader, Sender},
+        request::{BodyReader, Principal},
         server::no_such_route,
     },
     json::Object,
@@ -83,10 +83,10 @@ pub struct HeaderTicket {
 
 impl HeaderTicket {
     /// Returns whose share of the memory the request's body counts against while it is read.
-    pub fn sender(&self) -> Sender {
+    pub fn principal(&self) -> Principal {
         match &self.verified {
-            Some(Ok(claims)) if self.is_unspent => Sender::Key(claims.sub.clone()),
-            _ => Sender::Unknown,
+            Some(Ok(claims)) if self.is_unspent => Principal::Key(claims.sub.clone()),
+            _ => Principal::Unknown,
         }
     }
 }

@@ -130,6 +130,8 @@ async fn sample_history(gateway: Arc<Gateway>) {
         for endpoint in gateway.endpoints.snapshot().endpoints.values() {
             endpoint.take_sample();
         }
+        let now = Instant::now().into_std();
+        gateway.early_refusals.lock().forget_idle_keys(now);
     }
 }
 

@@ -7,28 +7,32 @@ use anyhow::Context;
 use tokio::time::{Instant, sleep};
 
 /// How long a failing store is tried. That outlasts most locks, restarts and failovers.
-const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_PERIOD: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Calls `save` until it succeeds, for [`PATIENCE`] and then for as long as `may_stay` allows. A
+/// Calls `save` until it succeeds, for [`RETRY_PERIOD`] and then for as long as `may_keep_trying` allows. A
 /// call that is under way is not cut short, since the store has time limits of its own.
 pub async fn save_last_usage<F>(
     save: impl Fn() -> F,
-    may_stay: impl Fn() -> bool,
+    may_keep_trying: impl Fn() -> bool,
 ) -> anyhow::Result<()>
 where
     F: Future<Output = anyhow::Result<()>>,
 {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + RETRY_PERIOD;
     let mut saved = save().await;
     if let Err(error) = &saved {
-        let limit = if may_stay() { "at least" } else { "about" };
+        let limit = if may_keep_trying() {
+            "at least"
+        } else {
+            "about"
+        };
         tracing::warn!(
-            "this process waits for the state for {limit} {PATIENCE:?}, to save its last usage: \
+            "this process waits for the state for {limit} {RETRY_PERIOD:?}, to save its last usage: \
              {error:#}"
         );
     }
-    while saved.is_err() && (Instant::now() < deadline || may_stay()) {
+    while saved.is_err() && (Instant::now() < deadline || may_keep_trying()) {
         sleep(RETRY_INTERVAL).await;
         saved = save().await;
     }
@@ -55,7 +59,8 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_failing_store_is_tried_for_thirty_seconds_or_as_long_as_the_process_may_stay() {
+    async fn a_failing_store_is_tried_for_thirty_seconds_or_as_long_as_the_process_may_keep_trying()
+    {
         let lost = Err("the usage since the last good save is lost: locked".to_owned());
         assert_eq!(save_during(0, 0).await, (Ok(()), 0));
         assert_eq!(save_during(29, 0).await, (Ok(()), 29));

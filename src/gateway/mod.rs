@@ -27,7 +27,8 @@
 //! - Scaling: an endpoint's `ScalingState`, then its scaler, then the GPU allocator.
 //! - Reloads: `reload_error`, then either one pool, or the API keys' `sources` and then one quota
 //!   or the budgets.
-//! - Requests: an endpoint's open requests, then its errors, one quota or the budgets.
+//! - Requests: an endpoint's open requests, then its errors, its corrections, one quota or the
+//!   budgets.
 //! - The relay: a worker's `trusted_keys`, then its ticket verifier.
 //! - Handovers: `borrowers`, then `unconfirmed`, then any of the locks above or the billing marks.
 //!
@@ -59,13 +60,15 @@ mod workers;
 
 use std::{sync::Arc, time::Instant};
 
+use parking_lot::Mutex;
+
 use self::{
     cluster::Cluster,
     dispatch::Dispatcher,
     endpoints::Endpoints,
     handover::HandoverState,
     keys::{ApiKeys, KeyLoader, SigningKeys, UsageMeter},
-    requests::RequestLog,
+    requests::{OutcomesByKey, RequestLog},
     store_errors::StoreErrors,
     vast::Vast,
     workers::{Registry, Sidecars},
@@ -91,6 +94,8 @@ pub struct Gateway {
     key_loader: KeyLoader,
     usage: Arc<UsageMeter>,
     requests: Arc<RequestLog>,
+    /// Counts the requests that were refused before they had reached an endpoint.
+    early_refusals: Mutex<OutcomesByKey>,
     endpoints: Arc<Endpoints>,
     registry: Arc<Registry>,
     sidecars: Sidecars,
@@ -123,6 +128,7 @@ impl Gateway {
                 reload_error: self.endpoints.reload_error(),
                 handover_error: self.handover.last_error(),
                 peers: self.cluster.peers(),
+                early_refusals: self.early_refusals.lock().key_errors(Instant::now()),
             },
             endpoints: snapshot
                 .endpoints

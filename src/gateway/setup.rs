@@ -195,6 +195,7 @@ async fn build_gateway(
         key_loader,
         usage,
         requests,
+        early_refusals: Default::default(),
         endpoints,
         registry,
         sidecars,

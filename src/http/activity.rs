@@ -30,7 +30,7 @@ use tokio::{
 use super::{
     body_memory::{BodyClaim, BodyMemory},
     closing_order::{WaitReason, Waiting},
-    sender::Sender,
+    principal::Principal,
 };
 
 /// What all connections of one listener share.
@@ -54,13 +54,13 @@ pub(super) struct Activity {
     read_stalled_since: Moment,
     /// Since when it has waited for the client to read.
     write_stalled_since: Moment,
-    /// The sender of the latest request that had a valid key, ticket or token.
-    sender: Mutex<Sender>,
+    /// The principal of the latest request that had a valid key, ticket or token.
+    principal: Mutex<Principal>,
     /// The task that serves the connection, until it has been told to end.
     task: Mutex<Option<AbortHandle>>,
 }
 
-/// An age of a connection in microseconds, or 0 for none.
+/// An optional point in time, stored as microseconds since the connection was accepted. 0 is none.
 #[derive(Default)]
 struct Moment(AtomicU64);
 
@@ -91,7 +91,7 @@ impl Activity {
             idle_since: Moment::default(),
             read_stalled_since: Moment::default(),
             write_stalled_since: Moment::default(),
-            sender: Mutex::default(),
+            principal: Mutex::default(),
             task: Mutex::default(),
         })
     }
@@ -114,17 +114,17 @@ impl Activity {
     }
 
     /// Records whose connection this is. It never becomes unknown again.
-    pub fn identify(&self, sender: &Sender) {
-        if *sender != Sender::Unknown {
-            let mut known = self.sender.lock();
-            if *known != *sender {
-                *known = sender.clone();
+    pub fn identify(&self, principal: &Principal) {
+        if *principal != Principal::Unknown {
+            let mut known = self.principal.lock();
+            if *known != *principal {
+                *known = principal.clone();
             }
         }
     }
 
-    pub fn sender(&self) -> Sender {
-        self.sender.lock().clone()
+    pub fn principal(&self) -> Principal {
+        self.principal.lock().clone()
     }
 
     /// Describes how the connection waits for its client. Returns `None` if it is the server's turn,
@@ -142,7 +142,7 @@ impl Activity {
         }
         let age = now.saturating_duration_since(self.accepted_at);
         Some(Waiting {
-            sender: self.sender(),
+            principal: self.principal(),
             reason,
             age,
             waited: age.saturating_sub(since),

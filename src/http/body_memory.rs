@@ -4,7 +4,7 @@
 //! then: in a queue, at a worker, or kept for a retry or a resume. A large reply that is complete
 //! counts until its client has read it.
 //!
-//! A key or a ticket may be anywhere in a body, so some bodies are read before their sender is
+//! A key or a ticket may be anywhere in a body, so some bodies are read before their principal is
 //! known. All of those have one share, which is smaller than a key's.
 
 use std::{
@@ -19,14 +19,14 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use parking_lot::Mutex;
 
-use super::sender::Sender;
+use super::principal::Principal;
 use crate::{
     config::DEFAULT_BODY_MEMORY,
     limits::{FairMemory, MemoryClaim, ShareExceeded},
     protocol::error::{ApiError, Cause},
 };
 
-/// Unknown senders may fill the memory divided by this with large bodies.
+/// Unknown principals may fill the memory divided by this with large bodies.
 const UNKNOWN_SHARE_DIVISOR: usize = 4;
 /// They may add the memory divided by this in small bodies, so that a flood of large uploads does
 /// not lock out calls to `/route/` and sidecars' joins.
@@ -38,7 +38,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// The memory for the bodies at one listener.
 pub struct BodyMemory {
-    shares: Arc<FairMemory<Sender>>,
+    shares: Arc<FairMemory<Principal>>,
     limit: AtomicUsize,
 }
 
@@ -47,8 +47,8 @@ pub struct BodyMemory {
 pub(super) struct BodyClaim(Arc<Mutex<Claim>>);
 
 struct Claim {
-    memory: MemoryClaim<Sender>,
-    sender: Sender,
+    memory: MemoryClaim<Principal>,
+    principal: Principal,
     limit: usize,
 }
 
@@ -90,33 +90,33 @@ impl BodyMemory {
     }
 
     /// Starts a claim of no bytes so far.
-    pub(super) fn open_claim(&self, sender: Sender) -> BodyClaim {
-        BodyClaim(Arc::new(Mutex::new(self.new_claim(sender))))
+    pub(super) fn open_claim(&self, principal: Principal) -> BodyClaim {
+        BodyClaim(Arc::new(Mutex::new(self.new_claim(principal))))
     }
 
-    /// Moves a claim to the share of `sender`, and raises it to at least `needed` bytes. If that
+    /// Moves a claim to the share of `principal`, and raises it to at least `needed` bytes. If that
     /// share has no room, the claim stays as it was.
     pub(super) fn reassign(
         &self,
         claim: &BodyClaim,
-        sender: Sender,
+        principal: Principal,
         needed: usize,
     ) -> Result<(), ApiError> {
         let mut claim = claim.0.lock();
-        if claim.sender == sender {
+        if claim.principal == principal {
             return claim.cover(needed);
         }
-        let mut moved = self.new_claim(sender);
+        let mut moved = self.new_claim(principal);
         moved.cover(needed.max(claim.memory.bytes()))?;
         *claim = moved;
         Ok(())
     }
 
-    fn new_claim(&self, sender: Sender) -> Claim {
+    fn new_claim(&self, principal: Principal) -> Claim {
         let limit = self.limit();
         Claim {
-            memory: self.shares.open_claim(sender.clone(), limit),
-            sender,
+            memory: self.shares.open_claim(principal.clone(), limit),
+            principal,
             limit,
         }
     }
@@ -140,20 +140,20 @@ impl BodyClaim {
 impl Claim {
     fn cover(&mut self, needed: usize) -> Result<(), ApiError> {
         let unknown_share = self.limit / UNKNOWN_SHARE_DIVISOR;
-        let max_share = match self.sender {
-            Sender::Unknown if needed > SMALL_CLAIM_BYTES => unknown_share,
-            Sender::Unknown => unknown_share + self.limit / UNKNOWN_SMALL_SHARE_DIVISOR,
-            Sender::Key(_) | Sender::Worker(_) => usize::MAX,
+        let max_share = match self.principal {
+            Principal::Unknown if needed > SMALL_CLAIM_BYTES => unknown_share,
+            Principal::Unknown => unknown_share + self.limit / UNKNOWN_SMALL_SHARE_DIVISOR,
+            Principal::Key(_) | Principal::Worker(_) => usize::MAX,
         };
         let covered = self.memory.cover_within(needed, max_share);
         covered.map_err(|exceeded| self.refusal(needed, &exceeded))
     }
 
     fn refusal(&self, needed: usize, exceeded: &ShareExceeded) -> ApiError {
-        let owner = match &self.sender {
-            Sender::Key(name) => format!("key `{name}`"),
-            Sender::Worker(id) => format!("worker `{id}`"),
-            Sender::Unknown => "callers with no valid key or ticket in a header".into(),
+        let owner = match &self.principal {
+            Principal::Key(name) => format!("key `{name}`"),
+            Principal::Worker(id) => format!("worker `{id}`"),
+            Principal::Unknown => "callers with no valid key or ticket in a header".into(),
         };
         let [needed, held, limit] =
             [needed, exceeded.held, self.limit].map(|bytes| ByteSize(bytes as u64));

@@ -4,11 +4,11 @@
 //! the middle of a request's body or of a reply that the client does not read. The order is:
 //!
 //! 1. Connections that have never shown a valid key, ticket or token, oldest first.
-//! 2. Those of whichever sender has the most waiting, the longest wait first.
+//! 2. Those of whichever principal has the most waiting, the longest wait first.
 //!
 //! Every connection starts without a key. If new ones went first, two clients that come together
 //! would close each other, while one key's idle connections stayed. So for [`GRACE`], all new
-//! connections together count as one more sender in step 2.
+//! connections together count as one more principal in step 2.
 //!
 //! Addresses play no part, since many clients may share one.
 
@@ -16,20 +16,20 @@ use std::{cmp::Reverse, time::Duration};
 
 use foldhash::HashMap;
 
-use super::sender::Sender;
+use super::principal::Principal;
 
 /// The time that a distant client needs for a TLS handshake and its first request.
 const GRACE: Duration = Duration::from_millis(250);
 /// A connection is never closed before this age, since its first request may have yet to be read.
 pub(super) const MIN_AGE: Duration = Duration::from_millis(10);
-/// Every upload and reply has short pauses. A known sender's connection counts as stalled only
-/// after this long, unless that sender [crowds](crowds) the listener.
+/// Every upload and reply has short pauses. A known principal's connection counts as stalled only
+/// after this long, unless that principal [crowds](crowds) the listener.
 const MIN_STALL: Duration = Duration::from_secs(1);
 
 /// A connection that waits for its client.
 #[derive(Debug, Clone)]
 pub(super) struct Waiting {
-    pub sender: Sender,
+    pub principal: Principal,
     pub reason: WaitReason,
     /// The time since the connection was accepted.
     pub age: Duration,
@@ -55,25 +55,25 @@ pub(super) fn crowds(count: usize, open: usize) -> bool {
 /// `open` is the number of all connections.
 pub(super) fn closing_order(waiting: &[Waiting], open: usize) -> Vec<usize> {
     let mut order = Vec::new();
-    let mut by_sender = HashMap::<&Sender, Vec<usize>>::default();
+    let mut by_principal = HashMap::<&Principal, Vec<usize>>::default();
     for (position, connection) in waiting.iter().enumerate() {
         let has_grace = connection.age < GRACE && connection.reason != WaitReason::NextRequest;
-        if connection.sender == Sender::Unknown && !has_grace {
+        if connection.principal == Principal::Unknown && !has_grace {
             order.push(position);
         } else {
-            by_sender
-                .entry(&connection.sender)
+            by_principal
+                .entry(&connection.principal)
                 .or_default()
                 .push(position);
         }
     }
     order.sort_unstable_by_key(|&position| Reverse(waiting[position].age));
 
-    // Each connection is ranked by how many its sender has left when its turn comes. For example,
-    // those of a sender with three are ranked 3, 2 and 1, so two go before another's only one.
+    // Each connection is ranked by how many its principal has left when its turn comes. For example,
+    // those of a principal with three are ranked 3, 2 and 1, so two go before another's only one.
     let mut ranked = Vec::new();
-    for (sender, mut positions) in by_sender {
-        let is_unknown = *sender == Sender::Unknown;
+    for (principal, mut positions) in by_principal {
+        let is_unknown = *principal == Principal::Unknown;
         let is_crowding = crowds(positions.len(), open);
         let time_of = |position: usize| match &waiting[position] {
             connection if is_unknown => connection.age,
@@ -105,9 +105,9 @@ mod tests {
     /// reason, and the milliseconds for which they have waited since they were accepted.
     fn order_of(connections: &[(&str, WaitReason, u64)], open: usize) -> Vec<usize> {
         let waiting = connections.iter().map(|&(key, reason, ms)| Waiting {
-            sender: match key {
-                "" => Sender::Unknown,
-                name => Sender::Key(name.into()),
+            principal: match key {
+                "" => Principal::Unknown,
+                name => Principal::Key(name.into()),
             },
             reason,
             age: Duration::from_millis(ms),

@@ -41,8 +41,8 @@ use super::{
     body_memory::BodyClaim,
     error_response::MAX_PATH_LENGTH,
     linger::LingeringBody,
+    principal::Principal,
     request::Caller,
-    sender::Sender,
     tls::Certificate,
     yielding::yield_to_ready_tasks,
 };
@@ -367,10 +367,10 @@ fn claim_large_reply(
     let Some(size) = size.filter(|size| *size > LARGE_REPLY_BYTES) else {
         return Ok(None);
     };
-    let sender @ Sender::Key(_) = activity.sender() else {
+    let principal @ Principal::Key(_) = activity.principal() else {
         return Ok(None);
     };
-    let claim = activity.body_memory().open_claim(sender);
+    let claim = activity.body_memory().open_claim(principal);
     claim.cover(size as usize)?;
     Ok(Some(claim))
 }

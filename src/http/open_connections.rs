@@ -11,7 +11,7 @@ use std::{
 use super::{
     activity::Activity,
     closing_order::{MIN_AGE, Waiting, closing_order, crowds},
-    sender::Sender,
+    principal::Principal,
 };
 
 /// An order is kept this long for each open connection, which is 100 ms for 50,000 of them. That is
@@ -65,8 +65,8 @@ impl OpenConnections {
             // A connection that has shown a key or made progress since it was chosen is passed over.
             if let Some(connection) = connection.upgrade()
                 && let Some(waiting) = connection.waiting(now)
-                && waiting.sender == chosen.sender
-                && (waiting.sender == Sender::Unknown || waiting.waited >= since_sorted)
+                && waiting.principal == chosen.principal
+                && (waiting.principal == Principal::Unknown || waiting.waited >= since_sorted)
             {
                 connection.close();
                 return true;

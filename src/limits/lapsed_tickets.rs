@@ -2,8 +2,8 @@
 //!
 //! An unused ticket counts against its key for `ticket_hold`. It has then *lapsed*, but stays valid
 //! for longer, because an honest client may be slow to upload. So a lapsed ticket is *revoked* once
-//! its key needs its place for another request. A relay checks that here, and a sidecar is told in
-//! the answers to its next reports.
+//! its key needs its place for another request. The gateway's relay (`/w/WORKER/…`) checks that here.
+//! A sidecar is told in the answers to its next reports.
 //!
 //! For example, a key with `max_concurrent = 2` lets the tickets A and B lapse. Its next request
 //! revokes A. B can still be used, until a second request is open.
@@ -36,7 +36,8 @@ pub struct LapsedTicket {
 #[derive(Debug)]
 struct Revocation {
     lapsed: LapsedTicket,
-    revoked_at: Instant,
+    /// When the sidecar was first told of it.
+    announced_at: Option<Instant>,
 }
 
 /// The lapsed tickets of the keys that have `max_concurrent`, and all revoked tickets.
@@ -47,7 +48,7 @@ pub struct LapsedTickets {
     /// Each worker's revoked tickets, oldest first.
     revoked: HashMap<WorkerId, VecDeque<Revocation>>,
     /// For each key, the sidecars that have yet to hear of a revocation, and when that is overdue.
-    untold: HashMap<Arc<str>, Vec<(WorkerId, Instant)>>,
+    unannounced: HashMap<Arc<str>, Vec<(WorkerId, Instant)>>,
 }
 
 impl LapsedTickets {
@@ -69,28 +70,28 @@ impl LapsedTickets {
             .collect();
         for lapsed in excess {
             if !lapsed.is_relayed {
-                let untold = self.untold.entry(key.clone()).or_default();
-                untold.push((lapsed.worker.clone(), now + REVOCATION_DELAY));
+                let unannounced = self.unannounced.entry(key.clone()).or_default();
+                unannounced.push((lapsed.worker.clone(), now + REVOCATION_DELAY));
             }
-            self.revoke(lapsed, now);
+            self.revoke(lapsed);
         }
     }
 
-    pub fn revoke(&mut self, lapsed: LapsedTicket, now: Instant) {
+    pub fn revoke(&mut self, lapsed: LapsedTicket) {
         let revoked = self.revoked.entry(lapsed.worker.clone()).or_default();
         if revoked.len() == MAX_TICKETS {
             revoked.pop_front();
         }
         revoked.push_back(Revocation {
             lapsed,
-            revoked_at: now,
+            announced_at: None,
         });
     }
 
     /// Tells whether a sidecar may still accept one of the tickets that made room for `key`.
     pub fn is_revocation_pending(&self, key: &str, now: Instant) -> bool {
-        let mut untold = self.untold.get(key).into_iter().flatten();
-        untold.any(|(_, overdue_at)| now < *overdue_at)
+        let mut unannounced = self.unannounced.get(key).into_iter().flatten();
+        unannounced.any(|(_, overdue_at)| now < *overdue_at)
     }
 
     pub fn is_revoked(&self, worker: &WorkerId, ticket: TicketId) -> bool {
@@ -98,19 +99,22 @@ impl LapsedTickets {
         revoked.any(|revocation| revocation.lapsed.ticket == ticket)
     }
 
-    /// Returns the tickets that a sidecar is now told have been revoked.
-    pub fn tell(&mut self, worker: &WorkerId, now: Instant) -> Vec<TicketId> {
-        let Some(revoked) = self.revoked.get(worker) else {
+    /// Returns the revoked tickets to send to a sidecar, and ends the keys' waits for it.
+    pub fn announce_revocations(&mut self, worker: &WorkerId, now: Instant) -> Vec<TicketId> {
+        let Some(revoked) = self.revoked.get_mut(worker) else {
             return Vec::new();
         };
-        for untold in self.untold.values_mut() {
-            untold.retain(|(other, _)| other != worker);
+        for unannounced in self.unannounced.values_mut() {
+            unannounced.retain(|(other, _)| other != worker);
         }
-        let latest = revoked.iter().rev();
-        latest
-            .take_while(|revocation| now < revocation.revoked_at + REPEAT_FOR)
-            .map(|revocation| revocation.lapsed.ticket)
-            .collect()
+        let mut tickets = Vec::new();
+        for revocation in revoked.iter_mut().rev() {
+            if now >= *revocation.announced_at.get_or_insert(now) + REPEAT_FOR {
+                break;
+            }
+            tickets.push(revocation.lapsed.ticket);
+        }
+        tickets
     }
 
     /// Forgets the tickets that have expired. Call it every so often.
@@ -123,9 +127,9 @@ impl LapsedTickets {
             revoked.retain(|revocation| now < revocation.lapsed.expires_at);
             !revoked.is_empty()
         });
-        self.untold.retain(|_, untold| {
-            untold.retain(|(_, overdue_at)| now < *overdue_at);
-            !untold.is_empty()
+        self.unannounced.retain(|_, unannounced| {
+            unannounced.retain(|(_, overdue_at)| now < *overdue_at);
+            !unannounced.is_empty()
         });
     }
 }
@@ -153,9 +157,17 @@ mod tests {
         assert!(!tickets.is_revocation_pending(&key, now));
         tickets.revoke_beyond(&key, 1, now);
         assert!(tickets.is_revocation_pending(&key, now));
-        assert_eq!(tickets.tell(&worker, now), [TicketId(2), TicketId(1)]);
+        // A sidecar that has been cut off is still told when it is back.
+        let mut late = LapsedTickets::default();
+        late.revoke(tickets.by_key[&key][0].clone());
+        let told = late.announce_revocations(&worker, now + 5 * REPEAT_FOR);
+        assert_eq!(told, [TicketId(3)]);
+        assert_eq!(
+            tickets.announce_revocations(&worker, now),
+            [TicketId(2), TicketId(1)]
+        );
         assert!(!tickets.is_revocation_pending(&key, now));
-        assert_eq!(tickets.tell(&worker, now + REPEAT_FOR), []);
+        assert_eq!(tickets.announce_revocations(&worker, now + REPEAT_FOR), []);
         assert!(
             tickets.is_revoked(&worker, TicketId(1)) && !tickets.is_revoked(&worker, TicketId(3))
         );

@@ -5,7 +5,7 @@
 //! A request's token count is known only when it ends. So it is charged an estimate when it is
 //! admitted, and the charge is corrected afterwards. The estimate is capped at one minute's
 //! allowance. Clients often set a high `max_tokens` out of habit, so a proxied request's output is
-//! taken to be no more than twice the key's mean.
+//! taken to be no more than twice the key's mean, or 256 tokens if that is more.
 
 use std::{
     collections::HashMap,

@@ -6,7 +6,7 @@
 //! retries in 10 s. If more than two keys are retrying, they share 20 in place of having 10 each,
 //! but each has at least one.
 //!
-//! The requests of a worker that is lost need no budget, so a request that finds none left waits a
+//! A retry is free if its worker has died or hung, so a request that finds no budget left waits a
 //! moment to hear of that. A worker that has failed a key's requests, and yet stayed ready, is
 //! remembered as a *survivor* for 10 s, so that the key's next failures there do not wait.
 

@@ -37,7 +37,7 @@ pub struct Status {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Gateway, examples(json!({
     "id": "usher-5d41402abc4b", "pid": 4242, "role": "alone", "store_error": null,
-    "reload_error": null, "handover_error": null, "peers": []
+    "reload_error": null, "handover_error": null, "peers": [], "early_refusals": []
 })))]
 pub struct GatewayStatus {
     /// The gateway's id, which is the `iss` claim of its tickets.
@@ -61,6 +61,11 @@ pub struct GatewayStatus {
     pub handover_error: Option<String>,
     /// The other live gateways that share this gateway's state.
     pub peers: Vec<PeerStatus>,
+    /// The last minute's requests that were refused before they had reached an endpoint, for the 20
+    /// keys with the most. The key is empty for requests without a valid one.
+    #[serde(default)]
+    #[schema(required)]
+    pub early_refusals: Vec<KeyErrors>,
 }
 
 /// A gateway's role among the gateways that share its state.

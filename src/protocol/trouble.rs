@@ -79,7 +79,7 @@ pub struct LastError {
     pub request_id: Option<Arc<str>>,
 }
 
-/// How one key's recent requests to an endpoint have ended.
+/// How one key's recent requests have ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct KeyErrors {
     /// The key's name.

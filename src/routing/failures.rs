@@ -19,10 +19,10 @@ use foldhash::HashMap;
 
 use crate::slots::RecentKeys;
 
-/// The name under which trials and failed connections are counted. No client has a say in those,
+/// The name under which trials (usher's own one-token requests) and failed connections are counted. No client has a say in those,
 /// and no real key can have this name.
 pub const NO_KEY: &str = "(worker)";
-/// Number of failures in a row that is a fault.
+/// Number of failures in a row that is a *fault*: grounds for ejecting the worker from routing.
 const MAX_CONSECUTIVE_FAILURES: u32 = 5;
 /// Failure rate that is a fault. It catches a worker that fails often, but not often in a row.
 const MAX_FAILURE_RATE: f64 = 0.5;
@@ -221,7 +221,9 @@ impl Failures {
             .map_or(0.0, |record| record.counts.error_rate(now))
     }
 
-    /// Returns the error rate that counts for every key. `pool_keys` are those that use the pool.
+    /// Returns the error rate that steers every key's requests: the sum of the keys' rates without the
+    /// worst key's, but no more than the total rate. It is the total rate if the worst key is the only
+    /// one of `pool_keys`, which are those that use the pool.
     pub fn shared_error_rate(&self, pool_keys: &RecentKeys, now: Instant) -> f64 {
         let rates = || {
             self.by_key

@@ -1,15 +1,16 @@
 //! Tracks whether each API key uses the tickets that it asks for.
 //!
-//! A ticket holds a slot until it is used or `ticket_hold` has passed, and one that lapses is not
-//! billed. So unused tickets could fill a pool, and make the scaler buy workers that then run
-//! nothing. Two rules prevent that:
+//! A ticket holds a slot until it is used or `ticket_hold` has passed, when it *lapses*. An unused
+//! one is not billed. So unused tickets could fill a pool, and make the scaler buy workers that then
+//! run nothing. Two rules prevent that:
 //!
 //! - For the scaler, a key's unused tickets and waiting calls to `/route/` count by its *credit*.
 //!   That is 1 if the key has left no recent ticket unused, as is true of a new key. It is 0 if the
 //!   unused ones are half or more of its tickets, by number or by the time that they held slots.
 //! - While other keys use the pool, a key that has let tickets lapse may hold only so many unused
-//!   ones: a tenth of the slots if it has no credit, and half of them if its lapsed tickets have held
-//!   over a quarter. With no credit, its calls also count as large requests in the fair queue.
+//!   ones: a tenth of the slots if it is *wasteful* (half of its tickets lapse), and half of them if
+//!   its lapsed tickets have held over a quarter. A wasteful key's calls also count as large requests
+//!   in the fair queue.
 //!
 //! For example, a key has lately used 90 tickets, let 6 lapse and holds 4. By number, its credit is
 //! (90 − 10) / 100 = 0.8, so those 4 tickets and 16 waiting calls count as 16 requests. But the
@@ -37,8 +38,8 @@ const DECAY_INTERVAL: Duration = Duration::from_secs(1);
 const MIN_WEIGHT: f64 = 0.01;
 /// A key is limited only from this many lapsed tickets, since any client may lose one.
 const MIN_LAPSED_TO_LIMIT: f64 = 1.5;
-/// A key with no credit may hold one in this many of the pool's slots.
-const SLOTS_PER_TICKET_WITHOUT_CREDIT: u32 = 10;
+/// A wasteful key's unused tickets may hold one in this many of the pool's slots.
+const SLOTS_PER_WASTEFUL_TICKET: u32 = 10;
 /// The slot time that a ticket counts for while it is neither used nor lapsed.
 const SECONDS_PER_HELD_TICKET: f64 = 1.0;
 /// The slot time that a used ticket counts for besides its run time. Without it, a key with very
@@ -187,7 +188,7 @@ impl<W> Pool<W> {
         };
         let mean_slots_held = counts.lapsed * self.settings.ticket_hold.div_duration_f64(MEMORY);
         let limit = if counts.is_wasteful() {
-            self.ready_slots / SLOTS_PER_TICKET_WITHOUT_CREDIT
+            self.ready_slots / SLOTS_PER_WASTEFUL_TICKET
         } else if counts.lapsed >= MIN_LAPSED_TO_LIMIT
             && mean_slots_held > f64::from(self.ready_slots) / 4.0
         {

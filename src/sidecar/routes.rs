@@ -73,7 +73,7 @@ async fn authorize(
     let unix_seconds = || sidecar.clock.unix_ms(Instant::now()) / 1000;
     let auth = &sidecar.auth;
     let in_header = auth.check_header(bearer(&head.headers), unix_seconds());
-    let mut reader = caller.body_reader(in_header.sender());
+    let mut reader = caller.body_reader(in_header.principal());
     let body = read_worker_body(&mut reader, path, body, max_body).await;
     let (mut request, claims) = auth.authorize(path, in_header, body, unix_seconds())?;
     request.keep_body(reader);

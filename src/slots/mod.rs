@@ -9,8 +9,10 @@
 //! runs in a sidecar, in a gateway for an engine that has no sidecar, and in the simulator.
 
 mod abandoned;
+mod entry;
 mod estimator;
 mod finished;
+mod full_engine;
 mod hang;
 mod loaded_models;
 mod recent_keys;
@@ -18,11 +20,12 @@ mod refusal_limit;
 mod share;
 mod timing;
 
-use std::{cell::OnceCell, sync::Arc, time::Instant};
+use std::{cell::OnceCell, time::Instant};
 
 use foldhash::HashMap;
 
 pub use self::{
+    entry::{JournalEntry, RequestEnd},
     estimator::SlotEstimator,
     finished::Subscriber,
     hang::{DEFAULT_STALL_TIMEOUT, Hang},
@@ -42,92 +45,9 @@ use crate::{
         control::{FinishedRequest, MAX_OPEN_REQUESTS, Measurement, OpenRequest, Outcome},
         ids::TicketId,
     },
-    request::{RequestInfo, RequestKind},
+    request::RequestKind,
     speed::{Source, SpeedLearner},
 };
-
-/// No engine refuses a prompt of up to this many tokens for its size.
-const SHORT_PROMPT_TOKENS: u32 = 1024;
-
-/// What the journal needs to know about a request in order to admit it.
-#[derive(Debug, Clone)]
-pub struct JournalEntry {
-    pub ticket: TicketId,
-    /// Name of the API key that the request counts against.
-    pub key: Arc<str>,
-    /// Id of the gateway that records the request's usage. See [`RequestInfo::issuer`].
-    pub issuer: Arc<str>,
-    /// Estimated length of the prompt, in tokens.
-    pub prompt_tokens: u32,
-    /// Most output tokens that the request is expected to make.
-    pub output_tokens: u32,
-    /// Whether the engine enforces `output_tokens` as a limit. Otherwise it is only a guess.
-    pub has_output_limit: bool,
-    /// Whether the engine sends the output as it is made. An unstreamed request shows no progress.
-    pub streamed: bool,
-    /// Whether a stream may be silent while the engine generates, as during a tool call.
-    pub may_hold_output: bool,
-    /// Number of sequences that the engine generates, each with up to `output_tokens`.
-    pub sequences: u32,
-    /// Whether the request's own content may make it slow, as a grammar or an image can.
-    pub is_unusual: bool,
-    /// Whether the request came through a gateway's proxy, and not on a client's ticket.
-    pub proxied: bool,
-}
-
-impl JournalEntry {
-    /// Describes a request whose body has not been parsed yet. Its output is taken to be its cost:
-    /// the most output tokens that the gateway expects of it.
-    pub fn of(info: &RequestInfo) -> Self {
-        Self {
-            ticket: info.ticket,
-            key: info.key.clone(),
-            issuer: info.issuer.clone(),
-            prompt_tokens: 0,
-            output_tokens: info.cost,
-            has_output_limit: false,
-            streamed: false,
-            may_hold_output: false,
-            sequences: 1,
-            is_unusual: false,
-            proxied: info.is_proxied(),
-        }
-    }
-
-    /// Tells whether silence on this request means that the engine is not generating for it.
-    fn shows_progress(&self) -> bool {
-        self.streamed && !self.may_hold_output
-    }
-
-    /// Returns the most output tokens that all of the request's sequences are expected to make.
-    fn total_output_tokens(&self) -> u32 {
-        self.output_tokens.saturating_mul(self.sequences)
-    }
-
-    fn kind(&self) -> RequestKind {
-        RequestKind::of_issuer(&self.issuer)
-    }
-}
-
-/// How a request ended.
-#[derive(Debug)]
-pub struct RequestEnd {
-    pub outcome: Outcome,
-    /// What went wrong, if the worker may be at fault.
-    pub error: Option<Arc<str>>,
-    /// The id under which the engine may have stored the response.
-    pub response_id: Option<Box<str>>,
-}
-
-impl From<Outcome> for RequestEnd {
-    fn from(outcome: Outcome) -> Self {
-        Self {
-            outcome,
-            error: None,
-            response_id: None,
-        }
-    }
-}
 
 /// What became of a request that was given to [`Journal::admit`].
 #[derive(Debug, PartialEq, Eq)]
@@ -189,75 +109,8 @@ impl<W> Journal<W> {
         self.progress.set_slots(slots);
     }
 
-    /// Lowers the slots to what the engine is running, because it has refused this request as full.
-    /// Call this before the request is finished.
-    ///
-    /// The refusal of an unusually large request changes nothing, since smaller ones may still fit.
-    /// Nor does one while a request has several sequences, since the engine then counts more
-    /// requests than the journal does. While other keys use the worker, it also takes the refusal of
-    /// a second key. Otherwise one client could lower the slots for all.
-    pub fn record_refusal(&mut self, ticket: TicketId, now: Instant) {
-        let Some(refused) = self.open.get(&ticket).map(|request| &request.entry) else {
-            return;
-        };
-        let running = || self.running_requests().map(|(request, _)| &request.entry);
-        let others = running().filter(|other| other.ticket != ticket);
-        let Some(longest_prompt) = others.map(|other| other.prompt_tokens).max() else {
-            return;
-        };
-        let usual_prompt = longest_prompt.saturating_mul(2).max(SHORT_PROMPT_TOKENS);
-        let engine_counts_more = running().any(|entry| entry.sequences > 1);
-        if engine_counts_more || refused.prompt_tokens > usual_prompt {
-            return;
-        }
-        let accepted = self.running().saturating_sub(1);
-        if self.is_shared_with(&refused.key, now) {
-            self.refusal_limit
-                .lower_if_confirmed(&refused.key, accepted, now);
-        } else {
-            self.refusal_limit.lower_to(accepted, now);
-        }
-    }
-
-    /// Returns how many of the sequences in the engine's own queue may be there because of one key's
-    /// unusual requests, and not for lack of room. An engine counts a request as waiting while it
-    /// compiles its grammar, for example. It is 0 if no other key uses the worker.
-    pub fn waiting_due_to_unusual_requests(&self, now: Instant) -> u32 {
-        let mut by_key: HashMap<&str, u32> = HashMap::default();
-        for (request, _) in self.running_requests() {
-            if request.may_start_late() {
-                let count = by_key.entry(&request.entry.key).or_default();
-                *count = count.saturating_add(request.entry.sequences);
-            }
-        }
-        let most = by_key.into_iter().max_by_key(|&(_, count)| count);
-        most.filter(|(key, _)| self.is_shared_with(key, now))
-            .map_or(0, |(_, count)| count)
-    }
-
-    /// Tells whether any key but this one has an open request, or has just had one.
-    fn is_shared_with(&self, key: &str, now: Instant) -> bool {
-        let is_of_other_key =
-            |entry: &JournalEntry| entry.kind() == RequestKind::Client && *entry.key != *key;
-        self.recent_keys.has_other_than(key, now)
-            || self.open.values().any(|open| is_of_other_key(&open.entry))
-    }
-
-    /// Raises the limit that refusals have set, if that is due. Call this every few seconds.
-    /// Returns whether the limit has changed.
-    pub fn raise_refusal_limit(&mut self, now: Instant) -> bool {
-        let before = self.refusal_limit();
-        self.refusal_limit.raise_if_reached(self.running(), now);
-        self.refusal_limit() != before
-    }
-
-    /// Returns the limit that the engine's refusals have set, if there have been any.
-    pub fn refusal_limit(&self) -> Option<u32> {
-        self.refusal_limit.get()
-    }
-
-    /// Forgets that limit and the engine's speed, because it may have been restarted with another
-    /// model or other settings.
+    /// Forgets the engine's speed and the limit that its refusals have set, because it may have been
+    /// restarted with another model or other settings.
     pub fn forget_engine(&mut self) {
         self.refusal_limit = RefusalLimit::default();
         self.speed = SpeedLearner::default();

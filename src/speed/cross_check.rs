@@ -10,6 +10,7 @@
 //!
 //! *Unusual* samples, such as those of requests with a grammar, vote only if there have been no
 //! ordinary ones for ten minutes. A pool that gets no other requests still learns its speeds.
+//! They can only be too slow, so one key's ordinary sample cannot overrule them by being slower yet.
 //!
 //! For example, keys A and B last had steps of 20 and 24 ms, and C now has one of 200 ms. The median
 //! is 24 ms, so C's sample is left out. Once B has a step of 190 ms too, both are accepted.
@@ -62,6 +63,9 @@ impl CrossCheck {
     pub fn judge(&mut self, vote: &Vote, expected: f64) -> SampleVerdict {
         let age = |other: &Vote| vote.at.saturating_duration_since(other.at);
         self.votes.retain(|other| age(other) < ORDINARY_VOTE_LASTS);
+        if self.is_slower_than_unusual_ones(vote, expected) {
+            return SampleVerdict::Reject;
+        }
         let has_ordinary = self.votes.iter().any(|other| !other.is_unusual);
         let contradicts_latest = self
             .votes
@@ -92,6 +96,17 @@ impl CrossCheck {
         } else {
             SampleVerdict::Accept
         }
+    }
+
+    /// Tells whether all other keys have only unusual samples, and this ordinary one is far slower.
+    fn is_slower_than_unusual_ones(&self, vote: &Vote, expected: f64) -> bool {
+        let others = || self.votes.iter().filter(|other| other.key != vote.key);
+        if vote.is_unusual || others().any(|other| !other.is_unusual) {
+            return false;
+        }
+        let recent = others().filter(|other| vote.at < other.at + VOTE_LASTS);
+        median(recent.map(|other| other.step_alone).collect(), expected)
+            .is_some_and(|median| vote.step_alone > median * TOLERANCE)
     }
 
     fn record(&mut self, vote: Vote) {
@@ -159,6 +174,19 @@ mod tests {
                 ("a", 4.0, false, Accept),
                 ("b", 32.0, false, Accept),
                 ("a", 4.0, false, Reject),
+            ],
+        );
+    }
+
+    #[test]
+    fn one_slow_ordinary_sample_does_not_overrule_other_keys_unusual_ones() {
+        assert_verdicts(
+            20.0,
+            &[
+                ("a", 20.0, true, Accept),
+                ("b", 24.0, true, Accept),
+                ("c", 200.0, false, Reject),
+                ("a", 20.0, true, Accept),
             ],
         );
     }

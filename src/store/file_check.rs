@@ -33,6 +33,8 @@ use super::pool::ConnectionPool;
 /// The sizes of the headers of the write-ahead log and of each page in it, in bytes.
 const LOG_HEADER: u64 = 32;
 const FRAME_HEADER: u64 = 24;
+/// The codes of `SQLITE_CORRUPT` and `SQLITE_IOERR_SHORT_READ`.
+const DAMAGE_CODES: [&str; 2] = ["11", "522"];
 
 /// The checks of one store's files. They take turns, so a mount that hangs blocks only one thread.
 pub(super) struct FileCheck(Arc<Mutex<Files>>);
@@ -104,7 +106,7 @@ impl FileCheck {
             return Err(files.record_damage("has been truncated"));
         }
         if now.log_len < before.log_len {
-            let frames = frames_in_log(pool).await;
+            let frames = frames_in_log(pool).await?;
             // Another process may have added frames since the log was measured.
             let later;
             (files, later) = measure(files).await?;
@@ -200,12 +202,23 @@ impl OpenFile {
     }
 }
 
-/// Returns how many pages SQLite takes the log to hold, or `None` if it cannot read them.
-async fn frames_in_log(pool: &ConnectionPool) -> Option<u64> {
+/// Runs a passive checkpoint, and returns how many frames (pages) SQLite believes the log to have.
+/// Returns `None` if it finds them missing or corrupt. Any other error, such as a full disk, may pass.
+async fn frames_in_log(pool: &ConnectionPool) -> sqlx::Result<Option<u64>> {
     let checkpoint = sqlx::query_as("PRAGMA wal_checkpoint(PASSIVE)").fetch_one(pool);
-    let (_is_busy, frames, _moved): (i64, i64, i64) = checkpoint.await.ok()?;
+    let (_is_busy, frames, _moved): (i64, i64, i64) = match checkpoint.await {
+        Ok(counts) => counts,
+        Err(sqlx::Error::Database(error))
+            if error
+                .code()
+                .is_some_and(|code| DAMAGE_CODES.contains(&&*code)) =>
+        {
+            return Ok(None);
+        }
+        Err(error) => return Err(error),
+    };
     // The count is -1 during another process's checkpoint, which may itself truncate the log.
-    Some(frames.try_into().unwrap_or(0))
+    Ok(Some(frames.try_into().unwrap_or(0)))
 }
 
 /// Reads from the file itself, by emptying SQLite's cache first. A new store has no id yet.

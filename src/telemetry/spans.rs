@@ -277,6 +277,7 @@ impl LiveSpans {
                     "gen_ai.usage.output_tokens",
                     i64::from(usage.completion_tokens),
                 ),
+                KeyValue::new("usher.usage.estimated", usage.estimated),
             ]);
         }
         if let Some(ttft_ms) = ending.ttft_ms {

@@ -59,6 +59,8 @@ async fn running_bodies_count_over_all_endpoints_until_their_clients_leave() {
         if count == 2 {
             let third = large_request(&gateway, "second", API_KEY);
             assert_refused(third, 429, "share of key `app` in the 5.0 MiB").await;
+            let status = gateway.run_command("status").await;
+            assert!(status.contains("Key app: 1 request, 1 refused"), "{status}");
         }
     }
 

@@ -205,6 +205,23 @@ def test_a_stopping_sidecar_waits_for_its_gateway_to_restart(testbed, gateway, e
     assert "usage is lost" not in sidecar.log.read_text()
 
 
+def test_a_launched_sidecar_reports_its_usage_after_a_second_signal(
+    testbed, gateway, engine
+):
+    link = testbed.enter_context(Forwarder(gateway.address))
+    sidecar = testbed.start_sidecar(link.url, engine.url, "--launch=launched")
+    gateway.wait_for_workers(1)
+    ticket = gateway.ticket()
+    link.cut(reset=True)
+    spend(ticket)
+    sidecar.process.terminate()
+    eventually(lambda: "draining" in sidecar.log.read_text())
+    sidecar.process.terminate()
+    link.restore()
+    assert sidecar.process.wait(60) == 0
+    assert billed_at(gateway) == served_by(engine)
+
+
 def test_a_sidecar_that_stops_without_its_gateway_logs_the_loss(
     testbed, gateway, engine
 ):

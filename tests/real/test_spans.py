@@ -127,6 +127,7 @@ def test_spans_join_the_clients_trace_and_the_engines(testbed, has_sidecars):
     assert request.parent_span_id.hex() == CLIENT_SPAN_ID
     assert attributes(request)["usher.request_id"] == reply.headers["x-request-id"]
     assert attributes(request)["gen_ai.usage.output_tokens"] == 2
+    assert attributes(request)["usher.usage.estimated"] is False
 
     children = [span for span in spans if span.parent_span_id == request.span_id]
     names = ["usher.queue", "usher.pick", "usher.attempt"]

@@ -53,6 +53,7 @@ fn render_decision(decision: &Decision) -> String {
     let verdict = match &decision.worker {
         Some(worker) => format!("{} chose {worker}", decision.policy),
         None if decision.outcome == RequestOutcome::Cancelled => "the client left".into(),
+        None if decision.outcome == RequestOutcome::Open => "it has no worker".into(),
         None => "it was refused".into(),
     };
     let reason = excerpt(&decision.reason, MAX_REASON_CHARS);

@@ -11,6 +11,7 @@ mod trouble;
 
 use std::process::ExitCode;
 
+use clap::builder::NonEmptyStringValueParser;
 use http::Method;
 
 pub use self::overview::render_status;
@@ -33,7 +34,7 @@ const MAX_REASON_CHARS: usize = 600;
 pub struct Args {
     /// Show where this request went, why, and how it ended. Give the X-Request-Id of the gateway's
     /// reply, or a ticket's id (the jti claim of its JWT)
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     request: Option<String>,
     /// Print the admin API's JSON
     #[arg(long)]

@@ -3,7 +3,10 @@
 use super::{
     MAX_REASON_CHARS,
     scaling::render_scaling,
-    trouble::{display_name, error_lines, health_word, summary_lines, troubled_endpoints_line},
+    trouble::{
+        display_name, early_refusals_paragraph, error_lines, health_word, summary_lines,
+        troubled_endpoints_line,
+    },
 };
 use crate::{
     protocol::status::{EndpointStatus, GatewayStatus, Role, Status, WorkerStatus},
@@ -38,6 +41,7 @@ pub fn render_status(status: &Status) -> String {
         paragraphs.push(gateway_lines.join("\n"));
     }
     paragraphs.extend(status.endpoints.iter().map(render_endpoint));
+    paragraphs.extend(early_refusals_paragraph(&status.gateway.early_refusals));
     // With many endpoints, the paragraph about a failing one may have scrolled out of sight.
     if status.endpoints.len() > 1 {
         paragraphs.extend(troubled_endpoints_line(&status.endpoints));

@@ -83,6 +83,13 @@ pub fn error_lines(endpoint: &EndpointStatus) -> Vec<String> {
     lines
 }
 
+/// Returns a paragraph about the requests that have reached no endpoint, if there are any.
+pub fn early_refusals_paragraph(refusals: &[KeyErrors]) -> Option<String> {
+    let lines = first_lines(refusals.iter().map(key_line), "keys").join("\n");
+    let heading = "Refused in the last minute before reaching an endpoint:";
+    (!lines.is_empty()).then(|| format!("{heading}\n{lines}"))
+}
+
 /// Returns a line that names the endpoints which need an operator, if there are any.
 pub fn troubled_endpoints_line(endpoints: &[EndpointStatus]) -> Option<String> {
     let troubled: Vec<_> = endpoints
@@ -129,8 +136,12 @@ fn worker_line(worker: &WorkerStatus) -> String {
 }
 
 fn key_line(KeyErrors { key, recent }: &KeyErrors) -> String {
+    let caller = match &**key {
+        "" => "No valid key".into(),
+        key => format!("Key {key}"),
+    };
     format!(
-        "Key {key}: {}{}",
+        "{caller}: {}{}",
         describe_outcomes(recent),
         latest_error_clause(recent.last_error.as_ref())
     )

@@ -41,7 +41,7 @@ pub fn check(tables: &[TeamTable]) -> Result<Vec<TeamConfig>, Problem> {
     let mut teams = Vec::new();
     let mut names = HashSet::new();
     for table in tables {
-        let name = table.name.read("name", values::key_name)?;
+        let name = table.name.read("name", values::team_name)?;
         table
             .name
             .check_unique(&mut names, name.clone(), "another team has this name")?;

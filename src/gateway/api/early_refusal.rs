@@ -1,4 +1,5 @@
-//! Records a request that is refused before it has an endpoint, so that it can be looked up too.
+//! Records a request that is refused before it has an endpoint, so that it can be looked up and
+//! shows in the status too.
 
 use std::{
     sync::Arc,
@@ -38,5 +39,6 @@ pub fn record(
     if key.is_some() {
         RequestSpans::start(age, || caller.headers()).finish(&summary, None);
     }
+    gateway.early_refusals.lock().add(&record, &summary, now);
     gateway.requests.add(record, &summary);
 }

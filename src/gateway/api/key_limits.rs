@@ -37,18 +37,26 @@ pub async fn usage(
         settings.hide_prices && settings.token_prices.is_none()
     });
     if would_show_hidden_prices {
-        for path in [
-            "/key/today",
-            "/key/this_month",
-            "/team/today",
-            "/team/this_month",
-        ] {
-            if let Some(spend) = answer.pointer_mut(path) {
-                spend["dollars"] = Value::Null;
-            }
-        }
+        hide_dollars(&mut answer["key"]);
+        hide_dollars(&mut answer["team"]);
     }
     Ok(Json(answer))
+}
+
+/// Blanks the dollars that a key or a team has used, from which a worker's price could be worked out.
+fn hide_dollars(spending: &mut Value) {
+    if spending.is_null() {
+        return;
+    }
+    spending["today"]["dollars"] = Value::Null;
+    spending["this_month"]["dollars"] = Value::Null;
+    for budget in spending["budgets"].as_array_mut().into_iter().flatten() {
+        let name = budget["budget"].as_str().unwrap_or_default();
+        if name.starts_with("dollars") {
+            budget["used"] = Value::Null;
+            budget["remaining"] = Value::Null;
+        }
+    }
 }
 
 /// Adds the headers that say what `key` has left of its limits per minute, if it has any.

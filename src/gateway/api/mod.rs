@@ -30,7 +30,7 @@ use super::Gateway;
 use crate::{
     config::KeyConfig,
     dialect::ollama::{TAGS_PATH, VERSION_PATH},
-    http::request::{Caller, Sender, bearer},
+    http::request::{Caller, Principal, bearer},
     protocol::{
         control::{CA_CERT_PATH, JOIN_PATH},
         error::ApiError,
@@ -83,7 +83,7 @@ fn authenticate(
     // Anthropic's SDKs send the key in a header of their own.
     let secret = bearer(headers).or_else(|| headers.get("x-api-key")?.to_str().ok());
     let key = gateway.api_keys.authenticate(secret)?;
-    caller.identify(&Sender::Key(key.name.clone()));
+    caller.identify(&Principal::Key(key.name.clone()));
     Ok(key)
 }
 

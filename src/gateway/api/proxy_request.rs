@@ -22,7 +22,7 @@ use crate::{
         dispatch::{ProxyRequest, slot_request},
         endpoints::{ConfigSnapshot, Endpoint},
     },
-    http::request::{Caller, Sender, decompress},
+    http::request::{Caller, Principal, decompress},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -53,7 +53,7 @@ pub async fn accept(
 ) -> Result<Accepted, ApiError> {
     let snapshot = gateway.endpoints.snapshot();
     check_path(&snapshot, &key, head, path)?;
-    let mut reader = caller.body_reader(Sender::Key(key.name.clone()));
+    let mut reader = caller.body_reader(Principal::Key(key.name.clone()));
     let body = decompress(&mut reader, &head.headers, body, snapshot.max_body).await?;
     let named_route = path.route.unwrap_or_default();
     let bytes = read_worker_body(&mut reader, named_route, body, snapshot.max_body).await?;

@@ -82,7 +82,7 @@ async fn authorize(
 
     let max_body = worker.endpoint.settings().limits.max_body;
     let in_header = auth.check_header(bearer(&head.headers), signing_keys.now_seconds());
-    let mut reader = caller.body_reader(in_header.sender());
+    let mut reader = caller.body_reader(in_header.principal());
     let body = read_worker_body(&mut reader, route, body, max_body).await;
     let now = signing_keys.now_seconds();
     let spend = || {

@@ -19,7 +19,7 @@ use crate::{
         endpoints::{ConfigSnapshot, Endpoint},
         vast::{SdkAnswer, SdkFields},
     },
-    http::request::{Caller, Sender, bearer},
+    http::request::{Caller, Principal, bearer},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -62,7 +62,7 @@ pub async fn route(
         }
         // The key is checked first, so that a stranger cannot learn which endpoints exist.
         let key = known_key.insert(authenticate(&gateway, &body.request, &head.headers)?);
-        caller.identify(&Sender::Key(key.name.clone()));
+        caller.identify(&Principal::Key(key.name.clone()));
         let endpoint = choose_endpoint(&gateway, &snapshot, key, &body, &head.headers)?;
         counters = &endpoint.counters.outcomes;
         is_dispatched = true;
@@ -94,7 +94,7 @@ pub async fn route(
 }
 
 async fn read(caller: &Caller, body: Body, limit: usize) -> Result<RouteBody, ApiError> {
-    let mut reader = caller.body_reader(Sender::Unknown);
+    let mut reader = caller.body_reader(Principal::Unknown);
     let object = Object::parse(reader.read(body, limit).await?)?;
     Ok(RouteBody {
         request: RouteRequest::parse(&object)?,

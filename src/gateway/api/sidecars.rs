@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{
     gateway::Gateway,
-    http::request::{Caller, Sender, bearer},
+    http::request::{Caller, Principal, bearer},
     json::Object,
     protocol::{
         control::{
@@ -34,7 +34,7 @@ pub async fn join(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Json<JoinResponse>, ApiError> {
-    let mut reader = caller.body_reader(Sender::Unknown);
+    let mut reader = caller.body_reader(Principal::Unknown);
     let body = Object::parse(reader.read(body, MAX_JOIN).await?)?;
     // The version is checked first, since the other fields may have changed with it.
     if let Some(protocol) = body.peek("protocol")
@@ -50,7 +50,7 @@ pub async fn join(
         return Err(Cause::Starting.because("a new gateway process is taking over; try again"));
     }
     let snapshot = gateway.endpoints.snapshot();
-    let worker = Sender::Worker(request.worker.clone());
+    let worker = Principal::Worker(request.worker.clone());
     let response = gateway
         .sidecars
         .join(&snapshot, request, bearer(&headers), caller.peer)
@@ -71,7 +71,7 @@ pub async fn report(
     let worker = gateway
         .sidecars
         .authenticate(worker_id, bearer(&head.headers))?;
-    let mut reader = caller.body_reader(Sender::Worker(worker.spec.id.clone()));
+    let mut reader = caller.body_reader(Principal::Worker(worker.spec.id.clone()));
     let report = decode(&reader.read(body, MAX_REPORT_BYTES).await?)?;
     Ok(Json(gateway.sidecars.report(&worker, report)?))
 }

@@ -14,30 +14,14 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::{Dispatcher, queue, tracker::Tracker};
+use super::{Dispatcher, queue, request_size::RequestSize, tracker::Tracker};
 use crate::{
-    dialect::{output_bound::output_bound, public_api::is_embedding},
-    gateway::endpoints::Endpoint,
     json::Object,
     limits::BudgetExceeded,
-    protocol::{
-        budget::Spend,
-        error::{ApiError, Cause},
-    },
-    request::RequestInfo,
+    protocol::error::{ApiError, Cause},
     routing::SlotRequest,
 };
 
-/// How many times its estimate a prompt's tokens can be. The estimate takes four bytes for a token,
-/// and no tokenizer makes more than one token of a byte.
-const PROMPT_MARGIN: u64 = 4;
-/// The prompt that is held for a ticket, until one of its key's requests has shown its size.
-const UNSEEN_PROMPT: u64 = 4096;
-/// The output that is held for a request that sets no limit, unless its key's have been longer.
-const OUTPUT_WITHOUT_LIMIT: u32 = 4096;
-/// The most output that is held for one sequence, so that an absurd limit does not hold a whole
-/// team's budget.
-const MAX_HELD_OUTPUT: u32 = 131_072;
 /// How often a waiting request looks at its budgets again.
 const RECHECK: Duration = Duration::from_millis(20);
 /// The most requests of one key that wait for a budget. Further ones are refused at once.
@@ -91,10 +75,12 @@ impl Dispatcher {
         if !budgets.book().is_limited(key) {
             return Ok(());
         }
+        // This reads the body, so it stays out of the loop.
+        let size = RequestSize::of(&request.info, body);
         let mut place = None;
         loop {
             let largest_request = budgets.book().largest_request(key);
-            let amount = max_spend(tracker.endpoint(), &request.info, body, largest_request);
+            let amount = size.max_spend(tracker.endpoint(), largest_request);
             let exceeded = match budgets.hold(key, amount) {
                 Ok(hold) => {
                     tracker.keep(hold);
@@ -111,38 +97,6 @@ impl Dispatcher {
             }
             sleep(RECHECK).await;
         }
-    }
-}
-
-/// Returns the most that a request may spend. Where the request does not say, that is at least what
-/// its key's `largest_request` has lately spent.
-fn max_spend(
-    endpoint: &Endpoint,
-    request: &RequestInfo,
-    body: Option<&Object>,
-    largest_request: Spend,
-) -> Spend {
-    let limit = match body {
-        Some(_) if is_embedding(&request.route) => Some(0),
-        Some(body) => output_bound(&request.route, body),
-        None => None,
-    };
-    let assumed = body.map_or(request.cost, |_| OUTPUT_WITHOUT_LIMIT);
-    let per_sequence = limit.unwrap_or(assumed).min(MAX_HELD_OUTPUT);
-    let prompt_tokens = match body {
-        None if largest_request.tokens == 0 => UNSEEN_PROMPT,
-        _ => u64::from(request.prompt_tokens) * PROMPT_MARGIN,
-    };
-    let spend = endpoint.max_spend(
-        prompt_tokens,
-        u64::from(per_sequence) * u64::from(request.sequences),
-    );
-    if limit.is_some() {
-        return spend;
-    }
-    Spend {
-        tokens: spend.tokens.max(largest_request.tokens),
-        dollars: spend.dollars.max(largest_request.dollars),
     }
 }
 

@@ -11,6 +11,7 @@ mod auxiliary;
 mod budget;
 mod proxy;
 mod queue;
+mod request_size;
 mod resume;
 #[cfg(test)]
 mod tests;

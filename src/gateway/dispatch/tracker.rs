@@ -78,9 +78,11 @@ impl Tracker {
 
     /// Records that the request has been refused before it could wait for a slot.
     pub fn record_refusal(&self, error: &ApiError) {
-        self.update(|RequestInProgress { record, .. }| {
+        self.update(|RequestInProgress { record, spans, .. }| {
             let now = Instant::now();
-            let decision = record.new_decision(self.id, now - record.arrived, now);
+            let waited = now - record.arrived;
+            let decision = record.new_decision(self.id, waited, now);
+            spans.record_decision(&decision, waited, record.attempts.last());
             record.push_refusal(decision, error, now);
         });
     }

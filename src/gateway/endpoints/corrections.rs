@@ -3,13 +3,18 @@
 //! A worker reports each of them as a request of its own. The client has made only one, and is
 //! billed for that: its own prompt, and the whole answer.
 
+use std::borrow::Cow;
+
 use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     dialect::resume::CountShift,
-    protocol::{control::Measurement, ids::TicketId},
+    protocol::{
+        control::{FinishedRequest, Measurement},
+        ids::TicketId,
+    },
 };
 
 /// The most corrections that one endpoint keeps, in about 5 MB. Those for a lost worker's requests
@@ -62,6 +67,19 @@ impl Corrections {
             && unreported.len() < CAPACITY
         {
             unreported.push((ticket, correction));
+        }
+    }
+
+    /// Returns a reported request with the counts that it is billed by. Those of a continuation are
+    /// the whole stream's.
+    pub fn as_billed<'a>(&self, request: &'a FinishedRequest) -> Cow<'a, FinishedRequest> {
+        let correction = self.0.lock().by_ticket.get(&request.ticket).copied();
+        match correction.and_then(|correction| correction.billed(request.measurement)) {
+            Some(measurement) => Cow::Owned(FinishedRequest {
+                measurement,
+                ..request.clone()
+            }),
+            None => Cow::Borrowed(request),
         }
     }
 

@@ -73,3 +73,61 @@ impl Drop for Delivery {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+    use crate::{
+        gateway::testing::{Components, config_with},
+        protocol::control::{FinishedRequest, Measurement, Outcome},
+    };
+
+    /// Returns the tokens that are billed if a sidecar answers with `status`, and reports the request
+    /// as cancelled after 5 tokens.
+    fn billed_tokens(status: StatusCode, is_reported_first: bool) -> u64 {
+        let gateway = Components::new(config_with(&["chat"]));
+        let endpoint = gateway.endpoint();
+        let worker = &gateway.add_ready_sidecar("a").spec;
+        let finished = FinishedRequest {
+            number: 1,
+            ticket: TicketId(1),
+            key: "app".into(),
+            issuer: "gateway".into(),
+            outcome: Outcome::Cancelled,
+            measurement: Measurement {
+                output_tokens: 5,
+                ..Measurement::default()
+            },
+            error: None,
+            response_id: None,
+        };
+        let delivery = Delivery::begin(&endpoint, &worker.id, finished.ticket);
+        if is_reported_first {
+            endpoint.charge(&finished, worker, None);
+        }
+        drop(delivery.follow(Ok(Reply {
+            status,
+            headers: Default::default(),
+            body: ReplyBody::Complete(Bytes::new()),
+            error_class: None,
+        })));
+        if !is_reported_first {
+            endpoint.charge(&finished, worker, None);
+        }
+        let spend = gateway.api_keys.budgets.report();
+        spend.keys.iter().map(|key| key.today.tokens).sum()
+    }
+
+    #[test]
+    fn a_request_whose_resend_finds_its_ticket_spent_is_not_billed() {
+        for is_reported_first in [false, true] {
+            assert_eq!(billed_tokens(StatusCode::OK, is_reported_first), 5);
+            assert_eq!(
+                billed_tokens(StatusCode::UNAUTHORIZED, is_reported_first),
+                0
+            );
+        }
+    }
+}

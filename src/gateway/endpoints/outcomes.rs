@@ -80,7 +80,8 @@ impl Endpoint {
         requests.apply_open(&report.open, Instant::now());
         let finished = report.finished.iter();
         finished
-            .filter_map(|finished| requests.apply_finished(worker, finished))
+            .map(|finished| self.corrections.as_billed(finished))
+            .filter_map(|finished| requests.apply_finished(worker, &finished))
             .collect()
     }
 
@@ -88,7 +89,9 @@ impl Endpoint {
     pub fn close_overdue_requests(&self) {
         let now = Instant::now();
         let mut requests = self.requests.lock();
-        let overdue = requests.close_overdue(now, |request, life| self.lapse(request, life, now));
+        let overdue = requests.close_overdue(now, |request, life, stays_open| {
+            self.lapse(request, life, stays_open, now)
+        });
         let lost_attempts = requests.broken.count_overdue(now);
         drop(requests);
         // A successor counts what the sidecars report, so this process cannot tell what is lost.
@@ -109,8 +112,14 @@ impl Endpoint {
     }
 
     /// Gives back the estimated tokens of a ticket that has lapsed. The ticket stays valid unless its
-    /// budgets need its hold back, or until its key's `max_concurrent` needs its place.
-    fn lapse(&self, request: &mut RequestInProgress, life: TicketLife, now: Instant) {
+    /// hold on its budgets has to end, or until its key's `max_concurrent` needs its place.
+    fn lapse(
+        &self,
+        request: &mut RequestInProgress,
+        life: TicketLife,
+        stays_open: bool,
+        now: Instant,
+    ) {
         self.refund_estimates(&request.record);
         let Some(Decision {
             ticket,
@@ -132,9 +141,9 @@ impl Endpoint {
         if request
             .hold
             .as_ref()
-            .is_some_and(|hold| !hold.is_affordable())
+            .is_some_and(|hold| !stays_open || !hold.is_affordable())
         {
-            api_keys.lapsed_tickets.lock().revoke(lapsed, now);
+            api_keys.lapsed_tickets.lock().revoke(lapsed);
             request.expire_by(now + REVOCATION_DELAY);
         } else if limits.is_some_and(|limits| limits.max_concurrent.is_some()) {
             api_keys.lapsed_tickets.lock().add(key, lapsed, now);
@@ -144,7 +153,7 @@ impl Endpoint {
     /// Returns the tickets that a sidecar is to be told have been revoked.
     pub fn revoked_tickets(&self, worker: &WorkerId) -> Vec<TicketId> {
         let mut lapsed = self.accounting.api_keys.lapsed_tickets.lock();
-        lapsed.tell(worker, Instant::now())
+        lapsed.announce_revocations(worker, Instant::now())
     }
 
     /// Closes the requests that are still open as the process exits, so that each has its log line.

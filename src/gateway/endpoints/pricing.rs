@@ -28,7 +28,7 @@ impl Endpoint {
             }
         };
         Spend {
-            tokens: prompt_tokens + output_tokens,
+            tokens: prompt_tokens.saturating_add(output_tokens),
             dollars,
         }
     }

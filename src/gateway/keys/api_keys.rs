@@ -4,10 +4,9 @@
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use arc_swap::ArcSwap;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::{budgets::BudgetKeeper, quota_guard::QuotaGuard};
+use super::{budgets::BudgetKeeper, quota_guard::QuotaGuard, record::KeyRecord};
 use crate::{
     config::{KeyConfig, TeamConfig},
     limits::{LapsedTickets, LimitExceeded, OpenRequestCounts, Quota, RateStatus},
@@ -15,12 +14,12 @@ use crate::{
         budget::Spender,
         error::{ApiError, Cause},
         ids::TicketId,
-        keys::{KeyLimits, KeyState, KeyStatus},
+        keys::{KeyLimits, KeyStatus},
         secret::Digest,
         usage::Totals,
     },
     request::RequestInfo,
-    store::{PreviousSecret, StoredKey},
+    store::StoredKey,
 };
 
 /// All API keys that this gateway knows.
@@ -50,27 +49,11 @@ struct KeyIndex {
     quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
 }
 
-/// An API key with the dates of its life.
-#[derive(Clone)]
-pub struct KeyRecord {
-    key: Arc<KeyConfig>,
-    /// When the key was made. A key of the config file has no such date.
-    created_at: Option<Timestamp>,
-    revoked_at: Option<Timestamp>,
-    previous_secret: Option<PreviousSecret>,
-}
-
 impl ApiKeys {
     /// Replaces the keys that come from the config file.
     pub fn set_configured(&self, keys: &[KeyConfig]) {
-        let record = |key: &KeyConfig| KeyRecord {
-            key: Arc::new(key.clone()),
-            created_at: None,
-            revoked_at: None,
-            previous_secret: None,
-        };
         let mut sources = self.sources.lock();
-        sources.configured = keys.iter().map(record).collect();
+        sources.configured = keys.iter().map(KeyRecord::from).collect();
         self.rebuild_index(&sources);
         for team in self.budgets.book().unknown_teams() {
             tracing::warn!(
@@ -249,81 +232,10 @@ impl ApiKeys {
     }
 }
 
-impl From<StoredKey> for KeyRecord {
-    fn from(stored: StoredKey) -> Self {
-        Self {
-            key: Arc::new(KeyConfig {
-                name: stored.name,
-                digest: stored.digest,
-                settings: stored.settings,
-            }),
-            created_at: Some(stored.created_at),
-            revoked_at: stored.revoked_at,
-            previous_secret: stored.previous_secret,
-        }
-    }
-}
-
-impl KeyRecord {
-    /// Describes the key for the admin API, without its secret.
-    pub fn status(&self) -> KeyStatus {
-        KeyStatus {
-            name: self.key.name.clone(),
-            state: self.state(),
-            in_config: self.is_in_config(),
-            settings: self.key.settings.clone(),
-            created_at: self.created_at,
-            revoked_at: self.revoked_at,
-            previous_secret_expires_at: self.previous_secret.map(|secret| secret.expires_at),
-            secret: None,
-        }
-    }
-
-    /// Returns the key with the digest of its previous secret. Route keys are derived from the
-    /// digest, so the holder of that secret never gets one that outlasts it.
-    fn for_previous_secret(&self) -> Option<Self> {
-        let digest = self.previous_secret?.digest;
-        let mut record = self.clone();
-        Arc::make_mut(&mut record.key).digest = digest;
-        Some(record)
-    }
-
-    /// Tells whether this record stands for a previous secret whose grace period is over.
-    fn is_past_grace(&self) -> bool {
-        self.previous_secret.is_some_and(|previous| {
-            previous.digest == self.key.digest && previous.expires_at <= Timestamp::now()
-        })
-    }
-
-    fn is_in_config(&self) -> bool {
-        self.created_at.is_none()
-    }
-
-    fn state(&self) -> KeyState {
-        let expires_at = self.key.settings.expires_at;
-        if self.revoked_at.is_some() {
-            KeyState::Revoked
-        } else if expires_at.is_some_and(|end| end <= Timestamp::now()) {
-            KeyState::Expired
-        } else {
-            KeyState::Active
-        }
-    }
-
-    fn active_key(&self) -> Result<Arc<KeyConfig>, ApiError> {
-        let problem = match self.state() {
-            KeyState::Active if self.is_past_grace() => "was rotated, and this secret has ended",
-            KeyState::Active => return Ok(self.key.clone()),
-            KeyState::Expired => "has expired",
-            KeyState::Revoked => "has been revoked",
-        };
-        let name = &self.key.name;
-        Err(Cause::InvalidKey.because(format!("the API key `{name}` {problem}; ask for a new one")))
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use jiff::Timestamp;
+
     use super::*;
     use crate::{protocol::keys::KeySettings, request::Flow};
 

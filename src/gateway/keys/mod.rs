@@ -8,15 +8,17 @@ mod billing_marks;
 mod budgets;
 mod loader;
 mod quota_guard;
+mod record;
 mod signing;
 mod usage;
 
 pub use self::{
-    api_keys::{ApiKeys, KeyRecord},
+    api_keys::ApiKeys,
     billing_marks::MAX_MARKS,
     budgets::{BudgetHold, SpendReader},
     loader::KeyLoader,
     quota_guard::QuotaGuard,
+    record::KeyRecord,
     signing::SigningKeys,
     usage::{UsageMeter, is_storable},
 };

@@ -15,7 +15,9 @@ pub struct OutcomeCounts {
     /// The requests that were told that a worker is starting, or would not wait for a slot. That is no
     /// fault of the pool.
     pub told_to_wait: u32,
+    /// The requests that their key's limits or budgets have refused.
     pub limited: u32,
+    /// The requests that were rejected as the client's mistake.
     pub invalid: u32,
 }
 

@@ -12,13 +12,13 @@ use crate::protocol::{
     trouble::{EndpointHealth, HealthState},
 };
 
-/// One error in this many requests is trouble.
+/// One error in this many requests is too many. As many requests without one show a recovery.
 const REQUESTS_PER_ERROR: u32 = 20;
 /// This many requests that were rejected as invalid are trouble, if no request was served.
 const MIN_REJECTIONS: u32 = 5;
 /// This many clients in a row that leave with no output are trouble.
 const MIN_ABANDONED: u32 = 2;
-/// A pool is stuck when requests have waited this long, and no worker has made any progress.
+/// Requests that wait this long while no worker shows any progress are trouble.
 const MAX_STANDSTILL: Duration = Duration::from_secs(20);
 
 /// What an endpoint's requests show, beyond its status.
@@ -47,19 +47,24 @@ fn judge_with_workers(
     status: &EndpointStatus,
     evidence: &RequestEvidence,
 ) -> (HealthState, String) {
-    if evidence.standstill >= MAX_STANDSTILL {
-        let seconds = evidence.standstill.as_secs();
-        let reason =
-            format!("requests are waiting, and no worker has made progress for {seconds} s");
+    let workers = || status.workers.iter();
+    let is_at_standstill = evidence.standstill >= MAX_STANDSTILL;
+    let seconds = evidence.standstill.as_secs();
+    if is_at_standstill && workers().all(|worker| worker.in_flight == 0) {
+        let reason = format!("requests are waiting, and no worker has taken any for {seconds} s");
         return (HealthState::Stuck, reason);
     }
     if let Some(verdict) = judge_outcomes(evidence) {
         return verdict;
     }
-    let workers = || status.workers.iter();
+    // Reports do not tell long answers from hung ones. A worker that finds a hang fails its requests.
+    if is_at_standstill {
+        let reason = format!("requests are waiting, and none has finished for {seconds} s");
+        return (HealthState::Degraded, reason);
+    }
     let failed_attempts = workers().map(|worker| worker.errors.failed_recently).sum();
-    if is_trouble(failed_attempts, &evidence.last_minute)
-        || is_trouble(evidence.latest_failed_attempts, &evidence.latest)
+    if has_too_many_errors(failed_attempts, &evidence.last_minute)
+        || has_too_many_errors(evidence.latest_failed_attempts, &evidence.latest)
     {
         let reason = format!("workers have failed {failed_attempts} of the last minute's attempts");
         return (HealthState::Degraded, reason);
@@ -115,8 +120,9 @@ fn judge_without_workers(
         _ => {}
     }
     // An engine that usher has not launched counts as starting for as long as it has never answered.
-    let is_missed = evidence.latest.unserved() > 0 || evidence.standstill >= MAX_STANDSTILL;
-    if count_workers(status, WorkerState::Starting) > 0 && !is_missed {
+    let has_unserved_demand =
+        evidence.latest.unserved() > 0 || evidence.standstill >= MAX_STANDSTILL;
+    if count_workers(status, WorkerState::Starting) > 0 && !has_unserved_demand {
         return starting;
     }
     let reason = match status.workers.first() {
@@ -136,8 +142,8 @@ fn judge_outcomes(evidence: &RequestEvidence) -> Option<(HealthState, String)> {
         latest,
         ..
     } = evidence;
-    let is_failing_now = is_trouble(latest.unserved(), latest);
-    if !is_failing_now && !is_trouble(last_minute.unserved(), last_minute) {
+    let is_failing_now = has_too_many_errors(latest.unserved(), latest);
+    if !is_failing_now && !has_too_many_errors(last_minute.unserved(), last_minute) {
         return None;
     }
     let what = match (last_minute.failed, last_minute.refused) {
@@ -157,7 +163,7 @@ fn judge_outcomes(evidence: &RequestEvidence) -> Option<(HealthState, String)> {
     })
 }
 
-fn is_trouble(errors: u32, counts: &OutcomeCounts) -> bool {
+fn has_too_many_errors(errors: u32, counts: &OutcomeCounts) -> bool {
     // One error among successes may be chance.
     let is_repeated = errors > 1 || errors >= counts.servable().max(1);
     is_repeated && errors >= counts.servable().div_ceil(REQUESTS_PER_ERROR)

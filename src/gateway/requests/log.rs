@@ -155,6 +155,8 @@ fn log_closing_line(record: &RequestRecord, summary: &RequestSummary) {
         duration_ms = summary.duration_ms,
         prompt_tokens = summary.usage.map(|usage| usage.prompt_tokens),
         output_tokens = summary.usage.map(|usage| usage.completion_tokens),
+        cached_tokens = summary.usage.and_then(|usage| usage.cached_tokens),
+        estimated = summary.usage.map(|usage| usage.estimated),
         errors = if_known(&list_errors(record)),
         "request ended"
     );

@@ -7,6 +7,7 @@
 //! gateway's [`RequestLog`].
 
 mod broken;
+mod by_key;
 mod counts;
 mod health;
 mod in_progress;
@@ -20,6 +21,7 @@ mod window;
 
 pub use self::{
     broken::Breakage,
+    by_key::OutcomesByKey,
     in_progress::{RequestInProgress, TicketLife},
     log::{MAX_ERRORS, MAX_SUCCESSES, RequestLog},
     open::{AttemptEnd, OpenRequests},

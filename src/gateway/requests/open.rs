@@ -29,7 +29,7 @@ use crate::protocol::{
 /// second, unless the gateway has asked for fewer.
 const REPORT_WAIT: Duration = Duration::from_secs(5);
 /// While this many requests are open, an unused ticket is closed as soon as its hold is over. Its
-/// record then misses a late use, which is billed all the same.
+/// record then misses a late use, which is billed all the same. One that has a budget is revoked.
 const MAX_OPEN_WITH_LAPSED_TICKETS: usize = 20_000;
 
 /// What the gateway has seen of an attempt's end.
@@ -184,11 +184,11 @@ impl OpenRequests {
     }
 
     /// Closes and returns the requests whose time is up. `on_lapsed` is called for each ticket that
-    /// has just lapsed.
+    /// has just lapsed, and is told whether its request stays open.
     pub fn close_overdue(
         &mut self,
         now: Instant,
-        mut on_lapsed: impl FnMut(&mut RequestInProgress, TicketLife),
+        mut on_lapsed: impl FnMut(&mut RequestInProgress, TicketLife, bool),
     ) -> Vec<RequestInProgress> {
         let keeps_lapsed = self.requests.len() < MAX_OPEN_WITH_LAPSED_TICKETS;
         let mut overdue = Vec::new();
@@ -198,7 +198,7 @@ impl OpenRequests {
                 overdue.push(*id);
             }
             if let (Phase::Issued(life), Phase::Lapsed(_)) = (before, request.phase) {
-                on_lapsed(request, life);
+                on_lapsed(request, life, keeps_lapsed);
             }
         }
         overdue

@@ -67,7 +67,7 @@ fn reported(outcome: Outcome) -> FinishedRequest {
 }
 
 fn overdue_outcomes(requests: &mut OpenRequests, now: Instant) -> Vec<RequestOutcome> {
-    let closed = requests.close_overdue(now, |_, _| {});
+    let closed = requests.close_overdue(now, |_, _, _| {});
     closed
         .iter()
         .map(|request| request.record.outcome())
@@ -131,7 +131,7 @@ fn a_ticket_lapses_once_and_closes_as_unused_unless_it_is_used_late() {
         for later in [4, 5, 6] {
             assert!(
                 requests
-                    .close_overdue(now + seconds(later), |_, _| refunds += 1)
+                    .close_overdue(now + seconds(later), |_, _, _| refunds += 1)
                     .is_empty()
             );
         }
@@ -218,4 +218,9 @@ async fn an_endpoints_health_follows_its_requests_within_seconds() {
     assert_eq!(state_after(60, &[Completed], 0), HealthState::Ok);
     assert_eq!(state_after(1, &[Cancelled], 0), HealthState::Degraded);
     assert_eq!(state_after(25, &[], 3), HealthState::Stuck);
+
+    let mut busy = endpoint.status();
+    busy.workers[0].in_flight = 1;
+    trouble.describe(&mut busy, now + seconds(60));
+    assert_eq!(busy.health.state, HealthState::Degraded);
 }

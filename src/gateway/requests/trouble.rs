@@ -1,7 +1,6 @@
 //! One endpoint's errors and latency over the last minute: in all, by key and by worker.
 
 use std::{
-    cmp::Reverse,
     collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant},
@@ -11,6 +10,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     RequestRecord,
+    by_key::OutcomesByKey,
     counts::OutcomeCounts,
     health::{self, RequestEvidence},
     window::{MINUTE, Window},
@@ -18,54 +18,13 @@ use super::{
 use crate::protocol::{
     ids::WorkerId,
     status::EndpointStatus,
-    trouble::{
-        KeyErrors, LastError, RecentLatency, RecentOutcomes, RequestOutcome, RequestSummary,
-        WorkerErrors,
-    },
+    trouble::{LastError, RecentLatency, RequestOutcome, RequestSummary, WorkerErrors},
 };
 
 /// The short span over which errors are judged too, so that they show soon after a good minute.
 const LATEST: Duration = Duration::from_secs(10);
-/// The most keys that one endpoint follows at a time. Further ones count only in its totals.
-const MAX_KEYS: usize = 2000;
-const LISTED_KEYS: usize = 20;
 /// How many of the latest completed requests the latency is taken from.
 const MAX_TIMINGS: usize = 512;
-
-/// The outcomes of an endpoint's requests, or of one key's.
-#[derive(Default)]
-struct Outcomes {
-    counts: Window<OutcomeCounts>,
-    last_unserved: Option<LastError>,
-    last_excused: Option<LastError>,
-}
-
-impl Outcomes {
-    fn add(&mut self, counts: OutcomeCounts, error: Option<LastError>, now: Instant) {
-        self.counts.add(counts, now);
-        if counts.unserved() > 0 {
-            self.last_unserved = error;
-        } else if counts.excused() > 0 {
-            self.last_excused = error;
-        }
-    }
-
-    fn describe(&self, now: Instant) -> RecentOutcomes {
-        let counts = self.counts.sum(MINUTE, now);
-        RecentOutcomes {
-            requests: counts.requests,
-            failed: counts.failed,
-            refused: counts.refused + counts.told_to_wait,
-            limited: counts.limited,
-            invalid: counts.invalid,
-            last_error: match (counts.unserved(), counts.excused()) {
-                (0, 0) => None,
-                (0, _) => self.last_excused.clone(),
-                _ => self.last_unserved.clone(),
-            },
-        }
-    }
-}
 
 #[derive(Default)]
 struct WorkerFailures {
@@ -83,8 +42,7 @@ struct Timing {
 /// What has lately gone wrong at one endpoint.
 #[derive(Default)]
 pub struct Trouble {
-    outcomes: Outcomes,
-    by_key: HashMap<Arc<str>, Outcomes>,
+    outcomes: OutcomesByKey,
     by_worker: HashMap<WorkerId, WorkerFailures>,
     timings: VecDeque<Timing>,
     /// The clients that have left with no output, since a request last had any.
@@ -104,23 +62,13 @@ impl Trouble {
         summary: &RequestSummary,
         now: Instant,
     ) {
-        let counts = OutcomeCounts::of(record);
         if summary.outcome == RequestOutcome::Completed || summary.ttft_ms.is_some() {
             self.abandoned = Window::default();
         } else if summary.outcome == RequestOutcome::Cancelled {
             self.abandoned.add(1, now);
         }
-        let error = summary.error.as_deref().map(|message| LastError {
-            message: message.into(),
-            unix_ms: summary.unix_ms + summary.duration_ms,
-            request_id: Some(record.request_id.clone()),
-        });
-        self.unserved_since_sample += counts.unserved();
-        if self.by_key.len() < MAX_KEYS || self.by_key.contains_key(&record.key) {
-            let of_key = self.by_key.entry(record.key.clone()).or_default();
-            of_key.add(counts, error.clone(), now);
-        }
-        self.outcomes.add(counts, error, now);
+        self.unserved_since_sample += OutcomeCounts::of(record).unserved();
+        self.outcomes.add(record, summary, now);
         // A call that only counts tokens has no usage, and would lower the latency.
         if summary.outcome == RequestOutcome::Completed && summary.usage.is_some() {
             if self.timings.len() == MAX_TIMINGS {
@@ -169,7 +117,7 @@ impl Trouble {
             Some((before, since)) if before == progress => Some((before, since)),
             _ => Some((progress, now)),
         };
-        self.by_key.retain(|_, key| !key.counts.is_empty(now));
+        self.outcomes.forget_idle_keys(now);
         if !self.by_worker.is_empty() {
             let present: HashSet<_> = workers().map(|worker| &worker.id).collect();
             self.by_worker.retain(|id, _| present.contains(id));
@@ -188,13 +136,13 @@ impl Trouble {
                 };
             }
         }
-        status.recent = self.outcomes.describe(now);
+        status.recent = self.outcomes.total(now);
         status.latency = self.latency(now);
-        status.key_errors = self.key_errors(now);
+        status.key_errors = self.outcomes.key_errors(now);
         let failures = self.by_worker.values();
         let evidence = RequestEvidence {
-            last_minute: self.outcomes.counts.sum(MINUTE, now),
-            latest: self.outcomes.counts.sum(LATEST, now),
+            last_minute: self.outcomes.counts(MINUTE, now),
+            latest: self.outcomes.counts(LATEST, now),
             latest_failed_attempts: failures.map(|worker| worker.recent.sum(LATEST, now)).sum(),
             abandoned: self.abandoned.sum(MINUTE, now),
             standstill: self
@@ -202,24 +150,6 @@ impl Trouble {
                 .map_or(Duration::ZERO, |(_, since)| now - since),
         };
         status.health = health::judge(status, &evidence);
-    }
-
-    fn key_errors(&self, now: Instant) -> Vec<KeyErrors> {
-        let describe = |(key, outcomes): (&Arc<str>, &Outcomes)| KeyErrors {
-            key: key.clone(),
-            recent: outcomes.describe(now),
-        };
-        let mut keys: Vec<_> = self.by_key.iter().map(describe).collect();
-        keys.retain(|key| key.recent.last_error.is_some());
-        keys.sort_unstable_by_key(|KeyErrors { key, recent }| {
-            let errors = (
-                recent.failed + recent.refused,
-                recent.limited + recent.invalid,
-            );
-            (Reverse(errors), key.clone())
-        });
-        keys.truncate(LISTED_KEYS);
-        keys
     }
 
     fn latency(&self, now: Instant) -> RecentLatency {

@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Vast, pyworker::container_id_of};
 use crate::{
     config::{self, Config, KeyConfig},
-    http::request::{Caller, PathParam, Sender, bearer},
+    http::request::{Caller, PathParam, Principal, bearer},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
@@ -64,7 +64,7 @@ pub async fn list_workers(
 ) -> Result<Json<Vec<Value>>, ApiError> {
     let (head, body) = request.into_parts();
     let snapshot = vast.context.endpoints.snapshot();
-    let mut reader = caller.body_reader(Sender::Unknown);
+    let mut reader = caller.body_reader(Principal::Unknown);
     let body = Object::parse(reader.read(body, snapshot.config.max_route_body).await?)?;
     let secret = body.get("api_key", "a string")?;
     let key = authenticate(&vast, &caller, secret, &head.headers, &head.uri)?;
@@ -99,7 +99,7 @@ fn authenticate(
         .or(bearer(headers))
         .or(in_query.as_deref());
     let key = vast.context.api_keys.authenticate(secret)?;
-    caller.identify(&Sender::Key(key.name.clone()));
+    caller.identify(&Principal::Key(key.name.clone()));
     Ok(key)
 }
 

@@ -8,7 +8,7 @@ use std::{
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::BodyReader;
-use crate::http::{REQUEST_ID, activity::Activity, sender::Sender};
+use crate::http::{REQUEST_ID, activity::Activity, principal::Principal};
 
 /// A client's headers that reach an engine, beside the request id. Its key and cookies never do.
 const FORWARDED_HEADERS: [&str; 5] = [
@@ -70,17 +70,17 @@ impl Caller {
 
     /// Records that the request has shown a valid key, ticket or token. A listener at its limit
     /// then closes the request's connection only after those that have shown none.
-    pub fn identify(&self, sender: &Sender) {
+    pub fn identify(&self, principal: &Principal) {
         if let Some(connection) = &self.connection {
-            connection.identify(sender);
+            connection.identify(principal);
         }
     }
 
-    /// Returns the reader for the request's body, and [identifies](Self::identify) the `sender`
+    /// Returns the reader for the request's body, and [identifies](Self::identify) the `principal`
     /// that its headers have shown.
-    pub fn body_reader(&self, sender: Sender) -> BodyReader {
-        self.identify(&sender);
-        BodyReader::new(self.connection.clone(), sender)
+    pub fn body_reader(&self, principal: Principal) -> BodyReader {
+        self.identify(&principal);
+        BodyReader::new(self.connection.clone(), principal)
     }
 
     /// Returns the headers to send to the next hop, with the request id among them.

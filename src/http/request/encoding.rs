@@ -58,7 +58,7 @@ pub async fn decompress(
     Ok(decode(Cursor::new(reader.read(body, limit).await?)))
 }
 
-/// Refuses a compressed body where it would be read before its sender is known. A stranger could
+/// Refuses a compressed body where it would be read before its principal is known. A stranger could
 /// otherwise take much memory with a few bytes.
 pub fn refuse_compressed(headers: &HeaderMap) -> Result<(), ApiError> {
     match compression_of(headers) {
@@ -83,14 +83,14 @@ mod tests {
     use http::HeaderValue;
 
     use super::*;
-    use crate::http::sender::Sender;
+    use crate::http::principal::Principal;
 
     #[tokio::test(start_paused = true)]
     async fn an_unfinished_upload_is_not_decoded() {
         let compressed = ReaderStream::new(GzipEncoder::new(Cursor::new(vec![b' '; 1 << 20])));
         let never_ends = Body::from_stream(compressed.chain(stream::pending()));
         let headers = HeaderMap::from_iter([(CONTENT_ENCODING, HeaderValue::from_static("gzip"))]);
-        let mut reader = BodyReader::new(None, Sender::Unknown);
+        let mut reader = BodyReader::new(None, Principal::Unknown);
         let error = decompress(&mut reader, &headers, never_ends, 2 << 20)
             .await
             .unwrap_err();

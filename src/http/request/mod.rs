@@ -13,7 +13,7 @@ pub use self::{
     caller::Caller,
     encoding::{decompress, refuse_compressed},
 };
-pub use super::sender::Sender;
+pub use super::principal::Principal;
 use crate::protocol::error::{ApiError, Cause};
 
 /// Extracts the one variable part of a route's path, such as the name in `/keys/{name}`. Unlike

@@ -4,6 +4,7 @@ use std::{ops::AddAssign, sync::Arc};
 
 use jiff::Timestamp;
 
+use super::open_holds::OpenHolds;
 use crate::{
     limits::Day,
     protocol::budget::{BudgetKind, BudgetStatus, Budgets, Spend, Spending},
@@ -34,21 +35,23 @@ pub(super) struct Account {
     pub budgets: Budgets,
     /// A key's team.
     pub team: Option<Arc<str>>,
-    /// Whether this is a team that the config has.
-    pub is_listed: bool,
+    /// Whether this account is that of a team in the config.
+    pub is_configured_team: bool,
+    /// For a team, the number of its keys.
+    pub key_count: u32,
     /// What this process has billed.
     spent_here: PeriodSpend,
     pub spent_elsewhere: PeriodSpend,
     /// What this process's open requests hold.
     pub held: Spend,
     pub held_elsewhere: Spend,
-    /// The open hold with which a team's holds have passed one of its budgets, and its key.
-    pub crossing_hold: Option<(Arc<str>, Spend)>,
+    /// For a team, each of the holds that add up to `held`.
+    pub open_holds: OpenHolds,
     /// The most that one request has spent here, which fades as smaller ones follow.
     pub largest_request: Spend,
     /// What this process had spent in the month and held, when the present sync began.
     taken_at_sync: Spend,
-    /// The same at the last two syncs that were saved. The other gateways know of one or the other.
+    /// `taken_at_sync` of the last two saved syncs, newest first. Another gateway may have read either.
     taken_at_saves: [Spend; 2],
 }
 
@@ -64,17 +67,15 @@ impl Account {
         largest.dollars = spend.dollars.max(largest.dollars * LARGEST_REQUEST_DECAY);
     }
 
-    /// Returns what all gateways have billed against a budget, rounded up.
+    /// Returns what all gateways have billed against a budget, raised by [`ROUNDING_SHARE`].
     pub fn spent(&self, budget: BudgetKind) -> f64 {
         self.used(budget) * (1.0 + ROUNDING_SHARE)
     }
 
-    /// Returns the part of the holds that does not count for a request of `key` with this `amount`.
-    pub fn hold_ignored_for(&self, key: &str, amount: Spend) -> Spend {
-        match &self.crossing_hold {
-            Some((holder, held)) if **holder != *key && held.tokens / 10 >= amount.tokens => *held,
-            _ => Spend::default(),
-        }
+    /// Tells whether a key that holds `held` has its share of a team's budget, which is half of what
+    /// is left. A team's only key may have all of it.
+    pub fn is_share_taken(&self, budget: BudgetKind, limit: f64, held: Spend) -> bool {
+        self.key_count > 1 && 2.0 * budget.amount_of(held) >= limit - self.spent(budget)
     }
 
     /// Returns the most of a budget that can be spent once all open requests have ended, leaving out
@@ -114,7 +115,9 @@ impl Account {
 
     /// Tells whether the account belongs in a report.
     pub fn is_shown(&self) -> bool {
-        self.is_listed || !self.budgets.is_empty() || self.total().this_month != Spend::default()
+        self.is_configured_team
+            || !self.budgets.is_empty()
+            || self.total().this_month != Spend::default()
     }
 
     pub fn describe(&self, name: &Arc<str>, day: Day) -> Spending {

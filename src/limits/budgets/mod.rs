@@ -5,17 +5,22 @@
 //! admitted while the spend and the holds together are below the budget. The last one admitted may
 //! cross it, so one gateway overshoots a budget by at most one request.
 //!
-//! A huge output limit would thus let one key block its whole team at no cost. So the hold that has
-//! crossed a team's budget does not count for other keys' requests of a tenth its size or less.
+//! High output limits would thus let one key block its whole team at no cost. Two rules prevent that:
+//!
+//! - A key gets no further hold while it holds half of what is left of a budget that it shares.
+//! - The team's largest hold does not count for other keys' requests of a tenth its size or less. So
+//!   a team's budget may be overshot by that one request, and by one small one.
 //!
 //! Gateways *sync* through the store about once a second: each saves its spend and its holds, and
-//! reads those of the others. What a gateway has taken since the sync before last may be *unseen* by
-//! the others, and each of them may have taken as much. So that part counts once for each gateway.
+//! reads those of the others. What a gateway has *taken* (spent or held) since the sync before last
+//! may be *unseen* by the others, and each of them may have taken as much. So that part counts once
+//! for each gateway.
 //!
 //! For example, three gateways get a burst on a budget for ten requests. Each admits four, since
 //! 3 × 3 is below ten and 3 × 4 is not. That makes twelve, where thirty would pass without the rule.
 
 mod account;
+mod open_holds;
 #[cfg(test)]
 mod tests;
 
@@ -93,13 +98,20 @@ struct Holds {
 }
 
 impl BudgetBook {
-    /// Replaces the teams and the budgets of all keys. What they have spent stays.
+    /// Replaces the teams and the budgets of all keys. What they have spent stays. Call this after
+    /// [`Self::set_teams`].
     pub fn set_keys(&mut self, keys: impl Iterator<Item = (Spender, Budgets)>) {
         for account in self.keys.values_mut() {
             account.budgets = Budgets::default();
             account.team = None;
         }
+        for account in self.teams.values_mut() {
+            account.key_count = 0;
+        }
         for (Spender { key, team }, budgets) in keys {
+            if let Some(account) = team.as_ref().and_then(|team| self.teams.get_mut(team)) {
+                account.key_count += 1;
+            }
             if team.is_some() || !budgets.is_empty() {
                 let account = self.keys.entry(key).or_default();
                 account.budgets = budgets;
@@ -112,12 +124,12 @@ impl BudgetBook {
     pub fn set_teams(&mut self, teams: impl Iterator<Item = (Arc<str>, Budgets)>) {
         for account in self.teams.values_mut() {
             account.budgets = Budgets::default();
-            account.is_listed = false;
+            account.is_configured_team = false;
         }
         for (name, budgets) in teams {
             let account = self.teams.entry(name).or_default();
             account.budgets = budgets;
-            account.is_listed = true;
+            account.is_configured_team = true;
         }
     }
 
@@ -125,7 +137,11 @@ impl BudgetBook {
     pub fn unknown_teams(&self) -> BTreeSet<Arc<str>> {
         let teams = self.keys.values().filter_map(|key| key.team.clone());
         teams
-            .filter(|name| self.teams.get(name).is_none_or(|team| !team.is_listed))
+            .filter(|name| {
+                self.teams
+                    .get(name)
+                    .is_none_or(|team| !team.is_configured_team)
+            })
             .collect()
     }
 
@@ -144,7 +160,8 @@ impl BudgetBook {
             .any(|(_, _, account)| !account.budgets.is_empty())
     }
 
-    /// Tells whether open requests hold less than half of what is left of each of a key's budgets.
+    /// Tells whether open requests hold less than half of the unspent part of every budget of a key
+    /// and of its team.
     pub fn has_ample_room(&self, key: &str) -> bool {
         self.accounts_of(key).all(|(_, _, account)| {
             account.budgets.limits().all(|(budget, limit)| {
@@ -154,7 +171,7 @@ impl BudgetBook {
         })
     }
 
-    /// Returns the most that one of a key's recent requests has spent.
+    /// Returns the spend of a key's largest request here, less a tenth for each smaller one since.
     pub fn largest_request(&self, key: &str) -> Spend {
         let account = self.keys.get(key);
         account.map_or(Spend::default(), |account| account.largest_request)
@@ -178,11 +195,8 @@ impl BudgetBook {
         }
         let spender = self.spender(key);
         self.update(&spender, |account| account.held += amount);
-        let crosses_team_budget = self
-            .exceeded_budgets(key, amount)
-            .any(|exceeded| exceeded.scope == BudgetScope::Team);
-        if crosses_team_budget && let Some(team) = self.team_of(&spender) {
-            team.crossing_hold.get_or_insert((key.clone(), amount));
+        if let Some(team) = self.team_of(&spender) {
+            team.open_holds.add(key, amount);
         }
         let holds = self.holds.entry(spender.clone()).or_default();
         holds.requests += 1;
@@ -194,8 +208,7 @@ impl BudgetBook {
     pub fn release(&mut self, spender: &Spender, amount: Spend) {
         self.update(spender, |account| account.held = account.held - amount);
         if let Some(team) = self.team_of(spender) {
-            team.crossing_hold
-                .take_if(|(key, held)| *key == spender.key && *held == amount);
+            team.open_holds.remove(&spender.key, amount);
         }
         if let Some(holds) = self.holds.get_mut(spender) {
             holds.requests -= 1;
@@ -286,13 +299,16 @@ impl BudgetBook {
 
     /// Lists the budgets that have no room for a request of `key` that would hold `amount`.
     fn exceeded_budgets(&self, key: &str, amount: Spend) -> impl Iterator<Item = BudgetExceeded> {
+        let held_by_key = self.keys.get(key).map_or(Spend::default(), |own| own.held);
         self.accounts_of(key)
             .flat_map(move |(scope, owner, account)| {
+                let huge_hold = account.open_holds.huge_hold_of_other(key, amount);
+                let ignored = huge_hold.unwrap_or_default();
                 let limits = account.budgets.limits();
                 limits
                     .filter(move |&(budget, limit)| {
-                        let ignored = account.hold_ignored_for(key, amount);
                         account.most_spent(budget, ignored, self.other_gateways) >= limit
+                            || account.is_share_taken(budget, limit, held_by_key)
                     })
                     .map(move |(budget, limit)| BudgetExceeded {
                         scope,

@@ -68,7 +68,7 @@ fn a_burst_gets_what_the_budget_has_room_for_and_unspent_holds_come_back() {
 fn the_keys_of_a_team_share_its_budget_and_a_key_that_moves_leaves_its_spend() {
     let mut book = book(tokens_per_day(300), tokens_per_day(1000));
     book.record(&"a".into(), tokens(300), noon());
-    assert_eq!((burst(&mut book, "a"), burst(&mut book, "b")), (0, 7));
+    assert_eq!((burst(&mut book, "a"), burst(&mut book, "b")), (0, 4));
 
     book.set_keys([(in_team("a", "ads"), Budgets::default())].into_iter());
     let (own, team) = book.spending_of(&"a".into(), noon());
@@ -82,9 +82,31 @@ fn one_keys_huge_hold_does_not_block_its_team() {
     let huge = tokens(1_000_000);
     let holder = book.hold(&"a".into(), huge, noon()).unwrap();
     assert!(book.hold(&"b".into(), huge, noon()).is_err());
-    assert_eq!((burst(&mut book, "a"), burst(&mut book, "b")), (0, 10));
+    assert_eq!((burst(&mut book, "a"), burst(&mut book, "b")), (0, 5));
     book.release(&holder, huge);
-    assert_eq!(burst(&mut book, "b"), 0);
+    assert_eq!((burst(&mut book, "b"), burst(&mut book, "a")), (0, 5));
+}
+
+#[test]
+fn no_choice_of_holds_leaves_another_key_less_than_a_third_of_their_teams_budget() {
+    for seed in 0..300 {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let mut book = book(Budgets::default(), tokens_per_day(10_000));
+        let mut open = Vec::new();
+        for _ in 0..30 {
+            let most = 10_u64.pow(rng.random_range(1..=5));
+            let amount = tokens(rng.random_range(1..most));
+            if let Ok(spender) = book.hold(&"a".into(), amount, noon()) {
+                open.push((spender, amount));
+            }
+            if !open.is_empty() && rng.random_bool(0.3) {
+                let (spender, amount) = open.swap_remove(rng.random_range(0..open.len()));
+                book.release(&spender, amount);
+            }
+        }
+        let admitted = burst(&mut book, "b");
+        assert!(admitted > 33, "seed {seed}: {admitted}");
+    }
 }
 
 #[test]

@@ -123,6 +123,8 @@ impl PrefixCache {
             return 0;
         };
         let blocks = prompt.prefix.blocks();
+        // Index entries that this prompt took over from another key's earlier prompt go back to that
+        // one, its `heir`.
         let heir = prompt
             .heir
             .and_then(|heir| Some((heir, cache.prompt(heir)?)));

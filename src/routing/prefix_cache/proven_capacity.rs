@@ -1,7 +1,8 @@
 //! Remembers how large an engine's cache has proved to be, so that misses cannot lower its
 //! estimated capacity below that.
 //!
-//! A hit at some reuse distance proves that the cache holds that many tokens. Not every engine
+//! A prompt's *reuse distance* is the number of tokens that the engine has cached since its last use.
+//! A hit at some distance is a *proof* that the cache holds that many tokens. Not every engine
 //! evicts its least recently used prompts first, so misses wear a proof down slowly. But a key can
 //! miss at will, for example by giving one name to different prefixes. So a key's misses wear down
 //! only its own proof, and those that no hit has renewed for a while.

@@ -195,3 +195,21 @@ async fn a_limited_key_is_told_what_is_left_and_high_output_limits_do_not_use_it
     let stranger = HTTP.get(format!("{}/v1/usage", gateway.url));
     assert_refused(stranger, 401, "no API key").await;
 }
+
+#[tokio::test]
+async fn a_key_cannot_work_out_a_hidden_price_from_its_usage() {
+    let pool = Pool::start(Topology::Bare, &[FAST_ENGINE], "hide_prices = true\n").await;
+    let gateway = &pool.gateway;
+    let flags = "small --dollars-per-day 5 --tokens-per-day 1000";
+    let secret = gateway.create_key(flags).await;
+    let usage = own_usage(gateway, &secret).await;
+    assert_eq!(usage["key"]["today"], json!({"tokens": 0, "dollars": null}));
+    assert_eq!(usage["team"], Value::Null);
+    let budgets = usage["key"]["budgets"].as_array().unwrap();
+    assert_eq!(budgets.len(), 2);
+    for budget in budgets {
+        let is_in_dollars = budget["budget"] == "dollars_per_day";
+        assert_eq!(budget["used"].is_null(), is_in_dollars);
+        assert_eq!(budget["remaining"].is_null(), is_in_dollars);
+    }
+}

@@ -102,6 +102,12 @@ async fn refused_requests_can_be_looked_up_and_do_not_count_against_the_endpoint
     assert!(status["recent"]["limited"] == 1 && status["recent"]["invalid"] == 1);
     let recent = get_json(format!("{}/api/requests", gateway.admin_url)).await;
     assert_eq!(recent["failed"].as_array().unwrap().len(), 5);
+
+    let text = gateway.run_command("status").await;
+    let (_, early) = text.split_once("before reaching an endpoint:\n").unwrap();
+    let lines: Vec<_> = early.lines().collect();
+    assert!(lines[0].starts_with("Key app: 2 requests, 2 invalid; the latest"));
+    assert!(lines[1].starts_with("No valid key: 1 request, 1 invalid; the latest"));
 }
 
 #[tokio::test]

@@ -47,6 +47,12 @@ async fn bad_requests_reach_no_engine_and_leak_no_slot() {
             ),
             (
                 "/generate",
+                json!({"inputs": format!("![](data:image/jpeg;base64,/9j/{})", "fox_".repeat(2000))}),
+                400,
+                "an image",
+            ),
+            (
+                "/generate",
                 json!({"inputs": "a".repeat(5000)}),
                 413,
                 "4.0 KiB",

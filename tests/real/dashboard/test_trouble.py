@@ -274,3 +274,16 @@ def test_two_hundred_endpoints_are_listed_with_the_worst_first(gateway, page, en
     assert [one["name"] for one in history.value.json()["endpoints"]] == ["llm"]
     expect(endpoint_tabs(page)).to_have_text("llm 1 of 1 ready")
     expect(page.get_by_role("link", name="e150 is down")).to_be_visible()
+
+
+def test_refusals_before_an_endpoint_show_on_the_overview(testbed, gateway, page):
+    gateway.serve(bare_table("a100", testbed.start_engine().url))
+    page.goto(f"{gateway.admin_url}/#overview")
+    refusals = section(page, "Refused before reaching an endpoint")
+    expect(field(page, "totalWorkers")).to_have_text("1 of 1")
+    expect(refusals).to_be_hidden()
+
+    assert complete(gateway, "stranger", key="wrong") == 401
+    assert complete(gateway, "mistyped", model=MARKUP) == 404
+    expect(field(rows(refusals, "no valid key"), "invalid")).to_have_text("1")
+    expect(rows(refusals, "no endpoint")).to_contain_text("<img src=x")

@@ -2,10 +2,10 @@
 
 import { Resource, callApi } from "./api.js";
 import { TrafficCharts } from "./charts.js";
-import { findPart, fromTemplate, renderList, setTexts } from "./dom.js";
+import { findPart, fromTemplate, setTexts } from "./dom.js";
 import { formatIfKnown, formats } from "./formats.js";
 import { healthOf } from "./health.js";
-import { drawLastError } from "./links.js";
+import { KeyErrorsTable, drawOutcomes } from "./outcomes.js";
 import { drawScaling } from "./scaling.js";
 import { WorkerTable, workerRows } from "./workers.js";
 
@@ -15,7 +15,7 @@ import { WorkerTable, workerRows } from "./workers.js";
  *
  * @import {Sample} from "./charts.js"
  * @import {Gateway, Status} from "./gateway.js"
- * @import {LastError} from "./links.js"
+ * @import {KeyErrors, Outcomes} from "./outcomes.js"
  * @import {Scaling} from "./scaling.js"
  * @import {Pool, SetDrained} from "./workers.js"
  *
@@ -27,17 +27,9 @@ import { WorkerTable, workerRows } from "./workers.js";
  * @property {{state: string, reason: string}} health
  * @property {Outcomes} recent
  * @property {Record<`${"duration" | "ttft"}_p${50 | 95}_ms`, number | null>} latency
- * @property {(Outcomes & {key: string})[]} key_errors
+ * @property {KeyErrors[]} key_errors
  * @property {Record<string, number>} split
  * @property {Scaling | null} scaling
- *
- * @typedef {object} Outcomes How the requests of the last minute have ended.
- * @property {number} requests
- * @property {number} failed
- * @property {number} refused
- * @property {number} limited
- * @property {number} invalid
- * @property {LastError | null} last_error
  */
 
 /** The age at which samples are dropped. It is the longest span that the charts show. */
@@ -46,6 +38,7 @@ const HISTORY_MS = 3_600_000;
 export class EndpointPage {
   element = fromTemplate("endpoint-page");
   #charts = new TrafficCharts(this.#section("traffic"));
+  #keyErrors = new KeyErrorsTable(this.#section("key-errors"));
   #workers;
   #redraw;
   /**
@@ -83,7 +76,7 @@ export class EndpointPage {
     this.#drawHealth(endpoint);
     this.#drawTraffic(endpoint, gateway);
     this.#workers.show(endpoint);
-    this.#drawKeyErrors(endpoint);
+    this.#keyErrors.show(endpoint.key_errors);
     this.#section("scaling").hidden = !endpoint.scaling;
     if (endpoint.scaling) {
       drawScaling(this.#section("scaling"), endpoint.scaling);
@@ -132,17 +125,6 @@ export class EndpointPage {
       historyError: this.#history?.error && `The charts are not current. ${this.#history.error}`,
     });
   }
-
-  /** @param {Endpoint} endpoint */
-  #drawKeyErrors({ key_errors }) {
-    const section = this.#section("key-errors");
-    section.hidden = key_errors.length === 0;
-    const byKey = new Map(key_errors.map((errors) => [errors.key, errors]));
-    renderList(findPart(section, "rows"), "key-errors-row", byKey, (row, errors, key) => {
-      setTexts(row, { key: key || "no valid key" });
-      drawOutcomes(row, errors);
-    });
-  }
 }
 
 /**
@@ -152,20 +134,6 @@ export class EndpointPage {
 export function splitText({ split }) {
   const shares = Object.entries(split).map(([target, percent]) => `${percent}% to ${target}`);
   return shares.length > 0 ? `sends ${shares.join(", ")}` : "";
-}
-
-/** @type {(root: HTMLElement, outcomes: Outcomes, errorPrefix?: string) => void} */
-function drawOutcomes(root, outcomes, errorPrefix) {
-  setTexts(root, {
-    requests: formats.count(outcomes.requests),
-    failed: formats.count(outcomes.failed),
-    refused: formats.count(outcomes.refused),
-    limited: formats.count(outcomes.limited),
-    invalid: formats.count(outcomes.invalid),
-  });
-  findPart(root, "failed").classList.toggle("bad", outcomes.failed > 0);
-  findPart(root, "refused").classList.toggle("bad", outcomes.refused > 0);
-  drawLastError(findPart(root, "error"), outcomes.last_error, errorPrefix);
 }
 
 /** @type {(medianMs: number | null, p95Ms: number | null) => string} */

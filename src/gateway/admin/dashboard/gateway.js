@@ -10,6 +10,7 @@ import { groupError, hasRolloutProblem } from "./health.js";
  *
  * @import {Resource} from "./api.js"
  * @import {Endpoint} from "./endpoint.js"
+ * @import {KeyErrors} from "./outcomes.js"
  * @import {Rollout} from "./scaling.js"
  *
  * @typedef {{version: string, gateway: Gateway, endpoints: Endpoint[]}} Status
@@ -21,6 +22,7 @@ import { groupError, hasRolloutProblem } from "./health.js";
  * @property {string | null} reload_error
  * @property {string | null} handover_error
  * @property {{id: string, url: string | null, is_leader: boolean}[]} peers
+ * @property {KeyErrors[]} early_refusals
  */
 
 const ROLE_LABELS = {
@@ -59,6 +61,11 @@ function currentNotices({ value: status, error: refreshError, loadedAt }) {
   }
   if (handover_error) {
     notices.set("The old process still serves, since the last handover did not happen:", handover_error);
+  }
+  // The other early refusals are the clients' own mistakes.
+  const turnedAway = status.gateway.early_refusals.find(({ refused }) => refused > 0);
+  if (turnedAway?.last_error) {
+    notices.set("The gateway has no room for some requests:", turnedAway.last_error.message);
   }
   if (role === "follower" && !peers.some((peer) => peer.is_leader)) {
     notices.set("No gateway leads.", "Until one does, no worker is started or stopped.");

@@ -32,6 +32,7 @@ const PAGE: &str = concat!(
     include_str!("index.html"),
     include_str!("templates/overview.html"),
     include_str!("templates/endpoint.html"),
+    include_str!("templates/key_errors.html"),
     include_str!("templates/requests.html"),
     include_str!("templates/spend.html"),
 );
@@ -52,7 +53,7 @@ const STYLE_SHEET: &str = concat!(
 );
 
 /// The name, content type and text of each file under `/dashboard/`.
-const FILES: [(&str, &str, &str); 19] = [
+const FILES: [(&str, &str, &str); 20] = [
     ("dashboard.css", CSS, STYLE_SHEET),
     ("dashboard.js", JAVASCRIPT, include_str!("dashboard.js")),
     ("api.js", JAVASCRIPT, include_str!("api.js")),
@@ -66,6 +67,7 @@ const FILES: [(&str, &str, &str); 19] = [
     ("header.js", JAVASCRIPT, include_str!("header.js")),
     ("health.js", JAVASCRIPT, include_str!("health.js")),
     ("links.js", JAVASCRIPT, include_str!("links.js")),
+    ("outcomes.js", JAVASCRIPT, include_str!("outcomes.js")),
     ("overview.js", JAVASCRIPT, include_str!("overview.js")),
     ("requests.js", JAVASCRIPT, include_str!("requests.js")),
     ("scaling.js", JAVASCRIPT, include_str!("scaling.js")),

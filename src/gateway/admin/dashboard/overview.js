@@ -5,6 +5,7 @@ import { splitText } from "./endpoint.js";
 import { formatIfKnown, formats } from "./formats.js";
 import { healthOf } from "./health.js";
 import { drawLastError, drawLink, linkToEndpoint } from "./links.js";
+import { KeyErrorsTable } from "./outcomes.js";
 import { MISSING, PagedTable, compareNames } from "./table.js";
 import { rowsInState, workerRows } from "./workers.js";
 
@@ -53,6 +54,7 @@ export class OverviewPage {
     ],
     noMatch: "No endpoint matches.",
   });
+  #earlyRefusals = new KeyErrorsTable(findPart(this.element, "early-refusals"));
 
   /** @param {Status} status */
   draw({ gateway, endpoints }) {
@@ -72,6 +74,7 @@ export class OverviewPage {
     });
     findPart(this.element, "total-errors").classList.toggle("bad", errors > 0);
     this.#table.show(rows);
+    this.#earlyRefusals.show(gateway.early_refusals);
   }
 }
 

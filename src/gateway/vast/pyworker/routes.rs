@@ -14,7 +14,7 @@ use super::PyWorkers;
 use crate::{
     gateway::{endpoints::Endpoint, vast::Vast},
     http::{
-        request::{Caller, Sender},
+        request::{Caller, Principal},
         server::no_such_route,
     },
     json::Object,
@@ -58,7 +58,7 @@ pub async fn report(
         workers,
         route,
     } = resolve(&vast, head.uri.path())?;
-    let mut reader = caller.body_reader(Sender::Unknown);
+    let mut reader = caller.body_reader(Principal::Unknown);
     let body = Object::parse(reader.read(body, MAX_MESSAGE).await?)?;
 
     // A worker sends its `MASTER_TOKEN` variable as `mtoken`. That is the endpoint's
@@ -74,7 +74,7 @@ pub async fn report(
         return Err(Cause::InvalidJoinToken.because(message));
     }
     // Only the endpoint is known so far, so its PyWorkers count as one.
-    caller.identify(&Sender::Worker(WorkerId::sanitized(&endpoint.name)));
+    caller.identify(&Principal::Worker(WorkerId::sanitized(&endpoint.name)));
 
     match route {
         "worker_status" => {

@@ -1,4 +1,4 @@
-//! Reads a request's body into memory, with bounds on its size, its time and its sender's share of
+//! Reads a request's body into memory, with bounds on its size, its time and its principal's share of
 //! the memory for bodies (see [`crate::http::body_memory`]).
 
 use std::{sync::Arc, time::Duration};
@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    http::{activity::Activity, body_memory::BodyClaim, sender::Sender},
+    http::{activity::Activity, body_memory::BodyClaim, principal::Principal},
     json::Object,
     protocol::error::{ApiError, Cause},
 };
@@ -29,15 +29,15 @@ const USUAL_FIELDS_BYTES: usize = 4 << 10;
 /// Reads a whole body of at most `limit` bytes, and counts it against no one's share. This is for
 /// the admin address, whose bodies are small and few.
 pub async fn read_body(body: Body, limit: usize) -> Result<Bytes, ApiError> {
-    let mut reader = BodyReader::new(None, Sender::Unknown);
+    let mut reader = BodyReader::new(None, Principal::Unknown);
     reader.read(body, limit).await
 }
 
-/// Reads the body of one request, and counts it against its sender's share of the memory. Drop it
+/// Reads the body of one request, and counts it against its principal's share of the memory. Drop it
 /// once the body has been checked, since it keeps the body's claim too.
 pub struct BodyReader {
     connection: Option<Arc<Activity>>,
-    sender: Sender,
+    principal: Principal,
     /// The claim of the body that was read last.
     claim: Option<BodyClaim>,
     /// The size of that body's buffer.
@@ -45,10 +45,10 @@ pub struct BodyReader {
 }
 
 impl BodyReader {
-    pub(super) fn new(connection: Option<Arc<Activity>>, sender: Sender) -> Self {
+    pub(super) fn new(connection: Option<Arc<Activity>>, principal: Principal) -> Self {
         Self {
             connection,
-            sender,
+            principal,
             claim: None,
             buffer_bytes: 0,
         }
@@ -57,7 +57,7 @@ impl BodyReader {
     /// Reads a whole body of at most `limit` bytes. It counts until all slices of it are dropped.
     pub async fn read(&mut self, body: Body, limit: usize) -> Result<Bytes, ApiError> {
         let connection = self.connection.as_ref();
-        self.claim = connection.map(|open| open.body_memory().open_claim(self.sender.clone()));
+        self.claim = connection.map(|open| open.body_memory().open_claim(self.principal.clone()));
         let received = self.receive(body, limit).await;
         match (received, &self.claim) {
             (Ok(bytes), Some(claim)) => Ok(claim.clone().attach_to(bytes)),
@@ -75,14 +75,14 @@ impl BodyReader {
         let (Some(connection), Some(claim)) = (&self.connection, &self.claim) else {
             return Ok(());
         };
-        let sender = Sender::Key(key.clone());
-        connection.identify(&sender);
+        let principal = Principal::Key(key.clone());
+        connection.identify(&principal);
         let fields = parsed.names().map(|name| name.len() + BYTES_PER_FIELD);
         let memory = connection.body_memory();
         // The copies of the largest body must not be more than an idle listener gives one key.
         let with_copies = (copies * self.buffer_bytes).min(memory.limit() / 5 * 2);
         let needed = with_copies.max(self.buffer_bytes) + COPIES_OF_FIELDS * fields.sum::<usize>();
-        memory.reassign(claim, sender, needed)
+        memory.reassign(claim, principal, needed)
     }
 
     async fn receive(&mut self, body: Body, limit: usize) -> Result<Bytes, ApiError> {
@@ -90,9 +90,9 @@ impl BodyReader {
             return Err(too_large(limit));
         }
         let declared_length = body.size_hint().exact().map(|size| size as usize);
-        // A known sender claims all at once, so that it is refused before it has sent much. Anyone
+        // A known principal claims all at once, so that it is refused before it has sent much. Anyone
         // else has to send what it claims, or a few headers would use up the share of them all.
-        let claimed_length = declared_length.filter(|_| self.sender != Sender::Unknown);
+        let claimed_length = declared_length.filter(|_| self.principal != Principal::Unknown);
         if let Some(length) = claimed_length {
             self.claim_buffer(length)?;
         }
@@ -109,7 +109,7 @@ impl BodyReader {
                 Err(_) => return Err(too_slow()),
             };
             // Most bodies come in one read, and then need no copy. Such a body is not refused while
-            // its sender is unknown, since it is in memory already and will be checked at once.
+            // its principal is unknown, since it is in memory already and will be checked at once.
             if received.is_empty() && Some(chunk.len()) == declared_length {
                 self.buffer_bytes = chunk.len();
                 return Ok(chunk);

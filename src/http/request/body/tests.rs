@@ -28,19 +28,19 @@ impl TestListener {
         Self(state)
     }
 
-    fn reader(&self, sender: Sender) -> BodyReader {
+    fn reader(&self, principal: Principal) -> BodyReader {
         let connection = Activity::new(self.0.clone());
-        BodyReader::new(Some(connection), sender)
+        BodyReader::new(Some(connection), principal)
     }
 
-    async fn read(&self, sender: Sender, body: Body) -> Result<Bytes, ApiError> {
-        self.reader(sender).read(body, MAX_BODY).await
+    async fn read(&self, principal: Principal, body: Body) -> Result<Bytes, ApiError> {
+        self.reader(principal).read(body, MAX_BODY).await
     }
 
     /// Starts uploads that send `size` bytes and never end, until one is refused.
-    fn stall_uploads(&self, sender: &Sender, size: usize) -> Vec<Upload> {
+    fn stall_uploads(&self, principal: &Principal, size: usize) -> Vec<Upload> {
         let stall_one = || {
-            let mut reader = self.reader(sender.clone());
+            let mut reader = self.reader(principal.clone());
             let chunks = stream::iter([Ok::<_, ApiError>(vec![0; size])]);
             let body = Body::from_stream(chunks.chain(stream::pending()));
             let mut upload: Upload = Box::pin(async move { reader.read(body, MAX_BODY).await });
@@ -54,8 +54,8 @@ impl TestListener {
     }
 }
 
-fn key(name: &str) -> Sender {
-    Sender::Key(name.into())
+fn key(name: &str) -> Principal {
+    Principal::Key(name.into())
 }
 
 /// Returns a body of undeclared length, which arrives in pieces.
@@ -96,15 +96,20 @@ async fn a_body_counts_until_its_last_slice_is_dropped() {
 }
 
 #[tokio::test]
-async fn unknown_senders_lock_out_neither_keys_nor_each_others_short_calls() {
+async fn unknown_principals_lock_out_neither_keys_nor_each_others_short_calls() {
     let listener = TestListener::new();
-    let _large = listener.stall_uploads(&Sender::Unknown, 100 * KIB);
+    let _large = listener.stall_uploads(&Principal::Unknown, 100 * KIB);
     let in_pieces = || chunked(vec![0; 60 * KIB]);
-    assert!(listener.read(Sender::Unknown, in_pieces()).await.is_ok());
+    assert!(listener.read(Principal::Unknown, in_pieces()).await.is_ok());
 
-    let _small = listener.stall_uploads(&Sender::Unknown, KIB);
-    assert!(listener.read(Sender::Unknown, in_pieces()).await.is_err());
-    assert!(listener.read(Sender::Unknown, "{}".into()).await.is_ok());
+    let _small = listener.stall_uploads(&Principal::Unknown, KIB);
+    assert!(
+        listener
+            .read(Principal::Unknown, in_pieces())
+            .await
+            .is_err()
+    );
+    assert!(listener.read(Principal::Unknown, "{}".into()).await.is_ok());
     let largest = chunked(vec![0; MAX_BODY]);
     assert!(listener.read(key("app"), largest).await.is_ok());
 }
@@ -114,7 +119,7 @@ async fn a_body_moves_to_the_share_of_the_key_that_it_shows() {
     let listener = TestListener::new();
     let json = format!(r#"{{"prompt":"{}"}}"#, "x".repeat(MAX_BODY - 13));
     let mut kept = Vec::new();
-    // Unknown senders have room for one of these bodies, and a key for two.
+    // Unknown principals have room for one of these bodies, and a key for two.
     for fits in [true, false] {
         if !fits {
             kept.push(
@@ -124,7 +129,7 @@ async fn a_body_moves_to_the_share_of_the_key_that_it_shows() {
                     .unwrap(),
             );
         }
-        let mut reader = listener.reader(Sender::Unknown);
+        let mut reader = listener.reader(Principal::Unknown);
         let body = reader.read(chunked(json.clone().into()), MAX_BODY).await;
         let body = body.unwrap();
         let parsed = Object::parse(body.clone()).unwrap();

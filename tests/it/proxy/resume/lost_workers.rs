@@ -78,6 +78,12 @@ async fn every_stream_goes_on_when_its_engine_or_sidecar_is_killed_or_runs_out_o
             row["requests"] == streams && row["completion_tokens"] == streams * 3 * TOKENS
         })
         .await;
+        let whole_output = format!(" output_tokens={} ", 3 * TOKENS);
+        eventually("each closing line has the whole output", async || {
+            let log = pool.gateway.process.output();
+            log.matches(&whole_output).count() as u64 == 2 * REQUESTS_EACH as u64
+        })
+        .await;
     };
     join_all([None, Some(Signal::SIGKILL), Some(Signal::SIGTERM)].map(run)).await;
 }

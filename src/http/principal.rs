@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use crate::protocol::ids::WorkerId;
 
-/// The one whose share a body or a connection counts against.
+/// The sender of a request, as far as its credentials show. A body or a connection counts against its
+/// principal's share.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub enum Sender {
+pub enum Principal {
     /// Anyone who has not shown a valid key, ticket or token so far.
     #[default]
     Unknown,
