@@ -5,7 +5,7 @@
 //! prompt. What the key's largest recent request has spent then stands in for the unknown part.
 
 use crate::{
-    dialect::{output_limit::output_bound, public_api::is_embedding, responses},
+    dialect::{output_bound::output_bound, public_api::is_embedding, responses},
     gateway::endpoints::Endpoint,
     json::Object,
     protocol::budget::Spend,

@@ -22,7 +22,7 @@ async fn bad_requests_reach_no_engine_and_leak_no_slot() {
         // With so long a `ticket_hold`, a slot that a refused ticket still reserved would not come
         // free during the test.
         let (gateway, _sidecar) = topology
-            .start(&engine.url, "ticket_hold = '1h'\n[limits]\nbody = '4KiB'")
+            .start(&engine.url, "ticket_hold = '1h'\n[limits]\nbody = '8KiB'")
             .await;
         let cases = [
             ("/generate", json!("text"), 400, "JSON object"),
@@ -47,15 +47,15 @@ async fn bad_requests_reach_no_engine_and_leak_no_slot() {
             ),
             (
                 "/generate",
-                json!({"inputs": format!("![](data:image/jpeg;base64,/9j/{})", "fox_".repeat(2000))}),
+                json!({"inputs": format!("![](data:image/jpeg;base64,/9j/{})", "fox_".repeat(1500))}),
                 400,
                 "an image",
             ),
             (
                 "/generate",
-                json!({"inputs": "a".repeat(5000)}),
+                json!({"inputs": "a".repeat(9000)}),
                 413,
-                "4.0 KiB",
+                "8.0 KiB",
             ),
             ("/completion", json!({}), 404, "this worker serves"),
         ];
