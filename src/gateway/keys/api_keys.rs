@@ -228,6 +228,9 @@ impl ApiKeys {
             (spender, key.settings.budgets)
         });
         self.budgets.book().set_keys(budgets);
+        let active = new.by_name.values().filter(|record| record.is_active());
+        let teams = active.filter_map(|record| record.key.settings.team.as_deref());
+        self.budgets.book().count_active_keys(teams);
         self.index.store(Arc::new(new));
     }
 }
@@ -237,7 +240,10 @@ mod tests {
     use jiff::Timestamp;
 
     use super::*;
-    use crate::{protocol::keys::KeySettings, request::Flow};
+    use crate::{
+        protocol::{budget::Spend, keys::KeySettings},
+        request::Flow,
+    };
 
     fn limited_key(limits: KeyLimits) -> KeyConfig {
         let mut key = KeyConfig::unlimited("app".into(), Digest::of("secret"));
@@ -328,6 +334,36 @@ mod tests {
         )]);
         let refusal = keys.authenticate(Some("secret")).unwrap_err();
         assert!(refusal.message.contains("`old` has been revoked"));
+    }
+
+    #[test]
+    fn a_revoked_key_takes_no_share_of_its_teams_budget() {
+        let admitted_beside = |revoked_at| {
+            let keys = ApiKeys::default();
+            let mut team = TeamConfig {
+                name: "search".into(),
+                budgets: Default::default(),
+            };
+            team.budgets.tokens_per_day = Some(10);
+            keys.set_teams(&[team]);
+            let mut stored = vec![
+                stored_key("new", "1", None),
+                stored_key("old", "2", revoked_at),
+            ];
+            for key in &mut stored {
+                key.settings.team = Some("search".into());
+            }
+            keys.set_stored(stored);
+            let one_token = Spend {
+                tokens: 1,
+                dollars: 0.0,
+            };
+            let mut book = keys.budgets.book();
+            let holds = (0..20).map(|_| book.hold(&"new".into(), one_token, Timestamp::now()));
+            holds.take_while(Result::is_ok).count()
+        };
+        assert_eq!(admitted_beside(None), 5);
+        assert_eq!(admitted_beside(Some(Timestamp::UNIX_EPOCH)), 10);
     }
 
     #[test]

@@ -95,6 +95,10 @@ impl KeyRecord {
         }
     }
 
+    pub(super) fn is_active(&self) -> bool {
+        self.state() == KeyState::Active
+    }
+
     pub(super) fn active_key(&self) -> Result<Arc<KeyConfig>, ApiError> {
         let problem = match self.state() {
             KeyState::Active if self.is_past_grace() => "was rotated, and this secret has ended",

@@ -37,8 +37,8 @@ pub(super) struct Account {
     pub team: Option<Arc<str>>,
     /// Whether this account is that of a team in the config.
     pub is_configured_team: bool,
-    /// For a team, the number of its keys.
-    pub key_count: u32,
+    /// For a team, the number of its keys that are neither revoked nor expired.
+    pub active_keys: u32,
     /// What this process has billed.
     spent_here: PeriodSpend,
     pub spent_elsewhere: PeriodSpend,
@@ -75,7 +75,7 @@ impl Account {
     /// Tells whether a key that holds `held` has its share of a team's budget, which is half of what
     /// is left. A team's only key may have all of it.
     pub fn is_share_taken(&self, budget: BudgetKind, limit: f64, held: Spend) -> bool {
-        self.key_count > 1 && 2.0 * budget.amount_of(held) >= limit - self.spent(budget)
+        self.active_keys > 1 && 2.0 * budget.amount_of(held) >= limit - self.spent(budget)
     }
 
     /// Returns the most of a budget that can be spent once all open requests have ended, leaving out

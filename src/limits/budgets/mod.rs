@@ -5,11 +5,11 @@
 //! admitted while the spend and the holds together are below the budget. The last one admitted may
 //! cross it, so one gateway overshoots a budget by at most one request.
 //!
-//! High output limits would thus let one key block its whole team at no cost. Two rules prevent that:
+//! High output limits would thus let one key block its whole team at no cost. Two rules limit that:
 //!
 //! - A key gets no further hold while it holds half of what is left of a budget that it shares.
-//! - The team's largest hold does not count for other keys' requests of a tenth its size or less. So
-//!   a team's budget may be overshot by that one request, and by one small one.
+//! - The team's largest hold here does not count for other keys' requests of a tenth its size or
+//!   less. So a team's budget may be overshot by that one request, and by one small one.
 //!
 //! Gateways *sync* through the store about once a second: each saves its spend and its holds, and
 //! reads those of the others. What a gateway has *taken* (spent or held) since the sync before last
@@ -98,20 +98,26 @@ struct Holds {
 }
 
 impl BudgetBook {
-    /// Replaces the teams and the budgets of all keys. What they have spent stays. Call this after
+    /// Counts each team's active keys, given the team of each one. Call this after
     /// [`Self::set_teams`].
+    pub fn count_active_keys<'a>(&mut self, teams: impl Iterator<Item = &'a str>) {
+        for account in self.teams.values_mut() {
+            account.active_keys = 0;
+        }
+        for team in teams {
+            if let Some(account) = self.teams.get_mut(team) {
+                account.active_keys += 1;
+            }
+        }
+    }
+
+    /// Replaces the teams and the budgets of all keys. What they have spent stays.
     pub fn set_keys(&mut self, keys: impl Iterator<Item = (Spender, Budgets)>) {
         for account in self.keys.values_mut() {
             account.budgets = Budgets::default();
             account.team = None;
         }
-        for account in self.teams.values_mut() {
-            account.key_count = 0;
-        }
         for (Spender { key, team }, budgets) in keys {
-            if let Some(account) = team.as_ref().and_then(|team| self.teams.get_mut(team)) {
-                account.key_count += 1;
-            }
             if team.is_some() || !budgets.is_empty() {
                 let account = self.keys.entry(key).or_default();
                 account.budgets = budgets;

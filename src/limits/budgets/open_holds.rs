@@ -1,10 +1,11 @@
-//! The single holds of a team's open requests, by which its largest is found.
+//! Lists what each of a team's open requests has reserved of its budgets (its *hold*), so that the
+//! largest can be found.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::protocol::budget::Spend;
 
-/// A hold is huge beside a request that holds no more than one part in this many of it.
+/// A hold is huge beside a request if it has at least this many times the request's tokens.
 const HUGE_FACTOR: u64 = 10;
 
 /// A hold's tokens, the bits of its dollars, and its key.

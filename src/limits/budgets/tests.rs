@@ -40,6 +40,7 @@ fn book(own: Budgets, team: Budgets) -> BudgetBook {
         (in_team("b", "search"), Budgets::default()),
     ];
     book.set_keys(keys.into_iter());
+    book.count_active_keys(["search", "search"].into_iter());
     book
 }
 
