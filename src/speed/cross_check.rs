@@ -10,7 +10,8 @@
 //!
 //! *Unusual* samples, such as those of requests with a grammar, vote only if there have been no
 //! ordinary ones for ten minutes. A pool that gets no other requests still learns its speeds.
-//! They can only be too slow, so one key's ordinary sample cannot overrule them by being slower yet.
+//! A grammar slows a request down. So where several keys' unusual samples set the pace, one key's
+//! ordinary sample cannot overrule them by being slower yet.
 //!
 //! For example, keys A and B last had steps of 20 and 24 ms, and C now has one of 200 ms. The median
 //! is 24 ms, so C's sample is left out. Once B has a step of 190 ms too, both are accepted.
@@ -98,15 +99,17 @@ impl CrossCheck {
         }
     }
 
-    /// Tells whether all other keys have only unusual samples, and this ordinary one is far slower.
+    /// Tells whether several other keys have only unusual samples, and this ordinary one is far
+    /// slower. One key is not enough, or it could have every other key's samples rejected.
     fn is_slower_than_unusual_ones(&self, vote: &Vote, expected: f64) -> bool {
         let others = || self.votes.iter().filter(|other| other.key != vote.key);
         if vote.is_unusual || others().any(|other| !other.is_unusual) {
             return false;
         }
         let recent = others().filter(|other| vote.at < other.at + VOTE_LASTS);
-        median(recent.map(|other| other.step_alone).collect(), expected)
-            .is_some_and(|median| vote.step_alone > median * TOLERANCE)
+        let steps: Vec<f64> = recent.map(|other| other.step_alone).collect();
+        steps.len() > 1
+            && median(steps, expected).is_some_and(|median| vote.step_alone > median * TOLERANCE)
     }
 
     fn record(&mut self, vote: Vote) {
@@ -188,6 +191,14 @@ mod tests {
                 ("c", 200.0, false, Reject),
                 ("a", 20.0, true, Accept),
             ],
+        );
+    }
+
+    #[test]
+    fn one_keys_fast_unusual_sample_does_not_shut_out_ordinary_ones() {
+        assert_verdicts(
+            20.0,
+            &[("a", 8.0, true, Accept), ("b", 20.0, false, StartOver)],
         );
     }
 
