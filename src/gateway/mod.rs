@@ -118,6 +118,7 @@ impl Gateway {
     /// Describes the gateway and all its endpoints, as `usher status` shows them.
     pub fn status(&self) -> Status {
         let snapshot = self.endpoints.snapshot();
+        let early_refusals = self.early_refusals.lock().key_errors(Instant::now());
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             gateway: GatewayStatus {
@@ -128,7 +129,7 @@ impl Gateway {
                 reload_error: self.endpoints.reload_error(),
                 handover_error: self.handover.last_error(),
                 peers: self.cluster.peers(),
-                early_refusals: self.early_refusals.lock().key_errors(Instant::now()),
+                early_refusals,
             },
             endpoints: snapshot
                 .endpoints

@@ -203,7 +203,8 @@ impl OpenFile {
 }
 
 /// Runs a passive checkpoint, and returns how many frames (pages) SQLite believes the log to have.
-/// Returns `None` if it finds them missing or corrupt. Any other error, such as a full disk, may pass.
+/// Returns `None` if it finds them missing or corrupt. Any other error, such as a full disk, may be
+/// temporary, so it fails this check without marking the store as damaged.
 async fn frames_in_log(pool: &ConnectionPool) -> sqlx::Result<Option<u64>> {
     let checkpoint = sqlx::query_as("PRAGMA wal_checkpoint(PASSIVE)").fetch_one(pool);
     let (_is_busy, frames, _moved): (i64, i64, i64) = match checkpoint.await {

@@ -38,6 +38,15 @@ pub async fn relay(
             return responder.respond(Err(error));
         }
     };
+    let lapsed_tickets = &gateway.api_keys.lapsed_tickets;
+    if lapsed_tickets
+        .lock()
+        .is_revoked(&worker.spec.id, claims.jti)
+    {
+        let error = Cause::InvalidTicket.because(TicketError::Expired.to_string());
+        early_refusal::record(&gateway, &caller, Some(&claims.sub), arrived, &error);
+        return responder.respond(Err(error));
+    }
     if let Some(open) = worker.endpoint.requests.lock().get_mut(claims.jti) {
         open.record.relay_request_id = Some(caller.request_id().into());
     }
@@ -91,14 +100,6 @@ async fn authorize(
         Ok((request, claims.ok_or_else(wrong_worker)?))
     };
     let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
-    if gateway
-        .api_keys
-        .lapsed_tickets
-        .lock()
-        .is_revoked(&worker.spec.id, claims.jti)
-    {
-        return Err(Cause::InvalidTicket.because(TicketError::Expired.to_string()));
-    }
     request.keep_body(reader);
     request.info.method = head.method.clone();
     if let Ok(body) = &mut request.body {

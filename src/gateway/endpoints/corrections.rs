@@ -41,6 +41,9 @@ impl Correction {
         };
         measurement.prompt_tokens = shift.prompt(measurement.prompt_tokens);
         measurement.output_tokens = shift.output(measurement.output_tokens);
+        measurement.cached_tokens = measurement
+            .cached_tokens
+            .map(|cached| cached.min(measurement.prompt_tokens));
         Some(measurement)
     }
 }

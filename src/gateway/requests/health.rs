@@ -12,7 +12,8 @@ use crate::protocol::{
     trouble::{EndpointHealth, HealthState},
 };
 
-/// One error in this many requests is too many. As many requests without one show a recovery.
+/// An error rate of one in this many requests is too high. A failing endpoint has recovered once the
+/// last few seconds have this many requests, and a lower error rate.
 const REQUESTS_PER_ERROR: u32 = 20;
 /// This many requests that were rejected as invalid are trouble, if no request was served.
 const MIN_REJECTIONS: u32 = 5;

@@ -127,14 +127,16 @@ impl RequestInProgress {
             attempt.failure = Some(short_error(error));
         }
         let measurement = &finished.measurement;
-        attempt.usage = (measurement.prompt_tokens > 0 || measurement.output_tokens > 0).then_some(
-            UsedTokens {
+        let has_tokens = measurement.prompt_tokens > 0 || measurement.output_tokens > 0;
+        // Only the first report has a resumed stream's billed counts, so a repeat changes nothing.
+        if has_tokens && attempt.usage.is_none() {
+            attempt.usage = Some(UsedTokens {
                 prompt_tokens: measurement.prompt_tokens,
                 completion_tokens: measurement.output_tokens,
                 cached_tokens: measurement.cached_tokens,
                 estimated: measurement.prompt_estimated || measurement.output_estimated,
-            },
-        );
+            });
+        }
         if !is_latest {
             return;
         }

@@ -29,7 +29,8 @@ use crate::protocol::{
 /// second, unless the gateway has asked for fewer.
 const REPORT_WAIT: Duration = Duration::from_secs(5);
 /// While this many requests are open, an unused ticket is closed as soon as its hold is over. Its
-/// record then misses a late use, which is billed all the same. One that has a budget is revoked.
+/// record then misses a late use, which is billed all the same.
+/// A ticket that holds part of a budget is revoked instead, because closing it gives that hold back.
 const MAX_OPEN_WITH_LAPSED_TICKETS: usize = 20_000;
 
 /// What the gateway has seen of an attempt's end.
