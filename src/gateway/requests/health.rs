@@ -21,6 +21,8 @@ const MIN_REJECTIONS: u32 = 5;
 const MIN_ABANDONED: u32 = 2;
 /// Requests that wait this long while no worker shows any progress are trouble.
 const MAX_STANDSTILL: Duration = Duration::from_secs(20);
+/// An endpoint is down once it has waited this long for a first worker that usher has not launched.
+const MAX_START: Duration = Duration::from_secs(60);
 
 /// What an endpoint's requests show, beyond its status.
 pub struct RequestEvidence {
@@ -32,6 +34,8 @@ pub struct RequestEvidence {
     pub abandoned: u32,
     /// How long requests have waited with no progress on any worker.
     pub standstill: Duration,
+    /// How long there have been starting workers, and no ready one.
+    pub start_time: Duration,
 }
 
 pub fn judge(status: &EndpointStatus, evidence: &RequestEvidence) -> EndpointHealth {
@@ -120,10 +124,11 @@ fn judge_without_workers(
         Some(_) if !has_unhealthy && evidence.latest.unserved() == 0 => return starting,
         _ => {}
     }
-    // An engine that usher has not launched counts as starting for as long as it has never answered.
+    // An engine that usher has not launched counts as starting for as long as it has never answered,
+    // which a dead one never will.
     let has_unserved_demand =
         evidence.latest.unserved() > 0 || evidence.standstill >= MAX_STANDSTILL;
-    if count_workers(status, WorkerState::Starting) > 0 && !has_unserved_demand {
+    if is_starting(status) && !has_unserved_demand && evidence.start_time < MAX_START {
         return starting;
     }
     let reason = match status.workers.first() {
@@ -184,6 +189,12 @@ fn launch_problem(status: &EndpointStatus) -> Option<String> {
             group.name
         ))
     })
+}
+
+/// Tells whether a worker is starting, and none is ready.
+pub fn is_starting(status: &EndpointStatus) -> bool {
+    count_workers(status, WorkerState::Starting) > 0
+        && count_workers(status, WorkerState::Ready) == 0
 }
 
 fn count_workers(status: &EndpointStatus, state: WorkerState) -> usize {

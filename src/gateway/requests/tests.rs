@@ -9,6 +9,7 @@ use crate::{
         error::Cause,
         error_class::ErrorClass,
         ids::{TicketId, WorkerId},
+        status::WorkerState,
         trouble::{HealthState, RequestOutcome},
     },
     telemetry::spans::RequestSpans,
@@ -223,4 +224,24 @@ async fn an_endpoints_health_follows_its_requests_within_seconds() {
     busy.workers[0].in_flight = 1;
     trouble.describe(&mut busy, now + seconds(60));
     assert_eq!(busy.health.state, HealthState::Degraded);
+}
+
+#[tokio::test]
+async fn an_endpoint_whose_only_engine_never_answers_is_down_after_a_minute() {
+    let gateway = Components::new(config_with(&["chat"]));
+    gateway.add_ready_sidecar("a");
+    let mut status = gateway.endpoint().status();
+    status.workers[0].condition.state = WorkerState::Starting;
+
+    let mut trouble = Trouble::default();
+    let start = Instant::now();
+    for (elapsed, state) in [
+        (0, HealthState::Starting),
+        (59, HealthState::Starting),
+        (60, HealthState::Down),
+    ] {
+        trouble.sample(&status, start + seconds(elapsed));
+        trouble.describe(&mut status, start + seconds(elapsed));
+        assert_eq!(status.health.state, state, "after {elapsed} s");
+    }
 }

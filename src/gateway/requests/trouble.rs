@@ -52,6 +52,8 @@ pub struct Trouble {
     /// The workers' finished requests and open tokens while requests wait, and since when those
     /// have been the same.
     standstill: Option<((u64, u64), Instant)>,
+    /// Since when there have been starting workers, and no ready one.
+    starting_since: Option<Instant>,
 }
 
 impl Trouble {
@@ -117,6 +119,8 @@ impl Trouble {
             Some((before, since)) if before == progress => Some((before, since)),
             _ => Some((progress, now)),
         };
+        self.starting_since =
+            health::is_starting(status).then(|| self.starting_since.unwrap_or(now));
         self.outcomes.forget_idle_keys(now);
         if !self.by_worker.is_empty() {
             let present: HashSet<_> = workers().map(|worker| &worker.id).collect();
@@ -148,6 +152,9 @@ impl Trouble {
             standstill: self
                 .standstill
                 .map_or(Duration::ZERO, |(_, since)| now - since),
+            start_time: self
+                .starting_since
+                .map_or(Duration::ZERO, |since| now - since),
         };
         status.health = health::judge(status, &evidence);
     }
