@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
@@ -204,14 +204,23 @@ impl Message {
 /// The token counts in a reply's `usage` object.
 #[derive(Deserialize)]
 pub(super) struct Counts {
+    #[serde(default, deserialize_with = "count_if_valid")]
     prompt_tokens: Option<u32>,
+    #[serde(default, deserialize_with = "count_if_valid")]
     completion_tokens: Option<u32>,
     prompt_tokens_details: Option<PromptDetails>,
 }
 
 #[derive(Deserialize)]
 struct PromptDetails {
+    #[serde(default, deserialize_with = "count_if_valid")]
     cached_tokens: Option<u32>,
+}
+
+/// Reads a count such as -1 as missing. The reply's text is then still read, for an estimate.
+fn count_if_valid<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    Ok(value.as_u64().and_then(|count| count.try_into().ok()))
 }
 
 impl From<Counts> for Usage {

@@ -8,8 +8,9 @@
 //!
 //! A [`Reader`] hides these differences. Each frame that it returns holds only new output. Token
 //! counts are the engine's own where it gives any. Otherwise a stream counts one token for each
-//! frame with output or, if that is more, for each word, and a plain reply is estimated from its length. A stream is complete only if
-//! its end marker came or, in a dialect with no marker, if the body ended after at least one frame.
+//! frame with output or, if that is more, for each word, and a plain reply is estimated from its
+//! length. A stream is complete only if its end marker came or, in a dialect with no marker, if the
+//! body ended after at least one frame.
 //!
 //! For example, vLLM's old server answers the prompt "Say" with the frames "Say Hi" and "Say Hi
 //! all". The reader cuts the 3 bytes of the prompt from both, and from the second also the 3 bytes
@@ -242,8 +243,9 @@ impl Reader {
                 .saturating_add(self.other_choices_tokens)
         };
         // Some engines give a count of 0 or 1 at the start, and the true one only at the end.
-        let is_current =
-            |count: &u32| self.has_ended || !self.is_streamed || *count >= self.output_frames;
+        // Others never fill in their 0.
+        let is_final = |count: u32| count > 0 && (self.has_ended || !self.is_streamed);
+        let is_current = |count: &u32| is_final(*count) || *count >= self.output_frames;
         TokenCount::counted_or(self.usage.output.filter(is_current), estimate)
     }
 }

@@ -137,6 +137,31 @@ fn a_stream_without_usage_is_counted_by_its_frames_and_says_so() {
 }
 
 #[test]
+fn a_count_that_cannot_be_true_gives_way_to_an_estimate() {
+    for count in [
+        json!(0),
+        json!(-1),
+        json!(2.5),
+        json!("3"),
+        json!(1_u64 << 40),
+    ] {
+        let reply = json!({
+            "choices": [{"text": "hello there"}],
+            "usage": {"prompt_tokens": count, "completion_tokens": count},
+        });
+        let dialect = &openai::Completions::OPENAI;
+        assert_reads_as(
+            dialect,
+            Plain,
+            reply.to_string(),
+            estimated("hello there", 3),
+        );
+        let stream = format!("data: {reply}\n\ndata: [DONE]\n\n");
+        assert_reads_as(dialect, Streamed, stream, estimated("hello there", 2));
+    }
+}
+
+#[test]
 fn an_error_event_fails_a_stream_that_ends_with_done() {
     let boom = || EngineError::failure("boom");
     for (error, expected) in [
