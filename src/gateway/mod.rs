@@ -130,6 +130,7 @@ impl Gateway {
                 handover_error: self.handover.last_error(),
                 peers: self.cluster.peers(),
                 early_refusals,
+                unknown_teams: self.api_keys.unknown_teams(),
             },
             endpoints: snapshot
                 .endpoints

@@ -37,7 +37,8 @@ pub struct Status {
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = Gateway, examples(json!({
     "id": "usher-5d41402abc4b", "pid": 4242, "role": "alone", "store_error": null,
-    "reload_error": null, "handover_error": null, "peers": [], "early_refusals": []
+    "reload_error": null, "handover_error": null, "peers": [], "early_refusals": [],
+    "unknown_teams": []
 })))]
 pub struct GatewayStatus {
     /// The gateway's id, which is the `iss` claim of its tickets.
@@ -66,6 +67,11 @@ pub struct GatewayStatus {
     #[serde(default)]
     #[schema(required)]
     pub early_refusals: Vec<KeyErrors>,
+    /// The teams that stored keys are in, and that the config does not have. No team's budget limits
+    /// those keys.
+    #[serde(default)]
+    #[schema(required)]
+    pub unknown_teams: Vec<Arc<str>>,
 }
 
 /// A gateway's role among the gateways that share its state.

@@ -85,6 +85,12 @@ fn gateway_lines(gateway: &GatewayStatus) -> Vec<String> {
     if let Some(error) = &gateway.handover_error {
         lines.push(format!("The last handover did not happen: {error}"));
     }
+    for team in &gateway.unknown_teams {
+        lines.push(format!(
+            "The config has no team `{team}`, so no team's budget limits its keys; add it to \
+             [[teams]], or move them with `usher keys update`"
+        ));
+    }
     lines
 }
 

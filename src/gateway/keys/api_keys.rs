@@ -1,7 +1,11 @@
 //! The API keys of the config file and of the store (the database), and each key's quota: what it
 //! has used of its limits at this gateway.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Instant,
+};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -47,6 +51,7 @@ struct KeyIndex {
     by_name: HashMap<Arc<str>, KeyRecord>,
     /// The quota of each key that has limits, by the key's name.
     quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
+    unknown_teams: BTreeSet<Arc<str>>,
 }
 
 impl ApiKeys {
@@ -55,12 +60,17 @@ impl ApiKeys {
         let mut sources = self.sources.lock();
         sources.configured = keys.iter().map(KeyRecord::from).collect();
         self.rebuild_index(&sources);
-        for team in self.budgets.book().unknown_teams() {
+        for team in self.unknown_teams() {
             tracing::warn!(
                 "stored keys are in the team `{team}`, which the config does not have, so no team's \
                  budget limits them; add it to [[teams]], or move them with `usher keys update`"
             );
         }
+    }
+
+    /// Lists the teams that active keys are in, and that the config does not have.
+    pub fn unknown_teams(&self) -> Vec<Arc<str>> {
+        self.index.load().unknown_teams.iter().cloned().collect()
     }
 
     /// Replaces the teams, all of which come from the config file.
@@ -227,10 +237,16 @@ impl ApiKeys {
             };
             (spender, key.settings.budgets)
         });
-        self.budgets.book().set_keys(budgets);
         let active = new.by_name.values().filter(|record| record.is_active());
         let teams = active.filter_map(|record| record.key.settings.team.as_deref());
-        self.budgets.book().count_active_keys(teams);
+        let mut book = self.budgets.book();
+        book.set_keys(budgets);
+        book.count_active_keys(teams.clone());
+        new.unknown_teams = teams
+            .filter(|team| !book.has_team(team))
+            .map(Arc::from)
+            .collect();
+        drop(book);
         self.index.store(Arc::new(new));
     }
 }
@@ -364,6 +380,18 @@ mod tests {
         };
         assert_eq!(admitted_beside(None), 5);
         assert_eq!(admitted_beside(Some(Timestamp::UNIX_EPOCH)), 10);
+    }
+
+    #[test]
+    fn a_team_that_the_config_lacks_is_reported_while_it_has_an_active_key() {
+        let keys = ApiKeys::default();
+        let mut key = stored_key("app", "secret", None);
+        key.settings.team = Some("renamed".into());
+        keys.set_stored(vec![key.clone()]);
+        assert_eq!(keys.unknown_teams(), ["renamed".into()]);
+        key.revoked_at = Some(Timestamp::UNIX_EPOCH);
+        keys.set_stored(vec![key]);
+        assert_eq!(keys.unknown_teams(), []);
     }
 
     #[test]

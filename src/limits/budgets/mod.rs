@@ -24,10 +24,7 @@ mod open_holds;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
 
@@ -139,16 +136,10 @@ impl BudgetBook {
         }
     }
 
-    /// Lists the teams that keys are in, and that the config does not have.
-    pub fn unknown_teams(&self) -> BTreeSet<Arc<str>> {
-        let teams = self.keys.values().filter_map(|key| key.team.clone());
-        teams
-            .filter(|name| {
-                self.teams
-                    .get(name)
-                    .is_none_or(|team| !team.is_configured_team)
-            })
-            .collect()
+    /// Tells whether the config has a team of this name.
+    pub fn has_team(&self, name: &str) -> bool {
+        let account = self.teams.get(name);
+        account.is_some_and(|account| account.is_configured_team)
     }
 
     pub fn set_other_gateways(&mut self, count: u32) {

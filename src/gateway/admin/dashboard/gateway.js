@@ -23,6 +23,7 @@ import { groupError, hasRolloutProblem } from "./health.js";
  * @property {string | null} handover_error
  * @property {{id: string, url: string | null, is_leader: boolean}[]} peers
  * @property {KeyErrors[]} early_refusals
+ * @property {string[]} unknown_teams
  */
 
 const ROLE_LABELS = {
@@ -61,6 +62,10 @@ function currentNotices({ value: status, error: refreshError, loadedAt }) {
   }
   if (handover_error) {
     notices.set("The old process still serves, since the last handover did not happen:", handover_error);
+  }
+  const unknownTeams = status.gateway.unknown_teams.join(", ");
+  if (unknownTeams) {
+    notices.set("Some keys have no team's budget, since the configuration lacks their team:", unknownTeams);
   }
   // The other early refusals are the clients' own mistakes.
   const turnedAway = status.gateway.early_refusals.find(({ refused }) => refused > 0);
