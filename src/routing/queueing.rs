@@ -140,7 +140,7 @@ impl<W> Pool<W> {
             None if self.has_ready_worker_except(&request.tried) => Err(Refusal::WorkersFull),
             None => Err(Refusal::NoWorkerReady),
             Some(_) if self.is_at_ticket_limit(&request, now) => {
-                Err(Refusal::OverFairShare(self.settings.ticket_hold))
+                Err(Refusal::TooManyUnusedTickets(self.settings.ticket_hold))
             }
             Some(_) if shortlist.has_free_slot() => Ok(()),
             Some(best) if may_overbook => self.check_overbooking(&request, best, now),

@@ -73,8 +73,10 @@ pub enum Refusal {
     /// The request could not start by its deadline. The value is the expected wait.
     WaitTooLong(Duration),
     /// A ticket for a full worker would crowd out other keys, or overtake an older proxied request.
-    /// Or the key holds too many unused tickets. The value is the expected wait.
+    /// The value is the expected wait.
     OverFairShare(Duration),
+    /// The key holds too many unused tickets. The value is the time after which one lapses.
+    TooManyUnusedTickets(Duration),
 }
 
 /// A request in the gateway's queue, with the waker that resumes it.

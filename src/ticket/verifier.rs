@@ -41,8 +41,11 @@ pub enum TicketError {
          use a new one at the `url` that it names"
     )]
     WrongWorker,
-    /// The ticket's `exp` has been reached.
-    #[error("the ticket has expired; ask /route/ for a new one")]
+    /// The ticket's `exp` has been reached, or the gateway has revoked it.
+    #[error(
+        "the ticket has expired, or was left unused while its key was at a limit or near a budget; \
+         ask /route/ for a new one"
+    )]
     Expired,
     /// The ticket has been redeemed before.
     #[error("the ticket has been used; ask /route/ for a new one for each request")]

@@ -12,6 +12,8 @@ use crate::{
     report::table::table,
 };
 
+pub const NO_USAGE: &str = "No usage is on record for that. Check the names and the times.";
+
 // In both tables, a leading `>` aligns a column to the right.
 const KEY_HEADINGS: [&str; 9] = [
     "key",
@@ -123,7 +125,7 @@ pub fn describe_budgets(budgets: &Budgets) -> String {
 
 pub fn usage_table(rows: &[UsageRow]) -> String {
     if rows.is_empty() {
-        return "No usage is on record for that.".into();
+        return NO_USAGE.into();
     }
     table(USAGE_HEADINGS, rows.iter().map(usage_row))
 }

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use http::Method;
 use jiff::Timestamp;
 
-use super::output::{OutputFormat, usage_table};
+use super::output::{NO_USAGE, OutputFormat, usage_table};
 use crate::{
     cli::admin::{AdminClient, url_encode},
     config::values,
@@ -39,10 +39,18 @@ pub async fn run(admin: &AdminClient, format: OutputFormat, args: Args) -> anyho
         !(args.csv && format == OutputFormat::Json),
         "give --csv or --json, not both"
     );
+    if let (Some(from), Some(to)) = (args.from, args.to) {
+        ensure!(from <= to, "--from is later than --to; swap them");
+    }
     let path = format!("{USAGE_PATH}?{}", args.query());
     if args.csv {
         let csv = admin.download(&path).await?;
         std::io::stdout().write_all(&csv)?;
+        // A mistyped name would otherwise pass for an empty bill.
+        let has_rows = csv.trim_ascii_end().contains(&b'\n');
+        if !has_rows {
+            eprintln!("{NO_USAGE}");
+        }
         return Ok(());
     }
     let rows: Vec<UsageRow> = admin.call(Method::GET, &path).await?;

@@ -73,6 +73,7 @@ fn render_decision(decision: &Decision) -> String {
     if decision.outcome != RequestOutcome::Unknown {
         let after = decision
             .duration_ms
+            .filter(|_| decision.outcome != RequestOutcome::Unused)
             .map(|millis| format!(", after {}", format_millis(millis)));
         let outcome = decision.outcome.name();
         lines.push(format!("Outcome: {outcome}{}.", after.unwrap_or_default()));
@@ -108,6 +109,7 @@ fn describe_request(decision: &Decision) -> String {
         (0, 0) => format!("made a request to {endpoint}"),
         // The tokens "asked for" are the output that the gateway expected, which need not be the
         // client's limit.
+        (output, 0) => format!("asked {endpoint} for {output} tokens"),
         (output, prompt) => {
             format!("asked {endpoint} for {output} tokens, on a prompt of about {prompt}")
         }

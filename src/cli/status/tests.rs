@@ -84,7 +84,7 @@ fn a_healthy_endpoint_takes_one_line_in_spite_of_old_errors() {
 fn a_failing_endpoint_says_where_and_why() {
     let text = status_text(&[failing_endpoint("no memory"), released_endpoint()]);
     let latest = "at 01:02:03Z (request r1): no memory";
-    let counts = "120 requests, 40 failed, 2 over a key's limit";
+    let counts = "120 requests, 40 failed, 2 over a limit or budget";
     assert_eq!(
         prose(&text),
         [

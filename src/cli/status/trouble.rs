@@ -160,7 +160,7 @@ fn describe_outcomes(recent: &RecentOutcomes) -> String {
     for (count, what) in [
         (recent.failed, "failed"),
         (recent.refused, "refused"),
-        (recent.limited, "over a key's limit"),
+        (recent.limited, "over a limit or budget"),
         (recent.invalid, "invalid"),
     ] {
         if count > 0 {

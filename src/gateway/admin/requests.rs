@@ -75,8 +75,9 @@ pub async fn explain(
     decisions.sort_by_key(|decision| decision.unix_ms);
     if decisions.is_empty() {
         return Err(Cause::NotFound.because(format!(
-            "no recent request at this gateway has the id `{}`; give the X-Request-Id of its \
-             reply. It remembers {MAX_SUCCESSES} requests without an error, and {MAX_ERRORS} with one",
+            "no recent request at this gateway has the id `{}`; give the X-Request-Id of the \
+             gateway's reply, which for a ticket is that of /route/. The gateway remembers \
+             {MAX_SUCCESSES} requests without an error, and {MAX_ERRORS} with one",
             excerpt(&id, 64)
         )));
     }

@@ -160,6 +160,13 @@ fn refuse(endpoint: &Endpoint, request: &SlotRequest, refusal: Refusal) -> ApiEr
             // The key has room again once part of the queue has been served, not all of it.
             busy(message, expected_wait / 4)
         }
+        Refusal::TooManyUnusedTickets(ticket_hold) => {
+            let message = format!(
+                "this key has left too many tickets for `{name}` unused; use those that it holds, \
+                 or try again later"
+            );
+            busy(message, ticket_hold / 4)
+        }
     }
 }
 
