@@ -40,7 +40,7 @@ mod opaque;
 mod openai;
 mod options;
 pub mod output_bound;
-mod output_limit;
+pub mod output_limit;
 pub mod plan;
 pub mod prompt;
 pub mod public_api;

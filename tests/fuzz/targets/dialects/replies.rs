@@ -181,7 +181,10 @@ fn check_translation_to_tgi(original: &Reply) {
     for frame in &original.frames {
         stream_writer.append(frame).unwrap();
         plain_writer.append(frame).unwrap();
-        stream_body.extend(stream_writer.token_event(frame));
+        // A worker writes no event for a frame without output, since that would read as a token.
+        if frame.has_output() {
+            stream_body.extend(stream_writer.token_event(frame));
+        }
     }
     stream_body.extend(stream_writer.last_event(&Frame::default(), summary));
     let plain_body = plain_writer.into_plain_reply(summary).to_string();

@@ -5,7 +5,10 @@ use serde_json::Value;
 use usher_fuzz::{
     InputRng, assert_printable,
     dialect::{
-        GenerationRequest, Generator, TokenCount, ooba, prompt,
+        GenerationRequest, Generator, TokenCount, ooba,
+        output_bound::output_bound,
+        output_limit::likely_limit,
+        prompt,
         tgi::{self, Tgi},
     },
     json::Object,
@@ -30,6 +33,10 @@ pub fn check(text: &str) {
 
     let measures = RequestMeasures::of(&body);
     assert!(measures.prompt_tokens <= TokenCount::estimate_from_bytes(body_bytes));
+    for route in ["/v1/chat/completions", "/api/chat", "/generate"] {
+        let bound = output_bound(route, &body);
+        assert!(bound.is_none() || bound >= measures.output_limit);
+    }
     let prefix_tokens: u32 = measures.prefix.iter().map(|block| block.tokens).sum();
     assert!(
         prefix_tokens <= measures.prompt_tokens,
@@ -61,7 +68,7 @@ impl RequestMeasures {
     fn of(body: &Object) -> Self {
         Self {
             prompt_tokens: prompt::estimate_tokens(body),
-            output_limit: prompt::output_limit(body),
+            output_limit: likely_limit(body),
             prefix: prompt::prefix(body).blocks().to_vec(),
         }
     }
