@@ -243,7 +243,7 @@ impl Reader {
                 .saturating_add(self.other_choices_tokens)
         };
         // Some engines give a count of 0 or 1 at the start, and the true one only at the end.
-        // Others never fill in their 0.
+        // Others leave it at 0, which cannot be true of a reply that has output.
         let is_final = |count: u32| count > 0 && (self.has_ended || !self.is_streamed);
         let is_current = |count: &u32| is_final(*count) || *count >= self.output_frames;
         TokenCount::counted_or(self.usage.output.filter(is_current), estimate)

@@ -19,8 +19,8 @@ use foldhash::HashMap;
 
 use crate::slots::RecentKeys;
 
-/// The name under which trials (usher's own one-token requests) and failed connections are counted. No client has a say in those,
-/// and no real key can have this name.
+/// The name under which trials (usher's own one-token requests) and failed connections are counted.
+/// No client has a say in those, and no real key can have this name.
 pub const NO_KEY: &str = "(worker)";
 /// Number of failures in a row that is a *fault*: grounds for ejecting the worker from routing.
 const MAX_CONSECUTIVE_FAILURES: u32 = 5;

@@ -17,7 +17,8 @@ use crate::{
 const PROMPT_MARGIN: u64 = 4;
 /// The tokens that are held for a prompt that is not seen, until one of the key's requests has ended.
 const UNSEEN_PROMPT: u64 = 4096;
-/// The output that is held for a request that sets no limit, unless its key's have been longer.
+/// The output that is held for a request that sets no limit, unless its key's answers have been
+/// longer.
 const OUTPUT_WITHOUT_LIMIT: u32 = 4096;
 /// The most output that is held for one sequence, so that an absurd limit does not hold a whole
 /// team's budget.

@@ -51,6 +51,7 @@ struct KeyIndex {
     by_name: HashMap<Arc<str>, KeyRecord>,
     /// The quota of each key that has limits, by the key's name.
     quotas: HashMap<Arc<str>, Arc<Mutex<Quota>>>,
+    /// The teams that active keys are in, and that the config does not have.
     unknown_teams: BTreeSet<Arc<str>>,
 }
 

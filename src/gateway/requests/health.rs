@@ -22,7 +22,7 @@ const MIN_ABANDONED: u32 = 2;
 /// Requests that wait this long while no worker shows any progress are trouble.
 const MAX_STANDSTILL: Duration = Duration::from_secs(20);
 /// An endpoint is down once it has waited this long for a first worker that usher has not launched.
-const MAX_START: Duration = Duration::from_secs(60);
+const MAX_STARTING: Duration = Duration::from_secs(60);
 
 /// What an endpoint's requests show, beyond its status.
 pub struct RequestEvidence {
@@ -35,7 +35,7 @@ pub struct RequestEvidence {
     /// How long requests have waited with no progress on any worker.
     pub standstill: Duration,
     /// How long there have been starting workers, and no ready one.
-    pub start_time: Duration,
+    pub starting_for: Duration,
 }
 
 pub fn judge(status: &EndpointStatus, evidence: &RequestEvidence) -> EndpointHealth {
@@ -124,11 +124,11 @@ fn judge_without_workers(
         Some(_) if !has_unhealthy && evidence.latest.unserved() == 0 => return starting,
         _ => {}
     }
-    // An engine that usher has not launched counts as starting for as long as it has never answered,
-    // which a dead one never will.
+    // An engine that usher has not launched counts as starting until it first answers. A dead one
+    // would stay so for ever, so that state is believed only for a while.
     let has_unserved_demand =
         evidence.latest.unserved() > 0 || evidence.standstill >= MAX_STANDSTILL;
-    if is_starting(status) && !has_unserved_demand && evidence.start_time < MAX_START {
+    if is_starting(status) && !has_unserved_demand && evidence.starting_for < MAX_STARTING {
         return starting;
     }
     let reason = match status.workers.first() {

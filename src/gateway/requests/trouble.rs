@@ -152,7 +152,7 @@ impl Trouble {
             standstill: self
                 .standstill
                 .map_or(Duration::ZERO, |(_, since)| now - since),
-            start_time: self
+            starting_for: self
                 .starting_since
                 .map_or(Duration::ZERO, |since| now - since),
         };
