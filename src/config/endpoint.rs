@@ -6,7 +6,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{
-    engine::EngineSettings, kubernetes::DiscoveryConfig, scaling::ScalingConfig, split::Split,
+    engine::EngineSettings, fallback::Fallback, kubernetes::DiscoveryConfig,
+    scaling::ScalingConfig, split::Split,
 };
 use crate::protocol::{
     control::EndpointLimits, ids::WorkerId, policy::Policy, secret::Digest, usage::TokenPrices,
@@ -28,6 +29,8 @@ pub struct EndpointConfig {
     pub models: Vec<Arc<str>>,
     /// The shares of this endpoint's conversations that other endpoints serve.
     pub split: Split,
+    /// Where requests go that the pool cannot start in time or has failed, in order of preference.
+    pub fallbacks: Vec<Fallback>,
     /// The most further workers that the proxy tries for a request that fails before its first
     /// output. The endpoint's retry budget may allow fewer.
     pub retries: u32,
@@ -61,6 +64,7 @@ impl EndpointConfig {
             token_prices: None,
             models: Vec::new(),
             split: Split::default(),
+            fallbacks: Vec::new(),
             retries: 2,
             resume: true,
             ask_for_usage: false,
@@ -72,6 +76,12 @@ impl EndpointConfig {
             scaling: ScalingConfig::default(),
             vast: None,
         }
+    }
+
+    /// Lists the other endpoints that this one's split and fallbacks lead to.
+    pub fn linked_endpoints(&self) -> impl Iterator<Item = &Arc<str>> {
+        let fallbacks = self.fallbacks.iter().filter_map(Fallback::endpoint);
+        self.split.endpoints().chain(fallbacks)
     }
 
     /// Returns the default id for the next entry of `workers`, such as `llama-1`.

@@ -8,6 +8,7 @@ mod allow_list;
 mod database;
 mod endpoint;
 mod engine;
+mod fallback;
 mod file;
 mod group;
 mod kubernetes;
@@ -26,6 +27,7 @@ pub use self::{
     database::Database,
     endpoint::{BareWorker, EndpointConfig, PyWorkerSettings, SchedulingConfig},
     engine::EngineSettings,
+    fallback::{Fallback, FallbackTarget, HostedApi},
     file::parse,
     group::{Group, Hooks, ProviderConfig},
     kubernetes::{DiscoveryConfig, KubernetesTarget},

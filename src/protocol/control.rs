@@ -439,6 +439,10 @@ pub struct Measurement {
     pub prompt_estimated: bool,
     /// Whether `output_tokens` is usher's estimate, because the engine gave no count.
     pub output_estimated: bool,
+    /// The size of a request that generates no text, in its route's own unit, such as seconds of
+    /// audio or images. It is 0 for any other request.
+    #[serde(skip_serializing_if = "is_default")]
+    pub units: u32,
     /// The request's own limit on output tokens or, if it set none, the number that it was expected
     /// to make.
     pub output_limit: u32,

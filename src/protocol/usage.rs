@@ -25,7 +25,7 @@ pub fn start_of_hour(time: Timestamp) -> Timestamp {
 }
 
 /// An endpoint's prices, in dollars per million tokens.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct TokenPrices {
     pub input: f64,
     pub output: f64,

@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use super::{
     LimitsTable,
+    fallbacks::FallbackTable,
     groups::GroupTable,
     kubernetes::DiscoverTable,
     positive_usize,
@@ -42,7 +43,7 @@ const MIN_TICKET_TTL: Duration = Duration::from_secs(1);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an [[endpoints]] table")]
 pub(super) struct EndpointTable {
-    name: Scalar,
+    pub(super) name: Scalar,
     backend: Option<Scalar>,
     join_token: Option<Scalar>,
     #[serde(default)]
@@ -53,6 +54,8 @@ pub(super) struct EndpointTable {
     models: Vec<Scalar>,
     #[serde(default)]
     pub(super) split: SplitTable,
+    #[serde(default)]
+    pub(super) fallbacks: Vec<FallbackTable>,
     retries: Option<Scalar>,
     resume: Option<bool>,
     eject: Option<bool>,
@@ -133,7 +136,7 @@ impl EndpointTable {
         )?;
         endpoint.join_token = read!(self.join_token, Secret::from_str).map(|token| token.digest());
         endpoint.hide_prices = self.hide_prices;
-        endpoint.token_prices = self.check_token_prices()?;
+        endpoint.token_prices = read_token_prices(&self.input_price, &self.output_price)?;
         endpoint.ask_for_usage = self.ask_for_usage == Some(true);
         endpoint.limits.automatic_usage = self.ask_for_usage.is_none();
         endpoint.keep_alive_in_queue = self.keep_alive_in_queue;
@@ -170,23 +173,6 @@ impl EndpointTable {
         Ok(endpoint)
     }
 
-    /// Parses `input_price` and `output_price`. One alone is refused, since forgetting the other
-    /// would give those tokens away.
-    fn check_token_prices(&self) -> Result<Option<TokenPrices>, Problem> {
-        let missing = |key: &str| {
-            format!("{key} is missing; set it too, and write {key} = 0 if those tokens are free")
-        };
-        match (&self.input_price, &self.output_price) {
-            (None, None) => Ok(None),
-            (Some(input), None) => Err(input.problem(missing("output_price"))),
-            (None, Some(output)) => Err(output.problem(missing("input_price"))),
-            (Some(input), Some(output)) => Ok(Some(TokenPrices {
-                input: input.read("input_price", values::token_price)?,
-                output: output.read("output_price", values::token_price)?,
-            })),
-        }
-    }
-
     /// Overrides the endpoint's defaults with this table's keys and those of `[limits]`.
     fn read_scheduling_and_limits(
         &self,
@@ -214,6 +200,26 @@ impl EndpointTable {
         limits.backend = read!(self.backend, str::parse);
         limits.max_queue_time = scheduling.max_queue_time;
         Ok(())
+    }
+}
+
+/// Parses `input_price` and `output_price`. One alone is refused, since forgetting the other would
+/// give those tokens away.
+pub(super) fn read_token_prices(
+    input: &Option<Scalar>,
+    output: &Option<Scalar>,
+) -> Result<Option<TokenPrices>, Problem> {
+    let missing = |key: &str| {
+        format!("{key} is missing; set it too, and write {key} = 0 if those tokens are free")
+    };
+    match (input, output) {
+        (None, None) => Ok(None),
+        (Some(input), None) => Err(input.problem(missing("output_price"))),
+        (None, Some(output)) => Err(output.problem(missing("input_price"))),
+        (Some(input), Some(output)) => Ok(Some(TokenPrices {
+            input: input.read("input_price", values::token_price)?,
+            output: output.read("output_price", values::token_price)?,
+        })),
     }
 }
 

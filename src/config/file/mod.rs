@@ -5,9 +5,11 @@
 //! error can point at a line.
 
 mod endpoints;
+mod fallbacks;
 mod groups;
 mod keys;
 mod kubernetes;
+mod links;
 mod scalar;
 mod scaling;
 mod split;
@@ -129,6 +131,7 @@ impl File {
         }
         for (index, table) in self.endpoints.iter().enumerate() {
             split::apply(&table.split, index, &mut config.endpoints)?;
+            fallbacks::apply(&table.fallbacks, &table.name, index, &mut config.endpoints)?;
         }
         check_endpoint_totals(&config)?;
         config.max_body_memory = self.limits.body_memory(&config)?;

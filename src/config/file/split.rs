@@ -1,23 +1,17 @@
 //! Reads and checks the endpoints' `split` keys, which can be done only once all endpoints are known.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt,
-};
+use std::{collections::BTreeMap, fmt};
 
 use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, Visitor},
 };
 
-use super::scalar::Scalar;
-use crate::{
-    config::{
-        endpoint::EndpointConfig,
-        source::Problem,
-        split::{Share, SplitTarget},
-    },
-    text::{excerpt, suggest},
+use super::{links::check_link, scalar::Scalar};
+use crate::config::{
+    endpoint::EndpointConfig,
+    source::Problem,
+    split::{Share, SplitTarget},
 };
 
 /// A `split` as written in the file: the share of each target.
@@ -53,17 +47,11 @@ pub(super) fn apply(
     index: usize,
     endpoints: &mut [EndpointConfig],
 ) -> Result<(), Problem> {
-    let name = endpoints[index].name.clone();
     let mut entries: Vec<_> = table.0.iter().collect();
     entries.sort_by_key(|(_, share)| share.offset());
     for (target, share) in entries {
         let problem = |why: String| share.problem(format!("split: {why}"));
-        check_exists(target, endpoints).map_err(problem)?;
-        if let Some(path) = find_path(target, &name, endpoints, &mut HashSet::new()) {
-            return Err(problem(format!(
-                "`{name}` -> {path} is a loop; remove one of these splits"
-            )));
-        }
+        check_link(&endpoints[index], target, endpoints).map_err(problem)?;
         let split = &mut endpoints[index].split;
         split.0.push(SplitTarget {
             endpoint: target.as_str().into(),
@@ -77,35 +65,4 @@ pub(super) fn apply(
         }
     }
     Ok(())
-}
-
-fn check_exists(target: &str, endpoints: &[EndpointConfig]) -> Result<(), String> {
-    let names: Vec<_> = endpoints.iter().map(|endpoint| &*endpoint.name).collect();
-    if names.contains(&target) {
-        return Ok(());
-    }
-    Err(format!(
-        "there is no endpoint `{}`; add an [[endpoints]] table for it, or correct the name: {}",
-        excerpt(target, 60),
-        suggest(target, &names)
-    ))
-}
-
-/// Describes the splits that lead from one endpoint to another, if any do.
-fn find_path<'a>(
-    from: &'a str,
-    to: &str,
-    endpoints: &'a [EndpointConfig],
-    visited: &mut HashSet<&'a str>,
-) -> Option<String> {
-    if from == to {
-        return Some(format!("`{to}`"));
-    }
-    if !visited.insert(from) {
-        return None;
-    }
-    let endpoint = endpoints.iter().find(|endpoint| &*endpoint.name == from)?;
-    let mut targets = endpoint.split.endpoints();
-    let rest = targets.find_map(|target| find_path(target, to, endpoints, visited))?;
-    Some(format!("`{from}` -> {rest}"))
 }
