@@ -13,7 +13,13 @@ from pathlib import Path
 
 FIRST_PORT = 1025
 _EPHEMERAL_RANGE = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text()
-PORT_COUNT = int(_EPHEMERAL_RANGE.split()[0]) - FIRST_PORT
+_FIRST_EPHEMERAL_PORT = int(_EPHEMERAL_RANGE.split()[0])
+
+# A port looks free while its server is down, so pytest-xdist's processes must never try
+# the same one. Of four processes, the one named gw1 gets 1026, 1030, 1034 and so on.
+_XDIST_INDEX = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_XDIST_COUNT = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+PORTS = range(FIRST_PORT + _XDIST_INDEX, _FIRST_EPHEMERAL_PORT, _XDIST_COUNT)
 
 # Scripts with neighbouring process ids start this many ports apart, so that they
 # rarely try the same port at the same time.
@@ -23,8 +29,8 @@ _candidates = itertools.count(os.getpid() * PORTS_PER_PROCESS_ID)
 
 def free_port() -> int:
     """Returns the next port in turn that nothing listens on."""
-    for _ in range(PORT_COUNT):
-        port = FIRST_PORT + next(_candidates) % PORT_COUNT
+    for _ in PORTS:
+        port = PORTS[next(_candidates) % len(PORTS)]
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no port is free below net.ipv4.ip_local_port_range; raise its start")
