@@ -1,4 +1,4 @@
-"""Starts the five real servers, and reads what each knows about its own work.
+"""Starts the real servers, and reads what each knows about its own work.
 
 A class holds everything that differs between the servers, so that the tests need not.
 """
@@ -17,6 +17,7 @@ from harness.programs import REPOSITORY
 from harness.wait import eventually
 
 START = Path(__file__).with_name("start")
+MODELS_FOLDER = Path(os.environ.get("MODELS_FOLDER", "/not-set"))
 # SmolLM2's own chat template has no tools. This one also shows an example call, which
 # so small a model needs before it makes one itself.
 TOOL_TEMPLATE = REPOSITORY / "tests/real/tools.jinja"
@@ -26,7 +27,7 @@ START_TIMEOUT_SECONDS = 300
 
 
 class Engine(Server):
-    """A real server of SmolLM2. Making one skips the test if it is not installed."""
+    """A real server of a model. Making one skips the test if it is not installed."""
 
     # The server's name for `start`, and in the ids of tests.
     kind: str
@@ -45,7 +46,7 @@ class Engine(Server):
 
     def __init__(self, owner, *flags):
         """`flags` go to the server, and override the class's own."""
-        for needed in [Path(os.environ.get("SMOLLM2_GGUF", "/not-set")), self.marker()]:
+        for needed in [self.weights(), self.marker()]:
             if not needed.exists():
                 pytest.skip(f"{self.kind} or its model is not installed; run .ci/tools")
         address = free_address()
@@ -53,6 +54,9 @@ class Engine(Server):
         super().__init__(owner, self.kind, address, command)
         # A killed server leaves its temporary files behind.
         self.env = {"TMPDIR": str(owner.folder)}
+
+    def weights(self):
+        return Path(os.environ.get("SMOLLM2_GGUF", "/not-set"))
 
     def marker(self):
         """Returns a path that exists if the server is installed."""
@@ -232,4 +236,35 @@ class LlamaCpp(Engine):
         return {"completion_tokens": self.metric_sum("llamacpp:tokens_predicted_total")}
 
 
+class Embedder(LlamaCpp):
+    kind = "embedder"
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+
+    def weights(self):
+        return MODELS_FOLDER / self.model / "model.gguf"
+
+    def flags(self):
+        return []
+
+
+class Reranker(Embedder):
+    kind = "reranker"
+    model = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+class Whisper(Engine):
+    """Whisper in `transformers serve`, which refuses any other name for its model."""
+
+    kind = "whisper"
+    model = "openai/whisper-tiny"
+
+    def weights(self):
+        return MODELS_FOLDER / self.model / "model.safetensors"
+
+    def marker(self):
+        folder = os.environ.get("ENGINES_FOLDER", "/not-set")
+        return Path(folder, "transformers", "installed")
+
+
+# These serve SmolLM2, and each runs the tests that take the fixture `engine`.
 ENGINES = [Vllm, VllmRust, Sglang, Ollama, LlamaCpp]
