@@ -10,6 +10,7 @@ mod budgets;
 mod calendar;
 mod fair_index;
 mod fair_memory;
+mod fallback_cap;
 mod index_shares;
 mod lapsed_tickets;
 pub mod queue;
@@ -24,6 +25,7 @@ pub use self::{
     calendar::Day,
     fair_index::FairIndex,
     fair_memory::{FairMemory, MemoryClaim, ShareExceeded},
+    fallback_cap::{FallbackCap, FallbackSpend, NANODOLLARS_PER_DOLLAR},
     index_shares::{KeyUse, fair_cuts},
     lapsed_tickets::{LapsedTicket, LapsedTickets, REVOCATION_DELAY},
     queue::QueueHandle,

@@ -18,7 +18,7 @@ pub const ROTATE_SUFFIX: &str = "/rotate";
 pub const SIGNING_KEYS_PATH: &str = "/api/signing-keys";
 
 /// What an API key may do. The store keeps this as JSON.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct KeySettings {
     /// The names of the endpoints that the key may use, or `null` for all.
@@ -40,6 +40,23 @@ pub struct KeySettings {
     /// When the key stops working, or `null` for never.
     #[schema(required, value_type = Option<String>, format = DateTime)]
     pub expires_at: Option<Timestamp>,
+    /// Whether the key's requests may be sent to an endpoint's fallbacks. The default is `true`.
+    #[schema(required)]
+    pub allow_fallback: bool,
+}
+
+impl Default for KeySettings {
+    fn default() -> Self {
+        Self {
+            endpoints: None,
+            priority: 0,
+            limits: KeyLimits::default(),
+            team: None,
+            budgets: Budgets::default(),
+            expires_at: None,
+            allow_fallback: true,
+        }
+    }
 }
 
 /// How much one API key may use. Each gateway applies the limits by itself, over all endpoints.
@@ -81,7 +98,7 @@ pub enum KeyState {
     "requests_per_minute": 600, "tokens_per_minute": null, "max_concurrent": null,
     "max_unused_tickets": null, "team": "search", "dollars_per_day": null,
     "dollars_per_month": 100, "tokens_per_day": null, "tokens_per_month": null,
-    "expires_at": "2030-01-31T00:00:00Z",
+    "expires_at": "2030-01-31T00:00:00Z", "allow_fallback": true,
     "created_at": "2027-01-04T09:30:00Z", "revoked_at": null, "previous_secret_expires_at": null
 })))]
 pub struct KeyStatus {

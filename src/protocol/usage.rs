@@ -50,8 +50,8 @@ pub struct Totals {
     /// The number of output tokens.
     #[schema(value_type = Count)]
     pub completion_tokens: u64,
-    /// What the requests cost, in dollars: their tokens at the endpoint's prices or, if it has none,
-    /// their share of their workers' time at those workers' prices.
+    /// What the requests cost, in dollars: their tokens or units at the endpoint's prices or, if it
+    /// has none, their share of their workers' time at those workers' prices.
     pub dollars: f64,
     /// The part of the prompt tokens that engines said they had cached.
     #[serde(default)]
@@ -61,12 +61,19 @@ pub struct Totals {
     #[serde(default)]
     #[schema(required, value_type = Count)]
     pub estimated_tokens: u64,
+    /// The size of the requests that generate no text, in their routes' own units: documents,
+    /// seconds of audio, characters of speech, images, or an HTTP service's `cost`.
+    #[serde(default)]
+    #[schema(required, value_type = Count)]
+    pub units: u64,
 }
 
 impl Totals {
     /// Returns the usage of one request. Without `token_prices`, it shares the price of its running
     /// time with the requests that ran beside it. For example, 36 s in a batch of 4 on a worker at $2
     /// an hour is charged 9 s, or $0.005.
+    ///
+    /// With `token_prices`, a request that has units and no tokens pays the output price for its units.
     pub fn of(
         measurement: &Measurement,
         price_per_hour: f64,
@@ -75,6 +82,9 @@ impl Totals {
         const MICROS_PER_HOUR: f64 = 3.6e9;
         let prompt_tokens = u64::from(measurement.prompt_tokens);
         let completion_tokens = u64::from(measurement.output_tokens);
+        let units = u64::from(measurement.units);
+        let has_tokens = prompt_tokens + completion_tokens > 0;
+        let priced_output = if has_tokens { completion_tokens } else { units };
         let hours_run = measurement.ran_us as f64 / MICROS_PER_HOUR;
         let hours_charged = hours_run / f64::from(measurement.mean_batch_size).max(1.0);
         let if_estimated = |tokens, is_estimate| if is_estimate { tokens } else { 0 };
@@ -83,12 +93,13 @@ impl Totals {
             prompt_tokens,
             completion_tokens,
             dollars: match token_prices {
-                Some(prices) => prices.of(prompt_tokens, completion_tokens),
+                Some(prices) => prices.of(prompt_tokens, priced_output),
                 None => hours_charged * price_per_hour,
             },
             cached_tokens: prompt_tokens.min(measurement.cached_tokens.unwrap_or(0).into()),
             estimated_tokens: if_estimated(prompt_tokens, measurement.prompt_estimated)
                 + if_estimated(completion_tokens, measurement.output_estimated),
+            units,
         }
     }
 
@@ -109,6 +120,7 @@ impl AddAssign for Totals {
         self.dollars += more.dollars;
         self.cached_tokens += more.cached_tokens;
         self.estimated_tokens += more.estimated_tokens;
+        self.units += more.units;
     }
 }
 
@@ -117,7 +129,7 @@ impl AddAssign for Totals {
 #[schema(as = Usage, examples(json!({
     "start": "2027-01-31T00:00:00Z", "key": "app", "endpoint": "llama", "requests": 120,
     "prompt_tokens": 18000, "completion_tokens": 30720, "dollars": 0.042, "cached_tokens": 9000,
-    "estimated_tokens": 0, "team": "search"
+    "estimated_tokens": 0, "units": 0, "team": "search"
 })))]
 pub struct UsageRow {
     /// The start of the row's period, or `null` if the row covers the whole span of the query.
@@ -223,5 +235,38 @@ impl FromStr for Period {
             &[Self::Hour, Self::Day, Self::Month],
             Self::name,
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PRICES: TokenPrices = TokenPrices {
+        input: 2.0,
+        output: 100.0,
+    };
+
+    /// Returns the units and the dollars of a request that ran for an hour on a worker at $3 an hour.
+    fn bill(prompt_tokens: u32, units: u32, prices: Option<TokenPrices>) -> (u64, f64) {
+        let measurement = Measurement {
+            prompt_tokens,
+            units,
+            ran_us: 3_600_000_000,
+            ..Measurement::default()
+        };
+        let totals = Totals::of(&measurement, 3.0, prices);
+        (totals.units, totals.dollars)
+    }
+
+    #[test]
+    fn units_are_priced_only_for_a_request_without_tokens() {
+        assert_eq!(bill(0, 60, Some(PRICES)), (60, 0.006));
+        assert_eq!(bill(500, 60, Some(PRICES)), (60, 0.001));
+    }
+
+    #[test]
+    fn without_prices_a_request_with_units_pays_for_its_time() {
+        assert_eq!(bill(0, 60, None), (60, 3.0));
     }
 }

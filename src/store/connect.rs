@@ -259,6 +259,7 @@ impl Store {
         Self {
             pools: Arc::new(Mutex::new(Arc::new(pools))),
             location: Arc::new(location),
+            fallback_turn: Arc::default(),
         }
     }
 }

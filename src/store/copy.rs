@@ -40,7 +40,7 @@ enum ColumnType {
 
 /// The tables to copy, with the types of their columns in order. The other tables only coordinate
 /// the running gateways, or record the migrations.
-const TABLES: [(&str, &[ColumnType]); 10] = [
+const TABLES: [(&str, &[ColumnType]); 12] = [
     ("signing_keys", &[Integer, Text, Integer]),
     ("secrets", &[Text, Text]),
     ("identity", &[Integer, Text]),
@@ -64,6 +64,8 @@ const TABLES: [(&str, &[ColumnType]); 10] = [
             Integer, Text, Text, Integer, Integer, Text, Integer, Integer,
         ],
     ),
+    ("usage_units", &[Integer, Text, Text, Integer, Integer]),
+    ("fallback_spend", &[Integer, Text, Text, Integer]),
 ];
 
 impl Store {

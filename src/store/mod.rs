@@ -2,7 +2,8 @@
 //! several gateways cooperate. Users know it as the "state".
 //!
 //! It holds API keys, signing keys, usage with its billing marks, the marks of drained workers, the
-//! groups' rollouts, and a launch record for each worker that usher has started.
+//! groups' rollouts, the spend at fallbacks, and a launch record for each worker that usher has
+//! started.
 //!
 //! It also holds the gateways' heartbeats, and the leadership lease, which says which gateway
 //! scales. It is a SQLite file for one gateway, or PostgreSQL for several, and the same statements
@@ -12,6 +13,7 @@ mod cluster;
 mod connect;
 mod copy;
 mod drain_marks;
+mod fallback_spend;
 mod file_check;
 mod keys;
 mod launches;
@@ -32,6 +34,7 @@ pub use self::{
     cluster::HeartbeatRow,
     copy::HOLDS_A_STATE,
     drain_marks::{DrainMark, MAX_DRAIN_MARKS},
+    fallback_spend::FallbackAccount,
     keys::{PreviousSecret, StoredKey},
     launches::LaunchRecord,
     rollouts::PendingDecision,
@@ -58,6 +61,8 @@ pub struct Store {
     /// query.
     pools: Arc<Mutex<Arc<Pools>>>,
     location: Arc<Location>,
+    /// Held while this process changes the spend at a fallback.
+    fallback_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Data of which each gateway keeps a copy in memory. Each has a revision number in the store, so
@@ -220,6 +225,8 @@ fn none_if_no_table<T>(result: sqlx::Result<Option<T>>) -> sqlx::Result<Option<T
     }
 }
 
+#[cfg(test)]
+mod fallback_spend_tests;
 #[cfg(test)]
 mod fault_tests;
 #[cfg(test)]

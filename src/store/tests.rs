@@ -42,6 +42,7 @@ macro_rules! test_on_both_databases {
         }
     };
 }
+pub(super) use test_on_both_databases;
 
 test_on_both_databases!(
     gateways_that_start_together_get_the_same_secrets,
@@ -56,7 +57,7 @@ test_on_both_databases!(
     the_drain_marks_seen_longest_ago_make_room,
 );
 
-async fn new_postgres_database() -> Database {
+pub(super) async fn new_postgres_database() -> Database {
     sqlx::any::install_default_drivers();
     let server = sqlx::AnyPool::connect("postgres:///postgres")
         .await
@@ -116,6 +117,8 @@ fn usage_row(hour: i64, key: &str, requests: u64) -> UsageRow {
     let totals = Totals {
         cached_tokens: 0,
         estimated_tokens: 0,
+        // Rows with and without units are saved in different ways.
+        units: if key == "b" { 0 } else { 3 * requests },
         requests,
         // This needs more than 32 bits.
         prompt_tokens: requests << 33,
@@ -402,6 +405,8 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
     // This many rows take several inserts to copy.
     let usage: Vec<_> = (0..1100).map(|hour| usage_row(hour, "kept", 4)).collect();
     first.save_usage(&batch_of(1, &usage)).await.unwrap();
+    let account = fallback_spend_tests::account(0, "hosted", "kept");
+    first.adjust_fallback_spend(&account, 1.5).await.unwrap();
     let contents = async |store: &Store| {
         let random_secret = || Ok(rand::random::<[u8; 8]>().into());
         let hourly = UsageQuery {
@@ -419,6 +424,7 @@ async fn a_copy_there_and_back_loses_nothing(database: &Database) {
             store.launches().await.unwrap(),
             store.drain_marks().await.unwrap(),
             store.usage(&hourly).await.unwrap(),
+            store.fallback_spend(&account).await.unwrap(),
         )
     };
     let before = contents(&first).await;

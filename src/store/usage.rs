@@ -49,6 +49,13 @@ const SAVE_DETAILS: Upsert = Upsert {
         cached_tokens = excluded.cached_tokens, estimated_tokens = excluded.estimated_tokens",
 };
 
+/// Writes the units of those rows that have any.
+const SAVE_UNITS: Upsert = Upsert {
+    table: "usage_units",
+    columns: 5,
+    on_conflict: "(hour_start, key_name, endpoint, run) DO UPDATE SET units = excluded.units",
+};
+
 /// Writes billing marks, unless the store has higher ones.
 const SAVE_MARKS: Upsert = Upsert {
     table: "billing_marks",
@@ -81,13 +88,27 @@ const MARK_LIFE: i64 = 30 * 24 * 3600;
 const SUM: &str = "SELECT hour_start / $1 * $1 * $2, key_name, endpoint, COALESCE(team, ''),
     CAST(SUM(requests) AS BIGINT), CAST(SUM(prompt_tokens) AS BIGINT),
     CAST(SUM(completion_tokens) AS BIGINT), SUM(dollars),
-    CAST(SUM(COALESCE(cached_tokens, 0)) AS BIGINT), CAST(SUM(COALESCE(estimated_tokens, 0)) AS BIGINT)
+    CAST(SUM(COALESCE(cached_tokens, 0)) AS BIGINT), CAST(SUM(COALESCE(estimated_tokens, 0)) AS BIGINT),
+    CAST(SUM(COALESCE(units, 0)) AS BIGINT)
     FROM key_usage LEFT JOIN usage_details USING (hour_start, key_name, endpoint, run)
+    LEFT JOIN usage_units USING (hour_start, key_name, endpoint, run)
     WHERE hour_start >= $3 AND hour_start < $4 AND ($5 = '' OR key_name = $5) AND ($6 = '' OR team = $6)
     GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4 LIMIT $7";
 
 /// The columns that [`SUM`] selects.
-type SumRow = (i64, String, String, String, i64, i64, i64, f64, i64, i64);
+type SumRow = (
+    i64,
+    String,
+    String,
+    String,
+    i64,
+    i64,
+    i64,
+    f64,
+    i64,
+    i64,
+    i64,
+);
 
 impl Store {
     /// Saves a batch of usage, all or nothing. Each row must have the start of its hour.
@@ -238,6 +259,8 @@ async fn save_rows(
 ) -> sqlx::Result<()> {
     let mut save = SAVE.for_rows(rows.len());
     let mut save_details = SAVE_DETAILS.for_rows(rows.len());
+    let rows_with_units = rows.iter().filter(|row| row.totals.units > 0).count();
+    let mut save_units = SAVE_UNITS.for_rows(rows_with_units);
     for row in rows {
         // A key that changes teams has two rows in that hour, which only their runs can tell apart.
         let run = match &row.team {
@@ -262,15 +285,32 @@ async fn save_rows(
             .bind(row.team.as_deref().unwrap_or_default())
             .bind(totals.cached_tokens.cast_signed())
             .bind(totals.estimated_tokens.cast_signed());
+        if totals.units > 0 {
+            save_units = with_row_key(save_units).bind(totals.units.cast_signed());
+        }
     }
     save.execute(&mut *transaction).await?;
     save_details.execute(&mut *transaction).await?;
+    if rows_with_units > 0 {
+        save_units.execute(&mut *transaction).await?;
+    }
     Ok(())
 }
 
 fn parse_row(row: SumRow, has_start: bool) -> UsageRow {
-    let (start, key, endpoint, team, requests, prompt, completion, dollars, cached, estimated) =
-        row;
+    let (
+        start,
+        key,
+        endpoint,
+        team,
+        requests,
+        prompt,
+        completion,
+        dollars,
+        cached,
+        estimated,
+        units,
+    ) = row;
     UsageRow {
         start: Timestamp::from_second(start).ok().filter(|_| has_start),
         key: key.into(),
@@ -282,6 +322,7 @@ fn parse_row(row: SumRow, has_start: bool) -> UsageRow {
             dollars,
             cached_tokens: cached.cast_unsigned(),
             estimated_tokens: estimated.cast_unsigned(),
+            units: units.cast_unsigned(),
         },
         team: team_from_column(team),
     }

@@ -1,6 +1,6 @@
 """The fields that the admin API's keys and usage have gained since the release."""
 
-# The fields of an API key that the released gateway and its stored states do not have.
+# The fields of an API key that the released gateway does not have, and whose default is None.
 NEW_FIELDS = [
     "team",
     "dollars_per_day",
@@ -12,11 +12,12 @@ NEW_FIELDS = [
 
 
 def with_new_fields(keys: list[dict[str, object]]) -> list[dict[str, object]]:
-    """Returns the keys, with None in each new field that they lack."""
-    return [{**dict.fromkeys(NEW_FIELDS), **key} for key in keys]
+    """Returns the keys, with the default in each new field that they lack."""
+    defaults = {**dict.fromkeys(NEW_FIELDS), "allow_fallback": True}
+    return [{**defaults, **key} for key in keys]
 
 
 def with_new_columns(rows: list[dict[str, object]]) -> list[dict[str, object]]:
     """Returns rows of usage, with the empty value in each new column that they lack."""
-    empty = {"team": None, "cached_tokens": 0, "estimated_tokens": 0}
+    empty = {"team": None, "cached_tokens": 0, "estimated_tokens": 0, "units": 0}
     return [{**empty, **row} for row in rows]

@@ -71,6 +71,40 @@ async fn a_key_is_created_scoped_limited_expired_and_revoked_while_running() {
 }
 
 #[tokio::test]
+async fn a_key_is_barred_from_fallbacks_and_allowed_again() {
+    let gateway = Gateway::start("").await;
+    let key_url = |name| format!("{}/api/keys/{name}", gateway.admin_url);
+    let is_allowed = async |name| get_json(key_url(name)).await["allow_fallback"].clone();
+    gateway.create_key("open").await;
+    gateway.create_key("private --allow-fallback false").await;
+    gateway
+        .run_command("keys update private --priority 1")
+        .await;
+    assert_eq!(is_allowed("open").await, true);
+    assert_eq!(is_allowed("private").await, false);
+    let listing = gateway.run_command("keys list").await;
+    let barred: Vec<_> = listing
+        .lines()
+        .filter(|row| row.contains("barred"))
+        .collect();
+    assert!(
+        matches!(barred[..], [row] if row.starts_with("private")),
+        "{listing}"
+    );
+
+    for wrong in [json!(null), json!(0), json!("no")] {
+        let change = HTTP
+            .patch(key_url("private"))
+            .json(&json!({"allow_fallback": wrong}));
+        assert_refused(change, 400, "allow_fallback: must be true or false").await;
+    }
+    gateway
+        .run_command("keys update private --allow-fallback true")
+        .await;
+    assert_eq!(is_allowed("private").await, true);
+}
+
+#[tokio::test]
 async fn a_team_and_budgets_are_set_listed_and_removed_and_the_key_outlasts_its_team() {
     let engine = Engine::start("").await;
     let workers = format!("workers = [{{ url = '{}' }}]", engine.url);
@@ -250,7 +284,7 @@ async fn usage_is_kept_for_each_key_across_restarts_and_exported() {
     assert!(
         csv.starts_with(
             "start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars,team,cached_tokens,\
-             estimated_tokens\n,team,llm,2,"
+             estimated_tokens,units\n,team,llm,2,"
         ),
         "{csv}"
     );

@@ -195,7 +195,7 @@ async fn a_copy_names_a_damaged_source_and_leaves_a_used_target_as_it_was() {
 
 #[tokio::test]
 async fn a_store_of_each_format_opens_whole_and_can_be_backed_up() {
-    for format in 1..=3 {
+    for format in 1..=4 {
         assert_format_opens_whole(format).await;
     }
 }
@@ -231,15 +231,14 @@ async fn assert_format_opens_whole(format: u32) {
             get_json(format!("{}/.well-known/jwks.json", gateway.url)).await,
             expected["jwks"]
         );
-        // The fields that were added after a format must be there, and empty.
+        // The fields that were added after a format must be there, with their defaults.
         let mut expected_keys = expected["keys"].clone();
         for key in expected_keys.as_array_mut().unwrap() {
+            let key = key.as_object_mut().unwrap();
             for field in LATER_KEY_FIELDS {
-                key.as_object_mut()
-                    .unwrap()
-                    .entry(field)
-                    .or_insert(Value::Null);
+                key.entry(field).or_insert(Value::Null);
             }
+            key.entry("allow_fallback").or_insert(json!(true));
         }
         let mut expected_usage = expected["usage"].clone();
         for row in expected_usage.as_array_mut().unwrap() {
@@ -247,6 +246,7 @@ async fn assert_format_opens_whole(format: u32) {
             row.entry("team").or_insert(Value::Null);
             row.entry("cached_tokens").or_insert(json!(0));
             row.entry("estimated_tokens").or_insert(json!(0));
+            row.entry("units").or_insert(json!(0));
         }
         assert_eq!(
             (json!(gateway.keys().await), gateway.usage().await),
@@ -279,6 +279,13 @@ async fn assert_format_opens_whole(format: u32) {
             let marks: (String, i64) = select.fetch_one(&mut connection).await.unwrap();
             let expected_marks = json!([expected["drained"], expected["last_billed_number"]]);
             assert_eq!(json!(marks), expected_marks);
+            if format >= 4 {
+                let select = sqlx::query_as(
+                    "SELECT key_name, nanodollars FROM fallback_spend ORDER BY key_name",
+                );
+                let spend: Vec<(String, i64)> = select.fetch_all(&mut connection).await.unwrap();
+                assert_eq!(json!(spend), expected["fallback_spend"]);
+            }
         }
     }
 }

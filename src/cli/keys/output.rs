@@ -15,7 +15,7 @@ use crate::{
 pub const NO_USAGE: &str = "No usage is on record for that. Check the names and the times.";
 
 // In both tables, a leading `>` aligns a column to the right.
-const KEY_HEADINGS: [&str; 9] = [
+const KEY_HEADINGS: [&str; 10] = [
     "key",
     "state",
     "endpoints",
@@ -25,8 +25,9 @@ const KEY_HEADINGS: [&str; 9] = [
     "created (UTC)",
     "team",
     "budgets",
+    "fallback",
 ];
-const USAGE_HEADINGS: [&str; 10] = [
+const USAGE_HEADINGS: [&str; 11] = [
     "period (UTC)",
     "key",
     "endpoint",
@@ -37,6 +38,7 @@ const USAGE_HEADINGS: [&str; 10] = [
     "team",
     ">cached",
     ">estimated",
+    ">units",
 ];
 
 /// Whether the user asked for `--json`.
@@ -69,7 +71,7 @@ pub fn key_table(keys: &[KeyStatus]) -> String {
     table(KEY_HEADINGS, keys.iter().map(key_row))
 }
 
-fn key_row(key: &KeyStatus) -> [String; 9] {
+fn key_row(key: &KeyStatus) -> [String; 10] {
     let is_in_grace = key.previous_secret_expires_at > Some(Timestamp::now());
     let state = match key.state {
         KeyState::Active if is_in_grace => "active, two secrets",
@@ -81,6 +83,11 @@ fn key_row(key: &KeyStatus) -> [String; 9] {
         Some(names) => names.join(", "),
         None => "all".into(),
     };
+    let fallback = if key.settings.allow_fallback {
+        "allowed"
+    } else {
+        "barred"
+    };
     [
         key.name.to_string(),
         state.into(),
@@ -91,6 +98,7 @@ fn key_row(key: &KeyStatus) -> [String; 9] {
         key.created_at.map_or("in the config".into(), format_time),
         key.settings.team.as_deref().unwrap_or_default().into(),
         describe_budgets(&key.settings.budgets),
+        fallback.into(),
     ]
 }
 
@@ -130,7 +138,7 @@ pub fn usage_table(rows: &[UsageRow]) -> String {
     table(USAGE_HEADINGS, rows.iter().map(usage_row))
 }
 
-fn usage_row(row: &UsageRow) -> [String; 10] {
+fn usage_row(row: &UsageRow) -> [String; 11] {
     [
         row.start.map_or("all".into(), format_time),
         row.key.to_string(),
@@ -142,6 +150,7 @@ fn usage_row(row: &UsageRow) -> [String; 10] {
         row.team.as_deref().unwrap_or("-").to_owned(),
         row.totals.cached_tokens.to_string(),
         row.totals.estimated_tokens.to_string(),
+        row.totals.units.to_string(),
     ]
 }
 

@@ -54,6 +54,10 @@ pub struct KeyFlags {
     /// The most tokens in a calendar month (UTC), over all gateways; `none` removes the budget
     #[arg(long, allow_negative_numbers = true, value_name = "N")]
     tokens_per_month: Option<String>,
+    /// Whether the key's requests may go to an endpoint's fallbacks: `true` or `false`
+    /// [default: true]
+    #[arg(long, value_name = "BOOL", value_parser = values::boolean)]
+    allow_fallback: Option<bool>,
 }
 
 impl KeyFlags {
@@ -72,6 +76,9 @@ impl KeyFlags {
         }
         if let Some(priority) = self.priority {
             fields.insert("priority".into(), priority.into());
+        }
+        if let Some(is_allowed) = self.allow_fallback {
+            fields.insert("allow_fallback".into(), is_allowed.into());
         }
         let removable = [
             ("requests_per_minute", self.requests_per_minute),

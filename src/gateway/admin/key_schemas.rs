@@ -45,6 +45,9 @@ pub struct KeyChanges {
     tokens_per_month: TokenBudget,
     #[schema(required = false)]
     expires_at: Expiry,
+    /// Whether the key's requests may be sent to an endpoint's fallbacks. A new key's may.
+    #[schema(required = false)]
+    allow_fallback: bool,
 }
 
 /// The fields of [`KeyChanges`], and a name. `#[serde(flatten)]` cannot say this: it gives an

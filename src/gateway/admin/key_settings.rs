@@ -52,8 +52,9 @@ fn parse_field(name: &str, value: Value, config: &Config) -> Result<Value, Strin
         other => other.to_string(),
     };
     match name {
-        // This arm is above the one that accepts `null`, so that a `null` priority is refused.
+        // These two arms are above the one that accepts `null`, because their fields cannot be `null`.
         "priority" => values::priority(&text).map(Value::from),
+        "allow_fallback" => values::boolean(&text).map(Value::from),
         _ if value.is_null() => Ok(Value::Null),
         "expires_at" => values::timestamp(&text).map(|time| json!(time)),
         "endpoints" => check_endpoints(&value, config).map(|()| value),

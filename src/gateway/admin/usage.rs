@@ -27,7 +27,7 @@ use crate::{
     text::choose,
 };
 
-const CSV_COLUMNS: [&str; 10] = [
+const CSV_COLUMNS: [&str; 11] = [
     "start",
     "key",
     "endpoint",
@@ -38,6 +38,7 @@ const CSV_COLUMNS: [&str; 10] = [
     "team",
     "cached_tokens",
     "estimated_tokens",
+    "units",
 ];
 
 /// The format of the answer.
@@ -85,8 +86,8 @@ impl Format {
             (Vec<UsageRow> = "application/json"),
             ("text/csv", example = "\
                 start,key,endpoint,requests,prompt_tokens,completion_tokens,dollars,team,\
-                cached_tokens,estimated_tokens\n\
-                2027-01-31T00:00:00Z,app,llama,120,18000,30720,0.042000,search,9000,0\n"),
+                cached_tokens,estimated_tokens,units\n\
+                2027-01-31T00:00:00Z,app,llama,120,18000,30720,0.042000,search,9000,0,0\n"),
         )),
         (status = 400, response = Invalid),
         (status = 503, response = StoreDown),
@@ -154,6 +155,7 @@ fn to_csv(rows: &[UsageRow]) -> anyhow::Result<Vec<u8>> {
             escape_formula(row.team.as_deref().unwrap_or_default()),
             row.totals.cached_tokens,
             row.totals.estimated_tokens,
+            row.totals.units,
         ))?;
     }
     Ok(csv.into_inner()?)

@@ -115,6 +115,16 @@ impl ApiKeys {
         index.by_name.get(name).is_some_and(KeyRecord::is_in_config)
     }
 
+    /// Tells whether more than one active key may use a fallback. `may_reach` tells whether a key
+    /// may use an endpoint that leads to it.
+    pub fn is_fallback_shared(&self, may_reach: impl Fn(&KeyConfig) -> bool) -> bool {
+        let index = self.index.load();
+        let mut users = index.by_name.values().filter(|record| {
+            record.key.settings.allow_fallback && may_reach(&record.key) && record.is_active()
+        });
+        users.nth(1).is_some()
+    }
+
     /// Counts the keys, expired and revoked ones included.
     pub fn count(&self) -> usize {
         self.index.load().by_name.len()
@@ -339,6 +349,21 @@ mod tests {
         keys.set_configured(&[KeyConfig::unlimited("app".into(), Digest::of("configured"))]);
         assert!(keys.authenticate(Some("stored")).is_err());
         assert!(keys.authenticate(Some("configured")).is_ok());
+    }
+
+    #[test]
+    fn a_fallback_is_shared_only_among_active_keys_that_may_use_it() {
+        let keys = ApiKeys::default();
+        let mut barred = stored_key("barred", "1", None);
+        barred.settings.allow_fallback = false;
+        keys.set_stored(vec![
+            barred,
+            stored_key("revoked", "2", Some(Timestamp::UNIX_EPOCH)),
+            stored_key("first", "3", None),
+            stored_key("second", "4", None),
+        ]);
+        assert!(keys.is_fallback_shared(|_| true));
+        assert!(!keys.is_fallback_shared(|key| &*key.name != "second"));
     }
 
     #[test]

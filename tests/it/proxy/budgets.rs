@@ -92,9 +92,9 @@ async fn a_teams_keys_share_its_dollars_and_their_usage_stays_with_the_team() {
         .run_command("keys usage first --by month --csv")
         .await;
     let lines: Vec<_> = csv.lines().collect();
-    assert!(lines[0].ends_with(",dollars,team,cached_tokens,estimated_tokens"));
+    assert!(lines[0].ends_with(",dollars,team,cached_tokens,estimated_tokens,units"));
     assert!(
-        lines[1].ends_with("-01T00:00:00Z,first,llm,1,3,97,0.100000,,0,0"),
+        lines[1].ends_with("-01T00:00:00Z,first,llm,1,3,97,0.100000,,0,0,0"),
         "{csv}"
     );
     assert!(lines[2].contains(",search,"), "{csv}");
