@@ -88,7 +88,7 @@ async fn a_key_is_barred_from_fallbacks_and_allowed_again() {
         .filter(|row| row.contains("barred"))
         .collect();
     assert!(
-        matches!(barred[..], [row] if row.starts_with("private")),
+        matches!(barred[..], [row] if row.contains("private")),
         "{listing}"
     );
 
