@@ -72,7 +72,8 @@ async fn a_key_is_created_scoped_limited_expired_and_revoked_while_running() {
 
 #[tokio::test]
 async fn a_key_is_barred_from_fallbacks_and_allowed_again() {
-    let gateway = Gateway::start("").await;
+    let config = "[[keys]]\nname = 'listed'\nsecret = 'another-secret'\nallow_fallback = false";
+    let gateway = Gateway::start(config).await;
     let key_url = |name| format!("{}/api/keys/{name}", gateway.admin_url);
     let is_allowed = async |name| get_json(key_url(name)).await["allow_fallback"].clone();
     gateway.create_key("open").await;
@@ -80,6 +81,8 @@ async fn a_key_is_barred_from_fallbacks_and_allowed_again() {
     gateway
         .run_command("keys update private --priority 1")
         .await;
+    assert_eq!(is_allowed("app").await, true);
+    assert_eq!(is_allowed("listed").await, false);
     assert_eq!(is_allowed("open").await, true);
     assert_eq!(is_allowed("private").await, false);
     let listing = gateway.run_command("keys list").await;
@@ -88,7 +91,7 @@ async fn a_key_is_barred_from_fallbacks_and_allowed_again() {
         .filter(|row| row.contains("barred"))
         .collect();
     assert!(
-        matches!(barred[..], [row] if row.contains("private")),
+        matches!(barred[..], [a, b] if a.contains("listed") && b.contains("private")),
         "{listing}"
     );
 

@@ -37,7 +37,7 @@ pub struct KeyTable {
     tokens_per_day: Option<Scalar>,
     tokens_per_month: Option<Scalar>,
     expires_at: Option<Scalar>,
-    allow_fallback: Option<Scalar>,
+    allow_fallback: Option<bool>,
 }
 
 /// Parses the tables, and checks that no two keys share a name or a secret. `config` has the
@@ -79,7 +79,7 @@ impl KeyTable {
             team: read!(self.team, |name| config.find_team(name)),
             budgets: read_budgets!(self),
             expires_at: read!(self.expires_at, values::timestamp),
-            allow_fallback: read!(self.allow_fallback, values::boolean).unwrap_or(true),
+            allow_fallback: self.allow_fallback.unwrap_or(true),
         };
         Ok(KeyConfig {
             name: self.name.read("name", values::key_name)?,
