@@ -11,7 +11,7 @@ use crate::{
     config::{ConnectionLimits, CorsOrigin, EngineSettings, values},
     http::server::free_port,
     protocol::{
-        backend::{Backend, StreamText},
+        backend::{Backend, StreamText, parse_worker_backend},
         base_url::BaseUrl,
         ids::{LaunchId, WorkerId},
         secret::Secret,
@@ -128,8 +128,9 @@ pub struct Args {
     )]
     engine: BaseUrl,
     /// The engine's API [default: detected]
-    #[arg(long, help_heading = ENGINE)]
-    backend: Option<Backend>,
+    // The inner option is `None` for `http`, which only the endpoint can decide.
+    #[arg(long, value_parser = parse_worker_backend, help_heading = ENGINE)]
+    backend: Option<std::option::Option<Backend>>,
     /// The engine's name for its model [default: detected]
     #[arg(long, help_heading = ENGINE)]
     model: Option<String>,
@@ -224,7 +225,7 @@ impl Args {
         let engine = EngineSettings {
             url: self.engine.engine_root(),
             key: self.engine_key,
-            backend: self.backend,
+            backend: self.backend.flatten(),
             model: self.model,
             slots: self.slots,
             stream_text: self.stream_text,

@@ -5,6 +5,8 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::{
     engine::EngineSettings, fallback::Fallback, kubernetes::DiscoveryConfig,
     scaling::ScalingConfig, split::Split,
@@ -12,6 +14,10 @@ use super::{
 use crate::protocol::{
     control::EndpointLimits, ids::WorkerId, policy::Policy, secret::Digest, usage::TokenPrices,
 };
+
+/// The `stall_timeout` of a hosted API, unless its endpoint sets one. A model may reason for minutes
+/// before it sends anything.
+const HOSTED_STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// One `[[endpoints]]` table: a named service with its own pool of workers.
 #[derive(Debug, Clone)]
@@ -25,8 +31,6 @@ pub struct EndpointConfig {
     pub hide_prices: bool,
     /// What usage is charged at. With `None` it is charged by the workers' time.
     pub token_prices: Option<TokenPrices>,
-    /// Further names that clients may ask for as `model`. They reach the engine unchanged.
-    pub models: Vec<Arc<str>>,
     /// The shares of this endpoint's conversations that other endpoints serve.
     pub split: Split,
     /// Where requests go that the pool cannot start in time or has failed, in order of preference.
@@ -43,7 +47,7 @@ pub struct EndpointConfig {
     /// Whether a stream also gets keep-alive comments while it waits for a worker.
     pub keep_alive_in_queue: bool,
     pub scheduling: SchedulingConfig,
-    /// The limits that the endpoint's workers enforce.
+    /// The limits that the endpoint's workers enforce, with its further names and any service.
     pub limits: EndpointLimits,
     /// The bare engines that the config lists by URL.
     pub workers: Vec<BareWorker>,
@@ -52,6 +56,9 @@ pub struct EndpointConfig {
     pub scaling: ScalingConfig,
     /// The settings for PyWorkers (Vast.ai's own sidecars). `None` lets no PyWorker join.
     pub vast: Option<PyWorkerSettings>,
+    /// Set if these are not the settings of a table in the file, but those of the pool in which one
+    /// hosted fallback is the only worker.
+    pub hosted: Option<Fallback>,
 }
 
 impl EndpointConfig {
@@ -62,7 +69,6 @@ impl EndpointConfig {
             join_token: None,
             hide_prices: false,
             token_prices: None,
-            models: Vec::new(),
             split: Split::default(),
             fallbacks: Vec::new(),
             retries: 2,
@@ -75,7 +81,64 @@ impl EndpointConfig {
             discover: Vec::new(),
             scaling: ScalingConfig::default(),
             vast: None,
+            hosted: None,
         }
+    }
+
+    /// Lists the names that clients may ask for and that the config spells out: the endpoint's own,
+    /// its `models`, and its aliases that are no patterns.
+    pub fn exact_names(&self) -> impl Iterator<Item = &Arc<str>> {
+        let names = &self.limits.names;
+        let aliases = names.aliases.iter().filter(|alias| !alias.is_pattern());
+        let aliases = aliases.map(|alias| &alias.0);
+        [&self.name].into_iter().chain(&names.models).chain(aliases)
+    }
+
+    /// Returns the name that tells this pool from all others. Only for a hosted fallback is that not
+    /// the endpoint's name.
+    pub fn pool_id(&self) -> Arc<str> {
+        match &self.hosted {
+            Some(fallback) => fallback.pool_id(&self.name),
+            None => self.name.clone(),
+        }
+    }
+
+    /// Makes the settings of a pool for each hosted fallback.
+    ///
+    /// In such a pool the API is an ordinary bare engine, so requests to it are relayed, metered and
+    /// billed like any others. The pool has the endpoint's name, under which their usage is recorded.
+    pub fn hosted_pools(&self) -> impl Iterator<Item = Self> {
+        self.fallbacks.iter().filter_map(|fallback| {
+            let api = fallback.hosted()?;
+            let suffix = xxh3_64(fallback.pool_id(&self.name).as_bytes());
+            let worker = BareWorker {
+                id: WorkerId::sanitized(&format!("fallback-{}", fallback.name)).with_suffix(suffix),
+                price: 0.0,
+                engine: EngineSettings {
+                    url: api.url.clone(),
+                    key: api.key.clone(),
+                    model: Some(api.model.to_string()),
+                    ..EngineSettings::new(&api.url)
+                },
+            };
+            Some(Self {
+                token_prices: Some(api.prices),
+                resume: false,
+                scheduling: SchedulingConfig {
+                    eject: false,
+                    ..self.scheduling
+                },
+                limits: EndpointLimits {
+                    stall_timeout: self.limits.stall_timeout.or(Some(HOSTED_STALL_TIMEOUT)),
+                    automatic_usage: true,
+                    backend: None,
+                    ..self.limits.clone()
+                },
+                workers: vec![worker],
+                hosted: Some(fallback.clone()),
+                ..Self::new(self.name.clone())
+            })
+        })
     }
 
     /// Lists the other endpoints that this one's split and fallbacks lead to.

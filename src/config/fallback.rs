@@ -43,6 +43,12 @@ impl Fallback {
         }
     }
 
+    /// Returns the name of a hosted API's pool, under which the store also keeps its spend. No
+    /// endpoint can have that name, because of the space.
+    pub fn pool_id(&self, endpoint: &str) -> Arc<str> {
+        format!("{endpoint} {}", self.name).into()
+    }
+
     pub fn hosted(&self) -> Option<&HostedApi> {
         match &self.target {
             FallbackTarget::Endpoint(_) => None,

@@ -27,7 +27,7 @@ pub use self::{
     database::Database,
     endpoint::{BareWorker, EndpointConfig, PyWorkerSettings, SchedulingConfig},
     engine::EngineSettings,
-    fallback::{Fallback, FallbackTarget, HostedApi},
+    fallback::Fallback,
     file::parse,
     group::{Group, Hooks, ProviderConfig},
     kubernetes::{DiscoveryConfig, KubernetesTarget},
@@ -276,5 +276,7 @@ impl KeyConfig {
 
 #[cfg(test)]
 mod budget_tests;
+#[cfg(test)]
+mod model_tests;
 #[cfg(test)]
 mod tests;

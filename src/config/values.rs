@@ -243,6 +243,14 @@ pub fn endpoint_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 128)
 }
 
+/// Parses an alias: a name like an endpoint's, in which `*` stands for any text.
+pub fn alias(text: &str) -> Result<Arc<str>, String> {
+    match endpoint_name(&text.replace('*', "x")) {
+        Ok(_) => Ok(text.into()),
+        Err(rule) => Err(format!("{rule}, and `*` stands for any text")),
+    }
+}
+
 /// Parses an API key's name, which is kept short because every ticket and report carries it.
 pub fn key_name(text: &str) -> Result<Arc<str>, String> {
     name(text, 64)

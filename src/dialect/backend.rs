@@ -17,6 +17,7 @@ use super::{
     sglang::Sglang,
     tensorrt_llm::TensorRtLlm,
     tgi::{self, Tgi},
+    unit_work::{UNIT_ROUTES, UnitReply},
     vllm_legacy::VllmLegacy,
 };
 use crate::protocol::backend::Backend;
@@ -120,7 +121,14 @@ impl Backend {
         let own_routes = own_routes
             .iter()
             .map(|&(path, dialect)| (path.into(), dialect));
-        generation_routes.chain(opaque_routes).chain(own_routes)
+        let unit_routes = UNIT_ROUTES
+            .iter()
+            .filter(move |_| self.is_openai_style())
+            .map(|&(path, _)| (path.into(), &UnitReply as &dyn Dialect));
+        generation_routes
+            .chain(opaque_routes)
+            .chain(own_routes)
+            .chain(unit_routes)
     }
 
     /// Lists every route that a worker with this backend serves, apart from those of stored

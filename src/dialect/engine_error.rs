@@ -28,7 +28,7 @@ const MAX_MESSAGE: usize = 300;
 
 /// The starts of the messages that decide the class, whatever the status. Only the start is
 /// compared, because the rest of a message may quote the client's own text.
-const KNOWN_MESSAGES: [(&str, ErrorClass); 26] = [
+const KNOWN_MESSAGES: [(&str, ErrorClass); 28] = [
     // These are TGI's and LoRAX's.
     ("Model is overloaded", ErrorClass::Refusal),
     ("Request failed during generation", ErrorClass::Failure),
@@ -55,6 +55,9 @@ const KNOWN_MESSAGES: [(&str, ErrorClass); 26] = [
     ("audio input is not supported", ErrorClass::Client),
     ("Failed to parse messages", ErrorClass::Client),
     ("------------ While executing", ErrorClass::Client),
+    // These are llama.cpp's, for a text that is too long to embed, and a chat with an embedder.
+    ("input (", ErrorClass::Client),
+    ("the current context does not logits", ErrorClass::Client),
     // These are Ollama's, for a bad option, output format or image.
     ("option \"", ErrorClass::Client),
     ("invalid format", ErrorClass::Client),
@@ -83,6 +86,32 @@ const SAMPLING_OPTIONS: [&str; 9] = [
 ];
 /// The whole messages with which the engines' web frameworks answer an unknown route.
 const NO_ROUTE_MESSAGES: [&str; 4] = ["", "Not Found", "File Not Found", "404 page not found"];
+/// Words by which an engine says that a request does not fit its context, in lower case. In order,
+/// they are those of vLLM and SGLang, of llama.cpp, of TGI's family and of OpenAI's API.
+const TOO_LONG_WORDS: [&str; 13] = [
+    "context length",
+    "maximum model length",
+    "greater than max_model_len",
+    "maximum allowed length",
+    "tokens is too large",
+    "tokens' is too large",
+    "context size",
+    "is too large to process",
+    "must have less than",
+    "`max_new_tokens` must be <=",
+    "context_length_exceeded",
+    "context window",
+    "prompt is too long",
+];
+/// Words by which an engine says that its model cannot do what a route asks for, in lower case.
+const WRONG_KIND_WORDS: [&str; 6] = [
+    "the model does not support",
+    "this server does not support",
+    "does not appear to be an embedding model",
+    "the current context does not logits",
+    "lora adapter that has never been loaded",
+    "lora adapters are not loaded",
+];
 
 /// An error that an engine has reported.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -172,8 +201,7 @@ impl EngineError {
 
     /// Tells whether the message contains any of these texts, even as a part of a longer word.
     fn says(&self, words: &[&str]) -> bool {
-        let message = self.message.to_lowercase();
-        words.iter().any(|word| message.contains(word))
+        contains_any(&self.message, words)
     }
 
     /// Tells whether the engine lacks the route, as opposed to a model or a stored response.
@@ -211,6 +239,24 @@ impl EngineError {
             }
         }
     }
+}
+
+/// Tells whether an error, as a message or as the start of a reply, says that the request is too long
+/// for the engine's context. A worker with a larger one may serve it.
+pub fn says_too_long(error: &str) -> bool {
+    contains_any(error, &TOO_LONG_WORDS)
+}
+
+/// Tells whether an error, as a message or as the start of a reply, says that the engine lacks the
+/// request's route or model. Another worker may have it.
+pub fn says_unsupported(status: StatusCode, error: &str) -> bool {
+    matches!(status, StatusCode::NOT_FOUND | StatusCode::NOT_IMPLEMENTED)
+        || contains_any(error, &WRONG_KIND_WORDS)
+}
+
+fn contains_any(text: &str, words: &[&str]) -> bool {
+    let text = text.to_lowercase();
+    words.iter().any(|word| text.contains(word))
 }
 
 /// Extracts the human-readable message from the body of any engine's error reply.

@@ -6,6 +6,8 @@ use http::Method;
 use super::ollama::ModelInMemory;
 use crate::protocol::{
     backend::{Backend, StreamText},
+    models::ModelList,
+    service::HTTP_BACKEND,
     status::EngineInfo,
 };
 
@@ -33,6 +35,8 @@ pub struct EngineIdentity {
     pub model: Option<String>,
     /// Why `model` may not be the right one, if there is a reason.
     pub model_doubt: Option<ModelDoubt>,
+    /// All models and adapters that the engine lists.
+    pub models: ModelList,
     /// The number of requests that the engine runs at once, if known.
     pub slots: Option<u32>,
     /// The most tokens that a request may have, prompt and output together, if known.
@@ -78,9 +82,17 @@ pub struct Quirks {
     /// Whether the stated slots are only an upper bound. SGLang's default is in the thousands,
     /// while its memory may hold far fewer requests.
     pub may_run_fewer_than_slots: bool,
-    /// Whether the engine is Ollama, even if the settings choose another API for it. Ollama loads
-    /// its models on demand, and by default runs one request at a time.
+    /// Whether the engine is Ollama, even if the settings choose another API for it. By default it
+    /// runs one request at a time.
     pub is_ollama: bool,
+    /// Whether the engine loads a model when a request first names it, as Ollama does, and
+    /// llama.cpp in its router mode.
+    pub loads_on_demand: bool,
+    /// Whether the engine is an SGLang that takes adapters, which it wants named as `BASE:NAME`.
+    pub wants_base_of_adapter: bool,
+    /// Whether the engine is a hosted API. Every request to it costs money, so usher sends none of
+    /// its own, and clients get only the one model whose price is known.
+    pub is_hosted: bool,
 }
 
 /// Which routes a client may call on an engine.
@@ -95,6 +107,9 @@ pub(super) enum AllowedRoutes {
     /// Any route, as with `Any`, but nobody has named the backend. It is assumed to be OpenAI's,
     /// and that is relied on only for the routes under `/v1`.
     AnyWithGuessedBackend,
+    /// The routes that the endpoint lists. The server is an HTTP service, so its backend means
+    /// nothing.
+    Service,
 }
 
 impl EngineIdentity {
@@ -104,6 +119,7 @@ impl EngineIdentity {
             backend,
             model,
             model_doubt: None,
+            models: ModelList::default(),
             slots: None,
             context_length: None,
             version: None,
@@ -115,6 +131,7 @@ impl EngineIdentity {
                 counts_one_sequence: backend == Backend::LlamaCpp,
                 checks_options_late: backend == Backend::Vllm,
                 is_ollama: backend == Backend::Ollama,
+                loads_on_demand: backend == Backend::Ollama,
                 ..Quirks::default()
             },
             routes: AllowedRoutes::Listed,
@@ -132,6 +149,27 @@ impl EngineIdentity {
             routes,
             ..Self::assumed(backend, None)
         }
+    }
+
+    /// Describes an HTTP service, of which there is nothing to find out.
+    pub fn of_service() -> Self {
+        Self {
+            routes: AllowedRoutes::Service,
+            ..Self::assumed(Backend::OpenAi, None)
+        }
+    }
+
+    /// Describes a hosted API with OpenAI's routes, which is never asked about itself. Many have no
+    /// route for completions, so requests are translated into chats.
+    pub fn of_hosted_api(model: Option<String>) -> Self {
+        let mut identity = Self::assumed(Backend::OpenAiChat, model);
+        identity.quirks.gives_usage = true;
+        identity.quirks.is_hosted = true;
+        identity
+    }
+
+    pub fn is_service(&self) -> bool {
+        self.routes == AllowedRoutes::Service
     }
 
     /// Returns the model name to ask the engine for: its own if known, or else the endpoint's name.
@@ -159,6 +197,7 @@ impl EngineIdentity {
     pub fn describe(&self, endpoint: &str) -> EngineInfo {
         let backend = match self.routes {
             AllowedRoutes::AnyWithGuessedBackend => "unknown",
+            AllowedRoutes::Service => HTTP_BACKEND,
             AllowedRoutes::Listed | AllowedRoutes::Any => self.backend.name(),
         };
         EngineInfo {

@@ -9,6 +9,8 @@
 //!   in it. `backend` lists the dialects and routes of each backend.
 //! - [`detect`] finds out which backend an engine is, and [`quirks`] has the remaining oddities.
 //! - [`plan`] decides what to send to an engine for a client's request.
+//!   [`naming`] makes that select the model that was asked for.
+//! - [`unit_work`] measures the requests that generate no text, such as those for audio or images.
 //! - [`Reader`] follows the reply and counts its tokens.
 //! - [`resume`] continues a broken stream on another engine.
 //! - [`EngineError`] decides whose fault an engine's error is, and [`ClientApi`] writes usher's own
@@ -34,6 +36,7 @@ mod identity;
 mod llama_cpp;
 mod lorax;
 mod media;
+pub mod naming;
 pub mod ollama;
 pub mod ooba;
 mod opaque;
@@ -54,6 +57,7 @@ mod sglang;
 mod stencil;
 mod tensorrt_llm;
 pub mod tgi;
+pub mod unit_work;
 mod unknown;
 mod unusual;
 pub mod usage_event;
@@ -68,7 +72,7 @@ use serde_json::Value;
 pub use self::unknown::UnknownDialect;
 pub use self::{
     client_api::{ClientApi, ResponseSoFar},
-    engine_error::{EngineError, error_message},
+    engine_error::{EngineError, error_message, says_too_long, says_unsupported},
     error::ReplyError,
     frame::{FinishReason, Frame, TokenCount, Usage},
     framing::Framing,
@@ -146,6 +150,11 @@ pub trait Dialect: Sync {
     /// Returns the token counts that the API puts in a reply's headers.
     fn usage_in_headers(&self, _headers: &HeaderMap) -> Usage {
         Usage::default()
+    }
+
+    /// Returns the units of work that a plain reply says were done, such as seconds of audio.
+    fn units_in(&self, _body: &[u8]) -> Option<u32> {
+        None
     }
 
     /// Returns the most output tokens that a request body allows, if it sets a limit.

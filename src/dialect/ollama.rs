@@ -14,7 +14,10 @@ use super::{
 };
 use crate::{
     json::Object,
-    protocol::error::{ApiError, Cause},
+    protocol::{
+        error::{ApiError, Cause},
+        models::{ModelInfo, untagged},
+    },
     text::excerpt,
 };
 
@@ -25,8 +28,6 @@ pub const EMBED_PATH: &str = "/api/embed";
 pub const TAGS_PATH: &str = "/api/tags";
 /// The GET route that gives Ollama's version.
 pub const VERSION_PATH: &str = "/api/version";
-/// The tag that a model's name has if it shows none.
-pub const DEFAULT_TAG: &str = ":latest";
 
 /// The `options` that Ollama can change only by loading the model again.
 const LOAD_OPTIONS: [&str; 6] = [
@@ -144,9 +145,7 @@ pub(super) fn adapt_body(body: &mut Object) -> Result<(), ApiError> {
 /// Returns the form in which two names of one model are equal. Ollama ignores letter case and the
 /// default tag.
 pub(super) fn canonical_name(name: &str) -> String {
-    name.strip_suffix(DEFAULT_TAG)
-        .unwrap_or(name)
-        .to_lowercase()
+    untagged(name).to_lowercase()
 }
 
 /// A model as one request needs it in memory. Ollama has to load it anew if either part differs.
@@ -208,6 +207,14 @@ impl ModelInMemory {
             model.name = canonical_name(&model.name);
         }
         Some(list.models)
+    }
+
+    /// Describes a model that its engine's own list shows as loaded.
+    pub fn listed(model: &ModelInfo) -> Self {
+        Self {
+            name: canonical_name(&model.name),
+            context_length: model.max_model_len,
+        }
     }
 
     pub fn is_named(&self, name: &str) -> bool {

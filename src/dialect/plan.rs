@@ -8,10 +8,12 @@
 //!   dialect, and the reply is translated into TGI's.
 //! - Behind another vendor's sidecar, such as Vast's PyWorker, a route or body that usher does not
 //!   know is forwarded untranslated. If no backend is named there, nothing is translated.
+//! - A request that generates no text, and any request to an HTTP service, is measured in units.
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
+use http::{HeaderMap, Method};
 use serde_json::Value;
 
 use super::{
@@ -19,10 +21,12 @@ use super::{
     frame::TokenCount,
     identity::{AllowedRoutes, EngineIdentity},
     media,
+    naming::Naming,
     ollama::{self, ModelInstance},
-    ooba, prompt, reserved_fields, responses,
+    ooba, prompt, public_api, reserved_fields, responses,
     sequences::prompt_count,
     tgi,
+    unit_work::{self, Unit, UnitReply},
     unknown::UnknownDialect,
     unusual::is_unusual,
     usage_event::ask_for_usage,
@@ -33,15 +37,20 @@ use crate::{
         backend::StreamText,
         error::{ApiError, Cause},
     },
-    request::RequestInfo,
+    request::{RequestInfo, body::RequestBody},
 };
 
 /// A request that is ready to be sent to an engine, with what is needed to read its reply.
 pub struct EngineRequest {
-    /// The route to call on the engine.
+    pub method: Method,
+    /// The route to call on the engine, with any query.
     pub path: Cow<'static, str>,
-    /// The JSON body, in pieces so that the prompt is not copied.
+    /// The headers that go with a body that is not plain JSON.
+    pub headers: HeaderMap,
+    /// The body, in pieces so that the prompt is not copied.
     pub body: Vec<Bytes>,
+    /// The size of a request that generates no text, in its route's unit. It is 0 for any other.
+    pub units: u32,
     /// The dialect of the engine's reply.
     pub dialect: &'static dyn Dialect,
     /// Whether the engine is asked to stream.
@@ -112,48 +121,52 @@ impl EngineRequest {
         engine: &EngineIdentity,
         endpoint: EndpointRules,
         info: &RequestInfo,
-        mut body: Object,
+        body: RequestBody,
     ) -> Result<Self, PlanError> {
         let planner = Planner {
             engine,
             endpoint,
             info,
         };
-        reserved_fields::check(&info.route, &body)?;
-        if engine.quirks.is_ollama {
-            ollama::adapt_body(&mut body)?;
+        if let Some(object) = body.json() {
+            reserved_fields::check(&info.route, object)?;
         }
-        let is_understood = planner.understands(&body);
-        // On a route of an unknown API, a field of that name may mean something else.
-        if is_understood || info.route.starts_with("/v1/") {
-            reserved_fields::drop_priority(engine.backend, &mut body);
-        }
-        if !is_understood {
-            return Ok(planner.forward_unknown(body)?);
-        }
-        // Engines disagree on what `1` or `"true"` means, and a reply that is read in the wrong
-        // mode would go uncounted.
-        body.get::<bool>("stream", "true or false")?;
-        if planner.is_generate_route() {
-            Ok(planner.plan_generate(body)?)
-        } else {
-            planner.plan_engine_route(body)
+        match (body, Unit::of_route(&info.route)) {
+            (body @ RequestBody::Raw(_), _) if engine.is_service() => {
+                Ok(planner.plan_service(body))
+            }
+            (body, Some(unit)) if engine.routes == AllowedRoutes::Listed => {
+                planner.plan_unit_work(unit, body)
+            }
+            (RequestBody::Json(object), _) if !engine.is_service() => planner.plan_json(object),
+            _ => Err(PlanError::NoSuchRoute),
         }
     }
-}
 
-/// Puts the engine's name for its model into a body that has the endpoint's name, or no name. Any
-/// other name is the client's choice, such as one of the engine's adapters.
-pub fn rename_model(
-    engine: &EngineIdentity,
-    endpoint: &str,
-    asked: Option<&str>,
-    body: &mut Object,
-) {
-    if let Some(model) = engine.model.as_deref()
-        && asked.is_none_or(|asked| asked == endpoint)
-    {
-        body.set("model", model);
+    /// Makes a POST of `body` that is not streamed, and of which nothing else is known.
+    pub fn new(path: Cow<'static, str>, dialect: &'static dyn Dialect, body: Vec<Bytes>) -> Self {
+        Self {
+            method: Method::POST,
+            path,
+            headers: HeaderMap::new(),
+            body,
+            units: 0,
+            dialect,
+            stream: false,
+            prompt_bytes: 0,
+            prompt_estimate: 0,
+            output_limit: None,
+            may_hold_output: false,
+            sequences: 1,
+            has_several_prompts: false,
+            is_unusual: false,
+            hides_usage: false,
+            model_to_load: None,
+            may_be_stored: false,
+            is_background: false,
+            may_hide_error: false,
+            translation: None,
+        }
     }
 }
 
@@ -195,6 +208,102 @@ impl Planner<'_> {
         self.engine.model_or(self.endpoint.name)
     }
 
+    fn naming(&self) -> Naming<'_> {
+        Naming {
+            engine: self.engine,
+            endpoint: self.endpoint.name,
+        }
+    }
+
+    /// Plans a request to an HTTP service, whose size is the cost that its client has stated.
+    fn plan_service(&self, body: RequestBody) -> EngineRequest {
+        let info = self.info;
+        let path = body
+            .with_query(&info.route)
+            .map_or_else(|| info.route.clone(), Cow::from);
+        let mut headers = HeaderMap::new();
+        let pieces = body.into_pieces(&info.method, &mut headers);
+        EngineRequest {
+            method: info.method.clone(),
+            headers,
+            units: info.cost.max(1),
+            ..EngineRequest::new(path, &UnknownDialect, pieces)
+        }
+    }
+
+    /// Plans a request to a model route that generates no text.
+    fn plan_unit_work(
+        &self,
+        unit: Unit,
+        mut body: RequestBody,
+    ) -> Result<EngineRequest, PlanError> {
+        let backend = self.engine.backend;
+        let route =
+            public_api::listed_route(&self.info.route).filter(|_| backend.is_openai_style());
+        let path = unit_work::engine_path(backend, route.ok_or(PlanError::NoSuchRoute)?);
+        if let RequestBody::Json(object) = &mut body {
+            self.adapt(object)?;
+            reserved_fields::drop_priority(backend, object);
+        }
+        let model = self.naming().model_for(self.info.model.as_deref());
+        if let Some(model) = model {
+            body.set_model(&self.naming().spell(path, model)?);
+        }
+        let units = unit.count_in(&body);
+        let mut headers = HeaderMap::new();
+        let pieces = body.into_pieces(&Method::POST, &mut headers);
+        let has_prompt = unit.has_prompt_tokens();
+        Ok(EngineRequest {
+            headers,
+            units,
+            prompt_estimate: if has_prompt {
+                self.info.prompt_tokens
+            } else {
+                0
+            },
+            model_to_load: self.model_to_load(model),
+            ..EngineRequest::new(path.into(), &UnitReply, pieces)
+        })
+    }
+
+    /// Plans a request that is measured in tokens.
+    fn plan_json(&self, mut body: Object) -> Result<EngineRequest, PlanError> {
+        self.adapt(&mut body)?;
+        let is_understood = self.understands(&body);
+        // On a route of an unknown API, a field of that name may mean something else.
+        if is_understood || self.info.route.starts_with("/v1/") {
+            reserved_fields::drop_priority(self.engine.backend, &mut body);
+        }
+        if !is_understood {
+            return Ok(self.forward_unknown(body)?);
+        }
+        // Engines disagree on what `1` or `"true"` means, and a reply that is read in the wrong
+        // mode would go uncounted.
+        body.get::<bool>("stream", "true or false")?;
+        if self.is_generate_route() {
+            Ok(self.plan_generate(body)?)
+        } else {
+            self.plan_engine_route(body)
+        }
+    }
+
+    /// Makes the edits that this kind of engine needs on every route.
+    fn adapt(&self, body: &mut Object) -> Result<(), ApiError> {
+        if self.engine.quirks.is_hosted {
+            reserved_fields::drop_price_options(body);
+        }
+        if self.engine.quirks.is_ollama {
+            ollama::adapt_body(body)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the model as the engine may have to load it first, if it loads models on demand.
+    fn model_to_load(&self, model: Option<&str>) -> Option<ModelInstance> {
+        let model = model.filter(|_| self.engine.quirks.loads_on_demand);
+        model.map(ModelInstance::named)
+    }
+
     /// Tells whether the client called `/generate` or `/generate_stream`.
     fn is_generate_route(&self) -> bool {
         self.is_generate_stream_route() || self.info.route == tgi::PLAIN_PATH
@@ -208,7 +317,7 @@ impl Planner<'_> {
     /// unless the engine is behind another vendor's sidecar and may have routes of its own.
     fn understands(&self, body: &Object) -> bool {
         match self.engine.routes {
-            AllowedRoutes::Listed => true,
+            AllowedRoutes::Listed | AllowedRoutes::Service => true,
             AllowedRoutes::Any if self.is_generate_route() => {
                 body.has("inputs") || body.has("prompt")
             }
@@ -283,12 +392,8 @@ impl Planner<'_> {
         dialect: &'static dyn Dialect,
         mut body: Object,
     ) -> Result<EngineRequest, ApiError> {
-        let is_ollama = self.engine.quirks.is_ollama;
-        // The other engines' own routes take no `model`.
-        if path.starts_with("/v1/") || is_ollama {
-            let asked = self.info.model.as_deref();
-            rename_model(self.engine, self.endpoint.name, asked, &mut body);
-        }
+        let asked = self.info.model.as_deref();
+        self.naming().select(&path, asked, &mut body)?;
         let quirks = self.engine.quirks;
         let may_ask_for_usage =
             self.endpoint.automatic_usage && quirks.gives_usage && !quirks.counts_unasked;
@@ -308,7 +413,6 @@ impl Planner<'_> {
             0
         };
         Ok(EngineRequest {
-            dialect,
             stream,
             prompt_bytes,
             prompt_estimate: self.info.prompt_tokens,
@@ -318,15 +422,15 @@ impl Planner<'_> {
             has_several_prompts: prompt_count(&body) > 1,
             is_unusual: is_unusual(&body),
             hides_usage,
-            model_to_load: is_ollama.then(|| ModelInstance::of(&path, &body)),
+            model_to_load: quirks
+                .loads_on_demand
+                .then(|| ModelInstance::of(&path, &body)),
             may_be_stored: responses::may_be_stored(&path, &body),
             is_background: responses::is_background(&path, &body)?,
             may_hide_error: stream
                 && path == responses::RESPONSES_PATH
                 && quirks.checks_options_late,
-            translation: None,
-            path,
-            body: body.into_pieces(),
+            ..EngineRequest::new(path, dialect, body.into_pieces())
         })
     }
 
@@ -352,26 +456,20 @@ impl Planner<'_> {
             return Err(tgi::serve::untranslatable(feature));
         }
         request.stream = stream;
-        let body = Value::from(dialect.encode(&request, self.model()));
+        let path = dialect.path(stream, self.model());
+        let encoded = Value::from(dialect.encode(&request, self.model()));
+        let mut body = Object::parse(to_json(&encoded).into())?;
+        let asked = self.info.model.as_deref();
+        self.naming().select(&path, asked, &mut body)?;
         let sequences = request.options.best_of.unwrap_or(1).max(1);
-        let model_to_load = self.model().filter(|_| self.engine.quirks.is_ollama);
         Ok(EngineRequest {
-            path: dialect.path(stream, self.model()),
-            body: vec![to_json(&body).into()],
-            dialect,
             stream,
             prompt_bytes: request.prompt.len(),
             prompt_estimate: TokenCount::estimate_from_bytes(request.prompt.len()),
             output_limit: Some(request.max_tokens),
-            may_hold_output: false,
             sequences,
-            has_several_prompts: false,
             is_unusual: sequences > 1,
-            hides_usage: false,
-            model_to_load: model_to_load.map(ModelInstance::named),
-            may_be_stored: false,
-            is_background: false,
-            may_hide_error: false,
+            model_to_load: self.model_to_load(self.naming().model_for(asked)),
             translation: Some(Translation {
                 stream: client_streams,
                 text_prefix: match text_prefix {
@@ -380,6 +478,7 @@ impl Planner<'_> {
                 },
                 max_tokens: request.max_tokens,
             }),
+            ..EngineRequest::new(path, dialect, body.into_pieces())
         })
     }
 }

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-pub use super::sequences::sequences;
+pub use super::sequences::{prompt_count, sequences};
 use super::{
     frame::TokenCount,
     media::{self, MEDIA_BYTES},

@@ -10,12 +10,12 @@ use super::{
     prompt,
     responses::{INPUT_TOKENS_PATH, RESPONSES_PATH},
     tgi,
+    unit_work::UNIT_ROUTES,
 };
 use crate::{json::Object, protocol::route::DEFAULT_COST, request::prefix::Prefix};
 
-/// The POST routes that the proxy forwards to a worker under the same path. A route comes before
-/// any other that it ends with.
-pub const PROXY_ROUTES: [&str; 14] = [
+/// The proxy's routes whose requests are measured in tokens.
+const TOKEN_ROUTES: [&str; 14] = [
     CHAT_PATH,
     COMPLETIONS_PATH,
     EMBEDDINGS_PATH,
@@ -31,6 +31,18 @@ pub const PROXY_ROUTES: [&str; 14] = [
     tgi::PLAIN_PATH,
     tgi::STREAM_PATH,
 ];
+
+/// Lists the POST routes that the proxy forwards to a worker. A route comes before any other that it
+/// ends with.
+pub fn proxy_routes() -> impl Iterator<Item = &'static str> {
+    let unit_routes = UNIT_ROUTES.into_iter().map(|(route, _)| route);
+    TOKEN_ROUTES.into_iter().chain(unit_routes)
+}
+
+/// Returns `route` as a constant, if it is one of [`proxy_routes`].
+pub fn listed_route(route: &str) -> Option<&'static str> {
+    proxy_routes().find(|listed| *listed == route)
+}
 
 /// Tells whether a route makes embeddings, and so generates no tokens.
 pub fn is_embedding(route: &str) -> bool {

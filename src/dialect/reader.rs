@@ -58,6 +58,8 @@ pub struct Reader {
     cumulative: Option<CumulativeText>,
     /// The latest value that the engine has given for each count.
     usage: Usage,
+    /// The units of work that a plain reply has stated.
+    units: Option<u32>,
     /// The number of frames that had output.
     output_frames: u32,
     /// The fewest tokens that those frames can have had.
@@ -101,6 +103,7 @@ impl Reader {
             },
             cumulative: is_cumulative.then(CumulativeText::default),
             usage: dialect.usage_in_headers(headers),
+            units: None,
             output_frames: 0,
             min_output_tokens: 0,
             text_bytes: 0,
@@ -128,6 +131,7 @@ impl Reader {
         let decoded = if self.is_streamed {
             self.stencil.decode(self.dialect, bytes)
         } else {
+            self.units = self.dialect.units_in(bytes);
             self.dialect.decode_plain(bytes)
         };
         let mut frame = match decoded {
@@ -206,6 +210,11 @@ impl Reader {
     /// Returns the prompt tokens that came from the prefix cache, if the engine has said so.
     pub fn cached_tokens(&self) -> Option<u32> {
         self.usage.cached
+    }
+
+    /// Returns the units of work that were done, such as seconds of audio, if the engine has said so.
+    pub fn units(&self) -> Option<u32> {
+        self.units
     }
 
     /// Returns the output tokens of all choices, for an engine whose count is of only one of them.

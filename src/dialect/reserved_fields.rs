@@ -58,6 +58,14 @@ pub fn check(route: &str, body: &Object) -> Result<(), ApiError> {
     Ok(())
 }
 
+/// Removes the fields by which a hosted API would choose a dearer model or tier than the one whose
+/// price is known.
+pub(super) fn drop_price_options(body: &mut Object) {
+    for name in ["service_tier", "models", "provider"] {
+        body.remove(name);
+    }
+}
+
 /// Removes a `priority`, by which a request would pass those of other keys in the engine's queue, or
 /// make the engine pause them. The request then runs like any other.
 ///

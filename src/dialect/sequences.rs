@@ -35,7 +35,7 @@ pub fn sequences(body: &Object) -> u32 {
 }
 
 /// Returns the number of prompts, which is at least 1.
-pub(super) fn prompt_count(body: &Object) -> u32 {
+pub fn prompt_count(body: &Object) -> u32 {
     let length = |name: &&str| {
         let first = body.raw(name)?.strip_prefix(b"[")?.trim_ascii_start();
         // A list of numbers is the token ids of one prompt.

@@ -1,16 +1,17 @@
 //! Decides whether a request may run on a worker: checks its route, and redeems its ticket.
 //!
 //! The ticket may be the Bearer token, or it may be in the JSON body, in one of the forms that
-//! [`take_ticket`] accepts. It is taken out of the body, so the engine never sees it.
+//! [`take_ticket`] accepts. It is taken out of the body, so the engine never sees it. Any
+//! other body needs the Bearer token.
 
 use axum::body::Body;
 use bytes::Bytes;
-use http::Method;
+use http::{Method, request::Parts};
 
 use crate::{
-    dialect::{auxiliary, prompt, public_api},
+    dialect::{auxiliary, prompt, public_api, unit_work::takes_forms},
     http::{
-        request::{BodyReader, Principal},
+        request::{BodyReader, Principal, refuse_compressed},
         server::no_such_route,
     },
     json::Object,
@@ -21,8 +22,12 @@ use crate::{
         ids::TicketId,
         route::DEFAULT_COST,
         secret::Digest,
+        service::Service,
     },
-    request::{Flow, RequestInfo},
+    request::{
+        Flow, RequestInfo,
+        body::{BodyType, RequestBody},
+    },
     ticket::{Claims, TicketError, TicketVerifier, take_ticket},
 };
 
@@ -49,16 +54,31 @@ pub fn check_route(method: &Method, path: &str) -> Result<(), ApiError> {
     Err(Cause::MethodNotAllowed.because(format!("{path} takes {}", names.join(" or "))))
 }
 
+/// Returns how to read the body of a request with a ticket. `service` is the worker's, if it has
+/// one. A body that usher has to read is refused if it is compressed.
+pub fn ticketed_body_type(
+    service: Option<&Service>,
+    head: &Parts,
+    route: &str,
+) -> Result<BodyType, ApiError> {
+    if service.is_some() {
+        return Ok(BodyType::for_service(head));
+    }
+    refuse_compressed(&head.headers)?;
+    Ok(BodyType::for_engine(head, takes_forms(route)))
+}
+
 /// Reads the body of a request for a worker's `route`. A call that generates
 /// nothing may have no body, which then reads as an empty object.
 pub async fn read_worker_body(
     reader: &mut BodyReader,
     route: &str,
+    body_type: &BodyType,
     body: Body,
     limit: usize,
 ) -> Result<Bytes, ApiError> {
     let bytes = reader.read(body, limit).await?;
-    if bytes.is_empty() && auxiliary::is_auxiliary(route) {
+    if bytes.is_empty() && matches!(body_type, BodyType::Json) && auxiliary::is_auxiliary(route) {
         return Ok("{}".into());
     }
     Ok(bytes)
@@ -97,14 +117,14 @@ pub struct AuthorizedRequest {
     /// The body without its ticket, or the reason why it could not be read. A request with a good
     /// ticket in its header and a broken body is still passed on to `EngineDriver::forward`, so
     /// that it shows in a report, which frees the slot that the gateway reserved for it.
-    pub body: Result<Object, ApiError>,
+    pub body: Result<RequestBody, ApiError>,
     /// Whether `info` has the body's model and prompt length. The proxy reads them for routing.
     pub has_body_facts: bool,
 }
 
 impl AuthorizedRequest {
     /// Completes `info` with the route that was called.
-    pub fn new(mut info: RequestInfo, route: &str, body: Result<Object, ApiError>) -> Self {
+    pub fn new(mut info: RequestInfo, route: &str, body: Result<RequestBody, ApiError>) -> Self {
         info.route = route.to_owned().into();
         Self {
             info,
@@ -118,7 +138,7 @@ impl AuthorizedRequest {
     pub fn keep_body(&mut self, reader: BodyReader) {
         let copies = public_api::copies_of_prompt(&self.info.route);
         if let Ok(body) = &self.body
-            && let Err(refusal) = reader.keep_for(&self.info.key, body, copies)
+            && let Err(refusal) = reader.keep_for(&self.info.key, body.field_names(), copies)
         {
             self.body = Err(refusal);
         }
@@ -126,18 +146,18 @@ impl AuthorizedRequest {
 
     /// Tells whether the request is sure to be answered with server-sent events, if it succeeds.
     pub fn expects_event_stream(&self) -> bool {
-        let body = self.body.as_ref();
-        body.is_ok_and(|body| public_api::expects_event_stream(&self.info.route, body))
+        let body = self.body.as_ref().ok().and_then(RequestBody::json);
+        body.is_some_and(|body| public_api::expects_event_stream(&self.info.route, body))
     }
 
     /// Adds the body's model and prompt length to `info`, unless it has them. The estimate scans
     /// the prompt, so it is left until an engine is called: a relay to a sidecar has no use for it.
-    pub(super) fn read_body_facts(&mut self) {
+    pub fn read_body_facts(&mut self) {
         if let Ok(body) = &self.body
             && !self.has_body_facts
         {
-            self.info.model = body.peek("model");
-            self.info.prompt_tokens = prompt::estimate_tokens(body);
+            self.info.model = body.model().unwrap_or_default();
+            self.info.prompt_tokens = body.json().map_or(0, prompt::estimate_tokens);
             self.has_body_facts = true;
         }
     }
@@ -190,10 +210,11 @@ impl TicketAuth {
         &self,
         route: &str,
         in_header: HeaderTicket,
+        body_type: BodyType,
         body: Result<Bytes, ApiError>,
         now: u64,
     ) -> Result<(AuthorizedRequest, Option<Claims>), ApiError> {
-        let parsed = body.and_then(|bytes| take_ticket(Object::parse(bytes)?));
+        let parsed = body.and_then(|bytes| read_body(body_type, bytes, &in_header));
         let (ticket_in_body, mut body) = match parsed {
             Ok((ticket, body)) => (ticket, Ok(body)),
             // The header may hold a ticket, which is spent even though the body is broken.
@@ -206,10 +227,10 @@ impl TicketAuth {
         let token = body
             .as_ref()
             .ok()
-            .and_then(|body| body.peek::<String>("token"));
+            .and_then(|body| body.json()?.peek::<String>("token"));
         let fixed_token = self.match_fixed_token(token.as_deref());
         if fixed_token.is_some()
-            && let Ok(body) = &mut body
+            && let Ok(RequestBody::Json(body)) = &mut body
         {
             body.remove("token");
         }
@@ -268,5 +289,26 @@ impl TicketAuth {
             "the `token` is not this worker's static token"
         };
         Cause::InvalidTicket.because(message)
+    }
+}
+
+/// Parses a body, and takes any ticket out of it.
+fn read_body(
+    body_type: BodyType,
+    bytes: Bytes,
+    in_header: &HeaderTicket,
+) -> Result<(Option<String>, RequestBody), ApiError> {
+    let has_ticket_in_header = matches!(in_header.verified, Some(Ok(_)));
+    match body_type {
+        BodyType::Json => {
+            let (ticket, object) = take_ticket(Object::parse(bytes)?)?;
+            Ok((ticket, RequestBody::Json(object)))
+        }
+        // A service's body is read only if the ticket has to be in it, as Vast's SDK sends it.
+        BodyType::Raw(_) if !has_ticket_in_header => {
+            let (ticket, object) = take_ticket(Object::parse(bytes).unwrap_or_default())?;
+            Ok((ticket, body_type.parse(object.into_bytes())?))
+        }
+        BodyType::Raw(_) | BodyType::Form(_) => Ok((None, body_type.parse(bytes)?)),
     }
 }

@@ -8,7 +8,7 @@ use http::Method;
 
 use super::{EngineDriver, Reply, ReplyBody, passthrough::drop_cors_headers};
 use crate::{
-    dialect::{EngineError, ollama, plan::rename_model, reserved_fields, responses},
+    dialect::{EngineError, naming::Naming, ollama, reserved_fields, responses},
     http::request::Caller,
     json::Object,
     protocol::{control::Outcome, error::ApiError},
@@ -43,14 +43,22 @@ impl EngineDriver {
         let identity = self.identity_if_accepting()?;
         let route = &*info.route;
         // Another vendor's sidecar takes nothing but POST.
-        let can_reach = info.method == Method::POST || self.transport().probes_reach_routes();
+        let can_reach = info.method == Method::POST
+            || self.transport().probes_reach_routes()
+            || identity.quirks.is_hosted;
         if !identity.backend.has_auxiliary_route(route) || !can_reach {
             return Err(self.missing_route(&identity, route));
         }
         reserved_fields::check(route, &body)?;
         self.check_stored_response(info, &body)?;
         if responses::id_in_path(route).is_none() && route != ollama::TAGS_PATH {
-            rename_model(&identity, &self.endpoint, info.model.as_deref(), &mut body);
+            let naming = Naming {
+                engine: &identity,
+                endpoint: &self.endpoint,
+            };
+            if let Some(model) = naming.model_for(info.model.as_deref()) {
+                body.set("model", model);
+            }
         }
 
         let max_reply = self.limits().max_body;

@@ -13,9 +13,10 @@ use tokio::time::timeout;
 use crate::{
     config::EngineSettings,
     dialect::{
-        Dialect, EngineError, EngineIdentity, Gauges, ProbeRoute,
+        EngineError, EngineIdentity, Gauges, ProbeRoute,
         detect::{self, DetectError, Hints, Queryable},
         ollama::ModelInMemory,
+        plan::EngineRequest,
         quirks::default_websocket_port,
     },
     http::{client::CallError, request::authorization},
@@ -24,6 +25,7 @@ use crate::{
         base_url::BaseUrl,
         error::{ApiError, Cause},
         error_class::ErrorClass,
+        service::Service,
     },
     text::mask_secrets,
     transport::{Connector, HttpTransport, InferenceRequest, Probe, Transport, Upstream},
@@ -74,6 +76,8 @@ impl From<FetchError> for ApiError {
 pub struct EngineClient {
     settings: EngineSettings,
     transport: Arc<dyn Transport>,
+    /// Whether the engine is a hosted API, which is never asked what it is.
+    is_hosted: bool,
 }
 
 /// Why an engine failed a probe, or could not be identified. Each text follows "the engine at URL".
@@ -151,6 +155,15 @@ impl EngineClient {
         Self {
             settings,
             transport,
+            is_hosted: false,
+        }
+    }
+
+    /// Makes a client for a hosted API. `transport` has to answer probes by itself.
+    pub fn for_hosted_api(transport: Arc<dyn Transport>, settings: EngineSettings) -> Self {
+        Self {
+            is_hosted: true,
+            ..Self::with_transport(transport, settings)
         }
     }
 
@@ -185,7 +198,9 @@ impl EngineClient {
             endpoint,
             previous_model,
         };
-        let mut identity = if self.transport.probes_reach_routes() {
+        let mut identity = if self.is_hosted {
+            EngineIdentity::of_hosted_api(settings.model.clone())
+        } else if self.transport.probes_reach_routes() {
             detect::identify(self, hints).await?
         } else {
             self.call(&detect::ROOT).await?;
@@ -200,8 +215,35 @@ impl EngineClient {
         Ok(identity)
     }
 
-    /// Checks the health of an engine that has been identified.
-    pub async fn probe(&self, identity: &EngineIdentity) -> Result<(), ProbeError> {
+    /// Checks that an HTTP service answers, and describes it.
+    pub(super) async fn identify_service(
+        &self,
+        service: &Service,
+    ) -> Result<EngineIdentity, ProbeError> {
+        let mut identity = EngineIdentity::of_service();
+        identity.slots = self.settings.slots;
+        self.probe(&identity, Some(service)).await?;
+        Ok(identity)
+    }
+
+    /// Checks the health of an engine that has been identified, or of an HTTP service.
+    pub(super) async fn probe(
+        &self,
+        identity: &EngineIdentity,
+        service: Option<&Service>,
+    ) -> Result<(), ProbeError> {
+        if let Some(service) = service {
+            let path = service.health_path.as_deref();
+            let call = self.call_with_limit(Method::GET, path.unwrap_or("/"), MAX_PROBE_REPLY);
+            return match call.await {
+                Err(CallError::Refused { status, .. })
+                    if path.is_none() && !status.is_server_error() =>
+                {
+                    Ok(())
+                }
+                result => Ok(result.map(drop)?),
+            };
+        }
         // Behind another vendor's sidecar, no route of the engine's own is known.
         let route = identity.health_route.clone().unwrap_or(detect::ROOT);
         self.call(&route).await?;
@@ -252,25 +294,22 @@ impl EngineClient {
     pub async fn send(
         &self,
         identity: &EngineIdentity,
-        dialect: &dyn Dialect,
-        path: &str,
-        body: Vec<Bytes>,
-        stream: bool,
+        planned: &EngineRequest,
         mut headers: HeaderMap,
     ) -> Result<Upstream, CallError> {
+        headers.extend(planned.headers.clone());
         self.add_api_key(&mut headers);
-        if stream && identity.quirks.closes_after_stream {
+        if planned.stream && identity.quirks.closes_after_stream {
             headers
                 .entry(CONNECTION)
                 .or_insert(HeaderValue::from_static("close"));
         }
-        let over_websocket = stream && dialect.streams_over_websocket();
         let request = InferenceRequest {
-            method: Method::POST,
-            path,
+            method: planned.method.clone(),
+            path: &planned.path,
             headers,
-            body,
-            over_websocket,
+            body: planned.body.clone(),
+            over_websocket: planned.stream && planned.dialect.streams_over_websocket(),
         };
         self.transport.send(request).await
     }
@@ -282,9 +321,12 @@ impl EngineClient {
         method: Method,
         path: &str,
         mut headers: HeaderMap,
-        body: Vec<Bytes>,
+        mut body: Vec<Bytes>,
         max_reply: usize,
     ) -> Result<WholeReply, FetchError> {
+        if method != Method::POST {
+            body.clear();
+        }
         self.add_api_key(&mut headers);
         let request = InferenceRequest {
             method,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, header::CONNECTION};
+use http::{HeaderValue, Method, StatusCode, header::CONNECTION};
 
 use super::slot_guard::SlotGuard;
 use crate::{
@@ -74,8 +74,9 @@ impl EngineExchange {
         let driver = slot.driver.clone();
         let mut headers = slot.caller.headers();
         // A request on a kept connection is sent again if that closes, though the engine may have
-        // begun it. A ticket is good for one run only, so it gets a connection of its own.
-        if flow != Flow::Proxy {
+        // begun it. A ticket is good for one run only, and a call to a service may have an effect,
+        // so those get a connection of their own.
+        if flow != Flow::Proxy || (identity.is_service() && request.method != Method::GET) {
             headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
         let limits = driver.limits();
@@ -88,14 +89,7 @@ impl EngineExchange {
         slot.set_counts(prompt, None, TokenCount::default());
         slot.set_model_to_load(request.model_to_load.clone());
 
-        let sending = driver.client.send(
-            identity,
-            request.dialect,
-            &request.path,
-            request.body.clone(),
-            request.stream,
-            headers,
-        );
+        let sending = driver.client.send(identity, request, headers);
         let upstream = match slot.wait_for_engine(sending).await? {
             Ok(upstream) => upstream,
             Err(CallError::Refused {
@@ -197,6 +191,9 @@ impl EngineExchange {
         };
         self.slot
             .set_counts(self.prompt_tokens(), self.reader.cached_tokens(), output);
+        if let Some(units) = self.reader.units() {
+            self.slot.set_units(units);
+        }
         if let Some(repeats) = &mut self.repeats {
             repeats.observe(&frame);
         }

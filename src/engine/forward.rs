@@ -2,18 +2,26 @@
 
 use std::sync::Arc;
 
-use super::{AuthorizedRequest, EngineDriver, Reply, runner::RequestRunner};
+use super::{
+    AuthorizedRequest, EngineDriver, Reply, runner::RequestRunner, slot_guard::is_unsupported,
+};
 use crate::{
     dialect::{
         EngineIdentity,
         auxiliary::is_auxiliary,
+        naming::Naming,
         plan::{EndpointRules, EngineRequest, PlanError},
-        responses,
+        public_api, responses,
     },
     http::{request::Caller, server::no_such_route},
     json::Object,
-    protocol::error::ApiError,
-    request::{Flow, RequestInfo},
+    protocol::{
+        control::Outcome,
+        error::ApiError,
+        models::{MAX_MODEL_NAME, RouteAndModel},
+    },
+    request::{Flow, RequestInfo, body::RequestBody},
+    slots::{JournalEntry, RequestEnd},
 };
 
 impl EngineDriver {
@@ -24,18 +32,54 @@ impl EngineDriver {
         mut request: AuthorizedRequest,
         caller: Caller,
     ) -> Result<Reply, ApiError> {
+        if request.info.flow == Flow::Ticket
+            && let Ok(body) = &mut request.body
+            && let Err(refusal) = self.apply_ticket(&request.info, body)
+        {
+            request.body = Err(refusal);
+        }
         request.read_body_facts();
         let AuthorizedRequest { info, body, .. } = request;
-        if is_auxiliary(&info.route) {
+        if is_auxiliary(&info.route) && !matches!(body, Ok(RequestBody::Raw(_))) {
+            let body = body.map(|body| body.json().cloned().unwrap_or_default());
             // The future is boxed so that other requests' futures stay small.
             return Box::pin(self.forward_auxiliary(&info, body, &caller)).await;
         }
         let (identity, planned) = self.plan(&info, body).inspect_err(|error| {
-            self.record_unadmitted(&info, error.cause.class().into());
+            let ending = RequestEnd {
+                is_unsupported: is_unsupported(error),
+                ..Outcome::from(error.cause.class()).into()
+            };
+            self.record_unadmitted(&info, ending);
         })?;
 
         let runner = RequestRunner::new(self.clone(), identity, planned, info, caller);
         runner.answer().await
+    }
+
+    /// Checks and completes the model that a request with a ticket names. The gateway has done that
+    /// for a proxied request.
+    fn apply_ticket(&self, info: &RequestInfo, body: &mut RequestBody) -> Result<(), ApiError> {
+        let naming = Naming {
+            engine: &*self.identity_if_accepting()?,
+            endpoint: &self.endpoint,
+        };
+        naming.apply_ticket(&self.limits().names, info, body)
+    }
+
+    /// Describes a request for the journal, as far as that needs no plan.
+    pub(super) fn journal_entry(&self, info: &RequestInfo) -> JournalEntry {
+        let model = info.model.as_deref();
+        let asked = public_api::listed_route(&info.route).map(|route| RouteAndModel {
+            route: route.into(),
+            model: model
+                .filter(|name| *name != &*self.endpoint && name.len() <= MAX_MODEL_NAME)
+                .map(Into::into),
+        });
+        JournalEntry {
+            asked,
+            ..JournalEntry::of(info)
+        }
     }
 
     /// Returns the tokens of the stored response that a request names, or 0 if there are none that
@@ -71,11 +115,14 @@ impl EngineDriver {
     fn plan(
         &self,
         info: &RequestInfo,
-        body: Result<Object, ApiError>,
+        body: Result<RequestBody, ApiError>,
     ) -> Result<(Arc<EngineIdentity>, EngineRequest), ApiError> {
         let identity = self.identity_if_accepting()?;
         let body = body?;
-        let earlier_tokens = self.check_stored_response(info, &body)?;
+        let earlier_tokens = match body.json() {
+            Some(object) => self.check_stored_response(info, object)?,
+            None => 0,
+        };
         let endpoint = EndpointRules {
             name: &self.endpoint,
             automatic_usage: self.limits().automatic_usage,

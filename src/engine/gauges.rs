@@ -36,6 +36,15 @@ impl EngineDriver {
                 continue;
             }
             let is_healthy = self.is_healthy();
+            if identity.as_deref().is_some_and(EngineIdentity::is_service) {
+                // A service has no known gauges, so failing its probes is its only sign of a hang.
+                if !is_healthy {
+                    let journal = &mut self.state.lock().journal;
+                    journal.record_idle_counter(Instant::now());
+                }
+                sleep(POLL_INTERVAL).await;
+                continue;
+            }
             let gauges = match identity {
                 Some(identity) if is_healthy => self.client.gauges(&identity).await,
                 _ => None,
@@ -78,8 +87,14 @@ impl EngineDriver {
         } else if let Some(in_memory) = self.client.models_in_memory().await {
             let mut state = self.state.lock();
             state.loaded_models.retain_listed(&in_memory);
-            let context_length = ollama.context_length_among(&in_memory);
-            state.loaded_context_length = context_length.or(state.loaded_context_length);
+            // The engine may have been identified again during the call.
+            let identity = state.identity.clone();
+            let identity = identity.as_deref().unwrap_or(ollama);
+            let has_changed = state.models.set_in_memory(identity, in_memory);
+            drop(state);
+            if has_changed {
+                self.publish_change();
+            }
         }
     }
 }

@@ -17,10 +17,11 @@
 //! 3. `runner` leads it through the next steps. `slot_guard` waits for a slot, and holds it until
 //!    the reply ends.
 //! 4. `exchange` sends the request through `client`, and meters the reply.
-//! 5. `passthrough`, `translate` or `background` makes the [`Reply`] for the client.
+//! 5. `passthrough`, `translate`, `background` or `service` makes the [`Reply`] for the client.
 //! 6. A [`Responder`] turns that into HTTP.
 //!
-//! In the background, `monitor` probes the engine and `gauges` reads its metrics. `trial` sends
+//! In the background, `monitor` probes the engine, `gauges` reads its metrics and `models` follows
+//! its list of models. `trial` sends
 //! one-token requests that show whether the engine still generates. A [`Reporter`] makes the
 //! reports for one gateway.
 //!
@@ -40,15 +41,18 @@ mod external;
 mod forward;
 mod gauges;
 mod hidden_error;
+mod models;
 mod monitor;
 mod passthrough;
 mod reply;
 mod reporter;
 mod respond;
 mod runner;
+mod service;
 mod sidecar_reply;
 mod slot_guard;
 mod streaming_body;
+mod task;
 mod translate;
 mod trial;
 
@@ -62,7 +66,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 
 pub use self::{
-    auth::{AuthorizedRequest, TicketAuth, check_route, read_worker_body},
+    auth::{AuthorizedRequest, TicketAuth, check_route, read_worker_body, ticketed_body_type},
     client::{EngineClient, ProbeError},
     reply::{Chunks, Reply, ReplyBody},
     reporter::Reporter,
@@ -74,13 +78,13 @@ use crate::{
     dialect::EngineIdentity,
     limits::{AuxiliaryCalls, ResponseIndex},
     protocol::{
-        control::{EndpointLimits, Outcome},
+        control::EndpointLimits,
         error::{ApiError, Cause},
         status::{Condition, EngineInfo, WorkerState},
     },
     request::RequestInfo,
     routing::Health,
-    slots::{Journal, JournalEntry, LoadedModels, SlotEstimator},
+    slots::{Journal, LoadedModels, RequestEnd, SlotEstimator},
     transport::Transport,
 };
 
@@ -117,6 +121,8 @@ pub struct EngineDriver {
     /// not such a change, and waits for the next report.
     changed: watch::Sender<()>,
     is_trial_running: AtomicBool,
+    /// Whether the engine's models have changed, so that the next probe has to identify it again.
+    is_identity_stale: AtomicBool,
     /// Wakes the monitor for an early probe.
     probe_requested: Notify,
 }
@@ -141,15 +147,15 @@ struct State {
     /// but the driver does not enforce it.
     slot_estimator: SlotEstimator,
     /// What clients' requests have shown of the kinds of work that the engine can do.
-    known_tasks: trial::KnownTasks,
+    known_tasks: task::KnownTasks,
     /// Whether the engine's metrics say that it has put its model aside.
     is_asleep: bool,
     /// When the engine's gauges last showed that it had made tokens, and then had no request left.
     emptied_at: Option<Instant>,
     /// The models that are ready, if the engine loads them on demand.
     loaded_models: LoadedModels,
-    /// The context length that such an engine last had its model in memory with.
-    loaded_context_length: Option<u32>,
+    /// The engine's models as they are reported.
+    models: models::ReportedModels,
     /// The responses that the engine may have stored, by the key that made each. Each has the
     /// tokens of its whole conversation, or 0 until it has ended.
     responses: ResponseIndex<u32>,
@@ -186,11 +192,11 @@ impl EngineDriver {
             peak_running: 0,
             foreign_requests: 0,
             slot_estimator: SlotEstimator::default(),
-            known_tasks: trial::KnownTasks::default(),
+            known_tasks: task::KnownTasks::default(),
             is_asleep: false,
             emptied_at: None,
             loaded_models: LoadedModels::default(),
-            loaded_context_length: None,
+            models: models::ReportedModels::default(),
             responses: ResponseIndex::new(MAX_STORED_RESPONSES),
             auxiliary_calls: AuxiliaryCalls::default(),
             last_warning_at: None,
@@ -201,6 +207,7 @@ impl EngineDriver {
             state: Mutex::new(state),
             changed: watch::Sender::new(()),
             is_trial_running: AtomicBool::new(false),
+            is_identity_stale: AtomicBool::new(false),
             probe_requested: Notify::new(),
         })
     }
@@ -222,14 +229,14 @@ impl EngineDriver {
 
     /// Returns the endpoint's limits that the driver follows.
     pub fn limits(&self) -> EndpointLimits {
-        self.state.lock().limits
+        self.state.lock().limits.clone()
     }
 
     /// Replaces the endpoint's limits, and has the engine probed soon. If the limits name another
     /// backend, the worker is reported as starting until the engine has been identified again.
     pub fn set_limits(&self, limits: EndpointLimits) {
         self.update(|state| {
-            if state.limits.backend != limits.backend {
+            if !state.limits.has_backend_of(&limits) {
                 state.health = Health::starting(
                     "the engine is being looked at again, with the endpoint's backend",
                 );
@@ -270,9 +277,9 @@ impl EngineDriver {
     }
 
     /// Reports a request that has ended without taking a slot.
-    fn record_unadmitted(&self, info: &RequestInfo, outcome: Outcome) {
-        let entry = JournalEntry::of(info);
-        self.update(|state| state.journal.record_unadmitted(entry, outcome));
+    fn record_unadmitted(&self, info: &RequestInfo, ending: impl Into<RequestEnd>) {
+        let entry = self.journal_entry(info);
+        self.update(|state| state.journal.record_unadmitted(entry, ending));
     }
 
     /// Returns the engine's identity, or the refusal for a client if the driver accepts no
@@ -341,7 +348,9 @@ impl State {
         let limits = [identity.slots, estimated_slots, accepted];
         Some(EngineInfo {
             slots: limits.into_iter().flatten().min(),
-            max_model_len: identity.context_length.or(self.loaded_context_length),
+            max_model_len: identity
+                .context_length
+                .or_else(|| self.models.context_length_of(identity.model.as_deref()?)),
             ..identity.describe(endpoint)
         })
     }

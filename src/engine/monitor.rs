@@ -1,11 +1,17 @@
 //! Identifies the engine and probes its health, for as long as its [`EngineDriver`] runs.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep_until};
 
-use super::{EngineDriver, client::ProbeError};
-use crate::{dialect::EngineIdentity, protocol::backend::Backend};
+use super::{EngineDriver, client::ProbeError, task::Task};
+use crate::{
+    dialect::EngineIdentity,
+    protocol::{backend::Backend, control::EndpointLimits},
+};
 
 /// The time between probes while the engine is unhealthy or has just failed one, so that a change
 /// is confirmed quickly. A shorter `probe_interval` replaces it. It also limits how often failing
@@ -13,11 +19,11 @@ use crate::{dialect::EngineIdentity, protocol::backend::Backend};
 const FAST_PROBE_INTERVAL: Duration = Duration::from_millis(400);
 
 impl EngineDriver {
-    /// Probes the engine, and reads its metrics page unless another vendor's sidecar hides that.
+    /// Probes the engine, and reads its metrics and its models unless the transport hides those.
     /// Never returns: drop the future to stop it.
     pub async fn monitor(self: &Arc<Self>) {
         if self.transport().probes_reach_routes() {
-            tokio::join!(self.keep_probing(), self.poll_gauges());
+            tokio::join!(self.keep_probing(), self.poll_gauges(), self.poll_models());
         } else {
             self.keep_probing().await;
         }
@@ -30,14 +36,17 @@ impl EngineDriver {
         loop {
             let started = Instant::now();
             let was_healthy = self.is_healthy();
-            let backend = self.limits().backend;
+            let limits = self.limits();
+            let is_stale = self.is_identity_stale.swap(false, Ordering::Relaxed);
             let result = match confirmed {
-                Some(identity) if was_healthy => self.probe(identity, started).await,
-                _ => self.identify(backend, started).await,
+                Some(identity) if was_healthy && !is_stale => {
+                    self.probe(identity, &limits, started).await
+                }
+                _ => self.identify(&limits, started).await,
             };
             confirmed = result.as_ref().ok().cloned();
             // The result is stale if the endpoint's backend changed during the calls.
-            if self.limits().backend == backend {
+            if self.limits().has_backend_of(&limits) {
                 self.record_probe(result);
             }
 
@@ -63,11 +72,16 @@ impl EngineDriver {
     async fn probe(
         &self,
         identity: Arc<EngineIdentity>,
+        limits: &EndpointLimits,
         started: Instant,
     ) -> Result<Arc<EngineIdentity>, ProbeError> {
-        match self.client.probe(&identity).await {
+        match self
+            .client
+            .probe(&identity, limits.service.as_deref())
+            .await
+        {
             Ok(()) => Ok(identity),
-            Err(ProbeError::TimedOut) if self.has_output_since(started) => Ok(identity),
+            Err(ProbeError::TimedOut) if self.is_busy_since(started) => Ok(identity),
             Err(error) => Err(error),
         }
     }
@@ -76,17 +90,22 @@ impl EngineDriver {
     /// tokens, keeps its last identity.
     async fn identify(
         &self,
-        backend: Option<Backend>,
+        limits: &EndpointLimits,
         started: Instant,
     ) -> Result<Arc<EngineIdentity>, ProbeError> {
         let previous = self.state.lock().identity.clone();
         let previous_model = previous
             .as_ref()
             .and_then(|identity| identity.model.as_deref());
-        let result = self
-            .client
-            .identify(Some(&self.endpoint), backend, previous_model)
-            .await;
+        let result = match &limits.service {
+            Some(service) => self.client.identify_service(service).await,
+            None => {
+                let endpoint = Some(&*self.endpoint);
+                self.client
+                    .identify(endpoint, limits.backend, previous_model)
+                    .await
+            }
+        };
         // A sleeping vLLM passes its probes, and must not be ready until its gauges are next read.
         if let Ok(identity) = &result {
             let may_sleep =
@@ -100,25 +119,31 @@ impl EngineDriver {
         }
         if matches!(result, Err(ProbeError::TimedOut))
             && let Ok(last_identity) = self.identity_if_accepting()
-            && self.has_output_since(started)
+            && self.is_busy_since(started)
         {
             return Ok(last_identity);
         }
         result.map(Arc::new)
     }
 
-    /// Tells whether the engine has generated a token since `start`. If so, a probe that timed out
-    /// shows that the engine is busy, and not that it is dead.
-    fn has_output_since(&self, start: Instant) -> bool {
-        self.state.lock().journal.last_output() > start.into_std()
+    /// Tells whether the engine has generated a token since `start`, or has work that shows none. If
+    /// so, a probe that timed out shows that the engine is busy, and not that it is dead.
+    fn is_busy_since(&self, start: Instant) -> bool {
+        let state = self.state.lock();
+        let now = Instant::now().into_std();
+        state.journal.last_output() > start.into_std()
+            || state
+                .journal
+                .is_busy_with_units(state.limits.stall_timeout, now)
     }
 
     /// Starts a trial (a one-token request of the worker's own) if the engine has long been silent
     /// while it had work that would not reveal a hang: unstreamed requests, streams that may hold a
     /// tool call back, or requests whose clients gave up.
     fn start_trial_if_too_quiet(self: &Arc<Self>, stall_timeout: Option<Duration>) {
-        // Behind another vendor's sidecar, the engine may have no route for a trial.
-        if !self.transport().probes_reach_routes() {
+        // Behind another vendor's sidecar, the engine may have no route for a trial. A trial that
+        // is only a probe would pass for a sign of life.
+        if !self.transport().probes_reach_routes() || self.trial_task() == Task::UnitWork {
             return;
         }
         let is_too_quiet = self
@@ -141,6 +166,13 @@ impl EngineDriver {
                 state.health.observe(Ok(()));
                 state.journal.set_slots(identity.slots);
                 state.journal.set_may_be_serial(identity.quirks.is_ollama);
+                if state
+                    .identity
+                    .as_ref()
+                    .is_none_or(|known| known.models != identity.models)
+                {
+                    state.take_models_of(&identity);
+                }
                 state.identity = Some(identity);
             }
             Err(error) => state

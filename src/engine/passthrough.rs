@@ -11,12 +11,13 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::stream::{self, StreamExt};
-use http::HeaderMap;
+use http::{HeaderMap, header::CONTENT_TYPE};
 
 use super::{
     exchange::{BodyStart, EngineExchange, fail_connection},
     hidden_error::find_clients_mistake,
     reply::{Reply, ReplyBody},
+    streaming_body::BodyFormat,
 };
 use crate::{
     dialect::{
@@ -27,7 +28,7 @@ use crate::{
 };
 
 /// Once this many bytes are held back, a reply starts without waiting for its first output.
-const MAX_HELD_BYTES: usize = 64 << 10;
+pub const MAX_HELD_BYTES: usize = 64 << 10;
 
 /// Makes the client's reply from an engine's 2xx reply, which is metered as it passes.
 ///
@@ -40,9 +41,11 @@ pub async fn respond(
 ) -> Result<Reply, ApiError> {
     exchange.defers_blame = request.may_hide_error;
     let hides_usage = request.hides_usage && exchange.reader.is_streamed();
+    // Audio, an image or a bare transcript has no counts, and is passed on as it comes.
+    let is_metering = request.units == 0 || may_have_counts(&exchange.upstream.headers);
     let mut body = MeteredBody {
         exchange,
-        is_metering: true,
+        is_metering,
         usage_filter: hides_usage.then(UsageEventFilter::default),
         id_finder: request.may_be_stored.then(ResponseIdFinder::default),
         error_class: None,
@@ -92,14 +95,29 @@ pub async fn respond_with_error(
     start.bytes = driver.client.mask_key_in_body(start.bytes);
     let class = judged.cause.class();
     exchange.upstream.status = error.status_for_client(class);
+    Ok(pass_unread(exchange, start, Some(class)))
+}
+
+/// Makes a reply whose body is `start` and all that follows it, none of which is decoded.
+pub fn pass_unread(
+    exchange: EngineExchange,
+    start: BodyStart,
+    error_class: Option<ErrorClass>,
+) -> Reply {
     let body = MeteredBody {
         exchange,
         is_metering: false,
         usage_filter: None,
         id_finder: None,
-        error_class: Some(class),
+        error_class,
     };
-    Ok(body.into_reply(start))
+    body.into_reply(start)
+}
+
+fn may_have_counts(headers: &HeaderMap) -> bool {
+    let content_type = headers.get(CONTENT_TYPE);
+    content_type.is_some_and(|name| name.as_bytes().starts_with(b"application/json"))
+        || BodyFormat::of(headers) == BodyFormat::EventStream
 }
 
 /// The body of an engine's reply, whose frames are decoded and counted as its bytes pass.
@@ -238,9 +256,14 @@ impl MeteredBody {
 
 /// Drops a reply's CORS headers, because usher's own settings decide which web pages may read it.
 pub(super) fn drop_cors_headers(headers: &mut HeaderMap) {
+    drop_headers(headers, "access-control-");
+}
+
+/// Drops the headers whose names start with `prefix`.
+pub(super) fn drop_headers(headers: &mut HeaderMap, prefix: &str) {
     while let Some(name) = headers
         .keys()
-        .find(|name| name.as_str().starts_with("access-control-"))
+        .find(|name| name.as_str().starts_with(prefix))
         .cloned()
     {
         headers.remove(name);

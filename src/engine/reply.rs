@@ -11,7 +11,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 
 use crate::{
     dialect::error_message,
-    http::{EVENT_STREAM_HEADERS, client::MAX_ERROR_REPLY},
+    http::{EVENT_STREAM_HEADERS, NOT_STARTED, client::MAX_ERROR_REPLY},
     limits::OpenCall,
     protocol::{
         error::{ApiError, Cause},
@@ -115,6 +115,42 @@ impl Reply {
         Ok(body.into())
     }
 
+    /// Reads the start of an error's body, and returns it as text. The answer stays whole.
+    pub async fn peek_error(answer: &mut Result<Self, ApiError>) -> String {
+        let reply = match answer {
+            Ok(reply) => reply,
+            Err(error) => return error.message.clone(),
+        };
+        let start = match &mut reply.body {
+            ReplyBody::Complete(bytes) => bytes.clone(),
+            ReplyBody::Streamed(chunks) => {
+                let mut rest = std::mem::replace(chunks, stream::empty().boxed()).fuse();
+                let mut start = Vec::new();
+                let mut failure = None;
+                while start.len() < MAX_ERROR_REPLY && failure.is_none() {
+                    match rest.next().await {
+                        Some(Ok(chunk)) => start.extend_from_slice(&chunk),
+                        Some(Err(error)) => failure = Some(Err(error)),
+                        None => break,
+                    }
+                }
+                let start = Bytes::from(start);
+                let taken = std::iter::once(Ok(start.clone())).chain(failure);
+                *chunks = stream::iter(taken).chain(rest).boxed();
+                start
+            }
+        };
+        String::from_utf8_lossy(&start).into_owned()
+    }
+
+    /// Tells whether an answer is an error that came before the request could have any effect.
+    pub fn is_before_start(answer: &Result<Self, ApiError>) -> bool {
+        match answer {
+            Ok(reply) => reply.headers.contains_key(NOT_STARTED),
+            Err(error) => error.is_before_start(),
+        }
+    }
+
     /// Returns the status that an answer has, or will have as a response.
     pub fn status_of(answer: &Result<Self, ApiError>) -> StatusCode {
         match answer {
@@ -126,7 +162,8 @@ impl Reply {
     /// Tells whose fault it is that a request has got no output, or `None` if it is being answered.
     pub fn error_class_of(answer: &Result<Self, ApiError>) -> Option<ErrorClass> {
         match answer {
-            Ok(reply) if reply.error_class.is_some() || reply.status.is_success() => {
+            // Only an HTTP service's redirection comes without a class, and that is an answer.
+            Ok(reply) if reply.error_class.is_some() || reply.status.as_u16() < 400 => {
                 reply.error_class
             }
             Ok(reply) => Some(ErrorClass::of_status(reply.status)),

@@ -27,6 +27,10 @@ pub struct Reporter {
     last_report_at: Instant,
     /// The least time from the last report to the next.
     min_gap: Duration,
+    /// The digest of the list of models that the gateway is known to have.
+    confirmed_models: Option<u64>,
+    /// The digest of the engine's list at the last report.
+    reported_models: u64,
 }
 
 impl Reporter {
@@ -38,6 +42,8 @@ impl Reporter {
             subscriber,
             last_report_at: Instant::now(),
             min_gap: report_gap(0),
+            confirmed_models: None,
+            reported_models: 0,
         }
     }
 
@@ -55,6 +61,9 @@ impl Reporter {
         let max_waiting = state.journal.max_waiting();
         let mut report = Report::new(state.report_count, engine, max_waiting, (open, finished));
         report.condition = state.condition();
+        let models = state.models.list();
+        self.reported_models = models.digest();
+        report.models = (self.confirmed_models != Some(models.digest())).then(|| models.clone());
         report.foreign = state.foreign_requests;
         state.journal.share.apply_to(&mut report);
         report
@@ -67,6 +76,17 @@ impl Reporter {
         if wants_trial {
             self.driver.start_trial();
         }
+    }
+
+    /// Leaves the list of models out of later reports while it has this digest. A gateway that gives
+    /// no digest has no use for the list.
+    pub fn confirm_models(&mut self, digest: Option<u64>) {
+        self.confirmed_models = Some(digest.unwrap_or(self.reported_models));
+    }
+
+    /// Has the next report list the models, for a gateway that may have forgotten them.
+    pub fn resend_models(&mut self) {
+        self.confirmed_models = None;
     }
 
     /// Leaves the finished requests up to this number out of later reports.

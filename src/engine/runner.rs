@@ -18,10 +18,10 @@ use super::{
     exchange::EngineExchange,
     is_worth_waiting_out,
     passthrough::{self, drop_cors_headers},
-    resend_pause,
+    resend_pause, service,
     slot_guard::SlotGuard,
+    task::Task,
     translate,
-    trial::Task,
 };
 use crate::{
     dialect::{EngineIdentity, plan::EngineRequest, public_api::is_embedding},
@@ -113,7 +113,7 @@ impl RequestRunner {
         let entry = self.journal_entry();
         let mut slot = SlotGuard::acquire(&self.driver, entry, self.caller.clone()).await?;
         if self.info.kind() == RequestKind::Client {
-            slot.set_task(Task::of_route(&self.info.route));
+            slot.set_task(Task::of(&self.info.route, &self.planned));
         }
         self.last_sent_at = Instant::now();
         EngineExchange::open(slot, &self.identity, &self.planned, self.info.flow).await
@@ -124,7 +124,7 @@ impl RequestRunner {
             Some(translation) => translation.stream,
             None => exchange.reader.is_streamed(),
         };
-        is_streamed && exchange.upstream.status.is_success()
+        is_streamed && exchange.upstream.status.is_success() && !self.identity.is_service()
     }
 
     /// Reads the engine's reply up to its first output, and makes the client's.
@@ -133,6 +133,8 @@ impl RequestRunner {
         // The rarer futures are boxed so that other requests' futures stay small.
         if let Some(translation) = &planned.translation {
             translate::respond(exchange, translation).await
+        } else if self.identity.is_service() {
+            Box::pin(service::respond(exchange)).await
         } else if !exchange.upstream.status.is_success() {
             Box::pin(passthrough::respond_with_error(
                 exchange,
@@ -154,6 +156,14 @@ impl RequestRunner {
             return None;
         }
         let state = self.driver.state.lock();
+        let service = state.limits.service.as_ref();
+        // A hosted API's cap has been reserved for one try only.
+        if self.identity.quirks.is_hosted
+            || service
+                .is_some_and(|service| !service.may_repeat(&self.info.method, &self.info.route))
+        {
+            return None;
+        }
         // The requests that filled the engine may have ended since.
         let has_had_others =
             state.journal.open_count() > 0 || state.journal.last_output() > self.last_sent_at;
@@ -168,9 +178,11 @@ impl RequestRunner {
     /// Describes the request for the journal, the driver's record of its requests.
     fn journal_entry(&self) -> JournalEntry {
         let Self { info, planned, .. } = self;
-        // An embedding generates nothing, and counts as one token.
+        // An embedding generates nothing, and counts as one token. So does each unit of other work.
         let output_limit = if is_embedding(&info.route) {
             Some(1)
+        } else if planned.units > 0 {
+            Some(planned.units)
         } else {
             planned.output_limit
         };
@@ -185,7 +197,9 @@ impl RequestRunner {
             // A gateway counts a proxied request toward its key's `max_concurrent` only until the
             // reply ends, and any other for as long as it is open here.
             proxied: info.is_proxied() && !planned.is_background,
-            ..JournalEntry::of(info)
+            units: planned.units,
+            is_for_service: self.identity.is_service(),
+            ..self.driver.journal_entry(info)
         }
     }
 }

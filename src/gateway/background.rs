@@ -31,6 +31,7 @@ const SAVE_USAGE_INTERVAL: Duration = Duration::from_secs(1);
 /// shown, and is read every fifth time.
 const SYNC_SPEND_INTERVAL: Duration = Duration::from_secs(1);
 const SYNCS_PER_READ_WITHOUT_BUDGETS: u64 = 5;
+const TICKS_PER_READ_OF_FALLBACK_SPEND: u64 = 10;
 const DELETE_BILLING_MARKS_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// Starts the tasks. They end when the returned set is dropped.
@@ -51,6 +52,7 @@ pub fn start(gateway: &Arc<Gateway>) -> JoinSet<()> {
     tasks.spawn(maintain_drain_marks(gateway.clone()));
     tasks.spawn(save_usage(gateway.clone()));
     tasks.spawn(sync_spend(gateway.clone()));
+    tasks.spawn(maintain_fallback_caps(gateway.clone()));
     tasks.spawn(delete_old_billing_marks(gateway.clone()));
     tasks
 }
@@ -91,7 +93,7 @@ async fn tick_components(gateway: Arc<Gateway>) {
             // Dropping the wakers tells the requests that they are refused.
             drop(endpoint.update_pool(|pool, _| pool.shed_hopeless_requests()));
         }
-        for endpoint in snapshot.endpoints.values().chain(&removed) {
+        for endpoint in snapshot.pools().chain(&removed) {
             endpoint.close_overdue_requests();
             for silence in endpoint.update_pool(|pool, now| pool.tick(now)) {
                 match silence {
@@ -127,7 +129,7 @@ async fn sample_history(gateway: Arc<Gateway>) {
     let mut ticks = every(SAMPLE_INTERVAL);
     loop {
         ticks.tick().await;
-        for endpoint in gateway.endpoints.snapshot().endpoints.values() {
+        for endpoint in gateway.endpoints.snapshot().pools() {
             endpoint.take_sample();
         }
         let now = Instant::now().into_std();
@@ -205,6 +207,25 @@ async fn sync_spend(gateway: Arc<Gateway>) {
             !gateway.handover.has_given_way() && gateway.usage.save(&gateway.store).await.is_ok();
         let updated = reader.update(budgets, &gateway.store, is_saved).await;
         gateway.store_errors.record("read the spend", updated);
+    }
+}
+
+/// Replaces the reservations of finished requests to hosted fallbacks with their real cost, and reads
+/// the day's totals for the status.
+async fn maintain_fallback_caps(gateway: Arc<Gateway>) {
+    let caps = &gateway.dispatcher.caps;
+    let mut ticks = every(TICK);
+    for round in 0u64.. {
+        ticks.tick().await;
+        let mut result = caps.save_corrections().await;
+        if round % TICKS_PER_READ_OF_FALLBACK_SPEND == 0 {
+            result = result.and(caps.read_totals().await);
+            gateway
+                .store_errors
+                .record("count a fallback's spend", result);
+        } else if let Err(error) = result {
+            tracing::warn!("a fallback's cap counts more than was spent: {error:#}");
+        }
     }
 }
 

@@ -25,7 +25,7 @@ pub async fn keep_within_bounds(gateway: Arc<Gateway>) {
     loop {
         ticks.tick().await;
         let mut endpoints = gateway.endpoints.removed();
-        endpoints.extend(gateway.endpoints.snapshot().endpoints.values().cloned());
+        endpoints.extend(gateway.endpoints.snapshot().pools().cloned());
         cut_endpoints(&endpoints);
 
         let workers = gateway.registry.all();

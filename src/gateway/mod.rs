@@ -80,7 +80,7 @@ pub use self::{
 use crate::{
     config::Config,
     http::server::ConnectionStats,
-    protocol::status::{GatewayStatus, Status},
+    protocol::status::{EndpointStatus, GatewayStatus, Status},
     store::Store,
     telemetry::metrics::{Metrics, OutcomeCounters},
 };
@@ -135,7 +135,10 @@ impl Gateway {
             endpoints: snapshot
                 .endpoints
                 .values()
-                .map(|endpoint| endpoint.status())
+                .map(|endpoint| EndpointStatus {
+                    fallbacks: snapshot.fallback_statuses(endpoint),
+                    ..endpoint.status()
+                })
                 .collect(),
         }
     }

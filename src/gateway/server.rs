@@ -191,8 +191,11 @@ impl Server {
             }
             saved
         };
-        for endpoint in gateway.endpoints.snapshot().endpoints.values() {
+        for endpoint in gateway.endpoints.snapshot().pools() {
             endpoint.close_all_requests();
+        }
+        if let Err(error) = gateway.dispatcher.caps.save_corrections().await {
+            tracing::warn!("a fallback's cap counts more than was spent: {error:#}");
         }
         gateway.store.close().await;
         match (workers_stopped, saved) {

@@ -177,6 +177,7 @@ async fn build_gateway(
         endpoints.clone(),
         registry.clone(),
         sidecars.throttle.clone(),
+        Some(store.clone()),
     ));
     let vast_context = vast::VastContext {
         api_keys: api_keys.clone(),

@@ -96,6 +96,7 @@ impl Components {
             self.endpoints.clone(),
             self.registry.clone(),
             Arc::default(),
+            None,
         )
     }
 

@@ -6,7 +6,7 @@ use axum::Router;
 use http::{Method, header::RETRY_AFTER};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{RATE_LIMIT_HEADERS, REQUEST_ID, error_response::wrong_method};
+use super::{FALLBACK, RATE_LIMIT_HEADERS, REQUEST_ID, WORKER, error_response::wrong_method};
 use crate::config::CorsOrigin;
 
 /// How long a browser may cache the answer to a preflight request.
@@ -23,11 +23,17 @@ pub fn allow(origins: &[CorsOrigin], router: Router) -> Router {
     // wildcard would not cover `Authorization`.
     let layer = CorsLayer::new()
         .allow_origin(allowed_origins(origins))
-        .allow_methods([Method::GET, Method::POST, Method::DELETE])
+        .allow_methods([
+            Method::GET,
+            Method::POST,
+            Method::PUT,
+            Method::PATCH,
+            Method::DELETE,
+        ])
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(
             [
-                &[REQUEST_ID, RETRY_AFTER],
+                &[REQUEST_ID, RETRY_AFTER, FALLBACK, WORKER],
                 RATE_LIMIT_HEADERS.as_flattened(),
             ]
             .concat(),

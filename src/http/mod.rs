@@ -27,6 +27,13 @@ pub const TRY_ELSEWHERE: (&str, &str) = ("x-usher-try-elsewhere", "1");
 /// The header by which a worker says whose fault the error in its reply is. Its value is the name
 /// of an `ErrorClass`.
 pub const ERROR_CLASS: http::HeaderName = http::HeaderName::from_static("x-usher-error-class");
+/// The header by which a sidecar says that a request which it has failed has had no effect.
+pub const NOT_STARTED: http::HeaderName = http::HeaderName::from_static("x-usher-not-started");
+/// The header that names the fallback from which a reply comes.
+pub const FALLBACK: http::HeaderName = http::HeaderName::from_static("x-usher-fallback");
+/// The header that names the worker of an HTTP service from which a reply comes. A client sends it
+/// back to keep a follow-up call on that worker.
+pub const WORKER: http::HeaderName = http::HeaderName::from_static("x-usher-worker");
 /// The header and value that keep an nginx in front of usher from holding a stream's tokens back.
 pub const NO_BUFFERING: (&str, &str) = ("x-accel-buffering", "no");
 /// The headers of a stream of server-sent events.
@@ -49,3 +56,10 @@ pub const RATE_LIMIT_HEADERS: [[http::HeaderName; 3]; 2] = [
         http::HeaderName::from_static("x-ratelimit-reset-tokens"),
     ],
 ];
+
+/// Sets a header to a name. Names from the config and workers' ids are always valid in a header.
+pub fn set_name(headers: &mut http::HeaderMap, header: http::HeaderName, name: &str) {
+    if let Ok(value) = http::HeaderValue::from_str(name) {
+        headers.insert(header, value);
+    }
+}

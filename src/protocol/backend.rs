@@ -3,6 +3,7 @@
 
 use std::{fmt, str::FromStr};
 
+use super::service::HTTP_BACKEND;
 use crate::text::choose;
 
 /// A kind of engine.
@@ -70,6 +71,16 @@ impl Backend {
     }
 }
 
+/// Tells whether the value of a `backend` setting names an HTTP service, which is no engine.
+pub fn is_http(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case(HTTP_BACKEND)
+}
+
+/// Parses the backend of one worker. `http` gives `None`, since the endpoint decides that.
+pub fn parse_worker_backend(text: &str) -> Result<Option<Backend>, String> {
+    (!is_http(text)).then(|| text.parse()).transpose()
+}
+
 impl<'de> serde::Deserialize<'de> for Backend {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let name = String::deserialize(deserializer)?;
@@ -81,6 +92,13 @@ impl FromStr for Backend {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if is_http(text) {
+            return Err(
+                "an HTTP service needs a config file, whose endpoint has backend = \"http\" and \
+                 `routes`; leave the backend out here"
+                    .into(),
+            );
+        }
         choose("backend", text, &Self::ALL, Self::name)
     }
 }

@@ -20,7 +20,10 @@ use super::{
     error_class::ErrorClass,
     ids::{TicketId, WorkerId},
     jwks::KeySet,
+    models::{ModelList, RouteAndModel},
+    names::ModelNames,
     secret::Secret,
+    service::Service,
     worker_state::{Condition, EngineInfo},
 };
 
@@ -162,7 +165,7 @@ pub struct SidecarConfig {
 }
 
 /// The settings of an endpoint that its workers enforce.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EndpointLimits {
     /// How long a ticket is valid after it was issued. The gateway rounds it down to whole seconds,
     /// and allows at least two.
@@ -192,6 +195,12 @@ pub struct EndpointLimits {
     /// for no such comments.
     #[serde(default)]
     pub keep_alive: Option<Duration>,
+    /// The endpoint's further names.
+    #[serde(default)]
+    pub names: Arc<ModelNames>,
+    /// Set if the workers stand in front of an HTTP service, and not an inference engine.
+    #[serde(default)]
+    pub service: Option<Arc<Service>>,
 }
 
 /// Reads a backend's name. A name from a later release becomes `None`, so the sidecar detects the
@@ -201,6 +210,13 @@ fn backend_if_known<'de, D: serde::Deserializer<'de>>(
 ) -> Result<Option<Backend>, D::Error> {
     let name = Option::<String>::deserialize(deserializer)?;
     Ok(name.and_then(|name| name.parse().ok()))
+}
+
+impl EndpointLimits {
+    /// Tells whether a worker under the `other` limits stands in front of the same kind of server.
+    pub fn has_backend_of(&self, other: &Self) -> bool {
+        self.backend == other.backend && self.service.is_some() == other.service.is_some()
+    }
 }
 
 impl Default for EndpointLimits {
@@ -216,6 +232,8 @@ impl Default for EndpointLimits {
             automatic_usage: true,
             // Load balancers commonly close a connection after 60 s of silence.
             keep_alive: Some(Duration::from_secs(45)),
+            names: Arc::default(),
+            service: None,
         }
     }
 }
@@ -241,6 +259,10 @@ pub struct Report {
     pub condition: Condition,
     /// What the worker knows about its engine, once the engine has answered.
     pub engine: Option<EngineInfo>,
+    /// The engine's models. The list may be long, so it is left out while the gateway's
+    /// [`ReportResponse::models_digest`] shows that it has this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub models: Option<ModelList>,
     /// The most requests that the worker will queue while all its slots are taken.
     pub max_waiting: u32,
     /// The number of requests that the engine has but that did not come through this worker. The
@@ -285,6 +307,7 @@ impl Report {
             number,
             condition: Condition::READY,
             engine,
+            models: None,
             max_waiting,
             foreign: 0,
             is_fully_lent: false,
@@ -367,6 +390,12 @@ pub struct FinishedRequest {
     /// The id under which the engine may have stored the request's response.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub response_id: Option<Box<str>>,
+    /// What the request asked for, if that was one of the proxy's routes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked: Option<RouteAndModel>,
+    /// Whether the request was rejected because the engine lacks that route or model.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_unsupported: bool,
 }
 
 /// How a request ended.
@@ -485,6 +514,24 @@ pub struct Measurement {
     pub decode_only_us: u64,
 }
 
+impl Measurement {
+    /// Restates a request that is measured in units as one that made a token for each unit, and
+    /// did nothing else. Speed and capacity are then learned in units, by the same code.
+    pub fn with_units_as_output(self) -> Self {
+        if self.units == 0 {
+            return self;
+        }
+        Self {
+            prompt_tokens: 0,
+            cached_tokens: None,
+            output_tokens: self.units,
+            // Units differ too much among themselves to show that a worker has become slow.
+            overlapped_unusual: true,
+            ..self
+        }
+    }
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -523,6 +570,10 @@ pub struct ReportResponse {
     #[serde(default)]
     #[serde(rename = "pace_ms")]
     pub min_report_gap_ms: u64,
+    /// The digest of the list of models that the gateway has for this worker. It is `None` from a
+    /// gateway that is too old to route by model.
+    #[serde(default)]
+    pub models_digest: Option<u64>,
     /// The current settings, if the report named another version of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "briefing")]

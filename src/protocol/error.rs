@@ -30,6 +30,10 @@ pub enum Cause {
     ForeignOrigin,
     /// No endpoint has the name that was asked for.
     EndpointNotFound,
+    /// The request names a model that its ticket does not open.
+    ModelNotAllowed,
+    /// The endpoint offers the name, but its workers do not have that model.
+    ModelNotFound,
     /// The server has no such path.
     RouteNotFound,
     /// The path is known, but the thing that it names does not exist.
@@ -82,6 +86,8 @@ impl Cause {
             Self::AddressNotAllowed => (StatusCode::FORBIDDEN, "address_not_allowed"),
             Self::ForeignOrigin => (StatusCode::FORBIDDEN, "foreign_origin"),
             Self::EndpointNotFound => (StatusCode::NOT_FOUND, "endpoint_not_found"),
+            Self::ModelNotAllowed => (StatusCode::FORBIDDEN, "model_not_allowed"),
+            Self::ModelNotFound => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::RouteNotFound => (StatusCode::NOT_FOUND, "route_not_found"),
             Self::NotFound => (StatusCode::NOT_FOUND, "not_found"),
             Self::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
@@ -154,6 +160,13 @@ impl ApiError {
     /// Says whether the error came before any of the request had been sent to its worker.
     pub fn before_sending(self, is_unsent: bool) -> Self {
         Self { is_unsent, ..self }
+    }
+
+    /// Tells whether the request is sure to have had no effect: it was not sent, or usher itself had
+    /// no room for it.
+    pub fn is_before_start(&self) -> bool {
+        let is_engines_error = matches!(self.cause, Cause::EngineRefused(_));
+        self.is_unsent || (self.cause.class() == ErrorClass::Refusal && !is_engines_error)
     }
 
     /// Tells the client to try again after `pause`.

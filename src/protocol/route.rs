@@ -19,8 +19,16 @@ pub struct RouteRequest {
     pub endpoint: String,
     /// The API key's secret, if the client sent it in the body.
     pub api_key: Option<String>,
-    /// The output tokens that the request is expected to make, rounded up, or [`DEFAULT_COST`].
-    pub cost: u32,
+    /// The model that the ticket is to open, if the client has named one.
+    pub model: Option<String>,
+    /// The request's expected work, rounded up: its output tokens, or its units if it generates no
+    /// text.
+    pub cost: Option<u32>,
+    /// The length of the prompt, if the client has stated it, so that the ticket leads to a worker
+    /// that can hold it.
+    pub prompt_tokens: Option<u32>,
+    /// The only worker that the ticket may lead to, for a follow-up call to an HTTP service.
+    pub worker: Option<String>,
     /// A name that the client gives to all requests whose prompts start alike, so that they can go
     /// to a worker that has that start cached.
     pub prefix: Option<String>,
@@ -48,9 +56,9 @@ impl RouteRequest {
             ));
         };
         let cost = match body.get::<f64>("cost", "a number of tokens")? {
-            None => DEFAULT_COST,
+            None => None,
             // The ticket repeats the cost, and a whole number survives any JSON library unchanged.
-            Some(cost) if (0.0..=MAX_COST).contains(&cost) => cost.ceil() as u32,
+            Some(cost) if (0.0..=MAX_COST).contains(&cost) => Some(cost.ceil() as u32),
             Some(_) => {
                 return Err(invalid(
                     "`cost` must be between 0 and the limit of 1000000000",
@@ -73,6 +81,10 @@ impl RouteRequest {
         Ok(Self {
             endpoint,
             api_key: body.get("api_key", "a string")?,
+            // Released clients may have these fields with any value, which was ignored.
+            model: body.peek("model"),
+            prompt_tokens: body.peek("prompt_tokens"),
+            worker: body.peek("worker"),
             cost,
             prefix,
             queue_options,

@@ -9,6 +9,7 @@ pub use super::worker_state::{Condition, EngineInfo, WorkerState};
 use super::{
     base_url::BaseUrl,
     ids::{LaunchId, WorkerId},
+    models::{ModelInfo, ModelList},
     policy::Policy,
     scaling::ScalingStatus,
     schema::Count,
@@ -137,6 +138,10 @@ pub struct EndpointStatus {
     #[serde(default)]
     #[schema(required)]
     pub split: BTreeMap<String, f64>,
+    /// Where requests go that the pool cannot start in time or has failed, in order of preference.
+    #[serde(default)]
+    #[schema(required)]
+    pub fallbacks: Vec<FallbackStatus>,
     /// The workers in the pool, ordered by id.
     pub workers: Vec<WorkerStatus>,
     /// The scaler's status, or `null` if the endpoint starts no workers. A follower shows what the
@@ -144,6 +149,28 @@ pub struct EndpointStatus {
     #[serde(default)]
     #[schema(required)]
     pub scaling: Option<ScalingStatus>,
+}
+
+/// The status of one of an endpoint's fallbacks.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = Fallback)]
+pub struct FallbackStatus {
+    /// The fallback's name, which replies have as `X-Usher-Fallback`.
+    pub name: Arc<str>,
+    /// Whether it is a hosted API. If not, it is another endpoint.
+    pub hosted: bool,
+    /// The number of requests that this gateway has sent there since it started.
+    #[schema(value_type = Count)]
+    pub requests: u64,
+    /// The daily cap in dollars, or `null` if there is none.
+    #[schema(required)]
+    pub dollars_per_day: Option<f64>,
+    /// What all gateways have spent or reserved of that cap today, or `null` if there is none.
+    #[schema(required)]
+    pub dollars_today: Option<f64>,
+    /// What keeps a hosted API from serving at the moment, or `null` if nothing is known to.
+    #[schema(required)]
+    pub problem: Option<String>,
 }
 
 /// The status of one worker, as this gateway sees it.
@@ -157,7 +184,9 @@ pub struct EndpointStatus {
         "version": null, "warning": null
     },
     "price": 0.8, "in_flight": 3, "reserved": 1, "foreign": 0, "easing_in": false, "drained": false,
-    "open_cost": 412, "completed": 9120, "tokens_per_second": 78.1
+    "open_cost": 412, "completed": 9120, "tokens_per_second": 78.1, "seconds_per_unit": null,
+    "models": [{"name": "Qwen/Qwen3-8B", "base": null, "max_model_len": 32768, "loaded": true}],
+    "lacks": []
 })))]
 pub struct WorkerStatus {
     /// The worker's id.
@@ -182,6 +211,15 @@ pub struct WorkerStatus {
     /// A description of the worker's engine, or `null` until the engine has answered.
     #[schema(required)]
     pub engine: Option<EngineInfo>,
+    /// The models and adapters that the engine lists, ordered by name.
+    #[serde(default)]
+    #[schema(required, value_type = Vec<ModelInfo>)]
+    pub models: ModelList,
+    /// The routes and models that the worker keeps answering 404 for while other workers serve
+    /// them. Those requests go elsewhere.
+    #[serde(default)]
+    #[schema(required)]
+    pub lacks: Vec<String>,
     /// The worker's price, in dollars per hour.
     pub price: f64,
     /// The number of open requests, including unused tickets.
@@ -215,4 +253,9 @@ pub struct WorkerStatus {
     /// it has been measured.
     #[schema(required)]
     pub tokens_per_second: Option<f64>,
+    /// For a worker that generates no text, the measured seconds for each unit of a request that runs
+    /// alone. It is `null` for any other worker, and until it has been measured.
+    #[serde(default)]
+    #[schema(required)]
+    pub seconds_per_unit: Option<f64>,
 }

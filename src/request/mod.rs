@@ -4,7 +4,9 @@
 //! a worker, the ticket's claims and the worker's journal (its record of requests) all read that
 //! value, and the journal's reports carry it into the usage.
 
+pub mod body;
 pub mod conversation;
+pub mod form;
 pub mod prefix;
 
 use std::{borrow::Cow, sync::Arc};
@@ -29,15 +31,18 @@ pub struct RequestInfo {
     pub issuer: Arc<str>,
     /// The way by which the request came in.
     pub flow: Flow,
-    /// The HTTP method. It is POST, except on some of the routes that generate nothing.
+    /// The HTTP method. It is POST, except at an HTTP service and on some of the routes that generate
+    /// nothing.
     pub method: Method,
     /// The path that is called on the worker. It is empty for `/route/`, which does not learn it.
     pub route: Cow<'static, str>,
     /// The `model` field of the body, if there is one.
     pub model: Option<Box<str>>,
+    /// The model that the request's ticket was asked for, if any.
+    pub ticket_model: Option<TicketModel>,
     /// The output tokens that the request is expected to make: the `cost` that the client gave to
-    /// `/route/`, or a proxied body's limit on output, or else a default. An embedding counts as 1.
-    /// It is not enforced.
+    /// `/route/`, or a proxied body's limit on output, or else a default. An embedding counts as 1,
+    /// and any other request that generates no text as its units. It is not enforced.
     pub cost: u32,
     /// The number of sequences that the engine generates, each with `cost` tokens. It is 1 if the
     /// body has not been seen.
@@ -49,6 +54,15 @@ pub struct RequestInfo {
     pub body_bytes: usize,
     /// Hashes by which routing finds a worker that has the prompt cached. Empty in a sidecar.
     pub prefix: Prefix,
+}
+
+/// The model that a client has named in its call to `/route/`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TicketModel {
+    /// The model of a body that names none. It may be the endpoint's own name.
+    pub name: Arc<str>,
+    /// Whether the ticket opens no other model.
+    pub is_only: bool,
 }
 
 /// The two ways by which a request reaches a worker.
@@ -84,6 +98,7 @@ impl RequestInfo {
             method: Method::POST,
             route: Cow::Borrowed(""),
             model: None,
+            ticket_model: None,
             cost,
             sequences: 1,
             prompt_tokens: 0,

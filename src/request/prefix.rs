@@ -79,6 +79,19 @@ impl Prefix {
         Self(Some([BlockHash { hash, tokens }].into()))
     }
 
+    /// Makes the hashes depend on a model's name, since an engine keeps a cache for each model and
+    /// adapter. `None` stands for the endpoint's own model.
+    pub fn for_model(self, model: Option<&str>) -> Self {
+        let (Some(model), Some(blocks)) = (model, &self.0) else {
+            return self;
+        };
+        let rehash = |block: &BlockHash| BlockHash {
+            hash: xxh3_64_with_seed(model.as_bytes(), block.hash),
+            tokens: block.tokens,
+        };
+        Self(Some(blocks.iter().map(rehash).collect()))
+    }
+
     /// Returns the blocks, from the start of the prompt on.
     pub fn blocks(&self) -> &[BlockHash] {
         self.0.as_deref().unwrap_or_default()

@@ -8,6 +8,8 @@
 //! - [`pick`]: the choice of a worker. It uses the [`ledger`] of each worker's open work and the
 //!   [`prefix_cache`] to make a [`forecast`] for each candidate, which the [`policy`] turns into a
 //!   rank.
+//! - [`catalog`]: which workers have the model and the context length that a request [`needs`], and
+//!   which of them have shown that they [lack](lacks) its route. [`models`] tells the gateway.
 //! - [`ejection`]: keeping requests from a worker in which its circuit [`breaker`] has found a
 //!   fault.
 //! - [`ticket_use`]: keeping unused tickets from holding slots and buying workers.
@@ -22,6 +24,7 @@
 
 mod averages;
 mod breaker;
+mod catalog;
 mod comparisons;
 mod departure;
 mod ejection;
@@ -29,7 +32,10 @@ mod failures;
 mod forecast;
 mod health;
 mod key_counts;
+mod lacks;
 mod ledger;
+mod models;
+mod needs;
 mod overbook;
 mod pick;
 mod policy;
@@ -53,9 +59,12 @@ use foldhash::HashMap;
 
 use self::{
     averages::PoolAverages,
+    catalog::{Absence, Catalog},
     comparisons::Comparisons,
     forecast::Work,
     key_counts::{Change, CountsByKey},
+    lacks::Served,
+    needs::Abilities,
     policy::Rank,
     prefix_cache::PrefixCache,
     slot_request::Waiter,
@@ -64,6 +73,7 @@ use self::{
 };
 pub use self::{
     health::Health,
+    needs::Needs,
     slot_request::{Assignment, Refusal, SlotRequest},
     track_record::TrackRecord,
     worker::WorkerSpec,
@@ -108,6 +118,8 @@ pub struct WorkerFeedback {
     pub retired: bool,
     /// Whether an operator has drained the worker at this gateway.
     pub drained: bool,
+    /// The digest of the list of models that the pool has for the worker.
+    pub models_digest: u64,
 }
 
 /// An event about a sidecar that has stopped reporting.
@@ -130,6 +142,9 @@ pub struct Pool<W> {
     /// The workers that can take another request, into a slot or into their own queue. They are
     /// ranked for the pool's mean request, best first.
     ranking: BTreeMap<Rank, WorkerId>,
+    /// The same workers, by what they can serve.
+    catalog: Catalog,
+    served: Served,
     /// The time at which each recent reservation expires, in the order in which they were made.
     expiries: VecDeque<ReservationExpiry>,
     queue: FairQueue<Waiter<W>>,
@@ -173,6 +188,8 @@ impl<W> Pool<W> {
             averages: PoolAverages::new(settings.latency_target),
             workers: HashMap::default(),
             ranking: BTreeMap::new(),
+            catalog: Catalog::default(),
+            served: Served::default(),
             expiries: VecDeque::new(),
             queue: FairQueue::default(),
             prefix_cache: PrefixCache::default(),
@@ -206,18 +223,18 @@ impl<W> Pool<W> {
     pub fn add(&mut self, spec: WorkerSpec, now: Instant) {
         self.remove(&spec.id);
         self.pick_number += 1;
-        self.workers
-            .insert(spec.id.clone(), Worker::new(spec, self.pick_number, now));
+        let class = self.catalog.join(Abilities::default());
+        let worker = Worker::new(spec, class, self.pick_number, now);
+        self.workers.insert(worker.spec.id.clone(), worker);
     }
 
     /// Removes a worker, along with the record of its open requests and cached prompts.
     pub fn remove(&mut self, id: &WorkerId) {
+        self.set_rank(id, None);
         let Some(worker) = self.workers.remove(id) else {
             return;
         };
-        if let Some(rank) = worker.rank {
-            self.ranking.remove(&rank);
-        }
+        self.catalog.leave(worker.class, Absence::WorkerLeft);
         self.counts_by_key
             .merge(Change::Subtract, worker.ledger.counts_by_key());
         self.prefix_cache.forget(id);
@@ -261,9 +278,12 @@ impl<W> Pool<W> {
             }
             if RequestKind::of_issuer(&finished.issuer) == RequestKind::Client {
                 self.recent_keys.record(&finished.key, now);
+                worker.misses.record(id, finished, &mut self.served);
             }
         }
+        worker.misses.update_flags(id, &self.served, now);
         worker.update_penalties(&self.recent_keys, now);
+        self.reclassify(id);
         if let Some(fault) = &applied.fault {
             self.consider_ejecting(id, fault, now);
         }
@@ -337,6 +357,7 @@ impl<W> Pool<W> {
         }
         let silences = self.check_for_silence(now);
         self.readmit_if_none_is_ready(now);
+        self.catalog.tick(now);
         self.comparisons.tick(now);
         self.ticket_use.tick(&self.counts_by_key, now);
         if self.next_update_at.is_none_or(|due| now >= due) {
@@ -361,6 +382,7 @@ impl<W> Pool<W> {
             wants_trial,
             retired: worker.retired,
             drained: worker.drained,
+            models_digest: worker.models().digest(),
         })
     }
 
@@ -397,22 +419,6 @@ impl<W> Pool<W> {
     pub fn has_ready_worker(&self) -> bool {
         // Every ranked worker is ready, so the search is rarely needed.
         !self.ranking.is_empty() || self.workers.values().any(Worker::is_ready)
-    }
-
-    /// Returns a ready worker whose engine is `suitable`, and which is not `excluded`. It is the
-    /// one that is ranked best, if any has room.
-    pub fn best_ready_worker(
-        &self,
-        excluded: &[WorkerId],
-        suitable: impl Fn(&EngineInfo) -> bool,
-    ) -> Option<WorkerId> {
-        let ranked = self.ranking.values().filter_map(|id| self.workers.get(id));
-        let worker = ranked.chain(self.workers.values()).find(|worker| {
-            worker.is_ready()
-                && !excluded.contains(&worker.spec.id)
-                && worker.engine().is_some_and(|engine| suitable(engine))
-        })?;
-        Some(worker.spec.id.clone())
     }
 
     /// Tells whether a worker is in the pool, and is not being drained.
@@ -456,20 +462,41 @@ impl<W> Pool<W> {
             };
             if !worker.silent {
                 worker.silent = true;
-                if let Some(rank) = worker.rank.take() {
-                    self.ranking.remove(&rank);
-                }
                 silences.push(SidecarSilence::Began(worker.spec.id.clone()));
             } else if overdue >= REMOVE_SILENT_AFTER {
                 silences.push(SidecarSilence::LastedTooLong(worker.spec.id.clone()));
             }
         }
+        for silence in &silences {
+            if let SidecarSilence::Began(id) = silence {
+                self.set_rank(id, None);
+            }
+        }
         silences
+    }
+
+    /// Moves a worker to the class of its present abilities, where it has no rank yet.
+    fn reclassify(&mut self, id: &WorkerId) {
+        let Some(worker) = self.workers.get(id) else {
+            return;
+        };
+        let old_class = worker.class;
+        let known = self.catalog.class(old_class);
+        if known.is_some_and(|class| worker.has_abilities(&class.abilities)) {
+            return;
+        }
+        // The new class comes first, so that a model that stays is never absent.
+        let new_class = self.catalog.join(worker.abilities());
+        self.set_rank(id, None);
+        self.catalog.leave(old_class, Absence::Unloaded);
+        if let Some(worker) = self.workers.get_mut(id) {
+            worker.class = new_class;
+        }
     }
 
     /// Updates a worker's position in the ranking, which does not follow its changes by itself.
     fn rerank(&mut self, id: &WorkerId) {
-        let Some(worker) = self.workers.get_mut(id) else {
+        let Some(worker) = self.workers.get(id) else {
             return;
         };
         let new_rank = worker.has_room().then(|| {
@@ -478,9 +505,17 @@ impl<W> Pool<W> {
             let policy = self.settings.policy;
             policy.rank(&forecast, work, worker.last_pick_number, &self.averages)
         });
-        if new_rank == worker.rank {
-            return;
+        if new_rank != worker.rank {
+            self.set_rank(id, new_rank);
         }
+    }
+
+    /// Puts a worker at a position in the pool's ranking and its class's, or takes it out of both.
+    fn set_rank(&mut self, id: &WorkerId, new_rank: Option<Rank>) {
+        let Some(worker) = self.workers.get_mut(id) else {
+            return;
+        };
+        self.catalog.rerank(worker.class, id, worker.rank, new_rank);
         if let Some(old_rank) = worker.rank {
             self.ranking.remove(&old_rank);
         }

@@ -26,6 +26,7 @@ use super::{
     pick::{Evaluation, Shortlist},
     slot_request::{Refusal, SlotRequest},
     waiting::LOOKAHEAD,
+    worker::Worker,
 };
 use crate::{limits::QueueHandle, protocol::ids::WorkerId};
 
@@ -38,16 +39,16 @@ impl<W> Pool<W> {
         now: Instant,
     ) -> Result<(), Refusal> {
         let wait = full.wait(&self.averages);
-        if self.would_overtake_proxied(request) {
+        let Some(worker) = self.workers.get(&full.worker) else {
+            return Err(Refusal::NoWorkerReady);
+        };
+        if self.would_overtake_proxied(request, worker) {
             return Err(Refusal::OverFairShare(wait));
         }
         if wait > request.deadline.saturating_duration_since(now) {
             return Err(Refusal::WaitTooLong(wait));
         }
 
-        let Some(worker) = self.workers.get(&full.worker) else {
-            return Err(Refusal::NoWorkerReady);
-        };
         let counts = worker.ledger.counts_by_key();
         let keys_at_worker = counts.iter().map(|(key, _)| key);
         let competing_keys: HashSet<&str> = keys_at_worker.chain(self.queue.keys()).collect();
@@ -107,14 +108,20 @@ impl<W> Pool<W> {
     }
 
     /// Tells whether a proxied request that is older or another key's is ahead of this request, among
-    /// the first [`LOOKAHEAD`] in the queue. That request would starve if tickets kept filling the workers'
+    /// the first [`LOOKAHEAD`] in the queue, and could run on `worker`. That request would starve if tickets kept filling the workers'
     /// queues.
-    fn would_overtake_proxied(&self, request: &SlotRequest) -> bool {
+    fn would_overtake_proxied(&self, request: &SlotRequest, worker: &Worker) -> bool {
         self.waiting_requests(LOOKAHEAD)
             .take(LOOKAHEAD)
             .map(|(_, waiter)| &waiter.request)
             .take_while(|other| other.info.ticket != request.info.ticket)
             .filter(|other| other.info.is_proxied())
+            .filter(|other| {
+                self.catalog
+                    .able(&other.needs)
+                    .admit(worker.class)
+                    .is_some()
+            })
             .any(|other| other.arrived < request.arrived || other.info.key != request.info.key)
     }
 }

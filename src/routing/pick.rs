@@ -5,7 +5,8 @@
 //! workers ranked for a *typical* request, which is the mean of the recent ones. A pick scores only
 //! a shortlist for the *actual* request: the first four free workers, the first four full ones, and
 //! those that have its prompt cached. The time for a pick therefore hardly depends on the pool's
-//! size.
+//! size. Where some of those workers lack the request's model or context length, the shortlist is
+//! filled from the classes of workers that have them (see [`super::catalog`]).
 //!
 //! The pick and its reservation are one step under the pool's lock. Each request of a burst thus
 //! sees the load of those before it, and they do not all go to the same worker.
@@ -14,11 +15,18 @@
 //! it gives up to one request in 20 to an idle worker that has had no request for a minute, or none
 //! at all.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    ops::Bound,
+    time::{Duration, Instant},
+};
+
+use smallvec::SmallVec;
 
 use super::{
     Pool, ReservationExpiry,
     averages::PoolAverages,
+    catalog::Selection,
     forecast::{Forecast, NO_REQUESTS_AHEAD, Work},
     ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT, Reservation},
     policy::Rank,
@@ -38,6 +46,12 @@ use crate::{
 /// Number of free workers, and also of full workers, that a shortlist takes from the top of the
 /// ranking. It is also the number of candidates that an [`Assignment`] lists.
 const SHORTLIST_LEN: usize = 4;
+/// Most classes with a free worker that one pick looks at. If a model has more, the picks take turns
+/// at them, so the choice is the best of a sample.
+const MAX_SAMPLED_CLASSES: usize = 8;
+/// Seconds that an engine is assumed to take to load a model. A worker that would have to is passed
+/// over while one that has the model loaded would delay the request by less.
+const ASSUMED_LOAD_SECONDS: f64 = 10.0;
 /// Fewest picks between two explorations, which bounds what exploring costs.
 const PICKS_PER_EXPLORATION: u64 = 20;
 /// Time without a request after which a worker's speed counts as out of date.
@@ -50,6 +64,9 @@ const MIN_NAMED_PROMPT_TOKENS: u32 = 2048;
 /// Factor on the penalty for caching a named prefix on a second worker. By naming a prefix, a
 /// client says that more requests with it will come.
 const NAMED_DUPLICATE_WEIGHT: u32 = 4;
+
+/// The workers to score for one request.
+type Candidates<'a> = SmallVec<[&'a WorkerId; 16]>;
 
 /// The workers that were scored for one request.
 pub(super) struct Shortlist {
@@ -66,6 +83,8 @@ pub(super) struct Evaluation {
     pub forecast: Forecast,
     /// The work that the request would be on this worker.
     pub work: Work,
+    /// Whether the worker has the request's model in memory.
+    is_loaded: bool,
 }
 
 impl Shortlist {
@@ -93,7 +112,8 @@ impl<W> Pool<W> {
     pub fn set_named_prefix(&self, request: &mut SlotRequest, name: &str) {
         let prompt_tokens = (self.averages.prompt_tokens as u32).max(MIN_NAMED_PROMPT_TOKENS);
         request.info.prompt_tokens = prompt_tokens;
-        request.info.prefix = Prefix::named(&request.info.key, name, prompt_tokens / 4 * 3);
+        request.info.prefix = Prefix::named(&request.info.key, name, prompt_tokens / 4 * 3)
+            .for_model(request.needs.model.as_deref());
     }
 
     /// Scores the workers that may be best for a request, leaving out those that it cannot go
@@ -123,28 +143,100 @@ impl<W> Pool<W> {
         is_wanted: impl Fn(&WorkerId) -> bool,
     ) -> Shortlist {
         let matches = self.prefix_cache.find(&request.info.prefix);
-        let is_eligible = |id: &&WorkerId| self.is_eligible(id, request) && is_wanted(id);
-        let free = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id);
-        let full = self.ranking.range(Rank::FIRST_FULL..).map(|(_, id)| id);
-        let best_free = free.filter(is_eligible).take(SHORTLIST_LEN);
-        let best_full = full.filter(is_eligible).take(SHORTLIST_LEN);
-        let with_cached_prompt = matches.workers_with_extra_cached().filter(is_eligible);
+        let selection = self.catalog.select(&request.needs);
+        let is_eligible = |id: &WorkerId| self.is_eligible(id, request) && is_wanted(id);
+        let candidates = match &request.required_worker {
+            Some(required) => SmallVec::from_slice(&[required]),
+            None => {
+                let mut best = self.best_ranked(&selection, &is_eligible);
+                let with_cached_prompt = matches.workers_with_extra_cached();
+                best.extend(with_cached_prompt.filter(|id| is_eligible(id)));
+                best
+            }
+        };
 
         let mut evaluations: Vec<Evaluation> = Vec::with_capacity(2 * SHORTLIST_LEN);
-        let best = best_free.chain(best_full).chain(with_cached_prompt);
-        let required = request.required_worker.as_ref();
-        for id in best.take_while(|_| required.is_none()).chain(required) {
-            if let Some(worker) = self.workers.get(id)
-                && worker.rank.is_some()
+        for id in candidates {
+            let Some(worker) = self.workers.get(id).filter(|worker| worker.rank.is_some()) else {
+                continue;
+            };
+            let holding = selection.admit(worker.class);
+            if (holding.is_some() || request.required_worker.is_some())
                 && evaluations.iter().all(|listed| listed.worker != *id)
             {
-                evaluations.push(self.evaluate(worker, request, &matches, self.settings.policy));
+                evaluations.push(Evaluation {
+                    is_loaded: holding.is_none_or(|holding| holding.is_loaded),
+                    ..self.evaluate(worker, request, &matches, self.settings.policy)
+                });
             }
         }
+        self.prefer_loaded(&mut evaluations);
         evaluations.sort_unstable_by_key(|evaluation| evaluation.rank);
         Shortlist {
             evaluations,
             matches,
+        }
+    }
+
+    /// Lists the best free workers for a request, and the best full ones. Some may occur twice, or be
+    /// outside `selection`.
+    fn best_ranked<'a>(
+        &'a self,
+        selection: &Selection<'a>,
+        is_eligible: &impl Fn(&WorkerId) -> bool,
+    ) -> Candidates<'a> {
+        let top_of = |ranking: &'a BTreeMap<Rank, WorkerId>, ranks: (Bound<Rank>, Bound<Rank>)| {
+            let eligible = ranking.range(ranks).filter(|(_, id)| is_eligible(id));
+            eligible.take(SHORTLIST_LEN)
+        };
+        let free = (Bound::Unbounded, Bound::Excluded(Rank::FIRST_FULL));
+        let full = (Bound::Included(Rank::FIRST_FULL), Bound::Unbounded);
+        let overall = top_of(&self.ranking, free).chain(top_of(&self.ranking, full));
+        let mut best: Candidates = overall.map(|(_, id)| id).collect();
+        let is_ideal = |id: &&WorkerId| {
+            let holding = self
+                .workers
+                .get(*id)
+                .and_then(|worker| selection.admit(worker.class));
+            holding.is_some_and(|holding| holding.is_loaded)
+        };
+        if self.catalog.is_uniform() || best.iter().all(is_ideal) {
+            return best;
+        }
+
+        // Loaded models, and then the others, each for free workers and then for full ones.
+        let mut lists: [SmallVec<[_; 16]>; 4] = Default::default();
+        let mut sampled = 0;
+        for (class, holding) in selection.classes_from(self.pick_number) {
+            let first_list = if holding.is_loaded { 0 } else { 2 };
+            let free_before = lists[first_list].len();
+            lists[first_list].extend(top_of(&class.ranking, free));
+            sampled += usize::from(lists[first_list].len() > free_before);
+            lists[first_list + 1].extend(top_of(&class.ranking, full));
+            if sampled == MAX_SAMPLED_CLASSES {
+                break;
+            }
+        }
+        for mut list in lists {
+            list.sort_unstable_by_key(|(rank, _)| **rank);
+            best.extend(list.into_iter().take(SHORTLIST_LEN).map(|(_, id)| id));
+        }
+        best
+    }
+
+    /// Drops the workers that would have to load the request's model, if one that has it loaded is
+    /// free and not too busy.
+    fn prefer_loaded(&self, evaluations: &mut Vec<Evaluation>) {
+        let is_quicker_than_load = |evaluation: &Evaluation| {
+            let forecast = &evaluation.forecast;
+            evaluation.is_loaded
+                && forecast.has_free_slot()
+                && forecast.delay_from_others(evaluation.work, &self.averages)
+                    < ASSUMED_LOAD_SECONDS
+        };
+        let has_unloaded = evaluations.iter().any(|evaluation| !evaluation.is_loaded);
+        if has_unloaded && evaluations.iter().any(is_quicker_than_load) {
+            evaluations.retain(|evaluation| evaluation.is_loaded);
         }
     }
 
@@ -243,15 +335,17 @@ impl<W> Pool<W> {
 
     /// Returns the evaluation of the worker to explore, if an exploration is due and the worker is
     /// still idle, and clears `worker_to_explore`. A retry does not explore, and nor does a request
-    /// with much more of its prompt cached elsewhere. Those leave the worker marked for a later
+    /// whose model is not loaded there, or with much more of its prompt cached elsewhere. Those leave the worker marked for a later
     /// request.
     fn take_exploration(&mut self, request: &SlotRequest, matches: &Matches) -> Option<Evaluation> {
         let is_due = self.pick_number >= self.last_exploration + PICKS_PER_EXPLORATION;
         if !is_due || !request.tried.is_empty() || request.required_worker.is_some() {
             return None;
         }
-        let cached_there = matches.cached_on(self.worker_to_explore.as_ref()?);
-        if matches.most_cached() >= cached_there + MAX_CACHED_TOKENS_LOST {
+        let worker = self.workers.get(self.worker_to_explore.as_ref()?)?;
+        let holding = self.catalog.select(&request.needs).admit(worker.class)?;
+        let cached_there = matches.cached_on(&worker.spec.id);
+        if !holding.is_loaded || matches.most_cached() >= cached_there + MAX_CACHED_TOKENS_LOST {
             return None;
         }
         let id = self.worker_to_explore.take()?;
@@ -297,6 +391,7 @@ impl<W> Pool<W> {
             rank: policy.rank(&forecast, work, worker.last_pick_number, &self.averages),
             forecast,
             work,
+            is_loaded: true,
         }
     }
 

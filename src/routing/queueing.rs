@@ -8,11 +8,17 @@
 //!
 //! A request in the queue belongs to no worker (late binding), so it can take whichever slot frees.
 
-use std::time::{Duration, Instant};
+use std::{
+    hash::BuildHasher,
+    time::{Duration, Instant},
+};
+
+use foldhash::fast::FixedState;
 
 use super::{
     Pool,
     ledger::{MAX_COUNTED_OUTPUT, MAX_COUNTED_PROMPT},
+    needs::Needs,
     policy::PassedSlot,
     slot_request::{Assignment, Refusal, SlotRequest, Waiter},
 };
@@ -48,7 +54,7 @@ impl<W> Pool<W> {
         self.reserve_best(request, shortlist, now)
     }
 
-    /// Refuses a first attempt that would be the last in its key's queue, if that queue has proved
+    /// Refuses a first attempt that would be the last in its lane, if that lane has proved
     /// too slow for `max_wait`.
     pub fn reject_early(&self, request: &SlotRequest, max_wait: Duration) -> Result<(), Refusal> {
         // A retry has already waited once, so it is always let in.
@@ -56,9 +62,10 @@ impl<W> Pool<W> {
             return Ok(());
         }
         let key = &request.info.key;
-        let wait = self
-            .queue
-            .excessive_wait(key, request.priority, request.deadline, max_wait);
+        let lane = lane_number(&self.catalog.lane_of(&request.needs));
+        let wait =
+            self.queue
+                .excessive_wait(key, request.priority, lane, request.deadline, max_wait);
         match wait {
             Some(wait) => Err(Refusal::WaitTooLong(wait)),
             None => Ok(()),
@@ -80,7 +87,9 @@ impl<W> Pool<W> {
                 .min(plausible_output)
                 .saturating_mul(info.sequences)
         };
+        let lane = self.catalog.lane_of(&request.needs);
         let params = QueueParams {
+            lane: lane_number(&lane),
             key: info.key.clone(),
             priority: request.priority,
             deadline: request.deadline,
@@ -90,7 +99,14 @@ impl<W> Pool<W> {
                 .saturating_add(output_tokens),
             bytes: info.body_bytes,
         };
-        let handle = self.queue.push(params, Waiter { request, waker });
+        let handle = self.queue.push(
+            params,
+            Waiter {
+                request,
+                lane,
+                waker,
+            },
+        );
 
         let mut shed = Vec::new();
         while let Some(by) = self.exceeded_queue_limit()
@@ -119,7 +135,7 @@ impl<W> Pool<W> {
         } else {
             self.request_for_free_slot(now)?
         };
-        let Waiter { request, waker } = self.queue.serve(&handle)?;
+        let Waiter { request, waker, .. } = self.queue.serve(&handle)?;
         let assignment = self.reserve_best(&request, shortlist, now)?;
         Some((waker, assignment))
     }
@@ -137,7 +153,7 @@ impl<W> Pool<W> {
         let request = self.queue.get(handle)?.request.clone();
         let shortlist = self.shortlist(&request);
         let verdict = match shortlist.best() {
-            None if self.has_ready_worker_except(&request.tried) => Err(Refusal::WorkersFull),
+            None if self.has_ready_worker_for(&request) => Err(Refusal::WorkersFull),
             None => Err(Refusal::NoWorkerReady),
             Some(_) if self.is_at_ticket_limit(&request, now) => {
                 Err(Refusal::TooManyUnusedTickets(self.settings.ticket_hold))
@@ -173,6 +189,19 @@ impl<W> Pool<W> {
             .iter(max_per_key, |key| self.counts_by_key.get(key).sequences)
     }
 
+    /// Does the same as [`Self::waiting_requests`] for the lanes in which a worker has a free slot. So
+    /// requests that wait for one model never hold up those for another.
+    pub(super) fn waiting_requests_with_free_slot(
+        &self,
+        max_per_key: usize,
+    ) -> impl Iterator<Item = (QueueHandle, &Waiter<W>)> {
+        self.queue.iter_open(
+            max_per_key,
+            |key| self.counts_by_key.get(key).sequences,
+            |waiter| self.catalog.select(&waiter.lane).has_free_slot(),
+        )
+    }
+
     /// Returns which of its limits the queue is over, if any: that on requests or that on bytes.
     fn exceeded_queue_limit(&self) -> Option<ShedBy> {
         if self.queue.len() > self.settings.max_waiting {
@@ -183,4 +212,8 @@ impl<W> Pool<W> {
             None
         }
     }
+}
+
+fn lane_number(lane: &Needs) -> u64 {
+    FixedState::default().hash_one(lane)
 }

@@ -56,8 +56,8 @@ impl<W> Pool<W> {
             if !comparison.spec.is_side_by_side || !(is_drawn || wants_all(comparison, request)) {
                 return None;
             }
-            let new = self.best_free_worker(comparison, Side::New, shortlist)?;
-            let old = self.best_free_worker(comparison, Side::Old, shortlist)?;
+            let new = self.best_free_worker(comparison, Side::New, request, shortlist)?;
+            let old = self.best_free_worker(comparison, Side::Old, request, shortlist)?;
             Some((index, if side == Side::New { new } else { old }))
         })?;
 
@@ -74,11 +74,12 @@ impl<W> Pool<W> {
         Some(assignment)
     }
 
-    /// Returns the best worker of one side that has a free slot.
+    /// Returns the best worker of one side that has a free slot for a request.
     fn best_free_worker<'a>(
         &'a self,
         comparison: &RunningComparison,
         side: Side,
+        request: &SlotRequest,
         shortlist: &'a Shortlist,
     ) -> Option<&'a WorkerId> {
         let evaluations = shortlist.evaluations.iter();
@@ -86,10 +87,12 @@ impl<W> Pool<W> {
             .filter(|evaluation| evaluation.rank.tier != Tier::Full)
             .map(|evaluation| &evaluation.worker);
         let ranked = self.ranking.range(..Rank::FIRST_FULL).map(|(_, id)| id);
+        let selection = self.catalog.select(&request.needs);
         listed.chain(ranked).find(|id| {
             let launch = self
                 .workers
                 .get(*id)
+                .filter(|worker| selection.admit(worker.class).is_some())
                 .and_then(|worker| worker.spec.launch.as_ref());
             launch.is_some_and(|launch| comparison.side_of(launch) == Some(side))
         })

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::worker::WorkerSpec;
+use super::{needs::Needs, worker::WorkerSpec};
 use crate::{
     protocol::{decision::Candidate, ids::WorkerId, status::EngineInfo},
     request::RequestInfo,
@@ -15,6 +15,8 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct SlotRequest {
     pub info: RequestInfo,
+    /// The model, the route and the context length that the worker has to have.
+    pub needs: Needs,
     /// The request's priority in the queue. Higher goes first.
     pub priority: i8,
     /// When the request reached the gateway.
@@ -23,8 +25,8 @@ pub struct SlotRequest {
     pub deadline: Instant,
     /// The workers on which earlier attempts failed. The request does not go to them again.
     pub tried: Vec<WorkerId>,
-    /// The only worker that can serve the request, because it has a stored response that the
-    /// request continues.
+    /// The only worker that can serve the request, because it has a stored response or a job that the
+    /// request is about.
     pub required_worker: Option<WorkerId>,
     /// An engine that the worker's has to be like, because the request continues its stream.
     pub required_engine: Option<Arc<EngineInfo>>,
@@ -35,6 +37,7 @@ impl SlotRequest {
     pub fn new(info: RequestInfo, arrived: Instant, max_wait: Duration) -> Self {
         Self {
             info,
+            needs: Needs::default(),
             priority: 0,
             arrived,
             deadline: arrived + max_wait,
@@ -63,7 +66,7 @@ pub struct Assignment {
 /// The reason why a request gets no worker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {
-    /// No worker is ready, apart from any on which the request has already failed.
+    /// No worker that could serve the request is ready, apart from any on which the request has already failed.
     NoWorkerReady,
     /// The request was dropped from the gateway's queue, which was over its limit of requests or
     /// bytes.
@@ -83,5 +86,7 @@ pub enum Refusal {
 #[derive(Debug)]
 pub(super) struct Waiter<W> {
     pub request: SlotRequest,
+    /// The needs of the request's lane, which are no stricter than those of any request in it.
+    pub lane: Needs,
     pub waker: W,
 }

@@ -68,7 +68,15 @@ impl TrackRecord {
         now: Instant,
     ) -> Option<Fault> {
         let kind = RequestKind::of_issuer(&finished.issuer);
-        let measurement = &finished.measurement;
+        // A worker that also generates text has its speed in tokens, which units would distort.
+        let measurement = &if self.speed.is_in_tokens() {
+            Measurement {
+                units: 0,
+                ..finished.measurement
+            }
+        } else {
+            finished.measurement.with_units_as_output()
+        };
         let is_completed = finished.outcome == Outcome::Completed;
         // A ticket that was spent on counting tokens took no slot, and shows nothing of the engine.
         if is_completed && *measurement == Measurement::default() {

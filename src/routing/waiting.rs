@@ -60,7 +60,7 @@ impl<W> Pool<W> {
         // The first of the other requests that would rather wait.
         let mut first_unwilling = None;
         let considered = self
-            .waiting_requests(MAX_SCANNED_PER_KEY)
+            .waiting_requests_with_free_slot(MAX_SCANNED_PER_KEY)
             .filter(|(_, waiter)| !self.is_blocked_by_required_worker(&waiter.request))
             .filter(|(_, waiter)| !self.is_at_ticket_limit(&waiter.request, now))
             .take(LOOKAHEAD);

@@ -10,15 +10,16 @@ use std::{
 };
 
 use super::{
-    averages::PoolAverages, breaker::Fault, departure::Departure, forecast::Forecast,
-    health::Health, key_counts::CountsByKey, ledger::Ledger, policy::Rank,
-    prefix_cache::PrefixCache, track_record::TrackRecord,
+    averages::PoolAverages, breaker::Fault, catalog::ClassId, departure::Departure,
+    forecast::Forecast, health::Health, key_counts::CountsByKey, lacks::Misses, ledger::Ledger,
+    needs::Abilities, policy::Rank, prefix_cache::PrefixCache, track_record::TrackRecord,
 };
 use crate::{
     protocol::{
         base_url::BaseUrl,
         control::{FinishedRequest, GatewayView, MAX_OPEN_REQUESTS, Report},
         ids::{LaunchId, WorkerId},
+        models::{ModelList, RouteAndModel},
         status::{Condition, EngineInfo, WorkerState, WorkerStatus},
     },
     scaling::WorkerSnapshot,
@@ -61,6 +62,9 @@ pub(super) struct Worker {
     /// The gateway's account of the worker's open requests.
     pub ledger: Ledger,
     pub record: TrackRecord,
+    /// The class of the workers that can serve the same requests.
+    pub class: ClassId,
+    pub misses: Misses,
     /// Whether an operator has drained the worker at this gateway.
     pub drained: bool,
     /// Whether this gateway's scaler is draining the worker.
@@ -101,6 +105,7 @@ struct Reported {
     /// The worker's own view of its state.
     condition: Condition,
     engine: Option<Arc<EngineInfo>>,
+    models: ModelList,
     /// Number of requests that the worker will queue beyond its slots.
     max_waiting: u32,
     /// Number of requests in the engine that did not come through this worker.
@@ -116,6 +121,9 @@ impl Reported {
         let reason = excerpt(&report.condition.reason, MAX_REASON_LEN);
         self.condition = Condition::new(report.condition.state, reason);
         self.max_waiting = report.max_waiting;
+        if let Some(models) = &report.models {
+            self.models = models.clone();
+        }
         self.foreign_requests = report.foreign.min(MAX_OPEN_REQUESTS);
         self.is_fully_lent = report.is_fully_lent;
         self.other_gateways = report.other_gateways;
@@ -149,7 +157,7 @@ pub(super) struct AppliedReport<'r> {
 }
 
 impl Worker {
-    pub fn new(spec: WorkerSpec, pick_number: u64, now: Instant) -> Self {
+    pub fn new(spec: WorkerSpec, class: ClassId, pick_number: u64, now: Instant) -> Self {
         let mut reachability =
             Health::starting(format!("the gateway has not reached {} yet", spec.url));
         // With no sidecar to reach, the reports tell whether the engine answers.
@@ -160,6 +168,8 @@ impl Worker {
             spec,
             ledger: Ledger::default(),
             record: TrackRecord::default(),
+            class,
+            misses: Misses::default(),
             drained: false,
             retired: false,
             departure: None,
@@ -173,6 +183,7 @@ impl Worker {
             reported: Reported {
                 condition: Condition::new(WorkerState::Starting, "it has not reported yet"),
                 engine: None,
+                models: ModelList::default(),
                 max_waiting: 0,
                 foreign_requests: 0,
                 is_fully_lent: false,
@@ -217,6 +228,7 @@ impl Worker {
         if self.reported.condition.is_ready() && !report.condition.is_ready() {
             // Most likely the engine is restarting, and will come back with an empty cache.
             prefix_cache.forget(&self.spec.id);
+            self.misses = Misses::default();
         }
         self.reported.update(report);
         AppliedReport {
@@ -308,6 +320,36 @@ impl Worker {
         self.reported.engine.as_ref()
     }
 
+    pub fn models(&self) -> &ModelList {
+        &self.reported.models
+    }
+
+    /// Describes what the worker can serve.
+    pub fn abilities(&self) -> Abilities {
+        Abilities {
+            models: self.reported.models.clone(),
+            usual_model: self.engine().and_then(|engine| engine.model.clone()),
+            context_length: self.engine().and_then(|engine| engine.max_model_len),
+            lacks: self.misses.flagged().cloned().collect(),
+            serves_nothing: self.serves_nothing(),
+        }
+    }
+
+    /// Tells whether [`Self::abilities`] would return these. It runs at each report, so it copies
+    /// nothing.
+    pub fn has_abilities(&self, abilities: &Abilities) -> bool {
+        let engine = self.engine();
+        abilities.models == self.reported.models
+            && abilities.usual_model.as_ref() == engine.and_then(|engine| engine.model.as_ref())
+            && abilities.context_length == engine.and_then(|engine| engine.max_model_len)
+            && abilities.lacks.iter().eq(self.misses.flagged())
+            && abilities.serves_nothing == self.serves_nothing()
+    }
+
+    fn serves_nothing(&self) -> bool {
+        self.record.completed == 0 && self.misses.flagged().next().is_some()
+    }
+
     pub fn is_ready_and_idle(&self) -> bool {
         self.is_ready() && self.ledger.load().requests == 0
     }
@@ -366,7 +408,8 @@ impl Worker {
     /// Describes the worker for the admin API and `usher status`.
     pub fn status(&self) -> WorkerStatus {
         let load = self.ledger.load();
-        let speed = self.record.speed.measured();
+        let step_time = self.record.speed.measured().map(|speed| speed.step_alone);
+        let is_in_units = self.record.speed.is_in_units();
         WorkerStatus {
             id: self.spec.id.clone(),
             name: match &self.spec.launch {
@@ -378,6 +421,8 @@ impl Worker {
             relayed: self.spec.relayed,
             condition: self.condition(),
             engine: self.reported.engine.as_deref().cloned(),
+            models: self.reported.models.clone(),
+            lacks: self.misses.flagged().map(describe_lack).collect(),
             price: self.spec.price,
             in_flight: load.requests,
             reserved: self.ledger.reservation_count(),
@@ -390,7 +435,8 @@ impl Worker {
             completed: self.record.completed,
             // The endpoint counts these, since it also sees the attempts that no report shows.
             errors: Default::default(),
-            tokens_per_second: speed.map(|speed| speed.step_alone.recip()),
+            tokens_per_second: step_time.filter(|_| !is_in_units).map(f64::recip),
+            seconds_per_unit: step_time.filter(|_| is_in_units),
         }
     }
 
@@ -416,4 +462,12 @@ impl Worker {
             speed: self.record.speed.measured(),
         }
     }
+}
+
+fn describe_lack(lack: &RouteAndModel) -> String {
+    let text = match &lack.model {
+        Some(model) => format!("{} for {model}", lack.route),
+        None => lack.route.to_string(),
+    };
+    excerpt(&text, MAX_MODEL_LEN)
 }

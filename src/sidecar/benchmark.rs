@@ -26,7 +26,9 @@ impl Sidecar {
             let mut links = self.links.subscribe();
             let _ = links.wait_for(Links::is_ready_at_any_gateway).await;
             sleep(START_DELAY).await;
-            if let Err(error) = self.run_benchmark(run, token).await {
+            if self.driver.limits().service.is_some() {
+                tracing::info!("no benchmark, since an HTTP service has no request to measure");
+            } else if let Err(error) = self.run_benchmark(run, token).await {
                 tracing::warn!("the benchmark failed: {error:#}");
             }
         }

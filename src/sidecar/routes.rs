@@ -9,16 +9,22 @@ use axum::{
     response::Response,
     routing::get,
 };
-use http::{Uri, request::Parts};
+use http::{HeaderValue, Uri, request::Parts};
 use serde_json::{Value, json};
 
 use super::Sidecar;
 use crate::{
     config::default_body_memory,
-    engine::{AuthorizedRequest, Responder, check_route, read_worker_body},
-    http::request::{Caller, bearer, refuse_compressed},
+    engine::{
+        AuthorizedRequest, Reply, Responder, check_route, read_worker_body, ticketed_body_type,
+    },
+    http::{
+        FALLBACK, NOT_STARTED,
+        request::{Caller, bearer},
+        set_name,
+    },
     protocol::{
-        control::Hello,
+        control::{EndpointLimits, Hello},
         error::{ApiError, Cause},
     },
     request::RequestKind,
@@ -41,47 +47,69 @@ async fn infer(
 ) -> Response {
     let (head, body) = request.into_parts();
     let responder = Responder::new(head.uri.path());
-    let request = match authorize(&sidecar, &head, body, &caller).await {
-        Ok(request) => request,
-        Err(error) => return responder.respond(Err(error)),
+    let (request, fallback) = match authorize(&sidecar, &head, body, &caller).await {
+        Ok(authorized) => authorized,
+        Err(error) => return respond(responder, Err(error)),
     };
     if request.info.kind() != RequestKind::Benchmark {
         sidecar.stop_benchmark.cancel();
     }
     let driver = sidecar.driver.clone();
     // The gateway sends the keep-alives of a proxied request, which it may still move elsewhere.
-    if request.info.is_proxied() || !request.expects_event_stream() {
-        return responder.respond(driver.forward(request, caller).await);
+    let mut response = if request.info.is_proxied() || !request.expects_event_stream() {
+        respond(responder, driver.forward(request, caller).await)
+    } else {
+        let responder = responder.with_keep_alive(driver.limits().keep_alive);
+        let answer = Box::pin(async move { driver.forward(request, caller).await });
+        responder.respond_when_due(answer, async {}).await
+    };
+    if let Some(name) = fallback {
+        set_name(response.headers_mut(), FALLBACK, &name);
     }
-    let responder = responder.with_keep_alive(driver.limits().keep_alive);
-    let answer = Box::pin(async move { driver.forward(request, caller).await });
-    responder.respond_when_due(answer, async {}).await
+    response
 }
 
+/// Responds, and says so if the request has had no effect, so that it is safe to send it elsewhere.
+fn respond(responder: Responder, answer: Result<Reply, ApiError>) -> Response {
+    let is_before_start = answer.as_ref().is_err_and(ApiError::is_before_start);
+    let mut response = responder.respond(answer);
+    if is_before_start {
+        let headers = response.headers_mut();
+        headers.insert(NOT_STARTED, HeaderValue::from_static("1"));
+    }
+    response
+}
+
+/// Returns the request, and the name of the fallback that its ticket was issued for, if any.
 async fn authorize(
     sidecar: &Sidecar,
     head: &Parts,
     body: Body,
     caller: &Caller,
-) -> Result<AuthorizedRequest, ApiError> {
+) -> Result<(AuthorizedRequest, Option<Arc<str>>), ApiError> {
     let path = head.uri.path();
-    check_route(&head.method, path)?;
-    refuse_compressed(&head.headers)?;
-    let max_body = sidecar.driver.limits().max_body;
+    let EndpointLimits {
+        max_body, service, ..
+    } = sidecar.driver.limits();
+    match &service {
+        Some(service) => service.check(&head.method, path)?,
+        None => check_route(&head.method, path)?,
+    }
+    let body_type = ticketed_body_type(service.as_deref(), head, path)?;
     // The gateway can change the largest body at any time.
     sidecar.body_memory.set_limit(default_body_memory(max_body));
     let unix_seconds = || sidecar.clock.unix_ms(Instant::now()) / 1000;
     let auth = &sidecar.auth;
     let in_header = auth.check_header(bearer(&head.headers), unix_seconds());
     let mut reader = caller.body_reader(in_header.principal());
-    let body = read_worker_body(&mut reader, path, body, max_body).await;
-    let (mut request, claims) = auth.authorize(path, in_header, body, unix_seconds())?;
+    let body = read_worker_body(&mut reader, path, &body_type, body, max_body).await;
+    let (mut request, claims) = auth.authorize(path, in_header, body_type, body, unix_seconds())?;
     request.keep_body(reader);
     request.info.method = head.method.clone();
-    if let (Some(claims), Ok(body)) = (claims, &mut request.body) {
+    if let (Some(claims), Ok(body)) = (&claims, &mut request.body) {
         claims.follow_split(body);
     }
-    Ok(request)
+    Ok((request, claims.and_then(|claims| claims.fallback)))
 }
 
 /// Answers with the worker's id and the nonce, which is the random text that ends the path. A

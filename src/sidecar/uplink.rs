@@ -199,6 +199,7 @@ impl<'a> Uplink<'a> {
 
         self.reporter
             .apply_response(response.acknowledged, response.wants_trial);
+        self.reporter.confirm_models(response.models_digest);
         self.reporter
             .throttle(Duration::from_millis(response.min_report_gap_ms));
         self.sidecar.auth.verifier.revoke(&response.revoked_tickets);
@@ -257,6 +258,7 @@ impl<'a> Uplink<'a> {
     async fn join_if_needed(&mut self) -> Result<(), CallError> {
         if self.joined.is_none() {
             self.joined = Some(self.join().await?);
+            self.reporter.resend_models();
         } else if self.sidecar.tls_key.is_some()
             && self.last_renewal_at.elapsed() >= CERTIFICATE_RENEWAL_INTERVAL
         {
@@ -321,7 +323,7 @@ impl<'a> Uplink<'a> {
     /// Takes over the endpoint's limits, the list of gateways and the signing keys from the
     /// gateway.
     fn apply_config(&self, config: SidecarConfig) {
-        self.sidecar.driver.set_limits(config.limits);
+        self.sidecar.driver.set_limits(config.limits.clone());
         self.sidecar
             .links
             .send_modify(|links| links.set_config(&self.gateway, config));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    protocol::{control::Outcome, ids::TicketId},
+    protocol::{control::Outcome, ids::TicketId, models::RouteAndModel},
     request::{RequestInfo, RequestKind},
 };
 
@@ -31,6 +31,12 @@ pub struct JournalEntry {
     pub is_unusual: bool,
     /// Whether the request came through a gateway's proxy, and not on a client's ticket.
     pub proxied: bool,
+    /// The size of a request that generates no text, in its route's unit. It is 0 for any other.
+    pub units: u32,
+    /// Whether the request is to an HTTP service, so that `units` is only its client's word.
+    pub is_for_service: bool,
+    /// The route and the model that the request asks for, if the route is one of the proxy's.
+    pub asked: Option<RouteAndModel>,
 }
 
 impl JournalEntry {
@@ -49,6 +55,9 @@ impl JournalEntry {
             sequences: 1,
             is_unusual: false,
             proxied: info.is_proxied(),
+            units: 0,
+            is_for_service: false,
+            asked: None,
         }
     }
 
@@ -75,6 +84,8 @@ pub struct RequestEnd {
     pub error: Option<Arc<str>>,
     /// The id under which the engine may have stored the response.
     pub response_id: Option<Box<str>>,
+    /// Whether the engine has rejected the request because it lacks its route or model.
+    pub is_unsupported: bool,
 }
 
 impl From<Outcome> for RequestEnd {
@@ -83,6 +94,7 @@ impl From<Outcome> for RequestEnd {
             outcome,
             error: None,
             response_id: None,
+            is_unsupported: false,
         }
     }
 }

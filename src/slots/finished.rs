@@ -44,6 +44,8 @@ impl FinishedLog {
             measurement,
             error: end.error,
             response_id: end.response_id,
+            asked: entry.asked,
+            is_unsupported: end.is_unsupported,
         });
     }
 

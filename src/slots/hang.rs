@@ -16,7 +16,7 @@
 //!
 //! A stream that offers tools is judged like an unstreamed request, because the engine may hold a
 //! tool call back until it is whole. A model that is loading explains silence too: see
-//! `loaded_models`.
+//! `loaded_models`. So does work that generates no text: see `unit_pace`.
 //!
 //! An *unusual* request, such as one with a grammar or an image's URL, can keep an idle engine silent
 //! for any time before its first token. So its silence ends only itself, unless a trial has been
@@ -245,7 +245,9 @@ impl<W> Journal<W> {
             if counter_idle_at.is_some_and(|at| at >= silence_began + timeout / 2) {
                 expected.decode = 0.0;
             }
-            let is_explained = engine_silence.as_secs_f64() < expected.prefill + expected.decode;
+            let unit_work = self.unit_work_allowance(stall_timeout, counter_idle_at.is_some());
+            let is_explained =
+                engine_silence.as_secs_f64() < expected.prefill + expected.decode + unit_work;
             let has_timed_out = stream_timeout.is_some() && is_explained;
             let is_trial_silent = self.running_requests().any(|(other, started_at)| {
                 other.entry.kind() == RequestKind::Trial && now >= started_at + timeout / 4
@@ -437,7 +439,9 @@ impl<W> Journal<W> {
 impl Allowance {
     /// Returns the seconds that a request's whole output may take. With no limit, that is infinite.
     fn decode_time(&self, request: &TrackedRequest) -> f64 {
-        if request.entry.has_output_limit {
+        if request.entry.units > 0 {
+            0.0
+        } else if request.entry.has_output_limit {
             f64::from(request.entry.total_output_tokens()) * self.per_output_token
         } else {
             f64::INFINITY

@@ -19,6 +19,7 @@ mod recent_keys;
 mod refusal_limit;
 mod share;
 mod timing;
+mod unit_pace;
 
 use std::{cell::OnceCell, time::Instant};
 
@@ -38,6 +39,7 @@ use self::{
     hang::TokenProgress,
     refusal_limit::RefusalLimit,
     timing::{Occupancy, Prefills, TrackedRequest},
+    unit_pace::UnitPace,
 };
 use crate::{
     limits::queue::{FairQueue, QueueParams},
@@ -77,6 +79,7 @@ pub struct Journal<W> {
     occupancy: Occupancy,
     prefills: Prefills,
     speed: SpeedLearner,
+    unit_pace: UnitPace,
     progress: TokenProgress,
     finished: FinishedLog,
     /// The keys of clients' latest requests.
@@ -96,6 +99,7 @@ impl<W> Journal<W> {
             occupancy: Occupancy::new(now),
             prefills: Prefills::default(),
             speed: SpeedLearner::default(),
+            unit_pace: UnitPace::default(),
             progress: TokenProgress::new(now),
             finished: FinishedLog::default(),
             recent_keys: RecentKeys::default(),
@@ -114,6 +118,7 @@ impl<W> Journal<W> {
     pub fn forget_engine(&mut self) {
         self.refusal_limit = RefusalLimit::default();
         self.speed = SpeedLearner::default();
+        self.unit_pace = UnitPace::default();
         self.progress.forget_prefill_rate();
     }
 
@@ -153,6 +158,7 @@ impl<W> Journal<W> {
         let params = QueueParams {
             key: entry.key.clone(),
             priority: 0,
+            lane: 0,
             deadline: now,
             tokens: entry
                 .prompt_tokens
@@ -167,9 +173,9 @@ impl<W> Journal<W> {
 
     /// Records a request that has ended without a slot, so that the gateway stops counting it in
     /// the worker's load.
-    pub fn record_unadmitted(&mut self, entry: JournalEntry, outcome: Outcome) {
+    pub fn record_unadmitted(&mut self, entry: JournalEntry, end: impl Into<RequestEnd>) {
         self.finished
-            .push(entry, outcome.into(), Measurement::default());
+            .push(entry, end.into(), Measurement::default());
     }
 
     /// Gives a free slot to the next waiting request, and returns that request's waker. After
@@ -238,6 +244,11 @@ impl<W> Journal<W> {
             self.update_liveness(end.outcome, &measurement, started_at, now);
             if end.outcome == Outcome::Cancelled {
                 self.waiting.record_cancelled(&request.entry.key);
+            }
+            if request.entry.units > 0 {
+                self.unit_pace
+                    .finish(&request.entry, end.outcome, &mut measurement);
+            } else if end.outcome == Outcome::Cancelled {
                 self.estimate_unseen_output(&request.entry, &mut measurement, started_at, now);
             } else if end.outcome == Outcome::Completed {
                 let cached_tokens = measurement.cached_tokens.unwrap_or(0);

@@ -20,6 +20,9 @@ fn streamed(id: u128) -> JournalEntry {
         may_hold_output: false,
         sequences: 1,
         is_unusual: false,
+        units: 0,
+        is_for_service: false,
+        asked: None,
         proxied: false,
     }
 }

@@ -228,6 +228,7 @@ impl TrackedRequest {
             output_tokens: counts.output_tokens,
             prompt_estimated: counts.prompt_estimated,
             output_estimated: counts.output_estimated,
+            units: counts.units,
             client_wait_us: counts.client_wait_us,
             waited_us: micros_between(self.arrived_at, self.started_at().unwrap_or(now)),
             decode_only_tokens: decode_only_tokens as u32,

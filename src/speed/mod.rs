@@ -18,6 +18,9 @@
 //! A client has a say in how long its own request takes. So clients' samples are first checked
 //! against those of other keys (see [`cross_check`]), and a reply that was read slowly gives none.
 //!
+//! A worker that generates no text is measured in the units of its work, such as images, each of
+//! which counts as a step. A worker that does both is measured by its text alone.
+//!
 //! The constants are tuning values. Most of them trade a steady estimate against a quick reaction.
 
 mod cross_check;
@@ -122,6 +125,8 @@ pub struct SpeedLearner {
     last_sample_at: Option<Instant>,
     /// The speed that fits the samples, or `None` before the first sample.
     fitted: Option<Speed>,
+    /// Whether the samples are of work in units, and not of tokens.
+    is_in_units: bool,
     cross_check: CrossCheck,
 }
 
@@ -175,6 +180,16 @@ impl SpeedLearner {
         self.fitted
     }
 
+    /// Tells whether a step of the measured speed is a unit of work, and not a token.
+    pub fn is_in_units(&self) -> bool {
+        self.is_in_units
+    }
+
+    /// Tells whether the speed has been measured in tokens, so that work in units teaches nothing.
+    pub fn is_in_tokens(&self) -> bool {
+        self.fitted.is_some() && !self.is_in_units
+    }
+
     /// Returns the speed to plan with. It moves from the pool's `typical` speed to the measured one
     /// as samples come in.
     pub fn expected(&self, typical: Speed) -> Speed {
@@ -197,6 +212,9 @@ impl SpeedLearner {
     ) -> Option<f64> {
         if sample.client_wait_us > sample.ran_us / MAX_CLIENT_WAIT_PARTS {
             return None;
+        }
+        if self.is_in_units && sample.units == 0 && sample.output_tokens > 0 {
+            *self = Self::default();
         }
         let sample = of_one_sequence(sample);
         let prefill_tokens = f64::from(sample.prompt_tokens.saturating_sub(cached_tokens));
@@ -304,6 +322,7 @@ impl SpeedLearner {
     /// Adds a request's step time to the sums from which the line is fitted.
     fn add_step(&mut self, sample: &Measurement, decode: &DecodeTiming, now: Instant) {
         self.decay(now);
+        self.is_in_units = sample.units > 0;
         // The prefill time of an unstreamed request is only an estimate. The larger its share of
         // the run, the less the sample counts.
         let certainty = if sample.first_output_us.is_some() {
@@ -312,7 +331,12 @@ impl SpeedLearner {
             decode.seconds / seconds(sample.ran_us)
         };
         let steps = f64::from(decode.steps);
-        let weight = (steps / FULL_WEIGHT_TOKENS).min(1.0) * certainty;
+        // A few tokens are too brief to time well, but a single unit is not.
+        let weight = if self.is_in_units {
+            1.0
+        } else {
+            (steps / FULL_WEIGHT_TOKENS).min(1.0) * certainty
+        };
         self.step_sums.add(
             other_requests_beside(sample),
             decode.seconds / steps,

@@ -33,16 +33,20 @@ pub fn choose<T: Copy>(
 /// Returns the advice that ends an error about a wrong name: the most similar of `names` or, if
 /// none is similar, the whole list.
 pub fn suggest(wrong: &str, names: &[&str]) -> String {
+    match most_similar(wrong, names) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("use one of {}", names.join(", ")),
+    }
+}
+
+/// Returns the one of `names` that a wrong name was probably meant to be, if any is similar.
+pub fn most_similar<'a>(wrong: &str, names: &[&'a str]) -> Option<&'a str> {
     let wrong = normalize(&excerpt(wrong, MAX_NAME_CHARS));
     let scored = names
         .iter()
         .map(|name| (strsim::jaro_winkler(&wrong, &normalize(name)), name));
-    match scored.max_by(|(a, _), (b, _)| a.total_cmp(b)) {
-        Some((similarity, name)) if similarity > MIN_SIMILARITY => {
-            format!("did you mean `{name}`?")
-        }
-        _ => format!("use one of {}", names.join(", ")),
-    }
+    let (similarity, name) = scored.max_by(|(a, _), (b, _)| a.total_cmp(b))?;
+    (similarity > MIN_SIMILARITY).then_some(name)
 }
 
 /// Keeps only ASCII letters and digits, in lower case.

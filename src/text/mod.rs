@@ -6,7 +6,7 @@ mod excerpt;
 mod mask;
 
 pub use self::{
-    choice::{choose, suggest},
+    choice::{choose, most_similar, suggest},
     excerpt::excerpt,
     mask::{MASK, mask_secrets},
 };

@@ -22,9 +22,8 @@ pub use self::{
     verifier::{TicketError, TicketVerifier},
 };
 use crate::{
-    json::Object,
     protocol::ids::TicketId,
-    request::{Flow, RequestInfo},
+    request::{Flow, RequestInfo, TicketModel, body::RequestBody},
     text::excerpt,
 };
 
@@ -47,9 +46,19 @@ pub struct Claims {
     pub exp: u64,
     /// The endpoint's own name, even if the client asked for one of its `models`.
     pub endpoint: Arc<str>,
-    /// The endpoint that the client asked for, if its `split` has sent the request to `endpoint`.
+    /// The name that the client asked for, if `endpoint` serves the request under another: that of
+    /// an endpoint whose split or fallback has sent it here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub split_from: Option<Arc<str>>,
+    /// The model that the client asked `/route/` for, which a body that names none gets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<Arc<str>>,
+    /// Whether the ticket opens no model but `model`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_model: bool,
+    /// The name of the fallback that serves the request, if one does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Arc<str>>,
     /// The output tokens that the request is expected to make. It is an estimate, and not a limit.
     pub cost: u32,
     /// The worker's price in dollars per hour, unless it has none or the endpoint hides prices.
@@ -68,24 +77,24 @@ impl Claims {
         } else {
             Flow::Ticket
         };
-        RequestInfo::new(
-            self.jti,
-            self.sub.clone(),
-            self.iss.clone(),
-            flow,
-            self.cost,
-        )
+        let ticket_model = self.model.clone().map(|name| TicketModel {
+            name,
+            is_only: self.only_model,
+        });
+        let key = self.sub.clone();
+        RequestInfo {
+            ticket_model,
+            ..RequestInfo::new(self.jti, key, self.iss.clone(), flow, self.cost)
+        }
     }
 
     /// Makes a body that names the endpoint which the client asked for name the worker's own. The
-    /// client need not know of a split, and the engine would not know that name.
-    pub(crate) fn follow_split(&self, body: &mut Object) {
+    /// client need not know of a split or a fallback, and the engine would not know that name.
+    pub(crate) fn follow_split(&self, body: &mut RequestBody) {
         if let Some(asked) = &self.split_from
-            && body
-                .peek::<String>("model")
-                .is_some_and(|model| *model == **asked)
+            && matches!(body.model(), Ok(Some(model)) if *model == **asked)
         {
-            body.set("model", &*self.endpoint);
+            body.set_model(&self.endpoint);
         }
     }
 

@@ -12,7 +12,8 @@ use tokio_tungstenite::{
 
 use super::{http1::Http1Client, upstream::Upstream};
 use crate::{
-    http::client::{CallError, Client},
+    config::AllowList,
+    http::client::{CallError, Client, Resolver},
     protocol::base_url::BaseUrl,
 };
 
@@ -33,6 +34,14 @@ impl Connector {
             http1: Arc::new(Http1Client::new(&client)),
             client,
         }
+    }
+
+    /// Makes a connector with connections of its own, whose inference requests may go to the `allowed`
+    /// addresses in place of this one's.
+    pub fn with_allowed(&self, allowed: AllowList) -> Self {
+        let mut client = self.client.clone();
+        client.resolver = Resolver::restricted_to(allowed);
+        Self::new(client)
     }
 
     /// Returns the general client, for calls that are not inference.

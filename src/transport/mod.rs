@@ -7,6 +7,7 @@
 mod connector;
 mod http1;
 mod http_transport;
+mod secret_filter;
 mod upstream;
 
 use std::time::Duration;
@@ -40,15 +41,15 @@ pub trait Transport: Send + Sync {
     }
 }
 
-/// An inference request with a JSON body.
+/// An inference request, whose body is JSON unless `headers` say otherwise.
 pub struct InferenceRequest<'a> {
-    /// The HTTP method. The body is sent only with POST.
+    /// The HTTP method.
     pub method: Method,
-    /// The route to call.
+    /// The route to call, with any query.
     pub path: &'a str,
     /// Headers to send beside those that describe the body.
     pub headers: HeaderMap,
-    /// The body in pieces, which a POST writes one after the other so that no prompt is copied.
+    /// The body in pieces, which are written one after the other so that no prompt is copied.
     pub body: Vec<Bytes>,
     /// Whether the body goes as one WebSocket message, and not as a POST.
     pub over_websocket: bool,

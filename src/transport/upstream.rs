@@ -13,8 +13,14 @@ use http::{HeaderMap, StatusCode};
 use tokio::time::{Sleep, sleep};
 use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
-use super::http1::{Http1Exchange, Socket};
-use crate::http::client::{CallError, MAX_ERROR_REPLY};
+use super::{
+    http1::{Http1Exchange, Socket},
+    secret_filter::SecretFilter,
+};
+use crate::{
+    http::client::{CallError, MAX_ERROR_REPLY},
+    protocol::secret::Secret,
+};
 
 /// How long to wait for the end of a body once its content is complete. Only a connection whose
 /// body has ended can be used again.
@@ -32,6 +38,8 @@ pub struct Upstream {
     /// server.
     pub headers: HeaderMap,
     source: Source,
+    /// Set if a secret is to be masked in the body.
+    filter: Option<Box<SecretFilter>>,
     /// The timer for [`BODY_END_TIMEOUT`], once that wait has begun.
     body_end_timer: Option<Pin<Box<Sleep>>>,
 }
@@ -51,6 +59,7 @@ impl Upstream {
             status,
             headers,
             source: Source::Http(exchange),
+            filter: None,
             body_end_timer: None,
         }
     }
@@ -60,8 +69,14 @@ impl Upstream {
             status: StatusCode::OK,
             headers: HeaderMap::new(),
             source: Source::WebSocket(socket.into()),
+            filter: None,
             body_end_timer: None,
         }
+    }
+
+    /// Masks `secret` wherever the body has it, for a server that may quote its API key.
+    pub fn mask(&mut self, secret: Secret) {
+        self.filter = Some(SecretFilter::new(secret).into());
     }
 
     /// Tells whether the body is known to have ended. It is never true of a WebSocket.
@@ -121,9 +136,19 @@ impl Upstream {
     }
 
     fn poll_content(&mut self, context: &mut Context<'_>) -> Poll<ReadResult> {
-        match &mut self.source {
+        let content = ready!(match &mut self.source {
             Source::Http(exchange) => exchange.poll_body(context),
             Source::WebSocket(socket) => poll_message(socket, context),
+        });
+        Poll::Ready(content.map(|content| self.filtered(content)))
+    }
+
+    /// Passes the next bytes, or the end of the body, through any filter.
+    fn filtered(&mut self, content: Option<Bytes>) -> Option<Bytes> {
+        match (content, &mut self.filter) {
+            (content, None) => content,
+            (Some(bytes), Some(filter)) => Some(filter.push(&bytes)),
+            (None, filter) => Some(filter.take()?.finish()).filter(|rest| !rest.is_empty()),
         }
     }
 
@@ -135,7 +160,7 @@ impl Upstream {
             Source::WebSocket(socket) => socket.poll_close_unpin(context).map(|_| None),
         };
         if remainder.is_ready() {
-            return remainder;
+            return remainder.map(|content| self.filtered(content));
         }
         let timer = self
             .body_end_timer

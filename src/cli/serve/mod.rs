@@ -43,7 +43,7 @@ pub async fn run(args: Args, stop: CancellationToken) -> anyhow::Result<ExitCode
         }
         None => {
             let quick_start = QuickStart::new(&args);
-            (args.apply_to(quick_start.config()), Some(quick_start))
+            (args.apply_to(quick_start.config(&args)), Some(quick_start))
         }
     };
     let config = tell_inviter_of_error(invitation.as_ref(), config).await?;

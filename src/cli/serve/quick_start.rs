@@ -7,7 +7,7 @@ use crate::{
     cli::examples::example_commands,
     config::{Config, EndpointConfig, KeyConfig},
     gateway::Server,
-    protocol::secret::Secret,
+    protocol::{names::ModelNames, secret::Secret},
 };
 
 /// The endpoint and the secrets of a gateway that has no config file.
@@ -29,12 +29,16 @@ impl QuickStart {
     }
 
     /// Returns the config to run with, before the other flags are applied.
-    pub fn config(&self) -> Config {
+    pub fn config(&self, args: &Args) -> Config {
         let key = KeyConfig::unlimited("default".into(), self.api_key.digest());
-        let endpoint = EndpointConfig {
+        let mut endpoint = EndpointConfig {
             join_token: Some(self.join_token.digest()),
             ..EndpointConfig::new(self.endpoint.clone())
         };
+        endpoint.limits.names = Arc::new(ModelNames {
+            discovers: !args.workers.is_empty(),
+            ..ModelNames::default()
+        });
         Config {
             keys: vec![key],
             endpoints: vec![endpoint],

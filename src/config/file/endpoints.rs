@@ -15,7 +15,8 @@ use super::{
     groups::GroupTable,
     kubernetes::DiscoverTable,
     positive_usize,
-    scalar::{Scalar, read},
+    prices::read_token_prices,
+    scalar::{Scalar, read, read_all},
     scaling::{self, ScalingTable},
     split::SplitTable,
 };
@@ -29,8 +30,13 @@ use crate::{
         values,
     },
     protocol::{
-        base_url::BaseUrl, control::REPORT_INTERVAL, ids::WorkerId, secret::Secret,
-        usage::TokenPrices,
+        backend::{is_http, parse_worker_backend},
+        base_url::BaseUrl,
+        control::REPORT_INTERVAL,
+        ids::WorkerId,
+        names::{Alias, ModelNames},
+        secret::Secret,
+        service::{self, Service},
     },
 };
 
@@ -52,6 +58,17 @@ pub(super) struct EndpointTable {
     output_price: Option<Scalar>,
     #[serde(default)]
     models: Vec<Scalar>,
+    #[serde(default)]
+    aliases: Vec<Scalar>,
+    #[serde(default)]
+    discover_models: bool,
+    #[serde(default)]
+    strict_models: bool,
+    #[serde(default)]
+    routes: Vec<Scalar>,
+    #[serde(default)]
+    retry_routes: Vec<Scalar>,
+    health_path: Option<Scalar>,
     #[serde(default)]
     pub(super) split: SplitTable,
     #[serde(default)]
@@ -115,7 +132,7 @@ struct VastTable {
 /// The names that the file has used so far, each of which must be unique across all endpoints.
 #[derive(Default)]
 pub(super) struct UsedNames {
-    /// Clients ask for endpoints and for their `models` in the same field, so they share one set.
+    /// Clients ask for endpoints, their `models` and their aliases in the same field, so they share one set.
     endpoints_and_models: HashSet<Arc<str>>,
     workers: HashSet<WorkerId>,
 }
@@ -142,15 +159,8 @@ impl EndpointTable {
         endpoint.keep_alive_in_queue = self.keep_alive_in_queue;
         read!(self.retries, values::count => endpoint.retries);
         endpoint.resume = self.resume.unwrap_or(endpoint.resume);
-        for model in &self.models {
-            let name = model.read("models", values::endpoint_name)?;
-            model.check_unique(
-                &mut used.endpoints_and_models,
-                name.clone(),
-                "an endpoint or a model has this name already",
-            )?;
-            endpoint.models.push(name);
-        }
+        endpoint.limits.names = self.check_names(used)?.into();
+        endpoint.limits.service = self.check_service()?.map(Arc::new);
         self.read_scheduling_and_limits(limits, &mut endpoint)?;
 
         let defaults = ScalingConfig {
@@ -165,12 +175,92 @@ impl EndpointTable {
 
         let mut urls = HashSet::new();
         for table in &self.workers {
+            if let Some(backend) = &table.backend
+                && is_http(backend.text()) != endpoint.limits.service.is_some()
+            {
+                return Err(backend.problem(
+                    "backend = \"http\" is for a whole endpoint; set it there with its `routes`, and \
+                     no other backend on its workers",
+                ));
+            }
             let engine = table.check_engine(worker_networks, &mut urls)?;
             let id = table.check_id(endpoint.next_worker_id(), &mut used.workers)?;
             let price = read!(table.price, values::price).unwrap_or(0.0);
             endpoint.workers.push(BareWorker { id, price, engine });
         }
         Ok(endpoint)
+    }
+
+    /// Parses the endpoint's further names, and adds them to `used`.
+    fn check_names(&self, used: &mut UsedNames) -> Result<ModelNames, Problem> {
+        let names = ModelNames {
+            models: read_all(&self.models, "models", values::endpoint_name)?,
+            aliases: read_all(&self.aliases, "aliases", |text| {
+                values::alias(text).map(Alias)
+            })?,
+            discovers: self.discover_models,
+            is_strict: self.strict_models,
+        };
+        // An alias cannot be another endpoint's name, so aliases can form no loop.
+        for name in self.models.iter().chain(&self.aliases) {
+            name.check_unique(
+                &mut used.endpoints_and_models,
+                name.text().into(),
+                "an endpoint or a model has this name already",
+            )?;
+        }
+        Ok(names)
+    }
+
+    /// Parses the keys of an HTTP service, and refuses those that do not go with the backend.
+    fn check_service(&self) -> Result<Option<Service>, Problem> {
+        let Some(backend) = self
+            .backend
+            .as_ref()
+            .filter(|backend| is_http(backend.text()))
+        else {
+            let mut keys = self
+                .routes
+                .iter()
+                .chain(&self.retry_routes)
+                .chain(&self.health_path);
+            return match keys.next() {
+                Some(value) => Err(value.problem(
+                    "routes, retry_routes and health_path are for an HTTP service; add backend = \
+                     \"http\" to this endpoint, or remove them",
+                )),
+                None => Ok(None),
+            };
+        };
+        if self.routes.is_empty() {
+            return Err(backend.problem(
+                "an HTTP service needs the routes that clients may call, like routes = [\"POST \
+                 /render\"]",
+            ));
+        }
+        let engine_keys = [
+            ("models", !self.models.is_empty()),
+            ("discover_models", self.discover_models),
+            ("[endpoints.vast]", self.vast.is_some()),
+            // Its units are what clients say that they are.
+            ("input_price and output_price", self.input_price.is_some()),
+        ];
+        if let Some((key, _)) = engine_keys.into_iter().find(|&(_, is_set)| is_set) {
+            return Err(backend.problem(format!(
+                "an HTTP service has no models and no tokens; remove {key}"
+            )));
+        }
+        let service = Service {
+            routes: read_all(&self.routes, "routes", str::parse)?,
+            retry_routes: read_all(&self.retry_routes, "retry_routes", str::parse)?,
+            health_path: read!(self.health_path, service::parse_path),
+        };
+        for (written, route) in self.retry_routes.iter().zip(&service.retry_routes) {
+            if !service.routes.contains(route) {
+                return Err(written.problem("retry_routes: add this route to `routes` too"));
+            }
+        }
+        Ok(Some(service))
     }
 
     /// Overrides the endpoint's defaults with this table's keys and those of `[limits]`.
@@ -197,29 +287,9 @@ impl EndpointTable {
         scheduling.eject = self.eject.unwrap_or(scheduling.eject);
         read!(file_limits.body, values::size => limits.max_body);
         read!(file_limits.event, values::size => limits.max_event);
-        limits.backend = read!(self.backend, str::parse);
+        limits.backend = read!(self.backend, parse_worker_backend).flatten();
         limits.max_queue_time = scheduling.max_queue_time;
         Ok(())
-    }
-}
-
-/// Parses `input_price` and `output_price`. One alone is refused, since forgetting the other would
-/// give those tokens away.
-pub(super) fn read_token_prices(
-    input: &Option<Scalar>,
-    output: &Option<Scalar>,
-) -> Result<Option<TokenPrices>, Problem> {
-    let missing = |key: &str| {
-        format!("{key} is missing; set it too, and write {key} = 0 if those tokens are free")
-    };
-    match (input, output) {
-        (None, None) => Ok(None),
-        (Some(input), None) => Err(input.problem(missing("output_price"))),
-        (None, Some(output)) => Err(output.problem(missing("input_price"))),
-        (Some(input), Some(output)) => Ok(Some(TokenPrices {
-            input: input.read("input_price", values::token_price)?,
-            output: output.read("output_price", values::token_price)?,
-        })),
     }
 }
 
@@ -241,7 +311,7 @@ impl WorkerTable {
             "this endpoint lists that URL twice",
         )?;
         engine.key = read!(self.engine_key, Secret::from_str);
-        engine.backend = read!(self.backend, str::parse);
+        engine.backend = read!(self.backend, parse_worker_backend).flatten();
         engine.model = read!(self.model, String::from_str);
         engine.stream_text = read!(self.stream_text, str::parse);
         engine.stream_url = read!(self.stream_url, BaseUrl::from_str);

@@ -5,8 +5,8 @@ use std::{collections::HashSet, str::FromStr, sync::Arc};
 use serde::Deserialize;
 
 use super::{
-    endpoints::read_token_prices,
     links::check_link,
+    prices::read_token_prices,
     scalar::{Scalar, read},
 };
 use crate::{
@@ -98,6 +98,12 @@ fn default_name(target: &FallbackTarget, earlier_names: &HashSet<Arc<str>>) -> A
 
 impl FallbackTable {
     fn check_api(&self, url: &Scalar, endpoint: &EndpointConfig) -> Result<HostedApi, Problem> {
+        if endpoint.limits.service.is_some() {
+            return Err(url.problem(
+                "a hosted API cannot stand in for an HTTP service; use `endpoint` to name another \
+                 service",
+            ));
+        }
         let prices = read_token_prices(&self.input_price, &self.output_price)?;
         if let (Some(cap), None) = (&self.dollars_per_day, prices) {
             return Err(cap.problem(

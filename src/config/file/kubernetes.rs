@@ -13,7 +13,7 @@ use crate::{
         source::Problem,
         values,
     },
-    protocol::secret::Secret,
+    protocol::{backend::parse_worker_backend, secret::Secret},
 };
 
 /// An `[[endpoints.discover]]` table, as written in the file.
@@ -50,7 +50,7 @@ impl DiscoverTable {
             slots: read!(self.slots, values::positive_count),
             max_waiting: read!(self.max_waiting, values::count)
                 .unwrap_or(EngineSettings::DEFAULT_MAX_WAITING),
-            backend: read!(self.backend, str::parse),
+            backend: read!(self.backend, parse_worker_backend).flatten(),
             model: read!(self.model, String::from_str),
             engine_key: read!(self.engine_key, Secret::from_str),
         })

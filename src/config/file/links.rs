@@ -15,12 +15,18 @@ pub(super) fn check_link(
     endpoints: &[EndpointConfig],
 ) -> Result<(), String> {
     let name = &from.name;
-    if !endpoints.iter().any(|other| &*other.name == target) {
+    let Some(found) = endpoints.iter().find(|other| &*other.name == target) else {
         let names: Vec<_> = endpoints.iter().map(|endpoint| &*endpoint.name).collect();
         return Err(format!(
             "there is no endpoint `{}`; add an [[endpoints]] table for it, or correct the name: {}",
             excerpt(target, 60),
             suggest(target, &names)
+        ));
+    };
+    if found.limits.service.is_some() != from.limits.service.is_some() {
+        return Err(format!(
+            "only one of `{name}` and `{target}` has backend = \"http\", so they take different \
+             requests; name another endpoint"
         ));
     }
     match find_path(target, name, endpoints, &mut HashSet::new()) {

@@ -10,6 +10,7 @@ mod groups;
 mod keys;
 mod kubernetes;
 mod links;
+mod prices;
 mod scalar;
 mod scaling;
 mod split;

@@ -23,14 +23,17 @@ mod probes;
 use serde_json::Value;
 
 pub use self::interview::Queryable;
-use self::{interview::Interview, models::ModelList, probes::BackendProbe};
+use self::{interview::Interview, models::ModelCards, probes::BackendProbe};
 use super::{
     auxiliary::TOKENIZE_PATH,
     engine_error::EngineError,
     identity::{EngineIdentity, ModelDoubt, ProbeRoute},
     ollama,
 };
-use crate::protocol::backend::{Backend, StreamText};
+use crate::protocol::{
+    backend::{Backend, StreamText},
+    models::ModelList,
+};
 
 /// The route to probe where another vendor's sidecar, such as Vast's PyWorker, answers in the
 /// engine's place.
@@ -111,6 +114,12 @@ pub async fn identify<R: Queryable>(
     Ok(identity)
 }
 
+/// Asks an engine for its present models. Returns `None` if it gives no list.
+pub async fn list_models(engine: &impl Queryable) -> Option<ModelList> {
+    let answer = engine.ask(&MODELS).await.ok()?.ok()?;
+    Some(ModelCards::parse(&answer)?.to_list())
+}
+
 async fn identify_by_common_routes<R: Queryable>(
     interview: &mut Interview<'_, R>,
     hints: &Hints<'_>,
@@ -119,8 +128,8 @@ async fn identify_by_common_routes<R: Queryable>(
     // A web server that answers every path with a page would pass any backend's probe.
     let answers_everything = models_answer == Some(Value::Null);
     let models_answer = models_answer.unwrap_or_default();
-    let models = ModelList::parse(&models_answer);
-    let owner = models.as_ref().and_then(ModelList::owner);
+    let models = ModelCards::parse(&models_answer);
+    let owner = models.as_ref().and_then(ModelCards::owner);
     let named_backend = owner.and_then(backend_named_by);
 
     let is_sglang = [named_backend, hints.backend].contains(&Some(Backend::Sglang));
@@ -168,6 +177,9 @@ async fn identify_by_common_routes<R: Queryable>(
         });
     }
 
+    identity.models = models.as_ref().map(ModelCards::to_list).unwrap_or_default();
+    identity.quirks.wants_base_of_adapter |=
+        is_sglang && identity.models.iter().any(|model| model.base.is_some());
     let choice = models.map(|list| list.choose(hints)).unwrap_or_default();
     identity.model = choice.name.or(identity.model);
     identity.context_length = choice.context_length.or(identity.context_length);
@@ -200,6 +212,7 @@ async fn describe_llama_cpp<R: Queryable>(
     identity.context_length = positive(&props["default_generation_settings"]["n_ctx"]);
     identity.version = text(&props["build_info"]);
     identity.quirks.closes_after_stream = true;
+    identity.quirks.loads_on_demand = props["role"] == "router";
     Ok(identity)
 }
 
@@ -228,6 +241,7 @@ async fn describe_sglang<R: Queryable>(
     identity.stream_text = (is_incremental == Some(true)).then_some(StreamText::Delta);
     identity.quirks.only_embeds = info["is_embedding"] == true;
     identity.quirks.may_run_fewer_than_slots = true;
+    identity.quirks.wants_base_of_adapter = info["enable_lora"] == true;
     Ok(identity)
 }
 

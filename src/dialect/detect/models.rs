@@ -1,4 +1,4 @@
-//! Chooses which of an engine's models an endpoint's requests go to.
+//! Reads an engine's list of models, and chooses the one that answers under the endpoint's name.
 //!
 //! The first of these that exists is chosen:
 //!
@@ -16,6 +16,7 @@ use serde_json::Value;
 use super::Hints;
 use crate::{
     dialect::{identity::ModelDoubt, ollama::canonical_name},
+    protocol::models::{MAX_MODELS, ModelInfo, ModelList},
     text::excerpt,
 };
 
@@ -24,7 +25,7 @@ const MAX_SHOWN_MODELS: usize = 8;
 const MAX_SHOWN_NAME: usize = 60;
 
 /// An engine's answer at `/v1/models`.
-pub(super) struct ModelList<'a> {
+pub(super) struct ModelCards<'a> {
     cards: Vec<ModelCard<'a>>,
 }
 
@@ -43,7 +44,7 @@ pub(super) struct ModelChoice {
     pub doubt: Option<ModelDoubt>,
 }
 
-impl<'a> ModelList<'a> {
+impl<'a> ModelCards<'a> {
     /// Reads the answer, or returns `None` if it is not a list of models in OpenAI's format.
     pub fn parse(answer: &'a Value) -> Option<Self> {
         let entries = match &answer["data"] {
@@ -64,6 +65,28 @@ impl<'a> ModelList<'a> {
     /// Returns the `owned_by` of the first model, where most engines put their own name.
     pub fn owner(&self) -> Option<&'a str> {
         self.cards.first()?.json["owned_by"].as_str()
+    }
+
+    /// Describes all the models and adapters, for routing.
+    pub fn to_list(&self) -> ModelList {
+        let describe = |card: &ModelCard| {
+            let base = card.json["parent"].as_str();
+            // An adapter has the context length of its base model.
+            let of_base = || {
+                let base = self.cards.iter().find(|other| Some(other.name) == base)?;
+                base.context_length()
+            };
+            // Servers that load models on demand say how far each has got.
+            let status = card.json["status"]["value"].as_str();
+            ModelInfo {
+                name: card.name.into(),
+                base: base.filter(|base| *base != card.name).map(Into::into),
+                max_model_len: card.context_length().or_else(of_base),
+                loaded: status.is_none_or(|status| status == "loaded"),
+            }
+        };
+        let cards = self.cards.iter().take(MAX_MODELS);
+        cards.map(describe).collect::<Vec<_>>().into()
     }
 
     pub fn choose(&self, hints: &Hints) -> ModelChoice {

@@ -15,9 +15,9 @@ use std::{
 use tokio::{sync::oneshot, time::timeout};
 
 use self::hang_watch::Silence;
-use super::{EngineDriver, trial::Task};
+use super::{EngineDriver, task::Task};
 use crate::{
-    dialect::{EngineError, TokenCount, ollama::ModelInstance},
+    dialect::{EngineError, TokenCount, ollama::ModelInstance, says_unsupported},
     http::request::Caller,
     protocol::{
         control::{Measurement, Outcome},
@@ -160,6 +160,11 @@ impl SlotGuard {
         self.counts.output_estimated = output.estimated;
     }
 
+    /// Replaces the request's own estimate of its units with the engine's count.
+    pub fn set_units(&mut self, units: u32) {
+        self.counts.units = units;
+    }
+
     /// Ends the request with the outcome that fits `error`, and returns `error` for the client. A
     /// request that has had no output is reported with no tokens at all.
     pub fn fail(&mut self, error: ApiError) -> ApiError {
@@ -203,6 +208,7 @@ impl SlotGuard {
             outcome,
             error: may_be_workers_fault.then(|| excerpt(&error.message, MAX_REPORTED_ERROR).into()),
             response_id: None,
+            is_unsupported: is_unsupported(&error),
         });
         error
     }
@@ -269,6 +275,15 @@ impl SlotGuard {
             outcome.name()
         );
     }
+}
+
+/// Tells whether a request has ended with `error` because the engine lacks its route or model.
+pub(super) fn is_unsupported(error: &ApiError) -> bool {
+    // The one other thing that a request can name is a stored response.
+    error.cause.class() == ErrorClass::Client
+        && says_unsupported(error.cause.status(), &error.message)
+        && error.cause != Cause::NotFound
+        && !error.message.contains("Response with id")
 }
 
 impl Drop for SlotGuard {

@@ -65,7 +65,7 @@ pub async fn explain(
 ) -> Result<Json<Decisions>, ApiError> {
     let ticket = u128::from_str_radix(&id, 16).ok().map(TicketId);
     let mut decisions = Vec::new();
-    for endpoint in gateway.endpoints.snapshot().endpoints.values() {
+    for endpoint in gateway.endpoints.snapshot().pools() {
         decisions.extend(endpoint.requests.lock().find(&id, ticket, Instant::now()));
     }
     // A request that has closed meanwhile is in both places.

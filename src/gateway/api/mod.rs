@@ -13,6 +13,7 @@ mod proxy_path;
 mod proxy_request;
 mod relay;
 mod route;
+mod service_request;
 mod sidecars;
 mod unknown_route;
 
@@ -22,7 +23,7 @@ use axum::{
     Json, Router,
     extract::State,
     response::IntoResponse,
-    routing::{get, post},
+    routing::{any, get, post},
 };
 use http::{HeaderMap, header::CONTENT_TYPE};
 
@@ -52,10 +53,8 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route(VERSION_PATH, get(ollama::version))
         .route("/route/", post(route::route))
         .route("/route", post(route::route))
-        .route(
-            "/w/{worker}/{*route}",
-            post(relay::relay).get(relay::relay).delete(relay::relay),
-        )
+        .route("/w/{worker}/", any(relay::relay))
+        .route("/w/{worker}/{*route}", any(relay::relay))
         .route(JOIN_PATH, post(sidecars::join))
         .route("/workers/{worker}/report", post(sidecars::report))
         .route("/.well-known/jwks.json", get(trusted_keys))

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::authenticate;
 use crate::{
-    gateway::Gateway,
+    gateway::{Gateway, endpoints::Target},
     http::request::{Caller, PathParam},
     protocol::error::ApiError,
 };
@@ -22,8 +22,8 @@ pub async fn list(
     let snapshot = gateway.endpoints.snapshot();
     let models: Value = snapshot
         .names_for(&key)
-        .into_iter()
-        .map(model_object)
+        .iter()
+        .filter_map(|name| Some(model_object(name, snapshot.resolve(name, &key).ok()?)))
         .collect();
     Ok(Json(json!({"object": "list", "data": models})))
 }
@@ -36,10 +36,16 @@ pub async fn describe(
     headers: HeaderMap,
 ) -> Result<Json<Value>, ApiError> {
     let key = authenticate(&gateway, &caller, &headers)?;
-    gateway.endpoints.snapshot().endpoint_for(&name, &key)?;
-    Ok(Json(model_object(&name)))
+    let snapshot = gateway.endpoints.snapshot();
+    Ok(Json(model_object(&name, snapshot.resolve(&name, &key)?)))
 }
 
-fn model_object(name: &str) -> Value {
-    json!({"id": name, "object": "model", "created": 0, "owned_by": "usher"})
+/// Describes one name. As in vLLM, `max_model_len` is the context length. It is the largest that a
+/// worker with that model has, and is left out if none has stated any.
+fn model_object(name: &str, Target { endpoint, model }: Target) -> Value {
+    let mut object = json!({"id": name, "object": "model", "created": 0, "owned_by": "usher"});
+    if let Some(length) = endpoint.read_pool(|pool, _| pool.largest_context(model.as_deref())) {
+        object["max_model_len"] = length.into();
+    }
+    object
 }

@@ -29,7 +29,11 @@ pub async fn tags(
 ) -> Response {
     let list = authenticate(&gateway, &caller, &headers).map(|key| {
         let snapshot = gateway.endpoints.snapshot();
-        let models: Value = snapshot.names_for(&key).into_iter().map(tag).collect();
+        let models: Value = snapshot
+            .names_for(&key)
+            .iter()
+            .map(|name| tag(name))
+            .collect();
         json!({"models": models})
     });
     respond(TAGS_PATH, list)

@@ -1,5 +1,5 @@
 //! The proxy: the routes of OpenAI, Anthropic, Ollama and TGI (Hugging Face's Text Generation
-//! Inference), answered by a worker that the gateway picks.
+//! Inference), and those of HTTP services, answered by a worker that the gateway picks.
 
 use std::{sync::Arc, time::Instant};
 
@@ -8,7 +8,7 @@ use axum::{
     body::Body,
     extract::{Request, State},
     response::Response,
-    routing::{get, post},
+    routing::{any, get, post},
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -18,6 +18,7 @@ use super::{
     authenticate, early_refusal, key_limits,
     proxy_path::ProxyPath,
     proxy_request::{Accepted, accept},
+    service_request::{self, ServicePath},
     unknown_route::unknown_route,
 };
 use crate::{
@@ -31,13 +32,13 @@ use crate::{
 pub fn router() -> Router<Arc<Gateway>> {
     let mut router = Router::new()
         .route("/", post(proxy))
-        .route("/models/{*endpoint}", post(proxy).get(proxy).delete(proxy))
+        .route("/models/{*endpoint}", any(proxy))
         .route(
             "/v1/responses/{id}",
             get(proxy).delete(proxy).post(unknown_route),
         )
         .route("/v1/responses/{id}/cancel", post(proxy));
-    for path in public_api::PROXY_ROUTES {
+    for path in public_api::proxy_routes() {
         router = router.route(path, post(proxy));
     }
     router
@@ -62,7 +63,17 @@ async fn proxy(
         Ok(key) => key,
         Err(error) => return refuse(None, error),
     };
-    let mut response = match accept(&gateway, key.clone(), &head, &path, body, &caller).await {
+    let accepted = match ServicePath::of(&gateway, head.uri.path()) {
+        // The future is boxed so that other requests' futures stay small.
+        Some(path) => {
+            Box::pin(service_request::accept(
+                &gateway, &key, &head, path, body, &caller,
+            ))
+            .await
+        }
+        None => accept(&gateway, &key, &head, &path, body, &caller).await,
+    };
+    let mut response = match accepted {
         Ok(accepted) => answer(gateway.clone(), &path, accepted).await,
         Err(error) => refuse(Some(&key.name), error),
     };
@@ -73,10 +84,11 @@ async fn proxy(
 async fn answer(gateway: Arc<Gateway>, path: &ProxyPath<'_>, mut accepted: Accepted) -> Response {
     let route = &accepted.request.slot.info.route;
     let responder = Responder::new(route);
-    if !public_api::expects_event_stream(route, &accepted.request.body) {
+    let json = accepted.request.body.json();
+    if !json.is_some_and(|body| public_api::expects_event_stream(route, body)) {
         // TGI answers a request to `/` that does not stream with a JSON list of one.
         let wraps_reply =
-            path.route.is_none() && accepted.request.body.peek("stream") != Some(true);
+            path.route.is_none() && json.is_some_and(|body| body.peek("stream") != Some(true));
         // The future is boxed because it takes kilobytes, and axum copies this handler's twice.
         let response = responder.respond(Box::pin(dispatch(gateway, accepted)).await);
         if wraps_reply && response.status().is_success() {

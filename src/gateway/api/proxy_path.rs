@@ -1,7 +1,7 @@
 //! Reads the endpoint and the route out of the path of a request to the proxy.
 
 use crate::dialect::{
-    public_api::PROXY_ROUTES,
+    public_api::proxy_routes,
     responses::{RESPONSES_PATH, id_in_path},
 };
 
@@ -33,8 +33,7 @@ impl<'a> ProxyPath<'a> {
             let route = &rest[rest.rfind(RESPONSES_PATH)?..];
             id_in_path(route).map(|_| route)
         };
-        let route = PROXY_ROUTES
-            .into_iter()
+        let route = proxy_routes()
             .find(|route| rest.ends_with(route))
             .or_else(stored_response);
         Self {

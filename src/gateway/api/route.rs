@@ -16,13 +16,14 @@ use crate::{
     gateway::{
         Gateway,
         dispatch::{OnRefusal, RouteCall},
-        endpoints::{ConfigSnapshot, Endpoint},
+        endpoints::{ConfigSnapshot, Endpoint, Target},
         vast::{SdkAnswer, SdkFields},
     },
     http::request::{Caller, Principal, bearer},
     json::Object,
     protocol::{
         error::{ApiError, Cause},
+        ids::WorkerId,
         route::RouteRequest,
     },
     request::conversation::ConversationId,
@@ -34,6 +35,15 @@ struct RouteBody {
     /// The further fields that show the caller to be the Python SDK of Vast serverless, which needs
     /// other answers.
     sdk: Option<SdkFields>,
+}
+
+/// The model that a call asks for.
+struct AskedModel<'a, 's> {
+    /// The name that the client has used for it.
+    name: &'a str,
+    target: Target<'s>,
+    /// Whether the ticket is to open no other.
+    is_only_model: bool,
 }
 
 /// A 200 response.
@@ -63,11 +73,22 @@ pub async fn route(
         // The key is checked first, so that a stranger cannot learn which endpoints exist.
         let key = known_key.insert(authenticate(&gateway, &body.request, &head.headers)?);
         caller.identify(&Principal::Key(key.name.clone()));
-        let endpoint = choose_endpoint(&gateway, &snapshot, key, &body, &head.headers)?;
-        counters = &endpoint.counters.outcomes;
+        let asked = choose_model(&snapshot, key, &body.request)?;
+        let (endpoint, worker) =
+            choose_endpoint(&gateway, &snapshot, key, &asked, &body, &head.headers)?;
+        counters = &snapshot
+            .endpoints
+            .get(&endpoint.name)
+            .unwrap_or(asked.target.endpoint)
+            .counters
+            .outcomes;
         is_dispatched = true;
         let call = RouteCall {
-            endpoint,
+            endpoint: &endpoint,
+            asked_name: asked.name,
+            model: asked.target.model,
+            opens_only_model: asked.is_only_model,
+            worker,
             key,
             request: &body.request,
             headers: &head.headers,
@@ -102,34 +123,74 @@ async fn read(caller: &Caller, body: Body, limit: usize) -> Result<RouteBody, Ap
     })
 }
 
-/// Returns the endpoint that is to serve a call of `key`.
-fn choose_endpoint<'a>(
-    gateway: &Gateway,
-    snapshot: &'a ConfigSnapshot,
+/// Finds the endpoint and the model that a call asks for. A `model` that the endpoint does not have is
+/// ignored, as Vast's clients expect, unless the endpoint has `strict_models`.
+fn choose_model<'a, 's>(
+    snapshot: &'s ConfigSnapshot,
     key: &KeyConfig,
+    request: &'a RouteRequest,
+) -> Result<AskedModel<'a, 's>, ApiError> {
+    let target = snapshot.resolve(&request.endpoint, key)?;
+    let endpoint = target.endpoint;
+    if let Some(name) = &request.model {
+        let names = &endpoint.settings().limits.names;
+        let is_listed = endpoint.has_model(name);
+        let only = |model| AskedModel {
+            name,
+            target: Target { endpoint, model },
+            is_only_model: true,
+        };
+        if **name == *endpoint.name || names.is_alias(name, is_listed) {
+            return Ok(only(None));
+        }
+        if names.has_model(name, is_listed) || (is_listed && !names.is_strict) {
+            return Ok(only(Some(name.as_str().into())));
+        }
+        if names.is_strict {
+            return Err(snapshot.unknown_name(name, key));
+        }
+    }
+    Ok(AskedModel {
+        name: &request.endpoint,
+        target,
+        is_only_model: false,
+    })
+}
+
+/// Returns the endpoint that is to serve a call of `key`, and the worker if the call names one.
+fn choose_endpoint(
+    gateway: &Gateway,
+    snapshot: &ConfigSnapshot,
+    key: &KeyConfig,
+    AskedModel { target, .. }: &AskedModel,
     body: &RouteBody,
     headers: &HeaderMap,
-) -> Result<&'a Arc<Endpoint>, ApiError> {
-    let name = &body.request.endpoint;
-    let asked = snapshot.endpoint_for(name, key)?;
+) -> Result<(Arc<Endpoint>, Option<WorkerId>), ApiError> {
+    let asked = target.endpoint;
+    if let Some(id) = &body.request.worker
+        && asked.settings().limits.service.is_some()
+    {
+        let (endpoint, worker) = gateway.dispatcher.locate_worker(asked, key, id)?;
+        return Ok((endpoint, Some(worker)));
+    }
     let by_prefix = || {
         Some(ConversationId::named(
             body.request.prefix.as_ref()?.as_bytes(),
         ))
     };
     let conversation = || named_conversation(headers).or_else(by_prefix);
-    let side = snapshot.side_of(asked, Some(name), conversation);
+    let side = snapshot.side_of(asked, target.model.as_deref(), conversation);
 
     // The SDK calls several times for one request, which has to keep its side while that can serve.
     let sdk = body.sdk.as_ref();
     let earlier = sdk.and_then(|sdk| gateway.vast.endpoint_of_earlier_call(sdk, key));
     let earlier = earlier.and_then(|name| {
-        let mut sides = snapshot.with_split_targets(vec![asked]).into_iter();
-        sides.find(|side| side.name == name)
+        let mut sides = snapshot.with_linked_pools(vec![asked], key).into_iter();
+        sides.find(|side| side.id == name)
     });
     let is_ready = |side: &Endpoint| side.read_pool(|pool, _| pool.has_ready_worker());
     let kept = earlier.filter(|earlier| is_ready(earlier) || !is_ready(side));
-    Ok(kept.unwrap_or(side))
+    Ok((kept.unwrap_or(side).clone(), None))
 }
 
 async fn answer(
@@ -145,12 +206,14 @@ async fn answer(
     }
     let dispatcher = &gateway.dispatcher;
     let mut request = dispatcher.slot_request_for(&call);
-    let assignment = dispatcher
+    let placement = dispatcher
         .reserve(&call, &mut request, OnRefusal::Charge)
         .await?;
-    let ticket = dispatcher.issue_ticket(&call, &request.info, &assignment);
+    let ticket = dispatcher.issue_ticket(&call, &request.info, &placement);
+    let mut response = Json(ticket).into_response();
+    placement.add_origin_headers(response.headers_mut());
     Ok(Answer {
-        response: Json(ticket).into_response(),
+        response,
         refusal: None,
     })
 }

@@ -9,9 +9,9 @@ use axum::{
 };
 use http::{HeaderMap, Uri};
 
-use super::{authenticate, early_refusal};
+use super::{authenticate, early_refusal, proxy_path::BY_NAME_PREFIX};
 use crate::{
-    dialect::public_api::PROXY_ROUTES,
+    dialect::public_api::{listed_route, proxy_routes},
     engine::Responder,
     gateway::{Gateway, endpoints::Endpoint},
     http::{request::Caller, server::no_such_route},
@@ -41,15 +41,26 @@ pub async fn unknown_route(
 /// Makes the error for `route`. It lists the routes of `endpoint` if that is known, and otherwise
 /// all that the proxy has.
 pub fn missing_route(route: &str, endpoint: Option<&Endpoint>) -> ApiError {
+    let service = endpoint.and_then(|endpoint| endpoint.settings().limits.service.clone());
+    if let Some((endpoint, service)) = endpoint.zip(service) {
+        let name = &endpoint.name;
+        let routes = service.describe_routes();
+        let hint =
+            format!("`{name}` is an HTTP service, with {routes} under {BY_NAME_PREFIX}{name}");
+        return no_such_route(route, &hint);
+    }
     let served = match endpoint {
         Some(endpoint) => format!(
             "`{}` serves {}",
             endpoint.name,
             routes_of(endpoint).join(", ")
         ),
-        None => format!("the proxy serves {}", PROXY_ROUTES.join(", ")),
+        None => format!(
+            "the proxy serves {}",
+            proxy_routes().collect::<Vec<_>>().join(", ")
+        ),
     };
-    let is_known = |path: &str| PROXY_ROUTES.contains(&path) || path == "/v1/models";
+    let is_known = |path: &str| listed_route(path).is_some() || path == "/v1/models";
     let advice = if is_known(&format!("/v1{route}")) {
         "OpenAI clients need a base URL that ends in /v1; "
     } else if route.strip_prefix("/v1").is_some_and(is_known) {
@@ -76,8 +87,7 @@ fn routes_of(endpoint: &Endpoint) -> Vec<&'static str> {
         .iter()
         .flat_map(|backend| backend.served_paths(None))
         .collect();
-    PROXY_ROUTES
-        .into_iter()
+    proxy_routes()
         .filter(|route| served.is_empty() || served.iter().any(|path| path == route))
         .collect()
 }

@@ -13,19 +13,18 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::oneshot;
 
-use super::{tickets::TicketIssuer, tracker::Tracker};
+use super::{cap::FallbackCaps, placement::Placement, tickets::TicketIssuer, tracker::Tracker};
 use crate::{
     dialect::responses::{ResponseIdFinder, may_be_stored},
     engine::{AuthorizedRequest, Chunks, Reply, ReplyBody},
     gateway::{endpoints::Endpoint, keys::QuotaGuard, workers::Registry},
     http::request::Caller,
-    json::Object,
     protocol::{
         error::{ApiError, Cause},
         error_class::ErrorClass,
         ids::{TicketId, WorkerId},
     },
-    request::RequestInfo,
+    request::{RequestInfo, body::RequestBody},
     routing::SlotRequest,
 };
 
@@ -33,13 +32,28 @@ use crate::{
 pub struct ProxyRequest {
     /// What is known of the request, and how long it may wait for a slot.
     pub slot: SlotRequest,
-    pub body: Object,
+    pub body: RequestBody,
     pub caller: Caller,
     /// Signalled when the request first gets a worker.
     pub on_assigned: Option<oneshot::Sender<()>>,
 }
 
 impl ProxyRequest {
+    /// Has the body name the endpoint that is to serve it, unless it asks for a model that the
+    /// endpoint has. The name of the endpoint that was asked for would mean nothing there.
+    pub(super) fn address_to(&mut self, placement: &Placement) {
+        let endpoint = &placement.endpoint;
+        let SlotRequest { info, needs, .. } = &mut self.slot;
+        let name = match &needs.model {
+            Some(model) if placement.fallback.is_none() || endpoint.has_model(model) => model,
+            _ => &endpoint.name,
+        };
+        if info.model.as_deref().is_some_and(|named| named != &**name) {
+            self.body.set_model(name);
+            info.model = Some((**name).into());
+        }
+    }
+
     /// Sends the request to a worker, and returns the reply once it has begun.
     pub(super) async fn send_to(
         &self,
@@ -85,8 +99,9 @@ struct Reservation {
 
 /// How an attempt began.
 pub(super) enum AttemptResult {
-    /// This is the client's answer: the reply, or an error that is not the worker's fault.
-    Final(Result<Reply, ApiError>),
+    Answered(Reply),
+    /// The worker blames the request. Only a worker of another kind or size may think otherwise.
+    Rejected(Result<Reply, ApiError>),
     /// The worker refused or failed before its first output, so there may be another attempt.
     WorkerFailed {
         /// The failure, which the client gets if there is no further attempt.
@@ -163,6 +178,7 @@ impl Attempt {
         request: &ProxyRequest,
         registry: &Registry,
         tickets: &TicketIssuer,
+        caps: &FallbackCaps,
     ) -> AttemptResult {
         tracing::info!(
             request_id = request.caller.request_id(),
@@ -172,18 +188,21 @@ impl Attempt {
             ticket = %self.reservation.ticket,
             "proxied"
         );
-        let sent = request.send_to(&self.reservation.worker, registry, tickets);
+        let sent = async {
+            caps.reserve(self.endpoint(), &request.slot.info, &request.body)
+                .await?;
+            request.send_to(self.worker(), registry, tickets).await
+        };
         let mut answer = self.tracker().watch(sent.await);
         let class = Reply::error_class_of(&answer);
         // The class is for this gateway, so it is cleared before the reply can go to the client.
         if let Ok(reply) = &mut answer {
             reply.error_class = None;
         }
-        match class {
-            None | Some(ErrorClass::Client) => {
-                AttemptResult::Final(answer.map(|reply| self.watch_for_stored_id(reply, request)))
-            }
-            Some(class) => AttemptResult::WorkerFailed { answer, class },
+        match (class, answer) {
+            (None, Ok(reply)) => AttemptResult::Answered(self.watch_for_stored_id(reply, request)),
+            (None | Some(ErrorClass::Client), answer) => AttemptResult::Rejected(answer),
+            (Some(class), answer) => AttemptResult::WorkerFailed { answer, class },
         }
     }
 
@@ -198,7 +217,8 @@ impl Attempt {
     /// Has the id of a response that the engine may store recorded, before the client can see it.
     fn watch_for_stored_id(&self, mut reply: Reply, request: &ProxyRequest) -> Reply {
         let info = &request.slot.info;
-        if !reply.status.is_success() || !may_be_stored(&info.route, &request.body) {
+        let body = request.body.json();
+        if !body.is_some_and(|body| may_be_stored(&info.route, body)) {
             return reply;
         }
         let endpoint = self.endpoint().clone();

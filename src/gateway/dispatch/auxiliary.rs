@@ -83,9 +83,8 @@ fn choose_worker(endpoint: &Endpoint, request: &ProxyRequest) -> Option<WorkerId
     };
     endpoint.read_pool(|pool, _| {
         // A worker that lacks the route answers with the routes that it has.
-        let any_worker = || pool.best_ready_worker(&slot.tried, |_| slot.tried.is_empty());
-        pool.best_ready_worker(&slot.tried, has_route)
-            .or_else(any_worker)
+        let any_worker = || pool.best_ready_worker(slot, |_| slot.tried.is_empty());
+        pool.best_ready_worker(slot, has_route).or_else(any_worker)
     })
 }
 

@@ -16,9 +16,9 @@ use tokio::time::sleep;
 
 use super::{Dispatcher, queue, request_size::RequestSize, tracker::Tracker};
 use crate::{
-    json::Object,
     limits::BudgetExceeded,
     protocol::error::{ApiError, Cause},
+    request::body::RequestBody,
     routing::SlotRequest,
 };
 
@@ -68,7 +68,7 @@ impl Dispatcher {
         &self,
         tracker: &Tracker,
         request: &SlotRequest,
-        body: Option<&Object>,
+        body: Option<&RequestBody>,
     ) -> Result<(), ApiError> {
         let budgets = &self.api_keys.budgets;
         let key = &request.info.key;
@@ -77,10 +77,16 @@ impl Dispatcher {
         }
         // This reads the body, so it stays out of the loop.
         let size = RequestSize::of(&request.info, body);
+        let pools = self.pool_choices(tracker.endpoint(), request);
         let mut place = None;
         loop {
             let largest_request = budgets.book().largest_request(key);
-            let amount = size.max_spend(tracker.endpoint(), largest_request);
+            let amounts = pools
+                .endpoints()
+                .map(|pool| size.max_spend(pool, largest_request));
+            let amount = amounts
+                .max_by(|a, b| a.dollars.total_cmp(&b.dollars))
+                .unwrap_or_default();
             let exceeded = match budgets.hold(key, amount) {
                 Ok(hold) => {
                     tracker.keep(hold);

@@ -4,15 +4,19 @@
 //! it then waits in its endpoint's queue for a slot on a worker. For a call to `/route/` that is
 //! all: the client gets a ticket for the slot. In the proxy the gateway makes an attempt on the
 //! worker, and may make another on a different worker if that one fails before its first output.
+//! Either kind of request goes to a fallback if the endpoint's own pool cannot serve it.
 //! A stream that breaks off later is resumed on another worker, where that can be done faithfully.
 
 mod attempt;
 mod auxiliary;
 mod budget;
+mod cap;
+mod placement;
 mod proxy;
 mod queue;
 mod request_size;
 mod resume;
+mod retry;
 #[cfg(test)]
 mod tests;
 mod tickets;
@@ -30,10 +34,12 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-pub use self::{attempt::ProxyRequest, tickets::TicketIssuer};
+pub use self::{attempt::ProxyRequest, placement::Placement, tickets::TicketIssuer};
 use self::{
     budget::BudgetWaiters,
+    cap::FallbackCaps,
     resume::ResumeMemory,
+    retry::surely_needed_context,
     tracker::{Tracker, Wait},
 };
 use super::{
@@ -46,15 +52,17 @@ use crate::{
     config::KeyConfig,
     dialect::responses,
     http::request::Caller,
-    json::Object,
     limits::{AuxiliaryCalls, LimitExceeded, OpenRequestCounts, REVOCATION_DELAY},
     protocol::{
         error::{ApiError, Cause},
         ids::{TicketId, WorkerId},
-        route::{QueueOptions, RouteRequest, Ticket},
+        route::{DEFAULT_COST, QueueOptions, RouteRequest, Ticket},
+        service::DEFAULT_SERVICE_COST,
     },
-    request::{Flow, RequestInfo},
-    routing::{Assignment, SlotRequest, TICK},
+    request::{Flow, RequestInfo, body::RequestBody},
+    routing::{Needs, SlotRequest, TICK},
+    store::Store,
+    text::excerpt,
 };
 
 /// A client may see a request end just before the gateway does. So a request that finds its key at
@@ -76,6 +84,7 @@ pub struct Dispatcher {
     auxiliary_calls: Mutex<AuxiliaryCalls>,
     budget_waiters: BudgetWaiters,
     resume_memory: Arc<ResumeMemory>,
+    pub caps: FallbackCaps,
     is_stopping: AtomicBool,
 }
 
@@ -83,6 +92,14 @@ pub struct Dispatcher {
 pub struct RouteCall<'a> {
     /// The endpoint that serves the call, which a split may have chosen.
     pub endpoint: &'a Arc<Endpoint>,
+    /// The name that the client has asked for, and will probably use as its request's `model`.
+    pub asked_name: &'a str,
+    /// The model that this stands for, or `None` for the endpoint's usual one.
+    pub model: Option<Arc<str>>,
+    /// Whether the client has asked for a ticket that opens no other model.
+    pub opens_only_model: bool,
+    /// The worker that a follow-up call to an HTTP service is for.
+    pub worker: Option<WorkerId>,
     pub key: &'a KeyConfig,
     pub request: &'a RouteRequest,
     pub headers: &'a HeaderMap,
@@ -105,8 +122,10 @@ impl Dispatcher {
         endpoints: Arc<Endpoints>,
         registry: Arc<Registry>,
         throttle: Arc<ReportThrottle>,
+        store: Option<Store>,
     ) -> Self {
         Self {
+            caps: FallbackCaps::new(store, endpoints.clone(), api_keys.clone()),
             gateway_id,
             tickets,
             api_keys,
@@ -150,8 +169,22 @@ impl Dispatcher {
 
     /// Makes the request for a slot that a call to `/route/` stands for.
     pub fn slot_request_for(&self, call: &RouteCall) -> SlotRequest {
-        let info = self.new_request(call.key, Flow::Ticket, call.request.cost);
-        slot_request(info, call.endpoint, call.key, call.request.queue_options)
+        let default_cost = match call.endpoint.settings().limits.service {
+            Some(_) => DEFAULT_SERVICE_COST,
+            None => DEFAULT_COST,
+        };
+        let cost = call.request.cost.unwrap_or(default_cost);
+        let info = self.new_request(call.key, Flow::Ticket, cost);
+        let stated_prompt = call.request.prompt_tokens;
+        SlotRequest {
+            needs: Needs {
+                model: call.model.clone(),
+                likely_context: stated_prompt.map_or(0, |tokens| tokens.saturating_add(cost)),
+                ..Needs::default()
+            },
+            required_worker: call.worker.clone(),
+            ..slot_request(info, call.endpoint, call.key, call.request.queue_options)
+        }
     }
 
     /// Charges a call to `/route/` to its key, and waits for a slot for it. If the call names a
@@ -162,19 +195,28 @@ impl Dispatcher {
         call: &RouteCall<'_>,
         request: &mut SlotRequest,
         on_refusal: OnRefusal,
-    ) -> Result<Assignment, ApiError> {
+    ) -> Result<Placement, ApiError> {
         let endpoint = call.endpoint;
         let request_id = call.caller.request_id();
-        let tracker = Tracker::new(endpoint, request, call.caller);
+        let mut tracker = Tracker::new(endpoint, request, call.caller);
+        self.check_needs(endpoint, &tracker, request)?;
         let mut charge = self.admit(&tracker, request, None).await?;
         if let Some(prefix_name) = &call.request.prefix {
             endpoint.read_pool(|pool, _| pool.set_named_prefix(request, prefix_name));
         }
-        let result = queue::wait_for_slot(&tracker, request, None).await;
+        let mut choices = self.pool_choices(endpoint, request);
+        let result = self
+            .place(&mut tracker, &mut choices, request, None, None)
+            .await;
         if result.is_err() && on_refusal == OnRefusal::Refund {
             charge.refund_request();
         }
-        let assignment = result?;
+        let placement = result?;
+        let Placement {
+            endpoint,
+            assignment,
+            ..
+        } = &placement;
         charge.commit();
         let now = Instant::now();
         let (hold, ttl) = {
@@ -195,7 +237,7 @@ impl Dispatcher {
             ticket = %request.info.ticket,
             "routed"
         );
-        Ok(assignment)
+        Ok(placement)
     }
 
     /// Makes the ticket for a slot that [`Self::reserve`] has returned.
@@ -203,16 +245,36 @@ impl Dispatcher {
         &self,
         call: &RouteCall,
         request: &RequestInfo,
-        assignment: &Assignment,
+        placement: &Placement,
     ) -> Ticket {
         // A reload may have changed `public_url` while the call waited, so the config is read now.
         let snapshot = self.endpoints.snapshot();
-        let asked = snapshot.endpoints.get(call.request.endpoint.as_str());
-        let asked = asked.map(|endpoint| endpoint.name.clone());
-        let split_from = asked.filter(|name| *name != call.endpoint.name);
-        let config = &snapshot.config;
         self.tickets
-            .issue(call, split_from, request, assignment, config)
+            .issue(call, request, placement, &snapshot.config)
+    }
+
+    /// Finds the pool of the worker that a follow-up call to the HTTP service `endpoint` names.
+    pub fn locate_worker(
+        &self,
+        endpoint: &Arc<Endpoint>,
+        key: &KeyConfig,
+        id: &str,
+    ) -> Result<(Arc<Endpoint>, WorkerId), ApiError> {
+        let snapshot = self.endpoints.snapshot();
+        let pools = snapshot.with_linked_pools(vec![endpoint], key);
+        let worker = self.registry.get(id).filter(|worker| {
+            let pool = &worker.endpoint;
+            pools.iter().any(|other| Arc::ptr_eq(other, pool))
+                && pool.read_pool(|pool, _| pool.is_staying(&worker.spec.id))
+        });
+        let worker = worker.ok_or_else(|| {
+            Cause::NotFound.because(format!(
+                "`{}` has no worker `{}`, or that worker is leaving; start again without naming one",
+                endpoint.name,
+                excerpt(id, 64)
+            ))
+        })?;
+        Ok((worker.endpoint.clone(), worker.spec.id.clone()))
     }
 
     /// Finds which of `endpoints` has the stored response `id`, if `key` made it. Also returns the
@@ -240,13 +302,43 @@ impl Dispatcher {
         }
     }
 
+    /// Refuses a request for a model that has been unloaded. If no running worker can hold the request
+    /// and a group could, this asks for that group, and makes the request wait for it.
+    fn check_needs(
+        &self,
+        endpoint: &Endpoint,
+        tracker: &Tracker,
+        request: &mut SlotRequest,
+    ) -> Result<(), ApiError> {
+        let model = request.needs.model.as_deref();
+        if let Some(model) = model
+            && endpoint.read_pool(|pool, _| pool.has_unloaded(model))
+        {
+            let refusal = Cause::ModelNotFound.because(format!(
+                "no worker of `{}` has `{model}` any more; load it again, or ask for another model",
+                endpoint.name
+            ));
+            tracker.record_refusal(&refusal);
+            return Err(refusal);
+        }
+        let tokens = surely_needed_context(request);
+        if tokens > 0
+            && !endpoint.settings().scaling.groups.is_empty()
+            && endpoint.read_pool(|pool, _| pool.is_too_long(model, tokens))
+            && endpoint.scaling.ask_for_context(tokens, Instant::now())
+        {
+            request.needs.min_context = tokens;
+        }
+        Ok(())
+    }
+
     /// Counts a request against its budgets and its key's limits. This refuses the request if it is
     /// over one of them, or the gateway is stopping. `body` is that of a proxied request.
     async fn admit(
         &self,
         tracker: &Tracker,
         request: &SlotRequest,
-        body: Option<&Object>,
+        body: Option<&RequestBody>,
     ) -> Result<QuotaGuard, ApiError> {
         let wait = Wait::begin(tracker);
         let charge = async {
@@ -313,11 +405,10 @@ impl Dispatcher {
         let key = self.api_keys.active_key(key_name);
         let snapshot = self.endpoints.snapshot();
         snapshot
-            .endpoints
-            .values()
+            .pools()
             .filter(|endpoint| {
                 key.as_ref().is_none_or(|key| key.may_use(&endpoint.name))
-                    || snapshot.split_targets.contains(&endpoint.name)
+                    || snapshot.linked_endpoints.contains(&endpoint.name)
             })
             .map(|endpoint| endpoint.read_pool(|pool, _| pool.open_requests_of(key_name)))
             .fold(OpenRequestCounts::default(), OpenRequestCounts::plus)

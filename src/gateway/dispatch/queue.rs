@@ -17,7 +17,7 @@ use crate::{
         error::{ApiError, Cause},
         ids::TicketId,
     },
-    routing::{Assignment, Refusal, SlotRequest},
+    routing::{Assignment, Needs, Refusal, SlotRequest},
 };
 
 /// The longest that a call to `/route/` waits at the gateway, whatever its `max_wait`. Some clients
@@ -41,10 +41,7 @@ pub async fn wait_for_slot(
     let mut result = reserve_slot(tracker.endpoint(), request).await;
     let waited = wait.end();
     tracker.endpoint().counters.record_queue_wait(waited);
-    let trace_parent = tracker.record_decision(request, waited, &mut result);
-    if let Some((caller, parent)) = caller.zip(trace_parent) {
-        caller.set_trace_parent(parent);
-    }
+    tracker.record_decision(request, waited, &mut result, caller);
     result
 }
 
@@ -185,7 +182,15 @@ fn refuse_for_lack_of_workers(endpoint: &Endpoint, request: &SlotRequest) -> Api
         let message = format!("a worker for `{name}` is starting; try again in {ready_in:?}");
         return Cause::Starting.because(message).retry_after(ready_in);
     }
-    let message = format!("`{name}` has no ready worker; `usher status` says why");
+    let Needs {
+        model, min_context, ..
+    } = &request.needs;
+    let lacking = match model {
+        _ if *min_context > 0 => format!(" with a context of {min_context} tokens or more"),
+        Some(model) => format!(" that has `{model}`"),
+        None => String::new(),
+    };
+    let message = format!("`{name}` has no ready worker{lacking}; `usher status` says why");
     Cause::NoWorkers
         .because(message)
         .retry_after(Duration::ZERO)

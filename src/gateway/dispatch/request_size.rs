@@ -5,11 +5,10 @@
 //! prompt. What the key's largest recent request has spent then stands in for the unknown part.
 
 use crate::{
-    dialect::{output_bound::output_bound, public_api::is_embedding, responses},
+    dialect::{output_bound::output_bound, public_api::is_embedding, responses, unit_work::Unit},
     gateway::endpoints::Endpoint,
-    json::Object,
-    protocol::budget::Spend,
-    request::RequestInfo,
+    protocol::{budget::Spend, usage::TokenPrices},
+    request::{RequestInfo, body::RequestBody},
 };
 
 /// How many times its estimate a prompt's tokens can be. The estimate takes four bytes for a token,
@@ -37,7 +36,12 @@ pub struct RequestSize {
 
 impl RequestSize {
     /// Measures a request. `body` is that of a proxied one.
-    pub fn of(request: &RequestInfo, body: Option<&Object>) -> Self {
+    pub fn of(request: &RequestInfo, body: Option<&RequestBody>) -> Self {
+        let is_ticket = body.is_none();
+        // The cost of work that generates no text is its units, which the reply may yet correct.
+        let body = body
+            .and_then(RequestBody::json)
+            .filter(|_| Unit::of_route(&request.route).is_none());
         let limit = match body {
             Some(_) if is_embedding(&request.route) => Some(0),
             Some(body) => output_bound(&request.route, body),
@@ -50,9 +54,19 @@ impl RequestSize {
             prompt_tokens: u64::from(request.prompt_tokens) * PROMPT_MARGIN,
             output_tokens: u64::from(per_sequence) * u64::from(request.sequences),
             has_output_limit: limit.is_some(),
-            is_ticket: body.is_none(),
+            is_ticket,
             continues_stored_response: stored_id.is_some(),
         }
+    }
+
+    /// Returns the price of all that the request shows of itself, in dollars.
+    pub fn price_at(self, prices: TokenPrices) -> f64 {
+        let unseen_prompt = if self.continues_stored_response {
+            UNSEEN_PROMPT
+        } else {
+            0
+        };
+        prices.of(self.prompt_tokens + unseen_prompt, self.output_tokens)
     }
 
     /// Returns the most that the request may spend at `endpoint`. `largest_request` is what its key's
@@ -84,6 +98,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::request::body::BodyType;
     use crate::{
         gateway::testing::{Components, config_with},
         protocol::ids::TicketId,
@@ -109,7 +124,7 @@ mod tests {
             (None, 0, 4096 + 20 + 7),
             (None, 100, 100),
         ] {
-            let object = body.map(|body| Object::parse(body.to_string().into()).unwrap());
+            let object = body.map(|body| BodyType::Json.parse(body.to_string().into()).unwrap());
             let largest_request = Spend {
                 tokens: largest_tokens,
                 dollars: 0.0,

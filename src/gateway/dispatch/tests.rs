@@ -25,7 +25,7 @@ fn chat_request(gateway: &Components, dispatcher: &Dispatcher) -> ProxyRequest {
     };
     ProxyRequest {
         slot: slot_request(info, &gateway.endpoint(), &key, QueueOptions::default()),
-        body: Object::parse("{}".into()).unwrap(),
+        body: RequestBody::Json(Object::parse("{}".into()).unwrap()),
         // Any caller will do here, and a trial's is made without a connection.
         caller: Caller::trial(),
         on_assigned: None,
@@ -109,6 +109,10 @@ async fn a_ticket_is_made_out_to_the_worker_that_has_the_reservation() {
     let worker = gateway.add_ready_sidecar("a");
     let body = Object::parse(r#"{"endpoint": "chat", "cost": 7}"#.into()).unwrap();
     let call = RouteCall {
+        asked_name: "chat",
+        model: None,
+        opens_only_model: false,
+        worker: None,
         headers: &HeaderMap::new(),
         endpoint: &worker.endpoint,
         key: &gateway.key(),

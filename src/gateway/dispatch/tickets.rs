@@ -11,13 +11,13 @@ use std::sync::{
 
 use http::{HeaderMap, header::HOST};
 
-use super::RouteCall;
+use super::{RouteCall, placement::Placement};
 use crate::{
     config::Config,
     gateway::{endpoints::Endpoint, keys::SigningKeys, workers::Registry},
     protocol::{base_url::BaseUrl, route::Ticket},
     request::RequestInfo,
-    routing::{Assignment, WorkerSpec},
+    routing::WorkerSpec,
     ticket::Claims,
 };
 
@@ -50,29 +50,44 @@ impl TicketIssuer {
     }
 
     /// Makes the answer to `/route/`. Its URL is the worker's own, or this gateway's relay to it.
-    ///
-    /// `split_from` becomes the claim of that name.
     pub(super) fn issue(
         &self,
         call: &RouteCall,
-        split_from: Option<Arc<str>>,
         request: &RequestInfo,
-        assignment: &Assignment,
+        placement: &Placement,
         config: &Config,
     ) -> Ticket {
-        let RouteCall {
-            endpoint, headers, ..
-        } = *call;
+        let Placement {
+            endpoint,
+            fallback,
+            assignment,
+        } = placement;
         let worker = &assignment.worker;
         let mut claims = self.claims(endpoint, request, worker);
-        claims.split_from = split_from;
+        claims.fallback = fallback.clone();
+        // A fallback answers in place of the engine's own name for the usual model too.
+        let own_model = call
+            .model
+            .as_ref()
+            .filter(|model| fallback.is_none() || endpoint.has_model(model));
+        if own_model.is_none() && call.asked_name != &*endpoint.name {
+            claims.split_from = Some(call.asked_name.into());
+        }
+        claims.only_model = call.opens_only_model;
+        claims.model = own_model
+            .or(claims.only_model.then_some(&endpoint.name))
+            .cloned();
         let url = if worker.relayed {
             // If the worker has left in this very moment, the ticket gets an empty audience, which
             // nothing accepts.
             let handle = self.registry.get(worker.id.as_str());
             let audience = handle.and_then(|handle| handle.relay_audience().cloned());
             claims.aud = audience.unwrap_or_default();
-            format!("{}/w/{}", self.url_for_clients(config, headers), worker.id)
+            format!(
+                "{}/w/{}",
+                self.url_for_clients(config, call.headers),
+                worker.id
+            )
         } else {
             worker.url.to_string()
         };
@@ -112,6 +127,9 @@ impl TicketIssuer {
             exp: now + settings.limits.ticket_ttl.as_secs().max(MIN_TTL_SECONDS),
             endpoint: endpoint.name.clone(),
             split_from: None,
+            model: None,
+            only_model: false,
+            fallback: None,
             cost: request.cost,
             price: shows_price.then_some(worker.price),
             proxied: request.is_proxied(),

@@ -71,6 +71,19 @@ impl Tracker {
         &self.endpoint
     }
 
+    /// Files the record at the endpoint that is to serve the request, whose workers will report it.
+    pub fn move_to(&mut self, endpoint: &Arc<Endpoint>) {
+        if Arc::ptr_eq(endpoint, &self.endpoint) {
+            return;
+        }
+        let request = self.endpoint.requests.lock().remove(self.id);
+        if let Some(mut request) = request {
+            request.record.endpoint = endpoint.name.clone();
+            endpoint.requests.lock().insert(self.id, Box::new(request));
+        }
+        self.endpoint = endpoint.clone();
+    }
+
     /// Keeps the request's hold on its budgets until it has been billed.
     pub fn keep(&self, hold: BudgetHold) {
         self.update(|request| request.hold = Some(hold));
@@ -87,18 +100,21 @@ impl Tracker {
         });
     }
 
-    /// Records how a wait for a slot has ended. Returns the `traceparent` to send to the worker, if
-    /// spans are on.
+    /// Records how a wait for a slot has ended. If spans are on, `caller` is made to name the new attempt
+    /// as the parent of the worker's.
     pub fn record_decision(
         &self,
         request: &SlotRequest,
         waited: Duration,
         result: &mut Result<Assignment, ApiError>,
-    ) -> Option<String> {
+        caller: Option<&mut Caller>,
+    ) {
         let now = Instant::now();
         let policy = self.endpoint.settings().scheduling.policy.name();
         let mut requests = self.endpoint.requests.lock();
-        let RequestInProgress { record, spans, .. } = requests.get_mut(self.id)?;
+        let Some(RequestInProgress { record, spans, .. }) = requests.get_mut(self.id) else {
+            return;
+        };
         // The first attempt may have waited for a budget before it waited for a slot.
         let waited = match record.attempts.is_empty() {
             true => now - record.arrived,
@@ -120,7 +136,9 @@ impl Tracker {
             Ok(_) => requests.begin_attempt(self.id, decision, now),
             Err(refusal) => record.push_refusal(decision, refusal, now),
         }
-        trace_parent
+        if let Some((caller, parent)) = caller.zip(trace_parent) {
+            caller.set_trace_parent(parent);
+        }
     }
 
     /// Records that the client has left after waiting this long for a slot or a budget.

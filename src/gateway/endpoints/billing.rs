@@ -125,6 +125,9 @@ impl Endpoint {
         let Accounting {
             api_keys, usage, ..
         } = &self.accounting;
+        if self.settings().hosted.is_some() {
+            self.hosted.settle(request, used.dollars);
+        }
         api_keys.settle(&request.key, request.ticket, &used);
         // A key is not billed for a request that a worker refused or failed.
         if measurement.is_some()

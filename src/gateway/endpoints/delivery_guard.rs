@@ -102,6 +102,8 @@ mod tests {
             },
             error: None,
             response_id: None,
+            asked: None,
+            is_unsupported: false,
         };
         let delivery = Delivery::begin(&endpoint, &worker.id, finished.ticket);
         if is_reported_first {

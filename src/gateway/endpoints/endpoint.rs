@@ -4,6 +4,7 @@
 //! time, and wakes the waiting requests for which it has found a slot.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{
     corrections::Corrections, deliveries::Deliveries, history::HistoryRecorder,
-    responses::StoredResponses, scaling_state::ScalingState,
+    hosted::HostedState, responses::StoredResponses, scaling_state::ScalingState,
 };
 use crate::{
     clock::unix_ms,
@@ -50,8 +51,13 @@ pub struct Accounting {
 }
 
 /// A named service that clients ask for, with one pool of workers and one queue.
+///
+/// Each of its hosted fallbacks is kept as another `Endpoint` with the same name, whose only worker is
+/// that API. No client can ask for that one.
 pub struct Endpoint {
     pub name: Arc<str>,
+    /// The name or, for a hosted fallback, a text that tells it from its endpoint.
+    pub id: Arc<str>,
     pub counters: EndpointCounters,
     pub retry_budget: Mutex<RetryBudget>,
     pub requests: Mutex<OpenRequests>,
@@ -62,6 +68,10 @@ pub struct Endpoint {
     pub history: HistoryRecorder,
     pub responses: StoredResponses,
     pub corrections: Corrections,
+    /// The number of requests that have been sent to each fallback, by its name.
+    pub(super) fallback_counts: Mutex<BTreeMap<Arc<str>, u64>>,
+    /// It is used only for a hosted fallback.
+    pub hosted: HostedState,
     pub(super) deliveries: Deliveries,
     settings: ArcSwap<config::EndpointConfig>,
     pub(super) accounting: Accounting,
@@ -76,6 +86,7 @@ impl Endpoint {
     ) -> Self {
         Self {
             name: settings.name.clone(),
+            id: settings.pool_id(),
             counters: metrics.endpoint_counters(&settings.name),
             retry_budget: Mutex::default(),
             requests: Mutex::default(),
@@ -85,6 +96,8 @@ impl Endpoint {
             history: HistoryRecorder::default(),
             responses: StoredResponses::default(),
             corrections: Corrections::default(),
+            fallback_counts: Mutex::default(),
+            hosted: HostedState::default(),
             deliveries: Deliveries::default(),
             settings: ArcSwap::from_pointee(settings.clone()),
             accounting,
@@ -121,6 +134,11 @@ impl Endpoint {
             let _ = waiter.send(assignment);
         }
         result
+    }
+
+    /// Tells whether a worker lists this model, or has it as its usual one.
+    pub fn has_model(&self, model: &str) -> bool {
+        self.read_pool(|pool, _| pool.has_model(model) || pool.is_usual_model(model))
     }
 
     /// Applies a worker's report to the pool. For a bare engine this also charges the newly finished
@@ -238,6 +256,8 @@ impl Endpoint {
             split: split
                 .map(|target| (target.endpoint.to_string(), target.share.percent()))
                 .collect(),
+            // The config's snapshot fills these in, since it knows their pools.
+            fallbacks: Vec::new(),
             workers,
             scaling,
         };

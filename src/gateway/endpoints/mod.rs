@@ -14,7 +14,10 @@ mod corrections;
 mod deliveries;
 mod delivery_guard;
 mod endpoint;
+mod fallbacks;
 mod history;
+mod hosted;
+mod names;
 mod outcomes;
 mod pricing;
 mod responses;
@@ -35,13 +38,14 @@ pub use self::{
     corrections::Correction,
     delivery_guard::Delivery,
     endpoint::{Accounting, Endpoint},
+    fallbacks::FallbackPool,
     history::SAMPLE_INTERVAL,
+    hosted::HostedState,
+    names::Target,
 };
 use crate::{
-    config::{Config, KeyConfig},
-    protocol::error::{ApiError, Cause},
+    config::{Config, EndpointConfig, KeyConfig},
     telemetry::metrics::Metrics,
-    text::{excerpt, suggest},
 };
 
 /// Holds the current config, and takes new ones.
@@ -60,10 +64,16 @@ pub struct ConfigSnapshot {
     pub config: Config,
     /// The endpoints by their own names.
     pub endpoints: BTreeMap<Arc<str>, Arc<Endpoint>>,
-    /// The endpoints by every name that a client may ask for: their own, and their `models`.
+    /// A pool for each hosted fallback, by its id.
+    pub hosted: BTreeMap<Arc<str>, Arc<Endpoint>>,
+    /// The endpoints by every name that the config spells out: their own, their `models` and their
+    /// aliases.
     pub by_model: BTreeMap<Arc<str>, Arc<Endpoint>>,
-    /// The names of the endpoints that some split leads to. Any key may have requests there.
-    pub split_targets: BTreeSet<Arc<str>>,
+    /// The names of the endpoints that some split or fallback leads to. Any key may have requests
+    /// there.
+    pub linked_endpoints: BTreeSet<Arc<str>>,
+    /// Whether any endpoint is an HTTP service.
+    has_services: bool,
     /// The largest request body that any endpoint takes, in bytes.
     pub max_body: usize,
 }
@@ -153,13 +163,12 @@ impl Endpoints {
 
         self.accounting.api_keys.set_teams(&config.teams);
         self.accounting.api_keys.set_configured(&config.keys);
-        let mut existing = old.endpoints.clone();
-        let removed = self.removed().into_iter();
-        existing.extend(removed.map(|endpoint| (endpoint.name.clone(), endpoint)));
+        let pools = old.pools().cloned().chain(self.removed());
+        let existing = pools.map(|pool| (pool.id.clone(), pool)).collect();
         let new = ConfigSnapshot::new(config, &existing, &self.accounting, &self.metrics);
         let mut removed = Vec::new();
-        for (name, endpoint) in &existing {
-            let is_removed = !new.endpoints.contains_key(name);
+        for (id, endpoint) in &existing {
+            let is_removed = new.pool(id).is_none();
             endpoint.update_pool(|pool, _| pool.set_endpoint_removed(is_removed));
             if is_removed {
                 removed.push(Arc::downgrade(endpoint));
@@ -180,62 +189,50 @@ impl ConfigSnapshot {
         accounting: &Accounting,
         metrics: &Metrics,
     ) -> Self {
+        let pool_with = |settings: &EndpointConfig| match existing.get(&settings.pool_id()) {
+            Some(endpoint) => {
+                endpoint.configure(settings);
+                endpoint.clone()
+            }
+            None => Arc::new(Endpoint::new(settings, accounting.clone(), metrics)),
+        };
         let mut endpoints = BTreeMap::new();
+        let mut hosted = BTreeMap::new();
         let mut by_model = BTreeMap::new();
-        let mut split_targets = BTreeSet::new();
+        let mut linked_endpoints = BTreeSet::new();
         let mut max_body = 0;
         for settings in &config.endpoints {
-            let endpoint = match existing.get(&settings.name) {
-                Some(endpoint) => {
-                    endpoint.configure(settings);
-                    endpoint.clone()
-                }
-                None => Arc::new(Endpoint::new(settings, accounting.clone(), metrics)),
-            };
-            for name in settings.models.iter().chain([&settings.name]) {
+            let endpoint = pool_with(settings);
+            for name in settings.exact_names() {
                 by_model.insert(name.clone(), endpoint.clone());
             }
             endpoints.insert(settings.name.clone(), endpoint);
-            split_targets.extend(settings.split.endpoints().cloned());
+            for pool in settings.hosted_pools() {
+                hosted.insert(pool.pool_id(), pool_with(&pool));
+            }
+            linked_endpoints.extend(settings.linked_endpoints().cloned());
             max_body = max_body.max(settings.limits.max_body);
         }
+        let mut all_settings = config.endpoints.iter();
         Self {
+            has_services: all_settings.any(|settings| settings.limits.service.is_some()),
             config,
             endpoints,
+            hosted,
             by_model,
-            split_targets,
+            linked_endpoints,
             max_body,
         }
     }
 
-    /// Lists the names of endpoints and models that a key may ask for.
-    pub fn names_for(&self, key: &KeyConfig) -> Vec<&str> {
-        self.by_model
-            .iter()
-            .filter(|(_, endpoint)| key.may_use(&endpoint.name))
-            .map(|(name, _)| &**name)
-            .collect()
+    /// Lists the endpoints, and then the pools of the hosted fallbacks.
+    pub fn pools(&self) -> impl Iterator<Item = &Arc<Endpoint>> {
+        self.endpoints.values().chain(self.hosted.values())
     }
 
-    /// Finds the endpoint that a client has named, if the client's key may use it.
-    pub fn endpoint_for(&self, name: &str, key: &KeyConfig) -> Result<&Arc<Endpoint>, ApiError> {
-        let Some(endpoint) = self.by_model.get(name) else {
-            let usable = self.names_for(key);
-            let hint = if usable.is_empty() {
-                "this key may use none".into()
-            } else {
-                suggest(name, &usable)
-            };
-            let message = format!("there is no endpoint `{}`; {hint}", excerpt(name, 60));
-            return Err(Cause::EndpointNotFound.because(message));
-        };
-        if !key.may_use(&endpoint.name) {
-            return Err(Cause::KeyNotAllowed.because(format!(
-                "key `{}` may not use `{name}`; add its endpoint to the key's `endpoints`",
-                key.name
-            )));
-        }
-        Ok(endpoint)
+    /// Finds one of [`Self::pools`] by its id.
+    pub fn pool(&self, id: &str) -> Option<&Arc<Endpoint>> {
+        self.endpoints.get(id).or_else(|| self.hosted.get(id))
     }
 
     /// Lists the endpoints that a key may use.

@@ -42,7 +42,10 @@ impl Endpoint {
         let workers = self.read_pool(|pool, _| pool.statuses());
         let mut offers: Vec<_> = workers
             .iter()
-            .map(|worker| (worker.price, worker.tokens_per_second))
+            .map(|worker| {
+                let units_per_second = worker.seconds_per_unit.map(f64::recip);
+                (worker.price, worker.tokens_per_second.or(units_per_second))
+            })
             .collect();
         if offers.is_empty() {
             let settings = self.settings();

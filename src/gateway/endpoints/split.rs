@@ -17,13 +17,13 @@ const DEMAND_LASTS: Duration = Duration::from_secs(10);
 const DEMAND_ID: TicketId = TicketId(0);
 
 impl ConfigSnapshot {
-    /// Returns the endpoint that serves a request for `endpoint`, which the client called `name`.
+    /// Returns the endpoint that serves a request for `endpoint`, or for one of its models.
     /// `conversation` is called only if there is a split. A request that belongs to no conversation
     /// gets a side at random. A target that is not ready for the request is told of the demand.
     pub fn side_of<'a>(
         &'a self,
         endpoint: &'a Arc<Endpoint>,
-        name: Option<&str>,
+        model: Option<&str>,
         conversation: impl FnOnce() -> Option<ConversationId>,
     ) -> &'a Arc<Endpoint> {
         if endpoint.settings().split.0.is_empty() {
@@ -33,10 +33,11 @@ impl ConfigSnapshot {
 
         let mut path = vec![endpoint];
         let mut side = endpoint;
+        // An adapter must not be answered by another model, so its target has to have it too.
         // A reload changes the endpoints one by one, so their splits may briefly form a loop.
         while path.len() <= self.endpoints.len()
             && let Some(target) = self.next_side(side, conversation)
-            && self.may_answer(target, name)
+            && model.is_none_or(|model| target.has_model(model))
         {
             path.push(target);
             side = target;
@@ -52,42 +53,9 @@ impl ConfigSnapshot {
         }
     }
 
-    /// Lists these endpoints, and then all others that their splits lead to.
-    pub fn with_split_targets<'a>(
-        &'a self,
-        mut endpoints: Vec<&'a Arc<Endpoint>>,
-    ) -> Vec<&'a Arc<Endpoint>> {
-        let mut next = 0;
-        while let Some(&endpoint) = endpoints.get(next) {
-            for name in endpoint.settings().split.endpoints() {
-                if let Some(target) = self.endpoints.get(name)
-                    && !endpoints.iter().any(|listed| listed.name == *name)
-                {
-                    endpoints.push(target);
-                }
-            }
-            next += 1;
-        }
-        endpoints
-    }
-
-    /// Tells whether a target may answer a request that asks for `name`. A name in an endpoint's
-    /// `models`, such as an adapter's, must not be answered by another model.
-    pub fn may_answer(&self, target: &Endpoint, name: Option<&str>) -> bool {
-        name.is_none_or(|name| self.endpoints.contains_key(name) || serves(target, name))
-    }
-
     fn next_side(&self, endpoint: &Endpoint, conversation: u64) -> Option<&Arc<Endpoint>> {
         let settings = endpoint.settings();
         let target = settings.split.target_of(&endpoint.name, conversation)?;
         self.endpoints.get(target)
     }
-}
-
-/// Tells whether the endpoint has workers, and all their engines have this name for their model.
-fn serves(endpoint: &Endpoint, model: &str) -> bool {
-    endpoint.read_pool(|pool, _| {
-        let mut engines = pool.engines().peekable();
-        engines.peek().is_some() && engines.all(|engine| engine.model.as_deref() == Some(model))
-    })
 }

@@ -165,7 +165,8 @@ pub fn read_records(gateway: &Gateway, selection: Selection) -> RequestRecords {
             records.quotas.insert(key.clone(), used);
         }
     });
-    for (name, endpoint) in &gateway.endpoints.snapshot().endpoints {
+    for endpoint in gateway.endpoints.snapshot().pools() {
+        let name = &endpoint.id;
         let corrections = match selection {
             Selection::All => endpoint.corrections.export(),
             Selection::New => endpoint.corrections.take_changes(),
@@ -218,8 +219,9 @@ pub fn add_records(gateway: &Gateway, mut records: RequestRecords) {
     let own_ids: HashMap<_, _> = engine_ids
         .filter_map(|(name, id)| Some((id, workers.get(&name)?.spec.id.clone())))
         .collect();
+    let snapshot = gateway.endpoints.snapshot();
     for (name, responses) in records.responses {
-        let Some(endpoint) = gateway.endpoints.get(&name) else {
+        let Some(endpoint) = snapshot.pool(&name) else {
             continue;
         };
         let mut index = endpoint.responses.index();

@@ -86,7 +86,7 @@ impl WorkerName {
             return Self::Sidecar(worker.spec.id.clone());
         }
         Self::Engine {
-            endpoint: worker.endpoint.name.clone(),
+            endpoint: worker.endpoint.id.clone(),
             url: worker.spec.url.clone(),
         }
     }

@@ -54,6 +54,9 @@ pub struct OpenRequests {
 
 impl OpenRequests {
     pub fn insert(&mut self, id: TicketId, request: Box<RequestInProgress>) {
+        for &ticket in &request.later_tickets {
+            self.first_tickets.insert(ticket, id);
+        }
         self.requests.insert(id, request);
     }
 
@@ -131,7 +134,7 @@ impl OpenRequests {
         None
     }
 
-    fn remove(&mut self, id: TicketId) -> Option<RequestInProgress> {
+    pub fn remove(&mut self, id: TicketId) -> Option<RequestInProgress> {
         let request = self.requests.remove(&id)?;
         for ticket in &request.later_tickets {
             self.first_tickets.remove(ticket);

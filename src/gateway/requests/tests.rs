@@ -64,6 +64,8 @@ fn reported(outcome: Outcome) -> FinishedRequest {
         measurement: Measurement::default(),
         error: None,
         response_id: None,
+        asked: None,
+        is_unsupported: false,
     }
 }
 

@@ -70,7 +70,7 @@ pub async fn list_workers(
     let key = authenticate(&vast, &caller, secret, &head.headers, &head.uri)?;
     let id = body.get("id", "an endpoint's number")?;
     let name = &endpoint_by_id(&snapshot.config, &key, id)?.name;
-    let status = snapshot.endpoint_for(name, &key)?.status();
+    let status = snapshot.resolve(name, &key)?.endpoint.status();
 
     let mut workers: Vec<_> = status.workers.iter().map(worker_object).collect();
     for launch in status.scaling.iter().flat_map(|scaling| &scaling.launches) {

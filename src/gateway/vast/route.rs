@@ -20,7 +20,7 @@ use super::{Vast, indexes::Answer, keys::RouteKeys, pyworker::PyWorker};
 use crate::{
     config::KeyConfig,
     gateway::{
-        dispatch::{OnRefusal, RouteCall},
+        dispatch::{OnRefusal, Placement, RouteCall},
         endpoints::Endpoint,
     },
     json::Object,
@@ -31,7 +31,6 @@ use crate::{
         secret::Digest,
     },
     request::RequestInfo,
-    routing::Assignment,
 };
 
 /// The longest time between two polls. The older SDK waits up to 15 s.
@@ -139,13 +138,13 @@ impl Vast {
             .reserve(call, &mut request, OnRefusal::Refund)
             .await
         {
-            Ok(assignment) => {
-                let answer = Answer::Ticket(assignment.worker.id.clone(), ticket_id);
+            Ok(placement) => {
+                let answer = Answer::Ticket(placement.assignment.worker.id.clone(), ticket_id);
                 self.indexes
                     .lock()
                     .record_answer(index, &call.key.name, answer);
                 let ticket = self
-                    .issue_ticket(call, &request.info, &assignment, index)
+                    .issue_ticket(call, &request.info, &placement, index)
                     .await?;
                 return Ok(SdkAnswer {
                     response: Json(ticket).into_response(),
@@ -183,7 +182,7 @@ impl Vast {
         &self,
         call: &RouteCall<'_>,
         request: &RequestInfo,
-        assignment: &Assignment,
+        placement: &Placement,
         index: u64,
     ) -> Result<Ticket, ApiError> {
         let ticket = Ticket {
@@ -191,9 +190,9 @@ impl Vast {
             ..self
                 .context
                 .dispatcher
-                .issue_ticket(call, request, assignment)
+                .issue_ticket(call, request, placement)
         };
-        match self.pyworker(call.endpoint, &assignment.worker.id) {
+        match self.pyworker(&placement.endpoint, &placement.assignment.worker.id) {
             Some(pyworker) if pyworker.takes_direct_tickets() => {
                 pyworker.make_direct_ticket(ticket, request).await
             }

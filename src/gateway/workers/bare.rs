@@ -19,10 +19,11 @@ use super::{
     departed::{DepartedEngines, Listing},
     discovery::DiscoveryTask,
     handle::{NewWorker, WorkerHandle},
+    hosted_transport::HostedTransport,
     registry::{Insertion, Registry},
 };
 use crate::{
-    config::{BareWorker, Config},
+    config::{AllowList, BareWorker, Config},
     engine::{EngineClient, EngineDriver},
     gateway::endpoints::{ConfigSnapshot, Endpoint},
     protocol::base_url::BaseUrl,
@@ -33,7 +34,7 @@ use crate::{
 /// would all time out, and then all be repeated at once.
 const FIRST_PROBE_SPACING: Duration = Duration::from_millis(2);
 
-/// An engine is identified by its endpoint's name and its URL. Its id will not do, because the
+/// An engine is identified by its pool's id and its URL. Its id will not do, because the
 /// default id is the engine's position in the config's list.
 type EngineKey = (Arc<str>, BaseUrl);
 
@@ -41,6 +42,8 @@ type EngineKey = (Arc<str>, BaseUrl);
 pub struct BareEngines {
     registry: Arc<Registry>,
     connector: Connector,
+    /// The connector for hosted APIs, which `worker_networks` does not limit.
+    hosted_connector: Connector,
     added: HashMap<EngineKey, AddedEngine>,
     departed: DepartedEngines,
     discoveries: Vec<DiscoveryTask>,
@@ -56,6 +59,7 @@ impl BareEngines {
     pub fn new(registry: Arc<Registry>, connector: Connector) -> Self {
         Self {
             registry,
+            hosted_connector: connector.with_allowed(AllowList::default()),
             connector,
             added: HashMap::new(),
             departed: DepartedEngines::default(),
@@ -86,9 +90,9 @@ impl BareEngines {
         let mut unlisted = std::mem::take(&mut self.added);
         let mut seen = HashSet::new();
         let mut missing = Vec::new();
-        for endpoint in snapshot.endpoints.values() {
+        for endpoint in snapshot.pools() {
             for listing in self.listed_engines(endpoint) {
-                let key = (endpoint.name.clone(), listing.settings.engine.url.clone());
+                let key = (endpoint.id.clone(), listing.settings.engine.url.clone());
                 if !seen.insert(key.clone()) {
                     continue;
                 }
@@ -137,7 +141,7 @@ impl BareEngines {
         let configured = &endpoint.settings().workers;
         let mut engines: Vec<_> = configured.iter().map(|one| listing(one, false)).collect();
         for discovery in &mut self.discoveries {
-            if discovery.settings.endpoint == endpoint.name {
+            if discovery.settings.endpoint == endpoint.id {
                 let discovered = discovery.engines.borrow_and_update();
                 engines.extend(discovered.iter().map(|one| listing(one, true)));
             }
@@ -160,9 +164,20 @@ impl BareEngines {
         engine.listing = listing;
     }
 
-    fn new_driver(&self, settings: &BareWorker, endpoint: &Endpoint) -> Arc<EngineDriver> {
-        let engine = EngineClient::new(self.connector.clone(), settings.engine.clone());
-        EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().limits)
+    fn new_driver(&self, settings: &BareWorker, endpoint: &Arc<Endpoint>) -> Arc<EngineDriver> {
+        let engine = settings.engine.clone();
+        let client = if endpoint.settings().hosted.is_some() {
+            let connector = self.hosted_connector.clone();
+            let transport = HostedTransport::new(connector, &engine, endpoint.clone());
+            EngineClient::for_hosted_api(Arc::new(transport), engine)
+        } else {
+            EngineClient::new(self.connector.clone(), engine)
+        };
+        EngineDriver::new(
+            client,
+            endpoint.name.clone(),
+            endpoint.settings().limits.clone(),
+        )
     }
 
     /// Ends the discoveries that the config no longer has, and starts its new ones.

@@ -31,6 +31,7 @@ use crate::{
         jwks::KeySet,
         secret::{Digest, Secret},
     },
+    request::{RequestInfo, body::RequestBody},
     routing::WorkerSpec,
     slots::DEFAULT_STALL_TIMEOUT,
     store::DrainMark,
@@ -327,23 +328,29 @@ impl WorkerHandle {
         sign_ticket: impl FnOnce() -> String,
     ) -> Result<Reply, ApiError> {
         let body = request.body?;
-        let path = &*request.info.route;
-        check_route(&request.info.method, path)?;
+        let RequestInfo { method, route, .. } = &request.info;
+        if !matches!(body, RequestBody::Raw(_)) {
+            check_route(method, route)?;
+        }
+        let with_query = body.with_query(route);
 
         let signed_ticket = sign_ticket();
         let mut headers = caller.headers();
         // A sidecar would read top-level fields of these names as the ticket. A body that has such
         // a field is therefore nested in an envelope, an outer JSON object that has the real
         // ticket.
-        let body = if body.has("signature") || body.has("auth_data") {
-            wrap_in_envelope(&json!({"signature": signed_ticket}), body.into_pieces())
+        let needs_envelope = body
+            .json()
+            .is_some_and(|object| object.has("signature") || object.has("auth_data"));
+        let mut body = body.into_pieces(method, &mut headers);
+        if needs_envelope {
+            body = wrap_in_envelope(&json!({"signature": signed_ticket}), body);
         } else {
             headers.extend(authorization(&signed_ticket));
-            body.into_pieces()
-        };
+        }
         let request = InferenceRequest {
-            method: request.info.method.clone(),
-            path,
+            method: method.clone(),
+            path: with_query.as_deref().unwrap_or(route),
             headers,
             body,
             over_websocket: false,

@@ -175,7 +175,7 @@ impl Drivers {
             return;
         };
         // A later reload may have changed the limits since the driver was made.
-        next.driver.set_limits(endpoint.settings().limits);
+        next.driver.set_limits(endpoint.settings().limits.clone());
         next.driver.set_share(self.current.driver.share());
         let predecessor = PreviousDriver {
             driver: self.current.driver.clone(),

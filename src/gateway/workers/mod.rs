@@ -11,6 +11,7 @@ mod discovery;
 mod drain_marks;
 mod handle;
 mod held_slots;
+mod hosted_transport;
 mod launch_tokens;
 mod local_driver;
 mod reachability;

@@ -215,7 +215,7 @@ impl Registry {
             if let Some(driver) = worker.local_driver() {
                 driver
                     .current()
-                    .set_limits(worker.endpoint.settings().limits);
+                    .set_limits(worker.endpoint.settings().limits.clone());
             }
             if worker.is_listed {
                 continue;

@@ -6,7 +6,13 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use crate::protocol::control::{MAX_REPORT_AGE, MAX_REPORTED_REQUESTS, Report};
+use crate::{
+    dialect::public_api::listed_route,
+    protocol::{
+        control::{MAX_REPORT_AGE, MAX_REPORTED_REQUESTS, Report},
+        models::MAX_MODEL_NAME,
+    },
+};
 
 /// The most prompt tokens, and the most output tokens, that one request counts as. It takes 92
 /// billion such requests to fill the store's 63 bits.
@@ -29,9 +35,14 @@ pub fn limit(report: &mut Report) {
         issuers.contains(&request.issuer)
     });
     for request in report.finished.iter_mut().chain(&mut report.orphaned) {
+        request.asked.take_if(|asked| {
+            let model_length = asked.model.as_deref().map_or(0, str::len);
+            listed_route(&asked.route).is_none() || model_length > MAX_MODEL_NAME
+        });
         let measurement = &mut request.measurement;
         measurement.prompt_tokens = measurement.prompt_tokens.min(MAX_TOKENS);
         measurement.output_tokens = measurement.output_tokens.min(MAX_TOKENS);
+        measurement.units = measurement.units.min(MAX_TOKENS);
         measurement.cached_tokens = measurement
             .cached_tokens
             .map(|cached| cached.min(MAX_TOKENS));

@@ -85,7 +85,7 @@ impl SidecarConfigs {
             version,
             store_fingerprint: self.store_fingerprint,
             keys: KeySet::clone(&self.signing_keys.trusted()),
-            limits: endpoint.settings().limits,
+            limits: endpoint.settings().limits.clone(),
             gateways: self.own_url.iter().cloned().chain(peer_urls).collect(),
         }
     }

@@ -154,6 +154,13 @@ impl Sidecars {
     ) -> Result<ReportResponse, ApiError> {
         self.throttle.count_report();
         report_checks::limit(&mut report);
+        // A successor learns of the worker from a single report, so each has to have the models.
+        if report.models.is_none() {
+            let last = worker
+                .session()
+                .and_then(|session| session.last_report.load_full());
+            report.models = last.and_then(|last| last.models.clone());
+        }
         let report = Arc::new(report);
         let endpoint = &worker.endpoint;
         let config_version = report.config_version;
@@ -178,6 +185,7 @@ impl Sidecars {
             wants_trial: feedback.wants_trial,
             retired: feedback.retired,
             drained: feedback.drained,
+            models_digest: Some(feedback.models_digest),
             min_report_gap_ms: self.throttle.gap().as_millis() as u64,
             config,
         })

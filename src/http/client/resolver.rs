@@ -19,7 +19,7 @@ impl Resolver {
         Self { allowed: None }
     }
 
-    pub(super) fn restricted_to(allowed: AllowList) -> Self {
+    pub fn restricted_to(allowed: AllowList) -> Self {
         Self {
             allowed: Some(allowed),
         }

@@ -25,7 +25,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub struct JsonError(String);
 
 /// A JSON object that has been checked for syntax and split into its top-level fields.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Object {
     /// Each field's name and its value's JSON text, in order, including repeated names.
     fields: Vec<(String, Bytes)>,

@@ -17,9 +17,14 @@
 //! For example, with one slot, key A queues two requests of 250 tokens and key B four of 100. A1 goes
 //! first, which brings A to 250. B1, B2 and B3 follow and bring B to 300. Then come A2 and B4.
 //!
+//! Requests that need different workers, as for different models, wait in different *lanes* of their
+//! key's queue. A lane that no free worker can serve is passed over whole, and how slow it is says
+//! nothing about the others.
+//!
 //! The queue has no size limit of its own. When it is too full, the gateway calls
 //! [`FairQueue::shed`], and a worker refuses the new request.
 
+mod key_queue;
 mod overload;
 
 use std::{
@@ -31,7 +36,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use self::overload::Overload;
+use self::key_queue::{KeyQueue, Lane, Order};
 
 /// Number of keys that are ordered by what they have on workers. Any further keys
 /// follow in the order of their served tokens, which keeps a dispatch fast with thousands of keys.
@@ -43,6 +48,8 @@ pub struct QueueParams {
     /// Name of the API key that the request counts against.
     pub key: Arc<str>,
     pub priority: i8,
+    /// Any number that is the same for requests that can run on the same workers.
+    pub lane: u64,
     /// The time by which the request has to start, or at a worker its arrival. It only sets the
     /// order: the queue never takes out a late request by itself.
     pub deadline: Instant,
@@ -57,6 +64,7 @@ pub struct QueueParams {
 pub struct QueueHandle {
     key: Arc<str>,
     priority: Reverse<i8>,
+    lane: u64,
     order: Order,
 }
 
@@ -89,34 +97,6 @@ struct PriorityLevel<T> {
     /// The lowest `tokens_served` among the waiting keys, just before a request was last served. A
     /// key that starts to wait begins at this value.
     virtual_time: u64,
-}
-
-/// One key's waiting requests at one priority.
-#[derive(Debug)]
-struct KeyQueue<T> {
-    overload: Overload,
-    /// Tokens that the key has been served, counted on from the virtual time at which it joined.
-    tokens_served: u64,
-    /// The level's virtual time when this key was last served.
-    last_served_at: u64,
-    bytes: usize,
-    items: BTreeMap<Order, Item<T>>,
-}
-
-/// A request's position within its key's queue: by deadline, and then by arrival.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Order {
-    deadline: Instant,
-    sequence: u64,
-}
-
-#[derive(Debug)]
-struct Item<T> {
-    /// Number of requests that the key's queue had served when this request joined it.
-    served_on_arrival: u64,
-    tokens: u32,
-    bytes: usize,
-    value: T,
 }
 
 /// Why a request leaves the queue. Only a served request counts toward its key's share.
@@ -176,23 +156,17 @@ impl<T> FairQueue<T> {
             .queues
             .entry(params.key.clone())
             .or_insert_with(KeyQueue::new);
-        if queue.items.is_empty() {
+        if queue.is_empty() {
             queue.restart(level.virtual_time);
             level
                 .waiting_keys
                 .insert((queue.tokens_served, params.key.clone()));
         }
-        let item = Item {
-            served_on_arrival: queue.overload.served_count(),
-            tokens: params.tokens,
-            bytes: params.bytes,
-            value,
-        };
-        queue.bytes += item.bytes;
-        queue.items.insert(order, item);
+        queue.insert(&params, order, value);
         QueueHandle {
             key: params.key,
             priority,
+            lane: params.lane,
             order,
         }
     }
@@ -205,6 +179,17 @@ impl<T> FairQueue<T> {
         max_per_key: usize,
         sequences_of: impl Fn(&str) -> u32,
     ) -> impl Iterator<Item = (QueueHandle, &T)> {
+        self.iter_open(max_per_key, sequences_of, |_| true)
+    }
+
+    /// Does the same as [`Self::iter`] for some of the lanes. `is_open` is given one request of each
+    /// lane, and tells whether that lane is to be listed.
+    pub fn iter_open(
+        &self,
+        max_per_key: usize,
+        sequences_of: impl Fn(&str) -> u32,
+        is_open: impl Fn(&T) -> bool,
+    ) -> impl Iterator<Item = (QueueHandle, &T)> {
         let mut queues = self.key_queues();
         let mut first: SmallVec<[_; 4]> = queues.by_ref().take(MAX_COMPARED_KEYS).collect();
         // The sort is stable, so keys that are equal here stay in the order of their served tokens.
@@ -213,21 +198,22 @@ impl<T> FairQueue<T> {
             .into_iter()
             .chain(queues)
             .flat_map(move |(priority, key, queue)| {
-                let items = queue.in_serving_order().take(max_per_key);
-                items.map(move |(&order, item)| {
+                let items = queue.in_serving_order(&is_open).take(max_per_key);
+                items.map(move |(lane, order, value)| {
                     let handle = QueueHandle {
                         key: key.clone(),
                         priority,
+                        lane,
                         order,
                     };
-                    (handle, &item.value)
+                    (handle, value)
                 })
             })
     }
 
     pub fn get(&self, handle: &QueueHandle) -> Option<&T> {
         let queue = self.levels.get(&handle.priority)?.queues.get(&handle.key)?;
-        Some(&queue.items.get(&handle.order)?.value)
+        Some(&queue.lane(handle.lane)?.items.get(&handle.order)?.value)
     }
 
     /// Takes a request out to run it, and counts its tokens toward its key's share.
@@ -246,12 +232,12 @@ impl<T> FairQueue<T> {
         self.take(handle, Removal::NotServed)
     }
 
-    /// Takes out a request whose client has hung up. If the request had its key's earliest
+    /// Takes out a request whose client has hung up. If the request had its lane's earliest
     /// deadline, the hang-up counts as a sign of overload.
     pub fn abandon(&mut self, handle: &QueueHandle) -> Option<T> {
-        let queue = self.key_queue_mut(handle)?;
-        if queue.items.keys().next() == Some(&handle.order) {
-            queue.overload.record_abandoned();
+        let lane = self.lane_mut(handle)?;
+        if lane.items.keys().next() == Some(&handle.order) {
+            lane.overload.record_abandoned();
         }
         self.remove(handle)
     }
@@ -261,52 +247,56 @@ impl<T> FairQueue<T> {
     pub fn record_cancelled(&mut self, key: &str) {
         for level in self.levels.values_mut() {
             if let Some(queue) = level.queues.get_mut(key) {
-                queue.overload.record_cancelled();
+                queue.record_cancelled();
             }
         }
     }
 
     /// Takes out a request that has timed out, and learns from its wait how fast its key is served.
     pub fn expire(&mut self, handle: &QueueHandle, waited: Duration) -> Option<T> {
-        let queue = self.key_queue_mut(handle)?;
-        let served_on_arrival = queue.items.get(&handle.order)?.served_on_arrival;
-        queue.overload.record_timeout(served_on_arrival, waited);
+        let lane = self.lane_mut(handle)?;
+        let served_on_arrival = lane.items.get(&handle.order)?.served_on_arrival;
+        lane.overload.record_timeout(served_on_arrival, waited);
         self.remove(handle)
     }
 
-    /// Returns the expected wait of a new request, if it would be the last in its key's queue and
-    /// that queue has proved too slow for `max_wait`.
+    /// Returns the expected wait of a new request, if it would be the last in its lane and that lane
+    /// has proved too slow for `max_wait`.
     pub fn excessive_wait(
         &self,
         key: &str,
         priority: i8,
+        lane: u64,
         deadline: Instant,
         max_wait: Duration,
     ) -> Option<Duration> {
         let queue = self.levels.get(&Reverse(priority))?.queues.get(key)?;
+        let lane = queue.lane(lane)?;
         // Requests that were made at the same time may get here in any order.
         let tolerance = max_wait / 10;
-        if queue.last()?.deadline > deadline + tolerance {
+        if lane.last()?.deadline > deadline + tolerance {
             return None;
         }
-        queue.overload.excessive_wait(queue.items.len(), max_wait)
+        lane.overload.excessive_wait(lane.items.len(), max_wait)
     }
 
     /// Takes out a request to make room: at the lowest priority, the request with the latest
-    /// deadline in the largest of the keys' queues.
+    /// deadline in the largest lane of the largest of the keys' queues.
     pub fn shed(&mut self, by: ShedBy) -> Option<T> {
         let (priority, key, queue) = self.key_queues().max_by_key(|(priority, _, queue)| {
-            let size = match by {
-                ShedBy::Requests => queue.items.len(),
-                ShedBy::Bytes => queue.bytes,
-            };
             // `priority` is reversed, so the maximum is the lowest priority.
-            (*priority, size, queue.last())
+            (
+                *priority,
+                queue.size(by),
+                queue.next_to_shed(by).map(|(_, order)| order),
+            )
         })?;
+        let (lane, order) = queue.next_to_shed(by)?;
         let handle = QueueHandle {
             key: key.clone(),
             priority,
-            order: queue.last()?,
+            lane,
+            order,
         };
         self.remove(&handle)
     }
@@ -319,16 +309,15 @@ impl<T> FairQueue<T> {
         })
     }
 
-    fn key_queue_mut(&mut self, handle: &QueueHandle) -> Option<&mut KeyQueue<T>> {
+    fn lane_mut(&mut self, handle: &QueueHandle) -> Option<&mut Lane<T>> {
         let level = self.levels.get_mut(&handle.priority)?;
-        level.queues.get_mut(&handle.key)
+        level.queues.get_mut(&handle.key)?.lane_mut(handle.lane)
     }
 
     fn take(&mut self, handle: &QueueHandle, removal: Removal) -> Option<T> {
         let level = self.levels.get_mut(&handle.priority)?;
         let queue = level.queues.get_mut(&handle.key)?;
-        let item = queue.items.remove(&handle.order)?;
-        queue.bytes -= item.bytes;
+        let item = queue.remove(handle.lane, handle.order)?;
         self.bytes -= item.bytes;
         self.len -= 1;
 
@@ -337,10 +326,12 @@ impl<T> FairQueue<T> {
             level.virtual_time = level.waiting_keys.first().map_or(0, |&(tokens, _)| tokens);
             queue.last_served_at = level.virtual_time;
             queue.tokens_served += u64::from(item.tokens.max(1));
-            queue.overload.record_served();
+            if let Some(lane) = queue.lane_mut(handle.lane) {
+                lane.overload.record_served();
+            }
         }
         level.waiting_keys.remove(&old_position);
-        if !queue.items.is_empty() {
+        if !queue.is_empty() {
             level
                 .waiting_keys
                 .insert((queue.tokens_served, handle.key.clone()));
@@ -358,47 +349,6 @@ impl<T> PriorityLevel<T> {
             waiting_keys: BTreeSet::new(),
             virtual_time: 0,
         }
-    }
-}
-
-impl<T> KeyQueue<T> {
-    fn new() -> Self {
-        Self {
-            overload: Overload::default(),
-            tokens_served: 0,
-            last_served_at: 0,
-            bytes: 0,
-            items: BTreeMap::new(),
-        }
-    }
-
-    /// Prepares an empty queue for its first request.
-    fn restart(&mut self, virtual_time: u64) {
-        self.overload = Overload::default();
-        // Once the other keys have been served, this key's last request counts as paid for, however
-        // large its estimate was.
-        let others_were_served = virtual_time > self.last_served_at;
-        self.tokens_served = if others_were_served {
-            virtual_time
-        } else {
-            self.tokens_served.max(virtual_time)
-        };
-    }
-
-    /// Returns the position of the request with the latest deadline.
-    fn last(&self) -> Option<Order> {
-        self.items.keys().next_back().copied()
-    }
-
-    fn in_serving_order(&self) -> impl Iterator<Item = (&Order, &Item<T>)> {
-        let mut items = self.items.iter();
-        std::iter::from_fn(move || {
-            if self.overload.serves_newest_first() {
-                items.next_back()
-            } else {
-                items.next()
-            }
-        })
     }
 }
 

@@ -24,6 +24,7 @@ impl TestQueue {
         tokens: u32,
     ) -> QueueHandle {
         let params = QueueParams {
+            lane: 0,
             key: name[..1].into(),
             priority,
             deadline: self.start + Duration::from_secs(deadline_secs),
@@ -162,7 +163,7 @@ fn after_a_timeout_requests_that_would_also_time_out_are_rejected_early() {
     let excessive_wait = |test: &TestQueue, key, max_wait_secs| {
         let deadline = test.start + Duration::from_secs(20);
         let max_wait = Duration::from_secs(max_wait_secs);
-        test.queue.excessive_wait(key, 0, deadline, max_wait)
+        test.queue.excessive_wait(key, 0, 0, deadline, max_wait)
     };
     let mut test = TestQueue::new();
     let handles: Vec<_> = (0..31).map(|_| test.push("a", 0, 10, 1)).collect();
@@ -214,6 +215,7 @@ fn the_key_with_the_least_on_workers_goes_first_whatever_sizes_it_states() {
     for (key, tokens, priority) in [("understates", 1, 0), ("honest", 500, 0), ("low", 1, -1)] {
         for _ in 0..8 {
             let params = QueueParams {
+                lane: 0,
                 key: key.into(),
                 priority,
                 deadline: Instant::now(),

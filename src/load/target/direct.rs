@@ -9,6 +9,7 @@ use crate::{
     config::EngineSettings,
     dialect::{
         EngineIdentity, GenerationRequest, Generator, ModelDoubt,
+        plan::EngineRequest,
         quirks::{FALLBACK_BACKEND, SIDECAR_BACKEND, needs_model_name},
     },
     engine::{EngineClient, ProbeError},
@@ -47,11 +48,12 @@ impl DirectServer {
         let path = self.dialect.path(stream, model);
         let ticket = None;
         let body = encoder.body(self.dialect, request, model, ticket);
+        let planned = EngineRequest {
+            stream,
+            ..EngineRequest::new(path, self.dialect, body)
+        };
         let call = async {
-            let reply = self
-                .engine
-                .send(&self.identity, self.dialect, &path, body, stream, headers)
-                .await?;
+            let reply = self.engine.send(&self.identity, &planned, headers).await?;
             reply.require_success().await
         };
         call.await

@@ -6,12 +6,13 @@ mod comparisons;
 mod health;
 mod isolation;
 mod ledger;
+mod models;
 mod picking;
 mod waiting;
 
 use super::*;
 use crate::{
-    protocol::{control::Measurement, policy::Policy, status::EngineInfo},
+    protocol::{control::Measurement, models::ModelList, policy::Policy, status::EngineInfo},
     request::{Flow, RequestInfo, prefix::Prefix},
     slots::{Journal, JournalEntry, Subscriber},
 };
@@ -30,18 +31,24 @@ struct TestSidecar {
     report_count: u64,
     /// The reported number of requests that reached the engine without going through usher.
     foreign_requests: u32,
+    /// The engine's models. The first by name answers under the endpoint's name.
+    models: ModelList,
 }
 
 impl TestSidecar {
     fn next_report(&mut self, now: Instant) -> Report {
         self.report_count += 1;
         let requests = self.journal.snapshot(self.gateway, now);
+        let usual_model = self.models.iter().next();
         let engine = EngineInfo {
+            model: usual_model.map(|model| model.name.to_string()),
+            max_model_len: usual_model.and_then(|model| model.max_model_len),
             slots: self.slots,
             ..EngineInfo::default()
         };
         Report {
             foreign: self.foreign_requests,
+            models: Some(self.models.clone()),
             ..Report::new(self.report_count, Some(engine), MAX_WAITING, requests)
         }
     }
@@ -113,6 +120,7 @@ impl TestPool {
             gateway,
             report_count: 0,
             foreign_requests: 0,
+            models: ModelList::default(),
         });
     }
 
@@ -241,6 +249,9 @@ fn journal_entry(ticket: TicketId, output_limit: u32) -> JournalEntry {
         may_hold_output: false,
         sequences: 1,
         is_unusual: false,
+        units: 0,
+        is_for_service: false,
+        asked: None,
         key: "app".into(),
         issuer: "gateway".into(),
         prompt_tokens: 0,

@@ -15,6 +15,8 @@ fn finished(issuer: &str, numbers: RangeInclusive<u64>) -> Vec<FinishedRequest> 
         measurement: Measurement::default(),
         error: None,
         response_id: None,
+        asked: None,
+        is_unsupported: false,
     };
     numbers.map(request).collect()
 }

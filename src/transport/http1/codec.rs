@@ -19,6 +19,7 @@ use http::{
     header::{self, ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HOST, TRANSFER_ENCODING, USER_AGENT},
 };
 use httparse::Status;
+use url::{Position, Url};
 
 use crate::protocol::{AGENT, base_url::BaseUrl};
 
@@ -42,7 +43,7 @@ pub enum Malformed {
     TooLarge,
 }
 
-/// Returns the pieces of a request: its head and, for a POST, the pieces of its JSON body.
+/// Returns the pieces of a request: its head, and the pieces of its body. `path` may end with a query.
 ///
 /// `headers` replace the default headers of the same names, but cannot change the body's length.
 pub fn encode_request(
@@ -50,11 +51,8 @@ pub fn encode_request(
     server: &BaseUrl,
     path: &str,
     headers: &HeaderMap,
-    mut body: Vec<Bytes>,
+    body: Vec<Bytes>,
 ) -> VecDeque<Bytes> {
-    if method != Method::POST {
-        body.clear();
-    }
     let (authority, base_path) = server.authority_and_path();
     let mut head = Vec::with_capacity(REQUEST_HEAD_CAPACITY);
     for part in [
@@ -106,8 +104,16 @@ fn escape_path(path: &str) -> Cow<'_, str> {
         return path.into();
     }
     let relative = path.strip_prefix('/').unwrap_or(path);
-    match url::Url::parse(&format!("http://host/{relative}")) {
-        Ok(url) => url.path().to_owned().into(),
+    match Url::parse(&format!("http://host/{relative}")) {
+        Ok(url) => match path.split_once('?') {
+            // A service's query is passed on as it came, since escapes may be part of a signature.
+            Some((_, query)) if query.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                format!("{}?{query}", url.path()).into()
+            }
+            _ => url[Position::BeforePath..Position::AfterQuery]
+                .to_owned()
+                .into(),
+        },
         Err(_) => "/".into(),
     }
 }

@@ -7,13 +7,17 @@ mod clients;
 mod ejection;
 mod engines;
 mod error_classes;
+mod fallbacks;
 mod ledger;
+mod model_routes;
+mod models;
 mod outcomes;
 mod passthrough;
 mod queue;
 mod resume;
 mod retries;
 mod routes;
+mod services;
 mod split;
 mod stored_responses;
 mod streams;
@@ -63,6 +67,20 @@ impl Gateway {
         self.post(CHAT_PATH, &chat_body(max_tokens, true))
     }
 
+    /// Gets a ticket to the endpoint `llm`, with these further fields in the call to `/route/`.
+    async fn ticket_with(&self, mut fields: Value) -> Value {
+        fields["endpoint"] = "llm".into();
+        let ticket = json_of(self.route_request(fields).bearer_auth(API_KEY)).await;
+        assert!(ticket["url"].is_string(), "{ticket}");
+        ticket
+    }
+
+    /// Waits until one field of the first row of usage has this value.
+    async fn wait_for_usage(&self, field: &str, value: Value) {
+        let has_value = async || self.usage().await[0][field] == value;
+        eventually(&format!("the usage's {field} is {value}"), has_value).await;
+    }
+
     /// Returns the value of one series, which is given by its name and labels.
     async fn metric(&self, series: &str) -> f64 {
         let page = self.metrics().await;
@@ -81,6 +99,15 @@ impl Gateway {
         ))
         .await
     }
+}
+
+/// Returns the TOML that lists these bare engines as an endpoint's workers.
+fn workers_toml<'a>(urls: impl IntoIterator<Item = &'a String>) -> String {
+    let tables: Vec<_> = urls
+        .into_iter()
+        .map(|url| format!("{{ url = '{url}' }}"))
+        .collect();
+    format!("workers = [{}]\n", tables.join(", "))
 }
 
 /// Returns a server-sent event that carries `text` as one OpenAI chat delta.

@@ -31,6 +31,7 @@ use crate::{
         error_class::ErrorClass,
         status::EngineInfo,
     },
+    request::body::RequestBody,
 };
 
 /// A stream claims memory in steps of this size, so that few tokens have to take the lock.
@@ -58,9 +59,11 @@ impl Dispatcher {
             slot, body, caller, ..
         } = request;
         let max_event_bytes = endpoint.settings().limits.max_event;
-        let recorder = match engine.backend.parse() {
-            Ok(backend) => Recorder::new(&slot.info.route, body, backend, max_event_bytes),
-            Err(_) => Err(Obstacle::Engine),
+        let recorder = match (engine.backend.parse(), body) {
+            (Ok(backend), RequestBody::Json(body)) => {
+                Recorder::new(&slot.info.route, body, backend, max_event_bytes)
+            }
+            _ => Err(Obstacle::Engine),
         };
         let recorder = match recorder {
             Ok(recorder) => recorder,

@@ -42,7 +42,7 @@ use crate::{
         ids::{TicketId, WorkerId},
         status::EngineInfo,
     },
-    request::{RequestInfo, prefix::Prefix},
+    request::{RequestInfo, body::RequestBody, prefix::Prefix},
     routing::SlotRequest,
 };
 
@@ -203,7 +203,7 @@ impl Takeover {
     async fn reserve_slot(&mut self) -> Option<WorkerId> {
         let is_alike = |engine: &EngineInfo| engine.is_like(&self.engine);
         self.endpoint
-            .read_pool(|pool, _| pool.best_ready_worker(&self.slot.tried, is_alike))?;
+            .read_pool(|pool, _| pool.best_ready_worker(&self.slot, is_alike))?;
         if Instant::now() >= self.slot.deadline {
             return None;
         }
@@ -250,14 +250,18 @@ impl Takeover {
 
         self.attempt.commit_charge();
         let Dispatcher {
-            registry, tickets, ..
+            registry,
+            tickets,
+            caps,
+            ..
         } = &*self.dispatcher;
-        let result = self.attempt.run(&request, registry, tickets).await;
+        let result = self.attempt.run(&request, registry, tickets, caps).await;
         let started = match result {
-            AttemptResult::Final(answer) => {
-                let chunks = Reply::into_chunks(answer).await;
+            AttemptResult::Answered(reply) => {
+                let chunks = Reply::into_chunks(Ok(reply)).await;
                 chunks.map_err(|_| ErrorClass::Client.into())
             }
+            AttemptResult::Rejected(_) => Err(ErrorClass::Client.into()),
             AttemptResult::WorkerFailed { class, .. } => Err(class.into()),
         };
         if !matches!(started, Err(Setback::Refused)) {
@@ -270,7 +274,7 @@ impl Takeover {
     fn request_with(&self, body: Object) -> ProxyRequest {
         ProxyRequest {
             slot: self.slot.clone(),
-            body,
+            body: RequestBody::Json(body),
             caller: self.caller.clone(),
             on_assigned: None,
         }

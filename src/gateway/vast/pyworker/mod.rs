@@ -157,7 +157,11 @@ impl PyWorkers {
             ..EngineSettings::new(&status.url)
         };
         let engine = EngineClient::with_transport(transport.clone(), engine_settings);
-        let driver = EngineDriver::new(engine, endpoint.name.clone(), endpoint.settings().limits);
+        let driver = EngineDriver::new(
+            engine,
+            endpoint.name.clone(),
+            endpoint.settings().limits.clone(),
+        );
 
         // The hash keeps the ids of different endpoints' workers apart.
         let hash = xxh3_64(format!("{} {}", endpoint.name, status.url).as_bytes()) as u32;

@@ -10,7 +10,6 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     http::{activity::Activity, body_memory::BodyClaim, principal::Principal},
-    json::Object,
     protocol::error::{ApiError, Cause},
 };
 
@@ -69,15 +68,20 @@ impl BodyReader {
         }
     }
 
-    /// Counts `copies` of the body, and its `parsed` form, against the share of `key` for as long as
+    /// Counts `copies` of the body, and its parsed top-level fields, against the share of `key` for as long as
     /// the body is kept. The connection counts as that key's too.
-    pub fn keep_for(self, key: &Arc<str>, parsed: &Object, copies: usize) -> Result<(), ApiError> {
+    pub fn keep_for<'a>(
+        self,
+        key: &Arc<str>,
+        field_names: impl Iterator<Item = &'a str>,
+        copies: usize,
+    ) -> Result<(), ApiError> {
         let (Some(connection), Some(claim)) = (&self.connection, &self.claim) else {
             return Ok(());
         };
         let principal = Principal::Key(key.clone());
         connection.identify(&principal);
-        let fields = parsed.names().map(|name| name.len() + BYTES_PER_FIELD);
+        let fields = field_names.map(|name| name.len() + BYTES_PER_FIELD);
         let memory = connection.body_memory();
         // The copies of the largest body must not be more than an idle listener gives one key.
         let with_copies = (copies * self.buffer_bytes).min(memory.limit() / 5 * 2);

@@ -11,6 +11,7 @@ use super::*;
 use crate::{
     config::least_body_memory,
     http::{activity::ListenerState, request::decompress},
+    json::Object,
 };
 
 const KIB: usize = 1 << 10;
@@ -133,7 +134,10 @@ async fn a_body_moves_to_the_share_of_the_key_that_it_shows() {
         let body = reader.read(chunked(json.clone().into()), MAX_BODY).await;
         let body = body.unwrap();
         let parsed = Object::parse(body.clone()).unwrap();
-        assert_eq!(reader.keep_for(&"app".into(), &parsed, 1).is_ok(), fits);
+        assert_eq!(
+            reader.keep_for(&"app".into(), parsed.names(), 1).is_ok(),
+            fits
+        );
         kept.push(body);
     }
 }
@@ -144,7 +148,7 @@ async fn the_parsed_fields_of_a_body_count_too() {
     let json = format!(r#"{{{}"":0}}"#, r#""":0,"#.repeat(999));
     let mut reader = listener.reader(key("app"));
     let parsed = Object::parse(reader.read(json.into(), MAX_BODY).await.unwrap()).unwrap();
-    reader.keep_for(&"app".into(), &parsed, 1).unwrap();
+    reader.keep_for(&"app".into(), parsed.names(), 1).unwrap();
     assert!(listener.in_use() > 1000 * size_of::<(String, Bytes)>());
 }
 
@@ -155,7 +159,7 @@ async fn copies_of_a_body_count_but_never_shut_out_the_largest_one() {
         let json = format!("{{{}}}", " ".repeat(size - 2));
         let mut reader = listener.reader(key("app"));
         let parsed = Object::parse(reader.read(json.into(), MAX_BODY).await.unwrap()).unwrap();
-        reader.keep_for(&"app".into(), &parsed, 3).unwrap();
+        reader.keep_for(&"app".into(), parsed.names(), 3).unwrap();
         assert!(listener.in_use() >= least_counted);
     }
 }

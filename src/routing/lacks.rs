@@ -1,0 +1,110 @@
+//! Finds the routes and models that one worker keeps answering 404 for, while its peers serve them.
+//!
+//! Such a worker passes its probes and seems to blame the client, so nothing else notices it. It may
+//! be an embedding server that has joined a chat endpoint by mistake, or an older engine. It is not
+//! ejected, since it may serve other routes well. Only the requests that it *lacks* go elsewhere.
+//!
+//! A client's own mistake gets 404 from every worker, and so never flags one.
+
+use std::time::{Duration, Instant};
+
+use hashlink::LruCache;
+
+use crate::protocol::{
+    control::{FinishedRequest, Outcome},
+    ids::WorkerId,
+    models::RouteAndModel,
+};
+
+/// The number of 404s in a row by which a worker lacks something.
+const MISSES_TO_FLAG: u32 = 3;
+/// How long a flag lasts. The worker then gets such a request again, and one more 404 renews the flag.
+const FLAG_LASTS: Duration = Duration::from_secs(300);
+/// The most routes and models whose 404s are counted for one worker.
+const MAX_MISSES: usize = 32;
+/// The most routes and models that are remembered as served in one pool.
+const MAX_SERVED: usize = 4096;
+
+/// What a pool's workers have served, each with the worker that did so last.
+#[derive(Debug)]
+pub(super) struct Served(LruCache<RouteAndModel, WorkerId>);
+
+impl Default for Served {
+    fn default() -> Self {
+        Self(LruCache::new(MAX_SERVED))
+    }
+}
+
+impl Served {
+    /// Tells whether the last worker to serve something was another than `worker`.
+    pub fn is_served_by_peer(&self, asked: &RouteAndModel, worker: &WorkerId) -> bool {
+        self.0.peek(asked).is_some_and(|last| last != worker)
+    }
+}
+
+/// One worker's 404s.
+#[derive(Debug, Default)]
+pub(super) struct Misses(Vec<Miss>);
+
+#[derive(Debug)]
+struct Miss {
+    asked: RouteAndModel,
+    /// The number of 404s since such a request last completed on this worker.
+    count: u32,
+    flagged_until: Option<Instant>,
+}
+
+impl Misses {
+    /// Learns from a request that `worker` has finished.
+    pub fn record(&mut self, worker: &WorkerId, finished: &FinishedRequest, served: &mut Served) {
+        let Some(asked) = &finished.asked else {
+            return;
+        };
+        if finished.outcome == Outcome::Completed {
+            served.0.insert(asked.clone(), worker.clone());
+            self.0.retain(|miss| miss.asked != *asked);
+        } else if finished.is_unsupported {
+            self.count_miss(asked);
+        }
+    }
+
+    /// Sets the flags that are due, and ends the old ones.
+    pub fn update_flags(&mut self, worker: &WorkerId, served: &Served, now: Instant) {
+        for miss in &mut self.0 {
+            if miss.flagged_until.take_if(|until| *until <= now).is_some() {
+                miss.count = MISSES_TO_FLAG - 1;
+            }
+            if miss.flagged_until.is_none()
+                && miss.count >= MISSES_TO_FLAG
+                && served.is_served_by_peer(&miss.asked, worker)
+            {
+                miss.flagged_until = Some(now + FLAG_LASTS);
+            }
+        }
+    }
+
+    /// Lists what the worker is flagged as lacking.
+    pub fn flagged(&self) -> impl Iterator<Item = &RouteAndModel> {
+        let flagged = self.0.iter().filter(|miss| miss.flagged_until.is_some());
+        flagged.map(|miss| &miss.asked)
+    }
+
+    fn count_miss(&mut self, asked: &RouteAndModel) {
+        if let Some(miss) = self.0.iter_mut().find(|miss| miss.asked == *asked) {
+            miss.count = miss.count.saturating_add(1);
+            return;
+        }
+        // A client that makes names up must not push a flag out.
+        if self.0.len() == MAX_MISSES {
+            match self.0.iter().position(|miss| miss.flagged_until.is_none()) {
+                Some(oldest) => drop(self.0.remove(oldest)),
+                None => return,
+            }
+        }
+        self.0.push(Miss {
+            asked: asked.clone(),
+            count: 1,
+            flagged_until: None,
+        });
+    }
+}
