@@ -4,9 +4,10 @@
 //!
 //! Run it with `TRACES=FOLDER cargo bench --bench scaling [-- FILTER]`. The folder holds Azure's
 //! two LLM inference traces, which are recordings of requests' times and lengths. FILTER is a trace
-//! (`conv`, `code`), a comparison (`usher`, `mix`, `foresight`, `knative`), or both, as in
-//! `"conv mix"`.
+//! (`conv`, `code`), a comparison (`usher`, `mix`, `foresight`, `knative`, `fallback`), or both,
+//! as in `"conv mix"`.
 
+mod fallback;
 mod foresight;
 mod knative;
 mod trace;
@@ -62,7 +63,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .unwrap_or_default();
     for name in ["conv", "code"] {
         let is_wanted = |comparison: &str| format!("{name} {comparison}").contains(&filter);
-        if ["usher", "mix", "foresight", "knative"]
+        if ["usher", "mix", "foresight", "knative", "fallback"]
             .into_iter()
             .any(is_wanted)
         {
@@ -78,9 +79,9 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn print_table(trace: &Trace, is_wanted: impl Fn(&str) -> bool) -> Result<(), Box<dyn Error>> {
     println!(
         "| rule | $ a day | slot in 2 s, % | first token in 2 s, % | starts | most workers \
-         | usher ÷ it |"
+         | to the fallback, % | usher ÷ it |"
     );
-    println!("| --- | --- | --- | --- | --- | --- | --- |");
+    println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
     let medium_pool = pool_of(&[MEDIUM])?;
     let usher = play_usher(trace, &medium_pool);
     print_row("usher, default settings", &usher, &usher);
@@ -102,6 +103,9 @@ fn print_table(trace: &Trace, is_wanted: impl Fn(&str) -> bool) -> Result<(), Bo
             print_row("knows the future", &result, &usher);
         }
     }
+    if is_wanted("fallback") {
+        print_fallback_rows(trace, &usher)?;
+    }
     if is_wanted("knative")
         && let Some((settings, result)) =
             knative::tune(|settings| play_knative(trace, &medium_pool, settings))
@@ -115,21 +119,45 @@ fn print_table(trace: &Trace, is_wanted: impl Fn(&str) -> bool) -> Result<(), Bo
     Ok(())
 }
 
+/// Prints usher's results with a fallback at several prices, and the cheapest fixed pool with one.
+fn print_fallback_rows(trace: &Trace, usher: &DayResult) -> Result<(), String> {
+    let pool_with_fallback = |price_factor| {
+        PoolSetup::parse(&(config_of(&[MEDIUM]) + &fallback::config(price_factor * MEDIUM.price)))
+    };
+    for price_factor in [3.0, 1.5, 10.0] {
+        let result = play_usher(trace, &pool_with_fallback(price_factor)?);
+        let name = format!("usher, a fallback at {price_factor} times the price");
+        print_row(&name, &result, usher);
+    }
+    let fixed = fallback::cheapest_fixed_pool(trace, &pool_with_fallback(3.0)?);
+    print_row(
+        "the best fixed fleet, a fallback at 3 times the price",
+        &fixed,
+        usher,
+    );
+    Ok(())
+}
+
 fn print_row(name: &str, result: &DayResult, usher: &DayResult) {
     let totals = &result.totals;
     println!(
-        "| {name} | {:.1} | {:.1} | {:.1} | {} | {} | {:.2} |",
+        "| {name} | {:.1} | {:.1} | {:.1} | {} | {} | {:.1} | {:.2} |",
         totals.dollars,
         100.0 * totals.attainment(),
         100.0 * result.first_token_attainment,
         totals.cold_starts,
         totals.peak_workers,
+        100.0 * totals.spilled_share(),
         usher.totals.dollars / totals.dollars,
     );
 }
 
 /// Returns a pool with these groups and usher's default scaling settings.
 fn pool_of(groups: &[Group]) -> Result<PoolSetup, String> {
+    PoolSetup::parse(&config_of(groups))
+}
+
+fn config_of(groups: &[Group]) -> String {
     let mut config = String::from("[[endpoints]]\nname = 'llm'\n[endpoints.scaling]\n");
     for Group { name, speed, price } in groups {
         config += &format!(
@@ -144,7 +172,7 @@ fn pool_of(groups: &[Group]) -> Result<PoolSetup, String> {
              start_time = '{START_TIME:?}'\n"
         );
     }
-    PoolSetup::parse(&config)
+    config
 }
 
 /// Plays the day with usher's own scaler.

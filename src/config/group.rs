@@ -26,6 +26,9 @@ pub struct Group {
     /// A worker's speed relative to the other groups. The scaler uses it until one of this group's
     /// workers has been measured, and `usher plan` as a multiple of its reference engine's speed.
     pub speed: f64,
+    /// The context length of a worker in tokens, as the key `max_model_len` or else a flag of the
+    /// command gives it. The scaler uses it until one of this group's workers has reported its own.
+    pub max_model_len: Option<u32>,
     /// How long a new worker is expected to take to become ready. This is the first value of an
     /// average that follows the measured times.
     pub start_time: Option<Duration>,
@@ -62,6 +65,7 @@ impl Group {
             min_workers: 0,
             max_workers,
             speed: 1.0,
+            max_model_len: None,
             start_time: None,
             resume_time: None,
             start_timeout: Duration::from_secs(900),

@@ -5,6 +5,7 @@
 //! `config/usher.toml` in the repository lists with their defaults.
 
 mod allow_list;
+mod context_flag;
 mod database;
 mod endpoint;
 mod engine;
@@ -32,7 +33,7 @@ pub use self::{
     group::{Group, Hooks, ProviderConfig},
     kubernetes::{DiscoveryConfig, KubernetesTarget},
     origin::CorsOrigin,
-    scaling::ScalingConfig,
+    scaling::{PricedFallback, ScalingConfig},
     source::{EnvLookup, decode},
 };
 use crate::{

@@ -38,6 +38,7 @@ impl Group {
             min_workers: _,
             max_workers: _,
             speed: _,
+            max_model_len: _,
             start_time: _,
             resume_time: _,
             start_timeout: _,

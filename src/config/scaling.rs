@@ -7,10 +7,14 @@
 use std::time::Duration;
 
 use super::{
+    fallback::Fallback,
     group::{Group, ProviderConfig},
     values,
 };
-use crate::text::{excerpt, suggest};
+use crate::{
+    protocol::usage::TokenPrices,
+    text::{excerpt, suggest},
+};
 
 /// The scaler keeps a sample of the demand for each second of `scale_down_after`, so this bounds
 /// its memory.
@@ -64,6 +68,17 @@ pub struct ScalingConfig {
     pub stop_on_exit: bool,
     /// The kinds of worker that the endpoint can start.
     pub groups: Vec<Group>,
+    /// The hosted API whose price the scaler weighs against its workers'. It is no key of the table:
+    /// [`Self::with_fallbacks`] sets it.
+    pub fallback: Option<PricedFallback>,
+}
+
+/// What the scaler needs to know of a hosted API that takes the pool's overflow.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct PricedFallback {
+    pub prices: TokenPrices,
+    /// How long a request waits for the pool before it goes there.
+    pub after: Duration,
 }
 
 impl Default for ScalingConfig {
@@ -83,6 +98,7 @@ impl Default for ScalingConfig {
             benchmark: true,
             stop_on_exit: true,
             groups: Vec::new(),
+            fallback: None,
         }
     }
 }
@@ -140,6 +156,22 @@ fn parse_scale_down_after(text: &str) -> Result<Duration, String> {
 }
 
 impl ScalingConfig {
+    /// Returns these settings with the prices of the fallback that gets a waiting request first. If
+    /// that is another endpoint, its price is not known.
+    pub fn with_fallbacks(&self, fallbacks: &[Fallback]) -> Self {
+        let first = fallbacks.iter().min_by_key(|fallback| fallback.after);
+        let fallback = first.and_then(|fallback| {
+            Some(PricedFallback {
+                prices: fallback.hosted()?.prices,
+                after: fallback.after,
+            })
+        });
+        Self {
+            fallback,
+            ..self.clone()
+        }
+    }
+
     /// Sets one key from its text. An error names the key.
     pub fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
         if let Some((_, setter)) = KEYS.iter().find(|(name, _)| *name == key) {

@@ -35,6 +35,11 @@ pub struct EndpointHeartbeat {
     /// Whether a request for the endpoint has reached this gateway in the last few seconds.
     #[serde(rename = "was_asked")]
     pub had_recent_request: bool,
+    /// The requests that this gateway has sent to fallbacks in a second, since its last heartbeat.
+    pub spills_per_second: Spills,
+    /// The context lengths, in tokens, of the last few seconds' requests that no running worker could
+    /// hold.
+    pub asked_contexts: Vec<u32>,
     /// The scaler's status. Only the leader sends it.
     #[serde(rename = "word")]
     pub leader_status: Option<LeaderStatus>,
@@ -49,4 +54,50 @@ pub struct LeaderStatus {
     /// The expected time until the next worker is ready, if one is starting or has only just become
     /// ready. It is the `Retry-After` of a request that finds no ready worker.
     pub ready_in: Option<Duration>,
+    /// The longest request, in tokens, that a worker of each group may be able to hold.
+    #[serde(default)]
+    pub context_limits: Vec<u32>,
+}
+
+/// Sums over requests that went to a fallback because the pool could not start them. The tokens are
+/// the most that the clients' claims allow.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spills {
+    pub requests: u64,
+    pub prompt_tokens: u64,
+    pub output_tokens: u64,
+}
+
+impl Spills {
+    /// No request counts for more prompt or output tokens than this, so the sums cannot fill up.
+    const MAX_CLAIM: u32 = 1 << 20;
+
+    /// Describes one request. A size of 0 is unknown, and so may be anything.
+    pub fn one(prompt_tokens: u32, output_limit: u32) -> Self {
+        let at_most = |claim: u32| match claim {
+            0 => Self::MAX_CLAIM,
+            _ => claim.min(Self::MAX_CLAIM),
+        };
+        Self {
+            requests: 1,
+            prompt_tokens: at_most(prompt_tokens).into(),
+            output_tokens: at_most(output_limit).into(),
+        }
+    }
+
+    pub fn add(&mut self, more: Self) {
+        self.requests = self.requests.saturating_add(more.requests);
+        self.prompt_tokens = self.prompt_tokens.saturating_add(more.prompt_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
+    }
+
+    /// Returns what has been added since these sums were at `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            requests: self.requests.saturating_sub(earlier.requests),
+            prompt_tokens: self.prompt_tokens.saturating_sub(earlier.prompt_tokens),
+            output_tokens: self.output_tokens.saturating_sub(earlier.output_tokens),
+        }
+    }
 }

@@ -33,6 +33,7 @@ impl<W> Pool<W> {
             speed: self.averages.speed,
             workers,
             evidence: self.evidence(),
+            asked_contexts: Vec::new(),
         }
     }
 

@@ -414,6 +414,11 @@ impl Worker {
             open: open_requests,
             slots: self.reported.slots(),
             speed: self.record.speed.measured(),
+            max_model_len: self
+                .reported
+                .engine
+                .as_ref()
+                .and_then(|engine| engine.max_model_len),
         }
     }
 }

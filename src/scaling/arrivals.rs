@@ -4,6 +4,9 @@
 //! tokens of a refused request count only once it has run, however often its client sends it. An
 //! inflated `cost` (the output tokens that a client claims to need) adds nothing.
 //!
+//! A request that has gone to a fallback was *spilled*. Its true size is not known, so it counts as
+//! a typical request, or for less if its client's claims say so.
+//!
 //! The meter gets a sample at each *step* of the scaler, four times a second. Loads are in
 //! *standard workers*: workers of the endpoint's first group, where a group is a kind of worker
 //! that the scaler can start.
@@ -46,6 +49,9 @@ pub struct PoolSample {
     pub start_time: Duration,
     /// Whether there has been no request for `idle_after`.
     pub is_idle: bool,
+    /// The share of the time for which a worker must be busy to cost less than the endpoint's
+    /// fallback, if that has a price.
+    pub break_even_share: Option<f64>,
 }
 
 /// The rate at which work arrived over some window.
@@ -62,14 +68,42 @@ pub struct ArrivalRate {
     open_growth_rate: f64,
     /// The fewest requests that were open during the last [`STEADY_SECONDS`].
     pub steadily_open: u32,
+    spills: SpillRate,
+}
+
+/// The requests a second that were spilled, and the most tokens a second that they claimed.
+#[derive(Debug, Clone, Copy, Default)]
+struct SpillRate {
+    requests: f64,
+    prompt_tokens: f64,
+    output_tokens: f64,
 }
 
 impl ArrivalRate {
     /// Returns how many standard workers it takes to keep up with these arrivals.
     pub fn load(&self, model: &CapacityModel) -> f64 {
-        model
-            .load(self.prefill_rate, self.output_rate, self.open_growth_rate)
-            .max(0.0)
+        let in_pool = model.load(self.prefill_rate, self.output_rate, self.open_growth_rate);
+        (in_pool + self.spilled_load(model)).max(0.0)
+    }
+
+    /// Returns how many standard workers it takes to give a slot to each steadily open request, and
+    /// to run the spilled ones too.
+    pub fn open_load(&self, model: &CapacityModel) -> f64 {
+        model.load_of_concurrent(self.steadily_open.into()) + self.spilled_load(model)
+    }
+
+    pub fn has_spills(&self) -> bool {
+        self.spills.requests > 0.0
+    }
+
+    fn spilled_load(&self, model: &CapacityModel) -> f64 {
+        // Until a request has finished, the typical request is a guess that may be far too large.
+        if !self.has_spills() || !model.has_seen_a_request_finish() {
+            return 0.0;
+        }
+        let as_typical = model.load(0.0, 0.0, self.spills.requests);
+        let as_claimed = model.load(self.spills.prompt_tokens, self.spills.output_tokens, 0.0);
+        as_typical.min(as_claimed)
     }
 }
 
@@ -154,7 +188,13 @@ impl ArrivalMeter {
         let seconds = (end.ended_at - start.ended_at)
             .as_secs_f64()
             .max(window as f64);
+        let spills = end.traffic.spills.since(start.traffic.spills);
         ArrivalRate {
+            spills: SpillRate {
+                requests: spills.requests as f64 / seconds,
+                prompt_tokens: spills.prompt_tokens as f64 / seconds,
+                output_tokens: spills.output_tokens as f64 / seconds,
+            },
             prefill_rate: (end.traffic.prefill_tokens - start.traffic.prefill_tokens) / seconds,
             output_rate: (end.traffic.output_tokens - start.traffic.output_tokens) / seconds,
             open_growth_rate: (f64::from(end.open) - f64::from(start.open)) / seconds,
@@ -179,6 +219,19 @@ impl ArrivalMeter {
         let is_level = self.newest(window).all(|bucket| bucket.had_ready_worker)
             && f64::from(open.max - open.min) <= tolerance;
         if is_level { open.min } else { 0 }
+    }
+
+    /// Returns whether some request must have waited for a slot for well over `max_wait`. That is so
+    /// if more were open that long ago than have since finished, been spilled or got a slot.
+    pub fn has_overdue_requests(&self, sample: &PoolSample, max_wait: Duration) -> bool {
+        let seconds = (max_wait.as_secs_f64().ceil() as usize).min(MAX_WINDOW_SECONDS - 1) + 1;
+        let Some(start) = self.buckets.iter().rev().nth(seconds) else {
+            return false;
+        };
+        let finished = sample.traffic.finished - start.traffic.finished;
+        let spilled = sample.traffic.spills.since(start.traffic.spills).requests;
+        let served = finished + spilled as f64 + f64::from(sample.running);
+        sample.waiting > 0 && f64::from(start.open) > served
     }
 
     fn open_range(&self, seconds: usize) -> OpenRange {

@@ -91,7 +91,7 @@ impl Scaler {
     /// Returns how many more workers of a group may be started now.
     pub(super) fn room_in_group(&self, group: usize, now: Instant) -> u32 {
         let state = &self.groups[group];
-        if state.versions.is_blocked() {
+        if state.versions.is_blocked() || self.is_making_room() {
             return 0;
         }
         let by_endpoint = self.remaining_limits().affordable(state.config.price);

@@ -15,6 +15,12 @@
 //! usual estimate stays at 0.2. From the second burst on, only the burst load is ready for
 //! (10 − 0.2) × 30 = 294 of every 414 worker-seconds. That is 71%, so the pool is sized for 10.
 //!
+//! While a hosted fallback takes the bursts, they cost money and not waiting. The burst load is then
+//! the load that the long history exceeds for a worker's *break-even share* of the time (see
+//! `break_even`). It is used while its extra workers would have been busy for more than that share.
+//! In the example they are busy for 5% of the time, so a fallback at three times their price is
+//! cheaper, and one at 50 times is not.
+//!
 //! The constants trade the price of idle workers against late requests. `benches/scaling` measures
 //! both.
 
@@ -38,6 +44,17 @@ const WORK_QUANTILE: f64 = 0.9;
 /// The burst load is used while it alone would have been ready for more than this share of work.
 const MIN_SHARE_SAVED: f64 = 0.15;
 
+/// What the detector needs to know besides the load.
+#[derive(Debug, Clone, Copy)]
+pub struct BurstSettings {
+    pub scale_down_after: Duration,
+    /// How long the quickest kind of worker takes to start.
+    pub start_time: Duration,
+    /// The share of the time for which a worker must be busy to cost less than the fallback, while
+    /// one with a price takes the overflow.
+    pub break_even_share: Option<f64>,
+}
+
 /// What the two estimates said at one time, in standard workers (workers of the first kind that the
 /// endpoint's config lists).
 #[derive(Debug, Clone, Copy)]
@@ -60,6 +77,8 @@ pub struct BurstDetector {
     total_work: f64,
     /// The part of `total_work` that the burst load was ready for and the usual estimate was not.
     saved_work: f64,
+    /// A sum that decays likewise, of the worker-seconds by which the burst load was the higher.
+    extra_capacity: f64,
 }
 
 impl BurstDetector {
@@ -69,25 +88,24 @@ impl BurstDetector {
         arrivals: ArrivalRate,
         usual_load: f64,
         model: &CapacityModel,
-        scale_down_after: Duration,
-        start_time: Duration,
+        settings: BurstSettings,
         now: Instant,
     ) -> Option<f64> {
-        let history_length = scale_down_after * HISTORY_FACTOR;
+        let history_length = settings.scale_down_after * HISTORY_FACTOR;
         self.history.push_back((now, arrivals));
         while let Some(&(oldest_at, _)) = self.history.front()
             && (self.history.len() > MAX_SAMPLES || now - oldest_at > history_length)
         {
             self.history.pop_front();
         }
-        let burst_load = self.burst_load(model, history_length, now);
+        let burst_load = self.burst_load(model, history_length, settings.break_even_share, now);
 
         self.past_estimates.push_back(Estimates {
             made_at: now,
             usual_load,
             burst_load,
         });
-        let earlier = self.estimates_a_start_time_ago(start_time, now)?;
+        let earlier = self.estimates_a_start_time_ago(settings.start_time, now)?;
 
         let load = arrivals.load(model);
         let only_burst_load_covered = (load.min(earlier.burst_load) - earlier.usual_load).max(0.0);
@@ -96,11 +114,23 @@ impl BurstDetector {
         let decay = (-history_length.as_secs_f64().recip()).exp();
         self.total_work = self.total_work * decay + load;
         self.saved_work = self.saved_work * decay + only_burst_load_covered;
-        (self.saved_work > MIN_SHARE_SAVED * self.total_work).then_some(burst_load)
+        let extra_workers = (earlier.burst_load - earlier.usual_load).max(0.0);
+        self.extra_capacity = self.extra_capacity * decay + extra_workers;
+        let work_to_save = match settings.break_even_share {
+            Some(share) => share * self.extra_capacity,
+            None => MIN_SHARE_SAVED * self.total_work,
+        };
+        (self.saved_work > work_to_save).then_some(burst_load)
     }
 
     /// Returns the burst load, computing it again if the cached value is too old.
-    fn burst_load(&mut self, model: &CapacityModel, history_length: Duration, now: Instant) -> f64 {
+    fn burst_load(
+        &mut self,
+        model: &CapacityModel,
+        history_length: Duration,
+        break_even_share: Option<f64>,
+        now: Instant,
+    ) -> f64 {
         let max_age = RECOMPUTE_INTERVAL.min(history_length / MIN_RECOMPUTES_PER_HISTORY);
         if let Some((computed_at, load)) = self.cached_burst_load
             && now - computed_at < max_age
@@ -111,7 +141,10 @@ impl BurstDetector {
             .history
             .iter()
             .map(|(_, arrivals)| arrivals.load(model));
-        let load = work_weighted_quantile(loads.collect());
+        let load = match break_even_share {
+            Some(share) => load_exceeded_for(share, loads.collect()),
+            None => work_weighted_quantile(loads.collect()),
+        };
         self.cached_burst_load = Some((now, load));
         load
     }
@@ -131,6 +164,13 @@ impl BurstDetector {
         }
         self.past_estimates.front().copied()
     }
+}
+
+/// Returns the load that this share of `loads` is above.
+fn load_exceeded_for(share: f64, mut loads: Vec<f64>) -> f64 {
+    loads.sort_unstable_by(|a, b| b.total_cmp(a));
+    let rank = (loads.len() as f64 * share) as usize;
+    loads.get(rank).copied().unwrap_or(0.0)
 }
 
 /// Returns the load at or below which [`WORK_QUANTILE`] of the work arrived.

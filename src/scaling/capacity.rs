@@ -18,7 +18,10 @@
 //! the ratio of true to predicted run time, which the example takes to be 1.
 
 use super::snapshot::TrafficTotals;
-use crate::{protocol::route::DEFAULT_COST, speed::Speed};
+use crate::{
+    protocol::{route::DEFAULT_COST, usage::TokenPrices},
+    speed::Speed,
+};
 
 /// The batch size at which a worker with unlimited or unknown slots counts as full.
 pub const ASSUMED_SLOTS: u32 = 32;
@@ -87,6 +90,7 @@ impl CapacityModel {
         };
         self.recent = TrafficTotals {
             finished: decayed_sum(|traffic| traffic.finished),
+            prompt_tokens: decayed_sum(|traffic| traffic.prompt_tokens),
             prefill_tokens: decayed_sum(|traffic| traffic.prefill_tokens),
             output_tokens: decayed_sum(|traffic| traffic.output_tokens),
             run_seconds: decayed_sum(|traffic| traffic.run_seconds),
@@ -146,6 +150,16 @@ impl CapacityModel {
     /// Returns the seconds that a typical request runs on a full worker.
     pub fn typical_run_seconds(&self) -> f64 {
         self.typical_request().output_tokens / self.slot_capacity
+    }
+
+    /// Returns what a hosted API charges for a typical request, in dollars for each output token.
+    pub fn price_per_output_token(&self, prices: TokenPrices) -> f64 {
+        let prompt_per_output = if self.has_seen_a_request_finish() {
+            self.recent.prompt_tokens / self.recent.output_tokens
+        } else {
+            0.0
+        };
+        prices.of(1, 0) * prompt_per_output + prices.of(0, 1)
     }
 
     /// Returns the ratio of true to predicted run time. It makes up for whatever the learned speeds

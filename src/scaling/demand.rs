@@ -22,6 +22,11 @@
 //! over 3 workers × 2 s (`target_queue_time`), the surge counts. With a backlog of 12
 //! worker-seconds and a start time of 60 s, it is 5 + 12 / 60 = 5.2.
 //!
+//! Requests that go to a fallback count as arrivals, and as a wait that is too long. But while a
+//! hosted API with a known price takes them in time, nobody waits, and only the cost is left to
+//! weigh (see `break_even`). Then there is no surge, and the percentile is the one at which a worker
+//! pays for itself.
+//!
 //! The constants trade the price of idle workers against late requests. `benches/scaling` measures
 //! both.
 
@@ -32,7 +37,8 @@ use std::{
 
 use super::{
     arrivals::{ArrivalMeter, ArrivalRate, PoolSample},
-    bursts::BurstDetector,
+    break_even::FallbackTrust,
+    bursts::{BurstDetector, BurstSettings},
     capacity::CapacityModel,
 };
 use crate::config::ScalingConfig;
@@ -70,6 +76,7 @@ pub struct Demand {
     /// Each second's arrivals within the window of the quantile, oldest first.
     history: VecDeque<(Instant, ArrivalRate)>,
     bursts: BurstDetector,
+    fallback_trust: FallbackTrust,
     /// Each second's load within the hold time, oldest first.
     recent_loads: VecDeque<(Instant, f64)>,
     pub estimate: LoadEstimate,
@@ -102,7 +109,6 @@ impl Demand {
         // it for its target time. Anything briefer is averaged away.
         let window_seconds = model.typical_run_seconds() + target_queue_seconds;
         let arrivals = self.meter.arrivals(window_seconds);
-        let steadily_open = f64::from(arrivals.steadily_open);
         drop_older_than(
             &mut self.history,
             settings.scale_down_after - hold_time,
@@ -110,16 +116,26 @@ impl Demand {
         );
         self.history.push_back((now, arrivals));
 
-        let usual_load = self.quantile_of(|arrivals| arrivals.load(model));
-        let burst_load = self.bursts.observe(
-            arrivals,
-            usual_load,
-            model,
+        let can_rely_on_fallback = self.fallback_trust.observe(
+            arrivals.has_spills(),
+            self.meter
+                .has_overdue_requests(&sample, settings.target_queue_time),
             settings.scale_down_after,
-            sample.start_time,
             now,
         );
-        let surge_load = if burst_load.is_none() {
+        let break_even_share = sample.break_even_share.filter(|_| can_rely_on_fallback);
+        let quantile = break_even_share.map_or(QUANTILE, |share| 1.0 - share);
+
+        let usual_load = self.quantile_of(quantile, |arrivals| arrivals.load(model));
+        let burst_settings = BurstSettings {
+            scale_down_after: settings.scale_down_after,
+            start_time: sample.start_time,
+            break_even_share,
+        };
+        let burst_load = self
+            .bursts
+            .observe(arrivals, usual_load, model, burst_settings, now);
+        let surge_load = if burst_load.is_none() && break_even_share.is_none() {
             self.surge_load(&sample, model, window_seconds, target_queue_seconds)
         } else {
             0.0
@@ -132,13 +148,13 @@ impl Demand {
             .max(burst_load.unwrap_or(0.0));
 
         // Slots that are in use, or that requests are waiting for, are not given up.
-        let load_to_keep = current.max(model.load_of_concurrent(steadily_open));
+        let load_to_keep = current.max(arrivals.open_load(model));
         drop_older_than(&mut self.recent_loads, hold_time, now);
         self.recent_loads.push_back((now, load_to_keep));
         let recent_loads = self.recent_loads.iter().map(|&(_, load)| load);
 
-        let usual_open = self.quantile_of(|arrivals| arrivals.steadily_open.into());
-        let open_load = model.load_of_concurrent(usual_open.max(steadily_open));
+        let usual_open_load = self.quantile_of(quantile, |arrivals| arrivals.open_load(model));
+        let open_load = usual_open_load.max(arrivals.open_load(model));
         self.estimate = LoadEstimate {
             current,
             recent_peak: recent_loads.fold(0.0, f64::max),
@@ -148,7 +164,7 @@ impl Demand {
     }
 
     /// Returns the load that keeps up with arrivals and also clears the backlog, or 0 if the ready
-    /// workers can clear the backlog within the target queue time.
+    /// workers can clear the backlog within the target queue time and nothing goes to a fallback.
     fn surge_load(
         &self,
         sample: &PoolSample,
@@ -159,7 +175,7 @@ impl Demand {
         // Each waiting request counts as a typical request, so no tokens are given.
         let backlog_worker_seconds = model.load(0.0, 0.0, sample.waiting.into());
         let is_late = backlog_worker_seconds > sample.ready_capacity * target_queue_seconds;
-        if !is_late {
+        if !is_late && !self.meter.arrivals(window_seconds).has_spills() {
             return 0.0;
         }
         let arrivals = self.meter.arrivals(SURGE_WINDOWS * window_seconds);
@@ -167,8 +183,8 @@ impl Demand {
         arrivals.load(model) + backlog_worker_seconds / catch_up_seconds
     }
 
-    /// Returns the [`QUANTILE`] of one figure over the history, or 0 if the history is empty.
-    fn quantile_of(&self, figure: impl Fn(&ArrivalRate) -> f64) -> f64 {
+    /// Returns a quantile (0 to 1) of one figure over the history, or 0 if the history is empty.
+    fn quantile_of(&self, quantile: f64, figure: impl Fn(&ArrivalRate) -> f64) -> f64 {
         let mut values: Vec<_> = self
             .history
             .iter()
@@ -177,7 +193,7 @@ impl Demand {
         let Some(last_index) = values.len().checked_sub(1) else {
             return 0.0;
         };
-        let rank = (last_index as f64 * QUANTILE).round() as usize;
+        let rank = (last_index as f64 * quantile).round() as usize;
         let (_, value, _) = values.select_nth_unstable_by(rank, f64::total_cmp);
         *value
     }

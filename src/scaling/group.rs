@@ -11,7 +11,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::versions::{GroupSetup, Versions};
+use super::{
+    context::LearnedContext,
+    versions::{GroupSetup, Versions},
+};
 use crate::{config::Group, speed::Speed};
 
 /// A worker that has been ready for this long was not in a crash loop.
@@ -39,6 +42,7 @@ pub struct GroupState {
     pub speed: Option<Speed>,
     /// Requests that one worker runs at once, as last reported or else as configured.
     pub slots: Option<u32>,
+    pub context: LearnedContext,
     /// The room on the group's GPUs. The scaler's caller sets it.
     pub gpu_room: GpuRoom,
     /// Output tokens a second that one worker makes, measured or else estimated. It is a
@@ -114,6 +118,7 @@ impl GroupState {
             versions,
             speed: None,
             slots: config.template.slots,
+            context: LearnedContext::default(),
             gpu_room: GpuRoom::UNLIMITED,
             capacity: 1.0,
             start_time: config.start_time,
@@ -144,6 +149,7 @@ impl GroupState {
         if self.revision == earlier.revision {
             self.speed = earlier.speed;
             self.slots = earlier.slots;
+            self.context = earlier.context;
         }
         // Any change to the group may be the fix for its failures.
         if self.config == earlier.config && self.revision == earlier.revision {
@@ -168,6 +174,7 @@ impl GroupState {
         self.provider_index = definition.provider_index;
         self.speed = None;
         self.slots = self.config.template.slots;
+        self.context = LearnedContext::default();
         if !self.config.gpus.is_empty() {
             // The room for this definition's workers is known only at the next step.
             self.gpu_room = GpuRoom {

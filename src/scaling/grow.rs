@@ -12,10 +12,11 @@
 //!    had been ready for a minute) within `scale_down_after`.
 //! 4. New workers of any group.
 //!
-//! Each group's own `min_workers` is met before that. Growth is immediate, and workers that are
-//! still starting count as capacity, so one rise in load is bought only once. Every start passes
-//! through [`Scaler::start_workers`], so none can break a bound or the budget. A group that fails
-//! is paused, so the scaler's next step turns to another group.
+//! Each group's own `min_workers` is met before that, and then any need for a longer context (see
+//! `context`). Growth is immediate, and workers that are still starting count as capacity, so one
+//! rise in load is bought only once. Every start passes through [`Scaler::start_workers`], so none
+//! can break a bound or the budget. A group that fails is paused, so the scaler's next step turns to
+//! another group.
 //!
 //! For example, the target is 1,900 tokens a second and each worker makes 500. One worker is
 //! serving, one is draining and one is a spare. The draining worker is kept and the spare resumed,
@@ -38,6 +39,7 @@ impl Scaler {
         for group in 0..self.groups.len() {
             self.meet_group_minimum(group, now);
         }
+        self.provide_contexts(target, now);
         let shortfall = self.shortfall(target, now);
         if shortfall.is_met() {
             return shortfall;
@@ -205,7 +207,12 @@ impl Scaler {
 
     /// Puts one draining worker or spare back to work, and returns whether there was one.
     /// `only_group` limits the choice to one group.
-    fn reactivate_one(&mut self, only_group: Option<usize>, why: &str, now: Instant) -> bool {
+    pub(super) fn reactivate_one(
+        &mut self,
+        only_group: Option<usize>,
+        why: &str,
+        now: Instant,
+    ) -> bool {
         let Some(id) = self.best_to_reactivate(only_group, now) else {
             return false;
         };

@@ -14,7 +14,8 @@
 //! | --- | --- |
 //! | measure each group's capacity | `observe`, `capacity`, `group` |
 //! | move each launch through its life cycle | `events`, `launch` |
-//! | estimate the load to plan for | `demand`, `arrivals`, `bursts` |
+//! | estimate the load to plan for | `demand`, `arrivals`, `bursts`, `break_even` |
+//! | see which context lengths are needed | `context` |
 //! | turn that load into a capacity target | `target` |
 //! | judge the groups' new definitions | `rollout`, `versions` |
 //! | start, replace and release workers | `grow`, `update`, `shrink`, `mix`, `bounds` |
@@ -24,9 +25,11 @@
 
 mod arrivals;
 mod bounds;
+mod break_even;
 mod bursts;
 mod capacity;
 mod configure;
+mod context;
 mod demand;
 mod election;
 mod events;
@@ -52,6 +55,7 @@ use std::{
 
 use self::{
     capacity::CapacityModel,
+    context::ContextDemand,
     demand::Demand,
     group::GroupState,
     launch::{Launch, LaunchPhase, REJOIN_TIMEOUT, StartKind},
@@ -59,6 +63,7 @@ use self::{
 };
 pub use self::{
     configure::{AdoptedLaunch, Placement},
+    context::RecentContexts,
     election::{Election, GatewayLiveness, LEASE_TERM, Lease},
     group::GpuRoom,
     order::{ListedState, Order, ProviderCall, ProviderError},
@@ -95,6 +100,7 @@ pub struct Scaler {
     last_serial: u32,
     capacity_model: CapacityModel,
     demand: Demand,
+    context_demand: ContextDemand,
     /// Output tokens a second that the ready workers which this scaler did not launch can make.
     unmanaged_capacity: f64,
 
@@ -171,6 +177,7 @@ impl Scaler {
             last_serial,
             capacity_model: CapacityModel::new(),
             demand: Demand::default(),
+            context_demand: ContextDemand::default(),
             unmanaged_capacity: 0.0,
 
             request_count: 0,
@@ -200,6 +207,7 @@ impl Scaler {
     /// Makes one round of decisions, and returns the orders to carry out.
     pub fn step(&mut self, snapshot: PoolSnapshot, now: Instant) -> Vec<Order> {
         self.add_up_spending(now);
+        self.observe_contexts(&snapshot, now);
         let sample = self.observe_pool(snapshot, now);
         self.advance_launches(now);
 
@@ -282,8 +290,10 @@ impl Scaler {
         self.maintain_spares(now);
 
         let missing_workers = self.missing_workers(shortfall, now);
-        self.wanted_workers = self.usable(now).workers.saturating_add(missing_workers);
-        self.explain_size(&target, missing_workers, now)
+        let missing_context = self.explain_missing_context(now);
+        let missing = missing_workers.max(missing_context.is_some().into());
+        self.wanted_workers = self.usable(now).workers.saturating_add(missing);
+        missing_context.unwrap_or_else(|| self.explain_size(&target, missing_workers, now))
     }
 
     /// Charges each group for what its launches have cost since the last step.

@@ -32,6 +32,7 @@ impl Scaler {
             speed: pool_speed,
             workers,
             evidence,
+            asked_contexts: _,
         } = snapshot;
         self.observe_evidence(evidence);
         let finished_before = self.capacity_model.finished_requests();
@@ -79,6 +80,7 @@ impl Scaler {
             ready_capacity: ready_capacity / self.capacity_model.standard_capacity,
             start_time: start_times.min().unwrap_or_default(),
             is_idle,
+            break_even_share: self.break_even_share(),
         }
     }
 

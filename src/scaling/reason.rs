@@ -35,6 +35,8 @@ pub enum Reason {
         missing_workers: u32,
         limit: GrowthLimit,
     },
+    /// A request needs a context of this many tokens, and no worker that has it can be started.
+    LacksContext { tokens: u32, limit: GrowthLimit },
 }
 
 /// What keeps the scaler from starting the workers that it needs.
@@ -55,7 +57,10 @@ impl Reason {
     /// Returns whether two reasons differ only in their figures, which is not worth a log line.
     pub fn is_same_kind(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Limited { limit, .. }, Self::Limited { limit: other, .. }) => limit == other,
+            (Self::Limited { limit, .. }, Self::Limited { limit: other, .. })
+            | (Self::LacksContext { limit, .. }, Self::LacksContext { limit: other, .. }) => {
+                limit == other
+            }
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
         }
     }
@@ -102,6 +107,10 @@ impl fmt::Display for Reason {
                 missing_workers,
                 limit,
             } => write!(f, "{missing_workers} more wanted, but {limit}"),
+            Self::LacksContext { tokens, limit } => write!(
+                f,
+                "a worker with a context of {tokens} tokens is wanted, but {limit}"
+            ),
         }
     }
 }
@@ -150,7 +159,7 @@ impl Scaler {
         if missing_workers > 0 {
             Reason::Limited {
                 missing_workers,
-                limit: self.binding_limit(),
+                limit: self.binding_limit(|_| true),
             }
         } else if starting > 0 {
             Reason::Starting { workers: starting }
@@ -198,12 +207,14 @@ impl Scaler {
         }
     }
 
-    /// Returns the limit that best explains why no more workers were started.
-    fn binding_limit(&self) -> GrowthLimit {
+    /// Returns the limit that best explains why no more workers were started, of the groups that
+    /// `include` accepts.
+    pub(super) fn binding_limit(&self, include: impl Fn(usize) -> bool) -> GrowthLimit {
         // Failed launches are left out, so that a group that is full of them shows as failing.
         let mut groups_below_max = Vec::new();
         for (group, state) in self.groups.iter().enumerate() {
-            if self.count_in_group(group, |launch| !launch.has_failed) < state.config.max_workers {
+            let workers = self.count_in_group(group, |launch| !launch.has_failed);
+            if include(group) && workers < state.config.max_workers {
                 groups_below_max.push(state);
             }
         }

@@ -248,7 +248,8 @@ impl Scaler {
 
     /// Returns whether the target, the group's `min_workers` and the group's part in `cheaper_mix`
     /// are all met without this active launch. A launch is never surplus while it is replacing an
-    /// outdated worker, or is needed for `cold_workers` and still starting or yet to pass.
+    /// outdated worker, is the only one that can hold recent requests, or is needed for
+    /// `cold_workers` and still starting or yet to pass.
     fn is_surplus(
         &self,
         launch: &Launch,
@@ -278,7 +279,10 @@ impl Scaler {
         // A worker has to load the model, and to pass, before it can be suspended as a spare.
         let is_future_spare =
             (is_starting || launch.has_yet_to_pass) && !self.has_more_than_cold_workers();
-        is_covered && !is_future_spare && launch.replaces.is_none()
+        is_covered
+            && !is_future_spare
+            && launch.replaces.is_none()
+            && !self.is_needed_for_context(launch, can_stand_in)
     }
 
     fn has_more_than_cold_workers(&self) -> bool {
@@ -297,7 +301,13 @@ impl Scaler {
             max_workers: self.settings.max_workers,
             budget: self.settings.max_price_per_hour,
         };
-        // Each group's `min_workers` is part of any mix, so the search is only for the rest.
+        // Each group's `min_workers` is part of any mix, and so is a worker that long requests need.
+        // The search is only for the rest.
+        let needed_for_context = self.groups_needed_for_context(now);
+        let required_in = |group: usize| {
+            let for_context = u32::from(needed_for_context.contains(&group));
+            self.groups[group].config.min_workers.max(for_context)
+        };
         let mut options = Vec::new();
         for (group, state) in self.groups.iter().enumerate() {
             let may_grow = !state.versions.is_blocked()
@@ -308,7 +318,7 @@ impl Scaler {
             } else {
                 self.usable_in_group(group, now)
             };
-            let required = state.config.min_workers;
+            let required = required_in(group);
             let option = self.group_option(group, max_count.saturating_sub(required));
             goal = goal.after_adding(&option, required);
             options.push(option);
@@ -319,7 +329,7 @@ impl Scaler {
         let mut price_of_new_workers = 0.0;
         for (group, (count, option)) in counts.iter_mut().zip(&options).enumerate() {
             goal = goal.after_adding(option, *count);
-            *count += self.groups[group].config.min_workers;
+            *count += required_in(group);
             let added_workers = f64::from(*count) - f64::from(self.usable_in_group(group, now));
             let price_change = option.price * added_workers;
             saving -= price_change;

@@ -1,8 +1,9 @@
 //! The scaler's input: a snapshot of one endpoint's pool of workers and of its traffic.
 
-use super::versions::Evidence;
+use super::{context::LongestRequests, versions::Evidence};
 use crate::{
     protocol::{
+        cluster::Spills,
         control::{MAX_OPEN_REQUESTS, Measurement},
         ids::{LaunchId, WorkerId},
         status::Condition,
@@ -23,6 +24,8 @@ pub struct TrafficTotals {
     /// Requests that held a slot, and then completed or were cancelled. Failed requests do not
     /// count.
     pub finished: f64,
+    /// Prompt tokens of the finished requests.
+    pub prompt_tokens: f64,
     /// Prompt tokens of the finished requests, less those that were cached.
     pub prefill_tokens: f64,
     /// Output tokens of the finished requests. Each request counts for at least one.
@@ -31,6 +34,10 @@ pub struct TrafficTotals {
     pub run_seconds: f64,
     /// Seconds that the finished requests should have run, by their workers' learned speeds.
     pub predicted_seconds: f64,
+    /// The longest of the latest finished requests, by prompt and output together.
+    pub longest: LongestRequests,
+    /// Requests that went to a fallback at any gateway. `Endpoint::pool_snapshot` fills this in.
+    pub spills: Spills,
 }
 
 impl TrafficTotals {
@@ -45,6 +52,12 @@ impl TrafficTotals {
             1.0
         };
         self.finished += 1.0;
+        self.longest.record(
+            measurement
+                .prompt_tokens
+                .saturating_add(measurement.output_tokens),
+        );
+        self.prompt_tokens += f64::from(measurement.prompt_tokens);
         self.prefill_tokens += prefill_tokens;
         self.output_tokens += output_tokens;
         // A client that reads slowly must not make the workers look slow.
@@ -73,6 +86,9 @@ pub struct PoolSnapshot {
     pub workers: Vec<WorkerSnapshot>,
     /// What the pool has recorded for each comparison that the scaler has asked for.
     pub evidence: Vec<Evidence>,
+    /// The context lengths, in tokens, of the last few seconds' requests that no running worker could
+    /// hold. `Endpoint::pool_snapshot` fills this in.
+    pub asked_contexts: Vec<u32>,
 }
 
 /// One worker of a pool at one moment.
@@ -98,4 +114,6 @@ pub struct WorkerSnapshot {
     pub slots: Option<u32>,
     /// The worker's speed, once it has been measured.
     pub speed: Option<Speed>,
+    /// The context length in tokens, if the worker's engine states it.
+    pub max_model_len: Option<u32>,
 }

@@ -78,7 +78,11 @@ impl Scaler {
         } else {
             self.ready_in()
         };
-        LeaderStatus { scaling, ready_in }
+        LeaderStatus {
+            scaling,
+            ready_in,
+            context_limits: self.context_limits(),
+        }
     }
 
     /// Returns the expected wait for the next ready worker, in whole seconds from 1 to 15, for

@@ -51,6 +51,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         traffic: &traffic,
         goal,
         engines,
+        has_fallbacks: scenarios
+            .iter()
+            .any(|scenario| !scenario.setup.fallbacks.is_empty()),
         results: replay_all(&scenarios, &traffic, &is_good)?,
     };
     print_line!("{}", report.table());

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::traffic::PlannedTraffic;
 use crate::{
+    config::Fallback,
     report::{
         page::{
             self,
@@ -35,6 +36,13 @@ const HEADINGS: [&str; 9] = [
     ">mean workers",
     ">most",
 ];
+/// The headings of a second table, which splits the dollars if there are fallbacks.
+const FALLBACK_HEADINGS: [&str; 4] = [
+    "settings",
+    ">sent to fallbacks %",
+    ">dollars for fallbacks",
+    ">dollars for workers",
+];
 const SECONDS_PER_HOUR: f64 = 3600.0;
 /// The charts count time in minutes for a replay of up to this many seconds, and else in hours.
 const MAX_SECONDS_SHOWN_IN_MINUTES: u64 = 3 * 3600;
@@ -44,8 +52,10 @@ pub struct PlanReport<'a> {
     pub traffic: &'a PlannedTraffic,
     /// What makes a request good, in words.
     pub goal: String,
-    /// A line for each kind of engine in the first scenario.
+    /// A line for each kind of engine and each fallback in the first scenario.
     pub engines: Vec<String>,
+    /// Whether any scenario has a fallback.
+    pub has_fallbacks: bool,
     pub results: Vec<ScenarioResult>,
 }
 
@@ -70,10 +80,14 @@ impl PlanReport<'_> {
             .results
             .first()
             .map_or(0, |result| result.totals.requests);
-        format!(
-            "{}\n{requests} requests. Every figure is simulated.",
-            table(HEADINGS, self.rows())
-        )
+        let mut tables = table(HEADINGS, self.rows());
+        if self.has_fallbacks {
+            tables = format!(
+                "{tables}\n{}",
+                table(FALLBACK_HEADINGS, self.fallback_rows())
+            );
+        }
+        format!("{tables}\n{requests} requests. Every figure is simulated.")
     }
 
     /// Returns the content of the `--json` file.
@@ -94,7 +108,9 @@ impl PlanReport<'_> {
             100.0 * (slice.requests - slice.good) as f64 / slice.requests.max(1) as f64
         };
         let hourly_cost = |slice: &TimeSlice| slice.dollars / slice.seconds * SECONDS_PER_HOUR;
-        let charts = [
+        let percent_spilled =
+            |slice: &TimeSlice| 100.0 * slice.spilled as f64 / slice.requests.max(1) as f64;
+        let mut charts = vec![
             self.time_chart("Requests a second", Lines::Shared, request_rate),
             self.time_chart(
                 "Workers, starting ones included",
@@ -109,6 +125,10 @@ impl PlanReport<'_> {
             self.time_chart("Dollars an hour", Lines::PerScenario, hourly_cost),
             self.cost_chart(),
         ];
+        if self.has_fallbacks {
+            let title = "Sent to fallbacks, % of requests";
+            charts.push(self.time_chart(title, Lines::PerScenario, percent_spilled));
+        }
         let body = html! {
             header {
                 h1 { "What the pool would cost" }
@@ -117,6 +137,9 @@ impl PlanReport<'_> {
             div.card {
                 (page::table(HEADINGS, self.rows()))
                 p.note { "A request is good with " (self.goal) "." }
+            }
+            @if self.has_fallbacks {
+                div.card { (page::table(FALLBACK_HEADINGS, self.fallback_rows())) }
             }
             div.charts.wide { @for chart in &charts { (chart) } }
             h2 { "Engines" }
@@ -127,6 +150,10 @@ impl PlanReport<'_> {
 
     fn rows(&self) -> impl Iterator<Item = [String; 9]> {
         self.results.iter().map(ScenarioResult::row)
+    }
+
+    fn fallback_rows(&self) -> impl Iterator<Item = [String; 4]> {
+        self.results.iter().map(ScenarioResult::fallback_row)
     }
 
     /// Draws `value` over the time of the replay.
@@ -196,11 +223,10 @@ impl ScenarioResult {
             .iter()
             .map(|slice| slice.seconds / SECONDS_PER_HOUR)
             .sum();
-        let decimals = if totals.dollars < 1.0 { 3 } else { 2 };
         let p95_seconds = totals.first_token_ms(0.95).map(|ms| ms as f64 / 1e3);
         [
             self.name.clone(),
-            format!("{:.decimals$}", totals.dollars),
+            format_dollars(totals.dollars),
             format!("{:.1}", 100.0 * totals.attainment()),
             totals.failed.to_string(),
             p95_seconds.map(format_number).unwrap_or_default(),
@@ -211,6 +237,17 @@ impl ScenarioResult {
         ]
     }
 
+    fn fallback_row(&self) -> [String; 4] {
+        let totals = &self.totals;
+        let worker_dollars = (totals.dollars - totals.fallback_dollars).max(0.0);
+        [
+            self.name.clone(),
+            format!("{:.1}", 100.0 * totals.spilled_share()),
+            format_dollars(totals.fallback_dollars),
+            format_dollars(worker_dollars),
+        ]
+    }
+
     fn json(&self) -> Value {
         let totals = &self.totals;
         let timeline = totals.timeline.iter().enumerate().map(|(index, slice)| {
@@ -218,6 +255,7 @@ impl ScenarioResult {
                 "at": index as u64 * totals.slice_length.as_secs(),
                 "requests": slice.requests,
                 "good": slice.good,
+                "fallback_requests": slice.spilled,
                 "workers": slice.mean_workers(),
                 "dollars": slice.dollars,
             })
@@ -236,6 +274,9 @@ impl ScenarioResult {
             "slo_attainment": totals.attainment(),
             "requests": totals.requests,
             "failed": totals.failed,
+            "fallback_requests": totals.spilled,
+            "fallback_share": totals.spilled_share(),
+            "fallback_dollars": totals.fallback_dollars,
             "p50_ttft_ms": totals.first_token_ms(0.5),
             "p95_ttft_ms": totals.first_token_ms(0.95),
             "p99_ttft_ms": totals.first_token_ms(0.99),
@@ -249,8 +290,14 @@ impl ScenarioResult {
     }
 }
 
+fn format_dollars(dollars: f64) -> String {
+    let decimals = if dollars < 1.0 { 3 } else { 2 };
+    format!("{dollars:.decimals$}")
+}
+
 /// Returns a line for each group (a kind of worker that the scaler starts) and each bare engine
-/// (one that the config lists by URL), with its price and its simulated speeds.
+/// (one that the config lists by URL), with its price and its simulated speeds, and one for each
+/// fallback.
 pub fn describe_engines(setup: &PoolSetup) -> Vec<String> {
     let mut lines = Vec::new();
     for (group, hardware) in setup.scaling.groups.iter().zip(&setup.group_hardware) {
@@ -270,7 +317,23 @@ pub fn describe_engines(setup: &PoolSetup) -> Vec<String> {
             describe_speeds(&bare.hardware)
         ));
     }
+    lines.extend(setup.fallbacks.iter().map(describe_fallback));
     lines
+}
+
+fn describe_fallback(fallback: &Fallback) -> String {
+    let Fallback { name, after, .. } = fallback;
+    let Some(api) = fallback.hosted() else {
+        return format!("  {name}: fallback after {after:?}, an endpoint whose cost is left out");
+    };
+    let mut line = format!(
+        "  {name}: fallback after {after:?}, ${} a million tokens in and ${} out",
+        api.prices.input, api.prices.output
+    );
+    if let Some(cap) = api.dollars_per_day {
+        line += &format!(", at most ${cap} a day");
+    }
+    line
 }
 
 /// States an engine's decode speed with one request and with all slots busy, and its prefill speed,

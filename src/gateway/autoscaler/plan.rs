@@ -66,7 +66,7 @@ impl ControllerPlan {
             .iter()
             .find(|candidate| *candidate.name == *endpoint);
         let settings = configured
-            .map(|endpoint| endpoint.scaling.clone())
+            .map(|endpoint| endpoint.scaling.with_fallbacks(&endpoint.fallbacks))
             .unwrap_or_default();
         let urls = GatewayUrls {
             address: address.clone(),

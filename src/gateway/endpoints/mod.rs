@@ -20,6 +20,7 @@ mod pricing;
 mod responses;
 mod scaling_state;
 mod split;
+mod unserved_demand;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -3,9 +3,10 @@
 //! Of several gateways only one, the leader, runs the scalers, and the others are followers. Each
 //! publishes a heartbeat once a second. A launch is one worker that a scaler has ordered.
 //!
-//! The scaler needs the demand that the pool cannot see: callers who were told to retry, and
-//! requests that wait at other gateways. In return it says when a worker will be ready, and what to
-//! show in the status. A follower gets those answers from the leader's heartbeats.
+//! The scaler needs the demand that the pool cannot see: callers who were told to retry, requests
+//! that wait at other gateways, and those that went to a fallback or are too long for every worker.
+//! In return it says when a worker will be ready, and what to show in the status. A follower gets
+//! those answers from the leader's heartbeats.
 
 use std::{
     collections::HashMap,
@@ -15,9 +16,10 @@ use std::{
 
 use parking_lot::Mutex;
 
+use super::unserved_demand::UnservedDemand;
 use crate::{
     protocol::{
-        cluster::{EndpointHeartbeat, LeaderStatus},
+        cluster::{EndpointHeartbeat, LeaderStatus, Spills},
         ids::TicketId,
         scaling::{LaunchStatus, ScalingStatus},
         status::WorkerStatus,
@@ -58,6 +60,7 @@ struct State {
     /// to the count of requests that the scaler gets, whose rise shows that the endpoint is not
     /// idle.
     peer_activity: u64,
+    unserved: UnservedDemand,
 }
 
 impl ScalingState {
@@ -80,6 +83,28 @@ impl ScalingState {
         leader.ready_in
     }
 
+    /// Counts a request that has gone to a fallback because the pool could not start it. The sizes
+    /// are the client's claims, and 0 means unknown.
+    pub fn record_spill(&self, prompt_tokens: u32, output_limit: u32, now: Instant) {
+        let mut state = self.0.lock();
+        state.last_request_at = Some(now);
+        let spill = Spills::one(prompt_tokens, output_limit);
+        state.unserved.record_spill(spill);
+    }
+
+    /// Asks for a worker with a context of at least `tokens`, which no running worker has. Returns
+    /// whether the scaler has a kind of worker that may be large enough, and `false` if no gateway
+    /// is known to run a scaler.
+    pub fn ask_for_context(&self, tokens: u32, now: Instant) -> bool {
+        let mut state = self.0.lock();
+        let limits = match (&state.local_scaler, &state.leader_status) {
+            (Some(scaler), _) => scaler.lock().context_limits(),
+            (None, Some(leader)) => leader.context_limits.clone(),
+            (None, None) => return false,
+        };
+        state.unserved.ask_for_context(tokens, &limits, now)
+    }
+
     /// Takes in what each of the other gateways has published about this endpoint.
     pub fn apply_peer_heartbeats(&self, heartbeats: &[&EndpointHeartbeat]) {
         let mut state = self.0.lock();
@@ -92,6 +117,7 @@ impl ScalingState {
         {
             state.peer_activity += 1;
         }
+        state.unserved.apply_peer_heartbeats(heartbeats);
         state.leader_status = heartbeats
             .iter()
             .find_map(|heartbeat| heartbeat.leader_status.clone());
@@ -116,7 +142,7 @@ impl ScalingState {
         }
     }
 
-    /// Adds the expected retries and the other gateways' demand to the pool's own figures.
+    /// Adds the demand that the pool cannot see to its own figures.
     pub(super) fn add_outside_demand(&self, snapshot: &mut PoolSnapshot, now: Instant) {
         let mut state = self.0.lock();
         snapshot.waiting = snapshot
@@ -125,6 +151,7 @@ impl ScalingState {
             .saturating_add(state.waiting_at_predecessors)
             .saturating_add(state.waiting_at_peers);
         snapshot.traffic.requests += state.peer_activity;
+        state.unserved.add_to_snapshot(snapshot, now);
     }
 
     /// Describes the scaler for the admin API, or returns `None` if no gateway is known to run one.
@@ -173,6 +200,8 @@ impl ScalingState {
             had_recent_request: state
                 .last_request_at
                 .is_some_and(|at| now - at < RECENT_REQUEST_WINDOW),
+            spills_per_second: state.unserved.take_spill_rate(now),
+            asked_contexts: state.unserved.asked_contexts(now),
             leader_status: state
                 .local_scaler
                 .as_ref()
@@ -192,7 +221,10 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routing::Pool;
+    use crate::{
+        config::{Group, ProviderConfig, ScalingConfig},
+        routing::Pool,
+    };
 
     const SECOND: Duration = Duration::from_secs(1);
 
@@ -203,6 +235,78 @@ mod tests {
         state.expect_retry(TicketId(1), now + SECOND);
         assert_eq!(state.heartbeat(2, 0, now).waiting, 3);
         assert_eq!(state.heartbeat(2, 0, now + SECOND).waiting, 2);
+    }
+
+    fn snapshot_at(state: &ScalingState, now: Instant) -> PoolSnapshot {
+        let mut snapshot = Pool::<()>::new(Default::default()).snapshot();
+        state.add_outside_demand(&mut snapshot, now);
+        snapshot
+    }
+
+    #[test]
+    fn spills_at_every_gateway_add_up_at_the_leader() {
+        let follower = ScalingState::default();
+        let leader = ScalingState::default();
+        let now = Instant::now();
+        leader.record_spill(100, 10, now);
+        follower.record_spill(200, u32::MAX, now);
+        for second in 0..3 {
+            leader.apply_peer_heartbeats(&[&follower.heartbeat(0, 0, now + second * SECOND)]);
+        }
+        let expected = Spills {
+            requests: 2,
+            prompt_tokens: 300,
+            output_tokens: 10 + (1 << 20),
+        };
+        assert_eq!(snapshot_at(&leader, now).traffic.spills, expected);
+
+        // The spills of ten seconds without a heartbeat are not published as those of one.
+        for _ in 0..50 {
+            follower.record_spill(1, 1, now);
+        }
+        let late = follower.heartbeat(0, 0, now + 12 * SECOND);
+        assert_eq!(late.spills_per_second.requests, 5);
+    }
+
+    #[test]
+    fn a_follower_asks_the_leader_for_a_context_that_a_group_has() {
+        let now = Instant::now();
+        let group = Group {
+            max_model_len: Some(32768),
+            ..Group::new("large".into(), ProviderConfig::Process, 1)
+        };
+        let settings = ScalingConfig {
+            groups: vec![group],
+            ..ScalingConfig::default()
+        };
+        let leader = ScalingState::default();
+        let scaler = Scaler::new(settings, &[0], 0, 0, now);
+        leader.set_local_scaler(Some(Arc::new(Mutex::new(scaler))));
+        let follower = ScalingState::default();
+        assert!(!follower.ask_for_context(9000, now));
+
+        follower.apply_peer_heartbeats(&[&leader.heartbeat(0, 0, now)]);
+        assert!(follower.ask_for_context(9000, now));
+        assert!(!follower.ask_for_context(32769, now));
+        assert!(leader.ask_for_context(32768, now));
+        leader.apply_peer_heartbeats(&[&follower.heartbeat(0, 0, now)]);
+        assert_eq!(snapshot_at(&leader, now).asked_contexts, [32768, 9000]);
+
+        let later = now + 3 * SECOND;
+        leader.apply_peer_heartbeats(&[&follower.heartbeat(0, 0, later)]);
+        assert!(snapshot_at(&leader, later).asked_contexts.is_empty());
+    }
+
+    #[test]
+    fn a_heartbeat_without_the_newer_fields_is_read() {
+        let json = r#"{"waiting": 3, "was_asked": true, "word": {"ready_in": null, "scaling": {
+            "wanted": 0, "reason": "", "load": 0, "capacity": 0, "waiting": 0, "price_per_hour": 0,
+            "max_price_per_hour": null, "groups": [], "launches": [], "decisions": []}}}"#;
+        let state = ScalingState::default();
+        state.apply_peer_heartbeats(&[&serde_json::from_str(json).unwrap()]);
+        let now = Instant::now();
+        assert_eq!(snapshot_at(&state, now).waiting, 3);
+        assert!(!state.ask_for_context(1, now));
     }
 
     #[test]

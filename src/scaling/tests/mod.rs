@@ -1,6 +1,8 @@
 //! Tests of the whole scaler, against a simulated cloud and simulated traffic on a stepped clock.
 
+mod context;
 mod evidence;
+mod fallbacks;
 mod lifecycle;
 mod machine;
 mod property;

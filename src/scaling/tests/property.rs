@@ -8,11 +8,13 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use super::{
+    fallbacks::hosted_at,
     machine::{Behavior, FLAWS},
     simulation::{Redefinition, Simulation, group},
 };
 use crate::{
     config::{Group, ScalingConfig},
+    protocol::cluster::Spills,
     testing::seeded,
 };
 
@@ -23,6 +25,9 @@ use crate::{
 enum Change {
     SetRate(u8),
     SetClients(u8),
+    /// A fallback begins to take the overflow, whose requests claim this size, or stops taking it.
+    SetSpilling(Option<u32>),
+    SetLongRequest(Option<u32>),
     SetBehavior(usize, Behavior),
     MachineVanishes(usize),
     MachineExits(usize),
@@ -35,6 +40,8 @@ impl Change {
         match self {
             Self::SetRate(rate) => sim.rate = rate.into(),
             Self::SetClients(clients) => sim.clients = clients.into(),
+            Self::SetSpilling(claim) => sim.spills_as = claim.map(|size| Spills::one(size, size)),
+            Self::SetLongRequest(tokens) => sim.long_request = tokens,
             Self::SetBehavior(group, behavior) => {
                 let group = group % sim.behaviors.len();
                 sim.behaviors[group] = behavior;
@@ -76,6 +83,8 @@ fn any_change() -> impl Strategy<Value = Change> {
     prop_oneof![
         (0..60u8).prop_map(Change::SetRate),
         (0..60u8).prop_map(Change::SetClients),
+        any::<Option<u32>>().prop_map(Change::SetSpilling),
+        prop::option::of(0..5000u32).prop_map(Change::SetLongRequest),
         (0..3usize, behaviors).prop_map(|(group, behavior)| Change::SetBehavior(group, behavior)),
         (0..9usize).prop_map(Change::MachineVanishes),
         (0..9usize).prop_map(Change::MachineExits),
@@ -153,8 +162,12 @@ proptest! {
         settings in any_valid_settings(),
         changes in prop::collection::vec((any_change(), 0..120u32), 1..25),
         final_rate in 0..30u8,
+        context_lengths in prop::collection::vec(1000..4000u32, 0..4),
+        fallback_price in prop::option::of(0.0..20.0),
     ) {
-        let mut sim = Simulation::with_settings(settings);
+        let fallback = fallback_price.map(hosted_at);
+        let mut sim = Simulation::with_settings(ScalingConfig { fallback, ..settings });
+        sim.context_lengths = context_lengths;
         sim.start_time = Duration::from_secs(8);
         for (change, steps) in changes {
             change.apply(&mut sim);
@@ -183,6 +196,26 @@ proptest! {
         prop_assert!(sim.machines.is_empty());
         prop_assert!(sim.stored_launches.is_empty());
         prop_assert!(sim.scaler.is_empty());
+    }
+
+    #[test]
+    fn a_request_that_some_group_can_hold_gets_a_worker_and_keeps_it(
+        groups in any_groups(),
+        context_lengths in prop::collection::vec(1000..4000u32, 3),
+        tokens in 1000..4000u32,
+        rate in 0..30u8,
+    ) {
+        let fits_somewhere = context_lengths[..groups.len()].iter().any(|&length| length >= tokens);
+        let mut sim = Simulation::new(&groups, "scale_down_after=20s");
+        sim.start_time = Duration::from_secs(8);
+        sim.context_lengths = context_lengths;
+        sim.rate = rate.into();
+        sim.long_request = Some(tokens);
+        sim.run(150);
+        sim.run_checking(200, |sim| {
+            assert_within_bounds(sim);
+            assert_eq!(sim.can_hold(tokens), fits_somewhere, "{:#?}", sim.status());
+        });
     }
 
     #[test]

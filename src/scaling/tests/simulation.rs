@@ -18,6 +18,7 @@ use super::{
 use crate::{
     config::{Group, ProviderConfig, ScalingConfig},
     protocol::{
+        cluster::Spills,
         ids::LaunchId,
         scaling::ScalingStatus,
         status::{Condition, WorkerState},
@@ -90,6 +91,12 @@ pub struct Simulation {
     pub clients: u32,
     /// Requests from `rate` that are waiting for a slot.
     pub backlog: f64,
+    /// The sizes that each request claims, while a fallback takes those that find no slot.
+    pub spills_as: Option<Spills>,
+    /// The context length that each group's workers report. Groups beyond the list report none.
+    pub context_lengths: Vec<u32>,
+    /// The length of a request that comes at every step, beside the other traffic.
+    pub long_request: Option<u32>,
     pub traffic: TrafficTotals,
     steps: u32,
     /// How many start calls the providers have had, refused ones included.
@@ -154,6 +161,9 @@ impl Simulation {
             rate: 0.0,
             clients: 0,
             backlog: 0.0,
+            spills_as: None,
+            context_lengths: Vec::new(),
+            long_request: None,
             traffic: TrafficTotals::default(),
             steps: 0,
             starts: 0,
@@ -458,6 +468,13 @@ impl Simulation {
         let served = for_clients + for_rate;
 
         self.backlog = (offered - for_rate).min(MAX_WAIT_SECONDS * self.rate);
+        while let Some(spill) = self.spills_as
+            && self.backlog >= 1.0
+        {
+            self.backlog -= 1.0;
+            self.traffic.spills.add(spill);
+        }
+        let asked_contexts = self.serve_long_request();
         self.traffic.requests += u64::from(self.rate > 0.0 || self.clients > 0);
         self.traffic.finished += served;
         self.traffic.output_tokens += served * TOKENS_PER_REQUEST;
@@ -490,7 +507,27 @@ impl Simulation {
             speed: speed(1.0),
             workers: workers.collect(),
             evidence: self.recorder.evidence(),
+            asked_contexts,
         }
+    }
+
+    /// Serves the long request if a machine can hold it, and otherwise returns its length.
+    fn serve_long_request(&mut self) -> Vec<u32> {
+        let Some(tokens) = self.long_request else {
+            return Vec::new();
+        };
+        self.traffic.requests += 1;
+        if !self.can_hold(tokens) {
+            return vec![tokens];
+        }
+        self.traffic.longest.record(tokens);
+        Vec::new()
+    }
+
+    /// Returns whether a serving machine has a context of this length.
+    pub fn can_hold(&self, tokens: u32) -> bool {
+        self.serving_machines()
+            .any(|machine| self.context_lengths.get(machine.group) >= Some(&tokens))
     }
 
     fn worker_snapshot(&self, id: &LaunchId, machine: &Machine) -> WorkerSnapshot {
@@ -514,6 +551,11 @@ impl Simulation {
             silent: false,
             open: machine.held_requests,
             slots: Some(SLOTS),
+            max_model_len: self
+                .context_lengths
+                .get(machine.group)
+                .copied()
+                .filter(|_| is_ready),
             speed: is_ready.then_some(speed(self.settings.groups[machine.group].speed)),
         }
     }

@@ -114,6 +114,7 @@ fn min_load_is_planned_for_without_any_request() {
         output_tokens: 1.0,
         run_seconds: 2.0,
         predicted_seconds: 0.01,
+        ..TrafficTotals::default()
     };
     sim.run(300);
     assert_eq!(sim.serving(), 3);

@@ -7,6 +7,7 @@
 //! on this module.
 
 mod daily_cycle;
+mod fallbacks;
 mod replay;
 mod request;
 mod scheduler;

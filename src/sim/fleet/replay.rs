@@ -26,8 +26,9 @@ use std::{
 };
 
 use super::{
+    fallbacks::Fallbacks,
     request::Request,
-    scheduler::{CacheReporting, Scheduler},
+    scheduler::{CacheReporting, Scheduler, Spillover},
     setup::PoolSetup,
     simulation::{Dispatch, Router, simulate},
     totals::{BilledWorker, ReplayTotals, RequestTiming},
@@ -81,7 +82,7 @@ struct Replay<'a> {
     launches: BTreeMap<LaunchId, Launch>,
     /// Engines that are in the scheduler's pool, but that the simulation has yet to poll for.
     new_engines: VecDeque<Hardware>,
-    /// Ids of failed requests that the simulation has yet to poll for.
+    /// Ids of requests that failed or went to a fallback, which the simulation has yet to poll for.
     failed_requests: Vec<usize>,
     /// The timing so far of each request that has not ended, by its id.
     open_requests: HashMap<usize, RequestTiming>,
@@ -121,6 +122,8 @@ impl<'a> Replay<'a> {
         let warm_up = longest_start.unwrap_or_default() + WARM_UP_EXTRA_STEPS * STEP_INTERVAL;
 
         let mut scheduler = Scheduler::empty(setup.scheduling, CacheReporting::Hidden);
+        let fallbacks = Fallbacks::new(&setup.fallbacks, setup.fallback_hardware(), warm_up);
+        scheduler.spillover = Spillover::new(fallbacks);
         for bare in &setup.bare_engines {
             let slots = bare.hardware.slots;
             let launch = None;
@@ -164,6 +167,7 @@ impl<'a> Replay<'a> {
         self.add_ready_workers(now);
         self.run_scaler(now);
         self.count_failed_requests();
+        self.count_spilled_requests();
         if now >= self.warm_up {
             self.bill_step(now - self.warm_up);
         }
@@ -191,7 +195,8 @@ impl<'a> Replay<'a> {
 
     /// Shows the scaler the pool, and carries out its orders.
     fn run_scaler(&mut self, now: Duration) {
-        let snapshot = self.scheduler.pool.snapshot();
+        let mut snapshot = self.scheduler.pool.snapshot();
+        snapshot.traffic.spills = self.scheduler.spillover.totals;
         if let Some(rule) = &mut self.sizing_rule {
             let traffic_time = now.saturating_sub(self.warm_up);
             let open_requests = snapshot.running + snapshot.waiting;
@@ -256,6 +261,27 @@ impl<'a> Replay<'a> {
                 self.totals.count_failed(timing.arrived_at);
             }
             self.failed_requests.push(request_id);
+        }
+    }
+
+    /// Counts the requests that have gone to a fallback, whose whole course is known by then.
+    fn count_spilled_requests(&mut self) {
+        for spilled in std::mem::take(&mut self.scheduler.spillover.spilled) {
+            if let Some(RequestTiming { arrived_at, .. }) =
+                self.open_requests.remove(&spilled.request_id)
+            {
+                let waited = spilled.at - self.warm_up - arrived_at;
+                let timing = RequestTiming {
+                    arrived_at,
+                    slot_wait: waited,
+                    first_token: waited + spilled.first_token,
+                    last_token: waited + spilled.last_token,
+                    output_tokens: spilled.output_tokens,
+                };
+                self.totals.count_finished(&timing, (self.is_good)(&timing));
+                self.totals.bill_spill(arrived_at, spilled.dollars);
+            }
+            self.failed_requests.push(spilled.request_id);
         }
     }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use crate::{
-    config::{self, EndpointConfig, Group, ScalingConfig, SchedulingConfig},
+    config::{self, EndpointConfig, Fallback, Group, ScalingConfig, SchedulingConfig},
     protocol::ids::WorkerId,
     sim::model::Hardware,
 };
@@ -23,6 +23,7 @@ pub struct PoolSetup {
     /// The hardware of each group's workers, in the order of `scaling.groups`.
     pub(crate) group_hardware: Vec<Hardware>,
     pub(crate) bare_engines: Vec<BareEngine>,
+    pub(crate) fallbacks: Vec<Fallback>,
 }
 
 /// An engine that the config lists by its URL. It is always on, and the scaler does not manage it.
@@ -51,11 +52,12 @@ impl PoolSetup {
         });
         Self {
             scheduling: endpoint.scheduling,
-            scaling: endpoint.scaling.clone(),
+            scaling: endpoint.scaling.with_fallbacks(&endpoint.fallbacks),
             group_hardware: groups
                 .map(|group| hardware(group.speed, group.template.slots))
                 .collect(),
             bare_engines: bare_engines.collect(),
+            fallbacks: endpoint.fallbacks.clone(),
         }
     }
 
@@ -69,6 +71,14 @@ impl PoolSetup {
             .first()
             .map(Self::from_endpoint)
             .ok_or_else(String::new)
+    }
+
+    /// Returns the engine whose speed the fallbacks are taken to have: that of the first group, or
+    /// else the first bare engine.
+    pub(super) fn fallback_hardware(&self) -> Hardware {
+        let bare = self.bare_engines.first().map(|bare| bare.hardware);
+        let group = self.group_hardware.first().copied();
+        group.or(bare).unwrap_or(Hardware::REFERENCE)
     }
 
     /// Returns how long a new worker of `group` takes to become ready.

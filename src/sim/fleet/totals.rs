@@ -19,7 +19,7 @@ const SECONDS_PER_HOUR: f64 = 3600.0;
 pub struct RequestTiming {
     /// When the request arrived, counted from the start of the traffic.
     pub arrived_at: Duration,
-    /// Time from the request's arrival until it had a slot.
+    /// Time from the request's arrival until it had a slot, or went to a fallback.
     pub slot_wait: Duration,
     /// Time from the request's arrival to its first token.
     pub first_token: Duration,
@@ -33,8 +33,13 @@ pub struct RequestTiming {
 #[derive(Debug)]
 pub struct ReplayTotals {
     /// Dollars spent on all workers once the traffic had begun, each from when it was ordered until
-    /// it was stopped. Suspended workers count at their `cold_price`.
+    /// it was stopped. Suspended workers count at their `cold_price`. It includes
+    /// `fallback_dollars`.
     pub dollars: f64,
+    /// Dollars that hosted fallbacks charged.
+    pub fallback_dollars: f64,
+    /// Requests that went to a fallback.
+    pub(crate) spilled: u64,
     /// How often a new worker was started once the traffic had begun. Resumes do not count.
     pub cold_starts: u64,
     /// The most workers that were starting or running at once.
@@ -75,6 +80,8 @@ pub(crate) struct TimeSlice {
     pub requests: u64,
     /// How many of `requests` were good.
     pub good: u64,
+    /// How many of `requests` went to a fallback.
+    pub spilled: u64,
     /// Simulated seconds in this slice. The last slice also takes the time that the last requests
     /// need to finish.
     pub seconds: f64,
@@ -106,6 +113,8 @@ impl ReplayTotals {
         let slices = duration.div_duration_f64(slice_length).ceil() as usize;
         Self {
             dollars: 0.0,
+            fallback_dollars: 0.0,
+            spilled: 0,
             cold_starts: 0,
             peak_workers: 0,
             requests: 0,
@@ -129,6 +138,11 @@ impl ReplayTotals {
         self.good as f64 / self.requests.max(1) as f64
     }
 
+    /// Returns the share of all requests that went to a fallback, from 0 to 1.
+    pub fn spilled_share(&self) -> f64 {
+        self.spilled as f64 / self.requests.max(1) as f64
+    }
+
     /// Returns a quantile (0 to 1) of the time to first token, or `None` if no request finished.
     pub(crate) fn first_token_ms(&self, quantile: f64) -> Option<u64> {
         self.first_token_histogram
@@ -148,6 +162,16 @@ impl ReplayTotals {
         if let Some(histogram) = &mut self.first_token_histogram {
             let _ = histogram.record(timing.first_token.as_millis() as u64);
         }
+    }
+
+    /// Adds a request that a fallback served for this price.
+    pub(super) fn bill_spill(&mut self, arrived_at: Duration, dollars: f64) {
+        self.spilled += 1;
+        self.fallback_dollars += dollars;
+        self.dollars += dollars;
+        let slice = self.slice_at(arrived_at);
+        slice.spilled += 1;
+        slice.dollars += dollars;
     }
 
     /// Counts a request that was refused or cut off.

@@ -79,6 +79,41 @@ async fn a_synthetic_day_is_cheaper_scaled_than_fixed_and_the_same_each_time() {
     );
 }
 
+/// Ten requests come in the 10 s before the first worker is ready, and cost $1.10 each at the API.
+#[tokio::test]
+async fn a_fallback_takes_what_the_pool_cannot_start_up_to_its_cap() {
+    let mut trace = String::from("TIMESTAMP,ContextTokens,GeneratedTokens\n");
+    for second in (0..10).chain(40..50) {
+        trace += &format!("2023-11-16 18:00:{second:02},100,5\n");
+    }
+    let hosted = format!(
+        "{CONFIG}\n[[endpoints.fallbacks]]\nurl = 'http://127.0.0.1:9/v1'\nafter = '1s'\n\
+         input_price = 10000\noutput_price = 20000\n"
+    );
+    let capped = format!("{hosted}dollars_per_day = 5");
+    let files = [("t.csv", &*trace), ("a.toml", &hosted), ("b.toml", &capped)];
+    let arguments =
+        "--dataset t.csv --config usher.toml --config a.toml --config b.toml --html plan.html";
+    let Plan { process, scenarios } = run_plan(arguments, &files).await;
+
+    for (scenario, spilled) in scenarios.iter().zip([0.0, 10.0, 4.0]) {
+        let number = |pointer| scenario.pointer(pointer).and_then(Value::as_f64).unwrap();
+        assert_eq!(number("/requests"), 20.0);
+        assert_eq!(number("/fallback_requests"), spilled);
+        assert_eq!(number("/fallback_share"), spilled / 20.0);
+        assert_eq!(number("/slo_attainment"), (10.0 + spilled) / 20.0);
+        assert!((number("/fallback_dollars") - 1.1 * spilled).abs() < 1e-9);
+        let parts = number("/fallback_dollars") + number("/dollars_by_group/a");
+        assert!((number("/dollars") - parts).abs() < 1e-9);
+    }
+    assert!(process.output().contains("11.00"));
+    assert!(
+        process
+            .read_file("plan.html")
+            .contains("dollars for fallbacks")
+    );
+}
+
 /// A trace is a recording of requests. This one has a request every 25 s, so repeating it for 740 s
 /// gives 30.
 #[tokio::test]

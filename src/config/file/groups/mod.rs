@@ -12,6 +12,7 @@ use serde::Deserialize;
 
 use super::scalar::{Scalar, read};
 use crate::config::{
+    context_flag,
     group::{Group, ProviderConfig},
     scaling::ScalingConfig,
     source::Problem,
@@ -33,6 +34,7 @@ pub struct GroupTable {
     min_workers: Option<Scalar>,
     max_workers: Option<Scalar>,
     speed: Option<Scalar>,
+    max_model_len: Option<Scalar>,
     start_time: Option<Scalar>,
     resume_time: Option<Scalar>,
     start_timeout: Option<Scalar>,
@@ -85,6 +87,8 @@ impl GroupTable {
         group.start_time = read!(self.start_time, values::duration);
         group.resume_time = read!(self.resume_time, values::duration);
         group.template = self.check_template()?;
+        group.max_model_len = read!(self.max_model_len, values::positive_count)
+            .or_else(|| context_flag::context_length(&group.template.command));
         if let ProviderConfig::Kubernetes(_) = group.provider {
             self.add_pod_settings(&mut group)?;
         }

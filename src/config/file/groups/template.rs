@@ -16,12 +16,18 @@ use crate::{
         source::Problem,
         values,
     },
-    protocol::{base_url::BaseUrl, secret::Secret},
+    protocol::{backend::Backend, base_url::BaseUrl, secret::Secret},
 };
 
 /// The default port of a sidecar in a pod. The pod's spec has to name a port, and a fixed one
 /// cannot clash with another worker's, since each pod has its own ports.
 const SIDECAR_PORT_IN_POD: u16 = 9001;
+
+/// Parses a group's `backend`. `http` counts as not set, since the endpoint's own `backend` decides
+/// whether its workers are plain HTTP services.
+fn parse_backend(text: &str) -> Result<Option<Backend>, <Backend as FromStr>::Err> {
+    (text != "http").then(|| text.parse()).transpose()
+}
 
 impl GroupTable {
     /// Parses the worker's template, apart from the settings that only a pod has.
@@ -50,7 +56,7 @@ impl GroupTable {
             // Port 0 lets the sidecar take any free port.
             sidecar_port: read!(self.sidecar_port, values::port).unwrap_or(0),
             slots: read!(self.slots, values::positive_count),
-            backend: read!(self.backend, str::parse),
+            backend: read!(self.backend, parse_backend).flatten(),
             model: read!(self.model, String::from_str),
             engine_key: read!(self.engine_key, Secret::from_str),
             gateway_url: read!(self.gateway_url, BaseUrl::from_str),

@@ -5,6 +5,8 @@
 //! in production: each engine's slots, and then what the workers' reports say, as late as they
 //! come. Every request is streamed through the proxy, under one API key.
 
+mod spill;
+
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
     net::SocketAddr,
@@ -12,7 +14,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(super) use self::spill::Spillover;
 use super::{
+    fallbacks::{Fallbacks, RequestSize},
     request::Request,
     simulation::{Dispatch, Router},
 };
@@ -63,6 +67,7 @@ pub struct Scheduler {
     dispatches: VecDeque<Dispatch>,
     /// Ids of the requests that were refused, or whose worker was removed under them.
     failed_requests: Vec<usize>,
+    pub(super) spillover: Spillover,
     /// The time of each worker's next report, with its engine's index.
     report_schedule: BTreeSet<(Duration, usize)>,
     /// When the pool is next told that time has passed.
@@ -117,6 +122,7 @@ impl Scheduler {
             queue_deadlines: VecDeque::new(),
             dispatches: VecDeque::new(),
             failed_requests: Vec::new(),
+            spillover: Spillover::new(Fallbacks::none()),
             report_schedule: BTreeSet::new(),
             next_tick: Duration::ZERO,
         }
@@ -198,6 +204,7 @@ impl Scheduler {
     /// Gives a request to the worker that the pool has picked. The worker runs, holds or refuses
     /// it.
     fn send_to_worker(&mut self, request_id: usize, worker_id: &WorkerId, now: Duration) {
+        self.spillover.forget(request_id);
         if let Some(&engine) = self.engine_by_worker.get(worker_id)
             && let Some(entry) = self.open_requests.get(&request_id)
             && let Some(worker) = &mut self.workers[engine]
@@ -290,7 +297,7 @@ impl Scheduler {
                 Some(Ok(assignment)) => {
                     self.send_to_worker(deadline.request_id, &assignment.worker.id, now);
                 }
-                Some(Err(_refusal)) => self.fail(deadline.request_id),
+                Some(Err(_refusal)) => self.spill_or_fail(deadline.request_id, now),
                 // The request has left the queue already.
                 None => {}
             }
@@ -333,9 +340,14 @@ impl Router for Scheduler {
             return;
         }
 
+        let size = RequestSize::of(request);
+        if self.spill_if_rejected(request_id, &slot_request, size, now) {
+            return;
+        }
         let (queue_position, shed) = self.pool.enqueue(slot_request, request_id);
+        self.spillover.watch(request_id, &queue_position, size, now);
         for shed_request_id in shed {
-            self.fail(shed_request_id);
+            self.spill_or_fail(shed_request_id, now);
         }
         self.queue_deadlines.push_back(QueueDeadline {
             at: now + max_wait,
@@ -383,6 +395,7 @@ impl Router for Scheduler {
             }
             self.serve_queue(now);
         }
+        self.spill_due_requests(now);
         self.dispatches.pop_front()
     }
 
@@ -391,6 +404,7 @@ impl Router for Scheduler {
         if self.open_requests.is_empty() {
             return None;
         }
-        Some(self.next_report_time().min(self.next_tick))
+        let next_spill = self.spillover.next_due();
+        Some(self.next_report_time().min(self.next_tick).min(next_spill))
     }
 }
