@@ -43,6 +43,25 @@ fn parse_tokens(text: &str) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::{Group, parse};
+
+    fn parse_group(keys: &str) -> Group {
+        let text = format!(
+            "[[endpoints]]\nname = 'llm'\n[[endpoints.groups]]\nname = 'a'\nprovider = 'process'\n\
+             max_workers = 1\ncommand = ['vllm', '--max-model-len=8K']\n{keys}"
+        );
+        let config = parse(text.as_bytes(), &|_, _| None).unwrap();
+        config.endpoints[0].scaling.groups[0].clone()
+    }
+
+    #[test]
+    fn the_key_wins_over_the_flag_and_neither_it_nor_backend_http_changes_the_revision() {
+        let plain = parse_group("");
+        let with_keys = parse_group("max_model_len = 4096\nbackend = 'http'");
+        assert_eq!(plain.max_model_len, Some(8192));
+        assert_eq!(with_keys.max_model_len, Some(4096));
+        assert_eq!(plain.revision(None, false), with_keys.revision(None, false));
+    }
 
     #[test]
     fn each_engines_flag_is_read() {

@@ -13,6 +13,7 @@
 use std::time::{Duration, Instant};
 
 use super::{SECONDS_PER_HOUR, Scaler};
+use crate::config::PricedFallback;
 
 /// The pool is preferred even to a fallback that is cheaper, so it covers at least the median load.
 const MAX_SHARE: f64 = 0.5;
@@ -50,12 +51,12 @@ impl Scaler {
     /// Returns the share of the time for which a worker must be busy to cost less than the fallback.
     /// It is `None` without a fallback that has a price and takes requests before they are late.
     pub(super) fn break_even_share(&self) -> Option<f64> {
-        let fallback = self.settings.fallback?;
-        if fallback.after > self.settings.target_queue_time {
+        let PricedFallback { prices, after } = self.settings.fallback?;
+        if after > self.settings.target_queue_time {
             return None;
         }
         let group = &self.groups[self.cheapest_group(|_| true)?];
-        let per_output_token = self.capacity_model.price_per_output_token(fallback.prices);
+        let per_output_token = self.capacity_model.price_per_output_token(prices);
         let fallback_per_hour = per_output_token * group.capacity * SECONDS_PER_HOUR;
         (fallback_per_hour > 0.0)
             .then(|| (group.config.price / fallback_per_hour).clamp(MIN_SHARE, MAX_SHARE))

@@ -11,10 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    context::LearnedContext,
-    versions::{GroupSetup, Versions},
-};
+use super::versions::{GroupSetup, Versions};
 use crate::{config::Group, speed::Speed};
 
 /// A worker that has been ready for this long was not in a crash loop.
@@ -63,6 +60,15 @@ pub struct GroupState {
     /// How many of the group's launches have failed.
     pub failed: u64,
     pub dollars_spent: f64,
+}
+
+/// What the workers of a group's present definition have shown of their context length.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LearnedContext {
+    /// The length in tokens that one of them last reported.
+    pub reported: Option<u32>,
+    /// The shortest length that no running worker could hold while one of them was serving.
+    pub too_small_for: Option<u32>,
 }
 
 /// The room for more workers on a group's GPUs.

@@ -15,7 +15,7 @@
 //! | measure each group's capacity | `observe`, `capacity`, `group` |
 //! | move each launch through its life cycle | `events`, `launch` |
 //! | estimate the load to plan for | `demand`, `arrivals`, `bursts`, `break_even` |
-//! | see which context lengths are needed | `context` |
+//! | see which context lengths are needed | `context`, `request_lengths` |
 //! | turn that load into a capacity target | `target` |
 //! | judge the groups' new definitions | `rollout`, `versions` |
 //! | start, replace and release workers | `grow`, `update`, `shrink`, `mix`, `bounds` |
@@ -40,6 +40,7 @@ mod mix;
 mod observe;
 mod order;
 mod reason;
+mod request_lengths;
 mod rollout;
 mod shrink;
 mod snapshot;
@@ -63,10 +64,10 @@ use self::{
 };
 pub use self::{
     configure::{AdoptedLaunch, Placement},
-    context::RecentContexts,
     election::{Election, GatewayLiveness, LEASE_TERM, Lease},
     group::GpuRoom,
     order::{ListedState, Order, ProviderCall, ProviderError},
+    request_lengths::RecentContexts,
     snapshot::{PoolSnapshot, TrafficTotals, WorkerSnapshot},
     versions::{
         Comparison, Definition, Evidence, GroupSetup, KeyEvidence, Sides, Tally, TrialResult,

@@ -1,6 +1,6 @@
 //! The scaler's input: a snapshot of one endpoint's pool of workers and of its traffic.
 
-use super::{context::LongestRequests, versions::Evidence};
+use super::{request_lengths::LongestRequests, versions::Evidence};
 use crate::{
     protocol::{
         cluster::Spills,

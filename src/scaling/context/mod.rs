@@ -15,15 +15,14 @@
 //! default that worker can be released from 12:05.
 
 mod provide;
-mod sizes;
 
 use std::time::Instant;
 
-pub use self::sizes::{LongestRequests, RecentContexts};
 use super::{
     Scaler,
     group::GroupState,
     launch::{Launch, LaunchPhase},
+    request_lengths::{LongestRequests, RecentContexts},
     snapshot::PoolSnapshot,
 };
 use crate::protocol::ids::LaunchId;
@@ -44,14 +43,6 @@ impl Fit {
             Self::TooSmall
         }
     }
-}
-
-/// What the workers of a group's present definition have shown of their context length.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct LearnedContext {
-    reported: Option<u32>,
-    /// The shortest length that the gateway has asked for while one of them was serving.
-    too_small_for: Option<u32>,
 }
 
 /// The context lengths that an endpoint's requests need.
