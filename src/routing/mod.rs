@@ -403,12 +403,6 @@ impl<W> Pool<W> {
         self.ejections
     }
 
-    pub fn has_ready_worker_except(&self, excluded: &[WorkerId]) -> bool {
-        self.workers
-            .values()
-            .any(|worker| worker.is_ready() && !excluded.contains(&worker.spec.id))
-    }
-
     /// Tells whether a worker other than the `excluded` ones has a free slot.
     pub fn has_free_worker_except(&self, excluded: &[WorkerId]) -> bool {
         self.ranking

@@ -62,6 +62,12 @@ impl<W> Pool<W> {
         holdings.peek().is_some() && holdings.all(|(_, holding)| holding.context_length < tokens)
     }
 
+    /// Tells whether a request can only run on a larger worker than the pool has. More workers of the
+    /// present size would not help it, so it is not counted as load.
+    pub fn needs_larger_worker(&self, needs: &Needs) -> bool {
+        needs.min_context > 0 && self.is_too_long(needs.model.as_deref(), needs.min_context)
+    }
+
     /// Returns the context length that a worker has stated for the model of a request.
     pub fn context_of(&self, id: &WorkerId, needs: &Needs) -> Option<u32> {
         let holding = self

@@ -128,6 +128,9 @@ impl<W> Pool<W> {
         let mut proxied = 0;
         let mut calls_by_key: HashMap<&str, f64> = HashMap::default();
         for (_, waiter) in self.waiting_requests(usize::MAX) {
+            if self.needs_larger_worker(&waiter.request.needs) {
+                continue;
+            }
             let info = &waiter.request.info;
             if info.is_proxied() {
                 proxied += 1;

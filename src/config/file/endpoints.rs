@@ -168,6 +168,8 @@ impl EndpointTable {
             ..ScalingConfig::default()
         };
         endpoint.scaling = scaling::check(defaults, self.scaling.as_ref(), &self.groups)?;
+        // The benchmark generates tokens, which an HTTP service cannot do.
+        endpoint.scaling.benchmark &= endpoint.limits.service.is_none();
         for table in &self.discover {
             endpoint.discover.push(table.check(&endpoint.name)?);
         }

@@ -322,12 +322,17 @@ impl Dispatcher {
             return Err(refusal);
         }
         let tokens = surely_needed_context(request);
-        if tokens > 0
-            && !endpoint.settings().scaling.groups.is_empty()
-            && endpoint.read_pool(|pool, _| pool.is_too_long(model, tokens))
-            && endpoint.scaling.ask_for_context(tokens, Instant::now())
-        {
-            request.needs.min_context = tokens;
+        if tokens == 0 || endpoint.settings().scaling.groups.is_empty() {
+            return Ok(());
+        }
+        let (is_too_long, has_ready_worker) = endpoint
+            .read_pool(|pool, _| (pool.is_too_long(model, tokens), pool.has_ready_worker()));
+        // A pool at zero asks too, so that the first worker that it starts is large enough.
+        if is_too_long || !has_ready_worker {
+            let is_coming = endpoint.scaling.ask_for_context(tokens, Instant::now());
+            if is_coming && is_too_long {
+                request.needs.min_context = tokens;
+            }
         }
         Ok(())
     }

@@ -150,7 +150,10 @@ impl Dispatcher {
             };
             fallback.count_request();
             tracker.move_to(&fallback.endpoint);
-            if !choices.has_own_failed && !std::mem::replace(&mut choices.has_spilled, true) {
+            let own = &choices.own;
+            let is_load = !choices.has_own_failed
+                && !own.read_pool(|pool, _| pool.needs_larger_worker(&request.needs));
+            if is_load && !std::mem::replace(&mut choices.has_spilled, true) {
                 let info = &request.info;
                 let output_limit = info.cost.saturating_mul(info.sequences);
                 let scaling = &choices.own.scaling;

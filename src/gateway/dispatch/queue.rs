@@ -175,7 +175,9 @@ fn refuse_for_lack_of_workers(endpoint: &Endpoint, request: &SlotRequest) -> Api
     if request.tried.is_empty()
         && let Some(ready_in) = endpoint.scaling.ready_in()
     {
-        if request.deadline - request.arrived >= MIN_WAIT_TO_COUNT_AS_DEMAND {
+        if request.deadline - request.arrived >= MIN_WAIT_TO_COUNT_AS_DEMAND
+            && !endpoint.read_pool(|pool, _| pool.needs_larger_worker(&request.needs))
+        {
             let demand_id = endpoint.read_pool(|pool, _| pool.demand_id(request));
             endpoint.expect_retry(demand_id, ready_in);
         }

@@ -12,6 +12,7 @@ mod kubernetes;
 mod plan;
 mod process;
 mod rollouts;
+mod unserved;
 
 use std::{
     process::Command,

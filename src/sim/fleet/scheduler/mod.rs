@@ -325,6 +325,9 @@ impl Router for Scheduler {
             sequences: 1,
             is_unusual: false,
             proxied: true,
+            units: 0,
+            is_for_service: false,
+            asked: None,
         };
         self.open_requests.insert(request_id, entry);
 
