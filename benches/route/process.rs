@@ -28,7 +28,7 @@ impl ServerProcess {
     /// Starts a gateway as it ships: with a key check, the `balanced` policy, metrics, and a log
     /// line for each call. The benchmark uses no ticket, so a short `ticket_hold` frees their slots
     /// soon. A long `report_timeout` keeps silent workers in service.
-    pub fn usher(address: SocketAddr, folder: &Path) -> Self {
+    pub fn usher(address: SocketAddr, discover_models: bool, folder: &Path) -> Self {
         let config = format!(
             "listen = '{address}'\n\
              admin_listen = '127.0.0.1:0'\n\
@@ -38,6 +38,7 @@ impl ServerProcess {
              [[endpoints]]\n\
              name = 'llm'\n\
              join_token = 'token'\n\
+             discover_models = {discover_models}\n\
              ticket_hold = '1s'\n\
              report_timeout = '5m'"
         );

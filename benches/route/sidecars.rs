@@ -22,6 +22,8 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+use crate::adapters::{self, BASE_MODEL};
+
 /// A sidecar reports at least this often.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// The requests that a busy worker has open.
@@ -70,8 +72,13 @@ impl Connection {
 }
 
 /// Joins `count` fake sidecars to a gateway. They run until the returned set is dropped, and a task
-/// ends only if it has failed.
-pub async fn join(gateway: SocketAddr, count: usize, activity: Activity) -> JoinSet<()> {
+/// ends only if it has failed. With an `adapter_count` of 0, the workers list no models.
+pub async fn join(
+    gateway: SocketAddr,
+    count: usize,
+    activity: Activity,
+    adapter_count: usize,
+) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
 
     // One server answers the reachability checks of all workers, each under its own path.
@@ -108,11 +115,21 @@ pub async fn join(gateway: SocketAddr, count: usize, activity: Activity) -> Join
             report_url: format!("http://{gateway}/workers/{worker}/report"),
             join_response,
             activity,
+            models: (adapter_count > 0)
+                .then(|| adapters::model_list(index, adapter_count).to_string()),
+            models_digest: None,
+            is_list_confirmed: false,
             rng: SmallRng::seed_from_u64(index as u64),
         };
         tasks.spawn(sidecar.keep_reporting());
     }
     tasks
+}
+
+/// Returns the index of the worker that a ticket's `url` leads to.
+pub fn worker_at(url: &str) -> usize {
+    let (_, index) = url.rsplit_once("/w").unwrap();
+    index.parse().unwrap()
 }
 
 struct FakeSidecar {
@@ -122,6 +139,12 @@ struct FakeSidecar {
     /// gateway's id) and its `version` (of the config).
     join_response: Value,
     activity: Activity,
+    /// The worker's list of models as JSON, if it lists any.
+    models: Option<String>,
+    /// The digest of `models`, as the gateway gave it in its reply to the first report.
+    models_digest: Option<u64>,
+    /// Whether the gateway's last reply had that digest. Reports then leave the list out.
+    is_list_confirmed: bool,
     rng: SmallRng,
 }
 
@@ -151,6 +174,9 @@ impl FakeSidecar {
             let response = self.connection.post(&self.report_url, secret, report).await;
             REPORTS_SENT.fetch_add(1, Ordering::Relaxed);
             last_acknowledged = response["acknowledged"].as_u64().unwrap();
+            let digest = response["models_digest"].as_u64();
+            self.models_digest = self.models_digest.or(digest);
+            self.is_list_confirmed = digest == self.models_digest;
 
             let gap = match self.activity {
                 Activity::Idle => REPORT_INTERVAL,
@@ -178,6 +204,10 @@ impl FakeSidecar {
     fn report(&self, number: u64, open: Range<u64>, finished: Range<u64>) -> String {
         let issuer = &self.join_response["gateway"];
         let config_version = &self.join_response["version"];
+        let models = match &self.models {
+            Some(list) if !self.is_list_confirmed => format!("\"models\":{list},"),
+            _ => String::new(),
+        };
         let open = comma_separated(open, |ticket| {
             format!(
                 "{{\"ticket\":\"{ticket:032x}\",\"key\":\"app\",\
@@ -192,8 +222,8 @@ impl FakeSidecar {
         });
         format!(
             "{{\"number\":{number},\"condition\":{{\"state\":\"ready\",\"reason\":\"\"}},\
-             \"max_waiting\":0,\"briefing\":{config_version},\
-             \"engine\":{{\"backend\":\"vllm\",\"model\":\"llm\",\"slots\":null}},\
+             \"max_waiting\":0,\"briefing\":{config_version},{models}\
+             \"engine\":{{\"backend\":\"vllm\",\"model\":\"{BASE_MODEL}\",\"slots\":null}},\
              \"open\":[{open}],\"finished\":[{finished}]}}"
         )
     }
