@@ -41,6 +41,23 @@ pub mod text;
 #[allow(dead_code, reason = "no target calls `Claims::request_info`")]
 pub mod ticket;
 
+/// The filter that masks a secret in a reply.
+#[path = "../../src/transport"]
+pub mod transport {
+    mod secret_filter;
+
+    use crate::protocol::secret::Secret;
+
+    /// Returns what the filter passes on of a body that arrives in these reads. The filter is
+    /// private to its parent module, so a target cannot use it directly.
+    pub fn filter_secret(secret: &Secret, reads: &[&[u8]]) -> Vec<u8> {
+        let mut filter = secret_filter::SecretFilter::new(secret.clone());
+        let mut passed: Vec<_> = reads.iter().map(|read| filter.push(read)).collect();
+        passed.push(filter.finish());
+        passed.concat()
+    }
+}
+
 use std::sync::Arc;
 
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};

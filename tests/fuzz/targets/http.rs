@@ -1,14 +1,18 @@
-//! Fuzzes the HTTP/1.1 client's parser of replies.
+//! Fuzzes the HTTP/1.1 client's parser of replies, and the filter that masks a secret in them.
 //!
 //! - Any input gives the same result, however it is cut into reads.
 //! - A chunked reply yields exactly the content that was put into its chunks.
 //! - A chunked reply that is cut short never counts as complete.
+//! - Every copy of a secret is masked and nothing else changes, however the body is cut into reads.
 
 #![no_main]
 
 use usher_fuzz::{
     InputRng,
     http1_codec::{Body, Head, Malformed, take_head},
+    protocol::secret::Secret,
+    text::MASK,
+    transport::filter_secret,
 };
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -16,7 +20,31 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let reads = rng.split_into_reads(input);
     assert_eq!(parse_reply(&reads), parse_reply(&[input]));
     check_chunked_round_trip(input, &mut rng);
+    check_secret_filter(input, &mut rng);
 });
+
+/// The longest secret that is tried. Short secrets are the ones that recur and overlap.
+const MAX_SECRET_BYTES: usize = 24;
+
+/// Takes a random piece of `body` for the secret, and checks that the filter masks it.
+fn check_secret_filter(body: &[u8], rng: &mut InputRng) {
+    let rest = &body[rng.below(body.len() + 1)..];
+    let piece = &rest[..rest.len().min(1 + rng.below(MAX_SECRET_BYTES))];
+    let Ok(secret) = String::from_utf8_lossy(piece).parse::<Secret>() else {
+        return;
+    };
+    let passed = filter_secret(&secret, &rng.split_into_reads(body));
+    assert_eq!(passed, filter_secret(&secret, &[body]));
+
+    // A secret is ASCII, so replacing the bytes that are not UTF-8 neither makes nor breaks a copy.
+    let secret = secret.expose();
+    let passed = String::from_utf8_lossy(&passed);
+    assert_eq!(passed, String::from_utf8_lossy(body).replace(secret, MASK));
+    // The mask's own letters and brackets can spell a secret such as `sec` or `]x`.
+    if !MASK.contains(secret) && !secret.contains(['[', ']']) {
+        assert!(!passed.contains(secret));
+    }
+}
 
 /// Wraps `content` in a chunked reply, and checks how that reply parses whole and cut short.
 fn check_chunked_round_trip(content: &[u8], rng: &mut InputRng) {

@@ -13,10 +13,11 @@ use serde_json::Value;
 use usher_fuzz::{
     assert_printable,
     dialect::{
-        EngineError, ModelDoubt, ProbeRoute,
+        Dialect, EngineError, ModelDoubt, ProbeRoute,
         detect::{Hints, Queryable, identify},
         ollama::ModelInMemory,
         responses::{BackgroundState, ResponseIdFinder},
+        unit_work::UnitReply,
         usage_event::UsageEventFilter,
     },
 };
@@ -35,11 +36,16 @@ pub fn check(input: &[u8]) {
     let error = EngineError::from_reply(StatusCode::SERVICE_UNAVAILABLE, input);
     let class = error.class(false);
     assert_eq!(error.to_api_error(class).cause.class(), class);
+    // A reply to a route that generates no text is output, whatever it holds.
+    assert!(UnitReply.decode(input).is_ok());
+    assert_ne!(UnitReply.units_in(input), Some(0));
     // These two only must not panic.
     BackgroundState::of(input);
     ModelInMemory::parse_list(input);
     if let Ok(answer) = serde_json::from_slice(input) {
-        check_detection(&SameAnswer(answer));
+        let engine = SameAnswer(answer);
+        check_detection(&engine);
+        super::models::check(&engine);
     }
 }
 

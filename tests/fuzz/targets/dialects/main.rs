@@ -1,6 +1,7 @@
 //! Fuzzes the code that knows each engine's API (its *dialect*). Each input is read in five ways:
 //!
-//! - `answers`: as a stream that usher only watches, and as an engine's answer about itself.
+//! - `answers`: as a stream that usher only watches, and as an engine's answer about itself,
+//!   which includes its list of `models`.
 //! - `replies`: as a reply in each dialect. The result does not depend on how the bytes arrive, a
 //!   truncated reply does not pass for a whole one, and a translation keeps the text and counts.
 //! - `requests`: as a client's request. The estimate of the prompt is bounded by the body's size,
@@ -11,6 +12,7 @@
 #![no_main]
 
 mod answers;
+mod models;
 mod replies;
 mod requests;
 mod resume;

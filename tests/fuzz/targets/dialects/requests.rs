@@ -10,10 +10,11 @@ use usher_fuzz::{
         output_limit::likely_limit,
         prompt,
         tgi::{self, Tgi},
+        unit_work::Unit,
     },
     json::Object,
     protocol::{backend::Backend, error::ApiError},
-    request::prefix::BlockHash,
+    request::{body::RequestBody, prefix::BlockHash},
 };
 
 /// A length of base64 just over the 4,096 bytes that usher counts at most for one piece of media,
@@ -42,6 +43,11 @@ pub fn check(text: &str) {
         prefix_tokens <= measures.prompt_tokens,
         "the prefix is longer than the prompt"
     );
+    // Each document and each character takes at least a byte of the body.
+    for unit in [Unit::Document, Unit::Character] {
+        let count = unit.count_in(&RequestBody::Json(body.clone()));
+        assert!((1..=body_bytes).contains(&(count as usize)), "{unit:?}");
+    }
     body.set("user", "another");
     assert_eq!(
         RequestMeasures::of(&body),

@@ -42,7 +42,7 @@ pub fn check(input: &[u8], rng: &mut InputRng) {
     check_edits(object.clone(), fields.clone(), rng);
     check_ticket_removal(object.clone(), &fields);
     match RouteRequest::parse(&object) {
-        Ok(request) => assert!(f64::from(request.cost) <= MAX_COST),
+        Ok(request) => assert!(request.cost.is_none_or(|cost| f64::from(cost) <= MAX_COST)),
         Err(error) => assert_printable(&error.message),
     }
 }
