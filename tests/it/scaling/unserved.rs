@@ -91,6 +91,7 @@ async fn a_long_prompt_starts_the_group_that_can_hold_it_and_no_other() {
     );
     let pool = ScaledPool::start("benchmark = false", &groups).await;
     pool.gateway.wait_for_ready(1).await;
+    small.received.lock().clear();
 
     complete(&pool, API_KEY, &"word ".repeat(9000)).await;
 
