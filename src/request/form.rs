@@ -98,9 +98,14 @@ impl Form {
         self.model.as_deref()
     }
 
-    /// Sets the `model` field. Line breaks are left out of the name, since they could end the part.
+    /// Sets the `model` field, in such a way that no name can end its part: line breaks are left out,
+    /// and a name that starts with the delimiter, which the client chooses, gets a space before it.
     pub fn set_model(&mut self, name: &str) {
-        self.model = Some(name.replace(['\r', '\n'], ""));
+        let mut name = name.replace(['\r', '\n'], "");
+        if name.starts_with(&self.delimiter) {
+            name.insert(0, ' ');
+        }
+        self.model = Some(name);
     }
 
     /// Lists the contents of the fields that have this name, as the client sent them.
@@ -255,6 +260,18 @@ mod tests {
         assert_eq!(form.clone().into_pieces().concat(), with(b"speech"));
         form.set_model("openai/whisper-tiny");
         assert_eq!(form.into_pieces().concat(), with(b"openai/whisper-tiny"));
+    }
+
+    #[test]
+    fn no_name_ends_its_part() {
+        for (name, sent_name) in [("--cut--", " --cut--"), ("a\r\n--cut", "a--cut")] {
+            let parts = [part("name=model", b"old"), part("name=file", b"sound")];
+            let mut form = parse(body(&parts)).unwrap();
+            form.set_model(name);
+            let sent = parse(form.into_pieces().concat()).unwrap();
+            assert_eq!(sent.model(), Some(sent_name));
+            assert_eq!(sent.values("file").count(), 1);
+        }
     }
 
     #[test]
