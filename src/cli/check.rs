@@ -6,7 +6,7 @@ use super::{
     config_file::{DEFAULT_CONFIG_PATH, read_config},
     keys::describe_budgets,
 };
-use crate::config::{Config, EndpointConfig};
+use crate::config::{Config, EndpointConfig, Fallback};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -63,6 +63,9 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
         endpoint.scheduling.policy.name(),
         endpoint.workers.len(),
     );
+    for line in name_and_route_lines(endpoint) {
+        print_line!("    {line}");
+    }
     if let Some(prices) = endpoint.token_prices {
         print_line!(
             "    charges ${} for a million prompt tokens, and ${} for a million output tokens",
@@ -77,6 +80,9 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
             target.endpoint
         );
     }
+    for fallback in &endpoint.fallbacks {
+        print_line!("    {}", describe_fallback(fallback));
+    }
     for group in &endpoint.scaling.groups {
         print_line!(
             "    group {}: {} to {} worker(s) by {}, ${:.2}/h each",
@@ -85,6 +91,92 @@ fn print_endpoint(config: &Config, endpoint: &EndpointConfig) {
             group.max_workers,
             group.provider.name(),
             group.price
+        );
+    }
+}
+
+/// Describes what clients may ask the endpoint for, beside its own name.
+fn name_and_route_lines(endpoint: &EndpointConfig) -> Vec<String> {
+    let names = &endpoint.limits.names;
+    let mut lines = Vec::new();
+    if !names.aliases.is_empty() {
+        let aliases: Vec<_> = names.aliases.iter().map(|alias| &*alias.0).collect();
+        lines.push(format!("also answers to {}", aliases.join(", ")));
+    }
+    if !names.models.is_empty() {
+        lines.push(format!("offers the models {}", names.models.join(", ")));
+    }
+    if names.discovers {
+        lines.push("offers every model that a worker lists".into());
+    }
+    if let Some(service) = &endpoint.limits.service {
+        lines.push(format!(
+            "is an HTTP service with {}",
+            service.describe_routes()
+        ));
+    }
+    lines
+}
+
+/// Returns a text such as "falls back after 2s to endpoint small".
+fn describe_fallback(fallback: &Fallback) -> String {
+    let start = format!("falls back after {}s to", fallback.after.as_secs_f64());
+    let Some(api) = fallback.hosted() else {
+        let endpoint = fallback.endpoint().unwrap_or(&fallback.name);
+        return format!("{start} endpoint {endpoint}");
+    };
+    let cap = match api.dollars_per_day {
+        Some(dollars) => format!("for up to ${dollars} a day"),
+        None => "with no daily cap".into(),
+    };
+    format!("{start} {} at {}, {cap}", api.model, api.url)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::parse;
+
+    #[test]
+    fn the_summary_has_names_routes_and_fallbacks_but_no_key() {
+        let file = "
+            [[endpoints]]
+            name = 'chat'
+            aliases = ['gpt-4o', 'claude-*']
+            discover_models = true
+            [[endpoints.fallbacks]]
+            endpoint = 'small'
+            after = '500ms'
+            [[endpoints.fallbacks]]
+            url = 'https://a.example/v1'
+            engine_key = 'a-secret-of-the-api'
+            model = 'big'
+            after = '2s'
+            input_price = 1
+            output_price = 2
+            dollars_per_day = 50
+            [[endpoints]]
+            name = 'small'
+            [[endpoints]]
+            name = 'image'
+            backend = 'http'
+            routes = ['POST /render', 'GET /files/*']";
+        let config = parse(file.as_bytes(), &|_, _| None).unwrap();
+        let mut lines: Vec<_> = config
+            .endpoints
+            .iter()
+            .flat_map(name_and_route_lines)
+            .collect();
+        lines.extend(config.endpoints[0].fallbacks.iter().map(describe_fallback));
+        assert_eq!(
+            lines,
+            [
+                "also answers to gpt-4o, claude-*",
+                "offers every model that a worker lists",
+                "is an HTTP service with POST /render, GET /files/*",
+                "falls back after 0.5s to endpoint small",
+                "falls back after 2s to big at https://a.example/v1, for up to $50 a day",
+            ]
         );
     }
 }

@@ -30,6 +30,8 @@ pub struct HostedApi {
     /// The model that every request asks the API for.
     pub model: Arc<str>,
     pub prices: TokenPrices,
+    /// Whether the file gives the prices. If not, they are 0, although the API may not be free.
+    pub has_prices: bool,
     /// The most that all gateways together spend here in a calendar day in UTC.
     pub dollars_per_day: Option<f64>,
 }

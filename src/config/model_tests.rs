@@ -101,3 +101,27 @@ fn each_mistake_is_explained() {
         assert!(error.contains(expected), "{text}\n{error}");
     }
 }
+
+#[test]
+fn a_hosted_fallback_is_warned_of_unless_it_is_capped_or_free() {
+    let warnings = |settings: &str| {
+        let text = format!("fallbacks = [{{ url = 'a.example', {settings} }}]");
+        let mut warnings = read(&text).unwrap().warnings();
+        warnings.retain(|warning| !warning.starts_with("no key"));
+        warnings.join("\n")
+    };
+    let unpriced = warnings("model = 'big'");
+    assert!(unpriced.starts_with("fallback `big` of endpoint `chat` has no prices"));
+    let priced = "input_price = 1, output_price = 2";
+    assert!(warnings(priced).ends_with("has no cap on its spend; set dollars_per_day"));
+    assert_eq!(warnings(&format!("{priced}, dollars_per_day = 5")), "");
+    assert_eq!(warnings("input_price = 0, output_price = 0"), "");
+}
+
+#[test]
+fn an_endpoint_that_is_a_fallback_needs_no_key_of_its_own() {
+    let config = read("fallbacks = [{ endpoint = 'small' }]\n[[endpoints]]\nname = 'small'");
+    let warnings = config.unwrap().warnings().join("\n");
+    assert!(warnings.contains("may use endpoint `chat`"), "{warnings}");
+    assert!(!warnings.contains("may use endpoint `small`"), "{warnings}");
+}

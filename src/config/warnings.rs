@@ -1,13 +1,10 @@
 //! Warnings about a config that is valid but probably not what its author meant.
 
 use super::{
-    Config, KeyConfig,
-    database::Database,
-    endpoint::EndpointConfig,
-    group::Group,
-    split::{Share, Split},
+    Config, KeyConfig, database::Database, endpoint::EndpointConfig, fallback::Fallback,
+    group::Group, split::Share,
 };
-use crate::protocol::{base_url::BaseUrl, budget::Budgets};
+use crate::protocol::{base_url::BaseUrl, budget::Budgets, usage::TokenPrices};
 
 impl Config {
     /// Returns a sentence for each setting that is allowed but is probably a mistake.
@@ -18,7 +15,9 @@ impl Config {
         }
         for endpoint in &self.endpoints {
             let name = &endpoint.name;
-            if !can_get_workers(endpoint) && endpoint.split.total() < Share::ALL {
+            let is_served_elsewhere =
+                endpoint.split.total() >= Share::ALL || !endpoint.fallbacks.is_empty();
+            if !can_get_workers(endpoint) && !is_served_elsewhere {
                 warnings.push(format!(
                     "endpoint `{name}` can get no workers; \
                      add a join_token, [[endpoints.workers]] or [[endpoints.groups]]"
@@ -27,7 +26,9 @@ impl Config {
             for group in &endpoint.scaling.groups {
                 self.warn_about_group(endpoint, group, &mut warnings);
             }
-            if !self.keys.iter().any(|key| key.may_use(name)) && !self.is_split_target(name) {
+            let fallbacks = endpoint.fallbacks.iter();
+            warnings.extend(fallbacks.filter_map(|fallback| spend_warning(name, fallback)));
+            if !self.keys.iter().any(|key| key.may_use(name)) && !self.is_link_target(name) {
                 warnings.push(format!(
                     "no key in the config may use endpoint `{name}`; \
                      add one under [[keys]], or with `usher keys create`"
@@ -48,8 +49,8 @@ impl Config {
 
     /// Names the first key or team that has a budget in dollars and may use the endpoint.
     fn dollar_budget_on(&self, endpoint: &str) -> Option<String> {
-        let is_split_target = self.is_split_target(endpoint);
-        let may_use = |key: &KeyConfig| is_split_target || key.may_use(endpoint);
+        let is_link_target = self.is_link_target(endpoint);
+        let may_use = |key: &KeyConfig| is_link_target || key.may_use(endpoint);
         for key in &self.keys {
             if counts_dollars(&key.settings.budgets) && may_use(key) {
                 return Some(format!("key `{}`", key.name));
@@ -66,10 +67,11 @@ impl Config {
         None
     }
 
-    fn is_split_target(&self, name: &str) -> bool {
-        let splits = self.endpoints.iter().map(|endpoint| &endpoint.split);
-        splits
-            .flat_map(Split::endpoints)
+    /// Tells whether a split or a fallback leads to the endpoint, so that other endpoints' keys reach it.
+    fn is_link_target(&self, name: &str) -> bool {
+        self.endpoints
+            .iter()
+            .flat_map(EndpointConfig::linked_endpoints)
             .any(|target| **target == *name)
     }
 
@@ -129,6 +131,22 @@ impl Config {
             ));
         }
     }
+}
+
+/// Warns of a hosted API whose spend is not recorded, or has no bound. Prices that are written as 0
+/// say that it is free.
+fn spend_warning(endpoint: &str, fallback: &Fallback) -> Option<String> {
+    let api = fallback.hosted()?;
+    let subject = format!("fallback `{}` of endpoint `{endpoint}`", fallback.name);
+    if !api.has_prices {
+        return Some(format!(
+            "{subject} has no prices, so its spend is neither recorded nor capped; \
+             set input_price, output_price and dollars_per_day, or both prices to 0 if it is free"
+        ));
+    }
+    let is_free = api.prices == TokenPrices::default();
+    (!is_free && api.dollars_per_day.is_none())
+        .then(|| format!("{subject} has no cap on its spend; set dollars_per_day"))
 }
 
 /// Tells whether the endpoint has any source of workers.

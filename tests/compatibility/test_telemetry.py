@@ -23,11 +23,17 @@ ADDED_METRICS = {
     "usher_body_memory_bytes",
     "usher_budget_used_ratio",
     "usher_connections_displaced_total",
+    "usher_fallback_dollars_per_day",
+    "usher_fallback_dollars_today",
+    "usher_fallback_requests_total",
+    "usher_fallback_up",
     "usher_max_body_memory_bytes",
     "usher_resumed_streams_total",
     "usher_rollout_halted",
     "usher_rollout_proving",
     "usher_rollout_undecided",
+    "usher_worker_lacks",
+    "usher_worker_seconds_per_unit",
 }
 # The labels that older metrics have gained since the release.
 ADDED_LABELS = {'outcome="budget_exceeded"'}

@@ -44,6 +44,14 @@ ENDPOINTS = ["llama", "org/translated"]
 # The simulated engine lacks these routes, so no call to them can succeed.
 NOT_SIMULATED = {
     "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+    "/v1/classify",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v1/audio/speech",
+    "/v1/images/generations",
+    "/v1/images/edits",
     "/v1/responses",
     "/v1/responses/input_tokens",
     "/v1/responses/{id}",
@@ -56,6 +64,7 @@ NOT_SIMULATED = {
     "/api/generate",
     "/api/embed",
     "/api/version",
+    "/models/{endpoint}/{route}",
 }
 # schemathesis's "coverage" phase tries every bound of a schema, which is slow. It is
 # skipped for NOT_SIMULATED, and for these routes, which have the same body as

@@ -3,6 +3,8 @@
 
 mod budgets;
 mod decision;
+mod fallbacks;
+mod models;
 mod overview;
 mod scaling;
 #[cfg(test)]

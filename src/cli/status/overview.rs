@@ -2,6 +2,8 @@
 
 use super::{
     MAX_REASON_CHARS,
+    fallbacks::fallback_lines,
+    models::model_lines,
     scaling::render_scaling,
     trouble::{
         display_name, early_refusals_paragraph, error_lines, health_word, summary_lines,
@@ -28,6 +30,8 @@ const WORKER_HEADINGS: [&str; 9] = [
     "engine",
     "url",
 ];
+/// The index of "tokens/s" among those headings.
+const SPEED_COLUMN: usize = 5;
 /// The `engine` column is cut to this many characters, since a model's name may be a long path.
 const MAX_ENGINE_CHARS: usize = 50;
 /// A warning about an engine may list several models.
@@ -128,8 +132,9 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
         lines.push(format!("Split: {}", shares.join(", ")));
     }
     if !workers.is_empty() {
-        lines.push(table(WORKER_HEADINGS, workers.iter().map(worker_row)));
+        lines.push(worker_table(workers));
     }
+    lines.extend(model_lines(workers));
     for worker in not_ready {
         let reason = excerpt(&worker.condition.reason, MAX_REASON_CHARS);
         lines.push(format!("{}: {reason}", display_name(worker)));
@@ -145,13 +150,38 @@ fn render_endpoint(endpoint: &EndpointStatus) -> String {
         }
     }
     lines.extend(error_lines(endpoint));
+    lines.extend(fallback_lines(&endpoint.fallbacks));
     if let Some(scaling) = &endpoint.scaling {
         lines.push(render_scaling(scaling));
     }
     lines.join("\n")
 }
 
-fn worker_row(worker: &WorkerStatus) -> [String; 9] {
+/// Returns the table of workers. If any of them is not measured in tokens, each speed names its unit.
+fn worker_table(workers: &[WorkerStatus]) -> String {
+    let names_units = workers
+        .iter()
+        .any(|worker| worker.seconds_per_unit.is_some());
+    let mut headings = WORKER_HEADINGS;
+    if names_units {
+        headings[SPEED_COLUMN] = ">speed";
+    }
+    table(
+        headings,
+        workers.iter().map(|worker| worker_row(worker, names_units)),
+    )
+}
+
+fn speed_cell(worker: &WorkerStatus, names_units: bool) -> String {
+    match (worker.seconds_per_unit, worker.tokens_per_second) {
+        (Some(seconds), _) => format!("{} s/unit", format_number(seconds)),
+        (None, Some(tokens)) if names_units => format!("{} tokens/s", format_number(tokens)),
+        (None, Some(tokens)) => format_number(tokens),
+        (None, None) => String::new(),
+    }
+}
+
+fn worker_row(worker: &WorkerStatus, names_units: bool) -> [String; 9] {
     // For example "3/16 +2 foreign": 3 open requests, 16 slots, and 2 requests on the engine that
     // usher did not send or has lost track of.
     let mut load = worker.in_flight.to_string();
@@ -174,10 +204,7 @@ fn worker_row(worker: &WorkerStatus) -> [String; 9] {
         load,
         worker.completed.to_string(),
         failed.unwrap_or_default(),
-        worker
-            .tokens_per_second
-            .map(format_number)
-            .unwrap_or_default(),
+        speed_cell(worker, names_units),
         format!("{:.2}", worker.price),
         engine.unwrap_or_default(),
         format!("{}{relay_note}", worker.url),

@@ -115,16 +115,107 @@ fn no_message_can_control_the_terminal_or_forge_a_line() {
     let mut attempt = failed_attempt();
     attempt["failure"] = json!(HOSTILE);
     attempt["reason"] = json!(HOSTILE);
+    let mut with_models = released_endpoint();
+    // A model's name with a control character is dropped on arrival, but one that reverses text is not.
+    with_models["workers"][0]["models"] =
+        json!([model("a\u{202e}", None), model("b", Some("\u{202e}"))]);
+    with_models["workers"][0]["lacks"] = json!([HOSTILE]);
+    with_models["fallbacks"] =
+        json!([{"name": HOSTILE, "hosted": true, "requests": 0, "problem": HOSTILE}]);
     let json = escape_controls(&json!(HOSTILE).to_string());
     assert_eq!(serde_json::from_str::<String>(&json).unwrap(), HOSTILE);
     for text in [
         status_text(&[failing_endpoint(HOSTILE)]),
+        status_text(&[with_models]),
         decision_text(attempt),
         json,
     ] {
         assert!(text.contains("boom") && !text.contains("\nllm is ok"));
         let is_harmful = |c: char| (c.is_control() && c != '\n') || c == '\u{202e}';
         assert!(!text.contains(is_harmful), "{text:?}");
+    }
+}
+
+fn model(name: &str, base: Option<&str>) -> Value {
+    json!({"name": name, "base": base, "max_model_len": 2048, "loaded": true})
+}
+
+/// Returns an endpoint with a worker for each of these lists of models.
+fn endpoint_with_models(lists: &[Value]) -> Value {
+    let mut endpoint = released_endpoint();
+    let worker_with = |models: &Value| {
+        let mut worker = released_endpoint()["workers"][0].take();
+        worker["models"] = models.clone();
+        worker
+    };
+    endpoint["workers"] = lists.iter().map(worker_with).collect();
+    endpoint
+}
+
+#[test]
+fn workers_with_one_model_each_get_no_table_of_models() {
+    let endpoint = endpoint_with_models(&[json!([model("qwen", None)])]);
+    assert_eq!(
+        status_text(&[endpoint]),
+        status_text(&[released_endpoint()])
+    );
+}
+
+#[test]
+fn models_are_counted_over_the_workers_and_come_before_adapters() {
+    let unloaded = json!({"name": "qwen:latest", "max_model_len": 32768, "loaded": false});
+    let text = status_text(&[endpoint_with_models(&[
+        json!([model("qwen", None), model("legal", Some("qwen"))]),
+        json!([unloaded]),
+    ])]);
+    assert!(has_row(&text, "qwen 2 1 32768"), "{text}");
+    assert!(has_row(&text, "legal 1 1 2048 qwen"), "{text}");
+    assert!(text.find("qwen") < text.find("legal"));
+}
+
+#[test]
+fn a_long_list_of_adapters_is_cut() {
+    let adapters = (0..100).map(|index| model(&format!("lora-{index}"), Some("qwen")));
+    let text = status_text(&[endpoint_with_models(&[adapters.collect()])]);
+    assert_eq!(text.matches("lora-").count(), 20);
+    assert!(text.ends_with("More models and adapters: 80; see --json"));
+}
+
+#[test]
+fn fallbacks_show_their_spend_and_troubles_are_named_at_the_end() {
+    let mut spilling = released_endpoint();
+    spilling["fallbacks"] = json!([
+        {"name": "small", "hosted": false, "requests": 1},
+        {"name": "big", "hosted": true, "requests": 12, "dollars_per_day": 50, "dollars_today": 0.0042},
+        {"name": "last", "hosted": true, "requests": 0, "problem": "the API answered 500"},
+    ]);
+    let mut flagged = released_endpoint();
+    flagged["name"] = json!("embed");
+    flagged["workers"][0]["lacks"] = json!(["/v1/rerank", "/v1/score"]);
+    assert_eq!(
+        prose(&status_text(&[spilling, flagged]))[1..],
+        [
+            "Fallback small (endpoint): 1 request",
+            "Fallback big (hosted): 12 requests, $0.0042 of $50.00 today",
+            "Fallback last (hosted): 0 requests, no daily cap",
+            "Fallback last has a PROBLEM: the API answered 500",
+            "embed: 1 of 1 workers ready, 0 waiting, $0.80/h, policy balanced",
+            "Worker a100-00002a keeps answering 404, so other workers get its requests for: \
+             /v1/rerank, /v1/score",
+            "In trouble: llm has a fallback with a problem, \
+             embed has a worker that lacks a route or model",
+        ]
+    );
+}
+
+#[test]
+fn a_worker_that_makes_no_tokens_shows_seconds_for_each_unit() {
+    let mut endpoint = endpoint_with_models(&[json!([]), json!([])]);
+    endpoint["workers"][0]["seconds_per_unit"] = json!(0.25);
+    endpoint["workers"][1]["tokens_per_second"] = json!(78.1);
+    let text = status_text(&[endpoint]);
+    for word in [" speed ", "0.250 s/unit", "78.1 tokens/s"] {
+        assert!(text.contains(word), "{text}");
     }
 }
 

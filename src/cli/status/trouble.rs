@@ -67,7 +67,8 @@ pub fn summary_lines(endpoint: &EndpointStatus) -> Vec<String> {
     lines
 }
 
-/// Returns a line for each worker and each key that has had errors in the last minute, worst first.
+/// Returns a line for each worker and each key that has had errors in the last minute, worst first,
+/// and for each worker that is flagged as lacking a route or a model.
 pub fn error_lines(endpoint: &EndpointStatus) -> Vec<String> {
     let mut workers: Vec<_> = endpoint
         .workers
@@ -76,6 +77,9 @@ pub fn error_lines(endpoint: &EndpointStatus) -> Vec<String> {
         .collect();
     workers.sort_by_key(|worker| Reverse(worker.errors.failed_recently));
     let mut lines = first_lines(workers.into_iter().map(worker_line), "workers");
+    let flagged = endpoint.workers.iter().filter(|worker| is_flagged(worker));
+    let flagged: Vec<_> = flagged.map(flagged_line).collect();
+    lines.extend(first_lines(flagged.into_iter(), "flagged workers"));
     lines.extend(first_lines(
         endpoint.key_errors.iter().map(key_line),
         "keys",
@@ -92,20 +96,39 @@ pub fn early_refusals_paragraph(refusals: &[KeyErrors]) -> Option<String> {
 
 /// Returns a line that names the endpoints which need an operator, if there are any.
 pub fn troubled_endpoints_line(endpoints: &[EndpointStatus]) -> Option<String> {
-    let troubled: Vec<_> = endpoints
-        .iter()
-        .filter(|endpoint| {
-            !matches!(
-                endpoint.health.state,
-                HealthState::Ok | HealthState::Idle | HealthState::Starting
-            )
-        })
-        .filter_map(|endpoint| {
-            let word = health_word(&endpoint.health)?;
-            Some(format!("{} is {word}", endpoint.name))
-        })
-        .collect();
+    let troubled: Vec<_> = endpoints.iter().filter_map(worst_trouble).collect();
     (!troubled.is_empty()).then(|| format!("In trouble: {}", troubled.join(", ")))
+}
+
+/// Returns a clause such as "chat is DOWN". A flagged worker and a fallback's problem count too,
+/// although no request may have suffered yet.
+fn worst_trouble(endpoint: &EndpointStatus) -> Option<String> {
+    let name = &endpoint.name;
+    let is_healthy = matches!(
+        endpoint.health.state,
+        HealthState::Ok | HealthState::Idle | HealthState::Starting
+    );
+    if !is_healthy && let Some(word) = health_word(&endpoint.health) {
+        return Some(format!("{name} is {word}"));
+    }
+    if endpoint.workers.iter().any(is_flagged) {
+        return Some(format!("{name} has a worker that lacks a route or model"));
+    }
+    let mut fallbacks = endpoint.fallbacks.iter();
+    let has_problem = fallbacks.any(|fallback| fallback.problem.is_some());
+    has_problem.then(|| format!("{name} has a fallback with a problem"))
+}
+
+fn is_flagged(worker: &WorkerStatus) -> bool {
+    !worker.lacks.is_empty()
+}
+
+fn flagged_line(worker: &WorkerStatus) -> String {
+    format!(
+        "Worker {} keeps answering 404, so other workers get its requests for: {}",
+        display_name(worker),
+        excerpt(&worker.lacks.join(", "), MAX_REASON_CHARS)
+    )
 }
 
 fn first_lines(lines: impl ExactSizeIterator<Item = String>, noun: &str) -> Vec<String> {

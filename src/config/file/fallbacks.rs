@@ -116,6 +116,7 @@ impl FallbackTable {
             key: read!(self.engine_key, Secret::from_str),
             model: read!(self.model, values::endpoint_name).unwrap_or(endpoint.name.clone()),
             prices: prices.unwrap_or_default(),
+            has_prices: prices.is_some(),
             dollars_per_day: read!(self.dollars_per_day, values::dollar_budget),
         };
         // `worker_networks` is about workers, so only the addresses that are never called count.

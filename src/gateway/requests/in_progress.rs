@@ -128,8 +128,10 @@ impl RequestInProgress {
         }
         let measurement = &finished.measurement;
         let has_tokens = measurement.prompt_tokens > 0 || measurement.output_tokens > 0;
+        // A request that is measured in units may have no tokens, and still counts for the latency.
+        let has_usage = has_tokens || measurement.units > 0;
         // Only the first report has a resumed stream's billed counts, so a repeat changes nothing.
-        if has_tokens && attempt.usage.is_none() {
+        if has_usage && attempt.usage.is_none() {
             attempt.usage = Some(UsedTokens {
                 prompt_tokens: measurement.prompt_tokens,
                 completion_tokens: measurement.output_tokens,

@@ -5,6 +5,7 @@
 //! at each scrape (`status.rs`, `scaling.rs`), so a worker's series disappear with it.
 
 mod budgets;
+mod fallbacks;
 mod families;
 mod requests;
 mod scaling;
@@ -103,6 +104,7 @@ impl Metrics {
         status::add_connections(&current, connections)?;
         status::add_endpoints(&current, &status.endpoints)?;
         status::add_workers(&current, &status.endpoints)?;
+        fallbacks::add(&current, &status.endpoints)?;
         budgets::add(&current, spend)?;
         // Of the gateways that share a pool, only the leader scales. The others (followers) leave
         // these out, or a sum over the gateways would count each dollar many times.

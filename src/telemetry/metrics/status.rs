@@ -181,6 +181,15 @@ pub(super) fn add_workers(families: &Families, endpoints: &[EndpointStatus]) -> 
         "usher_worker_tokens_per_second",
         "The learned output speed of a request that runs alone.",
     )?;
+    let unit_time = gauge(
+        "usher_worker_seconds_per_unit",
+        "The learned time for each unit of a request that runs alone and generates no text.",
+    )?;
+    // The routes and models are counted and not named, since their names come from requests.
+    let lacks = gauge(
+        "usher_worker_lacks",
+        "Routes and models that the worker keeps answering 404 for, while its peers serve them.",
+    )?;
 
     for endpoint in endpoints {
         for worker in &endpoint.workers {
@@ -198,6 +207,14 @@ pub(super) fn add_workers(families: &Families, endpoints: &[EndpointStatus]) -> 
             }
             if let Some(tokens_per_second) = worker.tokens_per_second {
                 speed.with_label_values(&labels).set(tokens_per_second);
+            }
+            if let Some(seconds) = worker.seconds_per_unit {
+                unit_time.with_label_values(&labels).set(seconds);
+            }
+            if !worker.lacks.is_empty() {
+                lacks
+                    .with_label_values(&labels)
+                    .set(worker.lacks.len() as f64);
             }
         }
     }

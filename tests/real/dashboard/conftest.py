@@ -19,7 +19,7 @@ class IdleEngines(asyncio.Protocol):
     """Answers probes for any number of idle engines, each under a path of its own.
 
     The engine under /sick fails every probe. The one under /odd has markup in the name
-    of its model.
+    of its model, and the one under /adapted in the name of an adapter.
     """
 
     def connection_made(self, transport):
@@ -28,9 +28,11 @@ class IdleEngines(asyncio.Protocol):
 
     def data_received(self, data):
         self.head += data
-        if not self.head.endswith(b"\r\n\r\n"):
+        head, is_whole, body = self.head.partition(b"\r\n\r\n")
+        length = re.search(rb"content-length: (\d+)", head, re.IGNORECASE)
+        if not is_whole or (length and len(body) < int(length[1])):
             return
-        path = self.head.split()[1].decode()
+        path = head.split()[1].decode()
         self.head = b""
         _, engine, route = path.split("/", 2)
         status, document = self.answer(engine, route)
@@ -43,7 +45,10 @@ class IdleEngines(asyncio.Protocol):
             return 500, {"error": {"message": f"no such device: {MARKUP}"}}
         if route == "v1/models":
             model = MARKUP if engine == "odd" else "small"
-            return 200, {"data": [{"id": model, "owned_by": "vllm"}]}
+            models = [{"id": model, "owned_by": "vllm"}]
+            if engine == "adapted":
+                models.append({"id": MARKUP, "owned_by": "vllm", "parent": model})
+            return 200, {"data": models}
         # The gateway probes an engine of the backend `ooba` at api/v1/model.
         if route in ("health", "api/v1/model"):
             return 200, {}

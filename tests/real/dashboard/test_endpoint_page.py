@@ -17,6 +17,7 @@ from page_parts import (
     field,
     group_table,
     rows,
+    section,
     wait_for_refresh,
 )
 
@@ -176,7 +177,7 @@ def test_a_thousand_workers_are_paged_filtered_and_sorted_with_the_troubled_firs
     expect(names).to_have_text(["zombie", *(f"w{number}" for number in range(1, 25))])
 
     page.get_by_role("button", name="Next").click()
-    expect(field(page, "range")).to_have_text("26–50 of 1,000")
+    expect(field(section(page, "Workers"), "range")).to_have_text("26–50 of 1,000")
     names.last.select_text()
     rows(page).last.get_by_role("button").focus()
     scrolled = page.evaluate("scrollY")
@@ -194,7 +195,7 @@ def test_a_thousand_workers_are_paged_filtered_and_sorted_with_the_troubled_firs
     expect(page.get_by_text("No worker matches.")).to_be_visible()
     page.get_by_role("searchbox").clear()
     page.get_by_role("button", name="ready 999").click()
-    expect(field(page, "range")).to_have_text("1–25 of 999")
+    expect(field(section(page, "Workers"), "range")).to_have_text("1–25 of 999")
 
 
 def test_markup_from_engines_stays_text_and_fits_a_phone(gateway, page, engines):

@@ -1,10 +1,13 @@
-// The page of one endpoint: its health, its traffic, its workers, its errors by key and its scaler.
+// The page of one endpoint: its health, traffic, workers, models, fallbacks, errors by key and
+// scaler.
 
 import { Resource, callApi } from "./api.js";
 import { TrafficCharts } from "./charts.js";
 import { findPart, fromTemplate, setTexts } from "./dom.js";
+import { drawFallbacks } from "./fallbacks.js";
 import { formatIfKnown, formats } from "./formats.js";
 import { healthOf } from "./health.js";
+import { ModelTable } from "./models.js";
 import { KeyErrorsTable, drawOutcomes } from "./outcomes.js";
 import { drawScaling } from "./scaling.js";
 import { WorkerTable, workerRows } from "./workers.js";
@@ -14,6 +17,7 @@ import { WorkerTable, workerRows } from "./workers.js";
  * field.
  *
  * @import {Sample} from "./charts.js"
+ * @import {Fallback} from "./fallbacks.js"
  * @import {Gateway, Status} from "./gateway.js"
  * @import {KeyErrors, Outcomes} from "./outcomes.js"
  * @import {Scaling} from "./scaling.js"
@@ -29,6 +33,7 @@ import { WorkerTable, workerRows } from "./workers.js";
  * @property {Record<`${"duration" | "ttft"}_p${50 | 95}_ms`, number | null>} latency
  * @property {KeyErrors[]} key_errors
  * @property {Record<string, number>} split
+ * @property {Fallback[]} fallbacks
  * @property {Scaling | null} scaling
  */
 
@@ -39,6 +44,7 @@ export class EndpointPage {
   element = fromTemplate("endpoint-page");
   #charts = new TrafficCharts(this.#section("traffic"));
   #keyErrors = new KeyErrorsTable(this.#section("key-errors"));
+  #models = new ModelTable(this.#section("models"));
   #workers;
   #redraw;
   /**
@@ -76,6 +82,8 @@ export class EndpointPage {
     this.#drawHealth(endpoint);
     this.#drawTraffic(endpoint, gateway);
     this.#workers.show(endpoint);
+    this.#models.show(endpoint);
+    drawFallbacks(this.#section("fallbacks"), endpoint.fallbacks);
     this.#keyErrors.show(endpoint.key_errors);
     this.#section("scaling").hidden = !endpoint.scaling;
     if (endpoint.scaling) {

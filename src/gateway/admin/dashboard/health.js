@@ -32,18 +32,37 @@ const LOOKS = new Map([
 const STATES = [...LOOKS.keys()];
 
 /**
- * Returns the gateway's verdict on an endpoint. A good verdict becomes "degraded" if one of the
- * endpoint's groups needs an operator, even though no request has suffered yet.
+ * Returns the gateway's verdict on an endpoint. A good verdict becomes "degraded" if a group, a
+ * worker or a fallback needs an operator, even though no request has suffered yet.
  * @type {(endpoint: Endpoint) => Health}
  */
-export function healthOf({ health, scaling }) {
+export function healthOf(endpoint) {
+  const { health } = endpoint;
   const verdict = describe(LOOKS.has(health.state) ? health.state : "unknown", health.reason);
+  if (verdict.isTrouble) return verdict;
+  const reason = groupTrouble(endpoint) ?? workerTrouble(endpoint) ?? fallbackTrouble(endpoint);
+  return reason ? describe("degraded", reason) : verdict;
+}
+
+/** @param {Endpoint} endpoint */
+function groupTrouble({ scaling }) {
   const group = scaling?.groups.find((group) => groupError(group) || hasRolloutProblem(group));
-  if (verdict.isTrouble || !group) return verdict;
-  const reason = groupError(group)
+  if (!group) return undefined;
+  return groupError(group)
     ? `Group ${group.name} is failing: ${groupError(group)}`
     : `The rollout of group ${group.name} is ${group.rollout?.state}.`;
-  return describe("degraded", reason);
+}
+
+/** @param {Endpoint} endpoint */
+function workerTrouble({ workers }) {
+  const worker = workers.find((worker) => worker.lacks.length > 0);
+  return worker && `Worker ${worker.name} keeps answering 404 for ${worker.lacks[0]}.`;
+}
+
+/** @param {Endpoint} endpoint */
+function fallbackTrouble({ fallbacks }) {
+  const fallback = fallbacks.find((fallback) => fallback.problem);
+  return fallback && `Fallback ${fallback.name} has a problem: ${fallback.problem}`;
 }
 
 /** @type {(state: string, reason: string) => Health} */

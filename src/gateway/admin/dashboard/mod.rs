@@ -53,7 +53,7 @@ const STYLE_SHEET: &str = concat!(
 );
 
 /// The name, content type and text of each file under `/dashboard/`.
-const FILES: [(&str, &str, &str); 20] = [
+const FILES: [(&str, &str, &str); 22] = [
     ("dashboard.css", CSS, STYLE_SHEET),
     ("dashboard.js", JAVASCRIPT, include_str!("dashboard.js")),
     ("api.js", JAVASCRIPT, include_str!("api.js")),
@@ -62,11 +62,13 @@ const FILES: [(&str, &str, &str); 20] = [
     ("charts.js", JAVASCRIPT, include_str!("charts.js")),
     ("dom.js", JAVASCRIPT, include_str!("dom.js")),
     ("endpoint.js", JAVASCRIPT, include_str!("endpoint.js")),
+    ("fallbacks.js", JAVASCRIPT, include_str!("fallbacks.js")),
     ("formats.js", JAVASCRIPT, include_str!("formats.js")),
     ("gateway.js", JAVASCRIPT, include_str!("gateway.js")),
     ("header.js", JAVASCRIPT, include_str!("header.js")),
     ("health.js", JAVASCRIPT, include_str!("health.js")),
     ("links.js", JAVASCRIPT, include_str!("links.js")),
+    ("models.js", JAVASCRIPT, include_str!("models.js")),
     ("outcomes.js", JAVASCRIPT, include_str!("outcomes.js")),
     ("overview.js", JAVASCRIPT, include_str!("overview.js")),
     ("requests.js", JAVASCRIPT, include_str!("requests.js")),

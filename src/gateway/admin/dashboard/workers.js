@@ -10,6 +10,7 @@ import { MISSING, PagedTable, compareNames } from "./table.js";
  * field.
  *
  * @import {LastError} from "./links.js"
+ * @import {Model} from "./models.js"
  *
  * @typedef {"unhealthy" | "draining" | "starting" | "ready" | "stopped"} State
  *
@@ -33,6 +34,9 @@ import { MISSING, PagedTable, compareNames } from "./table.js";
  * @property {number} failed_recently
  * @property {LastError | null} last_error
  * @property {number | null} tokens_per_second
+ * @property {number | null} seconds_per_unit
+ * @property {Model[]} models
+ * @property {string[]} lacks
  *
  * @typedef {object} Launch A worker that the scaler has ordered. It may not have joined yet.
  * @property {string} id
@@ -66,6 +70,9 @@ import { MISSING, PagedTable, compareNames } from "./table.js";
 /** A launch's id ends in a serial number of this many digits. */
 const SERIAL_DIGITS = 6;
 
+/** How many of the routes and models that a worker lacks its row names. */
+const MAX_LACKS_SHOWN = 3;
+
 /**
  * The states in the order of sorting, with those that need attention first.
  * @type {State[]}
@@ -80,10 +87,10 @@ const COMPARATORS = {
   name: (a, b) => compareNames(a.name, b.name),
   state: (a, b) =>
     STATES.indexOf(a.state) - STATES.indexOf(b.state) ||
-    Number(hasRecentFailures(b)) - Number(hasRecentFailures(a)),
+    Number(hasErrors(b)) - Number(hasErrors(a)),
   load: (a, b) =>
     slotUsage(a) - slotUsage(b) || (a.in_flight ?? MISSING) - (b.in_flight ?? MISSING),
-  speed: (a, b) => (a.tokens_per_second ?? MISSING) - (b.tokens_per_second ?? MISSING),
+  speed: (a, b) => speedOf(a) - speedOf(b),
   completed: (a, b) => (a.completed ?? MISSING) - (b.completed ?? MISSING),
   failed: (a, b) => (a.failed ?? MISSING) - (b.failed ?? MISSING),
   price: (a, b) => a.price - b.price,
@@ -116,7 +123,7 @@ export class WorkerTable {
       comparators: COMPARATORS,
       descendingFirst: ["load", "speed", "completed", "failed", "price"],
       filters: [
-        { label: "with errors", look: "degraded", accepts: hasRecentFailures },
+        { label: "with errors", look: "degraded", accepts: hasErrors },
         ...STATES.map((state) => ({
           label: state,
           look: state,
@@ -140,7 +147,11 @@ export class WorkerTable {
     }
     this.#rows = workerRows(pool);
     const ejections = pool.ejections > 0 ? ` · ejections: ${formats.count(pool.ejections)}` : "";
-    setTexts(section, { policy: `policy: ${pool.policy}${ejections}` });
+    const hasUnits = pool.workers.some((worker) => worker.seconds_per_unit !== null);
+    setTexts(section, {
+      policy: `policy: ${pool.policy}${ejections}`,
+      speedHeading: hasUnits ? "Speed" : "Tokens/s",
+    });
 
     const isEmpty = this.#rows.length === 0;
     const hasScaler = Boolean(pool.scaling);
@@ -159,7 +170,7 @@ export class WorkerTable {
     const action = actionLabel(row);
     const slots = formatIfKnown(row.engine?.slots, formats.count, "∞");
     const isErring = hasRecentFailures(row);
-    element.dataset.state = isErring && row.state === "ready" ? "degraded" : row.state;
+    element.dataset.state = hasErrors(row) && row.state === "ready" ? "degraded" : row.state;
     setTexts(element, {
       name: row.name === row.id ? "" : row.name,
       id: row.id,
@@ -168,15 +179,16 @@ export class WorkerTable {
       reason: reasonText(row),
       load: formatIfKnown(row.in_flight, (open) => `${formats.count(open)} / ${slots}`),
       foreign: row.foreign ? `+ ${formats.count(row.foreign)} from elsewhere` : "",
-      speed: formatIfKnown(row.tokens_per_second, formats.short),
+      speed: speedText(row),
       completed: formatIfKnown(row.completed, formats.count),
       failed: formatIfKnown(row.failed, formats.count),
       price: formats.dollars(row.price),
       model: row.engine?.model,
-      backend: row.engine?.backend,
+      backend: joinParts(row.engine?.backend, modelCountText(row)),
       action,
     });
 
+    findPart(element, "speed").dataset.unit = row.seconds_per_unit ? "" : "tokens/s";
     drawLastError(findPart(element, "error"), row.last_error);
     findPart(element, "error").classList.toggle("bad", isErring);
     findPart(element, "failed").classList.toggle("bad", isErring);
@@ -263,9 +275,50 @@ function hasRecentFailures({ failed_recently = 0 }) {
   return failed_recently > 0;
 }
 
+/**
+ * Tells whether a worker has failed lately, or is flagged as lacking a route or a model.
+ * @param {Row} row
+ */
+function hasErrors(row) {
+  return hasRecentFailures(row) || Boolean(row.lacks?.length);
+}
+
 /** @param {Row} row */
-function searchText({ id, name, url, state, reason, engine, last_error }) {
-  return [id, name, url, state, reason, engine?.model, engine?.backend, last_error?.message];
+function searchText({ id, name, url, state, reason, engine, last_error, models = [], lacks = [] }) {
+  const texts = [id, name, url, state, reason, engine?.model, engine?.backend, last_error?.message];
+  return [...texts, ...models.map((model) => model.name), ...lacks];
+}
+
+/**
+ * Returns the tokens or the units that a worker makes in a second.
+ * @param {Row} row
+ */
+function speedOf({ tokens_per_second, seconds_per_unit }) {
+  return seconds_per_unit ? 1 / seconds_per_unit : (tokens_per_second ?? MISSING);
+}
+
+/**
+ * Returns a worker's tokens a second, or a text such as "250 ms/unit" if it generates no text.
+ * @param {Row} row
+ */
+function speedText({ tokens_per_second, seconds_per_unit }) {
+  if (!seconds_per_unit) return formatIfKnown(tokens_per_second, formats.short);
+  // A character of speech may take less than a millisecond, so the milliseconds are not rounded.
+  if (seconds_per_unit < 1) return `${formats.short(1000 * seconds_per_unit)} ms/unit`;
+  return `${formats.short(seconds_per_unit)} s/unit`;
+}
+
+/** @param {Row} row */
+function modelCountText({ models = [] }) {
+  return models.length > 1 ? `${formats.count(models.length)} models` : "";
+}
+
+/** @param {string[]} lacks */
+function lacksText(lacks) {
+  if (lacks.length === 0) return "";
+  const leftOut = lacks.length - MAX_LACKS_SHOWN;
+  const more = leftOut > 0 ? ` and ${leftOut} more` : "";
+  return `keeps answering 404 for ${lacks.slice(0, MAX_LACKS_SHOWN).join(", ")}${more}`;
 }
 
 /**
@@ -288,10 +341,11 @@ function locationText({ url, relayed, launch }) {
  * Returns the line under a worker's state, which explains that state.
  * @param {Row} row
  */
-function reasonText({ url, reason, engine, easing_in, launch, failed_recently }) {
+function reasonText({ url, reason, engine, easing_in, launch, failed_recently, lacks = [] }) {
   return joinParts(
     reason,
     failed_recently && `${formats.count(failed_recently)} failed in the last minute`,
+    lacksText(lacks),
     engine?.warning,
     !url && launch && `for ${formats.duration(launch.seconds)}`,
     easing_in && "easing in",
