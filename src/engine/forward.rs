@@ -102,13 +102,16 @@ impl EngineDriver {
         }
     }
 
-    /// Makes the error for a route that the engine does not have, which names those that it has.
+    /// Makes the error for a route that the engine does not have, which names those of its kind.
     pub(super) fn missing_route(&self, identity: &EngineIdentity, route: &str) -> ApiError {
         let mut served = identity
             .backend
             .served_paths(identity.model_or(&self.endpoint));
         served.retain(|path| path != route);
-        no_such_route(route, &format!("this worker serves {}", served.join(", ")))
+        no_such_route(
+            route,
+            &format!("this kind of engine can have {}", served.join(", ")),
+        )
     }
 
     /// Works out what to send to the engine for a request, or why the request is refused.

@@ -1,13 +1,19 @@
 //! Follows the models and adapters that an engine has, and which of them are in memory.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use tokio::time::sleep;
 
 use super::{EngineDriver, State};
 use crate::{
     dialect::{EngineIdentity, detect, ollama::ModelInMemory},
-    protocol::models::{ModelInfo, ModelList},
+    protocol::{
+        backend::Backend,
+        models::{ModelInfo, ModelList},
+    },
 };
 
 /// The pause between two readings of the engine's list. With the probe and the report that follow a
@@ -80,7 +86,11 @@ impl EngineDriver {
         loop {
             sleep(POLL_INTERVAL).await;
             let identity = self.state.lock().identity.clone();
-            let Some(identity) = identity.filter(|identity| !identity.models.is_empty()) else {
+            // An engine without a list has none to ask for, but Ollama may still pull its first model.
+            let has_list = |identity: &Arc<EngineIdentity>| {
+                !identity.models.is_empty() || identity.backend == Backend::Ollama
+            };
+            let Some(identity) = identity.filter(has_list) else {
                 continue;
             };
             if self.is_healthy()

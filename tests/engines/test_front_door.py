@@ -198,8 +198,11 @@ def test_speech_is_transcribed(gateway, speech, flow):
 
 
 def test_a_plain_service_scales_from_zero_and_back(gateway):
-    # The drawing service has the first endpoint, which `scaling` describes.
-    assert eventually(gateway.scaling)["launches"] == []
+    def scaling():
+        endpoints = gateway.status()["endpoints"]
+        return next(endpoint["scaling"] for endpoint in endpoints if endpoint["name"] == "draw")
+
+    assert eventually(scaling)["launches"] == []
     assert count_drawing_services(gateway) == 0
 
     client = client_for(gateway, "draw")
@@ -217,5 +220,5 @@ def test_a_plain_service_scales_from_zero_and_back(gateway):
     # The service has this page, but the config does not list it.
     assert client.http("GET", "/models/draw/settings").status_code == 404
 
-    eventually(lambda: gateway.scaling()["launches"] == [])
+    eventually(lambda: scaling()["launches"] == [])
     assert count_drawing_services(gateway) == 0

@@ -1,9 +1,12 @@
 //! Keeps the spend at each hosted fallback within its `dollars_per_day`.
 //!
 //! Before a request is sent there, the most that it may cost is added to the day's spend in the store,
-//! in one transaction that fails if the cap has no room. So the cap holds exactly, across gateways and
-//! restarts. That takes milliseconds, beside the hundreds that a hosted API takes. While the store is
-//! down, a fallback with a cap is not used.
+//! in one transaction that fails if the cap has no room. So the cap holds across gateways and restarts.
+//! That takes milliseconds, beside the hundreds that a hosted API takes. While the store is down, a
+//! fallback with a cap is not used.
+//!
+//! A request without an output limit has no largest cost. It reserves a long answer's, and if its
+//! answer is longer still, the day's spend can pass the cap by the difference.
 
 use std::{sync::Arc, time::Instant};
 

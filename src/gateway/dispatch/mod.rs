@@ -314,8 +314,12 @@ impl Dispatcher {
         if let Some(model) = model
             && endpoint.read_pool(|pool, _| pool.has_unloaded(model))
         {
+            let hint = match self.api_keys.active_key(&request.info.key) {
+                Some(key) => self.endpoints.snapshot().suggest_other_names(model, &key),
+                None => "ask for another model".into(),
+            };
             let refusal = Cause::ModelNotFound.because(format!(
-                "no worker of `{}` has `{model}` any more; load it again, or ask for another model",
+                "no worker of `{}` has `{model}` any more; {hint}",
                 endpoint.name
             ));
             tracker.record_refusal(&refusal);

@@ -137,7 +137,15 @@ impl ConfigSnapshot {
 
     /// Makes the error for a name that means nothing, which lists those that the key may use.
     pub fn unknown_name(&self, name: &str, key: &KeyConfig) -> ApiError {
-        let usable = self.names_for(key);
+        let hint = self.suggest_other_names(name, key);
+        let name = excerpt(name, MAX_QUOTED_NAME);
+        Cause::EndpointNotFound.because(format!("there is no endpoint `{name}`; {hint}"))
+    }
+
+    /// Words the advice for a client whose `name` is not served, with the names that its key may use.
+    pub fn suggest_other_names(&self, name: &str, key: &KeyConfig) -> String {
+        let mut usable = self.names_for(key);
+        usable.remove(name);
         let usable: Vec<&str> = usable.iter().map(|name| &**name).collect();
         let mut hint = match usable.split_at_checked(MAX_LISTED_NAMES) {
             _ if usable.is_empty() => "this key may use none".into(),
@@ -152,8 +160,7 @@ impl ConfigSnapshot {
         if let Some(similar) = most_similar(name, &usable) {
             hint = format!("did you mean `{similar}`? If not, {hint}");
         }
-        let name = excerpt(name, MAX_QUOTED_NAME);
-        Cause::EndpointNotFound.because(format!("there is no endpoint `{name}`; {hint}"))
+        hint
     }
 }
 

@@ -96,7 +96,10 @@ impl HostedTransport {
                 reason
             }
             300..=399 | 404 | 405 => {
-                let problem = format!("the API answered {status}; check its `url` and `model`");
+                let problem = format!(
+                    "the API answered {status}; if it has the request's route, check its `url` and \
+                     `model`"
+                );
                 self.state().record_problem(problem.clone(), now);
                 problem
             }

@@ -175,6 +175,20 @@ async fn a_change_of_adapters_is_followed_also_after_a_restart() {
 }
 
 #[tokio::test]
+async fn an_unloaded_adapter_is_refused_with_the_other_names() {
+    let engines = [ModelEngine::vllm(&["base", "sql"]).await];
+    let (gateway, _sidecars) = pool_of(&engines, "models = ['sql']").await;
+    json_of(gateway.post(CHAT_PATH, &chat("sql", "Hi"))).await;
+    engines[0].models.lock().pop();
+    eventually("the gateway knows that the adapter is gone", async || {
+        let reply = gateway.post(CHAT_PATH, &chat("sql", "Hi")).send().await;
+        let text = reply.unwrap().text().await.unwrap();
+        text.contains("has `sql` any more") && text.contains("use one of llm\"")
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn no_prompt_fails_that_fits_somewhere() {
     let contexts = [2048, 2048, 2048, 32_768];
     let engines =
