@@ -11,12 +11,13 @@ import os
 import socket
 from pathlib import Path
 
-FIRST_PORT = 1025
+# Browsers refuse to call some ports, of which the highest is 10080.
+FIRST_PORT = 10081
 _EPHEMERAL_RANGE = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text()
 _FIRST_EPHEMERAL_PORT = int(_EPHEMERAL_RANGE.split()[0])
 
 # A port looks free while its server is down, so pytest-xdist's processes must never try
-# the same one. Of four processes, the one named gw1 gets 1026, 1030, 1034 and so on.
+# the same one. Of four processes, the one named gw1 gets 10082, 10086 and so on.
 _XDIST_INDEX = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _XDIST_COUNT = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 PORTS = range(FIRST_PORT + _XDIST_INDEX, _FIRST_EPHEMERAL_PORT, _XDIST_COUNT)
