@@ -17,7 +17,7 @@ use super::{
     sglang::Sglang,
     tensorrt_llm::TensorRtLlm,
     tgi::{self, Tgi},
-    unit_work::{UNIT_ROUTES, UnitReply},
+    unit_work::UNIT_ROUTES,
     vllm_legacy::VllmLegacy,
 };
 use crate::protocol::backend::Backend;
@@ -124,7 +124,7 @@ impl Backend {
         let unit_routes = UNIT_ROUTES
             .iter()
             .filter(move |_| self.is_openai_style())
-            .map(|&(path, _)| (path.into(), &UnitReply as &dyn Dialect));
+            .map(|&(path, unit)| (path.into(), unit.dialect()));
         generation_routes
             .chain(opaque_routes)
             .chain(own_routes)

@@ -39,8 +39,8 @@ const BASE64_ESCAPES: [&[u8]; 6] = [b"/", b"n", b"r", b"u002b", b"u002f", b"u003
 pub struct Media {
     /// The range of each piece of base64 that is longer than [`MEDIA_BYTES`], in order.
     pub long_pieces: Vec<Range<usize>>,
-    /// Whether the field may have media of any size, inline or as a URL.
-    pub is_present: bool,
+    /// How many pieces of media the field may have, of any size, inline or as a URL.
+    pub count: u64,
 }
 
 /// What an API expects at some place in a request. A list's items have the list's own place.
@@ -178,7 +178,7 @@ impl Walk<'_> {
             // A name with an escape may stand for any other, so the worst is assumed both ways.
             if place != Place::Text && name.contains(&b'\\') {
                 may_be_text = true;
-                self.found.is_present = true;
+                self.found.count += 1;
             }
             // Anthropic's `source` has plain text as its `data` if its type says so.
             if let (b"type", Some(value)) = (name, value) {
@@ -208,14 +208,15 @@ impl Walk<'_> {
                 start = url.end;
                 if is_image_data_url(&json[url.clone()]) {
                     self.record(url);
+                } else {
+                    self.found.count += 1;
                 }
-                self.found.is_present = true;
             }
         }
     }
 
     fn record(&mut self, piece: Range<usize>) {
-        self.found.is_present = true;
+        self.found.count += 1;
         let text = &self.json[piece.clone()];
         let header = header_length(text);
         let is_video = text.starts_with(b"data:video");
@@ -322,7 +323,7 @@ mod tests {
 
     #[test]
     fn a_url_is_media_too() {
-        let has_media = |part| find("messages", with_part(part).as_bytes()).is_present;
+        let has_media = |part| find("messages", with_part(part).as_bytes()).count == 1;
         assert!(has_media(r#"{"image_url": {"url": "http://a"}}"#));
         assert!(!has_media(r#"{"text": "image_url"}"#));
     }

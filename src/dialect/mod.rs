@@ -35,7 +35,7 @@ mod gauges;
 mod identity;
 mod llama_cpp;
 mod lorax;
-mod media;
+pub mod media;
 pub mod naming;
 pub mod ollama;
 pub mod ooba;

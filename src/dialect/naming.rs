@@ -46,7 +46,21 @@ impl<'a> Naming<'a> {
     /// the engine's usual model. Any other name is the client's choice, such as an adapter's.
     pub fn model_for(self, asked: Option<&'a str>) -> Option<&'a str> {
         let choice = asked.filter(|name| *name != self.endpoint && !self.engine.quirks.is_hosted);
-        choice.or(self.engine.model.as_deref())
+        choice
+            .map(|name| self.without_added_tag(name))
+            .or(self.engine.model.as_deref())
+    }
+
+    /// Takes off a `:latest` that the client has added to a name which the engine lists without it.
+    fn without_added_tag(self, name: &'a str) -> &'a str {
+        let plain = untagged(name);
+        let is_added = plain != name
+            && self
+                .engine
+                .models
+                .find(name)
+                .is_some_and(|listed| *listed.name == *plain);
+        if is_added { plain } else { name }
     }
 
     /// Makes a JSON body for the engine's `path` select the model that was asked for.
@@ -143,7 +157,11 @@ impl<'a> Naming<'a> {
         };
 
         let is_listed = self.engine.models.find(&asked).is_some();
-        let is_alias = names.is_alias(&asked, is_listed);
+        let plain = untagged(&asked);
+        let is_tagged_alias = plain != &*asked
+            && !is_listed
+            && (plain == self.endpoint || names.is_alias(plain, false));
+        let is_alias = is_tagged_alias || names.is_alias(&asked, is_listed);
         let name = if is_alias { self.endpoint } else { &*asked };
         let refusal = |opened: String| {
             let asked = excerpt(&asked, MAX_QUOTED_NAME);
@@ -154,7 +172,11 @@ impl<'a> Naming<'a> {
             if resolve(name) != resolve(&ticket.name) {
                 return Err(refusal(format!("only `{}`", ticket.name)));
             }
-        } else if names.is_strict && name != self.endpoint && !names.has_model(name, is_listed) {
+        } else if names.is_strict
+            && name != self.endpoint
+            && !names.has_model(name, is_listed)
+            && !names.has_model(plain, is_listed)
+        {
             return Err(refusal(format!("only the names of `{}`", self.endpoint)));
         }
         if is_alias {

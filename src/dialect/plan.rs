@@ -26,7 +26,7 @@ use super::{
     ooba, prompt, public_api, reserved_fields, responses,
     sequences::prompt_count,
     tgi,
-    unit_work::{self, Unit, UnitReply},
+    unit_work::{self, Unit},
     unknown::UnknownDialect,
     unusual::is_unusual,
     usage_event::ask_for_usage,
@@ -245,6 +245,11 @@ impl Planner<'_> {
             self.adapt(object)?;
             reserved_fields::drop_priority(backend, object);
         }
+        if let RequestBody::Form(form) = &body
+            && self.engine.quirks.is_hosted
+        {
+            reserved_fields::refuse_price_options(form)?;
+        }
         let model = self.naming().model_for(self.info.model.as_deref());
         if let Some(model) = model {
             body.set_model(&self.naming().spell(path, model)?);
@@ -262,7 +267,7 @@ impl Planner<'_> {
                 0
             },
             model_to_load: self.model_to_load(model),
-            ..EngineRequest::new(path.into(), &UnitReply, pieces)
+            ..EngineRequest::new(path.into(), unit.dialect(), pieces)
         })
     }
 

@@ -7,6 +7,7 @@ use crate::{
         backend::Backend,
         error::{ApiError, Cause},
     },
+    request::form::Form,
 };
 
 /// The fields by which vLLM, SGLang and TensorRT-LLM are told to fetch a prompt's cache from
@@ -58,11 +59,28 @@ pub fn check(route: &str, body: &Object) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// Removes the fields by which a hosted API would choose a dearer model or tier than the one whose
-/// price is known.
+/// Tells whether a hosted API could choose a dearer model or tier by a field of this name than the one
+/// whose price is known. Servers in Go take a name in any letter case, so `Model` would replace `model`.
+fn is_price_option(name: &str) -> bool {
+    let names = ["model", "models", "provider", "service_tier"];
+    name != "model" && names.contains(&name.to_uppercase().to_lowercase().as_str())
+}
+
+/// Removes the price options from a body for a hosted API.
 pub(super) fn drop_price_options(body: &mut Object) {
-    for name in ["service_tier", "models", "provider"] {
-        body.remove(name);
+    let names = body.names().filter(|name| is_price_option(name));
+    for name in names.map(String::from).collect::<Vec<_>>() {
+        body.remove(&name);
+    }
+}
+
+/// Refuses a form for a hosted API that has a price option, since a form's parts are passed as they are.
+pub(super) fn refuse_price_options(form: &Form) -> Result<(), ApiError> {
+    match form.names().find(|name| is_price_option(name)) {
+        Some(name) => Err(Cause::InvalidRequest.because(format!(
+            "`{name}` could change what the fallback charges; leave it out"
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -95,6 +113,14 @@ mod tests {
             drop_priority(backend, &mut object);
             assert_eq!(object.into_bytes(), expected);
         }
+    }
+
+    #[test]
+    fn a_price_option_is_dropped_in_any_letter_case() {
+        let body = r#"{"model":"a","Model":"b","Service_Tier":"c","ſervice_tier":"d","n":1}"#;
+        let mut object = Object::parse(body.into()).unwrap();
+        drop_price_options(&mut object);
+        assert_eq!(object.into_bytes(), r#"{"model":"a","n":1}"#);
     }
 
     #[test]

@@ -51,6 +51,8 @@ const DOCUMENT_FIELDS: [&str; 6] = ["documents", "texts", "text_2", "data_2", "i
 const ASSUMED_AUDIO_BYTES_PER_SECOND: usize = 16_000;
 /// The fewest bytes that a second of WAV audio is believed to have, which is telephone quality.
 const MIN_WAV_BYTES_PER_SECOND: usize = 8000;
+/// The most chunks of a WAV file that are searched for its format.
+const MAX_WAV_CHUNKS: usize = 16;
 /// The most images that one request counts as. OpenAI's API makes 10 at most.
 const MAX_IMAGES: u32 = 128;
 
@@ -59,6 +61,16 @@ impl Unit {
     pub fn of_route(route: &str) -> Option<Self> {
         let found = UNIT_ROUTES.iter().find(|(path, _)| *path == route);
         found.map(|&(_, unit)| unit)
+    }
+
+    /// Returns the dialect of the replies to this unit's routes.
+    pub fn dialect(self) -> &'static dyn Dialect {
+        match self {
+            Self::Document => &UnitReply(Self::Document),
+            Self::AudioSecond => &UnitReply(Self::AudioSecond),
+            Self::Character => &UnitReply(Self::Character),
+            Self::Image => &UnitReply(Self::Image),
+        }
     }
 
     /// Tells whether engines count such a request's input in tokens, which are then billed.
@@ -77,8 +89,8 @@ impl Unit {
             (Self::AudioSecond, RequestBody::Form(form)) => {
                 form.values("file").map(estimate_seconds).sum()
             }
-            (Self::Image, RequestBody::Json(object)) => count_images(object.peek("n")),
-            (Self::Image, RequestBody::Form(form)) => count_images(number_in(form, "n")),
+            (Self::Image, RequestBody::Json(object)) => count_images(number_in_json(object, "n")),
+            (Self::Image, RequestBody::Form(form)) => count_images(number_in_form(form, "n")),
             _ => 1,
         };
         u32::try_from(count).unwrap_or(u32::MAX).max(1)
@@ -103,18 +115,27 @@ pub(super) fn engine_path(backend: Backend, route: &'static str) -> &'static str
 }
 
 fn count_documents(body: &Object) -> usize {
-    let lists = DOCUMENT_FIELDS.iter();
+    // A list of numbers is one document, given as its tokens.
+    let lists = DOCUMENT_FIELDS
+        .iter()
+        .filter(|name| body.peek::<Vec<u32>>(name).is_none());
     let lists = lists.filter_map(|name| body.peek::<Vec<IgnoredAny>>(name));
     lists.map(|list| list.len()).max().unwrap_or(1)
 }
 
-fn count_images(asked: Option<u32>) -> usize {
-    asked.unwrap_or(1).min(MAX_IMAGES) as usize
+fn count_images(asked: Option<f64>) -> usize {
+    (asked.unwrap_or(1.0) as u32).min(MAX_IMAGES) as usize
 }
 
-fn number_in(form: &Form, name: &str) -> Option<u32> {
+/// Reads a number that may be written as text, which Python's servers accept.
+fn number_in_json(body: &Object, name: &str) -> Option<f64> {
+    body.peek(name)
+        .or_else(|| body.peek::<String>(name)?.trim().parse().ok())
+}
+
+fn number_in_form(form: &Form, name: &str) -> Option<f64> {
     let parse = |value| str::from_utf8(value).ok()?.trim().parse().ok();
-    form.values(name).filter_map(parse).max()
+    form.values(name).filter_map(parse).reduce(f64::max)
 }
 
 /// Estimates the length of an audio file from its size.
@@ -125,16 +146,27 @@ fn estimate_seconds(file: &[u8]) -> usize {
 
 /// Reads the rate from the header of a WAV file.
 fn wav_bytes_per_second(file: &[u8]) -> Option<usize> {
-    if !file.starts_with(b"RIFF") || file.get(8..16)? != b"WAVEfmt " {
+    if !file.starts_with(b"RIFF") || file.get(8..12)? != b"WAVE" {
         return None;
     }
-    let rate = u32::from_le_bytes(file.get(28..32)?.try_into().ok()?);
+    let number_at = |chunk: &[u8], offset: usize| {
+        Some(u32::from_le_bytes(*chunk.get(offset..)?.first_chunk()?))
+    };
+    // Recorders put other chunks before the format's. Each has a name, a length and even content.
+    let chunks = std::iter::successors(file.get(12..), |chunk| {
+        let length = number_at(chunk, 4)? as usize;
+        chunk.get(8..)?.get(length.checked_next_multiple_of(2)?..)
+    });
+    let format = chunks
+        .take(MAX_WAV_CHUNKS)
+        .find(|chunk| chunk.starts_with(b"fmt "))?;
+    let rate = number_at(format, 16)?;
     Some((rate as usize).max(MIN_WAV_BYTES_PER_SECOND))
 }
 
 /// The dialect of the replies to [`UNIT_ROUTES`]. It finds their counts, and takes anything else
 /// for output: one server streams a transcript as plain words, and another answers with a bare list.
-pub struct UnitReply;
+struct UnitReply(Unit);
 
 /// The small fields of a reply. Images and transcripts are skipped, and not decoded.
 #[derive(Default, Deserialize)]
@@ -175,6 +207,10 @@ impl Dialect for UnitReply {
     }
 
     fn units_in(&self, body: &[u8]) -> Option<u32> {
+        // On other routes a duration is that of the speech or of the work, and counts no units.
+        if self.0 != Unit::AudioSecond {
+            return None;
+        }
         let Counts { usage, duration } = Counts::of(body);
         // vLLM writes the duration as text.
         let seconds = usage["seconds"]
@@ -204,6 +240,10 @@ mod tests {
             ("/rerank", r#"{"query": "q", "texts": ["a", "b", "c"]}"#, 3),
             ("/v1/score", r#"{"text_1": "a", "text_2": "b"}"#, 1),
             ("/classify", r#"{"input": []}"#, 1),
+            ("/classify", r#"{"input": [101, 7, 102]}"#, 1),
+            ("/classify", r#"{"input": [[101, 7, 102], [8]]}"#, 2),
+            ("/v1/images/generations", r#"{"n": "3"}"#, 3),
+            ("/v1/images/generations", r#"{"n": 3.0}"#, 3),
             ("/v1/audio/speech", r#"{"input": "Grüße"}"#, 5),
             ("/v1/images/generations", r#"{"prompt": "a", "n": 4}"#, 4),
             ("/v1/images/generations", r#"{"n": 4000000000}"#, 128),
@@ -220,23 +260,36 @@ mod tests {
         wav.extend(32_000u32.to_le_bytes());
         wav.resize(96_000, 0);
         assert_eq!(estimate_seconds(&wav), 3);
+        wav.splice(12..12, *b"JUNK\x03\0\0\0abc\0");
+        assert_eq!(estimate_seconds(&wav[..96_000]), 3);
         assert_eq!(estimate_seconds(&[0xff; 96_000]), 6);
     }
 
     #[test]
     fn a_reply_gives_its_tokens_and_seconds() {
-        let prompt_tokens = |reply: &str| UnitReply.decode(reply.as_bytes()).unwrap().usage.prompt;
+        let prompt_tokens = |reply: &str| {
+            Unit::Document
+                .dialect()
+                .decode(reply.as_bytes())
+                .unwrap()
+                .usage
+                .prompt
+        };
         assert_eq!(prompt_tokens(r#"{"usage": {"prompt_tokens": 7}}"#), Some(7));
         assert_eq!(prompt_tokens(r#"{"usage": {"total_tokens": 9}}"#), Some(9));
         assert_eq!(prompt_tokens(r#"[{"score": 0.5}]"#), None);
         assert_eq!(prompt_tokens(" morning"), None);
 
-        let seconds = |reply: &str| UnitReply.units_in(reply.as_bytes());
+        let seconds = |reply: &str| Unit::AudioSecond.dialect().units_in(reply.as_bytes());
         assert_eq!(
             seconds(r#"{"usage": {"type": "duration", "seconds": 12}}"#),
             Some(12)
         );
         assert_eq!(seconds(r#"{"text": "a", "duration": "3.2"}"#), Some(4));
         assert_eq!(seconds(r#"{"text": "a"}"#), None);
+        assert_eq!(
+            Unit::Image.dialect().units_in(br#"{"duration": 41.5}"#),
+            None
+        );
     }
 }

@@ -59,7 +59,7 @@ pub(super) fn is_unusual(body: &Object) -> bool {
         || forces_tool_call(body)
         || body
             .fields()
-            .any(|(name, json)| media::find(name, json).is_present)
+            .any(|(name, json)| media::find(name, json).count > 0)
 }
 
 fn has_costly_option(options: &Object) -> bool {

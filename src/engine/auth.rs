@@ -22,7 +22,7 @@ use crate::{
         ids::TicketId,
         route::DEFAULT_COST,
         secret::Digest,
-        service::Service,
+        service::{Service, check_listed},
     },
     request::{
         Flow, RequestInfo,
@@ -130,6 +130,19 @@ impl AuthorizedRequest {
             info,
             body,
             has_body_facts: false,
+        }
+    }
+
+    /// Applies what a ticket says about where the request was meant to go. If it does not open the
+    /// request's route, the body is replaced by the refusal.
+    pub fn apply_claims(&mut self, claims: &Claims) {
+        if let Ok(body) = &mut self.body {
+            claims.follow_split(body);
+        }
+        if let Some(routes) = &claims.only_routes
+            && let Err(refusal) = check_listed(routes, &self.info.method, &self.info.route)
+        {
+            self.body = Err(refusal);
         }
     }
 

@@ -311,7 +311,14 @@ impl EngineClient {
             body: planned.body.clone(),
             over_websocket: planned.stream && planned.dialect.streams_over_websocket(),
         };
-        self.transport.send(request).await
+        let mut upstream = self.transport.send(request).await?;
+        // A service may show the headers of a request in any answer.
+        if identity.is_service()
+            && let Some(key) = &self.settings.key
+        {
+            upstream.mask(key);
+        }
+        Ok(upstream)
     }
 
     /// Makes a short call, and reads its whole reply at any status. The body is sent only with

@@ -23,7 +23,7 @@ pub async fn respond(mut exchange: EngineExchange) -> Result<Reply, ApiError> {
     let status = exchange.upstream.status;
     let is_error = status.is_client_error() || status.is_server_error();
     // A stream's headers are passed on at once, since its first event may be far off.
-    let mut start = exchange
+    let start = exchange
         .read_start(if is_error { MAX_HELD_BYTES } else { 0 })
         .await?;
     if !is_error {
@@ -36,6 +36,5 @@ pub async fn respond(mut exchange: EngineExchange) -> Result<Reply, ApiError> {
         exchange.slot.release(Outcome::Invalid);
         ErrorClass::Client
     };
-    start.bytes = exchange.slot.driver.client.mask_key_in_body(start.bytes);
     Ok(pass_unread(exchange, start, Some(class)))
 }

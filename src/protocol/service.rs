@@ -45,20 +45,12 @@ pub struct ServiceRoute {
 impl Service {
     /// Refuses a request that is not for one of the listed routes.
     pub fn check(&self, method: &Method, path: &str) -> Result<(), ApiError> {
-        if self.routes.iter().any(|route| route.matches(method, path)) {
-            return Ok(());
-        }
-        let has_path = self.routes.iter().any(|route| route.matches_path(path));
-        let cause = if has_path {
-            Cause::MethodNotAllowed
-        } else {
-            Cause::RouteNotFound
-        };
-        let asked = excerpt(&format!("{method} {path}"), MAX_QUOTED_PATH);
-        Err(cause.because(format!(
-            "there is no route {asked}; this service has {}",
-            self.describe_routes()
-        )))
+        check_listed(&self.routes, method, path)
+    }
+
+    /// Tells whether each route of `other` is listed here too, in the same words.
+    pub fn lists_all_of(&self, other: &Self) -> bool {
+        other.routes.iter().all(|route| self.routes.contains(route))
     }
 
     /// Tells whether a request may be sent again after it has reached the service.
@@ -68,9 +60,30 @@ impl Service {
     }
 
     pub fn describe_routes(&self) -> String {
-        let routes: Vec<_> = self.routes.iter().map(ToString::to_string).collect();
-        routes.join(", ")
+        describe(&self.routes)
     }
+}
+
+/// Refuses a request that is not for one of `routes`.
+pub fn check_listed(routes: &[ServiceRoute], method: &Method, path: &str) -> Result<(), ApiError> {
+    if routes.iter().any(|route| route.matches(method, path)) {
+        return Ok(());
+    }
+    let cause = if routes.iter().any(|route| route.matches_path(path)) {
+        Cause::MethodNotAllowed
+    } else {
+        Cause::RouteNotFound
+    };
+    let asked = excerpt(&format!("{method} {path}"), MAX_QUOTED_PATH);
+    Err(cause.because(format!(
+        "there is no route {asked}; this service has {}",
+        describe(routes)
+    )))
+}
+
+fn describe(routes: &[ServiceRoute]) -> String {
+    let routes: Vec<_> = routes.iter().map(ToString::to_string).collect();
+    routes.join(", ")
 }
 
 impl ServiceRoute {

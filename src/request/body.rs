@@ -137,6 +137,10 @@ impl RequestBody {
             }
             Self::Raw(raw) => {
                 headers.extend(raw.headers);
+                // Without this header the transport would call the body JSON.
+                headers
+                    .entry(CONTENT_TYPE)
+                    .or_insert(HeaderValue::from_static(""));
                 vec![raw.bytes]
             }
         }

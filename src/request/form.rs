@@ -30,7 +30,7 @@ pub struct Form {
     content_type: HeaderValue,
     /// The line that starts each part: two hyphens and the boundary.
     delimiter: String,
-    /// The body, up to the end of its closing delimiter's line.
+    /// The body, from its first delimiter to the end of its closing delimiter's line.
     bytes: Bytes,
     parts: Vec<Part>,
     /// The value that the `model` field is sent with, if the form has that field or is to get it.
@@ -65,6 +65,12 @@ impl Form {
                 "its Content-Type needs one `boundary`; let your HTTP library set that header",
             )?;
         let delimiter = format!("--{boundary}");
+        // A preamble means nothing, but not every parser would skip the same bytes.
+        if !bytes.starts_with(delimiter.as_bytes()) {
+            let line_end = memmem::find(&bytes, format!("\r\n{delimiter}").as_bytes())
+                .ok_or("it does not have the boundary that its Content-Type names")?;
+            bytes = bytes.slice(line_end + LINE_END.len()..);
+        }
         let (parts, end) = split(&bytes, delimiter.as_bytes())?;
         // Some parsers would look for further parts in what follows the closing delimiter.
         bytes.truncate(end);
@@ -108,6 +114,13 @@ impl Form {
         self.model = Some(name);
     }
 
+    /// Lists the names of the fields, apart from any that are not text.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.parts
+            .iter()
+            .filter_map(|part| str::from_utf8(&part.name).ok())
+    }
+
     /// Lists the contents of the fields that have this name, as the client sent them.
     pub fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
         let parts = self.parts.iter().filter(move |part| part.name == name);
@@ -134,13 +147,10 @@ impl Form {
     }
 }
 
-/// Finds the parts of a body, and the end of its closing delimiter's line.
+/// Finds the parts of a body that starts with its `delimiter`, and the end of its closing delimiter's line.
 fn split(body: &Bytes, delimiter: &[u8]) -> Result<(Vec<Part>, usize), &'static str> {
     const LOOSE_BOUNDARY: &str =
         "each boundary needs a line of its own that ends with CRLF; let your HTTP library write it";
-    if !body.starts_with(delimiter) {
-        return Err("it does not start with the boundary that its Content-Type names");
-    }
     let finder = memmem::Finder::new(delimiter);
     let mut parts = Vec::new();
     let mut position = delimiter.len();
@@ -197,7 +207,8 @@ fn read_head(part: &[u8]) -> Result<(&[u8], usize), &'static str> {
         .ok_or(NO_NAME)?;
     // Only some parsers would decode the value, and the others would read another name.
     let is_encoded = named("content-transfer-encoding")
-        .any(|header| !matches!(header.value, b"binary" | b"8bit" | b"7bit"));
+        .map(|header| header.value.to_ascii_lowercase())
+        .any(|value| !matches!(&value[..], b"binary" | b"8bit" | b"7bit"));
     if name == b"model" && is_encoded {
         return Err("its `model` field must not have a Content-Transfer-Encoding");
     }
@@ -299,6 +310,15 @@ mod tests {
         let two_boundaries =
             HeaderValue::from_static("multipart/form-data; boundary=cut; boundary=b");
         assert!(Form::parse(two_boundaries, body(&[model]).into()).is_err());
+    }
+
+    #[test]
+    fn what_comes_before_the_start_is_dropped() {
+        let plain = body(&[part("name=model", b"a")]);
+        for preamble in ["\r\n", "This is a form.\r\n"] {
+            let form = parse([preamble.as_bytes(), &plain].concat()).unwrap();
+            assert_eq!(form.into_pieces().concat(), plain);
+        }
     }
 
     #[test]

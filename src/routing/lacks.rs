@@ -6,14 +6,17 @@
 //!
 //! A client's own mistake gets 404 from every worker, and so never flags one.
 
-use std::time::{Duration, Instant};
+use std::{
+    borrow::Cow,
+    time::{Duration, Instant},
+};
 
 use hashlink::LruCache;
 
 use crate::protocol::{
     control::{FinishedRequest, Outcome},
     ids::WorkerId,
-    models::RouteAndModel,
+    models::{ModelList, RouteAndModel},
 };
 
 /// The number of 404s in a row by which a worker lacks something.
@@ -22,6 +25,8 @@ const MISSES_TO_FLAG: u32 = 3;
 const FLAG_LASTS: Duration = Duration::from_secs(300);
 /// The most routes and models whose 404s are counted for one worker.
 const MAX_MISSES: usize = 32;
+/// The most routes that are remembered as served by one worker.
+const MAX_SERVED_ROUTES: usize = 32;
 /// The most routes and models that are remembered as served in one pool.
 const MAX_SERVED: usize = 4096;
 
@@ -42,9 +47,12 @@ impl Served {
     }
 }
 
-/// One worker's 404s.
+/// One worker's 404s, and the routes that it is known to have.
 #[derive(Debug, Default)]
-pub(super) struct Misses(Vec<Miss>);
+pub(super) struct Misses {
+    misses: Vec<Miss>,
+    served_routes: Vec<Cow<'static, str>>,
+}
 
 #[derive(Debug)]
 struct Miss {
@@ -62,15 +70,29 @@ impl Misses {
         };
         if finished.outcome == Outcome::Completed {
             served.0.insert(asked.clone(), worker.clone());
-            self.0.retain(|miss| miss.asked != *asked);
+            self.misses.retain(|miss| miss.asked != *asked);
+            if !self.has_served(&asked.route) && self.served_routes.len() < MAX_SERVED_ROUTES {
+                self.served_routes.push(asked.route.clone());
+            }
         } else if finished.is_unsupported {
             self.count_miss(asked);
         }
     }
 
+    pub fn has_served(&self, route: &str) -> bool {
+        self.served_routes.iter().any(|served| served == route)
+    }
+
+    /// Forgets the 404s for each model that the worker lists `now` and did not list `before`.
+    pub fn forget_added_models(&mut self, before: &ModelList, now: &ModelList) {
+        let is_added = |model: &str| before.find(model).is_none() && now.find(model).is_some();
+        self.misses
+            .retain(|miss| !miss.asked.model.as_deref().is_some_and(is_added));
+    }
+
     /// Sets the flags that are due, and ends the old ones.
     pub fn update_flags(&mut self, worker: &WorkerId, served: &Served, now: Instant) {
-        for miss in &mut self.0 {
+        for miss in &mut self.misses {
             if miss.flagged_until.take_if(|until| *until <= now).is_some() {
                 miss.count = MISSES_TO_FLAG - 1;
             }
@@ -85,23 +107,30 @@ impl Misses {
 
     /// Lists what the worker is flagged as lacking.
     pub fn flagged(&self) -> impl Iterator<Item = &RouteAndModel> {
-        let flagged = self.0.iter().filter(|miss| miss.flagged_until.is_some());
+        let flagged = self
+            .misses
+            .iter()
+            .filter(|miss| miss.flagged_until.is_some());
         flagged.map(|miss| &miss.asked)
     }
 
     fn count_miss(&mut self, asked: &RouteAndModel) {
-        if let Some(miss) = self.0.iter_mut().find(|miss| miss.asked == *asked) {
+        if let Some(miss) = self.misses.iter_mut().find(|miss| miss.asked == *asked) {
             miss.count = miss.count.saturating_add(1);
             return;
         }
         // A client that makes names up must not push a flag out.
-        if self.0.len() == MAX_MISSES {
-            match self.0.iter().position(|miss| miss.flagged_until.is_none()) {
-                Some(oldest) => drop(self.0.remove(oldest)),
+        if self.misses.len() == MAX_MISSES {
+            match self
+                .misses
+                .iter()
+                .position(|miss| miss.flagged_until.is_none())
+            {
+                Some(oldest) => drop(self.misses.remove(oldest)),
                 None => return,
             }
         }
-        self.0.push(Miss {
+        self.misses.push(Miss {
             asked: asked.clone(),
             count: 1,
             flagged_until: None,

@@ -19,6 +19,11 @@ impl<W> Pool<W> {
         self.catalog.is_listed(model) || self.catalog.absence_of(model) == Some(Absence::WorkerLeft)
     }
 
+    /// Tells whether a worker that is in the pool now lists this model.
+    pub fn lists_model(&self, model: &str) -> bool {
+        self.catalog.is_listed(model)
+    }
+
     /// Lists the names for which [`Self::has_model`] is true, in no particular order.
     pub fn model_names(&self) -> impl Iterator<Item = &str> {
         self.catalog.model_names()
@@ -98,7 +103,8 @@ impl<W> Pool<W> {
             .model
             .as_deref()
             .is_some_and(|model| self.catalog.is_listed(model));
-        let is_odd_one = worker.record.completed == 0 && self.served.is_served_by_peer(&asked, id);
+        let is_odd_one =
+            !worker.misses.has_served(route) && self.served.is_served_by_peer(&asked, id);
         let is_worth_trying =
             |other: &Worker| is_listed || is_odd_one || other.class != worker.class;
         self.best_ready_worker_among(request, is_worth_trying)
@@ -122,12 +128,13 @@ impl<W> Pool<W> {
         request: &SlotRequest,
         is_wanted: impl Fn(&Worker) -> bool,
     ) -> Option<&Worker> {
-        let able = self.catalog.able(&request.needs);
+        // The rule has to be the pick's own, or a request would wait for a worker that it never gets.
+        let selection = self.catalog.select(&request.needs);
         let ranked = self.ranking.values().filter_map(|id| self.workers.get(id));
         ranked.chain(self.workers.values()).find(|worker| {
             worker.is_ready()
                 && !request.tried.contains(&worker.spec.id)
-                && able.admit(worker.class).is_some()
+                && selection.admit(worker.class).is_some()
                 && is_wanted(worker)
         })
     }

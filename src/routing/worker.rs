@@ -230,6 +230,10 @@ impl Worker {
             prefix_cache.forget(&self.spec.id);
             self.misses = Misses::default();
         }
+        if let Some(models) = &report.models {
+            self.misses
+                .forget_added_models(&self.reported.models, models);
+        }
         self.reported.update(report);
         AppliedReport {
             newly_finished,

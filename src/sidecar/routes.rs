@@ -106,8 +106,8 @@ async fn authorize(
     let (mut request, claims) = auth.authorize(path, in_header, body_type, body, unix_seconds())?;
     request.keep_body(reader);
     request.info.method = head.method.clone();
-    if let (Some(claims), Ok(body)) = (&claims, &mut request.body) {
-        claims.follow_split(body);
+    if let Some(claims) = &claims {
+        request.apply_claims(claims);
     }
     Ok((request, claims.and_then(|claims| claims.fallback)))
 }

@@ -6,6 +6,9 @@
 //! engine's slowest image has taken 6 s. With requests for 1 and 3 images running, it has hung after
 //! 4 × 6 × 8 = 192 s in which none ends.
 //!
+//! A larger image, or one with more steps, may take a hundred times as long as the slowest so far. So
+//! images get at least 10 minutes, unless the endpoint sets `stall_timeout` or the engine fails its probes.
+//!
 //! The units of an HTTP service are only what clients say, and its jobs may last from a millisecond
 //! to many minutes. So that rule applies to a service only if its endpoint sets `stall_timeout`, or
 //! while it fails its probes.
@@ -13,13 +16,16 @@
 use std::time::{Duration, Instant};
 
 use super::{DEFAULT_STALL_TIMEOUT, Journal, JournalEntry};
-use crate::protocol::control::{Measurement, Outcome};
+use crate::{
+    dialect::unit_work::Unit,
+    protocol::control::{Measurement, Outcome},
+};
 
 /// Work may take this many times as long as at the slowest pace so far.
 const SLACK: f64 = 8.0;
 /// The seconds that work is allowed until a request has completed, unless `stall_timeout` is set.
-/// The first request often loads a model or compiles it.
-const FIRST_REQUEST_SECONDS: f64 = 600.0;
+/// The first request often loads a model or compiles it. Images are always allowed this long.
+const UNKNOWN_WORK_SECONDS: f64 = 600.0;
 
 /// How fast an engine has done work in units.
 #[derive(Debug, Default)]
@@ -77,12 +83,13 @@ impl<W> Journal<W> {
         stall_timeout: Option<Duration>,
         is_failing_probes: bool,
     ) -> f64 {
-        let mut running = self.running_requests();
-        let is_service = running.any(|(request, _)| request.entry.is_for_service);
-        if is_service && stall_timeout.is_none() && !is_failing_probes {
-            return f64::INFINITY;
+        let at_slowest_pace = self.time_at_slowest_pace(stall_timeout);
+        if stall_timeout.is_some() || is_failing_probes {
+            return at_slowest_pace;
         }
-        self.time_at_slowest_pace(stall_timeout)
+        self.running_requests()
+            .map(|(request, _)| least_allowance(&request.entry))
+            .fold(at_slowest_pace, f64::max)
     }
 
     fn time_at_slowest_pace(&self, stall_timeout: Option<Duration>) -> f64 {
@@ -92,9 +99,22 @@ impl<W> Journal<W> {
             .sum();
         match self.unit_pace.slowest {
             Some(pace) => units * pace * SLACK,
-            None if units > 0.0 && stall_timeout.is_none() => FIRST_REQUEST_SECONDS,
+            None if units > 0.0 && stall_timeout.is_none() => UNKNOWN_WORK_SECONDS,
             None => 0.0,
         }
+    }
+}
+
+/// Returns the seconds that a request is allowed because its units say little about its time.
+fn least_allowance(entry: &JournalEntry) -> f64 {
+    let unit = entry
+        .asked
+        .as_ref()
+        .and_then(|asked| Unit::of_route(&asked.route));
+    match unit {
+        _ if entry.is_for_service => f64::INFINITY,
+        Some(Unit::Image) => UNKNOWN_WORK_SECONDS,
+        _ => 0.0,
     }
 }
 
@@ -102,7 +122,7 @@ impl<W> Journal<W> {
 mod tests {
     use super::*;
     use crate::{
-        protocol::ids::TicketId,
+        protocol::{ids::TicketId, models::RouteAndModel},
         request::{Flow, RequestInfo},
         slots::Hang,
     };
@@ -169,6 +189,26 @@ mod tests {
             time_to_hang(false, false, Some(30)),
             (30, Hang::Engine(_))
         ));
+    }
+
+    #[test]
+    fn a_quick_image_does_not_make_a_slow_one_a_hang() {
+        let now = Instant::now();
+        let mut journal = Journal::new(8, now);
+        journal.unit_pace.slowest = Some(1.0);
+        let info = RequestInfo::new(TicketId(1), "app".into(), "gateway".into(), Flow::Proxy, 1);
+        let asked = RouteAndModel {
+            route: "/v1/images/edits".into(),
+            model: None,
+        };
+        let entry = JournalEntry {
+            units: 1,
+            asked: Some(asked),
+            ..JournalEntry::of(&info)
+        };
+        journal.admit(entry, (), now);
+        assert_eq!(journal.unit_work_allowance(None, false), 600.0);
+        assert_eq!(journal.unit_work_allowance(None, true), 8.0);
     }
 
     #[test]

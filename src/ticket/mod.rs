@@ -22,7 +22,7 @@ pub use self::{
     verifier::{TicketError, TicketVerifier},
 };
 use crate::{
-    protocol::ids::TicketId,
+    protocol::{ids::TicketId, service::ServiceRoute},
     request::{Flow, RequestInfo, TicketModel, body::RequestBody},
     text::excerpt,
 };
@@ -56,6 +56,10 @@ pub struct Claims {
     /// Whether the ticket opens no model but `model`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub only_model: bool,
+    /// The only routes of an HTTP service that the ticket opens. It is set if a split or a fallback has
+    /// led to a service that lists other routes than the one which the client asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) only_routes: Option<Vec<ServiceRoute>>,
     /// The name of the fallback that serves the request, if one does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fallback: Option<Arc<str>>,

@@ -234,6 +234,7 @@ mod tests {
             split_from: None,
             model: None,
             only_model: false,
+            only_routes: None,
             fallback: None,
             cost: 256,
             price: None,

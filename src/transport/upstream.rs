@@ -10,6 +10,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
 use http::{HeaderMap, StatusCode};
+use memchr::memmem;
 use tokio::time::{Sleep, sleep};
 use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
@@ -38,8 +39,8 @@ pub struct Upstream {
     /// server.
     pub headers: HeaderMap,
     source: Source,
-    /// Set if a secret is to be masked in the body.
-    filter: Option<Box<SecretFilter>>,
+    /// One filter for each spelling of a secret that is to be masked in the body.
+    filters: Vec<SecretFilter>,
     /// The timer for [`BODY_END_TIMEOUT`], once that wait has begun.
     body_end_timer: Option<Pin<Box<Sleep>>>,
 }
@@ -59,7 +60,7 @@ impl Upstream {
             status,
             headers,
             source: Source::Http(exchange),
-            filter: None,
+            filters: Vec::new(),
             body_end_timer: None,
         }
     }
@@ -69,14 +70,31 @@ impl Upstream {
             status: StatusCode::OK,
             headers: HeaderMap::new(),
             source: Source::WebSocket(socket.into()),
-            filter: None,
+            filters: Vec::new(),
             body_end_timer: None,
         }
     }
 
-    /// Masks `secret` wherever the body has it, for a server that may quote its API key.
-    pub fn mask(&mut self, secret: Secret) {
-        self.filter = Some(SecretFilter::new(secret).into());
+    /// Masks `secret` wherever the body has it, and drops each header that has it. This is for a server
+    /// that may quote its API key.
+    pub fn mask(&mut self, secret: &Secret) {
+        let text = secret.expose();
+        let quoting: Vec<_> = self
+            .headers
+            .iter()
+            .filter(|(_, value)| memmem::find(value.as_bytes(), text.as_bytes()).is_some())
+            .map(|(name, _)| name.clone())
+            .collect();
+        for name in quoting {
+            self.headers.remove(name);
+        }
+        self.filters.push(SecretFilter::new(secret.clone()));
+        // Some JSON writers escape each slash.
+        if text.contains('/')
+            && let Ok(escaped) = text.replace('/', r"\/").parse()
+        {
+            self.filters.push(SecretFilter::new(escaped));
+        }
     }
 
     /// Tells whether the body is known to have ended. It is never true of a WebSocket.
@@ -143,13 +161,17 @@ impl Upstream {
         Poll::Ready(content.map(|content| self.filtered(content)))
     }
 
-    /// Passes the next bytes, or the end of the body, through any filter.
+    /// Passes the next bytes, or the end of the body, through the filters.
     fn filtered(&mut self, content: Option<Bytes>) -> Option<Bytes> {
-        match (content, &mut self.filter) {
-            (content, None) => content,
-            (Some(bytes), Some(filter)) => Some(filter.push(&bytes)),
-            (None, filter) => Some(filter.take()?.finish()).filter(|rest| !rest.is_empty()),
+        if let Some(bytes) = content {
+            let filters = self.filters.iter_mut();
+            return Some(filters.fold(bytes, |bytes, filter| filter.push(&bytes)));
         }
+        let mut rest = Bytes::new();
+        for mut filter in self.filters.drain(..) {
+            rest = [filter.push(&rest), filter.finish()].concat().into();
+        }
+        Some(rest).filter(|rest| !rest.is_empty())
     }
 
     /// Reads what follows the end marker. An error or a timeout counts as the end.

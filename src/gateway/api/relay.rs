@@ -131,9 +131,7 @@ async fn authorize(
     let (mut request, claims) = gateway.handover.spend_relay_ticket(&worker, spend).await?;
     request.keep_body(reader);
     request.info.method = head.method.clone();
-    if let Ok(body) = &mut request.body {
-        claims.follow_split(body);
-    }
+    request.apply_claims(&claims);
     Ok((worker, request, claims))
 }
 

@@ -85,6 +85,7 @@ pub async fn route(
         is_dispatched = true;
         let call = RouteCall {
             endpoint: &endpoint,
+            asked_endpoint: asked.target.endpoint,
             asked_name: asked.name,
             model: asked.target.model,
             opens_only_model: asked.is_only_model,

@@ -168,7 +168,7 @@ impl FallbackCaps {
                 fallback: pool.id.clone(),
                 key: info.key.clone(),
             },
-            dollars: RequestSize::of(info, body).price_at(prices),
+            dollars: RequestSize::hosted_price(info, body, prices),
         })
     }
 }

@@ -92,6 +92,8 @@ pub struct Dispatcher {
 pub struct RouteCall<'a> {
     /// The endpoint that serves the call, which a split may have chosen.
     pub endpoint: &'a Arc<Endpoint>,
+    /// The endpoint that the client has asked for.
+    pub asked_endpoint: &'a Endpoint,
     /// The name that the client has asked for, and will probably use as its request's `model`.
     pub asked_name: &'a str,
     /// The model that this stands for, or `None` for the endpoint's usual one.

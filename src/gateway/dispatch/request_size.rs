@@ -5,8 +5,11 @@
 //! prompt. What the key's largest recent request has spent then stands in for the unknown part.
 
 use crate::{
-    dialect::{output_bound::output_bound, public_api::is_embedding, responses, unit_work::Unit},
+    dialect::{
+        media, output_bound::output_bound, public_api::is_embedding, responses, unit_work::Unit,
+    },
     gateway::endpoints::Endpoint,
+    json::Object,
     protocol::{budget::Spend, usage::TokenPrices},
     request::{RequestInfo, body::RequestBody},
 };
@@ -16,6 +19,9 @@ use crate::{
 const PROMPT_MARGIN: u64 = 4;
 /// The tokens that are held for a prompt that is not seen, until one of the key's requests has ended.
 const UNSEEN_PROMPT: u64 = 4096;
+/// The prompt tokens that a hosted API may bill for one image or other piece of media. Its size says
+/// nothing about that, and some small models bill a large image as nearly this many.
+const HOSTED_TOKENS_PER_MEDIA: u64 = 50_000;
 /// The output that is held for a request that sets no limit, unless its key's answers have been
 /// longer.
 const OUTPUT_WITHOUT_LIMIT: u32 = 4096;
@@ -59,14 +65,25 @@ impl RequestSize {
         }
     }
 
-    /// Returns the price of all that the request shows of itself, in dollars.
-    pub fn price_at(self, prices: TokenPrices) -> f64 {
-        let unseen_prompt = if self.continues_stored_response {
-            UNSEEN_PROMPT
-        } else {
-            0
-        };
-        prices.of(self.prompt_tokens + unseen_prompt, self.output_tokens)
+    /// Returns the most that a hosted API may charge for what a request shows of itself, in dollars.
+    pub fn hosted_price(
+        request: &RequestInfo,
+        body: Option<&RequestBody>,
+        prices: TokenPrices,
+    ) -> f64 {
+        let size = Self::of(request, body);
+        let fields = body
+            .and_then(RequestBody::json)
+            .into_iter()
+            .flat_map(Object::fields);
+        let media: u64 = fields
+            .map(|(name, json)| media::find(name, json).count)
+            .sum();
+        let mut prompt_tokens = size.prompt_tokens + media * HOSTED_TOKENS_PER_MEDIA;
+        if size.continues_stored_response {
+            prompt_tokens += UNSEEN_PROMPT;
+        }
+        prices.of(prompt_tokens, size.output_tokens)
     }
 
     /// Returns the most that the request may spend at `endpoint`. `largest_request` is what its key's
@@ -104,6 +121,25 @@ mod tests {
         protocol::ids::TicketId,
         request::Flow,
     };
+
+    #[test]
+    fn each_image_is_priced_however_short_its_url() {
+        let request = RequestInfo {
+            route: "/v1/chat/completions".into(),
+            ..RequestInfo::new(TicketId(1), "app".into(), "gateway".into(), Flow::Proxy, 7)
+        };
+        let image = json!({"type": "image_url", "image_url": {"url": "a"}});
+        let body = json!({"max_tokens": 1, "messages": [{"content": [image, image]}]});
+        let body = BodyType::Json.parse(body.to_string().into()).unwrap();
+        let prices = TokenPrices {
+            input: 10.0,
+            output: 0.0,
+        };
+        assert_eq!(
+            RequestSize::hosted_price(&request, Some(&body), prices),
+            1.0
+        );
+    }
 
     #[test]
     fn what_a_request_does_not_show_is_taken_from_its_keys_largest() {

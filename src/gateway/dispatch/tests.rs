@@ -109,6 +109,7 @@ async fn a_ticket_is_made_out_to_the_worker_that_has_the_reservation() {
     let worker = gateway.add_ready_sidecar("a");
     let body = Object::parse(r#"{"endpoint": "chat", "cost": 7}"#.into()).unwrap();
     let call = RouteCall {
+        asked_endpoint: &worker.endpoint,
         asked_name: "chat",
         model: None,
         opens_only_model: false,

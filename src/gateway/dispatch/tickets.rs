@@ -77,6 +77,12 @@ impl TicketIssuer {
         claims.model = own_model
             .or(claims.only_model.then_some(&endpoint.name))
             .cloned();
+        if let Some(asked) = &call.asked_endpoint.settings().limits.service
+            && let Some(serving) = &endpoint.settings().limits.service
+            && !asked.lists_all_of(serving)
+        {
+            claims.only_routes = Some(asked.routes.clone());
+        }
         let url = if worker.relayed {
             // If the worker has left in this very moment, the ticket gets an empty audience, which
             // nothing accepts.
@@ -129,6 +135,7 @@ impl TicketIssuer {
             split_from: None,
             model: None,
             only_model: false,
+            only_routes: None,
             fallback: None,
             cost: request.cost,
             price: shows_price.then_some(worker.price),

@@ -1,7 +1,10 @@
 //! Bills the requests that an endpoint's workers report as finished: counts them in the metrics, and
 //! against their keys' limits, budgets and usage.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{Accounting, Correction, Endpoint};
 use crate::{
@@ -117,7 +120,7 @@ impl Endpoint {
             Some(correction) => correction.billed(request.measurement),
             None => Some(request.measurement),
         };
-        let used = Totals::of(
+        let mut used = Totals::of(
             &measurement.unwrap_or(request.measurement),
             worker.price,
             self.settings().token_prices,
@@ -126,7 +129,10 @@ impl Endpoint {
             api_keys, usage, ..
         } = &self.accounting;
         if self.settings().hosted.is_some() {
-            self.hosted.settle(request, used.dollars);
+            used.dollars = self.hosted.settle(request, used.dollars);
+            if request.outcome == Outcome::Failed {
+                self.hosted.record_failure(Instant::now());
+            }
         }
         api_keys.settle(&request.key, request.ticket, &used);
         // A key is not billed for a request that a worker refused or failed.

@@ -25,7 +25,12 @@ pub struct FallbackPool {
 }
 
 impl FallbackPool {
+    /// Counts a request that has got a slot here. A hosted API counts its own as they are sent, since
+    /// its cap may still refuse them.
     pub fn count_request(&self) {
+        if self.endpoint.settings().hosted.is_some() {
+            return;
+        }
         let mut counts = self.owner.fallback_counts.lock();
         *counts.entry(self.name.clone()).or_default() += 1;
     }
@@ -90,7 +95,10 @@ impl ConfigSnapshot {
         let describe = |fallback: &Fallback| {
             let cap = fallback.hosted().and_then(|api| api.dollars_per_day);
             let pool = self.hosted.get(&fallback.pool_id(&endpoint.name));
-            let requests = endpoint.fallback_counts.lock().get(&fallback.name).copied();
+            let requests = match pool {
+                Some(pool) => Some(pool.hosted.requests()),
+                None => endpoint.fallback_counts.lock().get(&fallback.name).copied(),
+            };
             FallbackStatus {
                 name: fallback.name.clone(),
                 hosted: pool.is_some(),

@@ -49,6 +49,8 @@ struct State {
     refused: HashMap<Arc<str>, f64>,
     /// The day's spend at all gateways, when it was last read.
     dollars_today: f64,
+    /// The requests that this gateway has sent to the API.
+    requests: u64,
 }
 
 struct Reservation {
@@ -78,6 +80,22 @@ impl HostedState {
                 .min(MAX_PAUSE);
         state.paused_until = state.paused_until.max(Some(until));
         state.problem = Some((reason.into(), until));
+    }
+
+    pub fn count_request(&self) {
+        self.0.lock().requests += 1;
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.0.lock().requests
+    }
+
+    /// Shows that the API has failed a request, unless a problem that says more is on show.
+    pub fn record_failure(&self, now: Instant) {
+        if self.problem(now).is_none() {
+            let problem = "the API's answer was an error, or was cut off; see `usher requests`";
+            self.record_problem(problem.into(), now);
+        }
     }
 
     pub fn record_answer(&self) {
@@ -129,18 +147,21 @@ impl HostedState {
         self.0.lock().reservations.insert(ticket, reservation);
     }
 
-    /// Replaces a finished request's reservation, if it has one, with the `dollars` that it has cost.
-    pub fn settle(&self, request: &FinishedRequest, dollars: f64) {
+    /// Replaces a finished request's reservation, if it has one, with the `dollars` that its tokens
+    /// cost. Returns what the request counts for in the cap, which is also what its key pays. Otherwise
+    /// a key could use up the cap without touching its own budget.
+    pub fn settle(&self, request: &FinishedRequest, dollars: f64) -> f64 {
         let mut state = self.0.lock();
         let Some(reservation) = state.reservations.remove(&request.ticket) else {
-            return;
+            return dollars;
         };
         // An API may go on with a request that was given up before any output, and charge for all.
         let is_given_up = matches!(request.outcome, Outcome::Cancelled | Outcome::Stalled);
         if is_given_up && request.measurement.first_output_us.is_none() {
-            return;
+            return reservation.dollars;
         }
         *state.corrections.entry(reservation.account).or_default() += dollars - reservation.dollars;
+        dollars
     }
 
     /// Takes the changes that are to be written to the store.

@@ -115,11 +115,14 @@ impl ConfigSnapshot {
     }
 
     fn find_discovered(&self, name: &str, key: &KeyConfig) -> Option<Target<'_>> {
-        let endpoint = self.endpoints_for(key).find(|endpoint| {
+        let candidates = self.endpoints_for(key).filter(|endpoint| {
             endpoint.settings().limits.names.discovers
                 && endpoint.read_pool(|pool, _| pool.has_model(name))
                 && !self.is_claimed_by_other(name, endpoint)
-        })?;
+        });
+        // An endpoint whose last worker with the model has left comes after those that have it now.
+        let endpoint = candidates
+            .min_by_key(|endpoint| !endpoint.read_pool(|pool, _| pool.lists_model(name)))?;
         Some(Target {
             endpoint,
             model: Some(name.into()),

@@ -8,11 +8,14 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
-use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use http::{
+    HeaderMap, HeaderValue, Method, StatusCode,
+    header::{CONNECTION, CONTENT_TYPE},
+};
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 
 use crate::{
-    config::EngineSettings,
+    config::{EngineSettings, Fallback},
     dialect::responses::RESPONSES_PATH,
     gateway::endpoints::{Endpoint, HostedState},
     http::client::CallError,
@@ -47,6 +50,12 @@ impl HostedTransport {
         &self.pool.hosted
     }
 
+    fn has_cap(&self) -> bool {
+        let settings = self.pool.settings();
+        let api = settings.hosted.as_ref().and_then(Fallback::hosted);
+        api.is_some_and(|api| api.dollars_per_day.is_some())
+    }
+
     async fn send_unless_paused(
         &self,
         mut request: InferenceRequest<'_>,
@@ -57,6 +66,14 @@ impl HostedTransport {
         let may_name_stored_response = request.path.starts_with(RESPONSES_PATH);
         if self.has_base_path {
             request.path = request.path.strip_prefix("/v1").unwrap_or(request.path);
+        }
+        if request.method == Method::POST {
+            self.state().count_request();
+        }
+        // A request on a kept connection may be sent twice, and a cap has reserved for one.
+        if self.has_cap() {
+            let close = HeaderValue::from_static("close");
+            request.headers.insert(CONNECTION, close);
         }
         let mut upstream = self.inner.send(request).await.inspect_err(|error| {
             let problem = format!("the API did not answer ({error})");
@@ -72,7 +89,7 @@ impl HostedTransport {
             .into_iter()
             .collect();
         if let Some(key) = &self.key {
-            upstream.mask(key.clone());
+            upstream.mask(key);
         }
         Ok(upstream)
     }

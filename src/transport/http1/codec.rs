@@ -77,7 +77,9 @@ pub fn encode_request(
         }
     }
     for (name, value) in headers {
-        if name != CONTENT_LENGTH && name != TRANSFER_ENCODING {
+        // An empty `Content-Type` stands for none, and only keeps the default away.
+        let is_absent = name == CONTENT_TYPE && value.is_empty();
+        if name != CONTENT_LENGTH && name != TRANSFER_ENCODING && !is_absent {
             write_header(&mut head, name, value.as_bytes());
         }
     }

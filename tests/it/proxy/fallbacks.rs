@@ -234,6 +234,8 @@ async fn the_cap_holds_in_a_burst_and_after_a_kill_and_leaves_room_for_another_k
     })
     .await;
 
+    assert_eq!(fallback_status(&gateway, "requests").await, 9);
+
     gateway.restart().await;
     let other = gateway
         .post_as(OTHER_KEY, CHAT_PATH)
@@ -248,4 +250,15 @@ async fn the_cap_holds_in_a_burst_and_after_a_kill_and_leaves_room_for_another_k
     )
     .await;
     assert_eq!(api.request_count(), 10);
+}
+
+#[tokio::test]
+async fn a_key_that_hangs_up_pays_what_the_cap_has_counted() {
+    let api = MockEngine::scripted(Vec::new(), |_| std::future::pending()).await;
+    let gateway = Gateway::start(&hosted_toml(&api, "after = '10ms'\ndollars_per_day = 1")).await;
+    tokio::select! {
+        _ = gateway.post(CHAT_PATH, &chat_body(2500, false)).send() => panic!("the API is silent"),
+        () = eventually("the API has the request", async || api.request_count() == 1) => {}
+    }
+    gateway.wait_for_usage("dollars", json!(0.25)).await;
 }

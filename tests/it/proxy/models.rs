@@ -189,6 +189,29 @@ async fn an_unloaded_adapter_is_refused_with_the_other_names() {
 }
 
 #[tokio::test]
+async fn any_name_may_have_ollamas_tag() {
+    let engines = [ModelEngine::vllm(&["base", "sql", "found"]).await];
+    let toml = "models = ['sql']\naliases = ['other']\ndiscover_models = true";
+    let (gateway, _sidecars) = pool_of(&engines, toml).await;
+    for (name, served) in [
+        ("llm", "base"),
+        ("other", "base"),
+        ("sql", "sql"),
+        ("found", "found"),
+    ] {
+        let name = format!("{name}:latest");
+        let ticket = gateway.ticket_with(json!({"endpoint": name})).await;
+        let body = chat(&name, "Hi");
+        for request in [
+            gateway.post(CHAT_PATH, &body),
+            post_with_ticket(&ticket, CHAT_PATH, &body),
+        ] {
+            assert_eq!(json_of(request).await["model"], served, "{name}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn no_prompt_fails_that_fits_somewhere() {
     let contexts = [2048, 2048, 2048, 32_768];
     let engines =
@@ -338,7 +361,8 @@ async fn a_ticket_opens_only_what_it_was_asked_for() {
 async fn an_embedder_that_joins_a_chat_endpoint_is_flagged_and_fails_nobody() {
     let engines =
         join_all([&["base"], &["base"], &["embedder"]].map(|list| ModelEngine::vllm(list))).await;
-    let (gateway, _sidecars) = pool_of(&engines, "policy = 'round-robin'").await;
+    let (gateway, _sidecars) =
+        pool_of(&engines, "policy = 'round-robin'\nmax_queue_time = '10m'").await;
     let ask = async || {
         assert_eq!(
             status_of(gateway.post(CHAT_PATH, &chat("llm", "Hi"))).await,
@@ -363,4 +387,11 @@ async fn an_embedder_that_joins_a_chat_endpoint_is_flagged_and_fails_nobody() {
         );
     }
     assert_eq!(engines[2].bodies().len(), before);
+
+    // Once the others have failed a request, it must not wait for the worker that it will never get.
+    for engine in &engines[..2] {
+        engine.models.lock()[0] = "embedder";
+    }
+    let reply = gateway.post(CHAT_PATH, &chat("llm", "Hi"));
+    assert_eq!(status_of(reply).await, 404);
 }

@@ -114,6 +114,67 @@ async fn a_listed_route_passes_with_its_method_query_and_body() {
 }
 
 #[tokio::test]
+async fn a_body_without_a_type_gets_none() {
+    for topology in Topology::ALL {
+        let service = service().await;
+        let (gateway, _sidecar) = topology.start(&service.url, SERVICE).await;
+        let request = call(&gateway, Method::POST, "/render").body("text");
+        assert_eq!(status_of(request).await, 201);
+        assert!(!service.last_request().headers.contains_key("content-type"));
+    }
+}
+
+#[tokio::test]
+async fn a_services_key_is_masked_in_its_answers() {
+    let service = MockEngine::scripted(vec![("/ping", Value::Null)], async |request| {
+        let key = request.headers["authorization"]
+            .to_str()
+            .unwrap()
+            .to_owned();
+        let text = format!("{key}, {}", key.replace('/', r"\/"));
+        ([("x-seen", key)], text).into_response()
+    })
+    .await;
+    let worker = workers_toml([&service.url]);
+    let gateway =
+        Gateway::start(&format!("{SERVICE}{worker}\nengine_key = 'key/0123456789'")).await;
+    gateway.wait_for_ready(1).await;
+    let reply = call(&gateway, Method::GET, "/files/a")
+        .send()
+        .await
+        .unwrap();
+    assert!(!reply.headers().contains_key("x-seen"));
+    assert_eq!(
+        reply.text().await.unwrap(),
+        "Bearer [secret], Bearer [secret]"
+    );
+}
+
+#[tokio::test]
+async fn a_ticket_for_a_fallback_opens_only_the_routes_of_the_endpoint_that_was_asked_for() {
+    let service = service().await;
+    let gateway = Gateway::start(&format!(
+        "{SERVICE}[[endpoints.fallbacks]]\nendpoint = 'wide'\nafter = '10ms'\n\
+         [[endpoints]]\nname = 'wide'\nbackend = 'http'\nhealth_path = '/ping'\n\
+         routes = ['POST /render', 'POST /admin']\n{}",
+        workers_toml([&service.url])
+    ))
+    .await;
+    assert_eq!(
+        status_of(call(&gateway, Method::POST, "/render")).await,
+        201
+    );
+    for (route, status) in [("/admin", 404), ("/render", 201)] {
+        let ticket = gateway.ticket().await;
+        assert_eq!(
+            status_of(post_with_ticket(&ticket, route, &json!({}))).await,
+            status
+        );
+    }
+    assert_eq!(service.request_count(), 2);
+}
+
+#[tokio::test]
 async fn nothing_else_reaches_the_service() {
     for topology in Topology::ALL {
         let service = service().await;

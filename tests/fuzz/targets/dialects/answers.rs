@@ -17,7 +17,7 @@ use usher_fuzz::{
         detect::{Hints, Queryable, identify},
         ollama::ModelInMemory,
         responses::{BackgroundState, ResponseIdFinder},
-        unit_work::UnitReply,
+        unit_work::Unit,
         usage_event::UsageEventFilter,
     },
 };
@@ -37,8 +37,8 @@ pub fn check(input: &[u8]) {
     let class = error.class(false);
     assert_eq!(error.to_api_error(class).cause.class(), class);
     // A reply to a route that generates no text is output, whatever it holds.
-    assert!(UnitReply.decode(input).is_ok());
-    assert_ne!(UnitReply.units_in(input), Some(0));
+    assert!(Unit::AudioSecond.dialect().decode(input).is_ok());
+    assert_ne!(Unit::AudioSecond.dialect().units_in(input), Some(0));
     // These two only must not panic.
     BackgroundState::of(input);
     ModelInMemory::parse_list(input);
